@@ -1,0 +1,22 @@
+use crate::{Format, Shape};
+
+/// The result of describing or converting a weight.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why bytes are not the weight they claim to be.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages document the variants")]
+pub enum Error {
+    #[error("`{0}` is not a weight format; the formats are {all}", all = Format::names())]
+    UnknownFormat(String),
+    #[error("tensor `{name}` has the shape {shape}, which is empty or too large to address")]
+    BadShape { name: String, shape: Shape },
+    #[error(
+        "tensor `{name}` has rows of {columns} weights, but {format} comes in blocks of {block}",
+        block = format.layout().block_weights
+    )]
+    RaggedBlock { name: String, format: Format, columns: usize },
+    #[error("tensor `{name}` ({shape}, {format}) needs {expected} bytes, but has {found}")]
+    WrongLength { name: String, format: Format, shape: Shape, expected: usize, found: usize },
+}

@@ -1,0 +1,27 @@
+//! MXFP4: one byte of exponent, then 16 bytes of E2M1 floats.
+
+use super::bits::fields;
+use crate::{Codes, Encoding, Layout, Planes, Scales};
+
+/// The E2M1 values, doubled to make them integers. The scale is halved to match.
+const DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
+pub const LAYOUT: Layout = Layout {
+    name: "MXFP4",
+    ggml_id: Some(39),
+    block_weights: 32,
+    block_bytes: 17,
+    encoding: Encoding::Quantised(Codes::Table(&DOUBLED), Scales::PowerOfTwo),
+    scale_at: 0,
+    split,
+};
+
+fn split(block: &[u8], planes: &mut Planes) {
+    // 2^(exponent - 128), which is subnormal for the two lowest exponents.
+    let bits = match u32::from(block[0]) {
+        exponent @ 0..2 => 1 << (21 + exponent),
+        exponent => (exponent - 1) << 23,
+    };
+    planes.scales.push(f32::from_bits(bits));
+    planes.codes.extend(fields::<4, 16, 32>(&block[1..]));
+}

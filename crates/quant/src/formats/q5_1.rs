@@ -1,0 +1,24 @@
+//! Q5_1: an f16 scale, an f16 offset, 4 bytes of fifth bits, then 16 bytes of nibbles.
+
+use super::bits::{fields, half_at, join};
+use crate::{Codes, Encoding, Layout, Planes, Scales};
+
+pub const LAYOUT: Layout = Layout {
+    name: "Q5_1",
+    ggml_id: Some(7),
+    block_weights: 32,
+    block_bytes: 24,
+    encoding: Encoding::Quantised(
+        Codes::Integer { bits: 5, zero: 0 },
+        Scales::Half { offset: true },
+    ),
+    scale_at: 0,
+    split,
+};
+
+fn split(block: &[u8], planes: &mut Planes) {
+    planes.scales.push(half_at(block, 0));
+    planes.offsets.push(half_at(block, 2));
+    let high = fields::<1, 1, 32>(&block[4..]);
+    planes.codes.extend(join(fields::<4, 16, 32>(&block[8..]), high, 4));
+}

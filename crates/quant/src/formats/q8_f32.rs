@@ -1,0 +1,19 @@
+//! Q8_F32: an f32 scale, then 32 signed bytes. No file holds it: it carries weights that a caller
+//! has quantised with scales that f16 would round.
+
+use crate::{Codes, Encoding, Layout, Planes, Scales};
+
+pub const LAYOUT: Layout = Layout {
+    name: "Q8_F32",
+    ggml_id: None,
+    block_weights: 32,
+    block_bytes: 36,
+    encoding: Encoding::Quantised(Codes::Integer { bits: 8, zero: 128 }, Scales::Single),
+    scale_at: 0,
+    split,
+};
+
+fn split(block: &[u8], planes: &mut Planes) {
+    planes.scales.push(f32::from_le_bytes([block[0], block[1], block[2], block[3]]));
+    planes.codes.extend(block[4..].iter().map(|signed| signed ^ 0x80));
+}

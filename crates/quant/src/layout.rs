@@ -1,0 +1,106 @@
+//! The vocabulary in which formats describe themselves.
+
+use crate::Planes;
+
+/// Everything there is to know about one format.
+#[derive(Debug)]
+pub struct Layout {
+    /// The name that users know it by.
+    pub name: &'static str,
+    /// Its type id in GGUF files.
+    pub ggml_id: Option<u32>,
+    /// Weights in one block. A row is a whole number of blocks.
+    pub block_weights: usize,
+    /// Bytes in one block.
+    pub block_bytes: usize,
+    /// What the bytes mean.
+    pub encoding: Encoding,
+    /// Where in a block its scale starts, and its offset right after.
+    pub(crate) scale_at: usize,
+    /// Appends one block to the planes. Formats whose block is one weight do without.
+    pub(crate) split: fn(&[u8], &mut Planes),
+}
+
+/// How a format stores its weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Encoding {
+    /// Little-endian floats, as they are.
+    Float(Float),
+    /// Codes times scales: see [`Planes`].
+    Quantised(Codes, Scales),
+}
+
+/// A floating-point type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Float {
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The top half of an f32.
+    BF16,
+}
+
+/// What a weight's unsigned code stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Codes {
+    /// The integer `code - zero`.
+    Integer {
+        /// Width of a code, from 1 to 8.
+        bits: u8,
+        /// The code that means 0.
+        zero: u8,
+    },
+    /// A 4-bit index into a table.
+    Table(&'static [i8; 16]),
+}
+
+impl Codes {
+    /// Width of one code.
+    pub fn bits(self) -> u8 {
+        match self {
+            Self::Integer { bits, .. } => bits,
+            Self::Table(_) => 4,
+        }
+    }
+
+    /// The integer that `code` stands for.
+    #[inline]
+    pub fn value(self, code: u8) -> i8 {
+        match self {
+            Self::Integer { zero, .. } => code.wrapping_sub(zero) as i8,
+            Self::Table(values) => values[usize::from(code & 15)],
+        }
+    }
+}
+
+/// How codes are scaled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scales {
+    /// One f16 scale a block.
+    Half {
+        /// Whether an f16 offset comes with it.
+        offset: bool,
+    },
+    /// One f32 scale a block.
+    Single,
+    /// One power of two a block, anywhere in f32's range.
+    PowerOfTwo,
+    /// One f16 scale for the whole row, which may have any length. Each matrix also has
+    /// [`crate::Packed::column_factors`] of its own.
+    RowAndColumn,
+    /// One f16 scale a block, times a small integer for each group within it.
+    Nested {
+        /// Weights in one group.
+        group: usize,
+        /// Whether offsets come with the scales, nested in the same way.
+        offset: bool,
+    },
+}
+
+impl Scales {
+    /// Whether weights have an offset as well as a scale.
+    pub fn has_offset(self) -> bool {
+        matches!(self, Self::Half { offset: true } | Self::Nested { offset: true, .. })
+    }
+}

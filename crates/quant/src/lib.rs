@@ -1,0 +1,20 @@
+//! Weight formats. Internal to quantmill: use the `quantmill` crate.
+//!
+//! Every quantised weight is `scale * value(code) + offset`. A format says how its bits split into
+//! those [`Planes`], and that is all a back end knows of it: kernels are written once for each kind
+//! of [`Codes`] and [`Scales`], not once for each format.
+
+#![forbid(unsafe_code)]
+
+mod error;
+mod formats;
+mod layout;
+mod packed;
+mod planes;
+mod random;
+
+pub use error::{Error, Result};
+pub use formats::Format;
+pub use layout::{Codes, Encoding, Float, Layout, Scales};
+pub use packed::{Packed, Shape};
+pub use planes::Planes;

@@ -1,0 +1,157 @@
+//! A weight as a file holds it.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use crate::formats::{float, q8_2f};
+use crate::{Encoding, Error, Format, Planes, Result, Scales};
+
+/// The size of a weight: `stack` matrices of `rows` outputs by `columns` inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    /// How many matrices: the expert count, or 1.
+    pub stack: usize,
+    /// Rows of each matrix.
+    pub rows: usize,
+    /// Weights in each row.
+    pub columns: usize,
+}
+
+impl Shape {
+    /// One matrix.
+    pub fn matrix(rows: usize, columns: usize) -> Self {
+        Self { stack: 1, rows, columns }
+    }
+
+    /// Weights in all.
+    pub fn weights(self) -> usize {
+        self.stack * self.rows * self.columns
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.stack {
+            1 => write!(f, "{}x{}", self.rows, self.columns),
+            stack => write!(f, "{stack}x{}x{}", self.rows, self.columns),
+        }
+    }
+}
+
+/// Matrices one after another, whose length has been checked against their shape. The bytes need
+/// no alignment.
+#[derive(Clone)]
+pub struct Packed<'a> {
+    name: String,
+    format: Format,
+    shape: Shape,
+    bytes: Cow<'a, [u8]>,
+}
+
+impl<'a> Packed<'a> {
+    /// Checks that `bytes` is exactly one weight of this format and shape.
+    pub fn new(
+        name: impl Into<String>,
+        format: Format,
+        shape: Shape,
+        bytes: impl Into<Cow<'a, [u8]>>,
+    ) -> Result<Self> {
+        let (name, bytes) = (name.into(), bytes.into());
+        let expected = format.bytes_of(&name, shape)?;
+        if bytes.len() != expected {
+            return Err(Error::WrongLength { name, format, shape, expected, found: bytes.len() });
+        }
+        Ok(Self { name, format, shape, bytes })
+    }
+
+    /// The name that errors call it by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its format.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// Its size.
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    /// All of its blocks.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The blocks of one row, without the fields of q8_2f. Here and below, rows are counted through
+    /// the whole stack.
+    pub fn row(&self, row: usize) -> &[u8] {
+        let layout = self.format.layout();
+        let length = self.shape.columns / layout.block_weights * layout.block_bytes;
+        &self.matrix(row / self.shape.rows)[row % self.shape.rows * length..][..length]
+    }
+
+    /// Replaces the content of `planes` with one row. Float formats have no planes.
+    pub fn split_row(&self, row: usize, planes: &mut Planes) {
+        let (layout, rows) = (self.format.layout(), self.shape.rows);
+        planes.clear();
+        match layout.encoding {
+            Encoding::Float(_) => {}
+            Encoding::Quantised(_, Scales::RowAndColumn) => {
+                q8_2f::split_row(self.matrix(row / rows), self.shape, row % rows, planes);
+            }
+            Encoding::Quantised(..) => {
+                let blocks = self.row(row).chunks_exact(layout.block_bytes);
+                blocks.for_each(|block| (layout.split)(block, planes));
+            }
+        }
+    }
+
+    /// What each column of one matrix is multiplied by, in a format that has such factors.
+    pub fn column_factors(&self, matrix: usize) -> Option<impl Iterator<Item = f32>> {
+        matches!(self.format.layout().encoding, Encoding::Quantised(_, Scales::RowAndColumn))
+            .then(|| q8_2f::column_factors(self.matrix(matrix), self.shape))
+    }
+
+    /// Decodes one row into `out`, which is as long as it.
+    pub fn decode_row(&self, row: usize, out: &mut [f32]) {
+        match self.format.layout().encoding {
+            Encoding::Float(kind) => float::decode(kind, self.row(row), out),
+            Encoding::Quantised(codes, scales) => {
+                let mut planes = Planes::default();
+                self.split_row(row, &mut planes);
+                planes.decode(codes, scales, out);
+            }
+        }
+        if let Some(factors) = self.column_factors(row / self.shape.rows) {
+            out.iter_mut().zip(factors).for_each(|(out, factor)| *out *= factor);
+        }
+    }
+
+    /// Every weight as an f32, row after row.
+    pub fn decode(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.shape.weights()];
+        for (row, out) in values.chunks_mut(self.shape.columns).enumerate() {
+            self.decode_row(row, out);
+        }
+        values
+    }
+
+    fn matrix(&self, matrix: usize) -> &[u8] {
+        let length = self.bytes.len() / self.shape.stack;
+        &self.bytes[matrix * length..][..length]
+    }
+
+    /// The same weight, no longer borrowed from its file.
+    pub fn into_owned(self) -> Packed<'static> {
+        let Self { name, format, shape, bytes } = self;
+        Packed { name, format, shape, bytes: Cow::Owned(bytes.into_owned()) }
+    }
+}
+
+impl fmt::Debug for Packed<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}, {})", self.name, self.shape, self.format)
+    }
+}

@@ -1,0 +1,61 @@
+//! Blocks split losslessly into aligned arrays, for a back end to interleave as it likes.
+
+use crate::{Codes, Scales};
+
+/// One quantised row, one array for each field.
+///
+/// A weight in block `b` and group `g` is
+/// `(scales[b] * group_scales[g]) * value(code) + offsets[b] * group_offsets[g]`.
+/// Fields that a format lacks stay empty: a missing offset is 0 and a missing group factor is 1.
+#[derive(Clone, Debug, Default)]
+pub struct Planes {
+    /// One unsigned code a weight, in column order.
+    pub codes: Vec<u8>,
+    /// One scale a block, exactly as the file has it.
+    pub scales: Vec<f32>,
+    /// One offset a block.
+    pub offsets: Vec<f32>,
+    /// One factor of the scale a group.
+    pub group_scales: Vec<i8>,
+    /// One factor of the offset a group.
+    pub group_offsets: Vec<u8>,
+}
+
+impl Planes {
+    pub(crate) fn clear(&mut self) {
+        self.codes.clear();
+        self.scales.clear();
+        self.offsets.clear();
+        self.group_scales.clear();
+        self.group_offsets.clear();
+    }
+
+    fn group_count(&self) -> usize {
+        self.group_scales.len().max(self.scales.len())
+    }
+
+    /// The whole scale and offset of each group, in column order.
+    pub fn groups(&self) -> impl Iterator<Item = (f32, f32)> {
+        let count = self.group_count();
+        let per_block = count / self.scales.len().max(1);
+        (0..count).map(move |group| {
+            let block = group / per_block;
+            let scale_factor = self.group_scales.get(group).map_or(1.0, |&s| f32::from(s));
+            let offset_factor = self.group_offsets.get(group).map_or(1.0, |&m| f32::from(m));
+            let offset = self.offsets.get(block).map_or(0.0, |offset| offset * offset_factor);
+            (self.scales[block] * scale_factor, offset)
+        })
+    }
+
+    /// The reference decoder of every quantised format.
+    pub(crate) fn decode(&self, kind: Codes, scales: Scales, out: &mut [f32]) {
+        let group = self.codes.len() / self.group_count();
+        let runs = self.codes.chunks(group).zip(out.chunks_mut(group));
+        for ((scale, offset), (codes, out)) in self.groups().zip(runs) {
+            for (&code, out) in codes.iter().zip(out) {
+                let scaled = scale * f32::from(kind.value(code));
+                *out = if scales.has_offset() { scaled + offset } else { scaled };
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Valid weights with random content, for conformance cases and timing.
+
+use half::{bf16, f16};
+
+use crate::{Encoding, Float, Format, Packed, Result, Scales, Shape};
+
+impl Packed<'static> {
+    /// A seeded weight whose codes and group factors take every value, with scales of both signs
+    /// sized so that a product with unit activations is near 1.
+    pub fn random(format: Format, shape: Shape, seed: u64) -> Result<Self> {
+        let name = format!("random {format}");
+        let layout = format.layout();
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut bytes = vec![0; format.bytes_of(&name, shape)?];
+        rng.fill(&mut bytes);
+
+        let spread = (shape.columns as f32).sqrt().recip();
+        let mut draw = |unit: f32| (0.5 + rng.f32()) * if rng.bool() { unit } else { -unit };
+        if format == Format::Q8_2F {
+            let code_size = 74.0;
+            for matrix in bytes.chunks_mut(format.bytes_of(&name, Shape { stack: 1, ..shape })?) {
+                let fields = matrix[shape.rows * shape.columns..].as_chunks_mut().0;
+                for (at, field) in fields.iter_mut().enumerate() {
+                    let unit = if at < shape.rows { 1.0 / code_size } else { spread };
+                    *field = f16::from_f32(draw(unit)).to_le_bytes();
+                }
+            }
+        } else {
+            let unit = spread / unscaled_size(format, &bytes)?;
+            for block in bytes.chunks_mut(layout.block_bytes) {
+                write_scale(format, block, draw(unit), draw(spread / 4.0));
+            }
+        }
+        Self::new(name, format, shape, bytes)
+    }
+}
+
+/// The RMS of the first blocks' weights if their scale were 1.
+fn unscaled_size(format: Format, bytes: &[u8]) -> Result<f32> {
+    let layout = format.layout();
+    let mut sample = bytes[..bytes.len().min(8 * layout.block_bytes)].to_vec();
+    for block in sample.chunks_mut(layout.block_bytes) {
+        write_scale(format, block, 1.0, 0.0);
+    }
+    let shape = Shape::matrix(1, sample.len() / layout.block_bytes * layout.block_weights);
+    let values = Packed::new("sample", format, shape, sample)?.decode();
+    Ok((values.iter().map(|value| value * value).sum::<f32>() / values.len() as f32).sqrt())
+}
+
+fn write_scale(format: Format, block: &mut [u8], scale: f32, offset: f32) {
+    let layout = format.layout();
+    let field = &mut block[layout.scale_at..];
+    let mut put = |at: usize, bytes: &[u8]| field[at..][..bytes.len()].copy_from_slice(bytes);
+    let half = |value: f32| f16::from_f32(value).to_le_bytes();
+    match layout.encoding {
+        Encoding::Float(Float::F32) | Encoding::Quantised(_, Scales::Single) => {
+            put(0, &scale.to_le_bytes());
+        }
+        Encoding::Float(Float::BF16) => put(0, &bf16::from_f32(scale).to_le_bytes()),
+        Encoding::Quantised(_, Scales::PowerOfTwo) => {
+            put(0, &[(scale.abs().log2().round() + 128.0) as u8]);
+        }
+        Encoding::Quantised(_, Scales::Half { offset: true }) => {
+            put(0, &half(scale));
+            put(2, &half(offset));
+        }
+        Encoding::Quantised(_, Scales::Nested { offset: true, .. }) => {
+            put(0, &half(scale));
+            put(2, &half(offset / 16.0));
+        }
+        Encoding::Float(Float::F16) | Encoding::Quantised(..) => put(0, &half(scale)),
+    }
+}
