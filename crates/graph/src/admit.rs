@@ -1,0 +1,109 @@
+//! The checks before a step. Kernels index memory by what a batch says, and rely on these alone.
+
+use crate::{AttentionLayer, Batch, Error, Home, Limits, Op, PAGE_TOKENS, Program, Result};
+
+impl Program {
+    /// Checks that a step stays within `limits` and within every table, cache and tensor.
+    pub fn admit(&self, limits: Limits, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
+        let rows = batch.tokens.len();
+        require(rows > 0, || "a step needs at least one row".into())?;
+        at_most("the row count of a step", rows, limits.tokens)?;
+        at_most("the sequence count of a step", batch.sequences.len(), limits.sequences)?;
+        at_most("the output count of a step", batch.outputs.len(), limits.outputs)?;
+        admit_sequences(limits, batch)?;
+        for output in &batch.outputs {
+            require(output.row < rows, || format!("output row {} of {rows}", output.row))?;
+            output
+                .sampling
+                .problem()
+                .map_or(Ok(()), |problem| Err(Error::Input(problem.into())))?;
+        }
+        self.admit_values(batch, inputs)?;
+
+        let mut last_cache = None;
+        for op in &self.ops {
+            match op {
+                Op::Embed { table, .. } => {
+                    admit_ids(batch.tokens.iter().copied(), table.shape().rows)?;
+                }
+                Op::LogProb { logits, .. } => {
+                    admit_ids(batch.outputs.iter().map(|out| out.target), self[*logits].width)?;
+                }
+                // Layers mostly repeat one cache shape, and long tables are worth reading once.
+                Op::Attention(op) => {
+                    let cache = Some((op.layer.window, op.layer.pages()));
+                    if std::mem::replace(&mut last_cache, cache) != cache {
+                        admit_pages(batch, &op.layer)?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn admit_values(&self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
+        let (wanted, given) = (self.inputs.len(), inputs.len());
+        require(wanted == given, || format!("the program has {wanted} inputs, but got {given}"))?;
+        for (&value, input) in self.inputs.iter().zip(inputs) {
+            let (rows, width, given) = (batch.tokens.len(), self[value].width, input.len());
+            require(given == rows * width, || {
+                format!("{rows} rows of {width} are {} floats, but got {given}", rows * width)
+            })?;
+        }
+        for info in &self.values {
+            if let Home::Resident(tensor) = &info.home {
+                let capacity = tensor.spec().len / info.width;
+                at_most("the row count of a resident tensor", info.rows.count(batch), capacity)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn admit_sequences(limits: Limits, batch: &Batch) -> Result<()> {
+    let (mut next_row, mut table_entries) = (0, 0);
+    for sequence in &batch.sequences {
+        require(sequence.rows.start == next_row && !sequence.rows.is_empty(), || {
+            format!("a sequence has rows {:?}, but row {next_row} is next", sequence.rows)
+        })?;
+        next_row = sequence.rows.end;
+        let end = sequence.position.saturating_add(sequence.rows.len());
+        at_most("the length of a sequence", end, limits.context)?;
+        let pages = end.div_ceil(PAGE_TOKENS);
+        let last_table = sequence.full_table.max(sequence.sliding_table);
+        at_most("the end of a page table", last_table.saturating_add(pages), batch.pages.len())?;
+        table_entries += 2 * pages;
+    }
+    at_most("the last row of a sequence", next_row, batch.tokens.len())?;
+    at_most("the length of the page tables", batch.pages.len(), table_entries)
+}
+
+fn admit_pages(batch: &Batch, layer: &AttentionLayer) -> Result<()> {
+    let covered = batch.sequences.last().map_or(0, |sequence| sequence.rows.end);
+    require(covered == batch.tokens.len(), || format!("row {covered} is in no sequence"))?;
+    let count = layer.pages();
+    for sequence in &batch.sequences {
+        let table = &batch.pages[sequence.table(layer.window)..];
+        let first = layer.first_visible(sequence.position) / PAGE_TOKENS;
+        for &page in &table[first..sequence.end().div_ceil(PAGE_TOKENS)] {
+            require((page as usize) < count, || format!("page {page} in a cache of {count}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn admit_ids(ids: impl Iterator<Item = u32>, vocabulary: usize) -> Result<()> {
+    let highest = ids.max().unwrap_or(0);
+    require((highest as usize) < vocabulary, || {
+        format!("token id {highest} is outside the vocabulary of {vocabulary}")
+    })
+}
+
+fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Input(problem())) }
+}
+
+fn at_most(what: &str, size: usize, limit: usize) -> Result<()> {
+    if size <= limit { Ok(()) } else { Err(Error::TooLarge { what: what.into(), size, limit }) }
+}

@@ -1,0 +1,266 @@
+//! Builds a program one op at a time, checking shapes on the way.
+
+use quantmill_quant::Shape;
+
+use crate::{
+    Attention, AttentionLayer, Cache, Element, Error, Experts, Heads, Home, Linear, Mixture, Norm,
+    Op, Precision, Program, Projection, Residual, Result, Route, Routing, Rows, Tail, Tensor,
+    TensorSpec, Value, ValueInfo, Weight,
+};
+
+/// Returns a shape error from the enclosing function unless the condition holds.
+macro_rules! ensure {
+    ($holds:expr, $op:expr, $($problem:tt)+) => {
+        if !$holds {
+            return Err(Error::Shape { op: $op, problem: format!($($problem)+) });
+        }
+    };
+}
+
+/// A program under construction. Each method appends the [`Op`] of its name.
+#[derive(Debug)]
+pub struct Builder {
+    program: Program,
+}
+
+impl Builder {
+    /// Starts an empty program.
+    pub fn new(precision: Precision) -> Self {
+        let program =
+            Program { precision, values: vec![], ops: vec![], inputs: vec![], outputs: vec![] };
+        Self { program }
+    }
+
+    /// The finished program.
+    pub fn finish(self) -> Program {
+        self.program
+    }
+
+    /// Rows of floats that the host passes to each step.
+    pub fn input(&mut self, width: usize) -> Result<Value> {
+        ensure!(width > 0, "input", "rows must not be empty");
+        let value = self.floats(Rows::Tokens, width);
+        self.program.inputs.push(value);
+        Ok(value)
+    }
+
+    /// Rows of floats that are already on the device.
+    pub fn resident(&mut self, tensor: &Tensor, width: usize) -> Result<Value> {
+        ensure!(width > 0, "resident", "rows must not be empty");
+        let value = self.floats(Rows::Tokens, width);
+        self.settle("resident", value, tensor).map(|()| value)
+    }
+
+    /// Makes the op that computes `value` write it to `tensor`, where it stays after the step.
+    pub fn store(&mut self, value: Value, tensor: &Tensor) -> Result<()> {
+        let unplaced = matches!(self.info("store", value)?.home, Home::Scratch);
+        let computed = !self.program.inputs.contains(&value);
+        ensure!(unplaced && computed, "store", "only an op's result can be stored, and only once");
+        self.settle("store", value, tensor)
+    }
+
+    /// Sends `value` to the host after each step, and returns its index among the outputs.
+    pub fn output(&mut self, value: Value) -> Result<usize> {
+        self.info("output", value)?;
+        self.program.outputs.push(value);
+        Ok(self.program.outputs.len() - 1)
+    }
+
+    /// Looks up the batch's tokens.
+    pub fn embed(&mut self, table: &Weight, scale: f32) -> Result<Value> {
+        ensure!(table.shape().stack == 1, "embed", "{table:?} is not one matrix");
+        let output = self.floats(Rows::Tokens, table.shape().columns);
+        self.push(Op::Embed { table: table.clone(), scale, output }, output)
+    }
+
+    /// RMS norm of each row.
+    pub fn norm(&mut self, input: Value, norm: &Norm) -> Result<Value> {
+        let (rows, width) = self.shape("norm", input)?;
+        vector("norm", "the gain", Some(&norm.gain), width)?;
+        let output = self.floats(rows, width);
+        self.push(Op::Norm { input, norm: norm.clone(), output }, output)
+    }
+
+    /// `input weightᵀ + bias`
+    pub fn linear(&mut self, input: Value, projection: &Projection) -> Result<Value> {
+        let (rows, width) = self.shape("linear", input)?;
+        let weight = &projection.weight;
+        let height = weight.shape().rows;
+        matrices("linear", weight, Shape::matrix(height, width))?;
+        vector("linear", "the bias", projection.bias.as_ref(), height)?;
+        let output = self.floats(rows, height);
+        let (projections, tail) = (vec![projection.clone()], Tail::Separate(vec![output]));
+        self.push(Op::Linear(Linear { input, norm: None, projections, tail }), output)
+    }
+
+    /// `silu(gate) * up`
+    pub fn gate(&mut self, gate: Value, up: Value) -> Result<Value> {
+        let output = self.like_both("gate", gate, up)?;
+        self.push(Op::Gate { gate, up, output }, output)
+    }
+
+    /// `base + scale * branch`
+    pub fn add(&mut self, base: Value, branch: Value, scale: f32) -> Result<Value> {
+        let output = self.like_both("add", base, branch)?;
+        self.push(Op::Add { branch, residual: Residual { base, scale }, output }, output)
+    }
+
+    /// Attention of the batch's sequences over their pages of the layer's cache.
+    pub fn attention(&mut self, operands: [Value; 3], layer: &AttentionLayer) -> Result<Value> {
+        const OP: &str = "attention";
+        let Heads { query, key_value, dim } = layer.heads;
+        let grouped = key_value > 0 && query >= key_value && query.is_multiple_of(key_value);
+        ensure!(grouped, OP, "{query} query heads cannot share {key_value} key heads");
+        let tiled = dim.is_multiple_of(16) && (16..=Heads::MAX_DIM).contains(&dim);
+        ensure!(tiled, OP, "heads are {dim} wide, not a multiple of 16 up to {}", Heads::MAX_DIM);
+        ensure!(layer.window != Some(0), OP, "a window must hold at least one position");
+        for (operand, heads) in operands.into_iter().zip([query, key_value, key_value]) {
+            let (rows, width) = self.shape(OP, operand)?;
+            let fits = rows == Rows::Tokens && Some(width) == heads.checked_mul(dim);
+            ensure!(fits, OP, "{heads} heads of {dim} do not match {rows:?} rows of {width}");
+        }
+        vector(OP, "the frequencies", Some(&layer.rope.frequencies), dim / 2)?;
+        for norm in [&layer.query_norm, &layer.key_norm].into_iter().flatten() {
+            vector(OP, "a head's gain", Some(&norm.gain), dim)?;
+        }
+        let spec = Cache::spec(layer.heads, layer.pages().max(1), self.program.precision);
+        let Cache { keys, values } = &layer.cache;
+        let paged = keys.spec() == spec && values.spec() == spec && !keys.is(values);
+        ensure!(paged, OP, "the cache is {keys:?} and {values:?}, not two tensors of {spec:?}");
+
+        let [queries, keys, values] = operands;
+        let output = self.floats(Rows::Tokens, query * dim);
+        let layer = layer.clone();
+        self.push(Op::Attention(Attention { queries, keys, values, layer, output }), output)
+    }
+
+    /// Picks experts for each row. The router has one row for each expert.
+    pub fn route(&mut self, input: Value, router: &Weight, routing: &Routing) -> Result<Mixture> {
+        const OP: &str = "route";
+        let (rows, width) = self.shape(OP, input)?;
+        let (count, top_k) = (router.shape().rows, routing.top_k);
+        matrices(OP, router, Shape::matrix(count, width))?;
+        vector(OP, "the selection bias", routing.selection_bias.as_ref(), count)?;
+        let most = Routing::MAX_EXPERTS;
+        ensure!(count <= most, OP, "{count} experts are more than {most}");
+        let most = count.min(Routing::MAX_TOP_K);
+        ensure!((1..=most).contains(&top_k), OP, "top-k is {top_k}, not from 1 to {most}");
+
+        let experts = self.value(rows, top_k, Element::U32);
+        let mixture = Mixture { experts, shares: self.floats(rows, top_k) };
+        let (router, routing) = (router.clone(), routing.clone());
+        self.push(Op::Route(Route { input, norm: None, router, routing, mixture }), mixture)
+    }
+
+    /// Runs the experts of a [`Builder::route`]. The weights are the gate, up and down stacks.
+    pub fn experts(
+        &mut self,
+        input: Value,
+        mixture: Mixture,
+        stacks: [&Weight; 3],
+    ) -> Result<Value> {
+        const OP: &str = "experts";
+        let (rows, width) = self.shape(OP, input)?;
+        let route = self.program.ops.iter().rev().find_map(|op| match op {
+            Op::Route(route) if op.writes() == [mixture.experts, mixture.shares] => Some(route),
+            _ => None,
+        });
+        let stack = route.map_or(0, |route| route.router.shape().rows);
+        let routed = stack > 0 && self.program[mixture.shares].rows == rows;
+        ensure!(routed, OP, "the mixture does not come from routing these rows");
+        let [gate, up, down] = stacks.map(Weight::clone);
+        let hidden = gate.shape().rows;
+        matrices(OP, &gate, Shape { stack, rows: hidden, columns: width })?;
+        matrices(OP, &up, gate.shape())?;
+        matrices(OP, &down, Shape { stack, rows: width, columns: hidden })?;
+        ensure!(gate.format() == up.format(), OP, "{gate:?} and {up:?} differ in format");
+
+        let output = self.floats(rows, width);
+        let op = Experts { input, norm: None, mixture, gate, up, down, residual: None, output };
+        self.push(Op::Experts(op), output)
+    }
+
+    /// Keeps the rows that the batch wants results for.
+    pub fn select_outputs(&mut self, input: Value) -> Result<Value> {
+        let (rows, width) = self.shape("select outputs", input)?;
+        ensure!(rows == Rows::Tokens, "select outputs", "these rows are selected already");
+        let output = self.floats(Rows::Outputs, width);
+        self.push(Op::SelectOutputs { input, output }, output)
+    }
+
+    /// Picks a token id for each output row.
+    pub fn sample(&mut self, logits: Value) -> Result<Value> {
+        let output = self.per_output("sample", logits, Element::U32)?;
+        self.push(Op::Sample { logits, output }, output)
+    }
+
+    /// The log-probability of each output row's target.
+    pub fn log_prob(&mut self, logits: Value) -> Result<Value> {
+        let output = self.per_output("log-probability", logits, Element::F32)?;
+        self.push(Op::LogProb { logits, output }, output)
+    }
+
+    fn push<T>(&mut self, op: Op, result: T) -> Result<T> {
+        self.program.ops.push(op);
+        Ok(result)
+    }
+
+    fn value(&mut self, rows: Rows, width: usize, element: Element) -> Value {
+        self.program.values.push(ValueInfo { rows, width, element, home: Home::Scratch });
+        Value(self.program.values.len() - 1)
+    }
+
+    fn floats(&mut self, rows: Rows, width: usize) -> Value {
+        self.value(rows, width, Element::F32)
+    }
+
+    fn like_both(&mut self, op: &'static str, first: Value, second: Value) -> Result<Value> {
+        let (first, second) = (self.shape(op, first)?, self.shape(op, second)?);
+        ensure!(first == second, op, "the operands are {first:?} and {second:?}");
+        Ok(self.floats(first.0, first.1))
+    }
+
+    fn per_output(&mut self, op: &'static str, logits: Value, element: Element) -> Result<Value> {
+        ensure!(self.shape(op, logits)?.0 == Rows::Outputs, op, "select the output rows first");
+        Ok(self.value(Rows::Outputs, 1, element))
+    }
+
+    /// One tensor holds at most one value, so that no op can read what it writes.
+    fn settle(&mut self, op: &'static str, value: Value, tensor: &Tensor) -> Result<()> {
+        let element = self.program[value].element;
+        ensure!(tensor.spec().element == element, op, "{tensor:?} cannot hold {element:?}");
+        let holds =
+            |info: &ValueInfo| matches!(&info.home, Home::Resident(home) if home.is(tensor));
+        ensure!(!self.program.values.iter().any(holds), op, "the program already uses this tensor");
+        self.program.values[value.0].home = Home::Resident(tensor.clone());
+        Ok(())
+    }
+
+    fn info(&self, op: &'static str, value: Value) -> Result<&ValueInfo> {
+        ensure!(value.0 < self.program.values.len(), op, "the value is from another program");
+        Ok(&self.program[value])
+    }
+
+    /// The rows and width of an operand, which must hold floats.
+    fn shape(&self, op: &'static str, value: Value) -> Result<(Rows, usize)> {
+        let info = self.info(op, value)?;
+        ensure!(info.element == Element::F32, op, "the operand holds ids, not floats");
+        Ok((info.rows, info.width))
+    }
+}
+
+fn matrices(op: &'static str, weight: &Weight, shape: Shape) -> Result<()> {
+    ensure!(weight.shape() == shape, op, "{weight:?} should be {shape}");
+    Ok(())
+}
+
+fn vector(op: &'static str, what: &str, tensor: Option<&Tensor>, len: usize) -> Result<()> {
+    if let Some(tensor) = tensor {
+        ensure!(
+            tensor.spec() == TensorSpec::floats(len),
+            op,
+            "{what} is {tensor:?}, not {len} floats"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,105 @@
+//! Attention over shuffled pages of a cache that starts as NaN.
+
+use super::trial::Trial;
+use super::{Rounding, Table};
+use crate::{AttentionLayer, Batch, Cache, Heads, Limits, NO_PAGE, PAGE_TOKENS, Result, Rope};
+
+/// For each step, how many tokens each sequence adds.
+type Schedule = &'static [&'static [usize]];
+
+const CHUNKS_THEN_DECODE: Schedule = &[&[1], &[1], &[29], &[1], &[1], &[1], &[130], &[1], &[3]];
+const RAGGED: Schedule = &[&[70, 1, 33], &[1, 1, 1], &[1, 64, 0], &[0, 1, 2], &[1, 1, 1]];
+const AROUND_WINDOW: Schedule = &[&[38, 2], &[1, 1], &[1, 0], &[1, 200], &[90, 1], &[1, 1]];
+const LONG: Schedule = &[&[1100, 255], &[1, 1], &[1, 1], &[1, 0], &[70, 1]];
+
+#[derive(Clone, Copy)]
+struct Variant {
+    heads: Heads,
+    head_norms: bool,
+    window: Option<usize>,
+    schedule: Schedule,
+}
+
+pub fn cases(table: &mut Table) {
+    let plain = |query, key_value, dim, schedule| Variant {
+        heads: Heads { query, key_value, dim },
+        head_norms: false,
+        window: None,
+        schedule,
+    };
+    let variants = [
+        ("grouped", plain(8, 2, 128, CHUNKS_THEN_DECODE)),
+        ("odd-group", plain(9, 3, 64, RAGGED)),
+        ("ungrouped", plain(3, 3, 80, RAGGED)),
+        ("one-key-head", plain(20, 1, 16, RAGGED)),
+        ("widest", plain(2, 1, 256, CHUNKS_THEN_DECODE)),
+        ("head-norms", Variant { head_norms: true, ..plain(8, 1, 128, RAGGED) }),
+        ("window", Variant { window: Some(40), ..plain(4, 2, 32, AROUND_WINDOW) }),
+        ("window-of-one", Variant { window: Some(1), ..plain(4, 2, 32, RAGGED) }),
+        ("long", plain(4, 2, 32, LONG)),
+        ("long-window", Variant { window: Some(700), ..plain(4, 2, 32, LONG) }),
+    ];
+    for (name, variant) in variants {
+        table.both(&format!("attention/{name}"), Rounding::Half, move |trial| run(trial, variant));
+    }
+}
+
+fn run(trial: &mut Trial, variant: Variant) -> Result<()> {
+    let Variant { heads, schedule, .. } = variant;
+    let sequences = schedule[0].len();
+    let length = |sequence: usize| schedule.iter().map(|step| step[sequence]).sum::<usize>();
+    let context = (0..sequences).map(length).max().unwrap_or(0);
+    let pages_each = context.div_ceil(PAGE_TOKENS);
+    let mut pages: Vec<u32> = (0..(sequences * pages_each) as u32).collect();
+    trial.rng.shuffle(&mut pages);
+
+    let layer = layer(trial, variant, pages.len())?;
+    let widths = [heads.query, heads.key_value, heads.key_value].map(|count| count * heads.dim);
+    let mut builder = trial.builder();
+    let [queries, keys, values] = widths.map(|width| builder.input(width));
+    let output = builder.attention([queries?, keys?, values?], &layer)?;
+    builder.output(output)?;
+    let tokens = schedule.iter().map(|step| step.iter().sum()).max().unwrap_or(0);
+    let mut compiled = trial.compile(builder, Limits { tokens, sequences, outputs: 0, context })?;
+
+    let mut positions = vec![0; sequences];
+    for step in schedule {
+        let mut batch = Batch::default();
+        let tables = pages.chunks_mut(pages_each);
+        for ((&count, position), table) in step.iter().zip(&mut positions).zip(tables) {
+            table[..layer.first_visible(*position) / PAGE_TOKENS].fill(NO_PAGE);
+            match (count, layer.window) {
+                (0, _) => continue,
+                (_, None) => batch.push(&vec![0; count], *position, table, &[]),
+                (_, Some(_)) => batch.push(&vec![0; count], *position, &[], table),
+            };
+            *position += count;
+        }
+        let [queries, keys, values] =
+            widths.map(|width| trial.floats(batch.tokens.len() * width, 1.2));
+        trial.step(&mut compiled, &batch, &[&queries, &keys, &values])?;
+    }
+    Ok(())
+}
+
+fn layer(trial: &mut Trial, variant: Variant, pages: usize) -> Result<AttentionLayer> {
+    let Variant { heads, head_norms, window, .. } = variant;
+    let spec = Cache::spec(heads, pages, trial.precision);
+    let [keys, values] = [(); 2].map(|()| {
+        let tensor = trial.device.alloc(spec)?;
+        trial.device.write(&tensor, 0, &vec![0xff; spec.bytes()]).map(|()| tensor)
+    });
+    let [query_norm, key_norm] =
+        [(); 2].map(|()| head_norms.then(|| trial.norm(heads.dim)).transpose());
+    let frequency = |pair: usize| 1e4_f32.powf(-2.0 * pair as f32 / heads.dim as f32);
+    let frequencies: Vec<_> = (0..heads.dim / 2).map(frequency).collect();
+    Ok(AttentionLayer {
+        heads,
+        query_norm: query_norm?,
+        key_norm: key_norm?,
+        rope: Rope { frequencies: trial.device.upload(&frequencies)?, magnitude: 1.1 },
+        cache: Cache { keys: keys?, values: values? },
+        window,
+        scale: (heads.dim as f32).sqrt().recip(),
+    })
+}

@@ -1,0 +1,142 @@
+//! Matrix products: every format, both sides of every tile, and every fusion.
+
+use quantmill_quant::{Format, Packed, Shape};
+
+use super::trial::{Trial, whole_blocks};
+use super::{Rounding, Table};
+use crate::{Batch, Limits, Projection, Result};
+
+/// Token counts around the thresholds and tile sizes of all back ends.
+const TOKEN_COUNTS: &[usize] = &[1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 257];
+
+/// One for each family of kernels: matvec, small batch, full tiles.
+const FEW_COUNTS: &[usize] = &[1, 3, 12, 130];
+
+pub fn cases(table: &mut Table) {
+    for &format in Format::ALL {
+        // An odd number of blocks, and rows that end inside a tile.
+        let shape = Shape::matrix(75, whole_blocks(format, 601));
+        let body = move |trial: &mut Trial| product(trial, format, shape, &[1, 7, 70], 1.0);
+        table.both(&format!("linear/{format}/{shape}"), Rounding::of(format), body);
+    }
+    let sized = [
+        (Format::Q4_K, Shape::matrix(272, 1024), TOKEN_COUNTS),
+        (Format::Q8_0, Shape::matrix(1, 32), FEW_COUNTS),
+        (Format::Q5_0, Shape::matrix(576, 576), FEW_COUNTS),
+        (Format::F32, Shape::matrix(3, 1), FEW_COUNTS),
+        (Format::F16, Shape::matrix(130, 96), TOKEN_COUNTS),
+        (Format::Q6_K, Shape::matrix(34, 14336), FEW_COUNTS),
+        (Format::Q4_0, Shape::matrix(70_001, 32), &[1, 9]),
+    ];
+    for (format, shape, counts) in sized {
+        let body = move |trial: &mut Trial| product(trial, format, shape, counts, 1.0);
+        table.fast(&format!("linear/sizes/{format}/{shape}"), Rounding::of(format), body);
+    }
+    for (name, spread) in [("huge", 3e5), ("tiny", 1e-7), ("zero", 0.0)] {
+        for format in [Format::Q4_K, Format::F16] {
+            let shape = Shape::matrix(48, 512);
+            let body = move |trial: &mut Trial| product(trial, format, shape, FEW_COUNTS, spread);
+            table.fast(&format!("linear/{name}-input/{format}"), Rounding::of(format), body);
+        }
+    }
+    table.both("linear/int8-extremes", Rounding::Int8, int8_extremes);
+    table.both("linear/resident", Rounding::Int8, resident);
+    table.both("linear/fused/three-formats", Rounding::Int8, three_formats);
+    for (name, formats, spread) in [
+        ("k-quants", [Format::Q4_K, Format::Q4_K, Format::Q6_K], 1.0),
+        ("unlike-gate-and-up", [Format::Q8_0, Format::Q4_0, Format::Q5_1], 1.0),
+        ("own-column-factors", [Format::Q8_2F; 3], 1.0),
+        ("beyond-f16", [Format::BF16; 3], 1e3),
+    ] {
+        let body = move |trial: &mut Trial| feed_forward(trial, formats, spread);
+        table.both(&format!("linear/fused/feed-forward/{name}"), Rounding::of(formats[0]), body);
+    }
+}
+
+fn product(
+    trial: &mut Trial,
+    format: Format,
+    shape: Shape,
+    counts: &[usize],
+    spread: f32,
+) -> Result<()> {
+    let projection = trial.projection(format, shape, false)?;
+    let mut builder = trial.builder();
+    let input = builder.input(shape.columns)?;
+    let output = builder.linear(input, &projection)?;
+    builder.output(output)?;
+    trial.map_rows(builder, counts, spread)
+}
+
+/// Codes of -128, -1 and 127 against full-scale activations: int8 kernels that saturate, or that
+/// negate -128, fail here.
+fn int8_extremes(trial: &mut Trial) -> Result<()> {
+    let shape = Shape::matrix(24, 128);
+    let block = |code: i8| [0x00, 0x20].into_iter().chain([code as u8; 32]);
+    let row = |row: usize| block([-128, -1, 127][row % 3]).cycle().take(34 * shape.columns / 32);
+    let bytes: Vec<u8> = (0..shape.rows).flat_map(row).collect();
+    let weight = trial.device.load(&Packed::new("extremes", Format::Q8_0, shape, bytes)?)?;
+    let mut builder = trial.builder();
+    let input = builder.input(shape.columns)?;
+    let output = builder.linear(input, &Projection { weight, bias: None })?;
+    builder.output(output)?;
+    let mut compiled = trial.compile(builder, Limits::rows(40))?;
+    for rows in [1, 2, 40] {
+        let sign = |at: usize| if at / shape.columns % 2 == 1 { 1.0 } else { -1.0 };
+        let input: Vec<f32> = (0..rows * shape.columns).map(sign).collect();
+        trial.step(&mut compiled, &Batch::of_rows(rows), &[&input])?;
+    }
+    Ok(())
+}
+
+/// From one tensor to another. Rows past the step's must stay as they were.
+fn resident(trial: &mut Trial) -> Result<()> {
+    let (capacity, shape) = (21, Shape::matrix(50, 96));
+    let projection = trial.projection(Format::Q8_0, shape, true)?;
+    let source = trial.tensor(capacity * shape.columns, 1.0)?;
+    let target = trial.tensor(capacity * shape.rows, 1.0)?;
+    let mut builder = trial.builder();
+    let input = builder.resident(&source, shape.columns)?;
+    let output = builder.linear(input, &projection)?;
+    builder.store(output, &target)?;
+    let mut compiled = trial.compile(builder, Limits::rows(64))?;
+    for rows in [3, 11, capacity] {
+        trial.step(&mut compiled, &Batch::of_rows(rows), &[])?;
+        trial.observe(&target)?;
+    }
+    Ok(())
+}
+
+fn three_formats(trial: &mut Trial) -> Result<()> {
+    let width = 512;
+    let norm = trial.norm(width)?;
+    let mut builder = trial.builder();
+    let input = builder.input(width)?;
+    let normed = builder.norm(input, &norm)?;
+    for (format, rows) in [(Format::Q4_K, 300), (Format::Q8_2F, 64), (Format::Q6_K, 41)] {
+        let projection = trial.projection(format, Shape::matrix(rows, width), rows != 64)?;
+        let output = builder.linear(normed, &projection)?;
+        builder.output(output)?;
+    }
+    trial.map_rows(builder, FEW_COUNTS, 2e5)
+}
+
+/// Norm, gate, up, down and residual. `gain` scales the norm, and so the hidden values by its
+/// square.
+fn feed_forward(trial: &mut Trial, formats: [Format; 3], gain: f32) -> Result<()> {
+    let (width, hidden) = (256, whole_blocks(formats[2], 280));
+    let mut norm = trial.norm(width)?;
+    norm.gain = trial.tensor(width, gain)?;
+    let gate = trial.projection(formats[0], Shape::matrix(hidden, width), true)?;
+    let up = trial.projection(formats[1], Shape::matrix(hidden, width), false)?;
+    let down = trial.projection(formats[2], Shape::matrix(width, hidden), true)?;
+    let mut builder = trial.builder();
+    let input = builder.input(width)?;
+    let normed = builder.norm(input, &norm)?;
+    let (gate, up) = (builder.linear(normed, &gate)?, builder.linear(normed, &up)?);
+    let hidden = builder.gate(gate, up)?;
+    let branch = builder.linear(hidden, &down)?;
+    let output = builder.add(input, branch, 0.5)?;
+    builder.output(output)?;
+    trial.map_rows(builder, FEW_COUNTS, 0.3)
+}

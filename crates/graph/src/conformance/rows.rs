@@ -1,0 +1,59 @@
+//! Ops that treat each row alone: lookups, norms, gates, sums and selection.
+
+use quantmill_quant::{Format, Shape};
+
+use super::trial::{Trial, whole_blocks};
+use super::{Rounding, Table};
+use crate::{Batch, Limits, Output, Result};
+
+pub fn cases(table: &mut Table) {
+    for &format in Format::ALL {
+        table.fast(&format!("embed/{format}"), Rounding::None, move |trial| embed(trial, format));
+    }
+    for width in [1, 67, 576, 4100] {
+        let name = format!("rows/elementwise/{width}");
+        table.fast(&name, Rounding::None, move |trial| elementwise(trial, width));
+    }
+    table.fast("rows/select", Rounding::None, select);
+}
+
+fn embed(trial: &mut Trial, format: Format) -> Result<()> {
+    let table = trial.weight(format, Shape::matrix(37, whole_blocks(format, 331)))?;
+    let mut builder = trial.builder();
+    let rows = builder.embed(&table, 1.5)?;
+    builder.output(rows)?;
+    let mut compiled = trial.compile(builder, Limits::rows(40))?;
+    for tokens in [vec![36], (0..37).rev().chain([5, 5]).collect()] {
+        trial.step(&mut compiled, &Batch { tokens, ..Batch::default() }, &[])?;
+    }
+    Ok(())
+}
+
+fn elementwise(trial: &mut Trial, width: usize) -> Result<()> {
+    let norm = trial.norm(width)?;
+    let mut builder = trial.builder();
+    let input = builder.input(width)?;
+    let normed = builder.norm(input, &norm)?;
+    let gated = builder.gate(input, normed)?;
+    let sum = builder.add(input, gated, 0.25)?;
+    for value in [normed, gated, sum] {
+        builder.output(value)?;
+    }
+    // Wide enough that exp(-x) overflows in the gate.
+    trial.map_rows(builder, &[1, 19], 40.0)
+}
+
+fn select(trial: &mut Trial) -> Result<()> {
+    let (rows, width) = (9, 70);
+    let mut builder = trial.builder();
+    let input = builder.input(width)?;
+    let selected = builder.select_outputs(input)?;
+    builder.output(selected)?;
+    let mut compiled = trial.compile(builder, Limits { outputs: 4, ..Limits::rows(rows) })?;
+    let input = trial.floats(rows * width, 1.0);
+    for wanted in [&[8][..], &[], &[3, 0, 3]] {
+        let outputs = wanted.iter().map(|&row| Output { row, ..Output::default() }).collect();
+        trial.step(&mut compiled, &Batch { outputs, ..Batch::of_rows(rows) }, &[&input])?;
+    }
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! One run of a case on one device: seeded operands in, observations out.
+
+use quantmill_quant::{Encoding, Format, Packed, Shape};
+
+use super::Rounding;
+use crate::{
+    Batch, Builder, Device, Element, Executable, Limits, Norm, Precision, Program, Projection,
+    Result, Tensor, Weight,
+};
+
+/// One output of one step.
+pub enum Observation {
+    Floats(Vec<f32>),
+    Ids(Vec<u32>),
+    /// The step gave other bits when it ran again.
+    Unrepeatable,
+}
+
+impl Observation {
+    /// Relative RMS error, or infinity where that has no meaning.
+    pub fn error(&self, expected: &Self) -> f64 {
+        match (self, expected) {
+            (Self::Ids(found), Self::Ids(expected)) if found == expected => 0.0,
+            (Self::Floats(found), Self::Floats(expected)) if found.len() == expected.len() => {
+                let square = |x: f32| f64::from(x).powi(2);
+                let off: f64 = found.iter().zip(expected).map(|(a, b)| square(a - b)).sum();
+                let size: f64 = expected.iter().copied().map(square).sum();
+                let error = (off / size.max(f64::MIN_POSITIVE)).sqrt();
+                if error.is_nan() { f64::INFINITY } else { error }
+            }
+            _ => f64::INFINITY,
+        }
+    }
+}
+
+/// Draws the same operands on every device, and records what comes out.
+pub struct Trial<'a> {
+    pub device: &'a dyn Device,
+    pub precision: Precision,
+    pub rng: fastrand::Rng,
+    repeat: bool,
+    observations: Vec<Observation>,
+}
+
+/// A program and its executable.
+pub struct Compiled(Program, Box<dyn Executable>);
+
+impl<'a> Trial<'a> {
+    pub fn new(device: &'a dyn Device, precision: Precision, repeat: bool) -> Self {
+        Self { device, precision, rng: fastrand::Rng::with_seed(7), repeat, observations: vec![] }
+    }
+
+    pub fn into_observations(self) -> Vec<Observation> {
+        self.observations
+    }
+
+    pub fn builder(&self) -> Builder {
+        Builder::new(self.precision)
+    }
+
+    /// Bell-shaped values with mean 0 and deviation `spread`.
+    pub fn floats(&mut self, len: usize, spread: f32) -> Vec<f32> {
+        let mut bell = || (0..3).map(|_| 2.0 * self.rng.f32() - 1.0).sum::<f32>();
+        (0..len).map(|_| spread * bell()).collect()
+    }
+
+    pub fn tensor(&mut self, len: usize, spread: f32) -> Result<Tensor> {
+        let values = self.floats(len, spread);
+        self.device.upload(&values)
+    }
+
+    pub fn norm(&mut self, width: usize) -> Result<Norm> {
+        let gain: Vec<_> = self.floats(width, 0.3).iter().map(|x| 1.0 + x).collect();
+        Ok(Norm { gain: self.device.upload(&gain)?, epsilon: 1e-5 })
+    }
+
+    pub fn weight(&mut self, format: Format, shape: Shape) -> Result<Weight> {
+        self.device.load(&Packed::random(format, shape, self.rng.u64(..))?)
+    }
+
+    /// An F32 matrix with exactly these values.
+    pub fn matrix(&self, columns: usize, values: &[f32]) -> Result<Weight> {
+        let shape = Shape::matrix(values.len() / columns, columns);
+        self.device.load(&Packed::new("matrix", Format::F32, shape, bytemuck::cast_slice(values))?)
+    }
+
+    pub fn projection(&mut self, format: Format, shape: Shape, biased: bool) -> Result<Projection> {
+        let bias = biased.then(|| self.tensor(shape.rows, 1.0)).transpose()?;
+        Ok(Projection { weight: self.weight(format, shape)?, bias })
+    }
+
+    pub fn compile(&self, builder: Builder, limits: Limits) -> Result<Compiled> {
+        let program = builder.finish();
+        let executable = self.device.compile(&program, limits)?;
+        Ok(Compiled(program, executable))
+    }
+
+    /// Runs a step on poisoned scratch, twice, and records every output.
+    pub fn step(
+        &mut self,
+        compiled: &mut Compiled,
+        batch: &Batch,
+        inputs: &[&[f32]],
+    ) -> Result<()> {
+        let Compiled(program, executable) = compiled;
+        let mut run = || -> Result<Vec<Vec<u32>>> {
+            executable.poison()?;
+            executable.run(batch, inputs)?;
+            Ok((0..program.outputs().len()).map(|index| executable.output(index).into()).collect())
+        };
+        let outputs = run()?;
+        let repeatable = !self.repeat || run()? == outputs;
+        for (words, &value) in outputs.into_iter().zip(program.outputs()) {
+            self.observations.push(match program[value].element {
+                _ if !repeatable => Observation::Unrepeatable,
+                Element::U32 => Observation::Ids(words),
+                _ => Observation::Floats(bytemuck::cast_vec(words)),
+            });
+        }
+        Ok(())
+    }
+
+    /// Runs a program with one input on random rows, once for each row count.
+    pub fn map_rows(&mut self, builder: Builder, counts: &[usize], spread: f32) -> Result<()> {
+        let most = counts.iter().copied().max().unwrap_or(1);
+        let mut compiled = self.compile(builder, Limits::rows(most))?;
+        let width = compiled.0[compiled.0.inputs()[0]].width;
+        counts.iter().try_for_each(|&rows| {
+            let input = self.floats(rows * width, spread);
+            self.step(&mut compiled, &Batch::of_rows(rows), &[&input])
+        })
+    }
+
+    /// Records the content of a tensor of floats.
+    pub fn observe(&mut self, tensor: &Tensor) -> Result<()> {
+        let mut values = vec![0.0; tensor.spec().len];
+        self.device.read(tensor, 0, bytemuck::cast_slice_mut(&mut values))?;
+        self.observations.push(Observation::Floats(values));
+        Ok(())
+    }
+}
+
+impl Rounding {
+    /// What a product with weights of this format may lose.
+    pub(super) fn of(format: Format) -> Self {
+        match format.layout().encoding {
+            Encoding::Float(_) => Self::Half,
+            Encoding::Quantised(..) => Self::Int8,
+        }
+    }
+}
+
+/// The first whole number of blocks that is at least `columns`.
+pub fn whole_blocks(format: Format, columns: usize) -> usize {
+    columns.next_multiple_of(format.layout().block_weights)
+}

@@ -1,0 +1,134 @@
+//! The seam between programs and back ends.
+
+use std::sync::Arc;
+
+use quantmill_quant::Packed;
+
+use crate::{Batch, Error, Program, Result, Tensor, TensorSpec, Weight};
+
+/// What callers need to know about a device.
+#[derive(Clone, Debug)]
+pub struct Caps {
+    /// What `--device` calls it: `cpu`, `cuda:0`, `wgpu:1`.
+    pub id: String,
+    /// The hardware's own name.
+    pub name: String,
+    /// The family of kernels in use, such as `avx2` or `wgmma`.
+    pub path: String,
+    /// All of its memory, where that is known.
+    pub memory_bytes: Option<usize>,
+    /// The largest tensor or intermediate value. Weights may be larger.
+    pub max_tensor_bytes: usize,
+    /// Whether fast precision rounds activations to int8, which widens its tolerance.
+    pub rounds_to_int8: bool,
+    /// The step size, in tokens, past which prefill gets no faster.
+    pub step_tokens: usize,
+}
+
+impl Caps {
+    /// Checks that one tensor of this device can be as large as `spec`.
+    pub fn admit_tensor(&self, spec: TensorSpec) -> Result<()> {
+        let (size, limit) = (spec.bytes(), self.max_tensor_bytes);
+        if size > limit {
+            let what = format!("the size in bytes of a tensor on {}", self.id);
+            return Err(Error::TooLarge { what, size, limit });
+        }
+        Ok(())
+    }
+}
+
+/// The largest batch that an executable will be given. Scratch memory is sized by it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Tokens in one step.
+    pub tokens: usize,
+    /// Sequences in one step.
+    pub sequences: usize,
+    /// Output rows in one step.
+    pub outputs: usize,
+    /// Positions in one sequence.
+    pub context: usize,
+}
+
+impl Limits {
+    /// For a program that only maps rows to rows.
+    pub fn rows(tokens: usize) -> Self {
+        Self { tokens, sequences: 0, outputs: 0, context: 0 }
+    }
+}
+
+/// Hardware that holds weights and runs programs.
+pub trait Device: Send + Sync {
+    /// What it is and what it can do.
+    fn caps(&self) -> &Caps;
+
+    /// Bytes that can still be allocated, where that is known.
+    fn free_memory(&self) -> Option<usize>;
+
+    /// The same hardware held to each lesser family of kernels that it can run, so that
+    /// conformance reaches the paths that other hardware will take.
+    fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>>;
+
+    /// Makes a weight resident, still quantised.
+    fn load(&self, weight: &Packed) -> Result<Weight>;
+
+    /// Allocates a tensor of zeros.
+    fn alloc(&self, spec: TensorSpec) -> Result<Tensor>;
+
+    /// Overwrites a tensor from byte `offset` on.
+    fn write(&self, tensor: &Tensor, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Reads a tensor from byte `offset` on.
+    fn read(&self, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()>;
+
+    /// Prepares a program to run on any batch within `limits`.
+    fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>>;
+
+    /// Allocates a tensor that holds `values`.
+    fn upload(&self, values: &[f32]) -> Result<Tensor> {
+        let tensor = self.alloc(TensorSpec::floats(values.len()))?;
+        self.write(&tensor, 0, bytemuck::cast_slice(values))?;
+        Ok(tensor)
+    }
+}
+
+/// A compiled program with its scratch memory.
+///
+/// A step waits once, and allocates nothing after the first batch of its size. The same batch on
+/// the same device gives the same bits every time.
+pub trait Executable: Send {
+    /// Runs one step to its end. `inputs` has the rows of each [`crate::Builder::input`].
+    /// Implementations start with [`Program::admit`].
+    fn run(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()>;
+
+    /// The rows that the last step made for one [`crate::Builder::output`], as 32-bit words.
+    fn output(&self, index: usize) -> &[u32];
+
+    /// Fills scratch memory with NaN, so that a test sees any element that a step fails to write.
+    fn poison(&mut self) -> Result<()>;
+
+    /// Runs one step and times each of its kernels, in order.
+    fn profile(&mut self, _batch: &Batch, _inputs: &[&[f32]]) -> Result<Vec<KernelTime>> {
+        Err(Error::Unsupported { device: "this device".into(), what: "a profile".into() })
+    }
+
+    /// An [`Executable::output`] that holds floats.
+    fn floats(&self, index: usize) -> &[f32] {
+        bytemuck::cast_slice(self.output(index))
+    }
+}
+
+/// One launch within a profiled step.
+#[derive(Clone, Debug)]
+pub struct KernelTime {
+    /// The kernel and its shape. Launches with one name are alike.
+    pub name: String,
+    /// From when its inputs were ready to when it finished.
+    pub seconds: f64,
+    /// From the end of the kernel before to its start.
+    pub idle_seconds: f64,
+    /// The least memory traffic that its work needs.
+    pub bytes: usize,
+    /// The arithmetic that its work needs.
+    pub flops: usize,
+}

@@ -1,0 +1,122 @@
+//! Fills the optional slots of ops, so that a decoder layer takes five launches.
+//!
+//! Every rule but the last joins neighbours only, so no op moves past another.
+
+use crate::{Experts, Home, Linear, Norm, Op, Program, Route, Tail, Value};
+
+impl Program {
+    /// The same computation in fewer ops. Values keep their indices; those fused away go unused.
+    pub fn fused(&self) -> Self {
+        let readers = Readers::count(self);
+        let mut ops: Vec<Op> = Vec::with_capacity(self.ops.len());
+        for op in &self.ops {
+            if !ops.last_mut().is_some_and(|last| absorb(last, op, &readers)) {
+                ops.push(op.clone());
+            }
+        }
+        let mut fused = Self { ops, ..self.clone() };
+        fused.fold_norms();
+        fused
+    }
+
+    /// Moves each norm into the ops that read it, if all of them have the slot.
+    fn fold_norms(&mut self) {
+        for index in (0..self.ops.len()).rev() {
+            let Op::Norm { input, norm, output } = self.ops[index].clone() else { continue };
+            let escapes = self.escapes(output);
+            let later = self.ops[index + 1..].iter_mut();
+            let slots: Option<Vec<_>> = later
+                .filter(|op| op.reads().contains(&output))
+                .map(|op| norm_slot(op, output))
+                .collect();
+            let Some(slots) = slots.filter(|_| !escapes) else { continue };
+            for (operand, slot) in slots {
+                (*operand, *slot) = (input, Some(norm.clone()));
+            }
+            self.ops.remove(index);
+        }
+    }
+
+    /// Whether anything outside the program sees the value.
+    fn escapes(&self, value: Value) -> bool {
+        self.outputs.contains(&value) || matches!(self[value].home, Home::Resident(_))
+    }
+}
+
+/// How often each value is read, the host counting as a reader.
+struct Readers(Vec<usize>);
+
+impl Readers {
+    fn count(program: &Program) -> Self {
+        let escaping = |index| usize::from(program.escapes(Value(index)));
+        let mut counts: Vec<_> = (0..program.values.len()).map(escaping).collect();
+        for value in program.ops.iter().flat_map(Op::reads) {
+            counts[value.0] += 1;
+        }
+        Self(counts)
+    }
+
+    fn only_one(&self, value: Value) -> bool {
+        self.0[value.0] == 1
+    }
+}
+
+/// Makes `last` do the work of `next` too, if it has a slot for it.
+fn absorb(last: &mut Op, next: &Op, readers: &Readers) -> bool {
+    match (last, next) {
+        (Op::Linear(last), _) => absorb_into_linear(last, next, readers),
+        (Op::Experts(last), &Op::Add { branch, residual, output })
+            if last.residual.is_none() && last.output == branch && readers.only_one(branch) =>
+        {
+            (last.residual, last.output) = (Some(residual), output);
+            true
+        }
+        _ => false,
+    }
+}
+
+fn absorb_into_linear(last: &mut Linear, next: &Op, readers: &Readers) -> bool {
+    let Tail::Separate(outputs) = &mut last.tail else { return false };
+    let private = outputs.iter().all(|&output| readers.only_one(output));
+    match *next {
+        Op::Linear(Linear {
+            input,
+            norm: None,
+            ref projections,
+            tail: Tail::Separate(ref more),
+        }) if input == last.input
+            && last.norm.is_none()
+            && outputs.len() + more.len() <= Linear::MAX_PROJECTIONS =>
+        {
+            outputs.extend(more);
+            last.projections.extend_from_slice(projections);
+        }
+        Op::Gate { gate, up, output }
+            if private
+                && *outputs == [gate, up]
+                && last.projections[0].weight.format() == last.projections[1].weight.format() =>
+        {
+            last.tail = Tail::Gate { output };
+        }
+        Op::Add { branch, residual, output } if private && *outputs == [branch] => {
+            last.tail = Tail::Add { residual, output };
+        }
+        _ => return false,
+    }
+    true
+}
+
+/// The operand and empty norm slot of an op that reads `value` as that operand alone.
+fn norm_slot(op: &mut Op, value: Value) -> Option<(&mut Value, &mut Option<Norm>)> {
+    let read_once = op.reads().iter().filter(|&&read| read == value).count() == 1;
+    match op {
+        Op::Linear(Linear { input, norm, .. })
+        | Op::Route(Route { input, norm, .. })
+        | Op::Experts(Experts { input, norm, .. })
+            if read_once && *input == value && norm.is_none() =>
+        {
+            Some((input, norm))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,35 @@
+//! Programs and the seam to the devices that run them. Internal to quantmill: use the `quantmill`
+//! crate.
+//!
+//! A model describes a [`Program`] with a [`Builder`]. A [`Device`] compiles it once, for some
+//! [`Limits`], to an [`Executable`]. Whatever changes between steps is data in a [`Batch`].
+
+#![forbid(unsafe_code)]
+
+mod admit;
+mod batch;
+mod builder;
+pub mod conformance;
+mod device;
+mod error;
+mod fusion;
+mod op;
+mod oracle;
+mod planner;
+mod program;
+mod resident;
+mod sampling;
+
+pub use batch::{Batch, NO_PAGE, Output, PAGE_TOKENS, Sequence};
+pub use builder::Builder;
+pub use device::{Caps, Device, Executable, KernelTime, Limits};
+pub use error::{Error, Result};
+pub use op::{
+    Attention, AttentionLayer, Cache, Experts, Heads, Linear, Mixture, Norm, Op, Projection,
+    Residual, Rope, Route, Routing, Scoring, Tail,
+};
+pub use oracle::Oracle;
+pub use planner::{Plan, plan};
+pub use program::{Home, Precision, Program, Rows, Value, ValueInfo};
+pub use resident::{Element, Tensor, TensorSpec, Weight};
+pub use sampling::{NO_TOKEN, Sampling};

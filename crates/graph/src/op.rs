@@ -1,0 +1,267 @@
+//! The closed set of operations. A builder leaves their optional slots empty; fusion fills them.
+
+#![allow(missing_docs, reason = "each op documents its operands in one formula")]
+
+use crate::{Element, PAGE_TOKENS, Precision, Tensor, TensorSpec, Value, Weight};
+
+/// One operation. No op reads a value that it writes.
+#[derive(Clone, Debug)]
+pub enum Op {
+    /// `output[row] = scale * table[token of row]`
+    Embed { table: Weight, scale: f32, output: Value },
+    /// `output = norm(input)`, over whole rows.
+    Norm { input: Value, norm: Norm, output: Value },
+    /// One or more matrix products of one input.
+    Linear(Linear),
+    /// `output = silu(gate) * up`
+    Gate { gate: Value, up: Value, output: Value },
+    /// `output = residual.base + residual.scale * branch`
+    Add { branch: Value, residual: Residual, output: Value },
+    /// Causal attention over a paged cache.
+    Attention(Attention),
+    /// Picks experts for each row.
+    Route(Route),
+    /// Runs the picked experts and mixes their results.
+    Experts(Experts),
+    /// `output[i] = input[batch.outputs[i].row]`
+    SelectOutputs { input: Value, output: Value },
+    /// One token id for each output row, as [`crate::Sampling`] defines it.
+    Sample { logits: Value, output: Value },
+    /// `output[i] = log_softmax(logits[i])[batch.outputs[i].target]`
+    LogProb { logits: Value, output: Value },
+}
+
+/// `norm(x) = gain * x / sqrt(mean(x²) + epsilon)`
+#[derive(Clone, Debug)]
+pub struct Norm {
+    pub gain: Tensor,
+    pub epsilon: f32,
+}
+
+/// What a branch is added to: `base + scale * branch`.
+#[derive(Clone, Copy, Debug)]
+pub struct Residual {
+    pub base: Value,
+    pub scale: f32,
+}
+
+/// `project(x) = x weightᵀ + bias`
+#[derive(Clone, Debug)]
+pub struct Projection {
+    pub weight: Weight,
+    pub bias: Option<Tensor>,
+}
+
+/// Projections of `norm(input)`, or of `input` itself, finished by a [`Tail`].
+#[derive(Clone, Debug)]
+pub struct Linear {
+    pub input: Value,
+    pub norm: Option<Norm>,
+    pub projections: Vec<Projection>,
+    pub tail: Tail,
+}
+
+/// What becomes of a linear op's projections.
+#[derive(Clone, Debug)]
+pub enum Tail {
+    /// One output for each of up to [`Linear::MAX_PROJECTIONS`], whose formats may differ.
+    Separate(Vec<Value>),
+    /// `output = silu(first) * second`. Both have one format and one shape.
+    Gate { output: Value },
+    /// `output = residual.base + residual.scale * only`
+    Add { residual: Residual, output: Value },
+}
+
+impl Linear {
+    /// The most projections in one op: queries, keys and values.
+    pub const MAX_PROJECTIONS: usize = 3;
+}
+
+/// How attention's rows divide into heads. Query head `h` reads key head `h / group()`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Heads {
+    pub query: usize,
+    pub key_value: usize,
+    /// The width of one head: a multiple of 16, up to [`Heads::MAX_DIM`].
+    pub dim: usize,
+}
+
+impl Heads {
+    /// The widest head.
+    pub const MAX_DIM: usize = 256;
+
+    /// Query heads that share one key head.
+    pub fn group(self) -> usize {
+        self.query / self.key_value
+    }
+}
+
+/// Rotates elements `i` and `i + dim / 2` of a head by `position * frequencies[i]`, a product taken
+/// in f32, and multiplies both by `magnitude`.
+#[derive(Clone, Debug)]
+pub struct Rope {
+    pub frequencies: Tensor,
+    pub magnitude: f32,
+}
+
+/// One layer's keys and values, in pages of [`PAGE_TOKENS`] positions.
+///
+/// Page `p` is the `p`-th equal part of each tensor; the order within it is the back end's.
+/// Positions that no step has written may hold anything, NaN included.
+#[derive(Clone, Debug)]
+pub struct Cache {
+    pub keys: Tensor,
+    pub values: Tensor,
+}
+
+impl Cache {
+    /// The tensor that holds `pages` pages of keys, or of values.
+    pub fn spec(heads: Heads, pages: usize, precision: Precision) -> TensorSpec {
+        let element = match precision {
+            Precision::Fast => Element::F16,
+            Precision::Exact => Element::F32,
+        };
+        TensorSpec { element, len: pages.saturating_mul(PAGE_TOKENS * heads.key_value * heads.dim) }
+    }
+}
+
+/// What is fixed about one layer's attention.
+#[derive(Clone, Debug)]
+pub struct AttentionLayer {
+    pub heads: Heads,
+    /// Applied to each query head, before the rotation.
+    pub query_norm: Option<Norm>,
+    /// Applied to each key head, before the rotation.
+    pub key_norm: Option<Norm>,
+    pub rope: Rope,
+    pub cache: Cache,
+    /// How many positions a row sees, its own included.
+    pub window: Option<usize>,
+    /// Multiplies the scores.
+    pub scale: f32,
+}
+
+impl AttentionLayer {
+    /// Pages in its cache.
+    pub fn pages(&self) -> usize {
+        self.cache.keys.spec().len / (PAGE_TOKENS * self.heads.key_value * self.heads.dim)
+    }
+
+    /// The first position that a row at `position` sees.
+    pub fn first_visible(&self, position: usize) -> usize {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+    }
+}
+
+/// Norms and rotates queries and keys, writes keys and values to the cache, then gives
+/// `softmax(scale * q kᵀ) v` over the positions that each row sees.
+#[derive(Clone, Debug)]
+pub struct Attention {
+    pub queries: Value,
+    pub keys: Value,
+    pub values: Value,
+    pub layer: AttentionLayer,
+    pub output: Value,
+}
+
+/// How a router's logits become scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scoring {
+    /// Over all experts.
+    Softmax,
+    /// For each expert alone.
+    Sigmoid,
+}
+
+/// Picks the `top_k` experts with the highest `score + selection_bias`, best first, the lowest id
+/// on a tie. Their shares are their scores without the bias, divided by their sum if
+/// `renormalise`, times `scale`.
+#[derive(Clone, Debug)]
+pub struct Routing {
+    pub scoring: Scoring,
+    pub top_k: usize,
+    pub renormalise: bool,
+    pub selection_bias: Option<Tensor>,
+    pub scale: f32,
+}
+
+impl Routing {
+    /// The most experts that a router may score.
+    pub const MAX_EXPERTS: usize = 512;
+    /// The most experts that one row may pick.
+    pub const MAX_TOP_K: usize = 32;
+}
+
+/// Each row's `top_k` distinct expert ids, and each one's share of the mix.
+#[derive(Clone, Copy, Debug)]
+pub struct Mixture {
+    pub experts: Value,
+    pub shares: Value,
+}
+
+/// Routes by the logits `norm(input) routerᵀ`.
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub input: Value,
+    pub norm: Option<Norm>,
+    pub router: Weight,
+    pub routing: Routing,
+    pub mixture: Mixture,
+}
+
+/// With `x = norm(input)`, sums `share * (silu(x gateᵀ) * (x upᵀ)) downᵀ` over a row's experts in
+/// the order they were picked. `output` is that sum, added to `residual` if there is one. The three
+/// weights are stacks; `gate` and `up` have one format.
+#[derive(Clone, Debug)]
+pub struct Experts {
+    pub input: Value,
+    pub norm: Option<Norm>,
+    pub mixture: Mixture,
+    pub gate: Weight,
+    pub up: Weight,
+    pub down: Weight,
+    pub residual: Option<Residual>,
+    pub output: Value,
+}
+
+impl Op {
+    /// The values it reads.
+    pub fn reads(&self) -> Vec<Value> {
+        match self {
+            Self::Embed { .. } => vec![],
+            Self::Norm { input, .. } | Self::SelectOutputs { input, .. } => vec![*input],
+            Self::Linear(Linear { input, tail: Tail::Add { residual, .. }, .. }) => {
+                vec![*input, residual.base]
+            }
+            Self::Linear(Linear { input, .. }) | Self::Route(Route { input, .. }) => vec![*input],
+            Self::Gate { gate, up, .. } => vec![*gate, *up],
+            Self::Add { branch, residual, .. } => vec![*branch, residual.base],
+            Self::Attention(op) => vec![op.queries, op.keys, op.values],
+            Self::Experts(op) => [op.input, op.mixture.experts, op.mixture.shares]
+                .into_iter()
+                .chain(op.residual.map(|residual| residual.base))
+                .collect(),
+            Self::Sample { logits, .. } | Self::LogProb { logits, .. } => vec![*logits],
+        }
+    }
+
+    /// The values it writes. All have the same rows, and with no rows the op is skipped.
+    pub fn writes(&self) -> Vec<Value> {
+        match self {
+            Self::Linear(Linear { tail: Tail::Separate(outputs), .. }) => outputs.clone(),
+            Self::Route(op) => vec![op.mixture.experts, op.mixture.shares],
+            Self::Linear(Linear {
+                tail: Tail::Gate { output } | Tail::Add { output, .. }, ..
+            })
+            | Self::Attention(Attention { output, .. })
+            | Self::Experts(Experts { output, .. })
+            | Self::Embed { output, .. }
+            | Self::Norm { output, .. }
+            | Self::Gate { output, .. }
+            | Self::Add { output, .. }
+            | Self::SelectOutputs { output, .. }
+            | Self::Sample { output, .. }
+            | Self::LogProb { output, .. } => vec![*output],
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Attention, one row and one head at a time. A page holds its positions' rows in order.
+
+use super::Cells;
+use super::step::{Step, normalise, softmax};
+use crate::{Attention, PAGE_TOKENS, Result};
+
+pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
+    let (layer, batch) = (&op.layer, step.batch);
+    let dim = layer.heads.dim;
+    let (query_width, key_width) = (layer.heads.query * dim, layer.heads.key_value * dim);
+    let mut queries = normalise(step.cells(op.queries), layer.query_norm.as_ref())?;
+    let mut keys = normalise(step.cells(op.keys), layer.key_norm.as_ref())?;
+    let frequencies = Cells::copy_of(&layer.rope.frequencies)?;
+    let caches = (layer.cache.keys.storage::<Cells>()?, layer.cache.values.storage::<Cells>()?);
+    let (mut cached_keys, mut cached_values) = (caches.0.lock(), caches.1.lock());
+
+    let mut output = vec![];
+    for sequence in &batch.sequences {
+        let table = &batch.pages[sequence.table(layer.window)..];
+        let slot = |position: usize| {
+            let page = table[position / PAGE_TOKENS] as usize;
+            (page * PAGE_TOKENS + position % PAGE_TOKENS) * key_width
+        };
+        for (row, position) in sequence.rows.clone().zip(sequence.position..) {
+            let query = &mut queries[row * query_width..][..query_width];
+            let key = &mut keys[row * key_width..][..key_width];
+            for head in query.chunks_mut(dim).chain(key.chunks_mut(dim)) {
+                rotate(head, position, &frequencies, layer.rope.magnitude.into());
+            }
+            let value = &step.cells(op.values)[row * key_width..][..key_width];
+            cached_keys[slot(position)..][..key_width].copy_from_slice(key);
+            cached_values[slot(position)..][..key_width].copy_from_slice(value);
+
+            for (head, query) in query.chunks(dim).enumerate() {
+                let visible = layer.first_visible(position)..=position;
+                let starts: Vec<_> =
+                    visible.map(|seen| slot(seen) + head / layer.heads.group() * dim).collect();
+                let score = |&start: &usize| {
+                    let dot: f64 =
+                        query.iter().zip(&cached_keys[start..]).map(|(q, k)| q * k).sum();
+                    dot * f64::from(layer.scale)
+                };
+                let shares = softmax(&starts.iter().map(score).collect::<Vec<_>>());
+                output.extend((0..dim).map(|i| -> f64 {
+                    let terms = starts.iter().zip(&shares);
+                    terms.map(|(start, share)| share * cached_values[start + i]).sum()
+                }));
+            }
+        }
+    }
+    Ok(output)
+}
+
+fn rotate(head: &mut [f64], position: usize, frequencies: &[f64], magnitude: f64) {
+    let (first, second) = head.split_at_mut(frequencies.len());
+    for ((x, y), &frequency) in first.iter_mut().zip(second).zip(frequencies) {
+        let (sin, cos) = f64::from(position as f32 * frequency as f32).sin_cos();
+        (*x, *y) = (magnitude * (*x * cos - *y * sin), magnitude * (*y * cos + *x * sin));
+    }
+}

@@ -1,0 +1,142 @@
+//! The device that defines what programs mean: unfused, scalar, in f64, whatever the precision.
+
+mod attention;
+mod experts;
+mod sample;
+mod step;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use half::f16;
+use quantmill_quant::Packed;
+
+use crate::{
+    Batch, Caps, Device, Element, Executable, Limits, Program, Result, Tensor, TensorSpec, Weight,
+};
+use step::Step;
+
+/// The reference that every back end is checked against. It is far too slow for real models.
+#[derive(Debug)]
+pub struct Oracle {
+    caps: Caps,
+}
+
+impl Default for Oracle {
+    fn default() -> Self {
+        let caps = Caps {
+            id: "oracle".into(),
+            name: "scalar reference".into(),
+            path: "f64".into(),
+            memory_bytes: None,
+            max_tensor_bytes: 1 << 30,
+            rounds_to_int8: false,
+            step_tokens: 512,
+        };
+        Self { caps }
+    }
+}
+
+/// A tensor's elements, widened.
+struct Cells(Mutex<Vec<f64>>);
+
+impl Cells {
+    fn lock(&self) -> MutexGuard<'_, Vec<f64>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn copy_of(tensor: &Tensor) -> Result<Vec<f64>> {
+        Ok(tensor.storage::<Self>()?.lock().clone())
+    }
+}
+
+/// A weight's values, row after row.
+struct Decoded(Vec<f32>);
+
+impl Device for Oracle {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn free_memory(&self) -> Option<usize> {
+        None
+    }
+
+    fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
+        Ok(vec![])
+    }
+
+    fn load(&self, weight: &Packed) -> Result<Weight> {
+        let values = weight.decode();
+        Ok(Weight::new(weight, size_of_val(values.as_slice()), Decoded(values)))
+    }
+
+    fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
+        self.caps.admit_tensor(spec)?;
+        Ok(Tensor::new(spec, Cells(Mutex::new(vec![0.0; spec.len]))))
+    }
+
+    fn write(&self, tensor: &Tensor, offset: usize, bytes: &[u8]) -> Result<()> {
+        tensor.check_range(offset, bytes.len())?;
+        let (cells, element) = (tensor.storage::<Cells>()?, tensor.spec().element);
+        let size = element.bytes();
+        for (cell, bytes) in cells.lock()[offset / size..].iter_mut().zip(bytes.chunks(size)) {
+            *cell = match element {
+                Element::F32 => bytemuck::pod_read_unaligned::<f32>(bytes).into(),
+                Element::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).into(),
+                Element::U32 => bytemuck::pod_read_unaligned::<u32>(bytes).into(),
+            };
+        }
+        Ok(())
+    }
+
+    fn read(&self, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        tensor.check_range(offset, bytes.len())?;
+        let (cells, element) = (tensor.storage::<Cells>()?, tensor.spec().element);
+        let size = element.bytes();
+        for (&cell, bytes) in cells.lock()[offset / size..].iter().zip(bytes.chunks_mut(size)) {
+            bytes.copy_from_slice(&narrow(cell, element).to_le_bytes()[..size]);
+        }
+        Ok(())
+    }
+
+    fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
+        let outputs = vec![vec![]; program.outputs().len()];
+        Ok(Box::new(Interpreter { program: program.clone(), limits, outputs }))
+    }
+}
+
+/// The bits of a cell as its element type.
+fn narrow(cell: f64, element: Element) -> u32 {
+    match element {
+        Element::F32 => (cell as f32).to_bits(),
+        Element::F16 => f16::from_f64(cell).to_bits().into(),
+        Element::U32 => cell as u32,
+    }
+}
+
+struct Interpreter {
+    program: Program,
+    limits: Limits,
+    outputs: Vec<Vec<u32>>,
+}
+
+impl Executable for Interpreter {
+    fn run(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
+        self.program.admit(self.limits, batch, inputs)?;
+        let values = Step::run(&self.program, batch, inputs)?;
+        for (words, &value) in self.outputs.iter_mut().zip(self.program.outputs()) {
+            let element = self.program[value].element;
+            *words = values[value.index()].iter().map(|&cell| narrow(cell, element)).collect();
+        }
+        Ok(())
+    }
+
+    fn output(&self, index: usize) -> &[u32] {
+        &self.outputs[index]
+    }
+
+    fn poison(&mut self) -> Result<()> {
+        // No scratch outlives a step.
+        Ok(())
+    }
+}

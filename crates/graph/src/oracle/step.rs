@@ -1,0 +1,143 @@
+//! Walks the ops of one step.
+
+use super::{Cells, Decoded, attention, experts, sample};
+use crate::{Batch, Home, Linear, Norm, Op, Program, Residual, Result, Tail, Value, Weight};
+
+/// The values computed so far.
+pub struct Step<'a> {
+    pub program: &'a Program,
+    pub batch: &'a Batch,
+    values: Vec<Vec<f64>>,
+}
+
+impl<'a> Step<'a> {
+    /// Runs an admitted step and returns every value.
+    pub fn run(program: &'a Program, batch: &'a Batch, inputs: &[&[f32]]) -> Result<Vec<Vec<f64>>> {
+        let mut values = vec![vec![]; program.values().len()];
+        for (cells, info) in values.iter_mut().zip(program.values()) {
+            if let Home::Resident(tensor) = &info.home {
+                *cells = Cells::copy_of(tensor)?;
+                cells.truncate(info.rows.count(batch) * info.width);
+            }
+        }
+        for (value, input) in program.inputs().iter().zip(inputs) {
+            values[value.index()] = input.iter().copied().map(f64::from).collect();
+        }
+        let mut step = Self { program, batch, values };
+        for op in program.ops() {
+            for (value, cells) in op.writes().into_iter().zip(step.evaluate(op)?) {
+                if let Home::Resident(tensor) = &program[value].home {
+                    tensor.storage::<Cells>()?.lock()[..cells.len()].copy_from_slice(&cells);
+                }
+                step.values[value.index()] = cells;
+            }
+        }
+        Ok(step.values)
+    }
+
+    /// All cells of a value.
+    pub fn cells(&self, value: Value) -> &[f64] {
+        &self.values[value.index()]
+    }
+
+    /// The rows of a value.
+    pub fn rows(&self, value: Value) -> std::slice::Chunks<'_, f64> {
+        self.cells(value).chunks(self.program[value].width)
+    }
+
+    /// `residual.base + residual.scale * branch`
+    pub fn add(&self, residual: Residual, branch: &[f64]) -> Vec<f64> {
+        let pairs = self.cells(residual.base).iter().zip(branch);
+        pairs.map(|(base, branch)| base + f64::from(residual.scale) * branch).collect()
+    }
+
+    /// The cells of each value that `op` writes.
+    fn evaluate(&self, op: &Op) -> Result<Vec<Vec<f64>>> {
+        let outputs = self.batch.outputs.iter();
+        let cells = match op {
+            Op::Linear(op) => return self.linear(op),
+            Op::Route(op) => return experts::route(self, op),
+            Op::Experts(op) => experts::mix(self, op)?,
+            Op::Attention(op) => attention::attend(self, op)?,
+            Op::Embed { table, scale, .. } => {
+                let (decoded, width) = (table.storage::<Decoded>()?, table.shape().columns);
+                let row = |&token: &u32| &decoded.0[token as usize * width..][..width];
+                let weights = self.batch.tokens.iter().flat_map(row);
+                weights.map(|&weight| f64::from(weight) * f64::from(*scale)).collect()
+            }
+            Op::Norm { input, norm, .. } => normalise(self.cells(*input), Some(norm))?,
+            Op::Gate { gate, up, .. } => gated(self.cells(*gate), self.cells(*up)),
+            Op::Add { branch, residual, .. } => self.add(*residual, self.cells(*branch)),
+            Op::SelectOutputs { input, .. } => {
+                let rows: Vec<_> = self.rows(*input).collect();
+                outputs.flat_map(|output| rows[output.row]).copied().collect()
+            }
+            Op::Sample { logits, .. } => (outputs.zip(self.rows(*logits)))
+                .map(|(output, logits)| sample::pick(logits, &output.sampling).into())
+                .collect(),
+            Op::LogProb { logits, .. } => (outputs.zip(self.rows(*logits)))
+                .map(|(output, logits)| softmax(logits)[output.target as usize].ln())
+                .collect(),
+        };
+        Ok(vec![cells])
+    }
+
+    fn linear(&self, op: &Linear) -> Result<Vec<Vec<f64>>> {
+        let input = normalise(self.cells(op.input), op.norm.as_ref())?;
+        let mut results = vec![];
+        for projection in &op.projections {
+            let mut result = project(&input, &projection.weight, 0)?;
+            if let Some(bias) = &projection.bias {
+                let bias = Cells::copy_of(bias)?;
+                result.iter_mut().zip(bias.iter().cycle()).for_each(|(sum, bias)| *sum += bias);
+            }
+            results.push(result);
+        }
+        Ok(match op.tail {
+            Tail::Separate(_) => results,
+            Tail::Gate { .. } => vec![gated(&results[0], &results[1])],
+            Tail::Add { residual, .. } => vec![self.add(residual, &results[0])],
+        })
+    }
+}
+
+/// Norms each run of cells as long as the gain.
+pub fn normalise(cells: &[f64], norm: Option<&Norm>) -> Result<Vec<f64>> {
+    let Some(norm) = norm else { return Ok(cells.to_vec()) };
+    let gain = Cells::copy_of(&norm.gain)?;
+    let normed = cells.chunks(gain.len()).flat_map(|run| {
+        let mean_square = run.iter().map(|x| x * x).sum::<f64>() / run.len() as f64;
+        let divisor = (mean_square + f64::from(norm.epsilon)).sqrt();
+        run.iter().zip(&gain).map(move |(x, gain)| gain * x / divisor)
+    });
+    Ok(normed.collect())
+}
+
+/// Rows times the transpose of one matrix of a stack.
+pub fn project(rows: &[f64], weight: &Weight, matrix: usize) -> Result<Vec<f64>> {
+    let (decoded, shape) = (weight.storage::<Decoded>()?, weight.shape());
+    let size = shape.rows * shape.columns;
+    let matrix = &decoded.0[matrix * size..][..size];
+    let products = rows.chunks(shape.columns).flat_map(|row| {
+        let dot = move |weights: &[f32]| -> f64 {
+            row.iter().zip(weights).map(|(x, &weight)| x * f64::from(weight)).sum()
+        };
+        matrix.chunks(shape.columns).map(dot)
+    });
+    Ok(products.collect())
+}
+
+/// `silu(gate) * up`
+pub fn gated(gate: &[f64], up: &[f64]) -> Vec<f64> {
+    gate.iter().zip(up).map(|(&gate, up)| gate * sigmoid(gate) * up).collect()
+}
+
+pub fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+pub fn softmax(scores: &[f64]) -> Vec<f64> {
+    let highest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let total: f64 = scores.iter().map(|score| (score - highest).exp()).sum();
+    scores.iter().map(|score| (score - highest).exp() / total).collect()
+}

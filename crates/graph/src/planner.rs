@@ -1,0 +1,72 @@
+//! Assigns scratch values to buffers, reusing those whose value has been read for the last time.
+//!
+//! A value gets a whole buffer, never a part of one: wgpu tracks hazards by buffer, and refuses one
+//! that is bound for reading and for writing at once. For the same reason, and so that a kernel may
+//! write before it has finished reading, the operands and results of one op never share a buffer.
+
+use crate::{Error, Home, Limits, Program, Result, Value};
+
+/// Where each scratch value of a program lives.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// The size of each buffer. None is empty.
+    pub buffer_bytes: Vec<usize>,
+    buffers: Vec<Option<usize>>,
+}
+
+impl Plan {
+    /// The buffer at whose start `value` lies, unless it is resident or unused.
+    pub fn buffer(&self, value: Value) -> Option<usize> {
+        self.buffers[value.index()]
+    }
+
+    /// The size of all buffers.
+    pub fn total_bytes(&self) -> usize {
+        self.buffer_bytes.iter().sum()
+    }
+
+    /// Takes the free buffer nearest in size, growing it if need be, or a new one.
+    fn claim(&mut self, free: &mut Vec<usize>, bytes: usize) -> usize {
+        let misfit = |at: &usize| self.buffer_bytes[free[*at]].abs_diff(bytes);
+        let buffer = (0..free.len()).min_by_key(misfit).map(|at| free.swap_remove(at));
+        let buffer = buffer.unwrap_or_else(|| {
+            self.buffer_bytes.push(0);
+            self.buffer_bytes.len() - 1
+        });
+        self.buffer_bytes[buffer] = self.buffer_bytes[buffer].max(bytes);
+        buffer
+    }
+}
+
+/// Plans `program` for batches within `limits`, with no buffer above `max_buffer_bytes`.
+pub fn plan(program: &Program, limits: Limits, max_buffer_bytes: usize) -> Result<Plan> {
+    // Moment 0 writes the inputs, and each op is one moment more.
+    let moments = std::iter::once((vec![], program.inputs().to_vec()))
+        .chain(program.ops().iter().map(|op| (op.reads(), op.writes())))
+        .collect::<Vec<_>>();
+    let mut last_use = vec![0; program.values().len()];
+    for (moment, (reads, writes)) in moments.iter().enumerate() {
+        reads.iter().chain(writes).for_each(|value| last_use[value.index()] = moment);
+    }
+    program.outputs().iter().for_each(|value| last_use[value.index()] = usize::MAX);
+
+    let mut plan = Plan { buffer_bytes: vec![], buffers: vec![None; last_use.len()] };
+    let mut free = vec![];
+    for (moment, (reads, writes)) in moments.iter().enumerate() {
+        for &value in writes.iter().filter(|&&value| matches!(program[value].home, Home::Scratch)) {
+            let (info, limit) = (&program[value], max_buffer_bytes);
+            let rows = info.rows.limit(limits).max(1);
+            let size = info.bytes(rows);
+            if size > limit {
+                let what = format!("the size in bytes of {rows} rows of {}", info.width);
+                return Err(Error::TooLarge { what, size, limit });
+            }
+            plan.buffers[value.index()] = Some(plan.claim(&mut free, size));
+        }
+        for value in reads.iter().chain(writes).filter(|value| last_use[value.index()] == moment) {
+            let buffer = plan.buffer(*value).filter(|buffer| !free.contains(buffer));
+            free.extend(buffer);
+        }
+    }
+    Ok(plan)
+}

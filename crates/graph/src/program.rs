@@ -1,0 +1,132 @@
+//! A list of ops over values whose row counts are still open.
+
+use std::ops::Index;
+
+use crate::{Batch, Element, Limits, Op, Tensor};
+
+/// The arithmetic that a program asks for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Precision {
+    /// Operands are f16, or int8 in blocks, and the cache is f16. Sums and values stay f32.
+    #[default]
+    Fast,
+    /// Everything is f32, on the same quantised weights.
+    Exact,
+}
+
+/// A row-major matrix within one program, written once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Value(pub(crate) usize);
+
+impl Value {
+    /// Its place in [`Program::values`].
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
+/// What a value has one row for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Rows {
+    /// Each token of the batch.
+    Tokens,
+    /// Each wanted output of the batch.
+    Outputs,
+}
+
+impl Rows {
+    /// How many there are in this batch.
+    pub fn count(self, batch: &Batch) -> usize {
+        match self {
+            Self::Tokens => batch.tokens.len(),
+            Self::Outputs => batch.outputs.len(),
+        }
+    }
+
+    /// How many there can be.
+    pub fn limit(self, limits: Limits) -> usize {
+        match self {
+            Self::Tokens => limits.tokens,
+            Self::Outputs => limits.outputs,
+        }
+    }
+}
+
+/// Where a value lives.
+#[derive(Clone, Debug)]
+pub enum Home {
+    /// In a buffer that the planner assigns.
+    Scratch,
+    /// At the start of a tensor that outlives the program.
+    Resident(Tensor),
+}
+
+/// The shape and home of a value.
+#[derive(Clone, Debug)]
+pub struct ValueInfo {
+    /// What its rows stand for.
+    pub rows: Rows,
+    /// Elements in a row. Rows follow each other with no padding.
+    pub width: usize,
+    /// `F32` or `U32`.
+    pub element: Element,
+    /// Where it lives.
+    pub home: Home,
+}
+
+impl ValueInfo {
+    /// Its size with this many rows, or `usize::MAX` if that overflows.
+    pub fn bytes(&self, rows: usize) -> usize {
+        rows.saturating_mul(self.width).saturating_mul(self.element.bytes())
+    }
+}
+
+/// A checked list of ops. It keeps its weights and tensors alive.
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub(crate) precision: Precision,
+    pub(crate) values: Vec<ValueInfo>,
+    pub(crate) ops: Vec<Op>,
+    pub(crate) inputs: Vec<Value>,
+    pub(crate) outputs: Vec<Value>,
+}
+
+impl Program {
+    /// The arithmetic it asks for.
+    pub fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    /// Its values, by [`Value::index`].
+    pub fn values(&self) -> &[ValueInfo] {
+        &self.values
+    }
+
+    /// Its ops, in an order in which they can run.
+    pub fn ops(&self) -> &[Op] {
+        &self.ops
+    }
+
+    /// The values that the host supplies before each step.
+    pub fn inputs(&self) -> &[Value] {
+        &self.inputs
+    }
+
+    /// The values that the host gets back after each step.
+    pub fn outputs(&self) -> &[Value] {
+        &self.outputs
+    }
+
+    /// What an op has one row of work for.
+    pub fn rows_of(&self, op: &Op) -> Rows {
+        self[op.writes()[0]].rows
+    }
+}
+
+impl Index<Value> for Program {
+    type Output = ValueInfo;
+
+    fn index(&self, value: Value) -> &ValueInfo {
+        &self.values[value.0]
+    }
+}

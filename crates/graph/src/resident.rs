@@ -1,0 +1,150 @@
+//! Owned handles to device memory. It is freed when the last clone is dropped.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use quantmill_quant::{Format, Packed, Shape};
+
+use crate::{Error, Result};
+
+type Storage = Arc<dyn Any + Send + Sync>;
+
+/// A matrix, or a stack of them, resident in whatever layout its device chose.
+#[derive(Clone)]
+pub struct Weight {
+    name: Arc<str>,
+    format: Format,
+    shape: Shape,
+    resident_bytes: usize,
+    storage: Storage,
+}
+
+impl Weight {
+    /// Wraps a back end's copy of `source`, which takes `resident_bytes` on the device.
+    pub fn new(source: &Packed, resident_bytes: usize, storage: impl Any + Send + Sync) -> Self {
+        let (name, format, shape) = (source.name().into(), source.format(), source.shape());
+        Self { name, format, shape, resident_bytes, storage: Arc::new(storage) }
+    }
+
+    /// The name it had in its file.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The format it was loaded from.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// Its size.
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    /// The device memory it takes.
+    pub fn resident_bytes(&self) -> usize {
+        self.resident_bytes
+    }
+
+    /// The back end's own storage.
+    pub fn storage<T: Any + Send + Sync>(&self) -> Result<Arc<T>> {
+        let storage = Arc::clone(&self.storage).downcast();
+        storage.map_err(|_| Error::WrongDevice(format!("weight `{}`", self.name)))
+    }
+}
+
+impl fmt::Debug for Weight {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}, {})", self.name, self.shape, self.format)
+    }
+}
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Element {
+    /// Activations, gains and biases; the cache in exact precision.
+    F32,
+    /// The cache in fast precision.
+    F16,
+    /// Token and expert ids.
+    U32,
+}
+
+impl Element {
+    /// The size of one element.
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::F16 => 2,
+            Self::F32 | Self::U32 => 4,
+        }
+    }
+}
+
+/// The type and length of a flat array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TensorSpec {
+    /// The type of its elements.
+    pub element: Element,
+    /// How many it has.
+    pub len: usize,
+}
+
+impl TensorSpec {
+    /// An array of f32.
+    pub fn floats(len: usize) -> Self {
+        Self { element: Element::F32, len }
+    }
+
+    /// Its size, or `usize::MAX` if that overflows, which no device will allocate.
+    pub fn bytes(self) -> usize {
+        self.len.saturating_mul(self.element.bytes())
+    }
+}
+
+/// A flat array on a device.
+#[derive(Clone)]
+pub struct Tensor {
+    spec: TensorSpec,
+    storage: Storage,
+}
+
+impl Tensor {
+    /// Wraps a back end's allocation.
+    pub fn new(spec: TensorSpec, storage: impl Any + Send + Sync) -> Self {
+        Self { spec, storage: Arc::new(storage) }
+    }
+
+    /// Its type and length.
+    pub fn spec(&self) -> TensorSpec {
+        self.spec
+    }
+
+    /// Whether both handles name the same memory.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.storage, &other.storage)
+    }
+
+    /// The back end's own storage.
+    pub fn storage<T: Any + Send + Sync>(&self) -> Result<Arc<T>> {
+        Arc::clone(&self.storage).downcast().map_err(|_| Error::WrongDevice("a tensor".into()))
+    }
+
+    /// Checks that `len` bytes from byte `offset` lie within it, on 4-byte boundaries.
+    pub fn check_range(&self, offset: usize, len: usize) -> Result<()> {
+        let (size, limit) = (offset.saturating_add(len), self.spec.bytes());
+        if size > limit {
+            return Err(Error::TooLarge { what: "the end of a tensor range".into(), size, limit });
+        }
+        if !(offset | len).is_multiple_of(4) {
+            return Err(Error::Input(format!("bytes {offset}..{size} are not whole 32-bit words")));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "[{:?}; {}]", self.spec.element, self.spec.len)
+    }
+}

@@ -1,0 +1,64 @@
+//! The definition of sampling that every back end follows.
+
+/// What [`crate::Op::Sample`] gives for a row with a NaN or an infinite logit.
+pub const NO_TOKEN: u32 = u32::MAX;
+
+/// How to pick one token from a row of logits.
+///
+/// At temperature 0 it is the highest logit. Otherwise logits are divided by the temperature and
+/// cut by top-k, then top-p (of the mass that top-k left), then min-p; tokens that tie with the
+/// last one kept are kept too. The pick is the survivor with the highest sum of that score and
+/// [`Sampling::noise`], which is a draw from their softmax. Equal sums go to the lowest id.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// Keep this many of the likeliest tokens; 0 keeps all.
+    pub top_k: u32,
+    /// Keep the fewest likeliest tokens that have this much probability; 1 keeps all.
+    pub top_p: f32,
+    /// Keep tokens with at least this fraction of the likeliest one's probability.
+    pub min_p: f32,
+    /// Fixes the noise. Every draw needs a fresh one.
+    pub seed: u32,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0 }
+    }
+}
+
+impl Sampling {
+    /// A token this far below the best, after the temperature, can never be picked: the noise
+    /// spans less. Kernels may drop such tokens early.
+    pub const REACH: f32 = 20.0;
+
+    /// One token's Gumbel noise. It needs only 32-bit integers, so that every shader language can
+    /// compute it.
+    pub fn noise(&self, token: u32) -> f32 {
+        let bits = scramble(scramble(token) ^ scramble(self.seed ^ 0x9e37_79b9));
+        let uniform = ((bits >> 9) as f32 + 0.5) / (1 << 23) as f32;
+        -(-uniform.ln()).ln()
+    }
+
+    /// Names the first setting that is out of range.
+    pub fn problem(&self) -> Option<&'static str> {
+        if !(0.0..f32::INFINITY).contains(&self.temperature) {
+            Some("the temperature must be a finite number, 0 or more")
+        } else if !(0.0..=1.0).contains(&self.top_p) {
+            Some("top-p must be from 0 to 1")
+        } else if !(0.0..=1.0).contains(&self.min_p) {
+            Some("min-p must be from 0 to 1")
+        } else {
+            None
+        }
+    }
+}
+
+/// The 32-bit finaliser of MurmurHash3.
+fn scramble(mut bits: u32) -> u32 {
+    bits = (bits ^ bits >> 16).wrapping_mul(0x85eb_ca6b);
+    bits = (bits ^ bits >> 13).wrapping_mul(0xc2b2_ae35);
+    bits ^ bits >> 16
+}
