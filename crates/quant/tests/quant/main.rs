@@ -1,0 +1,3 @@
+//! Formats against outside references.
+
+mod decoding;
