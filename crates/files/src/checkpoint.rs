@@ -1,0 +1,101 @@
+//! A folder as transformers saves it: config.json, and weights in safetensors files.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::entry::check_unique;
+use crate::mapping::Span;
+use crate::{Entry, Problem, Result, safetensors, shards};
+
+/// An open checkpoint.
+#[derive(Debug)]
+pub struct Checkpoint {
+    folder: PathBuf,
+    config: serde_json::Value,
+    entries: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Checkpoint {
+    /// Opens a folder, or one of its safetensors files with that file's fellow shards.
+    pub fn open(path: &Path) -> Result<Self> {
+        let folder = Self::folder_of(path);
+        let files = if path.is_dir() { files_in(folder)? } else { fellow_shards(path)? };
+        let mut entries = vec![];
+        for file in files {
+            entries.extend(safetensors::read(&file)?);
+        }
+        check_unique(&entries)?;
+        let config = folder.join("config.json");
+        if !config.exists() {
+            return Err(Problem::Lacks("config.json").at(folder));
+        }
+        Ok(Self { folder: folder.into(), config: read_json(&config)?, entries })
+    }
+
+    /// The folder that [`Checkpoint::open`] reads for `path`.
+    pub fn folder_of(path: &Path) -> &Path {
+        let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+        if path.is_dir() { path } else { parent.unwrap_or(Path::new(".")) }
+    }
+
+    /// Where its tokenizer and other small files are.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Its config.json.
+    pub fn config(&self) -> &serde_json::Value {
+        &self.config
+    }
+
+    /// The tensors of all shards.
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+}
+
+fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let (whole, index) =
+        (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+    if whole.exists() {
+        return Ok(vec![whole]);
+    }
+    if index.exists() {
+        let names: BTreeSet<_> = read_json::<Index>(&index)?.weight_map.into_values().collect();
+        if let Some(name) = names.iter().find(|&name| Path::new(name).components().count() != 1) {
+            return Err(Problem::Damaged(format!("`{name}` is outside its folder")).at(&index));
+        }
+        let files: Vec<_> = names.iter().map(|name| folder.join(name)).collect();
+        return shards::check_present(&index, &files).map(|()| files);
+    }
+    let listing = folder.read_dir().map_err(|error| Problem::Io(error).at(folder))?;
+    let found: BTreeSet<_> = (listing.flatten().map(|file| file.path()))
+        .filter(|path| path.extension().is_some_and(|ending| ending == "safetensors"))
+        .collect();
+    let first = found.first().ok_or_else(|| Problem::Lacks("a safetensors file").at(folder))?;
+    let files = fellow_shards(first)?;
+    if files.len() < found.len() {
+        return Err(Problem::Lacks("an index of its safetensors files; name one").at(folder));
+    }
+    Ok(files)
+}
+
+fn fellow_shards(file: &Path) -> Result<Vec<PathBuf>> {
+    match shards::siblings(file) {
+        Some(files) => shards::check_present(file, &files).map(|()| files),
+        None => Ok(vec![file.into()]),
+    }
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_slice(Span::open(path)?.bytes())
+        .map_err(|error| Problem::Damaged(error.to_string()).at(path))
+}

@@ -1,0 +1,61 @@
+use std::path::{Path, PathBuf};
+
+/// The result of reading a model's files.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a model's files cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages document the variants")]
+pub enum Error {
+    #[error("{}: {problem}", path.display())]
+    File { path: PathBuf, problem: Problem },
+    #[error("the model's metadata lacks `{0}`")]
+    MissingKey(String),
+    #[error("the model's metadata has {found} for `{key}`, which should be {expected}")]
+    WrongType { key: String, found: String, expected: &'static str },
+    #[error("tensor `{name}` {problem}")]
+    Tensor { name: String, problem: String },
+    #[error(transparent)]
+    Format(#[from] quantmill_quant::Error),
+}
+
+/// What is wrong with one file or folder.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages document the variants")]
+pub enum Problem {
+    #[error("{0}")]
+    Io(std::io::Error),
+    #[error("this is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")]
+    LfsPointer,
+    #[error("this is no model: expected a GGUF file, a safetensors file or a checkpoint folder")]
+    NotAModel,
+    #[error("this is GGUF version {0}; convert the model again to get version 2 or 3")]
+    Version(u32),
+    #[error("this GGUF file is big-endian; get the little-endian one")]
+    BigEndian,
+    #[error(
+        "the file has {found} bytes, but {what} needs {needed}; if its download was cut short, \
+         fetch it again"
+    )]
+    Incomplete { what: String, found: usize, needed: usize },
+    #[error("the file is damaged: {0}")]
+    Damaged(String),
+    #[error("these shards are missing from its folder: {}", .0.join(", "))]
+    MissingShards(Vec<String>),
+    #[error("this checkpoint lacks {0}")]
+    Lacks(&'static str),
+}
+
+impl Problem {
+    pub(crate) fn at(self, path: &Path) -> Error {
+        Error::File { path: path.into(), problem: self }
+    }
+}
+
+impl Error {
+    pub(crate) fn tensor(name: &str, problem: impl Into<String>) -> Self {
+        Self::Tensor { name: name.into(), problem: problem.into() }
+    }
+}

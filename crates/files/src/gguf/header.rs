@@ -1,0 +1,115 @@
+//! One GGUF file: magic, version, two counts, the metadata, the tensor list, then aligned data.
+
+use quantmill_quant::Format;
+
+use super::Metadata;
+use super::cursor::Cursor;
+use crate::entry::shape_of;
+use crate::mapping::Span;
+use crate::{Dtype, Entry, Problem};
+
+type Result<T> = std::result::Result<T, Problem>;
+
+const DEFAULT_ALIGNMENT: usize = 32;
+const MAX_DIMS: u32 = 4;
+
+/// The names of ggml's types that have no [`Format`].
+#[rustfmt::skip]
+const OTHER_TYPES: &[(u32, &str)] = &[
+    (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"),
+    (21, "IQ3_S"), (22, "IQ2_S"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
+    (29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"), (40, "NVFP4"), (41, "Q1_0"),
+];
+
+struct Listing {
+    name: String,
+    dims: Vec<usize>,
+    dtype: Dtype,
+    offset: usize,
+}
+
+pub fn parse(file: &Span) -> Result<(Metadata, Vec<Entry>)> {
+    let mut cursor = Cursor::new(file.bytes());
+    if &cursor.array()? != b"GGUF" {
+        return Err(Problem::NotAModel);
+    }
+    match cursor.u32()? {
+        2 | 3 => {}
+        version if (1..=3).contains(&version.swap_bytes()) => return Err(Problem::BigEndian),
+        version => return Err(Problem::Version(version)),
+    }
+    let (tensor_count, key_count) = (cursor.count("tensors")?, cursor.count("keys")?);
+    let mut metadata = Metadata::default();
+    for _ in 0..key_count {
+        let key = cursor.text()?;
+        if metadata.insert(&key, cursor.value()?).is_some() {
+            return Err(Problem::Damaged(format!("it has the key `{key}` twice")));
+        }
+    }
+    let listings = (0..tensor_count).map(|_| listing(&mut cursor)).collect::<Result<_>>()?;
+    let entries = place(file, listings, cursor.at, alignment(&metadata)?)?;
+    Ok((metadata, entries))
+}
+
+fn alignment(metadata: &Metadata) -> Result<usize> {
+    match metadata.get::<u32>("general.alignment") {
+        Ok(None) => Ok(DEFAULT_ALIGNMENT),
+        Ok(Some(0)) => Err(Problem::Damaged("its alignment is 0".into())),
+        Ok(Some(alignment)) => Ok(alignment as usize),
+        Err(error) => Err(Problem::Damaged(error.to_string())),
+    }
+}
+
+fn listing(cursor: &mut Cursor) -> Result<Listing> {
+    let (name, rank) = (cursor.text()?, cursor.u32()?);
+    if rank > MAX_DIMS {
+        return Err(Problem::Damaged(format!("tensor `{name}` has {rank} dimensions")));
+    }
+    let mut dims = (0..rank).map(|_| cursor.size()).collect::<Result<Vec<_>>>()?;
+    dims.reverse();
+    Ok(Listing { name, dims, dtype: dtype(cursor.u32()?), offset: cursor.size()? })
+}
+
+fn dtype(id: u32) -> Dtype {
+    match (Format::from_ggml_id(id), OTHER_TYPES.iter().find(|other| other.0 == id)) {
+        (Some(format), _) => Dtype::Known(format),
+        (None, Some(&(_, name))) => Dtype::Other(name.into()),
+        (None, None) => Dtype::Other(format!("id {id}")),
+    }
+}
+
+/// Finds each tensor's bytes. Forks of ggml give type ids other meanings, which shows as a size
+/// that disagrees with the distance to the next tensor.
+fn place(
+    file: &Span,
+    mut listings: Vec<Listing>,
+    header_end: usize,
+    alignment: usize,
+) -> Result<Vec<Entry>> {
+    let data_start = header_end.next_multiple_of(alignment);
+    listings.sort_by_key(|listing| listing.offset);
+    let mut listings = listings.into_iter().peekable();
+    let mut entries = vec![];
+    while let Some(Listing { name, dims, dtype, offset }) = listings.next() {
+        let start = data_start.saturating_add(offset);
+        let room = listings.peek().map(|next| next.offset - offset);
+        let len = match dtype {
+            Dtype::Known(format) => (format.bytes_of(&name, shape_of(&dims)))
+                .map_err(|error| Problem::Damaged(error.to_string()))?,
+            Dtype::Other(_) => room.unwrap_or(file.bytes().len().saturating_sub(start)),
+        };
+        if !offset.is_multiple_of(alignment) {
+            let problem = format!("tensor `{name}` is not aligned to {alignment} bytes");
+            return Err(Problem::Damaged(problem));
+        }
+        if let Some(room) = room.filter(|&room| room < len || room - len >= alignment) {
+            return Err(Problem::Damaged(format!(
+                "tensor `{name}` needs {len} bytes as {dtype}, but has {room}; it may come from a \
+                 fork of ggml that gives this type id another meaning"
+            )));
+        }
+        let span = file.part(start, len, || format!("tensor `{name}`"))?;
+        entries.push(Entry { name, dtype, dims, span });
+    }
+    Ok(entries)
+}

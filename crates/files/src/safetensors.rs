@@ -1,0 +1,59 @@
+//! Safetensors: the length of a JSON header, the header, then the data, with no alignment.
+
+use std::path::Path;
+
+use quantmill_quant::Format;
+use serde::Deserialize;
+
+use crate::entry::shape_of;
+use crate::mapping::Span;
+use crate::{Dtype, Entry, Problem, Result};
+
+#[derive(Deserialize)]
+struct Listing {
+    dtype: String,
+    shape: Vec<usize>,
+    data_offsets: [usize; 2],
+}
+
+/// Lists the tensors of one file.
+pub fn read(path: &Path) -> Result<Vec<Entry>> {
+    parse(&Span::open(path)?).map_err(|problem| problem.at(path))
+}
+
+fn parse(file: &Span) -> std::result::Result<Vec<Entry>, Problem> {
+    let Some((length, [b'{', ..])) = file.bytes().split_first_chunk() else {
+        return Err(Problem::NotAModel);
+    };
+    let length = usize::try_from(u64::from_le_bytes(*length)).unwrap_or(usize::MAX);
+    let header = file.part(8, length, || "its header".into())?;
+    let header: serde_json::Map<_, _> = serde_json::from_slice(header.bytes())
+        .map_err(|error| Problem::Damaged(format!("its header is not JSON: {error}")))?;
+    let listed = header.into_iter().filter(|(name, _)| name != "__metadata__");
+    listed.map(|(name, listing)| entry(file, 8 + length, name, listing)).collect()
+}
+
+fn entry(
+    file: &Span,
+    data_start: usize,
+    name: String,
+    listing: serde_json::Value,
+) -> std::result::Result<Entry, Problem> {
+    let damaged = |problem: String| Problem::Damaged(format!("tensor `{name}`: {problem}"));
+    let Listing { dtype, shape: dims, data_offsets: [start, end] } =
+        serde_json::from_value(listing).map_err(|error| damaged(error.to_string()))?;
+    let len = end.checked_sub(start).ok_or_else(|| damaged("it ends before it starts".into()))?;
+    let dtype = match dtype.as_str() {
+        "F32" => Dtype::Known(Format::F32),
+        "F16" => Dtype::Known(Format::F16),
+        "BF16" => Dtype::Known(Format::BF16),
+        _ => Dtype::Other(dtype),
+    };
+    if let Dtype::Known(format) = dtype
+        && format.bytes_of(&name, shape_of(&dims)).unwrap_or(0) != len
+    {
+        return Err(damaged(format!("{len} bytes do not hold {dims:?} of {format}")));
+    }
+    let span = file.part(data_start.saturating_add(start), len, || format!("tensor `{name}`"))?;
+    Ok(Entry { name, dtype, dims, span })
+}

@@ -1,0 +1,22 @@
+//! Files that are split as `name-00002-of-00005.ending`.
+
+use std::path::{Path, PathBuf};
+
+use crate::{Problem, Result};
+
+/// All shards in order, if `path` is named like one.
+pub fn siblings(path: &Path) -> Option<Vec<PathBuf>> {
+    let (stem, ending) = path.file_name()?.to_str()?.rsplit_once('.')?;
+    let (numbered, count) = stem.rsplit_once("-of-")?;
+    let (base, index) = numbered.rsplit_once('-')?;
+    let (digits, last) = (index.len(), count.parse::<u16>().ok()?);
+    let name = |shard| path.with_file_name(format!("{base}-{shard:0digits$}-of-{count}.{ending}"));
+    (1..=last).contains(&index.parse().ok()?).then(|| (1..=last).map(name).collect())
+}
+
+/// Names the shards that do not exist. `origin` is the file that led to them.
+pub fn check_present(origin: &Path, shards: &[PathBuf]) -> Result<()> {
+    let absent = shards.iter().filter(|shard| !shard.exists()).filter_map(|path| path.file_name());
+    let names: Vec<_> = absent.map(|name| name.to_string_lossy().into_owned()).collect();
+    if names.is_empty() { Ok(()) } else { Err(Problem::MissingShards(names).at(origin)) }
+}

@@ -1,0 +1,188 @@
+//! A decoder's tensors in one convention, whatever their file: GGUF's names, experts in stacks,
+//! and query and key heads in the order in which RoPE pairs a head's two halves.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use quantmill_quant::{Format, Packed, Shape};
+
+use crate::entry::shape_of;
+use crate::mapping::Span;
+use crate::names::{self, Role};
+use crate::{Checkpoint, Entry, Error, Gguf, Result};
+
+/// GGUF files of these architectures order each head so that RoPE pairs neighbours.
+const INTERLEAVED: &[&str] = &["llama", "granite", "granitemoe"];
+
+/// One tensor, still in its files.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    /// What its file calls it, or its first part.
+    pub name: String,
+    /// How its numbers are stored.
+    pub format: Format,
+    /// Its size. A vector is one row.
+    pub shape: Shape,
+    /// Its bytes, in order.
+    parts: Vec<Span>,
+    /// How many heads it has, if they are interleaved.
+    interleaved_heads: Option<usize>,
+}
+
+impl Stored {
+    /// Its size in its files.
+    pub fn bytes(&self) -> usize {
+        self.parts.iter().map(|part| part.bytes().len()).sum()
+    }
+
+    /// Its content, which is copied only if it has to be rearranged.
+    pub fn read(&self) -> Result<Packed<'_>> {
+        let mut bytes = match &self.parts[..] {
+            [only] => Cow::Borrowed(only.bytes()),
+            parts => Cow::Owned(parts.iter().map(Span::bytes).collect::<Vec<_>>().concat()),
+        };
+        if let Some(heads) = self.interleaved_heads {
+            bytes = Cow::Owned(split_halves(&bytes, heads, self.outputs()));
+        }
+        Ok(Packed::new(&self.name, self.format, self.shape, bytes)?)
+    }
+
+    /// Gives its file pages back, so that a loaded weight is in memory once.
+    pub fn release(&self) {
+        self.parts.iter().for_each(Span::release);
+    }
+
+    fn whole(entry: &Entry) -> Result<Self> {
+        let (name, format, shape) = (entry.name.clone(), entry.format()?, shape_of(&entry.dims));
+        format.bytes_of(&name, shape)?;
+        Ok(Self { name, format, shape, parts: vec![entry.span.clone()], interleaved_heads: None })
+    }
+
+    /// The rows of a matrix, or the elements of a bias.
+    fn outputs(&self) -> usize {
+        if self.shape.rows > 1 { self.shape.rows } else { self.shape.columns }
+    }
+
+    fn mark_interleaved(&mut self, heads: usize) -> Result<()> {
+        let outputs = self.outputs();
+        if !outputs.is_multiple_of(heads.saturating_mul(2)) || !self.bytes().is_multiple_of(outputs)
+        {
+            let problem = format!("({}) does not divide into {heads} heads", self.shape);
+            return Err(Error::tensor(&self.name, problem));
+        }
+        self.interleaved_heads = Some(heads);
+        Ok(())
+    }
+
+    /// The upper or lower half of each matrix.
+    fn half(&self, which: usize) -> Result<Self> {
+        let Shape { stack, rows, columns } = self.shape;
+        if !rows.is_multiple_of(2) {
+            return Err(Error::tensor(&self.name, "has an odd number of gate and up rows"));
+        }
+        let parts = self.parts[0].divide(2 * stack).skip(which).step_by(2).collect();
+        Ok(Self { shape: Shape { stack, rows: rows / 2, columns }, parts, ..self.clone() })
+    }
+
+    /// Puts one more expert on a stack.
+    fn push(&mut self, index: usize, expert: Self) -> Result<()> {
+        if index != self.shape.stack {
+            let problem = format!("is there, but expert {} is missing", self.shape.stack);
+            return Err(Error::tensor(&expert.name, problem));
+        }
+        if (expert.format, expert.shape) != (self.format, Shape { stack: 1, ..self.shape }) {
+            let problem = format!("differs in type or shape from `{}`", self.name);
+            return Err(Error::tensor(&expert.name, problem));
+        }
+        self.shape.stack += 1;
+        self.parts.extend(expert.parts);
+        Ok(())
+    }
+}
+
+/// Moves each head's even outputs before its odd ones.
+fn split_halves(bytes: &[u8], heads: usize, outputs: usize) -> Vec<u8> {
+    let mut split = Vec::with_capacity(bytes.len());
+    for head in bytes.chunks(bytes.len() / heads) {
+        let rows = head.chunks(bytes.len() / outputs);
+        for row in rows.clone().step_by(2).chain(rows.skip(1).step_by(2)) {
+            split.extend_from_slice(row);
+        }
+    }
+    split
+}
+
+/// Tensors by name. A model takes those it knows, and whatever is left is unknown to it.
+#[derive(Clone, Debug)]
+pub struct Weights(BTreeMap<String, Stored>);
+
+impl Weights {
+    /// Removes a tensor, if there is one of that name.
+    pub fn take(&mut self, name: &str) -> Option<Stored> {
+        self.0.remove(name)
+    }
+
+    /// A tensor that has not been taken.
+    pub fn get(&self, name: &str) -> Option<&Stored> {
+        self.0.get(name)
+    }
+
+    /// All tensors that have not been taken.
+    pub fn remaining(&self) -> impl Iterator<Item = &Stored> {
+        self.0.values()
+    }
+
+    pub(crate) fn from_checkpoint(checkpoint: &Checkpoint) -> Result<Self> {
+        Self::gather(checkpoint.entries(), names::in_checkpoint)
+    }
+
+    pub(crate) fn from_gguf(gguf: &Gguf) -> Result<Self> {
+        let mut weights = Self::gather(gguf.entries(), names::in_gguf)?;
+        let metadata = gguf.metadata();
+        let architecture: &str = metadata.require("general.architecture")?;
+        if INTERLEAVED.contains(&architecture) {
+            let key = format!("{architecture}.attention.head_count");
+            let query_heads = metadata.require(&key)?;
+            let key_heads = metadata.get(&format!("{key}_kv"))?.unwrap_or(query_heads);
+            for (name, stored) in &mut weights.0 {
+                match name.rsplit('.').nth(1) {
+                    Some("attn_q") => stored.mark_interleaved(query_heads)?,
+                    Some("attn_k") => stored.mark_interleaved(key_heads)?,
+                    _ => {}
+                }
+            }
+        }
+        Ok(weights)
+    }
+
+    fn gather(entries: &[Entry], role_of: fn(&str) -> Role) -> Result<Self> {
+        let mut weights = Self(BTreeMap::new());
+        let mut experts = vec![];
+        for entry in entries {
+            match role_of(&entry.name) {
+                Role::Whole(name) => weights.insert(name, Stored::whole(entry)?)?,
+                Role::Expert(stack, index) => experts.push((stack, index, Stored::whole(entry)?)),
+                Role::GateAndUp([gate, up]) => {
+                    let both = Stored::whole(entry)?;
+                    weights.insert(gate, both.half(0)?)?;
+                    weights.insert(up, both.half(1)?)?;
+                }
+                Role::Redundant => {}
+            }
+        }
+        experts.sort_by_key(|expert| expert.1);
+        for (name, index, expert) in experts {
+            let shape = Shape { stack: 0, ..expert.shape };
+            let empty = || Stored { shape, parts: vec![], ..expert.clone() };
+            weights.0.entry(name).or_insert_with(empty).push(index, expert)?;
+        }
+        Ok(weights)
+    }
+
+    fn insert(&mut self, name: String, stored: Stored) -> Result<()> {
+        match self.0.insert(name, stored) {
+            Some(earlier) => Err(Error::tensor(&earlier.name, "is stored under two names")),
+            None => Ok(()),
+        }
+    }
+}
