@@ -1,0 +1,35 @@
+use std::path::PathBuf;
+
+/// The result of loading or using a tokenizer or a template.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why text could not be turned into tokens.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages document the fields")]
+pub enum Error {
+    /// A GGUF key that is missing or has the wrong type.
+    #[error(transparent)]
+    Metadata(#[from] quantmill_files::Error),
+    /// A file that is missing or damaged.
+    #[error("cannot read {}: {reason}", path.display())]
+    File { path: PathBuf, reason: String },
+    /// A vocabulary whose parts do not fit together.
+    #[error("the tokenizer is damaged: {0}")]
+    Vocabulary(String),
+    /// A way of tokenising that is not implemented.
+    #[error("unknown {what} `{name}`; the known ones are {known}")]
+    Unknown { what: &'static str, name: String, known: String },
+    /// Text that the vocabulary cannot spell.
+    #[error("cannot tokenise the text: {0}")]
+    Encode(String),
+    /// A chat with a base model.
+    #[error("the model has no chat template: give it one, or use a raw prompt")]
+    NoTemplate,
+    /// A conversation that the template itself rejects.
+    #[error("the chat template refuses this conversation: {0}")]
+    Refused(String),
+    /// A template that does not parse, or that fails on this conversation.
+    #[error("the chat template failed: {0}")]
+    Template(String),
+}

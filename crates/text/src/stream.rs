@@ -1,0 +1,24 @@
+//! Bytes in, whole characters out.
+
+/// Holds back the start of a character until its end arrives. Its pieces join up to
+/// [`String::from_utf8_lossy`] of all the bytes, however those were divided.
+#[derive(Clone, Debug, Default)]
+pub struct Utf8Stream {
+    unfinished: Vec<u8>,
+}
+
+impl Utf8Stream {
+    /// Takes more bytes, and returns the characters that they complete.
+    pub fn push(&mut self, bytes: &[u8]) -> String {
+        self.unfinished.extend(bytes);
+        let last = self.unfinished.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let may_go_on = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
+        let ready = self.unfinished.len() - if may_go_on { last.len() } else { 0 };
+        String::from_utf8_lossy(self.unfinished.drain(..ready).as_slice()).into_owned()
+    }
+
+    /// Ends the text. A character that was cut short becomes U+FFFD.
+    pub fn finish(&mut self) -> String {
+        String::from_utf8_lossy(&std::mem::take(&mut self.unfinished)).into_owned()
+    }
+}

@@ -1,0 +1,105 @@
+//! Chat templates, rendered byte for byte as transformers renders them.
+
+mod json;
+mod python;
+mod rewrite;
+
+use std::time::SystemTime;
+
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, Zoned};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+
+use self::rewrite::rewrite;
+use crate::{Chat, Error, Result};
+
+/// Instructions after which a template is taken to be stuck: a few seconds' worth.
+const FUEL: u64 = 50_000_000;
+
+const DEFAULT: &str = "default";
+const TOOL_USE: &str = "tool_use";
+
+/// A compiled Jinja chat template.
+#[derive(Clone, Debug)]
+pub struct Template {
+    environment: Environment<'static>,
+}
+
+impl Template {
+    /// Compiles a template.
+    pub fn new(source: &str) -> Result<Self> {
+        let mut environment = Environment::new();
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+        environment.set_syntax(syntax);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.set_fuel(Some(FUEL));
+        environment.add_filter("tojson", json::to_json);
+        environment.add_function("raise_exception", raise_exception);
+        environment.add_function("strftime_now", |format: &str| strftime(&Zoned::now(), format));
+        python::install(&mut environment);
+        environment.add_template_owned(DEFAULT, rewrite(source))?;
+        Ok(Self { environment })
+    }
+
+    /// Adds the variant that some models have for chats with tools.
+    pub(crate) fn with_tool_use(mut self, source: &str) -> Result<Self> {
+        self.environment.add_template_owned(TOOL_USE, rewrite(source))?;
+        Ok(self)
+    }
+
+    /// Stops the template's clock at `time`, in UTC.
+    pub fn at(mut self, time: SystemTime) -> Result<Self> {
+        let time = Timestamp::try_from(time).map_err(|error| Error::Template(error.to_string()))?;
+        let time = time.to_zoned(TimeZone::UTC);
+        self.environment.add_function("strftime_now", move |format: &str| strftime(&time, format));
+        Ok(self)
+    }
+
+    /// The text of a chat. Names such as `bos_token` are among its variables.
+    pub fn render(&self, chat: &Chat) -> Result<String> {
+        self.render_normalised(&chat.normalised())
+    }
+
+    pub(crate) fn render_normalised(&self, chat: &Chat) -> Result<String> {
+        let list = |items: &[_]| items.iter().map(json::from_json).collect::<Value>();
+        let has_tools = !chat.tools.is_empty();
+        let variables =
+            chat.variables.iter().map(|(name, value)| (&**name, json::from_json(value)));
+        let context = std::iter::once(("documents", Value::from(()))).chain(variables).chain([
+            ("messages", list(&chat.messages)),
+            ("tools", has_tools.then(|| list(&chat.tools)).into()),
+            ("add_generation_prompt", chat.add_generation_prompt.into()),
+        ]);
+        let template = match self.environment.get_template(TOOL_USE) {
+            Ok(template) if has_tools => template,
+            _ => self.environment.get_template(DEFAULT)?,
+        };
+        Ok(template.render(Value::from_pairs(context))?)
+    }
+}
+
+fn strftime(time: &Zoned, format: &str) -> python::Result<String> {
+    jiff::fmt::strtime::format(format, time).map_err(python::invalid)
+}
+
+/// Tells a template's own exception from a fault in it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Raised(String);
+
+fn raise_exception(message: &Value) -> python::Result<Value> {
+    let error = minijinja::Error::from(ErrorKind::InvalidOperation);
+    Err(error.with_source(Raised(message.to_string())))
+}
+
+impl From<minijinja::Error> for Error {
+    fn from(error: minijinja::Error) -> Self {
+        let first: &(dyn std::error::Error + 'static) = &error;
+        let mut causes = std::iter::successors(Some(first), |error| error.source());
+        match causes.find_map(|cause| cause.downcast_ref::<Raised>()) {
+            Some(Raised(message)) => Self::Refused(message.clone()),
+            None => Self::Template(error.to_string()),
+        }
+    }
+}

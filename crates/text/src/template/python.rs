@@ -1,0 +1,129 @@
+//! Where Python's Jinja and minijinja differ, this module follows Python.
+//!
+//! One difference is left: `~` writes a float below 1e-4 or from 1e16 on without an exponent.
+
+use std::sync::Arc;
+
+use minijinja::value::{Enumerator, Object, ObjectRepr, Rest, ValueKind, ValueOrKwargs, from_args};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
+use minijinja_contrib::pycompat;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// How deep a value may nest. A namespace can hold itself.
+pub const MAX_DEPTH: usize = 200;
+
+pub fn invalid(problem: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, problem.to_string())
+}
+
+pub fn install(environment: &mut Environment) {
+    environment.set_unknown_method_callback(method);
+    environment.set_formatter(|out, _, value| Ok(out.write_str(&string(value))?));
+    environment.add_filter("string", string);
+    environment.add_filter("escape", escape);
+    environment.add_filter("e", escape);
+    environment.add_filter("looped", looped);
+    environment.add_filter("map", map);
+    environment.add_filter("length", length);
+    environment.add_filter("count", length);
+    environment.add_test("iterable", is_collection);
+    environment.add_test("sequence", is_collection);
+}
+
+fn escape(value: Value) -> Value {
+    if value.is_safe() {
+        return value;
+    }
+    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&#34;"), ('\'', "&#39;")];
+    let replace = |text: String, (char, entity): (char, &str)| text.replace(char, entity);
+    Value::from_safe_string(entities.into_iter().fold(string(&value), replace))
+}
+
+fn looped(value: Value) -> Result<Value> {
+    if value.is_none() { Err(invalid("cannot loop over none")) } else { Ok(value) }
+}
+
+/// What `map` gives: it can be looped over, but has no JSON form.
+#[derive(Debug)]
+pub struct Generator(Vec<Value>);
+
+impl Object for Generator {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Iterable
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Values(self.0.clone())
+    }
+}
+
+fn map(state: &mut State, value: Value, arguments: Rest<ValueOrKwargs>) -> Result<Value> {
+    Ok(Value::from_object(Generator(minijinja::filters::map(state, value, arguments)?)))
+}
+
+/// Python's `str`, which differs in giving very large and very small floats an exponent.
+pub fn string(value: &Value) -> String {
+    nested_string(value, 0)
+}
+
+fn nested_string(value: &Value, depth: usize) -> String {
+    let repr = |item: &Value| match item.kind() {
+        ValueKind::String => format!("{item:?}"),
+        _ => nested_string(item, depth + 1),
+    };
+    let join = |item: &dyn Fn(&Value) -> String| {
+        value.try_iter().into_iter().flatten().map(|key| item(&key)).collect::<Vec<_>>().join(", ")
+    };
+    let field =
+        |key: &Value| format!("{}: {}", repr(key), repr(&value.get_item(key).unwrap_or_default()));
+    match value.kind() {
+        _ if depth > MAX_DEPTH => "...".into(),
+        ValueKind::Seq if !value.is_tuple() => format!("[{}]", join(&repr)),
+        ValueKind::Map => format!("{{{}}}", join(&field)),
+        ValueKind::Number if !value.is_integer() => {
+            let scientific =
+                f64::try_from(value.clone()).map_or(String::new(), |x| format!("{x:e}"));
+            match scientific.split_once('e').map(|(digits, power)| (digits, power.parse::<i32>())) {
+                Some((digits, Ok(power @ (..-4 | 16..)))) => format!("{digits}e{power:+03}"),
+                _ => value.to_string(),
+            }
+        }
+        _ => value.to_string(),
+    }
+}
+
+fn length(value: &Value) -> Result<usize> {
+    let length = if value.is_undefined() { Some(0) } else { value.len() };
+    length.ok_or_else(|| invalid(format!("a value that is {} has no length", value.kind())))
+}
+
+fn is_collection(value: &Value) -> bool {
+    use ValueKind::{Iterable, Map, Seq, String, Undefined};
+    matches!(value.kind(), Iterable | Map | Seq | String | Undefined)
+}
+
+fn method(state: &mut State, value: &Value, name: &str, arguments: &[Value]) -> Result<Value> {
+    let Some(text) = value.as_str() else {
+        return pycompat::unknown_method_callback(state, value, name, arguments);
+    };
+    let argument = || from_args::<(&str,)>(arguments).map(|(argument,)| argument);
+    Ok(match name {
+        "removeprefix" => text.strip_prefix(argument()?).unwrap_or(text).into(),
+        "removesuffix" => text.strip_suffix(argument()?).unwrap_or(text).into(),
+        "partition" => match (argument()?, text.split_once(argument()?)) {
+            (separator, Some((before, after))) => Value::from_iter([before, separator, after]),
+            (_, None) => Value::from_iter([text, "", ""]),
+        },
+        "rpartition" => match (argument()?, text.rsplit_once(argument()?)) {
+            (separator, Some((before, after))) => Value::from_iter([before, separator, after]),
+            (_, None) => Value::from_iter(["", "", text]),
+        },
+        "rsplit" => {
+            let (separator, cuts): (&str, Option<usize>) = from_args(arguments)?;
+            let parts = text.rsplitn(cuts.map_or(usize::MAX, |n| n.saturating_add(1)), separator);
+            parts.collect::<Vec<_>>().into_iter().rev().collect()
+        }
+        _ => return pycompat::unknown_method_callback(state, value, name, arguments),
+    })
+}

@@ -1,0 +1,194 @@
+//! One tokenizer type, whichever file it came from.
+
+mod checkpoint;
+mod gguf;
+mod mask;
+mod pre_tokenizers;
+mod sentencepiece;
+mod spelling;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
+
+use self::mask::{Controls, Mask, Unmask};
+use self::spelling::Spelling;
+use crate::{Chat, Error, Prompt, Result, Template};
+
+/// Control tokens that end a turn in any vocabulary that has them. Converters often declare only
+/// one of a model's several.
+const TURN_ENDS: &[&str] = &[
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<end_of_turn>",
+    "<|EOT|>",
+];
+
+/// What a file says about its tokenizer, beside the vocabulary.
+#[derive(Default)]
+struct Declared {
+    /// The token that starts every sequence, if the model wants one.
+    bos: Option<u32>,
+    end_tokens: Vec<u32>,
+    /// `bos_token` and its like, for templates.
+    named_tokens: BTreeMap<String, String>,
+    template: Option<String>,
+    tool_template: Option<String>,
+    warnings: Vec<String>,
+}
+
+/// Turns text into token ids, and ids into bytes.
+pub struct Tokenizer {
+    pipeline: tokenizers::Tokenizer,
+    /// With scores, pieces are merged as SentencePiece does, and the model only names them.
+    scores: Option<Vec<f32>>,
+    spelling: Spelling,
+    controls: Controls,
+    declared: Declared,
+}
+
+impl Tokenizer {
+    fn new(
+        pipeline: tokenizers::Tokenizer,
+        scores: Option<Vec<f32>>,
+        spelling: Spelling,
+        mut declared: Declared,
+    ) -> Self {
+        let added = pipeline.get_added_vocabulary();
+        let special = added.get_added_tokens_decoder().values().filter(|token| token.special);
+        let controls = Controls::new(special.map(|token| token.content.clone()));
+        let turn_ends = TURN_ENDS.iter().filter(|name| added.is_special_token(name));
+        declared.end_tokens.extend(turn_ends.filter_map(|name| pipeline.token_to_id(name)));
+        declared.end_tokens.sort_unstable();
+        declared.end_tokens.dedup();
+        Self { pipeline, scores, spelling, controls, declared }
+    }
+
+    /// The ids of a raw prompt: control tokens may be spelled out in it, and it starts with one
+    /// beginning token if the model wants that.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.begin_once(self.ids(text, None)?))
+    }
+
+    /// The ids of text alone, with no beginning token and no control tokens.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        let mask = Mask::absent_from(text, &self.controls);
+        self.ids(&mask.text(text), Some(&mask))
+    }
+
+    /// Renders and encodes a chat. Only the template can write control tokens: their spellings
+    /// within messages and tools stay text.
+    pub fn encode_chat(&self, template: &Template, chat: &Chat) -> Result<Prompt> {
+        let mut chat = chat.normalised();
+        for (name, token) in &self.declared.named_tokens {
+            chat.variables.entry(name).or_insert_with(|| token.as_str().into());
+        }
+        let text = template.render_normalised(&chat)?;
+        let mask = Mask::absent_from(&text, &self.controls);
+        let mut masked = template.render_normalised(&mask.chat(&chat, |_| true))?;
+        if mask.remove(&masked) != text {
+            // The template looks for a control token, as those do that cut earlier reasoning out.
+            // It may find one in what the model itself wrote.
+            masked = template.render_normalised(&mask.chat(&chat, |role| role != "assistant"))?;
+        }
+        let ids = self.begin_once(self.ids(&masked, Some(&mask))?);
+        Ok(Prompt { text: mask.remove(&masked), ids })
+    }
+
+    /// The model's own chat template.
+    pub fn template(&self) -> Result<Template> {
+        let template = Template::new(self.declared.template.as_ref().ok_or(Error::NoTemplate)?)?;
+        match &self.declared.tool_template {
+            Some(source) => template.with_tool_use(source),
+            None => Ok(template),
+        }
+    }
+
+    /// The token that starts every sequence, if the model wants one.
+    pub fn bos(&self) -> Option<u32> {
+        self.declared.bos
+    }
+
+    /// Every token that ends an answer.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.declared.end_tokens
+    }
+
+    /// One more than the highest id.
+    pub fn vocab_size(&self) -> usize {
+        self.spelling.len()
+    }
+
+    /// What the file left open and had to be assumed. Users should see these.
+    pub fn warnings(&self) -> &[String] {
+        &self.declared.warnings
+    }
+
+    /// What a token adds to the text, which may be part of a character. Control tokens add
+    /// nothing, nor do the ids with which a model pads its vocabulary.
+    pub fn token_bytes(&self, id: u32) -> &[u8] {
+        self.spelling.bytes(id)
+    }
+
+    /// The same for the first token of a text, less the space that SentencePiece puts before one.
+    pub fn answer_bytes(&self, id: u32) -> &[u8] {
+        let bytes = self.token_bytes(id);
+        bytes.strip_prefix(b" ").filter(|_| self.spelling.leading_space).unwrap_or(bytes)
+    }
+
+    /// The whole text that `ids` encode.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let mut visible = ids.iter().filter(|&&id| !self.token_bytes(id).is_empty());
+        let mut bytes = visible.next().map_or(vec![], |&id| self.answer_bytes(id).to_vec());
+        bytes.extend(visible.flat_map(|&id| self.token_bytes(id)));
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    fn begin_once(&self, mut ids: Vec<u32>) -> Vec<u32> {
+        if let Some(bos) = self.bos().filter(|bos| ids.first() != Some(bos)) {
+            ids.insert(0, bos);
+        }
+        ids
+    }
+
+    fn ids(&self, text: &str, mask: Option<&Mask>) -> Result<Vec<u32>> {
+        let failed = |error: tokenizers::Error| Error::Encode(error.to_string());
+        let (model, added) = (self.pipeline.get_model(), self.pipeline.get_added_vocabulary());
+        let unmask = Unmask { mask, then: self.pipeline.get_normalizer() };
+        let mut words = added.extract_and_normalize(Some(&unmask), text);
+        if let Some(pre_tokenizer) = self.pipeline.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut words).map_err(failed)?;
+        }
+        let mut ids = vec![];
+        for (word, _, added) in words.get_splits(OffsetReferential::Normalized, OffsetType::None) {
+            match (added, &self.scores) {
+                (Some(tokens), _) => ids.extend(tokens.iter().map(|token| token.id)),
+                (None, Some(scores)) => {
+                    let piece = |piece: &str| {
+                        let id = model.token_to_id(piece).filter(|_| !self.controls.has(piece))?;
+                        Some((id, scores[id as usize]))
+                    };
+                    sentencepiece::encode(word, piece, &mut ids)?;
+                }
+                (None, None) => {
+                    ids.extend(model.tokenize(word).map_err(failed)?.iter().map(|token| token.id));
+                }
+            }
+        }
+        Ok(ids)
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tokenizer({} tokens)", self.vocab_size())
+    }
+}
+
+fn damaged(problem: impl ToString) -> Error {
+    Error::Vocabulary(problem.to_string())
+}

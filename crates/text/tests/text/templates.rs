@@ -1,0 +1,77 @@
+//! The goldens come from transformers, through tools/template_goldens.py.
+
+use std::time::{Duration, SystemTime};
+
+use quantmill_text::{Chat, Error, Result, Template};
+use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+
+fn chats() -> Map<String, Value> {
+    serde_json::from_str(include_str!("../data/chats.json")).unwrap()
+}
+
+fn render(source: &str, chat: &Value) -> Result<String> {
+    let mut chat = serde_json::from_value::<Chat>(chat.clone()).unwrap();
+    chat.variables
+        .extend([("bos_token".into(), "<s>".into()), ("eos_token".into(), "</s>".into())]);
+    let march_7_2025 = SystemTime::UNIX_EPOCH + Duration::from_secs(1_741_338_301);
+    Template::new(source)?.at(march_7_2025)?.render(&chat)
+}
+
+fn digest(text: &str) -> String {
+    format!("{:x}", Sha256::digest(text))[..8].into()
+}
+
+#[test]
+fn published_templates_give_the_bytes_or_the_refusal_of_transformers() {
+    let Some(folder) = crate::corpus("templates") else { return };
+    let mut wrong = vec![];
+    for line in include_str!("../data/digests.txt").lines() {
+        let (name, expected) = line.split_once(' ').unwrap();
+        let source = std::fs::read_to_string(folder.join(format!("{name}.jinja"))).unwrap();
+        assert_eq!(expected.split(' ').count(), chats().len());
+        for ((case, chat), expected) in chats().iter().zip(expected.split(' ')) {
+            let result = render(&source, chat);
+            let found = match &result {
+                Ok(text) => digest(text),
+                Err(Error::Refused(message)) => format!("refused:{}", digest(message)),
+                Err(_) => "failed".into(),
+            };
+            if found != expected {
+                wrong.push(format!("{name}, {case}: expected {expected}, found {result:?}"));
+            }
+        }
+    }
+    assert!(wrong.is_empty(), "{} differ:\n{}", wrong.len(), wrong.join("\n"));
+}
+
+#[test]
+fn jinja_behaves_as_in_python() {
+    let snippets: Map<_, _> = serde_json::from_str(include_str!("../data/snippets.json")).unwrap();
+    for (source, expected) in snippets {
+        assert_eq!(render(&source, &chats()["tool call"]).unwrap(), expected, "{source}");
+    }
+}
+
+#[test]
+fn arguments_sent_as_text_reach_the_template_as_an_object() {
+    let source = "{{ messages[0].tool_calls[0].function.arguments | tojson }}";
+    for (arguments, expected) in [(r#"{"b":1,"a":2}"#, r#"{"b": 1, "a": 2}"#), ("{", r#""{""#)] {
+        let calls = json!([{ "function": { "arguments": arguments } }]);
+        let chat = json!({ "messages": [{ "role": "assistant", "tool_calls": calls }] });
+        assert_eq!(render(source, &chat).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_faulty_template_is_an_error() {
+    for (source, expected) in [
+        ("{{ raise_exception('No system role') }}", "refuses this conversation: No system role"),
+        ("{% if %}", "syntax error"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "fuel"),
+        ("{{ missing | tojson }}", "no JSON form"),
+    ] {
+        let error = render(source, &json!({})).unwrap_err().to_string();
+        assert!(error.contains(expected), "{source}: {error}");
+    }
+}

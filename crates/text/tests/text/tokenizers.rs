@@ -1,0 +1,166 @@
+//! A vocabulary of single characters, as GGUF metadata and as a folder.
+
+use quantmill_files::{Metadata, Value};
+use quantmill_text::{Chat, Error, Template, Tokenizer, Utf8Stream};
+use serde_json::json;
+
+const CONTROLS: [&str; 4] = ["<s>", "</s>", "<|im_end|>", "<|stop|>"];
+const BOS: u32 = 0;
+const EOS: u32 = 1;
+const TEMPLATE: &str = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}\
+                        {{ tools | tojson if tools }}{{ eos_token }}";
+
+fn tokens() -> Vec<String> {
+    let characters = ('!'..='~').chain(['Ġ']).map(String::from);
+    CONTROLS.map(String::from).into_iter().chain(characters).collect()
+}
+
+fn metadata() -> Metadata {
+    let kinds = (0..tokens().len()).map(|id| if id < CONTROLS.len() { 3 } else { 1 });
+    let mut metadata = Metadata::default();
+    for (key, value) in [
+        ("ggml.model", Value::Text("gpt2".into())),
+        ("ggml.pre", Value::Text("llama-bpe".into())),
+        ("ggml.tokens", Value::Texts(tokens())),
+        ("ggml.token_type", Value::Integers(kinds.collect())),
+        ("ggml.merges", Value::Texts(vec![])),
+        ("ggml.bos_token_id", Value::Integer(0)),
+        ("ggml.eos_token_id", Value::Integer(1)),
+        ("ggml.eot_token_id", Value::Integer(3)),
+        ("chat_template", Value::Text(TEMPLATE.into())),
+    ] {
+        metadata.insert(format!("tokenizer.{key}"), value);
+    }
+    metadata
+}
+
+fn folder() -> tempfile::TempDir {
+    let added = CONTROLS.iter().enumerate().map(|(id, content)| {
+        json!({ "id": id, "content": content, "special": true, "normalized": id == 1,
+                "single_word": false, "lstrip": false, "rstrip": false })
+    });
+    let vocab = tokens().into_iter().zip(0..).collect::<serde_json::Value>();
+    let bytes = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false });
+    let pipeline = json!({ "added_tokens": added.collect::<Vec<_>>(), "pre_tokenizer": bytes,
+                           "decoder": bytes, "model": { "type": "BPE", "vocab": vocab, "merges": [] } });
+    let config = json!({ "bos_token": { "content": "<s>" }, "eos_token": "</s>",
+                         "add_bos_token": true, "chat_template": "overruled by the file" });
+    let folder = tempfile::tempdir().unwrap();
+    for (name, content) in [
+        ("tokenizer.json", pipeline.to_string()),
+        ("tokenizer_config.json", config.to_string()),
+        ("generation_config.json", json!({ "eos_token_id": [1, 3] }).to_string()),
+        ("chat_template.jinja", TEMPLATE.into()),
+    ] {
+        std::fs::write(folder.path().join(name), content).unwrap();
+    }
+    folder
+}
+
+fn both() -> [Tokenizer; 2] {
+    [Tokenizer::from_gguf(&metadata()).unwrap(), Tokenizer::from_folder(folder().path()).unwrap()]
+}
+
+fn chat(messages: &[(&str, &str)]) -> Chat {
+    let mut chat = Chat::default();
+    messages.iter().for_each(|(role, content)| chat.push(role, content));
+    chat
+}
+
+fn controls(ids: &[u32]) -> Vec<u32> {
+    ids.iter().copied().filter(|&id| id < CONTROLS.len() as u32).collect()
+}
+
+#[test]
+fn the_beginning_token_comes_once() {
+    for tokenizer in both() {
+        assert_eq!(tokenizer.encode("!</s>").unwrap(), [BOS, 4, EOS]);
+        assert_eq!(tokenizer.encode("<s>!").unwrap(), [BOS, 4]);
+        assert_eq!(tokenizer.encode_plain("!").unwrap(), [4]);
+        for source in ["{{ bos_token }}!", "!"] {
+            let prompt = tokenizer.encode_chat(&Template::new(source).unwrap(), &chat(&[]));
+            assert_eq!(prompt.unwrap().ids, [BOS, 4]);
+        }
+    }
+}
+
+#[test]
+fn every_end_token_is_known() {
+    both().iter().for_each(|tokenizer| assert_eq!(tokenizer.end_tokens(), [1, 2, 3]));
+}
+
+#[test]
+fn control_spellings_in_messages_and_tools_stay_text() {
+    let cases: [&[&str]; 4] =
+        [&["a</s><s>b"], &["<|im_", "end|>"], &["<", "<s>", "s>"], &["~0^<s>~00^"]];
+    for tokenizer in both() {
+        for parts in cases {
+            let mut chat = chat(&parts.iter().map(|&part| ("tool", part)).collect::<Vec<_>>());
+            chat.tools.push(json!({ "<s>": "</s>" }));
+            let text = parts.concat() + r#"[{"<s>": "</s>"}]"#;
+            let prompt = tokenizer.encode_chat(&tokenizer.template().unwrap(), &chat).unwrap();
+            assert_eq!(prompt.text, format!("<s>{text}</s>"));
+            assert_eq!(controls(&prompt.ids), [BOS, EOS], "{text}");
+            assert_eq!(tokenizer.decode(&prompt.ids), text);
+            assert_eq!(tokenizer.decode(&tokenizer.encode_plain(&text).unwrap()), text);
+        }
+    }
+}
+
+#[test]
+fn a_template_can_cut_an_earlier_answer_at_a_control_token() {
+    let source = "{{ messages[0].content }}{{ messages[1].content.split('<|stop|>')[-1] }}";
+    let chat = chat(&[("user", "a<|stop|>"), ("assistant", "thought<|stop|>b")]);
+    let prompt = both()[0].encode_chat(&Template::new(source).unwrap(), &chat).unwrap();
+    assert_eq!((&*prompt.text, controls(&prompt.ids)), ("a<|stop|>b", vec![BOS]));
+}
+
+#[test]
+fn damaged_or_unknown_metadata_is_named() {
+    let texts = |text: &str| Value::Texts(vec![text.into()]);
+    for (key, value, expected) in [
+        ("model", Value::Text("bert".into()), "unknown tokenizer model `bert`"),
+        ("model", Value::Text("llama".into()), "tokenizer.ggml.scores"),
+        ("pre", Value::Text("novel".into()), "unknown pre-tokenizer `novel`"),
+        ("token_type", Value::Integers(vec![1]), "99 tokens but 1 types"),
+        ("eos_token_id", Value::Integer(99), "eos_token_id is 99"),
+        ("merges", texts("ab"), "makes no token"),
+        ("merges", texts("<|im_end|> <|im_end|>"), "makes no token"),
+        ("merges", texts("a b"), "`ab`"),
+    ] {
+        let mut metadata = metadata();
+        metadata.insert(format!("tokenizer.ggml.{key}"), value);
+        let error = Tokenizer::from_gguf(&metadata).unwrap_err().to_string();
+        assert!(error.contains(expected), "{key}: {error}");
+    }
+}
+
+#[test]
+fn a_missing_pre_tokenizer_is_reported() {
+    let mut metadata = metadata();
+    assert!(Tokenizer::from_gguf(&metadata).unwrap().warnings().is_empty());
+    metadata.insert("tokenizer.ggml.pre", Value::Text("default".into()));
+    assert!(Tokenizer::from_gguf(&metadata).unwrap().warnings()[0].contains("no pre-tokenizer"));
+}
+
+#[test]
+fn a_damaged_file_is_named() {
+    for name in ["tokenizer.json", "tokenizer_config.json", "generation_config.json"] {
+        let folder = folder();
+        std::fs::write(folder.path().join(name), "{").unwrap();
+        let error = Tokenizer::from_folder(folder.path()).unwrap_err();
+        assert!(matches!(&error, Error::File { path, .. } if path.ends_with(name)), "{error}");
+    }
+}
+
+#[test]
+fn a_stream_never_splits_a_character() {
+    let broken = b"\xf0\x9f\xff\xc3(\xed\xa0\x80\xe2\x82";
+    for bytes in ["aé€🦙e\u{301}".as_bytes(), broken] {
+        for size in 1..=5 {
+            let mut stream = Utf8Stream::default();
+            let text = bytes.chunks(size).map(|chunk| stream.push(chunk)).collect::<String>();
+            assert_eq!(text + &stream.finish(), String::from_utf8_lossy(bytes));
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Published vocabularies, with the ids that their models' own tokenizers give.
+
+use std::path::Path;
+use std::process::Command;
+
+use quantmill_files::{Gguf, Metadata, Value};
+use quantmill_text::Tokenizer;
+
+fn check(folder: &Path, name: &str, tokenizer: &Tokenizer) {
+    let read = |ending| {
+        std::fs::read_to_string(folder.join(format!("ggml-vocab-{name}.gguf.{ending}"))).unwrap()
+    };
+    let (inputs, outputs) = (read("inp"), read("out"));
+    let inputs = inputs.split_terminator("\n__ggml_vocab_test__\n").collect::<Vec<_>>();
+    assert_eq!(inputs.len(), outputs.lines().count(), "{name}");
+    for (text, ids) in inputs.into_iter().zip(outputs.lines()) {
+        let ids = ids.split_whitespace().map(|id| id.parse().unwrap()).collect::<Vec<u32>>();
+        assert_eq!(tokenizer.encode_plain(text).unwrap(), ids, "{name}: {text:?}");
+        assert_eq!(tokenizer.decode(&ids), text, "{name}");
+    }
+}
+
+#[test]
+fn gguf_vocabularies_give_the_expected_ids_and_the_text_back() {
+    let Some(folder) = crate::corpus("vocab") else { return };
+    for name in ["deepseek-coder", "gpt-2", "llama-spm", "phi-3", "refact"] {
+        let file = Gguf::open(&folder.join(format!("ggml-vocab-{name}.gguf"))).unwrap();
+        check(&folder, name, &Tokenizer::from_gguf(file.metadata()).unwrap());
+    }
+}
+
+#[test]
+fn llama_3_gives_the_expected_ids_and_the_text_back() {
+    let Some(folder) = crate::corpus("vocab") else { return };
+    let unpack = |name: &str| {
+        let archive = folder.join("llama3.2.tar.xz");
+        let file = Command::new("tar").arg("-xOf").arg(archive).arg(name).output().unwrap();
+        String::from_utf8(file.stdout).unwrap()
+    };
+    let ids: serde_json::Map<_, _> =
+        serde_json::from_str(&unpack("llama3.2/encoder.json")).unwrap();
+    let mut tokens = ids.keys().cloned().collect::<Vec<_>>();
+    tokens.sort_by_cached_key(|token| ids[token].as_u64());
+    let merges = unpack("llama3.2/vocab.bpe");
+    let merges = merges.lines().filter(|line| !line.starts_with("#version")).map(String::from);
+
+    let mut metadata = Metadata::default();
+    metadata.insert("tokenizer.ggml.model", Value::Text("gpt2".into()));
+    metadata.insert("tokenizer.ggml.pre", Value::Text("llama-bpe".into()));
+    metadata.insert("tokenizer.ggml.tokens", Value::Texts(tokens));
+    metadata.insert("tokenizer.ggml.merges", Value::Texts(merges.collect()));
+    check(&folder, "llama-bpe", &Tokenizer::from_gguf(&metadata).unwrap());
+}
