@@ -1,6 +1,7 @@
 //! The keys and values of a GGUF file. Numbers are widened, since writers disagree on their types.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use crate::{Error, Result};
 
@@ -19,14 +20,15 @@ pub enum Value {
     Lists(Vec<Value>),
 }
 
-impl Value {
-    fn describe(&self) -> String {
+/// Short enough for a message.
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Bool(value) => value.to_string(),
-            Self::Integer(value) => value.to_string(),
-            Self::Float(value) => format!("{value:?}"),
-            Self::Text(_) => "text".into(),
-            _ => "a list".into(),
+            Self::Bool(value) => write!(f, "{value}"),
+            Self::Integer(value) => write!(f, "{value}"),
+            Self::Float(value) => write!(f, "{:?}", *value as f32),
+            Self::Text(text) => write!(f, "`{text:.40}`"),
+            _ => write!(f, "a list"),
         }
     }
 }
@@ -81,7 +83,7 @@ impl Metadata {
         let typed = |value: &'a Value| {
             T::from_value(value).ok_or_else(|| Error::WrongType {
                 key: key.into(),
-                found: value.describe(),
+                found: value.to_string(),
                 expected: T::NAME,
             })
         };

@@ -1,0 +1,147 @@
+//! Sizes a job, and holds it against a device's memory before anything is loaded.
+
+use std::fmt;
+
+use quantmill_graph::{Caps, Device, Limits, Precision};
+use quantmill_models::{Blueprint, Config, Head};
+
+use crate::pages::Pools;
+use crate::{Error, Result};
+
+/// Rows of logits in one step while scoring. A row can be half a megabyte.
+const SCORED_ROWS: usize = 256;
+
+/// How much an engine must be able to do.
+#[derive(Clone, Copy, Debug)]
+pub struct Job {
+    /// What it computes for an output row.
+    pub head: Head,
+    /// The arithmetic.
+    pub precision: Precision,
+    /// Sequences that run at once.
+    pub sequences: usize,
+    /// Positions in each.
+    pub context: usize,
+    /// The most tokens in one step, if that is to be fewer than suits the device.
+    pub step_tokens: Option<usize>,
+}
+
+impl Job {
+    /// The most sequences that can run at once.
+    pub const MAX_SEQUENCES: usize = 4096;
+
+    /// One sequence.
+    pub fn new(head: Head, precision: Precision, context: usize) -> Self {
+        Self { head, precision, sequences: 1, context, step_tokens: None }
+    }
+
+    /// Checks what does not depend on a device.
+    pub fn check(&self, config: &Config) -> Result<()> {
+        if self.context > config.context {
+            return Err(Error::ContextTooLong { asked: self.context, most: config.context });
+        }
+        if self.context == 0 || !(1..=Self::MAX_SEQUENCES).contains(&self.sequences) {
+            let most = Self::MAX_SEQUENCES;
+            return Err(Error::Request(format!(
+                "a job needs a context, and 1 to {most} sequences"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The largest step, in which no value outgrows a tensor of the device.
+    pub fn limits(&self, config: &Config, caps: &Caps) -> Result<Limits> {
+        self.check(config)?;
+        let Self { sequences, context, .. } = *self;
+        let rows_of = |width: usize| caps.max_tensor_bytes / (width * size_of::<f32>());
+        let wanted = self.step_tokens.unwrap_or(caps.step_tokens.max(sequences));
+        let tokens = wanted.min(sequences * context).min(rows_of(config.widest_row())).max(1);
+        let outputs = match self.head {
+            Head::Sample | Head::SampleWithRoutes => sequences,
+            Head::LogProb | Head::Logits => SCORED_ROWS,
+        };
+        let outputs = outputs.min(tokens).min(rows_of(config.vocabulary)).max(1);
+        Ok(Limits { tokens, sequences, outputs, context })
+    }
+
+    /// The memory that it takes on a device like this.
+    pub fn budget(&self, blueprint: &Blueprint, caps: &Caps) -> Result<Budget> {
+        let config = &blueprint.config;
+        let limits = self.limits(config, caps)?;
+        let pages = Pools::counts(limits, config.window);
+        let tensors = || config.cache_tensor_bytes(pages, self.precision);
+        let (size, limit) = (tensors().max().unwrap_or(0), caps.max_tensor_bytes);
+        if size > limit {
+            let what = format!("at this context, the bytes of one layer's keys on {}", caps.id);
+            return Err(quantmill_graph::Error::TooLarge { what, size, limit }.into());
+        }
+        Ok(Budget {
+            weights: Bytes(blueprint.weight_bytes()),
+            cache: Bytes(tensors().fold(0, usize::saturating_add).saturating_mul(2)),
+            scratch: Bytes(config.scratch_bytes(limits)),
+        })
+    }
+
+    /// Its budget, if that is within the device's free memory and within `allowed`.
+    pub fn admit(
+        &self,
+        blueprint: &Blueprint,
+        device: &dyn Device,
+        allowed: Option<usize>,
+    ) -> Result<Budget> {
+        let caps = device.caps();
+        let budget = self.budget(blueprint, caps)?;
+        let bounds = [
+            (allowed, "under the memory limit"),
+            (device.free_memory(), "free"),
+            (caps.memory_bytes, "in all"),
+        ];
+        for (bound, why) in bounds {
+            if let Some(available) = bound.map(Bytes).filter(|&bound| bound < budget.total()) {
+                return Err(Error::DoesNotFit { budget, device: caps.id.clone(), available, why });
+            }
+        }
+        Ok(budget)
+    }
+}
+
+/// The device memory of a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Budget {
+    /// Of the model.
+    pub weights: Bytes,
+    /// Of keys and values.
+    pub cache: Bytes,
+    /// Of the values within a step; an estimate.
+    pub scratch: Bytes,
+}
+
+impl Budget {
+    /// All three.
+    pub fn total(self) -> Bytes {
+        Bytes(self.weights.0.saturating_add(self.cache.0).saturating_add(self.scratch.0))
+    }
+}
+
+impl fmt::Display for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { weights, cache, scratch } = self;
+        write!(f, "{} (weights {weights}, cache {cache}, scratch {scratch})", self.total())
+    }
+}
+
+/// A size that prints in binary units.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Bytes(pub usize);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let in_units = |shift: u32| self.0 as f64 / f64::from(1 << shift);
+        f.pad(&match self.0 {
+            bytes if bytes < 1 << 10 => format!("{bytes} B"),
+            bytes if bytes < 1 << 20 => format!("{:.0} KiB", in_units(10)),
+            bytes if bytes < 1 << 30 => format!("{:.1} MiB", in_units(20)),
+            _ => format!("{:.2} GiB", in_units(30)),
+        })
+    }
+}

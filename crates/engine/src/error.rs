@@ -1,0 +1,25 @@
+use crate::{Budget, Bytes};
+
+/// The result of planning or running requests.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a job or a request cannot be done.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages document the variants")]
+pub enum Error {
+    #[error(transparent)]
+    Model(#[from] quantmill_models::Error),
+    #[error(transparent)]
+    Graph(#[from] quantmill_graph::Error),
+    #[error("the model needs {budget}, but {device} has {available} {why}")]
+    DoesNotFit { budget: Budget, device: String, available: Bytes, why: &'static str },
+    #[error("a context of {asked} tokens is more than the {most} that the model was made for")]
+    ContextTooLong { asked: usize, most: usize },
+    #[error("the prompt has {tokens} tokens, but the context holds {context}")]
+    PromptTooLong { tokens: usize, context: usize },
+    #[error("{0}")]
+    Request(String),
+    #[error("the model's logits are not finite; its weights may be damaged")]
+    NotFinite,
+}

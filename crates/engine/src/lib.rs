@@ -1,0 +1,24 @@
+//! Runs requests on a resident model. Internal to quantmill: use the `quantmill` crate.
+//!
+//! A [`Job`] says how much there is to do, and gives a [`Budget`] before anything is loaded. The
+//! [`Scheduler`] turns requests into batches and knows nothing of devices; an [`Engine`] joins it
+//! to one compiled program.
+
+#![forbid(unsafe_code)]
+
+mod budget;
+mod engine;
+mod error;
+mod pages;
+mod perplexity;
+mod request;
+mod scheduler;
+mod stop;
+
+pub use budget::{Budget, Bytes, Job};
+pub use engine::Engine;
+pub use error::{Error, Result};
+pub use perplexity::Perplexity;
+pub use request::{Event, Finish, Generation, Goal, Request, RequestId};
+pub use scheduler::Scheduler;
+pub use stop::StopStrings;

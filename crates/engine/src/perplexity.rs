@@ -1,0 +1,30 @@
+//! How well a model predicts a text.
+
+use crate::{Engine, Goal, Request, Result};
+
+/// The predictions scored so far.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Perplexity {
+    /// How many there are.
+    pub tokens: usize,
+    surprise: f64,
+}
+
+impl Perplexity {
+    /// Scores a chunk from an empty cache: the predictions at its positions from `warmup` on. The
+    /// engine's head is [`quantmill_models::Head::LogProb`].
+    pub fn add_chunk(&mut self, engine: &mut Engine, chunk: Vec<u32>, warmup: usize) -> Result<()> {
+        engine.scheduler().reset();
+        engine.submit(Request { prompt: chunk, goal: Goal::Score { from: warmup } })?;
+        while !engine.scheduler().is_idle() {
+            self.tokens += engine.step()?.len();
+            self.surprise -= engine.scores().iter().copied().map(f64::from).sum::<f64>();
+        }
+        Ok(())
+    }
+
+    /// The exponential of the mean negative log-probability.
+    pub fn value(self) -> f64 {
+        (self.surprise / self.tokens as f64).exp()
+    }
+}

@@ -1,0 +1,78 @@
+//! The table of architectures: what each implies without its files saying so.
+
+use crate::{Error, Result};
+
+pub struct Architecture {
+    /// Its `model_type` in config.json.
+    pub model_type: &'static str,
+    /// Its `general.architecture` in GGUF. Of rows that share one, the first is taken.
+    pub gguf: &'static str,
+    /// Whether each query and key head is normed.
+    pub head_norms: bool,
+    /// Whether queries, keys and values always have biases.
+    pub qkv_bias: bool,
+    /// Whether the configuration scales embeddings, scores, branches and logits.
+    pub multipliers: bool,
+    pub windows: Windows,
+    pub experts: Experts,
+}
+
+/// Which layers have a sliding window, if a checkpoint gives one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Windows {
+    Never,
+    All,
+    /// All, given `use_sliding_window`.
+    AllIfEnabled,
+    /// Those from `max_window_layers` on or named in `layer_types`, given `use_sliding_window`.
+    UpperIfEnabled,
+    /// Those named in `layer_types`. They have a RoPE table of their own.
+    Listed,
+}
+
+/// How a checkpoint describes its experts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Experts {
+    None,
+    /// They replace every feed-forward block, at its width, and their shares sum to 1.
+    Everywhere,
+    /// It gives their width, their layers and whether their shares sum to 1.
+    Configured,
+}
+
+const LLAMA: Architecture = Architecture {
+    model_type: "llama",
+    gguf: "llama",
+    head_norms: false,
+    qkv_bias: false,
+    multipliers: false,
+    windows: Windows::Never,
+    experts: Experts::None,
+};
+const QWEN: Architecture = Architecture { windows: Windows::UpperIfEnabled, ..LLAMA };
+const QWEN_MOE: Architecture =
+    Architecture { head_norms: true, experts: Experts::Configured, ..LLAMA };
+
+#[rustfmt::skip]
+const ARCHITECTURES: &[Architecture] = &[
+    LLAMA,
+    Architecture { model_type: "mistral", windows: Windows::All, ..LLAMA },
+    Architecture { model_type: "mixtral", windows: Windows::All, experts: Experts::Everywhere, ..LLAMA },
+    Architecture { model_type: "qwen2", gguf: "qwen2", qkv_bias: true, ..QWEN },
+    Architecture { model_type: "qwen3", gguf: "qwen3", head_norms: true, ..QWEN },
+    Architecture { model_type: "qwen3_moe", gguf: "qwen3moe", windows: Windows::AllIfEnabled, ..QWEN_MOE },
+    Architecture { model_type: "mellum", gguf: "mellum", windows: Windows::Listed, ..QWEN_MOE },
+    Architecture { model_type: "granitemoe", gguf: "granitemoe", multipliers: true, experts: Experts::Everywhere, ..LLAMA },
+];
+
+/// The architecture that a kind of file calls `name`.
+pub fn find(
+    name: &str,
+    name_of: fn(&Architecture) -> &'static str,
+) -> Result<&'static Architecture> {
+    ARCHITECTURES.iter().find(|row| name_of(row) == name).ok_or_else(|| {
+        let mut known: Vec<_> = ARCHITECTURES.iter().map(name_of).collect();
+        known.dedup();
+        Error::UnknownArchitecture { name: name.into(), known: known.join(", ") }
+    })
+}

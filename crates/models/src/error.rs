@@ -1,0 +1,37 @@
+use quantmill_quant::Shape;
+
+/// The result of reading or loading a model.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a model cannot be run.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages document the variants")]
+pub enum Error {
+    #[error(transparent)]
+    Files(#[from] quantmill_files::Error),
+    #[error(transparent)]
+    Format(#[from] quantmill_quant::Error),
+    #[error(transparent)]
+    Graph(#[from] quantmill_graph::Error),
+    #[error("the architecture `{name}` is not supported; these are: {known}")]
+    UnknownArchitecture { name: String, known: String },
+    #[error("the model sets `{option}` to {value}, which is not supported")]
+    Unsupported { option: String, value: String },
+    #[error("the model's configuration is not valid: {0}")]
+    Config(String),
+    #[error("the file holds no weights, only metadata")]
+    NoWeights,
+    #[error("the model lacks tensor `{0}`")]
+    MissingTensor(String),
+    #[error("tensor `{name}` is {found}, but the model's configuration makes it {expected}")]
+    WrongShape { name: String, found: Shape, expected: Shape },
+    #[error("the model has the tensor `{name}`, which is no part of {architecture} as supported")]
+    UnknownTensor { name: String, architecture: &'static str },
+}
+
+impl Error {
+    pub(crate) fn unsupported(option: impl Into<String>, value: impl ToString) -> Self {
+        Self::Unsupported { option: option.into(), value: value.to_string() }
+    }
+}

@@ -1,0 +1,22 @@
+//! Model architectures. Internal to quantmill: use the `quantmill` crate.
+//!
+//! There is one decoder, and a [`Config`] says which variant of it a model is. A [`Blueprint`] is a
+//! model that has been checked and sized without a device; loading it gives a [`Decoder`], which
+//! describes itself as a program.
+
+#![forbid(unsafe_code)]
+
+mod blueprint;
+mod config;
+mod cost;
+mod decoder;
+mod error;
+mod load;
+mod rope;
+
+pub use blueprint::{Blueprint, Part, Usage};
+pub use config::{Config, FeedForward, Layer, Multipliers};
+pub use cost::PageCounts;
+pub use decoder::{Decoder, Head};
+pub use error::{Error, Result};
+pub use rope::{Rotary, Scaling, Yarn};
