@@ -1,0 +1,157 @@
+//! The processor as a [`Device`].
+
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex};
+
+use quantmill_graph::{
+    Caps, Device, Error, Executable, Limits, Program, Result, Tensor, TensorSpec, Weight,
+};
+use quantmill_quant::Packed;
+
+use crate::executable::Compiled;
+use crate::host;
+use crate::isa::{self, Isa};
+use crate::memory::Memory;
+use crate::pool::{Pool, lock};
+use crate::weight::Panels;
+
+/// More threads than any machine has cores.
+const MAX_THREADS: usize = 4096;
+
+/// This machine's processor, with a pool of threads. Its steps take turns on that pool.
+pub struct Cpu {
+    caps: Caps,
+    machine: Arc<Machine>,
+    /// The path in use, then the lesser ones.
+    paths: Vec<Path>,
+}
+
+/// What all paths of one device share.
+pub(crate) struct Machine {
+    pub pool: Pool,
+    /// Held by whoever touches the memory of this machine's tensors.
+    pub turn: Arc<Mutex<()>>,
+}
+
+/// The storage behind a [`Tensor`].
+struct Cells {
+    memory: Arc<Memory>,
+    turn: Arc<Mutex<()>>,
+}
+
+type Compile = dyn Fn(Arc<Machine>, &Program, Limits) -> Result<Box<dyn Executable>> + Send + Sync;
+
+/// The kernels of one instruction set.
+#[derive(Clone)]
+struct Path {
+    name: &'static str,
+    compile: Arc<Compile>,
+}
+
+impl Path {
+    fn of<I: Isa>(isa: I) -> Self {
+        let compile: Arc<Compile> = Arc::new(move |machine, program, limits| {
+            Ok(Box::new(Compiled::new(isa, machine, program, limits)?))
+        });
+        Self { name: I::NAME, compile }
+    }
+
+    /// Those that this processor can run, fastest first.
+    fn available() -> Vec<Self> {
+        let paths = [
+            #[cfg(target_arch = "x86_64")]
+            isa::Avx2::detect().map(Self::of),
+            Some(Self::of(isa::Portable)),
+        ];
+        paths.into_iter().flatten().collect()
+    }
+}
+
+impl Cpu {
+    /// Starts `threads` threads, or as many as this process may run at once: affinity masks and
+    /// container quotas count.
+    pub fn new(threads: Option<NonZeroUsize>) -> Result<Self> {
+        let threads = threads.or_else(|| std::thread::available_parallelism().ok());
+        let (size, limit) = (threads.map_or(1, NonZeroUsize::get), MAX_THREADS);
+        if size > limit {
+            return Err(Error::TooLarge { what: "the thread count".into(), size, limit });
+        }
+        let machine = Machine { pool: Pool::new(size)?, turn: Arc::default() };
+        Ok(Self::on(Arc::new(machine), &Path::available()))
+    }
+
+    /// How many threads a step runs on.
+    pub fn threads(&self) -> usize {
+        self.machine.pool.threads()
+    }
+
+    fn on(machine: Arc<Machine>, paths: &[Path]) -> Self {
+        let caps = Caps {
+            id: "cpu".into(),
+            name: host::processor_name(),
+            path: paths[0].name.into(),
+            memory_bytes: host::total_memory(),
+            max_tensor_bytes: isize::MAX as usize,
+            rounds_to_int8: true,
+            step_tokens: 256,
+        };
+        Self { caps, machine, paths: paths.into() }
+    }
+}
+
+impl Machine {
+    /// The memory of one of its tensors, to be touched only with [`Machine::turn`] held.
+    pub fn memory(&self, tensor: &Tensor) -> Result<Arc<Memory>> {
+        let cells = tensor.storage::<Cells>()?;
+        if !Arc::ptr_eq(&cells.turn, &self.turn) {
+            return Err(Error::WrongDevice("a tensor".into()));
+        }
+        Ok(Arc::clone(&cells.memory))
+    }
+}
+
+impl Device for Cpu {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn free_memory(&self) -> Option<usize> {
+        host::free_memory()
+    }
+
+    fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
+        let from = |best| Arc::new(Self::on(Arc::clone(&self.machine), &self.paths[best..])) as _;
+        Ok((1..self.paths.len()).map(from).collect())
+    }
+
+    fn load(&self, weight: &Packed) -> Result<Weight> {
+        let panels = Panels::pack(weight, &self.machine.pool)?;
+        Ok(Weight::new(weight, panels.resident_bytes(), panels))
+    }
+
+    fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
+        self.caps.admit_tensor(spec)?;
+        let memory = Arc::new(Memory::zeroed("a tensor", spec.bytes())?);
+        Ok(Tensor::new(spec, Cells { memory, turn: Arc::clone(&self.machine.turn) }))
+    }
+
+    fn write(&self, tensor: &Tensor, offset: usize, bytes: &[u8]) -> Result<()> {
+        tensor.check_range(offset, bytes.len())?;
+        let (memory, _turn) = (self.machine.memory(tensor)?, lock(&self.machine.turn));
+        // SAFETY: it is this thread's turn.
+        let cells = unsafe { memory.as_mut_slice_unchecked() };
+        cells[offset..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn read(&self, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        tensor.check_range(offset, bytes.len())?;
+        let (memory, _turn) = (self.machine.memory(tensor)?, lock(&self.machine.turn));
+        bytes.copy_from_slice(&memory.as_slice()[offset..][..bytes.len()]);
+        Ok(())
+    }
+
+    fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
+        (self.paths[0].compile)(Arc::clone(&self.machine), program, limits)
+    }
+}

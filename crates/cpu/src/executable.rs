@@ -1,0 +1,193 @@
+//! A fused program with its memory, run one op after another.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use quantmill_graph::{
+    Batch, Error, Executable, Home, KernelTime, Limits, Op, Program, Result, Rows, Tensor, Value,
+    Weight, plan,
+};
+
+use crate::device::Machine;
+use crate::isa::Isa;
+use crate::memory::Memory;
+use crate::pool::lock;
+use crate::step::Step;
+use crate::weight::Panels;
+use crate::workspace::Workspace;
+use crate::{ops, profile};
+
+pub struct Compiled<I> {
+    isa: I,
+    machine: Arc<Machine>,
+    program: Program,
+    limits: Limits,
+    /// For each op, what it has rows for and the values it writes.
+    results: Vec<(Rows, Vec<Value>)>,
+    buffers: Vec<Arc<Memory>>,
+    homes: Vec<Option<Arc<Memory>>>,
+    workspace: Workspace,
+    outputs: Vec<Output>,
+}
+
+struct Output {
+    /// Scratch memory, or a copy of a tensor, which others may change after the step.
+    memory: Arc<Memory>,
+    words: usize,
+}
+
+impl<I: Isa> Compiled<I> {
+    pub fn new(isa: I, machine: Arc<Machine>, program: &Program, limits: Limits) -> Result<Self> {
+        let program = program.fused();
+        program.ops().iter().try_for_each(|op| check_residents(&machine, &program, op))?;
+        let plan = plan(&program, limits, isize::MAX as usize)?;
+        let reserve = |bytes| Memory::zeroed("the scratch of a step", bytes).map(Arc::new);
+        let buffers = plan.buffer_bytes.iter().copied().map(reserve).collect::<Result<Vec<_>>>()?;
+
+        let mut homes = vec![None; program.values().len()];
+        let in_ops = program.ops().iter().flat_map(|op| [op.reads(), op.writes()].concat());
+        for value in in_ops.chain([program.inputs(), program.outputs()].concat()) {
+            homes[value.index()] = match &program[value].home {
+                Home::Resident(tensor) => Some(machine.memory(tensor)?),
+                Home::Scratch => plan.buffer(value).map(|buffer| Arc::clone(&buffers[buffer])),
+            };
+        }
+        let output = |&value: &Value| {
+            let memory = match plan.buffer(value) {
+                Some(buffer) => Arc::clone(&buffers[buffer]),
+                None => reserve(program[value].bytes(program[value].rows.limit(limits)))?,
+            };
+            Ok(Output { memory, words: 0 })
+        };
+        Ok(Self {
+            outputs: program.outputs().iter().map(output).collect::<Result<_>>()?,
+            results: program.ops().iter().map(|op| (program.rows_of(op), op.writes())).collect(),
+            workspace: Workspace::new(&program, limits)?,
+            isa,
+            machine,
+            program,
+            limits,
+            buffers,
+            homes,
+        })
+    }
+
+    /// Runs a step, and tells `done` of each op that ran and its row count.
+    fn execute(
+        &mut self,
+        batch: &Batch,
+        inputs: &[&[f32]],
+        done: &mut dyn FnMut(&Op, usize),
+    ) -> Result<()> {
+        let Self { isa, machine, program, homes, workspace, .. } = self;
+        program.admit(self.limits, batch, inputs)?;
+        let _turn = lock(&machine.turn);
+        let step = Step { isa: *isa, machine, program, batch, homes };
+        for (&value, input) in program.inputs().iter().zip(inputs) {
+            // SAFETY: no op is running.
+            unsafe { step.write(value) }.copy_from_slice(input);
+        }
+        workspace.rotated_by = None;
+        for (op, (rows, values)) in program.ops().iter().zip(&self.results) {
+            let rows = rows.count(batch);
+            if rows > 0 {
+                let results = std::array::from_fn(|index| match values.get(index) {
+                    // SAFETY: an op's results share memory with nothing else that it uses. The
+                    // plan sees to that for scratch, and `check_residents` for tensors.
+                    Some(&value) => unsafe { step.write(value) },
+                    None => &mut [][..],
+                });
+                ops::run(&step, workspace, op, results)?;
+                done(op, rows);
+            }
+        }
+        for (output, &value) in self.outputs.iter_mut().zip(program.outputs()) {
+            let words = step.read::<u32>(value);
+            output.words = words.len();
+            if let Some(copy) = Arc::get_mut(&mut output.memory) {
+                copy.as_mut_slice()[..words.len()].copy_from_slice(words);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<I: Isa> Executable for Compiled<I> {
+    fn run(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
+        self.execute(batch, inputs, &mut |_, _| {})
+    }
+
+    fn output(&self, index: usize) -> &[u32] {
+        let Output { memory, words } = &self.outputs[index];
+        &memory.as_slice()[..*words]
+    }
+
+    fn poison(&mut self) -> Result<()> {
+        for buffer in &self.buffers {
+            // SAFETY: only this executable uses its buffers, and it is borrowed exclusively.
+            unsafe { buffer.as_mut_slice_unchecked() }.fill(u8::MAX);
+        }
+        self.workspace.poison();
+        Ok(())
+    }
+
+    fn profile(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<Vec<KernelTime>> {
+        let program = self.program.clone();
+        let mut times = Vec::with_capacity(program.ops().len());
+        let mut started = Instant::now();
+        self.execute(batch, inputs, &mut |op, rows| {
+            let seconds = started.elapsed().as_secs_f64();
+            times.push(profile::describe(&program, batch, op, rows, seconds));
+            started = Instant::now();
+        })?;
+        Ok(times)
+    }
+}
+
+/// Checks that an op's weights and tensors are this machine's, and that no tensor that it writes
+/// has a second role in it.
+fn check_residents(machine: &Machine, program: &Program, op: &Op) -> Result<()> {
+    let tensor_of = |value: Value| match &program[value].home {
+        Home::Resident(tensor) => Some(tensor),
+        Home::Scratch => None,
+    };
+    let (weights, mut used) = residents(op);
+    used.extend(op.reads().into_iter().filter_map(tensor_of));
+    let mut written: Vec<_> = op.writes().into_iter().filter_map(tensor_of).collect();
+    if let Op::Attention(op) = op {
+        written.extend([&op.layer.cache.keys, &op.layer.cache.values]);
+    }
+    for tensor in written {
+        if used.iter().any(|other| other.is(tensor)) {
+            let what =
+                format!("an op that writes the tensor {tensor:?} and also uses it otherwise");
+            return Err(Error::Unsupported { device: "cpu".into(), what });
+        }
+        used.push(tensor);
+    }
+    weights.iter().try_for_each(|weight| weight.storage::<Panels>().map(drop))?;
+    used.iter().try_for_each(|tensor| machine.memory(tensor).map(drop))
+}
+
+/// The weights and the constant tensors of an op.
+pub fn residents(op: &Op) -> (Vec<&Weight>, Vec<&Tensor>) {
+    let (weights, norms, vectors) = match op {
+        Op::Embed { table, .. } => (vec![table], vec![], vec![]),
+        Op::Norm { norm, .. } => (vec![], vec![norm], vec![]),
+        Op::Linear(op) => (
+            op.projections.iter().map(|projection| &projection.weight).collect(),
+            op.norm.iter().collect(),
+            op.projections.iter().flat_map(|projection| &projection.bias).collect(),
+        ),
+        Op::Attention(op) => {
+            let norms = op.layer.query_norm.iter().chain(&op.layer.key_norm);
+            (vec![], norms.collect(), vec![&op.layer.rope.frequencies])
+        }
+        Op::Route(op) => {
+            (vec![&op.router], op.norm.iter().collect(), op.routing.selection_bias.iter().collect())
+        }
+        Op::Experts(op) => (vec![&op.gate, &op.up, &op.down], op.norm.iter().collect(), vec![]),
+        _ => (vec![], vec![], vec![]),
+    };
+    (weights, norms.into_iter().map(|norm| &norm.gain).chain(vectors).collect())
+}

@@ -1,0 +1,122 @@
+//! The seam between kernels and instruction sets.
+//!
+//! Vectors have [`LANES`] lanes on every processor, in however many registers that takes, so there
+//! is one weight layout and one source for each kernel. Code that uses them must be inlined into
+//! [`Isa::enter`], which is why it is all `#[inline(always)]`, closures too.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod portable;
+
+use std::ops::{Add, BitOr, Div, Mul, Sub};
+
+use bytemuck::{Pod, Zeroable};
+use half::{bf16, f16};
+
+#[cfg(target_arch = "x86_64")]
+pub use avx2::Avx2;
+pub use portable::Portable;
+
+/// Lanes in a vector, and so rows in a panel.
+pub const LANES: usize = 16;
+
+/// Columns that share one scale when activations are rounded to int8.
+pub const BLOCK: usize = 32;
+
+/// Runs of four columns in a block. Four codes fill a lane.
+pub const QUADS: usize = BLOCK / 4;
+
+/// A vector of floats in memory.
+pub type Lanes = [f32; LANES];
+
+/// An instruction set. A value exists only if the processor can run it.
+pub trait Isa: Copy + Send + Sync + 'static {
+    /// What `Caps::path` calls it.
+    const NAME: &str;
+    type Floats: Floats;
+    type Bytes: Bytes<Floats = Self::Floats>;
+
+    /// Runs a kernel that is compiled for these instructions.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, values: &Lanes) -> Self::Floats;
+    fn load_f16(self, values: &[f16; LANES]) -> Self::Floats;
+    fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats;
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats;
+    fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Self::Bytes;
+
+    /// Hints that memory will be read soon. The address need not be valid.
+    fn prefetch(self, address: *const u8);
+
+    /// `sums[t] += tile · blocks[t]`, for codes of up to `BITS` bits.
+    fn accumulate<const BITS: u32, const GROUPS: usize>(
+        self,
+        tile: &Tile<Self, GROUPS>,
+        blocks: &[Block],
+        sums: &mut [Lanes],
+    );
+}
+
+/// [`LANES`] floats.
+pub trait Floats:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    /// `self * factor + term`, with one rounding or two.
+    fn mul_add(self, factor: Self, term: Self) -> Self;
+    /// The higher of each pair, or `self` where either is NaN.
+    fn max(self, other: Self) -> Self;
+    /// The lower of each pair, or `self` where either is NaN.
+    fn min(self, other: Self) -> Self;
+    /// Shifts the lowest bits of each lane up into its exponent.
+    fn low_bits_as_exponent(self) -> Self;
+    fn sum(self) -> f32;
+    /// The highest lane, if none is NaN.
+    fn highest(self) -> f32;
+    fn to_array(self) -> Lanes;
+    fn to_f16(self) -> [f16; LANES];
+    /// Narrows lanes that hold whole numbers in range.
+    fn to_i8(self) -> [i8; LANES];
+}
+
+/// [`LANES`] lanes of four bytes.
+pub trait Bytes: Copy + BitOr<Output = Self> {
+    type Floats;
+
+    /// Moves `width` bits of every byte from bit `from` to bit `to`, and clears the others.
+    fn field(self, width: u32, from: u32, to: u32) -> Self;
+    /// Replaces every byte, which is below 16, with its entry in the table.
+    fn look_up(self, table: &[u8; 16]) -> Self;
+    /// One of the four bytes of each lane.
+    fn byte_as_float(self, byte: u32) -> Self::Floats;
+}
+
+/// [`LANES`] rows by [`BLOCK`] columns of a weight, in registers. The columns fall into `GROUPS`
+/// equal groups, in which a weight is `scale * code + offset`.
+pub struct Tile<I: Isa, const GROUPS: usize> {
+    /// Unsigned, a row in each lane.
+    pub codes: [I::Bytes; QUADS],
+    pub scales: [I::Floats; GROUPS],
+    pub offsets: [I::Floats; GROUPS],
+}
+
+/// [`BLOCK`] activations, each `scale * code`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Block {
+    /// From -127 to 127.
+    pub codes: [[i8; 4]; QUADS],
+    pub scale: f32,
+    /// Of all the rounded activations. A weight's offset multiplies it.
+    pub sum: f32,
+    /// The same for each half.
+    pub half_sums: [f32; 2],
+}
+
+impl Block {
+    /// The sum of one of `GROUPS` equal groups.
+    #[inline(always)]
+    pub fn group_sum<const GROUPS: usize>(&self, group: usize) -> f32 {
+        if GROUPS == 1 { self.sum } else { self.half_sums[group] }
+    }
+}

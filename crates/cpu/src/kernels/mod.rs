@@ -1,0 +1,5 @@
+//! Single-threaded arithmetic, written once for every instruction set.
+
+pub mod floats;
+pub mod int8;
+pub mod vector;

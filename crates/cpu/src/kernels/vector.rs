@@ -1,0 +1,120 @@
+//! Functions of vectors, and of rows of any length.
+
+use crate::isa::{Floats, Isa, LANES};
+
+/// Adding this to a small float rounds it to a whole number, which then sits in the lowest bits.
+pub const ROUNDER: f32 = (3 << 22) as f32;
+
+/// The vector that starts at `row[at]`, with zeros past the end of the row.
+#[inline(always)]
+pub fn load<I: Isa>(isa: I, row: &[f32], at: usize) -> I::Floats {
+    match row.get(at..).and_then(<[f32]>::first_chunk) {
+        Some(whole) => isa.load(whole),
+        None => isa.load(&padded(row, at)),
+    }
+}
+
+#[cold]
+fn padded(row: &[f32], at: usize) -> [f32; LANES] {
+    std::array::from_fn(|lane| row.get(at + lane).copied().unwrap_or(0.0))
+}
+
+/// Writes as much of a vector as fits from `row[at]` on.
+#[inline(always)]
+pub fn store(vector: impl Floats, row: &mut [f32], at: usize) {
+    let rest = &mut row[at..];
+    match rest.first_chunk_mut() {
+        Some(whole) => *whole = vector.to_array(),
+        None => rest.copy_from_slice(&vector.to_array()[..rest.len()]),
+    }
+}
+
+/// Where each vector of a row starts.
+#[inline(always)]
+pub fn starts(len: usize) -> impl Iterator<Item = usize> {
+    (0..len.div_ceil(LANES)).map(|vector| vector * LANES)
+}
+
+/// `e^x` to within 3e-7, exactly 0 from -88 down, and never above `e^88`.
+#[inline(always)]
+pub fn exp<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
+    // ln 2 in two parts, the first so short that its product with the power is exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    const BIASED: f32 = ROUNDER + 127.0;
+    let x = x.max(isa.splat(-88.0)).min(isa.splat(88.0));
+    let biased = x.mul_add(isa.splat(std::f32::consts::LOG2_E), isa.splat(BIASED));
+    let power = biased - isa.splat(BIASED);
+    let rest = power.mul_add(isa.splat(-LN_2[1]), power.mul_add(isa.splat(-LN_2[0]), x));
+    let mut series = isa.splat(1.0 / 720.0);
+    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = series.mul_add(rest, isa.splat(coefficient));
+    }
+    series * biased.low_bits_as_exponent()
+}
+
+/// `silu(gate) * up`
+#[inline(always)]
+pub fn gated<I: Isa>(isa: I, gate: I::Floats, up: I::Floats) -> I::Floats {
+    gate / (isa.splat(1.0) + exp(isa, isa.splat(0.0) - gate)) * up
+}
+
+/// An RMS norm with its gain at hand.
+#[derive(Clone, Copy)]
+pub struct Norm<'a> {
+    pub gain: &'a [f32],
+    pub epsilon: f32,
+}
+
+/// A row as it is after a norm, if there is one.
+#[derive(Clone, Copy)]
+pub struct Normed<'a> {
+    row: &'a [f32],
+    /// The gain, and one over the row's RMS.
+    factors: Option<(&'a [f32], f32)>,
+}
+
+impl<'a> Normed<'a> {
+    #[inline(always)]
+    pub fn new<I: Isa>(isa: I, row: &'a [f32], norm: Option<Norm<'a>>) -> Self {
+        let Some(Norm { gain, epsilon }) = norm else { return Self { row, factors: None } };
+        let mut squares = isa.splat(0.0);
+        for at in starts(row.len()) {
+            let x = load(isa, row, at);
+            squares = x.mul_add(x, squares);
+        }
+        let rms = (squares.sum() / row.len() as f32 + epsilon).sqrt();
+        Self { row, factors: Some((gain, rms.recip())) }
+    }
+
+    #[inline(always)]
+    pub fn load<I: Isa>(self, isa: I, at: usize) -> I::Floats {
+        let x = load(isa, self.row, at);
+        match self.factors {
+            Some((gain, factor)) => x * isa.splat(factor) * load(isa, gain, at),
+            None => x,
+        }
+    }
+
+    #[inline(always)]
+    pub fn write_to<I: Isa>(self, isa: I, out: &mut [f32]) {
+        for at in starts(out.len()) {
+            store(self.load(isa, at), out, at);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::isa::Portable;
+
+    #[test]
+    fn exp_is_accurate_in_range_and_safe_outside() {
+        let exp = |x| exp(Portable, Portable.splat(x)).to_array()[0];
+        for x in (-8700..8800).map(|step| step as f32 / 100.0) {
+            assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "at {x}");
+        }
+        assert_eq!([exp(0.0), exp(-88.0), exp(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
+        assert!(exp(f32::INFINITY).is_finite() && exp(f32::NAN).is_nan());
+    }
+}

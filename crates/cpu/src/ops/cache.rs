@@ -1,0 +1,119 @@
+//! The first half of attention: norm and rotate the heads, and write the cache.
+//!
+//! A page holds its key heads in turn, each as panels for the float kernel. Keys have a position in
+//! each lane and a column for each element; values have an element in each lane and a column for
+//! each position.
+
+use half::f16;
+use quantmill_graph::{Attention, Batch, Heads, PAGE_TOKENS, Result};
+
+use crate::isa::{Floats, Isa, LANES};
+use crate::kernels::floats::Element;
+use crate::kernels::vector::{Normed, load, starts};
+use crate::memory::Disjoint;
+use crate::step::{Step, row_of};
+
+/// A type that the cache is stored in.
+pub trait Cached: Element {
+    fn narrow(vector: impl Floats) -> [Self; LANES];
+}
+
+impl Cached for f32 {
+    #[inline(always)]
+    fn narrow(vector: impl Floats) -> [Self; LANES] {
+        vector.to_array()
+    }
+}
+
+impl Cached for f16 {
+    #[inline(always)]
+    fn narrow(vector: impl Floats) -> [Self; LANES] {
+        vector.to_f16()
+    }
+}
+
+/// The vector at which one head's part of a page starts, in keys and in values.
+#[inline(always)]
+pub fn head_start(heads: Heads, page: u32, head: usize) -> usize {
+    (page as usize * heads.key_value + head) * (PAGE_TOKENS * heads.dim / LANES)
+}
+
+/// The sequence that a row belongs to, and its position there.
+fn locate(batch: &Batch, row: usize) -> (&quantmill_graph::Sequence, usize) {
+    let sequence = &batch.sequences[batch.sequences.partition_point(|each| each.rows.end <= row)];
+    (sequence, sequence.position + row - sequence.rows.start)
+}
+
+/// Writes each row's cosines, then its sines.
+pub fn rotations<I: Isa>(step: &Step<I>, frequencies: &[f32], out: &mut [f32]) {
+    let width = 2 * frequencies.len();
+    step.for_costly_rows(out, width, 16 * width, |row, out| {
+        let (cosines, sines) = out.split_at_mut(frequencies.len());
+        let position = locate(step.batch, row).1 as f32;
+        for ((sine, cosine), frequency) in sines.iter_mut().zip(cosines).zip(frequencies) {
+            (*sine, *cosine) = (position * frequency).sin_cos();
+        }
+    });
+}
+
+/// Writes the cache, and the queries, scaled, in the order of key head, row, query head.
+pub fn write<'a, I: Isa, E: Cached>(
+    step: &Step<'a, I>,
+    op: &'a Attention,
+    rotations: &[f32],
+    [cached_keys, cached_values]: [&mut [E]; 2],
+    ordered_queries: &mut [f32],
+) -> Result<()> {
+    let (isa, layer, rows) = (step.isa, &op.layer, step.batch.tokens.len());
+    let (heads, dim, group) = (layer.heads, layer.heads.dim, layer.heads.group());
+    let query_norm = step.norm(layer.query_norm.as_ref())?;
+    let key_norm = step.norm(layer.key_norm.as_ref())?;
+    let [queries, keys, values] = [op.queries, op.keys, op.values].map(|value| step.read(value));
+    let (cached_keys, cached_values) = (Disjoint::new(cached_keys), Disjoint::new(cached_values));
+    let ordered_queries = Disjoint::new(ordered_queries);
+    step.for_each(
+        heads.key_value * rows,
+        (group + 4) * dim,
+        #[inline(always)]
+        |item, scratch| {
+            let (head, row) = (item / rows, item % rows);
+            let (source, rotation) = (row * heads.key_value + head, row_of(rotations, dim, row));
+            for member in 0..group {
+                let (query, at) = (source * group + member, (item * group + member) * dim);
+                // SAFETY: each item has `group` queries of its own.
+                let out = unsafe { ordered_queries.part(at..at + dim) };
+                Normed::new(isa, row_of(queries, dim, query), query_norm).write_to(isa, out);
+                rotate(out, rotation, layer.rope.magnitude * layer.scale);
+            }
+            let [key] = scratch.carve([dim]);
+            Normed::new(isa, row_of(keys, dim, source), key_norm).write_to(isa, key);
+            rotate(key, rotation, layer.rope.magnitude);
+
+            let (sequence, position) = locate(step.batch, row);
+            let page = step.batch.pages[sequence.table(layer.window) + position / PAGE_TOKENS];
+            let (start, slot) = (head_start(heads, page, head), position % PAGE_TOKENS);
+            for at in starts(dim) {
+                let first = (start + slot / LANES * dim + at) * LANES + slot % LANES;
+                for (lane, element) in E::narrow(load(isa, key, at)).into_iter().enumerate() {
+                    let place = first + lane * LANES;
+                    // SAFETY: a step writes each slot of a page for one row only.
+                    (unsafe { cached_keys.part(place..place + 1) })[0] = element;
+                }
+                let first = (start + at / LANES * PAGE_TOKENS + slot) * LANES;
+                let value = E::narrow(load(isa, row_of(values, dim, source), at));
+                // SAFETY: as for the key.
+                unsafe { cached_values.part(first..first + LANES) }.copy_from_slice(&value);
+            }
+        },
+    );
+    Ok(())
+}
+
+#[inline(always)]
+fn rotate(head: &mut [f32], rotation: &[f32], factor: f32) {
+    let (cosines, sines) = rotation.split_at(head.len() / 2);
+    let (firsts, seconds) = head.split_at_mut(cosines.len());
+    for ((x, y), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines)) {
+        (*x, *y) = (factor * (*x * cos - *y * sin), factor * (*y * cos + *x * sin));
+    }
+}

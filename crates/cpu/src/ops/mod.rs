@@ -1,0 +1,41 @@
+//! Each op, shared out over the threads.
+
+pub mod attention;
+mod cache;
+pub mod experts;
+pub mod product;
+mod rows;
+mod sample;
+
+use bytemuck::cast_slice_mut;
+use quantmill_graph::{Linear, Op, Result};
+
+use crate::isa::Isa;
+use crate::step::Step;
+use crate::workspace::Workspace;
+
+/// The memory of the values that an op writes, in order, then empty slices.
+pub type Results<'a> = [&'a mut [f32]; Linear::MAX_PROJECTIONS];
+
+pub fn run<'a, I: Isa>(
+    step: &Step<'a, I>,
+    workspace: &mut Workspace,
+    op: &'a Op,
+    mut results: Results,
+) -> Result<()> {
+    let [out, second, _] = &mut results;
+    match op {
+        Op::Linear(op) => product::linear(step, workspace, op, results)?,
+        Op::Attention(op) => attention::attend(step, workspace, op, out)?,
+        Op::Route(op) => experts::route(step, workspace, op, cast_slice_mut(out), second)?,
+        Op::Experts(op) => experts::mix(step, workspace, op, out)?,
+        Op::Embed { table, scale, .. } => rows::embed(step, &*table.storage()?, *scale, out),
+        Op::Norm { input, norm, .. } => rows::norm(step, *input, step.norm(Some(norm))?, out),
+        Op::Gate { gate, up, .. } => rows::gate(step, *gate, *up, out),
+        Op::Add { branch, residual, .. } => rows::add(step, *branch, *residual, out),
+        Op::SelectOutputs { input, .. } => rows::select(step, *input, out),
+        Op::Sample { logits, .. } => sample::sample(step, *logits, cast_slice_mut(out)),
+        Op::LogProb { logits, .. } => sample::log_prob(step, *logits, out),
+    }
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! Ops that treat each row alone.
+
+use quantmill_graph::{Residual, Value};
+
+use crate::isa::{Isa, LANES};
+use crate::kernels::floats::Panel;
+use crate::kernels::vector::{Norm, Normed, gated, load, starts, store};
+use crate::step::{Step, row_of};
+use crate::weight::Panels;
+
+pub fn embed<I: Isa>(step: &Step<I>, table: &Panels, scale: f32, out: &mut [f32]) {
+    step.for_rows(out, table.shape.columns, |row, out| {
+        let token = step.batch.tokens[row] as usize;
+        let panel = Panel { weight: table, matrix: 0, index: token / LANES };
+        panel.read_row(step.isa, token % LANES, out);
+        out.iter_mut().for_each(|value| *value *= scale);
+    });
+}
+
+pub fn norm<I: Isa>(step: &Step<I>, input: Value, norm: Option<Norm>, out: &mut [f32]) {
+    let (isa, width, input) = (step.isa, step.width(input), step.read(input));
+    step.for_rows(
+        out,
+        width,
+        #[inline(always)]
+        |row, out| Normed::new(isa, row_of(input, width, row), norm).write_to(isa, out),
+    );
+}
+
+pub fn gate<I: Isa>(step: &Step<I>, gate: Value, up: Value, out: &mut [f32]) {
+    let (isa, width, gate, up) = (step.isa, step.width(gate), step.read(gate), step.read(up));
+    step.for_rows(
+        out,
+        width,
+        #[inline(always)]
+        |row, out| {
+            let (gate, up) = (row_of(gate, width, row), row_of(up, width, row));
+            for at in starts(width) {
+                store(gated(isa, load(isa, gate, at), load(isa, up, at)), out, at);
+            }
+        },
+    );
+}
+
+pub fn add<I: Isa>(step: &Step<I>, branch: Value, residual: Residual, out: &mut [f32]) {
+    let width = step.width(branch);
+    let (base, branch) = (step.read::<f32>(residual.base), step.read::<f32>(branch));
+    step.for_rows(out, width, |row, out| {
+        let terms = row_of(base, width, row).iter().zip(row_of(branch, width, row));
+        for (out, (base, branch)) in out.iter_mut().zip(terms) {
+            *out = base + residual.scale * branch;
+        }
+    });
+}
+
+pub fn select<I: Isa>(step: &Step<I>, input: Value, out: &mut [f32]) {
+    let (width, input) = (step.width(input), step.read(input));
+    step.for_rows(out, width, |index, out| {
+        out.copy_from_slice(row_of(input, width, step.batch.outputs[index].row));
+    });
+}

@@ -1,0 +1,157 @@
+//! Sampling and log-probabilities.
+//!
+//! Each filter of [`Sampling`] comes down to a floor under the logits. Floors are found a digit at
+//! a time from histograms, so nothing is sorted, and a pass skips whole vectors below the floor.
+
+use quantmill_graph::{NO_TOKEN, Sampling, Value};
+
+use crate::isa::{Floats, Isa, LANES};
+use crate::kernels::vector::exp;
+use crate::step::{Step, row_of};
+
+pub fn sample<I: Isa>(step: &Step<I>, logits: Value, out: &mut [u32]) {
+    let (isa, width, logits) = (step.isa, step.width(logits), step.read(logits));
+    step.for_costly_rows(
+        out,
+        1,
+        width,
+        #[inline(always)]
+        |row, out| {
+            out[0] = pick(isa, row_of(logits, width, row), &step.batch.outputs[row].sampling)
+        },
+    );
+}
+
+pub fn log_prob<I: Isa>(step: &Step<I>, logits: Value, out: &mut [f32]) {
+    let (isa, width, logits) = (step.isa, step.width(logits), step.read(logits));
+    step.for_costly_rows(
+        out,
+        1,
+        width,
+        #[inline(always)]
+        |row, out| {
+            let logits = row_of(logits, width, row);
+            let highest = highest(isa, logits).unwrap_or(f32::NAN);
+            let (vectors, rest) = logits.as_chunks();
+            let mut sums = isa.splat(0.0);
+            for vector in vectors {
+                sums = sums + exp(isa, isa.load(vector) - isa.splat(highest));
+            }
+            let total = sums.sum() + rest.iter().map(|logit| (logit - highest).exp()).sum::<f32>();
+            out[0] = logits[step.batch.outputs[row].target as usize] - highest - total.ln();
+        },
+    );
+}
+
+/// The highest logit, if all are finite.
+#[inline(always)]
+fn highest<I: Isa>(isa: I, logits: &[f32]) -> Option<f32> {
+    let (vectors, rest) = logits.as_chunks();
+    let (mut highest, mut zeros) = (isa.splat(f32::MIN), isa.splat(0.0));
+    for vector in vectors {
+        highest = highest.max(isa.load(vector));
+        // Zero times an infinity or a NaN is NaN.
+        zeros = zeros + isa.load(vector) * isa.splat(0.0);
+    }
+    let finite = zeros.sum() == 0.0 && rest.iter().all(|logit| logit.is_finite());
+    finite.then_some(rest.iter().copied().fold(highest.highest(), f32::max))
+}
+
+#[inline(always)]
+fn pick<I: Isa>(isa: I, logits: &[f32], sampling: &Sampling) -> u32 {
+    let Some(highest) = highest(isa, logits) else { return NO_TOKEN };
+    let mut kept = Kept { isa, logits, floor: highest };
+    if sampling.temperature == 0.0 {
+        let mut first = NO_TOKEN;
+        kept.for_each(|token, _| first = first.min(token));
+        return first;
+    }
+    let score = |logit: f32| (logit - highest) / sampling.temperature;
+    let logit_at = |score: f32| (highest + score * sampling.temperature).max(f32::MIN);
+    kept.floor = logit_at(-Sampling::REACH);
+    if sampling.top_k > 0 {
+        kept.cut(|_| 1.0, |_| sampling.top_k.into());
+    }
+    if sampling.top_p < 1.0 {
+        kept.cut(|logit| score(logit).exp(), |total| f64::from(sampling.top_p) * total);
+    }
+    kept.floor = kept.floor.max(logit_at(sampling.min_p.ln()));
+
+    let mut best = (f32::NEG_INFINITY, NO_TOKEN);
+    kept.for_each(|token, logit| {
+        // Noise costs two logarithms, and most tokens lose whatever theirs is.
+        if score(logit) + Sampling::REACH > best.0 {
+            let noisy = score(logit) + sampling.noise(token);
+            if noisy > best.0 {
+                best = (noisy, token);
+            }
+        }
+    });
+    best.1
+}
+
+/// The tokens whose logit is at least `floor`.
+struct Kept<'a, I> {
+    isa: I,
+    logits: &'a [f32],
+    floor: f32,
+}
+
+impl<I: Isa> Kept<'_, I> {
+    /// Visits each token and its logit, in id order.
+    fn for_each(&self, mut visit: impl FnMut(u32, f32)) {
+        self.isa.enter(
+            #[inline(always)]
+            || {
+                for (index, logits) in self.logits.chunks(LANES).enumerate() {
+                    if let Some(vector) = logits.first_chunk()
+                        && self.isa.load(vector).highest() < self.floor
+                    {
+                        continue;
+                    }
+                    for (token, &logit) in ((index * LANES) as u32..).zip(logits) {
+                        if logit >= self.floor {
+                            visit(token, logit);
+                        }
+                    }
+                }
+            },
+        );
+    }
+
+    /// Keeps the fewest highest logits whose weights reach `wanted(total weight)`, and their ties.
+    fn cut(&mut self, weight: impl Fn(f32) -> f32, wanted: impl Fn(f64) -> f64) {
+        let (mut prefix, mut missing) = (0, None);
+        for (shift, bits) in [(21, 11), (10, 11), (0, 10)] {
+            let mut histogram = [0.0; 1 << 11];
+            self.for_each(|_, logit| {
+                let digits = rank(logit) >> shift;
+                if digits >> bits == prefix {
+                    histogram[(digits % (1 << bits)) as usize] += f64::from(weight(logit));
+                }
+            });
+            let missing = missing.get_or_insert_with(|| wanted(histogram.iter().sum()));
+            // If the weights never reach it, the lowest digit in use keeps everything.
+            let (mut digit, mut passed) = (0, 0.0);
+            for (next, &weight) in histogram.iter().enumerate().rev().filter(|bin| *bin.1 > 0.0) {
+                *missing -= passed;
+                (digit, passed) = (next as u32, weight);
+                if weight >= *missing {
+                    break;
+                }
+            }
+            prefix = prefix << bits | digit;
+            self.floor = self.floor.max(from_rank(prefix << shift));
+        }
+    }
+}
+
+/// An integer that orders as the logit does.
+fn rank(logit: f32) -> u32 {
+    let bits = logit.to_bits();
+    if logit.is_sign_negative() { !bits } else { bits | 1 << 31 }
+}
+
+fn from_rank(rank: u32) -> f32 {
+    f32::from_bits(if rank >> 31 == 0 { !rank } else { rank ^ 1 << 31 })
+}

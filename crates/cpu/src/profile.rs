@@ -1,0 +1,61 @@
+//! The name of an op, and the least work that it needs.
+
+use quantmill_graph::{Attention, Batch, KernelTime, Op, Program, Tail, Weight};
+
+use crate::executable::residents;
+
+pub fn describe(
+    program: &Program,
+    batch: &Batch,
+    op: &Op,
+    rows: usize,
+    seconds: f64,
+) -> KernelTime {
+    let weights = residents(op).0;
+    let weight_bytes: usize = weights.iter().map(|weight| weight.resident_bytes()).sum();
+    let matrix = |weight: &&Weight| weight.shape().rows * weight.shape().columns;
+    let product = (weight_bytes, 2 * rows * weights.iter().map(matrix).sum::<usize>());
+    let (kind, (bytes, flops)) = match op {
+        Op::Linear(op) => match op.tail {
+            Tail::Separate(_) => ("linear", product),
+            Tail::Gate { .. } => ("linear+gate", product),
+            Tail::Add { .. } => ("linear+add", product),
+        },
+        Op::Route(_) => ("route", product),
+        Op::Experts(op) => {
+            // The fewest experts that rows can pick between them is `top_k`.
+            let top_k = program[op.mixture.experts].width;
+            ("experts", (weight_bytes / op.gate.shape().stack * top_k, product.1 * top_k))
+        }
+        Op::Attention(op) => ("attention", attention_work(batch, op)),
+        Op::Embed { table, .. } => ("embed", (weight_bytes / table.shape().rows * rows, 0)),
+        Op::Norm { .. } => ("norm", (0, 0)),
+        Op::Gate { .. } => ("gate", (0, 0)),
+        Op::Add { .. } => ("add", (0, 0)),
+        Op::SelectOutputs { .. } => ("select outputs", (0, 0)),
+        Op::Sample { .. } => ("sample", (0, 0)),
+        Op::LogProb { .. } => ("log-probability", (0, 0)),
+    };
+    let shapes = weights.iter().map(|weight| format!(" {} {}", weight.format(), weight.shape()));
+    let values = op.reads().into_iter().chain(op.writes()).map(|value| program[value].bytes(rows));
+    KernelTime {
+        name: shapes.fold(kind.into(), |name, shape| name + &shape),
+        seconds,
+        idle_seconds: 0.0,
+        bytes: bytes + values.sum::<usize>(),
+        flops,
+    }
+}
+
+/// Bytes of cache, and arithmetic.
+fn attention_work(batch: &Batch, op: &Attention) -> (usize, usize) {
+    let (layer, heads) = (&op.layer, op.layer.heads);
+    let (mut cached, mut pairs) = (0, 0);
+    for sequence in &batch.sequences {
+        cached += sequence.end() - layer.first_visible(sequence.position);
+        let seen = |position| position + 1 - layer.first_visible(position);
+        pairs += (sequence.position..sequence.end()).map(seen).sum::<usize>();
+    }
+    let element = layer.cache.keys.spec().element.bytes();
+    (2 * cached * heads.key_value * heads.dim * element, 4 * pairs * heads.query * heads.dim)
+}

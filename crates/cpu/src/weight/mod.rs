@@ -1,0 +1,124 @@
+//! The one resident layout of a weight: panels of [`LANES`] rows, a row in each lane.
+//!
+//! A panel is read from start to end, once for any number of tokens. The last panel of each matrix
+//! is padded with rows of zeros. A panel of floats is one vector a column. A quantised one is:
+//!
+//! ```text
+//! panel = span...                                   a span is one block of the file's format
+//! span  = scales, [offsets], tile...                16 of each, in the type of `Scales`
+//! tile  = [group scales], [group offsets], codes    32 columns; 16 bytes for each group
+//! codes = one plane for each power of two in the bit count, the widest and lowest first
+//! ```
+//!
+//! A plane of `w` bits is `w` vectors of bytes. Quad `q`, which is columns `4q..4q + 4`, lies in
+//! vector `q % w`, at bit `q / w * w` of each byte.
+
+mod pack;
+pub mod unpack;
+
+use quantmill_quant::{Codes, Float, Scales, Shape};
+
+use crate::isa::{BLOCK, LANES};
+use crate::memory::Memory;
+
+/// A resident matrix, or a stack of them.
+pub struct Panels {
+    pub shape: Shape,
+    pub layout: Layout,
+    memory: Memory,
+    /// For each matrix in turn, if the format has them.
+    column_factors: Vec<f32>,
+}
+
+/// What a panel holds.
+#[derive(Clone, Copy)]
+pub enum Layout {
+    Floats(Float),
+    Quantised(Spans),
+}
+
+/// The structure of a quantised panel.
+#[derive(Clone, Copy)]
+pub struct Spans {
+    pub codes: Codes,
+    pub scales: Scales,
+    /// Spans in a panel.
+    pub count: usize,
+    /// Tiles in a span.
+    pub tiles: usize,
+}
+
+impl Panels {
+    /// Panels in each matrix.
+    pub fn count(&self) -> usize {
+        self.shape.rows.div_ceil(LANES)
+    }
+
+    pub fn panel(&self, matrix: usize, panel: usize) -> &[u8] {
+        let length = self.layout.panel_bytes(self.shape.columns);
+        &self.memory.as_slice()[(matrix * self.count() + panel) * length..][..length]
+    }
+
+    pub fn column_factors(&self, matrix: usize) -> Option<&[f32]> {
+        self.column_factors.chunks(self.shape.columns).nth(matrix)
+    }
+
+    pub fn resident_bytes(&self) -> usize {
+        self.memory.len() + size_of_val(self.column_factors.as_slice())
+    }
+}
+
+impl Layout {
+    fn panel_bytes(self, columns: usize) -> usize {
+        match self {
+            Self::Floats(Float::F32) => columns * LANES * 4,
+            Self::Floats(Float::F16 | Float::BF16) => columns * LANES * 2,
+            Self::Quantised(spans) => {
+                spans.count * (spans.header_bytes() + spans.tiles * spans.tile_bytes())
+            }
+        }
+    }
+}
+
+impl Spans {
+    /// Groups of columns in a tile, each with a scale of its own.
+    fn groups(self) -> usize {
+        match self.scales {
+            Scales::Nested { group, .. } => BLOCK / group,
+            _ => 1,
+        }
+    }
+
+    /// Scales, or scales and offsets.
+    fn fields(self) -> usize {
+        1 + usize::from(self.scales.has_offset())
+    }
+
+    /// The type that holds the format's scales exactly.
+    fn scale_type(self) -> Float {
+        match self.scales {
+            Scales::Single => Float::F32,
+            Scales::PowerOfTwo => Float::BF16,
+            Scales::Half { .. } | Scales::Nested { .. } | Scales::RowAndColumn => Float::F16,
+        }
+    }
+
+    fn is_nested(self) -> bool {
+        matches!(self.scales, Scales::Nested { .. })
+    }
+
+    fn header_bytes(self) -> usize {
+        Layout::Floats(self.scale_type()).panel_bytes(self.fields())
+    }
+
+    fn tile_bytes(self) -> usize {
+        let factors = if self.is_nested() { self.groups() * self.fields() } else { 0 };
+        LANES * (factors + BLOCK * usize::from(self.codes.bits()) / 8)
+    }
+}
+
+/// The width of a plane in codes of `bits` bits, if they have it, and the bits below it.
+#[inline(always)]
+fn plane(bits: u32, width: u32) -> Option<u32> {
+    (bits & width != 0).then_some(bits & !(2 * width - 1))
+}

@@ -1,0 +1,149 @@
+//! From a quantised panel to tiles in registers.
+
+use bytemuck::Pod;
+use quantmill_quant::{Codes, Float};
+
+use super::{Spans, plane};
+use crate::isa::{Bytes, Isa, QUADS, Tile};
+
+/// How far ahead of its reading a kernel asks for weights: enough to cover the latency of memory.
+pub const PREFETCH_BYTES: usize = 2048;
+
+/// Takes the tiles of a panel, in column order.
+pub trait Sink<I: Isa> {
+    /// The tile's codes have `BITS` bits, and still include `zero`, the code that means 0.
+    fn take<const BITS: u32, const GROUPS: usize>(&mut self, tile: Tile<I, GROUPS>, zero: f32);
+}
+
+macro_rules! kinds {
+    ($($kind:ident: $codes:pat, $groups:literal => $stored:literal as $bits:literal,)*) => {
+        /// The pairings of codes and groups in a tile that kernels are compiled for.
+        pub enum Kind {
+            $($kind,)*
+        }
+
+        impl Kind {
+            pub fn of(spans: Spans) -> Option<Self> {
+                match (spans.codes, spans.groups()) {
+                    $(($codes, $groups) => Some(Self::$kind),)*
+                    _ => None,
+                }
+            }
+        }
+
+        /// Hands every tile of a panel to the sink.
+        pub fn tiles<I: Isa>(isa: I, spans: Spans, panel: &[u8], sink: impl Sink<I>) {
+            match Kind::of(spans).expect("loading refuses other kinds") {
+                $(Kind::$kind => isa.enter(
+                    #[inline(always)]
+                    move || walk::<I, $stored, $bits, $groups>(isa, spans, panel, sink),
+                ),)*
+            }
+        }
+    };
+}
+
+// Name: codes, groups in a tile => bits stored as bits unpacked.
+kinds! {
+    Two: Codes::Integer { bits: 2, .. }, 2 => 2 as 2,
+    Three: Codes::Integer { bits: 3, .. }, 2 => 3 as 3,
+    Four: Codes::Integer { bits: 4, .. }, 1 => 4 as 4,
+    Five: Codes::Integer { bits: 5, .. }, 1 => 5 as 5,
+    Six: Codes::Integer { bits: 6, .. }, 2 => 6 as 6,
+    Eight: Codes::Integer { bits: 8, .. }, 1 => 8 as 8,
+    Table: Codes::Table(_), 1 => 4 as 8,
+}
+
+#[inline(always)]
+fn walk<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
+    isa: I,
+    spans: Spans,
+    panel: &[u8],
+    mut sink: impl Sink<I>,
+) {
+    let (zero, table) = match spans.codes {
+        Codes::Integer { zero, .. } => (zero, [0; 16]),
+        Codes::Table(values) => (128, values.map(|value| value as u8 ^ 128)),
+    };
+    let (nested, has_offset) = (spans.is_nested(), spans.scales.has_offset());
+    let mut reader = Reader { isa, rest: panel };
+    for _ in 0..spans.count {
+        let scale = reader.floats(spans.scale_type());
+        let offset = if has_offset { reader.floats(Float::F16) } else { isa.splat(0.0) };
+        for _ in 0..spans.tiles {
+            let (mut scales, mut offsets) = ([scale; GROUPS], [offset; GROUPS]);
+            if nested {
+                for group in 0..GROUPS {
+                    scales[group] = scale * isa.load_i8(&reader.next());
+                    if has_offset {
+                        offsets[group] = offset * isa.load_i8(&reader.next());
+                    }
+                }
+            }
+            let mut codes = reader.codes::<STORED>();
+            if STORED != BITS {
+                for quad in &mut codes {
+                    *quad = quad.look_up(&table);
+                }
+            }
+            sink.take::<BITS, GROUPS>(Tile { codes, scales, offsets }, zero.into());
+        }
+    }
+}
+
+struct Reader<'a, I> {
+    isa: I,
+    rest: &'a [u8],
+}
+
+impl<'a, I: Isa> Reader<'a, I> {
+    #[inline(always)]
+    fn bytes(&mut self, count: usize) -> &'a [u8] {
+        let bytes;
+        (bytes, self.rest) = self.rest.split_at(count);
+        bytes
+    }
+
+    #[inline(always)]
+    fn next<T: Pod>(&mut self) -> T {
+        bytemuck::pod_read_unaligned(self.bytes(size_of::<T>()))
+    }
+
+    #[inline(always)]
+    fn floats(&mut self, float: Float) -> I::Floats {
+        match float {
+            Float::F32 => self.isa.load(&self.next()),
+            Float::F16 => self.isa.load_f16(&self.next()),
+            Float::BF16 => self.isa.load_bf16(&self.next()),
+        }
+    }
+
+    #[inline(always)]
+    fn codes<const BITS: u32>(&mut self) -> [I::Bytes; QUADS] {
+        let vectors = self.bytes(64 * BITS as usize).as_chunks().0;
+        // One line more than the codes, for the scales that follow them.
+        for line in 0..=BITS as usize {
+            self.isa.prefetch(self.rest.as_ptr().wrapping_add(PREFETCH_BYTES + 64 * line));
+        }
+        let mut codes = [self.isa.load_bytes(&[0; 64]); QUADS];
+        self.add_plane::<BITS, 8>(vectors, &mut codes);
+        self.add_plane::<BITS, 4>(vectors, &mut codes);
+        self.add_plane::<BITS, 2>(vectors, &mut codes);
+        self.add_plane::<BITS, 1>(vectors, &mut codes);
+        codes
+    }
+
+    #[inline(always)]
+    fn add_plane<const BITS: u32, const WIDTH: u32>(
+        &self,
+        vectors: &[[u8; 64]],
+        codes: &mut [I::Bytes; QUADS],
+    ) {
+        let Some(below) = plane(BITS, WIDTH) else { return };
+        for quad in 0..QUADS as u32 {
+            let vector = self.isa.load_bytes(&vectors[(below + quad % WIDTH) as usize]);
+            let field = vector.field(WIDTH, quad / WIDTH * WIDTH, below);
+            codes[quad as usize] = codes[quad as usize] | field;
+        }
+    }
+}

@@ -1,0 +1,34 @@
+use std::sync::Arc;
+
+use quantmill_cpu::Cpu;
+use quantmill_graph::conformance::failures;
+
+macro_rules! families {
+    ($($test:ident: $prefix:literal,)*) => {$(
+        #[test]
+        fn $test() {
+            // An odd count, so that work divides unevenly on any machine.
+            let cpu = Cpu::new(std::num::NonZeroUsize::new(3)).unwrap();
+            assert_eq!(failures(Arc::new(cpu), $prefix).unwrap(), [""; 0]);
+        }
+    )*
+
+        #[test]
+        fn every_case_is_in_a_family() {
+            for case in quantmill_graph::conformance::cases() {
+                let known = [$($prefix),*].iter().any(|prefix| case.name.starts_with(prefix));
+                assert!(known, "no test runs {}", case.name);
+            }
+        }
+    };
+}
+
+families! {
+    lookups_match_the_oracle: "embed",
+    row_ops_match_the_oracle: "rows",
+    products_match_the_oracle: "linear",
+    attention_matches_the_oracle: "attention",
+    routing_matches_the_oracle: "route",
+    experts_match_the_oracle: "experts",
+    sampling_matches_the_oracle: "sample",
+}
