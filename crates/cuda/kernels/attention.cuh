@@ -1,0 +1,97 @@
+// What the attention kernels share: their arguments, the paged cache, and RoPE.
+// A page is [key head][position][DIM].
+#pragma once
+#include "step.cuh"
+
+struct HeadNorm {
+  const float* gain;
+  float epsilon;
+  int padding;
+};
+
+struct Args {
+  Launch launch;  // Its rows are the spans.
+  const Span* spans;
+  const u32* pages;
+  const float *queries, *keys, *values, *frequencies;
+  u8 *cached_keys, *cached_values;
+  float* output;
+  float* partials;
+  u32* arrivals;
+  HeadNorm query_norm, key_norm;
+  float magnitude, scale;
+  int window;  // 0 for none.
+  int padding;
+
+  INLINE int first_visible(int position) const { return window ? max(0, position + 1 - window) : 0; }
+  INLINE const u32* table(const Span& span) const { return pages + (window ? span.tables[1] : span.tables[0]); }
+};
+
+constexpr int GROUP = QUERY_HEADS / KEY_HEADS;
+constexpr float LOG2_E = 1.442695041f;
+
+// In elements, from the start of the cache.
+INLINE u64 cache_offset(u32 page, int key_head, int position) {
+  return ((u64(page) * KEY_HEADS + key_head) * PAGE_TOKENS + u32(position) % PAGE_TOKENS) * DIM;
+}
+
+// One head across a warp. A lane holds elements i and i + DIM / 2, which rotate together.
+struct Head {
+  static constexpr int PAIRS = divide_up(DIM / 2, 32);
+  float2 pairs[PAIRS];
+
+  template <class Visit> static INLINE void for_each_pair(Visit visit) {
+    UNROLL for (int p = 0; p < PAIRS; p++)
+      if (DIM % 64 == 0 || p * 32 + lane_id() < DIM / 2) visit(p, p * 32 + lane_id());
+  }
+
+  static INLINE Head load(const float* from) {
+    Head head = {};
+    for_each_pair([&](int p, int i) { head.pairs[p] = {from[i], from[i + DIM / 2]}; });
+    return head;
+  }
+
+  INLINE void store(float* to) const {
+    for_each_pair([&](int p, int i) { to[i] = pairs[p].x, to[i + DIM / 2] = pairs[p].y; });
+  }
+
+  INLINE void store(u16* to) const {
+    for_each_pair([&](int p, int i) {
+      u32 halves = pack(pairs[p].x, pairs[p].y);
+      to[i] = halves, to[i + DIM / 2] = halves >> 16;
+    });
+  }
+
+  INLINE float dot(const Head& other) const {
+    float sum = 0;
+    UNROLL for (int p = 0; p < PAIRS; p++) sum += pairs[p].x * other.pairs[p].x + pairs[p].y * other.pairs[p].y;
+    return across_lanes(sum, Sum());
+  }
+};
+
+// A head norm and RoPE. Making one reads only constants, so it can come before the wait.
+struct Rotation {
+  float frequencies[Head::PAIRS] = {};
+  Head gain = {};
+  bool normed;
+  float epsilon, magnitude;
+
+  INLINE Rotation(const Args& args, const HeadNorm& norm, float factor)
+      : normed(norm.gain), epsilon(norm.epsilon), magnitude(args.magnitude * factor) {
+    Head::for_each_pair([&](int p, int i) { frequencies[p] = args.frequencies[i]; });
+    if (normed) gain = Head::load(norm.gain);
+  }
+
+  INLINE Head operator()(Head head, int position) const {
+    float factor = normed ? magnitude * rsqrtf(head.dot(head) / DIM + epsilon) : magnitude;
+    UNROLL for (int p = 0; p < Head::PAIRS; p++) {
+      float x = head.pairs[p].x * factor, y = head.pairs[p].y * factor, sin, cos;
+      if (normed) x *= gain.pairs[p].x, y *= gain.pairs[p].y;
+      // The fast sine is only good near 0, so take whole turns off first, with 2π in two parts.
+      float angle = __fmul_rn(position, frequencies[p]), turns = rintf(angle * 0.159154943f);
+      __sincosf(fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle)), &sin, &cos);
+      head.pairs[p] = {x * cos - y * sin, y * cos + x * sin};
+    }
+    return head;
+  }
+};

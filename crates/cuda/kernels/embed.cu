@@ -1,0 +1,31 @@
+// output[row] = scale * table[token]. A block takes a row; four threads share each tile of it.
+#include "weights.cuh"
+
+struct Args {
+  Launch launch;
+  Matrix table;
+  const int* tokens;
+  float* output;
+  float scale;
+  int columns;
+};
+
+KERNEL(256, 1) {
+  using Format = FORMAT;
+  bool wanted = blockIdx.x < *args.launch.rows;
+  int token = args.tokens[blockIdx.x];
+  Running running = await_inputs(args.launch);
+  release_next();
+  if (!wanted) return;
+  int row = token % STRIP_ROWS, quarter = threadIdx.x % 4;
+  Strip strip = args.table.strip(token / STRIP_ROWS);
+  float factor = reinterpret_cast<const float*>(strip.row_factors)[row];
+  for (int tile = threadIdx.x / 4; tile * TILE_COLUMNS < args.columns; tile += 64) {
+    Format weights = strip.tile<Format>(tile, row / 2 * 4 + quarter);
+    UNROLL for (int i = 0; i < 16; i++) {
+      int column = tile * TILE_COLUMNS + i / 2 * 8 + quarter * 2 + i % 2;
+      float weight = row % 2 ? weights.exact(i / 2, 1, i % 2) : weights.exact(i / 2, 0, i % 2);
+      if (column < args.columns) args.output[u64(blockIdx.x) * args.columns + column] = weight * factor * args.scale;
+    }
+  }
+}

@@ -1,0 +1,92 @@
+// One warp's running softmax(q kᵀ) v on the tensor cores, over 16 * TILES queries. Scores are in
+// powers of two: queries carry the scale and log2(e).
+#pragma once
+#include "attention.cuh"
+
+// A head in shared memory. The padding spreads `ldmatrix` over all banks.
+constexpr int HEAD_BYTES = 2 * DIM + 16;
+// Below any score, but finite, so that a row that has seen no key yet makes no NaN.
+constexpr float NO_SCORE = -1e30f;
+
+INLINE u16* shared_head(u8* heads, int index) { return reinterpret_cast<u16*>(heads + index * HEAD_BYTES); }
+
+INLINE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// COPIERS threads request COUNT heads that lie in one page, from position `first` on. Those outside
+// [low, high) become zeros: the cache may hold NaN there, which a zero share would not cancel.
+template <int COUNT, int COPIERS>
+INLINE void request_heads(u8* to, const u8* cache, u32 page, int key_head, int first, int low, int high) {
+  constexpr int PARTS = DIM / 8;
+  const u8* from = cache + 2 * cache_offset(page, key_head, first);
+  UNROLL for (int round = 0; round < COUNT * PARTS; round += COPIERS) {
+    u32 part = round + threadIdx.x % COPIERS;
+    int key = part / PARTS;
+    if (COUNT * PARTS % COPIERS == 0 || key < COUNT)
+      copy16_or_zero(to + key * HEAD_BYTES + part % PARTS * 16, from + part * 16, first + key >= low && first + key < high);
+  }
+}
+
+// A lane has rows lane / 4 (`half` 0) and that plus 8 of each tile.
+template <int TILES, int COUNT> struct Flash {
+  float mix[TILES][DIM / 8][4] = {}, total[TILES][2] = {}, highest[TILES][2];
+  float scores[TILES][COUNT / 8][4];
+
+  INLINE Flash() {
+    UNROLL for (int i = 0; i < 2 * TILES; i++) highest[i / 2][i % 2] = NO_SCORE;
+  }
+
+  INLINE void score(const u8* queries, const u8* keys) {
+    int lane = lane_id();
+    UNROLL for (int i = 0; i < TILES * COUNT / 2; i++) scores[i % TILES][i / TILES / 4][i / TILES % 4] = 0;
+    UNROLL for (int step = 0; step < DIM / 16; step++) {
+      u32 a[TILES][4], b[4];
+      UNROLL for (int t = 0; t < TILES; t++) load_matrices(a[t], queries + (16 * t + lane % 16) * HEAD_BYTES + step * 32 + lane / 16 * 16);
+      UNROLL for (int n = 0; n < COUNT / 8; n += 2) {
+        load_matrices(b, keys + (8 * n + lane / 16 * 8 + lane % 8) * HEAD_BYTES + step * 32 + lane / 8 % 2 * 16);
+        UNROLL for (int t = 0; t < TILES; t++) mma(scores[t][n], a[t], b[0], b[1]), mma(scores[t][n + 1], a[t], b[2], b[3]);
+      }
+    }
+  }
+
+  // Drops the scores for which `visible(row, key)` fails.
+  template <class Visible> INLINE void mask(Visible visible) {
+    UNROLL for (int t = 0; t < TILES; t++)
+      UNROLL for (int i = 0; i < COUNT / 2; i++)
+        if (!visible(16 * t + i / 2 % 2 * 8 + lane_id() / 4, i / 4 * 8 + lane_id() % 4 * 2 + i % 2)) scores[t][i / 4][i % 4] = -INFINITE;
+  }
+
+  // Turns the scores into shares of the new maximum, and fades what has been summed so far.
+  INLINE void soften() {
+    UNROLL for (int row = 0; row < 2 * TILES; row++) {
+      int t = row / 2, half = row % 2;
+      float peak = highest[t][half], sum = 0;
+      UNROLL for (int i = 0; i < COUNT / 4; i++) peak = fmaxf(peak, scores[t][i / 2][2 * half + i % 2]);
+      peak = across_lanes<4>(peak, Max());
+      float fade = power_of_two(highest[t][half] - peak);
+      UNROLL for (int i = 0; i < COUNT / 4; i++) {
+        float& score = scores[t][i / 2][2 * half + i % 2];
+        score = power_of_two(score - peak), sum += score;
+      }
+      highest[t][half] = peak, total[t][half] = total[t][half] * fade + sum;
+      UNROLL for (int i = 0; i < DIM / 4; i++) mix[t][i / 2][2 * half + i % 2] *= fade;
+    }
+  }
+
+  INLINE void gather(const u8* values) {
+    int lane = lane_id();
+    UNROLL for (int step = 0; step < COUNT / 16; step++) {
+      u32 a[TILES][4], b[4];
+      UNROLL for (int t = 0; t < TILES; t++)
+        UNROLL for (int i = 0; i < 4; i++) a[t][i] = pack(scores[t][2 * step + i / 2][i % 2 * 2], scores[t][2 * step + i / 2][i % 2 * 2 + 1]);
+      UNROLL for (int n = 0; n < DIM / 8; n += 2) {
+        load_matrices_transposed(b, values + (16 * step + lane % 16) * HEAD_BYTES + n * 16 + lane / 16 * 16);
+        UNROLL for (int t = 0; t < TILES; t++) mma(mix[t][n], a[t], b[0], b[1]), mma(mix[t][n + 1], a[t], b[2], b[3]);
+      }
+    }
+  }
+
+  INLINE float row_total(int t, int half) const { return across_lanes<4>(total[t][half], Sum()); }
+};

@@ -1,0 +1,141 @@
+// What both tensor-core matmuls share. They compute the transposed product: weights are operand A,
+// decoded in registers, and a panel of TOKENS rows from prepare.cu is operand B.
+//
+// A warp owns STRIPS strips; with GATE, one of the gate and the same one of up. blockIdx.x is the
+// panel, so blocks that run together read the same weights. blockIdx.z is a share of the columns,
+// whose partial results finish.cu adds up.
+#pragma once
+#include "linear.cuh"
+
+// A panel whose rows all picked one expert.
+struct ExpertPanel {
+  int expert, rows;
+};
+
+struct Args {
+  Launch launch;
+  Projections projections;
+  const u8* panels;
+  const float* row_scales;
+  const ExpertPanel* expert_panels;  // Null for a dense op.
+  u64 split_stride;                  // Floats from one share's results to the next's.
+  int tiles;                         // In a panel.
+  int split_tiles;                   // In a share.
+};
+
+constexpr int THREADS = 32 * WARPS, STAGE_BYTES = TOKENS * 2 * TILE_COLUMNS;
+// Shared memory: the stages of B, the panel's row scales, two barriers a stage, the rings.
+constexpr int ROW_SCALES_AT = STAGES * STAGE_BYTES, BARRIERS_AT = ROW_SCALES_AT + 4 * TOKENS;
+constexpr int RINGS_AT = BARRIERS_AT + 16 * STAGES;
+
+INLINE ExpertPanel my_panel(const Args& args) {
+  if (!args.expert_panels) return {0, min(TOKENS, *args.launch.rows - int(blockIdx.x) * TOKENS)};
+  // Two kernels old, so it can be read before the wait.
+  int2 panel = __ldcg(reinterpret_cast<const int2*>(args.expert_panels) + blockIdx.x);
+  return {panel.x, panel.y};
+}
+
+// One warp's weights and sums.
+template <class Format> struct Matmul {
+  const Args& args;
+  const Projection& projection;
+  int warp, tokens, first_strip, first_chunk, chunks;
+  Strip strips[STRIPS];
+  float sums[STRIPS][TOKENS / 2] = {};
+
+  INLINE Matmul(Tag<Format>, const Args& args, const Projection& projection, ExpertPanel panel)
+      : args(args), projection(projection), warp(warp_id()), tokens(panel.rows) {
+    first_strip = ((blockIdx.y - projection.first_block) * WARPS + warp) * (TAIL == GATE ? 1 : STRIPS);
+    first_chunk = blockIdx.z * args.split_tiles / Format::TILES;
+    chunks = min(args.split_tiles / Format::TILES, chunks_in<Format>(args.projections.columns) - first_chunk);
+    UNROLL for (int s = 0; s < STRIPS; s++) {
+      // A warp past the last strip repeats it, and stores nothing.
+      const Matrix& matrix = projection_of(s).matrix;
+      strips[s] = matrix.strip(min(strip_of(s), matrix.strips() - 1), panel.expert);
+    }
+  }
+
+  INLINE const Projection& projection_of(int s) const { return TAIL == GATE && s ? args.projections.each[1] : projection; }
+  INLINE int strip_of(int s) const { return first_strip + (TAIL == GATE ? 0 : s); }
+  INLINE int tiles() const { return chunks * Format::TILES; }
+  INLINE float* row_scales() const { return reinterpret_cast<float*>(shared_memory + ROW_SCALES_AT); }
+
+  INLINE const u8* operand_tile(int tile) const {
+    return args.panels + (u64(blockIdx.x) * args.tiles + first_chunk * Format::TILES + tile) * STAGE_BYTES;
+  }
+
+  INLINE Slot<Format> slot(int chunk, int s) const {
+    return {shared_memory + RINGS_AT + ((warp * DEPTH + u32(chunk) % DEPTH) * STRIPS + s) * Slot<Format>::BYTES};
+  }
+
+  INLINE void request(int chunk) const {
+    if (chunk >= chunks) return;
+    UNROLL for (int s = 0; s < STRIPS; s++) slot(chunk, s).request(strips[s], first_chunk + chunk);
+  }
+
+  INLINE void stage_row_scales() const {
+    if (threadIdx.x < tokens) row_scales()[threadIdx.x] = args.row_scales[blockIdx.x * TOKENS + threadIdx.x];
+  }
+
+  // A lane has two neighbouring rows of each strip, for two of every eight tokens.
+  static INLINE int token_of(int i) { return i / 2 * 8 + lane_id() % 4 * 2 + i % 2; }
+  INLINE float& sum(int s, int i, int row) { return sums[s][i / 2 * 4 + 2 * row + i % 2]; }
+
+  INLINE int row_of(int s) const { return strip_of(s) * STRIP_ROWS + lane_id() / 4 * 2; }
+  INLINE u64 first_result() const { return blockIdx.z * args.split_stride + u64(blockIdx.x) * TOKENS * projection.matrix.rows; }
+
+  // Turns a strip's sums into results. It stores none, so that its loads are all in flight at once.
+  INLINE void complete(int s) {
+    int rows = projection.matrix.rows, row = row_of(s);
+    float2 factors = strips[s].factors(), bias = {projection_of(s).bias_of(row), projection_of(s).bias_of(row + 1)};
+    UNROLL for (int i = 0; i < TOKENS / 4; i++) {
+      float scale = row_scales()[token_of(i)], &low = sum(s, i, 0), &high = sum(s, i, 1);
+      low = low * factors.x * scale + bias.x, high = high * factors.y * scale + bias.y;
+      if (TAIL != ADD) continue;
+      const float* base = args.projections.base + first_result() + min(token_of(i), tokens - 1) * rows;
+      float2 pair = EVEN_ROWS ? *reinterpret_cast<const float2*>(base + min(row, rows - 2))
+                              : float2{base[min(row, rows - 1)], base[min(row + 1, rows - 1)]};
+      low = pair.x + args.projections.branch_scale * low, high = pair.y + args.projections.branch_scale * high;
+    }
+  }
+
+  INLINE void store() {
+    int rows = projection.matrix.rows;
+    if (TAIL == GATE) complete(STRIPS - 1);
+    UNROLL for (int s = 0; s < (TAIL == GATE ? 1 : STRIPS); s++) {
+      complete(s);
+      if (row_of(s) >= rows) return;
+      float* results = projection.output + first_result() + row_of(s);
+      UNROLL for (int i = 0; i < TOKENS / 4; i++) {
+        float2 y = {sum(s, i, 0), sum(s, i, 1)};
+        if (TAIL == GATE) y = {gated(y.x, sum(STRIPS - 1, i, 0)), gated(y.y, sum(STRIPS - 1, i, 1))};
+        float* to = results + token_of(i) * rows;
+        if (token_of(i) >= tokens) continue;
+        if (EVEN_ROWS) {
+          *reinterpret_cast<float2*>(to) = y;
+        } else {
+          to[0] = y.x;
+          if (row_of(s) + 1 < rows) to[1] = y.y;
+        }
+      }
+    }
+  }
+};
+
+// The main loop, which each of the two kernels defines.
+template <class Format> INLINE void multiply(Matmul<Format>& matmul);
+
+KERNEL(THREADS, 1) {
+  ExpertPanel panel = my_panel(args);
+  if (panel.rows <= 0) return;
+  int index = TAIL == SEPARATE ? args.projections.index_of(blockIdx.y) : 0;
+  with_format<FORMATS>(index, [&](auto format) {
+    Matmul matmul(format, args, args.projections.each[index], panel);
+    UNROLL for (int chunk = 0; chunk < DEPTH - 1; chunk++) matmul.request(chunk), commit_copies();
+    Running running = await_inputs(args.launch);
+    release_next();
+    matmul.stage_row_scales();
+    multiply(matmul);
+    matmul.store();
+  });
+}

@@ -1,0 +1,43 @@
+// The matmul for every card from Ampere on. All threads copy the next tile of operand B, and each
+// warp its next chunk of weights, while this tile is multiplied.
+#include "matmul.cuh"
+
+static_assert(STAGES == 2, "one wait a tile covers both kinds of copy");
+
+template <class Format> INLINE void multiply(Matmul<Format>& matmul) {
+  auto stage = [](int tile) { return shared_memory + tile % STAGES * STAGE_BYTES; };
+  auto request_operands = [&](int tile) {
+    if (tile >= matmul.tiles()) return;
+    for (int at = threadIdx.x * 16; at < STAGE_BYTES; at += THREADS * 16) copy16(stage(tile) + at, matmul.operand_tile(tile) + at);
+  };
+  request_operands(0);
+  commit_copies();
+
+  int lane = lane_id();
+  for (int chunk = 0; chunk < matmul.chunks; chunk++) {
+    UNROLL for (int i = 0; i < Format::TILES; i++) {
+      int tile = chunk * Format::TILES + i;
+      // Weights are committed last, so a chunk has two tiles' time to arrive.
+      if (i == 1) await_copies<1>();
+      else await_copies<0>();
+      __syncthreads();
+      request_operands(tile + 1);
+      commit_copies();
+      if (i == 0) matmul.request(chunk + DEPTH - 1), commit_copies();
+
+      UNROLL for (int half = 0; half < 2; half++) {
+        u32 a[STRIPS][2][4];
+        UNROLL for (int s = 0; s < STRIPS; s++) {
+          Format weights = matmul.slot(chunk, s).tile(i);
+          weights.fragment(2 * half, a[s][0]), weights.fragment(2 * half + 1, a[s][1]);
+        }
+        UNROLL for (int group = 0; group < TOKENS / 8; group++) {
+          u32 b[4];
+          load_matrices(b, stage(tile) + (group * 8 + lane % 8) * 128 + ((half * 4 + lane / 8) ^ lane % 8) * 16);
+          UNROLL for (int j = 0; j < 2 * STRIPS; j++)
+            mma(matmul.sums[j % STRIPS] + 4 * group, a[j % STRIPS][j / STRIPS], b[j / STRIPS * 2], b[j / STRIPS * 2 + 1]);
+        }
+      }
+    }
+  }
+}

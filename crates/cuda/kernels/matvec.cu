@@ -1,0 +1,50 @@
+// A whole linear op for up to TOKENS rows: norm, projections, bias, and gate or residual.
+// The grid has about one block for each multiprocessor, and a block belongs to one projection.
+#include "matvec.cuh"
+
+struct Args {
+  Launch launch;
+  Input input;
+  Projections projections;
+  MatvecMemory memory;
+};
+
+template <class Format> INLINE void project(const Args& args, const Projection& projection, Tag<Format> format) {
+  const Projection& up = args.projections.each[1];
+  int tokens = *args.launch.rows, rows = projection.matrix.rows;
+  StripRange range(projection, blockIdx.x - projection.first_block);
+  Matvec matvec(format, args.memory, range.count * (TAIL == GATE ? 2 : 1), args.input.columns, [&](int strand) {
+    bool second = TAIL == GATE && strand >= range.count;
+    return Strand{second ? up.matrix.strip(range.first + strand - range.count) : projection.matrix.strip(range.first + strand), 0};
+  });
+
+  Running running = await_inputs(args.launch);
+  int height = min(range.count * STRIP_ROWS, rows - range.first * STRIP_ROWS);
+  auto addends = [&](int result) {
+    int token = TOKENS == 1 ? 0 : result / height, row = range.first * STRIP_ROWS + result - token * height;
+    if (result >= tokens * height) return float2{};
+    float second = TAIL == GATE ? up.bias_of(row) : TAIL == ADD ? args.projections.base[token * rows + row] : 0;
+    return float2{projection.bias_of(row), second};
+  };
+  // Loaded now, so that their latency does not come after the products.
+  float2 first_addends = addends(threadIdx.x);
+  UNROLL for (int token = 0; token < TOKENS; token++)
+    matvec.convert(args.input, TOKENS == 1 ? 0 : min(token, tokens - 1), 1, nullptr, token);
+  matvec.multiply();
+
+  for (int result = threadIdx.x; result < tokens * height; result += THREADS) {
+    int token = TOKENS == 1 ? 0 : result / height, row = result - token * height;
+    float2 addend = result == threadIdx.x ? first_addends : addends(result);
+    float norm = matvec.norm_factor(args.input, token);
+    auto product = [&](int first) { return norm * matvec.product(first + row / STRIP_ROWS, row % STRIP_ROWS, token); };
+    float y = product(0) + addend.x;
+    if (TAIL == GATE) y = gated(y, product(range.count) + addend.y);
+    if (TAIL == ADD) y = addend.y + args.projections.branch_scale * y;
+    projection.output[token * rows + range.first * STRIP_ROWS + row] = y;
+  }
+}
+
+KERNEL(THREADS, 2) {
+  int index = TAIL == SEPARATE ? args.projections.index_of(blockIdx.x) : 0;
+  with_format<FORMATS>(index, [&](auto format) { project(args, args.projections.each[index], format); });
+}

@@ -1,0 +1,21 @@
+// output = gain * x / sqrt(mean(x²) + epsilon). A block takes a row.
+#include "common.cuh"
+
+struct Args {
+  Launch launch;
+  const float *input, *gain;
+  float* output;
+  float epsilon;
+  int columns;
+};
+
+KERNEL(256, 1) {
+  Running running = await_inputs(args.launch);
+  release_next();
+  if (blockIdx.x >= *args.launch.rows) return;
+  u64 row = u64(blockIdx.x) * args.columns;
+  float squares = 0;
+  for (int i = threadIdx.x; i < args.columns; i += 256) squares += args.input[row + i] * args.input[row + i];
+  float factor = rsqrtf(across_block(squares, Sum()) / args.columns + args.epsilon);
+  for (int i = threadIdx.x; i < args.columns; i += 256) args.output[row + i] = args.gain[i] * args.input[row + i] * factor;
+}

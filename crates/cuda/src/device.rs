@@ -1,0 +1,154 @@
+//! A CUDA card as a [`Device`].
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use quantmill_graph::{
+    Caps, Device, Error, Executable, Limits, Program, Result, Tensor, TensorSpec, Weight,
+};
+use quantmill_quant::Packed;
+use rayon::prelude::*;
+
+use crate::driver::{self, Buffer, Context};
+use crate::executable::Replayer;
+use crate::hardware::Hardware;
+use crate::layout::{Codec, Matrix, STRIP_ROWS};
+use crate::library::Library;
+use crate::nvrtc::Nvrtc;
+use crate::repack::{self, Slab};
+
+/// How much of a weight one thread repacks and uploads at a time. It stays in that core's cache.
+const SLAB_BYTES: usize = 512 << 10;
+
+/// Where to find the compiler and to keep what it makes.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Compiled kernels are kept under this folder. Without one, every start compiles them.
+    pub cache_dir: Option<PathBuf>,
+    /// Toolkit, conda or Python prefixes, or plain folders, to search for NVRTC before the system.
+    pub nvrtc_roots: Vec<PathBuf>,
+}
+
+/// An NVIDIA card, from Ampere on.
+pub struct Cuda {
+    caps: Caps,
+    library: Arc<Library>,
+}
+
+/// What a [`Weight`] of this back end holds.
+pub struct Resident {
+    pub buffer: Buffer,
+    pub matrix: Matrix,
+}
+
+impl Cuda {
+    /// How many cards the driver lists.
+    pub fn count() -> Result<usize> {
+        driver::device_count()
+    }
+
+    /// Opens a card.
+    pub fn open(index: usize, options: &Options) -> Result<Self> {
+        let context = Context::open(index)?;
+        let (name, hardware) = (context.name()?, context.hardware()?);
+        let unavailable = |reason| Error::Unavailable { device: context.id.clone(), reason };
+        if hardware.architecture < Hardware::OLDEST {
+            let target = hardware.target();
+            return Err(unavailable(format!("{name} ({target}) is older than Ampere; use wgpu")));
+        }
+        let nvrtc = Nvrtc::find(&options.nvrtc_roots, driver::cuda_major()).map_err(unavailable)?;
+        let memory_bytes = context.memory()?.1;
+        let caps = Caps {
+            id: context.id.clone(),
+            name,
+            path: hardware.path().into(),
+            memory_bytes: Some(memory_bytes),
+            max_tensor_bytes: memory_bytes,
+            rounds_to_int8: false,
+            step_tokens: 2048,
+        };
+        let library = Library::new(context, hardware, nvrtc, options.cache_dir.as_deref());
+        Ok(Self { caps, library: Arc::new(library) })
+    }
+}
+
+impl Device for Cuda {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn free_memory(&self) -> Option<usize> {
+        self.library.context.memory().ok().map(|(free, _)| free)
+    }
+
+    fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
+        if !self.library.hardware.wgmma {
+            return Ok(vec![]);
+        }
+        let hardware = self.library.hardware.plainest();
+        let caps = Caps { path: hardware.path().into(), ..self.caps.clone() };
+        Ok(vec![Arc::new(Self { caps, library: Arc::new(self.library.retargeted(hardware)) })])
+    }
+
+    fn load(&self, weight: &Packed) -> Result<Weight> {
+        let (shape, name) = (weight.shape(), format!("weight `{}`", weight.name()));
+        let (size, limit) = (shape.rows.max(shape.columns), Matrix::MAX_SIDE);
+        if size > limit {
+            return Err(Error::TooLarge {
+                what: format!("the longer side of {name}"),
+                size,
+                limit,
+            });
+        }
+        let layout = Matrix::new(Codec::of(weight.format()), shape);
+        let (matrix_bytes, strip_bytes) =
+            (layout.matrix_bytes as usize, layout.strip_bytes as usize);
+        let buffer = Buffer::new(&self.library.context, &name, shape.stack * matrix_bytes)?;
+        buffer.fill(0)?;
+
+        let (strips, slab_strips) = (layout.strips(), SLAB_BYTES.div_ceil(strip_bytes));
+        let slabs = strips.div_ceil(slab_strips);
+        (0..shape.stack * slabs).into_par_iter().try_for_each_init(
+            Slab::default,
+            |slab, index| {
+                let (matrix, first) = (index / slabs, index % slabs * slab_strips);
+                let write =
+                    |at: usize, bytes: &[u8]| buffer.write(matrix * matrix_bytes + at, bytes);
+                slab.fill(weight, layout, matrix, first..strips.min(first + slab_strips));
+                write(first * strip_bytes, bytemuck::cast_slice(&slab.words))?;
+                let row_factors_at = layout.row_factors_at as usize + 4 * STRIP_ROWS * first;
+                write(row_factors_at, bytemuck::cast_slice(&slab.row_factors))?;
+                match (first == 0).then(|| repack::column_factors(weight, matrix)).flatten() {
+                    Some(factors) => {
+                        write(layout.column_factors_at as usize, bytemuck::cast_slice(&factors))
+                    }
+                    None => Ok(()),
+                }
+            },
+        )?;
+        let matrix = Matrix { start: buffer.address(), ..layout };
+        Ok(Weight::new(weight, buffer.bytes(), Resident { buffer, matrix }))
+    }
+
+    fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
+        self.caps.admit_tensor(spec)?;
+        let buffer = Buffer::new(&self.library.context, "a tensor", spec.bytes())?;
+        buffer.fill(0)?;
+        Ok(Tensor::new(spec, buffer))
+    }
+
+    fn write(&self, tensor: &Tensor, offset: usize, bytes: &[u8]) -> Result<()> {
+        tensor.check_range(offset, bytes.len())?;
+        tensor.storage::<Buffer>()?.write(offset, bytes)
+    }
+
+    fn read(&self, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        tensor.check_range(offset, bytes.len())?;
+        tensor.storage::<Buffer>()?.read(offset, bytes)
+    }
+
+    fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
+        let library = Arc::clone(&self.library);
+        Ok(Box::new(Replayer::new(library, program.fused(), limits, self.caps.max_tensor_bytes)?))
+    }
+}

@@ -1,0 +1,181 @@
+//! The one resident layout of a weight, which decode and prefill both read.
+//!
+//! A matrix is cut into strips of 16 rows, and a strip into tiles of 64 columns. A tile lies in the
+//! order of the tensor cores' operand A, so a lane finds its 32 weights in a few wide loads:
+//!
+//! ```text
+//! matrix = strip...  zeros  row factors  [column factors]
+//! strip  = chunk...                      a chunk is what a warp requests at once
+//! chunk  = [header]  tile...             the header has the f16 scales of a nested format
+//! tile   = low bits  [high bits]  scales
+//! ```
+//!
+//! Scales are multiplied by a power of two for each row, up to the top of f16's range, and the row's
+//! factor takes it off again: kernels/decode.cuh says why. That is lossless, and lets BF16 weights
+//! and MXFP4's scales live as f16: only what is 2^-32 of its row's largest can lose bits.
+
+use bytemuck::{Pod, Zeroable};
+use quantmill_quant::{Codes, Encoding, Float, Format, Scales, Shape};
+
+use crate::driver::Address;
+
+pub const STRIP_ROWS: usize = 16;
+pub const TILE_COLUMNS: usize = 64;
+/// The widest chunk. Activations are padded to a multiple of it.
+pub const SPAN_COLUMNS: usize = 256;
+/// The f16 column factors of one tile.
+const TILE_FACTOR_BYTES: usize = 2 * TILE_COLUMNS;
+
+/// How the tiles of one format are laid out and decoded.
+#[derive(Clone, Copy, Debug)]
+pub struct Codec {
+    pub encoding: Encoding,
+    /// Bits of a weight in the first plane and in the second.
+    pub bits: [usize; 2],
+    /// Words of scales, and as many of offsets, for each pair of rows in a tile.
+    pub scale_words: usize,
+    pub has_offset: bool,
+    pub header_bytes: usize,
+    pub tile_bytes: usize,
+    pub chunk_tiles: usize,
+}
+
+impl Codec {
+    pub fn of(format: Format) -> Self {
+        let encoding = format.layout().encoding;
+        let (bits, scales) = match encoding {
+            Encoding::Float(Float::F32) => (32, None),
+            Encoding::Float(_) => (16, None),
+            Encoding::Quantised(codes, scales) => (usize::from(codes.bits()), Some(scales)),
+        };
+        // Planes are 1, 2, 4 or 8 bits wide.
+        let low: usize = if bits == 7 { 8 } else { 1 << bits.ilog2() };
+        let bits = [low, bits.saturating_sub(low)];
+        let (header_words, scale_words) = match scales {
+            None | Some(Scales::RowAndColumn) => (0, 0),
+            Some(Scales::Half { .. } | Scales::PowerOfTwo) => (0, 2),
+            Some(Scales::Single) => (0, 4),
+            Some(Scales::Nested { group, .. }) => (1, TILE_COLUMNS / group / 2),
+        };
+        let has_offset = scales.is_some_and(Scales::has_offset);
+        let word_bytes = 4 * (STRIP_ROWS / 2) * (1 + usize::from(has_offset));
+        Self {
+            encoding,
+            bits,
+            scale_words,
+            has_offset,
+            header_bytes: header_words * word_bytes,
+            tile_bytes: (bits[0] + bits[1]) * STRIP_ROWS * TILE_COLUMNS / 8
+                + scale_words * word_bytes,
+            // Two to four kilobytes, and a whole block of a nested format.
+            chunk_tiles: if header_words > 0 { 4 } else { (16 / low).clamp(1, 4) },
+        }
+    }
+
+    pub fn has_column_factors(self) -> bool {
+        matches!(self.encoding, Encoding::Quantised(_, Scales::RowAndColumn))
+    }
+
+    pub fn chunk_bytes(self) -> usize {
+        self.header_bytes + self.chunk_tiles * self.tile_bytes
+    }
+
+    /// The shared memory that one chunk needs.
+    pub fn slot_bytes(self) -> usize {
+        let factors = if self.has_column_factors() { TILE_FACTOR_BYTES } else { 0 };
+        self.chunk_bytes() + self.chunk_tiles * factors
+    }
+
+    /// Where a tile starts in its strip.
+    pub fn tile_at(self, tile: usize) -> usize {
+        (tile / self.chunk_tiles + 1) * self.header_bytes + tile * self.tile_bytes
+    }
+
+    /// Its type in kernels/decode.cuh.
+    pub fn cpp_type(self) -> String {
+        let [low, high] = self.bits;
+        let share = match self.encoding {
+            Encoding::Float(_) => format!("Floats<{low}>"),
+            Encoding::Quantised(codes, scales) => {
+                let codes = match codes {
+                    Codes::Integer { zero, .. } => format!("Integers<{low}, {high}, {zero}>"),
+                    Codes::Table(values) => {
+                        let biased = values.map(|value| value as u8 ^ 0x80);
+                        let [a, b, c, d]: [u32; 4] = bytemuck::cast(biased);
+                        format!("Table<{a:#x}, {b:#x}, {c:#x}, {d:#x}>")
+                    }
+                };
+                let scales = match scales {
+                    Scales::Half { .. } | Scales::PowerOfTwo => {
+                        format!("Halves<{}>", self.has_offset)
+                    }
+                    Scales::Single => "Singles".into(),
+                    Scales::RowAndColumn => "Unit".into(),
+                    Scales::Nested { group, offset } => format!("Nested<{group}, {offset}>"),
+                };
+                format!("Quantised<{codes}, {scales}>")
+            }
+        };
+        let Self { chunk_tiles, tile_bytes, .. } = self;
+        format!("Codec<{share}, {chunk_tiles}, {tile_bytes}, {}>", self.has_column_factors())
+    }
+}
+
+/// A stack of matrices, as kernels/weights.cuh sees it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Matrix {
+    pub start: Address,
+    pub matrix_bytes: u64,
+    pub row_factors_at: u64,
+    pub column_factors_at: u64,
+    pub strip_bytes: u32,
+    pub rows: u32,
+}
+
+impl Matrix {
+    /// The most rows or columns. It keeps indices within 32 bits and grids within 65,535 blocks.
+    pub const MAX_SIDE: usize = 1 << 20;
+
+    /// Lays a weight out from address 0.
+    pub fn new(codec: Codec, shape: Shape) -> Self {
+        let strip_bytes =
+            codec.tile_at(shape.columns.div_ceil(TILE_COLUMNS) - 1) + codec.tile_bytes;
+        let strips = shape.rows.div_ceil(STRIP_ROWS);
+        // A strip's last chunk may run on into what follows, which must decode to finite numbers.
+        let row_factors_at = strips * strip_bytes + codec.chunk_bytes();
+        let column_factors_at = row_factors_at + 4 * strips * STRIP_ROWS;
+        let factors =
+            shape.columns.next_multiple_of(SPAN_COLUMNS) * usize::from(codec.has_column_factors());
+        Self {
+            start: 0,
+            matrix_bytes: (column_factors_at + 2 * factors).next_multiple_of(256) as u64,
+            row_factors_at: row_factors_at as u64,
+            column_factors_at: column_factors_at as u64,
+            strip_bytes: strip_bytes as u32,
+            rows: shape.rows as u32,
+        }
+    }
+
+    pub fn strips(self) -> usize {
+        (self.rows as usize).div_ceil(STRIP_ROWS)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn common_formats_stay_within_three_percent_of_their_file_size() {
+        use Format::*;
+        let shape = Shape::matrix(4096, 4096);
+        for format in
+            [F32, F16, BF16, Q8_0, Q8_2F, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS]
+        {
+            let resident = Matrix::new(Codec::of(format), shape).matrix_bytes as f64;
+            let growth = resident / format.bytes_of("", shape).unwrap() as f64;
+            assert!((1.0..1.03).contains(&growth), "{format} grows by {growth}");
+        }
+    }
+}

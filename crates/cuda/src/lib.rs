@@ -1,0 +1,22 @@
+//! The CUDA back end. Internal to quantmill: use the `quantmill` crate.
+//!
+//! Building needs no toolkit: the driver and NVRTC are loaded at run time, and each kernel in
+//! `kernels/` is compiled for the formats and tile sizes that a program uses, then cached on disk.
+//! A batch's size is rounded up to a bucket, the program is lowered to launches once for each
+//! bucket, and from then on a step is one replay of a graph.
+
+#![allow(unsafe_code, reason = "the driver and NVRTC are C libraries")]
+
+mod device;
+mod driver;
+mod executable;
+mod hardware;
+mod kernel;
+mod layout;
+mod library;
+mod nvrtc;
+mod ops;
+mod repack;
+mod step;
+
+pub use device::{Cuda, Options};

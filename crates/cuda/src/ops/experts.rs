@@ -1,0 +1,213 @@
+//! Routing and experts. Nothing here visits the host: grids are sized for the worst case.
+
+use bytemuck::{Pod, Zeroable};
+use quantmill_graph::{Experts, Precision, Result, Route, Routing, Scoring};
+
+use super::exact::Picks;
+use super::linear::{Ending, Input, Part, Product};
+use super::matmul::{Panels, Placement, Tiling};
+use super::matvec::Matvec;
+use super::{Extent, Header, Lowering, tune};
+use crate::driver::Address;
+use crate::kernel::Kernel;
+
+const ROUTE_WARPS: usize = 4;
+/// Up to here each row reads its own experts. Past it, sorting pays by reading each expert once.
+const MOST_UNSORTED_ROWS: usize = 4;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct RouteArgs {
+    header: Header,
+    logits: Address,
+    selection_bias: Address,
+    experts: Address,
+    shares: Address,
+    scale: f32,
+    renormalise: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct SortArgs {
+    header: Header,
+    experts: Address,
+    places: Address,
+    panels: Address,
+    top_k: u32,
+    panel_count: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct MixArgs {
+    header: Header,
+    results: Address,
+    shares: Address,
+    base: Address,
+    places: Address,
+    output: Address,
+    branch_scale: f32,
+    columns: u32,
+}
+
+pub fn route(experts: usize, top_k: usize, scoring: Scoring) -> Kernel {
+    let kernel = Kernel::new::<RouteArgs>("route", ROUTE_WARPS)
+        .define("SOFTMAX", scoring == Scoring::Softmax);
+    kernel.define("EXPERTS", experts).define("TOP_K", top_k)
+}
+
+pub fn sort_picks(tokens: usize) -> Kernel {
+    Kernel::new::<SortArgs>("sort_picks", 32)
+        .define("MAX_EXPERTS", Routing::MAX_EXPERTS)
+        .define("TOKENS", tokens)
+}
+
+pub fn mix(top_k: usize) -> Kernel {
+    Kernel::new::<MixArgs>("mix", 8).define("TOP_K", top_k)
+}
+
+/// An experts op in terms of device addresses.
+struct Block {
+    /// Into the hidden rows, one for each pick.
+    gate_and_up: Product,
+    /// From those to the op's output.
+    down: Product,
+    experts: Address,
+    shares: Address,
+    top_k: usize,
+}
+
+impl Lowering<'_> {
+    pub(super) fn route(&mut self, op: &Route, extent: Extent) -> Result<()> {
+        let (routing, count) = (&op.routing, op.router.shape().rows);
+        let logits = self.temporary(4 * extent.rows * count);
+        let (input, parts) =
+            (self.input(op.input, op.norm.as_ref())?, vec![self.part(&op.router, logits)?]);
+        self.product(&Product { input, parts, ending: Ending::Separate }, extent);
+        let args = RouteArgs {
+            header: extent.header,
+            logits,
+            selection_bias: self.optional(routing.selection_bias.as_ref())?,
+            experts: self.value(op.mixture.experts)?,
+            shares: self.value(op.mixture.shares)?,
+            scale: routing.scale,
+            renormalise: routing.renormalise.into(),
+        };
+        let grid = [extent.rows.div_ceil(ROUTE_WARPS), 1, 1];
+        self.launch(route(count, routing.top_k, routing.scoring), grid, args);
+        Ok(())
+    }
+
+    pub(super) fn experts(&mut self, op: &Experts, extent: Extent) -> Result<()> {
+        let (shape, top_k) = (op.gate.shape(), self.width(op.mixture.experts));
+        let picks = extent.rows * top_k;
+        // Every expert in use may leave one panel partly empty.
+        let tokens = tune("MOE_TOKENS", Panels::tokens_for(2 * picks / shape.stack));
+        let count = (picks + shape.stack.min(picks) * (tokens - 1)) / tokens;
+        let hidden = self.temporary(4 * count * tokens * shape.rows);
+        let block = Block {
+            gate_and_up: Product {
+                input: self.input(op.input, op.norm.as_ref())?,
+                parts: vec![self.part(&op.gate, hidden)?, self.part(&op.up, hidden)?],
+                ending: Ending::Gate,
+            },
+            down: Product {
+                input: Input::plain(hidden, shape.rows),
+                parts: vec![self.part(&op.down, self.value(op.output)?)?],
+                ending: self.adding(op.residual)?,
+            },
+            experts: self.value(op.mixture.experts)?,
+            shares: self.value(op.mixture.shares)?,
+            top_k,
+        };
+
+        let products = [&block.gate_and_up, &block.down];
+        let matvecs =
+            products.map(|product| Matvec::experts(self.hardware, product, extent.rows, top_k));
+        match (self.program.precision(), matvecs) {
+            (Precision::Exact, _) => self.exact_experts(&block, extent),
+            (Precision::Fast, [Some(first), Some(second)]) if extent.rows <= MOST_UNSORTED_ROWS => {
+                for (matvec, product) in [first, second].iter().zip(products) {
+                    self.matvec_experts(
+                        matvec,
+                        product,
+                        [block.experts, block.shares],
+                        top_k,
+                        extent,
+                    );
+                }
+            }
+            (Precision::Fast, _) => {
+                let panels = Panels { count, tokens, experts: self.temporary(8 * count) };
+                self.sorted_experts(&block, panels, extent);
+            }
+        }
+        Ok(())
+    }
+
+    fn exact_experts(&mut self, block: &Block, extent: Extent) {
+        let Block { experts, top_k, .. } = *block;
+        let down = self.unmixed(block, extent.rows * top_k);
+        self.exact_product(
+            &block.gate_and_up,
+            Some(Picks { experts, top_k, per_input: top_k }),
+            extent,
+        );
+        self.exact_product(&down, Some(Picks { experts, top_k, per_input: 1 }), extent);
+        self.mix(block, &down, 0, extent);
+    }
+
+    fn sorted_experts(&mut self, block: &Block, panels: Panels, extent: Extent) {
+        let (top_k, picks) = (block.top_k, extent.rows * block.top_k);
+        let places = self.temporary(4 * picks);
+        let args = SortArgs {
+            header: extent.header,
+            experts: block.experts,
+            places,
+            panels: panels.experts,
+            top_k: top_k as u32,
+            panel_count: panels.count as u32,
+        };
+        self.launch(sort_picks(panels.tokens), [1, 1, 1], args);
+        let down = self.unmixed(block, panels.rows());
+        for (product, placement) in [
+            (&block.gate_and_up, Placement::Copied { places, top_k }),
+            (&down, Placement::Placed { places, top_k }),
+        ] {
+            let prepared = self.prepare(product.input, panels, placement, extent);
+            self.multiply(
+                product,
+                prepared,
+                Tiling::choose(self.hardware, product, panels),
+                picks,
+                extent,
+            );
+        }
+        self.mix(block, &down, places, extent);
+    }
+
+    /// The down projection into `rows` temporary rows, for [`Lowering::mix`] to read.
+    fn unmixed(&mut self, block: &Block, rows: usize) -> Product {
+        let part =
+            Part { output: self.temporary(4 * rows * block.down.rows()), ..block.down.parts[0] };
+        Product { input: block.down.input, parts: vec![part], ending: Ending::Separate }
+    }
+
+    fn mix(&mut self, block: &Block, unmixed: &Product, places: Address, extent: Extent) {
+        let ((base, branch_scale), columns) = (block.down.ending.residual(), unmixed.rows());
+        let args = MixArgs {
+            header: extent.header,
+            results: unmixed.parts[0].output,
+            shares: block.shares,
+            base,
+            places,
+            output: block.down.parts[0].output,
+            branch_scale,
+            columns: columns as u32,
+        };
+        let kernel = mix(block.top_k);
+        let grid = [extent.rows, columns.div_ceil(2 * kernel.threads), 1];
+        self.launch(kernel, grid, args).work("", 4 * extent.rows * columns * (block.top_k + 2), 0);
+    }
+}

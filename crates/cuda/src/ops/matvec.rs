@@ -1,0 +1,182 @@
+//! Products with a few rows, in one launch.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::linear::{Ending, Input, Product, Projections};
+use super::{Extent, Header, Lowering, tune};
+use crate::driver::Address;
+use crate::hardware::Hardware;
+use crate::kernel::Kernel;
+use crate::layout::{SPAN_COLUMNS, STRIP_ROWS};
+
+/// Every block converts all the rows itself; past this many, preparing them once is cheaper.
+const MOST_TOKENS: usize = 4;
+/// More chunks in flight than this gain nothing.
+const MOST_DEPTH: usize = 8;
+
+/// Mirrors `MatvecMemory` in kernels/matvec.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct SharedLayout {
+    operands: u32,
+    operand_stride: u32,
+    span_scales: u32,
+    partials: u32,
+    release_ahead: u32,
+    l2_ahead: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Args {
+    header: Header,
+    input: Input,
+    projections: Projections,
+    layout: SharedLayout,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct ExpertArgs {
+    dense: Args,
+    experts: Address,
+    shares: Address,
+}
+
+/// How one product is spread over the card.
+pub struct Matvec {
+    pub kernel: Kernel,
+    /// For each leading part.
+    blocks: Vec<usize>,
+    layout: SharedLayout,
+    shared_bytes: usize,
+}
+
+/// What one block has to hold.
+#[derive(Clone, Copy)]
+struct Load {
+    tokens: usize,
+    /// Rows of the input for each token, each multiplied by its own matrix.
+    segments: usize,
+}
+
+impl Matvec {
+    /// `None` if there are too many rows, or they do not fit in shared memory.
+    pub fn dense(hardware: Hardware, product: &Product, rows: usize) -> Option<Self> {
+        let load = Load { tokens: rows.next_power_of_two(), segments: 1 };
+        let kernel = |warps| Kernel::new::<Args>("matvec", warps);
+        (rows <= tune("MV_TOKENS", MOST_TOKENS))
+            .then(|| Self::fit(hardware, product, hardware.multiprocessors, load, kernel))?
+    }
+
+    /// The gate and up, or else the down, of `top_k` experts for each of `rows` rows.
+    pub fn experts(
+        hardware: Hardware,
+        product: &Product,
+        rows: usize,
+        top_k: usize,
+    ) -> Option<Self> {
+        let (jobs, segments) = match product.ending {
+            Ending::Gate => (rows * top_k, 1),
+            _ => (rows, top_k),
+        };
+        let kernel =
+            |warps| Kernel::new::<ExpertArgs>("matvec_experts", warps).define("TOP_K", top_k);
+        let blocks = (hardware.multiprocessors / jobs).max(1);
+        Self::fit(hardware, product, blocks, Load { tokens: 1, segments }, kernel)
+    }
+
+    fn fit(
+        hardware: Hardware,
+        product: &Product,
+        most_blocks: usize,
+        load: Load,
+        kernel: impl Fn(usize) -> Kernel,
+    ) -> Option<Self> {
+        let warps = tune("MV_WARPS", 8);
+        let blocks = share_blocks(product, most_blocks);
+        let leading = product.leading_parts();
+        let strips = leading
+            .iter()
+            .zip(&blocks)
+            .map(|(part, &blocks)| part.matrix.strips().div_ceil(blocks));
+        let strands = strips.max()? * load.segments * product.parts.len() / leading.len();
+
+        let spans = load.segments * product.columns().div_ceil(SPAN_COLUMNS);
+        // The odd half line keeps two tokens' operands in different banks.
+        let operand_stride = 2 * spans * SPAN_COLUMNS + 64;
+        let [operands, span_scales, partials] =
+            [operand_stride, 4 * spans, 4 * (warps + (strands + warps) * STRIP_ROWS)]
+                .map(|bytes| bytes * load.tokens);
+        let fixed = operands + span_scales + partials;
+        let depth_within = |budget: usize| {
+            let depth = budget.checked_sub(fixed)? / (warps * product.slot_bytes());
+            (depth >= 2).then_some(depth.min(tune("MV_DEPTH", MOST_DEPTH)))
+        };
+        let depth = depth_within(tune("MV_SHARED", hardware.decode_shared_bytes()))
+            .or(depth_within(hardware.shared_bytes))?;
+        let rings = warps * depth * product.slot_bytes();
+        let layout = SharedLayout {
+            operands: rings as u32,
+            operand_stride: operand_stride as u32,
+            span_scales: (rings + operands) as u32,
+            partials: (rings + operands + span_scales) as u32,
+            release_ahead: tune("MV_RELEASE", 10000) as u32,
+            l2_ahead: tune("MV_L2", 0) as u32,
+        };
+        let kernel = product.input.describe_to(product.describe_to(kernel(warps)));
+        let kernel = kernel.define("TOKENS", load.tokens).define("DEPTH", depth);
+        Some(Self { kernel, blocks, layout, shared_bytes: rings + fixed })
+    }
+
+    fn args(&self, product: &Product, extent: Extent) -> Args {
+        let projections = product.projections(&self.blocks);
+        Args { header: extent.header, input: product.input, projections, layout: self.layout }
+    }
+}
+
+/// Deals blocks to the leading parts so that the busiest block has the fewest bytes to read.
+fn share_blocks(product: &Product, most: usize) -> Vec<usize> {
+    let parts = product.leading_parts();
+    let within = |bytes: usize| -> Vec<usize> {
+        let strips_each =
+            parts.iter().map(|part| (bytes / part.matrix.strip_bytes as usize).max(1));
+        parts
+            .iter()
+            .zip(strips_each)
+            .map(|(part, each)| part.matrix.strips().div_ceil(each))
+            .collect()
+    };
+    let (mut low, mut high) = (0, product.weight_bytes());
+    while low < high {
+        let middle = low.midpoint(high);
+        if within(middle).iter().sum::<usize>() <= most { high = middle } else { low = middle + 1 }
+    }
+    within(high)
+}
+
+impl Lowering<'_> {
+    pub(super) fn matvec(&mut self, matvec: &Matvec, product: &Product, extent: Extent) {
+        let grid = [matvec.blocks.iter().sum(), 1, 1];
+        self.launch(matvec.kernel.clone(), grid, matvec.args(product, extent))
+            .shared(matvec.shared_bytes)
+            .work(&product.label(), product.weight_bytes(), product.flops(extent.rows));
+    }
+
+    /// `mixture` has the addresses of the picks and of their shares.
+    pub(super) fn matvec_experts(
+        &mut self,
+        matvec: &Matvec,
+        product: &Product,
+        mixture: [Address; 2],
+        top_k: usize,
+        extent: Extent,
+    ) {
+        let ([experts, shares], picks) = (mixture, extent.rows * top_k);
+        let jobs = if matches!(product.ending, Ending::Gate) { picks } else { extent.rows };
+        let args = ExpertArgs { dense: matvec.args(product, extent), experts, shares };
+        self.launch(matvec.kernel.clone(), [matvec.blocks[0], jobs, 1], args)
+            .shared(matvec.shared_bytes)
+            .work(&product.label(), picks * product.weight_bytes(), product.flops(picks));
+    }
+}

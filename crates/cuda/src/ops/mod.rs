@@ -1,0 +1,218 @@
+//! Lowers a fused program to launches, for one bucket. Each `Args` type mirrors its kernel's.
+
+mod attention;
+mod exact;
+mod experts;
+mod linear;
+mod matmul;
+mod matvec;
+mod rows;
+#[cfg(test)]
+mod variants;
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use quantmill_graph::{Error, Home, Op, Plan, Program, Result, Rows, Tensor, Value, Weight};
+
+pub use self::attention::arrival_bytes;
+use crate::device::Resident;
+use crate::driver::{Address, Buffer, Context, Pinned};
+use crate::hardware::Hardware;
+use crate::kernel::Kernel;
+use crate::layout::Matrix;
+use crate::step::{Bucket, Record};
+
+pub fn tune(name: &str, default: usize) -> usize {
+    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
+}
+
+/// All that a program's launches refer to, but for its weights and tensors.
+pub struct Memory {
+    pub context: Arc<Context>,
+    pub plan: Plan,
+    /// The plan's buffers.
+    pub scratch: Vec<Buffer>,
+    /// What passes between the launches of one op.
+    pub workspace: Buffer,
+    /// Counters that are 0 between launches.
+    pub arrivals: Buffer,
+    pub record: Buffer,
+    pub host_record: Pinned,
+    pub inputs: Vec<Pinned>,
+    pub outputs: Vec<Pinned>,
+}
+
+/// One kernel with its grid and arguments.
+pub struct Launch {
+    pub kernel: Kernel,
+    pub grid: [usize; 3],
+    pub shared_bytes: usize,
+    pub args: Vec<u8>,
+    /// For profiles: its name, and the least traffic and arithmetic that it needs.
+    pub label: String,
+    pub bytes: usize,
+    pub flops: usize,
+}
+
+impl Launch {
+    /// Makes the kernel write its start and end there.
+    pub fn stamp_at(&mut self, address: Address) {
+        self.args[std::mem::offset_of!(Header, stamps)..][..8]
+            .copy_from_slice(&address.to_ne_bytes());
+    }
+
+    fn shared(&mut self, bytes: usize) -> &mut Self {
+        self.shared_bytes = bytes;
+        self
+    }
+
+    fn work(&mut self, detail: &str, bytes: usize, flops: usize) {
+        (self.label, self.bytes, self.flops) =
+            (format!("{} {detail}", self.kernel.name), bytes, flops);
+    }
+}
+
+/// Mirrors `Launch` in kernels/common.cuh, the start of every kernel's arguments.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Header {
+    rows: Address,
+    stamps: Address,
+}
+
+/// The rows that an op works on.
+#[derive(Clone, Copy)]
+struct Extent {
+    /// Points at the true count.
+    header: Header,
+    /// The bucket's count.
+    rows: usize,
+}
+
+/// A step for one bucket.
+pub struct Lowered {
+    pub launches: Vec<Launch>,
+    /// If [`Memory::workspace`] is shorter, the launches must not run.
+    pub workspace_bytes: usize,
+}
+
+pub fn lower(
+    program: &Program,
+    hardware: Hardware,
+    memory: &Memory,
+    bucket: Bucket,
+) -> Result<Lowered> {
+    let lowered = Lowered { launches: vec![], workspace_bytes: 0 };
+    let mut step = Lowering { program, hardware, memory, bucket, lowered, workspace_used: 0 };
+    step.receive()?;
+    for op in program.ops() {
+        let extent = step.extent(program.rows_of(op));
+        step.workspace_used = 0;
+        if extent.rows > 0 {
+            step.op(op, extent)?;
+        }
+    }
+    step.send()?;
+    Ok(step.lowered)
+}
+
+struct Lowering<'a> {
+    program: &'a Program,
+    hardware: Hardware,
+    memory: &'a Memory,
+    bucket: Bucket,
+    lowered: Lowered,
+    workspace_used: usize,
+}
+
+impl Lowering<'_> {
+    fn op(&mut self, op: &Op, extent: Extent) -> Result<()> {
+        match op {
+            Op::Embed { table, scale, output } => self.embed(table, *scale, *output, extent),
+            Op::Norm { input, norm, output } => self.norm(*input, norm, *output, extent),
+            Op::Linear(op) => self.linear(op, extent),
+            Op::Gate { gate, up, output } => self.gate(*gate, *up, *output, extent),
+            Op::Add { branch, residual, output } => self.add(*branch, *residual, *output, extent),
+            Op::Attention(op) => self.attention(op),
+            Op::Route(op) => self.route(op, extent),
+            Op::Experts(op) => self.experts(op, extent),
+            Op::SelectOutputs { input, output } => self.select_outputs(*input, *output, extent),
+            Op::Sample { logits, output } => {
+                self.per_output(rows::sample(), *logits, *output, extent)
+            }
+            Op::LogProb { logits, output } => {
+                self.per_output(rows::log_prob(), *logits, *output, extent)
+            }
+        }
+    }
+
+    fn launch(&mut self, kernel: Kernel, grid: [usize; 3], args: impl Pod) -> &mut Launch {
+        let (label, args) = (kernel.name.into(), bytemuck::bytes_of(&args).to_vec());
+        let launches = &mut self.lowered.launches;
+        launches.push(Launch { kernel, grid, shared_bytes: 0, args, label, bytes: 0, flops: 0 });
+        let last = launches.len() - 1;
+        &mut launches[last]
+    }
+
+    fn extent(&self, rows: Rows) -> Extent {
+        let count = match rows {
+            Rows::Tokens => Record::TOKEN_COUNT,
+            Rows::Outputs => Record::OUTPUT_COUNT,
+        };
+        Extent { header: self.header(count), rows: self.bucket.rows(rows) }
+    }
+
+    /// For a kernel whose row count is this word of the record.
+    fn header(&self, count: usize) -> Header {
+        Header { rows: self.in_record(count), stamps: 0 }
+    }
+
+    fn record(&self) -> Record {
+        Record::of(self.bucket)
+    }
+
+    fn in_record(&self, word: usize) -> Address {
+        self.memory.record.address() + 4 * word as Address
+    }
+
+    /// Memory that lasts until the end of the op.
+    fn temporary(&mut self, bytes: usize) -> Address {
+        let start = self.workspace_used;
+        self.workspace_used += bytes.next_multiple_of(1024);
+        self.lowered.workspace_bytes = self.lowered.workspace_bytes.max(self.workspace_used);
+        self.memory.workspace.address() + start as Address
+    }
+
+    fn width(&self, value: Value) -> usize {
+        self.program[value].width
+    }
+
+    fn value(&self, value: Value) -> Result<Address> {
+        match (&self.program[value].home, self.memory.plan.buffer(value)) {
+            (Home::Resident(tensor), _) => self.tensor(tensor),
+            (Home::Scratch, Some(buffer)) => Ok(self.memory.scratch[buffer].address()),
+            (Home::Scratch, None) => {
+                Err(Error::Input("the program reads a value that it never writes".into()))
+            }
+        }
+    }
+
+    fn tensor(&self, tensor: &Tensor) -> Result<Address> {
+        let buffer = tensor.storage::<Buffer>()?;
+        let here = buffer.is_in(&self.memory.context);
+        here.then(|| buffer.address()).ok_or_else(|| Error::WrongDevice("a tensor".into()))
+    }
+
+    /// Null for an absent tensor.
+    fn optional(&self, tensor: Option<&Tensor>) -> Result<Address> {
+        tensor.map_or(Ok(0), |tensor| self.tensor(tensor))
+    }
+
+    fn matrix(&self, weight: &Weight) -> Result<Matrix> {
+        let resident = weight.storage::<Resident>()?;
+        let here = resident.buffer.is_in(&self.memory.context);
+        here.then_some(resident.matrix)
+            .ok_or_else(|| Error::WrongDevice(format!("weight `{}`", weight.name())))
+    }
+}

@@ -1,0 +1,277 @@
+//! Ops that treat each row alone, and the copies at both ends of a step.
+
+use bytemuck::{Pod, Zeroable};
+use quantmill_graph::{NO_TOKEN, Norm, Residual, Result, Sampling, Value, Weight};
+use quantmill_quant::Format;
+
+use super::linear::Ending;
+use super::{Extent, Header, Lowering};
+use crate::driver::Address;
+use crate::kernel::Kernel;
+use crate::layout::{Codec, Matrix};
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct TransferArgs {
+    header: Header,
+    from: Address,
+    to: Address,
+    width: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct EmbedArgs {
+    header: Header,
+    table: Matrix,
+    tokens: Address,
+    output: Address,
+    scale: f32,
+    columns: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct NormArgs {
+    header: Header,
+    input: Address,
+    gain: Address,
+    output: Address,
+    epsilon: f32,
+    columns: u32,
+}
+
+/// Of the kernels that read the step's outputs: selection, sampling and log-probability.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct OutputArgs {
+    header: Header,
+    outputs: Address,
+    input: Address,
+    output: Address,
+    columns: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Operand {
+    pub partials: Address,
+    pub bias: Address,
+    pub output: Address,
+    pub width: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct FinishArgs {
+    header: Header,
+    operands: [Operand; 3],
+    base: Address,
+    split_stride: u64,
+    branch_scale: f32,
+    picks: u32,
+}
+
+/// How the operands of [`Lowering::finish`] lie.
+#[derive(Clone, Copy)]
+pub struct Partials {
+    /// How many make up one operand, and the floats from one to the next.
+    pub splits: usize,
+    pub stride: usize,
+    /// Rows for each of the op's rows.
+    pub picks: usize,
+}
+
+impl Partials {
+    pub const WHOLE: Self = Self { splits: 1, stride: 0, picks: 1 };
+}
+
+pub fn transfer() -> Kernel {
+    Kernel::new::<TransferArgs>("transfer", 8)
+}
+
+pub fn embed(format: Format) -> Kernel {
+    Kernel::new::<EmbedArgs>("embed", 8).define("FORMAT", Codec::of(format).cpp_type())
+}
+
+pub fn norm() -> Kernel {
+    Kernel::new::<NormArgs>("norm", 8)
+}
+
+pub fn finish(ending: Ending, splits: usize) -> Kernel {
+    Kernel::new::<FinishArgs>("finish", 8).define("TAIL", ending.name()).define("SPLITS", splits)
+}
+
+pub fn select_outputs() -> Kernel {
+    Kernel::new::<OutputArgs>("select_outputs", 32)
+}
+
+pub fn sample() -> Kernel {
+    let kernel = Kernel::new::<OutputArgs>("sample", 32).define("NO_TOKEN", format!("{NO_TOKEN}u"));
+    kernel.define("REACH", format!("{:?}f", Sampling::REACH))
+}
+
+pub fn log_prob() -> Kernel {
+    Kernel::new::<OutputArgs>("log_prob", 32)
+}
+
+impl Lowering<'_> {
+    /// Brings the step's record and inputs from the host.
+    pub(super) fn receive(&mut self) -> Result<()> {
+        let from = self.memory.host_record.address();
+        // The record starts with its own length.
+        let words = Extent {
+            header: Header { rows: from, stamps: 0 },
+            rows: self.memory.record.bytes() / 4,
+        };
+        self.transfer(from, self.memory.record.address(), 1, words);
+        for (&value, pinned) in self.program.inputs().iter().zip(&self.memory.inputs) {
+            let extent = self.extent(self.program[value].rows);
+            self.transfer(pinned.address(), self.value(value)?, self.width(value), extent);
+        }
+        Ok(())
+    }
+
+    /// Sends the outputs to the host.
+    pub(super) fn send(&mut self) -> Result<()> {
+        for (&value, pinned) in self.program.outputs().iter().zip(&self.memory.outputs) {
+            let extent = self.extent(self.program[value].rows);
+            self.transfer(self.value(value)?, pinned.address(), self.width(value), extent);
+        }
+        Ok(())
+    }
+
+    fn transfer(&mut self, from: Address, to: Address, width: usize, extent: Extent) {
+        let (kernel, words) = (transfer(), extent.rows * width);
+        let blocks = words.div_ceil(kernel.threads).min(4 * self.hardware.multiprocessors);
+        if blocks > 0 {
+            let args = TransferArgs { header: extent.header, from, to, width: width as u64 };
+            self.launch(kernel, [blocks, 1, 1], args);
+        }
+    }
+
+    pub(super) fn embed(
+        &mut self,
+        table: &Weight,
+        scale: f32,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
+        let args = EmbedArgs {
+            header: extent.header,
+            table: self.matrix(table)?,
+            tokens: self.in_record(self.record().tokens),
+            output: self.value(output)?,
+            scale,
+            columns: self.width(output) as u32,
+        };
+        self.launch(embed(table.format()), [extent.rows, 1, 1], args);
+        Ok(())
+    }
+
+    pub(super) fn norm(
+        &mut self,
+        input: Value,
+        norm: &Norm,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
+        let args = NormArgs {
+            header: extent.header,
+            input: self.value(input)?,
+            gain: self.tensor(&norm.gain)?,
+            output: self.value(output)?,
+            epsilon: norm.epsilon,
+            columns: self.width(input) as u32,
+        };
+        self.launch(self::norm(), [extent.rows, 1, 1], args);
+        Ok(())
+    }
+
+    pub(super) fn gate(
+        &mut self,
+        gate: Value,
+        up: Value,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
+        let operands = [self.operand(gate, output)?, self.operand(up, output)?];
+        self.finish(&operands, Ending::Gate, Partials::WHOLE, extent);
+        Ok(())
+    }
+
+    pub(super) fn add(
+        &mut self,
+        branch: Value,
+        residual: Residual,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
+        let (operand, ending) = (self.operand(branch, output)?, self.adding(Some(residual))?);
+        self.finish(&[operand], ending, Partials::WHOLE, extent);
+        Ok(())
+    }
+
+    fn operand(&self, value: Value, output: Value) -> Result<Operand> {
+        let width = self.width(value) as u64;
+        Ok(Operand { partials: self.value(value)?, bias: 0, output: self.value(output)?, width })
+    }
+
+    /// Adds up each operand's partial results and bias, and applies the ending.
+    pub(super) fn finish(
+        &mut self,
+        operands: &[Operand],
+        ending: Ending,
+        partials: Partials,
+        extent: Extent,
+    ) {
+        let (base, branch_scale) = ending.residual();
+        let args = FinishArgs {
+            header: extent.header,
+            operands: std::array::from_fn(|index| operands.get(index).copied().unwrap_or_default()),
+            base,
+            split_stride: partials.stride as u64,
+            branch_scale,
+            picks: partials.picks as u32,
+        };
+        let kernel = finish(ending, partials.splits);
+        let widest = operands.iter().map(|operand| operand.width as usize).max().unwrap_or(0);
+        let blocks = (extent.rows * partials.picks * widest).div_ceil(kernel.threads);
+        let outputs = if matches!(ending, Ending::Separate) { operands.len() } else { 1 };
+        self.launch(kernel, [blocks, outputs, 1], args);
+    }
+
+    pub(super) fn select_outputs(
+        &mut self,
+        input: Value,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
+        let (kernel, args) = (select_outputs(), self.output_args(input, output, extent)?);
+        let blocks = self.width(input).div_ceil(kernel.threads).min(64);
+        self.launch(kernel, [extent.rows, blocks, 1], args);
+        Ok(())
+    }
+
+    pub(super) fn per_output(
+        &mut self,
+        kernel: Kernel,
+        logits: Value,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
+        let args = self.output_args(logits, output, extent)?;
+        self.launch(kernel, [extent.rows, 1, 1], args);
+        Ok(())
+    }
+
+    fn output_args(&self, input: Value, output: Value, extent: Extent) -> Result<OutputArgs> {
+        Ok(OutputArgs {
+            header: extent.header,
+            outputs: self.in_record(self.record().outputs),
+            input: self.value(input)?,
+            output: self.value(output)?,
+            columns: self.width(input) as u64,
+        })
+    }
+}

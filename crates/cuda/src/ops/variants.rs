@@ -1,0 +1,128 @@
+//! Compiles the kernel variants without a card: every format in every kernel that decodes weights,
+//! and every tile size and ending in one format.
+
+use std::collections::HashSet;
+use std::io::Write;
+use std::path::PathBuf;
+
+use quantmill_graph::{Heads, Precision, Scoring};
+use quantmill_quant::{Format, Shape};
+use rayon::prelude::*;
+
+use super::linear::{Ending, Input, Part, Product};
+use super::matmul::{self, Panels, Tiling};
+use super::matvec::Matvec;
+use super::{attention, exact, experts, rows};
+use crate::hardware::Hardware;
+use crate::kernel::{Kernel, SOURCES};
+use crate::layout::{Codec, Matrix};
+use crate::nvrtc::Nvrtc;
+
+const ADD: Ending = Ending::Add { base: 0, scale: 1.0 };
+
+fn product(formats: &[Format], ending: Ending) -> Product {
+    let shape = Shape::matrix(4096, 4096);
+    let part = |&format| Part {
+        format,
+        matrix: Matrix::new(Codec::of(format), shape),
+        bias: 0,
+        output: 0,
+    };
+    let input = Input { gain: u64::from(formats.len() > 1), ..Input::plain(0, shape.columns) };
+    Product { input, parts: formats.iter().map(part).collect(), ending }
+}
+
+fn variants(hardware: Hardware) -> HashSet<Kernel> {
+    let mut kernels = HashSet::new();
+    let mut linear = |product: Product, counts: &[usize]| {
+        for &rows in counts {
+            let panels = Panels { experts: 1, ..Panels::dense(rows) };
+            kernels.insert(match Matvec::dense(hardware, &product, rows) {
+                Some(matvec) => matvec.kernel,
+                None => Tiling::choose(hardware, &product, panels).kernel(hardware, &product),
+            });
+        }
+    };
+    for &format in Format::ALL {
+        linear(product(&[format], Ending::Separate), &[1, 16]);
+    }
+    let (q4, q6) = (Format::Q4_K, Format::Q6_K);
+    linear(product(&[q4, q4, q6], Ending::Separate), &[1, 2048]);
+    linear(product(&[q4, q4], Ending::Gate), &[1, 2, 4, 8, 32, 64, 2048]);
+    linear(product(&[q6], ADD), &[1, 512, 2048]);
+
+    for &format in Format::ALL {
+        kernels.extend([rows::embed(format), exact::kernel(format, 1)]);
+    }
+    for product in [product(&[q4, q4], Ending::Gate), product(&[q6], ADD)] {
+        kernels.insert(Matvec::experts(hardware, &product, 1, 2).unwrap().kernel);
+        kernels.extend([matmul::prepare(product.input, 128, 8), rows::finish(product.ending, 4)]);
+    }
+    for (query, key_value, dim) in [(32, 8, 128), (9, 3, 64), (20, 1, 80), (2, 1, 256)] {
+        let heads = Heads { query, key_value, dim };
+        kernels.extend([attention::prefill(heads).0, attention::decode(hardware, heads).0]);
+        kernels.extend([attention::exact(heads), attention::cache_write(heads, Precision::Fast)]);
+    }
+    kernels.extend([
+        experts::route(128, 8, Scoring::Softmax),
+        experts::sort_picks(64),
+        experts::mix(8),
+    ]);
+    kernels.extend([
+        rows::transfer(),
+        rows::norm(),
+        rows::select_outputs(),
+        rows::sample(),
+        rows::log_prob(),
+    ]);
+    kernels
+}
+
+const AMPERE: (u32, usize, usize) = (80, 108, 163 << 10);
+const HOPPER: (u32, usize, usize) = (90, 132, 227 << 10);
+
+fn cards() -> [Hardware; 2] {
+    [AMPERE, HOPPER].map(|(architecture, count, shared)| Hardware::new(architecture, count, shared))
+}
+
+#[test]
+fn the_variants_reach_every_kernel_file() {
+    let reached: HashSet<_> =
+        cards().into_iter().flat_map(variants).map(|kernel| kernel.name).collect();
+    for stem in SOURCES.iter().filter_map(|(name, _)| name.strip_suffix(".cu")) {
+        assert!(reached.contains(stem), "{stem}");
+    }
+}
+
+/// With `QUANTMILL_CUBINS` set to a folder, the machine code is kept there for `cuobjdump`.
+#[test]
+fn every_variant_compiles_for_ampere_and_hopper() {
+    let Some(root) = std::env::var_os("QUANTMILL_NVRTC") else {
+        writeln!(std::io::stderr(), "skipped: compiling CUDA kernels needs QUANTMILL_NVRTC")
+            .unwrap();
+        return;
+    };
+    let nvrtc = Nvrtc::find(&[root.into()], 13).unwrap();
+    let keep = std::env::var_os("QUANTMILL_CUBINS").map(PathBuf::from);
+    let only = std::env::var("ONLY").unwrap_or_default();
+    for hardware in cards() {
+        let target = hardware.target();
+        variants(hardware).into_iter().collect::<Vec<_>>().par_iter().enumerate().for_each(
+            |(index, kernel)| {
+                let source = kernel.source(hardware);
+                if !only.split('&').all(|only| format!("{target}{source}").contains(only)) {
+                    return;
+                }
+                let cubin = nvrtc
+                    .compile(&source, SOURCES, &target)
+                    .unwrap_or_else(|log| panic!("{source}\n{log}"));
+                if let Some(stem) =
+                    keep.as_ref().map(|keep| keep.join(format!("{target}-{}-{index}", kernel.name)))
+                {
+                    std::fs::write(stem.with_extension("cubin"), cubin).unwrap();
+                    std::fs::write(stem.with_extension("cu"), source).unwrap();
+                }
+            },
+        );
+    }
+}

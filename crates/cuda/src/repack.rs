@@ -1,0 +1,229 @@
+//! Rewrites a file's rows in the layout of [`crate::layout`].
+
+use std::ops::Range;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use quantmill_quant::{Encoding, Packed, Planes, Scales};
+
+use crate::layout::{Codec, Matrix, STRIP_ROWS, TILE_COLUMNS};
+
+/// A code in an f16's mantissa stands for this much.
+const SUBNORMAL: f64 = 1.0 / (1 << 24) as f64;
+
+/// Consecutive strips of one matrix.
+#[derive(Default)]
+pub struct Slab {
+    pub words: Vec<u32>,
+    pub row_factors: Vec<f32>,
+    planes: Planes,
+    floats: Vec<f32>,
+    halves: Vec<f16>,
+}
+
+impl Slab {
+    /// Replaces the content with some strips of one matrix of `weight`.
+    pub fn fill(&mut self, weight: &Packed, layout: Matrix, matrix: usize, strips: Range<usize>) {
+        let (codec, shape) = (Codec::of(weight.format()), weight.shape());
+        let strip_words = layout.strip_bytes as usize / 4;
+        let mut words = std::mem::take(&mut self.words);
+        words.clear();
+        words.resize(strips.len() * strip_words, 0);
+        self.row_factors.clear();
+        let column_boost = weight.column_factors(matrix).map_or(1.0, boost);
+
+        for (at, row) in
+            (strips.start * STRIP_ROWS..(strips.end * STRIP_ROWS).min(shape.rows)).enumerate()
+        {
+            let strip = &mut words[at / STRIP_ROWS * strip_words..][..strip_words];
+            let mut place = RowPlace { codec, strip, pair: row % STRIP_ROWS / 2, second: row % 2 };
+            let row = matrix * shape.rows + row;
+            let factor = match codec.encoding {
+                Encoding::Float(_) => self.place_floats(weight, row, &mut place),
+                Encoding::Quantised(_, scales) => {
+                    weight.split_row(row, &mut self.planes);
+                    self.planes.codes.resize(shape.columns.next_multiple_of(TILE_COLUMNS), 0);
+                    place.codes(&self.planes.codes);
+                    place.scales(scales, &self.planes) / SUBNORMAL / column_boost
+                }
+            };
+            self.row_factors.push(factor as f32);
+        }
+        self.words = words;
+    }
+
+    /// Returns the row's factor.
+    fn place_floats(&mut self, weight: &Packed, row: usize, place: &mut RowPlace) -> f64 {
+        let (columns, bits) = (weight.shape().columns, place.codec.bits[0]);
+        self.floats.clear();
+        self.floats.resize(columns.next_multiple_of(TILE_COLUMNS), 0.0);
+        weight.decode_row(row, &mut self.floats[..columns]);
+        let boost = boost(self.floats.iter().copied());
+        self.floats.iter_mut().for_each(|value| *value = (f64::from(*value) * boost) as f32);
+        if bits == 32 {
+            place.floats::<2>(bytemuck::cast_slice(&self.floats));
+        } else {
+            self.halves.resize(self.floats.len(), f16::ZERO);
+            self.halves.convert_from_f32_slice(&self.floats);
+            place.floats::<1>(bytemuck::cast_slice(&self.halves));
+        }
+        boost.recip()
+    }
+}
+
+/// One matrix's column factors in the order of operand B, enlarged as its row factors expect.
+pub fn column_factors(weight: &Packed, matrix: usize) -> Option<Vec<f16>> {
+    let boost = boost(weight.column_factors(matrix)?);
+    let mut ordered = vec![f16::ZERO; weight.shape().columns.next_multiple_of(TILE_COLUMNS)];
+    for (column, factor) in weight.column_factors(matrix)?.enumerate() {
+        let (pair, quarter) = (column % TILE_COLUMNS / 8, column % 8 / 2);
+        let word = column / TILE_COLUMNS * 32 + interleaved(8, 4, quarter, pair);
+        ordered[2 * word + column % 2] = f16::from_f64(f64::from(factor) * boost);
+    }
+    Some(ordered)
+}
+
+/// The largest power of two by which all of `values` can be multiplied and still be f16s.
+fn boost(values: impl Iterator<Item = f32>) -> f64 {
+    let peak = values.map(|value| value.abs().to_bits()).max().map_or(0.0, f32::from_bits);
+    if peak == 0.0 || !peak.is_finite() {
+        return 1.0;
+    }
+    // Past these, the row's factor would leave f32's range.
+    let exponent = (f16::MAX.to_f64() / f64::from(peak)).log2().floor().clamp(-100.0, 125.0);
+    exponent.exp2()
+}
+
+/// Where word `word` of one of `readers` runs of `run` words lies: see `Words` in decode.cuh.
+fn interleaved(run: usize, readers: usize, reader: usize, word: usize) -> usize {
+    if run < 4 { reader * run + word } else { (word / 4 * readers + reader) * 4 + word % 4 }
+}
+
+/// Where one row goes: four lanes share it with one other row.
+struct RowPlace<'a> {
+    codec: Codec,
+    strip: &'a mut [u32],
+    /// Which of the strip's eight pairs of rows.
+    pair: usize,
+    /// 0 or 1.
+    second: usize,
+}
+
+impl RowPlace<'_> {
+    /// `WORDS` words hold two neighbouring weights.
+    fn floats<const WORDS: usize>(&mut self, bytes: &[u8]) {
+        for (tile, weights) in bytes.chunks_exact(32 * 4 * WORDS).enumerate() {
+            let plane = &mut self.strip[self.codec.tile_at(tile) / 4..];
+            for (at, &word) in weights.as_chunks().0.iter().enumerate() {
+                let (pair, quarter) = (at / WORDS / 4, at / WORDS % 4);
+                let index = (2 * pair + self.second) * WORDS + at % WORDS;
+                plane[interleaved(16 * WORDS, 32, 4 * self.pair + quarter, index)] =
+                    u32::from_ne_bytes(word);
+            }
+        }
+    }
+
+    fn codes(&mut self, codes: &[u8]) {
+        let [low, high] = self.codec.bits;
+        for (bits, skipped) in [(low, 0), (high, low)] {
+            match bits {
+                1 => self.plane::<1>(codes, skipped),
+                2 => self.plane::<2>(codes, skipped),
+                4 => self.plane::<4>(codes, skipped),
+                8 => self.plane::<8>(codes, skipped),
+                _ => {}
+            }
+        }
+    }
+
+    /// Places `BITS` bits of each code, above its lowest `skipped`. A lane has `BITS` words.
+    fn plane<const BITS: usize>(&mut self, codes: &[u8], skipped: usize) {
+        let (mask, row_shift) = (((1 << BITS) - 1) * 0x1_0001, self.second * BITS.max(4));
+        let mut at = self.codec.header_bytes / 4 + 32 * skipped;
+        for (tile, codes) in codes.as_chunks::<TILE_COLUMNS>().0.iter().enumerate() {
+            let mut lanes = [[0_u32; 4]; BITS];
+            for (pair, eight) in codes.as_chunks::<8>().0.iter().enumerate() {
+                let per_byte = (4 / BITS).max(1);
+                let byte = if BITS == 8 { 2 * pair } else { pair / per_byte };
+                let shift = byte % 2 * 8 + pair % per_byte * BITS;
+                for (word, two) in lanes[byte / 2].iter_mut().zip(eight.as_chunks::<2>().0) {
+                    *word |=
+                        ((u32::from(two[0]) | u32::from(two[1]) << 16) >> skipped & mask) << shift;
+                }
+            }
+            let plane = &mut self.strip[at..][..32 * BITS];
+            for (index, words) in lanes.iter().enumerate() {
+                for (quarter, word) in words.iter().enumerate() {
+                    plane[interleaved(BITS, 32, 4 * self.pair + quarter, index)] |=
+                        word << row_shift;
+                }
+            }
+            // Only nested formats have a header, and their chunks have four tiles.
+            at += (self.codec.tile_bytes + if tile % 4 == 3 { self.codec.header_bytes } else { 0 })
+                / 4;
+        }
+    }
+
+    /// Places the scales and offsets, enlarged, and returns what undoes that.
+    fn scales(&mut self, kind: Scales, planes: &Planes) -> f64 {
+        if kind == Scales::RowAndColumn {
+            return planes.scales[0].into();
+        }
+        let stored = planes.scales.iter().chain(&planes.offsets).copied();
+        let boost = boost(stored.chain(planes.groups().map(|(scale, _)| scale)));
+        let half =
+            |value: &f32| u32::from(f16::from_f32((f64::from(*value) * boost) as f32).to_bits());
+        let (words, second) = (self.codec.scale_words, self.second);
+        match kind {
+            Scales::Single => {
+                let single = |value: &f32| ((f64::from(*value) * boost) as f32).to_bits();
+                self.fields(2, planes.scales.iter().map(single), |group| (2 * group + second, 0));
+            }
+            Scales::Nested { group, .. } => {
+                let per_tile = TILE_COLUMNS / group;
+                let byte =
+                    |first| move |group: usize| (first + group / 2, group % 2 * 8 + 16 * second);
+                let biased =
+                    planes.group_scales.iter().map(|&factor| u32::from(factor as u8 ^ 0x80));
+                self.fields(per_tile, biased, byte(0));
+                self.fields(
+                    per_tile,
+                    planes.group_offsets.iter().map(|&factor| factor.into()),
+                    byte(words),
+                );
+                let run = 1 + usize::from(self.codec.has_offset);
+                for (word, values) in [&planes.scales, &planes.offsets].into_iter().enumerate() {
+                    for (chunk, value) in values.iter().enumerate() {
+                        let header = chunk * self.codec.chunk_bytes() / 4;
+                        self.strip[header + run * self.pair + word] |= half(value) << (16 * second);
+                    }
+                }
+            }
+            _ => {
+                self.fields(2, planes.scales.iter().map(half), |group| (group, 16 * second));
+                self.fields(2, planes.offsets.iter().map(half), |group| {
+                    (words + group, 16 * second)
+                });
+            }
+        }
+        boost.recip()
+    }
+
+    /// Places one field for each group; `place` gives its word and shift from its index in the tile.
+    fn fields(
+        &mut self,
+        per_tile: usize,
+        mut fields: impl ExactSizeIterator<Item = u32>,
+        place: impl Fn(usize) -> (usize, usize),
+    ) {
+        let Codec { bits: [low, high], scale_words, has_offset, .. } = self.codec;
+        let mine = 32 * (low + high) + self.pair * scale_words * (1 + usize::from(has_offset));
+        for tile in 0..fields.len().div_ceil(per_tile) {
+            let words = &mut self.strip[self.codec.tile_at(tile) / 4 + mine..];
+            for (group, field) in fields.by_ref().take(per_tile).enumerate() {
+                let (word, shift) = place(group);
+                words[word] |= field << shift;
+            }
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! A batch as kernels read it, and the bucket whose graph serves it.
+
+use bytemuck::{Pod, Zeroable};
+use quantmill_graph::{Batch, Limits, PAGE_TOKENS, Precision, Rows, Sequence};
+
+/// The most rows of one sequence that a block of prefill attention takes.
+pub const SPAN_ROWS: usize = 128;
+
+/// Upper bounds on what a step has. Grids are sized by these; kernels read the true counts.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Bucket {
+    pub tokens: u32,
+    pub outputs: u32,
+    /// Sequences that decode attention takes.
+    pub decodes: u32,
+    /// Runs of up to [`SPAN_ROWS`] rows of the other sequences.
+    pub spans: u32,
+}
+
+/// Mirrors `Span` in kernels/step.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Span {
+    row: u32,
+    rows: u32,
+    position: u32,
+    tables: [u32; 2],
+}
+
+/// Mirrors `Output` in kernels/step.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Output {
+    row: u32,
+    target: u32,
+    temperature: f32,
+    top_k: u32,
+    top_p: f32,
+    min_p: f32,
+    seed: u32,
+}
+
+/// Where each part of a step's record starts, in words. Word 0 is the record's length, and the
+/// true counts follow it in the shape of a [`Bucket`].
+#[derive(Clone, Copy, Debug)]
+pub struct Record {
+    pub tokens: usize,
+    pub outputs: usize,
+    pub decodes: usize,
+    pub spans: usize,
+    pub pages: usize,
+}
+
+impl Record {
+    pub const TOKEN_COUNT: usize = 1;
+    pub const OUTPUT_COUNT: usize = 2;
+    pub const DECODE_COUNT: usize = 3;
+    pub const SPAN_COUNT: usize = 4;
+
+    pub fn of(bucket: Bucket) -> Self {
+        let tokens = 1 + size_of::<Bucket>() / 4;
+        let outputs = tokens + bucket.tokens as usize;
+        let decodes = outputs + bucket.outputs as usize * size_of::<Output>() / 4;
+        let spans = decodes + bucket.decodes as usize * size_of::<Span>() / 4;
+        let pages = spans + bucket.spans as usize * size_of::<Span>() / 4;
+        Self { tokens, outputs, decodes, spans, pages }
+    }
+
+    /// The words that the longest record within `limits` takes.
+    pub fn most_words(limits: Limits) -> usize {
+        Self::of(Bucket::largest(limits)).pages
+            + 2 * limits.sequences * limits.context.div_ceil(PAGE_TOKENS)
+    }
+
+    /// Writes an admitted batch, and returns its bucket.
+    pub fn write(batch: &Batch, precision: Precision, limits: Limits, words: &mut [u32]) -> Bucket {
+        let decodes =
+            |sequence: &&Sequence| sequence.rows.len() == 1 && precision == Precision::Fast;
+        let single = batch.sequences.iter().filter(decodes).flat_map(spans_of);
+        let longer =
+            batch.sequences.iter().filter(|sequence| !decodes(sequence)).flat_map(spans_of);
+        let counts = Bucket {
+            tokens: batch.tokens.len() as u32,
+            outputs: batch.outputs.len() as u32,
+            decodes: single.clone().count() as u32,
+            spans: longer.clone().count() as u32,
+        };
+        let bucket = counts.rounded(Bucket::largest(limits));
+        let record = Self::of(bucket);
+
+        words[0] = (record.pages + batch.pages.len()) as u32;
+        put(&mut words[Self::TOKEN_COUNT..], [counts].into_iter());
+        put(&mut words[record.tokens..], batch.tokens.iter().copied());
+        put(&mut words[record.outputs..], batch.outputs.iter().map(output_of));
+        put(&mut words[record.decodes..], single);
+        put(&mut words[record.spans..], longer);
+        put(&mut words[record.pages..], batch.pages.iter().copied());
+        bucket
+    }
+}
+
+impl Bucket {
+    /// A bound on every bucket within `limits`.
+    pub fn largest(limits: Limits) -> Self {
+        let Limits { tokens, sequences, outputs, .. } = limits;
+        let spans = if sequences > 0 { sequences + tokens / SPAN_ROWS } else { 0 };
+        let [tokens, outputs, decodes, spans] =
+            [tokens, outputs, sequences.min(tokens), spans].map(|count| count as u32);
+        Self { tokens, outputs, decodes, spans }
+    }
+
+    pub fn rows(self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens => self.tokens as usize,
+            Rows::Outputs => self.outputs as usize,
+        }
+    }
+
+    /// Powers of two, then whole matmul panels. A count of 0 stays, so its launches are left out.
+    fn rounded(self, largest: Self) -> Self {
+        let round = |count: u32| match count {
+            0 => 0,
+            1..=128 => count.next_power_of_two(),
+            _ => count.next_multiple_of(128),
+        };
+        Self {
+            tokens: round(self.tokens).min(largest.tokens),
+            outputs: round(self.outputs).min(largest.outputs),
+            decodes: round(self.decodes).min(largest.decodes),
+            spans: round(self.spans).min(largest.spans),
+        }
+    }
+}
+
+/// Last first: they see the most keys, and the longest blocks should start first.
+fn spans_of(sequence: &Sequence) -> impl Iterator<Item = Span> + Clone {
+    (0..sequence.rows.len()).step_by(SPAN_ROWS).rev().map(|offset| Span {
+        row: (sequence.rows.start + offset) as u32,
+        rows: SPAN_ROWS.min(sequence.rows.len() - offset) as u32,
+        position: (sequence.position + offset) as u32,
+        tables: [sequence.full_table as u32, sequence.sliding_table as u32],
+    })
+}
+
+fn output_of(output: &quantmill_graph::Output) -> Output {
+    let quantmill_graph::Sampling { temperature, top_k, top_p, min_p, seed } = output.sampling;
+    Output { row: output.row as u32, target: output.target, temperature, top_k, top_p, min_p, seed }
+}
+
+fn put<T: Pod>(words: &mut [u32], items: impl Iterator<Item = T>) {
+    for (item, place) in items.zip(words.chunks_exact_mut(size_of::<T>() / 4)) {
+        place.copy_from_slice(bytemuck::cast_slice(&[item]));
+    }
+}
