@@ -1,12 +1,15 @@
 #!/usr/bin/env python3
-"""Write the fixtures that hold quantmill's decoders to PyPI's `gguf.quants`.
+"""Write the fixtures that hold quantmill's decoders and quantisers to ggml's.
 
-Each file is a 2x512 weight of seeded random blocks, then its values as little-endian f32.
+decode/FORMAT.bin is a 2x512 weight of seeded random blocks, then its values as little-endian f32
+according to PyPI's `gguf.quants`. quantise/FORMAT.bin is the 16x512 weight in quantise/F32.bin as
+`gguf.quants` quantises it or, where that cannot, as the library behind llama-quantize does.
 
-    tools/quant_goldens.py crates/quant/tests/goldens
+    tools/quant_goldens.py path/to/libggml-base.so crates/quant/tests/goldens
 """
 
 import argparse
+import ctypes
 from pathlib import Path
 
 import gguf
@@ -14,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 FORMATS = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
-WEIGHTS = 2 * 512
+COLUMNS = 512
 
 
 def decode(blocks: NDArray[np.uint8], name: str) -> NDArray[np.float32]:
@@ -26,7 +29,7 @@ def decode(blocks: NDArray[np.uint8], name: str) -> NDArray[np.float32]:
 def random_blocks(name: str) -> NDArray[np.uint8]:
     """Any bytes that decode to finite values, one block a row."""
     weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
-    count = WEIGHTS // weights
+    count = 2 * COLUMNS // weights
     blocks = np.random.default_rng(0).integers(0, 256, (4 * count, size), dtype=np.uint8)
     if name == "MXFP4":
         blocks[:4, 0] = [0, 1, 2, 252]  # subnormal scales, and both ends of the normal ones
@@ -34,14 +37,41 @@ def random_blocks(name: str) -> NDArray[np.uint8]:
     return np.ascontiguousarray(blocks[finite][:count])
 
 
+def sample_weight() -> NDArray[np.float32]:
+    """Bell-shaped and heavy-tailed rows, with zeros, ties, one sign and uneven columns."""
+    rng = np.random.default_rng(0)
+    rows = np.concatenate([rng.normal(size=(8, COLUMNS)), rng.standard_t(5, (8, COLUMNS))])
+    rows[0, :288] = 0
+    rows[1] = np.round(rows[1] * 4) / 4
+    rows[2] = np.abs(rows[2])
+    rows[3:6] *= rng.lognormal(0, 0.5, COLUMNS)
+    return (rows / 32).astype("<f4")
+
+
+def quantise(weight: NDArray[np.float32], name: str, ggml: ctypes.CDLL) -> bytes:
+    kind = gguf.GGMLQuantizationType[name]
+    try:
+        return bytes(gguf.quants.quantize(weight, kind).tobytes())
+    except NotImplementedError:
+        out = ctypes.create_string_buffer(weight.nbytes)
+        start, rows, columns = (ctypes.c_int64(size) for size in (0, *weight.shape))
+        source = ctypes.c_void_p(weight.ctypes.data)
+        length = ggml.ggml_quantize_chunk(int(kind), source, out, start, rows, columns, None)
+        return out.raw[:length]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("ggml", help="llama.cpp's libggml-base")
     parser.add_argument("folder", type=Path)
-    folder: Path = parser.parse_args().folder
+    args = parser.parse_args()
+    ggml = ctypes.CDLL(args.ggml)
     for name in FORMATS.split():
         blocks = random_blocks(name)
-        values = decode(blocks, name).astype("<f4")
-        (folder / f"{name}.bin").write_bytes(blocks.tobytes() + values.tobytes())
+        decoded = blocks.tobytes() + decode(blocks, name).astype("<f4").tobytes()
+        (args.folder / "decode" / f"{name}.bin").write_bytes(decoded)
+        quantised = quantise(sample_weight(), name, ggml)
+        (args.folder / "quantise" / f"{name}.bin").write_bytes(quantised)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ use crate::{Format, Shape};
 /// The result of describing or converting a weight.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Why bytes are not the weight they claim to be.
+/// Why bytes are not the weight they claim to be, or why a weight cannot be converted.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages document the variants")]
@@ -19,4 +19,10 @@ pub enum Error {
     RaggedBlock { name: String, format: Format, columns: usize },
     #[error("tensor `{name}` ({shape}, {format}) needs {expected} bytes, but has {found}")]
     WrongLength { name: String, format: Format, shape: Shape, expected: usize, found: usize },
+    #[error("tensor `{name}` cannot be quantised: row {row}, column {column} is {value}")]
+    NotFinite { name: String, row: usize, column: usize, value: f32 },
+    #[error("tensor `{name}` has weights too large for {format}; use a format with more range")]
+    OutOfRange { name: String, format: Format },
+    #[error("out of memory: tensor `{name}` needs {} MiB as {format}", bytes.div_ceil(1 << 20))]
+    OutOfMemory { name: String, format: Format, bytes: usize },
 }

@@ -1,6 +1,7 @@
 //! The vocabulary in which formats describe themselves.
 
 use crate::Planes;
+use crate::quantise::Quantiser;
 
 /// Everything there is to know about one format.
 #[derive(Debug)]
@@ -19,6 +20,8 @@ pub struct Layout {
     pub(crate) scale_at: usize,
     /// Appends one block to the planes. Formats whose block is one weight do without.
     pub(crate) split: fn(&[u8], &mut Planes),
+    /// How floats become this format.
+    pub(crate) quantiser: Quantiser,
 }
 
 /// How a format stores its weights.

@@ -11,6 +11,7 @@ mod formats;
 mod layout;
 mod packed;
 mod planes;
+mod quantise;
 mod random;
 
 pub use error::{Error, Result};

@@ -7,6 +7,11 @@ pub fn half_at(block: &[u8], at: usize) -> f32 {
     f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
 }
 
+/// Writes an f16 from `block[at]` on.
+pub fn put_half(block: &mut [u8], at: usize, value: f32) {
+    block[at..][..2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
+}
+
 /// Unpacks `N` fields of `BITS` bits. Each run of `RUN` bytes gives its lowest fields first, one
 /// from every byte, then the next higher ones, and so on.
 #[inline(always)]
@@ -19,6 +24,31 @@ pub fn fields<const BITS: usize, const RUN: usize, const N: usize>(bytes: &[u8])
         for (out, byte) in out.iter_mut().zip(run) {
             *out = byte >> shift & ((1 << BITS) - 1);
         }
+    }
+    out
+}
+
+/// The inverse of [`fields`], into zeroed bytes, for the bits of each value from bit `from` up.
+#[inline(always)]
+pub fn put_fields<const BITS: usize, const RUN: usize>(bytes: &mut [u8], values: &[u8], from: u8) {
+    let per_byte = 8 / BITS;
+    for (index, values) in values.as_chunks::<RUN>().0.iter().enumerate() {
+        let run = &mut bytes[index / per_byte * RUN..][..RUN];
+        let shift = index % per_byte * BITS;
+        for (byte, value) in run.iter_mut().zip(values) {
+            *byte |= (value >> from & ((1 << BITS) - 1)) << shift;
+        }
+    }
+}
+
+/// The same as `fields::<1, 1, 32>`, eight bits at a time.
+#[inline(always)]
+pub fn single_bits(bytes: &[u8]) -> [u8; 32] {
+    const ONES: u64 = 0x0101_0101_0101_0101;
+    let mut out = [0; 32];
+    for (out, &byte) in out.as_chunks_mut().0.iter_mut().zip(&bytes[..4]) {
+        let one_bit_each = (u64::from(byte) * ONES) & 0x8040_2010_0804_0201;
+        *out = ((one_bit_each + 0x7f * ONES) >> 7 & ONES).to_le_bytes();
     }
     out
 }

@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 
+use crate::quantise::Quantiser;
 use crate::{Encoding, Float, Layout};
 
 pub const F32: Layout = layout("F32", 0, Float::F32, 4);
@@ -17,6 +18,7 @@ const fn layout(name: &'static str, ggml_id: u32, kind: Float, block_bytes: usiz
         encoding: Encoding::Float(kind),
         scale_at: 0,
         split: |_, _| {},
+        quantiser: Quantiser::Floats(kind),
     }
 }
 
@@ -32,4 +34,19 @@ fn widen<const N: usize>(bytes: &[u8], out: &mut [f32], read: impl Fn([u8; N]) -
     for (out, &bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
         *out = read(bytes);
     }
+}
+
+/// Rounds to the nearest float, or gives `None` if a value is beyond the type's range.
+pub fn encode(kind: Float, values: &[f32], out: &mut [u8]) -> Option<()> {
+    for (at, &value) in values.iter().enumerate() {
+        let mut put = |bytes: &[u8]| out[at * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
+        match kind {
+            Float::F32 => put(&value.to_le_bytes()),
+            Float::F16 => put(&Some(f16::from_f32(value)).filter(|x| x.is_finite())?.to_le_bytes()),
+            Float::BF16 => {
+                put(&Some(bf16::from_f32(value)).filter(|x| x.is_finite())?.to_le_bytes())
+            }
+        }
+    }
+    Some(())
 }

@@ -1,6 +1,7 @@
-//! The table of formats. Each has a module that states its block and splits it into planes.
+//! The table of formats. Each has a module that states its block, splits it into planes and
+//! packs it again.
 
-mod bits;
+pub(crate) mod bits;
 pub(crate) mod float;
 mod iq4_nl;
 mod iq4_xs;

@@ -1,6 +1,7 @@
 //! MXFP4: one byte of exponent, then 16 bytes of E2M1 floats.
 
-use super::bits::fields;
+use super::bits::{fields, put_fields};
+use crate::quantise::{Fit, Quantiser};
 use crate::{Codes, Encoding, Layout, Planes, Scales};
 
 /// The E2M1 values, doubled to make them integers. The scale is halved to match.
@@ -14,6 +15,7 @@ pub const LAYOUT: Layout = Layout {
     encoding: Encoding::Quantised(Codes::Table(&DOUBLED), Scales::PowerOfTwo),
     scale_at: 0,
     split,
+    quantiser: Quantiser::Blocks(Fit::Exponent, pack),
 };
 
 fn split(block: &[u8], planes: &mut Planes) {
@@ -24,4 +26,12 @@ fn split(block: &[u8], planes: &mut Planes) {
     };
     planes.scales.push(f32::from_bits(bits));
     planes.codes.extend(fields::<4, 16, 32>(&block[1..]));
+}
+
+fn pack(planes: &Planes, block: &mut [u8]) {
+    block[0] = match planes.scales[0].to_bits() {
+        subnormal @ ..0x80_0000 => (subnormal >> 22) as u8,
+        normal => (normal >> 23) as u8 + 1,
+    };
+    put_fields::<4, 16>(&mut block[1..], &planes.codes, 0);
 }

@@ -1,7 +1,10 @@
 //! q8_2f: signed bytes with two fields of factors. A matrix is all of its codes, then an f16 scale
 //! for each row, then an f16 factor for each column.
 
-use super::bits::half_at;
+use half::f16;
+
+use super::bits::{half_at, put_half};
+use crate::quantise::Quantiser;
 use crate::{Codes, Encoding, Layout, Planes, Scales, Shape};
 
 pub const LAYOUT: Layout = Layout {
@@ -12,6 +15,7 @@ pub const LAYOUT: Layout = Layout {
     encoding: Encoding::Quantised(Codes::Integer { bits: 8, zero: 128 }, Scales::RowAndColumn),
     scale_at: 0,
     split: |_, _| {},
+    quantiser: Quantiser::RowAndColumn,
 };
 
 /// The bytes that follow the codes of one matrix.
@@ -29,4 +33,25 @@ pub fn split_row(matrix: &[u8], shape: Shape, row: usize, planes: &mut Planes) {
 pub fn column_factors(matrix: &[u8], shape: Shape) -> impl Iterator<Item = f32> {
     let factors = &matrix[matrix.len() - 2 * shape.columns..];
     (0..shape.columns).map(move |column| half_at(factors, 2 * column))
+}
+
+/// The nearest f16 that is normal, and so safe to divide by, unless the value is too large.
+pub fn field(value: f32) -> Option<f32> {
+    Some(f16::from_f32(value).max(f16::MIN_POSITIVE).to_f32()).filter(|field| field.is_finite())
+}
+
+/// Writes the codes and the scale of a row, or gives `None` if the scale is too large.
+pub fn encode_row(
+    row: &mut [f32],
+    factors: &[f32],
+    codes: &mut [u8],
+    out: &mut [u8],
+) -> Option<()> {
+    row.iter_mut().zip(factors).for_each(|(value, factor)| *value /= factor);
+    let scale = field(row.iter().fold(0.0, |size, value| value.abs().max(size)) / 127.0)?;
+    for (code, value) in codes.iter_mut().zip(row) {
+        *code = crate::quantise::round((*value / scale).clamp(-127.0, 127.0)) as i8 as u8;
+    }
+    put_half(out, 0, scale);
+    Some(())
 }

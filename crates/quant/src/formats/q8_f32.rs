@@ -1,6 +1,7 @@
 //! Q8_F32: an f32 scale, then 32 signed bytes. No file holds it: it carries weights that a caller
 //! has quantised with scales that f16 would round.
 
+use crate::quantise::{Fit, Quantiser};
 use crate::{Codes, Encoding, Layout, Planes, Scales};
 
 pub const LAYOUT: Layout = Layout {
@@ -11,9 +12,15 @@ pub const LAYOUT: Layout = Layout {
     encoding: Encoding::Quantised(Codes::Integer { bits: 8, zero: 128 }, Scales::Single),
     scale_at: 0,
     split,
+    quantiser: Quantiser::Blocks(Fit::Symmetric, pack),
 };
 
 fn split(block: &[u8], planes: &mut Planes) {
     planes.scales.push(f32::from_le_bytes([block[0], block[1], block[2], block[3]]));
     planes.codes.extend(block[4..].iter().map(|signed| signed ^ 0x80));
+}
+
+fn pack(planes: &Planes, block: &mut [u8]) {
+    block[..4].copy_from_slice(&planes.scales[0].to_le_bytes());
+    block[4..].iter_mut().zip(&planes.codes).for_each(|(signed, code)| *signed = code ^ 0x80);
 }

@@ -1,12 +1,13 @@
 use half::f16;
 use quantmill_quant::{Format, Packed, Shape};
 
+use crate::{gguf_formats, golden};
+
 #[test]
 fn every_gguf_format_decodes_to_the_bits_that_gguf_quants_gives() {
     let shape = Shape::matrix(2, 512);
-    for &format in Format::ALL.iter().filter(|format| format.layout().ggml_id.is_some()) {
-        let path = format!("{}/tests/goldens/{format}.bin", env!("CARGO_MANIFEST_DIR"));
-        let golden = std::fs::read(path).unwrap();
+    for format in gguf_formats() {
+        let golden = golden("decode", format);
         let (blocks, values) = golden.split_at(golden.len() - 4 * shape.weights());
         let found = Packed::new("golden", format, shape, blocks).unwrap().decode();
         for (at, (found, &expected)) in found.iter().zip(values.as_chunks().0).enumerate() {

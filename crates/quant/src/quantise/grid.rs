@@ -1,0 +1,92 @@
+//! The levels that codes stand for, and lines that map them to weights.
+
+use crate::Codes;
+
+/// Rounds a small value to the nearest whole number, ties to even, without a library call.
+#[inline(always)]
+pub fn round(value: f32) -> f32 {
+    const NO_FRACTION: f32 = (3 << 22) as f32;
+    (value + NO_FRACTION) - NO_FRACTION
+}
+
+/// One over a scale, or 0 for a scale too small to tell weights apart.
+pub fn reciprocal(scale: f32) -> f32 {
+    Some(scale.recip()).filter(|reciprocal| reciprocal.is_finite()).unwrap_or(0.0)
+}
+
+/// The first value of the largest magnitude.
+pub fn extreme(values: &[f32]) -> f32 {
+    values
+        .iter()
+        .fold(values[0], |best, &value| if value.abs() > best.abs() { value } else { best })
+}
+
+/// The lowest and the highest value.
+pub fn bounds(values: &[f32]) -> (f32, f32) {
+    values.iter().fold((f32::MAX, f32::MIN), |(low, high), &x| (low.min(x), high.max(x)))
+}
+
+/// `weight = scale * level + offset`
+#[derive(Clone, Copy, Default)]
+pub struct Line {
+    pub scale: f32,
+    pub offset: f32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Grid(pub Codes);
+
+impl Grid {
+    pub fn level(self, code: u8) -> f32 {
+        self.0.value(code).into()
+    }
+
+    pub fn last_code(self) -> u8 {
+        u8::MAX >> (8 - self.0.bits())
+    }
+
+    /// The lowest and the highest level.
+    pub fn ends(self) -> (f32, f32) {
+        match self.0 {
+            Codes::Integer { .. } => (self.level(0), self.level(self.last_code())),
+            Codes::Table(levels) => bounds(&levels.map(f32::from)),
+        }
+    }
+
+    /// Appends the code of the level nearest to each value, the first on a tie.
+    pub fn encode(self, line: Line, values: &[f32], codes: &mut Vec<u8>) {
+        let factor = reciprocal(line.scale);
+        let targets = values.iter().map(|value| (value - line.offset) * factor);
+        match self.0 {
+            Codes::Integer { .. } => {
+                let (low, high) = self.ends();
+                codes.extend(targets.map(|target| (round(target.clamp(low, high)) - low) as u8));
+            }
+            Codes::Table(levels) => codes.extend(targets.map(|target| {
+                let distance = |&code: &u8| (f32::from(levels[usize::from(code)]) - target).abs();
+                (0..16).min_by_key(|code| distance(code).to_bits()).unwrap_or(0)
+            })),
+        }
+    }
+
+    /// Replaces each target with the nearest level. A table must be in ascending order.
+    #[inline(always)]
+    pub fn snap<const N: usize>(self, targets: [f32; N]) -> [f32; N] {
+        match self.0 {
+            Codes::Integer { .. } => {
+                let (low, high) = self.ends();
+                targets.map(|target| round(target.max(low).min(high)))
+            }
+            Codes::Table(levels) => {
+                let mut nearest = [f32::from(levels[0]); N];
+                for pair in levels.map(f32::from).windows(2) {
+                    let (middle, gap) = ((pair[0] + pair[1]) / 2.0, pair[1] - pair[0]);
+                    for (nearest, target) in nearest.iter_mut().zip(targets) {
+                        *nearest += if target > middle { gap } else { 0.0 };
+                    }
+                }
+                nearest
+            }
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! From any weight to any format. The bytes do not depend on the thread count.
+
+mod direct;
+mod grid;
+mod nested;
+mod search;
+
+use std::ops::RangeInclusive;
+
+use half::f16;
+use rayon::prelude::*;
+
+use crate::formats::{bits, float, q8_2f};
+use crate::{Codes, Encoding, Error, Float, Format, Packed, Planes, Result, Scales};
+use grid::Grid;
+pub(crate) use grid::round;
+
+/// How floats become a format.
+#[derive(Debug)]
+pub(crate) enum Quantiser {
+    Floats(Float),
+    /// Fits planes to each block, and packs them into its zeroed bytes.
+    Blocks(Fit, fn(&Planes, &mut [u8])),
+    /// A factor for each column, its RMS; then a scale for each row.
+    RowAndColumn,
+}
+
+/// How a block's scales are chosen. The first four give the same bytes as ggml's rules.
+#[derive(Debug)]
+pub(crate) enum Fit {
+    /// The largest magnitude becomes the highest level.
+    Symmetric,
+    /// The weight of largest magnitude becomes the lowest level.
+    Extreme,
+    /// The lowest and the highest weight become the lowest and the highest level.
+    Range,
+    /// The largest magnitude and the highest level get the same exponent.
+    Exponent,
+    /// The least squared error that a search finds.
+    Search,
+    /// The same for each group, whose factors lie in this range.
+    Nested { factors: RangeInclusive<i8> },
+}
+
+impl Packed<'_> {
+    /// The same weight in another format, or a copy if it has that format already. Uses all cores.
+    ///
+    /// # Errors
+    /// If a row is not a whole number of the format's blocks, or a weight is not finite or is too
+    /// large for the format.
+    pub fn quantise(&self, format: Format) -> Result<Packed<'static>> {
+        let (name, shape) = (self.name(), self.shape());
+        let length = format.bytes_of(name, shape)?;
+        let mut bytes = Vec::new();
+        if bytes.try_reserve_exact(length).is_err() {
+            return Err(Error::OutOfMemory { name: name.into(), format, bytes: length });
+        }
+        bytes.resize(length, 0);
+
+        let job = Job { source: self, format };
+        let rows = bytes.par_chunks_mut((length / (shape.stack * shape.rows)).max(1));
+        match (&format.layout().quantiser, format.layout().encoding) {
+            _ if format == self.format() => {
+                job.rows(0, (0..shape.stack * shape.rows).into_par_iter(), |_, _, _| Some(()))?;
+                bytes.copy_from_slice(self.bytes());
+            }
+            (Quantiser::Floats(kind), _) => {
+                job.rows(0, rows, |values, out, _| float::encode(*kind, values, out))?;
+            }
+            (Quantiser::Blocks(fit, pack), Encoding::Quantised(codes, scales)) => {
+                let layout = format.layout();
+                job.rows(0, rows, |values, out, planes| {
+                    let blocks = out.chunks_mut(layout.block_bytes);
+                    for (values, block) in values.chunks(layout.block_weights).zip(blocks) {
+                        fit.apply(codes, scales, values, planes)?;
+                        pack(planes, block);
+                    }
+                    Some(())
+                })?;
+            }
+            _ => {
+                let mut matrices = bytes.chunks_mut(length / shape.stack).enumerate();
+                matrices.try_for_each(|(matrix, out)| job.row_and_column(matrix, out))?;
+            }
+        }
+        Packed::new(name, format, shape, bytes)
+    }
+}
+
+impl Fit {
+    /// Replaces `planes` with one block, or gives `None` if its scales are too large to store.
+    fn apply(
+        &self,
+        codes: Codes,
+        scales: Scales,
+        values: &[f32],
+        planes: &mut Planes,
+    ) -> Option<()> {
+        let grid = Grid(codes);
+        planes.clear();
+        match self {
+            Self::Symmetric => direct::symmetric(grid, values, planes),
+            Self::Extreme => direct::extreme(grid, values, planes),
+            Self::Range => direct::range(grid, values, planes),
+            Self::Exponent => direct::exponent(grid, values, planes),
+            Self::Search => search::block(grid, values, planes),
+            Self::Nested { factors } => nested::block(grid, scales, factors, values, planes),
+        }
+        let stored = |&field: &f32| match scales {
+            Scales::Single | Scales::PowerOfTwo => field.is_finite(),
+            _ => as_half(field).is_finite(),
+        };
+        planes.scales.iter().chain(&planes.offsets).all(stored).then_some(())
+    }
+}
+
+/// What is left of a value when it is stored as f16.
+fn as_half(value: f32) -> f32 {
+    f16::from_f32(value).to_f32()
+}
+
+struct Job<'a> {
+    source: &'a Packed<'a>,
+    format: Format,
+}
+
+impl Job<'_> {
+    /// Encodes the rows from `first` on, one into each output. `encode` gives `None` for weights
+    /// that are too large. The error is that of the first bad row.
+    fn rows<T: Send>(
+        &self,
+        first: usize,
+        outputs: impl IndexedParallelIterator<Item = T>,
+        encode: impl Fn(&mut [f32], T, &mut Planes) -> Option<()> + Sync,
+    ) -> Result<()> {
+        let scratch = || (vec![0.0; self.source.shape().columns], Planes::default());
+        let results = outputs.enumerate().map_init(scratch, |(values, planes), (row, out)| {
+            self.read(first + row, values)?;
+            encode(values, out, planes).ok_or_else(|| self.out_of_range())
+        });
+        results.find_first(Result::is_err).unwrap_or(Ok(()))
+    }
+
+    fn read(&self, row: usize, values: &mut [f32]) -> Result<()> {
+        self.source.decode_row(row, values);
+        values.iter().position(|value| !value.is_finite()).map_or(Ok(()), |column| {
+            let (name, value) = (self.source.name().into(), values[column]);
+            Err(Error::NotFinite { name, row, column, value })
+        })
+    }
+
+    fn out_of_range(&self) -> Error {
+        Error::OutOfRange { name: self.source.name().into(), format: self.format }
+    }
+
+    fn row_and_column(&self, matrix: usize, out: &mut [u8]) -> Result<()> {
+        let (rows, columns) = (self.source.shape().rows, self.source.shape().columns);
+        let (codes, fields) = out.split_at_mut(rows * columns);
+        let (scales, stored_factors) = fields.split_at_mut(2 * rows);
+        let factor = |squares: f64| q8_2f::field((squares / rows as f64).sqrt() as f32);
+        let factors: Option<Vec<_>> =
+            self.column_squares(matrix)?.into_iter().map(factor).collect();
+        let factors = factors.ok_or_else(|| self.out_of_range())?;
+        for (column, &factor) in factors.iter().enumerate() {
+            bits::put_half(stored_factors, 2 * column, factor);
+        }
+        let outputs = codes.par_chunks_mut(columns).zip(scales.par_chunks_mut(2));
+        self.rows(matrix * rows, outputs, |values, (codes, scale), _| {
+            q8_2f::encode_row(values, &factors, codes, scale)
+        })
+    }
+
+    /// The sum of squares of each column, over fixed bands of rows so that its order is fixed.
+    fn column_squares(&self, matrix: usize) -> Result<Vec<f64>> {
+        const BANDS: usize = 64;
+        let (rows, columns) = (self.source.shape().rows, self.source.shape().columns);
+        let band = |band: usize| {
+            let (mut values, mut sums) = (vec![0.0; columns], vec![0.0; columns]);
+            for row in band * rows / BANDS..(band + 1) * rows / BANDS {
+                self.read(matrix * rows + row, &mut values)?;
+                sums.iter_mut().zip(&values).for_each(|(sum, &x)| *sum += f64::from(x).powi(2));
+            }
+            Ok(sums)
+        };
+        let bands: Vec<Result<Vec<f64>>> = (0..BANDS).into_par_iter().map(band).collect();
+        bands.into_iter().try_fold(vec![0.0; columns], |mut totals, sums| {
+            totals.iter_mut().zip(sums?).for_each(|(total, sum)| *total += sum);
+            Ok(totals)
+        })
+    }
+}
