@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod answer;
 mod budget;
 mod engine;
 mod error;
@@ -15,6 +16,7 @@ mod request;
 mod scheduler;
 mod stop;
 
+pub use answer::{Answer, Question, Record};
 pub use budget::{Budget, Bytes, Job};
 pub use engine::Engine;
 pub use error::{Error, Result};

@@ -40,6 +40,12 @@ pub struct Generation {
     pub end_tokens: Vec<u32>,
 }
 
+impl Generation {
+    /// The settings for a user who has chosen none.
+    pub const USUAL_SAMPLING: Sampling =
+        Sampling { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05, seed: 0 };
+}
+
 /// Why a request is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

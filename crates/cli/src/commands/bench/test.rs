@@ -1,0 +1,127 @@
+//! One workload, from its name to its requests and their cost.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Instant;
+
+use anyhow::Result;
+use quantmill_engine::{Engine, Generation, Goal, Job, Request};
+use quantmill_graph::Precision;
+use quantmill_models::{Blueprint, Head};
+
+/// Such as `pp512` or `tg32x8@1024`.
+#[derive(Clone, Copy, Debug)]
+pub struct Test {
+    /// Whether the tokens are generated one by one, rather than read as a prompt.
+    pub generates: bool,
+    /// Timed tokens in each sequence.
+    pub tokens: usize,
+    pub sequences: usize,
+    /// Tokens that each has in the cache beforehand.
+    pub depth: usize,
+}
+
+pub struct Run {
+    pub seconds: f64,
+    pub steps: usize,
+}
+
+impl Test {
+    pub fn job(self, precision: Precision) -> Job {
+        let context = self.depth + self.tokens + usize::from(self.generates);
+        Job { sequences: self.sequences, ..Job::new(Head::Sample, precision, context) }
+    }
+
+    pub fn token_count(self) -> usize {
+        self.tokens * self.sequences
+    }
+
+    /// Empties the cache, fills it to the test's depth, and submits the requests that are timed.
+    pub fn prepare(
+        self,
+        engine: &mut Engine,
+        vocabulary: usize,
+        rng: &mut fastrand::Rng,
+    ) -> Result<()> {
+        let (fresh, answer) = if self.generates { (1, self.tokens) } else { (self.tokens, 1) };
+        let mut prompt = || (0..self.depth + fresh).map(|_| rng.u32(..vocabulary as u32)).collect();
+        let prompts: Vec<Vec<u32>> = (0..self.sequences).map(|_| prompt()).collect();
+        let mut submit = |engine: &mut Engine, prompt: &[u32], max_tokens| {
+            let (sampling, seed) = (Generation::USUAL_SAMPLING, rng.u64(..));
+            let goal =
+                Goal::Generate(Generation { max_tokens, sampling, seed, end_tokens: vec![] });
+            engine.submit(Request { prompt: prompt.into(), goal }).map(drop)
+        };
+        engine.scheduler().reset();
+        if self.depth > 0 {
+            prompts.iter().try_for_each(|prompt| submit(engine, &prompt[..self.depth], 1))?;
+            finish(engine)?;
+        }
+        Ok(prompts.iter().try_for_each(|prompt| submit(engine, prompt, answer))?)
+    }
+
+    /// The least memory traffic, and the arithmetic, of one run in this many steps.
+    pub fn cost(
+        self,
+        model: &Blueprint,
+        precision: Precision,
+        steps: usize,
+        experts: f64,
+    ) -> (f64, f64) {
+        let (config, sequences) = (&model.config, self.sequences as f64);
+        let positions = self.depth..self.depth + self.tokens;
+        let with_output =
+            if self.generates { positions.clone() } else { positions.end - 1..positions.end };
+        let element = if precision == Precision::Fast { 2 } else { 4 };
+        let visible: usize = with_output.clone().map(|at| config.visible_positions(at)).sum();
+        let cache = 2.0 * (element * config.key_width()) as f64 * visible as f64;
+        let layers: f64 = positions.map(|position| model.layer_flops(position) as f64).sum();
+        let head = 2.0 * (config.vocabulary * config.hidden) as f64 * with_output.len() as f64;
+        (steps as f64 * model.bytes_read(experts) + sequences * cache, sequences * (layers + head))
+    }
+}
+
+/// Times the steps until every request is over.
+pub fn finish(engine: &mut Engine) -> Result<Run> {
+    let (start, mut steps) = (Instant::now(), 0);
+    while !engine.scheduler().is_idle() {
+        engine.step()?;
+        steps += 1;
+    }
+    Ok(Run { seconds: start.elapsed().as_secs_f64(), steps })
+}
+
+impl FromStr for Test {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let count = |digits: &str| digits.parse::<u32>().ok().map(|count| count as usize);
+        let parse = || {
+            let (kind, rest) =
+                name.split_at_checked(2).filter(|(kind, _)| ["pp", "tg"].contains(kind))?;
+            let (rest, depth) = rest.split_once('@').unwrap_or((rest, "0"));
+            let (tokens, sequences) = rest.split_once('x').unwrap_or((rest, "1"));
+            let (tokens, sequences, depth) = (count(tokens)?, count(sequences)?, count(depth)?);
+            (tokens > 0 && sequences > 0).then_some(Self {
+                generates: kind == "tg",
+                tokens,
+                sequences,
+                depth,
+            })
+        };
+        parse().ok_or("a test is ppN or tgN, then perhaps xSEQUENCES, then perhaps @DEPTH")
+    }
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut name = format!("{}{}", if self.generates { "tg" } else { "pp" }, self.tokens);
+        if self.sequences > 1 {
+            name += &format!("x{}", self.sequences);
+        }
+        if self.depth > 0 {
+            name += &format!("@{}", self.depth);
+        }
+        f.pad(&name)
+    }
+}

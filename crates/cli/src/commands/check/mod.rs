@@ -1,0 +1,144 @@
+//! `quantmill check`
+
+mod parallel;
+mod timing;
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use quantmill_graph::Device;
+use quantmill_graph::conformance::{self, Case, Verdict};
+use serde_json::json;
+
+use crate::output::{Output, Progress, note};
+use crate::{Common, WrongUsage};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only the cases whose name contains one of these, such as Q4_K or attention/
+    #[arg(value_name = "FILTER")]
+    filters: Vec<String>,
+    /// Also time full-size products; these cases are named time/FORMAT
+    #[arg(long)]
+    time: bool,
+    /// Cases to run at once [default: one for each core]
+    #[arg(short, long, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
+}
+
+/// How one family of kernels did on one case.
+struct Outcome<'a> {
+    case: &'a str,
+    path: &'a str,
+    verdict: Result<Verdict, String>,
+}
+
+impl Outcome<'_> {
+    fn passed(&self) -> bool {
+        self.verdict.as_ref().is_ok_and(|verdict| verdict.passed())
+    }
+}
+
+pub fn main(args: &Args, common: &Common) -> Result<()> {
+    let filters: Vec<_> = args.filters.iter().map(|filter| filter.to_lowercase()).collect();
+    let wanted = |name: &str| {
+        filters.is_empty() || filters.iter().any(|filter| name.to_lowercase().contains(filter))
+    };
+    let cases: Vec<_> =
+        conformance::cases().into_iter().filter(|case| wanted(&case.name)).collect();
+    let timed = timing::formats(|name| args.time && wanted(name));
+    ensure!(
+        !cases.is_empty() || !timed.is_empty(),
+        WrongUsage(format!("no case has `{}` in its name", args.filters.join("` or `")))
+    );
+    let device = common.device.open(|_| Ok(()))?;
+    let jobs = args.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+
+    let failures =
+        if cases.is_empty() { 0 } else { conform(&device, &cases, jobs, common.output)? };
+    if !timed.is_empty() {
+        timing::report(device.as_ref(), &timed, common.load.precision, jobs, common.output)?;
+    }
+    ensure!(failures == 0, "{failures} checks failed on {}", device.caps().id);
+    Ok(())
+}
+
+/// Runs the cases on every path of the device, and returns how many failed.
+fn conform(device: &Arc<dyn Device>, cases: &[Case], jobs: usize, output: Output) -> Result<usize> {
+    let mut paths = device.lesser_paths()?;
+    paths.insert(0, Arc::clone(device));
+    let (start, progress, done) = (Instant::now(), Progress::new(), AtomicUsize::new(0));
+    let outcomes = parallel::map(cases, jobs, |case| {
+        let outcomes = on_each_path(case, &paths);
+        let done = done.fetch_add(1, Ordering::Relaxed) + 1;
+        progress.set(format_args!("{done} of {} cases", cases.len()));
+        outcomes
+    });
+    drop(progress);
+
+    let mut outcomes: Vec<_> = outcomes.into_iter().flatten().collect();
+    outcomes.sort_by_key(|outcome| !outcome.passed());
+    summarise(&outcomes, output)?;
+    for outcome in outcomes.iter().filter(|outcome| output.json || !outcome.passed()) {
+        print(outcome, output)?;
+    }
+    let failures = outcomes.iter().filter(|outcome| !outcome.passed()).count();
+    let (passed, seconds) = (outcomes.len() - failures, start.elapsed().as_secs_f64());
+    note(format_args!("{passed} passed and {failures} failed in {seconds:.1} s"));
+    Ok(failures)
+}
+
+fn on_each_path<'a>(case: &'a Case, paths: &'a [Arc<dyn Device>]) -> Vec<Outcome<'a>> {
+    let expected = case.expected();
+    let outcome = |device: &'a Arc<dyn Device>| {
+        let verdict = match &expected {
+            Ok(expected) => {
+                case.check(device.as_ref(), expected).map_err(|error| error.to_string())
+            }
+            Err(error) => Err(format!("the reference failed: {error}")),
+        };
+        Outcome { case: &case.name, path: &device.caps().path, verdict }
+    };
+    paths.iter().map(outcome).collect()
+}
+
+/// One line for each path and op.
+fn summarise(outcomes: &[Outcome], output: Output) -> Result<()> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for outcome in outcomes {
+        groups.entry((outcome.path, outcome.case.split('/').next())).or_default().push(outcome);
+    }
+    let width = outcomes.iter().map(|outcome| outcome.path.len()).fold(7, usize::max);
+    output
+        .text(format_args!("{:<width$}  op            passed  failed  worst error", "kernels"))?;
+    for ((path, op), group) in groups {
+        let passed = group.iter().filter(|outcome| outcome.passed()).count();
+        let errors = group.iter().flat_map(|outcome| &outcome.verdict).map(|verdict| verdict.error);
+        let (op, failed) = (op.unwrap_or_default(), group.len() - passed);
+        let worst = errors.fold(0.0, f64::max);
+        output
+            .text(format_args!("{path:<width$}  {op:<14}{passed:>6}{failed:>8}{worst:>13.1e}"))?;
+    }
+    Ok(())
+}
+
+fn print(outcome: &Outcome, output: Output) -> Result<()> {
+    let Outcome { case, path, verdict } = outcome;
+    let problem = match verdict {
+        Ok(Verdict { error, tolerance }) => format!("error {error:.1e} > {tolerance:.0e}"),
+        Err(failure) => failure.clone(),
+    };
+    let json = json!({
+        "case": case,
+        "kernels": path,
+        "passed": outcome.passed(),
+        "error": verdict.as_ref().ok().map(|verdict| verdict.error),
+        "tolerance": verdict.as_ref().ok().map(|verdict| verdict.tolerance),
+        "failure": verdict.as_ref().err(),
+    });
+    Ok(output.result(format_args!("FAILED {case} on {path}: {problem}"), json)?)
+}

@@ -1,0 +1,162 @@
+//! `quantmill inspect`
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use quantmill_engine::{Budget, Bytes, Job};
+use quantmill_files::{Entry, ModelFiles};
+use quantmill_graph::{Device, Oracle};
+use quantmill_models::{Blueprint, Config, Head, Part};
+use quantmill_quant::{Encoding, Planes};
+use serde_json::{Value, json};
+
+use crate::Common;
+use crate::model::ModelArg;
+use crate::output::Progress;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// Read every tensor, and check that its numbers or scales are finite
+    #[arg(long)]
+    verify: bool,
+    /// The context to work out the memory for [default: 4096, or the model's if that is less]
+    #[arg(short, long, value_name = "N")]
+    ctx: Option<usize>,
+}
+
+/// The tensors of one format.
+#[derive(Default)]
+struct Tally {
+    tensors: usize,
+    weights: usize,
+    bytes: usize,
+}
+
+impl Tally {
+    fn add(&mut self, entry: &Entry) {
+        let weights = entry.dims.iter().copied().fold(1, usize::saturating_mul);
+        self.tensors += 1;
+        self.weights = self.weights.saturating_add(weights);
+        self.bytes += entry.bytes().len();
+    }
+
+    fn bits_per_weight(&self) -> f64 {
+        8.0 * self.bytes as f64 / self.weights.max(1) as f64
+    }
+
+    fn row(&self, name: &str) -> String {
+        let (tensors, bytes, bits) = (self.tensors, Bytes(self.bytes), self.bits_per_weight());
+        format!("{name:<14}{tensors:>7}{:>12.1} M{bytes:>12}{bits:>7.2}", self.weights as f64 / 1e6)
+    }
+
+    fn json(&self) -> Value {
+        json!({
+            "tensors": self.tensors,
+            "weights": self.weights,
+            "bytes": self.bytes,
+            "bits_per_weight": self.bits_per_weight(),
+        })
+    }
+}
+
+pub fn main(args: &Args, common: &Common) -> Result<()> {
+    let files = args.model.open()?;
+    // The formats come first, since they are of use even for a model that cannot be run.
+    let (table, mut json) = formats(&files);
+    common.output.text(table)?;
+    let blueprint = common.blueprint(&files)?;
+    let config = &blueprint.config;
+    let context = args.ctx.unwrap_or(config.context.min(4096));
+    let job = Job::new(Head::Sample, common.load.precision, context);
+    let mut caps = Oracle::default().caps().clone();
+    caps.max_tensor_bytes = usize::MAX;
+    let budget = job.budget(&blueprint, &caps)?;
+
+    let mut lines = describe(config);
+    lines.push(("memory", format!("{budget} for {context} tokens")));
+    if args.verify {
+        verify(&blueprint)?;
+        lines.push(("verified", "all numbers and scales are finite".into()));
+    }
+    let lines: Vec<_> = lines.iter().map(|(label, fact)| format!("{label:<14}{fact}")).collect();
+    extend(&mut json, config, context, budget);
+    json["verified"] = args.verify.into();
+    Ok(common.output.result(format_args!("\n{}", lines.join("\n")), json)?)
+}
+
+fn formats(files: &ModelFiles) -> (String, Value) {
+    let (mut all, mut by_format) = (Tally::default(), BTreeMap::<_, Tally>::new());
+    for entry in files.entries() {
+        all.add(entry);
+        by_format.entry(&entry.dtype).or_default().add(entry);
+    }
+    let mut rows = vec!["format        tensors       weights        size   bits".to_owned()];
+    let mut json = all.json();
+    for (dtype, tally) in by_format {
+        rows.push(tally.row(&dtype.to_string()));
+        json["formats"][dtype.to_string()] = tally.json();
+    }
+    rows.push(all.row("all"));
+    (rows.join("\n"), json)
+}
+
+fn describe(config: &Config) -> Vec<(&'static str, String)> {
+    let (layers, heads) = (config.layers.len(), config.heads);
+    let sliding = config.layers.iter().filter(|layer| layer.sliding).count();
+    let head = if config.tied { "tied" } else { "separate" };
+    let mut lines = vec![
+        ("architecture", config.architecture.into()),
+        ("layers", format!("{layers}, {} wide", config.hidden)),
+        ("heads", format!("{} query, {} key, {} wide", heads.query, heads.key_value, heads.dim)),
+        ("vocabulary", format!("{}, {head} head", config.vocabulary)),
+        ("context", config.context.to_string()),
+    ];
+    lines.extend(config.window.map(|window| ("window", format!("{window} in {sliding} layers"))));
+    lines.extend(config.experts().map(|(count, top_k)| ("experts", format!("{top_k} of {count}"))));
+    lines
+}
+
+fn extend(json: &mut Value, config: &Config, context: usize, budget: Budget) {
+    let experts = config.experts();
+    json["architecture"] = config.architecture.into();
+    json["layers"] = config.layers.len().into();
+    json["hidden"] = config.hidden.into();
+    json["vocabulary"] = config.vocabulary.into();
+    json["context"] = config.context.into();
+    json["window"] = config.window.into();
+    json["experts"] = experts.map(|(count, _)| count).into();
+    json["experts_used"] = experts.map(|(_, top_k)| top_k).into();
+    json["memory"] = json!({
+        "context": context,
+        "weights_bytes": budget.weights.0,
+        "cache_bytes": budget.cache.0,
+        "scratch_bytes": budget.scratch.0,
+    });
+}
+
+fn verify(blueprint: &Blueprint) -> Result<()> {
+    let progress = Progress::new();
+    for Part { stored, .. } in &blueprint.parts {
+        progress.set(format_args!("verifying {}", stored.name));
+        let (packed, shape) = (stored.read()?, stored.shape);
+        let (mut planes, mut floats) = (Planes::default(), vec![]);
+        for row in 0..shape.stack * shape.rows {
+            if let Encoding::Float(_) = stored.format.layout().encoding {
+                floats.resize(shape.columns, 0.0);
+                packed.decode_row(row, &mut floats);
+            } else {
+                packed.split_row(row, &mut planes);
+            }
+            let mut numbers = floats.iter().chain(&planes.scales).chain(&planes.offsets);
+            ensure!(
+                numbers.all(|number| number.is_finite()),
+                "row {row} of tensor `{}` has a number that is not finite; fetch the model again",
+                stored.name
+            );
+        }
+        stored.release();
+    }
+    Ok(())
+}

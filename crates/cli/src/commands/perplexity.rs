@@ -1,0 +1,68 @@
+//! `quantmill perplexity`
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use quantmill_engine::{Engine, Job, Perplexity};
+use quantmill_models::Head;
+use serde_json::json;
+
+use super::read_file;
+use crate::model::{self, ModelArg};
+use crate::output::Progress;
+use crate::{Common, WrongUsage};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The text to score
+    file: PathBuf,
+    /// Tokens in each chunk, which starts from an empty cache
+    #[arg(short, long, value_name = "N", default_value_t = 512)]
+    ctx: usize,
+    /// Score only the first K chunks
+    #[arg(long, value_name = "K")]
+    chunks: Option<NonZeroUsize>,
+    /// Leave the first W predictions of each chunk unscored [default: half of --ctx]
+    #[arg(long, value_name = "W")]
+    warmup: Option<usize>,
+}
+
+pub fn main(args: &Args, common: &Common) -> Result<()> {
+    let (context, warmup) = (args.ctx, args.warmup.unwrap_or(args.ctx / 2));
+    ensure!(
+        warmup < context.saturating_sub(1),
+        WrongUsage(format!(
+            "a warm-up of {warmup} leaves nothing to score in a chunk of {context}"
+        ))
+    );
+    let text = read_file(&args.file)?;
+    let files = args.model.open()?;
+    let (blueprint, tokenizer) = (common.blueprint(&files)?, model::tokenizer(&files)?);
+    let tokens: Vec<_> =
+        tokenizer.bos().into_iter().chain(tokenizer.encode_plain(&text)?).collect();
+    let (file, length) = (args.file.display(), tokens.len());
+    ensure!(length >= context, "{file} has {length} tokens, fewer than one chunk of {context}");
+    let count = args.chunks.map_or(usize::MAX, NonZeroUsize::get).min(length / context);
+
+    let job = Job::new(Head::LogProb, common.load.precision, context);
+    let decoder = model::load(&blueprint, common.device_for(&blueprint, &[job])?)?;
+    let mut engine = Engine::new(&decoder, &job)?;
+    let (progress, mut perplexity) = (Progress::new(), Perplexity::default());
+    for (done, chunk) in (1..=count).zip(tokens.chunks_exact(context)) {
+        let mut chunk = chunk.to_vec();
+        chunk[0] = tokenizer.bos().unwrap_or(chunk[0]);
+        perplexity.add_chunk(&mut engine, chunk, warmup)?;
+        progress.set(format_args!("chunk {done} of {count}: {:.4}", perplexity.value()));
+    }
+    drop(progress);
+
+    let (value, scored) = (perplexity.value(), perplexity.tokens);
+    let device = &decoder.device().caps().id;
+    Ok(common.output.result(
+        format_args!("perplexity {value:.4} over {scored} tokens ({count} x {context} read)"),
+        json!({ "perplexity": value, "tokens": scored, "chunks": count, "device": device }),
+    )?)
+}

@@ -1,0 +1,226 @@
+//! `quantmill run`
+
+use std::io::{self, IsTerminal, Write};
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result, bail, ensure};
+use quantmill_engine::{Answer, Engine, Error, Finish, Generation, Job, Question, Record};
+use quantmill_graph::Sampling;
+use quantmill_models::{Blueprint, Head};
+use quantmill_text::{Chat, Template, Tokenizer};
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+use serde_json::json;
+
+use super::read_stdin;
+use crate::model::{self, ModelArg};
+use crate::output::{Output, note};
+use crate::{Common, WrongUsage};
+
+/// The room for an answer or a chat when no flag gives it. A model's whole context can take more
+/// memory than its weights.
+const USUAL_ROOM: usize = 4096;
+const USUAL: Sampling = Generation::USUAL_SAMPLING;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The prompt [default: stdin if it is piped, or else an interactive chat]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The system message
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// Continue the prompt as it is, without the chat template
+    #[arg(long)]
+    raw: bool,
+    /// The most tokens in an answer [default: until it ends or the context is full]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<NonZeroUsize>,
+    /// The temperature; 0 always takes the likeliest token
+    #[arg(long, value_name = "T", default_value_t = USUAL.temperature)]
+    temp: f32,
+    /// Keep the K likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "K", default_value_t = USUAL.top_k)]
+    top_k: u32,
+    /// Keep the fewest tokens that have this much probability
+    #[arg(long, value_name = "P", default_value_t = USUAL.top_p)]
+    top_p: f32,
+    /// Keep tokens with at least this fraction of the likeliest one's probability
+    #[arg(long, value_name = "P", default_value_t = USUAL.min_p)]
+    min_p: f32,
+    /// Fixes the random draws [default: a new one each time]
+    #[arg(short, long, value_name = "S")]
+    seed: Option<u64>,
+    /// End the answer before this text; may be given several times
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Tokens of prompt and answer together [default: the prompt, and -n or 4096 more]
+    #[arg(short, long, value_name = "N")]
+    ctx: Option<NonZeroUsize>,
+}
+
+impl Args {
+    fn sampling(&self) -> Sampling {
+        let Self { temp: temperature, top_k, top_p, min_p, .. } = *self;
+        Sampling { temperature, top_k, top_p, min_p, seed: 0 }
+    }
+
+    fn new_chat(&self) -> Chat {
+        let mut chat = Chat::default();
+        self.system.iter().for_each(|system| chat.push("system", system));
+        chat
+    }
+}
+
+pub fn main(args: &Args, common: &Common) -> Result<()> {
+    if let Some(problem) = args.sampling().problem() {
+        bail!(WrongUsage(problem.into()));
+    }
+    let files = args.model.open()?;
+    let (blueprint, tokenizer) = (common.blueprint(&files)?, model::tokenizer(&files)?);
+    let template = (!args.raw).then(|| tokenizer.template()).transpose();
+    let template = template.context("cannot chat (--raw continues a text without a template)")?;
+    let writer = Writer { args, tokenizer, template, output: common.output };
+    let limit = args.max_tokens.map(NonZeroUsize::get);
+
+    if args.prompt.is_none() && io::stdin().is_terminal() {
+        let room = USUAL_ROOM.saturating_add(limit.unwrap_or(0));
+        return writer.converse(&mut start(&blueprint, args, common, 0, room)?);
+    }
+    let text = args.prompt.clone().map_or_else(read_stdin, Ok)?;
+    ensure!(
+        args.raw || !text.is_empty(),
+        WrongUsage("the prompt is empty; give one with -p".into())
+    );
+    let prompt = writer.encode(&mut args.new_chat(), &text)?;
+    let mut engine = start(&blueprint, args, common, prompt.len(), limit.unwrap_or(USUAL_ROOM))?;
+    writer.answer(&mut engine, prompt).map(drop)
+}
+
+/// Loads the model with a context for a prompt of `tokens` and `room` more.
+fn start(
+    model: &Blueprint,
+    args: &Args,
+    common: &Common,
+    tokens: usize,
+    room: usize,
+) -> Result<Engine> {
+    let most = model.config.context;
+    let context = args.ctx.map_or(tokens.saturating_add(room).min(most), NonZeroUsize::get);
+    let cure = if tokens < most { "raise --ctx" } else { "that is too long for this model" };
+    ensure!(tokens <= context, "{}; {cure}", Error::PromptTooLong { tokens, context });
+    let job = Job::new(Head::Sample, common.load.precision, context);
+    let decoder = model::load(model, common.device_for(model, &[job])?)?;
+    Ok(Engine::new(&decoder, &job)?)
+}
+
+/// Turns messages into prompts, and prints their answers.
+struct Writer<'a> {
+    args: &'a Args,
+    tokenizer: Tokenizer,
+    /// Absent under `--raw`.
+    template: Option<Template>,
+    output: Output,
+}
+
+impl Writer<'_> {
+    /// The prompt for the user's next message, which joins the chat.
+    fn encode(&self, chat: &mut Chat, text: &str) -> Result<Vec<u32>> {
+        let Some(template) = &self.template else { return Ok(self.tokenizer.encode(text)?) };
+        chat.push("user", text);
+        Ok(self.tokenizer.encode_chat(template, chat)?.ids)
+    }
+
+    fn converse(&self, engine: &mut Engine) -> Result<()> {
+        note("/clear starts a new chat; /exit or Ctrl-D leaves");
+        let (mut editor, mut chat) = (DefaultEditor::new()?, self.args.new_chat());
+        loop {
+            let line = match editor.readline("> ") {
+                Err(ReadlineError::Eof | ReadlineError::Interrupted) => return Ok(()),
+                line => line?,
+            };
+            editor.add_history_entry(&line)?;
+            match line.trim() {
+                "" => {}
+                "/exit" => return Ok(()),
+                "/clear" => chat = self.args.new_chat(),
+                _ => self.take_turn(engine, &mut chat, &line)?,
+            }
+        }
+    }
+
+    /// A message that does not fit is refused, and the chat stays as it was.
+    fn take_turn(&self, engine: &mut Engine, chat: &mut Chat, text: &str) -> Result<()> {
+        let earlier = chat.messages.len();
+        match self.answer(engine, self.encode(chat, text)?) {
+            Ok(answer) => chat.push("assistant", &answer),
+            Err(error) if matches!(error.downcast_ref(), Some(Error::PromptTooLong { .. })) => {
+                chat.messages.truncate(earlier);
+                note(format_args!("error: {error}; /clear the chat, or raise --ctx"));
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn answer(&self, engine: &mut Engine, prompt: Vec<u32>) -> Result<String> {
+        let args = self.args;
+        let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
+        let generation = Generation {
+            max_tokens: args.max_tokens.map_or(usize::MAX, NonZeroUsize::get),
+            sampling: args.sampling(),
+            seed,
+            end_tokens: self.tokenizer.end_tokens().into(),
+        };
+        let question = Question { prompt, chat: !args.raw, generation, stop: &args.stop };
+        let mut answer = Answer::new(engine, &self.tokenizer, question)?;
+        let (mut text, mut stdout) = (String::new(), io::stdout());
+        for piece in &mut answer {
+            let piece = piece?;
+            if !self.output.json {
+                stdout.write_all(piece.as_bytes()).and_then(|()| stdout.flush())?;
+            }
+            text += &piece;
+        }
+
+        let record = &answer.record;
+        let [prompt_rate, rate] = rates(record);
+        let cut_short = matches!(record.finish, Some(Finish::MaxTokens | Finish::ContextFull));
+        let json = json!({
+            "text": text,
+            "ids": record.ids,
+            "finish_reason": if cut_short { "length" } else { "stop" },
+            "seed": seed,
+            "prompt_tokens": record.prompt_tokens,
+            "cached_tokens": record.reused_tokens,
+            "prompt_tokens_per_s": prompt_rate,
+            "tokens_per_s": rate,
+        });
+        self.output.result("", json)?;
+        summarise(record);
+        Ok(text)
+    }
+}
+
+/// Tokens a second, of the prompt and of the answer. The answer's first token comes with the prompt.
+fn rates(record: &Record) -> [Option<f64>; 2] {
+    let read = (record.prompt_tokens - record.reused_tokens, record.prompt_time);
+    let written = (record.ids.len().saturating_sub(1), record.generation_time);
+    [read, written].map(|(tokens, time)| (tokens > 0).then(|| tokens as f64 / time.as_secs_f64()))
+}
+
+fn summarise(record: &Record) {
+    let (read, written) = (record.prompt_tokens, record.ids.len());
+    if record.finish == Some(Finish::ContextFull) {
+        note("the answer was cut short because the context is full; --ctx sets its size");
+    }
+    let cached = match record.reused_tokens {
+        0 => String::new(),
+        reused => format!(" ({reused} cached)"),
+    };
+    let [reading, writing] = rates(record)
+        .map(|rate| rate.map(|rate| format!(" at {rate:.1} tok/s")).unwrap_or_default());
+    note(format_args!("prompt: {read} tokens{cached}{reading}; answer: {written} tokens{writing}"));
+}

@@ -1,0 +1,50 @@
+//! `quantmill tokenize`
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use quantmill_text::{Chat, Template};
+use serde_json::json;
+
+use super::{read_file, read_stdin};
+use crate::Common;
+use crate::model::ModelArg;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The text [default: stdin, byte for byte]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Add no beginning token, and read special tokens as text
+    #[arg(long)]
+    plain: bool,
+    /// Render {"messages": [...], "tools": [...]} with the generation prompt
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "plain"])]
+    chat: Option<PathBuf>,
+    /// A Jinja chat template to use instead of the model's
+    #[arg(long, value_name = "FILE", requires = "chat")]
+    template: Option<PathBuf>,
+}
+
+pub fn main(args: &Args, common: &Common) -> Result<()> {
+    let tokenizer = args.model.open_tokenizer()?;
+    let (text, ids) = if let Some(path) = &args.chat {
+        let chat: Chat = serde_json::from_str(&read_file(path)?)
+            .with_context(|| format!("{} is no chat", path.display()))?;
+        let template = match &args.template {
+            Some(path) => Template::new(&read_file(path)?)?,
+            None => tokenizer.template()?,
+        };
+        let prompt = tokenizer.encode_chat(&template, &chat)?;
+        common.output.text(&prompt.text)?;
+        (prompt.text, prompt.ids)
+    } else {
+        let text = args.prompt.clone().map_or_else(read_stdin, Ok)?;
+        let ids = if args.plain { tokenizer.encode_plain(&text) } else { tokenizer.encode(&text) }?;
+        (text, ids)
+    };
+    let words: Vec<_> = ids.iter().map(u32::to_string).collect();
+    Ok(common.output.result(words.join(" "), json!({ "text": text, "ids": ids }))?)
+}

@@ -1,0 +1,36 @@
+//! What the environment says about where things are.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+fn path_in(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// Where compiled kernels are kept.
+pub fn cache_dir() -> Option<PathBuf> {
+    let usual = || match env::consts::OS {
+        "windows" => path_in("LOCALAPPDATA"),
+        "macos" => Some(env::home_dir()?.join("Library/Caches")),
+        _ => Some(env::home_dir()?.join(".cache")),
+    };
+    Some(path_in("XDG_CACHE_HOME").or_else(usual)?.join("quantmill"))
+}
+
+/// The prefixes under which NVRTC may be installed, the most deliberate first.
+pub fn nvrtc_roots() -> Vec<PathBuf> {
+    let named = ["QUANTMILL_NVRTC", "CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX", "VIRTUAL_ENV"];
+    let path = env::var_os("PATH").unwrap_or_default();
+    let on_path = env::split_paths(&path).filter(|bin| bin.is_absolute());
+    (named.into_iter().filter_map(path_in))
+        .chain(on_path.filter_map(|bin| bin.parent().map(Path::to_owned)))
+        .chain(env::home_dir().map(|home| home.join(".local")))
+        .collect()
+}
+
+/// The most memory that this process has had resident, where the system tells.
+pub fn peak_resident_bytes() -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(line.split_whitespace().next()?.parse::<usize>().ok()? << 10)
+}

@@ -1,0 +1,129 @@
+//! Hub ids, and the files that each one stands for.
+
+use anyhow::{Result, bail, ensure};
+
+use super::Need;
+
+/// What a repository of GGUF files gives when no type is asked for.
+const DEFAULT_TYPE: &str = "Q4_K_M";
+
+/// What a checkpoint needs beside its weights, where it has them.
+const SMALL_FILES: &[&str] = &[
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+];
+
+/// `owner/name`, `owner/name:TYPE` or `owner/name/FILE`.
+pub struct Id {
+    pub repository: String,
+    part: Part,
+}
+
+enum Part {
+    Whole,
+    Type(String),
+    File(String),
+}
+
+/// The files to download, and the path among them to open: empty for the folder itself.
+#[derive(Debug, PartialEq)]
+pub struct Choice {
+    pub files: Vec<String>,
+    pub entry: String,
+}
+
+impl Id {
+    pub fn parse(text: &str) -> Option<Self> {
+        let (owner, rest) = text.split_once('/')?;
+        let (name, part) = match (rest.split_once('/'), rest.split_once(':')) {
+            (Some((name, file)), _) => (name, Part::File(file.into())),
+            (_, Some((name, kind))) => (name, Part::Type(kind.into())),
+            // Far more likely a mistyped path than a repository.
+            _ if [".gguf", ".safetensors", ".cmf"].iter().any(|end| rest.ends_with(end)) => {
+                return None;
+            }
+            _ => (rest, Part::Whole),
+        };
+        (is_name(owner) && is_name(name))
+            .then(|| Self { repository: format!("{owner}/{name}"), part })
+    }
+
+    /// Picks from the repository's `files`.
+    pub fn choose(&self, files: &[String], need: Need) -> Result<Choice> {
+        let has = |name: &str| files.iter().any(|file| file == name);
+        let weights = checkpoint_weights(files);
+        let is_checkpoint = !weights.is_empty() || need == Need::Tokenizer;
+        let first = match &self.part {
+            Part::Whole if is_checkpoint && has("tokenizer.json") => {
+                let small = SMALL_FILES.iter().filter(|name| has(name)).map(|&name| name.into());
+                let weights = weights.into_iter().filter(|_| need == Need::Model);
+                return Ok(Choice { files: small.chain(weights).collect(), entry: String::new() });
+            }
+            Part::Whole => self.of_type(files, None)?,
+            Part::Type(kind) => self.of_type(files, Some(kind))?,
+            Part::File(file) => file,
+        };
+        let files = shards(first);
+        for file in &files {
+            ensure!(has(file), "{} has no file {file}", self.repository);
+        }
+        Ok(Choice { files, entry: first.into() })
+    }
+
+    fn of_type<'a>(&self, files: &'a [String], kind: Option<&str>) -> Result<&'a str> {
+        let is_model = |file: &&str| file.ends_with(".gguf") && !file.contains("mmproj");
+        let is_first = |file: &&str| shards(file)[0] == *file;
+        let models =
+            files.iter().map(String::as_str).filter(is_model).filter(is_first).collect::<Vec<_>>();
+        let wanted = kind.unwrap_or(DEFAULT_TYPE);
+        let names_type = |file: &&str| {
+            let ending = stem(file).to_uppercase();
+            let before = ending.strip_suffix(&wanted.to_uppercase());
+            before.is_some_and(|before| before.is_empty() || before.ends_with(['-', '.', '_', '/']))
+        };
+        let (name, matching) = (&self.repository, models.iter().copied().filter(names_type));
+        match (&matching.collect::<Vec<_>>()[..], &models[..]) {
+            ([only], _) => Ok(only),
+            (_, [only]) if kind.is_none() => Ok(only),
+            (_, []) => bail!("{name} has no GGUF file, nor safetensors with a tokenizer.json"),
+            ([], all) => bail!("{name} has no {wanted} file; it has {}", all.join(", ")),
+            (several, _) => {
+                bail!("{name} has several {wanted} files; name one of {}", several.join(", "))
+            }
+        }
+    }
+}
+
+/// Whether `name` is safe as one component of a URL or a path.
+pub fn is_name(name: &str) -> bool {
+    name.starts_with(|char: char| char.is_ascii_alphanumeric() || char == '_')
+        && name.chars().all(|char| char.is_ascii_alphanumeric() || "-_.".contains(char))
+}
+
+/// Some repositories hold the same weights a second time, under other names.
+fn checkpoint_weights(files: &[String]) -> Vec<String> {
+    let is_weights = |file: &&String| file.starts_with("model") && file.ends_with(".safetensors");
+    files.iter().filter(is_weights).filter(|file| !file.contains('/')).cloned().collect()
+}
+
+/// Splits `NAME-00001-of-00003.gguf` into its name and its count.
+fn split_name(file: &str) -> Option<(&str, u16)> {
+    let (rest, count) = file.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    Some((rest.rsplit_once('-')?.0, count.parse().ok().filter(|&count| count > 0)?))
+}
+
+fn stem(file: &str) -> &str {
+    split_name(file).map_or(file.trim_end_matches(".gguf"), |(name, _)| name)
+}
+
+/// All the files of the model that `file` is a part of.
+fn shards(file: &str) -> Vec<String> {
+    let Some((name, count)) = split_name(file) else { return vec![file.into()] };
+    (1..=count).map(|shard| format!("{name}-{shard:05}-of-{count:05}.gguf")).collect()
+}

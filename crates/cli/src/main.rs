@@ -1,0 +1,92 @@
+//! The `quantmill` command line.
+
+#![forbid(unsafe_code)]
+
+mod commands;
+mod device;
+mod environment;
+mod hub;
+mod model;
+mod output;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use commands::{bench, check, devices, inspect, perplexity, run, tokenize};
+use device::DeviceFlags;
+use model::LoadFlags;
+use output::Output;
+
+/// Runs quantised language models on CPUs and every GPU.
+#[derive(Parser)]
+#[command(name = "quantmill", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    common: Common,
+}
+
+/// The flags that every command takes.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Common options")]
+struct Common {
+    #[command(flatten)]
+    device: DeviceFlags,
+    #[command(flatten)]
+    load: LoadFlags,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer a prompt, or chat
+    Run(run::Args),
+    /// Measure prompt and generation speed
+    Bench(bench::Args),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Args),
+    /// Show the token ids of a text or a chat
+    Tokenize(tokenize::Args),
+    /// Describe a model and the memory that it needs
+    Inspect(inspect::Args),
+    /// List the devices, and why any cannot be used
+    Devices,
+    /// Compare a device's kernels with the reference, or time them
+    Check(check::Args),
+}
+
+fn main() -> ExitCode {
+    let Cli { command, common } = Cli::parse();
+    let result = match command {
+        Command::Run(args) => run::main(&args, &common),
+        Command::Bench(args) => bench::main(&args, &common),
+        Command::Perplexity(args) => perplexity::main(&args, &common),
+        Command::Tokenize(args) => tokenize::main(&args, &common),
+        Command::Inspect(args) => inspect::main(&args, &common),
+        Command::Devices => devices::main(&common),
+        Command::Check(args) => check::main(&args, &common),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    // A reader such as `head` has all that it wants.
+    if error.downcast_ref().is_some_and(|io: &io::Error| io.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    output::note(format_args!("error: {error:#}"));
+    ExitCode::from(if error.is::<WrongUsage>() { 2 } else { 1 })
+}
+
+/// Arguments that each parse, but do not go together.
+#[derive(Debug)]
+struct WrongUsage(String);
+
+impl std::fmt::Display for WrongUsage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for WrongUsage {}

@@ -1,0 +1,130 @@
+//! Finds a model, budgets it, and loads it on a device that has room.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use quantmill_engine::{Bytes, Job};
+use quantmill_files::{Checkpoint, Gguf, ModelFiles};
+use quantmill_graph::{Device, Precision};
+use quantmill_models::{Blueprint, Decoder};
+use quantmill_quant::Format;
+use quantmill_text::Tokenizer;
+
+use crate::Common;
+use crate::hub::{self, Need};
+use crate::output::{Progress, note};
+
+#[derive(clap::Args)]
+pub struct LoadFlags {
+    /// Quantise the weights while loading: Q8_0, Q4_K, q8_2f...
+    #[arg(long, global = true, value_name = "TYPE")]
+    quant: Option<Format>,
+    /// fast (f16 or int8 operands) or exact (f32 throughout)
+    #[arg(long, global = true, default_value = "fast", value_parser = precision)]
+    pub precision: Precision,
+    /// The most device memory to use, such as 6G or 512MiB
+    #[arg(long, global = true, value_name = "SIZE", value_parser = size)]
+    memory: Option<usize>,
+}
+
+#[derive(clap::Args)]
+pub struct ModelArg {
+    /// A GGUF file, a checkpoint folder, a safetensors file, or a hub id: owner/name[:Q4_K_M]
+    pub model: String,
+}
+
+impl ModelArg {
+    pub fn open(&self) -> Result<ModelFiles> {
+        Ok(ModelFiles::open(&hub::resolve(&self.model, Need::Model)?)?)
+    }
+
+    /// The tokenizer alone, which needs no weights.
+    pub fn open_tokenizer(&self) -> Result<Tokenizer> {
+        let path = hub::resolve(&self.model, Need::Tokenizer)?;
+        if ModelFiles::is_checkpoint(&path) {
+            Ok(with_warnings(Tokenizer::from_folder(Checkpoint::folder_of(&path))?))
+        } else {
+            tokenizer(&ModelFiles::Gguf(Gguf::open(&path)?))
+        }
+    }
+}
+
+pub fn tokenizer(files: &ModelFiles) -> Result<Tokenizer> {
+    Ok(with_warnings(match files {
+        ModelFiles::Gguf(gguf) => Tokenizer::from_gguf(gguf.metadata())?,
+        ModelFiles::Checkpoint(checkpoint) => Tokenizer::from_folder(checkpoint.folder())?,
+    }))
+}
+
+fn with_warnings(tokenizer: Tokenizer) -> Tokenizer {
+    tokenizer.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    tokenizer
+}
+
+impl Common {
+    /// The model as it is to be loaded.
+    pub fn blueprint(&self, files: &ModelFiles) -> Result<Blueprint> {
+        let mut blueprint = Blueprint::read(files)?;
+        if let Some(format) = self.load.quant
+            && let misfits @ [first, ..] = &blueprint.quantise(format)[..]
+        {
+            note(format_args!(
+                "{} matrices have rows that are no whole number of {format} blocks; `{}`, for one, \
+                 is loaded as {}",
+                misfits.len(),
+                first.stored.name,
+                first.format
+            ));
+        }
+        Ok(blueprint)
+    }
+
+    /// A device that has room for the model with any one of `jobs`.
+    pub fn device_for(&self, blueprint: &Blueprint, jobs: &[Job]) -> Result<Arc<dyn Device>> {
+        jobs.iter().try_for_each(|job| job.check(&blueprint.config))?;
+        self.device.open(|device| {
+            Ok(jobs
+                .iter()
+                .try_for_each(|job| job.admit(blueprint, device, self.load.memory).map(drop))?)
+        })
+    }
+}
+
+pub fn load(blueprint: &Blueprint, device: Arc<dyn Device>) -> Result<Decoder> {
+    let (start, total) = (Instant::now(), Bytes(blueprint.weight_bytes()));
+    let (progress, mut done) = (Progress::new(), 0);
+    let decoder = blueprint.load(device, |bytes| {
+        done += bytes;
+        progress.set(format_args!("loading {} of {total}", Bytes(done)));
+    })?;
+    drop(progress);
+    let (architecture, seconds) = (blueprint.config.architecture, start.elapsed().as_secs_f64());
+    note(format_args!("loaded {total} of {architecture} weights in {seconds:.1} s"));
+    Ok(decoder)
+}
+
+fn precision(name: &str) -> Result<Precision, &'static str> {
+    match name {
+        "fast" => Ok(Precision::Fast),
+        "exact" => Ok(Precision::Exact),
+        _ => Err("it is fast or exact"),
+    }
+}
+
+/// Units are binary, however they are spelled.
+fn size(text: &str) -> Result<usize, &'static str> {
+    const PROBLEM: &str = "a size is a number with K, M, G or T, such as 6G or 512MiB";
+    let lower = text.to_ascii_lowercase();
+    let number = lower.trim_end_matches(char::is_alphabetic);
+    let shift = match &lower[number.len()..] {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        "t" | "tb" | "tib" => 40,
+        _ => return Err(PROBLEM),
+    };
+    let number = number.trim().parse::<f64>().ok().filter(|&number| number > 0.0);
+    Ok((number.ok_or(PROBLEM)? * (1_u64 << shift) as f64) as usize)
+}

@@ -1,0 +1,160 @@
+//! The one place that names the back ends. Internal: the command line shares it.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use quantmill_graph::{Device, Error, Result};
+
+use crate::DeviceOptions;
+
+/// What a user calls a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceId {
+    /// The fastest that works.
+    Auto,
+    /// The processor.
+    Cpu,
+    /// An NVIDIA card, in the driver's order.
+    Cuda(usize),
+    /// An adapter of wgpu, or the best one.
+    Wgpu(Option<usize>),
+}
+
+/// A device that may be there.
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate {
+    /// What opens it.
+    pub id: DeviceId,
+    /// Whether it only emulates a GPU, and so is never taken unless it is named.
+    pub software: bool,
+}
+
+/// Every device, the fastest first. A back end is asked only when its turn comes. One that finds no
+/// hardware still has an entry, so that opening it tells why.
+pub fn candidates() -> impl Iterator<Item = Candidate> {
+    let hardware = |id| Candidate { id, software: false };
+    let cards = (0..cuda::count().max(1)).map(move |index| hardware(DeviceId::Cuda(index)));
+    let rest = std::iter::once_with(move || {
+        let mut rest = wgpu::ranked();
+        if rest.is_empty() {
+            rest.push(hardware(DeviceId::Wgpu(None)));
+        }
+        let first_emulated = rest.partition_point(|adapter| !adapter.software);
+        rest.insert(first_emulated, hardware(DeviceId::Cpu));
+        rest
+    });
+    cards.chain(rest.flatten())
+}
+
+/// Opens a device.
+pub fn open(id: DeviceId, options: &DeviceOptions) -> Result<Arc<dyn Device>> {
+    match id {
+        DeviceId::Auto => (candidates().take_while(|candidate| candidate.id != DeviceId::Cpu))
+            .find_map(|candidate| open(candidate.id, options).ok())
+            .map_or_else(|| open(DeviceId::Cpu, options), Ok),
+        DeviceId::Cpu => Ok(Arc::new(quantmill_cpu::Cpu::new(options.threads)?)),
+        DeviceId::Cuda(index) => cuda::open(index, options),
+        DeviceId::Wgpu(Some(index)) => wgpu::open(index, options),
+        DeviceId::Wgpu(None) => match wgpu::ranked().first() {
+            Some(best) => open(best.id, options),
+            None => wgpu::open(0, options),
+        },
+    }
+}
+
+impl FromStr for DeviceId {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let (kind, index) = name.split_once(':').map_or((name, None), |(a, b)| (a, Some(b)));
+        match (kind, index.map(str::parse).transpose()) {
+            ("auto", Ok(None)) => Ok(Self::Auto),
+            ("cpu", Ok(None)) => Ok(Self::Cpu),
+            ("cuda", Ok(index)) => Ok(Self::Cuda(index.unwrap_or(0))),
+            ("wgpu", Ok(index)) => Ok(Self::Wgpu(index)),
+            _ => Err(Error::Input(format!("`{name}` is none of auto, cpu, cuda[:N] and wgpu[:N]"))),
+        }
+    }
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => write!(f, "auto"),
+            Self::Cpu => write!(f, "cpu"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+            Self::Wgpu(Some(index)) => write!(f, "wgpu:{index}"),
+            Self::Wgpu(None) => write!(f, "wgpu"),
+        }
+    }
+}
+
+#[cfg(feature = "cuda")]
+mod cuda {
+    use quantmill_cuda::{Cuda, Options};
+
+    use super::{Arc, Device, DeviceOptions, Result};
+
+    pub fn count() -> usize {
+        Cuda::count().unwrap_or(0)
+    }
+
+    pub fn open(index: usize, options: &DeviceOptions) -> Result<Arc<dyn Device>> {
+        let DeviceOptions { cache_dir, nvrtc_roots, .. } = options.clone();
+        Ok(Arc::new(Cuda::open(index, &Options { cache_dir, nvrtc_roots })?))
+    }
+}
+
+#[cfg(not(feature = "cuda"))]
+mod cuda {
+    use super::{Arc, Device, DeviceOptions, Result};
+
+    pub fn count() -> usize {
+        0
+    }
+
+    pub fn open(_: usize, _: &DeviceOptions) -> Result<Arc<dyn Device>> {
+        Err(super::not_built("cuda"))
+    }
+}
+
+#[cfg(feature = "wgpu")]
+mod wgpu {
+    use quantmill_wgpu::{Options, Wgpu};
+
+    use super::{Arc, Candidate, Device, DeviceId, DeviceOptions, Result};
+
+    /// Discrete cards, then integrated ones, then software.
+    pub fn ranked() -> Vec<Candidate> {
+        let mut adapters = Wgpu::adapters();
+        adapters.sort_by_key(|adapter| (adapter.software, !adapter.discrete));
+        (adapters.iter())
+            .map(|it| Candidate { id: DeviceId::Wgpu(Some(it.index)), software: it.software })
+            .collect()
+    }
+
+    pub fn open(index: usize, options: &DeviceOptions) -> Result<Arc<dyn Device>> {
+        let options = Options { cache_dir: options.cache_dir.clone(), ..Options::default() };
+        Ok(Arc::new(Wgpu::open(index, &options)?))
+    }
+}
+
+#[cfg(not(feature = "wgpu"))]
+mod wgpu {
+    use super::{Arc, Candidate, Device, DeviceOptions, Result};
+
+    pub fn ranked() -> Vec<Candidate> {
+        vec![]
+    }
+
+    pub fn open(_: usize, _: &DeviceOptions) -> Result<Arc<dyn Device>> {
+        Err(super::not_built("wgpu"))
+    }
+}
+
+#[cfg(not(all(feature = "cuda", feature = "wgpu")))]
+fn not_built(feature: &str) -> Error {
+    let reason = format!("this build leaves it out; build with `--features {feature}`");
+    Error::Unavailable { device: feature.into(), reason }
+}

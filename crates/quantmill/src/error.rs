@@ -1,0 +1,113 @@
+use std::fmt;
+
+use {quantmill_engine as engine, quantmill_graph as graph};
+use {quantmill_models as models, quantmill_quant as quant};
+
+/// The result of any call in this crate.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A failure. Its message names the cause, with the figures.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// What a program may want to tell apart among failures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A slice, tensor or matrix does not have the size that the call needs.
+    Shape,
+    /// A row is no whole number of its format's blocks.
+    RaggedBlock,
+    /// A request is past a limit of the device, the program or the model's context.
+    TooLarge,
+    /// Any other argument is out of range.
+    Input,
+    /// An operand is resident on another device.
+    WrongDevice,
+    /// The device has too little memory.
+    OutOfMemory,
+    /// The device cannot be opened, or cannot do this.
+    Unavailable,
+    /// The device's driver failed. It may be lost.
+    Device,
+    /// A model's files are missing, damaged or not supported.
+    Model,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    /// What kind of failure it is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+#[doc(hidden)]
+impl From<quant::Error> for Error {
+    fn from(error: quant::Error) -> Self {
+        let kind = match error {
+            quant::Error::RaggedBlock { .. } => ErrorKind::RaggedBlock,
+            quant::Error::BadShape { .. } | quant::Error::WrongLength { .. } => ErrorKind::Shape,
+            _ => ErrorKind::Input,
+        };
+        Self::new(kind, error)
+    }
+}
+
+#[doc(hidden)]
+impl From<graph::Error> for Error {
+    fn from(error: graph::Error) -> Self {
+        use graph::Error::*;
+        let kind = match error {
+            Format(inner) => return inner.into(),
+            Shape { .. } => ErrorKind::Shape,
+            Input(_) => ErrorKind::Input,
+            TooLarge { .. } => ErrorKind::TooLarge,
+            OutOfMemory { .. } => ErrorKind::OutOfMemory,
+            WrongDevice(_) => ErrorKind::WrongDevice,
+            Unsupported { .. } | Unavailable { .. } => ErrorKind::Unavailable,
+            _ => ErrorKind::Device,
+        };
+        Self::new(kind, error)
+    }
+}
+
+#[doc(hidden)]
+impl From<models::Error> for Error {
+    fn from(error: models::Error) -> Self {
+        match error {
+            models::Error::Graph(inner) => inner.into(),
+            _ => Self::new(ErrorKind::Model, error),
+        }
+    }
+}
+
+#[doc(hidden)]
+impl From<engine::Error> for Error {
+    fn from(error: engine::Error) -> Self {
+        use engine::Error::*;
+        let kind = match error {
+            Model(inner) => return inner.into(),
+            Graph(inner) => return inner.into(),
+            DoesNotFit { .. } => ErrorKind::OutOfMemory,
+            ContextTooLong { .. } | PromptTooLong { .. } => ErrorKind::TooLarge,
+            Request(_) => ErrorKind::Input,
+            _ => ErrorKind::Model,
+        };
+        Self::new(kind, error)
+    }
+}
