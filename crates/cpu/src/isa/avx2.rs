@@ -1,12 +1,13 @@
 //! AVX2 with FMA and F16C. A vector is two registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
-use std::ops::{Add, BitOr, Div, Mul, Sub};
+use std::ops::{Add, BitOr, Div, Mul, Range, Sub};
 
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Block, Bytes, Floats, Isa, LANES, Lanes, QUADS, Tile};
+use super::{Block, Bytes, Floats, Isa, LANES, Lanes, QUADS, Tile, for_each_quad};
 
 /// Proof that the processor has the instructions.
 #[derive(Clone, Copy)]
@@ -48,65 +49,121 @@ impl Avx2 {
         present.then_some(Self(()))
     }
 
-    /// Each lane's dot product of `codes` with the same `quads`.
+    /// The dot products of some quads of a tile with those of each block.
     ///
-    /// `maddubs` multiplies bytes into i16 lanes, which hold the sum of 8 steps of 4-bit codes, and
-    /// half as many for each further bit, before `madd` has to widen them. Wider codes would
-    /// saturate, and go as two nibbles.
+    /// `maddubs` multiplies bytes into i16 lanes, which hold the sum of 8 quads of 4-bit codes, and
+    /// half as many for each further bit, before `madd` has to widen them. Whole bytes would
+    /// saturate at once, and go as two nibbles.
     #[inline(always)]
-    fn dot<const BITS: u32>(self, codes: &[__m256i], quads: &[[i8; 4]]) -> __m256i {
-        avx2! {
-            let (zero, nibble) = (_mm256_setzero_si256(), _mm256_set1_epi8(15));
-            let steps = if matches!(BITS, 5..=7) { 128 >> BITS } else { QUADS };
-            let (mut total, mut low, mut high) = (zero, zero, zero);
-            for step in 0..codes.len() {
-                let (code, quad) = (codes[step], _mm256_set1_epi32(cast(quads[step])));
-                if BITS == 8 {
-                    let upper = _mm256_and_si256(_mm256_srli_epi16(code, 4), nibble);
-                    let lower = _mm256_and_si256(code, nibble);
-                    high = _mm256_add_epi16(high, _mm256_maddubs_epi16(upper, quad));
-                    low = _mm256_add_epi16(low, _mm256_maddubs_epi16(lower, quad));
-                } else {
-                    low = _mm256_add_epi16(low, _mm256_maddubs_epi16(code, quad));
-                }
-                if (step + 1) % steps == 0 || step + 1 == codes.len() {
-                    total = _mm256_add_epi32(total, _mm256_madd_epi16(low, _mm256_set1_epi16(1)));
-                    low = zero;
-                }
+    fn dots<const BITS: u32, const TOKENS: usize>(
+        self,
+        codes: &[Pair<__m256i>; QUADS],
+        quads: Range<usize>,
+        blocks: &[Block; TOKENS],
+    ) -> [Pair<__m256i>; TOKENS] {
+        let depth = if matches!(BITS, 5..=7) { 128 >> BITS } else { quads.len() };
+        let zeros = [self.load_bytes(&[0; 4 * LANES]); TOKENS];
+        let (mut totals, mut low, mut high) = (zeros, zeros, zeros);
+        for_each_quad!(|quad| if quads.contains(&quad) {
+            let fresh = quad % depth == 0;
+            if BITS == 8 {
+                Self::add_products(&mut low, fresh, codes[quad].field(4, 0, 0), blocks, quad);
+                Self::add_products(&mut high, fresh, codes[quad].field(4, 4, 0), blocks, quad);
+            } else {
+                Self::add_products(&mut low, fresh, codes[quad], blocks, quad);
             }
-            _mm256_add_epi32(total, _mm256_madd_epi16(high, _mm256_set1_epi16(16)))
+            if (quad + 1) % depth == 0 {
+                Self::add_widened(&mut totals, low, 1);
+                Self::add_widened(&mut totals, high, 16);
+            }
+        });
+        totals
+    }
+
+    /// Adds one quad's products to i16 sums, or starts them afresh.
+    #[inline(always)]
+    fn add_products<const TOKENS: usize>(
+        sums: &mut [Pair<__m256i>; TOKENS],
+        fresh: bool,
+        codes: Pair<__m256i>,
+        blocks: &[Block; TOKENS],
+        quad: usize,
+    ) {
+        for (sum, block) in sums.iter_mut().zip(blocks) {
+            *sum = pair!(|half| {
+                let x = _mm256_set1_epi32(cast(block.codes[quad]));
+                let products = _mm256_maddubs_epi16(codes.0[half], x);
+                in_order(if fresh { products } else { _mm256_add_epi16(sum.0[half], products) })
+            });
         }
     }
 
-    /// Half of a tile is all that the registers hold while the tokens stream by.
     #[inline(always)]
-    fn accumulate_half<const BITS: u32, const GROUPS: usize>(
+    fn add_widened<const TOKENS: usize>(
+        totals: &mut [Pair<__m256i>; TOKENS],
+        sums: [Pair<__m256i>; TOKENS],
+        factor: i16,
+    ) {
+        for (total, sum) in totals.iter_mut().zip(sums) {
+            *total = pair!(|half| {
+                _mm256_add_epi32(
+                    total.0[half],
+                    _mm256_madd_epi16(sum.0[half], _mm256_set1_epi16(factor)),
+                )
+            });
+        }
+    }
+
+    /// Accumulates `TOKENS` tokens at a time, and returns how many that covered.
+    #[inline(always)]
+    fn accumulate_by<const BITS: u32, const GROUPS: usize, const TOKENS: usize>(
         self,
-        half: usize,
         tile: &Tile<Self, GROUPS>,
         blocks: &[Block],
         sums: &mut [Lanes],
-    ) {
-        let codes = tile.codes.map(|quad| quad.0[half]);
-        for (block, sum) in blocks.iter().zip(sums) {
-            let sum = &mut sum.as_chunks_mut::<8>().0[half];
-            avx2! {
-                let (mut total, mut scaled) = (cast(*sum), _mm256_setzero_ps());
-                for group in 0..GROUPS {
-                    let quads = group * QUADS / GROUPS..(group + 1) * QUADS / GROUPS;
-                    let dot = self.dot::<BITS>(&codes[quads.clone()], &block.codes[quads]);
-                    let (dot, scale) = (_mm256_cvtepi32_ps(dot), tile.scales[group].0[half]);
-                    scaled = match group {
-                        0 => _mm256_mul_ps(dot, scale),
-                        _ => _mm256_fmadd_ps(dot, scale, scaled),
-                    };
-                    let group_sum = _mm256_set1_ps(block.group_sum::<GROUPS>(group));
-                    total = _mm256_fmadd_ps(tile.offsets[group].0[half], group_sum, total);
+    ) -> usize {
+        for (blocks, sums) in
+            blocks.as_chunks::<TOKENS>().0.iter().zip(sums.as_chunks_mut::<TOKENS>().0)
+        {
+            if TOKENS > 1 {
+                for line in 0..size_of_val(blocks).div_ceil(64) {
+                    self.prefetch(blocks.as_ptr().cast::<u8>().wrapping_add(1024 + 64 * line));
                 }
-                *sum = cast(_mm256_fmadd_ps(scaled, _mm256_set1_ps(block.scale), total));
+            }
+            let dots = self.dots::<BITS, TOKENS>(&tile.codes, 0..QUADS / GROUPS, blocks);
+            self.finish(tile, 0, dots, blocks, sums);
+            if GROUPS == 2 {
+                let dots = self.dots::<BITS, TOKENS>(&tile.codes, QUADS / 2..QUADS, blocks);
+                self.finish(tile, 1, dots, blocks, sums);
             }
         }
+        blocks.len() / TOKENS * TOKENS
     }
+
+    #[inline(always)]
+    fn finish<const GROUPS: usize, const TOKENS: usize>(
+        self,
+        tile: &Tile<Self, GROUPS>,
+        group: usize,
+        dots: [Pair<__m256i>; TOKENS],
+        blocks: &[Block; TOKENS],
+        sums: &mut [Lanes; TOKENS],
+    ) {
+        for token in 0..TOKENS {
+            let dot = pair!(|half| _mm256_cvtepi32_ps(dots[token].0[half]));
+            tile.add_group(self, group, dot, &blocks[token], &mut sums[token]);
+        }
+    }
+}
+
+/// The same value, but opaque. Left alone, the compiler regroups a tile's integer sums into trees,
+/// which need more registers than there are.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn in_order(mut value: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
 }
 
 impl Isa for Avx2 {
@@ -169,8 +226,12 @@ impl Isa for Avx2 {
         blocks: &[Block],
         sums: &mut [Lanes],
     ) {
-        self.accumulate_half::<BITS, GROUPS>(0, tile, blocks, sums);
-        self.accumulate_half::<BITS, GROUPS>(1, tile, blocks, sums);
+        // Eight registers of sums: wider codes need two for every one.
+        let done = match BITS {
+            ..=4 => self.accumulate_by::<BITS, GROUPS, 4>(tile, blocks, sums),
+            _ => self.accumulate_by::<BITS, GROUPS, 2>(tile, blocks, sums),
+        };
+        self.accumulate_by::<BITS, GROUPS, 1>(tile, &blocks[done..], &mut sums[done..]);
     }
 }
 

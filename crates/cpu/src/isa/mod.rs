@@ -26,6 +26,20 @@ pub const BLOCK: usize = 32;
 /// Runs of four columns in a block. Four codes fill a lane.
 pub const QUADS: usize = BLOCK / 4;
 
+/// A loop over the quads of a block that is certain to be unrolled.
+macro_rules! for_each_quad {
+    (|$quad:ident| $body:expr) => {
+        for_each_quad!($quad, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($quad:ident, $body:expr, $($index:literal)*) => {{
+        $({
+            let $quad: usize = $index;
+            $body;
+        })*
+    }};
+}
+pub(crate) use for_each_quad;
+
 /// A vector of floats in memory.
 pub type Lanes = [f32; LANES];
 
@@ -113,10 +127,12 @@ pub struct Block {
     pub half_sums: [f32; 2],
 }
 
-impl Block {
-    /// The sum of one of `GROUPS` equal groups.
+impl<I: Isa, const GROUPS: usize> Tile<I, GROUPS> {
+    /// Adds one group's share of a product to `sum`, given the dot product of the codes.
     #[inline(always)]
-    pub fn group_sum<const GROUPS: usize>(&self, group: usize) -> f32 {
-        if GROUPS == 1 { self.sum } else { self.half_sums[group] }
+    fn add_group(&self, isa: I, group: usize, dot: I::Floats, block: &Block, sum: &mut Lanes) {
+        let activations = if GROUPS == 1 { block.sum } else { block.half_sums[group] };
+        let shifted = self.offsets[group].mul_add(isa.splat(activations), isa.load(sum));
+        *sum = dot.mul_add(self.scales[group] * isa.splat(block.scale), shifted).to_array();
     }
 }

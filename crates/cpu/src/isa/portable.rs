@@ -110,9 +110,7 @@ fn accumulate<const GROUPS: usize>(
                 let product = |at: usize| i32::from(row[at]).wrapping_mul(codes[at].into());
                 *dot = columns.clone().map(product).fold(0, i32::wrapping_add);
             }
-            let scaled = Array(dots.map(|dot| dot as f32 * block.scale)) * tile.scales[group];
-            let offset = tile.offsets[group] * Portable.splat(block.group_sum::<GROUPS>(group));
-            *sum = (Array(*sum) + (scaled + offset)).0;
+            tile.add_group(Portable, group, Array(dots.map(|dot| dot as f32)), block, sum);
         }
     }
 }

@@ -26,23 +26,32 @@ pub fn round<I: Isa>(isa: I, [low, high]: [I::Floats; 2]) -> Block {
 
 /// `sums[t] += panel · token t`. `blocks` has the first block of every token, then the second...
 pub fn multiply<I: Isa>(isa: I, spans: Spans, panel: &[u8], blocks: &[Block], sums: &mut [Lanes]) {
-    unpack::tiles(isa, spans, panel, Products { isa, blocks, sums });
+    // With the count known, one token's products merge with the unpacking.
+    match <&mut [Lanes; 1]>::try_from(&mut *sums) {
+        Ok(sums) => unpack::tiles(isa, spans, panel, Products { isa, current: &[], blocks, sums }),
+        Err(_) => unpack::tiles(isa, spans, panel, Products { isa, current: &[], blocks, sums }),
+    }
 }
 
-struct Products<'a, I> {
+struct Products<'a, I, Sums: ?Sized> {
     isa: I,
+    current: &'a [Block],
+    /// Those after the current ones.
     blocks: &'a [Block],
-    sums: &'a mut [Lanes],
+    sums: &'a mut Sums,
 }
 
-impl<I: Isa> unpack::Sink<I> for Products<'_, I> {
+impl<I: Isa, Sums: AsMut<[Lanes]> + ?Sized> unpack::Sink<I> for Products<'_, I, Sums> {
+    #[inline(always)]
+    fn advance(&mut self) {
+        (self.current, self.blocks) = self.blocks.split_at(self.sums.as_mut().len());
+    }
+
     #[inline(always)]
     fn take<const BITS: u32, const GROUPS: usize>(&mut self, mut tile: Tile<I, GROUPS>, zero: f32) {
         for (offset, scale) in tile.offsets.iter_mut().zip(tile.scales) {
             *offset = scale.mul_add(self.isa.splat(-zero), *offset);
         }
-        let blocks;
-        (blocks, self.blocks) = self.blocks.split_at(self.sums.len());
-        self.isa.accumulate::<BITS, GROUPS>(&tile, blocks, self.sums);
+        self.isa.accumulate::<BITS, GROUPS>(&tile, self.current, self.sums.as_mut());
     }
 }

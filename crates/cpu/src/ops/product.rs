@@ -33,7 +33,7 @@ impl Run {
     /// Divides rows into the fewest runs, of about equal length.
     pub fn divide(owner: usize, rows: Range<usize>) -> impl Iterator<Item = Self> {
         let length = rows.len().div_ceil(rows.len().div_ceil(RUN_ROWS).max(1));
-        Self::of_length(length.max(1).next_multiple_of(TILE_ROWS), owner, rows)
+        Self::of_length(length.max(1).next_multiple_of(2 * TILE_ROWS), owner, rows)
     }
 
     pub fn of_length(

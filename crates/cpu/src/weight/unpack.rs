@@ -4,13 +4,17 @@ use bytemuck::Pod;
 use quantmill_quant::{Codes, Float};
 
 use super::{Spans, plane};
-use crate::isa::{Bytes, Isa, QUADS, Tile};
+use crate::isa::{Bytes, Isa, QUADS, Tile, for_each_quad};
 
 /// How far ahead of its reading a kernel asks for weights: enough to cover the latency of memory.
 pub const PREFETCH_BYTES: usize = 2048;
 
 /// Takes the tiles of a panel, in column order.
 pub trait Sink<I: Isa> {
+    /// Comes before each tile is read. A branch between reading and taking would send the tile's
+    /// codes through memory, so bounds are checked here.
+    fn advance(&mut self) {}
+
     /// The tile's codes have `BITS` bits, and still include `zero`, the code that means 0.
     fn take<const BITS: u32, const GROUPS: usize>(&mut self, tile: Tile<I, GROUPS>, zero: f32);
 }
@@ -80,6 +84,7 @@ fn walk<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
                     }
                 }
             }
+            sink.advance();
             let mut codes = reader.codes::<STORED>();
             if STORED != BITS {
                 for quad in &mut codes {
@@ -140,10 +145,10 @@ impl<'a, I: Isa> Reader<'a, I> {
         codes: &mut [I::Bytes; QUADS],
     ) {
         let Some(below) = plane(BITS, WIDTH) else { return };
-        for quad in 0..QUADS as u32 {
-            let vector = self.isa.load_bytes(&vectors[(below + quad % WIDTH) as usize]);
-            let field = vector.field(WIDTH, quad / WIDTH * WIDTH, below);
-            codes[quad as usize] = codes[quad as usize] | field;
-        }
+        for_each_quad!(|quad| {
+            let (vector, from) = (below + quad as u32 % WIDTH, quad as u32 / WIDTH * WIDTH);
+            let field = self.isa.load_bytes(&vectors[vector as usize]).field(WIDTH, from, below);
+            codes[quad] = codes[quad] | field;
+        });
     }
 }

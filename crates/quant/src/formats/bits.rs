@@ -41,16 +41,17 @@ pub fn put_fields<const BITS: usize, const RUN: usize>(bytes: &mut [u8], values:
     }
 }
 
-/// The same as `fields::<1, 1, 32>`, eight bits at a time.
+/// Appends 32 codes from 4 bytes of fifth bits and 16 bytes of nibbles, eight at a time.
 #[inline(always)]
-pub fn single_bits(bytes: &[u8]) -> [u8; 32] {
+pub fn five_bit_codes(bytes: &[u8], codes: &mut Vec<u8>) {
     const ONES: u64 = 0x0101_0101_0101_0101;
-    let mut out = [0; 32];
-    for (out, &byte) in out.as_chunks_mut().0.iter_mut().zip(&bytes[..4]) {
-        let one_bit_each = (u64::from(byte) * ONES) & 0x8040_2010_0804_0201;
-        *out = ((one_bit_each + 0x7f * ONES) >> 7 & ONES).to_le_bytes();
+    let (fifths, nibbles) = (&bytes[..4], bytes[4..20].as_chunks().0);
+    for eighth in 0..4 {
+        let low = u64::from_le_bytes(nibbles[eighth % 2]) >> (eighth / 2 * 4) & (15 * ONES);
+        let one_bit_a_byte = (u64::from(fifths[eighth]) * ONES) & 0x8040_2010_0804_0201;
+        let high = (one_bit_a_byte + 0x7f * ONES) >> 3 & (16 * ONES);
+        codes.extend_from_slice(&(low | high).to_le_bytes());
     }
-    out
 }
 
 /// Puts each of `high` above the `low_bits` bits of its counterpart in `low`.

@@ -1,6 +1,6 @@
 //! Q5_0: an f16 scale, 4 bytes of fifth bits, then 16 bytes of nibbles.
 
-use super::bits::{fields, half_at, join, put_fields, put_half, single_bits};
+use super::bits::{five_bit_codes, half_at, put_fields, put_half};
 use crate::quantise::{Fit, Quantiser};
 use crate::{Codes, Encoding, Layout, Planes, Scales};
 
@@ -20,8 +20,7 @@ pub const LAYOUT: Layout = Layout {
 
 fn split(block: &[u8], planes: &mut Planes) {
     planes.scales.push(half_at(block, 0));
-    let high = single_bits(&block[2..]);
-    planes.codes.extend(join(fields::<4, 16, 32>(&block[6..]), high, 4));
+    five_bit_codes(&block[2..], &mut planes.codes);
 }
 
 fn pack(planes: &Planes, block: &mut [u8]) {

@@ -1,6 +1,6 @@
 //! Q5_1: an f16 scale, an f16 offset, 4 bytes of fifth bits, then 16 bytes of nibbles.
 
-use super::bits::{fields, half_at, join, put_fields, put_half, single_bits};
+use super::bits::{five_bit_codes, half_at, put_fields, put_half};
 use crate::quantise::{Fit, Quantiser};
 use crate::{Codes, Encoding, Layout, Planes, Scales};
 
@@ -21,8 +21,7 @@ pub const LAYOUT: Layout = Layout {
 fn split(block: &[u8], planes: &mut Planes) {
     planes.scales.push(half_at(block, 0));
     planes.offsets.push(half_at(block, 2));
-    let high = single_bits(&block[4..]);
-    planes.codes.extend(join(fields::<4, 16, 32>(&block[8..]), high, 4));
+    five_bit_codes(&block[4..], &mut planes.codes);
 }
 
 fn pack(planes: &Planes, block: &mut [u8]) {

@@ -71,21 +71,21 @@ impl Grid {
 
     /// Replaces each target with the nearest level. A table must be in ascending order.
     #[inline(always)]
-    pub fn snap<const N: usize>(self, targets: [f32; N]) -> [f32; N] {
+    pub fn snap(self, targets: &mut [f32]) {
         match self.0 {
             Codes::Integer { .. } => {
                 let (low, high) = self.ends();
-                targets.map(|target| round(target.max(low).min(high)))
+                targets.iter_mut().for_each(|target| *target = round(target.clamp(low, high)));
             }
             Codes::Table(levels) => {
-                let mut nearest = [f32::from(levels[0]); N];
-                for pair in levels.map(f32::from).windows(2) {
-                    let (middle, gap) = ((pair[0] + pair[1]) / 2.0, pair[1] - pair[0]);
-                    for (nearest, target) in nearest.iter_mut().zip(targets) {
-                        *nearest += if target > middle { gap } else { 0.0 };
-                    }
+                let levels = levels.map(f32::from);
+                for target in targets {
+                    let passed = |above: usize| {
+                        let (low, high) = (levels[above - 1], levels[above]);
+                        if *target > (low + high) / 2.0 { high - low } else { 0.0 }
+                    };
+                    *target = levels[0] + (1..16).map(passed).sum::<f32>();
                 }
-                nearest
             }
         }
     }

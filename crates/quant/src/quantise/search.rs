@@ -39,7 +39,7 @@ impl Moments {
     }
 }
 
-/// Weights that share a line: a multiple of 8.
+/// Weights that share a line: 16 or 32 of them.
 #[derive(Clone, Copy)]
 pub struct Group<'a> {
     grid: Grid,
@@ -55,17 +55,12 @@ impl<'a> Group<'a> {
     /// Gives each weight the level that is nearest under a line.
     pub fn round(self, line: Line) -> Moments {
         let factor = reciprocal(line.scale);
-        // Separate lanes let the compiler vectorise.
-        let [mut q, mut qq, mut qx] = [[0.0; 8]; 3];
-        for values in self.values.as_chunks::<8>().0 {
-            let levels = self.grid.snap(values.map(|value| (value - line.offset) * factor));
-            for lane in 0..8 {
-                q[lane] += levels[lane];
-                qq[lane] += levels[lane] * levels[lane];
-                qx[lane] += levels[lane] * values[lane];
-            }
+        let levels = &mut [0.0; 32][..self.values.len()];
+        for (level, value) in levels.iter_mut().zip(self.values) {
+            *level = (value - line.offset) * factor;
         }
-        let [q, qq, qx] = [q, qq, qx].map(|lanes| lanes.iter().sum());
+        self.grid.snap(levels);
+        let [q, qq, qx] = [&[1.0; 32], &*levels, self.values].map(|other| dot(levels, other));
         Moments { count: self.values.len() as f32, x: self.sum, q, qq, qx }
     }
 
@@ -104,6 +99,16 @@ impl<'a> Group<'a> {
         };
         refit(cheapest(lines.map(refit))).1
     }
+}
+
+/// Summed in separate lanes, which the compiler can vectorise.
+#[inline(never)]
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut lanes = [0.0; 4];
+    for (a, b) in a.as_chunks::<4>().0.iter().zip(b.as_chunks::<4>().0) {
+        lanes = std::array::from_fn(|lane| lanes[lane] + a[lane] * b[lane]);
+    }
+    lanes.iter().sum()
 }
 
 /// The first choice with the lowest cost.
