@@ -66,16 +66,8 @@ impl Common {
     /// The model as it is to be loaded.
     pub fn blueprint(&self, files: &ModelFiles) -> Result<Blueprint> {
         let mut blueprint = Blueprint::read(files)?;
-        if let Some(format) = self.load.quant
-            && let misfits @ [first, ..] = &blueprint.quantise(format)[..]
-        {
-            note(format_args!(
-                "{} matrices have rows that are no whole number of {format} blocks; `{}`, for one, \
-                 is loaded as {}",
-                misfits.len(),
-                first.stored.name,
-                first.format
-            ));
+        if let Some(warning) = self.load.quant.and_then(|format| blueprint.quantise(format)) {
+            note(format_args!("warning: {warning}"));
         }
         Ok(blueprint)
     }

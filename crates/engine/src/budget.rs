@@ -30,6 +30,10 @@ impl Job {
     /// The most sequences that can run at once.
     pub const MAX_SEQUENCES: usize = 4096;
 
+    /// The context for a user who has chosen none. A model's whole context can take more memory
+    /// than its weights.
+    pub const USUAL_CONTEXT: usize = 4096;
+
     /// One sequence.
     pub fn new(head: Head, precision: Precision, context: usize) -> Self {
         Self { head, precision, sequences: 1, context, step_tokens: None }

@@ -1,5 +1,7 @@
 //! A model whose tensors have been matched with its configuration, before any is read.
 
+use std::collections::BTreeSet;
+
 use quantmill_files::{ModelFiles, Stored, Weights};
 use quantmill_quant::{Format, Shape};
 
@@ -70,9 +72,9 @@ impl Blueprint {
     }
 
     /// Has its matrices loaded in `format`. Those whose rows are no whole number of its blocks
-    /// become Q8_0, or stay as they are if they are smaller already or that fits no better; these
-    /// are returned, for the user to hear of.
-    pub fn quantise(&mut self, format: Format) -> Vec<&Part> {
+    /// become Q8_0, or stay as they are if they are smaller already or that fits no better. If
+    /// there are any, the result says so, for the user to hear.
+    pub fn quantise(&mut self, format: Format) -> Option<String> {
         let mut misfits = vec![];
         for part in &mut self.parts {
             if matches!(part.usage, Usage::Router | Usage::Vector) {
@@ -86,9 +88,17 @@ impl Blueprint {
             if bytes_in(Format::Q8_0).is_ok_and(|bytes| bytes < part.stored.bytes()) {
                 part.format = Format::Q8_0;
             }
-            misfits.push(&*part);
+            misfits.push(part.format);
         }
-        misfits
+        let (count, block) = (misfits.len(), format.layout().block_weights);
+        let instead: Vec<_> = BTreeSet::from_iter(misfits).iter().map(Format::to_string).collect();
+        (count > 0).then(|| {
+            format!(
+                "{count} matrices are loaded as {} instead of {format}, since their rows are no \
+                 multiple of {block} long",
+                instead.join(" or ")
+            )
+        })
     }
 }
 

@@ -48,8 +48,10 @@ impl Blueprint {
                 let factor = if last { config.multipliers.logits } else { 1.0 };
                 let values: Vec<_> = packed.decode().iter().map(|value| factor * value).collect();
                 resident.vectors.insert(name, device.upload(&values)?);
-            } else {
+            } else if part.format == packed.format() {
                 resident.matrices.insert(name, device.load(&packed)?);
+            } else {
+                resident.matrices.insert(name, device.load(&packed.quantise(part.format)?)?);
             }
             part.stored.release();
             progress(part.bytes());

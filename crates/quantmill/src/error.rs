@@ -42,6 +42,14 @@ impl Error {
         Self { kind, message: message.to_string() }
     }
 
+    pub(crate) fn of_model(error: impl std::error::Error) -> Self {
+        Self::new(ErrorKind::Model, error)
+    }
+
+    pub(crate) fn check_shape(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
+        if holds { Ok(()) } else { Err(Self::new(ErrorKind::Shape, problem())) }
+    }
+
     /// What kind of failure it is.
     pub fn kind(&self) -> ErrorKind {
         self.kind
@@ -62,6 +70,7 @@ impl From<quant::Error> for Error {
         let kind = match error {
             quant::Error::RaggedBlock { .. } => ErrorKind::RaggedBlock,
             quant::Error::BadShape { .. } | quant::Error::WrongLength { .. } => ErrorKind::Shape,
+            quant::Error::OutOfMemory { .. } => ErrorKind::OutOfMemory,
             _ => ErrorKind::Input,
         };
         Self::new(kind, error)
@@ -91,7 +100,7 @@ impl From<models::Error> for Error {
     fn from(error: models::Error) -> Self {
         match error {
             models::Error::Graph(inner) => inner.into(),
-            _ => Self::new(ErrorKind::Model, error),
+            _ => Self::of_model(error),
         }
     }
 }

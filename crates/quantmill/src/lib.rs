@@ -1,4 +1,26 @@
 //! Quantised language models and their kernels, on CPUs and every GPU.
+//!
+//! Open a [`Device`]; every call after that is the same on all of them.
+//!
+//! - To generate text, load a [`Model`].
+//! - For `y = x Wᵀ` on quantised weights, upload a [`Matrix`], and multiply host slices or resident
+//!   [`Tensor`]s with it.
+//! - For several ops or a mixture of [`Experts`], chain them with a [`Builder`] into a [`Program`].
+//!
+//! ```
+//! use quantmill::{Device, Matrix, Shape};
+//!
+//! let device = Device::open("cpu")?; // or "auto", "cuda", "wgpu:1"
+//! let quants: Vec<i8> = (-32..32).collect();
+//! let matrix = Matrix::from_int8(&device, Shape::matrix(2, 32), &quants, &[0.5, 0.25])?;
+//! let y = matrix.multiply(&[1.0; 32])?;
+//! assert!((y[0] + 264.0).abs() < 1.0 && (y[1] - 124.0).abs() < 1.0);
+//! # Ok::<(), quantmill::Error>(())
+//! ```
+//!
+//! A wrong length, a ragged block or an oversized request is an [`Error`] with an [`ErrorKind`],
+//! before the device is touched. The features `cuda` and `wgpu` are on by default, and need nothing
+//! but Rust to build.
 
 #![forbid(unsafe_code)]
 
@@ -6,6 +28,22 @@
 pub mod backends;
 mod device;
 mod error;
+mod experts;
+mod matrix;
+mod model;
+mod program;
+mod tensor;
 
 pub use device::{Device, DeviceOptions};
 pub use error::{Error, ErrorKind, Result};
+pub use experts::Experts;
+pub use matrix::Matrix;
+pub use model::{Answer, GenerateOptions, Message, Model, ModelOptions};
+pub use program::{Builder, Program, Value};
+#[doc(inline)]
+pub use quantmill_engine::Finish;
+#[doc(inline)]
+pub use quantmill_graph::Precision;
+#[doc(inline)]
+pub use quantmill_quant::{Format, Shape};
+pub use tensor::Tensor;

@@ -68,7 +68,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     common.output.text(table)?;
     let blueprint = common.blueprint(&files)?;
     let config = &blueprint.config;
-    let context = args.ctx.unwrap_or(config.context.min(4096));
+    let context = args.ctx.unwrap_or(config.context.min(Job::USUAL_CONTEXT));
     let job = Job::new(Head::Sample, common.load.precision, context);
     let mut caps = Oracle::default().caps().clone();
     caps.max_tensor_bytes = usize::MAX;

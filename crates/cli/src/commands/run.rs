@@ -17,9 +17,6 @@ use crate::model::{self, ModelArg};
 use crate::output::{Output, note};
 use crate::{Common, WrongUsage};
 
-/// The room for an answer or a chat when no flag gives it. A model's whole context can take more
-/// memory than its weights.
-const USUAL_ROOM: usize = 4096;
 const USUAL: Sampling = Generation::USUAL_SAMPLING;
 
 #[derive(clap::Args)]
@@ -86,7 +83,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let limit = args.max_tokens.map(NonZeroUsize::get);
 
     if args.prompt.is_none() && io::stdin().is_terminal() {
-        let room = USUAL_ROOM.saturating_add(limit.unwrap_or(0));
+        let room = Job::USUAL_CONTEXT.saturating_add(limit.unwrap_or(0));
         return writer.converse(&mut start(&blueprint, args, common, 0, room)?);
     }
     let text = args.prompt.clone().map_or_else(read_stdin, Ok)?;
@@ -95,7 +92,8 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         WrongUsage("the prompt is empty; give one with -p".into())
     );
     let prompt = writer.encode(&mut args.new_chat(), &text)?;
-    let mut engine = start(&blueprint, args, common, prompt.len(), limit.unwrap_or(USUAL_ROOM))?;
+    let mut engine =
+        start(&blueprint, args, common, prompt.len(), limit.unwrap_or(Job::USUAL_CONTEXT))?;
     writer.answer(&mut engine, prompt).map(drop)
 }
 

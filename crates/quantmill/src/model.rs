@@ -1,0 +1,210 @@
+use std::fmt;
+use std::path::Path;
+
+use quantmill_engine::{self as engine, Engine, Generation, Job, Question};
+use quantmill_files::ModelFiles;
+use quantmill_graph::Sampling;
+use quantmill_models::{Blueprint, Head};
+use quantmill_text::{Chat, Tokenizer};
+
+use crate::{Device, Error, ErrorKind, Finish, Format, Precision, Result};
+
+/// A language model on a device, with its tokenizer and a cache for one conversation.
+///
+/// Whatever a prompt shares with the last prompt and its answer is not computed again.
+///
+/// ```
+/// use quantmill::{Device, GenerateOptions, Message, Model};
+///
+/// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/llama/model.gguf");
+/// let mut model = Model::load(&Device::open("cpu")?, path)?;
+/// let mut options = GenerateOptions::default();
+/// options.max_tokens = Some(16);
+/// for piece in model.chat(&[Message::user("Hello")], &options)? {
+///     print!("{}", piece?);
+/// }
+/// # Ok::<(), quantmill::Error>(())
+/// ```
+pub struct Model {
+    engine: Engine,
+    tokenizer: Tokenizer,
+    context: usize,
+    warnings: Vec<String>,
+}
+
+/// Settings for [`Model::load_with`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ModelOptions {
+    /// Tokens of prompt and answer together. The default is 4,096, or the model's if that is less.
+    pub context: Option<usize>,
+    /// The format to quantise the weights to while loading.
+    pub quantise: Option<Format>,
+    /// The arithmetic.
+    pub precision: Precision,
+    /// The most device memory to use, in bytes.
+    pub memory: Option<usize>,
+}
+
+/// How an answer is made. Logits are divided by the temperature, then cut by top-k, top-p and min-p.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GenerateOptions {
+    /// The most tokens in the answer. By default only the context limits it.
+    pub max_tokens: Option<usize>,
+    /// 0 always takes the likeliest token. The default is 0.8.
+    pub temperature: f32,
+    /// Keep this many of the likeliest tokens, or all if it is 0. The default is 40.
+    pub top_k: u32,
+    /// Keep the fewest tokens that have this much probability. The default is 0.95.
+    pub top_p: f32,
+    /// Keep tokens with this fraction of the likeliest one's probability. The default is 0.05.
+    pub min_p: f32,
+    /// Fixes the random draws. By default each answer has a new one.
+    pub seed: Option<u64>,
+    /// The answer ends before the first of these.
+    pub stop: Vec<String>,
+}
+
+impl Default for GenerateOptions {
+    fn default() -> Self {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = Generation::USUAL_SAMPLING;
+        Self { max_tokens: None, temperature, top_k, top_p, min_p, seed: None, stop: vec![] }
+    }
+}
+
+/// One turn of a chat. Spellings of control tokens within it stay text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    role: &'static str,
+    content: String,
+}
+
+impl Message {
+    /// Instructions for the whole chat.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self { role: "system", content: content.into() }
+    }
+
+    /// What the user says.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self { role: "user", content: content.into() }
+    }
+
+    /// What the model said earlier.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self { role: "assistant", content: content.into() }
+    }
+}
+
+impl Model {
+    /// Loads a GGUF file, a checkpoint folder or a safetensors file. Any shard stands for all. A
+    /// model that does not fit is refused before anything is loaded.
+    pub fn load(device: &Device, path: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(device, path, &ModelOptions::default())
+    }
+
+    /// The same, with settings.
+    pub fn load_with(
+        device: &Device,
+        path: impl AsRef<Path>,
+        options: &ModelOptions,
+    ) -> Result<Self> {
+        let files = ModelFiles::open(path.as_ref()).map_err(Error::of_model)?;
+        let mut blueprint = Blueprint::read(&files)?;
+        let tokenizer = match &files {
+            ModelFiles::Gguf(gguf) => Tokenizer::from_gguf(gguf.metadata()),
+            ModelFiles::Checkpoint(checkpoint) => Tokenizer::from_folder(checkpoint.folder()),
+        };
+        let tokenizer = tokenizer.map_err(Error::of_model)?;
+        let mut warnings = tokenizer.warnings().to_vec();
+        warnings.extend(options.quantise.and_then(|format| blueprint.quantise(format)));
+
+        let context = options.context.unwrap_or(blueprint.config.context.min(Job::USUAL_CONTEXT));
+        let job = Job::new(Head::Sample, options.precision, context);
+        job.admit(&blueprint, device.0.as_ref(), options.memory)?;
+        let engine = Engine::new(&blueprint.load(device.0.clone(), |_| {})?, &job)?;
+        Ok(Self { engine, tokenizer, context, warnings })
+    }
+
+    /// How many tokens of prompt and answer it can hold.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// What a user should hear about how it was loaded.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Answers a chat, through the model's template.
+    pub fn chat(&mut self, messages: &[Message], options: &GenerateOptions) -> Result<Answer<'_>> {
+        let mut chat = Chat::default();
+        messages.iter().for_each(|message| chat.push(message.role, &message.content));
+        let template = self.tokenizer.template().map_err(Error::of_model)?;
+        let prompt = self.tokenizer.encode_chat(&template, &chat);
+        let prompt = prompt.map_err(|error| Error::new(ErrorKind::Input, error))?;
+        self.answer(prompt.ids, true, options)
+    }
+
+    /// Continues a text. Spellings of control tokens within it become those tokens.
+    pub fn complete(&mut self, text: &str, options: &GenerateOptions) -> Result<Answer<'_>> {
+        let prompt =
+            self.tokenizer.encode(text).map_err(|error| Error::new(ErrorKind::Input, error))?;
+        self.answer(prompt, false, options)
+    }
+
+    fn answer(
+        &mut self,
+        prompt: Vec<u32>,
+        chat: bool,
+        options: &GenerateOptions,
+    ) -> Result<Answer<'_>> {
+        let GenerateOptions { max_tokens, temperature, top_k, top_p, min_p, seed, ref stop } =
+            *options;
+        let generation = Generation {
+            max_tokens: max_tokens.unwrap_or(usize::MAX),
+            sampling: Sampling { temperature, top_k, top_p, min_p, seed: 0 },
+            seed: seed.unwrap_or_else(|| fastrand::u64(..)),
+            end_tokens: self.tokenizer.end_tokens().into(),
+        };
+        let question = Question { prompt, chat, generation, stop };
+        Ok(Answer(engine::Answer::new(&mut self.engine, &self.tokenizer, question)?))
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("context", &self.context).finish_non_exhaustive()
+    }
+}
+
+/// An answer's text, piece by piece as it is computed. No piece splits a character. Dropping it
+/// cancels the rest.
+pub struct Answer<'a>(engine::Answer<'a>);
+
+impl Answer<'_> {
+    /// The tokens so far, an end token included.
+    pub fn ids(&self) -> &[u32] {
+        &self.0.record.ids
+    }
+
+    /// Why it is over, once it is.
+    pub fn finish(&self) -> Option<Finish> {
+        self.0.record.finish
+    }
+}
+
+impl Iterator for Answer<'_> {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        Some(self.0.next()?.map_err(Error::from))
+    }
+}
+
+impl fmt::Debug for Answer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Answer").field("ids", &self.ids()).field("finish", &self.finish()).finish()
+    }
+}
