@@ -29,6 +29,7 @@ pub fn describe(
         }
         Op::Attention(op) => ("attention", attention_work(batch, op)),
         Op::Embed { table, .. } => ("embed", (weight_bytes / table.shape().rows * rows, 0)),
+        Op::Picture(_) => ("picture", (0, 0)),
         Op::Norm { .. } => ("norm", (0, 0)),
         Op::Gate { .. } => ("gate", (0, 0)),
         Op::Add { .. } => ("add", (0, 0)),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use quantmill_quant::Packed;
 
-use crate::{Batch, Error, Program, Result, Tensor, TensorSpec, Weight};
+use crate::{Batch, Error, Precision, Program, Result, Tensor, TensorSpec, Weight, Window};
 
 /// What callers need to know about a device.
 #[derive(Clone, Debug)]
@@ -71,6 +71,16 @@ pub trait Device: Send + Sync {
 
     /// Makes a weight resident, still quantised.
     fn load(&self, weight: &Packed) -> Result<Weight>;
+
+    /// Makes a convolution's weights resident, for [`crate::Filter::load`], which has checked them.
+    fn load_filter(
+        &self,
+        _weights: &Packed,
+        _window: Window,
+        _precision: Precision,
+    ) -> Result<Weight> {
+        Err(Error::Unsupported { device: self.caps().id.clone(), what: "convolutions".into() })
+    }
 
     /// Allocates a tensor of zeros.
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor>;

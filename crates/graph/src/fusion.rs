@@ -1,8 +1,8 @@
 //! Fills the optional slots of ops, so that a decoder layer takes five launches.
 //!
-//! Every rule but the last joins neighbours only, so no op moves past another.
+//! Apart from RMS norms, which move into their readers, only neighbours are joined.
 
-use crate::{Experts, Home, Linear, Norm, Op, Program, Route, Tail, Value};
+use crate::{Convolution, Experts, Home, Linear, Norm, Op, PictureOp, Program, Route, Tail, Value};
 
 impl Program {
     /// The same computation in fewer ops. Values keep their indices; those fused away go unused.
@@ -64,6 +64,7 @@ impl Readers {
 /// Makes `last` do the work of `next` too, if it has a slot for it.
 fn absorb(last: &mut Op, next: &Op, readers: &Readers) -> bool {
     match (last, next) {
+        (Op::Picture(last), Op::Picture(next)) => absorb_into_picture_op(last, next, readers),
         (Op::Linear(last), _) => absorb_into_linear(last, next, readers),
         (Op::Experts(last), &Op::Add { branch, residual, output })
             if last.residual.is_none() && last.output == branch && readers.only_one(branch) =>
@@ -100,6 +101,34 @@ fn absorb_into_linear(last: &mut Linear, next: &Op, readers: &Readers) -> bool {
         }
         Op::Add { branch, residual, output } if private && *outputs == [branch] => {
             last.tail = Tail::Add { residual, output };
+        }
+        _ => return false,
+    }
+    true
+}
+
+fn absorb_into_picture_op(last: &mut PictureOp, next: &PictureOp, readers: &Readers) -> bool {
+    match (&mut *last, next) {
+        (PictureOp::Activate { input, activation, output }, PictureOp::Convolution(next))
+            if next.input == *output
+                && next.activation.is_identity()
+                && readers.only_one(*output) =>
+        {
+            let (input, activation) = (*input, activation.clone());
+            *last = PictureOp::Convolution(Convolution { input, activation, ..next.clone() });
+        }
+        (PictureOp::Convolution(last), &PictureOp::Add { first, second, output })
+            if last.residual.is_none()
+                && [first, second].contains(&last.output)
+                && readers.only_one(last.output) =>
+        {
+            let other = if first == last.output { second } else { first };
+            (last.residual, last.output) = (Some(other), output);
+        }
+        (PictureOp::Convolution(last), &PictureOp::Statistics { input, output })
+            if last.statistics.is_none() && input == last.output =>
+        {
+            last.statistics = Some(output);
         }
         _ => return false,
     }

@@ -15,6 +15,7 @@ mod error;
 mod fusion;
 mod op;
 mod oracle;
+mod picture;
 mod planner;
 mod program;
 mod resident;
@@ -29,6 +30,7 @@ pub use op::{
     Residual, Rope, Route, Routing, Scoring, Tail,
 };
 pub use oracle::Oracle;
+pub use picture::{Activation, Border, Convolution, Filter, Grid, GroupNorm, PictureOp, Window};
 pub use planner::{Plan, plan};
 pub use program::{Home, Precision, Program, Rows, Value, ValueInfo};
 pub use resident::{Element, Tensor, TensorSpec, Weight};

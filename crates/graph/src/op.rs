@@ -2,7 +2,7 @@
 
 #![allow(missing_docs, reason = "each op documents its operands in one formula")]
 
-use crate::{Element, PAGE_TOKENS, Precision, Tensor, TensorSpec, Value, Weight};
+use crate::{Element, PAGE_TOKENS, PictureOp, Precision, Tensor, TensorSpec, Value, Weight};
 
 /// One operation. No op reads a value that it writes.
 #[derive(Clone, Debug)]
@@ -29,6 +29,8 @@ pub enum Op {
     Sample { logits: Value, output: Value },
     /// `output[i] = log_softmax(logits[i])[batch.outputs[i].target]`
     LogProb { logits: Value, output: Value },
+    /// An op on pictures. No other op takes one.
+    Picture(PictureOp),
 }
 
 /// `norm(x) = gain * x / sqrt(mean(x²) + epsilon)`
@@ -229,6 +231,7 @@ impl Op {
     pub fn reads(&self) -> Vec<Value> {
         match self {
             Self::Embed { .. } => vec![],
+            Self::Picture(op) => op.reads(),
             Self::Norm { input, .. } | Self::SelectOutputs { input, .. } => vec![*input],
             Self::Linear(Linear { input, tail: Tail::Add { residual, .. }, .. }) => {
                 vec![*input, residual.base]
@@ -249,6 +252,7 @@ impl Op {
     pub fn writes(&self) -> Vec<Value> {
         match self {
             Self::Linear(Linear { tail: Tail::Separate(outputs), .. }) => outputs.clone(),
+            Self::Picture(op) => op.writes(),
             Self::Route(op) => vec![op.mixture.experts, op.mixture.shares],
             Self::Linear(Linear {
                 tail: Tail::Gate { output } | Tail::Add { output, .. }, ..

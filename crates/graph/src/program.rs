@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use crate::{Batch, Element, Limits, Op, Tensor};
+use crate::{Batch, Element, Grid, Limits, Op, Tensor};
 
 /// The arithmetic that a program asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -68,7 +68,9 @@ pub struct ValueInfo {
     pub rows: Rows,
     /// Elements in a row. Rows follow each other with no padding.
     pub width: usize,
-    /// `F32` or `U32`.
+    /// The picture that a row holds, if it is one.
+    pub grid: Option<Grid>,
+    /// `F32` or `U32`, but see [`Program::with_half_pictures`].
     pub element: Element,
     /// Where it lives.
     pub home: Home,

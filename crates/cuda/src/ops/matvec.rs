@@ -113,7 +113,7 @@ impl Matvec {
             let depth = budget.checked_sub(fixed)? / (warps * product.slot_bytes());
             (depth >= 2).then_some(depth.min(tune("MV_DEPTH", MOST_DEPTH)))
         };
-        let depth = depth_within(tune("MV_SHARED", hardware.decode_shared_bytes()))
+        let depth = depth_within(tune("MV_SHARED", hardware.shared_bytes))
             .or(depth_within(hardware.shared_bytes))?;
         let rings = warps * depth * product.slot_bytes();
         let layout = SharedLayout {

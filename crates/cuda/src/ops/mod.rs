@@ -131,6 +131,10 @@ impl Lowering<'_> {
         match op {
             Op::Embed { table, scale, output } => self.embed(table, *scale, *output, extent),
             Op::Norm { input, norm, output } => self.norm(*input, norm, *output, extent),
+            Op::Picture(_) => Err(quantmill_graph::Error::Unsupported {
+                device: "cuda".into(),
+                what: "ops on pictures".into(),
+            }),
             Op::Linear(op) => self.linear(op, extent),
             Op::Gate { gate, up, output } => self.gate(*gate, *up, *output, extent),
             Op::Add { branch, residual, output } => self.add(*branch, *residual, *output, extent),

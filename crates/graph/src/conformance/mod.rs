@@ -3,6 +3,7 @@
 mod attention;
 mod experts;
 mod linear;
+mod pictures;
 mod rows;
 mod sampling;
 mod trial;
@@ -91,6 +92,7 @@ pub fn cases() -> Vec<Case> {
     attention::cases(&mut table);
     experts::cases(&mut table);
     sampling::cases(&mut table);
+    pictures::cases(&mut table);
     table.0
 }
 

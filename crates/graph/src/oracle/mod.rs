@@ -2,6 +2,7 @@
 
 mod attention;
 mod experts;
+mod pictures;
 mod sample;
 mod step;
 
@@ -11,7 +12,8 @@ use half::f16;
 use quantmill_quant::Packed;
 
 use crate::{
-    Batch, Caps, Device, Element, Executable, Limits, Program, Result, Tensor, TensorSpec, Weight,
+    Batch, Caps, Device, Element, Executable, Limits, Precision, Program, Result, Tensor,
+    TensorSpec, Weight, Window,
 };
 use step::Step;
 
@@ -68,6 +70,10 @@ impl Device for Oracle {
     fn load(&self, weight: &Packed) -> Result<Weight> {
         let values = weight.decode();
         Ok(Weight::new(weight, size_of_val(values.as_slice()), Decoded(values)))
+    }
+
+    fn load_filter(&self, weights: &Packed, _: Window, _: Precision) -> Result<Weight> {
+        self.load(weights)
     }
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {

@@ -1,6 +1,6 @@
 //! Walks the ops of one step.
 
-use super::{Cells, Decoded, attention, experts, sample};
+use super::{Cells, Decoded, attention, experts, pictures, sample};
 use crate::{Batch, Home, Linear, Norm, Op, Program, Residual, Result, Tail, Value, Weight};
 
 /// The values computed so far.
@@ -56,6 +56,7 @@ impl<'a> Step<'a> {
         let outputs = self.batch.outputs.iter();
         let cells = match op {
             Op::Linear(op) => return self.linear(op),
+            Op::Picture(op) => return pictures::evaluate(self, op),
             Op::Route(op) => return experts::route(self, op),
             Op::Experts(op) => experts::mix(self, op)?,
             Op::Attention(op) => attention::attend(self, op)?,

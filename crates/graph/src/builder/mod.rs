@@ -17,6 +17,8 @@ macro_rules! ensure {
     };
 }
 
+mod pictures;
+
 /// A program under construction. Each method appends the [`Op`] of its name.
 #[derive(Debug)]
 pub struct Builder {
@@ -206,7 +208,13 @@ impl Builder {
     }
 
     fn value(&mut self, rows: Rows, width: usize, element: Element) -> Value {
-        self.program.values.push(ValueInfo { rows, width, element, home: Home::Scratch });
+        self.program.values.push(ValueInfo {
+            rows,
+            width,
+            grid: None,
+            element,
+            home: Home::Scratch,
+        });
         Value(self.program.values.len() - 1)
     }
 
@@ -245,6 +253,7 @@ impl Builder {
     fn shape(&self, op: &'static str, value: Value) -> Result<(Rows, usize)> {
         let info = self.info(op, value)?;
         ensure!(info.element == Element::F32, op, "the operand holds ids, not floats");
+        ensure!(info.grid.is_none(), op, "the operand holds pictures, not rows");
         Ok((info.rows, info.width))
     }
 }

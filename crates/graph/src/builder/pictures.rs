@@ -1,0 +1,125 @@
+//! The builder's ops on pictures.
+
+use super::{Builder, vector};
+use crate::{
+    Activation, Convolution, Error, Filter, Grid, Op, PictureOp, Result, Rows, Tensor, Value,
+};
+
+impl Builder {
+    /// Pictures that the host passes to each step, channels last.
+    pub fn picture_input(&mut self, grid: Grid) -> Result<Value> {
+        let value = self.picture("input", grid)?;
+        self.program.inputs.push(value);
+        Ok(value)
+    }
+
+    /// Pictures that are already on the device.
+    pub fn resident_picture(&mut self, tensor: &Tensor, grid: Grid) -> Result<Value> {
+        let value = self.picture("resident", grid)?;
+        self.settle("resident", value, tensor).map(|()| value)
+    }
+
+    /// The size of the pictures in a value.
+    pub fn grid(&self, value: Value) -> Result<Grid> {
+        self.grid_for("grid", value)
+    }
+
+    /// `filter * input + bias`
+    pub fn convolution(&mut self, input: Value, filter: &Filter) -> Result<Value> {
+        const OP: &str = "convolution";
+        let (grid, Filter { weight, window, precision, .. }) = (self.grid_for(OP, input)?, filter);
+        ensure!(
+            *precision == self.program.precision,
+            OP,
+            "{weight:?} is loaded for {precision:?} precision"
+        );
+        let Some(grid) = filter.output_grid(grid) else {
+            let channels = filter.input_channels();
+            let problem = format!(
+                "{weight:?} takes {channels} channels by {window:?}, which {grid:?} does not fit"
+            );
+            return Err(Error::Shape { op: OP, problem });
+        };
+        let (output, filter, activation) =
+            (self.picture(OP, grid)?, filter.clone(), Activation::default());
+        let op =
+            Convolution { input, activation, filter, residual: None, output, statistics: None };
+        self.push(Op::Picture(PictureOp::Convolution(op)), output)
+    }
+
+    /// The mean and variance of each group of channels. Right after the convolution or sum that
+    /// makes `input`, they are gathered by its kernel.
+    pub fn statistics(&mut self, input: Value, groups: usize) -> Result<Value> {
+        let channels = self.grid_for("statistics", input)?.channels;
+        ensure!(
+            channels.is_multiple_of(groups),
+            "statistics",
+            "{channels} channels are not {groups} groups"
+        );
+        let output = self.floats(Rows::Tokens, 2 * groups);
+        self.push(Op::Picture(PictureOp::Statistics { input, output }), output)
+    }
+
+    /// Group norm, SiLU or both. Right before a convolution, they are applied as it reads.
+    pub fn activate(&mut self, input: Value, activation: &Activation) -> Result<Value> {
+        const OP: &str = "group norm";
+        let grid = self.grid_for(OP, input)?;
+        if let Some(norm) = &activation.norm {
+            let (rows, width) = self.shape(OP, norm.statistics)?;
+            let grouped = rows == Rows::Tokens
+                && width.is_multiple_of(2)
+                && grid.channels.is_multiple_of(width / 2);
+            ensure!(grouped, OP, "{width} statistics do not fit {} channels", grid.channels);
+            vector(OP, "the gain", Some(&norm.gain), grid.channels)?;
+            vector(OP, "the bias", Some(&norm.bias), grid.channels)?;
+        }
+        let (output, activation) = (self.picture(OP, grid)?, activation.clone());
+        self.push(Op::Picture(PictureOp::Activate { input, activation, output }), output)
+    }
+
+    /// Repeats each pixel along both axes. Before a 3x3, [`crate::Window::UPSAMPLING`] is faster.
+    pub fn upsample(&mut self, input: Value) -> Result<Value> {
+        let output = self.picture("upsample", self.grid_for("upsample", input)?.doubled())?;
+        self.push(Op::Picture(PictureOp::Upsample { input, output }), output)
+    }
+
+    /// `first + second`. Right after the convolution that makes either, it is done by its kernel.
+    pub fn add_pictures(&mut self, first: Value, second: Value) -> Result<Value> {
+        let output = self.like_all("add", first, &[second])?;
+        self.push(Op::Picture(PictureOp::Add { first, second, output }), output)
+    }
+
+    /// One head of attention over all pixels of each picture.
+    pub fn picture_attention(&mut self, operands: [Value; 3], scale: f32) -> Result<Value> {
+        let [queries, keys, values] = operands;
+        let output = self.like_all("attention", queries, &[keys, values])?;
+        self.push(
+            Op::Picture(PictureOp::Attention { queries, keys, values, scale, output }),
+            output,
+        )
+    }
+
+    fn like_all(&mut self, op: &'static str, first: Value, others: &[Value]) -> Result<Value> {
+        let grid = self.grid_for(op, first)?;
+        for &other in others {
+            let other = self.grid_for(op, other)?;
+            ensure!(other == grid, op, "the operands are {grid:?} and {other:?}");
+        }
+        self.picture(op, grid)
+    }
+
+    fn picture(&mut self, op: &'static str, grid: Grid) -> Result<Value> {
+        let sized = [grid.height, grid.width, grid.channels]
+            .iter()
+            .all(|side| (1..=Grid::MAX_SIDE).contains(side));
+        ensure!(sized, op, "{grid:?} has a side that is not from 1 to {}", Grid::MAX_SIDE);
+        let value = self.floats(Rows::Tokens, grid.elements());
+        self.program.values[value.0].grid = Some(grid);
+        Ok(value)
+    }
+
+    fn grid_for(&self, op: &'static str, value: Value) -> Result<Grid> {
+        let problem = || Error::Shape { op, problem: "the operand is not a picture".into() };
+        self.info(op, value)?.grid.ok_or_else(problem)
+    }
+}

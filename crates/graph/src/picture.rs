@@ -1,0 +1,315 @@
+//! Ops on pictures. A picture is one row of a value: `[height][width][channels]`. So a step's row
+//! count is its number of pictures, and a program is built for one picture size.
+
+#![allow(missing_docs, reason = "each op documents its operands in one formula")]
+
+use quantmill_quant::{Packed, Shape};
+
+use crate::{Device, Element, Error, Home, Op, Precision, Program, Result, Tensor, Value, Weight};
+
+/// The size of a picture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Grid {
+    pub height: usize,
+    pub width: usize,
+    pub channels: usize,
+}
+
+impl Grid {
+    /// The longest side, and the most channels.
+    pub const MAX_SIDE: usize = 1 << 15;
+
+    pub fn pixels(self) -> usize {
+        self.height * self.width
+    }
+
+    pub fn elements(self) -> usize {
+        self.pixels() * self.channels
+    }
+
+    /// Twice as high and twice as wide.
+    pub fn doubled(self) -> Self {
+        Self { height: 2 * self.height, width: 2 * self.width, ..self }
+    }
+}
+
+/// What lies outside a picture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Border {
+    /// Zeros, after any activation.
+    Zero,
+    /// Its mirror image, without repeating the edge: -1 reads 1.
+    Reflect,
+}
+
+/// How a square filter moves over a picture, the same way along both axes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Window {
+    /// From 1 to [`Window::MAX_SIZE`].
+    pub size: usize,
+    /// 1 or 2.
+    pub stride: usize,
+    /// Pixels added at the top and left, then at the bottom and right: fewer than `size`.
+    pub padding: [usize; 2],
+    pub border: Border,
+    /// Whether the input is first doubled by repeating pixels. Only [`Window::UPSAMPLING`] is.
+    pub upsample: bool,
+}
+
+impl Window {
+    pub const MAX_SIZE: usize = 7;
+
+    /// Doubling, then 3x3. It equals four 2x2 filters on the small picture: see [`Window::folded`].
+    pub const UPSAMPLING: Self = Self { upsample: true, ..Self::same(3) };
+
+    /// An odd size with the zero padding that keeps a picture's size.
+    pub const fn same(size: usize) -> Self {
+        Self { size, stride: 1, padding: [size / 2; 2], border: Border::Zero, upsample: false }
+    }
+
+    /// The length of an output side, or `None` if the input's is too short.
+    pub fn output_side(self, side: usize) -> Option<usize> {
+        let [before, after] = self.padding;
+        let mirrored = self.border == Border::Zero || before.max(after) < side;
+        let padded = (side << u8::from(self.upsample)) + before + after;
+        padded.checked_sub(self.size).filter(|_| mirrored).map(|room| room / self.stride + 1)
+    }
+
+    /// The input coordinate that `tap` reads for an output coordinate, or `None` for a zero.
+    pub fn source(self, output: usize, tap: usize, side: usize) -> Option<usize> {
+        let last = (side << u8::from(self.upsample)) as isize - 1;
+        let at = (output * self.stride + tap) as isize - self.padding[0] as isize;
+        let at = match self.border {
+            Border::Zero => (0..=last).contains(&at).then_some(at)?,
+            Border::Reflect => last - (last - at.abs()).abs(),
+        };
+        Some(at as usize >> u8::from(self.upsample))
+    }
+
+    /// Folds one output channel of [`Window::UPSAMPLING`], `[3][3][channels]`, to the `[2][2][channels]`
+    /// that makes the pixels `(2y + parity[0], 2x + parity[1])`. Its tap `(i, j)` reads the small
+    /// picture at `(y + parity[0] + i - 1, x + parity[1] + j - 1)`.
+    pub fn folded(weights: &[f32], parity: [usize; 2]) -> Vec<f32> {
+        let channels = weights.len() / 9;
+        let mut folded = vec![0.0; 4 * channels];
+        for (tap, weights) in weights.chunks(channels).enumerate() {
+            let [i, j] = [(tap / 3, parity[0]), (tap % 3, parity[1])]
+                .map(|(tap, parity)| (tap + 1 - parity) / 2);
+            let sums = &mut folded[(2 * i + j) * channels..];
+            sums.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += weight);
+        }
+        folded
+    }
+}
+
+/// A convolution's resident weights, in the layout that its window and precision call for.
+#[derive(Clone, Debug)]
+pub struct Filter {
+    pub weight: Weight,
+    pub bias: Option<Tensor>,
+    pub window: Window,
+    pub precision: Precision,
+}
+
+impl Filter {
+    /// `weights` has a row for each output channel: `[size][size][input channels]`.
+    pub fn load(
+        device: &dyn Device,
+        weights: &Packed,
+        bias: Option<&[f32]>,
+        window: Window,
+        precision: Precision,
+    ) -> Result<Self> {
+        let (Window { size, stride, padding, .. }, Shape { stack, rows, columns }) =
+            (window, weights.shape());
+        let problem = if !(1..=Window::MAX_SIZE).contains(&size) || !(1..=2).contains(&stride) {
+            format!("size {size} and stride {stride} are not 1 to {} and 1 or 2", Window::MAX_SIZE)
+        } else if padding[0].max(padding[1]) >= size {
+            format!("padding of {padding:?} is not less than the size, {size}")
+        } else if window.upsample && window != Window::UPSAMPLING {
+            "only a 3x3 filter with stride 1 and zero padding of 1 can upsample".into()
+        } else if stack != 1 || !columns.is_multiple_of(size * size) {
+            format!("{weights:?} does not have rows of {size}x{size} taps")
+        } else if rows.max(columns / (size * size)) > Grid::MAX_SIDE {
+            format!("{weights:?} has more than {} channels", Grid::MAX_SIDE)
+        } else if let Some(bias) = bias.filter(|bias| bias.len() != rows) {
+            format!("{weights:?} has {} biases", bias.len())
+        } else {
+            let (weight, bias) = (
+                device.load_filter(weights, window, precision)?,
+                bias.map(|bias| device.upload(bias)),
+            );
+            return Ok(Self { weight, bias: bias.transpose()?, window, precision });
+        };
+        Err(Error::Shape { op: "convolution", problem })
+    }
+
+    pub fn input_channels(&self) -> usize {
+        self.weight.shape().columns / (self.window.size * self.window.size)
+    }
+
+    /// What it makes of a picture, or `None` if that is too small or has other channels.
+    pub fn output_grid(&self, input: Grid) -> Option<Grid> {
+        let (height, width) =
+            (self.window.output_side(input.height)?, self.window.output_side(input.width)?);
+        let channels = self.weight.shape().rows;
+        (input.channels == self.input_channels()).then_some(Grid { height, width, channels })
+    }
+}
+
+/// `gain * (x - mean) / sqrt(variance + epsilon) + bias`, with a gain and a bias for each channel.
+#[derive(Clone, Debug)]
+pub struct GroupNorm {
+    /// The mean and the variance of each group of consecutive channels: from
+    /// [`PictureOp::Statistics`], or from the host when the picture is a strip of a larger one.
+    pub statistics: Value,
+    pub gain: Tensor,
+    pub bias: Tensor,
+    pub epsilon: f32,
+}
+
+/// A group norm, then SiLU. The default does neither.
+#[derive(Clone, Debug, Default)]
+pub struct Activation {
+    pub norm: Option<GroupNorm>,
+    pub silu: bool,
+}
+
+impl Activation {
+    pub fn is_identity(&self) -> bool {
+        self.norm.is_none() && !self.silu
+    }
+}
+
+/// `output = filter * activation(input) + bias + residual`, and that output's `statistics`.
+#[derive(Clone, Debug)]
+pub struct Convolution {
+    pub input: Value,
+    pub activation: Activation,
+    pub filter: Filter,
+    pub residual: Option<Value>,
+    pub output: Value,
+    pub statistics: Option<Value>,
+}
+
+/// One operation on pictures.
+#[derive(Clone, Debug)]
+pub enum PictureOp {
+    Convolution(Convolution),
+    /// For each group, its mean and then its biased variance, over its channels and all pixels.
+    /// They must hold when the mean dwarfs the spread.
+    Statistics {
+        input: Value,
+        output: Value,
+    },
+    /// `output = activation(input)`
+    Activate {
+        input: Value,
+        activation: Activation,
+        output: Value,
+    },
+    /// Repeats each pixel along both axes.
+    Upsample {
+        input: Value,
+        output: Value,
+    },
+    /// `output = first + second`
+    Add {
+        first: Value,
+        second: Value,
+        output: Value,
+    },
+    /// `softmax(scale * q kᵀ) v`: one head as wide as the channels, over all pixels of a picture.
+    /// No back end may hold all scores at once.
+    Attention {
+        queries: Value,
+        keys: Value,
+        values: Value,
+        scale: f32,
+        output: Value,
+    },
+}
+
+impl PictureOp {
+    pub(crate) fn reads(&self) -> Vec<Value> {
+        let activated = |input: Value, activation: &Activation, residual: Option<Value>| {
+            let statistics = activation.norm.as_ref().map(|norm| norm.statistics);
+            [Some(input), statistics, residual].into_iter().flatten().collect()
+        };
+        match *self {
+            Self::Convolution(ref op) => activated(op.input, &op.activation, op.residual),
+            Self::Activate { input, ref activation, .. } => activated(input, activation, None),
+            Self::Statistics { input, .. } | Self::Upsample { input, .. } => vec![input],
+            Self::Add { first, second, .. } => vec![first, second],
+            Self::Attention { queries, keys, values, .. } => vec![queries, keys, values],
+        }
+    }
+
+    pub(crate) fn writes(&self) -> Vec<Value> {
+        match *self {
+            Self::Convolution(Convolution { output, statistics, .. }) => {
+                [output].into_iter().chain(statistics).collect()
+            }
+            Self::Statistics { output, .. }
+            | Self::Activate { output, .. }
+            | Self::Upsample { output, .. }
+            | Self::Add { output, .. }
+            | Self::Attention { output, .. } => vec![output],
+        }
+    }
+}
+
+impl Program {
+    /// What an f16 picture holds is this fraction of its values, which may pass f16's range.
+    pub const HALF_PICTURE_SCALE: f32 = 1.0 / 256.0;
+
+    /// The size of the pictures in a value that a [`PictureOp`] takes as one.
+    pub fn grid(&self, value: Value) -> Grid {
+        self[value].grid.unwrap_or(Grid { height: 1, width: 1, channels: self[value].width })
+    }
+
+    /// Whether any op works on pictures.
+    pub fn has_pictures(&self) -> bool {
+        self.ops.iter().any(|op| matches!(op, Op::Picture(_)))
+    }
+
+    /// In fast precision, makes [`Element::F16`] of every picture that stays inside the program.
+    /// A back end that calls this halves its memory and traffic.
+    pub fn with_half_pictures(mut self) -> Self {
+        for (index, info) in self.values.iter_mut().enumerate() {
+            let inside = matches!(info.home, Home::Scratch)
+                && !self.inputs.iter().chain(&self.outputs).any(|value| value.0 == index);
+            if self.precision == Precision::Fast && info.grid.is_some() && inside {
+                info.element = Element::F16;
+            }
+        }
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folded_filter_reads_what_the_upsampled_one_does() {
+        let weights: Vec<f32> = (0..9).map(|tap| (1 << tap) as f32).collect();
+        for parity in [[0, 0], [0, 1], [1, 0], [1, 1]] {
+            let mut expected = [0.0; 4];
+            for (tap, weight) in weights.iter().enumerate() {
+                let source = |axis: usize, tap| {
+                    Window::UPSAMPLING.source(2 + parity[axis], tap, 4).unwrap() - parity[axis]
+                };
+                expected[2 * source(0, tap / 3) + source(1, tap % 3)] += weight;
+            }
+            assert_eq!(Window::folded(&weights, parity), expected);
+        }
+    }
+
+    #[test]
+    fn reflection_does_not_repeat_the_edge() {
+        let window = Window { border: Border::Reflect, ..Window::same(3) };
+        assert_eq!([window.source(0, 0, 5), window.source(4, 2, 5)], [Some(1), Some(3)]);
+        assert_eq!(window.output_side(1), None);
+    }
+}
