@@ -1,0 +1,194 @@
+//! The binary, as a user runs it.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+/// A tiny Llama whose tokens are bytes, as a checkpoint and as GGUF.
+const LLAMA: &str = "llama";
+const GGUF: &str = "llama/model.gguf";
+
+struct Outcome {
+    code: i32,
+    stdout: String,
+    stderr: String,
+}
+
+impl Outcome {
+    /// Every line of stdout, which must be JSON.
+    #[track_caller]
+    fn objects(&self) -> Vec<Value> {
+        assert_eq!(self.code, 0, "{}", self.stderr);
+        self.stdout.lines().map(|line| serde_json::from_str(line).expect(line)).collect()
+    }
+}
+
+/// Runs among the fixtures. The words of `line` come first, then `more`.
+fn quantmill(line: &str, more: &[&str], stdin: &[u8]) -> Outcome {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_quantmill"));
+    command.args(line.split_whitespace()).args(more).env("HF_HUB_OFFLINE", "1");
+    if !line.contains("--device") {
+        command.args(["--device", "cpu", "--threads", "1"]);
+    }
+    command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../quantmill/tests/fixtures"));
+    let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = piped.spawn().unwrap();
+    child.stdin.take().unwrap().write_all(stdin).unwrap();
+    let output = child.wait_with_output().unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    assert!(!stderr.contains(['\x1b', '\r']), "escapes without a terminal: {stderr:?}");
+    Outcome { code: output.status.code().unwrap(), stdout, stderr }
+}
+
+fn objects(line: &str, more: &[&str]) -> Vec<Value> {
+    quantmill(&format!("--json {line}"), more, b"").objects()
+}
+
+fn scratch(content: &str) -> tempfile::TempPath {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(content.as_bytes()).unwrap();
+    file.into_temp_path()
+}
+
+#[test]
+fn run_gives_one_answer_streamed_or_as_json_from_a_flag_or_a_pipe() {
+    let flags = "-n 24 --seed 3 --precision exact --system Hi";
+    let answer = &objects(&format!("run {LLAMA} {flags} -p Hello"), &[])[0];
+    assert_eq!(answer["ids"].as_array().unwrap().len(), 24);
+    assert_eq!(
+        (&answer["finish_reason"], &answer["prompt_tokens"]),
+        (&json!("length"), &json!(36))
+    );
+    let piped = quantmill(&format!("run {GGUF} {flags}"), &[], b"Hello");
+    assert_eq!(piped.stdout, format!("{}\n", answer["text"].as_str().unwrap()));
+    assert!(piped.stderr.trim_end().ends_with("tok/s"), "{}", piped.stderr);
+
+    let stop = answer["text"].as_str().unwrap().chars().rfind(char::is_ascii_graphic).unwrap();
+    let stopped =
+        &objects(&format!("run {LLAMA} {flags} -p Hello --stop"), &[&stop.to_string()])[0];
+    assert_eq!(stopped["text"].as_str(), answer["text"].as_str().unwrap().split(stop).next());
+    assert_eq!(stopped["finish_reason"], "stop");
+}
+
+#[test]
+fn run_says_when_the_context_is_full_and_which_device_it_took() {
+    let line = format!("run {LLAMA} --raw -p Hello --ctx 9 --temp 0 --json --device auto");
+    let outcome = quantmill(&line, &[], b"");
+    let answer = &outcome.objects()[0];
+    assert_eq!(
+        (answer["ids"].as_array().unwrap().len(), &answer["finish_reason"]),
+        (4, &json!("length"))
+    );
+    assert!(["context is full", "using "].iter().all(|words| outcome.stderr.contains(words)));
+}
+
+#[test]
+fn bench_reports_each_test_and_the_experts_that_a_step_touches() {
+    let tests = ["pp40", "tg4", "tg4@50", "tg3x5@33"];
+    let results = objects("bench mellum --runs 1", &tests);
+    assert_eq!(Vec::from_iter(results.iter().map(|result| &result["test"])), tests);
+    assert!(
+        results.iter().all(|it| it["device"] == "cpu" && it["tokens_per_s"].as_f64() > Some(0.0))
+    );
+    assert_eq!([0, 1].map(|at| results[at]["distinct_experts"].as_f64()), [Some(3.0), Some(2.0)]);
+
+    let profile = objects("bench qwen3 tg4 --runs 1 --profile", &[]);
+    let (whole, kernels) = profile[1..].split_last().unwrap();
+    let sum: f64 = kernels.iter().map(|kernel| kernel["count"].as_f64().unwrap()).sum();
+    assert_eq!((sum, whole["count"].as_f64()), (14.0, Some(14.0)));
+}
+
+#[test]
+fn perplexity_scores_whole_chunks_after_their_warm_up() {
+    let file = scratch(&"The quick brown fox jumps over the lazy dog. ".repeat(3));
+    let score = |model, flags| {
+        let line = format!("perplexity {model} --ctx 45 --precision exact {flags}");
+        let result = &objects(&line, &[file.to_str().unwrap()])[0];
+        (result["tokens"].as_u64().unwrap(), result["perplexity"].as_f64().unwrap())
+    };
+    let (all, first) = (score(LLAMA, ""), score(GGUF, "--chunks 1"));
+    assert_eq!((all.0, first.0, score(LLAMA, "--warmup 0").0), (3 * 22, 22, 3 * 44));
+    assert!(
+        (all.1 / first.1 - 1.0).abs() < 1e-4,
+        "equal chunks must score alike: {all:?}, {first:?}"
+    );
+}
+
+#[test]
+fn tokenize_reads_stdin_byte_for_byte_and_renders_chats() {
+    let ids = |flags| {
+        quantmill(&format!("tokenize {GGUF} --json {flags}"), &[], b"!<|im_end|>\n").objects()
+    };
+    assert_eq!(ids("")[0], json!({ "text": "!<|im_end|>\n", "ids": [0, 257, 198] }));
+    assert_eq!(ids("--plain")[0]["ids"].as_array().unwrap().len(), 12);
+
+    let chat = scratch(r#"{"messages": [{"role": "user", "content": "Hi"}]}"#);
+    let template = scratch("[{{ messages[0].content }}]");
+    let [chat, template] = [&chat, &template].map(|path| path.to_str().unwrap());
+    let text =
+        |more: &[&str]| objects(&format!("tokenize {LLAMA} --chat"), more)[0]["text"].clone();
+    assert_eq!(text(&[chat]), "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n");
+    assert_eq!(text(&[chat, "--template", template]), "[Hi]");
+}
+
+#[test]
+fn inspect_describes_a_model_and_verify_finds_a_damaged_number() {
+    let facts = &objects("inspect mellum/model.gguf --verify", &[])[0];
+    let found = ["architecture", "layers", "window", "experts", "tensors"].map(|key| &facts[key]);
+    assert_eq!(json!(found), json!(["mellum", 2, 32, 3, 27]));
+    assert_eq!(facts["formats"]["F16"]["bits_per_weight"], 16.0);
+
+    let mut bytes = include_bytes!("../../../quantmill/tests/fixtures/qwen3/model.gguf").to_vec();
+    bytes.last_chunk_mut::<2>().unwrap().fill(0xff);
+    let file = scratch("");
+    std::fs::write(&file, bytes).unwrap();
+    let outcome = quantmill("inspect --verify", &[file.to_str().unwrap()], b"");
+    assert!(outcome.code == 1 && outcome.stderr.contains("row 47 of tensor `output.weight`"));
+}
+
+#[test]
+fn devices_lists_the_cpu_and_check_runs_the_cases_that_are_named() {
+    let devices = objects("devices", &[]);
+    assert!(devices.iter().any(|device| device["id"] == "cpu" && device["available"] == true));
+    assert!(
+        devices.iter().all(|device| device["available"] == true || device["reason"].is_string())
+    );
+
+    let cases = objects("check route/ties", &[]);
+    let sound = |case: &Value| {
+        case["passed"] == true
+            && case["error"].is_f64()
+            && case["case"].as_str().unwrap().starts_with("route/ties/")
+    };
+    assert!(cases.len() >= 2 && cases.iter().all(sound), "{cases:?}");
+}
+
+#[test]
+fn failures_exit_1_and_wrong_usage_exits_2_with_the_cause() {
+    for (line, code, words) in [
+        ("run absent.gguf -p Hi", 1, "absent.gguf"),
+        ("run llama/config.json -p Hi", 1, "no model"),
+        ("run qwen3 -p Hi", 1, "tokenizer.json"),
+        ("run llama --raw -p Hello --ctx 4", 1, "5 tokens, but the context holds 4; raise --ctx"),
+        ("run llama -p Hi --ctx 999", 1, "more than the 256"),
+        ("run llama -p Hi --memory 64K", 1, "weights 53 KiB"),
+        ("run llama -p Hi --device cuda:99", 1, "not available"),
+        ("bench llama pp512", 1, "more than the 256"),
+        ("perplexity llama absent.txt", 1, "cannot read absent.txt"),
+        ("perplexity llama llama/tokenizer_config.json", 1, "fewer than one chunk of 512"),
+        ("run llama", 2, "the prompt is empty"),
+        ("run llama -p Hi --top-p 2", 2, "top-p"),
+        ("run llama -p Hi --device tpu", 2, "cuda[:N]"),
+        ("run llama -p Hi --quant Q9", 2, "Q4_K"),
+        ("run llama -p Hi --memory lots", 2, "such as 6G"),
+        ("bench llama tg0", 2, "ppN or tgN"),
+        ("perplexity llama text --ctx 8 --warmup 7", 2, "nothing to score"),
+        ("check nonsense", 2, "no case"),
+    ] {
+        let outcome = quantmill(line, &[], b"");
+        assert_eq!((outcome.code, &*outcome.stdout), (code, ""), "{line}: {}", outcome.stderr);
+        assert!(outcome.stderr.contains(words), "{line}: {}", outcome.stderr);
+    }
+}

@@ -1,0 +1,34 @@
+use quantmill_engine::StopStrings;
+
+fn stops(strings: &[&str]) -> StopStrings {
+    StopStrings::new(&strings.iter().map(|&string| string.into()).collect::<Vec<_>>())
+}
+
+#[test]
+fn the_text_before_a_stop_string_is_the_same_however_it_is_cut() {
+    for (strings, text, expected, stopped) in [
+        (&["END"][..], "one END two", "one ", true),
+        (&["END"], "one EN", "one EN", false),
+        (&["aab"], "aaab", "a", true),
+        (&["abcd", "bc"], "abcd", "a", true),
+        (&["bc", "abc"], "xabc", "x", true),
+        (&["é!"], "café café!", "café caf", true),
+        (&[""], "text", "text", false),
+    ] {
+        let characters: Vec<_> = text.chars().collect();
+        for size in 1..=characters.len() {
+            let mut stop = stops(strings);
+            let pieces = characters.chunks(size).map(|piece| stop.push(&String::from_iter(piece)));
+            let joined = pieces.collect::<String>() + &stop.finish();
+            assert_eq!((&*joined, stop.stopped()), (expected, stopped), "{text} in {size}s");
+        }
+    }
+}
+
+#[test]
+fn only_a_possible_start_is_withheld() {
+    let mut stop = stops(&["</a>"]);
+    let released = ["x < y <", "/", "b> </a"].map(|piece| stop.push(piece));
+    assert_eq!(released, ["x < y ", "", "</b> "]);
+    assert_eq!(stop.finish(), "</a");
+}

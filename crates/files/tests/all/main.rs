@@ -1,0 +1,18 @@
+//! The readers, on files that are written here byte by byte.
+
+mod gguf;
+mod safetensors;
+mod weights;
+mod writer;
+
+use std::path::Path;
+
+use quantmill_files::ModelFiles;
+
+/// Asserts that the model at `path` is refused with all of these words.
+#[track_caller]
+fn assert_refused(path: &Path, words: &[&str]) {
+    let error = ModelFiles::open(path).and_then(|files| files.weights()).expect_err(words[0]);
+    let message = error.to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "{words:?} are not in: {message}");
+}

@@ -1,0 +1,76 @@
+use std::fs;
+
+use quantmill_files::Checkpoint;
+
+use crate::assert_refused;
+use crate::writer::{checkpoint, floats, put, safetensors, with_header};
+
+#[test]
+fn unaligned_data_is_read() {
+    let folder = checkpoint();
+    put(folder.path(), "model.safetensors", safetensors(&[("a", &[2, 2], floats(1..5))]));
+    let files = quantmill_files::ModelFiles::open(folder.path()).unwrap();
+    assert!(!files.entries()[0].bytes().as_ptr().cast::<f32>().is_aligned());
+    let weights = files.weights().unwrap();
+    assert_eq!(weights.get("a").unwrap().read().unwrap().decode(), [1.0, 2.0, 3.0, 4.0]);
+}
+
+#[test]
+fn each_kind_of_bad_file_has_its_own_error() {
+    let listing = |dtype, shape, offsets| {
+        let header =
+            format!(r#"{{"a":{{"dtype":"{dtype}","shape":{shape},"data_offsets":{offsets}}}}}"#);
+        with_header(&header, &[0; 8])
+    };
+    let cases: [(Vec<u8>, &[&str]); 9] = [
+        (b"version https://git-lfs.github.com/spec/v1\n".into(), &["Git LFS"]),
+        (b"PK\x03\x04 a pickled checkpoint".into(), &["no model"]),
+        ([&[0xff; 8][..], b"{}"].concat(), &["its header needs"]),
+        (with_header("{\"a\"", &[]), &["not JSON"]),
+        (listing("F32", "[4]", "[0,16]"), &["tensor `a`", "cut short"]),
+        (listing("F32", "[3]", "[0,8]"), &["`a`", "8 bytes do not hold [3] of F32"]),
+        (listing("F32", "[2]", "[8,0]"), &["`a`", "ends before it starts"]),
+        (listing("F32", "[4294967296,4294967296]", "[0,0]"), &["`a`", "too large"]),
+        (listing("F8_E4M3", "[8]", "[0,8]"), &["`a`", "F8_E4M3"]),
+    ];
+    let folder = checkpoint();
+    for (bytes, words) in cases {
+        assert_refused(&put(folder.path(), "model.safetensors", bytes), words);
+    }
+}
+
+#[test]
+fn shards_are_found_with_or_without_an_index_and_missing_ones_are_named() {
+    let folder = checkpoint();
+    let names = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
+    let paths =
+        names.map(|name| put(folder.path(), name, safetensors(&[(name, &[1], floats([1]))])));
+    let count = |path| Checkpoint::open(path).unwrap().entries().len();
+    assert_eq!([folder.path(), &paths[0], &paths[1]].map(count), [2; 3]);
+
+    put(folder.path(), "consolidated.safetensors", safetensors(&[]));
+    assert_refused(folder.path(), &["an index"]);
+    let index = serde_json::json!({ "weight_map": { "a": names[0], "b": names[1] } });
+    put(folder.path(), "model.safetensors.index.json", index.to_string());
+    assert_eq!(count(folder.path()), 2);
+
+    fs::remove_file(&paths[1]).unwrap();
+    assert_refused(folder.path(), &["missing", names[1]]);
+    assert_refused(&paths[0], &["missing", names[1]]);
+    put(
+        folder.path(),
+        "model.safetensors.index.json",
+        r#"{"weight_map":{"a":"../a.safetensors"}}"#,
+    );
+    assert_refused(folder.path(), &["outside its folder"]);
+}
+
+#[test]
+fn a_folder_without_weights_or_configuration_says_so() {
+    let folder = tempfile::tempdir().unwrap();
+    assert_refused(folder.path(), &["lacks a safetensors file"]);
+    put(folder.path(), "model.safetensors", safetensors(&[]));
+    assert_refused(folder.path(), &["lacks config.json"]);
+    put(folder.path(), "config.json", "{");
+    assert_refused(folder.path(), &["config.json", "damaged"]);
+}

@@ -1,0 +1,157 @@
+//! The fixtures of tools/model_fixtures.py against the logits of transformers.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use quantmill::{Format, Precision};
+use quantmill_engine::Job;
+use quantmill_graph::{Device, Op, Oracle};
+use quantmill_models::{Decoder, Head, PageCounts};
+use serde_json::{Value, json};
+
+use crate::{DEVICES, assert_close, blueprint, fixture, scores};
+
+const MODELS: [&str; 10] = [
+    "llama",
+    "llama-biased",
+    "mistral-sharded",
+    "qwen2",
+    "qwen3",
+    "qwen3-moe",
+    "qwen3-moe-fused",
+    "mixtral",
+    "granite-moe",
+    "mellum",
+];
+const TOKENS: u32 = 70;
+const COLUMNS: usize = 32;
+const PRECISIONS: [(Precision, f64); 2] = [(Precision::Exact, 1e-4), (Precision::Fast, 5e-3)];
+
+/// The script's prompt, and one more token, so that all of its positions are scored.
+fn prompt() -> Vec<u32> {
+    (0..=TOKENS).map(|at| (7 * at * at + 3 * at + at / 5) % 47).collect()
+}
+
+fn job(precision: Precision) -> Job {
+    Job::new(Head::Logits, precision, prompt().len())
+}
+
+fn gguf(model: &str) -> PathBuf {
+    let sharded = model.ends_with("-sharded");
+    fixture(model).join(if sharded { "model-00002-of-00003.gguf" } else { "model.gguf" })
+}
+
+fn load(path: &Path, device: &Arc<dyn Device>) -> Decoder {
+    blueprint(path).load(Arc::clone(device), |_| {}).unwrap()
+}
+
+#[track_caller]
+fn assert_matches(model: &str, logits: &[f32], tolerance: f64, what: &str) {
+    let bytes = fs::read(fixture(model).join("logits.f32")).unwrap();
+    let expected: Vec<_> =
+        bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)).collect();
+    let rows = logits.chunks(logits.len() / TOKENS as usize);
+    let found: Vec<_> = rows.flat_map(|row| &row[..COLUMNS]).copied().collect();
+    assert_close(&found, &expected, tolerance, &format!("{model}, {what}"));
+}
+
+#[test]
+fn checkpoints_and_gguf_files_give_the_logits_of_transformers() {
+    let oracle: (_, Arc<dyn Device>) = ("the oracle", Arc::new(Oracle::default()));
+    for (id, device) in DEVICES.iter().chain([&oracle]) {
+        for model in MODELS {
+            for path in [fixture(model), gguf(model)] {
+                let decoder = load(&path, device);
+                for (precision, tolerance) in PRECISIONS {
+                    let logits = &scores(&decoder, &job(precision), &[&prompt()])[0];
+                    let what = format!("{} on {id}, {precision:?}", path.display());
+                    assert_matches(model, logits, tolerance, &what);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn whole_chunked_stepped_and_batched_runs_agree() {
+    let (prompt, other) = (prompt(), [5; 41]);
+    for (id, device) in DEVICES.iter() {
+        for model in MODELS {
+            let decoder = load(&fixture(model), device);
+            for (precision, tolerance) in PRECISIONS {
+                let whole = &scores(&decoder, &job(precision), &[&prompt])[0];
+                for (step, prompts) in [
+                    (1, &[&prompt[..]][..]),
+                    (13, &[&prompt]),
+                    (50, &[&other, &prompt[..2], &prompt]),
+                ] {
+                    let job =
+                        Job { sequences: prompts.len(), step_tokens: Some(step), ..job(precision) };
+                    let found = scores(&decoder, &job, prompts).pop().unwrap();
+                    let what = format!("{model} on {id}, {precision:?}, in steps of {step}");
+                    assert_close(&found, whole, tolerance, &what);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn the_spellings_of_transformers_4_mean_the_same() {
+    let llama3 = json!({
+        "rope_type": "llama3", "factor": 4, "original_max_position_embeddings": 64,
+        "low_freq_factor": 1, "high_freq_factor": 4,
+    });
+    let yarn = json!({ "type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64 });
+    for (model, scaling) in [("llama", llama3), ("qwen3", yarn), ("qwen2", Value::Null)] {
+        let changes = json!({
+            "rope_parameters": null, "layer_types": null, "rope_theta": 1000, "rope_scaling": scaling,
+        });
+        let folder = crate::refusals::edited(model, &changes);
+        let decoder = load(folder.path(), &DEVICES[0].1);
+        let logits = &scores(&decoder, &job(Precision::Exact), &[&prompt()])[0];
+        assert_matches(model, logits, 1e-4, "with older spellings");
+    }
+}
+
+#[test]
+fn quantising_while_loading_reaches_every_matrix_but_routers() {
+    let (pages, precision) = (PageCounts { full: 1, sliding: 1 }, Precision::Exact);
+    for (model, format) in [("qwen3", Format::Q8_0), ("mellum", Format::Q8_2F)] {
+        let mut blueprint = blueprint(&fixture(model));
+        assert_eq!(blueprint.quantise(format), None);
+        let decoder = blueprint.load(Arc::clone(&DEVICES[0].1), |_| {}).unwrap();
+        for op in decoder.program(Head::Logits, pages, precision).unwrap().ops() {
+            match op {
+                Op::Embed { table, .. } => assert_eq!(table.format(), format),
+                Op::Linear(linear) => assert_eq!(linear.projections[0].weight.format(), format),
+                Op::Experts(experts) => assert_eq!(experts.down.format(), format),
+                Op::Route(route) => assert_eq!(route.router.format(), Format::BF16),
+                _ => {}
+            }
+        }
+        assert_matches(
+            model,
+            &scores(&decoder, &job(precision), &[&prompt()])[0],
+            3e-2,
+            "in 8 bits",
+        );
+    }
+    let warning = blueprint(&fixture("qwen3")).quantise(Format::Q4_K).unwrap();
+    assert!(warning.starts_with("16 matrices are loaded as Q8_0 instead of Q4_K"), "{warning}");
+}
+
+#[test]
+fn a_layer_fuses_to_five_ops_and_a_tied_head_is_the_embedding() {
+    for model in ["llama", "granite-moe"] {
+        let decoder = load(&fixture(model), &DEVICES[0].1);
+        let pages = PageCounts { full: 1, sliding: 0 };
+        let program = decoder.program(Head::Sample, pages, Precision::Fast).unwrap().fused();
+        let [Op::Embed { table, .. }, layers @ .., _, Op::Linear(head), _] = program.ops() else {
+            panic!("{program:?}");
+        };
+        assert_eq!(layers.len(), 2 * 5);
+        assert_eq!(head.projections[0].weight.name(), table.name());
+    }
+}

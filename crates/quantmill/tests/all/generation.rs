@@ -1,0 +1,91 @@
+//! Text from the tiny Llama, whose tokens are bytes.
+
+use quantmill::{Finish, GenerateOptions, Message, Model, ModelOptions, Precision};
+use quantmill_engine::Job;
+use quantmill_models::Head;
+use quantmill_text::Tokenizer;
+
+use crate::{DEVICES, blueprint, fixture, open, scores};
+
+fn model(device: &str) -> Model {
+    let mut options = ModelOptions::default();
+    options.precision = Precision::Exact;
+    Model::load_with(&open(device), fixture("llama/model.gguf"), &options).unwrap()
+}
+
+fn options(temperature: f32, seed: u64, max_tokens: usize) -> GenerateOptions {
+    let mut options = GenerateOptions::default();
+    (options.temperature, options.seed) = (temperature, Some(seed));
+    options.max_tokens = Some(max_tokens);
+    options
+}
+
+fn complete(
+    model: &mut Model,
+    text: &str,
+    options: &GenerateOptions,
+) -> (String, Vec<u32>, Finish) {
+    let mut answer = model.complete(text, options).unwrap();
+    let text = answer.by_ref().map(Result::unwrap).collect();
+    (text, answer.ids().into(), answer.finish().unwrap())
+}
+
+#[test]
+fn greedy_tokens_have_the_highest_logits_and_stream_as_their_decoded_text() {
+    let tokenizer = Tokenizer::from_folder(&fixture("llama")).unwrap();
+    let prompt = tokenizer.encode("Once upon a time").unwrap();
+    for (id, device) in DEVICES.iter() {
+        let (text, ids, finish) =
+            complete(&mut model(id), "Once upon a time", &options(0.0, 0, 40));
+        assert_eq!((text, finish), (tokenizer.decode(&ids), Finish::MaxTokens));
+
+        let decoder = blueprint(&fixture("llama")).load(device.clone(), |_| {}).unwrap();
+        let job = Job::new(Head::Logits, Precision::Exact, 64);
+        let logits = &scores(&decoder, &job, &[&[&prompt[..], &ids].concat()])[0];
+        let best = |row: &[f32]| (0..).zip(row).max_by(|a, b| a.1.total_cmp(b.1)).unwrap().0;
+        assert_eq!(Vec::from_iter(logits.chunks(259).skip(prompt.len() - 1).map(best)), ids);
+    }
+}
+
+#[test]
+fn a_seed_fixes_the_answer_whatever_the_cache_holds() {
+    for (id, _) in DEVICES.iter() {
+        let mut model = model(id);
+        let cold = complete(&mut model, "A shared start, then", &options(1.5, 1, 30));
+        assert_ne!(complete(&mut model, "A shared start, then", &options(1.5, 2, 30)), cold);
+        let abandoned = model.chat(&[Message::user("Other")], &options(1.5, 3, 30));
+        abandoned.unwrap().next().unwrap().unwrap();
+        complete(&mut model, "A shared start; and more", &options(1.5, 4, 9));
+        assert_eq!(complete(&mut model, "A shared start, then", &options(1.5, 1, 30)), cold);
+    }
+}
+
+#[test]
+fn a_stop_string_ends_the_answer_before_itself() {
+    let (mut model, mut options) = (model("cpu"), options(1.5, 1, 60));
+    let (whole, all_ids, _) = complete(&mut model, "Text", &options);
+    let stop: String = whole.chars().skip(8).take(3).collect();
+    options.stop = vec![stop.clone()];
+    let (text, ids, finish) = complete(&mut model, "Text", &options);
+    assert_eq!((&*text, finish), (whole.split(&stop).next().unwrap(), Finish::StopString));
+    assert!(ids.len() < all_ids.len() && all_ids.starts_with(&ids));
+}
+
+#[test]
+fn an_answer_without_a_limit_ends_at_the_end_token_or_with_the_context() {
+    let mut model = model("cpu");
+    let mut finishes = vec![];
+    for seed in 0..8 {
+        let mut options = options(100.0, seed, 1);
+        (options.max_tokens, options.top_k) = (None, 0);
+        let (_, ids, finish) = complete(&mut model, "Text", &options);
+        match finish {
+            Finish::EndToken => {
+                assert_eq!(ids.iter().position(|&id| id == 257), Some(ids.len() - 1))
+            }
+            _ => assert_eq!((ids.len(), ids.contains(&257)), (model.context() - 4, false)),
+        }
+        finishes.push(finish);
+    }
+    assert!(finishes.contains(&Finish::EndToken) && finishes.contains(&Finish::ContextFull));
+}

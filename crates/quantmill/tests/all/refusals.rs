@@ -1,0 +1,109 @@
+//! Models that must not run, and what is said about them.
+
+use std::fs;
+
+use quantmill::{ErrorKind, GenerateOptions, Model, ModelOptions};
+use serde_json::{Value, json};
+use tempfile::{TempDir, tempdir};
+
+use crate::{fixture, open};
+
+/// A copy of a fixture with some keys of config.json replaced.
+pub fn edited(model: &str, changes: &Value) -> TempDir {
+    let folder = tempdir().unwrap();
+    for file in fs::read_dir(fixture(model)).unwrap().flatten() {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let path = folder.path().join("config.json");
+    let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    fs::write(path, config.to_string()).unwrap();
+    folder
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(result: quantmill::Result<T>, kind: ErrorKind, words: &str) {
+    let error = result.expect_err(words);
+    assert!(error.to_string().contains(words), "`{words}` is not in: {error}");
+    assert_eq!(error.kind(), kind, "{error}");
+}
+
+#[test]
+fn a_checkpoint_is_refused_by_the_name_of_what_is_unknown_or_wrong() {
+    let rope = |parameters: Value| json!({ "rope_parameters": parameters });
+    let cpu = open("cpu");
+    for (model, changes, words) in [
+        ("llama", json!({ "model_type": "gemma3" }), "architecture `gemma3`"),
+        ("llama", json!({ "hidden_act": "gelu" }), "`hidden_act` to \"gelu\""),
+        ("llama", json!({ "partial_rotary_factor": 0.5 }), "`partial_rotary_factor`"),
+        ("llama", json!({ "quantization_config": { "quant_method": "awq" } }), "awq"),
+        ("llama", rope(json!({ "rope_type": "dynamic", "factor": 2 })), "`rope_type` to dynamic"),
+        ("llama", rope(json!({ "rope_type": "longrope", "long_factor": [1] })), "longrope"),
+        ("llama", rope(json!({ "rope_type": "linear", "factor": 0 })), "RoPE parameters"),
+        ("llama", json!({ "head_dim": 24 }), "`head_dim` to 24"),
+        ("llama", json!({ "num_key_value_heads": 0 }), "4 heads cannot share 0"),
+        ("llama", json!({ "num_hidden_layers": 1_u64 << 40 }), "layer count"),
+        ("llama", json!({ "hidden_size": -1 }), "`hidden_size` in config.json"),
+        ("llama", json!({ "rms_norm_eps": null }), "lacks `rms_norm_eps`"),
+        ("llama", json!({ "tie_word_embeddings": false }), "lacks tensor `output.weight`"),
+        ("llama", json!({ "num_hidden_layers": 3 }), "lacks tensor `blk.2.attn_norm.weight`"),
+        ("llama", json!({ "num_hidden_layers": 1 }), "has the tensor `model.layers.1."),
+        ("llama", json!({ "intermediate_size": 64 }), "gate_proj.weight` is 32x32"),
+        ("llama-biased", json!({ "mlp_bias": false }), "down_proj.bias`, which is no part"),
+        ("mellum", json!({ "layer_types": ["linear_attention"] }), "linear_attention"),
+        ("mellum", json!({ "num_experts_per_tok": 4 }), "is 4, not from 1 to 3"),
+        ("mixtral", json!({ "num_local_experts": 4 }), "makes it 4x32"),
+    ] {
+        assert_refused(Model::load(&cpu, edited(model, &changes).path()), ErrorKind::Model, words);
+    }
+}
+
+#[test]
+fn a_gguf_file_is_refused_by_the_name_of_what_is_unknown_or_wrong() {
+    let (cpu, folder) = (open("cpu"), tempdir().unwrap());
+    for (model, from, to, words) in [
+        ("qwen3", "qwen3", "gemma", "architecture `gemma`"),
+        ("qwen3", "yarn", "yawn", "`rope.scaling.type` to yawn"),
+        ("qwen3", "vocab_size", "swiglu_cap", "`qwen3.swiglu_cap` to 48"),
+        ("qwen3", "block_count", "block_xxxxx", "lacks `qwen3.block_count`"),
+        ("qwen3", "blk.1.ffn_up", "blk.1.ffn_xx", "lacks tensor `blk.1.ffn_up.weight`"),
+        ("llama", "rope_freqs", "rope_sinks", "has the tensor `rope_sinks.weight`"),
+    ] {
+        let mut bytes = fs::read(fixture(model).join("model.gguf")).unwrap();
+        let at = bytes.windows(from.len()).position(|run| run == from.as_bytes()).unwrap();
+        bytes[at..][..to.len()].copy_from_slice(to.as_bytes());
+        let path = folder.path().join("model.gguf");
+        fs::write(&path, bytes).unwrap();
+        assert_refused(Model::load(&cpu, path), ErrorKind::Model, words);
+    }
+}
+
+#[test]
+fn what_does_not_fit_is_refused_with_the_figures() {
+    let load = |context, memory| {
+        let mut options = ModelOptions::default();
+        (options.context, options.memory) = (Some(context), memory);
+        Model::load_with(&open("cpu"), fixture("llama"), &options)
+    };
+    assert_refused(load(257, None), ErrorKind::TooLarge, "257 tokens is more than the 256");
+    let figures = "(weights 53 KiB, cache 64 KiB, scratch 385 KiB), but cpu has 100 KiB";
+    assert_refused(load(256, Some(100 << 10)), ErrorKind::OutOfMemory, figures);
+    let mut model = load(10, None).unwrap();
+    let answer = model.complete("eleven long", &GenerateOptions::default());
+    assert_refused(answer, ErrorKind::TooLarge, "11 tokens, but the context holds 10");
+}
+
+#[test]
+fn logits_that_are_not_finite_are_an_error_and_never_a_token() {
+    let folder = edited("llama", &json!({}));
+    let path = folder.path().join("model.safetensors");
+    let mut bytes = fs::read(&path).unwrap();
+    bytes.last_chunk_mut::<2>().unwrap().fill(0xff);
+    fs::write(path, bytes).unwrap();
+    for (id, _) in crate::DEVICES.iter() {
+        let mut model = Model::load(&open(id), folder.path()).unwrap();
+        let mut answer = model.complete("text", &GenerateOptions::default()).unwrap();
+        assert_refused(answer.next().unwrap(), ErrorKind::Model, "not finite");
+        assert!(answer.next().is_none() && answer.ids().is_empty());
+    }
+}

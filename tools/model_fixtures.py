@@ -1,0 +1,281 @@
+#!/usr/bin/env python3
+"""Write a tiny seeded model of each architecture, with the logits that transformers gives.
+
+Each folder has a checkpoint, the same weights as GGUF (written with PyPI's `gguf`, in the
+conventions of llama.cpp), and `logits.f32`: the first COLUMNS logits at each of TOKENS positions.
+
+    tools/model_fixtures.py crates/quantmill/tests/fixtures
+"""
+
+import argparse
+import itertools
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+TOKENS, COLUMNS = 70, 32
+# Routers must prefer their picks by this much, so that rounding cannot change them.
+MARGIN = 0.02
+COMMON = {
+    "vocab_size": 48,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+PLAIN = {"rope_type": "default", "rope_theta": 1000.0}
+YARN = PLAIN | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+MIXTURE = {"num_local_experts": 3, "num_experts_per_tok": 2}
+QWEN_MIXTURE = MIXTURE | {"moe_intermediate_size": 16, "norm_topk_prob": True}
+# name: (model_type, GGUF architecture, configuration)
+MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "llama": (
+        "llama",
+        "llama",
+        {"rope_parameters": LLAMA3, "tie_word_embeddings": True, "vocab_size": 259},
+    ),
+    "llama-biased": (
+        "llama",
+        "llama",
+        {
+            "rope_parameters": PLAIN | {"rope_type": "linear", "factor": 2.0},
+            "attention_bias": True,
+            "mlp_bias": True,
+        },
+    ),
+    "mistral-sharded": ("mistral", "llama", {"sliding_window": 20}),
+    "qwen2": (
+        "qwen2",
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", "qwen3", {"rope_parameters": YARN}),
+    "qwen3-moe": ("qwen3_moe", "qwen3moe", QWEN_MIXTURE),
+    "qwen3-moe-fused": (
+        "qwen3_moe",
+        "qwen3moe",
+        QWEN_MIXTURE | {"norm_topk_prob": False, "mlp_only_layers": [0]},
+    ),
+    "mixtral": ("mixtral", "llama", MIXTURE),
+    "granite-moe": (
+        "granitemoe",
+        "granitemoe",
+        MIXTURE
+        | {
+            "hidden_size": 64,
+            "intermediate_size": 16,
+            "tie_word_embeddings": True,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.125,
+            "residual_multiplier": 0.5,
+            "logits_scaling": 6.0,
+        },
+    ),
+    "mellum": (
+        "mellum",
+        "mellum",
+        QWEN_MIXTURE
+        | {
+            "sliding_window": 32,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "full_attention": YARN | {"attention_factor": 1.1386294361119891},
+                "sliding_attention": PLAIN | {"rope_theta": 200.0},
+            },
+        },
+    ),
+}
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CONTROL = ["<|im_start|>", "<|im_end|>"]
+
+
+def prompt() -> list[int]:
+    """The tests work this out in the same way."""
+    return [(7 * at * at + 3 * at + at // 5) % 47 for at in range(TOKENS)]
+
+
+def seeded(config: Any, seed: int) -> Any:
+    """Weights large enough for every part to matter, which bf16 and f16 both hold exactly."""
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            weight.normal_(0.0, weight.shape[-1] ** -0.5)
+        else:
+            weight.normal_(1.0 if "norm" in name else 0.0, 0.2)
+        weight.copy_(((weight * 4096).round() / 4096).bfloat16())
+    return model.eval()
+
+
+def settled(config: Any) -> tuple[Any, torch.Tensor]:
+    """The first seeded model whose routers meet no near-tie, and its logits."""
+    top_k = getattr(config, "num_experts_per_tok", 0)
+    margins: list[float] = []
+
+    def watch(router: Any, inputs: tuple[torch.Tensor]) -> None:
+        ranked = (inputs[0] @ router.weight.T).sort(descending=True).values
+        margins.append((ranked[..., top_k - 1] - ranked[..., top_k]).min().item())
+
+    for seed in itertools.count():
+        model = seeded(config, seed)
+        for name, module in model.named_modules():
+            if name.endswith((".gate", ".router")):
+                module.register_forward_pre_hook(watch)
+        margins.clear()
+        logits = model(torch.tensor([prompt()])).logits[0]
+        if min(margins, default=1.0) > MARGIN:
+            break
+    return model, logits
+
+
+def add_settings(out: gguf.GGUFWriter, config: Any) -> None:
+    out.add_block_count(config.num_hidden_layers)
+    out.add_context_length(config.max_position_embeddings)
+    out.add_vocab_size(config.vocab_size)
+    out.add_embedding_length(config.hidden_size)
+    out.add_feed_forward_length(config.intermediate_size)
+    out.add_head_count(config.num_attention_heads)
+    out.add_head_count_kv(config.num_key_value_heads)
+    out.add_key_length(config.head_dim)
+    out.add_value_length(config.head_dim)
+    out.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if getattr(config, "sliding_window", None):
+        out.add_sliding_window(config.sliding_window)
+        if kinds := getattr(config, "layer_types", None):
+            out.add_sliding_window_pattern([kind == "sliding_attention" for kind in kinds])
+    if hasattr(config, "num_experts_per_tok"):
+        out.add_expert_count(config.num_local_experts)
+        out.add_expert_used_count(config.num_experts_per_tok)
+    if hasattr(config, "moe_intermediate_size"):
+        out.add_expert_feed_forward_length(config.moe_intermediate_size)
+        if not config.norm_topk_prob:
+            out.add_expert_weights_norm(False)
+    if config.model_type == "granitemoe":
+        out.add_embedding_scale(config.embedding_multiplier)
+        out.add_attention_scale(config.attention_multiplier)
+        out.add_residual_scale(config.residual_multiplier)
+        out.add_logit_scale(config.logits_scaling)
+
+
+def add_rope(out: gguf.GGUFWriter, model: Any) -> None:
+    tables = model.config.rope_parameters
+    rope = tables.get("full_attention", tables)
+    out.add_rope_freq_base(rope["rope_theta"])
+    if "sliding_attention" in tables:
+        out.add_rope_freq_base_swa(tables["sliding_attention"]["rope_theta"])
+    if rope["rope_type"] == "llama3":
+        dim = model.config.head_dim
+        plain = rope["rope_theta"] ** -(torch.arange(0, dim, 2) / dim)
+        out.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
+    elif rope["rope_type"] != "default":
+        out.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        out.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "yarn":
+        out.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        if "attention_factor" in rope:
+            out.add_rope_scaling_yarn_attn_factor(rope["attention_factor"])
+
+
+def gguf_tensors(model: Any, architecture: str) -> Iterator[tuple[str, torch.Tensor]]:
+    config = model.config
+    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers).mapping
+    names |= gguf.TensorNameMap(gguf.MODEL_ARCH.QWEN3MOE, config.num_hidden_layers).mapping
+    heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
+    for name, weight in model.named_parameters():
+        module, field = name.replace("block_sparse_moe.router", "mlp.gate").rsplit(".", 1)
+        if module.endswith(".experts"):
+            block = f"blk.{module.split('.')[2]}"
+            parts = ["gate", "up"] if field == "gate_up_proj" else ["down"]
+            for part, stack in zip(parts, weight.chunk(len(parts), dim=1), strict=True):
+                yield f"{block}.ffn_{part}_exps.weight", stack
+            continue
+        count = heads.get(module.rsplit(".", 1)[-1])
+        if count and architecture in ("llama", "granitemoe"):
+            halves = weight.reshape(count, 2, config.head_dim // 2, -1)
+            yield f"{names[module][1]}.{field}", halves.swapaxes(1, 2).reshape(weight.shape)
+        else:
+            yield f"{names[module][1]}.{field}", weight
+
+
+def add_tokenizer(out: gguf.GGUFWriter, folder: Path) -> None:
+    """One token for each byte, two for chat, and one merge, which GGUF cannot do without."""
+    tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *CONTROL, "~~"]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("~", "~")]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(CONTROL)
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    settings = {"eos_token": CONTROL[1], "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("gpt-2")
+    out.add_token_list(tokens)
+    kinds = gguf.TokenType
+    out.add_token_types([kinds.CONTROL if token in CONTROL else kinds.NORMAL for token in tokens])
+    out.add_token_merges(["~ ~"])
+    out.add_eos_token_id(257)
+    out.add_chat_template(TEMPLATE)
+
+
+def write(folder: Path, model_type: str, architecture: str, settings: dict[str, Any]) -> None:
+    settings = COMMON | {"rope_parameters": PLAIN} | settings
+    model, logits = settled(transformers.AutoConfig.for_model(model_type, **settings))
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    logits[:, :COLUMNS].numpy().astype("<f4").tofile(folder / "logits.f32")
+
+    sharded = folder.name.endswith("-sharded")
+    out = gguf.GGUFWriter(folder / "model.gguf", architecture, split_max_tensors=8 * sharded)
+    add_settings(out, model.config)
+    add_rope(out, model)
+    if folder.name == "llama":
+        add_tokenizer(out, folder)
+    else:
+        out.add_tokenizer_model("none")
+    for name, weight in gguf_tensors(model, architecture):
+        exact = weight.ndim == 1 or "ffn_gate_inp" in name
+        out.add_tensor(name, weight.numpy().astype(np.float32 if exact else np.float16))
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+
+    model.bfloat16().save_pretrained(
+        folder,
+        max_shard_size="20KB" if sharded else "1GB",
+        save_original_format=not folder.name.endswith("-fused"),
+    )
+    (folder / "generation_config.json").unlink()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    folder: Path = parser.parse_args().folder
+    torch.set_grad_enabled(False)
+    for name, model in MODELS.items():
+        write(folder / name, *model)
+
+
+if __name__ == "__main__":
+    main()
