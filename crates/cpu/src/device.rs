@@ -11,7 +11,7 @@ use quantmill_quant::Packed;
 use crate::executable::Compiled;
 use crate::host;
 use crate::isa::{self, Isa};
-use crate::memory::Memory;
+use crate::memory::{Arena, Memory};
 use crate::pool::{Pool, lock};
 use crate::weight::Panels;
 
@@ -29,6 +29,7 @@ pub struct Cpu {
 /// What all paths of one device share.
 pub(crate) struct Machine {
     pub pool: Pool,
+    arena: Arena,
     /// Held by whoever touches the memory of this machine's tensors.
     pub turn: Arc<Mutex<()>>,
 }
@@ -76,7 +77,8 @@ impl Cpu {
         if size > limit {
             return Err(Error::TooLarge { what: "the thread count".into(), size, limit });
         }
-        let machine = Machine { pool: Pool::new(size)?, turn: Arc::default() };
+        let machine =
+            Machine { pool: Pool::new(size)?, arena: Arena::default(), turn: Arc::default() };
         Ok(Self::on(Arc::new(machine), &Path::available()))
     }
 
@@ -125,7 +127,7 @@ impl Device for Cpu {
     }
 
     fn load(&self, weight: &Packed) -> Result<Weight> {
-        let panels = Panels::pack(weight, &self.machine.pool)?;
+        let panels = Panels::pack(weight, &self.machine.arena, &self.machine.pool)?;
         Ok(Weight::new(weight, panels.resident_bytes(), panels))
     }
 

@@ -3,37 +3,78 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::slice;
+use std::sync::{Arc, Mutex, Weak};
 
 use bytemuck::Pod;
 use memmap2::{MmapMut, MmapRaw};
 use quantmill_graph::{Error, Result};
 
-/// An anonymous mapping. It starts on a page, so it is aligned for any type.
+use crate::pool::lock;
+
+/// Part of an anonymous mapping, aligned to a cache line at least.
 pub struct Memory {
-    map: MmapRaw,
+    map: Arc<MmapRaw>,
     start: usize,
     len: usize,
+}
+
+/// Hands out memory for weights, side by side on huge pages where the system has them. Those spare
+/// a stream of weights a page walk every 4 KiB, and most weights are too small to have their own.
+#[derive(Default)]
+pub struct Arena {
+    /// The mapping in use, and its free part.
+    open: Mutex<(Weak<MmapRaw>, Range<usize>)>,
+}
+
+impl Arena {
+    const HUGE_PAGE: usize = 2 << 20;
+    const MAPPING: usize = 256 << 20;
+
+    /// Reserves `len` bytes of zeros; `what` is for the error.
+    pub fn take(&self, what: &str, len: usize) -> Result<Memory> {
+        if !cfg!(target_os = "linux") {
+            return Memory::zeroed(what, len);
+        }
+        let (open, free) = &mut *lock(&self.open);
+        let map = match open.upgrade() {
+            Some(map) if len <= free.len() => map,
+            _ => {
+                let map = map(what, len, Self::MAPPING.saturating_sub(len) + Self::HUGE_PAGE)?;
+                // Only advice: without it the same pages are merely smaller.
+                #[cfg(target_os = "linux")]
+                let _ = map.advise(memmap2::Advice::HugePage);
+                let address = map.as_ptr().addr();
+                *free = address.next_multiple_of(Self::HUGE_PAGE) - address..map.len();
+                *open = Arc::downgrade(&map);
+                map
+            }
+        };
+        let start = free.start;
+        free.start += len.next_multiple_of(64);
+        Ok(Memory { map, start, len })
+    }
+}
+
+/// Gives its pages back, though neighbours may keep the mapping.
+#[cfg(target_os = "linux")]
+impl Drop for Memory {
+    fn drop(&mut self) {
+        const LARGEST_PAGE: usize = 64 << 10;
+        let address = self.start::<u8>().addr();
+        let skipped = address.next_multiple_of(LARGEST_PAGE) - address;
+        let len = self.len.saturating_sub(skipped) / LARGEST_PAGE * LARGEST_PAGE;
+        if len > 0 {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: these are whole pages of this memory alone, which is never used again.
+            let _ = unsafe { self.map.unchecked_advise_range(advice, self.start + skipped, len) };
+        }
+    }
 }
 
 impl Memory {
     /// Reserves `len` bytes; `what` is for the error.
     pub fn zeroed(what: &str, len: usize) -> Result<Self> {
         Ok(Self { map: map(what, len, 0)?, start: 0, len })
-    }
-
-    /// The same for bytes that will all be written and then streamed. Huge pages spare those
-    /// streams a page walk every 4 KiB.
-    pub fn dense(what: &str, len: usize) -> Result<Self> {
-        const HUGE_PAGE: usize = 2 << 20;
-        if !cfg!(target_os = "linux") || len < HUGE_PAGE {
-            return Self::zeroed(what, len);
-        }
-        let map = map(what, len, HUGE_PAGE)?;
-        let start = map.as_ptr().addr().next_multiple_of(HUGE_PAGE) - map.as_ptr().addr();
-        // Only advice: without it the same pages are merely smaller.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise_range(memmap2::Advice::HugePage, start, len - len % HUGE_PAGE);
-        Ok(Self { map, start, len })
     }
 
     pub fn len(&self) -> usize {
@@ -69,9 +110,11 @@ impl Memory {
     }
 }
 
-fn map(what: &str, len: usize, slack: usize) -> Result<MmapRaw> {
+fn map(what: &str, len: usize, slack: usize) -> Result<Arc<MmapRaw>> {
     let refused = |_| Error::OutOfMemory { device: "cpu".into(), what: what.into(), bytes: len };
-    MmapMut::map_anon(len.max(1).saturating_add(slack)).map(MmapRaw::from).map_err(refused)
+    MmapMut::map_anon(len.max(1).saturating_add(slack))
+        .map(|map| Arc::new(map.into()))
+        .map_err(refused)
 }
 
 /// A slice that several threads write at once, each its own elements.
@@ -97,5 +140,25 @@ impl<'a, T> Disjoint<'a, T> {
         assert!(range.start <= range.end && range.end <= self.len);
         // SAFETY: the range lies within the borrowed slice, and the caller rules out overlap.
         unsafe { slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dropped_memory_is_given_back_and_its_neighbours_are_kept() {
+        let arena = Arena::default();
+        let [before, dropped, after] = [100, 1 << 20, 100].map(|len| {
+            let mut memory = arena.take("a test", len).unwrap();
+            assert!(memory.as_slice::<u8>().iter().all(|&byte| byte == 0));
+            memory.as_mut_slice().fill(1_u8);
+            memory
+        });
+        let (map, start, len) = (Arc::clone(&dropped.map), dropped.start, dropped.len);
+        drop(dropped);
+        assert_eq!(Memory { map, start, len }.as_slice::<u8>()[len / 2], 0);
+        assert_eq!([before.as_slice::<u8>(), after.as_slice()], [[1; 100]; 2]);
     }
 }

@@ -1,13 +1,14 @@
 //! Persistent threads that share out the items of one job at a time.
 //!
-//! A job ends when its items are done, not when every thread has shown up, so a thread that the
-//! system has set aside delays only the items that it holds.
+//! Each thread is dealt one stretch of the items, which it streams through without contention, and
+//! then helps with the others'. A job ends when its items are done, not when every thread has
+//! shown up, so a thread that the system has set aside delays only the few items that it holds.
 
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -38,16 +39,23 @@ pub struct Pool {
 
 /// Where jobs are posted.
 struct Board {
-    threads: usize,
     /// The work and its item count. Written only while no item is unfinished.
     job: UnsafeCell<(&'static Work<'static>, usize)>,
-    unclaimed: AtomicUsize,
+    /// Counts the jobs.
+    serial: AtomicUsize,
+    /// One for each thread.
+    stretches: Vec<Stretch>,
     unfinished: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     closed: AtomicBool,
     posted: Signal,
     finished: Signal,
 }
+
+/// How many items at the end of a stretch are unclaimed, on a cache line of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Stretch(AtomicUsize);
 
 // SAFETY: `job` is read only by a thread that holds unfinished items, and never written meanwhile.
 unsafe impl Sync for Board {}
@@ -57,9 +65,9 @@ impl Pool {
     pub fn new(threads: usize) -> Result<Self> {
         let scratch = || Memory::zeroed("a thread's scratch", SCRATCH_BYTES);
         let board = Arc::new(Board {
-            threads,
             job: UnsafeCell::new((&|_, _| {}, 0)),
-            unclaimed: AtomicUsize::new(0),
+            serial: AtomicUsize::new(0),
+            stretches: (0..threads).map(|_| Stretch::default()).collect(),
             unfinished: AtomicUsize::new(0),
             panic: Mutex::new(None),
             closed: AtomicBool::new(false),
@@ -70,17 +78,18 @@ impl Pool {
         for index in 1..threads {
             let (board, mut scratch) = (Arc::clone(&pool.board), scratch()?);
             let builder = thread::Builder::new().name(format!("quantmill-{index}"));
-            let worker = builder.spawn(move || board.serve(&mut scratch)).map_err(|error| {
-                let reason = format!("thread {index} of {threads} did not start ({error})");
-                Error::Unavailable { device: "cpu".into(), reason: reason + "; ask for fewer" }
-            })?;
+            let worker =
+                builder.spawn(move || board.serve(index, &mut scratch)).map_err(|error| {
+                    let reason = format!("thread {index} of {threads} did not start ({error})");
+                    Error::Unavailable { device: "cpu".into(), reason: reason + "; ask for fewer" }
+                })?;
             pool.workers.push(worker);
         }
         Ok(pool)
     }
 
     pub fn threads(&self) -> usize {
-        self.board.threads
+        self.board.stretches.len()
     }
 
     /// Calls `work` on ranges that cover `0..count` once, on all threads or, if `shared` is false,
@@ -94,9 +103,12 @@ impl Pool {
         // unfinished items, and this call outlasts them, even if one panics.
         unsafe { *board.job.get() = (std::mem::transmute::<&Work, &'static Work>(work), count) };
         board.unfinished.store(count, SeqCst);
-        board.unclaimed.store(count, SeqCst);
+        for (thread, stretch) in board.stretches.iter().enumerate() {
+            stretch.0.store(board.start(thread + 1, count) - board.start(thread, count), Release);
+        }
+        board.serial.fetch_add(1, SeqCst);
         board.posted.notify();
-        board.help(&mut scratch);
+        board.help(0, &mut scratch);
         board.finished.wait_until(|| board.unfinished.load(SeqCst) == 0);
         if let Some(panic) = lock(&board.panic).take() {
             resume_unwind(panic);
@@ -113,28 +125,39 @@ impl Drop for Pool {
 }
 
 impl Board {
-    fn serve(&self, scratch: &mut Memory) {
+    fn serve(&self, thread: usize, scratch: &mut Memory) {
         while !self.closed.load(SeqCst) {
-            self.help(scratch);
-            self.posted.wait_until(|| self.unclaimed.load(SeqCst) > 0 || self.closed.load(SeqCst));
+            let seen = self.serial.load(SeqCst);
+            self.help(thread, scratch);
+            self.posted.wait_until(|| self.serial.load(SeqCst) != seen || self.closed.load(SeqCst));
         }
     }
 
-    /// Claims and does items until none is left. Claims shrink as the job goes: long ones stream
-    /// memory well, and short ones let the threads finish together.
-    fn help(&self, scratch: &mut Memory) {
-        let share = |left: usize| left.div_ceil(3 * self.threads);
+    /// The first item of a thread's stretch.
+    fn start(&self, thread: usize, count: usize) -> usize {
+        (thread * count).div_ceil(self.stretches.len())
+    }
+
+    /// Claims and does items until none is left. Claims shrink as a stretch runs out, so that the
+    /// threads finish together.
+    fn help(&self, thread: usize, scratch: &mut Memory) {
+        let share = |left: usize| left.div_ceil(8);
         let claim = |left| (left > 0).then(|| left - share(left));
-        while let Ok(left) = self.unclaimed.fetch_update(SeqCst, SeqCst, claim) {
-            // SAFETY: this thread holds unfinished items.
-            let (work, count) = unsafe { *self.job.get() };
-            let items = count - left..count - left + share(left);
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(items, scratch))) {
-                *lock(&self.panic) = Some(panic);
+        let mut done = 0;
+        for owner in (thread..self.stretches.len()).chain(0..thread) {
+            while let Ok(left) = self.stretches[owner].0.fetch_update(SeqCst, SeqCst, claim) {
+                // SAFETY: this thread holds unfinished items.
+                let (work, count) = unsafe { *self.job.get() };
+                let first = self.start(owner + 1, count) - left;
+                let items = first..first + share(left);
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(items, scratch))) {
+                    *lock(&self.panic) = Some(panic);
+                }
+                done += share(left);
             }
-            if self.unfinished.fetch_sub(share(left), SeqCst) == share(left) {
-                self.finished.notify();
-            }
+        }
+        if done > 0 && self.unfinished.fetch_sub(done, SeqCst) == done {
+            self.finished.notify();
         }
     }
 }

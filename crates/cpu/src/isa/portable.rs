@@ -1,12 +1,12 @@
 //! Plain arrays, which the compiler vectorises as far as the build's target allows.
 
-use std::array::from_fn;
 use std::ops::{Add, BitOr, Div, Mul, Sub};
 
+use bytemuck::cast;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::{BLOCK, Block, Bytes, Floats, Isa, LANES, Lanes, Tile};
+use super::{Block, Bytes, Floats, Isa, LANES, Lanes, QUADS, Tile};
 
 /// Any processor.
 #[derive(Clone, Copy)]
@@ -75,7 +75,7 @@ impl Isa for Portable {
 
     #[inline(always)]
     fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Array<u32> {
-        Array(bytemuck::cast(*bytes))
+        Array(cast(*bytes))
     }
 
     #[inline(always)]
@@ -88,30 +88,51 @@ impl Isa for Portable {
         blocks: &[Block],
         sums: &mut [Lanes],
     ) {
-        accumulate(tile, blocks, sums);
+        // Whole bytes would overflow i16 sums at once, and go as two nibbles.
+        let (width, parts) = if BITS == 8 { (4, 2) } else { (BITS, 1) };
+        let depth = (128 >> width).min(QUADS / GROUPS);
+        let mut codes = [[[[0; 2 * LANES]; 2]; QUADS]; 2];
+        for (part, codes) in (0..parts).zip(&mut codes) {
+            for (codes, quad) in codes.iter_mut().zip(&tile.codes) {
+                let pairs: [i16; 2 * LANES] = cast(quad.field(width, width * part, 0).0);
+                for (at, pair) in pairs.into_iter().enumerate() {
+                    (codes[0][at], codes[1][at]) = (pair & 255, pair >> 8);
+                }
+            }
+        }
+        for (block, sum) in blocks.iter().zip(sums) {
+            for group in 0..GROUPS {
+                let mut dots = [0; LANES];
+                for first in (group * QUADS / GROUPS..(group + 1) * QUADS / GROUPS).step_by(depth) {
+                    for (part, codes) in (0..parts).zip(&codes) {
+                        let quads = first..first + depth;
+                        add_dots(&codes[quads.clone()], &block.codes[quads], 4 * part, &mut dots);
+                    }
+                }
+                tile.add_group(self, group, Array(dots.map(|dot| dot as f32)), block, sum);
+            }
+        }
     }
 }
 
-/// Lays each row's codes side by side as i16, the form of dot product that compilers know best.
+/// Adds each row's products, shifted left, to its dot product. For each quad, `codes` has every
+/// row's first and third code, then its second and fourth: every target can multiply i16 lanes.
 #[inline(never)]
-fn accumulate<const GROUPS: usize>(
-    tile: &Tile<Portable, GROUPS>,
-    blocks: &[Block],
-    sums: &mut [Lanes],
+fn add_dots(
+    codes: &[[[i16; 2 * LANES]; 2]],
+    quads: &[[i8; 4]],
+    shift: u32,
+    dots: &mut [i32; LANES],
 ) {
-    let row = |lane| bytemuck::cast::<_, [u8; BLOCK]>(tile.codes.map(|quad| quad.0[lane]));
-    let rows: [[i16; BLOCK]; LANES] = from_fn(|lane| row(lane).map(i16::from));
-    for (block, sum) in blocks.iter().zip(sums) {
-        let codes = bytemuck::cast::<_, [i8; BLOCK]>(block.codes).map(i16::from);
-        for group in 0..GROUPS {
-            let columns = group * BLOCK / GROUPS..(group + 1) * BLOCK / GROUPS;
-            let mut dots = [0; LANES];
-            for (dot, row) in dots.iter_mut().zip(&rows) {
-                let product = |at: usize| i32::from(row[at]).wrapping_mul(codes[at].into());
-                *dot = columns.clone().map(product).fold(0, i32::wrapping_add);
-            }
-            tile.add_group(Portable, group, Array(dots.map(|dot| dot as f32)), block, sum);
+    let mut sums = [0; 2 * LANES];
+    for (codes, &quad) in codes.iter().zip(quads) {
+        let pairs: [i16; 2 * LANES] = cast([cast::<_, u32>(quad); LANES]);
+        for at in 0..2 * LANES {
+            sums[at] += codes[0][at] * (pairs[at] << 8 >> 8) + codes[1][at] * (pairs[at] >> 8);
         }
+    }
+    for (dot, pair) in dots.iter_mut().zip(cast::<_, [i32; LANES]>(sums)) {
+        *dot += ((pair << 16 >> 16) + (pair >> 16)) << shift;
     }
 }
 

@@ -70,6 +70,15 @@ fn pick<I: Isa>(isa: I, logits: &[f32], sampling: &Sampling) -> u32 {
     let logit_at = |score: f32| (highest + score * sampling.temperature).max(f32::MIN);
     kept.floor = logit_at(-Sampling::REACH);
     if sampling.top_k > 0 {
+        // The best tokens of k parts are k tokens, so the worst of them is a first floor.
+        let length = logits.len() / sampling.top_k as usize / LANES * LANES;
+        if length > 0 {
+            let mut floor = highest;
+            for part in logits.chunks_exact(length).take(sampling.top_k as usize) {
+                floor = floor.min(self::highest(isa, part).unwrap_or(f32::MIN));
+            }
+            kept.floor = kept.floor.max(floor);
+        }
         kept.cut(|_| 1.0, |_| sampling.top_k.into());
     }
     if sampling.top_p < 1.0 {

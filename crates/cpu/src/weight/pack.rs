@@ -6,15 +6,15 @@ use quantmill_quant::{Encoding, Float, Packed, Planes, Scales};
 
 use super::{Layout, Panels, Spans, plane, unpack};
 use crate::isa::{BLOCK, LANES, QUADS};
-use crate::memory::{Disjoint, Memory};
+use crate::memory::{Arena, Disjoint};
 use crate::pool::Pool;
 
 impl Panels {
-    pub fn pack(weight: &Packed, pool: &Pool) -> Result<Self> {
+    pub fn pack(weight: &Packed, arena: &Arena, pool: &Pool) -> Result<Self> {
         let (shape, layout) = (weight.shape(), layout_of(weight)?);
         let (count, length) = (shape.rows.div_ceil(LANES), layout.panel_bytes(shape.columns));
         let what = format!("weight `{}`", weight.name());
-        let mut memory = Memory::dense(&what, (shape.stack * count).saturating_mul(length))?;
+        let mut memory = arena.take(&what, (shape.stack * count).saturating_mul(length))?;
 
         let bytes = Disjoint::new(memory.as_mut_slice());
         pool.run(shape.stack * count, true, &|panels, _| {

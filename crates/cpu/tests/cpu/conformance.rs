@@ -1,6 +1,5 @@
 use std::sync::Arc;
 
-use quantmill_cpu::Cpu;
 use quantmill_graph::conformance::failures;
 
 macro_rules! families {
@@ -8,7 +7,7 @@ macro_rules! families {
         #[test]
         fn $test() {
             // An odd count, so that work divides unevenly on any machine.
-            let cpu = Cpu::new(std::num::NonZeroUsize::new(3)).unwrap();
+            let cpu = crate::cpu(3);
             assert_eq!(failures(Arc::new(cpu), $prefix).unwrap(), [""; 0]);
         }
     )*

@@ -1,0 +1,56 @@
+//! The edges of int8 arithmetic.
+
+use quantmill_graph::{Batch, Builder, Device, Limits, Precision, Projection};
+use quantmill_quant::{Format, Packed, Shape};
+
+use crate::paths;
+
+const SHAPE: Shape = Shape { stack: 1, rows: 16, columns: 256 };
+
+/// Enough rows for a whole tile of tokens and a remainder.
+const ROWS: usize = 13;
+
+fn product(device: &dyn Device, weight: &Packed, input: &[f32]) -> Vec<f32> {
+    let projection = Projection { weight: device.load(weight).unwrap(), bias: None };
+    let mut builder = Builder::new(Precision::Fast);
+    let rows = builder.input(SHAPE.columns).unwrap();
+    let output = builder.linear(rows, &projection).unwrap();
+    builder.output(output).unwrap();
+    let mut executable = device.compile(&builder.finish(), Limits::rows(ROWS)).unwrap();
+    executable.run(&Batch::of_rows(ROWS), &[input]).unwrap();
+    executable.floats(0).into()
+}
+
+#[test]
+fn the_highest_codes_times_full_scale_activations_do_not_overflow() {
+    // One weight in each group takes the lowest level, which leaves the highest to the rest.
+    let weights = (0..SHAPE.weights()).map(|at| if at % 16 == 0 { -1.0_f32 } else { 1.0 });
+    let weights =
+        Packed::new("w", Format::F32, SHAPE, Vec::from_iter(weights.flat_map(f32::to_le_bytes)));
+    let (weights, paths) = (weights.unwrap(), paths(1));
+    for &format in Format::ALL {
+        let weight = weights.quantise(format).unwrap();
+        let sum: f32 = weight.decode()[..SHAPE.columns].iter().sum();
+        for (device, sign) in paths.iter().flat_map(|device| [(device, 1.0), (device, -1.0)]) {
+            let found = product(device.as_ref(), &weight, &[sign; ROWS * SHAPE.columns]);
+            let close = |found: &f32| (found / (sign * sum) - 1.0).abs() < 1e-4;
+            assert!(found.iter().all(close), "{format} on {}", device.caps().path);
+        }
+    }
+}
+
+#[test]
+fn an_activation_that_is_not_finite_spoils_its_own_row_and_no_other() {
+    for device in paths(1) {
+        for format in [Format::Q4_K, Format::Q6_K, Format::Q8_0, Format::BF16] {
+            for spoiler in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+                let mut input = [0.5; ROWS * SHAPE.columns];
+                input[SHAPE.columns + 19] = spoiler;
+                let weight = Packed::random(format, SHAPE, 1).unwrap();
+                for (at, found) in product(device.as_ref(), &weight, &input).iter().enumerate() {
+                    assert_eq!(found.is_finite(), at / SHAPE.rows != 1, "{format}, {spoiler}");
+                }
+            }
+        }
+    }
+}
