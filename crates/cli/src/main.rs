@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod autoencoder;
 mod commands;
 mod device;
 mod environment;
@@ -14,7 +15,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{bench, check, devices, inspect, perplexity, run, tokenize};
+use commands::{bench, check, devices, inspect, perplexity, run, tokenize, vae};
 use device::DeviceFlags;
 use model::LoadFlags;
 use output::Output;
@@ -53,6 +54,9 @@ enum Command {
     Tokenize(tokenize::Args),
     /// Describe a model and the memory that it needs
     Inspect(inspect::Args),
+    /// Turn pictures into latents and back
+    #[command(subcommand)]
+    Vae(vae::Command),
     /// List the devices, and why any cannot be used
     Devices,
     /// Compare a device's kernels with the reference, or time them
@@ -67,6 +71,7 @@ fn main() -> ExitCode {
         Command::Perplexity(args) => perplexity::main(&args, &common),
         Command::Tokenize(args) => tokenize::main(&args, &common),
         Command::Inspect(args) => inspect::main(&args, &common),
+        Command::Vae(command) => vae::main(&command, &common),
         Command::Devices => devices::main(&common),
         Command::Check(args) => check::main(&args, &common),
     };

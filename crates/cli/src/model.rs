@@ -19,13 +19,13 @@ use crate::output::{Progress, note};
 pub struct LoadFlags {
     /// Quantise the weights while loading: Q8_0, Q4_K, q8_2f...
     #[arg(long, global = true, value_name = "TYPE")]
-    quant: Option<Format>,
+    pub quant: Option<Format>,
     /// fast (f16 or int8 operands) or exact (f32 throughout)
     #[arg(long, global = true, default_value = "fast", value_parser = precision)]
     pub precision: Precision,
     /// The most device memory to use, such as 6G or 512MiB
     #[arg(long, global = true, value_name = "SIZE", value_parser = size)]
-    memory: Option<usize>,
+    pub memory: Option<usize>,
 }
 
 #[derive(clap::Args)]

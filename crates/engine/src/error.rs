@@ -22,4 +22,10 @@ pub enum Error {
     Request(String),
     #[error("the model's logits are not finite; its weights may be damaged")]
     NotFinite,
+    #[error(
+        "the result has numbers that are not finite; try exact precision, or check the weights"
+    )]
+    PictureNotFinite,
+    #[error("{what} needs {needed} on {device}, but {available} is left beside the weights")]
+    PictureDoesNotFit { what: String, needed: Bytes, device: String, available: Bytes },
 }

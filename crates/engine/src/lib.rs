@@ -12,6 +12,7 @@ mod engine;
 mod error;
 mod pages;
 mod perplexity;
+pub mod pictures;
 mod request;
 mod scheduler;
 mod stop;

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use crate::entry::check_unique;
 use crate::mapping::Span;
-use crate::{Entry, Problem, Result, safetensors, shards};
+use crate::{Entry, Problem, Result, Safetensors, shards};
 
 /// An open checkpoint.
 #[derive(Debug)]
@@ -27,12 +27,7 @@ impl Checkpoint {
     /// Opens a folder, or one of its safetensors files with that file's fellow shards.
     pub fn open(path: &Path) -> Result<Self> {
         let folder = Self::folder_of(path);
-        let files = if path.is_dir() { files_in(folder)? } else { fellow_shards(path)? };
-        let mut entries = vec![];
-        for file in files {
-            entries.extend(safetensors::read(&file)?);
-        }
-        check_unique(&entries)?;
+        let entries = entries(path, "model")?;
         let config = folder.join("config.json");
         if !config.exists() {
             return Err(Problem::Lacks("config.json").at(folder));
@@ -62,9 +57,18 @@ impl Checkpoint {
     }
 }
 
-fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    let (whole, index) =
-        (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+/// The tensors of a file and its fellow shards, or of the files in a folder that are named `stem`.
+pub fn entries(path: &Path, stem: &str) -> Result<Vec<Entry>> {
+    let mut entries = vec![];
+    for file in if path.is_dir() { files_in(path, stem)? } else { fellow_shards(path)? } {
+        entries.extend(Safetensors::open(&file)?.entries);
+    }
+    check_unique(&entries).map(|()| entries)
+}
+
+fn files_in(folder: &Path, stem: &str) -> Result<Vec<PathBuf>> {
+    let whole = folder.join(format!("{stem}.safetensors"));
+    let index = folder.join(format!("{stem}.safetensors.index.json"));
     if whole.exists() {
         return Ok(vec![whole]);
     }
@@ -95,7 +99,7 @@ fn fellow_shards(file: &Path) -> Result<Vec<PathBuf>> {
     }
 }
 
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_slice(Span::open(path)?.bytes())
         .map_err(|error| Problem::Damaged(error.to_string()).at(path))
 }

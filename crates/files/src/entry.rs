@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use quantmill_quant::{Format, Shape};
+use quantmill_quant::{Format, Packed, Shape};
 
 use crate::mapping::Span;
 use crate::{Error, Result};
@@ -42,6 +42,14 @@ impl Entry {
     /// Its bytes, which need not be aligned.
     pub fn bytes(&self) -> &[u8] {
         self.span.bytes()
+    }
+
+    /// Its elements. Its file pages are released afterwards.
+    pub fn decode(&self) -> Result<Vec<f32>> {
+        let packed = Packed::new(&self.name, self.format()?, shape_of(&self.dims), self.bytes())?;
+        let values = packed.decode();
+        self.span.release();
+        Ok(values)
     }
 
     pub(crate) fn format(&self) -> Result<Format> {

@@ -44,6 +44,8 @@ pub enum Problem {
     Damaged(String),
     #[error("these shards are missing from its folder: {}", .0.join(", "))]
     MissingShards(Vec<String>),
+    #[error("this holds no image autoencoder: it has no `encoder.conv_in` or `decoder.conv_in`")]
+    NoAutoencoder,
     #[error("this checkpoint lacks {0}")]
     Lacks(&'static str),
 }

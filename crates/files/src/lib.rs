@@ -3,6 +3,7 @@
 //! Readers map a file and check every count, length and offset before they trust it. [`Weights`]
 //! then presents any of them in one convention, so that a model is written once.
 
+mod autoencoder;
 mod checkpoint;
 mod entry;
 mod error;
@@ -15,10 +16,12 @@ mod weights;
 
 use std::path::Path;
 
+pub use autoencoder::AutoencoderFiles;
 pub use checkpoint::Checkpoint;
 pub use entry::{Dtype, Entry};
 pub use error::{Error, Problem, Result};
 pub use gguf::{FromValue, Gguf, Metadata, Value};
+pub use safetensors::Safetensors;
 pub use weights::{Stored, Weights};
 
 /// The files of one model.

@@ -16,21 +16,33 @@ struct Listing {
     data_offsets: [usize; 2],
 }
 
-/// Lists the tensors of one file.
-pub fn read(path: &Path) -> Result<Vec<Entry>> {
-    parse(&Span::open(path)?).map_err(|problem| problem.at(path))
+/// One open file.
+#[derive(Debug)]
+pub struct Safetensors {
+    /// Its tensors.
+    pub entries: Vec<Entry>,
+    /// Its `__metadata__`, or null.
+    pub metadata: serde_json::Value,
 }
 
-fn parse(file: &Span) -> std::result::Result<Vec<Entry>, Problem> {
+impl Safetensors {
+    /// Maps a file and checks its header.
+    pub fn open(path: &Path) -> Result<Self> {
+        parse(&Span::open(path)?).map_err(|problem| problem.at(path))
+    }
+}
+
+fn parse(file: &Span) -> std::result::Result<Safetensors, Problem> {
     let Some((length, [b'{', ..])) = file.bytes().split_first_chunk() else {
         return Err(Problem::NotAModel);
     };
     let length = usize::try_from(u64::from_le_bytes(*length)).unwrap_or(usize::MAX);
     let header = file.part(8, length, || "its header".into())?;
-    let header: serde_json::Map<_, _> = serde_json::from_slice(header.bytes())
+    let mut header: serde_json::Map<_, _> = serde_json::from_slice(header.bytes())
         .map_err(|error| Problem::Damaged(format!("its header is not JSON: {error}")))?;
-    let listed = header.into_iter().filter(|(name, _)| name != "__metadata__");
-    listed.map(|(name, listing)| entry(file, 8 + length, name, listing)).collect()
+    let metadata = header.shift_remove("__metadata__").unwrap_or_default();
+    let entries = header.into_iter().map(|(name, listing)| entry(file, 8 + length, name, listing));
+    Ok(Safetensors { entries: entries.collect::<std::result::Result<_, _>>()?, metadata })
 }
 
 fn entry(

@@ -22,6 +22,10 @@ pub enum Error {
     Config(String),
     #[error("the file holds no weights, only metadata")]
     NoWeights,
+    #[error("tensor `{name}` has the dimensions {found:?}, but should be {expected}")]
+    WrongDims { name: String, found: Vec<usize>, expected: String },
+    #[error("{0}")]
+    Picture(String),
     #[error("the model lacks tensor `{0}`")]
     MissingTensor(String),
     #[error("tensor `{name}` is {found}, but the model's configuration makes it {expected}")]

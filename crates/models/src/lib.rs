@@ -6,11 +6,13 @@
 
 #![forbid(unsafe_code)]
 
+pub mod autoencoder;
 mod blueprint;
 mod config;
 mod cost;
 mod decoder;
 mod error;
+mod json;
 mod load;
 mod rope;
 

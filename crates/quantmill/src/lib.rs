@@ -6,6 +6,7 @@
 //! - For `y = x Wᵀ` on quantised weights, upload a [`Matrix`], and multiply host slices or resident
 //!   [`Tensor`]s with it.
 //! - For several ops or a mixture of [`Experts`], chain them with a [`Builder`] into a [`Program`].
+//! - For convolutions and group norms on pictures, build one with a [`Chain`].
 //!
 //! ```
 //! use quantmill::{Device, Matrix, Shape};
@@ -26,6 +27,7 @@
 
 #[doc(hidden)]
 pub mod backends;
+mod chain;
 mod device;
 mod error;
 mod experts;
@@ -34,6 +36,7 @@ mod model;
 mod program;
 mod tensor;
 
+pub use chain::{Chain, Convolution};
 pub use device::{Device, DeviceOptions};
 pub use error::{Error, ErrorKind, Result};
 pub use experts::Experts;

@@ -40,8 +40,8 @@ pub struct Value {
 /// ```
 #[derive(Debug)]
 pub struct Builder {
-    device: Device,
-    inner: graph::Builder,
+    pub(crate) device: Device,
+    pub(crate) inner: graph::Builder,
     /// Tells its values from those of any other builder.
     id: u64,
 }
@@ -141,7 +141,7 @@ impl Builder {
         (value.builder == self.id).then_some(value.inner).ok_or_else(foreign)
     }
 
-    fn tensor(&self, tensor: &Tensor) -> Result<graph::Tensor> {
+    pub(crate) fn tensor(&self, tensor: &Tensor) -> Result<graph::Tensor> {
         self.check_device("a tensor", &tensor.device).map(|()| tensor.inner.clone())
     }
 

@@ -7,6 +7,7 @@ pub mod inspect;
 pub mod perplexity;
 pub mod run;
 pub mod tokenize;
+pub mod vae;
 
 use std::io::{self, Read};
 use std::path::Path;

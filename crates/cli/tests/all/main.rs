@@ -1,5 +1,7 @@
 //! The binary, as a user runs it.
 
+mod vae;
+
 use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -29,7 +31,7 @@ impl Outcome {
 fn quantmill(line: &str, more: &[&str], stdin: &[u8]) -> Outcome {
     let mut command = Command::new(env!("CARGO_BIN_EXE_quantmill"));
     command.args(line.split_whitespace()).args(more).env("HF_HUB_OFFLINE", "1");
-    if !line.contains("--device") {
+    if !line.contains("--device") && !more.contains(&"--device") {
         command.args(["--device", "cpu", "--threads", "1"]);
     }
     command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../quantmill/tests/fixtures"));

@@ -1,11 +1,11 @@
 //! Reads config.json, in the spellings of transformers 4 and 5.
 
 use quantmill_graph::Heads;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::architectures::{self, Architecture, Experts, Windows};
 use super::{Config, FeedForward, Layer, MAX_LAYERS, Multipliers, within};
+use crate::json::Keys;
 use crate::{Error, Result, Rotary, Scaling, Yarn};
 
 const ROPE_KEYS: &[&str] = &[
@@ -173,41 +173,4 @@ fn yarn(keys: Keys, base: f64, usual: Yarn) -> Result<Rotary> {
     };
     let magnitude = keys.get("attention_factor")?.unwrap_or(derived);
     Ok(Rotary { base, scaling: Scaling::Yarn(yarn), magnitude })
-}
-
-/// A JSON object, in which null is the same as absent.
-#[derive(Clone, Copy)]
-struct Keys<'a>(&'a Value);
-
-impl Keys<'_> {
-    fn get<T: DeserializeOwned>(self, key: &str) -> Result<Option<T>> {
-        serde_json::from_value(self.0[key].clone())
-            .map_err(|error| Error::Config(format!("`{key}` in config.json: {error}")))
-    }
-
-    fn require<T: DeserializeOwned>(self, key: &str) -> Result<T> {
-        self.get(key)?.ok_or_else(|| Error::Config(format!("config.json lacks `{key}`")))
-    }
-
-    fn flag(self, key: &str) -> Result<bool> {
-        Ok(self.get(key)?.unwrap_or(false))
-    }
-
-    /// Refuses any value but the usual one.
-    fn insist(self, key: &str, usual: Value) -> Result<()> {
-        let given = &self.0[key];
-        let same_number = given.is_number() && given.as_f64() == usual.as_f64();
-        let fine = given.is_null() || *given == usual || same_number;
-        if fine { Ok(()) } else { Err(Error::unsupported(key, given)) }
-    }
-
-    /// Whether a list with a word for each layer has the second of two words for this one.
-    fn choice(self, key: &str, layer: usize, words: [&str; 2]) -> Result<Option<bool>> {
-        let Some(list) = self.get::<Vec<String>>(key)? else { return Ok(None) };
-        match list.get(layer) {
-            Some(word) if words.contains(&word.as_str()) => Ok(Some(word == words[1])),
-            Some(word) => Err(Error::unsupported(key, word)),
-            None => Err(Error::Config(format!("`{key}` lists only {} layers", list.len()))),
-        }
-    }
 }

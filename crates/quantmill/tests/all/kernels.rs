@@ -5,7 +5,7 @@ use quantmill_quant::Packed;
 
 use crate::{DEVICES, assert_close, open};
 
-fn floats(len: usize, seed: u64) -> Vec<f32> {
+pub fn floats(len: usize, seed: u64) -> Vec<f32> {
     let mut rng = fastrand::Rng::with_seed(seed);
     (0..len).map(|_| 2.0 * rng.f32() - 1.0).collect()
 }

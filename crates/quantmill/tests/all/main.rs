@@ -1,6 +1,7 @@
 //! Models and the public library, on every device that is present.
 
 mod architectures;
+mod chains;
 mod generation;
 mod kernels;
 mod refusals;

@@ -1,29 +1,30 @@
 //! `quantmill bench`
 
+mod pictures;
 mod profile;
-mod test;
+mod tokens;
+mod workload;
 
 use std::num::NonZeroUsize;
+use std::path::Path;
 
-use anyhow::Result;
-use quantmill_engine::{Engine, Job};
+use anyhow::{Result, bail};
+use quantmill_files::AutoencoderFiles;
 use quantmill_graph::Device;
-use quantmill_models::{Blueprint, Decoder, Head};
-use serde_json::json;
+use quantmill_models::autoencoder::Autoencoder;
 
-use crate::model::{self, ModelArg};
-use crate::{Common, environment};
-use test::Test;
-
-/// Generation is sampled over this many steps for a profile or for the experts that it touches.
-const SAMPLED_STEPS: usize = 8;
+use crate::model::ModelArg;
+use crate::{Common, WrongUsage, autoencoder, environment};
+use pictures::PictureTest;
+use workload::Workload;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// pp512 reads a prompt and tg128 generates; tg64@8192 after a context; tg32x8 for 8 sequences
-    #[arg(value_name = "TEST", default_values = ["pp512", "tg128"])]
+    /// pp512 reads a prompt and tg128 generates; tg64@8192 after a context; tg32x8 for 8 sequences;
+    /// decode1024 and encode1024 for an autoencoder [default: pp512 tg128, or those two]
+    #[arg(value_name = "TEST", value_parser = test)]
     tests: Vec<Test>,
     /// Timed runs of each test, after one to warm up
     #[arg(short, long, value_name = "N", default_value = "3")]
@@ -33,95 +34,57 @@ pub struct Args {
     profile: bool,
 }
 
+#[derive(Clone, Copy)]
+enum Test {
+    Tokens(Workload),
+    Picture(PictureTest),
+}
+
+fn test(name: &str) -> Result<Test, &'static str> {
+    let test =
+        Workload::parse(name).map(Test::Tokens).or(PictureTest::parse(name).map(Test::Picture));
+    test.ok_or("a test is ppN or tgN, with xSEQUENCES and @DEPTH if wanted; or decodeN or encodeN")
+}
+
 pub fn main(args: &Args, common: &Common) -> Result<()> {
-    let blueprint = common.blueprint(&args.model.open()?)?;
-    let jobs: Vec<_> = args.tests.iter().map(|test| test.job(common.load.precision)).collect();
-    let device = common.device_for(&blueprint, &jobs)?;
-    let free_at_start = device.free_memory();
-    let decoder = model::load(&blueprint, device)?;
-    let mut bench = Bench { blueprint, decoder, free_at_start, rng: fastrand::Rng::with_seed(1) };
-    common.output.text("test               tok/s  spread     GB/s  TFLOP/s  peak MiB")?;
-    for (&test, job) in args.tests.iter().zip(&jobs) {
-        bench.report(test, job, args, common)?;
+    let (mut workloads, mut picture_tests) = (vec![], vec![]);
+    for &test in &args.tests {
+        match test {
+            Test::Tokens(workload) => workloads.push(workload),
+            Test::Picture(test) => picture_tests.push(test),
+        }
     }
-    Ok(())
-}
-
-struct Bench {
-    blueprint: Blueprint,
-    decoder: Decoder,
-    free_at_start: Option<usize>,
-    rng: fastrand::Rng,
-}
-
-impl Bench {
-    fn report(&mut self, test: Test, job: &Job, args: &Args, common: &Common) -> Result<()> {
-        let experts = self.distinct_experts(test, job)?;
-        let mut engine = Engine::new(&self.decoder, job)?;
-        let vocabulary = self.blueprint.config.vocabulary;
-        let mut runs = vec![];
-        for _ in 0..=args.runs.get() {
-            test.prepare(&mut engine, vocabulary, &mut self.rng)?;
-            runs.push(test::finish(&mut engine)?);
-        }
-        let steps = runs.remove(0).steps;
-        runs.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-        let seconds = (runs[runs.len() / 2].seconds + runs[(runs.len() - 1) / 2].seconds) / 2.0;
-        let spread = (runs[runs.len() - 1].seconds - runs[0].seconds) / seconds;
-
-        let (bytes, flops) =
-            test.cost(&self.blueprint, job.precision, steps, experts.unwrap_or(0.0));
-        let rate = test.token_count() as f64 / seconds;
-        let (gigabytes, teraflops) = (bytes / seconds / 1e9, flops / seconds / 1e12);
-        let device = self.decoder.device().as_ref();
-        let peak_mib = peak_bytes(device, self.free_at_start).map(|bytes| bytes >> 20);
-        let peak = peak_mib.map_or("-".into(), |mib| mib.to_string());
-        let touched =
-            experts.map(|count| format!("  {count:.1} distinct experts a layer and step"));
-        common.output.result(
-            format_args!(
-                "{test:<14}{rate:>10.1}{:>7.1}%{gigabytes:>9.1}{teraflops:>9.3}{peak:>10}{}",
-                100.0 * spread,
-                touched.unwrap_or_default()
-            ),
-            json!({
-                "test": test.to_string(),
-                "device": device.caps().id,
-                "tokens_per_s": rate,
-                "ms": 1e3 * seconds,
-                "spread": spread,
-                "gb_per_s": gigabytes,
-                "tflop_per_s": teraflops,
-                "peak_mib": peak_mib,
-                "distinct_experts": experts,
-            }),
-        )?;
-        if args.profile {
-            test.prepare(&mut engine, vocabulary, &mut self.rng)?;
-            profile::report(&mut engine, test, common.output)?;
-        }
-        Ok(())
-    }
-
-    /// The mean count of experts that a mixture uses in a step. It takes a run of its own, since
-    /// the timed ones keep their routes on the device.
-    fn distinct_experts(&mut self, test: Test, job: &Job) -> Result<Option<f64>> {
-        let config = &self.blueprint.config;
-        if config.experts().is_none() {
-            return Ok(None);
-        }
-        let mut engine = Engine::new(&self.decoder, &Job { head: Head::SampleWithRoutes, ..*job })?;
-        Test { depth: 0, ..test }.prepare(&mut engine, config.vocabulary, &mut self.rng)?;
-        let mut counts = vec![];
-        for _ in 0..SAMPLED_STEPS {
-            if engine.scheduler().is_idle() {
-                break;
+    let name = &args.model.model;
+    match (&workloads[..], &picture_tests[..]) {
+        ([], []) => match AutoencoderFiles::open(Path::new(name)) {
+            Ok(files) => {
+                let model = Autoencoder::read(files)?;
+                pictures::main(&model, &PictureTest::usual(&model), args, common)
             }
-            engine.step()?;
-            let distinct = |ids: &[u32]| ids.iter().collect::<std::collections::HashSet<_>>().len();
-            counts.extend(engine.routes().map(distinct));
-        }
-        Ok(Some(counts.iter().sum::<usize>() as f64 / counts.len() as f64))
+            Err(_) => tokens::main(&Workload::USUAL, args, common),
+        },
+        (workloads, []) => tokens::main(workloads, args, common),
+        ([], tests) => pictures::main(&autoencoder::open(name)?, tests, args, common),
+        _ => bail!(WrongUsage("no model takes both token tests and picture tests".into())),
+    }
+}
+
+struct Timing {
+    /// Of the median run.
+    seconds: f64,
+    /// The slowest run minus the fastest, over that.
+    spread: f64,
+}
+
+impl Timing {
+    /// `run` gives its own seconds, and is called once more to warm up.
+    fn of(runs: NonZeroUsize, mut run: impl FnMut() -> Result<f64>) -> Result<Self> {
+        run()?;
+        let mut times = (0..runs.get()).map(|_| run()).collect::<Result<Vec<_>>>()?;
+        times.sort_by(f64::total_cmp);
+        let last = times.len() - 1;
+        let seconds = times[last / 2].midpoint(times[last.div_ceil(2)]);
+        Ok(Self { seconds, spread: (times[last] - times[0]) / seconds })
     }
 }
 

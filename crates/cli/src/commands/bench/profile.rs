@@ -3,11 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use quantmill_engine::Engine;
 use quantmill_graph::KernelTime;
 use serde_json::json;
 
-use super::{SAMPLED_STEPS, Test};
 use crate::output::Output;
 
 /// The sums over launches that are alike.
@@ -30,21 +28,15 @@ impl Total {
     }
 }
 
-/// Profiles a test that has been prepared: all of a prompt, or the middle of a generation. The
-/// figures are those of a mean step, the costliest kernel first.
-pub fn report(engine: &mut Engine, test: Test, output: Output) -> Result<()> {
-    let (skipped, most) = match test.generates {
-        true => (test.tokens.saturating_sub(SAMPLED_STEPS) / 2, SAMPLED_STEPS),
-        false => (0, usize::MAX),
-    };
-    (0..skipped).try_for_each(|_| engine.step().map(drop))?;
-    let (mut launches, mut steps) = (vec![], 0);
-    while steps < most && !engine.scheduler().is_idle() {
-        engine.profiled_step(&mut launches)?;
-        steps += 1;
-    }
+/// Reports the launches of `steps` steps as those of a mean one, the costliest kernel first.
+pub fn report(
+    test: impl ToString,
+    launches: &[KernelTime],
+    steps: usize,
+    output: Output,
+) -> Result<()> {
     let (mut all, mut by_name) = (Total::default(), BTreeMap::<&str, Total>::new());
-    for launch in &launches {
+    for launch in launches {
         all.add(launch);
         by_name.entry(&launch.name).or_default().add(launch);
     }

@@ -1,7 +1,6 @@
 //! One workload, from its name to its requests and their cost.
 
 use std::fmt;
-use std::str::FromStr;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -11,7 +10,7 @@ use quantmill_models::{Blueprint, Head};
 
 /// Such as `pp512` or `tg32x8@1024`.
 #[derive(Clone, Copy, Debug)]
-pub struct Test {
+pub struct Workload {
     /// Whether the tokens are generated one by one, rather than read as a prompt.
     pub generates: bool,
     /// Timed tokens in each sequence.
@@ -26,7 +25,23 @@ pub struct Run {
     pub steps: usize,
 }
 
-impl Test {
+impl Workload {
+    /// What is timed when no test is named.
+    pub const USUAL: [Self; 2] = [
+        Self { generates: false, tokens: 512, sequences: 1, depth: 0 },
+        Self { generates: true, tokens: 128, sequences: 1, depth: 0 },
+    ];
+
+    pub fn parse(name: &str) -> Option<Self> {
+        let count = |digits: &str| digits.parse::<u32>().ok().map(|count| count as usize);
+        let (kind, rest) = name.split_at_checked(2).filter(|it| ["pp", "tg"].contains(&it.0))?;
+        let (rest, depth) = rest.split_once('@').unwrap_or((rest, "0"));
+        let (tokens, sequences) = rest.split_once('x').unwrap_or((rest, "1"));
+        let (tokens, sequences, depth) = (count(tokens)?, count(sequences)?, count(depth)?);
+        let generates = kind == "tg";
+        (tokens > 0 && sequences > 0).then_some(Self { generates, tokens, sequences, depth })
+    }
+
     pub fn job(self, precision: Precision) -> Job {
         let context = self.depth + self.tokens + usize::from(self.generates);
         Job { sequences: self.sequences, ..Job::new(Head::Sample, precision, context) }
@@ -91,29 +106,7 @@ pub fn finish(engine: &mut Engine) -> Result<Run> {
     Ok(Run { seconds: start.elapsed().as_secs_f64(), steps })
 }
 
-impl FromStr for Test {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        let count = |digits: &str| digits.parse::<u32>().ok().map(|count| count as usize);
-        let parse = || {
-            let (kind, rest) =
-                name.split_at_checked(2).filter(|(kind, _)| ["pp", "tg"].contains(kind))?;
-            let (rest, depth) = rest.split_once('@').unwrap_or((rest, "0"));
-            let (tokens, sequences) = rest.split_once('x').unwrap_or((rest, "1"));
-            let (tokens, sequences, depth) = (count(tokens)?, count(sequences)?, count(depth)?);
-            (tokens > 0 && sequences > 0).then_some(Self {
-                generates: kind == "tg",
-                tokens,
-                sequences,
-                depth,
-            })
-        };
-        parse().ok_or("a test is ppN or tgN, then perhaps xSEQUENCES, then perhaps @DEPTH")
-    }
-}
-
-impl fmt::Display for Test {
+impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut name = format!("{}{}", if self.generates { "tg" } else { "pp" }, self.tokens);
         if self.sequences > 1 {

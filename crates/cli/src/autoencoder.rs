@@ -1,0 +1,46 @@
+//! Finds an autoencoder, and loads it on a device that has room.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use quantmill_engine::Bytes;
+use quantmill_engine::pictures::Runner;
+use quantmill_files::AutoencoderFiles;
+use quantmill_graph::Device;
+use quantmill_models::autoencoder::{Autoencoder, Direction};
+
+use crate::hub::{self, Need};
+use crate::{Common, WrongUsage};
+
+pub fn open(name: &str) -> Result<Autoencoder> {
+    Ok(Autoencoder::read(AutoencoderFiles::open(&hub::resolve(name, Need::Model)?)?)?)
+}
+
+impl Common {
+    /// A device with room for the weights of each half in turn. Pictures adapt to what is left.
+    pub fn device_for_autoencoder(
+        &self,
+        model: &Autoencoder,
+        directions: &[Direction],
+    ) -> Result<Arc<dyn Device>> {
+        ensure!(self.load.quant.is_none(), WrongUsage("an autoencoder takes no --quant".into()));
+        directions.iter().try_for_each(|&direction| model.check(direction))?;
+        let needed = Bytes(directions.iter().map(|&it| model.weight_bytes(it)).max().unwrap_or(0));
+        self.device.open(|device| {
+            let bounds = self.load.memory.into_iter().chain(device.free_memory());
+            let (available, id) = (Bytes(bounds.min().unwrap_or(usize::MAX)), &device.caps().id);
+            ensure!(needed <= available, "the weights need {needed}, but {id} may use {available}");
+            Ok(())
+        })
+    }
+
+    pub fn runner(
+        &self,
+        model: &Autoencoder,
+        direction: Direction,
+        device: &Arc<dyn Device>,
+    ) -> Result<Runner> {
+        let network = model.load(direction, Arc::clone(device), self.load.precision)?;
+        Ok(Runner::new(network, self.load.memory))
+    }
+}

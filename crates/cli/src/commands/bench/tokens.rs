@@ -1,0 +1,121 @@
+//! The tests of a language model.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use quantmill_engine::{Engine, Job};
+use quantmill_models::{Blueprint, Decoder, Head};
+use serde_json::json;
+
+use super::workload::{self, Workload};
+use super::{Args, Timing, peak_bytes, profile};
+use crate::output::Output;
+use crate::{Common, model};
+
+/// Generation is sampled over this many steps for a profile or for the experts that it touches.
+const SAMPLED_STEPS: usize = 8;
+
+pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
+    let blueprint = common.blueprint(&args.model.open()?)?;
+    let jobs: Vec<_> = tests.iter().map(|test| test.job(common.load.precision)).collect();
+    let device = common.device_for(&blueprint, &jobs)?;
+    let free_at_start = device.free_memory();
+    let decoder = model::load(&blueprint, device)?;
+    let mut bench = Bench { blueprint, decoder, free_at_start, rng: fastrand::Rng::with_seed(1) };
+    common.output.text("test               tok/s  spread     GB/s  TFLOP/s  peak MiB")?;
+    for (&test, job) in tests.iter().zip(&jobs) {
+        bench.report(test, job, args, common)?;
+    }
+    Ok(())
+}
+
+struct Bench {
+    blueprint: Blueprint,
+    decoder: Decoder,
+    free_at_start: Option<usize>,
+    rng: fastrand::Rng,
+}
+
+impl Bench {
+    fn report(&mut self, test: Workload, job: &Job, args: &Args, common: &Common) -> Result<()> {
+        let experts = self.distinct_experts(test, job)?;
+        let mut engine = Engine::new(&self.decoder, job)?;
+        let vocabulary = self.blueprint.config.vocabulary;
+        let mut steps = 0;
+        let Timing { seconds, spread } = Timing::of(args.runs, || {
+            test.prepare(&mut engine, vocabulary, &mut self.rng)?;
+            let run = workload::finish(&mut engine)?;
+            steps = run.steps;
+            Ok(run.seconds)
+        })?;
+
+        let (bytes, flops) =
+            test.cost(&self.blueprint, job.precision, steps, experts.unwrap_or(0.0));
+        let rate = test.token_count() as f64 / seconds;
+        let (gigabytes, teraflops) = (bytes / seconds / 1e9, flops / seconds / 1e12);
+        let device = self.decoder.device().as_ref();
+        let peak_mib = peak_bytes(device, self.free_at_start).map(|bytes| bytes >> 20);
+        let peak = peak_mib.map_or("-".into(), |mib| mib.to_string());
+        let touched =
+            experts.map(|count| format!("  {count:.1} distinct experts a layer and step"));
+        common.output.result(
+            format_args!(
+                "{test:<14}{rate:>10.1}{:>7.1}%{gigabytes:>9.1}{teraflops:>9.3}{peak:>10}{}",
+                100.0 * spread,
+                touched.unwrap_or_default()
+            ),
+            json!({
+                "test": test.to_string(),
+                "device": device.caps().id,
+                "tokens_per_s": rate,
+                "ms": 1e3 * seconds,
+                "spread": spread,
+                "gb_per_s": gigabytes,
+                "tflop_per_s": teraflops,
+                "peak_mib": peak_mib,
+                "distinct_experts": experts,
+            }),
+        )?;
+        if args.profile {
+            test.prepare(&mut engine, vocabulary, &mut self.rng)?;
+            profile_steps(&mut engine, test, common.output)?;
+        }
+        Ok(())
+    }
+
+    /// The mean count of experts that a mixture uses in a step. It takes a run of its own, since
+    /// the timed ones keep their routes on the device.
+    fn distinct_experts(&mut self, test: Workload, job: &Job) -> Result<Option<f64>> {
+        let config = &self.blueprint.config;
+        if config.experts().is_none() {
+            return Ok(None);
+        }
+        let mut engine = Engine::new(&self.decoder, &Job { head: Head::SampleWithRoutes, ..*job })?;
+        Workload { depth: 0, ..test }.prepare(&mut engine, config.vocabulary, &mut self.rng)?;
+        let mut counts = vec![];
+        for _ in 0..SAMPLED_STEPS {
+            if engine.scheduler().is_idle() {
+                break;
+            }
+            engine.step()?;
+            let distinct = |ids: &[u32]| ids.iter().collect::<HashSet<_>>().len();
+            counts.extend(engine.routes().map(distinct));
+        }
+        Ok(Some(counts.iter().sum::<usize>() as f64 / counts.len() as f64))
+    }
+}
+
+/// Profiles a test that has been prepared: all of a prompt, or the middle of a generation.
+fn profile_steps(engine: &mut Engine, test: Workload, output: Output) -> Result<()> {
+    let (skipped, most) = match test.generates {
+        true => (test.tokens.saturating_sub(SAMPLED_STEPS) / 2, SAMPLED_STEPS),
+        false => (0, usize::MAX),
+    };
+    (0..skipped).try_for_each(|_| engine.step().map(drop))?;
+    let (mut launches, mut steps) = (vec![], 0);
+    while steps < most && !engine.scheduler().is_idle() {
+        engine.profiled_step(&mut launches)?;
+        steps += 1;
+    }
+    profile::report(test, &launches, steps, output)
+}

@@ -1,0 +1,180 @@
+//! `quantmill vae`
+
+mod arrays;
+mod pictures;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use quantmill_graph::Device;
+use quantmill_models::autoencoder::{Autoencoder, Direction, LatentSpace, Picture};
+use serde_json::{Value, json};
+
+use crate::output::note;
+use crate::{Common, WrongUsage, autoencoder};
+use arrays::ArrayFormat;
+use pictures::{PictureFormat, Size};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Turn a PNG, JPEG or WebP picture into latents (.npy or .safetensors)
+    Encode(Args),
+    /// Turn latents into a picture (.png, .jpg, .webp, or .npy for the decoder's floats)
+    Decode {
+        #[command(flatten)]
+        args: Args,
+        /// Crop to this size [default: the size noted in .safetensors latents, or no cropping]
+        #[arg(long, value_name = "WxH")]
+        size: Option<Size>,
+    },
+    /// Encode a picture, decode it again, and print the PSNR
+    Roundtrip(Args),
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A diffusers folder, a safetensors file or a hub id
+    vae: String,
+    /// The file to read
+    input: PathBuf,
+    /// The file to write; its ending gives its format
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// Latents are in the autoencoder's own space: no scaling, shift or packing
+    #[arg(long, conflicts_with_all = ["latent_scale", "latent_shift"])]
+    raw: bool,
+    /// Use this scale instead of the model's: latent = (z - shift) * scale
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    latent_scale: Option<f32>,
+    /// Use this shift instead of the model's
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    latent_shift: Option<f32>,
+}
+
+pub fn main(command: &Command, common: &Common) -> Result<()> {
+    let (args, (text, mut json)) = match command {
+        Command::Encode(args) => (args, encode(args, common)?),
+        Command::Decode { args, size } => (args, decode(args, *size, common)?),
+        Command::Roundtrip(args) => (args, roundtrip(args, common)?),
+    };
+    json["output"] = args.output.to_string_lossy().into();
+    Ok(common.output.result(format_args!("{}: {text}", args.output.display()), json)?)
+}
+
+fn encode(args: &Args, common: &Common) -> Result<(String, Value)> {
+    let format = ArrayFormat::of(&args.output)?;
+    let (pixels, (model, space)) = (pictures::read(&args.input)?, args.open()?);
+    let input = model.prepare(&pixels, space.patch)?;
+    let (size, padded) = (Size::of(&pixels), Size::of(&input));
+    if padded != size {
+        note(format_args!("padded {size} to {padded}; `decode --size {size}` crops it back"));
+    }
+    let session = Session::new(&model, &[Direction::Encode], common)?;
+    let latents = space.latents_of(&session.run(Direction::Encode, input)?)?;
+    format.write(&args.output, &latents, size)?;
+    let shape = [1, latents.grid.channels, latents.grid.height, latents.grid.width];
+    let [scale, shift] = [space.scale, space.shift].map(decimal);
+    let json = json!({ "shape": shape, "scale": scale, "shift": shift });
+    Ok((format!("{shape:?}, the posterior's mean"), json))
+}
+
+fn decode(args: &Args, size: Option<Size>, common: &Common) -> Result<(String, Value)> {
+    let format = PictureFormat::of(&args.output)?;
+    let (latents, noted_size) = ArrayFormat::of(&args.input)?.read(&args.input)?;
+    let (model, space) = args.open()?;
+    model.check(Direction::Decode)?;
+    let input = space.decoder_input(&latents)?;
+    let whole =
+        Size { width: input.grid.width * model.factor, height: input.grid.height * model.factor };
+    let size = size.or(noted_size).unwrap_or(whole);
+    let within = size.width <= whole.width && size.height <= whole.height;
+    ensure!(within, "these latents make a picture of {whole}, which cannot be cropped to {size}");
+
+    let decoded =
+        Session::new(&model, &[Direction::Decode], common)?.run(Direction::Decode, input)?;
+    format.write(&args.output, &size.crop(&decoded)?)?;
+    let [scale, shift] = [space.scale, space.shift].map(decimal);
+    let json =
+        json!({ "width": size.width, "height": size.height, "scale": scale, "shift": shift });
+    Ok((size.to_string(), json))
+}
+
+fn roundtrip(args: &Args, common: &Common) -> Result<(String, Value)> {
+    let format = PictureFormat::of(&args.output)?;
+    let (pixels, (model, space)) = (pictures::read(&args.input)?, args.open()?);
+    let session = Session::new(&model, &[Direction::Encode, Direction::Decode], common)?;
+    let latents =
+        space.latents_of(&session.run(Direction::Encode, model.prepare(&pixels, space.patch)?)?)?;
+    let size = Size::of(&pixels);
+    let decoded = size.crop(&session.run(Direction::Decode, space.decoder_input(&latents)?)?)?;
+    format.write(&args.output, &decoded)?;
+
+    let squares = (decoded.values.iter().zip(&pixels.values))
+        .map(|(&found, &given)| f64::from(pictures::brightness(found) - given).powi(2));
+    let psnr = -10.0 * (squares.sum::<f64>() / pixels.values.len() as f64).log10();
+    Ok((
+        format!("{size}, PSNR {psnr:.2} dB"),
+        json!({ "width": size.width, "height": size.height, "psnr": psnr }),
+    ))
+}
+
+impl Args {
+    fn open(&self) -> Result<(Autoencoder, LatentSpace)> {
+        let model = autoencoder::open(&self.vae)?;
+        let mut space = if self.raw { model.raw_space() } else { model.latent_space()? };
+        space.scale = self.latent_scale.unwrap_or(space.scale);
+        space.shift = self.latent_shift.unwrap_or(space.shift);
+        let sound = space.scale.is_normal() && space.shift.is_finite();
+        ensure!(
+            sound,
+            WrongUsage("the latent scale and shift must be finite, and the scale not 0".into())
+        );
+        note(format_args!("latents: {space}"));
+        if let Some(guess) = space.guess.filter(|_| self.latent_scale.is_none()) {
+            note(format_args!(
+                "warning: the file gives no scale, so this is a guess ({guess}); see --latent-scale"
+            ));
+        }
+        Ok((model, space))
+    }
+}
+
+/// An autoencoder and its device. Only one half is resident at a time.
+struct Session<'a> {
+    model: &'a Autoencoder,
+    device: Arc<dyn Device>,
+    common: &'a Common,
+}
+
+impl<'a> Session<'a> {
+    fn new(model: &'a Autoencoder, directions: &[Direction], common: &'a Common) -> Result<Self> {
+        Ok(Self { model, device: common.device_for_autoencoder(model, directions)?, common })
+    }
+
+    fn run(&self, direction: Direction, input: Picture) -> Result<Picture> {
+        let runner = self.common.runner(self.model, direction, &self.device)?;
+        if !runner.fits_whole(self.model, input.grid)? {
+            note("the picture does not fit on the device at once, so it goes in strips");
+        }
+        let start = Instant::now();
+        let output = runner.run(self.model, input)?;
+        let done = if direction == Direction::Encode { "encoded" } else { "decoded" };
+        note(format_args!("{done} in {:.2} s", start.elapsed().as_secs_f64()));
+        Ok(output)
+    }
+}
+
+/// JSON would widen 0.3611 to 0.3610999882221222.
+fn decimal(number: f32) -> f64 {
+    number.to_string().parse().unwrap_or(number.into())
+}
+
+fn ending(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    std::fs::write(path, bytes).with_context(|| format!("cannot write {}", path.display()))
+}

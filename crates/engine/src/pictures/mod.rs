@@ -1,0 +1,217 @@
+//! Runs an autoencoder's network within a memory budget.
+//!
+//! If all of it fits, that is one upload, one program and one download. Otherwise the longest runs
+//! of blocks that fit are programs of their own, and any other block goes in strips.
+
+mod strips;
+mod tiles;
+
+use quantmill_graph::{
+    Batch, Builder, Convolution, Executable, Grid, KernelTime, Limits, Op, PictureOp, Program,
+    TensorSpec, Value, plan,
+};
+use quantmill_models::autoencoder::{Autoencoder, Block, Network, Picture};
+
+use crate::{Bytes, Error, Result};
+use tiles::Tiling;
+
+/// More tiles than this in one step make a GPU no faster.
+const MAX_BATCH: usize = 32;
+
+/// A network, and the device memory that it may use beside its weights.
+pub struct Runner {
+    network: Network,
+    room: usize,
+}
+
+/// A program that the host feeds with pictures, and the size of what it makes.
+struct Draft {
+    program: Program,
+    output: Grid,
+}
+
+/// A whole network between resident tensors, for timing.
+pub struct Resident {
+    executable: Box<dyn Executable>,
+    /// The steps that one picture takes: several, if its tiles do not fit in one.
+    batches: Vec<Batch>,
+}
+
+impl Runner {
+    /// `allowed` is the most device memory to use, the weights included.
+    pub fn new(network: Network, allowed: Option<usize>) -> Self {
+        let left = allowed.map(|bytes| bytes.saturating_sub(network.weight_bytes));
+        let room = left.into_iter().chain(network.device.free_memory()).min().unwrap_or(usize::MAX);
+        Self { network, room }
+    }
+
+    /// The network's result for a picture: in one piece, or in the model's own tiles.
+    pub fn run(&self, model: &Autoencoder, input: Picture) -> Result<Picture> {
+        let output = match Tiling::of(model, input.grid) {
+            Some(tiling) => tiling.join(&self.run_batched(tiling.cut(&input)?)?)?,
+            None => self.run_bounded(input)?,
+        };
+        let finite = output.values.iter().all(|value| value.is_finite());
+        if finite { Ok(output) } else { Err(Error::PictureNotFinite) }
+    }
+
+    /// Whether a picture of this size stays on the device from the first block to the last.
+    pub fn fits_whole(&self, model: &Autoencoder, grid: Grid) -> Result<bool> {
+        let grid = Tiling::of(model, grid).map_or(grid, |tiling| tiling.tile);
+        Ok(self.fits(&self.draft(&self.network.blocks, grid)?, 1))
+    }
+
+    /// The arithmetic of its convolutions and attention for a picture of this size, with an
+    /// upsampling convolution counted as its four folded filters.
+    pub fn flops(&self, model: &Autoencoder, grid: Grid) -> Result<f64> {
+        let (grid, count) = Tiling::of(model, grid).map_or((grid, 1), |it| (it.tile, it.count()));
+        let program = self.draft(&self.network.blocks, grid)?.program;
+        let products = program.ops().iter().map(|op| match op {
+            Op::Picture(PictureOp::Convolution(Convolution { filter, output, .. })) => {
+                let taps = if filter.window.upsample { 4 } else { filter.window.size.pow(2) };
+                program.grid(*output).elements() as f64 * (taps * filter.input_channels()) as f64
+            }
+            Op::Picture(PictureOp::Attention { output, .. }) => {
+                let grid = program.grid(*output);
+                2.0 * grid.pixels() as f64 * grid.elements() as f64
+            }
+            _ => 0.0,
+        });
+        Ok(2.0 * count as f64 * products.sum::<f64>())
+    }
+
+    /// Compiles the network to read `input` from the device and to leave its result there.
+    pub fn resident(&self, model: &Autoencoder, input: &Picture) -> Result<Resident> {
+        let (device, blocks) = (&self.network.device, &self.network.blocks);
+        let tiling = Tiling::of(model, input.grid);
+        let pictures =
+            tiling.map_or_else(|| Ok(vec![input.clone()]), |tiling| tiling.cut(input))?;
+        let draft = self.draft(blocks, pictures[0].grid)?;
+        let at_once = self.batch_size(&draft, pictures.len()).unwrap_or(1);
+
+        let mut builder = Builder::new(self.network.precision);
+        let tensor = device.upload(&concatenate(&pictures[..at_once]))?;
+        let input = builder.resident_picture(&tensor, pictures[0].grid)?;
+        let output = blocks.iter().try_fold(input, |x, block| block.build(&mut builder, x))?;
+        builder
+            .store(output, &device.alloc(TensorSpec::floats(at_once * draft.output.elements()))?)?;
+        Ok(Resident {
+            executable: device.compile(&builder.finish(), Limits::rows(at_once))?,
+            batches: pictures.chunks(at_once).map(|some| Batch::of_rows(some.len())).collect(),
+        })
+    }
+
+    /// Pictures of one size, as many in a step as fit.
+    fn run_batched(&self, pictures: Vec<Picture>) -> Result<Vec<Picture>> {
+        let draft = self.draft(&self.network.blocks, pictures[0].grid)?;
+        let Some(at_once) = self.batch_size(&draft, pictures.len()) else {
+            return pictures.into_iter().map(|picture| self.run_bounded(picture)).collect();
+        };
+        let mut executable = self.network.device.compile(&draft.program, Limits::rows(at_once))?;
+        let mut results = vec![];
+        for some in pictures.chunks(at_once) {
+            executable.run(&Batch::of_rows(some.len()), &[&concatenate(some)])?;
+            let outputs = executable.floats(0).chunks(draft.output.elements());
+            results.extend(
+                outputs.map(|values| Picture { grid: draft.output, values: values.into() }),
+            );
+        }
+        Ok(results)
+    }
+
+    fn run_bounded(&self, mut picture: Picture) -> Result<Picture> {
+        let mut blocks = &self.network.blocks[..];
+        while let Some(next) = blocks.first() {
+            let mut longest = None;
+            for count in (1..=blocks.len()).rev() {
+                let draft = self.draft(&blocks[..count], picture.grid)?;
+                if self.fits(&draft, 1) {
+                    longest = Some((count, draft));
+                    break;
+                }
+            }
+            (picture, blocks) = match longest {
+                Some((count, draft)) => (self.run_once(&draft, &picture)?, &blocks[count..]),
+                None => (self.run_in_strips(next, &picture)?, &blocks[1..]),
+            };
+        }
+        Ok(picture)
+    }
+
+    fn run_once(&self, draft: &Draft, input: &Picture) -> Result<Picture> {
+        let mut executable = self.network.device.compile(&draft.program, Limits::rows(1))?;
+        executable.run(&Batch::of_rows(1), &[&input.values])?;
+        let mut output = Picture::reserve(draft.output)?;
+        output.values.extend_from_slice(executable.floats(0));
+        Ok(output)
+    }
+
+    fn draft(&self, blocks: &[Block], grid: Grid) -> Result<Draft> {
+        let mut builder = Builder::new(self.network.precision);
+        let input = builder.picture_input(grid)?;
+        let output = blocks.iter().try_fold(input, |x, block| block.build(&mut builder, x))?;
+        Draft::new(builder, output)
+    }
+
+    /// The most pictures for one step, such that all steps are about as full.
+    fn batch_size(&self, draft: &Draft, pictures: usize) -> Option<usize> {
+        let worthwhile = if self.on_host() { 1 } else { MAX_BATCH };
+        let most = (1..=pictures.min(worthwhile)).rev().find(|&count| self.fits(draft, count))?;
+        Some(pictures.div_ceil(pictures.div_ceil(most)))
+    }
+
+    fn fits(&self, draft: &Draft, pictures: usize) -> bool {
+        self.scratch_bytes(draft, pictures).is_ok_and(|bytes| bytes <= self.room)
+    }
+
+    /// The planned buffers, and the largest once more for what a back end stages on the side. It
+    /// fails if a value is too large for one tensor.
+    fn scratch_bytes(&self, draft: &Draft, pictures: usize) -> Result<usize> {
+        let fused = draft.program.fused();
+        let program = if self.on_host() { fused } else { fused.with_half_pictures() };
+        let plan =
+            plan(&program, Limits::rows(pictures), self.network.device.caps().max_tensor_bytes)?;
+        Ok(plan.total_bytes() + plan.buffer_bytes.iter().max().unwrap_or(&0))
+    }
+
+    /// Why the smallest program that could do `what` does not fit.
+    fn refuse(&self, what: String, draft: &Draft) -> Error {
+        let (device, available) = (self.network.device.caps().id.clone(), Bytes(self.room));
+        match self.scratch_bytes(draft, 1) {
+            Ok(bytes) => Error::PictureDoesNotFit { what, needed: Bytes(bytes), device, available },
+            Err(error) => Error::Request(format!("{what} is too large for {device}: {error}")),
+        }
+    }
+
+    /// The CPU keeps pictures as f32, and gains nothing from a batch.
+    fn on_host(&self) -> bool {
+        self.network.device.caps().id == "cpu"
+    }
+}
+
+impl Draft {
+    fn new(mut builder: Builder, output: Value) -> Result<Self> {
+        builder.output(output)?;
+        Ok(Self { output: builder.grid(output)?, program: builder.finish() })
+    }
+}
+
+impl Resident {
+    /// Runs one picture's steps.
+    pub fn run(&mut self) -> Result<()> {
+        Ok(self.batches.iter().try_for_each(|batch| self.executable.run(batch, &[]))?)
+    }
+
+    /// The same, with the time of each kernel.
+    pub fn profile(&mut self) -> Result<Vec<KernelTime>> {
+        let mut times = vec![];
+        for batch in &self.batches {
+            times.extend(self.executable.profile(batch, &[])?);
+        }
+        Ok(times)
+    }
+}
+
+fn concatenate(pictures: &[Picture]) -> Vec<f32> {
+    pictures.iter().map(|picture| &picture.values[..]).collect::<Vec<_>>().concat()
+}

@@ -1,0 +1,116 @@
+//! One block on a picture that is too large for the device, with the same result as if it fitted.
+//!
+//! Each layer runs on strips of whole rows that overlap by a halo. Rows near a cut see the wrong
+//! border, and are dropped. Norms use the statistics of the whole picture, from the host.
+
+use quantmill_graph::{Batch, Builder, Filter, Grid, Limits};
+use quantmill_models::autoencoder::{Block, Layer, Picture};
+use rayon::prelude::*;
+
+use super::{Draft, Runner};
+use crate::Result;
+
+/// One row would do for a 3x3 filter, but strips must start on even rows for a stride of 2.
+const HALO: usize = 2;
+const LEAST_ROWS: usize = 2 * HALO + 2;
+
+/// A residual block's input, and what it goes through before it is added.
+type Base<'a> = (&'a Picture, Option<&'a Filter>);
+
+impl Runner {
+    pub(super) fn run_in_strips(&self, block: &Block, input: &Picture) -> Result<Picture> {
+        match block {
+            Block::Plain(layer) => self.layer_in_strips(layer, input, None),
+            Block::Residual { first, second, shortcut } => {
+                let branch = self.layer_in_strips(first, input, None)?;
+                self.layer_in_strips(second, &branch, Some((input, shortcut.as_ref())))
+            }
+            Block::Attention { .. } => {
+                let Grid { height, width, .. } = input.grid;
+                let what = format!("attention over {width}x{height} latents, which cannot be cut,");
+                Err(self.refuse(what, &self.draft(std::slice::from_ref(block), input.grid)?))
+            }
+        }
+    }
+
+    fn layer_in_strips(
+        &self,
+        layer: &Layer,
+        input: &Picture,
+        base: Option<Base>,
+    ) -> Result<Picture> {
+        let height = input.grid.height;
+        let (rows, draft) = self.tallest_strip(layer, input.grid, base)?;
+        let scaled = |row: usize| row * draft.output.height / rows;
+        let mut output = Picture::reserve(Grid { height: scaled(height), ..draft.output })?;
+        let statistics = layer.groups().map(|groups| statistics(input, groups));
+        let mut executable = self.network.device.compile(&draft.program, Limits::rows(1))?;
+
+        let (row_len, mut done) = (draft.output.width * draft.output.channels, 0_usize);
+        while done < height {
+            let first = done.saturating_sub(HALO).min(height - rows);
+            let end = if first + rows == height { height } else { first + rows - HALO };
+            let of_base = base.map(|(picture, _)| picture.rows(first, rows));
+            let inputs = [Some(input.rows(first, rows)), statistics.as_deref(), of_base];
+            executable.run(&Batch::of_rows(1), &Vec::from_iter(inputs.into_iter().flatten()))?;
+            let kept = scaled(done - first) * row_len..scaled(end - first) * row_len;
+            output.values.extend_from_slice(&executable.floats(0)[kept]);
+            done = end;
+        }
+        Ok(output)
+    }
+
+    /// All strips have one height, so that one program serves them: the last moves up to fit.
+    fn tallest_strip(
+        &self,
+        layer: &Layer,
+        grid: Grid,
+        base: Option<Base>,
+    ) -> Result<(usize, Draft)> {
+        let mut rows = grid.height;
+        loop {
+            let mut builder = Builder::new(self.network.precision);
+            let strip = builder.picture_input(Grid { height: rows, ..grid })?;
+            let statistics = layer.groups().map(|groups| builder.input(2 * groups)).transpose()?;
+            let mut output = layer.build(&mut builder, strip, statistics)?;
+            if let Some((picture, shortcut)) = base {
+                let strip = builder.picture_input(Grid { height: rows, ..picture.grid })?;
+                output = Block::join(&mut builder, strip, shortcut, output)?;
+            }
+            let draft = Draft::new(builder, output)?;
+            if self.fits(&draft, 1) {
+                return Ok((rows, draft));
+            }
+            if rows <= LEAST_ROWS {
+                return Err(self.refuse(format!("a strip of {}x{rows} pixels", grid.width), &draft));
+            }
+            rows = (rows * 3 / 8 * 2).max(LEAST_ROWS);
+        }
+    }
+}
+
+/// The mean and variance of each group. Sums are f64, of differences from a group's first value,
+/// so that they hold when the mean dwarfs the spread; and rows are added in order, so that the bits
+/// do not depend on the threads.
+fn statistics(picture: &Picture, groups: usize) -> Vec<f32> {
+    let Grid { width, channels, .. } = picture.grid;
+    let size = channels / groups;
+    let origin = |group: usize| f64::from(picture.values[group * size]);
+    let row_sums = picture.values.par_chunks(width * channels).map(|row| {
+        let mut sums = vec![[0.0; 2]; groups];
+        for (members, group) in row.chunks(size).zip((0..groups).cycle()) {
+            let differences = members.iter().map(|&value| f64::from(value) - origin(group));
+            sums[group] =
+                differences.fold(sums[group], |[sum, squares], it| [sum + it, squares + it * it]);
+        }
+        sums
+    });
+    let (row_sums, count): (Vec<_>, _) =
+        (row_sums.collect(), (picture.values.len() / groups) as f64);
+    let moments = (0..groups).flat_map(|group| {
+        let [mean, square] =
+            [0, 1].map(|at| row_sums.iter().map(|row| row[group][at]).sum::<f64>() / count);
+        [origin(group) + mean, (square - mean * mean).max(0.0)]
+    });
+    moments.map(|moment| moment as f32).collect()
+}

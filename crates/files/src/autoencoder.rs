@@ -1,0 +1,88 @@
+//! The files of an image autoencoder, with its tensors under the names that diffusers gives them
+//! today, whether they were saved with those, with its older ones or with those of LDM.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use crate::checkpoint::{self, Checkpoint};
+use crate::{Entry, Problem, Result};
+
+/// Runs of whole components, and what each has become.
+const RENAMED: &[(&str, &str)] = &[
+    (".mid.block_1.", ".mid_block.resnets.0."),
+    (".mid.block_2.", ".mid_block.resnets.1."),
+    (".mid.attn_1.", ".mid_block.attentions.0."),
+    (".attentions.0.norm.", ".attentions.0.group_norm."),
+    (".q.", ".to_q."),
+    (".k.", ".to_k."),
+    (".v.", ".to_v."),
+    (".proj_out.", ".to_out.0."),
+    (".query.", ".to_q."),
+    (".key.", ".to_k."),
+    (".value.", ".to_v."),
+    (".proj_attn.", ".to_out.0."),
+    (".down.", ".down_blocks."),
+    (".block.", ".resnets."),
+    (".downsample.", ".downsamplers.0."),
+    (".upsample.", ".upsamplers.0."),
+    (".nin_shortcut.", ".conv_shortcut."),
+    (".norm_out.", ".conv_norm_out."),
+    (".encoder.quant_conv.", ".quant_conv."),
+    (".decoder.post_quant_conv.", ".post_quant_conv."),
+];
+
+/// An open autoencoder.
+#[derive(Clone, Debug)]
+pub struct AutoencoderFiles {
+    /// Its config.json, or null for a file that comes alone.
+    pub config: serde_json::Value,
+    /// Its tensors by name.
+    pub tensors: BTreeMap<String, Entry>,
+    /// The names of the other tensors, if its file is a whole diffusion model.
+    pub others: Vec<String>,
+}
+
+impl AutoencoderFiles {
+    /// Opens a diffusers folder, a pipeline's folder with that as `vae`, or a safetensors file.
+    pub fn open(path: &Path) -> Result<Self> {
+        let nested = path.join("vae");
+        let path = if nested.is_dir() { &nested } else { path };
+        let entries = checkpoint::entries(path, "diffusion_pytorch_model")?;
+        let prefix = entries.iter().find_map(|entry| {
+            let first_layers = ["encoder.conv_in.weight", "decoder.conv_in.weight"];
+            first_layers.into_iter().find_map(|layer| entry.name.strip_suffix(layer))
+        });
+        let prefix = prefix.ok_or_else(|| Problem::NoAutoencoder.at(path))?;
+        let (own, others): (Vec<_>, Vec<_>) =
+            entries.iter().partition(|it| it.name.starts_with(prefix));
+        let names = || own.iter().map(|entry| &entry.name[prefix.len()..]);
+        let top_level = names().filter_map(|name| ldm_level(name).map(|(level, _)| level)).max();
+        let renamed = names().map(|name| modern_name(name, top_level.unwrap_or(0)));
+
+        // Beside a single file, a config.json may be that of something else.
+        let config = Checkpoint::folder_of(path).join("config.json");
+        let config = config.exists().then(|| checkpoint::read_json(&config)).transpose()?;
+        let is_ours = |config: &serde_json::Value| {
+            config["_class_name"].as_str().is_some_and(|class| class.starts_with("Autoencoder"))
+        };
+        Ok(Self {
+            config: config.filter(|config| path.is_dir() || is_ours(config)).unwrap_or_default(),
+            tensors: renamed.zip(own.iter().copied().cloned()).collect(),
+            others: others.iter().map(|entry| entry.name.clone()).collect(),
+        })
+    }
+}
+
+/// LDM numbers a decoder's levels from the picture, and diffusers from the latent.
+fn ldm_level(name: &str) -> Option<(usize, &str)> {
+    let (level, rest) = name.strip_prefix("decoder.up.")?.split_once('.')?;
+    Some((level.parse().ok()?, rest))
+}
+
+fn modern_name(name: &str, top_level: usize) -> String {
+    let dotted = match ldm_level(name) {
+        Some((level, rest)) => format!(".decoder.up_blocks.{}.{rest}", top_level - level),
+        None => format!(".{name}"),
+    };
+    RENAMED.iter().fold(dotted, |name, (old, new)| name.replacen(old, new, 1)).split_off(1)
+}

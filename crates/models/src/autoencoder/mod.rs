@@ -1,0 +1,132 @@
+//! Image autoencoders: `AutoencoderKL`, FLUX.2's, and the encoder of MiniMax-H3.
+//!
+//! Their depths and widths follow from their tensors, so a single file needs no configuration.
+
+mod latents;
+mod load;
+mod network;
+mod picture;
+
+use quantmill_files::AutoencoderFiles;
+use quantmill_graph::Border;
+use serde_json::json;
+
+pub use latents::LatentSpace;
+pub use network::{Block, Layer, Network, Norm};
+pub use picture::Picture;
+
+use crate::json::Keys;
+use crate::{Error, Result};
+
+/// Which half of an autoencoder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From a picture to the mean and log-variance of its latents.
+    Encode,
+    /// From latents to a picture.
+    Decode,
+}
+
+/// The kinds of autoencoder, which differ in what surrounds their networks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// SD 1.5, SDXL, FLUX.1 and Z-Image.
+    Kl,
+    /// Its latents are packed in patches, and normalised by batch statistics.
+    Flux2,
+    /// A video model that reflects at borders and works in overlapping tiles.
+    MiniMaxH3,
+}
+
+/// An autoencoder that is still in its files.
+#[derive(Clone, Debug)]
+pub struct Autoencoder {
+    /// Its kind.
+    pub family: Family,
+    /// Pixels along a side for each of the latents.
+    pub factor: usize,
+    /// Channels of the latents, before any packing.
+    pub latent_channels: usize,
+    files: AutoencoderFiles,
+    groups: usize,
+    epsilon: f32,
+}
+
+impl Autoencoder {
+    /// Tells the family, and refuses options that are not supported.
+    pub fn read(files: AutoencoderFiles) -> Result<Self> {
+        let keys = Keys(&files.config);
+        let dims = |name: &str| files.tensors.get(name).map_or(&[][..], |entry| &entry.dims);
+        let family = match keys.get::<String>("_class_name")?.as_deref() {
+            Some("AutoencoderKL") => Family::Kl,
+            Some("AutoencoderKLFlux2") => Family::Flux2,
+            Some("AutoencoderKLMiniMaxH3" | "AutoencoderKLMiniMaxH3Image") => Family::MiniMaxH3,
+            Some(name) => {
+                let known = "AutoencoderKL, AutoencoderKLFlux2, AutoencoderKLMiniMaxH3".into();
+                return Err(Error::UnknownArchitecture { name: name.into(), known });
+            }
+            None if dims("encoder.conv_in.weight").len() == 5 => Family::MiniMaxH3,
+            None if files.tensors.contains_key("bn.running_mean") => Family::Flux2,
+            None => Family::Kl,
+        };
+        keys.insist("act_fn", json!("silu"))?;
+        keys.insist("spatial_padding_mode", json!("reflect"))?;
+        keys.insist("patch_size", json!([2, 2]))?;
+
+        let count =
+            |ending: &str| files.tensors.keys().filter(|name| name.ends_with(ending)).count();
+        let halvings = count("downsamplers.0.conv.weight").max(count("upsamplers.0.conv.weight"));
+        if halvings > 8 {
+            return Err(Error::Config(format!("it halves a picture {halvings} times")));
+        }
+        let strides: Option<Vec<usize>> = keys.get("spatial_downsample_factors")?;
+        if let Some(strides) =
+            strides.filter(|it| it.iter().filter(|&&by| by == 2).count() != halvings)
+        {
+            return Err(Error::unsupported("spatial_downsample_factors", format!("{strides:?}")));
+        }
+        let latent_channels =
+            match (dims("encoder.conv_out.weight"), dims("decoder.conv_in.weight")) {
+                ([moments @ 2..=65536, ..], _) => moments / 2,
+                (_, [_, channels @ 1..=32768, ..]) => *channels,
+                _ => return Err(Error::MissingTensor("encoder.conv_out.weight".into())),
+            };
+        let groups = keys.get("norm_num_groups")?.unwrap_or(32);
+        let epsilon = keys.get("norm_eps")?.unwrap_or(1e-6);
+        Ok(Self { family, factor: 1 << halvings, latent_channels, files, groups, epsilon })
+    }
+
+    /// Fails if it cannot work in this direction.
+    pub fn check(&self, direction: Direction) -> Result<()> {
+        if (self.family, direction) == (Family::MiniMaxH3, Direction::Decode) {
+            return Err(Error::Picture("MiniMax-H3 can only encode: its decoder is a ViT".into()));
+        }
+        Ok(())
+    }
+
+    /// The side of a tile and the least overlap of two, in pixels, if the model is defined on tiles.
+    pub fn tiling(&self) -> Option<[usize; 2]> {
+        (self.family == Family::MiniMaxH3).then_some([256, 64])
+    }
+
+    /// What the encoder takes for RGB from 0 to 1: normalised, and padded at the bottom and right
+    /// with its edge to a whole number of `patch` by `patch` latents.
+    pub fn prepare(&self, pixels: &Picture, patch: usize) -> Result<Picture> {
+        let (mean, deviation, least) = match self.family {
+            // Reflection needs two latents along a side.
+            Family::MiniMaxH3 => ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225], 2 * self.factor),
+            Family::Kl | Family::Flux2 => ([0.5; 3], [0.5; 3], 0),
+        };
+        let side = |side: usize| side.max(least).next_multiple_of(self.factor * patch);
+        let mut padded =
+            pixels.region([0, 0], [pixels.grid.height, pixels.grid.width].map(side))?;
+        for (value, channel) in padded.values.iter_mut().zip((0..3).cycle()) {
+            *value = (*value - mean[channel]) / deviation[channel];
+        }
+        Ok(padded)
+    }
+
+    fn border(&self) -> Border {
+        if self.family == Family::MiniMaxH3 { Border::Reflect } else { Border::Zero }
+    }
+}

@@ -1,0 +1,120 @@
+//! Half an autoencoder on a device: a list of blocks, any run of which makes a program.
+//!
+//! Statistics, activation, convolution and sum are built in that order, which is how fusion
+//! finds them.
+
+use std::sync::Arc;
+
+use quantmill_graph::{
+    Activation, Builder, Device, Filter, GroupNorm, Precision, Result, Tensor, Value,
+};
+
+/// An encoder or a decoder.
+pub struct Network {
+    /// Where it is.
+    pub device: Arc<dyn Device>,
+    /// What its filters were loaded for.
+    pub precision: Precision,
+    /// In order.
+    pub blocks: Vec<Block>,
+    /// The device memory that its filters take.
+    pub weight_bytes: usize,
+}
+
+/// A step from one picture to the next.
+#[allow(missing_docs, reason = "each variant documents its fields in one formula")]
+pub enum Block {
+    /// `layer(x)`
+    Plain(Layer),
+    /// `shortcut(x) + second(first(x))`
+    Residual { first: Layer, second: Layer, shortcut: Option<Filter> },
+    /// `x + output(attention(projections(norm(x))))`
+    Attention { norm: Norm, projections: Box<[Filter; 3]>, output: Filter },
+}
+
+/// `filter * silu(norm(x))`, or `filter * x` if there is no norm.
+pub struct Layer {
+    pub(super) norm: Option<Norm>,
+    pub(super) filter: Filter,
+}
+
+/// What is fixed about a group norm.
+pub struct Norm {
+    pub(super) groups: usize,
+    pub(super) gain: Tensor,
+    pub(super) bias: Tensor,
+    pub(super) epsilon: f32,
+}
+
+impl Block {
+    /// Appends its ops.
+    pub fn build(&self, builder: &mut Builder, x: Value) -> Result<Value> {
+        match self {
+            Self::Plain(layer) => layer.build(builder, x, None),
+            Self::Residual { first, second, shortcut } => {
+                let branch = first.build(builder, x, None)?;
+                let branch = second.build(builder, branch, None)?;
+                Self::join(builder, x, shortcut.as_ref(), branch)
+            }
+            Self::Attention { norm, projections, output } => {
+                let normed = norm.build(builder, x, None, false)?;
+                let [q, k, v] = projections.each_ref().map(|it| builder.convolution(normed, it));
+                let scale = (output.input_channels() as f32).sqrt().recip();
+                let mixed = builder.picture_attention([q?, k?, v?], scale)?;
+                let branch = builder.convolution(mixed, output)?;
+                builder.add_pictures(x, branch)
+            }
+        }
+    }
+
+    /// `shortcut(x) + branch`
+    pub fn join(
+        builder: &mut Builder,
+        x: Value,
+        shortcut: Option<&Filter>,
+        branch: Value,
+    ) -> Result<Value> {
+        let base = shortcut.map_or(Ok(x), |filter| builder.convolution(x, filter))?;
+        builder.add_pictures(base, branch)
+    }
+}
+
+impl Layer {
+    /// The groups of its norm, if it has one.
+    pub fn groups(&self) -> Option<usize> {
+        self.norm.as_ref().map(|norm| norm.groups)
+    }
+
+    /// Its convolution.
+    pub fn filter(&self) -> &Filter {
+        &self.filter
+    }
+
+    /// Appends its ops. The norm uses `statistics` if they are given, and else those of `x`.
+    pub fn build(
+        &self,
+        builder: &mut Builder,
+        x: Value,
+        statistics: Option<Value>,
+    ) -> Result<Value> {
+        let activated = self.norm.as_ref().map(|norm| norm.build(builder, x, statistics, true));
+        builder.convolution(activated.unwrap_or(Ok(x))?, &self.filter)
+    }
+}
+
+impl Norm {
+    fn build(
+        &self,
+        builder: &mut Builder,
+        x: Value,
+        statistics: Option<Value>,
+        silu: bool,
+    ) -> Result<Value> {
+        let statistics = statistics.map_or_else(|| builder.statistics(x, self.groups), Ok)?;
+        let (gain, bias, epsilon) = (self.gain.clone(), self.bias.clone(), self.epsilon);
+        builder.activate(
+            x,
+            &Activation { norm: Some(GroupNorm { statistics, gain, bias, epsilon }), silu },
+        )
+    }
+}

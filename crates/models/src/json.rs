@@ -1,0 +1,43 @@
+//! Typed access to a config.json, with errors that name the key.
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::{Error, Result};
+
+/// A JSON object, in which null is the same as absent.
+#[derive(Clone, Copy)]
+pub struct Keys<'a>(pub &'a Value);
+
+impl Keys<'_> {
+    pub fn get<T: DeserializeOwned>(self, key: &str) -> Result<Option<T>> {
+        serde_json::from_value(self.0[key].clone())
+            .map_err(|error| Error::Config(format!("`{key}` in config.json: {error}")))
+    }
+
+    pub fn require<T: DeserializeOwned>(self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| Error::Config(format!("config.json lacks `{key}`")))
+    }
+
+    pub fn flag(self, key: &str) -> Result<bool> {
+        Ok(self.get(key)?.unwrap_or(false))
+    }
+
+    /// Refuses any value but the usual one.
+    pub fn insist(self, key: &str, usual: Value) -> Result<()> {
+        let given = &self.0[key];
+        let same_number = given.is_number() && given.as_f64() == usual.as_f64();
+        let fine = given.is_null() || *given == usual || same_number;
+        if fine { Ok(()) } else { Err(Error::unsupported(key, given)) }
+    }
+
+    /// Whether a list with a word for each layer has the second of two words for this one.
+    pub fn choice(self, key: &str, layer: usize, words: [&str; 2]) -> Result<Option<bool>> {
+        let Some(list) = self.get::<Vec<String>>(key)? else { return Ok(None) };
+        match list.get(layer) {
+            Some(word) if words.contains(&word.as_str()) => Ok(Some(word == words[1])),
+            Some(word) => Err(Error::unsupported(key, word)),
+            None => Err(Error::Config(format!("`{key}` lists only {} layers", list.len()))),
+        }
+    }
+}

@@ -1,0 +1,230 @@
+use quantmill_graph::{self as graph, Activation, Border, Filter, Grid, GroupNorm, Value, Window};
+use quantmill_quant::Packed;
+
+use crate::{Builder, Device, Error, ErrorKind, Format, Precision, Program, Result, Shape, Tensor};
+
+/// A square filter and how it moves, for a [`Chain`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Convolution<'a> {
+    /// `[outputs][inputs][size][size]`, as PyTorch has them.
+    pub weights: &'a [f32],
+    /// Channels of the result.
+    pub outputs: usize,
+    /// The side of the filter, from 1 to 7.
+    pub size: usize,
+    /// One for each output. It starts absent.
+    pub bias: Option<&'a [f32]>,
+    /// 1 or 2. It starts as 1.
+    pub stride: usize,
+    /// Pixels added at the top and left, then at the bottom and right. Both start as `size / 2`.
+    pub padding: [usize; 2],
+    /// Whether the padding mirrors the picture without repeating its edge, rather than being zeros.
+    /// It starts false.
+    pub reflect: bool,
+}
+
+impl<'a> Convolution<'a> {
+    /// One that keeps a picture's size if `size` is odd. Set the fields for any other.
+    pub fn new(weights: &'a [f32], outputs: usize, size: usize) -> Self {
+        Self {
+            weights,
+            outputs,
+            size,
+            bias: None,
+            stride: 1,
+            padding: [size / 2; 2],
+            reflect: false,
+        }
+    }
+
+    fn window(&self) -> Window {
+        let Self { size, stride, padding, reflect, .. } = *self;
+        let border = if reflect { Border::Reflect } else { Border::Zero };
+        Window { size, stride, padding, border, upsample: false }
+    }
+}
+
+/// Chains ops on pictures into a [`Program`]: one upload, every stage on the device, one download.
+///
+/// A picture is `[height][width][channels]`, and is one row to [`Program::run`]. Norms, SiLU,
+/// upsampling and sums are done by the convolution next to them where that is faster.
+///
+/// ```
+/// use quantmill::{Chain, Convolution, Device, Precision};
+///
+/// // A residual block on 8x8 pictures of 4 channels, then twice the size.
+/// let weights = [0.01; 4 * 4 * 3 * 3];
+/// let mut program = Chain::new(&Device::open("cpu")?, [8, 8, 4], Precision::Fast)?
+///     .save()?
+///     .group_norm(2, &[1.0; 4], &[0.0; 4], 1e-6)?
+///     .silu()?
+///     .convolution(&Convolution::new(&weights, 4, 3))?
+///     .add_saved(None)?
+///     .upsample()?
+///     .compile(1)?;
+///
+/// // The norm of an even picture is 0, so only the saved one is left.
+/// assert_eq!(program.run(1, &[&[0.5; 8 * 8 * 4]])?[0], [0.5; 16 * 16 * 4]);
+/// # Ok::<(), quantmill::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Chain {
+    builder: Builder,
+    precision: Precision,
+    /// The picture so far is this value, then `activation`, then doubled if `doubling`. Those two
+    /// wait for the next op, which may be able to do them itself.
+    value: Value,
+    activation: Activation,
+    doubling: bool,
+    saved: Vec<Value>,
+}
+
+impl Chain {
+    /// Starts from pictures of `[height, width, channels]` that each run takes from the host.
+    pub fn new(device: &Device, size: [usize; 3], precision: Precision) -> Result<Self> {
+        let mut builder = Builder::with_precision(device, precision);
+        let value = builder.inner.picture_input(grid(size))?;
+        Ok(Self::start(builder, precision, value))
+    }
+
+    /// Starts from pictures that each run reads from the start of `tensor`.
+    pub fn from_tensor(tensor: &Tensor, size: [usize; 3], precision: Precision) -> Result<Self> {
+        let mut builder = Builder::with_precision(&tensor.device, precision);
+        let value = builder.inner.resident_picture(&tensor.inner, grid(size))?;
+        Ok(Self::start(builder, precision, value))
+    }
+
+    /// The `[height, width, channels]` of its result so far.
+    pub fn size(&self) -> Result<[usize; 3]> {
+        let Grid { height, width, channels } = self.builder.inner.grid(self.value)?;
+        let factor = 1 + usize::from(self.doubling);
+        Ok([factor * height, factor * width, channels])
+    }
+
+    /// Uploads a filter, and applies it.
+    pub fn convolution(mut self, convolution: &Convolution) -> Result<Self> {
+        let mut window = convolution.window();
+        if self.doubling && window == Window::same(3) {
+            (self.doubling, window) = (false, Window::UPSAMPLING);
+        }
+        let input = self.settle()?;
+        self.value = self.convolve(input, convolution, window)?;
+        Ok(self)
+    }
+
+    /// `gain * (x - mean) / sqrt(variance + epsilon) + bias`, with a gain and a bias for each
+    /// channel. Each of `groups` runs of channels has its own statistics, over all pixels.
+    pub fn group_norm(
+        mut self,
+        groups: usize,
+        gain: &[f32],
+        bias: &[f32],
+        epsilon: f32,
+    ) -> Result<Self> {
+        let (input, [.., channels]) = (self.settle()?, self.size()?);
+        Error::check_shape([gain.len(), bias.len()] == [channels; 2], || {
+            format!("{channels} channels have {} gains and {} biases", gain.len(), bias.len())
+        })?;
+        let statistics = self.builder.inner.statistics(input, groups)?;
+        let (gain, bias) =
+            (self.builder.device.0.upload(gain)?, self.builder.device.0.upload(bias)?);
+        self.activation.norm = Some(GroupNorm { statistics, gain, bias, epsilon });
+        Ok(self)
+    }
+
+    /// `x * sigmoid(x)`
+    pub fn silu(mut self) -> Result<Self> {
+        // SiLU and doubling commute, so only another SiLU has to be done first.
+        if self.activation.silu {
+            self.settle()?;
+        }
+        self.activation.silu = true;
+        Ok(self)
+    }
+
+    /// Repeats each pixel along both axes.
+    pub fn upsample(mut self) -> Result<Self> {
+        if self.doubling {
+            self.settle()?;
+        }
+        self.doubling = true;
+        Ok(self)
+    }
+
+    /// Keeps the picture for a later [`Chain::add_saved`]. Pairs of the two may nest.
+    pub fn save(mut self) -> Result<Self> {
+        let value = self.settle()?;
+        self.saved.push(value);
+        Ok(self)
+    }
+
+    /// Adds the picture that was saved last, through `shortcut` if there is one: usually a 1x1 that
+    /// changes its channels.
+    pub fn add_saved(mut self, shortcut: Option<&Convolution>) -> Result<Self> {
+        let saved =
+            self.saved.pop().ok_or_else(|| Error::new(ErrorKind::Input, "nothing is saved"))?;
+        let branch = self.settle()?;
+        let base = shortcut.map_or(Ok(saved), |it| self.convolve(saved, it, it.window()))?;
+        self.value = self.builder.inner.add_pictures(base, branch)?;
+        Ok(self)
+    }
+
+    /// Compiles it for runs of up to `max_pictures`, which return their result to the host.
+    pub fn compile(mut self, max_pictures: usize) -> Result<Program> {
+        let result = self.settle()?;
+        self.builder.inner.output(result)?;
+        self.builder.compile(max_pictures)
+    }
+
+    /// The same, but runs write their result to the start of `tensor`.
+    pub fn compile_into(mut self, tensor: &Tensor, max_pictures: usize) -> Result<Program> {
+        let (result, tensor) = (self.settle()?, self.builder.tensor(tensor)?);
+        self.builder.inner.store(result, &tensor)?;
+        self.builder.compile(max_pictures)
+    }
+
+    fn start(builder: Builder, precision: Precision, value: Value) -> Self {
+        let activation = Activation::default();
+        Self { builder, precision, value, activation, doubling: false, saved: vec![] }
+    }
+
+    /// Builds the ops that are waiting, and returns the picture so far.
+    fn settle(&mut self) -> graph::Result<Value> {
+        let (builder, activation) = (&mut self.builder.inner, std::mem::take(&mut self.activation));
+        if !activation.is_identity() {
+            self.value = builder.activate(self.value, &activation)?;
+        }
+        if std::mem::take(&mut self.doubling) {
+            self.value = builder.upsample(self.value)?;
+        }
+        Ok(self.value)
+    }
+
+    fn convolve(
+        &mut self,
+        input: Value,
+        convolution: &Convolution,
+        window: Window,
+    ) -> Result<Value> {
+        let Convolution { weights, outputs, size, bias, .. } = *convolution;
+        let (inputs, taps) = (self.builder.inner.grid(input)?.channels, size.saturating_mul(size));
+        let shape = Shape::matrix(outputs, inputs.saturating_mul(taps));
+        let needed = outputs.saturating_mul(shape.columns);
+        Error::check_shape(needed > 0 && weights.len() == needed, || {
+            format!("{} weights are not {outputs}x{inputs}x{size}x{size}", weights.len())
+        })?;
+        let by_tap = weights
+            .chunks(shape.columns)
+            .flat_map(|output| (0..taps).flat_map(move |tap| output[tap..].iter().step_by(taps)));
+        let bytes: Vec<_> = by_tap.flat_map(|weight| weight.to_le_bytes()).collect();
+        let packed = Packed::new("filter", Format::F32, shape, bytes)?;
+        let filter =
+            Filter::load(self.builder.device.0.as_ref(), &packed, bias, window, self.precision)?;
+        Ok(self.builder.inner.convolution(input, &filter)?)
+    }
+}
+
+fn grid([height, width, channels]: [usize; 3]) -> Grid {
+    Grid { height, width, channels }
+}
