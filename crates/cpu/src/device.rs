@@ -4,9 +4,10 @@ use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
 
 use quantmill_graph::{
-    Caps, Device, Error, Executable, Limits, Program, Result, Tensor, TensorSpec, Weight,
+    Caps, Device, Error, Executable, Limits, Precision, Program, Result, Tensor, TensorSpec,
+    Weight, Window,
 };
-use quantmill_quant::Packed;
+use quantmill_quant::{Format, Packed};
 
 use crate::executable::Compiled;
 use crate::host;
@@ -129,6 +130,12 @@ impl Device for Cpu {
     fn load(&self, weight: &Packed) -> Result<Weight> {
         let panels = Panels::pack(weight, &self.machine.arena, &self.machine.pool)?;
         Ok(Weight::new(weight, panels.resident_bytes(), panels))
+    }
+
+    fn load_filter(&self, weights: &Packed, _: Window, _: Precision) -> Result<Weight> {
+        let panels =
+            Panels::pack(&weights.quantise(Format::F32)?, &self.machine.arena, &self.machine.pool)?;
+        Ok(Weight::new(weights, panels.resident_bytes(), panels))
     }
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {

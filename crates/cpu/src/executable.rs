@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use quantmill_graph::{
-    Batch, Error, Executable, Home, KernelTime, Limits, Op, Program, Result, Rows, Tensor, Value,
-    Weight, plan,
+    Activation, Batch, Error, Executable, Home, KernelTime, Limits, Op, PictureOp, Program, Result,
+    Rows, Tensor, Value, Weight, plan,
 };
 
 use crate::device::Machine;
@@ -187,7 +187,18 @@ pub fn residents(op: &Op) -> (Vec<&Weight>, Vec<&Tensor>) {
             (vec![&op.router], op.norm.iter().collect(), op.routing.selection_bias.iter().collect())
         }
         Op::Experts(op) => (vec![&op.gate, &op.up, &op.down], op.norm.iter().collect(), vec![]),
+        Op::Picture(PictureOp::Convolution(op)) => {
+            let vectors = of_activation(&op.activation).chain(&op.filter.bias);
+            (vec![&op.filter.weight], vec![], vectors.collect())
+        }
+        Op::Picture(PictureOp::Activate { activation, .. }) => {
+            (vec![], vec![], of_activation(activation).collect())
+        }
         _ => (vec![], vec![], vec![]),
     };
     (weights, norms.into_iter().map(|norm| &norm.gain).chain(vectors).collect())
+}
+
+fn of_activation(activation: &Activation) -> impl Iterator<Item = &Tensor> {
+    activation.norm.iter().flat_map(|norm| [&norm.gain, &norm.bias])
 }

@@ -19,7 +19,7 @@ use quantmill_graph::{Error, Result};
 use crate::memory::Memory;
 
 /// The size of each thread's own scratch memory.
-pub const SCRATCH_BYTES: usize = 256 << 10;
+pub const SCRATCH_BYTES: usize = 512 << 10;
 
 /// How long a waiting thread keeps its core: longer than most gaps within a step.
 const SPIN: Duration = Duration::from_micros(30);

@@ -1,6 +1,6 @@
 //! The name of an op, and the least work that it needs.
 
-use quantmill_graph::{Attention, Batch, KernelTime, Op, Program, Tail, Weight};
+use quantmill_graph::{Attention, Batch, KernelTime, Op, PictureOp, Program, Tail, Weight};
 
 use crate::executable::residents;
 
@@ -29,7 +29,19 @@ pub fn describe(
         }
         Op::Attention(op) => ("attention", attention_work(batch, op)),
         Op::Embed { table, .. } => ("embed", (weight_bytes / table.shape().rows * rows, 0)),
-        Op::Picture(_) => ("picture", (0, 0)),
+        Op::Picture(op) => match *op {
+            PictureOp::Convolution(ref op) => {
+                ("convolution", (weight_bytes, product.1 * program.grid(op.output).pixels()))
+            }
+            PictureOp::Attention { keys, .. } => {
+                let grid = program.grid(keys);
+                ("attention", (0, 4 * rows * grid.pixels() * grid.elements()))
+            }
+            PictureOp::Statistics { .. } => ("statistics", (0, 0)),
+            PictureOp::Activate { .. } => ("activate", (0, 0)),
+            PictureOp::Upsample { .. } => ("upsample", (0, 0)),
+            PictureOp::Add { .. } => ("add", (0, 0)),
+        },
         Op::Norm { .. } => ("norm", (0, 0)),
         Op::Gate { .. } => ("gate", (0, 0)),
         Op::Add { .. } => ("add", (0, 0)),
@@ -38,6 +50,8 @@ pub fn describe(
         Op::LogProb { .. } => ("log-probability", (0, 0)),
     };
     let shapes = weights.iter().map(|weight| format!(" {} {}", weight.format(), weight.shape()));
+    let grid = program[op.writes()[0]].grid;
+    let shapes = shapes.chain(grid.map(|grid| format!(" to {}x{}", grid.height, grid.width)));
     let values = op.reads().into_iter().chain(op.writes()).map(|value| program[value].bytes(rows));
     KernelTime {
         name: shapes.fold(kind.into(), |name, shape| name + &shape),

@@ -31,7 +31,7 @@ impl<'a, I: Isa> Step<'a, I> {
 
     /// This step's rows of one of the op's operands.
     pub fn read<T: Pod>(&self, value: Value) -> &'a [T] {
-        &self.home(value).as_slice()[..self.len(value)]
+        bytemuck::cast_slice::<u32, T>(&self.home(value).as_slice()[..self.len(value)])
     }
 
     /// # Safety

@@ -3,7 +3,7 @@
 use quantmill_graph::{Limits, Linear, Op, Program, Result};
 
 use crate::memory::Memory;
-use crate::ops::{attention, experts, product};
+use crate::ops::{attention, experts, picture, product};
 
 pub struct Workspace {
     /// The input of a product, as each of its weights needs it.
@@ -36,6 +36,7 @@ impl Workspace {
                 Op::Attention(op) => attention::needs(&op.layer, limits),
                 Op::Route(op) => experts::route_needs(op, rows),
                 Op::Experts(op) => experts::mix_needs(op, rows, program[op.mixture.shares].width),
+                Op::Picture(op) => picture::needs(program, op, rows),
                 _ => Needs::default(),
             }
         });

@@ -48,7 +48,7 @@ impl Strided<'_> {
 pub fn multiply<I: Isa, E: Element>(
     isa: I,
     columns: &[[E; LANES]],
-    ahead: *const u8,
+    mut ahead: *const u8,
     mut rows: Strided,
     sums: &mut [Lanes],
 ) {
@@ -59,6 +59,8 @@ pub fn multiply<I: Isa, E: Element>(
             for sums in whole {
                 tile::<I, E, TILE_ROWS>(isa, columns, ahead, rows, sums);
                 rows.values = rows.values.get(TILE_ROWS * rows.stride..).unwrap_or_default();
+                // Only the first tile has to wait for columns. The others look ahead to rows.
+                ahead = rows.values.as_ptr().wrapping_add(TILE_ROWS * rows.stride).cast();
             }
             match rest.len() {
                 0 => {}

@@ -1,6 +1,8 @@
 //! Functions of vectors, and of rows of any length.
 
-use crate::isa::{Floats, Isa, LANES};
+use std::ops::Range;
+
+use crate::isa::{Floats, Isa, LANES, Lanes};
 
 /// Adding this to a small float rounds it to a whole number, which then sits in the lowest bits.
 pub const ROUNDER: f32 = (3 << 22) as f32;
@@ -56,6 +58,26 @@ pub fn exp<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
 #[inline(always)]
 pub fn gated<I: Isa>(isa: I, gate: I::Floats, up: I::Floats) -> I::Floats {
     gate / (isa.splat(1.0) + exp(isa, isa.splat(0.0) - gate)) * up
+}
+
+/// Turns the scores in `seen` into weights relative to the highest, or to the finite `least` if that
+/// is higher, and the others, which may be anything, into 0. Returns that score and the weights' sum.
+#[inline(always)]
+pub fn softmax<I: Isa>(isa: I, scores: &mut [Lanes], seen: Range<usize>, least: f32) -> [f32; 2] {
+    let flat = scores.as_flattened_mut();
+    let len = flat.len();
+    flat[..seen.start.min(len)].fill(f32::NEG_INFINITY);
+    flat[seen.end.min(len)..].fill(f32::NEG_INFINITY);
+    let mut highest = isa.splat(least);
+    for scores in &*scores {
+        highest = highest.max(isa.load(scores));
+    }
+    let (highest, mut sum) = (highest.highest(), isa.splat(0.0));
+    for scores in scores {
+        let weights = exp(isa, isa.load(scores) - isa.splat(highest));
+        (*scores, sum) = (weights.to_array(), sum + weights);
+    }
+    [highest, sum.sum()]
 }
 
 /// An RMS norm with its gain at hand.

@@ -17,7 +17,7 @@ use super::cache::{self, Cached, head_start};
 use super::product::Run;
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Strided, TILE_ROWS, multiply};
-use crate::kernels::vector::exp;
+use crate::kernels::vector::{exp, softmax};
 use crate::memory::{Disjoint, Memory};
 use crate::step::{Step, row_of};
 use crate::workspace::{Needs, Workspace, size};
@@ -246,7 +246,7 @@ impl<I: Isa, E: Cached> Context<'_, I, E> {
                     let seen = self.visible(run, run.rows.start + line);
                     let first = origin + panels.start * LANES;
                     let seen = seen.start.saturating_sub(first)..seen.end.saturating_sub(first);
-                    let totals = softmax(isa, &mut weights[panels.clone()], seen);
+                    let totals = softmax(isa, &mut weights[panels.clone()], seen, f32::MIN);
                     out[heads.dim / LANES][..2].copy_from_slice(&totals);
                 }
             },
@@ -308,25 +308,4 @@ impl<I: Isa, E: Cached> Context<'_, I, E> {
             }
         }
     }
-}
-
-/// Turns the scores in `seen` into weights relative to the highest, and the others, which may be
-/// anything, into 0. Returns that highest score and the sum of the weights.
-#[inline(always)]
-fn softmax<I: Isa>(isa: I, scores: &mut [Lanes], seen: Range<usize>) -> [f32; 2] {
-    let flat = scores.as_flattened_mut();
-    let len = flat.len();
-    flat[..seen.start.min(len)].fill(f32::NEG_INFINITY);
-    flat[seen.end.min(len)..].fill(f32::NEG_INFINITY);
-    // A finite start keeps a span with nothing to see from making NaN.
-    let mut highest = isa.splat(f32::MIN);
-    for scores in &*scores {
-        highest = highest.max(isa.load(scores));
-    }
-    let (highest, mut sum) = (highest.highest(), isa.splat(0.0));
-    for scores in scores {
-        let weights = exp(isa, isa.load(scores) - isa.splat(highest));
-        (*scores, sum) = (weights.to_array(), sum + weights);
-    }
-    [highest, sum.sum()]
 }

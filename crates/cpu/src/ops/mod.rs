@@ -3,6 +3,7 @@
 pub mod attention;
 mod cache;
 pub mod experts;
+pub mod picture;
 pub mod product;
 mod rows;
 mod sample;
@@ -29,12 +30,7 @@ pub fn run<'a, I: Isa>(
         Op::Attention(op) => attention::attend(step, workspace, op, out)?,
         Op::Route(op) => experts::route(step, workspace, op, cast_slice_mut(out), second)?,
         Op::Experts(op) => experts::mix(step, workspace, op, out)?,
-        Op::Picture(_) => {
-            return Err(quantmill_graph::Error::Unsupported {
-                device: "cpu".into(),
-                what: "ops on pictures".into(),
-            });
-        }
+        Op::Picture(op) => picture::run(step, workspace, op, out, second)?,
         Op::Embed { table, scale, .. } => rows::embed(step, &*table.storage()?, *scale, out),
         Op::Norm { input, norm, .. } => rows::norm(step, *input, step.norm(Some(norm))?, out),
         Op::Gate { gate, up, .. } => rows::gate(step, *gate, *up, out),

@@ -29,5 +29,6 @@ families! {
     attention_matches_the_oracle: "attention",
     routing_matches_the_oracle: "route",
     experts_match_the_oracle: "experts",
+    picture_ops_match_the_oracle: "picture",
     sampling_matches_the_oracle: "sample",
 }
