@@ -42,7 +42,7 @@ struct Merged {
 
 KERNEL(THREADS, 1) {
   int index = blockIdx.x, key_head = blockIdx.y / HEAD_TILES, head_tile = blockIdx.y % HEAD_TILES, split = blockIdx.z;
-  if (index >= *args.launch.rows) return;
+  if (index >= args.launch.rows()) return;
   Span span = args.spans[index];
   int lane = lane_id(), warp = warp_id(), position = span.position, low = args.first_visible(position);
   int first_head = key_head * GROUP + 16 * head_tile, heads = min(16, GROUP - 16 * head_tile);

@@ -6,7 +6,7 @@ KERNEL(32 * WARPS, 1) {
   release_next();
   Span span = args.spans[blockIdx.x];
   int offset = blockIdx.y * WARPS + warp_id(), head = blockIdx.z, position = span.position + offset;
-  if (blockIdx.x >= *args.launch.rows || offset >= span.rows) return;
+  if (blockIdx.x >= args.launch.rows() || offset >= span.rows) return;
   u64 at = (u64(span.row + offset) * QUERY_HEADS + head) * DIM;
   Head query = Rotation(args, args.query_norm, args.scale)(Head::load(args.queries + at), position), mix = {};
   float highest = -INFINITE, total = 0;

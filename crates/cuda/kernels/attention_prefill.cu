@@ -7,7 +7,7 @@ constexpr int THREADS = 32 * WARPS, WARP_ROWS = SPAN_ROWS / WARPS;
 
 KERNEL(THREADS, 1) {
   int head = blockIdx.x % QUERY_HEADS, index = blockIdx.x / QUERY_HEADS, first_row = warp_id() * WARP_ROWS;
-  if (index >= *args.launch.rows) return;
+  if (index >= args.launch.rows()) return;
   Span span = args.spans[index];
   const u32* table = args.table(span);
   int low = args.first_visible(span.position), high = span.position + span.rows;

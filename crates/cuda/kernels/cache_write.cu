@@ -5,7 +5,7 @@
 KERNEL(32 * WARPS, 1) {
   Span span = args.spans[blockIdx.x];
   int offset = blockIdx.y * WARPS + warp_id(), head = blockIdx.z, position = span.position + offset;
-  bool wanted = blockIdx.x < *args.launch.rows && offset < span.rows;
+  bool wanted = blockIdx.x < args.launch.rows() && offset < span.rows;
   u32 page = wanted ? args.table(span)[position / PAGE_TOKENS] : 0;
   Rotation rotate(args, args.key_norm, 1);
   Running running = await_inputs(args.launch);

@@ -30,8 +30,11 @@ constexpr INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 // The start of every kernel's arguments.
 struct Launch {
-  const int* rows;  // How many rows this step really has; the grid is sized for a bucket.
-  u64* stamps;      // When profiling: the earliest start, complemented, and the latest end.
+  const int* counted;  // Where the step's true row count is: the grid is sized for a bucket.
+  u64* stamps;         // When profiling: the earliest start, complemented, and the latest end.
+  u64 fixed_rows;      // The count if `counted` is null.
+
+  INLINE int rows() const { return counted ? *counted : fixed_rows; }
 };
 
 INLINE u64 nanoseconds() {

@@ -12,7 +12,7 @@ struct Args {
 
 KERNEL(256, 1) {
   using Format = FORMAT;
-  bool wanted = blockIdx.x < *args.launch.rows;
+  bool wanted = blockIdx.x < args.launch.rows();
   int token = args.tokens[blockIdx.x];
   Running running = await_inputs(args.launch);
   release_next();

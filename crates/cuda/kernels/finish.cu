@@ -24,7 +24,7 @@ struct Args {
 KERNEL(256, 1) {
   const Operand& first = args.operands[blockIdx.y];
   u64 at = u64(blockIdx.x) * 256 + threadIdx.x;
-  bool wanted = at < first.width * *args.launch.rows * args.picks;
+  bool wanted = at < first.width * args.launch.rows() * args.picks;
   Running running = await_inputs(args.launch);
   release_next();
   if (!wanted) return;

@@ -13,13 +13,47 @@ struct Projection {
   INLINE float bias_of(int row) const { return bias ? __ldg(bias + min(row, matrix.rows - 1)) : 0; }
 };
 
+// The start of each strip of a weight that a later kernel reads. Between two kernels memory would
+// idle for microseconds, so the first asks for these when it has asked for the last of its own.
+struct Upcoming {
+  const u8* strips;
+  u32 strip_bytes, count;
+  u64 bytes;  // Of each strip.
+};
+
 struct Projections {
   Projection each[3];
   const float* base;  // For ADD.
   float branch_scale;
   int columns;
+  Upcoming upcoming[3];
 
   INLINE int index_of(int block) const { return (block >= each[1].first_block) + (block >= each[2].first_block); }
+};
+
+// A lane's share of the upcoming weights. It is found before the wait, off the critical path.
+struct Prefetch {
+  const u8* from = nullptr;
+  u32 bytes = 0;
+
+  INLINE Prefetch(const Projections& projections) {
+    if (!HOPPER) return;
+    u32 warps = gridDim.x * gridDim.y * gridDim.z * WARPS;
+    u32 warp = ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * WARPS + threadIdx.x / 32;
+    u32 strip = lane_id() * warps + warp;
+    UNROLL for (const Upcoming& next : projections.upcoming) {
+      if (strip < next.count) from = next.strips + u64(strip) * next.strip_bytes, bytes = next.bytes;
+      strip -= next.count;
+    }
+    asm volatile("" : "+l"(from), "+r"(bytes));
+  }
+
+  INLINE void issue() const {
+    if constexpr (HOPPER) {
+      if (bytes) asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(evict_first()));
+      __syncwarp();
+    }
+  }
 };
 
 template <class T> struct Tag { using Type = T; };

@@ -4,7 +4,7 @@
 KERNEL(THREADS, 1) {
   Running running = await_inputs(args.launch);
   release_next();
-  if (blockIdx.x >= *args.launch.rows) return;
+  if (blockIdx.x >= args.launch.rows()) return;
   float highest = -INFINITE, total = 0;
   for_each_logit(args, [&](int, float logit) { highest = fmaxf(highest, logit); });
   highest = across_block(highest, Max());

@@ -24,12 +24,14 @@ struct Args {
 };
 
 constexpr int THREADS = 32 * WARPS, STAGE_BYTES = TOKENS * 2 * TILE_COLUMNS;
+// Then there is one panel, each weight is read once, and memory is the limit.
+constexpr bool FEW_TOKENS = TOKENS < 128;
 // Shared memory: the stages of B, the panel's row scales, two barriers a stage, the rings.
 constexpr int ROW_SCALES_AT = STAGES * STAGE_BYTES, BARRIERS_AT = ROW_SCALES_AT + 4 * TOKENS;
 constexpr int RINGS_AT = BARRIERS_AT + 16 * STAGES;
 
 INLINE ExpertPanel my_panel(const Args& args) {
-  if (!args.expert_panels) return {0, min(TOKENS, *args.launch.rows - int(blockIdx.x) * TOKENS)};
+  if (!args.expert_panels) return {0, min(TOKENS, args.launch.rows() - int(blockIdx.x) * TOKENS)};
   // Two kernels old, so it can be read before the wait.
   int2 panel = __ldcg(reinterpret_cast<const int2*>(args.expert_panels) + blockIdx.x);
   return {panel.x, panel.y};
@@ -69,8 +71,10 @@ template <class Format> struct Matmul {
   }
 
   INLINE void request(int chunk) const {
-    if (chunk >= chunks) return;
-    UNROLL for (int s = 0; s < STRIPS; s++) slot(chunk, s).request(strips[s], first_chunk + chunk);
+    if (chunk < chunks) {
+      UNROLL for (int s = 0; s < STRIPS; s++) slot(chunk, s).template request<FEW_TOKENS>(strips[s], first_chunk + chunk);
+    }
+    Slot<Format>::commit();
   }
 
   INLINE void stage_row_scales() const {
@@ -123,7 +127,7 @@ template <class Format> struct Matmul {
 };
 
 // The main loop, which each of the two kernels defines.
-template <class Format> INLINE void multiply(Matmul<Format>& matmul);
+template <class Format> INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch);
 
 KERNEL(THREADS, 1) {
   ExpertPanel panel = my_panel(args);
@@ -131,11 +135,13 @@ KERNEL(THREADS, 1) {
   int index = TAIL == SEPARATE ? args.projections.index_of(blockIdx.y) : 0;
   with_format<FORMATS>(index, [&](auto format) {
     Matmul matmul(format, args, args.projections.each[index], panel);
-    UNROLL for (int chunk = 0; chunk < DEPTH - 1; chunk++) matmul.request(chunk), commit_copies();
+    matmul.slot(0, 0).init(DEPTH * STRIPS);
+    UNROLL for (int chunk = 0; chunk < DEPTH - 1; chunk++) matmul.request(chunk);
+    Prefetch prefetch(args.projections);
     Running running = await_inputs(args.launch);
     release_next();
     matmul.stage_row_scales();
-    multiply(matmul);
+    multiply(matmul, prefetch);
     matmul.store();
   });
 }

@@ -14,7 +14,7 @@ struct Args {
 template <class Format> INLINE void project(const Args& args) {
   const Input& input = args.input;
   const Matrix& matrix = args.projection.matrix;
-  int lane = lane_id(), index = blockIdx.x * WARPS + warp_id(), count = *args.launch.rows * args.picks;
+  int lane = lane_id(), index = blockIdx.x * WARPS + warp_id(), count = args.launch.rows() * args.picks;
   if (index >= matrix.strips()) return;
   for (int first = blockIdx.y * TOKENS; first < count; first += gridDim.y * TOKENS) {
     Strip strip = matrix.strip(index, args.experts ? args.experts[first] : 0);

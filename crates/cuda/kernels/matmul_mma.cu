@@ -4,7 +4,7 @@
 
 static_assert(STAGES == 2, "one wait a tile covers both kinds of copy");
 
-template <class Format> INLINE void multiply(Matmul<Format>& matmul) {
+template <class Format> INLINE void multiply(Matmul<Format>& matmul, const Prefetch&) {
   auto stage = [](int tile) { return shared_memory + tile % STAGES * STAGE_BYTES; };
   auto request_operands = [&](int tile) {
     if (tile >= matmul.tiles()) return;
@@ -23,7 +23,7 @@ template <class Format> INLINE void multiply(Matmul<Format>& matmul) {
       __syncthreads();
       request_operands(tile + 1);
       commit_copies();
-      if (i == 0) matmul.request(chunk + DEPTH - 1), commit_copies();
+      if (i == 0) matmul.request(chunk + DEPTH - 1);
 
       UNROLL for (int half = 0; half < 2; half++) {
         u32 a[STRIPS][2][4];

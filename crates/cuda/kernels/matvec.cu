@@ -11,13 +11,14 @@ struct Args {
 
 template <class Format> INLINE void project(const Args& args, const Projection& projection, Tag<Format> format) {
   const Projection& up = args.projections.each[1];
-  int tokens = *args.launch.rows, rows = projection.matrix.rows;
+  int tokens = args.launch.rows(), rows = projection.matrix.rows;
   StripRange range(projection, blockIdx.x - projection.first_block);
   Matvec matvec(format, args.memory, range.count * (TAIL == GATE ? 2 : 1), args.input.columns, [&](int strand) {
     bool second = TAIL == GATE && strand >= range.count;
     return Strand{second ? up.matrix.strip(range.first + strand - range.count) : projection.matrix.strip(range.first + strand), 0};
   });
 
+  Prefetch prefetch(args.projections);
   Running running = await_inputs(args.launch);
   int height = min(range.count * STRIP_ROWS, rows - range.first * STRIP_ROWS);
   auto addends = [&](int result) {
@@ -28,9 +29,8 @@ template <class Format> INLINE void project(const Args& args, const Projection& 
   };
   // Loaded now, so that their latency does not come after the products.
   float2 first_addends = addends(threadIdx.x);
-  UNROLL for (int token = 0; token < TOKENS; token++)
-    matvec.convert(args.input, TOKENS == 1 ? 0 : min(token, tokens - 1), 1, nullptr, token);
-  matvec.multiply();
+  matvec.convert(args.input, TOKENS == 1 ? 0 : min(matvec.my_token(), tokens - 1), 1, nullptr);
+  matvec.multiply(prefetch);
 
   for (int result = threadIdx.x; result < tokens * height; result += THREADS) {
     int token = TOKENS == 1 ? 0 : result / height, row = result - token * height;
@@ -44,7 +44,7 @@ template <class Format> INLINE void project(const Args& args, const Projection& 
   }
 }
 
-KERNEL(THREADS, 2) {
+KERNEL(THREADS, 1) {
   int index = TAIL == SEPARATE ? args.projections.index_of(blockIdx.x) : 0;
   with_format<FORMATS>(index, [&](auto format) { project(args, args.projections.each[index], format); });
 }

@@ -7,7 +7,10 @@
 #pragma once
 #include "linear.cuh"
 
-constexpr int SPAN = 256, THREADS = 32 * WARPS;
+constexpr int SPAN = 256, THREADS = 32 * WARPS, CONVERTERS = WARPS / TOKENS;
+
+// How many chunks before its last a warp prefetches for the next kernel.
+constexpr int PREFETCH_LEAD = 2;
 
 struct Strand {
   Strip strip;
@@ -17,7 +20,6 @@ struct Strand {
 // Where a block keeps things, in bytes from the start of shared memory. The rings come first.
 struct MatvecMemory {
   int operands, operand_stride, span_scales, partials;
-  int release_ahead, l2_ahead;
 };
 
 template <class Format, class StrandAt> struct Matvec {
@@ -36,12 +38,8 @@ template <class Format, class StrandAt> struct Matvec {
     count = min(run, strands * chunks - first);
     ahead_strand = first / chunks, ahead_chunk = first % chunks;
     if (count > 0) ahead = strand_at(ahead_strand).strip;
+    slot(0).init(DEPTH);
     UNROLL for (int i = 0; i < DEPTH; i++) request(i);
-#if OVERLAP
-    int more = min(count - requested, memory.l2_ahead);
-    if (more > 0 && lane_id() == 0)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(ahead.chunks + ahead_chunk * Format::CHUNK_BYTES), "r"(more * Format::CHUNK_BYTES));
-#endif
   }
 
   template <class T> static INLINE T* shared(int at) { return reinterpret_cast<T*>(shared_memory + at); }
@@ -52,23 +50,25 @@ template <class Format, class StrandAt> struct Matvec {
   INLINE void request(int into) {
     if (requested < count) {
       if (ahead_chunk == chunks) ahead = strand_at(++ahead_strand).strip, ahead_chunk = 0;
-      slot(into).request(ahead, ahead_chunk++);
+      slot(into).template request<true>(ahead, ahead_chunk++);
       requested++;
     }
-    commit_copies();
+    Slot<Format>::commit();
   }
 
-  // Converts `segments` consecutive rows of `input`, from `first_row` on, into the operands of one
-  // token. Each is weighted by its share, if there are shares.
-  INLINE void convert(const Input& input, int first_row, int segments, const float* shares, int token) {
-    constexpr int BATCH = 4;  // Spans whose loads are in flight together.
-    int lane = lane_id();
+  // The token whose operands this warp helps to make.
+  INLINE int my_token() const { return warp / CONVERTERS; }
+
+  // Converts `segments` consecutive rows of `input`, from `first_row` on, into that token's operands.
+  // Each is weighted by its share, if there are shares. BATCH spans are in flight together.
+  INLINE void convert(const Input& input, int first_row, int segments, const float* shares) {
+    int lane = lane_id(), token = my_token();
     float squared = 0;
-    for (int base = warp; base < segments * spans; base += BATCH * WARPS) {
+    for (int base = warp % CONVERTERS; base < segments * spans; base += BATCH * CONVERTERS) {
       float4 x[BATCH][2], gain[BATCH][2];
       float share[BATCH];
       UNROLL for (int i = 0; i < BATCH; i++) {
-        int span = base + i * WARPS, segment = segments == 1 ? 0 : min(span / spans, segments - 1);
+        int span = base + i * CONVERTERS, segment = segments == 1 ? 0 : min(span / spans, segments - 1);
         share[i] = shares ? shares[segment] : 1;
         UNROLL for (int half = 0; half < 2; half++) {
           int column = (span - segment * spans) * SPAN + half * 128 + lane * 4;
@@ -77,7 +77,7 @@ template <class Format, class StrandAt> struct Matvec {
         }
       }
       UNROLL for (int i = 0; i < BATCH; i++) {
-        int span = base + i * WARPS;
+        int span = base + i * CONVERTERS;
         if (span >= segments * spans) break;
         if (NORMED) {
           squared += squares_of(x[i][0]) + squares_of(x[i][1]);
@@ -98,16 +98,17 @@ template <class Format, class StrandAt> struct Matvec {
     }
     if (NORMED) {
       squared = across_lanes(squared, Sum());
-      if (lane == 0) squares()[token * WARPS + warp] = squared;
+      if (lane == 0) squares()[warp] = squared;
     }
   }
 
   // Multiplies every strand. Warp w's part of strand s goes to `partials(s + w)`, which no other
   // pair of them names.
-  INLINE void multiply() {
-    int lane = lane_id(), token = lane % 4 * 2, done = 0, at = 0;
+  INLINE void multiply(const Prefetch& prefetch) {
+    int lane = lane_id(), token = lane % 4 * 2, done = 0, at = 0, lap = 0;
     const u8* operands = shared_memory + memory.operands + lane / 4 % TOKENS * memory.operand_stride;
-    if (count <= memory.release_ahead) release_next();
+    release_next();
+    if (count <= PREFETCH_LEAD) prefetch.issue();
     __syncthreads();
     for (int index = first / chunks, chunk = first % chunks; done < count; index++, chunk = 0) {
       Strand strand = strand_at(index);
@@ -116,8 +117,7 @@ template <class Format, class StrandAt> struct Matvec {
       for (int end = min(chunks, chunk + count - done); chunk < end; chunk++, done++) {
         int tile = strand.segment * spans * 4 + chunk * Format::TILES;
         float products[2][4] = {};
-        await_copies<DEPTH - 1>();
-        __syncwarp();
+        slot(at).template await<DEPTH - 1>(lap);
         UNROLL for (int i = 0; i < Format::TILES; i++) {
           Format weights = slot(at).tile(i);
           Words<8, 4> b(operands + (tile + i) * 2 * TILE_COLUMNS, lane % 4);
@@ -129,8 +129,8 @@ template <class Format, class StrandAt> struct Matvec {
         }
         __syncwarp();
         request(at);
-        at = at + 1 == DEPTH ? 0 : at + 1;
-        if (count - done - 1 == memory.release_ahead) release_next();
+        if (++at == DEPTH) at = 0, lap++;
+        if (count - done - 1 == PREFETCH_LEAD) prefetch.issue();
         const float* scales = shared<float>(memory.span_scales) + tile / 4 * TOKENS;
         UNROLL for (int i = 0; i < 4; i++) sums[i] += (products[0][i] + products[1][i]) * scales[(token + i % 2) % TOKENS];
       }
@@ -151,7 +151,7 @@ template <class Format, class StrandAt> struct Matvec {
   INLINE float norm_factor(const Input& input, int token) const {
     if (!NORMED) return 1;
     float sum = 0;
-    UNROLL for (int part = 0; part < WARPS; part++) sum += squares()[token * WARPS + part];
+    UNROLL for (int part = 0; part < CONVERTERS; part++) sum += squares()[token * CONVERTERS + part];
     return input.norm_factor(sum);
   }
 };

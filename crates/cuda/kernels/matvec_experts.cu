@@ -16,8 +16,9 @@ struct Args {
 template <class Format> INLINE void gate_and_up(const Args& args, Tag<Format> format) {
   const Projection &gate = args.projections.each[0], &up = args.projections.each[1];
   int pick = blockIdx.y, rows = gate.matrix.rows;
-  bool wanted = pick / TOP_K < *args.launch.rows;
+  bool wanted = pick / TOP_K < args.launch.rows();
   StripRange range(gate, blockIdx.x);
+  Prefetch prefetch(args.projections);
   Running running = await_inputs(args.launch);
   if (!wanted) return;
   int expert = args.experts[pick];
@@ -25,8 +26,8 @@ template <class Format> INLINE void gate_and_up(const Args& args, Tag<Format> fo
     bool second = strand >= range.count;
     return Strand{(second ? up : gate).matrix.strip(range.first + strand - second * range.count, expert), 0};
   });
-  matvec.convert(args.input, pick / TOP_K, 1, nullptr, 0);
-  matvec.multiply();
+  matvec.convert(args.input, pick / TOP_K, 1, nullptr);
+  matvec.multiply(prefetch);
 
   int first_row = range.first * STRIP_ROWS;
   for (int row = threadIdx.x; row < min(range.count * STRIP_ROWS, rows - first_row); row += THREADS) {
@@ -39,7 +40,7 @@ template <class Format> INLINE void gate_and_up(const Args& args, Tag<Format> fo
 template <class Format> INLINE void down_and_mix(const Args& args, Tag<Format> format) {
   const Projection& down = args.projections.each[0];
   int token = blockIdx.y, rows = down.matrix.rows;
-  if (token >= *args.launch.rows) return;
+  if (token >= args.launch.rows()) return;
   StripRange range(down, blockIdx.x);
   // The picks are two kernels old, so these weights can be requested before the wait.
   int my_expert = __ldcg(args.experts + token * TOP_K + lane_id() % TOP_K);
@@ -48,12 +49,13 @@ template <class Format> INLINE void down_and_mix(const Args& args, Tag<Format> f
     return Strand{down.matrix.strip(range.first + strand / TOP_K, __shfl_sync(ALL_LANES, my_expert, pick)), pick};
   });
 
+  Prefetch prefetch(args.projections);
   Running running = await_inputs(args.launch);
   int first = token * rows + range.first * STRIP_ROWS, height = min(range.count * STRIP_ROWS, rows - range.first * STRIP_ROWS);
   auto base = [&](int row) { return TAIL == ADD && row < height ? args.projections.base[first + row] : 0; };
   float first_base = base(threadIdx.x);
-  matvec.convert(args.input, token * TOP_K, TOP_K, args.shares + token * TOP_K, 0);
-  matvec.multiply();
+  matvec.convert(args.input, token * TOP_K, TOP_K, args.shares + token * TOP_K);
+  matvec.multiply(prefetch);
 
   for (int row = threadIdx.x; row < height; row += THREADS) {
     float mix = 0;
@@ -62,7 +64,7 @@ template <class Format> INLINE void down_and_mix(const Args& args, Tag<Format> f
   }
 }
 
-KERNEL(THREADS, 2) {
+KERNEL(THREADS, 1) {
   with_format<FORMATS>(0, [&](auto format) {
     if constexpr (TAIL == GATE) gate_and_up(args, format);
     else down_and_mix(args, format);

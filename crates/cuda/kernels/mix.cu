@@ -12,7 +12,7 @@ struct Args {
 
 KERNEL(256, 1) {
   u64 row = blockIdx.x;
-  bool wanted = row < *args.launch.rows;
+  bool wanted = row < args.launch.rows();
   Running running = await_inputs(args.launch);
   release_next();
   if (!wanted) return;

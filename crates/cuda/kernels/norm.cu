@@ -12,7 +12,7 @@ struct Args {
 KERNEL(256, 1) {
   Running running = await_inputs(args.launch);
   release_next();
-  if (blockIdx.x >= *args.launch.rows) return;
+  if (blockIdx.x >= args.launch.rows()) return;
   u64 row = u64(blockIdx.x) * args.columns;
   float squares = 0;
   for (int i = threadIdx.x; i < args.columns; i += 256) squares += args.input[row + i] * args.input[row + i];

@@ -19,7 +19,7 @@ constexpr int THREADS = 32 * WARPS;
 
 KERNEL(THREADS, 1) {
   const Input& input = args.input;
-  bool wanted = blockIdx.x < *args.launch.rows * max(args.picks, 1);
+  bool wanted = blockIdx.x < args.launch.rows() * max(args.picks, 1);
   Running running = await_inputs(args.launch);
   release_next();
   if (!wanted) return;

@@ -14,7 +14,7 @@ constexpr int EACH = divide_up(EXPERTS, 32);
 
 KERNEL(32 * WARPS, 1) {
   int lane = lane_id(), row = blockIdx.x * WARPS + warp_id();
-  bool wanted = row < *args.launch.rows;
+  bool wanted = row < args.launch.rows();
   float scores[EACH], bias[EACH], highest = -INFINITE, total = 0;
   auto real = [&](int i) { return i * 32 + lane < EXPERTS; };
   UNROLL for (int i = 0; i < EACH; i++) bias[i] = args.selection_bias && real(i) ? args.selection_bias[i * 32 + lane] : 0;

@@ -109,7 +109,7 @@ INLINE u32 pick(const Args& args, const Output& output) {
 }
 
 KERNEL(THREADS, 1) {
-  bool wanted = blockIdx.x < *args.launch.rows;
+  bool wanted = blockIdx.x < args.launch.rows();
   Output output = args.outputs[blockIdx.x];
   Running running = await_inputs(args.launch);
   release_next();

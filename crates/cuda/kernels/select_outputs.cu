@@ -10,7 +10,7 @@ struct Args {
 };
 
 KERNEL(1024, 1) {
-  bool wanted = blockIdx.x < *args.launch.rows;
+  bool wanted = blockIdx.x < args.launch.rows();
   const float* from = args.input + args.outputs[blockIdx.x].row * args.columns;
   Running running = await_inputs(args.launch);
   release_next();

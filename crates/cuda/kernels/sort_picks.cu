@@ -15,7 +15,7 @@ static_assert(MAX_EXPERTS <= THREADS, "a thread for each expert");
 
 KERNEL(THREADS, 1) {
   __shared__ int counts[THREADS], first_panels[THREADS], warp_totals[32];
-  int picks = *args.launch.rows * args.top_k, expert = threadIdx.x;
+  int picks = args.launch.rows() * args.top_k, expert = threadIdx.x;
   counts[expert] = 0;
   __syncthreads();
   Running running = await_inputs(args.launch);

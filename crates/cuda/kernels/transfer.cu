@@ -12,6 +12,6 @@ struct Args {
 KERNEL(32 * WARPS, 1) {
   Running running = await_inputs(args.launch);
   // It does not release the next kernel early: that one reads the step's record before its wait.
-  u64 words = *args.launch.rows * args.width;
+  u64 words = args.launch.rows() * args.width;
   for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < words; i += gridDim.x * blockDim.x) args.to[i] = args.from[i];
 }

@@ -1,5 +1,6 @@
 // Finds strips of resident weights, and streams them through shared memory.
 #pragma once
+#include "barrier.cuh"
 #include "decode.cuh"
 
 // Sixteen rows of one matrix. Lane l has rows 2 * (l / 4) and the next.
@@ -36,10 +37,22 @@ struct Matrix {
 // The last chunk of a strip may run on into the next strip. Activations there are zero.
 template <class Format> INLINE int chunks_in(int columns) { return divide_up(columns, Format::TILES * TILE_COLUMNS); }
 
-// Room for one chunk in shared memory. A warp fills its own slots, so no other has to wait.
+// Room for one chunk in shared memory. A warp fills its own slots, so no other has to wait: on
+// Hopper by a bulk copy, with a barrier at the slot's end, and elsewhere 16 bytes a lane.
 template <class Format> struct Slot {
-  static constexpr int BYTES = Format::CHUNK_BYTES + Format::FACTOR_BYTES;
+  static constexpr int CONTENT_BYTES = Format::CHUNK_BYTES + Format::FACTOR_BYTES, BYTES = CONTENT_BYTES + 32;
   u8* start;
+
+  INLINE Barrier arrival() const { return {shared_address(start) + CONTENT_BYTES}; }
+
+  // Readies this slot and the `count - 1` after it.
+  INLINE void init(int count) const {
+    if constexpr (HOPPER) {
+      if (lane_id() < count) Slot{start + lane_id() * BYTES}.arrival().init(1);
+      publish_shared();
+      __syncwarp();
+    }
+  }
 
   template <int LENGTH, int AT = 0> static INLINE void copy(u8* to, const u8* from) {
     if constexpr (AT < LENGTH) {
@@ -49,9 +62,28 @@ template <class Format> struct Slot {
     }
   }
 
-  INLINE void request(const Strip& strip, int chunk) const {
-    copy<Format::CHUNK_BYTES>(start, strip.chunks + chunk * Format::CHUNK_BYTES);
-    copy<Format::FACTOR_BYTES>(start + Format::CHUNK_BYTES, strip.column_factors + chunk * Format::FACTOR_BYTES);
+  // ONCE says that no other block reads this chunk. A `commit` ends each round of requests.
+  template <bool ONCE> INLINE void request(const Strip& strip, int chunk) const {
+    const u8 *weights = strip.chunks + chunk * Format::CHUNK_BYTES, *factors = strip.column_factors + chunk * Format::FACTOR_BYTES;
+    if constexpr (!HOPPER) {
+      copy<Format::CHUNK_BYTES>(start, weights);
+      copy<Format::FACTOR_BYTES>(start + Format::CHUNK_BYTES, factors);
+    } else if (elected()) {
+      arrival().expect(CONTENT_BYTES);
+      arrival().template copy<ONCE>(shared_address(start), weights, Format::CHUNK_BYTES);
+      if (Format::FACTOR_BYTES) arrival().copy(shared_address(start) + Format::CHUNK_BYTES, factors, Format::FACTOR_BYTES);
+    }
+  }
+
+  static INLINE void commit() {
+    if constexpr (!HOPPER) commit_copies();
+  }
+
+  // Waits for the slot's `lap`-th chunk, after which LATER rounds have been committed.
+  template <int LATER> INLINE void await(u32 lap) const {
+    if constexpr (HOPPER) arrival().await(lap);
+    else await_copies<LATER>();
+    __syncwarp();
   }
 
   INLINE Format tile(int index) const { return {start, start + Format::CHUNK_BYTES, index, lane_id()}; }

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use quantmill_graph::{
-    Caps, Device, Error, Executable, Limits, Program, Result, Tensor, TensorSpec, Weight,
+    Caps, Device, Error, Executable, Limits, Precision, Program, Result, Tensor, TensorSpec,
+    Weight, Window,
 };
-use quantmill_quant::Packed;
+use quantmill_quant::{Format, Packed};
 use rayon::prelude::*;
 
 use crate::driver::{self, Buffer, Context};
@@ -15,6 +16,7 @@ use crate::hardware::Hardware;
 use crate::layout::{Codec, Matrix, STRIP_ROWS};
 use crate::library::Library;
 use crate::nvrtc::Nvrtc;
+use crate::ops;
 use crate::repack::{self, Slab};
 
 /// How much of a weight one thread repacks and uploads at a time. It stays in that core's cache.
@@ -70,6 +72,47 @@ impl Cuda {
         let library = Library::new(context, hardware, nvrtc, options.cache_dir.as_deref());
         Ok(Self { caps, library: Arc::new(library) })
     }
+
+    /// The codec is that of the weight's format, or of any float format.
+    fn make_resident(&self, weight: &Packed, codec: Codec) -> Result<Resident> {
+        let (shape, name) = (weight.shape(), format!("weight `{}`", weight.name()));
+        let (size, limit) = (shape.rows.max(shape.columns), Matrix::MAX_SIDE);
+        if size > limit {
+            return Err(Error::TooLarge {
+                what: format!("the longer side of {name}"),
+                size,
+                limit,
+            });
+        }
+        let layout = Matrix::new(codec, shape);
+        let (matrix_bytes, strip_bytes) =
+            (layout.matrix_bytes as usize, layout.strip_bytes as usize);
+        let buffer = Buffer::new(&self.library.context, &name, shape.stack * matrix_bytes)?;
+        buffer.fill(0)?;
+
+        let (strips, slab_strips) = (layout.strips(), SLAB_BYTES.div_ceil(strip_bytes));
+        let slabs = strips.div_ceil(slab_strips);
+        (0..shape.stack * slabs).into_par_iter().try_for_each_init(
+            Slab::default,
+            |slab, index| {
+                let (matrix, first) = (index / slabs, index % slabs * slab_strips);
+                let write =
+                    |at: usize, bytes: &[u8]| buffer.write(matrix * matrix_bytes + at, bytes);
+                slab.fill(weight, codec, layout, matrix, first..strips.min(first + slab_strips));
+                write(first * strip_bytes, bytemuck::cast_slice(&slab.words))?;
+                let row_factors_at = layout.row_factors_at as usize + 4 * STRIP_ROWS * first;
+                write(row_factors_at, bytemuck::cast_slice(&slab.row_factors))?;
+                match (first == 0).then(|| repack::column_factors(weight, matrix)).flatten() {
+                    Some(factors) => {
+                        write(layout.column_factors_at as usize, bytemuck::cast_slice(&factors))
+                    }
+                    None => Ok(()),
+                }
+            },
+        )?;
+        let matrix = Matrix { start: buffer.address(), ..layout };
+        Ok(Resident { buffer, matrix })
+    }
 }
 
 impl Device for Cuda {
@@ -91,43 +134,20 @@ impl Device for Cuda {
     }
 
     fn load(&self, weight: &Packed) -> Result<Weight> {
-        let (shape, name) = (weight.shape(), format!("weight `{}`", weight.name()));
-        let (size, limit) = (shape.rows.max(shape.columns), Matrix::MAX_SIDE);
-        if size > limit {
-            return Err(Error::TooLarge {
-                what: format!("the longer side of {name}"),
-                size,
-                limit,
-            });
-        }
-        let layout = Matrix::new(Codec::of(weight.format()), shape);
-        let (matrix_bytes, strip_bytes) =
-            (layout.matrix_bytes as usize, layout.strip_bytes as usize);
-        let buffer = Buffer::new(&self.library.context, &name, shape.stack * matrix_bytes)?;
-        buffer.fill(0)?;
+        let resident = self.make_resident(weight, Codec::of(weight.format()))?;
+        Ok(Weight::new(weight, resident.buffer.bytes(), resident))
+    }
 
-        let (strips, slab_strips) = (layout.strips(), SLAB_BYTES.div_ceil(strip_bytes));
-        let slabs = strips.div_ceil(slab_strips);
-        (0..shape.stack * slabs).into_par_iter().try_for_each_init(
-            Slab::default,
-            |slab, index| {
-                let (matrix, first) = (index / slabs, index % slabs * slab_strips);
-                let write =
-                    |at: usize, bytes: &[u8]| buffer.write(matrix * matrix_bytes + at, bytes);
-                slab.fill(weight, layout, matrix, first..strips.min(first + slab_strips));
-                write(first * strip_bytes, bytemuck::cast_slice(&slab.words))?;
-                let row_factors_at = layout.row_factors_at as usize + 4 * STRIP_ROWS * first;
-                write(row_factors_at, bytemuck::cast_slice(&slab.row_factors))?;
-                match (first == 0).then(|| repack::column_factors(weight, matrix)).flatten() {
-                    Some(factors) => {
-                        write(layout.column_factors_at as usize, bytemuck::cast_slice(&factors))
-                    }
-                    None => Ok(()),
-                }
-            },
-        )?;
-        let matrix = Matrix { start: buffer.address(), ..layout };
-        Ok(Weight::new(weight, buffer.bytes(), Resident { buffer, matrix }))
+    fn load_filter(
+        &self,
+        weights: &Packed,
+        window: Window,
+        precision: Precision,
+    ) -> Result<Weight> {
+        let format = if precision == Precision::Exact { Format::F32 } else { Format::F16 };
+        let resident =
+            self.make_resident(&ops::arrange_filter(weights, window)?, Codec::of(format))?;
+        Ok(Weight::new(weights, resident.buffer.bytes(), resident))
     }
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
@@ -149,6 +169,11 @@ impl Device for Cuda {
 
     fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
         let library = Arc::clone(&self.library);
-        Ok(Box::new(Replayer::new(library, program.fused(), limits, self.caps.max_tensor_bytes)?))
+        Ok(Box::new(Replayer::new(
+            library,
+            program.fused().with_half_pictures(),
+            limits,
+            self.caps.max_tensor_bytes,
+        )?))
     }
 }

@@ -104,8 +104,12 @@ impl Replayer {
         for (words, &value) in self.output_words.iter_mut().zip(self.program.outputs()) {
             *words = self.program[value].rows.count(batch) * self.program[value].width;
         }
-        let words = self.memory.host_record.words_mut();
-        Ok(Record::write(batch, self.program.precision(), self.limits, words))
+        // Pictures are too costly to round their number up.
+        let tokens =
+            if self.program.has_pictures() { batch.tokens.len() } else { self.limits.tokens };
+        let (limits, words) =
+            (Limits { tokens, ..self.limits }, self.memory.host_record.words_mut());
+        Ok(Record::write(batch, self.program.precision(), limits, words))
     }
 }
 

@@ -19,6 +19,8 @@ impl Hardware {
     pub const OLDEST: u32 = 80;
     /// The least shared memory for one block on any card from Ampere on.
     const LEAST_SHARED_BYTES: usize = 99 << 10;
+    /// What the driver adds to each block's shared memory.
+    const RESERVED_BYTES: usize = 1 << 10;
 
     pub fn new(architecture: u32, multiprocessors: usize, shared_bytes: usize) -> Self {
         let (wgmma, overlap) = (architecture == 90, architecture >= 90);
@@ -40,9 +42,14 @@ impl Hardware {
         format!("sm_{}{}", self.architecture, if self.wgmma { "a" } else { "" })
     }
 
-    /// The shared memory for a block that should leave room for one of the next kernel.
-    pub fn decode_shared_bytes(self) -> usize {
-        let reserved_by_driver = 1 << 10;
-        if self.overlap { self.shared_bytes / 2 - reserved_by_driver } else { self.shared_bytes }
+    /// The most shared memory with which two blocks fit on a multiprocessor.
+    pub fn half_shared_bytes(self) -> usize {
+        self.shared_bytes / 2 - Self::RESERVED_BYTES
+    }
+
+    /// The least with which they do not. Blocks that start early go wherever there is room, so
+    /// without this some multiprocessors get two and others none.
+    pub fn unshared_bytes(self) -> usize {
+        self.shared_bytes / 2 + Self::RESERVED_BYTES
     }
 }

@@ -13,13 +13,16 @@ macro_rules! sources {
 }
 
 sources! {
-    "common.cuh" "decode.cuh" "weights.cuh" "step.cuh" "transfer.cu"
+    "common.cuh" "barrier.cuh" "wgmma.cuh" "decode.cuh" "weights.cuh" "step.cuh" "transfer.cu"
     "embed.cu" "norm.cu" "finish.cu" "select_outputs.cu"
     "linear.cuh" "matvec.cuh" "matvec.cu" "prepare.cu"
     "matmul.cuh" "matmul_wgmma.cu" "matmul_mma.cu" "matmul_exact.cu"
     "attention.cuh" "flash.cuh" "cache_write.cu"
     "attention_decode.cu" "attention_prefill.cu" "attention_exact.cu"
     "route.cu" "sort_picks.cu" "matvec_experts.cu" "mix.cu"
+    "picture.cuh" "picture_map.cu" "moments.cu" "statistics.cu" "pack_picture.cu" "softmax.cu"
+    "convolution.cuh" "convolution_job.cuh"
+    "convolution_wgmma.cu" "convolution_mma.cu" "convolution_exact.cu"
     "logits.cuh" "sample.cu" "log_prob.cu"
 }
 
@@ -55,9 +58,9 @@ impl Kernel {
     /// What NVRTC compiles, given [`SOURCES`].
     pub fn source(&self, hardware: Hardware) -> String {
         let Self { name, constants, args_bytes, .. } = self;
-        let overlap = u8::from(hardware.overlap);
+        let [overlap, hopper] = [hardware.overlap, hardware.wgmma].map(u8::from);
         format!(
-            "#define OVERLAP {overlap}\n{constants}#include \"{name}.cu\"\n\
+            "#define OVERLAP {overlap}\n#define HOPPER {hopper}\n{constants}#include \"{name}.cu\"\n\
              static_assert(sizeof(Args) == {args_bytes}, \"the host has other arguments\");\n"
         )
     }

@@ -80,10 +80,10 @@ impl Codec {
         self.header_bytes + self.chunk_tiles * self.tile_bytes
     }
 
-    /// The shared memory that one chunk needs.
+    /// The shared memory that one chunk needs, with its barrier.
     pub fn slot_bytes(self) -> usize {
         let factors = if self.has_column_factors() { TILE_FACTOR_BYTES } else { 0 };
-        self.chunk_bytes() + self.chunk_tiles * factors
+        self.chunk_bytes() + self.chunk_tiles * factors + 32
     }
 
     /// Where a tile starts in its strip.

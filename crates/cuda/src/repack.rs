@@ -23,8 +23,15 @@ pub struct Slab {
 
 impl Slab {
     /// Replaces the content with some strips of one matrix of `weight`.
-    pub fn fill(&mut self, weight: &Packed, layout: Matrix, matrix: usize, strips: Range<usize>) {
-        let (codec, shape) = (Codec::of(weight.format()), weight.shape());
+    pub fn fill(
+        &mut self,
+        weight: &Packed,
+        codec: Codec,
+        layout: Matrix,
+        matrix: usize,
+        strips: Range<usize>,
+    ) {
+        let shape = weight.shape();
         let strip_words = layout.strip_bytes as usize / 4;
         let mut words = std::mem::take(&mut self.words);
         words.clear();

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Attention, Heads, Norm, PAGE_TOKENS, Precision, Result};
 
-use super::{Header, Lowering, tune};
+use super::{Header, Lowering};
 use crate::driver::Address;
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
@@ -85,10 +85,9 @@ pub fn prefill(heads: Heads) -> (Kernel, usize) {
 
 /// With its shared memory.
 pub fn decode(hardware: Hardware, heads: Heads) -> (Kernel, usize) {
-    let warps = tune("AT_WARPS", DECODE_WARPS);
-    let (queries, stage) = (16 * head_bytes(heads), warps * 32 * head_bytes(heads));
-    let stages = ((hardware.decode_shared_bytes() - queries) / stage).clamp(1, 4);
-    let kernel = kernel("attention_decode", warps, heads).define("STAGES", stages);
+    let (queries, stage) = (16 * head_bytes(heads), DECODE_WARPS * 32 * head_bytes(heads));
+    let stages = ((hardware.half_shared_bytes() - queries) / stage).clamp(1, 4);
+    let kernel = kernel("attention_decode", DECODE_WARPS, heads).define("STAGES", stages);
     (kernel.define("MOST_SPLITS", MOST_SPLITS), queries + stages * stage)
 }
 

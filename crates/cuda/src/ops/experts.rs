@@ -7,7 +7,7 @@ use super::exact::Picks;
 use super::linear::{Ending, Input, Part, Product};
 use super::matmul::{Panels, Placement, Tiling};
 use super::matvec::Matvec;
-use super::{Extent, Header, Lowering, tune};
+use super::{Extent, Header, Lowering};
 use crate::driver::Address;
 use crate::kernel::Kernel;
 
@@ -76,6 +76,7 @@ struct Block {
     experts: Address,
     shares: Address,
     top_k: usize,
+    stack: usize,
 }
 
 impl Lowering<'_> {
@@ -102,8 +103,10 @@ impl Lowering<'_> {
     pub(super) fn experts(&mut self, op: &Experts, extent: Extent) -> Result<()> {
         let (shape, top_k) = (op.gate.shape(), self.width(op.mixture.experts));
         let picks = extent.rows * top_k;
-        // Every expert in use may leave one panel partly empty.
-        let tokens = tune("MOE_TOKENS", Panels::tokens_for(2 * picks / shape.stack));
+        // Most experts should fit one panel, until rounding up to whole panels costs more than
+        // decoding twice. Every expert in use may leave one partly empty.
+        let tokens =
+            Panels::tokens_for((2 * picks / shape.stack).min(64).max(picks / shape.stack / 2));
         let count = (picks + shape.stack.min(picks) * (tokens - 1)) / tokens;
         let hidden = self.temporary(4 * count * tokens * shape.rows);
         let block = Block {
@@ -120,6 +123,7 @@ impl Lowering<'_> {
             experts: self.value(op.mixture.experts)?,
             shares: self.value(op.mixture.shares)?,
             top_k,
+            stack: shape.stack,
         };
 
         let products = [&block.gate_and_up, &block.down];
@@ -180,7 +184,7 @@ impl Lowering<'_> {
                 product,
                 prepared,
                 Tiling::choose(self.hardware, product, panels),
-                picks,
+                [picks, block.stack.min(picks)],
                 extent,
             );
         }

@@ -5,6 +5,7 @@ use quantmill_graph::{Linear, Norm, Precision, Residual, Result, Tail, Value, We
 use quantmill_quant::{Format, Shape};
 
 use super::matvec::Matvec;
+use super::prefetch::Upcoming;
 use super::rows::Operand;
 use super::{Extent, Lowering};
 use crate::driver::Address;
@@ -51,6 +52,7 @@ pub struct Projections {
     base: Address,
     branch_scale: f32,
     columns: u32,
+    upcoming: [Upcoming; 3],
 }
 
 /// A [`Tail`] as kernels see it.
@@ -140,7 +142,7 @@ impl Product {
     }
 
     /// The kernel's view, in which each leading part has so many blocks.
-    pub fn projections(&self, blocks: &[usize]) -> Projections {
+    pub fn projections(&self, blocks: &[usize], upcoming: [Upcoming; 3]) -> Projections {
         let mut each = [Projection { first_block: i32::MAX, ..Projection::zeroed() }; 3];
         for (index, (part, slot)) in self.parts.iter().zip(&mut each).enumerate() {
             let first_block = blocks.iter().take(index).sum::<usize>() as i32;
@@ -148,7 +150,7 @@ impl Product {
             *slot = Projection { first_block, blocks, ..part.projection() };
         }
         let (base, branch_scale) = self.ending.residual();
-        Projections { each, base, branch_scale, columns: self.input.columns }
+        Projections { each, base, branch_scale, columns: self.input.columns, upcoming }
     }
 
     /// The same projections with no bias or ending, written one after another from `start`, and

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::linear::{Ending, Input, Product, Projections};
 use super::rows::Partials;
-use super::{Extent, Header, Lowering, tune};
+use super::{Extent, Header, Lowering};
 use crate::driver::Address;
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
@@ -109,7 +109,7 @@ impl Tiling {
         let most_splits = if panels.experts == 0 { MOST_SPLITS.min(spans) } else { 1 };
         let option = |strips, splits: usize| {
             let split_spans = spans.div_ceil(splits);
-            let block = Self::block(hardware, product, panels.tokens, strips);
+            let block = Self::block(hardware, product, panels, strips);
             Self { split_spans, splits: spans.div_ceil(split_spans), ..block }
         };
         // A gate needs both of its strips in one warp, unless finish.cu applies it.
@@ -118,22 +118,23 @@ impl Tiling {
         let options =
             (1..=most_splits).flat_map(|splits| [2, 1].map(|strips| option(strips, splits)));
         let usable = options.filter(|tiling| tiling.strips == 2 || !whole_gate(tiling));
-        let forced = tune("MM_STRIPS", 0);
-        let usable = usable.filter(|tiling| forced == 0 || tiling.strips == forced);
         usable.min_by_key(|tiling| tiling.cycles(hardware, product, panels)).unwrap_or(option(2, 1))
     }
 
-    /// Fills shared memory: with `wgmma`, first up to 64 KiB of operand B, then weights.
-    fn block(hardware: Hardware, product: &Product, tokens: usize, strips: usize) -> Self {
+    /// With `wgmma`, up to 64 KiB of operand B comes first, then weights.
+    fn block(hardware: Hardware, product: &Product, panels: Panels, strips: usize) -> Self {
+        let tokens = panels.tokens;
         let least =
             Self { tokens, warps: 8, strips, depth: 2, stages: 2, split_spans: 0, splits: 1 };
         let fits = |tiling: &Self| tiling.shared_bytes(product) <= hardware.shared_bytes;
         if !hardware.wgmma {
             return if fits(&least) { least } else { Self { warps: 4, ..least } };
         }
-        let stages = if tokens < 64 { 16 } else { 512 / tokens };
-        let mut deepest = (2..=4).rev().map(|depth| Self { depth, stages, ..least });
-        deepest.find(fits).unwrap_or(Self { stages, ..least })
+        let shallow = Self { stages: if tokens < 64 { 16 } else { 512 / tokens }, ..least };
+        // Experts' blocks are short: it pays more to fit two on a multiprocessor.
+        Some(Self { depth: 3, ..shallow })
+            .filter(|deep| panels.experts == 0 && fits(deep))
+            .unwrap_or(shallow)
     }
 
     /// Mirrors the layout in kernels/matmul.cuh.
@@ -152,13 +153,14 @@ impl Tiling {
     /// A rough cost, from the rates of an H100's multiprocessor. Only the order matters.
     fn cycles(self, hardware: Hardware, product: &Product, panels: Panels) -> usize {
         const DECODING: usize = 200;
+        const TILE_LATENCY: usize = 200;
         const BLOCK_START: usize = 4000;
         const FINISH_START: usize = 4000;
         const MEMORY_BYTES_A_CYCLE: usize = 13;
 
         let blocks =
             product.strips().div_ceil(self.warps * self.strips) * panels.count * self.splits;
-        let tile = self.strips * DECODING.max(4 * self.tokens) + 80;
+        let tile = self.strips * DECODING.max(4 * self.tokens) + TILE_LATENCY;
         let block =
             BLOCK_START + self.split_spans * SPAN_TILES * tile + 16 * self.strips * self.tokens;
         let traffic = |bytes: usize| bytes / (MEMORY_BYTES_A_CYCLE * hardware.multiprocessors);
@@ -181,7 +183,7 @@ impl Tiling {
 }
 
 /// Spells out the instruction, which names each of its sums as an operand.
-fn define_wgmma(kernel: Kernel, tokens: usize) -> Kernel {
+pub fn define_wgmma(kernel: Kernel, tokens: usize) -> Kernel {
     let sums = tokens / 2;
     let list = |range: std::ops::Range<usize>, item: fn(usize) -> String| {
         range.map(item).collect::<Vec<_>>().join(", ")
@@ -217,12 +219,12 @@ impl Lowering<'_> {
         let prepared = self.prepare(product.input, panels, Placement::InOrder, extent);
         let tiling = Tiling::choose(self.hardware, product, panels);
         if tiling.splits == 1 {
-            return self.multiply(product, prepared, tiling, extent.rows, extent);
+            return self.multiply(product, prepared, tiling, [extent.rows, 1], extent);
         }
         let stride = panels.rows() * product.rows();
         let (bare, operands) =
             product.unfinished(self.temporary(4 * tiling.splits * stride), panels.rows());
-        self.multiply(&bare, prepared, tiling, extent.rows, extent);
+        self.multiply(&bare, prepared, tiling, [extent.rows, 1], extent);
         self.finish(
             &operands,
             product.ending,
@@ -257,19 +259,19 @@ impl Lowering<'_> {
         Prepared { panels, halves, row_scales }
     }
 
-    /// `rows` is how many of the panels' rows are real, for profiles.
+    /// For profiles: `rows` of the panels' rows are real, and they read this many `matrices`.
     pub(super) fn multiply(
         &mut self,
         product: &Product,
         prepared: Prepared,
         tiling: Tiling,
-        rows: usize,
+        [rows, matrices]: [usize; 2],
         extent: Extent,
     ) {
         let (blocks, panels) = (tiling.blocks(product), prepared.panels);
         let args = Args {
             header: extent.header,
-            projections: product.projections(&blocks),
+            projections: product.projections(&blocks, self.upcoming),
             panels: prepared.halves,
             row_scales: prepared.row_scales,
             expert_panels: panels.experts,
@@ -277,13 +279,12 @@ impl Lowering<'_> {
             tiles: tiles_of(product.input) as u32,
             split_tiles: (tiling.split_spans * SPAN_TILES) as u32,
         };
-        let label = format!("{} s{}k{}", product.label(), tiling.strips, tiling.splits);
         self.launch(
             tiling.kernel(self.hardware, product),
             [panels.count, blocks.iter().sum(), tiling.splits],
             args,
         )
         .shared(tiling.shared_bytes(product))
-        .work(&label, product.weight_bytes(), product.flops(rows));
+        .work(&product.label(), matrices * product.weight_bytes(), product.flops(rows));
     }
 }

@@ -3,16 +3,20 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::linear::{Ending, Input, Product, Projections};
-use super::{Extent, Header, Lowering, tune};
+use super::prefetch::Upcoming;
+use super::{Extent, Header, Lowering};
 use crate::driver::Address;
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 use crate::layout::{SPAN_COLUMNS, STRIP_ROWS};
 
-/// Every block converts all the rows itself; past this many, preparing them once is cheaper.
-const MOST_TOKENS: usize = 4;
-/// More chunks in flight than this gain nothing.
-const MOST_DEPTH: usize = 8;
+const WARPS: usize = 8;
+/// The width of the tensor cores' operand B.
+const MOST_TOKENS: usize = 8;
+/// A block's chunks in flight. Less leaves memory idle; more only lengthens every other load's wait.
+const RING_BYTES: usize = 72 << 10;
+/// From this many spans of weights for each warp, two blocks on one multiprocessor hold up the rest.
+const LONG_RUN: usize = 4;
 
 /// Mirrors `MatvecMemory` in kernels/matvec.cuh.
 #[repr(C)]
@@ -22,8 +26,6 @@ struct SharedLayout {
     operand_stride: u32,
     span_scales: u32,
     partials: u32,
-    release_ahead: u32,
-    l2_ahead: u32,
 }
 
 #[repr(C)]
@@ -58,14 +60,16 @@ struct Load {
     tokens: usize,
     /// Rows of the input for each token, each multiplied by its own matrix.
     segments: usize,
+    /// Whether an even spread over the card matters more than an early start.
+    even: bool,
 }
 
 impl Matvec {
     /// `None` if there are too many rows, or they do not fit in shared memory.
     pub fn dense(hardware: Hardware, product: &Product, rows: usize) -> Option<Self> {
-        let load = Load { tokens: rows.next_power_of_two(), segments: 1 };
-        let kernel = |warps| Kernel::new::<Args>("matvec", warps);
-        (rows <= tune("MV_TOKENS", MOST_TOKENS))
+        let load = Load { tokens: rows.next_power_of_two(), segments: 1, even: true };
+        let kernel = Kernel::new::<Args>("matvec", WARPS);
+        (rows <= MOST_TOKENS)
             .then(|| Self::fit(hardware, product, hardware.multiprocessors, load, kernel))?
     }
 
@@ -80,10 +84,9 @@ impl Matvec {
             Ending::Gate => (rows * top_k, 1),
             _ => (rows, top_k),
         };
-        let kernel =
-            |warps| Kernel::new::<ExpertArgs>("matvec_experts", warps).define("TOP_K", top_k);
+        let kernel = Kernel::new::<ExpertArgs>("matvec_experts", WARPS).define("TOP_K", top_k);
         let blocks = (hardware.multiprocessors / jobs).max(1);
-        Self::fit(hardware, product, blocks, Load { tokens: 1, segments }, kernel)
+        Self::fit(hardware, product, blocks, Load { tokens: 1, segments, even: false }, kernel)
     }
 
     fn fit(
@@ -91,46 +94,44 @@ impl Matvec {
         product: &Product,
         most_blocks: usize,
         load: Load,
-        kernel: impl Fn(usize) -> Kernel,
+        kernel: Kernel,
     ) -> Option<Self> {
-        let warps = tune("MV_WARPS", 8);
-        let blocks = share_blocks(product, most_blocks);
-        let leading = product.leading_parts();
+        let (blocks, leading) = (share_blocks(product, most_blocks), product.leading_parts());
         let strips = leading
             .iter()
             .zip(&blocks)
             .map(|(part, &blocks)| part.matrix.strips().div_ceil(blocks));
         let strands = strips.max()? * load.segments * product.parts.len() / leading.len();
+        let row_spans = product.columns().div_ceil(SPAN_COLUMNS);
+        let spans = load.segments * row_spans;
 
-        let spans = load.segments * product.columns().div_ceil(SPAN_COLUMNS);
         // The odd half line keeps two tokens' operands in different banks.
         let operand_stride = 2 * spans * SPAN_COLUMNS + 64;
         let [operands, span_scales, partials] =
-            [operand_stride, 4 * spans, 4 * (warps + (strands + warps) * STRIP_ROWS)]
+            [operand_stride, 4 * spans, 4 * (WARPS + (strands + WARPS) * STRIP_ROWS)]
                 .map(|bytes| bytes * load.tokens);
-        let fixed = operands + span_scales + partials;
-        let depth_within = |budget: usize| {
-            let depth = budget.checked_sub(fixed)? / (warps * product.slot_bytes());
-            (depth >= 2).then_some(depth.min(tune("MV_DEPTH", MOST_DEPTH)))
-        };
-        let depth = depth_within(tune("MV_SHARED", hardware.shared_bytes))
-            .or(depth_within(hardware.shared_bytes))?;
-        let rings = warps * depth * product.slot_bytes();
+        let (fixed, round) = (operands + span_scales + partials, WARPS * product.slot_bytes());
+        let room = hardware.shared_bytes.checked_sub(fixed)? / round;
+        let depth = Some((RING_BYTES / round).max(3).min(room)).filter(|&depth| depth >= 2)?;
+        let rings = depth * round;
         let layout = SharedLayout {
             operands: rings as u32,
             operand_stride: operand_stride as u32,
             span_scales: (rings + operands) as u32,
             partials: (rings + operands + span_scales) as u32,
-            release_ahead: tune("MV_RELEASE", 10000) as u32,
-            l2_ahead: tune("MV_L2", 0) as u32,
         };
-        let kernel = product.input.describe_to(product.describe_to(kernel(warps)));
-        let kernel = kernel.define("TOKENS", load.tokens).define("DEPTH", depth);
-        Some(Self { kernel, blocks, layout, shared_bytes: rings + fixed })
+
+        let alone = load.even && hardware.overlap && strands * row_spans >= LONG_RUN * WARPS;
+        let shared_bytes = (rings + fixed).max(if alone { hardware.unshared_bytes() } else { 0 });
+        let kernel = (product.input.describe_to(product.describe_to(kernel)))
+            .define("TOKENS", load.tokens)
+            .define("DEPTH", depth)
+            .define("BATCH", (spans * load.tokens).div_ceil(WARPS).min(8));
+        Some(Self { kernel, blocks, layout, shared_bytes })
     }
 
-    fn args(&self, product: &Product, extent: Extent) -> Args {
-        let projections = product.projections(&self.blocks);
+    fn args(&self, product: &Product, extent: Extent, upcoming: [Upcoming; 3]) -> Args {
+        let projections = product.projections(&self.blocks, upcoming);
         Args { header: extent.header, input: product.input, projections, layout: self.layout }
     }
 }
@@ -158,7 +159,7 @@ fn share_blocks(product: &Product, most: usize) -> Vec<usize> {
 impl Lowering<'_> {
     pub(super) fn matvec(&mut self, matvec: &Matvec, product: &Product, extent: Extent) {
         let grid = [matvec.blocks.iter().sum(), 1, 1];
-        self.launch(matvec.kernel.clone(), grid, matvec.args(product, extent))
+        self.launch(matvec.kernel.clone(), grid, matvec.args(product, extent, self.upcoming))
             .shared(matvec.shared_bytes)
             .work(&product.label(), product.weight_bytes(), product.flops(extent.rows));
     }
@@ -174,7 +175,8 @@ impl Lowering<'_> {
     ) {
         let ([experts, shares], picks) = (mixture, extent.rows * top_k);
         let jobs = if matches!(product.ending, Ending::Gate) { picks } else { extent.rows };
-        let args = ExpertArgs { dense: matvec.args(product, extent), experts, shares };
+        let upcoming = if jobs == extent.rows { self.upcoming } else { Default::default() };
+        let args = ExpertArgs { dense: matvec.args(product, extent, upcoming), experts, shares };
         self.launch(matvec.kernel.clone(), [matvec.blocks[0], jobs, 1], args)
             .shared(matvec.shared_bytes)
             .work(&product.label(), picks * product.weight_bytes(), product.flops(picks));

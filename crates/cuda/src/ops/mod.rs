@@ -1,11 +1,14 @@
 //! Lowers a fused program to launches, for one bucket. Each `Args` type mirrors its kernel's.
 
 mod attention;
+mod convolution;
 mod exact;
 mod experts;
 mod linear;
 mod matmul;
 mod matvec;
+mod pictures;
+mod prefetch;
 mod rows;
 #[cfg(test)]
 mod variants;
@@ -16,16 +19,13 @@ use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Error, Home, Op, Plan, Program, Result, Rows, Tensor, Value, Weight};
 
 pub use self::attention::arrival_bytes;
+pub use self::convolution::arrange_filter;
 use crate::device::Resident;
 use crate::driver::{Address, Buffer, Context, Pinned};
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 use crate::layout::Matrix;
 use crate::step::{Bucket, Record};
-
-pub fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
-}
 
 /// All that a program's launches refer to, but for its weights and tensors.
 pub struct Memory {
@@ -77,8 +77,9 @@ impl Launch {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Header {
-    rows: Address,
+    counted: Address,
     stamps: Address,
+    fixed_rows: u64,
 }
 
 /// The rows that an op works on.
@@ -88,6 +89,13 @@ struct Extent {
     header: Header,
     /// The bucket's count.
     rows: usize,
+}
+
+impl Extent {
+    /// A count that every step shares.
+    fn fixed(rows: usize) -> Self {
+        Self { header: Header { fixed_rows: rows as u64, ..Header::zeroed() }, rows }
+    }
 }
 
 /// A step for one bucket.
@@ -104,11 +112,20 @@ pub fn lower(
     bucket: Bucket,
 ) -> Result<Lowered> {
     let lowered = Lowered { launches: vec![], workspace_bytes: 0 };
-    let mut step = Lowering { program, hardware, memory, bucket, lowered, workspace_used: 0 };
+    let mut step = Lowering {
+        program,
+        hardware,
+        memory,
+        bucket,
+        lowered,
+        workspace_used: 0,
+        upcoming: Default::default(),
+    };
     step.receive()?;
-    for op in program.ops() {
+    for (index, op) in program.ops().iter().enumerate() {
         let extent = step.extent(program.rows_of(op));
         step.workspace_used = 0;
+        step.upcoming = step.find_upcoming(&program.ops()[index + 1..], extent)?;
         if extent.rows > 0 {
             step.op(op, extent)?;
         }
@@ -124,6 +141,8 @@ struct Lowering<'a> {
     bucket: Bucket,
     lowered: Lowered,
     workspace_used: usize,
+    /// What the current op prefetches for the next.
+    upcoming: [prefetch::Upcoming; 3],
 }
 
 impl Lowering<'_> {
@@ -131,10 +150,7 @@ impl Lowering<'_> {
         match op {
             Op::Embed { table, scale, output } => self.embed(table, *scale, *output, extent),
             Op::Norm { input, norm, output } => self.norm(*input, norm, *output, extent),
-            Op::Picture(_) => Err(quantmill_graph::Error::Unsupported {
-                device: "cuda".into(),
-                what: "ops on pictures".into(),
-            }),
+            Op::Picture(op) => self.picture_op(op),
             Op::Linear(op) => self.linear(op, extent),
             Op::Gate { gate, up, output } => self.gate(*gate, *up, *output, extent),
             Op::Add { branch, residual, output } => self.add(*branch, *residual, *output, extent),
@@ -169,7 +185,7 @@ impl Lowering<'_> {
 
     /// For a kernel whose row count is this word of the record.
     fn header(&self, count: usize) -> Header {
-        Header { rows: self.in_record(count), stamps: 0 }
+        Header { counted: self.in_record(count), ..Header::zeroed() }
     }
 
     fn record(&self) -> Record {

@@ -119,11 +119,10 @@ impl Lowering<'_> {
     /// Brings the step's record and inputs from the host.
     pub(super) fn receive(&mut self) -> Result<()> {
         let from = self.memory.host_record.address();
-        // The record starts with its own length.
-        let words = Extent {
-            header: Header { rows: from, stamps: 0 },
-            rows: self.memory.record.bytes() / 4,
-        };
+        // The record starts with its own length. Every warp reads that across the bus, so keep them
+        // few: a block for each sequence.
+        let rows = transfer().threads * (self.bucket.decodes + self.bucket.spans).max(1) as usize;
+        let words = Extent { header: Header { counted: from, ..Header::zeroed() }, rows };
         self.transfer(from, self.memory.record.address(), 1, words);
         for (&value, pinned) in self.program.inputs().iter().zip(&self.memory.inputs) {
             let extent = self.extent(self.program[value].rows);

@@ -5,13 +5,15 @@ use std::collections::HashSet;
 use std::io::Write;
 use std::path::PathBuf;
 
-use quantmill_graph::{Heads, Precision, Scoring};
+use quantmill_graph::{Border, Element, Grid, Heads, Precision, Scoring, Window};
 use quantmill_quant::{Format, Shape};
 use rayon::prelude::*;
 
+use super::convolution::Variant;
 use super::linear::{Ending, Input, Part, Product};
 use super::matmul::{self, Panels, Tiling};
 use super::matvec::Matvec;
+use super::pictures::{self, Elements};
 use super::{attention, exact, experts, rows};
 use crate::hardware::Hardware;
 use crate::kernel::{Kernel, SOURCES};
@@ -48,7 +50,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     }
     let (q4, q6) = (Format::Q4_K, Format::Q6_K);
     linear(product(&[q4, q4, q6], Ending::Separate), &[1, 2048]);
-    linear(product(&[q4, q4], Ending::Gate), &[1, 2, 4, 8, 32, 64, 2048]);
+    linear(product(&[q4, q4], Ending::Gate), &[1, 2, 8, 16, 32, 64, 2048]);
     linear(product(&[q6], ADD), &[1, 512, 2048]);
 
     for &format in Format::ALL {
@@ -75,7 +77,31 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         rows::sample(),
         rows::log_prob(),
     ]);
+    kernels.extend(picture_variants(hardware));
     kernels
+}
+
+fn picture_variants(hardware: Hardware) -> Vec<Kernel> {
+    let (half, float) = (Element::F16, Element::F32);
+    let plain = Elements { input: half, residual: None, output: half, normed: false, silu: false };
+    let fused = Elements { residual: Some(half), normed: true, silu: true, ..plain };
+    let down = Window { stride: 2, padding: [0, 1], border: Border::Reflect, ..Window::same(3) };
+    let variant = |window, [from, to]: [usize; 2], elements| {
+        let grid = |channels| Grid { height: 64, width: 64, channels };
+        Variant { window, from: grid(from), to: grid(to), elements, gathers: to > 3 }
+    };
+    let convolutions = [
+        variant(Window::same(3), [128, 128], fused),
+        variant(Window::same(3), [128, 3], Elements { output: float, residual: None, ..fused }),
+        variant(Window::same(1), [256, 128], plain),
+        variant(Window::UPSAMPLING, [256, 256], plain),
+        variant(down, [128, 128], plain),
+    ];
+    let exact = variant(down, [8, 8], Elements { input: float, output: float, ..plain }).exact();
+    let others = [pictures::map(fused, true), pictures::moments(half), pictures::statistics()];
+    let attention = [pictures::pack(half, half), pictures::pack(float, float), pictures::softmax()];
+    let fast = convolutions.map(|variant| variant.fast(hardware).0);
+    fast.into_iter().chain([exact]).chain(others).chain(attention).collect()
 }
 
 const AMPERE: (u32, usize, usize) = (80, 108, 163 << 10);
@@ -95,6 +121,7 @@ fn the_variants_reach_every_kernel_file() {
 }
 
 /// With `QUANTMILL_CUBINS` set to a folder, the machine code is kept there for `cuobjdump`.
+/// `QUANTMILL_KERNELS=sm_90a&matvec` compiles only variants whose target and source have those words.
 #[test]
 fn every_variant_compiles_for_ampere_and_hopper() {
     let Some(root) = std::env::var_os("QUANTMILL_NVRTC") else {
@@ -104,7 +131,7 @@ fn every_variant_compiles_for_ampere_and_hopper() {
     };
     let nvrtc = Nvrtc::find(&[root.into()], 13).unwrap();
     let keep = std::env::var_os("QUANTMILL_CUBINS").map(PathBuf::from);
-    let only = std::env::var("ONLY").unwrap_or_default();
+    let only = std::env::var("QUANTMILL_KERNELS").unwrap_or_default();
     for hardware in cards() {
         let target = hardware.target();
         variants(hardware).into_iter().collect::<Vec<_>>().par_iter().enumerate().for_each(

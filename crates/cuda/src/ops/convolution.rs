@@ -1,0 +1,229 @@
+//! Convolutions: the order of a filter's weights, and the choice of kernel.
+
+use bytemuck::{Pod, Zeroable};
+use quantmill_graph::{Activation, Border, Convolution, Element, Grid, Precision, Result, Window};
+use quantmill_quant::{Format, Packed, Shape};
+
+use super::matmul::define_wgmma;
+use super::pictures::{Elements, GroupNorm, Picture, Sides, picture_kernel};
+use super::{Header, Lowering};
+use crate::driver::Address;
+use crate::hardware::Hardware;
+use crate::kernel::Kernel;
+use crate::layout::{Codec, Matrix, STRIP_ROWS, TILE_COLUMNS};
+
+/// Mirror kernels/convolution_job.cuh.
+const JOB_STRIPS: usize = 8;
+const TILE_WIDTH: usize = 8;
+/// Patches in shared memory: being copied, being activated, and being read by either warpgroup.
+const MOST_STAGES: usize = 4;
+/// Warps in a block of the exact kernel, and pixels for each.
+const EXACT_WARPS: usize = 8;
+const EXACT_PIXELS: usize = 8;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Args {
+    header: Header,
+    filter: Matrix,
+    from: Sides,
+    to: Sides,
+    norm: GroupNorm,
+    input: Address,
+    residual: Address,
+    bias: Address,
+    output: Address,
+    moments: Address,
+}
+
+/// The side of the filter that kernels see, and how many such filters there are.
+fn folding(window: Window) -> (usize, usize) {
+    if window.upsample { (2, 4) } else { (window.size, 1) }
+}
+
+/// A filter as the stack of matrices that kernels/convolution.cuh reads: for each 64 input channels,
+/// a tile for each tap, phase by phase.
+pub fn arrange_filter(weights: &Packed, window: Window) -> Result<Packed<'static>> {
+    let (shape, (size, stack), stride) = (weights.shape(), folding(window), window.stride);
+    let channels = shape.columns / (window.size * window.size);
+    let mut taps: Vec<_> = (0..size * size).collect();
+    taps.sort_by_key(|tap| (tap / size % stride, tap % size % stride));
+
+    let (decoded, mut arranged) = (weights.decode(), Vec::<f32>::new());
+    for parity in 0..stack {
+        for row in decoded.chunks(shape.columns) {
+            let folded = window.upsample.then(|| Window::folded(row, [parity / 2, parity % 2]));
+            let row = folded.as_deref().unwrap_or(row);
+            for first in (0..channels).step_by(TILE_COLUMNS) {
+                for tap in &taps {
+                    arranged
+                        .extend(&row[tap * channels..][first..channels.min(first + TILE_COLUMNS)]);
+                    arranged.resize(arranged.len().next_multiple_of(TILE_COLUMNS), 0.0);
+                }
+            }
+        }
+    }
+    let shape = Shape {
+        stack,
+        rows: shape.rows,
+        columns: taps.len() * channels.next_multiple_of(TILE_COLUMNS),
+    };
+    Ok(Packed::new(weights.name(), Format::F32, shape, bytemuck::cast_slice(&arranged).to_vec())?)
+}
+
+/// All that picks a convolution's kernel.
+#[derive(Clone, Copy)]
+pub struct Variant {
+    pub window: Window,
+    pub from: Grid,
+    pub to: Grid,
+    pub elements: Elements,
+    pub gathers: bool,
+}
+
+impl Variant {
+    fn describe_to(self, kernel: Kernel) -> Kernel {
+        (self.elements.describe_to(kernel))
+            .define("SIZE", folding(self.window).0)
+            .define("STRIDE", self.window.stride)
+            .define("PADDING", self.window.padding[0])
+            .define("REFLECT", self.window.border == Border::Reflect)
+            .define("UPSAMPLE", u8::from(self.window.upsample))
+    }
+
+    /// The output's height and width, or those of one parity of it.
+    fn sides(self) -> [usize; 2] {
+        [self.to.height, self.to.width].map(|side| side >> u8::from(self.window.upsample))
+    }
+
+    fn tile_rows(self, hardware: Hardware) -> usize {
+        if hardware.wgmma && self.sides()[0] > 16 { 32 } else { 16 }
+    }
+
+    /// In one picture.
+    fn tiles(self, hardware: Hardware) -> usize {
+        let [height, width] = self.sides();
+        folding(self.window).1
+            * height.div_ceil(self.tile_rows(hardware))
+            * width.div_ceil(TILE_WIDTH)
+    }
+
+    /// With its shared memory.
+    pub fn fast(self, hardware: Hardware) -> (Kernel, usize) {
+        let (rows, halo) =
+            (self.tile_rows(hardware), folding(self.window).0.div_ceil(self.window.stride) - 1);
+        let [height, width] = self.sides();
+        let patch_bytes = 128 * (((TILE_WIDTH + halo) * (rows + halo)) | 1);
+        let (kernel, shared_bytes) = if hardware.wgmma {
+            let stages = (hardware.shared_bytes / (patch_bytes + 16)).min(MOST_STAGES);
+            let kernel = picture_kernel::<Args>("convolution_wgmma", 4 + JOB_STRIPS)
+                .define("STAGES", stages);
+
+            (define_wgmma(kernel, TILE_WIDTH * rows), stages * (patch_bytes + 16))
+        } else {
+            (picture_kernel::<Args>("convolution_mma", JOB_STRIPS), patch_bytes)
+        };
+        let kernel = (self.describe_to(kernel))
+            .define("TILE_ROWS", rows)
+            .define("GATHERS", self.gathers)
+            .define(
+                "WHOLE_TILES",
+                [(height, rows), (width, TILE_WIDTH), (self.to.channels, STRIP_ROWS)]
+                    .iter()
+                    .all(|(side, tile)| side.is_multiple_of(*tile)),
+            )
+            .define("EVEN_OUTPUTS", self.to.channels.is_multiple_of(2));
+        (kernel, shared_bytes)
+    }
+
+    pub fn exact(self) -> Kernel {
+        let kernel = self.describe_to(picture_kernel::<Args>("convolution_exact", EXACT_WARPS));
+        kernel.define("FORMAT", Codec::of(Format::F32).cpp_type()).define("PIXELS", EXACT_PIXELS)
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn convolution(&mut self, op: &Convolution) -> Result<()> {
+        let (mut input, output) = (self.picture(op.input)?, self.picture(op.output)?);
+        let residual = op.residual.map(|value| self.picture(value)).transpose()?;
+        let exact = self.program.precision() == Precision::Exact;
+        let mut activation = op.activation.clone();
+        // The tensor-core kernels read eight f16s at a time; the exact one does not activate.
+        let grid = Grid { channels: input.grid.channels.next_multiple_of(8), ..input.grid };
+        let readable = if exact { input } else { Picture { element: Element::F16, grid, ..input } };
+        if readable != input || exact && !activation.is_identity() {
+            let converted = self.temporary_picture(readable);
+            self.map_picture(input, &activation, None, converted)?;
+            (input, activation) = (converted, Activation::default());
+        }
+        let variant = Variant {
+            window: op.filter.window,
+            from: input.grid,
+            to: output.grid,
+            elements: Elements::of(input, &activation, residual, output),
+            gathers: op.statistics.is_some(),
+        };
+        let args = Args {
+            header: Header::zeroed(),
+            filter: self.matrix(&op.filter.weight)?,
+            from: input.sides(),
+            to: output.sides(),
+            norm: self.group_norm(&activation)?,
+            input: input.address,
+            residual: residual.map_or(0, |residual| residual.address),
+            bias: self.optional(op.filter.bias.as_ref())?,
+            output: output.address,
+            moments: 0,
+        };
+        if !exact {
+            return self.fast_convolution(op, variant, args, output);
+        }
+        let [height, width] = variant.sides();
+        let blocks = (output.count * height * width).div_ceil(EXACT_WARPS * EXACT_PIXELS);
+        self.launch(
+            variant.exact(),
+            [blocks, args.filter.strips(), folding(variant.window).1],
+            args,
+        );
+        op.statistics.map_or(Ok(()), |statistics| self.statistics(output, statistics))
+    }
+
+    fn fast_convolution(
+        &mut self,
+        op: &Convolution,
+        variant: Variant,
+        args: Args,
+        output: Picture,
+    ) -> Result<()> {
+        let (Variant { window, from, to, .. }, tiles) = (variant, variant.tiles(self.hardware));
+        let moments = if variant.gathers { self.temporary_moments(output, tiles) } else { 0 };
+        let jobs = output.count * tiles * args.filter.strips().div_ceil(JOB_STRIPS);
+        let blocks =
+            if self.hardware.wgmma { jobs.min(self.hardware.multiprocessors) } else { jobs };
+        let (kernel, shared_bytes) = variant.fast(self.hardware);
+        let label = format!(
+            "{0}x{0}{1} {2}>{3} {4}x{5}{6}",
+            window.size,
+            if window.upsample {
+                " up"
+            } else if window.stride > 1 {
+                " down"
+            } else {
+                ""
+            },
+            from.channels,
+            to.channels,
+            to.width,
+            to.height,
+            if op.residual.is_some() { " +" } else { "" },
+        );
+        let flops = 2 * output.count * to.elements() * from.channels * folding(window).0.pow(2);
+        let bytes = self.program[op.input].bytes(output.count)
+            + self.program[op.output].bytes(output.count);
+        self.launch(kernel, [blocks, 1, 1], Args { moments, ..args })
+            .shared(shared_bytes)
+            .work(&label, bytes, flops);
+        op.statistics
+            .map_or(Ok(()), |statistics| self.merge_moments(output, moments, tiles, statistics))
+    }
+}

@@ -1,0 +1,362 @@
+//! Ops on pictures other than convolution. A step's bucket has exactly its number of pictures.
+
+use bytemuck::{Pod, Zeroable};
+use quantmill_graph::{
+    Activation, Element, Error, Grid, PictureOp, Precision, Program, Result, Value,
+};
+use quantmill_quant::{Format, Shape};
+
+use super::linear::{Ending, Input, Part, Product};
+use super::{Extent, Header, Lowering};
+use crate::driver::Address;
+use crate::kernel::Kernel;
+use crate::layout::{Codec, Matrix, TILE_COLUMNS};
+
+/// The pixels that one thread of moments.cu sums.
+const RUN_PIXELS: usize = 128;
+/// Attention takes as many queries at a time as have this many scores.
+const SCORES_AT_ONCE: usize = 32 << 20;
+
+/// Mirrors `Grid` in kernels/picture.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Sides([u32; 4]);
+
+/// Mirrors `GroupNorm` in kernels/picture.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct GroupNorm {
+    statistics: Address,
+    gain: Address,
+    bias: Address,
+    epsilon: f32,
+    groups: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct MapArgs {
+    header: Header,
+    from: Sides,
+    to: Sides,
+    norm: GroupNorm,
+    input: Address,
+    addend: Address,
+    output: Address,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct MomentsArgs {
+    header: Header,
+    sides: Sides,
+    input: Address,
+    moments: Address,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct StatisticsArgs {
+    header: Header,
+    moments: Address,
+    statistics: Address,
+    parts: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct PackArgs {
+    header: Header,
+    matrix: Matrix,
+    input: Address,
+    /// Elements from one of the matrix's rows to the next, and from one column to the next.
+    steps: [u32; 2],
+    columns: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct SoftmaxArgs {
+    header: Header,
+    scores: Address,
+    scale: f32,
+    columns: u32,
+}
+
+/// Pictures on the device.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Picture {
+    pub address: Address,
+    pub grid: Grid,
+    pub count: usize,
+    pub element: Element,
+}
+
+impl Picture {
+    pub fn sides(self) -> Sides {
+        let Grid { height, width, channels } = self.grid;
+        Sides([height, width, channels, self.count].map(|side| side as u32))
+    }
+
+    /// The address of one pixel of one picture.
+    fn pixel(self, picture: usize, pixel: usize) -> Address {
+        let elements = picture * self.grid.elements() + pixel * self.grid.channels;
+        self.address + (elements * self.element.bytes()) as Address
+    }
+}
+
+/// How a kernel's operands are stored, and what it does to its input.
+#[derive(Clone, Copy)]
+pub struct Elements {
+    pub input: Element,
+    pub residual: Option<Element>,
+    pub output: Element,
+    pub normed: bool,
+    pub silu: bool,
+}
+
+impl Elements {
+    pub fn of(
+        input: Picture,
+        activation: &Activation,
+        residual: Option<Picture>,
+        output: Picture,
+    ) -> Self {
+        let (normed, silu) = (activation.norm.is_some(), activation.silu);
+        let residual = residual.map(|residual| residual.element);
+        Self { input: input.element, residual, output: output.element, normed, silu }
+    }
+
+    pub fn describe_to(self, kernel: Kernel) -> Kernel {
+        kernel
+            .define("INPUT", cpp_type(self.input))
+            .define("RESIDUAL", cpp_type(self.residual.unwrap_or(self.output)))
+            .define("OUTPUT", cpp_type(self.output))
+            .define("ADDS", self.residual.is_some())
+            .define("NORMED", self.normed)
+            .define("SILU", self.silu)
+    }
+}
+
+fn cpp_type(element: Element) -> &'static str {
+    if element == Element::F16 { "u16" } else { "float" }
+}
+
+/// A kernel that includes kernels/picture.cuh.
+pub fn picture_kernel<A>(name: &'static str, warps: usize) -> Kernel {
+    Kernel::new::<A>(name, warps)
+        .define("HALF_SCALE", format!("{:?}f", Program::HALF_PICTURE_SCALE))
+}
+
+pub fn map(elements: Elements, upsample: bool) -> Kernel {
+    elements
+        .describe_to(picture_kernel::<MapArgs>("picture_map", 8))
+        .define("UPSAMPLE", u8::from(upsample))
+}
+
+pub fn moments(input: Element) -> Kernel {
+    picture_kernel::<MomentsArgs>("moments", 4)
+        .define("INPUT", cpp_type(input))
+        .define("PIXELS", RUN_PIXELS)
+}
+
+pub fn statistics() -> Kernel {
+    picture_kernel::<StatisticsArgs>("statistics", 32)
+}
+
+pub fn pack(input: Element, output: Element) -> Kernel {
+    picture_kernel::<PackArgs>("pack_picture", 4)
+        .define("INPUT", cpp_type(input))
+        .define("OUTPUT", cpp_type(output))
+}
+
+pub fn softmax() -> Kernel {
+    Kernel::new::<SoftmaxArgs>("softmax", 32)
+}
+
+impl Lowering<'_> {
+    pub(super) fn picture_op(&mut self, op: &PictureOp) -> Result<()> {
+        let plain = Activation::default();
+        let (input, activation, addend, output) = match *op {
+            PictureOp::Convolution(ref op) => return self.convolution(op),
+            PictureOp::Statistics { input, output } => {
+                return self.statistics(self.picture(input)?, output);
+            }
+            PictureOp::Attention { queries, keys, values, scale, output } => {
+                let operands = [self.picture(queries)?, self.picture(keys)?, self.picture(values)?];
+                return self.picture_attention(operands, scale, self.picture(output)?);
+            }
+            PictureOp::Activate { input, ref activation, output } => {
+                (input, activation, None, output)
+            }
+            PictureOp::Upsample { input, output } => (input, &plain, None, output),
+            PictureOp::Add { first, second, output } => {
+                (first, &plain, Some(self.picture(second)?), output)
+            }
+        };
+        self.map_picture(self.picture(input)?, activation, addend, self.picture(output)?)
+    }
+
+    pub(super) fn picture(&self, value: Value) -> Result<Picture> {
+        let (grid, element) = (self.program.grid(value), self.program[value].element);
+        Ok(Picture {
+            address: self.value(value)?,
+            grid,
+            count: self.bucket.tokens as usize,
+            element,
+        })
+    }
+
+    /// Room for pictures like these.
+    pub(super) fn temporary_picture(&mut self, like: Picture) -> Picture {
+        let bytes = like.count * like.grid.elements() * like.element.bytes();
+        Picture { address: self.temporary(bytes), ..like }
+    }
+
+    /// Room for so many `Moments` for each channel.
+    pub(super) fn temporary_moments(&mut self, of: Picture, parts: usize) -> Address {
+        self.temporary(16 * of.count * of.grid.channels * parts)
+    }
+
+    pub(super) fn group_norm(&self, activation: &Activation) -> Result<GroupNorm> {
+        let Some(norm) = &activation.norm else { return Ok(GroupNorm::zeroed()) };
+        Ok(GroupNorm {
+            statistics: self.value(norm.statistics)?,
+            gain: self.tensor(&norm.gain)?,
+            bias: self.tensor(&norm.bias)?,
+            epsilon: norm.epsilon,
+            groups: self.width(norm.statistics) as u32 / 2,
+        })
+    }
+
+    /// An output larger than the input is its doubling.
+    pub(super) fn map_picture(
+        &mut self,
+        input: Picture,
+        activation: &Activation,
+        addend: Option<Picture>,
+        output: Picture,
+    ) -> Result<()> {
+        let args = MapArgs {
+            header: Header::zeroed(),
+            from: input.sides(),
+            to: output.sides(),
+            norm: self.group_norm(activation)?,
+            input: input.address,
+            addend: addend.map_or(0, |addend| addend.address),
+            output: output.address,
+        };
+        let (grid, kernel) = (
+            output.grid,
+            map(
+                Elements::of(input, activation, addend, output),
+                input.grid.height != output.grid.height,
+            ),
+        );
+        let blocks = (grid.width * grid.channels).div_ceil(4 * kernel.threads).min(1024);
+        self.launch(kernel, [output.count * grid.height, blocks, 1], args);
+        Ok(())
+    }
+
+    pub(super) fn statistics(&mut self, input: Picture, output: Value) -> Result<()> {
+        let (kernel, runs) = (moments(input.element), input.grid.pixels().div_ceil(RUN_PIXELS));
+        let moments = self.temporary_moments(input, runs);
+        let grid = [input.count * runs, input.grid.channels.div_ceil(kernel.threads), 1];
+        let args = MomentsArgs {
+            header: Header::zeroed(),
+            sides: input.sides(),
+            input: input.address,
+            moments,
+        };
+        self.launch(kernel, grid, args);
+        self.merge_moments(input, moments, runs, output)
+    }
+
+    /// From so many `parts` for each channel.
+    pub(super) fn merge_moments(
+        &mut self,
+        of: Picture,
+        moments: Address,
+        parts: usize,
+        output: Value,
+    ) -> Result<()> {
+        let groups = self.width(output) / 2;
+        let parts = (parts * of.grid.channels / groups) as u64;
+        let args = StatisticsArgs {
+            header: Header::zeroed(),
+            moments,
+            statistics: self.value(output)?,
+            parts,
+        };
+        self.launch(statistics(), [of.count * groups, 1, 1], args);
+        Ok(())
+    }
+
+    /// Two products for each run of queries, with the keys and the values in the place of weights.
+    /// A head this wide leaves flash attention no registers, and a run's scores are only 128 MiB.
+    fn picture_attention(
+        &mut self,
+        [queries, keys, values]: [Picture; 3],
+        scale: f32,
+        output: Picture,
+    ) -> Result<()> {
+        let (pixels, channels) = (output.grid.pixels(), output.grid.channels);
+        if pixels > Matrix::MAX_SIDE {
+            let what = "the pixel count of attention".into();
+            return Err(Error::TooLarge { what, size: pixels, limit: Matrix::MAX_SIDE });
+        }
+        let [wide_queries, mixed] =
+            [(); 2].map(|()| self.temporary_picture(Picture { element: Element::F32, ..output }));
+        let run = (SCORES_AT_ONCE / pixels).next_multiple_of(128).min(pixels);
+        let (scores, shared) = (self.temporary(4 * run * pixels), self.workspace_used);
+        for picture in 0..output.count {
+            self.workspace_used = shared;
+            let keys = self.pack(keys, picture, Shape::matrix(pixels, channels), [channels, 1]);
+            let values = self.pack(values, picture, Shape::matrix(channels, pixels), [1, channels]);
+            // Matmuls request weights before their wait, so a launch must come between them and
+            // their packing. This is it.
+            let one = |of: Picture| Picture { address: of.pixel(picture, 0), count: 1, ..of };
+            self.map_picture(one(queries), &Activation::default(), None, one(wide_queries))?;
+
+            let packed = self.workspace_used;
+            for first in (0..pixels).step_by(run) {
+                let extent = Extent::fixed(run.min(pixels - first));
+                let product =
+                    |input, part| Product { input, parts: vec![part], ending: Ending::Separate };
+                self.workspace_used = packed;
+                let input = Input::plain(wide_queries.pixel(picture, first), channels);
+                self.product(&product(input, Part { output: scores, ..keys }), extent);
+                let args =
+                    SoftmaxArgs { header: extent.header, scores, scale, columns: pixels as u32 };
+                self.launch(softmax(), [extent.rows, 1, 1], args).work(
+                    "",
+                    8 * extent.rows * pixels,
+                    0,
+                );
+                self.workspace_used = packed;
+                let part = Part { output: mixed.pixel(picture, first), ..values };
+                self.product(&product(Input::plain(scores, pixels), part), extent);
+            }
+        }
+        self.map_picture(mixed, &Activation::default(), None, output)
+    }
+
+    fn pack(&mut self, from: Picture, picture: usize, shape: Shape, steps: [usize; 2]) -> Part {
+        let (format, element) = match self.program.precision() {
+            Precision::Fast => (Format::F16, Element::F16),
+            Precision::Exact => (Format::F32, Element::F32),
+        };
+        let layout = Matrix::new(Codec::of(format), shape);
+        let matrix = Matrix { start: self.temporary(layout.matrix_bytes as usize), ..layout };
+        let args = PackArgs {
+            header: Header::zeroed(),
+            matrix,
+            input: from.pixel(picture, 0),
+            steps: steps.map(|step| step as u32),
+            columns: shape.columns as u64,
+        };
+        let tiles = matrix.strips() * shape.columns.div_ceil(TILE_COLUMNS);
+        self.launch(pack(from.element, element), [tiles, 1, 1], args);
+        Part { format, matrix, bias: 0, output: 0 }
+    }
+}
