@@ -2,6 +2,7 @@
 
 mod architectures;
 mod chains;
+mod devices;
 mod generation;
 mod kernels;
 mod refusals;
