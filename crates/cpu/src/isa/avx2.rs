@@ -65,14 +65,14 @@ impl Avx2 {
         let zeros = [self.load_bytes(&[0; 4 * LANES]); TOKENS];
         let (mut totals, mut low, mut high) = (zeros, zeros, zeros);
         for_each_quad!(|quad| if quads.contains(&quad) {
-            let fresh = quad % depth == 0;
+            let fresh = quad.is_multiple_of(depth);
             if BITS == 8 {
                 Self::add_products(&mut low, fresh, codes[quad].field(4, 0, 0), blocks, quad);
                 Self::add_products(&mut high, fresh, codes[quad].field(4, 4, 0), blocks, quad);
             } else {
                 Self::add_products(&mut low, fresh, codes[quad], blocks, quad);
             }
-            if (quad + 1) % depth == 0 {
+            if (quad + 1).is_multiple_of(depth) {
                 Self::add_widened(&mut totals, low, 1);
                 Self::add_widened(&mut totals, high, 16);
             }
