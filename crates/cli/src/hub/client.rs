@@ -52,9 +52,11 @@ pub struct Client<'a> {
 
 impl<'a> Client<'a> {
     pub fn new(endpoint: &'a str, token: Option<&'a str>, repository: &'a str) -> Self {
+        #[allow(deprecated, reason = "the other provider is a far larger C build")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+            .unversioned_rustls_crypto_provider(provider);
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .user_agent(concat!("quantmill/", env!("CARGO_PKG_VERSION")))

@@ -1,0 +1,109 @@
+//! The adapters of this machine, and the families of kernels that each can run.
+
+use std::fmt;
+
+use wgpu::{CooperativeScalarType, DeviceType, Features};
+
+const APPLE_SUBGROUP: u32 = 32;
+
+/// A GPU as one graphics API sees it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Adapter {
+    /// What [`crate::Wgpu::open`] takes.
+    pub index: usize,
+    /// The hardware's own name.
+    pub name: String,
+    /// `vulkan`, `metal` or `dx12`.
+    pub backend: String,
+    /// Whether the processor emulates it.
+    pub software: bool,
+    /// Whether it has memory of its own.
+    pub discrete: bool,
+}
+
+impl Adapter {
+    pub(crate) fn describe(index: usize, adapter: &wgpu::Adapter) -> Self {
+        let info = adapter.get_info();
+        Self {
+            index,
+            name: info.name,
+            backend: info.backend.to_string(),
+            software: info.device_type == DeviceType::Cpu,
+            discrete: info.device_type == DeviceType::DiscreteGpu,
+        }
+    }
+}
+
+pub fn enumerate() -> Vec<wgpu::Adapter> {
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+        flags: wgpu::InstanceFlags::empty(),
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    });
+    pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()))
+}
+
+/// The optional features that kernels use.
+#[derive(Clone, Copy, Debug)]
+pub struct Path {
+    pub subgroups: bool,
+    pub matrices: Option<Matrices>,
+}
+
+/// Square cooperative matrices of f16, with f32 sums.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrices {
+    pub side: usize,
+    /// The narrowest and the widest subgroup that a kernel may be given.
+    pub widths: [usize; 2],
+}
+
+impl Path {
+    const MATRIX_FEATURES: Features =
+        Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16);
+
+    pub fn best(adapter: &wgpu::Adapter) -> Self {
+        let (info, features) = (adapter.get_info(), adapter.features());
+        let subgroups = features.contains(Features::SUBGROUP);
+        let shapes = adapter.cooperative_matrix_properties().into_iter().filter(|shape| {
+            (shape.ab_type, shape.cr_type)
+                == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+                && [shape.n_size, shape.k_size] == [shape.m_size; 2]
+        });
+        // Metal reports the range of every GPU that it has ever run on.
+        let widths = match info.name.starts_with("Apple") {
+            true => [APPLE_SUBGROUP; 2],
+            false => [info.subgroup_min_size, info.subgroup_max_size],
+        };
+        let side =
+            shapes.map(|shape| shape.m_size as usize).filter(|side| [8, 16].contains(side)).max();
+        let side = side.filter(|_| subgroups && features.contains(Self::MATRIX_FEATURES));
+        let widths = widths.map(|width| width as usize);
+        Self { subgroups, matrices: side.map(|side| Matrices { side, widths }) }
+    }
+
+    pub fn features(self) -> Features {
+        let wanted = |wanted: bool, features| if wanted { features } else { Features::empty() };
+        wanted(self.subgroups, Features::SUBGROUP)
+            | wanted(self.matrices.is_some(), Self::MATRIX_FEATURES)
+    }
+
+    /// The rows of one sequence that attention takes together.
+    pub fn run_rows(self) -> usize {
+        self.matrices.map_or(usize::MAX, |matrices| 4 * matrices.side)
+    }
+
+    /// The path with one feature fewer.
+    pub fn lesser(&self) -> Option<Self> {
+        self.subgroups.then_some(Self { subgroups: self.matrices.is_some(), matrices: None })
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.matrices {
+            Some(Matrices { side, .. }) => write!(f, "matrices-{side}x{side}"),
+            None => f.write_str(if self.subgroups { "subgroups" } else { "portable" }),
+        }
+    }
+}

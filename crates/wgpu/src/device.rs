@@ -1,0 +1,152 @@
+//! The device seam.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use quantmill_graph::{
+    Caps, Device, Error, Executable, Limits, Program, Result, Tensor, TensorSpec, Weight,
+};
+use quantmill_quant::Packed;
+
+use crate::adapter::{self, Adapter, Path};
+use crate::executable::Steps;
+use crate::gpu::{Gpu, Use};
+use crate::pipelines::Pipelines;
+use crate::weight::Matrices;
+
+/// How to open an adapter.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Where to keep compiled kernels, on APIs that hand them out.
+    pub cache_dir: Option<PathBuf>,
+    /// Holds buffers below the adapter's own limit, as a lesser adapter would.
+    pub max_binding_bytes: Option<usize>,
+}
+
+/// An open adapter.
+#[derive(Clone)]
+pub struct Wgpu {
+    pub(crate) gpu: Arc<Gpu>,
+    pub(crate) pipelines: Arc<Pipelines>,
+    pub(crate) path: Path,
+    pub(crate) software: bool,
+    /// The arithmetic in one submission. A driver resets a GPU that is busy for two seconds.
+    pub(crate) submission_flops: usize,
+    caps: Caps,
+}
+
+/// Something on a device, with the device that it belongs to.
+struct Resident<T> {
+    gpu: Arc<Gpu>,
+    content: T,
+}
+
+impl Wgpu {
+    /// Every adapter, software ones included.
+    pub fn adapters() -> Vec<Adapter> {
+        adapter::enumerate()
+            .iter()
+            .enumerate()
+            .map(|(index, it)| Adapter::describe(index, it))
+            .collect()
+    }
+
+    /// Opens one of [`Wgpu::adapters`].
+    pub fn open(index: usize, options: &Options) -> Result<Self> {
+        let (id, adapters) = (format!("wgpu:{index}"), adapter::enumerate());
+        let Some(adapter) = adapters.get(index) else {
+            let reason = match adapters.len() {
+                0 => "no GPU was found; install its driver, and on Linux the Vulkan loader (libvulkan1)".into(),
+                count => format!("the last adapter is wgpu:{}", count - 1),
+            };
+            return Err(Error::Unavailable { device: id, reason });
+        };
+        let (about, path) = (Adapter::describe(index, adapter), Path::best(adapter));
+        let gpu = Gpu::open(id.clone(), adapter, path.features(), options.max_binding_bytes)?;
+        let caps = Caps {
+            id,
+            name: format!("{} ({})", about.name, about.backend),
+            path: path.to_string(),
+            memory_bytes: None,
+            max_tensor_bytes: gpu.max_binding_bytes,
+            rounds_to_int8: true,
+            step_tokens: if about.discrete && gpu.max_binding_bytes >= 1 << 30 {
+                2048
+            } else {
+                256
+            },
+        };
+        let pipelines = Pipelines::new(&gpu, &adapter.get_info(), options.cache_dir.as_deref());
+        let submission_flops = if about.discrete { 400 << 30 } else { 40 << 30 };
+        Ok(Self {
+            gpu: Arc::new(gpu),
+            pipelines: Arc::new(pipelines),
+            path,
+            software: about.software,
+            submission_flops,
+            caps,
+        })
+    }
+
+    pub(crate) fn buffer_of(&self, tensor: &Tensor) -> Result<wgpu::Buffer> {
+        self.own(&*tensor.storage()?, || "a tensor".into())
+    }
+
+    pub(crate) fn matrices_of(&self, weight: &Weight) -> Result<Matrices> {
+        self.own(&*weight.storage()?, || format!("weight `{}`", weight.name()))
+    }
+
+    fn own<T: Clone>(&self, resident: &Resident<T>, name: impl Fn() -> String) -> Result<T> {
+        let is_ours = Arc::ptr_eq(&resident.gpu, &self.gpu);
+        is_ours.then(|| resident.content.clone()).ok_or_else(|| Error::WrongDevice(name()))
+    }
+
+    fn resident<T>(&self, content: T) -> Resident<T> {
+        Resident { gpu: Arc::clone(&self.gpu), content }
+    }
+}
+
+impl Device for Wgpu {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn free_memory(&self) -> Option<usize> {
+        None
+    }
+
+    fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
+        let held_to = |path: Path| -> Arc<dyn Device> {
+            let caps = Caps { path: path.to_string(), ..self.caps.clone() };
+            Arc::new(Self { path, caps, ..self.clone() })
+        };
+        Ok(std::iter::successors(self.path.lesser(), Path::lesser).map(held_to).collect())
+    }
+
+    fn load(&self, weight: &Packed) -> Result<Weight> {
+        let matrices = Matrices::load(&self.gpu, weight)?;
+        Ok(Weight::new(weight, matrices.bytes(), self.resident(matrices)))
+    }
+
+    fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
+        self.caps.admit_tensor(spec)?;
+        Ok(Tensor::new(
+            spec,
+            self.resident(self.gpu.buffer("a tensor", spec.bytes(), Use::Storage)?),
+        ))
+    }
+
+    fn write(&self, tensor: &Tensor, offset: usize, bytes: &[u8]) -> Result<()> {
+        tensor.check_range(offset, bytes.len())?;
+        self.gpu.write(&self.buffer_of(tensor)?, offset, bytes)
+    }
+
+    fn read(&self, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        tensor.check_range(offset, bytes.len())?;
+        self.gpu.read(&self.buffer_of(tensor)?, offset, bytes)
+    }
+
+    fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(Steps::new(self.clone(), program.fused(), limits)?))
+    }
+}

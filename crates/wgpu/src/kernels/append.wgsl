@@ -1,0 +1,11 @@
+// Writes a step's keys and values to the cache, one thread an octet.
+
+#include cache
+
+fn run(group: u32) {
+    let at = group * THREADS + thread;
+    let row = at / (KEY_HEADS * OCTETS);
+    if row < batch.rows[0] {
+        append(row, at / OCTETS % KEY_HEADS, at % OCTETS);
+    }
+}

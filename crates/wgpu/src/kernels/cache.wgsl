@@ -1,0 +1,104 @@
+// Head norms, rotation and the paged cache, in octets: eight elements of a head.
+//
+// Within a page and a head, keys are ordered by octet and then by position, and values the other
+// way round. That is how neighbouring threads read them.
+
+#include batch
+
+const QUADS = DIM / 4u;
+const OCTETS = DIM / 8u;
+
+#if HALVES
+alias Octet = vec4<u32>;
+
+fn pack_octet(low: vec4<f32>, high: vec4<f32>) -> Octet {
+    return vec4(narrow(low), narrow(high));
+}
+
+fn unpack_octet(octet: Octet) -> mat2x4<f32> {
+    return mat2x4(widen(octet.xy), widen(octet.zw));
+}
+#else
+alias Octet = mat2x4<f32>;
+
+fn pack_octet(low: vec4<f32>, high: vec4<f32>) -> Octet {
+    return mat2x4(low, high);
+}
+
+fn unpack_octet(octet: Octet) -> mat2x4<f32> {
+    return octet;
+}
+#end
+
+@group(0) @binding(auto) var<storage, read_write> key_cache: array<Octet>;
+@group(0) @binding(auto) var<storage, read_write> value_cache: array<Octet>;
+@group(0) @binding(auto) var<storage> frequencies: array<vec4<f32>>;
+
+fn first_visible(position: u32) -> u32 {
+    return select(0u, max(position + 1u, WINDOW) - WINDOW, WINDOW > 0u);
+}
+
+// Where one head's share of the page with this position starts.
+fn page_start(token: Token, position: u32, head: u32) -> u32 {
+    let page = page_entry(token.tables[min(WINDOW, 1u)] + position / PAGE_TOKENS);
+    return (page * KEY_HEADS + head) * PAGE_TOKENS * OCTETS;
+}
+
+fn key_at(page: u32, position: u32, octet: u32) -> u32 {
+    return page + octet * PAGE_TOKENS + position % PAGE_TOKENS;
+}
+
+fn value_at(page: u32, position: u32, octet: u32) -> u32 {
+    return page + position % PAGE_TOKENS * OCTETS + octet;
+}
+
+// Sines are only accurate near 0. Tau is split so that each product is exact.
+fn within_a_turn(angles: vec4<f32>) -> vec4<f32> {
+    let turns = round(angles * 0.15915494);
+    let coarse = fma(turns, vec4(-6.28125), angles);
+    return fma(turns, vec4(-3.019916e-7), fma(turns, vec4(-1.9350052e-3), coarse));
+}
+
+// Queries are the first of these, and keys the second.
+#each OPERAND
+#if READ
+@group(0) @binding(auto) var<storage> operand$: array<vec4<f32>>;
+#if NORMED
+@group(0) @binding(auto) var<storage> gain$: array<vec4<f32>>;
+#end
+
+// One quad of a head, normed and rotated.
+fn rotated$(row: u32, position: u32, head: u32, quad: u32) -> vec4<f32> {
+    let start = (row * HEADS + head) * QUADS;
+    let partner = (quad + QUADS / 2u) % QUADS;
+    var pair = mat2x4(operand$[start + quad], operand$[start + partner]);
+#if NORMED
+    var squares = vec4(0.0);
+    for (var at = 0u; at < QUADS; at += 4u) {
+#unroll n 4
+        squares += operand$[start + at + n] * operand$[start + at + n];
+#end
+    }
+    let factor = inverseSqrt(dot(squares, vec4(1.0)) / f32(DIM) + EPSILON);
+    pair = mat2x4(pair[0] * gain$[quad], pair[1] * gain$[partner]) * factor;
+#end
+    let angles = within_a_turn(f32(position) * frequencies[quad % (QUADS / 2u)]);
+    let direction = select(1.0, -1.0, quad < partner);
+    return MAGNITUDE * (pair[0] * cos(angles) + direction * pair[1] * sin(angles));
+}
+#end
+#end
+
+#if APPENDS
+@group(0) @binding(auto) var<storage> new_values: array<mat2x4<f32>>;
+
+fn append(row: u32, head: u32, octet: u32) {
+    let token = token_of(row);
+    let page = page_start(token, token.position, head);
+    let low = rotated1(row, token.position, head, 2u * octet);
+    let high = rotated1(row, token.position, head, 2u * octet + 1u);
+    let value = new_values[(row * KEY_HEADS + head) * OCTETS + octet];
+    key_cache[key_at(page, token.position, octet)] = pack_octet(low, high);
+    value_cache[value_at(page, token.position, octet)] = pack_octet(value[0], value[1]);
+}
+#end

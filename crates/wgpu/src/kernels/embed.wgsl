@@ -1,0 +1,29 @@
+// output[row] = scale * table[token of row], one thread a chunk, for the tokens in one piece.
+
+#include batch
+#include weights
+
+@group(0) @binding(auto) var<storage, read_write> output: array<f32>;
+
+fn run(group: u32) {
+    let row = (group * THREADS + thread) / CHUNKS;
+    let index = (group * THREADS + thread) % CHUNKS;
+    if row >= batch.rows[0] {
+        return;
+    }
+    let entry = token_of(row).id - FIRST_ROW;
+    if entry >= PIECE_ROWS {
+        return;
+    }
+    let chunk = fetch(0u, 0u, entry, index);
+    let chunk_scales = scales(chunk, entry);
+#unroll q 8
+    let quad = SCALE * values(chunk, chunk_scales, q);
+#unroll n 4
+    let column = 32u * index + 4u * q + n;
+    if column < COLUMNS {
+        output[row * COLUMNS + column] = quad[n];
+    }
+#end
+#end
+}

@@ -1,0 +1,56 @@
+// What every kernel starts with. A kernel defines `run`, which gets the index of its workgroup.
+
+struct Launch {
+    // A launch may be cut into several dispatches. This one starts here.
+    first_group: u32,
+    // A count that varies with the batch's shape. Each kernel says what it counts.
+    fan: u32,
+}
+
+var<immediate> launch: Launch;
+var<private> thread: u32;
+
+// Stands in for minus infinity, which shaders cannot rely on.
+const LOWEST = -3.4028234e38f;
+
+#if SUBGROUPS
+var<private> subgroup: Subgroup;
+
+struct Subgroup {
+    @builtin(subgroup_id) id: u32,
+    @builtin(num_subgroups) count: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+    @builtin(subgroup_size) width: u32,
+}
+#end
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(local_invocation_index) index: u32,
+#if SUBGROUPS
+    own: Subgroup,
+#end
+) {
+    thread = index;
+#if SUBGROUPS
+    subgroup = own;
+#end
+    run(launch.first_group + group.x);
+}
+
+fn div_ceil(a: u32, b: u32) -> u32 {
+    return (a + b - 1u) / b;
+}
+
+fn sigmoid(x: f32) -> f32 {
+    return 1.0 / (1.0 + exp(min(-x, 80.0)));
+}
+
+fn widen(halves: vec2<u32>) -> vec4<f32> {
+    return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y));
+}
+
+fn narrow(values: vec4<f32>) -> vec2<u32> {
+    return vec2(pack2x16float(values.xy), pack2x16float(values.zw));
+}

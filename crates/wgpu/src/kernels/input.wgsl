@@ -1,0 +1,46 @@
+// Reads rows of floats in quads, with zeros past the end of a row.
+
+#if WHOLE_QUADS
+@group(0) @binding(auto) var<storage> input: array<vec4<f32>>;
+
+fn input_quad(row: u32, quad: u32) -> vec4<f32> {
+    let last = COLUMNS / 4u - 1u;
+    return select(vec4(0.0), input[row * (last + 1u) + min(quad, last)], quad <= last);
+}
+#else
+@group(0) @binding(auto) var<storage> input: array<f32>;
+
+fn input_quad(row: u32, quad: u32) -> vec4<f32> {
+    let columns = 4u * quad + vec4(0u, 1u, 2u, 3u);
+    let at = row * COLUMNS + min(columns, vec4(COLUMNS - 1u));
+    let values = vec4(input[at.x], input[at.y], input[at.z], input[at.w]);
+    return select(vec4(0.0), values, columns < vec4(COLUMNS));
+}
+#end
+
+// A norm is split in two: the gain goes in before a product, and the row's factor after it.
+#if NORMED
+// Tensors are padded with zeros to whole quads.
+@group(0) @binding(auto) var<storage> gain: array<vec4<f32>>;
+
+fn with_gain(values: vec4<f32>, quad: u32) -> vec4<f32> {
+    return values * gain[min(quad, (COLUMNS - 1u) / 4u)];
+}
+
+fn norm_factor(own_squares: f32) -> f32 {
+    return inverseSqrt(workgroup_sum(own_squares) / f32(COLUMNS) + EPSILON);
+}
+#else
+fn with_gain(values: vec4<f32>, quad: u32) -> vec4<f32> {
+    return values;
+}
+
+fn norm_factor(own_squares: f32) -> f32 {
+    return 1.0;
+}
+#end
+
+fn peak(values: vec4<f32>) -> f32 {
+    let sizes = abs(values);
+    return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+}

@@ -1,0 +1,20 @@
+// The log-probability of each row's wanted token, one workgroup a row.
+
+#include logits
+
+@group(0) @binding(auto) var<storage, read_write> output: array<f32>;
+
+fn run(row: u32) {
+    if row >= batch.rows[1] {
+        return;
+    }
+    let top = workgroup_max(own_best(row).logit);
+    var mass = 0.0;
+    for (var id = thread; id < VOCABULARY; id += THREADS) {
+        mass += exp(logit_of(row, id) - top);
+    }
+    mass = workgroup_sum(mass);
+    if thread == 0u {
+        output[row] = logit_of(row, output_of(row).wanted) - top - log(mass);
+    }
+}

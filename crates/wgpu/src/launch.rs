@@ -1,0 +1,129 @@
+//! A launch as an op describes it, and as it is dispatched.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use quantmill_graph::Result;
+use wgpu::Buffer;
+
+use crate::Wgpu;
+use crate::pipelines::Pipeline;
+use crate::shader::{Constant, Constants, Shader};
+
+/// What a launch does, for profiles and for keeping submissions short.
+#[derive(Clone, Default)]
+pub struct Work {
+    pub name: String,
+    pub bytes: usize,
+    pub flops: usize,
+}
+
+/// One kernel over one row of workgroups.
+#[derive(Clone)]
+pub struct Launch {
+    shader: Shader,
+    buffers: Vec<(String, Buffer)>,
+    groups: usize,
+    fan: usize,
+    work: Work,
+}
+
+impl Launch {
+    pub fn new(file: &'static str, threads: usize) -> Self {
+        let shader = Shader { file, constants: Constants::default().with("THREADS", threads) };
+        let work = Work { name: file.into(), ..Work::default() };
+        Self { shader, buffers: vec![], groups: 1, fan: 1, work }
+    }
+
+    pub fn with(mut self, name: &'static str, value: impl Into<Constant>) -> Self {
+        self.shader.constants = self.shader.constants.with(name, value);
+        self
+    }
+
+    pub fn and(mut self, constants: &Constants) -> Self {
+        self.shader.constants = self.shader.constants.and(constants);
+        self
+    }
+
+    /// Offers a buffer to the variable of this name, if the variant declares it.
+    pub fn bind(mut self, name: impl Into<String>, buffer: &Buffer) -> Self {
+        self.buffers.push((name.into(), buffer.clone()));
+        self
+    }
+
+    pub fn bind_some(self, name: impl Into<String>, buffer: Option<&Buffer>) -> Self {
+        match buffer {
+            Some(buffer) => self.bind(name, buffer),
+            None => self,
+        }
+    }
+
+    pub fn groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// Sets `launch.fan`.
+    pub fn fan(self, fan: usize) -> Self {
+        Self { fan, ..self }
+    }
+
+    pub fn work(mut self, detail: impl std::fmt::Display, bytes: usize, flops: usize) -> Self {
+        self.work = Work { name: format!("{} {detail}", self.shader.file), bytes, flops };
+        self
+    }
+}
+
+/// Some workgroups of a launch, ready to be encoded.
+pub struct Dispatch {
+    pipeline: Arc<Pipeline>,
+    bind_group: wgpu::BindGroup,
+    groups: Range<u32>,
+    fan: u32,
+    pub work: Work,
+}
+
+impl Dispatch {
+    /// Compiles and binds launches, and cuts up any that is too wide or too long for one dispatch.
+    pub fn prepare(device: &Wgpu, launches: &[Launch]) -> Result<Vec<Self>> {
+        let gpu = &*device.gpu;
+        let shaders: Vec<_> = launches.iter().map(|launch| &launch.shader).collect();
+        let mut dispatches = vec![];
+        for (launch, pipeline) in launches.iter().zip(device.pipelines.get(gpu, &shaders)?) {
+            let entries = pipeline.bindings.iter().zip(0..).map(|(wanted, binding)| {
+                let offered = launch.buffers.iter().find(|(name, _)| *name == wanted.name);
+                let missing =
+                    || gpu.failed(format!("{} has no `{}`", launch.work.name, wanted.name));
+                Ok(wgpu::BindGroupEntry {
+                    binding,
+                    resource: offered.ok_or_else(missing)?.1.as_entire_binding(),
+                })
+            });
+            let bind_group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+                label: Some(launch.shader.file),
+                layout: &pipeline.layout,
+                entries: &entries.collect::<Result<Vec<_>>>()?,
+            });
+
+            let Work { name, bytes, flops } = &launch.work;
+            let by_width =
+                launch.groups.div_ceil(gpu.limits.max_compute_workgroups_per_dimension as usize);
+            let cuts = by_width.max(flops.div_ceil(device.submission_flops)).min(launch.groups);
+            let bound = |cut: usize| (launch.groups * cut / cuts) as u32;
+            dispatches.extend((0..cuts).map(|cut| Self {
+                pipeline: Arc::clone(&pipeline),
+                bind_group: bind_group.clone(),
+                groups: bound(cut)..bound(cut + 1),
+                fan: launch.fan as u32,
+                work: Work { name: name.clone(), bytes: bytes / cuts, flops: flops / cuts },
+            }));
+        }
+        Ok(dispatches)
+    }
+
+    pub fn encode(&self, pass: &mut wgpu::ComputePass) {
+        pass.set_pipeline(&self.pipeline.pipeline);
+        pass.set_bind_group(0, &self.bind_group, &[]);
+        pass.set_immediates(0, bytemuck::cast_slice(&[self.groups.start, self.fan]));
+        pass.dispatch_workgroups(self.groups.len() as u32, 1, 1);
+    }
+}

@@ -1,0 +1,231 @@
+//! How a weight lies in memory: one layout for every kernel, which `weights.wgsl` reads.
+//!
+//! Rows go in tiles of 16 and columns in chunks of 32, both padded with zeros. A tile is a few
+//! planes, one after another. Each plane goes chunk by chunk, and within a chunk row by row, so
+//! sixteen neighbouring threads read one run of memory:
+//!
+//! | Plane | For each chunk of a row |
+//! |---|---|
+//! | vectors | floats, or the low 4 or all 8 bits of the codes |
+//! | pairs, singles | the next 2 bits, and the last 1, where codes have them |
+//! | factors | 16 or 32 bits: a scale and an offset, or their nested factors |
+//! | blocks | an f32 scale, or an f16 scale and offset, that several chunks share |
+
+use half::f16;
+use quantmill_quant::{Codes, Encoding, Float, Format, Packed, Planes, Scales};
+
+use crate::shader::Constants;
+
+pub const TILE_ROWS: usize = 16;
+pub const CHUNK_COLUMNS: usize = 32;
+
+/// Tiles start on a cache line.
+const TILE_ALIGNMENT_WORDS: usize = 32;
+
+/// The tile of one format and one row length.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    encoding: Encoding,
+    pub chunks: usize,
+    /// Bits of each weight that are in the planes of codes.
+    bits: usize,
+    factor_bits: usize,
+    /// Chunks that share a word of the last plane, or 0 without one.
+    block_chunks: usize,
+    /// The word at which each plane after the first starts, and where the last one ends.
+    starts: [usize; 5],
+}
+
+impl Layout {
+    pub fn new(format: Format, columns: usize) -> Self {
+        let (encoding, chunks) = (format.layout().encoding, columns.div_ceil(CHUNK_COLUMNS));
+        let (bits, factor_bits, block_chunks) = match encoding {
+            Encoding::Float(_) => (8 * format.layout().block_bytes, 0, 0),
+            Encoding::Quantised(codes, scales) => {
+                let (bits, fields) = (codes.bits().into(), 1 + usize::from(scales.has_offset()));
+                match scales {
+                    Scales::Half { .. } | Scales::PowerOfTwo => (bits, 16 * fields, 0),
+                    Scales::Single => (bits, 32, 0),
+                    Scales::RowAndColumn => (bits, 0, chunks),
+                    Scales::Nested { group, .. } => {
+                        let factor_bits = (8 * fields * CHUNK_COLUMNS / group).max(16);
+                        (bits, factor_bits, format.layout().block_weights / CHUNK_COLUMNS)
+                    }
+                }
+            }
+        };
+        let blocks = chunks.checked_div(block_chunks).unwrap_or(0);
+        let row_bits = [32 * (bits & !3), 32 * (bits & 2), 32 * (bits & 1), factor_bits]
+            .map(|bits| bits * chunks);
+        let mut end = 0;
+        let starts =
+            [row_bits[0], row_bits[1], row_bits[2], row_bits[3], 32 * blocks].map(|bits| {
+                end += bits * TILE_ROWS / 32;
+                end
+            });
+        Self { encoding, chunks, bits, factor_bits, block_chunks, starts }
+    }
+
+    pub fn tile_words(&self) -> usize {
+        self.starts[4].next_multiple_of(TILE_ALIGNMENT_WORDS)
+    }
+
+    /// The registers that a fetched chunk takes.
+    pub fn chunk_words(&self) -> usize {
+        self.bits + 2
+    }
+
+    pub fn is_quantised(&self) -> bool {
+        matches!(self.encoding, Encoding::Quantised(..))
+    }
+
+    pub fn has_column_factors(&self) -> bool {
+        matches!(self.encoding, Encoding::Quantised(_, Scales::RowAndColumn))
+    }
+
+    /// What `weights.wgsl` needs to know.
+    pub fn constants(&self) -> Constants {
+        let [pairs_at, singles_at, factors_at, blocks_at, _] = self.starts;
+        let planes = Constants::default()
+            .with("CHUNKS", self.chunks)
+            .with("TILE_WORDS", self.tile_words())
+            .with("VECTORS", self.bits / 4)
+            .with("PAIRS", self.bits & 2 != 0)
+            .with("PAIRS_AT", pairs_at)
+            .with("SINGLES", self.bits & 1 != 0)
+            .with("SINGLES_AT", singles_at)
+            .with("FACTOR_BITS", self.factor_bits)
+            .with("FACTORS_AT", factors_at)
+            .with("BLOCK_CHUNKS", self.block_chunks)
+            .with("BLOCKS_AT", blocks_at)
+            .with("QUANTISED", self.is_quantised())
+            .with("COLUMN_FACTORS", self.has_column_factors());
+        let (codes, scales) = match self.encoding {
+            Encoding::Float(float) => {
+                return planes
+                    .with("FLOAT32", float == Float::F32)
+                    .with("FLOAT16", float == Float::F16);
+            }
+            Encoding::Quantised(codes, scales) => (codes, scales),
+        };
+        let quantised = planes
+            .with("BYTES", self.bits == 8)
+            .with("OFFSETS", scales.has_offset())
+            .with("HALF_SCALES", matches!(scales, Scales::Half { .. }))
+            .with("FLOAT_SCALES", matches!(scales, Scales::Single | Scales::PowerOfTwo))
+            .with("GROUPS_OF_16", matches!(scales, Scales::Nested { group: 16, .. }))
+            .with("GROUPS_OF_32", matches!(scales, Scales::Nested { group: 32, .. }));
+        match codes {
+            Codes::Integer { zero, .. } => quantised.with("ZERO", usize::from(zero)),
+            // A table gives bytes whose zero is 128.
+            Codes::Table(values) => {
+                let words =
+                    values.as_chunks().0.iter().map(|quad: &[i8; 4]| {
+                        u32::from_le_bytes(quad.map(|value| value as u8 ^ 128))
+                    });
+                let named = ["TABLE_0", "TABLE_1", "TABLE_2", "TABLE_3"].into_iter().zip(words);
+                named.fold(quantised.with("TABLE", true).with("ZERO", 128), |all, (name, word)| {
+                    all.with(name, word as usize)
+                })
+            }
+        }
+    }
+
+    /// Writes a row of `weight` to one lane of a tile of zeros.
+    pub fn pack_row(
+        &self,
+        weight: &Packed,
+        row: usize,
+        lane: usize,
+        planes: &mut Planes,
+        tile: &mut [u32],
+    ) {
+        let Encoding::Quantised(codes, scales) = self.encoding else {
+            for (index, vector) in weight.row(row).chunks(16).enumerate() {
+                let words = &mut tile[4 * (index * TILE_ROWS + lane)..][..4];
+                bytemuck::cast_slice_mut(words)[..vector.len()].copy_from_slice(vector);
+            }
+            return;
+        };
+        weight.split_row(row, planes);
+        let zero = if let Codes::Integer { zero, .. } = codes { zero } else { 0 };
+        planes.codes.resize(self.chunks * CHUNK_COLUMNS, zero);
+        let [.., factors_at, blocks_at, _] = self.starts;
+        for (chunk, codes) in planes.codes.as_chunks().0.iter().enumerate() {
+            self.pack_codes(codes, chunk, lane, tile);
+            if self.factor_bits > 0 {
+                let bit = (chunk * TILE_ROWS + lane) * self.factor_bits;
+                tile[factors_at + bit / 32] |= factors(planes, scales, chunk) << (bit % 32);
+            }
+        }
+        for block in 0..self.chunks.checked_div(self.block_chunks).unwrap_or(0) {
+            tile[blocks_at + block * TILE_ROWS + lane] = match scales.has_offset() {
+                true => scale_and_offset(planes, block),
+                false => planes.scales[block].to_bits(),
+            };
+        }
+    }
+
+    /// A field's word has one byte for each column of a quad, and successive quads in higher bits.
+    fn pack_codes(&self, codes: &[u8; CHUNK_COLUMNS], chunk: usize, lane: usize, tile: &mut [u32]) {
+        let quads: [u32; 8] =
+            std::array::from_fn(|q| u32::from_le_bytes([0, 2, 1, 3].map(|at| codes[4 * q + at])));
+        let [pairs_at, singles_at, ..] = self.starts;
+        let mut vector = |index: usize, words: &[u32]| {
+            tile[4 * (index * TILE_ROWS + lane)..][..4].copy_from_slice(words);
+        };
+        if self.bits == 8 {
+            vector(2 * chunk, &quads[..4]);
+            vector(2 * chunk + 1, &quads[4..]);
+        } else if self.bits & 4 != 0 {
+            vector(chunk, &field::<4>(&quads, 0));
+        }
+        if self.bits & 2 != 0 {
+            for (word, bits) in field::<2>(&quads, self.bits & 4).into_iter().enumerate() {
+                tile[pairs_at + (2 * chunk + word) * TILE_ROWS + lane] = bits;
+            }
+        }
+        if self.bits & 1 != 0 {
+            [tile[singles_at + chunk * TILE_ROWS + lane]] = field::<1>(&quads, self.bits & 6);
+        }
+    }
+}
+
+/// `BITS` bits of every code in a chunk, from bit `low` up.
+fn field<const BITS: usize>(quads: &[u32; 8], low: usize) -> [u32; BITS] {
+    let mut words = [0; BITS];
+    for (at, quad) in quads.iter().enumerate() {
+        words[at * BITS / 8] |=
+            (quad >> low & (0x0101_0101 * ((1 << BITS) - 1))) << (at * BITS % 8);
+    }
+    words
+}
+
+fn scale_and_offset(planes: &Planes, block: usize) -> u32 {
+    halves([planes.scales[block], planes.offsets.get(block).copied().unwrap_or(0.0)])
+}
+
+/// Two floats that came from f16.
+pub fn halves(values: [f32; 2]) -> u32 {
+    bytemuck::cast(values.map(f16::from_f32))
+}
+
+fn factors(planes: &Planes, scales: Scales, chunk: usize) -> u32 {
+    let scale = |group: usize| planes.group_scales[group] as u8;
+    let offset = |group: usize| planes.group_offsets.get(group).copied().unwrap_or(0);
+    // A block of several chunks repeats its scale in each.
+    let block = chunk * CHUNK_COLUMNS * planes.scales.len() / planes.codes.len();
+    match scales {
+        Scales::Half { .. } => scale_and_offset(planes, block),
+        Scales::Single => planes.scales[block].to_bits(),
+        Scales::PowerOfTwo => planes.scales[block].to_bits() >> 16,
+        Scales::RowAndColumn => 0,
+        Scales::Nested { group: CHUNK_COLUMNS, .. } => {
+            u32::from_le_bytes([scale(chunk), offset(chunk), 0, 0])
+        }
+        Scales::Nested { .. } => {
+            let [first, second] = [2 * chunk, 2 * chunk + 1];
+            u32::from_le_bytes([scale(first), scale(second), offset(first), offset(second)])
+        }
+    }
+}

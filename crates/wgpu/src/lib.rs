@@ -1,0 +1,24 @@
+//! The Vulkan, Metal and DX12 back end. Internal to quantmill: use the `quantmill` crate.
+//!
+//! `ops` lowers each op of a program to launches of the WGSL in `kernels/`, once for each shape of
+//! batch. An executable keeps their pipelines and bind groups, so a step only writes its batch,
+//! submits, and waits once.
+
+mod adapter;
+mod device;
+mod executable;
+mod gpu;
+mod launch;
+mod layout;
+mod ops;
+mod pipelines;
+mod preprocess;
+mod profile;
+mod shader;
+mod step;
+#[cfg(test)]
+mod tests;
+mod weight;
+
+pub use adapter::Adapter;
+pub use device::{Options, Wgpu};

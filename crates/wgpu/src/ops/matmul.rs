@@ -1,0 +1,175 @@
+//! Products with many rows, in tiles.
+
+use quantmill_graph::Result;
+use wgpu::Buffer;
+
+use super::product::{Grid, Product};
+use super::{Lowering, THREADS};
+use crate::adapter::Matrices;
+use crate::launch::Launch;
+use crate::layout::CHUNK_COLUMNS;
+
+/// The side of a tile in `tiled.wgsl`.
+const PLAIN_TILE: usize = 64;
+
+/// Tiles below which a large GPU is left partly idle.
+const ENOUGH_TILES: usize = 100;
+
+/// Chunks of each row that `matmul.wgsl` decodes between barriers.
+const STEP_CHUNKS: usize = 2;
+
+/// The pairs of a token and an expert, gathered by `sort.wgsl`.
+pub struct Gathered<'a> {
+    pub jobs: &'a Buffer,
+    pub sorted_pairs: &'a Buffer,
+    pub job_count: usize,
+    pub tile_tokens: usize,
+    pub top_k: usize,
+    /// Rows of input for each token: 1, or one for each pick.
+    pub rows_each: usize,
+}
+
+/// One workgroup's share of a product on cooperative matrices.
+#[derive(Clone, Copy)]
+struct Tile {
+    rows: usize,
+    tokens: usize,
+    /// Subgroups along the rows, and along the tokens.
+    workers: [usize; 2],
+}
+
+impl Tile {
+    fn operand_octets(self) -> usize {
+        (self.rows + self.tokens) * (4 * STEP_CHUNKS + 1)
+    }
+
+    fn bytes(self, side: usize) -> usize {
+        16 * self.operand_octets()
+            + 4 * self.workers[0] * self.workers[1] * side * side
+            + 8 * self.tokens
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn matrices(&self) -> Option<Matrices> {
+        self.device.path.matrices.filter(|_| self.is_fast())
+    }
+
+    /// The tokens in a tile, if about this many share each matrix.
+    pub(super) fn tile_tokens(&self, tokens: usize) -> usize {
+        match self.matrices() {
+            Some(Matrices { side, .. }) => tokens.next_power_of_two().clamp(32, 8 * side),
+            None => PLAIN_TILE,
+        }
+    }
+
+    pub(super) fn matmul(&mut self, product: &Product, gathered: Option<&Gathered>) -> Result<()> {
+        let (top_k, rows_each) = gathered.map_or((1, 1), |it| (it.top_k, it.rows_each));
+        let padded = product.columns.next_multiple_of(2 * STEP_CHUNKS * CHUNK_COLUMNS);
+        let [staged, row_factors] = self.stage(product, padded, rows_each)?;
+        for parts in product.launches() {
+            let tokens = gathered.map_or(self.tile_tokens(self.rows), |it| it.tile_tokens);
+            let jobs =
+                |tokens: usize| gathered.map_or(self.rows.div_ceil(tokens), |it| it.job_count);
+            let (launch, rows, tokens) = match self.matrices() {
+                Some(matrices) => {
+                    let all_rows = product.matrices()
+                        * parts.iter().map(|part| part.piece.rows.len()).sum::<usize>();
+                    let tile = self.tile(
+                        matrices.side,
+                        all_rows * jobs(tokens),
+                        tokens,
+                        gathered.is_some(),
+                    );
+                    (self.on_matrices(matrices, tile, product.matrices()), tile.rows, tile.tokens)
+                }
+                None => (self.launch("tiled", THREADS), PLAIN_TILE, PLAIN_TILE),
+            };
+            let launch = (launch.with("TILE_ROWS", rows).with("TILE_TOKENS", tokens))
+                .with("PADDED_COLUMNS", padded)
+                .with("ROUTED", gathered.is_some())
+                .with("OUTPUTS_EACH", top_k / rows_each)
+                .bind("staged", &staged)
+                .bind("row_factors", &row_factors)
+                .bind_some("jobs", gathered.map(|it| it.jobs))
+                .bind_some("sorted_pairs", gathered.map(|it| it.sorted_pairs));
+            let grid = Grid {
+                band_rows: rows / product.matrices(),
+                jobs: jobs(tokens),
+                pairs: self.rows * top_k,
+            };
+            self.push_parts(launch, product, parts, grid)?;
+        }
+        Ok(())
+    }
+
+    fn stage(&mut self, product: &Product, padded: usize, rows_each: usize) -> Result<[Buffer; 2]> {
+        let (rows, halves) = (self.rows * rows_each, self.matrices().is_some());
+        let words = rows * if halves { padded / 2 } else { padded };
+        let staged = self.temporary("staged activations", words)?;
+        let row_factors = self.temporary("row factors", rows)?;
+        let threads = (padded / 16).next_power_of_two().clamp(128, self.max_threads().min(512));
+        let launch = (self.with_input(
+            self.reducing("stage", threads),
+            &product.input,
+            product.columns,
+            product.norm,
+        )?)
+        .with("HALVES", halves)
+        .with("PADDED_COLUMNS", padded)
+        .with("ROWS_EACH", rows_each)
+        .with("TURNS", padded.div_ceil(4 * threads))
+        .bind("staged", &staged)
+        .bind("row_factors", &row_factors)
+        .groups(rows)
+        .work(product.columns, 4 * (rows * product.columns + words), 0);
+        self.push(launch).map(|()| [staged, row_factors])
+    }
+
+    /// A large tile reads less, if there are enough of them. `extent` is the rows of all matrices
+    /// times the jobs.
+    fn tile(&self, side: usize, extent: usize, tokens: usize, gathered: bool) -> Tile {
+        let large = Tile { rows: 8 * side, tokens, workers: [4, 2] };
+        let fills = tokens == large.rows && extent / large.rows >= ENOUGH_TILES;
+        // Jobs that have been gathered cannot be cut again.
+        let tokens = if gathered { tokens } else { tokens.min(4 * side) };
+        let small = Tile { rows: 4 * side, tokens, workers: [2, 2] };
+        if fills && large.bytes(side) <= self.workgroup_bytes() { large } else { small }
+    }
+
+    /// Starts a launch that includes `matrices.wgsl`. If its subgroups turn out narrower than the
+    /// widest, there are more of them than workers, and the rest only help to load.
+    pub(super) fn cooperating(
+        &self,
+        file: &'static str,
+        Matrices { side, widths }: Matrices,
+        workers: usize,
+    ) -> Launch {
+        (self.reducing(file, workers * widths[1]).with("SIDE", side))
+            .with("SIDE_16", side == 16)
+            .with("WORKERS", workers)
+            .with("ALL_WORK", widths[0] == widths[1])
+    }
+
+    fn on_matrices(
+        &self,
+        matrices @ Matrices { side, widths }: Matrices,
+        tile: Tile,
+        paired: usize,
+    ) -> Launch {
+        let workers = tile.workers[0] * tile.workers[1];
+        let threads = workers * widths[1];
+        let (row_fragments, token_fragments) =
+            (tile.rows / side / tile.workers[0], tile.tokens / side / tile.workers[1]);
+        self.cooperating("matmul", matrices, workers)
+            .with("ROW_FRAGMENTS", row_fragments)
+            .with("TOKEN_FRAGMENTS", token_fragments)
+            .with("FRAGMENTS", row_fragments * token_fragments)
+            .with("STEP_CHUNKS", STEP_CHUNKS)
+            .with("STEP_FRAGMENTS", STEP_CHUNKS * CHUNK_COLUMNS / side)
+            .with("OPERAND_OCTETS", tile.operand_octets())
+            .with("CHUNK_LOADS", (tile.rows * STEP_CHUNKS).div_ceil(threads))
+            .with("OCTET_LOADS", (4 * tile.tokens * STEP_CHUNKS).div_ceil(threads))
+            .with("RESULT_TURNS", (workers * side * side / paired).div_ceil(threads))
+    }
+}

@@ -1,0 +1,148 @@
+//! Lowers a program to launches, for one shape of batch. Kernels and their tiles are chosen here.
+
+mod attention;
+mod experts;
+mod matmul;
+mod matvec;
+mod memory;
+mod product;
+mod rows;
+mod sampling;
+
+use quantmill_graph::{Error, Norm, Op, Precision, Program, Residual, Result, Rows, Tensor, Value};
+use wgpu::Buffer;
+
+pub use self::memory::Memory;
+use crate::Wgpu;
+use crate::launch::Launch;
+use crate::step::Shape;
+
+/// The workgroup that every adapter can run.
+const THREADS: usize = 256;
+
+pub fn lower(
+    device: &Wgpu,
+    program: &Program,
+    memory: &mut Memory,
+    shape: Shape,
+) -> Result<Vec<Launch>> {
+    let mut launches = vec![];
+    for op in program.ops() {
+        let kind = program.rows_of(op);
+        let rows = shape.rows(kind);
+        if rows > 0 {
+            Lowering { device, program, memory, shape, kind, rows, launches: &mut launches }
+                .op(op)?;
+        }
+    }
+    Ok(launches)
+}
+
+/// One op on its way to launches.
+struct Lowering<'a> {
+    device: &'a Wgpu,
+    program: &'a Program,
+    memory: &'a mut Memory,
+    shape: Shape,
+    /// What the op has rows for, and at most how many.
+    kind: Rows,
+    rows: usize,
+    launches: &'a mut Vec<Launch>,
+}
+
+impl Lowering<'_> {
+    fn op(&mut self, op: &Op) -> Result<()> {
+        match op {
+            Op::Embed { table, scale, output } => self.embed(table, *scale, *output),
+            Op::Norm { input, norm, output } => self.norm(*input, norm, *output),
+            Op::Linear(op) => self.linear(op),
+            Op::Gate { gate, up, output } => self.gate(*gate, *up, *output),
+            Op::Add { branch, residual, output } => self.add(*branch, *residual, *output),
+            Op::Attention(op) => self.attention(op),
+            Op::Route(op) => self.route(op),
+            Op::Experts(op) => self.experts(op),
+            Op::SelectOutputs { input, output } => self.select(*input, *output),
+            Op::Sample { logits, output } => self.sample(*logits, *output),
+            Op::LogProb { logits, output } => self.log_prob(*logits, *output),
+            Op::Picture(_) => Err(Error::Unsupported {
+                device: self.device.gpu.id.clone(),
+                what: "picture ops".into(),
+            }),
+        }
+    }
+
+    /// Starts a launch with what every kernel may use.
+    fn launch(&self, file: &'static str, threads: usize) -> Launch {
+        Launch::new(file, threads)
+            .with("ROWS", usize::from(self.kind == Rows::Outputs))
+            .with("ROLLED", self.device.software)
+            .bind("batch", &self.memory.batch)
+    }
+
+    /// The same for a kernel that includes `reduce.wgsl`.
+    fn reducing(&self, file: &'static str, threads: usize) -> Launch {
+        self.launch(file, threads).with("SUBGROUPS", self.device.path.subgroups)
+    }
+
+    fn push(&mut self, launch: Launch) -> Result<()> {
+        self.launches.push(launch);
+        Ok(())
+    }
+
+    /// Fills in `input.wgsl`.
+    fn with_input(
+        &self,
+        launch: Launch,
+        input: &Buffer,
+        columns: usize,
+        norm: Option<&Norm>,
+    ) -> Result<Launch> {
+        Ok(launch
+            .with("COLUMNS", columns)
+            .with("WHOLE_QUADS", columns.is_multiple_of(4))
+            .with("NORMED", norm.is_some())
+            .with("EPSILON", norm.map_or(0.0, |norm| norm.epsilon))
+            .bind("input", input)
+            .bind_some("gain", self.tensor(norm.map(|norm| &norm.gain))?.as_ref()))
+    }
+
+    fn with_residual(&self, launch: Launch, residual: Option<Residual>) -> Result<Launch> {
+        let Some(Residual { base, scale }) = residual else { return Ok(launch) };
+        Ok(launch
+            .with("RESIDUAL", true)
+            .with("RESIDUAL_SCALE", scale)
+            .bind("base", &self.value(base)?))
+    }
+
+    fn value(&self, value: Value) -> Result<Buffer> {
+        self.memory.value(value)
+    }
+
+    fn width(&self, value: Value) -> usize {
+        self.program[value].width
+    }
+
+    fn tensor(&self, tensor: Option<&Tensor>) -> Result<Option<Buffer>> {
+        tensor.map(|tensor| self.device.buffer_of(tensor)).transpose()
+    }
+
+    fn temporary(&mut self, name: &'static str, words: usize) -> Result<Buffer> {
+        self.memory.temporary(&self.device.gpu, name, words.saturating_mul(4))
+    }
+
+    fn is_fast(&self) -> bool {
+        self.program.precision() == Precision::Fast
+    }
+
+    /// The largest workgroup, as a power of two.
+    fn max_threads(&self) -> usize {
+        let limits = &self.device.gpu.limits;
+        let most =
+            limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+        1 << most.min(1024).ilog2()
+    }
+
+    fn workgroup_bytes(&self) -> usize {
+        self.device.gpu.limits.max_compute_workgroup_storage_size as usize
+    }
+}

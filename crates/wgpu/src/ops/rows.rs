@@ -1,0 +1,66 @@
+//! Ops that treat each row alone.
+
+use quantmill_graph::{Norm, Residual, Result, Value, Weight};
+use wgpu::Buffer;
+
+use super::{Lowering, THREADS};
+use crate::launch::Launch;
+
+impl Lowering<'_> {
+    pub(super) fn embed(&mut self, table: &Weight, scale: f32, output: Value) -> Result<()> {
+        let (matrices, columns) = (self.device.matrices_of(table)?, self.width(output));
+        for piece in &matrices.pieces {
+            let launch = (self.launch("embed", THREADS).and(&matrices.constants(piece)))
+                .with("COLUMNS", columns)
+                .with("SCALE", scale)
+                .bind("weights", &piece.buffer)
+                .bind("output", &self.value(output)?)
+                .groups((self.rows * matrices.layout.chunks).div_ceil(THREADS))
+                .work(table.format(), 4 * self.rows * columns, 0);
+            self.push(launch)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn norm(&mut self, input: Value, norm: &Norm, output: Value) -> Result<()> {
+        let columns = self.width(input);
+        let launch = self.with_input(
+            self.reducing("norm", THREADS),
+            &self.value(input)?,
+            columns,
+            Some(norm),
+        )?;
+        let launch = launch.bind("output", &self.value(output)?).groups(self.rows);
+        self.push(launch.work(columns, 8 * self.rows * columns, 0))
+    }
+
+    pub(super) fn gate(&mut self, gate: Value, up: Value, output: Value) -> Result<()> {
+        let launch = self.elementwise("GATE", &self.value(gate)?, output, None)?;
+        self.push(launch.bind("up", &self.value(up)?))
+    }
+
+    pub(super) fn add(&mut self, branch: Value, residual: Residual, output: Value) -> Result<()> {
+        self.push(self.elementwise("ADD", &self.value(branch)?, output, Some(residual))?)
+    }
+
+    pub(super) fn select(&mut self, input: Value, output: Value) -> Result<()> {
+        self.push(self.elementwise("SELECT", &self.value(input)?, output, None)?)
+    }
+
+    pub(super) fn elementwise(
+        &self,
+        kind: &'static str,
+        first: &Buffer,
+        output: Value,
+        residual: Option<Residual>,
+    ) -> Result<Launch> {
+        let elements = self.rows * self.width(output);
+        let launch = (self.launch("elementwise", THREADS).with(kind, true))
+            .with("COLUMNS", self.width(output))
+            .bind("first", first)
+            .bind("output", &self.value(output)?)
+            .groups(elements.div_ceil(THREADS))
+            .work(kind.to_lowercase(), 8 * elements, 0);
+        self.with_residual(launch, residual)
+    }
+}

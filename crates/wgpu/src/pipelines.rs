@@ -1,0 +1,139 @@
+//! Compiles each variant of a kernel once, and keeps the driver's work on disk where it can.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{fs, io};
+
+use quantmill_graph::Result;
+use rayon::prelude::*;
+
+use crate::gpu::Gpu;
+use crate::preprocess::{Binding, Source, preprocess};
+use crate::shader::Shader;
+
+/// The size of `Launch` in `entry.wgsl`.
+const IMMEDIATE_BYTES: u32 = 8;
+
+/// A cache only grows, so one past this size is started afresh.
+const MAX_CACHE_BYTES: usize = 64 << 20;
+
+pub struct Pipeline {
+    pub pipeline: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+    pub bindings: Vec<Binding>,
+}
+
+pub struct Pipelines {
+    compiled: Mutex<HashMap<Shader, Arc<Pipeline>>>,
+    cache: Option<(wgpu::PipelineCache, PathBuf)>,
+}
+
+impl Pipelines {
+    #[allow(unsafe_code)]
+    pub fn new(gpu: &Gpu, adapter: &wgpu::AdapterInfo, cache_dir: Option<&Path>) -> Self {
+        let offered = gpu.device.features().contains(wgpu::Features::PIPELINE_CACHE);
+        let file = cache_dir.filter(|_| offered).zip(wgpu::util::pipeline_cache_key(adapter));
+        let cache = file.map(|(folder, name)| folder.join(name)).map(|path| {
+            let data = fs::read(&path).ok().filter(|data| data.len() <= MAX_CACHE_BYTES);
+            let descriptor = wgpu::PipelineCacheDescriptor {
+                label: None,
+                data: data.as_deref(),
+                fallback: true,
+            };
+            // SAFETY: the file is what `get_data` gave for this adapter, and is replaced whole.
+            (unsafe { gpu.device.create_pipeline_cache(&descriptor) }, path)
+        });
+        Self { compiled: Mutex::default(), cache }
+    }
+
+    /// The pipeline of each shader. New ones are compiled side by side.
+    pub fn get(&self, gpu: &Gpu, shaders: &[&Shader]) -> Result<Vec<Arc<Pipeline>>> {
+        let new: HashSet<_> =
+            shaders.iter().filter(|shader| !self.compiled().contains_key(shader)).collect();
+        new.par_iter().try_for_each(|&&shader| -> Result<()> {
+            let source = preprocess(shader).map_err(|problem| gpu.failed(problem))?;
+            let pipeline = gpu.guard(shader.file, 0, || self.compile(gpu, shader.file, source))?;
+            self.compiled().insert(shader.clone(), Arc::new(pipeline));
+            Ok(())
+        })?;
+        if !new.is_empty() {
+            // A cache that cannot be written only costs time at the next start.
+            _ = self.save();
+        }
+        let compiled = self.compiled();
+        Ok(shaders.iter().map(|shader| Arc::clone(&compiled[shader])).collect())
+    }
+
+    #[cfg(test)]
+    pub fn shaders(&self) -> Vec<Shader> {
+        self.compiled().keys().cloned().collect()
+    }
+
+    fn compiled(&self) -> MutexGuard<'_, HashMap<Shader, Arc<Pipeline>>> {
+        self.compiled.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[allow(unsafe_code)]
+    fn compile(
+        &self,
+        gpu: &Gpu,
+        name: &str,
+        Source { text, bindings }: Source,
+    ) -> Result<Pipeline> {
+        let (device, label) = (&gpu.device, Some(name));
+        let descriptor =
+            wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(text.into()) };
+        // SAFETY: kernels index by shapes that the builder has checked and by batches that
+        // `Program::admit` has, clamp what they read past an edge, and have bounded loops.
+        let module = unsafe {
+            device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked())
+        };
+        let messages = pollster::block_on(module.get_compilation_info()).messages;
+        if let Some(error) =
+            messages.iter().find(|it| it.message_type == wgpu::CompilationMessageType::Error)
+        {
+            return Err(gpu.failed(&error.message));
+        }
+        let entry = |(binding, index): (&Binding, u32)| wgpu::BindGroupLayoutEntry {
+            binding: index,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer {
+                ty: wgpu::BufferBindingType::Storage { read_only: !binding.writable },
+                has_dynamic_offset: false,
+                min_binding_size: None,
+            },
+            count: None,
+        };
+        let entries = &bindings.iter().zip(0..).map(entry).collect::<Vec<_>>();
+        let layout =
+            device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries });
+        let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                label,
+                bind_group_layouts: &[Some(&layout)],
+                immediate_size: IMMEDIATE_BYTES,
+            })),
+            module: &module,
+            entry_point: None,
+            compilation_options: wgpu::PipelineCompilationOptions {
+                constants: &[],
+                zero_initialize_workgroup_memory: false,
+            },
+            cache: self.cache.as_ref().map(|(cache, _)| cache),
+        });
+        Ok(Pipeline { pipeline, layout, bindings })
+    }
+
+    fn save(&self) -> io::Result<()> {
+        let Some((cache, path)) = &self.cache else { return Ok(()) };
+        let Some(data) = cache.get_data() else { return Ok(()) };
+        let writer = format!("{}-{:?}", std::process::id(), std::thread::current().id());
+        let draft = path.with_added_extension(writer);
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::write(&draft, data)
+            .and_then(|()| fs::rename(&draft, path))
+            .inspect_err(|_| _ = fs::remove_file(&draft))
+    }
+}

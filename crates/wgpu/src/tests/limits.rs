@@ -1,0 +1,206 @@
+//! Every limit of an adapter is either worked around or reported.
+
+use quantmill_graph::{
+    AttentionLayer, Batch, Builder, Cache, Device, Error, Heads, Limits, Norm, Oracle, Precision,
+    Projection, Result, Rope, Routing, Scoring, TensorSpec, Value, Weight,
+};
+use quantmill_quant::{Format, Packed, Shape};
+
+use super::{open, shared};
+use crate::Options;
+
+fn weight(device: &dyn Device, format: Format, shape: Shape, seed: u64) -> Result<Weight> {
+    device.load(&Packed::random(format, shape, seed)?)
+}
+
+fn linear(builder: &mut Builder, input: Value, weight: &Weight) -> Result<Value> {
+    builder.linear(input, &Projection { weight: weight.clone(), bias: None })
+}
+
+fn floats(len: usize) -> Vec<f32> {
+    (0..len).map(|at| (at as f32 * 1.7).sin()).collect()
+}
+
+/// The one output of a program, for one batch.
+fn run(
+    device: &dyn Device,
+    mut builder: Builder,
+    output: Value,
+    batch: &Batch,
+    inputs: &[&[f32]],
+) -> Result<Vec<f32>> {
+    builder.output(output)?;
+    let tokens = batch.tokens.len();
+    let limits = Limits { sequences: 1, context: tokens, ..Limits::rows(tokens) };
+    let mut executable = device.compile(&builder.finish(), limits)?;
+    executable.poison()?;
+    executable.run(batch, inputs)?;
+    Ok(executable.floats(0).into())
+}
+
+fn assert_agrees(
+    device: &dyn Device,
+    tolerance: f32,
+    case: impl Fn(&dyn Device) -> Result<Vec<f32>>,
+) {
+    let (found, expected) = (case(device).unwrap(), case(&Oracle::default()).unwrap());
+    assert_eq!(found.len(), expected.len());
+    let off: f32 = found.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
+    let error = (off / expected.iter().map(|x| x * x).sum::<f32>()).sqrt();
+    assert!(error <= tolerance, "error {error:.1e} > {tolerance:.0e}");
+}
+
+#[test]
+fn a_tied_head_of_188_mb_runs_under_a_binding_of_128_mib() {
+    let options = Options { max_binding_bytes: Some(128 << 20), ..Options::default() };
+    let Some(device) = open(&options) else { return };
+    let packed = Packed::random(Format::F32, Shape::matrix(49_152, 960), 1).unwrap();
+    assert_agrees(&device, 1e-4, |device| {
+        let (table, mut builder) = (device.load(&packed)?, Builder::new(Precision::Exact));
+        let rows = builder.embed(&table, 1.0)?;
+        let logits = linear(&mut builder, rows, &table)?;
+        run(device, builder, logits, &Batch { tokens: vec![49_151, 0], ..Batch::default() }, &[])
+    });
+}
+
+#[test]
+fn gates_and_experts_run_in_pieces() {
+    let options = Options { max_binding_bytes: Some(96 << 10), ..Options::default() };
+    let Some(device) = open(&options) else { return };
+    for tokens in [1, 12] {
+        assert_agrees(&device, 3e-2, |device| {
+            let stack = |format, seed| {
+                weight(device, format, Shape { stack: 2, rows: 512, columns: 512 }, seed)
+            };
+            let [gate, up, down] =
+                [stack(Format::Q8_2F, 1)?, stack(Format::Q8_2F, 2)?, stack(Format::Q6_K, 3)?];
+            let router = weight(device, Format::F32, Shape::matrix(2, 512), 4)?;
+            let routing = Routing {
+                scoring: Scoring::Softmax,
+                top_k: 2,
+                renormalise: true,
+                selection_bias: None,
+                scale: 1.0,
+            };
+            let mut builder = Builder::new(Precision::Fast);
+            let input = builder.input(512)?;
+            let mixture = builder.route(input, &router, &routing)?;
+            let branch = builder.experts(input, mixture, [&gate, &up, &down])?;
+            let output = builder.add(input, branch, 30.0)?;
+            run(device, builder, output, &Batch::of_rows(tokens), &[&floats(tokens * 512)])
+        });
+    }
+}
+
+#[test]
+fn a_launch_may_have_more_than_65_535_workgroups() {
+    let Some(device) = shared() else { return };
+    assert_agrees(&device, 1e-4, |device| {
+        let mut builder = Builder::new(Precision::Exact);
+        let input = builder.input(3)?;
+        let output =
+            builder.norm(input, &Norm { gain: device.upload(&floats(3))?, epsilon: 1e-5 })?;
+        run(device, builder, output, &Batch::of_rows(66_000), &[&floats(3 * 66_000)])
+    });
+}
+
+#[test]
+fn long_work_is_cut_into_short_dispatches_with_the_same_result() {
+    let Some(mut device) = shared() else { return };
+    let table = weight(&device, Format::Q4_0, Shape::matrix(640, 64), 1).unwrap();
+    let mut builder = Builder::new(Precision::Exact);
+    let input = builder.input(64).unwrap();
+    let output = linear(&mut builder, input, &table).unwrap();
+    builder.output(output).unwrap();
+    let (program, total) = (builder.finish(), 2 * 640 * 64 * 64);
+
+    let [whole, cut] = [total, total / 5].map(|flops| {
+        device.submission_flops = flops;
+        let mut executable = device.compile(&program, Limits::rows(64)).unwrap();
+        let (batch, input) = (Batch::of_rows(64), floats(64 * 64));
+        let times = executable.profile(&batch, &[&input]).unwrap();
+        assert!(times.iter().all(|time| time.flops <= flops && time.seconds > 0.0), "{times:?}");
+        assert_eq!(times.iter().map(|time| time.flops).sum::<usize>(), total);
+        executable.poison().unwrap();
+        executable.run(&batch, &[&input]).unwrap();
+        executable.output(0).to_vec()
+    });
+    assert_eq!(whole, cut);
+}
+
+#[test]
+fn attention_survives_scores_that_outgrow_f16() {
+    let Some(device) = shared() else { return };
+    let (heads, tokens) = (Heads { query: 1, key_value: 1, dim: 16 }, 128);
+    assert_agrees(&device, 5e-3, |device| {
+        let spec = Cache::spec(heads, 4, Precision::Fast);
+        let layer = AttentionLayer {
+            heads,
+            query_norm: None,
+            key_norm: None,
+            rope: Rope { frequencies: device.upload(&[0.0; 8])?, magnitude: 1.0 },
+            cache: Cache { keys: device.alloc(spec)?, values: device.alloc(spec)? },
+            window: None,
+            scale: 1.0,
+        };
+        let mut builder = Builder::new(Precision::Fast);
+        let operands = [builder.input(16)?, builder.input(16)?, builder.input(16)?];
+        let output = builder.attention(operands, &layer)?;
+        let mut batch = Batch::default();
+        batch.push(&vec![0; tokens], 0, &[0, 1, 2, 3], &[]);
+        // Each position scores a quarter more than the one before.
+        let keys: Vec<_> = (0..tokens * 16).map(|at| (at / 16) as f32 / 64.0).collect();
+        run(
+            device,
+            builder,
+            output,
+            &batch,
+            &[&vec![1.0; tokens * 16], &keys, &floats(tokens * 16)],
+        )
+    });
+}
+
+#[test]
+fn oversized_and_foreign_memory_is_refused() {
+    let (Some(device), Some(other)) = (shared(), open(&Options::default())) else { return };
+    let too_large = device.alloc(TensorSpec::floats(device.caps().max_tensor_bytes));
+    assert!(matches!(too_large, Err(Error::TooLarge { .. })));
+    let foreign = other.upload(&[1.0]).unwrap();
+    assert!(matches!(device.read(&foreign, 0, &mut [0; 4]), Err(Error::WrongDevice(_))));
+}
+
+#[test]
+fn a_lost_device_is_an_error() {
+    let Some(device) = open(&Options::default()) else { return };
+    let mut builder = Builder::new(Precision::Fast);
+    let input = builder.input(4).unwrap();
+    let output = builder.add(input, input, 1.0).unwrap();
+    builder.output(output).unwrap();
+    let mut executable = device.compile(&builder.finish(), Limits::rows(1)).unwrap();
+    let mut step = || executable.run(&Batch::of_rows(1), &[&[1.0; 4]]);
+    step().unwrap();
+
+    device.gpu.device.destroy();
+    for error in [step().unwrap_err(), step().unwrap_err(), device.upload(&[1.0]).unwrap_err()] {
+        assert!(matches!(error, Error::Device { .. }), "{error}");
+    }
+}
+
+#[test]
+fn a_damaged_kernel_cache_is_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    let options = Options { cache_dir: Some(folder.path().into()), ..Options::default() };
+    for _ in 0..2 {
+        let Some(device) = open(&options) else { return };
+        assert_agrees(&device, 0.0, |device| {
+            let mut builder = Builder::new(Precision::Fast);
+            let input = builder.input(2)?;
+            let output = builder.add(input, input, 1.0)?;
+            run(device, builder, output, &Batch::of_rows(1), &[&[1.0, 2.0]])
+        });
+        for file in std::fs::read_dir(folder.path()).unwrap().map(|file| file.unwrap().path()) {
+            assert_ne!(std::fs::read(&file).unwrap(), b"damaged");
+            std::fs::write(file, "damaged").unwrap();
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! These run on the first adapter, which in CI is Mesa's lavapipe.
+
+mod limits;
+mod translation;
+
+use std::io::Write;
+use std::sync::{Arc, LazyLock};
+
+use quantmill_graph::conformance;
+
+use crate::{Options, Wgpu};
+
+/// A device of the test's own, or a visible skip.
+fn open(options: &Options) -> Option<Wgpu> {
+    let device = Wgpu::open(0, options);
+    if let Err(error) = &device {
+        let required = std::env::var("QUANTMILL_TEST_DEVICES").unwrap_or_default();
+        assert!(!required.split(',').any(|name| name == "wgpu"), "{error}");
+        writeln!(std::io::stderr(), "skipped: {error}").unwrap();
+    }
+    device.ok()
+}
+
+/// One device for most tests, so that they share compiled kernels.
+fn shared() -> Option<Wgpu> {
+    static DEVICE: LazyLock<Option<Wgpu>> = LazyLock::new(|| open(&Options::default()));
+    DEVICE.clone()
+}
+
+macro_rules! conforms {
+    ($($test:ident: $prefix:literal,)*) => {
+        $(#[test]
+        fn $test() {
+            let Some(device) = shared() else { return };
+            assert_eq!(conformance::failures(Arc::new(device), $prefix).unwrap(), [""; 0]);
+        })*
+
+        #[test]
+        fn every_case_is_in_one_of_these_tests() {
+            writeln!(std::io::stderr(), "skipped: picture/, which this back end cannot run").unwrap();
+            for case in conformance::cases().iter().filter(|it| !it.name.starts_with("picture/")) {
+                assert!([$($prefix),*].iter().any(|it| case.name.starts_with(it)), "{}", case.name);
+            }
+        }
+    };
+}
+
+conforms! {
+    attention_agrees_with_the_oracle: "attention/",
+    embedding_agrees_with_the_oracle: "embed/",
+    experts_agree_with_the_oracle: "experts/",
+    products_agree_with_the_oracle: "linear/",
+    routing_agrees_with_the_oracle: "route/",
+    row_ops_agree_with_the_oracle: "rows/",
+    sampling_agrees_with_the_oracle: "sample/",
+}
