@@ -83,7 +83,7 @@ fn devices() -> Vec<&'static str> {
 
 /// Goes round the harness, which would swallow `eprintln!`.
 fn skip(what: &str) {
-    writeln!(std::io::stderr(), "SKIPPED: {what}").unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {what}");
 }
 
 #[test]

@@ -79,7 +79,7 @@ fn each_kind_of_bad_file_has_its_own_error() {
         (and_tensor(8, &[128], 72), &["`odd`", "136 bytes as Q8_0"]),
         (and_tensor(12, &[100], 144), &["`odd`", "blocks of 256"]),
         (and_tensor(0, &[1 << 40, 1 << 40], 4), &["`odd`", "too large"]),
-        (and_tensor(16, &[256], 66), &["`odd`", "IQ2_XXS"]),
+        (and_tensor(15, &[256], 292), &["`odd`", "Q8_K"]),
         (sound().tensor("first", 0, &[1], &[0; 4]).bytes(), &["`first` is stored twice"]),
     ];
     let folder = tempdir().unwrap();

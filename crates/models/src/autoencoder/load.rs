@@ -112,7 +112,7 @@ impl<'a> Loader<'a> {
         if self.has(&attention) {
             let norm = self.norm(&format!("{attention}.group_norm"))?;
             let mut filter = |part| self.filter(&format!("{attention}.{part}"), POINT);
-            let projections = Box::new([filter("to_q")?, filter("to_k")?, filter("to_v")?]);
+            let projections = [filter("to_q")?, filter("to_k")?, filter("to_v")?];
             let output = filter("to_out.0")?;
             self.network.blocks.push(Block::Attention { norm, projections, output });
         }

@@ -23,13 +23,14 @@ pub struct Network {
 
 /// A step from one picture to the next.
 #[allow(missing_docs, reason = "each variant documents its fields in one formula")]
+#[allow(clippy::large_enum_variant, reason = "a network has a few dozen, mostly the largest")]
 pub enum Block {
     /// `layer(x)`
     Plain(Layer),
     /// `shortcut(x) + second(first(x))`
     Residual { first: Layer, second: Layer, shortcut: Option<Filter> },
     /// `x + output(attention(projections(norm(x))))`
-    Attention { norm: Norm, projections: Box<[Filter; 3]>, output: Filter },
+    Attention { norm: Norm, projections: [Filter; 3], output: Filter },
 }
 
 /// `filter * silu(norm(x))`, or `filter * x` if there is no norm.

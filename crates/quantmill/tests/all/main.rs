@@ -51,7 +51,7 @@ fn open(id: &str) -> quantmill::Device {
 
 /// Goes round the harness, which would swallow `eprintln!`.
 fn skip(reason: &str) {
-    writeln!(std::io::stderr(), "SKIPPED: {reason}").unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {reason}");
 }
 
 fn fixture(name: &str) -> PathBuf {
