@@ -90,11 +90,29 @@ template <class T, class Combine> INLINE T across_block(T value, Combine combine
   return across_lanes<WARPS>(of_warp[lane_id() % WARPS], combine);
 }
 
+// The sum of `value` over the threads before this one, and over all of them.
+INLINE uint2 running_total(u32 value) {
+  __shared__ u32 of_warp[WARPS];
+  u32 through = value;
+  UNROLL for (int reach = 1; reach < 32; reach *= 2) {
+    u32 earlier = __shfl_up_sync(ALL_LANES, through, reach);
+    if (lane_id() >= reach) through += earlier;
+  }
+  __syncthreads();
+  if (lane_id() == 31) of_warp[threadIdx.x / 32] = through;
+  __syncthreads();
+  u32 mine = lane_id() < WARPS ? of_warp[lane_id()] : 0;
+  return {through - value + __reduce_add_sync(ALL_LANES, lane_id() < threadIdx.x / 32 ? mine : 0), __reduce_add_sync(ALL_LANES, mine)};
+}
+
 // Bits that sort as the float does.
 INLINE u32 sortable(float x) {
   u32 bits = __float_as_uint(x + 0.f);
   return bits ^ (int(bits) >> 31 | 0x80000000);
 }
+
+// What becomes of a linear op's projections.
+enum Tail { SEPARATE, GATE, ADD };
 
 INLINE float gated(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
 

@@ -3,8 +3,6 @@
 // blockIdx.y is one of up to three outputs.
 #include "common.cuh"
 
-enum Tail { SEPARATE, GATE, ADD };
-
 struct Operand {
   const float* partials;
   const float* bias;

@@ -2,8 +2,6 @@
 #pragma once
 #include "weights.cuh"
 
-enum Tail { SEPARATE, GATE, ADD };
-
 struct Projection {
   Matrix matrix;
   const float* bias;

@@ -2,7 +2,7 @@
 //
 // A token's depth is how far its score lies under the best, in 22-bit fixed point. Top-k and top-p
 // each find the deepest depth to keep from two histograms, of the high and then the low 11 bits.
-// The bins are integers, so the order of the atomic adds does not matter.
+// All sums are of integers, so their order does not matter.
 #include "logits.cuh"
 
 constexpr int BINS = 2 * THREADS, DEPTHS = BINS * BINS;
@@ -24,7 +24,7 @@ struct Best {
   u32 id = 0;
 
   INLINE void offer(u32 token, float value) {
-    if (value > score) score = value, id = token;
+    if (value > score || (value == score && token < id)) score = value, id = token;
   }
   INLINE Best of_block() const {
     return {across_block(score, Max()), ~u32(across_block(u64(sortable(score)) << 32 | ~id, Max()))};
@@ -34,18 +34,11 @@ struct Best {
 // The first bin at which the running total reaches `target`, which is left holding what that bin
 // must supply. The last bin if the total never does.
 INLINE u32 find_bin(const u32* bins, u32& target) {
-  __shared__ u32 warp_totals[WARPS], found[2];
+  __shared__ u32 found[2];
   __syncthreads();
-  u32 first = bins[2 * threadIdx.x], both = first + bins[2 * threadIdx.x + 1], through = both;
-  UNROLL for (int reach = 1; reach < 32; reach *= 2) {
-    u32 earlier = __shfl_up_sync(ALL_LANES, through, reach);
-    if (lane_id() >= reach) through += earlier;
-  }
-  if (lane_id() == 31) warp_totals[threadIdx.x / 32] = through;
   if (threadIdx.x == 0) found[0] = BINS - 1, found[1] = 0xffffffff;
-  __syncthreads();
-  through += __reduce_add_sync(ALL_LANES, lane_id() < threadIdx.x / 32 ? warp_totals[lane_id()] : 0);
-  u32 before = through - both;
+  u32 first = bins[2 * threadIdx.x], both = first + bins[2 * threadIdx.x + 1];
+  u32 before = running_total(both).x, through = before + both;
   if (before < target && target <= through) {
     bool second = before + first < target;
     found[0] = 2 * threadIdx.x + second, found[1] = target - before - (second ? first : 0);
@@ -59,17 +52,35 @@ struct Survivors {
   const Args& args;
   float highest, coldness;
   u32 deepest = DEPTHS - 1;
+  u32 count = 0xffffffff;  // Once they are no more than the threads, each thread holds one.
+  int my_id;
+  float my_score;
 
   template <class Visit> INLINE void each(Visit visit) const {
-    for_each_logit(args, [&](int id, float logit) {
-      float score = (logit - highest) * coldness;
+    auto consider = [&](int id, float score) {
       u32 depth = __float2uint_rz(score * (-DEPTHS / REACH));
       if (depth <= deepest) visit(id, score, depth);
+    };
+    if (count > THREADS) for_each_logit(args, [&](int id, float logit) { consider(id, (logit - highest) * coldness); });
+    else if (threadIdx.x < count) consider(my_id, my_score);
+  }
+
+  // Deals them out, in any order, if they are few enough. That saves all later passes over the row.
+  INLINE void deal() {
+    __shared__ u32 dealt, ids[THREADS];
+    __shared__ float scores[THREADS];
+    if (threadIdx.x == 0) dealt = 0;
+    __syncthreads();
+    each([&](int id, float score, u32) {
+      u32 place = atomicAdd(&dealt, 1);
+      if (place < THREADS) ids[place] = id, scores[place] = score;
     });
+    __syncthreads();
+    count = dealt, my_id = ids[threadIdx.x], my_score = scores[threadIdx.x];
   }
 
   // Keeps the likeliest, down to where their weights add up to `target`.
-  template <class Weight> INLINE void cut(u32 target, Weight weight) {
+  template <class Weight> INLINE void cut(u32 target, bool few, Weight weight) {
     __shared__ u32 bins[BINS];
     u32 found = 0;
     _Pragma("unroll 1") for (int level = 0; level < 2; level++) {
@@ -79,8 +90,9 @@ struct Survivors {
         if (level == 0 || depth / BINS == found) atomicAdd(bins + (level ? depth % BINS : depth / BINS), weight(score));
       });
       found = found * BINS + find_bin(bins, target);
+      deepest = min(deepest, level ? found : found * BINS + BINS - 1);
+      if (few && level == 0) deal();
     }
-    deepest = min(deepest, found);
   }
 };
 
@@ -93,12 +105,12 @@ INLINE u32 pick(const Args& args, const Output& output) {
   if (output.temperature == 0) return best.id;
 
   Survivors survivors{args, best.score, fminf(1 / output.temperature, 1e30f)};
-  if (output.top_k && output.top_k < args.vocabulary) survivors.cut(output.top_k, [](float) { return 1u; });
+  if (output.top_k && output.top_k < args.vocabulary) survivors.cut(output.top_k, output.top_k < THREADS, [](float) { return 1u; });
   if (output.top_p < 1) {
-    float total = 0;
-    survivors.each([&](int, float score, u32) { total += __expf(score); });
-    float unit = 0x1p31f / across_block(total, Sum());
-    survivors.cut(max(1u, u32(output.top_p * 0x1p31f)), [&](float score) { return __float2uint_rn(__expf(score) * unit); });
+    u64 total = 0;
+    survivors.each([&](int, float score, u32) { total += __float2uint_rn(__expf(score) * 0x1p31f); });
+    float unit = 0x1p62f / across_block(total, Sum());
+    survivors.cut(max(1u, u32(output.top_p * 0x1p31f)), false, [&](float score) { return __float2uint_rn(__expf(score) * unit); });
   }
   float floor = logf(output.min_p);
   Best drawn;

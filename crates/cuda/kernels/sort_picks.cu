@@ -14,7 +14,7 @@ constexpr int THREADS = 1024;
 static_assert(MAX_EXPERTS <= THREADS, "a thread for each expert");
 
 KERNEL(THREADS, 1) {
-  __shared__ int counts[THREADS], first_panels[THREADS], warp_totals[32];
+  __shared__ int counts[THREADS], first_panels[THREADS];
   int picks = args.launch.rows() * args.top_k, expert = threadIdx.x;
   counts[expert] = 0;
   __syncthreads();
@@ -23,15 +23,8 @@ KERNEL(THREADS, 1) {
   for (int pick = threadIdx.x; pick < picks; pick += THREADS) args.places[pick] = atomicAdd(counts + args.experts[pick], 1);
   __syncthreads();
 
-  int panels = divide_up(counts[expert], TOKENS), through = panels;
-  UNROLL for (int reach = 1; reach < 32; reach *= 2) {
-    int earlier = __shfl_up_sync(ALL_LANES, through, reach);
-    if (lane_id() >= reach) through += earlier;
-  }
-  if (lane_id() == 31) warp_totals[threadIdx.x / 32] = through;
-  __syncthreads();
-  int first = through - panels + __reduce_add_sync(ALL_LANES, lane_id() < threadIdx.x / 32 ? warp_totals[lane_id()] : 0);
-  int used = __reduce_add_sync(ALL_LANES, warp_totals[lane_id()]);
+  int panels = divide_up(counts[expert], TOKENS);
+  auto [first, used] = running_total(panels);
   first_panels[expert] = first;
   for (int i = 0; i < panels; i++) args.panels[first + i] = {expert, min(TOKENS, counts[expert] - i * TOKENS)};
   for (int panel = used + threadIdx.x; panel < args.panel_count; panel += THREADS) args.panels[panel] = {0, 0};

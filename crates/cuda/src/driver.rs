@@ -287,7 +287,7 @@ impl Function {
     /// Loads a module that NVRTC made. `shared_bytes` is the most that a block may have.
     pub fn load(context: &Arc<Context>, cubin: &[u8], shared_bytes: usize) -> Result<Self> {
         use sys::CUfunction_attribute::*;
-        let doing = "loading a kernel (is NVRTC's major version newer than the driver's?)";
+        let doing = "loading a kernel";
         let (mut module, mut handle, mut fixed) = (null_mut(), null_mut(), 0);
         // SAFETY: the image is whole: it comes from NVRTC, or from a cache with a checksum.
         let load = || unsafe { sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()) };

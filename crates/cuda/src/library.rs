@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use quantmill_graph::Result;
+use quantmill_graph::{Error, Result};
 use rayon::prelude::*;
 
 use crate::driver::{Context, Function};
@@ -69,7 +69,10 @@ impl Library {
         let loaded = slot.get_or_init(|| {
             let cubin = self.cubin(kernel)?;
             let function = Function::load(&self.context, &cubin, self.hardware.shared_bytes);
-            function.map(Arc::new).map_err(|error| error.to_string())
+            function.map(Arc::new).map_err(|error| match error {
+                Error::Device { reason, .. } => reason,
+                other => other.to_string(),
+            })
         });
         loaded
             .clone()

@@ -1,0 +1,236 @@
+//! Building, fusing, planning and admitting programs, on the oracle.
+
+use std::sync::Arc;
+
+use quantmill_graph::{
+    AttentionLayer, Batch, Builder, Cache, Caps, Device, Executable, Heads, Limits, NO_PAGE, Norm,
+    Op, Oracle, Output, Precision, Program, Projection, Result, Rope, Sampling, Tensor, TensorSpec,
+    Weight, Window, conformance, plan,
+};
+use quantmill_quant::{Format, Packed, Shape};
+
+const WIDTH: usize = 32;
+const LIMITS: Limits = Limits { tokens: 40, sequences: 2, outputs: 2, context: 100 };
+
+fn projection(rows: usize, columns: usize) -> Projection {
+    let packed = Packed::random(Format::Q8_0, Shape::matrix(rows, columns), 1).unwrap();
+    Projection { weight: Oracle::default().load(&packed).unwrap(), bias: None }
+}
+
+fn norm(width: usize) -> Norm {
+    Norm { gain: Oracle::default().upload(&vec![1.0; width]).unwrap(), epsilon: 1e-5 }
+}
+
+fn attention_layer() -> AttentionLayer {
+    let (oracle, heads) = (Oracle::default(), Heads { query: 2, key_value: 2, dim: 16 });
+    let [keys, values] =
+        [(); 2].map(|()| oracle.alloc(Cache::spec(heads, 4, Precision::Fast)).unwrap());
+    let rope = Rope { frequencies: oracle.upload(&[0.1; 8]).unwrap(), magnitude: 1.0 };
+    let cache = Cache { keys, values };
+    AttentionLayer {
+        heads,
+        query_norm: None,
+        key_norm: None,
+        rope,
+        cache,
+        window: None,
+        scale: 0.25,
+    }
+}
+
+/// A decoder with a vocabulary of 50.
+fn decoder(layers: usize) -> Result<Program> {
+    let (mut builder, square) = (Builder::new(Precision::Fast), projection(WIDTH, WIDTH));
+    let mut x = builder.embed(&projection(50, WIDTH).weight, 1.0)?;
+    for _ in 0..layers {
+        let normed = builder.norm(x, &norm(WIDTH))?;
+        let [queries, keys, values] = [(); 3].map(|()| builder.linear(normed, &square));
+        let mixed = builder.attention([queries?, keys?, values?], &attention_layer())?;
+        let branch = builder.linear(mixed, &square)?;
+        x = builder.add(x, branch, 1.0)?;
+        let normed = builder.norm(x, &norm(WIDTH))?;
+        let [gate, up] = [(); 2].map(|()| builder.linear(normed, &square));
+        let hidden = builder.gate(gate?, up?)?;
+        let branch = builder.linear(hidden, &square)?;
+        x = builder.add(x, branch, 1.0)?;
+    }
+    let selected = builder.select_outputs(x)?;
+    let token = builder.sample(selected)?;
+    builder.output(token)?;
+    Ok(builder.finish())
+}
+
+#[test]
+fn a_layer_fuses_to_five_ops() {
+    let ops = |layers| decoder(layers).unwrap().fused().ops().len();
+    assert_eq!(ops(2) - ops(1), 5);
+}
+
+#[test]
+fn a_value_that_the_host_reads_is_not_fused_away() {
+    let mut builder = Builder::new(Precision::Fast);
+    let input = builder.input(WIDTH).unwrap();
+    let normed = builder.norm(input, &norm(WIDTH)).unwrap();
+    let branch = builder.linear(normed, &projection(WIDTH, WIDTH)).unwrap();
+    let sum = builder.add(input, branch, 1.0).unwrap();
+    for value in [normed, branch, sum] {
+        builder.output(value).unwrap();
+    }
+    let fused = builder.finish().fused();
+    assert!(matches!(fused.ops(), [Op::Norm { .. }, Op::Linear(_), Op::Add { .. }]), "{fused:?}");
+}
+
+#[test]
+fn buffers_are_reused_but_never_while_their_value_is_needed() {
+    let program = decoder(6).unwrap().fused();
+    let planned = plan(&program, LIMITS, usize::MAX).unwrap();
+    assert_eq!(planned.buffer_bytes.len(), 5);
+    let mut holder = vec![None; planned.buffer_bytes.len()];
+    for op in program.ops() {
+        for value in op.writes() {
+            let buffer = planned.buffer(value).unwrap();
+            assert!(
+                planned.buffer_bytes[buffer]
+                    >= program[value].bytes(program[value].rows.limit(LIMITS))
+            );
+            holder[buffer] = Some(value);
+        }
+        // Checked after the writes, so that an op which overwrites its own operand fails too.
+        for value in op.reads() {
+            assert_eq!(holder[planned.buffer(value).unwrap()], Some(value));
+        }
+    }
+    let error = plan(&program, LIMITS, 5000).unwrap_err().to_string();
+    assert_eq!(error, "the size in bytes of 40 rows of 32 is 5120, above the limit of 5000");
+}
+
+#[test]
+fn operands_that_do_not_fit_are_refused_while_building() {
+    let mut builder = Builder::new(Precision::Exact);
+    let (x, wide) = (builder.input(WIDTH).unwrap(), builder.input(64).unwrap());
+    for (result, message) in [
+        (builder.linear(wide, &projection(8, WIDTH)), "should be 8x64"),
+        (builder.norm(x, &norm(31)), "not 32 floats"),
+        (builder.add(x, wide, 1.0), "the operands are"),
+        (builder.sample(x), "select the output rows first"),
+        (builder.attention([wide, x, x], &attention_layer()), "2 heads of 16 do not match"),
+        (builder.attention([x; 3], &attention_layer()), "the cache is [F16; 4096]"),
+        (builder.upsample(x), "not a picture"),
+    ] {
+        let error = result.unwrap_err().to_string();
+        assert!(error.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn a_batch_that_would_reach_outside_its_memory_is_refused() {
+    let program = decoder(1).unwrap();
+    let admit = |spoil: fn(&mut Batch)| {
+        let mut batch = Batch::default();
+        batch.push(&[1, 49, 3], 30, &[3, 0], &[]);
+        batch.outputs.push(Output { row: 2, ..Output::default() });
+        spoil(&mut batch);
+        program.admit(LIMITS, &batch, &[])
+    };
+    admit(|_| {}).unwrap();
+    type Spoiler = (fn(&mut Batch), &'static str);
+    let spoilers: [Spoiler; 10] = [
+        (Batch::clear, "at least one row"),
+        (|batch| batch.tokens[1] = 50, "token id 50 is outside the vocabulary of 50"),
+        (|batch| batch.tokens.push(0), "row 3 is in no sequence"),
+        (|batch| batch.tokens.resize(41, 0), "is 41, above the limit of 40"),
+        (|batch| batch.pages[1] = 4, "page 4 in a cache of 4"),
+        (|batch| batch.pages[0] = NO_PAGE, "in a cache of 4"),
+        (|batch| batch.sequences[0].position = 98, "is 101, above the limit of 100"),
+        (|batch| batch.sequences[0].position = 64, "the end of a page table"),
+        (|batch| batch.outputs[0].row = 3, "output row 3 of 3"),
+        (|batch| batch.outputs[0].sampling.temperature = f32::NAN, "the temperature"),
+    ];
+    for (spoil, message) in spoilers {
+        let error = admit(spoil).unwrap_err().to_string();
+        assert!(error.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn draws_follow_the_softmax_of_what_the_filters_keep() {
+    let mut builder = Builder::new(Precision::Fast);
+    let input = builder.input(4).unwrap();
+    let logits = builder.select_outputs(input).unwrap();
+    let token = builder.sample(logits).unwrap();
+    builder.output(token).unwrap();
+    let (draws, warm) = (20_000, Sampling { temperature: 1.0, ..Sampling::default() });
+    let limits = Limits { outputs: draws, ..Limits::rows(1) };
+    let mut executable = Oracle::default().compile(&builder.finish(), limits).unwrap();
+    for (sampling, weights) in [
+        (warm, [1.0, 4.0, 2.0, 3.0]),
+        (Sampling { temperature: 0.5, ..warm }, [1.0, 16.0, 4.0, 9.0]),
+        (Sampling { top_k: 3, ..warm }, [0.0, 4.0, 2.0, 3.0]),
+        (Sampling { top_p: 0.75, ..warm }, [0.0, 4.0, 2.0, 3.0]),
+        (Sampling { top_k: 3, top_p: 0.75, ..warm }, [0.0, 4.0, 0.0, 3.0]),
+        (Sampling { min_p: 0.6, ..warm }, [0.0, 4.0, 0.0, 3.0]),
+    ] {
+        let output = |seed| Output { sampling: Sampling { seed, ..sampling }, ..Output::default() };
+        let batch = Batch { outputs: (0..draws as u32).map(output).collect(), ..Batch::of_rows(1) };
+        executable.run(&batch, &[&[1.0, 4.0, 2.0, 3.0].map(f32::ln)]).unwrap();
+        for (token, weight) in (0..).zip(weights) {
+            let found = executable.output(0).iter().filter(|&&id| id == token).count() as f64
+                / draws as f64;
+            let expected = weight / weights.iter().sum::<f64>();
+            assert!((found - expected).abs() < 0.012, "{sampling:?}: {token} has {found}");
+        }
+    }
+}
+
+/// The oracle, but it runs fused programs and multiplies every vector that it is given by `gain`.
+struct Twin {
+    oracle: Oracle,
+    gain: f32,
+}
+
+impl Device for Twin {
+    fn caps(&self) -> &Caps {
+        self.oracle.caps()
+    }
+    fn free_memory(&self) -> Option<usize> {
+        None
+    }
+    fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
+        Ok(vec![])
+    }
+    fn load(&self, weight: &Packed) -> Result<Weight> {
+        self.oracle.load(weight)
+    }
+    fn load_filter(&self, weights: &Packed, _: Window, _: Precision) -> Result<Weight> {
+        self.oracle.load(weights)
+    }
+    fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
+        self.oracle.alloc(spec)
+    }
+    fn write(&self, tensor: &Tensor, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.oracle.write(tensor, offset, bytes)
+    }
+    fn read(&self, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.oracle.read(tensor, offset, bytes)
+    }
+    fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
+        self.oracle.compile(&program.fused(), limits)
+    }
+    fn upload(&self, values: &[f32]) -> Result<Tensor> {
+        self.oracle.upload(&values.iter().map(|value| value * self.gain).collect::<Vec<_>>())
+    }
+}
+
+#[test]
+fn fusion_keeps_results_and_conformance_notices_a_wrong_one() {
+    let failures = |gain, prefix| {
+        conformance::failures(Arc::new(Twin { oracle: Oracle::default(), gain }), prefix).unwrap()
+    };
+    for prefix in
+        ["linear/fused/feed-forward/unlike", "experts/Q8_0", "picture/residual-block/widening"]
+    {
+        assert_eq!(failures(1.0, prefix), [""; 0]);
+        assert_eq!(failures(1.02, prefix).len(), 2, "{prefix}");
+        assert_eq!(failures(f32::NAN, prefix).len(), 2, "{prefix}");
+    }
+}
