@@ -64,13 +64,6 @@ pub fn describe(
 
 /// Bytes of cache, and arithmetic.
 fn attention_work(batch: &Batch, op: &Attention) -> (usize, usize) {
-    let (layer, heads) = (&op.layer, op.layer.heads);
-    let (mut cached, mut pairs) = (0, 0);
-    for sequence in &batch.sequences {
-        cached += sequence.end() - layer.first_visible(sequence.position);
-        let seen = |position| position + 1 - layer.first_visible(position);
-        pairs += (sequence.position..sequence.end()).map(seen).sum::<usize>();
-    }
-    let element = layer.cache.keys.spec().element.bytes();
-    (2 * cached * heads.key_value * heads.dim * element, 4 * pairs * heads.query * heads.dim)
+    let each = batch.sequences.iter().map(|sequence| op.layer.work(sequence));
+    each.fold((0, 0), |sum, work| (sum.0 + work.0, sum.1 + work.1))
 }

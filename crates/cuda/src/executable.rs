@@ -159,12 +159,16 @@ impl Executable for Replayer {
 
         let seconds = |from: u64, to: u64| to.saturating_sub(from) as f64 / 1e9;
         let mut last_end = u64::MAX;
-        let times = launches.into_iter().zip(stamps).map(|(launch, [start, end])| KernelTime {
-            name: launch.label,
-            seconds: seconds(!start, end),
-            idle_seconds: seconds(std::mem::replace(&mut last_end, end), !start),
-            bytes: launch.bytes,
-            flops: launch.flops,
+        let times = launches.into_iter().zip(stamps).map(|(launch, [start, end])| {
+            let (bytes, flops) = launch.work_on(batch);
+            let idle_seconds = seconds(std::mem::replace(&mut last_end, end), !start);
+            KernelTime {
+                name: launch.label,
+                seconds: seconds(!start, end),
+                idle_seconds,
+                bytes,
+                flops,
+            }
         });
         Ok(times.collect())
     }

@@ -15,7 +15,8 @@ fn card() -> Option<Cuda> {
     let skip = |error: &Error| {
         let required = std::env::var("QUANTMILL_TEST_DEVICES").unwrap_or_default();
         assert!(!required.split(',').any(|device| device == "cuda"), "{error}");
-        writeln!(std::io::stderr(), "SKIPPED: {error}").unwrap();
+        // The harness would swallow `eprintln!`.
+        std::io::stderr().write_all(format!("SKIPPED: {error}\n").as_bytes()).unwrap();
     };
     Cuda::open(0, &Options { cache_dir, nvrtc_roots }).inspect_err(skip).ok()
 }

@@ -2,7 +2,9 @@
 
 #![allow(missing_docs, reason = "each op documents its operands in one formula")]
 
-use crate::{Element, PAGE_TOKENS, PictureOp, Precision, Tensor, TensorSpec, Value, Weight};
+use crate::{
+    Element, PAGE_TOKENS, PictureOp, Precision, Sequence, Tensor, TensorSpec, Value, Weight,
+};
 
 /// One operation. No op reads a value that it writes.
 #[derive(Clone, Debug)]
@@ -152,6 +154,15 @@ impl AttentionLayer {
     /// The first position that a row at `position` sees.
     pub fn first_visible(&self, position: usize) -> usize {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+    }
+
+    /// The least that one sequence reads from the cache, in bytes, and its arithmetic.
+    pub fn work(&self, sequence: &Sequence) -> (usize, usize) {
+        let Heads { query, key_value, dim } = self.heads;
+        let read = sequence.end() - self.first_visible(sequence.position);
+        let seen = (sequence.position..sequence.end()).map(|at| at + 1 - self.first_visible(at));
+        let element = self.cache.keys.spec().element.bytes();
+        (2 * read * key_value * dim * element, 4 * seen.sum::<usize>() * query * dim)
     }
 }
 

@@ -106,7 +106,8 @@ impl Lowering<'_> {
                 ..args
             };
             let (kernel, shared_bytes) = decode(self.hardware, heads);
-            self.launch(kernel, [decodes, head_tiles, splits], args).shared(shared_bytes);
+            self.launch(kernel, [decodes, head_tiles, splits], args).shared(shared_bytes).attends =
+                Some((op.layer.clone(), true));
         }
         if spans > 0 {
             let precision = self.program.precision();
@@ -116,7 +117,9 @@ impl Lowering<'_> {
                 self.launch(exact(heads), [spans, row_blocks, heads.query], args);
             } else {
                 let (kernel, shared_bytes) = prefill(heads);
-                self.launch(kernel, [spans * heads.query, 1, 1], args).shared(shared_bytes);
+                self.launch(kernel, [spans * heads.query, 1, 1], args)
+                    .shared(shared_bytes)
+                    .attends = Some((op.layer.clone(), false));
             }
         }
         Ok(())

@@ -16,7 +16,9 @@ mod variants;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Error, Home, Op, Plan, Program, Result, Rows, Tensor, Value, Weight};
+use quantmill_graph::{
+    AttentionLayer, Batch, Error, Home, Op, Plan, Program, Result, Rows, Tensor, Value, Weight,
+};
 
 pub use self::attention::arrival_bytes;
 pub use self::convolution::arrange_filter;
@@ -51,8 +53,10 @@ pub struct Launch {
     pub args: Vec<u8>,
     /// For profiles: its name, and the least traffic and arithmetic that it needs.
     pub label: String,
-    pub bytes: usize,
-    pub flops: usize,
+    bytes: usize,
+    flops: usize,
+    /// The work of attention depends on the batch: its layer, and whether this launch decodes.
+    attends: Option<(AttentionLayer, bool)>,
 }
 
 impl Launch {
@@ -60,6 +64,13 @@ impl Launch {
     pub fn stamp_at(&mut self, address: Address) {
         self.args[std::mem::offset_of!(Header, stamps)..][..8]
             .copy_from_slice(&address.to_ne_bytes());
+    }
+
+    /// Its bytes and its arithmetic on this batch.
+    pub fn work_on(&self, batch: &Batch) -> (usize, usize) {
+        let Some((layer, decodes)) = &self.attends else { return (self.bytes, self.flops) };
+        let mine = batch.sequences.iter().filter(|it| (it.rows.len() == 1) == *decodes);
+        mine.map(|it| layer.work(it)).fold((0, 0), |sum, work| (sum.0 + work.0, sum.1 + work.1))
     }
 
     fn shared(&mut self, bytes: usize) -> &mut Self {
@@ -170,7 +181,16 @@ impl Lowering<'_> {
     fn launch(&mut self, kernel: Kernel, grid: [usize; 3], args: impl Pod) -> &mut Launch {
         let (label, args) = (kernel.name.into(), bytemuck::bytes_of(&args).to_vec());
         let launches = &mut self.lowered.launches;
-        launches.push(Launch { kernel, grid, shared_bytes: 0, args, label, bytes: 0, flops: 0 });
+        launches.push(Launch {
+            kernel,
+            grid,
+            shared_bytes: 0,
+            args,
+            label,
+            bytes: 0,
+            flops: 0,
+            attends: None,
+        });
         let last = launches.len() - 1;
         &mut launches[last]
     }

@@ -125,7 +125,8 @@ fn the_variants_reach_every_kernel_file() {
 #[test]
 fn every_variant_compiles_for_ampere_and_hopper() {
     let Some(root) = std::env::var_os("QUANTMILL_NVRTC") else {
-        writeln!(std::io::stderr(), "SKIPPED: compiling CUDA kernels needs QUANTMILL_NVRTC")
+        std::io::stderr()
+            .write_all(b"SKIPPED: compiling CUDA kernels needs QUANTMILL_NVRTC\n")
             .unwrap();
         return;
     };

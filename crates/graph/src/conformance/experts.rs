@@ -28,6 +28,8 @@ struct Variant {
     formats: [Format; 2],
     /// Scales the norm, and so the hidden values by its square.
     gain: f32,
+    /// Whether a dense block, which every row takes, is added too.
+    shared: bool,
     counts: &'static [usize],
 }
 
@@ -53,6 +55,7 @@ pub fn cases(table: &mut Table) {
         load: Load::Even,
         formats: [Format::Q4_K, Format::Q6_K],
         gain: 1.0,
+        shared: false,
         counts: &[1, 2, 5, 21, 170],
     };
     let by_format = Format::ALL.iter().map(|&format| {
@@ -63,6 +66,7 @@ pub fn cases(table: &mut Table) {
         ("many-experts", Variant { experts: 37, top_k: 8, counts: &[1, 3, 30], ..base }),
         ("one-busy-expert", Variant { top_k: 1, load: Load::Crowded, ..base }),
         ("ties", Variant { top_k: 3, load: Load::Tied, counts: &[1, 21], ..base }),
+        ("shared-expert", Variant { shared: true, counts: &[1, 21], ..base }),
         ("beyond-f16", Variant { gain: 1e3, counts: &[1, 21], ..base }),
     ];
     for (name, variant) in by_format.chain(others.map(|(name, variant)| (name.into(), variant))) {
@@ -111,7 +115,7 @@ fn route(trial: &mut Trial, experts: usize, routing: &Routing, load: Load) -> Re
 
 /// Norm, route, experts and residual.
 fn mix(trial: &mut Trial, variant: Variant) -> Result<()> {
-    let Variant { experts: stack, top_k, load, formats, gain, counts } = variant;
+    let Variant { experts: stack, top_k, load, formats, gain, shared, counts } = variant;
     let (width, hidden) = (whole_blocks(formats[0], 150), whole_blocks(formats[1], 75));
     let mut norm = trial.norm(width)?;
     let vary = |column: usize| if column < stack { 1.0 } else { 0.5 + (column % 5) as f32 / 4.0 };
@@ -133,7 +137,17 @@ fn mix(trial: &mut Trial, variant: Variant) -> Result<()> {
     let normed = builder.norm(input, &norm)?;
     let mixture = builder.route(normed, &router, &routing)?;
     let branch = builder.experts(normed, mixture, [&gate, &up, &down])?;
-    let output = builder.add(input, branch, 4.0)?;
+    let mut output = builder.add(input, branch, 4.0)?;
+    if shared {
+        let mut dense = |like: &Weight| {
+            trial.projection(like.format(), Shape { stack: 1, ..like.shape() }, false)
+        };
+        let (gate, up) =
+            (builder.linear(normed, &dense(&gate)?)?, builder.linear(normed, &dense(&up)?)?);
+        let hidden = builder.gate(gate, up)?;
+        let branch = builder.linear(hidden, &dense(&down)?)?;
+        output = builder.add(output, branch, 2.0)?;
+    }
     builder.output(output)?;
     let most = counts.iter().copied().max().unwrap_or(1);
     let mut compiled = trial.compile(builder, Limits::rows(most))?;
