@@ -11,7 +11,7 @@ use std::path::PathBuf;
 fn corpus(folder: &str) -> Option<PathBuf> {
     let corpus = std::env::var_os("QUANTMILL_CORPUS");
     if corpus.is_none() {
-        writeln!(std::io::stderr(), "skipped: QUANTMILL_CORPUS is unset ({folder})").unwrap();
+        let _ = writeln!(std::io::stderr(), "SKIPPED: QUANTMILL_CORPUS is unset ({folder})");
     }
     Some(PathBuf::from(corpus?).join(folder))
 }
