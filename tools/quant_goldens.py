@@ -17,23 +17,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 FORMATS = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
+READ_ONLY = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0"
+# PyPI's gguf cannot decode these, so ggml does. Weights and bytes in a block:
+BEYOND_GGUF = {"Q1_0": (128, 18), "Q2_0": (64, 18)}
 COLUMNS = 512
 
 
-def decode(blocks: NDArray[np.uint8], name: str) -> NDArray[np.float32]:
+def decode(blocks: NDArray[np.uint8], name: str, ggml: ctypes.CDLL) -> NDArray[np.float32]:
+    if name in BEYOND_GGUF:
+        out = np.zeros((len(blocks), BEYOND_GGUF[name][0]), dtype=np.float32)
+        source, target = (ctypes.c_void_p(array.ctypes.data) for array in (blocks, out))
+        getattr(ggml, f"dequantize_row_{name.lower()}")(source, target, ctypes.c_int64(out.size))
+        return out
     with np.errstate(all="ignore"):
         values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[name])
     return np.asarray(values, dtype=np.float32)
 
 
-def random_blocks(name: str) -> NDArray[np.uint8]:
+def random_blocks(name: str, ggml: ctypes.CDLL) -> NDArray[np.uint8]:
     """Any bytes that decode to finite values, one block a row."""
-    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    weights, size = BEYOND_GGUF.get(name) or gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
     count = 2 * COLUMNS // weights
     blocks = np.random.default_rng(0).integers(0, 256, (4 * count, size), dtype=np.uint8)
     if name == "MXFP4":
         blocks[:4, 0] = [0, 1, 2, 252]  # subnormal scales, and both ends of the normal ones
-    finite = np.isfinite(decode(blocks, name)).all(axis=1)
+    finite = np.isfinite(decode(blocks, name, ggml)).all(axis=1)
     return np.ascontiguousarray(blocks[finite][:count])
 
 
@@ -62,14 +70,15 @@ def quantise(weight: NDArray[np.float32], name: str, ggml: ctypes.CDLL) -> bytes
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("ggml", help="llama.cpp's libggml-base")
+    parser.add_argument("ggml", help="libggml-base, as llama-cpp-python 0.3.38 builds it")
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
     ggml = ctypes.CDLL(args.ggml)
-    for name in FORMATS.split():
-        blocks = random_blocks(name)
-        decoded = blocks.tobytes() + decode(blocks, name).astype("<f4").tobytes()
+    for name in [*FORMATS.split(), *READ_ONLY.split(), *BEYOND_GGUF]:
+        blocks = random_blocks(name, ggml)
+        decoded = blocks.tobytes() + decode(blocks, name, ggml).astype("<f4").tobytes()
         (args.folder / "decode" / f"{name}.bin").write_bytes(decoded)
+    for name in FORMATS.split():
         quantised = quantise(sample_weight(), name, ggml)
         (args.folder / "quantise" / f"{name}.bin").write_bytes(quantised)
 

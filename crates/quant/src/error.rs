@@ -8,7 +8,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages document the variants")]
 pub enum Error {
-    #[error("`{0}` is not a weight format; the formats are {all}", all = Format::names())]
+    #[error("`{0}` is not a weight format; the formats are {all}", all = Format::names(|_| true))]
     UnknownFormat(String),
     #[error("tensor `{name}` has the shape {shape}, which is empty or too large to address")]
     BadShape { name: String, shape: Shape },
@@ -23,6 +23,8 @@ pub enum Error {
     NotFinite { name: String, row: usize, column: usize, value: f32 },
     #[error("tensor `{name}` has weights too large for {format}; use a format with more range")]
     OutOfRange { name: String, format: Format },
+    #[error("{0} weights can be read but not made; use one of {all}", all = Format::names(Format::has_quantiser))]
+    NoQuantiser(Format),
     #[error("out of memory: tensor `{name}` needs {} MiB as {format}", bytes.div_ceil(1 << 20))]
     OutOfMemory { name: String, format: Format, bytes: usize },
 }

@@ -18,7 +18,7 @@ pub struct Layout {
     pub encoding: Encoding,
     /// Where in a block its scale starts, and its offset right after.
     pub(crate) scale_at: usize,
-    /// Appends one block to the planes. Formats whose block is one weight do without.
+    /// Appends one block to the planes, or a whole row if a block is one weight.
     pub(crate) split: fn(&[u8], &mut Planes),
     /// How floats become this format.
     pub(crate) quantiser: Quantiser,
@@ -80,19 +80,20 @@ impl Codes {
 /// How codes are scaled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scales {
-    /// One f16 scale a block.
+    /// One f16 scale for every 32 weights.
     Half {
         /// Whether an f16 offset comes with it.
         offset: bool,
     },
-    /// One f32 scale a block.
+    /// One f32 scale for every 32 weights.
     Single,
     /// One power of two a block, anywhere in f32's range.
     PowerOfTwo,
     /// One f16 scale for the whole row, which may have any length. Each matrix also has
     /// [`crate::Packed::column_factors`] of its own.
     RowAndColumn,
-    /// One f16 scale a block, times a small integer for each group within it.
+    /// One f16 scale a block, times a small integer for each group within it. With a table
+    /// of codes, the scale may be an f16 times a power of two.
     Nested {
         /// Weights in one group.
         group: usize,

@@ -84,7 +84,7 @@ impl<'a> Packed<'a> {
         &self.bytes
     }
 
-    /// The blocks of one row, without the fields of q8_2f. Here and below, rows are counted through
+    /// The blocks of one row, without any fields that lie apart. Here and below, rows are counted through
     /// the whole stack.
     pub fn row(&self, row: usize) -> &[u8] {
         let layout = self.format.layout();
@@ -98,13 +98,15 @@ impl<'a> Packed<'a> {
         planes.clear();
         match layout.encoding {
             Encoding::Float(_) => {}
-            Encoding::Quantised(_, Scales::RowAndColumn) => {
-                q8_2f::split_row(self.matrix(row / rows), self.shape, row % rows, planes);
-            }
+            Encoding::Quantised(_, Scales::RowAndColumn) => (layout.split)(self.row(row), planes),
             Encoding::Quantised(..) => {
                 let blocks = self.row(row).chunks_exact(layout.block_bytes);
                 blocks.for_each(|block| (layout.split)(block, planes));
             }
+        }
+        if let Some(fields) = self.format.fields() {
+            let bytes = &self.matrix(row / rows)[rows * self.row(row).len()..];
+            (fields.split)(bytes, self.shape, row % rows, planes);
         }
     }
 

@@ -11,7 +11,7 @@ use crate::{Codes, Scales};
 pub struct Planes {
     /// One unsigned code a weight, in column order.
     pub codes: Vec<u8>,
-    /// One scale a block, exactly as the file has it.
+    /// Exact, and as many as the format's [`Scales`] say.
     pub scales: Vec<f32>,
     /// One offset a block.
     pub offsets: Vec<f32>,

@@ -2,6 +2,8 @@
 
 use half::{bf16, f16};
 
+use crate::formats::bits::put_half;
+use crate::formats::iq1;
 use crate::{Encoding, Float, Format, Packed, Result, Scales, Shape};
 
 impl Packed<'static> {
@@ -23,6 +25,15 @@ impl Packed<'static> {
                 for (at, field) in fields.iter_mut().enumerate() {
                     let unit = if at < shape.rows { 1.0 / code_size } else { spread };
                     *field = f16::from_f32(draw(unit)).to_le_bytes();
+                }
+            }
+        } else if let Format::Q4TP | Format::Q2TP = format {
+            let code_size = if format == Format::Q4TP { 4.6 } else { 1.1 };
+            let codes = shape.rows * shape.columns / layout.block_weights * layout.block_bytes;
+            for matrix in bytes.chunks_mut(format.bytes_of(&name, Shape { stack: 1, ..shape })?) {
+                for ladder in matrix[codes..].chunks_mut(4).take(shape.rows) {
+                    put_half(ladder, 0, draw(spread / code_size / 2.0).abs().log2());
+                    put_half(ladder, 2, draw(1.0 / 16.0).abs());
                 }
             }
         } else {
@@ -49,6 +60,9 @@ fn unscaled_size(format: Format, bytes: &[u8]) -> Result<f32> {
 
 fn write_scale(format: Format, block: &mut [u8], scale: f32, offset: f32) {
     let layout = format.layout();
+    if format == Format::IQ1_M {
+        return iq1::put_scattered_scale(block, scale);
+    }
     let field = &mut block[layout.scale_at..];
     let mut put = |at: usize, bytes: &[u8]| field[at..][..bytes.len()].copy_from_slice(bytes);
     let half = |value: f32| f16::from_f32(value).to_le_bytes();

@@ -4,7 +4,7 @@
 //! is padded with rows of zeros. A panel of floats is one vector a column. A quantised one is:
 //!
 //! ```text
-//! panel = span...                                   a span is one block of the file's format
+//! panel = span...                                   a span is the columns that share a scale
 //! span  = scales, [offsets], tile...                16 of each, in the type of `Scales`
 //! tile  = [group scales], [group offsets], codes    32 columns; 16 bytes for each group
 //! codes = one plane for each power of two in the bit count, the widest and lowest first
@@ -98,6 +98,7 @@ impl Spans {
     fn scale_type(self) -> Float {
         match self.scales {
             Scales::Single => Float::F32,
+            Scales::Nested { .. } if matches!(self.codes, Codes::Table(_)) => Float::F32,
             Scales::PowerOfTwo => Float::BF16,
             Scales::Half { .. } | Scales::Nested { .. } | Scales::RowAndColumn => Float::F16,
         }

@@ -48,7 +48,11 @@ fn layout_of(weight: &Packed) -> Result<Layout> {
         Encoding::Float(float) => return Ok(Layout::Floats(float)),
         Encoding::Quantised(codes, scales) => (codes, scales),
     };
-    let span = if scales == Scales::RowAndColumn { columns } else { format.block_weights };
+    let span = match scales {
+        Scales::RowAndColumn => columns,
+        Scales::Nested { .. } => format.block_weights,
+        _ => BLOCK,
+    };
     let spans = Spans { codes, scales, count: columns / span, tiles: span.div_ceil(BLOCK) };
     if unpack::Kind::of(spans).is_none() {
         return Err(Error::Unsupported { device: "cpu".into(), what: format!("{weight:?}") });

@@ -49,13 +49,16 @@ macro_rules! kinds {
 
 // Name: codes, groups in a tile => bits stored as bits unpacked.
 kinds! {
-    Two: Codes::Integer { bits: 2, .. }, 2 => 2 as 2,
-    Three: Codes::Integer { bits: 3, .. }, 2 => 3 as 3,
+    Two: Codes::Integer { bits: 2, .. }, 1 => 2 as 2,
+    TwoHalved: Codes::Integer { bits: 2, .. }, 2 => 2 as 2,
+    Three: Codes::Integer { bits: 3, .. }, 1 => 3 as 3,
+    ThreeHalved: Codes::Integer { bits: 3, .. }, 2 => 3 as 3,
     Four: Codes::Integer { bits: 4, .. }, 1 => 4 as 4,
     Five: Codes::Integer { bits: 5, .. }, 1 => 5 as 5,
-    Six: Codes::Integer { bits: 6, .. }, 2 => 6 as 6,
+    SixHalved: Codes::Integer { bits: 6, .. }, 2 => 6 as 6,
     Eight: Codes::Integer { bits: 8, .. }, 1 => 8 as 8,
     Table: Codes::Table(_), 1 => 4 as 8,
+    TableHalved: Codes::Table(_), 2 => 4 as 8,
 }
 
 #[inline(always)]

@@ -28,7 +28,7 @@ fn the_highest_codes_times_full_scale_activations_do_not_overflow() {
     let weights =
         Packed::new("w", Format::F32, SHAPE, Vec::from_iter(weights.flat_map(f32::to_le_bytes)));
     let (weights, paths) = (weights.unwrap(), paths(1));
-    for &format in Format::ALL {
+    for &format in Format::ALL.iter().filter(|format| format.has_quantiser()) {
         let weight = weights.quantise(format).unwrap();
         let sum: f32 = weight.decode()[..SHAPE.columns].iter().sum();
         for (device, sign) in paths.iter().flat_map(|device| [(device, 1.0), (device, -1.0)]) {

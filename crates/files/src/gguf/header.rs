@@ -16,9 +16,8 @@ const MAX_DIMS: u32 = 4;
 /// The names of ggml's types that have no [`Format`].
 #[rustfmt::skip]
 const OTHER_TYPES: &[(u32, &str)] = &[
-    (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"),
-    (21, "IQ3_S"), (22, "IQ2_S"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
-    (29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"), (40, "NVFP4"), (41, "Q1_0"),
+    (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
+    (40, "NVFP4"),
 ];
 
 struct Listing {

@@ -2,9 +2,19 @@
 
 use half::f16;
 
+const ONES: u64 = 0x0101_0101_0101_0101;
+
 /// The f16 that starts at `block[at]`.
 pub fn half_at(block: &[u8], at: usize) -> f32 {
-    f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
+    f16::from_bits(short_at(block, at)).to_f32()
+}
+
+pub fn short_at(block: &[u8], at: usize) -> u16 {
+    u16::from_le_bytes([block[at], block[at + 1]])
+}
+
+pub fn word_at(block: &[u8], at: usize) -> u32 {
+    u32::from(short_at(block, at)) | u32::from(short_at(block, at + 2)) << 16
 }
 
 /// Writes an f16 from `block[at]` on.
@@ -41,15 +51,20 @@ pub fn put_fields<const BITS: usize, const RUN: usize>(bytes: &mut [u8], values:
     }
 }
 
+/// Eight bytes of 0 or 1, the lowest bit first.
+#[inline(always)]
+pub fn one_bit_a_byte(bits: u8) -> u64 {
+    let in_place = (u64::from(bits) * ONES) & 0x8040_2010_0804_0201;
+    (in_place + 0x7f * ONES) >> 7 & ONES
+}
+
 /// Appends 32 codes from 4 bytes of fifth bits and 16 bytes of nibbles, eight at a time.
 #[inline(always)]
 pub fn five_bit_codes(bytes: &[u8], codes: &mut Vec<u8>) {
-    const ONES: u64 = 0x0101_0101_0101_0101;
     let (fifths, nibbles) = (&bytes[..4], bytes[4..20].as_chunks().0);
     for eighth in 0..4 {
         let low = u64::from_le_bytes(nibbles[eighth % 2]) >> (eighth / 2 * 4) & (15 * ONES);
-        let one_bit_a_byte = (u64::from(fifths[eighth]) * ONES) & 0x8040_2010_0804_0201;
-        let high = (one_bit_a_byte + 0x7f * ONES) >> 3 & (16 * ONES);
+        let high = one_bit_a_byte(fifths[eighth]) << 4;
         codes.extend_from_slice(&(low | high).to_le_bytes());
     }
 }

@@ -2,9 +2,14 @@
 //! packs it again.
 
 pub(crate) mod bits;
+mod codebooks;
 pub(crate) mod float;
+pub(crate) mod iq1;
+mod iq2;
+mod iq3;
 mod iq4_nl;
 mod iq4_xs;
+pub(crate) mod ladder;
 mod mxfp4;
 mod q2_k;
 mod q3_k;
@@ -18,11 +23,13 @@ mod q6_k;
 mod q8_0;
 pub(crate) mod q8_2f;
 mod q8_f32;
+mod ternary;
 
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Error, Layout, Result, Shape};
+use crate::quantise::Quantiser;
+use crate::{Error, Layout, Planes, Result, Shape};
 
 macro_rules! formats {
     ($($(#[$doc:meta])* $variant:ident => $layout:path,)*) => {
@@ -86,6 +93,39 @@ formats! {
     IQ4_XS => iq4_xs::LAYOUT,
     /// 4-bit floats, with a power of two for every 32 weights.
     MXFP4 => mxfp4::LAYOUT,
+    /// 1.56 bits, from a codebook.
+    IQ1_S => iq1::S,
+    /// 1.75 bits, from a codebook.
+    IQ1_M => iq1::M,
+    /// 2.06 bits, from a codebook.
+    IQ2_XXS => iq2::XXS,
+    /// 2.31 bits, from a codebook.
+    IQ2_XS => iq2::XS,
+    /// 2.56 bits, from a codebook.
+    IQ2_S => iq2::S,
+    /// 3.06 bits, from a codebook.
+    IQ3_XXS => iq3::XXS,
+    /// 3.44 bits, from a codebook.
+    IQ3_S => iq3::S,
+    /// Signs alone, with a scale for every 128 weights.
+    Q1_0 => ternary::Q1_0,
+    /// 2 bits, with a scale for every 64 weights.
+    Q2_0 => ternary::Q2_0,
+    /// Ternary weights, five to a byte, with a scale for every 256.
+    TQ1_0 => ternary::TQ1_0,
+    /// Ternary weights, four to a byte, with a scale for every 256.
+    TQ2_0 => ternary::TQ2_0,
+    /// 4 bits, with a rung of the row's ladder of scales for every 32 weights.
+    Q4TP => ladder::Q4TP,
+    /// 2 bits, with the ladder of Q4TP.
+    Q2TP => ladder::Q2TP,
+}
+
+/// What follows the blocks of each matrix, in a format that keeps its scales apart.
+pub(crate) struct Fields {
+    pub bytes: fn(Shape) -> usize,
+    /// Appends the scales of one row to the planes.
+    pub split: fn(&[u8], Shape, usize, &mut Planes),
 }
 
 #[doc(hidden)]
@@ -102,7 +142,7 @@ impl Format {
             let (name, columns) = (name.into(), shape.columns);
             return Err(Error::RaggedBlock { name, format: self, columns });
         }
-        let fields = |shape| if self == Self::Q8_2F { q8_2f::field_bytes(shape) } else { 0 };
+        let fields = |shape| self.fields().map_or(0, |fields| (fields.bytes)(shape));
         // Bounding the size as f64 also bounds `Shape::weights` and every format's size.
         [shape.stack, shape.rows, shape.columns]
             .into_iter()
@@ -113,8 +153,23 @@ impl Format {
             .ok_or_else(|| Error::BadShape { name: name.into(), shape })
     }
 
-    pub(crate) fn names() -> String {
-        Self::ALL.iter().map(|format| format.layout().name).collect::<Vec<_>>().join(", ")
+    pub(crate) fn fields(self) -> Option<Fields> {
+        match self {
+            Self::Q8_2F => Some(q8_2f::FIELDS),
+            Self::Q4TP => Some(ladder::Q4TP_FIELDS),
+            Self::Q2TP => Some(ladder::Q2TP_FIELDS),
+            _ => None,
+        }
+    }
+
+    /// Whether [`crate::Packed::quantise`] can make it from other formats.
+    pub fn has_quantiser(self) -> bool {
+        !matches!(self.layout().quantiser, Quantiser::None)
+    }
+
+    pub(crate) fn names(wanted: fn(Self) -> bool) -> String {
+        let formats = Self::ALL.iter().filter(|&&format| wanted(format));
+        formats.map(|format| format.layout().name).collect::<Vec<_>>().join(", ")
     }
 }
 

@@ -3,9 +3,10 @@
 
 use half::f16;
 
+use super::Fields;
 use super::bits::{half_at, put_half};
 use crate::quantise::Quantiser;
-use crate::{Codes, Encoding, Layout, Planes, Scales, Shape};
+use crate::{Codes, Encoding, Layout, Scales, Shape};
 
 pub const LAYOUT: Layout = Layout {
     name: "Q8_2F",
@@ -14,21 +15,14 @@ pub const LAYOUT: Layout = Layout {
     block_bytes: 1,
     encoding: Encoding::Quantised(Codes::Integer { bits: 8, zero: 128 }, Scales::RowAndColumn),
     scale_at: 0,
-    split: |_, _| {},
+    split: |row, planes| planes.codes.extend(row.iter().map(|signed| signed ^ 0x80)),
     quantiser: Quantiser::RowAndColumn,
 };
 
-/// The bytes that follow the codes of one matrix.
-pub fn field_bytes(shape: Shape) -> usize {
-    2 * (shape.rows + shape.columns)
-}
-
-pub fn split_row(matrix: &[u8], shape: Shape, row: usize, planes: &mut Planes) {
-    let (codes, fields) = matrix.split_at(shape.rows * shape.columns);
-    let codes = &codes[row * shape.columns..][..shape.columns];
-    planes.codes.extend(codes.iter().map(|signed| signed ^ 0x80));
-    planes.scales.push(half_at(fields, 2 * row));
-}
+pub const FIELDS: Fields = Fields {
+    bytes: |shape| 2 * (shape.rows + shape.columns),
+    split: |fields, _, row, planes| planes.scales.push(half_at(fields, 2 * row)),
+};
 
 pub fn column_factors(matrix: &[u8], shape: Shape) -> impl Iterator<Item = f32> {
     let factors = &matrix[matrix.len() - 2 * shape.columns..];

@@ -1,4 +1,4 @@
-//! From any weight to any format. The bytes do not depend on the thread count.
+//! From any weight to any format that has a quantiser. The bytes do not depend on the thread count.
 
 mod direct;
 mod grid;
@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use half::f16;
 use rayon::prelude::*;
 
-use crate::formats::{bits, float, q8_2f};
+use crate::formats::{bits, float, ladder, q8_2f};
 use crate::{Codes, Encoding, Error, Float, Format, Packed, Planes, Result, Scales};
 use grid::Grid;
 pub(crate) use grid::round;
@@ -23,6 +23,10 @@ pub(crate) enum Quantiser {
     Blocks(Fit, fn(&Planes, &mut [u8])),
     /// A factor for each column, its RMS; then a scale for each row.
     RowAndColumn,
+    /// A ladder for each row, that spans the scales of its groups.
+    Ladder,
+    /// The format needs calibration data, or a model that was trained for it.
+    None,
 }
 
 /// How a block's scales are chosen. The first four give the same bytes as ggml's rules.
@@ -46,8 +50,8 @@ impl Packed<'_> {
     /// The same weight in another format, or a copy if it has that format already. Uses all cores.
     ///
     /// # Errors
-    /// If a row is not a whole number of the format's blocks, or a weight is not finite or is too
-    /// large for the format.
+    /// If the format has no quantiser, a row is not a whole number of the format's blocks, or a
+    /// weight is not finite or is too large for the format.
     pub fn quantise(&self, format: Format) -> Result<Packed<'static>> {
         let (name, shape) = (self.name(), self.shape());
         let length = format.bytes_of(name, shape)?;
@@ -78,10 +82,15 @@ impl Packed<'_> {
                     Some(())
                 })?;
             }
-            _ => {
+            (Quantiser::RowAndColumn, _) => {
                 let mut matrices = bytes.chunks_mut(length / shape.stack).enumerate();
                 matrices.try_for_each(|(matrix, out)| job.row_and_column(matrix, out))?;
             }
+            (Quantiser::Ladder, _) => {
+                let mut matrices = bytes.chunks_mut(length / shape.stack).enumerate();
+                matrices.try_for_each(|(matrix, out)| job.ladder(matrix, out))?;
+            }
+            _ => return Err(Error::NoQuantiser(format)),
         }
         Packed::new(name, format, shape, bytes)
     }
@@ -151,6 +160,18 @@ impl Job<'_> {
 
     fn out_of_range(&self) -> Error {
         Error::OutOfRange { name: self.source.name().into(), format: self.format }
+    }
+
+    fn ladder(&self, matrix: usize, out: &mut [u8]) -> Result<()> {
+        let (rows, columns) = (self.source.shape().rows, self.source.shape().columns);
+        let (codes, fields) = out.split_at_mut(rows * columns / 2);
+        let (headers, rungs) = fields.split_at_mut(4 * rows);
+        let fields =
+            headers.par_chunks_mut(4).zip(rungs.par_chunks_mut(ladder::rung_bytes(columns)));
+        let outputs = codes.par_chunks_mut(columns / 2).zip(fields);
+        self.rows(matrix * rows, outputs, |values, (codes, (header, rungs)), _| {
+            ladder::encode_row(values, codes, header, rungs)
+        })
     }
 
     fn row_and_column(&self, matrix: usize, out: &mut [u8]) -> Result<()> {

@@ -8,6 +8,10 @@ use crate::{gguf_formats, golden};
 
 const SEARCHED: [Format; 7] = [Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS];
 
+fn makeable() -> impl Iterator<Item = Format> {
+    Format::ALL.iter().copied().filter(|format| format.has_quantiser())
+}
+
 /// The sample weight as ggml quantises it.
 fn reference(format: Format) -> Packed<'static> {
     Packed::new("w", format, Shape::matrix(16, 512), golden("quantise", format)).unwrap()
@@ -26,7 +30,9 @@ fn relative_error(found: &Packed, wanted: &Packed) -> f64 {
 
 #[test]
 fn formats_without_a_search_get_the_bytes_that_ggml_gives() {
-    for format in gguf_formats().filter(|format| !SEARCHED.contains(format)) {
+    for format in
+        gguf_formats().filter(|format| format.has_quantiser() && !SEARCHED.contains(format))
+    {
         let found = reference(F32).quantise(format).unwrap();
         assert!(found.bytes() == reference(format).bytes(), "{format}");
     }
@@ -54,7 +60,7 @@ fn q8_f32_serves_weights_of_any_size() {
 #[test]
 fn a_stack_in_any_format_is_quantised_as_its_decoded_matrices_are() {
     let shape = Shape { stack: 3, rows: 5, columns: 256 };
-    for &format in Format::ALL {
+    for format in makeable() {
         let source = Packed::random(if format == Q8_2F { Q5_K } else { Q8_2F }, shape, 1).unwrap();
         let alone = |values| floats(Shape::matrix(5, 256), values).quantise(format).unwrap();
         let values = source.decode();
@@ -73,7 +79,7 @@ fn a_weight_in_its_own_format_keeps_its_bytes() {
 
 #[test]
 fn constant_and_vanishing_weights_survive() {
-    for &format in Format::ALL {
+    for format in makeable() {
         for value in [0.0, 1e-42, 0.375, -0.375] {
             let found = floats(Shape::matrix(2, 256), &[value; 512]).quantise(format).unwrap();
             let close = |found: &f32| (found - value).abs() <= 2e-3 * value.abs() + 1e-30;
@@ -84,7 +90,7 @@ fn constant_and_vanishing_weights_survive() {
 
 #[test]
 fn weights_that_a_format_cannot_hold_are_refused() {
-    for &format in Format::ALL {
+    for format in makeable() {
         let refusal = |value: f32| {
             let mut values = [0.5; 512];
             values[256 + 7] = value;
@@ -105,7 +111,14 @@ fn weights_that_a_format_cannot_hold_are_refused() {
 }
 
 #[test]
-fn q8_2f_gets_the_bytes_and_values_that_cortiq_gives() {
+fn a_format_without_a_quantiser_is_refused_by_name() {
+    let error = reference(F32).quantise(IQ3_S).unwrap_err().to_string();
+    assert!(error.starts_with("IQ3_S weights") && error.contains("Q4_K") && !error.contains("IQ2"));
+}
+
+#[test]
+fn cmf_formats_match_files_that_cortiq_wrote() {
+    const NAME: &str = "model.layers.0.mlp.gate_proj.weight";
     let Some(corpus) = std::env::var_os("QUANTMILL_CORPUS") else {
         return writeln!(std::io::stderr(), "skipped: QUANTMILL_CORPUS is not set").unwrap();
     };
@@ -119,15 +132,36 @@ fn q8_2f_gets_the_bytes_and_values_that_cortiq_gives() {
     let (length, rest) = checkpoint.split_first_chunk().unwrap();
     let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
     let header: serde_json::Value = serde_json::from_slice(header).unwrap();
-    let entry = &header["model.layers.0.mlp.gate_proj.weight"];
+    let entry = &header[NAME];
     let pair = |key: &str| [0, 1].map(|at| entry[key][at].as_u64().unwrap() as usize);
     let ([rows, columns], [start, end]) = (pair("shape"), pair("data_offsets"));
     let (format, shape) = (entry["dtype"].as_str().unwrap(), Shape::matrix(rows, columns));
     let source = Packed::new("gate", format.parse().unwrap(), shape, &data[start..end]).unwrap();
 
-    let found = source.quantise(Q8_2F).unwrap();
-    let file = member("tiny/cmf/llama-q8_2f.cmf");
-    assert!((0..file.len()).step_by(64).any(|at| file[at..].starts_with(found.bytes())));
-    let values = Packed::new("gate", F32, shape, member("tiny/cmf/llama-q8_2f.gate0.f32"));
-    assert!(found.decode() == values.unwrap().decode());
+    let [q8_2f, q4tp, _] = [Q8_2F, Q4TP, Q2TP].map(|format| {
+        let stem = format!("tiny/cmf/llama-{format}").to_lowercase();
+        let file = member(&format!("{stem}.cmf"));
+        let stored = Packed::new("gate", format, shape, cmf_payload(&file, NAME).to_vec()).unwrap();
+        let values = Packed::new("gate", F32, shape, member(&format!("{stem}.gate0.f32"))).unwrap();
+        assert!(stored.decode() == values.decode(), "{format}");
+        stored
+    });
+    assert!(source.quantise(Q8_2F).unwrap().bytes() == q8_2f.bytes());
+    // cortiq's logarithms are its own, so a near tie may fall the other way.
+    let found = source.quantise(Q4TP).unwrap();
+    let differing = found.bytes().iter().zip(q4tp.bytes()).filter(|(a, b)| a != b).count();
+    assert!(differing < found.bytes().len() / 1000, "{differing}");
+}
+
+fn cmf_payload<'a>(file: &'a [u8], name: &str) -> &'a [u8] {
+    let number = |at: usize, size: usize| {
+        file[at..][..size].iter().rev().fold(0, |number, &byte| number << 8 | usize::from(byte))
+    };
+    let (directory, data) = (number(0x20, 8), number(0x30, 8));
+    let names = directory + number(directory + 8, 8);
+    let mut records = (0..number(directory, 8)).map(|index| directory + 16 + 56 * index);
+    let named =
+        |&at: &usize| &file[names + number(at, 4)..][..number(at + 4, 2)] == name.as_bytes();
+    let record = records.find(named).unwrap();
+    &file[data + number(record + 32, 8)..][..number(record + 40, 8)]
 }
