@@ -118,11 +118,15 @@ impl<'a> Packed<'a> {
 
     /// Decodes one row into `out`, which is as long as it.
     pub fn decode_row(&self, row: usize, out: &mut [f32]) {
+        self.decode_row_through(row, &mut Planes::default(), out);
+    }
+
+    /// The same, without allocating once `planes` has grown.
+    pub(crate) fn decode_row_through(&self, row: usize, planes: &mut Planes, out: &mut [f32]) {
         match self.format.layout().encoding {
             Encoding::Float(kind) => float::decode(kind, self.row(row), out),
             Encoding::Quantised(codes, scales) => {
-                let mut planes = Planes::default();
-                self.split_row(row, &mut planes);
+                self.split_row(row, planes);
                 planes.decode(codes, scales, out);
             }
         }

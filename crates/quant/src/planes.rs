@@ -39,7 +39,7 @@ impl Planes {
         let count = self.group_count();
         let per_block = count / self.scales.len().max(1);
         (0..count).map(move |group| {
-            let block = group / per_block;
+            let block = if per_block == 1 { group } else { group / per_block };
             let scale_factor = self.group_scales.get(group).map_or(1.0, |&s| f32::from(s));
             let offset_factor = self.group_offsets.get(group).map_or(1.0, |&m| f32::from(m));
             let offset = self.offsets.get(block).map_or(0.0, |offset| offset * offset_factor);
@@ -52,9 +52,18 @@ impl Planes {
         let group = self.codes.len() / self.group_count();
         let runs = self.codes.chunks(group).zip(out.chunks_mut(group));
         for ((scale, offset), (codes, out)) in self.groups().zip(runs) {
-            for (&code, out) in codes.iter().zip(out) {
-                let scaled = scale * f32::from(kind.value(code));
-                *out = if scales.has_offset() { scaled + offset } else { scaled };
+            // Each loop is free of branches, so that it vectorises.
+            let pairs = out.iter_mut().zip(codes);
+            match kind {
+                Codes::Integer { zero, .. } => pairs.for_each(|(out, code)| {
+                    *out = scale * f32::from(code.wrapping_sub(zero) as i8)
+                }),
+                Codes::Table(_) => {
+                    pairs.for_each(|(out, &code)| *out = scale * f32::from(kind.value(code)))
+                }
+            }
+            if scales.has_offset() {
+                out.iter_mut().for_each(|out| *out += offset);
             }
         }
     }

@@ -6,7 +6,7 @@ use half::f16;
 
 use super::Fields;
 use super::bits::{fields, half_at, put_fields, put_half};
-use crate::quantise::{Quantiser, round};
+use crate::quantise::{Quantiser, largest_magnitude, round};
 use crate::{Codes, Encoding, Layout, Planes, Scales, Shape};
 
 const GROUP: usize = 32;
@@ -92,7 +92,7 @@ pub fn encode_row(
     rungs: &mut [u8],
 ) -> Option<()> {
     let logarithm = |group: &[f32]| {
-        let size = group.iter().fold(0.0, |size, value| value.abs().max(size));
+        let size = largest_magnitude(group);
         (size > 0.0).then(|| f16::from_f32(size / 7.0).max(LEAST_SCALE).to_f32().log2())
     };
     let logarithms: Vec<_> = row.chunks(GROUP).map(logarithm).collect();

@@ -5,7 +5,7 @@ use half::f16;
 
 use super::Fields;
 use super::bits::{half_at, put_half};
-use crate::quantise::Quantiser;
+use crate::quantise::{Quantiser, largest_magnitude, round_to_byte};
 use crate::{Codes, Encoding, Layout, Scales, Shape};
 
 pub const LAYOUT: Layout = Layout {
@@ -42,9 +42,9 @@ pub fn encode_row(
     out: &mut [u8],
 ) -> Option<()> {
     row.iter_mut().zip(factors).for_each(|(value, factor)| *value /= factor);
-    let scale = field(row.iter().fold(0.0, |size, value| value.abs().max(size)) / 127.0)?;
+    let scale = field(largest_magnitude(row) / 127.0)?;
     for (code, value) in codes.iter_mut().zip(row) {
-        *code = crate::quantise::round((*value / scale).clamp(-127.0, 127.0)) as i8 as u8;
+        *code = round_to_byte((*value / scale).clamp(-127.0, 127.0));
     }
     put_half(out, 0, scale);
     Some(())

@@ -5,7 +5,7 @@ use crate::Planes;
 
 pub fn symmetric(grid: Grid, values: &[f32], planes: &mut Planes) {
     let (low, high) = grid.ends();
-    let scale = grid::extreme(values).abs() / high;
+    let scale = grid::largest_magnitude(values) / high;
     let factor = reciprocal(scale);
     // Just under a half, so that truncation rounds ties away from zero and nothing else.
     let level = |target: f32| (target + 0.5_f32.next_down().copysign(target)) as i32;

@@ -2,11 +2,25 @@
 
 use crate::Codes;
 
+/// Adding this to a small value leaves no fraction, and the whole number in the lowest bits.
+const NO_FRACTION: f32 = (3 << 22) as f32;
+
 /// Rounds a small value to the nearest whole number, ties to even, without a library call.
 #[inline(always)]
 pub fn round(value: f32) -> f32 {
-    const NO_FRACTION: f32 = (3 << 22) as f32;
     (value + NO_FRACTION) - NO_FRACTION
+}
+
+/// The same, as a two's complement byte.
+#[inline(always)]
+pub fn round_to_byte(value: f32) -> u8 {
+    (value + NO_FRACTION).to_bits() as u8
+}
+
+/// NaN if any value is. Comparing bits as integers vectorises, where `f32::max` does not.
+pub fn largest_magnitude(values: &[f32]) -> f32 {
+    let bits = values.iter().map(|value| value.abs().to_bits() as i32);
+    f32::from_bits(bits.fold(0, i32::max) as u32)
 }
 
 /// One over a scale, or 0 for a scale too small to tell weights apart.

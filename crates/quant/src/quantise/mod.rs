@@ -13,7 +13,7 @@ use rayon::prelude::*;
 use crate::formats::{bits, float, ladder, q8_2f};
 use crate::{Codes, Encoding, Error, Float, Format, Packed, Planes, Result, Scales};
 use grid::Grid;
-pub(crate) use grid::round;
+pub(crate) use grid::{largest_magnitude, round, round_to_byte};
 
 /// How floats become a format.
 #[derive(Debug)]
@@ -55,11 +55,9 @@ impl Packed<'_> {
     pub fn quantise(&self, format: Format) -> Result<Packed<'static>> {
         let (name, shape) = (self.name(), self.shape());
         let length = format.bytes_of(name, shape)?;
-        let mut bytes = Vec::new();
-        if bytes.try_reserve_exact(length).is_err() {
-            return Err(Error::OutOfMemory { name: name.into(), format, bytes: length });
-        }
-        bytes.resize(length, 0);
+        // Fresh pages, so that each thread faults in the ones that it fills.
+        let refused = |()| Error::OutOfMemory { name: name.into(), format, bytes: length };
+        let mut bytes = bytemuck::try_zeroed_vec(length).map_err(refused)?;
 
         let job = Job { source: self, format };
         let rows = bytes.par_chunks_mut((length / (shape.stack * shape.rows)).max(1));
@@ -83,12 +81,10 @@ impl Packed<'_> {
                 })?;
             }
             (Quantiser::RowAndColumn, _) => {
-                let mut matrices = bytes.chunks_mut(length / shape.stack).enumerate();
-                matrices.try_for_each(|(matrix, out)| job.row_and_column(matrix, out))?;
+                job.matrices(&mut bytes, Job::row_and_column)?;
             }
             (Quantiser::Ladder, _) => {
-                let mut matrices = bytes.chunks_mut(length / shape.stack).enumerate();
-                matrices.try_for_each(|(matrix, out)| job.ladder(matrix, out))?;
+                job.matrices(&mut bytes, Job::ladder)?;
             }
             _ => return Err(Error::NoQuantiser(format)),
         }
@@ -144,14 +140,29 @@ impl Job<'_> {
     ) -> Result<()> {
         let scratch = || (vec![0.0; self.source.shape().columns], Planes::default());
         let results = outputs.enumerate().map_init(scratch, |(values, planes), (row, out)| {
-            self.read(first + row, values)?;
+            self.read(first + row, planes, values)?;
             encode(values, out, planes).ok_or_else(|| self.out_of_range())
         });
         results.find_first(Result::is_err).unwrap_or(Ok(()))
     }
 
-    fn read(&self, row: usize, values: &mut [f32]) -> Result<()> {
-        self.source.decode_row(row, values);
+    /// Encodes each matrix of the stack. The error is that of the first bad one.
+    fn matrices(
+        &self,
+        out: &mut [u8],
+        encode: fn(&Self, usize, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let length = out.len() / self.source.shape().stack;
+        let matrices = out.par_chunks_mut(length).enumerate();
+        let results = matrices.map(|(matrix, out)| encode(self, matrix, out));
+        results.find_first(Result::is_err).unwrap_or(Ok(()))
+    }
+
+    fn read(&self, row: usize, planes: &mut Planes, values: &mut [f32]) -> Result<()> {
+        self.source.decode_row_through(row, planes, values);
+        if largest_magnitude(values).is_finite() {
+            return Ok(());
+        }
         values.iter().position(|value| !value.is_finite()).map_or(Ok(()), |column| {
             let (name, value) = (self.source.name().into(), values[column]);
             Err(Error::NotFinite { name, row, column, value })
@@ -193,17 +204,18 @@ impl Job<'_> {
 
     /// The sum of squares of each column, over fixed bands of rows so that its order is fixed.
     fn column_squares(&self, matrix: usize) -> Result<Vec<f64>> {
-        const BANDS: usize = 64;
         let (rows, columns) = (self.source.shape().rows, self.source.shape().columns);
+        let count = rows.div_ceil(64).min(64);
         let band = |band: usize| {
             let (mut values, mut sums) = (vec![0.0; columns], vec![0.0; columns]);
-            for row in band * rows / BANDS..(band + 1) * rows / BANDS {
-                self.read(matrix * rows + row, &mut values)?;
+            let mut planes = Planes::default();
+            for row in band * rows / count..(band + 1) * rows / count {
+                self.read(matrix * rows + row, &mut planes, &mut values)?;
                 sums.iter_mut().zip(&values).for_each(|(sum, &x)| *sum += f64::from(x).powi(2));
             }
             Ok(sums)
         };
-        let bands: Vec<Result<Vec<f64>>> = (0..BANDS).into_par_iter().map(band).collect();
+        let bands: Vec<Result<Vec<f64>>> = (0..count).into_par_iter().map(band).collect();
         bands.into_iter().try_fold(vec![0.0; columns], |mut totals, sums| {
             totals.iter_mut().zip(sums?).for_each(|(total, sum)| *total += sum);
             Ok(totals)
