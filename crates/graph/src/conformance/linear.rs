@@ -26,6 +26,8 @@ pub fn cases(table: &mut Table) {
         (Format::F32, Shape::matrix(3, 1), FEW_COUNTS),
         (Format::F16, Shape::matrix(130, 96), TOKEN_COUNTS),
         (Format::Q6_K, Shape::matrix(34, 14336), FEW_COUNTS),
+        // Enough tiles for kernels that are only chosen when they fill a large GPU.
+        (Format::Q6_K, Shape::matrix(4300, 256), &[260]),
         (Format::Q4_0, Shape::matrix(70_001, 32), &[1, 9]),
     ];
     for (format, shape, counts) in sized {
