@@ -4,13 +4,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use quantmill_graph::{
-    Caps, Device, Error, Executable, Limits, Program, Result, Tensor, TensorSpec, Weight,
+    Caps, Device, Error, Executable, Limits, Precision, Program, Result, Tensor, TensorSpec,
+    Weight, Window,
 };
 use quantmill_quant::Packed;
 
 use crate::adapter::{self, Adapter, Path};
 use crate::executable::Steps;
 use crate::gpu::{Gpu, Use};
+use crate::ops::Taps;
 use crate::pipelines::Pipelines;
 use crate::weight::Matrices;
 
@@ -56,7 +58,7 @@ impl Wgpu {
         let (id, adapters) = (format!("wgpu:{index}"), adapter::enumerate());
         let Some(adapter) = adapters.get(index) else {
             let reason = match adapters.len() {
-                0 => "no GPU was found; install its driver, and on Linux the Vulkan loader (libvulkan1)".into(),
+                0 => "no GPU was found; install its driver, and on Linux libvulkan1".into(),
                 count => format!("the last adapter is wgpu:{}", count - 1),
             };
             return Err(Error::Unavailable { device: id, reason });
@@ -96,6 +98,10 @@ impl Wgpu {
         self.own(&*weight.storage()?, || format!("weight `{}`", weight.name()))
     }
 
+    pub(crate) fn taps_of(&self, weight: &Weight) -> Result<Taps> {
+        self.own(&*weight.storage()?, || format!("filter `{}`", weight.name()))
+    }
+
     fn own<T: Clone>(&self, resident: &Resident<T>, name: impl Fn() -> String) -> Result<T> {
         let is_ours = Arc::ptr_eq(&resident.gpu, &self.gpu);
         is_ours.then(|| resident.content.clone()).ok_or_else(|| Error::WrongDevice(name()))
@@ -126,6 +132,16 @@ impl Device for Wgpu {
     fn load(&self, weight: &Packed) -> Result<Weight> {
         let matrices = Matrices::load(&self.gpu, weight)?;
         Ok(Weight::new(weight, matrices.bytes(), self.resident(matrices)))
+    }
+
+    fn load_filter(
+        &self,
+        weights: &Packed,
+        window: Window,
+        precision: Precision,
+    ) -> Result<Weight> {
+        let taps = Taps::load(&self.gpu, weights, window, precision)?;
+        Ok(Weight::new(weights, taps.matrices.bytes(), self.resident(taps)))
     }
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {

@@ -25,6 +25,7 @@ pub struct Launch {
     buffers: Vec<(String, Buffer)>,
     groups: usize,
     fan: usize,
+    rows: [u32; 2],
     work: Work,
 }
 
@@ -32,7 +33,7 @@ impl Launch {
     pub fn new(file: &'static str, threads: usize) -> Self {
         let shader = Shader { file, constants: Constants::default().with("THREADS", threads) };
         let work = Work { name: file.into(), ..Work::default() };
-        Self { shader, buffers: vec![], groups: 1, fan: 1, work }
+        Self { shader, buffers: vec![], groups: 1, fan: 1, rows: [0, u32::MAX], work }
     }
 
     pub fn with(mut self, name: &'static str, value: impl Into<Constant>) -> Self {
@@ -67,6 +68,11 @@ impl Launch {
         Self { fan, ..self }
     }
 
+    /// Holds a product to some of its rows.
+    pub fn rows(self, rows: &Range<usize>) -> Self {
+        Self { rows: [rows.start as u32, rows.end as u32], ..self }
+    }
+
     pub fn work(mut self, detail: impl std::fmt::Display, bytes: usize, flops: usize) -> Self {
         self.work = Work { name: format!("{} {detail}", self.shader.file), bytes, flops };
         self
@@ -79,6 +85,7 @@ pub struct Dispatch {
     bind_group: wgpu::BindGroup,
     groups: Range<u32>,
     fan: u32,
+    rows: [u32; 2],
     pub work: Work,
 }
 
@@ -114,6 +121,7 @@ impl Dispatch {
                 bind_group: bind_group.clone(),
                 groups: bound(cut)..bound(cut + 1),
                 fan: launch.fan as u32,
+                rows: launch.rows,
                 work: Work { name: name.clone(), bytes: bytes / cuts, flops: flops / cuts },
             }));
         }
@@ -123,7 +131,7 @@ impl Dispatch {
     pub fn encode(&self, pass: &mut wgpu::ComputePass) {
         pass.set_pipeline(&self.pipeline.pipeline);
         pass.set_bind_group(0, &self.bind_group, &[]);
-        pass.set_immediates(0, bytemuck::cast_slice(&[self.groups.start, self.fan]));
+        pass.set_immediates(0, bytemuck::cast_slice(&[[self.groups.start, self.fan], self.rows]));
         pass.dispatch_workgroups(self.groups.len() as u32, 1, 1);
     }
 }

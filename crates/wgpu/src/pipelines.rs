@@ -13,7 +13,7 @@ use crate::preprocess::{Binding, Source, preprocess};
 use crate::shader::Shader;
 
 /// The size of `Launch` in `entry.wgsl`.
-const IMMEDIATE_BYTES: u32 = 8;
+const IMMEDIATE_BYTES: u32 = 16;
 
 /// A cache only grows, so one past this size is started afresh.
 const MAX_CACHE_BYTES: usize = 64 << 20;

@@ -5,7 +5,7 @@
 //! | the name of a constant | its value |
 //! | `#include name` | that file |
 //! | `#if NAME`, `#elif NAME`, `#else`, `#end` | the first branch whose constant is set and not 0 |
-//! | `#unroll i COUNT`, `#end` | a block for each `i`; drivers may leave a loop's arrays in memory |
+//! | `#unroll i COUNT`, `#end` | a block for each `i`, so that arrays can stay in registers |
 //! | `#each LIST`, `#end` | a copy with each entry's constants, and its index for every `$` |
 //! | `@binding(auto)` | the next binding, which the host fills by the variable's name |
 //!

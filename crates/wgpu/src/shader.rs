@@ -88,7 +88,8 @@ macro_rules! files {
 }
 
 files! {
-    "append" "attend" "batch" "cache" "elementwise" "embed" "entry" "flash" "input" "jobs" "log_prob"
-    "logits" "matmul" "matrices" "matvec" "merge" "norm" "product" "reduce" "route" "sample" "sort"
-    "stage" "tiled" "weights"
+    "activate" "append" "attend" "batch" "cache" "elementwise" "embed" "entry" "flash" "input"
+    "jobs" "log_prob" "logits" "matmul" "matrices" "matvec" "merge" "moments" "norm" "patches"
+    "product" "reduce" "repack" "route" "sample" "softmax" "sort" "stage" "statistics" "tiled"
+    "weights"
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use quantmill_graph::Result;
-use quantmill_quant::{Packed, Planes, Shape};
+use quantmill_quant::{Format, Packed, Planes, Shape};
 use rayon::prelude::*;
 use wgpu::Buffer;
 
@@ -14,6 +14,7 @@ use crate::shader::Constants;
 /// A matrix, or a stack of them.
 #[derive(Clone)]
 pub struct Matrices {
+    pub format: Format,
     pub layout: Layout,
     pub shape: Shape,
     pub pieces: Vec<Piece>,
@@ -51,7 +52,7 @@ impl Matrices {
             gpu.write(&piece.buffer, tile_bytes, factors).map(|()| piece)
         };
         let pieces = (0..shape.rows).step_by(piece_rows).map(load_piece).collect::<Result<_>>()?;
-        Ok(Self { layout, shape, pieces })
+        Ok(Self { format: weight.format(), layout, shape, pieces })
     }
 
     pub fn bytes(&self) -> usize {

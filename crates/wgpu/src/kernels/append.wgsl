@@ -6,6 +6,7 @@ fn run(group: u32) {
     let at = group * THREADS + thread;
     let row = at / (KEY_HEADS * OCTETS);
     if row < batch.rows[0] {
-        append(row, at / OCTETS % KEY_HEADS, at % OCTETS);
+        let head = at / OCTETS % KEY_HEADS;
+        append(row, head, at % OCTETS, new_entry(row, head, at % OCTETS));
     }
 }

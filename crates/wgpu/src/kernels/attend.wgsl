@@ -2,7 +2,8 @@
 //
 // Positions come a tile at a time: each thread scores one, and then takes one octet of several
 // values. The fan splits a long context into spans of pages, which merge.wgsl joins. When every
-// sequence has one row, the workgroups that read the new position write it first.
+// sequence has one row, this also appends to the cache, and takes the new position from
+// workgroup memory.
 
 #include cache
 #include reduce
@@ -16,6 +17,29 @@ var<workgroup> queries: array<vec4<f32>, SHARED * QUADS>;
 var<workgroup> weights: array<f32, SHARED * THREADS>;
 var<workgroup> value_starts: array<u32, THREADS>;
 var<workgroup> lane_sums: array<vec4<f32>, 2u * THREADS>;
+#if APPENDS
+var<workgroup> own_entries: array<Entry, OCTETS>;
+#end
+
+fn key_of(at: u32, octet: u32, is_own: bool) -> mat2x4<f32> {
+    var key = key_cache[at];
+#if APPENDS
+    if is_own {
+        key = own_entries[octet].key;
+    }
+#end
+    return unpack_octet(key);
+}
+
+fn value_of(at: u32, octet: u32, is_own: bool) -> mat2x4<f32> {
+    var value = value_cache[at];
+#if APPENDS
+    if is_own {
+        value = own_entries[octet].value;
+    }
+#end
+    return unpack_octet(value);
+}
 
 fn run(group: u32) {
     let span = group % launch.fan;
@@ -35,10 +59,15 @@ fn run(group: u32) {
         queries[at] = SCALE * rotated0(row, token.position, first_head + at / QUADS, at % QUADS);
     }
 #if APPENDS
-    if thread >= THREADS - OCTETS && start < end && end > token.position {
-        append(row, key_head, thread - (THREADS - OCTETS));
+    // The last threads, since the first are busy with the queries.
+    let own_octet = THREADS - 1u - thread;
+    if own_octet < OCTETS {
+        let entry = new_entry(row, key_head, own_octet);
+        own_entries[own_octet] = entry;
+        if span == 0u && first_head % (QUERY_HEADS / KEY_HEADS) == 0u {
+            append(row, key_head, own_octet, entry);
+        }
     }
-    storageBarrier();
 #end
     workgroupBarrier();
 
@@ -57,7 +86,7 @@ fn run(group: u32) {
         for (var first_octet = 0u; seen && first_octet < OCTETS; first_octet += KEY_LOADS) {
 #unroll n KEY_LOADS
             let octet = first_octet + n;
-            let key = unpack_octet(key_cache[key_at(page, position, octet)]);
+            let key = key_of(key_at(page, position, octet), octet, position == token.position);
 #unroll h SHARED
             let at = h * QUADS + 2u * octet;
             scores[h] += dot(key[0], queries[at]) + dot(key[1], queries[at + 1u]);
@@ -80,7 +109,8 @@ fn run(group: u32) {
         for (var lane = thread / OCTETS; lane < count; lane += VALUE_LOADS * LANES) {
 #unroll n VALUE_LOADS
             let place = min(lane + n * LANES, THREADS - 1u);
-            let value = unpack_octet(value_cache[value_starts[place] + thread % OCTETS]);
+            let is_own = max(tile + place, first) >= token.position;
+            let value = value_of(value_starts[place] + thread % OCTETS, thread % OCTETS, is_own);
 #unroll h SHARED
             sums[h] += value * select(0.0, weights[h * THREADS + place], lane + n * LANES < count);
 #end

@@ -92,13 +92,23 @@ fn rotated$(row: u32, position: u32, head: u32, quad: u32) -> vec4<f32> {
 #if APPENDS
 @group(0) @binding(auto) var<storage> new_values: array<mat2x4<f32>>;
 
-fn append(row: u32, head: u32, octet: u32) {
+struct Entry {
+    key: Octet,
+    value: Octet,
+}
+
+fn new_entry(row: u32, head: u32, octet: u32) -> Entry {
+    let position = token_of(row).position;
+    let low = rotated1(row, position, head, 2u * octet);
+    let high = rotated1(row, position, head, 2u * octet + 1u);
+    let value = new_values[(row * KEY_HEADS + head) * OCTETS + octet];
+    return Entry(pack_octet(low, high), pack_octet(value[0], value[1]));
+}
+
+fn append(row: u32, head: u32, octet: u32, entry: Entry) {
     let token = token_of(row);
     let page = page_start(token, token.position, head);
-    let low = rotated1(row, token.position, head, 2u * octet);
-    let high = rotated1(row, token.position, head, 2u * octet + 1u);
-    let value = new_values[(row * KEY_HEADS + head) * OCTETS + octet];
-    key_cache[key_at(page, token.position, octet)] = pack_octet(low, high);
-    value_cache[value_at(page, token.position, octet)] = pack_octet(value[0], value[1]);
+    key_cache[key_at(page, token.position, octet)] = entry.key;
+    value_cache[value_at(page, token.position, octet)] = entry.value;
 }
 #end

@@ -5,6 +5,9 @@ struct Launch {
     first_group: u32,
     // A count that varies with the batch's shape. Each kernel says what it counts.
     fan: u32,
+    // The rows to work on, if not all.
+    first_row: u32,
+    end_row: u32,
 }
 
 var<immediate> launch: Launch;

@@ -125,7 +125,8 @@ fn attend(rows: Run, head: u32) {
             weights[n / 4u][n % 4u] = exp(score_of(8u * octet + n, seen) - top);
 #end
             mass += dot(weights[0] + weights[1], vec4(1.0));
-            put_octet(WEIGHTS_AT + line * WEIGHT_STRIDE + octet, pack_octet(weights[0], weights[1]));
+            let at = WEIGHTS_AT + line * WEIGHT_STRIDE + octet;
+            put_octet(at, pack_octet(weights[0], weights[1]));
         }
         workgroupBarrier();
 

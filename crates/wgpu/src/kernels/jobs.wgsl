@@ -5,7 +5,6 @@
 #include product
 
 @group(0) @binding(auto) var<storage> staged: array<vec4<u32>>;
-@group(0) @binding(auto) var<storage> row_factors: array<f32>;
 
 struct Job {
     expert: u32,
@@ -22,8 +21,9 @@ fn job_at(index: u32) -> Job {
 #if ROUTED
     return jobs[index];
 #else
-    let first = min(index * TILE_TOKENS, batch.rows[ROWS]);
-    return Job(0u, first, min(TILE_TOKENS, batch.rows[ROWS] - first));
+    let end = min(launch.end_row, batch.rows[ROWS] * ROWS_EACH);
+    let first = min(launch.first_row + index * TILE_TOKENS, end);
+    return Job(0u, first, min(TILE_TOKENS, end - first));
 #end
 }
 
@@ -32,7 +32,7 @@ fn has_work(job: u32) -> bool {
 }
 
 // Places past a job's end repeat its last row.
-fn output_row(job: Job, place: u32) -> u32 {
+fn row_of(job: Job, place: u32) -> u32 {
     let at = job.first + min(place, job.count - 1u);
 #if ROUTED
     return sorted_pairs[at];
@@ -41,9 +41,45 @@ fn output_row(job: Job, place: u32) -> u32 {
 #end
 }
 
-fn input_row(job: Job, place: u32) -> u32 {
-    return output_row(job, place) / OUTPUTS_EACH;
+// The output, or the input, may hold the launch's own rows alone.
+fn output_row(job: Job, place: u32) -> u32 {
+#if OWN_OUTPUT
+    return row_of(job, place) - launch.first_row;
+#else
+    return row_of(job, place);
+#end
 }
+
+fn input_row(job: Job, place: u32) -> u32 {
+#if OWN_INPUT
+    return row_of(job, place) - launch.first_row;
+#elif ROUTED
+    return row_of(job, place) / OUTPUTS_EACH;
+#else
+    return row_of(job, place);
+#end
+}
+
+#if PATCHES
+#include patches
+#else
+@group(0) @binding(auto) var<storage> row_factors: array<f32>;
+
+// Where a row of input starts.
+alias Source = u32;
+
+fn source_of(job: Job, place: u32) -> Source {
+    return input_row(job, place) * (PADDED_COLUMNS / VECTOR_COLUMNS);
+}
+
+fn staged_vector(source: Source, index: u32) -> vec4<u32> {
+    return staged[source + index];
+}
+
+fn row_factor(job: Job, place: u32) -> f32 {
+    return row_factors[input_row(job, place)];
+}
+#end
 
 // A gated tile is half gate and half up.
 const BAND_ROWS = TILE_ROWS / MATRICES;

@@ -8,6 +8,7 @@
 #include jobs
 #include matrices
 
+const VECTOR_COLUMNS = 8u;
 const STEP_OCTETS = 4u * STEP_CHUNKS;
 const STEPS = PADDED_COLUMNS / 8u / STEP_OCTETS;
 // One spare octet spreads the lines of `operands` over the memory banks.
@@ -25,7 +26,7 @@ var<workgroup> results: array<f32, WORKERS * SIDE * SIDE>;
 var<workgroup> destinations: array<Destination, TILE_TOKENS>;
 
 // Where one thread's share of the inputs starts, and what it has fetched of them.
-var<private> sources: array<u32, OCTET_LOADS>;
+var<private> sources: array<Source, OCTET_LOADS>;
 var<private> octets: array<vec4<u32>, OCTET_LOADS>;
 
 // Whether a load is among the first `count`. Mostly all are, and the test folds away.
@@ -39,8 +40,9 @@ fn block_of(worker: u32) -> vec2<u32> {
 }
 
 fn fetch_inputs(step: u32) {
+    let index = min(step, STEPS - 1u) * STEP_OCTETS + thread % STEP_OCTETS;
 #unroll n OCTET_LOADS
-    octets[n] = staged[sources[n] + min(step, STEPS - 1u) * STEP_OCTETS];
+    octets[n] = staged_vector(sources[n], index);
 #end
 }
 
@@ -143,14 +145,12 @@ fn fetch_chunks$(band: u32, expert: u32, step: u32) -> array<Chunk$, CHUNK_LOADS
 fn part$(band: u32, job_index: u32) {
     let job = job_at(job_index);
 #unroll n OCTET_LOADS
-    let load = n * THREADS + thread;
-    sources[n] = input_row(job, load / STEP_OCTETS) * (PADDED_COLUMNS / 8u) + load % STEP_OCTETS;
+    sources[n] = source_of(job, (n * THREADS + thread) / STEP_OCTETS);
 #end
     fetch_inputs(0u);
     var chunks = array(fetch_chunks$(band, job.expert, 0u), fetch_chunks$(band, job.expert, 1u));
     for (var place = thread; place < TILE_TOKENS; place += THREADS) {
-        let factor = row_factors[input_row(job, place)];
-        destinations[place] = Destination(output_row(job, place), factor);
+        destinations[place] = Destination(output_row(job, place), row_factor(job, place));
     }
 
     // This loop is much faster with no branch in it, so inputs are padded to an even step count.

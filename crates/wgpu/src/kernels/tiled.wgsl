@@ -4,6 +4,8 @@
 
 #include jobs
 
+const VECTOR_COLUMNS = 4u;
+
 // By quad, then by row or token.
 var<workgroup> weight_quads: array<vec4<f32>, 8u * TILE_ROWS>;
 var<workgroup> input_quads: array<vec4<f32>, 8u * TILE_TOKENS>;
@@ -14,7 +16,7 @@ fn part$(band: u32, job_index: u32) {
     // The first threads decode a row each, while the others copy inputs.
     let own = thread % TILE_ROWS;
     let row = min(band * BAND_ROWS + own % BAND_ROWS, TILES * 16u - 1u);
-    let source = input_row(job, own) * (PADDED_COLUMNS / 4u);
+    let source = source_of(job, own);
     let rows = thread % 16u;
     let tokens = thread / 16u;
 
@@ -30,7 +32,7 @@ fn part$(band: u32, job_index: u32) {
         } else if thread >= 2u * TILE_ROWS {
             for (var n = 0u; n < 4u; n++) {
                 let quad = thread / TILE_ROWS % 2u * 4u + n;
-                let values = bitcast<vec4<f32>>(staged[source + 8u * index + quad]);
+                let values = bitcast<vec4<f32>>(staged_vector(source, 8u * index + quad));
                 input_quads[quad * TILE_TOKENS + own] = values;
             }
         }
@@ -52,7 +54,7 @@ fn part$(band: u32, job_index: u32) {
     let place = tokens + 16u * t;
     if place < job.count {
         let destination = output_row(job, place);
-        let results = sums[t] * row_factors[input_row(job, place)];
+        let results = sums[t] * row_factor(job, place);
         for (var r = 0u; r < 4u / MATRICES; r++) {
             let result_row = band * BAND_ROWS + rows + 16u * r;
             let pair = vec2(results[r], results[r % 2u + 2u]);

@@ -18,6 +18,11 @@ const ENOUGH_TILES: usize = 100;
 /// Chunks of each row that `matmul.wgsl` decodes between barriers.
 const STEP_CHUNKS: usize = 2;
 
+/// The length of a staged row: an even number of steps.
+pub fn padded_columns(columns: usize) -> usize {
+    columns.next_multiple_of(2 * STEP_CHUNKS * CHUNK_COLUMNS)
+}
+
 /// The pairs of a token and an expert, gathered by `sort.wgsl`.
 pub struct Gathered<'a> {
     pub jobs: &'a Buffer,
@@ -65,19 +70,32 @@ impl Lowering<'_> {
 
     pub(super) fn matmul(&mut self, product: &Product, gathered: Option<&Gathered>) -> Result<()> {
         let (top_k, rows_each) = gathered.map_or((1, 1), |it| (it.top_k, it.rows_each));
-        let padded = product.columns.next_multiple_of(2 * STEP_CHUNKS * CHUNK_COLUMNS);
-        let [staged, row_factors] = self.stage(product, padded, rows_each)?;
+        let [staged, row_factors] = self.stage(product, rows_each)?;
+        self.tiles(product, self.rows * top_k, gathered, |launch| {
+            (launch.with("ROWS_EACH", 1).with("OUTPUTS_EACH", top_k / rows_each))
+                .bind("staged", &staged)
+                .bind("row_factors", &row_factors)
+        })
+    }
+
+    /// The product itself, for `count` rows of output. `feed` says where their inputs are.
+    pub(super) fn tiles(
+        &mut self,
+        product: &Product,
+        count: usize,
+        gathered: Option<&Gathered>,
+        feed: impl Fn(Launch) -> Launch,
+    ) -> Result<()> {
         for parts in product.launches() {
-            let tokens = gathered.map_or(self.tile_tokens(self.rows), |it| it.tile_tokens);
-            let jobs =
-                |tokens: usize| gathered.map_or(self.rows.div_ceil(tokens), |it| it.job_count);
+            let tokens = gathered.map_or(self.tile_tokens(count), |it| it.tile_tokens);
+            let jobs = |tokens: usize| gathered.map_or(count.div_ceil(tokens), |it| it.job_count);
             let (launch, rows, tokens) = match self.matrices() {
                 Some(matrices) => {
                     let all_rows = product.matrices()
                         * parts.iter().map(|part| part.piece.rows.len()).sum::<usize>();
                     let tile = self.tile(
                         matrices.side,
-                        all_rows * jobs(tokens),
+                        [all_rows, jobs(tokens)],
                         tokens,
                         gathered.is_some(),
                     );
@@ -86,24 +104,19 @@ impl Lowering<'_> {
                 None => (self.launch("tiled", THREADS), PLAIN_TILE, PLAIN_TILE),
             };
             let launch = (launch.with("TILE_ROWS", rows).with("TILE_TOKENS", tokens))
-                .with("PADDED_COLUMNS", padded)
+                .with("PADDED_COLUMNS", padded_columns(product.columns))
                 .with("ROUTED", gathered.is_some())
-                .with("OUTPUTS_EACH", top_k / rows_each)
-                .bind("staged", &staged)
-                .bind("row_factors", &row_factors)
                 .bind_some("jobs", gathered.map(|it| it.jobs))
                 .bind_some("sorted_pairs", gathered.map(|it| it.sorted_pairs));
-            let grid = Grid {
-                band_rows: rows / product.matrices(),
-                jobs: jobs(tokens),
-                pairs: self.rows * top_k,
-            };
-            self.push_parts(launch, product, parts, grid)?;
+            let grid =
+                Grid { band_rows: rows / product.matrices(), jobs: jobs(tokens), pairs: count };
+            self.push_parts(feed(launch), product, parts, grid)?;
         }
         Ok(())
     }
 
-    fn stage(&mut self, product: &Product, padded: usize, rows_each: usize) -> Result<[Buffer; 2]> {
+    fn stage(&mut self, product: &Product, rows_each: usize) -> Result<[Buffer; 2]> {
+        let padded = padded_columns(product.columns);
         let (rows, halves) = (self.rows * rows_each, self.matrices().is_some());
         let words = rows * if halves { padded / 2 } else { padded };
         let staged = self.temporary("staged activations", words)?;
@@ -126,11 +139,11 @@ impl Lowering<'_> {
         self.push(launch).map(|()| [staged, row_factors])
     }
 
-    /// A large tile reads less, if there are enough of them. `extent` is the rows of all matrices
-    /// times the jobs.
-    fn tile(&self, side: usize, extent: usize, tokens: usize, gathered: bool) -> Tile {
+    /// A large tile reads less, if there are enough of them.
+    fn tile(&self, side: usize, [rows, jobs]: [usize; 2], tokens: usize, gathered: bool) -> Tile {
         let large = Tile { rows: 8 * side, tokens, workers: [4, 2] };
-        let fills = tokens == large.rows && extent / large.rows >= ENOUGH_TILES;
+        let fills =
+            tokens == large.rows && rows >= large.rows && rows * jobs / large.rows >= ENOUGH_TILES;
         // Jobs that have been gathered cannot be cut again.
         let tokens = if gathered { tokens } else { tokens.min(4 * side) };
         let small = Tile { rows: 4 * side, tokens, workers: [2, 2] };

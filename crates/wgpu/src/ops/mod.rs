@@ -1,17 +1,20 @@
 //! Lowers a program to launches, for one shape of batch. Kernels and their tiles are chosen here.
 
 mod attention;
+mod convolution;
 mod experts;
 mod matmul;
 mod matvec;
 mod memory;
+mod pictures;
 mod product;
 mod rows;
 mod sampling;
 
-use quantmill_graph::{Error, Norm, Op, Precision, Program, Residual, Result, Rows, Tensor, Value};
+use quantmill_graph::{Norm, Op, Precision, Program, Residual, Result, Rows, Tensor, Value};
 use wgpu::Buffer;
 
+pub use self::convolution::Taps;
 pub use self::memory::Memory;
 use crate::Wgpu;
 use crate::launch::Launch;
@@ -64,10 +67,7 @@ impl Lowering<'_> {
             Op::SelectOutputs { input, output } => self.select(*input, *output),
             Op::Sample { logits, output } => self.sample(*logits, *output),
             Op::LogProb { logits, output } => self.log_prob(*logits, *output),
-            Op::Picture(_) => Err(Error::Unsupported {
-                device: self.device.gpu.id.clone(),
-                what: "picture ops".into(),
-            }),
+            Op::Picture(op) => self.picture(op),
         }
     }
 

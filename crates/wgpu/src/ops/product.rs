@@ -1,7 +1,6 @@
 //! What every matrix product shares, whichever op it is for and whichever kernel runs it.
 
 use quantmill_graph::{Linear, Norm, Residual, Result, Tail, Tensor, Weight};
-use quantmill_quant::Format;
 use wgpu::Buffer;
 
 use super::Lowering;
@@ -22,10 +21,22 @@ pub struct Product<'a> {
 pub struct Part {
     pub matrices: Matrices,
     pub piece: Piece,
-    format: Format,
     bias: Option<Buffer>,
     up: Option<(Buffer, Option<Buffer>)>,
     output: Buffer,
+}
+
+impl Part {
+    pub fn all_of(matrices: &Matrices, bias: Option<&Buffer>, output: &Buffer) -> Vec<Self> {
+        let part = |piece: &Piece| Self {
+            matrices: matrices.clone(),
+            piece: piece.clone(),
+            bias: bias.cloned(),
+            up: None,
+            output: output.clone(),
+        };
+        matrices.pieces.iter().map(part).collect()
+    }
 }
 
 /// A weight and its bias.
@@ -84,25 +95,15 @@ impl Lowering<'_> {
         up: Option<Operand>,
         output: &Buffer,
     ) -> Result<Vec<Part>> {
-        let matrices = self.device.matrices_of(weight)?;
-        let part = |(index, piece): (usize, &Piece)| {
+        let mut parts =
+            Part::all_of(&self.device.matrices_of(weight)?, self.tensor(bias)?.as_ref(), output);
+        if let Some((weight, bias)) = up {
             // Weights of one format and shape are cut alike.
-            let up = up.map(|(weight, bias)| -> Result<_> {
-                Ok((
-                    self.device.matrices_of(weight)?.pieces[index].buffer.clone(),
-                    self.tensor(bias)?,
-                ))
-            });
-            Ok(Part {
-                matrices: matrices.clone(),
-                piece: piece.clone(),
-                format: weight.format(),
-                bias: self.tensor(bias)?,
-                up: up.transpose()?,
-                output: output.clone(),
-            })
-        };
-        matrices.pieces.iter().enumerate().map(part).collect()
+            for (part, piece) in parts.iter_mut().zip(self.device.matrices_of(weight)?.pieces) {
+                part.up = Some((piece.buffer, self.tensor(bias)?));
+            }
+        }
+        Ok(parts)
     }
 
     /// Fills in `product.wgsl`, and pushes the launch.
@@ -133,7 +134,7 @@ impl Lowering<'_> {
                 .bind_some("up_weights", up_weights.as_ref())
                 .bind_some("up_bias", up_bias.as_ref());
             first_band += bands;
-            names.push(format!("{} {}", part.format, product.matrices() * rows));
+            names.push(format!("{} {}", part.matrices.format, product.matrices() * rows));
             bytes += part.piece.buffer.size() as usize / shape.stack * shape.stack.min(grid.pairs);
             weights += rows * shape.columns;
         }

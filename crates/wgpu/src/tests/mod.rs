@@ -37,8 +37,7 @@ macro_rules! conforms {
 
         #[test]
         fn every_case_is_in_one_of_these_tests() {
-            writeln!(std::io::stderr(), "skipped: picture/, which this back end cannot run").unwrap();
-            for case in conformance::cases().iter().filter(|it| !it.name.starts_with("picture/")) {
+            for case in conformance::cases() {
                 assert!([$($prefix),*].iter().any(|it| case.name.starts_with(it)), "{}", case.name);
             }
         }
@@ -49,6 +48,7 @@ conforms! {
     attention_agrees_with_the_oracle: "attention/",
     embedding_agrees_with_the_oracle: "embed/",
     experts_agree_with_the_oracle: "experts/",
+    pictures_agree_with_the_oracle: "picture/",
     products_agree_with_the_oracle: "linear/",
     routing_agrees_with_the_oracle: "route/",
     row_ops_agree_with_the_oracle: "rows/",

@@ -17,6 +17,8 @@ const CASES: &[&str] = &[
     "embed/",
     "experts/mixed-formats/",
     "linear/fused/three-formats/",
+    "picture/attention/143x40/",
+    "picture/group-norm/3/",
     "route/biased-sigmoid/",
     "rows/elementwise/67/",
     "sample/all-filters/37/",
@@ -61,5 +63,5 @@ fn kernels_translate_to_msl_and_hlsl() {
         }
         files.insert(file);
     }
-    assert_eq!(files.len(), if device.path.matrices.is_some() { 15 } else { 13 }, "{files:?}");
+    assert_eq!(files.len(), if device.path.matrices.is_some() { 20 } else { 18 }, "{files:?}");
 }

@@ -1,0 +1,109 @@
+//! Convolutions, as tiled products whose rows are gathered from a picture as they are loaded.
+
+use half::f16;
+use quantmill_graph::{
+    Activation, Border, Convolution, Grid, Precision, Program, Residual, Result, Value, Window,
+};
+use quantmill_quant::{Format, Packed, Shape};
+use wgpu::Buffer;
+
+use super::Lowering;
+use super::product::{Part, Product};
+use crate::gpu::Gpu;
+use crate::launch::Launch;
+use crate::weight::Matrices;
+
+/// Pixels are padded to whole vectors of f16.
+const CHANNEL_MULTIPLE: usize = 8;
+
+/// A convolution's weights, with channels padded, and scaled so that f16 can hold them.
+#[derive(Clone)]
+pub struct Taps {
+    pub matrices: Matrices,
+    /// What undoes the scaling.
+    factor: f32,
+}
+
+impl Taps {
+    pub fn load(gpu: &Gpu, weights: &Packed, window: Window, precision: Precision) -> Result<Self> {
+        let (values, taps) = (weights.decode(), window.size * window.size);
+        let channels = weights.shape().columns / taps;
+        let padded = channels.next_multiple_of(CHANNEL_MULTIPLE);
+        let peak = values.iter().fold(1e-30_f32, |peak, value| peak.max(value.abs()));
+        let factor = (peak.log2().floor() - 10.0).exp2();
+        let scaled = values.chunks(channels).flat_map(|tap| {
+            tap.iter().map(|value| value / factor).chain(std::iter::repeat(0.0)).take(padded)
+        });
+        let (format, bytes): (_, Vec<u8>) = match precision {
+            Precision::Fast => {
+                (Format::F16, scaled.flat_map(|it| f16::from_f32(it).to_le_bytes()).collect())
+            }
+            Precision::Exact => (Format::F32, scaled.flat_map(f32::to_le_bytes).collect()),
+        };
+        let shape = Shape::matrix(weights.shape().rows, taps * padded);
+        let matrices = Matrices::load(gpu, &Packed::new(weights.name(), format, shape, bytes)?)?;
+        Ok(Self { matrices, factor })
+    }
+}
+
+/// Pictures that are ready to be gathered from.
+pub struct Staged {
+    pub buffer: Buffer,
+    grid: Grid,
+    pixel_vectors: usize,
+    /// What they have been multiplied by.
+    scale: f32,
+}
+
+impl Staged {
+    /// Fills in `patches.wgsl`, for results that are multiplied by `factor`.
+    pub fn feed(&self, launch: Launch, window: Window, output: Grid, factor: f32) -> Launch {
+        (launch.with("PATCHES", true).bind("staged", &self.buffer))
+            .with("WIDTH", self.grid.width)
+            .with("HEIGHT", self.grid.height)
+            .with("PIXEL_VECTORS", self.pixel_vectors)
+            .with("ROWS_EACH", output.pixels())
+            .with("OUTPUT_SIDE", output.width)
+            .with("SIZE", window.size)
+            .with("WINDOW_STRIDE", window.stride)
+            .with("PADDING", window.padding[0])
+            .with("REFLECTS", window.border == Border::Reflect)
+            .with("REPEAT", 1 + usize::from(window.upsample))
+            .with("FACTOR", factor / self.scale)
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn convolution(&mut self, op: &Convolution) -> Result<()> {
+        let (Taps { matrices, factor }, grid) =
+            (self.device.taps_of(&op.filter.weight)?, self.program.grid(op.output));
+        let staged = self.stage_pictures(op.input, &op.activation)?;
+        let (bias, output) = (self.tensor(op.filter.bias.as_ref())?, self.value(op.output)?);
+        let product = Product {
+            input: staged.buffer.clone(),
+            columns: matrices.shape.columns,
+            norm: None,
+            residual: op.residual.map(|base| Residual { base, scale: 1.0 }),
+            parts: Part::all_of(&matrices, bias.as_ref(), &output),
+        };
+        self.tiles(&product, self.rows * grid.pixels(), None, |launch| {
+            staged.feed(launch, op.filter.window, grid, factor)
+        })?;
+        op.statistics.map_or(Ok(()), |statistics| self.statistics(op.output, statistics))
+    }
+
+    pub(super) fn stage_pictures(
+        &mut self,
+        input: Value,
+        activation: &Activation,
+    ) -> Result<Staged> {
+        let (grid, halves) = (self.program.grid(input), self.matrices().is_some());
+        let channels = grid.channels.next_multiple_of(CHANNEL_MULTIPLE);
+        let pixel_words = if halves { channels / 2 } else { channels };
+        let buffer = self.temporary("staged pictures", self.rows * grid.pixels() * pixel_words)?;
+        let scale = if activation.norm.is_some() { 1.0 } else { Program::HALF_PICTURE_SCALE };
+        let launch = self.activation(input, activation, &buffer, Grid { channels, ..grid })?;
+        self.push(launch.with("HALVES", halves).with("SCALE", scale))?;
+        Ok(Staged { buffer, grid, pixel_vectors: pixel_words / 4, scale })
+    }
+}

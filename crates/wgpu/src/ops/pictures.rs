@@ -1,0 +1,197 @@
+//! Ops on pictures, which are f32 in both precisions.
+
+use std::ops::Range;
+
+use quantmill_graph::{Activation, Grid, PictureOp, Program, Residual, Result, Value, Window};
+use quantmill_quant::{Format, Shape};
+use wgpu::Buffer;
+
+use super::matmul::padded_columns;
+use super::product::{Part, Product};
+use super::{Lowering, THREADS};
+use crate::launch::Launch;
+use crate::layout::{Layout, TILE_ROWS};
+use crate::weight::{Matrices, Piece};
+
+/// Pixels whose moments one thread takes.
+const RUN_PIXELS: usize = 256;
+
+/// The most scores that attention holds at once, in bytes.
+const MAX_SCORE_BYTES: usize = 256 << 20;
+
+impl Lowering<'_> {
+    pub(super) fn picture(&mut self, op: &PictureOp) -> Result<()> {
+        match *op {
+            PictureOp::Convolution(ref op) => self.convolution(op),
+            PictureOp::Statistics { input, output } => self.statistics(input, output),
+            PictureOp::Activate { input, ref activation, output } => {
+                self.activate(input, activation, output)
+            }
+            PictureOp::Upsample { input, output } => {
+                self.activate(input, &Activation::default(), output)
+            }
+            PictureOp::Add { first, second, output } => {
+                self.add(second, Residual { base: first, scale: 1.0 }, output)
+            }
+            PictureOp::Attention { queries, keys, values, scale, output } => {
+                self.picture_attention([queries, keys, values], scale, output)
+            }
+        }
+    }
+
+    fn activate(&mut self, input: Value, activation: &Activation, output: Value) -> Result<()> {
+        self.push(self.activation(
+            input,
+            activation,
+            &self.value(output)?,
+            self.program.grid(output),
+        )?)
+    }
+
+    /// `to` may be twice as large as the input, and may have more channels, which are 0.
+    pub(super) fn activation(
+        &self,
+        input: Value,
+        activation: &Activation,
+        output: &Buffer,
+        to: Grid,
+    ) -> Result<Launch> {
+        let (from, start) = (self.program.grid(input), self.launch("activate", THREADS));
+        let launch = (self.with_input(start, &self.value(input)?, from.channels, None)?)
+            .with("OUTPUT_COLUMNS", to.channels)
+            .with("PIXELS", to.pixels())
+            .with("WIDTH", to.width)
+            .with("REPEAT", to.width / from.width)
+            .with("SILU", activation.silu)
+            .with("SCALE", 1.0)
+            .bind("output", output)
+            .groups((self.rows * to.pixels() * to.channels.div_ceil(4)).div_ceil(THREADS))
+            .work(describe(to), 6 * self.rows * to.elements(), 0);
+        let Some(norm) = &activation.norm else { return Ok(launch) };
+        Ok((launch.with("GROUPS", self.width(norm.statistics) / 2))
+            .with("GROUP_EPSILON", norm.epsilon)
+            .bind("statistics", &self.value(norm.statistics)?)
+            .bind("gains", &self.device.buffer_of(&norm.gain)?)
+            .bind("biases", &self.device.buffer_of(&norm.bias)?))
+    }
+
+    pub(super) fn statistics(&mut self, input: Value, output: Value) -> Result<()> {
+        let (grid, groups) = (self.program.grid(input), self.width(output) / 2);
+        let runs = grid.pixels().div_ceil(RUN_PIXELS);
+        let count = self.rows * runs * grid.channels;
+        let moments = self.temporary("moments", 2 * count)?;
+        let of_runs = |launch: Launch| {
+            (launch.with("CHANNELS", grid.channels).with("PIXELS", grid.pixels()))
+                .with("RUNS", runs)
+                .with("RUN_PIXELS", RUN_PIXELS)
+                .bind("moments", &moments)
+        };
+        let first = of_runs(self.launch("moments", THREADS)).bind("input", &self.value(input)?);
+        self.push(first.groups(count.div_ceil(THREADS)).work(
+            describe(grid),
+            4 * self.rows * grid.elements(),
+            0,
+        ))?;
+        let second =
+            of_runs(self.reducing("statistics", self.max_threads())).with("GROUPS", groups);
+        self.push(second.bind("output", &self.value(output)?).groups(self.rows * groups))
+    }
+
+    /// Two products for each run of queries, with a picture's keys and values as their weights.
+    fn picture_attention(
+        &mut self,
+        [queries, keys, values]: [Value; 3],
+        scale: f32,
+        output: Value,
+    ) -> Result<()> {
+        let (grid, halves) = (self.program.grid(queries), self.matrices().is_some());
+        let (pixels, padded) = (grid.pixels(), padded_columns(grid.pixels()));
+        let room = MAX_SCORE_BYTES.min(self.device.gpu.max_binding_bytes) / (4 * padded);
+        let run = pixels.div_ceil(4).next_multiple_of(128).min(room).max(1);
+        let scores = self.temporary("scores", run * pixels)?;
+        let staged =
+            self.temporary("staged activations", run * if halves { padded / 2 } else { padded })?;
+        let row_factors = self.temporary("row factors", run)?;
+        let softmax = (self.with_input(
+            self.reducing("softmax", self.max_threads()),
+            &scores,
+            pixels,
+            None,
+        )?)
+        .with("HALVES", halves)
+        .with("PADDED_COLUMNS", padded)
+        .with("FACTOR", Program::HALF_PICTURE_SCALE.recip())
+        .bind("staged", &staged)
+        .bind("row_factors", &row_factors);
+
+        let queries = self.stage_pictures(queries, &Activation::default())?;
+        let factor = scale / Program::HALF_PICTURE_SCALE;
+        for picture in (0..self.rows).map(|picture| picture * pixels..(picture + 1) * pixels) {
+            let scoring =
+                self.picture_as_weight(keys, &picture, false, [&queries.buffer, &scores])?;
+            let mixing =
+                self.picture_as_weight(values, &picture, true, [&staged, &self.value(output)?])?;
+            for first in picture.clone().step_by(run) {
+                let rows = first..picture.end.min(first + run);
+                self.tiles(&scoring, rows.len(), None, |launch| {
+                    queries
+                        .feed(launch, Window::same(1), grid, factor)
+                        .with("OWN_OUTPUT", true)
+                        .rows(&rows)
+                })?;
+                self.push(softmax.clone().groups(rows.len()).work(
+                    pixels,
+                    6 * rows.len() * pixels,
+                    0,
+                ))?;
+                self.tiles(&mixing, rows.len(), None, |launch| {
+                    (launch.with("ROWS_EACH", pixels).with("OWN_INPUT", true).rows(&rows))
+                        .bind("staged", &staged)
+                        .bind("row_factors", &row_factors)
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The product from `input` to `output` whose weight is one of the pictures in `value`.
+    fn picture_as_weight(
+        &mut self,
+        value: Value,
+        pixels: &Range<usize>,
+        transposed: bool,
+        [input, output]: [&Buffer; 2],
+    ) -> Result<Product<'static>> {
+        let channels = self.program.grid(value).channels;
+        let (name, shape) = match transposed {
+            false => ("a picture's keys", Shape::matrix(pixels.len(), channels)),
+            true => ("a picture's values", Shape::matrix(channels, pixels.len())),
+        };
+        let format = if self.matrices().is_some() { Format::F16 } else { Format::F32 };
+        let layout = Layout::new(format, shape.columns);
+        let words = shape.rows.div_ceil(TILE_ROWS) * layout.tile_words();
+        let piece = Piece { buffer: self.temporary(name, words)?, rows: 0..shape.rows };
+        let matrices = Matrices { format, layout, shape, pieces: vec![piece.clone()] };
+        let launch = (self.launch("repack", THREADS).and(&matrices.constants(&piece)))
+            .with("CHANNELS", channels)
+            .with("TRANSPOSED", transposed)
+            .with("SCALE", Program::HALF_PICTURE_SCALE)
+            .bind("input", &self.value(value)?)
+            .bind("output", &piece.buffer)
+            .rows(pixels)
+            .groups(words.div_ceil(4 * THREADS));
+        self.push(launch)?;
+        let parts = Part::all_of(&matrices, None, output);
+        Ok(Product {
+            input: input.clone(),
+            columns: shape.columns,
+            norm: None,
+            residual: None,
+            parts,
+        })
+    }
+}
+
+fn describe(grid: Grid) -> String {
+    format!("{}x{}x{}", grid.height, grid.width, grid.channels)
+}
