@@ -13,7 +13,7 @@ use crate::hub::{self, Need};
 use crate::{Common, WrongUsage};
 
 pub fn open(name: &str) -> Result<Autoencoder> {
-    Ok(Autoencoder::read(AutoencoderFiles::open(&hub::resolve(name, Need::Model)?)?)?)
+    Ok(Autoencoder::read(AutoencoderFiles::open(&hub::resolve(name, Need::Autoencoder)?)?)?)
 }
 
 impl Common {

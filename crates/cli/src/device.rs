@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use quantmill::DeviceOptions;
 use quantmill::backends::{self, DeviceId};
-use quantmill_graph::Device;
+use quantmill_graph::{Device, Error};
 
 use crate::environment;
 use crate::output::note;
@@ -47,7 +47,12 @@ impl DeviceFlags {
                     announce(device.as_ref(), ", the fastest device that works and fits");
                     return Ok(device);
                 }
-                Err(error) => note(format_args!("passing over {}: {error}", gpu.id)),
+                Err(error) => match error.downcast_ref() {
+                    Some(Error::Unavailable { reason, .. }) => {
+                        note(format_args!("not using {}: {reason}", gpu.id))
+                    }
+                    _ => note(format_args!("not using {}: {error}", gpu.id)),
+                },
             }
         }
         attempt(DeviceId::Cpu).inspect(|cpu| announce(cpu.as_ref(), ", since no GPU can serve"))

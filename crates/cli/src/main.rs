@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{bench, check, devices, inspect, perplexity, run, tokenize, vae};
+use commands::{bench, check, convert, devices, inspect, perplexity, run, tokenize, vae};
 use device::DeviceFlags;
 use model::LoadFlags;
 use output::Output;
@@ -54,6 +54,8 @@ enum Command {
     Tokenize(tokenize::Args),
     /// Describe a model and the memory that it needs
     Inspect(inspect::Args),
+    /// Write a model as GGUF or CMF, quantised
+    Convert(convert::Args),
     /// Turn pictures into latents and back
     #[command(subcommand)]
     Vae(vae::Command),
@@ -72,6 +74,7 @@ fn main() -> ExitCode {
         Command::Tokenize(args) => tokenize::main(&args, &common),
         Command::Inspect(args) => inspect::main(&args, &common),
         Command::Vae(command) => vae::main(&command, &common),
+        Command::Convert(args) => convert::main(&args, &common),
         Command::Devices => devices::main(&common),
         Command::Check(args) => check::main(&args, &common),
     };

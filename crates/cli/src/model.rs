@@ -5,10 +5,9 @@ use std::time::Instant;
 
 use anyhow::Result;
 use quantmill_engine::{Bytes, Job};
-use quantmill_files::{Checkpoint, Gguf, ModelFiles};
+use quantmill_files::{Checkpoint, ModelFiles};
 use quantmill_graph::{Device, Precision};
-use quantmill_models::{Blueprint, Decoder};
-use quantmill_quant::Format;
+use quantmill_models::{Blueprint, Decoder, Recipe};
 use quantmill_text::Tokenizer;
 
 use crate::Common;
@@ -17,9 +16,9 @@ use crate::output::{Progress, note};
 
 #[derive(clap::Args)]
 pub struct LoadFlags {
-    /// Quantise the weights while loading: Q8_0, Q4_K, q8_2f...
+    /// Quantise the weights while loading or converting: Q8_0, Q4_K_M, q8_2f...
     #[arg(long, global = true, value_name = "TYPE")]
-    pub quant: Option<Format>,
+    pub quant: Option<Recipe>,
     /// fast (f16 or int8 operands) or exact (f32 throughout)
     #[arg(long, global = true, default_value = "fast", value_parser = precision)]
     pub precision: Precision,
@@ -30,7 +29,7 @@ pub struct LoadFlags {
 
 #[derive(clap::Args)]
 pub struct ModelArg {
-    /// A GGUF file, a checkpoint folder, a safetensors file, or a hub id: owner/name[:Q4_K_M]
+    /// A GGUF or CMF file, a checkpoint folder, a safetensors file, or a hub id: owner/name[:Q4_K_M]
     pub model: String,
 }
 
@@ -45,16 +44,13 @@ impl ModelArg {
         if ModelFiles::is_checkpoint(&path) {
             Ok(with_warnings(Tokenizer::from_folder(Checkpoint::folder_of(&path))?))
         } else {
-            tokenizer(&ModelFiles::Gguf(Gguf::open(&path)?))
+            tokenizer(&ModelFiles::open(&path)?)
         }
     }
 }
 
 pub fn tokenizer(files: &ModelFiles) -> Result<Tokenizer> {
-    Ok(with_warnings(match files {
-        ModelFiles::Gguf(gguf) => Tokenizer::from_gguf(gguf.metadata())?,
-        ModelFiles::Checkpoint(checkpoint) => Tokenizer::from_folder(checkpoint.folder())?,
-    }))
+    Ok(with_warnings(Tokenizer::of(files)?))
 }
 
 fn with_warnings(tokenizer: Tokenizer) -> Tokenizer {
@@ -64,9 +60,10 @@ fn with_warnings(tokenizer: Tokenizer) -> Tokenizer {
 
 impl Common {
     /// The model as it is to be loaded.
-    pub fn blueprint(&self, files: &ModelFiles) -> Result<Blueprint> {
-        let mut blueprint = Blueprint::read(files)?;
-        if let Some(warning) = self.load.quant.and_then(|format| blueprint.quantise(format)) {
+    pub fn blueprint(&self, files: &ModelFiles, skill: Option<&str>) -> Result<Blueprint> {
+        let mut blueprint = Blueprint::read(files, skill)?;
+        let misfits = self.load.quant.and_then(|recipe| blueprint.quantise(recipe));
+        for warning in files.warning().into_iter().chain(misfits.as_deref()) {
             note(format_args!("warning: {warning}"));
         }
         Ok(blueprint)

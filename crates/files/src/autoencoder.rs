@@ -4,11 +4,14 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use serde_json::{Value, json};
+
 use crate::checkpoint::{self, Checkpoint};
-use crate::{Entry, Problem, Result};
+use crate::{Cmf, Entry, Problem, Result};
 
 /// Runs of whole components, and what each has become.
 const RENAMED: &[(&str, &str)] = &[
+    (".enc.", ".encoder."),
     (".mid.block_1.", ".mid_block.resnets.0."),
     (".mid.block_2.", ".mid_block.resnets.1."),
     (".mid.attn_1.", ".mid_block.attentions.0."),
@@ -35,7 +38,7 @@ const RENAMED: &[(&str, &str)] = &[
 #[derive(Clone, Debug)]
 pub struct AutoencoderFiles {
     /// Its config.json, or null for a file that comes alone.
-    pub config: serde_json::Value,
+    pub config: Value,
     /// Its tensors by name.
     pub tensors: BTreeMap<String, Entry>,
     /// The names of the other tensors, if its file is a whole diffusion model.
@@ -43,14 +46,20 @@ pub struct AutoencoderFiles {
 }
 
 impl AutoencoderFiles {
-    /// Opens a diffusers folder, a pipeline's folder with that as `vae`, or a safetensors file.
+    /// Opens a diffusers folder, a pipeline's folder with that as `vae`, a safetensors file, or a
+    /// CMF file with an autoencoder among its components.
     pub fn open(path: &Path) -> Result<Self> {
         let nested = path.join("vae");
         let path = if nested.is_dir() { &nested } else { path };
-        let entries = checkpoint::entries(path, "diffusion_pytorch_model")?;
+        let entries = match Cmf::is_named(path) {
+            true => Cmf::open(path)?.entries().to_vec(),
+            false => checkpoint::entries(path, "diffusion_pytorch_model")?,
+        };
         let prefix = entries.iter().find_map(|entry| {
-            let first_layers = ["encoder.conv_in.weight", "decoder.conv_in.weight"];
-            first_layers.into_iter().find_map(|layer| entry.name.strip_suffix(layer))
+            let halves = ["encoder", "decoder", "enc"];
+            halves
+                .iter()
+                .find_map(|half| entry.name.strip_suffix(".conv_in.weight")?.strip_suffix(half))
         });
         let prefix = prefix.ok_or_else(|| Problem::NoAutoencoder.at(path))?;
         let (own, others): (Vec<_>, Vec<_>) =
@@ -58,19 +67,33 @@ impl AutoencoderFiles {
         let names = || own.iter().map(|entry| &entry.name[prefix.len()..]);
         let top_level = names().filter_map(|name| ldm_level(name).map(|(level, _)| level)).max();
         let renamed = names().map(|name| modern_name(name, top_level.unwrap_or(0)));
+        let tensors: BTreeMap<_, _> = renamed.zip(own.iter().copied().cloned()).collect();
 
-        // Beside a single file, a config.json may be that of something else.
-        let config = Checkpoint::folder_of(path).join("config.json");
-        let config = config.exists().then(|| checkpoint::read_json(&config)).transpose()?;
-        let is_ours = |config: &serde_json::Value| {
-            config["_class_name"].as_str().is_some_and(|class| class.starts_with("Autoencoder"))
+        let config = match tensors.get("config_json") {
+            Some(embedded) => serde_json::from_slice(embedded.bytes()).map_err(|error| {
+                Problem::Damaged(format!("`{}`: {error}", embedded.name)).at(path)
+            })?,
+            None => config_beside(path)?,
         };
+        // CMF keeps one frame of MiniMax-H3's kernels, and a configuration in words of its own.
+        let minimax = json!({ "_class_name": "AutoencoderKLMiniMaxH3", "spatial_downsample_factors": config["space_down"] });
+        let config = if prefix == "vvae." { minimax } else { config };
         Ok(Self {
-            config: config.filter(|config| path.is_dir() || is_ours(config)).unwrap_or_default(),
-            tensors: renamed.zip(own.iter().copied().cloned()).collect(),
+            config,
+            tensors,
             others: others.iter().map(|entry| entry.name.clone()).collect(),
         })
     }
+}
+
+/// Beside a single file, a config.json may be that of something else.
+fn config_beside(path: &Path) -> Result<Value> {
+    let config = Checkpoint::folder_of(path).join("config.json");
+    let config = config.exists().then(|| checkpoint::read_json(&config)).transpose()?;
+    let is_ours = |config: &Value| {
+        config["_class_name"].as_str().is_some_and(|it| it.starts_with("Autoencoder"))
+    };
+    Ok(config.filter(|config| path.is_dir() || is_ours(config)).unwrap_or_default())
 }
 
 /// LDM numbers a decoder's levels from the picture, and diffusers from the latent.

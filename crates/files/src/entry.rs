@@ -1,18 +1,20 @@
 //! A tensor as its file lists it.
 
 use std::collections::HashSet;
-use std::fmt;
+use std::{fmt, io};
 
-use quantmill_quant::{Format, Packed, Shape};
+use quantmill_quant::{Format, Shape};
 
 use crate::mapping::Span;
-use crate::{Error, Result};
+use crate::{Error, Result, Stored};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Dtype {
     /// One that can be loaded.
     Known(Format),
+    /// One, by name, that is rewritten as a format without loss as it is read.
+    Recoded(&'static str, Format),
     /// Any other, by name. It is an error only once the tensor is needed.
     Other(String),
 }
@@ -21,10 +23,14 @@ impl fmt::Display for Dtype {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Known(format) => format.fmt(f),
+            Self::Recoded(name, _) => f.pad(name),
             Self::Other(name) => f.pad(name),
         }
     }
 }
+
+/// Rewrites one matrix of a [`Dtype::Recoded`], whose length has been checked.
+pub type Recode = fn(&[u8], Shape) -> Vec<u8>;
 
 /// One tensor, whose bytes lie within its file.
 #[derive(Clone, Debug)]
@@ -36,6 +42,7 @@ pub struct Entry {
     /// Its dimensions, the slowest first.
     pub dims: Vec<usize>,
     pub(crate) span: Span,
+    pub(crate) recode: Option<Recode>,
 }
 
 impl Entry {
@@ -46,20 +53,45 @@ impl Entry {
 
     /// Its elements. Its file pages are released afterwards.
     pub fn decode(&self) -> Result<Vec<f32>> {
-        let packed = Packed::new(&self.name, self.format()?, shape_of(&self.dims), self.bytes())?;
-        let values = packed.decode();
+        let values = Stored::whole(self)?.read()?.decode();
         self.span.release();
         Ok(values)
     }
 
     pub(crate) fn format(&self) -> Result<Format> {
         match &self.dtype {
-            Dtype::Known(format) => Ok(*format),
+            Dtype::Known(format) | Dtype::Recoded(_, format) => Ok(*format),
             Dtype::Other(name) => Err(Error::tensor(
                 &self.name,
                 format!("has the type {name}, which is not supported; get the model in another"),
             )),
         }
+    }
+}
+
+/// A tensor that is to be written.
+#[derive(Clone, Debug)]
+pub struct Planned {
+    /// Its name in GGUF.
+    pub name: String,
+    /// The skill that it belongs to.
+    pub skill: Option<String>,
+    /// The format of its bytes.
+    pub format: Format,
+    /// Its dimensions, the slowest first. A stack of experts has three.
+    pub dims: Vec<usize>,
+}
+
+impl Planned {
+    pub(crate) fn type_id<T>(
+        &self,
+        container: &str,
+        id_of: impl Fn(Format) -> Option<T>,
+    ) -> io::Result<T> {
+        let Self { name, format, .. } = self;
+        id_of(*format).ok_or_else(|| {
+            io::Error::other(format!("{container} cannot hold `{name}` as {format}"))
+        })
     }
 }
 

@@ -16,6 +16,8 @@ pub enum Error {
     WrongType { key: String, found: String, expected: &'static str },
     #[error("tensor `{name}` {problem}")]
     Tensor { name: String, problem: String },
+    #[error("the model has no skill `{id}`; it has {known}")]
+    UnknownSkill { id: String, known: String },
     #[error(transparent)]
     Format(#[from] quantmill_quant::Error),
 }
@@ -29,7 +31,7 @@ pub enum Problem {
     Io(std::io::Error),
     #[error("this is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")]
     LfsPointer,
-    #[error("this is no model: expected a GGUF file, a safetensors file or a checkpoint folder")]
+    #[error("this is no model: expected a GGUF, CMF or safetensors file, or a checkpoint folder")]
     NotAModel,
     #[error("this is GGUF version {0}; convert the model again to get version 2 or 3")]
     Version(u32),
@@ -40,6 +42,10 @@ pub enum Problem {
          fetch it again"
     )]
     Incomplete { what: String, found: usize, needed: usize },
+    #[error("the file uses {0}, which is not supported")]
+    Unsupported(String),
+    #[error("this build leaves CMF out; build with `--features cmf`")]
+    CmfLeftOut,
     #[error("the file is damaged: {0}")]
     Damaged(String),
     #[error("these shards are missing from its folder: {}", .0.join(", "))]

@@ -5,6 +5,7 @@
 
 mod autoencoder;
 mod checkpoint;
+mod cmf;
 mod entry;
 mod error;
 mod gguf;
@@ -18,9 +19,10 @@ use std::path::Path;
 
 pub use autoencoder::AutoencoderFiles;
 pub use checkpoint::Checkpoint;
-pub use entry::{Dtype, Entry};
+pub use cmf::{Cmf, write_cmf};
+pub use entry::{Dtype, Entry, Planned};
 pub use error::{Error, Problem, Result};
-pub use gguf::{FromValue, Gguf, Metadata, Value};
+pub use gguf::{FromValue, Gguf, Metadata, Value, write_gguf};
 pub use safetensors::Safetensors;
 pub use weights::{Stored, Weights};
 
@@ -31,14 +33,18 @@ pub enum ModelFiles {
     Gguf(Gguf),
     /// A folder in the layout of transformers.
     Checkpoint(Checkpoint),
+    /// A CMF file and its shards.
+    Cmf(Cmf),
 }
 
 impl ModelFiles {
-    /// Opens a checkpoint folder, a safetensors file within one, or a GGUF file. Any shard stands
-    /// for all of them.
+    /// Opens a checkpoint folder, a safetensors file within one, a CMF file or a GGUF file. Any
+    /// shard stands for all of them.
     pub fn open(path: &Path) -> Result<Self> {
         if Self::is_checkpoint(path) {
             Checkpoint::open(path).map(Self::Checkpoint)
+        } else if Cmf::is_named(path) {
+            Cmf::open(path).map(Self::Cmf)
         } else {
             Gguf::open(path).map(Self::Gguf)
         }
@@ -54,14 +60,37 @@ impl ModelFiles {
         match self {
             Self::Gguf(gguf) => gguf.entries(),
             Self::Checkpoint(checkpoint) => checkpoint.entries(),
+            Self::Cmf(cmf) => cmf.entries(),
         }
+    }
+
+    /// The ids of its skills.
+    pub fn skills(&self) -> Vec<&str> {
+        if let Self::Cmf(cmf) = self { cmf.skills() } else { vec![] }
+    }
+
+    /// What a user should hear about them.
+    pub fn warning(&self) -> Option<&'static str> {
+        matches!(self, Self::Cmf(cmf) if cmf.has_masks())
+            .then_some("the file has masks, which are not applied")
     }
 
     /// The tensors of a decoder, in one convention.
     pub fn weights(&self) -> Result<Weights> {
+        self.weights_with(None)
+    }
+
+    /// The same, with those that a skill replaces replaced.
+    pub fn weights_with(&self, skill: Option<&str>) -> Result<Weights> {
+        let known = self.skills();
+        if let Some(id) = skill.filter(|id| !known.contains(id)) {
+            let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+            return Err(Error::UnknownSkill { id: id.into(), known });
+        }
         match self {
             Self::Gguf(gguf) => Weights::from_gguf(gguf),
-            Self::Checkpoint(checkpoint) => Weights::from_checkpoint(checkpoint),
+            Self::Checkpoint(checkpoint) => Weights::from_checkpoint(checkpoint.entries()),
+            Self::Cmf(cmf) => Weights::from_checkpoint(&cmf.entries_of(skill)?),
         }
     }
 }

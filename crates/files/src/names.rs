@@ -70,6 +70,24 @@ pub fn in_gguf(name: &str) -> Role {
     }
 }
 
+/// What a checkpoint calls a tensor, or one expert of a stack.
+#[cfg(feature = "cmf")]
+pub fn for_checkpoint(name: &str, expert: usize) -> String {
+    let back = |table: &[(&'static str, &str)], part| {
+        table.iter().find(|row| row.1 == part).map(|row| row.0)
+    };
+    let translated = match name.split('.').collect::<Vec<_>>()[..] {
+        [part, field] => back(OUTER, part).map(|module| format!("{module}.{field}")),
+        ["blk", layer, part, field] => match part.strip_suffix("_exps") {
+            Some(part) => back(EXPERT, part).map(|module| format!("mlp.experts.{expert}.{module}")),
+            None => back(INNER, part).map(String::from),
+        }
+        .map(|module| format!("model.layers.{layer}.{module}.{field}")),
+        _ => None,
+    };
+    translated.unwrap_or(name.into())
+}
+
 fn translate(name: &str) -> Option<String> {
     let (module, field) = match name.rsplit_once('.')? {
         (module, field @ ("weight" | "bias")) => (module, field),

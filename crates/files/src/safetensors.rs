@@ -67,5 +67,5 @@ fn entry(
         return Err(damaged(format!("{len} bytes do not hold {dims:?} of {format}")));
     }
     let span = file.part(data_start.saturating_add(start), len, || format!("tensor `{name}`"))?;
-    Ok(Entry { name, dtype, dims, span })
+    Ok(Entry { name, dtype, dims, span, recode: None })
 }

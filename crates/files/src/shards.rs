@@ -14,6 +14,16 @@ pub fn siblings(path: &Path) -> Option<Vec<PathBuf>> {
     (1..=last).contains(&index.parse().ok()?).then(|| (1..=last).map(name).collect())
 }
 
+/// All shards of a file that says that it is one of `count`.
+pub fn all(path: &Path, count: usize) -> Result<Vec<PathBuf>> {
+    let paths = siblings(path).filter(|paths| paths.len() == count).ok_or_else(|| {
+        let ending = path.extension().unwrap_or_default().display();
+        let wanted = format!("all {count}, named like NAME-00001-of-{count:05}.{ending}");
+        Problem::MissingShards(vec![wanted]).at(path)
+    })?;
+    check_present(path, &paths).map(|()| paths)
+}
+
 /// Names the shards that do not exist. `origin` is the file that led to them.
 pub fn check_present(origin: &Path, shards: &[PathBuf]) -> Result<()> {
     let absent = shards.iter().filter(|shard| !shard.exists()).filter_map(|path| path.file_name());

@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 
 use quantmill_quant::{Format, Packed, Shape};
 
-use crate::entry::shape_of;
+use crate::entry::{Recode, shape_of};
 use crate::mapping::Span;
 use crate::names::{self, Role};
-use crate::{Checkpoint, Entry, Error, Gguf, Result};
+use crate::{Dtype, Entry, Error, Gguf, Metadata, Result};
 
 /// GGUF files of these architectures order each head so that RoPE pairs neighbours.
-const INTERLEAVED: &[&str] = &["llama", "granite", "granitemoe"];
+const INTERLEAVED: &[&str] = &["llama", "granitemoe"];
 
 /// One tensor, still in its files.
 #[derive(Clone, Debug)]
@@ -25,21 +25,27 @@ pub struct Stored {
     pub shape: Shape,
     /// Its bytes, in order.
     parts: Vec<Span>,
+    dtype: Dtype,
+    recode: Option<Recode>,
     /// How many heads it has, if they are interleaved.
     interleaved_heads: Option<usize>,
 }
 
 impl Stored {
-    /// Its size in its files.
-    pub fn bytes(&self) -> usize {
-        self.parts.iter().map(|part| part.bytes().len()).sum()
+    /// Whether both are the same bytes of the same files.
+    pub fn is(&self, other: &Self) -> bool {
+        let place = |part: &Span| part.bytes().as_ptr_range();
+        self.parts.iter().map(place).eq(other.parts.iter().map(place))
     }
 
     /// Its content, which is copied only if it has to be rearranged.
     pub fn read(&self) -> Result<Packed<'_>> {
-        let mut bytes = match &self.parts[..] {
-            [only] => Cow::Borrowed(only.bytes()),
-            parts => Cow::Owned(parts.iter().map(Span::bytes).collect::<Vec<_>>().concat()),
+        let (parts, matrix) =
+            (self.parts.iter().map(Span::bytes), Shape { stack: 1, ..self.shape });
+        let mut bytes = match (&self.parts[..], self.recode) {
+            ([only], None) => Cow::Borrowed(only.bytes()),
+            (_, None) => Cow::Owned(Vec::from_iter(parts).concat()),
+            (_, Some(recode)) => Cow::Owned(parts.flat_map(|part| recode(part, matrix)).collect()),
         };
         if let Some(heads) = self.interleaved_heads {
             bytes = Cow::Owned(split_halves(&bytes, heads, self.outputs()));
@@ -52,10 +58,11 @@ impl Stored {
         self.parts.iter().for_each(Span::release);
     }
 
-    fn whole(entry: &Entry) -> Result<Self> {
+    pub(crate) fn whole(entry: &Entry) -> Result<Self> {
         let (name, format, shape) = (entry.name.clone(), entry.format()?, shape_of(&entry.dims));
         format.bytes_of(&name, shape)?;
-        Ok(Self { name, format, shape, parts: vec![entry.span.clone()], interleaved_heads: None })
+        let (parts, dtype, recode) = (vec![entry.span.clone()], entry.dtype.clone(), entry.recode);
+        Ok(Self { name, format, shape, parts, dtype, recode, interleaved_heads: None })
     }
 
     /// The rows of a matrix, or the elements of a bias.
@@ -64,9 +71,8 @@ impl Stored {
     }
 
     fn mark_interleaved(&mut self, heads: usize) -> Result<()> {
-        let outputs = self.outputs();
-        if !outputs.is_multiple_of(heads.saturating_mul(2)) || !self.bytes().is_multiple_of(outputs)
-        {
+        let (outputs, bytes) = (self.outputs(), self.format.bytes_of(&self.name, self.shape)?);
+        if !outputs.is_multiple_of(heads.saturating_mul(2)) || !bytes.is_multiple_of(outputs) {
             let problem = format!("({}) does not divide into {heads} heads", self.shape);
             return Err(Error::tensor(&self.name, problem));
         }
@@ -77,8 +83,8 @@ impl Stored {
     /// The upper or lower half of each matrix.
     fn half(&self, which: usize) -> Result<Self> {
         let Shape { stack, rows, columns } = self.shape;
-        if !rows.is_multiple_of(2) {
-            return Err(Error::tensor(&self.name, "has an odd number of gate and up rows"));
+        if !rows.is_multiple_of(2) || self.recode.is_some() {
+            return Err(Error::tensor(&self.name, "cannot be parted into gate and up rows"));
         }
         let parts = self.parts[0].divide(2 * stack).skip(which).step_by(2).collect();
         Ok(Self { shape: Shape { stack, rows: rows / 2, columns }, parts, ..self.clone() })
@@ -90,7 +96,7 @@ impl Stored {
             let problem = format!("is there, but expert {} is missing", self.shape.stack);
             return Err(Error::tensor(&expert.name, problem));
         }
-        if (expert.format, expert.shape) != (self.format, Shape { stack: 1, ..self.shape }) {
+        if (&expert.dtype, expert.shape) != (&self.dtype, Shape { stack: 1, ..self.shape }) {
             let problem = format!("differs in type or shape from `{}`", self.name);
             return Err(Error::tensor(&expert.name, problem));
         }
@@ -110,6 +116,28 @@ fn split_halves(bytes: &[u8], heads: usize, outputs: usize) -> Vec<u8> {
         }
     }
     split
+}
+
+/// The inverse of [`split_halves`].
+pub(crate) fn interleave(bytes: &[u8], heads: usize, outputs: usize) -> Vec<u8> {
+    let (row, mut joined) = (bytes.len() / outputs, Vec::with_capacity(bytes.len()));
+    for head in bytes.chunks(bytes.len() / heads) {
+        let (first, second) = head.split_at(head.len() / 2);
+        joined
+            .extend(first.chunks(row).zip(second.chunks(row)).flat_map(|(a, b)| a.iter().chain(b)));
+    }
+    joined
+}
+
+/// How many heads a GGUF file's tensor has, if they are interleaved.
+pub(crate) fn interleaved_heads(metadata: &Metadata, name: &str) -> Result<Option<usize>> {
+    let architecture: &str = metadata.require("general.architecture")?;
+    let key = format!("{architecture}.attention.head_count");
+    match name.rsplit('.').nth(1).filter(|_| INTERLEAVED.contains(&architecture)) {
+        Some("attn_q") => metadata.require(&key).map(Some),
+        Some("attn_k") => Ok(metadata.get(&format!("{key}_kv"))?.or(metadata.get(&key)?)),
+        _ => Ok(None),
+    }
 }
 
 /// Tensors by name. A model takes those it knows, and whatever is left is unknown to it.
@@ -132,24 +160,15 @@ impl Weights {
         self.0.values()
     }
 
-    pub(crate) fn from_checkpoint(checkpoint: &Checkpoint) -> Result<Self> {
-        Self::gather(checkpoint.entries(), names::in_checkpoint)
+    pub(crate) fn from_checkpoint(entries: &[Entry]) -> Result<Self> {
+        Self::gather(entries, names::in_checkpoint)
     }
 
     pub(crate) fn from_gguf(gguf: &Gguf) -> Result<Self> {
         let mut weights = Self::gather(gguf.entries(), names::in_gguf)?;
-        let metadata = gguf.metadata();
-        let architecture: &str = metadata.require("general.architecture")?;
-        if INTERLEAVED.contains(&architecture) {
-            let key = format!("{architecture}.attention.head_count");
-            let query_heads = metadata.require(&key)?;
-            let key_heads = metadata.get(&format!("{key}_kv"))?.unwrap_or(query_heads);
-            for (name, stored) in &mut weights.0 {
-                match name.rsplit('.').nth(1) {
-                    Some("attn_q") => stored.mark_interleaved(query_heads)?,
-                    Some("attn_k") => stored.mark_interleaved(key_heads)?,
-                    _ => {}
-                }
+        for (name, stored) in &mut weights.0 {
+            if let Some(heads) = interleaved_heads(gguf.metadata(), name)? {
+                stored.mark_interleaved(heads)?;
             }
         }
         Ok(weights)

@@ -1,8 +1,6 @@
 //! A model whose tensors have been matched with its configuration, before any is read.
 
-use std::collections::BTreeSet;
-
-use quantmill_files::{ModelFiles, Stored, Weights};
+use quantmill_files::{ModelFiles, Planned, Stored, Weights};
 use quantmill_quant::{Format, Shape};
 
 use crate::{Config, Error, FeedForward, Layer, Result};
@@ -38,6 +36,22 @@ pub struct Part {
 }
 
 impl Part {
+    /// Its entry in a file that is to be written.
+    pub fn planned(&self, skill: Option<&str>) -> Planned {
+        let Shape { stack, rows, columns } = self.stored.shape;
+        let dims = match self.usage {
+            Usage::Vector => vec![columns],
+            Usage::Experts => vec![stack, rows, columns],
+            _ => vec![rows, columns],
+        };
+        Planned {
+            name: self.name.clone(),
+            skill: skill.map(String::from),
+            format: self.format,
+            dims,
+        }
+    }
+
     /// Its size in that format.
     pub fn bytes(&self) -> usize {
         self.format.bytes_of(&self.name, self.stored.shape).unwrap_or(usize::MAX)
@@ -54,12 +68,13 @@ pub struct Blueprint {
 }
 
 impl Blueprint {
-    /// Checks that the files hold exactly the tensors that their configuration calls for.
-    pub fn read(files: &ModelFiles) -> Result<Self> {
+    /// Checks that the files hold exactly the tensors that their configuration calls for. Those of
+    /// `skill` take the place of the base model's.
+    pub fn read(files: &ModelFiles, skill: Option<&str>) -> Result<Self> {
         if files.entries().is_empty() {
             return Err(Error::NoWeights);
         }
-        let mut weights = files.weights()?;
+        let mut weights = files.weights_with(skill)?;
         let config = Config::read(files, &mut weights)?;
         let mut list = Checklist { config: &config, weights, parts: vec![] };
         list.decoder()?;
@@ -71,34 +86,29 @@ impl Blueprint {
         Ok(Self { config, parts })
     }
 
-    /// Has its matrices loaded in `format`. Those whose rows are no whole number of its blocks
-    /// become Q8_0, or stay as they are if they are smaller already or that fits no better. If
-    /// there are any, the result says so, for the user to hear.
-    pub fn quantise(&mut self, format: Format) -> Option<String> {
-        let mut misfits = vec![];
-        for part in &mut self.parts {
-            if matches!(part.usage, Usage::Router | Usage::Vector) {
-                continue;
-            }
-            let bytes_in = |format: Format| format.bytes_of(&part.name, part.stored.shape);
-            if bytes_in(format).is_ok() {
-                part.format = format;
-                continue;
-            }
-            if bytes_in(Format::Q8_0).is_ok_and(|bytes| bytes < part.stored.bytes()) {
-                part.format = Format::Q8_0;
-            }
-            misfits.push(part.format);
+    /// Only the tensors whose values differ from those of `base`.
+    pub fn changes_from(mut self, base: &Self) -> Result<Self> {
+        let outline = |part: &Part| (part.name.clone(), part.stored.shape);
+        if !self.parts.iter().map(outline).eq(base.parts.iter().map(outline)) {
+            return Err(Error::Config("it has other tensors than its base model".into()));
         }
-        let (count, block) = (misfits.len(), format.layout().block_weights);
-        let instead: Vec<_> = BTreeSet::from_iter(misfits).iter().map(Format::to_string).collect();
-        (count > 0).then(|| {
-            format!(
-                "{count} matrices are loaded as {} instead of {format}, since their rows are no \
-                 multiple of {block} long",
-                instead.join(" or ")
-            )
-        })
+        for (own, Part { stored: theirs, .. }) in
+            std::mem::take(&mut self.parts).into_iter().zip(&base.parts)
+        {
+            let ours = &own.stored;
+            let same = ours.is(theirs) || {
+                let (ours, theirs) = (ours.read()?, theirs.read()?);
+                let alike = ours.format() == theirs.format();
+                if alike {
+                    ours.bytes() == theirs.bytes()
+                } else {
+                    ours.decode() == theirs.decode()
+                }
+            };
+            [ours, theirs].into_iter().for_each(Stored::release);
+            self.parts.extend((!same).then_some(own));
+        }
+        Ok(self)
     }
 }
 

@@ -20,6 +20,8 @@ pub enum Error {
     Unsupported { option: String, value: String },
     #[error("the model's configuration is not valid: {0}")]
     Config(String),
+    #[error("{container} cannot describe a model with {what}")]
+    Inexpressible { container: &'static str, what: &'static str },
     #[error("the file holds no weights, only metadata")]
     NoWeights,
     #[error("tensor `{name}` has the dimensions {found:?}, but should be {expected}")]

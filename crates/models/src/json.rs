@@ -1,4 +1,4 @@
-//! Typed access to a config.json, with errors that name the key.
+//! Typed access to a configuration in JSON, with errors that name the key.
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -12,11 +12,11 @@ pub struct Keys<'a>(pub &'a Value);
 impl Keys<'_> {
     pub fn get<T: DeserializeOwned>(self, key: &str) -> Result<Option<T>> {
         serde_json::from_value(self.0[key].clone())
-            .map_err(|error| Error::Config(format!("`{key}` in config.json: {error}")))
+            .map_err(|error| Error::Config(format!("`{key}`: {error}")))
     }
 
     pub fn require<T: DeserializeOwned>(self, key: &str) -> Result<T> {
-        self.get(key)?.ok_or_else(|| Error::Config(format!("config.json lacks `{key}`")))
+        self.get(key)?.ok_or_else(|| Error::Config(format!("it lacks `{key}`")))
     }
 
     pub fn flag(self, key: &str) -> Result<bool> {

@@ -14,6 +14,7 @@ mod decoder;
 mod error;
 mod json;
 mod load;
+mod recipe;
 mod rope;
 
 pub use blueprint::{Blueprint, Part, Usage};
@@ -21,4 +22,5 @@ pub use config::{Config, FeedForward, Layer, Multipliers};
 pub use cost::PageCounts;
 pub use decoder::{Decoder, Head};
 pub use error::{Error, Result};
+pub use recipe::Recipe;
 pub use rope::{Rotary, Scaling, Yarn};

@@ -8,7 +8,7 @@ use quantmill_graph::{Device, Rope, Tensor, Weight};
 use crate::{Blueprint, Decoder, Error, Result, Rotary, Usage};
 
 /// Resident tensors by their names in GGUF.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Resident {
     matrices: HashMap<String, Weight>,
     vectors: HashMap<String, Tensor>,
@@ -33,13 +33,22 @@ impl Resident {
 impl Blueprint {
     /// Makes every tensor resident, and tells `progress` the size of each that is done. File pages
     /// are released on the way, so that only one tensor at a time is in memory twice.
-    pub fn load(
+    pub fn load(&self, device: Arc<dyn Device>, progress: impl FnMut(usize)) -> Result<Decoder> {
+        self.load_into(Resident::default(), device, progress)
+    }
+
+    /// Loads [`Blueprint::changes_from`] a base model, and shares all else with that.
+    pub fn load_over(&self, base: &Decoder) -> Result<Decoder> {
+        self.load_into(base.resident.clone(), Arc::clone(&base.device), |_| {})
+    }
+
+    fn load_into(
         &self,
+        mut resident: Resident,
         device: Arc<dyn Device>,
         mut progress: impl FnMut(usize),
     ) -> Result<Decoder> {
         let config = self.config.clone();
-        let mut resident = Resident::default();
         for part in &self.parts {
             let (name, packed) = (part.name.clone(), part.stored.read()?);
             if part.usage == Usage::Vector {

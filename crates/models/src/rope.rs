@@ -77,6 +77,21 @@ impl Rotary {
         (0..dim / 2).map(|pair| self.frequency(pair, dim as f64) as f32).collect()
     }
 
+    /// What each plain frequency is divided by, if any is.
+    pub(crate) fn factors(&self, dim: usize) -> Option<Vec<f32>> {
+        let (plain, width) = (Self::plain(self.base), dim as f64);
+        let factor = |pair| (plain.frequency(pair, width) / self.frequency(pair, width)) as f32;
+        (self.scaling != Scaling::None).then(|| (0..dim / 2).map(factor).collect())
+    }
+
+    /// Its YaRN, if that is the kind that GGUF and CMF have keys for.
+    pub(crate) fn whole_pair_yarn(&self) -> Option<&Yarn> {
+        match &self.scaling {
+            Scaling::Yarn(yarn) if yarn.truncate => Some(yarn),
+            _ => None,
+        }
+    }
+
     fn frequency(&self, pair: usize, dim: f64) -> f64 {
         let plain = self.base.powf(-2.0 * pair as f64 / dim);
         let stretched = |factor: f64, blend: f64| plain * (1.0 - blend) + plain / factor * blend;

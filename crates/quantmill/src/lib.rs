@@ -20,7 +20,7 @@
 //! ```
 //!
 //! A wrong length, a ragged block or an oversized request is an [`Error`] with an [`ErrorKind`],
-//! before the device is touched. The features `cuda` and `wgpu` are on by default, and need nothing
+//! before the device is touched. The features `cmf`, `cuda` and `wgpu` are on by default, and need nothing
 //! but Rust to build.
 
 #![forbid(unsafe_code)]

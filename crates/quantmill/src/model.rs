@@ -4,7 +4,7 @@ use std::path::Path;
 use quantmill_engine::{self as engine, Engine, Generation, Job, Question};
 use quantmill_files::ModelFiles;
 use quantmill_graph::Sampling;
-use quantmill_models::{Blueprint, Head};
+use quantmill_models::{Blueprint, Decoder, Head};
 use quantmill_text::{Chat, Tokenizer};
 
 use crate::{Device, Error, ErrorKind, Finish, Format, Precision, Result};
@@ -26,9 +26,12 @@ use crate::{Device, Error, ErrorKind, Finish, Format, Precision, Result};
 /// # Ok::<(), quantmill::Error>(())
 /// ```
 pub struct Model {
-    engine: Engine,
+    /// The base model under no name, then each skill. They share the weights that they have in common.
+    decoders: Vec<(Option<String>, Decoder)>,
+    /// The decoder that was used last, and its engine.
+    active: Option<(usize, Engine)>,
+    job: Job,
     tokenizer: Tokenizer,
-    context: usize,
     warnings: Vec<String>,
 }
 
@@ -44,6 +47,8 @@ pub struct ModelOptions {
     pub precision: Precision,
     /// The most device memory to use, in bytes.
     pub memory: Option<usize>,
+    /// The skills of a CMF file to load beside its base model, for [`GenerateOptions::skill`].
+    pub skills: Vec<String>,
 }
 
 /// How an answer is made. Logits are divided by the temperature, then cut by top-k, top-p and min-p.
@@ -64,12 +69,23 @@ pub struct GenerateOptions {
     pub seed: Option<u64>,
     /// The answer ends before the first of these.
     pub stop: Vec<String>,
+    /// One of [`ModelOptions::skills`] to answer with. A change empties the cache, and loads nothing.
+    pub skill: Option<String>,
 }
 
 impl Default for GenerateOptions {
     fn default() -> Self {
         let Sampling { temperature, top_k, top_p, min_p, .. } = Generation::USUAL_SAMPLING;
-        Self { max_tokens: None, temperature, top_k, top_p, min_p, seed: None, stop: vec![] }
+        Self {
+            max_tokens: None,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            seed: None,
+            stop: vec![],
+            skill: None,
+        }
     }
 }
 
@@ -98,7 +114,7 @@ impl Message {
 }
 
 impl Model {
-    /// Loads a GGUF file, a checkpoint folder or a safetensors file. Any shard stands for all. A
+    /// Loads a GGUF or CMF file, a checkpoint folder or a safetensors file. Any shard stands for all. A
     /// model that does not fit is refused before anything is loaded.
     pub fn load(device: &Device, path: impl AsRef<Path>) -> Result<Self> {
         Self::load_with(device, path, &ModelOptions::default())
@@ -111,25 +127,35 @@ impl Model {
         options: &ModelOptions,
     ) -> Result<Self> {
         let files = ModelFiles::open(path.as_ref()).map_err(Error::of_model)?;
-        let mut blueprint = Blueprint::read(&files)?;
-        let tokenizer = match &files {
-            ModelFiles::Gguf(gguf) => Tokenizer::from_gguf(gguf.metadata()),
-            ModelFiles::Checkpoint(checkpoint) => Tokenizer::from_folder(checkpoint.folder()),
-        };
-        let tokenizer = tokenizer.map_err(Error::of_model)?;
+        let mut blueprint = Blueprint::read(&files, None)?;
+        let tokenizer = Tokenizer::of(&files).map_err(Error::of_model)?;
         let mut warnings = tokenizer.warnings().to_vec();
+        warnings.extend(files.warning().map(String::from));
         warnings.extend(options.quantise.and_then(|format| blueprint.quantise(format)));
+        let skill = |id: &String| -> Result<_> {
+            let mut tuned = Blueprint::read(&files, Some(id))?;
+            options.quantise.map(|format| tuned.quantise(format));
+            Ok(tuned.changes_from(&blueprint)?)
+        };
+        let skills = options.skills.iter().map(skill).collect::<Result<Vec<_>>>()?;
 
         let context = options.context.unwrap_or(blueprint.config.context.min(Job::USUAL_CONTEXT));
         let job = Job::new(Head::Sample, options.precision, context);
-        job.admit(&blueprint, device.0.as_ref(), options.memory)?;
-        let engine = Engine::new(&blueprint.load(device.0.clone(), |_| {})?, &job)?;
-        Ok(Self { engine, tokenizer, context, warnings })
+        let mut everything = blueprint.clone();
+        everything.parts.extend(skills.iter().flat_map(|skill| skill.parts.clone()));
+        job.admit(&everything, device.0.as_ref(), options.memory)?;
+
+        let mut decoders = vec![(None, blueprint.load(device.0.clone(), |_| {})?)];
+        for (id, skill) in options.skills.iter().zip(skills) {
+            decoders.push((Some(id.clone()), skill.load_over(&decoders[0].1)?));
+        }
+        let active = Some((0, Engine::new(&decoders[0].1, &job)?));
+        Ok(Self { decoders, active, job, tokenizer, warnings })
     }
 
     /// How many tokens of prompt and answer it can hold.
     pub fn context(&self) -> usize {
-        self.context
+        self.job.context
     }
 
     /// What a user should hear about how it was loaded.
@@ -160,8 +186,16 @@ impl Model {
         chat: bool,
         options: &GenerateOptions,
     ) -> Result<Answer<'_>> {
-        let GenerateOptions { max_tokens, temperature, top_k, top_p, min_p, seed, ref stop } =
-            *options;
+        let GenerateOptions {
+            max_tokens,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            seed,
+            ref stop,
+            ref skill,
+        } = *options;
         let generation = Generation {
             max_tokens: max_tokens.unwrap_or(usize::MAX),
             sampling: Sampling { temperature, top_k, top_p, min_p, seed: 0 },
@@ -169,13 +203,21 @@ impl Model {
             end_tokens: self.tokenizer.end_tokens().into(),
         };
         let question = Question { prompt, chat, generation, stop };
-        Ok(Answer(engine::Answer::new(&mut self.engine, &self.tokenizer, question)?))
+        let unknown = || Error::new(ErrorKind::Input, format!("{skill:?} is not a loaded skill"));
+        let wanted = self.decoders.iter().position(|(id, _)| id == skill).ok_or_else(unknown)?;
+        // Another decoder's engine is dropped first, so that there is only ever one cache.
+        let engine = match self.active.take().filter(|(index, _)| *index == wanted) {
+            Some((_, engine)) => engine,
+            None => Engine::new(&self.decoders[wanted].1, &self.job)?,
+        };
+        let (_, engine) = self.active.insert((wanted, engine));
+        Ok(Answer(engine::Answer::new(engine, &self.tokenizer, question)?))
     }
 }
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Model").field("context", &self.context).finish_non_exhaustive()
+        f.debug_struct("Model").field("context", &self.context()).finish_non_exhaustive()
     }
 }
 

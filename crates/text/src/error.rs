@@ -20,6 +20,9 @@ pub enum Error {
     /// A way of tokenising that is not implemented.
     #[error("unknown {what} `{name}`; the known ones are {known}")]
     Unknown { what: &'static str, name: String, known: String },
+    /// A tokenizer that another kind of model file has no way to hold.
+    #[error("this tokenizer has no equivalent in {0}")]
+    Inexpressible(&'static str),
     /// Text that the vocabulary cannot spell.
     #[error("cannot tokenise the text: {0}")]
     Encode(String),

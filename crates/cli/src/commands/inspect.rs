@@ -1,11 +1,13 @@
 //! `quantmill inspect`
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use quantmill_engine::{Budget, Bytes, Job};
-use quantmill_files::{Entry, ModelFiles};
+use quantmill_files::{AutoencoderFiles, Dtype, Entry, ModelFiles};
 use quantmill_graph::{Device, Oracle};
+use quantmill_models::autoencoder::Autoencoder;
 use quantmill_models::{Blueprint, Config, Head, Part};
 use quantmill_quant::{Encoding, Planes};
 use serde_json::{Value, json};
@@ -18,7 +20,7 @@ use crate::output::Progress;
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// Read every tensor, and check that its numbers or scales are finite
+    /// Read every tensor, and check its hash, and that its numbers or scales are finite
     #[arg(long)]
     verify: bool,
     /// The context to work out the memory for [default: 4096, or the model's if that is less]
@@ -62,11 +64,18 @@ impl Tally {
 }
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {
-    let files = args.model.open()?;
+    let files = args.model.open();
+    if let (true, Ok(ModelFiles::Cmf(cmf))) = (args.verify, &files) {
+        cmf.verify()?;
+    }
+    if let Ok(autoencoder) = AutoencoderFiles::open(Path::new(&args.model.model)) {
+        return inspect_autoencoder(autoencoder, args, common);
+    }
+    let files = files?;
     // The formats come first, since they are of use even for a model that cannot be run.
-    let (table, mut json) = formats(&files);
+    let (table, mut json) = formats(files.entries());
     common.output.text(table)?;
-    let blueprint = common.blueprint(&files)?;
+    let (blueprint, skills) = (common.blueprint(&files, None)?, files.skills());
     let config = &blueprint.config;
     let context = args.ctx.unwrap_or(config.context.min(Job::USUAL_CONTEXT));
     let job = Job::new(Head::Sample, common.load.precision, context);
@@ -76,19 +85,53 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 
     let mut lines = describe(config);
     lines.push(("memory", format!("{budget} for {context} tokens")));
+    lines.extend((!skills.is_empty()).then(|| ("skills", skills.join(", "))));
     if args.verify {
         verify(&blueprint)?;
-        lines.push(("verified", "all numbers and scales are finite".into()));
+        for &id in &skills {
+            verify(&Blueprint::read(&files, Some(id))?.changes_from(&blueprint)?)?;
+        }
+        let hashes =
+            if matches!(files, ModelFiles::Cmf(_)) { "all hashes match, and " } else { "" };
+        lines.push(("verified", format!("{hashes}all numbers and scales are finite")));
     }
-    let lines: Vec<_> = lines.iter().map(|(label, fact)| format!("{label:<14}{fact}")).collect();
     extend(&mut json, config, context, budget);
+    json["skills"] = skills.into();
     json["verified"] = args.verify.into();
+    print(&lines, json, common)
+}
+
+fn inspect_autoencoder(files: AutoencoderFiles, args: &Args, common: &Common) -> Result<()> {
+    let (table, mut json) = formats(files.tensors.values());
+    common.output.text(table)?;
+    let numeric = |entry: &&Entry| !matches!(entry.dtype, Dtype::Other(_));
+    for entry in files.tensors.values().filter(numeric).filter(|_| args.verify) {
+        let finite = entry.decode()?.iter().all(|number| number.is_finite());
+        ensure!(finite, "tensor `{}` has a number that is not finite", entry.name);
+    }
+    let model = Autoencoder::read(files)?;
+    let (family, space) = (format!("{:?} autoencoder", model.family), model.latent_space()?);
+    json["architecture"] = family.clone().into();
+    json["latent_channels"] = space.packed_channels().into();
+    json["verified"] = args.verify.into();
+    let mut lines = vec![
+        ("architecture", family),
+        ("latents", space.to_string()),
+        ("each covers", format!("{0}x{0} pixels", model.factor * space.patch)),
+    ];
+    lines.extend(space.guess.map(|guess| ("scale", format!("a guess: {guess}"))));
+    lines.extend(args.verify.then(|| ("verified", "all numbers are finite".into())));
+    print(&lines, json, common)
+}
+
+fn print(lines: &[(&str, String)], json: Value, common: &Common) -> Result<()> {
+    let lines: Vec<_> = lines.iter().map(|(label, fact)| format!("{label:<14}{fact}")).collect();
     Ok(common.output.result(format_args!("\n{}", lines.join("\n")), json)?)
 }
 
-fn formats(files: &ModelFiles) -> (String, Value) {
+fn formats<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> (String, Value) {
     let (mut all, mut by_format) = (Tally::default(), BTreeMap::<_, Tally>::new());
-    for entry in files.entries() {
+    for entry in entries {
         all.add(entry);
         by_format.entry(&entry.dtype).or_default().add(entry);
     }

@@ -17,6 +17,9 @@ use crate::{Common, WrongUsage};
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
+    /// Use this skill of a CMF file
+    #[arg(long, value_name = "ID")]
+    skill: Option<String>,
     /// The text to score
     file: PathBuf,
     /// Tokens in each chunk, which starts from an empty cache
@@ -40,7 +43,8 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     );
     let text = read_file(&args.file)?;
     let files = args.model.open()?;
-    let (blueprint, tokenizer) = (common.blueprint(&files)?, model::tokenizer(&files)?);
+    let (blueprint, tokenizer) =
+        (common.blueprint(&files, args.skill.as_deref())?, model::tokenizer(&files)?);
     let tokens: Vec<_> =
         tokenizer.bos().into_iter().chain(tokenizer.encode_plain(&text)?).collect();
     let (file, length) = (args.file.display(), tokens.len());

@@ -23,6 +23,9 @@ const USUAL: Sampling = Generation::USUAL_SAMPLING;
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
+    /// Use this skill of a CMF file
+    #[arg(long, value_name = "ID")]
+    skill: Option<String>,
     /// The prompt [default: stdin if it is piped, or else an interactive chat]
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -76,7 +79,8 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         bail!(WrongUsage(problem.into()));
     }
     let files = args.model.open()?;
-    let (blueprint, tokenizer) = (common.blueprint(&files)?, model::tokenizer(&files)?);
+    let (blueprint, tokenizer) =
+        (common.blueprint(&files, args.skill.as_deref())?, model::tokenizer(&files)?);
     let template = (!args.raw).then(|| tokenizer.template()).transpose();
     let template = template.context("cannot chat (--raw continues a text without a template)")?;
     let writer = Writer { args, tokenizer, template, output: common.output };

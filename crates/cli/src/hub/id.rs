@@ -60,6 +60,7 @@ impl Id {
         let weights = checkpoint_weights(files);
         let is_checkpoint = !weights.is_empty() || need == Need::Tokenizer;
         let first = match &self.part {
+            Part::Whole if need == Need::Autoencoder => return self.autoencoder(files),
             Part::Whole if is_checkpoint && has("tokenizer.json") => {
                 let small = SMALL_FILES.iter().filter(|name| has(name)).map(|&name| name.into());
                 let weights = weights.into_iter().filter(|_| need == Need::Model);
@@ -73,11 +74,41 @@ impl Id {
         for file in &files {
             ensure!(has(file), "{} has no file {file}", self.repository);
         }
-        Ok(Choice { files, entry: first.into() })
+        let config = format!("{}config.json", first.trim_end_matches(|char| char != '/'));
+        let config = Some(config).filter(|config| need == Need::Autoencoder && has(config));
+        Ok(Choice { files: files.into_iter().chain(config).collect(), entry: first.into() })
+    }
+
+    /// A pipeline's `vae` folder, or else the top of the repository. Variants such as `.fp16` are
+    /// taken only if there is nothing else.
+    fn autoencoder(&self, files: &[String]) -> Result<Choice> {
+        let folder = if files.iter().any(|file| file.starts_with("vae/")) { "vae/" } else { "" };
+        let names = files
+            .iter()
+            .filter_map(|file| file.strip_prefix(folder))
+            .filter(|name| !name.contains('/'));
+        let all: Vec<_> = names.clone().filter(|name| name.ends_with(".safetensors")).collect();
+        let is_usual = |name: &&str| {
+            name.starts_with("diffusion_pytorch_model") && name.matches('.').count() == 1
+        };
+        let weights = match Vec::from_iter(all.iter().copied().filter(is_usual)) {
+            usual if !usual.is_empty() => usual,
+            _ if all.len() == 1 => all,
+            _ => {
+                bail!("{0} has no diffusers autoencoder; name a file, as {0}/FILE", self.repository)
+            }
+        };
+        let small = names.filter(|name| {
+            ["config.json", "diffusion_pytorch_model.safetensors.index.json"].contains(name)
+        });
+        let files = small.chain(weights).map(|name| format!("{folder}{name}")).collect();
+        Ok(Choice { files, entry: String::new() })
     }
 
     fn of_type<'a>(&self, files: &'a [String], kind: Option<&str>) -> Result<&'a str> {
-        let is_model = |file: &&str| file.ends_with(".gguf") && !file.contains("mmproj");
+        let is_model = |file: &&str| {
+            (file.ends_with(".gguf") || file.ends_with(".cmf")) && !file.contains("mmproj")
+        };
         let is_first = |file: &&str| shards(file)[0] == *file;
         let models =
             files.iter().map(String::as_str).filter(is_model).filter(is_first).collect::<Vec<_>>();
@@ -114,16 +145,58 @@ fn checkpoint_weights(files: &[String]) -> Vec<String> {
 
 /// Splits `NAME-00001-of-00003.gguf` into its name and its count.
 fn split_name(file: &str) -> Option<(&str, u16)> {
-    let (rest, count) = file.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (rest, count) =
+        file.strip_suffix(".gguf").or(file.strip_suffix(".cmf"))?.rsplit_once("-of-")?;
     Some((rest.rsplit_once('-')?.0, count.parse().ok().filter(|&count| count > 0)?))
 }
 
 fn stem(file: &str) -> &str {
-    split_name(file).map_or(file.trim_end_matches(".gguf"), |(name, _)| name)
+    split_name(file)
+        .map_or(file.trim_end_matches(".gguf").trim_end_matches(".cmf"), |(name, _)| name)
 }
 
 /// All the files of the model that `file` is a part of.
 fn shards(file: &str) -> Vec<String> {
     let Some((name, count)) = split_name(file) else { return vec![file.into()] };
-    (1..=count).map(|shard| format!("{name}-{shard:05}-of-{count:05}.gguf")).collect()
+    let ending = file.rsplit('.').next().unwrap_or_default();
+    (1..=count).map(|shard| format!("{name}-{shard:05}-of-{count:05}.{ending}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Id, Need};
+
+    #[test]
+    fn autoencoders_and_cmf_shards_bring_the_files_that_they_need() {
+        let (usual, shards) = (
+            "diffusion_pytorch_model.safetensors",
+            "m-q8-00001-of-00002.cmf m-q8-00002-of-00002.cmf",
+        );
+        let (nested, top) =
+            (format!("vae/config.json vae/{usual}"), format!("config.json {usual}"));
+        for (id, need, chosen, others) in [
+            (
+                "a/b",
+                Need::Autoencoder,
+                &*nested,
+                "unet/config.json vae/diffusion_pytorch_model.fp16.safetensors",
+            ),
+            ("a/b", Need::Autoencoder, &top, "sdxl_vae.safetensors"),
+            ("a/b", Need::Autoencoder, "ae.safetensors", "README.md"),
+            (
+                "a/b/x/ae.safetensors",
+                Need::Autoencoder,
+                "x/ae.safetensors x/config.json",
+                "config.json",
+            ),
+            ("a/b:q8", Need::Model, shards, "m-q4.cmf"),
+        ] {
+            let files: Vec<_> =
+                chosen.split(' ').chain(others.split(' ')).map(String::from).collect();
+            assert_eq!(
+                Id::parse(id).unwrap().choose(&files, need).unwrap().files.join(" "),
+                chosen
+            );
+        }
+    }
 }

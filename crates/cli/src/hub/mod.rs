@@ -19,6 +19,7 @@ use self::id::Id;
 pub enum Need {
     Model,
     Tokenizer,
+    Autoencoder,
 }
 
 /// The file or folder that `model` names. A path that exists wins over a hub id.

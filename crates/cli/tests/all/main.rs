@@ -1,5 +1,6 @@
 //! The binary, as a user runs it.
 
+mod convert;
 mod vae;
 
 use std::io::Write;

@@ -254,6 +254,11 @@ fn the_latent_scaling_is_printed_and_can_be_overridden() {
 }
 
 #[test]
+fn inspect_describes_the_latents() {
+    assert_eq!(Desk::new().run("inspect @flux2 --verify").objects()[0]["latent_channels"], 12);
+}
+
+#[test]
 fn bench_times_both_directions() {
     let results = Desk::new().run("bench @flux2 decode32 encode32 --runs 1").objects();
     assert_eq!(json!([results[0]["test"], results[1]["test"]]), json!(["decode32", "encode32"]));
@@ -270,7 +275,8 @@ fn what_cannot_be_done_is_refused_and_nothing_is_written() {
     fs::write(desk.path("~cut.npy"), &fs::read(desk.path("@sd/latents.npy")).unwrap()[..200])
         .unwrap();
     for (line, code, words) in [
-        ("encode ~damaged.safetensors @small.png -o ~out.npy", 1, "not finite"),
+        ("encode ~damaged.safetensors @small.png -o ~out.npy", 1, "NaN"),
+        ("decode @sd @sd/latents.npy -o ~out.png --latent-shift 3e38", 1, "not finite"),
         ("decode @flux2 @sd/latents.npy -o ~out.png", 1, "4 channels instead of 12"),
         ("decode @minimax @minimax/latents.npy -o ~out.png", 1, "can only encode"),
         ("decode @sd ~cut.npy -o ~out.png", 1, "but has 72"),

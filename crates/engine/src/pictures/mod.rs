@@ -15,7 +15,7 @@ use quantmill_models::autoencoder::{Autoencoder, Block, Network, Picture};
 use crate::{Bytes, Error, Result};
 use tiles::Tiling;
 
-/// More tiles than this in one step make a GPU no faster.
+/// More tiles than this in one step make a GPU no faster. The CPU gains nothing from two.
 const MAX_BATCH: usize = 32;
 
 /// A network, and the device memory that it may use beside its weights.
@@ -155,7 +155,7 @@ impl Runner {
 
     /// The most pictures for one step, such that all steps are about as full.
     fn batch_size(&self, draft: &Draft, pictures: usize) -> Option<usize> {
-        let worthwhile = if self.on_host() { 1 } else { MAX_BATCH };
+        let worthwhile = if self.network.device.caps().id == "cpu" { 1 } else { MAX_BATCH };
         let most = (1..=pictures.min(worthwhile)).rev().find(|&count| self.fits(draft, count))?;
         Some(pictures.div_ceil(pictures.div_ceil(most)))
     }
@@ -168,7 +168,9 @@ impl Runner {
     /// fails if a value is too large for one tensor.
     fn scratch_bytes(&self, draft: &Draft, pictures: usize) -> Result<usize> {
         let fused = draft.program.fused();
-        let program = if self.on_host() { fused } else { fused.with_half_pictures() };
+        // Only CUDA keeps the pictures within a program as f16.
+        let half = self.network.device.caps().id.starts_with("cuda");
+        let program = if half { fused.with_half_pictures() } else { fused };
         let plan =
             plan(&program, Limits::rows(pictures), self.network.device.caps().max_tensor_bytes)?;
         Ok(plan.total_bytes() + plan.buffer_bytes.iter().max().unwrap_or(&0))
@@ -181,11 +183,6 @@ impl Runner {
             Ok(bytes) => Error::PictureDoesNotFit { what, needed: Bytes(bytes), device, available },
             Err(error) => Error::Request(format!("{what} is too large for {device}: {error}")),
         }
-    }
-
-    /// The CPU keeps pictures as f32, and gains nothing from a batch.
-    fn on_host(&self) -> bool {
-        self.network.device.caps().id == "cpu"
     }
 }
 

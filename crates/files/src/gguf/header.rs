@@ -10,7 +10,7 @@ use crate::{Dtype, Entry, Problem};
 
 type Result<T> = std::result::Result<T, Problem>;
 
-const DEFAULT_ALIGNMENT: usize = 32;
+pub const DEFAULT_ALIGNMENT: usize = 32;
 const MAX_DIMS: u32 = 4;
 
 /// The names of ggml's types that have no [`Format`].
@@ -95,7 +95,7 @@ fn place(
         let len = match dtype {
             Dtype::Known(format) => (format.bytes_of(&name, shape_of(&dims)))
                 .map_err(|error| Problem::Damaged(error.to_string()))?,
-            Dtype::Other(_) => room.unwrap_or(file.bytes().len().saturating_sub(start)),
+            _ => room.unwrap_or(file.bytes().len().saturating_sub(start)),
         };
         if !offset.is_multiple_of(alignment) {
             let problem = format!("tensor `{name}` is not aligned to {alignment} bytes");
@@ -108,7 +108,7 @@ fn place(
             )));
         }
         let span = file.part(start, len, || format!("tensor `{name}`"))?;
-        entries.push(Entry { name, dtype, dims, span });
+        entries.push(Entry { name, dtype, dims, span, recode: None });
     }
     Ok(entries)
 }

@@ -3,10 +3,12 @@
 mod cursor;
 mod header;
 mod metadata;
+mod write;
 
 use std::path::Path;
 
 pub use metadata::{FromValue, Metadata, Value};
+pub use write::write_gguf;
 
 use crate::entry::check_unique;
 use crate::mapping::Span;
@@ -48,12 +50,7 @@ impl Gguf {
 
     /// The first shard has the metadata.
     fn open_shards(path: &Path, count: usize) -> Result<Self> {
-        let paths =
-            shards::siblings(path).filter(|paths| paths.len() == count).ok_or_else(|| {
-                let wanted = format!("all {count}, named like NAME-00001-of-{count:05}.gguf");
-                Problem::MissingShards(vec![wanted]).at(path)
-            })?;
-        shards::check_present(path, &paths)?;
+        let paths = shards::all(path, count)?;
         let mut whole = Self { metadata: Metadata::default(), entries: vec![] };
         for (index, path) in paths.iter().enumerate() {
             let shard = Self::open_one(path)?;

@@ -1,5 +1,7 @@
 //! The readers, on files that are written here byte by byte.
 
+#[cfg(feature = "cmf")]
+mod cmf;
 mod gguf;
 mod safetensors;
 mod weights;

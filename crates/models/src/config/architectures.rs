@@ -1,6 +1,6 @@
 //! The table of architectures: what each implies without its files saying so.
 
-use crate::{Error, Result};
+use crate::{Config, Error, Result};
 
 pub struct Architecture {
     /// Its `model_type` in config.json.
@@ -75,4 +75,17 @@ pub fn find(
         known.dedup();
         Error::UnknownArchitecture { name: name.into(), known: known.join(", ") }
     })
+}
+
+/// The row of a configuration from any kind of file. GGUF has one name for several rows, which
+/// their experts and windows tell apart.
+pub fn of(config: &Config) -> &'static Architecture {
+    let named = ARCHITECTURES
+        .iter()
+        .filter(|row| [row.model_type, row.gguf].contains(&config.architecture));
+    let misfit = |row: &&Architecture| {
+        let experts = (row.experts != Experts::None) != config.experts().is_some();
+        (experts, row.windows == Windows::Never && config.window.is_some())
+    };
+    named.min_by_key(misfit).unwrap_or(&LLAMA)
 }

@@ -2,7 +2,9 @@
 
 mod architectures;
 mod checkpoint;
+mod cmf;
 mod gguf;
+mod to_gguf;
 
 use quantmill_files::{ModelFiles, Weights};
 use quantmill_graph::{Heads, Routing};
@@ -101,6 +103,7 @@ impl Config {
         let mut config = match files {
             ModelFiles::Checkpoint(checkpoint) => checkpoint::read(checkpoint.config())?,
             ModelFiles::Gguf(gguf) => gguf::read(gguf.metadata(), weights)?,
+            ModelFiles::Cmf(cmf) => cmf::read(&cmf.header()["arch"], weights)?,
         };
         // Configurations that turn YaRN on tend to keep their old context length.
         if let Scaling::Yarn(yarn) = &config.rotary.scaling {
@@ -129,6 +132,15 @@ impl Config {
         })
     }
 
+    /// The width of the first dense block, or of an expert if there is none.
+    fn dense_width(&self) -> usize {
+        let widths = self.layers.iter().map(|layer| match layer.feed_forward {
+            FeedForward::Dense { width } => (false, width),
+            FeedForward::Experts { width, .. } => (true, width),
+        });
+        widths.min_by_key(|&(is_mixture, _)| is_mixture).map_or(0, |(_, width)| width)
+    }
+
     fn check(&self) -> Result<()> {
         let Heads { query, key_value, dim } = self.heads;
         within("vocabulary", self.vocabulary, MAX_SIZE)?;
@@ -142,7 +154,8 @@ impl Config {
         if !dim.is_multiple_of(16) || !(16..=Heads::MAX_DIM).contains(&dim) {
             return Err(Error::unsupported("head_dim", dim));
         }
-        if let Some((count, top_k)) = self.experts() {
+        for layer in &self.layers {
+            let FeedForward::Experts { count, top_k, .. } = layer.feed_forward else { continue };
             within("expert count", count, Routing::MAX_EXPERTS)?;
             within("count of experts for a token", top_k, count.min(Routing::MAX_TOP_K))?;
         }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::{DEVICES, assert_close, blueprint, fixture, scores};
 
-const MODELS: [&str; 10] = [
+pub const MODELS: [&str; 10] = [
     "llama",
     "llama-biased",
     "mistral-sharded",
@@ -29,25 +29,25 @@ const COLUMNS: usize = 32;
 const PRECISIONS: [(Precision, f64); 2] = [(Precision::Exact, 1e-4), (Precision::Fast, 5e-3)];
 
 /// The script's prompt, and one more token, so that all of its positions are scored.
-fn prompt() -> Vec<u32> {
+pub fn prompt() -> Vec<u32> {
     (0..=TOKENS).map(|at| (7 * at * at + 3 * at + at / 5) % 47).collect()
 }
 
-fn job(precision: Precision) -> Job {
+pub fn job(precision: Precision) -> Job {
     Job::new(Head::Logits, precision, prompt().len())
 }
 
-fn gguf(model: &str) -> PathBuf {
+pub fn gguf(model: &str) -> PathBuf {
     let sharded = model.ends_with("-sharded");
     fixture(model).join(if sharded { "model-00002-of-00003.gguf" } else { "model.gguf" })
 }
 
-fn load(path: &Path, device: &Arc<dyn Device>) -> Decoder {
+pub fn load(path: &Path, device: &Arc<dyn Device>) -> Decoder {
     blueprint(path).load(Arc::clone(device), |_| {}).unwrap()
 }
 
 #[track_caller]
-fn assert_matches(model: &str, logits: &[f32], tolerance: f64, what: &str) {
+pub fn assert_matches(model: &str, logits: &[f32], tolerance: f64, what: &str) {
     let bytes = fs::read(fixture(model).join("logits.f32")).unwrap();
     let expected: Vec<_> =
         bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)).collect();
@@ -139,7 +139,7 @@ fn quantising_while_loading_reaches_every_matrix_but_routers() {
         );
     }
     let warning = blueprint(&fixture("qwen3")).quantise(Format::Q4_K).unwrap();
-    assert!(warning.starts_with("16 matrices are loaded as Q8_0 instead of Q4_K"), "{warning}");
+    assert!(warning.starts_with("16 matrices get Q5_0 instead of Q4_K"), "{warning}");
 }
 
 #[test]

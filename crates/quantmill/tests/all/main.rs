@@ -2,6 +2,8 @@
 
 mod architectures;
 mod chains;
+#[cfg(feature = "cmf")]
+mod conversion;
 mod devices;
 mod generation;
 mod kernels;
@@ -59,7 +61,7 @@ fn fixture(name: &str) -> PathBuf {
 }
 
 fn blueprint(path: &Path) -> Blueprint {
-    Blueprint::read(&ModelFiles::open(path).unwrap()).unwrap()
+    Blueprint::read(&ModelFiles::open(path).unwrap(), None).unwrap()
 }
 
 /// Each prompt's scores at all of its positions but the last, with the prompts run together.

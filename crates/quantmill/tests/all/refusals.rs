@@ -43,7 +43,7 @@ fn a_checkpoint_is_refused_by_the_name_of_what_is_unknown_or_wrong() {
         ("llama", json!({ "head_dim": 24 }), "`head_dim` to 24"),
         ("llama", json!({ "num_key_value_heads": 0 }), "4 heads cannot share 0"),
         ("llama", json!({ "num_hidden_layers": 1_u64 << 40 }), "layer count"),
-        ("llama", json!({ "hidden_size": -1 }), "`hidden_size` in config.json"),
+        ("llama", json!({ "hidden_size": -1 }), "`hidden_size`: invalid value"),
         ("llama", json!({ "rms_norm_eps": null }), "lacks `rms_norm_eps`"),
         ("llama", json!({ "tie_word_embeddings": false }), "lacks tensor `output.weight`"),
         ("llama", json!({ "num_hidden_layers": 3 }), "lacks tensor `blk.2.attn_norm.weight`"),

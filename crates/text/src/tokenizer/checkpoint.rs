@@ -13,13 +13,7 @@ use crate::{Error, Result};
 impl Tokenizer {
     /// Reads `tokenizer.json`, and the configuration files and templates beside it.
     pub fn from_folder(folder: &Path) -> Result<Self> {
-        let mut pipeline = read_pipeline(&folder.join("tokenizer.json"))?;
-        // Masks are removed while normalising, so control tokens must be found before that.
-        let added = pipeline.get_added_tokens_decoder().into_values();
-        let late = added.filter(|token| token.special && token.normalized).collect::<Vec<_>>();
-        pipeline
-            .add_tokens(late.into_iter().map(|token| token.normalized(false)))
-            .map_err(damaged)?;
+        let pipeline = read_pipeline(&folder.join("tokenizer.json"))?;
         let (spelling, declared) = (spelling(&pipeline)?, declared(folder, &pipeline)?);
         Ok(Self::new(pipeline, None, spelling, declared))
     }
@@ -29,12 +23,26 @@ fn unreadable(path: &Path, reason: impl ToString) -> Error {
     Error::File { path: path.into(), reason: reason.to_string() }
 }
 
-fn read_pipeline(path: &Path) -> Result<tokenizers::Tokenizer> {
+pub(super) fn read_pipeline(path: &Path) -> Result<tokenizers::Tokenizer> {
     let bytes = std::fs::read(path).map_err(|error| unreadable(path, error))?;
+    parse_pipeline(&bytes).map_err(|error| unreadable(path, error))
+}
+
+pub(super) fn parse_pipeline(json: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {
     // The crate panics on some files whose merges and vocabulary disagree.
-    std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(&bytes))
-        .map_err(|_| unreadable(path, "its parts do not fit together"))?
-        .map_err(|error| unreadable(path, error))
+    let mut pipeline = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
+        .map_err(|_| "its parts do not fit together")??;
+    // Masks are removed while normalising, so control tokens must be found before that.
+    let added = pipeline.get_added_tokens_decoder().into_values();
+    let late = added.filter(|token| token.special && token.normalized).collect::<Vec<_>>();
+    pipeline.add_tokens(late.into_iter().map(|token| token.normalized(false)))?;
+    Ok(pipeline)
+}
+
+/// The token that its post-processor puts first.
+pub(super) fn framed_by(pipeline: &tokenizers::Tokenizer) -> Result<Option<u32>> {
+    let framed = pipeline.encode_fast("a", true).map_err(damaged)?;
+    Ok(framed.get_ids().first().copied().filter(|_| framed.get_special_tokens_mask()[0] == 1))
 }
 
 fn read_text(path: &Path) -> Result<Option<String>> {
@@ -50,7 +58,7 @@ fn read_json(path: &Path) -> Result<Value> {
     serde_json::from_str(&text).map_err(|error| unreadable(path, error))
 }
 
-fn spelling(pipeline: &tokenizers::Tokenizer) -> Result<Spelling> {
+pub(super) fn spelling(pipeline: &tokenizers::Tokenizer) -> Result<Spelling> {
     let decoder = serde_json::to_value(pipeline.get_decoder()).map_err(damaged)?;
     let steps = decoder["decoders"].as_array().map_or(std::slice::from_ref(&decoder), |all| all);
     let step = |kind: &str| steps.iter().find(|step| step["type"] == kind);
@@ -95,11 +103,10 @@ fn declared(folder: &Path, pipeline: &tokenizers::Tokenizer) -> Result<Declared>
     let named = |name: &str| pipeline.token_to_id(declared.named_tokens.get(name)?);
 
     // Either file may ask for the beginning token: one by a flag, one by its post-processor.
-    let framed = pipeline.encode_fast("a", true).map_err(damaged)?;
-    let framed_by = framed.get_ids().first().filter(|_| framed.get_special_tokens_mask()[0] == 1);
+    let framed_by = framed_by(pipeline)?;
     declared.bos = match config["add_bos_token"].as_bool() {
-        Some(true) => named("bos_token").or(framed_by.copied()),
-        _ => framed_by.copied(),
+        Some(true) => named("bos_token").or(framed_by),
+        _ => framed_by,
     };
 
     declared.end_tokens.extend(named("eos_token"));

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod gguf;
 mod mask;
+mod portable;
 mod pre_tokenizers;
 mod sentencepiece;
 mod spelling;

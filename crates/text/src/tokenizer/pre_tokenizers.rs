@@ -40,7 +40,7 @@ const DEEPSEEK3: &str = concat!(
 
 /// One family of vocabularies.
 pub struct Family {
-    names: &'static [&'static str],
+    pub names: &'static [&'static str],
     /// Each pattern cuts the words that those before it left.
     patterns: &'static [&'static str],
     /// Whether it descends from tiktoken, where a word that is a token is never cut further. These
@@ -52,7 +52,7 @@ const fn family(names: &'static [&'static str], patterns: &'static [&'static str
     Family { names, patterns, whole_words: false }
 }
 
-const FAMILIES: &[Family] = &[
+pub const FAMILIES: &[Family] = &[
     family(&["gpt-2", "phi-2", "mpt", "olmo", "jais", "gigachat", "exaone4", "mellum"], &[GPT2]),
     family(
         &["starcoder", "refact", "command-r", "smollm", "codeshell", "exaone", "minerva-7b"],

@@ -22,6 +22,9 @@ use workload::Workload;
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
+    /// Use this skill of a CMF file
+    #[arg(long, value_name = "ID")]
+    skill: Option<String>,
     /// pp512 reads a prompt and tg128 generates; tg64@8192 after a context; tg32x8 for 8 sequences;
     /// decode1024 and encode1024 for an autoencoder [default: pp512 tg128, or those two]
     #[arg(value_name = "TEST", value_parser = test)]

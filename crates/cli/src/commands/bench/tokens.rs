@@ -16,7 +16,7 @@ use crate::{Common, model};
 const SAMPLED_STEPS: usize = 8;
 
 pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
-    let blueprint = common.blueprint(&args.model.open()?)?;
+    let blueprint = common.blueprint(&args.model.open()?, args.skill.as_deref())?;
     let jobs: Vec<_> = tests.iter().map(|test| test.job(common.load.precision)).collect();
     let device = common.device_for(&blueprint, &jobs)?;
     let free_at_start = device.free_memory();

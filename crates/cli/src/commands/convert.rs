@@ -1,0 +1,203 @@
+//! `quantmill convert`
+
+use std::fs::{self, File};
+use std::io::BufWriter;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use quantmill_engine::Bytes;
+use quantmill_files::{Cmf, ModelFiles, Planned, Value, write_cmf, write_gguf};
+use quantmill_models::{Blueprint, Part, Recipe, Usage};
+use quantmill_quant::Format;
+use quantmill_text::Tokenizer;
+use serde_json::json;
+
+use crate::model::{self, ModelArg};
+use crate::output::{Progress, note};
+use crate::{Common, WrongUsage};
+
+/// What each container is written in, with GGUF's `general.file_type`.
+const GGUF_TYPES: &[(&str, i64)] = &[
+    ("F16", 1),
+    ("BF16", 32),
+    ("Q8_0", 7),
+    ("Q4_0", 2),
+    ("Q4_K_M", 15),
+    ("Q5_K_M", 17),
+    ("Q6_K", 18),
+];
+const CMF_TYPES: &[&str] = &["F16", "Q8_2F", "Q4TP"];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The file to write: .gguf (F16, BF16, Q8_0, Q4_0, Q4_K_M, Q5_K_M, Q6_K) or .cmf (f16, q8_2f, q4tp)
+    out: PathBuf,
+    /// Also store the tensors in which a fine-tune differs, as a skill of a CMF file
+    #[arg(long, value_name = "ID=CHECKPOINT", value_parser = skill)]
+    skill: Vec<(String, String)>,
+}
+
+fn skill(text: &str) -> Result<(String, String), &'static str> {
+    let is_id = |id: &str| {
+        (1..=64).contains(&id.len())
+            && id.chars().all(|it| it.is_ascii_alphanumeric() || "_-".contains(it))
+    };
+    let (id, model) = text
+        .split_once('=')
+        .filter(|(id, _)| is_id(id))
+        .ok_or("a skill is ID=CHECKPOINT, with letters, digits, _ and - in ID")?;
+    Ok((id.into(), model.into()))
+}
+
+pub fn main(args: &Args, common: &Common) -> Result<()> {
+    let (out, is_cmf) = (&args.out, Cmf::is_named(&args.out));
+    let types = match is_cmf {
+        true => CMF_TYPES.to_vec(),
+        false if out.extension().is_some_and(|it| it == "gguf") => {
+            GGUF_TYPES.iter().map(|it| it.0).collect()
+        }
+        false => bail!(WrongUsage(format!("{} must end in .gguf or .cmf", out.display()))),
+    };
+    let recipe = common.load.quant.filter(|recipe| types.contains(&recipe.to_string().as_str()));
+    let recipe = recipe.ok_or_else(|| {
+        WrongUsage(format!("for this file, give --quant as one of {}", types.join(", ")))
+    })?;
+    ensure!(is_cmf || args.skill.is_empty(), WrongUsage("only a .cmf file can hold skills".into()));
+    let same_file = out
+        .canonicalize()
+        .is_ok_and(|out| Path::new(&args.model.model).canonicalize().is_ok_and(|it| it == out));
+    ensure!(!same_file, WrongUsage("the output would replace the model itself".into()));
+
+    let files = args.model.open()?;
+    let (blueprint, tokenizer) = (common.blueprint(&files, None)?, model::tokenizer(&files)?);
+    let source = Source { files, blueprint, tokenizer, recipe };
+    let draft = Draft(out.with_added_extension(format!("{}.partial", std::process::id())));
+    let unwritable = || format!("cannot write {}", out.display());
+    let mut file = BufWriter::new(File::create(&draft.0).with_context(unwritable)?);
+    if is_cmf { source.write_cmf(&mut file, &args.skill) } else { source.write_gguf(&mut file) }
+        .with_context(unwritable)?;
+    file.into_inner()?
+        .sync_all()
+        .and_then(|()| fs::rename(&draft.0, out))
+        .with_context(unwritable)?;
+
+    let bytes = Bytes(fs::metadata(out)?.len() as usize);
+    let json =
+        json!({ "output": out.to_string_lossy(), "quant": recipe.to_string(), "bytes": bytes.0 });
+    Ok(common.output.result(format_args!("{}: {bytes} in {recipe}", out.display()), json)?)
+}
+
+/// A file under a temporary name, which is removed unless it has been renamed.
+struct Draft(PathBuf);
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+struct Source {
+    files: ModelFiles,
+    blueprint: Blueprint,
+    tokenizer: Tokenizer,
+    recipe: Recipe,
+}
+
+impl Source {
+    fn write_gguf(&self, out: &mut BufWriter<File>) -> Result<()> {
+        let (config, skills) = (&self.blueprint.config, self.files.skills());
+        if !skills.is_empty() {
+            note(format_args!(
+                "warning: GGUF has no skills, so these are left out: {}",
+                skills.join(", ")
+            ));
+        }
+        let (mut metadata, rope_factors) = config.to_gguf()?;
+        let described = match &self.files {
+            ModelFiles::Gguf(gguf) => gguf.metadata(),
+            _ => &self.tokenizer.to_gguf(config.vocabulary)?,
+        };
+        let carried = |key: &str| {
+            key.starts_with("tokenizer.")
+                || key.starts_with("general.") && key != "general.alignment"
+        };
+        for (key, value) in described.iter().filter(|(key, _)| carried(key)) {
+            metadata.insert(key, value.clone());
+        }
+        let file_type =
+            GGUF_TYPES.iter().find(|it| it.0 == self.recipe.to_string()).map_or(0, |it| it.1);
+        metadata.insert("general.file_type", Value::Integer(file_type));
+        metadata.insert("general.quantization_version", Value::Integer(2));
+
+        let parts = with_small_parts_in(Format::F32, self.blueprint.parts.clone());
+        let mut plan: Vec<_> = parts.iter().map(|part| part.planned(None)).collect();
+        plan.extend(rope_factors.iter().map(|factors| Planned {
+            name: "rope_freqs.weight".into(),
+            skill: None,
+            format: Format::F32,
+            dims: vec![factors.len()],
+        }));
+        let progress = Progress::new();
+        write_gguf(out, &metadata, &plan, |index| match parts.get(index) {
+            Some(_) => content(&parts, index, &progress),
+            None => {
+                Ok(rope_factors.iter().flatten().flat_map(|factor| factor.to_le_bytes()).collect())
+            }
+        })
+    }
+
+    fn write_cmf(&self, out: &mut BufWriter<File>, added: &[(String, String)]) -> Result<()> {
+        let (arch, (tokenizer, tokenizer_config)) =
+            (self.blueprint.config.to_cmf()?, self.tokenizer.to_cmf()?);
+        let own = self
+            .files
+            .skills()
+            .into_iter()
+            .map(|id| Ok((id, Blueprint::read(&self.files, Some(id))?)));
+        let added = added.iter().map(|(id, model)| -> Result<_> {
+            Ok((id.as_str(), Blueprint::read(&ModelArg { model: model.clone() }.open()?, None)?))
+        });
+
+        let mut parts = with_small_parts_in(Format::F16, self.blueprint.parts.clone());
+        let mut plan: Vec<_> = parts.iter().map(|part| part.planned(None)).collect();
+        let mut skills = vec![];
+        for skill in own.chain(added) {
+            let (id, mut tuned) = skill?;
+            ensure!(!skills.contains(&json!({ "id": id })), "there are two skills `{id}`");
+            ensure!(
+                tuned.config.to_cmf()? == arch,
+                "the skill `{id}` has another configuration than the model"
+            );
+            tuned.quantise(self.recipe);
+            let changed =
+                with_small_parts_in(Format::F16, tuned.changes_from(&self.blueprint)?.parts);
+            ensure!(!changed.is_empty(), "the skill `{id}` does not differ from the model");
+            note(format_args!("the skill `{id}` replaces {} tensors", changed.len()));
+            plan.extend(changed.iter().map(|part| part.planned(Some(id))));
+            parts.extend(changed);
+            skills.push(json!({ "id": id }));
+        }
+        let tool = json!({ "tool": "quantmill convert", "weight_quant": self.recipe.to_string().to_lowercase() });
+        let header = json!({ "arch": arch, "tokenizer_config": tokenizer_config, "skills": skills, "provenance": tool });
+        let progress = Progress::new();
+        write_cmf(out, header, &tokenizer, &plan, |index| content(&parts, index, &progress))
+    }
+}
+
+/// Gives norms, biases and routers the format that their container has them in.
+fn with_small_parts_in(format: Format, mut parts: Vec<Part>) -> Vec<Part> {
+    let small = parts.iter_mut().filter(|part| matches!(part.usage, Usage::Vector | Usage::Router));
+    small.for_each(|part| part.format = format);
+    parts
+}
+
+/// One tensor in its new format. Only this one is in memory.
+fn content(parts: &[Part], index: usize, progress: &Progress) -> Result<Vec<u8>> {
+    let Part { name, stored, format, .. } = &parts[index];
+    progress.set(format_args!("{} of {}: {name}", index + 1, parts.len()));
+    let bytes = stored.read()?.quantise(*format)?.bytes().to_vec();
+    stored.release();
+    Ok(bytes)
+}

@@ -1,0 +1,97 @@
+//! `convert`, and the skills that it stores.
+
+use std::fs;
+
+use tempfile::{TempDir, tempdir};
+
+use crate::{GGUF, LLAMA, objects, quantmill, scratch};
+
+fn within(folder: &TempDir, name: &str) -> String {
+    folder.path().join(name).display().to_string()
+}
+
+fn perplexity(model: &str, flags: &str) -> f64 {
+    let text = scratch("The quick brown fox jumps over the lazy dog.");
+    let line = format!("perplexity --ctx 44 --warmup 0 --precision exact {flags}");
+    objects(&line, &[model, text.to_str().unwrap()])[0]["perplexity"].as_f64().unwrap()
+}
+
+#[test]
+fn a_converted_model_is_the_one_that_quantising_while_loading_gives() {
+    let (folder, chat) = (tempdir().unwrap(), "run -p Hi -n 12 --seed 1 --precision exact");
+    let cmf = [("f16", "m.cmf"), ("q8_2f", "m.cmf"), ("q4tp", "m.cmf")];
+    let targets = [("BF16", "m.gguf"), ("Q4_K_M", "m.gguf")]
+        .into_iter()
+        .chain(cmf.into_iter().filter(|_| cfg!(feature = "cmf")));
+    for (source, (quant, name)) in targets.flat_map(|target| [(LLAMA, target), (GGUF, target)]) {
+        let (out, flag) = (within(&folder, name), format!("--quant {quant}"));
+        objects(&format!("convert {source} {flag}"), &[&out]);
+        objects("inspect --verify", &[&out]);
+        let (found, expected) = (perplexity(&out, ""), perplexity(source, &flag));
+        assert!((found / expected - 1.0).abs() < 1e-5, "{source} in {quant}: {found}, {expected}");
+        assert_eq!(
+            objects(chat, &[&out])[0]["text"],
+            objects(&format!("{chat} {flag}"), &[source])[0]["text"]
+        );
+    }
+}
+
+#[test]
+#[cfg(feature = "cmf")]
+fn a_skill_holds_what_differs_and_survives_another_conversion() {
+    let (folder, base) = (
+        tempdir().unwrap(),
+        std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../quantmill/tests/fixtures/llama"),
+    );
+    for name in ["config.json", "tokenizer.json", "model.safetensors"] {
+        fs::copy(base.join(name), folder.path().join(name)).unwrap();
+    }
+    // Flips signs in the last matrix, which the final norm's 64 bytes follow.
+    let mut weights = fs::read(base.join("model.safetensors")).unwrap();
+    weights.iter_mut().rev().skip(64).step_by(2).take(500).for_each(|high| *high ^= 0x80);
+    fs::write(folder.path().join("model.safetensors"), weights).unwrap();
+
+    let [tuned, first, second] = ["", "first.cmf", "second.cmf"].map(|name| within(&folder, name));
+    let outcome = quantmill(
+        &format!("convert {LLAMA} --quant f16"),
+        &[&first, "--skill", &format!("new={tuned}")],
+        b"",
+    );
+    assert!(outcome.stderr.contains("`new` replaces 1 tensors"), "{}", outcome.stderr);
+    objects("convert --quant f16", &[&first, &second]);
+    assert_eq!(objects("inspect --verify", &[&second])[0]["skills"], serde_json::json!(["new"]));
+    let found = [perplexity(&second, ""), perplexity(&second, "--skill new")];
+    let expected = [perplexity(LLAMA, ""), perplexity(&tuned, "")];
+    assert!((expected[0] / expected[1] - 1.0).abs() > 1e-3);
+    assert!(
+        found.iter().zip(expected).all(|(found, expected)| (found / expected - 1.0).abs() < 1e-5)
+    );
+}
+
+#[test]
+fn a_failure_leaves_nothing_half_made_and_keeps_what_was_there() {
+    let folder = tempdir().unwrap();
+    let mut damaged = include_bytes!("../../../quantmill/tests/fixtures/llama/model.gguf").to_vec();
+    damaged.last_chunk_mut::<64>().unwrap().fill(0xff);
+    let [model, out] = ["damaged.gguf", "out.gguf"].map(|name| within(&folder, name));
+    fs::write(&model, damaged).and_then(|()| fs::write(&out, "earlier")).unwrap();
+    for (line, more, code, words) in [
+        ("--quant Q8_0", [&*model, &out], 1, "NaN"),
+        ("--quant Q8_0", [&model, &model], 2, "replace the model"),
+        ("--quant q8_2f", [LLAMA, &out], 2, "one of F16, BF16"),
+        ("--quant F16", [LLAMA, "out.bin"], 2, ".gguf or .cmf"),
+        ("--quant F16 --skill a=b", [LLAMA, &out], 2, "only a .cmf"),
+        ("--quant F16", [LLAMA, "absent/out.gguf"], 1, "cannot write absent/out.gguf"),
+    ] {
+        let outcome = quantmill(&format!("convert {line}"), &more, b"");
+        assert!(
+            outcome.code == code && outcome.stderr.contains(words),
+            "{line}: {}",
+            outcome.stderr
+        );
+    }
+    assert_eq!(
+        (fs::read_dir(&folder).unwrap().count(), fs::read(out).unwrap()),
+        (2, b"earlier".into())
+    );
+}

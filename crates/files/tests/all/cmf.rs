@@ -1,0 +1,147 @@
+//! The tests of the `quantmill` crate hold the commoner encodings to files that cortiq wrote.
+
+use quantmill_files::{AutoencoderFiles, Cmf, ModelFiles};
+use serde_json::{Value, json};
+use tempfile::tempdir;
+
+use crate::assert_refused;
+use crate::writer::{floats, put};
+
+type Tensor<'a> = (&'a str, u8, &'a [u32], Vec<u8>);
+
+/// A file with its data first and its header last, as one that has been appended to. Its tensors'
+/// hashes are 0, which is right only for an empty one.
+fn cmf(features: u32, header: &Value, tensors: &[Tensor]) -> Vec<u8> {
+    let words =
+        |values: &[usize]| Vec::from_iter(values.iter().flat_map(|&it| (it as u64).to_le_bytes()));
+    let (mut directory, mut names, mut data) =
+        (words(&[tensors.len(), 16 + 56 * tensors.len()]), String::new(), vec![]);
+    for (name, id, dims, bytes) in tensors {
+        data.resize(data.len().next_multiple_of(64), 0);
+        directory.extend((names.len() as u32).to_le_bytes());
+        directory.extend([name.len() as u8, 0, *id, dims.len() as u8]);
+        directory.extend((0..6).flat_map(|axis| dims.get(axis).unwrap_or(&0).to_le_bytes()));
+        directory.extend(words(&[data.len(), bytes.len(), 0]));
+        names += name;
+        data.extend(bytes);
+    }
+    directory.extend(names.bytes());
+    let (header, after_data) = (header.to_string().into_bytes(), 128 + data.len());
+    let ranges =
+        [after_data + directory.len(), header.len(), after_data, directory.len(), 128, data.len()];
+    let start = [*b"CMF\x01", 2_u32.to_le_bytes(), [0; 4], features.to_le_bytes()].concat();
+    [start, words(&ranges), vec![0; 64], data, directory, header].concat()
+}
+
+#[test]
+fn rarer_encodings_are_rewritten_without_loss() {
+    let (half, two) = ([0x00, 0x38], [0x00, 0x40]);
+    let signs = |at: usize| if at % 8 == 1 { 1.0 } else { -1.0 };
+    // The first row of vbit_ro has 8 bits and its highest field; the second has 3 bits: 111, 000...
+    let starts = [0_u32, 32, 44].map(u32::to_le_bytes).concat();
+    let vbit = [
+        &[8, 3][..],
+        &half,
+        &two,
+        &starts,
+        &[255; 32],
+        &[0b1110_0011, 0b1000_1110, 0b0011_1000].repeat(4),
+    ]
+    .concat();
+    let cases: [(u8, &[u32], Vec<u8>, Vec<f32>); 3] = [
+        (
+            20,
+            &[2, 128],
+            [&[0b10; 32][..], &half, &two].concat(),
+            (0..256).map(|at| signs(at) * [0.5, 2.0][at / 128]).collect(),
+        ),
+        (21, &[1, 32], [&[0xa7; 16][..], &[128]].concat(), [12.0, -2.0].repeat(16)),
+        (10, &[2, 32], vbit, [[64.0; 32].to_vec(), [8.0, -6.0].repeat(16)].concat()),
+    ];
+    let folder = tempdir().unwrap();
+    for (id, dims, payload, expected) in cases {
+        let path = put(folder.path(), "model.cmf", cmf(1, &json!({}), &[("a", id, dims, payload)]));
+        assert_eq!(Cmf::open(&path).unwrap().entries()[0].decode().unwrap(), expected, "id {id}");
+    }
+}
+
+#[test]
+fn what_is_exotic_or_damaged_is_refused_by_name() {
+    let one = |id, dims: &[u32], len| cmf(1, &json!({}), &[("a", id, dims, vec![0; len])]);
+    let cases: [(Vec<u8>, &[&str]); 8] = [
+        (cmf(1 << 7, &json!({}), &[]), &["rotated weight basis", "bit 7"]),
+        (cmf(1 << 6, &json!({}), &[]), &["a skill without its base"]),
+        (cmf(1 << 20, &json!({}), &[]), &["bit 20"]),
+        (one(19, &[8, 8], 64), &["`a`", "blr"]),
+        (one(77, &[8, 8], 64), &["`a`", "id 77"]),
+        (one(11, &[2, 32], 35), &["`a` needs 36 bytes as q4t"]),
+        (one(12, &[2, 40], 15), &["`a` cannot be [2, 40]"]),
+        (one(10, &[1, 32], 40), &["`a` has bad widths"]),
+    ];
+    let folder = tempdir().unwrap();
+    for (bytes, words) in cases {
+        assert_refused(&put(folder.path(), "model.cmf", bytes), words);
+    }
+    let unhashed = Cmf::open(&put(folder.path(), "model.cmf", one(0, &[3], 12))).unwrap();
+    assert!(
+        unhashed.verify().unwrap_err().to_string().contains("tensor `a` does not match its hash")
+    );
+}
+
+#[test]
+fn every_cut_is_refused_and_no_changed_byte_causes_a_panic() {
+    let tensors = [("a", 12, &[1, 32][..], vec![0; 6]), ("b", 3, &[2, 3], vec![0; 10])];
+    let (folder, whole) = (tempdir().unwrap(), cmf(1, &json!({}), &tensors));
+    for at in 4..whole.len() {
+        assert_refused(&put(folder.path(), "cut.cmf", &whole[..at]), &["cut short"]);
+        for byte in [0, 10, 0xff] {
+            let mut changed = whole.clone();
+            changed[at] = byte;
+            let files = ModelFiles::open(&put(folder.path(), "changed.cmf", changed));
+            if let Ok(weights) = files.and_then(|files| files.weights()) {
+                weights.remaining().for_each(|stored| drop(stored.read().unwrap()));
+            }
+        }
+    }
+}
+
+#[test]
+fn shards_are_merged_and_a_skill_replaces_tensors_in_any_of_them() {
+    let folder = tempdir().unwrap();
+    let shard = |no: u16, name| {
+        let header = json!({ "shard": { "no": no, "count": 2 }, "skills": [{ "id": "s" }] });
+        let file = cmf(1, &header, &[(name, 0, &[1], floats([no]))]);
+        put(folder.path(), &format!("m-0000{no}-of-00002.cmf"), file)
+    };
+    let [first, second] = [shard(1, "skill.s.a"), shard(2, "a")];
+    let files = ModelFiles::open(&second).unwrap();
+    let value =
+        |skill| files.weights_with(skill).map(|it| it.get("a").unwrap().read().unwrap().decode());
+    assert_eq!((value(None).unwrap(), value(Some("s")).unwrap()), (vec![2.0], vec![1.0]));
+    assert_eq!(value(Some("t")).unwrap_err().to_string(), "the model has no skill `t`; it has s");
+    std::fs::remove_file(first).unwrap();
+    assert_refused(&second, &["missing", "m-00001-of-00002.cmf"]);
+}
+
+#[test]
+fn an_autoencoder_is_found_among_the_components() {
+    let folder = tempdir().unwrap();
+    for (prefix, stored, known, class) in [
+        ("vae.", "decoder.conv_in.weight", "decoder.conv_in.weight", "AutoencoderKL"),
+        ("vvae.", "enc.conv_in.weight", "encoder.conv_in.weight", "AutoencoderKLMiniMaxH3"),
+    ] {
+        let (config, layer) = (br#"{"_class_name":"AutoencoderKL"}"#, prefix.to_owned() + stored);
+        let tensors = [
+            ("dit.weight", 19, &[8, 8][..], vec![0; 8]),
+            (&layer, 0, &[1], floats([1])),
+            (&format!("{prefix}config_json"), 6, &[config.len() as u32], config.into()),
+        ];
+        let files =
+            AutoencoderFiles::open(&put(folder.path(), "image.cmf", cmf(1, &json!({}), &tensors)))
+                .unwrap();
+        assert_eq!(
+            (files.tensors[known].decode().unwrap(), &files.config["_class_name"]),
+            (vec![1.0], &json!(class))
+        );
+    }
+}

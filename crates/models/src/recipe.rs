@@ -1,0 +1,96 @@
+//! Which format each matrix of a model is quantised to.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
+
+use quantmill_quant::{Encoding, Format};
+
+use crate::{Blueprint, Part, Usage};
+
+/// One format throughout, or one of llama.cpp's medium mixes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recipe {
+    /// Of most matrices.
+    pub format: Format,
+    /// Whether those that matter most get Q6_K: the head, and the value and down projections of the
+    /// first and last eighth of the layers and of every third between.
+    pub mixed: bool,
+}
+
+impl From<Format> for Recipe {
+    fn from(format: Format) -> Self {
+        Self { format, mixed: false }
+    }
+}
+
+impl FromStr for Recipe {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name.to_uppercase().as_str() {
+            "Q4_K_M" => Ok(Self { format: Format::Q4_K, mixed: true }),
+            "Q5_K_M" => Ok(Self { format: Format::Q5_K, mixed: true }),
+            _ => name
+                .parse::<Format>()
+                .map(Self::from)
+                .map_err(|error| format!("{error}; the mixes are Q4_K_M, Q5_K_M")),
+        }
+    }
+}
+
+impl fmt::Display for Recipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.format, if self.mixed { "_M" } else { "" })
+    }
+}
+
+impl Recipe {
+    fn format_for(self, part: &Part, layers: usize, tied: bool) -> Format {
+        let favoured = match part.name.split('.').collect::<Vec<_>>()[..] {
+            ["blk", layer, "attn_v" | "ffn_down" | "ffn_down_exps", _] => {
+                layer.parse().is_ok_and(|layer: usize| {
+                    layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2
+                })
+            }
+            _ => part.usage == if tied { Usage::Embedding } else { Usage::Head },
+        };
+        if self.mixed && favoured { Format::Q6_K } else { self.format }
+    }
+}
+
+impl Blueprint {
+    /// Sets the format that each matrix is loaded or written in. If the rows of some are no whole
+    /// number of their format's blocks, the result says what they get instead, for the user to hear.
+    pub fn quantise(&mut self, recipe: impl Into<Recipe>) -> Option<String> {
+        let (recipe, layers, tied) = (recipe.into(), self.config.layers.len(), self.config.tied);
+        let mut misfits = vec![];
+        for part in
+            self.parts.iter_mut().filter(|it| !matches!(it.usage, Usage::Router | Usage::Vector))
+        {
+            let wanted = recipe.format_for(part, layers, tied);
+            let fits = |format: &Format| format.bytes_of(&part.name, part.stored.shape).is_ok();
+            let is_float = |format: &Format| matches!(format.layout().encoding, Encoding::Float(_));
+            let floats = Some(part.stored.format).filter(is_float).unwrap_or(Format::F16);
+            part.format = [wanted, narrower(wanted)].into_iter().find(fits).unwrap_or(floats);
+            misfits.extend((part.format != wanted).then_some(part.format));
+        }
+        let (count, block) = (misfits.len(), recipe.format.layout().block_weights);
+        let instead =
+            Vec::from_iter(BTreeSet::from_iter(misfits).iter().map(Format::to_string)).join(" or ");
+        (count > 0).then(|| {
+            format!("{count} matrices get {instead} instead of {recipe}: their rows are no multiple of {block} long")
+        })
+    }
+}
+
+/// A format with smaller blocks that is at least as precise.
+fn narrower(format: Format) -> Format {
+    match format {
+        Format::Q4_K => Format::Q5_0,
+        Format::Q5_K => Format::Q5_1,
+        Format::Q6_K => Format::Q8_0,
+        _ if format.layout().ggml_id.is_none() => Format::Q8_2F,
+        _ => Format::IQ4_NL,
+    }
+}

@@ -1,0 +1,102 @@
+//! Configurations, weights and tokenizers that are written to another kind of file and read back.
+
+use std::error::Error;
+use std::fs::{self, File};
+use std::path::Path;
+
+use quantmill::Precision;
+use quantmill_files::{ModelFiles, Planned, write_cmf, write_gguf};
+use quantmill_models::Blueprint;
+use quantmill_quant::Format;
+use quantmill_text::Tokenizer;
+use serde_json::json;
+
+use crate::architectures::{MODELS, assert_matches, gguf, job, load, prompt};
+use crate::{DEVICES, blueprint, fixture, scores, skip};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+fn write(mut model: Blueprint, path: &Path) -> Result<()> {
+    model.parts.iter_mut().for_each(|part| part.format = Format::F32);
+    let mut plan: Vec<_> = model.parts.iter().map(|part| part.planned(None)).collect();
+    let content = |at: usize| -> Result<_> {
+        Ok(model.parts[at].stored.read()?.quantise(Format::F32)?.bytes().into())
+    };
+    let mut file = File::create(path)?;
+    if path.ends_with("model.cmf") {
+        return write_cmf(
+            &mut file,
+            json!({ "arch": model.config.to_cmf()? }),
+            b"",
+            &plan,
+            content,
+        );
+    }
+    let (metadata, factors) = model.config.to_gguf()?;
+    let name = "rope_freqs.weight";
+    plan.extend(factors.iter().map(|it| Planned {
+        name: name.into(),
+        skill: None,
+        format: Format::F32,
+        dims: vec![it.len()],
+    }));
+    write_gguf(&mut file, &metadata, &plan, |at| match &factors {
+        Some(factors) if plan[at].name == name => Ok(bytemuck::cast_slice(factors).into()),
+        _ => content(at),
+    })
+}
+
+#[test]
+fn every_architecture_keeps_its_logits_or_is_refused_by_what_cannot_be_said() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut refusals = vec![];
+    for model in MODELS {
+        for (source, name) in [
+            (fixture(model), "model.gguf"),
+            (gguf(model), "model.gguf"),
+            (gguf(model), "model.cmf"),
+        ] {
+            let path = folder.path().join(name);
+            if let Err(error) = write(blueprint(&source), &path) {
+                refusals.push(format!("{model}: {error}"));
+                continue;
+            }
+            let logits =
+                &scores(&load(&path, &DEVICES[0].1), &job(Precision::Exact), &[&prompt()])[0];
+            assert_matches(model, logits, 1e-4, &format!("{} as {name}", source.display()));
+        }
+    }
+    let expected = [
+        "llama-biased: CMF cannot describe a model with biases beyond queries, keys and values",
+        "granite-moe: CMF cannot describe a model with a residual multiplier",
+    ];
+    assert_eq!(refusals, expected);
+}
+
+#[test]
+fn real_vocabularies_give_the_same_ids_after_going_to_cmf_and_back() -> Result<()> {
+    let Some(corpus) = std::env::var_os("QUANTMILL_CORPUS") else {
+        skip("the vocabularies need QUANTMILL_CORPUS");
+        return Ok(());
+    };
+    let folder = tempfile::tempdir()?;
+    for name in ["llama-spm", "gpt-2", "refact", "deepseek-coder"] {
+        let path = Path::new(&corpus).join(format!("vocab/ggml-vocab-{name}.gguf"));
+        let original = Tokenizer::of(&ModelFiles::open(&path)?)?;
+        let ((json, config), cmf) = (original.to_cmf()?, folder.path().join("vocabulary.cmf"));
+        let header = json!({ "tokenizer_config": config });
+        write_cmf(&mut File::create(&cmf)?, header, &json, &[], |_| Result::Ok(vec![]))?;
+        let embedded = Tokenizer::of(&ModelFiles::open(&cmf)?)?;
+        let back = Tokenizer::from_gguf(&embedded.to_gguf(original.vocab_size())?)?;
+
+        let cases = fs::read_to_string(path.with_added_extension("inp"))?;
+        for (copy, text) in [&embedded, &back]
+            .into_iter()
+            .flat_map(|copy| cases.split("\n__ggml_vocab_test__\n").map(move |text| (copy, text)))
+        {
+            assert_eq!(copy.encode(text)?, original.encode(text)?, "{name}: {text:?}");
+            assert_eq!(copy.end_tokens(), original.end_tokens(), "{name}");
+        }
+    }
+    Ok(())
+}
