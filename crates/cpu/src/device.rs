@@ -62,6 +62,10 @@ impl Path {
     fn available() -> Vec<Self> {
         let paths = [
             #[cfg(target_arch = "x86_64")]
+            isa::Avx512::detect().map(Self::of),
+            #[cfg(target_arch = "x86_64")]
+            isa::AvxVnni::detect().map(Self::of),
+            #[cfg(target_arch = "x86_64")]
             isa::Avx2::detect().map(Self::of),
             Some(Self::of(isa::Portable)),
         ];

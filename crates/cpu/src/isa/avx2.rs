@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C. A vector is two registers.
+//! AVX2 with FMA and F16C, with or without AVX-VNNI. A vector is two registers.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -7,20 +7,24 @@ use std::ops::{Add, BitOr, Div, Mul, Range, Sub};
 use bytemuck::cast;
 use half::{bf16, f16};
 
+use super::dot::{self, Dot};
 use super::{Block, Bytes, Floats, Isa, LANES, Lanes, QUADS, Tile, for_each_quad};
 
 /// Proof that the processor has the instructions.
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx<const VNNI: bool>(());
 
-/// The low and the high eight lanes. Only an [`Avx2`] makes one, so it is the same proof.
+pub type Avx2 = Avx<false>;
+pub type AvxVnni = Avx<true>;
+
+/// The low and the high eight lanes. Only an [`Avx`] makes one, so it is the same proof.
 #[derive(Clone, Copy)]
 pub struct Pair<T>([T; 2]);
 
 /// Uses intrinsics that touch no memory.
 macro_rules! avx2 {
     ($($body:tt)*) => {{
-        // SAFETY: every use has an `Avx2` or a `Pair` at hand, so the instructions exist.
+        // SAFETY: every use has an `Avx` or a `Pair` at hand, so the instructions exist.
         unsafe { $($body)* }
     }};
 }
@@ -41,11 +45,12 @@ macro_rules! pair {
     };
 }
 
-impl Avx2 {
+impl<const VNNI: bool> Avx<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
         present.then_some(Self(()))
     }
 
@@ -126,9 +131,7 @@ impl Avx2 {
             blocks.as_chunks::<TOKENS>().0.iter().zip(sums.as_chunks_mut::<TOKENS>().0)
         {
             if TOKENS > 1 {
-                for line in 0..size_of_val(blocks).div_ceil(64) {
-                    self.prefetch(blocks.as_ptr().cast::<u8>().wrapping_add(1024 + 64 * line));
-                }
+                dot::prefetch_blocks(self, blocks);
             }
             let dots = self.dots::<BITS, TOKENS>(&tile.codes, 0..QUADS / GROUPS, blocks);
             self.finish(tile, 0, dots, blocks, sums);
@@ -150,7 +153,7 @@ impl Avx2 {
         sums: &mut [Lanes; TOKENS],
     ) {
         for token in 0..TOKENS {
-            let dot = pair!(|half| _mm256_cvtepi32_ps(dots[token].0[half]));
+            let dot = self.to_floats(dots[token]);
             tile.add_group(self, group, dot, &blocks[token], &mut sums[token]);
         }
     }
@@ -166,8 +169,8 @@ fn in_order(mut value: __m256i) -> __m256i {
     value
 }
 
-impl Isa for Avx2 {
-    const NAME: &str = "avx2";
+impl<const VNNI: bool> Isa for Avx<VNNI> {
+    const NAME: &str = if VNNI { "avx-vnni" } else { "avx2" };
     type Floats = Pair<__m256>;
     type Bytes = Pair<__m256i>;
 
@@ -178,7 +181,12 @@ impl Isa for Avx2 {
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
-        avx2!(enabled(kernel))
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        #[inline(never)]
+        fn enabled_with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        if VNNI { avx2!(enabled_with_vnni(kernel)) } else { avx2!(enabled(kernel)) }
     }
 
     #[inline(always)]
@@ -226,12 +234,32 @@ impl Isa for Avx2 {
         blocks: &[Block],
         sums: &mut [Lanes],
     ) {
+        if VNNI {
+            return dot::accumulate(self, tile, blocks, sums);
+        }
         // Eight registers of sums: wider codes need two for every one.
         let done = match BITS {
             ..=4 => self.accumulate_by::<BITS, GROUPS, 4>(tile, blocks, sums),
             _ => self.accumulate_by::<BITS, GROUPS, 2>(tile, blocks, sums),
         };
         self.accumulate_by::<BITS, GROUPS, 1>(tile, &blocks[done..], &mut sums[done..]);
+    }
+}
+
+impl<const VNNI: bool> Dot for Avx<VNNI> {
+    #[inline(always)]
+    fn add_dot(self, sums: Self::Bytes, codes: Self::Bytes, quad: [i8; 4]) -> Self::Bytes {
+        assert!(VNNI);
+        pair!(|half| _mm256_dpbusd_avx_epi32(
+            sums.0[half],
+            codes.0[half],
+            _mm256_set1_epi32(cast(quad))
+        ))
+    }
+
+    #[inline(always)]
+    fn to_floats(self, sums: Self::Bytes) -> Self::Floats {
+        pair!(|half| _mm256_cvtepi32_ps(sums.0[half]))
     }
 }
 

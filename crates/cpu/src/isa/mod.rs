@@ -6,6 +6,10 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "x86_64")]
+mod dot;
 mod portable;
 
 use std::ops::{Add, BitOr, Div, Mul, Sub};
@@ -14,7 +18,9 @@ use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
 #[cfg(target_arch = "x86_64")]
-pub use avx2::Avx2;
+pub use avx2::{Avx2, AvxVnni};
+#[cfg(target_arch = "x86_64")]
+pub use avx512::Avx512;
 pub use portable::Portable;
 
 /// Lanes in a vector, and so rows in a panel.

@@ -1,0 +1,214 @@
+//! AVX-512 with VNNI. A vector is one register.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+use std::ops::{Add, BitOr, Div, Mul, Sub};
+
+use bytemuck::cast;
+use half::{bf16, f16};
+
+use super::dot::{self, Dot};
+use super::{Avx2, Block, Bytes, Floats, Isa, LANES, Lanes, Tile};
+
+/// Proof that the processor has the instructions.
+#[derive(Clone, Copy)]
+pub struct Avx512(Avx2);
+
+/// Only an [`Avx512`] makes one, so it is the same proof.
+#[derive(Clone, Copy)]
+pub struct Wide<T>(T);
+
+/// Uses intrinsics that touch no memory, and casts between vectors and arrays.
+macro_rules! avx512 {
+    ($($body:tt)*) => {{
+        // SAFETY: every use has an `Avx512` or a `Wide` at hand, so the instructions exist; and
+        // any bits are a valid vector or array of numbers.
+        unsafe { $($body)* }
+    }};
+}
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        Avx2::detect().filter(|_| present).map(Self)
+    }
+}
+
+impl Isa for Avx512 {
+    const NAME: &str = "avx512-vnni";
+    type Floats = Wide<__m512>;
+    type Bytes = Wide<__m512i>;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        #[inline(never)]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        avx512!(enabled(kernel))
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Wide<__m512> {
+        Wide(avx512!(_mm512_set1_ps(value)))
+    }
+
+    #[inline(always)]
+    fn load(self, values: &Lanes) -> Wide<__m512> {
+        Wide(avx512!(transmute::<Lanes, __m512>(*values)))
+    }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16; LANES]) -> Wide<__m512> {
+        Wide(avx512!(_mm512_cvtph_ps(cast(*values))))
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, values: &[bf16; LANES]) -> Wide<__m512> {
+        Wide(avx512!(_mm512_castsi512_ps(_mm512_slli_epi32(
+            _mm512_cvtepu16_epi32(cast(*values)),
+            16
+        ))))
+    }
+
+    #[inline(always)]
+    fn load_i8(self, values: &[i8; LANES]) -> Wide<__m512> {
+        // By way of words, or the compiler assembles the vector a byte at a time.
+        let [low, high]: [i64; 2] = cast(*values);
+        Wide(avx512!(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_set_epi64x(high, low)))))
+    }
+
+    #[inline(always)]
+    fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Wide<__m512i> {
+        Wide(avx512!(transmute::<[u8; 4 * LANES], __m512i>(*bytes)))
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        self.0.prefetch(address);
+    }
+
+    #[inline(always)]
+    fn accumulate<const BITS: u32, const GROUPS: usize>(
+        self,
+        tile: &Tile<Self, GROUPS>,
+        blocks: &[Block],
+        sums: &mut [Lanes],
+    ) {
+        dot::accumulate(self, tile, blocks, sums);
+    }
+}
+
+impl Dot for Avx512 {
+    #[inline(always)]
+    fn add_dot(self, sums: Self::Bytes, codes: Self::Bytes, quad: [i8; 4]) -> Self::Bytes {
+        Wide(avx512!(_mm512_dpbusd_epi32(sums.0, codes.0, _mm512_set1_epi32(cast(quad)))))
+    }
+
+    #[inline(always)]
+    fn to_floats(self, sums: Self::Bytes) -> Self::Floats {
+        Wide(avx512!(_mm512_cvtepi32_ps(sums.0)))
+    }
+}
+
+macro_rules! operators {
+    ($($name:ident::$method:ident for $register:ty => $intrinsic:ident,)*) => {$(
+        impl $name for Wide<$register> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(avx512!($intrinsic(self.0, other.0)))
+            }
+        }
+    )*};
+}
+
+operators! {
+    Add::add for __m512 => _mm512_add_ps,
+    Sub::sub for __m512 => _mm512_sub_ps,
+    Mul::mul for __m512 => _mm512_mul_ps,
+    Div::div for __m512 => _mm512_div_ps,
+    BitOr::bitor for __m512i => _mm512_or_si512,
+}
+
+impl Floats for Wide<__m512> {
+    #[inline(always)]
+    fn mul_add(self, factor: Self, term: Self) -> Self {
+        Self(avx512!(_mm512_fmadd_ps(self.0, factor.0, term.0)))
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        Self(avx512!(_mm512_max_ps(other.0, self.0)))
+    }
+
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        Self(avx512!(_mm512_min_ps(other.0, self.0)))
+    }
+
+    #[inline(always)]
+    fn low_bits_as_exponent(self) -> Self {
+        Self(avx512!(_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(self.0), 23))))
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        avx512!(_mm512_reduce_add_ps(self.0))
+    }
+
+    #[inline(always)]
+    fn highest(self) -> f32 {
+        avx512!(_mm512_reduce_max_ps(self.0))
+    }
+
+    #[inline(always)]
+    fn to_array(self) -> Lanes {
+        avx512!(transmute::<__m512, Lanes>(self.0))
+    }
+
+    #[inline(always)]
+    fn to_f16(self) -> [f16; LANES] {
+        cast(avx512!(_mm512_cvtps_ph(self.0, _MM_FROUND_TO_NEAREST_INT)))
+    }
+
+    #[inline(always)]
+    fn to_i8(self) -> [i8; LANES] {
+        cast(avx512!(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(self.0))))
+    }
+}
+
+impl Bytes for Wide<__m512i> {
+    type Floats = Wide<__m512>;
+
+    #[inline(always)]
+    fn field(self, width: u32, from: u32, to: u32) -> Self {
+        let mask = (((1 << width) - 1) << to) as i8;
+        avx512! {
+            let count = _mm_cvtsi32_si128(from.abs_diff(to) as i32);
+            let moved = match from > to {
+                true => _mm512_srl_epi16(self.0, count),
+                false => _mm512_sll_epi16(self.0, count),
+            };
+            Self(_mm512_and_si512(moved, _mm512_set1_epi8(mask)))
+        }
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[u8; 16]) -> Self {
+        Self(avx512!(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), self.0)))
+    }
+
+    #[inline(always)]
+    fn byte_as_float(self, byte: u32) -> Wide<__m512> {
+        avx512! {
+            let moved = _mm512_srl_epi32(self.0, _mm_cvtsi32_si128(8 * byte as i32));
+            Wide(_mm512_cvtepi32_ps(_mm512_and_si512(moved, _mm512_set1_epi32(255))))
+        }
+    }
+}
