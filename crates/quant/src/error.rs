@@ -23,7 +23,10 @@ pub enum Error {
     NotFinite { name: String, row: usize, column: usize, value: f32 },
     #[error("tensor `{name}` has weights too large for {format}; use a format with more range")]
     OutOfRange { name: String, format: Format },
-    #[error("{0} weights can be read but not made; use one of {all}", all = Format::names(Format::has_quantiser))]
+    #[error(
+        "{0} weights can be read but not made; use one of {all}",
+        all = Format::names(Format::has_quantiser)
+    )]
     NoQuantiser(Format),
     #[error("out of memory: tensor `{name}` needs {} MiB as {format}", bytes.div_ceil(1 << 20))]
     OutOfMemory { name: String, format: Format, bytes: usize },

@@ -84,8 +84,8 @@ impl<'a> Packed<'a> {
         &self.bytes
     }
 
-    /// The blocks of one row, without any fields that lie apart. Here and below, rows are counted through
-    /// the whole stack.
+    /// The blocks of one row, without any fields that lie apart. Here and below, rows are counted
+    /// through the whole stack.
     pub fn row(&self, row: usize) -> &[u8] {
         let layout = self.format.layout();
         let length = self.shape.columns / layout.block_weights * layout.block_bytes;

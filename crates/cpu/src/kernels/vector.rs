@@ -60,8 +60,9 @@ pub fn gated<I: Isa>(isa: I, gate: I::Floats, up: I::Floats) -> I::Floats {
     gate / (isa.splat(1.0) + exp(isa, isa.splat(0.0) - gate)) * up
 }
 
-/// Turns the scores in `seen` into weights relative to the highest, or to the finite `least` if that
-/// is higher, and the others, which may be anything, into 0. Returns that score and the weights' sum.
+/// Turns the scores in `seen` into weights relative to the highest, or to the finite `least` if
+/// that is higher, and the others, which may be anything, into 0. Returns that score and the sum of
+/// the weights.
 #[inline(always)]
 pub fn softmax<I: Isa>(isa: I, scores: &mut [Lanes], seen: Range<usize>, least: f32) -> [f32; 2] {
     let flat = scores.as_flattened_mut();
