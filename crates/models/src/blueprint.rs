@@ -1,7 +1,7 @@
 //! A model whose tensors have been matched with its configuration, before any is read.
 
 use quantmill_files::{ModelFiles, Planned, Stored, Weights};
-use quantmill_quant::{Format, Shape};
+use quantmill_quant::{Encoding, Format, Scales, Shape};
 
 use crate::{Config, Error, FeedForward, Layer, Result};
 
@@ -52,9 +52,22 @@ impl Part {
         }
     }
 
-    /// Its size in that format.
+    /// About its size on a device. That is its size in its format, unless the format packs
+    /// much tighter than the codes and scales that back ends keep.
     pub fn bytes(&self) -> usize {
-        self.format.bytes_of(&self.name, self.stored.shape).unwrap_or(usize::MAX)
+        let (shape, encoding) = (self.stored.shape, self.format.layout().encoding);
+        let packed = self.format.bytes_of(&self.name, shape).unwrap_or(usize::MAX);
+        let Encoding::Quantised(codes, scales) = encoding else { return packed };
+        let scale_bytes = match scales {
+            Scales::Half { .. } => shape.weights() / 16,
+            Scales::Single => shape.weights() / 8,
+            Scales::Nested { group, offset } => {
+                shape.weights() / group * (1 + usize::from(offset)) + shape.weights() / 64
+            }
+            Scales::PowerOfTwo | Scales::RowAndColumn => 0,
+        };
+        let planes = shape.weights() / 8 * usize::from(codes.bits()) + scale_bytes;
+        if planes > packed + packed / 20 { planes } else { packed }
     }
 }
 

@@ -48,7 +48,7 @@ fn rarer_encodings_are_rewritten_without_loss() {
         &[0b1110_0011, 0b1000_1110, 0b0011_1000].repeat(4),
     ]
     .concat();
-    let cases: [(u8, &[u32], Vec<u8>, Vec<f32>); 3] = [
+    let cases: [(u8, &[u32], _, Vec<f32>); 3] = [
         (
             20,
             &[2, 128],

@@ -143,6 +143,19 @@ fn quantising_while_loading_reaches_every_matrix_but_routers() {
 }
 
 #[test]
+fn the_budget_counts_a_widened_format_at_its_resident_size() {
+    let mut part = blueprint(&fixture("llama")).parts.remove(0);
+    part.stored.shape = quantmill::Shape::matrix(64, 1024);
+    for &format in Format::ALL {
+        part.format = format;
+        let packed = quantmill_quant::Packed::random(format, part.stored.shape, 1).unwrap();
+        let resident = DEVICES[0].1.load(&packed).unwrap().resident_bytes();
+        let ratio = part.bytes() as f64 / resident as f64;
+        assert!((0.9..1.1).contains(&ratio), "{format}: {} against {resident}", part.bytes());
+    }
+}
+
+#[test]
 fn a_layer_fuses_to_five_ops_and_a_tied_head_is_the_embedding() {
     for model in ["llama", "granite-moe"] {
         let decoder = load(&fixture(model), &DEVICES[0].1);
