@@ -71,12 +71,14 @@ fn devices() -> Vec<&'static str> {
     let present = |kind: &&str| {
         let found = listed
             .iter()
-            .any(|it| it["id"].as_str().unwrap().starts_with(kind) && it["available"] == true);
-        assert!(found || !required.contains(kind), "{kind} is not available");
-        if !found {
-            skip(&format!("autoencoders on {kind}, which is not available"));
+            .find(|it| it["id"].as_str().unwrap().starts_with(kind) && it["available"] == true);
+        assert!(found.is_some() || !required.contains(kind), "{kind} is not available");
+        // A software adapter takes minutes to compile whole models. Conformance covers its kernels.
+        let real = found.is_some_and(|it| it["software"] != true);
+        if !real {
+            skip(&format!("autoencoders on {kind}, which has no GPU here"));
         }
-        found
+        real
     };
     ["cpu"].into_iter().chain(["cuda", "wgpu"].into_iter().filter(present)).collect()
 }

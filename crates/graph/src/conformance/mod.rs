@@ -99,6 +99,15 @@ pub fn cases() -> Vec<Case> {
 /// Runs the cases whose name starts with `prefix` on every path of `device`, and describes each
 /// failure. This is the body of every back end's conformance test.
 pub fn failures(device: Arc<dyn Device>, prefix: &str) -> Result<Vec<String>> {
+    failures_sparing(device, prefix, |_| false)
+}
+
+/// The same, but cases that are `spared` run on the device's own path alone.
+pub fn failures_sparing(
+    device: Arc<dyn Device>,
+    prefix: &str,
+    spared: impl Fn(&Case) -> bool,
+) -> Result<Vec<String>> {
     let mut paths = device.lesser_paths()?;
     paths.insert(0, device);
     let selected: Vec<_> =
@@ -109,7 +118,7 @@ pub fn failures(device: Arc<dyn Device>, prefix: &str) -> Result<Vec<String>> {
     let mut failures = vec![];
     for case in selected {
         let expected = case.expected()?;
-        for path in &paths {
+        for path in if spared(&case) { &paths[..1] } else { &paths } {
             let problem = match case.check(path.as_ref(), &expected) {
                 Ok(verdict) if verdict.passed() => continue,
                 Ok(Verdict { error, tolerance }) => format!("error {error:.1e} > {tolerance:.0e}"),

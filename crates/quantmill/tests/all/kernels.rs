@@ -3,7 +3,7 @@
 use quantmill::{Builder, Device, ErrorKind, Experts, Format, Matrix, Precision, Shape, Tensor};
 use quantmill_quant::Packed;
 
-use crate::{DEVICES, assert_close, open};
+use crate::{ALL_DEVICES, assert_close, open};
 
 pub fn floats(len: usize, seed: u64) -> Vec<f32> {
     let mut rng = fastrand::Rng::with_seed(seed);
@@ -27,7 +27,7 @@ fn random(device: &Device, format: Format, shape: Shape, seed: u64) -> (Matrix, 
 
 #[test]
 fn host_and_resident_products_are_right_and_repeat_their_bits_for_any_batch() {
-    for (id, seam) in DEVICES.iter() {
+    for (id, seam) in ALL_DEVICES.iter() {
         let (device, caps) = (open(id), seam.caps());
         let tolerance = if caps.rounds_to_int8 { 3e-2 } else { 5e-3 };
         let (matrix, weights) = random(&device, Format::Q4_K, Shape::matrix(21, 256), 1);
@@ -56,7 +56,7 @@ fn int8_quants_keep_their_sign_and_their_scales_stay_f32() {
     let scales = [1e-9, 1.0001e-9, -3e-10, 2e-9, 7e-10, 1.3e-9];
     let weights: Vec<_> =
         (0..).zip(&quants).map(|(at, &q)| scales[at / 32] * f32::from(q)).collect();
-    for (id, _) in DEVICES.iter() {
+    for (id, _) in ALL_DEVICES.iter() {
         let (device, x) = (open(id), floats(2 * 64, 1));
         let matrix = Matrix::from_int8(&device, Shape::matrix(3, 64), &quants, &scales).unwrap();
         let expected = product(&x, &weights, 64);
@@ -73,7 +73,7 @@ fn int8_quants_keep_their_sign_and_their_scales_stay_f32() {
 #[test]
 fn a_program_with_routed_and_shared_experts_is_built_once_and_replayed() -> quantmill::Result<()> {
     let (count, width, size) = (5, 32, 32 * 32);
-    for (id, _) in DEVICES.iter() {
+    for (id, _) in ALL_DEVICES.iter() {
         let device = open(id);
         let (router, logit_weights) = random(&device, Format::F32, Shape::matrix(count, width), 1);
         let stack = Shape { stack: count, rows: width, columns: width };

@@ -21,8 +21,20 @@ use quantmill_files::ModelFiles;
 use quantmill_graph::Device;
 use quantmill_models::{Blueprint, Decoder};
 
+type Devices = Vec<(&'static str, Arc<dyn Device>)>;
+
+/// [`ALL_DEVICES`] without a software adapter, which takes minutes to compile a table of models.
+static DEVICES: LazyLock<Devices> = LazyLock::new(|| {
+    let mut devices = ALL_DEVICES.clone();
+    for emulated in backends::candidates().filter(|it| it.software) {
+        devices.retain(|(_, device)| device.caps().id != emulated.id.to_string());
+        skip(&format!("tables of models on {}, a software adapter", emulated.id));
+    }
+    devices
+});
+
 /// The CPU, then each GPU back end that opens.
-static DEVICES: LazyLock<Vec<(&str, Arc<dyn Device>)>> = LazyLock::new(|| {
+static ALL_DEVICES: LazyLock<Devices> = LazyLock::new(|| {
     let required = std::env::var("QUANTMILL_TEST_DEVICES").unwrap_or_default();
     let open = |id: &'static str| match backends::open(id.parse().unwrap(), &device_options()) {
         Ok(device) => Some((id, device)),

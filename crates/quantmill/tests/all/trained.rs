@@ -11,7 +11,7 @@ use quantmill_models::{Blueprint, Head};
 use quantmill_text::Tokenizer;
 use tempfile::TempDir;
 
-use crate::{DEVICES, skip};
+use crate::{ALL_DEVICES, DEVICES, skip};
 
 struct Corpus(TempDir);
 
@@ -48,7 +48,8 @@ impl Corpus {
         let tokens = Tokenizer::of(&files).unwrap().encode_plain(&text).unwrap();
         let mut blueprint = Blueprint::read(&files, skill).unwrap();
         assert_eq!(quant.and_then(|format| blueprint.quantise(format)), None);
-        for (id, device) in DEVICES.iter() {
+        let plain = model.starts_with("checkpoints/") && quant.is_none();
+        for (id, device) in if plain { &*ALL_DEVICES } else { &*DEVICES } {
             let decoder = blueprint.load(device.clone(), |_| {}).unwrap();
             let mut engine =
                 Engine::new(&decoder, &Job::new(Head::LogProb, Precision::Fast, 256)).unwrap();

@@ -6,7 +6,8 @@ mod translation;
 use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
-use quantmill_graph::conformance;
+use quantmill_graph::conformance::{self, Case};
+use quantmill_quant::Format;
 
 use crate::{Options, Wgpu};
 
@@ -16,7 +17,7 @@ fn open(options: &Options) -> Option<Wgpu> {
     if let Err(error) = &device {
         let required = std::env::var("QUANTMILL_TEST_DEVICES").unwrap_or_default();
         assert!(!required.split(',').any(|name| name == "wgpu"), "{error}");
-        writeln!(std::io::stderr(), "skipped: {error}").unwrap();
+        let _ = writeln!(std::io::stderr(), "SKIPPED: {error}");
     }
     device.ok()
 }
@@ -27,12 +28,23 @@ fn shared() -> Option<Wgpu> {
     DEVICE.clone()
 }
 
+/// Every case runs on the adapter's own path. A software adapter takes seconds to compile each, so
+/// there the lesser paths, which share its decoders, get one format of each family.
+fn failures(device: Wgpu, prefix: &str) -> Vec<String> {
+    let (software, kept) = (device.software, [Format::F16, Format::Q4_K, Format::Q8_2F]);
+    let repeats = |case: &Case| {
+        let swept = case.name.split('/').nth(1).and_then(|name| name.parse().ok());
+        software && swept.is_some_and(|format| !kept.contains(&format))
+    };
+    conformance::failures_sparing(Arc::new(device), prefix, repeats).unwrap()
+}
+
 macro_rules! conforms {
     ($($test:ident: $prefix:literal,)*) => {
         $(#[test]
         fn $test() {
             let Some(device) = shared() else { return };
-            assert_eq!(conformance::failures(Arc::new(device), $prefix).unwrap(), [""; 0]);
+            assert_eq!(failures(device, $prefix), [""; 0]);
         })*
 
         #[test]

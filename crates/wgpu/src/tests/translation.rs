@@ -1,11 +1,9 @@
 //! No test runs on Metal or DX12, but the kernels must at least translate to their languages.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
-use quantmill_graph::conformance;
 
 use crate::preprocess::preprocess;
 use crate::shader::Shader;
@@ -51,7 +49,7 @@ fn translate(text: &str) -> Result<(), Box<dyn std::error::Error>> {
 fn kernels_translate_to_msl_and_hlsl() {
     let Some(device) = super::shared() else { return };
     for prefix in CASES {
-        conformance::failures(Arc::new(device.clone()), prefix).unwrap();
+        super::failures(device.clone(), prefix);
     }
     let mut files = BTreeSet::new();
     for Shader { file, constants } in device.pipelines.shaders() {
