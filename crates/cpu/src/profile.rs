@@ -46,6 +46,8 @@ pub fn describe(
         Op::Gate { .. } => ("gate", (0, 0)),
         Op::Add { .. } => ("add", (0, 0)),
         Op::SelectOutputs { .. } => ("select outputs", (0, 0)),
+        Op::Steer { .. } => ("steer", (0, 0)),
+        Op::Rank { .. } => ("rank", (0, 0)),
         Op::Sample { .. } => ("sample", (0, 0)),
         Op::LogProb { .. } => ("log-probability", (0, 0)),
     };

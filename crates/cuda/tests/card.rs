@@ -38,7 +38,7 @@ fn the_last_row_of_over_two_billion_weights_is_reached() {
 
     let (weight, mut builder) = (card.load(&table).unwrap(), Builder::new(Precision::Fast));
     let embedded = builder.embed(&weight, 1.0).unwrap();
-    let products = builder.linear(embedded, &Projection { weight, bias: None }).unwrap();
+    let products = builder.linear(embedded, &Projection::of(weight)).unwrap();
     let [embedded, products] = [embedded, products].map(|value| builder.output(value).unwrap());
     let mut executable = card.compile(&builder.finish(), Limits::rows(20)).unwrap();
     for rows in [1, 20] {

@@ -61,7 +61,7 @@ impl Job {
         let wanted = self.step_tokens.unwrap_or(caps.step_tokens.max(sequences));
         let tokens = wanted.min(sequences * context).min(rows_of(config.widest_row())).max(1);
         let outputs = match self.head {
-            Head::Sample | Head::SampleWithRoutes => sequences,
+            Head::Sample | Head::SampleWithRoutes | Head::Steered => sequences,
             Head::LogProb | Head::Logits => SCORED_ROWS,
         };
         let outputs = outputs.min(tokens).min(rows_of(config.vocabulary)).max(1);

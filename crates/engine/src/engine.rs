@@ -20,8 +20,8 @@ impl Engine {
     pub fn new(decoder: &Decoder, job: &Job) -> Result<Self> {
         let (config, device) = (decoder.config(), decoder.device());
         let limits = job.limits(config, device.caps())?;
-        let program =
-            decoder.program(job.head, Pools::counts(limits, config.window), job.precision)?;
+        let caches = decoder.caches(Pools::counts(limits, config.window), job.precision)?;
+        let program = decoder.program(job.head, &caches)?;
         Ok(Self {
             scheduler: Scheduler::new(limits, config.window),
             executable: device.compile(&program, limits)?,
@@ -96,6 +96,6 @@ impl Engine {
     }
 
     fn samples(&self) -> bool {
-        matches!(self.head, Head::Sample | Head::SampleWithRoutes)
+        matches!(self.head, Head::Sample | Head::SampleWithRoutes | Head::Steered)
     }
 }

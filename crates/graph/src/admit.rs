@@ -1,6 +1,9 @@
 //! The checks before a step. Kernels index memory by what a batch says, and rely on these alone.
 
-use crate::{AttentionLayer, Batch, Error, Home, Limits, Op, PAGE_TOKENS, Program, Result};
+use crate::{
+    AttentionLayer, Batch, Error, Home, Limits, NO_ADAPTER, Op, PAGE_TOKENS, Program, Result,
+    Steering,
+};
 
 impl Program {
     /// Checks that a step stays within `limits` and within every table, cache and tensor.
@@ -19,6 +22,10 @@ impl Program {
                 .map_or(Ok(()), |problem| Err(Error::Input(problem.into())))?;
         }
         self.admit_values(batch, inputs)?;
+        self.admit_adapters(batch)?;
+        let (biases, mask_words) = self.steering_room(limits);
+        at_most("the bias count of a step", batch.biases.len(), biases)?;
+        at_most("the length of a step's masks", batch.masks.len(), mask_words)?;
 
         let mut last_cache = None;
         for op in &self.ops {
@@ -29,6 +36,7 @@ impl Program {
                 Op::LogProb { logits, .. } => {
                     admit_ids(batch.outputs.iter().map(|out| out.target), self[*logits].width)?;
                 }
+                Op::Steer { logits, .. } => admit_steering(limits, batch, self[*logits].width)?,
                 // Layers mostly repeat one cache shape, and long tables are worth reading once.
                 Op::Attention(op) => {
                     let cache = Some((op.layer.window, op.layer.pages()));
@@ -40,6 +48,17 @@ impl Program {
             }
         }
         Ok(())
+    }
+
+    fn admit_adapters(&self, batch: &Batch) -> Result<()> {
+        let (rows, given) = (batch.tokens.len(), batch.adapters.len());
+        require([0, rows].contains(&given), || format!("{given} adapter ids for {rows} rows"))?;
+        let Some(&highest) = batch.adapters.iter().filter(|&&id| id != NO_ADAPTER).max() else {
+            return Ok(());
+        };
+        let pools = self.ops.iter().flat_map(Op::low_ranks);
+        let count = pools.map(|(pool, weight)| pool.adapters(weight.shape())).min().unwrap_or(0);
+        require((highest as usize) < count, || format!("adapter {highest} in a pool of {count}"))
     }
 
     fn admit_values(&self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
@@ -89,6 +108,24 @@ fn admit_pages(batch: &Batch, layer: &AttentionLayer) -> Result<()> {
         for &page in &table[first..sequence.end().div_ceil(PAGE_TOKENS)] {
             require((page as usize) < count, || format!("page {page} in a cache of {count}"))?;
         }
+    }
+    Ok(())
+}
+
+fn admit_steering(limits: Limits, batch: &Batch, vocabulary: usize) -> Result<()> {
+    for output in &batch.outputs {
+        let Steering { first_bias, bias_count, mask } = output.steering;
+        let mask_end = mask.map_or(0, |at| at.saturating_add(Steering::mask_words(vocabulary)));
+        at_most("the end of a mask", mask_end, batch.masks.len())?;
+        at_most("the bias count of a row", bias_count, Steering::most_biases(limits, vocabulary))?;
+        let biases_end = first_bias.saturating_add(bias_count);
+        at_most("the end of a row's biases", biases_end, batch.biases.len())?;
+        let biases = batch.biases_of(output.steering);
+        let ascending = biases.is_sorted_by(|first, second| first.token < second.token);
+        require(ascending && biases.iter().all(|bias| bias.amount.is_finite()), || {
+            "a row's biases must be finite, and their tokens must ascend".into()
+        })?;
+        admit_ids(biases.last().map(|bias| bias.token).into_iter(), vocabulary)?;
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::Sampling;
+use crate::{Bias, Sampling, Steering};
 
 /// Positions in one page of the key-value cache.
 pub const PAGE_TOKENS: usize = 32;
@@ -21,6 +21,12 @@ pub struct Batch {
     pub pages: Vec<u32>,
     /// The rows that get a result. There may be none.
     pub outputs: Vec<Output>,
+    /// Each row's adapter or [`crate::NO_ADAPTER`]. It may be empty if no row has one.
+    pub adapters: Vec<u32>,
+    /// The biases of all output rows.
+    pub biases: Vec<Bias>,
+    /// The masks of all output rows.
+    pub masks: Vec<u32>,
 }
 
 /// One sequence's share of a step.
@@ -46,6 +52,10 @@ pub struct Output {
     pub sampling: Sampling,
     /// The token that [`crate::Op::LogProb`] scores.
     pub target: u32,
+    /// What [`crate::Op::Steer`] does to its logits.
+    pub steering: Steering,
+    /// Whether [`crate::Op::Rank`] ranks its tokens.
+    pub ranked: bool,
 }
 
 impl Batch {
@@ -60,6 +70,9 @@ impl Batch {
         self.sequences.clear();
         self.pages.clear();
         self.outputs.clear();
+        self.adapters.clear();
+        self.biases.clear();
+        self.masks.clear();
     }
 
     /// Appends a sequence's next tokens, from `position` on, and returns their rows. A model with

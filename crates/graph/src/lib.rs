@@ -13,6 +13,7 @@ pub mod conformance;
 mod device;
 mod error;
 mod fusion;
+mod low_rank;
 mod op;
 mod oracle;
 mod picture;
@@ -20,11 +21,13 @@ mod planner;
 mod program;
 mod resident;
 mod sampling;
+mod steering;
 
 pub use batch::{Batch, NO_PAGE, Output, PAGE_TOKENS, Sequence};
 pub use builder::Builder;
 pub use device::{Caps, Device, Executable, KernelTime, Limits};
 pub use error::{Error, Result};
+pub use low_rank::{LowRank, NO_ADAPTER};
 pub use op::{
     Attention, AttentionLayer, Cache, Experts, Heads, Linear, Mixture, Norm, Op, Projection,
     Residual, Rope, Route, Routing, Scoring, Tail,
@@ -35,3 +38,4 @@ pub use planner::{Plan, plan};
 pub use program::{Home, Precision, Program, Rows, Value, ValueInfo};
 pub use resident::{Element, Tensor, TensorSpec, Weight};
 pub use sampling::{NO_TOKEN, Sampling};
+pub use steering::{Bias, RANKED_TOKENS, Steering};

@@ -3,7 +3,8 @@
 #![allow(missing_docs, reason = "each op documents its operands in one formula")]
 
 use crate::{
-    Element, PAGE_TOKENS, PictureOp, Precision, Sequence, Tensor, TensorSpec, Value, Weight,
+    Element, LowRank, PAGE_TOKENS, PictureOp, Precision, Sequence, Tensor, TensorSpec, Value,
+    Weight,
 };
 
 /// One operation. No op reads a value that it writes.
@@ -27,10 +28,18 @@ pub enum Op {
     Experts(Experts),
     /// `output[i] = input[batch.outputs[i].row]`
     SelectOutputs { input: Value, output: Value },
+    /// `output[i] = logits[i]` plus the biases of `batch.outputs[i].steering`, plus
+    /// [`crate::Steering::FORBIDDEN`] for each token that its mask leaves out.
+    Steer { logits: Value, output: Value },
     /// One token id for each output row, as [`crate::Sampling`] defines it.
     Sample { logits: Value, output: Value },
     /// `output[i] = log_softmax(logits[i])[batch.outputs[i].target]`
     LogProb { logits: Value, output: Value },
+    /// For each output row that is `ranked`, [`crate::RANKED_TOKENS`] ids and their
+    /// `log_softmax(logits)`: the sampled token, then the likeliest, the lowest id first on a tie.
+    /// Other rows, rows that sampled [`crate::NO_TOKEN`], and places past the vocabulary get
+    /// `NO_TOKEN` and 0.
+    Rank { logits: Value, sampled: Value, ids: Value, log_probs: Value },
     /// An op on pictures. No other op takes one.
     Picture(PictureOp),
 }
@@ -49,11 +58,19 @@ pub struct Residual {
     pub scale: f32,
 }
 
-/// `project(x) = x weightᵀ + bias`
+/// `project(x) = x weightᵀ + bias`, plus the low-rank term of the row's adapter.
 #[derive(Clone, Debug)]
 pub struct Projection {
     pub weight: Weight,
     pub bias: Option<Tensor>,
+    pub low_rank: Option<LowRank>,
+}
+
+impl Projection {
+    /// The product alone.
+    pub fn of(weight: Weight) -> Self {
+        Self { weight, bias: None, low_rank: None }
+    }
 }
 
 /// Projections of `norm(input)`, or of `input` itself, finished by a [`Tail`].
@@ -212,12 +229,13 @@ pub struct Mixture {
     pub shares: Value,
 }
 
-/// Routes by the logits `norm(input) routerᵀ`.
+/// Routes by the logits `norm(input) routerᵀ`, plus the low-rank term of the row's adapter.
 #[derive(Clone, Debug)]
 pub struct Route {
     pub input: Value,
     pub norm: Option<Norm>,
     pub router: Weight,
+    pub low_rank: Option<LowRank>,
     pub routing: Routing,
     pub mixture: Mixture,
 }
@@ -233,11 +251,28 @@ pub struct Experts {
     pub gate: Weight,
     pub up: Weight,
     pub down: Weight,
+    /// Added to the products of `gate`, `up` and `down`.
+    pub low_ranks: [Option<LowRank>; 3],
     pub residual: Option<Residual>,
     pub output: Value,
 }
 
 impl Op {
+    /// Its low-rank terms, each with the weight that it is added to.
+    pub fn low_ranks(&self) -> impl Iterator<Item = (&LowRank, &Weight)> {
+        let slots = match self {
+            Self::Linear(op) => std::array::from_fn(|index| {
+                op.projections.get(index).map(|each| (&each.low_rank, &each.weight))
+            }),
+            Self::Route(op) => [Some((&op.low_rank, &op.router)), None, None],
+            Self::Experts(Experts {
+                gate, up, down, low_ranks: [first, second, third], ..
+            }) => [(first, gate), (second, up), (third, down)].map(Some),
+            _ => [None; 3],
+        };
+        slots.into_iter().flatten().filter_map(|(slot, weight)| Some((slot.as_ref()?, weight)))
+    }
+
     /// The values it reads.
     pub fn reads(&self) -> Vec<Value> {
         match self {
@@ -255,7 +290,10 @@ impl Op {
                 .into_iter()
                 .chain(op.residual.map(|residual| residual.base))
                 .collect(),
-            Self::Sample { logits, .. } | Self::LogProb { logits, .. } => vec![*logits],
+            Self::Steer { logits, .. }
+            | Self::Sample { logits, .. }
+            | Self::LogProb { logits, .. } => vec![*logits],
+            Self::Rank { logits, sampled, .. } => vec![*logits, *sampled],
         }
     }
 
@@ -265,6 +303,7 @@ impl Op {
             Self::Linear(Linear { tail: Tail::Separate(outputs), .. }) => outputs.clone(),
             Self::Picture(op) => op.writes(),
             Self::Route(op) => vec![op.mixture.experts, op.mixture.shares],
+            Self::Rank { ids, log_probs, .. } => vec![*ids, *log_probs],
             Self::Linear(Linear {
                 tail: Tail::Gate { output } | Tail::Add { output, .. }, ..
             })
@@ -275,6 +314,7 @@ impl Op {
             | Self::Gate { output, .. }
             | Self::Add { output, .. }
             | Self::SelectOutputs { output, .. }
+            | Self::Steer { output, .. }
             | Self::Sample { output, .. }
             | Self::LogProb { output, .. } => vec![*output],
         }

@@ -14,7 +14,7 @@ const LIMITS: Limits = Limits { tokens: 40, sequences: 2, outputs: 2, context: 1
 
 fn projection(rows: usize, columns: usize) -> Projection {
     let packed = Packed::random(Format::Q8_0, Shape::matrix(rows, columns), 1).unwrap();
-    Projection { weight: Oracle::default().load(&packed).unwrap(), bias: None }
+    Projection::of(Oracle::default().load(&packed).unwrap())
 }
 
 fn norm(width: usize) -> Norm {

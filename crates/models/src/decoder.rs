@@ -19,6 +19,9 @@ pub enum Head {
     Sample,
     /// The same. Each further output has the experts that one mixture picked for every row.
     SampleWithRoutes,
+    /// A token sampled under the row's biases and mask. The next two outputs rank the row's tokens
+    /// by the logits as they were: ids, then log-probabilities.
+    Steered,
     /// The log-probability of the row's target.
     LogProb,
     /// All logits.
@@ -45,35 +48,54 @@ impl Decoder {
         &self.device
     }
 
-    /// One step over a cache of its own, which is allocated here.
-    pub fn program(&self, head: Head, pages: PageCounts, precision: Precision) -> Result<Program> {
-        let builder = Builder::new(precision);
-        Draft { decoder: self, builder, pages, precision, routes: vec![] }.finish(head)
+    /// Allocates the cache of every layer. A base model and its skills can share one.
+    pub fn caches(&self, pages: PageCounts, precision: Precision) -> Result<Caches> {
+        let allocate = |layer| -> Result<Cache> {
+            let spec = Cache::spec(self.config.heads, pages.of(layer), precision);
+            Ok(Cache { keys: self.device.alloc(spec)?, values: self.device.alloc(spec)? })
+        };
+        let layers = self.config.layers.iter().map(allocate).collect::<Result<_>>()?;
+        Ok(Caches { layers, precision })
     }
+
+    /// One step over these caches, in their precision.
+    pub fn program(&self, head: Head, caches: &Caches) -> Result<Program> {
+        let builder = Builder::new(caches.precision);
+        Draft { decoder: self, builder, caches, routes: vec![] }.finish(head)
+    }
+}
+
+/// The keys and values of every layer.
+pub struct Caches {
+    layers: Vec<Cache>,
+    precision: Precision,
 }
 
 /// A program being built.
 struct Draft<'a> {
     decoder: &'a Decoder,
     builder: Builder,
-    pages: PageCounts,
-    precision: Precision,
+    caches: &'a Caches,
     routes: Vec<Value>,
 }
 
 impl Draft<'_> {
     fn finish(mut self, head: Head) -> Result<Program> {
         let logits = self.logits()?;
-        let result = match head {
-            Head::Sample | Head::SampleWithRoutes => self.builder.sample(logits)?,
-            Head::LogProb => self.builder.log_prob(logits)?,
-            Head::Logits => logits,
-        };
-        self.builder.output(result)?;
-        if head == Head::SampleWithRoutes {
-            for &experts in &self.routes {
-                self.builder.output(experts)?;
+        let results = match head {
+            Head::Sample => vec![self.builder.sample(logits)?],
+            Head::SampleWithRoutes => [vec![self.builder.sample(logits)?], self.routes].concat(),
+            Head::Steered => {
+                let steered = self.builder.steer(logits)?;
+                let sampled = self.builder.sample(steered)?;
+                let (ids, log_probs) = self.builder.rank(logits, sampled)?;
+                vec![sampled, ids, log_probs]
             }
+            Head::LogProb => vec![self.builder.log_prob(logits)?],
+            Head::Logits => vec![logits],
+        };
+        for result in results {
+            self.builder.output(result)?;
         }
         Ok(self.builder.finish())
     }
@@ -82,8 +104,8 @@ impl Draft<'_> {
         let Decoder { config, resident, .. } = self.decoder;
         let scales = config.multipliers;
         let mut stream = self.builder.embed(resident.matrix("token_embd")?, scales.embedding)?;
-        for (index, layer) in config.layers.iter().enumerate() {
-            let branch = self.attention(stream, &format!("blk.{index}.attn"), layer)?;
+        for (index, (layer, cache)) in config.layers.iter().zip(&self.caches.layers).enumerate() {
+            let branch = self.attention(stream, &format!("blk.{index}.attn"), layer, cache)?;
             stream = self.builder.add(stream, branch, scales.residual)?;
             let branch = self.feed_forward(stream, &format!("blk.{index}.ffn"), layer)?;
             stream = self.builder.add(stream, branch, scales.residual)?;
@@ -93,16 +115,21 @@ impl Draft<'_> {
         self.linear(normed, if config.tied { "token_embd" } else { "output" })
     }
 
-    fn attention(&mut self, stream: Value, block: &str, layer: &Layer) -> Result<Value> {
-        let Decoder { config, device, rope, sliding_rope, .. } = self.decoder;
+    fn attention(
+        &mut self,
+        stream: Value,
+        block: &str,
+        layer: &Layer,
+        cache: &Cache,
+    ) -> Result<Value> {
+        let Decoder { config, rope, sliding_rope, .. } = self.decoder;
         let head_norm = |of| config.head_norms.then(|| self.gain(&format!("{block}_{of}_norm")));
-        let pages = Cache::spec(config.heads, self.pages.of(layer), self.precision);
         let fixed = AttentionLayer {
             heads: config.heads,
             query_norm: head_norm("q").transpose()?,
             key_norm: head_norm("k").transpose()?,
             rope: if layer.sliding { sliding_rope } else { rope }.clone(),
-            cache: Cache { keys: device.alloc(pages)?, values: device.alloc(pages)? },
+            cache: cache.clone(),
             window: config.window.filter(|_| layer.sliding),
             scale: config.multipliers.attention,
         };
@@ -139,7 +166,7 @@ impl Draft<'_> {
     fn linear(&mut self, input: Value, module: &str) -> Result<Value> {
         let resident = &self.decoder.resident;
         let (weight, bias) = (resident.matrix(module)?.clone(), resident.bias(module).cloned());
-        Ok(self.builder.linear(input, &Projection { weight, bias })?)
+        Ok(self.builder.linear(input, &Projection { weight, bias, low_rank: None })?)
     }
 
     fn norm(&mut self, input: Value, module: &str) -> Result<Value> {

@@ -20,7 +20,7 @@ mod rope;
 pub use blueprint::{Blueprint, Part, Usage};
 pub use config::{Config, FeedForward, Layer, Multipliers};
 pub use cost::PageCounts;
-pub use decoder::{Decoder, Head};
+pub use decoder::{Caches, Decoder, Head};
 pub use error::{Error, Result};
 pub use recipe::Recipe;
 pub use rope::{Rotary, Scaling, Yarn};

@@ -83,7 +83,8 @@ impl Builder {
     /// `x Wᵀ + bias`
     pub fn linear(&mut self, x: Value, matrix: &Matrix, bias: Option<&Tensor>) -> Result<Value> {
         let bias = bias.map(|bias| self.tensor(bias)).transpose()?;
-        let (x, projection) = (self.value(x)?, Projection { weight: self.weight(matrix)?, bias });
+        let (x, projection) =
+            (self.value(x)?, Projection { weight: self.weight(matrix)?, bias, low_rank: None });
         self.add_op(|inner| inner.linear(x, &projection))
     }
 

@@ -37,6 +37,12 @@ pub fn run<'a, I: Isa>(
         Op::Add { branch, residual, .. } => rows::add(step, *branch, *residual, out),
         Op::SelectOutputs { input, .. } => rows::select(step, *input, out),
         Op::Sample { logits, .. } => sample::sample(step, *logits, cast_slice_mut(out)),
+        Op::Steer { .. } | Op::Rank { .. } => {
+            return Err(quantmill_graph::Error::Unsupported {
+                device: "cpu".into(),
+                what: "steering".into(),
+            });
+        }
         Op::LogProb { logits, .. } => sample::log_prob(step, *logits, out),
     }
     Ok(())

@@ -61,7 +61,7 @@ fn what_another_device_holds_is_refused_when_compiling() {
         let (weight, bias) = (of_weight.load(&packed).unwrap(), of_bias.upload(&[0.0; 4]).ok());
         let mut builder = Builder::new(Precision::Fast);
         let input = builder.input(4).unwrap();
-        builder.linear(input, &Projection { weight, bias }).unwrap();
+        builder.linear(input, &Projection { weight, bias, low_rank: None }).unwrap();
         let compiled = own.compile(&builder.finish(), Limits::rows(1));
         assert!(matches!(compiled, Err(Error::WrongDevice(_))));
     }

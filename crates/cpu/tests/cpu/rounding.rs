@@ -11,7 +11,7 @@ const SHAPE: Shape = Shape { stack: 1, rows: 16, columns: 256 };
 const ROWS: usize = 13;
 
 fn product(device: &dyn Device, weight: &Packed, input: &[f32]) -> Vec<f32> {
-    let projection = Projection { weight: device.load(weight).unwrap(), bias: None };
+    let projection = Projection::of(device.load(weight).unwrap());
     let mut builder = Builder::new(Precision::Fast);
     let rows = builder.input(SHAPE.columns).unwrap();
     let output = builder.linear(rows, &projection).unwrap();

@@ -21,8 +21,7 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
         device.load(&Packed::random(format, Shape { stack, rows, columns }, rows as u64)?)
     };
     let matrix = |format, rows| stack(format, 1, rows, width);
-    let project =
-        |format, rows| matrix(format, rows).map(|weight| Projection { weight, bias: None });
+    let project = |format, rows| matrix(format, rows).map(Projection::of);
     let norm = Norm { gain: device.upload(&[1.5; 256])?, epsilon: 1e-5 };
     let pages = || device.alloc(Cache::spec(heads, PAGES, precision));
     let attention = AttentionLayer {
@@ -74,7 +73,7 @@ fn batches(chunk: usize) -> impl Iterator<Item = Batch> {
         batch.push(&tokens, start, &[], &Vec::from_iter(0..PAGES as u32));
         batch.outputs.extend(positions.enumerate().map(|(row, seed)| {
             let sampling = Sampling { temperature: 0.8, top_k: 40, top_p: 0.9, min_p: 0.0, seed };
-            Output { row, sampling, target: 0 }
+            Output { row, sampling, ..Output::default() }
         }));
         batch
     })

@@ -172,6 +172,10 @@ impl Lowering<'_> {
             Op::Sample { logits, output } => {
                 self.per_output(rows::sample(), *logits, *output, extent)
             }
+            Op::Steer { .. } | Op::Rank { .. } => Err(quantmill_graph::Error::Unsupported {
+                device: "cuda".into(),
+                what: "steering".into(),
+            }),
             Op::LogProb { logits, output } => {
                 self.per_output(rows::log_prob(), *logits, *output, extent)
             }

@@ -3,9 +3,9 @@
 use quantmill_quant::Shape;
 
 use crate::{
-    Attention, AttentionLayer, Cache, Element, Error, Experts, Heads, Home, Linear, Mixture, Norm,
-    Op, Precision, Program, Projection, Residual, Result, Route, Routing, Rows, Tail, Tensor,
-    TensorSpec, Value, ValueInfo, Weight,
+    Attention, AttentionLayer, Cache, Element, Error, Experts, Heads, Home, Linear, LowRank,
+    Mixture, Norm, Op, Precision, Program, Projection, Residual, Result, Route, Routing, Rows,
+    Tail, Tensor, TensorSpec, Value, ValueInfo, Weight,
 };
 
 /// Returns a shape error from the enclosing function unless the condition holds.
@@ -17,6 +17,7 @@ macro_rules! ensure {
     };
 }
 
+mod outputs;
 mod pictures;
 
 /// A program under construction. Each method appends the [`Op`] of its name.
@@ -83,13 +84,14 @@ impl Builder {
         self.push(Op::Norm { input, norm: norm.clone(), output }, output)
     }
 
-    /// `input weightᵀ + bias`
+    /// `input weightᵀ + bias`, plus the low-rank term of each row's adapter.
     pub fn linear(&mut self, input: Value, projection: &Projection) -> Result<Value> {
         let (rows, width) = self.shape("linear", input)?;
         let weight = &projection.weight;
         let height = weight.shape().rows;
         matrices("linear", weight, Shape::matrix(height, width))?;
         vector("linear", "the bias", projection.bias.as_ref(), height)?;
+        factors("linear", projection.low_rank.as_ref(), weight)?;
         let output = self.floats(rows, height);
         let (projections, tail) = (vec![projection.clone()], Tail::Separate(vec![output]));
         self.push(Op::Linear(Linear { input, norm: None, projections, tail }), output)
@@ -138,7 +140,19 @@ impl Builder {
 
     /// Picks experts for each row. The router has one row for each expert.
     pub fn route(&mut self, input: Value, router: &Weight, routing: &Routing) -> Result<Mixture> {
+        self.adapted_route(input, router, None, routing)
+    }
+
+    /// The same, with a low-rank term for the router.
+    pub fn adapted_route(
+        &mut self,
+        input: Value,
+        router: &Weight,
+        low_rank: Option<&LowRank>,
+        routing: &Routing,
+    ) -> Result<Mixture> {
         const OP: &str = "route";
+        factors(OP, low_rank, router)?;
         let (rows, width) = self.shape(OP, input)?;
         let (count, top_k) = (router.shape().rows, routing.top_k);
         matrices(OP, router, Shape::matrix(count, width))?;
@@ -150,8 +164,9 @@ impl Builder {
 
         let experts = self.value(rows, top_k, Element::U32);
         let mixture = Mixture { experts, shares: self.floats(rows, top_k) };
-        let (router, routing) = (router.clone(), routing.clone());
-        self.push(Op::Route(Route { input, norm: None, router, routing, mixture }), mixture)
+        let (router, low_rank, routing) = (router.clone(), low_rank.cloned(), routing.clone());
+        let op = Route { input, norm: None, router, low_rank, routing, mixture };
+        self.push(Op::Route(op), mixture)
     }
 
     /// Runs the experts of a [`Builder::route`]. The weights are the gate, up and down stacks.
@@ -161,7 +176,21 @@ impl Builder {
         mixture: Mixture,
         stacks: [&Weight; 3],
     ) -> Result<Value> {
+        self.adapted_experts(input, mixture, stacks, [None; 3])
+    }
+
+    /// The same, with a low-rank term for each stack.
+    pub fn adapted_experts(
+        &mut self,
+        input: Value,
+        mixture: Mixture,
+        stacks: [&Weight; 3],
+        low_ranks: [Option<&LowRank>; 3],
+    ) -> Result<Value> {
         const OP: &str = "experts";
+        for (low_rank, stack) in low_ranks.into_iter().zip(stacks) {
+            factors(OP, low_rank, stack)?;
+        }
         let (rows, width) = self.shape(OP, input)?;
         let route = self.program.ops.iter().rev().find_map(|op| match op {
             Op::Route(route) if op.writes() == [mixture.experts, mixture.shares] => Some(route),
@@ -178,28 +207,9 @@ impl Builder {
         ensure!(gate.format() == up.format(), OP, "{gate:?} and {up:?} differ in format");
 
         let output = self.floats(rows, width);
-        let op = Experts { input, norm: None, mixture, gate, up, down, residual: None, output };
+        let (norm, low_ranks, residual) = (None, low_ranks.map(|slot| slot.cloned()), None);
+        let op = Experts { input, norm, mixture, gate, up, down, low_ranks, residual, output };
         self.push(Op::Experts(op), output)
-    }
-
-    /// Keeps the rows that the batch wants results for.
-    pub fn select_outputs(&mut self, input: Value) -> Result<Value> {
-        let (rows, width) = self.shape("select outputs", input)?;
-        ensure!(rows == Rows::Tokens, "select outputs", "these rows are selected already");
-        let output = self.floats(Rows::Outputs, width);
-        self.push(Op::SelectOutputs { input, output }, output)
-    }
-
-    /// Picks a token id for each output row.
-    pub fn sample(&mut self, logits: Value) -> Result<Value> {
-        let output = self.per_output("sample", logits, Element::U32)?;
-        self.push(Op::Sample { logits, output }, output)
-    }
-
-    /// The log-probability of each output row's target.
-    pub fn log_prob(&mut self, logits: Value) -> Result<Value> {
-        let output = self.per_output("log-probability", logits, Element::F32)?;
-        self.push(Op::LogProb { logits, output }, output)
     }
 
     fn push<T>(&mut self, op: Op, result: T) -> Result<T> {
@@ -226,11 +236,6 @@ impl Builder {
         let (first, second) = (self.shape(op, first)?, self.shape(op, second)?);
         ensure!(first == second, op, "the operands are {first:?} and {second:?}");
         Ok(self.floats(first.0, first.1))
-    }
-
-    fn per_output(&mut self, op: &'static str, logits: Value, element: Element) -> Result<Value> {
-        ensure!(self.shape(op, logits)?.0 == Rows::Outputs, op, "select the output rows first");
-        Ok(self.value(Rows::Outputs, 1, element))
     }
 
     /// One tensor holds at most one value, so that no op can read what it writes.
@@ -272,4 +277,14 @@ fn vector(op: &'static str, what: &str, tensor: Option<&Tensor>, len: usize) -> 
         );
     }
     Ok(())
+}
+
+fn factors(op: &'static str, low_rank: Option<&LowRank>, weight: &Weight) -> Result<()> {
+    let Some(pool @ &LowRank { rank, .. }) = low_rank else { return Ok(()) };
+    let (step, most, shape) = (LowRank::RANK_STEP, LowRank::MAX_RANK, weight.shape());
+    let padded = rank.is_multiple_of(step) && (step..=most).contains(&rank);
+    ensure!(padded, op, "the rank is {rank}, not a multiple of {step} up to {most}");
+    let vectors = pool.adapters(shape).max(1) * shape.stack * rank;
+    vector(op, "the down factor", Some(&pool.down), vectors * shape.columns)?;
+    vector(op, "the up factor", Some(&pool.up), vectors * shape.rows)
 }

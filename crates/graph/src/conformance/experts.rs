@@ -7,7 +7,7 @@ use quantmill_quant::{Format, Shape};
 
 use super::trial::{Trial, whole_blocks};
 use super::{Rounding, Table};
-use crate::{Batch, Limits, Result, Routing, Scoring, Weight};
+use crate::{Batch, Limits, LowRank, Result, Routing, Scoring, Weight};
 
 /// How rows spread over the experts.
 #[derive(Clone, Copy)]
@@ -30,6 +30,8 @@ struct Variant {
     gain: f32,
     /// Whether a dense block, which every row takes, is added too.
     shared: bool,
+    /// The ranks of the low-rank terms of gate, up and down; 0 for none.
+    ranks: [usize; 3],
     counts: &'static [usize],
 }
 
@@ -49,6 +51,7 @@ pub fn cases(table: &mut Table) {
             route(trial, experts, &routing, load)
         });
     }
+    table.both("route/adapted", Rounding::Half, adapted_route);
     let base = Variant {
         experts: 5,
         top_k: 2,
@@ -56,6 +59,7 @@ pub fn cases(table: &mut Table) {
         formats: [Format::Q4_K, Format::Q6_K],
         gain: 1.0,
         shared: false,
+        ranks: [0; 3],
         counts: &[1, 2, 5, 21, 170],
     };
     let by_format = Format::ALL.iter().map(|&format| {
@@ -67,6 +71,8 @@ pub fn cases(table: &mut Table) {
         ("one-busy-expert", Variant { top_k: 1, load: Load::Crowded, ..base }),
         ("ties", Variant { top_k: 3, load: Load::Tied, counts: &[1, 21], ..base }),
         ("shared-expert", Variant { shared: true, counts: &[1, 21], ..base }),
+        ("adapted", Variant { ranks: [8, 16, 24], ..base }),
+        ("partly-adapted", Variant { ranks: [0, 8, 0], counts: &[1, 21], ..base }),
         ("beyond-f16", Variant { gain: 1e3, counts: &[1, 21], ..base }),
     ];
     for (name, variant) in by_format.chain(others.map(|(name, variant)| (name.into(), variant))) {
@@ -113,9 +119,46 @@ fn route(trial: &mut Trial, experts: usize, routing: &Routing, load: Load) -> Re
     Ok(())
 }
 
+/// Adapter `a` multiplies the logits by `-1 - a`, which reverses the picks.
+fn adapted_route(trial: &mut Trial) -> Result<()> {
+    let (experts, width, adapters) = (8, 160, 3);
+    let diagonals = |columns: usize, factor: fn(usize) -> f32| {
+        let cell = |at: usize| {
+            let (vector, column) = (at / columns, at % columns);
+            if vector % experts == column { factor(vector / experts) } else { 0.0 }
+        };
+        trial.device.upload(&(0..adapters * experts * columns).map(cell).collect::<Vec<_>>())
+    };
+    let (down, up) = (diagonals(width, |_| 1.0)?, diagonals(experts, |id| -2.0 - id as f32)?);
+    let low_rank = LowRank { down, up, rank: experts };
+    let router = copying_router(trial, experts, width, 1.0)?;
+    let mut builder = trial.builder();
+    let input = builder.input(width)?;
+    let mixture = builder.adapted_route(input, &router, Some(&low_rank), &softmax_of(3))?;
+    builder.output(mixture.experts)?;
+    builder.output(mixture.shares)?;
+    let mut compiled = trial.compile(builder, Limits::rows(70))?;
+    for count in [1, 3, 70] {
+        let input = rows(trial, count, width, experts, Load::Even);
+        let batch = Batch { adapters: trial.adapters(count), ..Batch::of_rows(count) };
+        trial.step(&mut compiled, &batch, &[&input])?;
+    }
+    Ok(())
+}
+
+fn softmax_of(top_k: usize) -> Routing {
+    Routing {
+        scoring: Scoring::Softmax,
+        top_k,
+        renormalise: true,
+        selection_bias: None,
+        scale: 1.0,
+    }
+}
+
 /// Norm, route, experts and residual.
 fn mix(trial: &mut Trial, variant: Variant) -> Result<()> {
-    let Variant { experts: stack, top_k, load, formats, gain, shared, counts } = variant;
+    let Variant { experts: stack, top_k, load, formats, gain, shared, ranks, counts } = variant;
     let (width, hidden) = (whole_blocks(formats[0], 150), whole_blocks(formats[1], 75));
     let mut norm = trial.norm(width)?;
     let vary = |column: usize| if column < stack { 1.0 } else { 0.5 + (column % 5) as f32 / 4.0 };
@@ -124,19 +167,17 @@ fn mix(trial: &mut Trial, variant: Variant) -> Result<()> {
     let gate = trial.weight(formats[0], Shape { stack, rows: hidden, columns: width })?;
     let up = trial.weight(formats[0], gate.shape())?;
     let down = trial.weight(formats[1], Shape { stack, rows: width, columns: hidden })?;
-    let routing = Routing {
-        scoring: Scoring::Softmax,
-        top_k,
-        renormalise: true,
-        selection_bias: None,
-        scale: 1.0,
-    };
+    let mut low_ranks = [None, None, None];
+    for ((slot, rank), stack) in low_ranks.iter_mut().zip(ranks).zip([&gate, &up, &down]) {
+        *slot = (rank > 0).then(|| trial.low_rank(stack.shape(), rank)).transpose()?;
+    }
 
     let mut builder = trial.builder();
     let input = builder.input(width)?;
     let normed = builder.norm(input, &norm)?;
-    let mixture = builder.route(normed, &router, &routing)?;
-    let branch = builder.experts(normed, mixture, [&gate, &up, &down])?;
+    let mixture = builder.route(normed, &router, &softmax_of(top_k))?;
+    let low_ranks = low_ranks.each_ref().map(Option::as_ref);
+    let branch = builder.adapted_experts(normed, mixture, [&gate, &up, &down], low_ranks)?;
     let mut output = builder.add(input, branch, 4.0)?;
     if shared {
         let mut dense = |like: &Weight| {
@@ -153,7 +194,12 @@ fn mix(trial: &mut Trial, variant: Variant) -> Result<()> {
     let mut compiled = trial.compile(builder, Limits::rows(most))?;
     for &count in counts {
         let input = rows(trial, count, width, stack, load);
-        trial.step(&mut compiled, &Batch::of_rows(count), &[&input])?;
+        let plain = Batch::of_rows(count);
+        trial.step(&mut compiled, &plain, &[&input])?;
+        if ranks != [0; 3] {
+            let mixed = Batch { adapters: trial.adapters(count), ..plain };
+            trial.step(&mut compiled, &mixed, &[&input])?;
+        }
     }
     Ok(())
 }

@@ -80,7 +80,7 @@ fn int8_extremes(trial: &mut Trial) -> Result<()> {
     let weight = trial.device.load(&Packed::new("extremes", Format::Q8_0, shape, bytes)?)?;
     let mut builder = trial.builder();
     let input = builder.input(shape.columns)?;
-    let output = builder.linear(input, &Projection { weight, bias: None })?;
+    let output = builder.linear(input, &Projection::of(weight))?;
     builder.output(output)?;
     let mut compiled = trial.compile(builder, Limits::rows(40))?;
     for rows in [1, 2, 40] {

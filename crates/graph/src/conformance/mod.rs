@@ -3,9 +3,11 @@
 mod attention;
 mod experts;
 mod linear;
+mod low_rank;
 mod pictures;
 mod rows;
 mod sampling;
+mod steering;
 mod trial;
 
 use std::sync::Arc;
@@ -91,7 +93,9 @@ pub fn cases() -> Vec<Case> {
     linear::cases(&mut table);
     attention::cases(&mut table);
     experts::cases(&mut table);
+    low_rank::cases(&mut table);
     sampling::cases(&mut table);
+    steering::cases(&mut table);
     pictures::cases(&mut table);
     table.0
 }

@@ -54,7 +54,7 @@ fn sample(trial: &mut Trial, vocabulary: usize, sampling: Sampling) -> Result<()
     let logits: Vec<_> = logits.iter().map(|logit| (logit * 4.0).round() / 4.0 + 0.125).collect();
     let batch = batch(|row| {
         let sampling = Sampling { seed: trial.rng.u32(..), ..sampling };
-        Output { row, sampling, target: 0 }
+        Output { row, sampling, ..Output::default() }
     });
     trial.step(&mut compiled, &batch, &[&logits])
 }
@@ -67,7 +67,7 @@ fn non_finite(trial: &mut Trial, settings: [Sampling; 2]) -> Result<()> {
     for (row, spoiler) in logits.chunks_mut(vocabulary).take(6).zip(spoilers) {
         row[trial.rng.usize(..vocabulary)] = spoiler;
     }
-    let batch = batch(|row| Output { row, sampling: settings[row % 2], target: 0 });
+    let batch = batch(|row| Output { row, sampling: settings[row % 2], ..Output::default() });
     trial.step(&mut compiled, &batch, &[&logits])
 }
 

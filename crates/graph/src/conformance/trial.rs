@@ -4,9 +4,11 @@ use quantmill_quant::{Encoding, Format, Packed, Shape};
 
 use super::Rounding;
 use crate::{
-    Batch, Builder, Device, Element, Executable, Limits, Norm, Precision, Program, Projection,
-    Result, Tensor, Weight,
+    Batch, Builder, Device, Element, Executable, Limits, LowRank, NO_ADAPTER, Norm, Precision,
+    Program, Projection, Result, Tensor, Weight,
 };
+
+const ADAPTERS: usize = 3;
 
 /// One output of one step.
 pub enum Observation {
@@ -86,7 +88,21 @@ impl<'a> Trial<'a> {
 
     pub fn projection(&mut self, format: Format, shape: Shape, biased: bool) -> Result<Projection> {
         let bias = biased.then(|| self.tensor(shape.rows, 1.0)).transpose()?;
-        Ok(Projection { weight: self.weight(format, shape)?, bias })
+        Ok(Projection { weight: self.weight(format, shape)?, bias, low_rank: None })
+    }
+
+    /// Factors of [`ADAPTERS`] adapters, whose terms are about as large as a row's elements.
+    pub fn low_rank(&mut self, shape: Shape, rank: usize) -> Result<LowRank> {
+        let vectors = ADAPTERS * shape.stack * rank;
+        let down = self.tensor(vectors * shape.columns, (shape.columns as f32).powf(-0.5))?;
+        Ok(LowRank { down, up: self.tensor(vectors * shape.rows, (rank as f32).powf(-0.5))?, rank })
+    }
+
+    /// Adapter ids in runs of 1 to 40 rows, as sequences have them. Some runs have none.
+    pub fn adapters(&self, rows: usize) -> Vec<u32> {
+        let ids = [2, NO_ADAPTER, 0, 1].into_iter().cycle();
+        let runs = ids.zip([1, 1, 2, 5, 1, 40, 3, 17, 33].into_iter().cycle());
+        runs.flat_map(|(id, length)| std::iter::repeat_n(id, length)).take(rows).collect()
     }
 
     pub fn compile(&self, builder: Builder, limits: Limits) -> Result<Compiled> {

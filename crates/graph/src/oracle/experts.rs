@@ -10,7 +10,9 @@ pub fn route(step: &Step, op: &Route) -> Result<Vec<Vec<f64>>> {
     let input = normalise(step.cells(op.input), op.norm.as_ref())?;
     let bias = routing.selection_bias.as_ref().map_or(Ok(vec![0.0; count]), Cells::copy_of)?;
     let (mut ids, mut shares) = (vec![], vec![]);
-    for logits in project(&input, &op.router, 0)?.chunks(count) {
+    for logits in
+        step.project_rows(op.input, &input, &op.router, op.low_rank.as_ref())?.chunks(count)
+    {
         let scores = match routing.scoring {
             Scoring::Softmax => softmax(logits),
             Scoring::Sigmoid => logits.iter().copied().map(sigmoid).collect(),
@@ -31,12 +33,15 @@ pub fn mix(step: &Step, op: &Experts) -> Result<Vec<f64>> {
     let input = normalise(step.cells(op.input), op.norm.as_ref())?;
     let mut output = vec![0.0; input.len()];
     let picks = step.rows(op.mixture.experts).zip(step.rows(op.mixture.shares));
-    for ((row, sums), (ids, shares)) in input.chunks(width).zip(output.chunks_mut(width)).zip(picks)
-    {
+    let rows = input.chunks(width).zip(output.chunks_mut(width)).zip(picks);
+    for (index, ((row, sums), (ids, shares))) in rows.enumerate() {
+        let adapter = step.adapter(op.input, index);
+        let [gate, up, down] = op.low_ranks.each_ref().map(|slot| slot.as_ref().zip(adapter));
         for (&id, share) in ids.iter().zip(shares) {
             let expert = id as usize;
-            let hidden = gated(&project(row, &op.gate, expert)?, &project(row, &op.up, expert)?);
-            for (sum, term) in sums.iter_mut().zip(project(&hidden, &op.down, expert)?) {
+            let hidden =
+                gated(&project(row, &op.gate, expert, gate)?, &project(row, &op.up, expert, up)?);
+            for (sum, term) in sums.iter_mut().zip(project(&hidden, &op.down, expert, down)?) {
                 *sum += share * term;
             }
         }

@@ -31,7 +31,10 @@ pub fn evaluate(step: &Step, op: &PictureOp) -> Result<Vec<Vec<f64>>> {
 fn convolve(step: &Step, op: &Convolution) -> Result<Vec<Vec<f64>>> {
     let (from, to) = (step.program.grid(op.input), step.program.grid(op.output));
     let input = activate(step, op.input, &op.activation)?;
-    let mut output = project(&patches(&input, from, op.filter.window, to), &op.filter.weight, 0)?;
+    let (weight, mut output) = (&op.filter.weight, vec![]);
+    for patch in patches(&input, from, op.filter.window, to).chunks(weight.shape().columns) {
+        output.extend(project(patch, weight, 0, None)?);
+    }
     let bias = op.filter.bias.as_ref().map(Cells::copy_of).transpose()?;
     for addends in
         [bias.as_deref(), op.residual.map(|value| step.cells(value))].into_iter().flatten()

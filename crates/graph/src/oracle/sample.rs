@@ -1,6 +1,40 @@
-//! Sampling by a full sort.
+//! Steering, and sampling and ranking by a full sort.
 
-use crate::{NO_TOKEN, Sampling};
+use super::step::{Step, softmax};
+use crate::{Batch, NO_TOKEN, RANKED_TOKENS, Sampling, Steering, Value};
+
+pub fn steer(logits: &[f64], batch: &Batch, steering: Steering) -> Vec<f64> {
+    let mut steered = logits.to_vec();
+    for bias in batch.biases_of(steering) {
+        steered[bias.token as usize] += f64::from(bias.amount);
+    }
+    for (token, logit) in steered.iter_mut().enumerate() {
+        if steering.mask.is_some_and(|at| batch.masks[at + token / 32] >> (token % 32) & 1 == 0) {
+            *logit += f64::from(Steering::FORBIDDEN);
+        }
+    }
+    steered
+}
+
+/// The ranked ids and their log-probabilities.
+pub fn rank(step: &Step, logits: Value, sampled: Value) -> Vec<Vec<f64>> {
+    let (mut ids, mut log_probs) = (vec![], vec![]);
+    let rows = step.batch.outputs.iter().zip(step.rows(logits)).zip(step.cells(sampled));
+    for ((output, logits), &sampled) in rows {
+        let end = ids.len() + RANKED_TOKENS;
+        if output.ranked && sampled != f64::from(NO_TOKEN) {
+            let mut order: Vec<usize> = (0..logits.len()).collect();
+            order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+            order.insert(0, sampled as usize);
+            let probabilities = softmax(logits);
+            ids.extend(order.iter().map(|&id| id as f64));
+            log_probs.extend(order.iter().map(|&id| probabilities[id].ln()));
+        }
+        ids.resize(end, f64::from(NO_TOKEN));
+        log_probs.resize(end, 0.0);
+    }
+    vec![ids, log_probs]
+}
 
 pub fn pick(logits: &[f64], sampling: &Sampling) -> u32 {
     if logits.iter().any(|logit| !logit.is_finite()) {

@@ -1,7 +1,9 @@
 //! Walks the ops of one step.
 
 use super::{Cells, Decoded, attention, experts, pictures, sample};
-use crate::{Batch, Home, Linear, Norm, Op, Program, Residual, Result, Tail, Value, Weight};
+use crate::{
+    Batch, Home, Linear, LowRank, Norm, Op, Program, Residual, Result, Tail, Value, Weight,
+};
 
 /// The values computed so far.
 pub struct Step<'a> {
@@ -51,6 +53,26 @@ impl<'a> Step<'a> {
         pairs.map(|(base, branch)| base + f64::from(residual.scale) * branch).collect()
     }
 
+    /// The adapter of one row of a value.
+    pub fn adapter(&self, value: Value, row: usize) -> Option<usize> {
+        self.batch.adapter(self.program[value].rows, row)
+    }
+
+    /// Projects `cells`, which have the rows of `value`, each row with its own adapter.
+    pub fn project_rows(
+        &self,
+        value: Value,
+        cells: &[f64],
+        weight: &Weight,
+        low_rank: Option<&LowRank>,
+    ) -> Result<Vec<f64>> {
+        let mut products = vec![];
+        for (index, row) in cells.chunks(weight.shape().columns).enumerate() {
+            products.extend(project(row, weight, 0, low_rank.zip(self.adapter(value, index)))?);
+        }
+        Ok(products)
+    }
+
     /// The cells of each value that `op` writes.
     fn evaluate(&self, op: &Op) -> Result<Vec<Vec<f64>>> {
         let outputs = self.batch.outputs.iter();
@@ -58,6 +80,7 @@ impl<'a> Step<'a> {
             Op::Linear(op) => return self.linear(op),
             Op::Picture(op) => return pictures::evaluate(self, op),
             Op::Route(op) => return experts::route(self, op),
+            Op::Rank { logits, sampled, .. } => return Ok(sample::rank(self, *logits, *sampled)),
             Op::Experts(op) => experts::mix(self, op)?,
             Op::Attention(op) => attention::attend(self, op)?,
             Op::Embed { table, scale, .. } => {
@@ -73,6 +96,9 @@ impl<'a> Step<'a> {
                 let rows: Vec<_> = self.rows(*input).collect();
                 outputs.flat_map(|output| rows[output.row]).copied().collect()
             }
+            Op::Steer { logits, .. } => (outputs.zip(self.rows(*logits)))
+                .flat_map(|(output, logits)| sample::steer(logits, self.batch, output.steering))
+                .collect(),
             Op::Sample { logits, .. } => (outputs.zip(self.rows(*logits)))
                 .map(|(output, logits)| sample::pick(logits, &output.sampling).into())
                 .collect(),
@@ -87,7 +113,8 @@ impl<'a> Step<'a> {
         let input = normalise(self.cells(op.input), op.norm.as_ref())?;
         let mut results = vec![];
         for projection in &op.projections {
-            let mut result = project(&input, &projection.weight, 0)?;
+            let low_rank = projection.low_rank.as_ref();
+            let mut result = self.project_rows(op.input, &input, &projection.weight, low_rank)?;
             if let Some(bias) = &projection.bias {
                 let bias = Cells::copy_of(bias)?;
                 result.iter_mut().zip(bias.iter().cycle()).for_each(|(sum, bias)| *sum += bias);
@@ -114,18 +141,28 @@ pub fn normalise(cells: &[f64], norm: Option<&Norm>) -> Result<Vec<f64>> {
     Ok(normed.collect())
 }
 
-/// Rows times the transpose of one matrix of a stack.
-pub fn project(rows: &[f64], weight: &Weight, matrix: usize) -> Result<Vec<f64>> {
+/// A row times the transpose of one matrix of a stack, plus the low-rank term of an adapter.
+pub fn project(
+    row: &[f64],
+    weight: &Weight,
+    matrix: usize,
+    adapter: Option<(&LowRank, usize)>,
+) -> Result<Vec<f64>> {
     let (decoded, shape) = (weight.storage::<Decoded>()?, weight.shape());
-    let size = shape.rows * shape.columns;
-    let matrix = &decoded.0[matrix * size..][..size];
-    let products = rows.chunks(shape.columns).flat_map(|row| {
-        let dot = move |weights: &[f32]| -> f64 {
-            row.iter().zip(weights).map(|(x, &weight)| x * f64::from(weight)).sum()
-        };
-        matrix.chunks(shape.columns).map(dot)
-    });
-    Ok(products.collect())
+    let weights = decoded.0.chunks(shape.columns).skip(matrix * shape.rows).take(shape.rows);
+    let dot = |weights: &[f32]| row.iter().zip(weights).map(|(x, &w)| x * f64::from(w)).sum();
+    let mut products: Vec<f64> = weights.map(dot).collect();
+    if let Some((LowRank { down, up, rank }, adapter)) = adapter {
+        let (down, up) = (down.storage::<Cells>()?, up.storage::<Cells>()?);
+        for vector in ((adapter * shape.stack + matrix) * rank..).take(*rank) {
+            let amount: f64 =
+                row.iter().zip(&down.lock()[vector * shape.columns..]).map(|(x, w)| x * w).sum();
+            for (sum, w) in products.iter_mut().zip(&up.lock()[vector * shape.rows..]) {
+                *sum += amount * w;
+            }
+        }
+    }
+    Ok(products)
 }
 
 /// `silu(gate) * up`

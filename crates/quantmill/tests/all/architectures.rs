@@ -122,7 +122,9 @@ fn quantising_while_loading_reaches_every_matrix_but_routers() {
         let mut blueprint = blueprint(&fixture(model));
         assert_eq!(blueprint.quantise(format), None);
         let decoder = blueprint.load(Arc::clone(&DEVICES[0].1), |_| {}).unwrap();
-        for op in decoder.program(Head::Logits, pages, precision).unwrap().ops() {
+        for op in
+            decoder.program(Head::Logits, &decoder.caches(pages, precision).unwrap()).unwrap().ops()
+        {
             match op {
                 Op::Embed { table, .. } => assert_eq!(table.format(), format),
                 Op::Linear(linear) => assert_eq!(linear.projections[0].weight.format(), format),
@@ -160,7 +162,10 @@ fn a_layer_fuses_to_five_ops_and_a_tied_head_is_the_embedding() {
     for model in ["llama", "granite-moe"] {
         let decoder = load(&fixture(model), &DEVICES[0].1);
         let pages = PageCounts { full: 1, sliding: 0 };
-        let program = decoder.program(Head::Sample, pages, Precision::Fast).unwrap().fused();
+        let program = decoder
+            .program(Head::Sample, &decoder.caches(pages, Precision::Fast).unwrap())
+            .unwrap()
+            .fused();
         let [Op::Embed { table, .. }, layers @ .., _, Op::Linear(head), _] = program.ops() else {
             panic!("{program:?}");
         };

@@ -66,6 +66,10 @@ impl Lowering<'_> {
             Op::Experts(op) => self.experts(op),
             Op::SelectOutputs { input, output } => self.select(*input, *output),
             Op::Sample { logits, output } => self.sample(*logits, *output),
+            Op::Steer { .. } | Op::Rank { .. } => Err(quantmill_graph::Error::Unsupported {
+                device: "wgpu".into(),
+                what: "steering".into(),
+            }),
             Op::LogProb { logits, output } => self.log_prob(*logits, *output),
             Op::Picture(op) => self.picture(op),
         }

@@ -14,7 +14,7 @@ fn weight(device: &dyn Device, format: Format, shape: Shape, seed: u64) -> Resul
 }
 
 fn linear(builder: &mut Builder, input: Value, weight: &Weight) -> Result<Value> {
-    builder.linear(input, &Projection { weight: weight.clone(), bias: None })
+    builder.linear(input, &Projection::of(weight.clone()))
 }
 
 fn floats(len: usize) -> Vec<f32> {

@@ -136,7 +136,7 @@ impl Chain {
         let mut builder = Builder::new(precision);
         let mut value = builder.resident(&device.upload(&input)?, WIDTH)?;
         for weight in weights.iter().cycle().take(links) {
-            value = builder.linear(value, &Projection { weight: weight.clone(), bias: None })?;
+            value = builder.linear(value, &Projection::of(weight.clone()))?;
         }
         builder.store(value, &device.alloc(TensorSpec::floats(input.len()))?)?;
         let executable = device.compile(&builder.finish(), Limits::rows(most))?;

@@ -1,0 +1,54 @@
+//! The ops that end a step: they have a row for each wanted output.
+
+use super::Builder;
+use crate::{Element, Error, Op, RANKED_TOKENS, Result, Rows, Value};
+
+impl Builder {
+    /// Keeps the rows that the batch wants results for.
+    pub fn select_outputs(&mut self, input: Value) -> Result<Value> {
+        let (rows, width) = self.shape("select outputs", input)?;
+        ensure!(rows == Rows::Tokens, "select outputs", "these rows are selected already");
+        let output = self.floats(Rows::Outputs, width);
+        self.push(Op::SelectOutputs { input, output }, output)
+    }
+
+    /// Applies each output row's biases and mask.
+    pub fn steer(&mut self, logits: Value) -> Result<Value> {
+        let output = self.floats(Rows::Outputs, self.vocabulary("steer", logits)?);
+        self.push(Op::Steer { logits, output }, output)
+    }
+
+    /// Picks a token id for each output row.
+    pub fn sample(&mut self, logits: Value) -> Result<Value> {
+        self.vocabulary("sample", logits)?;
+        let output = self.value(Rows::Outputs, 1, Element::U32);
+        self.push(Op::Sample { logits, output }, output)
+    }
+
+    /// The log-probability of each output row's target.
+    pub fn log_prob(&mut self, logits: Value) -> Result<Value> {
+        self.vocabulary("log-probability", logits)?;
+        let output = self.floats(Rows::Outputs, 1);
+        self.push(Op::LogProb { logits, output }, output)
+    }
+
+    /// The ids and log-probabilities of a [`Builder::sample`]'s token and of the likeliest ones.
+    pub fn rank(&mut self, logits: Value, sampled: Value) -> Result<(Value, Value)> {
+        let vocabulary = self.vocabulary("rank", logits)?;
+        let drawn = self.program.ops.iter().any(|op| {
+            matches!(*op, Op::Sample { logits, output }
+                if output == sampled && self.program[logits].width == vocabulary)
+        });
+        ensure!(drawn, "rank", "the tokens were not sampled from this vocabulary");
+        let ids = self.value(Rows::Outputs, RANKED_TOKENS, Element::U32);
+        let log_probs = self.floats(Rows::Outputs, RANKED_TOKENS);
+        self.push(Op::Rank { logits, sampled, ids, log_probs }, (ids, log_probs))
+    }
+
+    /// The width of logits, which must be those of output rows.
+    fn vocabulary(&self, op: &'static str, logits: Value) -> Result<usize> {
+        let (rows, width) = self.shape(op, logits)?;
+        ensure!(rows == Rows::Outputs, op, "select the output rows first");
+        Ok(width)
+    }
+}

@@ -1,0 +1,84 @@
+//! Biases and masks before sampling, and the ranking of tokens after it.
+
+use super::trial::Trial;
+use super::{Rounding, Table};
+use crate::{Batch, Bias, Limits, Output, Result, Sampling, Steering};
+
+const ROWS: usize = 12;
+
+pub fn cases(table: &mut Table) {
+    for vocabulary in [7, 64, 50_001] {
+        let body = move |trial: &mut Trial| biased(trial, vocabulary);
+        table.fast(&format!("sample/biased/{vocabulary}"), Rounding::None, body);
+        let body = move |trial: &mut Trial| steered_and_ranked(trial, vocabulary);
+        table.fast(&format!("sample/steered-and-ranked/{vocabulary}"), Rounding::None, body);
+    }
+}
+
+/// None for some rows, and as many as are allowed for others.
+fn biases(trial: &mut Trial, row: usize, vocabulary: usize) -> Vec<Bias> {
+    let count = [0, 3, Steering::MAX_CHOSEN_BIASES][row % 3];
+    let mut tokens = trial.rng.choose_multiple(0..vocabulary as u32, count);
+    tokens.sort_unstable();
+    tokens.into_iter().map(|token| Bias { token, amount: trial.rng.i8(-9..9).into() }).collect()
+}
+
+/// The logits themselves, which a mask would drown.
+fn biased(trial: &mut Trial, vocabulary: usize) -> Result<()> {
+    let mut builder = trial.builder();
+    let input = builder.input(vocabulary)?;
+    let logits = builder.select_outputs(input)?;
+    let steered = builder.steer(logits)?;
+    builder.output(steered)?;
+    let mut compiled = trial.compile(builder, Limits { outputs: ROWS, ..Limits::rows(ROWS) })?;
+    let mut batch = Batch::of_rows(ROWS);
+    for row in 0..ROWS {
+        let steering = batch.steer(biases(trial, row, vocabulary), None);
+        batch.outputs.push(Output { row, steering, ..Output::default() });
+    }
+    let logits = trial.floats(ROWS * vocabulary, 1.0);
+    trial.step(&mut compiled, &batch, &[&logits])
+}
+
+fn steered_and_ranked(trial: &mut Trial, vocabulary: usize) -> Result<()> {
+    let mut builder = trial.builder();
+    let input = builder.input(vocabulary)?;
+    let logits = builder.select_outputs(input)?;
+    let steered = builder.steer(logits)?;
+    let sampled = builder.sample(steered)?;
+    let (ids, log_probs) = builder.rank(logits, sampled)?;
+    for value in [sampled, ids, log_probs] {
+        builder.output(value)?;
+    }
+    let mut compiled = trial.compile(builder, Limits { outputs: ROWS, ..Limits::rows(ROWS) })?;
+
+    // On a coarse grid, logits tie often and are otherwise too far apart for rounding to reorder.
+    let logits = trial.floats(ROWS * vocabulary, 3.0);
+    let mut logits: Vec<_> = logits.iter().map(|x| (x * 4.0).round() / 4.0 + 50.125).collect();
+    logits[vocabulary + 5] = f32::NAN;
+    let warm = Sampling { temperature: 0.8, ..Sampling::default() };
+    let filtered = Sampling { top_k: 40, top_p: 0.7, min_p: 0.05, ..warm };
+    for sampling in [Sampling::default(), warm, filtered, Sampling { temperature: 1e-30, ..warm }] {
+        let mut batch = Batch::of_rows(ROWS);
+        for row in 0..ROWS {
+            let mask = mask(trial, row, vocabulary);
+            let steering = batch.steer(biases(trial, row, vocabulary), mask.as_deref());
+            let sampling = Sampling { seed: trial.rng.u32(..), ..sampling };
+            batch.outputs.push(Output { row, sampling, steering, ranked: row != 6, target: 0 });
+        }
+        trial.step(&mut compiled, &batch, &[&logits])?;
+    }
+    // A step that asks for nothing, after steps that did.
+    let outputs = (0..3).map(|row| Output { row, ..Output::default() }).collect();
+    trial.step(&mut compiled, &Batch { outputs, ..Batch::of_rows(ROWS) }, &[&logits])
+}
+
+/// No mask, or one that allows the last token and with it none, a few or half of the others.
+fn mask(trial: &mut Trial, row: usize, vocabulary: usize) -> Option<Vec<u32>> {
+    let others = [None, Some(0), Some(3), Some(vocabulary / 2)][row % 4]?;
+    let mut words = vec![0; Steering::mask_words(vocabulary)];
+    for token in (0..others).map(|_| trial.rng.usize(..vocabulary)).chain([vocabulary - 1]) {
+        words[token / 32] |= 1 << (token % 32);
+    }
+    Some(words)
+}

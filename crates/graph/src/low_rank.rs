@@ -1,0 +1,51 @@
+//! LoRA adapters: low-rank terms that each row of a batch chooses for itself.
+
+use quantmill_quant::Shape;
+
+use crate::{Batch, Rows, Tensor};
+
+/// The adapter id of a row that takes the base model alone.
+pub const NO_ADAPTER: u32 = u32::MAX;
+
+/// Every adapter's factors for one weight. A row `x` with adapter `a` gains
+/// `(x down[a]ᵀ) up[a]`, and for a stack, the factors of its expert.
+///
+/// An adapter's scale is part of `up`. One of lower rank, or one that leaves this weight alone, is
+/// padded with zeros.
+#[derive(Clone, Debug)]
+pub struct LowRank {
+    /// Floats, `[adapter][expert][rank][column]`.
+    pub down: Tensor,
+    /// Floats, `[adapter][expert][rank][row]`.
+    pub up: Tensor,
+    /// A multiple of [`LowRank::RANK_STEP`], up to [`LowRank::MAX_RANK`].
+    pub rank: usize,
+}
+
+impl LowRank {
+    /// Ranks are padded to a multiple of this.
+    pub const RANK_STEP: usize = 8;
+    /// The highest rank.
+    pub const MAX_RANK: usize = 512;
+
+    /// How many adapters it holds for a weight of this shape.
+    pub fn adapters(&self, shape: Shape) -> usize {
+        self.down.spec().len / (shape.stack * self.rank * shape.columns)
+    }
+}
+
+impl Batch {
+    /// Whether any row has an adapter. If none has, back ends leave out all low-rank work.
+    pub fn is_adapted(&self) -> bool {
+        self.adapters.iter().any(|&adapter| adapter != NO_ADAPTER)
+    }
+
+    /// The adapter of one of a value's rows.
+    pub fn adapter(&self, rows: Rows, row: usize) -> Option<usize> {
+        let token = match rows {
+            Rows::Tokens => row,
+            Rows::Outputs => self.outputs[row].row,
+        };
+        self.adapters.get(token).filter(|&&id| id != NO_ADAPTER).map(|&id| id as usize)
+    }
+}

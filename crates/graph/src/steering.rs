@@ -1,0 +1,83 @@
+//! What a request changes in its logits before they are sampled, and what it learns about them.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Batch, Limits, Op, Program};
+
+/// Tokens in a row of [`Op::Rank`]: the sampled one, then the likeliest twenty.
+pub const RANKED_TOKENS: usize = 21;
+
+/// An amount that is added to one token's logit.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+pub struct Bias {
+    /// The token's id.
+    pub token: u32,
+    /// A finite amount.
+    pub amount: f32,
+}
+
+/// Where one output row's biases and mask are in its batch. [`Batch::steer`] makes one, and the
+/// default changes nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Steering {
+    /// Where in [`Batch::biases`] its own start. Their tokens ascend, and none repeats.
+    pub first_bias: usize,
+    /// How many it has: up to [`Steering::most_biases`].
+    pub bias_count: usize,
+    /// Where in [`Batch::masks`] its mask starts. Bit `t % 32` of word `t / 32` allows token `t`.
+    pub mask: Option<usize>,
+}
+
+impl Steering {
+    /// What is added to the logit of a token that a mask forbids. No noise makes up for it, and the
+    /// sum is finite only if the logit was.
+    pub const FORBIDDEN: f32 = -1e30;
+
+    /// The biases that a request may set, beside a penalty for each token of its context.
+    pub const MAX_CHOSEN_BIASES: usize = 1024;
+
+    /// The most biases of one row.
+    pub fn most_biases(limits: Limits, vocabulary: usize) -> usize {
+        limits.context.saturating_add(Self::MAX_CHOSEN_BIASES).min(vocabulary)
+    }
+
+    /// The length of a mask.
+    pub fn mask_words(vocabulary: usize) -> usize {
+        vocabulary.div_ceil(32)
+    }
+}
+
+impl Batch {
+    /// Appends one row's biases and mask, for its [`crate::Output::steering`].
+    pub fn steer(
+        &mut self,
+        biases: impl IntoIterator<Item = Bias>,
+        mask: Option<&[u32]>,
+    ) -> Steering {
+        let (first_bias, mask_start) = (self.biases.len(), self.masks.len());
+        self.biases.extend(biases);
+        self.masks.extend(mask.unwrap_or_default());
+        let bias_count = self.biases.len() - first_bias;
+        Steering { first_bias, bias_count, mask: mask.map(|_| mask_start) }
+    }
+
+    /// One row's biases.
+    pub fn biases_of(&self, steering: Steering) -> &[Bias] {
+        &self.biases[steering.first_bias..][..steering.bias_count]
+    }
+}
+
+impl Program {
+    /// The longest [`Batch::biases`] and [`Batch::masks`] within `limits`. A program that does not
+    /// steer takes none.
+    pub fn steering_room(&self, limits: Limits) -> (usize, usize) {
+        let steered = self.ops.iter().filter_map(|op| match op {
+            Op::Steer { logits, .. } => Some(self[*logits].width),
+            _ => None,
+        });
+        let vocabulary = steered.max().unwrap_or(0);
+        let each = (Steering::most_biases(limits, vocabulary), Steering::mask_words(vocabulary));
+        (limits.outputs * each.0, limits.outputs * each.1)
+    }
+}
