@@ -55,6 +55,7 @@ impl Codec {
             None | Some(Scales::RowAndColumn) => (0, 0),
             Some(Scales::Half { .. } | Scales::PowerOfTwo) => (0, 2),
             Some(Scales::Single) => (0, 4),
+            Some(Scales::Minifloat) => (0, 2),
             Some(Scales::Nested { group, .. }) => (1, TILE_COLUMNS / group / 2),
         };
         let has_offset = scales.is_some_and(Scales::has_offset);
@@ -110,6 +111,7 @@ impl Codec {
                         format!("Halves<{}>", self.has_offset)
                     }
                     Scales::Single => "Singles".into(),
+                    Scales::Minifloat => "Minifloats".into(),
                     Scales::RowAndColumn => "Unit".into(),
                     Scales::Nested { group, offset } => format!("Nested<{group}, {offset}>"),
                 };

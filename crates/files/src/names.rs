@@ -9,7 +9,9 @@ pub enum Role {
     Expert(String, usize),
     /// Both named stacks: each expert's gate rows, then its up rows.
     GateAndUp([String; 2]),
-    /// A buffer that can be computed from the configuration.
+    /// A scale for each matrix of the named tensor.
+    Scales(String),
+    /// A buffer that can be computed from the configuration, or a hint for rounding activations.
     Redundant,
 }
 
@@ -66,6 +68,8 @@ pub fn in_gguf(name: &str) -> Role {
             Ok(expert) => Role::Expert(format!("blk.{layer}.{part}_exps.weight"), expert),
             Err(_) => Role::Whole(name.into()),
         },
+        [ref module @ .., "scale"] => Role::Scales(format!("{}.weight", module.join("."))),
+        [.., "input_scale"] => Role::Redundant,
         _ => Role::Whole(name.into()),
     }
 }

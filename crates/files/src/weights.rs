@@ -29,6 +29,8 @@ pub struct Stored {
     recode: Option<Recode>,
     /// How many heads it has, if they are interleaved.
     interleaved_heads: Option<usize>,
+    /// The tensor with a scale for each matrix, which NVFP4 may have.
+    scales: Option<Entry>,
 }
 
 impl Stored {
@@ -50,7 +52,11 @@ impl Stored {
         if let Some(heads) = self.interleaved_heads {
             bytes = Cow::Owned(split_halves(&bytes, heads, self.outputs()));
         }
-        Ok(Packed::new(&self.name, self.format, self.shape, bytes)?)
+        let packed = Packed::new(&self.name, self.format, self.shape, bytes)?;
+        match &self.scales {
+            Some(scales) => Ok(packed.scaled(scales.decode()?)?),
+            None => Ok(packed),
+        }
     }
 
     /// Gives its file pages back, so that a loaded weight is in memory once.
@@ -62,7 +68,16 @@ impl Stored {
         let (name, format, shape) = (entry.name.clone(), entry.format()?, shape_of(&entry.dims));
         format.bytes_of(&name, shape)?;
         let (parts, dtype, recode) = (vec![entry.span.clone()], entry.dtype.clone(), entry.recode);
-        Ok(Self { name, format, shape, parts, dtype, recode, interleaved_heads: None })
+        Ok(Self {
+            name,
+            format,
+            shape,
+            parts,
+            dtype,
+            recode,
+            interleaved_heads: None,
+            scales: None,
+        })
     }
 
     /// The rows of a matrix, or the elements of a bias.
@@ -176,7 +191,7 @@ impl Weights {
 
     fn gather(entries: &[Entry], role_of: fn(&str) -> Role) -> Result<Self> {
         let mut weights = Self(BTreeMap::new());
-        let mut experts = vec![];
+        let (mut experts, mut scales) = (vec![], vec![]);
         for entry in entries {
             match role_of(&entry.name) {
                 Role::Whole(name) => weights.insert(name, Stored::whole(entry)?)?,
@@ -186,6 +201,7 @@ impl Weights {
                     weights.insert(gate, both.half(0)?)?;
                     weights.insert(up, both.half(1)?)?;
                 }
+                Role::Scales(weight) => scales.push((weight, entry)),
                 Role::Redundant => {}
             }
         }
@@ -194,6 +210,11 @@ impl Weights {
             let shape = Shape { stack: 0, ..expert.shape };
             let empty = || Stored { shape, parts: vec![], ..expert.clone() };
             weights.0.entry(name).or_insert_with(empty).push(index, expert)?;
+        }
+        for (name, entry) in scales {
+            let weight = weights.0.get_mut(&name).filter(|it| it.format == Format::NVFP4);
+            let unplaced = || Error::tensor(&entry.name, format!("needs `{name}` in NVFP4"));
+            weight.ok_or_else(unplaced)?.scales = Some(entry.clone());
         }
         Ok(weights)
     }

@@ -64,7 +64,7 @@ impl Part {
             Scales::Nested { group, offset } => {
                 shape.weights() / group * (1 + usize::from(offset)) + shape.weights() / 64
             }
-            Scales::PowerOfTwo | Scales::RowAndColumn => 0,
+            Scales::PowerOfTwo | Scales::RowAndColumn | Scales::Minifloat => 0,
         };
         let planes = shape.weights() / 8 * usize::from(codes.bits()) + scale_bytes;
         if planes > packed + packed / 20 { planes } else { packed }

@@ -19,6 +19,8 @@ pub enum Error {
     RaggedBlock { name: String, format: Format, columns: usize },
     #[error("tensor `{name}` ({shape}, {format}) needs {expected} bytes, but has {found}")]
     WrongLength { name: String, format: Format, shape: Shape, expected: usize, found: usize },
+    #[error("tensor `{name}` needs to be NVFP4, with {count} finite numbers in its `.scale`")]
+    MatrixScales { name: String, count: usize },
     #[error("tensor `{name}` cannot be quantised: row {row}, column {column} is {value}")]
     NotFinite { name: String, row: usize, column: usize, value: f32 },
     #[error("tensor `{name}` has weights too large for {format}; use a format with more range")]

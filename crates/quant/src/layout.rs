@@ -92,6 +92,8 @@ pub enum Scales {
     /// One f16 scale for the whole row, which may have any length. Each matrix also has
     /// [`crate::Packed::column_factors`] of its own.
     RowAndColumn,
+    /// One f32 scale for the whole row, times one of [`Planes::minifloats`] for every 16 weights.
+    Minifloat,
     /// One f16 scale a block, times a small integer for each group within it. With a table
     /// of codes, the scale may be an f16 times a power of two.
     Nested {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use crate::formats::{float, q8_2f};
+use crate::formats::{float, nvfp4, q8_2f};
 use crate::{Encoding, Error, Format, Planes, Result, Scales};
 
 /// The size of a weight: `stack` matrices of `rows` outputs by `columns` inputs.
@@ -46,6 +46,8 @@ pub struct Packed<'a> {
     format: Format,
     shape: Shape,
     bytes: Cow<'a, [u8]>,
+    /// One for each matrix, or none.
+    matrix_scales: Vec<f32>,
 }
 
 impl<'a> Packed<'a> {
@@ -61,7 +63,24 @@ impl<'a> Packed<'a> {
         if bytes.len() != expected {
             return Err(Error::WrongLength { name, format, shape, expected, found: bytes.len() });
         }
-        Ok(Self { name, format, shape, bytes })
+        Ok(Self { name, format, shape, bytes, matrix_scales: vec![] })
+    }
+
+    /// Gives each matrix of an NVFP4 weight the scale that its file keeps in a tensor of its own.
+    pub fn scaled(self, matrix_scales: Vec<f32>) -> Result<Self> {
+        let usable = |scale: &f32| (scale * nvfp4::UNIT).is_finite();
+        if self.format != Format::NVFP4
+            || matrix_scales.len() != self.shape.stack
+            || !matrix_scales.iter().all(usable)
+        {
+            return Err(Error::MatrixScales { name: self.name, count: self.shape.stack });
+        }
+        Ok(Self { matrix_scales, ..self })
+    }
+
+    /// The scales that [`Packed::scaled`] gave it.
+    pub fn matrix_scales(&self) -> &[f32] {
+        &self.matrix_scales
     }
 
     /// The name that errors call it by.
@@ -103,6 +122,9 @@ impl<'a> Packed<'a> {
                 let blocks = self.row(row).chunks_exact(layout.block_bytes);
                 blocks.for_each(|block| (layout.split)(block, planes));
             }
+        }
+        if self.format == Format::NVFP4 {
+            planes.scales.push(nvfp4::UNIT * self.matrix_scales.get(row / rows).unwrap_or(&1.0));
         }
         if let Some(fields) = self.format.fields() {
             let bytes = &self.matrix(row / rows)[rows * self.row(row).len()..];
@@ -151,8 +173,8 @@ impl<'a> Packed<'a> {
 
     /// The same weight, no longer borrowed from its file.
     pub fn into_owned(self) -> Packed<'static> {
-        let Self { name, format, shape, bytes } = self;
-        Packed { name, format, shape, bytes: Cow::Owned(bytes.into_owned()) }
+        let Self { name, format, shape, bytes, matrix_scales } = self;
+        Packed { name, format, shape, bytes: Cow::Owned(bytes.into_owned()), matrix_scales }
     }
 }
 

@@ -1,5 +1,7 @@
 //! Blocks split losslessly into aligned arrays, for a back end to interleave as it likes.
 
+use half::f16;
+
 use crate::{Codes, Scales};
 
 /// One quantised row, one array for each field.
@@ -19,6 +21,9 @@ pub struct Planes {
     pub group_scales: Vec<i8>,
     /// One factor of the offset a group.
     pub group_offsets: Vec<u8>,
+    /// In place of `group_scales`: each is the f16 whose bits are `minifloat << 7`. They are below
+    /// 128, so that f16 lies from 0 to 1.875. It may be subnormal.
+    pub minifloats: Vec<u8>,
 }
 
 impl Planes {
@@ -28,10 +33,11 @@ impl Planes {
         self.offsets.clear();
         self.group_scales.clear();
         self.group_offsets.clear();
+        self.minifloats.clear();
     }
 
     fn group_count(&self) -> usize {
-        self.group_scales.len().max(self.scales.len())
+        self.group_scales.len().max(self.minifloats.len()).max(self.scales.len())
     }
 
     /// The whole scale and offset of each group, in column order.
@@ -40,7 +46,10 @@ impl Planes {
         let per_block = count / self.scales.len().max(1);
         (0..count).map(move |group| {
             let block = if per_block == 1 { group } else { group / per_block };
-            let scale_factor = self.group_scales.get(group).map_or(1.0, |&s| f32::from(s));
+            let scale_factor = match self.minifloats.get(group) {
+                Some(&bits) => f16::from_bits(u16::from(bits) << 7).to_f32(),
+                None => self.group_scales.get(group).map_or(1.0, |&s| f32::from(s)),
+            };
             let offset_factor = self.group_offsets.get(group).map_or(1.0, |&m| f32::from(m));
             let offset = self.offsets.get(block).map_or(0.0, |offset| offset * offset_factor);
             (self.scales[block] * scale_factor, offset)

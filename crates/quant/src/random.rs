@@ -36,6 +36,10 @@ impl Packed<'static> {
                     put_half(ladder, 2, draw(1.0 / 16.0).abs());
                 }
             }
+        } else if format == Format::NVFP4 {
+            let unscaled_size = 292.0;
+            let scales = (0..shape.stack).map(|_| draw(spread / unscaled_size)).collect();
+            return Self::new(name, format, shape, bytes)?.scaled(scales);
         } else {
             let unit = spread / unscaled_size(format, &bytes)?;
             for block in bytes.chunks_mut(layout.block_bytes) {

@@ -47,6 +47,7 @@ impl Layout {
                     Scales::Half { .. } | Scales::PowerOfTwo => (bits, 16 * fields, 0),
                     Scales::Single => (bits, 32, 0),
                     Scales::RowAndColumn => (bits, 0, chunks),
+                    Scales::Minifloat => (bits, 16, chunks),
                     Scales::Nested { group, .. } => {
                         let factor_bits = (8 * fields * CHUNK_COLUMNS / group).max(16);
                         (bits, factor_bits, format.layout().block_weights / CHUNK_COLUMNS)
@@ -220,6 +221,12 @@ fn factors(planes: &Planes, scales: Scales, chunk: usize) -> u32 {
         Scales::Single => planes.scales[block].to_bits(),
         Scales::PowerOfTwo => planes.scales[block].to_bits() >> 16,
         Scales::RowAndColumn => 0,
+        Scales::Minifloat => u32::from_le_bytes([
+            planes.minifloats[2 * chunk],
+            planes.minifloats[2 * chunk + 1],
+            0,
+            0,
+        ]),
         Scales::Nested { group: CHUNK_COLUMNS, .. } => {
             u32::from_le_bytes([scale(chunk), offset(chunk), 0, 0])
         }

@@ -97,7 +97,7 @@ impl Spans {
     /// The type that holds the format's scales exactly.
     fn scale_type(self) -> Float {
         match self.scales {
-            Scales::Single => Float::F32,
+            Scales::Single | Scales::Minifloat => Float::F32,
             Scales::Nested { .. } if matches!(self.codes, Codes::Table(_)) => Float::F32,
             Scales::PowerOfTwo => Float::BF16,
             Scales::Half { .. } | Scales::Nested { .. } | Scales::RowAndColumn => Float::F16,

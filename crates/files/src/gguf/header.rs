@@ -17,7 +17,6 @@ const MAX_DIMS: u32 = 4;
 #[rustfmt::skip]
 const OTHER_TYPES: &[(u32, &str)] = &[
     (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
-    (40, "NVFP4"),
 ];
 
 struct Listing {

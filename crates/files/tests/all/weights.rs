@@ -30,6 +30,24 @@ fn only_interleaving_architectures_have_their_query_and_key_heads_reordered() {
 }
 
 #[test]
+fn a_scale_tensor_multiplies_its_nvfp4_weight_and_is_refused_beside_any_other() {
+    let folder = checkpoint();
+    // Factors and codes of 1.0, for two experts of one block.
+    let ones = [[0x38; 4].as_slice(), &[0x22; 32]].concat().repeat(2);
+    let write = |id, bytes: &[u8]| {
+        let writer = GgufWriter::new("qwen3moe")
+            .tensor("blk.0.ffn_up_exps.weight", id, &[64, 1, 2], bytes)
+            .tensor("blk.0.ffn_up_exps.scale", 0, &[2], &floats([3, 5]))
+            .tensor("blk.0.ffn_up_exps.input_scale", 0, &[2], &floats([7, 7]));
+        put(folder.path(), &format!("{id}.gguf"), writer.bytes())
+    };
+    let weights = ModelFiles::open(&write(40, &ones)).unwrap().weights().unwrap();
+    assert_eq!(values(&weights, "blk.0.ffn_up_exps.weight"), [[3; 64], [5; 64]].concat());
+    assert_eq!(weights.remaining().count(), 1);
+    assert_refused(&write(0, &floats(0..128)), &["`blk.0.ffn_up_exps.scale`", "in NVFP4"]);
+}
+
+#[test]
 fn separate_experts_are_stacked_by_number_and_a_gap_is_refused() {
     let folder = checkpoint();
     let write = |experts: &[u16]| {

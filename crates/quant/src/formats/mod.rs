@@ -11,6 +11,7 @@ mod iq4_nl;
 mod iq4_xs;
 pub(crate) mod ladder;
 mod mxfp4;
+pub(crate) mod nvfp4;
 mod q2_k;
 mod q3_k;
 mod q4_0;
@@ -93,6 +94,8 @@ formats! {
     IQ4_XS => iq4_xs::LAYOUT,
     /// 4-bit floats, with a power of two for every 32 weights.
     MXFP4 => mxfp4::LAYOUT,
+    /// 4-bit floats, with an 8-bit float for every 16 weights.
+    NVFP4 => nvfp4::LAYOUT,
     /// 1.56 bits, from a codebook.
     IQ1_S => iq1::S,
     /// 1.75 bits, from a codebook.

@@ -5,7 +5,7 @@ use crate::quantise::{Fit, Quantiser};
 use crate::{Codes, Encoding, Layout, Planes, Scales};
 
 /// The E2M1 values, doubled to make them integers. The scale is halved to match.
-const DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+pub const DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 pub const LAYOUT: Layout = Layout {
     name: "MXFP4",

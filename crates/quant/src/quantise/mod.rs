@@ -64,7 +64,7 @@ impl Packed<'_> {
         match (&format.layout().quantiser, format.layout().encoding) {
             _ if format == self.format() => {
                 job.rows(0, (0..shape.stack * shape.rows).into_par_iter(), |_, _, _| Some(()))?;
-                bytes.copy_from_slice(self.bytes());
+                return Ok(self.clone().into_owned());
             }
             (Quantiser::Floats(kind), _) => {
                 job.rows(0, rows, |values, out, _| float::encode(*kind, values, out))?;

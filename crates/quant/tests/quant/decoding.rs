@@ -17,6 +17,21 @@ fn every_gguf_format_decodes_to_the_bits_that_gguf_quants_gives() {
 }
 
 #[test]
+fn each_nvfp4_matrix_is_multiplied_by_its_own_scale() {
+    let shape = Shape { stack: 2, rows: 1, columns: 512 };
+    let golden = golden("decode", Format::NVFP4);
+    let plain = Packed::new("w", Format::NVFP4, shape, &golden[..2 * 8 * 36]).unwrap();
+    let scaled = plain.clone().scaled(vec![0.25, -8.0]).unwrap();
+    for (at, (found, plain)) in scaled.decode().into_iter().zip(plain.decode()).enumerate() {
+        assert_eq!(found, plain * [0.25, -8.0][at / 512], "weight {at}");
+    }
+    for scales in [vec![1.0], vec![1.0, f32::NAN], vec![1.0, f32::MAX]] {
+        let error = plain.clone().scaled(scales).unwrap_err().to_string();
+        assert!(error.contains("2 finite numbers"), "{error}");
+    }
+}
+
+#[test]
 fn q8_f32_keeps_a_scale_that_f16_would_round() {
     let scale = 1.000_1e-9_f32;
     let codes = (0..32).map(|at: i32| (at * 8 - 128) as i8);

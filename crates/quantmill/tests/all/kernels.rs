@@ -22,7 +22,8 @@ fn swiglu(gate: &[f32], up: &[f32]) -> Vec<f32> {
 /// A random matrix and its values.
 fn random(device: &Device, format: Format, shape: Shape, seed: u64) -> (Matrix, Vec<f32>) {
     let packed = Packed::random(format, shape, seed).unwrap();
-    (Matrix::from_blocks(device, format, shape, packed.bytes()).unwrap(), packed.decode())
+    let blocks = Packed::new("blocks", format, shape, packed.bytes()).unwrap();
+    (Matrix::from_blocks(device, format, shape, blocks.bytes()).unwrap(), blocks.decode())
 }
 
 #[test]
