@@ -67,6 +67,8 @@ impl Path {
             isa::AvxVnni::detect().map(Self::of),
             #[cfg(target_arch = "x86_64")]
             isa::Avx2::detect().map(Self::of),
+            #[cfg(target_arch = "aarch64")]
+            isa::Neon::detect().map(Self::of),
             Some(Self::of(isa::Portable)),
         ];
         paths.into_iter().flatten().collect()

@@ -10,6 +10,8 @@ mod avx2;
 mod avx512;
 #[cfg(target_arch = "x86_64")]
 mod dot;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use std::ops::{Add, BitOr, Div, Mul, Sub};
@@ -21,6 +23,8 @@ use half::{bf16, f16};
 pub use avx2::{Avx2, AvxVnni};
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use portable::Portable;
 
 /// Lanes in a vector, and so rows in a panel.
@@ -84,9 +88,9 @@ pub trait Floats:
 {
     /// `self * factor + term`, with one rounding or two.
     fn mul_add(self, factor: Self, term: Self) -> Self;
-    /// The higher of each pair, or `self` where either is NaN.
+    /// The higher of each pair. A NaN in `self` stays, and one in `other` may be passed over.
     fn max(self, other: Self) -> Self;
-    /// The lower of each pair, or `self` where either is NaN.
+    /// The lower of each pair, likewise.
     fn min(self, other: Self) -> Self;
     /// Shifts the lowest bits of each lane up into its exponent.
     fn low_bits_as_exponent(self) -> Self;
@@ -133,11 +137,19 @@ pub struct Block {
     pub half_sums: [f32; 2],
 }
 
+impl Block {
+    /// The sum of the activations that meet one of a tile's groups.
+    #[inline(always)]
+    fn sum_of<const GROUPS: usize>(&self, group: usize) -> f32 {
+        if GROUPS == 1 { self.sum } else { self.half_sums[group] }
+    }
+}
+
 impl<I: Isa, const GROUPS: usize> Tile<I, GROUPS> {
     /// Adds one group's share of a product to `sum`, given the dot product of the codes.
     #[inline(always)]
     fn add_group(&self, isa: I, group: usize, dot: I::Floats, block: &Block, sum: &mut Lanes) {
-        let activations = if GROUPS == 1 { block.sum } else { block.half_sums[group] };
+        let activations = block.sum_of::<GROUPS>(group);
         let shifted = self.offsets[group].mul_add(isa.splat(activations), isa.load(sum));
         *sum = dot.mul_add(self.scales[group] * isa.splat(block.scale), shifted).to_array();
     }
