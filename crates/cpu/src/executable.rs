@@ -196,7 +196,8 @@ pub fn residents(op: &Op) -> (Vec<&Weight>, Vec<&Tensor>) {
         }
         _ => (vec![], vec![], vec![]),
     };
-    (weights, norms.into_iter().map(|norm| &norm.gain).chain(vectors).collect())
+    let pools = op.low_ranks().flat_map(|(low_rank, _)| [&low_rank.down, &low_rank.up]);
+    (weights, norms.into_iter().map(|norm| &norm.gain).chain(vectors).chain(pools).collect())
 }
 
 fn of_activation(activation: &Activation) -> impl Iterator<Item = &Tensor> {

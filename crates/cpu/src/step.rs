@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use quantmill_graph::{Batch, Program, Result, Tensor, Value};
+use quantmill_graph::{Batch, LowRank, Program, Result, Tensor, Value, Weight};
 
 use crate::device::Machine;
 use crate::isa::Isa;
+use crate::kernels::low_rank::Pools;
 use crate::kernels::vector::Norm;
 use crate::memory::{Disjoint, Memory};
 
@@ -54,6 +55,24 @@ impl<'a, I: Isa> Step<'a, I> {
     pub fn norm(&self, norm: Option<&'a quantmill_graph::Norm>) -> Result<Option<Norm<'a>>> {
         norm.map(|norm| Ok(Norm { gain: self.floats(&norm.gain)?, epsilon: norm.epsilon }))
             .transpose()
+    }
+
+    /// A weight's low-rank factors, unless no row of this step has an adapter.
+    pub fn pools(
+        &self,
+        low_rank: Option<&'a LowRank>,
+        weight: &Weight,
+    ) -> Result<Option<Pools<'a>>> {
+        let Some(LowRank { down, up, rank }) = low_rank.filter(|_| self.batch.is_adapted()) else {
+            return Ok(None);
+        };
+        let (down, up) = (self.floats(down)?, self.floats(up)?);
+        Ok(Some(Pools { down, up, rank: *rank, shape: weight.shape() }))
+    }
+
+    /// The adapter of one of a value's rows.
+    pub fn adapter(&self, value: Value, row: usize) -> Option<usize> {
+        self.batch.adapter(self.program[value].rows, row)
     }
 
     /// Runs a kernel for each of `count` items, with its thread's scratch. An item takes about as

@@ -6,8 +6,8 @@ use crate::memory::Memory;
 use crate::ops::{attention, experts, picture, product};
 
 pub struct Workspace {
-    /// The input of a product, as each of its weights needs it.
-    pub operands: [Memory; Linear::MAX_PROJECTIONS],
+    /// One for each weight of a product.
+    pub operands: [product::Operand; Linear::MAX_PROJECTIONS],
     /// Floats that pass between the stages of an op.
     pub stages: Memory,
     /// The cosines and sines of each row's position, which layers share.
@@ -22,6 +22,7 @@ pub struct Workspace {
 #[derive(Clone, Copy, Default)]
 pub struct Needs {
     pub operand_bytes: usize,
+    pub amount_floats: usize,
     pub stage_floats: usize,
     pub rotation_floats: usize,
     pub runs: usize,
@@ -31,18 +32,25 @@ impl Workspace {
     pub fn new(program: &Program, limits: Limits) -> Result<Self> {
         let needs = program.ops().iter().map(|op| {
             let rows = program.rows_of(op).limit(limits);
+            let rank = op.low_ranks().map(|(low_rank, _)| low_rank.rank).max().unwrap_or(0);
             match op {
-                Op::Linear(op) => product::needs(rows, program[op.input].width),
+                Op::Linear(op) => product::needs(rows, program[op.input].width, rank),
                 Op::Attention(op) => attention::needs(&op.layer, limits),
-                Op::Route(op) => experts::route_needs(op, rows),
-                Op::Experts(op) => experts::mix_needs(op, rows, program[op.mixture.shares].width),
+                Op::Route(op) => experts::route_needs(op, rows, rank),
+                Op::Experts(op) => {
+                    experts::mix_needs(op, size([rows, program[op.mixture.shares].width]), rank)
+                }
                 Op::Picture(op) => picture::needs(program, op, rows),
                 _ => Needs::default(),
             }
         });
         let most = |part: fn(Needs) -> usize| needs.clone().map(part).max().unwrap_or(0);
         let reserve = |bytes| Memory::zeroed("the scratch of a step", bytes);
-        let operand = || reserve(most(|needs| needs.operand_bytes));
+        let operand = || -> Result<_> {
+            let input = reserve(most(|needs| needs.operand_bytes))?;
+            let amounts = reserve(most(|needs| needs.amount_floats).saturating_mul(4))?;
+            Ok(product::Operand { input, amounts })
+        };
         Ok(Self {
             operands: [operand()?, operand()?, operand()?],
             stages: reserve(most(|needs| needs.stage_floats).saturating_mul(4))?,
@@ -53,7 +61,8 @@ impl Workspace {
     }
 
     pub fn poison(&mut self) {
-        for memory in self.operands.iter_mut().chain([&mut self.stages, &mut self.rotations]) {
+        let operands = self.operands.iter_mut().flat_map(|it| [&mut it.input, &mut it.amounts]);
+        for memory in operands.chain([&mut self.stages, &mut self.rotations]) {
             memory.as_mut_slice().fill(u8::MAX);
         }
     }

@@ -36,7 +36,13 @@ pub struct Strided<'a> {
     pub stride: usize,
 }
 
-impl Strided<'_> {
+impl<'a> Strided<'a> {
+    /// One row, if they lie without gaps.
+    #[inline(always)]
+    pub fn row(self, index: usize) -> &'a [f32] {
+        &self.values[index * self.stride..][..self.stride]
+    }
+
     /// The same rows without their first `columns` columns.
     #[inline(always)]
     pub fn skip(self, columns: usize) -> Self {

@@ -37,6 +37,20 @@ pub fn starts(len: usize) -> impl Iterator<Item = usize> {
     (0..len.div_ceil(LANES)).map(|vector| vector * LANES)
 }
 
+/// The highest value of a row, if all are finite.
+#[inline(always)]
+pub fn highest<I: Isa>(isa: I, row: &[f32]) -> Option<f32> {
+    let (vectors, rest) = row.as_chunks();
+    let (mut highest, mut zeros) = (isa.splat(f32::MIN), isa.splat(0.0));
+    for vector in vectors {
+        highest = highest.max(isa.load(vector));
+        // Zero times an infinity or a NaN is NaN.
+        zeros = zeros + isa.load(vector) * isa.splat(0.0);
+    }
+    let finite = zeros.sum() == 0.0 && rest.iter().all(|value| value.is_finite());
+    finite.then_some(rest.iter().copied().fold(highest.highest(), f32::max))
+}
+
 /// `e^x` to within 3e-7, exactly 0 from -88 down, and never above `e^88`.
 #[inline(always)]
 pub fn exp<I: Isa>(isa: I, x: I::Floats) -> I::Floats {

@@ -48,7 +48,7 @@ pub fn needs(layer: &AttentionLayer, limits: Limits) -> Needs {
         rotation_floats: size([limits.tokens, heads.dim]),
         runs: size([limits.tokens, heads.group()]) / RUN_LINES
             + limits.sequences.min(limits.tokens),
-        operand_bytes: 0,
+        ..Needs::default()
     }
 }
 

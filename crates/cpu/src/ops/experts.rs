@@ -10,14 +10,14 @@ use crate::memory::Disjoint;
 use crate::step::{Step, row_of};
 use crate::workspace::{Needs, Workspace, size};
 
-pub fn route_needs(op: &Route, rows: usize) -> Needs {
+pub fn route_needs(op: &Route, rows: usize, rank: usize) -> Needs {
     let shape = op.router.shape();
-    Needs { stage_floats: size([rows, shape.rows]), ..product::needs(rows, shape.columns) }
+    Needs { stage_floats: size([rows, shape.rows]), ..product::needs(rows, shape.columns, rank) }
 }
 
-pub fn mix_needs(op: &Experts, rows: usize, top_k: usize) -> Needs {
-    let (shape, picks) = (op.gate.shape(), size([rows, top_k]));
-    let needs = product::needs(picks, shape.columns.max(shape.rows));
+pub fn mix_needs(op: &Experts, picks: usize, rank: usize) -> Needs {
+    let shape = op.gate.shape();
+    let needs = product::needs(picks, shape.columns.max(shape.rows), rank);
     let stage_floats = size([picks, shape.rows + shape.columns + 2]);
     Needs { stage_floats, runs: needs.runs + shape.stack, ..needs }
 }
@@ -37,8 +37,9 @@ pub fn route<'a, I: Isa>(
         input: step.read(op.input),
         sources: None,
         norm: step.norm(op.norm.as_ref())?,
+        adapter: &|row| step.adapter(op.input, row),
         runs: &workspace.runs,
-        factors: &[Factor::new(&op.router, None, logits)?],
+        factors: &[Factor::new(step, &op.router, op.low_rank.as_ref(), logits)?],
         finish: Finish::Store,
         // A router is small, and rounding its input would change picks.
         precision: Precision::Exact,
@@ -109,12 +110,18 @@ pub fn mix<'a, I: Isa>(
     sort(ids, top_k, sources, places, &mut workspace.runs);
 
     let (runs, precision) = (&workspace.runs, step.program.precision());
+    let adapter = &|place: usize| step.adapter(op.input, sources[place] as usize);
+    let [of_gate, of_up, of_down] = op.low_ranks.each_ref().map(Option::as_ref);
     let gate_and_up = Product {
         input: step.read(op.input),
         sources: Some(sources),
         norm: step.norm(op.norm.as_ref())?,
+        adapter,
         runs,
-        factors: &[Factor::new(&op.gate, None, hidden)?, Factor::new(&op.up, None, &mut [])?],
+        factors: &[
+            Factor::new(step, &op.gate, of_gate, hidden)?,
+            Factor::new(step, &op.up, of_up, &mut [])?,
+        ],
         finish: Finish::Gate,
         precision,
     };
@@ -123,8 +130,9 @@ pub fn mix<'a, I: Isa>(
         input: hidden,
         sources: None,
         norm: None,
+        adapter,
         runs,
-        factors: &[Factor::new(&op.down, None, results)?],
+        factors: &[Factor::new(step, &op.down, of_down, results)?],
         finish: Finish::Store,
         precision,
     };

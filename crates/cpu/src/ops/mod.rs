@@ -3,6 +3,7 @@
 pub mod attention;
 mod cache;
 pub mod experts;
+mod logits;
 pub mod picture;
 pub mod product;
 mod rows;
@@ -37,13 +38,11 @@ pub fn run<'a, I: Isa>(
         Op::Add { branch, residual, .. } => rows::add(step, *branch, *residual, out),
         Op::SelectOutputs { input, .. } => rows::select(step, *input, out),
         Op::Sample { logits, .. } => sample::sample(step, *logits, cast_slice_mut(out)),
-        Op::Steer { .. } | Op::Rank { .. } => {
-            return Err(quantmill_graph::Error::Unsupported {
-                device: "cpu".into(),
-                what: "steering".into(),
-            });
+        Op::Steer { logits, .. } => logits::steer(step, *logits, out),
+        Op::Rank { logits, sampled, .. } => {
+            logits::rank(step, [*logits, *sampled], cast_slice_mut(out), second);
         }
-        Op::LogProb { logits, .. } => sample::log_prob(step, *logits, out),
+        Op::LogProb { logits, .. } => logits::log_prob(step, *logits, out),
     }
     Ok(())
 }

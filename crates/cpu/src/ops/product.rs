@@ -1,17 +1,19 @@
 //! Matrix products, for linear layers, routers and experts alike.
 //!
 //! Rows are divided into runs that fit in the cache and meet one matrix of a stack. One job norms
-//! and rounds them; in the next, an item is one run times one panel, finished in registers.
+//! and rounds them; in the next, an item is one run times one panel, finished in registers. With
+//! adapters, a job between the two shrinks each row, and every item expands its own panel.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use quantmill_graph::{Linear, Precision, Result, Tail, Weight};
+use quantmill_graph::{Linear, LowRank, Precision, Result, Tail, Weight};
 
 use super::Results;
 use crate::isa::{BLOCK, Block, Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Panel, Strided, TILE_ROWS};
 use crate::kernels::int8;
+use crate::kernels::low_rank::{AMOUNTS, Pools};
 use crate::kernels::vector::{Norm, Normed, gated, load, store};
 use crate::memory::{Disjoint, Memory};
 use crate::step::{Step, row_of};
@@ -50,13 +52,28 @@ impl Run {
 pub struct Factor<'a> {
     weight: Arc<Panels>,
     bias: Option<&'a [f32]>,
+    pools: Option<Pools<'a>>,
     output: Disjoint<'a, f32>,
 }
 
 impl<'a> Factor<'a> {
-    pub fn new(weight: &Weight, bias: Option<&'a [f32]>, output: &'a mut [f32]) -> Result<Self> {
-        Ok(Self { weight: weight.storage()?, bias, output: Disjoint::new(output) })
+    pub fn new<'s: 'a, I: Isa>(
+        step: &Step<'s, I>,
+        weight: &Weight,
+        low_rank: Option<&'s LowRank>,
+        output: &'a mut [f32],
+    ) -> Result<Self> {
+        let (pools, output) = (step.pools(low_rank, weight)?, Disjoint::new(output));
+        Ok(Self { weight: weight.storage()?, bias: None, pools, output })
     }
+}
+
+/// The input of a product, as one of its factors needs it.
+pub struct Operand {
+    /// Normed, and perhaps rounded.
+    pub input: Memory,
+    /// What the rows that have an adapter shrink to.
+    pub amounts: Memory,
 }
 
 /// What becomes of the sums.
@@ -70,12 +87,14 @@ pub enum Finish<'a> {
     Add { base: &'a [f32], scale: f32 },
 }
 
-/// `finish(norm(input) weightᵀ + bias)` for some weights of one width.
+/// `finish(norm(input) weightᵀ + bias + low-rank term)` for some weights of one width.
 pub struct Product<'a> {
     pub input: &'a [f32],
     /// The row of the input that each row is, if not its own.
     pub sources: Option<&'a [u32]>,
     pub norm: Option<Norm<'a>>,
+    /// The adapter of each row.
+    pub adapter: &'a (dyn Fn(usize) -> Option<usize> + Sync),
     /// In row order, without gaps.
     pub runs: &'a [Run],
     pub factors: &'a [Factor<'a>],
@@ -83,10 +102,11 @@ pub struct Product<'a> {
     pub precision: Precision,
 }
 
-pub fn needs(rows: usize, width: usize) -> Needs {
+pub fn needs(rows: usize, width: usize, rank: usize) -> Needs {
     let row_bytes = (4 * width).max(width.div_ceil(BLOCK) * size_of::<Block>());
     let runs = rows.div_ceil(RUN_ROWS);
-    Needs { operand_bytes: size([rows, row_bytes]), runs, ..Needs::default() }
+    let (operand_bytes, amount_floats) = (size([rows, row_bytes]), size([rows, rank]));
+    Needs { operand_bytes, amount_floats, runs, ..Needs::default() }
 }
 
 pub fn linear<'a, I: Isa>(
@@ -96,9 +116,10 @@ pub fn linear<'a, I: Isa>(
     [first, second, third]: Results,
 ) -> Result<()> {
     // Slots past the last projection repeat it, and go unused.
-    let factor = |index: usize, output| {
+    let factor = |index: usize, output| -> Result<_> {
         let projection = &op.projections[index.min(op.projections.len() - 1)];
-        Factor::new(&projection.weight, step.optional(projection.bias.as_ref())?, output)
+        let factor = Factor::new(step, &projection.weight, projection.low_rank.as_ref(), output)?;
+        Ok(Factor { bias: step.optional(projection.bias.as_ref())?, ..factor })
     };
     let factors = [factor(0, first)?, factor(1, second)?, factor(2, third)?];
     let input = step.read(op.input);
@@ -108,6 +129,7 @@ pub fn linear<'a, I: Isa>(
         input,
         sources: None,
         norm: step.norm(op.norm.as_ref())?,
+        adapter: &|row| step.adapter(op.input, row),
         runs: &workspace.runs,
         factors: &factors[..op.projections.len()],
         finish: match op.tail {
@@ -124,10 +146,13 @@ pub fn linear<'a, I: Isa>(
 }
 
 impl Product<'_> {
-    pub fn run<I: Isa>(&self, step: &Step<I>, operands: &mut [Memory]) {
-        for (index, operand) in operands.iter_mut().enumerate().take(self.factors.len()) {
+    pub fn run<I: Isa>(&self, step: &Step<I>, operands: &mut [Operand]) {
+        for (index, (factor, operand)) in self.factors.iter().zip(operands.iter_mut()).enumerate() {
             if self.operand_of(index) == index {
-                self.prepare(step, &self.factors[index].weight, operand);
+                self.prepare(step, &factor.weight, &mut operand.input);
+            }
+            if let Some(pools) = factor.pools {
+                self.shrink(step, pools, &mut operand.amounts);
             }
         }
         let outputs = if matches!(self.finish, Finish::Gate) { 1 } else { self.factors.len() };
@@ -158,6 +183,14 @@ impl Product<'_> {
         self.factors[0].weight.shape.columns
     }
 
+    fn rows(&self) -> usize {
+        self.runs.last().map_or(0, |run| run.rows.end)
+    }
+
+    fn run_of(&self, row: usize) -> &Run {
+        &self.runs[self.runs.partition_point(|run| run.rows.end <= row)]
+    }
+
     /// The structure of a weight, if it meets the input as int8.
     fn int8_spans(&self, weight: &Panels) -> Option<Spans> {
         match (weight.layout, self.precision) {
@@ -179,8 +212,7 @@ impl Product<'_> {
     /// Writes the input as `weight` needs it: rows of floats, or for each run the blocks of its
     /// rows, interleaved.
     fn prepare<I: Isa>(&self, step: &Step<I>, weight: &Panels, operand: &mut Memory) {
-        let (isa, width) = (step.isa, self.width());
-        let rows = self.runs.last().map_or(0, |run| run.rows.end);
+        let (isa, width, rows) = (step.isa, self.width(), self.rows());
         if self.int8_spans(weight).is_none() {
             return step.for_rows(
                 &mut operand.as_mut_slice()[..rows * width],
@@ -195,7 +227,7 @@ impl Product<'_> {
             width,
             #[inline(always)]
             |row, _| {
-                let run = &self.runs[self.runs.partition_point(|run| run.rows.end <= row)];
+                let run = self.run_of(row);
                 let (input, factors) = (self.row(isa, row), weight.column_factors(run.owner));
                 for block in 0..count {
                     let (low, high) = (block * BLOCK, block * BLOCK + LANES);
@@ -211,6 +243,49 @@ impl Product<'_> {
         );
     }
 
+    /// Writes the amounts of each row that has an adapter.
+    fn shrink<I: Isa>(&self, step: &Step<I>, pools: Pools, amounts: &mut Memory) {
+        let (isa, rank) = (step.isa, pools.rank);
+        step.for_costly_rows(
+            &mut amounts.as_mut_slice()[..self.rows() * rank],
+            AMOUNTS,
+            AMOUNTS * self.width(),
+            #[inline(always)]
+            |item, amounts| {
+                let (row, first) = (item * AMOUNTS / rank, item * AMOUNTS % rank);
+                if let Some(adapter) = (self.adapter)(row) {
+                    let term = pools.term(adapter, self.run_of(row).owner);
+                    amounts.copy_from_slice(&term.shrink(isa, self.row(isa, row), first));
+                }
+            },
+        );
+    }
+
+    /// Adds one panel of their low-rank terms to a run's sums. Neighbours that share an adapter go
+    /// together.
+    #[inline(always)]
+    fn expand<I: Isa>(
+        &self,
+        isa: I,
+        pools: Pools,
+        amounts: &[f32],
+        run: &Run,
+        panel: usize,
+        mut sums: &mut [Lanes],
+    ) {
+        while !sums.is_empty() {
+            let first = run.rows.end - sums.len();
+            let adapter = (self.adapter)(first);
+            let alike = (first..run.rows.end).take_while(|&row| (self.adapter)(row) == adapter);
+            let own;
+            (own, sums) = sums.split_at_mut(alike.count());
+            if let Some(adapter) = adapter {
+                let amounts = &amounts[first * pools.rank..];
+                pools.term(adapter, run.owner).expand(isa, panel, amounts, own);
+            }
+        }
+    }
+
     #[inline(always)]
     fn row<I: Isa>(&self, isa: I, row: usize) -> Normed<'_> {
         let source = self.sources.map_or(row, |sources| sources[row] as usize);
@@ -221,14 +296,14 @@ impl Product<'_> {
     fn multiply<I: Isa>(
         &self,
         isa: I,
-        operands: &[Memory],
+        operands: &[Operand],
         run: &Run,
         factor: usize,
         panel: usize,
         sums: &mut [Lanes],
     ) {
-        let (Factor { weight, bias, .. }, width) = (&self.factors[factor], self.width());
-        let operand = &operands[self.operand_of(factor)];
+        let (Factor { weight, bias, pools, .. }, width) = (&self.factors[factor], self.width());
+        let operand = &operands[self.operand_of(factor)].input;
         sums.fill(
             load(isa, bias.unwrap_or(&[0.0; LANES]), bias.map_or(0, |_| panel * LANES)).to_array(),
         );
@@ -239,6 +314,9 @@ impl Product<'_> {
             let values = &operand.as_slice()[run.rows.start * width..];
             let panel = Panel { weight, matrix: run.owner, index: panel };
             panel.multiply(isa, Strided { values, stride: width }, sums);
+        }
+        if let Some(pools) = *pools {
+            self.expand(isa, pools, operands[factor].amounts.as_slice(), run, panel, sums);
         }
     }
 

@@ -1,4 +1,4 @@
-//! Sampling and log-probabilities.
+//! Sampling.
 //!
 //! Each filter of [`Sampling`] comes down to a floor under the logits. Floors are found a digit at
 //! a time from histograms, so nothing is sorted, and a pass skips whole vectors below the floor.
@@ -6,7 +6,7 @@
 use quantmill_graph::{NO_TOKEN, Sampling, Value};
 
 use crate::isa::{Floats, Isa, LANES};
-use crate::kernels::vector::exp;
+use crate::kernels::vector;
 use crate::step::{Step, row_of};
 
 pub fn sample<I: Isa>(step: &Step<I>, logits: Value, out: &mut [u32]) {
@@ -22,44 +22,9 @@ pub fn sample<I: Isa>(step: &Step<I>, logits: Value, out: &mut [u32]) {
     );
 }
 
-pub fn log_prob<I: Isa>(step: &Step<I>, logits: Value, out: &mut [f32]) {
-    let (isa, width, logits) = (step.isa, step.width(logits), step.read(logits));
-    step.for_costly_rows(
-        out,
-        1,
-        width,
-        #[inline(always)]
-        |row, out| {
-            let logits = row_of(logits, width, row);
-            let highest = highest(isa, logits).unwrap_or(f32::NAN);
-            let (vectors, rest) = logits.as_chunks();
-            let mut sums = isa.splat(0.0);
-            for vector in vectors {
-                sums = sums + exp(isa, isa.load(vector) - isa.splat(highest));
-            }
-            let total = sums.sum() + rest.iter().map(|logit| (logit - highest).exp()).sum::<f32>();
-            out[0] = logits[step.batch.outputs[row].target as usize] - highest - total.ln();
-        },
-    );
-}
-
-/// The highest logit, if all are finite.
-#[inline(always)]
-fn highest<I: Isa>(isa: I, logits: &[f32]) -> Option<f32> {
-    let (vectors, rest) = logits.as_chunks();
-    let (mut highest, mut zeros) = (isa.splat(f32::MIN), isa.splat(0.0));
-    for vector in vectors {
-        highest = highest.max(isa.load(vector));
-        // Zero times an infinity or a NaN is NaN.
-        zeros = zeros + isa.load(vector) * isa.splat(0.0);
-    }
-    let finite = zeros.sum() == 0.0 && rest.iter().all(|logit| logit.is_finite());
-    finite.then_some(rest.iter().copied().fold(highest.highest(), f32::max))
-}
-
 #[inline(always)]
 fn pick<I: Isa>(isa: I, logits: &[f32], sampling: &Sampling) -> u32 {
-    let Some(highest) = highest(isa, logits) else { return NO_TOKEN };
+    let Some(highest) = vector::highest(isa, logits) else { return NO_TOKEN };
     let mut kept = Kept { isa, logits, floor: highest };
     if sampling.temperature == 0.0 {
         let mut first = NO_TOKEN;
@@ -75,7 +40,7 @@ fn pick<I: Isa>(isa: I, logits: &[f32], sampling: &Sampling) -> u32 {
         if length > 0 {
             let mut floor = highest;
             for part in logits.chunks_exact(length).take(sampling.top_k as usize) {
-                floor = floor.min(self::highest(isa, part).unwrap_or(f32::MIN));
+                floor = floor.min(vector::highest(isa, part).unwrap_or(f32::MIN));
             }
             kept.floor = kept.floor.max(floor);
         }

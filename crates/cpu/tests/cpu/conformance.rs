@@ -26,6 +26,7 @@ families! {
     lookups_match_the_oracle: "embed",
     row_ops_match_the_oracle: "rows",
     products_match_the_oracle: "linear",
+    adapters_match_the_oracle: "low-rank",
     attention_matches_the_oracle: "attention",
     routing_matches_the_oracle: "route",
     experts_match_the_oracle: "experts",

@@ -41,7 +41,7 @@ pub fn run<'a, I: Isa>(
     match *op {
         PictureOp::Convolution(ref op) => {
             let input = Activated::new(step, op.input, &op.activation, stages)?;
-            convolution::convolve(step, op, input, &mut workspace.operands[0], out)?;
+            convolution::convolve(step, op, input, &mut workspace.operands[0].input, out)?;
             if op.statistics.is_some() {
                 norm::statistics(step, out, grid(op.output), stages, statistics);
             }

@@ -1,0 +1,129 @@
+//! What is done to logits beside sampling: steering them, and scoring and ranking tokens.
+
+use quantmill_graph::{NO_TOKEN, RANKED_TOKENS, Steering, Value};
+
+use crate::isa::{Floats, Isa, LANES};
+use crate::kernels::vector::{exp, highest};
+use crate::memory::Disjoint;
+use crate::step::{Step, row_of};
+
+pub fn steer<I: Isa>(step: &Step<I>, logits: Value, out: &mut [f32]) {
+    let (width, logits, batch) = (step.width(logits), step.read(logits), step.batch);
+    step.for_rows(
+        out,
+        width,
+        #[inline(always)]
+        |row, out| {
+            let steering = batch.outputs[row].steering;
+            out.copy_from_slice(row_of(logits, width, row));
+            for bias in batch.biases_of(steering) {
+                out[bias.token as usize] += bias.amount;
+            }
+            let mask = steering.mask.map_or(&[][..], |start| &batch.masks[start..]);
+            for (logits, word) in out.chunks_mut(u32::BITS as usize).zip(mask) {
+                for (bit, logit) in (0_u32..).zip(logits) {
+                    *logit += if word >> bit & 1 == 0 { Steering::FORBIDDEN } else { 0.0 };
+                }
+            }
+        },
+    );
+}
+
+pub fn log_prob<I: Isa>(step: &Step<I>, logits: Value, out: &mut [f32]) {
+    let (isa, width, logits) = (step.isa, step.width(logits), step.read(logits));
+    step.for_costly_rows(
+        out,
+        1,
+        width,
+        #[inline(always)]
+        |row, out| {
+            let softmax = LogSoftmax::new(isa, row_of(logits, width, row));
+            out[0] = softmax.of(step.batch.outputs[row].target);
+        },
+    );
+}
+
+pub fn rank<I: Isa>(
+    step: &Step<I>,
+    [logits, sampled]: [Value; 2],
+    ids: &mut [u32],
+    log_probs: &mut [f32],
+) {
+    let (isa, width, outputs) = (step.isa, step.width(logits), &step.batch.outputs);
+    let (logits, sampled) = (step.read(logits), step.read::<u32>(sampled));
+    ids.fill(NO_TOKEN);
+    log_probs.fill(0.0);
+    if !outputs.iter().any(|output| output.ranked) {
+        return;
+    }
+    let log_probs = Disjoint::new(log_probs);
+    step.for_costly_rows(
+        ids,
+        RANKED_TOKENS,
+        width,
+        #[inline(always)]
+        |row, ids| {
+            if !outputs[row].ranked || sampled[row] == NO_TOKEN {
+                return;
+            }
+            let logits = row_of(logits, width, row);
+            let ids = &mut ids[..RANKED_TOKENS.min(1 + width)];
+            ids[0] = sampled[row];
+            likeliest(isa, logits, &mut ids[1..]);
+            let (softmax, first) = (LogSoftmax::new(isa, logits), row * RANKED_TOKENS);
+            // SAFETY: each row has places of its own.
+            let log_probs = unsafe { log_probs.part(first..first + ids.len()) };
+            log_probs.iter_mut().zip(ids).for_each(|(log_prob, id)| *log_prob = softmax.of(*id));
+        },
+    );
+}
+
+/// Fills `ids` with the tokens of the highest logits, the lowest id first on a tie.
+#[inline(always)]
+fn likeliest<I: Isa>(isa: I, logits: &[f32], ids: &mut [u32]) {
+    let (last, mut floor) = (ids.len() - 1, f32::NEG_INFINITY);
+    for (index, some) in logits.chunks(LANES).enumerate() {
+        if let Some(vector) = some.first_chunk()
+            && isa.load(vector).highest() <= floor
+        {
+            continue;
+        }
+        for (token, &logit) in (index * LANES..).zip(some) {
+            if token <= last || logit > floor {
+                let place =
+                    ids[..token.min(last)].partition_point(|&id| logits[id as usize] >= logit);
+                ids.copy_within(place..last, place + 1);
+                ids[place] = token as u32;
+                if token >= last {
+                    floor = logits[ids[last] as usize];
+                }
+            }
+        }
+    }
+}
+
+/// The log-probabilities of a row, which are NaN unless all its logits are finite.
+struct LogSoftmax<'a> {
+    logits: &'a [f32],
+    highest: f32,
+    /// Of the weights relative to the highest.
+    log_total: f32,
+}
+
+impl<'a> LogSoftmax<'a> {
+    #[inline(always)]
+    fn new<I: Isa>(isa: I, logits: &'a [f32]) -> Self {
+        let highest = highest(isa, logits).unwrap_or(f32::NAN);
+        let (vectors, rest) = logits.as_chunks();
+        let mut sums = isa.splat(0.0);
+        for vector in vectors {
+            sums = sums + exp(isa, isa.load(vector) - isa.splat(highest));
+        }
+        let total = sums.sum() + rest.iter().map(|logit| (logit - highest).exp()).sum::<f32>();
+        Self { logits, highest, log_total: total.ln() }
+    }
+
+    fn of(&self, token: u32) -> f32 {
+        self.logits[token as usize] - self.highest - self.log_total
+    }
+}
