@@ -4,7 +4,10 @@ use std::time::{Duration, Instant};
 
 use quantmill_text::{Tokenizer, Utf8Stream};
 
-use crate::{Engine, Event, Finish, Generation, Goal, Request, RequestId, Result, StopStrings};
+use crate::{
+    Engine, Error, Event, Finish, Generation, Goal, Overlay, Request, RequestId, Result,
+    StopStrings,
+};
 
 /// What is to be answered, and how.
 #[derive(Clone, Debug)]
@@ -15,6 +18,8 @@ pub struct Question<'a> {
     pub chat: bool,
     /// How tokens are picked.
     pub generation: Generation,
+    /// The variant of the model that answers.
+    pub overlay: Overlay,
     /// The answer ends before the first of these.
     pub stop: &'a [String],
 }
@@ -56,11 +61,11 @@ impl<'a> Answer<'a> {
         tokenizer: &'a Tokenizer,
         question: Question,
     ) -> Result<Self> {
-        let Question { prompt, chat, generation, stop } = question;
+        let Question { prompt, chat, generation, overlay, stop } = question;
         let prompt_tokens = prompt.len();
-        let request = engine.submit(Request { prompt, goal: Goal::Generate(generation) })?;
-        let reused_tokens = engine.scheduler().cached_tokens(request).unwrap_or(0);
-        let record = Record { prompt_tokens, reused_tokens, ..Record::default() };
+        let request =
+            engine.submit(Request { prompt, goal: Goal::Generate(generation), overlay })?;
+        let record = Record { prompt_tokens, ..Record::default() };
         let (characters, stop) = (Utf8Stream::default(), StopStrings::new(stop));
         Ok(Self { engine, tokenizer, request, chat, characters, stop, record })
     }
@@ -72,7 +77,13 @@ impl<'a> Answer<'a> {
         let first = record.ids.is_empty();
         *if first { &mut record.prompt_time } else { &mut record.generation_time } +=
             start.elapsed();
-        let Some(Event { token, finish, .. }) = event else { return Ok(String::new()) };
+        let Some(Event { token, finish, failed, cached_tokens, .. }) = event else {
+            return Ok(String::new());
+        };
+        if failed {
+            return Err(Error::NotFinite);
+        }
+        record.reused_tokens = cached_tokens;
         record.ids.push(token);
 
         let mut text = self.characters.push(match finish {

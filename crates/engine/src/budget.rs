@@ -2,11 +2,10 @@
 
 use std::fmt;
 
-use quantmill_graph::{Caps, Device, Limits, Precision};
+use quantmill_graph::{Caps, Device, Limits, PAGE_TOKENS, Precision};
 use quantmill_models::{Blueprint, Config, Head};
 
-use crate::pages::Pools;
-use crate::{Error, Result};
+use crate::{Error, Result, pages};
 
 /// Rows of logits in one step while scoring. A row can be half a megabyte.
 const SCORED_ROWS: usize = 256;
@@ -24,6 +23,11 @@ pub struct Job {
     pub context: usize,
     /// The most tokens in one step, if that is to be fewer than suits the device.
     pub step_tokens: Option<usize>,
+    /// The tokens in the cache, if that is to be fewer than every sequence's whole context. It has
+    /// room for one context in any case.
+    pub cache_tokens: Option<usize>,
+    /// The skills beside the base model. Each has scratch memory of its own.
+    pub skills: usize,
 }
 
 impl Job {
@@ -36,7 +40,15 @@ impl Job {
 
     /// One sequence.
     pub fn new(head: Head, precision: Precision, context: usize) -> Self {
-        Self { head, precision, sequences: 1, context, step_tokens: None }
+        Self {
+            head,
+            precision,
+            sequences: 1,
+            context,
+            step_tokens: None,
+            cache_tokens: None,
+            skills: 0,
+        }
     }
 
     /// Checks what does not depend on a device.
@@ -72,7 +84,7 @@ impl Job {
     pub fn budget(&self, blueprint: &Blueprint, caps: &Caps) -> Result<Budget> {
         let config = &blueprint.config;
         let limits = self.limits(config, caps)?;
-        let pages = Pools::counts(limits, config.window);
+        let pages = pages::counts(limits, config.window, self.cache_tokens);
         let tensors = || config.cache_tensor_bytes(pages, self.precision);
         let (size, limit) = (tensors().max().unwrap_or(0), caps.max_tensor_bytes);
         if size > limit {
@@ -82,7 +94,7 @@ impl Job {
         Ok(Budget {
             weights: Bytes(blueprint.weight_bytes()),
             cache: Bytes(tensors().fold(0, usize::saturating_add).saturating_mul(2)),
-            scratch: Bytes(config.scratch_bytes(limits)),
+            scratch: Bytes(config.scratch_bytes(limits).saturating_mul(1 + self.skills)),
         })
     }
 
@@ -106,6 +118,21 @@ impl Job {
             }
         }
         Ok(budget)
+    }
+
+    /// The same job with the largest cache that [`Job::admit`] allows, or else with the smallest.
+    pub fn filling(self, blueprint: &Blueprint, device: &dyn Device, allowed: usize) -> Self {
+        let with = |pages: usize| Self { cache_tokens: Some(pages * PAGE_TOKENS), ..self };
+        let mut fits = self.context.div_ceil(PAGE_TOKENS);
+        let mut too_many = fits.saturating_mul(self.sequences).saturating_add(1);
+        while fits + 1 < too_many {
+            let middle = fits.midpoint(too_many);
+            match with(middle).admit(blueprint, device, Some(allowed)) {
+                Ok(_) => fits = middle,
+                Err(_) => too_many = middle,
+            }
+        }
+        with(fits)
     }
 }
 

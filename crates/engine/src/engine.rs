@@ -1,16 +1,22 @@
-//! A scheduler joined to one compiled program and its cache.
+//! A scheduler joined to a cache, and to a compiled program for a model and for each of its skills.
 
-use quantmill_graph::{Executable, KernelTime, NO_TOKEN};
-use quantmill_models::{Decoder, Head};
+use quantmill_graph::{Executable, KernelTime, Limits, NO_TOKEN, RANKED_TOKENS};
+use quantmill_models::{Caches, Decoder, Head};
 
-use crate::pages::Pools;
-use crate::{Error, Event, Goal, Job, Request, RequestId, Result, Scheduler};
+use crate::{Error, Event, Goal, Job, Overlay, Request, RequestId, Result, Scheduler, Steering};
 
 /// Runs requests on a model, a step at a time.
 pub struct Engine {
     scheduler: Scheduler,
-    executable: Box<dyn Executable>,
+    caches: Caches,
+    /// The base model's, then each skill's.
+    executables: Vec<Box<dyn Executable>>,
+    /// Which of them ran the last step.
+    last: usize,
+    /// That step's token for each output row.
+    results: Vec<u32>,
     head: Head,
+    limits: Limits,
     vocabulary: usize,
     output_count: usize,
 }
@@ -20,36 +26,62 @@ impl Engine {
     pub fn new(decoder: &Decoder, job: &Job) -> Result<Self> {
         let (config, device) = (decoder.config(), decoder.device());
         let limits = job.limits(config, device.caps())?;
-        let caches = decoder.caches(Pools::counts(limits, config.window), job.precision)?;
+        let scheduler = Scheduler::new(limits, config.window, job.cache_tokens);
+        let caches = decoder.caches(scheduler.load().pages, job.precision)?;
         let program = decoder.program(job.head, &caches)?;
         Ok(Self {
-            scheduler: Scheduler::new(limits, config.window),
-            executable: device.compile(&program, limits)?,
+            scheduler,
+            caches,
+            executables: vec![device.compile(&program, limits)?],
+            last: 0,
+            results: vec![],
             head: job.head,
+            limits,
             vocabulary: config.vocabulary,
             output_count: program.outputs().len(),
         })
     }
 
-    /// Takes on a request, unless it could fail a step that others share.
-    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
-        if matches!(request.goal, Goal::Generate(_)) != self.samples() {
-            return Err(Error::Request(format!("this engine was built for {:?}", self.head)));
-        }
-        let size = self.vocabulary;
-        if let Some(id) = request.prompt.iter().find(|&&id| id as usize >= size) {
-            return Err(Error::Request(format!("token {id} is outside the model's {size} tokens")));
-        }
-        self.scheduler.submit(request)
+    /// Compiles a variant of the model over the same cache. Its steps take turns with the others'.
+    pub fn add_skill(&mut self, skill: &Decoder) -> Result<Overlay> {
+        let program = skill.program(self.head, &self.caches)?;
+        self.executables.push(skill.device().compile(&program, self.limits)?);
+        Ok(Overlay::skill(self.executables.len() - 1))
     }
 
-    /// For cancelling, and for asking how requests are doing.
+    /// The largest step.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// How many tokens the model has.
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
+    }
+
+    /// Takes on a request, unless it could fail a step that others share.
+    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
+        let suits = match &request.goal {
+            Goal::Generate(how) if how.steering != Steering::default() => {
+                self.head == Head::Steered
+            }
+            Goal::Generate(_) => !self.scores_rows(),
+            Goal::Score { .. } => self.scores_rows(),
+        };
+        if !suits || request.overlay.skill >= self.executables.len() {
+            return Err(Error::Request("this engine was not built for such a request".into()));
+        }
+        request.check(self.limits.context, self.vocabulary)?;
+        Ok(self.scheduler.submit(request))
+    }
+
+    /// For cancelling and guiding, and for asking how requests are doing.
     pub fn scheduler(&mut self) -> &mut Scheduler {
         &mut self.scheduler
     }
 
-    /// Runs one step, and returns an event for each of its output rows. A failure ends every
-    /// request and empties the cache.
+    /// Runs one step, if any request can go on, and returns an event for each of its output rows.
+    /// An error is the device's: it ends every request and empties the cache.
     pub fn step(&mut self) -> Result<&[Event]> {
         self.advance(None)
     }
@@ -61,41 +93,58 @@ impl Engine {
 
     /// The log-probabilities or logits of the last step, in the order of its events.
     pub fn scores(&self) -> &[f32] {
-        self.executable.floats(0)
+        self.executables[self.last].floats(0)
+    }
+
+    /// For an event of the last step whose request is [`Steering::ranked`]: its token, then the
+    /// likeliest ones, each with its log-probability before any steering or temperature.
+    pub fn ranking(&self, event: usize) -> impl Iterator<Item = (u32, f32)> {
+        let (executable, row) = (&self.executables[self.last], event * RANKED_TOKENS);
+        let pairs = executable.output(1)[row..].iter().zip(&executable.floats(2)[row..]);
+        let pairs = pairs.take(RANKED_TOKENS).map(|(&id, &log_prob)| (id, log_prob));
+        pairs.take_while(|&(id, _)| id != NO_TOKEN)
     }
 
     /// For each mixture, the experts that the last step picked, under [`Head::SampleWithRoutes`].
     pub fn routes(&self) -> impl Iterator<Item = &[u32]> {
-        (1..self.output_count).map(|index| self.executable.output(index))
+        (1..self.output_count).map(|index| self.executables[self.last].output(index))
     }
 
     fn advance(&mut self, times: Option<&mut Vec<KernelTime>>) -> Result<&[Event]> {
-        if self.scheduler.is_idle() {
-            return Ok(&[]);
-        }
         if let Err(error) = self.run(times) {
             self.scheduler.reset();
             return Err(error);
         }
-        Ok(self.scheduler.complete(self.executable.output(0)))
+        Ok(self.scheduler.complete(&self.results))
     }
 
     fn run(&mut self, times: Option<&mut Vec<KernelTime>>) -> Result<()> {
-        let batch = self.scheduler.plan();
+        let scores_rows = self.scores_rows();
+        let (skill, batch) = self.scheduler.plan();
+        self.results.clear();
+        if batch.tokens.is_empty() {
+            return Ok(());
+        }
+        self.last = skill;
+        let executable = &mut self.executables[skill];
         if let Some(times) = times {
             // A step can be repeated: it writes the same keys and values to the same places.
-            times.extend(self.executable.profile(batch, &[])?);
+            times.extend(executable.profile(batch, &[])?);
         }
-        self.executable.run(batch, &[])?;
-        let sound = if self.samples() {
-            !self.executable.output(0).contains(&NO_TOKEN)
+        executable.run(batch, &[])?;
+        if scores_rows {
+            let width = if self.head == Head::Logits { self.vocabulary } else { 1 };
+            let rows = executable.floats(0).chunks(width).zip(&batch.outputs);
+            self.results.extend(rows.map(|(scores, output)| {
+                if scores.iter().all(|score| score.is_finite()) { output.target } else { NO_TOKEN }
+            }));
         } else {
-            self.scores().iter().all(|score| score.is_finite())
-        };
-        if sound { Ok(()) } else { Err(Error::NotFinite) }
+            self.results.extend(executable.output(0));
+        }
+        Ok(())
     }
 
-    fn samples(&self) -> bool {
-        matches!(self.head, Head::Sample | Head::SampleWithRoutes | Head::Steered)
+    fn scores_rows(&self) -> bool {
+        matches!(self.head, Head::LogProb | Head::Logits)
     }
 }

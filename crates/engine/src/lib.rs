@@ -2,7 +2,7 @@
 //!
 //! A [`Job`] says how much there is to do, and gives a [`Budget`] before anything is loaded. The
 //! [`Scheduler`] turns requests into batches and knows nothing of devices; an [`Engine`] joins it
-//! to one compiled program.
+//! to the compiled programs of a model and its skills.
 
 #![forbid(unsafe_code)]
 
@@ -13,15 +13,17 @@ mod error;
 mod pages;
 mod perplexity;
 pub mod pictures;
+mod pool;
 mod request;
 mod scheduler;
 mod stop;
+mod task;
 
 pub use answer::{Answer, Question, Record};
 pub use budget::{Budget, Bytes, Job};
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use perplexity::Perplexity;
-pub use request::{Event, Finish, Generation, Goal, Request, RequestId};
-pub use scheduler::Scheduler;
+pub use request::{Event, Finish, Generation, Goal, Overlay, Request, RequestId, Steering};
+pub use scheduler::{Load, Scheduler};
 pub use stop::StopStrings;

@@ -1,6 +1,6 @@
 //! How well a model predicts a text.
 
-use crate::{Engine, Goal, Request, Result};
+use crate::{Engine, Error, Goal, Overlay, Request, Result};
 
 /// The predictions scored so far.
 #[derive(Clone, Copy, Debug, Default)]
@@ -13,11 +13,20 @@ pub struct Perplexity {
 impl Perplexity {
     /// Scores a chunk from an empty cache: the predictions at its positions from `warmup` on. The
     /// engine's head is [`quantmill_models::Head::LogProb`].
-    pub fn add_chunk(&mut self, engine: &mut Engine, chunk: Vec<u32>, warmup: usize) -> Result<()> {
+    pub fn add_chunk(
+        &mut self,
+        engine: &mut Engine,
+        chunk: Vec<u32>,
+        warmup: usize,
+        overlay: Overlay,
+    ) -> Result<()> {
         engine.scheduler().reset();
-        engine.submit(Request { prompt: chunk, goal: Goal::Score { from: warmup } })?;
+        engine.submit(Request { prompt: chunk, goal: Goal::Score { from: warmup }, overlay })?;
         while !engine.scheduler().is_idle() {
-            self.tokens += engine.step()?.len();
+            if engine.step()?.iter().any(|event| event.failed) {
+                return Err(Error::NotFinite);
+            }
+            self.tokens += engine.scores().len();
             self.surprise -= engine.scores().iter().copied().map(f64::from).sum::<f64>();
         }
         Ok(())

@@ -1,6 +1,10 @@
 //! What the scheduler is asked for, and what it reports.
 
+use std::collections::BTreeMap;
+
 use quantmill_graph::Sampling;
+
+use crate::{Error, Result};
 
 /// Names a request for as long as its scheduler lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,6 +17,55 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// What to do with them.
     pub goal: Goal,
+    /// The variant of the model that does it.
+    pub overlay: Overlay,
+}
+
+impl Request {
+    /// Refuses what could fail a step that other requests share.
+    pub fn check(&self, context: usize, vocabulary: usize) -> Result<()> {
+        let tokens = self.prompt.len();
+        let (problem, biased) = match &self.goal {
+            _ if tokens > context => return Err(Error::PromptTooLong { tokens, context }),
+            _ if tokens == 0 => (Some("the prompt has no tokens"), None),
+            Goal::Generate(how) => (how.problem(vocabulary), how.steering.biases.keys().last()),
+            Goal::Score { from } => {
+                ((*from >= tokens - 1).then_some("no token is left to score"), None)
+            }
+        };
+        let unknown = self.prompt.iter().chain(biased).find(|&&id| id as usize >= vocabulary);
+        let unknown =
+            unknown.map(|id| format!("token {id} is outside the model's {vocabulary} tokens"));
+        problem.map(String::from).or(unknown).map_or(Ok(()), |problem| Err(Error::Request(problem)))
+    }
+}
+
+/// The base model or one of [`crate::Engine::add_skill`], with or without a LoRA adapter. Requests
+/// share cached pages only if their overlays compute the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Overlay {
+    pub(crate) skill: usize,
+    pub(crate) adapter: Option<(u32, u64)>,
+}
+
+impl Overlay {
+    /// The model as it is.
+    pub const BASE: Self = Self::skill(0);
+
+    /// The program that was compiled `index`th, the base model's being 0.
+    pub const fn skill(index: usize) -> Self {
+        Self { skill: index, adapter: None }
+    }
+
+    /// With the adapter that has `id` in the pools. `fingerprint` hashes its content and scale.
+    pub fn with_adapter(self, id: u32, fingerprint: u64) -> Self {
+        Self { adapter: Some((id, fingerprint)), ..self }
+    }
+
+    /// What decides its keys and values. A skill's index is never given to other weights.
+    pub(crate) fn identity(self) -> (usize, Option<u64>) {
+        (self.skill, self.adapter.map(|(_, fingerprint)| fingerprint))
+    }
 }
 
 /// What a request wants to know.
@@ -38,12 +91,54 @@ pub struct Generation {
     pub seed: u64,
     /// Any of these ends the answer.
     pub end_tokens: Vec<u32>,
+    /// Any but the default needs [`quantmill_models::Head::Steered`].
+    pub steering: Steering,
 }
 
 impl Generation {
     /// The settings for a user who has chosen none.
     pub const USUAL_SAMPLING: Sampling =
         Sampling { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05, seed: 0 };
+
+    fn problem(&self, vocabulary: usize) -> Option<&'static str> {
+        let Steering { biases, presence_penalty, frequency_penalty, mask, .. } = &self.steering;
+        let mask_words = quantmill_graph::Steering::mask_words(vocabulary);
+        if self.max_tokens == 0 {
+            Some("at least one token must be made")
+        } else if biases.len() > quantmill_graph::Steering::MAX_CHOSEN_BIASES {
+            Some("at most 1024 tokens can have a logit bias")
+        } else if !biases.values().all(|bias| bias.abs() <= 100.0) {
+            Some("a logit bias must be from -100 to 100")
+        } else if ![presence_penalty, frequency_penalty].iter().all(|it| it.abs() <= 2.0) {
+            Some("a penalty must be from -2 to 2")
+        } else if mask.as_ref().is_some_and(|mask| mask.len() != mask_words) {
+            Some("a mask must have a bit for each token")
+        } else {
+            self.sampling.problem()
+        }
+    }
+}
+
+/// What is done to logits before they are sampled, and what is reported of them.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Steering {
+    /// Added to these tokens' logits.
+    pub biases: BTreeMap<u32, f32>,
+    /// Taken from the logit of each token that the answer has had.
+    pub presence_penalty: f32,
+    /// Taken once for every time that it has had it.
+    pub frequency_penalty: f32,
+    /// A bit for each token that may come first. This makes the request guided: after each token
+    /// it waits for [`crate::Scheduler::guide`].
+    pub mask: Option<Vec<u32>>,
+    /// Whether its tokens have an [`crate::Engine::ranking`].
+    pub ranked: bool,
+}
+
+impl Steering {
+    pub(crate) fn penalises(&self) -> bool {
+        self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
 }
 
 /// Why a request is over.
@@ -67,6 +162,10 @@ pub struct Event {
     pub request: RequestId,
     /// The token that was sampled or scored.
     pub token: u32,
-    /// Set on a request's last event.
+    /// Set on the last event of a request that succeeds.
     pub finish: Option<Finish>,
+    /// Whether the row's logits were not finite. That ends the request, and it has no token.
+    pub failed: bool,
+    /// How much of the request's prompt was in the cache already.
+    pub cached_tokens: usize,
 }

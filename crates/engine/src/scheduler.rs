@@ -1,245 +1,230 @@
 //! Turns requests into batches: decode rows first, then chunks of prompts, up to a token budget.
 //!
-//! A request runs in a slot, which keeps its tokens and pages afterwards. The next request takes
-//! the idle slot that shares the longest prefix with it, and computes only the rest.
+//! Requests start in the order of their arrival, each once there are pages for all of its tokens.
+//! When an answer outgrows the pages that are left, the youngest request gives up its own and waits
+//! again. The oldest is never preempted, and fits on its own, so every request comes to an end.
 
 use std::collections::VecDeque;
 
-use quantmill_graph::{Batch, Limits, Output, Sampling};
+use quantmill_graph::{Batch, Limits, NO_ADAPTER};
+use quantmill_models::PageCounts;
 
-use crate::pages::{PageTables, Pools};
-use crate::{Error, Event, Finish, Goal, Request, RequestId, Result};
+use crate::pages::{self, Pages};
+use crate::task::Task;
+use crate::{Event, Request, RequestId};
 
-/// One sequence's place in the cache.
-#[derive(Debug, Default)]
-struct Slot {
-    tokens: Vec<u32>,
-    /// How many of them are in the cache.
-    cached: usize,
-    pages: PageTables,
-    task: Option<Task>,
-}
-
-/// A request that has a slot.
-#[derive(Debug)]
-struct Task {
-    id: RequestId,
-    goal: Goal,
-    prompt_tokens: usize,
-    draws: fastrand::Rng,
-}
+/// While answers wait for a step, prompts get only one part in this many of it.
+const PROMPT_SHARE: usize = 4;
 
 /// Requests and their pages. Steps alternate between [`Scheduler::plan`] and
-/// [`Scheduler::complete`]; neither allocates once its buffers have grown.
+/// [`Scheduler::complete`], with no other call between the two.
 #[derive(Debug)]
 pub struct Scheduler {
     limits: Limits,
-    pools: Pools,
-    slots: Vec<Slot>,
-    /// The slots that have a task, oldest first.
-    running: Vec<usize>,
-    waiting: VecDeque<(RequestId, Request)>,
+    window: Option<usize>,
+    counts: PageCounts,
+    pages: Pages,
+    /// Oldest first, and all older than those that wait.
+    running: Vec<Task>,
+    waiting: VecDeque<Task>,
     submitted: u64,
+    preemptions: u64,
+    /// Whose step it is: 0 for the base model, or else a skill.
+    skill: usize,
     batch: Batch,
-    /// The slot of each sequence of the batch, and its count of output rows.
-    planned: Vec<(usize, usize)>,
+    /// Where in `running` each sequence of the batch is.
+    planned: Vec<usize>,
     events: Vec<Event>,
 }
 
+/// How busy a scheduler is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Load {
+    /// Requests that have pages.
+    pub running: usize,
+    /// Requests that have none.
+    pub waiting: usize,
+    /// The pages that requests hold.
+    pub held: PageCounts,
+    /// All pages.
+    pub pages: PageCounts,
+    /// How often a request has had to give up its pages.
+    pub preemptions: u64,
+}
+
 impl Scheduler {
-    /// For a program with these limits, whose sliding layers see `window` positions.
-    pub fn new(limits: Limits, window: Option<usize>) -> Self {
+    /// For a program with these limits, whose sliding layers see `window` positions, and a cache as
+    /// [`crate::Job::cache_tokens`] describes it.
+    pub fn new(limits: Limits, window: Option<usize>, cache_tokens: Option<usize>) -> Self {
+        let counts = pages::counts(limits, window, cache_tokens);
         Self {
             limits,
-            pools: Pools::new(limits, window),
-            slots: (0..limits.sequences).map(|_| Slot::default()).collect(),
+            window,
+            counts,
+            pages: Pages::new(counts, window),
             running: vec![],
             waiting: VecDeque::new(),
             submitted: 0,
+            preemptions: 0,
+            skill: 0,
             batch: Batch::default(),
             planned: vec![],
             events: vec![],
         }
     }
 
-    /// Starts a request, or queues it until a slot is idle.
-    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
-        let (tokens, context) = (request.prompt.len(), self.limits.context);
-        let problem = match &request.goal {
-            _ if tokens > context => return Err(Error::PromptTooLong { tokens, context }),
-            _ if tokens == 0 => Some("the prompt has no tokens"),
-            Goal::Generate(how) if how.max_tokens == 0 => Some("at least one token must be made"),
-            Goal::Generate(how) => how.sampling.problem(),
-            Goal::Score { from } => (*from >= tokens - 1).then_some("no token is left to score"),
-        };
-        if let Some(problem) = problem {
-            return Err(Error::Request(problem.into()));
-        }
+    /// Queues a request that has passed [`Request::check`].
+    pub fn submit(&mut self, request: Request) -> RequestId {
         let id = RequestId(self.submitted);
         self.submitted += 1;
-        self.waiting.push_back((id, request));
-        self.admit();
-        Ok(id)
+        self.waiting.push_back(Task::new(id, request));
+        id
     }
 
-    /// Ends a request, if it is not over. What it has cached stays for the next.
-    pub fn cancel(&mut self, id: RequestId) {
-        self.waiting.retain(|(waiting, _)| *waiting != id);
-        for slot in &mut self.slots {
-            slot.task.take_if(|task| task.id == id);
+    /// Gives a guided request the mask for its next token.
+    pub fn guide(&mut self, id: RequestId, mask: Vec<u32>) {
+        let mut tasks = self.running.iter_mut().chain(&mut self.waiting);
+        if let Some(task) = tasks.find(|task| task.id == id) {
+            task.mask = Some(mask);
         }
-        self.admit();
+    }
+
+    /// Ends a request, if it is not over. What it has cached stays for others.
+    pub fn cancel(&mut self, id: RequestId) {
+        self.waiting.retain(|task| task.id != id);
+        self.retire(|task| task.id == id);
     }
 
     /// Drops every request and empties the cache.
     pub fn reset(&mut self) {
-        *self = Self { submitted: self.submitted, ..Self::new(self.limits, self.pools.window) };
+        self.running.clear();
+        self.waiting.clear();
+        self.pages = Pages::new(self.counts, self.window);
     }
 
     /// Whether every request is over.
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty()
+        self.running.is_empty() && self.waiting.is_empty()
     }
 
-    /// How many tokens of a running request are in the cache.
-    pub fn cached_tokens(&self, id: RequestId) -> Option<usize> {
-        let runs_it = |slot: &&Slot| slot.task.as_ref().is_some_and(|task| task.id == id);
-        self.slots.iter().find(runs_it).map(|slot| slot.cached)
+    /// Whether a running request would have to sit out a step for want of its mask.
+    pub fn awaits_masks(&self) -> bool {
+        self.running.iter().any(Task::awaits_mask)
     }
 
-    /// The next step, which is empty if it is idle.
-    pub fn plan(&mut self) -> &Batch {
+    /// How busy it is.
+    pub fn load(&self) -> Load {
+        Load {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            held: self.pages.held(),
+            pages: self.counts,
+            preemptions: self.preemptions,
+        }
+    }
+
+    /// The next step, and the skill that is to run it. It is empty if no request can go on.
+    pub fn plan(&mut self) -> (usize, &Batch) {
+        self.make_room();
+        self.admit();
         self.batch.clear();
         self.planned.clear();
+        let skills = self.running.iter().filter(|task| !task.awaits_mask());
+        let skills = skills.map(|task| task.overlay.skill);
+        self.skill = skills.min_by_key(|&skill| (skill <= self.skill, skill)).unwrap_or(0);
+        let budget = self.token_budget();
         for decoding in [true, false] {
-            for at in 0..self.running.len() {
-                let index = self.running[at];
-                if (self.slots[index].pending() == 1) == decoding {
-                    self.schedule(index);
+            for index in 0..self.running.len() {
+                let task = &self.running[index];
+                let ready = task.overlay.skill == self.skill && !task.awaits_mask();
+                if ready && (task.pending() == 1) == decoding {
+                    self.schedule(index, budget);
                 }
             }
         }
-        &self.batch
+        (self.skill, &self.batch)
     }
 
-    /// Records that the planned step has run. `sampled` has a token for each of its output rows,
-    /// and there is an event for each.
-    pub fn complete(&mut self, sampled: &[u32]) -> &[Event] {
+    /// Records that the planned step has run. `results` has a token for each of its output rows, or
+    /// [`quantmill_graph::NO_TOKEN`] where the logits were not finite. There is an event for each.
+    pub fn complete(&mut self, results: &[u32]) -> &[Event] {
         self.events.clear();
-        let mut results = self.batch.outputs.iter().zip(sampled);
-        for (sequence, (index, outputs)) in self.batch.sequences.iter().zip(self.planned.drain(..))
-        {
-            let slot = &mut self.slots[index];
-            slot.cached = sequence.end();
-            self.pools.slide(&mut slot.pages, slot.cached);
-            for (output, &sampled) in results.by_ref().take(outputs) {
-                let last_row = output.row + 1 == sequence.rows.end;
-                self.events.extend(slot.record(output, sampled, last_row, self.limits.context));
-            }
+        let mut results = results.iter();
+        for (sequence, index) in self.batch.sequences.iter().zip(self.planned.drain(..)) {
+            let task = &mut self.running[index];
+            self.pages.advance(&mut task.pages, &task.tokens[..sequence.end()]);
+            let own = results.by_ref().take(sequence.end().saturating_sub(task.next_output));
+            self.events.extend(own.map(|&result| task.record(result, self.limits.context)));
         }
-        self.admit();
+        self.retire(|task| task.over);
         &self.events
     }
 
-    /// Adds to the batch as many of a slot's tokens as the limits leave room for.
-    fn schedule(&mut self, index: usize) {
-        let (batch, slot) = (&mut self.batch, &mut self.slots[index]);
-        let (start, pending) = (slot.cached, slot.pending());
-        let Some(task) = &mut slot.task else { return };
-        let first_output = task.goal.first_output(slot.tokens.len()).max(start);
-        let end = (start + pending.min(self.limits.tokens - batch.tokens.len()))
-            .min(first_output + self.limits.outputs - batch.outputs.len());
+    /// Finds pages for the newest token of every running request, at the cost of the youngest.
+    fn make_room(&mut self) {
+        let mut index = 0;
+        while let Some(task) = self.running.get_mut(index) {
+            let rows = task.rows();
+            if self.pages.reserve(&mut task.pages, rows) {
+                index += 1;
+            } else if let Some(mut youngest) = self.running.pop() {
+                self.pages.close(std::mem::take(&mut youngest.pages), &youngest.tokens);
+                self.waiting.push_front(youngest);
+                self.preemptions += 1;
+            }
+        }
+    }
+
+    /// Starts requests, but only until a step is full: the later one starts, the more of its prompt
+    /// others may have computed.
+    fn admit(&mut self) {
+        while !self.waiting.is_empty()
+            && self.running.len() < self.limits.sequences
+            && self.running.iter().map(Task::pending).sum::<usize>() < self.token_budget()
+            && let Some(mut task) = self.waiting.pop_front()
+        {
+            let mut pages = self.pages.open(task.overlay, &task.tokens[..task.next_output]);
+            if !self.pages.reserve(&mut pages, task.rows()) {
+                self.pages.close(pages, &task.tokens);
+                self.waiting.push_front(task);
+                return;
+            }
+            task.reused.get_or_insert(pages.cached);
+            task.pages = pages;
+            self.running.push(task);
+        }
+    }
+
+    fn token_budget(&self) -> usize {
+        let most = self.limits.tokens;
+        match self.running.iter().filter(|task| task.pending() == 1).count() {
+            0 => most,
+            decoding => most.min(decoding + most.div_ceil(PROMPT_SHARE)),
+        }
+    }
+
+    /// Adds to the batch as many of a task's tokens as there is room for.
+    fn schedule(&mut self, index: usize, budget: usize) {
+        let (batch, task) = (&mut self.batch, &mut self.running[index]);
+        let start = task.pages.cached;
+        let end = (start + task.pending().min(budget - batch.tokens.len()))
+            .min(task.next_output + self.limits.outputs - batch.outputs.len());
         if end == start {
             return;
         }
-        self.pools.grow(&mut slot.pages, end);
+        self.pages.reserve_sliding(&mut task.pages, end);
         let rows =
-            batch.push(&slot.tokens[start..end], start, &slot.pages.full, &slot.pages.sliding);
-        for position in first_output..end {
-            let mut output = Output { row: rows.start + position - start, ..Output::default() };
-            match &task.goal {
-                Goal::Generate(how) => {
-                    output.sampling = Sampling { seed: task.draws.u32(..), ..how.sampling };
-                }
-                Goal::Score { .. } => output.target = slot.tokens[position + 1],
-            }
-            batch.outputs.push(output);
+            batch.push(&task.tokens[start..end], start, &task.pages.full, &task.pages.sliding);
+        batch.adapters.resize(rows.end, task.overlay.adapter.map_or(NO_ADAPTER, |(id, _)| id));
+        for position in task.next_output..end {
+            task.ask(batch, rows.start + position - start, position);
         }
-        self.planned.push((index, end.saturating_sub(first_output)));
+        self.planned.push(index);
     }
 
-    /// Gives idle slots to the requests that have waited longest.
-    fn admit(&mut self) {
-        self.running.retain(|&index| self.slots[index].task.is_some());
-        while let Some((_, request)) = self.waiting.front()
-            && let Some((index, reused)) = self.best_slot(request)
-            && let Some((id, Request { prompt, goal })) = self.waiting.pop_front()
-        {
-            let slot = &mut self.slots[index];
-            self.pools.truncate(&mut slot.pages, reused);
-            let seed = if let Goal::Generate(how) = &goal { how.seed } else { 0 };
-            let draws = fastrand::Rng::with_seed(seed);
-            slot.task = Some(Task { id, goal, prompt_tokens: prompt.len(), draws });
-            (slot.tokens, slot.cached) = (prompt, reused);
-            self.running.push(index);
+    fn retire(&mut self, is_over: impl Fn(&Task) -> bool) {
+        for task in self.running.extract_if(.., |task| is_over(task)) {
+            self.pages.close(task.pages, &task.tokens);
         }
-    }
-
-    /// The idle slot that has most of the prompt cached and least else, and how much it has.
-    fn best_slot(&self, request: &Request) -> Option<(usize, usize)> {
-        let reusable = &request.prompt[..request.goal.first_output(request.prompt.len())];
-        let idle = self.slots.iter().enumerate().filter(|(_, slot)| slot.task.is_none());
-        let offers = idle.map(|(index, slot)| {
-            let pairs = slot.tokens[..slot.cached].iter().zip(reusable);
-            let shared = pairs.take_while(|(cached, wanted)| cached == wanted).count();
-            (index, if self.pools.can_resume(&slot.pages, shared) { shared } else { 0 })
-        });
-        offers.min_by_key(|&(index, reused)| (usize::MAX - reused, self.slots[index].cached))
-    }
-}
-
-impl Goal {
-    /// The first position whose row has a result, in a sequence of this length.
-    fn first_output(&self, tokens: usize) -> usize {
-        match self {
-            Self::Generate(_) => tokens - 1,
-            Self::Score { from } => *from,
-        }
-    }
-}
-
-impl Slot {
-    /// How many of its tokens have yet to be computed. The last of a scored prompt never is.
-    fn pending(&self) -> usize {
-        let scoring = matches!(self.task, Some(Task { goal: Goal::Score { .. }, .. }));
-        self.tokens.len() - usize::from(scoring) - self.cached
-    }
-
-    /// Takes the result of one output row, and ends the task if that was its last.
-    fn record(
-        &mut self,
-        output: &Output,
-        sampled: u32,
-        last_row: bool,
-        context: usize,
-    ) -> Option<Event> {
-        let task = self.task.as_ref()?;
-        let (token, finish) = match &task.goal {
-            Goal::Score { .. } => {
-                (output.target, (last_row && self.pending() == 0).then_some(Finish::MaxTokens))
-            }
-            Goal::Generate(how) => {
-                self.tokens.push(sampled);
-                let reasons = [
-                    (how.end_tokens.contains(&sampled), Finish::EndToken),
-                    (self.tokens.len() - task.prompt_tokens == how.max_tokens, Finish::MaxTokens),
-                    (self.tokens.len() >= context, Finish::ContextFull),
-                ];
-                (sampled, reasons.into_iter().find_map(|(holds, why)| holds.then_some(why)))
-            }
-        };
-        let event = Event { request: task.id, token, finish };
-        self.task.take_if(|_| finish.is_some());
-        Some(event)
     }
 }

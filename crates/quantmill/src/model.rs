@@ -1,7 +1,7 @@
 use std::fmt;
 use std::path::Path;
 
-use quantmill_engine::{self as engine, Engine, Generation, Job, Question};
+use quantmill_engine::{self as engine, Engine, Generation, Job, Overlay, Question, Steering};
 use quantmill_files::ModelFiles;
 use quantmill_graph::Sampling;
 use quantmill_models::{Blueprint, Decoder, Head};
@@ -201,8 +201,9 @@ impl Model {
             sampling: Sampling { temperature, top_k, top_p, min_p, seed: 0 },
             seed: seed.unwrap_or_else(|| fastrand::u64(..)),
             end_tokens: self.tokenizer.end_tokens().into(),
+            steering: Steering::default(),
         };
-        let question = Question { prompt, chat, generation, stop };
+        let question = Question { prompt, chat, generation, overlay: Overlay::BASE, stop };
         let unknown = || Error::new(ErrorKind::Input, format!("{skill:?} is not a loaded skill"));
         let wanted = self.decoders.iter().position(|(id, _)| id == skill).ok_or_else(unknown)?;
         // Another decoder's engine is dropped first, so that there is only ever one cache.

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{Engine, Job, Perplexity};
+use quantmill_engine::{Engine, Job, Overlay, Perplexity};
 use quantmill_models::Head;
 use serde_json::json;
 
@@ -58,7 +58,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     for (done, chunk) in (1..=count).zip(tokens.chunks_exact(context)) {
         let mut chunk = chunk.to_vec();
         chunk[0] = tokenizer.bos().unwrap_or(chunk[0]);
-        perplexity.add_chunk(&mut engine, chunk, warmup)?;
+        perplexity.add_chunk(&mut engine, chunk, warmup, Overlay::BASE)?;
         progress.set(format_args!("chunk {done} of {count}: {:.4}", perplexity.value()));
     }
     drop(progress);

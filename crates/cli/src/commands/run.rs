@@ -4,7 +4,9 @@ use std::io::{self, IsTerminal, Write};
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, bail, ensure};
-use quantmill_engine::{Answer, Engine, Error, Finish, Generation, Job, Question, Record};
+use quantmill_engine::{
+    Answer, Engine, Error, Finish, Generation, Job, Overlay, Question, Record, Steering,
+};
 use quantmill_graph::Sampling;
 use quantmill_models::{Blueprint, Head};
 use quantmill_text::{Chat, Template, Tokenizer};
@@ -175,8 +177,15 @@ impl Writer<'_> {
             sampling: args.sampling(),
             seed,
             end_tokens: self.tokenizer.end_tokens().into(),
+            steering: Steering::default(),
         };
-        let question = Question { prompt, chat: !args.raw, generation, stop: &args.stop };
+        let question = Question {
+            prompt,
+            chat: !args.raw,
+            generation,
+            overlay: Overlay::BASE,
+            stop: &args.stop,
+        };
         let mut answer = Answer::new(engine, &self.tokenizer, question)?;
         let (mut text, mut stdout) = (String::new(), io::stdout());
         for piece in &mut answer {

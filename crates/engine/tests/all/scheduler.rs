@@ -1,10 +1,18 @@
-//! The scheduler against a stand-in for a model, whose cache holds token ids and whose next token
-//! is a hash of all that a row sees. A page that is lost, shared or stale changes the answer.
+//! The scheduler against a stand-in for a model, whose cache holds token ids marked by their
+//! overlay, and whose next token is a hash of all that a row sees and of its draw. A page that is
+//! lost, wrongly shared or stale changes the answer.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use quantmill_engine::{Error, Event, Finish, Generation, Goal, Request, RequestId, Scheduler};
-use quantmill_graph::{Batch, Limits, NO_PAGE, PAGE_TOKENS, Sampling};
+use quantmill_engine::{
+    Error, Event, Finish, Generation, Goal, Overlay, Request, RequestId, Scheduler, Steering,
+};
+use quantmill_graph::{
+    Batch, Limits, NO_ADAPTER, NO_PAGE, NO_TOKEN, Output, PAGE_TOKENS, Sampling,
+};
+
+/// A row that has this token gets logits that are not finite.
+const POISON: u32 = 5000;
 
 const LIMITS: Limits = Limits { tokens: 48, sequences: 3, outputs: 3, context: 300 };
 
@@ -18,36 +26,45 @@ struct Rig {
 }
 
 fn hash(tokens: impl Iterator<Item = u32>) -> u32 {
-    tokens.fold(7, |hash, token| (hash * 31 + token) % 1009)
+    tokens.fold(7, |hash, token| (hash * 31 + token % 100_000) % 1009)
 }
 
-/// What the stand-in answers when nothing goes wrong.
-fn continuation(prompt: &[u32], window: Option<usize>, count: usize) -> Vec<u32> {
-    let mut tokens = prompt.to_vec();
-    for _ in 0..count {
-        let recent = &tokens[tokens.len().saturating_sub(window.unwrap_or(0))..];
-        tokens.push(hash(tokens.iter().chain(recent).copied()));
-    }
-    tokens.split_off(prompt.len())
+/// What the stand-in answers to a request that has it to itself.
+fn alone(request: &Request, window: Option<usize>) -> Vec<u32> {
+    let mut rig = Rig::new(Limits { tokens: 300, ..LIMITS }, window, None);
+    let id = rig.submit(request.clone());
+    rig.finish();
+    rig.tokens(id)
+}
+
+fn request(prompt: &[u32], max_tokens: usize, change: impl FnOnce(&mut Generation)) -> Request {
+    let (sampling, steering) = (Sampling::default(), Steering::default());
+    let mut how = Generation { max_tokens, sampling, seed: 5, end_tokens: vec![], steering };
+    change(&mut how);
+    Request { prompt: prompt.into(), goal: Goal::Generate(how), overlay: Overlay::BASE }
 }
 
 fn generate(prompt: &[u32], max_tokens: usize) -> Request {
-    let how = Generation { max_tokens, sampling: Sampling::default(), seed: 5, end_tokens: vec![] };
-    Request { prompt: prompt.into(), goal: Goal::Generate(how) }
+    request(prompt, max_tokens, |_| {})
+}
+
+fn shape(batch: &Batch) -> Vec<usize> {
+    batch.sequences.iter().map(|sequence| sequence.rows.len()).collect()
 }
 
 impl Rig {
-    fn new(limits: Limits, window: Option<usize>) -> Self {
-        let scheduler = Scheduler::new(limits, window);
+    fn new(limits: Limits, window: Option<usize>, cache_tokens: Option<usize>) -> Self {
+        let scheduler = Scheduler::new(limits, window, cache_tokens);
         Self { scheduler, window, cache: HashMap::new(), batches: vec![], events: HashMap::new() }
     }
 
     fn submit(&mut self, request: Request) -> RequestId {
-        self.scheduler.submit(request).unwrap()
+        self.scheduler.submit(request)
     }
 
     fn step(&mut self) {
-        let batch = self.scheduler.plan().clone();
+        let (skill, batch) = self.scheduler.plan();
+        let batch = batch.clone();
         let place = |row: usize, sliding: bool, position: usize| {
             let sequence = batch.sequences.iter().find(|it| it.rows.contains(&row)).unwrap();
             let table = if sliding { sequence.sliding_table } else { sequence.full_table };
@@ -59,16 +76,18 @@ impl Rig {
             batch.sequences.iter().flat_map(|it| it.position..it.end()).collect();
         for (row, &position) in positions.iter().enumerate() {
             for sliding in [false, self.window.is_some()] {
-                self.cache.insert(place(row, sliding, position), batch.tokens[row]);
+                let mark = 2000 * skill as u32 + 7000 * batch.adapters[row].wrapping_add(1);
+                self.cache.insert(place(row, sliding, position), batch.tokens[row] + mark);
             }
         }
-        let sample = |row: usize| {
+        let sample = |&Output { row, sampling, .. }: &Output| {
             let end = positions[row] + 1;
             let recent = (end.saturating_sub(self.window.unwrap_or(0))..end).map(|at| (true, at));
             let seen = (0..end).map(|at| (false, at)).chain(recent);
-            hash(seen.map(|(sliding, at)| self.cache[&place(row, sliding, at)]))
+            let seen = seen.map(|(sliding, at)| self.cache[&place(row, sliding, at)]);
+            if batch.tokens[row] == POISON { NO_TOKEN } else { hash(seen.chain([sampling.seed])) }
         };
-        let sampled: Vec<_> = batch.outputs.iter().map(|output| sample(output.row)).collect();
+        let sampled: Vec<_> = batch.outputs.iter().map(sample).collect();
         for event in self.scheduler.complete(&sampled) {
             self.events.entry(event.request).or_default().push(*event);
         }
@@ -81,6 +100,8 @@ impl Rig {
         while !self.scheduler.is_idle() {
             self.step();
         }
+        let held = self.scheduler.load().held;
+        assert_eq!((held.full, held.sliding), (0, 0), "pages have leaked");
         self.batches[earlier..].iter().map(|batch| batch.tokens.len()).sum()
     }
 
@@ -90,48 +111,86 @@ impl Rig {
 }
 
 #[test]
+fn a_request_alone_sees_its_own_tokens_and_a_fresh_draw_each_time() {
+    for window in [None, Some(40)] {
+        let mut rig = Rig::new(LIMITS, window, None);
+        let mut tokens: Vec<u32> = (0..100).collect();
+        let id = rig.submit(generate(&tokens, 50));
+        rig.finish();
+        let outputs = rig.batches.iter().flat_map(|batch| &batch.outputs);
+        let seeds: Vec<_> = outputs.map(|output| output.sampling.seed).collect();
+        for seed in &seeds {
+            let recent = &tokens[tokens.len() - window.unwrap_or(0)..];
+            tokens.push(hash(tokens.iter().chain(recent).chain([seed]).copied()));
+        }
+        assert_eq!(rig.tokens(id), tokens[100..]);
+        assert_eq!(HashSet::<&u32>::from_iter(&seeds).len(), 50);
+    }
+}
+
+#[test]
 fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
     let mut rng = fastrand::Rng::with_seed(1);
+    let (base, skill) = (Overlay::BASE, Overlay::skill(1));
+    let overlays = [base, base, base, skill, base.with_adapter(0, 10), skill.with_adapter(1, 11)];
     for window in [None, Some(1), Some(31), Some(32), Some(33), Some(70)] {
-        for (tokens, outputs) in [(1, 1), (48, 3), (200, 2)] {
-            let mut rig = Rig::new(Limits { tokens, outputs, ..LIMITS }, window);
+        let (mut preemptions, mut reused) = (0, 0);
+        for (tokens, outputs, cache) in
+            [(1, 1, None), (48, 3, None), (48, 3, Some(0)), (200, 2, Some(400))]
+        {
+            let mut rig = Rig::new(Limits { tokens, outputs, ..LIMITS }, window, cache);
             let (mut prompt, mut expected) = (vec![], vec![]);
-            for round in 0..30 {
-                prompt.truncate(rng.usize(..=prompt.len().min(150)));
-                prompt.extend((0..rng.usize(1..100)).map(|_| rng.u32(..1000)));
-                let count = rng.usize(1..40);
-                let id = rig.submit(generate(&prompt, count));
-                (0..rng.usize(..30)).for_each(|_| rig.step());
+            for round in 0..60 {
+                prompt.truncate(if rng.bool() { 150 } else { rng.usize(..150) });
+                prompt.extend((0..rng.usize(1..60)).map(|_| rng.u32(..1000)));
+                let overlay = overlays[rng.usize(..overlays.len())];
+                let request = Request { overlay, ..generate(&prompt, rng.usize(1..80)) };
+                let (answer, id) = (alone(&request, window), rig.submit(request));
+                prompt.extend(&answer);
+                (0..rng.usize(..50)).for_each(|_| rig.step());
                 match round % 5 {
                     0 => rig.scheduler.cancel(id),
-                    _ => expected.push((id, continuation(&prompt, window, count))),
+                    _ => expected.push((id, answer)),
                 }
             }
             rig.finish();
             for (id, answer) in expected {
                 assert_eq!(rig.tokens(id), answer, "window {window:?}, steps of {tokens}");
+                reused += rig.events[&id][0].cached_tokens;
             }
             let within =
                 |batch: &Batch| batch.tokens.len() <= tokens && batch.outputs.len() <= outputs;
             assert!(rig.batches.iter().all(within));
+            preemptions += rig.scheduler.load().preemptions;
         }
+        assert!(preemptions > 5 && reused > 500, "{preemptions} preemptions, {reused} reused");
     }
 }
 
 #[test]
-fn decode_rows_go_first_and_prompts_fill_the_rest_of_a_step() {
-    let mut rig = Rig::new(LIMITS, None);
-    rig.submit(generate(&[1; 100], 5));
-    rig.submit(generate(&[2], 5));
+fn a_long_prompt_takes_a_quarter_of_a_step_beside_answers_and_all_of_it_alone() {
+    let mut rig = Rig::new(LIMITS, None, None);
+    rig.submit(generate(&[2], 2));
+    rig.submit(generate(&[1; 100], 1));
     rig.finish();
-    let shape = |batch: &Batch| Vec::from_iter(batch.sequences.iter().map(|it| it.rows.len()));
-    let shapes: Vec<_> = rig.batches[..4].iter().map(shape).collect();
-    assert_eq!(shapes, [[1, 47], [1, 47], [1, 6], [1, 1]]);
+    let shapes: Vec<_> = rig.batches.iter().map(shape).collect();
+    assert_eq!(shapes, [vec![1, 12], vec![1, 12], vec![48], vec![28]]);
+}
+
+#[test]
+fn a_request_can_be_cancelled_while_queued_prefilling_or_decoding() {
+    for steps in [0, 1, 5] {
+        let mut rig = Rig::new(Limits { sequences: 1, ..LIMITS }, Some(40), None);
+        let id = rig.submit(generate(&[1; 100], 50));
+        (0..steps).for_each(|_| rig.step());
+        rig.scheduler.cancel(id);
+        assert_eq!(rig.finish(), 0);
+    }
 }
 
 #[test]
 fn sliding_layers_hold_only_the_pages_that_they_can_see() {
-    let mut rig = Rig::new(LIMITS, Some(40));
+    let mut rig = Rig::new(LIMITS, Some(40), None);
     rig.submit(generate(&[1; 200], 90));
     rig.finish();
     let last = rig.batches.last().unwrap();
@@ -141,36 +200,80 @@ fn sliding_layers_hold_only_the_pages_that_they_can_see() {
 }
 
 #[test]
-fn a_prompt_computes_only_what_its_slot_has_not_cached() {
-    let first: Vec<u32> = (0..100).collect();
-    let next_turn = [&first[..], &continuation(&first, None, 10), &[1, 2, 3]].concat();
+fn a_prompt_computes_only_what_is_not_cached() {
+    let first: Vec<u32> = (0..200).collect();
     let edited = |at: usize| [&first[..at], &[999; 5]].concat();
-    for (window, prompt, rows) in [
-        (None, next_turn, 4),
-        (None, first.clone(), 1),
-        (None, edited(40), 5),
-        (Some(32), edited(95), 5),
-        (Some(32), edited(94), 99),
+    let next_turn = |window| [&first[..], &alone(&generate(&first, 10), window), &[1, 2]].concat();
+    for (window, prompt, cached) in [
+        (None, next_turn(None), 209),
+        (Some(32), next_turn(Some(32)), 209),
+        (None, first.clone(), 192),
+        (None, edited(31), 0),
+        (None, edited(40), 32),
+        (Some(32), edited(170), 160),
+        // The five sliding pages have been used again since.
+        (Some(32), edited(40), 0),
     ] {
-        let mut rig = Rig::new(LIMITS, window);
+        let mut rig = Rig::new(Limits { sequences: 1, ..LIMITS }, window, None);
         rig.submit(generate(&first, 10));
         rig.finish();
-        let id = rig.submit(generate(&prompt, 1));
-        assert_eq!((rig.finish(), rig.tokens(id)), (rows, continuation(&prompt, window, 1)));
+        let request = generate(&prompt, 1);
+        let (answer, id) = (alone(&request, window), rig.submit(request));
+        assert_eq!((rig.finish(), rig.tokens(id)), (prompt.len() - cached, answer));
+        assert_eq!(rig.events[&id][0].cached_tokens, cached);
     }
 }
 
 #[test]
+fn running_requests_hold_one_copy_of_what_they_share() {
+    let mut rig = Rig::new(LIMITS, None, Some(0));
+    (0..3).for_each(|last| _ = rig.submit(generate(&[&[1; 192][..], &[last]].concat(), 20)));
+    (0..10).for_each(|_| rig.step());
+    let load = rig.scheduler.load();
+    assert_eq!((load.running, load.held.full, load.pages.full), (3, 6 + 3, 10));
+}
+
+#[test]
+fn pages_are_shared_by_an_overlays_content_and_not_by_its_place() {
+    let (base, adapted) = (Overlay::BASE, Overlay::BASE.with_adapter(0, 77));
+    for (first, second, cached) in [
+        (base, Overlay::skill(1), 0),
+        (base, adapted, 0),
+        (adapted, base.with_adapter(0, 78), 0),
+        (adapted, Overlay::skill(1).with_adapter(0, 77), 0),
+        (adapted, base.with_adapter(1, 77), 64),
+    ] {
+        let mut rig = Rig::new(LIMITS, None, None);
+        let [_, id] = [first, second].map(|overlay| {
+            let id = rig.submit(Request { overlay, ..generate(&[1; 70], 1) });
+            rig.finish();
+            id
+        });
+        assert_eq!(rig.events[&id][0].cached_tokens, cached, "{first:?}, then {second:?}");
+    }
+}
+
+#[test]
+fn adapters_share_a_step_and_skills_take_turns() {
+    let mut rig = Rig::new(LIMITS, None, None);
+    for overlay in [Overlay::skill(1), Overlay::BASE, Overlay::BASE.with_adapter(4, 9)] {
+        rig.submit(Request { overlay, ..generate(&[1], 2) });
+    }
+    rig.finish();
+    let adapters: Vec<_> = rig.batches.iter().map(|batch| &batch.adapters[..]).collect();
+    assert_eq!(adapters, [&[NO_ADAPTER][..], &[NO_ADAPTER, 4]].repeat(2));
+}
+
+#[test]
 fn an_answer_ends_at_any_end_token_at_its_limit_or_with_the_context() {
-    let answer = continuation(&[1; 290], None, 10);
+    let answer = alone(&generate(&[1; 290], 10), None);
     for (end_tokens, max_tokens, count, finish) in [
-        (vec![5000, answer[2]], 8, 3, Finish::EndToken),
+        (vec![4000, answer[2]], 8, 3, Finish::EndToken),
         (vec![], 8, 8, Finish::MaxTokens),
         (vec![], 80, 10, Finish::ContextFull),
     ] {
-        let mut rig = Rig::new(LIMITS, None);
-        let how = Generation { max_tokens, sampling: Sampling::default(), seed: 0, end_tokens };
-        let id = rig.submit(Request { prompt: vec![1; 290], goal: Goal::Generate(how) });
+        let mut rig = Rig::new(LIMITS, None, None);
+        let id = rig.submit(request(&[1; 290], max_tokens, |how| how.end_tokens = end_tokens));
         rig.finish();
         let finishes: Vec<_> = rig.events[&id].iter().filter_map(|event| event.finish).collect();
         assert_eq!((&rig.tokens(id)[..], finishes), (&answer[..count], vec![finish]));
@@ -178,44 +281,71 @@ fn an_answer_ends_at_any_end_token_at_its_limit_or_with_the_context() {
 }
 
 #[test]
-fn each_draw_has_a_fresh_seed_that_only_its_request_decides() {
-    let seeds = |company: usize| {
-        let mut rig = Rig::new(LIMITS, None);
-        (0..company).for_each(|_| _ = rig.submit(generate(&[9; 70], 2)));
-        rig.submit(generate(&[1; 60], 6));
-        rig.finish();
-        let outputs =
-            rig.batches.iter().flat_map(|batch| batch.sequences.iter().map(move |it| (batch, it)));
-        let ours = outputs.filter(|(_, sequence)| (60..70).contains(&sequence.end()));
-        let seed = |(batch, sequence): (&Batch, &quantmill_graph::Sequence)| {
-            batch
-                .outputs
-                .iter()
-                .find(|it| sequence.rows.contains(&it.row))
-                .map(|it| it.sampling.seed)
-        };
-        ours.filter_map(seed).collect::<Vec<_>>()
-    };
-    let alone = seeds(0);
-    assert_eq!(alone.iter().collect::<std::collections::HashSet<_>>().len(), 6);
-    assert_eq!(seeds(2), alone);
+fn logits_that_are_not_finite_fail_only_their_own_request() {
+    let mut rig = Rig::new(LIMITS, None, None);
+    let [sound, poisoned] = [1, POISON].map(|token| rig.submit(generate(&[token], 5)));
+    rig.finish();
+    assert_eq!(rig.tokens(sound), alone(&generate(&[1], 5), None));
+    assert!(matches!(rig.events[&poisoned][..], [Event { failed: true, .. }]));
+}
+
+#[test]
+fn a_guided_request_waits_for_each_mask_while_others_go_on() {
+    let mut rig = Rig::new(LIMITS, None, None);
+    let guided = rig.submit(request(&[1], 5, |how| how.steering.mask = Some(vec![3])));
+    rig.submit(generate(&[2], 5));
+    (0..2).for_each(|_| rig.step());
+    assert!(rig.scheduler.awaits_masks());
+    rig.scheduler.guide(guided, vec![12]);
+    rig.step();
+    let steps = rig.batches.iter().map(|batch| (batch.outputs.len(), &batch.masks[..]));
+    assert_eq!(Vec::from_iter(steps), [(2, &[3][..]), (1, &[]), (2, &[12])]);
+}
+
+#[test]
+fn penalties_count_the_answer_alone_and_add_to_the_chosen_biases() {
+    let mut rig = Rig::new(LIMITS, None, None);
+    rig.submit(request(&[1, 8], 9, |how| {
+        how.steering.biases = [(7, 10.0), (9, -1.0)].into();
+        (how.steering.presence_penalty, how.steering.frequency_penalty) = (2.0, 0.5);
+    }));
+    for token in [7, 3, 7] {
+        rig.scheduler.plan();
+        rig.scheduler.complete(&[token]);
+    }
+    let biases = rig.scheduler.plan().1.biases.iter().map(|bias| (bias.token, bias.amount));
+    assert_eq!(Vec::from_iter(biases), [(3, -2.5), (7, 7.0), (9, -1.0)]);
+}
+
+fn score(prompt: impl IntoIterator<Item = u32>, from: usize) -> Request {
+    let (prompt, goal) = (prompt.into_iter().collect(), Goal::Score { from });
+    Request { prompt, goal, overlay: Overlay::BASE }
 }
 
 #[test]
 fn scoring_reports_each_target_from_its_first_position_on() {
-    let mut rig = Rig::new(LIMITS, None);
-    let id = rig.submit(Request { prompt: (0..70).collect(), goal: Goal::Score { from: 50 } });
+    let mut rig = Rig::new(LIMITS, None, None);
+    let id = rig.submit(score(0..70, 50));
     assert_eq!((rig.finish(), rig.tokens(id)), (69, (51..70).collect()));
 }
 
 #[test]
 fn requests_that_cannot_be_done_are_refused() {
-    let mut scheduler = Scheduler::new(LIMITS, None);
-    let too_long = scheduler.submit(generate(&[1; 301], 1));
+    let too_long = generate(&[1; 301], 1).check(300, 2000);
     assert!(matches!(too_long, Err(Error::PromptTooLong { tokens: 301, context: 300 })));
-    let unscorable = Request { prompt: vec![1, 2], goal: Goal::Score { from: 1 } };
-    for request in [generate(&[], 1), generate(&[1], 0), unscorable] {
-        assert!(matches!(scheduler.submit(request), Err(Error::Request(_))));
+    let steered = |change: fn(&mut Steering)| request(&[1], 1, |how| change(&mut how.steering));
+    for (request, expected) in [
+        (generate(&[], 1), "no tokens"),
+        (generate(&[1], 0), "at least one"),
+        (generate(&[2000], 1), "token 2000"),
+        (score([1, 2], 1), "left to score"),
+        (steered(|it| it.biases = [(2001, 1.0)].into()), "token 2001"),
+        (steered(|it| it.biases = [(1, f32::NAN)].into()), "-100 to 100"),
+        (steered(|it| it.biases = (0..1025).map(|id| (id, 1.0)).collect()), "1024"),
+        (steered(|it| it.presence_penalty = 2.5), "-2 to 2"),
+        (steered(|it| it.mask = Some(vec![1])), "a bit for each"),
+    ] {
+        let error = request.check(300, 2000).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
     }
-    assert!(scheduler.is_idle());
 }

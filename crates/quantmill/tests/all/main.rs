@@ -16,7 +16,7 @@ use std::sync::{Arc, LazyLock};
 
 use quantmill::DeviceOptions;
 use quantmill::backends;
-use quantmill_engine::{Engine, Goal, Job, Request};
+use quantmill_engine::{Engine, Goal, Job, Overlay, Request};
 use quantmill_files::ModelFiles;
 use quantmill_graph::Device;
 use quantmill_models::{Blueprint, Decoder};
@@ -79,7 +79,11 @@ fn blueprint(path: &Path) -> Blueprint {
 /// Each prompt's scores at all of its positions but the last, with the prompts run together.
 fn scores(decoder: &Decoder, job: &Job, prompts: &[&[u32]]) -> Vec<Vec<f32>> {
     let mut engine = Engine::new(decoder, job).unwrap();
-    let request = |prompt: &[u32]| Request { prompt: prompt.into(), goal: Goal::Score { from: 0 } };
+    let request = |prompt: &[u32]| Request {
+        prompt: prompt.into(),
+        goal: Goal::Score { from: 0 },
+        overlay: Overlay::BASE,
+    };
     let ids: Vec<_> =
         prompts.iter().map(|prompt| engine.submit(request(prompt)).unwrap()).collect();
     let mut scores = vec![vec![]; prompts.len()];

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Instant;
 
 use anyhow::Result;
-use quantmill_engine::{Engine, Generation, Goal, Job, Request};
+use quantmill_engine::{Engine, Generation, Goal, Job, Overlay, Request, Steering};
 use quantmill_graph::Precision;
 use quantmill_models::{Blueprint, Head};
 
@@ -63,9 +63,14 @@ impl Workload {
         let prompts: Vec<Vec<u32>> = (0..self.sequences).map(|_| prompt()).collect();
         let mut submit = |engine: &mut Engine, prompt: &[u32], max_tokens| {
             let (sampling, seed) = (Generation::USUAL_SAMPLING, rng.u64(..));
-            let goal =
-                Goal::Generate(Generation { max_tokens, sampling, seed, end_tokens: vec![] });
-            engine.submit(Request { prompt: prompt.into(), goal }).map(drop)
+            let goal = Goal::Generate(Generation {
+                max_tokens,
+                sampling,
+                seed,
+                end_tokens: vec![],
+                steering: Steering::default(),
+            });
+            engine.submit(Request { prompt: prompt.into(), goal, overlay: Overlay::BASE }).map(drop)
         };
         engine.scheduler().reset();
         if self.depth > 0 {
