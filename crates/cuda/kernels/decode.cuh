@@ -64,14 +64,19 @@ template <u32 T0, u32 T1, u32 T2, u32 T3> struct Table {
 
   INLINE Table(const u8* tile, int lane) : indices(tile, lane) {}
 
-  static INLINE u32 look_up(u32 nibbles) {
-    u32 below = __byte_perm(T0, T1, nibbles & 0x7777), above = __byte_perm(T2, T3, nibbles & 0x7777);
-    return __byte_perm(below, above, 0x3210 | (nibbles >> 1 & 0x4444));
+  // `__byte_perm` would mask its selector once more.
+  static INLINE u32 permute(u32 low, u32 high, u32 selector) {
+    u32 bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+    return bytes;
   }
 
+  // A pair's four indices go to one half of a word. Their low bits pick from both halves of the
+  // table, and their top bits between the two.
   INLINE u32 of(int pair, int row) const {
-    u32 word = indices.at[pair / 2];
-    return spread_bytes(__byte_perm(look_up(word), look_up(word >> 16), pair % 2 ? 0x7632 : 0x5410), row);
+    u32 word = __byte_perm(indices.at[pair / 2], 0, 0x3120);
+    u32 entries = (word & 0x77777777) >> pair % 2 * 16, halves = (word >> 1 & 0x44444444 | 0x32103210) >> pair % 2 * 16;
+    return spread_bytes(permute(permute(T0, T1, entries), permute(T2, T3, entries), halves), row);
   }
 };
 
@@ -79,18 +84,18 @@ template <u32 T0, u32 T1, u32 T2, u32 T3> struct Table {
 
 template <int LIFT> constexpr u32 UNLIFT = LIFT == 16 ? 0x2c003c00 : ONES;
 
-template <bool WITH_OFFSET> struct Halves {
-  static constexpr int GROUP = 32, HEADER_BYTES = 0;
+template <int GROUP_COLUMNS, bool WITH_OFFSET> struct Halves {
+  static constexpr int GROUP = GROUP_COLUMNS, HEADER_BYTES = 0, WORDS = TILE_COLUMNS / GROUP;
   static constexpr bool OFFSET = WITH_OFFSET;
-  Words<OFFSET ? 4 : 2, 8> words;
+  Words<OFFSET ? 2 * WORDS : WORDS, 8> words;
 
   INLINE Halves(const u8*, const u8* plane, int rows) : words(plane, rows) {}
   template <int LIFT> INLINE u32 scales(int group) const {
     return LIFT == 1 ? words.at[group] : multiply2(words.at[group], UNLIFT<LIFT>);
   }
-  INLINE u32 offsets(int group) const { return multiply2(words.at[2 + group], 0x00010001); }
+  INLINE u32 offsets(int group) const { return multiply2(words.at[WORDS + group], 0x00010001); }
   INLINE float scale(int group, int row) const { return unpack(words.at[group], row); }
-  INLINE float offset(int group, int row) const { return unpack(words.at[2 + group], row); }
+  INLINE float offset(int group, int row) const { return unpack(words.at[WORDS + group], row); }
 };
 
 struct Singles {

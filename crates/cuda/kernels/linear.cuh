@@ -1,11 +1,13 @@
 // What the kernels of a linear op share: its arguments, its formats and its f16 operands.
 #pragma once
+#include "low_rank.cuh"
 #include "weights.cuh"
 
 struct Projection {
   Matrix matrix;
   const float* bias;
   float* output;
+  LowRank low_rank;         // Only the matvec kernels add its term themselves.
   int first_block, blocks;  // Its share of the grid.
 
   INLINE float bias_of(int row) const { return bias ? __ldg(bias + min(row, matrix.rows - 1)) : 0; }

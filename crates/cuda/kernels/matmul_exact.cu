@@ -6,20 +6,18 @@ struct Args {
   Launch launch;
   Input input;
   Projection projection;
-  const int* experts;  // Null for a dense op.
-  int picks;           // Rows of the output for each token.
-  int picks_per_input;  // Rows of the output for each row of the input.
+  Jobs jobs;
 };
 
 template <class Format> INLINE void project(const Args& args) {
   const Input& input = args.input;
   const Matrix& matrix = args.projection.matrix;
-  int lane = lane_id(), index = blockIdx.x * WARPS + warp_id(), count = args.launch.rows() * args.picks;
+  int lane = lane_id(), index = blockIdx.x * WARPS + warp_id(), count = args.launch.rows() * args.jobs.picks;
   if (index >= matrix.strips()) return;
   for (int first = blockIdx.y * TOKENS; first < count; first += gridDim.y * TOKENS) {
-    Strip strip = matrix.strip(index, args.experts ? args.experts[first] : 0);
+    Strip strip = matrix.strip(index, args.jobs.experts ? args.jobs.experts[first] : 0);
     const float* rows[TOKENS];
-    UNROLL for (int t = 0; t < TOKENS; t++) rows[t] = input.row(min(first + t, count - 1) / args.picks_per_input);
+    UNROLL for (int t = 0; t < TOKENS; t++) rows[t] = input.row(args.jobs.input_row(min(first + t, count - 1)));
     float sums[TOKENS][2] = {}, squares[TOKENS] = {};
     for (int tile = 0; tile * TILE_COLUMNS < input.columns; tile++) {
       Format weights = strip.tile<Format>(tile, lane);

@@ -1,4 +1,4 @@
-// A whole linear op for up to TOKENS rows: norm, projections, bias, and gate or residual.
+// A whole linear op for up to TOKENS rows: norm, projections, bias, low-rank terms, and gate or residual.
 // The grid has about one block for each multiprocessor, and a block belongs to one projection.
 #include "matvec.cuh"
 
@@ -19,22 +19,30 @@ template <class Format> INLINE void project(const Args& args, const Projection& 
   });
 
   Prefetch prefetch(args.projections);
-  Running running = await_inputs(args.launch);
   int height = min(range.count * STRIP_ROWS, rows - range.first * STRIP_ROWS);
-  auto addends = [&](int result) {
+  auto sets_of = [&](int result) {
+    int token = TOKENS == 1 ? 0 : min(result / height, tokens - 1);
+    return ADAPTED ? int2{projection.low_rank.set_of(token), TAIL == GATE ? up.low_rank.set_of(token) : NO_SET} : int2{NO_SET, NO_SET};
+  };
+  auto addends = [&](int result, int2 sets) {
     int token = TOKENS == 1 ? 0 : result / height, row = range.first * STRIP_ROWS + result - token * height;
     if (result >= tokens * height) return float2{};
     float second = TAIL == GATE ? up.bias_of(row) : TAIL == ADD ? args.projections.base[token * rows + row] : 0;
-    return float2{projection.bias_of(row), second};
+    float2 addend = {projection.bias_of(row), second};
+    if (ADAPTED) addend.x += projection.low_rank.term(sets.x, token, row, rows);
+    if (ADAPTED && TAIL == GATE) addend.y += up.low_rank.term(sets.y, token, row, rows);
+    return addend;
   };
+  int2 first_sets = sets_of(threadIdx.x);
+  Running running = await_inputs(args.launch);
   // Loaded now, so that their latency does not come after the products.
-  float2 first_addends = addends(threadIdx.x);
+  float2 first_addends = addends(threadIdx.x, first_sets);
   matvec.convert(args.input, TOKENS == 1 ? 0 : min(matvec.my_token(), tokens - 1), 1, nullptr);
   matvec.multiply(prefetch);
 
   for (int result = threadIdx.x; result < tokens * height; result += THREADS) {
     int token = TOKENS == 1 ? 0 : result / height, row = result - token * height;
-    float2 addend = result == threadIdx.x ? first_addends : addends(result);
+    float2 addend = result == threadIdx.x ? first_addends : addends(result, sets_of(result));
     float norm = matvec.norm_factor(args.input, token);
     auto product = [&](int first) { return norm * matvec.product(first + row / STRIP_ROWS, row % STRIP_ROWS, token); };
     float y = product(0) + addend.x;

@@ -33,7 +33,8 @@ template <class Format> INLINE void gate_and_up(const Args& args, Tag<Format> fo
   for (int row = threadIdx.x; row < min(range.count * STRIP_ROWS, rows - first_row); row += THREADS) {
     float norm = matvec.norm_factor(args.input, 0);
     auto product = [&](int first) { return norm * matvec.product(first + row / STRIP_ROWS, row % STRIP_ROWS, 0); };
-    gate.output[pick * rows + first_row + row] = gated(product(0), product(range.count));
+    auto term = [&](const LowRank& of) { return ADAPTED ? of.term(of.set_of(pick / TOP_K, expert), pick, first_row + row, rows) : 0; };
+    gate.output[pick * rows + first_row + row] = gated(product(0) + term(gate.low_rank), product(range.count) + term(up.low_rank));
   }
 }
 
@@ -42,7 +43,7 @@ template <class Format> INLINE void down_and_mix(const Args& args, Tag<Format> f
   int token = blockIdx.y, rows = down.matrix.rows;
   if (token >= args.launch.rows()) return;
   StripRange range(down, blockIdx.x);
-  // The picks are two kernels old, so these weights can be requested before the wait.
+  // The picks are at least two kernels old, so these weights can be requested before the wait.
   int my_expert = __ldcg(args.experts + token * TOP_K + lane_id() % TOP_K);
   Matvec matvec(format, args.memory, TOP_K * range.count, args.input.columns, [&](int strand) {
     int pick = strand % TOP_K;
@@ -60,6 +61,10 @@ template <class Format> INLINE void down_and_mix(const Args& args, Tag<Format> f
   for (int row = threadIdx.x; row < height; row += THREADS) {
     float mix = 0;
     UNROLL for (int pick = 0; pick < TOP_K; pick++) mix += matvec.product(row / STRIP_ROWS * TOP_K + pick, row % STRIP_ROWS, 0);
+    for (int pick = token * TOP_K; ADAPTED && pick < (token + 1) * TOP_K; pick++) {
+      int set = down.low_rank.set_of(token, args.experts[pick]);
+      mix += args.shares[pick] * down.low_rank.term(set, pick, range.first * STRIP_ROWS + row, rows);
+    }
     down.output[first + row] = (row == threadIdx.x ? first_base : base(row)) + args.projections.branch_scale * mix;
   }
 }

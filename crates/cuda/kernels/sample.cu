@@ -5,6 +5,12 @@
 // All sums are of integers, so their order does not matter.
 #include "logits.cuh"
 
+struct Args {
+  Launch launch;
+  Logits logits;
+  u32* results;
+};
+
 constexpr int BINS = 2 * THREADS, DEPTHS = BINS * BINS;
 
 INLINE u32 scramble(u32 bits) {
@@ -27,7 +33,7 @@ struct Best {
     if (value > score || (value == score && token < id)) score = value, id = token;
   }
   INLINE Best of_block() const {
-    return {across_block(score, Max()), ~u32(across_block(u64(sortable(score)) << 32 | ~id, Max()))};
+    return {across_block(score, Max()), ranked_id(across_block(ranking(score, id), Max()))};
   }
 };
 
@@ -49,7 +55,7 @@ INLINE u32 find_bin(const u32* bins, u32& target) {
 }
 
 struct Survivors {
-  const Args& args;
+  const Logits& logits;
   float highest, coldness;
   u32 deepest = DEPTHS - 1;
   u32 count = 0xffffffff;  // Once they are no more than the threads, each thread holds one.
@@ -61,7 +67,7 @@ struct Survivors {
       u32 depth = __float2uint_rz(score * (-DEPTHS / REACH));
       if (depth <= deepest) visit(id, score, depth);
     };
-    if (count > THREADS) for_each_logit(args, [&](int id, float logit) { consider(id, (logit - highest) * coldness); });
+    if (count > THREADS) logits.each([&](int id, float logit) { consider(id, (logit - highest) * coldness); });
     else if (threadIdx.x < count) consider(my_id, my_score);
   }
 
@@ -96,16 +102,16 @@ struct Survivors {
   }
 };
 
-INLINE u32 pick(const Args& args, const Output& output) {
+INLINE u32 pick(const Logits& logits, const Output& output) {
   Best best;
   float spoiled = 0;  // NaN once any logit is not finite.
-  for_each_logit(args, [&](int id, float logit) { best.offer(id, logit), spoiled = fmaf(logit, 0, spoiled); });
+  logits.each([&](int id, float logit) { best.offer(id, logit), spoiled = fmaf(logit, 0, spoiled); });
   if (__syncthreads_or(spoiled != 0)) return NO_TOKEN;
   best = best.of_block();
   if (output.temperature == 0) return best.id;
 
-  Survivors survivors{args, best.score, fminf(1 / output.temperature, 1e30f)};
-  if (output.top_k && output.top_k < args.vocabulary) survivors.cut(output.top_k, output.top_k < THREADS, [](float) { return 1u; });
+  Survivors survivors{logits, best.score, fminf(1 / output.temperature, 1e30f)};
+  if (output.top_k && output.top_k < logits.vocabulary) survivors.cut(output.top_k, output.top_k < THREADS, [](float) { return 1u; });
   if (output.top_p < 1) {
     u64 total = 0;
     survivors.each([&](int, float score, u32) { total += __float2uint_rn(__expf(score) * 0x1p31f); });
@@ -122,10 +128,10 @@ INLINE u32 pick(const Args& args, const Output& output) {
 
 KERNEL(THREADS, 1) {
   bool wanted = blockIdx.x < args.launch.rows();
-  Output output = args.outputs[blockIdx.x];
+  Output output = args.logits.output();
   Running running = await_inputs(args.launch);
   release_next();
   if (!wanted) return;
-  u32 token = pick(args, output);
+  u32 token = pick(args.logits, output);
   if (threadIdx.x == 0) args.results[blockIdx.x] = token;
 }

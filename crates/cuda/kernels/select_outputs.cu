@@ -5,8 +5,8 @@ struct Args {
   Launch launch;
   const Output* outputs;
   const float* input;
-  float* output;
   u64 columns;
+  float* output;
 };
 
 KERNEL(1024, 1) {

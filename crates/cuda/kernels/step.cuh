@@ -14,4 +14,11 @@ struct Output {
   u32 top_k;
   float top_p, min_p;
   u32 seed;
+  u32 biases_at, bias_count, mask_at;  // In words from the record's start. A mask at 0 is none.
+  u32 ranked;
+};
+
+struct Bias {
+  u32 token;
+  float amount;
 };

@@ -44,7 +44,7 @@ impl Replayer {
             let infos = values.iter().map(|&value| &program[value]);
             infos.map(|info| Pinned::new(context, info.rows.limit(limits) * info.width)).collect()
         };
-        let record_words = Record::most_words(limits);
+        let record_words = Record::most_words(&program, limits);
         let memory = Memory {
             context: Arc::clone(context),
             scratch: scratch.collect::<Result<_>>()?,

@@ -14,16 +14,17 @@ macro_rules! sources {
 
 sources! {
     "common.cuh" "barrier.cuh" "wgmma.cuh" "decode.cuh" "weights.cuh" "step.cuh" "transfer.cu"
-    "embed.cu" "norm.cu" "finish.cu" "select_outputs.cu"
+    "embed.cu" "norm.cu" "finish.cuh" "finish.cu" "select_outputs.cu"
     "linear.cuh" "matvec.cuh" "matvec.cu" "prepare.cu"
     "matmul.cuh" "matmul_wgmma.cu" "matmul_mma.cu" "matmul_exact.cu"
+    "low_rank.cuh" "shrink.cu" "expand.cu"
     "attention.cuh" "flash.cuh" "cache_write.cu"
     "attention_decode.cu" "attention_prefill.cu" "attention_exact.cu"
     "route.cu" "sort_picks.cu" "matvec_experts.cu" "mix.cu"
     "picture.cuh" "picture_map.cu" "moments.cu" "statistics.cu" "pack_picture.cu" "softmax.cu"
     "convolution.cuh" "convolution_job.cuh"
     "convolution_wgmma.cu" "convolution_mma.cu" "convolution_exact.cu"
-    "logits.cuh" "sample.cu" "log_prob.cu"
+    "logits.cuh" "steer.cu" "sample.cu" "rank.cu" "log_prob.cu"
 }
 
 /// Everything that decides a kernel's machine code, but for the card.

@@ -12,7 +12,7 @@
 //!
 //! Scales are multiplied by a power of two for each row, up to the top of f16's range, and the row's
 //! factor takes it off again: kernels/decode.cuh says why. That is lossless, and lets BF16 weights
-//! and MXFP4's scales live as f16: only what is 2^-32 of its row's largest can lose bits.
+//! and the scales of MXFP4 and NVFP4 live as f16: only what is 2^-32 of its row's largest can lose bits.
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_quant::{Codes, Encoding, Float, Format, Scales, Shape};
@@ -54,8 +54,7 @@ impl Codec {
         let (header_words, scale_words) = match scales {
             None | Some(Scales::RowAndColumn) => (0, 0),
             Some(Scales::Half { .. } | Scales::PowerOfTwo) => (0, 2),
-            Some(Scales::Single) => (0, 4),
-            Some(Scales::Minifloat) => (0, 2),
+            Some(Scales::Single | Scales::Minifloat) => (0, 4),
             Some(Scales::Nested { group, .. }) => (1, TILE_COLUMNS / group / 2),
         };
         let has_offset = scales.is_some_and(Scales::has_offset);
@@ -108,10 +107,10 @@ impl Codec {
                 };
                 let scales = match scales {
                     Scales::Half { .. } | Scales::PowerOfTwo => {
-                        format!("Halves<{}>", self.has_offset)
+                        format!("Halves<32, {}>", self.has_offset)
                     }
                     Scales::Single => "Singles".into(),
-                    Scales::Minifloat => "Minifloats".into(),
+                    Scales::Minifloat => "Halves<16, false>".into(),
                     Scales::RowAndColumn => "Unit".into(),
                     Scales::Nested { group, offset } => format!("Nested<{group}, {offset}>"),
                 };

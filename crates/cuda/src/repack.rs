@@ -176,6 +176,13 @@ impl RowPlace<'_> {
         if kind == Scales::RowAndColumn {
             return planes.scales[0].into();
         }
+        if kind == Scales::Minifloat {
+            let minifloats = planes.minifloats.iter().map(|&bits| Planes::minifloat(bits));
+            let (boost, second) = (boost(minifloats.clone()), self.second);
+            let halves = minifloats.map(|value| f16::from_f64(f64::from(value) * boost).to_bits());
+            self.fields(4, halves.map(u32::from), |group| (group, 16 * second));
+            return f64::from(planes.scales[0]) / boost;
+        }
         let stored = planes.scales.iter().chain(&planes.offsets).copied();
         let boost = boost(stored.chain(planes.groups().map(|(scale, _)| scale)));
         let half =

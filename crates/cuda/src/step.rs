@@ -1,10 +1,14 @@
 //! A batch as kernels read it, and the bucket whose graph serves it.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Batch, Limits, PAGE_TOKENS, Precision, Rows, Sequence};
+use quantmill_graph::{
+    Batch, Bias, Limits, PAGE_TOKENS, Precision, Program, Rows, Sequence, Steering,
+};
 
 /// The most rows of one sequence that a block of prefill attention takes.
 pub const SPAN_ROWS: usize = 128;
+
+const BIAS_WORDS: usize = size_of::<Bias>() / 4;
 
 /// Upper bounds on what a step has. Grids are sized by these; kernels read the true counts.
 #[repr(C)]
@@ -16,6 +20,8 @@ pub struct Bucket {
     pub decodes: u32,
     /// Runs of up to [`SPAN_ROWS`] rows of the other sequences.
     pub spans: u32,
+    /// 1 if any row has an adapter.
+    pub adapted: u32,
 }
 
 /// Mirrors `Span` in kernels/step.cuh.
@@ -39,16 +45,22 @@ struct Output {
     top_p: f32,
     min_p: f32,
     seed: u32,
+    biases_at: u32,
+    bias_count: u32,
+    mask_at: u32,
+    ranked: u32,
 }
 
 /// Where each part of a step's record starts, in words. Word 0 is the record's length, and the
-/// true counts follow it in the shape of a [`Bucket`].
+/// true counts follow it in the shape of a [`Bucket`]. Biases and then masks follow the pages.
 #[derive(Clone, Copy, Debug)]
 pub struct Record {
     pub tokens: usize,
     pub outputs: usize,
     pub decodes: usize,
     pub spans: usize,
+    pub token_adapters: usize,
+    pub output_adapters: usize,
     pub pages: usize,
 }
 
@@ -63,14 +75,17 @@ impl Record {
         let outputs = tokens + bucket.tokens as usize;
         let decodes = outputs + bucket.outputs as usize * size_of::<Output>() / 4;
         let spans = decodes + bucket.decodes as usize * size_of::<Span>() / 4;
-        let pages = spans + bucket.spans as usize * size_of::<Span>() / 4;
-        Self { tokens, outputs, decodes, spans, pages }
+        let token_adapters = spans + bucket.spans as usize * size_of::<Span>() / 4;
+        let output_adapters = token_adapters + (bucket.adapted * bucket.tokens) as usize;
+        let pages = output_adapters + (bucket.adapted * bucket.outputs) as usize;
+        Self { tokens, outputs, decodes, spans, token_adapters, output_adapters, pages }
     }
 
     /// The words that the longest record within `limits` takes.
-    pub fn most_words(limits: Limits) -> usize {
-        Self::of(Bucket::largest(limits)).pages
-            + 2 * limits.sequences * limits.context.div_ceil(PAGE_TOKENS)
+    pub fn most_words(program: &Program, limits: Limits) -> usize {
+        let (biases, masks) = program.steering_room(limits);
+        let pages = 2 * limits.sequences * limits.context.div_ceil(PAGE_TOKENS);
+        Self::of(Bucket::largest(limits)).pages + pages + BIAS_WORDS * biases + masks
     }
 
     /// Writes an admitted batch, and returns its bucket.
@@ -85,17 +100,30 @@ impl Record {
             outputs: batch.outputs.len() as u32,
             decodes: single.clone().count() as u32,
             spans: longer.clone().count() as u32,
+            adapted: batch.is_adapted().into(),
         };
         let bucket = counts.rounded(Bucket::largest(limits));
         let record = Self::of(bucket);
+        let biases = record.pages + batch.pages.len();
+        let masks = biases + BIAS_WORDS * batch.biases.len();
 
-        words[0] = (record.pages + batch.pages.len()) as u32;
+        words[0] = (masks + batch.masks.len()) as u32;
         put(&mut words[Self::TOKEN_COUNT..], [counts].into_iter());
         put(&mut words[record.tokens..], batch.tokens.iter().copied());
-        put(&mut words[record.outputs..], batch.outputs.iter().map(output_of));
+        put(
+            &mut words[record.outputs..],
+            batch.outputs.iter().map(|it| output_of(it, biases, masks)),
+        );
         put(&mut words[record.decodes..], single);
         put(&mut words[record.spans..], longer);
         put(&mut words[record.pages..], batch.pages.iter().copied());
+        put(&mut words[biases..], batch.biases.iter().copied());
+        put(&mut words[masks..], batch.masks.iter().copied());
+        if bucket.adapted != 0 {
+            let of_outputs = batch.outputs.iter().map(|output| batch.adapters[output.row]);
+            put(&mut words[record.token_adapters..], batch.adapters.iter().copied());
+            put(&mut words[record.output_adapters..], of_outputs);
+        }
         bucket
     }
 }
@@ -107,7 +135,7 @@ impl Bucket {
         let spans = if sequences > 0 { sequences + tokens / SPAN_ROWS } else { 0 };
         let [tokens, outputs, decodes, spans] =
             [tokens, outputs, sequences.min(tokens), spans].map(|count| count as u32);
-        Self { tokens, outputs, decodes, spans }
+        Self { tokens, outputs, decodes, spans, adapted: 1 }
     }
 
     pub fn rows(self, rows: Rows) -> usize {
@@ -129,6 +157,7 @@ impl Bucket {
             outputs: round(self.outputs).min(largest.outputs),
             decodes: round(self.decodes).min(largest.decodes),
             spans: round(self.spans).min(largest.spans),
+            adapted: self.adapted,
         }
     }
 }
@@ -143,9 +172,23 @@ fn spans_of(sequence: &Sequence) -> impl Iterator<Item = Span> + Clone {
     })
 }
 
-fn output_of(output: &quantmill_graph::Output) -> Output {
+/// `biases` and `masks` say where the batch's start in the record.
+fn output_of(output: &quantmill_graph::Output, biases: usize, masks: usize) -> Output {
     let quantmill_graph::Sampling { temperature, top_k, top_p, min_p, seed } = output.sampling;
-    Output { row: output.row as u32, target: output.target, temperature, top_k, top_p, min_p, seed }
+    let Steering { first_bias, bias_count, mask } = output.steering;
+    Output {
+        row: output.row as u32,
+        target: output.target,
+        temperature,
+        top_k,
+        top_p,
+        min_p,
+        seed,
+        biases_at: (biases + BIAS_WORDS * first_bias) as u32,
+        bias_count: bias_count as u32,
+        mask_at: mask.map_or(0, |start| masks + start) as u32,
+        ranked: output.ranked.into(),
+    }
 }
 
 fn put<T: Pod>(words: &mut [u32], items: impl Iterator<Item = T>) {

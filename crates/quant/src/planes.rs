@@ -36,6 +36,11 @@ impl Planes {
         self.minifloats.clear();
     }
 
+    /// The value of one of [`Planes::minifloats`].
+    pub fn minifloat(bits: u8) -> f32 {
+        f16::from_bits(u16::from(bits) << 7).to_f32()
+    }
+
     fn group_count(&self) -> usize {
         self.group_scales.len().max(self.minifloats.len()).max(self.scales.len())
     }
@@ -47,7 +52,7 @@ impl Planes {
         (0..count).map(move |group| {
             let block = if per_block == 1 { group } else { group / per_block };
             let scale_factor = match self.minifloats.get(group) {
-                Some(&bits) => f16::from_bits(u16::from(bits) << 7).to_f32(),
+                Some(&bits) => Self::minifloat(bits),
                 None => self.group_scales.get(group).map_or(1.0, |&s| f32::from(s)),
             };
             let offset_factor = self.group_offsets.get(group).map_or(1.0, |&m| f32::from(m));

@@ -4,9 +4,9 @@ use bytemuck::{Pod, Zeroable};
 use quantmill_quant::Format;
 
 use super::linear::{Ending, Input, Product, Projection};
+use super::low_rank::Jobs;
 use super::rows::Partials;
 use super::{Extent, Header, Lowering};
-use crate::driver::Address;
 use crate::kernel::Kernel;
 use crate::layout::Codec;
 
@@ -21,18 +21,7 @@ struct Args {
     header: Header,
     input: Input,
     projection: Projection,
-    experts: Address,
-    picks: u32,
-    picks_per_input: u32,
-}
-
-/// Makes each row of the output one pick of one expert.
-#[derive(Clone, Copy)]
-pub struct Picks {
-    pub experts: Address,
-    pub top_k: usize,
-    /// How many picks read each row of the input.
-    pub per_input: usize,
+    jobs: Jobs,
 }
 
 pub fn kernel(format: Format, tokens: usize) -> Kernel {
@@ -42,36 +31,18 @@ pub fn kernel(format: Format, tokens: usize) -> Kernel {
 }
 
 impl Lowering<'_> {
-    pub(super) fn exact_product(
-        &mut self,
-        product: &Product,
-        picks: Option<Picks>,
-        extent: Extent,
-    ) {
-        let tokens = if picks.is_some() { 1 } else { DENSE_TOKENS };
-        let Picks { experts, top_k, per_input } =
-            picks.unwrap_or(Picks { experts: 0, top_k: 1, per_input: 1 });
-        let rows = extent.rows * top_k;
-        if !matches!(product.ending, Ending::Separate) {
-            let (bare, operands) =
-                product.unfinished(self.temporary(4 * rows * product.rows()), rows);
-            self.exact_product(&bare, picks, extent);
-            return self.finish(
-                &operands,
-                product.ending,
-                Partials { picks: top_k, ..Partials::WHOLE },
-                extent,
-            );
+    /// The jobs must have no places of their own.
+    pub(super) fn exact_product(&mut self, product: &Product, jobs: Jobs, extent: Extent) {
+        let tokens = if jobs.experts == 0 { DENSE_TOKENS } else { 1 };
+        let rows = extent.rows * jobs.picks as usize;
+        if !matches!(product.ending, Ending::Separate) || product.is_adapted() {
+            let bare = product.unfinished(self.temporary(4 * rows * product.rows()), rows);
+            self.exact_product(&bare, jobs, extent);
+            return self.complete(product, &bare, Partials::WHOLE, jobs, extent);
         }
         for part in &product.parts {
-            let args = Args {
-                header: extent.header,
-                input: product.input,
-                projection: part.projection(),
-                experts,
-                picks: top_k as u32,
-                picks_per_input: per_input as u32,
-            };
+            let (header, projection) = (extent.header, part.projection());
+            let args = Args { header, input: product.input, projection, jobs };
             let grid = [
                 part.matrix.strips().div_ceil(WARPS),
                 rows.div_ceil(tokens).min(MOST_GRID_ROWS),

@@ -3,9 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Experts, Precision, Result, Route, Routing, Scoring};
 
-use super::exact::Picks;
 use super::linear::{Ending, Input, Part, Product};
-use super::matmul::{Panels, Placement, Tiling};
+use super::low_rank::Jobs;
+use super::matmul::{Panels, Placement};
 use super::matvec::Matvec;
 use super::{Extent, Header, Lowering};
 use crate::driver::Address;
@@ -79,12 +79,21 @@ struct Block {
     stack: usize,
 }
 
+impl Block {
+    /// Those of gate and up, then those of down.
+    fn jobs(&self, places: Address) -> [Jobs; 2] {
+        let (experts, picks) = (self.experts, self.top_k as u32);
+        [0, 1].map(|own_inputs| Jobs { experts, places, picks, own_inputs })
+    }
+}
+
 impl Lowering<'_> {
     pub(super) fn route(&mut self, op: &Route, extent: Extent) -> Result<()> {
         let (routing, count) = (&op.routing, op.router.shape().rows);
         let logits = self.temporary(4 * extent.rows * count);
-        let (input, parts) =
-            (self.input(op.input, op.norm.as_ref())?, vec![self.part(&op.router, logits)?]);
+        let low_rank = self.factors(op.low_rank.as_ref(), &op.router, 1, extent)?;
+        let parts = vec![Part { low_rank, ..self.part(&op.router, logits)? }];
+        let input = self.input(op.input, op.norm.as_ref())?;
         self.product(&Product { input, parts, ending: Ending::Separate }, extent);
         let args = RouteArgs {
             header: extent.header,
@@ -109,15 +118,22 @@ impl Lowering<'_> {
             Panels::tokens_for((2 * picks / shape.stack).min(64).max(picks / shape.stack / 2));
         let count = (picks + shape.stack.min(picks) * (tokens - 1)) / tokens;
         let hidden = self.temporary(4 * count * tokens * shape.rows);
+        let output = self.value(op.output)?;
+        let mut part = |weight, index: usize, output| -> Result<Part> {
+            let low_rank = self.factors(op.low_ranks[index].as_ref(), weight, top_k, extent)?;
+            Ok(Part { low_rank, ..self.part(weight, output)? })
+        };
+        let (gate, up) = (part(&op.gate, 0, hidden)?, part(&op.up, 1, hidden)?);
+        let down = part(&op.down, 2, output)?;
         let block = Block {
             gate_and_up: Product {
                 input: self.input(op.input, op.norm.as_ref())?,
-                parts: vec![self.part(&op.gate, hidden)?, self.part(&op.up, hidden)?],
+                parts: vec![gate, up],
                 ending: Ending::Gate,
             },
             down: Product {
                 input: Input::plain(hidden, shape.rows),
-                parts: vec![self.part(&op.down, self.value(op.output)?)?],
+                parts: vec![down],
                 ending: self.adding(op.residual)?,
             },
             experts: self.value(op.mixture.experts)?,
@@ -132,14 +148,11 @@ impl Lowering<'_> {
         match (self.program.precision(), matvecs) {
             (Precision::Exact, _) => self.exact_experts(&block, extent),
             (Precision::Fast, [Some(first), Some(second)]) if extent.rows <= MOST_UNSORTED_ROWS => {
-                for (matvec, product) in [first, second].iter().zip(products) {
-                    self.matvec_experts(
-                        matvec,
-                        product,
-                        [block.experts, block.shares],
-                        top_k,
-                        extent,
-                    );
+                let mixture = [block.experts, block.shares];
+                let stages = [first, second].into_iter().zip(products).zip(block.jobs(0));
+                for ((matvec, product), jobs) in stages {
+                    self.shrink(product, jobs, extent);
+                    self.matvec_experts(&matvec, product, mixture, top_k, extent);
                 }
             }
             (Precision::Fast, _) => {
@@ -151,14 +164,10 @@ impl Lowering<'_> {
     }
 
     fn exact_experts(&mut self, block: &Block, extent: Extent) {
-        let Block { experts, top_k, .. } = *block;
-        let down = self.unmixed(block, extent.rows * top_k);
-        self.exact_product(
-            &block.gate_and_up,
-            Some(Picks { experts, top_k, per_input: top_k }),
-            extent,
-        );
-        self.exact_product(&down, Some(Picks { experts, top_k, per_input: 1 }), extent);
+        let (down, [first, second]) =
+            (self.unmixed(block, extent.rows * block.top_k), block.jobs(0));
+        self.exact_product(&block.gate_and_up, first, extent);
+        self.exact_product(&down, second, extent);
         self.mix(block, &down, 0, extent);
     }
 
@@ -175,18 +184,13 @@ impl Lowering<'_> {
         };
         self.launch(sort_picks(panels.tokens), [1, 1, 1], args);
         let down = self.unmixed(block, panels.rows());
-        for (product, placement) in [
-            (&block.gate_and_up, Placement::Copied { places, top_k }),
-            (&down, Placement::Placed { places, top_k }),
+        let [first, second] = block.jobs(places);
+        for (product, placement, jobs) in [
+            (&block.gate_and_up, Placement::Copied { places, top_k }, first),
+            (&down, Placement::Placed { places, top_k }, second),
         ] {
             let prepared = self.prepare(product.input, panels, placement, extent);
-            self.multiply(
-                product,
-                prepared,
-                Tiling::choose(self.hardware, product, panels),
-                [picks, block.stack.min(picks)],
-                extent,
-            );
+            self.multiply_all(product, prepared, jobs, block.stack.min(picks), extent);
         }
         self.mix(block, &down, places, extent);
     }

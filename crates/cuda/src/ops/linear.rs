@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Linear, Norm, Precision, Residual, Result, Tail, Value, Weight};
 use quantmill_quant::{Format, Shape};
 
+use super::low_rank::{Factors, Jobs};
 use super::matvec::Matvec;
 use super::prefetch::Upcoming;
 use super::rows::Operand;
@@ -40,6 +41,7 @@ pub struct Projection {
     pub matrix: Matrix,
     pub bias: Address,
     pub output: Address,
+    pub low_rank: Factors,
     pub first_block: i32,
     pub blocks: i32,
 }
@@ -88,16 +90,21 @@ pub struct Part {
     pub matrix: Matrix,
     pub bias: Address,
     pub output: Address,
+    pub low_rank: Factors,
 }
 
 impl Part {
+    pub fn bare(format: Format, matrix: Matrix, output: Address) -> Self {
+        Self { format, matrix, bias: 0, output, low_rank: Factors::default() }
+    }
+
     pub fn rows(&self) -> usize {
         self.matrix.rows as usize
     }
 
     pub fn projection(&self) -> Projection {
-        let Self { matrix, bias, output, .. } = *self;
-        Projection { matrix, bias, output, first_block: 0, blocks: 0 }
+        let Self { matrix, bias, output, low_rank, .. } = *self;
+        Projection { matrix, bias, output, low_rank, first_block: 0, blocks: 0 }
     }
 }
 
@@ -153,22 +160,26 @@ impl Product {
         Projections { each, base, branch_scale, columns: self.input.columns, upcoming }
     }
 
-    /// The same projections with no bias or ending, written one after another from `start`, and
-    /// the operands with which [`Lowering::finish`] completes them.
-    pub fn unfinished(&self, start: Address, tokens: usize) -> (Self, Vec<Operand>) {
-        let (mut bare, mut operands) = (Self { ending: Ending::Separate, ..self.clone() }, vec![]);
-        let mut partials = start;
+    /// The same projections with no bias, terms or ending, written one after another from `start`.
+    /// [`Lowering::complete`] does the rest.
+    pub fn unfinished(&self, start: Address, tokens: usize) -> Self {
+        let (mut bare, mut partials) = (Self { ending: Ending::Separate, ..self.clone() }, start);
         for part in &mut bare.parts {
-            operands.push(Operand {
-                partials,
-                bias: part.bias,
-                output: part.output,
-                width: part.rows() as u64,
-            });
-            (part.bias, part.output) = (0, partials);
+            (part.bias, part.low_rank, part.output) = (0, Factors::default(), partials);
             partials += (4 * tokens * part.rows()) as Address;
         }
-        (bare, operands)
+        bare
+    }
+
+    /// What turns the results of its [`Product::unfinished`] form into its own.
+    pub fn operands(&self, bare: &Self) -> Vec<Operand> {
+        let operand = |(part, bare): (&Part, &Part)| Operand {
+            partials: bare.output,
+            bias: part.bias,
+            output: part.output,
+            width: part.rows() as u64,
+        };
+        self.parts.iter().zip(&bare.parts).map(operand).collect()
     }
 
     /// For profiles, such as `Q4_K+Q6_K 6144x4096`.
@@ -197,7 +208,9 @@ impl Lowering<'_> {
         let mut parts = vec![];
         for (projection, output) in op.projections.iter().zip(outputs) {
             let bias = self.optional(projection.bias.as_ref())?;
-            parts.push(Part { bias, ..self.part(&projection.weight, self.value(output)?)? });
+            let weight = &projection.weight;
+            let low_rank = self.factors(projection.low_rank.as_ref(), weight, 1, extent)?;
+            parts.push(Part { bias, low_rank, ..self.part(weight, self.value(output)?)? });
         }
         self.product(
             &Product { input: self.input(op.input, op.norm.as_ref())?, parts, ending },
@@ -208,8 +221,9 @@ impl Lowering<'_> {
 
     pub(super) fn product(&mut self, product: &Product, extent: Extent) {
         if self.program.precision() == Precision::Exact {
-            self.exact_product(product, None, extent);
+            self.exact_product(product, Jobs::DENSE, extent);
         } else if let Some(matvec) = Matvec::dense(self.hardware, product, extent.rows) {
+            self.shrink(product, Jobs::DENSE, extent);
             self.matvec(&matvec, product, extent);
         } else {
             self.matmul(product, extent);
@@ -225,7 +239,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn part(&self, weight: &Weight, output: Address) -> Result<Part> {
-        Ok(Part { format: weight.format(), matrix: self.matrix(weight)?, bias: 0, output })
+        Ok(Part::bare(weight.format(), self.matrix(weight)?, output))
     }
 
     pub(super) fn adding(&self, residual: Option<Residual>) -> Result<Ending> {

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::linear::{Ending, Input, Product, Projections};
+use super::low_rank::Jobs;
 use super::rows::Partials;
 use super::{Extent, Header, Lowering};
 use crate::driver::Address;
@@ -217,20 +218,28 @@ impl Lowering<'_> {
     pub(super) fn matmul(&mut self, product: &Product, extent: Extent) {
         let panels = Panels::dense(extent.rows);
         let prepared = self.prepare(product.input, panels, Placement::InOrder, extent);
+        self.multiply_all(product, prepared, Jobs::DENSE, 1, extent);
+    }
+
+    /// Multiplies prepared rows, and completes the product if one kernel cannot. For profiles, the
+    /// jobs read this many `matrices`.
+    pub(super) fn multiply_all(
+        &mut self,
+        product: &Product,
+        prepared: Prepared,
+        jobs: Jobs,
+        matrices: usize,
+        extent: Extent,
+    ) {
+        let (panels, work) = (prepared.panels, [extent.rows * jobs.picks as usize, matrices]);
         let tiling = Tiling::choose(self.hardware, product, panels);
-        if tiling.splits == 1 {
-            return self.multiply(product, prepared, tiling, [extent.rows, 1], extent);
+        if tiling.splits == 1 && !product.is_adapted() {
+            return self.multiply(product, prepared, tiling, work, extent);
         }
-        let stride = panels.rows() * product.rows();
-        let (bare, operands) =
-            product.unfinished(self.temporary(4 * tiling.splits * stride), panels.rows());
-        self.multiply(&bare, prepared, tiling, [extent.rows, 1], extent);
-        self.finish(
-            &operands,
-            product.ending,
-            Partials { splits: tiling.splits, stride, picks: 1 },
-            extent,
-        );
+        let (splits, stride) = (tiling.splits, panels.rows() * product.rows());
+        let bare = product.unfinished(self.temporary(4 * splits * stride), panels.rows());
+        self.multiply(&bare, prepared, tiling, work, extent);
+        self.complete(product, &bare, Partials { splits, stride, picks: 1 }, jobs, extent);
     }
 
     pub(super) fn prepare(
@@ -260,7 +269,7 @@ impl Lowering<'_> {
     }
 
     /// For profiles: `rows` of the panels' rows are real, and they read this many `matrices`.
-    pub(super) fn multiply(
+    fn multiply(
         &mut self,
         product: &Product,
         prepared: Prepared,

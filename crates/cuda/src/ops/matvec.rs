@@ -125,6 +125,7 @@ impl Matvec {
         let shared_bytes = (rings + fixed).max(if alone { hardware.unshared_bytes() } else { 0 });
         let kernel = (product.input.describe_to(product.describe_to(kernel)))
             .define("TOKENS", load.tokens)
+            .define("ADAPTED", product.is_adapted())
             .define("DEPTH", depth)
             .define("BATCH", (spans * load.tokens).div_ceil(WARPS).min(8));
         Some(Self { kernel, blocks, layout, shared_bytes })

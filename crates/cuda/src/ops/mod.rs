@@ -5,8 +5,10 @@ mod convolution;
 mod exact;
 mod experts;
 mod linear;
+mod low_rank;
 mod matmul;
 mod matvec;
+mod outputs;
 mod pictures;
 mod prefetch;
 mod rows;
@@ -100,12 +102,18 @@ struct Extent {
     header: Header,
     /// The bucket's count.
     rows: usize,
+    /// Each row's adapter, in a step that has any.
+    adapters: Option<Address>,
 }
 
 impl Extent {
+    fn new(header: Header, rows: usize) -> Self {
+        Self { header, rows, adapters: None }
+    }
+
     /// A count that every step shares.
     fn fixed(rows: usize) -> Self {
-        Self { header: Header { fixed_rows: rows as u64, ..Header::zeroed() }, rows }
+        Self::new(Header { fixed_rows: rows as u64, ..Header::zeroed() }, rows)
     }
 }
 
@@ -169,15 +177,15 @@ impl Lowering<'_> {
             Op::Route(op) => self.route(op, extent),
             Op::Experts(op) => self.experts(op, extent),
             Op::SelectOutputs { input, output } => self.select_outputs(*input, *output, extent),
+            Op::Steer { logits, output } => self.steer(*logits, *output, extent),
             Op::Sample { logits, output } => {
-                self.per_output(rows::sample(), *logits, *output, extent)
+                self.per_output(outputs::sample(), *logits, *output, extent)
             }
-            Op::Steer { .. } | Op::Rank { .. } => Err(quantmill_graph::Error::Unsupported {
-                device: "cuda".into(),
-                what: "steering".into(),
-            }),
             Op::LogProb { logits, output } => {
-                self.per_output(rows::log_prob(), *logits, *output, extent)
+                self.per_output(outputs::log_prob(), *logits, *output, extent)
+            }
+            &Op::Rank { logits, sampled, ids, log_probs } => {
+                self.rank([logits, sampled, ids, log_probs], extent)
             }
         }
     }
@@ -200,11 +208,12 @@ impl Lowering<'_> {
     }
 
     fn extent(&self, rows: Rows) -> Extent {
-        let count = match rows {
-            Rows::Tokens => Record::TOKEN_COUNT,
-            Rows::Outputs => Record::OUTPUT_COUNT,
+        let (count, adapters) = match rows {
+            Rows::Tokens => (Record::TOKEN_COUNT, self.record().token_adapters),
+            Rows::Outputs => (Record::OUTPUT_COUNT, self.record().output_adapters),
         };
-        Extent { header: self.header(count), rows: self.bucket.rows(rows) }
+        let adapters = (self.bucket.adapted != 0).then(|| self.in_record(adapters));
+        Extent { header: self.header(count), rows: self.bucket.rows(rows), adapters }
     }
 
     /// For a kernel whose row count is this word of the record.

@@ -357,6 +357,6 @@ impl Lowering<'_> {
         };
         let tiles = matrix.strips() * shape.columns.div_ceil(TILE_COLUMNS);
         self.launch(pack(from.element, element), [tiles, 1, 1], args);
-        Part { format, matrix, bias: 0, output: 0 }
+        Part::bare(format, matrix, 0)
     }
 }

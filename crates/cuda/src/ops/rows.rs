@@ -1,7 +1,7 @@
 //! Ops that treat each row alone, and the copies at both ends of a step.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{NO_TOKEN, Norm, Residual, Result, Sampling, Value, Weight};
+use quantmill_graph::{Norm, Residual, Result, Value, Weight};
 use quantmill_quant::Format;
 
 use super::linear::Ending;
@@ -41,17 +41,6 @@ struct NormArgs {
     columns: u32,
 }
 
-/// Of the kernels that read the step's outputs: selection, sampling and log-probability.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct OutputArgs {
-    header: Header,
-    outputs: Address,
-    input: Address,
-    output: Address,
-    columns: u64,
-}
-
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Operand {
@@ -61,15 +50,35 @@ pub struct Operand {
     pub width: u64,
 }
 
+/// Mirrors `Unfinished` in kernels/finish.cuh.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct FinishArgs {
-    header: Header,
+pub struct Unfinished {
     operands: [Operand; 3],
     base: Address,
     split_stride: u64,
     branch_scale: f32,
     picks: u32,
+}
+
+impl Unfinished {
+    pub fn new(operands: &[Operand], ending: Ending, partials: Partials) -> Self {
+        let (base, branch_scale) = ending.residual();
+        Self {
+            operands: std::array::from_fn(|index| operands.get(index).copied().unwrap_or_default()),
+            base,
+            split_stride: partials.stride as u64,
+            branch_scale,
+            picks: partials.picks as u32,
+        }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct FinishArgs {
+    header: Header,
+    unfinished: Unfinished,
 }
 
 /// How the operands of [`Lowering::finish`] lie.
@@ -102,19 +111,6 @@ pub fn finish(ending: Ending, splits: usize) -> Kernel {
     Kernel::new::<FinishArgs>("finish", 8).define("TAIL", ending.name()).define("SPLITS", splits)
 }
 
-pub fn select_outputs() -> Kernel {
-    Kernel::new::<OutputArgs>("select_outputs", 32)
-}
-
-pub fn sample() -> Kernel {
-    let kernel = Kernel::new::<OutputArgs>("sample", 32).define("NO_TOKEN", format!("{NO_TOKEN}u"));
-    kernel.define("REACH", format!("{:?}f", Sampling::REACH))
-}
-
-pub fn log_prob() -> Kernel {
-    Kernel::new::<OutputArgs>("log_prob", 32)
-}
-
 impl Lowering<'_> {
     /// Brings the step's record and inputs from the host.
     pub(super) fn receive(&mut self) -> Result<()> {
@@ -122,7 +118,7 @@ impl Lowering<'_> {
         // The record starts with its own length. Every warp reads that across the bus, so keep them
         // few: a block for each sequence.
         let rows = transfer().threads * (self.bucket.decodes + self.bucket.spans).max(1) as usize;
-        let words = Extent { header: Header { counted: from, ..Header::zeroed() }, rows };
+        let words = Extent::new(Header { counted: from, ..Header::zeroed() }, rows);
         self.transfer(from, self.memory.record.address(), 1, words);
         for (&value, pinned) in self.program.inputs().iter().zip(&self.memory.inputs) {
             let extent = self.extent(self.program[value].rows);
@@ -224,53 +220,12 @@ impl Lowering<'_> {
         partials: Partials,
         extent: Extent,
     ) {
-        let (base, branch_scale) = ending.residual();
-        let args = FinishArgs {
-            header: extent.header,
-            operands: std::array::from_fn(|index| operands.get(index).copied().unwrap_or_default()),
-            base,
-            split_stride: partials.stride as u64,
-            branch_scale,
-            picks: partials.picks as u32,
-        };
+        let unfinished = Unfinished::new(operands, ending, partials);
+        let args = FinishArgs { header: extent.header, unfinished };
         let kernel = finish(ending, partials.splits);
         let widest = operands.iter().map(|operand| operand.width as usize).max().unwrap_or(0);
         let blocks = (extent.rows * partials.picks * widest).div_ceil(kernel.threads);
         let outputs = if matches!(ending, Ending::Separate) { operands.len() } else { 1 };
         self.launch(kernel, [blocks, outputs, 1], args);
-    }
-
-    pub(super) fn select_outputs(
-        &mut self,
-        input: Value,
-        output: Value,
-        extent: Extent,
-    ) -> Result<()> {
-        let (kernel, args) = (select_outputs(), self.output_args(input, output, extent)?);
-        let blocks = self.width(input).div_ceil(kernel.threads).min(64);
-        self.launch(kernel, [extent.rows, blocks, 1], args);
-        Ok(())
-    }
-
-    pub(super) fn per_output(
-        &mut self,
-        kernel: Kernel,
-        logits: Value,
-        output: Value,
-        extent: Extent,
-    ) -> Result<()> {
-        let args = self.output_args(logits, output, extent)?;
-        self.launch(kernel, [extent.rows, 1, 1], args);
-        Ok(())
-    }
-
-    fn output_args(&self, input: Value, output: Value, extent: Extent) -> Result<OutputArgs> {
-        Ok(OutputArgs {
-            header: extent.header,
-            outputs: self.in_record(self.record().outputs),
-            input: self.value(input)?,
-            output: self.value(output)?,
-            columns: self.width(input) as u64,
-        })
     }
 }

@@ -14,7 +14,7 @@ use super::linear::{Ending, Input, Part, Product};
 use super::matmul::{self, Panels, Tiling};
 use super::matvec::Matvec;
 use super::pictures::{self, Elements};
-use super::{attention, exact, experts, rows};
+use super::{attention, exact, experts, low_rank, outputs, rows};
 use crate::hardware::Hardware;
 use crate::kernel::{Kernel, SOURCES};
 use crate::layout::{Codec, Matrix};
@@ -24,12 +24,7 @@ const ADD: Ending = Ending::Add { base: 0, scale: 1.0 };
 
 fn product(formats: &[Format], ending: Ending) -> Product {
     let shape = Shape::matrix(4096, 4096);
-    let part = |&format| Part {
-        format,
-        matrix: Matrix::new(Codec::of(format), shape),
-        bias: 0,
-        output: 0,
-    };
+    let part = |&format| Part::bare(format, Matrix::new(Codec::of(format), shape), 0);
     let input = Input { gain: u64::from(formats.len() > 1), ..Input::plain(0, shape.columns) };
     Product { input, parts: formats.iter().map(part).collect(), ending }
 }
@@ -60,6 +55,15 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         kernels.insert(Matvec::experts(hardware, &product, 1, 2).unwrap().kernel);
         kernels.extend([matmul::prepare(product.input, 128, 8), rows::finish(product.ending, 4)]);
     }
+    for mut product in [product(&[q4, q4], Ending::Gate), product(&[q6], ADD)] {
+        product.parts[0].low_rank.rank = 16;
+        kernels.insert(Matvec::dense(hardware, &product, 1).unwrap().kernel);
+        kernels.insert(Matvec::experts(hardware, &product, 1, 2).unwrap().kernel);
+        for jobs in [1, 2048] {
+            kernels.insert(low_rank::shrink(product.input, jobs));
+            kernels.insert(low_rank::expand(product.ending, 1, jobs));
+        }
+    }
     for (query, key_value, dim) in [(32, 8, 128), (9, 3, 64), (20, 1, 80), (2, 1, 256)] {
         let heads = Heads { query, key_value, dim };
         kernels.extend([attention::prefill(heads).0, attention::decode(hardware, heads).0]);
@@ -73,9 +77,11 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     kernels.extend([
         rows::transfer(),
         rows::norm(),
-        rows::select_outputs(),
-        rows::sample(),
-        rows::log_prob(),
+        outputs::select_outputs(),
+        outputs::steer(),
+        outputs::sample(),
+        outputs::rank(),
+        outputs::log_prob(),
     ]);
     kernels.extend(picture_variants(hardware));
     kernels

@@ -1,0 +1,129 @@
+//! The ops that end a step: they have a row for each wanted output.
+
+use bytemuck::{Pod, Zeroable};
+use quantmill_graph::{NO_TOKEN, RANKED_TOKENS, Result, Sampling, Steering, Value};
+
+use super::{Extent, Header, Lowering};
+use crate::driver::Address;
+use crate::kernel::Kernel;
+
+/// The tokens that one block steers.
+const STEER_SLICE: usize = 4096;
+
+/// Mirrors `Launch` and then `Logits` in kernels/logits.cuh. Selection reads its rows alike.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Source {
+    header: Header,
+    outputs: Address,
+    rows: Address,
+    width: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Args {
+    source: Source,
+    results: Address,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct SteerArgs {
+    args: Args,
+    record: Address,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct RankArgs {
+    source: Source,
+    sampled: Address,
+    ids: Address,
+    log_probs: Address,
+}
+
+pub fn select_outputs() -> Kernel {
+    Kernel::new::<Args>("select_outputs", 32)
+}
+
+pub fn steer() -> Kernel {
+    let kernel = Kernel::new::<SteerArgs>("steer", 8).define("SLICE", STEER_SLICE);
+    kernel.define("FORBIDDEN", format!("{:?}f", Steering::FORBIDDEN))
+}
+
+pub fn sample() -> Kernel {
+    let kernel = Kernel::new::<Args>("sample", 32).define("NO_TOKEN", format!("{NO_TOKEN}u"));
+    kernel.define("REACH", format!("{:?}f", Sampling::REACH))
+}
+
+pub fn log_prob() -> Kernel {
+    Kernel::new::<Args>("log_prob", 32)
+}
+
+pub fn rank() -> Kernel {
+    let kernel = Kernel::new::<RankArgs>("rank", 32).define("NO_TOKEN", format!("{NO_TOKEN}u"));
+    kernel.define("RANKED", RANKED_TOKENS)
+}
+
+impl Lowering<'_> {
+    pub(super) fn select_outputs(
+        &mut self,
+        input: Value,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
+        let (kernel, args) = (select_outputs(), self.output_args(input, output, extent)?);
+        let blocks = self.width(input).div_ceil(kernel.threads).min(64);
+        self.launch(kernel, [extent.rows, blocks, 1], args);
+        Ok(())
+    }
+
+    pub(super) fn steer(&mut self, logits: Value, output: Value, extent: Extent) -> Result<()> {
+        let (args, width) = (self.output_args(logits, output, extent)?, self.width(logits));
+        let args = SteerArgs { args, record: self.in_record(0) };
+        self.launch(steer(), [extent.rows, width.div_ceil(STEER_SLICE), 1], args);
+        Ok(())
+    }
+
+    /// Sampling, or a log-probability.
+    pub(super) fn per_output(
+        &mut self,
+        kernel: Kernel,
+        logits: Value,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
+        let args = self.output_args(logits, output, extent)?;
+        self.launch(kernel, [extent.rows, 1, 1], args);
+        Ok(())
+    }
+
+    pub(super) fn rank(
+        &mut self,
+        [logits, sampled, ids, log_probs]: [Value; 4],
+        extent: Extent,
+    ) -> Result<()> {
+        let args = RankArgs {
+            source: self.source(logits, extent)?,
+            sampled: self.value(sampled)?,
+            ids: self.value(ids)?,
+            log_probs: self.value(log_probs)?,
+        };
+        self.launch(rank(), [extent.rows, 1, 1], args);
+        Ok(())
+    }
+
+    fn output_args(&self, input: Value, output: Value, extent: Extent) -> Result<Args> {
+        Ok(Args { source: self.source(input, extent)?, results: self.value(output)? })
+    }
+
+    fn source(&self, input: Value, extent: Extent) -> Result<Source> {
+        Ok(Source {
+            header: extent.header,
+            outputs: self.in_record(self.record().outputs),
+            rows: self.value(input)?,
+            width: self.width(input) as u64,
+        })
+    }
+}
