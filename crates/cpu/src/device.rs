@@ -103,6 +103,8 @@ impl Cpu {
             max_tensor_bytes: isize::MAX as usize,
             rounds_to_int8: true,
             step_tokens: 256,
+            step_pictures: 1,
+            half_pictures: false,
         };
         Self { caps, machine, paths: paths.into() }
     }

@@ -68,6 +68,8 @@ impl Cuda {
             max_tensor_bytes: memory_bytes,
             rounds_to_int8: false,
             step_tokens: 2048,
+            step_pictures: 32,
+            half_pictures: true,
         };
         let library = Library::new(context, hardware, nvrtc, options.cache_dir.as_deref());
         Ok(Self { caps, library: Arc::new(library) })

@@ -23,6 +23,10 @@ pub struct Caps {
     pub rounds_to_int8: bool,
     /// The step size, in tokens, past which prefill gets no faster.
     pub step_tokens: usize,
+    /// The count of small pictures in a step past which they get no faster.
+    pub step_pictures: usize,
+    /// Whether it compiles [`Program::with_half_pictures`], which halves their scratch memory.
+    pub half_pictures: bool,
 }
 
 impl Caps {

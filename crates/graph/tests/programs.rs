@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use quantmill_graph::{
-    AttentionLayer, Batch, Builder, Cache, Caps, Device, Executable, Heads, Limits, NO_PAGE, Norm,
-    Op, Oracle, Output, Precision, Program, Projection, Result, Rope, Sampling, Tensor, TensorSpec,
-    Weight, Window, conformance, plan,
+    AttentionLayer, Batch, Bias, Builder, Cache, Caps, Device, Executable, Heads, Limits, LowRank,
+    NO_ADAPTER, NO_PAGE, NO_TOKEN, Norm, Op, Oracle, Output, Precision, Program, Projection,
+    Result, Rope, Sampling, Tensor, TensorSpec, Weight, Window, conformance, plan,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -15,6 +15,12 @@ const LIMITS: Limits = Limits { tokens: 40, sequences: 2, outputs: 2, context: 1
 fn projection(rows: usize, columns: usize) -> Projection {
     let packed = Packed::random(Format::Q8_0, Shape::matrix(rows, columns), 1).unwrap();
     Projection::of(Oracle::default().load(&packed).unwrap())
+}
+
+/// Two adapters for a square weight.
+fn adapted(rank: usize) -> Projection {
+    let [down, up] = [(); 2].map(|()| Oracle::default().upload(&[0.1; 2 * 8 * WIDTH]).unwrap());
+    Projection { low_rank: Some(LowRank { down, up, rank }), ..projection(WIDTH, WIDTH) }
 }
 
 fn norm(width: usize) -> Norm {
@@ -40,7 +46,7 @@ fn attention_layer() -> AttentionLayer {
 
 /// A decoder with a vocabulary of 50.
 fn decoder(layers: usize) -> Result<Program> {
-    let (mut builder, square) = (Builder::new(Precision::Fast), projection(WIDTH, WIDTH));
+    let (mut builder, square) = (Builder::new(Precision::Fast), adapted(8));
     let mut x = builder.embed(&projection(50, WIDTH).weight, 1.0)?;
     for _ in 0..layers {
         let normed = builder.norm(x, &norm(WIDTH))?;
@@ -55,7 +61,8 @@ fn decoder(layers: usize) -> Result<Program> {
         x = builder.add(x, branch, 1.0)?;
     }
     let selected = builder.select_outputs(x)?;
-    let token = builder.sample(selected)?;
+    let steered = builder.steer(selected)?;
+    let token = builder.sample(steered)?;
     builder.output(token)?;
     Ok(builder.finish())
 }
@@ -112,6 +119,8 @@ fn operands_that_do_not_fit_are_refused_while_building() {
         (builder.linear(wide, &projection(8, WIDTH)), "should be 8x64"),
         (builder.norm(x, &norm(31)), "not 32 floats"),
         (builder.add(x, wide, 1.0), "the operands are"),
+        (builder.linear(x, &adapted(4)), "the rank is 4, not a multiple of 8"),
+        (builder.linear(x, &adapted(24)), "the down factor is [F32; 512], not 768 floats"),
         (builder.sample(x), "select the output rows first"),
         (builder.attention([wide, x, x], &attention_layer()), "2 heads of 16 do not match"),
         (builder.attention([x; 3], &attention_layer()), "the cache is [F16; 4096]"),
@@ -128,16 +137,27 @@ fn a_batch_that_would_reach_outside_its_memory_is_refused() {
     let admit = |spoil: fn(&mut Batch)| {
         let mut batch = Batch::default();
         batch.push(&[1, 49, 3], 30, &[3, 0], &[]);
-        batch.outputs.push(Output { row: 2, ..Output::default() });
+        batch.adapters = vec![1, NO_ADAPTER, 0];
+        let steering = batch.steer([3, 31].map(|token| Bias { token, amount: 1.0 }), Some(&[9]));
+        batch.outputs.push(Output { row: 2, steering, ..Output::default() });
         spoil(&mut batch);
         program.admit(LIMITS, &batch, &[])
     };
     admit(|_| {}).unwrap();
     type Spoiler = (fn(&mut Batch), &'static str);
-    let spoilers: [Spoiler; 10] = [
+    let spoilers: [Spoiler; 19] = [
         (Batch::clear, "at least one row"),
         (|batch| batch.tokens[1] = 50, "token id 50 is outside the vocabulary of 50"),
-        (|batch| batch.tokens.push(0), "row 3 is in no sequence"),
+        (|batch| batch.sequences[0].rows.end = 2, "row 2 is in no sequence"),
+        (|batch| batch.tokens.push(0), "3 adapter ids for 4 rows"),
+        (|batch| batch.adapters[1] = 2, "adapter 2 in a pool of 2"),
+        (|batch| batch.biases[1].token = 32, "token id 32 is outside the vocabulary of 32"),
+        (|batch| batch.biases[1].token = 3, "their tokens must ascend"),
+        (|batch| batch.biases[0].amount = f32::INFINITY, "biases must be finite"),
+        (|batch| batch.biases.truncate(1), "the end of a row's biases is 2"),
+        (|batch| batch.biases.resize(65, batch.biases[0]), "bias count of a step is 65"),
+        (|batch| batch.masks.clear(), "the end of a mask is 1"),
+        (|batch| batch.masks.resize(3, 0), "masks is 3, above the limit of 2"),
         (|batch| batch.tokens.resize(41, 0), "is 41, above the limit of 40"),
         (|batch| batch.pages[1] = 4, "page 4 in a cache of 4"),
         (|batch| batch.pages[0] = NO_PAGE, "in a cache of 4"),
@@ -179,6 +199,30 @@ fn draws_follow_the_softmax_of_what_the_filters_keep() {
             let expected = weight / weights.iter().sum::<f64>();
             assert!((found - expected).abs() < 0.012, "{sampling:?}: {token} has {found}");
         }
+    }
+}
+
+#[test]
+fn ranking_reports_the_logits_as_they_were_before_steering() {
+    let mut builder = Builder::new(Precision::Fast);
+    let input = builder.input(4).unwrap();
+    let logits = builder.select_outputs(input).unwrap();
+    let steered = builder.steer(logits).unwrap();
+    let token = builder.sample(steered).unwrap();
+    let (ids, log_probs) = builder.rank(logits, token).unwrap();
+    builder.output(ids).unwrap();
+    builder.output(log_probs).unwrap();
+    let limits = Limits { outputs: 1, ..Limits::rows(1) };
+    let mut executable = Oracle::default().compile(&builder.finish(), limits).unwrap();
+
+    // The mask forbids the likeliest token, and the bias lifts the least likely over the rest.
+    let mut batch = Batch::of_rows(1);
+    let steering = batch.steer([Bias { token: 0, amount: 2.0 }], Some(&[0b1101]));
+    batch.outputs.push(Output { steering, ranked: true, ..Output::default() });
+    executable.run(&batch, &[&[1.0, 4.0, 2.0, 3.0].map(f32::ln)]).unwrap();
+    assert_eq!(executable.output(0)[..6], [0, 1, 3, 2, 0, NO_TOKEN]);
+    for (found, expected) in executable.floats(1).iter().zip([0.1, 0.4, 0.3, 0.2, 0.1, 1.0]) {
+        assert!((found.exp() - expected).abs() < 1e-6, "{found}");
     }
 }
 
@@ -226,9 +270,12 @@ fn fusion_keeps_results_and_conformance_notices_a_wrong_one() {
     let failures = |gain, prefix| {
         conformance::failures(Arc::new(Twin { oracle: Oracle::default(), gain }), prefix).unwrap()
     };
-    for prefix in
-        ["linear/fused/feed-forward/unlike", "experts/Q8_0", "picture/residual-block/widening"]
-    {
+    for prefix in [
+        "linear/fused/feed-forward/unlike",
+        "low-rank/output-rows",
+        "experts/Q8_0",
+        "picture/residual-block/widening",
+    ] {
         assert_eq!(failures(1.0, prefix), [""; 0]);
         assert_eq!(failures(1.02, prefix).len(), 2, "{prefix}");
         assert_eq!(failures(f32::NAN, prefix).len(), 2, "{prefix}");

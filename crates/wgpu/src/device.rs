@@ -72,6 +72,8 @@ impl Wgpu {
             memory_bytes: None,
             max_tensor_bytes: gpu.max_binding_bytes,
             rounds_to_int8: true,
+            step_pictures: 32,
+            half_pictures: false,
             step_tokens: if about.discrete && gpu.max_binding_bytes >= 1 << 30 {
                 2048
             } else {

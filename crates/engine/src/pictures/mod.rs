@@ -15,9 +15,6 @@ use quantmill_models::autoencoder::{Autoencoder, Block, Network, Picture};
 use crate::{Bytes, Error, Result};
 use tiles::Tiling;
 
-/// More tiles than this in one step make a GPU no faster. The CPU gains nothing from two.
-const MAX_BATCH: usize = 32;
-
 /// A network, and the device memory that it may use beside its weights.
 pub struct Runner {
     network: Network,
@@ -155,7 +152,7 @@ impl Runner {
 
     /// The most pictures for one step, such that all steps are about as full.
     fn batch_size(&self, draft: &Draft, pictures: usize) -> Option<usize> {
-        let worthwhile = if self.network.device.caps().id == "cpu" { 1 } else { MAX_BATCH };
+        let worthwhile = self.network.device.caps().step_pictures;
         let most = (1..=pictures.min(worthwhile)).rev().find(|&count| self.fits(draft, count))?;
         Some(pictures.div_ceil(pictures.div_ceil(most)))
     }
@@ -167,12 +164,9 @@ impl Runner {
     /// The planned buffers, and the largest once more for what a back end stages on the side. It
     /// fails if a value is too large for one tensor.
     fn scratch_bytes(&self, draft: &Draft, pictures: usize) -> Result<usize> {
-        let fused = draft.program.fused();
-        // Only CUDA keeps the pictures within a program as f16.
-        let half = self.network.device.caps().id.starts_with("cuda");
-        let program = if half { fused.with_half_pictures() } else { fused };
-        let plan =
-            plan(&program, Limits::rows(pictures), self.network.device.caps().max_tensor_bytes)?;
+        let (fused, caps) = (draft.program.fused(), self.network.device.caps());
+        let program = if caps.half_pictures { fused.with_half_pictures() } else { fused };
+        let plan = plan(&program, Limits::rows(pictures), caps.max_tensor_bytes)?;
         Ok(plan.total_bytes() + plan.buffer_bytes.iter().max().unwrap_or(&0))
     }
 

@@ -33,6 +33,8 @@ impl Default for Oracle {
             max_tensor_bytes: 1 << 30,
             rounds_to_int8: false,
             step_tokens: 512,
+            step_pictures: 1,
+            half_pictures: false,
         };
         Self { caps }
     }
