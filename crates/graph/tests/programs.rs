@@ -148,7 +148,7 @@ fn a_batch_that_would_reach_outside_its_memory_is_refused() {
     let spoilers: [Spoiler; 19] = [
         (Batch::clear, "at least one row"),
         (|batch| batch.tokens[1] = 50, "token id 50 is outside the vocabulary of 50"),
-        (|batch| batch.sequences[0].rows.end = 2, "row 2 is in no sequence"),
+        (|batch| (batch.tokens, batch.adapters) = (vec![0; 4], vec![]), "row 3 is in no sequence"),
         (|batch| batch.tokens.push(0), "3 adapter ids for 4 rows"),
         (|batch| batch.adapters[1] = 2, "adapter 2 in a pool of 2"),
         (|batch| batch.biases[1].token = 32, "token id 32 is outside the vocabulary of 32"),
