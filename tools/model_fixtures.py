@@ -64,6 +64,16 @@ MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1},
     ),
+    "qwen2-moe": (
+        "qwen2_moe",
+        "qwen2moe",
+        {
+            "num_experts": 3,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+            "shared_expert_intermediate_size": 48,
+        },
+    ),
     "qwen3": ("qwen3", "qwen3", {"rope_parameters": YARN}),
     "qwen3-moe": ("qwen3_moe", "qwen3moe", QWEN_MIXTURE),
     "qwen3-moe-fused": (
@@ -125,23 +135,32 @@ def seeded(config: Any, seed: int) -> Any:
     return model.eval()
 
 
-def settled(config: Any) -> tuple[Any, torch.Tensor]:
-    """The first seeded model whose routers meet no near-tie, and its logits."""
-    top_k = getattr(config, "num_experts_per_tok", 0)
+def logits_and_margin(model: Any) -> tuple[torch.Tensor, float]:
+    """The prompt's logits, and the least by which any router preferred its picks."""
+    top_k = getattr(model.config, "num_experts_per_tok", 0)
     margins: list[float] = []
 
     def watch(router: Any, inputs: tuple[torch.Tensor]) -> None:
-        ranked = (inputs[0] @ router.weight.T).sort(descending=True).values
+        scores = inputs[0] @ router.weight.T
+        if hasattr(router, "e_score_correction_bias"):
+            scores = scores.sigmoid() + router.e_score_correction_bias
+        ranked = scores.sort(descending=True).values
         margins.append((ranked[..., top_k - 1] - ranked[..., top_k]).min().item())
 
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_pre_hook(watch)
+    logits = model(torch.tensor([prompt()])).logits[0]
+    assert bool(margins) == bool(top_k)
+    return logits, min(margins, default=1.0)
+
+
+def settled(config: Any) -> tuple[Any, torch.Tensor]:
+    """The first seeded model whose routers meet no near-tie, and its logits."""
     for seed in itertools.count():
         model = seeded(config, seed)
-        for name, module in model.named_modules():
-            if name.endswith((".gate", ".router")):
-                module.register_forward_pre_hook(watch)
-        margins.clear()
-        logits = model(torch.tensor([prompt()])).logits[0]
-        if min(margins, default=1.0) > MARGIN:
+        logits, margin = logits_and_margin(model)
+        if margin > MARGIN:
             break
     return model, logits
 
@@ -162,11 +181,13 @@ def add_settings(out: gguf.GGUFWriter, config: Any) -> None:
         if kinds := getattr(config, "layer_types", None):
             out.add_sliding_window_pattern([kind == "sliding_attention" for kind in kinds])
     if hasattr(config, "num_experts_per_tok"):
-        out.add_expert_count(config.num_local_experts)
+        out.add_expert_count(getattr(config, "num_local_experts", 0) or config.num_experts)
         out.add_expert_used_count(config.num_experts_per_tok)
     if hasattr(config, "moe_intermediate_size"):
         out.add_expert_feed_forward_length(config.moe_intermediate_size)
-        if not config.norm_topk_prob:
+        if config.model_type == "qwen2_moe":
+            out.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
+        elif not config.norm_topk_prob:
             out.add_expert_weights_norm(False)
     if config.model_type == "granitemoe":
         out.add_embedding_scale(config.embedding_multiplier)
@@ -196,8 +217,9 @@ def add_rope(out: gguf.GGUFWriter, model: Any) -> None:
 
 def gguf_tensors(model: Any, architecture: str) -> Iterator[tuple[str, torch.Tensor]]:
     config = model.config
-    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers).mapping
-    names |= gguf.TensorNameMap(gguf.MODEL_ARCH.QWEN3MOE, config.num_hidden_layers).mapping
+    names = {}
+    for known in (gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.QWEN2MOE, gguf.MODEL_ARCH.QWEN3MOE):
+        names |= gguf.TensorNameMap(known, config.num_hidden_layers).mapping
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
     for name, weight in model.named_parameters():
         module, field = name.replace("block_sparse_moe.router", "mlp.gate").rsplit(".", 1)

@@ -9,6 +9,7 @@ mod environment;
 mod hub;
 mod model;
 mod output;
+mod overlays;
 
 use std::io;
 use std::process::ExitCode;

@@ -62,7 +62,7 @@ impl Common {
     /// The model as it is to be loaded.
     pub fn blueprint(&self, files: &ModelFiles, skill: Option<&str>) -> Result<Blueprint> {
         let mut blueprint = Blueprint::read(files, skill)?;
-        let misfits = self.load.quant.and_then(|recipe| blueprint.quantise(recipe));
+        let misfits = blueprint.set_formats(self.load.quant);
         for warning in files.warning().into_iter().chain(misfits.as_deref()) {
             note(format_args!("warning: {warning}"));
         }

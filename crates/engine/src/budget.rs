@@ -26,8 +26,6 @@ pub struct Job {
     /// The tokens in the cache, if that is to be fewer than every sequence's whole context. It has
     /// room for one context in any case.
     pub cache_tokens: Option<usize>,
-    /// The skills beside the base model. Each has scratch memory of its own.
-    pub skills: usize,
 }
 
 impl Job {
@@ -40,15 +38,7 @@ impl Job {
 
     /// One sequence.
     pub fn new(head: Head, precision: Precision, context: usize) -> Self {
-        Self {
-            head,
-            precision,
-            sequences: 1,
-            context,
-            step_tokens: None,
-            cache_tokens: None,
-            skills: 0,
-        }
+        Self { head, precision, sequences: 1, context, step_tokens: None, cache_tokens: None }
     }
 
     /// Checks what does not depend on a device.
@@ -94,7 +84,7 @@ impl Job {
         Ok(Budget {
             weights: Bytes(blueprint.weight_bytes()),
             cache: Bytes(tensors().fold(0, usize::saturating_add).saturating_mul(2)),
-            scratch: Bytes(config.scratch_bytes(limits).saturating_mul(1 + self.skills)),
+            scratch: Bytes(config.scratch_bytes(limits).saturating_mul(1 + blueprint.skills.len())),
         })
     }
 

@@ -1,14 +1,16 @@
 //! A scheduler joined to a cache, and to a compiled program for a model and for each of its skills.
 
 use quantmill_graph::{Executable, KernelTime, Limits, NO_TOKEN, RANKED_TOKENS};
-use quantmill_models::{Caches, Decoder, Head};
+use quantmill_models::{Decoder, Head};
 
 use crate::{Error, Event, Goal, Job, Overlay, Request, RequestId, Result, Scheduler, Steering};
 
 /// Runs requests on a model, a step at a time.
 pub struct Engine {
     scheduler: Scheduler,
-    caches: Caches,
+    /// The names of the skills, and the names and digests of the adapters.
+    skills: Vec<String>,
+    adapters: Vec<(String, u64)>,
     /// The base model's, then each skill's.
     executables: Vec<Box<dyn Executable>>,
     /// Which of them ran the last step.
@@ -22,17 +24,23 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Allocates the cache and compiles the model. The weights stay shared with `decoder`.
+    /// Allocates the cache, and compiles the model and its skills over it. The weights stay shared
+    /// with `decoder`.
     pub fn new(decoder: &Decoder, job: &Job) -> Result<Self> {
         let (config, device) = (decoder.config(), decoder.device());
         let limits = job.limits(config, device.caps())?;
         let scheduler = Scheduler::new(limits, config.window, job.cache_tokens);
         let caches = decoder.caches(scheduler.load().pages, job.precision)?;
         let program = decoder.program(job.head, &caches)?;
+        let mut executables = vec![device.compile(&program, limits)?];
+        for (_, skill) in decoder.skills() {
+            executables.push(device.compile(&skill.program(job.head, &caches)?, limits)?);
+        }
         Ok(Self {
             scheduler,
-            caches,
-            executables: vec![device.compile(&program, limits)?],
+            skills: decoder.skills().iter().map(|(id, _)| id.clone()).collect(),
+            adapters: decoder.adapters().into(),
+            executables,
             last: 0,
             results: vec![],
             head: job.head,
@@ -42,11 +50,20 @@ impl Engine {
         })
     }
 
-    /// Compiles a variant of the model over the same cache. Its steps take turns with the others'.
-    pub fn add_skill(&mut self, skill: &Decoder) -> Result<Overlay> {
-        let program = skill.program(self.head, &self.caches)?;
-        self.executables.push(skill.device().compile(&program, self.limits)?);
-        Ok(Overlay::skill(self.executables.len() - 1))
+    /// The overlay with the skill and the adapter of these names.
+    pub fn overlay(&self, skill: Option<&str>, adapter: Option<&str>) -> Result<Overlay> {
+        let find = |kind: &str, name: &str, known: Vec<&str>| {
+            known.iter().position(|&it| it == name).ok_or_else(|| {
+                let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+                Error::Request(format!("no {kind} `{name}` is loaded; these are: {known}"))
+            })
+        };
+        let skills = self.skills.iter().map(String::as_str).collect();
+        let skill = skill.map(|name| find("skill", name, skills)).transpose()?;
+        let overlay = Overlay::skill(skill.map_or(0, |index| index + 1));
+        let Some(name) = adapter else { return Ok(overlay) };
+        let id = find("adapter", name, self.adapters.iter().map(|it| it.0.as_str()).collect())?;
+        Ok(overlay.with_adapter(id as u32, self.adapters[id].1))
     }
 
     /// The largest step.

@@ -40,8 +40,8 @@ impl Request {
     }
 }
 
-/// The base model or one of [`crate::Engine::add_skill`], with or without a LoRA adapter. Requests
-/// share cached pages only if their overlays compute the same.
+/// The base model or a skill, with or without a LoRA adapter: see [`crate::Engine::overlay`].
+/// Requests share cached pages only if their overlays compute the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Overlay {
     pub(crate) skill: usize,

@@ -33,6 +33,10 @@ pub enum Problem {
     LfsPointer,
     #[error("this is no model: expected a GGUF, CMF or safetensors file, or a checkpoint folder")]
     NotAModel,
+    #[error(
+        "this is no LoRA adapter: expected a folder with adapter_config.json, or a GGUF adapter"
+    )]
+    NotAnAdapter,
     #[error("this is GGUF version {0}; convert the model again to get version 2 or 3")]
     Version(u32),
     #[error("this GGUF file is big-endian; get the little-endian one")]

@@ -3,6 +3,7 @@
 //! Readers map a file and check every count, length and offset before they trust it. [`Weights`]
 //! then presents any of them in one convention, so that a model is written once.
 
+mod adapter;
 mod autoencoder;
 mod checkpoint;
 mod cmf;
@@ -17,12 +18,14 @@ mod weights;
 
 use std::path::Path;
 
+pub use adapter::{AdapterFiles, AdapterSettings, Factors};
 pub use autoencoder::AutoencoderFiles;
 pub use checkpoint::Checkpoint;
 pub use cmf::{Cmf, write_cmf};
 pub use entry::{Dtype, Entry, Planned};
 pub use error::{Error, Problem, Result};
 pub use gguf::{FromValue, Gguf, Metadata, Value, write_gguf};
+pub use names::Role;
 pub use safetensors::Safetensors;
 pub use weights::{Stored, Weights};
 

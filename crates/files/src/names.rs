@@ -1,7 +1,7 @@
 //! What the tensors of a decoder are called. GGUF's names are the ones that models use.
 
 /// What a file's tensor is to the model.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Role {
     /// All of the named tensor.
     Whole(String),
@@ -34,6 +34,11 @@ const INNER: &[(&str, &str)] = &[
     ("mlp.gate", "ffn_gate_inp"),
     ("mlp.router", "ffn_gate_inp"),
     ("mlp.router.layer", "ffn_gate_inp"),
+    ("mlp.shared_expert.gate_proj", "ffn_gate_shexp"),
+    ("mlp.shared_expert.up_proj", "ffn_up_shexp"),
+    ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
+    ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
+    ("mlp.expert_bias", "exp_probs_b"),
     ("mlp.input_linear", "ffn_gate_up_exps"),
     ("mlp.experts.gate_up_proj", "ffn_gate_up_exps"),
     ("mlp.output_linear", "ffn_down_exps"),
@@ -82,6 +87,7 @@ pub fn for_checkpoint(name: &str, expert: usize) -> String {
     };
     let translated = match name.split('.').collect::<Vec<_>>()[..] {
         [part, field] => back(OUTER, part).map(|module| format!("{module}.{field}")),
+        ["blk", layer, "exp_probs_b", _] => Some(format!("model.layers.{layer}.mlp.expert_bias")),
         ["blk", layer, part, field] => match part.strip_suffix("_exps") {
             Some(part) => back(EXPERT, part).map(|module| format!("mlp.experts.{expert}.{module}")),
             None => back(INNER, part).map(String::from),
@@ -95,6 +101,7 @@ pub fn for_checkpoint(name: &str, expert: usize) -> String {
 fn translate(name: &str) -> Option<String> {
     let (module, field) = match name.rsplit_once('.')? {
         (module, field @ ("weight" | "bias")) => (module, field),
+        (_, "expert_bias") => (name, "bias"),
         _ => (name, "weight"),
     };
     let Some(layered) = module.strip_prefix("model.layers.") else {

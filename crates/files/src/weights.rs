@@ -9,10 +9,10 @@ use quantmill_quant::{Format, Packed, Shape};
 use crate::entry::{Recode, shape_of};
 use crate::mapping::Span;
 use crate::names::{self, Role};
-use crate::{Dtype, Entry, Error, Gguf, Metadata, Result};
+use crate::{Entry, Error, Gguf, Metadata, Result};
 
 /// GGUF files of these architectures order each head so that RoPE pairs neighbours.
-const INTERLEAVED: &[&str] = &["llama", "granitemoe"];
+pub(crate) const INTERLEAVED: &[&str] = &["llama", "granitemoe"];
 
 /// One tensor, still in its files.
 #[derive(Clone, Debug)]
@@ -23,32 +23,53 @@ pub struct Stored {
     pub format: Format,
     /// Its size. A vector is one row.
     pub shape: Shape,
-    /// Its bytes, in order.
-    parts: Vec<Span>,
-    dtype: Dtype,
-    recode: Option<Recode>,
+    /// Its matrices in order, all together or one by one.
+    pieces: Vec<Piece>,
     /// How many heads it has, if they are interleaved.
     interleaved_heads: Option<usize>,
     /// The tensor with a scale for each matrix, which NVFP4 may have.
     scales: Option<Entry>,
 }
 
+/// Whole matrices as they lie in a file.
+#[derive(Clone, Debug)]
+struct Piece {
+    span: Span,
+    format: Format,
+    recode: Option<Recode>,
+}
+
+impl Piece {
+    /// Its bytes in `format`, which holds its own without loss.
+    fn read(&self, name: &str, shape: Shape, format: Format) -> Result<Cow<'_, [u8]>> {
+        let bytes = self.span.bytes();
+        let bytes = self.recode.map_or(Cow::Borrowed(bytes), |recode| recode(bytes, shape).into());
+        if format == self.format {
+            return Ok(bytes);
+        }
+        Ok(Packed::new(name, self.format, shape, bytes)?.quantise(format)?.bytes().to_vec().into())
+    }
+}
+
 impl Stored {
     /// Whether both are the same bytes of the same files.
     pub fn is(&self, other: &Self) -> bool {
-        let place = |part: &Span| part.bytes().as_ptr_range();
-        self.parts.iter().map(place).eq(other.parts.iter().map(place))
+        let place = |piece: &Piece| piece.span.bytes().as_ptr_range();
+        self.pieces.iter().map(place).eq(other.pieces.iter().map(place))
+    }
+
+    /// Whether it is a stack whose experts differ in format, so that all are widened.
+    pub fn is_widened(&self) -> bool {
+        self.pieces.iter().any(|piece| piece.format != self.format)
     }
 
     /// Its content, which is copied only if it has to be rearranged.
     pub fn read(&self) -> Result<Packed<'_>> {
-        let (parts, matrix) =
-            (self.parts.iter().map(Span::bytes), Shape { stack: 1, ..self.shape });
-        let mut bytes = match (&self.parts[..], self.recode) {
-            ([only], None) => Cow::Borrowed(only.bytes()),
-            (_, None) => Cow::Owned(Vec::from_iter(parts).concat()),
-            (_, Some(recode)) => Cow::Owned(parts.flat_map(|part| recode(part, matrix)).collect()),
-        };
+        let shape = Shape { stack: self.shape.stack / self.pieces.len(), ..self.shape };
+        let mut bytes = self.pieces[0].read(&self.name, shape, self.format)?;
+        for piece in &self.pieces[1..] {
+            bytes.to_mut().extend_from_slice(&piece.read(&self.name, shape, self.format)?);
+        }
         if let Some(heads) = self.interleaved_heads {
             bytes = Cow::Owned(split_halves(&bytes, heads, self.outputs()));
         }
@@ -61,23 +82,14 @@ impl Stored {
 
     /// Gives its file pages back, so that a loaded weight is in memory once.
     pub fn release(&self) {
-        self.parts.iter().for_each(Span::release);
+        self.pieces.iter().for_each(|piece| piece.span.release());
     }
 
     pub(crate) fn whole(entry: &Entry) -> Result<Self> {
         let (name, format, shape) = (entry.name.clone(), entry.format()?, shape_of(&entry.dims));
         format.bytes_of(&name, shape)?;
-        let (parts, dtype, recode) = (vec![entry.span.clone()], entry.dtype.clone(), entry.recode);
-        Ok(Self {
-            name,
-            format,
-            shape,
-            parts,
-            dtype,
-            recode,
-            interleaved_heads: None,
-            scales: None,
-        })
+        let pieces = vec![Piece { span: entry.span.clone(), format, recode: entry.recode }];
+        Ok(Self { name, format, shape, pieces, interleaved_heads: None, scales: None })
     }
 
     /// The rows of a matrix, or the elements of a bias.
@@ -98,11 +110,13 @@ impl Stored {
     /// The upper or lower half of each matrix.
     fn half(&self, which: usize) -> Result<Self> {
         let Shape { stack, rows, columns } = self.shape;
-        if !rows.is_multiple_of(2) || self.recode.is_some() {
+        let (format, whole) = (self.format, &self.pieces[0]);
+        if !rows.is_multiple_of(2) || whole.recode.is_some() || format.layout().ggml_id.is_none() {
             return Err(Error::tensor(&self.name, "cannot be parted into gate and up rows"));
         }
-        let parts = self.parts[0].divide(2 * stack).skip(which).step_by(2).collect();
-        Ok(Self { shape: Shape { stack, rows: rows / 2, columns }, parts, ..self.clone() })
+        let spans = whole.span.divide(2 * stack).skip(which).step_by(2);
+        let pieces = spans.map(|span| Piece { span, format, recode: None }).collect();
+        Ok(Self { shape: Shape { stack, rows: rows / 2, columns }, pieces, ..self.clone() })
     }
 
     /// Puts one more expert on a stack.
@@ -111,12 +125,13 @@ impl Stored {
             let problem = format!("is there, but expert {} is missing", self.shape.stack);
             return Err(Error::tensor(&expert.name, problem));
         }
-        if (&expert.dtype, expert.shape) != (&self.dtype, Shape { stack: 1, ..self.shape }) {
-            let problem = format!("differs in type or shape from `{}`", self.name);
+        if expert.shape != (Shape { stack: 1, ..self.shape }) {
+            let problem = format!("differs in shape from `{}`", self.name);
             return Err(Error::tensor(&expert.name, problem));
         }
         self.shape.stack += 1;
-        self.parts.extend(expert.parts);
+        self.format = self.format.common(expert.format);
+        self.pieces.extend(expert.pieces);
         Ok(())
     }
 }
@@ -208,8 +223,12 @@ impl Weights {
         experts.sort_by_key(|expert| expert.1);
         for (name, index, expert) in experts {
             let shape = Shape { stack: 0, ..expert.shape };
-            let empty = || Stored { shape, parts: vec![], ..expert.clone() };
-            weights.0.entry(name).or_insert_with(empty).push(index, expert)?;
+            let empty = || Stored { shape, pieces: vec![], ..expert.clone() };
+            let stack = weights.0.entry(name).or_insert_with(empty);
+            if stack.pieces.len() != stack.shape.stack {
+                return Err(Error::tensor(&expert.name, "is stored beside a whole stack"));
+            }
+            stack.push(index, expert)?;
         }
         for (name, entry) in scales {
             let weight = weights.0.get_mut(&name).filter(|it| it.format == Format::NVFP4);

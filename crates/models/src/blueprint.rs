@@ -1,75 +1,11 @@
 //! A model whose tensors have been matched with its configuration, before any is read.
 
-use quantmill_files::{ModelFiles, Planned, Stored, Weights};
-use quantmill_quant::{Encoding, Format, Scales, Shape};
+use quantmill_files::{ModelFiles, Stored, Weights};
+use quantmill_quant::{Format, Shape};
 
-use crate::{Config, Error, FeedForward, Layer, Result};
-
-/// What a tensor is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Usage {
-    /// The table of token rows, which may be the head as well.
-    Embedding,
-    /// The matrix that makes logits.
-    Head,
-    /// A matrix within a layer.
-    Projection,
-    /// A stack of experts' matrices.
-    Experts,
-    /// The matrix that picks experts. Rounding it would change the picks.
-    Router,
-    /// A gain or a bias, kept as f32.
-    Vector,
-}
-
-/// One tensor of a model.
-#[derive(Clone, Debug)]
-pub struct Part {
-    /// The name that the decoder knows it by, which is GGUF's.
-    pub name: String,
-    /// What it is for.
-    pub usage: Usage,
-    /// Where it is.
-    pub stored: Stored,
-    /// The format that it is loaded in.
-    pub format: Format,
-}
-
-impl Part {
-    /// Its entry in a file that is to be written.
-    pub fn planned(&self, skill: Option<&str>) -> Planned {
-        let Shape { stack, rows, columns } = self.stored.shape;
-        let dims = match self.usage {
-            Usage::Vector => vec![columns],
-            Usage::Experts => vec![stack, rows, columns],
-            _ => vec![rows, columns],
-        };
-        Planned {
-            name: self.name.clone(),
-            skill: skill.map(String::from),
-            format: self.format,
-            dims,
-        }
-    }
-
-    /// About its size on a device. That is its size in its format, unless the format packs
-    /// much tighter than the codes and scales that back ends keep.
-    pub fn bytes(&self) -> usize {
-        let (shape, encoding) = (self.stored.shape, self.format.layout().encoding);
-        let packed = self.format.bytes_of(&self.name, shape).unwrap_or(usize::MAX);
-        let Encoding::Quantised(codes, scales) = encoding else { return packed };
-        let scale_bytes = match scales {
-            Scales::Half { .. } => shape.weights() / 16,
-            Scales::Single => shape.weights() / 8,
-            Scales::Nested { group, offset } => {
-                shape.weights() / group * (1 + usize::from(offset)) + shape.weights() / 64
-            }
-            Scales::PowerOfTwo | Scales::RowAndColumn | Scales::Minifloat => 0,
-        };
-        let planes = shape.weights() / 8 * usize::from(codes.bits()) + scale_bytes;
-        if planes > packed + packed / 20 { planes } else { packed }
-    }
-}
+use crate::{
+    Adapter, Config, Error, FeedForward, Layer, Mixture, Part, Recipe, Result, SharedExpert, Usage,
+};
 
 /// A complete model that is still in its files.
 #[derive(Clone, Debug)]
@@ -78,6 +14,10 @@ pub struct Blueprint {
     pub config: Config,
     /// Its tensors.
     pub parts: Vec<Part>,
+    /// The skills that are loaded beside it: each one's id, and the tensors that it replaces.
+    pub skills: Vec<(String, Vec<Part>)>,
+    /// The adapters that are loaded beside it.
+    pub adapters: Vec<Adapter>,
 }
 
 impl Blueprint {
@@ -96,33 +36,74 @@ impl Blueprint {
             let (name, architecture) = (unknown.name.clone(), config.architecture);
             return Err(Error::UnknownTensor { name, architecture });
         }
-        Ok(Self { config, parts })
+        Ok(Self { config, parts, skills: vec![], adapters: vec![] })
     }
 
-    /// Only the tensors whose values differ from those of `base`.
-    pub fn changes_from(mut self, base: &Self) -> Result<Self> {
+    /// Adds a skill of the model's own files. `recipe` is the one that the model was given.
+    pub fn add_skill(
+        &mut self,
+        files: &ModelFiles,
+        id: &str,
+        recipe: Option<Recipe>,
+    ) -> Result<()> {
+        self.check_name_is_free(id)?;
+        let mut tuned = Self::read(files, Some(id))?;
+        tuned.set_formats(recipe);
+        self.skills.push((id.into(), tuned.changes_from(self)?));
+        Ok(())
+    }
+
+    /// Its tensors that differ from those of `base`.
+    pub fn changes_from(self, base: &Self) -> Result<Vec<Part>> {
         let outline = |part: &Part| (part.name.clone(), part.stored.shape);
         if !self.parts.iter().map(outline).eq(base.parts.iter().map(outline)) {
-            return Err(Error::Config("it has other tensors than its base model".into()));
+            return Err(Error::Mismatch("the skill has other tensors than its base model".into()));
         }
-        for (own, Part { stored: theirs, .. }) in
-            std::mem::take(&mut self.parts).into_iter().zip(&base.parts)
-        {
-            let ours = &own.stored;
-            let same = ours.is(theirs) || {
-                let (ours, theirs) = (ours.read()?, theirs.read()?);
-                let alike = ours.format() == theirs.format();
-                if alike {
-                    ours.bytes() == theirs.bytes()
-                } else {
-                    ours.decode() == theirs.decode()
-                }
-            };
-            [ours, theirs].into_iter().for_each(Stored::release);
-            self.parts.extend((!same).then_some(own));
+        let mut changes = vec![];
+        for (ours, theirs) in self.parts.into_iter().zip(&base.parts) {
+            // Replacing a gate of experts can widen the up beside it.
+            let reformatted = ours.usage != Usage::Router && ours.format != theirs.format;
+            if reformatted || !have_same_values(&ours.stored, &theirs.stored)? {
+                changes.push(ours);
+            }
         }
-        Ok(self)
+        Ok(changes)
     }
+
+    /// What a user should hear about experts that take more memory than their files.
+    pub(crate) fn widening(&self) -> Option<String> {
+        let widened = |part: &&Part| {
+            let stored = &part.stored;
+            part.usage == Usage::Experts && (stored.is_widened() || part.format != stored.format)
+        };
+        let first = self.parts.iter().find(widened)?;
+        let (count, format) = (self.parts.iter().filter(widened).count(), first.format);
+        Some(format!(
+            "{count} stacks of experts mix formats, so they are widened (`{}` to {format}); \
+             quantising them while loading takes less memory",
+            first.name
+        ))
+    }
+
+    pub(crate) fn check_name_is_free(&self, name: &str) -> Result<()> {
+        let skills = self.skills.iter().map(|(id, _)| id);
+        let mut names = skills.chain(self.adapters.iter().map(|adapter| &adapter.name));
+        if names.any(|taken| taken == name) { Err(Error::NameTaken(name.into())) } else { Ok(()) }
+    }
+}
+
+fn have_same_values(ours: &Stored, theirs: &Stored) -> Result<bool> {
+    if ours.is(theirs) {
+        return Ok(true);
+    }
+    let (left, right) = (ours.read()?, theirs.read()?);
+    let same = if left.format() == right.format() {
+        (left.bytes(), left.matrix_scales()) == (right.bytes(), right.matrix_scales())
+    } else {
+        left.decode() == right.decode()
+    };
+    [ours, theirs].into_iter().for_each(Stored::release);
+    Ok(same)
 }
 
 /// Moves the tensors that a configuration calls for from `weights` to `parts`.
@@ -145,7 +126,7 @@ impl Checklist<'_> {
         self.norm("output_norm", hidden)?;
         for (index, layer) in layers.iter().enumerate() {
             self.attention(&format!("blk.{index}.attn"))?;
-            self.feed_forward(&format!("blk.{index}.ffn"), layer)?;
+            self.feed_forward(index, layer)?;
         }
         Ok(())
     }
@@ -164,8 +145,9 @@ impl Checklist<'_> {
         self.projection(&format!("{block}_output"), hidden, queries, output_bias)
     }
 
-    fn feed_forward(&mut self, block: &str, layer: &Layer) -> Result<()> {
+    fn feed_forward(&mut self, index: usize, layer: &Layer) -> Result<()> {
         let Config { hidden, feed_forward_bias: biased, .. } = *self.config;
+        let block = format!("blk.{index}.ffn");
         self.norm(&format!("{block}_norm"), hidden)?;
         match layer.feed_forward {
             FeedForward::Dense { width } => {
@@ -173,15 +155,40 @@ impl Checklist<'_> {
                 self.projection(&format!("{block}_up"), width, hidden, biased)?;
                 self.projection(&format!("{block}_down"), hidden, width, biased)
             }
-            FeedForward::Experts { count, width, .. } => {
-                let stack = |rows, columns| Shape { stack: count, rows, columns };
-                let name = |part| format!("{block}_{part}.weight");
-                self.take(&name("gate_inp"), Usage::Router, Shape::matrix(count, hidden))?;
-                self.take(&name("gate_exps"), Usage::Experts, stack(width, hidden))?;
-                self.take(&name("up_exps"), Usage::Experts, stack(width, hidden))?;
-                self.take(&name("down_exps"), Usage::Experts, stack(hidden, width))
-            }
+            FeedForward::Experts(mixture) => self.mixture(index, mixture),
         }
+    }
+
+    fn mixture(&mut self, index: usize, mixture: Mixture) -> Result<()> {
+        let (Mixture { count, width, .. }, hidden) = (mixture, self.config.hidden);
+        let name = |part: &str| format!("blk.{index}.{part}");
+        self.take(&name("ffn_gate_inp.weight"), Usage::Router, Shape::matrix(count, hidden))?;
+        if mixture.biased {
+            self.take(&name("exp_probs_b.bias"), Usage::Vector, Shape::matrix(1, count))?;
+        }
+        self.experts(
+            index,
+            "exps",
+            Usage::Experts,
+            Shape { stack: count, rows: width, columns: hidden },
+        )?;
+        let Some(SharedExpert { width, gated }) = mixture.shared else { return Ok(()) };
+        if gated {
+            self.take(&name("ffn_gate_inp_shexp.weight"), Usage::Router, Shape::matrix(1, hidden))?;
+        }
+        self.experts(index, "shexp", Usage::Projection, Shape::matrix(width, hidden))
+    }
+
+    /// Gate and up, which have this shape and which one kernel reads in one format; then down.
+    fn experts(&mut self, index: usize, kind: &str, usage: Usage, shape: Shape) -> Result<()> {
+        let name = |part| format!("blk.{index}.ffn_{part}_{kind}.weight");
+        self.take(&name("gate"), usage, shape)?;
+        self.take(&name("up"), usage, shape)?;
+        if let [.., gate, up] = &mut self.parts[..] {
+            let common = gate.format.common(up.format);
+            (gate.format, up.format) = (common, common);
+        }
+        self.take(&name("down"), usage, Shape { rows: shape.columns, columns: shape.rows, ..shape })
     }
 
     fn norm(&mut self, name: &str, width: usize) -> Result<()> {
@@ -202,7 +209,8 @@ impl Checklist<'_> {
             return Err(Error::WrongShape { name: stored.name, found: stored.shape, expected });
         }
         let format = if usage == Usage::Vector { Format::F32 } else { stored.format };
-        self.parts.push(Part { name: name.into(), usage, stored, format });
+        let lacks_one = self.config.gains_lack_one && name.ends_with("_norm.weight");
+        self.parts.push(Part { name: name.into(), usage, stored, format, lacks_one });
         Ok(())
     }
 }

@@ -2,7 +2,8 @@
 
 use quantmill_graph::{Cache, Limits, Precision};
 
-use crate::{Blueprint, Config, FeedForward, Layer, Part, Usage};
+use crate::adapter::Pool;
+use crate::{Blueprint, Config, FeedForward, Layer, Mixture, Part, Usage};
 
 /// The pages in each layer's cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +35,9 @@ impl Config {
     pub fn widest_row(&self) -> usize {
         let inner = self.layers.iter().map(|layer| match layer.feed_forward {
             FeedForward::Dense { width } => width,
-            FeedForward::Experts { top_k, width, .. } => top_k * width.max(self.hidden),
+            FeedForward::Experts(Mixture { top_k, width, shared, .. }) => {
+                (top_k * width.max(self.hidden)).max(shared.map_or(0, |shared| shared.width))
+            }
         });
         inner.fold(self.hidden.max(self.query_width()), usize::max)
     }
@@ -53,9 +56,10 @@ impl Config {
 }
 
 impl Blueprint {
-    /// The size of all weights as they are loaded.
+    /// The size of all weights as they are loaded, those of skills and adapters included.
     pub fn weight_bytes(&self) -> usize {
-        self.parts.iter().map(Part::bytes).sum()
+        let parts = self.parts.iter().chain(self.skills.iter().flat_map(|(_, parts)| parts));
+        parts.map(Part::bytes).chain(Pool::all(&self.adapters).map(|pool| pool.bytes())).sum()
     }
 
     /// The bytes of weights that one step reads, if its tokens use this many experts a layer.

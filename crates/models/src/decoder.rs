@@ -10,7 +10,7 @@ use quantmill_graph::{
 };
 
 use crate::load::Resident;
-use crate::{Config, FeedForward, Layer, PageCounts, Result};
+use crate::{Config, FeedForward, Layer, Mixture, PageCounts, Result};
 
 /// What a program's first output is, for each output row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,13 +28,16 @@ pub enum Head {
     Logits,
 }
 
-/// A model that is resident on a device.
+/// A model that is resident on a device. Clones share its weights.
+#[derive(Clone)]
 pub struct Decoder {
     pub(crate) config: Config,
     pub(crate) device: Arc<dyn Device>,
     pub(crate) resident: Resident,
     pub(crate) rope: Rope,
     pub(crate) sliding_rope: Rope,
+    pub(crate) skills: Vec<(String, Decoder)>,
+    pub(crate) adapters: Vec<(String, u64)>,
 }
 
 impl Decoder {
@@ -46,6 +49,16 @@ impl Decoder {
     /// Where it is.
     pub fn device(&self) -> &Arc<dyn Device> {
         &self.device
+    }
+
+    /// The id of each skill, and the model with it. They share all other weights, and the adapters.
+    pub fn skills(&self) -> &[(String, Self)] {
+        &self.skills
+    }
+
+    /// The name and [digest](crate::Adapter::digest) of each adapter, in the order of their ids.
+    pub fn adapters(&self) -> &[(String, u64)] {
+        &self.adapters
     }
 
     /// Allocates the cache of every layer. A base model and its skills can share one.
@@ -107,12 +120,14 @@ impl Draft<'_> {
         for (index, (layer, cache)) in config.layers.iter().zip(&self.caches.layers).enumerate() {
             let branch = self.attention(stream, &format!("blk.{index}.attn"), layer, cache)?;
             stream = self.builder.add(stream, branch, scales.residual)?;
-            let branch = self.feed_forward(stream, &format!("blk.{index}.ffn"), layer)?;
+            let branch = self.feed_forward(stream, &format!("blk.{index}"), layer)?;
             stream = self.builder.add(stream, branch, scales.residual)?;
         }
         let wanted = self.builder.select_outputs(stream)?;
         let normed = self.norm(wanted, "output_norm")?;
-        self.linear(normed, if config.tied { "token_embd" } else { "output" })
+        let weight = resident.matrix(if config.tied { "token_embd" } else { "output" })?.clone();
+        let low_rank = resident.low_rank("output").cloned();
+        Ok(self.builder.linear(normed, &Projection { weight, bias: None, low_rank })?)
     }
 
     fn attention(
@@ -143,30 +158,63 @@ impl Draft<'_> {
     }
 
     fn feed_forward(&mut self, stream: Value, block: &str, layer: &Layer) -> Result<Value> {
-        let normed = self.norm(stream, &format!("{block}_norm"))?;
+        let normed = self.norm(stream, &format!("{block}.ffn_norm"))?;
         match layer.feed_forward {
-            FeedForward::Dense { .. } => {
-                let gate = self.linear(normed, &format!("{block}_gate"))?;
-                let up = self.linear(normed, &format!("{block}_up"))?;
-                let gated = self.builder.gate(gate, up)?;
-                self.linear(gated, &format!("{block}_down"))
-            }
-            FeedForward::Experts { top_k, renormalise, .. } => {
-                let matrix = |part| self.decoder.resident.matrix(&format!("{block}_{part}"));
-                let stacks = [matrix("gate_exps")?, matrix("up_exps")?, matrix("down_exps")?];
-                let (scoring, selection_bias) = (Scoring::Softmax, None);
-                let routing = Routing { scoring, top_k, renormalise, selection_bias, scale: 1.0 };
-                let mixture = self.builder.route(normed, matrix("gate_inp")?, &routing)?;
-                self.routes.push(mixture.experts);
-                Ok(self.builder.experts(normed, mixture, stacks)?)
-            }
+            FeedForward::Dense { .. } => self.swiglu(normed, block, ""),
+            FeedForward::Experts(mixture) => self.mixture(normed, block, mixture),
         }
+    }
+
+    fn swiglu(&mut self, input: Value, block: &str, suffix: &str) -> Result<Value> {
+        let gate = self.linear(input, &format!("{block}.ffn_gate{suffix}"))?;
+        let up = self.linear(input, &format!("{block}.ffn_up{suffix}"))?;
+        let gated = self.builder.gate(gate, up)?;
+        self.linear(gated, &format!("{block}.ffn_down{suffix}"))
+    }
+
+    fn mixture(&mut self, input: Value, block: &str, mixture: Mixture) -> Result<Value> {
+        let Mixture { scoring, top_k, renormalise, scale, shared, .. } = mixture;
+        let selection_bias = self.decoder.resident.bias(&format!("{block}.exp_probs_b")).cloned();
+        let routing = Routing { scoring, top_k, renormalise, selection_bias, scale };
+        let (picks, mixed) = self.experts(input, block, ["inp", "exps"], &routing)?;
+        self.routes.push(picks);
+        let shared = match shared {
+            None => return Ok(mixed),
+            Some(shared) if !shared.gated => self.swiglu(input, block, "_shexp")?,
+            // A gated block is a mixture of one.
+            Some(_) => {
+                let (scoring, selection_bias) = (Scoring::Sigmoid, None);
+                let only =
+                    Routing { scoring, top_k: 1, renormalise: false, selection_bias, scale: 1.0 };
+                self.experts(input, block, ["inp_shexp", "shexp"], &only)?.1
+            }
+        };
+        Ok(self.builder.add(mixed, shared, 1.0)?)
+    }
+
+    /// The picked ids and the mix. The two suffixes name the router and the stacks.
+    fn experts(
+        &mut self,
+        input: Value,
+        block: &str,
+        [router, stack]: [&str; 2],
+        routing: &Routing,
+    ) -> Result<(Value, Value)> {
+        let (resident, router) = (&self.decoder.resident, format!("{block}.ffn_gate_{router}"));
+        let (weight, low_rank) = (resident.matrix(&router)?, resident.low_rank(&router));
+        let picks = self.builder.adapted_route(input, weight, low_rank, routing)?;
+        let modules = ["gate", "up", "down"].map(|part| format!("{block}.ffn_{part}_{stack}"));
+        let [gate, up, down] = modules.each_ref().map(|module| resident.matrix(module));
+        let low_ranks = modules.each_ref().map(|module| resident.low_rank(module));
+        let mixed = self.builder.adapted_experts(input, picks, [gate?, up?, down?], low_ranks)?;
+        Ok((picks.experts, mixed))
     }
 
     fn linear(&mut self, input: Value, module: &str) -> Result<Value> {
         let resident = &self.decoder.resident;
         let (weight, bias) = (resident.matrix(module)?.clone(), resident.bias(module).cloned());
-        Ok(self.builder.linear(input, &Projection { weight, bias, low_rank: None })?)
+        let low_rank = resident.low_rank(module).cloned();
+        Ok(self.builder.linear(input, &Projection { weight, bias, low_rank })?)
     }
 
     fn norm(&mut self, input: Value, module: &str) -> Result<Value> {

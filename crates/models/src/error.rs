@@ -1,3 +1,5 @@
+use std::path::PathBuf;
+
 use quantmill_quant::Shape;
 
 /// The result of reading or loading a model.
@@ -18,7 +20,7 @@ pub enum Error {
     UnknownArchitecture { name: String, known: String },
     #[error("the model sets `{option}` to {value}, which is not supported")]
     Unsupported { option: String, value: String },
-    #[error("the model's configuration is not valid: {0}")]
+    #[error("the configuration is not valid: {0}")]
     Config(String),
     #[error("{container} cannot describe a model with {what}")]
     Inexpressible { container: &'static str, what: &'static str },
@@ -34,6 +36,12 @@ pub enum Error {
     WrongShape { name: String, found: Shape, expected: Shape },
     #[error("the model has the tensor `{name}`, which is no part of {architecture} as supported")]
     UnknownTensor { name: String, architecture: &'static str },
+    #[error("the adapter {} cannot be used: {problem}", path.display())]
+    Adapter { path: PathBuf, problem: String },
+    #[error("{0}")]
+    Mismatch(String),
+    #[error("two skills or adapters are called `{0}`; give each a name of its own")]
+    NameTaken(String),
 }
 
 impl Error {

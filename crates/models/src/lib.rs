@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod adapter;
 pub mod autoencoder;
 mod blueprint;
 mod config;
@@ -14,13 +15,16 @@ mod decoder;
 mod error;
 mod json;
 mod load;
+mod part;
 mod recipe;
 mod rope;
 
-pub use blueprint::{Blueprint, Part, Usage};
-pub use config::{Config, FeedForward, Layer, Multipliers};
+pub use adapter::Adapter;
+pub use blueprint::Blueprint;
+pub use config::{Config, FeedForward, Layer, Mixture, Multipliers, SharedExpert};
 pub use cost::PageCounts;
 pub use decoder::{Caches, Decoder, Head};
 pub use error::{Error, Result};
+pub use part::{Part, Usage};
 pub use recipe::Recipe;
 pub use rope::{Rotary, Scaling, Yarn};

@@ -60,6 +60,14 @@ impl Recipe {
 }
 
 impl Blueprint {
+    /// Follows a recipe if there is one. The result is what a user should hear about the formats.
+    pub fn set_formats(&mut self, recipe: Option<Recipe>) -> Option<String> {
+        match recipe {
+            Some(recipe) => self.quantise(recipe),
+            None => self.widening(),
+        }
+    }
+
     /// Sets the format that each matrix is loaded or written in. If the rows of some are no whole
     /// number of their format's blocks, the result says what they get instead, for the user to hear.
     pub fn quantise(&mut self, recipe: impl Into<Recipe>) -> Option<String> {

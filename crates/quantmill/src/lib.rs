@@ -41,7 +41,7 @@ pub use device::{Device, DeviceOptions};
 pub use error::{Error, ErrorKind, Result};
 pub use experts::Experts;
 pub use matrix::Matrix;
-pub use model::{Answer, GenerateOptions, Message, Model, ModelOptions};
+pub use model::{Adapter, Answer, GenerateOptions, Message, Model, ModelOptions};
 pub use program::{Builder, Program, Value};
 #[doc(inline)]
 pub use quantmill_engine::Finish;

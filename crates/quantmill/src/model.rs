@@ -1,10 +1,10 @@
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use quantmill_engine::{self as engine, Engine, Generation, Job, Overlay, Question, Steering};
+use quantmill_engine::{self as engine, Engine, Generation, Job, Question, Steering};
 use quantmill_files::ModelFiles;
 use quantmill_graph::Sampling;
-use quantmill_models::{Blueprint, Decoder, Head};
+use quantmill_models::{Blueprint, Head, Recipe};
 use quantmill_text::{Chat, Tokenizer};
 
 use crate::{Device, Error, ErrorKind, Finish, Format, Precision, Result};
@@ -26,11 +26,7 @@ use crate::{Device, Error, ErrorKind, Finish, Format, Precision, Result};
 /// # Ok::<(), quantmill::Error>(())
 /// ```
 pub struct Model {
-    /// The base model under no name, then each skill. They share the weights that they have in common.
-    decoders: Vec<(Option<String>, Decoder)>,
-    /// The decoder that was used last, and its engine.
-    active: Option<(usize, Engine)>,
-    job: Job,
+    engine: Engine,
     tokenizer: Tokenizer,
     warnings: Vec<String>,
 }
@@ -49,6 +45,27 @@ pub struct ModelOptions {
     pub memory: Option<usize>,
     /// The skills of a CMF file to load beside its base model, for [`GenerateOptions::skill`].
     pub skills: Vec<String>,
+    /// The LoRA adapters to load beside it, for [`GenerateOptions::adapter`].
+    pub adapters: Vec<Adapter>,
+}
+
+/// A LoRA adapter to load: a PEFT folder or a GGUF file. It is never merged into the model.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Adapter {
+    /// What [`GenerateOptions::adapter`] calls it.
+    pub name: String,
+    /// Where it is.
+    pub path: PathBuf,
+    /// What its effect is multiplied by. At 0 it has none.
+    pub scale: f32,
+}
+
+impl Adapter {
+    /// One at scale 1.
+    pub fn new(name: impl Into<String>, path: impl Into<PathBuf>) -> Self {
+        Self { name: name.into(), path: path.into(), scale: 1.0 }
+    }
 }
 
 /// How an answer is made. Logits are divided by the temperature, then cut by top-k, top-p and min-p.
@@ -69,8 +86,10 @@ pub struct GenerateOptions {
     pub seed: Option<u64>,
     /// The answer ends before the first of these.
     pub stop: Vec<String>,
-    /// One of [`ModelOptions::skills`] to answer with. A change empties the cache, and loads nothing.
+    /// One of [`ModelOptions::skills`] to answer with. A change loads nothing.
     pub skill: Option<String>,
+    /// One of [`ModelOptions::adapters`] to answer with. A change loads nothing.
+    pub adapter: Option<String>,
 }
 
 impl Default for GenerateOptions {
@@ -85,6 +104,7 @@ impl Default for GenerateOptions {
             seed: None,
             stop: vec![],
             skill: None,
+            adapter: None,
         }
     }
 }
@@ -131,31 +151,23 @@ impl Model {
         let tokenizer = Tokenizer::of(&files).map_err(Error::of_model)?;
         let mut warnings = tokenizer.warnings().to_vec();
         warnings.extend(files.warning().map(String::from));
-        warnings.extend(options.quantise.and_then(|format| blueprint.quantise(format)));
-        let skill = |id: &String| -> Result<_> {
-            let mut tuned = Blueprint::read(&files, Some(id))?;
-            options.quantise.map(|format| tuned.quantise(format));
-            Ok(tuned.changes_from(&blueprint)?)
-        };
-        let skills = options.skills.iter().map(skill).collect::<Result<Vec<_>>>()?;
+        let recipe = options.quantise.map(Recipe::from);
+        warnings.extend(blueprint.set_formats(recipe));
+        options.skills.iter().try_for_each(|id| blueprint.add_skill(&files, id, recipe))?;
+        for Adapter { name, path, scale } in &options.adapters {
+            blueprint.add_adapter(name, path, *scale)?;
+        }
 
         let context = options.context.unwrap_or(blueprint.config.context.min(Job::USUAL_CONTEXT));
         let job = Job::new(Head::Sample, options.precision, context);
-        let mut everything = blueprint.clone();
-        everything.parts.extend(skills.iter().flat_map(|skill| skill.parts.clone()));
-        job.admit(&everything, device.0.as_ref(), options.memory)?;
-
-        let mut decoders = vec![(None, blueprint.load(device.0.clone(), |_| {})?)];
-        for (id, skill) in options.skills.iter().zip(skills) {
-            decoders.push((Some(id.clone()), skill.load_over(&decoders[0].1)?));
-        }
-        let active = Some((0, Engine::new(&decoders[0].1, &job)?));
-        Ok(Self { decoders, active, job, tokenizer, warnings })
+        job.admit(&blueprint, device.0.as_ref(), options.memory)?;
+        let engine = Engine::new(&blueprint.load(device.0.clone(), |_| {})?, &job)?;
+        Ok(Self { engine, tokenizer, warnings })
     }
 
     /// How many tokens of prompt and answer it can hold.
     pub fn context(&self) -> usize {
-        self.job.context
+        self.engine.limits().context
     }
 
     /// What a user should hear about how it was loaded.
@@ -186,16 +198,7 @@ impl Model {
         chat: bool,
         options: &GenerateOptions,
     ) -> Result<Answer<'_>> {
-        let GenerateOptions {
-            max_tokens,
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            seed,
-            ref stop,
-            ref skill,
-        } = *options;
+        let GenerateOptions { max_tokens, temperature, top_k, top_p, min_p, seed, .. } = *options;
         let generation = Generation {
             max_tokens: max_tokens.unwrap_or(usize::MAX),
             sampling: Sampling { temperature, top_k, top_p, min_p, seed: 0 },
@@ -203,16 +206,9 @@ impl Model {
             end_tokens: self.tokenizer.end_tokens().into(),
             steering: Steering::default(),
         };
-        let question = Question { prompt, chat, generation, overlay: Overlay::BASE, stop };
-        let unknown = || Error::new(ErrorKind::Input, format!("{skill:?} is not a loaded skill"));
-        let wanted = self.decoders.iter().position(|(id, _)| id == skill).ok_or_else(unknown)?;
-        // Another decoder's engine is dropped first, so that there is only ever one cache.
-        let engine = match self.active.take().filter(|(index, _)| *index == wanted) {
-            Some((_, engine)) => engine,
-            None => Engine::new(&self.decoders[wanted].1, &self.job)?,
-        };
-        let (_, engine) = self.active.insert((wanted, engine));
-        Ok(Answer(engine::Answer::new(engine, &self.tokenizer, question)?))
+        let overlay = self.engine.overlay(options.skill.as_deref(), options.adapter.as_deref())?;
+        let question = Question { prompt, chat, generation, overlay, stop: &options.stop };
+        Ok(Answer(engine::Answer::new(&mut self.engine, &self.tokenizer, question)?))
     }
 }
 

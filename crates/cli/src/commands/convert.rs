@@ -14,6 +14,7 @@ use serde_json::json;
 
 use crate::model::{self, ModelArg};
 use crate::output::{Progress, note};
+use crate::overlays::is_id;
 use crate::{Common, WrongUsage};
 
 /// What each container is written in, with GGUF's `general.file_type`.
@@ -40,10 +41,6 @@ pub struct Args {
 }
 
 fn skill(text: &str) -> Result<(String, String), &'static str> {
-    let is_id = |id: &str| {
-        (1..=64).contains(&id.len())
-            && id.chars().all(|it| it.is_ascii_alphanumeric() || "_-".contains(it))
-    };
     let (id, model) = text
         .split_once('=')
         .filter(|(id, _)| is_id(id))
@@ -171,8 +168,7 @@ impl Source {
                 "the skill `{id}` has another configuration than the model"
             );
             tuned.quantise(self.recipe);
-            let changed =
-                with_small_parts_in(Format::F16, tuned.changes_from(&self.blueprint)?.parts);
+            let changed = with_small_parts_in(Format::F16, tuned.changes_from(&self.blueprint)?);
             ensure!(!changed.is_empty(), "the skill `{id}` does not differ from the model");
             note(format_args!("the skill `{id}` replaces {} tensors", changed.len()));
             plan.extend(changed.iter().map(|part| part.planned(Some(id))));
@@ -189,15 +185,19 @@ impl Source {
 /// Gives norms, biases and routers the format that their container has them in.
 fn with_small_parts_in(format: Format, mut parts: Vec<Part>) -> Vec<Part> {
     let small = parts.iter_mut().filter(|part| matches!(part.usage, Usage::Vector | Usage::Router));
-    small.for_each(|part| part.format = format);
+    // A router's bias decides between scores that lie closer than f16 can tell.
+    small
+        .filter(|part| !part.name.ends_with("exp_probs_b.bias"))
+        .for_each(|part| part.format = format);
     parts
 }
 
 /// One tensor in its new format. Only this one is in memory.
 fn content(parts: &[Part], index: usize, progress: &Progress) -> Result<Vec<u8>> {
-    let Part { name, stored, format, .. } = &parts[index];
-    progress.set(format_args!("{} of {}: {name}", index + 1, parts.len()));
-    let bytes = stored.read()?.quantise(*format)?.bytes().to_vec();
-    stored.release();
+    let part = &parts[index];
+    progress.set(format_args!("{} of {}: {}", index + 1, parts.len(), part.name));
+    // Quantising to its own format copies it, and refuses numbers that are not finite.
+    let bytes = part.read()?.quantise(part.format)?.bytes().to_vec();
+    part.stored.release();
     Ok(bytes)
 }

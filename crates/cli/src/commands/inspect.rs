@@ -87,7 +87,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     lines.push(("memory", format!("{budget} for {context} tokens")));
     lines.extend((!skills.is_empty()).then(|| ("skills", skills.join(", "))));
     if args.verify {
-        verify(&blueprint)?;
+        verify(&blueprint.parts)?;
         for &id in &skills {
             verify(&Blueprint::read(&files, Some(id))?.changes_from(&blueprint)?)?;
         }
@@ -179,9 +179,9 @@ fn extend(json: &mut Value, config: &Config, context: usize, budget: Budget) {
     });
 }
 
-fn verify(blueprint: &Blueprint) -> Result<()> {
+fn verify(parts: &[Part]) -> Result<()> {
     let progress = Progress::new();
-    for Part { stored, .. } in &blueprint.parts {
+    for Part { stored, .. } in parts {
         progress.set(format_args!("verifying {}", stored.name));
         let (packed, shape) = (stored.read()?, stored.shape);
         let (mut planes, mut floats) = (Planes::default(), vec![]);

@@ -4,22 +4,22 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{Engine, Job, Overlay, Perplexity};
+use quantmill_engine::{Engine, Job, Perplexity};
 use quantmill_models::Head;
 use serde_json::json;
 
 use super::read_file;
 use crate::model::{self, ModelArg};
 use crate::output::Progress;
+use crate::overlays::OverlayFlags;
 use crate::{Common, WrongUsage};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// Use this skill of a CMF file
-    #[arg(long, value_name = "ID")]
-    skill: Option<String>,
+    #[command(flatten)]
+    overlays: OverlayFlags,
     /// The text to score
     file: PathBuf,
     /// Tokens in each chunk, which starts from an empty cache
@@ -42,9 +42,10 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         ))
     );
     let text = read_file(&args.file)?;
+    args.overlays.check_single()?;
     let files = args.model.open()?;
     let (blueprint, tokenizer) =
-        (common.blueprint(&files, args.skill.as_deref())?, model::tokenizer(&files)?);
+        (args.overlays.applied(common, &files)?, model::tokenizer(&files)?);
     let tokens: Vec<_> =
         tokenizer.bos().into_iter().chain(tokenizer.encode_plain(&text)?).collect();
     let (file, length) = (args.file.display(), tokens.len());
@@ -54,11 +55,12 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let job = Job::new(Head::LogProb, common.load.precision, context);
     let decoder = model::load(&blueprint, common.device_for(&blueprint, &[job])?)?;
     let mut engine = Engine::new(&decoder, &job)?;
+    let overlay = args.overlays.of_sequence(&engine, 0)?;
     let (progress, mut perplexity) = (Progress::new(), Perplexity::default());
     for (done, chunk) in (1..=count).zip(tokens.chunks_exact(context)) {
         let mut chunk = chunk.to_vec();
         chunk[0] = tokenizer.bos().unwrap_or(chunk[0]);
-        perplexity.add_chunk(&mut engine, chunk, warmup, Overlay::BASE)?;
+        perplexity.add_chunk(&mut engine, chunk, warmup, overlay)?;
         progress.set(format_args!("chunk {done} of {count}: {:.4}", perplexity.value()));
     }
     drop(progress);

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, bail, ensure};
 use quantmill_engine::{
-    Answer, Engine, Error, Finish, Generation, Job, Overlay, Question, Record, Steering,
+    Answer, Engine, Error, Finish, Generation, Job, Question, Record, Steering,
 };
 use quantmill_graph::Sampling;
 use quantmill_models::{Blueprint, Head};
@@ -17,6 +17,7 @@ use serde_json::json;
 use super::read_stdin;
 use crate::model::{self, ModelArg};
 use crate::output::{Output, note};
+use crate::overlays::OverlayFlags;
 use crate::{Common, WrongUsage};
 
 const USUAL: Sampling = Generation::USUAL_SAMPLING;
@@ -25,9 +26,8 @@ const USUAL: Sampling = Generation::USUAL_SAMPLING;
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// Use this skill of a CMF file
-    #[arg(long, value_name = "ID")]
-    skill: Option<String>,
+    #[command(flatten)]
+    overlays: OverlayFlags,
     /// The prompt [default: stdin if it is piped, or else an interactive chat]
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -80,9 +80,10 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     if let Some(problem) = args.sampling().problem() {
         bail!(WrongUsage(problem.into()));
     }
+    args.overlays.check_single()?;
     let files = args.model.open()?;
     let (blueprint, tokenizer) =
-        (common.blueprint(&files, args.skill.as_deref())?, model::tokenizer(&files)?);
+        (args.overlays.applied(common, &files)?, model::tokenizer(&files)?);
     let template = (!args.raw).then(|| tokenizer.template()).transpose();
     let template = template.context("cannot chat (--raw continues a text without a template)")?;
     let writer = Writer { args, tokenizer, template, output: common.output };
@@ -183,7 +184,7 @@ impl Writer<'_> {
             prompt,
             chat: !args.raw,
             generation,
-            overlay: Overlay::BASE,
+            overlay: args.overlays.of_sequence(engine, 0)?,
             stop: &args.stop,
         };
         let mut answer = Answer::new(engine, &self.tokenizer, question)?;

@@ -19,6 +19,8 @@ const SMALL_FILES: &[&str] = &[
     "tokenizer.json",
 ];
 
+const PEFT_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
+
 /// `owner/name`, `owner/name:TYPE` or `owner/name/FILE`.
 pub struct Id {
     pub repository: String,
@@ -61,7 +63,15 @@ impl Id {
         let is_checkpoint = !weights.is_empty() || need == Need::Tokenizer;
         let first = match &self.part {
             Part::Whole if need == Need::Autoencoder => return self.autoencoder(files),
-            Part::Whole if is_checkpoint && has("tokenizer.json") => {
+            Part::Whole if need == Need::Adapter && has(PEFT_FILES[0]) => {
+                let (name, weights) = (&self.repository, PEFT_FILES[1]);
+                ensure!(has(weights), "{name} has no {weights}; pickled adapters are not read");
+                return Ok(Choice {
+                    files: PEFT_FILES.map(String::from).into(),
+                    entry: String::new(),
+                });
+            }
+            Part::Whole if is_checkpoint && need != Need::Adapter && has("tokenizer.json") => {
                 let small = SMALL_FILES.iter().filter(|name| has(name)).map(|&name| name.into());
                 let weights = weights.into_iter().filter(|_| need == Need::Model);
                 return Ok(Choice { files: small.chain(weights).collect(), entry: String::new() });
@@ -74,8 +84,13 @@ impl Id {
         for file in &files {
             ensure!(has(file), "{} has no file {file}", self.repository);
         }
-        let config = format!("{}config.json", first.trim_end_matches(|char| char != '/'));
-        let config = Some(config).filter(|config| need == Need::Autoencoder && has(config));
+        let config = match need {
+            Need::Autoencoder => Some("config.json"),
+            Need::Adapter => Some(PEFT_FILES[0]).filter(|_| first.ends_with(".safetensors")),
+            Need::Model | Need::Tokenizer => None,
+        };
+        let folder = first.trim_end_matches(|char| char != '/');
+        let config = config.map(|name| format!("{folder}{name}")).filter(|config| has(config));
         Ok(Choice { files: files.into_iter().chain(config).collect(), entry: first.into() })
     }
 
@@ -167,7 +182,7 @@ mod tests {
     use super::{Id, Need};
 
     #[test]
-    fn autoencoders_and_cmf_shards_bring_the_files_that_they_need() {
+    fn autoencoders_adapters_and_cmf_shards_bring_the_files_that_they_need() {
         let (usual, shards) = (
             "diffusion_pytorch_model.safetensors",
             "m-q8-00001-of-00002.cmf m-q8-00002-of-00002.cmf",
@@ -188,6 +203,19 @@ mod tests {
                 Need::Autoencoder,
                 "x/ae.safetensors x/config.json",
                 "config.json",
+            ),
+            (
+                "a/b",
+                Need::Adapter,
+                "adapter_config.json adapter_model.safetensors",
+                "tokenizer.json",
+            ),
+            ("a/b", Need::Adapter, "sql-f16.gguf", "README.md"),
+            (
+                "a/b/last/adapter_model.safetensors",
+                Need::Adapter,
+                "last/adapter_model.safetensors last/adapter_config.json",
+                "adapter_config.json",
             ),
             ("a/b:q8", Need::Model, shards, "m-q4.cmf"),
         ] {

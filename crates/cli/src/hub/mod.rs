@@ -20,6 +20,7 @@ pub enum Need {
     Model,
     Tokenizer,
     Autoencoder,
+    Adapter,
 }
 
 /// The file or folder that `model` names. A path that exists wins over a hub id.

@@ -38,6 +38,8 @@ pub enum Experts {
     Everywhere,
     /// It gives their width, their layers and whether their shares sum to 1.
     Configured,
+    /// The same, and they have a shared expert with a gate.
+    WithShared,
 }
 
 const LLAMA: Architecture = Architecture {
@@ -59,6 +61,7 @@ const ARCHITECTURES: &[Architecture] = &[
     Architecture { model_type: "mistral", windows: Windows::All, ..LLAMA },
     Architecture { model_type: "mixtral", windows: Windows::All, experts: Experts::Everywhere, ..LLAMA },
     Architecture { model_type: "qwen2", gguf: "qwen2", qkv_bias: true, ..QWEN },
+    Architecture { model_type: "qwen2_moe", gguf: "qwen2moe", qkv_bias: true, experts: Experts::WithShared, ..LLAMA },
     Architecture { model_type: "qwen3", gguf: "qwen3", head_norms: true, ..QWEN },
     Architecture { model_type: "qwen3_moe", gguf: "qwen3moe", windows: Windows::AllIfEnabled, ..QWEN_MOE },
     Architecture { model_type: "mellum", gguf: "mellum", windows: Windows::Listed, ..QWEN_MOE },

@@ -4,7 +4,7 @@ use quantmill_graph::Heads;
 use serde_json::{Value, json};
 
 use super::architectures::{self, Architecture, Experts, Windows};
-use super::{Config, FeedForward, Layer, MAX_LAYERS, Multipliers, within};
+use super::{Config, FeedForward, Layer, MAX_LAYERS, Mixture, Multipliers, SharedExpert, within};
 use crate::json::Keys;
 use crate::{Error, Result, Rotary, Scaling, Yarn};
 
@@ -73,6 +73,7 @@ pub fn read(json: &Value) -> Result<Config> {
         qkv_bias: architecture.qkv_bias || keys.flag("attention_bias")?,
         output_bias: !architecture.qkv_bias && keys.flag("attention_bias")?,
         feed_forward_bias: keys.flag("mlp_bias")?,
+        gains_lack_one: false,
         tied: keys.flag("tie_word_embeddings")?,
         multipliers: Multipliers::new(heads.dim, multipliers),
     })
@@ -80,7 +81,7 @@ pub fn read(json: &Value) -> Result<Config> {
 
 fn window(keys: Keys, architecture: &Architecture) -> Result<Option<usize>> {
     let enabled = match architecture.windows {
-        Windows::Never => false,
+        Windows::Never => keys.insist("use_sliding_window", json!(false)).map(|()| false)?,
         Windows::All | Windows::Listed => true,
         Windows::AllIfEnabled | Windows::UpperIfEnabled => keys.flag("use_sliding_window")?,
     };
@@ -103,18 +104,19 @@ fn slides(keys: Keys, architecture: &Architecture, layer: usize) -> Result<bool>
 fn feed_forward(keys: Keys, architecture: &Architecture, layer: usize) -> Result<FeedForward> {
     let (width, renormalise) = match architecture.experts {
         Experts::Everywhere => (keys.require("intermediate_size")?, true),
-        Experts::Configured if is_sparse(keys, layer)? => {
+        Experts::Configured | Experts::WithShared if is_sparse(keys, layer)? => {
             (keys.require("moe_intermediate_size")?, keys.flag("norm_topk_prob")?)
         }
         _ => return Ok(FeedForward::Dense { width: keys.require("intermediate_size")? }),
     };
     let count = keys.get("num_experts")?.map_or_else(|| keys.require("num_local_experts"), Ok)?;
-    Ok(FeedForward::Experts {
-        count,
-        top_k: keys.require("num_experts_per_tok")?,
-        width,
-        renormalise,
-    })
+    let mut mixture =
+        Mixture::plain(count, keys.require("num_experts_per_tok")?, width, renormalise);
+    if architecture.experts == Experts::WithShared {
+        let width = keys.require("shared_expert_intermediate_size")?;
+        mixture.shared = Some(SharedExpert { width, gated: true });
+    }
+    Ok(FeedForward::Experts(mixture))
 }
 
 fn is_sparse(keys: Keys, layer: usize) -> Result<bool> {

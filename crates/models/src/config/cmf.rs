@@ -2,10 +2,13 @@
 //! since pruned files differ from layer to layer.
 
 use quantmill_files::Weights;
-use quantmill_graph::Heads;
+use quantmill_graph::{Heads, Scoring};
 use serde_json::{Value, json};
 
-use super::{Config, FeedForward, Layer, MAX_LAYERS, Multipliers, architectures, within};
+use super::{
+    Config, FeedForward, Layer, MAX_LAYERS, Mixture, Multipliers, SharedExpert, architectures,
+    within,
+};
 use crate::json::Keys;
 use crate::{Error, Result, Rotary, Scaling, Yarn};
 
@@ -29,11 +32,12 @@ pub fn read(arch: &Value, weights: &Weights) -> Result<Config> {
     for key in ["num_loops", "partial_rotary_factor", "local_partial_rotary_factor"] {
         keys.insist(key, json!(1))?;
     }
-    keys.insist("norm_style", json!("qwen"))?;
+    let gains_lack_one = arch["norm_style"] == "gemma";
+    if !gains_lack_one {
+        keys.insist("norm_style", json!("qwen"))?;
+    }
     keys.insist("hidden_act", json!("silu"))?;
-    moe.insist("router_sigmoid", json!(false))?;
     moe.insist("router_resonance", json!(false))?;
-    moe.insist("routed_scaling_factor", json!(1))?;
 
     let heads = Heads {
         query: keys.require("num_attention_heads")?,
@@ -73,6 +77,7 @@ pub fn read(arch: &Value, weights: &Weights) -> Result<Config> {
         qkv_bias: has("blk.0.attn_q.bias"),
         output_bias: false,
         feed_forward_bias: false,
+        gains_lack_one,
         tied: keys.flag("tie_word_embeddings")? && !has("output.weight"),
         multipliers: Multipliers::new(heads.dim, multipliers),
     })
@@ -83,12 +88,19 @@ fn feed_forward(moe: Keys, weights: &Weights, layer: usize) -> Result<FeedForwar
         |part| weights.get(&format!("blk.{layer}.{part}.weight")).map(|stored| stored.shape);
     match (shape("ffn_up"), shape("ffn_up_exps")) {
         (Some(up), _) => Ok(FeedForward::Dense { width: up.rows }),
-        (None, Some(up)) => Ok(FeedForward::Experts {
+        (None, Some(up)) => Ok(FeedForward::Experts(Mixture {
             count: up.stack,
             top_k: moe.require("top_k")?,
             width: up.rows,
+            scoring: if moe.flag("router_sigmoid")? { Scoring::Sigmoid } else { Scoring::Softmax },
+            biased: weights.get(&format!("blk.{layer}.exp_probs_b.bias")).is_some(),
             renormalise: moe.flag("norm_topk_prob")?,
-        }),
+            scale: moe.get("routed_scaling_factor")?.unwrap_or(1.0),
+            shared: shape("ffn_up_shexp").map(|up| SharedExpert {
+                width: up.rows,
+                gated: shape("ffn_gate_inp_shexp").is_some(),
+            }),
+        })),
         (None, None) => {
             Err(Error::MissingTensor(format!("model.layers.{layer}.mlp.up_proj.weight")))
         }
@@ -147,13 +159,18 @@ impl Config {
         let unusual = |given: f32, usual: f32| (given != usual).then_some(given);
         let tags: Vec<_> =
             self.layers.iter().map(|it| LAYER_TYPES[usize::from(it.sliding)]).collect();
-        let moe = self.layers.iter().find_map(|layer| match layer.feed_forward {
-            FeedForward::Experts { count, top_k, width, renormalise } => Some(json!({
-                "num_experts": count, "top_k": top_k, "moe_intermediate_size": width, "norm_topk_prob": renormalise,
-            })),
-            FeedForward::Dense { .. } => None,
+        let moe = self.mixtures().next().map(|mixture| {
+            without_nulls(json!({
+                "num_experts": mixture.count,
+                "top_k": mixture.top_k,
+                "moe_intermediate_size": mixture.width,
+                "norm_topk_prob": mixture.renormalise,
+                "router_sigmoid": (mixture.scoring == Scoring::Sigmoid).then_some(true),
+                "routed_scaling_factor": unusual(mixture.scale, 1.0),
+                "shared_expert_intermediate_size": mixture.shared.map(|shared| shared.width),
+            }))
         });
-        let mut arch = json!({
+        let arch = json!({
             "arch_name": architectures::of(self).model_type,
             "hidden_size": self.hidden,
             "intermediate_size": self.dense_width(),
@@ -182,7 +199,11 @@ impl Config {
             "logit_multiplier": unusual(multipliers.logits, usual.logits),
             "moe": moe,
         });
-        arch.as_object_mut().into_iter().for_each(|members| members.retain(|_, it| !it.is_null()));
-        Ok(arch)
+        Ok(without_nulls(arch))
     }
+}
+
+fn without_nulls(mut object: Value) -> Value {
+    object.as_object_mut().into_iter().for_each(|members| members.retain(|_, it| !it.is_null()));
+    object
 }

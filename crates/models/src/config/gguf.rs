@@ -6,8 +6,8 @@ use quantmill_files::{FromValue, Metadata, Value, Weights};
 use quantmill_graph::Heads;
 use quantmill_quant::Shape;
 
-use super::architectures::{self, Architecture, Windows};
-use super::{Config, FeedForward, Layer, MAX_LAYERS, Multipliers, within};
+use super::architectures::{self, Architecture, Experts, Windows};
+use super::{Config, FeedForward, Layer, MAX_LAYERS, Mixture, Multipliers, SharedExpert, within};
 use crate::{Error, Result, Rotary, Scaling, Yarn};
 
 /// Keys that change nothing, or nothing unless another key brings them into play.
@@ -15,6 +15,7 @@ const HARMLESS: &[&str] = &[
     "vocab_size",
     "feed_forward_length",
     "expert_feed_forward_length",
+    "expert_shared_feed_forward_length",
     "attention.sliding_window_pattern",
     "rope.freq_base_swa",
     "rope.scaling.finetuned",
@@ -42,7 +43,7 @@ pub fn read(metadata: &Metadata, weights: &mut Weights) -> Result<Config> {
     let layer_count = within("layer count", keys.require("block_count")?, MAX_LAYERS)?;
     let layer = |index| {
         let sliding = window.is_some() && slides(keys, architecture, index)?;
-        Ok(Layer { sliding, feed_forward: feed_forward(keys, weights, index)? })
+        Ok(Layer { sliding, feed_forward: feed_forward(keys, architecture, weights, index)? })
     };
     let layers = (0..layer_count).map(layer).collect::<Result<_>>()?;
     let rotary = rotary(keys, weights, heads.dim, context)?;
@@ -75,6 +76,7 @@ pub fn read(metadata: &Metadata, weights: &mut Weights) -> Result<Config> {
         qkv_bias: architecture.qkv_bias || has("blk.0.attn_q.bias"),
         output_bias: has("blk.0.attn_output.bias"),
         feed_forward_bias: has("blk.0.ffn_up.bias"),
+        gains_lack_one: false,
         tied: !has("output.weight"),
         multipliers: Multipliers::new(heads.dim, multipliers),
     };
@@ -92,18 +94,24 @@ fn slides(keys: &mut Keys, architecture: &Architecture, layer: usize) -> Result<
     Ok(!(layer + 1).is_multiple_of(keys.get(KEY)?.unwrap_or(usual)))
 }
 
-fn feed_forward(keys: &mut Keys, weights: &Weights, layer: usize) -> Result<FeedForward> {
+fn feed_forward(
+    keys: &mut Keys,
+    architecture: &Architecture,
+    weights: &Weights,
+    layer: usize,
+) -> Result<FeedForward> {
     let count = keys.get("expert_count")?.unwrap_or(0);
     if count == 0 || weights.get(&format!("blk.{layer}.ffn_up.weight")).is_some() {
         return Ok(FeedForward::Dense { width: keys.require("feed_forward_length")? });
     }
     let own_width = keys.get("expert_feed_forward_length")?;
-    Ok(FeedForward::Experts {
-        count,
-        top_k: keys.require("expert_used_count")?,
-        width: own_width.map_or_else(|| keys.require("feed_forward_length"), Ok)?,
-        renormalise: keys.get("expert_weights_norm")?.unwrap_or(true),
-    })
+    let width = own_width.map_or_else(|| keys.require("feed_forward_length"), Ok)?;
+    let has_shared = architecture.experts == Experts::WithShared;
+    let renormalise = keys.get("expert_weights_norm")?.unwrap_or(!has_shared);
+    let mut mixture = Mixture::plain(count, keys.require("expert_used_count")?, width, renormalise);
+    let shared = weights.get(&format!("blk.{layer}.ffn_up_shexp.weight")).filter(|_| has_shared);
+    mixture.shared = shared.map(|up| SharedExpert { width: up.shape.rows, gated: true });
+    Ok(FeedForward::Experts(mixture))
 }
 
 fn rotary(keys: &mut Keys, weights: &mut Weights, dim: usize, context: usize) -> Result<Rotary> {

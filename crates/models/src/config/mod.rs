@@ -7,7 +7,7 @@ mod gguf;
 mod to_gguf;
 
 use quantmill_files::{ModelFiles, Weights};
-use quantmill_graph::{Heads, Routing};
+use quantmill_graph::{Heads, Routing, Scoring};
 
 use crate::{Error, Result, Rotary, Scaling};
 
@@ -46,6 +46,8 @@ pub struct Config {
     pub output_bias: bool,
     /// Whether the dense feed-forward projections have them.
     pub feed_forward_bias: bool,
+    /// Whether the file stores the gains of norms less 1.
+    pub gains_lack_one: bool,
     /// Whether the head is the embedding.
     pub tied: bool,
     /// Constant factors along the way.
@@ -67,8 +69,46 @@ pub struct Layer {
 pub enum FeedForward {
     /// One block with `width` hidden units.
     Dense { width: usize },
-    /// The `top_k` of `count` blocks by a softmax, whose shares sum to 1 if `renormalise`.
-    Experts { count: usize, top_k: usize, width: usize, renormalise: bool },
+    /// Several blocks, of which a router picks a few for each token.
+    Experts(Mixture),
+}
+
+/// The experts of one layer, and how they are picked.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Mixture {
+    /// How many there are.
+    pub count: usize,
+    /// How many a token uses.
+    pub top_k: usize,
+    /// The hidden units of each.
+    pub width: usize,
+    /// How the router's logits become scores.
+    pub scoring: Scoring,
+    /// Whether a bias takes part in picking them, though not in their shares.
+    pub biased: bool,
+    /// Whether the picked scores are divided by their sum.
+    pub renormalise: bool,
+    /// What the shares are then multiplied by.
+    pub scale: f32,
+    /// One more, that every token uses.
+    pub shared: Option<SharedExpert>,
+}
+
+/// A block that is added to a mixture's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SharedExpert {
+    /// Its hidden units.
+    pub width: usize,
+    /// Whether its share is the sigmoid of a logit of its own, rather than 1.
+    pub gated: bool,
+}
+
+impl Mixture {
+    /// The usual kind: a softmax, with no bias, scale or shared expert.
+    fn plain(count: usize, top_k: usize, width: usize, renormalise: bool) -> Self {
+        let scoring = Scoring::Softmax;
+        Self { count, top_k, width, scoring, biased: false, renormalise, scale: 1.0, shared: None }
+    }
 }
 
 /// Factors that most models leave at their defaults.
@@ -126,8 +166,17 @@ impl Config {
 
     /// How many experts a mixture has and how many a token uses, if the model has any.
     pub fn experts(&self) -> Option<(usize, usize)> {
-        self.layers.iter().find_map(|layer| match layer.feed_forward {
-            FeedForward::Experts { count, top_k, .. } => Some((count, top_k)),
+        self.mixtures().next().map(|mixture| (mixture.count, mixture.top_k))
+    }
+
+    /// What GGUF calls its architecture.
+    pub(crate) fn gguf_name(&self) -> &'static str {
+        architectures::of(self).gguf
+    }
+
+    fn mixtures(&self) -> impl Iterator<Item = Mixture> {
+        self.layers.iter().filter_map(|layer| match layer.feed_forward {
+            FeedForward::Experts(mixture) => Some(mixture),
             FeedForward::Dense { .. } => None,
         })
     }
@@ -136,7 +185,7 @@ impl Config {
     fn dense_width(&self) -> usize {
         let widths = self.layers.iter().map(|layer| match layer.feed_forward {
             FeedForward::Dense { width } => (false, width),
-            FeedForward::Experts { width, .. } => (true, width),
+            FeedForward::Experts(mixture) => (true, mixture.width),
         });
         widths.min_by_key(|&(is_mixture, _)| is_mixture).map_or(0, |(_, width)| width)
     }
@@ -154,14 +203,14 @@ impl Config {
         if !dim.is_multiple_of(16) || !(16..=Heads::MAX_DIM).contains(&dim) {
             return Err(Error::unsupported("head_dim", dim));
         }
-        for layer in &self.layers {
-            let FeedForward::Experts { count, top_k, .. } = layer.feed_forward else { continue };
+        for Mixture { count, top_k, .. } in self.mixtures() {
             within("expert count", count, Routing::MAX_EXPERTS)?;
             within("count of experts for a token", top_k, count.min(Routing::MAX_TOP_K))?;
         }
         let Multipliers { embedding, attention, residual, logits } = self.multipliers;
         let factors = [self.epsilon, embedding, attention, residual, logits];
-        if self.epsilon < 0.0 || !factors.into_iter().all(f32::is_finite) {
+        let mut factors = factors.into_iter().chain(self.mixtures().map(|mixture| mixture.scale));
+        if self.epsilon < 0.0 || !factors.all(f32::is_finite) {
             return Err(Error::Config("its epsilon or a multiplier is out of range".into()));
         }
         for rotary in [&self.rotary, &self.sliding_rotary] {

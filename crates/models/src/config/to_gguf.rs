@@ -2,8 +2,8 @@
 
 use quantmill_files::{Metadata, Value};
 
-use super::architectures::{self, Windows};
-use super::{Config, FeedForward, Multipliers};
+use super::architectures::{self, Experts, Windows};
+use super::{Config, FeedForward, Mixture, Multipliers};
 use crate::{Error, Result, Rotary, Scaling};
 
 impl Config {
@@ -39,11 +39,16 @@ impl Config {
         let dense = FeedForward::Dense { width: self.dense_width() };
         let mut mixtures = self.layers.iter().map(|it| it.feed_forward).filter(|&it| it != dense);
         let mixture = mixtures.next();
-        if let Some(FeedForward::Experts { count: experts, top_k, width, renormalise }) = mixture {
-            keys.push(("expert_count", count(experts)));
-            keys.push(("expert_used_count", count(top_k)));
-            keys.push(("expert_feed_forward_length", count(width)));
-            keys.extend((!renormalise).then_some(("expert_weights_norm", Value::Bool(false))));
+        let has_shared = architecture.experts == Experts::WithShared;
+        if let Some(FeedForward::Experts(mixture)) = mixture {
+            keys.push(("expert_count", count(mixture.count)));
+            keys.push(("expert_used_count", count(mixture.top_k)));
+            keys.push(("expert_feed_forward_length", count(mixture.width)));
+            let shared = mixture.shared.map(|shared| count(shared.width));
+            keys.extend(shared.map(|width| ("expert_shared_feed_forward_length", width)));
+            if mixture.renormalise == has_shared {
+                keys.push(("expert_weights_norm", Value::Bool(mixture.renormalise)));
+            }
         }
         let Multipliers { embedding, attention, residual, logits } = self.multipliers;
         if architecture.multipliers {
@@ -56,7 +61,13 @@ impl Config {
         let uneven = matches!(mixture, Some(FeedForward::Dense { .. }))
             || mixtures.any(|it| Some(it) != mixture);
         let scaled = self.multipliers != Multipliers::new(heads.dim, [None; 4]);
+        let is_usual = |it: Mixture| {
+            let plain = Mixture::plain(it.count, it.top_k, it.width, it.renormalise);
+            it == Mixture { shared: it.shared, ..plain }
+                && it.shared.map(|shared| shared.gated) == has_shared.then_some(true)
+        };
         let lacks = [
+            (!self.mixtures().all(is_usual), "this router or shared expert in this architecture"),
             (uneven, "layers of different widths"),
             (
                 self.window.is_some() && sliding_rotary != self.sliding_rotary,

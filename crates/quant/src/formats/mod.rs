@@ -23,14 +23,14 @@ mod q5_k;
 mod q6_k;
 mod q8_0;
 pub(crate) mod q8_2f;
-mod q8_f32;
+pub(crate) mod q8_f32;
 mod ternary;
 
 use std::fmt;
 use std::str::FromStr;
 
 use crate::quantise::Quantiser;
-use crate::{Error, Layout, Planes, Result, Shape};
+use crate::{Encoding, Error, Layout, Planes, Result, Scales, Shape};
 
 macro_rules! formats {
     ($($(#[$doc:meta])* $variant:ident => $layout:path,)*) => {
@@ -163,6 +163,27 @@ impl Format {
             Self::Q2TP => Some(ladder::Q2TP_FIELDS),
             _ => None,
         }
+    }
+
+    /// The smallest format into which [`crate::Packed::quantise`] takes both without loss.
+    pub fn common(self, other: Self) -> Self {
+        match self == other {
+            true => self,
+            false if self.fits_q8_f32() && other.fits_q8_f32() => Self::Q8_F32,
+            false => Self::F32,
+        }
+    }
+
+    /// Whether every 32 of its weights are bytes times one scale.
+    pub(crate) fn fits_q8_f32(self) -> bool {
+        use Scales::{Half, Nested, PowerOfTwo, Single};
+        matches!(
+            self.layout().encoding,
+            Encoding::Quantised(
+                _,
+                Half { offset: false } | Single | PowerOfTwo | Nested { group: 32, offset: false }
+            )
+        )
     }
 
     /// Whether [`crate::Packed::quantise`] can make it from other formats.

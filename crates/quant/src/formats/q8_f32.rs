@@ -24,3 +24,14 @@ fn pack(planes: &Planes, block: &mut [u8]) {
     block[..4].copy_from_slice(&planes.scales[0].to_le_bytes());
     block[4..].iter_mut().zip(&planes.codes).for_each(|(signed, code)| *signed = code ^ 0x80);
 }
+
+/// Writes a row of a format that has one scale and no offset for 32 weights or more, without loss.
+pub fn widen(kind: Codes, planes: &Planes, row: &mut [u8]) {
+    let scales: Vec<_> = planes.groups().map(|(scale, _)| scale).collect();
+    let blocks = row.chunks_mut(LAYOUT.block_bytes).zip(planes.codes.chunks(32));
+    for (index, (block, codes)) in blocks.enumerate() {
+        let scale = scales[index * 32 * scales.len() / planes.codes.len()];
+        block[..4].copy_from_slice(&scale.to_le_bytes());
+        block[4..].iter_mut().zip(codes).for_each(|(byte, &code)| *byte = kind.value(code) as u8);
+    }
+}

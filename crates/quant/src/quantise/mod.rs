@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use half::f16;
 use rayon::prelude::*;
 
-use crate::formats::{bits, float, ladder, q8_2f};
+use crate::formats::{bits, float, ladder, q8_2f, q8_f32};
 use crate::{Codes, Encoding, Error, Float, Format, Packed, Planes, Result, Scales};
 use grid::Grid;
 pub(crate) use grid::{largest_magnitude, round, round_to_byte};
@@ -65,6 +65,14 @@ impl Packed<'_> {
             _ if format == self.format() => {
                 job.rows(0, (0..shape.stack * shape.rows).into_par_iter(), |_, _, _| Some(()))?;
                 return Ok(self.clone().into_owned());
+            }
+            _ if format == Format::Q8_F32 && self.format().fits_q8_f32() => {
+                rows.enumerate().for_each_init(Planes::default, |planes, (row, out)| {
+                    if let Encoding::Quantised(codes, _) = self.format().layout().encoding {
+                        self.split_row(row, planes);
+                        q8_f32::widen(codes, planes, out);
+                    }
+                });
             }
             (Quantiser::Floats(kind), _) => {
                 job.rows(0, rows, |values, out, _| float::encode(*kind, values, out))?;

@@ -49,6 +49,18 @@ fn searched_formats_lose_no_more_than_with_ggml() {
 }
 
 #[test]
+fn any_two_formats_have_a_common_one_that_loses_nothing() {
+    assert_eq!([Q4TP.common(Q2TP), Q4TP.common(Q8_2F), Q4_K.common(Q4_K)], [Q8_F32, F32, Q4_K]);
+    for &format in Format::ALL {
+        let source = Packed::random(format, Shape::matrix(3, 512), 1).unwrap();
+        for other in [Q4_0, F16] {
+            let widened = source.quantise(format.common(other)).unwrap();
+            assert!(widened.decode() == source.decode(), "{format} beside {other}");
+        }
+    }
+}
+
+#[test]
 fn q8_f32_serves_weights_of_any_size() {
     for size in [1e-20, 1.0, 1e20] {
         let values: Vec<_> = reference(F32).decode().iter().map(|value| value * size).collect();

@@ -14,6 +14,7 @@ use quantmill_graph::Device;
 use quantmill_models::autoencoder::Autoencoder;
 
 use crate::model::ModelArg;
+use crate::overlays::OverlayFlags;
 use crate::{Common, WrongUsage, autoencoder, environment};
 use pictures::PictureTest;
 use workload::Workload;
@@ -22,9 +23,8 @@ use workload::Workload;
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// Use this skill of a CMF file
-    #[arg(long, value_name = "ID")]
-    skill: Option<String>,
+    #[command(flatten)]
+    overlays: OverlayFlags,
     /// pp512 reads a prompt and tg128 generates; tg64@8192 after a context; tg32x8 for 8 sequences;
     /// decode1024 and encode1024 for an autoencoder [default: pp512 tg128, or those two]
     #[arg(value_name = "TEST", value_parser = test)]
@@ -59,6 +59,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     }
     let name = &args.model.model;
     match (&workloads[..], &picture_tests[..]) {
+        ([], []) if !args.overlays.is_empty() => tokens::main(&Workload::USUAL, args, common),
         ([], []) => match AutoencoderFiles::open(Path::new(name)) {
             Ok(files) => {
                 let model = Autoencoder::read(files)?;
@@ -67,6 +68,9 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
             Err(_) => tokens::main(&Workload::USUAL, args, common),
         },
         (workloads, []) => tokens::main(workloads, args, common),
+        ([], _) if !args.overlays.is_empty() => {
+            bail!(WrongUsage("an autoencoder takes no --skill or --lora".into()))
+        }
         ([], tests) => pictures::main(&autoencoder::open(name)?, tests, args, common),
         _ => bail!(WrongUsage("no model takes both token tests and picture tests".into())),
     }

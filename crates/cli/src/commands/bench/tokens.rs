@@ -16,7 +16,7 @@ use crate::{Common, model};
 const SAMPLED_STEPS: usize = 8;
 
 pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
-    let blueprint = common.blueprint(&args.model.open()?, args.skill.as_deref())?;
+    let blueprint = args.overlays.applied(common, &args.model.open()?)?;
     let jobs: Vec<_> = tests.iter().map(|test| test.job(common.load.precision)).collect();
     let device = common.device_for(&blueprint, &jobs)?;
     let free_at_start = device.free_memory();
@@ -38,12 +38,11 @@ struct Bench {
 
 impl Bench {
     fn report(&mut self, test: Workload, job: &Job, args: &Args, common: &Common) -> Result<()> {
-        let experts = self.distinct_experts(test, job)?;
+        let experts = self.distinct_experts(test, job, args)?;
         let mut engine = Engine::new(&self.decoder, job)?;
-        let vocabulary = self.blueprint.config.vocabulary;
         let mut steps = 0;
         let Timing { seconds, spread } = Timing::of(args.runs, || {
-            test.prepare(&mut engine, vocabulary, &mut self.rng)?;
+            test.prepare(&mut engine, &mut self.rng, &args.overlays)?;
             let run = workload::finish(&mut engine)?;
             steps = run.steps;
             Ok(run.seconds)
@@ -77,7 +76,7 @@ impl Bench {
             }),
         )?;
         if args.profile {
-            test.prepare(&mut engine, vocabulary, &mut self.rng)?;
+            test.prepare(&mut engine, &mut self.rng, &args.overlays)?;
             profile_steps(&mut engine, test, common.output)?;
         }
         Ok(())
@@ -85,13 +84,12 @@ impl Bench {
 
     /// The mean count of experts that a mixture uses in a step. It takes a run of its own, since
     /// the timed ones keep their routes on the device.
-    fn distinct_experts(&mut self, test: Workload, job: &Job) -> Result<Option<f64>> {
-        let config = &self.blueprint.config;
-        if config.experts().is_none() {
+    fn distinct_experts(&mut self, test: Workload, job: &Job, args: &Args) -> Result<Option<f64>> {
+        if self.blueprint.config.experts().is_none() {
             return Ok(None);
         }
         let mut engine = Engine::new(&self.decoder, &Job { head: Head::SampleWithRoutes, ..*job })?;
-        Workload { depth: 0, ..test }.prepare(&mut engine, config.vocabulary, &mut self.rng)?;
+        Workload { depth: 0, ..test }.prepare(&mut engine, &mut self.rng, &args.overlays)?;
         let mut counts = vec![];
         for _ in 0..SAMPLED_STEPS {
             if engine.scheduler().is_idle() {

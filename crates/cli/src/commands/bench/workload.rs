@@ -4,9 +4,11 @@ use std::fmt;
 use std::time::Instant;
 
 use anyhow::Result;
-use quantmill_engine::{Engine, Generation, Goal, Job, Overlay, Request, Steering};
+use quantmill_engine::{Engine, Generation, Goal, Job, Request, Steering};
 use quantmill_graph::Precision;
 use quantmill_models::{Blueprint, Head};
+
+use crate::overlays::OverlayFlags;
 
 /// Such as `pp512` or `tg32x8@1024`.
 #[derive(Clone, Copy, Debug)]
@@ -55,29 +57,36 @@ impl Workload {
     pub fn prepare(
         self,
         engine: &mut Engine,
-        vocabulary: usize,
         rng: &mut fastrand::Rng,
+        overlays: &OverlayFlags,
     ) -> Result<()> {
+        let vocabulary = engine.vocabulary();
         let (fresh, answer) = if self.generates { (1, self.tokens) } else { (self.tokens, 1) };
         let mut prompt = || (0..self.depth + fresh).map(|_| rng.u32(..vocabulary as u32)).collect();
         let prompts: Vec<Vec<u32>> = (0..self.sequences).map(|_| prompt()).collect();
-        let mut submit = |engine: &mut Engine, prompt: &[u32], max_tokens| {
-            let (sampling, seed) = (Generation::USUAL_SAMPLING, rng.u64(..));
-            let goal = Goal::Generate(Generation {
-                max_tokens,
-                sampling,
-                seed,
-                end_tokens: vec![],
-                steering: Steering::default(),
-            });
-            engine.submit(Request { prompt: prompt.into(), goal, overlay: Overlay::BASE }).map(drop)
-        };
+        let mut submit =
+            |engine: &mut Engine, sequence, prompt: &[u32], max_tokens| -> Result<()> {
+                let (sampling, seed) = (Generation::USUAL_SAMPLING, rng.u64(..));
+                let goal = Goal::Generate(Generation {
+                    max_tokens,
+                    sampling,
+                    seed,
+                    end_tokens: vec![],
+                    steering: Steering::default(),
+                });
+                let overlay = overlays.of_sequence(engine, sequence)?;
+                Ok(engine.submit(Request { prompt: prompt.into(), goal, overlay }).map(drop)?)
+            };
         engine.scheduler().reset();
         if self.depth > 0 {
-            prompts.iter().try_for_each(|prompt| submit(engine, &prompt[..self.depth], 1))?;
+            for (sequence, prompt) in prompts.iter().enumerate() {
+                submit(engine, sequence, &prompt[..self.depth], 1)?;
+            }
             finish(engine)?;
         }
-        Ok(prompts.iter().try_for_each(|prompt| submit(engine, prompt, answer))?)
+        (0..)
+            .zip(&prompts)
+            .try_for_each(|(sequence, prompt)| submit(engine, sequence, prompt, answer))
     }
 
     /// The least memory traffic, and the arithmetic, of one run in this many steps.

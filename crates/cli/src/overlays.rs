@@ -1,0 +1,115 @@
+//! `--skill` and `--lora`: what changes a model without a second copy of it.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use quantmill_engine::{Engine, Overlay};
+use quantmill_files::ModelFiles;
+use quantmill_models::Blueprint;
+
+use crate::hub::{self, Need};
+use crate::{Common, WrongUsage};
+
+#[derive(clap::Args)]
+pub struct OverlayFlags {
+    /// A skill of a CMF file; serve takes several
+    #[arg(long, value_name = "ID")]
+    skill: Vec<String>,
+    /// A LoRA adapter: a PEFT folder, a GGUF file or a hub id; serve and bench take several
+    #[arg(long, value_name = "[NAME=]PATH[:SCALE]", value_parser = Lora::parse)]
+    lora: Vec<Lora>,
+}
+
+impl OverlayFlags {
+    /// The base model with every skill and adapter beside it, for requests to choose from.
+    #[allow(dead_code, reason = "for serve")]
+    pub fn resident(&self, common: &Common, files: &ModelFiles) -> Result<Blueprint> {
+        let mut blueprint = common.blueprint(files, None)?;
+        self.skill.iter().try_for_each(|id| blueprint.add_skill(files, id, common.load.quant))?;
+        self.with_adapters(blueprint)
+    }
+
+    /// The model with its one skill in place of the tensors that this replaces, and the adapters.
+    pub fn applied(&self, common: &Common, files: &ModelFiles) -> Result<Blueprint> {
+        ensure!(self.skill.len() <= 1, WrongUsage("this command takes one --skill".into()));
+        self.with_adapters(common.blueprint(files, self.skill.first().map(String::as_str))?)
+    }
+
+    /// For a command that has one sequence, which can have one adapter.
+    pub fn check_single(&self) -> Result<()> {
+        ensure!(self.lora.len() <= 1, WrongUsage("this command takes one --lora".into()));
+        Ok(())
+    }
+
+    /// The overlay of a sequence of an [applied](Self::applied) model. Adapters take turns.
+    pub fn of_sequence(&self, engine: &Engine, sequence: usize) -> Result<Overlay> {
+        let adapter = self.lora.iter().cycle().nth(sequence);
+        Ok(engine.overlay(None, adapter.map(|lora| lora.name.as_str()))?)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.skill.is_empty() && self.lora.is_empty()
+    }
+
+    fn with_adapters(&self, mut blueprint: Blueprint) -> Result<Blueprint> {
+        for Lora { name, source, scale } in &self.lora {
+            blueprint.add_adapter(name, &hub::resolve(source, Need::Adapter)?, *scale)?;
+        }
+        Ok(blueprint)
+    }
+}
+
+/// Whether `name` may be that of a skill or an adapter.
+pub fn is_id(name: &str) -> bool {
+    (1..=64).contains(&name.len())
+        && name.chars().all(|it| it.is_ascii_alphanumeric() || "_-".contains(it))
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Lora {
+    name: String,
+    /// A path or a hub id.
+    source: String,
+    scale: f32,
+}
+
+impl Lora {
+    /// A path that exists is taken whole, whatever is in it. The usual name is the path's last part.
+    fn parse(text: &str) -> Result<Self, &'static str> {
+        let is_whole = |text: &str| Path::new(text).exists();
+        let scaled = text.rsplit_once(':').filter(|_| !is_whole(text));
+        let scaled = scaled.and_then(|(rest, scale)| Some((rest, scale.parse::<f32>().ok()?)));
+        let (rest, scale) = scaled.unwrap_or((text, 1.0));
+        let named = rest.split_once('=').filter(|(name, _)| is_id(name) && !is_whole(rest));
+        let (name, source) = named.unwrap_or_else(|| {
+            let last = Path::new(rest).file_name().and_then(|last| last.to_str()).unwrap_or(rest);
+            (last.trim_end_matches(".gguf").trim_end_matches(".safetensors"), rest)
+        });
+        if source.is_empty() || !scale.is_finite() {
+            return Err("an adapter is PATH, with NAME= before it and :SCALE after it if wanted");
+        }
+        Ok(Self { name: name.into(), source: source.into(), scale })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Lora;
+
+    #[test]
+    fn an_adapter_has_a_name_and_a_scale_whether_or_not_they_are_given() {
+        for (text, name, source, scale) in [
+            ("my adapters/sql/", "sql", "my adapters/sql/", 1.0),
+            ("a=x/sql.gguf:0.5", "a", "x/sql.gguf", 0.5),
+            ("x/sql.gguf:-1", "sql", "x/sql.gguf", -1.0),
+            ("a=owner/name:F16", "a", "owner/name:F16", 1.0),
+            ("a=owner/name:F16:2", "a", "owner/name:F16", 2.0),
+            ("runs/lr=3/last", "last", "runs/lr=3/last", 1.0),
+            (r"a=C:\sql", "a", r"C:\sql", 1.0),
+        ] {
+            let expected = Lora { name: name.into(), source: source.into(), scale };
+            assert_eq!(Lora::parse(text), Ok(expected));
+        }
+        assert!(["", "a=", "sql:nan"].iter().all(|text| Lora::parse(text).is_err()));
+    }
+}

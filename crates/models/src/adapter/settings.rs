@@ -1,0 +1,152 @@
+//! What an adapter says of its ranks and scales, and the variants of LoRA that are refused.
+
+use fancy_regex::Regex;
+use quantmill_files::{AdapterSettings, Factors, Metadata};
+use serde_json::{Map, Value};
+
+use crate::json::Keys;
+use crate::{Config, Error, Result};
+
+/// PEFT's options that are read here, that only matter in training, or whose effect shows in the
+/// tensors. Any other must be off.
+#[rustfmt::skip]
+const UNDERSTOOD: &[&str] = &[
+    "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters",
+    "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision",
+    "inference_mode", "lora_dropout", "runtime_config", "megatron_core", "qalora_group_size",
+    "eva_config", "fan_in_fan_out", "target_modules", "exclude_modules", "layers_to_transform",
+    "layers_pattern", "bias", "ensure_weight_tying",
+];
+
+/// Ways to start training that leave the base model as it is. PiSSA, OLoRA and LoftQ do not.
+const PLAIN_STARTS: &[&str] = &["gaussian", "eva", "orthogonal", "nora"];
+
+/// Before this version, PEFT took the rows of a stack of experts for its columns.
+const SOUND_STACKS_SINCE: [u32; 2] = [0, 19];
+
+pub enum Settings {
+    Peft {
+        ranks: Patterns<usize>,
+        alphas: Patterns<f32>,
+        stabilised: bool,
+        sound_stacks: bool,
+    },
+    /// An alpha of 0 means a scale of 1.
+    Gguf {
+        alpha: f32,
+    },
+}
+
+impl Settings {
+    pub fn read(settings: &AdapterSettings, base: &Config) -> Result<Self> {
+        match settings {
+            AdapterSettings::Peft(json) => Self::of_peft(json),
+            AdapterSettings::Gguf(metadata) => Self::of_gguf(metadata, base),
+        }
+    }
+
+    /// The rank that a pair for this many experts must have, and what its product is scaled by.
+    pub fn rank_and_scale(&self, pair: &Factors, experts: usize) -> Result<(usize, f32)> {
+        match self {
+            Self::Gguf { alpha } => {
+                let rank = pair.up.dims.last().copied().unwrap_or(0);
+                Ok((rank, if *alpha == 0.0 { 1.0 } else { alpha / rank as f32 }))
+            }
+            Self::Peft { sound_stacks: false, .. } if experts > 1 => {
+                Err(refusal(&["`target_parameters` on experts, from a PEFT before 0.19".into()]))
+            }
+            Self::Peft { ranks, alphas, stabilised, .. } => {
+                let rank = ranks.of(&pair.module)?;
+                let divisor = if *stabilised { (rank as f32).sqrt() } else { rank as f32 };
+                Ok((rank, alphas.of(&pair.module)? / divisor))
+            }
+        }
+    }
+
+    /// Whether factors for a stack have three dimensions, the first for the expert.
+    pub fn stacks_have_an_axis(&self) -> bool {
+        matches!(self, Self::Gguf { .. })
+    }
+
+    fn of_peft(json: &Value) -> Result<Self> {
+        let keys = Keys(json);
+        let is_plain = |(key, value): &(&String, &Value)| match (key.as_str(), value) {
+            ("peft_type", kind) => *kind == "LORA",
+            ("init_lora_weights", Value::String(start)) => PLAIN_STARTS.contains(&start.as_str()),
+            ("init_lora_weights", _) | (_, Value::Null | Value::Bool(false)) => true,
+            (_, Value::Array(list)) if list.is_empty() => true,
+            (_, Value::Object(members)) if members.is_empty() => true,
+            (key, _) => UNDERSTOOD.contains(&key),
+        };
+        let variants = json.as_object().into_iter().flatten().filter(|option| !is_plain(option));
+        let variants: Vec<_> = variants.map(|(key, value)| format!("`{key}` = {value}")).collect();
+        if !variants.is_empty() {
+            return Err(refusal(&variants));
+        }
+        let version = keys.get::<String>("peft_version")?.unwrap_or_default();
+        let version = version.split('.').map_while(|number| number.parse::<u32>().ok());
+        Ok(Self::Peft {
+            ranks: Patterns::read(keys, "r", "rank_pattern")?,
+            alphas: Patterns::read(keys, "lora_alpha", "alpha_pattern")?,
+            stabilised: keys.flag("use_rslora")?,
+            sound_stacks: version.ge(SOUND_STACKS_SINCE),
+        })
+    }
+
+    fn of_gguf(metadata: &Metadata, base: &Config) -> Result<Self> {
+        let (own, wanted): (&str, _) =
+            (metadata.require("general.architecture")?, base.gguf_name());
+        if own != wanted {
+            return Err(Error::Mismatch(format!("it is for {own}, but the model is {wanted}")));
+        }
+        let kind: &str = metadata.require("adapter.type")?;
+        let mut variants =
+            Vec::from_iter((kind != "lora").then(|| format!("`adapter.type` = {kind}")));
+        let activated = metadata.iter().filter(|(key, _)| key.starts_with("adapter.alora."));
+        variants.extend(activated.map(|(key, _)| format!("`{key}`")));
+        if !variants.is_empty() {
+            return Err(refusal(&variants));
+        }
+        Ok(Self::Gguf { alpha: metadata.get("adapter.lora.alpha")?.unwrap_or(0.0) })
+    }
+}
+
+fn refusal(variants: &[String]) -> Error {
+    let variants = variants.join(", ");
+    Error::Mismatch(format!(
+        "only plain LoRA is supported, not {variants}; merge it into its model"
+    ))
+}
+
+/// A number, with exceptions for the modules whose names end in a match of some regular expression.
+pub struct Patterns<T> {
+    usual: T,
+    exceptions: Vec<(Regex, T)>,
+}
+
+impl<T: Copy + serde::de::DeserializeOwned> Patterns<T> {
+    fn read(keys: Keys, usual: &str, exceptions: &str) -> Result<Self> {
+        let patterns: Map<_, _> = keys.get(exceptions)?.unwrap_or_default();
+        let exception = |pattern: &String| {
+            let regex = Regex::new(&format!(r"^(?:.*\.)?(?:{pattern})$"))
+                .map_err(|error| Error::Mismatch(format!("`{exceptions}`: {error}")))?;
+            Ok((regex, Keys(&keys.0[exceptions]).require(pattern)?))
+        };
+        let exceptions = patterns.keys().map(exception).collect::<Result<_>>()?;
+        Ok(Self { usual: keys.require(usual)?, exceptions })
+    }
+
+    /// The first match wins. A router that is targeted as a parameter goes by that one's name.
+    fn of(&self, module: &str) -> Result<T> {
+        let is_router = module.ends_with(".gate") || module.ends_with(".router");
+        let names = [Some(module.into()), is_router.then(|| format!("{module}.weight"))];
+        for (regex, value) in &self.exceptions {
+            for name in names.iter().flatten() {
+                if regex.is_match(name).map_err(|error| Error::Mismatch(error.to_string()))? {
+                    return Ok(*value);
+                }
+            }
+        }
+        Ok(self.usual)
+    }
+}

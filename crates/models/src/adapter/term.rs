@@ -1,0 +1,127 @@
+//! One pair of factors, and how its numbers get from their file's order to a pool's.
+
+use std::hash::{Hash, Hasher};
+
+use quantmill_files::{Entry, Factors};
+use quantmill_graph::LowRank;
+use quantmill_quant::Shape;
+
+use super::settings::Settings;
+use crate::{Error, Result};
+
+/// The part of a weight that a pair changes, and the part of the pair that does so.
+#[derive(Clone, Copy, Debug, Hash)]
+pub struct Place {
+    /// Of the whole weight.
+    pub shape: Shape,
+    /// The one matrix of a stack that is changed, or `None` for all.
+    pub expert: Option<usize>,
+    /// Which half of the pair's rows, if it is for gate and up rows together.
+    pub half: Option<usize>,
+}
+
+/// `scale * up * down`
+#[derive(Clone, Debug)]
+pub struct Term {
+    pub place: Place,
+    pub rank: usize,
+    scale: f32,
+    down: Entry,
+    up: Entry,
+    /// The distances in `up` between experts, rows and ranks.
+    strides: [usize; 3],
+    /// The width of a head, if the rows of `up` have each head's halves interleaved.
+    interleaved: Option<usize>,
+}
+
+impl Term {
+    /// Checks the factors' dimensions against their place.
+    pub fn new(
+        pair: &Factors,
+        place: Place,
+        settings: &Settings,
+        scale: f32,
+        head_dim: usize,
+    ) -> Result<Self> {
+        let Factors { module, down, up, .. } = pair;
+        let experts = if place.expert.is_some() { 1 } else { place.shape.stack };
+        let rows = place.shape.rows * if place.half.is_some() { 2 } else { 1 };
+        let (rank, own_scale) = settings.rank_and_scale(pair, experts)?;
+        if !(1..=LowRank::MAX_RANK).contains(&rank) {
+            let most = LowRank::MAX_RANK;
+            return Err(Error::Mismatch(format!("`{module}` has rank {rank}, not 1 to {most}")));
+        }
+        let columns = place.shape.columns;
+        let (down_dims, up_dims, strides) = if settings.stacks_have_an_axis() && experts > 1 {
+            (vec![experts, rank, columns], vec![experts, rows, rank], [rows * rank, rank, 1])
+        } else {
+            (
+                vec![experts * rank, columns],
+                vec![rows, rank * experts],
+                [1, rank * experts, experts],
+            )
+        };
+        for (factor, dims) in [(down, down_dims), (up, up_dims)] {
+            if factor.dims != dims {
+                let expected = format!("{dims:?} for this model at rank {rank}");
+                let (name, found) = (factor.name.clone(), factor.dims.clone());
+                return Err(Error::WrongDims { name, found, expected });
+            }
+        }
+        let (scale, interleaved) = (scale * own_scale, pair.interleaved.then_some(head_dim));
+        if !scale.is_finite() {
+            return Err(Error::Mismatch(format!("the scale of `{module}` is {scale}")));
+        }
+        Ok(Self { place, rank, scale, down: down.clone(), up: up.clone(), strides, interleaved })
+    }
+
+    /// Whether both change the same matrix of their weight.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.place.expert.zip(other.place.expert).is_none_or(|(ours, theirs)| ours == theirs)
+    }
+
+    /// Feeds a hash with all that its effect depends on.
+    pub fn hash(&self, hasher: &mut impl Hasher) {
+        (self.place, self.rank, self.scale.to_bits(), self.strides, self.interleaved).hash(hasher);
+        for factor in [&self.down, &self.up] {
+            (factor.dtype.to_string(), factor.bytes()).hash(hasher);
+        }
+    }
+
+    /// Writes it into one adapter's slot of a pool of `pool_rank`.
+    pub fn write(&self, pool_rank: usize, down: &mut [f32], up: &mut [f32]) -> Result<()> {
+        let Place { shape: Shape { rows, columns, .. }, expert: only, half } = self.place;
+        let (own_down, own_up) = (finite(&self.down, 1.0)?, finite(&self.up, self.scale)?);
+        let [expert_stride, row_stride, rank_stride] = self.strides;
+        for (vector, values) in own_down.chunks(columns).enumerate() {
+            let (expert, rank) = (vector / self.rank, vector % self.rank);
+            let slot = only.unwrap_or(expert) * pool_rank + rank;
+            down[slot * columns..][..columns].copy_from_slice(values);
+            let first = expert * expert_stride + rank * rank_stride;
+            for (row, out) in up[slot * rows..][..rows].iter_mut().enumerate() {
+                let own_row = half.unwrap_or(0) * rows + self.row_in_file(row);
+                *out = own_up[first + own_row * row_stride];
+            }
+        }
+        Ok(())
+    }
+
+    fn row_in_file(&self, row: usize) -> usize {
+        let Some(dim) = self.interleaved else { return row };
+        let (within, half) = (row % dim, dim / 2);
+        row - within + 2 * (within % half) + within / half
+    }
+}
+
+/// A factor's numbers times `scale`.
+fn finite(factor: &Entry, scale: f32) -> Result<Vec<f32>> {
+    let mut values = factor.decode()?;
+    values.iter_mut().for_each(|value| *value *= scale);
+    if !values.iter().all(|value| value.is_finite()) {
+        let name = &factor.name;
+        return Err(Error::Mismatch(format!(
+            "the adapter's `{name}` has numbers that are not finite"
+        )));
+    }
+    Ok(values)
+}
