@@ -35,4 +35,7 @@ pub enum Error {
     /// A template that does not parse, or that fails on this conversation.
     #[error("the chat template failed: {0}")]
     Template(String),
+    /// A schema that is wrong, or that is too much for the grammar engine.
+    #[error("the schema cannot be enforced: {0}")]
+    Grammar(String),
 }

@@ -2,12 +2,13 @@
 //!
 //! A [`Tokenizer`] comes from a checkpoint folder or from GGUF metadata. It renders a [`Chat`]
 //! through a [`Template`] as transformers does, and gives each token's bytes, which a
-//! [`Utf8Stream`] releases in whole characters.
+//! [`Utf8Stream`] releases in whole characters. [`reply`] finds and enforces structure in them.
 
 #![forbid(unsafe_code)]
 
 mod chat;
 mod error;
+pub mod reply;
 mod stream;
 mod template;
 mod tokenizer;

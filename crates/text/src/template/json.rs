@@ -61,7 +61,7 @@ impl Style {
             }
             ValueKind::None => Ok("null".into()),
             ValueKind::Bool => Ok(value.is_true().to_string()),
-            ValueKind::Number => Ok(string(value)),
+            ValueKind::Number => Ok(string(value).replace("nan", "NaN").replace("inf", "Infinity")),
             ValueKind::String => Ok(self.quote(&value.to_string())),
             ValueKind::Seq | ValueKind::Iterable => {
                 let items = value.try_iter()?.map(|item| inner(&item));

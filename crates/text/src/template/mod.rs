@@ -12,6 +12,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
 use self::rewrite::rewrite;
+use crate::reply::Dialect;
 use crate::{Chat, Error, Result};
 
 /// Instructions after which a template is taken to be stuck: a few seconds' worth.
@@ -24,6 +25,7 @@ const TOOL_USE: &str = "tool_use";
 #[derive(Clone, Debug)]
 pub struct Template {
     environment: Environment<'static>,
+    dialect: Dialect,
 }
 
 impl Template {
@@ -39,12 +41,18 @@ impl Template {
         environment.add_function("strftime_now", |format: &str| strftime(&Zoned::now(), format));
         python::install(&mut environment);
         environment.add_template_owned(DEFAULT, rewrite(source))?;
-        Ok(Self { environment })
+        Ok(Self { environment, dialect: Dialect::of(source) })
+    }
+
+    /// How its model marks reasoning and tool calls.
+    pub fn dialect(&self) -> Dialect {
+        self.dialect
     }
 
     /// Adds the variant that some models have for chats with tools.
     pub(crate) fn with_tool_use(mut self, source: &str) -> Result<Self> {
         self.environment.add_template_owned(TOOL_USE, rewrite(source))?;
+        self.dialect = Dialect::of(source);
         Ok(self)
     }
 

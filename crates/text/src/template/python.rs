@@ -1,11 +1,11 @@
 //! Where Python's Jinja and minijinja differ, this module follows Python.
-//!
-//! One difference is left: `~` writes a float below 1e-4 or from 1e16 on without an exponent.
 
 use std::sync::Arc;
 
-use minijinja::value::{Enumerator, Object, ObjectRepr, Rest, ValueKind, ValueOrKwargs, from_args};
-use minijinja::{Environment, Error, ErrorKind, State, Value};
+use minijinja::value::{
+    Enumerator, Kwargs, Object, ObjectRepr, Rest, ValueKind, ValueOrKwargs, from_args,
+};
+use minijinja::{Environment, Error, ErrorKind, State, Value, filters};
 use minijinja_contrib::pycompat;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -27,8 +27,49 @@ pub fn install(environment: &mut Environment) {
     environment.add_filter("map", map);
     environment.add_filter("length", length);
     environment.add_filter("count", length);
+    environment.add_filter("join", join);
+    environment.add_filter("format", |state: &mut State, values: Rest<ValueOrKwargs>| {
+        let values: Vec<_> = values.iter().map(|value| for_format(value)).collect();
+        Value::from_function(filters::format).call(state, &values)
+    });
+    let of_text = [
+        ("capitalize", Value::from_function(filters::capitalize)),
+        ("lower", Value::from_function(filters::lower)),
+        ("replace", Value::from_function(filters::replace)),
+        ("safe", Value::from_function(filters::safe)),
+        ("title", Value::from_function(filters::title)),
+        ("trim", Value::from_function(filters::trim)),
+        ("upper", Value::from_function(filters::upper)),
+    ];
+    for (name, filter) in of_text {
+        environment.add_filter(name, move |state: &mut State, values: Rest<Value>| {
+            filter.call(state, &values.iter().map(as_text).collect::<Vec<_>>())
+        });
+    }
     environment.add_test("iterable", is_collection);
     environment.add_test("sequence", is_collection);
+}
+
+/// A value that minijinja would write otherwise than Python, as the text that Python writes.
+fn as_text(value: &Value) -> Value {
+    let is_float = value.is_number() && !value.is_integer();
+    let differs = is_float || matches!(value.kind(), ValueKind::Seq | ValueKind::Map);
+    if differs { string(value).into() } else { value.clone() }
+}
+
+/// Formats write a lone number as Python does, and may look up the fields of a map.
+fn for_format(value: &Value) -> Value {
+    if value.kind() == ValueKind::Seq { as_text(value) } else { value.clone() }
+}
+
+fn join(items: &Value, joiner: Option<&str>, options: Kwargs) -> Result<String> {
+    let (joiner, path) = (joiner.or(options.get("d")?), options.get::<Option<&str>>("attribute")?);
+    options.assert_all_used()?;
+    let text = |item: Value| {
+        let mut names = path.into_iter().flat_map(|path| path.split('.'));
+        names.try_fold(item, |item, name| item.get_attr(name)).map(|item| string(&item))
+    };
+    Ok(items.try_iter()?.map(text).collect::<Result<Vec<_>>>()?.join(joiner.unwrap_or("")))
 }
 
 fn escape(value: Value) -> Value {
@@ -59,7 +100,7 @@ impl Object for Generator {
 }
 
 fn map(state: &mut State, value: Value, arguments: Rest<ValueOrKwargs>) -> Result<Value> {
-    Ok(Value::from_object(Generator(minijinja::filters::map(state, value, arguments)?)))
+    Ok(Value::from_object(Generator(filters::map(state, value, arguments)?)))
 }
 
 /// Python's `str`, which differs in giving very large and very small floats an exponent.
@@ -80,13 +121,15 @@ fn nested_string(value: &Value, depth: usize) -> String {
     match value.kind() {
         _ if depth > MAX_DEPTH => "...".into(),
         ValueKind::Seq if !value.is_tuple() => format!("[{}]", join(&repr)),
+        ValueKind::Seq if value.len() == Some(1) => format!("({},)", join(&repr)),
+        ValueKind::Seq => format!("({})", join(&repr)),
         ValueKind::Map => format!("{{{}}}", join(&field)),
         ValueKind::Number if !value.is_integer() => {
             let scientific =
                 f64::try_from(value.clone()).map_or(String::new(), |x| format!("{x:e}"));
             match scientific.split_once('e').map(|(digits, power)| (digits, power.parse::<i32>())) {
                 Some((digits, Ok(power @ (..-4 | 16..)))) => format!("{digits}e{power:+03}"),
-                _ => value.to_string(),
+                _ => value.to_string().to_lowercase(),
             }
         }
         _ => value.to_string(),

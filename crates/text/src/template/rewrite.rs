@@ -1,52 +1,158 @@
 //! Changes to a template's source, for what filters and tests cannot reach.
 
+/// Words that end an operand of `~`, which binds tighter than all of them.
+const KEYWORDS: &[&str] = &["and", "or", "not", "in", "if", "else", "recursive"];
+
 /// The source that makes minijinja do what Python's Jinja does with `source`.
 pub fn rewrite(source: &str) -> String {
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
-    within(&within(&source, "{%", "%}", statement), "{{", "}}", expression)
+    let (mut done, mut rest, mut raw) = (String::new(), source.as_str(), false);
+    while let Some(start) = rest.find('{') {
+        let (text, tag) = rest.split_at(start);
+        done += text;
+        let length = match tag.get(..2) {
+            Some("{%") if raw && tag[2..].trim_start_matches(is_padding).starts_with("endraw") => {
+                raw = false;
+                2
+            }
+            Some("{#") if !raw => tag.find("#}").unwrap_or(tag.len()),
+            Some(opening @ ("{%" | "{{")) if !raw => {
+                let is_statement = opening == "{%";
+                let (before, inside) = inside(tag, if is_statement { "%}" } else { "}}" });
+                raw = is_statement && inside == "raw";
+                done += before;
+                done += &if is_statement { statement(inside) } else { expression(inside) };
+                rest = &tag[before.len() + inside.len()..];
+                continue;
+            }
+            _ => 1,
+        };
+        done += &tag[..length];
+        rest = &tag[length..];
+    }
+    done + rest
 }
 
-/// Offers `change` the inside of each tag, without its whitespace control.
-fn within(source: &str, open: &str, close: &str, change: fn(&str) -> Option<String>) -> String {
-    let changed = |rest: &str| {
-        let inside = rest.split_once(close)?.0.trim_matches(['-', '+']).trim();
-        Some(rest.replacen(inside, &change(inside)?, 1))
-    };
-    let parts = source.split(open).map(|rest| changed(rest).unwrap_or_else(|| rest.into()));
-    parts.collect::<Vec<_>>().join(open)
+fn is_padding(char: char) -> bool {
+    char.is_whitespace() || char == '-' || char == '+'
 }
 
-fn statement(tag: &str) -> Option<String> {
-    let is_name =
-        |name: &str| name.chars().all(|char| char.is_alphanumeric() || "_.".contains(char));
-    match tag.split_whitespace().collect::<Vec<_>>()[..] {
+/// A tag's opening with its whitespace control, and then its code.
+fn inside<'a>(tag: &'a str, closing: &str) -> (&'a str, &'a str) {
+    let code = tag[2..].strip_prefix(['-', '+']).unwrap_or(&tag[2..]).trim_start();
+    let mut outer = tokens(code).filter(|token| token.depth == 0);
+    let end = outer.find(|token| code[token.start..].starts_with(closing));
+    let end = end.map_or(code.len(), |token| token.start);
+    (&tag[..tag.len() - code.len()], code[..end].trim_end_matches(is_padding))
+}
+
+#[derive(Clone, Copy)]
+struct Token<'a> {
+    text: &'a str,
+    start: usize,
+    /// The brackets that are open before it.
+    depth: usize,
+}
+
+/// Strings, words, numbers and single signs.
+fn tokens(code: &str) -> impl Iterator<Item = Token<'_>> {
+    let (mut end, mut depth) = (0, 0_usize);
+    std::iter::from_fn(move || {
+        let rest = code[end..].trim_start();
+        let (first, start) = (rest.chars().next()?, code.len() - rest.len());
+        let (mut previous, mut escaped, mut closed) = (first, false, false);
+        let goes_on = |&char: &char| match first {
+            '"' | '\'' => {
+                let open = !closed;
+                (closed, escaped) = (char == first && !escaped, char == '\\' && !escaped);
+                open
+            }
+            '0'..='9' => {
+                let after_exponent = matches!(std::mem::replace(&mut previous, char), 'e' | 'E');
+                is_word(char) || after_exponent && matches!(char, '-' | '+')
+            }
+            _ => is_word(first) && is_word(char),
+        };
+        let more: usize = rest.chars().skip(1).take_while(goes_on).map(char::len_utf8).sum();
+        end = start + first.len_utf8() + more;
+        let token = Token { text: &code[start..end], start, depth };
+        match first {
+            '(' | '[' | '{' => depth += 1,
+            ')' | ']' | '}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        Some(token)
+    })
+}
+
+fn is_word(char: char) -> bool {
+    char.is_alphanumeric() || char == '_'
+}
+
+fn statement(code: &str) -> String {
+    let is_name = |name: &str| name.chars().all(|char| is_word(char) || char == '.');
+    match code.split_whitespace().collect::<Vec<_>>()[..] {
         // These only mark text for training, so they become a block that does nothing.
-        ["generation"] => Some("with".into()),
-        ["endgeneration"] => Some("endwith".into()),
+        ["generation"] => "with".into(),
+        ["endgeneration"] => "endwith".into(),
         // Python refuses to loop over `None`.
-        ["for", _, "in", name] if is_name(name) => Some(format!("{tag}|looped")),
-        _ => None,
+        ["for", _, "in", name] if is_name(name) => format!("{code}|looped"),
+        _ => {
+            let (keyword, rest) = code.split_at(code.find(|char| !is_word(char)).unwrap_or(0));
+            keyword.to_owned() + &concatenations(rest)
+        }
     }
 }
 
 /// In Python, adding text to `safe` text escapes it for HTML.
-fn expression(tag: &str) -> Option<String> {
-    let (mut quote, mut escaped, mut depth) = (None, false, 0);
-    let is_outer_plus = |char| {
-        match (quote, char) {
-            _ if std::mem::take(&mut escaped) => {}
-            (Some(_), '\\') => escaped = true,
-            (Some(open), _) => quote = quote.filter(|_| char != open),
-            (None, '"' | '\'') => quote = Some(char),
-            (None, '(' | '[' | '{') => depth += 1,
-            (None, ')' | ']' | '}') => depth -= 1,
-            (None, _) => return char == '+' && depth == 0,
-        }
-        false
-    };
-    let terms = tag.split(is_outer_plus).collect::<Vec<_>>();
+fn expression(code: &str) -> String {
+    let code = concatenations(code);
+    let pluses = tokens(&code).filter(|token| token.depth == 0 && token.text == "+");
+    let (mut terms, mut start) = (vec![], 0);
+    for end in pluses.map(|plus| plus.start).chain([code.len()]) {
+        terms.push(&code[start..end]);
+        start = end + 1;
+    }
     let is_safe =
         |term: &&str| term.rsplit_once('|').is_some_and(|(_, name)| name.trim() == "safe");
-    let escaped = terms.iter().map(|term| format!("{term}|escape"));
-    terms.iter().any(is_safe).then(|| escaped.collect::<Vec<_>>().join("+"))
+    if !terms.iter().any(is_safe) {
+        return code;
+    }
+    terms.iter().map(|term| format!("{term}|escape")).collect::<Vec<_>>().join("+")
+}
+
+/// Passes each operand of `~` through `string`, which writes values as Python does.
+fn concatenations(code: &str) -> String {
+    // For each open bracket, where the present operand starts, and whether a `~` is before it.
+    let mut operands = vec![(0, false)];
+    let (mut insertions, mut previous, mut after_value) = (vec![], "", false);
+    let end = Token { text: ",", start: code.len(), depth: 0 };
+    for Token { text, start, .. } in tokens(code).chain([end]) {
+        let is_keyword = KEYWORDS.contains(&text) && !matches!(previous, "." | "|" | "is");
+        let ends_operand = match text {
+            "+" | "-" => after_value,
+            _ => is_keyword || "~,:=<>!)]}".contains(text),
+        };
+        if ends_operand && let Some((from, after_tilde)) = operands.last_mut() {
+            if *after_tilde || text == "~" {
+                insertions.extend([(*from, " ("), (start, ")|string ")]);
+            }
+            (*from, *after_tilde) = (start + text.len(), text == "~");
+        }
+        match text {
+            "(" | "[" | "{" => operands.push((start + 1, false)),
+            ")" | "]" | "}" => drop(operands.pop()),
+            _ => {}
+        }
+        after_value =
+            !is_keyword && text.ends_with(|char| is_word(char) || "\"')]}".contains(char));
+        previous = text;
+    }
+    insertions.sort_by_key(|&(at, _)| at);
+    let (mut changed, mut copied) = (String::new(), 0);
+    for (at, insertion) in insertions {
+        changed.extend([&code[copied..at], insertion]);
+        copied = at;
+    }
+    changed + &code[copied..]
 }

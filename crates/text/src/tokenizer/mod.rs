@@ -119,6 +119,11 @@ impl Tokenizer {
         &self.declared.end_tokens
     }
 
+    /// The id of the control token that has this spelling.
+    pub fn control_token(&self, spelling: &str) -> Option<u32> {
+        self.pipeline.token_to_id(spelling).filter(|_| self.controls.has(spelling))
+    }
+
     /// One more than the highest id.
     pub fn vocab_size(&self) -> usize {
         self.spelling.len()

@@ -1,5 +1,7 @@
 //! Tokenizers and templates against outside references.
 
+mod grammars;
+mod replies;
 mod templates;
 mod tokenizers;
 mod vocabularies;
