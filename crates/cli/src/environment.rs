@@ -28,6 +28,11 @@ pub fn nvrtc_roots() -> Vec<PathBuf> {
         .collect()
 }
 
+/// The key of `serve`, which other users could read on a command line.
+pub fn api_key() -> Option<String> {
+    env::var_os("QUANTMILL_API_KEY").map(|key| key.to_string_lossy().into())
+}
+
 /// The most memory that this process has had resident, where the system tells.
 pub fn peak_resident_bytes() -> Option<usize> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{bench, check, convert, devices, inspect, perplexity, run, tokenize, vae};
+use commands::{bench, check, convert, devices, inspect, perplexity, run, serve, tokenize, vae};
 use device::DeviceFlags;
 use model::LoadFlags;
 use output::Output;
@@ -47,6 +47,8 @@ struct Common {
 enum Command {
     /// Answer a prompt, or chat
     Run(run::Args),
+    /// Answer requests over HTTP, as the OpenAI API does
+    Serve(serve::Args),
     /// Measure prompt and generation speed
     Bench(bench::Args),
     /// Measure how well a model predicts a text
@@ -70,6 +72,7 @@ fn main() -> ExitCode {
     let Cli { command, common } = Cli::parse();
     let result = match command {
         Command::Run(args) => run::main(&args, &common),
+        Command::Serve(args) => serve::main(&args, &common),
         Command::Bench(args) => bench::main(&args, &common),
         Command::Perplexity(args) => perplexity::main(&args, &common),
         Command::Tokenize(args) => tokenize::main(&args, &common),

@@ -18,6 +18,7 @@ mod request;
 mod scheduler;
 mod stop;
 mod task;
+mod warm_up;
 
 pub use answer::{Answer, Question, Record};
 pub use budget::{Budget, Bytes, Job};

@@ -107,6 +107,11 @@ impl Scheduler {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
+    /// Whether the last plan was empty, as the next will be until a request or a mask comes or goes.
+    pub fn is_stalled(&self) -> bool {
+        self.batch.tokens.is_empty()
+    }
+
     /// Whether a running request would have to sit out a step for want of its mask.
     pub fn awaits_masks(&self) -> bool {
         self.running.iter().any(Task::awaits_mask)

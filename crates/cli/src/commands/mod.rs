@@ -7,6 +7,7 @@ pub mod devices;
 pub mod inspect;
 pub mod perplexity;
 pub mod run;
+pub mod serve;
 pub mod tokenize;
 pub mod vae;
 

@@ -1,0 +1,186 @@
+//! `quantmill serve`
+
+use std::net::TcpListener;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use quantmill_engine::{Engine, Job, Overlay};
+use quantmill_graph::{Device, PAGE_TOKENS};
+use quantmill_models::{Blueprint, Head};
+use quantmill_server::{Model, Settings};
+use quantmill_text::{Template, Tokenizer};
+use serde_json::json;
+
+use super::read_file;
+use crate::model::{self, ModelArg};
+use crate::output::note;
+use crate::{Common, WrongUsage, environment};
+
+const USUAL_CONTEXT: usize = 8192;
+
+/// The size of the cache, in contexts, on a device that does not tell how much memory it has.
+const BLIND_CONTEXTS: usize = 4;
+
+/// Well within the minute after which proxies commonly give up.
+const KEEP_ALIVE: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  quantmill serve HuggingFaceTB/SmolLM2-135M-Instruct
+  quantmill serve model.gguf --host 0.0.0.0 --api-key SECRET --ctx 16384 --parallel 64")]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The address to listen on; 0.0.0.0 lets other machines connect
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// The port; 0 takes any that is free
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// What clients must send as their bearer token [default: QUANTMILL_API_KEY, or none]
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// Let pages from this origin, or from any if it is *, call the server; may be given several times
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+    /// What requests call the model [default: its hub id, or its file's name without the ending]
+    #[arg(long)]
+    name: Option<String>,
+    /// A Jinja chat template to use in place of the model's
+    #[arg(long, value_name = "FILE")]
+    template: Option<PathBuf>,
+    /// Tokens of one prompt and its answer together [default: 8192, or the model's if that is less]
+    #[arg(short, long, value_name = "N")]
+    ctx: Option<NonZeroUsize>,
+    /// Answers that are computed at once
+    #[arg(long, value_name = "N", default_value = "32")]
+    parallel: NonZeroUsize,
+    /// Further answers that may wait; past these, requests get status 429
+    #[arg(long, value_name = "N", default_value_t = 256)]
+    queue: usize,
+    /// Tokens in the cache that all answers share [default: --ctx times --parallel, or what fits]
+    #[arg(long, value_name = "N")]
+    cache_tokens: Option<usize>,
+    /// After SIGTERM, take requests for this long while /health fails, so that a balancer can notice
+    #[arg(long, value_name = "SECONDS", default_value_t = 0)]
+    drain_delay: u32,
+}
+
+pub fn main(args: &Args, common: &Common) -> Result<()> {
+    let api_key = args.api_key.clone().or_else(environment::api_key);
+    let api_key = api_key.map(|key| key.trim().to_owned());
+    let sendable = |key: &str| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(
+        api_key.as_deref().is_none_or(sendable),
+        WrongUsage("the API key must be ASCII without spaces, and not empty".into())
+    );
+    // A port that is taken is reported now, but no client can connect until the model is ready.
+    drop(args.listen()?);
+    let model = args.load(common)?;
+    let listener = args.listen()?;
+
+    let address = listener.local_addr()?;
+    if api_key.is_none() && !address.ip().is_loopback() {
+        note("warning: whoever can reach this address can use the model; see --api-key");
+    }
+    let names: Vec<_> = model.names.iter().map(|(name, _)| &**name).collect();
+    let url = format!("http://{address}");
+    common.output.result(
+        format_args!("serving {} at {url} (the API is under /v1)", names.join(", ")),
+        json!({ "url": url, "models": names }),
+    )?;
+    let settings = Settings {
+        api_key,
+        origins: args
+            .allow_origin
+            .iter()
+            .map(|origin| origin.trim_end_matches('/').into())
+            .collect(),
+        queue: args.queue,
+        drain_delay: Duration::from_secs(args.drain_delay.into()),
+        keep_alive: KEEP_ALIVE,
+        note: |text| note(text),
+    };
+    Ok(quantmill_server::serve(listener, model, settings, quantmill_server::termination)?)
+}
+
+impl Args {
+    fn listen(&self) -> Result<TcpListener> {
+        let Self { host, port, .. } = self;
+        TcpListener::bind((&**host, *port)).with_context(|| {
+            format!("cannot listen on {host}, port {port} (see --host and --port)")
+        })
+    }
+
+    fn load(&self, common: &Common) -> Result<Model> {
+        let files = self.model.open()?;
+        let (blueprint, tokenizer) = (common.blueprint(&files, None)?, model::tokenizer(&files)?);
+        let template = self.template(&tokenizer)?;
+        let usual = USUAL_CONTEXT.min(blueprint.config.context);
+        let context = self.ctx.map_or(usual, NonZeroUsize::get);
+        let cache_tokens = self.cache_tokens.unwrap_or(context);
+        ensure!(
+            cache_tokens >= context,
+            WrongUsage(format!("--cache-tokens must be at least the context, {context}"))
+        );
+        let mut job = Job::new(Head::Steered, common.load.precision, context);
+        (job.sequences, job.cache_tokens) = (self.parallel.get(), Some(cache_tokens));
+        let device = common.device_for(&blueprint, &[job])?;
+        if self.cache_tokens.is_none() {
+            job = with_usual_cache(job, &blueprint, device.as_ref(), common.load.memory);
+        }
+        let (budget, on_cpu) = (job.budget(&blueprint, device.caps())?, is_cpu(device.as_ref()));
+
+        let mut engine = Engine::new(&model::load(&blueprint, device)?, &job)?;
+        let names = vec![(self.name(), Overlay::BASE)];
+        let tokens = engine.scheduler().load().pages.full * PAGE_TOKENS;
+        note(format_args!(
+            "{} answers at once, of {context} tokens each, share a cache of {tokens} tokens ({})",
+            job.sequences, budget.cache
+        ));
+        if !on_cpu {
+            note("preparing kernels");
+            names.iter().try_for_each(|&(_, overlay)| engine.warm_up(overlay))?;
+        }
+        Ok(Model { engine, tokenizer, template, names })
+    }
+
+    fn template(&self, tokenizer: &Tokenizer) -> Result<Option<Template>> {
+        if let Some(path) = &self.template {
+            return Ok(Some(Template::new(&read_file(path)?)?));
+        }
+        match tokenizer.template() {
+            Err(quantmill_text::Error::NoTemplate) => {
+                note("warning: the model has no chat template, so it cannot chat; see --template");
+                Ok(None)
+            }
+            template => Ok(Some(template?)),
+        }
+    }
+
+    fn name(&self) -> String {
+        let given = &self.model.model;
+        let path = Path::new(given);
+        let own = if path.is_file() { path.file_stem() } else { path.file_name() };
+        let own = own.filter(|_| path.exists()).map(|name| name.to_string_lossy().into());
+        self.name.clone().or(own).unwrap_or_else(|| given.clone())
+    }
+}
+
+fn is_cpu(device: &dyn Device) -> bool {
+    device.caps().id == "cpu"
+}
+
+/// Leaves a tenth of a GPU's memory free, and half of the computer's own.
+fn with_usual_cache(job: Job, model: &Blueprint, device: &dyn Device, limit: Option<usize>) -> Job {
+    let share = |free: usize| if is_cpu(device) { free / 2 } else { free / 10 * 9 };
+    match limit.or(device.free_memory().or(device.caps().memory_bytes).map(share)) {
+        Some(bytes) => job.filling(model, device, bytes),
+        None => {
+            let few = Job { sequences: job.sequences.min(BLIND_CONTEXTS), ..job };
+            Job { sequences: job.sequences, ..few.filling(model, device, usize::MAX) }
+        }
+    }
+}

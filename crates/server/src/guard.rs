@@ -1,0 +1,80 @@
+//! Who may ask: holders of the key, and in a browser only the pages that are allowed.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+
+use crate::error::{Error, Result};
+use crate::routes::App;
+
+fn text(headers: &HeaderMap, name: HeaderName) -> &str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or("")
+}
+
+pub async fn key(State(app): State<Arc<App>>, request: Request, next: Next) -> Result<Response> {
+    let given = text(request.headers(), header::AUTHORIZATION).split_once(' ');
+    let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let given = given.map_or("", |(_, key)| key.trim());
+    if app.settings.api_key.as_ref().is_some_and(|key| !same_secret(key, given)) {
+        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+        return Err(Error::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key"));
+    }
+    Ok(next.run(request).await)
+}
+
+/// Takes as long wherever the first difference is.
+fn same_secret(key: &str, given: &str) -> bool {
+    let differences = key.bytes().zip(given.bytes()).map(|(a, b)| std::hint::black_box(a ^ b));
+    differences.fold(0, |all, bits| all | bits) == 0 && key.len() == given.len()
+}
+
+/// Other sites' requests are refused outright: a browser would only hide the response from them.
+pub async fn origin(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    let headers = request.headers();
+    let response = match headers.get(header::ORIGIN).cloned() {
+        Some(origin) if app.settings.origins.iter().any(|it| it == "*" || *it == origin) => {
+            across_origins(origin, request, next).await
+        }
+        Some(_) if !is_own_page(headers, app.loopback) => {
+            let origin = text(headers, header::ORIGIN);
+            let message =
+                format!("pages from {origin} may not call this server; see --allow-origin");
+            Error::new(StatusCode::FORBIDDEN, message).into_response()
+        }
+        _ => next.run(request).await,
+    };
+    app.metrics.response(response.status());
+    response
+}
+
+/// Any site can point a name of its own at this machine, so on loopback no such name counts.
+fn is_own_page(headers: &HeaderMap, loopback: bool) -> bool {
+    let host = text(headers, header::HOST);
+    let is_local = |authority: Authority| {
+        let name = authority.host().trim_matches(['[', ']']);
+        name == "localhost" || name.parse::<IpAddr>().is_ok()
+    };
+    text(headers, header::ORIGIN).split_once("://").is_some_and(|(_, origin)| origin == host)
+        && (!loopback || host.parse().is_ok_and(is_local))
+}
+
+async fn across_origins(origin: HeaderValue, request: Request, next: Next) -> Response {
+    let mut response = if request.method() == Method::OPTIONS {
+        let asked = text(request.headers(), header::ACCESS_CONTROL_REQUEST_HEADERS);
+        let allowed = [
+            (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"),
+            (header::ACCESS_CONTROL_ALLOW_HEADERS, asked),
+        ];
+        (StatusCode::NO_CONTENT, allowed).into_response()
+    } else {
+        next.run(request).await
+    };
+    response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    response.headers_mut().insert(header::VARY, HeaderValue::from_static("origin"));
+    response
+}

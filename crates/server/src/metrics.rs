@@ -1,0 +1,127 @@
+//! `/metrics`, in Prometheus's text form. What vLLM also has goes by vLLM's name, which is the one
+//! that gateways and dashboards look for.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use quantmill_engine::Load;
+use quantmill_graph::PAGE_TOKENS;
+
+/// In seconds.
+const BUCKETS: [f64; 15] =
+    [0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
+
+#[derive(Default)]
+pub struct Metrics(Mutex<Counts>);
+
+#[derive(Default)]
+struct Counts {
+    prompt_tokens: usize,
+    cached_tokens: usize,
+    first_tokens: Histogram,
+    later_tokens: Histogram,
+    responses: BTreeMap<u16, u64>,
+}
+
+#[derive(Default)]
+struct Histogram {
+    /// Of the times up to each bound.
+    within: [u64; BUCKETS.len()],
+    count: u64,
+    seconds: f64,
+}
+
+impl Histogram {
+    fn add(&mut self, time: Duration) {
+        let seconds = time.as_secs_f64();
+        self.count += 1;
+        self.seconds += seconds;
+        let first = BUCKETS.partition_point(|&bound| bound < seconds);
+        self.within[first..].iter_mut().for_each(|count| *count += 1);
+    }
+}
+
+impl Metrics {
+    fn counts(&self) -> MutexGuard<'_, Counts> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn first_token(&self, wait: Duration, prompt_tokens: usize, cached_tokens: usize) {
+        let mut counts = self.counts();
+        counts.first_tokens.add(wait);
+        counts.prompt_tokens += prompt_tokens;
+        counts.cached_tokens += cached_tokens;
+    }
+
+    pub fn later_token(&self, wait: Duration) {
+        self.counts().later_tokens.add(wait);
+    }
+
+    pub fn response(&self, status: StatusCode) {
+        *self.counts().responses.entry(status.as_u16()).or_default() += 1;
+    }
+
+    pub fn text(&self, model: &str, load: Load) -> String {
+        let Load { running, waiting, held, pages, preemptions } = load;
+        let model = model.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+        let (counts, mut page) = (self.counts(), Page { model, text: String::new() });
+        let usage = held.full as f64 / pages.full as f64;
+        let generated = counts.first_tokens.count + counts.later_tokens.count;
+        let plain: [(&str, &str, &dyn Display); 7] = [
+            ("vllm:num_requests_running", "Answers being computed", &running),
+            ("vllm:num_requests_waiting", "Answers in the queue", &waiting),
+            ("vllm:kv_cache_usage_perc", "The share of cache pages in use, from 0 to 1", &usage),
+            ("vllm:num_preemptions_total", "Answers that had to give up their pages", &preemptions),
+            ("vllm:prompt_tokens_total", "Prompt tokens", &counts.prompt_tokens),
+            ("vllm:prefix_cache_hits_total", "Prompt tokens found cached", &counts.cached_tokens),
+            ("vllm:generation_tokens_total", "Tokens generated", &generated),
+        ];
+        for (name, help, value) in plain {
+            page.family(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
+            page.sample(name, "", value);
+        }
+        let name = "vllm:cache_config_info";
+        page.family(name, "gauge", "The tokens in a page, and the count of pages");
+        page.sample(
+            name,
+            &format!(r#",block_size="{PAGE_TOKENS}",num_gpu_blocks="{}""#, pages.full),
+            1,
+        );
+        page.histogram("vllm:time_to_first_token_seconds", "From arrival", &counts.first_tokens);
+        page.histogram("vllm:inter_token_latency_seconds", "Between tokens", &counts.later_tokens);
+        let name = "quantmill_responses_total";
+        page.family(name, "counter", "HTTP responses");
+        for (status, count) in &counts.responses {
+            page.sample(name, &format!(r#",status="{status}""#), count);
+        }
+        page.text
+    }
+}
+
+struct Page {
+    model: String,
+    text: String,
+}
+
+impl Page {
+    fn family(&mut self, name: &str, kind: &str, help: &str) {
+        self.text += &format!("# HELP {name} {help}.\n# TYPE {name} {kind}\n");
+    }
+
+    fn sample(&mut self, name: &str, labels: &str, value: impl Display) {
+        self.text += &format!("{name}{{model_name=\"{}\"{labels}}} {value}\n", self.model);
+    }
+
+    fn histogram(&mut self, name: &str, help: &str, histogram: &Histogram) {
+        self.family(name, "histogram", help);
+        let bounds = BUCKETS.iter().map(f64::to_string).zip(histogram.within);
+        for (bound, count) in bounds.chain([("+Inf".into(), histogram.count)]) {
+            self.sample(&format!("{name}_bucket"), &format!(r#",le="{bound}""#), count);
+        }
+        self.sample(&format!("{name}_sum"), "", histogram.seconds);
+        self.sample(&format!("{name}_count"), "", histogram.count);
+    }
+}

@@ -1,0 +1,214 @@
+//! Turns a request's JSON into work for the engine. All of it can be slow, and runs on a thread
+//! that may block.
+
+mod chat;
+mod fields;
+mod tools;
+
+use std::collections::BTreeMap;
+
+use quantmill_engine::{Generation, Goal, Request, Steering, StopStrings};
+use quantmill_graph::{RANKED_TOKENS, Sampling};
+use quantmill_text::reply::{Form, Guide, Splitter};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use self::fields::Fields;
+use crate::error::{Error, Result};
+use crate::model::Served;
+
+/// The most answers to one request: its prompts times `n`.
+const MAX_CHOICES: usize = 128;
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+const MAX_TOP_LOGPROBS: usize = RANKED_TOKENS - 1;
+/// OpenAI's default for a completion. A chat has none.
+const COMPLETION_TOKENS: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Endpoint {
+    Chat,
+    Completion,
+}
+
+/// A request that has passed every check.
+pub struct Prepared {
+    pub choices: Vec<Request>,
+    pub reading: Reading,
+    pub layout: Layout,
+}
+
+/// How the tokens of each choice are read.
+#[derive(Clone)]
+pub struct Reading {
+    pub endpoint: Endpoint,
+    pub splitter: Splitter,
+    pub stop: StopStrings,
+    pub guide: Option<Guide>,
+}
+
+/// How the response is written.
+pub struct Layout {
+    pub endpoint: Endpoint,
+    pub model: String,
+    pub stream: bool,
+    /// Whether a stream ends with a chunk of usage.
+    pub stream_usage: bool,
+    /// How many of the likeliest tokens go with each log-probability, if those are wanted.
+    pub logprobs: Option<usize>,
+    /// The choices of each prompt.
+    pub n: usize,
+    pub prompts: usize,
+    pub prompt_tokens: usize,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "it must be a string or a list of strings")]
+enum Stop {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "it must be a string, a list of token ids, or a list of either")]
+enum Prompts {
+    Text(String),
+    Ids(Vec<u32>),
+    Texts(Vec<String>),
+    IdLists(Vec<Vec<u32>>),
+}
+
+#[derive(Deserialize)]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
+pub fn prepare(served: &Served, endpoint: Endpoint, body: &[u8]) -> Result<Prepared> {
+    let mut fields = Fields::parse(body)?;
+    let (model, overlay) = served.find(fields.take::<String>("model")?.as_deref())?.clone();
+    let n = fields.count("n", 1, MAX_CHOICES)?.unwrap_or(1);
+    let stream = fields.take("stream")?.unwrap_or(false);
+    let stream_usage =
+        fields.take("stream_options")?.and_then(|it: StreamOptions| it.include_usage);
+    let (logprobs, stop) = (logprobs(&mut fields, endpoint)?, stop(&mut fields)?);
+    let mut how = generation(served, &mut fields, endpoint)?;
+    let schema = tools::response_schema(&mut fields)?;
+    let (prompts, form) = match endpoint {
+        Endpoint::Chat => {
+            let (prompt, form) = chat::read(served, &mut fields, schema)?;
+            (vec![prompt], form)
+        }
+        Endpoint::Completion => (prompts(served, &mut fields, MAX_CHOICES / n)?, Form::of(schema)),
+    };
+    fields.finish()?;
+
+    let mut guide = form.restricts().then(|| served.guide(&form)).transpose()?;
+    if guide.is_some() && how.end_tokens.is_empty() {
+        return Err(Error::in_field("ignore_eos", "it cannot go with a schema or a forced call"));
+    }
+    how.steering.mask = guide.as_mut().map(Guide::mask).transpose()?;
+    how.steering.ranked = logprobs.is_some();
+    let mut choices = vec![];
+    for prompt in &prompts {
+        for index in 0..n as u64 {
+            // Far apart, so that neighbouring seeds have no choices in common.
+            let seed = how.seed ^ index.reverse_bits();
+            let goal = Goal::Generate(Generation { seed, ..how.clone() });
+            let request = Request { prompt: prompt.clone(), goal, overlay };
+            request.check(served.context, served.vocabulary)?;
+            choices.push(request);
+        }
+    }
+    let layout = Layout {
+        endpoint,
+        model,
+        stream,
+        stream_usage: stream_usage.unwrap_or(false),
+        logprobs,
+        n,
+        prompts: prompts.len(),
+        prompt_tokens: prompts.iter().map(Vec::len).sum(),
+    };
+    let reading = Reading { endpoint, splitter: form.splitter(), stop, guide };
+    Ok(Prepared { choices, reading, layout })
+}
+
+/// The answer of `/tokenize`.
+pub fn tokenize(served: &Served, body: &[u8]) -> Result<Value> {
+    let mut fields = Fields::parse(body)?;
+    served.find(fields.take::<String>("model")?.as_deref())?;
+    let tokens = match fields.has("messages") {
+        true => chat::read(served, &mut fields, None)?.0,
+        false => served.tokenizer.encode(&fields.require::<String>("prompt")?)?,
+    };
+    fields.finish()?;
+    Ok(json!({ "count": tokens.len(), "max_model_len": served.context, "tokens": tokens }))
+}
+
+fn prompts(served: &Served, fields: &mut Fields, most: usize) -> Result<Vec<Vec<u32>>> {
+    let encode = |text: &String| Ok(served.tokenizer.encode(text)?);
+    let too_many = format!("the prompts times `n` must be at most {MAX_CHOICES}");
+    match fields.require("prompt")? {
+        Prompts::Text(text) => Ok(vec![encode(&text)?]),
+        Prompts::Ids(ids) => Ok(vec![ids]),
+        Prompts::Texts(texts) if texts.len() <= most => texts.iter().map(encode).collect(),
+        Prompts::IdLists(lists) if lists.len() <= most => Ok(lists),
+        _ => Err(Error::in_field("prompt", too_many)),
+    }
+}
+
+fn generation(served: &Served, fields: &mut Fields, endpoint: Endpoint) -> Result<Generation> {
+    let older_limit = fields.count("max_tokens", 1, usize::MAX)?;
+    let limit = fields.count("max_completion_tokens", 1, usize::MAX)?.or(older_limit);
+    let usual_limit = if endpoint == Endpoint::Chat { usize::MAX } else { COMPLETION_TOKENS };
+    let sampling = Sampling {
+        temperature: fields.take("temperature")?.unwrap_or(1.0),
+        // Clients send -1 or 0 for no limit.
+        top_k: fields.take::<i32>("top_k")?.map_or(0, |count| count.max(0) as u32),
+        top_p: fields.take("top_p")?.unwrap_or(1.0),
+        min_p: fields.take("min_p")?.unwrap_or(0.0),
+        seed: 0,
+    };
+    let steering = Steering {
+        biases: fields.take::<BTreeMap<u32, f32>>("logit_bias")?.unwrap_or_default(),
+        presence_penalty: fields.take("presence_penalty")?.unwrap_or(0.0),
+        frequency_penalty: fields.take("frequency_penalty")?.unwrap_or(0.0),
+        ..Steering::default()
+    };
+    let seed = fields.take::<i128>("seed")?.map_or_else(|| fastrand::u64(..), |seed| seed as u64);
+    let end_tokens = match fields.take("ignore_eos")? {
+        Some(true) => vec![],
+        _ => served.tokenizer.end_tokens().into(),
+    };
+    Ok(Generation {
+        max_tokens: limit.unwrap_or(usual_limit),
+        sampling,
+        seed,
+        end_tokens,
+        steering,
+    })
+}
+
+fn logprobs(fields: &mut Fields, endpoint: Endpoint) -> Result<Option<usize>> {
+    if endpoint == Endpoint::Completion {
+        return fields.count("logprobs", 0, MAX_TOP_LOGPROBS);
+    }
+    match (fields.take("logprobs")?, fields.count("top_logprobs", 0, MAX_TOP_LOGPROBS)?) {
+        (Some(true), top) => Ok(top.or(Some(0))),
+        (_, None | Some(0)) => Ok(None),
+        _ => Err(Error::in_field("top_logprobs", "it needs `logprobs` to be true")),
+    }
+}
+
+fn stop(fields: &mut Fields) -> Result<StopStrings> {
+    let strings = match fields.take("stop")? {
+        None => vec![],
+        Some(Stop::One(string)) => vec![string],
+        Some(Stop::Many(strings)) => strings,
+    };
+    if strings.len() > MAX_STOPS || strings.iter().any(|string| string.len() > MAX_STOP_BYTES) {
+        let limit = format!("the limit is {MAX_STOPS} strings of {MAX_STOP_BYTES} bytes");
+        return Err(Error::in_field("stop", limit));
+    }
+    Ok(StopStrings::new(&strings))
+}

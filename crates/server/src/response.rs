@@ -1,0 +1,219 @@
+//! Writes the deltas of a request's choices as OpenAI does: a chunk for each, or all at once.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use quantmill_text::reply::{Call, Part};
+use serde_json::{Map, Value, json};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use crate::choice::{Delta, End};
+use crate::error::{Error, Result, json_response};
+use crate::request::{Endpoint, Layout};
+use crate::routes::App;
+
+/// Dropping it, as a lost connection does, cancels its choices.
+pub struct Responder {
+    app: Arc<App>,
+    layout: Layout,
+    deltas: UnboundedReceiver<Result<Delta>>,
+    drafts: Vec<Draft>,
+    id: String,
+    created: u64,
+    _places: OwnedSemaphorePermit,
+}
+
+/// What has not been written of one choice, and counts of what has.
+#[derive(Default)]
+struct Draft {
+    reasoning: String,
+    content: String,
+    calls: Vec<Call>,
+    rankings: Vec<Vec<(u32, f32)>>,
+    end: Option<End>,
+    begun: bool,
+    calls_written: usize,
+    characters_ranked: usize,
+}
+
+pub fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+}
+
+fn random_id(length: usize) -> String {
+    std::iter::repeat_with(fastrand::alphanumeric).take(length).collect()
+}
+
+impl Responder {
+    pub fn new(
+        app: Arc<App>,
+        layout: Layout,
+        deltas: UnboundedReceiver<Result<Delta>>,
+        places: OwnedSemaphorePermit,
+    ) -> Self {
+        let drafts = (0..layout.prompts * layout.n).map(|_| Draft::default()).collect();
+        let prefix = if layout.endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
+        let id = format!("{prefix}-{}", random_id(24));
+        Self { app, layout, deltas, drafts, id, created: unix_time(), _places: places }
+    }
+
+    pub async fn respond(mut self) -> Result<Response> {
+        if self.layout.stream {
+            return Ok(self.stream());
+        }
+        while self.receive().await?.is_some() {}
+        let choices = (0..self.drafts.len()).map(|index| self.write_choice(index)).collect();
+        Ok(json_response(&self.envelope(choices, true)))
+    }
+
+    fn stream(self) -> Response {
+        let keep_alive = KeepAlive::new().interval(self.app.settings.keep_alive);
+        let chunks = stream::unfold(Some(self), async |responder| {
+            let mut this = responder?;
+            match this.receive().await {
+                Ok(Some(index)) => {
+                    let choice = this.write_choice(index);
+                    Some((this.envelope(vec![choice], false), Some(this)))
+                }
+                Ok(None) => this.layout.stream_usage.then(|| (this.envelope(vec![], true), None)),
+                Err(error) => Some((error.json(), None)),
+            }
+        });
+        let lines = chunks.map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".into()]));
+        let events = lines.map(|line| Ok::<_, Infallible>(Event::default().data(line)));
+        // Without this header nginx holds chunks back.
+        ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(keep_alive)).into_response()
+    }
+
+    /// Adds the next delta to its draft, and tells which that is, unless every choice is over.
+    async fn receive(&mut self) -> Result<Option<usize>> {
+        if self.drafts.iter().all(|draft| draft.end.is_some()) {
+            return Ok(None);
+        }
+        let delta = self.deltas.recv().await.ok_or_else(|| Error::internal("a choice was lost"))?;
+        let Delta { choice, parts, ranking, end } = delta?;
+        let draft = &mut self.drafts[choice];
+        for part in parts {
+            match part {
+                Part::Reasoning(text) => draft.reasoning += &text,
+                Part::Content(text) => draft.content += &text,
+                Part::Call(call) => draft.calls.push(call),
+            }
+        }
+        draft.rankings.extend((!ranking.is_empty()).then_some(ranking));
+        draft.end = end;
+        Ok(Some(choice))
+    }
+
+    fn envelope(&self, choices: Vec<Value>, with_usage: bool) -> Value {
+        let Layout { endpoint, model, stream, n, prompt_tokens, .. } = &self.layout;
+        let object = match (endpoint, stream) {
+            (Endpoint::Chat, true) => "chat.completion.chunk",
+            (Endpoint::Chat, false) => "chat.completion",
+            (Endpoint::Completion, _) => "text_completion",
+        };
+        let mut envelope =
+            json!({ "id": self.id, "object": object, "created": self.created, "model": model });
+        envelope["choices"] = choices.into();
+        if with_usage {
+            let ends = || self.drafts.iter().filter_map(|draft| draft.end);
+            let tokens: usize = ends().map(|end| end.tokens).sum();
+            // A prompt counts once, however many choices it has.
+            let cached: usize = ends().step_by(*n).map(|end| end.cached_tokens).sum();
+            envelope["usage"] = json!({
+                "prompt_tokens": prompt_tokens,
+                "completion_tokens": tokens,
+                "total_tokens": prompt_tokens + tokens,
+                "prompt_tokens_details": { "cached_tokens": cached },
+            });
+        }
+        envelope
+    }
+
+    /// Empties a draft into JSON.
+    fn write_choice(&mut self, index: usize) -> Value {
+        let (Layout { endpoint, stream, logprobs, .. }, draft) =
+            (&self.layout, &mut self.drafts[index]);
+        let (name, body) = match endpoint {
+            Endpoint::Chat => (if *stream { "delta" } else { "message" }, draft.message(*stream)),
+            Endpoint::Completion => ("text", std::mem::take(&mut draft.content).into()),
+        };
+        let logprobs = logprobs.map(|top| match endpoint {
+            Endpoint::Chat => draft.chat_logprobs(&self.app, top),
+            Endpoint::Completion => draft.completion_logprobs(&self.app, top),
+        });
+        let reason = draft.end.map(|end| end.reason);
+        json!({ "index": index, name: body, "logprobs": logprobs, "finish_reason": reason })
+    }
+}
+
+impl Draft {
+    fn message(&mut self, stream: bool) -> Value {
+        let mut message = Map::new();
+        let mut put = |name: &str, value: Value| message.insert(name.into(), value);
+        if !std::mem::replace(&mut self.begun, true) {
+            put("role", "assistant".into());
+            put("content", self.calls.is_empty().then_some("").into());
+        }
+        for (name, text) in
+            [("content", &mut self.content), ("reasoning_content", &mut self.reasoning)]
+        {
+            if !text.is_empty() {
+                put(name, std::mem::take(text).into());
+            }
+        }
+        if !self.calls.is_empty() {
+            let write = |Call { name, arguments }| {
+                // Mistral's templates refuse any id but nine letters and digits.
+                let function = json!({ "name": name, "arguments": arguments });
+                let mut call =
+                    json!({ "id": random_id(9), "type": "function", "function": function });
+                if stream {
+                    call["index"] = self.calls_written.into();
+                }
+                self.calls_written += 1;
+                call
+            };
+            put("tool_calls", self.calls.drain(..).map(write).collect());
+        }
+        message.into()
+    }
+
+    fn chat_logprobs(&mut self, app: &App, top: usize) -> Value {
+        let entry = |&(token, logprob): &(u32, f32)| {
+            let bytes = app.served.bytes(token);
+            json!({ "token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes })
+        };
+        let content = self.rankings.drain(..).map(|ranking| {
+            let mut chosen = entry(&ranking[0]);
+            chosen["top_logprobs"] = ranking[1..].iter().take(top).map(entry).collect();
+            chosen
+        });
+        json!({ "content": Value::from_iter(content) })
+    }
+
+    fn completion_logprobs(&mut self, app: &App, top: usize) -> Value {
+        let text = |token| String::from_utf8_lossy(app.served.bytes(token)).into_owned();
+        let [mut tokens, mut logprobs, mut tops, mut offsets] = [const { Vec::<Value>::new() }; 4];
+        for ranking in self.rankings.drain(..) {
+            let (token, logprob) = ranking[0];
+            let mut likeliest = Map::new();
+            for &(token, logprob) in ranking[1..].iter().take(top).chain(&ranking[..1]) {
+                likeliest.entry(text(token)).or_insert(logprob.into());
+            }
+            tokens.push(text(token).into());
+            logprobs.push(logprob.into());
+            tops.push(likeliest.into());
+            offsets.push(self.characters_ranked.into());
+            let starts_character = |byte: &&u8| !(0x80..0xc0).contains(*byte);
+            self.characters_ranked +=
+                app.served.bytes(token).iter().filter(starts_character).count();
+        }
+        json!({ "tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets })
+    }
+}

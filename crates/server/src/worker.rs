@@ -1,0 +1,201 @@
+//! The engine's thread, and the way to it and back.
+//!
+//! Between two steps it reads its orders, and hands all of the last step's tokens to one task,
+//! which passes them on. So it wakes one thread a step, however many clients there are.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use axum::http::StatusCode;
+use quantmill_engine::{Engine, Event, Goal, Load, Request, RequestId};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use crate::error::{Error, Result};
+
+/// A step is put off by at most one part in this many of its length, for masks that are being
+/// computed. A request whose mask is later sits the step out.
+const MASK_PATIENCE: u32 = 4;
+
+/// One token of a request.
+pub struct Token {
+    pub event: Event,
+    /// As [`Engine::ranking`] gives it, if the request is ranked.
+    pub ranking: Vec<(u32, f32)>,
+}
+
+type Client = UnboundedSender<Result<Token>>;
+type Deliveries = Vec<(Client, Result<Token>)>;
+
+enum Order {
+    Submit(Box<Request>, Client),
+    Guide(RequestId, Vec<u32>),
+    /// Cancel the requests that nobody listens to.
+    Sweep,
+}
+
+struct Status {
+    load: Mutex<Load>,
+    failure: OnceLock<String>,
+}
+
+/// The handlers' side. The thread ends once this and all clones are gone.
+#[derive(Clone)]
+pub struct Worker {
+    orders: mpsc::Sender<Order>,
+    status: Arc<Status>,
+}
+
+impl Worker {
+    pub fn start(mut engine: Engine, note: fn(&str)) -> std::io::Result<(Self, JoinHandle<()>)> {
+        let (orders, inbox) = mpsc::channel();
+        let (outbox, mut steps) = unbounded_channel::<Deliveries>();
+        tokio::spawn(async move {
+            while let Some(deliveries) = steps.recv().await {
+                deliveries.into_iter().for_each(|(client, token)| _ = client.send(token));
+            }
+        });
+        let load = Mutex::new(engine.scheduler().load());
+        let status = Arc::new(Status { load, failure: OnceLock::new() });
+        let clients = HashMap::new();
+        let mut thread = Thread { engine, inbox, outbox, clients, status: status.clone() };
+        let handle = std::thread::Builder::new().name("engine".into()).spawn(move || {
+            if let Err(error) = thread.run() {
+                note(&format!("error: {error}; every request fails until the server is restarted"));
+                _ = thread.status.failure.set(error.to_string());
+            }
+        })?;
+        Ok((Self { orders, status }, handle))
+    }
+
+    pub fn submit(&self, request: Request) -> Tokens {
+        let (client, tokens) = unbounded_channel();
+        _ = self.orders.send(Order::Submit(Box::new(request), client));
+        Tokens { worker: self.clone(), tokens }
+    }
+
+    pub fn load(&self) -> Load {
+        *self.status.load.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Fails once the device is lost.
+    pub fn health(&self) -> Result<()> {
+        self.status.failure.get().map_or(Ok(()), |failure| {
+            Err(Error::new(StatusCode::SERVICE_UNAVAILABLE, failure).with_code("device_lost"))
+        })
+    }
+}
+
+/// The tokens of one request. Dropping it cancels the request, wherever that is.
+pub struct Tokens {
+    worker: Worker,
+    tokens: UnboundedReceiver<Result<Token>>,
+}
+
+impl Tokens {
+    pub async fn next(&mut self) -> Result<Token> {
+        self.tokens.recv().await.unwrap_or_else(|| {
+            self.worker.health()?;
+            Err(Error::internal("the request is over"))
+        })
+    }
+
+    pub fn guide(&self, request: RequestId, mask: Vec<u32>) {
+        _ = self.worker.orders.send(Order::Guide(request, mask));
+    }
+}
+
+impl Drop for Tokens {
+    fn drop(&mut self) {
+        self.tokens.close();
+        _ = self.worker.orders.send(Order::Sweep);
+    }
+}
+
+struct Thread {
+    engine: Engine,
+    inbox: mpsc::Receiver<Order>,
+    outbox: UnboundedSender<Deliveries>,
+    /// Each with whether its request is ranked.
+    clients: HashMap<RequestId, (Client, bool)>,
+    status: Arc<Status>,
+}
+
+impl Thread {
+    fn run(&mut self) -> quantmill_engine::Result<()> {
+        let mut step_time = Duration::ZERO;
+        loop {
+            if self.engine.scheduler().is_stalled() {
+                let Ok(order) = self.inbox.recv() else { return Ok(()) };
+                self.obey(order);
+            }
+            let deadline = Instant::now() + step_time / MASK_PATIENCE;
+            while let Some(order) = self.next_order(deadline) {
+                self.obey(order);
+            }
+            self.publish_load();
+            let start = Instant::now();
+            let events = self.engine.step()?.to_vec();
+            if !self.engine.scheduler().is_stalled() {
+                step_time = start.elapsed();
+            }
+            self.publish_load();
+            self.deliver(events);
+        }
+    }
+
+    fn next_order(&mut self, deadline: Instant) -> Option<Order> {
+        if self.engine.scheduler().awaits_masks() {
+            self.inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
+        } else {
+            self.inbox.try_recv().ok()
+        }
+    }
+
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Submit(request, client) => {
+                let ranked = matches!(&request.goal, Goal::Generate(how) if how.steering.ranked);
+                match self.engine.submit(*request) {
+                    Ok(id) => _ = self.clients.insert(id, (client, ranked)),
+                    Err(error) => _ = client.send(Err(error.into())),
+                }
+            }
+            Order::Guide(id, mask) => self.engine.scheduler().guide(id, mask),
+            Order::Sweep => {
+                for (id, _) in self.clients.extract_if(|_, (client, _)| client.is_closed()) {
+                    self.engine.scheduler().cancel(id);
+                }
+            }
+        }
+    }
+
+    fn deliver(&mut self, events: Vec<Event>) {
+        let mut deliveries = Vec::with_capacity(events.len());
+        for (row, event) in events.into_iter().enumerate() {
+            let Some((client, ranked)) = self.clients.get(&event.request) else { continue };
+            let token = match (event.failed, ranked) {
+                (true, _) => Err(quantmill_engine::Error::NotFinite.into()),
+                (_, true) => Ok(Token { event, ranking: self.engine.ranking(row).collect() }),
+                (_, false) => Ok(Token { event, ranking: vec![] }),
+            };
+            deliveries.push((client.clone(), token));
+        }
+        if !deliveries.is_empty() {
+            _ = self.outbox.send(deliveries);
+        }
+    }
+
+    fn publish_load(&mut self) {
+        let load = self.engine.scheduler().load();
+        *self.status.load.lock().unwrap_or_else(PoisonError::into_inner) = load;
+    }
+}
+
+/// Even after a panic, there is a failure to report before any client finds its channel closed.
+impl Drop for Thread {
+    fn drop(&mut self) {
+        _ = self.status.failure.set("the engine has stopped".into());
+    }
+}

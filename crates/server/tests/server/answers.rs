@@ -1,0 +1,200 @@
+//! What is generated, and how it is reported.
+
+use std::collections::HashSet;
+
+use serde_json::{Value, json};
+
+use crate::rig::{CHAT, CONTEXT, END, Reply, Rig, TEXT, chat, fixture, ids, wait_until, with};
+
+fn greedy(prompt: impl Into<Value>, max_tokens: usize) -> Value {
+    json!({ "prompt": prompt.into(), "temperature": 0, "max_tokens": max_tokens, "ignore_eos": true })
+}
+
+fn text(response: &Value) -> &str {
+    response["choices"][0]["text"].as_str().unwrap()
+}
+
+#[test]
+fn joined_chunks_are_the_whole_answer() {
+    let rig = Rig::new();
+    let common =
+        json!({ "seed": -7, "n": 3, "max_tokens": 60, "temperature": 2, "stop": ["ab", "Z"] });
+    for (path, request) in [
+        (CHAT, chat(json!({ "logprobs": true, "top_logprobs": 2 }))),
+        (CHAT, chat(json!({}))),
+        (TEXT, json!({ "prompt": ["One", "Twö"], "logprobs": 1 })),
+    ] {
+        let request = with(request, common.clone());
+        // From here on the prompt is read from the same pages, which makes the same bits.
+        rig.answer(path, &request);
+        let whole = rig.answer(path, &request);
+        let streamed = json!({ "stream": true, "stream_options": { "include_usage": true } });
+        let stream = rig.post(path, &with(request, streamed));
+        assert_eq!(rounded(&stream.joined()), rounded(&whole["choices"]));
+        let last = stream.chunks().pop().unwrap();
+        assert_eq!(last["choices"], json!([]));
+        assert_eq!(last["usage"]["total_tokens"], whole["usage"]["total_tokens"]);
+        let choices = whole["choices"].as_array().unwrap().iter();
+        let texts = choices.map(|choice| format!("{}{}", choice["text"], choice["message"]));
+        assert!(HashSet::<String>::from_iter(texts).len() >= 3, "choices must differ");
+    }
+}
+
+/// Without log-probabilities' values, whose last bits depend on what shares a step.
+fn rounded(value: &Value) -> Value {
+    match value {
+        Value::Number(number) if number.is_f64() => Value::Null,
+        Value::Array(items) => items.iter().map(rounded).collect(),
+        Value::Object(fields) => fields.iter().map(|(name, it)| (name, rounded(it))).collect(),
+        other => other.clone(),
+    }
+}
+
+#[test]
+fn stop_strings_match_across_tokens_and_withheld_text_is_released() {
+    let rig = Rig::new();
+    for (stop, max_tokens, expected, reason, tokens) in [
+        (json!("é t"), 99, "one caf", "stop", 11),
+        (json!(["two", "caf"]), 99, "one ", "stop", 7),
+        (json!("two!"), 99, "one café two", "stop", 14),
+        (json!("e cafe"), 6, "one ca", "length", 6),
+        (json!(null), 8, "one caf\u{fffd}", "length", 8),
+    ] {
+        rig.script("one café two");
+        let request = json!({ "stop": stop, "max_completion_tokens": max_tokens });
+        let response = rig.answer(CHAT, &chat(request));
+        assert_eq!(response["choices"][0]["message"]["content"], expected);
+        assert_eq!(response["choices"][0]["finish_reason"], reason);
+        assert_eq!(response["usage"]["completion_tokens"], tokens);
+        wait_until(|| rig.metric("num_requests_running") == 0.0);
+    }
+}
+
+#[test]
+fn an_answer_is_the_same_alone_under_load_after_preemption_and_from_a_warm_cache() {
+    let requests = Vec::from_iter((0..12).map(|index| {
+        let prompt = format!("{} {index}", "A shared start. ".repeat(5));
+        let request = greedy(prompt, 400);
+        with(request, json!({ "temperature": index % 2, "seed": 1, "presence_penalty": 0.5 }))
+    }));
+    let alone: Vec<_> = requests.iter().map(|it| Rig::new().answer(TEXT, it)).collect();
+    let rig = Rig::with(|plan| plan.job.cache_tokens = Some(CONTEXT));
+    rig.hand.pull(|it| it.allowed = Some(0));
+    let streams: Vec<_> = requests.iter().map(|request| rig.start(TEXT, request)).collect();
+    rig.hand.pull(|it| it.allowed = None);
+    for (stream, alone) in streams.into_iter().zip(&alone) {
+        assert_eq!(text(&Reply::read(stream).json(200)), text(alone));
+    }
+    assert!(rig.metric("num_preemptions_total") > 0.0);
+    let warm = rig.answer(TEXT, &requests[0]);
+    assert_eq!(text(&warm), text(&alone[0]));
+    let cached =
+        |response: &Value| response["usage"]["prompt_tokens_details"]["cached_tokens"].clone();
+    assert_eq!([cached(&alone[0]), cached(&warm)], [0, 64]);
+    assert_eq!(rig.metric("kv_cache_usage_perc"), 0.0);
+}
+
+#[test]
+fn an_answer_that_fills_the_context_finishes_by_length() {
+    let response = Rig::new().answer(TEXT, &greedy(vec![5; CONTEXT - 10], 5000));
+    assert_eq!(response["choices"][0]["finish_reason"], "length");
+    assert_eq!(response["usage"]["total_tokens"], CONTEXT);
+}
+
+#[test]
+fn every_spelling_of_a_request_means_the_same() {
+    let rig = Rig::new();
+    let usual = json!({
+        "messages": [{ "role": "system", "content": "a\nb" }, { "role": "user", "content": "c" }],
+        "temperature": 0,
+        "max_tokens": 9,
+    });
+    let expected = rig.answer(CHAT, &usual);
+    assert_eq!(expected["usage"]["completion_tokens"], 9);
+    let parts = json!([{ "type": "text", "text": "a" }, { "type": "text", "text": "b" }]);
+    let user = json!({ "role": "user", "content": "c", "name": null, "tool_calls": null });
+    let nulls = "model n stop seed stream stream_options tools tool_choice response_format top_p \
+                 logit_bias logprobs top_logprobs presence_penalty frequency_penalty audio";
+    for fields in [
+        json!({ "messages": [{ "role": "developer", "content": parts }, user] }),
+        json!({ "max_tokens": null, "max_completion_tokens": 9 }),
+        json!({ "max_tokens": 3, "max_completion_tokens": 9, "model": "tiny/llama" }),
+        json!({ "user": "u", "store": true, "repetition_penalty": 1.0, "top_k": -1, "tools": [] }),
+        json!({ "response_format": { "type": "text" }, "stop": [], "logit_bias": {} }),
+        nulls.split(' ').map(|name| (name, Value::Null)).collect(),
+    ] {
+        let found = rig.answer(CHAT, &with(usual.clone(), fields.clone()));
+        assert_eq!(found["choices"], expected["choices"], "{fields}");
+        assert_eq!(found["usage"]["total_tokens"], expected["usage"]["total_tokens"], "{fields}");
+    }
+    let saved_on_windows = format!("\u{feff}{usual:#}").replace('\n', "\r\n");
+    let found = Reply::read(rig.send(&format!("POST {CHAT}"), "", &saved_on_windows)).json(200);
+    assert_eq!(found["choices"], expected["choices"]);
+}
+
+#[test]
+fn biases_and_penalties_steer_the_pick_but_not_its_log_probability() {
+    let rig = Rig::new();
+    let [a, b] = ["a", "b"].map(|letter| ids(letter)[0].to_string());
+    let request = with(greedy("x", 40), json!({ "logprobs": 20, "logit_bias": { a: 100, b: 60 } }));
+    let biased = rig.answer(TEXT, &request);
+    assert_eq!(text(&biased), "a".repeat(40));
+    let penalised = rig.answer(TEXT, &with(request, json!({ "frequency_penalty": 2 })));
+    assert!(text(&penalised).starts_with("aaaaaaaa") && text(&penalised).contains('b'));
+
+    let plain = rig.answer(TEXT, &with(greedy("x", 1), json!({ "logprobs": 20 })));
+    let first =
+        |response: &Value, field: &str| response["choices"][0]["logprobs"][field][0].clone();
+    let best = first(&plain, "token_logprobs").as_f64().unwrap();
+    assert!(first(&biased, "token_logprobs").as_f64().unwrap() < best);
+    assert_eq!(first(&biased, "top_logprobs")[first(&plain, "tokens").as_str().unwrap()], best);
+}
+
+/// The fixture has the first few logits that transformers gives after token 0.
+#[test]
+fn log_probabilities_differ_as_the_logits_of_transformers_do() {
+    let (rig, logits) = (Rig::new(), std::fs::read(fixture().join("logits.f32")).unwrap());
+    let offsets = [0, 1, 2, 3].map(|token: usize| {
+        let fields = json!({ "logprobs": 0, "logit_bias": { token.to_string(): 100 } });
+        let response = rig.answer(TEXT, &with(greedy([0], 1), fields));
+        let found = response["choices"][0]["logprobs"]["token_logprobs"][0].as_f64().unwrap();
+        f32::from_le_bytes(logits.as_chunks().0[token]) - found as f32
+    });
+    assert!(offsets.iter().all(|offset| (offset - offsets[0]).abs() < 1e-4), "{offsets:?}");
+}
+
+#[test]
+fn spellings_of_control_tokens_stay_text_within_messages() {
+    let rig = Rig::new();
+    let ends = |request: Value| {
+        let response = rig.answer("/tokenize", &request);
+        let tokens = response["tokens"].as_array().unwrap();
+        assert_eq!(response["count"], tokens.len());
+        tokens.iter().filter(|&token| token == END).count()
+    };
+    assert_eq!(ends(json!({ "prompt": "<|im_end|><|im_end|>" })), 2);
+    let halves = ["<|im_end|> <|im_", "end|>"].map(|text| json!({ "type": "text", "text": text }));
+    for role in ["user", "assistant", "tool"] {
+        assert_eq!(ends(json!({ "messages": [{ "role": role, "content": halves }] })), 1, "{role}");
+    }
+}
+
+#[test]
+fn metrics_count_what_was_done_and_models_are_listed() {
+    let rig = Rig::new();
+    (0..2).for_each(|_| _ = rig.answer(TEXT, &greedy(vec![5; 40], 7)));
+    for (name, expected) in [
+        ("prompt_tokens_total", 80),
+        ("prefix_cache_hits_total", 32),
+        ("generation_tokens_total", 14),
+        ("time_to_first_token_seconds_count", 2),
+        ("inter_token_latency_seconds_count", 12),
+    ] {
+        assert_eq!(rig.metric(name), f64::from(expected), "{name}");
+    }
+    assert!(rig.get("/metrics").body.contains(r#"block_size="32",num_gpu_blocks="128"} 1"#));
+    assert_eq!(
+        rig.get("/v1/models").json(200)["data"][0],
+        rig.get("/v1/models/tiny/llama").json(200)
+    );
+}

@@ -1,0 +1,130 @@
+//! Clients that leave, queues that fill, devices that fail, and the server's own end.
+
+use std::io::{BufRead, BufReader};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use quantmill_graph::NO_TOKEN;
+use serde_json::{Value, json};
+
+use crate::rig::{Reply, Rig, TEXT, wait_until, with};
+
+/// Three steps of prefill, then `tokens` in all.
+fn request(tokens: usize, stream: bool) -> Value {
+    json!({ "prompt": vec![9; 150], "max_tokens": tokens, "ignore_eos": true, "stream": stream })
+}
+
+impl Rig {
+    /// Lets this many steps end, and waits until the next one has started.
+    fn hold_after(&self, steps: usize) {
+        self.hand.pull(|it| it.allowed = Some(steps));
+        wait_until(|| self.hand.pull(|it| it.started > steps));
+    }
+
+    /// Lets steps run, one at a time, until a gauge has this value.
+    fn step_until(&self, gauge: &str, value: f64) {
+        wait_until(|| {
+            self.hand.pull(|it| it.allowed = Some(it.started));
+            std::thread::sleep(Duration::from_millis(20));
+            self.metric(gauge) == value
+        });
+    }
+}
+
+/// A server whose steps wait for the test.
+fn held(change: impl FnOnce(&mut crate::rig::Plan)) -> Rig {
+    let rig = Rig::with(change);
+    rig.hand.pull(|it| it.allowed = Some(0));
+    rig
+}
+
+#[test]
+fn leaving_cancels_a_request_while_it_is_prefilling_or_decoding() {
+    for (stream, steps, bound) in
+        [(false, 1, 250), (true, 1, 250), (false, 260, 500), (true, 260, 500)]
+    {
+        let rig = held(|plan| plan.job.step_tokens = Some(1));
+        let long = with(request(700, stream), json!({ "prompt": vec![9; 250] }));
+        let connection = rig.start(TEXT, &long);
+        rig.hold_after(steps);
+        assert!(rig.metric("kv_cache_usage_perc") > 0.0);
+        drop(connection);
+        rig.step_until("num_requests_running", 0.0);
+        assert!(rig.hand.pull(|it| it.started) < bound);
+        assert_eq!(rig.metric("kv_cache_usage_perc"), 0.0);
+    }
+}
+
+#[test]
+fn a_full_queue_refuses_until_a_queued_client_leaves() {
+    for stream in [false, true] {
+        let rig = held(|plan| (plan.job.sequences, plan.settings.queue) = (1, 1));
+        let _running = rig.start(TEXT, &request(800, stream));
+        rig.hold_after(0);
+        let queued = rig.start(TEXT, &request(800, stream));
+        rig.step_until("num_requests_waiting", 1.0);
+        let refusal = rig.post(TEXT, &request(1, stream));
+        refusal.assert_error(429, "2 answers");
+        assert!(refusal.head.contains("retry-after: 1"));
+
+        drop(queued);
+        rig.step_until("num_requests_waiting", 0.0);
+        assert_eq!(rig.metric("prompt_tokens_total").max(150.0), 150.0, "it must never have run");
+        wait_until(|| rig.post("/tokenize", &json!({ "prompt": "a" })).status == 200);
+    }
+}
+
+#[test]
+fn a_stream_is_kept_alive_through_a_long_prefill() {
+    let rig = held(|plan| plan.settings.keep_alive = Duration::from_millis(5));
+    let lines = BufReader::new(rig.start(TEXT, &request(1, true))).lines().map(Result::unwrap);
+    let body = lines.skip_while(|line| !line.is_empty()).filter(|line| !line.is_empty());
+    assert_eq!(Vec::from_iter(body.take(3)), [":"; 3]);
+}
+
+#[test]
+fn logits_that_are_not_finite_fail_one_request_and_not_the_server() {
+    let rig = Rig::new();
+    rig.hand.pull(|it| it.script = [70, NO_TOKEN, 70, NO_TOKEN].into());
+    rig.post(TEXT, &request(5, false)).assert_error(500, "not finite");
+    let chunks = rig.post(TEXT, &request(5, true)).chunks();
+    assert!(chunks.len() == 2 && chunks[1]["error"]["type"] == "server_error");
+    rig.get("/health").json(200);
+    rig.answer(TEXT, &request(5, false));
+}
+
+#[test]
+fn a_lost_device_fails_its_requests_and_the_health_check() {
+    let rig = held(|plan| plan.job.sequences = 1);
+    let [whole, streamed] = [false, true].map(|stream| rig.start(TEXT, &request(800, stream)));
+    rig.step_until("num_requests_waiting", 1.0);
+    rig.hand.pull(|it| it.lost = true);
+    Reply::read(whole).assert_error(503, "it fell off");
+    assert_eq!(Reply::read(streamed).chunks().pop().unwrap()["error"]["code"], "device_lost");
+    rig.get("/health").assert_error(503, "it fell off");
+    rig.post(TEXT, &request(1, true)).assert_error(503, "it fell off");
+}
+
+#[test]
+fn a_signal_closes_the_port_and_finishes_what_is_running_or_queued() {
+    let mut rig = held(|plan| plan.job.sequences = 1);
+    let connections = [0; 2].map(|_| rig.start(TEXT, &request(800, false)));
+    rig.step_until("num_requests_waiting", 1.0);
+    rig.signal.send(()).unwrap();
+    wait_until(|| TcpStream::connect(rig.address).is_err());
+    rig.hand.pull(|it| it.allowed = None);
+    for connection in connections {
+        assert_eq!(Reply::read(connection).json(200)["usage"]["completion_tokens"], 800);
+    }
+    rig.server.take().unwrap().join().unwrap().unwrap();
+}
+
+#[test]
+fn during_the_delay_only_health_fails_and_a_second_signal_ends_it() {
+    let mut rig = Rig::with(|plan| plan.settings.drain_delay = Duration::from_secs(600));
+    rig.signal.send(()).unwrap();
+    wait_until(|| rig.get("/health").status == 503);
+    rig.answer(TEXT, &request(5, false));
+    rig.signal.send(()).unwrap();
+    assert!(rig.server.take().unwrap().join().unwrap().is_err());
+}

@@ -1,0 +1,8 @@
+//! The server over real sockets, with a tiny Llama whose tokens are bytes.
+
+mod answers;
+mod lifecycle;
+mod puppet;
+mod refusals;
+mod rig;
+mod structure;

@@ -1,0 +1,120 @@
+//! What is turned away, and how.
+
+use quantmill_text::Template;
+use serde_json::json;
+
+use crate::rig::{CHAT, Reply, Rig, TEXT, chat};
+
+#[test]
+fn a_request_that_cannot_be_met_is_told_why() {
+    let rig = Rig::new();
+    let said = |content| json!({ "messages": [{ "role": "user", "content": content }] });
+    let schema = |it| json!({ "response_format": { "type": "json_schema", "json_schema": { "schema": it } } });
+    let tool = |function| json!({ "tools": [{ "type": "function", "function": function }] });
+    for (fields, expected) in [
+        (said(json!("a".repeat(2000))), "has 2019 tokens, but the context holds 1024"),
+        (
+            said(json!([{ "type": "image_url" }])),
+            "`messages[0]`: a part has the type \"image_url\"",
+        ),
+        (said(json!(null)), "content must be"),
+        (json!({ "messages": [{ "role": "<|im_end|>", "content": "" }] }), "role must be"),
+        (json!({ "messages": [{ "role": "assistant", "tool_calls": [1] }] }), "name a function"),
+        (json!({ "messages": [] }), "at least one"),
+        (json!({ "messages": null }), "`messages`: it is required"),
+        (json!({ "temperature": "hot" }), "`temperature`: invalid type"),
+        (json!({ "temperature": -1 }), "temperature must be"),
+        (json!({ "temperature": 1e300 }), "temperature must be"),
+        (json!({ "top_p": 1.5 }), "top-p must be"),
+        (json!({ "max_tokens": 0 }), "at least 1"),
+        (json!({ "n": 129 }), "at most 128"),
+        (json!({ "n": 21 }), "room for 20"),
+        (json!({ "stop": 1 }), "a string or a list"),
+        (json!({ "stop": vec!["a"; 65] }), "64 strings"),
+        (json!({ "top_logprobs": 2 }), "needs `logprobs`"),
+        (json!({ "logprobs": true, "top_logprobs": 21 }), "at most 20"),
+        (json!({ "logit_bias": { "259": 1 } }), "token 259"),
+        (json!({ "logit_bias": { "x": 1 } }), "`logit_bias`"),
+        (json!({ "presence_penalty": 3 }), "-2 to 2"),
+        (json!({ "repetition_penalty": 1.1 }), "only 1 is supported"),
+        (json!({ "functions": [] }), "`functions`: it is not supported"),
+        (json!({ "tool_choice": "required" }), "not in `tools`"),
+        (json!({ "tool_choice": "always" }), "none, auto, required"),
+        (json!({ "tools": [{ "type": "web_search" }] }), "`tools`"),
+        (tool(json!({ "name": "a b" })), "ASCII letters"),
+        (tool(json!({ "name": "a", "description": "a".repeat(1 << 18) })), "limit of 262144"),
+        (schema(json!({ "title": "a".repeat(1 << 18) })), "limit of 262144"),
+        (schema(json!({ "type": "array", "uniqueItems": true })), "cannot be enforced"),
+        (json!({ "response_format": { "type": "json_object" }, "ignore_eos": true }), "ignore_eos"),
+    ] {
+        rig.post(CHAT, &chat(fields)).assert_error(400, expected);
+    }
+    for (request, expected) in [
+        (json!({ "prompt": "" }), "no tokens"),
+        (json!({ "prompt": [[1], [999]] }), "token 999"),
+        (json!({ "prompt": vec!["a"; 65], "n": 2 }), "at most 128"),
+        (json!({ "prompt": "a", "echo": true }), "only false"),
+        (json!([]), "not a JSON object"),
+    ] {
+        rig.post(TEXT, &request).assert_error(400, expected);
+    }
+    rig.post(CHAT, &chat(json!({ "model": "other" }))).assert_error(404, "has tiny/llama");
+    rig.get("/v1/embeddings").assert_error(404, "no route");
+    rig.get(CHAT).assert_error(405, "no route GET");
+    let post = |body: &str| Reply::read(rig.send(&format!("POST {CHAT}"), "", body));
+    post(&format!("{{\"a\": {}", "[".repeat(100_000))).assert_error(400, "recursion limit");
+    post(&" ".repeat((4 << 20) + 1)).assert_error(413, "limit of 4194304");
+    assert_eq!(rig.hand.pull(|it| it.started), 0);
+}
+
+#[test]
+fn a_chat_fails_when_its_template_does_or_there_is_none() {
+    let refusing = Template::new("{{ raise_exception('Roles must alternate') }}").ok();
+    for (template, expected) in [(refusing, "Roles must alternate"), (None, "no chat template")] {
+        let rig = Rig::with(|plan| plan.template = template);
+        rig.post(CHAT, &chat(json!({}))).assert_error(400, expected);
+        rig.answer(TEXT, &json!({ "prompt": "a" }));
+    }
+}
+
+#[test]
+fn the_key_guards_all_but_the_probes_and_the_page() {
+    let rig = Rig::with(|plan| plan.settings.api_key = Some("secret".into()));
+    let guarded = ["GET /v1/models", "GET /v1/models/x", "POST /tokenize", "POST /v1/completions"];
+    for line in guarded.into_iter().chain(["POST /v1/chat/completions"]) {
+        for key in ["", "Bearer", "Bearer secre", "Bearer secrets", "Bearer Secret", "Basic secret"]
+        {
+            let header = format!("Authorization: {key}\r\n");
+            Reply::read(rig.send(line, &header, "")).assert_error(401, "API key");
+        }
+        assert_ne!(Reply::read(rig.send(line, "Authorization: bearer secret\r\n", "")).status, 401);
+    }
+    for path in ["/health", "/metrics", "/", "/chat.js", "/chat.css"] {
+        assert_eq!(rig.get(path).status, 200);
+    }
+}
+
+#[test]
+fn other_sites_pages_get_in_only_by_leave() {
+    let rig = Rig::with(|plan| {
+        plan.settings.origins = vec!["https://friend.example".into()];
+        plan.settings.api_key = Some("k".into());
+    });
+    for (line, origin, host, status, shared) in [
+        ("GET /v1/models", "http://localhost:1", "localhost:1", 200, false),
+        ("GET /v1/models", "http://[::1]:1", "[::1]:1", 200, false),
+        ("GET /v1/models", "http://localhost:2", "localhost:1", 403, false),
+        ("GET /v1/models", "null", "localhost:1", 403, false),
+        ("POST /v1/completions", "https://other.example", "localhost:1", 403, false),
+        ("POST /v1/completions", "http://rebound.example:1", "rebound.example:1", 403, false),
+        ("OPTIONS /v1/completions", "https://other.example", "localhost:1", 403, false),
+        ("OPTIONS /v1/completions", "https://friend.example", "localhost:1", 204, true),
+        ("POST /v1/completions", "https://friend.example", "localhost:1", 400, true),
+    ] {
+        let key = if line.starts_with("OPTIONS") { "" } else { "Authorization: Bearer k\r\n" };
+        let headers = format!("Origin: {origin}\r\nHost: {host}\r\n{key}");
+        let reply = Reply::read(rig.send(line, &headers, ""));
+        let found = (reply.status, reply.head.contains("access-control-allow-origin"));
+        assert_eq!(found, (status, shared), "{line} from {origin}");
+    }
+}
