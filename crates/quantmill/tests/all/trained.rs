@@ -113,7 +113,7 @@ fn skills_switch_between_answers_on_one_resident_base() {
     let (name, mut options) = ("cmf/llama-q8_2f-skill.cmf", ModelOptions::default());
     let [base, tuned] =
         [None, Some("upper")].map(|it| Blueprint::read(&corpus.open(name), it).unwrap());
-    assert_eq!(tuned.changes_from(&base).unwrap().parts.len(), 3);
+    assert_eq!(tuned.changes_from(&base).unwrap().len(), 3);
 
     options.skills = vec!["upper".into()];
     let mut model = Model::load_with(&crate::open("cpu"), corpus.path(name), &options).unwrap();
