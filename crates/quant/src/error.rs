@@ -21,7 +21,7 @@ pub enum Error {
     WrongLength { name: String, format: Format, shape: Shape, expected: usize, found: usize },
     #[error("tensor `{name}` needs to be NVFP4, with {count} finite numbers in its `.scale`")]
     MatrixScales { name: String, count: usize },
-    #[error("tensor `{name}` cannot be quantised: row {row}, column {column} is {value}")]
+    #[error("tensor `{name}` is damaged: row {row}, column {column} is {value}")]
     NotFinite { name: String, row: usize, column: usize, value: f32 },
     #[error("tensor `{name}` has weights too large for {format}; use a format with more range")]
     OutOfRange { name: String, format: Format },

@@ -12,11 +12,12 @@ use serde_json::{Value, json};
 
 use crate::{DEVICES, assert_close, blueprint, fixture, scores};
 
-pub const MODELS: [&str; 10] = [
+pub const MODELS: [&str; 11] = [
     "llama",
     "llama-biased",
     "mistral-sharded",
     "qwen2",
+    "qwen2-moe",
     "qwen3",
     "qwen3-moe",
     "qwen3-moe-fused",
@@ -26,7 +27,7 @@ pub const MODELS: [&str; 10] = [
 ];
 const TOKENS: u32 = 70;
 const COLUMNS: usize = 32;
-const PRECISIONS: [(Precision, f64); 2] = [(Precision::Exact, 1e-4), (Precision::Fast, 5e-3)];
+pub const PRECISIONS: [(Precision, f64); 2] = [(Precision::Exact, 1e-4), (Precision::Fast, 5e-3)];
 
 /// The script's prompt, and one more token, so that all of its positions are scored.
 pub fn prompt() -> Vec<u32> {

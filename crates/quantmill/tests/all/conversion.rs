@@ -11,7 +11,7 @@ use quantmill_quant::Format;
 use quantmill_text::Tokenizer;
 use serde_json::json;
 
-use crate::architectures::{MODELS, assert_matches, gguf, job, load, prompt};
+use crate::architectures::{MODELS, PRECISIONS, assert_matches, gguf, job, load, prompt};
 use crate::{DEVICES, blueprint, fixture, scores, skip};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -19,9 +19,7 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 fn write(mut model: Blueprint, path: &Path) -> Result<()> {
     model.parts.iter_mut().for_each(|part| part.format = Format::F32);
     let mut plan: Vec<_> = model.parts.iter().map(|part| part.planned(None)).collect();
-    let content = |at: usize| -> Result<_> {
-        Ok(model.parts[at].stored.read()?.quantise(Format::F32)?.bytes().into())
-    };
+    let content = |at: usize| -> Result<_> { Ok(model.parts[at].read()?.bytes().into()) };
     let mut file = File::create(path)?;
     if path.ends_with("model.cmf") {
         return write_cmf(
@@ -71,6 +69,26 @@ fn every_architecture_keeps_its_logits_or_is_refused_by_what_cannot_be_said() {
         "granite-moe: CMF cannot describe a model with a residual multiplier",
     ];
     assert_eq!(refusals, expected);
+}
+
+#[test]
+fn the_variants_that_only_cmf_has_give_the_logits_of_transformers_and_are_written_back() {
+    let (source, folder) =
+        (fixture("cmf-variants").join("model.cmf"), tempfile::tempdir().unwrap());
+    let copy = folder.path().join("model.cmf");
+    write(blueprint(&source), &copy).unwrap();
+    for (id, device) in DEVICES.iter() {
+        for path in [&source, &copy] {
+            for (precision, tolerance) in PRECISIONS {
+                let logits = &scores(&load(path, device), &job(precision), &[&prompt()])[0];
+                assert_matches("cmf-variants", logits, tolerance, &format!("{id}, {precision:?}"));
+            }
+        }
+    }
+    let warning = blueprint(&source).set_formats(None).unwrap();
+    assert!(warning.starts_with("3 stacks of experts mix formats"), "{warning}");
+    let error = write(blueprint(&source), &folder.path().join("model.gguf")).unwrap_err();
+    assert!(error.to_string().contains("this router or shared expert"), "{error}");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Models and the public library, on every device that is present.
 
+mod adapters;
 mod architectures;
 mod chains;
 #[cfg(feature = "cmf")]
@@ -16,7 +17,7 @@ use std::sync::{Arc, LazyLock};
 
 use quantmill::DeviceOptions;
 use quantmill::backends;
-use quantmill_engine::{Engine, Goal, Job, Overlay, Request};
+use quantmill_engine::{Engine, Goal, Job, Request};
 use quantmill_files::ModelFiles;
 use quantmill_graph::Device;
 use quantmill_models::{Blueprint, Decoder};
@@ -78,14 +79,21 @@ fn blueprint(path: &Path) -> Blueprint {
 
 /// Each prompt's scores at all of its positions but the last, with the prompts run together.
 fn scores(decoder: &Decoder, job: &Job, prompts: &[&[u32]]) -> Vec<Vec<f32>> {
+    adapted_scores(decoder, job, &Vec::from_iter(prompts.iter().map(|&prompt| (prompt, None))))
+}
+
+/// The same, each with the adapter that it names.
+fn adapted_scores(
+    decoder: &Decoder,
+    job: &Job,
+    prompts: &[(&[u32], Option<&str>)],
+) -> Vec<Vec<f32>> {
     let mut engine = Engine::new(decoder, job).unwrap();
-    let request = |prompt: &[u32]| Request {
-        prompt: prompt.into(),
-        goal: Goal::Score { from: 0 },
-        overlay: Overlay::BASE,
+    let submit = |&(prompt, adapter): &(&[u32], _)| {
+        let (goal, overlay) = (Goal::Score { from: 0 }, engine.overlay(None, adapter).unwrap());
+        engine.submit(Request { prompt: prompt.into(), goal, overlay }).unwrap()
     };
-    let ids: Vec<_> =
-        prompts.iter().map(|prompt| engine.submit(request(prompt)).unwrap()).collect();
+    let ids: Vec<_> = prompts.iter().map(submit).collect();
     let mut scores = vec![vec![]; prompts.len()];
     while !engine.scheduler().is_idle() {
         let events = engine.step().unwrap().to_vec();

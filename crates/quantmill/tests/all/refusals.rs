@@ -1,6 +1,7 @@
 //! Models that must not run, and what is said about them.
 
 use std::fs;
+use std::path::Path;
 
 use quantmill::{ErrorKind, GenerateOptions, Model, ModelOptions};
 use serde_json::{Value, json};
@@ -10,19 +11,38 @@ use crate::{fixture, open};
 
 /// A copy of a fixture with some keys of config.json replaced.
 pub fn edited(model: &str, changes: &Value) -> TempDir {
+    copy_with(model, "config.json", changes)
+}
+
+/// A copy of a fixture with some keys of one of its files replaced.
+pub fn copy_with(name: &str, file: &str, changes: &Value) -> TempDir {
     let folder = tempdir().unwrap();
-    for file in fs::read_dir(fixture(model)).unwrap().flatten() {
+    for file in fs::read_dir(fixture(name)).unwrap().flatten() {
         fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
     }
-    let path = folder.path().join("config.json");
+    let path = folder.path().join(file);
     let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     fs::write(path, config.to_string()).unwrap();
     folder
 }
 
+/// A file's bytes, with `to` written over the start of the first few occurrences of `from`.
+pub fn replace_bytes(path: &Path, from: &str, to: &str, most: usize) -> Vec<u8> {
+    let mut bytes = fs::read(path).unwrap();
+    let starts = (0..bytes.len()).filter(|&at| bytes[at..].starts_with(from.as_bytes()));
+    for at in Vec::from_iter(starts.take(most)) {
+        bytes[at..][..to.len()].copy_from_slice(to.as_bytes());
+    }
+    bytes
+}
+
 #[track_caller]
-fn assert_refused<T: std::fmt::Debug>(result: quantmill::Result<T>, kind: ErrorKind, words: &str) {
+pub fn assert_refused<T: std::fmt::Debug>(
+    result: quantmill::Result<T>,
+    kind: ErrorKind,
+    words: &str,
+) {
     let error = result.expect_err(words);
     assert!(error.to_string().contains(words), "`{words}` is not in: {error}");
     assert_eq!(error.kind(), kind, "{error}");
@@ -69,9 +89,7 @@ fn a_gguf_file_is_refused_by_the_name_of_what_is_unknown_or_wrong() {
         ("qwen3", "blk.1.ffn_up", "blk.1.ffn_xx", "lacks tensor `blk.1.ffn_up.weight`"),
         ("llama", "rope_freqs", "rope_sinks", "has the tensor `rope_sinks.weight`"),
     ] {
-        let mut bytes = fs::read(fixture(model).join("model.gguf")).unwrap();
-        let at = bytes.windows(from.len()).position(|run| run == from.as_bytes()).unwrap();
-        bytes[at..][..to.len()].copy_from_slice(to.as_bytes());
+        let bytes = replace_bytes(&fixture(model).join("model.gguf"), from, to, 1);
         let path = folder.path().join("model.gguf");
         fs::write(&path, bytes).unwrap();
         assert_refused(Model::load(&cpu, path), ErrorKind::Model, words);
@@ -98,7 +116,8 @@ fn logits_that_are_not_finite_are_an_error_and_never_a_token() {
     let folder = edited("llama", &json!({}));
     let path = folder.path().join("model.safetensors");
     let mut bytes = fs::read(&path).unwrap();
-    bytes.last_chunk_mut::<2>().unwrap().fill(0xff);
+    // The last weight of the last matrix, which the final norm's 64 bytes follow.
+    bytes.last_chunk_mut::<66>().unwrap()[..2].fill(0xff);
     fs::write(path, bytes).unwrap();
     for (id, _) in crate::DEVICES.iter() {
         let mut model = Model::load(&open(id), folder.path()).unwrap();
