@@ -115,6 +115,12 @@ impl Steps {
         for (&value, floats) in self.program.inputs().iter().zip(inputs) {
             gpu.queue.write_buffer(&self.memory.value(value)?, 0, bytemuck::cast_slice(floats));
         }
+        let steering = [bytemuck::cast_slice(&batch.biases), &batch.masks[..]];
+        for (buffer, words) in [&self.memory.biases, &self.memory.masks].into_iter().zip(steering) {
+            if !words.is_empty() {
+                gpu.queue.write_buffer(buffer, 0, bytemuck::cast_slice(words));
+            }
+        }
         write_batch(batch, self.device.path.run_rows(), &mut self.batch_words);
         let bytes: &[u8] = bytemuck::cast_slice(&self.batch_words);
         let view = self.upload.get_mapped_range_mut(..bytes.len() as u64);

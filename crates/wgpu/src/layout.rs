@@ -76,6 +76,11 @@ impl Layout {
         self.bits + 2
     }
 
+    /// The workgroup memory that its decoder takes.
+    pub fn table_bytes(&self) -> usize {
+        if matches!(self.encoding, Encoding::Quantised(Codes::Table(_), _)) { 4 * 64 } else { 0 }
+    }
+
     pub fn is_quantised(&self) -> bool {
         matches!(self.encoding, Encoding::Quantised(..))
     }
@@ -114,6 +119,7 @@ impl Layout {
             .with("OFFSETS", scales.has_offset())
             .with("HALF_SCALES", matches!(scales, Scales::Half { .. }))
             .with("FLOAT_SCALES", matches!(scales, Scales::Single | Scales::PowerOfTwo))
+            .with("MINIFLOATS", scales == Scales::Minifloat)
             .with("GROUPS_OF_16", matches!(scales, Scales::Nested { group: 16, .. }))
             .with("GROUPS_OF_32", matches!(scales, Scales::Nested { group: 32, .. }));
         match codes {

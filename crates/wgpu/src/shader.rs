@@ -88,8 +88,8 @@ macro_rules! files {
 }
 
 files! {
-    "activate" "append" "attend" "batch" "cache" "elementwise" "embed" "entry" "flash" "input"
-    "jobs" "log_prob" "logits" "matmul" "matrices" "matvec" "merge" "moments" "norm" "patches"
-    "product" "reduce" "repack" "route" "sample" "softmax" "sort" "stage" "statistics" "tiled"
-    "weights"
+    "activate" "append" "attend" "batch" "cache" "elementwise" "embed" "entry" "expand" "flash"
+    "input" "jobs" "log_prob" "logits" "matmul" "matrices" "matvec" "merge" "moments" "norm"
+    "patches" "product" "rank" "reduce" "repack" "route" "sample" "shrink" "softmax" "sort" "stage"
+    "staged" "statistics" "steer" "tiled" "weights"
 }

@@ -85,6 +85,7 @@ impl Spans {
     fn groups(self) -> usize {
         match self.scales {
             Scales::Nested { group, .. } => BLOCK / group,
+            Scales::Minifloat => 2,
             _ => 1,
         }
     }
@@ -113,7 +114,8 @@ impl Spans {
     }
 
     fn tile_bytes(self) -> usize {
-        let factors = if self.is_nested() { self.groups() * self.fields() } else { 0 };
+        let has_factors = self.is_nested() || self.scales == Scales::Minifloat;
+        let factors = if has_factors { self.groups() * self.fields() } else { 0 };
         LANES * (factors + BLOCK * usize::from(self.codes.bits()) / 8)
     }
 }

@@ -49,7 +49,7 @@ fn layout_of(weight: &Packed) -> Result<Layout> {
         Encoding::Quantised(codes, scales) => (codes, scales),
     };
     let span = match scales {
-        Scales::RowAndColumn => columns,
+        Scales::RowAndColumn | Scales::Minifloat => columns,
         Scales::Nested { .. } => format.block_weights,
         _ => BLOCK,
     };
@@ -116,6 +116,11 @@ fn quantised(spans: Spans, planes: &Planes, mut out: LaneWriter) {
                     // They are read back as i8: no format's are wider than six bits.
                     planes.group_offsets.get(group).into_iter().for_each(|&by| out.put([by]));
                 }
+            }
+            if spans.scales == Scales::Minifloat {
+                planes.minifloats[tile * groups..][..groups]
+                    .iter()
+                    .for_each(|&bits| out.put([bits]));
             }
             let quads = bytemuck::cast(*codes);
             out.put_plane::<8>(bits, &quads);

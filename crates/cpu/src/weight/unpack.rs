@@ -1,10 +1,11 @@
 //! From a quantised panel to tiles in registers.
 
 use bytemuck::Pod;
-use quantmill_quant::{Codes, Float};
+use half::f16;
+use quantmill_quant::{Codes, Float, Scales};
 
 use super::{Spans, plane};
-use crate::isa::{Bytes, Isa, QUADS, Tile, for_each_quad};
+use crate::isa::{Bytes, Isa, LANES, QUADS, Tile, for_each_quad};
 
 /// How far ahead of its reading a kernel asks for weights: enough to cover the latency of memory.
 pub const PREFETCH_BYTES: usize = 2048;
@@ -73,6 +74,8 @@ fn walk<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
         Codes::Table(values) => (128, values.map(|value| value as u8 ^ 128)),
     };
     let (nested, has_offset) = (spans.is_nested(), spans.scales.has_offset());
+    // The constants keep this branch out of the other kinds' loops.
+    let minifloats = STORED != BITS && GROUPS == 2 && spans.scales == Scales::Minifloat;
     let mut reader = Reader { isa, rest: panel };
     for _ in 0..spans.count {
         let scale = reader.floats(spans.scale_type());
@@ -85,6 +88,10 @@ fn walk<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
                     if has_offset {
                         offsets[group] = offset * isa.load_i8(&reader.next());
                     }
+                }
+            } else if minifloats {
+                for scales in &mut scales {
+                    *scales = scale * reader.minifloats();
                 }
             }
             sink.advance();
@@ -124,6 +131,15 @@ impl<'a, I: Isa> Reader<'a, I> {
             Float::F16 => self.isa.load_f16(&self.next()),
             Float::BF16 => self.isa.load_bf16(&self.next()),
         }
+    }
+
+    #[inline(always)]
+    fn minifloats(&mut self) -> I::Floats {
+        let (bytes, mut halves) = (self.next::<[u8; LANES]>(), [f16::ZERO; LANES]);
+        for (half, byte) in halves.iter_mut().zip(bytes) {
+            *half = f16::from_bits(u16::from(byte) << 7);
+        }
+        self.isa.load_f16(&halves)
     }
 
     #[inline(always)]

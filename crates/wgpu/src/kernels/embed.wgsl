@@ -6,6 +6,7 @@
 @group(0) @binding(auto) var<storage, read_write> output: array<f32>;
 
 fn run(group: u32) {
+    fill_table();
     let row = (group * THREADS + thread) / CHUNKS;
     let index = (group * THREADS + thread) % CHUNKS;
     if row >= batch.rows[0] {

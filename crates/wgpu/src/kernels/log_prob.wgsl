@@ -9,12 +9,8 @@ fn run(row: u32) {
         return;
     }
     let top = workgroup_max(own_best(row).logit);
-    var mass = 0.0;
-    for (var id = thread; id < VOCABULARY; id += THREADS) {
-        mass += exp(logit_of(row, id) - top);
-    }
-    mass = workgroup_sum(mass);
+    let total = log_mass(row, top);
     if thread == 0u {
-        output[row] = logit_of(row, output_of(row).wanted) - top - log(mass);
+        output[row] = logit_of(row, output_of(row).wanted) - top - total;
     }
 }

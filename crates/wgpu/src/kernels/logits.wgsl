@@ -1,4 +1,4 @@
-// The first pass over a row of logits.
+// Passes over a row of logits, in which each thread has every `THREADS`-th token.
 
 #include batch
 #include reduce
@@ -34,4 +34,22 @@ fn own_best(row: u32) -> Best {
     }
     best.finite = highest_size < 0x7f800000u;
     return best;
+}
+
+// The id that comes with the highest of every thread's logit, and the lowest such id on a tie.
+fn best_id(logit: f32, id: u32) -> u32 {
+    let leads = logit == workgroup_max(logit);
+    return u32(-workgroup_max(select(LOWEST, -f32(id), leads)));
+}
+
+// The logarithm of a row's softmax weights together, if the `top` logit's is 1.
+fn log_mass(row: u32, top: f32) -> f32 {
+    var mass = 0.0;
+    for (var first = thread; first < VOCABULARY; first += STRIDE) {
+#unroll n 16
+        let id = first + n * THREADS;
+        mass += select(0.0, exp(logit_of(row, id) - top), id < VOCABULARY);
+#end
+    }
+    return log(workgroup_sum(mass));
 }

@@ -121,7 +121,8 @@ fn write_fragments$(band: u32, job: Job, fragment: u32) {
     let destination = destinations[places[n].y];
     let at = line * SIDE + thread % FRAGMENT_ROWS;
     let pair = vec2(results[at], results[at + SIDE - FRAGMENT_ROWS]);
-    finished[n] = finish$(destination.row, row, pair * destination.factor);
+    let sums = pair * destination.factor + terms$(destination.row, row, 0u);
+    finished[n] = finish$(destination.row, row, sums);
 #end
 #unroll n RESULT_TURNS
     if is_load(n * THREADS + thread, WORKERS * SIDE * FRAGMENT_ROWS) && places[n].y < job.count {

@@ -26,7 +26,7 @@ const SLOT_CHUNKS = ALL_CHUNKS / SLOTS;
 var<workgroup> partial_sums: array<f32, TOKENS * MATRICES * THREADS>;
 
 fn has_work(job: u32) -> bool {
-    return true;
+    return !SPARE_ROWS || job * SLOTS < batch.rows[ROWS] * TOP_K;
 }
 
 fn expert_of(job: u32, slot: u32) -> u32 {
@@ -35,6 +35,11 @@ fn expert_of(job: u32, slot: u32) -> u32 {
 #else
     return 0u;
 #end
+}
+
+// A row of the output. Tokens past the end repeat the last.
+fn row_of(job: u32, token: u32) -> u32 {
+    return select(min(job * TOKENS + token, batch.rows[ROWS] - 1u), job, TOKENS == 1u);
 }
 
 // Quad `at` of a token's input, with its share but without its gain.
@@ -46,8 +51,7 @@ fn activations(job: u32, token: u32, at: u32) -> vec4<f32> {
 #elif ROUTED
     return input_quad(job / TOP_K, quad);
 #else
-    let row = select(min(job * TOKENS + token, batch.rows[ROWS] - 1u), job, TOKENS == 1u);
-    return input_quad(row, quad);
+    return input_quad(row_of(job, token), quad);
 #end
 }
 
@@ -144,11 +148,31 @@ fn fetch_round$(job: u32, row: u32, first: u32) -> array<Chunk$, IN_FLIGHT * MAT
     return chunks;
 }
 
+// Starts a thread's partial sums with its slice of the low-rank terms.
+fn start_sums$(job: u32, row: u32, slice: u32, first: u32) {
+#unroll t TOKENS
+#if MIXES
+    var terms = vec2(0.0);
+#unroll slot SLOTS
+    terms += shares[job * SLOTS + slot] * terms$(job * SLOTS + slot, row, slice);
+#end
+#else
+    let terms = terms$(row_of(job, t), row, slice);
+#end
+#unroll m MATRICES
+    partial_sums[(t * MATRICES + m) * THREADS + first] = terms[m];
+#end
+#end
+}
+
 fn part$(band: u32, job: u32) {
     let slice = thread / 16u % SLICES;
     let row_in_band = thread / (16u * SLICES) * 16u + thread % 16u;
     let row = min(band * BAND_ROWS + row_in_band, TILES * 16u - 1u);
     var chunks = fetch_round$(job, row, slice);
+#if ADAPTED
+    start_sums$(job, row, slice, slice * BAND_ROWS + row_in_band);
+#end
 
     var factors: vec4<f32>;
     for (var token = 0u; token < TOKENS; token++) {
@@ -177,7 +201,11 @@ fn part$(band: u32, job: u32) {
 #unroll t TOKENS
 #unroll m MATRICES
     let at = (t * MATRICES + m) * THREADS + slice * BAND_ROWS + row_in_band;
+#if ADAPTED
+    partial_sums[at] += sums[t * MATRICES + m] * factors[t];
+#else
     partial_sums[at] = sums[t * MATRICES + m] * factors[t];
+#end
 #end
 #end
     workgroupBarrier();

@@ -4,9 +4,13 @@
 #if RESIDUAL
 @group(0) @binding(auto) var<storage> base: array<f32>;
 #end
+#if ADAPTED
+@group(0) @binding(auto) var<storage> amounts: array<u32>;
+#end
 
 #each PART
 #include weights
+#include expand
 @group(0) @binding(auto) var<storage, read_write> output$: array<f32>;
 #if BIASED
 @group(0) @binding(auto) var<storage> bias$: array<f32>;
@@ -49,6 +53,7 @@ fn run(group: u32) {
     let job = group % launch.fan;
 #each PART
     while band - FIRST_BAND < BANDS && has_work(job) {
+        fill_table$();
         part$(band - FIRST_BAND, job);
         break;
     }

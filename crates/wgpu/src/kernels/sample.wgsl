@@ -131,9 +131,8 @@ fn run(row: u32) {
         top = workgroup_max(best.logit);
         best = draw(row, best, settings);
     }
-    let leads = best.logit == workgroup_max(best.logit);
-    let lowest_id = -workgroup_max(select(LOWEST, -f32(best.id), leads));
+    let id = best_id(best.logit, best.id);
     if thread == 0u {
-        output[row] = select(NO_TOKEN, u32(lowest_id), finite);
+        output[row] = select(NO_TOKEN, id, finite);
     }
 }

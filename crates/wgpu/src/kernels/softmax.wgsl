@@ -3,15 +3,7 @@
 
 #include reduce
 #include input
-
-#if HALVES
-@group(0) @binding(auto) var<storage, read_write> staged: array<vec2<u32>>;
-#else
-@group(0) @binding(auto) var<storage, read_write> staged: array<vec4<f32>>;
-#end
-@group(0) @binding(auto) var<storage, read_write> row_factors: array<f32>;
-
-const QUADS = PADDED_COLUMNS / 4u;
+#include staged
 
 fn scores(row: u32, quad: u32) -> vec4<f32> {
     let inside = 4u * quad + vec4(0u, 1u, 2u, 3u) < vec4(COLUMNS);
@@ -29,11 +21,7 @@ fn run(row: u32) {
         // The factor keeps small weights clear of the subnormals of f16.
         let weights = 1024.0 * exp(scores(row, quad) - top);
         mass += dot(weights, vec4(1.0));
-#if HALVES
-        staged[row * QUADS + quad] = narrow(weights);
-#else
-        staged[row * QUADS + quad] = weights;
-#end
+        stage_quad(row, quad, weights);
     }
     mass = workgroup_sum(mass);
     if thread == 0u {

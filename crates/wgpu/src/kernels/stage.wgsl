@@ -5,15 +5,7 @@
 #include batch
 #include reduce
 #include input
-
-#if HALVES
-@group(0) @binding(auto) var<storage, read_write> staged: array<vec2<u32>>;
-#else
-@group(0) @binding(auto) var<storage, read_write> staged: array<vec4<f32>>;
-#end
-@group(0) @binding(auto) var<storage, read_write> row_factors: array<f32>;
-
-const QUADS = PADDED_COLUMNS / 4u;
+#include staged
 
 fn run(row: u32) {
     if row >= batch.rows[ROWS] * ROWS_EACH {
@@ -37,11 +29,7 @@ fn run(row: u32) {
 #unroll turn TURNS
     let quad = turn * THREADS + thread;
     if quad < QUADS {
-#if HALVES
-        staged[row * QUADS + quad] = narrow(held[turn] / unit);
-#else
-        staged[row * QUADS + quad] = held[turn] / unit;
-#end
+        stage_quad(row, quad, held[turn] / unit);
     }
 #end
 }

@@ -57,7 +57,7 @@ fn part$(band: u32, job_index: u32) {
         let results = sums[t] * row_factor(job, place);
         for (var r = 0u; r < 4u / MATRICES; r++) {
             let result_row = band * BAND_ROWS + rows + 16u * r;
-            let pair = vec2(results[r], results[r % 2u + 2u]);
+            let pair = vec2(results[r], results[r % 2u + 2u]) + terms$(destination, result_row, 0u);
             write$(destination, result_row, finish$(destination, result_row, pair));
         }
     }

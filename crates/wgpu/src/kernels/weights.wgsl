@@ -26,6 +26,23 @@ fn word$(matrix: u32, at: u32) -> u32 {
     return weights$[at / 4u][at % 4u];
 }
 
+#if TABLE
+// The value of each code, once in each byte of a word. No two entries of sixteen share a memory
+// bank, so a look-up is one access, where selecting among constants takes eight operations.
+var<workgroup> table$: array<u32, 64>;
+#end
+
+// Every thread calls this before any decodes.
+fn fill_table$() {
+#if TABLE
+    for (var at = thread; at < 64u; at += THREADS) {
+        let values = unpack4xU8(vec4(TABLE_0, TABLE_1, TABLE_2, TABLE_3)[at % 16u / 4u]);
+        table$[at] = values[at % 4u] << (at / 16u * 8u);
+    }
+    workgroupBarrier();
+#end
+}
+
 struct Chunk$ {
 #if VECTORS
     vectors: array<vec4<u32>, VECTORS>,
@@ -85,6 +102,11 @@ fn scales$(chunk: Chunk$, row: u32) -> vec4<f32> {
     return unpack2x16float(factors).xxyy;
 #elif FLOAT_SCALES
     return vec4(vec2(bitcast<f32>(factors << (32u - FACTOR_BITS))), 0.0, 0.0);
+#elif MINIFLOATS
+    // These are the top bits of an f16, whose subnormals a GPU may flush.
+    let bits = unpack4xU8(factors).xy;
+    let normal = bitcast<vec2<f32>>((bits << vec2(20u)) + (112u << 23u));
+    return vec4(block.x * select(normal, vec2<f32>(bits) / 131072.0, bits < vec2(8u)), 0.0, 0.0);
 #elif GROUPS_OF_16
     let offsets = select(vec2(0.0), block.y * vec2<f32>(unpack4xU8(factors).zw), OFFSETS);
     return vec4(block.x * vec2<f32>(unpack4xI8(factors).xy), offsets);
@@ -113,10 +135,7 @@ fn codes$(chunk: Chunk$, quad: u32) -> u32 {
 #end
 #if TABLE
     let index = unpack4xU8(codes);
-    let odd = (index & vec4(4u)) != vec4(0u);
-    let low = select(vec4(TABLE_0), vec4(TABLE_1), odd);
-    let high = select(vec4(TABLE_2), vec4(TABLE_3), odd);
-    codes = pack4xU8(select(low, high, index >= vec4(8u)) >> (index % 4u * 8u));
+    codes = table$[index.x] | table$[16u + index.y] | table$[32u + index.z] | table$[48u + index.w];
 #end
     return codes;
 }

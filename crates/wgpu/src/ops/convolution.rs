@@ -80,11 +80,9 @@ impl Lowering<'_> {
         let staged = self.stage_pictures(op.input, &op.activation)?;
         let (bias, output) = (self.tensor(op.filter.bias.as_ref())?, self.value(op.output)?);
         let product = Product {
-            input: staged.buffer.clone(),
-            columns: matrices.shape.columns,
-            norm: None,
             residual: op.residual.map(|base| Residual { base, scale: 1.0 }),
             parts: Part::all_of(&matrices, bias.as_ref(), &output),
+            ..Product::of(&staged.buffer, matrices.shape.columns)
         };
         self.tiles(&product, self.rows * grid.pixels(), None, |launch| {
             staged.feed(launch, op.filter.window, grid, factor)

@@ -1,24 +1,19 @@
 //! Routing and experts. Nothing here visits the host.
 
-use quantmill_graph::{Experts, Result, Route, Scoring};
+use quantmill_graph::{Experts, LowRank, Projection, Result, Route, Scoring, Weight};
 
 use super::matmul::Gathered;
-use super::matvec::Picks;
-use super::product::Product;
+use super::product::{Picks, Product};
 use super::{Lowering, THREADS};
-use crate::step::FEW_ROWS;
 
 impl Lowering<'_> {
     pub(super) fn route(&mut self, op: &Route) -> Result<()> {
         let (routing, experts) = (&op.routing, op.router.shape().rows);
         let logits = self.temporary("router logits", self.rows * experts)?;
-        self.product(&Product {
-            input: self.value(op.input)?,
-            columns: self.width(op.input),
-            norm: op.norm.as_ref(),
-            residual: None,
-            parts: self.parts((&op.router, None), None, &logits)?,
-        })?;
+        let plain = Product::of(&self.value(op.input)?, self.width(op.input));
+        let mut product = Product { norm: op.norm.as_ref(), ..plain };
+        self.add_parts(&mut product, &projection(&op.router, &op.low_rank), None, &logits)?;
+        self.product(&product)?;
         let threads = experts.next_power_of_two().clamp(128, THREADS);
         let launch = (self.reducing("route", threads).with("EXPERTS", experts))
             .with("TURNS", experts.div_ceil(threads))
@@ -41,27 +36,20 @@ impl Lowering<'_> {
         let (experts, shares) = (&self.value(op.mixture.experts)?, &self.value(op.mixture.shares)?);
         let pairs = self.rows * top_k;
         let hidden = self.temporary("the experts' hidden rows", pairs * shape.rows)?;
-        let gate_and_up = Product {
-            input: self.value(op.input)?,
-            columns: shape.columns,
-            norm: op.norm.as_ref(),
-            residual: None,
-            parts: self.parts((&op.gate, None), Some((&op.up, None)), &hidden)?,
-        };
-        let down = |residual, parts| Product {
-            input: hidden.clone(),
-            columns: shape.rows,
-            norm: None,
-            residual,
-            parts,
-        };
+        let [gate, up, of_down] = [(&op.gate, 0), (&op.up, 1), (&op.down, 2)]
+            .map(|(weight, slot)| projection(weight, &op.low_ranks[slot]));
+        let picks = |shares| Some(Picks { experts, top_k, shares });
+        let plain = Product::of(&self.value(op.input)?, shape.columns);
+        let mut gate_and_up = Product { norm: op.norm.as_ref(), picks: picks(None), ..plain };
+        self.add_parts(&mut gate_and_up, &gate, Some(&up), &hidden)?;
+        let mut down = Product { picks: picks(Some(shares)), ..Product::of(&hidden, shape.rows) };
 
         // Gathering pays once several tokens share each expert.
-        if self.rows <= FEW_ROWS || pairs <= 2 * shape.stack {
-            let down =
-                down(op.residual, self.parts((&op.down, None), None, &self.value(op.output)?)?);
-            self.matvec(&gate_and_up, Some(Picks { experts, top_k, shares: None }))?;
-            return self.matvec(&down, Some(Picks { experts, top_k, shares: Some(shares) }));
+        if self.has_few_rows() || pairs <= 2 * shape.stack {
+            down.residual = op.residual;
+            self.add_parts(&mut down, &of_down, None, &self.value(op.output)?)?;
+            self.matvec(&gate_and_up)?;
+            return self.matvec(&down);
         }
 
         // Some experts get more than their even share.
@@ -78,12 +66,16 @@ impl Lowering<'_> {
             .fan(job_count);
         self.push(sort)?;
 
-        let gathered = Gathered { jobs, sorted_pairs, job_count, tile_tokens, top_k, rows_each: 1 };
+        let gathered = Gathered { jobs, sorted_pairs, job_count, tile_tokens };
         let results = self.temporary("the experts' results", pairs * shape.columns)?;
-        let down = down(None, self.parts((&op.down, None), None, &results)?);
+        self.add_parts(&mut down, &of_down, None, &results)?;
         self.matmul(&gate_and_up, Some(&gathered))?;
-        self.matmul(&down, Some(&Gathered { rows_each: top_k, ..gathered }))?;
+        self.matmul(&down, Some(&gathered))?;
         let mix = self.elementwise("MIX", &results, op.output, op.residual)?;
         self.push(mix.with("TOP_K", top_k).bind("shares", shares))
     }
+}
+
+fn projection(weight: &Weight, low_rank: &Option<LowRank>) -> Projection {
+    Projection { low_rank: low_rank.clone(), ..Projection::of(weight.clone()) }
 }

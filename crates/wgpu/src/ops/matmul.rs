@@ -3,7 +3,7 @@
 use quantmill_graph::Result;
 use wgpu::Buffer;
 
-use super::product::{Grid, Product};
+use super::product::{Grid, Part, Product};
 use super::{Lowering, THREADS};
 use crate::adapter::Matrices;
 use crate::launch::Launch;
@@ -29,9 +29,6 @@ pub struct Gathered<'a> {
     pub sorted_pairs: &'a Buffer,
     pub job_count: usize,
     pub tile_tokens: usize,
-    pub top_k: usize,
-    /// Rows of input for each token: 1, or one for each pick.
-    pub rows_each: usize,
 }
 
 /// One workgroup's share of a product on cooperative matrices.
@@ -69,7 +66,8 @@ impl Lowering<'_> {
     }
 
     pub(super) fn matmul(&mut self, product: &Product, gathered: Option<&Gathered>) -> Result<()> {
-        let (top_k, rows_each) = gathered.map_or((1, 1), |it| (it.top_k, it.rows_each));
+        let (top_k, rows_each) = (product.top_k(), product.rows_each());
+        self.shrink(product)?;
         let [staged, row_factors] = self.stage(product, rows_each)?;
         self.tiles(product, self.rows * top_k, gathered, |launch| {
             (launch.with("ROWS_EACH", 1).with("OUTPUTS_EACH", top_k / rows_each))
@@ -91,14 +89,7 @@ impl Lowering<'_> {
             let jobs = |tokens: usize| gathered.map_or(count.div_ceil(tokens), |it| it.job_count);
             let (launch, rows, tokens) = match self.matrices() {
                 Some(matrices) => {
-                    let all_rows = product.matrices()
-                        * parts.iter().map(|part| part.piece.rows.len()).sum::<usize>();
-                    let tile = self.tile(
-                        matrices.side,
-                        [all_rows, jobs(tokens)],
-                        tokens,
-                        gathered.is_some(),
-                    );
+                    let tile = self.tile(matrices.side, product, parts, [jobs(tokens), tokens]);
                     (self.on_matrices(matrices, tile, product.matrices()), tile.rows, tile.tokens)
                 }
                 None => (self.launch("tiled", THREADS), PLAIN_TILE, PLAIN_TILE),
@@ -108,8 +99,12 @@ impl Lowering<'_> {
                 .with("ROUTED", gathered.is_some())
                 .bind_some("jobs", gathered.map(|it| it.jobs))
                 .bind_some("sorted_pairs", gathered.map(|it| it.sorted_pairs));
-            let grid =
-                Grid { band_rows: rows / product.matrices(), jobs: jobs(tokens), pairs: count };
+            let grid = Grid {
+                band_rows: rows / product.matrices(),
+                jobs: jobs(tokens),
+                slices: 1,
+                pairs: count,
+            };
             self.push_parts(feed(launch), product, parts, grid)?;
         }
         Ok(())
@@ -140,14 +135,22 @@ impl Lowering<'_> {
     }
 
     /// A large tile reads less, if there are enough of them.
-    fn tile(&self, side: usize, [rows, jobs]: [usize; 2], tokens: usize, gathered: bool) -> Tile {
+    fn tile(
+        &self,
+        side: usize,
+        product: &Product,
+        parts: &[Part],
+        [jobs, tokens]: [usize; 2],
+    ) -> Tile {
+        let rows =
+            product.matrices() * parts.iter().map(|part| part.piece.rows.len()).sum::<usize>();
         let large = Tile { rows: 8 * side, tokens, workers: [4, 2] };
         let fills =
             tokens == large.rows && rows >= large.rows && rows * jobs / large.rows >= ENOUGH_TILES;
         // Jobs that have been gathered cannot be cut again.
-        let tokens = if gathered { tokens } else { tokens.min(4 * side) };
+        let tokens = if product.picks.is_some() { tokens } else { tokens.min(4 * side) };
         let small = Tile { rows: 4 * side, tokens, workers: [2, 2] };
-        if fills && large.bytes(side) <= self.workgroup_bytes() { large } else { small }
+        if fills && large.bytes(side) <= self.room_beside(parts) { large } else { small }
     }
 
     /// Starts a launch that includes `matrices.wgsl`. If its subgroups turn out narrower than the

@@ -1,7 +1,6 @@
 //! Products with a few rows.
 
 use quantmill_graph::Result;
-use wgpu::Buffer;
 
 use super::product::{Grid, Part, Product};
 use super::{Lowering, THREADS};
@@ -19,29 +18,17 @@ const MIN_SLICES: usize = 4;
 /// The registers that a thread gives to loads under way.
 const IN_FLIGHT_WORDS: usize = 12;
 
-/// The experts that each row has picked.
-pub struct Picks<'a> {
-    pub experts: &'a Buffer,
-    pub top_k: usize,
-    /// With these, the input has a row for each pick and the output mixes them. Without, the
-    /// output has a row for each pick.
-    pub shares: Option<&'a Buffer>,
-}
-
 impl Lowering<'_> {
-    pub(super) fn matvec(&mut self, product: &Product, picks: Option<Picks>) -> Result<()> {
-        product.launches().try_for_each(|parts| self.matvec_launch(product, parts, picks.as_ref()))
+    pub(super) fn matvec(&mut self, product: &Product) -> Result<()> {
+        self.shrink(product)?;
+        product.launches().try_for_each(|parts| self.matvec_launch(product, parts))
     }
 
-    fn matvec_launch(
-        &mut self,
-        product: &Product,
-        parts: &[Part],
-        picks: Option<&Picks>,
-    ) -> Result<()> {
-        let (top_k, shares) = picks.map_or((1, None), |picks| (picks.top_k, picks.shares));
+    fn matvec_launch(&mut self, product: &Product, parts: &[Part]) -> Result<()> {
+        let (picks, top_k) = (product.picks, product.top_k());
+        let shares = picks.and_then(|picks| picks.shares);
         let layouts = || parts.iter().map(|part| part.matrices.layout);
-        let (matrices, slots) = (product.matrices(), if shares.is_some() { top_k } else { 1 });
+        let (matrices, slots) = (product.matrices(), product.rows_each());
         let chunks = slots * parts[0].matrices.layout.chunks;
         let inputs = if layouts().any(|layout| layout.has_column_factors()) { matrices } else { 1 };
         let tiles: usize = parts.iter().map(|part| part.piece.tiles()).sum();
@@ -51,7 +38,7 @@ impl Lowering<'_> {
         // Workgroup memory holds a reduction, and for each token its sums and its rounded input.
         let token_bytes =
             |int8| 4 * matrices * most_threads + usize::from(int8) * 48 * inputs * chunks;
-        let room = |int8| (self.workgroup_bytes() - 4 * most_threads) / token_bytes(int8);
+        let room = |int8| (self.room_beside(parts) - 4 * most_threads) / token_bytes(int8);
         let int8 =
             self.is_fast() && layouts().all(|layout| layout.is_quantised()) && room(true) > 0;
         let most = if picks.is_some() { 1 } else { room(int8).min(MAX_TOKENS) };
@@ -87,11 +74,13 @@ impl Lowering<'_> {
         .with("SLICES", slices)
         .with("SLOTS", slots)
         .with("TOP_K", top_k)
+        .with("SPARE_ROWS", !self.has_few_rows())
         .with("ROUTED", picks.is_some())
         .with("MIXES", shares.is_some())
         .bind_some("experts", picks.map(|picks| picks.experts))
         .bind_some("shares", shares);
-        let grid = Grid { band_rows: band_tiles * TILE_ROWS, jobs, pairs: self.rows * top_k };
+        let grid =
+            Grid { band_rows: band_tiles * TILE_ROWS, jobs, slices, pairs: self.rows * top_k };
         self.push_parts(launch, product, parts, grid)
     }
 }

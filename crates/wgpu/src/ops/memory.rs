@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use quantmill_graph::{Error, Home, Limits, Op, Program, Result, Value, plan};
+use quantmill_graph::{Bias, Error, Home, Limits, Op, Program, Result, Value, plan};
 use wgpu::Buffer;
 
 use crate::Wgpu;
@@ -11,6 +11,8 @@ use crate::step::Shape;
 
 pub struct Memory {
     pub batch: Buffer,
+    pub biases: Buffer,
+    pub masks: Buffer,
     values: HashMap<Value, Buffer>,
     /// What launches pass on within one op, by name. Every op uses the same ones.
     temporaries: HashMap<&'static str, Buffer>,
@@ -33,7 +35,11 @@ impl Memory {
             });
         }
         let batch = gpu.buffer("a batch", Shape::largest(limits).batch_bytes(), Use::Storage)?;
-        Ok(Self { batch, values, temporaries: HashMap::new(), scratch })
+        let (bias_count, mask_words) = program.steering_room(limits);
+        let biases =
+            gpu.buffer("a batch's biases", size_of::<Bias>() * bias_count, Use::Storage)?;
+        let masks = gpu.buffer("a batch's masks", 4 * mask_words, Use::Storage)?;
+        Ok(Self { batch, biases, masks, values, temporaries: HashMap::new(), scratch })
     }
 
     pub fn value(&self, value: Value) -> Result<Buffer> {

@@ -3,6 +3,7 @@
 mod attention;
 mod convolution;
 mod experts;
+mod low_rank;
 mod matmul;
 mod matvec;
 mod memory;
@@ -18,7 +19,7 @@ pub use self::convolution::Taps;
 pub use self::memory::Memory;
 use crate::Wgpu;
 use crate::launch::Launch;
-use crate::step::Shape;
+use crate::step::{FEW_ROWS, Shape};
 
 /// The workgroup that every adapter can run.
 const THREADS: usize = 256;
@@ -66,10 +67,10 @@ impl Lowering<'_> {
             Op::Experts(op) => self.experts(op),
             Op::SelectOutputs { input, output } => self.select(*input, *output),
             Op::Sample { logits, output } => self.sample(*logits, *output),
-            Op::Steer { .. } | Op::Rank { .. } => Err(quantmill_graph::Error::Unsupported {
-                device: "wgpu".into(),
-                what: "steering".into(),
-            }),
+            Op::Steer { logits, output } => self.steer(*logits, *output),
+            Op::Rank { logits, sampled, ids, log_probs } => {
+                self.rank(*logits, *sampled, [*ids, *log_probs])
+            }
             Op::LogProb { logits, output } => self.log_prob(*logits, *output),
             Op::Picture(op) => self.picture(op),
         }
@@ -132,6 +133,11 @@ impl Lowering<'_> {
 
     fn temporary(&mut self, name: &'static str, words: usize) -> Result<Buffer> {
         self.memory.temporary(&self.device.gpu, name, words.saturating_mul(4))
+    }
+
+    /// With few, `rows` is the batch's own count.
+    fn has_few_rows(&self) -> bool {
+        self.rows <= FEW_ROWS
     }
 
     fn is_fast(&self) -> bool {

@@ -182,13 +182,7 @@ impl Lowering<'_> {
             .groups(words.div_ceil(4 * THREADS));
         self.push(launch)?;
         let parts = Part::all_of(&matrices, None, output);
-        Ok(Product {
-            input: input.clone(),
-            columns: shape.columns,
-            norm: None,
-            residual: None,
-            parts,
-        })
+        Ok(Product { parts, ..Product::of(input, shape.columns) })
     }
 }
 

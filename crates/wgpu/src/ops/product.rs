@@ -1,11 +1,11 @@
 //! What every matrix product shares, whichever op it is for and whichever kernel runs it.
 
-use quantmill_graph::{Linear, Norm, Residual, Result, Tail, Tensor, Weight};
+use quantmill_graph::{Linear, Norm, Projection, Residual, Result, Tail};
 use wgpu::Buffer;
 
 use super::Lowering;
+use super::low_rank::Term;
 use crate::launch::Launch;
-use crate::step::FEW_ROWS;
 use crate::weight::{Matrices, Piece};
 
 /// Products of one input.
@@ -14,7 +14,20 @@ pub struct Product<'a> {
     pub columns: usize,
     pub norm: Option<&'a Norm>,
     pub residual: Option<Residual>,
+    pub picks: Option<Picks<'a>>,
     pub parts: Vec<Part>,
+    /// The low-rank terms of all its weights.
+    pub terms: Vec<Term>,
+}
+
+/// The experts that each row has picked.
+#[derive(Clone, Copy)]
+pub struct Picks<'a> {
+    pub experts: &'a Buffer,
+    pub top_k: usize,
+    /// With these, the input has a row for each pick, and `matvec` mixes their results. Without, it
+    /// has one for each token.
+    pub shares: Option<&'a Buffer>,
 }
 
 /// One piece of a weight, with the same piece of an up weight if it is a gate.
@@ -23,6 +36,8 @@ pub struct Part {
     pub piece: Piece,
     bias: Option<Buffer>,
     up: Option<(Buffer, Option<Buffer>)>,
+    /// The weight's low-rank term, and the up weight's.
+    pub terms: [Option<Term>; 2],
     output: Buffer,
 }
 
@@ -33,16 +48,30 @@ impl Part {
             piece: piece.clone(),
             bias: bias.cloned(),
             up: None,
+            terms: [None, None],
             output: output.clone(),
         };
         matrices.pieces.iter().map(part).collect()
     }
 }
 
-/// A weight and its bias.
-pub type Operand<'a> = (&'a Weight, Option<&'a Tensor>);
-
 impl Product<'_> {
+    /// One with no parts yet.
+    pub fn of(input: &Buffer, columns: usize) -> Self {
+        let (input, parts, terms) = (input.clone(), vec![], vec![]);
+        Self { input, columns, norm: None, residual: None, picks: None, parts, terms }
+    }
+
+    /// The matrices of a stack that each token meets.
+    pub fn top_k(&self) -> usize {
+        self.picks.map_or(1, |picks| picks.top_k)
+    }
+
+    /// Rows of input for each token.
+    pub fn rows_each(&self) -> usize {
+        self.picks.filter(|picks| picks.shares.is_some()).map_or(1, |picks| picks.top_k)
+    }
+
     /// 2 if it is gated, else 1.
     pub fn matrices(&self) -> usize {
         1 + usize::from(self.parts[0].up.is_some())
@@ -58,52 +87,67 @@ impl Product<'_> {
 pub struct Grid {
     pub band_rows: usize,
     pub jobs: usize,
+    /// Threads that share each result.
+    pub slices: usize,
     /// Rows of input times the matrices that each meets.
     pub pairs: usize,
 }
 
 impl Lowering<'_> {
     pub(super) fn linear(&mut self, op: &Linear) -> Result<()> {
-        let operand =
-            |index: usize| (&op.projections[index].weight, op.projections[index].bias.as_ref());
-        let (mut parts, mut residual) = (vec![], None);
+        let plain = Product::of(&self.value(op.input)?, self.width(op.input));
+        let mut product = Product { norm: op.norm.as_ref(), ..plain };
+        let (first, second) = (&op.projections[0], op.projections.get(1));
         match &op.tail {
             Tail::Separate(outputs) => {
-                for (index, &output) in outputs.iter().enumerate() {
-                    parts.extend(self.parts(operand(index), None, &self.value(output)?)?);
+                for (projection, &output) in op.projections.iter().zip(outputs) {
+                    self.add_parts(&mut product, projection, None, &self.value(output)?)?;
                 }
             }
             Tail::Gate { output } => {
-                parts = self.parts(operand(0), Some(operand(1)), &self.value(*output)?)?
+                self.add_parts(&mut product, first, second, &self.value(*output)?)?
             }
-            Tail::Add { residual: base, output } => {
-                (parts, residual) =
-                    (self.parts(operand(0), None, &self.value(*output)?)?, Some(*base));
+            Tail::Add { residual, output } => {
+                product.residual = Some(*residual);
+                self.add_parts(&mut product, first, None, &self.value(*output)?)?;
             }
         }
-        let (input, columns) = (self.value(op.input)?, self.width(op.input));
-        self.product(&Product { input, columns, norm: op.norm.as_ref(), residual, parts })
+        self.product(&product)
     }
 
     pub(super) fn product(&mut self, product: &Product) -> Result<()> {
-        if self.rows <= FEW_ROWS { self.matvec(product, None) } else { self.matmul(product, None) }
+        if self.has_few_rows() { self.matvec(product) } else { self.matmul(product, None) }
     }
 
-    pub(super) fn parts(
+    /// Gives a product one more output: of a projection, or of that as the gate of `up`.
+    pub(super) fn add_parts(
         &self,
-        (weight, bias): Operand,
-        up: Option<Operand>,
+        product: &mut Product,
+        projection: &Projection,
+        up: Option<&Projection>,
         output: &Buffer,
-    ) -> Result<Vec<Part>> {
-        let mut parts =
-            Part::all_of(&self.device.matrices_of(weight)?, self.tensor(bias)?.as_ref(), output);
-        if let Some((weight, bias)) = up {
+    ) -> Result<()> {
+        let (matrices, bias) =
+            (self.device.matrices_of(&projection.weight)?, self.tensor(projection.bias.as_ref())?);
+        let terms = [
+            self.add_term(product, projection.low_rank.as_ref())?,
+            self.add_term(product, up.and_then(|up| up.low_rank.as_ref()))?,
+        ];
+        let mut parts = Part::all_of(&matrices, bias.as_ref(), output);
+        if let Some(Projection { weight, bias, .. }) = up {
             // Weights of one format and shape are cut alike.
             for (part, piece) in parts.iter_mut().zip(self.device.matrices_of(weight)?.pieces) {
-                part.up = Some((piece.buffer, self.tensor(bias)?));
+                part.up = Some((piece.buffer, self.tensor(bias.as_ref())?));
             }
         }
-        Ok(parts)
+        product.parts.extend(parts.into_iter().map(|part| Part { terms: terms.clone(), ..part }));
+        Ok(())
+    }
+
+    /// The workgroup memory that the decoders of these parts leave.
+    pub(super) fn room_beside(&self, parts: &[Part]) -> usize {
+        let tables = parts.iter().map(|part| part.matrices.layout.table_bytes());
+        self.workgroup_bytes() - tables.sum::<usize>()
     }
 
     /// Fills in `product.wgsl`, and pushes the launch.
@@ -121,24 +165,27 @@ impl Lowering<'_> {
             let (up_weights, up_bias) = part.up.clone().unzip();
             let (up_bias, bands) = (up_bias.flatten(), rows.div_ceil(grid.band_rows));
             list.push(
-                (part.matrices.constants(&part.piece))
+                (part.matrices.constants(&part.piece).and(&part.term_constants()))
                     .with("FIRST_BAND", first_band)
                     .with("BANDS", bands)
                     .with("OUTPUT_WIDTH", shape.rows)
                     .with("BIASED", part.bias.is_some())
                     .with("UP_BIASED", up_bias.is_some()),
             );
-            launch = (launch.bind(format!("weights{index}"), &part.piece.buffer))
-                .bind(format!("output{index}"), &part.output)
-                .bind_some(format!("bias{index}"), part.bias.as_ref())
-                .bind_some("up_weights", up_weights.as_ref())
-                .bind_some("up_bias", up_bias.as_ref());
+            launch = (part
+                .bind_terms(launch, index)
+                .bind(format!("weights{index}"), &part.piece.buffer))
+            .bind(format!("output{index}"), &part.output)
+            .bind_some(format!("bias{index}"), part.bias.as_ref())
+            .bind_some("up_weights", up_weights.as_ref())
+            .bind_some("up_bias", up_bias.as_ref());
             first_band += bands;
             names.push(format!("{} {}", part.matrices.format, product.matrices() * rows));
             bytes += part.piece.buffer.size() as usize / shape.stack * shape.stack.min(grid.pairs);
             weights += rows * shape.columns;
         }
         let name = format!("{} x {}", names.join(" + "), product.columns);
+        let launch = self.with_terms(launch, product, grid.slices)?;
         let launch = (self.with_residual(launch, product.residual)?)
             .with("PART", list)
             .with("GATED", product.matrices() == 2)

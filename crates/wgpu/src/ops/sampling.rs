@@ -1,34 +1,61 @@
-//! From logits to a token, or to a token's log-probability.
+//! From logits to a token, and to tokens' log-probabilities.
 
-use quantmill_graph::{Error, NO_TOKEN, Result, Sampling, Value};
+use quantmill_graph::{Error, NO_TOKEN, RANKED_TOKENS, Result, Sampling, Steering, Value};
 
-use super::Lowering;
+use super::{Lowering, THREADS};
 use crate::launch::Launch;
+use crate::step::NO_MASK;
 
 /// Ids are compared as f32.
 const MAX_VOCABULARY: usize = 1 << f32::MANTISSA_DIGITS;
 
 impl Lowering<'_> {
+    pub(super) fn steer(&mut self, logits: Value, output: Value) -> Result<()> {
+        let (vocabulary, elements) = (self.width(logits), self.rows * self.width(logits));
+        let launch = (self.launch("steer", THREADS).with("VOCABULARY", vocabulary))
+            .with("NO_MASK", NO_MASK)
+            .with("FORBIDDEN", Steering::FORBIDDEN)
+            .bind("logits", &self.value(logits)?)
+            .bind("biases", &self.memory.biases)
+            .bind("masks", &self.memory.masks)
+            .bind("output", &self.value(output)?)
+            .groups(elements.div_ceil(THREADS));
+        self.push(launch.work(vocabulary, 8 * elements, 0))
+    }
+
     pub(super) fn sample(&mut self, logits: Value, output: Value) -> Result<()> {
+        let launch = self.over_logits("sample", logits)?.with("REACH", Sampling::REACH);
+        let candidates = self.temporary("sampling candidates", self.rows * self.width(logits))?;
+        self.push(launch.bind("candidates", &candidates).bind("output", &self.value(output)?))
+    }
+
+    pub(super) fn log_prob(&mut self, logits: Value, output: Value) -> Result<()> {
+        self.push(self.over_logits("log_prob", logits)?.bind("output", &self.value(output)?))
+    }
+
+    pub(super) fn rank(
+        &mut self,
+        logits: Value,
+        sampled: Value,
+        [ids, log_probs]: [Value; 2],
+    ) -> Result<()> {
+        let launch = (self.over_logits("rank", logits)?.with("RANKED_TOKENS", RANKED_TOKENS))
+            .bind("sampled", &self.value(sampled)?)
+            .bind("ids", &self.value(ids)?)
+            .bind("log_probs", &self.value(log_probs)?);
+        self.push(launch)
+    }
+
+    /// Starts a launch that includes `logits.wgsl`.
+    fn over_logits(&self, file: &'static str, logits: Value) -> Result<Launch> {
         let (size, limit) = (self.width(logits), MAX_VOCABULARY);
         if size > limit {
             return Err(Error::TooLarge { what: "the vocabulary".into(), size, limit });
         }
-        let candidates = self.temporary("sampling candidates", self.rows * size)?;
-        let launch = self.over_logits("sample", logits, output)?.bind("candidates", &candidates);
-        self.push(launch.with("REACH", Sampling::REACH).with("NO_TOKEN", NO_TOKEN as usize))
-    }
-
-    pub(super) fn log_prob(&mut self, logits: Value, output: Value) -> Result<()> {
-        self.push(self.over_logits("log_prob", logits, output)?)
-    }
-
-    fn over_logits(&self, file: &'static str, logits: Value, output: Value) -> Result<Launch> {
-        let vocabulary = self.width(logits);
-        Ok((self.reducing(file, self.max_threads()).with("VOCABULARY", vocabulary))
+        Ok((self.reducing(file, self.max_threads()).with("VOCABULARY", size))
+            .with("NO_TOKEN", NO_TOKEN as usize)
             .bind("logits", &self.value(logits)?)
-            .bind("output", &self.value(output)?)
             .groups(self.rows)
-            .work(vocabulary, 4 * self.rows * vocabulary, 0))
+            .work(size, 4 * self.rows * size, 0))
     }
 }

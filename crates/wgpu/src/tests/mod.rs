@@ -57,6 +57,7 @@ macro_rules! conforms {
 }
 
 conforms! {
+    adapters_agree_with_the_oracle: "low-rank/",
     attention_agrees_with_the_oracle: "attention/",
     embedding_agrees_with_the_oracle: "embed/",
     experts_agree_with_the_oracle: "experts/",

@@ -15,12 +15,14 @@ const CASES: &[&str] = &[
     "embed/",
     "experts/mixed-formats/",
     "linear/fused/three-formats/",
+    "low-rank/fused/feed-forward/fast",
     "picture/attention/143x40/",
     "picture/group-norm/3/",
     "route/biased-sigmoid/",
     "rows/elementwise/67/",
     "sample/all-filters/37/",
     "sample/log-prob/3/",
+    "sample/steered-and-ranked/7/",
 ];
 
 fn translate(text: &str) -> Result<(), Box<dyn std::error::Error>> {
@@ -61,5 +63,5 @@ fn kernels_translate_to_msl_and_hlsl() {
         }
         files.insert(file);
     }
-    assert_eq!(files.len(), if device.path.matrices.is_some() { 20 } else { 18 }, "{files:?}");
+    assert_eq!(files.len(), if device.path.matrices.is_some() { 23 } else { 21 }, "{files:?}");
 }
