@@ -10,6 +10,7 @@ use quantmill_graph::{
 use quantmill_quant::Packed;
 
 use crate::adapter::{self, Adapter, Path};
+use crate::budget::Budget;
 use crate::executable::Steps;
 use crate::gpu::{Gpu, Use};
 use crate::ops::Taps;
@@ -34,6 +35,7 @@ pub struct Wgpu {
     pub(crate) software: bool,
     /// The arithmetic in one submission. A driver resets a GPU that is busy for two seconds.
     pub(crate) submission_flops: usize,
+    adapter: wgpu::Adapter,
     caps: Caps,
 }
 
@@ -88,6 +90,7 @@ impl Wgpu {
             path,
             software: about.software,
             submission_flops,
+            adapter: adapter.clone(),
             caps,
         })
     }
@@ -120,7 +123,7 @@ impl Device for Wgpu {
     }
 
     fn free_memory(&self) -> Option<usize> {
-        None
+        Budget::of(&self.adapter).map(Budget::free)
     }
 
     fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>> {

@@ -5,6 +5,8 @@
 //! submits, and waits once.
 
 mod adapter;
+mod budget;
+mod cache_file;
 mod device;
 mod executable;
 mod gpu;

@@ -3,20 +3,17 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::{fs, io};
 
 use quantmill_graph::Result;
 use rayon::prelude::*;
 
+use crate::cache_file;
 use crate::gpu::Gpu;
 use crate::preprocess::{Binding, Source, preprocess};
 use crate::shader::Shader;
 
 /// The size of `Launch` in `entry.wgsl`.
 const IMMEDIATE_BYTES: u32 = 16;
-
-/// A cache only grows, so one past this size is started afresh.
-const MAX_CACHE_BYTES: usize = 64 << 20;
 
 pub struct Pipeline {
     pub pipeline: wgpu::ComputePipeline,
@@ -35,13 +32,13 @@ impl Pipelines {
         let offered = gpu.device.features().contains(wgpu::Features::PIPELINE_CACHE);
         let file = cache_dir.filter(|_| offered).zip(wgpu::util::pipeline_cache_key(adapter));
         let cache = file.map(|(folder, name)| folder.join(name)).map(|path| {
-            let data = fs::read(&path).ok().filter(|data| data.len() <= MAX_CACHE_BYTES);
+            let data = cache_file::read(&path);
             let descriptor = wgpu::PipelineCacheDescriptor {
                 label: None,
                 data: data.as_deref(),
                 fallback: true,
             };
-            // SAFETY: the file is what `get_data` gave for this adapter, and is replaced whole.
+            // SAFETY: the checksum shows that this is what `get_data` gave for this adapter.
             (unsafe { gpu.device.create_pipeline_cache(&descriptor) }, path)
         });
         Self { compiled: Mutex::default(), cache }
@@ -57,9 +54,12 @@ impl Pipelines {
             self.compiled().insert(shader.clone(), Arc::new(pipeline));
             Ok(())
         })?;
-        if !new.is_empty() {
+        if !new.is_empty()
+            && let Some((cache, path)) = &self.cache
+            && let Some(data) = cache.get_data()
+        {
             // A cache that cannot be written only costs time at the next start.
-            _ = self.save();
+            _ = cache_file::write(path, &data);
         }
         let compiled = self.compiled();
         Ok(shaders.iter().map(|shader| Arc::clone(&compiled[shader])).collect())
@@ -124,16 +124,5 @@ impl Pipelines {
             cache: self.cache.as_ref().map(|(cache, _)| cache),
         });
         Ok(Pipeline { pipeline, layout, bindings })
-    }
-
-    fn save(&self) -> io::Result<()> {
-        let Some((cache, path)) = &self.cache else { return Ok(()) };
-        let Some(data) = cache.get_data() else { return Ok(()) };
-        let writer = format!("{}-{:?}", std::process::id(), std::thread::current().id());
-        let draft = path.with_added_extension(writer);
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        fs::write(&draft, data)
-            .and_then(|()| fs::rename(&draft, path))
-            .inspect_err(|_| _ = fs::remove_file(&draft))
     }
 }

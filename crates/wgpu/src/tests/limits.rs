@@ -170,6 +170,13 @@ fn oversized_and_foreign_memory_is_refused() {
 }
 
 #[test]
+fn an_adapter_tells_how_much_memory_is_free() {
+    let Some(device) = shared() else { return };
+    let free = device.free_memory().unwrap();
+    assert!((64 << 20..1 << 42).contains(&free), "{free}");
+}
+
+#[test]
 fn a_lost_device_is_an_error() {
     let Some(device) = open(&Options::default()) else { return };
     let mut builder = Builder::new(Precision::Fast);
