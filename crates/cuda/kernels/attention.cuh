@@ -1,5 +1,7 @@
 // What the attention kernels share: their arguments, the paged cache, and RoPE.
-// A page is [key head][position][DIM].
+//
+// A page of f32 is [key head][position][DIM]. One of f16 is [key head][slice][position][SLICE], and
+// a slice of 64 is in the 128-byte swizzle that `wgmma` reads, so that a plain copy brings it there.
 #pragma once
 #include "step.cuh"
 
@@ -35,6 +37,14 @@ INLINE u64 cache_offset(u32 page, int key_head, int position) {
   return ((u64(page) * KEY_HEADS + key_head) * PAGE_TOKENS + u32(position) % PAGE_TOKENS) * DIM;
 }
 
+constexpr int SLICE = DIM % 64 ? DIM : 64;
+
+// Of one element in a cache of f16, from the start of its key head's part of the page.
+INLINE u32 half_offset(u32 position, u32 element) {
+  u32 line = position % PAGE_TOKENS, swizzle = SLICE == 64 ? line % 8 * 8 : 0;
+  return (element / SLICE * PAGE_TOKENS + line) * SLICE + (element % SLICE ^ swizzle);
+}
+
 // One head across a warp. A lane holds elements i and i + DIM / 2, which rotate together.
 struct Head {
   static constexpr int PAIRS = divide_up(DIM / 2, 32);
@@ -59,6 +69,18 @@ struct Head {
     for_each_pair([&](int p, int i) {
       u32 halves = pack(pairs[p].x, pairs[p].y);
       to[i] = halves, to[i + DIM / 2] = halves >> 16;
+    });
+  }
+
+  INLINE void cache(float* cached, u32 page, int key_head, int position) const {
+    store(cached + cache_offset(page, key_head, position));
+  }
+
+  INLINE void cache(u16* cached, u32 page, int key_head, int position) const {
+    u16* to = cached + cache_offset(page, key_head, 0);
+    for_each_pair([&](int p, int i) {
+      u32 halves = pack(pairs[p].x, pairs[p].y);
+      to[half_offset(position, i)] = halves, to[half_offset(position, i + DIM / 2)] = halves >> 16;
     });
   }
 

@@ -89,13 +89,13 @@ KERNEL(THREADS, 1) {
     if (unit == position / UNIT) {
       key.store(shared_head(keys, position % UNIT)), value.store(shared_head(values, position % UNIT));
       if (head_tile == 0) {
-        u64 to = cache_offset(last_page, key_head, position);
-        key.store(reinterpret_cast<u16*>(args.cached_keys) + to), value.store(reinterpret_cast<u16*>(args.cached_values) + to);
+        key.cache(reinterpret_cast<u16*>(args.cached_keys), last_page, key_head, position);
+        value.cache(reinterpret_cast<u16*>(args.cached_values), last_page, key_head, position);
       }
       __syncwarp();
     }
     flash.score(queries, keys);
-    flash.mask([&](int, int offset) { return unit * UNIT + offset >= low && unit * UNIT + offset <= position; });
+    flash.mask([&](int) { return int2{low - unit * UNIT, position - unit * UNIT}; });
     flash.soften();
     flash.gather(values);
     __syncwarp();

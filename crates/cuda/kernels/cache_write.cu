@@ -11,8 +11,8 @@ KERNEL(32 * WARPS, 1) {
   Running running = await_inputs(args.launch);
   release_next();
   if (!wanted) return;
-  u64 from = (u64(span.row + offset) * KEY_HEADS + head) * DIM, to = cache_offset(page, head, position);
+  u64 from = (u64(span.row + offset) * KEY_HEADS + head) * DIM;
   Head key = Head::load(args.keys + from), value = Head::load(args.values + from);
-  rotate(key, position).store(reinterpret_cast<CACHED*>(args.cached_keys) + to);
-  value.store(reinterpret_cast<CACHED*>(args.cached_values) + to);
+  rotate(key, position).cache(reinterpret_cast<CACHED*>(args.cached_keys), page, head, position);
+  value.cache(reinterpret_cast<CACHED*>(args.cached_values), page, head, position);
 }

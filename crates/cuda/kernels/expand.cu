@@ -44,7 +44,7 @@ KERNEL(32 * WARPS, 1) {
   u64 places[JOBS];
   UNROLL for (int j = 0; j < JOBS; j++) {
     places[j] = args.jobs.place(min(first + j, count - 1)) * operand.width + column;
-    results[j] = args.unfinished.result(places[j], column, terms[0][j], terms[1][j]);
+    results[j] = args.unfinished.result<1>(places[j], column, {terms[0][j]}, {terms[1][j]}).at[0];
   }
   UNROLL for (int j = 0; j < JOBS; j++)
     if (first + j < count) operand.output[places[j]] = results[j];

@@ -10,6 +10,16 @@ struct Operand {
   u64 width;
 };
 
+// Neighbouring elements that are read or written at once.
+template <int N> struct __align__(4 * N) Run {
+  float at[N];
+
+  static INLINE Run& in(const float* memory) { return *reinterpret_cast<Run*>(const_cast<float*>(memory)); }
+  INLINE void operator+=(Run other) {
+    UNROLL for (int i = 0; i < N; i++) at[i] += other.at[i];
+  }
+};
+
 struct Unfinished {
   Operand operands[3];
   const float* base;
@@ -17,18 +27,22 @@ struct Unfinished {
   float branch_scale;
   int picks;  // Rows for each token.
 
-  INLINE float total(int index, u64 at, u64 column) const {
+  template <int N> INLINE Run<N> total(int index, u64 at, u64 column, Run<N> sum) const {
     const Operand& operand = operands[index];
-    float sum = operand.bias ? operand.bias[column] : 0;
-    UNROLL for (int split = 0; split < SPLITS; split++) sum += operand.partials[split * split_stride + at];
+    if (operand.bias) sum += Run<N>::in(operand.bias + column);
+    UNROLL for (int split = 0; split < SPLITS; split++) sum += Run<N>::in(operand.partials + split * split_stride + at);
     return sum;
   }
 
-  // One element of the output. The terms are added to the first operand and to a gate's second.
-  INLINE float result(u64 at, u64 column, float first_term = 0, float second_term = 0) const {
-    float y = total(blockIdx.y, at, column) + first_term;
-    if (TAIL == GATE) y = gated(y, total(1, at, column) + second_term);
-    if (TAIL == ADD) y = base[at] + branch_scale * y;
+  // The terms are added to the first operand and to a gate's second.
+  template <int N> INLINE Run<N> result(u64 at, u64 column, Run<N> first_term = {}, Run<N> second_term = {}) const {
+    Run<N> y = total(blockIdx.y, at, column, first_term), second;
+    if (TAIL == GATE) second = total(1, at, column, second_term);
+    if (TAIL == ADD) second = Run<N>::in(base + at);
+    UNROLL for (int i = 0; i < N; i++) {
+      if (TAIL == GATE) y.at[i] = gated(y.at[i], second.at[i]);
+      if (TAIL == ADD) y.at[i] = second.at[i] + branch_scale * y.at[i];
+    }
     return y;
   }
 };

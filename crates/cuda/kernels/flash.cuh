@@ -15,24 +15,29 @@ INLINE float power_of_two(float x) {
   return x;
 }
 
-// COPIERS threads request COUNT heads that lie in one page, from position `first` on. Those outside
-// [low, high) become zeros: the cache may hold NaN there, which a zero share would not cancel.
+// COPIERS threads request COUNT heads that lie in one page, from `first` on, a multiple of 8. Those
+// outside [low, high) become zeros: the cache may hold NaN there, which a zero share would not cancel.
 template <int COUNT, int COPIERS>
 INLINE void request_heads(u8* to, const u8* cache, u32 page, int key_head, int first, int low, int high) {
   constexpr int PARTS = DIM / 8;
-  const u8* from = cache + 2 * cache_offset(page, key_head, first);
+  const u8* from = cache + 2 * (cache_offset(page, key_head, 0) + u32(first) % PAGE_TOKENS * SLICE);
   UNROLL for (int round = 0; round < COUNT * PARTS; round += COPIERS) {
     u32 part = round + threadIdx.x % COPIERS;
     int key = part / PARTS;
     if (COUNT * PARTS % COPIERS == 0 || key < COUNT)
-      copy16_or_zero(to + key * HEAD_BYTES + part % PARTS * 16, from + part * 16, first + key >= low && first + key < high);
+      copy16_or_zero(to + key * HEAD_BYTES + part % PARTS * 16, from + 2 * half_offset(key, part % PARTS * 8), first + key >= low && first + key < high);
   }
+}
+
+// Operand A for elements 16 * step and on of 16 queries.
+INLINE void load_queries(u32 (&a)[4], const u8* queries, int step) {
+  load_matrices(a, queries + lane_id() % 16 * HEAD_BYTES + step * 32 + lane_id() / 16 * 16);
 }
 
 // A lane has rows lane / 4 (`half` 0) and that plus 8 of each tile.
 template <int TILES, int COUNT> struct Flash {
   float mix[TILES][DIM / 8][4] = {}, total[TILES][2] = {}, highest[TILES][2];
-  float scores[TILES][COUNT / 8][4];
+  float scores[TILES][COUNT / 8][4], fades[TILES][2];
 
   INLINE Flash() {
     UNROLL for (int i = 0; i < 2 * TILES; i++) highest[i / 2][i % 2] = NO_SCORE;
@@ -43,7 +48,7 @@ template <int TILES, int COUNT> struct Flash {
     UNROLL for (int i = 0; i < TILES * COUNT / 2; i++) scores[i % TILES][i / TILES / 4][i / TILES % 4] = 0;
     UNROLL for (int step = 0; step < DIM / 16; step++) {
       u32 a[TILES][4], b[4];
-      UNROLL for (int t = 0; t < TILES; t++) load_matrices(a[t], queries + (16 * t + lane % 16) * HEAD_BYTES + step * 32 + lane / 16 * 16);
+      UNROLL for (int t = 0; t < TILES; t++) load_queries(a[t], queries + 16 * t * HEAD_BYTES, step);
       UNROLL for (int n = 0; n < COUNT / 8; n += 2) {
         load_matrices(b, keys + (8 * n + lane / 16 * 8 + lane % 8) * HEAD_BYTES + step * 32 + lane / 8 % 2 * 16);
         UNROLL for (int t = 0; t < TILES; t++) mma(scores[t][n], a[t], b[0], b[1]), mma(scores[t][n + 1], a[t], b[2], b[3]);
@@ -51,36 +56,51 @@ template <int TILES, int COUNT> struct Flash {
     }
   }
 
-  // Drops the scores for which `visible(row, key)` fails.
+  // Keeps each row's scores from key `visible(row).x` to key `visible(row).y`.
   template <class Visible> INLINE void mask(Visible visible) {
-    UNROLL for (int t = 0; t < TILES; t++)
-      UNROLL for (int i = 0; i < COUNT / 2; i++)
-        if (!visible(16 * t + i / 2 % 2 * 8 + lane_id() / 4, i / 4 * 8 + lane_id() % 4 * 2 + i % 2)) scores[t][i / 4][i % 4] = -INFINITE;
+    UNROLL for (int row = 0; row < 2 * TILES; row++) {
+      int2 keys = visible(8 * row + lane_id() / 4);
+      int first = keys.x - lane_id() % 4 * 2, last = keys.y - lane_id() % 4 * 2;
+      UNROLL for (int i = 0; i < COUNT / 4; i++) {
+        int key = i / 2 * 8 + i % 2;
+        float& score = scores[row / 2][i / 2][row % 2 * 2 + i % 2];
+        score = (key >= first) & (key <= last) ? score : -INFINITE;
+      }
+    }
   }
 
-  // Turns the scores into shares of the new maximum, and fades what has been summed so far.
+  // Turns the scores into shares of the new maximum. The mix must `fade` before it gains them.
   INLINE void soften() {
     UNROLL for (int row = 0; row < 2 * TILES; row++) {
       int t = row / 2, half = row % 2;
       float peak = highest[t][half], sum = 0;
       UNROLL for (int i = 0; i < COUNT / 4; i++) peak = fmaxf(peak, scores[t][i / 2][2 * half + i % 2]);
       peak = across_lanes<4>(peak, Max());
-      float fade = power_of_two(highest[t][half] - peak);
+      fades[t][half] = power_of_two(highest[t][half] - peak);
       UNROLL for (int i = 0; i < COUNT / 4; i++) {
         float& score = scores[t][i / 2][2 * half + i % 2];
         score = power_of_two(score - peak), sum += score;
       }
-      highest[t][half] = peak, total[t][half] = total[t][half] * fade + sum;
-      UNROLL for (int i = 0; i < DIM / 4; i++) mix[t][i / 2][2 * half + i % 2] *= fade;
+      highest[t][half] = peak, total[t][half] = total[t][half] * fades[t][half] + sum;
     }
+  }
+
+  INLINE void fade() {
+    UNROLL for (int t = 0; t < TILES; t++)
+      UNROLL for (int i = 0; i < DIM / 2; i++) mix[t][i / 4][i % 4] *= fades[t][i / 2 % 2];
+  }
+
+  // The shares of keys 16 * step and on, as operand A.
+  INLINE void shares(u32 (&a)[4], int t, int step) const {
+    UNROLL for (int i = 0; i < 4; i++) a[i] = pack(scores[t][2 * step + i / 2][i % 2 * 2], scores[t][2 * step + i / 2][i % 2 * 2 + 1]);
   }
 
   INLINE void gather(const u8* values) {
     int lane = lane_id();
+    fade();
     UNROLL for (int step = 0; step < COUNT / 16; step++) {
       u32 a[TILES][4], b[4];
-      UNROLL for (int t = 0; t < TILES; t++)
-        UNROLL for (int i = 0; i < 4; i++) a[t][i] = pack(scores[t][2 * step + i / 2][i % 2 * 2], scores[t][2 * step + i / 2][i % 2 * 2 + 1]);
+      UNROLL for (int t = 0; t < TILES; t++) shares(a[t], t, step);
       UNROLL for (int n = 0; n < DIM / 8; n += 2) {
         load_matrices_transposed(b, values + (16 * step + lane % 16) * HEAD_BYTES + n * 16 + lane / 16 * 16);
         UNROLL for (int t = 0; t < TILES; t++) mma(mix[t][n], a[t], b[0], b[1]), mma(mix[t][n + 1], a[t], b[2], b[3]);

@@ -12,6 +12,7 @@ struct Args {
 };
 
 constexpr int BINS = 2 * THREADS, DEPTHS = BINS * BINS;
+constexpr u32 MANY = 0xffffffff;
 
 INLINE u32 scramble(u32 bits) {
   bits = (bits ^ bits >> 16) * 0x85ebca6b;
@@ -57,24 +58,30 @@ INLINE u32 find_bin(const u32* bins, u32& target) {
 struct Survivors {
   const Logits& logits;
   float highest, coldness;
+  float my_best;  // The highest score in this thread's share of the row.
   u32 deepest = DEPTHS - 1;
-  u32 count = 0xffffffff;  // Once they are no more than the threads, each thread holds one.
+  u32 count = MANY;  // Once they are no more than the threads, each thread holds one.
   int my_id;
   float my_score;
 
+  static INLINE u32 depth_of(float score) { return __float2uint_rz(score * (-DEPTHS / REACH)); }
+
   template <class Visit> INLINE void each(Visit visit) const {
     auto consider = [&](int id, float score) {
-      u32 depth = __float2uint_rz(score * (-DEPTHS / REACH));
-      if (depth <= deepest) visit(id, score, depth);
+      if (depth_of(score) <= deepest) visit(id, score, depth_of(score));
     };
-    if (count > THREADS) logits.each([&](int id, float logit) { consider(id, (logit - highest) * coldness); });
-    else if (threadIdx.x < count) consider(my_id, my_score);
+    if (count <= THREADS) {
+      if (threadIdx.x < count) consider(my_id, my_score);
+    } else if (depth_of(my_best) <= deepest) {
+      logits.each([&](int id, float logit) { consider(id, (logit - highest) * coldness); });
+    }
   }
 
   // Deals them out, in any order, if they are few enough. That saves all later passes over the row.
   INLINE void deal() {
     __shared__ u32 dealt, ids[THREADS];
     __shared__ float scores[THREADS];
+    count = MANY;
     if (threadIdx.x == 0) dealt = 0;
     __syncthreads();
     each([&](int id, float score, u32) {
@@ -86,7 +93,7 @@ struct Survivors {
   }
 
   // Keeps the likeliest, down to where their weights add up to `target`.
-  template <class Weight> INLINE void cut(u32 target, bool few, Weight weight) {
+  template <class Weight> INLINE void cut(u32 target, Weight weight) {
     __shared__ u32 bins[BINS];
     u32 found = 0;
     _Pragma("unroll 1") for (int level = 0; level < 2; level++) {
@@ -97,7 +104,16 @@ struct Survivors {
       });
       found = found * BINS + find_bin(bins, target);
       deepest = min(deepest, level ? found : found * BINS + BINS - 1);
-      if (few && level == 0) deal();
+    }
+  }
+
+  // The k-th of the threads' own bests is no likelier than the k-th of all. So a first cut among
+  // those leaves few threads with anything to look for, and few tokens for the true cut.
+  INLINE void keep_top(u32 k) {
+    _Pragma("unroll 1") for (int rough = k < THREADS; rough >= 0; rough--) {
+      if (rough) count = THREADS, my_score = my_best;
+      cut(k, [](float) { return 1u; });
+      if (rough) deal();
     }
   }
 };
@@ -107,16 +123,17 @@ INLINE u32 pick(const Logits& logits, const Output& output) {
   float spoiled = 0;  // NaN once any logit is not finite.
   logits.each([&](int id, float logit) { best.offer(id, logit), spoiled = fmaf(logit, 0, spoiled); });
   if (__syncthreads_or(spoiled != 0)) return NO_TOKEN;
-  best = best.of_block();
-  if (output.temperature == 0) return best.id;
+  Best overall = best.of_block();
+  if (output.temperature == 0) return overall.id;
 
-  Survivors survivors{logits, best.score, fminf(1 / output.temperature, 1e30f)};
-  if (output.top_k && output.top_k < logits.vocabulary) survivors.cut(output.top_k, output.top_k < THREADS, [](float) { return 1u; });
+  float coldness = fminf(1 / output.temperature, 1e30f);
+  Survivors survivors{logits, overall.score, coldness, (best.score - overall.score) * coldness};
+  if (output.top_k && output.top_k < logits.vocabulary) survivors.keep_top(output.top_k);
   if (output.top_p < 1) {
     u64 total = 0;
     survivors.each([&](int, float score, u32) { total += __float2uint_rn(__expf(score) * 0x1p31f); });
     float unit = 0x1p62f / across_block(total, Sum());
-    survivors.cut(max(1u, u32(output.top_p * 0x1p31f)), false, [&](float score) { return __float2uint_rn(__expf(score) * unit); });
+    survivors.cut(max(1u, u32(output.top_p * 0x1p31f)), [&](float score) { return __float2uint_rn(__expf(score) * unit); });
   }
   float floor = logf(output.min_p);
   Best drawn;

@@ -21,7 +21,15 @@ INLINE u64 descriptor(u32 address, u32 along, u32 across, bool swizzled) {
   return (address & 0x3ffff) >> 4 | u64(along >> 4) << 16 | u64(across >> 4) << 32 | u64(swizzled) << 62;
 }
 
-// d += a b, for 64x16 times 16xN. The host spells the instruction out for its N.
-template <int SUMS> INLINE void wgmma(float (&d)[SUMS], const u32 (&a)[4], u64 b) {
-  asm volatile(WGMMA : WGMMA_SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+// d += a b, for 64x16 times 16xN, or without ADD d = a b. The host spells the instruction out for its N.
+template <bool ADD = true, int SUMS> INLINE void wgmma(float (&d)[SUMS], const u32 (&a)[4], u64 b) {
+  asm volatile(WGMMA : WGMMA_SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)));
 }
+
+#ifdef WGMMA_TRANSPOSED
+// The same where B has a swizzled line for each step of depth. In its descriptor, `along` is from 64
+// rows to the next, and `across` from 8 lines to the next.
+template <int SUMS> INLINE void wgmma_transposed(float (&d)[SUMS], const u32 (&a)[4], u64 b) {
+  asm volatile(WGMMA_TRANSPOSED : WGMMA_TRANSPOSED_SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(1));
+}
+#endif

@@ -1,6 +1,7 @@
 //! A kernel variant: one file of `kernels/`, with its constants filled in.
 
 use std::fmt::{Display, Write};
+use std::ops::Range;
 
 use crate::hardware::Hardware;
 
@@ -19,7 +20,7 @@ sources! {
     "matmul.cuh" "matmul_wgmma.cu" "matmul_mma.cu" "matmul_exact.cu"
     "low_rank.cuh" "shrink.cu" "expand.cu"
     "attention.cuh" "flash.cuh" "cache_write.cu"
-    "attention_decode.cu" "attention_prefill.cu" "attention_exact.cu"
+    "attention_decode.cu" "prefill.cuh" "attention_wgmma.cu" "attention_mma.cu" "attention_exact.cu"
     "route.cu" "sort_picks.cu" "matvec_experts.cu" "mix.cu"
     "picture.cuh" "picture_map.cu" "moments.cu" "statistics.cu" "pack_picture.cu" "softmax.cu"
     "convolution.cuh" "convolution_job.cuh"
@@ -49,6 +50,23 @@ impl Kernel {
         // Writing to a string cannot fail.
         let _ = writeln!(self.constants, "#define {name} {value}");
         self
+    }
+
+    /// Spells out the product of kernels/wgmma.cuh for an operand B with this many columns. The
+    /// instruction names each of its sums as an operand.
+    pub fn wgmma(self, columns: usize, transposed: bool) -> Self {
+        let (name, sums) = (if transposed { "WGMMA_TRANSPOSED" } else { "WGMMA" }, columns / 2);
+        let list = |range: Range<usize>, item: fn(usize) -> String| {
+            range.map(item).collect::<Vec<_>>().join(", ")
+        };
+        let [d, a, b] = [0..sums, sums..sums + 4, sums + 4..sums + 6]
+            .map(|range| list(range, |i| format!("%{i}")));
+        let opcode = format!("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16");
+        self.define(
+            name,
+            format!("\"{opcode} {{{d}}}, {{{a}}}, {b}, 1, 1, {};\"", u8::from(transposed)),
+        )
+        .define(&format!("{name}_SUMS"), list(0..sums, |i| format!("\"+f\"(d[{i}])")))
     }
 
     /// The size of its parameter, which compilation checks.

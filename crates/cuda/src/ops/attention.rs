@@ -74,13 +74,21 @@ pub fn exact(heads: Heads) -> Kernel {
 }
 
 /// With its shared memory.
-pub fn prefill(heads: Heads) -> (Kernel, usize) {
-    // A warp's sums for 32 rows of wider heads would not fit in its registers.
-    let (warps, keys) = if heads.dim <= 128 { (4, 64) } else { (8, 32) };
-    let kernel = kernel("attention_prefill", warps, heads)
-        .define("SPAN_ROWS", SPAN_ROWS)
-        .define("KEYS", keys);
-    (kernel, (SPAN_ROWS + 2 * keys) * head_bytes(heads))
+pub fn prefill(hardware: Hardware, heads: Heads) -> (Kernel, usize) {
+    let (queries, narrow) = (SPAN_ROWS * head_bytes(heads), heads.dim <= 128);
+    let sized = |name, warps, keys: usize| {
+        kernel(name, warps, heads).define("SPAN_ROWS", SPAN_ROWS).define("KEYS", keys)
+    };
+    // `wgmma` reads whole slices of the cache, and wider heads leave too few registers for its
+    // operands, or for 32 rows a warp.
+    if hardware.wgmma && matches!(heads.dim, 64 | 128) {
+        let (keys, stages) = (128, 4);
+        let kernel = sized("attention_wgmma", 4 + SPAN_ROWS / 16, keys).define("STAGES", stages);
+        let stage_bytes = 2 * heads.dim * keys + 16;
+        return (kernel.wgmma(keys, false).wgmma(heads.dim, true), queries + stages * stage_bytes);
+    }
+    let (warps, keys) = if narrow { (4, 64) } else { (8, 32) };
+    (sized("attention_mma", warps, keys), queries + 2 * keys * head_bytes(heads))
 }
 
 /// With its shared memory.
@@ -116,7 +124,7 @@ impl Lowering<'_> {
             if precision == Precision::Exact {
                 self.launch(exact(heads), [spans, row_blocks, heads.query], args);
             } else {
-                let (kernel, shared_bytes) = prefill(heads);
+                let (kernel, shared_bytes) = prefill(self.hardware, heads);
                 self.launch(kernel, [spans * heads.query, 1, 1], args)
                     .shared(shared_bytes)
                     .attends = Some((op.layer.clone(), false));

@@ -4,7 +4,6 @@ use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Activation, Border, Convolution, Element, Grid, Precision, Result, Window};
 use quantmill_quant::{Format, Packed, Shape};
 
-use super::matmul::define_wgmma;
 use super::pictures::{Elements, GroupNorm, Picture, Sides, picture_kernel};
 use super::{Header, Lowering};
 use crate::driver::Address;
@@ -119,7 +118,7 @@ impl Variant {
             let kernel = picture_kernel::<Args>("convolution_wgmma", 4 + JOB_STRIPS)
                 .define("STAGES", stages);
 
-            (define_wgmma(kernel, TILE_WIDTH * rows), stages * (patch_bytes + 16))
+            (kernel.wgmma(TILE_WIDTH * rows, false), stages * (patch_bytes + 16))
         } else {
             (picture_kernel::<Args>("convolution_mma", JOB_STRIPS), patch_bytes)
         };

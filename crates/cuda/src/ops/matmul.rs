@@ -179,25 +179,8 @@ impl Tiling {
             .define("STRIPS", self.strips)
             .define("DEPTH", self.depth)
             .define("STAGES", self.stages);
-        if hardware.wgmma { define_wgmma(kernel, self.tokens) } else { kernel }
+        if hardware.wgmma { kernel.wgmma(self.tokens, false) } else { kernel }
     }
-}
-
-/// Spells out the instruction, which names each of its sums as an operand.
-pub fn define_wgmma(kernel: Kernel, tokens: usize) -> Kernel {
-    let sums = tokens / 2;
-    let list = |range: std::ops::Range<usize>, item: fn(usize) -> String| {
-        range.map(item).collect::<Vec<_>>().join(", ")
-    };
-    let [d, a, b] =
-        [0..sums, sums..sums + 4, sums + 4..sums + 5].map(|range| list(range, |i| format!("%{i}")));
-    let shape = format!("m64n{tokens}k16.f32.f16.f16");
-    kernel
-        .define(
-            "WGMMA",
-            format!("\"wgmma.mma_async.sync.aligned.{shape} {{{d}}}, {{{a}}}, {b}, 1, 1, 1, 0;\""),
-        )
-        .define("WGMMA_SUMS", list(0..sums, |i| format!("\"+f\"(d[{i}])")))
 }
 
 pub fn prepare(input: Input, tokens: usize, copies: usize) -> Kernel {

@@ -107,8 +107,10 @@ pub fn norm() -> Kernel {
     Kernel::new::<NormArgs>("norm", 8)
 }
 
-pub fn finish(ending: Ending, splits: usize) -> Kernel {
-    Kernel::new::<FinishArgs>("finish", 8).define("TAIL", ending.name()).define("SPLITS", splits)
+/// A thread takes `run` elements.
+pub fn finish(ending: Ending, splits: usize, run: usize) -> Kernel {
+    let kernel = Kernel::new::<FinishArgs>("finish", 8).define("TAIL", ending.name());
+    kernel.define("SPLITS", splits).define("RUN", run)
 }
 
 impl Lowering<'_> {
@@ -222,9 +224,11 @@ impl Lowering<'_> {
     ) {
         let unfinished = Unfinished::new(operands, ending, partials);
         let args = FinishArgs { header: extent.header, unfinished };
-        let kernel = finish(ending, partials.splits);
+        let run =
+            if operands.iter().all(|operand| operand.width.is_multiple_of(4)) { 4 } else { 1 };
+        let kernel = finish(ending, partials.splits, run);
         let widest = operands.iter().map(|operand| operand.width as usize).max().unwrap_or(0);
-        let blocks = (extent.rows * partials.picks * widest).div_ceil(kernel.threads);
+        let blocks = (extent.rows * partials.picks * widest).div_ceil(kernel.threads * run);
         let outputs = if matches!(ending, Ending::Separate) { operands.len() } else { 1 };
         self.launch(kernel, [blocks, outputs, 1], args);
     }

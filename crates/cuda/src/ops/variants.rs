@@ -53,7 +53,8 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     }
     for product in [product(&[q4, q4], Ending::Gate), product(&[q6], ADD)] {
         kernels.insert(Matvec::experts(hardware, &product, 1, 2).unwrap().kernel);
-        kernels.extend([matmul::prepare(product.input, 128, 8), rows::finish(product.ending, 4)]);
+        kernels
+            .extend([matmul::prepare(product.input, 128, 8), rows::finish(product.ending, 4, 4)]);
     }
     for mut product in [product(&[q4, q4], Ending::Gate), product(&[q6], ADD)] {
         product.parts[0].low_rank.rank = 16;
@@ -66,7 +67,8 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     }
     for (query, key_value, dim) in [(32, 8, 128), (9, 3, 64), (20, 1, 80), (2, 1, 256)] {
         let heads = Heads { query, key_value, dim };
-        kernels.extend([attention::prefill(heads).0, attention::decode(hardware, heads).0]);
+        kernels
+            .extend([attention::prefill(hardware, heads).0, attention::decode(hardware, heads).0]);
         kernels.extend([attention::exact(heads), attention::cache_write(heads, Precision::Fast)]);
     }
     kernels.extend([

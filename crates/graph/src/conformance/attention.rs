@@ -36,6 +36,9 @@ pub fn cases(table: &mut Table) {
         ("head-norms", Variant { head_norms: true, ..plain(8, 1, 128, RAGGED) }),
         ("window", Variant { window: Some(40), ..plain(4, 2, 32, AROUND_WINDOW) }),
         ("window-of-one", Variant { window: Some(1), ..plain(4, 2, 32, RAGGED) }),
+        ("wide-window", Variant { window: Some(40), ..plain(2, 1, 128, AROUND_WINDOW) }),
+        ("wide-long", plain(1, 1, 128, LONG)),
+        ("wide-long-window", Variant { window: Some(300), ..plain(2, 1, 64, LONG) }),
         ("long", plain(4, 2, 32, LONG)),
         ("long-window", Variant { window: Some(700), ..plain(4, 2, 32, LONG) }),
     ];
