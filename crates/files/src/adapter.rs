@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::checkpoint::{self, Checkpoint};
 use crate::names::{self, Role};
 use crate::weights::INTERLEAVED;
-use crate::{Entry, Gguf, Metadata, ModelFiles, Problem, Result};
+use crate::{Entry, Gguf, Metadata, ModelFiles, Problem, Result, read_json};
 
 /// The stacked parameters of a module of experts, in the order in which PEFT wraps them.
 const STACKS: [&str; 2] = ["gate_up_proj", "down_proj"];
@@ -62,7 +62,7 @@ impl AdapterFiles {
         if !config.exists() {
             return Err(Problem::NotAnAdapter.at(path));
         }
-        let config: Value = checkpoint::read_json(&config)?;
+        let config: Value = read_json(&config)?;
         let entries = checkpoint::entries(path, "adapter_model")?;
         let (mut pairs, mut strays) = pair_up(entries, [".lora_A.weight", ".lora_B.weight"]);
         // PEFT saves the frozen matrix of an adapted head beside its factors.

@@ -7,7 +7,8 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::checkpoint::{self, Checkpoint};
-use crate::{Cmf, Entry, Problem, Result};
+use crate::text::parse_json;
+use crate::{Cmf, Entry, Problem, Result, read_json};
 
 /// Runs of whole components, and what each has become.
 const RENAMED: &[(&str, &str)] = &[
@@ -70,9 +71,7 @@ impl AutoencoderFiles {
         let tensors: BTreeMap<_, _> = renamed.zip(own.iter().copied().cloned()).collect();
 
         let config = match tensors.get("config_json") {
-            Some(embedded) => serde_json::from_slice(embedded.bytes()).map_err(|error| {
-                Problem::Damaged(format!("`{}`: {error}", embedded.name)).at(path)
-            })?,
+            Some(embedded) => parse_json(embedded.bytes(), &embedded.name).map_err(|problem| problem.at(path))?,
             None => config_beside(path)?,
         };
         // CMF keeps one frame of MiniMax-H3's kernels, and a configuration in words of its own.
@@ -89,7 +88,7 @@ impl AutoencoderFiles {
 /// Beside a single file, a config.json may be that of something else.
 fn config_beside(path: &Path) -> Result<Value> {
     let config = Checkpoint::folder_of(path).join("config.json");
-    let config = config.exists().then(|| checkpoint::read_json(&config)).transpose()?;
+    let config = config.exists().then(|| read_json(&config)).transpose()?;
     let is_ours = |config: &Value| {
         config["_class_name"].as_str().is_some_and(|it| it.starts_with("Autoencoder"))
     };

@@ -4,11 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
 use crate::entry::check_unique;
-use crate::mapping::Span;
-use crate::{Entry, Problem, Result, Safetensors, shards};
+use crate::{Entry, Problem, Result, Safetensors, read_json, shards};
 
 /// An open checkpoint.
 #[derive(Debug)]
@@ -84,7 +82,7 @@ fn files_in(folder: &Path, stem: &str) -> Result<Vec<PathBuf>> {
     let found: BTreeSet<_> = (listing.flatten().map(|file| file.path()))
         .filter(|path| path.extension().is_some_and(|ending| ending == "safetensors"))
         .collect();
-    let first = found.first().ok_or_else(|| Problem::Lacks("a safetensors file").at(folder))?;
+    let first = found.first().ok_or_else(|| Problem::Lacks("a safetensors file (pickled .bin weights are not read)").at(folder))?;
     let files = fellow_shards(first)?;
     if files.len() < found.len() {
         return Err(Problem::Lacks("an index of its safetensors files; name one").at(folder));
@@ -97,9 +95,4 @@ fn fellow_shards(file: &Path) -> Result<Vec<PathBuf>> {
         Some(files) => shards::check_present(file, &files).map(|()| files),
         None => Ok(vec![file.into()]),
     }
-}
-
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_slice(Span::open(path)?.bytes())
-        .map_err(|error| Problem::Damaged(error.to_string()).at(path))
 }

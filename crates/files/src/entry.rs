@@ -6,7 +6,7 @@ use std::{fmt, io};
 use quantmill_quant::{Format, Shape};
 
 use crate::mapping::Span;
-use crate::{Error, Result, Stored};
+use crate::{Error, Problem, Result, Stored};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -101,6 +101,16 @@ pub fn shape_of(dims: &[usize]) -> Shape {
     let columns = fastest_first.next().unwrap_or(1);
     let rows = fastest_first.next().unwrap_or(1);
     Shape { stack: fastest_first.fold(1, usize::saturating_mul), rows, columns }
+}
+
+/// Tensors that shared bytes would let a small file stand for a model of any size.
+pub fn check_apart(entries: &[Entry]) -> std::result::Result<(), Problem> {
+    let mut sorted: Vec<_> = entries.iter().filter(|entry| !entry.bytes().is_empty()).collect();
+    sorted.sort_by_key(|entry| entry.bytes().as_ptr());
+    let overlap = |pair: &&[&Entry]| pair[0].bytes().as_ptr_range().end > pair[1].bytes().as_ptr();
+    sorted.windows(2).find(overlap).map_or(Ok(()), |pair| {
+        Err(Problem::Damaged(format!("tensors `{}` and `{}` overlap", pair[0].name, pair[1].name)))
+    })
 }
 
 pub fn check_unique(entries: &[Entry]) -> Result<()> {

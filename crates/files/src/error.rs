@@ -31,6 +31,17 @@ pub enum Problem {
     Io(std::io::Error),
     #[error("this is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")]
     LfsPointer,
+    #[error(
+        "this is a web page, not the file itself; fetch it again, from its download link (with \
+         `resolve` in place of `blob`) and logged in if the model is gated"
+    )]
+    WebPage,
+    #[error("this is not UTF-8 from byte {0} on; save it as UTF-8")]
+    NotUtf8(usize),
+    #[error("the file has or claims {found} {what}, and the limit is {limit}")]
+    PastLimit { what: &'static str, found: usize, limit: usize },
+    #[error("these are no latents that can be read: {0}")]
+    NotLatents(String),
     #[error("this is no model: expected a GGUF, CMF or safetensors file, or a checkpoint folder")]
     NotAModel,
     #[error(
@@ -52,11 +63,11 @@ pub enum Problem {
     CmfLeftOut,
     #[error("the file is damaged: {0}")]
     Damaged(String),
-    #[error("these shards are missing from its folder: {}", .0.join(", "))]
+    #[error("these shards are missing; fetch them into its folder: {}", .0.join(", "))]
     MissingShards(Vec<String>),
     #[error("this holds no image autoencoder: it has no `encoder.conv_in` or `decoder.conv_in`")]
     NoAutoencoder,
-    #[error("this checkpoint lacks {0}")]
+    #[error("this folder lacks {0}")]
     Lacks(&'static str),
 }
 

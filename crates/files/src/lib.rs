@@ -10,10 +10,13 @@ mod cmf;
 mod entry;
 mod error;
 mod gguf;
+mod latents;
+mod limits;
 mod mapping;
 mod names;
 mod safetensors;
 mod shards;
+mod text;
 mod weights;
 
 use std::path::Path;
@@ -25,8 +28,11 @@ pub use cmf::{Cmf, write_cmf};
 pub use entry::{Dtype, Entry, Planned};
 pub use error::{Error, Problem, Result};
 pub use gguf::{FromValue, Gguf, Metadata, Value, write_gguf};
+pub use latents::Latents;
+pub use mapping::check_genuine;
 pub use names::Role;
 pub use safetensors::Safetensors;
+pub use text::{decode_text, read_json, read_text};
 pub use weights::{Stored, Weights};
 
 /// The files of one model.

@@ -23,9 +23,7 @@ impl Span {
     /// Maps a whole file.
     pub fn open(path: &Path) -> Result<Self> {
         let map = map(path).map_err(|error| Problem::Io(error).at(path))?;
-        if map.starts_with(b"version https://git-lfs") {
-            return Err(Problem::LfsPointer.at(path));
-        }
+        check_genuine(&map).map_err(|problem| problem.at(path))?;
         Ok(Self { range: 0..map.len(), map: Arc::new(map) })
     }
 
@@ -67,6 +65,17 @@ impl Span {
             let _ = unsafe { self.map.unchecked_advise_range(advice, *start, end - start) };
         }
     }
+}
+
+/// Refuses what a download leaves in place of a file: a Git LFS pointer, or a web page.
+pub fn check_genuine(file: &[u8]) -> std::result::Result<(), Problem> {
+    let start = file[..file.len().min(256)].to_ascii_lowercase();
+    let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start).trim_ascii_start();
+    if start.starts_with(b"version https://git-lfs") {
+        return Err(Problem::LfsPointer);
+    }
+    let is_page = ["<!doctype html", "<html", "<?xml"].map(|tag| start.starts_with(tag.as_bytes()));
+    if is_page.contains(&true) { Err(Problem::WebPage) } else { Ok(()) }
 }
 
 fn map(path: &Path) -> io::Result<Mmap> {

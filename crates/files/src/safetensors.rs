@@ -5,9 +5,10 @@ use std::path::Path;
 use quantmill_quant::Format;
 use serde::Deserialize;
 
-use crate::entry::shape_of;
+use crate::entry::{check_apart, shape_of};
 use crate::mapping::Span;
-use crate::{Dtype, Entry, Problem, Result};
+use crate::text::parse_json;
+use crate::{Dtype, Entry, Problem, Result, limits};
 
 #[derive(Deserialize)]
 struct Listing {
@@ -33,16 +34,17 @@ impl Safetensors {
 }
 
 fn parse(file: &Span) -> std::result::Result<Safetensors, Problem> {
-    let Some((length, [b'{', ..])) = file.bytes().split_first_chunk() else {
+    let start = file.part(0, 9, || "its header".into())?;
+    let Some((length, [b'{'])) = start.bytes().split_first_chunk() else {
         return Err(Problem::NotAModel);
     };
     let length = usize::try_from(u64::from_le_bytes(*length)).unwrap_or(usize::MAX);
     let header = file.part(8, length, || "its header".into())?;
-    let mut header: serde_json::Map<_, _> = serde_json::from_slice(header.bytes())
-        .map_err(|error| Problem::Damaged(format!("its header is not JSON: {error}")))?;
+    let mut header: serde_json::Map<_, _> = parse_json(header.bytes(), "its header")?;
     let metadata = header.shift_remove("__metadata__").unwrap_or_default();
     let entries = header.into_iter().map(|(name, listing)| entry(file, 8 + length, name, listing));
-    Ok(Safetensors { entries: entries.collect::<std::result::Result<_, _>>()?, metadata })
+    let entries: Vec<_> = entries.collect::<std::result::Result<_, _>>()?;
+    check_apart(&entries).map(|()| Safetensors { entries, metadata })
 }
 
 fn entry(
@@ -51,6 +53,7 @@ fn entry(
     name: String,
     listing: serde_json::Value,
 ) -> std::result::Result<Entry, Problem> {
+    limits::NAME.check(name.len())?;
     let damaged = |problem: String| Problem::Damaged(format!("tensor `{name}`: {problem}"));
     let Listing { dtype, shape: dims, data_offsets: [start, end] } =
         serde_json::from_value(listing).map_err(|error| damaged(error.to_string()))?;

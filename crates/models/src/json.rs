@@ -1,5 +1,6 @@
 //! Typed access to a configuration in JSON, with errors that name the key.
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -11,7 +12,7 @@ pub struct Keys<'a>(pub &'a Value);
 
 impl Keys<'_> {
     pub fn get<T: DeserializeOwned>(self, key: &str) -> Result<Option<T>> {
-        serde_json::from_value(self.0[key].clone())
+        Option::deserialize(&self.0[key])
             .map_err(|error| Error::Config(format!("`{key}`: {error}")))
     }
 

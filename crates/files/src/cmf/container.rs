@@ -1,14 +1,16 @@
 //! An envelope of 128 bytes says where the sections are: a JSON header, a directory of tensors,
 //! their data, masks and a tokenizer. Sections may lie in any order, and may overlap.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use serde_json::Value;
 
 use super::{Cmf, encodings};
-use crate::entry::check_unique;
+use crate::entry::{check_apart, check_unique};
 use crate::mapping::Span;
-use crate::{Entry, Error, Problem, Result, shards};
+use crate::text::parse_json;
+use crate::{Entry, Error, Problem, Result, limits, shards};
 
 pub const MAGIC: &[u8] = b"CMF\x01";
 pub const ENVELOPE_BYTES: usize = 128;
@@ -61,12 +63,12 @@ impl Cmf {
         let mut entries: Vec<_> =
             base.filter(|it| !it.name.starts_with("model.mtp.")).cloned().collect();
         let Some(prefix) = skill.map(|id| format!("skill.{id}.")) else { return Ok(entries) };
+        let places: HashMap<_, _> = entries.iter().map(|it| it.name.clone()).zip(0..).collect();
         for replacement in &self.entries {
             let Some(name) = replacement.name.strip_prefix(&prefix) else { continue };
-            let replaced =
-                entries.iter_mut().find(|it| it.name == name && it.dims == replacement.dims);
+            let place = places.get(name).filter(|&&at: &&usize| entries[at].dims == replacement.dims);
             let problem = || Error::tensor(&replacement.name, "replaces no tensor of its shape");
-            *replaced.ok_or_else(problem)? = Entry { name: name.into(), ..replacement.clone() };
+            entries[*place.ok_or_else(problem)?] = Entry { name: name.into(), ..replacement.clone() };
         }
         Ok(entries)
     }
@@ -126,8 +128,7 @@ fn parse(path: &Path, file: &Span) -> std::result::Result<Cmf, Problem> {
     let (json, directory) = (section(0x10, "header")?, section(0x20, "directory")?);
     let (data, masks, tokenizer) =
         (section(0x30, "data")?, section(0x40, "masks")?, section(0x50, "tokenizer")?);
-    let header: Value = serde_json::from_slice(json.bytes())
-        .map_err(|error| Problem::Damaged(format!("its header is not JSON: {error}")))?;
+    let header: Value = parse_json(json.bytes(), "its header")?;
 
     let listed = |key: &str| u64::from_str_radix(header["section_hashes"][key].as_str()?, 16).ok();
     let sections = [
@@ -146,6 +147,8 @@ fn parse(path: &Path, file: &Span) -> std::result::Result<Cmf, Problem> {
         hashes.push((format!("tensor `{}`", entry.name), entry.span.clone(), hash));
         entries.push(entry);
     }
+    check_apart(&entries)?;
+    limits::TEXT.check(tokenizer.bytes().len())?;
     let (has_masks, tokenizer) =
         (!masks.bytes().is_empty(), Some(tokenizer).filter(|it| !it.bytes().is_empty()));
     Ok(Cmf { path: path.into(), header, entries, tokenizer, has_masks, hashes })
@@ -156,10 +159,11 @@ fn records(directory: &[u8], data: &Span) -> std::result::Result<Vec<(Entry, u64
     let short = || Problem::Damaged("its directory is shorter than it says".into());
     let (counts, records) = directory.split_at_checked(16).ok_or_else(short)?;
     let records =
-        records.get(..size(counts, 0, 8).saturating_mul(RECORD_BYTES)).ok_or_else(short)?;
+        records.get(..limits::TENSORS.check(size(counts, 0, 8))? * RECORD_BYTES).ok_or_else(short)?;
     let names = directory.get(size(counts, 8, 8)..).ok_or_else(short)?;
     let entry = |record: &[u8]| {
-        let name = names.get(size(record, 0, 4)..).and_then(|rest| rest.get(..size(record, 4, 2)));
+        let length = limits::NAME.check(size(record, 4, 2))?;
+        let name = names.get(size(record, 0, 4)..).and_then(|rest| rest.get(..length));
         let name = String::from_utf8(name.ok_or_else(short)?.into())
             .map_err(|_| Problem::Damaged("a tensor's name is not UTF-8".into()))?;
         let damaged = |problem: String| Problem::Damaged(format!("tensor `{name}` {problem}"));

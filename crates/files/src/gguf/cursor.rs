@@ -2,13 +2,9 @@
 
 use super::Value;
 use crate::Problem;
+use crate::limits::{self, Limit};
 
 type Result<T> = std::result::Result<T, Problem>;
-
-/// Far more than any vocabulary. It keeps a damaged count within a large file from claiming
-/// several times that file's size in memory.
-const MAX_ITEMS: usize = 1 << 24;
-const MAX_NESTING: usize = 8;
 
 const FLOAT: u32 = 6;
 const BOOL: u32 = 7;
@@ -42,11 +38,8 @@ impl<'a> Cursor<'a> {
     }
 
     /// A count of items that are still to come.
-    pub fn count(&mut self, items: &str) -> Result<usize> {
-        match self.size()? {
-            count @ ..=MAX_ITEMS => Ok(count),
-            count => Err(Problem::Damaged(format!("it claims to have {count} {items}"))),
-        }
+    pub fn count(&mut self, limit: Limit) -> Result<usize> {
+        limit.check(self.size()?)
     }
 
     pub fn text(&mut self) -> Result<String> {
@@ -67,10 +60,8 @@ impl<'a> Cursor<'a> {
     }
 
     fn list(&mut self, depth: usize) -> Result<Value> {
-        if depth == MAX_NESTING {
-            return Err(Problem::Damaged(format!("its lists nest more than {depth} deep")));
-        }
-        let (tag, items) = (self.u32()?, 0..self.count("items in a list")?);
+        limits::GGUF_NESTING.check(depth + 1)?;
+        let (tag, items) = (self.u32()?, 0..self.count(limits::GGUF_LIST)?);
         match tag {
             BOOL => items.map(|_| self.bool()).collect::<Result<_>>().map(Value::Bools),
             TEXT => items.map(|_| self.text()).collect::<Result<_>>().map(Value::Texts),
@@ -110,6 +101,7 @@ impl<'a> Cursor<'a> {
         let (needed, found) = (self.at.saturating_add(len), self.bytes.len());
         let taken = self.bytes.get(self.at..needed);
         self.at = needed;
-        taken.ok_or_else(|| Problem::Incomplete { what: "its header".into(), found, needed })
+        let taken = taken.ok_or_else(|| Problem::Incomplete { what: "its header".into(), found, needed })?;
+        limits::GGUF_HEADER.check(needed).map(|_| taken)
     }
 }

@@ -6,7 +6,7 @@ use super::Metadata;
 use super::cursor::Cursor;
 use crate::entry::shape_of;
 use crate::mapping::Span;
-use crate::{Dtype, Entry, Problem};
+use crate::{Dtype, Entry, Problem, limits};
 
 type Result<T> = std::result::Result<T, Problem>;
 
@@ -36,12 +36,12 @@ pub fn parse(file: &Span) -> Result<(Metadata, Vec<Entry>)> {
         version if (1..=3).contains(&version.swap_bytes()) => return Err(Problem::BigEndian),
         version => return Err(Problem::Version(version)),
     }
-    let (tensor_count, key_count) = (cursor.count("tensors")?, cursor.count("keys")?);
+    let (tensor_count, key_count) = (cursor.count(limits::TENSORS)?, cursor.count(limits::GGUF_KEYS)?);
     let mut metadata = Metadata::default();
     for _ in 0..key_count {
         let key = cursor.text()?;
         if metadata.insert(&key, cursor.value()?).is_some() {
-            return Err(Problem::Damaged(format!("it has the key `{key}` twice")));
+            return Err(Problem::Damaged(format!("it has the key `{key:.200}` twice")));
         }
     }
     let listings = (0..tensor_count).map(|_| listing(&mut cursor)).collect::<Result<_>>()?;
@@ -60,6 +60,7 @@ fn alignment(metadata: &Metadata) -> Result<usize> {
 
 fn listing(cursor: &mut Cursor) -> Result<Listing> {
     let (name, rank) = (cursor.text()?, cursor.u32()?);
+    limits::NAME.check(name.len())?;
     if rank > MAX_DIMS {
         return Err(Problem::Damaged(format!("tensor `{name}` has {rank} dimensions")));
     }

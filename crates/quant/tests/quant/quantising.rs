@@ -109,7 +109,7 @@ fn weights_that_a_format_cannot_hold_are_refused() {
             floats(Shape::matrix(2, 256), &values).quantise(format).err().map(|e| e.to_string())
         };
         for value in [f32::NAN, f32::NEG_INFINITY] {
-            let message = format!("tensor `w` cannot be quantised: row 1, column 7 is {value}");
+            let message = format!("tensor `w` is damaged: row 1, column 7 is {value}");
             assert_eq!(refusal(value), Some(message), "{format}");
         }
         for value in [1e12, -1e12, 1e30, -1e37] {

@@ -1,6 +1,5 @@
 //! The tokenizer of a folder in the layout of transformers.
 
-use std::io::ErrorKind;
 use std::path::Path;
 
 use serde_json::Value;
@@ -24,8 +23,7 @@ fn unreadable(path: &Path, reason: impl ToString) -> Error {
 }
 
 pub(super) fn read_pipeline(path: &Path) -> Result<tokenizers::Tokenizer> {
-    let bytes = std::fs::read(path).map_err(|error| unreadable(path, error))?;
-    parse_pipeline(&bytes).map_err(|error| unreadable(path, error))
+    parse_pipeline(quantmill_files::read_text(path)?.as_bytes()).map_err(|error| unreadable(path, error))
 }
 
 pub(super) fn parse_pipeline(json: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {
@@ -46,16 +44,12 @@ pub(super) fn framed_by(pipeline: &tokenizers::Tokenizer) -> Result<Option<u32>>
 }
 
 fn read_text(path: &Path) -> Result<Option<String>> {
-    match std::fs::read_to_string(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        text => text.map(Some).map_err(|error| unreadable(path, error)),
-    }
+    Ok(path.exists().then(|| quantmill_files::read_text(path)).transpose()?)
 }
 
 /// A file that is not there reads as null.
 fn read_json(path: &Path) -> Result<Value> {
-    let text = read_text(path)?.unwrap_or("null".into());
-    serde_json::from_str(&text).map_err(|error| unreadable(path, error))
+    Ok(path.exists().then(|| quantmill_files::read_json(path)).transpose()?.unwrap_or_default())
 }
 
 pub(super) fn spelling(pipeline: &tokenizers::Tokenizer) -> Result<Spelling> {

@@ -1,0 +1,40 @@
+//! Text that the user hands over, in a file or on stdin.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use quantmill_files::decode_text;
+
+/// Tokenising takes many times a text's size in memory.
+const MAX_BYTES: usize = 256 << 20;
+
+/// Without a byte-order mark, and with `\n` for `\r\n`.
+pub fn file_text(path: &Path) -> Result<String> {
+    let read = || anyhow::Ok(decode_text(&bytes_of(File::open(path)?)?)?.into_owned());
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// The same for stdin.
+pub fn stdin_text() -> Result<String> {
+    Ok(decode_text(stdin_exactly()?.as_bytes())?.into_owned())
+}
+
+/// Byte for byte.
+pub fn stdin_exactly() -> Result<String> {
+    let read = || {
+        let bytes = bytes_of(io::stdin())?;
+        decode_text(&bytes)?;
+        anyhow::Ok(String::from_utf8(bytes)?)
+    };
+    read().context("cannot read stdin")
+}
+
+/// A pipe has no length to check beforehand.
+fn bytes_of(source: impl Read) -> Result<Vec<u8>> {
+    let mut bytes = vec![];
+    source.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= MAX_BYTES, "it is longer than the limit of {MAX_BYTES} bytes");
+    Ok(bytes)
+}

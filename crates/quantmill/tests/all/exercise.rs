@@ -1,0 +1,57 @@
+//! Takes a file as far as it will go without a real device. Any error is fine, and a panic is not.
+//! The fuzz targets include this file too.
+
+use std::error::Error;
+use std::path::Path;
+use std::sync::Arc;
+
+use quantmill_files::{Latents, ModelFiles};
+use quantmill_graph::{Grid, Oracle, Precision};
+use quantmill_models::autoencoder::Picture;
+use quantmill_models::{Blueprint, Head, PageCounts};
+use quantmill_text::Tokenizer;
+
+type Outcome = Result<(), Box<dyn Error>>;
+
+pub fn model(path: &Path) -> Outcome {
+    let files = ModelFiles::open(path)?;
+    if let ModelFiles::Cmf(cmf) = &files {
+        let _ = cmf.verify();
+    }
+    let _ = tokenizer(&files);
+    for entry in files.entries() {
+        let _ = entry.decode();
+    }
+    let mut blueprint = Blueprint::read(&files, None)?;
+    files.skills().iter().try_for_each(|id| blueprint.add_skill(&files, id, None))?;
+    let _ = (blueprint.config.to_gguf(), blueprint.config.to_cmf());
+    build(&blueprint)
+}
+
+pub fn adapter(base: &Blueprint, path: &Path) -> Outcome {
+    let mut blueprint = base.clone();
+    blueprint.add_adapter("a", path, 1.0)?;
+    build(&blueprint)
+}
+
+pub fn latents(path: &Path) -> Outcome {
+    let Latents { shape, values, .. } =
+        Latents::read_npy(path).or_else(|_| Latents::read_safetensors(path))?;
+    let grid = Grid { height: shape.rows, width: shape.columns, channels: shape.stack };
+    assert_eq!(Picture::from_planes(grid, &values)?.values.len(), values.len());
+    Ok(())
+}
+
+fn tokenizer(files: &ModelFiles) -> Outcome {
+    let tokenizer = Tokenizer::of(files)?;
+    tokenizer.encode("Hello, wörld<|im_end|>~~\n")?;
+    Ok(())
+}
+
+fn build(blueprint: &Blueprint) -> Outcome {
+    assert!(blueprint.weight_bytes() > 0);
+    let decoder = blueprint.load(Arc::new(Oracle::default()), |_| {})?;
+    let caches = decoder.caches(PageCounts { full: 1, sliding: 1 }, Precision::Fast)?;
+    decoder.program(Head::Sample, &caches)?;
+    Ok(())
+}
