@@ -22,7 +22,6 @@ pub struct OverlayFlags {
 
 impl OverlayFlags {
     /// The base model with every skill and adapter beside it, for requests to choose from.
-    #[allow(dead_code, reason = "for serve")]
     pub fn resident(&self, common: &Common, files: &ModelFiles) -> Result<Blueprint> {
         let mut blueprint = common.blueprint(files, None)?;
         self.skill.iter().try_for_each(|id| blueprint.add_skill(files, id, common.load.quant))?;

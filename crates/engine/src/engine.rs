@@ -66,6 +66,14 @@ impl Engine {
         Ok(overlay.with_adapter(id as u32, self.adapters[id].1))
     }
 
+    /// Each skill and each adapter on its own, with its name.
+    pub fn overlays(&self) -> impl Iterator<Item = (String, Overlay)> {
+        let skills = self.skills.iter().cloned().zip((1..).map(Overlay::skill));
+        let adapters = self.adapters.iter().cloned().zip(0..);
+        skills
+            .chain(adapters.map(|((name, hash), id)| (name, Overlay::BASE.with_adapter(id, hash))))
+    }
+
     /// The largest step.
     pub fn limits(&self) -> Limits {
         self.limits

@@ -16,6 +16,7 @@ use serde_json::json;
 use super::read_file;
 use crate::model::{self, ModelArg};
 use crate::output::note;
+use crate::overlays::OverlayFlags;
 use crate::{Common, WrongUsage, environment};
 
 const USUAL_CONTEXT: usize = 8192;
@@ -29,10 +30,13 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   quantmill serve HuggingFaceTB/SmolLM2-135M-Instruct
-  quantmill serve model.gguf --host 0.0.0.0 --api-key SECRET --ctx 16384 --parallel 64")]
+  quantmill serve model.gguf --host 0.0.0.0 --api-key SECRET --ctx 16384 --parallel 64
+  quantmill serve model.gguf --lora sql=adapters/sql --lora chat=adapters/chat:0.5")]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
+    #[command(flatten)]
+    overlays: OverlayFlags,
     /// The address to listen on; 0.0.0.0 lets other machines connect
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -116,7 +120,8 @@ impl Args {
 
     fn load(&self, common: &Common) -> Result<Model> {
         let files = self.model.open()?;
-        let (blueprint, tokenizer) = (common.blueprint(&files, None)?, model::tokenizer(&files)?);
+        let (blueprint, tokenizer) =
+            (self.overlays.resident(common, &files)?, model::tokenizer(&files)?);
         let template = self.template(&tokenizer)?;
         let usual = USUAL_CONTEXT.min(blueprint.config.context);
         let context = self.ctx.map_or(usual, NonZeroUsize::get);
@@ -134,7 +139,12 @@ impl Args {
         let (budget, on_cpu) = (job.budget(&blueprint, device.caps())?, is_cpu(device.as_ref()));
 
         let mut engine = Engine::new(&model::load(&blueprint, device)?, &job)?;
-        let names = vec![(self.name(), Overlay::BASE)];
+        let (name, overlays) = (self.name(), Vec::from_iter(engine.overlays()));
+        ensure!(
+            overlays.iter().all(|(other, _)| *other != name),
+            WrongUsage(format!("the model and an overlay are both called {name}; see --name"))
+        );
+        let names = [vec![(name, Overlay::BASE)], overlays].concat();
         let tokens = engine.scheduler().load().pages.full * PAGE_TOKENS;
         note(format_args!(
             "{} answers at once, of {context} tokens each, share a cache of {tokens} tokens ({})",

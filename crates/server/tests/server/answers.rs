@@ -14,6 +14,10 @@ fn text(response: &Value) -> &str {
     response["choices"][0]["text"].as_str().unwrap()
 }
 
+fn cached(response: &Value) -> u64 {
+    response["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+}
+
 #[test]
 fn joined_chunks_are_the_whole_answer() {
     let rig = Rig::new();
@@ -88,10 +92,45 @@ fn an_answer_is_the_same_alone_under_load_after_preemption_and_from_a_warm_cache
     assert!(rig.metric("num_preemptions_total") > 0.0);
     let warm = rig.answer(TEXT, &requests[0]);
     assert_eq!(text(&warm), text(&alone[0]));
-    let cached =
-        |response: &Value| response["usage"]["prompt_tokens_details"]["cached_tokens"].clone();
     assert_eq!([cached(&alone[0]), cached(&warm)], [0, 64]);
     assert_eq!(rig.metric("kv_cache_usage_perc"), 0.0);
+}
+
+#[test]
+fn a_request_names_its_adapter_and_shares_pages_only_by_content_and_scale() {
+    let (first, second) = ("llama-patterns", "llama-stabilised");
+    let adapters = [
+        ("a", first, 1.0),
+        ("b", second, 1.0),
+        ("half", first, 0.5),
+        ("off", first, 0.0),
+        ("twin", first, 1.0),
+    ];
+    let serve = || Rig::with(|plan| plan.adapters = adapters.into());
+    let names = ["tiny/llama", "a", "b", "half", "off", "twin"];
+    let request =
+        |name| with(greedy(Vec::from_iter(0..40), 300), json!({ "model": name, "logprobs": 0 }));
+    let score = |response: &Value| {
+        response["choices"][0]["logprobs"]["token_logprobs"][0].as_f64().unwrap()
+    };
+
+    let rig = serve();
+    let alone = names.map(|name| rig.answer(TEXT, &request(name)));
+    assert_eq!(alone.each_ref().map(cached), [0, 0, 0, 0, 0, 32]);
+    let [base, a, b, half, off, twin] = alone.each_ref().map(score);
+    assert!(
+        [a, b, half].iter().all(|other| (other - base).abs() > 1e-3) && (a - half).abs() > 1e-3
+    );
+    assert!((off - base).abs() < 1e-5 && (twin - a).abs() < 1e-5);
+
+    let rig = serve();
+    rig.hand.pull(|it| it.allowed = Some(0));
+    let connections = names.map(|name| rig.start(TEXT, &request(name)));
+    rig.hand.pull(|it| it.allowed = None);
+    for ((connection, alone), name) in connections.into_iter().zip(&alone).zip(names) {
+        let together = Reply::read(connection).json(200);
+        assert_eq!((text(&together), &together["model"]), (text(alone), &json!(name)));
+    }
 }
 
 #[test]

@@ -57,6 +57,8 @@ pub struct Plan {
     pub job: Job,
     pub settings: Settings,
     pub template: Option<Template>,
+    /// Each with its name, fixture and scale.
+    pub adapters: Vec<(&'static str, &'static str, f32)>,
 }
 
 pub struct Rig {
@@ -85,16 +87,23 @@ impl Rig {
                 note: |_| {},
             },
             template: tokenizer.template().ok(),
+            adapters: vec![],
         };
         change(&mut plan);
-        let Plan { job, settings, template } = plan;
+        let Plan { job, settings, template, adapters } = plan;
 
         let mut blueprint = Blueprint::read(&ModelFiles::open(&fixture()).unwrap(), None).unwrap();
         blueprint.config.context = CONTEXT;
+        for (name, folder, scale) in adapters {
+            blueprint
+                .add_adapter(name, &fixture().join("../adapters").join(folder), scale)
+                .unwrap();
+        }
         let hand = Hand::default();
         let device = Arc::new(Puppet(Cpu::new(NonZeroUsize::new(1)).unwrap(), hand.clone()));
         let engine = Engine::new(&blueprint.load(device, |_| {}).unwrap(), &job).unwrap();
-        let names = vec![("tiny/llama".into(), Overlay::BASE)];
+        let names =
+            [("tiny/llama".into(), Overlay::BASE)].into_iter().chain(engine.overlays()).collect();
         let model = Model { engine, tokenizer, template, names };
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
