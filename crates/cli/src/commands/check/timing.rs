@@ -22,6 +22,7 @@ const MANY_TOKENS: [usize; 2] = [512, 2048];
 const WIDTH: usize = 4096;
 /// The best run within this time counts.
 const SECONDS: f64 = 0.05;
+const WARM_UP_SECONDS: f64 = 0.3;
 
 /// How much work suits a kind of device.
 #[derive(Clone, Copy)]
@@ -68,11 +69,14 @@ pub fn report(
     output.text("format           1         8        32       512      2048")?;
     for group in formats.chunks(at_once.clamp(1, jobs)) {
         let prepared = parallel::map(group, jobs, |&format| rig.prepare(device, format, precision));
+        let mut prepared = prepared.into_iter().collect::<Result<Vec<_>>>()?;
+        // A GPU slows its clocks while it waits for the preparation.
+        prepared[0][0].seconds_a_product(1, WARM_UP_SECONDS)?;
         for (&format, chains) in group.iter().zip(prepared) {
             let mut row = format!("{format:<8}");
-            for mut chain in chains? {
+            for mut chain in chains {
                 for &tokens in chain.counts {
-                    let seconds = chain.seconds_a_product(tokens)?;
+                    let seconds = chain.seconds_a_product(tokens, SECONDS)?;
                     let gigabytes = format.bytes_of("", shape)? as f64 / seconds / 1e9;
                     let teraflops = 2.0 * (tokens * shape.weights()) as f64 / seconds / 1e12;
                     row += &match FEW_TOKENS.contains(&tokens) {
@@ -143,9 +147,9 @@ impl Chain {
         Ok(Self { executable, links, counts })
     }
 
-    fn seconds_a_product(&mut self, tokens: usize) -> Result<f64> {
+    fn seconds_a_product(&mut self, tokens: usize, within: f64) -> Result<f64> {
         let (batch, first, mut best) = (Batch::of_rows(tokens), Instant::now(), f64::INFINITY);
-        while best.is_infinite() || first.elapsed().as_secs_f64() < SECONDS {
+        while best.is_infinite() || first.elapsed().as_secs_f64() < within {
             let start = Instant::now();
             self.executable.run(&batch, &[])?;
             best = best.min(start.elapsed().as_secs_f64());
