@@ -1,6 +1,8 @@
 use std::sync::Arc;
 
-use quantmill_graph::conformance::failures;
+use quantmill_graph::conformance::failures_sparing;
+
+use crate::only_path;
 
 macro_rules! families {
     ($($test:ident: $prefix:literal,)*) => {$(
@@ -8,7 +10,8 @@ macro_rules! families {
         fn $test() {
             // An odd count, so that work divides unevenly on any machine.
             let cpu = crate::cpu(3);
-            assert_eq!(failures(Arc::new(cpu), $prefix).unwrap(), [""; 0]);
+            let spared = only_path(&cpu);
+            assert_eq!(failures_sparing(Arc::new(cpu), $prefix, |_| spared).unwrap(), [""; 0]);
         }
     )*
 

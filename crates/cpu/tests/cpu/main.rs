@@ -2,6 +2,8 @@
 
 mod conformance;
 mod memory;
+#[cfg(target_os = "linux")]
+mod quota;
 mod rounding;
 mod steps;
 
@@ -15,10 +17,17 @@ fn cpu(threads: usize) -> Cpu {
     Cpu::new(NonZeroUsize::new(threads)).unwrap()
 }
 
+/// Whether QUANTMILL_TEST_ONLY_PATH leaves out the lesser paths, as suits a slow emulator. It names
+/// the path that the processor must have.
+fn only_path(cpu: &Cpu) -> bool {
+    let required = std::env::var("QUANTMILL_TEST_ONLY_PATH");
+    required.inspect(|path| assert_eq!(*path, cpu.caps().path)).is_ok()
+}
+
 /// The device on each path that this processor can run.
 fn paths(threads: usize) -> Vec<Arc<dyn Device>> {
     let best = cpu(threads);
-    let mut paths = best.lesser_paths().unwrap();
+    let mut paths = if only_path(&best) { vec![] } else { best.lesser_paths().unwrap() };
     paths.insert(0, Arc::new(best));
     paths
 }

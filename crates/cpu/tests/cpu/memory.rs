@@ -2,7 +2,7 @@ use std::num::NonZeroUsize;
 
 use quantmill_cpu::Cpu;
 use quantmill_graph::{
-    Builder, Device, Error, Limits, Norm, Oracle, Precision, Projection, TensorSpec,
+    Batch, Builder, Device, Error, Limits, Norm, Oracle, Precision, Projection, TensorSpec,
 };
 use quantmill_quant::Format::*;
 use quantmill_quant::{Packed, Shape};
@@ -30,7 +30,7 @@ fn a_tensor_is_zeros_that_take_no_memory_until_written() {
         let line = status.lines().find(|line| line.starts_with("VmRSS")).unwrap();
         line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
     };
-    let (cpu, spec, before) = (cpu(1), TensorSpec::floats(1 << 28), resident_bytes());
+    let (cpu, spec, before) = (cpu(1), TensorSpec::floats(1 << 29), resident_bytes());
     let tensors = [(); 4].map(|()| cpu.alloc(spec).unwrap());
     cpu.write(&tensors[3], spec.bytes() - 4, &[7; 4]).unwrap();
     let mut end = [9; 8];
@@ -38,6 +38,23 @@ fn a_tensor_is_zeros_that_take_no_memory_until_written() {
     assert_eq!(end, [0, 0, 0, 0, 7, 7, 7, 7]);
     // Other tests allocate meanwhile, but far less.
     assert!(resident_bytes() < before + spec.bytes());
+}
+
+#[test]
+fn the_last_row_of_a_table_of_over_two_billion_weights_is_read() {
+    let (cpu, shape) = (cpu(2), Shape::matrix((1 << 19) + 1, 4096));
+    let last = Packed::random(Q2_0, Shape::matrix(1, shape.columns), 1).unwrap();
+    let mut bytes = vec![0; shape.rows * last.bytes().len()];
+    bytes[(shape.rows - 1) * last.bytes().len()..].copy_from_slice(last.bytes());
+    let table = cpu.load(&Packed::new("table", Q2_0, shape, bytes).unwrap()).unwrap();
+    let mut builder = Builder::new(Precision::Fast);
+    let rows = builder.embed(&table, 1.0).unwrap();
+    builder.output(rows).unwrap();
+    let mut executable = cpu.compile(&builder.finish(), Limits::rows(1)).unwrap();
+    executable
+        .run(&Batch { tokens: vec![shape.rows as u32 - 1], ..Batch::default() }, &[])
+        .unwrap();
+    assert_eq!(executable.floats(0), last.decode());
 }
 
 #[test]

@@ -4,8 +4,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use quantmill_graph::{
-    AttentionLayer, Batch, Builder, Cache, Device, Executable, Heads, Limits, Norm, Output,
-    PAGE_TOKENS, Precision, Projection, Result, Rope, Routing, Sampling, Scoring,
+    AttentionLayer, Batch, Bias, Builder, Cache, Device, Executable, Heads, Limits, LowRank,
+    NO_ADAPTER, Norm, Output, PAGE_TOKENS, Precision, Projection, Result, Rope, Routing, Sampling,
+    Scoring, Weight,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -14,14 +15,27 @@ use crate::{cpu, paths};
 const TOKENS: usize = 300;
 const PAGES: usize = TOKENS.div_ceil(PAGE_TOKENS);
 
-/// Its outputs are logits, then tokens.
+/// Two adapters for this weight.
+fn adapters(device: &dyn Device, weight: &Weight) -> Result<LowRank> {
+    let (shape, rank) = (weight.shape(), 16);
+    let factor = |width: usize| {
+        let values = (0..2 * shape.stack * rank * width).map(|at| (at as f32).sin() / 32.0);
+        device.upload(&Vec::from_iter(values))
+    };
+    Ok(LowRank { down: factor(shape.columns)?, up: factor(shape.rows)?, rank })
+}
+
+/// Its outputs are logits, tokens, and the ids and log-probabilities of ranked tokens.
 fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable>> {
     let (width, vocabulary, heads) = (256, 100, Heads { query: 8, key_value: 2, dim: 32 });
     let stack = |format, stack, rows, columns| {
         device.load(&Packed::random(format, Shape { stack, rows, columns }, rows as u64)?)
     };
     let matrix = |format, rows| stack(format, 1, rows, width);
-    let project = |format, rows| matrix(format, rows).map(Projection::of);
+    let project = |format, rows| -> Result<_> {
+        let weight = matrix(format, rows)?;
+        Ok(Projection { low_rank: Some(adapters(device, &weight)?), ..Projection::of(weight) })
+    };
     let norm = Norm { gain: device.upload(&[1.5; 256])?, epsilon: 1e-5 };
     let pages = || device.alloc(Cache::spec(heads, PAGES, precision));
     let attention = AttentionLayer {
@@ -53,38 +67,45 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
     let normed = builder.norm(stream, &norm)?;
     let mixture = builder.route(normed, &matrix(Format::F32, 5)?, &routing)?;
     let (up, down) = (stack(Format::Q5_0, 5, 64, width)?, stack(Format::Q8_0, 5, width, 64)?);
-    let branch = builder.experts(normed, mixture, [&up, &up, &down])?;
+    let low_ranks = [None, Some(&adapters(device, &up)?), Some(&adapters(device, &down)?)];
+    let branch = builder.adapted_experts(normed, mixture, [&up, &up, &down], low_ranks)?;
     let stream = builder.add(stream, branch, 1.0)?;
     let selected = builder.select_outputs(stream)?;
     let logits = builder.linear(selected, &project(Format::F16, vocabulary)?)?;
-    let tokens = builder.sample(logits)?;
-    builder.output(logits)?;
-    builder.output(tokens)?;
+    let steered = builder.steer(logits)?;
+    let tokens = builder.sample(steered)?;
+    let (ids, log_probs) = builder.rank(logits, tokens)?;
+    [logits, tokens, ids, log_probs]
+        .into_iter()
+        .try_for_each(|value| builder.output(value).map(drop))?;
     let limits = Limits { tokens: TOKENS, sequences: 1, outputs: TOKENS, context: TOKENS };
     device.compile(&builder.finish(), limits)
 }
 
-/// One sequence in steps of `chunk` tokens, with a result for each.
+/// One sequence in steps of `chunk` tokens, with a result for each. Its adapter changes often.
 fn batches(chunk: usize) -> impl Iterator<Item = Batch> {
     (0..TOKENS).step_by(chunk).map(move |start| {
         let positions = start as u32..TOKENS.min(start + chunk) as u32;
         let tokens: Vec<_> = positions.clone().map(|position| position * 37 % 100).collect();
         let mut batch = Batch::default();
         batch.push(&tokens, start, &[], &Vec::from_iter(0..PAGES as u32));
-        batch.outputs.extend(positions.enumerate().map(|(row, seed)| {
+        for (row, seed) in positions.enumerate() {
+            batch.adapters.push([0, NO_ADAPTER, 1][seed as usize / 11 % 3]);
+            let steering =
+                batch.steer([Bias { token: seed % 100, amount: 2.0 }], Some(&[!seed; 4]));
             let sampling = Sampling { temperature: 0.8, top_k: 40, top_p: 0.9, min_p: 0.0, seed };
-            Output { row, sampling, ..Output::default() }
-        }));
+            batch.outputs.push(Output { row, sampling, steering, ranked: true, target: 0 });
+        }
         batch
     })
 }
 
-fn results(device: &dyn Device, precision: Precision, chunk: usize) -> [Vec<u32>; 2] {
-    let (mut executable, mut results) = (layer(device, precision).unwrap(), [vec![], vec![]]);
+fn results(device: &dyn Device, precision: Precision, chunk: usize) -> [Vec<u32>; 4] {
+    let (mut executable, mut results) = (layer(device, precision).unwrap(), [const { vec![] }; 4]);
     for batch in batches(chunk) {
         executable.run(&batch, &[]).unwrap();
         assert!(executable.floats(0).iter().all(|logit| logit.is_normal()));
-        (0..2).for_each(|output| results[output].extend(executable.output(output)));
+        (0..4).for_each(|output| results[output].extend(executable.output(output)));
     }
     results
 }
@@ -121,7 +142,8 @@ fn a_profile_names_and_times_each_fused_op() {
     let mut executable = layer(&cpu(2), Precision::Fast).unwrap();
     let times = executable.profile(&batches(10).next().unwrap(), &[]).unwrap();
     let kinds: Vec<_> = times.iter().filter_map(|time| time.name.split(' ').next()).collect();
-    let expected = "embed linear attention linear+add route experts select linear sample";
+    let expected =
+        "embed linear attention linear+add route experts select linear steer sample rank";
     assert_eq!(kinds.join(" "), expected);
     assert!(times.iter().all(|time| time.bytes > 0) && times[3].seconds > 0.0);
     assert_eq!(times[3].flops, 2 * 10 * 256 * 256);

@@ -68,6 +68,8 @@ pub fn cases(table: &mut Table) {
     let others = [
         ("mixed-formats", base),
         ("many-experts", Variant { experts: 37, top_k: 8, counts: &[1, 3, 30], ..base }),
+        // Too few picks to gather, in a step that a back end may round up.
+        ("sparse-picks", Variant { experts: 37, counts: &[9, 16], ..base }),
         ("one-busy-expert", Variant { top_k: 1, load: Load::Crowded, ..base }),
         ("ties", Variant { top_k: 3, load: Load::Tied, counts: &[1, 21], ..base }),
         ("shared-expert", Variant { shared: true, counts: &[1, 21], ..base }),

@@ -1,8 +1,8 @@
 //! Every limit of an adapter is either worked around or reported.
 
 use quantmill_graph::{
-    AttentionLayer, Batch, Builder, Cache, Device, Error, Heads, Limits, Norm, Oracle, Precision,
-    Projection, Result, Rope, Routing, Scoring, TensorSpec, Value, Weight,
+    AttentionLayer, Batch, Builder, Cache, Device, Error, Heads, Limits, LowRank, Norm, Oracle,
+    Precision, Projection, Result, Rope, Routing, Scoring, TensorSpec, Value, Weight,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -64,7 +64,21 @@ fn a_tied_head_of_188_mb_runs_under_a_binding_of_128_mib() {
 }
 
 #[test]
-fn gates_and_experts_run_in_pieces() {
+fn the_last_row_of_a_table_of_over_two_billion_weights_is_read() {
+    let Some(device) = open(&Options::default()) else { return };
+    let shape = Shape::matrix((1 << 19) + 1, 4096);
+    let last = Packed::random(Format::Q2_0, Shape::matrix(1, shape.columns), 1).unwrap();
+    let mut bytes = vec![0; shape.rows * last.bytes().len()];
+    bytes[(shape.rows - 1) * last.bytes().len()..].copy_from_slice(last.bytes());
+    let table = device.load(&Packed::new("table", Format::Q2_0, shape, bytes).unwrap()).unwrap();
+    let mut builder = Builder::new(Precision::Fast);
+    let rows = builder.embed(&table, 1.0).unwrap();
+    let batch = Batch { tokens: vec![shape.rows as u32 - 1], ..Batch::default() };
+    assert_eq!(run(&device, builder, rows, &batch, &[]).unwrap(), last.decode());
+}
+
+#[test]
+fn gates_experts_and_their_adapters_run_in_pieces() {
     let options = Options { max_binding_bytes: Some(96 << 10), ..Options::default() };
     let Some(device) = open(&options) else { return };
     for tokens in [1, 12] {
@@ -82,12 +96,21 @@ fn gates_and_experts_run_in_pieces() {
                 selection_bias: None,
                 scale: 1.0,
             };
+            let factor = Vec::from_iter(floats(2 * 8 * 512).iter().map(|value| value / 16.0));
+            let low_rank =
+                LowRank { down: device.upload(&factor)?, up: device.upload(&factor)?, rank: 8 };
             let mut builder = Builder::new(Precision::Fast);
             let input = builder.input(512)?;
             let mixture = builder.route(input, &router, &routing)?;
-            let branch = builder.experts(input, mixture, [&gate, &up, &down])?;
+            let branch = builder.adapted_experts(
+                input,
+                mixture,
+                [&gate, &up, &down],
+                [None, Some(&low_rank), Some(&low_rank)],
+            )?;
             let output = builder.add(input, branch, 30.0)?;
-            run(device, builder, output, &Batch::of_rows(tokens), &[&floats(tokens * 512)])
+            let batch = Batch { adapters: vec![0; tokens], ..Batch::of_rows(tokens) };
+            run(device, builder, output, &batch, &[&floats(tokens * 512)])
         });
     }
 }
