@@ -1,0 +1,76 @@
+#!/usr/bin/env python3
+"""Build quantmill for this machine, and pack it with its manual and licences into target/dist/.
+
+The binary holds its kernels and its chat page, so it needs no other file of the archive.
+"""
+
+import hashlib
+import json
+import shutil
+import subprocess
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGE = "quantmill-cli"
+DOCUMENTS = ["README.md", "CONTRIBUTING.md", "LICENSE-APACHE", "LICENSE-MIT"]
+FOLDERS = ["deploy", "docs"]
+LICENCE_PREFIXES = ("LICENSE", "LICENCE", "COPYING", "COPYRIGHT", "NOTICE", "UNLICENSE")
+
+
+def output_of(*command: str) -> str:
+    return subprocess.check_output(command, cwd=ROOT, encoding="utf-8")
+
+
+def build() -> Path:
+    """The release binary, wherever cargo's settings put it."""
+    flags = ["--locked", "--release", "--message-format=json-render-diagnostics"]
+    lines = output_of("cargo", "build", "--package", PACKAGE, *flags).splitlines()
+    (binary,) = filter(None, (json.loads(line).get("executable") for line in lines))
+    return Path(binary)
+
+
+def third_party_licences(packages: list[dict[str, Any]]) -> str:
+    """Every crate in the binary with its licence, then each distinct text with those it covers."""
+    flags = ["--locked", "--edges=normal,no-proc-macro", "--prefix=none"]
+    tree = output_of("cargo", "tree", "--package", PACKAGE, *flags)
+    linked = {" ".join(line.split()[:2]) for line in tree.splitlines()}
+    listing, covered = [], defaultdict(list)
+    covered[(ROOT / "crates/quant/LICENSE-ggml").read_text("utf-8")].append("quantmill-quant")
+    for package in packages:
+        name = f"{package['name']} v{package['version']}"
+        if name not in linked or package["source"] is None:
+            continue
+        listing.append(f"{name}: {package['license']}, {package['repository']}")
+        for file in sorted(Path(package["manifest_path"]).parent.iterdir()):
+            if file.is_file() and file.name.upper().startswith(LICENCE_PREFIXES):
+                covered[file.read_text("utf-8", errors="replace")].append(name)
+    texts = [f"{', '.join(names)}\n\n{text}" for text, names in covered.items()]
+    return f"\n\n{'=' * 80}\n".join(["\n".join(listing), *texts])
+
+
+def main() -> None:
+    host = output_of("rustc", "--print", "host-tuple").strip()
+    flags = ["--locked", "--format-version=1", f"--filter-platform={host}"]
+    metadata = json.loads(output_of("cargo", "metadata", *flags))
+    (version,) = (each["version"] for each in metadata["packages"] if each["name"] == PACKAGE)
+    name, dist = f"quantmill-{version}-{host}", Path(metadata["target_directory"]) / "dist"
+    with tempfile.TemporaryDirectory() as staging:
+        folder = Path(staging) / name
+        for each in FOLDERS:
+            shutil.copytree(ROOT / each, folder / each)
+        for file in [build(), *(ROOT / each for each in DOCUMENTS)]:
+            shutil.copy(file, folder)
+        licences = third_party_licences(metadata["packages"])
+        (folder / "THIRD-PARTY-LICENSES").write_text(licences, "utf-8")
+        kind = "zip" if "windows" in host else "gztar"
+        archive = Path(shutil.make_archive(str(dist / name), kind, staging, name))
+    digest = hashlib.sha256(archive.read_bytes()).hexdigest()
+    Path(f"{archive}.sha256").write_bytes(f"{digest}  {archive.name}\n".encode())
+    print(archive)
+
+
+if __name__ == "__main__":
+    main()
