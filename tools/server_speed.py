@@ -15,11 +15,10 @@ import random
 import statistics
 import string
 import subprocess
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from serving import CHAT, Answer, ask, serving
+from serving import CHAT, Answer, ask, parse_with_flags, serving
 
 
 async def client(port: int, args: argparse.Namespace, tokens: int, rounds: int) -> list[Answer]:
@@ -91,9 +90,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[128], help="in each answer")
     parser.add_argument("--rounds", type=int, default=16, help="of requests by each client")
     parser.add_argument("--extra", type=json.loads, default={}, help="JSON for every request")
-    cut = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    args = parser.parse_args(sys.argv[1:cut])
-    args.flags = sys.argv[cut + 1 :]
+    args = parse_with_flags(parser)
 
     lengths = dict.fromkeys([32, *args.tokens])
     rates = bench(args, [f"tg{tokens}x{args.clients}" for tokens in lengths])

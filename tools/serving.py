@@ -3,27 +3,36 @@
 It needs only the standard library.
 """
 
+import argparse
 import asyncio
 import json
 import subprocess
+import sys
 import time
 import urllib.request
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 HOST = "127.0.0.1"
 CHAT = "/v1/chat/completions"
-COMPLETIONS = "/v1/completions"
+ROOT = Path(__file__).parent.parent
+TINY_MODEL = str(ROOT / "crates/quantmill/tests/fixtures/llama")
 Json = dict[str, Any]
+
+
+def parse_with_flags(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """What follows `--` is for quantmill, and is returned as `flags`."""
+    cut = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    return parser.parse_args(sys.argv[1:cut], argparse.Namespace(flags=sys.argv[cut + 1 :]))
 
 
 @dataclass
 class Server:
     process: subprocess.Popen[str]
     port: int
-    models: list[str]
 
     @property
     def url(self) -> str:
@@ -50,7 +59,7 @@ def serving(binary: str, model: str, *flags: str, port: int = 0) -> Iterator[Ser
             ready = json.loads(process.stdout.readline() or "null")
             if not ready:
                 raise SystemExit("the server did not start")
-            yield Server(process, int(ready["url"].rpartition(":")[2]), ready["models"])
+            yield Server(process, int(ready["url"].rpartition(":")[2]))
         finally:
             process.kill()
 
