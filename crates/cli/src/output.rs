@@ -30,7 +30,11 @@ impl Output {
     /// The same for a part of a line, which is shown at once.
     pub fn piece(self, text: impl Display) -> io::Result<()> {
         let mut stdout = io::stdout();
-        if self.json { Ok(()) } else { write!(stdout, "{}", inert(text)).and_then(|()| stdout.flush()) }
+        if self.json {
+            Ok(())
+        } else {
+            write!(stdout, "{}", inert(text)).and_then(|()| stdout.flush())
+        }
     }
 }
 

@@ -71,7 +71,9 @@ impl AutoencoderFiles {
         let tensors: BTreeMap<_, _> = renamed.zip(own.iter().copied().cloned()).collect();
 
         let config = match tensors.get("config_json") {
-            Some(embedded) => parse_json(embedded.bytes(), &embedded.name).map_err(|problem| problem.at(path))?,
+            Some(embedded) => {
+                parse_json(embedded.bytes(), &embedded.name).map_err(|problem| problem.at(path))?
+            }
             None => config_beside(path)?,
         };
         // CMF keeps one frame of MiniMax-H3's kernels, and a configuration in words of its own.

@@ -82,7 +82,9 @@ fn files_in(folder: &Path, stem: &str) -> Result<Vec<PathBuf>> {
     let found: BTreeSet<_> = (listing.flatten().map(|file| file.path()))
         .filter(|path| path.extension().is_some_and(|ending| ending == "safetensors"))
         .collect();
-    let first = found.first().ok_or_else(|| Problem::Lacks("a safetensors file (pickled .bin weights are not read)").at(folder))?;
+    let first = found.first().ok_or_else(|| {
+        Problem::Lacks("a safetensors file (pickled .bin weights are not read)").at(folder)
+    })?;
     let files = fellow_shards(first)?;
     if files.len() < found.len() {
         return Err(Problem::Lacks("an index of its safetensors files; name one").at(folder));

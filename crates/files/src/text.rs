@@ -34,7 +34,8 @@ pub(crate) fn parse_json<T: DeserializeOwned>(
 ) -> std::result::Result<T, Problem> {
     limits::JSON.check(bytes.len())?;
     serde_json::from_str(&decode_text(bytes)?).map_err(|error| {
-        let cure = if error.is_eof() { "; if its download was cut short, fetch it again" } else { "" };
+        let cure =
+            if error.is_eof() { "; if its download was cut short, fetch it again" } else { "" };
         Problem::Damaged(format!("{what} is not JSON as expected: {error}{cure}"))
     })
 }

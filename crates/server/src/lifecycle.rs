@@ -11,12 +11,15 @@ use axum::serve::ListenerExt;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-use crate::routes::{App, router};
+use crate::routes::{App, PREPARERS, router};
 use crate::worker::Worker;
 use crate::{Model, Settings};
 
 /// Enough for tens of thousands of chunks a second. More would only take cores from the model.
 const NETWORK_THREADS: usize = 2;
+
+/// For grammars, beside the threads that prepare requests.
+const MASK_THREADS: usize = 8;
 
 /// How long connections that have no request in hand are waited for, at the end.
 const LINGER: Duration = Duration::from_secs(5);
@@ -31,6 +34,9 @@ pub fn serve(
     signal: impl AsyncFnMut() -> io::Result<()>,
 ) -> io::Result<()> {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    // Left alone it starts a thread for every mask, and the allocator keeps memory for each.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    runtime.max_blocking_threads(PREPARERS + cores.min(MASK_THREADS));
     let runtime = runtime.worker_threads(NETWORK_THREADS).enable_all().build()?;
     let outcome = runtime.block_on(run(listener, model, settings, signal));
     runtime.shutdown_background();

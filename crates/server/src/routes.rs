@@ -26,7 +26,7 @@ use crate::{Settings, guard};
 const MAX_BODY_BYTES: usize = 4 << 20;
 const BODY_TIME: Duration = Duration::from_secs(60);
 /// Requests that are tokenised at once. A body can take a hundred times its size while it is.
-const PREPARERS: usize = 4;
+pub const PREPARERS: usize = 4;
 
 pub struct App {
     pub settings: Settings,

@@ -66,9 +66,11 @@ impl Cmf {
         let places: HashMap<_, _> = entries.iter().map(|it| it.name.clone()).zip(0..).collect();
         for replacement in &self.entries {
             let Some(name) = replacement.name.strip_prefix(&prefix) else { continue };
-            let place = places.get(name).filter(|&&at: &&usize| entries[at].dims == replacement.dims);
+            let place =
+                places.get(name).filter(|&&at: &&usize| entries[at].dims == replacement.dims);
             let problem = || Error::tensor(&replacement.name, "replaces no tensor of its shape");
-            entries[*place.ok_or_else(problem)?] = Entry { name: name.into(), ..replacement.clone() };
+            entries[*place.ok_or_else(problem)?] =
+                Entry { name: name.into(), ..replacement.clone() };
         }
         Ok(entries)
     }
@@ -158,8 +160,9 @@ fn parse(path: &Path, file: &Span) -> std::result::Result<Cmf, Problem> {
 fn records(directory: &[u8], data: &Span) -> std::result::Result<Vec<(Entry, u64)>, Problem> {
     let short = || Problem::Damaged("its directory is shorter than it says".into());
     let (counts, records) = directory.split_at_checked(16).ok_or_else(short)?;
-    let records =
-        records.get(..limits::TENSORS.check(size(counts, 0, 8))? * RECORD_BYTES).ok_or_else(short)?;
+    let records = records
+        .get(..limits::TENSORS.check(size(counts, 0, 8))? * RECORD_BYTES)
+        .ok_or_else(short)?;
     let names = directory.get(size(counts, 8, 8)..).ok_or_else(short)?;
     let entry = |record: &[u8]| {
         let length = limits::NAME.check(size(record, 4, 2))?;

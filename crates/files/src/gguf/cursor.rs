@@ -101,7 +101,11 @@ impl<'a> Cursor<'a> {
         let (needed, found) = (self.at.saturating_add(len), self.bytes.len());
         let taken = self.bytes.get(self.at..needed);
         self.at = needed;
-        let taken = taken.ok_or_else(|| Problem::Incomplete { what: "its header".into(), found, needed })?;
+        let taken = taken.ok_or_else(|| Problem::Incomplete {
+            what: "its header".into(),
+            found,
+            needed,
+        })?;
         limits::GGUF_HEADER.check(needed).map(|_| taken)
     }
 }

@@ -36,7 +36,8 @@ pub fn parse(file: &Span) -> Result<(Metadata, Vec<Entry>)> {
         version if (1..=3).contains(&version.swap_bytes()) => return Err(Problem::BigEndian),
         version => return Err(Problem::Version(version)),
     }
-    let (tensor_count, key_count) = (cursor.count(limits::TENSORS)?, cursor.count(limits::GGUF_KEYS)?);
+    let (tensor_count, key_count) =
+        (cursor.count(limits::TENSORS)?, cursor.count(limits::GGUF_KEYS)?);
     let mut metadata = Metadata::default();
     for _ in 0..key_count {
         let key = cursor.text()?;

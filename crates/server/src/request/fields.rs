@@ -12,6 +12,7 @@ const IGNORED: &[&str] = &[
     "metadata",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "safety_identifier",
     "service_tier",

@@ -1,12 +1,12 @@
 //! JSON into templates, and out of them as Python's `json.dumps` writes it.
 
-use minijinja::Value;
 use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{State, Value};
 use serde_json::Value as Json;
 
-use super::python::{Generator, MAX_DEPTH, Result, invalid, string};
+use super::python::{Generator, Result, invalid, pay_to_write, written};
 
-const MAX_INDENT: usize = 64;
+const MAX_SPACING: usize = 16;
 
 pub fn from_json(json: &Json) -> Value {
     match json {
@@ -22,10 +22,15 @@ pub fn from_json(json: &Json) -> Value {
 }
 
 /// The `tojson` filter of transformers.
-pub fn to_json(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String> {
+pub fn to_json(
+    state: &State,
+    value: &Value,
+    ensure_ascii: Option<bool>,
+    options: Kwargs,
+) -> Result<String> {
     let indent = match options.get::<Option<Value>>("indent")? {
         Some(width) if width.is_number() => {
-            Some(" ".repeat(width.as_usize().unwrap_or(0).min(MAX_INDENT)))
+            Some(" ".repeat(width.as_usize().unwrap_or(0).min(MAX_SPACING + 1)))
         }
         text => text.map(|text| text.to_string()),
     };
@@ -38,6 +43,10 @@ pub fn to_json(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Re
     let ascii = ensure_ascii.or(options.get("ensure_ascii")?).unwrap_or(false);
     let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     options.assert_all_used()?;
+    if indent.iter().chain([&comma, &colon]).any(|text| text.len() > MAX_SPACING) {
+        return Err(invalid(format!("an indent or a separator is over {MAX_SPACING} bytes")));
+    }
+    pay_to_write(state, value, 0)?;
     Style { indent, comma, colon, ascii, sort_keys }.dump(value, 0)
 }
 
@@ -51,9 +60,6 @@ struct Style {
 
 impl Style {
     fn dump(&self, value: &Value, depth: usize) -> Result<String> {
-        if depth > MAX_DEPTH {
-            return Err(invalid("the value is nested too deeply for JSON"));
-        }
         let inner = |item: &Value| self.dump(item, depth + 1);
         match value.kind() {
             _ if value.downcast_object_ref::<Generator>().is_some() => {
@@ -61,7 +67,9 @@ impl Style {
             }
             ValueKind::None => Ok("null".into()),
             ValueKind::Bool => Ok(value.is_true().to_string()),
-            ValueKind::Number => Ok(string(value).replace("nan", "NaN").replace("inf", "Infinity")),
+            ValueKind::Number => {
+                Ok(written(value).replace("nan", "NaN").replace("inf", "Infinity"))
+            }
             ValueKind::String => Ok(self.quote(&value.to_string())),
             ValueKind::Seq | ValueKind::Iterable => {
                 let items = value.try_iter()?.map(|item| inner(&item));

@@ -15,8 +15,12 @@ use self::rewrite::rewrite;
 use crate::reply::Dialect;
 use crate::{Chat, Error, Result};
 
-/// Instructions after which a template is taken to be stuck: a few seconds' worth.
-const FUEL: u64 = 50_000_000;
+/// The work after which a template is taken to be stuck. A unit is one instruction, or 64 bytes
+/// that it reads or makes, so this bounds its memory too.
+const FUEL: u64 = 16_000_000;
+
+/// Ten times the longest published template.
+const MAX_SOURCE_BYTES: usize = 256 << 10;
 
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
@@ -40,7 +44,7 @@ impl Template {
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", |format: &str| strftime(&Zoned::now(), format));
         python::install(&mut environment);
-        environment.add_template_owned(DEFAULT, rewrite(source))?;
+        environment.add_template_owned(DEFAULT, prepare(source)?)?;
         Ok(Self { environment, dialect: Dialect::of(source) })
     }
 
@@ -51,7 +55,7 @@ impl Template {
 
     /// Adds the variant that some models have for chats with tools.
     pub(crate) fn with_tool_use(mut self, source: &str) -> Result<Self> {
-        self.environment.add_template_owned(TOOL_USE, rewrite(source))?;
+        self.environment.add_template_owned(TOOL_USE, prepare(source)?)?;
         self.dialect = Dialect::of(source);
         Ok(self)
     }
@@ -87,6 +91,15 @@ impl Template {
     }
 }
 
+fn prepare(source: &str) -> Result<String> {
+    match source.len() {
+        ..=MAX_SOURCE_BYTES => Ok(rewrite(source)),
+        bytes => Err(Error::Template(format!(
+            "it has {bytes} bytes, above the limit of {MAX_SOURCE_BYTES}"
+        ))),
+    }
+}
+
 fn strftime(time: &Zoned, format: &str) -> python::Result<String> {
     jiff::fmt::strtime::format(format, time).map_err(python::invalid)
 }
@@ -107,6 +120,9 @@ impl From<minijinja::Error> for Error {
         let mut causes = std::iter::successors(Some(first), |error| error.source());
         match causes.find_map(|cause| cause.downcast_ref::<Raised>()) {
             Some(Raised(message)) => Self::Refused(message.clone()),
+            None if error.kind() == ErrorKind::OutOfFuel => {
+                Self::Template(format!("it takes more than the limit of {FUEL} steps of work"))
+            }
             None => Self::Template(error.to_string()),
         }
     }

@@ -11,7 +11,7 @@ use minijinja_contrib::pycompat;
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// How deep a value may nest. A namespace can hold itself.
-pub const MAX_DEPTH: usize = 200;
+const MAX_DEPTH: usize = 200;
 
 pub fn invalid(problem: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, problem.to_string())
@@ -19,7 +19,7 @@ pub fn invalid(problem: impl ToString) -> Error {
 
 pub fn install(environment: &mut Environment) {
     environment.set_unknown_method_callback(method);
-    environment.set_formatter(|out, _, value| Ok(out.write_str(&string(value))?));
+    environment.set_formatter(|out, state, value| Ok(out.write_str(&string(state, value)?)?));
     environment.add_filter("string", string);
     environment.add_filter("escape", escape);
     environment.add_filter("e", escape);
@@ -29,7 +29,8 @@ pub fn install(environment: &mut Environment) {
     environment.add_filter("count", length);
     environment.add_filter("join", join);
     environment.add_filter("format", |state: &mut State, values: Rest<ValueOrKwargs>| {
-        let values: Vec<_> = values.iter().map(|value| for_format(value)).collect();
+        let values: Vec<_> =
+            values.iter().map(|value| for_format(state, value)).collect::<Result<_>>()?;
         Value::from_function(filters::format).call(state, &values)
     });
     let of_text = [
@@ -43,7 +44,9 @@ pub fn install(environment: &mut Environment) {
     ];
     for (name, filter) in of_text {
         environment.add_filter(name, move |state: &mut State, values: Rest<Value>| {
-            filter.call(state, &values.iter().map(as_text).collect::<Vec<_>>())
+            let values: Vec<_> =
+                values.iter().map(|it| as_text(state, it)).collect::<Result<_>>()?;
+            filter.call(state, &values)
         });
     }
     environment.add_test("iterable", is_collection);
@@ -51,34 +54,36 @@ pub fn install(environment: &mut Environment) {
 }
 
 /// A value that minijinja would write otherwise than Python, as the text that Python writes.
-fn as_text(value: &Value) -> Value {
+fn as_text(state: &State, value: &Value) -> Result<Value> {
     let is_float = value.is_number() && !value.is_integer();
     let differs = is_float || matches!(value.kind(), ValueKind::Seq | ValueKind::Map);
-    if differs { string(value).into() } else { value.clone() }
+    Ok(if differs { string(state, value)?.into() } else { value.clone() })
 }
 
 /// Formats write a lone number as Python does, and may look up the fields of a map.
-fn for_format(value: &Value) -> Value {
-    if value.kind() == ValueKind::Seq { as_text(value) } else { value.clone() }
+fn for_format(state: &State, value: &Value) -> Result<Value> {
+    if value.kind() == ValueKind::Seq { as_text(state, value) } else { Ok(value.clone()) }
 }
 
-fn join(items: &Value, joiner: Option<&str>, options: Kwargs) -> Result<String> {
+fn join(state: &State, items: &Value, joiner: Option<&str>, options: Kwargs) -> Result<String> {
     let (joiner, path) = (joiner.or(options.get("d")?), options.get::<Option<&str>>("attribute")?);
     options.assert_all_used()?;
     let text = |item: Value| {
         let mut names = path.into_iter().flat_map(|path| path.split('.'));
-        names.try_fold(item, |item, name| item.get_attr(name)).map(|item| string(&item))
+        let item = names.try_fold(item, |item, name| item.get_attr(name))?;
+        state.consume_fuel(1 + joiner.map_or(0, str::len) as u64 / 16)?;
+        string(state, &item)
     };
     Ok(items.try_iter()?.map(text).collect::<Result<Vec<_>>>()?.join(joiner.unwrap_or("")))
 }
 
-fn escape(value: Value) -> Value {
+fn escape(state: &State, value: Value) -> Result<Value> {
     if value.is_safe() {
-        return value;
+        return Ok(value);
     }
     let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&#34;"), ('\'', "&#39;")];
     let replace = |text: String, (char, entity): (char, &str)| text.replace(char, entity);
-    Value::from_safe_string(entities.into_iter().fold(string(&value), replace))
+    Ok(Value::from_safe_string(entities.into_iter().fold(string(state, &value)?, replace)))
 }
 
 fn looped(value: Value) -> Result<Value> {
@@ -104,14 +109,38 @@ fn map(state: &mut State, value: Value, arguments: Rest<ValueOrKwargs>) -> Resul
 }
 
 /// Python's `str`, which differs in giving very large and very small floats an exponent.
-pub fn string(value: &Value) -> String {
-    nested_string(value, 0)
+pub fn string(state: &State, value: &Value) -> Result<String> {
+    if value.as_str().is_none() {
+        pay_to_write(state, value, 0)?;
+    }
+    Ok(written(value))
 }
 
-fn nested_string(value: &Value, depth: usize) -> String {
+/// Takes the fuel for writing a value beforehand: a list that holds another twice, forty deep, is
+/// small until it is written.
+pub fn pay_to_write(state: &State, value: &Value, depth: usize) -> Result<()> {
+    if depth > MAX_DEPTH {
+        return Err(invalid(format!("a value is nested more than {MAX_DEPTH} deep")));
+    }
+    // Each level of nesting copies its text once more, and may indent it.
+    let bytes = value.as_str().map_or(0, str::len);
+    state.consume_fuel(((1 + depth) * (1 + bytes / 16)) as u64)?;
+    if matches!(value.kind(), ValueKind::Seq | ValueKind::Map | ValueKind::Iterable) {
+        for item in value.try_iter()? {
+            pay_to_write(state, &item, depth + 1)?;
+            if value.kind() == ValueKind::Map {
+                pay_to_write(state, &value.get_item(&item)?, depth + 1)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A value that has been paid for.
+pub fn written(value: &Value) -> String {
     let repr = |item: &Value| match item.kind() {
         ValueKind::String => format!("{item:?}"),
-        _ => nested_string(item, depth + 1),
+        _ => written(item),
     };
     let join = |item: &dyn Fn(&Value) -> String| {
         value.try_iter().into_iter().flatten().map(|key| item(&key)).collect::<Vec<_>>().join(", ")
@@ -119,7 +148,6 @@ fn nested_string(value: &Value, depth: usize) -> String {
     let field =
         |key: &Value| format!("{}: {}", repr(key), repr(&value.get_item(key).unwrap_or_default()));
     match value.kind() {
-        _ if depth > MAX_DEPTH => "...".into(),
         ValueKind::Seq if !value.is_tuple() => format!("[{}]", join(&repr)),
         ValueKind::Seq if value.len() == Some(1) => format!("({},)", join(&repr)),
         ValueKind::Seq => format!("({})", join(&repr)),

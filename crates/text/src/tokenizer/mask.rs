@@ -4,6 +4,8 @@
 //! marked text, so only those that the template wrote are found, and the markers come out again
 //! before anything else is tokenised.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 use tokenizers::{NormalizedString, Normalizer, NormalizerWrapper};
 
@@ -31,7 +33,6 @@ impl Controls {
 
     /// Whether `text` starts with a spelling, or could once a template has joined more to it.
     fn may_start(&self, text: &str) -> bool {
-        let text = text.trim_end();
         for end in text.char_indices().map(|(at, char)| at + char.len_utf8()) {
             match self.first_from(&text[..end]) {
                 Some(spelling) if spelling == &text[..end] => return true,
@@ -52,15 +53,19 @@ pub struct Mask<'a> {
 impl<'a> Mask<'a> {
     /// A mask whose marker cannot be mistaken for a part of `text`.
     pub fn absent_from(text: &str, controls: &'a Controls) -> Self {
-        let zeros = text.split('~').map(|rest| rest.bytes().take_while(|&c| c == b'0').count());
-        Self { marker: format!("~{}^", "0".repeat(zeros.max().unwrap_or(0) + 1)), controls }
+        let number = |rest: &str| rest.split_once('^')?.0.parse().ok();
+        let taken: HashSet<usize> = text.split('~').filter_map(number).collect();
+        let free = (0..).find(|number| !taken.contains(number)).unwrap_or(0);
+        Self { marker: format!("~{free}^"), controls }
     }
 
     pub fn text(&self, text: &str) -> String {
         let mut masked = String::with_capacity(text.len());
+        // A template may trim the text before it joins more to it.
+        let trimmed = text.trim_end();
         for (at, char) in text.char_indices() {
             masked.push(char);
-            if self.controls.may_start(&text[at..]) {
+            if self.controls.may_start(trimmed.get(at..).unwrap_or("")) {
                 masked.push_str(&self.marker);
             }
         }

@@ -68,7 +68,10 @@ fn a_faulty_template_is_an_error() {
     for (source, expected) in [
         ("{{ raise_exception('No system role') }}", "refuses this conversation: No system role"),
         ("{% if %}", "syntax error"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "fuel"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "limit of 16000000",
+        ),
         ("{{ missing | tojson }}", "no JSON form"),
     ] {
         let error = render(source, &json!({})).unwrap_err().to_string();

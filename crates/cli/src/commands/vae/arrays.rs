@@ -34,7 +34,8 @@ impl ArrayFormat {
     pub fn write(self, path: &Path, array: &Picture, size: Size) -> Result<()> {
         let Grid { height, width, channels } = array.grid;
         let shape = Shape { stack: channels, rows: height, columns: width };
-        let latents = Latents { shape, values: array.planes().collect(), size: Some(size.to_string()) };
+        let latents =
+            Latents { shape, values: array.planes().collect(), size: Some(size.to_string()) };
         write_whole(path, |file| match self {
             Self::Npy => Ok(latents.write_npy(file)?),
             Self::Safetensors => Ok(latents.write_safetensors(file)?),
