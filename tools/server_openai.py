@@ -46,8 +46,8 @@ def test_chat(client: openai.OpenAI) -> None:
 def test_streaming(client: openai.OpenAI) -> None:
     request = question("Tell a story.", temperature=0.8, seed=1, max_tokens=24)
     whole = client.chat.completions.create(**request)
-    usage = {"include_usage": True}
-    *chunks, last = client.chat.completions.create(**request, stream=True, stream_options=usage)
+    request |= {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = client.chat.completions.create(**request)
     text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     assert text == whole.choices[0].message.content and len(chunks) > 10, text
     assert chunks[-1].choices[0].finish_reason == "length" and last.usage.completion_tokens == 24
