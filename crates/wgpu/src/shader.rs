@@ -89,7 +89,7 @@ macro_rules! files {
 
 files! {
     "activate" "append" "attend" "batch" "cache" "elementwise" "embed" "entry" "expand" "flash"
-    "input" "jobs" "log_prob" "logits" "matmul" "matrices" "matvec" "merge" "moments" "norm"
-    "patches" "product" "rank" "reduce" "repack" "route" "sample" "shrink" "softmax" "sort" "stage"
-    "staged" "statistics" "steer" "tiled" "weights"
+    "input" "jobs" "join" "log_prob" "logits" "matmul" "matrices" "matvec" "merge" "moments" "norm"
+    "patches" "product" "rank" "reduce" "repack" "route" "sample" "shrink" "softmax" "sort" "splits"
+    "stage" "staged" "statistics" "steer" "tiled" "weights"
 }

@@ -22,11 +22,22 @@ pub fn cases(table: &mut Table) {
             let input = builder.input(shape.columns)?;
             let output = builder.linear(input, &projection)?;
             builder.output(output)?;
-            steps(trial, builder, shape.columns, spread)
+            steps(trial, builder, shape.columns, spread, COUNTS)
         });
     }
-    table.both("low-rank/fused/three-formats", Rounding::Int8, three_formats);
-    table.both("low-rank/fused/feed-forward", Rounding::Int8, feed_forward);
+    table.both("low-rank/fused/three-formats", Rounding::Int8, |trial| {
+        three_formats(trial, 512, COUNTS)
+    });
+    table.both("low-rank/fused/feed-forward", Rounding::Int8, |trial| {
+        feed_forward(trial, 256, 512, COUNTS)
+    });
+    // Rows so long, and so few, that a GPU splits their columns.
+    table.fast("low-rank/fused/wide-feed-forward", Rounding::Int8, |trial| {
+        feed_forward(trial, 1024, 1024, &[12])
+    });
+    table.fast("low-rank/fused/wide-three-formats", Rounding::Int8, |trial| {
+        three_formats(trial, 1536, &[12])
+    });
     table.both("low-rank/output-rows", Rounding::Int8, output_rows);
 }
 
@@ -36,9 +47,15 @@ fn adapted(trial: &mut Trial, format: Format, shape: Shape, rank: usize) -> Resu
 }
 
 /// Each row count with adapters and then without, on one executable.
-fn steps(trial: &mut Trial, builder: Builder, width: usize, spread: f32) -> Result<()> {
+fn steps(
+    trial: &mut Trial,
+    builder: Builder,
+    width: usize,
+    spread: f32,
+    counts: &[usize],
+) -> Result<()> {
     let mut compiled = trial.compile(builder, Limits { outputs: 3, ..Limits::rows(130) })?;
-    for &rows in COUNTS {
+    for &rows in counts {
         let input = trial.floats(rows * width, spread);
         let wanted = [rows - 1, 0, rows / 2].map(|row| Output { row, ..Output::default() });
         let plain = Batch { outputs: wanted.into(), ..Batch::of_rows(rows) };
@@ -50,8 +67,7 @@ fn steps(trial: &mut Trial, builder: Builder, width: usize, spread: f32) -> Resu
 }
 
 /// Ranks that differ, and a projection that no adapter touches.
-fn three_formats(trial: &mut Trial) -> Result<()> {
-    let width = 512;
+fn three_formats(trial: &mut Trial, width: usize, counts: &[usize]) -> Result<()> {
     let norm = trial.norm(width)?;
     let mut builder = trial.builder();
     let input = builder.input(width)?;
@@ -64,11 +80,10 @@ fn three_formats(trial: &mut Trial) -> Result<()> {
         let output = builder.linear(normed, &projection)?;
         builder.output(output)?;
     }
-    steps(trial, builder, width, 2e5)
+    steps(trial, builder, width, 2e5, counts)
 }
 
-fn feed_forward(trial: &mut Trial) -> Result<()> {
-    let (width, hidden) = (256, 512);
+fn feed_forward(trial: &mut Trial, width: usize, hidden: usize, counts: &[usize]) -> Result<()> {
     let norm = trial.norm(width)?;
     let gate = adapted(trial, Format::Q4_K, Shape::matrix(hidden, width), 8)?;
     let up = adapted(trial, Format::Q4_K, Shape::matrix(hidden, width), 16)?;
@@ -81,7 +96,7 @@ fn feed_forward(trial: &mut Trial) -> Result<()> {
     let branch = builder.linear(hidden, &down)?;
     let output = builder.add(input, branch, 0.5)?;
     builder.output(output)?;
-    steps(trial, builder, width, 0.3)
+    steps(trial, builder, width, 0.3, counts)
 }
 
 /// An output row takes the adapter of the token that it comes from.
@@ -94,5 +109,5 @@ fn output_rows(trial: &mut Trial) -> Result<()> {
     let normed = builder.norm(wanted, &norm)?;
     let logits = builder.linear(normed, &head)?;
     builder.output(logits)?;
-    steps(trial, builder, shape.columns, 1.0)
+    steps(trial, builder, shape.columns, 1.0, COUNTS)
 }

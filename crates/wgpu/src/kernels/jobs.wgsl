@@ -28,7 +28,7 @@ fn job_at(index: u32) -> Job {
 }
 
 fn has_work(job: u32) -> bool {
-    return job_at(job).count > 0u;
+    return job_at(job / SPLITS).count > 0u;
 }
 
 // Places past a job's end repeat its last row.
@@ -54,7 +54,7 @@ fn input_row(job: Job, place: u32) -> u32 {
 #if OWN_INPUT
     return row_of(job, place) - launch.first_row;
 #elif ROUTED
-    return row_of(job, place) / OUTPUTS_EACH;
+    return row_of(job, place) / PAIRS_EACH;
 #else
     return row_of(job, place);
 #end

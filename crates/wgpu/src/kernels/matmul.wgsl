@@ -4,13 +4,18 @@
 // Every step decodes two chunks of each row to f16 in workgroup memory, beside the matching inputs.
 // Inputs are fetched one step ahead, and weights, which come from further away, two. Matrices have
 // no element access, so the sums leave through workgroup memory too.
+//
+// Where tiles are too few to fill a GPU, several workgroups split the steps of each.
 
 #include jobs
 #include matrices
+#if SPLIT
+#include splits
+#end
 
 const VECTOR_COLUMNS = 8u;
 const STEP_OCTETS = 4u * STEP_CHUNKS;
-const STEPS = PADDED_COLUMNS / 8u / STEP_OCTETS;
+const STEPS = PADDED_COLUMNS / 8u / STEP_OCTETS / SPLITS;
 // One spare octet spreads the lines of `operands` over the memory banks.
 const STRIDE = STEP_OCTETS + 1u;
 const ROW_WORKERS = TILE_ROWS / (ROW_FRAGMENTS * SIDE);
@@ -24,6 +29,9 @@ struct Destination {
 
 var<workgroup> results: array<f32, WORKERS * SIDE * SIDE>;
 var<workgroup> destinations: array<Destination, TILE_TOKENS>;
+
+// Which of a tile's workgroups this is.
+var<private> split: u32;
 
 // Where one thread's share of the inputs starts, and what it has fetched of them.
 var<private> sources: array<Source, OCTET_LOADS>;
@@ -40,7 +48,7 @@ fn block_of(worker: u32) -> vec2<u32> {
 }
 
 fn fetch_inputs(step: u32) {
-    let index = min(step, STEPS - 1u) * STEP_OCTETS + thread % STEP_OCTETS;
+    let index = (split * STEPS + min(step, STEPS - 1u)) * STEP_OCTETS + thread % STEP_OCTETS;
 #unroll n OCTET_LOADS
     octets[n] = staged_vector(sources[n], index);
 #end
@@ -112,7 +120,7 @@ fn put_chunk$(load: u32, chunk: Chunk$) {
 fn write_fragments$(band: u32, job: Job, fragment: u32) {
     // Every load comes before the first store, so that they wait together.
     var places: array<vec2<u32>, RESULT_TURNS>;
-    var finished: array<f32, RESULT_TURNS>;
+    var finished: array<vec2<f32>, RESULT_TURNS>;
 #unroll n RESULT_TURNS
     let line = (n * THREADS + thread) / FRAGMENT_ROWS % (WORKERS * SIDE);
     let corner = block_of(line / SIDE) + vec2(fragment % ROW_FRAGMENTS, fragment / ROW_FRAGMENTS);
@@ -121,12 +129,24 @@ fn write_fragments$(band: u32, job: Job, fragment: u32) {
     let destination = destinations[places[n].y];
     let at = line * SIDE + thread % FRAGMENT_ROWS;
     let pair = vec2(results[at], results[at + SIDE - FRAGMENT_ROWS]);
+#if SPLIT
+    finished[n] = pair * destination.factor;
+#else
     let sums = pair * destination.factor + terms$(destination.row, row, 0u);
-    finished[n] = finish$(destination.row, row, sums);
+    finished[n].x = finish$(destination.row, row, sums);
+#end
 #end
 #unroll n RESULT_TURNS
     if is_load(n * THREADS + thread, WORKERS * SIDE * FRAGMENT_ROWS) && places[n].y < job.count {
-        write$(destinations[places[n].y].row, places[n].x, finished[n]);
+        let token = destinations[places[n].y].row;
+#if SPLIT
+#unroll m MATRICES
+        let row = FIRST_BAND * BAND_ROWS + places[n].x;
+        split_sums[split_sum_at(token, split, m, row)] = finished[n][m];
+#end
+#else
+        write$(token, places[n].x, finished[n].x);
+#end
     }
 #end
 }
@@ -137,14 +157,15 @@ fn fetch_chunks$(band: u32, expert: u32, step: u32) -> array<Chunk$, CHUNK_LOADS
 #unroll n CHUNK_LOADS
     let load = n * THREADS + thread;
     let row = min(band * BAND_ROWS + load % BAND_ROWS, TILES * 16u - 1u);
-    let index = min(step * STEP_CHUNKS + load / TILE_ROWS, CHUNKS - 1u);
+    let index = min((split * STEPS + step) * STEP_CHUNKS + load / TILE_ROWS, CHUNKS - 1u);
     chunks[n] = fetch$(load % TILE_ROWS / BAND_ROWS, expert, row, index);
 #end
     return chunks;
 }
 
 fn part$(band: u32, job_index: u32) {
-    let job = job_at(job_index);
+    let job = job_at(job_index / SPLITS);
+    split = job_index % SPLITS;
 #unroll n OCTET_LOADS
     sources[n] = source_of(job, (n * THREADS + thread) / STEP_OCTETS);
 #end

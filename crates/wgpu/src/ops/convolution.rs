@@ -84,7 +84,7 @@ impl Lowering<'_> {
             parts: Part::all_of(&matrices, bias.as_ref(), &output),
             ..Product::of(&staged.buffer, matrices.shape.columns)
         };
-        self.tiles(&product, self.rows * grid.pixels(), None, |launch| {
+        self.tiles(&product, self.rows * grid.pixels(), |launch| {
             staged.feed(launch, op.filter.window, grid, factor)
         })?;
         op.statistics.map_or(Ok(()), |statistics| self.statistics(op.output, statistics))

@@ -67,7 +67,7 @@ impl Lowering<'_> {
         if product.terms.is_empty() {
             return Ok(());
         }
-        let (top_k, pairs_each) = (product.top_k(), product.top_k() / product.rows_each());
+        let top_k = product.top_k();
         let (pairs, quads) = (self.rows * top_k, product.columns.div_ceil(4));
         // Few rows wait on memory, so they spread as widely as they can. Many share their loads.
         let (tile, threads, turns) = match self.has_few_rows() {
@@ -77,8 +77,7 @@ impl Lowering<'_> {
             }
             false => (TILE, (quads / 16).next_power_of_two().clamp(64, THREADS), 1),
         };
-        let start = self.reducing("shrink", threads);
-        let mut launch = self.with_input(start, &product.input, product.columns, product.norm)?;
+        let mut launch = self.with_input_of(self.reducing("shrink", threads), product)?;
         let mut list = vec![];
         for (index, term) in product.terms.iter().enumerate() {
             launch = launch.bind(format!("down{index}"), &term.down);
@@ -95,7 +94,7 @@ impl Lowering<'_> {
             .with("ROUTED", product.picks.is_some())
             .with("STACK", product.parts[0].matrices.shape.stack)
             .with("TOP_K", top_k)
-            .with("PAIRS_EACH", pairs_each)
+            .with("PAIRS_EACH", product.pairs_each())
             .bind_some("experts", product.picks.map(|picks| picks.experts))
             .groups(pairs.div_ceil(tile) * vectors / tile);
         let weights = vectors * product.columns;

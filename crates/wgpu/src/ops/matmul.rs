@@ -15,12 +15,22 @@ const PLAIN_TILE: usize = 64;
 /// Tiles below which a large GPU is left partly idle.
 const ENOUGH_TILES: usize = 100;
 
+/// Small tiles wait on memory at every step, so they are split until there are about this many
+/// workgroups.
+const ENOUGH_SMALL_GROUPS: usize = 512;
+
+/// The fewest columns that are worth a workgroup of their own.
+const MIN_SPLIT_COLUMNS: usize = 512;
+
 /// Chunks of each row that `matmul.wgsl` decodes between barriers.
 const STEP_CHUNKS: usize = 2;
 
-/// The length of a staged row: an even number of steps.
+/// It takes steps in pairs.
+const COLUMN_MULTIPLE: usize = 2 * STEP_CHUNKS * CHUNK_COLUMNS;
+
+/// The length of a staged row.
 pub fn padded_columns(columns: usize) -> usize {
-    columns.next_multiple_of(2 * STEP_CHUNKS * CHUNK_COLUMNS)
+    columns.next_multiple_of(COLUMN_MULTIPLE)
 }
 
 /// The pairs of a token and an expert, gathered by `sort.wgsl`.
@@ -66,71 +76,123 @@ impl Lowering<'_> {
     }
 
     pub(super) fn matmul(&mut self, product: &Product, gathered: Option<&Gathered>) -> Result<()> {
-        let (top_k, rows_each) = (product.top_k(), product.rows_each());
         self.shrink(product)?;
-        let [staged, row_factors] = self.stage(product, rows_each)?;
-        self.tiles(product, self.rows * top_k, gathered, |launch| {
-            (launch.with("ROWS_EACH", 1).with("OUTPUTS_EACH", top_k / rows_each))
+        let [staged, row_factors] = self.stage(product)?;
+        let feed = |launch: Launch| {
+            (launch.with("ROWS_EACH", 1).with("PAIRS_EACH", product.pairs_each()))
                 .bind("staged", &staged)
                 .bind("row_factors", &row_factors)
-        })
-    }
-
-    /// The product itself, for `count` rows of output. `feed` says where their inputs are.
-    pub(super) fn tiles(
-        &mut self,
-        product: &Product,
-        count: usize,
-        gathered: Option<&Gathered>,
-        feed: impl Fn(Launch) -> Launch,
-    ) -> Result<()> {
+        };
         for parts in product.launches() {
-            let tokens = gathered.map_or(self.tile_tokens(count), |it| it.tile_tokens);
-            let jobs = |tokens: usize| gathered.map_or(count.div_ceil(tokens), |it| it.job_count);
-            let (launch, rows, tokens) = match self.matrices() {
-                Some(matrices) => {
-                    let tile = self.tile(matrices.side, product, parts, [jobs(tokens), tokens]);
-                    (self.on_matrices(matrices, tile, product.matrices()), tile.rows, tile.tokens)
-                }
-                None => (self.launch("tiled", THREADS), PLAIN_TILE, PLAIN_TILE),
-            };
-            let launch = (launch.with("TILE_ROWS", rows).with("TILE_TOKENS", tokens))
-                .with("PADDED_COLUMNS", padded_columns(product.columns))
-                .with("ROUTED", gathered.is_some())
-                .bind_some("jobs", gathered.map(|it| it.jobs))
-                .bind_some("sorted_pairs", gathered.map(|it| it.sorted_pairs));
-            let grid = Grid {
-                band_rows: rows / product.matrices(),
-                jobs: jobs(tokens),
-                slices: 1,
-                pairs: count,
-            };
-            self.push_parts(feed(launch), product, parts, grid)?;
+            let (launch, grid) = self.tiling(product, parts, self.rows * product.top_k(), gathered);
+            match self.splits(product, parts, grid) {
+                1 => self.push_parts(feed(launch), product, parts, grid)?,
+                splits => self.split(feed(launch), product, parts, grid, splits)?,
+            }
         }
         Ok(())
     }
 
-    fn stage(&mut self, product: &Product, rows_each: usize) -> Result<[Buffer; 2]> {
-        let padded = padded_columns(product.columns);
+    /// The product alone, for `count` rows of output. `feed` says where their inputs are.
+    pub(super) fn tiles(
+        &mut self,
+        product: &Product,
+        count: usize,
+        feed: impl Fn(Launch) -> Launch,
+    ) -> Result<()> {
+        product.launches().try_for_each(|parts| {
+            let (launch, grid) = self.tiling(product, parts, count, None);
+            self.push_parts(feed(launch), product, parts, grid)
+        })
+    }
+
+    /// Chooses the kernel and its tile.
+    fn tiling(
+        &self,
+        product: &Product,
+        parts: &[Part],
+        count: usize,
+        gathered: Option<&Gathered>,
+    ) -> (Launch, Grid) {
+        let tokens = gathered.map_or(self.tile_tokens(count), |it| it.tile_tokens);
+        let jobs = |tokens: usize| gathered.map_or(count.div_ceil(tokens), |it| it.job_count);
+        let (launch, rows, tokens) = match self.matrices() {
+            Some(matrices) => {
+                let tile = self.tile(matrices.side, product, parts, [jobs(tokens), tokens]);
+                (self.on_matrices(matrices, tile, product.matrices()), tile.rows, tile.tokens)
+            }
+            None => (self.launch("tiled", THREADS), PLAIN_TILE, PLAIN_TILE),
+        };
+        let launch = (launch.with("TILE_ROWS", rows).with("TILE_TOKENS", tokens))
+            .with("PADDED_COLUMNS", padded_columns(product.columns))
+            .with("SPLITS", 1)
+            .with("ROUTED", gathered.is_some())
+            .bind_some("jobs", gathered.map(|it| it.jobs))
+            .bind_some("sorted_pairs", gathered.map(|it| it.sorted_pairs));
+        (
+            launch,
+            Grid {
+                band_rows: rows / product.matrices(),
+                jobs: jobs(tokens),
+                slices: 1,
+                pairs: count,
+            },
+        )
+    }
+
+    /// The workgroups that are to share each tile.
+    fn splits(&self, product: &Product, parts: &[Part], grid: Grid) -> usize {
+        let is_small = |matrices: Matrices| grid.band_rows * product.matrices() < 8 * matrices.side;
+        if product.picks.is_some() || !self.matrices().is_some_and(is_small) {
+            return 1;
+        }
+        let most = ENOUGH_SMALL_GROUPS / (grid.bands(parts) * grid.jobs);
+        let is_even = |splits: &usize| {
+            padded_columns(product.columns).is_multiple_of(splits * COLUMN_MULTIPLE)
+        };
+        (2..=most.min(product.columns / MIN_SPLIT_COLUMNS)).rfind(is_even).unwrap_or(1)
+    }
+
+    /// Pushes a launch with its columns split, and one that joins the sums.
+    fn split(
+        &mut self,
+        launch: Launch,
+        product: &Product,
+        parts: &[Part],
+        grid: Grid,
+        splits: usize,
+    ) -> Result<()> {
+        let all_rows = grid.bands(parts) * grid.band_rows;
+        let words = self.rows * splits * product.matrices() * all_rows;
+        let sums = self.temporary("split sums", words)?;
+        let with_sums = |launch: Launch| {
+            launch.with("SPLITS", splits).with("ALL_ROWS", all_rows).bind("split_sums", &sums)
+        };
+        let launch = with_sums(launch.with("SPLIT", true));
+        self.push_parts(launch, product, parts, Grid { jobs: grid.jobs * splits, ..grid })?;
+
+        let join = with_sums(self.launch("join", THREADS).with("BAND_ROWS", grid.band_rows));
+        let jobs = self.rows.div_ceil(THREADS / grid.band_rows);
+        let join = self.with_parts(join, product, parts, Grid { jobs, ..grid })?;
+        self.push(join.work(all_rows, 4 * words, 0))
+    }
+
+    fn stage(&mut self, product: &Product) -> Result<[Buffer; 2]> {
+        let (padded, rows_each) = (padded_columns(product.columns), product.rows_each());
         let (rows, halves) = (self.rows * rows_each, self.matrices().is_some());
         let words = rows * if halves { padded / 2 } else { padded };
         let staged = self.temporary("staged activations", words)?;
         let row_factors = self.temporary("row factors", rows)?;
         let threads = (padded / 16).next_power_of_two().clamp(128, self.max_threads().min(512));
-        let launch = (self.with_input(
-            self.reducing("stage", threads),
-            &product.input,
-            product.columns,
-            product.norm,
-        )?)
-        .with("HALVES", halves)
-        .with("PADDED_COLUMNS", padded)
-        .with("ROWS_EACH", rows_each)
-        .with("TURNS", padded.div_ceil(4 * threads))
-        .bind("staged", &staged)
-        .bind("row_factors", &row_factors)
-        .groups(rows)
-        .work(product.columns, 4 * (rows * product.columns + words), 0);
+        let launch =
+            (self.with_input_of(self.reducing("stage", threads), product)?.with("HALVES", halves))
+                .with("PADDED_COLUMNS", padded)
+                .with("ROWS_EACH", rows_each)
+                .with("TURNS", padded.div_ceil(4 * threads))
+                .bind("staged", &staged)
+                .bind("row_factors", &row_factors)
+                .groups(rows)
+                .work(product.columns, 4 * (rows * product.columns + words), 0);
         self.push(launch).map(|()| [staged, row_factors])
     }
 

@@ -55,30 +55,23 @@ impl Lowering<'_> {
         let rounds = own_chunks.div_ceil((IN_FLIGHT_WORDS / words / tokens).max(1));
 
         let start = if product.norm.is_some() { Self::reducing } else { Self::launch };
-        let launch = (self.with_input(
-            start(self, "matvec", threads),
-            &product.input,
-            product.columns,
-            product.norm,
-        )?)
-        .with("INT8", int8)
-        .with("TOKENS", tokens)
-        .with("INPUTS", if int8 { inputs } else { 0 })
-        .with(
-            "INPUT_TURNS",
-            if int8 || product.norm.is_some() { (2 * chunks).div_ceil(threads) } else { 0 },
-        )
-        .with("BAND_ROWS", band_tiles * TILE_ROWS)
-        .with("IN_FLIGHT", own_chunks.div_ceil(rounds))
-        .with("ALL_CHUNKS", chunks)
-        .with("SLICES", slices)
-        .with("SLOTS", slots)
-        .with("TOP_K", top_k)
-        .with("SPARE_ROWS", !self.has_few_rows())
-        .with("ROUTED", picks.is_some())
-        .with("MIXES", shares.is_some())
-        .bind_some("experts", picks.map(|picks| picks.experts))
-        .bind_some("shares", shares);
+        let prepares = int8 || product.norm.is_some();
+        let launch =
+            (self.with_input_of(start(self, "matvec", threads), product)?.with("INT8", int8))
+                .with("TOKENS", tokens)
+                .with("INPUTS", if int8 { inputs } else { 0 })
+                .with("INPUT_TURNS", if prepares { (2 * chunks).div_ceil(threads) } else { 0 })
+                .with("BAND_ROWS", band_tiles * TILE_ROWS)
+                .with("IN_FLIGHT", own_chunks.div_ceil(rounds))
+                .with("ALL_CHUNKS", chunks)
+                .with("SLICES", slices)
+                .with("SLOTS", slots)
+                .with("TOP_K", top_k)
+                .with("SPARE_ROWS", !self.has_few_rows())
+                .with("ROUTED", picks.is_some())
+                .with("MIXES", shares.is_some())
+                .bind_some("experts", picks.map(|picks| picks.experts))
+                .bind_some("shares", shares);
         let grid =
             Grid { band_rows: band_tiles * TILE_ROWS, jobs, slices, pairs: self.rows * top_k };
         self.push_parts(launch, product, parts, grid)

@@ -133,7 +133,7 @@ impl Lowering<'_> {
                 self.picture_as_weight(values, &picture, true, [&staged, &self.value(output)?])?;
             for first in picture.clone().step_by(run) {
                 let rows = first..picture.end.min(first + run);
-                self.tiles(&scoring, rows.len(), None, |launch| {
+                self.tiles(&scoring, rows.len(), |launch| {
                     queries
                         .feed(launch, Window::same(1), grid, factor)
                         .with("OWN_OUTPUT", true)
@@ -144,7 +144,7 @@ impl Lowering<'_> {
                     6 * rows.len() * pixels,
                     0,
                 ))?;
-                self.tiles(&mixing, rows.len(), None, |launch| {
+                self.tiles(&mixing, rows.len(), |launch| {
                     (launch.with("ROWS_EACH", pixels).with("OWN_INPUT", true).rows(&rows))
                         .bind("staged", &staged)
                         .bind("row_factors", &row_factors)

@@ -72,6 +72,11 @@ impl Product<'_> {
         self.picks.filter(|picks| picks.shares.is_some()).map_or(1, |picks| picks.top_k)
     }
 
+    /// The matrices that each row of input meets.
+    pub fn pairs_each(&self) -> usize {
+        self.top_k() / self.rows_each()
+    }
+
     /// 2 if it is gated, else 1.
     pub fn matrices(&self) -> usize {
         1 + usize::from(self.parts[0].up.is_some())
@@ -84,6 +89,7 @@ impl Product<'_> {
 }
 
 /// How a launch divides its work.
+#[derive(Clone, Copy)]
 pub struct Grid {
     pub band_rows: usize,
     pub jobs: usize,
@@ -91,6 +97,12 @@ pub struct Grid {
     pub slices: usize,
     /// Rows of input times the matrices that each meets.
     pub pairs: usize,
+}
+
+impl Grid {
+    pub fn bands(self, parts: &[Part]) -> usize {
+        parts.iter().map(|part| part.piece.rows.len().div_ceil(self.band_rows)).sum()
+    }
 }
 
 impl Lowering<'_> {
@@ -150,49 +162,63 @@ impl Lowering<'_> {
         self.workgroup_bytes() - tables.sum::<usize>()
     }
 
-    /// Fills in `product.wgsl`, and pushes the launch.
+    pub(super) fn with_input_of(&self, launch: Launch, product: &Product) -> Result<Launch> {
+        self.with_input(launch, &product.input, product.columns, product.norm)
+    }
+
+    /// Pushes the launch that multiplies these parts.
     pub(super) fn push_parts(
+        &mut self,
+        launch: Launch,
+        product: &Product,
+        parts: &[Part],
+        grid: Grid,
+    ) -> Result<()> {
+        let (mut names, mut bytes, mut all_rows) = (vec![], 0, 0);
+        for Part { matrices: Matrices { format, shape, .. }, piece, .. } in parts {
+            let rows = product.matrices() * piece.rows.len();
+            names.push(format!("{format} {rows}"));
+            bytes += piece.buffer.size() as usize / shape.stack * shape.stack.min(grid.pairs);
+            all_rows += rows;
+        }
+        let name = format!("{} x {}", names.join(" + "), product.columns);
+        let flops = 2 * all_rows * product.columns * grid.pairs;
+        let launch = self.with_parts(launch, product, parts, grid)?;
+        self.push(launch.work(name, product.matrices() * bytes, flops))
+    }
+
+    /// Fills in `product.wgsl`.
+    pub(super) fn with_parts(
         &mut self,
         mut launch: Launch,
         product: &Product,
         parts: &[Part],
         grid: Grid,
-    ) -> Result<()> {
-        let (mut list, mut names, mut first_band, mut bytes, mut weights) =
-            (vec![], vec![], 0, 0, 0);
+    ) -> Result<Launch> {
+        let mut list = vec![];
         for (index, part) in parts.iter().enumerate() {
-            let (rows, shape) = (part.piece.rows.len(), part.matrices.shape);
             let (up_weights, up_bias) = part.up.clone().unzip();
-            let (up_bias, bands) = (up_bias.flatten(), rows.div_ceil(grid.band_rows));
+            let up_bias = up_bias.flatten();
             list.push(
                 (part.matrices.constants(&part.piece).and(&part.term_constants()))
-                    .with("FIRST_BAND", first_band)
-                    .with("BANDS", bands)
-                    .with("OUTPUT_WIDTH", shape.rows)
+                    .with("FIRST_BAND", grid.bands(&parts[..index]))
+                    .with("BANDS", grid.bands(&parts[index..=index]))
+                    .with("OUTPUT_WIDTH", part.matrices.shape.rows)
                     .with("BIASED", part.bias.is_some())
                     .with("UP_BIASED", up_bias.is_some()),
             );
-            launch = (part
-                .bind_terms(launch, index)
-                .bind(format!("weights{index}"), &part.piece.buffer))
-            .bind(format!("output{index}"), &part.output)
-            .bind_some(format!("bias{index}"), part.bias.as_ref())
-            .bind_some("up_weights", up_weights.as_ref())
-            .bind_some("up_bias", up_bias.as_ref());
-            first_band += bands;
-            names.push(format!("{} {}", part.matrices.format, product.matrices() * rows));
-            bytes += part.piece.buffer.size() as usize / shape.stack * shape.stack.min(grid.pairs);
-            weights += rows * shape.columns;
+            launch = (part.bind_terms(launch, index))
+                .bind(format!("weights{index}"), &part.piece.buffer)
+                .bind(format!("output{index}"), &part.output)
+                .bind_some(format!("bias{index}"), part.bias.as_ref())
+                .bind_some("up_weights", up_weights.as_ref())
+                .bind_some("up_bias", up_bias.as_ref());
         }
-        let name = format!("{} x {}", names.join(" + "), product.columns);
         let launch = self.with_terms(launch, product, grid.slices)?;
-        let launch = (self.with_residual(launch, product.residual)?)
-            .with("PART", list)
+        Ok((self.with_residual(launch, product.residual)?.with("PART", list))
             .with("GATED", product.matrices() == 2)
             .with("MATRICES", product.matrices())
-            .groups(first_band * grid.jobs)
-            .fan(grid.jobs)
-            .work(name, product.matrices() * bytes, 2 * product.matrices() * weights * grid.pairs);
-        self.push(launch)
+            .groups(grid.bands(parts) * grid.jobs)
+            .fan(grid.jobs))
     }
 }

@@ -15,7 +15,7 @@ const CASES: &[&str] = &[
     "embed/",
     "experts/mixed-formats/",
     "linear/fused/three-formats/",
-    "low-rank/fused/feed-forward/fast",
+    "low-rank/fused/wide-feed-forward/",
     "picture/attention/143x40/",
     "picture/group-norm/3/",
     "route/biased-sigmoid/",
@@ -63,5 +63,5 @@ fn kernels_translate_to_msl_and_hlsl() {
         }
         files.insert(file);
     }
-    assert_eq!(files.len(), if device.path.matrices.is_some() { 23 } else { 21 }, "{files:?}");
+    assert_eq!(files.len(), if device.path.matrices.is_some() { 24 } else { 21 }, "{files:?}");
 }
