@@ -9,6 +9,7 @@ use crate::{
 
 /// One operation. No op reads a value that it writes.
 #[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "a program has few ops, and matching reads better")]
 pub enum Op {
     /// `output[row] = scale * table[token of row]`
     Embed { table: Weight, scale: f32, output: Value },
