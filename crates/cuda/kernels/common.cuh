@@ -21,6 +21,16 @@ INLINE int lane_id() { return threadIdx.x & 31; }
 INLINE int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 constexpr INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 
+// Neighbouring elements that are read or written at once.
+template <int N> struct __align__(4 * N) Run {
+  float at[N];
+
+  static INLINE Run& in(const float* memory) { return *reinterpret_cast<Run*>(const_cast<float*>(memory)); }
+  INLINE void operator+=(Run other) {
+    UNROLL for (int i = 0; i < N; i++) at[i] += other.at[i];
+  }
+};
+
 // ---- Launches that overlap ----
 //
 // Where OVERLAP is set, a kernel starts while the one before it is still running. Until it has

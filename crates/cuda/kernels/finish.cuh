@@ -10,16 +10,6 @@ struct Operand {
   u64 width;
 };
 
-// Neighbouring elements that are read or written at once.
-template <int N> struct __align__(4 * N) Run {
-  float at[N];
-
-  static INLINE Run& in(const float* memory) { return *reinterpret_cast<Run*>(const_cast<float*>(memory)); }
-  INLINE void operator+=(Run other) {
-    UNROLL for (int i = 0; i < N; i++) at[i] += other.at[i];
-  }
-};
-
 struct Unfinished {
   Operand operands[3];
   const float* base;

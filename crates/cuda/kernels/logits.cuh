@@ -18,24 +18,20 @@ struct Logits {
 
   // Calls `visit(id, logit)` for this thread's share of the row, in rising order of id.
   template <class Visit> INLINE void each(Visit visit) const {
-    int count = vocabulary, id = 0;
-    if (count % 4 == 0) {
-      constexpr int BATCH = 8;  // Loads in flight: one multiprocessor reads the whole row.
-      for (; id + BATCH * 4 * THREADS <= count; id += BATCH * 4 * THREADS) {
-        float4 fours[BATCH];
-        UNROLL for (int i = 0; i < BATCH; i++) fours[i] = reinterpret_cast<const float4*>(row() + id)[i * THREADS + threadIdx.x];
-        UNROLL for (int i = 0; i < BATCH; i++) {
-          int first = id + 4 * (i * THREADS + threadIdx.x);
-          visit(first, fours[i].x), visit(first + 1, fours[i].y), visit(first + 2, fours[i].z), visit(first + 3, fours[i].w);
-        }
+    if (vocabulary % 4 == 0) walk<4, 8>(visit);
+    else walk<1, 16>(visit);
+  }
+
+  // BATCH loads are in flight at once, since one multiprocessor reads the whole row.
+  template <int N, int BATCH, class Visit> INLINE void walk(Visit visit) const {
+    int runs = vocabulary / N;
+    for (int first = threadIdx.x; first < runs; first += BATCH * THREADS) {
+      Run<N> loaded[BATCH];
+      UNROLL for (int i = 0; i < BATCH; i++) loaded[i] = Run<N>::in(row() + N * min(first + i * THREADS, runs - 1));
+      UNROLL for (int i = 0; i < BATCH; i++) {
+        if (first + i * THREADS >= runs) break;
+        UNROLL for (int j = 0; j < N; j++) visit(N * (first + i * THREADS) + j, loaded[i].at[j]);
       }
-    }
-    constexpr int BATCH = 16;
-    for (id += threadIdx.x; id < count; id += BATCH * THREADS) {
-      float ones[BATCH];
-      UNROLL for (int i = 0; i < BATCH; i++) ones[i] = row()[min(id + i * THREADS, count - 1)];
-      UNROLL for (int i = 0; i < BATCH; i++)
-        if (id + i * THREADS < count) visit(id + i * THREADS, ones[i]);
     }
   }
 

@@ -20,10 +20,12 @@ INLINE u32 scramble(u32 bits) {
   return bits ^ bits >> 16;
 }
 
-INLINE float noise(u32 seed, u32 token) {
+INLINE float uniform(u32 seed, u32 token) {
   u32 bits = scramble(scramble(token) ^ scramble(seed ^ 0x9e3779b9));
-  return -__logf(-logf(((bits >> 9) + 0.5f) * 0x1p-23f));
+  return __uint_as_float(0x3f800000 | bits >> 9) - (1 - 0x1p-24f);
 }
+
+INLINE float noise(float uniform) { return -__logf(-logf(uniform)); }
 
 // The highest score, and the lowest id that has it.
 struct Best {
@@ -38,21 +40,21 @@ struct Best {
   }
 };
 
-// The first bin at which the running total reaches `target`, which is left holding what that bin
-// must supply. The last bin if the total never does.
-INLINE u32 find_bin(const u32* bins, u32& target) {
-  __shared__ u32 found[2];
+// The first bin at which the running total reaches `target(sum of all bins)`, and what that bin must
+// supply. The last bin if the total never does.
+template <class Target> INLINE uint2 find_bin(const u32* bins, Target target) {
+  __shared__ uint2 found;
   __syncthreads();
-  if (threadIdx.x == 0) found[0] = BINS - 1, found[1] = 0xffffffff;
+  if (threadIdx.x == 0) found = {BINS - 1, MANY};
   u32 first = bins[2 * threadIdx.x], both = first + bins[2 * threadIdx.x + 1];
-  u32 before = running_total(both).x, through = before + both;
-  if (before < target && target <= through) {
-    bool second = before + first < target;
-    found[0] = 2 * threadIdx.x + second, found[1] = target - before - (second ? first : 0);
+  auto [before, all] = running_total(both);
+  u32 wanted = target(all);
+  if (before < wanted && wanted <= before + both) {
+    bool second = before + first < wanted;
+    found = {2 * threadIdx.x + second, wanted - before - (second ? first : 0)};
   }
   __syncthreads();
-  target = found[1];
-  return found[0];
+  return found;
 }
 
 struct Survivors {
@@ -64,7 +66,8 @@ struct Survivors {
   int my_id;
   float my_score;
 
-  static INLINE u32 depth_of(float score) { return __float2uint_rz(score * (-DEPTHS / REACH)); }
+  // Adding 2^23 rounds to an integer four times as fast as a conversion does.
+  static INLINE u32 depth_of(float score) { return __float_as_uint(fmaf(score, -DEPTHS / REACH, 0x1p23f)) - __float_as_uint(0x1p23f); }
 
   template <class Visit> INLINE void each(Visit visit) const {
     auto consider = [&](int id, float score) {
@@ -92,17 +95,18 @@ struct Survivors {
     count = dealt, my_id = ids[threadIdx.x], my_score = scores[threadIdx.x];
   }
 
-  // Keeps the likeliest, down to where their weights add up to `target`.
-  template <class Weight> INLINE void cut(u32 target, Weight weight) {
+  // Keeps the likeliest, down to where their weights add up to `target(all weights)`.
+  template <class Target, class Weight> INLINE void cut(Target target, Weight weight) {
     __shared__ u32 bins[BINS];
-    u32 found = 0;
+    u32 found = 0, missing = 0;
     _Pragma("unroll 1") for (int level = 0; level < 2; level++) {
       bins[threadIdx.x] = bins[THREADS + threadIdx.x] = 0;
       __syncthreads();
       each([&](int, float score, u32 depth) {
         if (level == 0 || depth / BINS == found) atomicAdd(bins + (level ? depth % BINS : depth / BINS), weight(score));
       });
-      found = found * BINS + find_bin(bins, target);
+      uint2 bin = find_bin(bins, [&](u32 all) { return level ? missing : target(all); });
+      found = found * BINS + bin.x, missing = bin.y;
       deepest = min(deepest, level ? found : found * BINS + BINS - 1);
     }
   }
@@ -112,7 +116,7 @@ struct Survivors {
   INLINE void keep_top(u32 k) {
     _Pragma("unroll 1") for (int rough = k < THREADS; rough >= 0; rough--) {
       if (rough) count = THREADS, my_score = my_best;
-      cut(k, [](float) { return 1u; });
+      cut([&](u32) { return k; }, [](float) { return 1u; });
       if (rough) deal();
     }
   }
@@ -120,25 +124,31 @@ struct Survivors {
 
 INLINE u32 pick(const Logits& logits, const Output& output) {
   Best best;
+  float coldness = fminf(1 / output.temperature, 1e30f);
+  float mass = 0;     // Of this thread's share, where its best has 1.
   float spoiled = 0;  // NaN once any logit is not finite.
-  logits.each([&](int id, float logit) { best.offer(id, logit), spoiled = fmaf(logit, 0, spoiled); });
+  logits.each([&](int id, float logit) {
+    float ratio = __expf(-fabsf(logit - best.score) * coldness);
+    if (logit > best.score) best = {logit, u32(id)}, mass = mass * ratio + 1;
+    else mass += ratio;
+    spoiled = fmaf(logit, 0, spoiled);
+  });
   if (__syncthreads_or(spoiled != 0)) return NO_TOKEN;
   Best overall = best.of_block();
   if (output.temperature == 0) return overall.id;
 
-  float coldness = fminf(1 / output.temperature, 1e30f);
   Survivors survivors{logits, overall.score, coldness, (best.score - overall.score) * coldness};
   if (output.top_k && output.top_k < logits.vocabulary) survivors.keep_top(output.top_k);
   if (output.top_p < 1) {
-    u64 total = 0;
-    survivors.each([&](int, float score, u32) { total += __float2uint_rn(__expf(score) * 0x1p31f); });
-    float unit = 0x1p62f / across_block(total, Sum());
-    survivors.cut(max(1u, u32(output.top_p * 0x1p31f)), [&](float score) { return __float2uint_rn(__expf(score) * unit); });
+    float unit = 0x1p31f / across_block(mass * __expf(survivors.my_best), Sum());
+    survivors.cut([&](u32 all) { return max(1u, u32(double(output.top_p) * all)); }, [&](float score) { return __float2uint_rn(__expf(score) * unit); });
   }
+  // The best always survives. The noise is less than -log(1 - uniform), which rules out most others.
+  Best drawn = {noise(uniform(output.seed, overall.id)), overall.id};
   float floor = logf(output.min_p);
-  Best drawn;
   survivors.each([&](int id, float score, u32) {
-    if (score >= floor) drawn.offer(id, score + noise(output.seed, id));
+    float draw = uniform(output.seed, id);
+    if (score >= floor && score - __logf(1 - draw) + 1e-3f >= drawn.score) drawn.offer(id, score + noise(draw));
   });
   return drawn.of_block().id;
 }

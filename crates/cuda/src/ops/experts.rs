@@ -151,7 +151,7 @@ impl Lowering<'_> {
                 let mixture = [block.experts, block.shares];
                 let stages = [first, second].into_iter().zip(products).zip(block.jobs(0));
                 for ((matvec, product), jobs) in stages {
-                    self.shrink(product, jobs, extent);
+                    self.shrink_ahead(product, jobs, extent);
                     self.matvec_experts(&matvec, product, mixture, top_k, extent);
                 }
             }

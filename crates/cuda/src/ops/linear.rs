@@ -223,7 +223,7 @@ impl Lowering<'_> {
         if self.program.precision() == Precision::Exact {
             self.exact_product(product, Jobs::DENSE, extent);
         } else if let Some(matvec) = Matvec::dense(self.hardware, product, extent.rows) {
-            self.shrink(product, Jobs::DENSE, extent);
+            self.shrink_ahead(product, Jobs::DENSE, extent);
             self.matvec(&matvec, product, extent);
         } else {
             self.matmul(product, extent);

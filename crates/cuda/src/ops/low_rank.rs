@@ -3,11 +3,13 @@
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{LowRank, Result, Weight};
 
-use super::linear::{Ending, Input, Product};
-use super::rows::{Partials, Unfinished};
+use super::linear::{Ending, Input, Part, Product};
+use super::rows::{Partials, Unfinished, run_of};
 use super::{Extent, Header, Lowering};
 use crate::driver::Address;
 use crate::kernel::Kernel;
+
+const EXPAND_WARPS: usize = 4;
 
 /// Mirrors `LowRank` in kernels/low_rank.cuh. The default adds nothing.
 #[repr(C)]
@@ -65,16 +67,22 @@ fn tile(jobs: usize) -> (usize, usize) {
     }
 }
 
-pub fn shrink(input: Input, jobs: usize) -> Kernel {
+/// `behind` says that it comes after the product's own kernel.
+pub fn shrink(input: Input, jobs: usize, behind: bool) -> Kernel {
     let (jobs, vectors) = tile(jobs);
-    let warps = if jobs == 1 { 16 } else { 8 };
+    let warps = match jobs {
+        1 => 16,
+        2 => 4,
+        _ => 8,
+    };
     let kernel = input.describe_to(Kernel::new::<ShrinkArgs>("shrink", warps));
-    kernel.define("JOBS", jobs).define("VECTORS", vectors)
+    kernel.define("JOBS", jobs).define("VECTORS", vectors).define("BEHIND", behind)
 }
 
-pub fn expand(ending: Ending, splits: usize, jobs: usize) -> Kernel {
-    let kernel = Kernel::new::<ExpandArgs>("expand", 8).define("JOBS", tile(jobs).0);
-    kernel.define("TAIL", ending.name()).define("SPLITS", splits)
+/// A thread takes `run` columns of `jobs` jobs.
+pub fn expand(ending: Ending, splits: usize, jobs: usize, run: usize) -> Kernel {
+    let kernel = Kernel::new::<ExpandArgs>("expand", EXPAND_WARPS).define("TAIL", ending.name());
+    kernel.define("SPLITS", splits).define("JOBS", jobs).define("RUN", run)
 }
 
 impl Product {
@@ -109,11 +117,14 @@ impl Lowering<'_> {
         })
     }
 
-    /// Makes the amounts of a product's terms, if it has any.
-    pub(super) fn shrink(&mut self, product: &Product, jobs: Jobs, extent: Extent) {
-        if !product.is_adapted() {
-            return;
+    /// Makes the amounts that a matvec needs for its terms, if it has any.
+    pub(super) fn shrink_ahead(&mut self, product: &Product, jobs: Jobs, extent: Extent) {
+        if product.is_adapted() {
+            self.shrink(product, jobs, false, extent);
         }
+    }
+
+    fn shrink(&mut self, product: &Product, jobs: Jobs, behind: bool, extent: Extent) {
         let (each, count) = (product.factors(), extent.rows * jobs.picks as usize);
         let rows = [0, 1, 2].map(|at| product.parts.get(at).map_or(0, |part| part.rows() as u64));
         let args = ShrinkArgs { header: extent.header, input: product.input, jobs, each, rows };
@@ -121,7 +132,7 @@ impl Lowering<'_> {
         let blocks = ranks.into_iter().max().unwrap_or(0) / vectors;
         let grid = [count.div_ceil(block_jobs), blocks, product.parts.len()];
         let floats = ranks.into_iter().sum::<usize>() * product.columns();
-        self.launch(shrink(product.input, count), grid, args).work(
+        self.launch(shrink(product.input, count, behind), grid, args).work(
             &product.columns().to_string(),
             4 * floats,
             2 * count * floats,
@@ -142,13 +153,17 @@ impl Lowering<'_> {
         if !product.is_adapted() {
             return self.finish(&operands, product.ending, partials, extent);
         }
-        self.shrink(product, jobs, extent);
+        self.shrink(product, jobs, true, extent);
         let unfinished = Unfinished::new(&operands, product.ending, partials);
         let args = ExpandArgs { header: extent.header, unfinished, jobs, each: product.factors() };
         let (count, outputs) = (extent.rows * partials.picks, product.leading_parts());
-        let kernel = expand(product.ending, partials.splits, count);
-        let widest = outputs.iter().map(|part| part.rows()).max().unwrap_or(0);
-        let grid = [count.div_ceil(tile(count).0), outputs.len(), widest.div_ceil(kernel.threads)];
+        let (run, widest) = (run_of(&operands), outputs.iter().map(Part::rows).max().unwrap_or(0));
+        let column_blocks = widest.div_ceil(32 * EXPAND_WARPS * run);
+        // As many jobs share their factors as still leaves a block for each multiprocessor.
+        let fills = |jobs: &usize| count / jobs * column_blocks >= self.hardware.multiprocessors;
+        let block_jobs = [8, 4].into_iter().find(fills).unwrap_or(1);
+        let kernel = expand(product.ending, partials.splits, block_jobs, run);
+        let grid = [count.div_ceil(block_jobs), outputs.len(), column_blocks];
         let bytes = 4 * count * product.rows() * (partials.splits + 1);
         self.launch(kernel, grid, args).work(&product.rows().to_string(), bytes, 0);
     }

@@ -1,8 +1,9 @@
 //! Products with a few rows, in one launch.
 
 use bytemuck::{Pod, Zeroable};
+use quantmill_quant::{Codes, Encoding};
 
-use super::linear::{Ending, Input, Product, Projections};
+use super::linear::{Ending, Input, Part, Product, Projections};
 use super::prefetch::Upcoming;
 use super::{Extent, Header, Lowering};
 use crate::driver::Address;
@@ -10,13 +11,12 @@ use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 use crate::layout::{SPAN_COLUMNS, STRIP_ROWS};
 
-const WARPS: usize = 8;
 /// The width of the tensor cores' operand B.
 const MOST_TOKENS: usize = 8;
 /// A block's chunks in flight. Less leaves memory idle; more only lengthens every other load's wait.
 const RING_BYTES: usize = 72 << 10;
-/// From this many spans of weights for each warp, two blocks on one multiprocessor hold up the rest.
-const LONG_RUN: usize = 4;
+/// From this many spans of weights for a block, two blocks on one multiprocessor hold up the rest.
+const LONG_RUN: usize = 32;
 
 /// Mirrors `MatvecMemory` in kernels/matvec.cuh.
 #[repr(C)]
@@ -68,7 +68,7 @@ impl Matvec {
     /// `None` if there are too many rows, or they do not fit in shared memory.
     pub fn dense(hardware: Hardware, product: &Product, rows: usize) -> Option<Self> {
         let load = Load { tokens: rows.next_power_of_two(), segments: 1, even: true };
-        let kernel = Kernel::new::<Args>("matvec", WARPS);
+        let kernel = Kernel::new::<Args>("matvec", warps(product));
         (rows <= MOST_TOKENS)
             .then(|| Self::fit(hardware, product, hardware.multiprocessors, load, kernel))?
     }
@@ -84,7 +84,8 @@ impl Matvec {
             Ending::Gate => (rows * top_k, 1),
             _ => (rows, top_k),
         };
-        let kernel = Kernel::new::<ExpertArgs>("matvec_experts", WARPS).define("TOP_K", top_k);
+        let kernel =
+            Kernel::new::<ExpertArgs>("matvec_experts", warps(product)).define("TOP_K", top_k);
         let blocks = (hardware.multiprocessors / jobs).max(1);
         Self::fit(hardware, product, blocks, Load { tokens: 1, segments, even: false }, kernel)
     }
@@ -97,6 +98,7 @@ impl Matvec {
         kernel: Kernel,
     ) -> Option<Self> {
         let (blocks, leading) = (share_blocks(product, most_blocks), product.leading_parts());
+        let warps = kernel.threads / 32;
         let strips = leading
             .iter()
             .zip(&blocks)
@@ -108,11 +110,13 @@ impl Matvec {
         // The odd half line keeps two tokens' operands in different banks.
         let operand_stride = 2 * spans * SPAN_COLUMNS + 64;
         let [operands, span_scales, partials] =
-            [operand_stride, 4 * spans, 4 * (WARPS + (strands + WARPS) * STRIP_ROWS)]
+            [operand_stride, 4 * spans, 4 * (warps + (strands + warps) * STRIP_ROWS)]
                 .map(|bytes| bytes * load.tokens);
-        let (fixed, round) = (operands + span_scales + partials, WARPS * product.slot_bytes());
+        let (fixed, round) = (operands + span_scales + partials, warps * product.slot_bytes());
         let room = hardware.shared_bytes.checked_sub(fixed)? / round;
-        let depth = Some((RING_BYTES / round).max(3).min(room)).filter(|&depth| depth >= 2)?;
+        let least_depth = if warps > 8 { 2 } else { 3 };
+        let depth =
+            Some((RING_BYTES / round).max(least_depth).min(room)).filter(|&depth| depth >= 2)?;
         let rings = depth * round;
         let layout = SharedLayout {
             operands: rings as u32,
@@ -121,13 +125,13 @@ impl Matvec {
             partials: (rings + operands + span_scales) as u32,
         };
 
-        let alone = load.even && hardware.overlap && strands * row_spans >= LONG_RUN * WARPS;
+        let alone = load.even && hardware.overlap && strands * row_spans >= LONG_RUN;
         let shared_bytes = (rings + fixed).max(if alone { hardware.unshared_bytes() } else { 0 });
         let kernel = (product.input.describe_to(product.describe_to(kernel)))
             .define("TOKENS", load.tokens)
             .define("ADAPTED", product.is_adapted())
             .define("DEPTH", depth)
-            .define("BATCH", (spans * load.tokens).div_ceil(WARPS).min(8));
+            .define("BATCH", (spans * load.tokens).div_ceil(warps).min(8));
         Some(Self { kernel, blocks, layout, shared_bytes })
     }
 
@@ -135,6 +139,15 @@ impl Matvec {
         let projections = product.projections(&self.blocks, upcoming);
         Args { header: extent.header, input: product.input, projections, layout: self.layout }
     }
+}
+
+/// Looking codes up in a table is bound by arithmetic, which more warps keep busy. For other formats
+/// they only take room from the next kernel.
+fn warps(product: &Product) -> usize {
+    let looks_up = |part: &Part| {
+        matches!(part.format.layout().encoding, Encoding::Quantised(Codes::Table(_), _))
+    };
+    if product.parts.iter().all(looks_up) { 16 } else { 8 }
 }
 
 /// Deals blocks to the leading parts so that the busiest block has the fewest bytes to read.

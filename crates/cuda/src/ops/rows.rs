@@ -107,6 +107,11 @@ pub fn norm() -> Kernel {
     Kernel::new::<NormArgs>("norm", 8)
 }
 
+/// How many neighbouring elements a thread can read at once.
+pub fn run_of(operands: &[Operand]) -> usize {
+    if operands.iter().all(|operand| operand.width.is_multiple_of(4)) { 4 } else { 1 }
+}
+
 /// A thread takes `run` elements.
 pub fn finish(ending: Ending, splits: usize, run: usize) -> Kernel {
     let kernel = Kernel::new::<FinishArgs>("finish", 8).define("TAIL", ending.name());
@@ -224,8 +229,7 @@ impl Lowering<'_> {
     ) {
         let unfinished = Unfinished::new(operands, ending, partials);
         let args = FinishArgs { header: extent.header, unfinished };
-        let run =
-            if operands.iter().all(|operand| operand.width.is_multiple_of(4)) { 4 } else { 1 };
+        let run = run_of(operands);
         let kernel = finish(ending, partials.splits, run);
         let widest = operands.iter().map(|operand| operand.width as usize).max().unwrap_or(0);
         let blocks = (extent.rows * partials.picks * widest).div_ceil(kernel.threads * run);

@@ -60,10 +60,9 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         product.parts[0].low_rank.rank = 16;
         kernels.insert(Matvec::dense(hardware, &product, 1).unwrap().kernel);
         kernels.insert(Matvec::experts(hardware, &product, 1, 2).unwrap().kernel);
-        for jobs in [1, 2048] {
-            kernels.insert(low_rank::shrink(product.input, jobs));
-            kernels.insert(low_rank::expand(product.ending, 1, jobs));
-        }
+        let shrinks = [(1, false), (32, true), (2048, true)];
+        kernels.extend(shrinks.map(|(jobs, behind)| low_rank::shrink(product.input, jobs, behind)));
+        kernels.extend([1, 8].map(|jobs| low_rank::expand(product.ending, 1, jobs, 4)));
     }
     for (query, key_value, dim) in [(32, 8, 128), (9, 3, 64), (20, 1, 80), (2, 1, 256)] {
         let heads = Heads { query, key_value, dim };
