@@ -13,6 +13,10 @@ use crate::step::{Bucket, Record};
 /// Kernels index rows, positions and page tables with 32-bit integers.
 const MAX_COUNT: usize = 1 << 24;
 
+/// A server can meet thousands of buckets, and a graph holds memory. Past this many, all are
+/// dropped; recording one again takes milliseconds.
+const MOST_GRAPHS: usize = 512;
+
 pub struct Replayer {
     // Graphs come first, to be dropped before what they refer to.
     graphs: HashMap<Bucket, Graph>,
@@ -117,6 +121,9 @@ impl Executable for Replayer {
     fn run(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
         let bucket = self.stage(batch, inputs)?;
         if !self.graphs.contains_key(&bucket) {
+            if self.graphs.len() == MOST_GRAPHS {
+                self.graphs.clear();
+            }
             let launches = self.lower(bucket)?;
             self.graphs.insert(bucket, self.record(&launches)?);
         }
