@@ -121,6 +121,8 @@ INLINE u32 sortable(float x) {
   return bits ^ (int(bits) >> 31 | 0x80000000);
 }
 
+INLINE float unsorted(u32 bits) { return __uint_as_float(bits ^ (~int(bits) >> 31 | 0x80000000)); }
+
 // What becomes of a linear op's projections.
 enum Tail { SEPARATE, GATE, ADD };
 

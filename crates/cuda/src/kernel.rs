@@ -25,7 +25,8 @@ sources! {
     "picture.cuh" "picture_map.cu" "moments.cu" "statistics.cu" "pack_picture.cu" "softmax.cu"
     "convolution.cuh" "convolution_job.cuh"
     "convolution_wgmma.cu" "convolution_mma.cu" "convolution_exact.cu"
-    "logits.cuh" "steer.cu" "sample.cu" "rank.cu" "log_prob.cu"
+    "logits.cuh" "steer.cu" "rank.cu" "log_prob.cu"
+    "sampling.cuh" "summarise.cu" "sample.cu"
 }
 
 /// Everything that decides a kernel's machine code, but for the card.

@@ -178,12 +178,8 @@ impl Lowering<'_> {
             Op::Experts(op) => self.experts(op, extent),
             Op::SelectOutputs { input, output } => self.select_outputs(*input, *output, extent),
             Op::Steer { logits, output } => self.steer(*logits, *output, extent),
-            Op::Sample { logits, output } => {
-                self.per_output(outputs::sample(), *logits, *output, extent)
-            }
-            Op::LogProb { logits, output } => {
-                self.per_output(outputs::log_prob(), *logits, *output, extent)
-            }
+            Op::Sample { logits, output } => self.sample(*logits, *output, extent),
+            Op::LogProb { logits, output } => self.log_prob(*logits, *output, extent),
             &Op::Rank { logits, sampled, ids, log_probs } => {
                 self.rank([logits, sampled, ids, log_probs], extent)
             }

@@ -9,6 +9,11 @@ use crate::kernel::Kernel;
 
 /// The tokens that one block steers.
 const STEER_SLICE: usize = 4096;
+/// The most groups that a row of logits is cut into for sampling.
+const GROUPS: usize = 1024;
+/// The size of `Summary` in kernels/sampling.cuh.
+const SUMMARY_BYTES: usize = 24;
+const SUMMARY_WARPS: usize = 8;
 
 /// Mirrors `Launch` and then `Logits` in kernels/logits.cuh. Selection reads its rows alike.
 #[repr(C)]
@@ -36,6 +41,14 @@ struct SteerArgs {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
+struct SampleArgs {
+    source: Source,
+    summaries: Address,
+    results: Address,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 struct RankArgs {
     source: Source,
     sampled: Address,
@@ -52,9 +65,15 @@ pub fn steer() -> Kernel {
     kernel.define("FORBIDDEN", format!("{:?}f", Steering::FORBIDDEN))
 }
 
-pub fn sample() -> Kernel {
-    let kernel = Kernel::new::<Args>("sample", 32).define("NO_TOKEN", format!("{NO_TOKEN}u"));
-    kernel.define("REACH", format!("{:?}f", Sampling::REACH))
+/// The two kernels of sampling, in their order.
+pub fn sample(vocabulary: usize) -> [Kernel; 2] {
+    [("summarise", SUMMARY_WARPS), ("sample", GROUPS / 32)].map(|(name, warps)| {
+        Kernel::new::<SampleArgs>(name, warps)
+            .define("NO_TOKEN", format!("{NO_TOKEN}u"))
+            .define("REACH", format!("{:?}f", Sampling::REACH))
+            .define("GROUPS", GROUPS)
+            .define("EACH", vocabulary.div_ceil(32 * GROUPS))
+    })
 }
 
 pub fn log_prob() -> Kernel {
@@ -86,16 +105,21 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// Sampling, or a log-probability.
-    pub(super) fn per_output(
-        &mut self,
-        kernel: Kernel,
-        logits: Value,
-        output: Value,
-        extent: Extent,
-    ) -> Result<()> {
+    pub(super) fn sample(&mut self, logits: Value, output: Value, extent: Extent) -> Result<()> {
+        let args = SampleArgs {
+            source: self.source(logits, extent)?,
+            summaries: self.temporary(SUMMARY_BYTES * GROUPS * extent.rows),
+            results: self.value(output)?,
+        };
+        let [summarise, pick] = sample(self.width(logits));
+        self.launch(summarise, [extent.rows, GROUPS / SUMMARY_WARPS, 1], args);
+        self.launch(pick, [extent.rows, 1, 1], args);
+        Ok(())
+    }
+
+    pub(super) fn log_prob(&mut self, logits: Value, output: Value, extent: Extent) -> Result<()> {
         let args = self.output_args(logits, output, extent)?;
-        self.launch(kernel, [extent.rows, 1, 1], args);
+        self.launch(log_prob(), [extent.rows, 1, 1], args);
         Ok(())
     }
 

@@ -80,10 +80,10 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         rows::norm(),
         outputs::select_outputs(),
         outputs::steer(),
-        outputs::sample(),
         outputs::rank(),
         outputs::log_prob(),
     ]);
+    kernels.extend(outputs::sample(128_256));
     kernels.extend(picture_variants(hardware));
     kernels
 }

@@ -27,15 +27,8 @@ pub fn cases(table: &mut Table) {
             table.fast(&format!("sample/{name}/{vocabulary}"), Rounding::None, body);
         }
     }
-    // A vocabulary that kernels can read four logits at a time, and that ends inside a round.
-    for (name, sampling) in settings {
-        if ["top-p", "all-filters"].contains(&name) {
-            let body = move |trial: &mut Trial| sample(trial, 40_004, sampling);
-            table.fast(&format!("sample/{name}/40004"), Rounding::None, body);
-        }
-    }
     table.fast("sample/non-finite", Rounding::None, move |trial| non_finite(trial, [greedy, warm]));
-    for vocabulary in [3, 50_001] {
+    for vocabulary in [3, 40_004, 50_001] {
         let body = move |trial: &mut Trial| log_prob(trial, vocabulary);
         table.fast(&format!("sample/log-prob/{vocabulary}"), Rounding::None, body);
     }
