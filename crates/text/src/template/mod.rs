@@ -93,7 +93,7 @@ impl Template {
 
 fn prepare(source: &str) -> Result<String> {
     match source.len() {
-        ..=MAX_SOURCE_BYTES => Ok(rewrite(source)),
+        ..=MAX_SOURCE_BYTES => rewrite(source),
         bytes => Err(Error::Template(format!(
             "it has {bytes} bytes, above the limit of {MAX_SOURCE_BYTES}"
         ))),

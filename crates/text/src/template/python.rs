@@ -65,6 +65,16 @@ fn for_format(state: &State, value: &Value) -> Result<Value> {
     if value.kind() == ValueKind::Seq { as_text(state, value) } else { Ok(value.clone()) }
 }
 
+/// Any field of `str.format` may have any of the values, and a width.
+fn pay_to_format(state: &State, format: &str, values: &[Value]) -> Result<()> {
+    for field in format.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0)) {
+        let numbers = field.split(|char: char| !char.is_ascii_digit()).filter(|it| !it.is_empty());
+        state.consume_fuel(numbers.map(|it| it.parse().unwrap_or(u64::MAX)).max().unwrap_or(0))?;
+        values.iter().try_for_each(|value| pay_to_write(state, value, 0))?;
+    }
+    Ok(())
+}
+
 fn join(state: &State, items: &Value, joiner: Option<&str>, options: Kwargs) -> Result<String> {
     let (joiner, path) = (joiner.or(options.get("d")?), options.get::<Option<&str>>("attribute")?);
     options.assert_all_used()?;
@@ -190,6 +200,12 @@ fn method(state: &mut State, value: &Value, name: &str, arguments: &[Value]) -> 
             (separator, Some((before, after))) => Value::from_iter([before, separator, after]),
             (_, None) => Value::from_iter(["", "", text]),
         },
+        "format" => {
+            pay_to_format(state, text, arguments)?;
+            let values = arguments.iter().map(|value| for_format(state, value));
+            let values = values.collect::<Result<Vec<_>>>()?;
+            return pycompat::unknown_method_callback(state, value, name, &values);
+        }
         "rsplit" => {
             let (separator, cuts): (&str, Option<usize>) = from_args(arguments)?;
             let parts = text.rsplitn(cuts.map_or(usize::MAX, |n| n.saturating_add(1)), separator);

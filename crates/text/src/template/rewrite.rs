@@ -1,10 +1,15 @@
 //! Changes to a template's source, for what filters and tests cannot reach.
 
+use crate::{Error, Result};
+
+/// Words and signs in one tag. The compiler recurses along a chain of operators.
+const MAX_TAG_TOKENS: usize = 1000;
+
 /// Words that end an operand of `~`, which binds tighter than all of them.
 const KEYWORDS: &[&str] = &["and", "or", "not", "in", "if", "else", "recursive"];
 
 /// The source that makes minijinja do what Python's Jinja does with `source`.
-pub fn rewrite(source: &str) -> String {
+pub fn rewrite(source: &str) -> Result<String> {
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     let (mut done, mut rest, mut raw) = (String::new(), source.as_str(), false);
     while let Some(start) = rest.find('{') {
@@ -19,6 +24,10 @@ pub fn rewrite(source: &str) -> String {
             Some(opening @ ("{%" | "{{")) if !raw => {
                 let is_statement = opening == "{%";
                 let (before, inside) = inside(tag, if is_statement { "%}" } else { "}}" });
+                if tokens(inside).count() > MAX_TAG_TOKENS {
+                    let limit = format!("a tag has over {MAX_TAG_TOKENS} words and signs");
+                    return Err(Error::Template(limit));
+                }
                 raw = is_statement && inside == "raw";
                 done += before;
                 done += &if is_statement { statement(inside) } else { expression(inside) };
@@ -30,7 +39,7 @@ pub fn rewrite(source: &str) -> String {
         done += &tag[..length];
         rest = &tag[length..];
     }
-    done + rest
+    Ok(done + rest)
 }
 
 fn is_padding(char: char) -> bool {

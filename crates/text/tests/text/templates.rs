@@ -64,6 +64,30 @@ fn arguments_sent_as_text_reach_the_template_as_an_object() {
 }
 
 #[test]
+fn a_template_that_would_exhaust_the_machine_meets_a_limit() {
+    let repeated = |step: &str, end: &str| {
+        let body = format!("{{% for _ in range(300) %}}{{% set n.x = {step} %}}{{% endfor %}}");
+        format!("{{% set n = namespace(x='aa') %}}{body}{{{{ {end} }}}}")
+    };
+    for (source, expected) in [
+        (repeated("[n.x, n.x] if loop.index < 60 else n.x", "n.x"), "steps of work"),
+        (repeated("[n.x, n.x] if loop.index < 60 else n.x", "n.x | tojson"), "steps of work"),
+        (repeated("n.x | replace('a', n.x)", "1"), "steps of work"),
+        (repeated("[n.x]", "n.x ~ ''"), "more than 200 deep"),
+        (repeated("n", "n.x"), "more than 200 deep"),
+        ("{{ range(99999) | join('a' * 999999) }}".into(), "steps of work"),
+        ("{{ '{:99999999999}'.format(1) }}".into(), "steps of work"),
+        ("{{ [1] | tojson(indent=99999) }}".into(), "over 16 bytes"),
+        (format!("{{{{ 1{} }}}}", "+1".repeat(60_000)), "over 1000 words"),
+        ("a".repeat(300_000), "limit of 262144"),
+    ] {
+        let error = render(&source, &json!({})).unwrap_err().to_string();
+        assert!(error.contains(expected), "{source:.80}: {error}");
+    }
+    assert_eq!(render(&format!("{{{{ 1{} }}}}", "~1".repeat(499)), &json!({})).unwrap().len(), 500);
+}
+
+#[test]
 fn a_faulty_template_is_an_error() {
     for (source, expected) in [
         ("{{ raise_exception('No system role') }}", "refuses this conversation: No system role"),

@@ -1,7 +1,7 @@
 //! A vocabulary of single characters, as GGUF metadata and as a folder.
 
 use quantmill_files::{Metadata, Value};
-use quantmill_text::{Chat, Error, Template, Tokenizer, Utf8Stream};
+use quantmill_text::{Chat, Template, Tokenizer, Utf8Stream};
 use serde_json::json;
 
 const CONTROLS: [&str; 4] = ["<s>", "</s>", "<|im_end|>", "<|stop|>"];
@@ -107,6 +107,15 @@ fn control_spellings_in_messages_and_tools_stay_text() {
     }
 }
 
+/// Masking could take the square of their length, in time or in memory.
+#[test]
+fn long_runs_cost_no_more_than_their_length() {
+    let tokenizer = &both()[0];
+    for text in [" ".repeat(300_000), format!("~{}{}", "0".repeat(100_000), "<s>".repeat(60_000))] {
+        assert_eq!(tokenizer.encode_plain(&text).unwrap().len(), text.len());
+    }
+}
+
 #[test]
 fn a_template_can_cut_an_earlier_answer_at_a_control_token() {
     let source = "{{ messages[0].content }}{{ messages[1].content.split('<|stop|>')[-1] }}";
@@ -148,8 +157,8 @@ fn a_damaged_file_is_named() {
     for name in ["tokenizer.json", "tokenizer_config.json", "generation_config.json"] {
         let folder = folder();
         std::fs::write(folder.path().join(name), "{").unwrap();
-        let error = Tokenizer::from_folder(folder.path()).unwrap_err();
-        assert!(matches!(&error, Error::File { path, .. } if path.ends_with(name)), "{error}");
+        let error = Tokenizer::from_folder(folder.path()).unwrap_err().to_string();
+        assert!(error.contains(&*folder.path().join(name).to_string_lossy()), "{error}");
     }
 }
 
