@@ -13,8 +13,8 @@ use crate::pages::{self, Pages};
 use crate::task::Task;
 use crate::{Event, Request, RequestId};
 
-/// While answers wait for a step, prompts get only one part in this many of it.
-const PROMPT_SHARE: usize = 4;
+/// While answers wait for a step, it has only one part in this many of the most tokens.
+const MIXED_SHARE: usize = 4;
 
 /// Requests and their pages. Steps alternate between [`Scheduler::plan`] and
 /// [`Scheduler::complete`], with no other call between the two.
@@ -204,7 +204,8 @@ impl Scheduler {
         let most = self.limits.tokens;
         match self.running.iter().filter(|task| task.pending() == 1).count() {
             0 => most,
-            decoding => most.min(decoding + most.div_ceil(PROMPT_SHARE)),
+            // The answers' rows count, so that the step is a whole number of a GPU's tiles.
+            decoding => most.div_ceil(MIXED_SHARE).max(2 * decoding).min(most),
         }
     }
 

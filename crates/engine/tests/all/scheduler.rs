@@ -174,7 +174,7 @@ fn a_long_prompt_takes_a_quarter_of_a_step_beside_answers_and_all_of_it_alone() 
     rig.submit(generate(&[1; 100], 1));
     rig.finish();
     let shapes: Vec<_> = rig.batches.iter().map(shape).collect();
-    assert_eq!(shapes, [vec![1, 12], vec![1, 12], vec![48], vec![28]]);
+    assert_eq!(shapes, [vec![1, 11], vec![1, 11], vec![48], vec![30]]);
 }
 
 #[test]
