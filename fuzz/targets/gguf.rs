@@ -9,7 +9,8 @@ use quantmill_fuzz::{exercise, with_file};
 use quantmill_models::Blueprint;
 
 static BASE: LazyLock<Blueprint> = LazyLock::new(|| {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../crates/quantmill/tests/fixtures/granite-moe");
+    let path =
+        concat!(env!("CARGO_MANIFEST_DIR"), "/../crates/quantmill/tests/fixtures/granite-moe");
     Blueprint::read(&ModelFiles::open(path.as_ref()).unwrap(), None).unwrap()
 });
 

@@ -15,7 +15,10 @@ static UNFINISHED: Mutex<Option<PathBuf>> = Mutex::new(None);
 
 /// Writes under a temporary name, which becomes `path` once `fill` has succeeded. After an error or
 /// Ctrl-C, `path` is as it was and nothing else is left.
-pub fn write_whole(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
+pub fn write_whole(
+    path: &Path,
+    fill: impl FnOnce(&mut BufWriter<File>) -> Result<()>,
+) -> Result<()> {
     let draft = path.with_added_extension(format!("{}.partial", std::process::id()));
     let write = || {
         let mut file = BufWriter::new(begin(&draft)?);

@@ -7,8 +7,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use quantmill_files::decode_text;
 
-/// Tokenising takes many times a text's size in memory.
-const MAX_BYTES: usize = 256 << 20;
+/// Tokenising takes a hundred times a text's size in memory.
+const MAX_BYTES: usize = 16 << 20;
 
 /// Without a byte-order mark, and with `\n` for `\r\n`.
 pub fn file_text(path: &Path) -> Result<String> {

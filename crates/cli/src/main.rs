@@ -5,8 +5,10 @@
 mod autoencoder;
 mod commands;
 mod device;
+mod draft;
 mod environment;
 mod hub;
+mod input;
 mod model;
 mod output;
 mod overlays;
@@ -16,14 +18,23 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{bench, check, convert, devices, inspect, perplexity, run, serve, tokenize, vae};
+use commands::{
+    bench, check, completions, convert, devices, inspect, perplexity, run, serve, tokenize, vae,
+};
 use device::DeviceFlags;
 use model::LoadFlags;
 use output::Output;
 
 /// Runs quantised language models on CPUs and every GPU.
 #[derive(Parser)]
-#[command(name = "quantmill", version)]
+#[command(
+    name = "quantmill",
+    version,
+    after_help = "Examples:
+  quantmill run HuggingFaceTB/SmolLM2-135M-Instruct -p \"What is the capital of France?\"
+  quantmill serve model.gguf
+  quantmill run --help"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -66,6 +77,8 @@ enum Command {
     Devices,
     /// Compare a device's kernels with the reference, or time them
     Check(check::Args),
+    /// Print a script that completes commands and flags in a shell
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -81,13 +94,19 @@ fn main() -> ExitCode {
         Command::Convert(args) => convert::main(&args, &common),
         Command::Devices => devices::main(&common),
         Command::Check(args) => check::main(&args, &common),
+        Command::Completions(args) => completions::main(&args),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
-    // A reader such as `head` has all that it wants.
-    if error.downcast_ref().is_some_and(|io: &io::Error| io.kind() == io::ErrorKind::BrokenPipe) {
-        return ExitCode::SUCCESS;
-    }
-    output::note(format_args!("error: {error:#}"));
+    let io_kind = error.chain().find_map(|cause| cause.downcast_ref()).map(io::Error::kind);
+    let cure = match io_kind {
+        // A reader such as `head` has all that it wants.
+        Some(io::ErrorKind::BrokenPipe) if error.chain().len() == 1 => return ExitCode::SUCCESS,
+        Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
+            "; free some space, or choose another disk (for downloads, with HF_HOME)"
+        }
+        _ => "",
+    };
+    output::note(format_args!("error: {error:#}{cure}"));
     ExitCode::from(if error.is::<WrongUsage>() { 2 } else { 1 })
 }
 

@@ -110,3 +110,21 @@ fn modern_name(name: &str, top_level: usize) -> String {
     };
     RENAMED.iter().fold(dotted, |name, (old, new)| name.replacen(old, new, 1)).split_off(1)
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_whole_components_are_renamed() {
+        for (old, new) in [
+            ("encoder.mid.attn_1.q.weight", "encoder.mid_block.attentions.0.to_q.weight"),
+            ("decoder.up.0.block.2.norm1.bias", "decoder.up_blocks.3.resnets.2.norm1.bias"),
+            (
+                "encoder.down.1.downsample.conv.bias",
+                "encoder.down_blocks.1.downsamplers.0.conv.bias",
+            ),
+            ("decoder.norm_out.weight", "decoder.conv_norm_out.weight"),
+        ] {
+            assert_eq!([old, new].map(|name| super::modern_name(name, 3)), [new; 2]);
+        }
+    }
+}

@@ -21,7 +21,7 @@ mod rope;
 
 pub use adapter::Adapter;
 pub use blueprint::Blueprint;
-pub use config::{Config, FeedForward, Layer, Mixture, Multipliers, SharedExpert};
+pub use config::{Config, FeedForward, Layer, Mixture, Multipliers, SharedExpert, architectures};
 pub use cost::PageCounts;
 pub use decoder::{Caches, Decoder, Head};
 pub use error::{Error, Result};

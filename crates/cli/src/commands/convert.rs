@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use quantmill_engine::Bytes;
 use quantmill_files::{Cmf, ModelFiles, Planned, Value, write_cmf, write_gguf};
 use quantmill_models::{Blueprint, Part, Recipe, Usage};
@@ -12,6 +12,7 @@ use quantmill_quant::Format;
 use quantmill_text::Tokenizer;
 use serde_json::json;
 
+use crate::draft::write_whole;
 use crate::model::{self, ModelArg};
 use crate::output::{Progress, note};
 use crate::overlays::is_id;
@@ -30,6 +31,9 @@ const GGUF_TYPES: &[(&str, i64)] = &[
 const CMF_TYPES: &[&str] = &["F16", "Q8_2F", "Q4TP"];
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  quantmill convert path/to/checkpoint model.gguf --quant Q4_K_M
+  quantmill convert path/to/checkpoint model.cmf --quant q8_2f --skill legal=path/to/fine-tune")]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
@@ -70,29 +74,15 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let files = args.model.open()?;
     let (blueprint, tokenizer) = (common.blueprint(&files, None)?, model::tokenizer(&files)?);
     let source = Source { files, blueprint, tokenizer, recipe };
-    let draft = Draft(out.with_added_extension(format!("{}.partial", std::process::id())));
-    let unwritable = || format!("cannot write {}", out.display());
-    let mut file = BufWriter::new(File::create(&draft.0).with_context(unwritable)?);
-    if is_cmf { source.write_cmf(&mut file, &args.skill) } else { source.write_gguf(&mut file) }
-        .with_context(unwritable)?;
-    file.into_inner()?
-        .sync_all()
-        .and_then(|()| fs::rename(&draft.0, out))
-        .with_context(unwritable)?;
+    write_whole(out, |file| match is_cmf {
+        true => source.write_cmf(file, &args.skill),
+        false => source.write_gguf(file),
+    })?;
 
     let bytes = Bytes(fs::metadata(out)?.len() as usize);
     let json =
         json!({ "output": out.to_string_lossy(), "quant": recipe.to_string(), "bytes": bytes.0 });
     Ok(common.output.result(format_args!("{}: {bytes} in {recipe}", out.display()), json)?)
-}
-
-/// A file under a temporary name, which is removed unless it has been renamed.
-struct Draft(PathBuf);
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
-    }
 }
 
 struct Source {

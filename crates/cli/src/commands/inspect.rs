@@ -17,6 +17,9 @@ use crate::model::ModelArg;
 use crate::output::Progress;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  quantmill inspect model.gguf --ctx 8192
+  quantmill inspect model.cmf --verify")]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,

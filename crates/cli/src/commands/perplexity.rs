@@ -8,13 +8,16 @@ use quantmill_engine::{Engine, Job, Perplexity};
 use quantmill_models::Head;
 use serde_json::json;
 
-use super::read_file;
+use crate::input;
 use crate::model::{self, ModelArg};
 use crate::output::Progress;
 use crate::overlays::OverlayFlags;
 use crate::{Common, WrongUsage};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  quantmill perplexity model.gguf wiki.test.raw --chunks 4
+  quantmill perplexity path/to/checkpoint wiki.test.raw --quant Q4_K_M")]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
@@ -41,7 +44,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
             "a warm-up of {warmup} leaves nothing to score in a chunk of {context}"
         ))
     );
-    let text = read_file(&args.file)?;
+    let text = input::file_text(&args.file)?;
     args.overlays.check_single()?;
     let files = args.model.open()?;
     let (blueprint, tokenizer) =

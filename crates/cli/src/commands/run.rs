@@ -1,6 +1,6 @@
 //! `quantmill run`
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,7 +14,7 @@ use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use serde_json::json;
 
-use super::read_stdin;
+use crate::input;
 use crate::model::{self, ModelArg};
 use crate::output::{Output, note};
 use crate::overlays::OverlayFlags;
@@ -23,6 +23,10 @@ use crate::{Common, WrongUsage};
 const USUAL: Sampling = Generation::USUAL_SAMPLING;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  quantmill run model.gguf
+  quantmill run owner/name:Q4_K_M -p \"Name three rivers.\" --temp 0
+  quantmill run model.gguf --lora adapters/sql:0.5 < prompt.txt")]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
@@ -93,7 +97,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         let room = Job::USUAL_CONTEXT.saturating_add(limit.unwrap_or(0));
         return writer.converse(&mut start(&blueprint, args, common, 0, room)?);
     }
-    let text = args.prompt.clone().map_or_else(read_stdin, Ok)?;
+    let text = args.prompt.clone().map_or_else(input::stdin_text, Ok)?;
     ensure!(
         args.raw || !text.is_empty(),
         WrongUsage("the prompt is empty; give one with -p".into())
@@ -188,14 +192,15 @@ impl Writer<'_> {
             stop: &args.stop,
         };
         let mut answer = Answer::new(engine, &self.tokenizer, question)?;
-        let (mut text, mut stdout) = (String::new(), io::stdout());
+        let (mut text, mut shown) = (String::new(), 0);
         for piece in &mut answer {
-            let piece = piece?;
-            if !self.output.json {
-                stdout.write_all(piece.as_bytes()).and_then(|()| stdout.flush())?;
-            }
-            text += &piece;
+            text += &piece?;
+            // A carriage return waits for what follows it, which decides how it is shown.
+            let settled = text.strip_suffix('\r').unwrap_or(&text).len();
+            self.output.piece(&text[shown..settled])?;
+            shown = settled;
         }
+        self.output.piece(&text[shown..])?;
 
         let record = &answer.record;
         let [prompt_rate, rate] = rates(record);

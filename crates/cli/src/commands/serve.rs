@@ -13,7 +13,7 @@ use quantmill_server::{Model, Settings};
 use quantmill_text::{Template, Tokenizer};
 use serde_json::json;
 
-use super::read_file;
+use crate::input;
 use crate::model::{self, ModelArg};
 use crate::output::note;
 use crate::overlays::OverlayFlags;
@@ -159,7 +159,7 @@ impl Args {
 
     fn template(&self, tokenizer: &Tokenizer) -> Result<Option<Template>> {
         if let Some(path) = &self.template {
-            return Ok(Some(Template::new(&read_file(path)?)?));
+            return Ok(Some(Template::new(&input::file_text(path)?)?));
         }
         match tokenizer.template() {
             Err(quantmill_text::Error::NoTemplate) => {

@@ -6,11 +6,14 @@ use anyhow::{Context, Result};
 use quantmill_text::{Chat, Template};
 use serde_json::json;
 
-use super::{read_file, read_stdin};
 use crate::Common;
+use crate::input;
 use crate::model::ModelArg;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  quantmill tokenize model.gguf -p \"Hello world\"
+  quantmill tokenize model.gguf --chat chat.json")]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
@@ -31,17 +34,17 @@ pub struct Args {
 pub fn main(args: &Args, common: &Common) -> Result<()> {
     let tokenizer = args.model.open_tokenizer()?;
     let (text, ids) = if let Some(path) = &args.chat {
-        let chat: Chat = serde_json::from_str(&read_file(path)?)
+        let chat: Chat = serde_json::from_str(&input::file_text(path)?)
             .with_context(|| format!("{} is no chat", path.display()))?;
         let template = match &args.template {
-            Some(path) => Template::new(&read_file(path)?)?,
+            Some(path) => Template::new(&input::file_text(path)?)?,
             None => tokenizer.template()?,
         };
         let prompt = tokenizer.encode_chat(&template, &chat)?;
         common.output.text(&prompt.text)?;
         (prompt.text, prompt.ids)
     } else {
-        let text = args.prompt.clone().map_or_else(read_stdin, Ok)?;
+        let text = args.prompt.clone().map_or_else(input::stdin_exactly, Ok)?;
         let ids = if args.plain { tokenizer.encode_plain(&text) } else { tokenizer.encode(&text) }?;
         (text, ids)
     };

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use ring::digest::{self, SHA256};
 
 use super::client::Blob;
+use crate::output::note;
 
 pub struct Repository {
     folder: PathBuf,
@@ -55,7 +56,7 @@ impl Repository {
         let _held = with_folder(&lock, |path| {
             let lock = File::create(path)?;
             if lock.try_lock().is_err() {
-                eprintln!("waiting for another download of {file}");
+                note(format_args!("waiting for another download of {file}"));
                 lock.lock()?;
             }
             Ok(lock)

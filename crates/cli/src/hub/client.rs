@@ -15,6 +15,7 @@ use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
 use super::id::is_name;
+use crate::output::{inert, note};
 
 /// How long the hub may take to answer.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -23,6 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const BODY_TIME: Duration = Duration::from_secs(120);
 /// Tries in a row that bring no byte, after which a download is given up.
 const FRUITLESS_TRIES: usize = 3;
+const MAX_LISTING_BYTES: u64 = 16 << 20;
 const MAX_REDIRECTS: usize = 5;
 
 /// A file's content, as the hub describes it.
@@ -71,8 +73,14 @@ impl<'a> Client<'a> {
     /// The latest commit and its files.
     pub fn list(&self) -> Result<(String, Vec<String>)> {
         let url = format!("{}/api/models/{}/revision/main", self.endpoint, self.repository);
-        let body = self.send(self.agent.get(url))?.into_body().into_reader();
-        let strange = || format!("{} sent a strange list of files", self.endpoint);
+        let body = self.send(self.agent.get(url))?.into_body();
+        let body = io::BufReader::new(body.into_with_config().limit(MAX_LISTING_BYTES).reader());
+        let strange = || {
+            format!(
+                "{} sent no list of files; check HF_ENDPOINT, and any proxy or login page",
+                self.endpoint
+            )
+        };
         let listing: serde_json::Value = serde_json::from_reader(body).with_context(strange)?;
         let commit = listing["sha"].as_str().filter(|sha| is_name(sha)).with_context(strange)?;
         let files = listing["siblings"].as_array().with_context(strange)?;
@@ -177,9 +185,9 @@ impl<'a> Client<'a> {
 fn progress(file: &str, done: u64, bytes: u64) -> Result<ProgressBar> {
     if !io::stderr().is_terminal() {
         let verb = if done == 0 { "downloading" } else { "resuming" };
-        eprintln!("{verb} {file} ({})", HumanBytes(bytes));
+        note(format_args!("{verb} {file} ({})", HumanBytes(bytes)));
     }
     let style =
         ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")?;
-    Ok(ProgressBar::new(bytes).with_style(style).with_message(file.to_owned()).with_position(done))
+    Ok(ProgressBar::new(bytes).with_style(style).with_message(inert(file)).with_position(done))
 }

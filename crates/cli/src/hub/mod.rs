@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail};
 use self::cache::Repository;
 use self::client::{Client, Unreachable};
 use self::id::Id;
+use crate::output::note;
 
 /// How much of a model a command reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +80,7 @@ impl Hub {
         let (commit, files) = match client.list() {
             Err(error) if error.is::<Unreachable>() => {
                 let Some(path) = cached() else { bail!(error) };
-                eprintln!("{error}; using the cached copy");
+                note(format_args!("{error}; using the cached copy"));
                 return Ok(path);
             }
             listing => listing?,

@@ -44,7 +44,7 @@ impl Behaviour {
         let request = lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n");
         let path = request.split(' ').nth(1).unwrap();
         let (status, headers, mut body) = if let Some(status) = self.status {
-            (status, String::new(), vec![])
+            (status, String::new(), b"<html>Log in</html>".into())
         } else if path == "/api/models/o/n/revision/main" {
             let files = FILES.iter().map(|file| json!({ "rfilename": file })).collect::<Vec<_>>();
             (200, String::new(), json!({ "sha": "c0", "siblings": files }).to_string().into())
@@ -146,6 +146,10 @@ fn a_broken_download_resumes() {
     let (mock, whole) = (Mock::start(), content(FILES[4]));
     let stuck = Behaviour { cut: Some(300), ignores_ranges: true, ..Behaviour::default() };
     assert!(mock.fetch("o/n:F16", stuck).0.unwrap_err().contains("stopped at 300 of 1000 bytes"));
+    // That is also all that Ctrl-C would leave.
+    let left: Vec<_> = fs::read_dir(mock.blobs()).unwrap().flatten().map(|it| it.path()).collect();
+    assert!(left.len() == 1 && left[0].extension().unwrap() == "incomplete", "{left:?}");
+    assert!(!mock.blobs().with_file_name("snapshots").exists());
     let (path, requests) =
         mock.fetch("o/n:F16", Behaviour { cut: Some(300), ..Behaviour::default() });
     assert_eq!(fs::read(path.unwrap()).unwrap(), whole);
@@ -159,6 +163,7 @@ fn a_failed_download_names_its_cause_and_keeps_nothing() {
         ("o/n:F16", Behaviour { damages: true, ..Behaviour::default() }, "arrived damaged"),
         ("o/n", Behaviour { status: Some(401), ..Behaviour::default() }, "set HF_TOKEN"),
         ("o/n", Behaviour { status: Some(503), ..Behaviour::default() }, "cannot reach"),
+        ("o/n", Behaviour { status: Some(200), ..Behaviour::default() }, "proxy or login page"),
         ("o/n:Q2_K", Behaviour::default(), "no Q2_K file; it has m-F16.gguf, m-BF16.gguf, big/"),
         ("o/n/../outside.gguf", Behaviour::default(), "has no file"),
     ] {
@@ -166,6 +171,19 @@ fn a_failed_download_names_its_cause_and_keeps_nothing() {
         assert!(error.contains(expected), "{error}");
         assert_eq!(fs::read_dir(mock.blobs()).unwrap().count(), 0);
     }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_full_disk_is_the_cause_that_a_download_gives() {
+    let (mock, hash) = (Mock::start(), hex(digest(&SHA256, &content(FILES[4])).as_ref()));
+    fs::create_dir_all(mock.blobs()).unwrap();
+    std::os::unix::fs::symlink("/dev/full", mock.blobs().join(hash + ".incomplete")).unwrap();
+    let error = mock.hub.fetch(&Id::parse("o/n:F16").unwrap(), Need::Model).unwrap_err();
+    assert_eq!(
+        error.downcast_ref().map(std::io::Error::kind),
+        Some(std::io::ErrorKind::StorageFull)
+    );
 }
 
 #[test]

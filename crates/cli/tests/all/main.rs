@@ -1,10 +1,11 @@
 //! The binary, as a user runs it.
 
+mod bad_input;
 mod convert;
 mod vae;
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
@@ -28,20 +29,46 @@ impl Outcome {
     }
 }
 
+fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../quantmill/tests/fixtures")
+}
+
 /// Runs among the fixtures. The words of `line` come first, then `more`.
 fn quantmill(line: &str, more: &[&str], stdin: &[u8]) -> Outcome {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_quantmill"));
+    finish(command(line, more), stdin)
+}
+
+fn command(line: &str, more: &[&str]) -> Command {
+    with_arguments(Command::new(env!("CARGO_BIN_EXE_quantmill")), line, more)
+}
+
+/// The same in a shell, which runs `prelude` and then becomes the command.
+#[cfg(target_os = "linux")]
+fn after(prelude: &str, line: &str, more: &[&str]) -> Command {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!(r#"{prelude} && exec "$0" "$@""#), env!("CARGO_BIN_EXE_quantmill")]);
+    with_arguments(shell, line, more)
+}
+
+fn with_arguments(mut command: Command, line: &str, more: &[&str]) -> Command {
     command.args(line.split_whitespace()).args(more).env("HF_HUB_OFFLINE", "1");
     if !line.contains("--device") && !more.contains(&"--device") {
         command.args(["--device", "cpu", "--threads", "1"]);
     }
-    command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../quantmill/tests/fixtures"));
+    command.current_dir(fixtures());
+    command
+}
+
+fn finish(mut command: Command, stdin: &[u8]) -> Outcome {
     let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = piped.spawn().unwrap();
     child.stdin.take().unwrap().write_all(stdin).unwrap();
     let output = child.wait_with_output().unwrap();
     let [stdout, stderr] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
-    assert!(!stderr.contains(['\x1b', '\r']), "escapes without a terminal: {stderr:?}");
+    for text in [&stdout, &stderr] {
+        let is_escape = |char: char| char.is_control() && !"\t\n".contains(char);
+        assert!(!text.replace("\r\n", "").contains(is_escape), "escapes in {text:?}");
+    }
     Outcome { code: output.status.code().unwrap(), stdout, stderr }
 }
 
@@ -65,7 +92,14 @@ fn run_gives_one_answer_streamed_or_as_json_from_a_flag_or_a_pipe() {
         (&json!("length"), &json!(36))
     );
     let piped = quantmill(&format!("run {GGUF} {flags}"), &[], b"Hello");
-    assert_eq!(piped.stdout, format!("{}\n", answer["text"].as_str().unwrap()));
+    let spelled = |char: char| match char.is_control() && !"\t\n".contains(char) {
+        true => format!("\\u{:04x}", u32::from(char)),
+        false => char.into(),
+    };
+    assert_eq!(
+        piped.stdout,
+        String::from_iter(answer["text"].as_str().unwrap().chars().map(spelled)) + "\n"
+    );
     assert!(piped.stderr.trim_end().ends_with("tok/s"), "{}", piped.stderr);
 
     let stop = answer["text"].as_str().unwrap().chars().rfind(char::is_ascii_graphic).unwrap();
@@ -169,6 +203,42 @@ fn devices_lists_the_cpu_and_check_runs_the_cases_that_are_named() {
 }
 
 #[test]
+fn an_adapter_changes_every_command_alike_from_either_kind_of_file_and_not_at_scale_zero() {
+    let (text, adapter) = (scratch("The quick brown fox jumps."), "adapters/llama-patterns");
+    let results = |flags: &str| {
+        let scored = objects(
+            &format!("perplexity {GGUF} --ctx 26 --precision exact {flags}"),
+            &[text.to_str().unwrap()],
+        );
+        let answer =
+            objects(&format!("run {GGUF} -p Hi -n 9 --temp 0 --precision exact {flags}"), &[]);
+        (format!("{:.1}", scored[0]["perplexity"].as_f64().unwrap()), answer[0]["ids"].clone())
+    };
+    let [base, tuned] = [results(""), results(&format!("--lora {adapter}"))];
+    assert!(base.0 != tuned.0 && base.1 != tuned.1);
+    assert_eq!(results(&format!("--lora mine={adapter}/adapter.gguf:1")), tuned);
+    assert_eq!(results(&format!("--lora {adapter}:0")), base);
+    let mixed =
+        format!("bench {GGUF} tg2x3 --runs 1 --lora {adapter} --lora adapters/llama-stabilised");
+    assert!(objects(&mixed, &[])[0]["tokens_per_s"].as_f64() > Some(0.0));
+}
+
+#[test]
+fn help_has_examples_whose_flags_exist_and_completions_know_every_command() {
+    let script = quantmill("completions bash", &[], b"").stdout;
+    for name in
+        "run serve bench perplexity tokenize inspect convert vae check completions".split(' ')
+    {
+        let help = quantmill(&format!("{name} --help"), &[], b"").stdout;
+        let (flags, examples) = help.split_once("Examples:\n").expect(name);
+        for flag in examples.split_whitespace().filter(|word| word.starts_with("--")) {
+            assert!(flags.contains(flag) && script.contains(flag), "{name} {flag}");
+        }
+        assert!(script.contains(&format!("quantmill,{name})")), "{name}");
+    }
+}
+
+#[test]
 fn failures_exit_1_and_wrong_usage_exits_2_with_the_cause() {
     for (line, code, words) in [
         ("run absent.gguf -p Hi", 1, "absent.gguf"),
@@ -181,6 +251,9 @@ fn failures_exit_1_and_wrong_usage_exits_2_with_the_cause() {
         ("bench llama pp512", 1, "more than the 256"),
         ("perplexity llama absent.txt", 1, "cannot read absent.txt"),
         ("perplexity llama llama/tokenizer_config.json", 1, "fewer than one chunk of 512"),
+        ("run llama -p Hi --skill law", 1, "no skill `law`; it has none"),
+        ("run llama -p Hi --lora absent", 1, "absent does not exist"),
+        ("run llama -p Hi --lora a --lora b", 2, "takes one --lora"),
         ("run llama", 2, "the prompt is empty"),
         ("run llama -p Hi --top-p 2", 2, "top-p"),
         ("run llama -p Hi --device tpu", 2, "cuda[:N]"),

@@ -256,6 +256,34 @@ fn the_latent_scaling_is_printed_and_can_be_overridden() {
 }
 
 #[test]
+fn encoding_says_that_it_gives_the_mean_and_when_the_scale_is_a_guess() {
+    let desk = Desk::new();
+    fs::copy(desk.path("@sd/ldm.safetensors"), desk.path("~alone.safetensors")).unwrap();
+    let config = fs::read_to_string(desk.path("@sd/config.json")).unwrap();
+    fs::write(desk.path("~config.json"), config.replace("scaling_factor", "unread")).unwrap();
+    for (vae, is_guess) in [("@sd", false), ("~alone.safetensors", true)] {
+        let [vae, picture, out] = [vae, "@small.png", "~z.npy"].map(|word| desk.path(word));
+        let outcome = quantmill("vae encode", &[&vae, &picture, "-o", &out], b"");
+        assert!(outcome.stdout.contains("the posterior's mean"), "{}", outcome.stdout);
+        assert_eq!(outcome.stderr.contains("this is a guess"), is_guess, "{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn latents_with_other_channels_are_refused_before_a_device_is_opened() {
+    let outcome = Desk::new().run("vae decode @flux2 @sd/latents.npy -o ~out.png");
+    assert!(outcome.stderr.contains("4 channels") && !outcome.stderr.contains("using cpu"));
+}
+
+#[test]
+fn a_palette_picture_is_read_as_its_colours() {
+    let desk = Desk::new();
+    let colours = RgbImage::from_raw(2, 1, vec![200, 30, 90, 10, 160, 250]).unwrap();
+    colours.save(desk.path("~plain.png")).unwrap();
+    assert!(desk.latents("@palette.png") == desk.latents("~plain.png"));
+}
+
+#[test]
 fn inspect_describes_the_latents() {
     assert_eq!(Desk::new().run("inspect @flux2 --verify").objects()[0]["latent_channels"], 12);
 }

@@ -61,17 +61,20 @@ fn each_kind_of_bad_file_has_its_own_error() {
         sound().tensor("odd", type_id, dims, &vec![0; len]).tensor("z", 0, &[1], &[0; 4]).bytes()
     };
     let and_key = |tag, value: &[u8]| sound().key("odd", tag, value).bytes();
-    let cases: [(Vec<u8>, &[&str]); 19] = [
+    let cases: [(Vec<u8>, &[&str]); 22] = [
         (with_version(1), &["version 1"]),
         (with_version(4), &["version 4"]),
         (with_version(3_u32.swap_bytes()), &["big-endian"]),
         (b"version https://git-lfs.github.com/spec/v1\n".into(), &["Git LFS"]),
-        (b"<!DOCTYPE html>".into(), &["no model"]),
+        (b"\n<!DOCTYPE html>".into(), &["web page", "fetch it again"]),
+        (b"PK\x03\x04 a pickled checkpoint".into(), &["no model"]),
+        (sound().tensor(&"n".repeat(513), 0, &[1], &[0; 4]).bytes(), &["513 bytes in a", "is 512"]),
+        ([&whole[..8], &[0xff; 16]].concat(), &["tensors, and the limit is 1048576"]),
         (vec![], &["has 0 bytes"]),
         (whole[..whole.len() - 1].into(), &["tensor `second`", "cut short"]),
         (sound().count("general.alignment", 0).bytes(), &["alignment is 0"]),
         (sound().count("names", 1).bytes(), &["`names` twice"]),
-        (and_key(9, &list(0, u64::MAX)), &["claims to have"]),
+        (and_key(9, &list(0, u64::MAX)), &["items in a list, and the limit is 16777216"]),
         (and_key(9, &list(9, 1).repeat(20)), &["nest"]),
         (and_key(8, &u64::MAX.to_le_bytes()), &["its header needs"]),
         (and_key(13, &[]), &["unknown type 13"]),

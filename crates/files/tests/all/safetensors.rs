@@ -5,6 +5,8 @@ use quantmill_files::Checkpoint;
 use crate::assert_refused;
 use crate::writer::{checkpoint, floats, put, safetensors, with_header};
 
+const ONE_BYTE: &str = r#"{"dtype":"U8","shape":[1],"data_offsets":[0,1]}"#;
+
 #[test]
 fn unaligned_data_is_read() {
     let folder = checkpoint();
@@ -22,10 +24,16 @@ fn each_kind_of_bad_file_has_its_own_error() {
             format!(r#"{{"a":{{"dtype":"{dtype}","shape":{shape},"data_offsets":{offsets}}}}}"#);
         with_header(&header, &[0; 8])
     };
-    let cases: [(Vec<u8>, &[&str]); 9] = [
+    let cases: [(Vec<u8>, &[&str]); 12] = [
         (b"version https://git-lfs.github.com/spec/v1\n".into(), &["Git LFS"]),
         (b"PK\x03\x04 a pickled checkpoint".into(), &["no model"]),
         ([&[0xff; 8][..], b"{}"].concat(), &["its header needs"]),
+        (vec![], &["has 0 bytes", "cut short"]),
+        (
+            [&(1_u64 << 25).to_le_bytes()[..], &vec![b'{'; 1 << 25]].concat(),
+            &["JSON, and the limit is"],
+        ),
+        (with_header(&format!(r#"{{"a":{ONE_BYTE},"b":{ONE_BYTE}}}"#), &[0]), &["overlap"]),
         (with_header("{\"a\"", &[]), &["not JSON"]),
         (listing("F32", "[4]", "[0,16]"), &["tensor `a`", "cut short"]),
         (listing("F32", "[3]", "[0,8]"), &["`a`", "8 bytes do not hold [3] of F32"]),

@@ -68,6 +68,11 @@ const ARCHITECTURES: &[Architecture] = &[
     Architecture { model_type: "granitemoe", gguf: "granitemoe", multipliers: true, experts: Experts::Everywhere, ..LLAMA },
 ];
 
+/// What config.json and GGUF call each architecture that is supported.
+pub fn architectures() -> impl Iterator<Item = (&'static str, &'static str)> {
+    ARCHITECTURES.iter().map(|row| (row.model_type, row.gguf))
+}
+
 /// The architecture that a kind of file calls `name`.
 pub fn find(
     name: &str,

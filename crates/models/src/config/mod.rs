@@ -10,6 +10,7 @@ use quantmill_files::{ModelFiles, Weights};
 use quantmill_graph::{Heads, Routing, Scoring};
 
 use crate::{Error, Result, Rotary, Scaling};
+pub use architectures::architectures;
 
 /// No real size comes near these, and products of sizes within them cannot overflow.
 const MAX_SIZE: usize = 1 << 24;

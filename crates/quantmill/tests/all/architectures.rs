@@ -98,6 +98,23 @@ fn whole_chunked_stepped_and_batched_runs_agree() {
     }
 }
 
+/// Two layers with a window of 20 see 39 tokens, and RoPE is relative. Angles in 16 bits would be
+/// noise this far in; in f32 they are off by about 1e-3.
+#[test]
+fn far_beyond_a_window_the_same_tokens_give_the_same_logits() {
+    let (model, far, seen) = ("mistral-sharded", 20_000, 39);
+    let folder = crate::refusals::edited(model, &json!({ "max_position_embeddings": 2 * far }));
+    let long = [vec![3; far], prompt()].concat();
+    for (id, device) in DEVICES.iter() {
+        let (decoder, job) =
+            (load(folder.path(), device), Job::new(Head::Logits, Precision::Exact, long.len()));
+        let (near, far) =
+            (&scores(&decoder, &job, &[&prompt()])[0], &scores(&decoder, &job, &[&long])[0]);
+        let compared = near.len() / TOKENS as usize * (TOKENS as usize - seen);
+        assert_close(&far[far.len() - compared..], &near[near.len() - compared..], 5e-3, id);
+    }
+}
+
 #[test]
 fn the_spellings_of_transformers_4_mean_the_same() {
     let llama3 = json!({

@@ -5,10 +5,14 @@ mod architectures;
 mod chains;
 #[cfg(feature = "cmf")]
 mod conversion;
+mod damage;
 mod devices;
+mod exercise;
 mod generation;
 mod kernels;
+mod promises;
 mod refusals;
+mod support;
 mod trained;
 
 use std::io::Write;

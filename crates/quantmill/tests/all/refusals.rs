@@ -16,14 +16,19 @@ pub fn edited(model: &str, changes: &Value) -> TempDir {
 
 /// A copy of a fixture with some keys of one of its files replaced.
 pub fn copy_with(name: &str, file: &str, changes: &Value) -> TempDir {
-    let folder = tempdir().unwrap();
-    for file in fs::read_dir(fixture(name)).unwrap().flatten() {
-        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
-    }
+    let folder = copy_of(&fixture(name));
     let path = folder.path().join(file);
     let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     fs::write(path, config.to_string()).unwrap();
+    folder
+}
+
+pub fn copy_of(original: &Path) -> TempDir {
+    let folder = tempdir().unwrap();
+    for file in fs::read_dir(original).unwrap().flatten() {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
     folder
 }
 

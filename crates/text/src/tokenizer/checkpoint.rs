@@ -23,8 +23,9 @@ fn unreadable(path: &Path, reason: impl ToString) -> Error {
 }
 
 pub(super) fn read_pipeline(path: &Path) -> Result<tokenizers::Tokenizer> {
-    parse_pipeline(quantmill_files::read_text(path)?.as_bytes())
-        .map_err(|error| unreadable(path, error))
+    parse_pipeline(quantmill_files::read_text(path)?.as_bytes()).map_err(|error| {
+        unreadable(path, format!("{error}; if its download was cut short, fetch it again"))
+    })
 }
 
 pub(super) fn parse_pipeline(json: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {

@@ -20,6 +20,10 @@ use pictures::PictureTest;
 use workload::Workload;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  quantmill bench model.gguf
+  quantmill bench model.gguf pp512 tg64@8192 tg32x8 --device cuda
+  quantmill bench path/to/vae decode1024")]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,

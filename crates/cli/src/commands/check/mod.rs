@@ -18,6 +18,10 @@ use crate::output::{Output, Progress, note};
 use crate::{Common, WrongUsage};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  quantmill check --device cuda
+  quantmill check Q4_K attention/
+  quantmill check --time time/")]
 pub struct Args {
     /// Run only the cases whose name contains one of these, such as Q4_K or attention/
     #[arg(value_name = "FILTER")]

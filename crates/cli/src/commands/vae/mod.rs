@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use quantmill_graph::Device;
 use quantmill_models::autoencoder::{Autoencoder, Direction, LatentSpace, Picture};
 use serde_json::{Value, json};
@@ -18,6 +18,10 @@ use arrays::ArrayFormat;
 use pictures::{PictureFormat, Size};
 
 #[derive(clap::Subcommand)]
+#[command(after_help = "Examples:
+  quantmill vae roundtrip path/to/vae photo.jpg -o again.png
+  quantmill vae encode path/to/vae photo.jpg -o latents.safetensors
+  quantmill vae decode path/to/vae latents.safetensors -o again.png")]
 pub enum Command {
     /// Turn a PNG, JPEG or WebP picture into latents (.npy or .safetensors)
     Encode(Args),
@@ -173,8 +177,4 @@ fn decimal(number: f32) -> f64 {
 
 fn ending(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
-}
-
-fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
-    std::fs::write(path, bytes).with_context(|| format!("cannot write {}", path.display()))
 }

@@ -1,21 +1,24 @@
 //! Picture files.
 
 use std::fmt;
-use std::io::Cursor;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use image::codecs::jpeg::JpegEncoder;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage, Rgba};
 use quantmill_graph::Grid;
 use quantmill_models::autoencoder::Picture;
 
-use super::{ArrayFormat, ending, write_file};
+use super::{ArrayFormat, ending};
 use crate::WrongUsage;
+use crate::draft::write_whole;
 use crate::output::note;
 
 const JPEG_QUALITY: u8 = 95;
+const MAX_PIXELS: u64 = 1 << 28;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size {
@@ -53,22 +56,34 @@ impl fmt::Display for Size {
 pub fn read(path: &Path) -> Result<Picture> {
     let image =
         decode(path).with_context(|| format!("cannot read {} as a picture", path.display()))?;
-    let rgba = image.into_rgba32f();
-    if rgba.pixels().any(|pixel| pixel[3] < 1.0) {
+    let [height, width] = [image.height(), image.width()].map(|side| side as usize);
+    let mut picture = Picture::reserve(Grid { height, width, channels: 3 })?;
+    let mut is_opaque = true;
+    // A row at a time, so that there is no second copy of the whole in floats.
+    for y in 0..image.height() {
+        for &Rgba([colours @ .., alpha]) in
+            image.crop_imm(0, y, image.width(), 1).into_rgba32f().pixels()
+        {
+            picture.values.extend(colours.map(|colour| alpha * colour + (1.0 - alpha)));
+            is_opaque &= alpha == 1.0;
+        }
+    }
+    if !is_opaque {
         note("the picture has transparent parts, which are laid over white");
     }
-    let grid = Grid { height: rgba.height() as usize, width: rgba.width() as usize, channels: 3 };
-    Ok(Picture::from_fn(grid, |y, x, channel| {
-        let pixel = rgba.get_pixel(x as u32, y as u32);
-        pixel[3] * pixel[channel] + (1.0 - pixel[3])
-    })?)
+    Ok(picture)
 }
 
 fn decode(path: &Path) -> Result<DynamicImage> {
-    let mut decoder = ImageReader::open(path)?.with_guessed_format()?.into_decoder()?;
+    let mut file = BufReader::new(File::open(path)?);
+    quantmill_files::check_genuine(file.fill_buf()?)?;
+    let mut decoder = ImageReader::new(file).with_guessed_format()?.into_decoder()?;
     // A small file can claim any size, so that is checked before its pixels are allocated.
-    let (width, height) = decoder.dimensions();
-    ensure!(u64::from(width) * u64::from(height) <= 1 << 28, "{width}x{height} is too large");
+    let ((width, height), side) = (decoder.dimensions(), Grid::MAX_SIDE);
+    ensure!(
+        u64::from(width) * u64::from(height) <= MAX_PIXELS && width.max(height) as usize <= side,
+        "it is {width}x{height}, and the limit is {MAX_PIXELS} pixels and {side} along a side"
+    );
     let orientation = decoder.orientation()?;
     let mut image = DynamicImage::from_decoder(decoder)?;
     image.apply_orientation(orientation);
@@ -114,13 +129,12 @@ impl PictureFormat {
         );
         let bytes = decoded.values.iter().map(|&value| (255.0 * brightness(value)).round() as u8);
         let image = RgbImage::from_raw(width as u32, height as u32, bytes.collect());
-        let (image, mut file) = (image.context("the picture is incomplete")?, Cursor::new(vec![]));
-        match format {
+        let image = image.context("the picture is incomplete")?;
+        write_whole(path, |file| match format {
             ImageFormat::Jpeg => {
-                image.write_with_encoder(JpegEncoder::new_with_quality(&mut file, JPEG_QUALITY))
+                Ok(image.write_with_encoder(JpegEncoder::new_with_quality(file, JPEG_QUALITY))?)
             }
-            _ => image.write_to(&mut file, format),
-        }?;
-        write_file(path, file.get_ref())
+            _ => Ok(image.write_to(file, format)?),
+        })
     }
 }

@@ -1,0 +1,132 @@
+//! A program that uses every public item, as a dependent crate would. If a change makes it fail to
+//! compile, that change breaks a promise: add to this file, but never edit what is here.
+//! `api.txt` lists the same items, and `tools/public_api.py` notices new ones.
+
+use std::collections::HashSet;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use quantmill::{
+    Adapter, Answer, Builder, Chain, Convolution, Device, DeviceOptions, Error, ErrorKind, Experts,
+    Finish, Format, GenerateOptions, Matrix, Message, Model, ModelOptions, Precision, Program,
+    Result, Shape, Tensor, Value,
+};
+
+use crate::fixture;
+
+fn cpu() -> Result<Device> {
+    let mut options = DeviceOptions::default();
+    options.threads = NonZeroUsize::new(1);
+    (options.cache_dir, options.nvrtc_roots) = (None::<PathBuf>, Vec::<PathBuf>::new());
+    let device = Device::open_with("cpu", &options.clone())?;
+    assert!(device.id() == "cpu" && !device.name().is_empty());
+    Ok(device.clone())
+}
+
+#[test]
+fn text_is_generated() -> Result<()> {
+    let mut adapter = Adapter::new("tuned", fixture("adapters/llama-patterns"));
+    adapter.scale = 0.5_f32;
+    assert!(adapter.name == "tuned" && adapter.path.is_dir());
+    let mut options = ModelOptions::default();
+    (options.context, options.memory) = (Some(128_usize), Some(1_usize << 30));
+    (options.quantise, options.precision) = (Some(Format::Q8_0), Precision::Exact);
+    (options.skills, options.adapters) = (Vec::<String>::new(), vec![adapter]);
+    let mut model = Model::load_with(&cpu()?, fixture("llama"), &options)?;
+    assert_eq!((model.context(), model.warnings()), (128, &[] as &[String]));
+
+    let mut how = GenerateOptions::default();
+    (how.max_tokens, how.seed, how.stop) = (Some(3_usize), Some(1_u64), vec!["never".to_owned()]);
+    (how.temperature, how.top_k, how.top_p, how.min_p) = (0.0_f32, 0_u32, 1.0_f32, 0.0_f32);
+    (how.skill, how.adapter) = (None::<String>, Some("tuned".to_owned()));
+    let chat =
+        [Message::system("A"), Message::user("B"), Message::assistant("C"), Message::user("D")];
+    let mut answer: Answer = model.chat(&chat, &how)?;
+    answer.by_ref().collect::<Result<String>>()?;
+    let ids: &[u32] = answer.ids();
+    assert_eq!((ids.len(), answer.finish()), (3, Some(Finish::MaxTokens)));
+    drop(answer);
+    assert_eq!(model.complete("A", &how)?.finish(), None);
+
+    let error: Error = Model::load(&Device::open("cpu")?, "absent").unwrap_err();
+    assert!(error.kind() == ErrorKind::Model && error.to_string().contains("absent"));
+    Ok(())
+}
+
+#[test]
+fn kernels_are_run() -> Result<()> {
+    let (device, shape) = (cpu()?, Shape::matrix(32, 32));
+    let identity: Vec<i8> = (0..shape.weights()).map(|at| (at % 33 == 0).into()).collect();
+    let matrix = Matrix::from_int8(&device, shape, &identity, &[1.0; 32])?;
+    assert_eq!(
+        (matrix.shape(), matrix.format()),
+        (Shape { stack: 1, rows: 32, columns: 32 }, Format::Q8_F32)
+    );
+    let zero = Matrix::from_blocks(&device, Format::F16, shape, &[0; 2048])?;
+    let router = Matrix::quantise(&device, Format::F32, Shape::matrix(1, 32), &[0.0; 32])?;
+    let (ones, result) = (Tensor::from_slice(&device, &[1.0; 32])?, Tensor::zeros(&device, 32)?);
+    result.clone().write(&vec![9.0; result.len()])?;
+    zero.multiply_into(&ones, &result)?;
+    assert_eq!([result.to_vec()?, zero.multiply(&[1.0; 32])?], [[0.0; 32]; 2]);
+
+    let mut experts = Experts::new(&router, [&zero; 3], 1);
+    (experts.router, experts.stacks, experts.top_k) = (&router, [&zero; 3], 1_usize);
+    (experts.sigmoid, experts.renormalise) = (true, false);
+    (experts.scale, experts.selection_bias) = (2.0_f32, None::<&Tensor>);
+    let mut builder = Builder::with_precision(&device, Precision::Exact);
+    let (x, resident): (Value, Value) = (builder.input(32)?, builder.load(&ones, 32)?);
+    let normed = builder.rms_norm(x, &ones, 0.0)?;
+    let two = builder.linear(normed, &matrix, Some(&ones))?;
+    let nothing = builder.experts(two, &experts)?;
+    let gated = builder.swiglu(nothing, resident)?;
+    let sum = builder.add(two, gated)?;
+    builder.store(gated, &result)?;
+    builder.output(sum)?;
+    let mut program: Program = builder.compile(1)?;
+    assert_eq!(program.run(1, &[&[4.0; 32]])?, [[2.0; 32]]);
+    assert_eq!(Builder::new(&device).compile(0).unwrap_err().kind(), ErrorKind::Shape);
+    Ok(())
+}
+
+#[test]
+fn pictures_are_convolved() -> Result<()> {
+    let mut triple = Convolution::new(&[1.0], 1, 1);
+    (triple.weights, triple.outputs, triple.size, triple.bias) = (&[3.0], 1, 1, Some(&[0.0][..]));
+    (triple.stride, triple.padding, triple.reflect) = (1_usize, [0_usize; 2], false);
+    let device = cpu()?;
+    let chain = Chain::new(&device, [1, 1, 1], Precision::Exact)?.save()?;
+    let chain = chain.group_norm(1, &[1.0], &[0.0], 1e-6)?.silu()?.add_saved(Some(&triple))?;
+    assert_eq!(chain.compile(1)?.run(1, &[&[2.0]])?, [[6.0]]);
+
+    let (from, into) = (Tensor::from_slice(&device, &[2.0])?, Tensor::zeros(&device, 4)?);
+    let chain = Chain::from_tensor(&from, [1, 1, 1], Precision::Exact)?;
+    let chain = chain.convolution(&triple)?.upsample()?;
+    assert_eq!(chain.size()?, [2, 2, 1]);
+    chain.compile_into(&into, 1)?.run(1, &[])?;
+    assert_eq!(into.to_vec()?, [6.0; 4]);
+    Ok(())
+}
+
+#[test]
+fn variants_and_traits_stay() {
+    use {ErrorKind as Kind, Format::*};
+    fn shared<T: Send + Sync + std::fmt::Debug>() {}
+    fn sent<T: Send + std::fmt::Debug>() {}
+    fn error<T: std::error::Error + Clone + 'static>() {}
+    let _ = [shared::<Device>, shared::<Matrix>, shared::<Tensor>, shared::<Error>, error::<Error>];
+    let _ = [sent::<Model>, sent::<Program>, sent::<Builder>, sent::<Chain>];
+    let _ = [Finish::EndToken, Finish::StopString, Finish::MaxTokens, Finish::ContextFull];
+    #[rustfmt::skip]
+    let _ = HashSet::from([
+        Kind::Shape, Kind::RaggedBlock, Kind::TooLarge, Kind::Input, Kind::WrongDevice,
+        Kind::OutOfMemory, Kind::Unavailable, Kind::Device, Kind::Model,
+    ]);
+    assert_eq!(Precision::default(), Precision::Fast);
+    for format in [
+        F32, F16, BF16, Q8_0, Q8_F32, Q8_2F, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K,
+        IQ4_NL, IQ4_XS, MXFP4, NVFP4, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, Q1_0,
+        Q2_0, TQ1_0, TQ2_0, Q4TP, Q2TP,
+    ] {
+        assert!(Format::ALL.contains(&format) && format.to_string().parse().ok() == Some(format));
+    }
+}
