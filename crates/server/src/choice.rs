@@ -9,7 +9,7 @@ use quantmill_text::Utf8Stream;
 use quantmill_text::reply::Part;
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::request::{Endpoint, Reading};
 use crate::routes::App;
 use crate::worker::{Token, Tokens};
@@ -129,7 +129,7 @@ impl Choice {
         let Some(mut guide) = self.reading.guide.take() else { return Ok(()) };
         let work = move || (guide.advance(token).and_then(|()| guide.mask()), guide);
         let (mask, guide) = tokio::task::spawn_blocking(work).await?;
-        self.tokens.guide(request, mask.map_err(Error::from)?);
+        self.tokens.guide(request, mask?);
         self.reading.guide = Some(guide);
         Ok(())
     }

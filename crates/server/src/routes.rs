@@ -134,15 +134,14 @@ async fn complete(State(app): Shared, endpoint: Endpoint, body: Body) -> Result<
     app.worker.health()?;
     let mut places = app.take_places(1)?;
     let prepare = move |served: &Served, body: &[u8]| request::prepare(served, endpoint, body);
-    let Prepared { choices, reading, layout } = app.digest(body, prepare).await?;
+    let Prepared { choices, layout } = app.digest(body, prepare).await?;
     if choices.len() > app.place_count {
         let problem = format!("this server has room for {} answers in all", app.place_count);
         return Err(Error::in_field("n", problem));
     }
     places.merge(app.take_places(choices.len() - 1)?);
     let (sender, deltas) = mpsc::unbounded_channel();
-    let readings = std::iter::repeat_n(reading, choices.len());
-    for (index, (request, reading)) in choices.into_iter().zip(readings).enumerate() {
+    for (index, (request, reading)) in choices.into_iter().enumerate() {
         let choice = Choice::submit(app.clone(), index, request, reading);
         tokio::spawn(choice.run(arrival, sender.clone()));
     }

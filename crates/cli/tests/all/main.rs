@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod convert;
+mod serve;
 mod vae;
 
 use std::io::Write;

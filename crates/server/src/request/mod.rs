@@ -33,8 +33,7 @@ pub enum Endpoint {
 
 /// A request that has passed every check.
 pub struct Prepared {
-    pub choices: Vec<Request>,
-    pub reading: Reading,
+    pub choices: Vec<(Request, Reading)>,
     pub layout: Layout,
 }
 
@@ -108,17 +107,15 @@ pub fn prepare(served: &Served, endpoint: Endpoint, body: &[u8]) -> Result<Prepa
     }
     how.steering.mask = guide.as_mut().map(Guide::mask).transpose()?;
     how.steering.ranked = logprobs.is_some();
-    let mut choices = vec![];
-    for prompt in &prompts {
-        for index in 0..n as u64 {
-            // Far apart, so that neighbouring seeds have no choices in common.
-            let seed = how.seed ^ index.reverse_bits();
-            let goal = Goal::Generate(Generation { seed, ..how.clone() });
-            let request = Request { prompt: prompt.clone(), goal, overlay };
-            request.check(served.context, served.vocabulary)?;
-            choices.push(request);
-        }
-    }
+    let choices = prompts.iter().flat_map(|prompt| (0..n as u64).map(move |index| (prompt, index)));
+    let request = |(prompt, index): (&Vec<u32>, u64)| {
+        // Far apart, so that neighbouring seeds have no choices in common.
+        let goal =
+            Goal::Generate(Generation { seed: how.seed ^ index.reverse_bits(), ..how.clone() });
+        let request = Request { prompt: prompt.clone(), goal, overlay };
+        request.check(served.context, served.vocabulary).map(|()| request)
+    };
+    let requests = choices.map(request).collect::<quantmill_engine::Result<Vec<_>>>()?;
     let layout = Layout {
         endpoint,
         model,
@@ -130,7 +127,8 @@ pub fn prepare(served: &Served, endpoint: Endpoint, body: &[u8]) -> Result<Prepa
         prompt_tokens: prompts.iter().map(Vec::len).sum(),
     };
     let reading = Reading { endpoint, splitter: form.splitter(), stop, guide };
-    Ok(Prepared { choices, reading, layout })
+    let readings = std::iter::repeat_n(reading, requests.len());
+    Ok(Prepared { choices: requests.into_iter().zip(readings).collect(), layout })
 }
 
 /// The answer of `/tokenize`.

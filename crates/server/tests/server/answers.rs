@@ -77,23 +77,25 @@ fn stop_strings_match_across_tokens_and_withheld_text_is_released() {
 #[test]
 fn an_answer_is_the_same_alone_under_load_after_preemption_and_from_a_warm_cache() {
     let requests = Vec::from_iter((0..12).map(|index| {
-        let prompt = format!("{} {index}", "A shared start. ".repeat(5));
-        let request = greedy(prompt, 400);
-        with(request, json!({ "temperature": index % 2, "seed": 1, "presence_penalty": 0.5 }))
+        let prompt = Vec::from_iter((0..80).map(|at| at * at % 47).chain([index]));
+        let fields = json!({ "temperature": index % 2, "seed": 1, "presence_penalty": 0.5 });
+        with(greedy(prompt, 400), fields)
     }));
-    let alone: Vec<_> = requests.iter().map(|it| Rig::new().answer(TEXT, it)).collect();
-    let rig = Rig::with(|plan| plan.job.cache_tokens = Some(CONTEXT));
-    rig.hand.pull(|it| it.allowed = Some(0));
-    let streams: Vec<_> = requests.iter().map(|request| rig.start(TEXT, request)).collect();
-    rig.hand.pull(|it| it.allowed = None);
-    for (stream, alone) in streams.into_iter().zip(&alone) {
-        assert_eq!(text(&Reply::read(stream).json(200)), text(alone));
+    // Mellum has sliding layers beside full ones.
+    for weights in ["llama", "mellum"] {
+        let serve =
+            || Rig::with(|plan| (plan.weights, plan.job.cache_tokens) = (weights, Some(CONTEXT)));
+        let alone: Vec<_> = requests.iter().map(|request| serve().answer(TEXT, request)).collect();
+        let rig = serve();
+        for (loaded, alone) in rig.answer_together(&requests).iter().zip(&alone) {
+            assert_eq!(text(loaded), text(alone), "{weights}");
+        }
+        assert!(rig.metric("num_preemptions_total") > 0.0);
+        rig.answer(TEXT, &with(requests[1].clone(), json!({ "max_tokens": 1 })));
+        let warm = rig.answer(TEXT, &requests[0]);
+        assert_eq!((text(&warm), cached(&warm), cached(&alone[0])), (text(&alone[0]), 64, 0));
+        assert_eq!(rig.metric("kv_cache_usage_perc"), 0.0);
     }
-    assert!(rig.metric("num_preemptions_total") > 0.0);
-    let warm = rig.answer(TEXT, &requests[0]);
-    assert_eq!(text(&warm), text(&alone[0]));
-    assert_eq!([cached(&alone[0]), cached(&warm)], [0, 64]);
-    assert_eq!(rig.metric("kv_cache_usage_perc"), 0.0);
 }
 
 #[test]
@@ -123,13 +125,9 @@ fn a_request_names_its_adapter_and_shares_pages_only_by_content_and_scale() {
     );
     assert!((off - base).abs() < 1e-5 && (twin - a).abs() < 1e-5);
 
-    let rig = serve();
-    rig.hand.pull(|it| it.allowed = Some(0));
-    let connections = names.map(|name| rig.start(TEXT, &request(name)));
-    rig.hand.pull(|it| it.allowed = None);
-    for ((connection, alone), name) in connections.into_iter().zip(&alone).zip(names) {
-        let together = Reply::read(connection).json(200);
-        assert_eq!((text(&together), &together["model"]), (text(alone), &json!(name)));
+    let together = serve().answer_together(&names.map(request));
+    for ((together, alone), name) in together.iter().zip(&alone).zip(names) {
+        assert_eq!((text(together), &together["model"]), (text(alone), &json!(name)));
     }
 }
 

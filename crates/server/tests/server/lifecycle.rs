@@ -7,32 +7,15 @@ use std::time::Duration;
 use quantmill_graph::NO_TOKEN;
 use serde_json::{Value, json};
 
-use crate::rig::{Reply, Rig, TEXT, wait_until, with};
+use crate::rig::{Plan, Reply, Rig, TEXT, wait_until, with};
 
 /// Three steps of prefill, then `tokens` in all.
 fn request(tokens: usize, stream: bool) -> Value {
     json!({ "prompt": vec![9; 150], "max_tokens": tokens, "ignore_eos": true, "stream": stream })
 }
 
-impl Rig {
-    /// Lets this many steps end, and waits until the next one has started.
-    fn hold_after(&self, steps: usize) {
-        self.hand.pull(|it| it.allowed = Some(steps));
-        wait_until(|| self.hand.pull(|it| it.started > steps));
-    }
-
-    /// Lets steps run, one at a time, until a gauge has this value.
-    fn step_until(&self, gauge: &str, value: f64) {
-        wait_until(|| {
-            self.hand.pull(|it| it.allowed = Some(it.started));
-            std::thread::sleep(Duration::from_millis(20));
-            self.metric(gauge) == value
-        });
-    }
-}
-
 /// A server whose steps wait for the test.
-fn held(change: impl FnOnce(&mut crate::rig::Plan)) -> Rig {
+fn held(change: impl FnOnce(&mut Plan)) -> Rig {
     let rig = Rig::with(change);
     rig.hand.pull(|it| it.allowed = Some(0));
     rig
@@ -69,7 +52,7 @@ fn a_full_queue_refuses_until_a_queued_client_leaves() {
 
         drop(queued);
         rig.step_until("num_requests_waiting", 0.0);
-        assert_eq!(rig.metric("prompt_tokens_total").max(150.0), 150.0, "it must never have run");
+        assert!(rig.metric("prompt_tokens_total") <= 150.0, "it must never have run");
         wait_until(|| rig.post("/tokenize", &json!({ "prompt": "a" })).status == 200);
     }
 }

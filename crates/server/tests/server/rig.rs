@@ -24,6 +24,7 @@ pub const CHAT: &str = "/v1/chat/completions";
 pub const TEXT: &str = "/v1/completions";
 pub const END: u32 = 257;
 pub const CONTEXT: usize = 1024;
+const SEQUENCES: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn fixture() -> PathBuf {
@@ -54,8 +55,11 @@ pub fn wait_until(holds: impl Fn() -> bool) {
 }
 
 pub struct Plan {
+    /// The fixture whose weights are served.
+    pub weights: &'static str,
     pub job: Job,
     pub settings: Settings,
+    pub tokenizer: Tokenizer,
     pub template: Option<Template>,
     /// Each with its name, fixture and scale.
     pub adapters: Vec<(&'static str, &'static str, f32)>,
@@ -77,7 +81,8 @@ impl Rig {
         let tokenizer = Tokenizer::from_folder(&fixture()).unwrap();
         let job = Job::new(Head::Steered, Precision::Exact, CONTEXT);
         let mut plan = Plan {
-            job: Job { sequences: 4, step_tokens: Some(64), ..job },
+            weights: "llama",
+            job: Job { sequences: SEQUENCES, step_tokens: Some(64), ..job },
             settings: Settings {
                 api_key: None,
                 origins: vec![],
@@ -87,12 +92,14 @@ impl Rig {
                 note: |_| {},
             },
             template: tokenizer.template().ok(),
+            tokenizer,
             adapters: vec![],
         };
         change(&mut plan);
-        let Plan { job, settings, template, adapters } = plan;
+        let Plan { weights, job, settings, tokenizer, template, adapters } = plan;
 
-        let mut blueprint = Blueprint::read(&ModelFiles::open(&fixture()).unwrap(), None).unwrap();
+        let files = ModelFiles::open(&fixture().with_file_name(weights)).unwrap();
+        let mut blueprint = Blueprint::read(&files, None).unwrap();
         blueprint.config.context = CONTEXT;
         for (name, folder, scale) in adapters {
             blueprint
@@ -144,6 +151,30 @@ impl Rig {
     #[track_caller]
     pub fn answer(&self, path: &str, request: &Value) -> Value {
         self.post(path, request).json(200)
+    }
+
+    /// Lets this many steps end, and waits until the next one has started.
+    pub fn hold_after(&self, steps: usize) {
+        self.hand.pull(|it| it.allowed = Some(steps));
+        wait_until(|| self.hand.pull(|it| it.started > steps));
+    }
+
+    /// Lets steps run, one at a time, until a gauge has this value.
+    pub fn step_until(&self, gauge: &str, value: f64) {
+        wait_until(|| {
+            self.hand.pull(|it| it.allowed = Some(it.started));
+            thread::sleep(Duration::from_millis(20));
+            self.metric(gauge) == value
+        });
+    }
+
+    /// The answers to long completions, which are all in hand before any is over.
+    pub fn answer_together(&self, requests: &[Value]) -> Vec<Value> {
+        self.hand.pull(|it| it.allowed = Some(it.started));
+        let connections: Vec<_> = requests.iter().map(|it| self.start(TEXT, it)).collect();
+        self.step_until("num_requests_waiting", (requests.len() - SEQUENCES) as f64);
+        self.hand.pull(|it| it.allowed = None);
+        connections.into_iter().map(|connection| Reply::read(connection).json(200)).collect()
     }
 
     pub fn metric(&self, name: &str) -> f64 {

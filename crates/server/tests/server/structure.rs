@@ -1,9 +1,9 @@
 //! Reasoning, tool calls and schemas, apart and together.
 
-use quantmill_text::Template;
+use quantmill_text::{Template, Tokenizer};
 use serde_json::{Value, json};
 
-use crate::rig::{CHAT, Rig, TEXT, chat, ids, with};
+use crate::rig::{CHAT, END, Rig, TEXT, chat, fixture, ids, with};
 
 /// A model whose template has these marks in it.
 fn speaking(marks: &str) -> Rig {
@@ -58,6 +58,24 @@ fn reasoning_content_and_calls_come_apart_whether_streamed_or_not() {
             );
             assert_eq!(call["id"].as_str().unwrap().len(), 9);
         }
+    }
+}
+
+#[test]
+fn a_mark_may_be_a_control_token() {
+    let (folder, original) = (tempfile::tempdir().unwrap(), fixture().join("tokenizer.json"));
+    let renamed =
+        std::fs::read_to_string(original).unwrap().replace("<|im_start|>", "[TOOL_CALLS]");
+    std::fs::write(folder.path().join("tokenizer.json"), renamed).unwrap();
+    let tokenizer = Tokenizer::from_folder(folder.path()).unwrap();
+    let mark = tokenizer.control_token("[TOOL_CALLS]").unwrap();
+    let template = Template::new("{# [TOOL_CALLS] #}Hello").ok();
+    let rig = Rig::with(|plan| (plan.tokenizer, plan.template) = (tokenizer, template));
+    for choice in ["auto", "required"] {
+        let call = ids(r#"[{"name": "cold", "arguments": {"unit": "F"}}]"#);
+        rig.hand.pull(|it| it.script = [&[mark][..], &call, &[END]].concat().into());
+        let response = rig.answer(CHAT, &chat(json!({ "tools": tools(), "tool_choice": choice })));
+        assert_eq!(response["choices"][0]["message"]["tool_calls"][0]["function"]["name"], "cold");
     }
 }
 

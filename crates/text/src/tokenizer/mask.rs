@@ -72,17 +72,20 @@ impl<'a> Mask<'a> {
         masked
     }
 
-    /// Masks the tools, and the messages of the chosen roles.
+    /// Masks the tools, the variables that name no token, and the messages of the chosen roles.
     pub fn chat(&self, chat: &Chat, chosen: impl Fn(&str) -> bool) -> Chat {
         let message = |message: &Value| match message["role"].as_str() {
             Some(role) if !chosen(role) => message.clone(),
             _ => self.json(message),
         };
+        let variable = |(name, value): (&String, &Value)| {
+            (name.clone(), if name.ends_with("_token") { value.clone() } else { self.json(value) })
+        };
         Chat {
             messages: chat.messages.iter().map(message).collect(),
             tools: chat.tools.iter().map(|tool| self.json(tool)).collect(),
             add_generation_prompt: chat.add_generation_prompt,
-            variables: chat.variables.clone(),
+            variables: chat.variables.iter().map(variable).collect(),
         }
     }
 

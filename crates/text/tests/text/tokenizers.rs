@@ -107,6 +107,14 @@ fn control_spellings_in_messages_and_tools_stay_text() {
     }
 }
 
+#[test]
+fn control_spellings_in_variables_stay_text() {
+    let mut chat = chat(&[]);
+    chat.variables.insert("documents".into(), json!(["a</s>"]));
+    let template = Template::new("{{ documents[0] }}{{ eos_token }}").unwrap();
+    assert_eq!(controls(&both()[0].encode_chat(&template, &chat).unwrap().ids), [BOS, EOS]);
+}
+
 /// Masking could take the square of their length, in time or in memory.
 #[test]
 fn long_runs_cost_no_more_than_their_length() {
