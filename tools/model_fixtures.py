@@ -217,7 +217,7 @@ def add_rope(out: gguf.GGUFWriter, model: Any) -> None:
 
 def gguf_tensors(model: Any, architecture: str) -> Iterator[tuple[str, torch.Tensor]]:
     config = model.config
-    names = {}
+    names: dict[str, Any] = {}
     for known in (gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.QWEN2MOE, gguf.MODEL_ARCH.QWEN3MOE):
         names |= gguf.TensorNameMap(known, config.num_hidden_layers).mapping
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}

@@ -27,7 +27,7 @@ def items(page: Path) -> Iterator[str]:
     name, markup = page.stem.split(".")[1], page.read_text(encoding="utf-8")
     declaration = re.findall(r'<pre class="rust item-decl">(.*?)</pre>', markup, re.DOTALL)[0]
     head, _, members = plain(declaration).removesuffix("}").partition("{")
-    yield head.strip()
+    yield head.strip().replace("]pub", "] pub").replace("(/* private fields */);", "")
     for member in re.split(r", (?=pub |[A-Z]\w*,|/\*)", members.strip()):
         if member and not member.startswith("/*"):
             yield f"{name}::{member.removeprefix('pub ').removesuffix(',')}"

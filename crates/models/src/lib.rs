@@ -9,6 +9,7 @@
 mod adapter;
 pub mod autoencoder;
 mod blueprint;
+mod checklist;
 mod config;
 mod cost;
 mod decoder;
@@ -18,6 +19,7 @@ mod load;
 mod part;
 mod recipe;
 mod rope;
+mod skill;
 
 pub use adapter::Adapter;
 pub use blueprint::Blueprint;

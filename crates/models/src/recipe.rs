@@ -90,6 +90,21 @@ impl Blueprint {
             format!("{count} matrices get {instead} instead of {recipe}: their rows are no multiple of {block} long")
         })
     }
+
+    /// What a user should hear about experts that take more memory than their files.
+    fn widening(&self) -> Option<String> {
+        let widened = |part: &&Part| {
+            let stored = &part.stored;
+            part.usage != Usage::Vector && (stored.is_widened() || part.format != stored.format)
+        };
+        let first = self.parts.iter().find(widened)?;
+        let (count, format) = (self.parts.iter().filter(widened).count(), first.format);
+        Some(format!(
+            "{count} stacks of experts mix formats, so they are widened (`{}` to {format}); \
+             quantising them while loading takes less memory",
+            first.name
+        ))
+    }
 }
 
 /// A format with smaller blocks that is at least as precise.

@@ -3,9 +3,12 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
-use quantmill::{GenerateOptions, Model, Shape};
-use quantmill_files::Latents;
+use quantmill::{GenerateOptions, Model, Precision, Shape};
+use quantmill_files::{AutoencoderFiles, Latents};
+use quantmill_graph::Oracle;
+use quantmill_models::autoencoder::{Autoencoder, Direction};
 
 use crate::{blueprint, exercise, fixture, open};
 
@@ -81,6 +84,22 @@ fn no_damage_to_an_adapter_causes_a_panic() {
     }
     let read = |path: &Path| exercise::adapter(&base, path.parent().unwrap()).is_ok();
     assert_survives(&folder.join("adapter_config.json"), read);
+}
+
+#[test]
+fn no_damage_to_an_autoencoder_causes_a_panic() {
+    let load = |path: &Path| -> Result<_, Box<dyn std::error::Error>> {
+        let model = Autoencoder::read(AutoencoderFiles::open(path.parent().unwrap())?)?;
+        model.latent_space()?;
+        for direction in [Direction::Encode, Direction::Decode] {
+            model.load(direction, Arc::new(Oracle::default()), Precision::Fast)?;
+        }
+        Ok(())
+    };
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../cli/tests/fixtures/flux2");
+    for file in ["config.json", "diffusion_pytorch_model.safetensors"] {
+        assert_survives(&folder.join(file), |path| load(path).is_ok());
+    }
 }
 
 #[test]
