@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use quantmill_graph::{
-    Activation, Batch, Error, Executable, Home, KernelTime, Limits, Op, PictureOp, Program, Result,
-    Rows, Tensor, Value, Weight, plan,
+    Batch, Executable, Home, KernelTime, Limits, Op, Program, Result, Rows, Value, plan,
 };
 
 use crate::device::Machine;
@@ -39,14 +38,13 @@ struct Output {
 impl<I: Isa> Compiled<I> {
     pub fn new(isa: I, machine: Arc<Machine>, program: &Program, limits: Limits) -> Result<Self> {
         let program = program.fused();
-        program.ops().iter().try_for_each(|op| check_residents(&machine, &program, op))?;
+        program.ops().iter().try_for_each(|op| check_residents(&machine, op))?;
         let plan = plan(&program, limits, isize::MAX as usize)?;
         let reserve = |bytes| Memory::zeroed("the scratch of a step", bytes).map(Arc::new);
         let buffers = plan.buffer_bytes.iter().copied().map(reserve).collect::<Result<Vec<_>>>()?;
 
         let mut homes = vec![None; program.values().len()];
-        let in_ops = program.ops().iter().flat_map(|op| [op.reads(), op.writes()].concat());
-        for value in in_ops.chain([program.inputs(), program.outputs()].concat()) {
+        for value in program.values_in_use() {
             homes[value.index()] = match &program[value].home {
                 Home::Resident(tensor) => Some(machine.memory(tensor)?),
                 Home::Scratch => plan.buffer(value).map(|buffer| Arc::clone(&buffers[buffer])),
@@ -92,8 +90,8 @@ impl<I: Isa> Compiled<I> {
             let rows = rows.count(batch);
             if rows > 0 {
                 let results = std::array::from_fn(|index| match values.get(index) {
-                    // SAFETY: an op's results share memory with nothing else that it uses. The
-                    // plan sees to that for scratch, and `check_residents` for tensors.
+                    // SAFETY: an op's results share memory with nothing else that it uses: the
+                    // planner sees to that.
                     Some(&value) => unsafe { step.write(value) },
                     None => &mut [][..],
                 });
@@ -144,62 +142,12 @@ impl<I: Isa> Executable for Compiled<I> {
     }
 }
 
-/// Checks that an op's weights and tensors are this machine's, and that no tensor that it writes
-/// has a second role in it.
-fn check_residents(machine: &Machine, program: &Program, op: &Op) -> Result<()> {
-    let tensor_of = |value: Value| match &program[value].home {
-        Home::Resident(tensor) => Some(tensor),
-        Home::Scratch => None,
-    };
-    let (weights, mut used) = residents(op);
-    used.extend(op.reads().into_iter().filter_map(tensor_of));
-    let mut written: Vec<_> = op.writes().into_iter().filter_map(tensor_of).collect();
+/// Checks that an op's weights and tensors are this machine's.
+fn check_residents(machine: &Machine, op: &Op) -> Result<()> {
+    let (weights, mut tensors) = op.constants();
     if let Op::Attention(op) = op {
-        written.extend([&op.layer.cache.keys, &op.layer.cache.values]);
-    }
-    for tensor in written {
-        if used.iter().any(|other| other.is(tensor)) {
-            let what =
-                format!("an op that writes the tensor {tensor:?} and also uses it otherwise");
-            return Err(Error::Unsupported { device: "cpu".into(), what });
-        }
-        used.push(tensor);
+        tensors.extend([&op.layer.cache.keys, &op.layer.cache.values]);
     }
     weights.iter().try_for_each(|weight| weight.storage::<Panels>().map(drop))?;
-    used.iter().try_for_each(|tensor| machine.memory(tensor).map(drop))
-}
-
-/// The weights and the constant tensors of an op.
-pub fn residents(op: &Op) -> (Vec<&Weight>, Vec<&Tensor>) {
-    let (weights, norms, vectors) = match op {
-        Op::Embed { table, .. } => (vec![table], vec![], vec![]),
-        Op::Norm { norm, .. } => (vec![], vec![norm], vec![]),
-        Op::Linear(op) => (
-            op.projections.iter().map(|projection| &projection.weight).collect(),
-            op.norm.iter().collect(),
-            op.projections.iter().flat_map(|projection| &projection.bias).collect(),
-        ),
-        Op::Attention(op) => {
-            let norms = op.layer.query_norm.iter().chain(&op.layer.key_norm);
-            (vec![], norms.collect(), vec![&op.layer.rope.frequencies])
-        }
-        Op::Route(op) => {
-            (vec![&op.router], op.norm.iter().collect(), op.routing.selection_bias.iter().collect())
-        }
-        Op::Experts(op) => (vec![&op.gate, &op.up, &op.down], op.norm.iter().collect(), vec![]),
-        Op::Picture(PictureOp::Convolution(op)) => {
-            let vectors = of_activation(&op.activation).chain(&op.filter.bias);
-            (vec![&op.filter.weight], vec![], vectors.collect())
-        }
-        Op::Picture(PictureOp::Activate { activation, .. }) => {
-            (vec![], vec![], of_activation(activation).collect())
-        }
-        _ => (vec![], vec![], vec![]),
-    };
-    let pools = op.low_ranks().flat_map(|(low_rank, _)| [&low_rank.down, &low_rank.up]);
-    (weights, norms.into_iter().map(|norm| &norm.gain).chain(vectors).chain(pools).collect())
-}
-
-fn of_activation(activation: &Activation) -> impl Iterator<Item = &Tensor> {
-    activation.norm.iter().flat_map(|norm| [&norm.gain, &norm.bias])
+    tensors.iter().try_for_each(|tensor| machine.memory(tensor).map(drop))
 }

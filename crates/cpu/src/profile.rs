@@ -2,8 +2,6 @@
 
 use quantmill_graph::{Attention, Batch, KernelTime, Op, PictureOp, Program, Tail, Weight};
 
-use crate::executable::residents;
-
 pub fn describe(
     program: &Program,
     batch: &Batch,
@@ -11,7 +9,7 @@ pub fn describe(
     rows: usize,
     seconds: f64,
 ) -> KernelTime {
-    let weights = residents(op).0;
+    let weights = op.constants().0;
     let weight_bytes: usize = weights.iter().map(|weight| weight.resident_bytes()).sum();
     let matrix = |weight: &&Weight| weight.shape().rows * weight.shape().columns;
     let product = (weight_bytes, 2 * rows * weights.iter().map(matrix).sum::<usize>());

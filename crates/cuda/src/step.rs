@@ -145,13 +145,9 @@ impl Bucket {
         }
     }
 
-    /// Powers of two, then whole matmul panels. A count of 0 stays, so its launches are left out.
+    /// A count of 0 stays, so its launches are left out.
     fn rounded(self, largest: Self) -> Self {
-        let round = |count: u32| match count {
-            0 => 0,
-            1..=128 => count.next_power_of_two(),
-            _ => count.next_multiple_of(128),
-        };
+        let round = |count: u32| Batch::bucket(count as usize) as u32;
         Self {
             tokens: round(self.tokens).min(largest.tokens),
             outputs: round(self.outputs).min(largest.outputs),

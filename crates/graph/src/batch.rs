@@ -64,6 +64,12 @@ impl Batch {
         Self { tokens: vec![0; rows], ..Self::default() }
     }
 
+    /// Rounds a count up to one of few sizes that a back end prepares steps for: powers of two,
+    /// then whole tiles of 128. A count of 0 stays.
+    pub fn bucket(count: usize) -> usize {
+        count.next_power_of_two().min(count.next_multiple_of(128))
+    }
+
     /// Empties it and keeps its memory.
     pub fn clear(&mut self) {
         self.tokens.clear();

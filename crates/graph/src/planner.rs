@@ -3,6 +3,7 @@
 //! A value gets a whole buffer, never a part of one: wgpu tracks hazards by buffer, and refuses one
 //! that is bound for reading and for writing at once. For the same reason, and so that a kernel may
 //! write before it has finished reading, the operands and results of one op never share a buffer.
+//! A program whose own tensors would break that rule is refused.
 
 use crate::{Error, Home, Limits, Program, Result, Value};
 
@@ -40,6 +41,10 @@ impl Plan {
 
 /// Plans `program` for batches within `limits`, with no buffer above `max_buffer_bytes`.
 pub fn plan(program: &Program, limits: Limits, max_buffer_bytes: usize) -> Result<Plan> {
+    if let Some(tensor) = program.ops().iter().find_map(|op| program.overwritten(op)) {
+        let problem = format!("an op writes the tensor {tensor:?} and also uses it otherwise");
+        return Err(Error::Input(problem));
+    }
     // Moment 0 writes the inputs, and each op is one moment more.
     let moments = std::iter::once((vec![], program.inputs().to_vec()))
         .chain(program.ops().iter().map(|op| (op.reads(), op.writes())))

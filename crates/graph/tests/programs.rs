@@ -281,3 +281,13 @@ fn fusion_keeps_results_and_conformance_notices_a_wrong_one() {
         assert_eq!(failures(f32::NAN, prefix).len(), 2, "{prefix}");
     }
 }
+
+#[test]
+fn an_op_that_would_write_over_its_own_gain_is_refused() {
+    let (mut builder, norm) = (Builder::new(Precision::Fast), norm(WIDTH));
+    let input = builder.input(WIDTH).unwrap();
+    let normed = builder.norm(input, &norm).unwrap();
+    builder.store(normed, &norm.gain).unwrap();
+    let error = plan(&builder.finish(), Limits::rows(1), usize::MAX).unwrap_err().to_string();
+    assert!(error.contains("writes the tensor [F32; 32] and also uses it"), "{error}");
+}

@@ -6,7 +6,6 @@
 
 mod adapter;
 mod budget;
-mod cache_file;
 mod device;
 mod executable;
 mod gpu;

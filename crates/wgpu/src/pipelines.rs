@@ -4,10 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use quantmill_graph::Result;
+use quantmill_graph::{Result, kernel_cache};
 use rayon::prelude::*;
 
-use crate::cache_file;
 use crate::gpu::Gpu;
 use crate::preprocess::{Binding, Source, preprocess};
 use crate::shader::Shader;
@@ -32,7 +31,7 @@ impl Pipelines {
         let offered = gpu.device.features().contains(wgpu::Features::PIPELINE_CACHE);
         let file = cache_dir.filter(|_| offered).zip(wgpu::util::pipeline_cache_key(adapter));
         let cache = file.map(|(folder, name)| folder.join(name)).map(|path| {
-            let data = cache_file::read(&path);
+            let data = kernel_cache::read(&path);
             let descriptor = wgpu::PipelineCacheDescriptor {
                 label: None,
                 data: data.as_deref(),
@@ -59,7 +58,7 @@ impl Pipelines {
             && let Some(data) = cache.get_data()
         {
             // A cache that cannot be written only costs time at the next start.
-            _ = cache_file::write(path, &data);
+            _ = kernel_cache::write(path, &data);
         }
         let compiled = self.compiled();
         Ok(shaders.iter().map(|shader| Arc::clone(&compiled[shader])).collect())

@@ -69,7 +69,7 @@ impl Shape {
 fn round_up(rows: usize) -> usize {
     match rows {
         ..=FEW_ROWS => rows,
-        _ => rows.next_power_of_two().min(rows.next_multiple_of(128)),
+        _ => Batch::bucket(rows),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use quantmill_graph::{Bias, Error, Home, Limits, Op, Program, Result, Value, plan};
+use quantmill_graph::{Bias, Error, Home, Limits, Program, Result, Value, plan};
 use wgpu::Buffer;
 
 use crate::Wgpu;
@@ -26,9 +26,8 @@ impl Memory {
         let scratch =
             plan.buffer_bytes.iter().map(|&bytes| gpu.buffer("activations", bytes, Use::Storage));
         let scratch = scratch.collect::<Result<Vec<_>>>()?;
-        let operands = program.ops().iter().flat_map(|op: &Op| [op.reads(), op.writes()].concat());
         let mut values = HashMap::new();
-        for value in operands.chain([program.inputs(), program.outputs()].concat()) {
+        for value in program.values_in_use() {
             values.extend(match &program[value].home {
                 Home::Resident(tensor) => Some((value, device.buffer_of(tensor)?)),
                 Home::Scratch => plan.buffer(value).map(|index| (value, scratch[index].clone())),

@@ -1,16 +1,16 @@
-//! The file that keeps a driver's compiled kernels: a checksum, then the driver's bytes.
+//! A file in which a back end keeps compiled kernels: a checksum, then the bytes.
 //!
-//! Drivers trust those bytes, and wgpu checks only their header. The file is replaced whole, so
-//! processes can share it; the last to write wins.
+//! Drivers trust those bytes. The file is replaced whole, so processes can share it; the last to
+//! write wins.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
 use std::{fs, io};
 
-/// A cache only grows, so one past this size is started afresh.
+/// A driver's cache only grows, so one past this size is started afresh.
 const MAX_BYTES: u64 = 64 << 20;
 
-/// The driver's bytes, if they are as they were written.
+/// The bytes, if they are as they were written.
 pub fn read(path: &Path) -> Option<Vec<u8>> {
     fs::metadata(path).ok().filter(|file| file.len() <= MAX_BYTES)?;
     let bytes = fs::read(path).ok()?;
@@ -18,9 +18,10 @@ pub fn read(path: &Path) -> Option<Vec<u8>> {
     (*sum == checksum(data)).then(|| data.into())
 }
 
+/// Replaces the file, and makes its folder if need be.
 pub fn write(path: &Path, data: &[u8]) -> io::Result<()> {
-    let writer = format!("{}-{:?}", std::process::id(), std::thread::current().id());
-    let draft = path.with_added_extension(writer);
+    // Not the process id, which containers that share a volume have in common.
+    let draft = path.with_added_extension(format!("{:016x}", fastrand::u64(..)));
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     fs::write(&draft, [&checksum(data), data].concat())
         .and_then(|()| fs::rename(&draft, path))

@@ -1,0 +1,132 @@
+//! What each op reads and writes.
+
+use crate::{
+    Activation, Attention, Experts, Home, Linear, LowRank, Op, PictureOp, Program, Route, Tail,
+    Tensor, Value, Weight,
+};
+
+impl Op {
+    /// Its low-rank terms, each with the weight that it is added to.
+    pub fn low_ranks(&self) -> impl Iterator<Item = (&LowRank, &Weight)> {
+        let slots = match self {
+            Self::Linear(op) => std::array::from_fn(|index| {
+                op.projections.get(index).map(|each| (&each.low_rank, &each.weight))
+            }),
+            Self::Route(op) => [Some((&op.low_rank, &op.router)), None, None],
+            Self::Experts(Experts {
+                gate, up, down, low_ranks: [first, second, third], ..
+            }) => [(first, gate), (second, up), (third, down)].map(Some),
+            _ => [None; 3],
+        };
+        slots.into_iter().flatten().filter_map(|(slot, weight)| Some((slot.as_ref()?, weight)))
+    }
+
+    /// The values it reads.
+    pub fn reads(&self) -> Vec<Value> {
+        match self {
+            Self::Embed { .. } => vec![],
+            Self::Picture(op) => op.reads(),
+            Self::Norm { input, .. } | Self::SelectOutputs { input, .. } => vec![*input],
+            Self::Linear(Linear { input, tail: Tail::Add { residual, .. }, .. }) => {
+                vec![*input, residual.base]
+            }
+            Self::Linear(Linear { input, .. }) | Self::Route(Route { input, .. }) => vec![*input],
+            Self::Gate { gate, up, .. } => vec![*gate, *up],
+            Self::Add { branch, residual, .. } => vec![*branch, residual.base],
+            Self::Attention(op) => vec![op.queries, op.keys, op.values],
+            Self::Experts(op) => [op.input, op.mixture.experts, op.mixture.shares]
+                .into_iter()
+                .chain(op.residual.map(|residual| residual.base))
+                .collect(),
+            Self::Steer { logits, .. }
+            | Self::Sample { logits, .. }
+            | Self::LogProb { logits, .. } => vec![*logits],
+            Self::Rank { logits, sampled, .. } => vec![*logits, *sampled],
+        }
+    }
+
+    /// The values it writes. All have the same rows, and with no rows the op is skipped.
+    pub fn writes(&self) -> Vec<Value> {
+        match self {
+            Self::Linear(Linear { tail: Tail::Separate(outputs), .. }) => outputs.clone(),
+            Self::Picture(op) => op.writes(),
+            Self::Route(op) => vec![op.mixture.experts, op.mixture.shares],
+            Self::Rank { ids, log_probs, .. } => vec![*ids, *log_probs],
+            Self::Linear(Linear {
+                tail: Tail::Gate { output } | Tail::Add { output, .. }, ..
+            })
+            | Self::Attention(Attention { output, .. })
+            | Self::Experts(Experts { output, .. })
+            | Self::Embed { output, .. }
+            | Self::Norm { output, .. }
+            | Self::Gate { output, .. }
+            | Self::Add { output, .. }
+            | Self::SelectOutputs { output, .. }
+            | Self::Steer { output, .. }
+            | Self::Sample { output, .. }
+            | Self::LogProb { output, .. } => vec![*output],
+        }
+    }
+
+    /// Its weights, and the tensors that it only reads and that hold no value.
+    pub fn constants(&self) -> (Vec<&Weight>, Vec<&Tensor>) {
+        let (weights, norms, vectors) = match self {
+            Self::Embed { table, .. } => (vec![table], vec![], vec![]),
+            Self::Norm { norm, .. } => (vec![], vec![norm], vec![]),
+            Self::Linear(op) => (
+                op.projections.iter().map(|projection| &projection.weight).collect(),
+                op.norm.iter().collect(),
+                op.projections.iter().flat_map(|projection| &projection.bias).collect(),
+            ),
+            Self::Attention(op) => {
+                let norms = op.layer.query_norm.iter().chain(&op.layer.key_norm);
+                (vec![], norms.collect(), vec![&op.layer.rope.frequencies])
+            }
+            Self::Route(op) => (
+                vec![&op.router],
+                op.norm.iter().collect(),
+                op.routing.selection_bias.iter().collect(),
+            ),
+            Self::Experts(op) => {
+                (vec![&op.gate, &op.up, &op.down], op.norm.iter().collect(), vec![])
+            }
+            Self::Picture(PictureOp::Convolution(op)) => {
+                let vectors = of_activation(&op.activation).chain(&op.filter.bias);
+                (vec![&op.filter.weight], vec![], vectors.collect())
+            }
+            Self::Picture(PictureOp::Activate { activation, .. }) => {
+                (vec![], vec![], of_activation(activation).collect())
+            }
+            _ => (vec![], vec![], vec![]),
+        };
+        let pools = self.low_ranks().flat_map(|(low_rank, _)| [&low_rank.down, &low_rank.up]);
+        (weights, norms.into_iter().map(|norm| &norm.gain).chain(vectors).chain(pools).collect())
+    }
+}
+
+impl Program {
+    /// Every value that the host or an op touches, some more than once. Fusion leaves others unused.
+    pub fn values_in_use(&self) -> impl Iterator<Item = Value> {
+        let in_ops = self.ops.iter().flat_map(|op| [op.reads(), op.writes()].concat());
+        in_ops.chain(self.inputs.iter().chain(&self.outputs).copied())
+    }
+
+    /// A tensor that `op` writes and that has a second role in it.
+    pub(crate) fn overwritten<'a>(&'a self, op: &'a Op) -> Option<&'a Tensor> {
+        let tensor_of = |value: Value| match &self[value].home {
+            Home::Resident(tensor) => Some(tensor),
+            Home::Scratch => None,
+        };
+        let mut written: Vec<_> = op.writes().into_iter().filter_map(tensor_of).collect();
+        if let Op::Attention(op) = op {
+            written.extend([&op.layer.cache.keys, &op.layer.cache.values]);
+        }
+        let read = op.reads().into_iter().filter_map(tensor_of).chain(op.constants().1);
+        let all: Vec<_> = read.chain(written.clone()).collect();
+        written.into_iter().find(|tensor| all.iter().filter(|other| other.is(tensor)).count() > 1)
+    }
+}
+
+fn of_activation(activation: &Activation) -> impl Iterator<Item = &Tensor> {
+    activation.norm.iter().flat_map(|norm| [&norm.gain, &norm.bias])
+}
