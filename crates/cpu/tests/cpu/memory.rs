@@ -93,5 +93,5 @@ fn an_op_may_not_write_over_its_own_gain() {
     let normed = builder.norm(input, &norm).unwrap();
     builder.store(normed, &norm.gain).unwrap();
     let compiled = cpu.compile(&builder.finish(), Limits::rows(1));
-    assert!(matches!(compiled, Err(Error::Unsupported { .. })));
+    assert!(matches!(compiled, Err(Error::Input(_))));
 }
