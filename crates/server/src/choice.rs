@@ -9,9 +9,9 @@ use quantmill_text::Utf8Stream;
 use quantmill_text::reply::Part;
 use tokio::sync::mpsc::UnboundedSender;
 
+use crate::app::App;
 use crate::error::Result;
 use crate::request::{Endpoint, Reading};
-use crate::routes::App;
 use crate::worker::{Token, Tokens};
 
 /// What one token adds to a choice.

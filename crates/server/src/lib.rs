@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+mod app;
 mod choice;
 mod error;
 mod guard;

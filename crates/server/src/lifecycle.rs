@@ -11,7 +11,8 @@ use axum::serve::ListenerExt;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-use crate::routes::{App, PREPARERS, router};
+use crate::app::{App, PREPARERS};
+use crate::routes::router;
 use crate::worker::Worker;
 use crate::{Model, Settings};
 

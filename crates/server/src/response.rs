@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
@@ -12,10 +11,10 @@ use serde_json::{Map, Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedReceiver;
 
+use crate::app::{App, unix_time};
 use crate::choice::{Delta, End};
 use crate::error::{Error, Result, json_response};
 use crate::request::{Endpoint, Layout};
-use crate::routes::App;
 
 /// Dropping it, as a lost connection does, cancels its choices.
 pub struct Responder {
@@ -39,10 +38,6 @@ struct Draft {
     begun: bool,
     calls_written: usize,
     characters_ranked: usize,
-}
-
-pub fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }
 
 fn random_id(length: usize) -> String {
@@ -214,6 +209,11 @@ impl Draft {
             self.characters_ranked +=
                 app.served.bytes(token).iter().filter(starts_character).count();
         }
-        json!({ "tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets })
+        json!({
+            "tokens": tokens,
+            "token_logprobs": logprobs,
+            "top_logprobs": tops,
+            "text_offset": offsets,
+        })
     }
 }

@@ -1,8 +1,8 @@
-//! The routes, and what they share.
+//! The routes.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::{Path, State};
@@ -10,96 +10,16 @@ use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Router, middleware};
-use futures_util::StreamExt;
 use serde_json::{Value, json};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::mpsc;
 
+use crate::app::App;
 use crate::choice::Choice;
 use crate::error::{Error, Result, json_response};
-use crate::metrics::Metrics;
+use crate::guard;
 use crate::model::Served;
 use crate::request::{self, Endpoint, Prepared};
-use crate::response::{Responder, unix_time};
-use crate::worker::Worker;
-use crate::{Settings, guard};
-
-const MAX_BODY_BYTES: usize = 4 << 20;
-const BODY_TIME: Duration = Duration::from_secs(60);
-/// Requests that are tokenised at once. A body can take a hundred times its size while it is.
-pub const PREPARERS: usize = 4;
-
-pub struct App {
-    pub settings: Settings,
-    pub served: Served,
-    pub worker: Worker,
-    pub metrics: Metrics,
-    pub draining: AtomicBool,
-    /// Whether only this machine can connect.
-    pub loopback: bool,
-    /// One for each choice that may run or wait.
-    places: Arc<Semaphore>,
-    place_count: usize,
-    preparers: Arc<Semaphore>,
-    started: u64,
-}
-
-impl App {
-    pub fn new(
-        settings: Settings,
-        served: Served,
-        worker: Worker,
-        running: usize,
-        loopback: bool,
-    ) -> Self {
-        let place_count = running.saturating_add(settings.queue).min(Semaphore::MAX_PERMITS);
-        Self {
-            settings,
-            served,
-            worker,
-            metrics: Metrics::default(),
-            draining: AtomicBool::new(false),
-            loopback,
-            places: Arc::new(Semaphore::new(place_count)),
-            place_count,
-            preparers: Arc::new(Semaphore::new(PREPARERS)),
-            started: unix_time(),
-        }
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.places.available_permits() == self.place_count
-    }
-
-    fn take_places(&self, count: usize) -> Result<OwnedSemaphorePermit> {
-        self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| {
-            let message = format!("the server has {} answers in hand; try again", self.place_count);
-            Error::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("queue_full")
-        })
-    }
-
-    /// Reads a body, and works on it where that holds up no other request.
-    async fn digest<T: Send + 'static>(
-        self: &Arc<Self>,
-        body: Body,
-        work: impl FnOnce(&Served, &[u8]) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let late = |_| Error::new(StatusCode::REQUEST_TIMEOUT, "the body took over a minute");
-        let body = tokio::time::timeout(BODY_TIME, read(body)).await.map_err(late)??;
-        let turn = self.preparers.clone().acquire_owned().await;
-        let app = self.clone();
-        tokio::task::spawn_blocking(move || (work(&app.served, &body), turn).0).await?
-    }
-
-    fn model_json(&self, name: &str) -> Value {
-        json!({
-            "id": name,
-            "object": "model",
-            "created": self.started,
-            "owned_by": "quantmill",
-            "max_model_len": self.served.context,
-        })
-    }
-}
+use crate::response::Responder;
 
 type Shared = State<Arc<App>>;
 
@@ -156,12 +76,22 @@ async fn tokenize(State(app): Shared, body: Body) -> Result<Response> {
 }
 
 async fn models(State(app): Shared) -> Response {
-    let data = app.served.names.iter().map(|(name, _)| app.model_json(name));
+    let data = app.served.names.iter().map(|(name, _)| model_json(&app, name));
     json_response(&json!({ "object": "list", "data": Value::from_iter(data) }))
 }
 
 async fn model(State(app): Shared, Path(name): Path<String>) -> Result<Response> {
-    Ok(json_response(&app.model_json(&app.served.find(Some(&name))?.0)))
+    Ok(json_response(&model_json(&app, &app.served.find(Some(&name))?.0)))
+}
+
+fn model_json(app: &App, name: &str) -> Value {
+    json!({
+        "id": name,
+        "object": "model",
+        "created": app.started,
+        "owned_by": "quantmill",
+        "max_model_len": app.served.context,
+    })
 }
 
 async fn health(State(app): Shared) -> Result<Response> {
@@ -182,16 +112,4 @@ fn page(kind: &'static str, text: &'static str) -> MethodRouter<Arc<App>> {
     let policy = "default-src 'self'; img-src data:; frame-ancestors 'none'";
     let headers = [(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, policy)];
     get((headers, text))
-}
-
-async fn read(body: Body) -> Result<Vec<u8>> {
-    let (mut pieces, mut bytes) = (body.into_data_stream(), vec![]);
-    while let Some(piece) = pieces.next().await {
-        bytes.extend_from_slice(&piece.map_err(Error::invalid)?);
-        if bytes.len() > MAX_BODY_BYTES {
-            let message = format!("the body is above the limit of {MAX_BODY_BYTES} bytes");
-            return Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-        }
-    }
-    Ok(bytes)
 }

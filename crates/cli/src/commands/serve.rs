@@ -166,7 +166,9 @@ impl Args {
                 note("warning: the model has no chat template, so it cannot chat; see --template");
                 Ok(None)
             }
-            template => Ok(Some(template?)),
+            template => {
+                template.map(Some).context("cannot chat (--template gives another template)")
+            }
         }
     }
 

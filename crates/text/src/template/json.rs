@@ -4,7 +4,8 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{State, Value};
 use serde_json::Value as Json;
 
-use super::python::{Generator, Result, invalid, pay_to_write, written};
+use super::python::{Generator, Result, invalid};
+use super::text::{pay_to_write, written};
 
 const MAX_SPACING: usize = 16;
 

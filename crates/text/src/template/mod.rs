@@ -3,6 +3,7 @@
 mod json;
 mod python;
 mod rewrite;
+mod text;
 
 use std::time::SystemTime;
 
