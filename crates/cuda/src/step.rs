@@ -145,14 +145,18 @@ impl Bucket {
         }
     }
 
-    /// A count of 0 stays, so its launches are left out.
+    /// A count of 0 stays, so its launches are left out. A step with a prompt is long, and hardly
+    /// notices spare rows; its small counts share a bucket, so that a server records fewer graphs.
     fn rounded(self, largest: Self) -> Self {
-        let round = |count: u32| Batch::bucket(count as usize) as u32;
+        let round = |count: u32, least_with_prompt: u32| {
+            let least = if count > 0 && self.spans > 0 { least_with_prompt } else { 0 };
+            Batch::bucket(count.max(least) as usize) as u32
+        };
         Self {
-            tokens: round(self.tokens).min(largest.tokens),
-            outputs: round(self.outputs).min(largest.outputs),
-            decodes: round(self.decodes).min(largest.decodes),
-            spans: round(self.spans).min(largest.spans),
+            tokens: round(self.tokens, 0).min(largest.tokens),
+            outputs: round(self.outputs, 32).min(largest.outputs),
+            decodes: round(self.decodes, 8).min(largest.decodes),
+            spans: round(self.spans, 4).min(largest.spans),
             adapted: self.adapted,
         }
     }
