@@ -77,16 +77,16 @@ impl Steps {
             self.prepare(shape)?;
             let stopwatch =
                 timed.then(|| Stopwatch::new(&gpu, &self.dispatches[&shape])).transpose()?;
-            let commands = match self.ahead.take() {
-                Some((encoded, commands)) if encoded == shape && !timed => commands,
-                _ => self.encode(shape, stopwatch.as_ref()),
-            };
             self.send(batch, inputs)?;
-            let mut commands = commands.into_iter();
-            let first = gpu.submit(commands.next())?;
-            let last = commands.try_fold(first, |_, commands| gpu.submit(Some(commands)))?;
+            let last = match self.ahead.take() {
+                Some((encoded, commands)) if encoded == shape && !timed => {
+                    gpu.submit_each(commands)
+                }
+                // The device starts on the first submission while the rest are being encoded.
+                _ => gpu.submit_each(self.encode(shape, stopwatch.as_ref())),
+            }?;
             if shape.decoding {
-                self.ahead = Some((shape, self.encode(shape, None)));
+                self.ahead = Some((shape, self.encode(shape, None).collect()));
             }
             let downloads = self.outputs.iter().map(|output| (&output.download, MapMode::Read));
             gpu.map_after(last, downloads.chain([(&self.upload, MapMode::Write)]))?;
@@ -129,39 +129,46 @@ impl Steps {
         Ok(())
     }
 
-    /// The submissions of one step.
-    fn encode(&self, shape: Shape, stopwatch: Option<&Stopwatch>) -> Vec<CommandBuffer> {
-        let gpu = &self.device.gpu;
-        let (mut finished, mut encoder) = (vec![], gpu.encoder());
-        encoder.copy_buffer_to_buffer(
-            &self.upload,
-            0,
-            &self.memory.batch,
-            0,
-            shape.batch_bytes() as u64,
-        );
-        let dispatches = &self.dispatches[&shape];
-        if let Some(stopwatch) = stopwatch {
-            stopwatch.encode(&mut encoder, dispatches);
-        } else {
-            let mut flops = 0;
-            let runs = dispatches.chunk_by(|last, next| {
-                flops += last.work.flops;
-                let fits = flops + next.work.flops <= self.device.submission_flops;
-                flops *= usize::from(fits);
-                fits
-            });
-            for (index, run) in runs.enumerate() {
-                if index > 0 {
-                    finished.push(std::mem::replace(&mut encoder, gpu.encoder()).finish());
-                }
+    /// The submissions of one step, each encoded when it is asked for.
+    fn encode(
+        &self,
+        shape: Shape,
+        stopwatch: Option<&Stopwatch>,
+    ) -> impl Iterator<Item = CommandBuffer> {
+        let runs = self.runs(&self.dispatches[&shape], stopwatch.is_some());
+        let last = runs.len() - 1;
+        runs.into_iter().enumerate().map(move |(index, run)| {
+            let mut encoder = self.device.gpu.encoder();
+            if index == 0 {
+                let bytes = shape.batch_bytes() as u64;
+                encoder.copy_buffer_to_buffer(&self.upload, 0, &self.memory.batch, 0, bytes);
+            }
+            if let Some(stopwatch) = stopwatch {
+                stopwatch.encode(&mut encoder, run);
+            } else {
                 let mut pass = encoder.begin_compute_pass(&Default::default());
                 run.iter().for_each(|dispatch| dispatch.encode(&mut pass));
             }
+            if index == last {
+                self.encode_downloads(&mut encoder, shape);
+            }
+            encoder.finish()
+        })
+    }
+
+    /// Divides dispatches among at least one submission. A stopwatch takes them all in one.
+    fn runs<'a>(&self, dispatches: &'a [Dispatch], timed: bool) -> Vec<&'a [Dispatch]> {
+        if timed || dispatches.is_empty() {
+            return vec![dispatches];
         }
-        self.encode_downloads(&mut encoder, shape);
-        finished.push(encoder.finish());
-        finished
+        let mut flops = 0;
+        let runs = dispatches.chunk_by(|last, next| {
+            flops += last.work.flops;
+            let fits = flops + next.work.flops <= self.device.submission_flops;
+            flops *= usize::from(fits);
+            fits
+        });
+        runs.collect()
     }
 
     fn encode_downloads(&self, encoder: &mut CommandEncoder, shape: Shape) {

@@ -134,6 +134,16 @@ impl Gpu {
         self.queue.submit(commands).ok_or_else(|| self.failed("a submission was refused"))
     }
 
+    /// Makes a submission of each, and returns the last.
+    pub fn submit_each(
+        &self,
+        commands: impl IntoIterator<Item = wgpu::CommandBuffer>,
+    ) -> Result<SubmissionIndex> {
+        let mut commands = commands.into_iter();
+        let first = self.submit(commands.next())?;
+        commands.try_fold(first, |_, commands| self.submit(Some(commands)))
+    }
+
     /// Overwrites part of a buffer. Waiting for each piece bounds the memory that stages them.
     pub fn write(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         self.guard("a copy to the device", bytes.len().min(COPY_BYTES), || {

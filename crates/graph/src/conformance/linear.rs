@@ -25,7 +25,7 @@ pub fn cases(table: &mut Table) {
         (Format::Q5_0, Shape::matrix(576, 576), FEW_COUNTS),
         (Format::F32, Shape::matrix(3, 1), FEW_COUNTS),
         (Format::F16, Shape::matrix(130, 96), TOKEN_COUNTS),
-        (Format::Q6_K, Shape::matrix(34, 14336), FEW_COUNTS),
+        (Format::Q6_K, Shape::matrix(34, 14336), &[1, 3, 5, 6, 12, 130]),
         // Enough tiles for kernels that are only chosen when they fill a large GPU.
         (Format::Q6_K, Shape::matrix(4300, 256), &[260]),
         (Format::Q4_0, Shape::matrix(70_001, 32), &[1, 9]),

@@ -38,7 +38,7 @@ pub fn cases(table: &mut Table) {
         feed_forward(trial, 1024, 1024, &[12])
     });
     table.fast("low-rank/fused/wide-three-formats", Rounding::Int8, |trial| {
-        three_formats(trial, 1536, &[12])
+        three_formats(trial, 4096, &[6])
     });
     table.both("low-rank/output-rows", Rounding::Int8, output_rows);
 }

@@ -2,7 +2,7 @@
 
 use quantmill_graph::{Experts, LowRank, Projection, Result, Route, Scoring, Weight};
 
-use super::matmul::Gathered;
+use super::matmul::{Gathered, MIN_GATHERED_TOKENS};
 use super::product::{Picks, Product};
 use super::{Lowering, THREADS};
 
@@ -53,7 +53,7 @@ impl Lowering<'_> {
         }
 
         // Some experts get more than their even share.
-        let tile_tokens = self.tile_tokens(3 * pairs / shape.stack / 2);
+        let tile_tokens = self.tile_tokens((3 * pairs / shape.stack / 2).max(MIN_GATHERED_TOKENS));
         let job_count = pairs / tile_tokens + shape.stack.min(pairs);
         let jobs = &self.temporary("expert jobs", 3 * job_count)?;
         let sorted_pairs = &self.temporary("sorted pairs", pairs)?;

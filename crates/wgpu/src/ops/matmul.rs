@@ -12,12 +12,19 @@ use crate::layout::CHUNK_COLUMNS;
 /// The side of a tile in `tiled.wgsl`.
 const PLAIN_TILE: usize = 64;
 
+/// The tokens in the narrowest tile on the matrix units.
+const NARROW_TOKENS: usize = 16;
+
+/// The fewest tokens in a tile of gathered pairs.
+pub const MIN_GATHERED_TOKENS: usize = 32;
+
 /// Tiles below which a large GPU is left partly idle.
 const ENOUGH_TILES: usize = 100;
 
 /// Small tiles wait on memory at every step, so they are split until there are about this many
-/// workgroups.
-const ENOUGH_SMALL_GROUPS: usize = 512;
+/// workgroups. Narrow ones leave fewer sums to join, and are worth more.
+const ENOUGH_SMALL_GROUPS: usize = 384;
+const ENOUGH_NARROW_GROUPS: usize = 1024;
 
 /// The fewest columns that are worth a workgroup of their own.
 const MIN_SPLIT_COLUMNS: usize = 512;
@@ -70,7 +77,9 @@ impl Lowering<'_> {
     /// The tokens in a tile, if about this many share each matrix.
     pub(super) fn tile_tokens(&self, tokens: usize) -> usize {
         match self.matrices() {
-            Some(Matrices { side, .. }) => tokens.next_power_of_two().clamp(32, 8 * side),
+            Some(Matrices { side, .. }) => {
+                tokens.next_power_of_two().clamp(NARROW_TOKENS, 8 * side)
+            }
             None => PLAIN_TILE,
         }
     }
@@ -146,7 +155,9 @@ impl Lowering<'_> {
         if product.picks.is_some() || !self.matrices().is_some_and(is_small) {
             return 1;
         }
-        let most = ENOUGH_SMALL_GROUPS / (grid.bands(parts) * grid.jobs);
+        let enough =
+            if self.rows <= NARROW_TOKENS { ENOUGH_NARROW_GROUPS } else { ENOUGH_SMALL_GROUPS };
+        let most = enough / (grid.bands(parts) * grid.jobs);
         let is_even = |splits: &usize| {
             padded_columns(product.columns).is_multiple_of(splits * COLUMN_MULTIPLE)
         };
@@ -211,7 +222,8 @@ impl Lowering<'_> {
             tokens == large.rows && rows >= large.rows && rows * jobs / large.rows >= ENOUGH_TILES;
         // Jobs that have been gathered cannot be cut again.
         let tokens = if product.picks.is_some() { tokens } else { tokens.min(4 * side) };
-        let small = Tile { rows: 4 * side, tokens, workers: [2, 2] };
+        let workers = if tokens == NARROW_TOKENS { [4, 1] } else { [2, 2] };
+        let small = Tile { rows: 4 * side, tokens, workers };
         if fills && large.bytes(side) <= self.room_beside(parts) { large } else { small }
     }
 

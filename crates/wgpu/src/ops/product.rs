@@ -8,6 +8,10 @@ use super::low_rank::Term;
 use crate::launch::Launch;
 use crate::weight::{Matrices, Piece};
 
+/// From this many rows of this length on, the matrix units make up for two more launches.
+const TILED_ROWS: usize = 6;
+const TILED_COLUMNS: usize = 4096;
+
 /// Products of one input.
 pub struct Product<'a> {
     pub input: Buffer,
@@ -128,7 +132,14 @@ impl Lowering<'_> {
     }
 
     pub(super) fn product(&mut self, product: &Product) -> Result<()> {
-        if self.has_few_rows() { self.matvec(product) } else { self.matmul(product, None) }
+        let tiles_pay = self.matrices().is_some()
+            && self.rows >= TILED_ROWS
+            && product.columns >= TILED_COLUMNS;
+        if self.has_few_rows() && !tiles_pay {
+            self.matvec(product)
+        } else {
+            self.matmul(product, None)
+        }
     }
 
     /// Gives a product one more output: of a projection, or of that as the gate of `up`.
