@@ -29,7 +29,8 @@ pub struct LoadFlags {
 
 #[derive(clap::Args)]
 pub struct ModelArg {
-    /// A GGUF or CMF file, a checkpoint folder, a safetensors file, or a hub id: owner/name[:Q4_K_M]
+    /// A GGUF or CMF file, a checkpoint folder, a safetensors file, or a hub id:
+    /// owner/name[:Q4_K_M]
     pub model: String,
 }
 

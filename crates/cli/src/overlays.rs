@@ -73,7 +73,8 @@ struct Lora {
 }
 
 impl Lora {
-    /// A path that exists is taken whole, whatever is in it. The usual name is the path's last part.
+    /// A path that exists is taken whole, whatever is in it. The usual name is the path's last
+    /// part.
     fn parse(text: &str) -> Result<Self, &'static str> {
         let is_whole = |text: &str| Path::new(text).exists();
         let scaled = text.rsplit_once(':').filter(|_| !is_whole(text));

@@ -11,6 +11,8 @@ use crate::names::{self, Role};
 use crate::weights::INTERLEAVED;
 use crate::{Entry, Gguf, Metadata, ModelFiles, Problem, Result, read_json};
 
+pub const PEFT_CONFIG: &str = "adapter_config.json";
+
 /// The stacked parameters of a module of experts, in the order in which PEFT wraps them.
 const STACKS: [&str; 2] = ["gate_up_proj", "down_proj"];
 
@@ -58,7 +60,7 @@ impl AdapterFiles {
 
     fn open_peft(path: &Path) -> Result<Self> {
         let folder = Checkpoint::folder_of(path);
-        let config = folder.join("adapter_config.json");
+        let config = folder.join(PEFT_CONFIG);
         if !config.exists() {
             return Err(Problem::NotAnAdapter.at(path));
         }
@@ -77,10 +79,10 @@ impl AdapterFiles {
 
     fn open_gguf(path: &Path) -> Result<Self> {
         let gguf = Gguf::open(path)?;
-        let metadata = gguf.metadata().clone();
-        if metadata.get("general.type")? != Some("adapter") {
+        if !gguf.is_adapter() {
             return Err(Problem::NotAnAdapter.at(path));
         }
+        let metadata = gguf.metadata().clone();
         let interleaves = INTERLEAVED.contains(&metadata.require("general.architecture")?);
         let (mut pairs, strays) = pair_up(gguf.entries().into(), [".lora_a", ".lora_b"]);
         for pair in &mut pairs {

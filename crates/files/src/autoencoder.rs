@@ -77,7 +77,10 @@ impl AutoencoderFiles {
             None => config_beside(path)?,
         };
         // CMF keeps one frame of MiniMax-H3's kernels, and a configuration in words of its own.
-        let minimax = json!({ "_class_name": "AutoencoderKLMiniMaxH3", "spatial_downsample_factors": config["space_down"] });
+        let minimax = json!({
+            "_class_name": "AutoencoderKLMiniMaxH3",
+            "spatial_downsample_factors": config["space_down"],
+        });
         let config = if prefix == "vvae." { minimax } else { config };
         Ok(Self {
             config,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use crate::adapter::PEFT_CONFIG;
 use crate::entry::check_unique;
 use crate::{Entry, Problem, Result, Safetensors, read_json, shards};
 
@@ -28,7 +29,10 @@ impl Checkpoint {
         let entries = entries(path, "model")?;
         let config = folder.join("config.json");
         if !config.exists() {
-            return Err(Problem::Lacks("config.json").at(folder));
+            let is_adapter = folder.join(PEFT_CONFIG).exists();
+            let problem =
+                if is_adapter { Problem::NotTheBase } else { Problem::Lacks("config.json") };
+            return Err(problem.at(folder));
         }
         Ok(Self { folder: folder.into(), config: read_json(&config)?, entries })
     }

@@ -1,3 +1,5 @@
+//! Why a file is refused, each cause with its cure.
+
 use std::path::{Path, PathBuf};
 
 /// The result of reading a model's files.
@@ -48,6 +50,8 @@ pub enum Problem {
         "this is no LoRA adapter: expected a folder with adapter_config.json, or a GGUF adapter"
     )]
     NotAnAdapter,
+    #[error("this is a LoRA adapter, not a model; load it beside the model that it was made for")]
+    NotTheBase,
     #[error("this is GGUF version {0}; convert the model again to get version 2 or 3")]
     Version(u32),
     #[error("this GGUF file is big-endian; get the little-endian one")]

@@ -55,7 +55,8 @@ impl ModelFiles {
         } else if Cmf::is_named(path) {
             Cmf::open(path).map(Self::Cmf)
         } else {
-            Gguf::open(path).map(Self::Gguf)
+            let gguf = Gguf::open(path)?;
+            if gguf.is_adapter() { Err(Problem::NotTheBase.at(path)) } else { Ok(Self::Gguf(gguf)) }
         }
     }
 

@@ -1,3 +1,5 @@
+//! Why a model or an adapter is refused.
+
 use std::path::PathBuf;
 
 use quantmill_quant::Shape;

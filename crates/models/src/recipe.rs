@@ -69,7 +69,8 @@ impl Blueprint {
     }
 
     /// Sets the format that each matrix is loaded or written in. If the rows of some are no whole
-    /// number of their format's blocks, the result says what they get instead, for the user to hear.
+    /// number of their format's blocks, the result says what they get instead, for the user to
+    /// hear.
     pub fn quantise(&mut self, recipe: impl Into<Recipe>) -> Option<String> {
         let (recipe, layers, tied) = (recipe.into(), self.config.layers.len(), self.config.tied);
         let mut misfits = vec![];
@@ -87,7 +88,10 @@ impl Blueprint {
         let instead =
             Vec::from_iter(BTreeSet::from_iter(misfits).iter().map(Format::to_string)).join(" or ");
         (count > 0).then(|| {
-            format!("{count} matrices get {instead} instead of {recipe}: their rows are no multiple of {block} long")
+            format!(
+                "{count} matrices get {instead} instead of {recipe}: their rows are no multiple of \
+                 {block} long"
+            )
         })
     }
 

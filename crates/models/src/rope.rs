@@ -23,7 +23,8 @@ pub enum Scaling {
     Linear(f64),
     /// Each is divided by a factor of its own, as GGUF stores Llama 3's.
     Factors(Vec<f32>),
-    /// Slow pairs are divided by `factor`, fast ones kept, and those between blended by their turns.
+    /// Slow pairs are divided by `factor`, fast ones kept, and those between blended by their
+    /// turns.
     Llama3 { factor: f64, original_context: f64, low_turns: f64, high_turns: f64 },
     /// The same, but blended by their index.
     Yarn(Yarn),

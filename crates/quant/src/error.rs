@@ -1,3 +1,5 @@
+//! Why a weight is refused.
+
 use crate::{Format, Shape};
 
 /// The result of describing or converting a weight.

@@ -1,3 +1,5 @@
+//! Programs over pictures.
+
 use quantmill_graph::{self as graph, Activation, Border, Filter, Grid, GroupNorm, Value, Window};
 use quantmill_quant::Packed;
 

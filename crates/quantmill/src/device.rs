@@ -1,3 +1,5 @@
+//! The public handle of a back end.
+
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;

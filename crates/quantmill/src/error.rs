@@ -1,3 +1,5 @@
+//! One public error, and the kind that each inner error has.
+
 use std::fmt;
 
 use {quantmill_engine as engine, quantmill_graph as graph};

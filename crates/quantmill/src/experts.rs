@@ -1,3 +1,5 @@
+//! The settings of a mixture of experts.
+
 use crate::{Matrix, Tensor};
 
 /// A mixture of SwiGLU experts, for [`crate::Builder::experts`]. Routing stays on the device.
@@ -36,7 +38,8 @@ pub struct Experts<'a> {
     pub stacks: [&'a Matrix; 3],
     /// How many experts a row uses.
     pub top_k: usize,
-    /// Whether a score is the sigmoid of its logit, rather than the softmax of all. It starts false.
+    /// Whether a score is the sigmoid of its logit, rather than the softmax of all. It starts
+    /// false.
     pub sigmoid: bool,
     /// Whether a row's shares are its scores divided by their sum. It starts true.
     pub renormalise: bool,

@@ -20,8 +20,8 @@
 //! ```
 //!
 //! A wrong length, a ragged block or an oversized request is an [`Error`] with an [`ErrorKind`],
-//! before the device is touched. The features `cmf`, `cuda` and `wgpu` are on by default, and need nothing
-//! but Rust to build.
+//! before the device is touched. The features `cmf`, `cuda` and `wgpu` are on by default, and need
+//! nothing but Rust to build.
 
 #![forbid(unsafe_code)]
 

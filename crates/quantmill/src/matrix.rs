@@ -1,3 +1,5 @@
+//! Resident weights, and their products.
+
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -1,3 +1,5 @@
+//! Language models, from a path to a stream of text.
+
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -68,7 +70,8 @@ impl Adapter {
     }
 }
 
-/// How an answer is made. Logits are divided by the temperature, then cut by top-k, top-p and min-p.
+/// How an answer is made. Logits are divided by the temperature, then cut by top-k, top-p and
+/// min-p.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct GenerateOptions {
@@ -134,8 +137,8 @@ impl Message {
 }
 
 impl Model {
-    /// Loads a GGUF or CMF file, a checkpoint folder or a safetensors file. Any shard stands for all. A
-    /// model that does not fit is refused before anything is loaded.
+    /// Loads a GGUF or CMF file, a checkpoint folder or a safetensors file. Any shard stands for
+    /// all. A model that does not fit is refused before anything is loaded.
     pub fn load(device: &Device, path: impl AsRef<Path>) -> Result<Self> {
         Self::load_with(device, path, &ModelOptions::default())
     }

@@ -1,3 +1,5 @@
+//! Programs over rows: building, compiling and running them.
+
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;

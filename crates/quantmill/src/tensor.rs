@@ -1,3 +1,5 @@
+//! Resident floats.
+
 use quantmill_graph::{self as graph, TensorSpec};
 
 use crate::{Device, Error, Result};

@@ -37,7 +37,8 @@ const CMF_TYPES: &[&str] = &["F16", "Q8_2F", "Q4TP"];
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// The file to write: .gguf (F16, BF16, Q8_0, Q4_0, Q4_K_M, Q5_K_M, Q6_K) or .cmf (f16, q8_2f, q4tp)
+    /// The file to write: .gguf (F16, BF16, Q8_0, Q4_0, Q4_K_M, Q5_K_M, Q6_K) or .cmf (f16, q8_2f,
+    /// q4tp)
     out: PathBuf,
     /// Also store the tensors in which a fine-tune differs, as a skill of a CMF file
     #[arg(long, value_name = "ID=CHECKPOINT", value_parser = skill)]
@@ -165,8 +166,13 @@ impl Source {
             parts.extend(changed);
             skills.push(json!({ "id": id }));
         }
-        let tool = json!({ "tool": "quantmill convert", "weight_quant": self.recipe.to_string().to_lowercase() });
-        let header = json!({ "arch": arch, "tokenizer_config": tokenizer_config, "skills": skills, "provenance": tool });
+        let quant = self.recipe.to_string().to_lowercase();
+        let header = json!({
+            "arch": arch,
+            "tokenizer_config": tokenizer_config,
+            "skills": skills,
+            "provenance": { "tool": "quantmill convert", "weight_quant": quant },
+        });
         let progress = Progress::new();
         write_cmf(out, header, &tokenizer, &plan, |index| content(&parts, index, &progress))
     }

@@ -221,7 +221,8 @@ impl Writer<'_> {
     }
 }
 
-/// Tokens a second, of the prompt and of the answer. The answer's first token comes with the prompt.
+/// Tokens a second, of the prompt and of the answer. The answer's first token comes with the
+/// prompt.
 fn rates(record: &Record) -> [Option<f64>; 2] {
     let read = (record.prompt_tokens - record.reused_tokens, record.prompt_time);
     let written = (record.ids.len().saturating_sub(1), record.generation_time);

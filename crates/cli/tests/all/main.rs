@@ -252,6 +252,8 @@ fn failures_exit_1_and_wrong_usage_exits_2_with_the_cause() {
         ("bench llama pp512", 1, "more than the 256"),
         ("perplexity llama absent.txt", 1, "cannot read absent.txt"),
         ("perplexity llama llama/tokenizer_config.json", 1, "fewer than one chunk of 512"),
+        ("run adapters/llama-patterns -p Hi", 1, "a LoRA adapter, not a model"),
+        ("inspect adapters/llama-patterns/adapter.gguf", 1, "a LoRA adapter, not a model"),
         ("run llama -p Hi --skill law", 1, "no skill `law`; it has none"),
         ("run llama -p Hi --lora absent", 1, "absent does not exist"),
         ("run llama -p Hi --lora a --lora b", 2, "takes one --lora"),

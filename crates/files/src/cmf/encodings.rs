@@ -140,8 +140,8 @@ fn vbit_bytes(payload: &[u8], shape: Shape) -> Option<usize> {
     Some(payload.len() - fields.len() + end)
 }
 
-/// A weight is `(field - middle) * scale`, with fields most significant bit first. That reaches 128,
-/// which no signed byte does, so both factors are negated.
+/// A weight is `(field - middle) * scale`, with fields most significant bit first. That reaches
+/// 128, which no signed byte does, so both factors are negated.
 fn vbit(payload: &[u8], shape: Shape) -> Vec<u8> {
     let [widths, scales, _, mut fields] = vbit_parts(payload, shape).unwrap_or_default();
     let mut blocks = vec![];

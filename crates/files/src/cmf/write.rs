@@ -12,7 +12,8 @@ use crate::{Planned, names};
 const DATA_ALIGNMENT: usize = 4096;
 
 /// Writes the tensors of `plan`, whose bytes `content` gives by their index. Each matrix of a stack
-/// becomes a tensor of its own. `header` needs `arch`, and may have `tokenizer_config` and `skills`.
+/// becomes a tensor of its own. `header` needs `arch`, and may have `tokenizer_config` and
+/// `skills`.
 pub fn write_cmf<E: From<io::Error>>(
     out: &mut (impl Write + Seek),
     mut header: Value,

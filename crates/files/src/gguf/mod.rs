@@ -42,6 +42,10 @@ impl Gguf {
         &self.entries
     }
 
+    pub(crate) fn is_adapter(&self) -> bool {
+        matches!(self.metadata.get("general.type"), Ok(Some("adapter")))
+    }
+
     fn open_one(path: &Path) -> Result<Self> {
         let parsed = header::parse(&Span::open(path)?);
         let (metadata, entries) = parsed.map_err(|problem| problem.at(path))?;

@@ -157,8 +157,9 @@ impl<'a> Loader<'a> {
         Ok(Norm { groups, gain: upload("weight")?, bias: upload("bias")?, epsilon })
     }
 
-    /// A kernel is `[outputs][inputs]`, then `[frames]` in a video model, then `[size][size]` unless
-    /// it is a linear layer. A picture comes after frames of zeros, so only the last frame counts.
+    /// A kernel is `[outputs][inputs]`, then `[frames]` in a video model, then `[size][size]`
+    /// unless it is a linear layer. A picture comes after frames of zeros, so only the last frame
+    /// counts.
     fn filter(&mut self, name: &str, window: Window) -> Result<Filter> {
         let (kernel, size) = (self.take(name, "weight")?, window.size);
         let (outputs, inputs, frames) = match kernel.dims[..] {

@@ -104,7 +104,8 @@ impl Autoencoder {
         Ok(())
     }
 
-    /// The side of a tile and the least overlap of two, in pixels, if the model is defined on tiles.
+    /// The side of a tile and the least overlap of two, in pixels, if the model is defined on
+    /// tiles.
     pub fn tiling(&self) -> Option<[usize; 2]> {
         (self.family == Family::MiniMaxH3).then_some([256, 64])
     }

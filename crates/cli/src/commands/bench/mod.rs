@@ -99,7 +99,8 @@ impl Timing {
     }
 }
 
-/// On the CPU, the process's peak. On a GPU, what has gone from its free memory since it was opened.
+/// On the CPU, the process's peak. On a GPU, what has gone from its free memory since it was
+/// opened.
 fn peak_bytes(device: &dyn Device, free_at_start: Option<usize>) -> Option<usize> {
     if device.caps().id == "cpu" {
         return environment::peak_resident_bytes();
