@@ -69,7 +69,8 @@ impl Neon {
                     let sum = cast::<[f32; 4], _>(sums[quarter]);
                     sums[quarter] = neon! {
                         let shifted = vfmaq_n_f32(sum, offset, block.sum_of::<GROUPS>(group));
-                        cast(vfmaq_f32(shifted, vcvtq_f32_s32(dots), vmulq_n_f32(scale, block.scale)))
+                        let scale = vmulq_n_f32(scale, block.scale);
+                        cast(vfmaq_f32(shifted, vcvtq_f32_s32(dots), scale))
                     };
                 }
             }
