@@ -1,7 +1,7 @@
 //! The engine's thread, and the way to it and back.
 //!
-//! Between two steps it reads its orders, and leaves the last step's tokens for a courier thread to
-//! pass on. So it makes at most one system call a step, however many clients there are.
+//! Between two steps it reads its orders, and hands all of the last step's tokens to one task,
+//! which passes them on. So it wakes one thread a step, however many clients there are.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
@@ -18,11 +18,6 @@ use crate::error::{Error, Result};
 /// computed. A request whose mask is later sits the step out.
 const MASK_PATIENCE: u32 = 4;
 
-/// How often the courier looks for the next step's tokens, in the time of the last.
-const LOOKS: u32 = 16;
-/// A step that is too long for that loses nothing to speak of by waking it.
-const LONGEST_NAP: Duration = Duration::from_micros(250);
-
 /// One token of a request.
 pub struct Token {
     pub event: Event,
@@ -31,12 +26,8 @@ pub struct Token {
 }
 
 type Client = UnboundedSender<Result<Token>>;
-
 /// The tokens of one step.
-struct Step {
-    deliveries: Vec<(Client, Result<Token>)>,
-    time: Duration,
-}
+type Deliveries = Vec<(Client, Result<Token>)>;
 
 enum Order {
     Submit(Box<Request>, Client),
@@ -60,8 +51,12 @@ pub struct Worker {
 impl Worker {
     pub fn start(mut engine: Engine, note: fn(&str)) -> std::io::Result<(Self, JoinHandle<()>)> {
         let (orders, inbox) = mpsc::channel();
-        let (outbox, steps) = mpsc::channel();
-        std::thread::Builder::new().name("courier".into()).spawn(move || pass_on(&steps))?;
+        let (outbox, mut steps) = unbounded_channel::<Deliveries>();
+        tokio::spawn(async move {
+            while let Some(deliveries) = steps.recv().await {
+                deliveries.into_iter().for_each(|(client, token)| _ = client.send(token));
+            }
+        });
         let load = Mutex::new(engine.scheduler().load());
         let status = Arc::new(Status { load, failure: OnceLock::new() });
         let clients = HashMap::new();
@@ -119,21 +114,10 @@ impl Drop for Tokens {
     }
 }
 
-/// While steps are coming it naps and looks, since to wake it would keep the device waiting.
-fn pass_on(steps: &mpsc::Receiver<Step>) {
-    let mut next = steps.recv().ok();
-    while let Some(Step { deliveries, time }) = next {
-        deliveries.into_iter().for_each(|(client, token)| _ = client.send(token));
-        let nap = || std::thread::sleep((time / LOOKS).min(LONGEST_NAP));
-        let look = |_| steps.try_recv().inspect_err(|_| nap()).ok();
-        next = (0..2 * LOOKS).find_map(look).or_else(|| steps.recv().ok());
-    }
-}
-
 struct Thread {
     engine: Engine,
     inbox: mpsc::Receiver<Order>,
-    outbox: mpsc::Sender<Step>,
+    outbox: UnboundedSender<Deliveries>,
     /// Each with whether its request is ranked.
     clients: HashMap<RequestId, (Client, bool)>,
     status: Arc<Status>,
@@ -158,7 +142,7 @@ impl Thread {
                 step_time = start.elapsed();
             }
             self.publish_load();
-            self.deliver(events, step_time);
+            self.deliver(events);
         }
     }
 
@@ -188,7 +172,7 @@ impl Thread {
         }
     }
 
-    fn deliver(&mut self, events: Vec<Event>, time: Duration) {
+    fn deliver(&mut self, events: Vec<Event>) {
         let mut deliveries = Vec::with_capacity(events.len());
         for (row, event) in events.into_iter().enumerate() {
             let Some((client, ranked)) = self.clients.get(&event.request) else { continue };
@@ -200,7 +184,7 @@ impl Thread {
             deliveries.push((client.clone(), token));
         }
         if !deliveries.is_empty() {
-            _ = self.outbox.send(Step { deliveries, time });
+            _ = self.outbox.send(deliveries);
         }
     }
 
