@@ -35,6 +35,9 @@ pub enum Error {
     /// A template that does not parse, or that fails on this conversation.
     #[error("the chat template failed: {0}")]
     Template(String),
+    /// A template that does not come to an end.
+    #[error("the chat template takes more than the limit of {limit} steps of work")]
+    TemplateWork { limit: u64 },
     /// A schema that is wrong, or that is too much for the grammar engine.
     #[error("the schema cannot be enforced: {0}")]
     Grammar(String),

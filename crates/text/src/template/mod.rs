@@ -5,6 +5,7 @@ mod python;
 mod rewrite;
 mod text;
 
+use std::thread;
 use std::time::SystemTime;
 
 use jiff::tz::TimeZone;
@@ -18,7 +19,13 @@ use crate::{Chat, Error, Result};
 
 /// The work after which a template is taken to be stuck. A unit is one instruction, or 64 bytes
 /// that it reads or makes, so this bounds its memory too.
-const FUEL: u64 = 16_000_000;
+const FUEL: u64 = 2_000_000;
+
+/// Enough for a usual chat. It is tried first, since it needs a far smaller stack.
+const USUAL_FUEL: u64 = FUEL / 32;
+
+/// A template can spend its fuel on nesting one value, and to drop, hash or print that recurses.
+const STACK_BYTES_PER_FUEL: usize = 1024;
 
 /// Ten times the longest published template.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
@@ -40,7 +47,6 @@ impl Template {
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
         environment.set_syntax(syntax);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment.set_fuel(Some(FUEL));
         environment.add_filter("tojson", json::to_json);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", |format: &str| strftime(&Zoned::now(), format));
@@ -75,6 +81,25 @@ impl Template {
     }
 
     pub(crate) fn render_normalised(&self, chat: &Chat) -> Result<String> {
+        match self.render_within(USUAL_FUEL, chat) {
+            Err(Error::TemplateWork { .. }) => self.render_within(FUEL, chat),
+            outcome => outcome,
+        }
+    }
+
+    /// Renders on a stack that this much fuel cannot overflow. Only what is used of it takes memory.
+    fn render_within(&self, fuel: u64, chat: &Chat) -> Result<String> {
+        let mut fuelled = self.clone();
+        fuelled.environment.set_fuel(Some(fuel));
+        let thread = thread::Builder::new().stack_size(fuel as usize * STACK_BYTES_PER_FUEL);
+        thread::scope(|scope| {
+            let rendering = thread.spawn_scoped(scope, || fuelled.render_here(chat));
+            let rendering = rendering.map_err(|error| Error::Template(error.to_string()))?;
+            rendering.join().unwrap_or_else(|_| Err(Error::Template("its engine panicked".into())))
+        })
+    }
+
+    fn render_here(&self, chat: &Chat) -> Result<String> {
         let list = |items: &[_]| items.iter().map(json::from_json).collect::<Value>();
         let has_tools = !chat.tools.is_empty();
         let variables =
@@ -121,9 +146,7 @@ impl From<minijinja::Error> for Error {
         let mut causes = std::iter::successors(Some(first), |error| error.source());
         match causes.find_map(|cause| cause.downcast_ref::<Raised>()) {
             Some(Raised(message)) => Self::Refused(message.clone()),
-            None if error.kind() == ErrorKind::OutOfFuel => {
-                Self::Template(format!("it takes more than the limit of {FUEL} steps of work"))
-            }
+            None if error.kind() == ErrorKind::OutOfFuel => Self::TemplateWork { limit: FUEL },
             None => Self::Template(error.to_string()),
         }
     }

@@ -5,12 +5,18 @@ use crate::{Error, Result};
 /// Words and signs in one tag. The compiler recurses along a chain of operators.
 const MAX_TAG_TOKENS: usize = 1000;
 
+/// In one template. It recurses along a chain of these too.
+const MAX_ELIFS: usize = 256;
+
 /// Words that end an operand of `~`, which binds tighter than all of them.
 const KEYWORDS: &[&str] = &["and", "or", "not", "in", "if", "else", "recursive"];
 
 /// The source that makes minijinja do what Python's Jinja does with `source`.
 pub fn rewrite(source: &str) -> Result<String> {
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    if source.matches("elif").count() > MAX_ELIFS {
+        return Err(Error::Template(format!("it has over {MAX_ELIFS} `elif` branches")));
+    }
     let (mut done, mut rest, mut raw) = (String::new(), source.as_str(), false);
     while let Some(start) = rest.find('{') {
         let (text, tag) = rest.split_at(start);

@@ -69,12 +69,21 @@ fn a_template_that_would_exhaust_the_machine_meets_a_limit() {
         let body = format!("{{% for _ in range(300) %}}{{% set n.x = {step} %}}{{% endfor %}}");
         format!("{{% set n = namespace(x='aa') %}}{body}{{{{ {end} }}}}")
     };
+    let nesting = |rounds: usize, end: &str| {
+        let step = format!("{{% set n.x = {}n.x{} %}}", "[".repeat(60), "]".repeat(60));
+        let body = format!("{{% for _ in range({rounds}) %}}{step}{{% endfor %}}");
+        format!("{{% set n = namespace(x=1) %}}{body}{{{{ {end} }}}}")
+    };
     for (source, expected) in [
         (repeated("[n.x, n.x] if loop.index < 60 else n.x", "n.x"), "steps of work"),
         (repeated("[n.x, n.x] if loop.index < 60 else n.x", "n.x | tojson"), "steps of work"),
         (repeated("n.x | replace('a', n.x)", "1"), "steps of work"),
         (repeated("[n.x]", "n.x ~ ''"), "more than 200 deep"),
         (repeated("n", "n.x"), "more than 200 deep"),
+        (nesting(99_999, "1"), "steps of work"),
+        (nesting(15_000, "n.x"), "more than 200 deep"),
+        (nesting(15_000, "{n.x: 1} | length ~ raise_exception('hashed')"), "hashed"),
+        (format!("{{% if a %}}{}{{% endif %}}", "{% elif a %}".repeat(20_000)), "256 `elif`"),
         ("{{ range(99999) | join('a' * 999999) }}".into(), "steps of work"),
         ("{{ '{:99999999999}'.format(1) }}".into(), "steps of work"),
         ("{{ [1] | tojson(indent=99999) }}".into(), "over 16 bytes"),
@@ -94,7 +103,7 @@ fn a_faulty_template_is_an_error() {
         ("{% if %}", "syntax error"),
         (
             "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
-            "limit of 16000000",
+            "limit of 2000000",
         ),
         ("{{ missing | tojson }}", "no JSON form"),
     ] {
