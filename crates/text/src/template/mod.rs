@@ -1,11 +1,11 @@
 //! Chat templates, rendered byte for byte as transformers renders them.
 
 mod json;
+mod pen;
 mod python;
 mod rewrite;
 mod text;
 
-use std::thread;
 use std::time::SystemTime;
 
 use jiff::tz::TimeZone;
@@ -13,19 +13,10 @@ use jiff::{Timestamp, Zoned};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
+use self::pen::{FUEL, Pen};
 use self::rewrite::rewrite;
 use crate::reply::Dialect;
 use crate::{Chat, Error, Result};
-
-/// The work after which a template is taken to be stuck. A unit is one instruction, or 64 bytes
-/// that it reads or makes, so this bounds its memory too.
-const FUEL: u64 = 2_000_000;
-
-/// Enough for a usual chat. It is tried first, since it needs a far smaller stack.
-const USUAL_FUEL: u64 = FUEL / 32;
-
-/// A template can spend its fuel on nesting one value, and to drop, hash or print that recurses.
-const STACK_BYTES_PER_FUEL: usize = 1024;
 
 /// Ten times the longest published template.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
@@ -38,6 +29,7 @@ const TOOL_USE: &str = "tool_use";
 pub struct Template {
     environment: Environment<'static>,
     dialect: Dialect,
+    pen: Pen,
 }
 
 impl Template {
@@ -52,7 +44,7 @@ impl Template {
         environment.add_function("strftime_now", |format: &str| strftime(&Zoned::now(), format));
         python::install(&mut environment);
         environment.add_template_owned(DEFAULT, prepare(source)?)?;
-        Ok(Self { environment, dialect: Dialect::of(source) })
+        Ok(Self { environment, dialect: Dialect::of(source), pen: Pen::default() })
     }
 
     /// How its model marks reasoning and tool calls.
@@ -81,25 +73,6 @@ impl Template {
     }
 
     pub(crate) fn render_normalised(&self, chat: &Chat) -> Result<String> {
-        match self.render_within(USUAL_FUEL, chat) {
-            Err(Error::TemplateWork { .. }) => self.render_within(FUEL, chat),
-            outcome => outcome,
-        }
-    }
-
-    /// Renders on a stack that this much fuel cannot overflow. Only what is used of it takes memory.
-    fn render_within(&self, fuel: u64, chat: &Chat) -> Result<String> {
-        let mut fuelled = self.clone();
-        fuelled.environment.set_fuel(Some(fuel));
-        let thread = thread::Builder::new().stack_size(fuel as usize * STACK_BYTES_PER_FUEL);
-        thread::scope(|scope| {
-            let rendering = thread.spawn_scoped(scope, || fuelled.render_here(chat));
-            let rendering = rendering.map_err(|error| Error::Template(error.to_string()))?;
-            rendering.join().unwrap_or_else(|_| Err(Error::Template("its engine panicked".into())))
-        })
-    }
-
-    fn render_here(&self, chat: &Chat) -> Result<String> {
         let list = |items: &[_]| items.iter().map(json::from_json).collect::<Value>();
         let has_tools = !chat.tools.is_empty();
         let variables =
@@ -109,11 +82,9 @@ impl Template {
             ("tools", has_tools.then(|| list(&chat.tools)).into()),
             ("add_generation_prompt", chat.add_generation_prompt.into()),
         ]);
-        let template = match self.environment.get_template(TOOL_USE) {
-            Ok(template) if has_tools => template,
-            _ => self.environment.get_template(DEFAULT)?,
-        };
-        Ok(template.render(Value::from_pairs(context))?)
+        let for_tools = has_tools && self.environment.get_template(TOOL_USE).is_ok();
+        let name = if for_tools { TOOL_USE } else { DEFAULT };
+        self.pen.render(&self.environment, name, &Value::from_pairs(context))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The goldens come from transformers, through tools/template_goldens.py.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use quantmill_text::{Chat, Error, Result, Template};
 use serde_json::{Map, Value, json};
@@ -94,6 +94,20 @@ fn a_template_that_would_exhaust_the_machine_meets_a_limit() {
         assert!(error.contains(expected), "{source:.80}: {error}");
     }
     assert_eq!(render(&format!("{{{{ 1{} }}}}", "~1".repeat(499)), &json!({})).unwrap().len(), 500);
+}
+
+#[test]
+fn a_template_that_takes_time_but_no_fuel_is_given_up_on_and_not_started_again() {
+    let step = format!("{{% set n.x = n.x{} %}}", "|zip".repeat(100));
+    let body = format!("{{% for _ in range(4000) %}}{step}{{% endfor %}}");
+    let source = format!("{{% set n = namespace(x=[1]) %}}{body}{{{{ n.x | first | length }}}}");
+    let template = Template::new(&source).unwrap();
+    let [_, again] = [0; 2].map(|_| {
+        let (start, error) = (Instant::now(), template.render(&Chat::default()).unwrap_err());
+        assert!(error.to_string().contains("limit of 10 seconds"), "{error}");
+        start.elapsed()
+    });
+    assert!(again < Duration::from_secs(5));
 }
 
 #[test]
