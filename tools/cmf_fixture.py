@@ -1,11 +1,14 @@
 #!/usr/bin/env python3
-"""Write a tiny seeded CMF file with every variant of the decoder that only CMF can ask for.
+"""Write tiny seeded CMF files with every variant of the decoder that only CMF can ask for.
 
-The logits come from transformers' dots1, which has a sigmoid router with a selection bias and a
-scale, and a shared expert without a gate. The file stores its gains less 1, as Gemma does, and the
-experts of one layer in three encodings.
+The logits come from the models of transformers that have them:
 
-    tools/cmf_fixture.py crates/quantmill/tests/fixtures/cmf-variants
+- glm4_moe: a sigmoid router with a selection bias and a scale, a shared expert without a gate, and a
+  partial rotation. Its file has GELU, gains less 1, and the experts of one layer in three encodings.
+- vaultgemma: Gemma's gains, GELU and multipliers, and soft caps on scores and logits.
+- hunyuan_v1_dense: head norms after the rotation.
+
+    tools/cmf_fixture.py crates/quantmill/tests/fixtures
 """
 
 import argparse
@@ -20,16 +23,51 @@ import torch
 import transformers
 from model_fixtures import COLUMNS, COMMON, MARGIN, PLAIN, logits_and_margin, seeded
 
-SETTINGS = COMMON | {
-    "rope_parameters": PLAIN,
-    "first_k_dense_replace": 1,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 16,
-    "n_shared_experts": 3,
-    "norm_topk_prob": True,
-    "routed_scaling_factor": 2.5,
-    "sliding_window": None,
+CAPS = {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 20}
+# Each folder's model, its settings, and what its header adds.
+VARIANTS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
+    "cmf-variants": (
+        "glm4_moe",
+        {
+            "rope_parameters": PLAIN | {"partial_rotary_factor": 0.5},
+            "hidden_act": "gelu_pytorch_tanh",
+            "use_qk_norm": True,
+            "first_k_dense_replace": 1,
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+            "n_shared_experts": 3,
+            "routed_scaling_factor": 2.5,
+        },
+        {
+            "arch_name": "qwen3_moe",
+            "norm_style": "gemma",
+            "hidden_act": "gelu_tanh",
+            "partial_rotary_factor": 0.5,
+            "moe": {
+                "num_experts": 4,
+                "top_k": 2,
+                "moe_intermediate_size": 16,
+                "norm_topk_prob": True,
+                "router_sigmoid": True,
+                "routed_scaling_factor": 2.5,
+            },
+        },
+    ),
+    "cmf-capped": (
+        "vaultgemma",
+        CAPS | {"layer_types": ["full_attention"] * 2},
+        CAPS
+        | {"norm_style": "gemma", "hidden_act": "gelu_tanh"}
+        | {"embed_multiplier": 32**0.5},
+    ),
+    "cmf-norms-last": ("hunyuan_v1_dense", {}, {"arch_name": "qwen3", "qk_norm_after_rope": True}),
+}
+RENAMED = {
+    "shared_experts": "shared_expert",
+    "pre_feedforward_layernorm": "post_attention_layernorm",
+    "query_layernorm": "q_norm",
+    "key_layernorm": "k_norm",
 }
 ENCODINGS = [torch.float32, torch.float16, torch.bfloat16]  # by their ids
 WORD = 2**64
@@ -49,6 +87,8 @@ def hash64(data: bytes) -> int:
 
 def tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for name, weight in model.state_dict().items():
+        for theirs, ours in RENAMED.items():
+            name = name.replace(theirs, ours)
         module, field = name.rsplit(".", 1)
         if module.endswith(".experts"):
             parts = ["gate", "up"] if field == "gate_up_proj" else ["down"]
@@ -59,33 +99,24 @@ def tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         elif field == "e_score_correction_bias":
             yield module.replace(".gate", ".expert_bias"), weight
         elif module.endswith("norm"):
-            yield name, weight - 1
+            yield name, weight - (model.config.model_type == "glm4_moe") * 1.0
         else:
-            yield name.replace("shared_experts", "shared_expert"), weight.half()
+            yield name, weight.half()
 
 
 def arch(config: Any) -> dict[str, Any]:
     same = "hidden_size intermediate_size num_attention_heads head_dim vocab_size rms_norm_eps"
     return {key: getattr(config, key) for key in same.split()} | {
-        "arch_name": "qwen3_moe",
+        "arch_name": "llama",
         "num_layers": config.num_hidden_layers,
         "num_kv_heads": config.num_key_value_heads,
         "max_position_embeddings": config.max_position_embeddings,
         "layer_types": ["FullAttention"] * config.num_hidden_layers,
         "rope_theta": PLAIN["rope_theta"],
-        "norm_style": "gemma",
-        "moe": {
-            "num_experts": config.n_routed_experts,
-            "top_k": config.num_experts_per_tok,
-            "moe_intermediate_size": config.moe_intermediate_size,
-            "norm_topk_prob": config.norm_topk_prob,
-            "router_sigmoid": True,
-            "routed_scaling_factor": config.routed_scaling_factor,
-        },
     }
 
 
-def container(model: Any) -> bytes:
+def container(model: Any, added: dict[str, Any]) -> bytes:
     records, names, data = b"", b"", b""
     for name, weight in tensors(model):
         payload = weight.contiguous().view(torch.uint8).numpy().tobytes()
@@ -95,7 +126,8 @@ def container(model: Any) -> bytes:
         records += struct.pack("<IHBB6I3Q", *kind, *dims, len(data), len(payload), hash64(payload))
         names, data = names + name.encode(), data + payload
     directory = struct.pack("<2Q", len(records) // 56, 16 + len(records)) + records + names
-    header = json.dumps({"version": 2, "quant_type": "F16", "arch": arch(model.config)}).encode()
+    members = {"version": 2, "quant_type": "F16", "arch": arch(model.config) | added}
+    header = json.dumps(members).encode()
     end = 128 + len(header) + len(directory)
     padding = bytes(-end % 4096)
     sections = [128, len(header), 128 + len(header), len(directory), end + len(padding), len(data)]
@@ -108,15 +140,18 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder: Path = parser.parse_args().folder
     torch.set_grad_enabled(False)
-    for seed in itertools.count():
-        model = seeded(transformers.AutoConfig.for_model("dots1", **SETTINGS), seed)
-        model.model.layers[1].mlp.gate.e_score_correction_bias.normal_(0.0, 0.3)
-        logits, margin = logits_and_margin(model)
-        if margin > MARGIN / 4:  # a sigmoid's slope is at most a quarter
-            break
-    folder.mkdir(exist_ok=True)
-    logits[:, :COLUMNS].numpy().astype("<f4").tofile(folder / "logits.f32")
-    (folder / "model.cmf").write_bytes(container(model))
+    for name, (model_type, settings, added) in VARIANTS.items():
+        settings = COMMON | {"rope_parameters": PLAIN, "tie_word_embeddings": False} | settings
+        for seed in itertools.count():
+            model = seeded(transformers.AutoConfig.for_model(model_type, **settings), seed)
+            if model_type == "glm4_moe":
+                model.model.layers[1].mlp.gate.e_score_correction_bias.normal_(0.0, 0.3)
+            logits, margin = logits_and_margin(model)
+            if margin > MARGIN / 4:  # a sigmoid's slope is at most a quarter
+                break
+        (folder / name).mkdir(exist_ok=True)
+        logits[:, :COLUMNS].numpy().astype("<f4").tofile(folder / name / "logits.f32")
+        (folder / name / "model.cmf").write_bytes(container(model, added))
 
 
 if __name__ == "__main__":

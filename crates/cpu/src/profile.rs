@@ -43,6 +43,7 @@ pub fn describe(
         Op::Norm { .. } => ("norm", (0, 0)),
         Op::Gate { .. } => ("gate", (0, 0)),
         Op::Add { .. } => ("add", (0, 0)),
+        Op::Cap { .. } => ("cap", (0, 0)),
         Op::SelectOutputs { .. } => ("select outputs", (0, 0)),
         Op::Steer { .. } => ("steer", (0, 0)),
         Op::Rank { .. } => ("rank", (0, 0)),

@@ -61,6 +61,17 @@ struct Head {
     return head;
   }
 
+  // A query, a key or their gain, of which only the first ROTATED pairs rotate. The other elements
+  // are paired among themselves: scores do not depend on the order that queries and keys share.
+  static INLINE Head load_rotary(const float* from) {
+    Head head = {};
+    for_each_pair([&](int p, int i) {
+      head.pairs[p] = rotates(i) ? float2{from[i], from[i + ROTATED]} : float2{from[i + ROTATED], from[i + DIM / 2]};
+    });
+    return head;
+  }
+  static INLINE bool rotates(int pair) { return ROTATED == DIM / 2 || pair < ROTATED; }
+
   INLINE void store(float* to) const {
     for_each_pair([&](int p, int i) { to[i] = pairs[p].x, to[i + DIM / 2] = pairs[p].y; });
   }
@@ -96,19 +107,31 @@ struct Rotation {
   float frequencies[Head::PAIRS] = {};
   Head gain = {};
   bool normed;
-  float epsilon, magnitude;
+  float epsilon, magnitude, factor;
 
   INLINE Rotation(const Args& args, const HeadNorm& norm, float factor)
-      : normed(norm.gain), epsilon(norm.epsilon), magnitude(args.magnitude * factor) {
-    Head::for_each_pair([&](int p, int i) { frequencies[p] = args.frequencies[i]; });
-    if (normed) gain = Head::load(norm.gain);
+      : normed(norm.gain), epsilon(norm.epsilon), magnitude(args.magnitude), factor(factor) {
+    Head::for_each_pair([&](int p, int i) { frequencies[p] = Head::rotates(i) ? args.frequencies[i] : 0; });
+    if (normed) gain = Head::load_rotary(norm.gain);
   }
 
   INLINE Head operator()(Head head, int position) const {
-    float factor = normed ? magnitude * rsqrtf(head.dot(head) / DIM + epsilon) : magnitude;
+    return NORMS_LAST ? scaled(rotated(head, position)) : rotated(scaled(head), position);
+  }
+
+  INLINE Head scaled(Head head) const {
+    float whole = normed ? factor * rsqrtf(head.dot(head) / DIM + epsilon) : factor;
     UNROLL for (int p = 0; p < Head::PAIRS; p++) {
-      float x = head.pairs[p].x * factor, y = head.pairs[p].y * factor, sin, cos;
-      if (normed) x *= gain.pairs[p].x, y *= gain.pairs[p].y;
+      head.pairs[p].x *= whole, head.pairs[p].y *= whole;
+      if (normed) head.pairs[p].x *= gain.pairs[p].x, head.pairs[p].y *= gain.pairs[p].y;
+    }
+    return head;
+  }
+
+  INLINE Head rotated(Head head, int position) const {
+    UNROLL for (int p = 0; p < Head::PAIRS; p++) {
+      if (!Head::rotates(p * 32 + lane_id())) continue;
+      float x = head.pairs[p].x * magnitude, y = head.pairs[p].y * magnitude, sin, cos;
       // The fast sine is only good near 0, so take whole turns off first, with 2π in two parts.
       float angle = __fmul_rn(position, frequencies[p]), turns = rintf(angle * 0.159154943f);
       __sincosf(fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle)), &sin, &cos);

@@ -73,8 +73,8 @@ KERNEL(THREADS, 1) {
   Running running = await_inputs(args.launch);
   release_next();
   u64 query_at = (u64(span.row) * QUERY_HEADS + first_head) * DIM, key_at = (u64(span.row) * KEY_HEADS + key_head) * DIM;
-  Head key = Head::load(args.keys + key_at), value = Head::load(args.values + key_at), mine[divide_up(MOST_HEADS, WARPS)];
-  UNROLL for (int i = 0; i * WARPS < MOST_HEADS; i++) mine[i] = Head::load(args.queries + query_at + min(i * WARPS + warp, heads - 1) * DIM);
+  Head key = Head::load_rotary(args.keys + key_at), value = Head::load(args.values + key_at), mine[divide_up(MOST_HEADS, WARPS)];
+  UNROLL for (int i = 0; i * WARPS < MOST_HEADS; i++) mine[i] = Head::load_rotary(args.queries + query_at + min(i * WARPS + warp, heads - 1) * DIM);
   UNROLL for (int i = 0; i * WARPS < MOST_HEADS; i++)
     if (i * WARPS + warp < heads) rotate_query(mine[i], position).store(shared_head(queries, i * WARPS + warp));
   key = rotate_key(key, position);
@@ -95,6 +95,7 @@ KERNEL(THREADS, 1) {
       __syncwarp();
     }
     flash.score(queries, keys);
+    flash.cap();
     flash.mask([&](int) { return int2{low - unit * UNIT, position - unit * UNIT}; });
     flash.soften();
     flash.gather(values);

@@ -12,7 +12,7 @@ KERNEL(32 * WARPS, 1) {
   release_next();
   if (!wanted) return;
   u64 from = (u64(span.row + offset) * KEY_HEADS + head) * DIM;
-  Head key = Head::load(args.keys + from), value = Head::load(args.values + from);
+  Head key = Head::load_rotary(args.keys + from), value = Head::load(args.values + from);
   rotate(key, position).cache(reinterpret_cast<CACHED*>(args.cached_keys), page, head, position);
   value.cache(reinterpret_cast<CACHED*>(args.cached_values), page, head, position);
 }

@@ -124,9 +124,19 @@ INLINE u32 sortable(float x) {
 INLINE float unsorted(u32 bits) { return __uint_as_float(bits ^ (~int(bits) >> 31 | 0x80000000)); }
 
 // What becomes of a linear op's projections.
-enum Tail { SEPARATE, GATE, ADD };
+enum Tail { SEPARATE, GATE, ADD, CAP };
 
-INLINE float gated(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+INLINE float gated(float gate, float up) {
+#ifdef GELU
+  constexpr float2 TERMS = GELU;
+  float logit = gate * (TERMS.x + TERMS.y * gate * gate);
+#else
+  float logit = gate;
+#endif
+  return __fdividef(gate, 1 + __expf(-logit)) * up;
+}
+
+INLINE float capped(float x, float cap) { return cap * tanhf(x / cap); }
 
 // ---- Pairs of f16 in one word ----
 

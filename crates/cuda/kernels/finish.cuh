@@ -14,7 +14,7 @@ struct Unfinished {
   Operand operands[3];
   const float* base;
   u64 split_stride;
-  float branch_scale;
+  float branch_scale;  // Or the cap.
   int picks;  // Rows for each token.
 
   template <int N> INLINE Run<N> total(int index, u64 at, u64 column, Run<N> sum) const {
@@ -31,6 +31,7 @@ struct Unfinished {
     if (TAIL == ADD) second = Run<N>::in(base + at);
     UNROLL for (int i = 0; i < N; i++) {
       if (TAIL == GATE) y.at[i] = gated(y.at[i], second.at[i]);
+      if (TAIL == CAP && isfinite(y.at[i])) y.at[i] = capped(y.at[i], branch_scale);
       if (TAIL == ADD) y.at[i] = second.at[i] + branch_scale * y.at[i];
     }
     return y;

@@ -56,6 +56,13 @@ template <int TILES, int COUNT> struct Flash {
     }
   }
 
+  INLINE void cap() {
+    if constexpr (SCORE_CAP > 0) {
+      UNROLL for (int t = 0; t < TILES; t++)
+        UNROLL for (int i = 0; i < COUNT / 2; i++) scores[t][i / 4][i % 4] = capped(scores[t][i / 4][i % 4], SCORE_CAP * LOG2_E);
+    }
+  }
+
   // Keeps each row's scores from key `visible(row).x` to key `visible(row).y`.
   template <class Visible> INLINE void mask(Visible visible) {
     UNROLL for (int row = 0; row < 2 * TILES; row++) {

@@ -1,6 +1,6 @@
 // The experts of a few rows, each row on its own.
 //
-// GATE: hidden[pick] = silu(x gateᵀ) * (x upᵀ), where blockIdx.y is one row's pick of one expert.
+// GATE: hidden[pick] = activation(x gateᵀ) * (x upᵀ), where blockIdx.y is one row's pick of one expert.
 // Otherwise: output[row] = base + scale * Σ share * hidden[pick] downᵀ, where it is a row.
 #include "matvec.cuh"
 

@@ -33,7 +33,7 @@ template <int ROWS> struct Queries {
   INLINE void load(u8* heads, const Rotation& rotate) const {
     for (int base = 0; base < ROWS; base += 16) {
       Head loaded[16];
-      UNROLL for (int i = 0; i < 16; i++) loaded[i] = Head::load(block.args.queries + at(base + i));
+      UNROLL for (int i = 0; i < 16; i++) loaded[i] = Head::load_rotary(block.args.queries + at(base + i));
       UNROLL for (int i = 0; i < 16; i++) rotate(loaded[i], earliest + base + i).store(shared_head(heads, base + i));
     }
   }
@@ -41,6 +41,7 @@ template <int ROWS> struct Queries {
   // Masks the scores of the keys from `first` on, where that is needed, and makes shares of them.
   INLINE void weigh(int first) {
     const Args& args = block.args;
+    flash.cap();
     if (first + KEYS - 1 > earliest || first < args.first_visible(latest))
       flash.mask([&](int row) { return int2{args.first_visible(earliest + row) - first, earliest + row - first}; });
     flash.soften();

@@ -31,8 +31,8 @@ pub use device::{Caps, Device, Executable, KernelTime, Limits};
 pub use error::{Error, Result};
 pub use low_rank::{LowRank, NO_ADAPTER};
 pub use op::{
-    Attention, AttentionLayer, Cache, Experts, Heads, Linear, Mixture, Norm, Op, Projection,
-    Residual, Rope, Route, Routing, Scoring, Tail,
+    Attention, AttentionLayer, Cache, Experts, Gating, Heads, Linear, Mixture, Norm, Op,
+    Projection, Residual, Rope, Route, Routing, Scoring, Tail,
 };
 pub use oracle::Oracle;
 pub use picture::{Activation, Border, Convolution, Filter, Grid, GroupNorm, PictureOp, Window};

@@ -17,10 +17,12 @@ pub enum Op {
     Norm { input: Value, norm: Norm, output: Value },
     /// One or more matrix products of one input.
     Linear(Linear),
-    /// `output = silu(gate) * up`
+    /// `output = activation(gate) * up`
     Gate { gate: Value, up: Value, output: Value },
     /// `output = residual.base + residual.scale * branch`
     Add { branch: Value, residual: Residual, output: Value },
+    /// `output = cap * tanh(input / cap)`, but what is not finite stays so.
+    Cap { input: Value, cap: f32, output: Value },
     /// Causal attention over a paged cache.
     Attention(Attention),
     /// Picks experts for each row.
@@ -43,6 +45,21 @@ pub enum Op {
     Rank { logits: Value, sampled: Value, ids: Value, log_probs: Value },
     /// An op on pictures. No other op takes one.
     Picture(PictureOp),
+}
+
+/// The `activation` of every gate in a program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Gating {
+    /// `x * sigmoid(x)`
+    #[default]
+    Silu,
+    /// GELU's tanh approximation, which is `x * sigmoid(x * (a + b * x²))` with [`Gating::GELU`].
+    Gelu,
+}
+
+impl Gating {
+    /// `a` and `b`.
+    pub const GELU: [f32; 2] = [1.595_769, 0.071_354_814];
 }
 
 /// `norm(x) = gain * x / sqrt(mean(x²) + epsilon)`
@@ -88,7 +105,7 @@ pub struct Linear {
 pub enum Tail {
     /// One output for each of up to [`Linear::MAX_PROJECTIONS`], whose formats may differ.
     Separate(Vec<Value>),
-    /// `output = silu(first) * second`. Both have one format and one shape.
+    /// `output = activation(first) * second`. Both have one format and one shape.
     Gate { output: Value },
     /// `output = residual.base + residual.scale * only`
     Add { residual: Residual, output: Value },
@@ -118,12 +135,19 @@ impl Heads {
     }
 }
 
-/// Rotates elements `i` and `i + dim / 2` of a head by `position * frequencies[i]`, a product taken
-/// in f32, and multiplies both by `magnitude`.
+/// With `n` frequencies, rotates elements `i` and `i + n` of a head by `position * frequencies[i]`, a
+/// product taken in f32, and multiplies both by `magnitude`. Elements from `2 * n` on stay as they are.
 #[derive(Clone, Debug)]
 pub struct Rope {
     pub frequencies: Tensor,
     pub magnitude: f32,
+}
+
+impl Rope {
+    /// Pairs of elements that rotate: a multiple of 4, up to half of a head.
+    pub fn pairs(&self) -> usize {
+        self.frequencies.spec().len
+    }
 }
 
 /// One layer's keys and values, in pages of [`PAGE_TOKENS`] positions.
@@ -151,16 +175,20 @@ impl Cache {
 #[derive(Clone, Debug)]
 pub struct AttentionLayer {
     pub heads: Heads,
-    /// Applied to each query head, before the rotation.
+    /// Applied to each query head.
     pub query_norm: Option<Norm>,
-    /// Applied to each key head, before the rotation.
+    /// Applied to each key head.
     pub key_norm: Option<Norm>,
+    /// Whether those come after the rotation, not before it.
+    pub norms_last: bool,
     pub rope: Rope,
     pub cache: Cache,
     /// How many positions a row sees, its own included.
     pub window: Option<usize>,
     /// Multiplies the scores.
     pub scale: f32,
+    /// Scores then become `cap * tanh(score / cap)`.
+    pub cap: Option<f32>,
 }
 
 impl AttentionLayer {
@@ -241,7 +269,7 @@ pub struct Route {
     pub mixture: Mixture,
 }
 
-/// With `x = norm(input)`, sums `share * (silu(x gateᵀ) * (x upᵀ)) downᵀ` over a row's experts in
+/// With `x = norm(input)`, sums `share * (activation(x gateᵀ) * (x upᵀ)) downᵀ` over a row's experts in
 /// the order they were picked. `output` is that sum, added to `residual` if there is one. The three
 /// weights are stacks; `gate` and `up` have one format.
 #[derive(Clone, Debug)]

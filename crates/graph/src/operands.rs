@@ -26,7 +26,9 @@ impl Op {
         match self {
             Self::Embed { .. } => vec![],
             Self::Picture(op) => op.reads(),
-            Self::Norm { input, .. } | Self::SelectOutputs { input, .. } => vec![*input],
+            Self::Norm { input, .. }
+            | Self::Cap { input, .. }
+            | Self::SelectOutputs { input, .. } => vec![*input],
             Self::Linear(Linear { input, tail: Tail::Add { residual, .. }, .. }) => {
                 vec![*input, residual.base]
             }
@@ -61,6 +63,7 @@ impl Op {
             | Self::Norm { output, .. }
             | Self::Gate { output, .. }
             | Self::Add { output, .. }
+            | Self::Cap { output, .. }
             | Self::SelectOutputs { output, .. }
             | Self::Steer { output, .. }
             | Self::Sample { output, .. }

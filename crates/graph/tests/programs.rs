@@ -36,6 +36,8 @@ fn attention_layer() -> AttentionLayer {
     AttentionLayer {
         heads,
         query_norm: None,
+        norms_last: false,
+        cap: None,
         key_norm: None,
         rope,
         cache,

@@ -115,7 +115,7 @@ impl Checklist<'_> {
             return Err(Error::WrongShape { name: stored.name, found: stored.shape, expected });
         }
         let format = if usage == Usage::Vector { Format::F32 } else { stored.format };
-        let lacks_one = self.config.gains_lack_one && name.ends_with("_norm.weight");
+        let lacks_one = self.config.rare.gains_lack_one && name.ends_with("_norm.weight");
         self.parts.push(Part { name: name.into(), usage, stored, format, lacks_one });
         Ok(())
     }

@@ -73,7 +73,7 @@ impl Decoder {
 
     /// One step over these caches, in their precision.
     pub fn program(&self, head: Head, caches: &Caches) -> Result<Program> {
-        let builder = Builder::new(caches.precision);
+        let builder = Builder::with_gating(caches.precision, self.config.rare.gating);
         Draft { decoder: self, builder, caches, routes: vec![] }.finish(head)
     }
 }
@@ -127,7 +127,8 @@ impl Draft<'_> {
         let normed = self.norm(wanted, "output_norm")?;
         let weight = resident.matrix(if config.tied { "token_embd" } else { "output" })?.clone();
         let low_rank = resident.low_rank("output").cloned();
-        Ok(self.builder.linear(normed, &Projection { weight, bias: None, low_rank })?)
+        let logits = self.builder.linear(normed, &Projection { weight, bias: None, low_rank })?;
+        Ok(config.rare.logit_cap.map_or(Ok(logits), |cap| self.builder.cap(logits, cap))?)
     }
 
     fn attention(
@@ -143,10 +144,12 @@ impl Draft<'_> {
             heads: config.heads,
             query_norm: head_norm("q").transpose()?,
             key_norm: head_norm("k").transpose()?,
+            norms_last: config.rare.norms_last,
             rope: if layer.sliding { sliding_rope } else { rope }.clone(),
             cache: cache.clone(),
             window: config.window.filter(|_| layer.sliding),
             scale: config.multipliers.attention,
+            cap: config.rare.score_cap,
         };
 
         let normed = self.norm(stream, &format!("{block}_norm"))?;

@@ -23,7 +23,9 @@ mod skill;
 
 pub use adapter::Adapter;
 pub use blueprint::Blueprint;
-pub use config::{Config, FeedForward, Layer, Mixture, Multipliers, SharedExpert, architectures};
+pub use config::{
+    Config, FeedForward, Layer, Mixture, Multipliers, Rare, SharedExpert, architectures,
+};
 pub use cost::PageCounts;
 pub use decoder::{Caches, Decoder, Head};
 pub use error::{Error, Result};

@@ -11,6 +11,8 @@ pub struct Rotary {
     pub scaling: Scaling,
     /// Multiplies queries and keys.
     pub magnitude: f64,
+    /// The leading share of each head that rotates. To the rest of this, that is the head.
+    pub share: f64,
 }
 
 /// A way to stretch rotations over more positions than a model was first trained on.
@@ -70,16 +72,23 @@ impl Yarn {
 
 impl Rotary {
     pub(crate) fn plain(base: f64) -> Self {
-        Self { base, scaling: Scaling::None, magnitude: 1.0 }
+        Self { base, scaling: Scaling::None, magnitude: 1.0, share: 1.0 }
     }
 
-    /// The angle a position of each pair in a head of width `dim`.
+    /// The elements that rotate in a head of width `dim`.
+    pub(crate) fn width(&self, dim: usize) -> usize {
+        (dim as f64 * self.share) as usize
+    }
+
+    /// The angle a position of each pair that rotates in a head of width `dim`.
     pub fn frequencies(&self, dim: usize) -> Vec<f32> {
+        let dim = self.width(dim);
         (0..dim / 2).map(|pair| self.frequency(pair, dim as f64) as f32).collect()
     }
 
     /// What each plain frequency is divided by, if any is.
     pub(crate) fn factors(&self, dim: usize) -> Option<Vec<f32>> {
+        let dim = self.width(dim);
         let (plain, width) = (Self::plain(self.base), dim as f64);
         let factor = |pair| (plain.frequency(pair, width) / self.frequency(pair, width)) as f32;
         (self.scaling != Scaling::None).then(|| (0..dim / 2).map(factor).collect())

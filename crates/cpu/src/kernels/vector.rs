@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use quantmill_graph::Gating;
+
 use crate::isa::{Floats, Isa, LANES, Lanes};
 
 /// Adding this to a small float rounds it to a whole number, which then sits in the lowest bits.
@@ -68,10 +70,22 @@ pub fn exp<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
     series * biased.low_bits_as_exponent()
 }
 
-/// `silu(gate) * up`
+/// `activation(gate) * up`
 #[inline(always)]
-pub fn gated<I: Isa>(isa: I, gate: I::Floats, up: I::Floats) -> I::Floats {
-    gate / (isa.splat(1.0) + exp(isa, isa.splat(0.0) - gate)) * up
+pub fn gated<I: Isa>(isa: I, gating: Gating, gate: I::Floats, up: I::Floats) -> I::Floats {
+    let [linear, cubic] = Gating::GELU;
+    let logit = match gating {
+        Gating::Silu => gate,
+        Gating::Gelu => gate * (gate * gate).mul_add(isa.splat(cubic), isa.splat(linear)),
+    };
+    gate / (isa.splat(1.0) + exp(isa, isa.splat(0.0) - logit)) * up
+}
+
+/// `cap * tanh(x / cap)`, or NaN where `x` is not finite.
+#[inline(always)]
+pub fn capped<I: Isa>(isa: I, x: I::Floats, cap: f32) -> I::Floats {
+    let rest = isa.splat(2.0 * cap) / (isa.splat(1.0) + exp(isa, x * isa.splat(2.0 / cap)));
+    x.mul_add(isa.splat(0.0), isa.splat(cap) - rest)
 }
 
 /// Turns the scores in `seen` into weights relative to the highest, or to the finite `least` if

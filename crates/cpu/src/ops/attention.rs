@@ -17,7 +17,7 @@ use super::cache::{self, Cached, head_start};
 use super::product::Run;
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Strided, TILE_ROWS, multiply};
-use crate::kernels::vector::{exp, softmax};
+use crate::kernels::vector::{capped, exp, softmax};
 use crate::memory::{Disjoint, Memory};
 use crate::step::{Step, row_of};
 use crate::workspace::{Needs, Workspace, size};
@@ -72,7 +72,7 @@ fn attend_with<'a, I: Isa, E: Cached>(
 ) -> Result<()> {
     let (layer, batch, rows) = (&op.layer, step.batch, step.batch.tokens.len());
     let frequencies = step.floats(&layer.rope.frequencies)?;
-    let [rotations] = workspace.rotations.carve([rows * layer.heads.dim]);
+    let [rotations] = workspace.rotations.carve([rows * 2 * frequencies.len()]);
     let address = frequencies.as_ptr().addr();
     if workspace.rotated_by.replace(address) != Some(address) {
         cache::rotations(step, frequencies, rotations);
@@ -241,7 +241,12 @@ impl<I: Isa, E: Cached> Context<'_, I, E> {
                 for ((line, weights), out) in weights.chunks_mut(SPAN / LANES).enumerate().zip(outs)
                 {
                     for panel in panels.clone() {
-                        weights[panel] = scores[panel * lines + line];
+                        let own = isa.load(&scores[panel * lines + line]);
+                        weights[panel] = match self.layer.cap {
+                            Some(cap) => capped(isa, own, cap),
+                            None => own,
+                        }
+                        .to_array();
                     }
                     let seen = self.visible(run, run.rows.start + line);
                     let first = origin + panels.start * LANES;

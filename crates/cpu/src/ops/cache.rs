@@ -5,11 +5,11 @@
 //! each position.
 
 use half::f16;
-use quantmill_graph::{Attention, Batch, Heads, PAGE_TOKENS, Result};
+use quantmill_graph::{Attention, AttentionLayer, Batch, Heads, PAGE_TOKENS, Result};
 
 use crate::isa::{Floats, Isa, LANES};
 use crate::kernels::floats::Element;
-use crate::kernels::vector::{Normed, load, starts};
+use crate::kernels::vector::{Norm, Normed, load, starts};
 use crate::memory::Disjoint;
 use crate::step::{Step, row_of};
 
@@ -77,17 +77,17 @@ pub fn write<'a, I: Isa, E: Cached>(
         #[inline(always)]
         |item, scratch| {
             let (head, row) = (item / rows, item % rows);
-            let (source, rotation) = (row * heads.key_value + head, row_of(rotations, dim, row));
+            let source = row * heads.key_value + head;
+            let rotation = row_of(rotations, 2 * layer.rope.pairs(), row);
+            let [key, spare] = scratch.carve([dim, dim]);
             for member in 0..group {
                 let (query, at) = (source * group + member, (item * group + member) * dim);
                 // SAFETY: each item has `group` queries of its own.
                 let out = unsafe { ordered_queries.part(at..at + dim) };
-                Normed::new(isa, row_of(queries, dim, query), query_norm).write_to(isa, out);
-                rotate(out, rotation, layer.rope.magnitude * layer.scale);
+                prepare(isa, layer, row_of(queries, dim, query), query_norm, rotation, spare, out);
+                out.iter_mut().for_each(|element| *element *= layer.scale);
             }
-            let [key] = scratch.carve([dim]);
-            Normed::new(isa, row_of(keys, dim, source), key_norm).write_to(isa, key);
-            rotate(key, rotation, layer.rope.magnitude);
+            prepare(isa, layer, row_of(keys, dim, source), key_norm, rotation, spare, key);
 
             let (sequence, position) = locate(step.batch, row);
             let page = step.batch.pages[sequence.table(layer.window) + position / PAGE_TOKENS];
@@ -109,9 +109,30 @@ pub fn write<'a, I: Isa, E: Cached>(
     Ok(())
 }
 
+/// Norms and rotates one head, in the layer's order.
+#[inline(always)]
+fn prepare<I: Isa>(
+    isa: I,
+    layer: &AttentionLayer,
+    head: &[f32],
+    norm: Option<Norm>,
+    rotation: &[f32],
+    spare: &mut [f32],
+    out: &mut [f32],
+) {
+    if layer.norms_last {
+        spare.copy_from_slice(head);
+        rotate(spare, rotation, layer.rope.magnitude);
+        Normed::new(isa, spare, norm).write_to(isa, out);
+    } else {
+        Normed::new(isa, head, norm).write_to(isa, out);
+        rotate(out, rotation, layer.rope.magnitude);
+    }
+}
+
 #[inline(always)]
 fn rotate(head: &mut [f32], rotation: &[f32], factor: f32) {
-    let (cosines, sines) = rotation.split_at(head.len() / 2);
+    let (cosines, sines) = rotation.split_at(rotation.len() / 2);
     let (firsts, seconds) = head.split_at_mut(cosines.len());
     for ((x, y), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines)) {
         (*x, *y) = (factor * (*x * cos - *y * sin), factor * (*y * cos + *x * sin));

@@ -122,7 +122,7 @@ pub fn mix<'a, I: Isa>(
             Factor::new(step, &op.gate, of_gate, hidden)?,
             Factor::new(step, &op.up, of_up, &mut [])?,
         ],
-        finish: Finish::Gate,
+        finish: Finish::Gate(step.program.gating()),
         precision,
     };
     gate_and_up.run(step, &mut workspace.operands);

@@ -36,6 +36,7 @@ pub fn run<'a, I: Isa>(
         Op::Norm { input, norm, .. } => rows::norm(step, *input, step.norm(Some(norm))?, out),
         Op::Gate { gate, up, .. } => rows::gate(step, *gate, *up, out),
         Op::Add { branch, residual, .. } => rows::add(step, *branch, *residual, out),
+        Op::Cap { input, cap, .. } => rows::cap(step, *input, *cap, out),
         Op::SelectOutputs { input, .. } => rows::select(step, *input, out),
         Op::Sample { logits, .. } => sample::sample(step, *logits, cast_slice_mut(out)),
         Op::Steer { logits, .. } => logits::steer(step, *logits, out),

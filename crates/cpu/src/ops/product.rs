@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use quantmill_graph::{Linear, LowRank, Precision, Result, Tail, Weight};
+use quantmill_graph::{Gating, Linear, LowRank, Precision, Result, Tail, Weight};
 
 use super::Results;
 use crate::isa::{BLOCK, Block, Floats, Isa, LANES, Lanes};
@@ -81,8 +81,8 @@ pub struct Operand {
 pub enum Finish<'a> {
     /// Each factor's go to its output.
     Store,
-    /// `silu(first) * second` goes to the first factor's output.
-    Gate,
+    /// `activation(first) * second` goes to the first factor's output.
+    Gate(Gating),
     /// `base + scale * only`
     Add { base: &'a [f32], scale: f32 },
 }
@@ -134,7 +134,7 @@ pub fn linear<'a, I: Isa>(
         factors: &factors[..op.projections.len()],
         finish: match op.tail {
             Tail::Separate(_) => Finish::Store,
-            Tail::Gate { .. } => Finish::Gate,
+            Tail::Gate { .. } => Finish::Gate(step.program.gating()),
             Tail::Add { residual, .. } => {
                 Finish::Add { base: step.read(residual.base), scale: residual.scale }
             }
@@ -155,7 +155,7 @@ impl Product<'_> {
                 self.shrink(step, pools, &mut operand.amounts);
             }
         }
-        let outputs = if matches!(self.finish, Finish::Gate) { 1 } else { self.factors.len() };
+        let outputs = if matches!(self.finish, Finish::Gate(_)) { 1 } else { self.factors.len() };
         let counts = self.factors[..outputs].iter().map(|factor| factor.weight.count());
         let panels: usize = counts.sum();
         let (isa, operands) = (step.isa, &*operands);
@@ -171,7 +171,7 @@ impl Product<'_> {
                 }
                 let [sums, ups] = scratch.carve([run.rows.len(); 2]);
                 self.multiply(isa, operands, run, factor, panel, sums);
-                if matches!(self.finish, Finish::Gate) {
+                if matches!(self.finish, Finish::Gate(_)) {
                     self.multiply(isa, operands, run, 1, panel, ups);
                 }
                 self.write(isa, run, &self.factors[factor], panel, sums, ups);
@@ -336,7 +336,7 @@ impl Product<'_> {
             let (cells, sum) = (row * height + first..row * height + end, isa.load(sum));
             let result = match self.finish {
                 Finish::Store => sum,
-                Finish::Gate => gated(isa, sum, isa.load(up)),
+                Finish::Gate(gating) => gated(isa, gating, sum, isa.load(up)),
                 Finish::Add { base, scale } => {
                     sum.mul_add(isa.splat(scale), load(isa, &base[cells.clone()], 0))
                 }

@@ -4,7 +4,7 @@ use quantmill_graph::{Residual, Value};
 
 use crate::isa::{Isa, LANES};
 use crate::kernels::floats::Panel;
-use crate::kernels::vector::{Norm, Normed, gated, load, starts, store};
+use crate::kernels::vector::{Norm, Normed, capped, gated, load, starts, store};
 use crate::step::{Step, row_of};
 use crate::weight::Panels;
 
@@ -36,7 +36,11 @@ pub fn gate<I: Isa>(step: &Step<I>, gate: Value, up: Value, out: &mut [f32]) {
         |row, out| {
             let (gate, up) = (row_of(gate, width, row), row_of(up, width, row));
             for at in starts(width) {
-                store(gated(isa, load(isa, gate, at), load(isa, up, at)), out, at);
+                store(
+                    gated(isa, step.program.gating(), load(isa, gate, at), load(isa, up, at)),
+                    out,
+                    at,
+                );
             }
         },
     );
@@ -51,6 +55,20 @@ pub fn add<I: Isa>(step: &Step<I>, branch: Value, residual: Residual, out: &mut 
             *out = base + residual.scale * branch;
         }
     });
+}
+
+pub fn cap<I: Isa>(step: &Step<I>, input: Value, cap: f32, out: &mut [f32]) {
+    let (isa, width, input) = (step.isa, step.width(input), step.read(input));
+    step.for_rows(
+        out,
+        width,
+        #[inline(always)]
+        |row, out| {
+            for at in starts(width) {
+                store(capped(isa, load(isa, row_of(input, width, row), at), cap), out, at);
+            }
+        },
+    );
 }
 
 pub fn select<I: Isa>(step: &Step<I>, input: Value, out: &mut [f32]) {

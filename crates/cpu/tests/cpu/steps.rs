@@ -41,6 +41,8 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
     let attention = AttentionLayer {
         heads,
         query_norm: None,
+        norms_last: false,
+        cap: None,
         key_norm: None,
         rope: Rope { frequencies: device.upload(&[0.1; 16])?, magnitude: 1.0 },
         cache: Cache { keys: pages()?, values: pages()? },

@@ -59,6 +59,12 @@ fn kernel(name: &'static str, warps: usize, heads: Heads) -> Kernel {
         .define("PAGE_TOKENS", PAGE_TOKENS)
 }
 
+/// Tells any of these kernels how many pairs rotate, whether norms come last, and the cap.
+pub fn describe(kernel: Kernel, pairs: usize, norms_last: bool, cap: Option<f32>) -> Kernel {
+    let kernel = kernel.define("ROTATED", pairs).define("NORMS_LAST", norms_last);
+    kernel.define("SCORE_CAP", format!("{:?}f", cap.unwrap_or(0.0)))
+}
+
 /// Mirrors `HEAD_BYTES` in kernels/flash.cuh.
 fn head_bytes(heads: Heads) -> usize {
     2 * heads.dim + 16
@@ -103,6 +109,8 @@ impl Lowering<'_> {
     pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
         let (heads, args, record) = (op.layer.heads, self.attention_args(op)?, self.record());
         let (decodes, spans) = (self.bucket.decodes as usize, self.bucket.spans as usize);
+        let layer = &op.layer;
+        let described = |kernel| describe(kernel, layer.rope.pairs(), layer.norms_last, layer.cap);
         if decodes > 0 {
             let head_tiles = heads.key_value * heads.group().div_ceil(16);
             let splits =
@@ -114,18 +122,23 @@ impl Lowering<'_> {
                 ..args
             };
             let (kernel, shared_bytes) = decode(self.hardware, heads);
-            self.launch(kernel, [decodes, head_tiles, splits], args).shared(shared_bytes).attends =
-                Some((op.layer.clone(), true));
+            self.launch(described(kernel), [decodes, head_tiles, splits], args)
+                .shared(shared_bytes)
+                .attends = Some((op.layer.clone(), true));
         }
         if spans > 0 {
             let precision = self.program.precision();
             let row_blocks = SPAN_ROWS.min(self.bucket.tokens as usize).div_ceil(ROW_WARPS);
-            self.launch(cache_write(heads, precision), [spans, row_blocks, heads.key_value], args);
+            self.launch(
+                described(cache_write(heads, precision)),
+                [spans, row_blocks, heads.key_value],
+                args,
+            );
             if precision == Precision::Exact {
-                self.launch(exact(heads), [spans, row_blocks, heads.query], args);
+                self.launch(described(exact(heads)), [spans, row_blocks, heads.query], args);
             } else {
                 let (kernel, shared_bytes) = prefill(self.hardware, heads);
-                self.launch(kernel, [spans * heads.query, 1, 1], args)
+                self.launch(described(kernel), [spans * heads.query, 1, 1], args)
                     .shared(shared_bytes)
                     .attends = Some((op.layer.clone(), false));
             }

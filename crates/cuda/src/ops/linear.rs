@@ -62,7 +62,12 @@ pub struct Projections {
 pub enum Ending {
     Separate,
     Gate,
-    Add { base: Address, scale: f32 },
+    Add {
+        base: Address,
+        scale: f32,
+    },
+    /// Only [`Lowering::finish`] has this one.
+    Cap(f32),
 }
 
 impl Ending {
@@ -71,13 +76,15 @@ impl Ending {
             Self::Separate => "SEPARATE",
             Self::Gate => "GATE",
             Self::Add { .. } => "ADD",
+            Self::Cap(_) => "CAP",
         }
     }
 
-    /// The base, or null, and the branch's scale.
+    /// The base, or null, and the branch's scale or the cap.
     pub fn residual(self) -> (Address, f32) {
         match self {
             Self::Add { base, scale } => (base, scale),
+            Self::Cap(cap) => (0, cap),
             _ => (0, 1.0),
         }
     }

@@ -19,7 +19,8 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{
-    AttentionLayer, Batch, Error, Home, Op, Plan, Program, Result, Rows, Tensor, Value, Weight,
+    AttentionLayer, Batch, Error, Gating, Home, Op, Plan, Program, Result, Rows, Tensor, Value,
+    Weight,
 };
 
 pub use self::attention::arrival_bytes;
@@ -173,6 +174,7 @@ impl Lowering<'_> {
             Op::Linear(op) => self.linear(op, extent),
             Op::Gate { gate, up, output } => self.gate(*gate, *up, *output, extent),
             Op::Add { branch, residual, output } => self.add(*branch, *residual, *output, extent),
+            Op::Cap { input, cap, output } => self.cap(*input, *cap, *output, extent),
             Op::Attention(op) => self.attention(op),
             Op::Route(op) => self.route(op, extent),
             Op::Experts(op) => self.experts(op, extent),
@@ -187,6 +189,10 @@ impl Lowering<'_> {
     }
 
     fn launch(&mut self, kernel: Kernel, grid: [usize; 3], args: impl Pod) -> &mut Launch {
+        let kernel = match self.program.gating() {
+            Gating::Silu => kernel,
+            Gating::Gelu => rows::with_gelu(kernel),
+        };
         let (label, args) = (kernel.name.into(), bytemuck::bytes_of(&args).to_vec());
         let launches = &mut self.lowered.launches;
         launches.push(Launch {

@@ -1,7 +1,7 @@
 //! Ops that treat each row alone, and the copies at both ends of a step.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Norm, Residual, Result, Value, Weight};
+use quantmill_graph::{Gating, Norm, Residual, Result, Value, Weight};
 use quantmill_quant::Format;
 
 use super::linear::Ending;
@@ -105,6 +105,12 @@ pub fn embed(format: Format) -> Kernel {
 
 pub fn norm() -> Kernel {
     Kernel::new::<NormArgs>("norm", 8)
+}
+
+/// Makes any gate in a kernel use GELU.
+pub fn with_gelu(kernel: Kernel) -> Kernel {
+    let [linear, cubic] = Gating::GELU;
+    kernel.define("GELU", format!("{{{linear:?}f, {cubic:?}f}}"))
 }
 
 /// How many neighbouring elements a thread can read at once.
@@ -211,6 +217,17 @@ impl Lowering<'_> {
     ) -> Result<()> {
         let (operand, ending) = (self.operand(branch, output)?, self.adding(Some(residual))?);
         self.finish(&[operand], ending, Partials::WHOLE, extent);
+        Ok(())
+    }
+
+    pub(super) fn cap(
+        &mut self,
+        input: Value,
+        cap: f32,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
+        self.finish(&[self.operand(input, output)?], Ending::Cap(cap), Partials::WHOLE, extent);
         Ok(())
     }
 

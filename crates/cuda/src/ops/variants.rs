@@ -66,9 +66,16 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     }
     for (query, key_value, dim) in [(32, 8, 128), (9, 3, 64), (20, 1, 80), (2, 1, 256)] {
         let heads = Heads { query, key_value, dim };
-        kernels
-            .extend([attention::prefill(hardware, heads).0, attention::decode(hardware, heads).0]);
-        kernels.extend([attention::exact(heads), attention::cache_write(heads, Precision::Fast)]);
+        let all = [
+            attention::prefill(hardware, heads).0,
+            attention::decode(hardware, heads).0,
+            attention::exact(heads),
+            attention::cache_write(heads, Precision::Fast),
+        ];
+        kernels.extend(all.map(|kernel| match dim {
+            64 => attention::describe(kernel, 16, true, Some(50.0)),
+            _ => attention::describe(kernel, dim / 2, false, None),
+        }));
     }
     kernels.extend([
         experts::route(128, 8, Scoring::Softmax),
@@ -83,6 +90,8 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         outputs::rank(),
         outputs::log_prob(),
     ]);
+    kernels
+        .extend([Ending::Gate, Ending::Cap(1.0)].map(|it| rows::with_gelu(rows::finish(it, 1, 1))));
     kernels.extend(outputs::sample(128_256));
     kernels.extend(picture_variants(hardware));
     kernels

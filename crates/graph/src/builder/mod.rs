@@ -3,9 +3,9 @@
 use quantmill_quant::Shape;
 
 use crate::{
-    Attention, AttentionLayer, Cache, Element, Error, Experts, Heads, Home, Linear, LowRank,
-    Mixture, Norm, Op, Precision, Program, Projection, Residual, Result, Route, Routing, Rows,
-    Tail, Tensor, TensorSpec, Value, ValueInfo, Weight,
+    Attention, AttentionLayer, Cache, Element, Error, Experts, Gating, Heads, Home, Linear,
+    LowRank, Mixture, Norm, Op, Precision, Program, Projection, Residual, Result, Route, Routing,
+    Rows, Tail, Tensor, TensorSpec, Value, ValueInfo, Weight,
 };
 
 /// Returns a shape error from the enclosing function unless the condition holds.
@@ -27,11 +27,15 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// Starts an empty program.
+    /// Starts an empty program, whose gates use SiLU.
     pub fn new(precision: Precision) -> Self {
-        let program =
-            Program { precision, values: vec![], ops: vec![], inputs: vec![], outputs: vec![] };
-        Self { program }
+        Self::with_gating(precision, Gating::Silu)
+    }
+
+    /// The same with any activation.
+    pub fn with_gating(precision: Precision, gating: Gating) -> Self {
+        let (values, ops, inputs, outputs) = Default::default();
+        Self { program: Program { precision, gating, values, ops, inputs, outputs } }
     }
 
     /// The finished program.
@@ -97,7 +101,7 @@ impl Builder {
         self.push(Op::Linear(Linear { input, norm: None, projections, tail }), output)
     }
 
-    /// `silu(gate) * up`
+    /// `activation(gate) * up`
     pub fn gate(&mut self, gate: Value, up: Value) -> Result<Value> {
         let output = self.like_both("gate", gate, up)?;
         self.push(Op::Gate { gate, up, output }, output)
@@ -107,6 +111,13 @@ impl Builder {
     pub fn add(&mut self, base: Value, branch: Value, scale: f32) -> Result<Value> {
         let output = self.like_both("add", base, branch)?;
         self.push(Op::Add { branch, residual: Residual { base, scale }, output }, output)
+    }
+
+    /// `cap * tanh(input / cap)`
+    pub fn cap(&mut self, input: Value, cap: f32) -> Result<Value> {
+        ensure!(is_cap(cap), "cap", "the cap is {cap}, not a positive number");
+        let output = self.like_both("cap", input, input)?;
+        self.push(Op::Cap { input, cap, output }, output)
     }
 
     /// Attention of the batch's sequences over their pages of the layer's cache.
@@ -123,7 +134,9 @@ impl Builder {
             let fits = rows == Rows::Tokens && Some(width) == heads.checked_mul(dim);
             ensure!(fits, OP, "{heads} heads of {dim} do not match {rows:?} rows of {width}");
         }
-        vector(OP, "the frequencies", Some(&layer.rope.frequencies), dim / 2)?;
+        ensure!(layer.cap.is_none_or(is_cap), OP, "the cap is not a positive number");
+        let pairs = layer.rope.pairs().next_multiple_of(4).clamp(4, dim / 2);
+        vector(OP, "the frequencies", Some(&layer.rope.frequencies), pairs)?;
         for norm in [&layer.query_norm, &layer.key_norm].into_iter().flatten() {
             vector(OP, "a head's gain", Some(&norm.gain), dim)?;
         }
@@ -261,6 +274,10 @@ impl Builder {
         ensure!(info.grid.is_none(), op, "the operand holds pictures, not rows");
         Ok((info.rows, info.width))
     }
+}
+
+fn is_cap(cap: f32) -> bool {
+    cap.is_normal() && cap > 0.0
 }
 
 fn matrices(op: &'static str, weight: &Weight, shape: Shape) -> Result<()> {

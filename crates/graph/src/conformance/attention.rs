@@ -16,6 +16,10 @@ const LONG: Schedule = &[&[1100, 255], &[1, 1], &[1, 1], &[1, 0], &[70, 1]];
 struct Variant {
     heads: Heads,
     head_norms: bool,
+    norms_last: bool,
+    /// The pairs of a head that rotate.
+    pairs: usize,
+    cap: Option<f32>,
     window: Option<usize>,
     schedule: Schedule,
 }
@@ -24,16 +28,23 @@ pub fn cases(table: &mut Table) {
     let plain = |query, key_value, dim, schedule| Variant {
         heads: Heads { query, key_value, dim },
         head_norms: false,
+        norms_last: false,
+        pairs: dim / 2,
+        cap: None,
         window: None,
         schedule,
     };
+    let normed = Variant { head_norms: true, ..plain(8, 1, 128, RAGGED) };
     let variants = [
         ("grouped", plain(8, 2, 128, CHUNKS_THEN_DECODE)),
         ("odd-group", plain(9, 3, 64, RAGGED)),
         ("ungrouped", plain(3, 3, 80, RAGGED)),
         ("one-key-head", plain(20, 1, 16, RAGGED)),
         ("widest", plain(2, 1, 256, CHUNKS_THEN_DECODE)),
-        ("head-norms", Variant { head_norms: true, ..plain(8, 1, 128, RAGGED) }),
+        ("head-norms", normed),
+        ("part-rotated", Variant { pairs: 20, ..normed }),
+        ("norms-last", Variant { norms_last: true, pairs: 32, ..normed }),
+        ("capped", Variant { cap: Some(1.5), ..plain(2, 1, 64, CHUNKS_THEN_DECODE) }),
         ("window", Variant { window: Some(40), ..plain(4, 2, 32, AROUND_WINDOW) }),
         ("window-of-one", Variant { window: Some(1), ..plain(4, 2, 32, RAGGED) }),
         ("wide-window", Variant { window: Some(40), ..plain(2, 1, 128, AROUND_WINDOW) }),
@@ -86,7 +97,7 @@ fn run(trial: &mut Trial, variant: Variant) -> Result<()> {
 }
 
 fn layer(trial: &mut Trial, variant: Variant, pages: usize) -> Result<AttentionLayer> {
-    let Variant { heads, head_norms, window, .. } = variant;
+    let Variant { heads, head_norms, norms_last, pairs, cap, window, .. } = variant;
     let spec = Cache::spec(heads, pages, trial.precision);
     let [keys, values] = [(); 2].map(|()| {
         let tensor = trial.device.alloc(spec)?;
@@ -94,12 +105,14 @@ fn layer(trial: &mut Trial, variant: Variant, pages: usize) -> Result<AttentionL
     });
     let [query_norm, key_norm] =
         [(); 2].map(|()| head_norms.then(|| trial.norm(heads.dim)).transpose());
-    let frequency = |pair: usize| 1e4_f32.powf(-2.0 * pair as f32 / heads.dim as f32);
-    let frequencies: Vec<_> = (0..heads.dim / 2).map(frequency).collect();
+    let frequency = |pair: usize| 1e4_f32.powf(-(pair as f32) / pairs as f32);
+    let frequencies: Vec<_> = (0..pairs).map(frequency).collect();
     Ok(AttentionLayer {
         heads,
         query_norm: query_norm?,
         key_norm: key_norm?,
+        norms_last,
+        cap,
         rope: Rope { frequencies: trial.device.upload(&frequencies)?, magnitude: 1.1 },
         cache: Cache { keys: keys?, values: values? },
         window,

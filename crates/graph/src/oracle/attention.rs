@@ -1,15 +1,14 @@
 //! Attention, one row and one head at a time. A page holds its positions' rows in order.
 
 use super::Cells;
-use super::step::{Step, normalise, softmax};
+use super::step::{Step, capped, normalise, softmax};
 use crate::{Attention, PAGE_TOKENS, Result};
 
 pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
     let (layer, batch) = (&op.layer, step.batch);
     let dim = layer.heads.dim;
     let (query_width, key_width) = (layer.heads.query * dim, layer.heads.key_value * dim);
-    let mut queries = normalise(step.cells(op.queries), layer.query_norm.as_ref())?;
-    let mut keys = normalise(step.cells(op.keys), layer.key_norm.as_ref())?;
+    let (mut queries, mut keys) = (step.cells(op.queries).to_vec(), step.cells(op.keys).to_vec());
     let frequencies = Cells::copy_of(&layer.rope.frequencies)?;
     let caches = (layer.cache.keys.storage::<Cells>()?, layer.cache.values.storage::<Cells>()?);
     let (mut cached_keys, mut cached_values) = (caches.0.lock(), caches.1.lock());
@@ -24,8 +23,15 @@ pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
         for (row, position) in sequence.rows.clone().zip(sequence.position..) {
             let query = &mut queries[row * query_width..][..query_width];
             let key = &mut keys[row * key_width..][..key_width];
-            for head in query.chunks_mut(dim).chain(key.chunks_mut(dim)) {
-                rotate(head, position, &frequencies, layer.rope.magnitude.into());
+            for (heads, norm) in [(&mut *query, &layer.query_norm), (&mut *key, &layer.key_norm)] {
+                let norm_if = |due: bool| norm.as_ref().filter(|_| due);
+                let normed = normalise(heads, norm_if(!layer.norms_last))?;
+                heads.copy_from_slice(&normed);
+                for head in heads.chunks_mut(dim) {
+                    rotate(head, position, &frequencies, layer.rope.magnitude.into());
+                }
+                let normed = normalise(heads, norm_if(layer.norms_last))?;
+                heads.copy_from_slice(&normed);
             }
             let value = &step.cells(op.values)[row * key_width..][..key_width];
             cached_keys[slot(position)..][..key_width].copy_from_slice(key);
@@ -38,7 +44,8 @@ pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
                 let score = |&start: &usize| {
                     let dot: f64 =
                         query.iter().zip(&cached_keys[start..]).map(|(q, k)| q * k).sum();
-                    dot * f64::from(layer.scale)
+                    let score = dot * f64::from(layer.scale);
+                    layer.cap.map_or(score, |cap| capped(score, cap))
                 };
                 let shares = softmax(&starts.iter().map(score).collect::<Vec<_>>());
                 output.extend((0..dim).map(|i| -> f64 {

@@ -1,7 +1,7 @@
 //! Routing and expert mixing, one row at a time.
 
 use super::Cells;
-use super::step::{Step, gated, normalise, project, sigmoid, softmax};
+use super::step::{Step, normalise, project, sigmoid, softmax};
 use crate::{Experts, Result, Route, Scoring};
 
 /// The picked ids and their shares.
@@ -39,8 +39,8 @@ pub fn mix(step: &Step, op: &Experts) -> Result<Vec<f64>> {
         let [gate, up, down] = op.low_ranks.each_ref().map(|slot| slot.as_ref().zip(adapter));
         for (&id, share) in ids.iter().zip(shares) {
             let expert = id as usize;
-            let hidden =
-                gated(&project(row, &op.gate, expert, gate)?, &project(row, &op.up, expert, up)?);
+            let hidden = step
+                .gated(&project(row, &op.gate, expert, gate)?, &project(row, &op.up, expert, up)?);
             for (sum, term) in sums.iter_mut().zip(project(&hidden, &op.down, expert, down)?) {
                 *sum += share * term;
             }

@@ -1,8 +1,10 @@
 //! Walks the ops of one step.
 
+use std::f64::consts::PI;
+
 use super::{Cells, Decoded, attention, experts, pictures, sample};
 use crate::{
-    Batch, Home, Linear, LowRank, Norm, Op, Program, Residual, Result, Tail, Value, Weight,
+    Batch, Gating, Home, Linear, LowRank, Norm, Op, Program, Residual, Result, Tail, Value, Weight,
 };
 
 /// The values computed so far.
@@ -53,6 +55,17 @@ impl<'a> Step<'a> {
         pairs.map(|(base, branch)| base + f64::from(residual.scale) * branch).collect()
     }
 
+    /// `activation(gate) * up`
+    pub fn gated(&self, gate: &[f64], up: &[f64]) -> Vec<f64> {
+        let activation = |x: f64| match self.program.gating() {
+            Gating::Silu => x * sigmoid(x),
+            Gating::Gelu => {
+                x / 2.0 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+            }
+        };
+        gate.iter().zip(up).map(|(&gate, up)| activation(gate) * up).collect()
+    }
+
     /// The adapter of one row of a value.
     pub fn adapter(&self, value: Value, row: usize) -> Option<usize> {
         self.batch.adapter(self.program[value].rows, row)
@@ -90,8 +103,11 @@ impl<'a> Step<'a> {
                 weights.map(|&weight| f64::from(weight) * f64::from(*scale)).collect()
             }
             Op::Norm { input, norm, .. } => normalise(self.cells(*input), Some(norm))?,
-            Op::Gate { gate, up, .. } => gated(self.cells(*gate), self.cells(*up)),
+            Op::Gate { gate, up, .. } => self.gated(self.cells(*gate), self.cells(*up)),
             Op::Add { branch, residual, .. } => self.add(*residual, self.cells(*branch)),
+            Op::Cap { input, cap, .. } => {
+                self.cells(*input).iter().map(|&x| capped(x, *cap)).collect()
+            }
             Op::SelectOutputs { input, .. } => {
                 let rows: Vec<_> = self.rows(*input).collect();
                 outputs.flat_map(|output| rows[output.row]).copied().collect()
@@ -123,7 +139,7 @@ impl<'a> Step<'a> {
         }
         Ok(match op.tail {
             Tail::Separate(_) => results,
-            Tail::Gate { .. } => vec![gated(&results[0], &results[1])],
+            Tail::Gate { .. } => vec![self.gated(&results[0], &results[1])],
             Tail::Add { residual, .. } => vec![self.add(residual, &results[0])],
         })
     }
@@ -165,9 +181,8 @@ pub fn project(
     Ok(products)
 }
 
-/// `silu(gate) * up`
-pub fn gated(gate: &[f64], up: &[f64]) -> Vec<f64> {
-    gate.iter().zip(up).map(|(&gate, up)| gate * sigmoid(gate) * up).collect()
+pub fn capped(x: f64, cap: f32) -> f64 {
+    if x.is_finite() { f64::from(cap) * (x / f64::from(cap)).tanh() } else { x }
 }
 
 pub fn sigmoid(x: f64) -> f64 {

@@ -4,7 +4,9 @@ use quantmill_graph::Heads;
 use serde_json::{Value, json};
 
 use super::architectures::{self, Architecture, Experts, Windows};
-use super::{Config, FeedForward, Layer, MAX_LAYERS, Mixture, Multipliers, SharedExpert, within};
+use super::{
+    Config, FeedForward, Layer, MAX_LAYERS, Mixture, Multipliers, Rare, SharedExpert, within,
+};
 use crate::json::Keys;
 use crate::{Error, Result, Rotary, Scaling, Yarn};
 
@@ -73,7 +75,7 @@ pub fn read(json: &Value) -> Result<Config> {
         qkv_bias: architecture.qkv_bias || keys.flag("attention_bias")?,
         output_bias: !architecture.qkv_bias && keys.flag("attention_bias")?,
         feed_forward_bias: keys.flag("mlp_bias")?,
-        gains_lack_one: false,
+        rare: Rare::default(),
         tied: keys.flag("tie_word_embeddings")?,
         multipliers: Multipliers::new(heads.dim, multipliers),
     })
@@ -159,7 +161,7 @@ fn rotary(model: Keys, architecture: &Architecture, layer_type: &str) -> Result<
         "yarn" => return yarn(keys, base, Yarn::new(keys.require("factor")?, original_context()?)),
         other => return Err(Error::unsupported("rope_type", other)),
     };
-    Ok(Rotary { base, scaling, magnitude: 1.0 })
+    Ok(Rotary { scaling, ..Rotary::plain(base) })
 }
 
 fn yarn(keys: Keys, base: f64, usual: Yarn) -> Result<Rotary> {
@@ -174,5 +176,5 @@ fn yarn(keys: Keys, base: f64, usual: Yarn) -> Result<Rotary> {
         _ => yarn.magnitude(1.0),
     };
     let magnitude = keys.get("attention_factor")?.unwrap_or(derived);
-    Ok(Rotary { base, scaling: Scaling::Yarn(yarn), magnitude })
+    Ok(Rotary { scaling: Scaling::Yarn(yarn), magnitude, ..Rotary::plain(base) })
 }

@@ -2,12 +2,12 @@
 //! since pruned files differ from layer to layer.
 
 use quantmill_files::Weights;
-use quantmill_graph::{Heads, Scoring};
+use quantmill_graph::{Gating, Heads, Scoring};
 use serde_json::{Value, json};
 
 use super::{
-    Config, FeedForward, Layer, MAX_LAYERS, Mixture, Multipliers, SharedExpert, architectures,
-    within,
+    Config, FeedForward, Layer, MAX_LAYERS, Mixture, Multipliers, Rare, SharedExpert,
+    architectures, within,
 };
 use crate::json::Keys;
 use crate::{Error, Result, Rotary, Scaling, Yarn};
@@ -20,8 +20,7 @@ const REFUSED: &[&str] = &[
     "mla", "g3n", "qwen4_exp", "deepseek_v41", "linear_core", "anchor_core", "head_clusters",
     "block_diffusion", "prism_hadamard", "attention_heads_per_layer", "kv_heads_per_layer",
     "v_head_dim", "global_head_dim", "num_global_kv_heads", "global_partial_rotary_factor",
-    "no_rope_layers", "attention_sink", "attn_v_norm", "qk_norm_after_rope",
-    "attn_logit_softcapping", "final_logit_softcapping",
+    "no_rope_layers", "attention_sink", "attn_v_norm",
 ];
 
 pub fn read(arch: &Value, weights: &Weights) -> Result<Config> {
@@ -29,14 +28,7 @@ pub fn read(arch: &Value, weights: &Weights) -> Result<Config> {
     let architecture =
         architectures::find(&keys.require::<String>("arch_name")?, |a| a.model_type)?;
     REFUSED.iter().try_for_each(|key| keys.insist(key, json!(false)))?;
-    for key in ["num_loops", "partial_rotary_factor", "local_partial_rotary_factor"] {
-        keys.insist(key, json!(1))?;
-    }
-    let gains_lack_one = arch["norm_style"] == "gemma";
-    if !gains_lack_one {
-        keys.insist("norm_style", json!("qwen"))?;
-    }
-    keys.insist("hidden_act", json!("silu"))?;
+    keys.insist("num_loops", json!(1))?;
     moe.insist("router_resonance", json!(false))?;
 
     let heads = Heads {
@@ -70,16 +62,34 @@ pub fn read(arch: &Value, weights: &Weights) -> Result<Config> {
         heads,
         epsilon: keys.require("rms_norm_eps")?,
         window: slides.then(|| keys.require("sliding_window")).transpose()?,
-        sliding_rotary: keys.get("rope_local_base_freq")?.map_or(rotary.clone(), Rotary::plain),
+        sliding_rotary: sliding_rotary(keys, &rotary)?,
         rotary,
         layers,
         head_norms: has("blk.0.attn_q_norm.weight"),
         qkv_bias: has("blk.0.attn_q.bias"),
         output_bias: false,
         feed_forward_bias: false,
-        gains_lack_one,
+        rare: rare(keys)?,
         tied: keys.flag("tie_word_embeddings")? && !has("output.weight"),
         multipliers: Multipliers::new(heads.dim, multipliers),
+    })
+}
+
+fn rare(keys: Keys) -> Result<Rare> {
+    let is_other = |key: &str, usual: &str, other: &str| match keys.0[key] == other {
+        true => Ok(true),
+        false => keys.insist(key, json!(usual)).map(|()| false),
+    };
+    Ok(Rare {
+        gains_lack_one: is_other("norm_style", "qwen", "gemma")?,
+        gating: if is_other("hidden_act", "silu", "gelu_tanh")? {
+            Gating::Gelu
+        } else {
+            Gating::Silu
+        },
+        norms_last: keys.flag("qk_norm_after_rope")?,
+        score_cap: keys.get("attn_logit_softcapping")?,
+        logit_cap: keys.get("final_logit_softcapping")?,
     })
 }
 
@@ -110,6 +120,8 @@ fn feed_forward(moe: Keys, weights: &Weights, layer: usize) -> Result<FeedForwar
 fn rotary(keys: Keys, dim: usize) -> Result<Rotary> {
     let (mut rotary, given) =
         (Rotary::plain(keys.get("rope_theta")?.unwrap_or(1e4)), Keys(&keys.0["yarn"]));
+    rotary.share = keys.get("partial_rotary_factor")?.unwrap_or(1.0);
+    let dim = rotary.width(dim);
     match (given.0.is_null(), keys.get::<Vec<f32>>("rope_freq_factors")?) {
         (true, None) => {}
         (true, Some(factors)) if factors.len() == dim / 2 => {
@@ -137,10 +149,21 @@ fn rotary(keys: Keys, dim: usize) -> Result<Rotary> {
     Ok(rotary)
 }
 
+fn sliding_rotary(keys: Keys, full: &Rotary) -> Result<Rotary> {
+    let table = keys.get("rope_local_base_freq")?.map_or(full.clone(), Rotary::plain);
+    let share = keys.get("local_partial_rotary_factor")?.unwrap_or(full.share);
+    if share != full.share && matches!(table.scaling, Scaling::Factors(_)) {
+        return Err(Error::unsupported("local_partial_rotary_factor", share));
+    }
+    Ok(Rotary { share, ..table })
+}
+
 impl Config {
     /// The `arch` of a CMF header.
     pub fn to_cmf(&self) -> Result<Value> {
-        let Self { heads, multipliers, rotary, sliding_rotary, .. } = self;
+        let Self { heads, multipliers, rotary, rare, .. } = self;
+        let (local_share, share) = (self.sliding_rotary.share, rotary.share);
+        let sliding_rotary = &Rotary { share, ..self.sliding_rotary.clone() };
         let own_table = self.window.is_some() && sliding_rotary != rotary;
         let yarn = rotary.whole_pair_yarn();
         let lacks = [
@@ -148,7 +171,8 @@ impl Config {
             (self.output_bias || self.feed_forward_bias, "biases beyond queries, keys and values"),
             (yarn.is_none() && rotary.magnitude != 1.0, "this RoPE scaling"),
             (
-                own_table && *sliding_rotary != Rotary::plain(sliding_rotary.base),
+                own_table
+                    && *sliding_rotary != Rotary { share, ..Rotary::plain(sliding_rotary.base) },
                 "scaled RoPE in sliding layers alone",
             ),
         ];
@@ -197,6 +221,12 @@ impl Config {
             "embed_multiplier": unusual(multipliers.embedding, usual.embedding),
             "query_pre_attn_scalar": unusual(multipliers.attention, usual.attention).map(|it| it.powi(-2)),
             "logit_multiplier": unusual(multipliers.logits, usual.logits),
+            "partial_rotary_factor": (share != 1.0).then_some(share),
+            "local_partial_rotary_factor": (local_share != share).then_some(local_share),
+            "hidden_act": (rare.gating == Gating::Gelu).then_some("gelu_tanh"),
+            "qk_norm_after_rope": rare.norms_last.then_some(true),
+            "attn_logit_softcapping": rare.score_cap,
+            "final_logit_softcapping": rare.logit_cap,
             "moe": moe,
         });
         Ok(without_nulls(arch))

@@ -7,7 +7,9 @@ use quantmill_graph::Heads;
 use quantmill_quant::Shape;
 
 use super::architectures::{self, Architecture, Experts, Windows};
-use super::{Config, FeedForward, Layer, MAX_LAYERS, Mixture, Multipliers, SharedExpert, within};
+use super::{
+    Config, FeedForward, Layer, MAX_LAYERS, Mixture, Multipliers, Rare, SharedExpert, within,
+};
 use crate::{Error, Result, Rotary, Scaling, Yarn};
 
 /// Keys that change nothing, or nothing unless another key brings them into play.
@@ -76,7 +78,7 @@ pub fn read(metadata: &Metadata, weights: &mut Weights) -> Result<Config> {
         qkv_bias: architecture.qkv_bias || has("blk.0.attn_q.bias"),
         output_bias: has("blk.0.attn_output.bias"),
         feed_forward_bias: has("blk.0.ffn_up.bias"),
-        gains_lack_one: false,
+        rare: Rare::default(),
         tied: !has("output.weight"),
         multipliers: Multipliers::new(heads.dim, multipliers),
     };

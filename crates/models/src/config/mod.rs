@@ -7,7 +7,7 @@ mod gguf;
 mod to_gguf;
 
 use quantmill_files::{ModelFiles, Weights};
-use quantmill_graph::{Heads, Routing, Scoring};
+use quantmill_graph::{Gating, Heads, Routing, Scoring};
 
 use crate::{Error, Result, Rotary, Scaling};
 pub use architectures::architectures;
@@ -47,12 +47,27 @@ pub struct Config {
     pub output_bias: bool,
     /// Whether the dense feed-forward projections have them.
     pub feed_forward_bias: bool,
-    /// Whether the file stores the gains of norms less 1.
-    pub gains_lack_one: bool,
+    /// What only CMF files ask for.
+    pub rare: Rare,
     /// Whether the head is the embedding.
     pub tied: bool,
     /// Constant factors along the way.
     pub multipliers: Multipliers,
+}
+
+/// Departures from the usual decoder. The default has none.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Rare {
+    /// Whether the file stores the gains of norms less 1.
+    pub gains_lack_one: bool,
+    /// The activation of the feed-forward blocks.
+    pub gating: Gating,
+    /// Whether heads are normed after their rotation.
+    pub norms_last: bool,
+    /// A soft limit on attention scores.
+    pub score_cap: Option<f32>,
+    /// A soft limit on logits.
+    pub logit_cap: Option<f32>,
 }
 
 /// What differs between layers.
@@ -215,6 +230,10 @@ impl Config {
             return Err(Error::Config("its epsilon or a multiplier is out of range".into()));
         }
         for rotary in [&self.rotary, &self.sliding_rotary] {
+            let width = rotary.width(dim);
+            if !width.is_multiple_of(8) || !(8..=dim).contains(&width) {
+                return Err(Error::unsupported("partial_rotary_factor", rotary.share));
+            }
             let mut numbers = rotary.frequencies(dim).into_iter().chain([rotary.magnitude as f32]);
             if !numbers.all(|number| number.is_finite() && number >= 0.0) {
                 return Err(Error::Config("its RoPE parameters are out of range".into()));

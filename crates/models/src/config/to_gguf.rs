@@ -3,7 +3,7 @@
 use quantmill_files::{Metadata, Value};
 
 use super::architectures::{self, Experts, Windows};
-use super::{Config, FeedForward, Mixture, Multipliers};
+use super::{Config, FeedForward, Mixture, Multipliers, Rare};
 use crate::{Error, Result, Rotary, Scaling};
 
 impl Config {
@@ -66,7 +66,11 @@ impl Config {
             it == Mixture { shared: it.shared, ..plain }
                 && it.shared.map(|shared| shared.gated) == has_shared.then_some(true)
         };
+        // The gains are written whole.
+        let rare = Rare { gains_lack_one: false, ..self.rare } != Rare::default();
         let lacks = [
+            (rare, "GELU, soft caps or head norms after RoPE in this architecture"),
+            (self.rotary.share != 1.0, "a partial rotation in this architecture"),
             (!self.mixtures().all(is_usual), "this router or shared expert in this architecture"),
             (uneven, "layers of different widths"),
             (

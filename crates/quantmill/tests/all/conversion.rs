@@ -21,7 +21,7 @@ fn write(mut model: Blueprint, path: &Path) -> Result<()> {
     let mut plan: Vec<_> = model.parts.iter().map(|part| part.planned(None)).collect();
     let content = |at: usize| -> Result<_> { Ok(model.parts[at].read()?.bytes().into()) };
     let mut file = File::create(path)?;
-    if path.ends_with("model.cmf") {
+    if path.extension() == Some("cmf".as_ref()) {
         return write_cmf(
             &mut file,
             json!({ "arch": model.config.to_cmf()? }),
@@ -73,22 +73,24 @@ fn every_architecture_keeps_its_logits_or_is_refused_by_what_cannot_be_said() {
 
 #[test]
 fn the_variants_that_only_cmf_has_give_the_logits_of_transformers_and_are_written_back() {
-    let (source, folder) =
-        (fixture("cmf-variants").join("model.cmf"), tempfile::tempdir().unwrap());
-    let copy = folder.path().join("model.cmf");
-    write(blueprint(&source), &copy).unwrap();
-    for (id, device) in DEVICES.iter() {
-        for path in [&source, &copy] {
-            for (precision, tolerance) in PRECISIONS {
-                let logits = &scores(&load(path, device), &job(precision), &[&prompt()])[0];
-                assert_matches("cmf-variants", logits, tolerance, &format!("{id}, {precision:?}"));
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["cmf-variants", "cmf-capped", "cmf-norms-last"] {
+        let (source, copy) =
+            (fixture(name).join("model.cmf"), folder.path().join(format!("{name}.cmf")));
+        write(blueprint(&source), &copy).unwrap();
+        for (id, device) in DEVICES.iter() {
+            for path in [&source, &copy] {
+                for (precision, tolerance) in PRECISIONS {
+                    let logits = &scores(&load(path, device), &job(precision), &[&prompt()])[0];
+                    assert_matches(name, logits, tolerance, &format!("{id}, {precision:?}"));
+                }
             }
         }
+        let error = write(blueprint(&source), &folder.path().join("model.gguf")).unwrap_err();
+        assert!(error.to_string().contains("GELU, soft caps"), "{error}");
     }
-    let warning = blueprint(&source).set_formats(None).unwrap();
+    let warning = blueprint(&fixture("cmf-variants").join("model.cmf")).set_formats(None).unwrap();
     assert!(warning.starts_with("3 stacks of experts mix formats"), "{warning}");
-    let error = write(blueprint(&source), &folder.path().join("model.gguf")).unwrap_err();
-    assert!(error.to_string().contains("this router or shared expert"), "{error}");
 }
 
 #[test]

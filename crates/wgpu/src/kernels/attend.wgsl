@@ -94,6 +94,7 @@ fn run(group: u32) {
 #end
         }
 #unroll h SHARED
+        scores[h] = final_score(scores[h]);
         let top = max(tops[h], workgroup_max(select(LOWEST, scores[h], seen)));
         let fade = exp(tops[h] - top);
         let weight = select(0.0, exp(scores[h] - top), seen);

@@ -52,6 +52,14 @@ fn value_at(page: u32, position: u32, octet: u32) -> u32 {
     return page + position % PAGE_TOKENS * OCTETS + octet;
 }
 
+fn final_score(score: f32) -> f32 {
+#if CAPPED
+    return capped(score, CAP);
+#else
+    return score;
+#end
+}
+
 // Sines are only accurate near 0. Tau is split so that each product is exact.
 fn within_a_turn(angles: vec4<f32>) -> vec4<f32> {
     let turns = round(angles * 0.15915494);
@@ -67,24 +75,32 @@ fn within_a_turn(angles: vec4<f32>) -> vec4<f32> {
 @group(0) @binding(auto) var<storage> gain$: array<vec4<f32>>;
 #end
 
-// One quad of a head, normed and rotated.
+// One quad of a head, normed and rotated. The first TURNING quads pair with as many after them.
 fn rotated$(row: u32, position: u32, head: u32, quad: u32) -> vec4<f32> {
     let start = (row * HEADS + head) * QUADS;
-    let partner = (quad + QUADS / 2u) % QUADS;
+    let partner = (quad + TURNING) % (2u * TURNING);
     var pair = mat2x4(operand$[start + quad], operand$[start + partner]);
+    var factors = vec4(1.0);
 #if NORMED
     var squares = vec4(0.0);
     for (var at = 0u; at < QUADS; at += 4u) {
 #unroll n 4
-        squares += operand$[start + at + n] * operand$[start + at + n];
+        // A rotation keeps a pair's length, but for the magnitude.
+        let grown = select(1.0, MAGNITUDE, NORMS_LAST && at + n < 2u * TURNING);
+        squares += grown * grown * operand$[start + at + n] * operand$[start + at + n];
 #end
     }
-    let factor = inverseSqrt(dot(squares, vec4(1.0)) / f32(DIM) + EPSILON);
-    pair = mat2x4(pair[0] * gain$[quad], pair[1] * gain$[partner]) * factor;
+    factors *= inverseSqrt(dot(squares, vec4(1.0)) / f32(DIM) + EPSILON);
+#if NORMS_LAST
+    factors *= gain$[quad];
+#else
+    pair = mat2x4(pair[0] * gain$[quad], pair[1] * gain$[partner]);
 #end
-    let angles = within_a_turn(f32(position) * frequencies[quad % (QUADS / 2u)]);
+#end
+    let angles = within_a_turn(f32(position) * frequencies[quad % TURNING]);
     let direction = select(1.0, -1.0, quad < partner);
-    return MAGNITUDE * (pair[0] * cos(angles) + direction * pair[1] * sin(angles));
+    let turned = MAGNITUDE * (pair[0] * cos(angles) + direction * pair[1] * sin(angles));
+    return factors * select(pair[0], turned, 2u * TURNING == QUADS || quad < 2u * TURNING);
 }
 #end
 #end

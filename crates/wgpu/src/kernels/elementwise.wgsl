@@ -1,4 +1,4 @@
-// The ops that take one thread an element: gate, add, select, and the mix of experts' results.
+// The ops that take one thread an element: gate, add, cap, select, and the mix of experts.
 
 #include batch
 
@@ -20,7 +20,10 @@ fn run(group: u32) {
         return;
     }
 #if GATE
-    var result = first[at] * sigmoid(first[at]) * up[at];
+    var result = activation(first[at]) * up[at];
+#elif CAPS
+    let finite = (bitcast<u32>(first[at]) & 0x7fffffffu) < 0x7f800000u;
+    var result = select(first[at], capped(first[at], CAP), finite);
 #elif SELECT
     var result = first[output_of(row).row * COLUMNS + at % COLUMNS];
 #elif MIX

@@ -50,6 +50,19 @@ fn sigmoid(x: f32) -> f32 {
     return 1.0 / (1.0 + exp(min(-x, 80.0)));
 }
 
+fn activation(gate: f32) -> f32 {
+#if GELU
+    return gate * sigmoid(gate * (GELU_LINEAR + GELU_CUBIC * gate * gate));
+#else
+    return gate * sigmoid(gate);
+#end
+}
+
+// `cap * tanh(x / cap)`. A driver's own tanh may be rough, or overflow.
+fn capped(x: f32, cap: f32) -> f32 {
+    return cap * (2.0 * sigmoid(2.0 * x / cap) - 1.0);
+}
+
 fn widen(halves: vec2<u32>) -> vec4<f32> {
     return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y));
 }

@@ -33,7 +33,8 @@ fn exchange_at(column: u32) -> u32 {
 
 // This thread's row's score for one position of the page, if that is in the range it sees.
 fn score_of(place: u32, seen: vec2<u32>) -> f32 {
-    return select(LOWEST, exchange[exchange_at(place)], place >= seen.x && place < seen.y);
+    let score = final_score(exchange[exchange_at(place)]);
+    return select(LOWEST, score, place >= seen.x && place < seen.y);
 }
 
 fn attend(rows: Run, head: u32) {

@@ -28,9 +28,9 @@ fn finish$(output_row: u32, row: u32, sums: vec2<f32>) -> f32 {
     result += bias$[column];
 #end
 #if UP_BIASED
-    result *= sigmoid(result) * (sums.y + up_bias[column]);
+    result = activation(result) * (sums.y + up_bias[column]);
 #elif GATED
-    result *= sigmoid(result) * sums.y;
+    result = activation(result) * sums.y;
 #elif RESIDUAL
     result = base[output_row * OUTPUT_WIDTH + column] + RESIDUAL_SCALE * result;
 #end

@@ -12,7 +12,9 @@ mod product;
 mod rows;
 mod sampling;
 
-use quantmill_graph::{Norm, Op, Precision, Program, Residual, Result, Rows, Tensor, Value};
+use quantmill_graph::{
+    Gating, Norm, Op, Precision, Program, Residual, Result, Rows, Tensor, Value,
+};
 use wgpu::Buffer;
 
 pub use self::convolution::Taps;
@@ -62,6 +64,7 @@ impl Lowering<'_> {
             Op::Linear(op) => self.linear(op),
             Op::Gate { gate, up, output } => self.gate(*gate, *up, *output),
             Op::Add { branch, residual, output } => self.add(*branch, *residual, *output),
+            Op::Cap { input, cap, output } => self.cap(*input, *cap, *output),
             Op::Attention(op) => self.attention(op),
             Op::Route(op) => self.route(op),
             Op::Experts(op) => self.experts(op),
@@ -80,6 +83,9 @@ impl Lowering<'_> {
     fn launch(&self, file: &'static str, threads: usize) -> Launch {
         Launch::new(file, threads)
             .with("ROWS", usize::from(self.kind == Rows::Outputs))
+            .with("GELU", self.program.gating() == Gating::Gelu)
+            .with("GELU_LINEAR", Gating::GELU[0])
+            .with("GELU_CUBIC", Gating::GELU[1])
             .with("ROLLED", self.device.software)
             .bind("batch", &self.memory.batch)
     }

@@ -160,6 +160,8 @@ fn attention_survives_scores_that_outgrow_f16() {
         let layer = AttentionLayer {
             heads,
             query_norm: None,
+            norms_last: false,
+            cap: None,
             key_norm: None,
             rope: Rope { frequencies: device.upload(&[0.0; 8])?, magnitude: 1.0 },
             cache: Cache { keys: device.alloc(spec)?, values: device.alloc(spec)? },

@@ -1,6 +1,6 @@
 //! Group statistics, and pictures as they are after a group norm and SiLU.
 
-use quantmill_graph::{Activation, Grid, Result, Value};
+use quantmill_graph::{Activation, Gating, Grid, Result, Value};
 
 use crate::isa::{Floats, Isa};
 use crate::kernels::vector::{gated, load, starts, store};
@@ -140,6 +140,6 @@ impl<I: Isa> Channels<'_, I> {
         if let Some([mean, factor, bias]) = self.norm {
             x = (x - mean).mul_add(factor, bias);
         }
-        if self.silu { gated(self.isa, x, self.isa.splat(1.0)) } else { x }
+        if self.silu { gated(self.isa, Gating::Silu, x, self.isa.splat(1.0)) } else { x }
     }
 }
