@@ -3,8 +3,8 @@
 
 The logits come from the models of transformers that have them:
 
-- glm4_moe: a sigmoid router with a selection bias and a scale, a shared expert without a gate, and a
-  partial rotation. Its file has GELU, gains less 1, and the experts of one layer in three encodings.
+- glm4_moe: a sigmoid router with a selection bias and a scale, a shared expert without a gate,
+  GELU, and a partial rotation. Its file has gains less 1, and a layer's experts in three encodings.
 - vaultgemma: Gemma's gains, GELU and multipliers, and soft caps on scores and logits.
 - hunyuan_v1_dense: head norms after the rotation.
 
@@ -57,9 +57,7 @@ VARIANTS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "cmf-capped": (
         "vaultgemma",
         CAPS | {"layer_types": ["full_attention"] * 2},
-        CAPS
-        | {"norm_style": "gemma", "hidden_act": "gelu_tanh"}
-        | {"embed_multiplier": 32**0.5},
+        CAPS | {"norm_style": "gemma", "hidden_act": "gelu_tanh"} | {"embed_multiplier": 32**0.5},
     ),
     "cmf-norms-last": ("hunyuan_v1_dense", {}, {"arch_name": "qwen3", "qk_norm_after_rope": True}),
 }

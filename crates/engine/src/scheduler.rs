@@ -200,13 +200,16 @@ impl Scheduler {
         }
     }
 
+    /// Steps are kept short for the sake of answers, unless more requests wait for a first token.
     fn token_budget(&self) -> usize {
         let most = self.limits.tokens;
-        match self.running.iter().filter(|task| task.pending() == 1).count() {
-            0 => most,
-            // The answers' rows count, so that the step is a whole number of a GPU's tiles.
-            decoding => most.div_ceil(MIXED_SHARE).max(2 * decoding).min(most),
+        let decoding = self.running.iter().filter(|task| task.pending() == 1).count();
+        let present = (self.running.len() + self.waiting.len()).min(self.limits.sequences);
+        if 2 * decoding < present {
+            return most;
         }
+        // The answers' rows count, so that the step is a whole number of a GPU's tiles.
+        most.div_ceil(MIXED_SHARE).max(2 * decoding).min(most)
     }
 
     /// Adds to the batch as many of a task's tokens as there is room for.

@@ -178,6 +178,17 @@ fn a_long_prompt_takes_a_quarter_of_a_step_beside_answers_and_all_of_it_alone() 
 }
 
 #[test]
+fn prompts_that_outnumber_the_answers_get_whole_steps() {
+    let mut rig = Rig::new(LIMITS, None, None);
+    for request in [generate(&[2], 2), generate(&[1; 20], 1), generate(&[3; 20], 1)] {
+        rig.submit(request);
+    }
+    rig.finish();
+    let shapes: Vec<_> = rig.batches.iter().map(shape).collect();
+    assert_eq!(shapes, [vec![1, 20, 20], vec![1]]);
+}
+
+#[test]
 fn a_request_can_be_cancelled_while_queued_prefilling_or_decoding() {
     for steps in [0, 1, 5] {
         let mut rig = Rig::new(Limits { sequences: 1, ..LIMITS }, Some(40), None);
