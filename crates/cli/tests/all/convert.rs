@@ -10,7 +10,7 @@ fn within(folder: &TempDir, name: &str) -> String {
     folder.path().join(name).display().to_string()
 }
 
-fn perplexity(model: &str, flags: &str) -> f64 {
+pub fn perplexity(model: &str, flags: &str) -> f64 {
     let text = scratch("The quick brown fox jumps over the lazy dog.");
     let line = format!("perplexity --ctx 44 --warmup 0 --precision exact {flags}");
     objects(&line, &[model, text.to_str().unwrap()])[0]["perplexity"].as_f64().unwrap()

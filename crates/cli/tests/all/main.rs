@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod convert;
+mod released;
 mod serve;
 mod vae;
 

@@ -12,14 +12,14 @@ use tempfile::TempDir;
 use crate::{Outcome, objects, quantmill};
 
 /// A folder in which `@` stands for the fixtures and `~` for the folder itself.
-struct Desk(TempDir);
+pub struct Desk(TempDir);
 
 impl Desk {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
 
-    fn path(&self, word: &str) -> String {
+    pub fn path(&self, word: &str) -> String {
         match word.split_at_checked(1) {
             Some(("@", rest)) => format!("{}/tests/fixtures/{rest}", env!("CARGO_MANIFEST_DIR")),
             Some(("~", rest)) => format!("{}/{rest}", self.0.path().display()),
@@ -33,7 +33,7 @@ impl Desk {
     }
 
     #[track_caller]
-    fn vae(&self, line: &str) -> Value {
+    pub fn vae(&self, line: &str) -> Value {
         self.run(&format!("vae {line}")).objects().remove(0)
     }
 
@@ -45,7 +45,7 @@ impl Desk {
     }
 
     #[track_caller]
-    fn assert_close(&self, found: &str, expected: &str, tolerance: f32, what: &str) {
+    pub fn assert_close(&self, found: &str, expected: &str, tolerance: f32, what: &str) {
         let (found, expected) = (self.array(found), self.array(expected));
         assert_eq!(
             String::from_utf8_lossy(&found.0),
