@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use quantmill_graph::conformance::failures_sparing;
+use quantmill_graph::conformance::{Reach, failures_within};
 
 use crate::only_path;
 
@@ -11,7 +11,8 @@ macro_rules! families {
             // An odd count, so that work divides unevenly on any machine.
             let cpu = crate::cpu(3);
             let spared = only_path(&cpu);
-            assert_eq!(failures_sparing(Arc::new(cpu), $prefix, |_| spared).unwrap(), [""; 0]);
+            let reach = if spared { Reach::OwnPath } else { Reach::EveryPath };
+            assert_eq!(failures_within(Arc::new(cpu), $prefix, |_| reach).unwrap(), [""; 0]);
         }
     )*
 

@@ -103,14 +103,25 @@ pub fn cases() -> Vec<Case> {
 /// Runs the cases whose name starts with `prefix` on every path of `device`, and describes each
 /// failure. This is the body of every back end's conformance test.
 pub fn failures(device: Arc<dyn Device>, prefix: &str) -> Result<Vec<String>> {
-    failures_sparing(device, prefix, |_| false)
+    failures_within(device, prefix, |_| Reach::EveryPath)
 }
 
-/// The same, but cases that are `spared` run on the device's own path alone.
-pub fn failures_sparing(
+/// Where a case is to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// On the device's own path and on each lesser one.
+    EveryPath,
+    /// On the device's own.
+    OwnPath,
+    /// Nowhere.
+    NoPath,
+}
+
+/// The same for a device that is too slow to run every case everywhere.
+pub fn failures_within(
     device: Arc<dyn Device>,
     prefix: &str,
-    spared: impl Fn(&Case) -> bool,
+    reach: impl Fn(&Case) -> Reach,
 ) -> Result<Vec<String>> {
     let mut paths = device.lesser_paths()?;
     paths.insert(0, device);
@@ -120,9 +131,9 @@ pub fn failures_sparing(
         return Ok(vec![format!("no case starts with `{prefix}`")]);
     }
     let mut failures = vec![];
-    for case in selected {
+    for case in selected.into_iter().filter(|case| reach(case) != Reach::NoPath) {
         let expected = case.expected()?;
-        for path in if spared(&case) { &paths[..1] } else { &paths } {
+        for path in if reach(&case) == Reach::OwnPath { &paths[..1] } else { &paths } {
             let problem = match case.check(path.as_ref(), &expected) {
                 Ok(verdict) if verdict.passed() => continue,
                 Ok(Verdict { error, tolerance }) => format!("error {error:.1e} > {tolerance:.0e}"),

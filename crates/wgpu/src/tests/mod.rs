@@ -6,7 +6,7 @@ mod translation;
 use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
-use quantmill_graph::conformance::{self, Case};
+use quantmill_graph::conformance::{self, Case, Reach};
 use quantmill_quant::Format;
 
 use crate::{Options, Wgpu};
@@ -22,28 +22,41 @@ fn open(options: &Options) -> Option<Wgpu> {
     device.ok()
 }
 
-/// One device for most tests, so that they share compiled kernels.
+/// One device for the short tests, so that they share compiled kernels.
 fn shared() -> Option<Wgpu> {
     static DEVICE: LazyLock<Option<Wgpu>> = LazyLock::new(|| open(&Options::default()));
     DEVICE.clone()
 }
 
-/// Every case runs on the adapter's own path. A software adapter takes seconds to compile each, so
-/// there the lesser paths, which share its decoders, get one format of each family.
+/// A software adapter takes seconds to compile each case. There every format runs in products and
+/// embeddings on the adapter's own path. Experts and the lesser paths, which share those decoders,
+/// get one format of each family; and exact precision, whose kernels all paths share, runs once.
 fn failures(device: Wgpu, prefix: &str) -> Vec<String> {
     let (software, kept) = (device.software, [Format::F16, Format::Q4_K, Format::Q8_2F]);
-    let repeats = |case: &Case| {
-        let swept = case.name.split('/').nth(1).and_then(|name| name.parse().ok());
-        software && swept.is_some_and(|format| !kept.contains(&format))
+    let reach = |case: &Case| match case.name.split('/').nth(1).and_then(|name| name.parse().ok()) {
+        Some(format) if software && !kept.contains(&format) => {
+            if prefix == "experts/" {
+                Reach::NoPath
+            } else {
+                Reach::OwnPath
+            }
+        }
+        _ if software && case.name.ends_with("/exact") => Reach::OwnPath,
+        _ => Reach::EveryPath,
     };
-    conformance::failures_sparing(Arc::new(device), prefix, repeats).unwrap()
+    if software && prefix == "experts/" {
+        let _ =
+            writeln!(std::io::stderr(), "SKIPPED: experts in most formats, on a software adapter");
+    }
+    conformance::failures_within(Arc::new(device), prefix, reach).unwrap()
 }
 
 macro_rules! conforms {
     ($($test:ident: $prefix:literal,)*) => {
         $(#[test]
         fn $test() {
-            let Some(device) = shared() else { return };
+            // Lavapipe compiles one kernel at a time for each device.
+            let Some(device) = open(&Options::default()) else { return };
             assert_eq!(failures(device, $prefix), [""; 0]);
         })*
 
