@@ -10,6 +10,7 @@ mod cmf;
 mod entry;
 mod error;
 mod gguf;
+#[cfg(feature = "latents")]
 mod latents;
 mod limits;
 mod mapping;
@@ -28,6 +29,7 @@ pub use cmf::{Cmf, write_cmf};
 pub use entry::{Dtype, Entry, Planned};
 pub use error::{Error, Problem, Result};
 pub use gguf::{FromValue, Gguf, Metadata, Value, write_gguf};
+#[cfg(feature = "latents")]
 pub use latents::Latents;
 pub use mapping::check_genuine;
 pub use names::Role;
