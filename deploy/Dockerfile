@@ -18,8 +18,10 @@ RUN apt-get update \
     && install --directory --owner 65532 --group 65532 /cache
 COPY --from=nvrtc /opt/nvrtc /opt/nvrtc
 COPY --from=build /source/target/release/quantmill /usr/local/bin/
-# Downloaded models and compiled kernels both go to /cache.
+# Downloaded models and compiled kernels both go to /cache. GKE mounts the driver's libraries under
+# /usr/local/nvidia, and leaves it to the image to look there.
 ENV QUANTMILL_NVRTC=/opt/nvrtc \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
     HF_HOME=/cache/huggingface \
     XDG_CACHE_HOME=/cache \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
