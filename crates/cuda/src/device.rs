@@ -58,7 +58,9 @@ impl Cuda {
             let target = hardware.target();
             return Err(unavailable(format!("{name} ({target}) is older than Ampere; use wgpu")));
         }
-        let nvrtc = Nvrtc::find(&options.nvrtc_roots, driver::cuda_major()).map_err(unavailable)?;
+        let newest = driver::cuda_version() / 1000;
+        let nvrtc = Nvrtc::find(&options.nvrtc_roots, newest, hardware.architecture)
+            .map_err(unavailable)?;
         let memory_bytes = context.memory()?.1;
         let caps = Caps {
             id: context.id.clone(),

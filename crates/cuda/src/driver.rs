@@ -34,7 +34,7 @@ pub fn device_count() -> Result<usize> {
     if let Some(&status) = statuses.iter().find(|&&status| status != CUresult::CUDA_SUCCESS) {
         return Err(unavailable(format!("the driver did not start: {}", describe(status))));
     }
-    let major = cuda_major();
+    let major = cuda_version() / 1000;
     if major < 12 {
         return Err(unavailable(format!("the driver is for CUDA {major}; install 525 or later")));
     }
@@ -42,11 +42,11 @@ pub fn device_count() -> Result<usize> {
 }
 
 /// The newest CUDA whose machine code the driver loads. Call [`device_count`] first.
-pub fn cuda_major() -> u32 {
+pub fn cuda_version() -> u32 {
     let mut version = 0;
     // SAFETY: it writes one integer, and fails only for a null pointer.
     unsafe { sys::cuDriverGetVersion(&mut version) };
-    version as u32 / 1000
+    version as u32
 }
 
 /// One card's primary context.
@@ -124,11 +124,12 @@ impl Context {
         };
         let major = read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        Ok(Hardware::new(
+        let hardware = Hardware::new(
             (10 * major + minor) as u32,
             read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-        ))
+        );
+        Ok(hardware.under_driver(cuda_version()))
     }
 
     /// Free and total bytes.

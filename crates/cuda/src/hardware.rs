@@ -21,10 +21,17 @@ impl Hardware {
     const LEAST_SHARED_BYTES: usize = 99 << 10;
     /// What the driver adds to each block's shared memory.
     const RESERVED_BYTES: usize = 1 << 10;
+    /// CUDA 12.3, the first whose graphs can record launches that overlap.
+    const OVERLAPPING_DRIVER: u32 = 12_030;
 
     pub fn new(architecture: u32, multiprocessors: usize, shared_bytes: usize) -> Self {
         let (wgmma, overlap) = (architecture == 90, architecture >= 90);
         Self { architecture, multiprocessors, shared_bytes, wgmma, overlap }
+    }
+
+    /// The same card under a driver for this CUDA version, as `1000 * major + 10 * minor`.
+    pub fn under_driver(self, version: u32) -> Self {
+        Self { overlap: self.overlap && version >= Self::OVERLAPPING_DRIVER, ..self }
     }
 
     /// The same card, held to what the least capable one can do.
@@ -51,5 +58,20 @@ impl Hardware {
     /// without this some multiprocessors get two and others none.
     pub fn unshared_bytes(self) -> usize {
         self.shared_bytes / 2 + Self::RESERVED_BYTES
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn launches_overlap_from_hopper_and_cuda_12_3_on() {
+        for (architecture, driver, overlap) in
+            [(89, 13_000, false), (90, 12_020, false), (90, 12_030, true), (120, 12_080, true)]
+        {
+            let hardware = Hardware::new(architecture, 100, 99 << 10).under_driver(driver);
+            assert_eq!(hardware.overlap, overlap, "sm_{architecture}, {driver}");
+        }
     }
 }

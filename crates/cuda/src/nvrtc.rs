@@ -2,6 +2,7 @@
 //!
 //! cudarc's own loader is tied to one CUDA version and searches only the system's folders.
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
@@ -37,24 +38,20 @@ pub struct Nvrtc {
 }
 
 impl Nvrtc {
-    /// Loads the newest NVRTC, up to CUDA `newest`, from under `roots` or else the system's folders.
-    /// The error says how to get one.
-    pub fn find(roots: &[PathBuf], newest: u32) -> Result<Self, String> {
+    /// Loads the first NVRTC, up to CUDA `newest`, that can compile for `architecture`, from under
+    /// `roots` or else the system's folders. The error says how to get one.
+    pub fn find(roots: &[PathBuf], newest: u32, architecture: u32) -> Result<Self, String> {
         let roots = roots.iter().map(PathBuf::as_path).chain([Path::new("/usr/local/cuda")]);
         let folders: Vec<_> = roots.flat_map(library_folders).collect();
-        let names =
-            || NAMES.into_iter().filter(|&(major, _)| major <= newest).map(|(_, name)| name);
+        let names = || file_names(newest);
         let in_folders = folders.iter().flat_map(|folder| names().map(|name| folder.join(name)));
-        let mut candidates =
-            in_folders.filter(|path| path.is_file()).chain(names().map(PathBuf::from));
-        candidates.find_map(|path| Self::load(&path)).ok_or_else(|| {
-            let wheel = if newest >= 13 { "nvidia-cuda-nvrtc" } else { "nvidia-cuda-nvrtc-cu12" };
-            format!(
-                "NVRTC, which compiles the kernels, was not found; run `pip install {wheel}`, or \
-                 install the CUDA toolkit, or set QUANTMILL_NVRTC to the folder that has {}",
-                names().collect::<Vec<_>>().join(" or ")
-            )
-        })
+        let paths = in_folders.filter(|path| path.is_file()).chain(names().map(PathBuf::from));
+        let found = paths.filter_map(|path| {
+            let compiler = Self::load(&path)?;
+            let (version, architectures) = (compiler.version, compiler.architectures()?);
+            Some(Found { compiler, path, version, architectures })
+        });
+        choose(found, newest, architecture)
     }
 
     fn load(path: &Path) -> Option<Self> {
@@ -72,6 +69,19 @@ impl Nvrtc {
             type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
             library.get::<Version>("nvrtcVersion").ok()?(&mut version.0, &mut version.1);
             Some(Self { library, _builtins, version })
+        }
+    }
+
+    /// The compute capabilities that it compiles for, as in `sm_90`.
+    fn architectures(&self) -> Option<Vec<u32>> {
+        type Get = unsafe extern "C" fn(*mut c_int) -> c_int;
+        let mut count = 0;
+        // SAFETY: the signatures are those in nvrtc.h, and the buffer has the length that it asked for.
+        unsafe {
+            let counted = self.symbol::<Get>("nvrtcGetNumSupportedArchs").ok()?(&mut count) == 0;
+            let mut all = vec![0_u32; count as usize];
+            let list = self.symbol::<Get>("nvrtcGetSupportedArchs").ok()?;
+            (counted && list(all.as_mut_ptr().cast()) == 0).then_some(all)
         }
     }
 
@@ -144,6 +154,45 @@ impl Nvrtc {
     }
 }
 
+/// An NVRTC that was found, and what decides whether it will do.
+struct Found<T> {
+    compiler: T,
+    path: PathBuf,
+    version: (c_int, c_int),
+    architectures: Vec<u32>,
+}
+
+/// Takes the first that knows the card. Each other one is unloaded before the next is loaded.
+fn choose<T>(
+    found: impl Iterator<Item = Found<T>>,
+    newest: u32,
+    architecture: u32,
+) -> Result<T, String> {
+    let mut passed_over = BTreeMap::new();
+    for Found { compiler, path, version: (major, minor), architectures } in found {
+        if architectures.contains(&architecture) {
+            return Ok(compiler);
+        }
+        let description = || format!("{major}.{minor} at {}", path.display());
+        passed_over.entry((major, minor)).or_insert_with(description);
+    }
+    let problem = match Vec::from_iter(passed_over.into_values()).join(", ") {
+        none if none.is_empty() => "NVRTC, which compiles the kernels, was not found".into(),
+        list => format!("this card (sm_{architecture}) is unknown to NVRTC {list}"),
+    };
+    let wheel = if newest >= 13 { "nvidia-cuda-nvrtc" } else { "nvidia-cuda-nvrtc-cu12" };
+    Err(format!(
+        "{problem}; run `pip install --upgrade {wheel}`, or install a current CUDA toolkit, or set \
+         QUANTMILL_NVRTC to the folder that has {}",
+        file_names(newest).collect::<Vec<_>>().join(" or ")
+    ))
+}
+
+/// Those that a driver for CUDA `newest` can use, the newest first.
+fn file_names(newest: u32) -> impl Iterator<Item = &'static str> {
+    NAMES.into_iter().filter(move |&(major, _)| major <= newest).map(|(_, name)| name)
+}
+
 /// An array of C strings.
 struct CStrings {
     _owned: Vec<CString>,
@@ -204,7 +253,24 @@ mod tests {
 
     #[test]
     fn a_missing_compiler_says_how_to_get_one() {
-        let reason = Nvrtc::find(&[], 11).err().unwrap();
-        assert!(reason.contains("pip install nvidia-cuda-nvrtc-cu12"), "{reason}");
+        let reason = Nvrtc::find(&[], 11, 80).err().unwrap();
+        assert!(reason.contains("pip install --upgrade nvidia-cuda-nvrtc-cu12"), "{reason}");
+    }
+
+    #[test]
+    fn a_compiler_that_does_not_know_the_card_is_passed_over() {
+        let found = |(minor, newest)| Found {
+            compiler: minor,
+            path: "/cuda".into(),
+            version: (12, minor),
+            architectures: vec![80, newest],
+        };
+        let both = || [(6, 90), (8, 120)].into_iter().map(found);
+        assert_eq!(choose(both(), 12, 80), Ok(6));
+        assert_eq!(choose(both(), 12, 120), Ok(8));
+        let reason = choose(both().take(1), 12, 120).unwrap_err();
+        let start =
+            "this card (sm_120) is unknown to NVRTC 12.6 at /cuda; run `pip install --upgrade";
+        assert!(reason.starts_with(start), "{reason}");
     }
 }

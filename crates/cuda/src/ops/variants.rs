@@ -146,7 +146,10 @@ fn every_variant_compiles_for_ampere_and_hopper() {
             .unwrap();
         return;
     };
-    let nvrtc = Nvrtc::find(&[root.into()], 13).unwrap();
+    let roots = [root.into()];
+    let nvrtc = Nvrtc::find(&roots, 13, Hardware::OLDEST).unwrap();
+    let refusal = Nvrtc::find(&roots, 13, 990).err().unwrap();
+    assert!(refusal.contains("this card (sm_990)"), "{refusal}");
     let keep = std::env::var_os("QUANTMILL_CUBINS").map(PathBuf::from);
     let only = std::env::var("QUANTMILL_KERNELS").unwrap_or_default();
     for hardware in cards() {
