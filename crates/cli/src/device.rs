@@ -16,6 +16,9 @@ pub struct DeviceFlags {
     /// auto, cpu, cuda[:N] or wgpu[:N]
     #[arg(long, global = true, default_value = "auto")]
     device: DeviceId,
+    /// Hold the device to a lesser family of kernels, such as mma, subgroups, avx2 or portable
+    #[arg(long, global = true, value_name = "NAME")]
+    kernels: Option<String>,
     /// Threads on the CPU [default: one for each core]
     #[arg(short, long, global = true, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -23,7 +26,9 @@ pub struct DeviceFlags {
 
 impl DeviceFlags {
     pub fn options(&self) -> DeviceOptions {
+        show_warnings();
         let mut options = DeviceOptions::default();
+        options.kernels = self.kernels.clone();
         options.threads = self.threads;
         options.cache_dir = environment::cache_dir();
         options.nvrtc_roots = environment::nvrtc_roots();
@@ -57,9 +62,40 @@ impl DeviceFlags {
         }
         attempt(DeviceId::Cpu).inspect(|cpu| announce(cpu.as_ref(), ", since no GPU can serve"))
     }
+
+    /// Opens a device that stays with its family of kernels even if one of them fails.
+    pub fn open_without_fallback(&self) -> Result<Arc<dyn Device>> {
+        let caps = self.open(|_| Ok(()))?.caps().clone();
+        let mut options = self.options();
+        options.kernels = Some(caps.path);
+        Ok(backends::open(caps.id.parse()?, &options)?)
+    }
 }
 
 fn announce(device: &dyn Device, why: &str) {
     let caps = device.caps();
     note(format_args!("using {} ({}, {}){why}", caps.id, caps.name, caps.path));
+}
+
+/// Prints what the back ends log as warnings, such as that they have taken slower kernels.
+fn show_warnings() {
+    struct Warnings;
+
+    impl log::Log for Warnings {
+        fn enabled(&self, metadata: &log::Metadata) -> bool {
+            metadata.target().starts_with("quantmill")
+        }
+
+        fn log(&self, record: &log::Record) {
+            if self.enabled(record.metadata()) {
+                note(format_args!("warning: {}", record.args()));
+            }
+        }
+
+        fn flush(&self) {}
+    }
+
+    if log::set_logger(&Warnings).is_ok() {
+        log::set_max_level(log::LevelFilter::Warn);
+    }
 }

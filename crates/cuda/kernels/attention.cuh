@@ -2,6 +2,9 @@
 //
 // A page of f32 is [key head][position][DIM]. One of f16 is [key head][slice][position][SLICE], and
 // a slice of 64 is in the 128-byte swizzle that `wgmma` reads, so that a plain copy brings it there.
+//
+// Before a head is rounded to f16 it is divided by 2^shift, to bring it within f16's range. Ordinary
+// heads have a shift of 0. In a page, each key head's slices are followed by an int for each position.
 #pragma once
 #include "step.cuh"
 
@@ -32,10 +35,18 @@ struct Args {
 constexpr int GROUP = QUERY_HEADS / KEY_HEADS;
 constexpr float LOG2_E = 1.442695041f;
 
-// In elements, from the start of the cache.
+// In elements, from the start of a cache of f32.
 INLINE u64 cache_offset(u32 page, int key_head, int position) {
   return ((u64(page) * KEY_HEADS + key_head) * PAGE_TOKENS + u32(position) % PAGE_TOKENS) * DIM;
 }
+
+// In bytes, from the start of a cache of f16: one key head's part of a page, and its shifts.
+INLINE u64 halves_offset(u32 page, int key_head) {
+  return (u64(page) * KEY_HEADS + key_head) * (PAGE_TOKENS * (2 * DIM + 4));
+}
+INLINE u64 shifts_offset(u32 page, int key_head) { return halves_offset(page, key_head) + PAGE_TOKENS * 2 * DIM; }
+
+INLINE float shift_factor(int shift) { return __int_as_float((127 + shift) << 23); }
 
 constexpr int SLICE = DIM % 64 ? DIM : 64;
 
@@ -76,11 +87,30 @@ struct Head {
     for_each_pair([&](int p, int i) { to[i] = pairs[p].x, to[i + DIM / 2] = pairs[p].y; });
   }
 
-  INLINE void store(u16* to) const {
+  // The least shift that brings the largest element's exponent within the allowed range.
+  INLINE int shift() const {
+    float peak = 0;
+    UNROLL for (int p = 0; p < PAIRS; p++) peak = fmaxf(peak, fmaxf(fabsf(pairs[p].x), fabsf(pairs[p].y)));
+    int biased = __reduce_max_sync(ALL_LANES, __float_as_uint(peak)) >> 23;
+    int exponent = biased ? biased - 127 : 0;
+    return max(exponent - min(max(exponent, MIN_EXPONENT), MAX_EXPONENT), -MAX_BOOST);
+  }
+
+  // Rounds the head to f16. `place(element)` is its index in `to`.
+  template <class Place> INLINE void store_halves(u16* to, int* shift_to, Place place) const {
+    int shift = this->shift();
+    float factor = shift_factor(-shift);
     for_each_pair([&](int p, int i) {
-      u32 halves = pack(pairs[p].x, pairs[p].y);
-      to[i] = halves, to[i + DIM / 2] = halves >> 16;
+      u32 halves = pack(pairs[p].x * factor, pairs[p].y * factor);
+      to[place(i)] = halves;
+      to[place(i + DIM / 2)] = halves >> 16;
     });
+    if (lane_id() == 0) *shift_to = shift;
+  }
+
+  // To shared memory, where the shift follows the elements.
+  INLINE void store(u16* to) const {
+    store_halves(to, reinterpret_cast<int*>(to + DIM), [](int i) { return i; });
   }
 
   INLINE void cache(float* cached, u32 page, int key_head, int position) const {
@@ -88,11 +118,9 @@ struct Head {
   }
 
   INLINE void cache(u16* cached, u32 page, int key_head, int position) const {
-    u16* to = cached + cache_offset(page, key_head, 0);
-    for_each_pair([&](int p, int i) {
-      u32 halves = pack(pairs[p].x, pairs[p].y);
-      to[half_offset(position, i)] = halves, to[half_offset(position, i + DIM / 2)] = halves >> 16;
-    });
+    int* shifts = reinterpret_cast<int*>(cached + shifts_offset(page, key_head) / 2);
+    store_halves(cached + halves_offset(page, key_head) / 2, shifts + u32(position) % PAGE_TOKENS,
+                 [&](int i) { return half_offset(position, i); });
   }
 
   INLINE float dot(const Head& other) const {

@@ -81,6 +81,7 @@ KERNEL(THREADS, 1) {
   __syncthreads();
 
   Flash<1, UNIT> flash;
+  auto query_shifts = shifts_of<16>(queries);
   for (int unit = first_unit, stage = 0; unit < end_unit; unit += WARPS, stage = stage + 1 == STAGES ? 0 : stage + 1) {
     u8 *keys = stages_of(warp) + stage * STAGE_BYTES, *values = keys + STAGE_BYTES / 2;
     u32 page_ahead = page_of(unit + STAGES * WARPS);
@@ -94,10 +95,12 @@ KERNEL(THREADS, 1) {
       }
       __syncwarp();
     }
+    auto key_shifts = shifts_of<UNIT>(keys), value_shifts = shifts_of<UNIT>(values);
     flash.score(queries, keys);
+    flash.unshift(query_shifts, key_shifts);
     flash.cap();
     flash.mask([&](int) { return int2{low - unit * UNIT, position - unit * UNIT}; });
-    flash.soften();
+    flash.soften(value_shifts);
     flash.gather(values);
     __syncwarp();
     request(unit + STAGES * WARPS, page_ahead, stage);

@@ -26,18 +26,23 @@ KERNEL(32 * WARPS, 1) {
   release_next();
   request(keys, args.cached_keys, block.first_key());
   queries.load(heads, rotate);
+  __syncwarp();
+  auto query_shifts = shifts_of<SPAN_ROWS / WARPS>(heads);
   for (int first = block.first_key(); first < block.high; first += KEYS) {
     bool needed = queries.first_row < block.span.rows && first <= queries.latest && first + KEYS > args.first_visible(queries.earliest);
     await_copies<0>();
     __syncthreads();
     request(values, args.cached_values, first);
     find_pages(first + KEYS);
-    if (needed) queries.flash.score(heads, keys);
+    if (needed) {
+      queries.flash.score(heads, keys);
+      queries.flash.unshift(query_shifts, shifts_of<KEYS>(keys));
+    }
     await_copies<0>();
     __syncthreads();
     if (first + KEYS < block.high) request(keys, args.cached_keys, first + KEYS);
     if (!needed) continue;
-    queries.weigh(first);
+    queries.weigh(first, shifts_of<KEYS>(values));
     queries.flash.gather(values);
   }
   queries.store();

@@ -187,6 +187,11 @@ INLINE void copy16_or_zero(void* to, const void* from, bool wanted) {
                ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
 }
 
+INLINE void copy4_or_zero(void* to, const void* from, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 4 : 0) : "memory");
+}
+
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until no more than this thread's latest PENDING commits are in flight.

@@ -3,12 +3,28 @@
 #pragma once
 #include "attention.cuh"
 
-// A head in shared memory. The padding spreads `ldmatrix` over all banks.
+// A head in shared memory. The padding spreads `ldmatrix` over all banks, and starts with the shift.
 constexpr int HEAD_BYTES = 2 * DIM + 16;
 // Below any score, but finite, so that a row that has seen no key yet makes no NaN.
 constexpr float NO_SCORE = -1e30f;
 
 INLINE u16* shared_head(u8* heads, int index) { return reinterpret_cast<u16*>(heads + index * HEAD_BYTES); }
+
+// The shifts of COUNT heads in shared memory, STRIDE bytes apart. Made by a whole warp.
+template <int COUNT, int STRIDE = HEAD_BYTES> struct Shifts {
+  const u8* first;
+  bool any;  // Seldom true, and the work of applying them is skipped otherwise.
+
+  INLINE Shifts(const u8* first) : first(first) {
+    int all = 0;
+    UNROLL for (int i = 0; i < COUNT; i += 32) all |= (*this)[(i + lane_id()) % COUNT];
+    any = __any_sync(ALL_LANES, all);
+  }
+
+  INLINE int operator[](u32 head) const { return *reinterpret_cast<const int*>(first + head * STRIDE); }
+};
+
+template <int COUNT> INLINE Shifts<COUNT> shifts_of(const u8* heads) { return {heads + 2 * DIM}; }
 
 INLINE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -20,13 +36,16 @@ INLINE float power_of_two(float x) {
 template <int COUNT, int COPIERS>
 INLINE void request_heads(u8* to, const u8* cache, u32 page, int key_head, int first, int low, int high) {
   constexpr int PARTS = DIM / 8;
-  const u8* from = cache + 2 * (cache_offset(page, key_head, 0) + u32(first) % PAGE_TOKENS * SLICE);
+  const u8* from = cache + halves_offset(page, key_head) + 2 * (u32(first) % PAGE_TOKENS * SLICE);
   UNROLL for (int round = 0; round < COUNT * PARTS; round += COPIERS) {
     u32 part = round + threadIdx.x % COPIERS;
     int key = part / PARTS;
     if (COUNT * PARTS % COPIERS == 0 || key < COUNT)
       copy16_or_zero(to + key * HEAD_BYTES + part % PARTS * 16, from + 2 * half_offset(key, part % PARTS * 8), first + key >= low && first + key < high);
   }
+  const u8* shifts = cache + shifts_offset(page, key_head) + 4 * (u32(first) % PAGE_TOKENS);
+  if (int key = threadIdx.x % COPIERS; key < COUNT)
+    copy4_or_zero(to + key * HEAD_BYTES + 2 * DIM, shifts + 4 * key, first + key >= low && first + key < high);
 }
 
 // Operand A for elements 16 * step and on of 16 queries.
@@ -56,6 +75,21 @@ template <int TILES, int COUNT> struct Flash {
     }
   }
 
+  // Calls `visit(row, key, score)` for each of the lane's scores. `row` counts the lane's own rows.
+  template <class Visit> INLINE void for_each_score(Visit visit) {
+    UNROLL for (int i = 0; i < COUNT / 4; i++)
+      UNROLL for (int row = 0; row < 2 * TILES; row++)
+        visit(row, i / 2 * 8 + lane_id() % 4 * 2 + i % 2, scores[row / 2][i / 2][row % 2 * 2 + i % 2]);
+  }
+
+  // Multiplies the scores by what their queries and keys were divided by.
+  template <class QueryShifts, class KeyShifts> INLINE void unshift(const QueryShifts& queries, const KeyShifts& keys) {
+    if (!queries.any && !keys.any) return;
+    for_each_score([&](int row, int key, float& score) {
+      score *= shift_factor(min(queries[8 * row + lane_id() / 4] + keys[key], 127));
+    });
+  }
+
   INLINE void cap() {
     if constexpr (SCORE_CAP > 0) {
       UNROLL for (int t = 0; t < TILES; t++)
@@ -76,20 +110,32 @@ template <int TILES, int COUNT> struct Flash {
     }
   }
 
-  // Turns the scores into shares of the new maximum. The mix must `fade` before it gains them.
-  INLINE void soften() {
+  // Online softmax: exponentiates against the new row maximum. Call `fade` before adding P·V.
+  //
+  // A value's shift is added to its score, so that P carries the value's factor and still lies
+  // within [0, 1]. The denominator then takes that factor out again.
+  template <class ValueShifts> INLINE void soften(const ValueShifts& values) {
+    if (values.any) for_each_score([&](int, int key, float& score) { score += values[key]; });
+    float sums[2 * TILES] = {};
     UNROLL for (int row = 0; row < 2 * TILES; row++) {
       int t = row / 2, half = row % 2;
-      float peak = highest[t][half], sum = 0;
+      float peak = highest[t][half];
       UNROLL for (int i = 0; i < COUNT / 4; i++) peak = fmaxf(peak, scores[t][i / 2][2 * half + i % 2]);
       peak = across_lanes<4>(peak, Max());
       fades[t][half] = power_of_two(highest[t][half] - peak);
+      highest[t][half] = peak;
       UNROLL for (int i = 0; i < COUNT / 4; i++) {
         float& score = scores[t][i / 2][2 * half + i % 2];
-        score = power_of_two(score - peak), sum += score;
+        score = power_of_two(score - peak);
+        sums[row] += score;
       }
-      highest[t][half] = peak, total[t][half] = total[t][half] * fades[t][half] + sum;
     }
+    if (values.any) {
+      UNROLL for (float& sum : sums) sum = 0;
+      for_each_score([&](int row, int key, float& score) { sums[row] += score * shift_factor(-values[key]); });
+    }
+    UNROLL for (int row = 0; row < 2 * TILES; row++)
+      total[row / 2][row % 2] = total[row / 2][row % 2] * fades[row / 2][row % 2] + sums[row];
   }
 
   INLINE void fade() {

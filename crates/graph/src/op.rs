@@ -154,6 +154,9 @@ impl Rope {
 ///
 /// Page `p` is the `p`-th equal part of each tensor; the order within it is the back end's.
 /// Positions that no step has written may hold anything, NaN included.
+///
+/// An f16 cache has 32 more bits for each head of each position. They hold the power of two that
+/// the head was divided by, to bring its largest element within [`Cache::EXPONENTS`].
 #[derive(Clone, Debug)]
 pub struct Cache {
     pub keys: Tensor,
@@ -161,13 +164,26 @@ pub struct Cache {
 }
 
 impl Cache {
+    /// The exponents that a head's largest element may have when the head is rounded to f16.
+    /// Ordinary heads are within them as they are, so kernels can skip the scaling.
+    pub const EXPONENTS: [i32; 2] = [-10, 14];
+
+    /// A head is multiplied by at most 2 to this power, so that sums of such factors fit in f32.
+    pub const MAX_BOOST: i32 = 60;
+
     /// The tensor that holds `pages` pages of keys, or of values.
     pub fn spec(heads: Heads, pages: usize, precision: Precision) -> TensorSpec {
         let element = match precision {
             Precision::Fast => Element::F16,
             Precision::Exact => Element::F32,
         };
-        TensorSpec { element, len: pages.saturating_mul(PAGE_TOKENS * heads.key_value * heads.dim) }
+        TensorSpec { element, len: pages.saturating_mul(Self::page_len(heads, element)) }
+    }
+
+    /// Elements in one page, scales included.
+    pub fn page_len(heads: Heads, element: Element) -> usize {
+        let scale = if element == Element::F16 { 2 } else { 0 };
+        PAGE_TOKENS * heads.key_value * (heads.dim + scale)
     }
 }
 
@@ -194,7 +210,8 @@ pub struct AttentionLayer {
 impl AttentionLayer {
     /// Pages in its cache.
     pub fn pages(&self) -> usize {
-        self.cache.keys.spec().len / (PAGE_TOKENS * self.heads.key_value * self.heads.dim)
+        let TensorSpec { element, len } = self.cache.keys.spec();
+        len / Cache::page_len(self.heads, element)
     }
 
     /// The first position that a row at `position` sees.

@@ -125,7 +125,7 @@ fn operands_that_do_not_fit_are_refused_while_building() {
         (builder.linear(x, &adapted(24)), "the down factor is [F32; 512], not 768 floats"),
         (builder.sample(x), "select the output rows first"),
         (builder.attention([wide, x, x], &attention_layer()), "2 heads of 16 do not match"),
-        (builder.attention([x; 3], &attention_layer()), "the cache is [F16; 4096]"),
+        (builder.attention([x; 3], &attention_layer()), "the cache is [F16; 4608]"),
         (builder.upsample(x), "not a picture"),
     ] {
         let error = result.unwrap_err().to_string();

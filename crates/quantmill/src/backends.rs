@@ -49,18 +49,33 @@ pub fn candidates() -> impl Iterator<Item = Candidate> {
 
 /// Opens a device.
 pub fn open(id: DeviceId, options: &DeviceOptions) -> Result<Arc<dyn Device>> {
-    match id {
+    let device: Arc<dyn Device> = match id {
         DeviceId::Auto => (candidates().take_while(|candidate| candidate.id != DeviceId::Cpu))
             .find_map(|candidate| open(candidate.id, options).ok())
-            .map_or_else(|| open(DeviceId::Cpu, options), Ok),
-        DeviceId::Cpu => Ok(Arc::new(quantmill_cpu::Cpu::new(options.threads)?)),
-        DeviceId::Cuda(index) => cuda::open(index, options),
-        DeviceId::Wgpu(Some(index)) => wgpu::open(index, options),
+            .map_or_else(|| open(DeviceId::Cpu, options), Ok)?,
+        DeviceId::Cpu => Arc::new(quantmill_cpu::Cpu::new(options.threads)?),
+        DeviceId::Cuda(index) => cuda::open(index, options)?,
+        DeviceId::Wgpu(Some(index)) => wgpu::open(index, options)?,
         DeviceId::Wgpu(None) => match wgpu::ranked().first() {
-            Some(best) => open(best.id, options),
-            None => wgpu::open(0, options),
+            Some(best) => open(best.id, options)?,
+            None => wgpu::open(0, options)?,
         },
+    };
+    match &options.kernels {
+        Some(kernels) if *kernels != device.caps().path => held_to(device.as_ref(), kernels),
+        _ => Ok(device),
     }
+}
+
+/// The same device with a lesser family of kernels.
+fn held_to(device: &dyn Device, kernels: &str) -> Result<Arc<dyn Device>> {
+    let (caps, lesser) = (device.caps(), device.lesser_paths()?);
+    lesser.iter().find(|path| path.caps().path == kernels).cloned().ok_or_else(|| {
+        let names = lesser.iter().map(|path| path.caps().path.as_str());
+        let names = Vec::from_iter([caps.path.as_str()].into_iter().chain(names)).join(", ");
+        let reason = format!("it has no `{kernels}` kernels, only {names}");
+        Error::Unavailable { device: caps.id.clone(), reason }
+    })
 }
 
 impl FromStr for DeviceId {
@@ -135,7 +150,8 @@ mod wgpu {
     }
 
     pub fn open(index: usize, options: &DeviceOptions) -> Result<Arc<dyn Device>> {
-        let options = Options { cache_dir: options.cache_dir.clone(), ..Options::default() };
+        let (cache_dir, fall_back) = (options.cache_dir.clone(), options.kernels.is_none());
+        let options = Options { cache_dir, fall_back, ..Options::default() };
         Ok(Arc::new(Wgpu::open(index, &options)?))
     }
 }
@@ -157,4 +173,20 @@ mod wgpu {
 fn not_built(feature: &str) -> Error {
     let reason = format!("this build leaves it out; build with `--features {feature}`");
     Error::Unavailable { device: feature.into(), reason }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_is_held_to_the_kernels_that_are_named() {
+        let open = |kernels: &str| {
+            let options = DeviceOptions { kernels: Some(kernels.into()), ..Default::default() };
+            open(DeviceId::Cpu, &options).map(|device| device.caps().path.clone())
+        };
+        assert_eq!(open("portable").unwrap(), "portable");
+        let refusal = open("mma").unwrap_err().to_string();
+        assert!(refusal.contains("no `mma` kernels") && refusal.ends_with("portable"), "{refusal}");
+    }
 }

@@ -22,6 +22,9 @@ pub struct DeviceOptions {
     /// Where else to look for NVRTC, which CUDA needs: toolkits, conda or virtual environments, or
     /// folders of libraries.
     pub nvrtc_roots: Vec<PathBuf>,
+    /// Holds the device to one family of kernels, such as `mma`, `subgroups`, `avx2` or `portable`.
+    /// By default it takes the fastest that works.
+    pub kernels: Option<String>,
 }
 
 impl Device {

@@ -4,7 +4,21 @@ use std::fmt;
 
 use wgpu::{CooperativeScalarType, DeviceType, Features};
 
+use crate::matrix_units;
+
 const APPLE_SUBGROUP: u32 = 32;
+
+/// wgpu can link DXC into the binary on this target alone.
+const HAS_STATIC_DXC: bool =
+    cfg!(all(feature = "static-dxc", windows, target_arch = "x86_64", target_env = "msvc"));
+
+/// What to do about having no adapter.
+pub const NO_ADAPTER_CURE: &str = if cfg!(windows) && !HAS_STATIC_DXC {
+    "install its driver; without Vulkan, DX12 also needs dxcompiler.dll, 1.8.2502 or later, from \
+     https://github.com/microsoft/DirectXShaderCompiler/releases, beside this program or on PATH"
+} else {
+    "install its driver, and on Linux libvulkan1"
+};
 
 /// A GPU as one graphics API sees it.
 #[derive(Clone, Debug)]
@@ -36,10 +50,15 @@ impl Adapter {
 }
 
 pub fn enumerate() -> Vec<wgpu::Adapter> {
-    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
-        flags: wgpu::InstanceFlags::empty(),
-        ..wgpu::InstanceDescriptor::new_without_display_handle()
-    });
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    descriptor.flags = wgpu::InstanceFlags::empty();
+    // Left to choose, wgpu falls back on FXC, which rejects the kernels' barriers. This way DX12
+    // lists no adapter where there is no DXC.
+    descriptor.backend_options.dx12.shader_compiler = match HAS_STATIC_DXC {
+        true => wgpu::Dx12Compiler::StaticDxc,
+        false => wgpu::Dx12Compiler::default_dynamic_dxc(),
+    };
+    let instance = wgpu::Instance::new(descriptor);
     pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()))
 }
 
@@ -77,7 +96,8 @@ impl Path {
         };
         let side =
             shapes.map(|shape| shape.m_size as usize).filter(|side| [8, 16].contains(side)).max();
-        let side = side.filter(|_| subgroups && features.contains(Self::MATRIX_FEATURES));
+        let offered = subgroups && features.contains(Self::MATRIX_FEATURES);
+        let side = side.filter(|_| offered && matrix_units::are_usable(adapter));
         let widths = widths.map(|width| width as usize);
         Self { subgroups, matrices: side.map(|side| Matrices { side, widths }) }
     }

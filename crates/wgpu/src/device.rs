@@ -12,6 +12,7 @@ use quantmill_quant::Packed;
 use crate::adapter::{self, Adapter, Path};
 use crate::budget::Budget;
 use crate::executable::Steps;
+use crate::fallback;
 use crate::gpu::{Gpu, Use};
 use crate::ops::Taps;
 use crate::pipelines::Pipelines;
@@ -24,6 +25,11 @@ pub struct Options {
     pub cache_dir: Option<PathBuf>,
     /// Holds buffers below the adapter's own limit, as a lesser adapter would.
     pub max_binding_bytes: Option<usize>,
+    /// Whether to take a lesser path, with a warning, if the driver cannot run a kernel.
+    pub fall_back: bool,
+    /// Kernel files that are to fail to compile, as on a faulty driver.
+    #[cfg(test)]
+    pub(crate) broken_kernels: &'static [&'static str],
 }
 
 /// An open adapter.
@@ -33,6 +39,7 @@ pub struct Wgpu {
     pub(crate) pipelines: Arc<Pipelines>,
     pub(crate) path: Path,
     pub(crate) software: bool,
+    pub(crate) falls_back: bool,
     /// The arithmetic in one submission. A driver resets a GPU that is busy for two seconds.
     pub(crate) submission_flops: usize,
     adapter: wgpu::Adapter,
@@ -60,12 +67,25 @@ impl Wgpu {
         let (id, adapters) = (format!("wgpu:{index}"), adapter::enumerate());
         let Some(adapter) = adapters.get(index) else {
             let reason = match adapters.len() {
-                0 => "no GPU was found; install its driver, and on Linux libvulkan1".into(),
+                0 => format!("no GPU was found; {}", adapter::NO_ADAPTER_CURE),
                 count => format!("the last adapter is wgpu:{}", count - 1),
             };
             return Err(Error::Unavailable { device: id, reason });
         };
-        let (about, path) = (Adapter::describe(index, adapter), Path::best(adapter));
+        let open_on = |path| Self::open_on(index, adapter, path, options);
+        match options.fall_back {
+            true => fallback::first_working(Path::best(adapter), open_on),
+            false => open_on(Path::best(adapter)),
+        }
+    }
+
+    fn open_on(
+        index: usize,
+        adapter: &wgpu::Adapter,
+        path: Path,
+        options: &Options,
+    ) -> Result<Self> {
+        let (id, about) = (format!("wgpu:{index}"), Adapter::describe(index, adapter));
         let gpu = Gpu::open(id.clone(), adapter, path.features(), options.max_binding_bytes)?;
         let caps = Caps {
             id,
@@ -82,17 +102,23 @@ impl Wgpu {
                 256
             },
         };
-        let pipelines = Pipelines::new(&gpu, &adapter.get_info(), options.cache_dir.as_deref());
+        let pipelines = Pipelines::new(&gpu, &adapter.get_info(), options);
         let submission_flops = if about.discrete { 400 << 30 } else { 40 << 30 };
         Ok(Self {
             gpu: Arc::new(gpu),
             pipelines: Arc::new(pipelines),
             path,
             software: about.software,
+            falls_back: false,
             submission_flops,
             adapter: adapter.clone(),
             caps,
         })
+    }
+
+    /// The same device, with a lesser family of kernels.
+    pub(crate) fn held_to(&self, path: Path) -> Self {
+        Self { path, caps: Caps { path: path.to_string(), ..self.caps.clone() }, ..self.clone() }
     }
 
     pub(crate) fn buffer_of(&self, tensor: &Tensor) -> Result<wgpu::Buffer> {
@@ -127,9 +153,8 @@ impl Device for Wgpu {
     }
 
     fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
-        let held_to = |path: Path| -> Arc<dyn Device> {
-            let caps = Caps { path: path.to_string(), ..self.caps.clone() };
-            Arc::new(Self { path, caps, ..self.clone() })
+        let held_to = |path| -> Arc<dyn Device> {
+            Arc::new(Self { falls_back: false, ..self.held_to(path) })
         };
         Ok(std::iter::successors(self.path.lesser(), Path::lesser).map(held_to).collect())
     }

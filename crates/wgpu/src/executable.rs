@@ -8,12 +8,12 @@ use std::collections::HashMap;
 use quantmill_graph::{Batch, Executable, KernelTime, Limits, Program, Result};
 use wgpu::{Buffer, CommandBuffer, CommandEncoder, MapMode};
 
-use crate::Wgpu;
 use crate::gpu::{COPY_BYTES, Use};
 use crate::launch::Dispatch;
 use crate::ops::{Memory, lower};
 use crate::profile::Stopwatch;
 use crate::step::{Shape, write_batch};
+use crate::{Wgpu, fallback};
 
 /// Shapes whose dispatches are kept. Past this, they are all prepared again.
 const MAX_SHAPES: usize = 256;
@@ -100,12 +100,20 @@ impl Steps {
     }
 
     fn prepare(&mut self, shape: Shape) -> Result<()> {
-        if !self.dispatches.contains_key(&shape) {
+        while !self.dispatches.contains_key(&shape) {
             if self.dispatches.len() == MAX_SHAPES {
                 self.dispatches.clear();
             }
             let launches = lower(&self.device, &self.program, &mut self.memory, shape)?;
-            self.dispatches.insert(shape, Dispatch::prepare(&self.device, &launches)?);
+            match Dispatch::prepare(&self.device, &launches) {
+                Ok(dispatches) => _ = self.dispatches.insert(shape, dispatches),
+                Err(failure) => {
+                    self.device = fallback::after_failure(&self.device, failure)?;
+                    // Each path reads a batch in its own way, so no earlier command may stay.
+                    self.dispatches.clear();
+                    self.ahead = None;
+                }
+            }
         }
         Ok(())
     }

@@ -74,6 +74,11 @@ impl Gpu {
         Ok(Self { id, device, queue, limits, max_binding_bytes, failure })
     }
 
+    /// Whether nothing more can run on it.
+    pub fn is_lost(&self) -> bool {
+        self.failure.get().is_some()
+    }
+
     pub fn failed(&self, reason: impl ToString) -> Error {
         let reason = self.failure.get().cloned().unwrap_or_else(|| reason.to_string());
         Error::Device { device: self.id.clone(), reason: reason.trim().into() }
@@ -86,11 +91,14 @@ impl Gpu {
         bytes: usize,
         calls: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let [other, memory] = [ErrorFilter::Validation, ErrorFilter::OutOfMemory]
-            .map(|filter| self.device.push_error_scope(filter));
+        let filters = [ErrorFilter::Internal, ErrorFilter::Validation, ErrorFilter::OutOfMemory];
+        let [internal, invalid, memory] =
+            filters.map(|filter| self.device.push_error_scope(filter));
         // wgpu has no way but a panic to report some failures of the driver.
         let result = catch_unwind(AssertUnwindSafe(calls));
-        match (block_on(memory.pop()), block_on(other.pop()), result) {
+        let [memory, invalid, internal] =
+            [memory, invalid, internal].map(|scope| block_on(scope.pop()));
+        match (memory, internal.or(invalid), result) {
             (Some(_), ..) => {
                 Err(Error::OutOfMemory { device: self.id.clone(), what: what.into(), bytes })
             }

@@ -5,12 +5,15 @@
 //! submits, and waits once.
 
 mod adapter;
+mod boost;
 mod budget;
 mod device;
 mod executable;
+mod fallback;
 mod gpu;
 mod launch;
 mod layout;
+mod matrix_units;
 mod ops;
 mod pipelines;
 mod preprocess;

@@ -1,12 +1,13 @@
 //! Compiles each variant of a kernel once, and keeps the driver's work on disk where it can.
 
 use std::collections::{HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use quantmill_graph::{Result, kernel_cache};
 use rayon::prelude::*;
 
+use crate::Options;
 use crate::gpu::Gpu;
 use crate::preprocess::{Binding, Source, preprocess};
 use crate::shader::Shader;
@@ -23,11 +24,14 @@ pub struct Pipeline {
 pub struct Pipelines {
     compiled: Mutex<HashMap<Shader, Arc<Pipeline>>>,
     cache: Option<(wgpu::PipelineCache, PathBuf)>,
+    #[cfg(test)]
+    broken_kernels: &'static [&'static str],
 }
 
 impl Pipelines {
     #[allow(unsafe_code)]
-    pub fn new(gpu: &Gpu, adapter: &wgpu::AdapterInfo, cache_dir: Option<&Path>) -> Self {
+    pub fn new(gpu: &Gpu, adapter: &wgpu::AdapterInfo, options: &Options) -> Self {
+        let cache_dir = options.cache_dir.as_deref();
         let offered = gpu.device.features().contains(wgpu::Features::PIPELINE_CACHE);
         let file = cache_dir.filter(|_| offered).zip(wgpu::util::pipeline_cache_key(adapter));
         let cache = file.map(|(folder, name)| folder.join(name)).map(|path| {
@@ -40,7 +44,12 @@ impl Pipelines {
             // SAFETY: the checksum shows that this is what `get_data` gave for this adapter.
             (unsafe { gpu.device.create_pipeline_cache(&descriptor) }, path)
         });
-        Self { compiled: Mutex::default(), cache }
+        Self {
+            compiled: Mutex::default(),
+            cache,
+            #[cfg(test)]
+            broken_kernels: options.broken_kernels,
+        }
     }
 
     /// The pipeline of each shader. New ones are compiled side by side.
@@ -80,6 +89,8 @@ impl Pipelines {
         name: &str,
         Source { text, bindings }: Source,
     ) -> Result<Pipeline> {
+        #[cfg(test)]
+        let text = if self.broken_kernels.contains(&name) { "not WGSL".into() } else { text };
         let (device, label) = (&gpu.device, Some(name));
         let descriptor =
             wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(text.into()) };

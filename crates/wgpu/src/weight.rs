@@ -7,6 +7,7 @@ use quantmill_quant::{Format, Packed, Planes, Shape};
 use rayon::prelude::*;
 use wgpu::Buffer;
 
+use crate::boost;
 use crate::gpu::{COPY_BYTES, Gpu, Use};
 use crate::layout::{CHUNK_COLUMNS, Layout, TILE_ROWS, halves};
 use crate::shader::Constants;
@@ -17,6 +18,8 @@ pub struct Matrices {
     pub format: Format,
     pub layout: Layout,
     pub shape: Shape,
+    /// The power of two that brings its weights within f16's range, for the matrix units.
+    pub boost: f32,
     pub pieces: Vec<Piece>,
 }
 
@@ -43,16 +46,23 @@ impl Matrices {
         let room = gpu.max_binding_bytes.saturating_sub(factors.len());
         let piece_rows = (room / band_bytes).max(1) * TILE_ROWS;
 
+        let mut bound = 0.0_f32;
         let load_piece = |first: usize| {
             let rows = first..shape.rows.min(first + piece_rows);
             let tile_bytes = rows.len().div_ceil(TILE_ROWS) * band_bytes;
             let buffer = gpu.buffer(&name, tile_bytes + factors.len(), Use::Storage)?;
             let piece = Piece { buffer, rows };
-            upload_tiles(gpu, weight, &layout, &piece)?;
+            bound = bound.max(upload_tiles(gpu, weight, &layout, &piece)?);
             gpu.write(&piece.buffer, tile_bytes, factors).map(|()| piece)
         };
         let pieces = (0..shape.rows).step_by(piece_rows).map(load_piece).collect::<Result<_>>()?;
-        Ok(Self { format: weight.format(), layout, shape, pieces })
+        Ok(Self {
+            format: weight.format(),
+            layout,
+            shape,
+            boost: boost::for_weight(weight, bound),
+            pieces,
+        })
     }
 
     pub fn bytes(&self) -> usize {
@@ -69,24 +79,31 @@ impl Matrices {
     }
 }
 
-fn upload_tiles(gpu: &Gpu, weight: &Packed, layout: &Layout, piece: &Piece) -> Result<()> {
+/// Returns the highest [`boost::row_bound`] of the piece.
+fn upload_tiles(gpu: &Gpu, weight: &Packed, layout: &Layout, piece: &Piece) -> Result<f32> {
     let (shape, tile_words) = (weight.shape(), layout.tile_words());
     let (count, batch) = (shape.stack * piece.tiles(), (COPY_BYTES / 4 / tile_words).max(1));
     let mut words = vec![0; count.min(batch) * tile_words];
+    let mut bound = 0.0_f32;
     for first in (0..count).step_by(batch) {
         let words = &mut words[..batch.min(count - first) * tile_words];
         let tiles = words.par_chunks_mut(tile_words).zip(first..count);
-        tiles.for_each_init(Planes::default, |planes, (tile, index)| {
+        let bounds = tiles.map_init(Planes::default, |planes, (tile, index)| {
+            let mut bound = 0.0_f32;
             tile.fill(0);
             let (matrix, band) = (index / piece.tiles(), index % piece.tiles());
             for (lane, row) in piece.rows.clone().skip(band * TILE_ROWS).take(TILE_ROWS).enumerate()
             {
-                layout.pack_row(weight, matrix * shape.rows + row, lane, planes, tile);
+                let row = matrix * shape.rows + row;
+                layout.pack_row(weight, row, lane, planes, tile);
+                bound = bound.max(boost::row_bound(weight, row, planes));
             }
+            bound
         });
+        bound = bound.max(bounds.reduce(|| 0.0, f32::max));
         gpu.write(&piece.buffer, 4 * first * tile_words, bytemuck::cast_slice(words))?;
     }
-    Ok(())
+    Ok(bound)
 }
 
 /// Pairs of f16, padded to whole chunks for each matrix.

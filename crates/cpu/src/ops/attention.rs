@@ -215,12 +215,20 @@ impl<I: Isa, E: Cached> Context<'_, I, E> {
         let positions = reach.start.max(origin)..reach.end.min(origin + SPAN);
         let table = &self.batch.pages[self.batch.sequences[run.owner].table(self.layer.window)..];
         let pages = positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS);
-        let start = |page: usize| head_start(heads, table[page], head);
+        let start = |page: usize| head_start::<E>(heads, table[page], head);
         let next_span = start(pages.end.min((reach.end - 1) / PAGE_TOKENS));
 
         let queries = &self.queries[(head * self.lines() + run.rows.start) * heads.dim..];
         let queries = Strided { values: queries, stride: heads.dim };
         let panels = positions.start / LANES..positions.end.div_ceil(LANES);
+        let [mut key_scales, mut value_scales] = [[[1.0; LANES]; SPAN / LANES]; 2];
+        for page in pages.clone() {
+            for cache in [self.keys, self.values] {
+                for scales in cache::scales(heads, &cache[start(page)..]) {
+                    isa.prefetch(scales.as_ptr().cast());
+                }
+            }
+        }
         scores.fill([0.0; LANES]);
         for panel in panels.clone() {
             let (page, within) = (panel * LANES / PAGE_TOKENS, panel % 2 * heads.dim);
@@ -233,6 +241,13 @@ impl<I: Isa, E: Cached> Context<'_, I, E> {
             multiply(isa, keys, ahead.as_ptr().cast(), queries, scores);
         }
 
+        for page in pages.clone() {
+            for (all, cache) in [(&mut key_scales, self.keys), (&mut value_scales, self.values)] {
+                let scales = cache::scales(heads, &cache[start(page)..]);
+                all[(page * PAGE_TOKENS - origin) / LANES..][..scales.len()]
+                    .copy_from_slice(scales);
+            }
+        }
         let panels = panels.start - origin / LANES..panels.end - origin / LANES;
         isa.enter(
             #[inline(always)]
@@ -241,7 +256,8 @@ impl<I: Isa, E: Cached> Context<'_, I, E> {
                 for ((line, weights), out) in weights.chunks_mut(SPAN / LANES).enumerate().zip(outs)
                 {
                     for panel in panels.clone() {
-                        let own = isa.load(&scores[panel * lines + line]);
+                        let own =
+                            isa.load(&scores[panel * lines + line]) * isa.load(&key_scales[panel]);
                         weights[panel] = match self.layer.cap {
                             Some(cap) => capped(isa, own, cap),
                             None => own,
@@ -253,6 +269,11 @@ impl<I: Isa, E: Cached> Context<'_, I, E> {
                     let seen = seen.start.saturating_sub(first)..seen.end.saturating_sub(first);
                     let totals = softmax(isa, &mut weights[panels.clone()], seen, f32::MIN);
                     out[heads.dim / LANES][..2].copy_from_slice(&totals);
+                    // A scale that no step has written may be NaN, but its weight is never read.
+                    for panel in panels.clone() {
+                        let scaled = isa.load(&weights[panel]) * isa.load(&value_scales[panel]);
+                        weights[panel] = scaled.to_array();
+                    }
                 }
             },
         );

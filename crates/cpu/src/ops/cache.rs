@@ -2,12 +2,14 @@
 //!
 //! A page holds its key heads in turn, each as panels for the float kernel. Keys have a position in
 //! each lane and a column for each element; values have an element in each lane and a column for
-//! each position.
+//! each position. In an f16 cache, each head's panels are followed by an f32 for each position: the
+//! power of two that its key or value was divided by.
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
-use quantmill_graph::{Attention, AttentionLayer, Batch, Heads, PAGE_TOKENS, Result};
+use quantmill_graph::{Attention, AttentionLayer, Batch, Cache, Heads, PAGE_TOKENS, Result};
 
-use crate::isa::{Floats, Isa, LANES};
+use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::Element;
 use crate::kernels::vector::{Norm, Normed, load, starts};
 use crate::memory::Disjoint;
@@ -15,10 +17,15 @@ use crate::step::{Step, row_of};
 
 /// A type that the cache is stored in.
 pub trait Cached: Element {
+    /// Elements that hold a head's scale, if it has one.
+    const SCALE_LEN: usize;
+
     fn narrow(vector: impl Floats) -> [Self; LANES];
 }
 
 impl Cached for f32 {
+    const SCALE_LEN: usize = 0;
+
     #[inline(always)]
     fn narrow(vector: impl Floats) -> [Self; LANES] {
         vector.to_array()
@@ -26,6 +33,8 @@ impl Cached for f32 {
 }
 
 impl Cached for f16 {
+    const SCALE_LEN: usize = 2;
+
     #[inline(always)]
     fn narrow(vector: impl Floats) -> [Self; LANES] {
         vector.to_f16()
@@ -34,8 +43,31 @@ impl Cached for f16 {
 
 /// The vector at which one head's part of a page starts, in keys and in values.
 #[inline(always)]
-pub fn head_start(heads: Heads, page: u32, head: usize) -> usize {
-    (page as usize * heads.key_value + head) * (PAGE_TOKENS * heads.dim / LANES)
+pub fn head_start<E: Cached>(heads: Heads, page: u32, head: usize) -> usize {
+    (page as usize * heads.key_value + head) * (PAGE_TOKENS * (heads.dim + E::SCALE_LEN) / LANES)
+}
+
+/// The scales of the part of a page that `part` starts with. An f32 cache has none.
+#[inline(always)]
+pub fn scales<E: Cached>(heads: Heads, part: &[[E; LANES]]) -> &[Lanes] {
+    cast_slice(&part[PAGE_TOKENS * heads.dim / LANES..][..PAGE_TOKENS * E::SCALE_LEN / LANES])
+}
+
+/// The power of two nearest to 1 that a head must be divided by to fit f16.
+#[inline(always)]
+fn scale_to_fit<I: Isa>(isa: I, head: &[f32]) -> f32 {
+    let mut peaks = isa.splat(0.0);
+    for at in starts(head.len()) {
+        let elements = load(isa, head, at);
+        peaks = peaks.max(elements).max(isa.splat(0.0) - elements);
+    }
+    let exponent = match peaks.highest().abs().to_bits() >> 23 {
+        0 => 0,
+        biased => biased as i32 - 127,
+    };
+    let [least, most] = Cache::EXPONENTS;
+    let shift = (exponent - exponent.clamp(least, most)).max(-Cache::MAX_BOOST);
+    f32::from_bits(((127 + shift) as u32) << 23)
 }
 
 /// The sequence that a row belongs to, and its position there.
@@ -91,16 +123,29 @@ pub fn write<'a, I: Isa, E: Cached>(
 
             let (sequence, position) = locate(step.batch, row);
             let page = step.batch.pages[sequence.table(layer.window) + position / PAGE_TOKENS];
-            let (start, slot) = (head_start(heads, page, head), position % PAGE_TOKENS);
+            let (start, slot) = (head_start::<E>(heads, page, head), position % PAGE_TOKENS);
+            let value = row_of(values, dim, source);
+            let mut factors = [1.0; 2];
+            if E::SCALE_LEN > 0 {
+                let scales = [scale_to_fit(isa, key), scale_to_fit(isa, value)];
+                let at = start * LANES + PAGE_TOKENS * dim + slot * E::SCALE_LEN;
+                for (cached, scale) in [&cached_keys, &cached_values].into_iter().zip(scales) {
+                    // SAFETY: a step writes each slot of a page for one row only.
+                    cast_slice_mut(unsafe { cached.part(at..at + E::SCALE_LEN) })[0] = scale;
+                }
+                factors = scales.map(f32::recip);
+            }
+            let (key_factor, value_factor) = (isa.splat(factors[0]), isa.splat(factors[1]));
             for at in starts(dim) {
                 let first = (start + slot / LANES * dim + at) * LANES + slot % LANES;
-                for (lane, element) in E::narrow(load(isa, key, at)).into_iter().enumerate() {
+                let elements = E::narrow(load(isa, key, at) * key_factor);
+                for (lane, element) in elements.into_iter().enumerate() {
                     let place = first + lane * LANES;
                     // SAFETY: a step writes each slot of a page for one row only.
                     (unsafe { cached_keys.part(place..place + 1) })[0] = element;
                 }
                 let first = (start + at / LANES * PAGE_TOKENS + slot) * LANES;
-                let value = E::narrow(load(isa, row_of(values, dim, source), at));
+                let value = E::narrow(load(isa, value, at) * value_factor);
                 // SAFETY: as for the key.
                 unsafe { cached_values.part(first..first + LANES) }.copy_from_slice(&value);
             }

@@ -1,7 +1,7 @@
 //! Attention: one launch for the sequences that decode, and two for the others.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Attention, Heads, Norm, PAGE_TOKENS, Precision, Result};
+use quantmill_graph::{Attention, Cache, Heads, Norm, PAGE_TOKENS, Precision, Result};
 
 use super::{Header, Lowering};
 use crate::driver::Address;
@@ -57,6 +57,9 @@ fn kernel(name: &'static str, warps: usize, heads: Heads) -> Kernel {
         .define("KEY_HEADS", heads.key_value)
         .define("DIM", heads.dim)
         .define("PAGE_TOKENS", PAGE_TOKENS)
+        .define("MIN_EXPONENT", Cache::EXPONENTS[0])
+        .define("MAX_EXPONENT", Cache::EXPONENTS[1])
+        .define("MAX_BOOST", Cache::MAX_BOOST)
 }
 
 /// Tells any of these kernels how many pairs rotate, whether norms come last, and the cap.
@@ -90,7 +93,8 @@ pub fn prefill(hardware: Hardware, heads: Heads) -> (Kernel, usize) {
     if hardware.wgmma && matches!(heads.dim, 64 | 128) {
         let (keys, stages) = (128, 4);
         let kernel = sized("attention_wgmma", 4 + SPAN_ROWS / 16, keys).define("STAGES", stages);
-        let stage_bytes = 2 * heads.dim * keys + 16;
+        // With two sets of shifts and two barriers.
+        let stage_bytes = 2 * heads.dim * keys + 2 * 4 * keys + 16;
         return (kernel.wgmma(keys, false).wgmma(heads.dim, true), queries + stages * stage_bytes);
     }
     let (warps, keys) = if narrow { (4, 64) } else { (8, 32) };

@@ -22,7 +22,33 @@ struct Variant {
     cap: Option<f32>,
     window: Option<usize>,
     schedule: Schedule,
+    sizes: Sizes,
 }
+
+/// How large queries, keys and values are.
+#[derive(Clone, Copy)]
+struct Sizes {
+    /// Of the inputs. A head norm's gain has the same size as its input.
+    spreads: [f32; 3],
+    /// Each head of each row is multiplied by one of these, at random.
+    factors: [&'static [f32]; 3],
+}
+
+impl Sizes {
+    const ORDINARY: Self = Self { spreads: [1.0; 3], factors: [&[1.0]; 3] };
+
+    /// Neighbouring heads differ too, so that a scale that is applied to the wrong one shows.
+    const fn varied(spreads: [f32; 3]) -> Self {
+        Self { spreads, factors: [&[1.0, 0.5, 0.125], &[2.0, 1.0, 0.125], &[1.0, 0.25, 0.01]] }
+    }
+}
+
+/// One head in 200 is far larger than the rest, as those of attention sinks are.
+const RARE_OUTLIERS: &[f32] = &{
+    let mut factors = [1.0; 200];
+    factors[0] = 3e5;
+    factors
+};
 
 pub fn cases(table: &mut Table) {
     let plain = |query, key_value, dim, schedule| Variant {
@@ -33,6 +59,7 @@ pub fn cases(table: &mut Table) {
         cap: None,
         window: None,
         schedule,
+        sizes: Sizes::ORDINARY,
     };
     let normed = Variant { head_norms: true, ..plain(8, 1, 128, RAGGED) };
     let variants = [
@@ -55,6 +82,33 @@ pub fn cases(table: &mut Table) {
     ];
     for (name, variant) in variants {
         table.both(&format!("attention/{name}"), Rounding::Half, move |trial| run(trial, variant));
+    }
+
+    // Queries and keys are large and small by turns, so that scores stay moderate.
+    for (name, sizes) in [
+        ("large-queries", Sizes::varied([3e6, 3e-7, 1e-7])),
+        ("large-keys", Sizes::varied([1e-5, 1e5, 1.0])),
+        ("large-values", Sizes::varied([1.0, 1.0, 3e5])),
+        ("extremes", Sizes::varied([1e-12, 1e12, 1e20])),
+    ] {
+        for (shape, variant) in [
+            ("grouped", plain(8, 2, 128, CHUNKS_THEN_DECODE)),
+            ("head-norms", normed),
+            ("ungrouped", plain(3, 3, 80, RAGGED)),
+            ("capped", Variant { cap: Some(1.5), ..plain(2, 1, 64, CHUNKS_THEN_DECODE) }),
+            ("wide-window", Variant { window: Some(40), ..plain(2, 1, 128, AROUND_WINDOW) }),
+        ] {
+            let body = move |trial: &mut Trial| run(trial, Variant { sizes, ..variant });
+            table.fast(&format!("attention/beyond-f16/{name}/{shape}"), Rounding::Half, body);
+        }
+    }
+    for (name, factors) in [
+        ("rare-large-values", [&[1.0], &[1.0], RARE_OUTLIERS]),
+        ("zero-heads", [&[1.0, 0.0][..]; 3]),
+    ] {
+        let sizes = Sizes { factors, ..Sizes::ORDINARY };
+        let body = move |trial: &mut Trial| run(trial, Variant { sizes, ..plain(1, 1, 128, LONG) });
+        table.fast(&format!("attention/beyond-f16/{name}"), Rounding::Half, body);
     }
 }
 
@@ -89,8 +143,18 @@ fn run(trial: &mut Trial, variant: Variant) -> Result<()> {
             };
             *position += count;
         }
-        let [queries, keys, values] =
-            widths.map(|width| trial.floats(batch.tokens.len() * width, 1.2));
+        let [queries, keys, values] = std::array::from_fn(|operand| {
+            let Sizes { spreads, factors } = variant.sizes;
+            let len = batch.tokens.len() * widths[operand];
+            // A norm's epsilon would swamp a small input.
+            let least = if variant.head_norms && operand < 2 { 1.0 } else { 0.0 };
+            let mut floats = trial.floats(len, 1.2 * spreads[operand].max(least));
+            for head in floats.chunks_mut(heads.dim) {
+                let factor = factors[operand][trial.rng.usize(..factors[operand].len())];
+                head.iter_mut().for_each(|element| *element *= factor);
+            }
+            floats
+        });
         trial.step(&mut compiled, &batch, &[&queries, &keys, &values])?;
     }
     Ok(())
@@ -103,8 +167,9 @@ fn layer(trial: &mut Trial, variant: Variant, pages: usize) -> Result<AttentionL
         let tensor = trial.device.alloc(spec)?;
         trial.device.write(&tensor, 0, &vec![0xff; spec.bytes()]).map(|()| tensor)
     });
-    let [query_norm, key_norm] =
-        [(); 2].map(|()| head_norms.then(|| trial.norm(heads.dim)).transpose());
+    let [query_norm, key_norm] = [0, 1].map(|operand| {
+        head_norms.then(|| trial.scaled_norm(heads.dim, variant.sizes.spreads[operand])).transpose()
+    });
     let frequency = |pair: usize| 1e4_f32.powf(-(pair as f32) / pairs as f32);
     let frequencies: Vec<_> = (0..pairs).map(frequency).collect();
     Ok(AttentionLayer {

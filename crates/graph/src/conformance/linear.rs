@@ -41,6 +41,20 @@ pub fn cases(table: &mut Table) {
             table.fast(&format!("linear/{name}-input/{format}"), Rounding::of(format), body);
         }
     }
+    for (format, size) in [
+        (Format::F32, 1e-9),
+        (Format::BF16, 1e-9),
+        (Format::BF16, 1e6),
+        (Format::MXFP4, 1e-9),
+        (Format::MXFP4, 1e6),
+        (Format::Q8_F32, 1e-9),
+        (Format::Q8_2F, 1e-3),
+        (Format::Q4_K, 3e4),
+        (Format::Q6_K, 1e6),
+    ] {
+        let name = format!("linear/{}-weights/{format}", if size < 1.0 { "tiny" } else { "huge" });
+        table.fast(&name, Rounding::of(format), move |trial| sized_weights(trial, format, size));
+    }
     table.both("linear/int8-extremes", Rounding::Int8, int8_extremes);
     table.both("linear/resident", Rounding::Int8, resident);
     table.both("linear/fused/three-formats", Rounding::Int8, three_formats);
@@ -66,6 +80,28 @@ pub fn cases(table: &mut Table) {
         builder.output(output)?;
         trial.map_rows(builder, &[1, 12], 40.0)
     });
+}
+
+/// Weights of about `size`: alone, and as the up projection of a gate whose own are ordinary.
+fn sized_weights(trial: &mut Trial, format: Format, size: f32) -> Result<()> {
+    let shape = Shape::matrix(256, 256);
+    let [gate, up] = [0.06, size].map(|spread| -> Result<_> {
+        let floats = trial.floats(shape.weights(), spread);
+        let weight = Packed::new("weight", Format::F32, shape, bytemuck::cast_slice(&floats))?;
+        Ok(Projection::of(trial.device.load(&weight.quantise(format)?)?))
+    });
+    let (gate, up, mut builder) = (gate?, up?, trial.builder());
+    let inputs = [builder.input(shape.columns)?, builder.input(shape.columns)?];
+    let alone = builder.linear(inputs[0], &up)?;
+    let (gate, up) = (builder.linear(inputs[1], &gate)?, builder.linear(inputs[1], &up)?);
+    let gated = builder.gate(gate, up)?;
+    builder.output(alone)?;
+    builder.output(gated)?;
+    let mut compiled = trial.compile(builder, Limits::rows(12))?;
+    [1, 12].into_iter().try_for_each(|rows| {
+        let input = trial.floats(rows * shape.columns, 1.0);
+        trial.step(&mut compiled, &Batch::of_rows(rows), &[&input, &input])
+    })
 }
 
 fn product(
@@ -117,7 +153,7 @@ fn resident(trial: &mut Trial) -> Result<()> {
     let mut compiled = trial.compile(builder, Limits::rows(64))?;
     for rows in [3, 11, capacity] {
         trial.step(&mut compiled, &Batch::of_rows(rows), &[])?;
-        trial.observe(&target)?;
+        trial.observe(&target, shape.rows)?;
     }
     Ok(())
 }

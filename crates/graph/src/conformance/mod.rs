@@ -4,18 +4,22 @@ mod attention;
 mod experts;
 mod linear;
 mod low_rank;
+mod observation;
 mod pictures;
 mod rows;
 mod sampling;
 mod steering;
 mod trial;
 
+use std::fmt;
 use std::sync::Arc;
 
 use crate::{Caps, Device, Oracle, Precision, Result};
+use observation::Observation;
 use trial::Trial;
 
-type Body = dyn Fn(&mut Trial) -> Result<()> + Send + Sync;
+/// Runs a case on a device. The flag asks it to run each step twice.
+type Body = dyn Fn(&Arc<dyn Device>, bool) -> Result<Vec<Observation>> + Send + Sync;
 
 /// A small program with seeded inputs.
 #[derive(Clone)]
@@ -29,7 +33,7 @@ pub struct Case {
 
 /// What a case may lose in fast precision.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Rounding {
+pub enum Rounding {
     /// Nothing beyond f32's own rounding.
     None,
     /// Operands become f16.
@@ -44,37 +48,69 @@ pub struct Verdict {
     /// The highest relative RMS error among the case's results. It is infinite for a NaN, for a
     /// wrong id, and for a step that gave other bits when it was repeated.
     pub error: f64,
+    /// The same for the worst single row, or pixel of an image.
+    pub row_error: f64,
     /// The highest error that passes.
     pub tolerance: f64,
 }
 
 impl Verdict {
+    /// The highest row error that passes. Rounding falls unevenly, so the worst of many rows is
+    /// further off than their average even on a correct device.
+    pub fn row_tolerance(self) -> f64 {
+        2.0 * self.tolerance
+    }
+
     /// Whether the device agrees with the oracle.
     pub fn passed(self) -> bool {
-        self.error <= self.tolerance
+        self.error <= self.tolerance && self.row_error <= self.row_tolerance()
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { error, row_error, tolerance } = self;
+        write!(f, "error {error:.1e} (limit {tolerance:.0e}), ")?;
+        write!(f, "in the worst row {row_error:.1e} (limit {:.0e})", self.row_tolerance())
     }
 }
 
 /// What the oracle makes of a case. One serves every path of every device.
-pub struct Expected(Vec<trial::Observation>);
+pub struct Expected(Vec<Observation>);
 
 impl Case {
+    /// A case from a crate that this one cannot depend on, such as a whole model. `run` returns
+    /// rows of `width` floats, and must give the same bits each time on one device.
+    pub fn of_rows(
+        name: String,
+        precision: Precision,
+        rounding: Rounding,
+        width: usize,
+        run: impl Fn(&Arc<dyn Device>) -> Result<Vec<f32>> + Send + Sync + 'static,
+    ) -> Self {
+        let body = move |device: &Arc<dyn Device>, repeat: bool| {
+            let values = run(device)?;
+            let repeatable = !repeat || run(device)? == values;
+            Ok(vec![match repeatable {
+                true => Observation::Floats { values, width },
+                false => Observation::Unrepeatable,
+            }])
+        };
+        Self { name, precision, rounding, body: Arc::new(body) }
+    }
+
     /// Runs the case on the oracle.
     pub fn expected(&self) -> Result<Expected> {
-        self.observe(&Oracle::default(), false).map(Expected)
+        let oracle: Arc<dyn Device> = Arc::new(Oracle::default());
+        (self.body)(&oracle, false).map(Expected)
     }
 
     /// Runs the case on `device` and compares.
-    pub fn check(&self, device: &dyn Device, expected: &Expected) -> Result<Verdict> {
-        let found = self.observe(device, true)?;
-        let errors = found.iter().zip(&expected.0).map(|(found, expected)| found.error(expected));
-        Ok(Verdict { error: errors.fold(0.0, f64::max), tolerance: self.tolerance(device.caps()) })
-    }
-
-    fn observe(&self, device: &dyn Device, repeat: bool) -> Result<Vec<trial::Observation>> {
-        let mut trial = Trial::new(device, self.precision, repeat);
-        (self.body)(&mut trial)?;
-        Ok(trial.into_observations())
+    pub fn check(&self, device: &Arc<dyn Device>, expected: &Expected) -> Result<Verdict> {
+        let found = (self.body)(device, true)?;
+        let errors = found.iter().zip(&expected.0).map(|(found, expected)| found.errors(expected));
+        let [error, row_error] = errors.fold([0.0_f64; 2], |a, b| [a[0].max(b[0]), a[1].max(b[1])]);
+        Ok(Verdict { error, row_error, tolerance: self.tolerance(device.caps()) })
     }
 
     fn tolerance(&self, caps: &Caps) -> f64 {
@@ -134,9 +170,9 @@ pub fn failures_within(
     for case in selected.into_iter().filter(|case| reach(case) != Reach::NoPath) {
         let expected = case.expected()?;
         for path in if reach(&case) == Reach::OwnPath { &paths[..1] } else { &paths } {
-            let problem = match case.check(path.as_ref(), &expected) {
+            let problem = match case.check(path, &expected) {
                 Ok(verdict) if verdict.passed() => continue,
-                Ok(Verdict { error, tolerance }) => format!("error {error:.1e} > {tolerance:.0e}"),
+                Ok(verdict) => verdict.to_string(),
                 Err(error) => error.to_string(),
             };
             failures.push(format!("{} on {}: {problem}", case.name, path.caps().path));
@@ -144,6 +180,8 @@ pub fn failures_within(
     }
     Ok(failures)
 }
+
+type TrialBody = dyn Fn(&mut Trial) -> Result<()> + Send + Sync;
 
 struct Table(Vec<Case>);
 
@@ -155,11 +193,9 @@ impl Table {
         rounding: Rounding,
         body: impl Fn(&mut Trial) -> Result<()> + Send + Sync + 'static,
     ) {
-        let body: Arc<Body> = Arc::new(body);
-        for (precision, suffix) in [(Precision::Fast, "fast"), (Precision::Exact, "exact")] {
-            let (name, body) = (format!("{name}/{suffix}"), Arc::clone(&body));
-            self.0.push(Case { name, precision, rounding, body });
-        }
+        let body: Arc<TrialBody> = Arc::new(body);
+        self.add(format!("{name}/fast"), Precision::Fast, rounding, Arc::clone(&body));
+        self.add(format!("{name}/exact"), Precision::Exact, rounding, body);
     }
 
     /// Adds a case in fast precision alone: one that is there for a tile size or a threshold, or
@@ -170,7 +206,40 @@ impl Table {
         rounding: Rounding,
         body: impl Fn(&mut Trial) -> Result<()> + Send + Sync + 'static,
     ) {
-        let (name, precision) = (format!("{name}/fast"), Precision::Fast);
+        self.add(format!("{name}/fast"), Precision::Fast, rounding, Arc::new(body));
+    }
+
+    fn add(&mut self, name: String, precision: Precision, rounding: Rounding, run: Arc<TrialBody>) {
+        let body = move |device: &Arc<dyn Device>, repeat| {
+            let mut trial = Trial::new(device.as_ref(), precision, repeat);
+            run(&mut trial).map(|()| trial.into_observations())
+        };
         self.0.push(Case { name, precision, rounding, body: Arc::new(body) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::*;
+
+    #[test]
+    fn a_case_fails_for_one_wrong_row_or_for_bits_that_change() {
+        let device: Arc<dyn Device> = Arc::new(Oracle::default());
+        // The first row's value on the oracle, and then on each of the device's two runs.
+        for (first_rows, passes) in
+            [([1.0, 1.001, 1.001], true), ([1.0, 1.15, 1.15], false), ([1.0, 1.0, 1.001], false)]
+        {
+            let runs = AtomicUsize::new(0);
+            let case =
+                Case::of_rows("rows".into(), Precision::Fast, Rounding::Half, 32, move |_| {
+                    let mut values = vec![1.0; 1000 * 32];
+                    values[..32].fill(first_rows[runs.fetch_add(1, Ordering::Relaxed)]);
+                    Ok(values)
+                });
+            let verdict = case.check(&device, &case.expected().unwrap()).unwrap();
+            assert_eq!(verdict.passed(), passes, "{first_rows:?}: {verdict:?}");
+        }
     }
 }

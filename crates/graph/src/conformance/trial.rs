@@ -3,37 +3,13 @@
 use quantmill_quant::{Encoding, Format, Packed, Shape};
 
 use super::Rounding;
+use super::observation::Observation;
 use crate::{
     Batch, Builder, Device, Element, Executable, Limits, LowRank, NO_ADAPTER, Norm, Precision,
     Program, Projection, Result, Tensor, Weight,
 };
 
 const ADAPTERS: usize = 3;
-
-/// One output of one step.
-pub enum Observation {
-    Floats(Vec<f32>),
-    Ids(Vec<u32>),
-    /// The step gave other bits when it ran again.
-    Unrepeatable,
-}
-
-impl Observation {
-    /// Relative RMS error, or infinity where that has no meaning.
-    pub fn error(&self, expected: &Self) -> f64 {
-        match (self, expected) {
-            (Self::Ids(found), Self::Ids(expected)) if found == expected => 0.0,
-            (Self::Floats(found), Self::Floats(expected)) if found.len() == expected.len() => {
-                let square = |x: f32| f64::from(x).powi(2);
-                let off: f64 = found.iter().zip(expected).map(|(a, b)| square(a - b)).sum();
-                let size: f64 = expected.iter().copied().map(square).sum();
-                let error = (off / size.max(f64::MIN_POSITIVE)).sqrt();
-                if error.is_nan() { f64::INFINITY } else { error }
-            }
-            _ => f64::INFINITY,
-        }
-    }
-}
 
 /// Draws the same operands on every device, and records what comes out.
 pub struct Trial<'a> {
@@ -72,7 +48,12 @@ impl<'a> Trial<'a> {
     }
 
     pub fn norm(&mut self, width: usize) -> Result<Norm> {
-        let gain: Vec<_> = self.floats(width, 0.3).iter().map(|x| 1.0 + x).collect();
+        self.scaled_norm(width, 1.0)
+    }
+
+    /// A norm whose results are about `size`.
+    pub fn scaled_norm(&mut self, width: usize, size: f32) -> Result<Norm> {
+        let gain: Vec<_> = self.floats(width, 0.3).iter().map(|x| size * (1.0 + x)).collect();
         Ok(Norm { gain: self.device.upload(&gain)?, epsilon: 1e-5 })
     }
 
@@ -127,10 +108,12 @@ impl<'a> Trial<'a> {
         let outputs = run()?;
         let repeatable = !self.repeat || run()? == outputs;
         for (words, &value) in outputs.into_iter().zip(program.outputs()) {
-            self.observations.push(match program[value].element {
+            let info = &program[value];
+            let width = info.grid.map_or(info.width, |grid| grid.channels);
+            self.observations.push(match info.element {
                 _ if !repeatable => Observation::Unrepeatable,
                 Element::U32 => Observation::Ids(words),
-                _ => Observation::Floats(bytemuck::cast_vec(words)),
+                _ => Observation::Floats { values: bytemuck::cast_vec(words), width },
             });
         }
         Ok(())
@@ -147,11 +130,11 @@ impl<'a> Trial<'a> {
         })
     }
 
-    /// Records the content of a tensor of floats.
-    pub fn observe(&mut self, tensor: &Tensor) -> Result<()> {
+    /// Records the content of a tensor of floats, in rows of `width`.
+    pub fn observe(&mut self, tensor: &Tensor, width: usize) -> Result<()> {
         let mut values = vec![0.0; tensor.spec().len];
         self.device.read(tensor, 0, bytemuck::cast_slice_mut(&mut values))?;
-        self.observations.push(Observation::Floats(values));
+        self.observations.push(Observation::Floats { values, width });
         Ok(())
     }
 }

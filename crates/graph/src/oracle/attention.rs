@@ -2,7 +2,7 @@
 
 use super::Cells;
 use super::step::{Step, capped, normalise, softmax};
-use crate::{Attention, PAGE_TOKENS, Result};
+use crate::{Attention, Cache, PAGE_TOKENS, Result};
 
 pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
     let (layer, batch) = (&op.layer, step.batch);
@@ -13,12 +13,13 @@ pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
     let caches = (layer.cache.keys.storage::<Cells>()?, layer.cache.values.storage::<Cells>()?);
     let (mut cached_keys, mut cached_values) = (caches.0.lock(), caches.1.lock());
 
+    let page_len = Cache::page_len(layer.heads, layer.cache.keys.spec().element);
     let mut output = vec![];
     for sequence in &batch.sequences {
         let table = &batch.pages[sequence.table(layer.window)..];
         let slot = |position: usize| {
             let page = table[position / PAGE_TOKENS] as usize;
-            (page * PAGE_TOKENS + position % PAGE_TOKENS) * key_width
+            page * page_len + position % PAGE_TOKENS * key_width
         };
         for (row, position) in sequence.rows.clone().zip(sequence.position..) {
             let query = &mut queries[row * query_width..][..query_width];

@@ -15,14 +15,25 @@ const LANES = THREADS / OCTETS;
 
 var<workgroup> queries: array<vec4<f32>, SHARED * QUADS>;
 var<workgroup> weights: array<f32, SHARED * THREADS>;
-var<workgroup> value_starts: array<u32, THREADS>;
+// For each position of the tile: its page, and where its value starts there.
+var<workgroup> value_starts: array<vec2<u32>, THREADS>;
 var<workgroup> lane_sums: array<vec4<f32>, 2u * THREADS>;
 #if APPENDS
 var<workgroup> own_entries: array<Entry, OCTETS>;
 #end
 
-fn key_of(at: u32, octet: u32, is_own: bool) -> mat2x4<f32> {
-    var key = key_cache[at];
+fn scales_of(page: u32, position: u32, is_own: bool) -> vec2<f32> {
+    var scales = scales_at(page, position);
+#if APPENDS
+    if is_own {
+        scales = own_entries[0].scales;
+    }
+#end
+    return scales;
+}
+
+fn key_of(page: u32, position: u32, octet: u32, is_own: bool) -> mat2x4<f32> {
+    var key = key_cache[page].octets[key_at(position, octet)];
 #if APPENDS
     if is_own {
         key = own_entries[octet].key;
@@ -31,8 +42,8 @@ fn key_of(at: u32, octet: u32, is_own: bool) -> mat2x4<f32> {
     return unpack_octet(key);
 }
 
-fn value_of(at: u32, octet: u32, is_own: bool) -> mat2x4<f32> {
-    var value = value_cache[at];
+fn value_of(start: vec2<u32>, octet: u32, is_own: bool) -> mat2x4<f32> {
+    var value = value_cache[start.x].octets[start.y + octet];
 #if APPENDS
     if is_own {
         value = own_entries[octet].value;
@@ -61,8 +72,13 @@ fn run(group: u32) {
 #if APPENDS
     // The last threads, since the first are busy with the queries.
     let own_octet = THREADS - 1u - thread;
+    var unrounded: Unrounded;
     if own_octet < OCTETS {
-        let entry = new_entry(row, key_head, own_octet);
+        unrounded = new_octet(row, key_head, own_octet);
+    }
+    workgroupBarrier();
+    if own_octet < OCTETS {
+        let entry = rounded(unrounded, THREADS - OCTETS);
         own_entries[own_octet] = entry;
         if span == 0u && first_head % (QUERY_HEADS / KEY_HEADS) == 0u {
             append(row, key_head, own_octet, entry);
@@ -81,12 +97,13 @@ fn run(group: u32) {
         // A position that is not seen reads one that is, since the others may hold NaN.
         let position = clamp(tile + thread, first, end - 1u);
         let seen = position == tile + thread;
-        let page = page_start(token, position, key_head);
+        let page = page_of(token, position, key_head);
+        let scales = scales_of(page, position, position == token.position);
         var scores: array<f32, SHARED>;
         for (var first_octet = 0u; seen && first_octet < OCTETS; first_octet += KEY_LOADS) {
 #unroll n KEY_LOADS
             let octet = first_octet + n;
-            let key = key_of(key_at(page, position, octet), octet, position == token.position);
+            let key = key_of(page, position, octet, position == token.position);
 #unroll h SHARED
             let at = h * QUADS + 2u * octet;
             scores[h] += dot(key[0], queries[at]) + dot(key[1], queries[at + 1u]);
@@ -94,16 +111,16 @@ fn run(group: u32) {
 #end
         }
 #unroll h SHARED
-        scores[h] = final_score(scores[h]);
+        scores[h] = final_score(scores[h] * scales.x);
         let top = max(tops[h], workgroup_max(select(LOWEST, scores[h], seen)));
         let fade = exp(tops[h] - top);
         let weight = select(0.0, exp(scores[h] - top), seen);
-        weights[h * THREADS + thread] = weight;
+        weights[h * THREADS + thread] = weight * scales.y;
         tops[h] = top;
         masses[h] = masses[h] * fade + weight;
         sums[h] *= fade;
 #end
-        value_starts[thread] = value_at(page, position, 0u);
+        value_starts[thread] = vec2(page, value_at(position, 0u));
         workgroupBarrier();
 
         let count = min(end - tile, THREADS);
@@ -111,7 +128,7 @@ fn run(group: u32) {
 #unroll n VALUE_LOADS
             let place = min(lane + n * LANES, THREADS - 1u);
             let is_own = max(tile + place, first) >= token.position;
-            let value = value_of(value_starts[place] + thread % OCTETS, thread % OCTETS, is_own);
+            let value = value_of(value_starts[place], thread % OCTETS, is_own);
 #unroll h SHARED
             sums[h] += value * select(0.0, weights[h * THREADS + place], lane + n * LANES < count);
 #end

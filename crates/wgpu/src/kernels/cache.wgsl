@@ -1,7 +1,8 @@
 // Head norms, rotation and the paged cache, in octets: eight elements of a head.
 //
 // Within a page and a head, keys are ordered by octet and then by position, and values the other
-// way round. That is how neighbouring threads read them.
+// way round. That is how neighbouring threads read them. In an f16 cache they are followed by each
+// position's scale: the power of two that its key or value was divided by, to fit f16's range.
 
 #include batch
 
@@ -30,26 +31,64 @@ fn unpack_octet(octet: Octet) -> mat2x4<f32> {
 }
 #end
 
-@group(0) @binding(auto) var<storage, read_write> key_cache: array<Octet>;
-@group(0) @binding(auto) var<storage, read_write> value_cache: array<Octet>;
+// One head's part of a page.
+struct Page {
+    octets: array<Octet, PAGE_TOKENS * OCTETS>,
+#if HALVES
+    scales: array<f32, PAGE_TOKENS>,
+#end
+}
+
+@group(0) @binding(auto) var<storage, read_write> key_cache: array<Page>;
+@group(0) @binding(auto) var<storage, read_write> value_cache: array<Page>;
 @group(0) @binding(auto) var<storage> frequencies: array<vec4<f32>>;
 
 fn first_visible(position: u32) -> u32 {
     return select(0u, max(position + 1u, WINDOW) - WINDOW, WINDOW > 0u);
 }
 
-// Where one head's share of the page with this position starts.
-fn page_start(token: Token, position: u32, head: u32) -> u32 {
-    let page = page_entry(token.tables[min(WINDOW, 1u)] + position / PAGE_TOKENS);
-    return (page * KEY_HEADS + head) * PAGE_TOKENS * OCTETS;
+// The index of one head's part of the page with this position.
+fn page_of(token: Token, position: u32, head: u32) -> u32 {
+    return page_entry(token.tables[min(WINDOW, 1u)] + position / PAGE_TOKENS) * KEY_HEADS + head;
 }
 
-fn key_at(page: u32, position: u32, octet: u32) -> u32 {
-    return page + octet * PAGE_TOKENS + position % PAGE_TOKENS;
+fn key_at(position: u32, octet: u32) -> u32 {
+    return octet * PAGE_TOKENS + position % PAGE_TOKENS;
 }
 
-fn value_at(page: u32, position: u32, octet: u32) -> u32 {
-    return page + position % PAGE_TOKENS * OCTETS + octet;
+fn value_at(position: u32, octet: u32) -> u32 {
+    return position % PAGE_TOKENS * OCTETS + octet;
+}
+
+// The scales of a position's key and value.
+fn scales_at(page: u32, position: u32) -> vec2<f32> {
+#if HALVES
+    let at = position % PAGE_TOKENS;
+    return vec2(key_cache[page].scales[at], value_cache[page].scales[at]);
+#else
+    return vec2(1.0);
+#end
+}
+
+fn octet_peak(octet: mat2x4<f32>) -> f32 {
+    return max(peak(octet[0]), peak(octet[1]));
+}
+
+// The power of two nearest to 1 that a head with this largest element must be divided by.
+fn scale_to_fit(largest: f32) -> f32 {
+#if HALVES
+    let biased = bitcast<u32>(largest) >> 23u;
+    let scale = 127u + biased - clamp(biased, MIN_BIASED_EXPONENT, MAX_BIASED_EXPONENT);
+    return select(bitcast<f32>(max(scale, 127u - MAX_BOOST) << 23u), 1.0, biased == 0u);
+#else
+    return 1.0;
+#end
+}
+
+// Divides an octet by a power of two, exactly, and rounds it.
+fn pack_scaled(octet: mat2x4<f32>, scale: f32) -> Octet {
+    let factor = bitcast<f32>((254u << 23u) - bitcast<u32>(scale));
+    return pack_octet(factor * octet[0], factor * octet[1]);
 }
 
 fn final_score(score: f32) -> f32 {
@@ -108,23 +147,51 @@ fn rotated$(row: u32, position: u32, head: u32, quad: u32) -> vec4<f32> {
 #if APPENDS
 @group(0) @binding(auto) var<storage> new_values: array<mat2x4<f32>>;
 
+// The largest key and value elements of each thread's octet.
+var<workgroup> octet_peaks: array<vec2<f32>, THREADS>;
+
+// One octet of a new position, in f32.
+struct Unrounded {
+    key: mat2x4<f32>,
+    value: mat2x4<f32>,
+}
+
+// The same as the cache holds it.
 struct Entry {
     key: Octet,
     value: Octet,
+    scales: vec2<f32>,
 }
 
-fn new_entry(row: u32, head: u32, octet: u32) -> Entry {
+fn new_octet(row: u32, head: u32, octet: u32) -> Unrounded {
     let position = token_of(row).position;
     let low = rotated1(row, position, head, 2u * octet);
-    let high = rotated1(row, position, head, 2u * octet + 1u);
+    let key = mat2x4(low, rotated1(row, position, head, 2u * octet + 1u));
     let value = new_values[(row * KEY_HEADS + head) * OCTETS + octet];
-    return Entry(pack_octet(low, high), pack_octet(value[0], value[1]));
+    octet_peaks[thread] = vec2(octet_peak(key), octet_peak(value));
+    return Unrounded(key, value);
+}
+
+// Needs a barrier after `new_octet`. The head's octets belong to the threads from `first` on.
+fn rounded(octet: Unrounded, first: u32) -> Entry {
+    var peaks = vec2(0.0);
+#unroll n OCTET_COUNT
+    peaks = max(peaks, octet_peaks[first + n]);
+#end
+    let scales = vec2(scale_to_fit(peaks.x), scale_to_fit(peaks.y));
+    return Entry(pack_scaled(octet.key, scales.x), pack_scaled(octet.value, scales.y), scales);
 }
 
 fn append(row: u32, head: u32, octet: u32, entry: Entry) {
     let token = token_of(row);
-    let page = page_start(token, token.position, head);
-    key_cache[key_at(page, token.position, octet)] = entry.key;
-    value_cache[value_at(page, token.position, octet)] = entry.value;
+    let page = page_of(token, token.position, head);
+    key_cache[page].octets[key_at(token.position, octet)] = entry.key;
+    value_cache[page].octets[value_at(token.position, octet)] = entry.value;
+#if HALVES
+    if octet == 0u {
+        key_cache[page].scales[token.position % PAGE_TOKENS] = entry.scales.x;
+        value_cache[page].scales[token.position % PAGE_TOKENS] = entry.scales.y;
+    }
+#end
 }
 #end

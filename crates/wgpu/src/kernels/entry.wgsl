@@ -63,6 +63,11 @@ fn capped(x: f32, cap: f32) -> f32 {
     return cap * (2.0 * sigmoid(2.0 * x / cap) - 1.0);
 }
 
+fn peak(values: vec4<f32>) -> f32 {
+    let sizes = abs(values);
+    return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+}
+
 fn widen(halves: vec2<u32>) -> vec4<f32> {
     return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y));
 }

@@ -39,8 +39,3 @@ fn norm_factor(own_squares: f32) -> f32 {
     return 1.0;
 }
 #end
-
-fn peak(values: vec4<f32>) -> f32 {
-    let sizes = abs(values);
-    return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
-}

@@ -6,6 +6,8 @@
 // no element access, so the sums leave through workgroup memory too.
 //
 // Where tiles are too few to fill a GPU, several workgroups split the steps of each.
+//
+// Weights are multiplied by their BOOST, a power of two, before they are rounded to f16.
 
 #include jobs
 #include matrices
@@ -82,10 +84,10 @@ fn multiply(sums: ptr<function, array<Sums, FRAGMENTS>>) {
 }
 
 #each PART
-fn halves$(chunk: Chunk$, scales: vec4<f32>, octet: u32) -> vec4<u32> {
+fn halves$(chunk: Chunk$, scales: vec4<f32>, boost: f32, octet: u32) -> vec4<u32> {
 #if QUANTISED
-    let scale = vec2(f16(scales[octet / 2u]));
-    let offset = vec2(f16(scales[2u + octet / 2u]));
+    let scale = vec2(f16(boost * scales[octet / 2u]));
+    let offset = vec2(f16(boost * scales[2u + octet / 2u]));
     var words: vec4<u32>;
 #unroll w 4
     // With this exponent, the bits of a code are the f16 of 1024 more.
@@ -100,8 +102,8 @@ fn halves$(chunk: Chunk$, scales: vec4<f32>, octet: u32) -> vec4<u32> {
 #elif FLOAT16
     return chunk.vectors[octet];
 #else
-    let low = values$(chunk, scales, 2u * octet);
-    return vec4(narrow(low), narrow(values$(chunk, scales, 2u * octet + 1u)));
+    let low = boost * values$(chunk, scales, 2u * octet);
+    return vec4(narrow(low), narrow(boost * values$(chunk, scales, 2u * octet + 1u)));
 #end
 }
 
@@ -111,8 +113,9 @@ fn put_chunk$(load: u32, chunk: Chunk$) {
     let matrix = load % TILE_ROWS / BAND_ROWS;
     let line = row / FRAGMENT_ROWS * SIDE + matrix * FRAGMENT_ROWS + row % FRAGMENT_ROWS;
     let scales = scales$(chunk, row);
+    let boost = select(BOOST, UP_BOOST, matrix == 1u);
 #unroll o 4
-    put_octet(line * STRIDE + load / TILE_ROWS * 4u + o, halves$(chunk, scales, o));
+    put_octet(line * STRIDE + load / TILE_ROWS * 4u + o, halves$(chunk, scales, boost, o));
 #end
 }
 
@@ -128,7 +131,8 @@ fn write_fragments$(band: u32, job: Job, fragment: u32) {
     places[n] = vec2(row, corner.y * SIDE + line % SIDE);
     let destination = destinations[places[n].y];
     let at = line * SIDE + thread % FRAGMENT_ROWS;
-    let pair = vec2(results[at], results[at + SIDE - FRAGMENT_ROWS]);
+    let unboost = vec2(1.0 / BOOST, 1.0 / UP_BOOST);
+    let pair = unboost * vec2(results[at], results[at + SIDE - FRAGMENT_ROWS]);
 #if SPLIT
     finished[n] = pair * destination.factor;
 #else

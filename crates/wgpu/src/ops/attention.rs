@@ -1,6 +1,6 @@
 //! Attention over the paged cache.
 
-use quantmill_graph::{Attention, Heads, Norm, PAGE_TOKENS, Result};
+use quantmill_graph::{Attention, Cache, Heads, Norm, PAGE_TOKENS, Result};
 
 use super::{Lowering, THREADS};
 use crate::adapter::Matrices;
@@ -23,12 +23,10 @@ impl Lowering<'_> {
     pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
         if !self.shape.decoding {
             let octets = self.rows * self.width(op.keys) / 8;
+            let Heads { key_value, dim, .. } = op.layer.heads;
+            let groups = (self.rows * key_value).div_ceil(THREADS / (dim / 8));
             let launch = self.with_cache(self.launch("append", THREADS), op, true)?;
-            self.push(launch.groups(octets.div_ceil(THREADS)).work(
-                self.width(op.keys),
-                96 * octets,
-                0,
-            ))?;
+            self.push(launch.groups(groups).work(self.width(op.keys), 96 * octets, 0))?;
         }
         match self.flash(op)? {
             Some(launch) => self.push(launch),
@@ -43,7 +41,8 @@ impl Lowering<'_> {
         let operand_octets =
             2 * PAGE_TOKENS * (heads.dim / 8 + 1) + run_rows.min(64) * (PAGE_TOKENS / 8 + 1);
         let fits = |_: &_| {
-            16 * (operand_octets + 8) + 4 * PAGE_TOKENS * (run_rows + 4) <= self.workgroup_bytes()
+            16 * (operand_octets + 8 + PAGE_TOKENS) + 4 * PAGE_TOKENS * (run_rows + 4)
+                <= self.workgroup_bytes()
         };
         let filled = |matrices: &Matrices| self.rows >= matrices.side * self.shape.sequences;
         let Some(matrices) = self.matrices().filter(fits).filter(filled) else { return Ok(None) };
@@ -56,6 +55,7 @@ impl Lowering<'_> {
             .with("DIM_FRAGMENTS", heads.dim / matrices.side)
             .with("PAGE_FRAGMENTS", PAGE_TOKENS / matrices.side)
             .with("LOADS", (PAGE_TOKENS * heads.dim / 8).div_ceil(workers * matrices.widths[1]))
+            .with("QUERY_LOADS", (run_rows * heads.dim / 8).div_ceil(workers * matrices.widths[1]))
             .bind("output", &self.value(op.output)?)
             .groups(runs * heads.query)
             .fan(runs);
@@ -134,6 +134,10 @@ impl Lowering<'_> {
         Ok((launch.with("OPERAND", operands).with("APPENDS", appends))
             .with("HALVES", self.is_fast())
             .with("DIM", heads.dim)
+            .with("OCTET_COUNT", heads.dim / 8)
+            .with("MIN_BIASED_EXPONENT", (127 + Cache::EXPONENTS[0]) as usize)
+            .with("MAX_BIASED_EXPONENT", (127 + Cache::EXPONENTS[1]) as usize)
+            .with("MAX_BOOST", Cache::MAX_BOOST as usize)
             .with("QUERY_HEADS", heads.query)
             .with("KEY_HEADS", heads.key_value)
             .with("PAGE_TOKENS", PAGE_TOKENS)

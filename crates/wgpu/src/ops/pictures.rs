@@ -171,7 +171,7 @@ impl Lowering<'_> {
         let layout = Layout::new(format, shape.columns);
         let words = shape.rows.div_ceil(TILE_ROWS) * layout.tile_words();
         let piece = Piece { buffer: self.temporary(name, words)?, rows: 0..shape.rows };
-        let matrices = Matrices { format, layout, shape, pieces: vec![piece.clone()] };
+        let matrices = Matrices { format, layout, shape, boost: 1.0, pieces: vec![piece.clone()] };
         let launch = (self.launch("repack", THREADS).and(&matrices.constants(&piece)))
             .with("CHANNELS", channels)
             .with("TRANSPOSED", transposed)

@@ -40,6 +40,7 @@ pub struct Part {
     pub piece: Piece,
     bias: Option<Buffer>,
     up: Option<(Buffer, Option<Buffer>)>,
+    up_boost: f32,
     /// The weight's low-rank term, and the up weight's.
     pub terms: [Option<Term>; 2],
     output: Buffer,
@@ -52,6 +53,7 @@ impl Part {
             piece: piece.clone(),
             bias: bias.cloned(),
             up: None,
+            up_boost: matrices.boost,
             terms: [None, None],
             output: output.clone(),
         };
@@ -159,7 +161,9 @@ impl Lowering<'_> {
         let mut parts = Part::all_of(&matrices, bias.as_ref(), output);
         if let Some(Projection { weight, bias, .. }) = up {
             // Weights of one format and shape are cut alike.
-            for (part, piece) in parts.iter_mut().zip(self.device.matrices_of(weight)?.pieces) {
+            let Matrices { pieces, boost, .. } = self.device.matrices_of(weight)?;
+            for (part, piece) in parts.iter_mut().zip(pieces) {
+                part.up_boost = boost;
                 part.up = Some((piece.buffer, self.tensor(bias.as_ref())?));
             }
         }
@@ -215,6 +219,8 @@ impl Lowering<'_> {
                     .with("FIRST_BAND", grid.bands(&parts[..index]))
                     .with("BANDS", grid.bands(&parts[index..=index]))
                     .with("OUTPUT_WIDTH", part.matrices.shape.rows)
+                    .with("BOOST", part.matrices.boost)
+                    .with("UP_BOOST", part.up_boost)
                     .with("BIASED", part.bias.is_some())
                     .with("UP_BIASED", up_bias.is_some()),
             );

@@ -1,5 +1,6 @@
 //! These run on the first adapter, which in CI is Mesa's lavapipe.
 
+mod fallback;
 mod limits;
 mod translation;
 
@@ -17,9 +18,14 @@ fn open(options: &Options) -> Option<Wgpu> {
     if let Err(error) = &device {
         let required = std::env::var("QUANTMILL_TEST_DEVICES").unwrap_or_default();
         assert!(!required.split(',').any(|name| name == "wgpu"), "{error}");
-        let _ = writeln!(std::io::stderr(), "SKIPPED: {error}");
+        skip(error);
     }
     device.ok()
+}
+
+/// The harness would swallow `eprintln!`.
+fn skip(what: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {what}");
 }
 
 /// One device for the short tests, so that they share compiled kernels.
@@ -45,8 +51,7 @@ fn failures(device: Wgpu, prefix: &str) -> Vec<String> {
         _ => Reach::EveryPath,
     };
     if software && prefix == "experts/" {
-        let _ =
-            writeln!(std::io::stderr(), "SKIPPED: experts in most formats, on a software adapter");
+        skip("experts in most formats, on a software adapter");
     }
     conformance::failures_within(Arc::new(device), prefix, reach).unwrap()
 }

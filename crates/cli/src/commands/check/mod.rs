@@ -17,6 +17,9 @@ use serde_json::json;
 use crate::output::{Output, Progress, note};
 use crate::{Common, WrongUsage};
 
+/// Every table of cases.
+const SOURCES: &[fn() -> Vec<Case>] = &[conformance::cases];
+
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   quantmill check --device cuda
@@ -53,13 +56,13 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         filters.is_empty() || filters.iter().any(|filter| name.to_lowercase().contains(filter))
     };
     let cases: Vec<_> =
-        conformance::cases().into_iter().filter(|case| wanted(&case.name)).collect();
+        SOURCES.iter().flat_map(|source| source()).filter(|case| wanted(&case.name)).collect();
     let timed = timing::formats(|name| args.time && wanted(name));
     ensure!(
         !cases.is_empty() || !timed.is_empty(),
         WrongUsage(format!("no case has `{}` in its name", args.filters.join("` or `")))
     );
-    let device = common.device.open(|_| Ok(()))?;
+    let device = common.device.open_without_fallback()?;
     let jobs = args.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
 
     let failures =
@@ -88,7 +91,7 @@ fn conform(device: &Arc<dyn Device>, cases: &[Case], jobs: usize, output: Output
     outcomes.sort_by_key(|outcome| !outcome.passed());
     summarise(&outcomes, output)?;
     for outcome in outcomes.iter().filter(|outcome| output.json || !outcome.passed()) {
-        print(outcome, output)?;
+        print(outcome, &device.caps().name, output)?;
     }
     let failures = outcomes.iter().filter(|outcome| !outcome.passed()).count();
     let (passed, seconds) = (outcomes.len() - failures, start.elapsed().as_secs_f64());
@@ -100,9 +103,7 @@ fn on_each_path<'a>(case: &'a Case, paths: &'a [Arc<dyn Device>]) -> Vec<Outcome
     let expected = case.expected();
     let outcome = |device: &'a Arc<dyn Device>| {
         let verdict = match &expected {
-            Ok(expected) => {
-                case.check(device.as_ref(), expected).map_err(|error| error.to_string())
-            }
+            Ok(expected) => case.check(device, expected).map_err(|error| error.to_string()),
             Err(error) => Err(format!("the reference failed: {error}")),
         };
         Outcome { case: &case.name, path: &device.caps().path, verdict }
@@ -130,18 +131,21 @@ fn summarise(outcomes: &[Outcome], output: Output) -> Result<()> {
     Ok(())
 }
 
-fn print(outcome: &Outcome, output: Output) -> Result<()> {
+fn print(outcome: &Outcome, device: &str, output: Output) -> Result<()> {
     let Outcome { case, path, verdict } = outcome;
     let problem = match verdict {
-        Ok(Verdict { error, tolerance }) => format!("error {error:.1e} > {tolerance:.0e}"),
+        Ok(verdict) => verdict.to_string(),
         Err(failure) => failure.clone(),
     };
     let json = json!({
         "case": case,
+        "device": device,
         "kernels": path,
         "passed": outcome.passed(),
         "error": verdict.as_ref().ok().map(|verdict| verdict.error),
         "tolerance": verdict.as_ref().ok().map(|verdict| verdict.tolerance),
+        "row_error": verdict.as_ref().ok().map(|verdict| verdict.row_error),
+        "row_tolerance": verdict.as_ref().ok().map(|verdict| verdict.row_tolerance()),
         "failure": verdict.as_ref().err(),
     });
     Ok(output.result(format_args!("FAILED {case} on {path}: {problem}"), json)?)
