@@ -15,6 +15,8 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGE = "quantmill-cli"
+# On Windows this links in the shader compiler that DX12 needs. Elsewhere it does nothing.
+FEATURES = "--features=quantmill-cli/static-dxc"
 DOCUMENTS = ["README.md", "CONTRIBUTING.md", "LICENSE-APACHE", "LICENSE-MIT"]
 FOLDERS = ["deploy", "docs"]
 LICENCE_PREFIXES = ("LICENSE", "LICENCE", "COPYING", "COPYRIGHT", "NOTICE", "UNLICENSE")
@@ -26,7 +28,7 @@ def output_of(*command: str) -> str:
 
 def build() -> Path:
     """The release binary, wherever cargo's settings put it."""
-    flags = ["--locked", "--release", "--message-format=json-render-diagnostics"]
+    flags = ["--locked", FEATURES, "--release", "--message-format=json-render-diagnostics"]
     lines = output_of("cargo", "build", "--package", PACKAGE, *flags).splitlines()
     (binary,) = filter(None, (json.loads(line).get("executable") for line in lines))
     return Path(binary)
@@ -34,7 +36,7 @@ def build() -> Path:
 
 def third_party_licences(packages: list[dict[str, Any]]) -> str:
     """Every crate in the binary with its licence, then each distinct text with those it covers."""
-    flags = ["--locked", "--edges=normal,no-proc-macro", "--prefix=none"]
+    flags = ["--locked", FEATURES, "--edges=normal,no-proc-macro", "--prefix=none"]
     tree = output_of("cargo", "tree", "--package", PACKAGE, *flags)
     linked = {" ".join(line.split()[:2]) for line in tree.splitlines()}
     listing, covered = [], defaultdict(list)
@@ -53,7 +55,7 @@ def third_party_licences(packages: list[dict[str, Any]]) -> str:
 
 def main() -> None:
     host = output_of("rustc", "--print", "host-tuple").strip()
-    flags = ["--locked", "--format-version=1", f"--filter-platform={host}"]
+    flags = ["--locked", FEATURES, "--format-version=1", f"--filter-platform={host}"]
     metadata = json.loads(output_of("cargo", "metadata", *flags))
     (version,) = (each["version"] for each in metadata["packages"] if each["name"] == PACKAGE)
     name, dist = f"quantmill-{version}-{host}", Path(metadata["target_directory"]) / "dist"

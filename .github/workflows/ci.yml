@@ -30,3 +30,29 @@ jobs:
           key: ci-${{ hashFiles('.ci/*', 'Cargo.lock', 'crates/wgpu/src/kernels/*') }}
           restore-keys: ci-
       - run: .ci/run
+
+  # Apple's and Microsoft's shader compilers exist nowhere else. The Mac has a virtual GPU, and
+  # Windows a software one. `tools/record_check.py` takes the artifacts.
+  platforms:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-15, windows-2025]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 180
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v5
+      - run: rustup update stable --no-self-update && rustup default stable
+      - run: cargo build --locked --package quantmill-cli --features static-dxc
+      - run: target/debug/quantmill devices
+      - run: target/debug/quantmill check --device cpu --json | tee check-cpu.jsonl
+      - run: target/debug/quantmill check --device wgpu --json | tee check-wgpu.jsonl
+        if: ${{ !cancelled() }}
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: check-${{ matrix.os }}
+          path: check-*.jsonl

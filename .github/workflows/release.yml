@@ -18,19 +18,38 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # A Linux binary needs the C library that it was built with, or a later one.
-        os: [ubuntu-22.04, ubuntu-22.04-arm, macos-15, windows-2025]
+        # A Linux binary needs the C library that it was built with, or a later one. The container
+        # holds that at glibc 2.35, whatever the runner has.
+        include:
+          - {os: ubuntu-24.04, container: "ubuntu:22.04"}
+          - {os: ubuntu-24.04-arm, container: "ubuntu:22.04"}
+          - {os: macos-15}
+          - {os: windows-2025}
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 60
+    container: ${{ matrix.container }}
+    timeout-minutes: 180
     steps:
+      - name: Install the container's tools
+        if: matrix.container
+        run: |
+          apt-get update
+          apt-get install --yes --no-install-recommends \
+            build-essential ca-certificates curl git python-is-python3 python3
+          curl --proto '=https' --silent --show-error --fail https://sh.rustup.rs |
+            sh -s -- -y --profile minimal --default-toolchain none
+          echo "$HOME/.cargo/bin" >>"$GITHUB_PATH"
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
+        if: ${{ !matrix.container }}
         with:
           python-version: "3.11"
       - run: rustup update stable --no-self-update && rustup default stable
       - run: python tools/release.py
       - name: Hold this processor's kernels to the reference
         run: target/release/quantmill check --device cpu
+      - name: Hold the Metal or DX12 kernels to the reference
+        if: runner.os != 'Linux'
+        run: target/release/quantmill check --device wgpu
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.os }}
