@@ -2,9 +2,9 @@
 
     python tools/template_goldens.py CORPUS
 
-Every template in CORPUS/templates renders every chat in chats.json. The templates are other
-projects' files, so only a digest of each result is kept. The snippets in snippets.json are our own,
-and get their text.
+Every template in CORPUS/templates renders every chat in chats.json, and one of 2,001 messages. The
+templates are other projects' files, so only a digest of each result is kept. The snippets in
+snippets.json are our own, and get their text.
 """
 
 import hashlib
@@ -56,11 +56,14 @@ def outcome(template: str, chat: dict[str, Any]) -> str:
 
 def main(corpus: Path) -> None:
     chats = json.loads((DATA / "chats.json").read_text())
-    lines = [
-        " ".join([path.stem, *(outcome(path.read_text(), chat) for chat in chats.values())])
-        for path in sorted((corpus / "templates").glob("*.jinja"))
-    ]
-    (DATA / "digests.txt").write_text("\n".join(lines) + "\n")
+    roles = ["user", "assistant"] * 1000 + ["user"]
+    long_chat = {"messages": [{"role": role, "content": "Some text." * 20} for role in roles]}
+    for name, cases in [("digests", list(chats.values())), ("long_digests", [long_chat])]:
+        lines = [
+            " ".join([path.stem, *(outcome(path.read_text(), chat) for chat in cases)])
+            for path in sorted((corpus / "templates").glob("*.jinja"))
+        ]
+        (DATA / f"{name}.txt").write_text("\n".join(lines) + "\n")
 
     snippets = json.loads((DATA / "snippets.json").read_text())
     texts = {snippet: render(snippet, chats["tool call"]) for snippet in snippets}

@@ -21,8 +21,8 @@ pub enum Error {
     #[error("unknown {what} `{name}`; the known ones are {known}")]
     Unknown { what: &'static str, name: String, known: String },
     /// A tokenizer that another kind of model file has no way to hold.
-    #[error("this tokenizer has no equivalent in {0}")]
-    Inexpressible(&'static str),
+    #[error("{container} cannot keep this tokenizer's {what}")]
+    Inexpressible { container: &'static str, what: String },
     /// Text that the vocabulary cannot spell.
     #[error("cannot tokenise the text: {0}")]
     Encode(String),

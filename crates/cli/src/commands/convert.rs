@@ -10,7 +10,7 @@ use quantmill_files::{Cmf, ModelFiles, Planned, Value, write_cmf, write_gguf};
 use quantmill_models::{Blueprint, Part, Recipe, Usage};
 use quantmill_quant::Format;
 use quantmill_text::Tokenizer;
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
 use crate::draft::write_whole;
 use crate::model::{self, ModelArg};
@@ -43,6 +43,9 @@ pub struct Args {
     /// Also store the tensors in which a fine-tune differs, as a skill of a CMF file
     #[arg(long, value_name = "ID=CHECKPOINT", value_parser = skill)]
     skill: Vec<(String, String)>,
+    /// Leave out the skills and task masks of a CMF source
+    #[arg(long)]
+    base_only: bool,
 }
 
 fn skill(text: &str) -> Result<(String, String), &'static str> {
@@ -74,7 +77,8 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 
     let files = args.model.open()?;
     let (blueprint, tokenizer) = (common.blueprint(&files, None)?, model::tokenizer(&files)?);
-    let source = Source { files, blueprint, tokenizer, recipe };
+    let skills = args.kept_skills(&files, is_cmf)?;
+    let source = Source { files, blueprint, tokenizer, recipe, skills };
     write_whole(out, |file| match is_cmf {
         true => source.write_cmf(file, &args.skill),
         false => source.write_gguf(file),
@@ -86,22 +90,33 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     Ok(common.output.result(format_args!("{}: {bytes} in {recipe}", out.display()), json)?)
 }
 
+impl Args {
+    /// The header's record of each skill that is to be carried over. What cannot be is an error.
+    fn kept_skills(&self, files: &ModelFiles, to_cmf: bool) -> Result<Vec<Json>> {
+        let (ModelFiles::Cmf(cmf), false) = (files, self.base_only) else { return Ok(vec![]) };
+        let (skills, cure) = (cmf.skills(), "--base-only converts the model without them");
+        ensure!(!cmf.has_masks(), "the file's task masks cannot be converted; {cure}");
+        ensure!(
+            to_cmf || skills.is_empty(),
+            "GGUF cannot hold the skills {}; {cure}",
+            skills.join(", ")
+        );
+        Ok(cmf.header()["skills"].as_array().cloned().unwrap_or_default())
+    }
+}
+
 struct Source {
     files: ModelFiles,
     blueprint: Blueprint,
     tokenizer: Tokenizer,
     recipe: Recipe,
+    /// The records of its own skills that are kept.
+    skills: Vec<Json>,
 }
 
 impl Source {
     fn write_gguf(&self, out: &mut BufWriter<File>) -> Result<()> {
-        let (config, skills) = (&self.blueprint.config, self.files.skills());
-        if !skills.is_empty() {
-            note(format_args!(
-                "warning: GGUF has no skills, so these are left out: {}",
-                skills.join(", ")
-            ));
-        }
+        let config = &self.blueprint.config;
         let (mut metadata, rope_factors) = config.to_gguf()?;
         let described = match &self.files {
             ModelFiles::Gguf(gguf) => gguf.metadata(),
@@ -139,21 +154,18 @@ impl Source {
     fn write_cmf(&self, out: &mut BufWriter<File>, added: &[(String, String)]) -> Result<()> {
         let (arch, (tokenizer, tokenizer_config)) =
             (self.blueprint.config.to_cmf()?, self.tokenizer.to_cmf()?);
-        let own = self
-            .files
-            .skills()
-            .into_iter()
-            .map(|id| Ok((id, Blueprint::read(&self.files, Some(id))?)));
+        let own = self.skills.iter().filter_map(|record| record["id"].as_str());
+        let own = own.map(|id| Ok((id, Blueprint::read(&self.files, Some(id))?)));
         let added = added.iter().map(|(id, model)| -> Result<_> {
             Ok((id.as_str(), Blueprint::read(&ModelArg { model: model.clone() }.open()?, None)?))
         });
 
         let mut parts = with_small_parts_in(Format::F16, self.blueprint.parts.clone());
         let mut plan: Vec<_> = parts.iter().map(|part| part.planned(None)).collect();
-        let mut skills = vec![];
+        let mut skills: Vec<Json> = vec![];
         for skill in own.chain(added) {
             let (id, mut tuned) = skill?;
-            ensure!(!skills.contains(&json!({ "id": id })), "there are two skills `{id}`");
+            ensure!(skills.iter().all(|it| it["id"] != id), "there are two skills `{id}`");
             ensure!(
                 tuned.config.to_cmf()? == arch,
                 "the skill `{id}` has another configuration than the model"
@@ -164,7 +176,8 @@ impl Source {
             note(format_args!("the skill `{id}` replaces {} tensors", changed.len()));
             plan.extend(changed.iter().map(|part| part.planned(Some(id))));
             parts.extend(changed);
-            skills.push(json!({ "id": id }));
+            let record = self.skills.iter().find(|record| record["id"] == id);
+            skills.push(record.cloned().unwrap_or_else(|| json!({ "id": id })));
         }
         let quant = self.recipe.to_string().to_lowercase();
         let header = json!({

@@ -60,12 +60,71 @@ fn a_skill_holds_what_differs_and_survives_another_conversion() {
     assert!(outcome.stderr.contains("`new` replaces 1 tensors"), "{}", outcome.stderr);
     objects("convert --quant f16", &[&first, &second]);
     assert_eq!(objects("inspect --verify", &[&second])[0]["skills"], serde_json::json!(["new"]));
+    let gguf = within(&folder, "base.gguf");
+    let refusal = quantmill("convert --quant F16", &[&first, &gguf], b"");
+    assert!(refusal.code == 1 && refusal.stderr.contains("skills new"), "{}", refusal.stderr);
+    objects("convert --quant F16 --base-only", &[&first, &gguf]);
     let found = [perplexity(&second, ""), perplexity(&second, "--skill new")];
     let expected = [perplexity(LLAMA, ""), perplexity(&tuned, "")];
     assert!((expected[0] / expected[1] - 1.0).abs() > 1e-3);
     assert!(
         found.iter().zip(expected).all(|(found, expected)| (found / expected - 1.0).abs() < 1e-5)
     );
+}
+
+#[test]
+#[cfg(feature = "cmf")]
+fn ids_end_tokens_and_templates_survive_every_conversion() {
+    use quantmill_files::ModelFiles;
+    use quantmill_text::{Chat, Tokenizer};
+    use serde_json::{Value, json};
+
+    let (folder, base) = (tempdir().unwrap(), crate::fixtures().join("llama"));
+    for name in ["config.json", "model.safetensors"] {
+        fs::copy(base.join(name), folder.path().join(name)).unwrap();
+    }
+    let mut pipeline: Value = quantmill_files::read_json(&base.join("tokenizer.json")).unwrap();
+    pipeline["normalizer"] = json!({ "type": "NFC" });
+    let templates = json!([
+        { "name": "default", "template": "plain{{ unk_token }}{{ image_token }}" },
+        { "name": "tool_use", "template": "tools{{ eos_token }}" },
+        { "name": "rag", "template": "documents" },
+    ]);
+    let config = json!({
+        "chat_template": templates,
+        "eos_token": "<|im_end|>",
+        "unk_token": "<|im_start|>",
+        "image_token": "<x>",
+        "added_tokens_decoder": { "256": { "content": "<|im_start|>", "lstrip": true } },
+    });
+    for (name, content) in [
+        ("tokenizer.json", pipeline),
+        ("tokenizer_config.json", config),
+        ("generation_config.json", json!({ "eos_token_id": [7, 8, 9, 10] })),
+    ] {
+        fs::write(folder.path().join(name), content.to_string()).unwrap();
+    }
+
+    let mut source = within(&folder, "");
+    let original = Tokenizer::from_folder(folder.path()).unwrap();
+    let ids = original.encode("é<|im_start|>").unwrap();
+    for name in ["1.gguf", "2.gguf", "3.cmf", "4.cmf", "5.gguf"] {
+        let out = within(&folder, name);
+        objects("convert --quant F16", &[&source, &out]);
+        let copy = Tokenizer::of(&ModelFiles::open(out.as_ref()).unwrap()).unwrap();
+        assert_eq!(copy.encode("e\u{301}  <|im_start|>").unwrap(), ids, "{name}");
+        assert_eq!(copy.end_tokens(), original.end_tokens(), "{name}");
+        assert!([7, 8, 9, 10, 257].iter().all(|id| copy.end_tokens().contains(id)), "{name}");
+        for (tools, text) in
+            [(vec![], "plain<|im_start|><x>"), (vec![json!({})], "tools<|im_end|>")]
+        {
+            let chat = Chat { tools, ..Chat::default() };
+            assert_eq!(copy.encode_chat(&copy.template().unwrap(), &chat).unwrap().text, text);
+        }
+        let keys = copy.to_gguf(259).unwrap();
+        assert_eq!(keys.require::<&str>("tokenizer.chat_template.rag").unwrap(), "documents");
+        source = out;
+    }
 }
 
 #[test]

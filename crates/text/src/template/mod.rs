@@ -13,7 +13,7 @@ use jiff::{Timestamp, Zoned};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
-use self::pen::{FUEL, Pen};
+use self::pen::{Pen, fuel_for};
 use self::rewrite::rewrite;
 use crate::reply::Dialect;
 use crate::{Chat, Error, Result};
@@ -21,8 +21,9 @@ use crate::{Chat, Error, Result};
 /// Ten times the longest published template.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
 
-const DEFAULT: &str = "default";
-const TOOL_USE: &str = "tool_use";
+/// The names of the two templates that are used, of those that a model may have.
+pub const DEFAULT: &str = "default";
+pub const TOOL_USE: &str = "tool_use";
 
 /// A compiled Jinja chat template.
 #[derive(Clone, Debug)]
@@ -30,6 +31,8 @@ pub struct Template {
     environment: Environment<'static>,
     dialect: Dialect,
     pen: Pen,
+    /// The time that it sees, if its clock is stopped.
+    time: Option<Zoned>,
 }
 
 impl Template {
@@ -42,9 +45,10 @@ impl Template {
         environment.add_filter("tojson", json::to_json);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", |format: &str| strftime(&Zoned::now(), format));
+        environment.add_filter("stored", |value: Value| value);
         python::install(&mut environment);
         environment.add_template_owned(DEFAULT, prepare(source)?)?;
-        Ok(Self { environment, dialect: Dialect::of(source), pen: Pen::default() })
+        Ok(Self { environment, dialect: Dialect::of(source), pen: Pen::default(), time: None })
     }
 
     /// How its model marks reasoning and tool calls.
@@ -60,11 +64,25 @@ impl Template {
     }
 
     /// Stops the template's clock at `time`, in UTC.
-    pub fn at(mut self, time: SystemTime) -> Result<Self> {
+    pub fn at(self, time: SystemTime) -> Result<Self> {
         let time = Timestamp::try_from(time).map_err(|error| Error::Template(error.to_string()))?;
-        let time = time.to_zoned(TimeZone::UTC);
+        Ok(self.stopped_at(time.to_zoned(TimeZone::UTC)))
+    }
+
+    /// A copy that sees the same time in every rendering.
+    pub(crate) fn with_stopped_clock(&self) -> Self {
+        self.clone().stopped_at(self.time.clone().unwrap_or_else(Zoned::now))
+    }
+
+    fn stopped_at(mut self, time: Zoned) -> Self {
+        self.time = Some(time.clone());
         self.environment.add_function("strftime_now", move |format: &str| strftime(&time, format));
-        Ok(self)
+        self
+    }
+
+    /// Whether `text` is anywhere in its source.
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        self.environment.templates().any(|(_, template)| template.source().contains(text))
     }
 
     /// The text of a chat. Names such as `bos_token` are among its variables.
@@ -84,7 +102,9 @@ impl Template {
         ]);
         let for_tools = has_tools && self.environment.get_template(TOOL_USE).is_ok();
         let name = if for_tools { TOOL_USE } else { DEFAULT };
-        self.pen.render(&self.environment, name, &Value::from_pairs(context))
+        let given = chat.messages.iter().chain(&chat.tools).chain(chat.variables.values());
+        let fuel = fuel_for(chat.messages.len(), given.map(|it| it.to_string().len()).sum());
+        self.pen.render(&self.environment, name, &Value::from_pairs(context), fuel)
     }
 }
 
@@ -117,7 +137,6 @@ impl From<minijinja::Error> for Error {
         let mut causes = std::iter::successors(Some(first), |error| error.source());
         match causes.find_map(|cause| cause.downcast_ref::<Raised>()) {
             Some(Raised(message)) => Self::Refused(message.clone()),
-            None if error.kind() == ErrorKind::OutOfFuel => Self::TemplateWork { limit: FUEL },
             None => Self::Template(error.to_string()),
         }
     }

@@ -114,7 +114,14 @@ fn statement(code: &str) -> String {
         ["for", _, "in", name] if is_name(name) => format!("{code}|looped"),
         _ => {
             let (keyword, rest) = code.split_at(code.find(|char| !is_word(char)).unwrap_or(0));
-            keyword.to_owned() + &concatenations(rest)
+            let rest = concatenations(rest);
+            match rest.split_once('=').filter(|_| keyword == "set") {
+                // What goes into a namespace passes a filter, so that its depth can be bounded.
+                Some((target, value)) if target.contains('.') && !target.contains('|') => {
+                    format!("set{target}= ({value})|stored")
+                }
+                _ => keyword.to_owned() + &rest,
+            }
         }
     }
 }

@@ -6,7 +6,7 @@ use minijinja::{State, Value};
 use super::python::{Result, invalid};
 
 /// How deep a value may nest. A namespace can hold itself.
-const MAX_DEPTH: usize = 200;
+pub const MAX_DEPTH: usize = 200;
 
 /// Python's `str`, which differs in giving very large and very small floats an exponent.
 pub fn string(state: &State, value: &Value) -> Result<String> {

@@ -1,20 +1,61 @@
-//! The tokenizer of a folder in the layout of transformers.
+//! The tokenizer of a folder, as `AutoTokenizer` of transformers builds it.
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-use tokenizers::AddedToken;
+use serde_json::{Map, Value};
+use tokenizers::{Encoding, PostProcessor, Token};
 
-use super::spelling::{Alphabet, Name, Spelling};
-use super::{Declared, Tokenizer, damaged};
+use super::added::AddedTokens;
+use super::class::{Class, fix_mistral_regex};
+use super::spelling::Spelling;
+use super::{DEFAULT_TEMPLATE, Declared, Tokenizer, damaged};
 use crate::{Error, Result};
 
 impl Tokenizer {
     /// Reads `tokenizer.json`, and the configuration files and templates beside it.
     pub fn from_folder(folder: &Path) -> Result<Self> {
-        let pipeline = read_pipeline(&folder.join("tokenizer.json"))?;
-        let (spelling, declared) = (spelling(&pipeline)?, declared(folder, &pipeline)?);
-        Ok(Self::new(pipeline, None, spelling, declared))
+        let read = |name| read_json(&folder.join(name));
+        let mut pipeline = read_pipeline(&folder.join("tokenizer.json"))?;
+        let (model, config) = (read("config.json")?, read("tokenizer_config.json")?);
+        let class = Class::of(&model, &config, &pipeline);
+        class.rebuild(&mut pipeline, &config)?;
+        fix_mistral_regex(&mut pipeline, &model, &config)?;
+
+        // Each source overrides those before it.
+        let defaults = class.default_tokens().iter().copied();
+        let padding = pipeline.get_padding().map(|padding| ("pad_token", &*padding.pad_token));
+        let mut settings: Map<_, _> = padding
+            .into_iter()
+            .chain(defaults)
+            .map(|(name, it)| (name.into(), it.into()))
+            .collect();
+        settings.extend(config.as_object().cloned().unwrap_or_default());
+        let is_legacy = !settings.contains_key("added_tokens_decoder");
+        if is_legacy {
+            settings
+                .extend(read("special_tokens_map.json")?.as_object().cloned().unwrap_or_default());
+        }
+        let mut added = AddedTokens::of(&settings)?;
+        if is_legacy {
+            added.read_legacy(&read("added_tokens.json")?, &pipeline);
+        }
+        added.add_to(&mut pipeline, class, model["vocab_size"].as_u64())?;
+        pipeline.set_encode_special_tokens(config["split_special_tokens"] == true);
+
+        let named_tokens = added.names();
+        let eos = named_tokens.get("eos_token").and_then(|spelling| pipeline.token_to_id(spelling));
+        let listed = [&read("generation_config.json")?, &model].map(|it| ids(&it["eos_token_id"]));
+        let declared = Declared {
+            // Beside a tokenizer.json, transformers does not read `add_bos_token`.
+            bos: framed_by(&pipeline)?,
+            end_tokens: eos.into_iter().chain(listed.concat()).collect(),
+            named_tokens,
+            templates: templates(folder, &config["chat_template"])?,
+            warnings: vec![],
+        };
+        let spelling = Spelling::of(&pipeline)?;
+        Self::new(pipeline, None, spelling, declared)
     }
 }
 
@@ -30,23 +71,17 @@ pub(super) fn read_pipeline(path: &Path) -> Result<tokenizers::Tokenizer> {
 
 pub(super) fn parse_pipeline(json: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {
     // The crate panics on some files whose merges and vocabulary disagree.
-    let mut pipeline = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
-        .map_err(|_| "its parts do not fit together")??;
-    // Masks are removed while normalising, so control tokens must be found before that.
-    let added = pipeline.get_added_tokens_decoder().into_values();
-    let late = added.filter(|token| token.special && token.normalized).collect::<Vec<_>>();
-    pipeline.add_tokens(late.into_iter().map(|token| token.normalized(false)))?;
-    Ok(pipeline)
+    std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
+        .map_err(|_| "its parts do not fit together")?
 }
 
-/// The token that its post-processor puts first.
+/// The token that its post-processor puts before a text.
 pub(super) fn framed_by(pipeline: &tokenizers::Tokenizer) -> Result<Option<u32>> {
-    let framed = pipeline.encode_fast("a", true).map_err(damaged)?;
-    Ok(framed.get_ids().first().copied().filter(|_| framed.get_special_tokens_mask()[0] == 1))
-}
-
-fn read_text(path: &Path) -> Result<Option<String>> {
-    Ok(path.exists().then(|| quantmill_files::read_text(path)).transpose()?)
+    const TEXT: u32 = u32::MAX;
+    let Some(processor) = pipeline.get_post_processor() else { return Ok(None) };
+    let text = Encoding::from_tokens(vec![Token::new(TEXT, "a".into(), (0, 1))], 0);
+    let framed = processor.process(text, None, true).map_err(damaged)?;
+    Ok(framed.get_ids().first().copied().filter(|&id| id != TEXT))
 }
 
 /// A file that is not there reads as null.
@@ -54,72 +89,34 @@ fn read_json(path: &Path) -> Result<Value> {
     Ok(path.exists().then(|| quantmill_files::read_json(path)).transpose()?.unwrap_or_default())
 }
 
-pub(super) fn spelling(pipeline: &tokenizers::Tokenizer) -> Result<Spelling> {
-    let decoder = serde_json::to_value(pipeline.get_decoder()).map_err(damaged)?;
-    let steps = decoder["decoders"].as_array().map_or(std::slice::from_ref(&decoder), |all| all);
-    let step = |kind: &str| steps.iter().find(|step| step["type"] == kind);
-    let alphabet = match (step("ByteLevel"), step("Metaspace").or(step("Replace"))) {
-        (Some(_), _) => Alphabet::ByteLevel,
-        (None, Some(_)) => Alphabet::SentencePiece,
-        (None, None) => {
-            let name = decoder["type"].as_str().unwrap_or("none").into();
-            let known = "ByteLevel, Metaspace, Replace".into();
-            return Err(Error::Unknown { what: "token decoder", name, known });
-        }
-    };
-    let leading_space = step("Strip").is_some_and(|strip| strip["start"] != 0)
-        || step("Metaspace").is_some_and(|metaspace| metaspace["prepend_scheme"] != "never");
-
-    let (vocab, added) = (pipeline.get_vocab(true), pipeline.get_added_tokens_decoder());
-    let count = vocab.values().max().map_or(0, |&id| id as usize + 1);
-    if count > 2 * vocab.len() + 1024 {
-        return Err(damaged(format!("it has {} tokens, but ids up to {count}", vocab.len())));
-    }
-    let mut names = vec![Name::Control; count];
-    for (name, id) in &vocab {
-        names[*id as usize] = match added.get(id) {
-            Some(AddedToken { special: true, .. }) => Name::Control,
-            Some(_) => Name::Literal(name),
-            None => Name::Piece(name),
-        };
-    }
-    Ok(Spelling::new(names.into_iter(), alphabet, leading_space))
+/// One id, or a list of them.
+pub(super) fn ids(value: &Value) -> Vec<u32> {
+    let values = value.as_array().map_or(std::slice::from_ref(value), |all| all);
+    values.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect()
 }
 
-fn declared(folder: &Path, pipeline: &tokenizers::Tokenizer) -> Result<Declared> {
-    let config = read_json(&folder.join("tokenizer_config.json"))?;
-    let mut declared = Declared::default();
-    for names in [&read_json(&folder.join("special_tokens_map.json"))?, &config] {
-        let fields = names.as_object().into_iter().flatten();
-        for (name, token) in fields.filter(|(name, _)| name.ends_with("_token")) {
-            let spelling = token.as_str().or(token["content"].as_str());
-            declared.named_tokens.extend(spelling.map(|spelling| (name.clone(), spelling.into())));
+/// The templates by name: those in files, or if there are none, those of tokenizer_config.json.
+fn templates(folder: &Path, inline: &Value) -> Result<BTreeMap<String, String>> {
+    let default = Some(folder.join("chat_template.jinja")).filter(|path| path.exists());
+    let mut files = Vec::from_iter(default.map(|path| (DEFAULT_TEMPLATE.to_owned(), path)));
+    let others = folder.join("additional_chat_templates");
+    if others.is_dir() {
+        for file in others.read_dir().map_err(|error| unreadable(&others, error))? {
+            let file = file.map_err(|error| unreadable(&others, error))?;
+            let name = file.file_name().to_string_lossy().strip_suffix(".jinja").map(String::from);
+            files.extend(name.map(|name| (name, file.path())));
         }
     }
-    let named = |name: &str| pipeline.token_to_id(declared.named_tokens.get(name)?);
-
-    // Either file may ask for the beginning token: one by a flag, one by its post-processor.
-    let framed_by = framed_by(pipeline)?;
-    declared.bos = match config["add_bos_token"].as_bool() {
-        Some(true) => named("bos_token").or(framed_by),
-        _ => framed_by,
-    };
-
-    declared.end_tokens.extend(named("eos_token"));
-    for file in ["generation_config.json", "config.json"] {
-        let ends = &read_json(&folder.join(file))?["eos_token_id"];
-        let ends = ends.as_array().map_or(std::slice::from_ref(ends), |all| all);
-        declared.end_tokens.extend(ends.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+    if !files.is_empty() {
+        let read = |(name, path): (_, PathBuf)| Ok((name, quantmill_files::read_text(&path)?));
+        return files.into_iter().map(read).collect();
     }
-
-    let listed = |name: &str| {
-        let entry =
-            config["chat_template"].as_array()?.iter().find(|entry| entry["name"] == name)?;
-        entry["template"].as_str().map(String::from)
-    };
-    let inline = config["chat_template"].as_str().map(String::from).or_else(|| listed("default"));
-    declared.template = read_text(&folder.join("chat_template.jinja"))?.or(inline);
-    let tool_use = read_text(&folder.join("additional_chat_templates/tool_use.jinja"))?;
-    declared.tool_template = tool_use.or_else(|| listed("tool_use"));
-    Ok(declared)
+    let entry = |name: Option<&str>, source: &Value| Some((name?.into(), source.as_str()?.into()));
+    Ok(match inline {
+        Value::Array(list) => {
+            list.iter().filter_map(|it| entry(it["name"].as_str(), &it["template"])).collect()
+        }
+        Value::Object(map) => map.iter().filter_map(|(name, it)| entry(Some(name), it)).collect(),
+        source => entry(Some(DEFAULT_TEMPLATE), source).into_iter().collect(),
+    })
 }

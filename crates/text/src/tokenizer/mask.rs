@@ -9,7 +9,8 @@ use std::collections::HashSet;
 use serde_json::Value;
 use tokenizers::{NormalizedString, Normalizer, NormalizerWrapper};
 
-use crate::Chat;
+use super::added::STANDARD_NAMES;
+use crate::{Chat, Result, Template};
 
 /// The spellings of a vocabulary's control tokens.
 pub struct Controls {
@@ -44,6 +45,9 @@ impl Controls {
     }
 }
 
+/// A spelling that stays unmasked in assistant messages, and how often in each of their strings.
+type Exemption<'a> = (&'a str, usize);
+
 pub struct Mask<'a> {
     /// Plain ASCII without letters, so that escaping and changes of case leave it alone.
     marker: String,
@@ -72,32 +76,81 @@ impl<'a> Mask<'a> {
         masked
     }
 
-    /// Masks the tools, the variables that name no token, and the messages of the chosen roles.
-    pub fn chat(&self, chat: &Chat, chosen: impl Fn(&str) -> bool) -> Chat {
-        let message = |message: &Value| match message["role"].as_str() {
-            Some(role) if !chosen(role) => message.clone(),
-            _ => self.json(message),
+    /// Renders `chat` masked. `text` is what it renders to unmasked.
+    ///
+    /// A template may look for a control token in what the model wrote, as those do that cut earlier
+    /// reasoning off at `</think>`. Only what it needs to find is then left unmasked.
+    pub fn render(&self, template: &Template, chat: &Chat, text: &str) -> Result<String> {
+        let render = |exempt: &[Exemption]| template.render_normalised(&self.chat(chat, exempt));
+        if self.chat(chat, &[]) == *chat {
+            return Ok(text.into());
+        }
+        if let Some(masked) = render(&[]).ok().filter(|masked| self.remove(masked) == text) {
+            return Ok(masked);
+        }
+        let mut exempt: Vec<_> = self.sought(template, chat).map(|it| (it, usize::MAX)).collect();
+        let mut masked = render(&exempt)?;
+        let text = self.remove(&masked);
+        for index in 0..exempt.len() {
+            for count in [0, 1, usize::MAX] {
+                exempt[index].1 = count;
+                if let Some(same) = render(&exempt).ok().filter(|it| self.remove(it) == text) {
+                    masked = same;
+                    break;
+                }
+            }
+        }
+        Ok(masked)
+    }
+
+    /// The spellings that are in an assistant message, and that the template could look for.
+    fn sought(&self, template: &Template, chat: &Chat) -> impl Iterator<Item = &'a str> {
+        let answers = chat.messages.iter().filter(|message| message["role"] == "assistant");
+        let answers: String = answers.map(Value::to_string).collect();
+        let spellings = self.controls.sorted.iter().map(String::as_str);
+        spellings.filter(move |&spelling| {
+            let is_named = |(name, value): (&String, &Value)| {
+                STANDARD_NAMES.contains(&name.as_str()) && value == spelling
+            };
+            (template.mentions(spelling) || chat.variables.iter().any(is_named))
+                && answers.contains(spelling)
+        })
+    }
+
+    /// Masks the messages, the tools, and the variables that name no token.
+    fn chat(&self, chat: &Chat, exempt: &[Exemption]) -> Chat {
+        let message = |message: &Value| {
+            self.json(message, if message["role"] == "assistant" { exempt } else { &[] })
         };
         let variable = |(name, value): (&String, &Value)| {
-            (name.clone(), if name.ends_with("_token") { value.clone() } else { self.json(value) })
+            let names_token = name.ends_with("_token");
+            (name.clone(), if names_token { value.clone() } else { self.json(value, &[]) })
         };
         Chat {
             messages: chat.messages.iter().map(message).collect(),
-            tools: chat.tools.iter().map(|tool| self.json(tool)).collect(),
+            tools: chat.tools.iter().map(|tool| self.json(tool, &[])).collect(),
             add_generation_prompt: chat.add_generation_prompt,
             variables: chat.variables.iter().map(variable).collect(),
         }
     }
 
-    fn json(&self, value: &Value) -> Value {
+    fn json(&self, value: &Value, exempt: &[Exemption]) -> Value {
         match value {
-            Value::String(text) => self.text(text).into(),
-            Value::Array(items) => items.iter().map(|item| self.json(item)).collect(),
-            Value::Object(fields) => {
-                fields.iter().map(|(key, value)| (self.text(key), self.json(value))).collect()
-            }
+            Value::String(text) => self.text_except(text, exempt).into(),
+            Value::Array(items) => items.iter().map(|item| self.json(item, exempt)).collect(),
+            Value::Object(fields) => fields
+                .iter()
+                .map(|(key, value)| (self.text(key), self.json(value, exempt)))
+                .collect(),
             other => other.clone(),
         }
+    }
+
+    /// The parts between exempt spellings are masked one by one, since the template may join them.
+    fn text_except(&self, text: &str, exempt: &[Exemption]) -> String {
+        let [(spelling, count), others @ ..] = exempt else { return self.text(text) };
+        let parts = text.splitn(count.saturating_add(1), spelling);
+        Vec::from_iter(parts.map(|part| self.text_except(part, others))).join(spelling)
     }
 
     pub fn remove(&self, masked: &str) -> String {

@@ -1,8 +1,13 @@
 //! One tokenizer type, whichever file it came from.
 
+mod added;
 mod checkpoint;
+mod class;
+mod cmf;
+mod ends;
 mod gguf;
 mod mask;
+mod patterns;
 mod portable;
 mod pre_tokenizers;
 mod sentencepiece;
@@ -11,23 +16,13 @@ mod spelling;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
+use quantmill_files::ModelFiles;
+use tokenizers::{AddedToken, Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use self::mask::{Controls, Mask, Unmask};
 use self::spelling::Spelling;
+use crate::template::{DEFAULT as DEFAULT_TEMPLATE, TOOL_USE};
 use crate::{Chat, Error, Prompt, Result, Template};
-
-/// Control tokens that end a turn in any vocabulary that has them. Converters often declare only
-/// one of a model's several.
-const TURN_ENDS: &[&str] = &[
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<end_of_turn>",
-    "<|EOT|>",
-];
 
 /// What a file says about its tokenizer, beside the vocabulary.
 #[derive(Default)]
@@ -37,8 +32,8 @@ struct Declared {
     end_tokens: Vec<u32>,
     /// `bos_token` and its like, for templates.
     named_tokens: BTreeMap<String, String>,
-    template: Option<String>,
-    tool_template: Option<String>,
+    /// Chat templates by name.
+    templates: BTreeMap<String, String>,
     warnings: Vec<String>,
 }
 
@@ -53,20 +48,39 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
+    /// The tokenizer of any model.
+    pub fn of(files: &ModelFiles) -> Result<Self> {
+        match files {
+            ModelFiles::Gguf(gguf) => Self::from_gguf(gguf.metadata()),
+            ModelFiles::Checkpoint(checkpoint) => Self::from_folder(checkpoint.folder()),
+            ModelFiles::Cmf(cmf) => Self::from_cmf(cmf),
+        }
+    }
+
     fn new(
-        pipeline: tokenizers::Tokenizer,
+        mut pipeline: tokenizers::Tokenizer,
         scores: Option<Vec<f32>>,
-        spelling: Spelling,
+        mut spelling: Spelling,
         mut declared: Declared,
-    ) -> Self {
-        let added = pipeline.get_added_vocabulary();
-        let special = added.get_added_tokens_decoder().values().filter(|token| token.special);
-        let controls = Controls::new(special.map(|token| token.content.clone()));
-        let turn_ends = TURN_ENDS.iter().filter(|name| added.is_special_token(name));
-        declared.end_tokens.extend(turn_ends.filter_map(|name| pipeline.token_to_id(name)));
-        declared.end_tokens.sort_unstable();
-        declared.end_tokens.dedup();
-        Self { pipeline, scores, spelling, controls, declared }
+    ) -> Result<Self> {
+        // A tokenizer.json may have these from training.
+        pipeline.with_padding(None).with_truncation(None).map_err(damaged)?;
+
+        let ends = &mut declared.end_tokens;
+        ends.extend(ends::by_spelling(&pipeline));
+        ends.extend(pipeline.token_to_id(ends::DEEPSEEK_TURN_END));
+        ends.sort_unstable();
+        ends.dedup();
+
+        // An added token that ends generation is a control token, whatever the file says.
+        let mut controls = pipeline.get_added_tokens_decoder();
+        controls.retain(|id, token| token.special || ends.binary_search(id).is_ok());
+        controls.keys().for_each(|&id| spelling.hide(id));
+        // Masks are removed while normalising, so control tokens must be found before that.
+        let control = |token: &AddedToken| token.clone().special(true).normalized(false);
+        pipeline.add_tokens(controls.values().map(control)).map_err(damaged)?;
+        let controls = Controls::new(controls.into_values().map(|token| token.content));
+        Ok(Self { pipeline, scores, spelling, controls, declared })
     }
 
     /// The ids of a raw prompt: control tokens may be spelled out in it, and it starts with one
@@ -88,22 +102,20 @@ impl Tokenizer {
         for (name, token) in &self.declared.named_tokens {
             chat.variables.entry(name).or_insert_with(|| token.as_str().into());
         }
+        // The renderings are compared with each other, so they must all see the same time.
+        let template = template.with_stopped_clock();
         let text = template.render_normalised(&chat)?;
         let mask = Mask::absent_from(&text, &self.controls);
-        let mut masked = template.render_normalised(&mask.chat(&chat, |_| true))?;
-        if mask.remove(&masked) != text {
-            // The template looks for a control token, as those do that cut earlier reasoning out.
-            // It may find one in what the model itself wrote.
-            masked = template.render_normalised(&mask.chat(&chat, |role| role != "assistant"))?;
-        }
+        let masked = mask.render(&template, &chat, &text)?;
         let ids = self.begin_once(self.ids(&masked, Some(&mask))?);
         Ok(Prompt { text: mask.remove(&masked), ids })
     }
 
     /// The model's own chat template.
     pub fn template(&self) -> Result<Template> {
-        let template = Template::new(self.declared.template.as_ref().ok_or(Error::NoTemplate)?)?;
-        match &self.declared.tool_template {
+        let templates = &self.declared.templates;
+        let template = Template::new(templates.get(DEFAULT_TEMPLATE).ok_or(Error::NoTemplate)?)?;
+        match templates.get(TOOL_USE) {
             Some(source) => template.with_tool_use(source),
             None => Ok(template),
         }
@@ -122,6 +134,12 @@ impl Tokenizer {
     /// The id of the control token that has this spelling.
     pub fn control_token(&self, spelling: &str) -> Option<u32> {
         self.pipeline.token_to_id(spelling).filter(|_| self.controls.has(spelling))
+    }
+
+    /// How a token is spelled, if it is a control token.
+    pub fn control_spelling(&self, id: u32) -> Option<&str> {
+        let token = self.pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&id)?;
+        token.special.then_some(&token.content)
     }
 
     /// One more than the highest id.

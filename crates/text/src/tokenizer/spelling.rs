@@ -1,5 +1,14 @@
 //! The bytes that each token stands for.
 
+use std::ops::Range;
+
+use serde_json::{Value, json};
+use tokenizers::AddedToken;
+
+use super::damaged;
+use super::portable::steps;
+use crate::{Error, Result};
+
 /// How a vocabulary writes bytes in the names of its tokens.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Alphabet {
@@ -20,8 +29,8 @@ pub enum Name<'a> {
 
 pub struct Spelling {
     bytes: Vec<u8>,
-    /// Where each token's bytes start, and where the last one's end.
-    bounds: Vec<usize>,
+    /// Where each token's bytes are.
+    ranges: Vec<Range<usize>>,
     /// Whether encoding puts a space before the text.
     pub leading_space: bool,
 }
@@ -32,8 +41,9 @@ impl Spelling {
         alphabet: Alphabet,
         leading_space: bool,
     ) -> Self {
-        let (mut bytes, mut bounds) = (vec![], vec![0]);
+        let (mut bytes, mut ranges) = (vec![], vec![]);
         for name in names {
+            let start = bytes.len();
             match (name, alphabet) {
                 (Name::Control, _) => {}
                 (Name::Piece(name) | Name::Literal(name), Alphabet::SentencePiece) => {
@@ -47,21 +57,68 @@ impl Spelling {
                 }
                 (Name::Piece(name) | Name::Literal(name), _) => bytes.extend(name.bytes()),
             }
-            bounds.push(bytes.len());
+            ranges.push(start..bytes.len());
         }
-        Self { bytes, bounds, leading_space }
+        Self { bytes, ranges, leading_space }
+    }
+
+    /// That of a pipeline from a `tokenizer.json`, whose decoder tells the alphabet.
+    pub fn of(pipeline: &tokenizers::Tokenizer) -> Result<Self> {
+        let decoder = serde_json::to_value(pipeline.get_decoder()).map_err(damaged)?;
+        let step = |kind: &str| steps(&decoder, "decoders").iter().find(|it| it["type"] == kind);
+        let alphabet = match (step("ByteLevel"), step("Metaspace").or(step("Replace"))) {
+            (Some(_), _) => Alphabet::ByteLevel,
+            (None, Some(_)) => Alphabet::SentencePiece,
+            (None, None) => {
+                let name = decoder["type"].as_str().unwrap_or("none").into();
+                let known = "ByteLevel, Metaspace, Replace".into();
+                return Err(Error::Unknown { what: "token decoder", name, known });
+            }
+        };
+        let leading_space = step("Strip").is_some_and(|strip| strip["start"] != 0)
+            || step("Metaspace").is_some_and(|metaspace| metaspace["prepend_scheme"] != "never");
+
+        let (vocab, added) = (pipeline.get_vocab(true), pipeline.get_added_tokens_decoder());
+        let count = vocab.values().max().map_or(0, |&id| id as usize + 1);
+        if count > 2 * vocab.len() + 1024 {
+            return Err(damaged(format!("it has {} tokens, but ids up to {count}", vocab.len())));
+        }
+        let mut names = vec![Name::Control; count];
+        for (name, id) in &vocab {
+            names[*id as usize] = match added.get(id) {
+                Some(AddedToken { special: true, .. }) => Name::Control,
+                Some(_) => Name::Literal(name),
+                None => Name::Piece(name),
+            };
+        }
+        Ok(Self::new(names.into_iter(), alphabet, leading_space))
     }
 
     pub fn len(&self) -> usize {
-        self.bounds.len() - 1
+        self.ranges.len()
     }
 
     pub fn bytes(&self, id: u32) -> &[u8] {
-        match self.bounds.get(id as usize..) {
-            Some(&[start, end, ..]) => &self.bytes[start..end],
-            _ => &[],
+        self.ranges.get(id as usize).map_or(&[], |range| &self.bytes[range.clone()])
+    }
+
+    /// Makes a token add nothing to a text, as control tokens do.
+    pub fn hide(&mut self, id: u32) {
+        if let Some(range) = self.ranges.get_mut(id as usize) {
+            range.end = range.start;
         }
     }
+}
+
+/// The decoder that `tokenizer.json` has for [`Alphabet::SentencePiece`].
+pub fn sentencepiece_decoder(leading_space: bool) -> Value {
+    let decoders = json!([
+        { "type": "Replace", "pattern": { "String": "▁" }, "content": " " },
+        { "type": "ByteFallback" },
+        { "type": "Fuse" },
+        { "type": "Strip", "content": " ", "start": u8::from(leading_space), "stop": 0 },
+    ]);
+    json!({ "type": "Sequence", "decoders": decoders })
 }
 
 fn lone_byte(name: &str) -> Option<u8> {

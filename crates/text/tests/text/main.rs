@@ -1,5 +1,6 @@
 //! Tokenizers and templates against outside references.
 
+mod folders;
 mod grammars;
 mod replies;
 mod templates;

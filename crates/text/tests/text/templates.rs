@@ -1,6 +1,6 @@
 //! The goldens come from transformers, through tools/template_goldens.py.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use quantmill_text::{Chat, Error, Result, Template};
 use serde_json::{Map, Value, json};
@@ -97,17 +97,46 @@ fn a_template_that_would_exhaust_the_machine_meets_a_limit() {
 }
 
 #[test]
-fn a_template_that_takes_time_but_no_fuel_is_given_up_on_and_not_started_again() {
+fn a_rendering_that_takes_time_but_no_fuel_is_given_up_on_and_holds_up_no_other() {
     let step = format!("{{% set n.x = n.x{} %}}", "|zip".repeat(100));
-    let body = format!("{{% for _ in range(4000) %}}{step}{{% endfor %}}");
-    let source = format!("{{% set n = namespace(x=[1]) %}}{body}{{{{ n.x | first | length }}}}");
-    let template = Template::new(&source).unwrap();
-    let [_, again] = [0; 2].map(|_| {
-        let (start, error) = (Instant::now(), template.render(&Chat::default()).unwrap_err());
-        assert!(error.to_string().contains("limit of 10 seconds"), "{error}");
-        start.elapsed()
-    });
-    assert!(again < Duration::from_secs(5));
+    let body = format!("{{% for _ in range(4000 if slow else 0) %}}{step}{{% endfor %}}");
+    let source = format!("{{% set n = namespace(x=['a']) %}}{body}{{{{ n.x | first | length }}}}");
+    let (template, mut slow) = (Template::new(&source).unwrap(), Chat::default());
+    slow.variables.insert("slow".into(), true.into());
+    let error = template.render(&slow).unwrap_err();
+    assert!(error.to_string().contains("limit of 10 seconds"), "{error}");
+    assert_eq!(template.render(&Chat::default()).unwrap(), "1");
+}
+
+fn long_chat(count: usize) -> Value {
+    let role = |index: usize| ["user", "assistant"][index % 2];
+    let message = |index| json!({ "role": role(index), "content": "Some text.".repeat(20) });
+    json!({ "messages": Value::from_iter((0..count).map(message)) })
+}
+
+#[test]
+fn published_templates_give_the_bytes_of_transformers_for_a_long_chat() {
+    let Some(folder) = crate::corpus("templates") else { return };
+    for line in include_str!("../data/long_digests.txt").lines() {
+        let (name, expected) = line.split_once(' ').unwrap();
+        let source = std::fs::read_to_string(folder.join(format!("{name}.jinja"))).unwrap();
+        let found = match render(&source, &long_chat(2001)) {
+            Ok(text) => digest(&text),
+            Err(error) if expected == "failed" && !error.to_string().contains("limit") => continue,
+            Err(error) => error.to_string(),
+        };
+        assert_eq!(found, expected, "{name}");
+    }
+}
+
+#[test]
+fn the_fuel_of_a_long_chat_cannot_be_spent_on_nesting() {
+    for step in ["[n.x]", "{'a': n.x}"] {
+        let body = format!("{{% for _ in range(99999) %}}{{% set n.x = {step} %}}{{% endfor %}}");
+        let source = format!("{{% set n = namespace(x=[1]) %}}{}", body.repeat(20));
+        let error = render(&source, &long_chat(501)).unwrap_err().to_string();
+        assert!(error.contains("more than 200 deep"), "{step}: {error}");
+    }
 }
 
 #[test]

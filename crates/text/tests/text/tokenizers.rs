@@ -41,10 +41,15 @@ fn folder() -> tempfile::TempDir {
     });
     let vocab = tokens().into_iter().zip(0..).collect::<serde_json::Value>();
     let bytes = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false });
+    let begun = json!([{ "SpecialToken": { "id": "<s>", "type_id": 0 } },
+                       { "Sequence": { "id": "A", "type_id": 0 } }]);
+    let begin = json!({ "type": "TemplateProcessing", "single": begun, "pair": begun,
+                        "special_tokens": { "<s>": { "id": "<s>", "ids": [0], "tokens": ["<s>"] } } });
     let pipeline = json!({ "added_tokens": added.collect::<Vec<_>>(), "pre_tokenizer": bytes,
+                           "post_processor": begin,
                            "decoder": bytes, "model": { "type": "BPE", "vocab": vocab, "merges": [] } });
     let config = json!({ "bos_token": { "content": "<s>" }, "eos_token": "</s>",
-                         "add_bos_token": true, "chat_template": "overruled by the file" });
+                         "chat_template": "overruled by the file" });
     let folder = tempfile::tempdir().unwrap();
     for (name, content) in [
         ("tokenizer.json", pipeline.to_string()),
@@ -130,6 +135,84 @@ fn a_template_can_cut_an_earlier_answer_at_a_control_token() {
     let chat = chat(&[("user", "a<|stop|>"), ("assistant", "thought<|stop|>b")]);
     let prompt = both()[0].encode_chat(&Template::new(source).unwrap(), &chat).unwrap();
     assert_eq!((&*prompt.text, controls(&prompt.ids)), ("a<|stop|>b", vec![BOS]));
+}
+
+#[test]
+fn an_answer_that_the_template_cuts_keeps_its_other_control_spellings_as_text() {
+    let after_last = "m.content.split('<|stop|>')[-1].lstrip(' ')";
+    let after_first = "m.content.partition('<|stop|>')[2]";
+    for (cut, answer, expected) in [
+        (after_last, "a<|stop|> b<|im_end|><s></s>", "b<|im_end|><s></s>"),
+        (after_last, "a<|stop|>b<|stop|>c<|im_end|>", "c<|im_end|>"),
+        (after_first, "a<|stop|>b<|stop|>c", "b<|stop|>c"),
+        ("m.content.replace('<|stop|>', '')", "<|im_<|stop|>end|>", "<|im_end|>"),
+    ] {
+        let source = format!("{{% for m in messages %}}{{{{ {cut} }}}}<|im_end|>{{% endfor %}}");
+        let (template, chat) = (Template::new(&source).unwrap(), chat(&[("assistant", answer)]));
+        for tokenizer in both() {
+            let prompt = tokenizer.encode_chat(&template, &chat).unwrap();
+            assert_eq!(controls(&prompt.ids), [BOS, 2], "{answer}");
+            assert_eq!(tokenizer.decode(&prompt.ids), expected);
+        }
+    }
+}
+
+/// The metadata with more tokens, from id 99 on.
+fn with_tokens(more: &[&str], kind: i64) -> Metadata {
+    let mut metadata = metadata();
+    let kinds = metadata.require::<&[i64]>("tokenizer.ggml.token_type").unwrap();
+    let kinds = [kinds, &vec![kind; more.len()]].concat();
+    let tokens = tokens().into_iter().chain(more.iter().map(|&it| it.into())).collect();
+    metadata.insert("tokenizer.ggml.tokens", Value::Texts(tokens));
+    metadata.insert("tokenizer.ggml.token_type", Value::Integers(kinds));
+    metadata
+}
+
+#[test]
+fn generation_ends_at_the_tokens_at_which_llama_cpp_ends_it() {
+    let cases: [(&[&str], &[u32]); 5] = [
+        (&["<|fim_prefix|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"], &[100, 101, 102]),
+        (&["<fim_middle>", "<fim_pad>", "<reponame>"], &[100, 101]),
+        (&["<|end|>", "<pad>"], &[99]),
+        (&["<|end|>", "<|return|>", "<|call|>"], &[100, 101]),
+        (&["<｜end▁of▁sentence｜>"], &[99]),
+    ];
+    for (more, expected) in cases {
+        let folder = folder();
+        let ids = serde_json::Value::from_iter(more.iter().copied().zip(99..));
+        std::fs::write(folder.path().join("added_tokens.json"), ids.to_string()).unwrap();
+        let from_gguf = |kind| Tokenizer::from_gguf(&with_tokens(more, kind));
+        for tokenizer in [from_gguf(3), from_gguf(4), Tokenizer::from_folder(folder.path())] {
+            let tokenizer = tokenizer.unwrap();
+            assert_eq!(tokenizer.end_tokens(), [&[1, 2, 3], expected].concat(), "{more:?}");
+            let spelled = tokenizer.encode_plain(&more.concat()).unwrap();
+            assert!(!spelled.iter().any(|id| expected.contains(id)), "{more:?}");
+        }
+    }
+    for role in ["eom", "fim_pad", "fim_rep", "fim_sep"] {
+        let mut metadata = with_tokens(&["<own>"], 3);
+        metadata.insert(format!("tokenizer.ggml.{role}_token_id"), Value::Integer(99));
+        assert_eq!(Tokenizer::from_gguf(&metadata).unwrap().end_tokens(), [1, 2, 3, 99]);
+    }
+}
+
+#[test]
+fn a_gguf_file_has_nfc_if_it_says_so_or_else_if_its_family_does() {
+    for (pre, key, expected) in [
+        ("qwen2", None, "é"),
+        ("qwen35", None, "é"),
+        ("qwen2", Some(false), "e\u{301}"),
+        ("llama-bpe", None, "e\u{301}"),
+        ("llama-bpe", Some(true), "é"),
+    ] {
+        let mut metadata = with_tokens(&["Ã", "©", "Ì", "ģ"], 1);
+        metadata.insert("tokenizer.ggml.pre", Value::Text(pre.into()));
+        if let Some(nfc) = key {
+            metadata.insert("tokenizer.ggml.normalizer.nfc", Value::Bool(nfc));
+        }
+        let tokenizer = Tokenizer::from_gguf(&metadata).unwrap();
+        assert_eq!(tokenizer.decode(&tokenizer.encode("e\u{301}").unwrap()), expected, "{pre}");
+    }
 }
 
 #[test]

@@ -23,9 +23,18 @@ fn check(folder: &Path, name: &str, tokenizer: &Tokenizer) {
 #[test]
 fn gguf_vocabularies_give_the_expected_ids_and_the_text_back() {
     let Some(folder) = crate::corpus("vocab") else { return };
-    for name in ["deepseek-coder", "gpt-2", "llama-spm", "phi-3", "refact"] {
+    for name in
+        "command-r deepseek-coder deepseek-llm falcon gpt-2 llama-spm mpt phi-3 qwen2 qwen35 \
+                 refact starcoder"
+            .split(' ')
+    {
         let file = Gguf::open(&folder.join(format!("ggml-vocab-{name}.gguf"))).unwrap();
-        check(&folder, name, &Tokenizer::from_gguf(file.metadata()).unwrap());
+        let mut metadata = file.metadata().clone();
+        if name == "qwen35" {
+            // Its cases of combining marks expect no NFC, which transformers' class does apply.
+            metadata.insert("tokenizer.ggml.normalizer.nfc", Value::Bool(false));
+        }
+        check(&folder, name, &Tokenizer::from_gguf(&metadata).unwrap());
     }
 }
 

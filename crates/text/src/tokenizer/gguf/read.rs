@@ -1,0 +1,191 @@
+//! The tokenizer that GGUF metadata describes.
+
+use std::collections::BTreeMap;
+
+use quantmill_files::Metadata;
+use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::normalizers::{self, Prepend, Replace, Sequence};
+use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
+
+use super::{
+    CONTROL, END_TOKENS, FLAGS, NAMED_TEMPLATE, NAMED_TOKEN, NFC, NORMAL, PREPEND_SCHEME, ROLES,
+    TEMPLATE, UNKNOWN, UNUSED, USER_DEFINED, id_key,
+};
+use crate::tokenizer::class::{metaspace, part};
+use crate::tokenizer::pre_tokenizers::Family;
+use crate::tokenizer::spelling::{Alphabet, Name, Spelling};
+use crate::tokenizer::{DEFAULT_TEMPLATE, Declared, Tokenizer, damaged};
+use crate::{Error, Result};
+
+impl Tokenizer {
+    /// Reads the `tokenizer.*` keys of a GGUF file.
+    pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
+        let model = metadata.require::<&str>("tokenizer.ggml.model")?;
+        let tokens = metadata.require::<&[String]>("tokenizer.ggml.tokens")?;
+        let kinds = match metadata.get::<&[i64]>("tokenizer.ggml.token_type")? {
+            Some(kinds) => one_each(kinds, tokens, "types")?,
+            None => vec![NORMAL; tokens.len()],
+        };
+        let vocab = tokens.iter().cloned().zip(0..).collect::<Vocab>();
+        let (nfc, mut warnings) = (metadata.get::<bool>(NFC)?, vec![]);
+        let (mut pipeline, scores, alphabet, leading_space, adds_bos) = match model {
+            "llama" => {
+                let scores =
+                    one_each(metadata.require("tokenizer.ggml.scores")?, tokens, "scores")?;
+                let space = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+                let scheme = metadata.get::<&str>(PREPEND_SCHEME)?.filter(|_| space);
+                let pipeline = sentencepiece(vocab, nfc.unwrap_or(false), space, scheme)?;
+                let space = space && scheme != Some("never");
+                (pipeline, Some(scores), Alphabet::SentencePiece, space, true)
+            }
+            "gpt2" => {
+                let family = family(metadata, &mut warnings)?;
+                let nfc = nfc.unwrap_or(family.nfc);
+                let pipeline = byte_level(vocab, merges(metadata, tokens)?, family, nfc)?;
+                (pipeline, None, Alphabet::ByteLevel, false, family.adds_bos)
+            }
+            other => {
+                let (name, known) = (other.into(), "llama, gpt2".into());
+                return Err(Error::Unknown { what: "tokenizer model", name, known });
+            }
+        };
+
+        pipeline.add_tokens(added_tokens(metadata, tokens, &kinds)?).map_err(damaged)?;
+        let names = tokens.iter().zip(kinds).map(|(name, kind)| match kind {
+            UNKNOWN | CONTROL | UNUSED => Name::Control,
+            USER_DEFINED => Name::Literal(name),
+            _ => Name::Piece(name),
+        });
+        let spelling = Spelling::new(names, alphabet, leading_space);
+        let declared = Declared { warnings, ..declared(metadata, tokens, adds_bos, alphabet)? };
+        Self::new(pipeline, scores, spelling, declared)
+    }
+}
+
+fn one_each<T: Copy>(list: &[T], tokens: &[String], what: &str) -> Result<Vec<T>> {
+    if list.len() != tokens.len() {
+        return Err(damaged(format!("it has {} tokens but {} {what}", tokens.len(), list.len())));
+    }
+    Ok(list.to_vec())
+}
+
+fn added_tokens(metadata: &Metadata, tokens: &[String], kinds: &[i64]) -> Result<Vec<AddedToken>> {
+    let typed = (0..).zip(tokens.iter().zip(kinds));
+    let added = typed.filter(|(_, (_, kind))| matches!(**kind, UNKNOWN | CONTROL | USER_DEFINED));
+    let mut added: BTreeMap<i64, _> = added
+        .map(|(id, (name, &kind))| {
+            (id, AddedToken::from(name, kind != USER_DEFINED).normalized(false))
+        })
+        .collect();
+    for (key, flag) in FLAGS {
+        for id in metadata.get::<&[i64]>(key)?.unwrap_or_default() {
+            let unknown = || damaged(format!("{key} lists {id}, which is no added token"));
+            *flag(added.get_mut(id).ok_or_else(unknown)?) = true;
+        }
+    }
+    Ok(added.into_values().collect())
+}
+
+/// Without a `scheme`, a leading space goes before every text between added tokens, even if that
+/// starts with one.
+fn sentencepiece(
+    vocab: Vocab,
+    nfc: bool,
+    leading_space: bool,
+    scheme: Option<&str>,
+) -> Result<tokenizers::Tokenizer> {
+    let model = BPE::builder().vocab_and_merges(vocab, vec![]).build().map_err(damaged)?;
+    let mut pipeline = tokenizers::Tokenizer::new(model);
+    let mut steps = Vec::<NormalizerWrapper>::from_iter(nfc.then(|| normalizers::NFC.into()));
+    if let Some(scheme) = scheme {
+        pipeline.with_pre_tokenizer(Some(part::<PreTokenizerWrapper>(metaspace(scheme))?));
+    } else {
+        steps.push(Replace::new(" ", "▁").map_err(damaged)?.into());
+        steps.extend(leading_space.then(|| Prepend::new("▁".into()).into()));
+    }
+    pipeline.with_normalizer(Some(Sequence::new(steps))).map_err(damaged)?;
+    Ok(pipeline)
+}
+
+fn family(metadata: &Metadata, warnings: &mut Vec<String>) -> Result<&'static Family> {
+    let name = metadata.get::<&str>("tokenizer.ggml.pre")?.filter(|&name| name != "default");
+    if name.is_none() {
+        let warning = "the file names no pre-tokenizer, so text is cut into words as GPT-2 does; \
+                       if the model was trained otherwise, convert it again";
+        warnings.push(warning.into());
+    }
+    Family::named(name.unwrap_or("gpt-2"))
+}
+
+fn merges(metadata: &Metadata, tokens: &[String]) -> Result<Merges> {
+    // The builder panics on a pair that is longer than any token.
+    let longest = tokens.iter().map(String::len).max().unwrap_or(0);
+    let pair = |merge: &String| match merge.split_once(' ') {
+        Some((left, right)) if merge.len() <= longest + 1 => Ok((left.into(), right.into())),
+        _ => Err(damaged(format!("the merge {merge:?} makes no token"))),
+    };
+    metadata.require::<&[String]>("tokenizer.ggml.merges")?.iter().map(pair).collect()
+}
+
+fn byte_level(
+    vocab: Vocab,
+    merges: Merges,
+    family: &Family,
+    nfc: bool,
+) -> Result<tokenizers::Tokenizer> {
+    let model = BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(family.ignore_merges);
+    let mut pipeline = tokenizers::Tokenizer::new(model.build().map_err(damaged)?);
+    pipeline.with_normalizer(nfc.then_some(normalizers::NFC)).map_err(damaged)?;
+    pipeline.with_pre_tokenizer(Some(family.pre_tokenizer()?));
+    Ok(pipeline)
+}
+
+fn declared(
+    metadata: &Metadata,
+    tokens: &[String],
+    adds_bos: bool,
+    alphabet: Alphabet,
+) -> Result<Declared> {
+    let id = |role: &str| {
+        let (key, ids) = (id_key(role), 0..tokens.len() as i64);
+        let usual = match (alphabet, role) {
+            (Alphabet::SentencePiece, "bos") => Some(1),
+            (Alphabet::SentencePiece, "eos") => Some(2),
+            _ => None,
+        };
+        let id = metadata.get::<i64>(&key)?.or(usual.filter(|id| ids.contains(id)));
+        // Some converters write -1, signed or not, for a token that the model lacks.
+        match id.filter(|&id| id != -1 && id != i64::from(u32::MAX)) {
+            Some(id) if !ids.contains(&id) => {
+                Err(damaged(format!("{key} is {id}, but it has {} tokens", tokens.len())))
+            }
+            id => Ok(id.map(|id| id as u32)),
+        }
+    };
+    let adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos);
+    let mut declared = Declared {
+        bos: id("bos")?.filter(|_| adds_bos),
+        named_tokens: texts_under(metadata, NAMED_TOKEN)?,
+        templates: texts_under(metadata, NAMED_TEMPLATE)?,
+        ..Declared::default()
+    };
+    let default = metadata.get::<&str>(TEMPLATE)?;
+    declared.templates.extend(default.map(|source| (DEFAULT_TEMPLATE.into(), source.into())));
+    for role in ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"] {
+        declared.end_tokens.extend(id(role)?);
+    }
+    let listed = metadata.get::<&[i64]>(END_TOKENS)?.unwrap_or_default();
+    declared.end_tokens.extend(listed.iter().filter_map(|&id| u32::try_from(id).ok()));
+    for (name, role) in ROLES {
+        if let Some(id) = id(role)? {
+            declared.named_tokens.entry(name.into()).or_insert_with(|| tokens[id as usize].clone());
+        }
+    }
+    Ok(declared)
+}
+
+/// The texts whose keys start with `prefix`, by the rest of their keys.
+fn texts_under(metadata: &Metadata, prefix: &str) -> Result<BTreeMap<String, String>> {
+    let keys = metadata.iter().filter_map(|(key, _)| Some((key.strip_prefix(prefix)?, key)));
+    keys.map(|(name, key)| Ok((name.into(), metadata.require::<&str>(key)?.into()))).collect()
+}

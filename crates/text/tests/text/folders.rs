@@ -1,0 +1,68 @@
+//! Checkpoints' tokenizers. The goldens come from transformers, through tools/tokenizer_goldens.py.
+
+use quantmill_text::Tokenizer;
+use serde_json::{Value, json};
+
+fn goldens() -> Value {
+    serde_json::from_str(include_str!("../data/folders.json")).unwrap()
+}
+
+fn open(base: &Value, files: &Value) -> Tokenizer {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("tokenizer.json"), base.to_string()).unwrap();
+    for (name, content) in files.as_object().unwrap() {
+        std::fs::write(folder.path().join(name), content.to_string()).unwrap();
+    }
+    Tokenizer::from_folder(folder.path()).unwrap()
+}
+
+#[test]
+fn a_folder_gives_the_ids_of_transformers_and_keeps_them_when_converted() {
+    let goldens = goldens();
+    for (name, case) in goldens["cases"].as_object().unwrap() {
+        let original = open(&goldens["bases"][case["base"].as_str().unwrap()], &case["files"]);
+        let gguf = original.to_gguf(original.vocab_size() + 3).expect(name);
+        let copy = Tokenizer::from_gguf(&gguf).unwrap();
+        for tokenizer in [original, copy] {
+            tokenizer.to_cmf().expect(name);
+            let texts = goldens["texts"].as_array().unwrap().iter();
+            for (text, ids) in texts.zip(case["ids"].as_array().unwrap()) {
+                let mut ids: Vec<u32> = serde_json::from_value(ids.clone()).unwrap();
+                // transformers repeats a beginning token that the text spells out.
+                if ids.starts_with(&[0, 0]) {
+                    ids.remove(0);
+                }
+                let found = tokenizer.encode(text.as_str().unwrap()).unwrap();
+                assert_eq!(found, ids, "{name}: {text}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_token_for_which_the_model_has_no_row_stays_text() {
+    let base = &goldens()["bases"]["bytes"];
+    let rows = open(base, &json!({})).vocab_size() + 1;
+    let config = json!({ "sep_token": "<x>", "pad_token": "<y>" });
+    let files = json!({ "config.json": { "vocab_size": rows }, "tokenizer_config.json": config });
+    let tokenizer = open(base, &files);
+    assert_eq!(tokenizer.vocab_size(), rows);
+    assert_eq!(tokenizer.decode(&tokenizer.encode("<x><y>").unwrap()), "<y>");
+}
+
+#[test]
+fn what_gguf_cannot_keep_is_refused_by_name() {
+    let replace = json!({ "type": "Replace", "pattern": { "String": "rare" }, "content": "a" });
+    for (part, value, expected) in [
+        ("normalizer", json!({ "type": "NFKC" }), "normaliser, NFKC"),
+        ("normalizer", replace, "normaliser, Replace"),
+        ("pre_tokenizer", json!({ "type": "Whitespace" }), "pre-tokenizer"),
+    ] {
+        let mut base = goldens()["bases"]["bytes"].take();
+        base[part] = value;
+        let tokenizer = open(&base, &json!({}));
+        let error = tokenizer.to_gguf(99).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+        tokenizer.to_cmf().unwrap();
+    }
+}
