@@ -63,8 +63,7 @@ impl<'a> Answer<'a> {
     ) -> Result<Self> {
         let Question { prompt, chat, generation, overlay, stop } = question;
         let prompt_tokens = prompt.len();
-        let request =
-            engine.submit(Request { prompt, goal: Goal::Generate(generation), overlay })?;
+        let request = engine.submit(Request::new(prompt, Goal::Generate(generation), overlay))?;
         let record = Record { prompt_tokens, ..Record::default() };
         let (characters, stop) = (Utf8Stream::default(), StopStrings::new(stop));
         Ok(Self { engine, tokenizer, request, chat, characters, stop, record })
@@ -91,10 +90,12 @@ impl<'a> Answer<'a> {
             _ if first && self.chat => self.tokenizer.answer_bytes(token),
             _ => self.tokenizer.token_bytes(token),
         });
-        if finish.is_some() {
+        let control = self.tokenizer.control_spelling(token).filter(|it| self.stop.mentions(it));
+        if finish.is_some() || control.is_some() {
             text += &self.characters.finish();
         }
         let mut text = self.stop.push(&text);
+        text.extend(control.map(|spelling| self.stop.push_control(spelling)));
         record.finish = if self.stop.stopped() { Some(Finish::StopString) } else { finish };
         if record.finish.is_some() {
             self.engine.scheduler().cancel(self.request);

@@ -17,6 +17,8 @@ pub struct Engine {
     last: usize,
     /// That step's token for each output row.
     results: Vec<u32>,
+    /// The requests of the last step that failed.
+    failed: Vec<RequestId>,
     head: Head,
     limits: Limits,
     vocabulary: usize,
@@ -43,6 +45,7 @@ impl Engine {
             executables,
             last: 0,
             results: vec![],
+            failed: vec![],
             head: job.head,
             limits,
             vocabulary: config.vocabulary,
@@ -106,7 +109,7 @@ impl Engine {
     }
 
     /// Runs one step, if any request can go on, and returns an event for each of its output rows.
-    /// An error is the device's: it ends every request and empties the cache.
+    /// An error is the device's: it ends the step's requests and empties the cache.
     pub fn step(&mut self) -> Result<&[Event]> {
         self.advance(None)
     }
@@ -114,6 +117,11 @@ impl Engine {
     /// The same, and appends the time of each kernel to `times`.
     pub fn profiled_step(&mut self, times: &mut Vec<KernelTime>) -> Result<&[Event]> {
         self.advance(Some(times))
+    }
+
+    /// The requests that the last error of a step ended.
+    pub fn failed_requests(&self) -> &[RequestId] {
+        &self.failed
     }
 
     /// The log-probabilities or logits of the last step, in the order of its events.
@@ -137,7 +145,7 @@ impl Engine {
 
     fn advance(&mut self, times: Option<&mut Vec<KernelTime>>) -> Result<&[Event]> {
         if let Err(error) = self.run(times) {
-            self.scheduler.reset();
+            self.failed = self.scheduler.fail();
             return Err(error);
         }
         Ok(self.scheduler.complete(&self.results))

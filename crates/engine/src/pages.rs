@@ -12,8 +12,8 @@ use std::hash::{BuildHasher, RandomState};
 use quantmill_graph::{Limits, NO_PAGE, PAGE_TOKENS};
 use quantmill_models::PageCounts;
 
-use crate::Overlay;
 use crate::pool::{Key, Pool};
+use crate::{CacheScope, Overlay};
 
 /// The page of each run of [`PAGE_TOKENS`] positions of one sequence.
 #[derive(Debug, Default)]
@@ -61,9 +61,9 @@ impl Pages {
         PageCounts { full: self.full.held(), sliding: self.sliding.held() }
     }
 
-    /// Tables that hold as much of the start of `tokens` as is in the cache.
-    pub fn open(&mut self, overlay: Overlay, tokens: &[u32]) -> PageTables {
-        let root = self.hasher.hash_one(overlay.identity());
+    /// Tables that hold as much of the start of `tokens` as `scope` has in the cache.
+    pub fn open(&mut self, scope: CacheScope, overlay: Overlay, tokens: &[u32]) -> PageTables {
+        let root = Key { scope, hash: self.hasher.hash_one(overlay.identity()) };
         let found = self.longest_prefix(root, tokens);
         let cached = found.last().map_or(0, |&(_, end)| end);
         let key = found[..cached / PAGE_TOKENS].last().map_or(root, |&(key, _)| key);
@@ -155,7 +155,7 @@ impl Pages {
     }
 
     fn chain(&self, before: Key, tokens: &[u32]) -> Key {
-        self.hasher.hash_one((before, tokens))
+        Key { hash: self.hasher.hash_one((before.hash, tokens)), ..before }
     }
 
     fn first_visible_page(&self, position: usize) -> usize {

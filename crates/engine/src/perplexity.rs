@@ -21,7 +21,7 @@ impl Perplexity {
         overlay: Overlay,
     ) -> Result<()> {
         engine.scheduler().reset();
-        engine.submit(Request { prompt: chunk, goal: Goal::Score { from: warmup }, overlay })?;
+        engine.submit(Request::new(chunk, Goal::Score { from: warmup }, overlay))?;
         while !engine.scheduler().is_idle() {
             if engine.step()?.iter().any(|event| event.failed) {
                 return Err(Error::NotFinite);

@@ -4,8 +4,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-/// A hash of a page's tokens, of all tokens before them, and of the overlay that computed them.
-pub type Key = u64;
+use crate::CacheScope;
+
+/// What a page is found by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Key {
+    /// Compared in full, so that not even a collision of `hash` finds a page of another scope.
+    pub scope: CacheScope,
+    /// Of the page's tokens, of all tokens before them, and of the overlay that computed them.
+    pub hash: u64,
+}
 
 #[derive(Clone, Debug, Default)]
 struct Page {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use quantmill_graph::Sampling;
 
-use crate::{Error, Result};
+use crate::{CacheScope, Error, Result};
 
 /// Names a request for as long as its scheduler lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,9 +19,16 @@ pub struct Request {
     pub goal: Goal,
     /// The variant of the model that does it.
     pub overlay: Overlay,
+    /// The requests with which it may share cached prefixes.
+    pub scope: CacheScope,
 }
 
 impl Request {
+    /// A request in the default scope.
+    pub fn new(prompt: Vec<u32>, goal: Goal, overlay: Overlay) -> Self {
+        Self { prompt, goal, overlay, scope: CacheScope::default() }
+    }
+
     /// Refuses what could fail a step that other requests share.
     pub fn check(&self, context: usize, vocabulary: usize) -> Result<()> {
         let tokens = self.prompt.len();

@@ -6,10 +6,10 @@
 
 use std::collections::VecDeque;
 
-use quantmill_graph::{Batch, Limits, NO_ADAPTER};
+use quantmill_graph::{Batch, Limits, NO_ADAPTER, PAGE_TOKENS};
 use quantmill_models::PageCounts;
 
-use crate::pages::{self, Pages};
+use crate::pages::{self, PageTables, Pages};
 use crate::task::Task;
 use crate::{Event, Request, RequestId};
 
@@ -17,7 +17,7 @@ use crate::{Event, Request, RequestId};
 const MIXED_SHARE: usize = 4;
 
 /// Requests and their pages. Steps alternate between [`Scheduler::plan`] and
-/// [`Scheduler::complete`], with no other call between the two.
+/// [`Scheduler::complete`] or [`Scheduler::fail`], with no other call between the two.
 #[derive(Debug)]
 pub struct Scheduler {
     limits: Limits,
@@ -165,6 +165,23 @@ impl Scheduler {
         &self.events
     }
 
+    /// Records that the planned step has failed, and returns its requests, which are over. The step
+    /// may have left anything in the cache, so that is emptied, and other requests wait again.
+    pub fn fail(&mut self) -> Vec<RequestId> {
+        let failed: Vec<_> = self.planned.drain(..).map(|index| self.running[index].id).collect();
+        for mut task in self.running.drain(..).rev().filter(|task| !failed.contains(&task.id)) {
+            task.pages = PageTables::default();
+            self.waiting.push_front(task);
+        }
+        self.pages = Pages::new(self.counts, self.window);
+        failed
+    }
+
+    /// A scheduler for the same program and cache, with no requests.
+    pub(crate) fn empty_copy(&self) -> Self {
+        Self::new(self.limits, self.window, Some(self.counts.full * PAGE_TOKENS))
+    }
+
     /// Finds pages for the newest token of every running request, at the cost of the youngest.
     fn make_room(&mut self) {
         let mut index = 0;
@@ -188,7 +205,8 @@ impl Scheduler {
             && self.running.iter().map(Task::pending).sum::<usize>() < self.token_budget()
             && let Some(mut task) = self.waiting.pop_front()
         {
-            let mut pages = self.pages.open(task.overlay, &task.tokens[..task.next_output]);
+            let mut pages =
+                self.pages.open(task.scope, task.overlay, &task.tokens[..task.next_output]);
             if !self.pages.reserve(&mut pages, task.rows()) {
                 self.pages.close(pages, &task.tokens);
                 self.waiting.push_front(task);

@@ -1,11 +1,15 @@
 //! Stop strings, matched on text so that they are found across tokens and inside them.
 
+use std::ops::Range;
+
 /// Passes a stream of text through until a stop string appears.
 #[derive(Clone, Debug, Default)]
 pub struct StopStrings {
     strings: Vec<String>,
     /// The end of the text so far, if it could be the start of a stop string.
     withheld: String,
+    /// The parts of `withheld` that spell control tokens. They are matched, but never released.
+    hidden: Vec<Range<usize>>,
     stopped: bool,
 }
 
@@ -22,21 +26,32 @@ impl StopStrings {
         if self.stopped {
             return String::new();
         }
-        let mut text = std::mem::take(&mut self.withheld) + text;
+        self.withheld += text;
+        let text = &self.withheld;
         let matches = self.strings.iter().filter_map(|string| {
             text.find(string.as_str()).map(|start| (start + string.len(), start))
         });
         if let Some((_, start)) = matches.min() {
             self.stopped = true;
-            text.truncate(start);
-            return text;
+            self.withheld.truncate(start);
+            return self.finish();
         }
         let could_start =
             |&at: &usize| self.strings.iter().any(|stop| stop.starts_with(&text[at..]));
-        if let Some(at) = text.char_indices().map(|(at, _)| at).find(could_start) {
-            self.withheld = text.split_off(at);
-        }
-        text
+        let end = text.char_indices().map(|(at, _)| at).find(could_start);
+        self.release(end.unwrap_or(text.len()))
+    }
+
+    /// Whether a stop string contains the whole spelling of a control token. Only such tokens go to
+    /// [`Self::push_control`], so that a stop string like `_` is not found inside `<|fim_pad|>`.
+    pub fn mentions(&self, spelling: &str) -> bool {
+        self.strings.iter().any(|string| string.contains(spelling))
+    }
+
+    /// Like [`Self::push`], for the spelling of a control token, which is never returned as text.
+    pub fn push_control(&mut self, spelling: &str) -> String {
+        self.hidden.push(self.withheld.len()..self.withheld.len() + spelling.len());
+        self.push(spelling)
     }
 
     /// Whether a stop string has appeared.
@@ -46,6 +61,19 @@ impl StopStrings {
 
     /// What was withheld, once the text has ended for another reason.
     pub fn finish(&mut self) -> String {
-        std::mem::take(&mut self.withheld)
+        self.release(self.withheld.len())
+    }
+
+    /// Removes the first `end` bytes of what is withheld, and returns those that are not hidden.
+    fn release(&mut self, end: usize) -> String {
+        let is_shown = |at: &usize| !self.hidden.iter().any(|range| range.contains(at));
+        let shown = self.withheld[..end].char_indices().filter(|(at, _)| is_shown(at));
+        let text = shown.map(|(_, char)| char).collect();
+        self.withheld.drain(..end);
+        self.hidden.retain_mut(|range| {
+            *range = range.start.saturating_sub(end)..range.end.saturating_sub(end);
+            range.end > 0
+        });
+        text
     }
 }

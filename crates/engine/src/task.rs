@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, HashSet};
 use quantmill_graph::{Batch, Bias, NO_TOKEN, Output, Sampling};
 
 use crate::pages::PageTables;
-use crate::{Event, Finish, Goal, Overlay, Request, RequestId};
+use crate::{CacheScope, Event, Finish, Goal, Overlay, Request, RequestId};
 
 /// All but its pages outlasts a preemption, so it then goes on as if there had been none.
 #[derive(Debug)]
 pub struct Task {
     pub id: RequestId,
     pub overlay: Overlay,
+    pub scope: CacheScope,
     pub tokens: Vec<u32>,
     pub pages: PageTables,
     /// The position of the next row that has a result.
@@ -31,7 +32,7 @@ pub struct Task {
 }
 
 impl Task {
-    pub fn new(id: RequestId, Request { prompt, mut goal, overlay }: Request) -> Self {
+    pub fn new(id: RequestId, Request { prompt, mut goal, overlay, scope }: Request) -> Self {
         let (next_output, seed, mask, biases) = match &mut goal {
             Goal::Score { from } => (*from, 0, None, BTreeMap::new()),
             Goal::Generate(how) => {
@@ -42,6 +43,7 @@ impl Task {
         Self {
             id,
             overlay,
+            scope,
             prompt_tokens: prompt.len(),
             tokens: prompt,
             pages: PageTables::default(),

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use quantmill_engine::{Event, Finish, Request};
+use quantmill_engine::{Event, Finish, Request, StopStrings};
 use quantmill_text::Utf8Stream;
 use quantmill_text::reply::Part;
 use tokio::sync::mpsc::UnboundedSender;
@@ -94,6 +94,16 @@ impl Choice {
             (&self.app.served, &mut self.reading);
         let opens_message = self.count == 0 && *endpoint == Endpoint::Chat;
         self.count += 1;
+        let mut parts = vec![];
+        if let Some(control) =
+            served.tokenizer.control_spelling(token).filter(|it| stop.mentions(it))
+        {
+            // All that is held back came before this token, so the stop strings must see it first.
+            let mut held = splitter.push(&self.characters.finish());
+            held.extend(splitter.finish());
+            parts = before_stop(held, stop);
+            parts.push(Part::Content(stop.push_control(control)));
+        }
         let mut text = self.characters.push(match served.bytes(token) {
             _ if finish == Some(Finish::EndToken) => &[],
             [b' ', ..] if opens_message => served.tokenizer.answer_bytes(token),
@@ -102,15 +112,7 @@ impl Choice {
         text.extend(finish.map(|_| self.characters.finish()));
         let mut found = splitter.push(&text);
         found.extend(finish.map(|_| splitter.finish()).into_iter().flatten());
-
-        let mut parts = vec![];
-        for part in found {
-            match part {
-                _ if stop.stopped() => break,
-                Part::Content(text) => parts.push(Part::Content(stop.push(&text))),
-                other => parts.push(other),
-            }
-        }
+        parts.extend(before_stop(found, stop));
         parts.extend(finish.map(|_| Part::Content(stop.finish())));
         parts.retain(|part| !matches!(part, Part::Content(text) if text.is_empty()));
         self.has_call |= parts.iter().any(|part| matches!(part, Part::Call(_)));
@@ -133,4 +135,14 @@ impl Choice {
         self.reading.guide = Some(guide);
         Ok(())
     }
+}
+
+/// Passes the content among `parts` through the stop strings, and drops all that follows a match.
+fn before_stop(parts: Vec<Part>, stop: &mut StopStrings) -> Vec<Part> {
+    let pass = |part| match part {
+        _ if stop.stopped() => None,
+        Part::Content(text) => Some(Part::Content(stop.push(&text))),
+        other => Some(other),
+    };
+    parts.into_iter().map_while(pass).collect()
 }

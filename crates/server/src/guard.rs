@@ -1,13 +1,14 @@
-//! Who may ask: holders of the key, and in a browser only the pages that are allowed.
+//! Who may ask: holders of a key, and in a browser only the pages that are allowed.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
+use axum::extract::{ConnectInfo, Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use quantmill_engine::CacheScope;
 
 use crate::app::App;
 use crate::error::{Error, Result};
@@ -16,14 +17,28 @@ fn text(headers: &HeaderMap, name: HeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or("")
 }
 
-pub async fn key(State(app): State<Arc<App>>, request: Request, next: Next) -> Result<Response> {
+/// Checks the API key, and gives the request the cache scope of its client: that of the key, or on
+/// a server without keys that of the peer's address.
+pub async fn key(
+    State(app): State<Arc<App>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response> {
     let given = text(request.headers(), header::AUTHORIZATION).split_once(' ');
     let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let given = given.map_or("", |(_, key)| key.trim());
-    if app.settings.api_key.as_ref().is_some_and(|key| !same_secret(key, given)) {
-        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
-        return Err(Error::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key"));
-    }
+    let scope = match &app.settings.api_keys[..] {
+        [] => CacheScope::default().child(peer.ip().to_string()),
+        keys if keys.iter().any(|key| same_secret(key, given)) => {
+            CacheScope::default().child(given)
+        }
+        _ => {
+            let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+            return Err(Error::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key"));
+        }
+    };
+    request.extensions_mut().insert(scope);
     Ok(next.run(request).await)
 }
 

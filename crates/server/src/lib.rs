@@ -27,8 +27,8 @@ pub use model::Model;
 /// How a server treats its clients.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// What they must send as a bearer token.
-    pub api_key: Option<String>,
+    /// They must send one of these as a bearer token, unless there are none.
+    pub api_keys: Vec<String>,
     /// The origins whose pages may call it from a browser. `*` stands for all.
     pub origins: Vec<String>,
     /// How many answers may wait, beside those that can run at once.

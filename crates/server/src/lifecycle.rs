@@ -1,7 +1,7 @@
 //! Starts the server, and ends it without losing a request.
 
 use std::io;
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
@@ -62,7 +62,8 @@ async fn run(
     let listener =
         tokio::net::TcpListener::from_std(listener)?.tap_io(|it| _ = it.set_nodelay(true));
     let (close, closed) = oneshot::channel();
-    let serving = axum::serve(listener, router(app.clone()));
+    let service = router(app.clone()).into_make_service_with_connect_info::<SocketAddr>();
+    let serving = axum::serve(listener, service);
     let serving = serving.with_graceful_shutdown(async { _ = closed.await });
     let stopping = async {
         signal().await?;

@@ -9,7 +9,8 @@ use axum::extract::{Path, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use axum::{Router, middleware};
+use axum::{Extension, Router, middleware};
+use quantmill_engine::CacheScope;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
@@ -28,8 +29,8 @@ pub fn router(app: Arc<App>) -> Router {
         Error::new(status, format!("there is no route {method} {}", uri.path()))
     };
     Router::new()
-        .route("/v1/chat/completions", post(|app, body| complete(app, Endpoint::Chat, body)))
-        .route("/v1/completions", post(|app, body| complete(app, Endpoint::Completion, body)))
+        .route("/v1/chat/completions", completions(Endpoint::Chat))
+        .route("/v1/completions", completions(Endpoint::Completion))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/tokenize", post(tokenize))
@@ -49,11 +50,21 @@ pub fn router(app: Arc<App>) -> Router {
         .with_state(app)
 }
 
-async fn complete(State(app): Shared, endpoint: Endpoint, body: Body) -> Result<Response> {
+fn completions(endpoint: Endpoint) -> MethodRouter<Arc<App>> {
+    post(move |app, Extension(client), body| complete(app, endpoint, client, body))
+}
+
+async fn complete(
+    State(app): Shared,
+    endpoint: Endpoint,
+    client: CacheScope,
+    body: Body,
+) -> Result<Response> {
     let arrival = Instant::now();
     app.worker.health()?;
     let mut places = app.take_places(1)?;
-    let prepare = move |served: &Served, body: &[u8]| request::prepare(served, endpoint, body);
+    let prepare =
+        move |served: &Served, body: &[u8]| request::prepare(served, endpoint, client, body);
     let Prepared { choices, layout } = app.digest(body, prepare).await?;
     if choices.len() > app.place_count {
         let problem = format!("this server has room for {} answers in all", app.place_count);

@@ -60,7 +60,7 @@ impl Worker {
         let load = Mutex::new(engine.scheduler().load());
         let status = Arc::new(Status { load, failure: OnceLock::new() });
         let clients = HashMap::new();
-        let mut thread = Thread { engine, inbox, outbox, clients, status: status.clone() };
+        let mut thread = Thread { engine, inbox, outbox, clients, status: status.clone(), note };
         let handle = std::thread::Builder::new().name("engine".into()).spawn(move || {
             if let Err(error) = thread.run() {
                 note(&format!("error: {error}; every request fails until the server is restarted"));
@@ -121,9 +121,11 @@ struct Thread {
     /// Each with whether its request is ranked.
     clients: HashMap<RequestId, (Client, bool)>,
     status: Arc<Status>,
+    note: fn(&str),
 }
 
 impl Thread {
+    /// Returns an error only if the device is lost.
     fn run(&mut self) -> quantmill_engine::Result<()> {
         let mut step_time = Duration::ZERO;
         loop {
@@ -137,13 +139,33 @@ impl Thread {
             }
             self.publish_load();
             let start = Instant::now();
-            let events = self.engine.step()?.to_vec();
+            let events = match self.engine.step() {
+                Ok(events) => events.to_vec(),
+                Err(error) => {
+                    self.recover(error)?;
+                    continue;
+                }
+            };
             if !self.engine.scheduler().is_stalled() {
                 step_time = start.elapsed();
             }
             self.publish_load();
             self.deliver(events);
         }
+    }
+
+    /// Fails the requests of the step that gave `error`, or returns it if the device is lost.
+    fn recover(&mut self, error: quantmill_engine::Error) -> quantmill_engine::Result<()> {
+        let failed = self.engine.failed_requests().to_vec();
+        if self.engine.device_is_lost() {
+            return Err(error);
+        }
+        (self.note)(&format!("error: {error}; the requests of that step have failed"));
+        self.publish_load();
+        let clients = failed.iter().filter_map(|id| self.clients.remove(id));
+        let deliveries = clients.map(|(client, _)| (client, Err(Error::internal(&error))));
+        _ = self.outbox.send(deliveries.collect());
+        Ok(())
     }
 
     fn next_order(&mut self, deadline: Instant) -> Option<Order> {

@@ -43,9 +43,10 @@ pub struct Args {
     /// The port; 0 takes any that is free
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// What clients must send as their bearer token [default: QUANTMILL_API_KEY, or none]
+    /// A bearer token that clients may send. Give one for each client, since only requests with the
+    /// same key share cached prompts [default: QUANTMILL_API_KEY, split at spaces, or none]
     #[arg(long, value_name = "KEY")]
-    api_key: Option<String>,
+    api_key: Vec<String>,
     /// Let pages from this origin, or from any if it is *, call the server; may be given several times
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
@@ -73,20 +74,14 @@ pub struct Args {
 }
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {
-    let api_key = args.api_key.clone().or_else(environment::api_key);
-    let api_key = api_key.map(|key| key.trim().to_owned());
-    let sendable = |key: &str| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
-    ensure!(
-        api_key.as_deref().is_none_or(sendable),
-        WrongUsage("the API key must be ASCII without spaces, and not empty".into())
-    );
+    let api_keys = args.api_keys()?;
     // A port that is taken is reported now, but no client can connect until the model is ready.
     drop(args.listen()?);
     let model = args.load(common)?;
     let listener = args.listen()?;
 
     let address = listener.local_addr()?;
-    if api_key.is_none() && !address.ip().is_loopback() {
+    if api_keys.is_empty() && !address.ip().is_loopback() {
         note("warning: whoever can reach this address can use the model; see --api-key");
     }
     let names: Vec<_> = model.names.iter().map(|(name, _)| &**name).collect();
@@ -96,7 +91,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         json!({ "url": url, "models": names }),
     )?;
     let settings = Settings {
-        api_key,
+        api_keys,
         origins: args
             .allow_origin
             .iter()
@@ -111,6 +106,22 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 }
 
 impl Args {
+    fn api_keys(&self) -> Result<Vec<String>> {
+        let (keys, are_wanted): (Vec<String>, _) = match environment::api_key() {
+            Some(list) if self.api_key.is_empty() => {
+                (list.split_whitespace().map(String::from).collect(), true)
+            }
+            _ => (self.api_key.iter().map(|key| key.trim().into()).collect(), false),
+        };
+        let sendable =
+            |key: &String| !key.is_empty() && key.bytes().all(|it| it.is_ascii_graphic());
+        ensure!(
+            keys.iter().all(sendable) && !(are_wanted && keys.is_empty()),
+            WrongUsage("an API key must be ASCII without spaces, and not empty".into())
+        );
+        Ok(keys)
+    }
+
     fn listen(&self) -> Result<TcpListener> {
         let Self { host, port, .. } = self;
         TcpListener::bind((&**host, *port)).with_context(|| {

@@ -22,7 +22,7 @@ impl Server {
     fn start(arguments: &[&str]) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_quantmill"));
         command.args("serve --device cpu --precision exact --port 0 --json".split(' '));
-        command.args(arguments).current_dir(fixtures()).env("QUANTMILL_API_KEY", "key\n");
+        command.args(arguments).current_dir(fixtures()).env("QUANTMILL_API_KEY", "key second\n");
         let mut process = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
         let mut line = String::new();
         BufReader::new(process.stdout.take().unwrap()).read_line(&mut line).unwrap();
@@ -66,6 +66,15 @@ fn an_adapter_is_served_beside_its_base_and_the_key_comes_from_the_environment()
     let server = Server::start(&[GGUF, "--lora", ADAPTER]);
     server.assert_like_run(GGUF, [("model", &[]), ("tuned", &["--lora", ADAPTER])]);
     assert_eq!(server.complete("model", "other")["error"]["code"], "invalid_api_key");
+    assert_eq!(server.complete("model", "second")["object"], "text_completion");
+}
+
+#[test]
+fn keys_on_the_command_line_replace_those_of_the_environment() {
+    let server = Server::start(&[GGUF, "--api-key", "one", "--api-key", "two"]);
+    let refused =
+        ["one", "two", "key"].map(|key| server.complete("model", key)["error"].is_object());
+    assert_eq!(refused, [false, false, true]);
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn request(prompt: &[u32], max_tokens: usize, change: impl FnOnce(&mut Generatio
     let (sampling, steering) = (Sampling::default(), Steering::default());
     let mut how = Generation { max_tokens, sampling, seed: 5, end_tokens: vec![], steering };
     change(&mut how);
-    Request { prompt: prompt.into(), goal: Goal::Generate(how), overlay: Overlay::BASE }
+    Request::new(prompt.into(), Goal::Generate(how), Overlay::BASE)
 }
 
 fn generate(prompt: &[u32], max_tokens: usize) -> Request {
@@ -330,7 +330,7 @@ fn penalties_count_the_answer_alone_and_add_to_the_chosen_biases() {
 
 fn score(prompt: impl IntoIterator<Item = u32>, from: usize) -> Request {
     let (prompt, goal) = (prompt.into_iter().collect(), Goal::Score { from });
-    Request { prompt, goal, overlay: Overlay::BASE }
+    Request::new(prompt, goal, Overlay::BASE)
 }
 
 #[test]
@@ -359,4 +359,19 @@ fn requests_that_cannot_be_done_are_refused() {
         let error = request.check(300, 2000).unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
     }
+}
+
+#[test]
+fn a_request_that_sat_out_a_failed_step_goes_on_as_if_there_had_been_none() {
+    let mut rig = Rig::new(LIMITS, Some(40), None);
+    let requests =
+        [0, 1].map(|skill| Request { overlay: Overlay::skill(skill), ..generate(&[3; 20], 30) });
+    let ids = requests.clone().map(|request| rig.submit(request));
+    (0..9).for_each(|_| rig.step());
+    let (failing, _) = rig.scheduler.plan();
+    assert_eq!(rig.scheduler.fail(), [ids[failing]]);
+    rig.cache.clear();
+    rig.finish();
+    assert!(rig.tokens(ids[failing]).len() < 30);
+    assert_eq!(rig.tokens(ids[1 - failing]), alone(&requests[1 - failing], Some(40)));
 }

@@ -32,3 +32,21 @@ fn only_a_possible_start_is_withheld() {
     assert_eq!(released, ["x < y ", "", "</b> "]);
     assert_eq!(stop.finish(), "</a");
 }
+
+#[test]
+fn a_control_token_is_matched_but_never_released() {
+    for (string, expected, stopped) in [
+        ("<c>", "ab", true),
+        ("b<c>d", "a", true),
+        ("d<c>", "ab", true),
+        ("<c>de", "abd", false),
+        ("b<c>d<c>e", "abd", false),
+    ] {
+        let mut stop = stops(&[string]);
+        assert!(stop.mentions("<c>") && !stop.mentions("<c>x"));
+        let pieces =
+            [stop.push("ab"), stop.push_control("<c>"), stop.push("d"), stop.push_control("<c>")];
+        let joined = pieces.concat() + &stop.finish();
+        assert_eq!((&*joined, stop.stopped()), (expected, stopped), "{string}");
+    }
+}

@@ -72,6 +72,21 @@ fn a_stop_string_ends_the_answer_before_itself() {
 }
 
 #[test]
+fn a_stop_string_may_spell_a_control_token() {
+    let (mut model, mut options) = (model("cpu"), options(100.0, 0, 200));
+    (options.top_k, options.stop) = (0, vec!["<|im_start|>".into()]);
+    let stopped = (0..16).filter(|&seed| {
+        options.seed = Some(seed);
+        let (text, ids, finish) = complete(&mut model, "Text", &options);
+        let at = ids.iter().position(|&id| id == 256);
+        assert_eq!(at, (finish == Finish::StopString).then_some(ids.len() - 1));
+        assert!(!text.contains("im_start"));
+        at.is_some()
+    });
+    assert!(stopped.count() > 0);
+}
+
+#[test]
 fn an_answer_without_a_limit_ends_at_the_end_token_or_with_the_context() {
     let mut model = model("cpu");
     let mut finishes = vec![];

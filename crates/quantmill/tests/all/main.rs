@@ -95,7 +95,7 @@ fn adapted_scores(
     let mut engine = Engine::new(decoder, job).unwrap();
     let submit = |&(prompt, adapter): &(&[u32], _)| {
         let (goal, overlay) = (Goal::Score { from: 0 }, engine.overlay(None, adapter).unwrap());
-        engine.submit(Request { prompt: prompt.into(), goal, overlay }).unwrap()
+        engine.submit(Request::new(prompt.into(), goal, overlay)).unwrap()
     };
     let ids: Vec<_> = prompts.iter().map(submit).collect();
     let mut scores = vec![vec![]; prompts.len()];

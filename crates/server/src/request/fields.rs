@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 /// Fields that say nothing about the answer.
 const IGNORED: &[&str] = &[
     "cache_prompt",
+    "cache_salt",
     "keep_alive",
     "metadata",
     "prediction",

@@ -7,7 +7,7 @@ mod tools;
 
 use std::collections::BTreeMap;
 
-use quantmill_engine::{Generation, Goal, Request, Steering, StopStrings};
+use quantmill_engine::{CacheScope, Generation, Goal, Request, Steering, StopStrings};
 use quantmill_graph::{RANKED_TOKENS, Sampling};
 use quantmill_text::reply::{Form, Guide, Splitter};
 use serde::Deserialize;
@@ -82,8 +82,14 @@ struct StreamOptions {
     include_usage: Option<bool>,
 }
 
-pub fn prepare(served: &Served, endpoint: Endpoint, body: &[u8]) -> Result<Prepared> {
+pub fn prepare(
+    served: &Served,
+    endpoint: Endpoint,
+    client: CacheScope,
+    body: &[u8],
+) -> Result<Prepared> {
     let mut fields = Fields::parse(body)?;
+    let scope = cache_scope(client, &mut fields)?;
     let (model, overlay) = served.find(fields.take::<String>("model")?.as_deref())?.clone();
     let n = fields.count("n", 1, MAX_CHOICES)?.unwrap_or(1);
     let stream = fields.take("stream")?.unwrap_or(false);
@@ -112,7 +118,7 @@ pub fn prepare(served: &Served, endpoint: Endpoint, body: &[u8]) -> Result<Prepa
         // Far apart, so that neighbouring seeds have no choices in common.
         let goal =
             Goal::Generate(Generation { seed: how.seed ^ index.reverse_bits(), ..how.clone() });
-        let request = Request { prompt: prompt.clone(), goal, overlay };
+        let request = Request { prompt: prompt.clone(), goal, overlay, scope };
         request.check(served.context, served.vocabulary).map(|()| request)
     };
     let requests = choices.map(request).collect::<quantmill_engine::Result<Vec<_>>>()?;
@@ -141,6 +147,13 @@ pub fn tokenize(served: &Served, body: &[u8]) -> Result<Value> {
     };
     fields.finish()?;
     Ok(json!({ "count": tokens.len(), "max_model_len": served.context, "tokens": tokens }))
+}
+
+/// Narrows a client's scope by the fields with which it tells its own users apart.
+fn cache_scope(client: CacheScope, fields: &mut Fields) -> Result<CacheScope> {
+    ["user", "safety_identifier", "cache_salt"].into_iter().try_fold(client, |scope, name| {
+        Ok(scope.child(fields.take::<Value>(name)?.unwrap_or_default().to_string()))
+    })
 }
 
 fn prompts(served: &Served, fields: &mut Fields, most: usize) -> Result<Vec<Vec<u32>>> {

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use quantmill_graph::NO_TOKEN;
+use quantmill_graph::{Error, NO_TOKEN};
 use serde_json::{Value, json};
 
 use crate::rig::{Plan, Reply, Rig, TEXT, wait_until, with};
@@ -74,6 +74,31 @@ fn logits_that_are_not_finite_fail_one_request_and_not_the_server() {
     assert!(chunks.len() == 2 && chunks[1]["error"]["type"] == "server_error");
     rig.get("/health").json(200);
     rig.answer(TEXT, &request(5, false));
+}
+
+#[test]
+fn a_failed_step_fails_its_own_requests_and_not_the_queue_or_the_server() {
+    let (device, what) = (|| "puppet".to_owned(), || "a kernel".to_owned());
+    let no_memory = || Error::OutOfMemory { device: device(), what: what(), bytes: 1 };
+    for errors in [
+        vec![no_memory()],
+        // The second is the error of the step that asks whether the device is lost.
+        vec![no_memory(), no_memory()],
+        vec![Error::Device { device: device(), reason: what() }],
+    ] {
+        let rig = held(|plan| plan.job.sequences = 1);
+        let running = rig.start(TEXT, &request(800, false));
+        rig.hold_after(0);
+        let queued = rig.start(TEXT, &request(5, false));
+        rig.step_until("num_requests_waiting", 1.0);
+        rig.hand.pull(|it| (it.errors, it.allowed) = (errors.into(), None));
+        Reply::read(running).assert_error(500, "a kernel");
+        let usage = &Reply::read(queued).json(200)["usage"];
+        assert_eq!(usage["completion_tokens"], 5);
+        assert_eq!(usage["prompt_tokens_details"]["cached_tokens"], 0);
+        rig.get("/health").json(200);
+        rig.answer(TEXT, &request(5, false));
+    }
 }
 
 #[test]

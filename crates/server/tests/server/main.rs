@@ -5,4 +5,6 @@ mod lifecycle;
 mod puppet;
 mod refusals;
 mod rig;
+mod scopes;
+mod stops;
 mod structure;

@@ -15,6 +15,8 @@ pub struct Strings {
     pub allowed: Option<usize>,
     pub started: usize,
     pub lost: bool,
+    /// What the next steps fail with, on a device that is not lost.
+    pub errors: VecDeque<Error>,
     /// What the next output rows sample.
     pub script: VecDeque<u32>,
 }
@@ -83,6 +85,9 @@ impl Executable for Steps {
         let mut strings = pulled.wait_while(strings, held).unwrap();
         if strings.lost {
             return Err(Error::Device { device: "puppet".into(), reason: "it fell off".into() });
+        }
+        if let Some(error) = strings.errors.pop_front() {
+            return Err(error);
         }
         let sampled = self.real.output(0).iter();
         self.sampled = sampled.map(|&own| strings.script.pop_front().unwrap_or(own)).collect();

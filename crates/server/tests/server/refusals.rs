@@ -79,7 +79,7 @@ fn a_chat_fails_when_its_template_does_or_there_is_none() {
 
 #[test]
 fn the_key_guards_all_but_the_probes_and_the_page() {
-    let rig = Rig::with(|plan| plan.settings.api_key = Some("secret".into()));
+    let rig = Rig::with(|plan| plan.settings.api_keys = vec!["other".into(), "secret".into()]);
     let guarded = ["GET /v1/models", "GET /v1/models/x", "POST /tokenize", "POST /v1/completions"];
     for line in guarded.into_iter().chain(["POST /v1/chat/completions"]) {
         for key in ["", "Bearer", "Bearer secre", "Bearer secrets", "Bearer Secret", "Basic secret"]
@@ -98,7 +98,7 @@ fn the_key_guards_all_but_the_probes_and_the_page() {
 fn other_sites_pages_get_in_only_by_leave() {
     let rig = Rig::with(|plan| {
         plan.settings.origins = vec!["https://friend.example".into()];
-        plan.settings.api_key = Some("k".into());
+        plan.settings.api_keys = vec!["k".into()];
     });
     for (line, origin, host, status, shared) in [
         ("GET /v1/models", "http://localhost:1", "localhost:1", 200, false),

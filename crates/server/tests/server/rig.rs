@@ -84,7 +84,7 @@ impl Rig {
             weights: "llama",
             job: Job { sequences: SEQUENCES, step_tokens: Some(64), ..job },
             settings: Settings {
-                api_key: None,
+                api_keys: vec![],
                 origins: vec![],
                 queue: 16,
                 drain_delay: Duration::ZERO,

@@ -75,7 +75,7 @@ impl Workload {
                     steering: Steering::default(),
                 });
                 let overlay = overlays.of_sequence(engine, sequence)?;
-                Ok(engine.submit(Request { prompt: prompt.into(), goal, overlay }).map(drop)?)
+                Ok(engine.submit(Request::new(prompt.into(), goal, overlay)).map(drop)?)
             };
         engine.scheduler().reset();
         if self.depth > 0 {
