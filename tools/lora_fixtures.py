@@ -23,6 +23,7 @@ from model_fixtures import COLUMNS, MARGIN, MODELS, logits_and_margin
 
 DENSE = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+QUERIES = {"target_modules": ["q_proj"]}
 # name: (model, PEFT's options)
 ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama-patterns": (
@@ -55,6 +56,15 @@ ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
     "mixtral-modules": ("mixtral", {"target_modules": ["gate", "w1", "w2", "w3"]}),
+    # The head of this model is tied, and stays as it was while its embedding is replaced.
+    "llama-own-embedding": ("llama", QUERIES | {"modules_to_save": ["embed_tokens", "norm"]}),
+    "llama-own-head": ("llama", QUERIES | {"modules_to_save": ["lm_head", "up_proj"]}),
+    "llama-tied-copies": (
+        "llama",
+        QUERIES | {"modules_to_save": ["lm_head"], "ensure_weight_tying": True},
+    ),
+    "llama-changed-base": ("llama", QUERIES),
+    "llama-biases": ("llama-biased", QUERIES | {"bias": "all"}),
 }
 AS_GGUF = ["llama-patterns", "granite-stacks"]
 ALPHA = 6
@@ -72,11 +82,14 @@ def load(folder: Path) -> Any:
 
 def save_seeded(base: Path, config: Any, folder: Path) -> None:
     model = peft.get_peft_model(load(base), config)
+    changes_base = folder.name.endswith("-changed-base")
     for name, weight in model.named_parameters():
         if "lora_" in name:
             weight.copy_(noise(*weight.shape))
+        elif weight.requires_grad or (changes_base and "embed_tokens" in name):
+            weight.add_(noise(*weight.shape))
     model.bfloat16().peft_config["default"].base_model_name_or_path = None
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_embedding_layers=changes_base or "auto")
     (folder / "README.md").unlink()
 
 
@@ -145,10 +158,12 @@ def write(folder: Path, base: Path, options: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    folder: Path = parser.parse_args().folder
+    parser.add_argument("names", nargs="*", default=ADAPTERS, help="the adapters [default: all]")
+    args = parser.parse_args()
     torch.set_grad_enabled(False)
-    for name, (model, options) in ADAPTERS.items():
-        write(folder / "adapters" / name, folder / model, options)
+    for name in args.names:
+        model, options = ADAPTERS[name]
+        write(args.folder / "adapters" / name, args.folder / model, options)
 
 
 if __name__ == "__main__":

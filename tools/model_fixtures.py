@@ -42,6 +42,15 @@ YARN = PLAIN | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embed
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 MIXTURE = {"num_local_experts": 3, "num_experts_per_tok": 2}
 QWEN_MIXTURE = MIXTURE | {"moe_intermediate_size": 16, "norm_topk_prob": True}
+GRANITE = {
+    "hidden_size": 64,
+    "intermediate_size": 16,
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 6.0,
+}
 # name: (model_type, GGUF architecture, configuration)
 MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "llama": (
@@ -82,20 +91,9 @@ MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
         QWEN_MIXTURE | {"norm_topk_prob": False, "mlp_only_layers": [0]},
     ),
     "mixtral": ("mixtral", "llama", MIXTURE),
-    "granite-moe": (
-        "granitemoe",
-        "granitemoe",
-        MIXTURE
-        | {
-            "hidden_size": 64,
-            "intermediate_size": 16,
-            "tie_word_embeddings": True,
-            "embedding_multiplier": 3.0,
-            "attention_multiplier": 0.125,
-            "residual_multiplier": 0.5,
-            "logits_scaling": 6.0,
-        },
-    ),
+    "granite": ("granite", "granite", GRANITE),
+    "granite-moe": ("granitemoe", "granitemoe", GRANITE | MIXTURE),
+    "smollm3": ("smollm3", "smollm3", {"num_hidden_layers": 4, "pad_token_id": None}),
     "mellum": (
         "mellum",
         "mellum",
@@ -189,7 +187,7 @@ def add_settings(out: gguf.GGUFWriter, config: Any) -> None:
             out.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
         elif not config.norm_topk_prob:
             out.add_expert_weights_norm(False)
-    if config.model_type == "granitemoe":
+    if config.model_type.startswith("granite"):
         out.add_embedding_scale(config.embedding_multiplier)
         out.add_attention_scale(config.attention_multiplier)
         out.add_residual_scale(config.residual_multiplier)
@@ -230,7 +228,7 @@ def gguf_tensors(model: Any, architecture: str) -> Iterator[tuple[str, torch.Ten
                 yield f"{block}.ffn_{part}_exps.weight", stack
             continue
         count = heads.get(module.rsplit(".", 1)[-1])
-        if count and architecture in ("llama", "granitemoe"):
+        if count and architecture in ("llama", "granite", "granitemoe", "smollm3"):
             halves = weight.reshape(count, 2, config.head_dim // 2, -1)
             yield f"{names[module][1]}.{field}", halves.swapaxes(1, 2).reshape(weight.shape)
         else:
@@ -293,10 +291,11 @@ def write(folder: Path, model_type: str, architecture: str, settings: dict[str, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    folder: Path = parser.parse_args().folder
+    parser.add_argument("names", nargs="*", default=MODELS, help="the models [default: all]")
+    args = parser.parse_args()
     torch.set_grad_enabled(False)
-    for name, model in MODELS.items():
-        write(folder / name, *model)
+    for name in args.names:
+        write(args.folder / name, *MODELS[name])
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ use anyhow::Result;
 use quantmill_engine::{Bytes, Job};
 use quantmill_files::{Checkpoint, ModelFiles};
 use quantmill_graph::{Device, Precision};
-use quantmill_models::{Blueprint, Decoder, Recipe};
+use quantmill_models::{Blueprint, LoadedModel, Recipe};
 use quantmill_text::Tokenizer;
 
 use crate::Common;
@@ -72,7 +72,7 @@ impl Common {
 
     /// A device that has room for the model with any one of `jobs`.
     pub fn device_for(&self, blueprint: &Blueprint, jobs: &[Job]) -> Result<Arc<dyn Device>> {
-        jobs.iter().try_for_each(|job| job.check(&blueprint.config))?;
+        jobs.iter().try_for_each(|job| job.check(&blueprint.architecture))?;
         self.device.open(|device| {
             Ok(jobs
                 .iter()
@@ -81,17 +81,17 @@ impl Common {
     }
 }
 
-pub fn load(blueprint: &Blueprint, device: Arc<dyn Device>) -> Result<Decoder> {
+pub fn load(blueprint: &Blueprint, device: Arc<dyn Device>) -> Result<LoadedModel> {
     let (start, total) = (Instant::now(), Bytes(blueprint.weight_bytes()));
     let (progress, mut done) = (Progress::new(), 0);
-    let decoder = blueprint.load(device, |bytes| {
+    let model = blueprint.load(device, |bytes| {
         done += bytes;
         progress.set(format_args!("loading {} of {total}", Bytes(done)));
     })?;
     drop(progress);
-    let (architecture, seconds) = (blueprint.config.architecture, start.elapsed().as_secs_f64());
+    let (architecture, seconds) = (blueprint.architecture.name, start.elapsed().as_secs_f64());
     note(format_args!("loaded {total} of {architecture} weights in {seconds:.1} s"));
-    Ok(decoder)
+    Ok(model)
 }
 
 fn precision(name: &str) -> Result<Precision, &'static str> {

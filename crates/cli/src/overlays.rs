@@ -24,7 +24,7 @@ impl OverlayFlags {
     /// The base model with every skill and adapter beside it, for requests to choose from.
     pub fn resident(&self, common: &Common, files: &ModelFiles) -> Result<Blueprint> {
         let mut blueprint = common.blueprint(files, None)?;
-        self.skill.iter().try_for_each(|id| blueprint.add_skill(files, id, common.load.quant))?;
+        self.skill.iter().try_for_each(|id| blueprint.add_skill(files, id))?;
         self.with_adapters(blueprint)
     }
 

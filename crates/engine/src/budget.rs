@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use quantmill_graph::{Caps, Device, Limits, PAGE_TOKENS, Precision};
-use quantmill_models::{Blueprint, Config, Head};
+use quantmill_graph::{AttentionLayer, Cache, Caps, Device, Limits, PAGE_TOKENS, Precision, Rows};
+use quantmill_models::{Architecture, Blueprint, Head};
 
 use crate::{Error, Result, pages};
 
@@ -42,9 +42,9 @@ impl Job {
     }
 
     /// Checks what does not depend on a device.
-    pub fn check(&self, config: &Config) -> Result<()> {
-        if self.context > config.context {
-            return Err(Error::ContextTooLong { asked: self.context, most: config.context });
+    pub fn check(&self, architecture: &Architecture) -> Result<()> {
+        if self.context > architecture.context {
+            return Err(Error::ContextTooLong { asked: self.context, most: architecture.context });
         }
         if self.context == 0 || !(1..=Self::MAX_SEQUENCES).contains(&self.sequences) {
             let most = Self::MAX_SEQUENCES;
@@ -56,35 +56,40 @@ impl Job {
     }
 
     /// The largest step, in which no value outgrows a tensor of the device.
-    pub fn limits(&self, config: &Config, caps: &Caps) -> Result<Limits> {
-        self.check(config)?;
+    pub fn limits(&self, architecture: &Architecture, caps: &Caps) -> Result<Limits> {
+        self.check(architecture)?;
         let Self { sequences, context, .. } = *self;
-        let rows_of = |width: usize| caps.max_tensor_bytes / (width * size_of::<f32>());
+        let row_bytes = |rows| size_of::<f32>() * architecture.body().widest_row(rows);
+        let rows_of = |rows| caps.max_tensor_bytes / row_bytes(rows);
         let wanted = self.step_tokens.unwrap_or(caps.step_tokens.max(sequences));
-        let tokens = wanted.min(sequences * context).min(rows_of(config.widest_row())).max(1);
+        let tokens = wanted.min(sequences * context).min(rows_of(Rows::Tokens)).max(1);
         let outputs = match self.head {
             Head::Sample | Head::SampleWithRoutes | Head::Steered => sequences,
             Head::LogProb | Head::Logits => SCORED_ROWS,
         };
-        let outputs = outputs.min(tokens).min(rows_of(config.vocabulary)).max(1);
+        let outputs = outputs.min(tokens).min(rows_of(Rows::Outputs)).max(1);
         Ok(Limits { tokens, sequences, outputs, context })
     }
 
     /// The memory that it takes on a device like this.
     pub fn budget(&self, blueprint: &Blueprint, caps: &Caps) -> Result<Budget> {
-        let config = &blueprint.config;
-        let limits = self.limits(config, caps)?;
-        let pages = pages::counts(limits, config.window, self.cache_tokens);
-        let tensors = || config.cache_tensor_bytes(pages, self.precision);
+        let architecture = &blueprint.architecture;
+        let limits = self.limits(architecture, caps)?;
+        let pages = pages::counts(limits, architecture.window(), self.cache_tokens);
+        let bytes = |layer: &AttentionLayer| {
+            Cache::spec(layer.heads, pages.of(layer.window), self.precision).bytes()
+        };
+        let tensors = || architecture.attention_layers().map(bytes);
         let (size, limit) = (tensors().max().unwrap_or(0), caps.max_tensor_bytes);
         if size > limit {
             let what = format!("at this context, the bytes of one layer's keys on {}", caps.id);
             return Err(quantmill_graph::Error::TooLarge { what, size, limit }.into());
         }
+        let scratch = architecture.program(self.head)?.scratch_bytes(limits)?;
         Ok(Budget {
             weights: Bytes(blueprint.weight_bytes()),
             cache: Bytes(tensors().fold(0, usize::saturating_add).saturating_mul(2)),
-            scratch: Bytes(config.scratch_bytes(limits).saturating_mul(1 + blueprint.skills.len())),
+            scratch: Bytes(scratch.saturating_mul(blueprint.variants().len())),
         })
     }
 

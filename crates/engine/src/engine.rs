@@ -1,7 +1,7 @@
-//! A scheduler joined to a cache, and to a compiled program for a model and for each of its skills.
+//! A scheduler joined to a cache, and to a compiled program for each variant of a model.
 
-use quantmill_graph::{Executable, KernelTime, Limits, NO_TOKEN, RANKED_TOKENS};
-use quantmill_models::{Decoder, Head};
+use quantmill_graph::{Executable, KernelTime, Limits, NO_TOKEN, Program, RANKED_TOKENS};
+use quantmill_models::{Head, LoadedModel, Variant};
 
 use crate::{Error, Event, Goal, Job, Overlay, Request, RequestId, Result, Scheduler, Steering};
 
@@ -11,7 +11,8 @@ pub struct Engine {
     /// The names of the skills, and the names and digests of the adapters.
     skills: Vec<String>,
     adapters: Vec<(String, u64)>,
-    /// The base model's, then each skill's.
+    variants: Vec<Variant>,
+    /// One for each variant.
     executables: Vec<Box<dyn Executable>>,
     /// Which of them ran the last step.
     last: usize,
@@ -22,34 +23,36 @@ pub struct Engine {
     head: Head,
     limits: Limits,
     vocabulary: usize,
-    output_count: usize,
+    /// That of the base model.
+    program: Program,
 }
 
 impl Engine {
-    /// Allocates the cache, and compiles the model and its skills over it. The weights stay shared
-    /// with `decoder`.
-    pub fn new(decoder: &Decoder, job: &Job) -> Result<Self> {
-        let (config, device) = (decoder.config(), decoder.device());
-        let limits = job.limits(config, device.caps())?;
-        let scheduler = Scheduler::new(limits, config.window, job.cache_tokens);
-        let caches = decoder.caches(scheduler.load().pages, job.precision)?;
-        let program = decoder.program(job.head, &caches)?;
-        let mut executables = vec![device.compile(&program, limits)?];
-        for (_, skill) in decoder.skills() {
-            executables.push(device.compile(&skill.program(job.head, &caches)?, limits)?);
+    /// Allocates the KV cache, and compiles each variant of the model over it. The weights stay
+    /// shared with `model`.
+    pub fn new(model: &LoadedModel, job: &Job) -> Result<Self> {
+        let (architecture, device) = (model.architecture(), model.device());
+        let limits = job.limits(architecture, device.caps())?;
+        let scheduler = Scheduler::new(limits, architecture.window(), job.cache_tokens);
+        let cache = model.kv_cache(scheduler.load().pages, job.precision)?;
+        let (variants, mut executables) = (model.variants(), vec![]);
+        let program = |variant| model.program(job.head, variant, &cache);
+        for &variant in &variants {
+            executables.push(device.compile(&program(variant)?, limits)?);
         }
         Ok(Self {
             scheduler,
-            skills: decoder.skills().iter().map(|(id, _)| id.clone()).collect(),
-            adapters: decoder.adapters().into(),
+            skills: model.skills().map(String::from).collect(),
+            adapters: model.adapters().iter().map(|it| (it.name.clone(), it.digest)).collect(),
+            variants,
             executables,
             last: 0,
             results: vec![],
             failed: vec![],
             head: job.head,
             limits,
-            vocabulary: config.vocabulary,
-            output_count: program.outputs().len(),
+            vocabulary: architecture.vocabulary(),
+            program: program(Variant::default())?,
         })
     }
 
@@ -62,19 +65,32 @@ impl Engine {
             })
         };
         let skills = self.skills.iter().map(String::as_str).collect();
+        let adapters = self.adapters.iter().map(|it| it.0.as_str()).collect();
         let skill = skill.map(|name| find("skill", name, skills)).transpose()?;
-        let overlay = Overlay::skill(skill.map_or(0, |index| index + 1));
-        let Some(name) = adapter else { return Ok(overlay) };
-        let id = find("adapter", name, self.adapters.iter().map(|it| it.0.as_str()).collect())?;
-        Ok(overlay.with_adapter(id as u32, self.adapters[id].1))
+        let adapter = adapter.map(|name| find("adapter", name, adapters)).transpose()?;
+        Ok(self.overlay_of(skill, adapter))
     }
 
     /// Each skill and each adapter on its own, with its name.
     pub fn overlays(&self) -> impl Iterator<Item = (String, Overlay)> {
-        let skills = self.skills.iter().cloned().zip((1..).map(Overlay::skill));
-        let adapters = self.adapters.iter().cloned().zip(0..);
-        skills
-            .chain(adapters.map(|((name, hash), id)| (name, Overlay::BASE.with_adapter(id, hash))))
+        let skills =
+            self.skills.iter().zip(0..).map(|(id, at)| (id, self.overlay_of(Some(at), None)));
+        let adapters =
+            self.adapters.iter().zip(0..).map(|(it, at)| (&it.0, self.overlay_of(None, Some(at))));
+        skills.chain(adapters).map(|(name, overlay)| (name.clone(), overlay))
+    }
+
+    fn overlay_of(&self, skill: Option<usize>, adapter: Option<usize>) -> Overlay {
+        let index_of =
+            |adapter| self.variants.iter().position(|&it| it == Variant { skill, adapter });
+        // An adapter without saved modules runs in the variant that has none.
+        let overlay = Overlay::skill(index_of(adapter).or(index_of(None)).unwrap_or_default());
+        adapter.map_or(overlay, |id| overlay.with_adapter(id as u32, self.adapters[id].1))
+    }
+
+    /// The program of a step, for working out what it costs.
+    pub fn program(&self) -> &Program {
+        &self.program
     }
 
     /// The largest step.
@@ -140,7 +156,7 @@ impl Engine {
 
     /// For each mixture, the experts that the last step picked, under [`Head::SampleWithRoutes`].
     pub fn routes(&self) -> impl Iterator<Item = &[u32]> {
-        (1..self.output_count).map(|index| self.executables[self.last].output(index))
+        (1..self.program.outputs().len()).map(|index| self.executables[self.last].output(index))
     }
 
     fn advance(&mut self, times: Option<&mut Vec<KernelTime>>) -> Result<&[Event]> {

@@ -72,10 +72,8 @@ impl Entry {
 /// A tensor that is to be written.
 #[derive(Clone, Debug)]
 pub struct Planned {
-    /// Its name in GGUF.
-    pub name: String,
-    /// The skill that it belongs to.
-    pub skill: Option<String>,
+    /// Its name. Where a container has no stacks, the name of each of its matrices.
+    pub names: Vec<String>,
     /// The format of its bytes.
     pub format: Format,
     /// Its dimensions, the slowest first. A stack of experts has three.
@@ -88,7 +86,7 @@ impl Planned {
         container: &str,
         id_of: impl Fn(Format) -> Option<T>,
     ) -> io::Result<T> {
-        let Self { name, format, .. } = self;
+        let (name, format) = (&self.names[0], &self.format);
         id_of(*format).ok_or_else(|| {
             io::Error::other(format!("{container} cannot hold `{name}` as {format}"))
         })

@@ -82,7 +82,8 @@ impl Problem {
 }
 
 impl Error {
-    pub(crate) fn tensor(name: &str, problem: impl Into<String>) -> Self {
+    /// Something is wrong with the tensor of this name.
+    pub fn tensor(name: &str, problem: impl Into<String>) -> Self {
         Self::Tensor { name: name.into(), problem: problem.into() }
     }
 }

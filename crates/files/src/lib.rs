@@ -1,7 +1,7 @@
 //! Model files. Internal to quantmill: use the `quantmill` crate.
 //!
-//! Readers map a file and check every count, length and offset before they trust it. [`Weights`]
-//! then presents any of them in one convention, so that a model is written once.
+//! Readers map a file and check every count, length and offset before they trust it. They know
+//! containers, not models: what a tensor's name means is up to its model's family.
 
 mod adapter;
 mod autoencoder;
@@ -14,15 +14,14 @@ mod gguf;
 mod latents;
 mod limits;
 mod mapping;
-mod names;
 mod safetensors;
 mod shards;
+mod stored;
 mod text;
-mod weights;
 
 use std::path::Path;
 
-pub use adapter::{AdapterFiles, AdapterSettings, Factors};
+pub use adapter::{AdapterFiles, AdapterSettings};
 pub use autoencoder::AutoencoderFiles;
 pub use checkpoint::Checkpoint;
 pub use cmf::{Cmf, write_cmf};
@@ -32,10 +31,9 @@ pub use gguf::{FromValue, Gguf, Metadata, Value, write_gguf};
 #[cfg(feature = "latents")]
 pub use latents::Latents;
 pub use mapping::check_genuine;
-pub use names::Role;
 pub use safetensors::Safetensors;
+pub use stored::Stored;
 pub use text::{decode_text, read_json, read_text};
-pub use weights::{Stored, Weights};
 
 /// The files of one model.
 #[derive(Debug)]
@@ -87,22 +85,16 @@ impl ModelFiles {
             .then_some("the file has masks, which are not applied")
     }
 
-    /// The tensors of a decoder, in one convention.
-    pub fn weights(&self) -> Result<Weights> {
-        self.weights_with(None)
-    }
-
-    /// The same, with those that a skill replaces replaced.
-    pub fn weights_with(&self, skill: Option<&str>) -> Result<Weights> {
+    /// The tensors of its base model, with those that a skill replaces replaced.
+    pub fn entries_with(&self, skill: Option<&str>) -> Result<Vec<Entry>> {
         let known = self.skills();
         if let Some(id) = skill.filter(|id| !known.contains(id)) {
             let known = if known.is_empty() { "none".into() } else { known.join(", ") };
             return Err(Error::UnknownSkill { id: id.into(), known });
         }
         match self {
-            Self::Gguf(gguf) => Weights::from_gguf(gguf),
-            Self::Checkpoint(checkpoint) => Weights::from_checkpoint(checkpoint.entries()),
-            Self::Cmf(cmf) => Weights::from_checkpoint(&cmf.entries_of(skill)?),
+            Self::Cmf(cmf) => cmf.entries_of(skill),
+            _ => Ok(self.entries().into()),
         }
     }
 }

@@ -92,12 +92,12 @@ fn absorb_into_linear(last: &mut Linear, next: &Op, readers: &Readers) -> bool {
             outputs.extend(more);
             last.projections.extend_from_slice(projections);
         }
-        Op::Gate { gate, up, output }
+        Op::Gate { gate, up, activation, output }
             if private
                 && *outputs == [gate, up]
                 && last.projections[0].weight.format() == last.projections[1].weight.format() =>
         {
-            last.tail = Tail::Gate { output };
+            last.tail = Tail::Gate { activation, output };
         }
         Op::Add { branch, residual, output } if private && *outputs == [branch] => {
             last.tail = Tail::Add { residual, output };

@@ -8,6 +8,7 @@
 
 mod admit;
 mod batch;
+mod bind;
 mod builder;
 pub mod conformance;
 mod device;
@@ -24,8 +25,10 @@ mod program;
 mod resident;
 mod sampling;
 mod steering;
+mod work;
 
 pub use batch::{Batch, NO_PAGE, Output, PAGE_TOKENS, Sequence};
+pub use bind::Bindings;
 pub use builder::Builder;
 pub use device::{Caps, Device, Executable, KernelTime, Limits};
 pub use error::{Error, Result};

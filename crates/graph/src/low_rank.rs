@@ -12,7 +12,7 @@ pub const NO_ADAPTER: u32 = u32::MAX;
 ///
 /// An adapter's scale is part of `up`. One of lower rank, or one that leaves this weight alone, is
 /// padded with zeros.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct LowRank {
     /// Floats, `[adapter][expert][rank][column]`.
     pub down: Tensor,

@@ -2,13 +2,15 @@
 
 #![allow(missing_docs, reason = "each op documents its operands in one formula")]
 
+use quantmill_quant::Shape;
+
 use crate::{
     Element, LowRank, PAGE_TOKENS, PictureOp, Precision, Sequence, Tensor, TensorSpec, Value,
     Weight,
 };
 
 /// One operation. No op reads a value that it writes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[allow(clippy::large_enum_variant, reason = "a program has few ops, and matching reads better")]
 pub enum Op {
     /// `output[row] = scale * table[token of row]`
@@ -18,7 +20,7 @@ pub enum Op {
     /// One or more matrix products of one input.
     Linear(Linear),
     /// `output = activation(gate) * up`
-    Gate { gate: Value, up: Value, output: Value },
+    Gate { gate: Value, up: Value, activation: Gating, output: Value },
     /// `output = residual.base + residual.scale * branch`
     Add { branch: Value, residual: Residual, output: Value },
     /// `output = cap * tanh(input / cap)`, but what is not finite stays so.
@@ -47,7 +49,7 @@ pub enum Op {
     Picture(PictureOp),
 }
 
-/// The `activation` of every gate in a program.
+/// The activation function of a gated MLP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Gating {
     /// `x * sigmoid(x)`
@@ -63,21 +65,21 @@ impl Gating {
 }
 
 /// `norm(x) = gain * x / sqrt(mean(x²) + epsilon)`
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Norm {
     pub gain: Tensor,
     pub epsilon: f32,
 }
 
 /// What a branch is added to: `base + scale * branch`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Residual {
     pub base: Value,
     pub scale: f32,
 }
 
 /// `project(x) = x weightᵀ + bias`, plus the low-rank term of the row's adapter.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Projection {
     pub weight: Weight,
     pub bias: Option<Tensor>,
@@ -89,10 +91,15 @@ impl Projection {
     pub fn of(weight: Weight) -> Self {
         Self { weight, bias: None, low_rank: None }
     }
+
+    /// The shape of its weight.
+    pub fn shape(&self) -> Shape {
+        self.weight.shape()
+    }
 }
 
 /// Projections of `norm(input)`, or of `input` itself, finished by a [`Tail`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Linear {
     pub input: Value,
     pub norm: Option<Norm>,
@@ -101,12 +108,12 @@ pub struct Linear {
 }
 
 /// What becomes of a linear op's projections.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Tail {
     /// One output for each of up to [`Linear::MAX_PROJECTIONS`], whose formats may differ.
     Separate(Vec<Value>),
     /// `output = activation(first) * second`. Both have one format and one shape.
-    Gate { output: Value },
+    Gate { activation: Gating, output: Value },
     /// `output = residual.base + residual.scale * only`
     Add { residual: Residual, output: Value },
 }
@@ -137,7 +144,7 @@ impl Heads {
 
 /// With `n` frequencies, rotates elements `i` and `i + n` of a head by `position * frequencies[i]`, a
 /// product taken in f32, and multiplies both by `magnitude`. Elements from `2 * n` on stay as they are.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     pub frequencies: Tensor,
     pub magnitude: f32,
@@ -157,7 +164,7 @@ impl Rope {
 ///
 /// An f16 cache has 32 more bits for each head of each position. They hold the power of two that
 /// the head was divided by, to bring its largest element within [`Cache::EXPONENTS`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Cache {
     pub keys: Tensor,
     pub values: Tensor,
@@ -188,7 +195,7 @@ impl Cache {
 }
 
 /// What is fixed about one layer's attention.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct AttentionLayer {
     pub heads: Heads,
     /// Applied to each query head.
@@ -231,7 +238,7 @@ impl AttentionLayer {
 
 /// Norms and rotates queries and keys, writes keys and values to the cache, then gives
 /// `softmax(scale * q kᵀ) v` over the positions that each row sees.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Attention {
     pub queries: Value,
     pub keys: Value,
@@ -252,7 +259,7 @@ pub enum Scoring {
 /// Picks the `top_k` experts with the highest `score + selection_bias`, best first, the lowest id
 /// on a tie. Their shares are their scores without the bias, divided by their sum if
 /// `renormalise`, times `scale`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Routing {
     pub scoring: Scoring,
     pub top_k: usize,
@@ -269,36 +276,34 @@ impl Routing {
 }
 
 /// Each row's `top_k` distinct expert ids, and each one's share of the mix.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Mixture {
     pub experts: Value,
     pub shares: Value,
 }
 
-/// Routes by the logits `norm(input) routerᵀ`, plus the low-rank term of the row's adapter.
-#[derive(Clone, Debug)]
+/// Routes by the logits `router(norm(input))`. The router has no bias.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub input: Value,
     pub norm: Option<Norm>,
-    pub router: Weight,
-    pub low_rank: Option<LowRank>,
+    pub router: Projection,
     pub routing: Routing,
     pub mixture: Mixture,
 }
 
-/// With `x = norm(input)`, sums `share * (activation(x gateᵀ) * (x upᵀ)) downᵀ` over a row's experts in
+/// With `x = norm(input)`, sums `share * down(activation(gate(x)) * up(x))` over a row's experts in
 /// the order they were picked. `output` is that sum, added to `residual` if there is one. The three
-/// weights are stacks; `gate` and `up` have one format.
-#[derive(Clone, Debug)]
+/// projections have stacks for weights and no biases; `gate` and `up` have one format.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Experts {
     pub input: Value,
     pub norm: Option<Norm>,
     pub mixture: Mixture,
-    pub gate: Weight,
-    pub up: Weight,
-    pub down: Weight,
-    /// Added to the products of `gate`, `up` and `down`.
-    pub low_ranks: [Option<LowRank>; 3],
+    pub gate: Projection,
+    pub up: Projection,
+    pub down: Projection,
+    pub activation: Gating,
     pub residual: Option<Residual>,
     pub output: Value,
 }

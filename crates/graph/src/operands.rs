@@ -1,24 +1,35 @@
 //! What each op reads and writes.
 
 use crate::{
-    Activation, Attention, Experts, Home, Linear, LowRank, Op, PictureOp, Program, Route, Tail,
-    Tensor, Value, Weight,
+    Activation, Attention, Experts, Gating, Home, Linear, LowRank, Op, PictureOp, Program,
+    Projection, Route, Tail, Tensor, Value, Weight,
 };
 
 impl Op {
-    /// Its low-rank terms, each with the weight that it is added to.
-    pub fn low_ranks(&self) -> impl Iterator<Item = (&LowRank, &Weight)> {
+    /// Its matrix products.
+    pub fn projections(&self) -> impl Iterator<Item = &Projection> {
         let slots = match self {
-            Self::Linear(op) => std::array::from_fn(|index| {
-                op.projections.get(index).map(|each| (&each.low_rank, &each.weight))
-            }),
-            Self::Route(op) => [Some((&op.low_rank, &op.router)), None, None],
-            Self::Experts(Experts {
-                gate, up, down, low_ranks: [first, second, third], ..
-            }) => [(first, gate), (second, up), (third, down)].map(Some),
+            Self::Linear(op) => std::array::from_fn(|index| op.projections.get(index)),
+            Self::Route(op) => [Some(&op.router), None, None],
+            Self::Experts(op) => [&op.gate, &op.up, &op.down].map(Some),
             _ => [None; 3],
         };
-        slots.into_iter().flatten().filter_map(|(slot, weight)| Some((slot.as_ref()?, weight)))
+        slots.into_iter().flatten()
+    }
+
+    /// Its low-rank terms, each with the weight that it is added to.
+    pub fn low_ranks(&self) -> impl Iterator<Item = (&LowRank, &Weight)> {
+        self.projections().filter_map(|each| Some((each.low_rank.as_ref()?, &each.weight)))
+    }
+
+    /// The activation of its gate, if it has one.
+    pub fn gating(&self) -> Option<Gating> {
+        match *self {
+            Self::Gate { activation, .. }
+            | Self::Linear(Linear { tail: Tail::Gate { activation, .. }, .. })
+            | Self::Experts(Experts { activation, .. }) => Some(activation),
+            _ => None,
+        }
     }
 
     /// The values it reads.
@@ -55,7 +66,8 @@ impl Op {
             Self::Route(op) => vec![op.mixture.experts, op.mixture.shares],
             Self::Rank { ids, log_probs, .. } => vec![*ids, *log_probs],
             Self::Linear(Linear {
-                tail: Tail::Gate { output } | Tail::Add { output, .. }, ..
+                tail: Tail::Gate { output, .. } | Tail::Add { output, .. },
+                ..
             })
             | Self::Attention(Attention { output, .. })
             | Self::Experts(Experts { output, .. })
@@ -86,13 +98,15 @@ impl Op {
                 (vec![], norms.collect(), vec![&op.layer.rope.frequencies])
             }
             Self::Route(op) => (
-                vec![&op.router],
+                vec![&op.router.weight],
                 op.norm.iter().collect(),
                 op.routing.selection_bias.iter().collect(),
             ),
-            Self::Experts(op) => {
-                (vec![&op.gate, &op.up, &op.down], op.norm.iter().collect(), vec![])
-            }
+            Self::Experts(op) => (
+                vec![&op.gate.weight, &op.up.weight, &op.down.weight],
+                op.norm.iter().collect(),
+                vec![],
+            ),
             Self::Picture(PictureOp::Convolution(op)) => {
                 let vectors = of_activation(&op.activation).chain(&op.filter.bias);
                 (vec![&op.filter.weight], vec![], vectors.collect())

@@ -103,7 +103,7 @@ impl Window {
 }
 
 /// A convolution's resident weights, in the layout that its window and precision call for.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Filter {
     pub weight: Weight,
     pub bias: Option<Tensor>,
@@ -158,7 +158,7 @@ impl Filter {
 }
 
 /// `gain * (x - mean) / sqrt(variance + epsilon) + bias`, with a gain and a bias for each channel.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct GroupNorm {
     /// The mean and the variance of each group of consecutive channels: from
     /// [`PictureOp::Statistics`], or from the host when the picture is a strip of a larger one.
@@ -169,7 +169,7 @@ pub struct GroupNorm {
 }
 
 /// A group norm, then SiLU. The default does neither.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Activation {
     pub norm: Option<GroupNorm>,
     pub silu: bool,
@@ -182,7 +182,7 @@ impl Activation {
 }
 
 /// `output = filter * activation(input) + bias + residual`, and that output's `statistics`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Convolution {
     pub input: Value,
     pub activation: Activation,
@@ -193,7 +193,7 @@ pub struct Convolution {
 }
 
 /// One operation on pictures.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum PictureOp {
     Convolution(Convolution),
     /// For each group, its mean and then its biased variance, over its channels and all pixels.

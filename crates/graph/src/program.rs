@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use crate::{Batch, Element, Gating, Grid, Limits, Op, Tensor};
+use crate::{Batch, Element, Grid, Limits, Op, Tensor};
 
 /// The arithmetic that a program asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -87,7 +87,6 @@ impl ValueInfo {
 #[derive(Clone, Debug)]
 pub struct Program {
     pub(crate) precision: Precision,
-    pub(crate) gating: Gating,
     pub(crate) values: Vec<ValueInfo>,
     pub(crate) ops: Vec<Op>,
     pub(crate) inputs: Vec<Value>,
@@ -98,11 +97,6 @@ impl Program {
     /// The arithmetic it asks for.
     pub fn precision(&self) -> Precision {
         self.precision
-    }
-
-    /// The activation of its gates.
-    pub fn gating(&self) -> Gating {
-        self.gating
     }
 
     /// Its values, by [`Value::index`].

@@ -1,4 +1,7 @@
-//! Owned handles to device memory. It is freed when the last clone is dropped.
+//! Owned handles to device memory, which is freed when the last clone is dropped.
+//!
+//! A handle may also be a placeholder: a name and a size with no memory, which
+//! [`crate::Program::bind`] replaces. Placeholders are equal if their names and sizes are.
 
 use std::any::Any;
 use std::fmt;
@@ -9,6 +12,15 @@ use quantmill_quant::{Format, Packed, Shape};
 use crate::{Error, Result};
 
 type Storage = Arc<dyn Any + Send + Sync>;
+
+/// The storage of a handle that only has a name.
+#[derive(PartialEq)]
+struct Placeholder(String);
+
+fn is_same(first: &Storage, second: &Storage) -> bool {
+    let names = first.downcast_ref::<Placeholder>().zip(second.downcast_ref());
+    names.map_or(Arc::ptr_eq(first, second), |(first, second)| first == second)
+}
 
 /// A matrix, or a stack of them, resident in whatever layout its device chose.
 #[derive(Clone)]
@@ -25,6 +37,12 @@ impl Weight {
     pub fn new(source: &Packed, resident_bytes: usize, storage: impl Any + Send + Sync) -> Self {
         let (name, format, shape) = (source.name().into(), source.format(), source.shape());
         Self { name, format, shape, resident_bytes, storage: Arc::new(storage) }
+    }
+
+    /// A placeholder.
+    pub fn named(name: &str, shape: Shape) -> Self {
+        let storage = Arc::new(Placeholder(name.into()));
+        Self { name: name.into(), format: Format::F32, shape, resident_bytes: 0, storage }
     }
 
     /// The name it had in its file.
@@ -51,6 +69,12 @@ impl Weight {
     pub fn storage<T: Any + Send + Sync>(&self) -> Result<Arc<T>> {
         let storage = Arc::clone(&self.storage).downcast();
         storage.map_err(|_| Error::WrongDevice(format!("weight `{}`", self.name)))
+    }
+}
+
+impl PartialEq for Weight {
+    fn eq(&self, other: &Self) -> bool {
+        self.shape == other.shape && is_same(&self.storage, &other.storage)
     }
 }
 
@@ -115,6 +139,16 @@ impl Tensor {
         Self { spec, storage: Arc::new(storage) }
     }
 
+    /// A placeholder.
+    pub fn named(name: &str, spec: TensorSpec) -> Self {
+        Self::new(spec, Placeholder(name.into()))
+    }
+
+    /// Its name, if it is a placeholder.
+    pub fn name(&self) -> Option<&str> {
+        self.storage.downcast_ref().map(|Placeholder(name)| name.as_str())
+    }
+
     /// Its type and length.
     pub fn spec(&self) -> TensorSpec {
         self.spec
@@ -140,6 +174,12 @@ impl Tensor {
             return Err(Error::Input(format!("bytes {offset}..{size} are not whole 32-bit words")));
         }
         Ok(())
+    }
+}
+
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        self.spec == other.spec && is_same(&self.storage, &other.storage)
     }
 }
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use quantmill_graph::{
-    AttentionLayer, Batch, Bias, Builder, Cache, Caps, Device, Executable, Heads, Limits, LowRank,
-    NO_ADAPTER, NO_PAGE, NO_TOKEN, Norm, Op, Oracle, Output, Precision, Program, Projection,
-    Result, Rope, Sampling, Tensor, TensorSpec, Weight, Window, conformance, plan,
+    AttentionLayer, Batch, Bias, Builder, Cache, Caps, Device, Executable, Gating, Heads, Limits,
+    LowRank, NO_ADAPTER, NO_PAGE, NO_TOKEN, Norm, Op, Oracle, Output, Precision, Program,
+    Projection, Result, Rope, Sampling, Tensor, TensorSpec, Weight, Window, conformance, plan,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -58,7 +58,7 @@ fn decoder(layers: usize) -> Result<Program> {
         x = builder.add(x, branch, 1.0)?;
         let normed = builder.norm(x, &norm(WIDTH))?;
         let [gate, up] = [(); 2].map(|()| builder.linear(normed, &square));
-        let hidden = builder.gate(gate?, up?)?;
+        let hidden = builder.gate(gate?, up?, Gating::Silu)?;
         let branch = builder.linear(hidden, &square)?;
         x = builder.add(x, branch, 1.0)?;
     }

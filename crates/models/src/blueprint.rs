@@ -1,38 +1,161 @@
-//! A model whose tensors have been matched with its configuration, before any is read.
+//! A model whose tensors have been matched with its architecture, before any is read.
 
-use quantmill_files::ModelFiles;
+use quantmill_files::{ModelFiles, Stored};
+use quantmill_graph::Op;
 
-use crate::{Adapter, Config, Error, Part, Result, checklist};
+use crate::adapter::Pool;
+use crate::families::{Build, Family, cmf};
+use crate::json::Object;
+use crate::keys::{FileKind, Keys, TIED};
+use crate::names::{EMBEDDING, HEAD, Role, Table};
+use crate::tensors::Tensors;
+use crate::{Adapter, Architecture, Error, Parameter, Parameters, Recipe, Result, Skill};
 
 /// A complete model that is still in its files.
 #[derive(Clone, Debug)]
 pub struct Blueprint {
-    /// Its variant of the decoder.
-    pub config: Config,
+    /// What it computes.
+    pub architecture: Architecture,
     /// Its tensors.
-    pub parts: Vec<Part>,
-    /// The skills that are loaded beside it: each one's id, and the tensors that it replaces.
-    pub skills: Vec<(String, Vec<Part>)>,
+    pub parameters: Parameters,
+    /// The skills that are loaded beside it.
+    pub skills: Vec<Skill>,
     /// The adapters that are loaded beside it.
     pub adapters: Vec<Adapter>,
+    /// What it is quantised to while loading.
+    pub(crate) recipe: Option<Recipe>,
+    /// What checkpoints, and so PEFT's adapters, call its modules.
+    pub(crate) names: &'static [Table],
+    /// The names of tensors in its files that play no part in the logits.
+    pub(crate) skipped: Vec<String>,
 }
 
 impl Blueprint {
-    /// Checks that the files hold exactly the tensors that their configuration calls for. Those of
-    /// `skill` take the place of the base model's.
+    /// Checks that the files hold exactly the tensors that their family declares. Those of `skill`
+    /// take the place of the base model's.
     pub fn read(files: &ModelFiles, skill: Option<&str>) -> Result<Self> {
         if files.entries().is_empty() {
             return Err(Error::NoWeights);
         }
-        let mut weights = files.weights_with(skill)?;
-        let config = Config::read(files, &mut weights)?;
-        let parts = checklist::parts(&config, weights)?;
-        Ok(Self { config, parts, skills: vec![], adapters: vec![] })
+        let Source { family, build, names, keys, mut tensors } = Source::open(files, skill)?;
+        let interleaved = keys.kind() == FileKind::Gguf && family.gguf.interleaved_rope;
+        let architecture = Architecture::trace(family, build, keys, &tensors.shapes())?;
+        let tied = architecture.settings.get(TIED) == Some(true) && tie_head(&mut tensors)?;
+
+        let mut list = vec![];
+        for declaration in architecture.declarations.iter().filter(|it| !tied || it.name != HEAD) {
+            let name = &declaration.name;
+            let stored = tensors.take(name).ok_or_else(|| Error::MissingTensor(name.clone()))?;
+            let mut parameter = Parameter::new(declaration.clone(), stored)?;
+            if let Some(heads) = declaration.rope_heads.filter(|_| interleaved) {
+                parameter.stored.mark_interleaved(heads)?;
+            }
+            list.push(parameter);
+        }
+        if let Some((_, Stored { name, .. })) = tensors.iter().next() {
+            return Err(Error::UnknownTensor {
+                name: name.clone(),
+                architecture: architecture.name,
+            });
+        }
+        let (skills, adapters, recipe) = Default::default();
+        let (parameters, skipped) = (Parameters { list, tied }, tensors.skipped);
+        let mut blueprint =
+            Self { architecture, parameters, skills, adapters, recipe, names, skipped };
+        blueprint.unify_expert_formats();
+        Ok(blueprint)
+    }
+
+    /// The size of all weights as they are loaded, those of skills and adapters included.
+    pub fn weight_bytes(&self) -> usize {
+        let of_skills = self.skills.iter().map(|skill| &skill.changes);
+        let of_adapters = self.adapters.iter().flat_map(|adapter| &adapter.saved_modules);
+        let sets = [&self.parameters].into_iter().chain(of_skills).chain(of_adapters);
+        let whole = sets.flat_map(|set| &set.list).map(Parameter::bytes);
+        whole.chain(Pool::all(&self.adapters).map(|pool| pool.bytes())).sum()
     }
 
     pub(crate) fn check_name_is_free(&self, name: &str) -> Result<()> {
-        let skills = self.skills.iter().map(|(id, _)| id);
+        let skills = self.skills.iter().map(|skill| &skill.id);
         let mut names = skills.chain(self.adapters.iter().map(|adapter| &adapter.name));
         if names.any(|taken| taken == name) { Err(Error::NameTaken(name.into())) } else { Ok(()) }
     }
+
+    /// One kernel reads the gate and up rows of experts, so both get a format that holds either.
+    pub(crate) fn unify_expert_formats(&mut self) {
+        for op in self.architecture.body().ops() {
+            let Op::Experts(op) = op else { continue };
+            let names = [op.gate.weight.name(), op.up.weight.name()];
+            let list = self.parameters.list.iter_mut();
+            let mut pair: Vec<_> = list.filter(|it| names.contains(&it.name())).collect();
+            if let [gate, up] = &mut pair[..] {
+                let common = gate.format.common(up.format);
+                (gate.format, up.format) = (common, common);
+            }
+        }
+    }
+}
+
+/// Files, with the differences between their kinds undone.
+struct Source {
+    family: &'static Family,
+    build: Build,
+    names: &'static [Table],
+    keys: Keys,
+    tensors: Tensors,
+}
+
+impl Source {
+    fn open(files: &ModelFiles, skill: Option<&str>) -> Result<Self> {
+        let entries = files.entries_with(skill)?;
+        let (family, build, names, unused, keys) = match files {
+            ModelFiles::Checkpoint(checkpoint) => {
+                let config = checkpoint.config();
+                let family =
+                    Family::of_model_type(&Object(config).require::<String>("model_type")?)?;
+                let keys = Keys::of_checkpoint(config, family.defaults);
+                (family, family.build, family.names, family.unused, keys)
+            }
+            ModelFiles::Cmf(file) => {
+                let arch = &file.header()["arch"];
+                let family = cmf::family(&Object(arch).require::<String>("arch_name")?)?;
+                (family, cmf::build as Build, cmf::NAMES, cmf::UNUSED, Keys::of_cmf(arch))
+            }
+            ModelFiles::Gguf(gguf) => {
+                let architecture = gguf.metadata().require("general.architecture")?;
+                let mut tensors = Tensors::gather(&entries, Role::in_gguf)?;
+                let mut keys = Keys::of_gguf(gguf.metadata(), architecture, &mut tensors)?;
+                let family = Family::of_gguf(architecture, &mut keys)?;
+                return Ok(Self {
+                    family,
+                    build: family.build,
+                    names: family.names,
+                    keys,
+                    tensors,
+                });
+            }
+        };
+        let is_unused = |name: &str| unused.iter().any(|start| name.starts_with(start));
+        let (skipped, entries): (Vec<_>, _) =
+            entries.into_iter().partition(|it| is_unused(&it.name));
+        let mut tensors = Tensors::gather(&entries, |name| Role::in_checkpoint(names, name))?;
+        tensors.skipped.extend(skipped.into_iter().map(|entry| entry.name));
+        Ok(Self { family, build, names, keys, tensors })
+    }
+}
+
+/// Ties the head to the embedding as transformers does: a file may have either of them or two equal
+/// copies, but a head that differs is kept. Returns whether they are tied.
+fn tie_head(tensors: &mut Tensors) -> Result<bool> {
+    let (embedding, head) = match (tensors.take(EMBEDDING), tensors.take(HEAD)) {
+        (Some(embedding), Some(head)) if !head.has_values_of(&embedding)? => {
+            (Some(embedding), Some(head))
+        }
+        (embedding, head) => (embedding.or(head), None),
+    };
+    let tied = head.is_none();
+    for (name, stored) in [(EMBEDDING, embedding), (HEAD, head)] {
+        stored.map_or(Ok(()), |stored| tensors.insert(name.into(), stored))?;
+    }
+    Ok(tied)
 }

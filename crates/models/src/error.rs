@@ -25,7 +25,7 @@ pub enum Error {
     #[error("the configuration is not valid: {0}")]
     Config(String),
     #[error("{container} cannot describe a model with {what}")]
-    Inexpressible { container: &'static str, what: &'static str },
+    Inexpressible { container: &'static str, what: String },
     #[error("the file holds no weights, only metadata")]
     NoWeights,
     #[error("tensor `{name}` has the dimensions {found:?}, but should be {expected}")]

@@ -8,9 +8,9 @@ use crate::{Error, Result};
 
 /// A JSON object, in which null is the same as absent.
 #[derive(Clone, Copy)]
-pub struct Keys<'a>(pub &'a Value);
+pub struct Object<'a>(pub &'a Value);
 
-impl Keys<'_> {
+impl Object<'_> {
     pub fn get<T: DeserializeOwned>(self, key: &str) -> Result<Option<T>> {
         Option::deserialize(&self.0[key])
             .map_err(|error| Error::Config(format!("`{key}`: {error}")))
@@ -30,15 +30,5 @@ impl Keys<'_> {
         let same_number = given.is_number() && given.as_f64() == usual.as_f64();
         let fine = given.is_null() || *given == usual || same_number;
         if fine { Ok(()) } else { Err(Error::unsupported(key, given)) }
-    }
-
-    /// Whether a list with a word for each layer has the second of two words for this one.
-    pub fn choice(self, key: &str, layer: usize, words: [&str; 2]) -> Result<Option<bool>> {
-        let Some(list) = self.get::<Vec<String>>(key)? else { return Ok(None) };
-        match list.get(layer) {
-            Some(word) if words.contains(&word.as_str()) => Ok(Some(word == words[1])),
-            Some(word) => Err(Error::unsupported(key, word)),
-            None => Err(Error::Config(format!("`{key}` lists only {} layers", list.len()))),
-        }
     }
 }

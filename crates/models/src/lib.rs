@@ -1,34 +1,38 @@
 //! Model architectures. Internal to quantmill: use the `quantmill` crate.
 //!
-//! There is one decoder, and a [`Config`] says which variant of it a model is. A [`Blueprint`] is a
-//! model that has been checked and sized without a device; loading it gives a [`Decoder`], which
-//! describes itself as a program.
+//! Each language model family is one file in `families/`, written over the shared `layers/`.
+//! Tracing its function gives an [`Architecture`]: a program whose weights are still names. A
+//! [`Blueprint`] matches those names with the tensors in a model's files, and needs no device.
+//! Loading it gives a [`LoadedModel`], which binds the program to resident weights.
 
 #![forbid(unsafe_code)]
 
 mod adapter;
+mod architecture;
 pub mod autoencoder;
 mod blueprint;
-mod checklist;
-mod config;
-mod cost;
-mod decoder;
+pub mod conformance;
 mod error;
+mod export;
+mod families;
 mod json;
+mod keys;
+mod layers;
 mod load;
-mod part;
+mod names;
+mod parameter;
 mod recipe;
-mod rope;
 mod skill;
+mod tensors;
+mod trace;
 
 pub use adapter::Adapter;
+pub use architecture::{Architecture, Head};
 pub use blueprint::Blueprint;
-pub use config::{
-    Config, FeedForward, Layer, Mixture, Multipliers, Rare, SharedExpert, architectures,
-};
-pub use cost::PageCounts;
-pub use decoder::{Caches, Decoder, Head};
 pub use error::{Error, Result};
-pub use part::{Part, Usage};
+pub use export::Writing;
+pub use families::{architectures, is_supported};
+pub use load::{KvCache, LoadedAdapter, LoadedModel, PageCounts, Variant};
+pub use parameter::{Declaration, Parameter, ParameterKind, Parameters};
 pub use recipe::Recipe;
-pub use rope::{Rotary, Scaling, Yarn};
+pub use skill::Skill;

@@ -1,39 +1,63 @@
-//! Moves a model's tensors from its files to a device.
+//! Moves a model's tensors from its files to a device, and binds its program to them.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use quantmill_graph::{Device, LowRank, Rope, Tensor, Weight};
+use quantmill_graph::{self as graph, Bindings, Cache, Device, Precision, Program};
 
 use crate::adapter::Pool;
-use crate::{Blueprint, Decoder, Error, Part, Result, Rotary, Usage};
+use crate::names::{EMBEDDING, HEAD};
+use crate::{Architecture, Blueprint, Head, ParameterKind, Parameters, Result};
 
-/// Resident tensors by their names in GGUF. Clones share them.
-#[derive(Clone, Default)]
-pub struct Resident {
-    matrices: HashMap<String, Weight>,
-    vectors: HashMap<String, Tensor>,
-    low_ranks: HashMap<String, LowRank>,
+/// A model whose weights are on a device. Clones share them.
+#[derive(Clone)]
+pub struct LoadedModel {
+    architecture: Architecture,
+    device: Arc<dyn Device>,
+    base: Bindings,
+    /// Each skill's id, and the tensors that it replaces.
+    skills: Vec<(String, Bindings)>,
+    adapters: Vec<LoadedAdapter>,
 }
 
-impl Resident {
-    pub fn matrix(&self, module: &str) -> Result<&Weight> {
-        let name = format!("{module}.weight");
-        self.matrices.get(&name).ok_or(Error::MissingTensor(name))
-    }
+/// An adapter whose factors are on the device. Its place in the list is its id in a batch.
+#[derive(Clone)]
+pub struct LoadedAdapter {
+    /// What requests call it.
+    pub name: String,
+    /// As in [`crate::Adapter::digest`].
+    pub digest: u64,
+    saved_modules: Option<Bindings>,
+}
 
-    pub fn gain(&self, module: &str) -> Result<&Tensor> {
-        let name = format!("{module}.weight");
-        self.vectors.get(&name).ok_or(Error::MissingTensor(name))
-    }
+/// A choice of whole tensors, which needs a program of its own. Low-rank factors do not.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Variant {
+    /// The index of its skill.
+    pub skill: Option<usize>,
+    /// The index of the adapter whose saved modules it has.
+    pub adapter: Option<usize>,
+}
 
-    pub fn bias(&self, module: &str) -> Option<&Tensor> {
-        self.vectors.get(&format!("{module}.bias"))
-    }
+/// The pages in each layer's KV cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PageCounts {
+    /// Of a full layer.
+    pub full: usize,
+    /// Of a sliding layer.
+    pub sliding: usize,
+}
 
-    pub fn low_rank(&self, module: &str) -> Option<&LowRank> {
-        self.low_ranks.get(&format!("{module}.weight"))
+impl PageCounts {
+    /// Of a layer with this window.
+    pub fn of(self, window: Option<usize>) -> usize {
+        if window.is_some() { self.sliding } else { self.full }
     }
+}
+
+/// The KV cache of every layer. All variants of a model can share it.
+pub struct KvCache {
+    tensors: Bindings,
+    precision: Precision,
 }
 
 impl Blueprint {
@@ -44,53 +68,148 @@ impl Blueprint {
         &self,
         device: Arc<dyn Device>,
         mut progress: impl FnMut(usize),
-    ) -> Result<Decoder> {
-        let mut resident = Resident::default();
-        self.load_parts(&self.parts, &mut resident, device.as_ref(), &mut progress)?;
+    ) -> Result<LoadedModel> {
+        let mut upload = |parameters| upload(parameters, device.as_ref(), &mut progress);
+        let mut base = upload(&self.parameters)?;
+        let (mut skills, mut adapters) = (vec![], vec![]);
+        for skill in &self.skills {
+            skills.push((skill.id.clone(), upload(&skill.changes)?));
+        }
+        for adapter in &self.adapters {
+            let saved_modules = adapter.saved_modules.as_ref().map(&mut upload).transpose()?;
+            adapters.push(LoadedAdapter {
+                name: adapter.name.clone(),
+                digest: adapter.digest,
+                saved_modules,
+            });
+        }
         for pool in Pool::all(&self.adapters) {
-            resident.low_ranks.insert(pool.weight.into(), pool.load(device.as_ref())?);
+            base.low_ranks.insert(pool.weight.into(), pool.load(device.as_ref())?);
             progress(pool.bytes());
         }
-        let config = self.config.clone();
-        let upload = |rotary: &Rotary| -> Result<Rope> {
-            let frequencies = device.upload(&rotary.frequencies(config.heads.dim))?;
-            Ok(Rope { frequencies, magnitude: rotary.magnitude as f32 })
-        };
-        let (rope, sliding_rope) = (upload(&config.rotary)?, upload(&config.sliding_rotary)?);
-        let adapters = self.adapters.iter().map(|it| (it.name.clone(), it.digest)).collect();
-        let base =
-            Decoder { config, device, resident, rope, sliding_rope, adapters, skills: vec![] };
-
-        let mut skills = vec![];
-        for (id, parts) in &self.skills {
-            let mut tuned = base.clone();
-            self.load_parts(parts, &mut tuned.resident, base.device.as_ref(), &mut progress)?;
-            skills.push((id.clone(), tuned));
-        }
-        Ok(Decoder { skills, ..base })
+        self.architecture.upload_constants(device.as_ref(), &mut base)?;
+        Ok(LoadedModel { architecture: self.architecture.clone(), device, base, skills, adapters })
     }
 
-    fn load_parts(
+    /// Every variant, the base model first.
+    pub fn variants(&self) -> Vec<Variant> {
+        variants(self.skills.len(), self.adapters.iter().map(|it| it.saved_modules.is_some()))
+    }
+}
+
+impl Architecture {
+    pub(crate) fn upload_constants(
         &self,
-        parts: &[Part],
-        resident: &mut Resident,
         device: &dyn Device,
-        progress: &mut impl FnMut(usize),
-    ) -> Result<()> {
-        for part in parts {
-            let (name, packed) = (part.name.clone(), part.read()?);
-            if part.usage == Usage::Vector {
-                // The head is linear, so the norm before it can carry the logits' multiplier.
-                let last = name == "output_norm.weight";
-                let factor = if last { self.config.multipliers.logits } else { 1.0 };
-                let values: Vec<_> = packed.decode().iter().map(|value| factor * value).collect();
-                resident.vectors.insert(name, device.upload(&values)?);
-            } else {
-                resident.matrices.insert(name, device.load(&packed)?);
-            }
-            part.stored.release();
-            progress(part.bytes());
+        bindings: &mut Bindings,
+    ) -> graph::Result<()> {
+        for (name, values) in &self.constants {
+            bindings.tensors.insert(name.clone(), device.upload(values)?);
         }
         Ok(())
     }
+
+    /// `pages` gives the size of a layer's cache from its window.
+    pub(crate) fn allocate_kv_cache(
+        &self,
+        device: &dyn Device,
+        precision: Precision,
+        pages: impl Fn(Option<usize>) -> usize,
+        bindings: &mut Bindings,
+    ) -> graph::Result<()> {
+        for layer in self.attention_layers() {
+            let spec = Cache::spec(layer.heads, pages(layer.window), precision);
+            for name in
+                [&layer.cache.keys, &layer.cache.values].into_iter().flat_map(|it| it.name())
+            {
+                bindings.tensors.insert(name.into(), device.alloc(spec)?);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl LoadedModel {
+    /// What it computes.
+    pub fn architecture(&self) -> &Architecture {
+        &self.architecture
+    }
+
+    /// Where it is.
+    pub fn device(&self) -> &Arc<dyn Device> {
+        &self.device
+    }
+
+    /// The ids of its skills.
+    pub fn skills(&self) -> impl Iterator<Item = &str> {
+        self.skills.iter().map(|(id, _)| id.as_str())
+    }
+
+    /// Its adapters.
+    pub fn adapters(&self) -> &[LoadedAdapter] {
+        &self.adapters
+    }
+
+    /// Every variant, the base model first.
+    pub fn variants(&self) -> Vec<Variant> {
+        variants(self.skills.len(), self.adapters.iter().map(|it| it.saved_modules.is_some()))
+    }
+
+    /// Allocates the KV cache of every layer.
+    pub fn kv_cache(&self, pages: PageCounts, precision: Precision) -> Result<KvCache> {
+        let (device, mut tensors) = (self.device.as_ref(), Bindings::default());
+        self.architecture.allocate_kv_cache(
+            device,
+            precision,
+            |window| pages.of(window),
+            &mut tensors,
+        )?;
+        Ok(KvCache { tensors, precision })
+    }
+
+    /// One step of a variant over `cache`, in the cache's precision.
+    pub fn program(&self, head: Head, variant: Variant, cache: &KvCache) -> Result<Program> {
+        let skill = variant.skill.map(|index| &self.skills[index].1);
+        let adapter = variant.adapter.and_then(|index| self.adapters[index].saved_modules.as_ref());
+        let mut bindings = self.base.clone();
+        for replacements in skill.into_iter().chain(adapter).chain([&cache.tensors]) {
+            bindings.weights.extend(replacements.weights.clone());
+            bindings.tensors.extend(replacements.tensors.clone());
+        }
+        Ok(self.architecture.program(head)?.bind(&bindings, cache.precision)?)
+    }
+}
+
+/// Each skill or none, with each adapter that has saved modules or none.
+fn variants(skills: usize, have_saved_modules: impl Iterator<Item = bool>) -> Vec<Variant> {
+    let adapters =
+        have_saved_modules.enumerate().filter_map(|(index, has)| has.then_some(Some(index)));
+    let with_skills = |adapter| {
+        [None].into_iter().chain((0..skills).map(Some)).map(move |skill| Variant { skill, adapter })
+    };
+    [None].into_iter().chain(adapters).flat_map(with_skills).collect()
+}
+
+fn upload(
+    parameters: &Parameters,
+    device: &dyn Device,
+    progress: &mut impl FnMut(usize),
+) -> Result<Bindings> {
+    let mut bindings = Bindings::default();
+    for parameter in &parameters.list {
+        let (name, packed) = (parameter.name().to_owned(), parameter.read()?);
+        if parameter.kind() == ParameterKind::Vector {
+            let scaled =
+                packed.decode().into_iter().map(|value| parameter.declaration.scale * value);
+            bindings.tensors.insert(name, device.upload(&Vec::from_iter(scaled))?);
+        } else {
+            bindings.weights.insert(name, device.load(&packed)?);
+        }
+        parameter.stored.release();
+        progress(parameter.bytes());
+    }
+    if let Some(embedding) = bindings.weights.get(EMBEDDING).filter(|_| parameters.tied) {
+        bindings.weights.insert(HEAD.into(), embedding.clone());
+    }
+    Ok(bindings)
 }

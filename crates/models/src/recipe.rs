@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use quantmill_quant::{Encoding, Format};
 
-use crate::{Blueprint, Part, Usage};
+use crate::{Blueprint, Parameter, ParameterKind};
 
 /// One format throughout, or one of llama.cpp's medium mixes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,14 +46,17 @@ impl fmt::Display for Recipe {
 }
 
 impl Recipe {
-    fn format_for(self, part: &Part, layers: usize, tied: bool) -> Format {
-        let favoured = match part.name.split('.').collect::<Vec<_>>()[..] {
+    fn format_for(self, parameter: &Parameter, layers: usize, tied: bool) -> Format {
+        let favoured = match parameter.name().split('.').collect::<Vec<_>>()[..] {
             ["blk", layer, "attn_v" | "ffn_down" | "ffn_down_exps", _] => {
                 layer.parse().is_ok_and(|layer: usize| {
                     layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2
                 })
             }
-            _ => part.usage == if tied { Usage::Embedding } else { Usage::Head },
+            _ => {
+                parameter.kind()
+                    == if tied { ParameterKind::Embedding } else { ParameterKind::Head }
+            }
         };
         if self.mixed && favoured { Format::Q6_K } else { self.format }
     }
@@ -72,17 +75,23 @@ impl Blueprint {
     /// number of their format's blocks, the result says what they get instead, for the user to
     /// hear.
     pub fn quantise(&mut self, recipe: impl Into<Recipe>) -> Option<String> {
-        let (recipe, layers, tied) = (recipe.into(), self.config.layers.len(), self.config.tied);
+        let (recipe, layers, tied) =
+            (recipe.into(), self.architecture.layers(), self.parameters.tied);
+        self.recipe = Some(recipe);
         let mut misfits = vec![];
-        for part in
-            self.parts.iter_mut().filter(|it| !matches!(it.usage, Usage::Router | Usage::Vector))
+        for parameter in self
+            .parameters
+            .list
+            .iter_mut()
+            .filter(|it| !matches!(it.kind(), ParameterKind::Router | ParameterKind::Vector))
         {
-            let wanted = recipe.format_for(part, layers, tied);
-            let fits = |format: &Format| format.bytes_of(&part.name, part.stored.shape).is_ok();
+            let wanted = recipe.format_for(parameter, layers, tied);
+            let fits =
+                |format: &Format| format.bytes_of(parameter.name(), parameter.stored.shape).is_ok();
             let is_float = |format: &Format| matches!(format.layout().encoding, Encoding::Float(_));
-            let floats = Some(part.stored.format).filter(is_float).unwrap_or(Format::F16);
-            part.format = [wanted, narrower(wanted)].into_iter().find(fits).unwrap_or(floats);
-            misfits.extend((part.format != wanted).then_some(part.format));
+            let floats = Some(parameter.stored.format).filter(is_float).unwrap_or(Format::F16);
+            parameter.format = [wanted, narrower(wanted)].into_iter().find(fits).unwrap_or(floats);
+            misfits.extend((parameter.format != wanted).then_some(parameter.format));
         }
         let (count, block) = (misfits.len(), recipe.format.layout().block_weights);
         let instead =
@@ -97,16 +106,17 @@ impl Blueprint {
 
     /// What a user should hear about experts that take more memory than their files.
     fn widening(&self) -> Option<String> {
-        let widened = |part: &&Part| {
-            let stored = &part.stored;
-            part.usage != Usage::Vector && (stored.is_widened() || part.format != stored.format)
+        let widened = |parameter: &&Parameter| {
+            let stored = &parameter.stored;
+            parameter.kind() != ParameterKind::Vector
+                && (stored.is_widened() || parameter.format != stored.format)
         };
-        let first = self.parts.iter().find(widened)?;
-        let (count, format) = (self.parts.iter().filter(widened).count(), first.format);
+        let first = self.parameters.list.iter().find(widened)?;
+        let (count, format) = (self.parameters.list.iter().filter(widened).count(), first.format);
         Some(format!(
             "{count} stacks of experts mix formats, so they are widened (`{}` to {format}); \
              quantising them while loading takes less memory",
-            first.name
+            first.name()
         ))
     }
 }

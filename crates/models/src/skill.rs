@@ -1,52 +1,30 @@
 //! Skills: whole tensors that take the place of a base model's.
 
-use quantmill_files::{ModelFiles, Stored};
+use quantmill_files::ModelFiles;
 
-use crate::{Blueprint, Error, Part, Recipe, Result, Usage};
+use crate::{Blueprint, Parameters, Result};
+
+/// A fine-tune that shares all its other tensors with its base model.
+#[derive(Clone, Debug)]
+pub struct Skill {
+    /// What requests call it.
+    pub id: String,
+    /// The tensors that it replaces.
+    pub changes: Parameters,
+}
 
 impl Blueprint {
-    /// Adds a skill of the model's own files. `recipe` is the one that the model was given.
-    pub fn add_skill(
-        &mut self,
-        files: &ModelFiles,
-        id: &str,
-        recipe: Option<Recipe>,
-    ) -> Result<()> {
+    /// Adds a skill of the model's own files, quantised as the model is.
+    pub fn add_skill(&mut self, files: &ModelFiles, id: &str) -> Result<()> {
         self.check_name_is_free(id)?;
-        let mut tuned = Self::read(files, Some(id))?;
-        tuned.set_formats(recipe);
-        self.skills.push((id.into(), tuned.changes_from(self)?));
+        let changes = self.changes_in(Self::read(files, Some(id))?)?;
+        self.skills.push(Skill { id: id.into(), changes });
         Ok(())
     }
 
-    /// Its tensors that differ from those of `base`.
-    pub fn changes_from(self, base: &Self) -> Result<Vec<Part>> {
-        let outline = |part: &Part| (part.name.clone(), part.stored.shape);
-        if !self.parts.iter().map(outline).eq(base.parts.iter().map(outline)) {
-            return Err(Error::Mismatch("the skill has other tensors than its base model".into()));
-        }
-        let mut changes = vec![];
-        for (ours, theirs) in self.parts.into_iter().zip(&base.parts) {
-            // Replacing a gate of experts can widen the up beside it.
-            let reformatted = ours.usage != Usage::Router && ours.format != theirs.format;
-            if reformatted || !have_same_values(&ours.stored, &theirs.stored)? {
-                changes.push(ours);
-            }
-        }
-        Ok(changes)
+    /// The tensors in which `tuned` differs from this model, once it is quantised as this one is.
+    pub fn changes_in(&self, mut tuned: Self) -> Result<Parameters> {
+        tuned.set_formats(self.recipe);
+        tuned.parameters.changes_from(&self.parameters)
     }
-}
-
-fn have_same_values(ours: &Stored, theirs: &Stored) -> Result<bool> {
-    if ours.is(theirs) {
-        return Ok(true);
-    }
-    let (left, right) = (ours.read()?, theirs.read()?);
-    let same = if left.format() == right.format() {
-        (left.bytes(), left.matrix_scales()) == (right.bytes(), right.matrix_scales())
-    } else {
-        left.decode() == right.decode()
-    };
-    [ours, theirs].into_iter().for_each(Stored::release);
-    Ok(same)
 }

@@ -154,14 +154,14 @@ impl Model {
         let tokenizer = Tokenizer::of(&files).map_err(Error::of_model)?;
         let mut warnings = tokenizer.warnings().to_vec();
         warnings.extend(files.warning().map(String::from));
-        let recipe = options.quantise.map(Recipe::from);
-        warnings.extend(blueprint.set_formats(recipe));
-        options.skills.iter().try_for_each(|id| blueprint.add_skill(&files, id, recipe))?;
+        warnings.extend(blueprint.set_formats(options.quantise.map(Recipe::from)));
+        options.skills.iter().try_for_each(|id| blueprint.add_skill(&files, id))?;
         for Adapter { name, path, scale } in &options.adapters {
             blueprint.add_adapter(name, path, *scale)?;
         }
 
-        let context = options.context.unwrap_or(blueprint.config.context.min(Job::USUAL_CONTEXT));
+        let context =
+            options.context.unwrap_or(blueprint.architecture.context.min(Job::USUAL_CONTEXT));
         let job = Job::new(Head::Sample, options.precision, context);
         job.admit(&blueprint, device.0.as_ref(), options.memory)?;
         let engine = Engine::new(&blueprint.load(device.0.clone(), |_| {})?, &job)?;

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use quantmill_graph::{
-    self as graph, Batch, Executable, Limits, Norm, Projection, Routing, Scoring, Weight,
+    self as graph, Batch, Executable, Gating, Limits, Norm, Projection, Routing, Scoring, Weight,
 };
 
 use crate::{Device, Error, ErrorKind, Experts, Matrix, Precision, Result, Tensor};
@@ -99,7 +99,7 @@ impl Builder {
     /// `silu(gate) * up`
     pub fn swiglu(&mut self, gate: Value, up: Value) -> Result<Value> {
         let (gate, up) = (self.value(gate)?, self.value(up)?);
-        self.add_op(|inner| inner.gate(gate, up))
+        self.add_op(|inner| inner.gate(gate, up, Gating::Silu))
     }
 
     /// `base + branch`
@@ -116,10 +116,10 @@ impl Builder {
         let routing = Routing { scoring, top_k, renormalise, selection_bias, scale };
         let (x, router) = (self.value(x)?, self.weight(experts.router)?);
         let [gate, up, down] = experts.stacks.map(|stack| self.weight(stack));
-        let stacks = [&gate?, &up?, &down?];
+        let stacks = [gate?, up?, down?].map(Projection::of);
         self.add_op(|inner| {
-            let mixture = inner.route(x, &router, &routing)?;
-            inner.experts(x, mixture, stacks)
+            let mixture = inner.route(x, &Projection::of(router), &routing)?;
+            inner.experts(x, mixture, stacks, Gating::Silu)
         })
     }
 

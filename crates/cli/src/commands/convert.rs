@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use quantmill_engine::Bytes;
-use quantmill_files::{Cmf, ModelFiles, Planned, Value, write_cmf, write_gguf};
-use quantmill_models::{Blueprint, Part, Recipe, Usage};
+use quantmill_files::{Cmf, Metadata, ModelFiles, Value};
+use quantmill_models::{Blueprint, ParameterKind, Parameters, Recipe, Skill, Writing};
 use quantmill_quant::Format;
 use quantmill_text::Tokenizer;
 use serde_json::{Value as Json, json};
@@ -115,18 +115,17 @@ struct Source {
 }
 
 impl Source {
-    fn write_gguf(&self, out: &mut BufWriter<File>) -> Result<()> {
-        let config = &self.blueprint.config;
-        let (mut metadata, rope_factors) = config.to_gguf()?;
+    fn write_gguf(mut self, out: &mut BufWriter<File>) -> Result<()> {
         let described = match &self.files {
             ModelFiles::Gguf(gguf) => gguf.metadata(),
-            _ => &self.tokenizer.to_gguf(config.vocabulary)?,
+            _ => &self.tokenizer.to_gguf(self.blueprint.architecture.vocabulary())?,
         };
-        let carried = |key: &str| {
+        let is_carried = |key: &str| {
             key.starts_with("tokenizer.")
                 || key.starts_with("general.") && key != "general.alignment"
         };
-        for (key, value) in described.iter().filter(|(key, _)| carried(key)) {
+        let mut metadata = Metadata::default();
+        for (key, value) in described.iter().filter(|(key, _)| is_carried(key)) {
             metadata.insert(key, value.clone());
         }
         let file_type =
@@ -134,79 +133,60 @@ impl Source {
         metadata.insert("general.file_type", Value::Integer(file_type));
         metadata.insert("general.quantization_version", Value::Integer(2));
 
-        let parts = with_small_parts_in(Format::F32, self.blueprint.parts.clone());
-        let mut plan: Vec<_> = parts.iter().map(|part| part.planned(None)).collect();
-        plan.extend(rope_factors.iter().map(|factors| Planned {
-            name: "rope_freqs.weight".into(),
-            skill: None,
-            format: Format::F32,
-            dims: vec![factors.len()],
-        }));
-        let progress = Progress::new();
-        write_gguf(out, &metadata, &plan, |index| match parts.get(index) {
-            Some(_) => content(&parts, index, &progress),
-            None => {
-                Ok(rope_factors.iter().flatten().flat_map(|factor| factor.to_le_bytes()).collect())
-            }
-        })
+        set_small_formats(&mut self.blueprint.parameters, Format::F32);
+        self.blueprint.write_gguf(out, &metadata, progress_line())
     }
 
-    fn write_cmf(&self, out: &mut BufWriter<File>, added: &[(String, String)]) -> Result<()> {
-        let (arch, (tokenizer, tokenizer_config)) =
-            (self.blueprint.config.to_cmf()?, self.tokenizer.to_cmf()?);
+    fn write_cmf(mut self, out: &mut BufWriter<File>, added: &[(String, String)]) -> Result<()> {
+        let arch = self.blueprint.cmf_arch()?;
+        let (tokenizer, tokenizer_config) = self.tokenizer.to_cmf()?;
         let own = self.skills.iter().filter_map(|record| record["id"].as_str());
         let own = own.map(|id| Ok((id, Blueprint::read(&self.files, Some(id))?)));
         let added = added.iter().map(|(id, model)| -> Result<_> {
             Ok((id.as_str(), Blueprint::read(&ModelArg { model: model.clone() }.open()?, None)?))
         });
 
-        let mut parts = with_small_parts_in(Format::F16, self.blueprint.parts.clone());
-        let mut plan: Vec<_> = parts.iter().map(|part| part.planned(None)).collect();
-        let mut skills: Vec<Json> = vec![];
+        let mut records: Vec<Json> = vec![];
         for skill in own.chain(added) {
-            let (id, mut tuned) = skill?;
-            ensure!(skills.iter().all(|it| it["id"] != id), "there are two skills `{id}`");
+            let (id, tuned) = skill?;
+            ensure!(records.iter().all(|it| it["id"] != id), "there are two skills `{id}`");
             ensure!(
-                tuned.config.to_cmf()? == arch,
+                tuned.cmf_arch()? == arch,
                 "the skill `{id}` has another configuration than the model"
             );
-            tuned.quantise(self.recipe);
-            let changed = with_small_parts_in(Format::F16, tuned.changes_from(&self.blueprint)?);
-            ensure!(!changed.is_empty(), "the skill `{id}` does not differ from the model");
-            note(format_args!("the skill `{id}` replaces {} tensors", changed.len()));
-            plan.extend(changed.iter().map(|part| part.planned(Some(id))));
-            parts.extend(changed);
+            let mut changes = self.blueprint.changes_in(tuned)?;
+            ensure!(!changes.list.is_empty(), "the skill `{id}` does not differ from the model");
+            note(format_args!("the skill `{id}` replaces {} tensors", changes.list.len()));
+            set_small_formats(&mut changes, Format::F16);
+            self.blueprint.skills.push(Skill { id: id.into(), changes });
             let record = self.skills.iter().find(|record| record["id"] == id);
-            skills.push(record.cloned().unwrap_or_else(|| json!({ "id": id })));
+            records.push(record.cloned().unwrap_or_else(|| json!({ "id": id })));
         }
         let quant = self.recipe.to_string().to_lowercase();
         let header = json!({
-            "arch": arch,
             "tokenizer_config": tokenizer_config,
-            "skills": skills,
+            "skills": records,
             "provenance": { "tool": "quantmill convert", "weight_quant": quant },
         });
-        let progress = Progress::new();
-        write_cmf(out, header, &tokenizer, &plan, |index| content(&parts, index, &progress))
+        set_small_formats(&mut self.blueprint.parameters, Format::F16);
+        self.blueprint.write_cmf(out, header, &tokenizer, progress_line())
     }
 }
 
 /// Gives norms, biases and routers the format that their container has them in.
-fn with_small_parts_in(format: Format, mut parts: Vec<Part>) -> Vec<Part> {
-    let small = parts.iter_mut().filter(|part| matches!(part.usage, Usage::Vector | Usage::Router));
-    // A router's bias decides between scores that lie closer than f16 can tell.
-    small
-        .filter(|part| !part.name.ends_with("exp_probs_b.bias"))
-        .for_each(|part| part.format = format);
-    parts
+fn set_small_formats(parameters: &mut Parameters, format: Format) {
+    for parameter in &mut parameters.list {
+        let is_small = matches!(parameter.kind(), ParameterKind::Vector | ParameterKind::Router);
+        // A router's bias decides between scores that lie closer than f16 can tell.
+        if is_small && !parameter.name().ends_with("exp_probs_b.bias") {
+            parameter.format = format;
+        }
+    }
 }
 
-/// One tensor in its new format. Only this one is in memory.
-fn content(parts: &[Part], index: usize, progress: &Progress) -> Result<Vec<u8>> {
-    let part = &parts[index];
-    progress.set(format_args!("{} of {}: {}", index + 1, parts.len(), part.name));
-    // Quantising to its own format copies it, and refuses numbers that are not finite.
-    let bytes = part.read()?.quantise(part.format)?.bytes().to_vec();
-    part.stored.release();
-    Ok(bytes)
+fn progress_line() -> impl Fn(Writing) {
+    let progress = Progress::new();
+    move |Writing { index, count, name }| {
+        progress.set(format_args!("{} of {count}: {name}", index + 1))
+    }
 }

@@ -8,7 +8,7 @@ use quantmill_engine::{Budget, Bytes, Job};
 use quantmill_files::{AutoencoderFiles, Dtype, Entry, ModelFiles};
 use quantmill_graph::{Device, Oracle};
 use quantmill_models::autoencoder::Autoencoder;
-use quantmill_models::{Blueprint, Config, Head, Part};
+use quantmill_models::{Architecture, Blueprint, Head, Parameter, Parameters};
 use quantmill_quant::{Encoding, Planes};
 use serde_json::{Value, json};
 
@@ -79,26 +79,25 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let (table, mut json) = formats(files.entries());
     common.output.text(table)?;
     let (blueprint, skills) = (common.blueprint(&files, None)?, files.skills());
-    let config = &blueprint.config;
-    let context = args.ctx.unwrap_or(config.context.min(Job::USUAL_CONTEXT));
+    let context = args.ctx.unwrap_or(blueprint.architecture.context.min(Job::USUAL_CONTEXT));
     let job = Job::new(Head::Sample, common.load.precision, context);
     let mut caps = Oracle::default().caps().clone();
     caps.max_tensor_bytes = usize::MAX;
     let budget = job.budget(&blueprint, &caps)?;
 
-    let mut lines = describe(config);
+    let mut lines = describe(&blueprint);
     lines.push(("memory", format!("{budget} for {context} tokens")));
     lines.extend((!skills.is_empty()).then(|| ("skills", skills.join(", "))));
     if args.verify {
-        verify(&blueprint.parts)?;
+        verify(&blueprint.parameters)?;
         for &id in &skills {
-            verify(&Blueprint::read(&files, Some(id))?.changes_from(&blueprint)?)?;
+            verify(&blueprint.changes_in(Blueprint::read(&files, Some(id))?)?)?;
         }
         let hashes =
             if matches!(files, ModelFiles::Cmf(_)) { "all hashes match, and " } else { "" };
         lines.push(("verified", format!("{hashes}all numbers and scales are finite")));
     }
-    extend(&mut json, config, context, budget);
+    extend(&mut json, &blueprint.architecture, context, budget);
     json["skills"] = skills.into();
     json["verified"] = args.verify.into();
     print(&lines, json, common)
@@ -148,32 +147,34 @@ fn formats<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> (String, Value) 
     (rows.join("\n"), json)
 }
 
-fn describe(config: &Config) -> Vec<(&'static str, String)> {
-    let (layers, heads) = (config.layers.len(), config.heads);
-    let sliding = config.layers.iter().filter(|layer| layer.sliding).count();
-    let head = if config.tied { "tied" } else { "separate" };
-    let mut lines = vec![
-        ("architecture", config.architecture.into()),
-        ("layers", format!("{layers}, {} wide", config.hidden)),
-        ("heads", format!("{} query, {} key, {} wide", heads.query, heads.key_value, heads.dim)),
-        ("vocabulary", format!("{}, {head} head", config.vocabulary)),
-        ("context", config.context.to_string()),
+fn describe(blueprint: &Blueprint) -> Vec<(&'static str, String)> {
+    let model = &blueprint.architecture;
+    let head = if blueprint.parameters.tied { "tied" } else { "separate" };
+    let heads = model.attention_layers().next().map(|layer| layer.heads);
+    let heads =
+        heads.map(|it| format!("{} query, {} key, {} wide", it.query, it.key_value, it.dim));
+    let sliding = model.attention_layers().filter(|layer| layer.window.is_some()).count();
+    let lines = [
+        ("architecture", Some(model.name.into())),
+        ("layers", Some(format!("{}, {} wide", model.layers(), model.hidden()))),
+        ("heads", heads),
+        ("vocabulary", Some(format!("{}, {head} head", model.vocabulary()))),
+        ("context", Some(model.context.to_string())),
+        ("window", model.window().map(|window| format!("{window} in {sliding} layers"))),
+        ("experts", model.experts().map(|(count, top_k)| format!("{top_k} of {count}"))),
     ];
-    lines.extend(config.window.map(|window| ("window", format!("{window} in {sliding} layers"))));
-    lines.extend(config.experts().map(|(count, top_k)| ("experts", format!("{top_k} of {count}"))));
-    lines
+    lines.into_iter().filter_map(|(label, fact)| Some((label, fact?))).collect()
 }
 
-fn extend(json: &mut Value, config: &Config, context: usize, budget: Budget) {
-    let experts = config.experts();
-    json["architecture"] = config.architecture.into();
-    json["layers"] = config.layers.len().into();
-    json["hidden"] = config.hidden.into();
-    json["vocabulary"] = config.vocabulary.into();
-    json["context"] = config.context.into();
-    json["window"] = config.window.into();
-    json["experts"] = experts.map(|(count, _)| count).into();
-    json["experts_used"] = experts.map(|(_, top_k)| top_k).into();
+fn extend(json: &mut Value, model: &Architecture, context: usize, budget: Budget) {
+    json["architecture"] = model.name.into();
+    json["layers"] = model.layers().into();
+    json["hidden"] = model.hidden().into();
+    json["vocabulary"] = model.vocabulary().into();
+    json["context"] = model.context.into();
+    json["window"] = model.window().into();
+    json["experts"] = model.experts().map(|(count, _)| count).into();
+    json["experts_used"] = model.experts().map(|(_, top_k)| top_k).into();
     json["memory"] = json!({
         "context": context,
         "weights_bytes": budget.weights.0,
@@ -182,9 +183,9 @@ fn extend(json: &mut Value, config: &Config, context: usize, budget: Budget) {
     });
 }
 
-fn verify(parts: &[Part]) -> Result<()> {
+fn verify(parameters: &Parameters) -> Result<()> {
     let progress = Progress::new();
-    for Part { stored, .. } in parts {
+    for Parameter { stored, .. } in &parameters.list {
         progress.set(format_args!("verifying {}", stored.name));
         let (packed, shape) = (stored.read()?, stored.shape);
         let (mut planes, mut floats) = (Planes::default(), vec![]);

@@ -116,7 +116,7 @@ fn start(
     tokens: usize,
     room: usize,
 ) -> Result<Engine> {
-    let most = model.config.context;
+    let most = model.architecture.context;
     let context = args.ctx.map_or(tokens.saturating_add(room).min(most), NonZeroUsize::get);
     let cure = if tokens < most { "raise --ctx" } else { "that is too long for this model" };
     ensure!(tokens <= context, "{}; {cure}", Error::PromptTooLong { tokens, context });

@@ -134,7 +134,7 @@ impl Args {
         let (blueprint, tokenizer) =
             (self.overlays.resident(common, &files)?, model::tokenizer(&files)?);
         let template = self.template(&tokenizer)?;
-        let usual = USUAL_CONTEXT.min(blueprint.config.context);
+        let usual = USUAL_CONTEXT.min(blueprint.architecture.context);
         let context = self.ctx.map_or(usual, NonZeroUsize::get);
         let cache_tokens = self.cache_tokens.unwrap_or(context);
         ensure!(

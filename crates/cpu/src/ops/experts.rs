@@ -39,7 +39,7 @@ pub fn route<'a, I: Isa>(
         norm: step.norm(op.norm.as_ref())?,
         adapter: &|row| step.adapter(op.input, row),
         runs: &workspace.runs,
-        factors: &[Factor::new(step, &op.router, op.low_rank.as_ref(), logits)?],
+        factors: &[Factor::new(step, &op.router, logits)?],
         finish: Finish::Store,
         // A router is small, and rounding its input would change picks.
         precision: Precision::Exact,
@@ -111,18 +111,14 @@ pub fn mix<'a, I: Isa>(
 
     let (runs, precision) = (&workspace.runs, step.program.precision());
     let adapter = &|place: usize| step.adapter(op.input, sources[place] as usize);
-    let [of_gate, of_up, of_down] = op.low_ranks.each_ref().map(Option::as_ref);
     let gate_and_up = Product {
         input: step.read(op.input),
         sources: Some(sources),
         norm: step.norm(op.norm.as_ref())?,
         adapter,
         runs,
-        factors: &[
-            Factor::new(step, &op.gate, of_gate, hidden)?,
-            Factor::new(step, &op.up, of_up, &mut [])?,
-        ],
-        finish: Finish::Gate(step.program.gating()),
+        factors: &[Factor::new(step, &op.gate, hidden)?, Factor::new(step, &op.up, &mut [])?],
+        finish: Finish::Gate(op.activation),
         precision,
     };
     gate_and_up.run(step, &mut workspace.operands);
@@ -132,7 +128,7 @@ pub fn mix<'a, I: Isa>(
         norm: None,
         adapter,
         runs,
-        factors: &[Factor::new(step, &op.down, of_down, results)?],
+        factors: &[Factor::new(step, &op.down, results)?],
         finish: Finish::Store,
         precision,
     };

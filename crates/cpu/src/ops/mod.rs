@@ -34,7 +34,7 @@ pub fn run<'a, I: Isa>(
         Op::Picture(op) => picture::run(step, workspace, op, out, second)?,
         Op::Embed { table, scale, .. } => rows::embed(step, &*table.storage()?, *scale, out),
         Op::Norm { input, norm, .. } => rows::norm(step, *input, step.norm(Some(norm))?, out),
-        Op::Gate { gate, up, .. } => rows::gate(step, *gate, *up, out),
+        Op::Gate { gate, up, activation, .. } => rows::gate(step, *activation, *gate, *up, out),
         Op::Add { branch, residual, .. } => rows::add(step, *branch, *residual, out),
         Op::Cap { input, cap, .. } => rows::cap(step, *input, *cap, out),
         Op::SelectOutputs { input, .. } => rows::select(step, *input, out),

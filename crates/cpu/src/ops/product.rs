@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use quantmill_graph::{Gating, Linear, LowRank, Precision, Result, Tail, Weight};
+use quantmill_graph::{Gating, Linear, Precision, Projection, Result, Tail};
 
 use super::Results;
 use crate::isa::{BLOCK, Block, Floats, Isa, LANES, Lanes};
@@ -59,12 +59,12 @@ pub struct Factor<'a> {
 impl<'a> Factor<'a> {
     pub fn new<'s: 'a, I: Isa>(
         step: &Step<'s, I>,
-        weight: &Weight,
-        low_rank: Option<&'s LowRank>,
+        projection: &'s Projection,
         output: &'a mut [f32],
     ) -> Result<Self> {
-        let (pools, output) = (step.pools(low_rank, weight)?, Disjoint::new(output));
-        Ok(Self { weight: weight.storage()?, bias: None, pools, output })
+        let Projection { weight, bias, low_rank } = projection;
+        let (bias, pools) = (step.optional(bias.as_ref())?, step.pools(low_rank.as_ref(), weight)?);
+        Ok(Self { weight: weight.storage()?, bias, pools, output: Disjoint::new(output) })
     }
 }
 
@@ -118,8 +118,7 @@ pub fn linear<'a, I: Isa>(
     // Slots past the last projection repeat it, and go unused.
     let factor = |index: usize, output| -> Result<_> {
         let projection = &op.projections[index.min(op.projections.len() - 1)];
-        let factor = Factor::new(step, &projection.weight, projection.low_rank.as_ref(), output)?;
-        Ok(Factor { bias: step.optional(projection.bias.as_ref())?, ..factor })
+        Factor::new(step, projection, output)
     };
     let factors = [factor(0, first)?, factor(1, second)?, factor(2, third)?];
     let input = step.read(op.input);
@@ -134,7 +133,7 @@ pub fn linear<'a, I: Isa>(
         factors: &factors[..op.projections.len()],
         finish: match op.tail {
             Tail::Separate(_) => Finish::Store,
-            Tail::Gate { .. } => Finish::Gate(step.program.gating()),
+            Tail::Gate { activation, .. } => Finish::Gate(activation),
             Tail::Add { residual, .. } => {
                 Finish::Add { base: step.read(residual.base), scale: residual.scale }
             }

@@ -1,6 +1,6 @@
 //! Ops that treat each row alone.
 
-use quantmill_graph::{Residual, Value};
+use quantmill_graph::{Gating, Residual, Value};
 
 use crate::isa::{Isa, LANES};
 use crate::kernels::floats::Panel;
@@ -27,7 +27,7 @@ pub fn norm<I: Isa>(step: &Step<I>, input: Value, norm: Option<Norm>, out: &mut 
     );
 }
 
-pub fn gate<I: Isa>(step: &Step<I>, gate: Value, up: Value, out: &mut [f32]) {
+pub fn gate<I: Isa>(step: &Step<I>, activation: Gating, gate: Value, up: Value, out: &mut [f32]) {
     let (isa, width, gate, up) = (step.isa, step.width(gate), step.read(gate), step.read(up));
     step.for_rows(
         out,
@@ -36,11 +36,7 @@ pub fn gate<I: Isa>(step: &Step<I>, gate: Value, up: Value, out: &mut [f32]) {
         |row, out| {
             let (gate, up) = (row_of(gate, width, row), row_of(up, width, row));
             for at in starts(width) {
-                store(
-                    gated(isa, step.program.gating(), load(isa, gate, at), load(isa, up, at)),
-                    out,
-                    at,
-                );
+                store(gated(isa, activation, load(isa, gate, at), load(isa, up, at)), out, at);
             }
         },
     );

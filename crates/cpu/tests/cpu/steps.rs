@@ -4,9 +4,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use quantmill_graph::{
-    AttentionLayer, Batch, Bias, Builder, Cache, Device, Executable, Heads, Limits, LowRank,
-    NO_ADAPTER, Norm, Output, PAGE_TOKENS, Precision, Projection, Result, Rope, Routing, Sampling,
-    Scoring, Weight,
+    AttentionLayer, Batch, Bias, Builder, Cache, Device, Executable, Gating, Heads, Limits,
+    LowRank, NO_ADAPTER, Norm, Output, PAGE_TOKENS, Precision, Projection, Result, Rope, Routing,
+    Sampling, Scoring, Weight,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -67,10 +67,13 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
     let branch = builder.linear(attended, &project(Format::Q6_K, width)?)?;
     let stream = builder.add(stream, branch, 1.0)?;
     let normed = builder.norm(stream, &norm)?;
-    let mixture = builder.route(normed, &matrix(Format::F32, 5)?, &routing)?;
+    let mixture = builder.route(normed, &Projection::of(matrix(Format::F32, 5)?), &routing)?;
     let (up, down) = (stack(Format::Q5_0, 5, 64, width)?, stack(Format::Q8_0, 5, width, 64)?);
-    let low_ranks = [None, Some(&adapters(device, &up)?), Some(&adapters(device, &down)?)];
-    let branch = builder.adapted_experts(normed, mixture, [&up, &up, &down], low_ranks)?;
+    let adapted = |weight: Weight| -> Result<_> {
+        Ok(Projection { low_rank: Some(adapters(device, &weight)?), weight, bias: None })
+    };
+    let stacks = [Projection::of(up.clone()), adapted(up)?, adapted(down)?];
+    let branch = builder.experts(normed, mixture, stacks, Gating::Silu)?;
     let stream = builder.add(stream, branch, 1.0)?;
     let selected = builder.select_outputs(stream)?;
     let logits = builder.linear(selected, &project(Format::F16, vocabulary)?)?;

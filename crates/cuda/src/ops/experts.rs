@@ -1,7 +1,7 @@
 //! Routing and experts. Nothing here visits the host: grids are sized for the worst case.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Experts, Precision, Result, Route, Routing, Scoring};
+use quantmill_graph::{Experts, Precision, Projection, Result, Route, Routing, Scoring};
 
 use super::linear::{Ending, Input, Part, Product};
 use super::low_rank::Jobs;
@@ -91,8 +91,9 @@ impl Lowering<'_> {
     pub(super) fn route(&mut self, op: &Route, extent: Extent) -> Result<()> {
         let (routing, count) = (&op.routing, op.router.shape().rows);
         let logits = self.temporary(4 * extent.rows * count);
-        let low_rank = self.factors(op.low_rank.as_ref(), &op.router, 1, extent)?;
-        let parts = vec![Part { low_rank, ..self.part(&op.router, logits)? }];
+        let Projection { weight, low_rank, .. } = &op.router;
+        let low_rank = self.factors(low_rank.as_ref(), weight, 1, extent)?;
+        let parts = vec![Part { low_rank, ..self.part(weight, logits)? }];
         let input = self.input(op.input, op.norm.as_ref())?;
         self.product(&Product { input, parts, ending: Ending::Separate }, extent);
         let args = RouteArgs {
@@ -119,12 +120,12 @@ impl Lowering<'_> {
         let count = (picks + shape.stack.min(picks) * (tokens - 1)) / tokens;
         let hidden = self.temporary(4 * count * tokens * shape.rows);
         let output = self.value(op.output)?;
-        let mut part = |weight, index: usize, output| -> Result<Part> {
-            let low_rank = self.factors(op.low_ranks[index].as_ref(), weight, top_k, extent)?;
+        let mut part = |Projection { weight, low_rank, .. }: &Projection, output| -> Result<Part> {
+            let low_rank = self.factors(low_rank.as_ref(), weight, top_k, extent)?;
             Ok(Part { low_rank, ..self.part(weight, output)? })
         };
-        let (gate, up) = (part(&op.gate, 0, hidden)?, part(&op.up, 1, hidden)?);
-        let down = part(&op.down, 2, output)?;
+        let (gate, up) = (part(&op.gate, hidden)?, part(&op.up, hidden)?);
+        let down = part(&op.down, output)?;
         let block = Block {
             gate_and_up: Product {
                 input: self.input(op.input, op.norm.as_ref())?,

@@ -209,7 +209,7 @@ impl Lowering<'_> {
     pub(super) fn linear(&mut self, op: &Linear, extent: Extent) -> Result<()> {
         let (ending, outputs) = match &op.tail {
             Tail::Separate(outputs) => (Ending::Separate, outputs.clone()),
-            Tail::Gate { output } => (Ending::Gate, vec![*output; 2]),
+            Tail::Gate { output, .. } => (Ending::Gate, vec![*output; 2]),
             Tail::Add { residual, output } => (self.adding(Some(*residual))?, vec![*output]),
         };
         let mut parts = vec![];

@@ -140,11 +140,13 @@ pub fn lower(
         lowered,
         workspace_used: 0,
         upcoming: Default::default(),
+        gating: Gating::default(),
     };
     step.receive()?;
     for (index, op) in program.ops().iter().enumerate() {
         let extent = step.extent(program.rows_of(op));
         step.workspace_used = 0;
+        step.gating = op.gating().unwrap_or_default();
         step.upcoming = step.find_upcoming(&program.ops()[index + 1..], extent)?;
         if extent.rows > 0 {
             step.op(op, extent)?;
@@ -163,6 +165,8 @@ struct Lowering<'a> {
     workspace_used: usize,
     /// What the current op prefetches for the next.
     upcoming: [prefetch::Upcoming; 3],
+    /// The activation of the current op's gate.
+    gating: Gating,
 }
 
 impl Lowering<'_> {
@@ -172,7 +176,7 @@ impl Lowering<'_> {
             Op::Norm { input, norm, output } => self.norm(*input, norm, *output, extent),
             Op::Picture(op) => self.picture_op(op),
             Op::Linear(op) => self.linear(op, extent),
-            Op::Gate { gate, up, output } => self.gate(*gate, *up, *output, extent),
+            Op::Gate { gate, up, output, .. } => self.gate(*gate, *up, *output, extent),
             Op::Add { branch, residual, output } => self.add(*branch, *residual, *output, extent),
             Op::Cap { input, cap, output } => self.cap(*input, *cap, *output, extent),
             Op::Attention(op) => self.attention(op),
@@ -189,7 +193,7 @@ impl Lowering<'_> {
     }
 
     fn launch(&mut self, kernel: Kernel, grid: [usize; 3], args: impl Pod) -> &mut Launch {
-        let kernel = match self.program.gating() {
+        let kernel = match self.gating {
             Gating::Silu => kernel,
             Gating::Gelu => rows::with_gelu(kernel),
         };

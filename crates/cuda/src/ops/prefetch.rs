@@ -27,7 +27,7 @@ impl Lowering<'_> {
         let mut upcoming = [Upcoming::default(); 3];
         let weights = later.iter().find_map(|op| match op {
             Op::Linear(op) => Some(op.projections.iter().map(|each| &each.weight).collect()),
-            Op::Route(op) => Some(vec![&op.router]),
+            Op::Route(op) => Some(vec![&op.router.weight]),
             Op::Experts(_) => Some(vec![]),
             _ => None,
         });

@@ -60,9 +60,15 @@ impl Cmf {
     /// The base model's tensors, with those that a skill replaces replaced.
     pub(crate) fn entries_of(&self, skill: Option<&str>) -> Result<Vec<Entry>> {
         let base = self.entries.iter().filter(|entry| !entry.name.starts_with("skill."));
-        let mut entries: Vec<_> =
-            base.filter(|it| !it.name.starts_with("model.mtp.")).cloned().collect();
-        let Some(prefix) = skill.map(|id| format!("skill.{id}.")) else { return Ok(entries) };
+        let mut entries: Vec<_> = base.cloned().collect();
+        let Some(id) = skill else { return Ok(entries) };
+        let mut records = self.header["skills"].as_array().into_iter().flatten();
+        let mask = records.find(|it| it["id"] == id).and_then(|it| it["input_mask_task"].as_str());
+        if let Some(mask) = mask {
+            let what = format!("the mask `{mask}` for its skill `{id}`");
+            return Err(Problem::Unsupported(what).at(&self.path));
+        }
+        let prefix = format!("skill.{id}.");
         let places: HashMap<_, _> = entries.iter().map(|it| it.name.clone()).zip(0..).collect();
         for replacement in &self.entries {
             let Some(name) = replacement.name.strip_prefix(&prefix) else { continue };

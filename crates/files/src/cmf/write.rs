@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 
 use super::container::{ENVELOPE_BYTES, MAGIC, MAX_RANK, PAYLOAD_ALIGNMENT, RECORD_BYTES, hash};
 use super::encodings::NATIVE;
-use crate::{Planned, names};
+use crate::Planned;
 
 const DATA_ALIGNMENT: usize = 4096;
 
 /// Writes the tensors of `plan`, whose bytes `content` gives by their index. Each matrix of a stack
-/// becomes a tensor of its own. `header` needs `arch`, and may have `tokenizer_config` and
-/// `skills`.
+/// becomes a tensor of its own, and needs a name. `header` needs `arch`, and may have
+/// `tokenizer_config` and `skills`.
 pub fn write_cmf<E: From<io::Error>>(
     out: &mut (impl Write + Seek),
     mut header: Value,
@@ -41,8 +41,8 @@ pub fn write_cmf<E: From<io::Error>>(
     let header = header.to_string().into_bytes();
 
     // The directory has the payloads' hashes, so room is left for it and it is written last.
-    let names: Vec<Vec<_>> = plan.iter().map(entry_names).collect();
-    let (count, all_names) = (names.iter().map(Vec::len).sum::<usize>(), names.concat().concat());
+    let names = plan.iter().flat_map(|tensor| &tensor.names);
+    let (count, all_names) = (names.clone().count(), names.map(String::as_str).collect::<String>());
     let names_start = 16 + RECORD_BYTES * count;
     let directory_start = ENVELOPE_BYTES + header.len();
     let data_start =
@@ -50,7 +50,7 @@ pub fn write_cmf<E: From<io::Error>>(
     out.seek(SeekFrom::Start(data_start as u64))?;
 
     let (mut directory, mut name_start, mut data_len) = (words([count, names_start]), 0, 0_usize);
-    for (index, (tensor, names)) in plan.iter().zip(&names).enumerate() {
+    for (index, tensor @ Planned { names, .. }) in plan.iter().enumerate() {
         let bytes = content(index)?;
         let mut dims = tensor.dims[tensor.dims.len().saturating_sub(2)..].to_vec();
         let rank = dims.len() as u8;
@@ -91,10 +91,4 @@ pub fn write_cmf<E: From<io::Error>>(
 
 fn words<const N: usize>(values: [usize; N]) -> Vec<u8> {
     values.map(|value| (value as u64).to_le_bytes()).concat()
-}
-
-fn entry_names(tensor: &Planned) -> Vec<String> {
-    let prefix = tensor.skill.as_ref().map(|id| format!("skill.{id}.")).unwrap_or_default();
-    let count = if let [count, _, _] = tensor.dims[..] { count } else { 1 };
-    (0..count).map(|expert| prefix.clone() + &names::for_checkpoint(&tensor.name, expert)).collect()
 }

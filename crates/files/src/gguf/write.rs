@@ -5,11 +5,9 @@ use std::io::{self, Write};
 use super::header::DEFAULT_ALIGNMENT;
 use super::{Metadata, Value};
 use crate::entry::shape_of;
-use crate::weights::{interleave, interleaved_heads};
 use crate::{Error, Planned};
 
-/// Writes the tensors of `plan`, whose bytes `content` gives by their index, in the convention of
-/// [`crate::Weights`].
+/// Writes the tensors of `plan`, whose bytes `content` gives by their index.
 pub fn write_gguf<E: From<io::Error> + From<Error>>(
     out: &mut impl Write,
     metadata: &Metadata,
@@ -25,7 +23,8 @@ pub fn write_gguf<E: From<io::Error> + From<Error>>(
         put_value(&mut header, value);
     }
     let mut offset = 0;
-    for tensor @ Planned { name, format, dims, .. } in plan {
+    for tensor @ Planned { names, format, dims } in plan {
+        let name = &names[0];
         put_text(&mut header, name);
         header.extend((dims.len() as u32).to_le_bytes());
         dims.iter().rev().for_each(|&dim| put_size(&mut header, dim));
@@ -40,14 +39,7 @@ pub fn write_gguf<E: From<io::Error> + From<Error>>(
         out.write_all(bytes).and_then(|()| out.write_all(&[0; DEFAULT_ALIGNMENT][..padding]))
     };
     write_padded(&header)?;
-    for (index, Planned { name, dims, .. }) in plan.iter().enumerate() {
-        let bytes = content(index)?;
-        match interleaved_heads(metadata, name)? {
-            Some(heads) => write_padded(&interleave(&bytes, heads, dims[0]))?,
-            None => write_padded(&bytes)?,
-        }
-    }
-    Ok(())
+    (0..plan.len()).try_for_each(|index| Ok(write_padded(&content(index)?)?))
 }
 
 /// llama.cpp insists on types: counts are u32, other numbers f32, and lists of integers i32.

@@ -97,10 +97,8 @@ fn every_cut_is_refused_and_no_changed_byte_causes_a_panic() {
         for byte in [0, 10, 0xff] {
             let mut changed = whole.clone();
             changed[at] = byte;
-            let files = ModelFiles::open(&put(folder.path(), "changed.cmf", changed));
-            if let Ok(weights) = files.and_then(|files| files.weights()) {
-                weights.remaining().for_each(|stored| drop(stored.read().unwrap()));
-            }
+            let tensors = crate::tensors(&put(folder.path(), "changed.cmf", changed));
+            tensors.iter().flatten().for_each(|stored| drop(stored.read().unwrap()));
         }
     }
 }
@@ -115,12 +113,22 @@ fn shards_are_merged_and_a_skill_replaces_tensors_in_any_of_them() {
     };
     let [first, second] = [shard(1, "skill.s.a"), shard(2, "a")];
     let files = ModelFiles::open(&second).unwrap();
-    let value =
-        |skill| files.weights_with(skill).map(|it| it.get("a").unwrap().read().unwrap().decode());
+    let value = |skill| files.entries_with(skill).map(|entries| entries[0].decode().unwrap());
     assert_eq!((value(None).unwrap(), value(Some("s")).unwrap()), (vec![2.0], vec![1.0]));
     assert_eq!(value(Some("t")).unwrap_err().to_string(), "the model has no skill `t`; it has s");
     std::fs::remove_file(first).unwrap();
     assert_refused(&second, &["missing", "m-00001-of-00002.cmf"]);
+}
+
+#[test]
+fn a_skill_that_needs_a_mask_is_refused_and_its_base_is_not() {
+    let header = json!({ "skills": [{ "id": "s", "input_mask_task": "legal" }] });
+    let tensors = [("a", 0, &[1][..], floats([1])), ("skill.s.a", 0, &[1], floats([2]))];
+    let folder = tempdir().unwrap();
+    let files = ModelFiles::open(&put(folder.path(), "m.cmf", cmf(1, &header, &tensors))).unwrap();
+    assert_eq!(files.entries_with(None).unwrap().len(), 1);
+    let error = files.entries_with(Some("s")).unwrap_err().to_string();
+    assert!(error.contains("the mask `legal` for its skill `s`"), "{error}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-use quantmill_files::{Gguf, ModelFiles};
+use quantmill_files::Gguf;
 use tempfile::tempdir;
 
 use crate::assert_refused;
@@ -99,10 +99,8 @@ fn every_cut_is_refused_and_no_changed_byte_causes_a_panic() {
         for byte in [0, 1, 0x80, 0xff] {
             let mut changed = whole.clone();
             changed[at] = byte;
-            let files = ModelFiles::open(&put(folder.path(), "changed.gguf", changed));
-            if let Ok(weights) = files.and_then(|files| files.weights()) {
-                weights.remaining().for_each(|stored| drop(stored.read().unwrap()));
-            }
+            let tensors = crate::tensors(&put(folder.path(), "changed.gguf", changed));
+            tensors.iter().flatten().for_each(|stored| drop(stored.read().unwrap()));
         }
     }
 }

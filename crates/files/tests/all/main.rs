@@ -4,17 +4,22 @@
 mod cmf;
 mod gguf;
 mod safetensors;
-mod weights;
+mod stored;
 mod writer;
 
 use std::path::Path;
 
-use quantmill_files::ModelFiles;
+use quantmill_files::{ModelFiles, Result, Stored};
+
+/// Every tensor of the model at `path`.
+fn tensors(path: &Path) -> Result<Vec<Stored>> {
+    ModelFiles::open(path)?.entries().iter().map(Stored::whole).collect()
+}
 
 /// Asserts that the model at `path` is refused with all of these words.
 #[track_caller]
 fn assert_refused(path: &Path, words: &[&str]) {
-    let error = ModelFiles::open(path).and_then(|files| files.weights()).expect_err(words[0]);
+    let error = tensors(path).expect_err(words[0]);
     let message = error.to_string();
     assert!(words.iter().all(|word| message.contains(word)), "{words:?} are not in: {message}");
 }

@@ -13,8 +13,7 @@ fn unaligned_data_is_read() {
     put(folder.path(), "model.safetensors", safetensors(&[("a", &[2, 2], floats(1..5))]));
     let files = quantmill_files::ModelFiles::open(folder.path()).unwrap();
     assert!(!files.entries()[0].bytes().as_ptr().cast::<f32>().is_aligned());
-    let weights = files.weights().unwrap();
-    assert_eq!(weights.get("a").unwrap().read().unwrap().decode(), [1.0, 2.0, 3.0, 4.0]);
+    assert_eq!(files.entries()[0].decode().unwrap(), [1.0, 2.0, 3.0, 4.0]);
 }
 
 #[test]

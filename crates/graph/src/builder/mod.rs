@@ -27,15 +27,20 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// Starts an empty program, whose gates use SiLU.
+    /// Starts an empty program.
     pub fn new(precision: Precision) -> Self {
-        Self::with_gating(precision, Gating::Silu)
+        let (values, ops, inputs, outputs) = Default::default();
+        Self { program: Program { precision, values, ops, inputs, outputs } }
     }
 
-    /// The same with any activation.
-    pub fn with_gating(precision: Precision, gating: Gating) -> Self {
-        let (values, ops, inputs, outputs) = Default::default();
-        Self { program: Program { precision, gating, values, ops, inputs, outputs } }
+    /// Goes on with a finished program.
+    pub fn extending(program: Program) -> Self {
+        Self { program }
+    }
+
+    /// The program so far.
+    pub fn program(&self) -> &Program {
+        &self.program
     }
 
     /// The finished program.
@@ -91,20 +96,17 @@ impl Builder {
     /// `input weightᵀ + bias`, plus the low-rank term of each row's adapter.
     pub fn linear(&mut self, input: Value, projection: &Projection) -> Result<Value> {
         let (rows, width) = self.shape("linear", input)?;
-        let weight = &projection.weight;
-        let height = weight.shape().rows;
-        matrices("linear", weight, Shape::matrix(height, width))?;
-        vector("linear", "the bias", projection.bias.as_ref(), height)?;
-        factors("linear", projection.low_rank.as_ref(), weight)?;
+        let height = projection.shape().rows;
+        product("linear", projection, Shape::matrix(height, width))?;
         let output = self.floats(rows, height);
         let (projections, tail) = (vec![projection.clone()], Tail::Separate(vec![output]));
         self.push(Op::Linear(Linear { input, norm: None, projections, tail }), output)
     }
 
     /// `activation(gate) * up`
-    pub fn gate(&mut self, gate: Value, up: Value) -> Result<Value> {
+    pub fn gate(&mut self, gate: Value, up: Value, activation: Gating) -> Result<Value> {
         let output = self.like_both("gate", gate, up)?;
-        self.push(Op::Gate { gate, up, output }, output)
+        self.push(Op::Gate { gate, up, activation, output }, output)
     }
 
     /// `base + scale * branch`
@@ -152,23 +154,16 @@ impl Builder {
     }
 
     /// Picks experts for each row. The router has one row for each expert.
-    pub fn route(&mut self, input: Value, router: &Weight, routing: &Routing) -> Result<Mixture> {
-        self.adapted_route(input, router, None, routing)
-    }
-
-    /// The same, with a low-rank term for the router.
-    pub fn adapted_route(
+    pub fn route(
         &mut self,
         input: Value,
-        router: &Weight,
-        low_rank: Option<&LowRank>,
+        router: &Projection,
         routing: &Routing,
     ) -> Result<Mixture> {
         const OP: &str = "route";
-        factors(OP, low_rank, router)?;
         let (rows, width) = self.shape(OP, input)?;
         let (count, top_k) = (router.shape().rows, routing.top_k);
-        matrices(OP, router, Shape::matrix(count, width))?;
+        unbiased(OP, router, Shape::matrix(count, width))?;
         vector(OP, "the selection bias", routing.selection_bias.as_ref(), count)?;
         let most = Routing::MAX_EXPERTS;
         ensure!(count <= most, OP, "{count} experts are more than {most}");
@@ -177,33 +172,20 @@ impl Builder {
 
         let experts = self.value(rows, top_k, Element::U32);
         let mixture = Mixture { experts, shares: self.floats(rows, top_k) };
-        let (router, low_rank, routing) = (router.clone(), low_rank.cloned(), routing.clone());
-        let op = Route { input, norm: None, router, low_rank, routing, mixture };
+        let (router, routing) = (router.clone(), routing.clone());
+        let op = Route { input, norm: None, router, routing, mixture };
         self.push(Op::Route(op), mixture)
     }
 
-    /// Runs the experts of a [`Builder::route`]. The weights are the gate, up and down stacks.
+    /// Runs the experts of a [`Builder::route`]. The stacks are gate, up and down.
     pub fn experts(
         &mut self,
         input: Value,
         mixture: Mixture,
-        stacks: [&Weight; 3],
-    ) -> Result<Value> {
-        self.adapted_experts(input, mixture, stacks, [None; 3])
-    }
-
-    /// The same, with a low-rank term for each stack.
-    pub fn adapted_experts(
-        &mut self,
-        input: Value,
-        mixture: Mixture,
-        stacks: [&Weight; 3],
-        low_ranks: [Option<&LowRank>; 3],
+        stacks: [Projection; 3],
+        activation: Gating,
     ) -> Result<Value> {
         const OP: &str = "experts";
-        for (low_rank, stack) in low_ranks.into_iter().zip(stacks) {
-            factors(OP, low_rank, stack)?;
-        }
         let (rows, width) = self.shape(OP, input)?;
         let route = self.program.ops.iter().rev().find_map(|op| match op {
             Op::Route(route) if op.writes() == [mixture.experts, mixture.shares] => Some(route),
@@ -212,16 +194,17 @@ impl Builder {
         let stack = route.map_or(0, |route| route.router.shape().rows);
         let routed = stack > 0 && self.program[mixture.shares].rows == rows;
         ensure!(routed, OP, "the mixture does not come from routing these rows");
-        let [gate, up, down] = stacks.map(Weight::clone);
+        let [gate, up, down] = stacks;
         let hidden = gate.shape().rows;
-        matrices(OP, &gate, Shape { stack, rows: hidden, columns: width })?;
-        matrices(OP, &up, gate.shape())?;
-        matrices(OP, &down, Shape { stack, rows: width, columns: hidden })?;
-        ensure!(gate.format() == up.format(), OP, "{gate:?} and {up:?} differ in format");
+        unbiased(OP, &gate, Shape { stack, rows: hidden, columns: width })?;
+        unbiased(OP, &up, gate.shape())?;
+        unbiased(OP, &down, Shape { stack, rows: width, columns: hidden })?;
+        let (first, second) = (&gate.weight, &up.weight);
+        ensure!(first.format() == second.format(), OP, "{first:?} and {second:?} differ in format");
 
         let output = self.floats(rows, width);
-        let (norm, low_ranks, residual) = (None, low_ranks.map(|slot| slot.cloned()), None);
-        let op = Experts { input, norm, mixture, gate, up, down, low_ranks, residual, output };
+        let (norm, residual) = (None, None);
+        let op = Experts { input, norm, mixture, gate, up, down, activation, residual, output };
         self.push(Op::Experts(op), output)
     }
 
@@ -280,9 +263,17 @@ fn is_cap(cap: f32) -> bool {
     cap.is_normal() && cap > 0.0
 }
 
-fn matrices(op: &'static str, weight: &Weight, shape: Shape) -> Result<()> {
+/// Checks a projection of an op whose kernels take no bias.
+fn unbiased(op: &'static str, projection: &Projection, shape: Shape) -> Result<()> {
+    ensure!(projection.bias.is_none(), op, "{:?} must have no bias", projection.weight);
+    product(op, projection, shape)
+}
+
+fn product(op: &'static str, projection: &Projection, shape: Shape) -> Result<()> {
+    let weight = &projection.weight;
     ensure!(weight.shape() == shape, op, "{weight:?} should be {shape}");
-    Ok(())
+    vector(op, "the bias", projection.bias.as_ref(), shape.rows)?;
+    factors(op, projection.low_rank.as_ref(), weight)
 }
 
 fn vector(op: &'static str, what: &str, tensor: Option<&Tensor>, len: usize) -> Result<()> {
@@ -296,7 +287,7 @@ fn vector(op: &'static str, what: &str, tensor: Option<&Tensor>, len: usize) -> 
     Ok(())
 }
 
-fn factors(op: &'static str, low_rank: Option<&LowRank>, weight: &Weight) -> Result<()> {
+pub(crate) fn factors(op: &'static str, low_rank: Option<&LowRank>, weight: &Weight) -> Result<()> {
     let Some(pool @ &LowRank { rank, .. }) = low_rank else { return Ok(()) };
     let (step, most, shape) = (LowRank::RANK_STEP, LowRank::MAX_RANK, weight.shape());
     let padded = rank.is_multiple_of(step) && (step..=most).contains(&rank);

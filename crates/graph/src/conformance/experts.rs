@@ -7,7 +7,7 @@ use quantmill_quant::{Format, Shape};
 
 use super::trial::{Trial, whole_blocks};
 use super::{Rounding, Table};
-use crate::{Batch, Limits, LowRank, Result, Routing, Scoring, Weight};
+use crate::{Batch, Gating, Limits, LowRank, Projection, Result, Routing, Scoring, Weight};
 
 /// How rows spread over the experts.
 #[derive(Clone, Copy)]
@@ -33,6 +33,7 @@ struct Variant {
     /// The ranks of the low-rank terms of gate, up and down; 0 for none.
     ranks: [usize; 3],
     counts: &'static [usize],
+    gating: Gating,
 }
 
 pub fn cases(table: &mut Table) {
@@ -61,6 +62,7 @@ pub fn cases(table: &mut Table) {
         shared: false,
         ranks: [0; 3],
         counts: &[1, 2, 5, 21, 170],
+        gating: Gating::Silu,
     };
     let by_format = Format::ALL.iter().map(|&format| {
         (format.to_string(), Variant { formats: [format; 2], counts: &[1, 40], ..base })
@@ -72,6 +74,8 @@ pub fn cases(table: &mut Table) {
         ("sparse-picks", Variant { experts: 37, counts: &[9, 16], ..base }),
         ("one-busy-expert", Variant { top_k: 1, load: Load::Crowded, ..base }),
         ("ties", Variant { top_k: 3, load: Load::Tied, counts: &[1, 21], ..base }),
+        // The dense block keeps SiLU, so one program has both activations.
+        ("gelu", Variant { gating: Gating::Gelu, shared: true, counts: &[1, 21], ..base }),
         ("shared-expert", Variant { shared: true, counts: &[1, 21], ..base }),
         ("adapted", Variant { ranks: [8, 16, 24], ..base }),
         ("partly-adapted", Variant { ranks: [0, 8, 0], counts: &[1, 21], ..base }),
@@ -110,7 +114,7 @@ fn route(trial: &mut Trial, experts: usize, routing: &Routing, load: Load) -> Re
     let router = copying_router(trial, experts, width, 1.0)?;
     let mut builder = trial.builder();
     let input = builder.input(width)?;
-    let mixture = builder.route(input, &router, routing)?;
+    let mixture = builder.route(input, &Projection::of(router), routing)?;
     builder.output(mixture.experts)?;
     builder.output(mixture.shares)?;
     let mut compiled = trial.compile(builder, Limits::rows(70))?;
@@ -133,10 +137,11 @@ fn adapted_route(trial: &mut Trial) -> Result<()> {
     };
     let (down, up) = (diagonals(width, |_| 1.0)?, diagonals(experts, |id| -2.0 - id as f32)?);
     let low_rank = LowRank { down, up, rank: experts };
-    let router = copying_router(trial, experts, width, 1.0)?;
+    let weight = copying_router(trial, experts, width, 1.0)?;
+    let router = Projection { weight, bias: None, low_rank: Some(low_rank) };
     let mut builder = trial.builder();
     let input = builder.input(width)?;
-    let mixture = builder.adapted_route(input, &router, Some(&low_rank), &softmax_of(3))?;
+    let mixture = builder.route(input, &router, &softmax_of(3))?;
     builder.output(mixture.experts)?;
     builder.output(mixture.shares)?;
     let mut compiled = trial.compile(builder, Limits::rows(70))?;
@@ -160,7 +165,8 @@ fn softmax_of(top_k: usize) -> Routing {
 
 /// Norm, route, experts and residual.
 fn mix(trial: &mut Trial, variant: Variant) -> Result<()> {
-    let Variant { experts: stack, top_k, load, formats, gain, shared, ranks, counts } = variant;
+    let Variant { experts: stack, top_k, load, formats, gain, shared, ranks, counts, gating } =
+        variant;
     let (width, hidden) = (whole_blocks(formats[0], 150), whole_blocks(formats[1], 75));
     let mut norm = trial.norm(width)?;
     let vary = |column: usize| if column < stack { 1.0 } else { 0.5 + (column % 5) as f32 / 4.0 };
@@ -169,17 +175,16 @@ fn mix(trial: &mut Trial, variant: Variant) -> Result<()> {
     let gate = trial.weight(formats[0], Shape { stack, rows: hidden, columns: width })?;
     let up = trial.weight(formats[0], gate.shape())?;
     let down = trial.weight(formats[1], Shape { stack, rows: width, columns: hidden })?;
-    let mut low_ranks = [None, None, None];
-    for ((slot, rank), stack) in low_ranks.iter_mut().zip(ranks).zip([&gate, &up, &down]) {
-        *slot = (rank > 0).then(|| trial.low_rank(stack.shape(), rank)).transpose()?;
+    let mut stacks = [&gate, &up, &down].map(|weight| Projection::of(weight.clone()));
+    for (stack, rank) in stacks.iter_mut().zip(ranks) {
+        stack.low_rank = (rank > 0).then(|| trial.low_rank(stack.shape(), rank)).transpose()?;
     }
 
     let mut builder = trial.builder();
     let input = builder.input(width)?;
     let normed = builder.norm(input, &norm)?;
-    let mixture = builder.route(normed, &router, &softmax_of(top_k))?;
-    let low_ranks = low_ranks.each_ref().map(Option::as_ref);
-    let branch = builder.adapted_experts(normed, mixture, [&gate, &up, &down], low_ranks)?;
+    let mixture = builder.route(normed, &Projection::of(router), &softmax_of(top_k))?;
+    let branch = builder.experts(normed, mixture, stacks, gating)?;
     let mut output = builder.add(input, branch, 4.0)?;
     if shared {
         let mut dense = |like: &Weight| {
@@ -187,7 +192,7 @@ fn mix(trial: &mut Trial, variant: Variant) -> Result<()> {
         };
         let (gate, up) =
             (builder.linear(normed, &dense(&gate)?)?, builder.linear(normed, &dense(&up)?)?);
-        let hidden = builder.gate(gate, up)?;
+        let hidden = builder.gate(gate, up, Gating::Silu)?;
         let branch = builder.linear(hidden, &dense(&down)?)?;
         output = builder.add(output, branch, 2.0)?;
     }

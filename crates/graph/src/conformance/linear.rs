@@ -4,7 +4,7 @@ use quantmill_quant::{Format, Packed, Shape};
 
 use super::trial::{Trial, whole_blocks};
 use super::{Rounding, Table};
-use crate::{Batch, Builder, Gating, Limits, Projection, Result};
+use crate::{Batch, Gating, Limits, Projection, Result};
 
 /// Token counts around the thresholds and tile sizes of all back ends.
 const TOKEN_COUNTS: &[usize] = &[1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 257];
@@ -94,7 +94,7 @@ fn sized_weights(trial: &mut Trial, format: Format, size: f32) -> Result<()> {
     let inputs = [builder.input(shape.columns)?, builder.input(shape.columns)?];
     let alone = builder.linear(inputs[0], &up)?;
     let (gate, up) = (builder.linear(inputs[1], &gate)?, builder.linear(inputs[1], &up)?);
-    let gated = builder.gate(gate, up)?;
+    let gated = builder.gate(gate, up, Gating::Silu)?;
     builder.output(alone)?;
     builder.output(gated)?;
     let mut compiled = trial.compile(builder, Limits::rows(12))?;
@@ -181,11 +181,11 @@ fn feed_forward(trial: &mut Trial, formats: [Format; 3], gain: f32, gating: Gati
     let gate = trial.projection(formats[0], Shape::matrix(hidden, width), true)?;
     let up = trial.projection(formats[1], Shape::matrix(hidden, width), false)?;
     let down = trial.projection(formats[2], Shape::matrix(width, hidden), true)?;
-    let mut builder = Builder::with_gating(trial.precision, gating);
+    let mut builder = trial.builder();
     let input = builder.input(width)?;
     let normed = builder.norm(input, &norm)?;
     let (gate, up) = (builder.linear(normed, &gate)?, builder.linear(normed, &up)?);
-    let hidden = builder.gate(gate, up)?;
+    let hidden = builder.gate(gate, up, gating)?;
     let branch = builder.linear(hidden, &down)?;
     let output = builder.add(input, branch, 0.5)?;
     builder.output(output)?;

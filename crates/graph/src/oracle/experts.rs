@@ -10,9 +10,7 @@ pub fn route(step: &Step, op: &Route) -> Result<Vec<Vec<f64>>> {
     let input = normalise(step.cells(op.input), op.norm.as_ref())?;
     let bias = routing.selection_bias.as_ref().map_or(Ok(vec![0.0; count]), Cells::copy_of)?;
     let (mut ids, mut shares) = (vec![], vec![]);
-    for logits in
-        step.project_rows(op.input, &input, &op.router, op.low_rank.as_ref())?.chunks(count)
-    {
+    for logits in step.project_rows(op.input, &input, &op.router)?.chunks(count) {
         let scores = match routing.scoring {
             Scoring::Softmax => softmax(logits),
             Scoring::Sigmoid => logits.iter().copied().map(sigmoid).collect(),
@@ -36,12 +34,12 @@ pub fn mix(step: &Step, op: &Experts) -> Result<Vec<f64>> {
     let rows = input.chunks(width).zip(output.chunks_mut(width)).zip(picks);
     for (index, ((row, sums), (ids, shares))) in rows.enumerate() {
         let adapter = step.adapter(op.input, index);
-        let [gate, up, down] = op.low_ranks.each_ref().map(|slot| slot.as_ref().zip(adapter));
         for (&id, share) in ids.iter().zip(shares) {
             let expert = id as usize;
-            let hidden = step
-                .gated(&project(row, &op.gate, expert, gate)?, &project(row, &op.up, expert, up)?);
-            for (sum, term) in sums.iter_mut().zip(project(&hidden, &op.down, expert, down)?) {
+            let (gate, up) =
+                (project(row, &op.gate, expert, adapter)?, project(row, &op.up, expert, adapter)?);
+            let hidden = Step::gated(op.activation, &gate, &up);
+            for (sum, term) in sums.iter_mut().zip(project(&hidden, &op.down, expert, adapter)?) {
                 *sum += share * term;
             }
         }

@@ -2,7 +2,7 @@
 
 use super::Cells;
 use super::step::{Step, project, sigmoid, softmax};
-use crate::{Activation, Convolution, Grid, PictureOp, Result, Value, Window};
+use crate::{Activation, Convolution, Grid, PictureOp, Projection, Result, Value, Window};
 
 pub fn evaluate(step: &Step, op: &PictureOp) -> Result<Vec<Vec<f64>>> {
     let grid = |value| step.program.grid(value);
@@ -31,9 +31,9 @@ pub fn evaluate(step: &Step, op: &PictureOp) -> Result<Vec<Vec<f64>>> {
 fn convolve(step: &Step, op: &Convolution) -> Result<Vec<Vec<f64>>> {
     let (from, to) = (step.program.grid(op.input), step.program.grid(op.output));
     let input = activate(step, op.input, &op.activation)?;
-    let (weight, mut output) = (&op.filter.weight, vec![]);
-    for patch in patches(&input, from, op.filter.window, to).chunks(weight.shape().columns) {
-        output.extend(project(patch, weight, 0, None)?);
+    let (filter, mut output) = (Projection::of(op.filter.weight.clone()), vec![]);
+    for patch in patches(&input, from, op.filter.window, to).chunks(filter.shape().columns) {
+        output.extend(project(patch, &filter, 0, None)?);
     }
     let bias = op.filter.bias.as_ref().map(Cells::copy_of).transpose()?;
     for addends in

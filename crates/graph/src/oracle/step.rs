@@ -4,7 +4,8 @@ use std::f64::consts::PI;
 
 use super::{Cells, Decoded, attention, experts, pictures, sample};
 use crate::{
-    Batch, Gating, Home, Linear, LowRank, Norm, Op, Program, Residual, Result, Tail, Value, Weight,
+    Batch, Gating, Home, Linear, LowRank, Norm, Op, Program, Projection, Residual, Result, Tail,
+    Value,
 };
 
 /// The values computed so far.
@@ -56,8 +57,8 @@ impl<'a> Step<'a> {
     }
 
     /// `activation(gate) * up`
-    pub fn gated(&self, gate: &[f64], up: &[f64]) -> Vec<f64> {
-        let activation = |x: f64| match self.program.gating() {
+    pub fn gated(gating: Gating, gate: &[f64], up: &[f64]) -> Vec<f64> {
+        let activation = |x: f64| match gating {
             Gating::Silu => x * sigmoid(x),
             Gating::Gelu => {
                 x / 2.0 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
@@ -76,12 +77,11 @@ impl<'a> Step<'a> {
         &self,
         value: Value,
         cells: &[f64],
-        weight: &Weight,
-        low_rank: Option<&LowRank>,
+        projection: &Projection,
     ) -> Result<Vec<f64>> {
         let mut products = vec![];
-        for (index, row) in cells.chunks(weight.shape().columns).enumerate() {
-            products.extend(project(row, weight, 0, low_rank.zip(self.adapter(value, index)))?);
+        for (index, row) in cells.chunks(projection.shape().columns).enumerate() {
+            products.extend(project(row, projection, 0, self.adapter(value, index))?);
         }
         Ok(products)
     }
@@ -103,7 +103,9 @@ impl<'a> Step<'a> {
                 weights.map(|&weight| f64::from(weight) * f64::from(*scale)).collect()
             }
             Op::Norm { input, norm, .. } => normalise(self.cells(*input), Some(norm))?,
-            Op::Gate { gate, up, .. } => self.gated(self.cells(*gate), self.cells(*up)),
+            Op::Gate { gate, up, activation, .. } => {
+                Self::gated(*activation, self.cells(*gate), self.cells(*up))
+            }
             Op::Add { branch, residual, .. } => self.add(*residual, self.cells(*branch)),
             Op::Cap { input, cap, .. } => {
                 self.cells(*input).iter().map(|&x| capped(x, *cap)).collect()
@@ -129,8 +131,7 @@ impl<'a> Step<'a> {
         let input = normalise(self.cells(op.input), op.norm.as_ref())?;
         let mut results = vec![];
         for projection in &op.projections {
-            let low_rank = projection.low_rank.as_ref();
-            let mut result = self.project_rows(op.input, &input, &projection.weight, low_rank)?;
+            let mut result = self.project_rows(op.input, &input, projection)?;
             if let Some(bias) = &projection.bias {
                 let bias = Cells::copy_of(bias)?;
                 result.iter_mut().zip(bias.iter().cycle()).for_each(|(sum, bias)| *sum += bias);
@@ -139,7 +140,9 @@ impl<'a> Step<'a> {
         }
         Ok(match op.tail {
             Tail::Separate(_) => results,
-            Tail::Gate { .. } => vec![self.gated(&results[0], &results[1])],
+            Tail::Gate { activation, .. } => {
+                vec![Self::gated(activation, &results[0], &results[1])]
+            }
             Tail::Add { residual, .. } => vec![self.add(residual, &results[0])],
         })
     }
@@ -160,15 +163,16 @@ pub fn normalise(cells: &[f64], norm: Option<&Norm>) -> Result<Vec<f64>> {
 /// A row times the transpose of one matrix of a stack, plus the low-rank term of an adapter.
 pub fn project(
     row: &[f64],
-    weight: &Weight,
+    projection: &Projection,
     matrix: usize,
-    adapter: Option<(&LowRank, usize)>,
+    adapter: Option<usize>,
 ) -> Result<Vec<f64>> {
+    let Projection { weight, low_rank, .. } = projection;
     let (decoded, shape) = (weight.storage::<Decoded>()?, weight.shape());
     let weights = decoded.0.chunks(shape.columns).skip(matrix * shape.rows).take(shape.rows);
     let dot = |weights: &[f32]| row.iter().zip(weights).map(|(x, &w)| x * f64::from(w)).sum();
     let mut products: Vec<f64> = weights.map(dot).collect();
-    if let Some((LowRank { down, up, rank }, adapter)) = adapter {
+    if let Some((LowRank { down, up, rank }, adapter)) = low_rank.as_ref().zip(adapter) {
         let (down, up) = (down.storage::<Cells>()?, up.storage::<Cells>()?);
         for vector in ((adapter * shape.stack + matrix) * rank..).take(*rank) {
             let amount: f64 =

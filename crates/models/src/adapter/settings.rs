@@ -1,11 +1,13 @@
 //! What an adapter says of its ranks and scales, and the variants of LoRA that are refused.
 
 use fancy_regex::Regex;
-use quantmill_files::{AdapterSettings, Factors, Metadata};
+use quantmill_files::{AdapterSettings, Metadata};
 use serde_json::{Map, Value};
 
-use crate::json::Keys;
-use crate::{Config, Error, Result};
+use super::tensors::Factors;
+use crate::families::Gguf;
+use crate::json::Object;
+use crate::{Error, Result};
 
 /// PEFT's options that are read here, that only matter in training, or whose effect shows in the
 /// tensors. Any other must be off.
@@ -15,7 +17,7 @@ const UNDERSTOOD: &[&str] = &[
     "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision",
     "inference_mode", "lora_dropout", "runtime_config", "megatron_core", "qalora_group_size",
     "eva_config", "fan_in_fan_out", "target_modules", "exclude_modules", "layers_to_transform",
-    "layers_pattern", "bias", "ensure_weight_tying",
+    "layers_pattern", "bias", "ensure_weight_tying", "modules_to_save", "modules_to_tie",
 ];
 
 /// Ways to start training that leave the base model as it is. PiSSA, OLoRA and LoftQ do not.
@@ -34,11 +36,12 @@ pub enum Settings {
     /// An alpha of 0 means a scale of 1.
     Gguf {
         alpha: f32,
+        interleaved_rope: bool,
     },
 }
 
 impl Settings {
-    pub fn read(settings: &AdapterSettings, base: &Config) -> Result<Self> {
+    pub fn read(settings: &AdapterSettings, base: &Gguf) -> Result<Self> {
         match settings {
             AdapterSettings::Peft(json) => Self::of_peft(json),
             AdapterSettings::Gguf(metadata) => Self::of_gguf(metadata, base),
@@ -48,7 +51,7 @@ impl Settings {
     /// The rank that a pair for this many experts must have, and what its product is scaled by.
     pub fn rank_and_scale(&self, pair: &Factors, experts: usize) -> Result<(usize, f32)> {
         match self {
-            Self::Gguf { alpha } => {
+            Self::Gguf { alpha, .. } => {
                 let rank = pair.up.dims.last().copied().unwrap_or(0);
                 Ok((rank, if *alpha == 0.0 { 1.0 } else { alpha / rank as f32 }))
             }
@@ -68,8 +71,13 @@ impl Settings {
         matches!(self, Self::Gguf { .. })
     }
 
+    /// Whether the factors of queries and keys have their rows in GGUF's order for heads.
+    pub fn interleaves_rope(&self) -> bool {
+        matches!(self, Self::Gguf { interleaved_rope: true, .. })
+    }
+
     fn of_peft(json: &Value) -> Result<Self> {
-        let keys = Keys(json);
+        let keys = Object(json);
         let is_plain = |(key, value): &(&String, &Value)| match (key.as_str(), value) {
             ("peft_type", kind) => *kind == "LORA",
             ("init_lora_weights", Value::String(start)) => PLAIN_STARTS.contains(&start.as_str()),
@@ -93,9 +101,9 @@ impl Settings {
         })
     }
 
-    fn of_gguf(metadata: &Metadata, base: &Config) -> Result<Self> {
+    fn of_gguf(metadata: &Metadata, base: &Gguf) -> Result<Self> {
         let (own, wanted): (&str, _) =
-            (metadata.require("general.architecture")?, base.gguf_name());
+            (metadata.require("general.architecture")?, base.architecture);
         if own != wanted {
             return Err(Error::Mismatch(format!("it is for {own}, but the model is {wanted}")));
         }
@@ -107,7 +115,8 @@ impl Settings {
         if !variants.is_empty() {
             return Err(refusal(&variants));
         }
-        Ok(Self::Gguf { alpha: metadata.get("adapter.lora.alpha")?.unwrap_or(0.0) })
+        let alpha = metadata.get("adapter.lora.alpha")?.unwrap_or(0.0);
+        Ok(Self::Gguf { alpha, interleaved_rope: base.interleaved_rope })
     }
 }
 
@@ -125,12 +134,12 @@ pub struct Patterns<T> {
 }
 
 impl<T: Copy + serde::de::DeserializeOwned> Patterns<T> {
-    fn read(keys: Keys, usual: &str, exceptions: &str) -> Result<Self> {
+    fn read(keys: Object, usual: &str, exceptions: &str) -> Result<Self> {
         let patterns: Map<_, _> = keys.get(exceptions)?.unwrap_or_default();
         let exception = |pattern: &String| {
             let regex = Regex::new(&format!(r"^(?:.*\.)?(?:{pattern})$"))
                 .map_err(|error| Error::Mismatch(format!("`{exceptions}`: {error}")))?;
-            Ok((regex, Keys(&keys.0[exceptions]).require(pattern)?))
+            Ok((regex, Object(&keys.0[exceptions]).require(pattern)?))
         };
         let exceptions = patterns.keys().map(exception).collect::<Result<_>>()?;
         Ok(Self { usual: keys.require(usual)?, exceptions })

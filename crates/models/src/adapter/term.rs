@@ -2,11 +2,12 @@
 
 use std::hash::{Hash, Hasher};
 
-use quantmill_files::{Entry, Factors};
+use quantmill_files::Entry;
 use quantmill_graph::LowRank;
 use quantmill_quant::Shape;
 
 use super::settings::Settings;
+use super::tensors::Factors;
 use crate::{Error, Result};
 
 /// The part of a weight that a pair changes, and the part of the pair that does so.
@@ -14,6 +15,8 @@ use crate::{Error, Result};
 pub struct Place {
     /// Of the whole weight.
     pub shape: Shape,
+    /// How many heads the weight's rows are, if RoPE rotates them.
+    pub rope_heads: Option<usize>,
     /// The one matrix of a stack that is changed, or `None` for all.
     pub expert: Option<usize>,
     /// Which half of the pair's rows, if it is for gate and up rows together.
@@ -36,13 +39,7 @@ pub struct Term {
 
 impl Term {
     /// Checks the factors' dimensions against their place.
-    pub fn new(
-        pair: &Factors,
-        place: Place,
-        settings: &Settings,
-        scale: f32,
-        head_dim: usize,
-    ) -> Result<Self> {
+    pub fn new(pair: &Factors, place: Place, settings: &Settings, scale: f32) -> Result<Self> {
         let Factors { module, down, up, .. } = pair;
         let experts = if place.expert.is_some() { 1 } else { place.shape.stack };
         let rows = place.shape.rows * if place.half.is_some() { 2 } else { 1 };
@@ -68,7 +65,8 @@ impl Term {
                 return Err(Error::WrongDims { name, found, expected });
             }
         }
-        let (scale, interleaved) = (scale * own_scale, pair.interleaved.then_some(head_dim));
+        let heads = place.rope_heads.filter(|_| settings.interleaves_rope());
+        let (scale, interleaved) = (scale * own_scale, heads.map(|heads| place.shape.rows / heads));
         if !scale.is_finite() {
             return Err(Error::Mismatch(format!("the scale of `{module}` is {scale}")));
         }
@@ -90,7 +88,7 @@ impl Term {
 
     /// Writes it into one adapter's slot of a pool of `pool_rank`.
     pub fn write(&self, pool_rank: usize, down: &mut [f32], up: &mut [f32]) -> Result<()> {
-        let Place { shape: Shape { rows, columns, .. }, expert: only, half } = self.place;
+        let Place { shape: Shape { rows, columns, .. }, expert: only, half, .. } = self.place;
         let (own_down, own_up) = (finite(&self.down, 1.0)?, finite(&self.up, self.scale)?);
         let [expert_stride, row_stride, rank_stride] = self.strides;
         for (vector, values) in own_down.chunks(columns).enumerate() {

@@ -5,7 +5,7 @@ use std::fmt;
 use quantmill_graph::Grid;
 
 use super::{Autoencoder, Family, Picture};
-use crate::json::Keys;
+use crate::json::Object;
 use crate::{Error, Result};
 
 /// `latent = ((pack(z) - mean) / deviation - shift) * scale`
@@ -34,7 +34,7 @@ impl Autoencoder {
 
     /// The space of its diffusion model.
     pub fn latent_space(&self) -> Result<LatentSpace> {
-        let (keys, mut space) = (Keys(&self.files.config), self.raw_space());
+        let (keys, mut space) = (Object(&self.files.config), self.raw_space());
         let list = |name: &str| match self.files.tensors.get(name) {
             Some(tensor) => Ok(Some(tensor.decode()?)),
             None => keys.get::<Vec<f32>>(name),

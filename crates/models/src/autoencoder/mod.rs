@@ -15,7 +15,7 @@ pub use latents::LatentSpace;
 pub use network::{Block, Layer, Network, Norm};
 pub use picture::Picture;
 
-use crate::json::Keys;
+use crate::json::Object;
 use crate::{Error, Result};
 
 /// Which half of an autoencoder.
@@ -55,7 +55,7 @@ pub struct Autoencoder {
 impl Autoencoder {
     /// Tells the family, and refuses options that are not supported.
     pub fn read(files: AutoencoderFiles) -> Result<Self> {
-        let keys = Keys(&files.config);
+        let keys = Object(&files.config);
         let dims = |name: &str| files.tensors.get(name).map_or(&[][..], |entry| &entry.dims);
         let family = match keys.get::<String>("_class_name")?.as_deref() {
             Some("AutoencoderKL") => Family::Kl,

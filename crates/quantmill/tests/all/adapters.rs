@@ -16,16 +16,22 @@ use crate::refusals::{assert_refused, copy_with, replace_bytes};
 use crate::{DEVICES, adapted_scores, assert_close, blueprint, fixture, open};
 
 /// Each adapter and its model.
-const ADAPTERS: [(&str, &str); 5] = [
+const ADAPTERS: [(&str, &str); 10] = [
     ("adapters/llama-patterns", "llama"),
     ("adapters/llama-stabilised", "llama"),
     ("adapters/granite-stacks", "granite-moe"),
     ("adapters/qwen2-moe-shared", "qwen2-moe"),
     ("adapters/mixtral-modules", "mixtral"),
+    ("adapters/llama-own-embedding", "llama"),
+    ("adapters/llama-own-head", "llama"),
+    ("adapters/llama-tied-copies", "llama"),
+    ("adapters/llama-changed-base", "llama"),
+    ("adapters/llama-biases", "llama-biased"),
 ];
 const PATTERNS: &str = ADAPTERS[0].0;
 const STABILISED: &str = ADAPTERS[1].0;
 const STACKS: &str = ADAPTERS[2].0;
+const OWN_HEAD: &str = ADAPTERS[6].0;
 
 fn with(model: &Path, adapters: &[(&str, PathBuf, f32)]) -> Blueprint {
     let mut blueprint = blueprint(model);
@@ -77,14 +83,21 @@ fn an_adapter_works_on_a_quantised_base() {
 #[test]
 fn in_a_mixed_batch_each_sequence_has_its_own_adapter_and_scale_zero_is_the_base() {
     let (prompt, path) = (prompt(), fixture);
-    let dense =
-        [("a", path(PATTERNS), 1.0), ("b", path(STABILISED), 1.0), ("off", path(PATTERNS), 0.0)];
+    let dense = [
+        ("a", path(PATTERNS), 1.0),
+        ("b", path(STABILISED), 1.0),
+        ("off", path(PATTERNS), 0.0),
+        ("saved", path(OWN_HEAD), 1.0),
+        ("saved-off", path(OWN_HEAD), 0.0),
+    ];
     let sparse = [("off", path(STACKS), 0.0), ("a", path(STACKS), 1.0)];
     let [dense_rows, sparse_rows] = [
         vec![
             (Some("b"), STABILISED),
             (None, "llama"),
             (Some("off"), "llama"),
+            (Some("saved"), OWN_HEAD),
+            (Some("saved-off"), "llama"),
             (Some("a"), PATTERNS),
         ],
         vec![(Some("a"), STACKS), (None, "granite-moe"), (Some("off"), "granite-moe")],
@@ -140,6 +153,17 @@ fn the_budget_counts_the_pool_at_the_highest_rank_for_every_adapter() {
 }
 
 #[test]
+fn saved_tensors_take_memory_and_a_program_only_where_they_differ_from_the_base() {
+    // This adapter has an unchanged copy of the head.
+    assert_eq!(with(&gguf("llama"), &[("a", fixture(PATTERNS), 1.0)]).variants().len(), 1);
+    let [on, off] =
+        [1.0, 0.0].map(|scale| with(&gguf("llama"), &[("a", fixture(OWN_HEAD), scale)]));
+    assert_eq!((on.variants().len(), off.variants().len()), (2, 1));
+    let (head, up) = (259 * 32, 32 * 32);
+    assert_eq!(on.weight_bytes() - off.weight_bytes(), size_of::<u16>() * (head + 2 * up));
+}
+
+#[test]
 fn answers_switch_adapters_without_a_trace_in_the_cache() {
     let answer = |model: &mut Model, adapter: Option<&str>| -> quantmill::Result<String> {
         let mut options = GenerateOptions::default();
@@ -165,10 +189,10 @@ fn answers_switch_adapters_without_a_trace_in_the_cache() {
 fn every_unsupported_option_is_named() {
     for (changes, words) in [
         (
-            json!({ "use_dora": true, "modules_to_save": ["norm"] }),
-            r#"`modules_to_save` = ["norm"]"#,
+            json!({ "use_dora": true, "trainable_token_indices": [1] }),
+            "`trainable_token_indices` = [1]",
         ),
-        (json!({ "use_dora": true, "modules_to_save": ["norm"] }), "`use_dora` = true"),
+        (json!({ "use_dora": true, "trainable_token_indices": [1] }), "`use_dora` = true"),
         (json!({ "lora_bias": true }), "`lora_bias`"),
         (json!({ "peft_type": "IA3" }), "IA3"),
         (json!({ "init_lora_weights": "pissa_niter_4" }), "pissa"),

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use quantmill::{Format, Precision};
 use quantmill_engine::Job;
 use quantmill_graph::{Device, Op, Oracle};
-use quantmill_models::{Decoder, Head, PageCounts};
+use quantmill_models::{Head, LoadedModel, PageCounts, Variant};
 use serde_json::{Value, json};
 
 use crate::{DEVICES, assert_close, blueprint, fixture, scores};
 
-pub const MODELS: [&str; 11] = [
+pub const MODELS: [&str; 13] = [
     "llama",
     "llama-biased",
     "mistral-sharded",
@@ -22,8 +22,10 @@ pub const MODELS: [&str; 11] = [
     "qwen3-moe",
     "qwen3-moe-fused",
     "mixtral",
+    "granite",
     "granite-moe",
     "mellum",
+    "smollm3",
 ];
 const TOKENS: u32 = 70;
 const COLUMNS: usize = 32;
@@ -43,7 +45,7 @@ pub fn gguf(model: &str) -> PathBuf {
     fixture(model).join(if sharded { "model-00002-of-00003.gguf" } else { "model.gguf" })
 }
 
-pub fn load(path: &Path, device: &Arc<dyn Device>) -> Decoder {
+pub fn load(path: &Path, device: &Arc<dyn Device>) -> LoadedModel {
     blueprint(path).load(Arc::clone(device), |_| {}).unwrap()
 }
 
@@ -70,6 +72,19 @@ fn checkpoints_and_gguf_files_give_the_logits_of_transformers() {
                     assert_matches(model, logits, tolerance, &what);
                 }
             }
+        }
+    }
+}
+
+#[test]
+fn the_tiny_models_of_the_check_command_cover_every_family_and_agree_with_the_oracle() {
+    let cases = quantmill_models::conformance::cases();
+    assert_eq!(cases.len(), 2 * quantmill_models::architectures().count());
+    for case in cases {
+        let expected = case.expected().unwrap();
+        for (id, device) in DEVICES.iter() {
+            let verdict = case.check(device, &expected).unwrap();
+            assert!(verdict.passed() && verdict.error > 0.0, "{} on {id}: {verdict}", case.name);
         }
     }
 }
@@ -140,14 +155,16 @@ fn quantising_while_loading_reaches_every_matrix_but_routers() {
         let mut blueprint = blueprint(&fixture(model));
         assert_eq!(blueprint.quantise(format), None);
         let decoder = blueprint.load(Arc::clone(&DEVICES[0].1), |_| {}).unwrap();
-        for op in
-            decoder.program(Head::Logits, &decoder.caches(pages, precision).unwrap()).unwrap().ops()
+        for op in decoder
+            .program(Head::Logits, Variant::default(), &decoder.kv_cache(pages, precision).unwrap())
+            .unwrap()
+            .ops()
         {
             match op {
                 Op::Embed { table, .. } => assert_eq!(table.format(), format),
                 Op::Linear(linear) => assert_eq!(linear.projections[0].weight.format(), format),
-                Op::Experts(experts) => assert_eq!(experts.down.format(), format),
-                Op::Route(route) => assert_eq!(route.router.format(), Format::BF16),
+                Op::Experts(experts) => assert_eq!(experts.down.weight.format(), format),
+                Op::Route(route) => assert_eq!(route.router.weight.format(), Format::BF16),
                 _ => {}
             }
         }
@@ -164,7 +181,7 @@ fn quantising_while_loading_reaches_every_matrix_but_routers() {
 
 #[test]
 fn the_budget_counts_a_widened_format_at_its_resident_size() {
-    let mut part = blueprint(&fixture("llama")).parts.remove(0);
+    let mut part = blueprint(&fixture("llama")).parameters.list.remove(0);
     part.stored.shape = quantmill::Shape::matrix(64, 1024);
     for &format in Format::ALL {
         part.format = format;
@@ -181,7 +198,11 @@ fn a_layer_fuses_to_five_ops_and_a_tied_head_is_the_embedding() {
         let decoder = load(&fixture(model), &DEVICES[0].1);
         let pages = PageCounts { full: 1, sliding: 0 };
         let program = decoder
-            .program(Head::Sample, &decoder.caches(pages, Precision::Fast).unwrap())
+            .program(
+                Head::Sample,
+                Variant::default(),
+                &decoder.kv_cache(pages, Precision::Fast).unwrap(),
+            )
             .unwrap()
             .fused();
         let [Op::Embed { table, .. }, layers @ .., _, Op::Linear(head), _] = program.ops() else {

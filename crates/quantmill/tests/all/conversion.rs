@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use quantmill::Precision;
-use quantmill_files::{ModelFiles, Planned, write_cmf, write_gguf};
+use quantmill_files::{Metadata, ModelFiles, write_cmf};
 use quantmill_models::Blueprint;
 use quantmill_quant::Format;
 use quantmill_text::Tokenizer;
@@ -17,31 +17,12 @@ use crate::{DEVICES, blueprint, fixture, scores, skip};
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 fn write(mut model: Blueprint, path: &Path) -> Result<()> {
-    model.parts.iter_mut().for_each(|part| part.format = Format::F32);
-    let mut plan: Vec<_> = model.parts.iter().map(|part| part.planned(None)).collect();
-    let content = |at: usize| -> Result<_> { Ok(model.parts[at].read()?.bytes().into()) };
+    model.parameters.list.iter_mut().for_each(|parameter| parameter.format = Format::F32);
     let mut file = File::create(path)?;
     if path.extension() == Some("cmf".as_ref()) {
-        return write_cmf(
-            &mut file,
-            json!({ "arch": model.config.to_cmf()? }),
-            b"",
-            &plan,
-            content,
-        );
+        return model.write_cmf(&mut file, json!({}), b"", |_| {});
     }
-    let (metadata, factors) = model.config.to_gguf()?;
-    let name = "rope_freqs.weight";
-    plan.extend(factors.iter().map(|it| Planned {
-        name: name.into(),
-        skill: None,
-        format: Format::F32,
-        dims: vec![it.len()],
-    }));
-    write_gguf(&mut file, &metadata, &plan, |at| match &factors {
-        Some(factors) if plan[at].name == name => Ok(bytemuck::cast_slice(factors).into()),
-        _ => content(at),
-    })
+    model.write_gguf(&mut file, &Metadata::default(), |_| {})
 }
 
 #[test]
@@ -65,8 +46,10 @@ fn every_architecture_keeps_its_logits_or_is_refused_by_what_cannot_be_said() {
         }
     }
     let expected = [
-        "llama-biased: CMF cannot describe a model with biases beyond queries, keys and values",
-        "granite-moe: CMF cannot describe a model with a residual multiplier",
+        "llama-biased: CMF cannot describe a model with the tensor `blk.0.attn_output.bias`",
+        "granite: CMF cannot describe a model with the architecture `granite`",
+        "granite-moe: CMF cannot describe a model with `residual_multiplier` = 0.5",
+        "smollm3: CMF cannot describe a model with the architecture `smollm3`",
     ];
     assert_eq!(refusals, expected);
 }
@@ -74,7 +57,11 @@ fn every_architecture_keeps_its_logits_or_is_refused_by_what_cannot_be_said() {
 #[test]
 fn the_variants_that_only_cmf_has_give_the_logits_of_transformers_and_are_written_back() {
     let folder = tempfile::tempdir().unwrap();
-    for name in ["cmf-variants", "cmf-capped", "cmf-norms-last"] {
+    for (name, only_in_cmf) in [
+        ("cmf-variants", "`moe.router_sigmoid` = true"),
+        ("cmf-capped", "`final_logit_softcapping` = 3.0"),
+        ("cmf-norms-last", "`qk_norm_after_rope` = true"),
+    ] {
         let (source, copy) =
             (fixture(name).join("model.cmf"), folder.path().join(format!("{name}.cmf")));
         write(blueprint(&source), &copy).unwrap();
@@ -87,7 +74,7 @@ fn the_variants_that_only_cmf_has_give_the_logits_of_transformers_and_are_writte
             }
         }
         let error = write(blueprint(&source), &folder.path().join("model.gguf")).unwrap_err();
-        assert!(error.to_string().contains("GELU, soft caps"), "{error}");
+        assert!(error.to_string().contains(only_in_cmf), "{error}");
     }
     let warning = blueprint(&fixture("cmf-variants").join("model.cmf")).set_formats(None).unwrap();
     assert!(warning.starts_with("3 stacks of experts mix formats"), "{warning}");

@@ -23,8 +23,9 @@ pub fn model(path: &Path) -> Outcome {
         let _ = entry.decode();
     }
     let mut blueprint = Blueprint::read(&files, None)?;
-    files.skills().iter().try_for_each(|id| blueprint.add_skill(&files, id, None))?;
-    let _ = (blueprint.config.to_gguf(), blueprint.config.to_cmf());
+    files.skills().iter().try_for_each(|id| blueprint.add_skill(&files, id))?;
+    let _: Outcome = blueprint.write_gguf(&mut std::io::sink(), &Default::default(), |_| {});
+    let _ = blueprint.cmf_arch();
     build(&blueprint)
 }
 
@@ -51,7 +52,9 @@ fn tokenizer(files: &ModelFiles) -> Outcome {
 fn build(blueprint: &Blueprint) -> Outcome {
     assert!(blueprint.weight_bytes() > 0);
     let decoder = blueprint.load(Arc::new(Oracle::default()), |_| {})?;
-    let caches = decoder.caches(PageCounts { full: 1, sliding: 1 }, Precision::Fast)?;
-    decoder.program(Head::Sample, &caches)?;
+    let caches = decoder.kv_cache(PageCounts { full: 1, sliding: 1 }, Precision::Fast)?;
+    for variant in decoder.variants() {
+        decoder.program(Head::Sample, variant, &caches)?;
+    }
     Ok(())
 }

@@ -12,6 +12,7 @@ mod generation;
 mod kernels;
 mod promises;
 mod refusals;
+mod settings;
 mod support;
 mod trained;
 
@@ -24,7 +25,7 @@ use quantmill::backends;
 use quantmill_engine::{Engine, Goal, Job, Request};
 use quantmill_files::ModelFiles;
 use quantmill_graph::Device;
-use quantmill_models::{Blueprint, Decoder};
+use quantmill_models::{Blueprint, LoadedModel};
 
 type Devices = Vec<(&'static str, Arc<dyn Device>)>;
 
@@ -82,13 +83,13 @@ fn blueprint(path: &Path) -> Blueprint {
 }
 
 /// Each prompt's scores at all of its positions but the last, with the prompts run together.
-fn scores(decoder: &Decoder, job: &Job, prompts: &[&[u32]]) -> Vec<Vec<f32>> {
+fn scores(decoder: &LoadedModel, job: &Job, prompts: &[&[u32]]) -> Vec<Vec<f32>> {
     adapted_scores(decoder, job, &Vec::from_iter(prompts.iter().map(|&prompt| (prompt, None))))
 }
 
 /// The same, each with the adapter that it names.
 fn adapted_scores(
-    decoder: &Decoder,
+    decoder: &LoadedModel,
     job: &Job,
     prompts: &[(&[u32], Option<&str>)],
 ) -> Vec<Vec<f32>> {

@@ -65,6 +65,14 @@ fn a_checkpoint_is_refused_by_the_name_of_what_is_unknown_or_wrong() {
         ("llama", rope(json!({ "rope_type": "dynamic", "factor": 2 })), "`rope_type` to dynamic"),
         ("llama", rope(json!({ "rope_type": "longrope", "long_factor": [1] })), "longrope"),
         ("llama", rope(json!({ "rope_type": "linear", "factor": 0 })), "RoPE parameters"),
+        ("llama", json!({ "is_causal": false }), "`is_causal` to false"),
+        ("llama", json!({ "per_layer_config": { "0": { "head_dim": 32 } } }), "`per_layer_config`"),
+        (
+            "llama",
+            json!({ "rope_scaling": { "type": "linear", "factor": 2 } }),
+            "hides the `rope_theta`",
+        ),
+        ("granite", json!({ "logits_scaling": 0 }), "multipliers is out of range"),
         ("llama", json!({ "head_dim": 24 }), "`head_dim` to 24"),
         ("llama", json!({ "num_key_value_heads": 0 }), "4 heads cannot share 0"),
         ("llama", json!({ "num_hidden_layers": 1_u64 << 40 }), "layer count"),
@@ -109,7 +117,7 @@ fn what_does_not_fit_is_refused_with_the_figures() {
         Model::load_with(&open("cpu"), fixture("llama"), &options)
     };
     assert_refused(load(257, None), ErrorKind::TooLarge, "257 tokens is more than the 256");
-    let figures = "(weights 53 KiB, cache 72 KiB, scratch 385 KiB), but cpu has 100 KiB";
+    let figures = "(weights 53 KiB, cache 72 KiB, scratch 352 KiB), but cpu has 100 KiB";
     assert_refused(load(256, Some(100 << 10)), ErrorKind::OutOfMemory, figures);
     let mut model = load(10, None).unwrap();
     let answer = model.complete("eleven long", &GenerateOptions::default());

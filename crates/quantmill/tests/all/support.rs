@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use quantmill::{Format, Shape};
 use quantmill_graph::conformance;
-use quantmill_models::{Config, architectures};
+use quantmill_models::architectures;
 use serde_json::{Value, json};
 
 use crate::architectures::MODELS;
@@ -132,11 +132,12 @@ fn formats() -> String {
 }
 
 fn models() -> String {
-    let configs: Vec<Config> = MODELS.iter().map(|it| blueprint(&fixture(it)).config).collect();
+    let models: Vec<_> = MODELS.iter().map(|it| blueprint(&fixture(it))).collect();
     let rows = architectures().map(|(model_type, gguf)| {
-        let config = configs.iter().find(|config| config.architecture == model_type);
-        let config = config.unwrap_or_else(|| panic!("{model_type} has no fixture"));
-        let (in_cmf, has_experts) = (config.to_cmf().is_ok(), config.experts().is_some());
+        let model = models.iter().find(|model| model.architecture.name == model_type);
+        let model = model.unwrap_or_else(|| panic!("{model_type} has no fixture"));
+        let (in_cmf, has_experts) =
+            (model.cmf_arch().is_ok(), model.architecture.experts().is_some());
         let row =
             vec![format!("`{model_type}`"), format!("`{gguf}`"), yes(in_cmf), yes(has_experts)];
         (model_type.into(), row)

@@ -95,7 +95,7 @@ fn cmf_files_have_the_hashes_values_and_perplexity_that_cortiq_gives() {
         corpus.assert_perplexity(&model, None, None, reference);
         quantmill_files::Cmf::open(&corpus.path(&model)).unwrap().verify().unwrap();
         if let Ok(sample) = fs::read(corpus.path(&format!("cmf/{name}.gate0.f32"))) {
-            let weights = corpus.open(&model).weights().unwrap();
+            let weights = Blueprint::read(&corpus.open(&model), None).unwrap().parameters;
             let found = weights.get("blk.0.ffn_gate.weight").unwrap().read().unwrap().decode();
             crate::assert_close(&found, &bytemuck::pod_collect_to_vec(&sample), 2e-7, name);
             samples += 1;
@@ -113,7 +113,7 @@ fn skills_switch_between_answers_on_one_resident_base() {
     let (name, mut options) = ("cmf/llama-q8_2f-skill.cmf", ModelOptions::default());
     let [base, tuned] =
         [None, Some("upper")].map(|it| Blueprint::read(&corpus.open(name), it).unwrap());
-    assert_eq!(tuned.changes_from(&base).unwrap().len(), 3);
+    assert_eq!(base.changes_in(tuned).unwrap().list.len(), 3);
 
     options.skills = vec!["upper".into()];
     let mut model = Model::load_with(&crate::open("cpu"), corpus.path(name), &options).unwrap();

@@ -100,7 +100,7 @@ impl Rig {
 
         let files = ModelFiles::open(&fixture().with_file_name(weights)).unwrap();
         let mut blueprint = Blueprint::read(&files, None).unwrap();
-        blueprint.config.context = CONTEXT;
+        blueprint.architecture.context = CONTEXT;
         for (name, folder, scale) in adapters {
             blueprint
                 .add_adapter(name, &fixture().join("../adapters").join(folder), scale)

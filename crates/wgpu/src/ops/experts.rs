@@ -1,6 +1,6 @@
 //! Routing and experts. Nothing here visits the host.
 
-use quantmill_graph::{Experts, LowRank, Projection, Result, Route, Scoring, Weight};
+use quantmill_graph::{Experts, Result, Route, Scoring};
 
 use super::matmul::{Gathered, MIN_GATHERED_TOKENS};
 use super::product::{Picks, Product};
@@ -12,7 +12,7 @@ impl Lowering<'_> {
         let logits = self.temporary("router logits", self.rows * experts)?;
         let plain = Product::of(&self.value(op.input)?, self.width(op.input));
         let mut product = Product { norm: op.norm.as_ref(), ..plain };
-        self.add_parts(&mut product, &projection(&op.router, &op.low_rank), None, &logits)?;
+        self.add_parts(&mut product, &op.router, None, &logits)?;
         self.product(&product)?;
         let threads = experts.next_power_of_two().clamp(128, THREADS);
         let launch = (self.reducing("route", threads).with("EXPERTS", experts))
@@ -36,18 +36,16 @@ impl Lowering<'_> {
         let (experts, shares) = (&self.value(op.mixture.experts)?, &self.value(op.mixture.shares)?);
         let pairs = self.rows * top_k;
         let hidden = self.temporary("the experts' hidden rows", pairs * shape.rows)?;
-        let [gate, up, of_down] = [(&op.gate, 0), (&op.up, 1), (&op.down, 2)]
-            .map(|(weight, slot)| projection(weight, &op.low_ranks[slot]));
         let picks = |shares| Some(Picks { experts, top_k, shares });
         let plain = Product::of(&self.value(op.input)?, shape.columns);
         let mut gate_and_up = Product { norm: op.norm.as_ref(), picks: picks(None), ..plain };
-        self.add_parts(&mut gate_and_up, &gate, Some(&up), &hidden)?;
+        self.add_parts(&mut gate_and_up, &op.gate, Some(&op.up), &hidden)?;
         let mut down = Product { picks: picks(Some(shares)), ..Product::of(&hidden, shape.rows) };
 
         // Gathering pays once several tokens share each expert.
         if self.has_few_rows() || pairs <= 2 * shape.stack {
             down.residual = op.residual;
-            self.add_parts(&mut down, &of_down, None, &self.value(op.output)?)?;
+            self.add_parts(&mut down, &op.down, None, &self.value(op.output)?)?;
             self.matvec(&gate_and_up)?;
             return self.matvec(&down);
         }
@@ -68,14 +66,10 @@ impl Lowering<'_> {
 
         let gathered = Gathered { jobs, sorted_pairs, job_count, tile_tokens };
         let results = self.temporary("the experts' results", pairs * shape.columns)?;
-        self.add_parts(&mut down, &of_down, None, &results)?;
+        self.add_parts(&mut down, &op.down, None, &results)?;
         self.matmul(&gate_and_up, Some(&gathered))?;
         self.matmul(&down, Some(&gathered))?;
         let mix = self.elementwise("MIX", &results, op.output, op.residual)?;
         self.push(mix.with("TOP_K", top_k).bind("shares", shares))
     }
-}
-
-fn projection(weight: &Weight, low_rank: &Option<LowRank>) -> Projection {
-    Projection { low_rank: low_rank.clone(), ..Projection::of(weight.clone()) }
 }

@@ -37,8 +37,8 @@ pub fn lower(
         let kind = program.rows_of(op);
         let rows = shape.rows(kind);
         if rows > 0 {
-            Lowering { device, program, memory, shape, kind, rows, launches: &mut launches }
-                .op(op)?;
+            let (gating, launches) = (op.gating().unwrap_or_default(), &mut launches);
+            Lowering { device, program, memory, shape, kind, rows, gating, launches }.op(op)?;
         }
     }
     Ok(launches)
@@ -53,6 +53,8 @@ struct Lowering<'a> {
     /// What the op has rows for, and at most how many.
     kind: Rows,
     rows: usize,
+    /// The activation of its gate.
+    gating: Gating,
     launches: &'a mut Vec<Launch>,
 }
 
@@ -62,7 +64,7 @@ impl Lowering<'_> {
             Op::Embed { table, scale, output } => self.embed(table, *scale, *output),
             Op::Norm { input, norm, output } => self.norm(*input, norm, *output),
             Op::Linear(op) => self.linear(op),
-            Op::Gate { gate, up, output } => self.gate(*gate, *up, *output),
+            Op::Gate { gate, up, output, .. } => self.gate(*gate, *up, *output),
             Op::Add { branch, residual, output } => self.add(*branch, *residual, *output),
             Op::Cap { input, cap, output } => self.cap(*input, *cap, *output),
             Op::Attention(op) => self.attention(op),
@@ -83,7 +85,7 @@ impl Lowering<'_> {
     fn launch(&self, file: &'static str, threads: usize) -> Launch {
         Launch::new(file, threads)
             .with("ROWS", usize::from(self.kind == Rows::Outputs))
-            .with("GELU", self.program.gating() == Gating::Gelu)
+            .with("GELU", self.gating == Gating::Gelu)
             .with("GELU_LINEAR", Gating::GELU[0])
             .with("GELU_CUBIC", Gating::GELU[1])
             .with("ROLLED", self.device.software)

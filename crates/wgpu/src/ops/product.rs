@@ -122,7 +122,7 @@ impl Lowering<'_> {
                     self.add_parts(&mut product, projection, None, &self.value(output)?)?;
                 }
             }
-            Tail::Gate { output } => {
+            Tail::Gate { output, .. } => {
                 self.add_parts(&mut product, first, second, &self.value(*output)?)?
             }
             Tail::Add { residual, output } => {

@@ -1,8 +1,8 @@
 //! Every limit of an adapter is either worked around or reported.
 
 use quantmill_graph::{
-    AttentionLayer, Batch, Builder, Cache, Device, Error, Heads, Limits, LowRank, Norm, Oracle,
-    Precision, Projection, Result, Rope, Routing, Scoring, TensorSpec, Value, Weight,
+    AttentionLayer, Batch, Builder, Cache, Device, Error, Gating, Heads, Limits, LowRank, Norm,
+    Oracle, Precision, Projection, Result, Rope, Routing, Scoring, TensorSpec, Value, Weight,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -101,13 +101,11 @@ fn gates_experts_and_their_adapters_run_in_pieces() {
                 LowRank { down: device.upload(&factor)?, up: device.upload(&factor)?, rank: 8 };
             let mut builder = Builder::new(Precision::Fast);
             let input = builder.input(512)?;
-            let mixture = builder.route(input, &router, &routing)?;
-            let branch = builder.adapted_experts(
-                input,
-                mixture,
-                [&gate, &up, &down],
-                [None, Some(&low_rank), Some(&low_rank)],
-            )?;
+            let mixture = builder.route(input, &Projection::of(router), &routing)?;
+            let adapted =
+                |weight| Projection { weight, bias: None, low_rank: Some(low_rank.clone()) };
+            let stacks = [Projection::of(gate), adapted(up), adapted(down)];
+            let branch = builder.experts(input, mixture, stacks, Gating::Silu)?;
             let output = builder.add(input, branch, 30.0)?;
             let batch = Batch { adapters: vec![0; tokens], ..Batch::of_rows(tokens) };
             run(device, builder, output, &batch, &[&floats(tokens * 512)])

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use quantmill_engine::{Engine, Job};
-use quantmill_models::{Blueprint, Decoder, Head};
+use quantmill_models::{Head, LoadedModel};
 use serde_json::json;
 
 use super::workload::{self, Workload};
@@ -20,8 +20,8 @@ pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
     let jobs: Vec<_> = tests.iter().map(|test| test.job(common.load.precision)).collect();
     let device = common.device_for(&blueprint, &jobs)?;
     let free_at_start = device.free_memory();
-    let decoder = model::load(&blueprint, device)?;
-    let mut bench = Bench { blueprint, decoder, free_at_start, rng: fastrand::Rng::with_seed(1) };
+    let model = model::load(&blueprint, device)?;
+    let mut bench = Bench { model, free_at_start, rng: fastrand::Rng::with_seed(1) };
     common.output.text("test               tok/s  spread     GB/s  TFLOP/s  peak MiB")?;
     for (&test, job) in tests.iter().zip(&jobs) {
         bench.report(test, job, args, common)?;
@@ -30,8 +30,7 @@ pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
 }
 
 struct Bench {
-    blueprint: Blueprint,
-    decoder: Decoder,
+    model: LoadedModel,
     free_at_start: Option<usize>,
     rng: fastrand::Rng,
 }
@@ -39,7 +38,7 @@ struct Bench {
 impl Bench {
     fn report(&mut self, test: Workload, job: &Job, args: &Args, common: &Common) -> Result<()> {
         let experts = self.distinct_experts(test, job, args)?;
-        let mut engine = Engine::new(&self.decoder, job)?;
+        let mut engine = Engine::new(&self.model, job)?;
         let mut steps = 0;
         let Timing { seconds, spread } = Timing::of(args.runs, || {
             test.prepare(&mut engine, &mut self.rng, &args.overlays)?;
@@ -48,11 +47,10 @@ impl Bench {
             Ok(run.seconds)
         })?;
 
-        let (bytes, flops) =
-            test.cost(&self.blueprint, job.precision, steps, experts.unwrap_or(0.0));
+        let (bytes, flops) = test.cost(engine.program(), steps, experts.unwrap_or(0.0));
         let rate = test.token_count() as f64 / seconds;
         let (gigabytes, teraflops) = (bytes / seconds / 1e9, flops / seconds / 1e12);
-        let device = self.decoder.device().as_ref();
+        let device = self.model.device().as_ref();
         let peak_mib = peak_bytes(device, self.free_at_start).map(|bytes| bytes >> 20);
         let peak = peak_mib.map_or("-".into(), |mib| mib.to_string());
         let touched =
@@ -85,10 +83,10 @@ impl Bench {
     /// The mean count of experts that a mixture uses in a step. It takes a run of its own, since
     /// the timed ones keep their routes on the device.
     fn distinct_experts(&mut self, test: Workload, job: &Job, args: &Args) -> Result<Option<f64>> {
-        if self.blueprint.config.experts().is_none() {
+        if self.model.architecture().experts().is_none() {
             return Ok(None);
         }
-        let mut engine = Engine::new(&self.decoder, &Job { head: Head::SampleWithRoutes, ..*job })?;
+        let mut engine = Engine::new(&self.model, &Job { head: Head::SampleWithRoutes, ..*job })?;
         Workload { depth: 0, ..test }.prepare(&mut engine, &mut self.rng, &args.overlays)?;
         let mut counts = vec![];
         for _ in 0..SAMPLED_STEPS {

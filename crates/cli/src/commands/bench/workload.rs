@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use anyhow::Result;
 use quantmill_engine::{Engine, Generation, Goal, Job, Request, Steering};
-use quantmill_graph::Precision;
-use quantmill_models::{Blueprint, Head};
+use quantmill_graph::{Batch, Precision, Program, Rows};
+use quantmill_models::Head;
 
 use crate::overlays::OverlayFlags;
 
@@ -90,23 +90,23 @@ impl Workload {
     }
 
     /// The least memory traffic, and the arithmetic, of one run in this many steps.
-    pub fn cost(
-        self,
-        model: &Blueprint,
-        precision: Precision,
-        steps: usize,
-        experts: f64,
-    ) -> (f64, f64) {
-        let (config, sequences) = (&model.config, self.sequences as f64);
-        let positions = self.depth..self.depth + self.tokens;
-        let with_output =
-            if self.generates { positions.clone() } else { positions.end - 1..positions.end };
-        let element = if precision == Precision::Fast { 2 } else { 4 };
-        let visible: usize = with_output.clone().map(|at| config.visible_positions(at)).sum();
-        let cache = 2.0 * (element * config.key_width()) as f64 * visible as f64;
-        let layers: f64 = positions.map(|position| model.layer_flops(position) as f64).sum();
-        let head = 2.0 * (config.vocabulary * config.hidden) as f64 * with_output.len() as f64;
-        (steps as f64 * model.bytes_read(experts) + sequences * cache, sequences * (layers + head))
+    pub fn cost(self, program: &Program, steps: usize, experts: f64) -> (f64, f64) {
+        // Generation reads the KV cache again for each token, and a prompt needs to only once.
+        let (passes, rows) = if self.generates { (self.tokens, 1) } else { (1, self.tokens) };
+        let mut cache_bytes = 0;
+        let mut flops = self.tokens * program.product_flops(Rows::Tokens)
+            + passes * program.product_flops(Rows::Outputs);
+        for position in self.depth..self.depth + passes {
+            let mut batch = Batch::default();
+            batch.push(&vec![0; rows], position, &[], &[]);
+            for (bytes, arithmetic) in
+                program.attention_layers().map(|it| it.work(&batch.sequences[0]))
+            {
+                (cache_bytes, flops) = (cache_bytes + bytes, flops + arithmetic);
+            }
+        }
+        let weight_bytes = steps as f64 * program.weight_traffic(experts);
+        (weight_bytes + (self.sequences * cache_bytes) as f64, (self.sequences * flops) as f64)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::output::{Output, Progress, note};
 use crate::{Common, WrongUsage};
 
 /// Every table of cases.
-const SOURCES: &[fn() -> Vec<Case>] = &[conformance::cases];
+const SOURCES: &[fn() -> Vec<Case>] = &[conformance::cases, quantmill_models::conformance::cases];
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

@@ -1,0 +1,103 @@
+//! Gives a program's placeholders their memory.
+//!
+//! A model is traced with no device: its ops name their weights, vectors and KV caches. Binding
+//! those names gives a program that a device can compile. Binding them again with a few weights
+//! replaced gives a fine-tune that shares all the others.
+
+use std::collections::HashMap;
+
+use crate::builder::factors;
+use crate::{
+    AttentionLayer, Cache, Error, LowRank, Norm, Op, Precision, Program, Projection, Result,
+    Tensor, Weight,
+};
+
+/// Device memory by name. Clones share it.
+#[derive(Clone, Debug, Default)]
+pub struct Bindings {
+    /// Matrices, and stacks of them.
+    pub weights: HashMap<String, Weight>,
+    /// Vectors and KV caches.
+    pub tensors: HashMap<String, Tensor>,
+    /// The LoRA factors of the weights that have any, by the weight's name.
+    pub low_ranks: HashMap<String, LowRank>,
+}
+
+impl Program {
+    /// This unfused program in `precision`, with every placeholder replaced. Sizes must match,
+    /// except that a KV cache may have any number of pages.
+    pub fn bind(&self, bindings: &Bindings, precision: Precision) -> Result<Self> {
+        let mut bound = Self { precision, ..self.clone() };
+        bound.ops.iter_mut().try_for_each(|op| bindings.op(op, precision)).map(|()| bound)
+    }
+}
+
+impl Bindings {
+    fn op(&self, op: &mut Op, precision: Precision) -> Result<()> {
+        match op {
+            Op::Embed { table, .. } => self.weight(table),
+            Op::Norm { norm, .. } => self.vector(&mut norm.gain),
+            Op::Linear(op) => op.projections.iter_mut().try_for_each(|each| self.projection(each)),
+            Op::Attention(op) => self.attention(&mut op.layer, precision),
+            Op::Route(op) => {
+                self.projection(&mut op.router)?;
+                op.routing.selection_bias.iter_mut().try_for_each(|bias| self.vector(bias))
+            }
+            Op::Experts(op) => {
+                for stack in [&mut op.gate, &mut op.up, &mut op.down] {
+                    self.projection(stack)?;
+                }
+                let same_format = op.gate.weight.format() == op.up.weight.format();
+                require(same_format, op.up.weight.name(), "the format of its gate")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn attention(&self, layer: &mut AttentionLayer, precision: Precision) -> Result<()> {
+        for Norm { gain, .. } in layer.query_norm.iter_mut().chain(&mut layer.key_norm) {
+            self.vector(gain)?;
+        }
+        self.vector(&mut layer.rope.frequencies)?;
+        let name = layer.cache.keys.name().unwrap_or_default().to_owned();
+        let (keys, values) = (self.tensor(&layer.cache.keys)?, self.tensor(&layer.cache.values)?);
+        layer.cache = Cache { keys: keys.clone(), values: values.clone() };
+        let spec = Cache::spec(layer.heads, layer.pages().max(1), precision);
+        require(keys.spec() == spec && values.spec() == spec, &name, "whole pages of its precision")
+    }
+
+    fn projection(&self, projection: &mut Projection) -> Result<()> {
+        projection.low_rank = self.low_ranks.get(projection.weight.name()).cloned();
+        self.weight(&mut projection.weight)?;
+        factors("bind", projection.low_rank.as_ref(), &projection.weight)?;
+        projection.bias.iter_mut().try_for_each(|bias| self.vector(bias))
+    }
+
+    fn weight(&self, slot: &mut Weight) -> Result<()> {
+        let weight = self.weights.get(slot.name()).ok_or_else(|| unbound(slot.name()))?;
+        require(weight.shape() == slot.shape(), slot.name(), "the shape that was traced")?;
+        *slot = weight.clone();
+        Ok(())
+    }
+
+    fn vector(&self, slot: &mut Tensor) -> Result<()> {
+        let (tensor, name) = (self.tensor(slot)?, slot.name().unwrap_or_default());
+        require(tensor.spec() == slot.spec(), name, "the length that was traced")?;
+        *slot = tensor.clone();
+        Ok(())
+    }
+
+    fn tensor(&self, placeholder: &Tensor) -> Result<&Tensor> {
+        let name = placeholder.name().unwrap_or_default();
+        self.tensors.get(name).ok_or_else(|| unbound(name))
+    }
+}
+
+fn unbound(name: &str) -> Error {
+    Error::Shape { op: "bind", problem: format!("nothing is bound to `{name}`") }
+}
+
+fn require(holds: bool, name: &str, what: &str) -> Result<()> {
+    let problem = || Error::Shape { op: "bind", problem: format!("`{name}` must have {what}") };
+    holds.then_some(()).ok_or_else(problem)
+}

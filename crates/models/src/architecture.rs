@@ -1,0 +1,161 @@
+//! All that is known of a model without its weights: the result of tracing its family's function.
+
+use quantmill_graph::{AttentionLayer, Builder, Op, Program, Value};
+
+use crate::families::{Build, Family};
+use crate::keys::{self, Keys, MAX_SIZE, Settings};
+use crate::trace::{Recording, Shapes};
+use crate::{Declaration, Error, Result};
+
+/// What a program's first output is, for each output row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Head {
+    /// A sampled token.
+    Sample,
+    /// The same. Each further output has the experts that one MoE layer picked for every row.
+    SampleWithRoutes,
+    /// A token sampled under the row's biases and mask. The next two outputs rank the row's tokens
+    /// by the logits as they were: ids, then log-probabilities.
+    Steered,
+    /// The log-probability of the row's target.
+    LogProb,
+    /// All logits.
+    Logits,
+}
+
+/// A model's program, with placeholders for its weights and KV caches.
+#[derive(Clone, Debug)]
+pub struct Architecture {
+    /// What its file calls it.
+    pub name: &'static str,
+    /// The most positions that it was made for.
+    pub context: usize,
+    pub(crate) family: &'static Family,
+    pub(crate) settings: Settings,
+    pub(crate) declarations: Vec<Declaration>,
+    pub(crate) constants: Vec<(String, Vec<f32>)>,
+    /// It ends with the logits.
+    program: Program,
+    logits: Value,
+    routes: Vec<Value>,
+}
+
+impl Architecture {
+    /// Runs `build`, which is the function of `family` unless the file is CMF.
+    pub(crate) fn trace(
+        family: &'static Family,
+        build: Build,
+        mut keys: Keys,
+        shapes: &Shapes,
+    ) -> Result<Self> {
+        let is_gguf = keys.kind() == keys::FileKind::Gguf;
+        let mut recording = Recording::new(keys.kind(), shapes);
+        let logits = build(&mut keys, &mut recording.model())?;
+        let Recording { builder, declarations, constants, routes, .. } = recording;
+        let mut settings = keys.finish()?;
+        let extended = settings.rope().map_or(0, |rope| rope.extended_context());
+        let context = settings.get(keys::CONTEXT).unwrap_or(0).max(extended).min(MAX_SIZE);
+        settings.replace(keys::CONTEXT, context);
+        let name = if is_gguf { family.gguf.architecture } else { family.name() };
+        let program = builder.finish();
+        let traced = Self {
+            name,
+            context,
+            family,
+            settings,
+            declarations,
+            constants,
+            program,
+            logits,
+            routes,
+        };
+        traced.check_factors().map(|()| traced)
+    }
+
+    /// The program up to the logits. It has no outputs.
+    pub fn body(&self) -> &Program {
+        &self.program
+    }
+
+    /// The whole program of one step.
+    pub fn program(&self, head: Head) -> Result<Program> {
+        let (mut builder, logits) = (Builder::extending(self.program.clone()), self.logits);
+        let results = match head {
+            Head::Sample => vec![builder.sample(logits)?],
+            Head::SampleWithRoutes => [&[builder.sample(logits)?], &self.routes[..]].concat(),
+            Head::Steered => {
+                let steered = builder.steer(logits)?;
+                let sampled = builder.sample(steered)?;
+                let (ids, log_probs) = builder.rank(logits, sampled)?;
+                vec![sampled, ids, log_probs]
+            }
+            Head::LogProb => vec![builder.log_prob(logits)?],
+            Head::Logits => vec![logits],
+        };
+        results.into_iter().try_for_each(|result| builder.output(result).map(drop))?;
+        Ok(builder.finish())
+    }
+
+    /// The count of its logits.
+    pub fn vocabulary(&self) -> usize {
+        self.program[self.logits].width
+    }
+
+    /// The width of its residual stream.
+    pub fn hidden(&self) -> usize {
+        self.settings.get(keys::HIDDEN).unwrap_or_default()
+    }
+
+    /// The count of its layers.
+    pub fn layers(&self) -> usize {
+        self.settings.get(keys::LAYERS).unwrap_or_default()
+    }
+
+    /// Its attention layers, in order.
+    pub fn attention_layers(&self) -> impl Iterator<Item = &AttentionLayer> {
+        self.program.attention_layers()
+    }
+
+    /// How many positions its sliding layers see, if it has any.
+    pub fn window(&self) -> Option<usize> {
+        self.attention_layers().find_map(|layer| layer.window)
+    }
+
+    /// How many experts its first MoE layer has and how many a token uses, if it has any.
+    pub fn experts(&self) -> Option<(usize, usize)> {
+        self.program.ops().iter().find_map(|op| match op {
+            Op::Route(route) => Some((route.router.shape().rows, route.routing.top_k)),
+            _ => None,
+        })
+    }
+
+    /// Whether both compute the same function of the same tensors, as those are once they are read.
+    pub(crate) fn computes_the_same_as(&self, other: &Self) -> bool {
+        let as_read = |it: &Declaration| Declaration { offset: 0.0, ..it.clone() };
+        // RoPE's frequencies may have gone through f32 factors, which costs their last bit.
+        let close = |ours: &[f32], theirs: &[f32]| {
+            ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() <= 1e-6 * ours.abs())
+        };
+        self.program.ops() == other.program.ops()
+            && self.declarations.iter().map(as_read).eq(other.declarations.iter().map(as_read))
+            && self
+                .constants
+                .iter()
+                .zip(&other.constants)
+                .all(|(ours, theirs)| close(&ours.1, &theirs.1))
+    }
+
+    fn check_factors(&self) -> Result<()> {
+        let in_ops = self.program.ops().iter().filter_map(|op| match op {
+            Op::Embed { scale, .. } => Some(*scale),
+            Op::Add { residual, .. } => Some(residual.scale),
+            Op::Attention(op) => Some(op.layer.scale),
+            Op::Route(op) => Some(op.routing.scale),
+            _ => None,
+        });
+        if in_ops.chain(self.declarations.iter().map(|it| it.scale)).all(f32::is_finite) {
+            return Ok(());
+        }
+        Err(Error::Config("one of its multipliers is out of range".into()))
+    }
+}

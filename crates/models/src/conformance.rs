@@ -1,0 +1,103 @@
+//! A tiny seeded model of each family, for `quantmill check` to hold to the oracle.
+//!
+//! The cases in `graph` test each op alone. These test the programs that families really build, with
+//! their fusion and their KV caches, on a machine that has no model files.
+
+use std::sync::Arc;
+
+use quantmill_graph::conformance::{Case, Rounding};
+use quantmill_graph::{self as graph, Batch, Bindings, Device, Limits, Output, Precision, Program};
+use quantmill_quant::{Format, Packed};
+use serde_json::json;
+
+use crate::families::{FAMILIES, Family};
+use crate::keys::Keys;
+use crate::trace::Shapes;
+use crate::{Architecture, Head, ParameterKind};
+
+const VOCABULARY: usize = 96;
+const EXPERTS: usize = 4;
+/// A prefill that passes the window and a page, then two steps of decoding.
+const STEPS: [usize; 3] = [37, 1, 1];
+const PAGES: [u32; 2] = [1, 0];
+
+/// The cases `model/FAMILY/fast` and `model/FAMILY/exact`.
+pub fn cases() -> Vec<Case> {
+    let both = [(Precision::Fast, "fast"), (Precision::Exact, "exact")];
+    let of_family = |family: &'static Family| {
+        both.map(|(precision, suffix)| {
+            let name = format!("model/{}/{suffix}", family.name());
+            let run = move |device: &Arc<dyn Device>| logits(family, precision, device.as_ref());
+            Case::of_rows(name, precision, Rounding::Half, VOCABULARY, run)
+        })
+    };
+    FAMILIES.iter().flat_map(of_family).collect()
+}
+
+/// One configuration serves all families, since each reads only its own keys.
+fn tiny(family: &'static Family, precision: Precision) -> graph::Result<(Architecture, Program)> {
+    // Rounding could swap two experts whose scores are close, so fast precision picks them all.
+    let top_k = if precision == Precision::Fast { EXPERTS } else { 2 };
+    let config = json!({
+        "vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 96,
+        "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64,
+        "use_sliding_window": true, "sliding_window": 20,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "full_attention"],
+        "num_local_experts": EXPERTS, "num_experts_per_tok": top_k,
+        "moe_intermediate_size": 64, "shared_expert_intermediate_size": 32,
+        "embedding_multiplier": 3, "attention_multiplier": 0.1, "residual_multiplier": 0.5,
+        "logits_scaling": 2,
+    });
+    let keys = Keys::of_checkpoint(&config, family.defaults);
+    let traced = Architecture::trace(family, family.build, keys, &Shapes::new())
+        .and_then(|architecture| Ok((architecture.program(Head::Logits)?, architecture)));
+    let (program, architecture) = traced.map_err(|error| graph::Error::Input(error.to_string()))?;
+    Ok((architecture, program))
+}
+
+fn seeded_bindings(
+    architecture: &Architecture,
+    precision: Precision,
+    device: &dyn Device,
+) -> graph::Result<Bindings> {
+    let mut bindings = Bindings::default();
+    for (declared, seed) in architecture.declarations.iter().zip(0..) {
+        let (name, packed) =
+            (declared.name.clone(), Packed::random(Format::F16, declared.shape, seed)?);
+        if declared.kind == ParameterKind::Vector {
+            let mean = if name.ends_with(".bias") { 0.0 } else { 1.0 };
+            let values = packed.decode().into_iter().map(|value| declared.scale * (mean + value));
+            bindings.tensors.insert(name, device.upload(&Vec::from_iter(values))?);
+        } else {
+            bindings.weights.insert(name, device.load(&packed)?);
+        }
+    }
+    architecture.upload_constants(device, &mut bindings)?;
+    architecture.allocate_kv_cache(device, precision, |_| PAGES.len(), &mut bindings)?;
+    Ok(bindings)
+}
+
+/// The logits at every position of one sequence.
+fn logits(
+    family: &'static Family,
+    precision: Precision,
+    device: &dyn Device,
+) -> graph::Result<Vec<f32>> {
+    let (architecture, program) = tiny(family, precision)?;
+    let program = program.bind(&seeded_bindings(&architecture, precision, device)?, precision)?;
+    let limits =
+        Limits { tokens: STEPS[0], sequences: 1, outputs: STEPS[0], context: STEPS.iter().sum() };
+    let mut executable = device.compile(&program, limits)?;
+    let (mut logits, mut position) = (vec![], 0);
+    for count in STEPS {
+        let tokens =
+            Vec::from_iter((position..position + count).map(|at| (7 * at % VOCABULARY) as u32));
+        let mut batch = Batch::default();
+        let rows = batch.push(&tokens, position, &PAGES, &PAGES);
+        batch.outputs.extend(rows.map(|row| Output { row, ..Output::default() }));
+        executable.run(&batch, &[])?;
+        logits.extend(executable.floats(0));
+        position += count;
+    }
+    Ok(logits)
+}

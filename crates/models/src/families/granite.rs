@@ -1,0 +1,53 @@
+//! Granite 3: Llama with constant factors on its embeddings, attention scores, branches and logits.
+
+use quantmill_graph::Value;
+
+use super::{Family, Gguf, llama};
+use crate::Result;
+use crate::keys::{ATTENTION_SCALE, EMBEDDING_SCALE, Key, Keys, LOGIT_DIVISOR, RESIDUAL_SCALE};
+use crate::layers::{Attention, Decoder, Layer, Mlp};
+use crate::trace::Trace;
+
+pub const FAMILY: Family = Family {
+    model_types: &["granite"],
+    defaults: r#"{
+        "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
+        "num_hidden_layers": 32, "num_attention_heads": 32,
+        "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "attention_multiplier": 1.0
+    }"#,
+    names: &[llama::NAMES],
+    unused: &[],
+    gguf: Gguf::interleaved("granite"),
+    build,
+};
+
+/// llama.cpp's converter turns RoPE off with this key, for Granite 4 models without Mamba layers.
+const HAS_ROPE: Key = Key::new("", "rope.scaling.finetuned", "");
+
+fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
+    let mlp = Mlp { bias: keys.config_or("mlp_bias", false)?, ..Mlp::read(keys)? };
+    build_with(keys, model, &mlp)
+}
+
+/// Granite with any MLP.
+pub fn build_with(keys: &mut Keys, model: &mut Trace, mlp: &dyn Layer) -> Result<Value> {
+    let decoder = Decoder {
+        embedding_scale: keys.stated_or(EMBEDDING_SCALE, 1.0)?,
+        residual_scale: keys.stated_or(RESIDUAL_SCALE, 1.0)?,
+        logit_divisor: keys.stated_or(LOGIT_DIVISOR, 1.0)?,
+        ..Decoder::read(keys)?
+    };
+    let rope = keys.rope(decoder.heads.dim)?;
+    let llama = Attention::gqa(&decoder, &rope).biased(keys.config_or("attention_bias", false)?);
+    let attention = Attention {
+        rope: keys.or(HAS_ROPE, true)?.then_some(&rope),
+        scale: keys.stated_or(ATTENTION_SCALE, llama.scale)?,
+        ..llama
+    };
+
+    let mut x = decoder.embed(model)?;
+    for index in 0..decoder.layers {
+        x = decoder.block(&mut model.layer(index), x, &attention, mlp)?;
+    }
+    decoder.head(model, x)
+}

@@ -1,0 +1,121 @@
+//! Between GGUF's metadata and [`Keys`]. GGUF leaves some settings to its tensors.
+
+use quantmill_files::{self as files, Metadata};
+use quantmill_quant::Shape;
+use serde_json::{Value, json};
+
+use super::{EXPERT_WIDTH, FileKind, Keys, LAYERS, MLP_WIDTH, SHARED_WIDTH, VOCABULARY, Values};
+use crate::names::EMBEDDING;
+use crate::tensors::Tensors;
+use crate::{Error, Result};
+
+/// The tensor that divides RoPE's frequencies. It is a setting, and is read and written as one.
+pub const ROPE_FACTORS: &str = "rope_freqs.weight";
+
+/// Keys that change nothing, or nothing unless a key that is read brings them into play.
+const HARMLESS: &[&str] = &[
+    "expert_feed_forward_length",
+    "expert_shared_feed_forward_length",
+    "attention.sliding_window_pattern",
+    "rope.freq_base_swa",
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+    "tensor_data_layout",
+];
+
+impl Keys {
+    /// The keys of `architecture`, and those that follow from the tensors. It takes from `tensors`
+    /// the RoPE factors, and the layers for multi-token prediction, which the decoder does not use.
+    pub fn of_gguf(metadata: &Metadata, architecture: &str, tensors: &mut Tensors) -> Result<Self> {
+        let prefix = format!("{architecture}.");
+        let own =
+            |(key, value): (&str, _)| Some((key.strip_prefix(&prefix)?.into(), to_json(value)));
+        let mut keys =
+            Self::new(FileKind::Gguf, &prefix, metadata.iter().filter_map(own).collect());
+        keys.from_gguf_file = true;
+
+        if let Some(extra @ 1..) = keys.named::<usize>("nextn_predict_layers")? {
+            let layers = keys.require::<usize>(LAYERS)?.saturating_sub(extra);
+            keys.values.insert("block_count".into(), json!(layers));
+            let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
+            tensors.skip(|name| layer_of(name) >= Some(layers));
+        }
+        if let Some(factors) = tensors.take(ROPE_FACTORS) {
+            let expected = Shape::matrix(1, factors.shape.columns);
+            if factors.shape != expected {
+                return Err(Error::WrongShape {
+                    name: factors.name,
+                    found: factors.shape,
+                    expected,
+                });
+            }
+            keys.values.insert(ROPE_FACTORS.into(), json!(factors.read()?.decode()));
+        }
+        for (key, tensor) in [
+            (VOCABULARY, EMBEDDING),
+            (SHARED_WIDTH, "ffn_up_shexp.weight"),
+            (EXPERT_WIDTH, "ffn_up_exps.weight"),
+            (MLP_WIDTH, "ffn_up_exps.weight"),
+        ] {
+            let shape =
+                tensors.iter().find(|(name, _)| name.ends_with(tensor)).map(|it| it.1.shape);
+            let (Some(name), Some(shape)) = (key.name(FileKind::Gguf), shape) else { continue };
+            // The stated size of a vocabulary may leave out the embedding's padding.
+            if key == VOCABULARY || !keys.values.contains_key(name) {
+                keys.values.insert(name.into(), json!(shape.rows));
+            }
+        }
+        Ok(keys)
+    }
+
+    /// An unknown key that is zero or false turns off something that the family lacks anyway.
+    pub(super) fn refuse_unread_gguf_keys(&self) -> Result<()> {
+        let matters = |(name, value): &(&String, &Value)| {
+            let off = **value == false || value.as_f64() == Some(0.0);
+            !off && !self.asked.contains(*name) && !HARMLESS.contains(&name.as_str())
+        };
+        let unread = self.values.iter().find(matters);
+        unread.map_or(Ok(()), |(name, value)| {
+            Err(Error::unsupported(
+                format!("{}{name}", self.prefix),
+                format!("{:.60}", value.to_string()),
+            ))
+        })
+    }
+}
+
+/// The metadata of `architecture`, and the content of [`ROPE_FACTORS`] if it needs that tensor.
+pub fn to_metadata(architecture: &str, mut values: Values) -> (Metadata, Option<Vec<f32>>) {
+    let factors = values.remove(ROPE_FACTORS).and_then(|list| serde_json::from_value(list).ok());
+    let mut metadata = Metadata::default();
+    metadata.insert("general.architecture", files::Value::Text(architecture.into()));
+    for (name, value) in values {
+        metadata.insert(format!("{architecture}.{name}"), from_json(value));
+    }
+    (metadata, factors)
+}
+
+fn to_json(value: &files::Value) -> Value {
+    match value {
+        files::Value::Bool(flag) => json!(flag),
+        files::Value::Integer(number) => json!(number),
+        files::Value::Float(number) if number.is_finite() => json!(number),
+        files::Value::Text(text) => json!(text),
+        files::Value::Bools(list) => json!(list),
+        files::Value::Integers(list) => json!(list),
+        // No family reads these, so they only ever appear in an error.
+        other => json!(other.to_string()),
+    }
+}
+
+fn from_json(value: Value) -> files::Value {
+    match value {
+        Value::Bool(flag) => files::Value::Bool(flag),
+        Value::Number(number) => match number.as_i64() {
+            Some(integer) => files::Value::Integer(integer),
+            None => files::Value::Float(number.as_f64().unwrap_or(f64::NAN)),
+        },
+        Value::Array(flags) => files::Value::Bools(flags.iter().map(|it| *it == true).collect()),
+        other => files::Value::Text(other.as_str().unwrap_or_default().into()),
+    }
+}

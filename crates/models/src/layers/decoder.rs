@@ -1,0 +1,127 @@
+//! The frame of a decoder-only language model: its embedding, pre-norm blocks and head.
+
+use quantmill_graph::{Heads, Projection, Value};
+use quantmill_quant::Shape;
+
+use super::{Layer, RmsNorm};
+use crate::keys::{self, FileKind, Keys, MAX_SIZE};
+use crate::trace::Trace;
+use crate::{Error, ParameterKind, Result};
+
+const MAX_LAYERS: usize = 1 << 12;
+
+/// The sizes that every decoder has, and the constant factors along its residual stream.
+#[derive(Clone, Copy)]
+pub struct Decoder {
+    pub vocabulary: usize,
+    pub hidden: usize,
+    pub layers: usize,
+    pub heads: Heads,
+    pub norm: RmsNorm,
+    pub embedding_scale: f32,
+    /// Multiplies each branch as it joins the residual stream.
+    pub residual_scale: f32,
+    pub logit_divisor: f32,
+    /// Logits become `softcap * tanh(logit / softcap)`.
+    pub logit_softcap: Option<f32>,
+}
+
+impl Decoder {
+    /// Reads the sizes. Every factor is 1.
+    pub fn read(keys: &mut Keys) -> Result<Self> {
+        refuse_what_no_family_does(keys)?;
+        keys.count(keys::CONTEXT, "context", usize::MAX)?;
+        // GGUF has no key for it: a file without a head has a tied one.
+        keys.stated_or(keys::TIED, keys.kind() == FileKind::Gguf)?;
+        let hidden = keys.count(keys::HIDDEN, "hidden size", MAX_SIZE)?;
+        let epsilon = keys.require(keys::EPSILON)?;
+        if !(0.0..f32::INFINITY).contains(&epsilon) {
+            return Err(Error::Config("its epsilon is out of range".into()));
+        }
+        Ok(Self {
+            vocabulary: keys.count(keys::VOCABULARY, "vocabulary", MAX_SIZE)?,
+            hidden,
+            layers: keys.count(keys::LAYERS, "layer count", MAX_LAYERS)?,
+            heads: read_heads(keys, hidden)?,
+            norm: RmsNorm { epsilon, offset: 0.0, scale: 1.0 },
+            embedding_scale: 1.0,
+            residual_scale: 1.0,
+            logit_divisor: 1.0,
+            logit_softcap: None,
+        })
+    }
+
+    /// The hidden state of each token, before the first layer.
+    pub fn embed(&self, model: &mut Trace) -> Result<Value> {
+        let table = model.weight("token_embd", ParameterKind::Embedding, self.table_shape());
+        Ok(model.ops().embed(&table, self.embedding_scale)?)
+    }
+
+    /// `x += attention(norm(x))`, then `x += mlp(norm(x))`.
+    pub fn block(
+        &self,
+        layer: &mut Trace,
+        mut x: Value,
+        attention: &dyn Layer,
+        mlp: &dyn Layer,
+    ) -> Result<Value> {
+        for (norm, branch) in [("attn_norm", attention), ("ffn_norm", mlp)] {
+            let normed = self.norm.apply(layer, x, norm)?;
+            let result = branch.apply(layer, normed)?;
+            x = layer.ops().add(x, result, self.residual_scale)?;
+        }
+        Ok(x)
+    }
+
+    /// The logits of the rows that want a result.
+    pub fn head(&self, model: &mut Trace, x: Value) -> Result<Value> {
+        let wanted = model.ops().select_outputs(x)?;
+        // The head is linear, so the norm before it can do the division.
+        let norm = RmsNorm { scale: self.logit_divisor.recip(), ..self.norm };
+        let normed = norm.apply(model, wanted, "output_norm")?;
+        let head = model.weight("output", ParameterKind::Head, self.table_shape());
+        let logits = model.ops().linear(normed, &Projection::of(head))?;
+        Ok(self.logit_softcap.map_or(Ok(logits), |softcap| model.ops().cap(logits, softcap))?)
+    }
+
+    fn table_shape(&self) -> Shape {
+        Shape::matrix(self.vocabulary, self.hidden)
+    }
+}
+
+fn read_heads(keys: &mut Keys, hidden: usize) -> Result<Heads> {
+    let query = keys.count(keys::HEADS, "head count", MAX_SIZE)?;
+    let key_value = keys.stated_or(keys::KV_HEADS, query)?;
+    if !query.is_multiple_of(key_value) {
+        return Err(Error::Config(format!("{query} heads cannot share {key_value} key heads")));
+    }
+    let dim = keys.stated_or(keys::HEAD_DIM, hidden / query)?;
+    if !dim.is_multiple_of(16) || !(16..=Heads::MAX_DIM).contains(&dim) {
+        return Err(Error::unsupported("head_dim", dim));
+    }
+    match keys.stated_or(keys::VALUE_DIM, dim)? {
+        value_dim if value_dim == dim => Ok(Heads { query, key_value, dim }),
+        value_dim => Err(Error::unsupported("attention.value_length", value_dim)),
+    }
+}
+
+/// The keys with which any model's file can ask for something else.
+fn refuse_what_no_family_does(keys: &mut Keys) -> Result<()> {
+    match keys.kind() {
+        FileKind::Checkpoint => {
+            if let Some(quantisation) = keys.named::<serde_json::Value>("quantization_config")? {
+                return Err(Error::unsupported(
+                    "quantization_config",
+                    &quantisation["quant_method"],
+                ));
+            }
+            keys.insist("hidden_act", "silu")
+                .or_else(|error| keys.insist("hidden_act", "swish").map_err(|_| error))?;
+            keys.insist("rope_interleaved", false)?;
+            keys.insist("per_layer_config", serde_json::Map::new())?;
+            keys.insist("is_causal", true)
+        }
+        FileKind::Gguf => keys.insist("attention.causal", true),
+        FileKind::Cmf => Ok(()),
+    }
+}

@@ -1,0 +1,39 @@
+//! The gated MLP.
+
+use quantmill_graph::{Gating, Value};
+
+use super::Layer;
+use crate::Result;
+use crate::keys::{Keys, MAX_SIZE, MLP_WIDTH};
+use crate::trace::Trace;
+
+/// `down(activation(gate(x)) * up(x))`
+#[derive(Clone, Copy)]
+pub struct Mlp {
+    /// Its hidden units.
+    pub width: usize,
+    pub activation: Gating,
+    pub bias: bool,
+}
+
+impl Mlp {
+    /// SwiGLU without biases.
+    pub fn read(keys: &mut Keys) -> Result<Self> {
+        let width = keys.count(MLP_WIDTH, "MLP width", MAX_SIZE)?;
+        Ok(Self { width, activation: Gating::Silu, bias: false })
+    }
+
+    /// Applies it with `suffix` after the names of its weights.
+    pub fn apply_as(&self, layer: &mut Trace, x: Value, suffix: &str) -> Result<Value> {
+        let gate = layer.linear(x, &format!("ffn_gate{suffix}"), self.width, self.bias)?;
+        let up = layer.linear(x, &format!("ffn_up{suffix}"), self.width, self.bias)?;
+        let gated = layer.ops().gate(gate, up, self.activation)?;
+        layer.linear(gated, &format!("ffn_down{suffix}"), layer.width(x), self.bias)
+    }
+}
+
+impl Layer for Mlp {
+    fn apply(&self, layer: &mut Trace, x: Value) -> Result<Value> {
+        self.apply_as(layer, x, "")
+    }
+}

@@ -1,0 +1,26 @@
+//! The building blocks of families. Each is plain data, and applying it to a [`Trace`] declares its
+//! weights and adds its ops. Ops that fusion joins are added one right after another.
+
+mod attention;
+mod decoder;
+mod mlp;
+mod moe;
+mod norm;
+mod rope;
+
+use quantmill_graph::Value;
+
+use crate::Result;
+use crate::trace::Trace;
+pub use attention::Attention;
+pub use decoder::Decoder;
+pub use mlp::Mlp;
+pub use moe::{Moe, SharedExpert};
+pub use norm::RmsNorm;
+pub use rope::{Rope, Scaling, Yarn};
+
+/// A function of the hidden state that keeps its width.
+pub trait Layer {
+    /// Its result for the rows `x`. Its weights get their names within `layer`.
+    fn apply(&self, layer: &mut Trace, x: Value) -> Result<Value>;
+}

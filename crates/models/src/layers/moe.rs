@@ -1,0 +1,122 @@
+//! A mixture of experts: several MLPs, of which a router picks a few for each token.
+
+use quantmill_graph::{Gating, Mixture, Projection, Routing, Scoring, Value};
+use quantmill_quant::Shape;
+
+use super::{Layer, Mlp};
+use crate::keys::{self, EXPERT_WIDTH, EXPERTS, FileKind, Keys, MAX_SIZE, RENORMALISE, TOP_K};
+use crate::trace::Trace;
+use crate::{ParameterKind, Result};
+
+/// The sum of the picked experts' results, each times its routing weight.
+#[derive(Clone, Copy)]
+pub struct Moe {
+    pub experts: usize,
+    pub top_k: usize,
+    /// The hidden units of each expert.
+    pub width: usize,
+    pub activation: Gating,
+    pub scoring: Scoring,
+    /// Whether a bias takes part in picking experts. It stays out of the routing weights.
+    pub selection_bias: bool,
+    /// Whether the picked scores are divided by their sum.
+    pub renormalise: bool,
+    /// What the routing weights are then multiplied by.
+    pub scale: f32,
+    pub shared: Option<SharedExpert>,
+}
+
+/// One more MLP, which every token goes through.
+#[derive(Clone, Copy)]
+pub struct SharedExpert {
+    pub width: usize,
+    /// Whether its result is multiplied by the sigmoid of a logit of its own.
+    pub gated: bool,
+}
+
+impl Moe {
+    /// SwiGLU experts under a softmax router. `renormalise` holds unless a converted file says
+    /// otherwise.
+    pub fn read(keys: &mut Keys, width: usize, renormalise: bool) -> Result<Self> {
+        if keys.kind() == FileKind::Gguf {
+            keys.insist("expert_gating_func", 1)?;
+        }
+        // transformers has two names for the count.
+        let experts =
+            keys.config_or("num_experts", None)?.map_or_else(|| keys.require(EXPERTS), Ok)?;
+        let experts =
+            keys.record(EXPERTS, keys::within("expert count", experts, Routing::MAX_EXPERTS)?);
+        Ok(Self {
+            experts,
+            top_k: keys.count(
+                TOP_K,
+                "count of experts for a token",
+                experts.min(Routing::MAX_TOP_K),
+            )?,
+            width: keys.record(EXPERT_WIDTH, keys::within("expert width", width, MAX_SIZE)?),
+            activation: Gating::Silu,
+            scoring: Scoring::Softmax,
+            selection_bias: false,
+            renormalise: keys.stated_or(RENORMALISE, renormalise)?,
+            scale: 1.0,
+            shared: None,
+        })
+    }
+
+    /// `suffixes` end the names of the router and of the experts' weights, which are of `kind`.
+    fn mix(
+        &self,
+        layer: &mut Trace,
+        x: Value,
+        suffixes: [&str; 2],
+        kind: ParameterKind,
+    ) -> Result<(Mixture, Value)> {
+        let Self { experts, top_k, width, scoring, renormalise, scale, .. } = *self;
+        let ([router, stack], hidden) = (suffixes, layer.width(x));
+        let router = layer.weight(
+            &format!("ffn_gate_{router}"),
+            ParameterKind::Router,
+            Shape::matrix(experts, hidden),
+        );
+        let selection_bias = self.selection_bias.then(|| layer.vector("exp_probs_b.bias", experts));
+        let routing = Routing { scoring, top_k, renormalise, selection_bias, scale };
+        let picks = layer.ops().route(x, &Projection::of(router), &routing)?;
+        let stacks = [("gate", width, hidden), ("up", width, hidden), ("down", hidden, width)].map(
+            |(name, rows, columns)| {
+                let shape = Shape { stack: experts, rows, columns };
+                Projection::of(layer.weight(&format!("ffn_{name}_{stack}"), kind, shape))
+            },
+        );
+        Ok((picks, layer.ops().experts(x, picks, stacks, self.activation)?))
+    }
+
+    fn shared_expert(&self, layer: &mut Trace, x: Value, shared: SharedExpert) -> Result<Value> {
+        let (SharedExpert { width, gated }, activation) = (shared, self.activation);
+        if !gated {
+            return Mlp { width, activation, bias: false }.apply_as(layer, x, "_shexp");
+        }
+        // A gated MLP is a mixture of one expert, under a sigmoid router.
+        let only = Self {
+            experts: 1,
+            top_k: 1,
+            width,
+            activation,
+            scoring: Scoring::Sigmoid,
+            selection_bias: false,
+            renormalise: false,
+            scale: 1.0,
+            shared: None,
+        };
+        Ok(only.mix(layer, x, ["inp_shexp", "shexp"], ParameterKind::Projection)?.1)
+    }
+}
+
+impl Layer for Moe {
+    fn apply(&self, layer: &mut Trace, x: Value) -> Result<Value> {
+        let (picks, mixed) = self.mix(layer, x, ["inp", "exps"], ParameterKind::Experts)?;
+        layer.expose_route(picks);
+        let Some(shared) = self.shared else { return Ok(mixed) };
+        let shared = self.shared_expert(layer, x, shared)?;
+        Ok(layer.ops().add(mixed, shared, 1.0)?)
+    }
+}

@@ -1,0 +1,137 @@
+//! A model's tensors: what its family declares of each, where it is, and the format it is wanted in.
+
+use quantmill_files::Stored;
+use quantmill_quant::{Encoding, Format, Packed, Scales, Shape};
+
+use crate::names::{EMBEDDING, HEAD};
+use crate::{Error, Result};
+
+/// What a tensor is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ParameterKind {
+    /// The table of token rows, which may be the head as well.
+    Embedding,
+    /// The matrix that makes logits.
+    Head,
+    /// A matrix within a layer.
+    Projection,
+    /// A stack of experts' matrices.
+    Experts,
+    /// The matrix that picks experts. Rounding it would change the picks.
+    Router,
+    /// A norm's weight or a bias, kept as f32.
+    Vector,
+}
+
+/// A tensor that a family's function has asked for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Declaration {
+    /// Its name in GGUF, which is also that of its placeholder.
+    pub name: String,
+    /// What it is for.
+    pub kind: ParameterKind,
+    /// Its size. A vector is one row.
+    pub shape: Shape,
+    /// How many heads its outputs are, if RoPE rotates them. GGUF may store those in another order.
+    pub rope_heads: Option<usize>,
+    /// What its file has taken from each element. Reading adds it back.
+    pub offset: f32,
+    /// A constant that loading folds into a vector.
+    pub scale: f32,
+}
+
+/// A declared tensor, found in its files.
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    /// What the model needs.
+    pub declaration: Declaration,
+    /// Where it is.
+    pub stored: Stored,
+    /// The format that it is loaded in.
+    pub format: Format,
+}
+
+/// All of a model's tensors, or those in which a fine-tune differs from it.
+#[derive(Clone, Debug)]
+pub struct Parameters {
+    /// In the order in which the model uses them.
+    pub list: Vec<Parameter>,
+    /// Whether the head is the embedding. It is then not in the list.
+    pub tied: bool,
+}
+
+impl Parameters {
+    /// The tensor that the placeholder `name` stands for.
+    pub fn get(&self, name: &str) -> Option<&Parameter> {
+        let name = if self.tied && name == HEAD { EMBEDDING } else { name };
+        self.list.iter().find(|parameter| parameter.name() == name)
+    }
+
+    /// Those that differ from the tensors of `base`, a model of the same architecture.
+    pub fn changes_from(self, base: &Self) -> Result<Self> {
+        let mut list = vec![];
+        for ours in self.list {
+            let theirs = base.get(ours.name()).filter(|it| it.stored.shape == ours.stored.shape);
+            let theirs = theirs.ok_or_else(|| {
+                Error::Mismatch("the skill has other tensors than its base model".into())
+            })?;
+            // Replacing the gate rows of experts can widen the up rows beside them.
+            let reformatted = ours.kind() != ParameterKind::Router && ours.format != theirs.format;
+            if reformatted || !ours.stored.has_values_of(&theirs.stored)? {
+                list.push(ours);
+            }
+        }
+        Ok(Self { list, tied: self.tied })
+    }
+}
+
+impl Parameter {
+    pub(crate) fn new(declaration: Declaration, stored: Stored) -> Result<Self> {
+        if stored.shape != declaration.shape {
+            let (name, found) = (stored.name, stored.shape);
+            return Err(Error::WrongShape { name, found, expected: declaration.shape });
+        }
+        let format =
+            if declaration.kind == ParameterKind::Vector { Format::F32 } else { stored.format };
+        Ok(Self { declaration, stored, format })
+    }
+
+    /// Its name in GGUF.
+    pub fn name(&self) -> &str {
+        &self.declaration.name
+    }
+
+    /// What it is for.
+    pub fn kind(&self) -> ParameterKind {
+        self.declaration.kind
+    }
+
+    /// Its content in its format.
+    pub fn read(&self) -> Result<Packed<'_>> {
+        let (mut packed, offset) = (self.stored.read()?, self.declaration.offset);
+        if offset != 0.0 {
+            let whole =
+                packed.decode().into_iter().flat_map(|value| (offset + value).to_le_bytes());
+            packed = Packed::new(self.name(), Format::F32, packed.shape(), Vec::from_iter(whole))?;
+        }
+        Ok(if packed.format() == self.format { packed } else { packed.quantise(self.format)? })
+    }
+
+    /// About its size on a device. That is its size in its format, unless the format packs
+    /// much tighter than the codes and scales that back ends keep.
+    pub fn bytes(&self) -> usize {
+        let (shape, encoding) = (self.stored.shape, self.format.layout().encoding);
+        let packed = self.format.bytes_of(self.name(), shape).unwrap_or(usize::MAX);
+        let Encoding::Quantised(codes, scales) = encoding else { return packed };
+        let scale_bytes = match scales {
+            Scales::Half { .. } => shape.weights() / 16,
+            Scales::Single => shape.weights() / 8,
+            Scales::Nested { group, offset } => {
+                shape.weights() / group * (1 + usize::from(offset)) + shape.weights() / 64
+            }
+            Scales::PowerOfTwo | Scales::RowAndColumn | Scales::Minifloat => 0,
+        };
+        let planes = shape.weights() / 8 * usize::from(codes.bits()) + scale_bytes;
+        if planes > packed + packed / 20 { planes } else { packed }
+    }
+}

@@ -1,0 +1,143 @@
+//! Runs a family's function with no device and no weights. That gives its program, and from the
+//! program follow the tensors that its files must have, its KV caches and its costs.
+
+use std::collections::BTreeMap;
+
+use quantmill_graph::{
+    Builder, Cache, Heads, Mixture, Precision, Projection, Tensor, TensorSpec, Value, Weight,
+};
+use quantmill_quant::Shape;
+
+use crate::keys::FileKind;
+use crate::{Declaration, ParameterKind, Result};
+
+/// The shape of each tensor in a model's files, by its name in GGUF.
+pub type Shapes = BTreeMap<String, Shape>;
+
+/// What a family's function has built so far.
+pub struct Recording<'a> {
+    kind: FileKind,
+    shapes: &'a Shapes,
+    pub builder: Builder,
+    pub declarations: Vec<Declaration>,
+    /// Vectors that follow from the settings, with their names.
+    pub constants: Vec<(String, Vec<f32>)>,
+    /// The ids of the experts that each MoE layer picks.
+    pub routes: Vec<Value>,
+}
+
+/// A view of a recording for the whole model, or for one layer. Names are relative to it.
+pub struct Trace<'a, 'files> {
+    recording: &'a mut Recording<'files>,
+    prefix: String,
+}
+
+impl<'files> Recording<'files> {
+    pub fn new(kind: FileKind, shapes: &'files Shapes) -> Self {
+        let (declarations, constants, routes) = Default::default();
+        // Binding sets the precision.
+        let builder = Builder::new(Precision::default());
+        Self { kind, shapes, builder, declarations, constants, routes }
+    }
+
+    pub fn model(&mut self) -> Trace<'_, 'files> {
+        Trace { recording: self, prefix: String::new() }
+    }
+}
+
+impl<'files> Trace<'_, 'files> {
+    /// The view for one layer.
+    pub fn layer(&mut self, index: usize) -> Trace<'_, 'files> {
+        Trace { recording: self.recording, prefix: format!("blk.{index}.") }
+    }
+
+    /// For adding ops to the program.
+    pub fn ops(&mut self) -> &mut Builder {
+        &mut self.recording.builder
+    }
+
+    /// The width of a value's rows.
+    pub fn width(&self, value: Value) -> usize {
+        self.recording.builder.program()[value].width
+    }
+
+    /// The shape of a tensor in the files, for what a converted file says only through its tensors.
+    pub fn shape(&self, name: &str) -> Option<Shape> {
+        self.recording.shapes.get(&format!("{}{name}", self.prefix)).copied()
+    }
+
+    /// `x weightᵀ + bias`, with `rows` outputs. A converted file has no key for biases, so there a
+    /// module also has one if it does in the first layer.
+    pub fn linear(&mut self, x: Value, module: &str, rows: usize, bias: bool) -> Result<Value> {
+        let Recording { kind, shapes, .. } = self.recording;
+        let implied =
+            *kind != FileKind::Checkpoint && shapes.contains_key(&format!("blk.0.{module}.bias"));
+        let weight =
+            self.weight(module, ParameterKind::Projection, Shape::matrix(rows, self.width(x)));
+        let bias = (bias || implied).then(|| self.vector(&format!("{module}.bias"), rows));
+        Ok(self.ops().linear(x, &Projection { weight, bias, low_rank: None })?)
+    }
+
+    /// The same for `heads` heads of width `dim` that RoPE will rotate.
+    pub fn rotated_linear(
+        &mut self,
+        x: Value,
+        module: &str,
+        [heads, dim]: [usize; 2],
+        bias: bool,
+    ) -> Result<Value> {
+        let first = self.recording.declarations.len();
+        let output = self.linear(x, module, heads * dim, bias)?;
+        for declaration in &mut self.recording.declarations[first..] {
+            declaration.rope_heads = Some(heads);
+        }
+        Ok(output)
+    }
+
+    /// Declares the matrix of a module, or its stack of matrices.
+    pub fn weight(&mut self, module: &str, kind: ParameterKind, shape: Shape) -> Weight {
+        Weight::named(self.declare(&format!("{module}.weight"), kind, shape), shape)
+    }
+
+    /// Declares a norm's weight or a bias.
+    pub fn vector(&mut self, name: &str, len: usize) -> Tensor {
+        let name = self.declare(name, ParameterKind::Vector, Shape::matrix(1, len));
+        Tensor::named(name, TensorSpec::floats(len))
+    }
+
+    /// The tensor that was declared last, for saying more about it.
+    pub fn last_declared(&mut self) -> &mut Declaration {
+        self.recording.declarations.last_mut().expect("a tensor has been declared")
+    }
+
+    /// A vector that is in no file. Layers that ask for the same values share one.
+    pub fn constant(&mut self, name: &str, values: Vec<f32>) -> Tensor {
+        let (constants, spec) = (&mut self.recording.constants, TensorSpec::floats(values.len()));
+        let index = constants.iter().position(|(_, known)| *known == values).unwrap_or_else(|| {
+            constants.push((format!("{}{name}", self.prefix), values));
+            constants.len() - 1
+        });
+        Tensor::named(&constants[index].0, spec)
+    }
+
+    /// Declares this layer's KV cache. Its size is chosen when the program is bound.
+    pub fn kv_cache(&self, heads: Heads) -> Cache {
+        let spec = Cache::spec(heads, 1, Precision::default());
+        let [keys, values] = ["k_cache", "v_cache"]
+            .map(|name| Tensor::named(&format!("{}{name}", self.prefix), spec));
+        Cache { keys, values }
+    }
+
+    /// Lets a benchmark see which experts were picked.
+    pub fn expose_route(&mut self, picks: Mixture) {
+        self.recording.routes.push(picks.experts);
+    }
+
+    fn declare(&mut self, name: &str, kind: ParameterKind, shape: Shape) -> &str {
+        let name = format!("{}{name}", self.prefix);
+        let declaration =
+            Declaration { name, kind, shape, rope_heads: None, offset: 0.0, scale: 1.0 };
+        self.recording.declarations.push(declaration);
+        &self.last_declared().name
+    }
+}
