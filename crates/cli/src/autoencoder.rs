@@ -1,5 +1,6 @@
 //! Finds an autoencoder, and loads it on a device that has room.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -13,7 +14,11 @@ use crate::hub::{self, Need};
 use crate::{Common, WrongUsage};
 
 pub fn open(name: &str) -> Result<Autoencoder> {
-    Ok(Autoencoder::read(AutoencoderFiles::open(&hub::resolve(name, Need::Autoencoder)?)?)?)
+    read(&hub::resolve(name, Need::Autoencoder)?)
+}
+
+pub fn read(path: &Path) -> Result<Autoencoder> {
+    Ok(Autoencoder::read(AutoencoderFiles::open(path)?)?)
 }
 
 impl Common {

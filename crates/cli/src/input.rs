@@ -3,9 +3,13 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use quantmill_files::decode_text;
+
+use crate::output::note;
 
 /// Tokenising takes a hundred times a text's size in memory.
 const MAX_BYTES: usize = 16 << 20;
@@ -19,6 +23,19 @@ pub fn file_text(path: &Path) -> Result<String> {
 /// The same for stdin.
 pub fn stdin_text() -> Result<String> {
     Ok(decode_text(stdin_exactly()?.as_bytes())?.into_owned())
+}
+
+/// The same, for a command that has another prompt too. Its caller may have left stdin open by
+/// accident, so a long wait is explained.
+pub fn stdin_text_beside_prompt() -> Result<String> {
+    const PATIENCE: Duration = Duration::from_secs(2);
+    let (_reading, finished) = mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        if finished.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            note("waiting for the end of stdin, which joins the prompt; </dev/null gives none");
+        }
+    });
+    stdin_text()
 }
 
 /// Byte for byte.

@@ -1,7 +1,5 @@
 //! The `quantmill` command line.
 
-#![forbid(unsafe_code)]
-
 mod autoencoder;
 mod commands;
 mod device;
@@ -12,6 +10,7 @@ mod input;
 mod model;
 mod output;
 mod overlays;
+mod signals;
 
 use std::io;
 use std::process::ExitCode;

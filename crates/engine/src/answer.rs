@@ -69,8 +69,9 @@ impl<'a> Answer<'a> {
         Ok(Self { engine, tokenizer, request, chat, characters, stop, record })
     }
 
-    /// Runs one step, and returns the text that it releases.
-    fn step(&mut self) -> Result<String> {
+    /// Runs one step, and returns the text that it releases, which may be none. Unlike `next`, this
+    /// returns between the chunks of a long prefill.
+    pub fn step(&mut self) -> Result<String> {
         let (record, start) = (&mut self.record, Instant::now());
         let event = self.engine.step()?.first().copied();
         let first = record.ids.is_empty();

@@ -3,29 +3,54 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use quantmill_quant::{Format, Packed, Shape};
-use serde_json::json;
+use npyz::half::f16;
+use npyz::{DType, NpyFile, Order, TypeChar};
+use quantmill_quant::Shape;
+use serde_json::{Value, json};
 
 use crate::mapping::Span;
 use crate::{Problem, Result, Safetensors, limits};
 
 const NPY_MAGIC: &[u8] = b"\x93NUMPY";
-/// What we call the tensor in a safetensors file, and what ComfyUI does.
-const TENSOR_NAMES: [&str; 2] = ["latents", "latent_tensor"];
+const TENSOR: &str = "latents";
+const COMFYUI_TENSOR: &str = "latent_tensor";
+/// An empty tensor. ComfyUI's files without it are scaled as for SD 1.5, whatever their model.
+const COMFYUI_MARKER: &str = "latent_format_version_0";
+const OLD_COMFYUI_SPACE: Space = Space::Scaled { scale: 0.18215, shift: 0.0 };
 
-/// The latents of one picture.
+/// The latents of one image.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Latents {
     /// A stack of channels, each of height by width.
     pub shape: Shape,
     /// As many as the shape has weights.
     pub values: Vec<f32>,
-    /// The picture's size before it was padded. Only safetensors files keep it.
+    /// The image's size before it was padded. Only safetensors files keep it.
     pub size: Option<String>,
+    /// What the numbers mean. Only safetensors files keep it.
+    pub space: Option<Space>,
+}
+
+/// The space that a file says its latents are in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Space {
+    /// The autoencoder's own.
+    Raw,
+    /// The diffusion model's, which ends with `(z - shift) * scale`.
+    Scaled {
+        /// The factor.
+        scale: f32,
+        /// Subtracted before it.
+        shift: f32,
+    },
+    /// What ComfyUI passes between its nodes: not scaled or shifted.
+    ComfyUi,
+    /// Release 0.1.0 wrote the file. It noted no space, and took it from the flags and the model.
+    Version1,
 }
 
 impl Latents {
-    /// Reads a `.npy` file of f16, f32 or f64.
+    /// Reads a `.npy` file of f16, f32 or f64, in either byte order, in C or Fortran order.
     pub fn read_npy(path: &Path) -> Result<Self> {
         parse_npy(Span::open(path)?.bytes()).map_err(|problem| problem.at(path))
     }
@@ -33,11 +58,18 @@ impl Latents {
     /// Reads the tensor `latents` or `latent_tensor`, or the only one.
     pub fn read_safetensors(path: &Path) -> Result<Self> {
         let Safetensors { entries, metadata } = Safetensors::open(path)?;
-        let named = entries.iter().find(|entry| TENSOR_NAMES.contains(&entry.name.as_str()));
-        let entry = named.or(entries.first().filter(|_| entries.len() == 1));
+        let named = |name| entries.iter().find(|entry| entry.name == name);
+        let only = entries.first().filter(|_| entries.len() == 1);
+        let entry = named(TENSOR).or(named(COMFYUI_TENSOR)).or(only);
         let entry = entry.ok_or_else(|| refusal("it has no tensor `latents`").at(path))?;
+        let space = match entry.name.as_str() {
+            COMFYUI_TENSOR if named(COMFYUI_MARKER).is_some() => Some(Space::ComfyUi),
+            COMFYUI_TENSOR => Some(OLD_COMFYUI_SPACE),
+            _ => noted_space(&metadata).map_err(|problem| problem.at(path))?,
+        };
         let shape = shape(&entry.dims).map_err(|problem| problem.at(path))?;
-        Ok(Self { shape, values: entry.decode()?, size: metadata["size"].as_str().map(Into::into) })
+        let size = metadata["size"].as_str().map(Into::into);
+        Ok(Self { shape, values: entry.decode()?, size, space })
     }
 
     /// Writes them as a `.npy` file of f32.
@@ -49,14 +81,28 @@ impl Latents {
         self.write(out, &[NPY_MAGIC, &[1, 0, 118, 0], format!("{header:<117}\n").as_bytes()])
     }
 
-    /// Writes them as a safetensors file of f32.
+    /// Writes them as a safetensors file of f32. Latents in ComfyUI's space get its layout.
     pub fn write_safetensors(&self, out: &mut impl Write) -> io::Result<()> {
+        let mut metadata = match self.space {
+            Some(Space::Raw) => json!({ "space": "raw" }),
+            // Safetensors allows only strings here.
+            Some(Space::Scaled { scale, shift }) => {
+                json!({ "space": "scaled", "scale": scale.to_string(), "shift": shift.to_string() })
+            }
+            Some(Space::ComfyUi | Space::Version1) | None => json!({}),
+        };
+        if let Some(size) = &self.size {
+            metadata["size"] = size.as_str().into();
+        }
         let Shape { stack, rows, columns } = self.shape;
         let (shape, offsets) = ([1, stack, rows, columns], [0, size_of_val(&*self.values)]);
-        let header = json!({
-            "__metadata__": self.size.as_ref().map_or(json!({}), |size| json!({ "size": size })),
-            TENSOR_NAMES[0]: { "dtype": "F32", "shape": shape, "data_offsets": offsets },
-        });
+        let tensor = json!({ "dtype": "F32", "shape": shape, "data_offsets": offsets });
+        let header = if self.space == Some(Space::ComfyUi) {
+            let marker = json!({ "dtype": "F32", "shape": [0], "data_offsets": [0, 0] });
+            json!({ "__metadata__": metadata, COMFYUI_MARKER: marker, COMFYUI_TENSOR: tensor })
+        } else {
+            json!({ "__metadata__": metadata, TENSOR: tensor })
+        };
         let mut header = header.to_string().into_bytes();
         header.resize(header.len().next_multiple_of(8), b' ');
         self.write(out, &[&(header.len() as u64).to_le_bytes(), &header])
@@ -79,8 +125,56 @@ fn shape(dims: &[usize]) -> std::result::Result<Shape, Problem> {
     }
 }
 
-/// Magic, version, the header's length, the header as a Python dictionary, then the data.
+fn noted_space(metadata: &Value) -> std::result::Result<Option<Space>, Problem> {
+    let number = |key: &str, is_sound: fn(f32) -> bool| {
+        let number = metadata[key].as_str().and_then(|text| text.parse().ok());
+        number.filter(|&it| is_sound(it)).ok_or_else(|| refusal(format!("it has no usable {key}")))
+    };
+    Ok(match metadata["space"].as_str() {
+        Some("raw") => Some(Space::Raw),
+        Some("scaled") => Some(Space::Scaled {
+            scale: number("scale", f32::is_normal)?,
+            shift: number("shift", f32::is_finite)?,
+        }),
+        Some(other) => return Err(refusal(format!("their space `{other}` is not known"))),
+        None => metadata["size"].is_string().then_some(Space::Version1),
+    })
+}
+
 fn parse_npy(file: &[u8]) -> std::result::Result<Latents, Problem> {
+    let data_bytes = check_npy_header(file)?;
+    let npy = NpyFile::new(file).map_err(refusal)?;
+    let dims = npy.shape().iter().map(|&dim| usize::try_from(dim).map_err(refusal));
+    let shape = shape(&dims.collect::<std::result::Result<Vec<_>, _>>()?)?;
+    let width = match npy.dtype() {
+        DType::Plain(kind) if kind.type_char() == TypeChar::Float => kind.size_field(),
+        other => return Err(refusal(format!("its type is {}, not a float", other.descr()))),
+    };
+    let needed = npy.shape().iter().fold(width, |bytes, &dim| bytes.saturating_mul(dim));
+    if needed != data_bytes as u64 {
+        return Err(refusal(format!("its array needs {needed} bytes, but has {data_bytes}")));
+    }
+    let order = npy.order();
+    let stored = match width {
+        2 => npy.into_vec().map(|all| all.into_iter().map(f16::to_f32).collect()),
+        8 => npy.into_vec().map(|all| all.into_iter().map(|wide: f64| wide as f32).collect()),
+        _ => npy.into_vec(),
+    };
+    let mut values: Vec<f32> = stored.map_err(refusal)?;
+    if order == Order::Fortran {
+        let Shape { stack, rows, columns } = shape;
+        let stored_at = |index: usize| {
+            let (channel, y, x) = (index / columns / rows, index / columns % rows, index % columns);
+            channel + stack * (y + rows * x)
+        };
+        values = (0..values.len()).map(|index| values[stored_at(index)]).collect();
+    }
+    Ok(Latents { shape, values, size: None, space: None })
+}
+
+/// Returns how many bytes follow the header. `npyz` trusts a header: it allocates the length that
+/// one claims, takes exponential time over nested brackets, and multiplies dimensions unchecked.
+fn check_npy_header(file: &[u8]) -> std::result::Result<usize, Problem> {
     let (length, rest) = match file.strip_prefix(NPY_MAGIC) {
         Some([1, _, a, b, rest @ ..]) => (u32::from_le_bytes([*a, *b, 0, 0]), rest),
         Some([2 | 3, _, a, b, c, d, rest @ ..]) => (u32::from_le_bytes([*a, *b, *c, *d]), rest),
@@ -88,27 +182,10 @@ fn parse_npy(file: &[u8]) -> std::result::Result<Latents, Problem> {
     };
     let length = limits::NPY_HEADER.check(length as usize)?;
     let (header, data) = rest.split_at_checked(length).ok_or(refusal("its header is cut short"))?;
-    let header = String::from_utf8_lossy(header).replace(' ', "");
-    let field = |start: &str, end: char| {
-        let value = header.split_once(start).and_then(|(_, rest)| rest.split(end).next());
-        value.ok_or_else(|| refusal(format!("its header lacks {start}")))
-    };
-    let dims = field("'shape':(", ')')?.split_terminator(',').map(str::parse);
-    let shape = shape(&dims.collect::<std::result::Result<Vec<_>, _>>().map_err(refusal)?)?;
-    if header.contains("'fortran_order':True") {
-        return Err(refusal("it is in Fortran order; save a C-ordered copy"));
+    let count = |set: &[u8]| header.iter().filter(|byte| set.contains(byte)).count();
+    // The dictionary and the shape have a bracket each. The product of 19 digits fits 64 bits.
+    if count(b"{([") > 2 || count(b"0123456789") > 19 {
+        return Err(refusal("its header describes no plain array of floats"));
     }
-    let decode = |format, bytes: &[u8]| {
-        Packed::new("latents", format, shape, bytes).map(|it| it.decode()).map_err(refusal)
-    };
-    let values = match field("'descr':'", '\'')? {
-        "<f2" => decode(Format::F16, data)?,
-        "<f4" => decode(Format::F32, data)?,
-        "<f8" => {
-            let narrowed = data.as_chunks().0.iter().map(|&wide| f64::from_le_bytes(wide) as f32);
-            decode(Format::F32, &Vec::from_iter(narrowed.flat_map(f32::to_le_bytes)))?
-        }
-        other => return Err(refusal(format!("its type is {other}, not a little-endian float"))),
-    };
-    Ok(Latents { shape, values, size: None })
+    Ok(data.len())
 }

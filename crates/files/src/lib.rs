@@ -29,9 +29,10 @@ pub use entry::{Dtype, Entry, Planned};
 pub use error::{Error, Problem, Result};
 pub use gguf::{FromValue, Gguf, Metadata, Value, write_gguf};
 #[cfg(feature = "latents")]
-pub use latents::Latents;
+pub use latents::{Latents, Space};
 pub use mapping::check_genuine;
 pub use safetensors::Safetensors;
+pub use shards::siblings as shard_paths;
 pub use stored::Stored;
 pub use text::{decode_text, read_json, read_text};
 

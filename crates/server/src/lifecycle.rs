@@ -93,17 +93,21 @@ async fn drain(app: &App, close: oneshot::Sender<()>) {
     }
 }
 
-/// Waits for Ctrl-C, or for SIGTERM where there is such a thing.
-pub async fn termination() -> io::Result<()> {
+/// Waits for Ctrl-C, or for SIGTERM where there is such a thing. A process that was started with
+/// Ctrl-C ignored says so, since listening for a signal stops it being ignored.
+pub async fn termination(ignores_ctrl_c: bool) -> io::Result<()> {
+    let ctrl_c = async {
+        if ignores_ctrl_c { std::future::pending().await } else { tokio::signal::ctrl_c().await }
+    };
     #[cfg(unix)]
     {
         use tokio::signal::unix::{SignalKind, signal};
         let mut terminate = signal(SignalKind::terminate())?;
         tokio::select! {
             _ = terminate.recv() => Ok(()),
-            outcome = tokio::signal::ctrl_c() => outcome,
+            outcome = ctrl_c => outcome,
         }
     }
     #[cfg(not(unix))]
-    tokio::signal::ctrl_c().await
+    ctrl_c.await
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::BufWriter;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use quantmill_engine::Bytes;
@@ -12,7 +12,8 @@ use quantmill_quant::Format;
 use quantmill_text::Tokenizer;
 use serde_json::{Value as Json, json};
 
-use crate::draft::write_whole;
+use crate::draft::Destination;
+use crate::hub::{self, Need};
 use crate::model::{self, ModelArg};
 use crate::output::{Progress, note};
 use crate::overlays::is_id;
@@ -70,17 +71,18 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         WrongUsage(format!("for this file, give --quant as one of {}", types.join(", ")))
     })?;
     ensure!(is_cmf || args.skill.is_empty(), WrongUsage("only a .cmf file can hold skills".into()));
-    let same_file = out
-        .canonicalize()
-        .is_ok_and(|out| Path::new(&args.model.model).canonicalize().is_ok_and(|it| it == out));
-    ensure!(!same_file, WrongUsage("the output would replace the model itself".into()));
 
-    let files = args.model.open()?;
+    let model = hub::resolve(&args.model.model, Need::Model)?;
+    let added = args.skill.iter().map(|(id, name)| Ok((&**id, hub::resolve(name, Need::Model)?)));
+    let added = added.collect::<Result<Vec<_>>>()?;
+    let destination = Destination::new(out, added.iter().map(|it| &*it.1).chain([&*model]))?;
+
+    let files = ModelFiles::open(&model)?;
     let (blueprint, tokenizer) = (common.blueprint(&files, None)?, model::tokenizer(&files)?);
     let skills = args.kept_skills(&files, is_cmf)?;
     let source = Source { files, blueprint, tokenizer, recipe, skills };
-    write_whole(out, |file| match is_cmf {
-        true => source.write_cmf(file, &args.skill),
+    destination.write(|file| match is_cmf {
+        true => source.write_cmf(file, &added),
         false => source.write_gguf(file),
     })?;
 
@@ -137,13 +139,13 @@ impl Source {
         self.blueprint.write_gguf(out, &metadata, progress_line())
     }
 
-    fn write_cmf(mut self, out: &mut BufWriter<File>, added: &[(String, String)]) -> Result<()> {
+    fn write_cmf(mut self, out: &mut BufWriter<File>, added: &[(&str, PathBuf)]) -> Result<()> {
         let arch = self.blueprint.cmf_arch()?;
         let (tokenizer, tokenizer_config) = self.tokenizer.to_cmf()?;
         let own = self.skills.iter().filter_map(|record| record["id"].as_str());
         let own = own.map(|id| Ok((id, Blueprint::read(&self.files, Some(id))?)));
         let added = added.iter().map(|(id, model)| -> Result<_> {
-            Ok((id.as_str(), Blueprint::read(&ModelArg { model: model.clone() }.open()?, None)?))
+            Ok((*id, Blueprint::read(&ModelFiles::open(model)?, None)?))
         });
 
         let mut records: Vec<Json> = vec![];

@@ -121,7 +121,7 @@ fn inspect_autoencoder(files: AutoencoderFiles, args: &Args, common: &Common) ->
         ("latents", space.to_string()),
         ("each covers", format!("{0}x{0} pixels", model.factor * space.patch)),
     ];
-    lines.extend(space.guess.map(|guess| ("scale", format!("a guess: {guess}"))));
+    lines.extend(space.candidates.unwrap_or_default().iter().map(|it| ("may be", it.to_string())));
     lines.extend(args.verify.then(|| ("verified", "all numbers are finite".into())));
     print(&lines, json, common)
 }

@@ -2,6 +2,7 @@
 
 use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use quantmill_engine::{
@@ -10,29 +11,33 @@ use quantmill_engine::{
 use quantmill_graph::Sampling;
 use quantmill_models::{Blueprint, Head};
 use quantmill_text::{Chat, Template, Tokenizer};
-use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
+use rustyline::history::DefaultHistory;
+use rustyline::{Config, DefaultEditor};
 use serde_json::json;
 
 use crate::input;
 use crate::model::{self, ModelArg};
 use crate::output::{Output, note};
 use crate::overlays::OverlayFlags;
+use crate::signals::Catch;
 use crate::{Common, WrongUsage};
 
 const USUAL: Sampling = Generation::USUAL_SAMPLING;
+const HELP: &str = "Ctrl-C stops an answer; /clear starts a new chat; /exit or Ctrl-D leaves";
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   quantmill run model.gguf
   quantmill run owner/name:Q4_K_M -p \"Name three rivers.\" --temp 0
+  git diff | quantmill run model.gguf -p \"Review this change.\"
   quantmill run model.gguf --lora adapters/sql:0.5 < prompt.txt")]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
     #[command(flatten)]
     overlays: OverlayFlags,
-    /// The prompt [default: stdin if it is piped, or else an interactive chat]
+    /// The prompt, which follows any text on stdin [default: an interactive chat on a terminal]
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// The system message
@@ -73,6 +78,19 @@ impl Args {
         Sampling { temperature, top_k, top_p, min_p, seed: 0 }
     }
 
+    /// The piped text, then `-p`. A message has a blank line between them, and a raw text nothing.
+    fn whole_prompt(&self) -> Result<String> {
+        let Some(prompt) = &self.prompt else { return input::stdin_text() };
+        if io::stdin().is_terminal() {
+            return Ok(prompt.clone());
+        }
+        let piped = input::stdin_text_beside_prompt()?;
+        Ok(match self.raw || piped.is_empty() || prompt.is_empty() {
+            true => piped + prompt,
+            false => format!("{}\n\n{prompt}", piped.trim_end_matches('\n')),
+        })
+    }
+
     fn new_chat(&self) -> Chat {
         let mut chat = Chat::default();
         self.system.iter().for_each(|system| chat.push("system", system));
@@ -97,7 +115,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         let room = Job::USUAL_CONTEXT.saturating_add(limit.unwrap_or(0));
         return writer.converse(&mut start(&blueprint, args, common, 0, room)?);
     }
-    let text = args.prompt.clone().map_or_else(input::stdin_text, Ok)?;
+    let text = args.whole_prompt()?;
     ensure!(
         args.raw || !text.is_empty(),
         WrongUsage("the prompt is empty; give one with -p".into())
@@ -105,7 +123,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let prompt = writer.encode(&mut args.new_chat(), &text)?;
     let mut engine =
         start(&blueprint, args, common, prompt.len(), limit.unwrap_or(Job::USUAL_CONTEXT))?;
-    writer.answer(&mut engine, prompt).map(drop)
+    writer.answer(&mut engine, prompt, None).map(drop)
 }
 
 /// Loads the model with a context for a prompt of `tokens` and `room` more.
@@ -143,14 +161,18 @@ impl Writer<'_> {
     }
 
     fn converse(&self, engine: &mut Engine) -> Result<()> {
-        note("/clear starts a new chat; /exit or Ctrl-D leaves");
-        let (mut editor, mut chat) = (DefaultEditor::new()?, self.args.new_chat());
+        note(HELP);
+        let (mut history, mut chat) = (DefaultHistory::new(), self.args.new_chat());
         loop {
-            let line = match editor.readline("> ") {
-                Err(ReadlineError::Eof | ReadlineError::Interrupted) => return Ok(()),
+            let line = match read_line(&mut history) {
+                Err(ReadlineError::Eof) => return Ok(()),
+                // A Ctrl-C that comes just too late for an answer must not lose the chat.
+                Err(ReadlineError::Interrupted) => {
+                    note(HELP);
+                    continue;
+                }
                 line => line?,
             };
-            editor.add_history_entry(&line)?;
             match line.trim() {
                 "" => {}
                 "/exit" => return Ok(()),
@@ -160,10 +182,14 @@ impl Writer<'_> {
         }
     }
 
-    /// A message that does not fit is refused, and the chat stays as it was.
+    /// A message that does not fit is refused, and the chat stays as it was. An answer that Ctrl-C
+    /// stops is kept as far as it got.
     fn take_turn(&self, engine: &mut Engine, chat: &mut Chat, text: &str) -> Result<()> {
-        let earlier = chat.messages.len();
-        match self.answer(engine, self.encode(chat, text)?) {
+        let (earlier, ctrl_c) = (chat.messages.len(), Catch::ctrl_c()?);
+        match self.answer(engine, self.encode(chat, text)?, Some(&ctrl_c)) {
+            Ok(answer) if answer.is_empty() && ctrl_c.has_caught() => {
+                chat.messages.truncate(earlier);
+            }
             Ok(answer) => chat.push("assistant", &answer),
             Err(error) if matches!(error.downcast_ref(), Some(Error::PromptTooLong { .. })) => {
                 chat.messages.truncate(earlier);
@@ -174,7 +200,12 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn answer(&self, engine: &mut Engine, prompt: Vec<u32>) -> Result<String> {
+    fn answer(
+        &self,
+        engine: &mut Engine,
+        prompt: Vec<u32>,
+        ctrl_c: Option<&Catch>,
+    ) -> Result<String> {
         let args = self.args;
         let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
         let generation = Generation {
@@ -193,8 +224,8 @@ impl Writer<'_> {
         };
         let mut answer = Answer::new(engine, &self.tokenizer, question)?;
         let (mut text, mut shown) = (String::new(), 0);
-        for piece in &mut answer {
-            text += &piece?;
+        while answer.record.finish.is_none() && !ctrl_c.is_some_and(Catch::has_caught) {
+            text += &answer.step()?;
             // A carriage return waits for what follows it, which decides how it is shown.
             let settled = text.strip_suffix('\r').unwrap_or(&text).len();
             self.output.piece(&text[shown..settled])?;
@@ -204,11 +235,15 @@ impl Writer<'_> {
 
         let record = &answer.record;
         let [prompt_rate, rate] = rates(record);
-        let cut_short = matches!(record.finish, Some(Finish::MaxTokens | Finish::ContextFull));
+        let finish_reason = match record.finish {
+            Some(Finish::MaxTokens | Finish::ContextFull) => "length",
+            Some(_) => "stop",
+            None => "interrupted",
+        };
         let json = json!({
             "text": text,
             "ids": record.ids,
-            "finish_reason": if cut_short { "length" } else { "stop" },
+            "finish_reason": finish_reason,
             "seed": seed,
             "prompt_tokens": record.prompt_tokens,
             "cached_tokens": record.reused_tokens,
@@ -221,12 +256,27 @@ impl Writer<'_> {
     }
 }
 
+/// An editor takes SIGINT for itself as long as it exists, so each line gets a new one.
+fn read_line(history: &mut DefaultHistory) -> rustyline::Result<String> {
+    let mut editor = DefaultEditor::with_history(Config::default(), std::mem::take(history))?;
+    let line = editor.readline("> ");
+    if let Ok(line) = &line {
+        editor.add_history_entry(line)?;
+    }
+    *history = std::mem::take(editor.history_mut());
+    line
+}
+
 /// Tokens a second, of the prompt and of the answer. The answer's first token comes with the
 /// prompt.
 fn rates(record: &Record) -> [Option<f64>; 2] {
     let read = (record.prompt_tokens - record.reused_tokens, record.prompt_time);
     let written = (record.ids.len().saturating_sub(1), record.generation_time);
-    [read, written].map(|(tokens, time)| (tokens > 0).then(|| tokens as f64 / time.as_secs_f64()))
+    // With no token, Ctrl-C came before the prompt had been read.
+    let rate = |(tokens, time): (usize, Duration)| {
+        (tokens > 0 && !record.ids.is_empty()).then(|| tokens as f64 / time.as_secs_f64())
+    };
+    [read, written].map(rate)
 }
 
 fn summarise(record: &Record) {

@@ -102,7 +102,9 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         keep_alive: KEEP_ALIVE,
         note: |text| note(text),
     };
-    Ok(quantmill_server::serve(listener, model, settings, quantmill_server::termination)?)
+    let termination =
+        async || quantmill_server::termination(crate::signals::ignores_ctrl_c()).await;
+    Ok(quantmill_server::serve(listener, model, settings, termination)?)
 }
 
 impl Args {

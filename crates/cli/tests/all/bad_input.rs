@@ -191,24 +191,3 @@ fn a_full_disk_is_named_with_its_cure_and_leaves_what_was_there() {
         );
     }
 }
-
-#[test]
-#[cfg(all(unix, feature = "cmf"))]
-fn an_interrupted_conversion_leaves_no_file() {
-    for signal in ["-INT", "-TERM"] {
-        // The conversion waits, with its file begun, for a skill from a hub that never answers.
-        let (folder, hub) =
-            (tempdir().unwrap(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
-        let out = folder.path().join("out.cmf");
-        let mut command = crate::command("convert llama --quant f16 --skill a=o/n", &[word(&out)]);
-        command.env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
-        command.env("NO_PROXY", "*").env("HF_HOME", folder.path()).env_remove("HF_TOKEN");
-        let mut child = command.env_remove("HF_HUB_OFFLINE").spawn().unwrap();
-        let _waiting = hub.accept().unwrap();
-        let files = || fs::read_dir(&folder).unwrap().count();
-        assert_eq!(files(), 1);
-        let kill = format!("kill {signal} {}", child.id());
-        std::process::Command::new("sh").args(["-c", &kill]).status().unwrap();
-        assert_eq!((child.wait().unwrap().code(), files()), (Some(130), 0));
-    }
-}

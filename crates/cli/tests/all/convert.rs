@@ -136,7 +136,7 @@ fn a_failure_leaves_nothing_half_made_and_keeps_what_was_there() {
     fs::write(&model, damaged).and_then(|()| fs::write(&out, "earlier")).unwrap();
     for (line, more, code, words) in [
         ("--quant Q8_0", [&*model, &out], 1, "NaN"),
-        ("--quant Q8_0", [&model, &model], 2, "replace the model"),
+        ("--quant Q8_0", [&model, &model], 2, "would replace"),
         ("--quant q8_2f", [LLAMA, &out], 2, "one of F16, BF16"),
         ("--quant F16", [LLAMA, "out.bin"], 2, ".gguf or .cmf"),
         ("--quant F16 --skill a=b", [LLAMA, &out], 2, "only a .cmf"),

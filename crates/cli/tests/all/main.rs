@@ -2,8 +2,13 @@
 
 mod bad_input;
 mod convert;
+#[cfg(unix)]
+mod outputs;
 mod released;
 mod serve;
+#[cfg(target_os = "linux")]
+mod signals;
+mod spaces;
 mod vae;
 
 use std::io::Write;
@@ -109,6 +114,40 @@ fn run_gives_one_answer_streamed_or_as_json_from_a_flag_or_a_pipe() {
         &objects(&format!("run {LLAMA} {flags} -p Hello --stop"), &[&stop.to_string()])[0];
     assert_eq!(stopped["text"].as_str(), answer["text"].as_str().unwrap().split(stop).next());
     assert_eq!(stopped["finish_reason"], "stop");
+}
+
+#[test]
+fn run_joins_piped_text_and_the_prompt() {
+    for (flags, piped, whole) in [
+        ("", "Some text\n", "Some text\n\nReview this"),
+        ("", "", "Review this"),
+        ("--raw", "Some text. ", "Some text. Review this"),
+    ] {
+        let answer = |prompt: &str, stdin: &str| {
+            let line = format!("run {LLAMA} --json -n 8 --seed 1 {flags} -p");
+            let answer = quantmill(&line, &[prompt], stdin.as_bytes()).objects().remove(0);
+            json!([answer["prompt_tokens"], answer["ids"]])
+        };
+        assert_eq!(answer("Review this", piped), answer(whole, ""), "{whole}");
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn run_explains_its_wait_for_an_idle_stdin_and_takes_an_unreadable_one_as_empty() {
+    use std::io::{BufRead, BufReader};
+
+    let line = format!("run {LLAMA} -n 1 -p Hi");
+    let mut idle = command(&line, &[]);
+    idle.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
+    let mut child = idle.spawn().unwrap();
+    let mut notes = BufReader::new(child.stderr.take().unwrap()).lines();
+    assert!(notes.next().unwrap().unwrap().contains("</dev/null"));
+    assert!(child.wait().unwrap().success());
+    // `nohup` opens stdin for writing only.
+    for prelude in ["exec 0>/dev/null", "exec <&-"] {
+        assert_eq!(finish(after(prelude, &line, &[]), b"").code, 0);
+    }
 }
 
 #[test]

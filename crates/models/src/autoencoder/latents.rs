@@ -8,6 +8,22 @@ use super::{Autoencoder, Family, Picture};
 use crate::json::Object;
 use crate::{Error, Result};
 
+/// The scale and shift of a well-known diffusion model.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Scaling {
+    /// Whose they are.
+    pub model: &'static str,
+    /// The factor.
+    pub scale: f32,
+    /// Subtracted before it.
+    pub shift: f32,
+}
+
+const SD: Scaling = Scaling { model: "SD 1.5 and 2", scale: 0.18215, shift: 0.0 };
+const SDXL: Scaling = Scaling { model: "SDXL", scale: 0.13025, shift: 0.0 };
+const FLUX: Scaling = Scaling { model: "FLUX.1 and Z-Image", scale: 0.3611, shift: 0.1159 };
+const SD3: Scaling = Scaling { model: "SD 3", scale: 1.5305, shift: 0.0609 };
+
 /// `latent = ((pack(z) - mean) / deviation - shift) * scale`
 #[derive(Clone, Debug)]
 pub struct LatentSpace {
@@ -15,8 +31,8 @@ pub struct LatentSpace {
     pub scale: f32,
     /// Subtracted before it.
     pub shift: f32,
-    /// If the files do not give those two: whose they are, and what else they could be.
-    pub guess: Option<&'static str>,
+    /// If the files do not give those two, they are 1 and 0, and these are what they could be.
+    pub candidates: Option<&'static [Scaling]>,
     /// The side of the squares that are packed into channels.
     pub patch: usize,
     /// Channels before packing.
@@ -29,7 +45,14 @@ impl Autoencoder {
     /// Its own space: no packing and no scaling.
     pub fn raw_space(&self) -> LatentSpace {
         let channels = self.latent_channels;
-        LatentSpace { scale: 1.0, shift: 0.0, guess: None, patch: 1, channels, statistics: vec![] }
+        LatentSpace {
+            scale: 1.0,
+            shift: 0.0,
+            candidates: None,
+            patch: 1,
+            channels,
+            statistics: vec![],
+        }
     }
 
     /// The space of its diffusion model.
@@ -52,10 +75,16 @@ impl Autoencoder {
             }
             Family::MiniMaxH3 => (required("latents_mean")?, required("latents_std")?),
             Family::Kl => {
-                (space.scale, space.shift, space.guess) = match keys.get("scaling_factor")? {
-                    Some(scale) => (scale, keys.get("shift_factor")?.unwrap_or(0.0), None),
-                    None => self.usual_scaling(),
-                };
+                if self.files.config.is_null() {
+                    match self.possible_scalings() {
+                        [only] => space = space.scaled(only.scale, only.shift),
+                        candidates => space.candidates = Some(candidates),
+                    }
+                } else {
+                    // diffusers has the same defaults.
+                    space.scale = keys.get("scaling_factor")?.unwrap_or(SD.scale);
+                    space.shift = keys.get("shift_factor")?.unwrap_or(0.0);
+                }
                 (
                     list("latents_mean")?.unwrap_or_default(),
                     list("latents_std")?.unwrap_or_default(),
@@ -72,20 +101,64 @@ impl Autoencoder {
         Ok(space)
     }
 
-    /// Models with the same shapes have different scales, so this can only be a guess.
-    fn usual_scaling(&self) -> (f32, f32, Option<&'static str>) {
-        let has = |start: &str| self.files.others.iter().any(|name| name.starts_with(start));
-        let (scale, shift, guess) = match self.latent_channels {
-            4 if has("conditioner.embedders.") => (0.13025, 0.0, "SDXL's"),
-            4 => (0.18215, 0.0, "SD 1.5's; SDXL has the scale 0.13025"),
-            16 => (0.3611, 0.1159, "FLUX.1's; SD 3 has the scale 1.5305 and the shift 0.0609"),
-            _ => (1.0, 0.0, "no scaling"),
-        };
-        (scale, shift, Some(guess))
+    /// The space of ComfyUI's latents. It scales inside its sampler, but counts FLUX.2's packing and
+    /// batch norm as part of the autoencoder.
+    pub fn comfyui_space(&self) -> Result<LatentSpace> {
+        match self.family {
+            Family::Kl => Ok(self.raw_space()),
+            Family::Flux2 => self.latent_space(),
+            Family::MiniMaxH3 => {
+                Err(Error::Picture("MiniMax-H3's latents have no .latent form".into()))
+            }
+        }
+    }
+
+    /// The space in which release 0.1.0 wrote latents by default. Where the files gave no scale it
+    /// guessed, and its latents only decode with the same guess.
+    pub fn version1_space(&self) -> Result<LatentSpace> {
+        let space = self.latent_space()?;
+        if self.family != Family::Kl || !self.files.config["scaling_factor"].is_null() {
+            return Ok(space);
+        }
+        let is_sdxl = self.files.others.iter().any(|it| it.starts_with("conditioner.embedders."));
+        Ok(match self.latent_channels {
+            4 if is_sdxl => space.scaled(SDXL.scale, SDXL.shift),
+            4 => space.scaled(SD.scale, SD.shift),
+            16 => space.scaled(FLUX.scale, FLUX.shift),
+            _ => space.scaled(1.0, 0.0),
+        })
+    }
+
+    /// Autoencoders with the same shapes have different scales. Only the rest of a whole checkpoint
+    /// tells them apart.
+    fn possible_scalings(&self) -> &'static [Scaling] {
+        let has = |part: &str| self.files.others.iter().any(|name| name.contains(part));
+        match self.latent_channels {
+            // Playground 2.5 and the x4 upscaler have SDXL's and SD 2's text encoders, but scales
+            // of their own.
+            4 if has("edm_mean") || has("low_scale_model.") => &[],
+            4 if has("conditioner.embedders.") => &[SDXL],
+            4 if has("cond_stage_model.") => &[SD],
+            4 => &[SD, SDXL],
+            16 if has("double_blocks.") => &[FLUX],
+            16 if has("joint_blocks.") => &[SD3],
+            16 => &[FLUX, SD3],
+            _ => &[],
+        }
     }
 }
 
 impl LatentSpace {
+    /// The same, with this scale and shift.
+    pub fn scaled(self, scale: f32, shift: f32) -> Self {
+        Self { scale, shift, candidates: None, ..self }
+    }
+
+    /// Whether it leaves the autoencoder's own latents as they are.
+    pub fn is_raw(&self) -> bool {
+        (self.scale, self.shift, self.patch) == (1.0, 0.0, 1) && self.statistics.is_empty()
+    }
+
     /// The channels of its latents.
     pub fn packed_channels(&self) -> usize {
         self.channels * self.patch * self.patch
@@ -139,6 +212,15 @@ impl fmt::Display for LatentSpace {
         if !self.statistics.is_empty() {
             write!(f, ", each normalised by the model's statistics")?;
         }
-        write!(f, ", scale {}, shift {}", self.scale, self.shift)
+        match self.candidates {
+            Some(_) => write!(f, ", with a scale that the file does not give"),
+            None => write!(f, ", scale {}, shift {}", self.scale, self.shift),
+        }
+    }
+}
+
+impl fmt::Display for Scaling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: scale {}, shift {}", self.model, self.scale, self.shift)
     }
 }

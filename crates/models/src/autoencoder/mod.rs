@@ -11,7 +11,7 @@ use quantmill_files::AutoencoderFiles;
 use quantmill_graph::Border;
 use serde_json::json;
 
-pub use latents::LatentSpace;
+pub use latents::{LatentSpace, Scaling};
 pub use network::{Block, Layer, Network, Norm};
 pub use picture::Picture;
 

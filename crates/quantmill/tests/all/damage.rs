@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use quantmill::{GenerateOptions, Model, Precision, Shape};
-use quantmill_files::{AutoencoderFiles, Latents};
+use quantmill_files::{AutoencoderFiles, Latents, Space};
 use quantmill_graph::Oracle;
 use quantmill_models::autoencoder::{Autoencoder, Direction};
 
@@ -106,12 +106,13 @@ fn no_damage_to_an_autoencoder_causes_a_panic() {
 fn latents_are_read_as_they_were_written_and_no_damage_to_them_causes_a_panic() {
     let (shape, folder) = (Shape { stack: 4, rows: 3, columns: 2 }, tempfile::tempdir().unwrap());
     let values = (0..24_u8).map(f32::from).collect();
-    let latents = Latents { shape, values, size: Some("15x23".into()) };
+    let space = Some(Space::Scaled { scale: 0.3611, shift: -0.1159 });
+    let latents = Latents { shape, values, size: Some("15x23".into()), space };
     let [npy, safetensors] = ["z.npy", "z.safetensors"].map(|name| folder.path().join(name));
     latents.write_npy(&mut fs::File::create(&npy).unwrap()).unwrap();
     latents.write_safetensors(&mut fs::File::create(&safetensors).unwrap()).unwrap();
     assert_eq!(Latents::read_safetensors(&safetensors).unwrap(), latents);
-    assert_eq!(Latents::read_npy(&npy).unwrap(), Latents { size: None, ..latents });
+    assert_eq!(Latents::read_npy(&npy).unwrap(), Latents { size: None, space: None, ..latents });
     for file in [npy, safetensors] {
         assert_survives(&file, |path| exercise::latents(path).is_ok());
     }

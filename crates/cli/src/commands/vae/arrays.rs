@@ -3,20 +3,30 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use quantmill_files::Latents;
+use quantmill_files::{Latents, Space};
 use quantmill_graph::Grid;
 use quantmill_models::autoencoder::Picture;
 use quantmill_quant::Shape;
 
 use super::{Size, ending};
 use crate::WrongUsage;
-use crate::draft::write_whole;
+use crate::draft::Destination;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum ArrayFormat {
+    /// It has no place for anything but the array.
     Npy,
-    /// Its metadata notes the picture's size before padding.
     Safetensors,
+    /// A safetensors file with ComfyUI's names, and in its space.
+    ComfyUi,
+}
+
+/// What a file says about its array.
+#[derive(Clone, Copy, Default)]
+pub struct Notes {
+    /// The image's size before padding.
+    pub size: Option<Size>,
+    pub space: Option<Space>,
 }
 
 impl ArrayFormat {
@@ -24,31 +34,35 @@ impl ArrayFormat {
         match ending(path).as_str() {
             "npy" => Ok(Self::Npy),
             "safetensors" => Ok(Self::Safetensors),
+            "latent" => Ok(Self::ComfyUi),
             _ => bail!(WrongUsage(format!(
-                "latents end in .npy or .safetensors, unlike {}",
+                "latents end in .latent, .npy or .safetensors, unlike {}",
                 path.display()
             ))),
         }
     }
 
-    pub fn write(self, path: &Path, array: &Picture, size: Size) -> Result<()> {
+    pub fn write(self, destination: &Destination, array: &Picture, notes: Notes) -> Result<()> {
         let Grid { height, width, channels } = array.grid;
-        let shape = Shape { stack: channels, rows: height, columns: width };
-        let latents =
-            Latents { shape, values: array.planes().collect(), size: Some(size.to_string()) };
-        write_whole(path, |file| match self {
+        let latents = Latents {
+            shape: Shape { stack: channels, rows: height, columns: width },
+            values: array.planes().collect(),
+            size: notes.size.map(|size| size.to_string()),
+            space: notes.space,
+        };
+        destination.write(|file| match self {
             Self::Npy => Ok(latents.write_npy(file)?),
-            Self::Safetensors => Ok(latents.write_safetensors(file)?),
+            Self::Safetensors | Self::ComfyUi => Ok(latents.write_safetensors(file)?),
         })
     }
 
-    /// The array, and the picture's size if the file notes it.
-    pub fn read(self, path: &Path) -> Result<(Picture, Option<Size>)> {
-        let Latents { shape, values, size } = match self {
+    pub fn read(self, path: &Path) -> Result<(Picture, Notes)> {
+        let Latents { shape, values, size, space } = match self {
             Self::Npy => Latents::read_npy(path),
-            Self::Safetensors => Latents::read_safetensors(path),
+            Self::Safetensors | Self::ComfyUi => Latents::read_safetensors(path),
         }?;
         let grid = Grid { height: shape.rows, width: shape.columns, channels: shape.stack };
-        Ok((Picture::from_planes(grid, &values)?, size.and_then(|size| size.parse().ok())))
+        let notes = Notes { size: size.and_then(|size| size.parse().ok()), space };
+        Ok((Picture::from_planes(grid, &values)?, notes))
     }
 }

@@ -1,21 +1,30 @@
 //! `quantmill vae`
 
 mod arrays;
+mod colour;
+mod decoding;
 mod pictures;
+mod space;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use quantmill_files::Space;
 use quantmill_graph::Device;
-use quantmill_models::autoencoder::{Autoencoder, Direction, LatentSpace, Picture};
+use quantmill_models::autoencoder::{Autoencoder, Direction, Picture};
 use serde_json::{Value, json};
 
+use crate::draft::Destination;
+use crate::hub::{self, Need};
 use crate::output::note;
-use crate::{Common, WrongUsage, autoencoder};
-use arrays::ArrayFormat;
+use crate::{Common, autoencoder};
+use arrays::{ArrayFormat, Notes};
 use pictures::{PictureFormat, Size};
+use space::SpaceFlags;
 
 #[derive(clap::Subcommand)]
 #[command(after_help = "Examples:
@@ -23,7 +32,7 @@ use pictures::{PictureFormat, Size};
   quantmill vae encode path/to/vae photo.jpg -o latents.safetensors
   quantmill vae decode path/to/vae latents.safetensors -o again.png")]
 pub enum Command {
-    /// Turn a PNG, JPEG or WebP picture into latents (.npy or .safetensors)
+    /// Turn a PNG, JPEG or WebP picture into latents (.safetensors, .npy or ComfyUI's .latent)
     Encode(Args),
     /// Turn latents into a picture (.png, .jpg, .webp, or .npy for the decoder's floats)
     Decode {
@@ -46,15 +55,8 @@ pub struct Args {
     /// The file to write; its ending gives its format
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// Latents are in the autoencoder's own space: no scaling, shift or packing
-    #[arg(long, conflicts_with_all = ["latent_scale", "latent_shift"])]
-    raw: bool,
-    /// Use this scale instead of the model's: latent = (z - shift) * scale
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    latent_scale: Option<f32>,
-    /// Use this shift instead of the model's
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    latent_shift: Option<f32>,
+    #[command(flatten)]
+    space: SpaceFlags,
 }
 
 pub fn main(command: &Command, common: &Common) -> Result<()> {
@@ -69,7 +71,9 @@ pub fn main(command: &Command, common: &Common) -> Result<()> {
 
 fn encode(args: &Args, common: &Common) -> Result<(String, Value)> {
     let format = ArrayFormat::of(&args.output)?;
-    let (pixels, (model, space)) = (pictures::read(&args.input)?, args.open()?);
+    let (pixels, (model, destination)) = (pictures::read(&args.input)?, args.open()?);
+    let fixed = (format == ArrayFormat::ComfyUi).then_some(Space::ComfyUi);
+    let space = args.space.of_file(&model, fixed)?;
     let input = model.prepare(&pixels, space.patch)?;
     let (size, padded) = (Size::of(&pixels), Size::of(&input));
     if padded != size {
@@ -77,7 +81,8 @@ fn encode(args: &Args, common: &Common) -> Result<(String, Value)> {
     }
     let session = Session::new(&model, &[Direction::Encode], common)?;
     let latents = space.latents_of(&session.run(Direction::Encode, input)?)?;
-    format.write(&args.output, &latents, size)?;
+    let notes = Notes { size: Some(size), space: fixed.or(Some(args.space.note_for(&space))) };
+    format.write(&destination, &latents, notes)?;
     let shape = [1, latents.grid.channels, latents.grid.height, latents.grid.width];
     let [scale, shift] = [space.scale, space.shift].map(decimal);
     let json = json!({ "shape": shape, "scale": scale, "shift": shift });
@@ -86,19 +91,20 @@ fn encode(args: &Args, common: &Common) -> Result<(String, Value)> {
 
 fn decode(args: &Args, size: Option<Size>, common: &Common) -> Result<(String, Value)> {
     let format = PictureFormat::of(&args.output)?;
-    let (latents, noted_size) = ArrayFormat::of(&args.input)?.read(&args.input)?;
-    let (model, space) = args.open()?;
+    let (latents, notes) = ArrayFormat::of(&args.input)?.read(&args.input)?;
+    let (model, destination) = args.open()?;
     model.check(Direction::Decode)?;
+    let space = args.space.of_file(&model, notes.space)?;
     let input = space.decoder_input(&latents)?;
     let whole =
         Size { width: input.grid.width * model.factor, height: input.grid.height * model.factor };
-    let size = size.or(noted_size).unwrap_or(whole);
+    let size = size.or(notes.size).unwrap_or(whole);
     let within = size.width <= whole.width && size.height <= whole.height;
     ensure!(within, "these latents make a picture of {whole}, which cannot be cropped to {size}");
 
     let decoded =
         Session::new(&model, &[Direction::Decode], common)?.run(Direction::Decode, input)?;
-    format.write(&args.output, &size.crop(&decoded)?)?;
+    format.write(&destination, &size.crop(&decoded)?)?;
     let [scale, shift] = [space.scale, space.shift].map(decimal);
     let json =
         json!({ "width": size.width, "height": size.height, "scale": scale, "shift": shift });
@@ -107,13 +113,14 @@ fn decode(args: &Args, size: Option<Size>, common: &Common) -> Result<(String, V
 
 fn roundtrip(args: &Args, common: &Common) -> Result<(String, Value)> {
     let format = PictureFormat::of(&args.output)?;
-    let (pixels, (model, space)) = (pictures::read(&args.input)?, args.open()?);
+    let (pixels, (model, destination)) = (pictures::read(&args.input)?, args.open()?);
+    let space = args.space.of_round_trip(&model)?;
     let session = Session::new(&model, &[Direction::Encode, Direction::Decode], common)?;
     let latents =
         space.latents_of(&session.run(Direction::Encode, model.prepare(&pixels, space.patch)?)?)?;
     let size = Size::of(&pixels);
     let decoded = size.crop(&session.run(Direction::Decode, space.decoder_input(&latents)?)?)?;
-    format.write(&args.output, &decoded)?;
+    format.write(&destination, &decoded)?;
 
     let squares = (decoded.values.iter().zip(&pixels.values))
         .map(|(&found, &given)| f64::from(pictures::brightness(found) - given).powi(2));
@@ -125,23 +132,10 @@ fn roundtrip(args: &Args, common: &Common) -> Result<(String, Value)> {
 }
 
 impl Args {
-    fn open(&self) -> Result<(Autoencoder, LatentSpace)> {
-        let model = autoencoder::open(&self.vae)?;
-        let mut space = if self.raw { model.raw_space() } else { model.latent_space()? };
-        space.scale = self.latent_scale.unwrap_or(space.scale);
-        space.shift = self.latent_shift.unwrap_or(space.shift);
-        let sound = space.scale.is_normal() && space.shift.is_finite();
-        ensure!(
-            sound,
-            WrongUsage("the latent scale and shift must be finite, and the scale not 0".into())
-        );
-        note(format_args!("latents: {space}"));
-        if let Some(guess) = space.guess.filter(|_| self.latent_scale.is_none()) {
-            note(format_args!(
-                "warning: the file gives no scale, so this is a guess ({guess}); see --latent-scale"
-            ));
-        }
-        Ok((model, space))
+    fn open(&self) -> Result<(Autoencoder, Destination)> {
+        let path = hub::resolve(&self.vae, Need::Autoencoder)?;
+        let destination = Destination::new(&self.output, [&*path, &*self.input])?;
+        Ok((autoencoder::read(&path)?, destination))
     }
 }
 

@@ -1,24 +1,21 @@
 //! Picture files.
 
 use std::fmt;
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use image::codecs::jpeg::JpegEncoder;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage, Rgba};
+use image::{ImageFormat, RgbImage, Rgba};
 use quantmill_graph::Grid;
 use quantmill_models::autoencoder::Picture;
 
-use super::{ArrayFormat, ending};
+use super::{ArrayFormat, Notes, decoding, ending};
 use crate::WrongUsage;
-use crate::draft::write_whole;
+use crate::draft::Destination;
 use crate::output::note;
 
 const JPEG_QUALITY: u8 = 95;
-const MAX_PIXELS: u64 = 1 << 28;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size {
@@ -52,10 +49,10 @@ impl fmt::Display for Size {
     }
 }
 
-/// RGB from 0 to 1, upright, and over white where it is transparent.
+/// sRGB from 0 to 1, upright, and over white where it is transparent.
 pub fn read(path: &Path) -> Result<Picture> {
-    let image =
-        decode(path).with_context(|| format!("cannot read {} as a picture", path.display()))?;
+    let image = decoding::open(path)
+        .with_context(|| format!("cannot read {} as a picture", path.display()))?;
     let [height, width] = [image.height(), image.width()].map(|side| side as usize);
     let mut picture = Picture::reserve(Grid { height, width, channels: 3 })?;
     let mut is_opaque = true;
@@ -72,22 +69,6 @@ pub fn read(path: &Path) -> Result<Picture> {
         note("the picture has transparent parts, which are laid over white");
     }
     Ok(picture)
-}
-
-fn decode(path: &Path) -> Result<DynamicImage> {
-    let mut file = BufReader::new(File::open(path)?);
-    quantmill_files::check_genuine(file.fill_buf()?)?;
-    let mut decoder = ImageReader::new(file).with_guessed_format()?.into_decoder()?;
-    // A small file can claim any size, so that is checked before its pixels are allocated.
-    let ((width, height), side) = (decoder.dimensions(), Grid::MAX_SIDE);
-    ensure!(
-        u64::from(width) * u64::from(height) <= MAX_PIXELS && width.max(height) as usize <= side,
-        "it is {width}x{height}, and the limit is {MAX_PIXELS} pixels and {side} along a side"
-    );
-    let orientation = decoder.orientation()?;
-    let mut image = DynamicImage::from_decoder(decoder)?;
-    image.apply_orientation(orientation);
-    Ok(image)
 }
 
 /// From 0 to 1, for a decoder's value from -1 to 1.
@@ -117,10 +98,10 @@ impl PictureFormat {
         })
     }
 
-    pub fn write(self, path: &Path, decoded: &Picture) -> Result<()> {
+    pub fn write(self, destination: &Destination, decoded: &Picture) -> Result<()> {
         let format = match self {
             Self::Image(format) => format,
-            Self::Floats(format) => return format.write(path, decoded, Size::of(decoded)),
+            Self::Floats(format) => return format.write(destination, decoded, Notes::default()),
         };
         let Grid { height, width, channels } = decoded.grid;
         ensure!(
@@ -130,7 +111,7 @@ impl PictureFormat {
         let bytes = decoded.values.iter().map(|&value| (255.0 * brightness(value)).round() as u8);
         let image = RgbImage::from_raw(width as u32, height as u32, bytes.collect());
         let image = image.context("the picture is incomplete")?;
-        write_whole(path, |file| match format {
+        destination.write(|file| match format {
             ImageFormat::Jpeg => {
                 Ok(image.write_with_encoder(JpegEncoder::new_with_quality(file, JPEG_QUALITY))?)
             }

@@ -1,0 +1,191 @@
+//! Signals, sent to real processes, and Ctrl-C typed at a pseudo-terminal.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
+
+use crate::vae::Desk;
+use crate::{GGUF, LLAMA, after, fixtures};
+
+/// A child that does not outlive a failed test.
+struct Running(Child);
+
+impl Running {
+    fn send(&self, signal: &str) {
+        let kill = format!("kill -{signal} {}", self.0.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    fn ignores(&self, signal: u32) -> bool {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
+        let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:")).unwrap();
+        u64::from_str_radix(mask.trim(), 16).unwrap() >> (signal - 1) & 1 == 1
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// The test runner may itself have been started with signals ignored, which a shell cannot undo.
+fn with_default_signals(command: &Command) -> Command {
+    let mut reset = Command::new("env");
+    reset.arg("--default-signal").arg(command.get_program()).args(command.get_args());
+    reset.env("HF_HUB_OFFLINE", "1").current_dir(fixtures());
+    reset
+}
+
+#[test]
+fn a_signal_removes_the_unfinished_output_unless_it_was_ignored_from_the_start() {
+    let inputs = long_winded_model();
+    image::RgbImage::new(90, 90).save(inputs.path("~p.png")).unwrap();
+    for (ignored, signals, code) in [
+        ("USR1", "INT", 130),
+        ("USR1", "HUP", 129),
+        ("USR1", "TERM", 143),
+        ("HUP INT", "HUP INT TERM", 143),
+    ] {
+        for (line, name) in
+            [("vae roundtrip @sd ~p.png -o", "z.npy"), ("convert ~ --quant F16", "m.gguf")]
+        {
+            let desk = Desk::new();
+            let out = desk.path(&format!("~{name}"));
+            let words = Vec::from_iter(line.split(' ').map(|word| inputs.path(word)));
+            let words = Vec::from_iter(words.iter().chain([&out]).map(String::as_str));
+            // The temporary file is a pipe that nobody empties, so the command stops in mid-write.
+            let prelude = format!("trap '' {ignored} && mkfifo '{out}'.$$.partial && echo");
+            let mut command = with_default_signals(&after(&prelude, "", &words));
+            let mut child = Running(command.stdout(Stdio::piped()).spawn().unwrap());
+            child.0.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+            let _pipe = File::open(format!("{out}.{}.partial", child.0.id())).unwrap();
+
+            assert_eq!([1, 2].map(|signal| child.ignores(signal)), [ignored != "USR1"; 2]);
+            signals.split(' ').for_each(|signal| child.send(signal));
+            assert_eq!(child.0.wait().unwrap().code(), Some(code), "{line}: {signals}");
+            assert_eq!(fs::read_dir(desk.path("~")).unwrap().count(), 0);
+        }
+    }
+}
+
+#[test]
+fn a_server_keeps_ignoring_what_was_ignored_from_the_start() {
+    let serve = after("trap '' HUP INT", &format!("serve {GGUF} --port 0 --json"), &[]);
+    let mut server = Running(with_default_signals(&serve).stdout(Stdio::piped()).spawn().unwrap());
+    let mut line = String::new();
+    BufReader::new(server.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+    let ready: serde_json::Value = serde_json::from_str(&line).unwrap();
+    let health = || {
+        let address = ready["url"].as_str().unwrap().strip_prefix("http://").unwrap();
+        let mut stream = std::net::TcpStream::connect(address).unwrap();
+        stream.write_all(b"GET /health HTTP/1.0\r\n\r\n").unwrap();
+        std::io::read_to_string(stream).unwrap()
+    };
+    for signal in ["HUP", "INT"] {
+        assert!(health().contains(" 200 "));
+        server.send(signal);
+    }
+    assert!(health().contains(" 200 ") && server.ignores(1) && server.ignores(2));
+    server.send("TERM");
+    assert_eq!(server.0.wait().unwrap().code(), Some(0));
+}
+
+/// The tiny Llama with a vast context, and a template too long for a pipe to hold.
+fn long_winded_model() -> Desk {
+    let (desk, llama) = (Desk::new(), fixtures().join(LLAMA));
+    for name in ["tokenizer.json", "tokenizer_config.json", "model.safetensors"] {
+        fs::copy(llama.join(name), desk.path(&format!("~{name}"))).unwrap();
+    }
+    let mut config: serde_json::Value =
+        serde_json::from_slice(&fs::read(llama.join("config.json")).unwrap()).unwrap();
+    config["max_position_embeddings"] = 200_000.into();
+    fs::write(desk.path("~config.json"), config.to_string()).unwrap();
+    // The message `long` becomes a prompt that takes many steps.
+    let template = "{% for m in messages %}{{ m.content * (30000 if m.content == 'long' else 1) }}\
+                    {% endfor %}";
+    let padded = format!("{{#{}#}}{template}", " ".repeat(100_000));
+    fs::write(desk.path("~chat_template.jinja"), padded).unwrap();
+    desk
+}
+
+/// A command on a pseudo-terminal of its own, which util-linux's `script` provides.
+struct Terminal {
+    script: Running,
+    screen: Receiver<u8>,
+}
+
+impl Terminal {
+    fn start(line: &str) -> Self {
+        let line = format!("exec '{}' {line}", env!("CARGO_BIN_EXE_quantmill"));
+        let mut script = with_default_signals(Command::new("script").args(["-qec", &line]));
+        script.arg("/dev/null").envs([("TERM", "xterm"), ("SHELL", "/bin/sh")]);
+        let mut script = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let ((show, screen), stdout) = (channel(), BufReader::new(script.stdout.take().unwrap()));
+        std::thread::spawn(move || {
+            stdout.bytes().map_while(Result::ok).try_for_each(|it| show.send(it))
+        });
+        Self { script: Running(script), screen }
+    }
+
+    fn press(&mut self, keys: &str) {
+        self.script.0.stdin.as_mut().unwrap().write_all(keys.as_bytes()).unwrap();
+    }
+
+    /// What appears up to and with `text`.
+    #[track_caller]
+    fn until(&self, text: &str) -> String {
+        let mut shown = vec![];
+        while !shown.ends_with(text.as_bytes()) {
+            let Ok(byte) = self.screen.recv_timeout(Duration::from_secs(60)) else {
+                panic!("no {text:?} in {:?}", String::from_utf8_lossy(&shown))
+            };
+            shown.push(byte);
+        }
+        String::from_utf8_lossy(&shown).into()
+    }
+}
+
+#[test]
+fn ctrl_c_stops_an_answer_or_its_prefill_and_the_chat_goes_on() {
+    // The line editor turns bracketed paste on while it reads, and off when it has a line.
+    const READING: &str = "\x1b[?2004h";
+    const READ: &str = "\x1b[?2004l";
+    let model = long_winded_model();
+    let flags = "--device cpu --threads 1 --temp 0 --ctx 200000";
+    let mut terminal = Terminal::start(&format!("run {} {flags}", model.path("~")));
+    let mut interrupt = |message: &str| {
+        terminal.until(READING);
+        terminal.press(&format!("{message}\r"));
+        terminal.until(READ);
+        std::thread::sleep(Duration::from_millis(500));
+        terminal.press("\x03");
+        terminal.until("prompt: ");
+        let summary = terminal.until("\n");
+        let count = |text: &str| text.split(' ').next().unwrap().parse::<usize>().unwrap();
+        (count(&summary), count(summary.split_once("answer: ").unwrap().1))
+    };
+    // A message that got no answer is dropped, and an answer that was begun stays in the chat.
+    assert_eq!(interrupt("long"), (120_000, 0));
+    let (first, second) = (interrupt("Hi"), interrupt("Hi"));
+    assert!(
+        first.0 == 2 && (1..100_000).contains(&first.1) && second.0 > 4,
+        "{first:?} {second:?}"
+    );
+
+    terminal.until(READING);
+    terminal.press("abc\x03");
+    terminal.until("Ctrl-D leaves");
+    terminal.until(READING);
+    terminal.press("\x04");
+    assert_eq!(terminal.script.0.wait().unwrap().code(), Some(0));
+}
+
+#[test]
+fn a_prompt_on_a_terminal_waits_for_no_input() {
+    let mut terminal = Terminal::start(&format!("run {LLAMA} -p Hi -n 1 --device cpu"));
+    terminal.until("answer: 1 tokens");
+    assert_eq!(terminal.script.0.wait().unwrap().code(), Some(0));
+}
