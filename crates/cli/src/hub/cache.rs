@@ -1,17 +1,22 @@
 //! The cache that `huggingface_hub` keeps, so that each can use what the other downloaded.
 //!
 //! `blobs/` holds files by their hash, `snapshots/COMMIT/` links to them by name, and `refs/main`
-//! names the latest commit.
+//! names that branch's latest commit. The latest snapshot may have only a tokenizer, so we add a
+//! list of the commits that each branch has had.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
-use ring::digest::{self, SHA256};
+use anyhow::{Context, Result};
 
 use super::client::Blob;
+use super::id::is_name;
+use super::partial;
 use crate::output::note;
+
+/// Laid out like `refs`, with one commit a line and the latest first.
+const HISTORY: &str = ".quantmill/history-v1";
 
 pub struct Repository {
     folder: PathBuf,
@@ -28,57 +33,79 @@ impl Repository {
         self.folder.join("snapshots").join(commit)
     }
 
-    /// The latest commit that was downloaded, and the files of it that are here.
-    pub fn latest(&self) -> Option<(String, Vec<String>)> {
-        let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?.trim().to_owned();
-        let files = files_under(&self.snapshot(&commit));
-        Some((commit, files))
+    /// The files of a commit that are here.
+    pub fn files(&self, commit: &str) -> Vec<String> {
+        files_under(&self.snapshot(commit))
     }
 
-    pub fn set_latest(&self, commit: &str) -> Result<()> {
-        let path = self.folder.join("refs/main");
-        if fs::read_to_string(&path).is_ok_and(|known| known == commit) {
+    /// The commits that `revision` has named, the latest first.
+    pub fn commits_of(&self, revision: &str) -> Vec<String> {
+        if is_name(revision) && self.snapshot(revision).is_dir() {
+            return vec![revision.into()];
+        }
+        let read = |folder| fs::read_to_string(self.folder.join(folder).join(revision));
+        let listed = ["refs", HISTORY].map(|folder| read(folder).unwrap_or_default()).join("\n");
+        without_repeats(listed.split_whitespace().filter(|commit| is_name(commit)))
+    }
+
+    pub fn set_commit(&self, revision: &str, commit: &str) -> Result<()> {
+        if revision == commit {
             return Ok(());
         }
-        with_folder(&path, |path| fs::write(path, commit))
+        let earlier = self.commits_of(revision);
+        let history = without_repeats([commit].into_iter().chain(earlier.iter().map(|it| &**it)));
+        replace(&self.folder.join(HISTORY).join(revision), &history.join("\n"))?;
+        replace(&self.folder.join("refs").join(revision), commit)
     }
 
-    /// Puts `blob` into a snapshot as `file`. If it is not here, `download` appends what a partial
+    /// Puts `blob` into a snapshot as `file`. If it is not here, `download` writes what a partial
     /// copy lacks.
     pub fn store(
         &self,
         commit: &str,
         file: &str,
         blob: &Blob,
-        download: impl FnOnce(&mut File) -> Result<()>,
+        download: impl Fn(&mut File) -> Result<()>,
     ) -> Result<()> {
-        let lock = self.locks.join(format!("{}.lock", blob.hash));
-        let _held = with_folder(&lock, |path| {
-            let lock = File::create(path)?;
-            if lock.try_lock().is_err() {
-                note(format_args!("waiting for another download of {file}"));
-                lock.lock()?;
-            }
-            Ok(lock)
-        })?;
+        let _held = self.lock(blob, file);
         let (whole, link) =
             (self.folder.join("blobs").join(&blob.hash), self.snapshot(commit).join(file));
         if link.exists() {
             return Ok(());
         }
         if !whole.exists() {
-            let partial = whole.with_added_extension("incomplete");
-            download(&mut with_folder(&partial, |path| {
-                File::options().create(true).append(true).open(path)
-            })?)?;
-            if !is_intact(&partial, blob)? {
-                fs::remove_file(&partial)?;
-                bail!("{file} arrived damaged and was discarded; run the command again");
-            }
-            with_folder(&whole, |whole| fs::rename(&partial, whole))?;
+            with_folder(&whole, |_| Ok(()))?;
+            partial::complete(&whole, blob, file, download)?;
         }
         with_folder(&link, |link| link_to(&whole, link, file.matches('/').count()))
     }
+
+    /// The lock only saves a second download, so a file system without locks is no obstacle.
+    fn lock(&self, blob: &Blob, file: &str) -> Option<File> {
+        let path = self.locks.join(format!("{}.lock", blob.hash));
+        let lock = with_folder(&path, |path| File::create(path)).ok()?;
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            note(format_args!("waiting for another download of {file}"));
+            lock.lock().ok()?;
+        }
+        Some(lock)
+    }
+}
+
+fn without_repeats<'a>(commits: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let mut seen = std::collections::HashSet::new();
+    commits.filter(|&commit| seen.insert(commit)).map(String::from).collect()
+}
+
+/// Another process reads the old text or the new, and never a part.
+fn replace(path: &Path, text: &str) -> Result<()> {
+    if fs::read_to_string(path).is_ok_and(|known| known == text) {
+        return Ok(());
+    }
+    let draft = path.with_added_extension(format!("{:08x}.tmp", fastrand::u32(..)));
+    let written =
+        with_folder(path, |path| fs::write(&draft, text).and_then(|()| fs::rename(&draft, path)));
+    written.inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
 /// Creates something at `path`, and first the folder for it.
@@ -89,37 +116,20 @@ fn with_folder<T>(path: &Path, create: impl FnOnce(&Path) -> io::Result<T>) -> R
 
 #[cfg(unix)]
 fn link_to(blob: &Path, link: &Path, depth: usize) -> io::Result<()> {
-    if link.is_symlink() {
+    // Its blob was deleted.
+    if link.is_symlink() && !link.exists() {
         fs::remove_file(link)?;
     }
     let blobs = PathBuf::from("../".repeat(depth + 2) + "blobs");
     let linked = std::os::unix::fs::symlink(blobs.join(blob.file_name().unwrap_or_default()), link);
     // Some file systems have no links.
-    linked.or_else(|_| fs::rename(blob, link))
+    linked.or_else(|_| if link.exists() { Ok(()) } else { fs::rename(blob, link) })
 }
 
 /// Links need a privilege on Windows, so the file itself moves.
 #[cfg(not(unix))]
 fn link_to(blob: &Path, link: &Path, _depth: usize) -> io::Result<()> {
     fs::rename(blob, link)
-}
-
-/// Large files are named by their SHA-256. Of the others only the length is checked.
-fn is_intact(path: &Path, blob: &Blob) -> io::Result<bool> {
-    let mut file = File::open(path)?;
-    let whole = file.metadata()?.len() == blob.bytes;
-    if !whole || blob.hash.len() != 2 * SHA256.output_len() {
-        return Ok(whole);
-    }
-    let (mut hash, mut buffer) = (digest::Context::new(&SHA256), vec![0; 1 << 20]);
-    while let count @ 1.. = io::Read::read(&mut file, &mut buffer)? {
-        hash.update(&buffer[..count]);
-    }
-    Ok(hex(hash.finish().as_ref()) == blob.hash)
-}
-
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn files_under(folder: &Path) -> Vec<String> {

@@ -1,31 +1,28 @@
-//! The three requests that a download takes.
+//! The requests that a download takes: a repository's files, a file's hash, and its bytes.
 
-use std::fmt;
+use std::cell::{Cell, RefCell};
 use std::fs::File;
-use std::io::{self, IsTerminal};
-use std::sync::Arc;
+use std::io::{self, IsTerminal, Read, Seek, SeekFrom, Write};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::Response;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use ureq::Body;
+use ureq::http::{Method, Response};
 
-use super::id::is_name;
+use super::id::{is_name, is_relative_path};
+use super::settings::Settings;
+use super::transport::{BACKOFF, Call, Refusal, Transport, header};
 use crate::output::{inert, note};
 
-/// How long the hub may take to answer.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// A connection that stalls is only noticed by a limit on the whole body. One that is merely slow
-/// resumes where it was.
-const BODY_TIME: Duration = Duration::from_secs(120);
-/// Tries in a row that bring no byte, after which a download is given up.
-const FRUITLESS_TRIES: usize = 3;
+/// How long to wait for the list of files when the cache could serve instead.
+const HURRY: Duration = Duration::from_secs(10);
 const MAX_LISTING_BYTES: u64 = 16 << 20;
-const MAX_REDIRECTS: usize = 5;
+
+/// What is escaped in one component of a URL's path, and in several.
+const COMPONENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+const PATH: &AsciiSet = &COMPONENT.remove(b'/');
 
 /// A file's content, as the hub describes it.
 pub struct Blob {
@@ -33,47 +30,26 @@ pub struct Blob {
     pub bytes: u64,
 }
 
-/// The hub gave no answer, as opposed to a refusal.
-#[derive(Debug)]
-pub struct Unreachable(String);
-
-impl fmt::Display for Unreachable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cannot reach {}", self.0)
-    }
-}
-
-impl std::error::Error for Unreachable {}
-
 pub struct Client<'a> {
-    agent: Agent,
+    transport: Transport<'a>,
     endpoint: &'a str,
-    token: Option<&'a str>,
     repository: &'a str,
+    /// Whether a cached copy can serve, so that a hub in trouble is not worth waiting for.
+    has_fallback: bool,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(endpoint: &'a str, token: Option<&'a str>, repository: &'a str) -> Self {
-        #[allow(deprecated, reason = "the other provider is a far larger C build")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(provider);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("quantmill/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(Some(PATIENCE))
-            .timeout_recv_response(Some(BODY_TIME))
-            .timeout_recv_body(Some(BODY_TIME));
-        Self { agent: config.build().into(), endpoint, token, repository }
+    pub fn new(settings: &'a Settings, repository: &'a str, has_fallback: bool) -> Self {
+        let (transport, endpoint) = (Transport::new(settings), &settings.endpoint);
+        Self { transport, endpoint, repository, has_fallback }
     }
 
-    /// The latest commit and its files.
-    pub fn list(&self) -> Result<(String, Vec<String>)> {
-        let url = format!("{}/api/models/{}/revision/main", self.endpoint, self.repository);
-        let body = self.send(self.agent.get(url))?.into_body();
+    /// The commit that `revision` names, and its files.
+    pub fn list(&self, revision: &str) -> Result<(String, Vec<String>)> {
+        let revision = utf8_percent_encode(revision, COMPONENT);
+        let url = format!("{}/api/models/{}/revision/{revision}", self.endpoint, self.repository);
+        let call = Call { hurry: self.has_fallback.then_some(HURRY), ..Call::get(url) };
+        let body = self.send(&call)?.into_body();
         let body = io::BufReader::new(body.into_with_config().limit(MAX_LISTING_BYTES).reader());
         let strange = || {
             format!(
@@ -85,35 +61,42 @@ impl<'a> Client<'a> {
         let commit = listing["sha"].as_str().filter(|sha| is_name(sha)).with_context(strange)?;
         let files = listing["siblings"].as_array().with_context(strange)?;
         let files = files.iter().filter_map(|file| file["rfilename"].as_str());
-        // These names become paths, and must stay within the cache.
-        let is_inside = |file: &&str| {
-            file.split('/').all(|part| !matches!(part, "" | "..") && !part.contains(['\\', ':']))
-        };
-        Ok((commit.into(), files.filter(is_inside).map(String::from).collect()))
+        Ok((commit.into(), files.filter(|file| is_relative_path(file)).map(String::from).collect()))
     }
 
-    /// Follows redirects within the hub only: storage servers have hashes of their own.
+    /// Takes the hash from the hub alone, since storage servers have ETags of their own.
     pub fn describe(&self, commit: &str, file: &str) -> Result<Blob> {
-        let mut url = self.url(commit, file);
-        for _ in 0..MAX_REDIRECTS {
-            let response = self.send(self.agent.head(&url).config().max_redirects(0).build())?;
-            let header = |name| response.headers().get(name)?.to_str().ok();
-            if let Some(path) = header("location").filter(|path| path.starts_with('/')) {
-                let host = self.endpoint.splitn(4, '/').take(3).collect::<Vec<_>>().join("/");
-                url = host + path;
-                continue;
+        let (linked, etag, bytes) = (RefCell::new(None), RefCell::new(None), Cell::new(None));
+        let is_enough = |response: &Response<Body>, is_hub: bool| {
+            for (found, name) in [(&linked, "x-linked-etag"), (&etag, "etag")] {
+                if let Some(hash) = header(response, name).filter(|_| is_hub) {
+                    found.replace(Some(hash.trim_start_matches("W/").trim_matches('"').to_owned()));
+                }
             }
-            let hash = header("x-linked-etag").or(header("etag"));
-            let hash = hash.map(|hash| hash.trim_start_matches("W/").trim_matches('"'));
-            let bytes = header("x-linked-size").or(header("content-length"));
-            let blob = hash.filter(|hash| is_name(hash)).zip(bytes.and_then(|n| n.parse().ok()));
-            let (hash, bytes) = blob.with_context(|| format!("{url} has no hash or no length"))?;
-            return Ok(Blob { hash: hash.into(), bytes });
-        }
-        bail!("{url} redirects in a circle")
+            // A redirect's own length is not the file's.
+            let own = header(response, "content-length").filter(|_| response.status().is_success());
+            let length = header(response, "x-linked-size").or(own);
+            bytes.set(length.and_then(|length| length.parse().ok()).or(bytes.get()));
+            linked.borrow().is_some() && bytes.get().is_some()
+        };
+        let url = self.url(commit, file);
+        self.send(&Call { method: Method::HEAD, is_enough: &is_enough, ..Call::get(url.clone()) })?;
+        let blob = linked.take().or(etag.take()).filter(|hash| is_name(hash)).zip(bytes.get());
+        let (hash, bytes) = blob.with_context(|| format!("{url} has no hash or no length"))?;
+        Ok(Blob { hash, bytes })
     }
 
-    /// Appends to `partial` until it is as long as `blob`, resuming when a connection breaks.
+    /// The first `count` bytes of a file, or as many as arrive.
+    pub fn start_of(&self, commit: &str, file: &str, count: u64) -> Result<Vec<u8>> {
+        let range = Some(format!("bytes=0-{}", count - 1));
+        let response = self.send(&Call { range, ..Call::get(self.url(commit, file)) })?;
+        let mut start = vec![];
+        // If the connection breaks, the download itself will retry and report that.
+        drop(response.into_body().into_reader().take(count).read_to_end(&mut start));
+        Ok(start)
+    }
+
+    /// Writes to `partial` until it is as long as `blob`, resuming when a connection breaks.
     pub fn download(
         &self,
         commit: &str,
@@ -121,63 +104,73 @@ impl<'a> Client<'a> {
         blob: &Blob,
         partial: &mut File,
     ) -> Result<()> {
-        let progress = progress(file, partial.metadata()?.len(), blob.bytes)?;
-        let (mut furthest, mut fruitless) = (progress.position(), 0);
+        let progress = progress(file, partial.seek(SeekFrom::End(0))?, blob.bytes)?;
+        let (mut furthest, mut backoff) = (progress.position(), BACKOFF.iter());
         while progress.position() < blob.bytes {
-            let outcome = self.append(&self.url(commit, file), partial, &progress);
-            progress.set_position(partial.metadata()?.len());
-            fruitless = if progress.position() > furthest { 0 } else { fruitless + 1 };
-            furthest = furthest.max(progress.position());
-            if fruitless == FRUITLESS_TRIES {
-                let stopped = format!(
-                    "{file} stopped at {furthest} of {} bytes (run the command again to resume)",
-                    blob.bytes
-                );
-                return outcome.context(stopped.clone()).and_then(|()| bail!(stopped));
+            let broken = self.resume(self.url(commit, file), partial, &progress)?;
+            if progress.position() > furthest {
+                (furthest, backoff) = (progress.position(), BACKOFF.iter());
+                continue;
+            }
+            let cause = broken.map(|error| format!(": {error}")).unwrap_or_default();
+            let stopped = format!("{file} stopped at {furthest} of {} bytes{cause}", blob.bytes);
+            match backoff.next() {
+                Some(&seconds) => self.transport.wait(&stopped, Duration::from_secs(seconds)),
+                None => bail!("{stopped} (run the command again to resume)"),
             }
         }
         progress.finish();
         Ok(())
     }
 
-    fn append(&self, url: &str, partial: &mut File, progress: &ProgressBar) -> Result<()> {
-        let range = format!("bytes={}-", progress.position());
-        let response = self.send(self.agent.get(url).header("range", range))?;
-        if response.status() != 206 {
-            partial.set_len(0)?;
+    /// Returns why the connection broke, if it did. Errors of the disk are not worth another try.
+    fn resume(
+        &self,
+        url: String,
+        partial: &mut File,
+        progress: &ProgressBar,
+    ) -> Result<Option<io::Error>> {
+        let from = progress.position();
+        let range = (from > 0).then(|| format!("bytes={from}-"));
+        let response = self.send(&Call { range, ..Call::get(url) })?;
+        ensure!(response.status().is_success(), "{} answers {}", self.endpoint, response.status());
+        if from > 0 && response.status() != 206 {
+            partial.rewind()?;
             progress.set_position(0);
         }
-        io::copy(&mut progress.wrap_read(response.into_body().into_reader()), partial)?;
-        Ok(())
+        let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 1 << 18]);
+        while progress.length().is_some_and(|length| progress.position() < length) {
+            match body.read(&mut buffer) {
+                Ok(0) => break,
+                Ok(count) => {
+                    partial.write_all(&buffer[..count])?;
+                    progress.inc(count as u64);
+                }
+                Err(error) => return Ok(Some(error)),
+            }
+        }
+        Ok(None)
     }
 
     fn url(&self, commit: &str, file: &str) -> String {
-        let escape = |byte: u8| match byte.is_ascii_alphanumeric() || b"/-_.".contains(&byte) {
-            true => char::from(byte).to_string(),
-            false => format!("%{byte:02X}"),
-        };
-        let file = file.bytes().map(escape).collect::<String>();
+        let file = utf8_percent_encode(file, PATH);
         format!("{}/{}/resolve/{commit}/{file}", self.endpoint, self.repository)
     }
 
-    fn send(&self, mut request: RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
-        if let Some(token) = self.token {
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
-        let (endpoint, name) = (self.endpoint, self.repository);
-        let response =
-            request.call().map_err(|error| Unreachable(format!("{endpoint}: {error}")))?;
-        let status = response.status();
-        ensure!(
-            !status.is_server_error() && status != 429,
-            Unreachable(format!("{endpoint}: {status}"))
-        );
-        ensure!(
-            !status.is_client_error(),
-            "{name} is no local path, and {endpoint} answers {status} for it; \
-             check the name, and set HF_TOKEN if the model is gated or private"
-        );
-        Ok(response)
+    fn send(&self, call: &Call) -> Result<Response<Body>> {
+        self.transport.send(call).map_err(|error| {
+            let Some(Refusal { status, had_token }) = error.downcast_ref() else { return error };
+            let cure = match had_token {
+                true => "and that the token is valid and has access to the model",
+                false => "and set HF_TOKEN if the model is gated or private",
+            };
+            anyhow!(
+                "{} is no local path, and {} answers {status} for it; check the name and any \
+                 revision, {cure}",
+                self.repository,
+                self.endpoint
+            )
+        })
     }
 }
 

@@ -1,18 +1,29 @@
 //! Turns a `MODEL` argument into a local path, downloading from a Hugging Face hub if need be.
+//!
+//! The client is our own because the `hf-hub` crate, at version 1, neither resumes a download nor
+//! obeys `HF_HUB_OFFLINE`. It follows `huggingface_hub` in its variables, its redirects and the
+//! layout of its cache.
 
+mod architecture;
 mod cache;
+mod choice;
 mod client;
 mod id;
+mod partial;
+mod proxy;
+mod settings;
 #[cfg(test)]
 mod tests;
+mod transport;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use self::cache::Repository;
-use self::client::{Client, Unreachable};
+use self::client::Client;
 use self::id::Id;
+use self::settings::Settings;
 use crate::output::note;
 
 /// How much of a model a command reads.
@@ -29,70 +40,59 @@ pub fn resolve(model: &str, need: Need) -> Result<PathBuf> {
     if Path::new(model).exists() {
         return Ok(model.into());
     }
-    let id = Id::parse(model).with_context(|| {
+    let settings = Settings::from_variables(|name| std::env::var(name).ok())?;
+    let id = Id::parse(model, &settings.endpoint).with_context(|| {
         format!("{model} does not exist, and is no hub id such as owner/name or owner/name:Q4_K_M")
     })?;
-    Hub::from_variables(|name| std::env::var(name).ok())?.fetch(&id, need)
+    fetch(&settings, &id, need)
 }
 
-/// A hub and its local cache.
-struct Hub {
-    endpoint: String,
-    token: Option<String>,
-    cache: PathBuf,
-    offline: bool,
+/// The hub's latest copy. Whatever prevents that, a complete copy in the cache serves instead.
+fn fetch(settings: &Settings, id: &Id, need: Need) -> Result<PathBuf> {
+    let repository = Repository::new(&settings.cache, &id.repository);
+    let cached = repository.commits_of(&id.revision).into_iter().find_map(|commit| {
+        let choice = id.choose(&repository.files(&commit), need).ok()?;
+        Some(repository.snapshot(&commit).join(choice.entry))
+    });
+    if settings.offline {
+        let (name, cache) = (&id.repository, settings.cache.display());
+        return cached.with_context(|| {
+            format!("HF_HUB_OFFLINE is set, and {cache} lacks these files of {name}")
+        });
+    }
+    let client = Client::new(settings, &id.repository, cached.is_some());
+    match (download(&client, &repository, id, need), cached) {
+        (Err(error), Some(path)) => {
+            note(format_args!("warning: {error:#}\nusing the cached copy, {}", path.display()));
+            Ok(path)
+        }
+        (outcome, _) => outcome,
+    }
 }
 
-impl Hub {
-    /// Reads the variables that `huggingface_hub` reads, with its defaults.
-    fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let variable = |name| variable(name).filter(|value| !value.is_empty());
-        let path = |name| variable(name).map(PathBuf::from);
-        let caches = path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
-        let home = path("HF_HOME").or_else(|| Some(caches?.join("huggingface")));
-        let home = home.context("there is no home folder for downloads: set HF_HOME")?;
-        let token =
-            variable("HF_TOKEN").or_else(|| std::fs::read_to_string(home.join("token")).ok());
-        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        let is_on = |flag: String| ["1", "on", "true", "yes"].contains(&&*flag.to_lowercase());
-        Ok(Self {
-            endpoint: endpoint.trim_end_matches('/').into(),
-            token: token.map(|token| token.trim().into()),
-            cache: path("HF_HUB_CACHE").unwrap_or(home.join("hub")),
-            offline: variable("HF_HUB_OFFLINE").is_some_and(is_on),
-        })
-    }
+fn download(client: &Client, repository: &Repository, id: &Id, need: Need) -> Result<PathBuf> {
+    let (commit, files) = client.list(&id.revision)?;
+    let (choice, snapshot) = (id.choose(&files, need)?, repository.snapshot(&commit));
+    let is_missing = |file: &&String| !snapshot.join(file).exists();
+    let store = |file: &str| {
+        let blob = client.describe(&commit, file)?;
+        repository
+            .store(&commit, file, &blob, |partial| client.download(&commit, file, &blob, partial))
+    };
 
-    fn fetch(&self, id: &Id, need: Need) -> Result<PathBuf> {
-        let repository = Repository::new(&self.cache, &id.repository);
-        let cached = || {
-            let (commit, files) = repository.latest()?;
-            Some(repository.snapshot(&commit).join(id.choose(&files, need).ok()?.entry))
-        };
-        if self.offline {
-            let (name, cache) = (&id.repository, self.cache.display());
-            return cached().with_context(|| {
-                format!("HF_HUB_OFFLINE is set, and {cache} lacks these files of {name}")
-            });
+    // The first file is a checkpoint's config.json, or the shard with a GGUF model's header.
+    if need == Need::Model && choice.files.iter().any(|file| is_missing(&file)) {
+        let first = &choice.files[0];
+        if first.ends_with("config.json") {
+            Some(first).filter(is_missing).map_or(Ok(()), |config| store(config))?;
+            architecture::check_config(&snapshot.join(first), &id.repository)?;
+        } else if first.ends_with(".gguf") {
+            let start = client.start_of(&commit, first, architecture::GGUF_START_BYTES)?;
+            architecture::check_gguf(&start, &id.repository)?;
         }
-
-        let client = Client::new(&self.endpoint, self.token.as_deref(), &id.repository);
-        let (commit, files) = match client.list() {
-            Err(error) if error.is::<Unreachable>() => {
-                let Some(path) = cached() else { bail!(error) };
-                note(format_args!("{error}; using the cached copy"));
-                return Ok(path);
-            }
-            listing => listing?,
-        };
-        let (choice, snapshot) = (id.choose(&files, need)?, repository.snapshot(&commit));
-        for file in choice.files.iter().filter(|file| !snapshot.join(file).exists()) {
-            let blob = client.describe(&commit, file)?;
-            repository.store(&commit, file, &blob, |partial| {
-                client.download(&commit, file, &blob, partial)
-            })?;
-        }
-        repository.set_latest(&commit)?;
-        Ok(snapshot.join(choice.entry))
     }
+    choice.files.iter().filter(is_missing).try_for_each(|file| store(file))?;
+    // A read-only cache has all that is needed by now, and only cannot be told so.
+    drop(repository.set_commit(&id.revision, &commit));
+    Ok(snapshot.join(choice.entry))
 }

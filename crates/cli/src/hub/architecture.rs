@@ -1,0 +1,41 @@
+//! Refuses a model that cannot run before its weights are fetched. A model that does not name its
+//! architecture here is left for the loader to judge.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use quantmill_models::architectures;
+
+/// Writers put the architecture first, ahead of a vocabulary of many megabytes.
+pub const GGUF_START_BYTES: u64 = 64 << 10;
+
+/// The key's length, the key, and the tag of a string.
+const GGUF_KEY: &[u8] = b"\x14\0\0\0\0\0\0\0general.architecture\x08\0\0\0";
+
+pub fn check_config(path: &Path, model: &str) -> Result<()> {
+    let config: serde_json::Value = quantmill_files::read_json(path)?;
+    let known = architectures().map(|(model_type, _)| model_type).collect();
+    config["model_type"].as_str().map_or(Ok(()), |name| check(name, known, model))
+}
+
+pub fn check_gguf(start: &[u8], model: &str) -> Result<()> {
+    let known = architectures().map(|(_, gguf)| gguf).collect();
+    gguf_architecture(start).map_or(Ok(()), |name| check(name, known, model))
+}
+
+fn gguf_architecture(start: &[u8]) -> Option<&str> {
+    let key_at = start.windows(GGUF_KEY.len()).position(|window| window == GGUF_KEY)?;
+    let (length, rest) = start[key_at + GGUF_KEY.len()..].split_first_chunk()?;
+    str::from_utf8(rest.get(..u64::from_le_bytes(*length).try_into().ok()?)?).ok()
+}
+
+fn check(name: &str, known: BTreeSet<&str>, model: &str) -> Result<()> {
+    ensure!(
+        known.contains(name),
+        "{model} has the architecture `{name}`, so its weights were not downloaded; these are \
+         supported: {}",
+        Vec::from_iter(known).join(", ")
+    );
+    Ok(())
+}

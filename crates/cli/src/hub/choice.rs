@@ -1,0 +1,218 @@
+//! The files of a repository that a hub id stands for.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use quantmill_files::shard_paths;
+
+use super::Need;
+use super::id::{Id, Part};
+
+/// What a repository of GGUF files gives when no type is asked for.
+const DEFAULT_TYPE: &str = "Q4_K_M";
+
+/// What a checkpoint needs beside its weights, where it has them. The first names its architecture,
+/// and the last shows that a download of these has finished.
+const SMALL_FILES: &[&str] = &[
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+];
+
+/// llama.cpp's names for draft models, which lie beside the model whose type they share.
+const DRAFT_PREFIXES: [&str; 4] = ["mtp-", "eagle3-", "dflash-", "dspark-"];
+
+const PEFT_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
+
+/// The files to download, and the path among them to open: empty for the folder itself.
+#[derive(Debug, PartialEq)]
+pub struct Choice {
+    pub files: Vec<String>,
+    pub entry: String,
+}
+
+impl Id {
+    /// Picks from the repository's `files`.
+    pub fn choose(&self, files: &[String], need: Need) -> Result<Choice> {
+        let has = |name: &str| files.iter().any(|file| file == name);
+        let weights = checkpoint_weights(files);
+        let is_checkpoint = !weights.is_empty() || need == Need::Tokenizer;
+        let first = match &self.part {
+            Part::Whole if need == Need::Autoencoder => return self.autoencoder(files),
+            Part::Whole if need == Need::Adapter && has(PEFT_FILES[0]) => {
+                let (name, weights) = (&self.repository, PEFT_FILES[1]);
+                ensure!(has(weights), "{name} has no {weights}; pickled adapters are not read");
+                return Ok(Choice {
+                    files: PEFT_FILES.map(String::from).into(),
+                    entry: String::new(),
+                });
+            }
+            Part::Whole if is_checkpoint && need != Need::Adapter && has("tokenizer.json") => {
+                let files = self.checkpoint(files, "", &weights, need)?;
+                return Ok(Choice { files, entry: String::new() });
+            }
+            Part::Whole => self.of_type(files, None)?,
+            Part::Type(kind) => self.of_type(files, Some(kind))?,
+            Part::File(file) => file,
+        };
+        let folder = first.trim_end_matches(|char| char != '/');
+        let parts = self.with_shards(files, &[first])?;
+        if first.ends_with(".safetensors") && matches!(need, Need::Model | Need::Tokenizer) {
+            // The weights' path stands for the folder, so `tokenize` needs it to exist too.
+            let files = self.checkpoint(files, folder, &[first], Need::Model)?;
+            return Ok(Choice { files, entry: first.into() });
+        }
+        let config = match need {
+            Need::Autoencoder => Some("config.json"),
+            Need::Adapter => Some(PEFT_FILES[0]).filter(|_| first.ends_with(".safetensors")),
+            Need::Model | Need::Tokenizer => None,
+        };
+        let config = config.map(|name| format!("{folder}{name}")).filter(|config| has(config));
+        Ok(Choice { files: config.into_iter().chain(parts).collect(), entry: first.into() })
+    }
+
+    /// Small files come first, so that a snapshot which has the weights has everything.
+    fn checkpoint(
+        &self,
+        files: &[String],
+        folder: &str,
+        weights: &[&str],
+        need: Need,
+    ) -> Result<Vec<String>> {
+        let is_template =
+            |file: &&String| file.starts_with(&format!("{folder}additional_chat_templates/"));
+        let small = SMALL_FILES.iter().map(|name| format!("{folder}{name}"));
+        let mut chosen: Vec<_> = small.filter(|file| files.contains(file)).collect();
+        let last = chosen.pop();
+        chosen.extend(files.iter().filter(is_template).cloned().chain(last));
+        if need == Need::Model {
+            chosen.extend(self.with_shards(files, weights)?);
+        }
+        Ok(chosen)
+    }
+
+    /// These files and their fellow shards, in order. A cached snapshot may lack some.
+    fn with_shards(&self, files: &[String], named: &[&str]) -> Result<BTreeSet<String>> {
+        let all: BTreeSet<_> = named.iter().flat_map(|file| shards(file)).collect();
+        match all.iter().find(|file| !files.contains(file)) {
+            Some(file) => bail!("{} has no file {file}", self.repository),
+            None => Ok(all),
+        }
+    }
+
+    /// A pipeline's `vae` folder, or else the top of the repository. Variants such as `.fp16` are
+    /// taken only if there is nothing else.
+    fn autoencoder(&self, files: &[String]) -> Result<Choice> {
+        let folder = if files.iter().any(|file| file.starts_with("vae/")) { "vae/" } else { "" };
+        let names = files
+            .iter()
+            .filter_map(|file| file.strip_prefix(folder))
+            .filter(|name| !name.contains('/'));
+        let all: Vec<_> = names.clone().filter(|name| name.ends_with(".safetensors")).collect();
+        let is_usual = |name: &&str| {
+            name.starts_with("diffusion_pytorch_model") && name.matches('.').count() == 1
+        };
+        let weights = match Vec::from_iter(all.iter().copied().filter(is_usual)) {
+            usual if !usual.is_empty() => usual,
+            _ if all.len() == 1 => all,
+            _ => {
+                bail!("{0} has no diffusers autoencoder; name a file, as {0}/FILE", self.repository)
+            }
+        };
+        let small = names.filter(|name| {
+            ["config.json", "diffusion_pytorch_model.safetensors.index.json"].contains(name)
+        });
+        let weights = Vec::from_iter(weights.iter().map(|name| format!("{folder}{name}")));
+        let weights = self.with_shards(files, &Vec::from_iter(weights.iter().map(|it| &**it)))?;
+        let files = small.map(|name| format!("{folder}{name}")).chain(weights).collect();
+        Ok(Choice { files, entry: String::new() })
+    }
+
+    fn of_type<'a>(&self, files: &'a [String], kind: Option<&str>) -> Result<&'a str> {
+        let wanted = kind.unwrap_or(DEFAULT_TYPE);
+        let names_type = |file: &&str| {
+            let ending = stem(file).to_uppercase();
+            let before = ending.strip_suffix(&wanted.to_uppercase());
+            before.is_some_and(|before| before.is_empty() || before.ends_with(['-', '.', '_', '/']))
+        };
+        let is_first = |file: &&str| shards(file)[0] == *file;
+        let models: Vec<_> =
+            files.iter().map(String::as_str).filter(|it| is_model(it)).filter(is_first).collect();
+        let matching = preferred(models.iter().copied().filter(names_type).collect());
+        let name = &self.repository;
+        match (&matching[..], &models[..]) {
+            ([only], _) => Ok(only),
+            (_, []) => bail!("{name} has no GGUF file, nor safetensors with a tokenizer.json"),
+            ([], all) if kind.is_none() && all.iter().all(|it| stem(it) == stem(all[0])) => {
+                Ok(preferred(models)[0])
+            }
+            ([], all) => bail!("{name} has no {wanted} file; it has {}", all.join(", ")),
+            (several, _) => {
+                bail!("{name} has several {wanted} files; name one of {}", several.join(", "))
+            }
+        }
+    }
+}
+
+fn lowercase_name(file: &str) -> String {
+    file.rsplit('/').next().unwrap_or(file).to_lowercase()
+}
+
+/// Repositories also keep vision projectors, draft models and importance matrices as GGUF.
+fn is_model(file: &str) -> bool {
+    let name = lowercase_name(file);
+    (name.ends_with(".gguf") || name.ends_with(".cmf"))
+        && !name.contains("mmproj")
+        && !DRAFT_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        && !name.starts_with("imatrix")
+        && !stem(&name).ends_with("imatrix")
+}
+
+/// The best of several files of one type. A plain name beats one such as `model-mtp-Q8_0`, which
+/// may be a model or its draft, and a whole file beats a split one.
+fn preferred(mut files: Vec<&str>) -> Vec<&str> {
+    let rank = |file: &str| {
+        let name = lowercase_name(file);
+        let is_doubtful = DRAFT_PREFIXES.iter().chain(&["imatrix"]).any(|it| name.contains(it));
+        (is_doubtful, split_name(file).is_some())
+    };
+    let best = files.iter().map(|file| rank(file)).min();
+    files.retain(|file| Some(rank(file)) == best);
+    files
+}
+
+/// Some repositories hold the same weights a second time, under other names.
+fn checkpoint_weights(files: &[String]) -> Vec<&str> {
+    // transformers too takes a whole file before shards.
+    let whole = "model.safetensors";
+    if files.iter().any(|file| file == whole) {
+        return vec![whole];
+    }
+    let is_weights = |file: &&str| file.starts_with("model") && file.ends_with(".safetensors");
+    files.iter().map(String::as_str).filter(is_weights).filter(|it| !it.contains('/')).collect()
+}
+
+/// Splits `NAME-00001-of-00003.gguf` into its name and its count.
+fn split_name(file: &str) -> Option<(&str, u16)> {
+    let (rest, count) = file.rsplit_once('.')?.0.rsplit_once("-of-")?;
+    Some((rest.rsplit_once('-')?.0, count.parse().ok().filter(|&count| count > 0)?))
+}
+
+fn stem(file: &str) -> &str {
+    split_name(file)
+        .map_or(file.trim_end_matches(".gguf").trim_end_matches(".cmf"), |(name, _)| name)
+}
+
+/// All the files of the model that `file` is a part of.
+fn shards(file: &str) -> Vec<String> {
+    let Some(paths) = shard_paths(Path::new(file)) else { return vec![file.into()] };
+    let folder = file.trim_end_matches(|char| char != '/');
+    let names = paths.iter().filter_map(|path| path.file_name()?.to_str());
+    names.map(|name| format!("{folder}{name}")).collect()
+}

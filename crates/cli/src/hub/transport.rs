@@ -1,0 +1,222 @@
+//! HTTP as the hub needs it: redirects, the token, proxies, and retries with backoff.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use std::{fmt, io};
+
+use anyhow::{Context, Result, bail};
+use ureq::http::{Method, Request, Response, StatusCode, Uri};
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body};
+
+use super::settings::Settings;
+use crate::output::note;
+
+const CONNECT_TIME: Duration = Duration::from_secs(30);
+/// A connection that stalls is only noticed by a limit on the whole body. One that is merely slow
+/// resumes where it was.
+const BODY_TIME: Duration = Duration::from_secs(120);
+/// The waits between tries, in seconds, where the hub names none.
+pub const BACKOFF: [u64; 5] = [1, 2, 4, 8, 8];
+/// The hub counts its rate limits over five minutes.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+const MAX_REDIRECTS: usize = 20;
+/// A mirror may redirect to these, and they get the token too.
+const PUBLIC_HUBS: [&str; 2] = ["https://huggingface.co", "https://hf.co"];
+
+/// One request, before any redirect.
+pub struct Call<'a> {
+    pub method: Method,
+    pub url: String,
+    /// The value of a `Range` header.
+    pub range: Option<String>,
+    /// If given, there is one try, of at most this long.
+    pub hurry: Option<Duration>,
+    /// Sees each response, and whether the hub itself sent it. A redirect is followed unless this
+    /// returns true.
+    pub is_enough: &'a dyn Fn(&Response<Body>, bool) -> bool,
+}
+
+impl Call<'_> {
+    pub fn get(url: String) -> Self {
+        Self { method: Method::GET, url, range: None, hurry: None, is_enough: &|_, _| false }
+    }
+}
+
+/// The hub has no such thing, or none for this user.
+#[derive(Debug)]
+pub struct Refusal {
+    pub status: StatusCode,
+    pub had_token: bool,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.status)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+pub struct Transport<'a> {
+    agent: Agent,
+    settings: &'a Settings,
+    /// Dropped once the hub has refused it and served without it.
+    token: Cell<Option<&'a str>>,
+}
+
+impl<'a> Transport<'a> {
+    pub fn new(settings: &'a Settings) -> Self {
+        #[allow(deprecated, reason = "the other provider is a far larger C build")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(provider);
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .user_agent(concat!("quantmill/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .timeout_connect(Some(CONNECT_TIME))
+            .timeout_recv_response(Some(BODY_TIME))
+            .timeout_recv_body(Some(BODY_TIME));
+        let token = Cell::new(settings.token.as_deref());
+        Self { agent: config.build().into(), settings, token }
+    }
+
+    /// Tries again after failures that may pass. A status from 400 to 499 is a [`Refusal`].
+    pub fn send(&self, call: &Call) -> Result<Response<Body>> {
+        let mut backoff = BACKOFF.iter().filter(|_| call.hurry.is_none());
+        loop {
+            let (problem, asked) = match self.authorised(call) {
+                Ok(response) if is_transient(response.status()) => {
+                    (response.status().to_string(), asked_wait(&response))
+                }
+                Ok(response) if response.status().is_client_error() => {
+                    let had_token = self.token.get().is_some();
+                    bail!(Refusal { status: response.status(), had_token })
+                }
+                Ok(response) => return Ok(response),
+                Err(error) if error.downcast_ref().is_some_and(may_pass) => {
+                    (error.to_string(), None)
+                }
+                Err(error) => bail!("cannot reach {}: {error:#}", self.settings.endpoint),
+            };
+            let problem = format!("cannot reach {}: {problem}", self.settings.endpoint);
+            let Some(&seconds) = backoff.next() else { bail!(problem) };
+            let wait = asked.unwrap_or(Duration::from_secs(seconds));
+            if wait > LONGEST_WAIT {
+                bail!("{problem}; it asks for a wait of {} s, so try again later", wait.as_secs());
+            }
+            self.wait(&problem, wait);
+        }
+    }
+
+    pub fn wait(&self, problem: &str, time: Duration) {
+        note(format_args!("{problem}; trying again in {} s", time.as_secs()));
+        (self.settings.sleep)(time);
+    }
+
+    /// The hub refuses an expired token even where it needs none.
+    fn authorised(&self, call: &Call) -> Result<Response<Body>> {
+        let response = self.follow(call, self.token.get())?;
+        if self.token.get().is_none() || ![401, 403].contains(&response.status().as_u16()) {
+            return Ok(response);
+        }
+        let anonymous = self.follow(call, None)?;
+        if anonymous.status().is_client_error() && !is_transient(anonymous.status()) {
+            return Ok(response);
+        }
+        if anonymous.status().as_u16() < 400 {
+            note("warning: the hub refused the token, which this model does not need");
+            self.token.set(None);
+        }
+        Ok(anonymous)
+    }
+
+    /// The token goes to the hub's own origins, and never to the storage that they redirect to.
+    fn follow(&self, call: &Call, token: Option<&str>) -> Result<Response<Body>> {
+        let mut url: Uri = call.url.parse().context("HF_ENDPOINT is no URL")?;
+        for _ in 0..MAX_REDIRECTS {
+            let mut hubs = PUBLIC_HUBS.into_iter().chain([&*self.settings.endpoint]);
+            let is_hub = hubs.any(|hub| hub.parse().is_ok_and(|hub| origin(&hub) == origin(&url)));
+            let mut request = Request::builder().method(&call.method).uri(&url);
+            if let Some(token) = token.filter(|_| is_hub) {
+                request = request.header("authorization", format!("Bearer {token}"));
+            }
+            if let Some(range) = &call.range {
+                request = request.header("range", range);
+            }
+            let request = request.body(()).context("the token is not one line of text")?;
+            let request = self.agent.configure_request(request).timeout_global(call.hurry);
+            let request = request.proxy(self.settings.proxies.for_url(&url)?).build();
+            let response = self.agent.run(request)?;
+
+            let goes_on =
+                !(call.is_enough)(&response, is_hub) && response.status().is_redirection();
+            match header(&response, "location").filter(|_| goes_on) {
+                Some(location) => url = join(&url, location).parse()?,
+                None => return Ok(response),
+            }
+        }
+        bail!("it redirects in a circle")
+    }
+}
+
+pub fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+pub fn port_of(url: &Uri) -> u16 {
+    url.port_u16().unwrap_or(if url.scheme_str() == Some("https") { 443 } else { 80 })
+}
+
+fn origin(url: &Uri) -> (Option<String>, Option<String>, u16) {
+    (url.scheme_str().map(str::to_lowercase), url.host().map(str::to_lowercase), port_of(url))
+}
+
+/// Where a `Location` header leads from `base`.
+fn join(base: &Uri, location: &str) -> String {
+    let scheme = base.scheme_str().unwrap_or_default();
+    let host = base.authority().map_or("", |authority| authority.as_str());
+    match location {
+        _ if location.starts_with("http://") || location.starts_with("https://") => location.into(),
+        _ if location.starts_with("//") => format!("{scheme}:{location}"),
+        _ if location.starts_with('/') => format!("{scheme}://{host}{location}"),
+        _ => format!("{scheme}://{host}{}{location}", base.path().trim_end_matches(|it| it != '/')),
+    }
+}
+
+fn is_transient(status: StatusCode) -> bool {
+    status.is_server_error() || [408, 429].contains(&status.as_u16())
+}
+
+/// A connection that broke is worth another try. A machine with no network is told so at once.
+fn may_pass(error: &ureq::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof};
+    match error {
+        ureq::Error::Timeout(_) | ureq::Error::Protocol(_) => true,
+        ureq::Error::Io(error) => matches!(
+            error.kind(),
+            BrokenPipe | ConnectionAborted | ConnectionReset | TimedOut | UnexpectedEof
+        ),
+        _ => false,
+    }
+}
+
+/// `Retry-After`, as seconds or as a date, or else the hub's own `RateLimit: "api";r=0;t=55`.
+fn asked_wait(response: &Response<Body>) -> Option<Duration> {
+    let seconds = |text: &str| text.trim().parse().ok().map(Duration::from_secs);
+    let until = |text: &str| {
+        let left = httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now());
+        left.ok().map(|left| Duration::from_secs(left.as_secs() + 1))
+    };
+    let rate_limit = || {
+        let mut fields = header(response, "ratelimit")?.split([';', ',']).map(str::trim);
+        fields.find(|&field| field == "r=0")?;
+        fields.find_map(|field| seconds(field.strip_prefix("t=")?))
+    };
+    let retry_after = header(response, "retry-after");
+    retry_after.and_then(|text| seconds(text).or_else(|| until(text))).or_else(rate_limit)
+}
