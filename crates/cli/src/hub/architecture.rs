@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use quantmill_models::architectures;
+use quantmill_models::{architectures, is_supported};
 
 /// Writers put the architecture first, ahead of a vocabulary of many megabytes.
 pub const GGUF_START_BYTES: u64 = 64 << 10;
@@ -32,7 +32,7 @@ fn gguf_architecture(start: &[u8]) -> Option<&str> {
 
 fn check(name: &str, known: BTreeSet<&str>, model: &str) -> Result<()> {
     ensure!(
-        known.contains(name),
+        is_supported(name),
         "{model} has the architecture `{name}`, so its weights were not downloaded; these are \
          supported: {}",
         Vec::from_iter(known).join(", ")

@@ -194,6 +194,12 @@ fn an_unknown_architecture_is_refused_before_its_weights_are_fetched() {
 }
 
 #[test]
+fn another_name_for_a_supported_architecture_is_fetched() {
+    let alias = Behaviour { architecture: Some("ministral"), ..usual() };
+    assert_eq!(Mock::start().fetch("o/n", alias).path.err(), None);
+}
+
+#[test]
 #[cfg(target_os = "linux")]
 fn a_full_disk_is_the_cause_that_a_download_gives() {
     let mock = Mock::start();
