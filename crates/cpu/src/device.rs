@@ -103,6 +103,7 @@ impl Cpu {
             max_tensor_bytes: isize::MAX as usize,
             rounds_to_int8: true,
             step_tokens: 256,
+            steps_in_flight: 1,
             step_pictures: 1,
             half_pictures: false,
         };

@@ -111,8 +111,13 @@ impl<I: Isa> Compiled<I> {
 }
 
 impl<I: Isa> Executable for Compiled<I> {
-    fn run(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
+    /// The caller's thread is one of the workers, so the step is over when this returns.
+    fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
         self.execute(batch, inputs, &mut |_, _| {})
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        Ok(())
     }
 
     fn output(&self, index: usize) -> &[u32] {

@@ -6,7 +6,7 @@
 // Before a head is rounded to f16 it is divided by 2^shift, to bring it within f16's range. Ordinary
 // heads have a shift of 0. In a page, each key head's slices are followed by an int for each position.
 #pragma once
-#include "step.cuh"
+#include "batch.cuh"
 
 struct HeadNorm {
   const float* gain;
@@ -26,10 +26,10 @@ struct Args {
   HeadNorm query_norm, key_norm;
   float magnitude, scale;
   int window;  // 0 for none.
-  int padding;
+  int state_group;
 
   INLINE int first_visible(int position) const { return window ? max(0, position + 1 - window) : 0; }
-  INLINE const u32* table(const Span& span) const { return pages + (window ? span.tables[1] : span.tables[0]); }
+  INLINE const u32* table(const Span& span) const { return pages + span.tables.first + state_group * span.tables.length; }
 };
 
 constexpr int GROUP = QUERY_HEADS / KEY_HEADS;

@@ -1,22 +1,26 @@
 // output[row] = scale * table[token]. A block takes a row; four threads share each tile of it.
+#include "batch.cuh"
 #include "weights.cuh"
 
 struct Args {
   Launch launch;
   Matrix table;
-  const int* tokens;
+  const Token* tokens;
+  const u32* previous;  // The tokens that the step before sampled.
   float* output;
   float scale;
   int columns;
+  u32 last_token, padding;
 };
 
 KERNEL(256, 1) {
   using Format = FORMAT;
   bool wanted = blockIdx.x < args.launch.rows();
-  int token = args.tokens[blockIdx.x];
+  u32 id = args.tokens[blockIdx.x].id;
   Running running = await_inputs(args.launch);
   release_next();
   if (!wanted) return;
+  int token = id < PREVIOUS_OUTPUT ? id : min(args.previous[id - PREVIOUS_OUTPUT], args.last_token);
   int row = token % STRIP_ROWS, quarter = threadIdx.x % 4;
   Strip strip = args.table.strip(token / STRIP_ROWS);
   float factor = reinterpret_cast<const float*>(strip.row_factors)[row];

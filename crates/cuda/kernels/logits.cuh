@@ -1,6 +1,6 @@
 // One block's walk over one row of logits.
 #pragma once
-#include "step.cuh"
+#include "batch.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 

@@ -1,5 +1,5 @@
 // Copies the rows that the step wants results for. blockIdx.x is the output.
-#include "step.cuh"
+#include "batch.cuh"
 
 struct Args {
   Launch launch;

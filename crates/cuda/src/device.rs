@@ -11,7 +11,7 @@ use quantmill_quant::{Format, Packed};
 use rayon::prelude::*;
 
 use crate::driver::{self, Buffer, Context};
-use crate::executable::Replayer;
+use crate::executable::{Replayer, SLOTS};
 use crate::hardware::Hardware;
 use crate::layout::{Codec, Matrix, STRIP_ROWS};
 use crate::library::Library;
@@ -70,6 +70,7 @@ impl Cuda {
             max_tensor_bytes: memory_bytes,
             rounds_to_int8: false,
             step_tokens: 2048,
+            steps_in_flight: SLOTS,
             step_pictures: 32,
             half_pictures: true,
         };

@@ -267,8 +267,8 @@ impl Pinned {
     }
 
     pub fn words(&self) -> &[u32] {
-        // SAFETY: it is initialised and page-aligned, and kernels write it only while
-        // `Stream::replay` runs, during which its owner is borrowed mutably.
+        // SAFETY: it is initialised and page-aligned, and whoever launches a graph
+        // that writes it vouches that the host leaves it alone meanwhile.
         unsafe { std::slice::from_raw_parts(self.memory.handle.cast(), self.words) }
     }
 
@@ -388,16 +388,40 @@ impl Stream {
         }
     }
 
-    /// Runs a graph to its end.
+    /// Queues a graph. `done` is reached when it has ended.
     ///
     /// # Safety
-    /// Its kernels and all memory that they touch must be alive, and not borrowed by the host.
-    pub unsafe fn replay(&self, graph: &Graph) -> Result<()> {
+    /// Until then, its kernels and all memory that they touch must stay alive, and the host must
+    /// not use that memory.
+    pub unsafe fn launch_graph(&self, graph: &Graph, done: &Event) -> Result<()> {
         let (Owned { context, handle: stream, .. }, doing) = (&self.0, "running a step");
         // SAFETY: the handles are live, and the caller vouches for the rest.
         unsafe {
             context.call(doing, || sys::cuGraphLaunch(graph.0.handle, *stream))?;
-            context.check(doing, sys::cuStreamSynchronize(*stream))
+            context.check(doing, sys::cuEventRecord(done.0.handle, *stream))
         }
+    }
+
+    /// Waits for all that has been queued.
+    pub fn synchronise(&self) -> Result<()> {
+        // SAFETY: the handle is live.
+        self.0.context.call("running a step", || unsafe { sys::cuStreamSynchronize(self.0.handle) })
+    }
+}
+
+/// A point in a stream that the host can wait for.
+pub struct Event(Owned<sys::CUevent>);
+
+impl Event {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let (mut handle, flags) = (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: it writes one handle.
+        context.call("making an event", || unsafe { sys::cuEventCreate(&mut handle, flags) })?;
+        Ok(Self(Owned { context: Arc::clone(context), handle, destroy: sys::cuEventDestroy_v2 }))
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the handle is live.
+        self.0.context.call("running a step", || unsafe { sys::cuEventSynchronize(self.0.handle) })
     }
 }

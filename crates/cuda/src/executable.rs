@@ -1,32 +1,72 @@
-//! A program with its scratch memory, and a recorded graph for each bucket that it has met.
+//! A program with its scratch memory, and a recorded CUDA graph for each bucket that it has met.
+//!
+//! Two steps can be in flight. They run one after the other on one stream, so they share all device
+//! memory. Only the pinned memory that a step reads its batch from and writes its outputs to exists
+//! twice, and a graph holds those addresses, so each slot has graphs of its own.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use quantmill_graph::{Batch, Error, Executable, KernelTime, Limits, Program, Result, plan};
+use quantmill_graph::{
+    Batch, Bucket, Bucketing, Error, Executable, KernelTime, Limits, Precision, Program, Result,
+    Value, plan,
+};
 
-use crate::driver::{Buffer, Call, Graph, Pinned, Stream};
+use crate::driver::{Buffer, Call, Context, Event, Graph, Pinned, Stream};
 use crate::library::Library;
-use crate::ops::{self, Launch, Lowered, Memory};
-use crate::step::{Bucket, Record};
+use crate::ops::{self, Launch, Lowered, Memory, SPAN_ROWS, Staging};
+
+/// The most steps in flight.
+pub const SLOTS: usize = 2;
 
 /// Kernels index rows, positions and page tables with 32-bit integers.
 const MAX_COUNT: usize = 1 << 24;
 
 /// A server can meet thousands of buckets, and a graph holds memory. Past this many, all are
 /// dropped; recording one again takes milliseconds.
-const MOST_GRAPHS: usize = 512;
+const MAX_GRAPHS: usize = 1024;
 
 pub struct Replayer {
-    // Graphs come first, to be dropped before what they refer to.
-    graphs: HashMap<Bucket, Graph>,
+    /// By bucket and slot. They come first, to be dropped before what they refer to.
+    graphs: HashMap<(Bucket, usize), Graph>,
     stream: Stream,
     library: Arc<Library>,
     program: Program,
-    limits: Limits,
+    bucketing: Bucketing,
     memory: Memory,
-    /// The length of each output after the last step.
+    slots: Vec<Slot>,
+    /// The slots of the steps in flight, oldest first.
+    in_flight: VecDeque<usize>,
+    /// The slot of the step that was last waited for.
+    finished: usize,
+}
+
+struct Slot {
+    staging: Staging,
+    /// The length of each output of its last step.
     output_words: Vec<usize>,
+    done: Event,
+}
+
+impl Slot {
+    fn new(context: &Arc<Context>, program: &Program, bucketing: &Bucketing) -> Result<Self> {
+        let pinned = |values: &[Value]| -> Result<Vec<_>> {
+            let infos = values.iter().map(|&value| &program[value]);
+            infos
+                .map(|info| Pinned::new(context, info.rows.limit(bucketing.limits) * info.width))
+                .collect()
+        };
+        let staging = Staging {
+            batch: Pinned::new(context, bucketing.most_words(program))?,
+            inputs: pinned(program.inputs())?,
+            outputs: pinned(program.outputs())?,
+        };
+        Ok(Self {
+            staging,
+            output_words: vec![0; program.outputs().len()],
+            done: Event::new(context)?,
+        })
+    }
 }
 
 impl Replayer {
@@ -36,52 +76,67 @@ impl Replayer {
         limits: Limits,
         max_bytes: usize,
     ) -> Result<Self> {
-        let size = limits.tokens.max(limits.sequences).max(limits.outputs).max(limits.context);
+        let Limits { tokens, sequences, outputs, images, context } = limits;
+        let size = tokens.max(sequences).max(outputs).max(images).max(context);
         if size > MAX_COUNT {
             let what = "the row count or context of a program".into();
             return Err(Error::TooLarge { what, size, limit: MAX_COUNT });
         }
+        let bucketing = Bucketing {
+            limits,
+            tile_rows: SPAN_ROWS,
+            has_decode_attention: program.precision() == Precision::Fast,
+            exact_rows: 0,
+            least_with_prefill: [32, 8, 4],
+            // Attention splits the context by itself, so one bucket serves all lengths.
+            least_context: usize::MAX,
+        };
         let context = &library.context;
         let plan = plan(&program, limits, max_bytes)?;
         let scratch = plan.buffer_bytes.iter().map(|&bytes| Buffer::new(context, "scratch", bytes));
-        let pinned = |values: &[_]| -> Result<Vec<_>> {
-            let infos = values.iter().map(|&value| &program[value]);
-            infos.map(|info| Pinned::new(context, info.rows.limit(limits) * info.width)).collect()
-        };
-        let record_words = Record::most_words(&program, limits);
         let memory = Memory {
             context: Arc::clone(context),
             scratch: scratch.collect::<Result<_>>()?,
             plan,
             workspace: Buffer::new(context, "workspace", 0)?,
             arrivals: Buffer::new(context, "counters", ops::arrival_bytes(library.hardware))?,
-            record: Buffer::new(context, "the step's record", 4 * record_words)?,
-            host_record: Pinned::new(context, record_words)?,
-            inputs: pinned(program.inputs())?,
-            outputs: pinned(program.outputs())?,
+            batch: Buffer::new(context, "a batch", 4 * bucketing.most_words(&program))?,
         };
         memory.arrivals.fill(0)?;
-        memory.record.fill(0)?;
-        let (stream, output_words) = (Stream::new(context)?, vec![0; program.outputs().len()]);
-        let mut this =
-            Self { graphs: HashMap::new(), stream, library, program, limits, memory, output_words };
+        memory.batch.fill(0)?;
+        let mut this = Self {
+            graphs: HashMap::new(),
+            stream: Stream::new(context)?,
+            slots: vec![Slot::new(context, &program, &bucketing)?],
+            library,
+            program,
+            bucketing,
+            memory,
+            in_flight: VecDeque::new(),
+            finished: 0,
+        };
         // Foreign weights and a lack of memory are reported now, not at some later step.
-        this.lower(Bucket::largest(limits))?;
+        this.lower(bucketing.largest(), 0)?;
         Ok(this)
     }
 
     /// The launches of a bucket. If they need more workspace, it grows, and all graphs are dropped.
-    fn lower(&mut self, bucket: Bucket) -> Result<Vec<Launch>> {
+    fn lower(&mut self, bucket: Bucket, slot: usize) -> Result<Vec<Launch>> {
         loop {
+            let (hardware, staging) = (self.library.hardware, &self.slots[slot].staging);
             let Lowered { launches, workspace_bytes } =
-                ops::lower(&self.program, self.library.hardware, &self.memory, bucket)?;
+                ops::lower(&self.program, hardware, &self.memory, staging, bucket)?;
             if workspace_bytes <= self.memory.workspace.bytes() {
                 return Ok(launches);
             }
-            self.graphs.clear();
+            self.drop_graphs()?;
             self.memory.workspace =
                 Buffer::new(&self.library.context, "workspace", workspace_bytes)?;
         }
+    }
+
+    fn drop_graphs(&mut self) -> Result<()> {
+        self.stream.synchronise().map(|()| self.graphs.clear())
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Graph> {
@@ -92,63 +147,115 @@ impl Replayer {
             threads: launch.kernel.threads,
             shared_bytes: launch.shared_bytes,
             args: &launch.args[..launch.kernel.args_bytes()],
-            // The first launch brings the record, which every other reads before its wait.
+            // The first launch brings the batch, which every other reads before its wait.
             overlap: self.library.hardware.overlap && index > 1,
         });
         // SAFETY: the arguments have the length that compiling the kernel checked.
         unsafe { self.stream.record(&calls.collect::<Vec<_>>()) }
     }
 
-    /// Checks a step and puts its data where the graph reads it.
-    fn stage(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<Bucket> {
-        self.program.admit(self.limits, batch, inputs)?;
-        for (pinned, input) in self.memory.inputs.iter_mut().zip(inputs) {
+    fn ensure_graph(&mut self, bucket: Bucket, slot: usize) -> Result<()> {
+        if !self.graphs.contains_key(&(bucket, slot)) {
+            if self.graphs.len() == MAX_GRAPHS {
+                self.drop_graphs()?;
+            }
+            let launches = self.lower(bucket, slot)?;
+            self.graphs.insert((bucket, slot), self.record(&launches)?);
+        }
+        Ok(())
+    }
+
+    /// A slot that no step in flight has. The second is made only once two are in flight, since
+    /// the inputs and outputs of an image can take a lot of pinned memory.
+    fn free_slot(&mut self) -> Result<usize> {
+        let is_free = |slot: &usize| !self.in_flight.contains(slot);
+        let slot = (0..SLOTS).find(is_free).ok_or_else(Error::too_many_in_flight)?;
+        self.ensure_slot(slot).map(|()| slot)
+    }
+
+    fn ensure_slot(&mut self, slot: usize) -> Result<()> {
+        if slot == self.slots.len() {
+            self.slots.push(Slot::new(&self.library.context, &self.program, &self.bucketing)?);
+        }
+        Ok(())
+    }
+
+    /// Checks a step and puts its data where the graphs of a free slot read it.
+    fn stage(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<(Bucket, usize)> {
+        self.program.admit(self.bucketing.limits, batch, inputs)?;
+        let slot = self.free_slot()?;
+        let Slot { staging, output_words, .. } = &mut self.slots[slot];
+        for (pinned, input) in staging.inputs.iter_mut().zip(inputs) {
             pinned.words_mut()[..input.len()].copy_from_slice(bytemuck::cast_slice(input));
         }
-        for (words, &value) in self.output_words.iter_mut().zip(self.program.outputs()) {
+        for (words, &value) in output_words.iter_mut().zip(self.program.outputs()) {
             *words = self.program[value].rows.count(batch) * self.program[value].width;
         }
-        // Pictures are too costly to round their number up.
-        let tokens =
-            if self.program.has_pictures() { batch.tokens.len() } else { self.limits.tokens };
-        let (limits, words) =
-            (Limits { tokens, ..self.limits }, self.memory.host_record.words_mut());
-        Ok(Record::write(batch, self.program.precision(), limits, words))
+        Ok((self.bucketing.encode(batch, staging.batch.words_mut()), slot))
+    }
+}
+
+impl Drop for Replayer {
+    fn drop(&mut self) {
+        // A step in flight still uses the memory. An error means that none is running any more.
+        _ = self.stream.synchronise();
     }
 }
 
 impl Executable for Replayer {
-    fn run(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
-        let bucket = self.stage(batch, inputs)?;
-        if !self.graphs.contains_key(&bucket) {
-            if self.graphs.len() == MOST_GRAPHS {
-                self.graphs.clear();
-            }
-            let launches = self.lower(bucket)?;
-            self.graphs.insert(bucket, self.record(&launches)?);
-        }
-        // SAFETY: `self` owns or keeps alive all that the graph refers to, and `admit` has bounded
-        // every index that the batch supplies.
-        unsafe { self.stream.replay(&self.graphs[&bucket]) }
+    fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
+        let (bucket, slot) = self.stage(batch, inputs)?;
+        self.ensure_graph(bucket, slot)?;
+        // SAFETY: `self` keeps alive all that the graph refers to, and waits before it frees any.
+        // The slot is left alone while it is in flight. `admit` has bounded every index that the
+        // batch supplies.
+        unsafe { self.stream.launch_graph(&self.graphs[&(bucket, slot)], &self.slots[slot].done)? };
+        self.in_flight.push_back(slot);
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.finished = self.in_flight.pop_front().ok_or_else(Error::nothing_in_flight)?;
+        self.slots[self.finished].done.wait()
     }
 
     fn output(&self, index: usize) -> &[u32] {
-        &self.memory.outputs[index].words()[..self.output_words[index]]
+        if self.in_flight.contains(&self.finished) {
+            return &[];
+        }
+        let Slot { staging, output_words, .. } = &self.slots[self.finished];
+        &staging.outputs[index].words()[..output_words[index]]
+    }
+
+    fn warm_up(&mut self) -> Result<()> {
+        let buckets = self.bucketing.covering(self.program.has_adapters());
+        let mut launches = vec![];
+        for &bucket in &buckets {
+            launches.extend(self.lower(bucket, 0)?);
+        }
+        self.library.load(launches.iter().map(|launch| &launch.kernel))?;
+        // Decoding is the most sensitive to a pause, so its graphs are recorded now too.
+        for slot in 0..SLOTS {
+            self.ensure_slot(slot)?;
+            for &bucket in buckets.iter().filter(|bucket| bucket.query_tiles == 0) {
+                self.ensure_graph(bucket, slot)?;
+            }
+        }
+        Ok(())
     }
 
     fn poison(&mut self) -> Result<()> {
-        self.memory.outputs.iter_mut().for_each(|output| output.words_mut().fill(u32::MAX));
-        self.memory
-            .scratch
-            .iter()
-            .chain([&self.memory.workspace])
-            .try_for_each(|buffer| buffer.fill(0xff))
+        self.stream.synchronise()?;
+        let outputs = self.slots.iter_mut().flat_map(|slot| &mut slot.staging.outputs);
+        outputs.for_each(|output| output.words_mut().fill(u32::MAX));
+        let mut buffers = self.memory.scratch.iter().chain([&self.memory.workspace]);
+        buffers.try_for_each(|buffer| buffer.fill(0xff))
     }
 
     /// Kernels stamp the time themselves: events between them would stop them from overlapping.
     fn profile(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<Vec<KernelTime>> {
-        let bucket = self.stage(batch, inputs)?;
-        let mut launches = self.lower(bucket)?;
+        let (bucket, slot) = self.stage(batch, inputs)?;
+        let mut launches = self.lower(bucket, slot)?;
         let mut stamps = vec![[0_u64; 2]; launches.len()];
         let buffer =
             Buffer::new(&self.library.context, "time stamps", size_of_val(stamps.as_slice()))?;
@@ -159,9 +266,11 @@ impl Executable for Replayer {
         // The first replay also uploads the graph.
         for _ in 0..2 {
             buffer.fill(0)?;
-            // SAFETY: as in `run`; the stamps' buffer outlives the replay.
-            unsafe { self.stream.replay(&graph)? };
+            // SAFETY: as in `submit`; the stamps' buffer outlives the wait.
+            let launched = unsafe { self.stream.launch_graph(&graph, &self.slots[slot].done) };
+            self.stream.synchronise().and(launched)?;
         }
+        self.finished = slot;
         buffer.read(0, bytemuck::cast_slice_mut(&mut stamps))?;
 
         let seconds = |from: u64, to: u64| to.saturating_sub(from) as f64 / 1e9;

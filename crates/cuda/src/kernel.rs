@@ -14,7 +14,7 @@ macro_rules! sources {
 }
 
 sources! {
-    "common.cuh" "barrier.cuh" "wgmma.cuh" "decode.cuh" "weights.cuh" "step.cuh" "transfer.cu"
+    "common.cuh" "barrier.cuh" "wgmma.cuh" "decode.cuh" "weights.cuh" "batch.cuh" "transfer.cu"
     "embed.cu" "norm.cu" "finish.cuh" "finish.cu" "select_outputs.cu"
     "linear.cuh" "matvec.cuh" "matvec.cu" "prepare.cu"
     "matmul.cuh" "matmul_wgmma.cu" "matmul_mma.cu" "matmul_exact.cu"

@@ -17,6 +17,5 @@ mod library;
 mod nvrtc;
 mod ops;
 mod repack;
-mod step;
 
 pub use device::{Cuda, Options};

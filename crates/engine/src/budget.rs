@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use quantmill_graph::{AttentionLayer, Cache, Caps, Device, Limits, PAGE_TOKENS, Precision, Rows};
+use quantmill_graph::{Attention, Cache, Caps, Device, Limits, PAGE_TOKENS, Precision, Rows};
 use quantmill_models::{Architecture, Blueprint, Head};
 
 use crate::{Error, Result, pages};
@@ -68,18 +68,17 @@ impl Job {
             Head::LogProb | Head::Logits => SCORED_ROWS,
         };
         let outputs = outputs.min(tokens).min(rows_of(Rows::Outputs)).max(1);
-        Ok(Limits { tokens, sequences, outputs, context })
+        Ok(Limits { tokens, sequences, outputs, images: 0, context })
     }
 
     /// The memory that it takes on a device like this.
     pub fn budget(&self, blueprint: &Blueprint, caps: &Caps) -> Result<Budget> {
         let architecture = &blueprint.architecture;
         let limits = self.limits(architecture, caps)?;
-        let pages = pages::counts(limits, architecture.window(), self.cache_tokens);
-        let bytes = |layer: &AttentionLayer| {
-            Cache::spec(layer.heads, pages.of(layer.window), self.precision).bytes()
-        };
-        let tensors = || architecture.attention_layers().map(bytes);
+        let pages = pages::counts(limits, architecture.body().state_groups(), self.cache_tokens);
+        let bytes =
+            |op: &Attention| Cache::spec(op.layer.heads, pages[op.group], self.precision).bytes();
+        let tensors = || architecture.body().attention_ops().map(bytes);
         let (size, limit) = (tensors().max().unwrap_or(0), caps.max_tensor_bytes);
         if size > limit {
             let what = format!("at this context, the bytes of one layer's keys on {}", caps.id);

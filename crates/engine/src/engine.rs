@@ -1,6 +1,8 @@
 //! A scheduler joined to a cache, and to a compiled program for each variant of a model.
 
-use quantmill_graph::{Executable, KernelTime, Limits, NO_TOKEN, Program, RANKED_TOKENS};
+use quantmill_graph::{
+    Element, Executable, KernelTime, Limits, NO_TOKEN, Program, RANKED_TOKENS, TensorSpec,
+};
 use quantmill_models::{Head, LoadedModel, Variant};
 
 use crate::{Error, Event, Goal, Job, Overlay, Request, RequestId, Result, Scheduler, Steering};
@@ -14,9 +16,12 @@ pub struct Engine {
     variants: Vec<Variant>,
     /// One for each variant.
     executables: Vec<Box<dyn Executable>>,
-    /// Which of them ran the last step.
+    /// Which of them has the steps in flight, or else ran the last one.
     last: usize,
-    /// That step's token for each output row.
+    /// How many steps are in flight, and how many the device takes.
+    in_flight: usize,
+    steps_in_flight: usize,
+    /// The last step's token for each output row.
     results: Vec<u32>,
     /// The requests of the last step that failed.
     failed: Vec<RequestId>,
@@ -33,10 +38,15 @@ impl Engine {
     pub fn new(model: &LoadedModel, job: &Job) -> Result<Self> {
         let (architecture, device) = (model.architecture(), model.device());
         let limits = job.limits(architecture, device.caps())?;
-        let scheduler = Scheduler::new(limits, architecture.window(), job.cache_tokens);
-        let cache = model.kv_cache(scheduler.load().pages, job.precision)?;
+        let scheduler =
+            Scheduler::new(limits, architecture.body().state_groups(), job.cache_tokens);
+        let pages = Vec::from_iter(scheduler.page_counts().map(|(_, count)| count));
+        let cache = model.kv_cache(&pages, job.precision)?;
+        let sampled = device.alloc(TensorSpec { element: Element::U32, len: limits.outputs })?;
         let (variants, mut executables) = (model.variants(), vec![]);
-        let program = |variant| model.program(job.head, variant, &cache);
+        let program = |variant| -> Result<_> {
+            Ok(model.program(job.head, variant, &cache)?.with_feedback(&sampled)?)
+        };
         for &variant in &variants {
             executables.push(device.compile(&program(variant)?, limits)?);
         }
@@ -47,6 +57,8 @@ impl Engine {
             variants,
             executables,
             last: 0,
+            in_flight: 0,
+            steps_in_flight: device.caps().steps_in_flight,
             results: vec![],
             failed: vec![],
             head: job.head,
@@ -124,8 +136,16 @@ impl Engine {
         &mut self.scheduler
     }
 
-    /// Runs one step, if any request can go on, and returns an event for each of its output rows.
-    /// An error is the device's: it ends the step's requests and empties the cache.
+    /// Compiles every kernel that a step can need. A GPU would otherwise do so when it first meets
+    /// each size of step, which takes seconds.
+    pub fn warm_up(&mut self) -> Result<()> {
+        Ok(self.executables.iter_mut().try_for_each(|executable| executable.warm_up())?)
+    }
+
+    /// Completes one step, if any request can go on, and returns an event for each of its output
+    /// rows. On a GPU, the next step has usually been submitted by then, and runs while the caller
+    /// deals with these. An error is the device's: it ends the requests of the steps in flight, and
+    /// empties the KV cache.
     pub fn step(&mut self) -> Result<&[Event]> {
         self.advance(None)
     }
@@ -140,15 +160,15 @@ impl Engine {
         &self.failed
     }
 
-    /// The log-probabilities or logits of the last step, in the order of its events.
+    /// The log-probabilities or logits of the last step, by output row.
     pub fn scores(&self) -> &[f32] {
         self.executables[self.last].floats(0)
     }
 
     /// For an event of the last step whose request is [`Steering::ranked`]: its token, then the
     /// likeliest ones, each with its log-probability before any steering or temperature.
-    pub fn ranking(&self, event: usize) -> impl Iterator<Item = (u32, f32)> {
-        let (executable, row) = (&self.executables[self.last], event * RANKED_TOKENS);
+    pub fn ranking(&self, event: &Event) -> impl Iterator<Item = (u32, f32)> {
+        let (executable, row) = (&self.executables[self.last], event.row * RANKED_TOKENS);
         let pairs = executable.output(1)[row..].iter().zip(&executable.floats(2)[row..]);
         let pairs = pairs.take(RANKED_TOKENS).map(|(&id, &log_prob)| (id, log_prob));
         pairs.take_while(|&(id, _)| id != NO_TOKEN)
@@ -160,37 +180,55 @@ impl Engine {
     }
 
     fn advance(&mut self, times: Option<&mut Vec<KernelTime>>) -> Result<&[Event]> {
-        if let Err(error) = self.run(times) {
-            self.failed = self.scheduler.fail();
-            return Err(error);
+        match self.run(times) {
+            Ok(true) => Ok(self.scheduler.complete(&self.results)),
+            Ok(false) => Ok(&[]),
+            Err(error) => {
+                // The first error is the one that tells the cause.
+                (0..std::mem::take(&mut self.in_flight))
+                    .for_each(|_| _ = self.executables[self.last].wait());
+                self.failed = self.scheduler.fail();
+                Err(error)
+            }
         }
-        Ok(self.scheduler.complete(&self.results))
     }
 
-    fn run(&mut self, times: Option<&mut Vec<KernelTime>>) -> Result<()> {
-        let scores_rows = self.scores_rows();
-        let (skill, batch) = self.scheduler.plan();
+    /// Fills the device's queue, then waits for the oldest step. Returns whether there was one.
+    fn run(&mut self, mut times: Option<&mut Vec<KernelTime>>) -> Result<bool> {
+        // Profiling repeats a step. That writes the same keys and values to the same places, but it
+        // would replace the tokens that the step takes from the one before.
+        let most = if times.is_some() { 1 } else { self.steps_in_flight };
+        while self.in_flight < most
+            && let Some((variant, batch)) = self.scheduler.plan()
+        {
+            self.last = variant;
+            if let Some(times) = &mut times {
+                times.extend(self.executables[variant].profile(batch, &[])?);
+            }
+            self.executables[variant].submit(batch, &[])?;
+            self.in_flight += 1;
+        }
+        if self.in_flight == 0 {
+            return Ok(false);
+        }
+        self.in_flight -= 1;
+        self.executables[self.last].wait()?;
+        self.read_results();
+        Ok(true)
+    }
+
+    /// A scored row has no token, so its result only says whether its scores are finite.
+    fn read_results(&mut self) {
+        let executable = &self.executables[self.last];
         self.results.clear();
-        if batch.tokens.is_empty() {
-            return Ok(());
-        }
-        self.last = skill;
-        let executable = &mut self.executables[skill];
-        if let Some(times) = times {
-            // A step can be repeated: it writes the same keys and values to the same places.
-            times.extend(executable.profile(batch, &[])?);
-        }
-        executable.run(batch, &[])?;
-        if scores_rows {
+        if self.scores_rows() {
             let width = if self.head == Head::Logits { self.vocabulary } else { 1 };
-            let rows = executable.floats(0).chunks(width).zip(&batch.outputs);
-            self.results.extend(rows.map(|(scores, output)| {
-                if scores.iter().all(|score| score.is_finite()) { output.target } else { NO_TOKEN }
-            }));
+            let result =
+                |scores: &[f32]| if scores.iter().all(|it| it.is_finite()) { 0 } else { NO_TOKEN };
+            self.results.extend(executable.floats(0).chunks(width).map(result));
         } else {
             self.results.extend(executable.output(0));
         }
-        Ok(())
     }
 
     fn scores_rows(&self) -> bool {

@@ -14,12 +14,12 @@ mod pages;
 mod perplexity;
 pub mod pictures;
 mod pool;
+mod probe;
 mod request;
 mod scheduler;
 mod scope;
 mod stop;
 mod task;
-mod warm_up;
 
 pub use answer::{Answer, Question, Record};
 pub use budget::{Budget, Bytes, Job};

@@ -1,100 +1,127 @@
-//! Gives sequences their pages of the key-value cache, and finds those that are computed already.
+//! Gives sequences their pages of the KV cache, and finds the prefixes that are cached already.
 //!
-//! All full layers share one numbering of pages and all sliding layers another, so a sequence has
-//! two tables. A whole page can be shared by any number of sequences. The part page at the end of a
-//! finished sequence can be taken over by one, which writes on.
+//! Each [`StateGroup`] has a pool of pages, so a sequence has a page table for each. A whole page can
+//! be shared by any number of sequences. The partial page at the end of a finished sequence can be
+//! taken over by one, which writes on.
 //!
-//! Only the full pool can run dry. The sliding one has room for every window, or else a page for
-//! each full page, and sequences that share a full page never hold two sliding ones in its place.
+//! Only the first pool, that of full attention, can run dry. A sliding group's has room for every
+//! sequence's window and one step, or else a page for each page of the first; and sequences that
+//! share a page of the first never hold two sliding ones in its place.
 
 use std::hash::{BuildHasher, RandomState};
 
-use quantmill_graph::{Limits, NO_PAGE, PAGE_TOKENS};
-use quantmill_models::PageCounts;
+use quantmill_graph::{Limits, NO_PAGE, PAGE_TOKENS, StateGroup};
 
 use crate::pool::{Key, Pool};
 use crate::{CacheScope, Overlay};
 
-/// The page of each run of [`PAGE_TOKENS`] positions of one sequence.
+/// One sequence's pages. The default holds none.
 #[derive(Debug, Default)]
 pub struct PageTables {
-    pub full: Vec<u32>,
-    /// Starts with `released` entries of [`NO_PAGE`].
-    pub sliding: Vec<u32>,
-    /// How many tokens are in the cache.
+    /// One for each group.
+    tables: Vec<Table>,
+    /// How many tokens are in the KV cache.
     pub cached: usize,
-    released: usize,
     /// Of the last whole page that is cached, or of the overlay before there is one.
     key: Key,
 }
 
+/// The page of each run of [`PAGE_TOKENS`] positions.
+#[derive(Debug, Default)]
+struct Table {
+    /// Starts with `released` entries of [`NO_PAGE`], which a window has left behind.
+    pages: Vec<u32>,
+    released: usize,
+}
+
+impl PageTables {
+    /// Each group's table.
+    pub fn iter(&self) -> impl Iterator<Item = &[u32]> {
+        self.tables.iter().map(|table| &table.pages[..])
+    }
+}
+
 #[derive(Debug)]
 pub struct Pages {
-    full: Pool,
-    sliding: Pool,
-    window: Option<usize>,
+    groups: Vec<(StateGroup, Pool)>,
     /// Its secret seed keeps a client from making two prompts collide.
     hasher: RandomState,
 }
 
-/// The pools for batches within `limits`. The full one has room for about `tokens`, for at least
-/// one whole context, and for no more than all of them.
-pub fn counts(limits: Limits, window: Option<usize>, tokens: Option<usize>) -> PageCounts {
+/// The size of each group's pool, for batches within `limits`. That of full attention has room for
+/// about `tokens`, for at least one whole context, and for no more than all of them.
+pub fn counts(limits: Limits, groups: &[StateGroup], tokens: Option<usize>) -> Vec<usize> {
     let context = limits.context.div_ceil(PAGE_TOKENS);
     let wanted = tokens.unwrap_or(usize::MAX).div_ceil(PAGE_TOKENS);
     let full = wanted.clamp(context, limits.sequences.saturating_mul(context));
-    // A sequence holds its window and its share of a step, and either end may be a part page.
+    // A sequence holds its window and its share of a step, and either end may be a partial page.
     let sliding = |window: usize| {
         let held = limits.sequences.saturating_mul(window.div_ceil(PAGE_TOKENS) + 2);
         held.saturating_add(limits.tokens.div_ceil(PAGE_TOKENS)).min(full)
     };
-    PageCounts { full, sliding: window.map_or(0, sliding) }
+    groups.iter().map(|group| group.window.map_or(full, sliding)).collect()
 }
 
 impl Pages {
-    pub fn new(counts: PageCounts, window: Option<usize>) -> Self {
-        let (full, sliding) = (Pool::new(counts.full), Pool::new(counts.sliding));
-        Self { full, sliding, window, hasher: RandomState::new() }
+    pub fn new(groups: &[StateGroup], counts: &[usize]) -> Self {
+        let groups = groups.iter().zip(counts).map(|(&group, &count)| (group, Pool::new(count)));
+        Self { groups: groups.collect(), hasher: RandomState::new() }
     }
 
-    pub fn held(&self) -> PageCounts {
-        PageCounts { full: self.full.held(), sliding: self.sliding.held() }
+    /// Pools of the same sizes, with nothing in them.
+    pub fn emptied(&self) -> Self {
+        let groups = self.groups.iter().map(|(group, pool)| (*group, Pool::new(pool.count())));
+        Self { groups: groups.collect(), hasher: RandomState::new() }
     }
 
-    /// Tables that hold as much of the start of `tokens` as `scope` has in the cache.
+    /// Each group's pool.
+    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+        self.groups.iter().map(|(_, pool)| pool)
+    }
+
+    /// Tables that hold as much of the start of `tokens` as `scope` has in the prefix cache.
     pub fn open(&mut self, scope: CacheScope, overlay: Overlay, tokens: &[u32]) -> PageTables {
         let root = Key { scope, hash: self.hasher.hash_one(overlay.identity()) };
         let found = self.longest_prefix(root, tokens);
         let cached = found.last().map_or(0, |&(_, end)| end);
         let key = found[..cached / PAGE_TOKENS].last().map_or(root, |&(key, _)| key);
-        let released = self.first_visible_page(cached);
-        let mut tables = PageTables { cached, released, key, ..PageTables::default() };
-        tables.full.extend(found.iter().filter_map(|&(key, _)| self.full.share(key)));
-        if self.window.is_some() {
-            tables.sliding.resize(released, NO_PAGE);
-            let visible = found[released..].iter();
-            tables.sliding.extend(visible.filter_map(|&(key, _)| self.sliding.share(key)));
-        }
+        let table = |(group, pool): &mut (StateGroup, Pool)| {
+            let released = first_visible_page(*group, cached);
+            let visible = found[released..].iter().filter_map(|&(key, _)| pool.share(key));
+            Table {
+                pages: std::iter::repeat_n(NO_PAGE, released).chain(visible).collect(),
+                released,
+            }
+        };
+        let tables =
+            PageTables { tables: self.groups.iter_mut().map(table).collect(), cached, key };
         if !cached.is_multiple_of(PAGE_TOKENS) {
             self.at_page(&tables, cached / PAGE_TOKENS, Pool::withdraw);
         }
         tables
     }
 
-    /// Gives every position before `end` a full page, unless there are too few.
+    /// Gives every position before `end` a page of full attention, unless there are too few.
     pub fn reserve(&mut self, tables: &mut PageTables, end: usize) -> bool {
-        let missing = end.div_ceil(PAGE_TOKENS).saturating_sub(tables.full.len());
-        let enough = missing <= self.full.free();
+        let (pages, pool) = (&mut tables.tables[0].pages, &mut self.groups[0].1);
+        let missing = end.div_ceil(PAGE_TOKENS).saturating_sub(pages.len());
+        let enough = missing <= pool.free();
         if enough {
-            tables.full.extend((0..missing).filter_map(|_| self.full.take()));
+            pages.extend((0..missing).filter_map(|_| pool.take()));
         }
         enough
     }
 
-    /// Gives the rows of a step, which ends before position `end`, their sliding pages.
-    pub fn reserve_sliding(&mut self, tables: &mut PageTables, end: usize) {
-        let missing = tables.sliding.len()..end.div_ceil(PAGE_TOKENS);
-        tables.sliding.extend(missing.filter_map(|_| self.sliding.take()));
+    /// Gives the rows of a step, which is to end before position `end`, their pages in every group.
+    /// Returns where it can end: while another step is in flight, sliding pages can run short.
+    pub fn reserve_step(&mut self, tables: &mut PageTables, end: usize) -> usize {
+        let reach =
+            |(table, pool): (&Table, &Pool)| (table.pages.len() + pool.free()) * PAGE_TOKENS;
+        let end = tables.tables.iter().zip(self.pools()).map(reach).fold(end, usize::min);
+        for (Table { pages, .. }, (_, pool)) in tables.tables.iter_mut().zip(&mut self.groups) {
+            pages.extend((pages.len()..end.div_ceil(PAGE_TOKENS)).filter_map(|_| pool.take()));
+        }
+        end
     }
 
     /// Records that all of `tokens` are now cached. Pages that this fills can be shared, and
@@ -106,13 +133,18 @@ impl Pages {
             self.at_page(tables, index, |pool, page| pool.publish(page, tables.key));
         }
         tables.cached = tokens.len();
-        while tables.released < self.first_visible_page(tables.cached) {
-            self.sliding.release(std::mem::replace(&mut tables.sliding[tables.released], NO_PAGE));
-            tables.released += 1;
+        for (table, (group, pool)) in tables.tables.iter_mut().zip(&mut self.groups) {
+            while table.released < first_visible_page(*group, tokens.len()) {
+                pool.release(std::mem::replace(&mut table.pages[table.released], NO_PAGE));
+                table.released += 1;
+            }
         }
     }
 
     /// Releases a sequence's pages. What they hold can be found until their room is needed.
+    ///
+    /// A step in flight may still write positions from `tables.cached` on. That is harmless: they
+    /// are not published, and whoever gets the pages writes them in a later step.
     pub fn close(&mut self, tables: PageTables, tokens: &[u32]) {
         let whole = tables.cached / PAGE_TOKENS;
         if let rest @ [_, ..] = &tokens[whole * PAGE_TOKENS..tables.cached] {
@@ -120,45 +152,48 @@ impl Pages {
             self.at_page(&tables, whole, |pool, page| pool.publish(page, key));
         }
         // Last first, since a page is of no use once one before it has been evicted.
-        for index in (0..tables.full.len()).rev() {
+        for index in (0..tables.iter().map(<[u32]>::len).max().unwrap_or(0)).rev() {
             self.at_page(&tables, index, Pool::release);
         }
     }
 
     /// The key and end of each page of the longest start of `tokens` that a row can follow on from.
     fn longest_prefix(&self, mut key: Key, tokens: &[u32]) -> Vec<(Key, usize)> {
-        let mut found = vec![];
+        let (mut found, full) = (vec![], &self.groups[0].1);
         for (start, page) in (0..).step_by(PAGE_TOKENS).zip(tokens.chunks(PAGE_TOKENS)) {
             let mut starts = (1..=page.len()).rev().map(|len| (self.chain(key, &page[..len]), len));
-            let Some((next, len)) = starts.find(|&(key, _)| self.full.has(key)) else { break };
+            let Some((next, len)) = starts.find(|&(key, _)| full.has(key)) else { break };
             key = next;
             found.push((key, start + len));
             if len < PAGE_TOKENS {
                 break;
             }
         }
-        while self.window.is_some()
-            && let Some(&(_, end)) = found.last()
-            && found[self.first_visible_page(end)..].iter().any(|&(key, _)| !self.sliding.has(key))
+        // Sliding groups must still have every page that the next row sees.
+        while let Some(&(_, end)) = found.last()
+            && self.groups[1..].iter().any(|(group, pool)| {
+                found[first_visible_page(*group, end)..].iter().any(|&(key, _)| !pool.has(key))
+            })
         {
             found.pop();
         }
         found
     }
 
-    /// Acts on the full page at one place of a sequence, and on the sliding one if it has one.
+    /// Acts on the page at one place of a sequence, in every group that has one there.
     fn at_page(&mut self, tables: &PageTables, index: usize, act: impl Fn(&mut Pool, u32)) {
-        act(&mut self.full, tables.full[index]);
-        if let Some(&page) = tables.sliding.get(index).filter(|&&page| page != NO_PAGE) {
-            act(&mut self.sliding, page);
+        for (table, (_, pool)) in tables.iter().zip(&mut self.groups) {
+            if let Some(&page) = table.get(index).filter(|&&page| page != NO_PAGE) {
+                act(pool, page);
+            }
         }
     }
 
     fn chain(&self, before: Key, tokens: &[u32]) -> Key {
         Key { hash: self.hasher.hash_one((before.hash, tokens)), ..before }
     }
+}
 
-    fn first_visible_page(&self, position: usize) -> usize {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE_TOKENS)
-    }
+fn first_visible_page(group: StateGroup, position: usize) -> usize {
+    group.first_visible(position) / PAGE_TOKENS
 }

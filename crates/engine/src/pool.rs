@@ -1,4 +1,4 @@
-//! The pages of one kind of layer: who holds them, and which can be found again.
+//! The pages of one group of state: who holds them, and which can be found again.
 //!
 //! A page is held, or cached (free, but findable by its key until its room is needed), or blank.
 
@@ -42,6 +42,10 @@ impl Pool {
             by_key: HashMap::new(),
             clock: 0,
         }
+    }
+
+    pub fn count(&self) -> usize {
+        self.pages.len()
     }
 
     pub fn free(&self) -> usize {

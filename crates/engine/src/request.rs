@@ -94,7 +94,7 @@ pub struct Generation {
     pub max_tokens: usize,
     /// The settings of every draw. Its own seed is ignored.
     pub sampling: Sampling,
-    /// Fixes this request's draws, whatever else is running.
+    /// With a token's position, this fixes its draw, whatever else is running.
     pub seed: u64,
     /// Any of these ends the answer.
     pub end_tokens: Vec<u32>,
@@ -167,6 +167,8 @@ pub enum Finish {
 pub struct Event {
     /// Whose row it was.
     pub request: RequestId,
+    /// Which output row of its step that was.
+    pub row: usize,
     /// The token that was sampled or scored.
     pub token: u32,
     /// Set on the last event of a request that succeeds.

@@ -1,40 +1,60 @@
-//! Turns requests into batches: decode rows first, then chunks of prompts, up to a token budget.
+//! Continuous batching: turns requests into batches of decode rows first, then chunks of prefill, up
+//! to a token budget.
 //!
 //! Requests start in the order of their arrival, each once there are pages for all of its tokens.
-//! When an answer outgrows the pages that are left, the youngest request gives up its own and waits
-//! again. The oldest is never preempted, and fits on its own, so every request comes to an end.
+//! When a completion outgrows the pages that are left, the youngest request is preempted: it gives
+//! up its own and waits again. The oldest is never preempted, and fits on its own, so every request
+//! comes to an end.
+//!
+//! A step can be planned while the one before is still in flight. A sequence then goes on from the
+//! token that is being sampled, without knowing it. If that turns out to end it, one row is wasted.
 
 use std::collections::VecDeque;
 
-use quantmill_graph::{Batch, Limits, NO_ADAPTER, PAGE_TOKENS};
-use quantmill_models::PageCounts;
+use quantmill_graph::{Batch, Limits, NO_ADAPTER, PAGE_TOKENS, StateGroup};
 
-use crate::pages::{self, PageTables, Pages};
+use crate::pages::{self, Pages};
+use crate::pool::Pool;
 use crate::task::Task;
 use crate::{Event, Request, RequestId};
 
-/// While answers wait for a step, it has only one part in this many of the most tokens.
-const MIXED_SHARE: usize = 4;
+/// While any request is decoding, a step takes at most 1/4 of the token budget, so that a long
+/// prefill cannot stall it.
+const MIXED_BUDGET_DIVISOR: usize = 4;
 
-/// Requests and their pages. Steps alternate between [`Scheduler::plan`] and
-/// [`Scheduler::complete`] or [`Scheduler::fail`], with no other call between the two.
+/// While a prefill chunk of this many rows is in flight, no request is started: it may share that
+/// prefix, which is published only once the step has ended.
+const SHAREABLE_ROWS: usize = 4 * PAGE_TOKENS;
+
+/// Requests and their pages. Each [`Scheduler::plan`] that is not empty is followed by one
+/// [`Scheduler::complete`], in the same order, unless [`Scheduler::fail`] ends all that are in flight.
 #[derive(Debug)]
 pub struct Scheduler {
     limits: Limits,
-    window: Option<usize>,
-    counts: PageCounts,
     pages: Pages,
     /// Oldest first, and all older than those that wait.
     running: Vec<Task>,
     waiting: VecDeque<Task>,
     submitted: u64,
     preemptions: u64,
-    /// Whose step it is: 0 for the base model, or else a skill.
-    skill: usize,
+    /// The variant of the model that runs the last step that was planned.
+    variant: usize,
+    /// That step.
     batch: Batch,
-    /// Where in `running` each sequence of the batch is.
-    planned: Vec<usize>,
+    /// The sequences of each step in flight, oldest step first.
+    in_flight: VecDeque<Vec<Chunk>>,
+    is_stalled: bool,
     events: Vec<Event>,
+}
+
+/// One request's share of a step.
+#[derive(Debug)]
+struct Chunk {
+    request: RequestId,
+    /// The position after its last row.
+    end: usize,
+    rows: usize,
+    outputs: usize,
 }
 
 /// How busy a scheduler is.
@@ -44,40 +64,47 @@ pub struct Load {
     pub running: usize,
     /// Requests that have none.
     pub waiting: usize,
-    /// The pages that requests hold.
-    pub held: PageCounts,
-    /// All pages.
-    pub pages: PageCounts,
+    /// The pages of full attention that requests hold. Those of sliding groups follow from them.
+    pub held_pages: usize,
+    /// All pages of full attention.
+    pub pages: usize,
     /// How often a request has had to give up its pages.
     pub preemptions: u64,
 }
 
 impl Scheduler {
-    /// For a program with these limits, whose sliding layers see `window` positions, and a cache as
+    /// For a program with these limits and groups of state, and a KV cache as
     /// [`crate::Job::cache_tokens`] describes it.
-    pub fn new(limits: Limits, window: Option<usize>, cache_tokens: Option<usize>) -> Self {
-        let counts = pages::counts(limits, window, cache_tokens);
+    pub fn new(limits: Limits, groups: &[StateGroup], cache_tokens: Option<usize>) -> Self {
+        Self::with_pages(limits, Pages::new(groups, &pages::counts(limits, groups, cache_tokens)))
+    }
+
+    fn with_pages(limits: Limits, pages: Pages) -> Self {
         Self {
             limits,
-            window,
-            counts,
-            pages: Pages::new(counts, window),
+            pages,
             running: vec![],
             waiting: VecDeque::new(),
             submitted: 0,
             preemptions: 0,
-            skill: 0,
+            variant: 0,
             batch: Batch::default(),
-            planned: vec![],
+            in_flight: VecDeque::new(),
+            is_stalled: true,
             events: vec![],
         }
+    }
+
+    /// A scheduler for the same program and KV cache, with no requests.
+    pub(crate) fn empty_copy(&self) -> Self {
+        Self::with_pages(self.limits, self.pages.emptied())
     }
 
     /// Queues a request that has passed [`Request::check`].
     pub fn submit(&mut self, request: Request) -> RequestId {
         let id = RequestId(self.submitted);
         self.submitted += 1;
-        self.waiting.push_back(Task::new(id, request));
+        self.waiting.push_back(Task::new(id, request, self.limits.context));
         id
     }
 
@@ -95,11 +122,11 @@ impl Scheduler {
         self.retire(|task| task.id == id);
     }
 
-    /// Drops every request and empties the cache.
+    /// Drops every request and empties the KV cache. Steps in flight must still be completed.
     pub fn reset(&mut self) {
         self.running.clear();
         self.waiting.clear();
-        self.pages = Pages::new(self.counts, self.window);
+        self.pages = self.pages.emptied();
     }
 
     /// Whether every request is over.
@@ -107,9 +134,10 @@ impl Scheduler {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
-    /// Whether the last plan was empty, as the next will be until a request or a mask comes or goes.
+    /// Whether the last plan found nothing to do and nothing in flight, as the next will until a
+    /// request or a mask comes or goes.
     pub fn is_stalled(&self) -> bool {
-        self.batch.tokens.is_empty()
+        self.is_stalled
     }
 
     /// Whether a running request would have to sit out a step for want of its mask.
@@ -117,69 +145,92 @@ impl Scheduler {
         self.running.iter().any(Task::awaits_mask)
     }
 
+    /// How many steps have been planned and not completed.
+    pub fn steps_in_flight(&self) -> usize {
+        self.in_flight.len()
+    }
+
     /// How busy it is.
     pub fn load(&self) -> Load {
+        let full = self.pages.pools().next();
         Load {
             running: self.running.len(),
             waiting: self.waiting.len(),
-            held: self.pages.held(),
-            pages: self.counts,
+            held_pages: full.map_or(0, Pool::held),
+            pages: full.map_or(0, Pool::count),
             preemptions: self.preemptions,
         }
     }
 
-    /// The next step, and the skill that is to run it. It is empty if no request can go on.
-    pub fn plan(&mut self) -> (usize, &Batch) {
-        self.make_room();
-        self.admit();
-        self.batch.clear();
-        self.planned.clear();
-        let skills = self.running.iter().filter(|task| !task.awaits_mask());
-        let skills = skills.map(|task| task.overlay.skill);
-        self.skill = skills.min_by_key(|&skill| (skill <= self.skill, skill)).unwrap_or(0);
-        let budget = self.token_budget();
-        for decoding in [true, false] {
-            for index in 0..self.running.len() {
-                let task = &self.running[index];
-                let ready = task.overlay.skill == self.skill && !task.awaits_mask();
-                if ready && (task.pending() == 1) == decoding {
-                    self.schedule(index, budget);
-                }
-            }
-        }
-        (self.skill, &self.batch)
+    /// For each group of state, the pages that requests hold, and all its pages.
+    pub fn page_counts(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.pages.pools().map(|pool| (pool.held(), pool.count()))
     }
 
-    /// Records that the planned step has run. `results` has a token for each of its output rows, or
-    /// [`quantmill_graph::NO_TOKEN`] where the logits were not finite. There is an event for each.
+    /// The next step, and the variant of the model that is to run it. There is none if no request
+    /// can go on, or if it has to wait for the results of the step in flight.
+    pub fn plan(&mut self) -> Option<(usize, &Batch)> {
+        if self.in_flight.is_empty() {
+            self.make_room();
+        } else if !self.prepare_to_plan_ahead() {
+            return None;
+        }
+        self.admit();
+        self.batch.clear();
+        if self.in_flight.is_empty() {
+            // Variants take turns.
+            let ready = self.running.iter().filter(|task| !task.awaits_mask());
+            let variants = ready.map(|task| task.overlay.skill);
+            self.variant = variants.min_by_key(|&it| (it <= self.variant, it)).unwrap_or(0);
+        }
+        let (budget, mut chunks) = (self.token_budget(), vec![]);
+        let decoding: Vec<_> = self.running.iter().map(|task| task.pending() == 1).collect();
+        for wanted in [true, false] {
+            for index in (0..decoding.len()).filter(|&index| decoding[index] == wanted) {
+                chunks.extend(self.schedule(index, budget));
+            }
+        }
+        self.is_stalled = chunks.is_empty() && self.in_flight.is_empty();
+        if chunks.is_empty() {
+            return None;
+        }
+        self.in_flight.push_back(chunks);
+        Some((self.variant, &self.batch))
+    }
+
+    /// Records that the oldest step in flight has run. `results` has a token for each of its output
+    /// rows, or [`quantmill_graph::NO_TOKEN`] where the logits were not finite. There is an event for
+    /// each, unless its request has ended since the step was planned.
     pub fn complete(&mut self, results: &[u32]) -> &[Event] {
         self.events.clear();
-        let mut results = results.iter();
-        for (sequence, index) in self.batch.sequences.iter().zip(self.planned.drain(..)) {
+        let mut next_row = 0;
+        for Chunk { request, end, outputs, .. } in self.in_flight.pop_front().unwrap_or_default() {
+            let rows = next_row..next_row + outputs;
+            next_row = rows.end;
+            let Ok(index) = self.running.binary_search_by_key(&request.0, |task| task.id.0) else {
+                continue;
+            };
             let task = &mut self.running[index];
-            self.pages.advance(&mut task.pages, &task.tokens[..sequence.end()]);
-            let own = results.by_ref().take(sequence.end().saturating_sub(task.next_output));
-            self.events.extend(own.map(|&result| task.record(result, self.limits.context)));
+            self.pages.advance(&mut task.pages, &task.tokens[..end]);
+            self.events.extend(rows.map(|row| task.record(row, results[row])));
         }
         self.retire(|task| task.over);
         &self.events
     }
 
-    /// Records that the planned step has failed, and returns its requests, which are over. The step
-    /// may have left anything in the cache, so that is emptied, and other requests wait again.
+    /// Records that the steps in flight have failed, and returns their requests, which are over. The
+    /// steps may have left anything in the KV cache, so that is emptied, and other requests wait again.
     pub fn fail(&mut self) -> Vec<RequestId> {
-        let failed: Vec<_> = self.planned.drain(..).map(|index| self.running[index].id).collect();
-        for mut task in self.running.drain(..).rev().filter(|task| !failed.contains(&task.id)) {
-            task.pages = PageTables::default();
+        let involved: Vec<_> =
+            self.in_flight.drain(..).flatten().map(|chunk| chunk.request).collect();
+        let failed = self.running.extract_if(.., |task| involved.contains(&task.id));
+        let failed = failed.map(|task| task.id).collect();
+        for mut task in self.running.drain(..).rev() {
+            task.take_pages();
             self.waiting.push_front(task);
         }
-        self.pages = Pages::new(self.counts, self.window);
+        self.pages = self.pages.emptied();
         failed
-    }
-
-    /// A scheduler for the same program and cache, with no requests.
-    pub(crate) fn empty_copy(&self) -> Self {
-        Self::new(self.limits, self.window, Some(self.counts.full * PAGE_TOKENS))
     }
 
     /// Finds pages for the newest token of every running request, at the cost of the youngest.
@@ -190,11 +241,29 @@ impl Scheduler {
             if self.pages.reserve(&mut task.pages, rows) {
                 index += 1;
             } else if let Some(mut youngest) = self.running.pop() {
-                self.pages.close(std::mem::take(&mut youngest.pages), &youngest.tokens);
+                self.pages.close(youngest.take_pages(), &youngest.tokens);
                 self.waiting.push_front(youngest);
                 self.preemptions += 1;
             }
         }
+    }
+
+    /// Whether a step can follow the one in flight before its results are known. If so, every
+    /// running request has pages for its next token.
+    fn prepare_to_plan_ahead(&mut self) -> bool {
+        let may_be_shared =
+            self.in_flight.iter().flatten().any(|chunk| chunk.rows >= SHAREABLE_ROWS);
+        // A request that needs its last token on the host would get only every other step, and one
+        // of another variant none.
+        let can_follow =
+            |task: &Task| !task.needs_each_token() && task.overlay.skill == self.variant;
+        self.in_flight.len() == 1
+            && (self.waiting.is_empty() || !may_be_shared)
+            && self.running.iter().chain(self.waiting.front()).all(can_follow)
+            && self.running.iter_mut().all(|task| {
+                let rows = task.rows();
+                self.pages.reserve(&mut task.pages, rows)
+            })
     }
 
     /// Starts requests, but only until a step is full: the later one starts, the more of its prompt
@@ -212,13 +281,12 @@ impl Scheduler {
                 self.waiting.push_front(task);
                 return;
             }
-            task.reused.get_or_insert(pages.cached);
-            task.pages = pages;
+            task.start(pages);
             self.running.push(task);
         }
     }
 
-    /// Steps are kept short for the sake of answers, unless more requests wait for a first token.
+    /// Steps are kept short while requests are decoding, unless more wait for their first token.
     fn token_budget(&self) -> usize {
         let most = self.limits.tokens;
         let decoding = self.running.iter().filter(|task| task.pending() == 1).count();
@@ -226,27 +294,35 @@ impl Scheduler {
         if 2 * decoding < present {
             return most;
         }
-        // The answers' rows count, so that the step is a whole number of a GPU's tiles.
-        most.div_ceil(MIXED_SHARE).max(2 * decoding).min(most)
+        // The decode rows count, so that the step is a whole number of a GPU's tiles.
+        most.div_ceil(MIXED_BUDGET_DIVISOR).max(2 * decoding).min(most)
     }
 
     /// Adds to the batch as many of a task's tokens as there is room for.
-    fn schedule(&mut self, index: usize, budget: usize) {
+    fn schedule(&mut self, index: usize, budget: usize) -> Option<Chunk> {
         let (batch, task) = (&mut self.batch, &mut self.running[index]);
-        let start = task.pages.cached;
+        if task.overlay.skill != self.variant || task.awaits_mask() {
+            return None;
+        }
+        let (start, first_output) = (task.scheduled, task.next_output.max(task.scheduled));
         let end = (start + task.pending().min(budget - batch.tokens.len()))
-            .min(task.next_output + self.limits.outputs - batch.outputs.len());
+            .min(first_output + self.limits.outputs - batch.outputs.len());
+        let end = self.pages.reserve_step(&mut task.pages, end);
         if end == start {
-            return;
+            return None;
         }
-        self.pages.reserve_sliding(&mut task.pages, end);
-        let rows =
-            batch.push(&task.tokens[start..end], start, &task.pages.full, &task.pages.sliding);
+        let rows = batch.push(task.ids(start..end), start, task.pages.iter());
         batch.adapters.resize(rows.end, task.overlay.adapter.map_or(NO_ADAPTER, |(id, _)| id));
-        for position in task.next_output..end {
-            task.ask(batch, rows.start + position - start, position);
+        for position in first_output..end {
+            task.request_output(batch, rows.start + position - start, position);
         }
-        self.planned.push(index);
+        task.scheduled = end;
+        Some(Chunk {
+            request: task.id,
+            end,
+            rows: rows.len(),
+            outputs: end.saturating_sub(first_output),
+        })
     }
 
     fn retire(&mut self, is_over: impl Fn(&Task) -> bool) {

@@ -1,8 +1,9 @@
 //! A request in progress: its tokens so far, and what its next output rows need.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 
-use quantmill_graph::{Batch, Bias, NO_TOKEN, Output, Sampling};
+use quantmill_graph::{Batch, Bias, NO_TOKEN, Output, PREVIOUS_OUTPUT};
 
 use crate::pages::PageTables;
 use crate::{CacheScope, Event, Finish, Goal, Overlay, Request, RequestId};
@@ -13,31 +14,37 @@ pub struct Task {
     pub id: RequestId,
     pub overlay: Overlay,
     pub scope: CacheScope,
+    /// Those that the host knows.
     pub tokens: Vec<u32>,
     pub pages: PageTables,
-    /// The position of the next row that has a result.
+    /// How many positions are in the KV cache or in a step in flight.
+    pub scheduled: usize,
+    /// The position of the next row whose result has not been read.
     pub next_output: usize,
-    /// How much of the prompt it found in the cache when it first started.
-    pub reused: Option<usize>,
     /// For its next token, if it is guided.
     pub mask: Option<Vec<u32>>,
     pub over: bool,
+    /// Which output row of its last step it had.
+    output_row: usize,
+    /// How much of the prompt it found in the prefix cache when it first started.
+    reused: Option<usize>,
     guided: bool,
     goal: Goal,
     prompt_tokens: usize,
-    draws: fastrand::Rng,
+    context: usize,
     /// Those that were asked for, with the penalties so far.
     biases: BTreeMap<u32, f32>,
     penalised: HashSet<u32>,
 }
 
 impl Task {
-    pub fn new(id: RequestId, Request { prompt, mut goal, overlay, scope }: Request) -> Self {
-        let (next_output, seed, mask, biases) = match &mut goal {
-            Goal::Score { from } => (*from, 0, None, BTreeMap::new()),
+    pub fn new(id: RequestId, request: Request, context: usize) -> Self {
+        let Request { prompt, mut goal, overlay, scope } = request;
+        let (next_output, mask, biases) = match &mut goal {
+            Goal::Score { from } => (*from, None, BTreeMap::new()),
             Goal::Generate(how) => {
                 let biases = std::mem::take(&mut how.steering.biases);
-                (prompt.len() - 1, how.seed, how.steering.mask.take(), biases)
+                (prompt.len() - 1, how.steering.mask.take(), biases)
             }
         };
         Self {
@@ -47,49 +54,85 @@ impl Task {
             prompt_tokens: prompt.len(),
             tokens: prompt,
             pages: PageTables::default(),
+            scheduled: 0,
             next_output,
+            output_row: 0,
             reused: None,
             guided: mask.is_some(),
             mask,
             over: false,
             goal,
-            draws: fastrand::Rng::with_seed(seed),
+            context,
             biases,
             penalised: HashSet::new(),
         }
     }
 
-    /// How many of its tokens are to be computed. The last of a scored prompt never is.
-    pub fn rows(&self) -> usize {
-        self.tokens.len() - usize::from(matches!(self.goal, Goal::Score { .. }))
+    /// Goes on from what `pages` hold.
+    pub fn start(&mut self, pages: PageTables) {
+        self.reused.get_or_insert(pages.cached);
+        (self.scheduled, self.pages) = (pages.cached, pages);
     }
 
-    /// How many of those are not in the cache.
+    /// Gives up its pages. None of its rows may be in flight.
+    pub fn take_pages(&mut self) -> PageTables {
+        self.scheduled = 0;
+        std::mem::take(&mut self.pages)
+    }
+
+    /// How many positions can be computed now. The last of a scored prompt never is. A token that
+    /// a step in flight is sampling counts, unless it is certain to be the last.
+    pub fn rows(&self) -> usize {
+        let known = self.tokens.len();
+        match self.goal {
+            Goal::Score { .. } => known - 1,
+            Goal::Generate(_) => {
+                known
+                    + usize::from(
+                        self.scheduled > self.next_output && self.limit(known + 1).is_none(),
+                    )
+            }
+        }
+    }
+
+    /// How many of those have not been scheduled.
     pub fn pending(&self) -> usize {
-        self.rows() - self.pages.cached
+        self.rows() - self.scheduled
     }
 
     pub fn awaits_mask(&self) -> bool {
         self.guided && self.mask.is_none()
     }
 
+    /// Whether the host must see each token before the next row can be scheduled.
+    pub fn needs_each_token(&self) -> bool {
+        self.guided || matches!(&self.goal, Goal::Generate(how) if how.steering.penalises())
+    }
+
+    /// Its tokens at these positions, as a batch takes them.
+    pub fn ids(&self, positions: Range<usize>) -> impl Iterator<Item = u32> {
+        let in_flight = PREVIOUS_OUTPUT | self.output_row as u32;
+        positions.map(move |position| self.tokens.get(position).copied().unwrap_or(in_flight))
+    }
+
     /// Asks `batch` for the result of its `row`, which is at `position`.
-    pub fn ask(&mut self, batch: &mut Batch, row: usize, position: usize) {
+    pub fn request_output(&mut self, batch: &mut Batch, row: usize, position: usize) {
         let mut output = Output { row, ..Output::default() };
         match &self.goal {
             Goal::Score { .. } => output.target = self.tokens[position + 1],
             Goal::Generate(how) => {
                 let biases = self.biases.iter().map(|(&token, &amount)| Bias { token, amount });
-                output.sampling = Sampling { seed: self.draws.u32(..), ..how.sampling };
+                output.sampling = how.sampling.at(how.seed, position);
                 output.steering = batch.steer(biases, self.mask.take().as_deref());
                 output.ranked = how.steering.ranked;
             }
         }
+        self.output_row = batch.outputs.len();
         batch.outputs.push(output);
     }
 
-    /// Takes the result of its next output row.
-    pub fn record(&mut self, result: u32, context: usize) -> Event {
+    /// Takes the result of its next output, which was in this row of its step.
+    pub fn record(&mut self, row: usize, result: u32) -> Event {
         let failed = result == NO_TOKEN;
         self.next_output += 1;
         let (token, finish) = match &self.goal {
@@ -106,15 +149,25 @@ impl Task {
                     *self.biases.entry(result).or_default() -=
                         once + how.steering.frequency_penalty;
                 }
-                let reasons = [
-                    (how.end_tokens.contains(&result), Finish::EndToken),
-                    (self.tokens.len() - self.prompt_tokens == how.max_tokens, Finish::MaxTokens),
-                    (self.tokens.len() >= context, Finish::ContextFull),
-                ];
-                (result, reasons.into_iter().find_map(|(holds, why)| holds.then_some(why)))
+                let ended = how.end_tokens.contains(&result).then_some(Finish::EndToken);
+                (result, ended.or(self.limit(self.tokens.len())))
             }
         };
         self.over |= failed || finish.is_some();
-        Event { request: self.id, token, finish, failed, cached_tokens: self.reused.unwrap_or(0) }
+        Event {
+            request: self.id,
+            row,
+            token,
+            finish,
+            failed,
+            cached_tokens: self.reused.unwrap_or(0),
+        }
+    }
+
+    /// The limit that a generation has reached once it has this many tokens, its prompt included.
+    fn limit(&self, tokens: usize) -> Option<Finish> {
+        let Goal::Generate(how) = &self.goal else { return None };
+        let has_all = (tokens - self.prompt_tokens >= how.max_tokens).then_some(Finish::MaxTokens);
+        has_all.or((tokens >= self.context).then_some(Finish::ContextFull))
     }
 }

@@ -1,19 +1,20 @@
 //! The checks before a step. Kernels index memory by what a batch says, and rely on these alone.
 
 use crate::{
-    AttentionLayer, Batch, Error, Home, Limits, NO_ADAPTER, Op, PAGE_TOKENS, Program, Result,
-    Steering,
+    Attention, Batch, Error, Home, Limits, NO_ADAPTER, Op, PAGE_TOKENS, PREVIOUS_OUTPUT, Program,
+    Result, Steering,
 };
 
 impl Program {
     /// Checks that a step stays within `limits` and within every table, cache and tensor.
     pub fn admit(&self, limits: Limits, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
         let rows = batch.tokens.len();
-        require(rows > 0, || "a step needs at least one row".into())?;
+        require(rows > 0 || batch.images > 0, || "a step needs at least one row".into())?;
         at_most("the row count of a step", rows, limits.tokens)?;
         at_most("the sequence count of a step", batch.sequences.len(), limits.sequences)?;
         at_most("the output count of a step", batch.outputs.len(), limits.outputs)?;
-        admit_sequences(limits, batch)?;
+        at_most("the image count of a step", batch.images, limits.images)?;
+        admit_sequences(limits, batch, self.state_groups.len())?;
         for output in &batch.outputs {
             require(output.row < rows, || format!("output row {} of {rows}", output.row))?;
             output
@@ -30,8 +31,15 @@ impl Program {
         let mut last_cache = None;
         for op in &self.ops {
             match op {
-                Op::Embed { table, .. } => {
-                    admit_ids(batch.tokens.iter().copied(), table.shape().rows)?;
+                Op::Embed { table, previous, .. } => {
+                    let kept = previous.as_ref().map_or(0, |tensor| tensor.spec().len);
+                    let is_kept = |&id: &u32| {
+                        id >= PREVIOUS_OUTPUT && ((id - PREVIOUS_OUTPUT) as usize) < kept
+                    };
+                    admit_ids(
+                        batch.tokens.iter().copied().filter(|id| !is_kept(id)),
+                        table.shape().rows,
+                    )?;
                 }
                 Op::LogProb { logits, .. } => {
                     admit_ids(batch.outputs.iter().map(|out| out.target), self[*logits].width)?;
@@ -39,9 +47,9 @@ impl Program {
                 Op::Steer { logits, .. } => admit_steering(limits, batch, self[*logits].width)?,
                 // Layers mostly repeat one cache shape, and long tables are worth reading once.
                 Op::Attention(op) => {
-                    let cache = Some((op.layer.window, op.layer.pages()));
+                    let cache = Some((op.group, op.layer.pages()));
                     if std::mem::replace(&mut last_cache, cache) != cache {
-                        admit_pages(batch, &op.layer)?;
+                        admit_pages(batch, op)?;
                     }
                 }
                 _ => {}
@@ -65,7 +73,8 @@ impl Program {
         let (wanted, given) = (self.inputs.len(), inputs.len());
         require(wanted == given, || format!("the program has {wanted} inputs, but got {given}"))?;
         for (&value, input) in self.inputs.iter().zip(inputs) {
-            let (rows, width, given) = (batch.tokens.len(), self[value].width, input.len());
+            let (rows, width, given) =
+                (self[value].rows.count(batch), self[value].width, input.len());
             require(given == rows * width, || {
                 format!("{rows} rows of {width} are {} floats, but got {given}", rows * width)
             })?;
@@ -80,7 +89,7 @@ impl Program {
     }
 }
 
-fn admit_sequences(limits: Limits, batch: &Batch) -> Result<()> {
+fn admit_sequences(limits: Limits, batch: &Batch, groups: usize) -> Result<()> {
     let (mut next_row, mut table_entries) = (0, 0);
     for sequence in &batch.sequences {
         require(sequence.rows.start == next_row && !sequence.rows.is_empty(), || {
@@ -89,23 +98,25 @@ fn admit_sequences(limits: Limits, batch: &Batch) -> Result<()> {
         next_row = sequence.rows.end;
         let end = sequence.position.saturating_add(sequence.rows.len());
         at_most("the length of a sequence", end, limits.context)?;
-        let pages = end.div_ceil(PAGE_TOKENS);
-        let last_table = sequence.full_table.max(sequence.sliding_table);
-        at_most("the end of a page table", last_table.saturating_add(pages), batch.pages.len())?;
-        table_entries += 2 * pages;
+        let entries = groups * sequence.page_count();
+        at_most(
+            "the end of a page table",
+            sequence.tables.saturating_add(entries),
+            batch.pages.len(),
+        )?;
+        table_entries += entries;
     }
     at_most("the last row of a sequence", next_row, batch.tokens.len())?;
     at_most("the length of the page tables", batch.pages.len(), table_entries)
 }
 
-fn admit_pages(batch: &Batch, layer: &AttentionLayer) -> Result<()> {
+fn admit_pages(batch: &Batch, Attention { layer, group, .. }: &Attention) -> Result<()> {
     let covered = batch.sequences.last().map_or(0, |sequence| sequence.rows.end);
     require(covered == batch.tokens.len(), || format!("row {covered} is in no sequence"))?;
     let count = layer.pages();
     for sequence in &batch.sequences {
-        let table = &batch.pages[sequence.table(layer.window)..];
         let first = layer.first_visible(sequence.position) / PAGE_TOKENS;
-        for &page in &table[first..sequence.end().div_ceil(PAGE_TOKENS)] {
+        for &page in &batch.table(sequence, *group)[first..] {
             require((page as usize) < count, || format!("page {page} in a cache of {count}"))?;
         }
     }

@@ -10,11 +10,18 @@ pub const PAGE_TOKENS: usize = 32;
 /// The page-table entry of a page that a sliding window has left behind. It is never read.
 pub const NO_PAGE: u32 = u32::MAX;
 
+/// In [`Batch::tokens`], `PREVIOUS_OUTPUT | i` stands for the token that output row `i` of the step
+/// before sampled. With it, a step can be submitted before that token has reached the host. See
+/// [`crate::Program::with_feedback`].
+pub const PREVIOUS_OUTPUT: u32 = 1 << 31;
+
 /// The tokens of one step. One prompt is a batch of one sequence.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
-    /// Token ids, one sequence after another. Their count is the row count of the step.
+    /// Token ids, one sequence after another. There is one for each row of [`crate::Rows::Tokens`].
     pub tokens: Vec<u32>,
+    /// The count of images.
+    pub images: usize,
     /// The sequences, in row order. They cover every row if the program has attention.
     pub sequences: Vec<Sequence>,
     /// The page tables of all sequences.
@@ -36,11 +43,9 @@ pub struct Sequence {
     pub rows: Range<usize>,
     /// The position of its first row. Everything before is in the cache.
     pub position: usize,
-    /// Where in [`Batch::pages`] its table for full-attention layers starts. A table has one entry
-    /// for every [`PAGE_TOKENS`] positions, from 0 to its last row's.
-    pub full_table: usize,
-    /// The same for sliding-window layers.
-    pub sliding_table: usize,
+    /// Where in [`Batch::pages`] its page tables start: one for each [`crate::StateGroup`]. A table
+    /// has an entry for every [`PAGE_TOKENS`] positions, from 0 to its last row's.
+    pub tables: usize,
 }
 
 /// A row whose result is wanted.
@@ -64,15 +69,15 @@ impl Batch {
         Self { tokens: vec![0; rows], ..Self::default() }
     }
 
-    /// Rounds a count up to one of few sizes that a back end prepares steps for: powers of two,
-    /// then whole tiles of 128. A count of 0 stays.
-    pub fn bucket(count: usize) -> usize {
-        count.next_power_of_two().min(count.next_multiple_of(128))
+    /// A batch for a program on images.
+    pub fn of_images(images: usize) -> Self {
+        Self { images, ..Self::default() }
     }
 
     /// Empties it and keeps its memory.
     pub fn clear(&mut self) {
         self.tokens.clear();
+        self.images = 0;
         self.sequences.clear();
         self.pages.clear();
         self.outputs.clear();
@@ -81,26 +86,30 @@ impl Batch {
         self.masks.clear();
     }
 
-    /// Appends a sequence's next tokens, from `position` on, and returns their rows. A model with
-    /// only one kind of layer may leave the other table empty.
-    pub fn push(
+    /// Appends a sequence's next tokens, from `position` on, and returns their rows. It takes a page
+    /// table for each state group. A group that has no layers may have an empty one.
+    pub fn push<'a>(
         &mut self,
-        tokens: &[u32],
+        tokens: impl IntoIterator<Item = u32>,
         position: usize,
-        full_pages: &[u32],
-        sliding_pages: &[u32],
+        tables: impl IntoIterator<Item = &'a [u32]>,
     ) -> Range<usize> {
-        let rows = self.tokens.len()..self.tokens.len() + tokens.len();
+        let first_row = self.tokens.len();
         self.tokens.extend(tokens);
-        let page_count = (position + tokens.len()).div_ceil(PAGE_TOKENS);
-        let [full_table, sliding_table] = [full_pages, sliding_pages].map(|pages| {
-            let start = self.pages.len();
-            self.pages.extend(pages);
-            self.pages.resize(start + page_count, NO_PAGE);
-            start
-        });
-        self.sequences.push(Sequence { rows: rows.clone(), position, full_table, sliding_table });
+        let rows = first_row..self.tokens.len();
+        let sequence = Sequence { rows: rows.clone(), position, tables: self.pages.len() };
+        for table in tables {
+            let end = self.pages.len() + sequence.page_count();
+            self.pages.extend(table);
+            self.pages.resize(end, NO_PAGE);
+        }
+        self.sequences.push(sequence);
         rows
+    }
+
+    /// A sequence's page table for one state group.
+    pub fn table(&self, sequence: &Sequence, group: usize) -> &[u32] {
+        &self.pages[sequence.tables + group * sequence.page_count()..][..sequence.page_count()]
     }
 }
 
@@ -110,8 +119,8 @@ impl Sequence {
         self.position + self.rows.len()
     }
 
-    /// Where in [`Batch::pages`] its table for a layer with this window starts.
-    pub fn table(&self, window: Option<usize>) -> usize {
-        if window.is_some() { self.sliding_table } else { self.full_table }
+    /// The length of each of its page tables.
+    pub fn page_count(&self) -> usize {
+        self.end().div_ceil(PAGE_TOKENS)
     }
 }

@@ -23,6 +23,9 @@ pub struct Caps {
     pub rounds_to_int8: bool,
     /// The step size, in tokens, past which prefill gets no faster.
     pub step_tokens: usize,
+    /// How many steps may be submitted and not yet waited for. With 2, the host prepares one step
+    /// while the device runs another.
+    pub steps_in_flight: usize,
     /// The count of small pictures in a step past which they get no faster.
     pub step_pictures: usize,
     /// Whether it compiles [`Program::with_half_pictures`], which halves their scratch memory.
@@ -50,6 +53,8 @@ pub struct Limits {
     pub sequences: usize,
     /// Output rows in one step.
     pub outputs: usize,
+    /// Images in one step.
+    pub images: usize,
     /// Positions in one sequence.
     pub context: usize,
 }
@@ -57,7 +62,12 @@ pub struct Limits {
 impl Limits {
     /// For a program that only maps rows to rows.
     pub fn rows(tokens: usize) -> Self {
-        Self { tokens, sequences: 0, outputs: 0, context: 0 }
+        Self { tokens, sequences: 0, outputs: 0, images: 0, context: 0 }
+    }
+
+    /// For a program on images.
+    pub fn images(images: usize) -> Self {
+        Self { images, ..Self::rows(0) }
     }
 }
 
@@ -108,20 +118,35 @@ pub trait Device: Send + Sync {
 
 /// A compiled program with its scratch memory.
 ///
-/// A step waits once, and allocates nothing after the first batch of its size. The same batch on
-/// the same device gives the same bits every time.
+/// Steps run in the order of their submission, and allocate nothing after the first batch of their
+/// size. The same batch on the same device gives the same bits every time.
 pub trait Executable: Send {
-    /// Runs one step to its end. `inputs` has the rows of each [`crate::Builder::input`].
-    /// Implementations start with [`Program::admit`].
-    fn run(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()>;
+    /// Starts a step, once those before it have ended. `inputs` has the rows of each
+    /// [`crate::Builder::input`]. At most [`Caps::steps_in_flight`] may be submitted and not yet
+    /// waited for. Implementations start with [`Program::admit`].
+    fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()>;
 
-    /// The rows that the last step made for one [`crate::Builder::output`], as 32-bit words.
+    /// Waits for the oldest step in flight. That step is over even if the result is an error.
+    fn wait(&mut self) -> Result<()>;
+
+    /// Runs one step to its end. No other may be in flight.
+    fn run(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
+        self.submit(batch, inputs).and_then(|()| self.wait())
+    }
+
+    /// The rows of one [`crate::Builder::output`], as 32-bit words. They are those of the step that
+    /// was last waited for, until the next submission.
     fn output(&self, index: usize) -> &[u32];
+
+    /// Compiles every kernel that a batch of sequences can need, so that no step waits for one.
+    fn warm_up(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Fills scratch memory with NaN, so that a test sees any element that a step fails to write.
     fn poison(&mut self) -> Result<()>;
 
-    /// Runs one step and times each of its kernels, in order.
+    /// Runs one step and times each of its kernels, in order. No other step may be in flight.
     fn profile(&mut self, _batch: &Batch, _inputs: &[&[f32]]) -> Result<Vec<KernelTime>> {
         Err(Error::Unsupported { device: "this device".into(), what: "a profile".into() })
     }

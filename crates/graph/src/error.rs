@@ -34,3 +34,15 @@ pub enum Error {
     #[error("{device} failed: {reason}")]
     Device { device: String, reason: String },
 }
+
+impl Error {
+    /// [`crate::Executable::wait`] was called with no step to wait for.
+    pub fn nothing_in_flight() -> Self {
+        Self::Input("no step is in flight".into())
+    }
+
+    /// [`crate::Executable::submit`] was called with too many steps in flight.
+    pub fn too_many_in_flight() -> Self {
+        Self::Input("too many steps are in flight".into())
+    }
+}

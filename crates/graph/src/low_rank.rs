@@ -45,6 +45,7 @@ impl Batch {
         let token = match rows {
             Rows::Tokens => row,
             Rows::Outputs => self.outputs[row].row,
+            Rows::Images => return None,
         };
         self.adapters.get(token).filter(|&&id| id != NO_ADAPTER).map(|&id| id as usize)
     }

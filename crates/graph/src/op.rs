@@ -5,16 +5,17 @@
 use quantmill_quant::Shape;
 
 use crate::{
-    Element, LowRank, PAGE_TOKENS, PictureOp, Precision, Sequence, Tensor, TensorSpec, Value,
-    Weight,
+    Element, LowRank, PAGE_TOKENS, PictureOp, Precision, Sequence, StateGroup, Tensor, TensorSpec,
+    Value, Weight,
 };
 
 /// One operation. No op reads a value that it writes.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(clippy::large_enum_variant, reason = "a program has few ops, and matching reads better")]
 pub enum Op {
-    /// `output[row] = scale * table[token of row]`
-    Embed { table: Weight, scale: f32, output: Value },
+    /// `output[row] = scale * table[token of row]`. `previous` has the tokens that
+    /// [`crate::PREVIOUS_OUTPUT`] stands for; [`crate::NO_TOKEN`] there counts as the table's last.
+    Embed { table: Weight, scale: f32, previous: Option<Tensor>, output: Value },
     /// `output = norm(input)`, over whole rows.
     Norm { input: Value, norm: Norm, output: Value },
     /// One or more matrix products of one input.
@@ -223,7 +224,12 @@ impl AttentionLayer {
 
     /// The first position that a row at `position` sees.
     pub fn first_visible(&self, position: usize) -> usize {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+        self.state_group().first_visible(position)
+    }
+
+    /// The group that its KV cache belongs to.
+    pub fn state_group(&self) -> StateGroup {
+        StateGroup { window: self.window }
     }
 
     /// The least that one sequence reads from the cache, in bytes, and its arithmetic.
@@ -244,6 +250,8 @@ pub struct Attention {
     pub keys: Value,
     pub values: Value,
     pub layer: AttentionLayer,
+    /// The index of its [`StateGroup`], and so of the page table that it uses.
+    pub group: usize,
     pub output: Value,
 }
 

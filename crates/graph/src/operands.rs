@@ -86,7 +86,7 @@ impl Op {
     /// Its weights, and the tensors that it only reads and that hold no value.
     pub fn constants(&self) -> (Vec<&Weight>, Vec<&Tensor>) {
         let (weights, norms, vectors) = match self {
-            Self::Embed { table, .. } => (vec![table], vec![], vec![]),
+            Self::Embed { table, previous, .. } => (vec![table], vec![], previous.iter().collect()),
             Self::Norm { norm, .. } => (vec![], vec![norm], vec![]),
             Self::Linear(op) => (
                 op.projections.iter().map(|projection| &projection.weight).collect(),

@@ -5,7 +5,7 @@
 
 use quantmill_quant::{Packed, Shape};
 
-use crate::{Device, Element, Error, Home, Op, Precision, Program, Result, Tensor, Value, Weight};
+use crate::{Device, Element, Error, Home, Precision, Program, Result, Tensor, Value, Weight};
 
 /// The size of a picture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -266,11 +266,6 @@ impl Program {
     /// The size of the pictures in a value that a [`PictureOp`] takes as one.
     pub fn grid(&self, value: Value) -> Grid {
         self[value].grid.unwrap_or(Grid { height: 1, width: 1, channels: self[value].width })
-    }
-
-    /// Whether any op works on pictures.
-    pub fn has_pictures(&self) -> bool {
-        self.ops.iter().any(|op| matches!(op, Op::Picture(_)))
     }
 
     /// In fast precision, makes [`Element::F16`] of every picture that stays inside the program.

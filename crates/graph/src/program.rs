@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use crate::{Batch, Element, Grid, Limits, Op, Tensor};
+use crate::{Batch, Element, Error, Grid, Limits, Op, Result, StateGroup, Tensor};
 
 /// The arithmetic that a program asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -25,13 +25,15 @@ impl Value {
     }
 }
 
-/// What a value has one row for.
+/// A row space: what a value has one row for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Rows {
     /// Each token of the batch.
     Tokens,
     /// Each wanted output of the batch.
     Outputs,
+    /// Each image of the batch.
+    Images,
 }
 
 impl Rows {
@@ -40,6 +42,7 @@ impl Rows {
         match self {
             Self::Tokens => batch.tokens.len(),
             Self::Outputs => batch.outputs.len(),
+            Self::Images => batch.images,
         }
     }
 
@@ -48,6 +51,7 @@ impl Rows {
         match self {
             Self::Tokens => limits.tokens,
             Self::Outputs => limits.outputs,
+            Self::Images => limits.images,
         }
     }
 }
@@ -87,6 +91,7 @@ impl ValueInfo {
 #[derive(Clone, Debug)]
 pub struct Program {
     pub(crate) precision: Precision,
+    pub(crate) state_groups: Vec<StateGroup>,
     pub(crate) values: Vec<ValueInfo>,
     pub(crate) ops: Vec<Op>,
     pub(crate) inputs: Vec<Value>,
@@ -117,6 +122,32 @@ impl Program {
     /// The values that the host gets back after each step.
     pub fn outputs(&self) -> &[Value] {
         &self.outputs
+    }
+
+    /// This program, keeping the tokens that it samples in `sampled`, where the next step's
+    /// [`crate::PREVIOUS_OUTPUT`] tokens find them. That needs a 32-bit word for each output row.
+    pub fn with_feedback(mut self, sampled: &Tensor) -> Result<Self> {
+        if sampled.spec().element != Element::U32 {
+            return Err(Error::Shape {
+                op: "feedback",
+                problem: format!("{sampled:?} cannot hold ids"),
+            });
+        }
+        for op in &mut self.ops {
+            match op {
+                Op::Embed { previous, .. } => *previous = Some(sampled.clone()),
+                Op::Sample { output, .. } => {
+                    self.values[output.0].home = Home::Resident(sampled.clone())
+                }
+                _ => {}
+            }
+        }
+        Ok(self)
+    }
+
+    /// Whether any of its weights has LoRA factors.
+    pub fn has_adapters(&self) -> bool {
+        self.ops.iter().flat_map(Op::low_ranks).next().is_some()
     }
 
     /// What an op has one row of work for.

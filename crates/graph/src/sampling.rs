@@ -3,6 +3,9 @@
 /// What [`crate::Op::Sample`] gives for a row with a NaN or an infinite logit.
 pub const NO_TOKEN: u32 = u32::MAX;
 
+/// 2³² over the golden ratio. It keeps a seed of 0 from hashing to 0.
+const GOLDEN: u32 = 0x9e37_79b9;
+
 /// How to pick one token from a row of logits.
 ///
 /// At temperature 0 it is the highest logit. Otherwise logits are divided by the temperature and
@@ -19,7 +22,7 @@ pub struct Sampling {
     pub top_p: f32,
     /// Keep tokens with at least this fraction of the likeliest one's probability.
     pub min_p: f32,
-    /// Fixes the noise. Every draw needs a fresh one.
+    /// Fixes the noise. Every draw needs a fresh one, which [`Sampling::at`] gives.
     pub seed: u32,
 }
 
@@ -34,10 +37,19 @@ impl Sampling {
     /// spans less. Kernels may drop such tokens early.
     pub const REACH: f32 = 20.0;
 
+    /// These settings for the token after `position` of a request with this seed. The noise has no
+    /// running state, so a position gets the same draw however and whenever it is computed.
+    pub fn at(self, seed: u64, position: usize) -> Self {
+        let words = [seed as u32, (seed >> 32) as u32, position as u32];
+        let seed =
+            words.into_iter().fold(0, |hash: u32, word| scramble(hash.wrapping_add(GOLDEN) ^ word));
+        Self { seed, ..self }
+    }
+
     /// One token's Gumbel noise. It needs only 32-bit integers, so that every shader language can
     /// compute it.
     pub fn noise(&self, token: u32) -> f32 {
-        let bits = scramble(scramble(token) ^ scramble(self.seed ^ 0x9e37_79b9));
+        let bits = scramble(scramble(token) ^ scramble(self.seed ^ GOLDEN));
         let uniform = ((bits >> 9) as f32 + 0.5) / (1 << 23) as f32;
         -(-uniform.ln()).ln()
     }

@@ -1,12 +1,12 @@
 //! What a program costs in memory, traffic and arithmetic, read off its ops.
 
-use crate::{AttentionLayer, Limits, Op, Program, Projection, Result, Rows, plan};
+use crate::{Attention, Limits, Op, Program, Projection, Result, Rows, plan};
 
 impl Program {
-    /// Its attention layers, in order. Each has a KV cache.
-    pub fn attention_layers(&self) -> impl Iterator<Item = &AttentionLayer> {
+    /// Its attention ops, in order. Each has a KV cache.
+    pub fn attention_ops(&self) -> impl Iterator<Item = &Attention> {
         self.ops.iter().filter_map(|op| match op {
-            Op::Attention(op) => Some(&op.layer),
+            Op::Attention(op) => Some(op),
             _ => None,
         })
     }

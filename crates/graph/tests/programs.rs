@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use quantmill_graph::{
     AttentionLayer, Batch, Bias, Builder, Cache, Caps, Device, Executable, Gating, Heads, Limits,
-    LowRank, NO_ADAPTER, NO_PAGE, NO_TOKEN, Norm, Op, Oracle, Output, Precision, Program,
-    Projection, Result, Rope, Sampling, Tensor, TensorSpec, Weight, Window, conformance, plan,
+    LowRank, NO_ADAPTER, NO_PAGE, NO_TOKEN, Norm, Op, Oracle, Output, PREVIOUS_OUTPUT, Precision,
+    Program, Projection, Result, Rope, Sampling, Tensor, TensorSpec, Weight, Window, conformance,
+    plan,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
 const WIDTH: usize = 32;
-const LIMITS: Limits = Limits { tokens: 40, sequences: 2, outputs: 2, context: 100 };
+const LIMITS: Limits = Limits { tokens: 40, sequences: 2, outputs: 2, images: 0, context: 100 };
 
 fn projection(rows: usize, columns: usize) -> Projection {
     let packed = Packed::random(Format::Q8_0, Shape::matrix(rows, columns), 1).unwrap();
@@ -138,7 +139,7 @@ fn a_batch_that_would_reach_outside_its_memory_is_refused() {
     let program = decoder(1).unwrap();
     let admit = |spoil: fn(&mut Batch)| {
         let mut batch = Batch::default();
-        batch.push(&[1, 49, 3], 30, &[3, 0], &[]);
+        batch.push([1, 49, 3], 30, [&[3, 0][..]]);
         batch.adapters = vec![1, NO_ADAPTER, 0];
         let steering = batch.steer([3, 31].map(|token| Bias { token, amount: 1.0 }), Some(&[9]));
         batch.outputs.push(Output { row: 2, steering, ..Output::default() });
@@ -147,10 +148,12 @@ fn a_batch_that_would_reach_outside_its_memory_is_refused() {
     };
     admit(|_| {}).unwrap();
     type Spoiler = (fn(&mut Batch), &'static str);
-    let spoilers: [Spoiler; 19] = [
+    let spoilers: [Spoiler; 21] = [
         (Batch::clear, "at least one row"),
         (|batch| batch.tokens[1] = 50, "token id 50 is outside the vocabulary of 50"),
         (|batch| (batch.tokens, batch.adapters) = (vec![0; 4], vec![]), "row 3 is in no sequence"),
+        (|batch| batch.tokens[1] = PREVIOUS_OUTPUT, "token id 2147483648 is outside"),
+        (|batch| batch.images = 1, "image count of a step is 1"),
         (|batch| batch.tokens.push(0), "3 adapter ids for 4 rows"),
         (|batch| batch.adapters[1] = 2, "adapter 2 in a pool of 2"),
         (|batch| batch.biases[1].token = 32, "token id 32 is outside the vocabulary of 32"),

@@ -113,7 +113,7 @@ impl Architecture {
 
     /// Its attention layers, in order.
     pub fn attention_layers(&self) -> impl Iterator<Item = &AttentionLayer> {
-        self.program.attention_layers()
+        self.program.attention_ops().map(|op| &op.layer)
     }
 
     /// How many positions its sliding layers see, if it has any.

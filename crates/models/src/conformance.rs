@@ -73,7 +73,12 @@ fn seeded_bindings(
         }
     }
     architecture.upload_constants(device, &mut bindings)?;
-    architecture.allocate_kv_cache(device, precision, |_| PAGES.len(), &mut bindings)?;
+    architecture.allocate_kv_cache(
+        device,
+        precision,
+        &vec![PAGES.len(); architecture.body().state_groups().len()],
+        &mut bindings,
+    )?;
     Ok(bindings)
 }
 
@@ -85,15 +90,19 @@ fn logits(
 ) -> graph::Result<Vec<f32>> {
     let (architecture, program) = tiny(family, precision)?;
     let program = program.bind(&seeded_bindings(&architecture, precision, device)?, precision)?;
-    let limits =
-        Limits { tokens: STEPS[0], sequences: 1, outputs: STEPS[0], context: STEPS.iter().sum() };
+    let limits = Limits {
+        tokens: STEPS[0],
+        sequences: 1,
+        outputs: STEPS[0],
+        images: 0,
+        context: STEPS.iter().sum(),
+    };
     let mut executable = device.compile(&program, limits)?;
     let (mut logits, mut position) = (vec![], 0);
     for count in STEPS {
-        let tokens =
-            Vec::from_iter((position..position + count).map(|at| (7 * at % VOCABULARY) as u32));
+        let tokens = (position..position + count).map(|at| (7 * at % VOCABULARY) as u32);
         let mut batch = Batch::default();
-        let rows = batch.push(&tokens, position, &PAGES, &PAGES);
+        let rows = batch.push(tokens, position, program.state_groups().iter().map(|_| &PAGES[..]));
         batch.outputs.extend(rows.map(|row| Output { row, ..Output::default() }));
         executable.run(&batch, &[])?;
         logits.extend(executable.floats(0));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use quantmill_graph::{self as graph, Bindings, Cache, Device, Precision, Program};
+use quantmill_graph::{self as graph, Attention, Bindings, Cache, Device, Precision, Program};
 
 use crate::adapter::Pool;
 use crate::names::{EMBEDDING, HEAD};
@@ -36,22 +36,6 @@ pub struct Variant {
     pub skill: Option<usize>,
     /// The index of the adapter whose saved modules it has.
     pub adapter: Option<usize>,
-}
-
-/// The pages in each layer's KV cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PageCounts {
-    /// Of a full layer.
-    pub full: usize,
-    /// Of a sliding layer.
-    pub sliding: usize,
-}
-
-impl PageCounts {
-    /// Of a layer with this window.
-    pub fn of(self, window: Option<usize>) -> usize {
-        if window.is_some() { self.sliding } else { self.full }
-    }
 }
 
 /// The KV cache of every layer. All variants of a model can share it.
@@ -109,16 +93,16 @@ impl Architecture {
         Ok(())
     }
 
-    /// `pages` gives the size of a layer's cache from its window.
+    /// `pages` has the size of each group of state.
     pub(crate) fn allocate_kv_cache(
         &self,
         device: &dyn Device,
         precision: Precision,
-        pages: impl Fn(Option<usize>) -> usize,
+        pages: &[usize],
         bindings: &mut Bindings,
     ) -> graph::Result<()> {
-        for layer in self.attention_layers() {
-            let spec = Cache::spec(layer.heads, pages(layer.window), precision);
+        for Attention { layer, group, .. } in self.body().attention_ops() {
+            let spec = Cache::spec(layer.heads, pages[*group], precision);
             for name in
                 [&layer.cache.keys, &layer.cache.values].into_iter().flat_map(|it| it.name())
             {
@@ -155,15 +139,10 @@ impl LoadedModel {
         variants(self.skills.len(), self.adapters.iter().map(|it| it.saved_modules.is_some()))
     }
 
-    /// Allocates the KV cache of every layer.
-    pub fn kv_cache(&self, pages: PageCounts, precision: Precision) -> Result<KvCache> {
+    /// Allocates the KV cache of every layer. `pages` has the size of each group of state.
+    pub fn kv_cache(&self, pages: &[usize], precision: Precision) -> Result<KvCache> {
         let (device, mut tensors) = (self.device.as_ref(), Bindings::default());
-        self.architecture.allocate_kv_cache(
-            device,
-            precision,
-            |window| pages.of(window),
-            &mut tensors,
-        )?;
+        self.architecture.allocate_kv_cache(device, precision, pages, &mut tensors)?;
         Ok(KvCache { tensors, precision })
     }
 

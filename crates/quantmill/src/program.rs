@@ -126,7 +126,9 @@ impl Builder {
     /// Compiles the program for runs of up to `max_rows` rows, and allocates its scratch memory.
     pub fn compile(self, max_rows: usize) -> Result<Program> {
         Error::check_shape(max_rows > 0, || "a program must take at least one row".into())?;
-        let (program, limits) = (self.inner.finish(), Limits::rows(max_rows));
+        let program = self.inner.finish();
+        let limits =
+            if takes_images(&program) { Limits::images(max_rows) } else { Limits::rows(max_rows) };
         graph::plan(&program.fused(), limits, self.device.0.caps().max_tensor_bytes)?;
         let executable = self.device.0.compile(&program, limits)?;
         Ok(Program { executable, batch: Batch::default(), max_rows, inner: program })
@@ -180,10 +182,19 @@ impl Program {
             let (needed, given): (Vec<_>, Vec<_>) = (needed.collect(), given.collect());
             format!("{rows} rows need inputs of {needed:?} floats, not {given:?}")
         })?;
-        self.batch.tokens.resize(rows, 0);
+        if takes_images(&self.inner) {
+            self.batch.images = rows;
+        } else {
+            self.batch.tokens.resize(rows, 0);
+        }
         self.executable.run(&self.batch, inputs)?;
         Ok((0..self.inner.outputs().len()).map(|index| self.executable.floats(index)).collect())
     }
+}
+
+/// Whether it is that of a [`crate::Chain`], whose rows are images.
+fn takes_images(program: &graph::Program) -> bool {
+    program.values().first().is_some_and(|value| value.rows == graph::Rows::Images)
 }
 
 impl fmt::Debug for Program {

@@ -65,10 +65,10 @@ impl Metrics {
     }
 
     pub fn text(&self, model: &str, load: Load) -> String {
-        let Load { running, waiting, held, pages, preemptions } = load;
+        let Load { running, waiting, held_pages, pages, preemptions } = load;
         let model = model.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
         let (counts, mut page) = (self.counts(), Page { model, text: String::new() });
-        let usage = held.full as f64 / pages.full as f64;
+        let usage = held_pages as f64 / pages as f64;
         let generated = counts.first_tokens.count + counts.later_tokens.count;
         let plain: [(&str, &str, &dyn Display); 7] = [
             ("vllm:num_requests_running", "Answers being computed", &running),
@@ -85,11 +85,7 @@ impl Metrics {
         }
         let name = "vllm:cache_config_info";
         page.family(name, "gauge", "The tokens in a page, and the count of pages");
-        page.sample(
-            name,
-            &format!(r#",block_size="{PAGE_TOKENS}",num_gpu_blocks="{}""#, pages.full),
-            1,
-        );
+        page.sample(name, &format!(r#",block_size="{PAGE_TOKENS}",num_gpu_blocks="{}""#, pages), 1);
         page.histogram("vllm:time_to_first_token_seconds", "From arrival", &counts.first_tokens);
         page.histogram("vllm:inter_token_latency_seconds", "Between tokens", &counts.later_tokens);
         let name = "quantmill_responses_total";

@@ -1,7 +1,8 @@
 //! The engine's thread, and the way to it and back.
 //!
-//! Between two steps it reads its orders, and hands all of the last step's tokens to one task,
-//! which passes them on. So it wakes one thread a step, however many clients there are.
+//! After each step it hands all of that step's tokens to one task, which passes them on, so it wakes
+//! one thread a step however many clients there are. It then reads its commands, while the device
+//! is already running the next step.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
@@ -14,9 +15,9 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::error::{Error, Result};
 
-/// A step is put off by at most one part in this many of its length, for masks that are being
-/// computed. A request whose mask is later sits the step out.
-const MASK_PATIENCE: u32 = 4;
+/// A step waits at most 1/4 of its own duration for grammar masks that are being computed. A request
+/// whose mask comes later sits that step out.
+const MASK_WAIT_DIVISOR: u32 = 4;
 
 /// One token of a request.
 pub struct Token {
@@ -29,7 +30,7 @@ type Client = UnboundedSender<Result<Token>>;
 /// The tokens of one step.
 type Deliveries = Vec<(Client, Result<Token>)>;
 
-enum Order {
+enum Command {
     Submit(Box<Request>, Client),
     Guide(RequestId, Vec<u32>),
     /// Cancel the requests that nobody listens to.
@@ -44,13 +45,13 @@ struct Status {
 /// The handlers' side. The thread ends once this and all clones are gone.
 #[derive(Clone)]
 pub struct Worker {
-    orders: mpsc::Sender<Order>,
+    commands: mpsc::Sender<Command>,
     status: Arc<Status>,
 }
 
 impl Worker {
     pub fn start(mut engine: Engine, note: fn(&str)) -> std::io::Result<(Self, JoinHandle<()>)> {
-        let (orders, inbox) = mpsc::channel();
+        let (commands, inbox) = mpsc::channel();
         let (outbox, mut steps) = unbounded_channel::<Deliveries>();
         tokio::spawn(async move {
             while let Some(deliveries) = steps.recv().await {
@@ -67,12 +68,12 @@ impl Worker {
                 _ = thread.status.failure.set(error.to_string());
             }
         })?;
-        Ok((Self { orders, status }, handle))
+        Ok((Self { commands, status }, handle))
     }
 
     pub fn submit(&self, request: Request) -> Tokens {
         let (client, tokens) = unbounded_channel();
-        _ = self.orders.send(Order::Submit(Box::new(request), client));
+        _ = self.commands.send(Command::Submit(Box::new(request), client));
         Tokens { worker: self.clone(), tokens }
     }
 
@@ -103,20 +104,20 @@ impl Tokens {
     }
 
     pub fn guide(&self, request: RequestId, mask: Vec<u32>) {
-        _ = self.worker.orders.send(Order::Guide(request, mask));
+        _ = self.worker.commands.send(Command::Guide(request, mask));
     }
 }
 
 impl Drop for Tokens {
     fn drop(&mut self) {
         self.tokens.close();
-        _ = self.worker.orders.send(Order::Sweep);
+        _ = self.worker.commands.send(Command::Sweep);
     }
 }
 
 struct Thread {
     engine: Engine,
-    inbox: mpsc::Receiver<Order>,
+    inbox: mpsc::Receiver<Command>,
     outbox: UnboundedSender<Deliveries>,
     /// Each with whether its request is ranked.
     clients: HashMap<RequestId, (Client, bool)>,
@@ -130,12 +131,12 @@ impl Thread {
         let mut step_time = Duration::ZERO;
         loop {
             if self.engine.scheduler().is_stalled() {
-                let Ok(order) = self.inbox.recv() else { return Ok(()) };
-                self.obey(order);
+                let Ok(command) = self.inbox.recv() else { return Ok(()) };
+                self.handle(command);
             }
-            let deadline = Instant::now() + step_time / MASK_PATIENCE;
-            while let Some(order) = self.next_order(deadline) {
-                self.obey(order);
+            let deadline = Instant::now() + step_time / MASK_WAIT_DIVISOR;
+            while let Some(command) = self.next_command(deadline) {
+                self.handle(command);
             }
             self.publish_load();
             let start = Instant::now();
@@ -168,7 +169,7 @@ impl Thread {
         Ok(())
     }
 
-    fn next_order(&mut self, deadline: Instant) -> Option<Order> {
+    fn next_command(&mut self, deadline: Instant) -> Option<Command> {
         if self.engine.scheduler().awaits_masks() {
             self.inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
         } else {
@@ -176,17 +177,17 @@ impl Thread {
         }
     }
 
-    fn obey(&mut self, order: Order) {
-        match order {
-            Order::Submit(request, client) => {
+    fn handle(&mut self, command: Command) {
+        match command {
+            Command::Submit(request, client) => {
                 let ranked = matches!(&request.goal, Goal::Generate(how) if how.steering.ranked);
                 match self.engine.submit(*request) {
                     Ok(id) => _ = self.clients.insert(id, (client, ranked)),
                     Err(error) => _ = client.send(Err(error.into())),
                 }
             }
-            Order::Guide(id, mask) => self.engine.scheduler().guide(id, mask),
-            Order::Sweep => {
+            Command::Guide(id, mask) => self.engine.scheduler().guide(id, mask),
+            Command::Sweep => {
                 for (id, _) in self.clients.extract_if(|_, (client, _)| client.is_closed()) {
                     self.engine.scheduler().cancel(id);
                 }
@@ -196,11 +197,11 @@ impl Thread {
 
     fn deliver(&mut self, events: Vec<Event>) {
         let mut deliveries = Vec::with_capacity(events.len());
-        for (row, event) in events.into_iter().enumerate() {
+        for event in events {
             let Some((client, ranked)) = self.clients.get(&event.request) else { continue };
             let token = match (event.failed, ranked) {
                 (true, _) => Err(quantmill_engine::Error::NotFinite.into()),
-                (_, true) => Ok(Token { event, ranking: self.engine.ranking(row).collect() }),
+                (_, true) => Ok(Token { event, ranking: self.engine.ranking(&event).collect() }),
                 (_, false) => Ok(Token { event, ranking: vec![] }),
             };
             deliveries.push((client.clone(), token));

@@ -11,7 +11,7 @@ use quantmill_quant::Packed;
 
 use crate::adapter::{self, Adapter, Path};
 use crate::budget::Budget;
-use crate::executable::Steps;
+use crate::executable::{SLOTS, Steps};
 use crate::fallback;
 use crate::gpu::{Gpu, Use};
 use crate::ops::Taps;
@@ -94,6 +94,7 @@ impl Wgpu {
             memory_bytes: None,
             max_tensor_bytes: gpu.max_binding_bytes,
             rounds_to_int8: true,
+            steps_in_flight: SLOTS,
             step_pictures: 32,
             half_pictures: false,
             step_tokens: if about.discrete && gpu.max_binding_bytes >= 1 << 30 {

@@ -1,156 +1,217 @@
 //! Runs a program step by step.
 //!
-//! wgpu cannot replay commands, so while the device runs one step of decoding, the host encodes
-//! the next. That is possible because commands depend on a batch's shape alone.
+//! wgpu cannot replay commands, so every step is encoded anew. With two steps in flight, that
+//! overlaps with the device's work. Commands depend on a batch's bucket alone, so while a step of
+//! decoding runs, the next is encoded ahead even if it cannot be submitted yet.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet, VecDeque};
 
-use quantmill_graph::{Batch, Executable, KernelTime, Limits, Program, Result};
-use wgpu::{Buffer, CommandBuffer, CommandEncoder, MapMode};
+use quantmill_graph::{
+    Batch, Bucket, Bucketing, Error, Executable, KernelTime, Limits, Program, Result,
+};
+use wgpu::{Buffer, CommandBuffer, CommandEncoder, SubmissionIndex};
 
 use crate::gpu::{COPY_BYTES, Use};
 use crate::launch::Dispatch;
-use crate::ops::{Memory, lower};
+use crate::ops::{FEW_ROWS, Memory, lower};
 use crate::profile::Stopwatch;
-use crate::step::{Shape, write_batch};
+use crate::shader::Shader;
 use crate::{Wgpu, fallback};
 
-/// Shapes whose dispatches are kept. Past this, they are all prepared again.
-const MAX_SHAPES: usize = 256;
+/// The most steps in flight.
+pub const SLOTS: usize = 2;
 
-/// One of the program's outputs on its way to the host.
-struct Output {
-    source: Buffer,
-    download: Buffer,
-    words: Vec<u32>,
-}
+/// Buckets whose dispatches are kept. Past this, they are all prepared again.
+const MAX_BUCKETS: usize = 256;
+
+/// The shortest context that has a bucket of its own.
+const LEAST_CONTEXT: usize = 256;
 
 pub struct Steps {
     device: Wgpu,
     program: Program,
-    limits: Limits,
+    bucketing: Bucketing,
     memory: Memory,
     batch_words: Vec<u32>,
-    /// Mapped between steps.
-    upload: Buffer,
-    outputs: Vec<Output>,
-    dispatches: HashMap<Shape, Vec<Dispatch>>,
-    ahead: Option<(Shape, Vec<CommandBuffer>)>,
+    /// Where each output is on the device.
+    sources: Vec<Buffer>,
+    /// For each slot, a buffer for each output, which the host can map.
+    downloads: Vec<Vec<Buffer>>,
+    in_flight: VecDeque<InFlight>,
+    /// Those of the step that was last waited for.
+    outputs: Vec<Vec<u32>>,
+    dispatches: HashMap<Bucket, Vec<Dispatch>>,
+    /// The commands of a step in this bucket and slot.
+    ahead: Option<((Bucket, usize), Vec<CommandBuffer>)>,
+}
+
+/// A step that has been submitted.
+struct InFlight {
+    slot: usize,
+    submission: SubmissionIndex,
+    /// The length of each output.
+    output_words: Vec<usize>,
 }
 
 impl Steps {
     pub fn new(device: Wgpu, program: Program, limits: Limits) -> Result<Self> {
-        let (gpu, largest) = (&*device.gpu, Shape::largest(limits));
-        let mut memory = Memory::new(&device, &program, limits)?;
+        let bucketing = Bucketing {
+            limits,
+            tile_rows: device.path.run_rows(),
+            has_decode_attention: true,
+            exact_rows: FEW_ROWS,
+            least_with_prefill: [0; 3],
+            least_context: LEAST_CONTEXT,
+        };
+        let mut memory = Memory::new(&device, &program, &bucketing)?;
         // This allocates the scratch that kernels need, so that a lack of memory shows now.
-        lower(&device, &program, &mut memory, largest)?;
-        let upload = gpu.buffer("a batch", largest.batch_bytes(), Use::Upload)?;
-        let outputs = program.outputs().iter().map(|&value| {
-            let (source, info) = (memory.value(value)?, &program[value]);
-            let bytes = info.bytes(info.rows.limit(limits)).min(source.size() as usize);
-            Ok(Output {
-                source,
-                download: gpu.buffer("an output", bytes, Use::Download)?,
-                words: vec![],
-            })
-        });
-        let outputs = outputs.collect::<Result<_>>()?;
-        let (batch_words, dispatches) = Default::default();
-        Ok(Self {
+        lower(&device, &program, &mut memory, bucketing.largest())?;
+        let mut this = Self {
+            sources: program.outputs().iter().map(|&it| memory.value(it)).collect::<Result<_>>()?,
+            batch_words: vec![0; bucketing.most_words(&program)],
+            outputs: vec![vec![]; program.outputs().len()],
             device,
             program,
-            limits,
+            bucketing,
             memory,
-            batch_words,
-            upload,
-            outputs,
-            dispatches,
+            downloads: vec![],
+            in_flight: VecDeque::new(),
+            dispatches: HashMap::new(),
             ahead: None,
-        })
+        };
+        this.free_slot().map(|_| this)
     }
 
-    /// Runs a step, timed kernel by kernel if asked.
-    fn step(&mut self, batch: &Batch, inputs: &[&[f32]], timed: bool) -> Result<Vec<KernelTime>> {
-        self.program.admit(self.limits, batch, inputs)?;
-        let (gpu, shape) = (self.device.gpu.clone(), Shape::of(batch, self.limits));
-        gpu.guard("a step", 0, || {
-            self.prepare(shape)?;
+    /// The kernels that a step in this bucket takes.
+    pub fn shaders(&mut self, bucket: Bucket) -> Result<HashSet<Shader>> {
+        let launches = lower(&self.device, &self.program, &mut self.memory, bucket)?;
+        let distinct: HashSet<_> = launches.iter().map(|launch| launch.shader()).collect();
+        Ok(distinct.into_iter().cloned().collect())
+    }
+
+    /// The kernels that any batch of sequences can take.
+    pub fn all_shaders(&mut self) -> Result<HashSet<Shader>> {
+        let mut shaders = HashSet::new();
+        for bucket in self.bucketing.covering(self.program.has_adapters()) {
+            shaders.extend(self.shaders(bucket)?);
+        }
+        Ok(shaders)
+    }
+
+    #[cfg(test)]
+    pub fn bucket_of(&self, batch: &Batch) -> Bucket {
+        self.bucketing.round(self.bucketing.counts(batch))
+    }
+
+    /// A slot that no step in flight has. The second is made only once two are in flight, since the
+    /// outputs of an image can take a lot of memory.
+    fn free_slot(&mut self) -> Result<usize> {
+        let is_free = |&slot: &usize| self.in_flight.iter().all(|step| step.slot != slot);
+        let slot = (0..SLOTS).find(is_free).ok_or_else(Error::too_many_in_flight)?;
+        if slot == self.downloads.len() {
+            let download = |(&value, source): (_, &Buffer)| {
+                let info = &self.program[value];
+                let bytes = info.bytes(info.rows.limit(self.bucketing.limits));
+                self.device.gpu.buffer(
+                    "an output",
+                    bytes.min(source.size() as usize),
+                    Use::Download,
+                )
+            };
+            self.downloads.push(
+                self.program
+                    .outputs()
+                    .iter()
+                    .zip(&self.sources)
+                    .map(download)
+                    .collect::<Result<_>>()?,
+            );
+        }
+        Ok(slot)
+    }
+
+    /// Submits a step. If it is `timed`, the result has a stopwatch for its kernels.
+    fn start(
+        &mut self,
+        batch: &Batch,
+        inputs: &[&[f32]],
+        timed: bool,
+    ) -> Result<(Bucket, Option<Stopwatch>)> {
+        self.program.admit(self.bucketing.limits, batch, inputs)?;
+        let (gpu, slot) = (self.device.gpu.clone(), self.free_slot()?);
+        let (bucket, submission, stopwatch) = gpu.guard("a step", 0, || {
+            let bucket = self.prepare(batch)?;
             let stopwatch =
-                timed.then(|| Stopwatch::new(&gpu, &self.dispatches[&shape])).transpose()?;
-            self.send(batch, inputs)?;
-            let last = match self.ahead.take() {
-                Some((encoded, commands)) if encoded == shape && !timed => {
+                timed.then(|| Stopwatch::new(&gpu, &self.dispatches[&bucket])).transpose()?;
+            self.send(inputs)?;
+            let submission = match self.ahead.take() {
+                Some((encoded, commands)) if encoded == (bucket, slot) && !timed => {
                     gpu.submit_each(commands)
                 }
                 // The device starts on the first submission while the rest are being encoded.
-                _ => gpu.submit_each(self.encode(shape, stopwatch.as_ref())),
+                _ => gpu.submit_each(self.encode(bucket, slot, stopwatch.as_ref())),
             }?;
-            if shape.decoding {
-                self.ahead = Some((shape, self.encode(shape, None).collect()));
+            if bucket.decodes > 0 && bucket.query_tiles == 0 && self.in_flight.is_empty() {
+                self.ahead = Some(((bucket, slot), self.encode(bucket, slot, None).collect()));
             }
-            let downloads = self.outputs.iter().map(|output| (&output.download, MapMode::Read));
-            gpu.map_after(last, downloads.chain([(&self.upload, MapMode::Write)]))?;
-            for (output, &value) in self.outputs.iter_mut().zip(self.program.outputs()) {
-                let info = &self.program[value];
-                output.words.resize(info.rows.count(batch) * info.width, 0);
-                gpu.drain(&output.download, bytemuck::cast_slice_mut(&mut output.words))?;
-            }
-            stopwatch.map_or(Ok(vec![]), |stopwatch| stopwatch.read(&gpu, &self.dispatches[&shape]))
-        })
+            Ok((bucket, submission, stopwatch))
+        })?;
+        let infos = self.program.outputs().iter().map(|&value| &self.program[value]);
+        let output_words = infos.map(|info| info.rows.count(batch) * info.width).collect();
+        self.in_flight.push_back(InFlight { slot, submission, output_words });
+        Ok((bucket, stopwatch))
     }
 
-    fn prepare(&mut self, shape: Shape) -> Result<()> {
-        while !self.dispatches.contains_key(&shape) {
-            if self.dispatches.len() == MAX_SHAPES {
+    /// Encodes a batch, and has dispatches ready for its bucket.
+    fn prepare(&mut self, batch: &Batch) -> Result<Bucket> {
+        loop {
+            let bucket = self.bucketing.encode(batch, &mut self.batch_words);
+            if self.dispatches.contains_key(&bucket) {
+                return Ok(bucket);
+            }
+            if self.dispatches.len() == MAX_BUCKETS {
                 self.dispatches.clear();
             }
-            let launches = lower(&self.device, &self.program, &mut self.memory, shape)?;
+            let launches = lower(&self.device, &self.program, &mut self.memory, bucket)?;
             match Dispatch::prepare(&self.device, &launches) {
-                Ok(dispatches) => _ = self.dispatches.insert(shape, dispatches),
-                Err(failure) => {
-                    self.device = fallback::after_failure(&self.device, failure)?;
-                    // Each path reads a batch in its own way, so no earlier command may stay.
-                    self.dispatches.clear();
-                    self.ahead = None;
-                }
+                Ok(dispatches) => _ = self.dispatches.insert(bucket, dispatches),
+                Err(failure) => self.fall_back(failure)?,
             }
         }
+    }
+
+    /// Goes on with a lesser family of kernels, or returns the failure if there is none.
+    fn fall_back(&mut self, failure: Error) -> Result<()> {
+        self.device = fallback::after_failure(&self.device, failure)?;
+        // Each family cuts a batch into tiles in its own way, so no earlier command may stay.
+        self.bucketing.tile_rows = self.device.path.run_rows();
+        self.dispatches.clear();
+        self.ahead = None;
         Ok(())
     }
 
-    fn send(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
-        let gpu = &self.device.gpu;
+    /// Queues the writes of the inputs and the encoded batch. They follow any step in flight.
+    fn send(&self, inputs: &[&[f32]]) -> Result<()> {
+        let queue = &self.device.gpu.queue;
         for (&value, floats) in self.program.inputs().iter().zip(inputs) {
-            gpu.queue.write_buffer(&self.memory.value(value)?, 0, bytemuck::cast_slice(floats));
+            queue.write_buffer(&self.memory.value(value)?, 0, bytemuck::cast_slice(floats));
         }
-        let steering = [bytemuck::cast_slice(&batch.biases), &batch.masks[..]];
-        for (buffer, words) in [&self.memory.biases, &self.memory.masks].into_iter().zip(steering) {
-            if !words.is_empty() {
-                gpu.queue.write_buffer(buffer, 0, bytemuck::cast_slice(words));
-            }
-        }
-        write_batch(batch, self.device.path.run_rows(), &mut self.batch_words);
-        let bytes: &[u8] = bytemuck::cast_slice(&self.batch_words);
-        let view = self.upload.get_mapped_range_mut(..bytes.len() as u64);
-        view.map_err(|error| gpu.failed(error))?.copy_from_slice(bytes);
-        self.upload.unmap();
+        let words = &self.batch_words[..self.batch_words[0] as usize];
+        queue.write_buffer(&self.memory.batch, 0, bytemuck::cast_slice(words));
         Ok(())
     }
 
     /// The submissions of one step, each encoded when it is asked for.
     fn encode(
         &self,
-        shape: Shape,
+        bucket: Bucket,
+        slot: usize,
         stopwatch: Option<&Stopwatch>,
     ) -> impl Iterator<Item = CommandBuffer> {
-        let runs = self.runs(&self.dispatches[&shape], stopwatch.is_some());
+        let runs = self.runs(&self.dispatches[&bucket], stopwatch.is_some());
         let last = runs.len() - 1;
         runs.into_iter().enumerate().map(move |(index, run)| {
             let mut encoder = self.device.gpu.encoder();
-            if index == 0 {
-                let bytes = shape.batch_bytes() as u64;
-                encoder.copy_buffer_to_buffer(&self.upload, 0, &self.memory.batch, 0, bytes);
-            }
             if let Some(stopwatch) = stopwatch {
                 stopwatch.encode(&mut encoder, run);
             } else {
@@ -158,7 +219,7 @@ impl Steps {
                 run.iter().for_each(|dispatch| dispatch.encode(&mut pass));
             }
             if index == last {
-                self.encode_downloads(&mut encoder, shape);
+                self.encode_downloads(&mut encoder, bucket, slot);
             }
             encoder.finish()
         })
@@ -179,22 +240,49 @@ impl Steps {
         runs.collect()
     }
 
-    fn encode_downloads(&self, encoder: &mut CommandEncoder, shape: Shape) {
-        for (output, &value) in self.outputs.iter().zip(self.program.outputs()) {
+    fn encode_downloads(&self, encoder: &mut CommandEncoder, bucket: Bucket, slot: usize) {
+        let copies = self.sources.iter().zip(&self.downloads[slot]);
+        for ((source, download), &value) in copies.zip(self.program.outputs()) {
             let info = &self.program[value];
-            let bytes = (info.bytes(shape.rows(info.rows)) as u64).min(output.download.size());
-            encoder.copy_buffer_to_buffer(&output.source, 0, &output.download, 0, bytes);
+            let bytes = (info.bytes(bucket.rows(info.rows)) as u64).min(download.size());
+            encoder.copy_buffer_to_buffer(source, 0, download, 0, bytes);
         }
     }
 }
 
 impl Executable for Steps {
-    fn run(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
-        self.step(batch, inputs, false).map(drop)
+    fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
+        self.start(batch, inputs, false).map(drop)
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        let InFlight { slot, submission, output_words } =
+            self.in_flight.pop_front().ok_or_else(Error::nothing_in_flight)?;
+        let (gpu, downloads) = (&*self.device.gpu, &self.downloads[slot]);
+        gpu.guard("a step", 0, || {
+            gpu.map_after(submission, downloads)?;
+            for ((words, length), download) in
+                self.outputs.iter_mut().zip(output_words).zip(downloads)
+            {
+                words.resize(length, 0);
+                gpu.drain(download, bytemuck::cast_slice_mut(words))?;
+            }
+            Ok(())
+        })
     }
 
     fn output(&self, index: usize) -> &[u32] {
-        &self.outputs[index].words
+        &self.outputs[index]
+    }
+
+    fn warm_up(&mut self) -> Result<()> {
+        loop {
+            let shaders = self.all_shaders()?;
+            match self.device.pipelines.get(&self.device.gpu, &Vec::from_iter(&shaders)) {
+                Ok(_) => return Ok(()),
+                Err(failure) => self.fall_back(failure)?,
+            }
+        }
     }
 
     fn poison(&mut self) -> Result<()> {
@@ -210,6 +298,9 @@ impl Executable for Steps {
     }
 
     fn profile(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<Vec<KernelTime>> {
-        self.step(batch, inputs, true)
+        let (bucket, stopwatch) = self.start(batch, inputs, true)?;
+        self.wait()?;
+        let (gpu, dispatches) = (&self.device.gpu, &self.dispatches[&bucket]);
+        gpu.guard("a profile", 0, || stopwatch.map_or(Ok(vec![]), |it| it.read(gpu, dispatches)))
     }
 }

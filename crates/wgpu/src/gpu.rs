@@ -20,8 +20,6 @@ pub const COPY_BYTES: usize = 16 << 20;
 #[derive(Clone, Copy)]
 pub enum Use {
     Storage,
-    /// Mapped for the host to write, from the start.
-    Upload,
     Download,
     Timestamps,
 }
@@ -124,11 +122,10 @@ impl Gpu {
                 Use::Storage => {
                     BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST
                 }
-                Use::Upload => BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
                 Use::Download => BufferUsages::MAP_READ | BufferUsages::COPY_DST,
                 Use::Timestamps => BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC,
             },
-            mapped_at_creation: matches!(purpose, Use::Upload),
+            mapped_at_creation: false,
         };
         self.guard(what, bytes, || Ok(self.device.create_buffer(&descriptor)))
     }
@@ -171,21 +168,21 @@ impl Gpu {
             let mut encoder = self.encoder();
             encoder.copy_buffer_to_buffer(buffer, offset as u64, &copy, 0, bytes.len() as u64);
             let submission = self.submit(Some(encoder.finish()))?;
-            self.map_after(submission, [(&copy, MapMode::Read)])?;
+            self.map_after(submission, [&copy])?;
             self.drain(&copy, bytes)
         })
     }
 
-    /// Waits once, for a submission and for these buffers to be mapped.
+    /// Waits once, for a submission and for these buffers to be mapped for reading.
     pub fn map_after<'a>(
         &self,
         submission: SubmissionIndex,
-        buffers: impl IntoIterator<Item = (&'a Buffer, MapMode)>,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
     ) -> Result<()> {
         let (sender, results) = mpsc::channel();
-        for (buffer, mode) in buffers {
+        for buffer in buffers {
             let sender = sender.clone();
-            buffer.map_async(mode, .., move |result| _ = sender.send(result));
+            buffer.map_async(MapMode::Read, .., move |result| _ = sender.send(result));
         }
         drop(sender);
         self.wait(submission)?;

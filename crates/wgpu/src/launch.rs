@@ -36,6 +36,10 @@ impl Launch {
         Self { shader, buffers: vec![], groups: 1, fan: 1, rows: [0, u32::MAX], work }
     }
 
+    pub fn shader(&self) -> &Shader {
+        &self.shader
+    }
+
     pub fn with(mut self, name: &'static str, value: impl Into<Constant>) -> Self {
         self.shader.constants = self.shader.constants.with(name, value);
         self

@@ -19,7 +19,6 @@ mod pipelines;
 mod preprocess;
 mod profile;
 mod shader;
-mod step;
 #[cfg(test)]
 mod tests;
 mod weight;

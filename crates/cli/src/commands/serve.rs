@@ -158,14 +158,14 @@ impl Args {
             WrongUsage(format!("the model and an overlay are both called {name}; see --name"))
         );
         let names = [vec![(name, Overlay::BASE)], overlays].concat();
-        let tokens = engine.scheduler().load().pages.full * PAGE_TOKENS;
+        let tokens = engine.scheduler().load().pages * PAGE_TOKENS;
         note(format_args!(
             "{} answers at once, of {context} tokens each, share a cache of {tokens} tokens ({})",
             job.sequences, budget.cache
         ));
         if !on_cpu {
             note("preparing kernels");
-            names.iter().try_for_each(|&(_, overlay)| engine.warm_up(overlay))?;
+            engine.warm_up()?;
         }
         Ok(Model { engine, tokenizer, template, names })
     }

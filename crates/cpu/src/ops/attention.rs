@@ -93,6 +93,7 @@ fn attend_with<'a, I: Isa, E: Cached>(
     let context = Context::<I, E> {
         isa: step.isa,
         layer,
+        state_group: op.group,
         batch,
         runs: &workspace.runs,
         queries,
@@ -111,6 +112,7 @@ fn attend_with<'a, I: Isa, E: Cached>(
 struct Context<'a, I, E> {
     isa: I,
     layer: &'a AttentionLayer,
+    state_group: usize,
     batch: &'a Batch,
     /// Runs of lines, the same for every key head.
     runs: &'a [Run],
@@ -213,7 +215,7 @@ impl<I: Isa, E: Cached> Context<'_, I, E> {
 
         let (origin, reach) = (span * SPAN, self.reach(run));
         let positions = reach.start.max(origin)..reach.end.min(origin + SPAN);
-        let table = &self.batch.pages[self.batch.sequences[run.owner].table(self.layer.window)..];
+        let table = self.batch.table(&self.batch.sequences[run.owner], self.state_group);
         let pages = positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS);
         let start = |page: usize| head_start::<E>(heads, table[page], head);
         let next_span = start(pages.end.min((reach.end - 1) / PAGE_TOKENS));

@@ -122,7 +122,7 @@ pub fn write<'a, I: Isa, E: Cached>(
             prepare(isa, layer, row_of(keys, dim, source), key_norm, rotation, spare, key);
 
             let (sequence, position) = locate(step.batch, row);
-            let page = step.batch.pages[sequence.table(layer.window) + position / PAGE_TOKENS];
+            let page = step.batch.table(sequence, op.group)[position / PAGE_TOKENS];
             let (start, slot) = (head_start::<E>(heads, page, head), position % PAGE_TOKENS);
             let value = row_of(values, dim, source);
             let mut factors = [1.0; 2];

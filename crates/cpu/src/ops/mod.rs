@@ -32,7 +32,10 @@ pub fn run<'a, I: Isa>(
         Op::Route(op) => experts::route(step, workspace, op, cast_slice_mut(out), second)?,
         Op::Experts(op) => experts::mix(step, workspace, op, out)?,
         Op::Picture(op) => picture::run(step, workspace, op, out, second)?,
-        Op::Embed { table, scale, .. } => rows::embed(step, &*table.storage()?, *scale, out),
+        Op::Embed { table, scale, previous, .. } => {
+            let previous = bytemuck::cast_slice(step.optional(previous.as_ref())?.unwrap_or(&[]));
+            rows::embed(step, &*table.storage()?, *scale, previous, out);
+        }
         Op::Norm { input, norm, .. } => rows::norm(step, *input, step.norm(Some(norm))?, out),
         Op::Gate { gate, up, activation, .. } => rows::gate(step, *activation, *gate, *up, out),
         Op::Add { branch, residual, .. } => rows::add(step, *branch, *residual, out),

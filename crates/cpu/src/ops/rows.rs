@@ -1,6 +1,6 @@
 //! Ops that treat each row alone.
 
-use quantmill_graph::{Gating, Residual, Value};
+use quantmill_graph::{Gating, PREVIOUS_OUTPUT, Residual, Value};
 
 use crate::isa::{Isa, LANES};
 use crate::kernels::floats::Panel;
@@ -8,9 +8,17 @@ use crate::kernels::vector::{Norm, Normed, capped, gated, load, starts, store};
 use crate::step::{Step, row_of};
 use crate::weight::Panels;
 
-pub fn embed<I: Isa>(step: &Step<I>, table: &Panels, scale: f32, out: &mut [f32]) {
+pub fn embed<I: Isa>(
+    step: &Step<I>,
+    table: &Panels,
+    scale: f32,
+    previous: &[u32],
+    out: &mut [f32],
+) {
     step.for_rows(out, table.shape.columns, |row, out| {
-        let token = step.batch.tokens[row] as usize;
+        let id = step.batch.tokens[row];
+        let id = id.checked_sub(PREVIOUS_OUTPUT).map_or(id, |output| previous[output as usize]);
+        let token = (id as usize).min(table.shape.rows - 1);
         let panel = Panel { weight: table, matrix: 0, index: token / LANES };
         panel.read_row(step.isa, token % LANES, out);
         out.iter_mut().for_each(|value| *value *= scale);

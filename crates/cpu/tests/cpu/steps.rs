@@ -83,7 +83,8 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
     [logits, tokens, ids, log_probs]
         .into_iter()
         .try_for_each(|value| builder.output(value).map(drop))?;
-    let limits = Limits { tokens: TOKENS, sequences: 1, outputs: TOKENS, context: TOKENS };
+    let limits =
+        Limits { tokens: TOKENS, sequences: 1, outputs: TOKENS, images: 0, context: TOKENS };
     device.compile(&builder.finish(), limits)
 }
 
@@ -93,7 +94,7 @@ fn batches(chunk: usize) -> impl Iterator<Item = Batch> {
         let positions = start as u32..TOKENS.min(start + chunk) as u32;
         let tokens: Vec<_> = positions.clone().map(|position| position * 37 % 100).collect();
         let mut batch = Batch::default();
-        batch.push(&tokens, start, &[], &Vec::from_iter(0..PAGES as u32));
+        batch.push(tokens, start, [&[][..], &Vec::from_iter(0..PAGES as u32)]);
         for (row, seed) in positions.enumerate() {
             batch.adapters.push([0, NO_ADAPTER, 1][seed as usize / 11 % 3]);
             let steering =

@@ -1,14 +1,16 @@
 //! Attention: one launch for the sequences that decode, and two for the others.
 
 use bytemuck::{Pod, Zeroable};
+use quantmill_graph::encoding;
 use quantmill_graph::{Attention, Cache, Heads, Norm, PAGE_TOKENS, Precision, Result};
 
 use super::{Header, Lowering};
 use crate::driver::Address;
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
-use crate::step::{Record, SPAN_ROWS};
 
+/// The most rows of one sequence that a block of prefill attention takes.
+pub const SPAN_ROWS: usize = 128;
 /// Of the kernels in which a warp takes one head of one row.
 const ROW_WARPS: usize = 8;
 const DECODE_WARPS: usize = 4;
@@ -43,7 +45,7 @@ struct Args {
     magnitude: f32,
     scale: f32,
     window: u32,
-    padding: u32,
+    state_group: u32,
 }
 
 /// Contexts are split only while that leaves at most two blocks for each multiprocessor.
@@ -111,8 +113,8 @@ pub fn decode(hardware: Hardware, heads: Heads) -> (Kernel, usize) {
 
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
-        let (heads, args, record) = (op.layer.heads, self.attention_args(op)?, self.record());
-        let (decodes, spans) = (self.bucket.decodes as usize, self.bucket.spans as usize);
+        let (heads, args, sections) = (op.layer.heads, self.attention_args(op)?, self.sections());
+        let (decodes, spans) = (self.bucket.decodes, self.bucket.query_tiles);
         let layer = &op.layer;
         let described = |kernel| describe(kernel, layer.rope.pairs(), layer.norms_last, layer.cap);
         if decodes > 0 {
@@ -120,8 +122,8 @@ impl Lowering<'_> {
             let splits =
                 (2 * self.hardware.multiprocessors / (decodes * head_tiles)).clamp(1, MOST_SPLITS);
             let args = Args {
-                header: self.header(Record::DECODE_COUNT),
-                spans: self.in_record(record.decodes),
+                header: self.header(encoding::Header::DECODES_AT),
+                spans: self.in_batch(sections.decodes),
                 partials: self.temporary(4 * (heads.dim + 4) * decodes * heads.query * splits),
                 ..args
             };
@@ -132,7 +134,7 @@ impl Lowering<'_> {
         }
         if spans > 0 {
             let precision = self.program.precision();
-            let row_blocks = SPAN_ROWS.min(self.bucket.tokens as usize).div_ceil(ROW_WARPS);
+            let row_blocks = SPAN_ROWS.min(self.bucket.tokens).div_ceil(ROW_WARPS);
             self.launch(
                 described(cache_write(heads, precision)),
                 [spans, row_blocks, heads.key_value],
@@ -158,9 +160,9 @@ impl Lowering<'_> {
             Ok(HeadNorm { gain, epsilon: norm.map_or(0.0, |norm| norm.epsilon), padding: 0 })
         };
         Ok(Args {
-            header: self.header(Record::SPAN_COUNT),
-            spans: self.in_record(self.record().spans),
-            pages: self.in_record(self.record().pages),
+            header: self.header(encoding::Header::QUERY_TILES_AT),
+            spans: self.in_batch(self.sections().query_tiles),
+            pages: self.in_batch(self.sections().pages),
             queries: self.value(op.queries)?,
             keys: self.value(op.keys)?,
             values: self.value(op.values)?,
@@ -176,7 +178,7 @@ impl Lowering<'_> {
             scale: layer.scale,
             // No context comes near this, so a longer window hides nothing either.
             window: layer.window.map_or(0, |window| window.min(1 << 30) as u32),
-            padding: 0,
+            state_group: op.group as u32,
         })
     }
 }

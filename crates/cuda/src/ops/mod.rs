@@ -18,19 +18,19 @@ mod variants;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
+use quantmill_graph::encoding::{self, Sections};
 use quantmill_graph::{
-    AttentionLayer, Batch, Error, Gating, Home, Op, Plan, Program, Result, Rows, Tensor, Value,
-    Weight,
+    AttentionLayer, Batch, Bucket, Error, Gating, Home, Op, Plan, Program, Result, Rows, Tensor,
+    Value, Weight,
 };
 
-pub use self::attention::arrival_bytes;
+pub use self::attention::{SPAN_ROWS, arrival_bytes};
 pub use self::convolution::arrange_filter;
 use crate::device::Resident;
 use crate::driver::{Address, Buffer, Context, Pinned};
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 use crate::layout::Matrix;
-use crate::step::{Bucket, Record};
 
 /// All that a program's launches refer to, but for its weights and tensors.
 pub struct Memory {
@@ -42,8 +42,13 @@ pub struct Memory {
     pub workspace: Buffer,
     /// Counters that are 0 between launches.
     pub arrivals: Buffer,
-    pub record: Buffer,
-    pub host_record: Pinned,
+    /// The encoded batch of the step that is running.
+    pub batch: Buffer,
+}
+
+/// The host's side of one step in flight.
+pub struct Staging {
+    pub batch: Pinned,
     pub inputs: Vec<Pinned>,
     pub outputs: Vec<Pinned>,
 }
@@ -129,6 +134,7 @@ pub fn lower(
     program: &Program,
     hardware: Hardware,
     memory: &Memory,
+    staging: &Staging,
     bucket: Bucket,
 ) -> Result<Lowered> {
     let lowered = Lowered { launches: vec![], workspace_bytes: 0 };
@@ -136,6 +142,7 @@ pub fn lower(
         program,
         hardware,
         memory,
+        staging,
         bucket,
         lowered,
         workspace_used: 0,
@@ -160,6 +167,7 @@ struct Lowering<'a> {
     program: &'a Program,
     hardware: Hardware,
     memory: &'a Memory,
+    staging: &'a Staging,
     bucket: Bucket,
     lowered: Lowered,
     workspace_used: usize,
@@ -172,7 +180,9 @@ struct Lowering<'a> {
 impl Lowering<'_> {
     fn op(&mut self, op: &Op, extent: Extent) -> Result<()> {
         match op {
-            Op::Embed { table, scale, output } => self.embed(table, *scale, *output, extent),
+            Op::Embed { table, scale, previous, output } => {
+                self.embed(table, *scale, previous.as_ref(), *output, extent)
+            }
             Op::Norm { input, norm, output } => self.norm(*input, norm, *output, extent),
             Op::Picture(op) => self.picture_op(op),
             Op::Linear(op) => self.linear(op, extent),
@@ -214,25 +224,27 @@ impl Lowering<'_> {
     }
 
     fn extent(&self, rows: Rows) -> Extent {
-        let (count, adapters) = match rows {
-            Rows::Tokens => (Record::TOKEN_COUNT, self.record().token_adapters),
-            Rows::Outputs => (Record::OUTPUT_COUNT, self.record().output_adapters),
+        let adapters = match rows {
+            Rows::Tokens => Some(self.sections().token_adapters),
+            Rows::Outputs => Some(self.sections().output_adapters),
+            Rows::Images => None,
         };
-        let adapters = (self.bucket.adapted != 0).then(|| self.in_record(adapters));
-        Extent { header: self.header(count), rows: self.bucket.rows(rows), adapters }
+        let adapters = adapters.filter(|_| self.bucket.adapted).map(|word| self.in_batch(word));
+        let header = self.header(encoding::Header::rows_at(rows));
+        Extent { header, rows: self.bucket.rows(rows), adapters }
     }
 
-    /// For a kernel whose row count is this word of the record.
+    /// For a kernel whose row count is this word of the encoded batch.
     fn header(&self, count: usize) -> Header {
-        Header { counted: self.in_record(count), ..Header::zeroed() }
+        Header { counted: self.in_batch(count), ..Header::zeroed() }
     }
 
-    fn record(&self) -> Record {
-        Record::of(self.bucket)
+    fn sections(&self) -> Sections {
+        Sections::of(self.bucket)
     }
 
-    fn in_record(&self, word: usize) -> Address {
-        self.memory.record.address() + 4 * word as Address
+    fn in_batch(&self, word: usize) -> Address {
+        self.memory.batch.address() + 4 * word as Address
     }
 
     /// Memory that lasts until the end of the op.

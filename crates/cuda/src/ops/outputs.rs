@@ -100,7 +100,7 @@ impl Lowering<'_> {
 
     pub(super) fn steer(&mut self, logits: Value, output: Value, extent: Extent) -> Result<()> {
         let (args, width) = (self.output_args(logits, output, extent)?, self.width(logits));
-        let args = SteerArgs { args, record: self.in_record(0) };
+        let args = SteerArgs { args, record: self.in_batch(0) };
         self.launch(steer(), [extent.rows, width.div_ceil(STEER_SLICE), 1], args);
         Ok(())
     }
@@ -145,7 +145,7 @@ impl Lowering<'_> {
     fn source(&self, input: Value, extent: Extent) -> Result<Source> {
         Ok(Source {
             header: extent.header,
-            outputs: self.in_record(self.record().outputs),
+            outputs: self.in_batch(self.sections().outputs),
             rows: self.value(input)?,
             width: self.width(input) as u64,
         })

@@ -199,12 +199,7 @@ impl Lowering<'_> {
 
     pub(super) fn picture(&self, value: Value) -> Result<Picture> {
         let (grid, element) = (self.program.grid(value), self.program[value].element);
-        Ok(Picture {
-            address: self.value(value)?,
-            grid,
-            count: self.bucket.tokens as usize,
-            element,
-        })
+        Ok(Picture { address: self.value(value)?, grid, count: self.bucket.images, element })
     }
 
     /// Room for pictures like these.

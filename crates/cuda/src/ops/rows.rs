@@ -1,7 +1,8 @@
 //! Ops that treat each row alone, and the copies at both ends of a step.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Gating, Norm, Residual, Result, Value, Weight};
+use quantmill_graph::encoding::Sections;
+use quantmill_graph::{Gating, Norm, PREVIOUS_OUTPUT, Residual, Result, Tensor, Value, Weight};
 use quantmill_quant::Format;
 
 use super::linear::Ending;
@@ -25,9 +26,12 @@ struct EmbedArgs {
     header: Header,
     table: Matrix,
     tokens: Address,
+    previous: Address,
     output: Address,
     scale: f32,
     columns: u32,
+    last_token: u32,
+    padding: u32,
 }
 
 #[repr(C)]
@@ -100,7 +104,9 @@ pub fn transfer() -> Kernel {
 }
 
 pub fn embed(format: Format) -> Kernel {
-    Kernel::new::<EmbedArgs>("embed", 8).define("FORMAT", Codec::of(format).cpp_type())
+    let kernel =
+        Kernel::new::<EmbedArgs>("embed", 8).define("FORMAT", Codec::of(format).cpp_type());
+    kernel.define("PREVIOUS_OUTPUT", format!("{PREVIOUS_OUTPUT}u"))
 }
 
 pub fn norm() -> Kernel {
@@ -125,15 +131,15 @@ pub fn finish(ending: Ending, splits: usize, run: usize) -> Kernel {
 }
 
 impl Lowering<'_> {
-    /// Brings the step's record and inputs from the host.
+    /// Brings the encoded batch and the inputs from the host.
     pub(super) fn receive(&mut self) -> Result<()> {
-        let from = self.memory.host_record.address();
-        // The record starts with its own length. Every warp reads that across the bus, so keep them
+        let from = self.staging.batch.address();
+        // The batch starts with its own length. Every warp reads that across the bus, so keep them
         // few: a block for each sequence.
-        let rows = transfer().threads * (self.bucket.decodes + self.bucket.spans).max(1) as usize;
+        let rows = transfer().threads * (self.bucket.decodes + self.bucket.query_tiles).max(1);
         let words = Extent::new(Header { counted: from, ..Header::zeroed() }, rows);
-        self.transfer(from, self.memory.record.address(), 1, words);
-        for (&value, pinned) in self.program.inputs().iter().zip(&self.memory.inputs) {
+        self.transfer(from, self.memory.batch.address(), 1, words);
+        for (&value, pinned) in self.program.inputs().iter().zip(&self.staging.inputs) {
             let extent = self.extent(self.program[value].rows);
             self.transfer(pinned.address(), self.value(value)?, self.width(value), extent);
         }
@@ -142,7 +148,7 @@ impl Lowering<'_> {
 
     /// Sends the outputs to the host.
     pub(super) fn send(&mut self) -> Result<()> {
-        for (&value, pinned) in self.program.outputs().iter().zip(&self.memory.outputs) {
+        for (&value, pinned) in self.program.outputs().iter().zip(&self.staging.outputs) {
             let extent = self.extent(self.program[value].rows);
             self.transfer(self.value(value)?, pinned.address(), self.width(value), extent);
         }
@@ -162,16 +168,20 @@ impl Lowering<'_> {
         &mut self,
         table: &Weight,
         scale: f32,
+        previous: Option<&Tensor>,
         output: Value,
         extent: Extent,
     ) -> Result<()> {
         let args = EmbedArgs {
             header: extent.header,
             table: self.matrix(table)?,
-            tokens: self.in_record(self.record().tokens),
+            tokens: self.in_batch(Sections::TOKENS),
+            previous: self.optional(previous)?,
             output: self.value(output)?,
             scale,
             columns: self.width(output) as u32,
+            last_token: (table.shape().rows - 1) as u32,
+            padding: 0,
         };
         self.launch(embed(table.format()), [extent.rows, 1, 1], args);
         Ok(())

@@ -93,8 +93,8 @@ impl Runner {
         builder
             .store(output, &device.alloc(TensorSpec::floats(at_once * draft.output.elements()))?)?;
         Ok(Resident {
-            executable: device.compile(&builder.finish(), Limits::rows(at_once))?,
-            batches: pictures.chunks(at_once).map(|some| Batch::of_rows(some.len())).collect(),
+            executable: device.compile(&builder.finish(), Limits::images(at_once))?,
+            batches: pictures.chunks(at_once).map(|some| Batch::of_images(some.len())).collect(),
         })
     }
 
@@ -104,10 +104,11 @@ impl Runner {
         let Some(at_once) = self.batch_size(&draft, pictures.len()) else {
             return pictures.into_iter().map(|picture| self.run_bounded(picture)).collect();
         };
-        let mut executable = self.network.device.compile(&draft.program, Limits::rows(at_once))?;
+        let mut executable =
+            self.network.device.compile(&draft.program, Limits::images(at_once))?;
         let mut results = vec![];
         for some in pictures.chunks(at_once) {
-            executable.run(&Batch::of_rows(some.len()), &[&concatenate(some)])?;
+            executable.run(&Batch::of_images(some.len()), &[&concatenate(some)])?;
             let outputs = executable.floats(0).chunks(draft.output.elements());
             results.extend(
                 outputs.map(|values| Picture { grid: draft.output, values: values.into() }),
@@ -136,8 +137,8 @@ impl Runner {
     }
 
     fn run_once(&self, draft: &Draft, input: &Picture) -> Result<Picture> {
-        let mut executable = self.network.device.compile(&draft.program, Limits::rows(1))?;
-        executable.run(&Batch::of_rows(1), &[&input.values])?;
+        let mut executable = self.network.device.compile(&draft.program, Limits::images(1))?;
+        executable.run(&Batch::of_images(1), &[&input.values])?;
         let mut output = Picture::reserve(draft.output)?;
         output.values.extend_from_slice(executable.floats(0));
         Ok(output)
@@ -166,7 +167,7 @@ impl Runner {
     fn scratch_bytes(&self, draft: &Draft, pictures: usize) -> Result<usize> {
         let (fused, caps) = (draft.program.fused(), self.network.device.caps());
         let program = if caps.half_pictures { fused.with_half_pictures() } else { fused };
-        let plan = plan(&program, Limits::rows(pictures), caps.max_tensor_bytes)?;
+        let plan = plan(&program, Limits::images(pictures), caps.max_tensor_bytes)?;
         Ok(plan.total_bytes() + plan.buffer_bytes.iter().max().unwrap_or(&0))
     }
 

@@ -3,7 +3,7 @@
 //! Each layer runs on strips of whole rows that overlap by a halo. Rows near a cut see the wrong
 //! border, and are dropped. Norms use the statistics of the whole picture, from the host.
 
-use quantmill_graph::{Batch, Builder, Filter, Grid, Limits};
+use quantmill_graph::{Batch, Builder, Filter, Grid, Limits, Rows};
 use quantmill_models::autoencoder::{Block, Layer, Picture};
 use rayon::prelude::*;
 
@@ -44,7 +44,7 @@ impl Runner {
         let scaled = |row: usize| row * draft.output.height / rows;
         let mut output = Picture::reserve(Grid { height: scaled(height), ..draft.output })?;
         let statistics = layer.groups().map(|groups| statistics(input, groups));
-        let mut executable = self.network.device.compile(&draft.program, Limits::rows(1))?;
+        let mut executable = self.network.device.compile(&draft.program, Limits::images(1))?;
 
         let (row_len, mut done) = (draft.output.width * draft.output.channels, 0_usize);
         while done < height {
@@ -52,7 +52,7 @@ impl Runner {
             let end = if first + rows == height { height } else { first + rows - HALO };
             let of_base = base.map(|(picture, _)| picture.rows(first, rows));
             let inputs = [Some(input.rows(first, rows)), statistics.as_deref(), of_base];
-            executable.run(&Batch::of_rows(1), &Vec::from_iter(inputs.into_iter().flatten()))?;
+            executable.run(&Batch::of_images(1), &Vec::from_iter(inputs.into_iter().flatten()))?;
             let kept = scaled(done - first) * row_len..scaled(end - first) * row_len;
             output.values.extend_from_slice(&executable.floats(0)[kept]);
             done = end;
@@ -71,7 +71,10 @@ impl Runner {
         loop {
             let mut builder = Builder::new(self.network.precision);
             let strip = builder.picture_input(Grid { height: rows, ..grid })?;
-            let statistics = layer.groups().map(|groups| builder.input(2 * groups)).transpose()?;
+            let statistics = layer
+                .groups()
+                .map(|groups| builder.input_in(Rows::Images, 2 * groups))
+                .transpose()?;
             let mut output = layer.build(&mut builder, strip, statistics)?;
             if let Some((picture, shortcut)) = base {
                 let strip = builder.picture_input(Grid { height: rows, ..picture.grid })?;

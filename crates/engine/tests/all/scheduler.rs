@@ -2,19 +2,20 @@
 //! overlay, and whose next token is a hash of all that a row sees and of its draw. A page that is
 //! lost, wrongly shared or stale changes the answer.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use quantmill_engine::{
     Error, Event, Finish, Generation, Goal, Overlay, Request, RequestId, Scheduler, Steering,
 };
 use quantmill_graph::{
-    Batch, Limits, NO_ADAPTER, NO_PAGE, NO_TOKEN, Output, PAGE_TOKENS, Sampling,
+    Batch, Limits, NO_ADAPTER, NO_PAGE, NO_TOKEN, Output, PAGE_TOKENS, PREVIOUS_OUTPUT, Sampling,
+    StateGroup,
 };
 
 /// A row that has this token gets logits that are not finite.
 const POISON: u32 = 5000;
 
-const LIMITS: Limits = Limits { tokens: 48, sequences: 3, outputs: 3, context: 300 };
+const LIMITS: Limits = Limits { tokens: 48, sequences: 3, outputs: 3, images: 0, context: 300 };
 
 struct Rig {
     scheduler: Scheduler,
@@ -23,6 +24,11 @@ struct Rig {
     cache: HashMap<(bool, u32, usize), u32>,
     batches: Vec<Batch>,
     events: HashMap<RequestId, Vec<Event>>,
+    most_in_flight: usize,
+    /// The results of the steps in flight.
+    in_flight: VecDeque<Vec<u32>>,
+    /// Those of the last step that was submitted.
+    sampled: Vec<u32>,
 }
 
 fn hash(tokens: impl Iterator<Item = u32>) -> u32 {
@@ -54,8 +60,16 @@ fn shape(batch: &Batch) -> Vec<usize> {
 
 impl Rig {
     fn new(limits: Limits, window: Option<usize>, cache_tokens: Option<usize>) -> Self {
-        let scheduler = Scheduler::new(limits, window, cache_tokens);
-        Self { scheduler, window, cache: HashMap::new(), batches: vec![], events: HashMap::new() }
+        let sliding = window.map(|_| StateGroup { window });
+        let groups = Vec::from_iter([StateGroup::FULL].into_iter().chain(sliding));
+        let scheduler = Scheduler::new(limits, &groups, cache_tokens);
+        let (cache, batches, events, in_flight, sampled) = Default::default();
+        Self { scheduler, window, cache, batches, events, most_in_flight: 1, in_flight, sampled }
+    }
+
+    /// The same for a device that takes a step while it runs another.
+    fn overlapping(self) -> Self {
+        Self { most_in_flight: 2, ..self }
     }
 
     fn submit(&mut self, request: Request) -> RequestId {
@@ -63,21 +77,37 @@ impl Rig {
     }
 
     fn step(&mut self) {
-        let (skill, batch) = self.scheduler.plan();
-        let batch = batch.clone();
+        while self.in_flight.len() < self.most_in_flight
+            && let Some((variant, batch)) = self.scheduler.plan()
+        {
+            let batch = batch.clone();
+            self.run(variant, &batch);
+            self.in_flight.push_back(self.sampled.clone());
+            self.batches.push(batch);
+        }
+        let Some(sampled) = self.in_flight.pop_front() else { return };
+        for event in self.scheduler.complete(&sampled) {
+            self.events.entry(event.request).or_default().push(*event);
+        }
+    }
+
+    fn run(&mut self, variant: usize, batch: &Batch) {
         let place = |row: usize, sliding: bool, position: usize| {
             let sequence = batch.sequences.iter().find(|it| it.rows.contains(&row)).unwrap();
-            let table = if sliding { sequence.sliding_table } else { sequence.full_table };
-            let page = batch.pages[table + position / PAGE_TOKENS];
+            let page = batch.table(sequence, sliding.into())[position / PAGE_TOKENS];
             assert_ne!(page, NO_PAGE);
             (sliding, page, position % PAGE_TOKENS)
         };
+        let resolve = |&id: &u32| {
+            id.checked_sub(PREVIOUS_OUTPUT).map_or(id, |row| self.sampled[row as usize].min(POISON))
+        };
+        let tokens: Vec<_> = batch.tokens.iter().map(resolve).collect();
         let positions: Vec<_> =
             batch.sequences.iter().flat_map(|it| it.position..it.end()).collect();
         for (row, &position) in positions.iter().enumerate() {
             for sliding in [false, self.window.is_some()] {
-                let mark = 2000 * skill as u32 + 7000 * batch.adapters[row].wrapping_add(1);
-                self.cache.insert(place(row, sliding, position), batch.tokens[row] + mark);
+                let mark = 2000 * variant as u32 + 7000 * batch.adapters[row].wrapping_add(1);
+                self.cache.insert(place(row, sliding, position), tokens[row] + mark);
             }
         }
         let sample = |&Output { row, sampling, .. }: &Output| {
@@ -85,13 +115,17 @@ impl Rig {
             let recent = (end.saturating_sub(self.window.unwrap_or(0))..end).map(|at| (true, at));
             let seen = (0..end).map(|at| (false, at)).chain(recent);
             let seen = seen.map(|(sliding, at)| self.cache[&place(row, sliding, at)]);
-            if batch.tokens[row] == POISON { NO_TOKEN } else { hash(seen.chain([sampling.seed])) }
+            if tokens[row] == POISON { NO_TOKEN } else { hash(seen.chain([sampling.seed])) }
         };
-        let sampled: Vec<_> = batch.outputs.iter().map(sample).collect();
-        for event in self.scheduler.complete(&sampled) {
-            self.events.entry(event.request).or_default().push(*event);
-        }
-        self.batches.push(batch);
+        self.sampled = batch.outputs.iter().map(sample).collect();
+    }
+
+    /// How many steps took a token that the host had not seen.
+    fn steps_planned_ahead(&self) -> usize {
+        self.batches
+            .iter()
+            .filter(|batch| batch.tokens.iter().any(|&id| id >= PREVIOUS_OUTPUT))
+            .count()
     }
 
     /// Runs everything to its end, and returns how many rows that took.
@@ -100,8 +134,7 @@ impl Rig {
         while !self.scheduler.is_idle() {
             self.step();
         }
-        let held = self.scheduler.load().held;
-        assert_eq!((held.full, held.sliding), (0, 0), "pages have leaked");
+        assert!(self.scheduler.page_counts().all(|(held, _)| held == 0), "pages have leaked");
         self.batches[earlier..].iter().map(|batch| batch.tokens.len()).sum()
     }
 
@@ -133,18 +166,26 @@ fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
     let mut rng = fastrand::Rng::with_seed(1);
     let (base, skill) = (Overlay::BASE, Overlay::skill(1));
     let overlays = [base, base, base, skill, base.with_adapter(0, 10), skill.with_adapter(1, 11)];
-    for window in [None, Some(1), Some(31), Some(32), Some(33), Some(70)] {
-        let (mut preemptions, mut reused) = (0, 0);
+    let windows = [None, Some(1), Some(31), Some(32), Some(33), Some(70)];
+    for (window, most_in_flight) in
+        windows.into_iter().flat_map(|window| [(window, 1), (window, 2)])
+    {
+        let (mut preemptions, mut reused, mut ahead) = (0, 0, 0);
         for (tokens, outputs, cache) in
             [(1, 1, None), (48, 3, None), (48, 3, Some(0)), (200, 2, Some(400))]
         {
-            let mut rig = Rig::new(Limits { tokens, outputs, ..LIMITS }, window, cache);
+            let mut rig = Rig {
+                most_in_flight,
+                ..Rig::new(Limits { tokens, outputs, ..LIMITS }, window, cache)
+            };
             let (mut prompt, mut expected) = (vec![], vec![]);
             for round in 0..60 {
                 prompt.truncate(if rng.bool() { 150 } else { rng.usize(..150) });
                 prompt.extend((0..rng.usize(1..60)).map(|_| rng.u32(..1000)));
                 let overlay = overlays[rng.usize(..overlays.len())];
-                let request = Request { overlay, ..generate(&prompt, rng.usize(1..80)) };
+                // About one token in a hundred is an end token.
+                let ending = |how: &mut Generation| how.end_tokens = (0..10).collect();
+                let request = Request { overlay, ..request(&prompt, rng.usize(1..80), ending) };
                 let (answer, id) = (alone(&request, window), rig.submit(request));
                 prompt.extend(&answer);
                 (0..rng.usize(..50)).for_each(|_| rig.step());
@@ -161,10 +202,68 @@ fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
             let within =
                 |batch: &Batch| batch.tokens.len() <= tokens && batch.outputs.len() <= outputs;
             assert!(rig.batches.iter().all(within));
+            ahead += rig.steps_planned_ahead();
             preemptions += rig.scheduler.load().preemptions;
         }
         assert!(preemptions > 5 && reused > 500, "{preemptions} preemptions, {reused} reused");
+        assert_eq!(ahead > 100, most_in_flight == 2, "{ahead} steps were planned ahead");
     }
+}
+
+#[test]
+fn a_draw_depends_on_the_seed_and_the_position_alone() {
+    let prompt: Vec<u32> = (0..20).collect();
+    let whole = alone(&generate(&prompt, 30), None);
+    let resumed = alone(&generate(&[&prompt, &whole[..12]].concat(), 18), None);
+    assert_eq!(resumed, whole[12..]);
+    for seed in [6, 5 | 1 << 32] {
+        assert_ne!(alone(&request(&prompt, 30, |how| how.seed = seed), None), whole);
+    }
+}
+
+#[test]
+fn planning_ahead_wastes_a_row_after_an_end_token_and_none_at_a_limit() {
+    let answer = alone(&generate(&[1; 290], 10), None);
+    for (end_tokens, max_tokens, count, wasted) in
+        [(vec![answer[2]], 8, 3, 1), (vec![], 8, 8, 0), (vec![], 80, 10, 0)]
+    {
+        let mut rig = Rig::new(LIMITS, None, None).overlapping();
+        let id = rig.submit(request(&[1; 290], max_tokens, |how| how.end_tokens = end_tokens));
+        assert_eq!(rig.finish(), 290 + count - 1 + wasted);
+        assert_eq!(
+            (&rig.tokens(id)[..], rig.steps_planned_ahead()),
+            (&answer[..count], count - 1 + wasted)
+        );
+    }
+}
+
+#[test]
+fn nothing_is_planned_ahead_of_a_token_that_a_penalty_needs() {
+    let mut rig = Rig::new(LIMITS, None, None).overlapping();
+    rig.submit(request(&[1], 9, |how| how.steering.presence_penalty = 1.0));
+    rig.submit(generate(&[2], 9));
+    rig.finish();
+    assert_eq!((rig.steps_planned_ahead(), rig.batches.len()), (0, 9));
+}
+
+#[test]
+fn a_request_waits_for_a_long_prefill_in_flight_that_it_may_share() {
+    let mut rig = Rig::new(Limits { tokens: 200, ..LIMITS }, None, None).overlapping();
+    let [_, second] = [0; 2].map(|_| rig.submit(generate(&[1; 200], 2)));
+    rig.finish();
+    assert_eq!(rig.events[&second][0].cached_tokens, 192);
+}
+
+#[test]
+fn a_failure_ends_the_requests_of_both_steps_in_flight_and_no_other() {
+    let mut rig = Rig::new(Limits { sequences: 2, ..LIMITS }, None, None).overlapping();
+    let first = rig.submit(generate(&[1], 1));
+    rig.scheduler.plan().unwrap();
+    let [second, third] = [2, 3].map(|token| rig.submit(generate(&[token], 4)));
+    rig.scheduler.plan().unwrap();
+    assert_eq!(rig.scheduler.fail(), [first, second]);
+    rig.finish();
+    assert_eq!(rig.tokens(third), alone(&generate(&[3], 4), None));
 }
 
 #[test]
@@ -205,7 +304,7 @@ fn sliding_layers_hold_only_the_pages_that_they_can_see() {
     rig.submit(generate(&[1; 200], 90));
     rig.finish();
     let last = rig.batches.last().unwrap();
-    let table = &last.pages[last.sequences[0].sliding_table..];
+    let table = last.table(&last.sequences[0], 1);
     let held: Vec<_> = (0..table.len()).filter(|&page| table[page] != NO_PAGE).collect();
     assert_eq!(held, [7, 8, 9], "position 288 sees from 249 on");
 }
@@ -241,7 +340,7 @@ fn running_requests_hold_one_copy_of_what_they_share() {
     (0..3).for_each(|last| _ = rig.submit(generate(&[&[1; 192][..], &[last]].concat(), 20)));
     (0..10).for_each(|_| rig.step());
     let load = rig.scheduler.load();
-    assert_eq!((load.running, load.held.full, load.pages.full), (3, 6 + 3, 10));
+    assert_eq!((load.running, load.held_pages, load.pages), (3, 6 + 3, 10));
 }
 
 #[test]
@@ -324,7 +423,8 @@ fn penalties_count_the_answer_alone_and_add_to_the_chosen_biases() {
         rig.scheduler.plan();
         rig.scheduler.complete(&[token]);
     }
-    let biases = rig.scheduler.plan().1.biases.iter().map(|bias| (bias.token, bias.amount));
+    let biases =
+        rig.scheduler.plan().unwrap().1.biases.iter().map(|bias| (bias.token, bias.amount));
     assert_eq!(Vec::from_iter(biases), [(3, -2.5), (7, 7.0), (9, -1.0)]);
 }
 
@@ -368,7 +468,7 @@ fn a_request_that_sat_out_a_failed_step_goes_on_as_if_there_had_been_none() {
         [0, 1].map(|skill| Request { overlay: Overlay::skill(skill), ..generate(&[3; 20], 30) });
     let ids = requests.clone().map(|request| rig.submit(request));
     (0..9).for_each(|_| rig.step());
-    let (failing, _) = rig.scheduler.plan();
+    let (failing, _) = rig.scheduler.plan().unwrap();
     assert_eq!(rig.scheduler.fail(), [ids[failing]]);
     rig.cache.clear();
     rig.finish();

@@ -5,7 +5,7 @@ use quantmill_quant::Shape;
 use crate::{
     Attention, AttentionLayer, Cache, Element, Error, Experts, Gating, Heads, Home, Linear,
     LowRank, Mixture, Norm, Op, Precision, Program, Projection, Residual, Result, Route, Routing,
-    Rows, Tail, Tensor, TensorSpec, Value, ValueInfo, Weight,
+    Rows, StateGroup, Tail, Tensor, TensorSpec, Value, ValueInfo, Weight,
 };
 
 /// Returns a shape error from the enclosing function unless the condition holds.
@@ -30,7 +30,8 @@ impl Builder {
     /// Starts an empty program.
     pub fn new(precision: Precision) -> Self {
         let (values, ops, inputs, outputs) = Default::default();
-        Self { program: Program { precision, values, ops, inputs, outputs } }
+        let state_groups = vec![StateGroup::FULL];
+        Self { program: Program { precision, state_groups, values, ops, inputs, outputs } }
     }
 
     /// Goes on with a finished program.
@@ -48,10 +49,15 @@ impl Builder {
         self.program
     }
 
-    /// Rows of floats that the host passes to each step.
+    /// Floats that the host passes to each step, with a row for each token.
     pub fn input(&mut self, width: usize) -> Result<Value> {
+        self.input_in(Rows::Tokens, width)
+    }
+
+    /// The same in any row space.
+    pub fn input_in(&mut self, rows: Rows, width: usize) -> Result<Value> {
         ensure!(width > 0, "input", "rows must not be empty");
-        let value = self.floats(Rows::Tokens, width);
+        let value = self.floats(rows, width);
         self.program.inputs.push(value);
         Ok(value)
     }
@@ -82,7 +88,7 @@ impl Builder {
     pub fn embed(&mut self, table: &Weight, scale: f32) -> Result<Value> {
         ensure!(table.shape().stack == 1, "embed", "{table:?} is not one matrix");
         let output = self.floats(Rows::Tokens, table.shape().columns);
-        self.push(Op::Embed { table: table.clone(), scale, output }, output)
+        self.push(Op::Embed { table: table.clone(), scale, previous: None, output }, output)
     }
 
     /// RMS norm of each row.
@@ -149,8 +155,8 @@ impl Builder {
 
         let [queries, keys, values] = operands;
         let output = self.floats(Rows::Tokens, query * dim);
-        let layer = layer.clone();
-        self.push(Op::Attention(Attention { queries, keys, values, layer, output }), output)
+        let (group, layer) = (self.program.declare(layer.state_group()), layer.clone());
+        self.push(Op::Attention(Attention { queries, keys, values, layer, group, output }), output)
     }
 
     /// Picks experts for each row. The router has one row for each expert.

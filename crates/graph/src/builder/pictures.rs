@@ -56,7 +56,7 @@ impl Builder {
             "statistics",
             "{channels} channels are not {groups} groups"
         );
-        let output = self.floats(Rows::Tokens, 2 * groups);
+        let output = self.floats(Rows::Images, 2 * groups);
         self.push(Op::Picture(PictureOp::Statistics { input, output }), output)
     }
 
@@ -66,7 +66,7 @@ impl Builder {
         let grid = self.grid_for(OP, input)?;
         if let Some(norm) = &activation.norm {
             let (rows, width) = self.shape(OP, norm.statistics)?;
-            let grouped = rows == Rows::Tokens
+            let grouped = rows == Rows::Images
                 && width.is_multiple_of(2)
                 && grid.channels.is_multiple_of(width / 2);
             ensure!(grouped, OP, "{width} statistics do not fit {} channels", grid.channels);
@@ -113,7 +113,7 @@ impl Builder {
             .iter()
             .all(|side| (1..=Grid::MAX_SIDE).contains(side));
         ensure!(sized, op, "{grid:?} has a side that is not from 1 to {}", Grid::MAX_SIDE);
-        let value = self.floats(Rows::Tokens, grid.elements());
+        let value = self.floats(Rows::Images, grid.elements());
         self.program.values[value.0].grid = Some(grid);
         Ok(value)
     }

@@ -128,7 +128,8 @@ fn run(trial: &mut Trial, variant: Variant) -> Result<()> {
     let output = builder.attention([queries?, keys?, values?], &layer)?;
     builder.output(output)?;
     let tokens = schedule.iter().map(|step| step.iter().sum()).max().unwrap_or(0);
-    let mut compiled = trial.compile(builder, Limits { tokens, sequences, outputs: 0, context })?;
+    let mut compiled =
+        trial.compile(builder, Limits { tokens, sequences, context, ..Limits::rows(0) })?;
 
     let mut positions = vec![0; sequences];
     for step in schedule {
@@ -138,8 +139,8 @@ fn run(trial: &mut Trial, variant: Variant) -> Result<()> {
             table[..layer.first_visible(*position) / PAGE_TOKENS].fill(NO_PAGE);
             match (count, layer.window) {
                 (0, _) => continue,
-                (_, None) => batch.push(&vec![0; count], *position, table, &[]),
-                (_, Some(_)) => batch.push(&vec![0; count], *position, &[], table),
+                (_, None) => batch.push(vec![0; count], *position, [&*table]),
+                (_, Some(_)) => batch.push(vec![0; count], *position, [&[][..], table]),
             };
             *position += count;
         }

@@ -110,13 +110,13 @@ fn run(
     let input = builder.picture_input(grid)?;
     let output = chain(trial, &mut builder, input)?;
     builder.output(output)?;
-    let mut compiled = trial.compile(builder, Limits::rows(3))?;
+    let mut compiled = trial.compile(builder, Limits::images(3))?;
     for contrasts in [&[1.0][..], &[0.5, 1.25]] {
         let pictures = contrasts
             .iter()
             .flat_map(|contrast| trial.floats(grid.elements(), contrast * signal.spread));
         let input: Vec<_> = pictures.map(|x| x + signal.mean).collect();
-        trial.step(&mut compiled, &Batch::of_rows(contrasts.len()), &[&input])?;
+        trial.step(&mut compiled, &Batch::of_images(contrasts.len()), &[&input])?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use quantmill_quant::{Format, Shape};
 
 use super::trial::{Trial, whole_blocks};
 use super::{Rounding, Table};
-use crate::{Batch, Gating, Limits, Output, Result};
+use crate::{Batch, Element, Gating, Limits, Output, PREVIOUS_OUTPUT, Result, TensorSpec};
 
 pub fn cases(table: &mut Table) {
     for &format in Format::ALL {
@@ -15,6 +15,7 @@ pub fn cases(table: &mut Table) {
         table.fast(&name, Rounding::None, move |trial| elementwise(trial, width));
     }
     table.fast("rows/select", Rounding::None, select);
+    table.fast("rows/feedback", Rounding::None, feedback);
 }
 
 fn embed(trial: &mut Trial, format: Format) -> Result<()> {
@@ -56,4 +57,38 @@ fn select(trial: &mut Trial) -> Result<()> {
         trial.step(&mut compiled, &Batch { outputs, ..Batch::of_rows(rows) }, &[&input])?;
     }
     Ok(())
+}
+
+/// Steps that are submitted ahead, each with tokens that the step before is yet to sample.
+fn feedback(trial: &mut Trial) -> Result<()> {
+    let (vocabulary, outputs) = (64, 12);
+    // The row of token t is largest at 5t + 3. That of token 9 is NaN, so it samples no token.
+    let logit = |at: usize| match (at / vocabulary, at % vocabulary) {
+        (9, _) => f32::NAN,
+        (token, next) => f32::from(u8::from(next == (5 * token + 3) % vocabulary)),
+    };
+    let table =
+        trial.matrix(vocabulary, &Vec::from_iter((0..vocabulary * vocabulary).map(logit)))?;
+    let mut builder = trial.builder();
+    let rows = builder.embed(&table, 1.0)?;
+    let logits = builder.select_outputs(rows)?;
+    let sampled = builder.sample(logits)?;
+    builder.output(sampled)?;
+    let kept = trial.device.alloc(TensorSpec { element: Element::U32, len: outputs })?;
+    let program = builder.finish().with_feedback(&kept)?;
+
+    let batch = |tokens: Vec<u32>| {
+        let outputs = (0..tokens.len()).map(|row| Output { row, ..Output::default() }).collect();
+        Batch { tokens, outputs, ..Batch::default() }
+    };
+    let earlier = |output: u32| PREVIOUS_OUTPUT | output;
+    let batches = [
+        batch((0..12).collect()),
+        batch((0..12).rev().map(earlier).collect()),
+        batch(vec![earlier(2), 40, earlier(11)]),
+        batch(vec![earlier(1)]),
+        batch(vec![earlier(0)]),
+        batch(vec![earlier(0)]),
+    ];
+    trial.pipeline(&program, Limits { outputs, ..Limits::rows(outputs) }, &batches)
 }

@@ -119,6 +119,21 @@ impl<'a> Trial<'a> {
         Ok(())
     }
 
+    /// Runs steps with as many in flight as the device takes, and records the ids that each gives.
+    pub fn pipeline(&mut self, program: &Program, limits: Limits, batches: &[Batch]) -> Result<()> {
+        let mut executable = self.device.compile(program, limits)?;
+        let mut unsent = batches.iter();
+        for batch in unsent.by_ref().take(self.device.caps().steps_in_flight - 1) {
+            executable.submit(batch, &[])?;
+        }
+        for _ in batches {
+            unsent.next().map_or(Ok(()), |batch| executable.submit(batch, &[]))?;
+            executable.wait()?;
+            self.observations.push(Observation::Ids(executable.output(0).into()));
+        }
+        Ok(())
+    }
+
     /// Runs a program with one input on random rows, once for each row count.
     pub fn map_rows(&mut self, builder: Builder, counts: &[usize], spread: f32) -> Result<()> {
         let most = counts.iter().copied().max().unwrap_or(1);

@@ -16,7 +16,7 @@ pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
     let page_len = Cache::page_len(layer.heads, layer.cache.keys.spec().element);
     let mut output = vec![];
     for sequence in &batch.sequences {
-        let table = &batch.pages[sequence.table(layer.window)..];
+        let table = batch.table(sequence, op.group);
         let slot = |position: usize| {
             let page = table[position / PAGE_TOKENS] as usize;
             page * page_len + position % PAGE_TOKENS * key_width

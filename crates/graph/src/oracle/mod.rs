@@ -6,14 +6,15 @@ mod pictures;
 mod sample;
 mod step;
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use half::f16;
 use quantmill_quant::Packed;
 
 use crate::{
-    Batch, Caps, Device, Element, Executable, Limits, Precision, Program, Result, Tensor,
-    TensorSpec, Weight, Window,
+    Batch, Caps, Device, Element, Error, Executable, Limits, Precision, Program, Result, Tensor,
+    TensorSpec, Value, Weight, Window,
 };
 use step::Step;
 
@@ -33,6 +34,7 @@ impl Default for Oracle {
             max_tensor_bytes: 1 << 30,
             rounds_to_int8: false,
             step_tokens: 512,
+            steps_in_flight: 2,
             step_pictures: 1,
             half_pictures: false,
         };
@@ -109,7 +111,12 @@ impl Device for Oracle {
 
     fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
         let outputs = vec![vec![]; program.outputs().len()];
-        Ok(Box::new(Interpreter { program: program.clone(), limits, outputs }))
+        Ok(Box::new(Interpreter {
+            program: program.clone(),
+            limits,
+            in_flight: VecDeque::new(),
+            outputs,
+        }))
     }
 }
 
@@ -125,17 +132,27 @@ fn narrow(cell: f64, element: Element) -> u32 {
 struct Interpreter {
     program: Program,
     limits: Limits,
+    /// The outputs of the steps that have been submitted and not waited for.
+    in_flight: VecDeque<Vec<Vec<u32>>>,
     outputs: Vec<Vec<u32>>,
 }
 
 impl Executable for Interpreter {
-    fn run(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
+    fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
         self.program.admit(self.limits, batch, inputs)?;
         let values = Step::run(&self.program, batch, inputs)?;
-        for (words, &value) in self.outputs.iter_mut().zip(self.program.outputs()) {
-            let element = self.program[value].element;
-            *words = values[value.index()].iter().map(|&cell| narrow(cell, element)).collect();
-        }
+        let words = |&value: &Value| {
+            values[value.index()]
+                .iter()
+                .map(|&cell| narrow(cell, self.program[value].element))
+                .collect()
+        };
+        self.in_flight.push_back(self.program.outputs().iter().map(words).collect());
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.outputs = self.in_flight.pop_front().ok_or_else(Error::nothing_in_flight)?;
         Ok(())
     }
 

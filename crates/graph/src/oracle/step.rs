@@ -4,8 +4,8 @@ use std::f64::consts::PI;
 
 use super::{Cells, Decoded, attention, experts, pictures, sample};
 use crate::{
-    Batch, Gating, Home, Linear, LowRank, Norm, Op, Program, Projection, Residual, Result, Tail,
-    Value,
+    Batch, Gating, Home, Linear, LowRank, Norm, Op, PREVIOUS_OUTPUT, Program, Projection, Residual,
+    Result, Tail, Value,
 };
 
 /// The values computed so far.
@@ -96,9 +96,16 @@ impl<'a> Step<'a> {
             Op::Rank { logits, sampled, .. } => return Ok(sample::rank(self, *logits, *sampled)),
             Op::Experts(op) => experts::mix(self, op)?,
             Op::Attention(op) => attention::attend(self, op)?,
-            Op::Embed { table, scale, .. } => {
+            Op::Embed { table, scale, previous, .. } => {
                 let (decoded, width) = (table.storage::<Decoded>()?, table.shape().columns);
-                let row = |&token: &u32| &decoded.0[token as usize * width..][..width];
+                let previous = previous.as_ref().map_or(Ok(vec![]), Cells::copy_of)?;
+                let id = |token: u32| match token.checked_sub(PREVIOUS_OUTPUT) {
+                    Some(output) => {
+                        (previous[output as usize] as usize).min(table.shape().rows - 1)
+                    }
+                    None => token as usize,
+                };
+                let row = |&token: &u32| &decoded.0[id(token) * width..][..width];
                 let weights = self.batch.tokens.iter().flat_map(row);
                 weights.map(|&weight| f64::from(weight) * f64::from(*scale)).collect()
             }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use quantmill::{Format, Precision};
 use quantmill_engine::Job;
 use quantmill_graph::{Device, Op, Oracle};
-use quantmill_models::{Head, LoadedModel, PageCounts, Variant};
+use quantmill_models::{Head, LoadedModel, Variant};
 use serde_json::{Value, json};
 
 use crate::{DEVICES, assert_close, blueprint, fixture, scores};
@@ -150,7 +150,7 @@ fn the_spellings_of_transformers_4_mean_the_same() {
 
 #[test]
 fn quantising_while_loading_reaches_every_matrix_but_routers() {
-    let (pages, precision) = (PageCounts { full: 1, sliding: 1 }, Precision::Exact);
+    let (pages, precision) = (&[1, 1], Precision::Exact);
     for (model, format) in [("qwen3", Format::Q8_0), ("mellum", Format::Q8_2F)] {
         let mut blueprint = blueprint(&fixture(model));
         assert_eq!(blueprint.quantise(format), None);
@@ -196,7 +196,7 @@ fn the_budget_counts_a_widened_format_at_its_resident_size() {
 fn a_layer_fuses_to_five_ops_and_a_tied_head_is_the_embedding() {
     for model in ["llama", "granite-moe"] {
         let decoder = load(&fixture(model), &DEVICES[0].1);
-        let pages = PageCounts { full: 1, sliding: 0 };
+        let pages = &[1];
         let program = decoder
             .program(
                 Head::Sample,

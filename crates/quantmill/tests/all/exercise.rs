@@ -8,7 +8,7 @@ use std::sync::Arc;
 use quantmill_files::{Latents, ModelFiles};
 use quantmill_graph::{Grid, Oracle, Precision};
 use quantmill_models::autoencoder::Picture;
-use quantmill_models::{Blueprint, Head, PageCounts};
+use quantmill_models::{Blueprint, Head};
 use quantmill_text::Tokenizer;
 
 type Outcome = Result<(), Box<dyn Error>>;
@@ -52,7 +52,8 @@ fn tokenizer(files: &ModelFiles) -> Outcome {
 fn build(blueprint: &Blueprint) -> Outcome {
     assert!(blueprint.weight_bytes() > 0);
     let decoder = blueprint.load(Arc::new(Oracle::default()), |_| {})?;
-    let caches = decoder.kv_cache(PageCounts { full: 1, sliding: 1 }, Precision::Fast)?;
+    let caches = decoder
+        .kv_cache(&vec![1; decoder.architecture().body().state_groups().len()], Precision::Fast)?;
     for variant in decoder.variants() {
         decoder.program(Head::Sample, variant, &caches)?;
     }

@@ -76,8 +76,12 @@ struct Steps {
 }
 
 impl Executable for Steps {
-    fn run(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
-        self.real.run(batch, inputs)?;
+    fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
+        self.real.submit(batch, inputs)
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.real.wait()?;
         let (strings, pulled) = &*self.hand.0;
         let mut strings = strings.lock().unwrap();
         strings.started += 1;

@@ -1,5 +1,6 @@
 //! Published vocabularies, with the ids that their models' own tokenizers give.
 
+use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
@@ -23,12 +24,19 @@ fn check(folder: &Path, name: &str, tokenizer: &Tokenizer) {
 #[test]
 fn gguf_vocabularies_give_the_expected_ids_and_the_text_back() {
     let Some(folder) = crate::corpus("vocab") else { return };
+    let mut checked = 0;
     for name in
         "command-r deepseek-coder deepseek-llm falcon gpt-2 llama-spm mpt phi-3 qwen2 qwen35 \
                  refact starcoder"
             .split(' ')
     {
-        let file = Gguf::open(&folder.join(format!("ggml-vocab-{name}.gguf"))).unwrap();
+        let path = folder.join(format!("ggml-vocab-{name}.gguf"));
+        if !path.exists() {
+            let _ = writeln!(std::io::stderr(), "SKIPPED: the corpus lacks the vocabulary {name}");
+            continue;
+        }
+        checked += 1;
+        let file = Gguf::open(&path).unwrap();
         let mut metadata = file.metadata().clone();
         if name == "qwen35" {
             // Its cases of combining marks expect no NFC, which transformers' class does apply.
@@ -36,6 +44,7 @@ fn gguf_vocabularies_give_the_expected_ids_and_the_text_back() {
         }
         check(&folder, name, &Tokenizer::from_gguf(&metadata).unwrap());
     }
+    assert!(checked >= 5, "the corpus has only {checked} of the vocabularies");
 }
 
 #[test]

@@ -1,26 +1,44 @@
-// The batch, as step.rs writes it.
+// The encoded batch, as graph/src/encoding.rs writes it.
 
 struct Batch {
-    // How many tokens and how many outputs there are.
-    rows: array<u32, 2>,
-    // How many runs there are: rows of one sequence that flash.wgsl takes together.
-    runs: u32,
-    // Two records for each token, three for each output, one for each run, then the page tables.
-    records: array<vec4<u32>>,
+    length: u32,
+    // The true count of each row space: tokens, outputs, images.
+    rows: array<u32, 3>,
+    decodes: u32,
+    query_tiles: u32,
+    // Where each section starts, in words from the start of this struct.
+    outputs_at: u32,
+    decodes_at: u32,
+    query_tiles_at: u32,
+    token_adapters_at: u32,
+    output_adapters_at: u32,
+    pages_at: u32,
+    // The sections, tokens first.
+    quads: array<vec4<u32>>,
 }
 
 @group(0) @binding(auto) var<storage> batch: Batch;
 
+// The four words from word `at` on, which is a multiple of 4.
+fn batch_quad(at: u32) -> vec4<u32> {
+    return batch.quads[at / 4u - HEADER_QUADS];
+}
+
+fn batch_word(at: u32) -> u32 {
+    return batch.quads[at / 4u - HEADER_QUADS][at % 4u];
+}
+
 struct Token {
     id: u32,
     position: u32,
-    // Where its page tables start: for full layers, then for sliding ones.
-    tables: vec2<u32>,
+    // Its sequence's page table for state group g starts at word tables_at + g * table_length.
+    tables_at: u32,
+    table_length: u32,
 }
 
 fn token_of(row: u32) -> Token {
-    let record = batch.records[2u * row];
-    return Token(record.x, record.y, record.zw);
+    let record = batch.quads[row];
+    return Token(record.x, record.y, batch.pages_at + record.z, record.w);
 }
 
 struct Output {
@@ -31,49 +49,40 @@ struct Output {
     temperature: f32,
     top_p: f32,
     min_p: f32,
-}
-
-fn output_record(index: u32, part: u32) -> vec4<u32> {
-    return batch.records[2u * batch.rows[0] + 3u * index + part];
+    ranked: bool,
+    biases_at: u32,
+    bias_count: u32,
+    // 0 for none.
+    mask_at: u32,
 }
 
 fn output_of(index: u32) -> Output {
-    let whole = output_record(index, 0u);
-    let real = bitcast<vec4<f32>>(output_record(index, 1u));
-    return Output(whole.x, whole.y, whole.z, whole.w, real.x, real.y, real.z);
-}
-
-struct Steering {
-    first_bias: u32,
-    bias_count: u32,
-    mask: u32,
-    ranked: bool,
-}
-
-fn steering_of(index: u32) -> Steering {
-    let record = output_record(index, 2u);
-    return Steering(record.x, record.y, record.z, record.w == 1u);
+    let at = batch.outputs_at + 12u * index;
+    let first = batch_quad(at);
+    let second = batch_quad(at + 4u);
+    let third = batch_quad(at + 8u);
+    let filters = bitcast<vec3<f32>>(second.xyz);
+    return Output(
+        first.x, first.y, first.z, first.w,
+        filters.x, filters.y, filters.z, second.w == 1u,
+        third.x, third.y, third.z,
+    );
 }
 
 // The adapter of one of the op's rows.
 fn adapter_of(row: u32) -> u32 {
-#if ROWS
-    return batch.records[2u * output_of(row).row + 1u].x;
-#else
-    return batch.records[2u * row + 1u].x;
-#end
+    return batch_word(select(batch.token_adapters_at, batch.output_adapters_at, ROWS == 1u) + row);
 }
 
+// Consecutive rows of one sequence.
 struct Run {
     first: u32,
     count: u32,
 }
 
+// The query tiles come first, then the one row of each decode.
 fn run_of(index: u32) -> Run {
-    let record = output_record(batch.rows[1], index);
-    return Run(record.x, record.y);
-}
-
-fn page_entry(at: u32) -> u32 {
-    return batch.records[at / 4u][at % 4u];
+    let of_decode = batch.decodes_at + 5u * (index - batch.query_tiles);
+    let at = select(of_decode, batch.query_tiles_at + 5u * index, index < batch.query_tiles);
+    return Run(batch_word(at), batch_word(at + 1u));
 }

@@ -49,7 +49,8 @@ fn first_visible(position: u32) -> u32 {
 
 // The index of one head's part of the page with this position.
 fn page_of(token: Token, position: u32, head: u32) -> u32 {
-    return page_entry(token.tables[min(WINDOW, 1u)] + position / PAGE_TOKENS) * KEY_HEADS + head;
+    let table = token.tables_at + STATE_GROUP * token.table_length;
+    return batch_word(table + position / PAGE_TOKENS) * KEY_HEADS + head;
 }
 
 fn key_at(position: u32, octet: u32) -> u32 {

@@ -3,6 +3,10 @@
 #include batch
 #include weights
 
+#if FEEDBACK
+// The tokens that the step before sampled.
+@group(0) @binding(auto) var<storage> previous: array<u32>;
+#end
 @group(0) @binding(auto) var<storage, read_write> output: array<f32>;
 
 fn run(group: u32) {
@@ -12,7 +16,13 @@ fn run(group: u32) {
     if row >= batch.rows[0] {
         return;
     }
-    let entry = token_of(row).id - FIRST_ROW;
+    var id = token_of(row).id;
+#if FEEDBACK
+    if id >= PREVIOUS_OUTPUT {
+        id = min(previous[id - PREVIOUS_OUTPUT], LAST_TOKEN);
+    }
+#end
+    let entry = id - FIRST_ROW;
     if entry >= PIECE_ROWS {
         return;
     }

@@ -251,10 +251,9 @@ fn store_sums(fragment: Sums) {
     workgroupBarrier();
 }
 
-// The fan is the most runs that there can be. Later ones see more, so they start first.
 fn run(group: u32) {
-    let index = launch.fan - 1u - group / QUERY_HEADS;
-    while index < batch.runs {
+    let index = group / QUERY_HEADS;
+    while index < batch.query_tiles + batch.decodes {
         attend(run_of(index), group % QUERY_HEADS);
         break;
     }

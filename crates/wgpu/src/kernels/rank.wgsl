@@ -37,7 +37,7 @@ fn run(row: u32) {
     if row >= batch.rows[1] {
         return;
     }
-    let wanted = steering_of(row).ranked && sampled[row] != NO_TOKEN;
+    let wanted = output_of(row).ranked && sampled[row] != NO_TOKEN;
     let places = select(0u, min(RANKED_TOKENS, 1u + VOCABULARY), wanted);
     if thread >= places && thread < RANKED_TOKENS {
         put(row, thread, NO_TOKEN, 0.0);

@@ -2,28 +2,21 @@
 
 #include batch
 
-struct Bias {
-    token: u32,
-    amount: f32,
-}
-
 @group(0) @binding(auto) var<storage> logits: array<f32>;
-@group(0) @binding(auto) var<storage> biases: array<Bias>;
-@group(0) @binding(auto) var<storage> masks: array<u32>;
 @group(0) @binding(auto) var<storage, read_write> output: array<f32>;
 
-// A row's biases ascend by token, so this bisects them.
-fn bias_of(steering: Steering, token: u32) -> f32 {
-    var first = steering.first_bias;
-    var end = first + steering.bias_count;
+// A row's biases are pairs of a token and an amount. Their tokens ascend, so this bisects them.
+fn bias_of(row: Output, token: u32) -> f32 {
+    var first = 0u;
+    var end = row.bias_count;
     while first < end {
         let middle = (first + end) / 2u;
-        let bias = biases[middle];
-        if bias.token == token {
-            return bias.amount;
+        let biased = batch_word(row.biases_at + 2u * middle);
+        if biased == token {
+            return bitcast<f32>(batch_word(row.biases_at + 2u * middle + 1u));
         }
-        first = select(first, middle + 1u, bias.token < token);
-        end = select(middle, end, bias.token < token);
+        first = select(first, middle + 1u, biased < token);
+        end = select(middle, end, biased < token);
     }
     return 0.0;
 }
@@ -34,10 +27,10 @@ fn run(group: u32) {
     if at / VOCABULARY >= batch.rows[1] {
         return;
     }
-    let steering = steering_of(at / VOCABULARY);
-    var logit = logits[at] + bias_of(steering, token);
-    if steering.mask != NO_MASK {
-        let allowed = ((masks[steering.mask + token / 32u] >> (token % 32u)) & 1u) == 1u;
+    let row = output_of(at / VOCABULARY);
+    var logit = logits[at] + bias_of(row, token);
+    if row.mask_at != 0u {
+        let allowed = ((batch_word(row.mask_at + token / 32u) >> (token % 32u)) & 1u) == 1u;
         logit += select(FORBIDDEN, 0.0, allowed);
     }
     output[at] = logit;

@@ -21,7 +21,7 @@ const MAX_SHARED: usize = 4;
 
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
-        if !self.shape.decoding {
+        if !self.is_decoding() {
             let octets = self.rows * self.width(op.keys) / 8;
             let Heads { key_value, dim, .. } = op.layer.heads;
             let groups = (self.rows * key_value).div_ceil(THREADS / (dim / 8));
@@ -44,11 +44,13 @@ impl Lowering<'_> {
             16 * (operand_octets + 8 + PAGE_TOKENS) + 4 * PAGE_TOKENS * (run_rows + 4)
                 <= self.workgroup_bytes()
         };
-        let filled = |matrices: &Matrices| self.rows >= matrices.side * self.shape.sequences;
+        let filled = |matrices: &Matrices| {
+            self.rows >= matrices.side * self.bucket.decodes.max(self.bucket.query_tiles)
+        };
         let Some(matrices) = self.matrices().filter(fits).filter(filled) else { return Ok(None) };
 
-        let (workers, runs) =
-            (run_rows / matrices.side, self.rows / run_rows + self.shape.sequences);
+        let workers = run_rows / matrices.side;
+        let runs = self.bucket.query_tiles + self.bucket.decodes;
         let launch = (self.with_cache(self.cooperating("flash", matrices, workers), op, false)?)
             .with("RUN_ROWS", run_rows)
             .with("OPERAND_OCTETS", operand_octets)
@@ -57,17 +59,21 @@ impl Lowering<'_> {
             .with("LOADS", (PAGE_TOKENS * heads.dim / 8).div_ceil(workers * matrices.widths[1]))
             .with("QUERY_LOADS", (run_rows * heads.dim / 8).div_ceil(workers * matrices.widths[1]))
             .bind("output", &self.value(op.output)?)
-            .groups(runs * heads.query)
-            .fan(runs);
+            .groups(runs * heads.query);
         Ok(Some(self.with_attention_work(launch, heads, self.context(op))))
     }
 
+    /// Whether no sequence has more than one row.
+    fn is_decoding(&self) -> bool {
+        self.bucket.query_tiles == 0
+    }
+
     fn context(&self, op: &Attention) -> usize {
-        self.shape.context.min(op.layer.window.unwrap_or(usize::MAX))
+        self.bucket.context.min(op.layer.window.unwrap_or(usize::MAX))
     }
 
     fn attend(&mut self, op: &Attention) -> Result<()> {
-        let (heads, decoding) = (op.layer.heads, self.shape.decoding);
+        let (heads, decoding) = (op.layer.heads, self.is_decoding());
         let (all_heads, octets) = (self.rows * heads.query, heads.dim / 8);
         let context = self.context(op);
         let most_spans = if context > UNSPLIT_CONTEXT { (context / THREADS).min(64) } else { 1 };
@@ -106,10 +112,10 @@ impl Lowering<'_> {
         self.push(merge)
     }
 
-    /// The work of the longest context that this shape stands for.
+    /// The work of the longest context that this bucket stands for.
     fn with_attention_work(&self, launch: Launch, heads: Heads, context: usize) -> Launch {
         let position_bytes = heads.key_value * heads.dim * if self.is_fast() { 4 } else { 8 };
-        let bytes = (self.shape.sequences * position_bytes).saturating_mul(context);
+        let bytes = (self.bucket.decodes.max(1) * position_bytes).saturating_mul(context);
         let flops = (4 * self.rows * heads.query * heads.dim).saturating_mul(context);
         launch.work(
             format_args!("{}/{} x {}", heads.query, heads.key_value, heads.dim),
@@ -142,6 +148,7 @@ impl Lowering<'_> {
             .with("KEY_HEADS", heads.key_value)
             .with("PAGE_TOKENS", PAGE_TOKENS)
             .with("WINDOW", layer.window.map_or(0, |window| window.min(i32::MAX as usize)))
+            .with("STATE_GROUP", op.group)
             .with("MAGNITUDE", layer.rope.magnitude)
             .with("SCALE", layer.scale)
             .with("TURNING", layer.rope.pairs() / 4)

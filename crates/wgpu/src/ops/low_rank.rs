@@ -54,7 +54,7 @@ impl Lowering<'_> {
         product: &mut Product,
         low_rank: Option<&LowRank>,
     ) -> Result<Option<Term>> {
-        let Some(LowRank { down, up, rank }) = low_rank.filter(|_| self.shape.adapted) else {
+        let Some(LowRank { down, up, rank }) = low_rank.filter(|_| self.bucket.adapted) else {
             return Ok(None);
         };
         let (down, up) = (self.device.buffer_of(down)?, self.device.buffer_of(up)?);

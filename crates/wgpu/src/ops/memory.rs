@@ -2,17 +2,14 @@
 
 use std::collections::HashMap;
 
-use quantmill_graph::{Bias, Error, Home, Limits, Program, Result, Value, plan};
+use quantmill_graph::{Bucketing, Error, Home, Program, Result, Value, plan};
 use wgpu::Buffer;
 
 use crate::Wgpu;
 use crate::gpu::{Gpu, Use};
-use crate::step::Shape;
 
 pub struct Memory {
     pub batch: Buffer,
-    pub biases: Buffer,
-    pub masks: Buffer,
     values: HashMap<Value, Buffer>,
     /// What launches pass on within one op, by name. Every op uses the same ones.
     temporaries: HashMap<&'static str, Buffer>,
@@ -20,9 +17,9 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(device: &Wgpu, program: &Program, limits: Limits) -> Result<Self> {
+    pub fn new(device: &Wgpu, program: &Program, bucketing: &Bucketing) -> Result<Self> {
         let gpu = &device.gpu;
-        let plan = plan(program, limits, gpu.max_binding_bytes)?;
+        let plan = plan(program, bucketing.limits, gpu.max_binding_bytes)?;
         let scratch =
             plan.buffer_bytes.iter().map(|&bytes| gpu.buffer("activations", bytes, Use::Storage));
         let scratch = scratch.collect::<Result<Vec<_>>>()?;
@@ -33,12 +30,13 @@ impl Memory {
                 Home::Scratch => plan.buffer(value).map(|index| (value, scratch[index].clone())),
             });
         }
-        let batch = gpu.buffer("a batch", Shape::largest(limits).batch_bytes(), Use::Storage)?;
-        let (bias_count, mask_words) = program.steering_room(limits);
-        let biases =
-            gpu.buffer("a batch's biases", size_of::<Bias>() * bias_count, Use::Storage)?;
-        let masks = gpu.buffer("a batch's masks", 4 * mask_words, Use::Storage)?;
-        Ok(Self { batch, biases, masks, values, temporaries: HashMap::new(), scratch })
+        // WGSL wants room for at least one element in the array after the header.
+        let batch = gpu.buffer(
+            "a batch",
+            bucketing.most_words(program).saturating_add(4).saturating_mul(4),
+            Use::Storage,
+        )?;
+        Ok(Self { batch, values, temporaries: HashMap::new(), scratch })
     }
 
     pub fn value(&self, value: Value) -> Result<Buffer> {

@@ -12,8 +12,9 @@ mod product;
 mod rows;
 mod sampling;
 
+use quantmill_graph::encoding::Sections;
 use quantmill_graph::{
-    Gating, Norm, Op, Precision, Program, Residual, Result, Rows, Tensor, Value,
+    Bucket, Gating, Norm, Op, Precision, Program, Residual, Result, Rows, Tensor, Value,
 };
 use wgpu::Buffer;
 
@@ -21,7 +22,9 @@ pub use self::convolution::Taps;
 pub use self::memory::Memory;
 use crate::Wgpu;
 use crate::launch::Launch;
-use crate::step::{FEW_ROWS, Shape};
+
+/// Up to here every row count has kernels of its own.
+pub const FEW_ROWS: usize = 8;
 
 /// The workgroup that every adapter can run.
 const THREADS: usize = 256;
@@ -30,15 +33,15 @@ pub fn lower(
     device: &Wgpu,
     program: &Program,
     memory: &mut Memory,
-    shape: Shape,
+    bucket: Bucket,
 ) -> Result<Vec<Launch>> {
     let mut launches = vec![];
     for op in program.ops() {
         let kind = program.rows_of(op);
-        let rows = shape.rows(kind);
+        let rows = bucket.rows(kind);
         if rows > 0 {
             let (gating, launches) = (op.gating().unwrap_or_default(), &mut launches);
-            Lowering { device, program, memory, shape, kind, rows, gating, launches }.op(op)?;
+            Lowering { device, program, memory, bucket, kind, rows, gating, launches }.op(op)?;
         }
     }
     Ok(launches)
@@ -49,7 +52,7 @@ struct Lowering<'a> {
     device: &'a Wgpu,
     program: &'a Program,
     memory: &'a mut Memory,
-    shape: Shape,
+    bucket: Bucket,
     /// What the op has rows for, and at most how many.
     kind: Rows,
     rows: usize,
@@ -61,7 +64,9 @@ struct Lowering<'a> {
 impl Lowering<'_> {
     fn op(&mut self, op: &Op) -> Result<()> {
         match op {
-            Op::Embed { table, scale, output } => self.embed(table, *scale, *output),
+            Op::Embed { table, scale, previous, output } => {
+                self.embed(table, *scale, previous.as_ref(), *output)
+            }
             Op::Norm { input, norm, output } => self.norm(*input, norm, *output),
             Op::Linear(op) => self.linear(op),
             Op::Gate { gate, up, output, .. } => self.gate(*gate, *up, *output),
@@ -84,7 +89,8 @@ impl Lowering<'_> {
     /// Starts a launch with what every kernel may use.
     fn launch(&self, file: &'static str, threads: usize) -> Launch {
         Launch::new(file, threads)
-            .with("ROWS", usize::from(self.kind == Rows::Outputs))
+            .with("ROWS", self.kind as usize)
+            .with("HEADER_QUADS", Sections::TOKENS / 4)
             .with("GELU", self.gating == Gating::Gelu)
             .with("GELU_LINEAR", Gating::GELU[0])
             .with("GELU_CUBIC", Gating::GELU[1])

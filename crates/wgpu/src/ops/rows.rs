@@ -1,18 +1,28 @@
 //! Ops that treat each row alone.
 
-use quantmill_graph::{Norm, Residual, Result, Value, Weight};
+use quantmill_graph::{Norm, PREVIOUS_OUTPUT, Residual, Result, Tensor, Value, Weight};
 use wgpu::Buffer;
 
 use super::{Lowering, THREADS};
 use crate::launch::Launch;
 
 impl Lowering<'_> {
-    pub(super) fn embed(&mut self, table: &Weight, scale: f32, output: Value) -> Result<()> {
+    pub(super) fn embed(
+        &mut self,
+        table: &Weight,
+        scale: f32,
+        previous: Option<&Tensor>,
+        output: Value,
+    ) -> Result<()> {
         let (matrices, columns) = (self.device.matrices_of(table)?, self.width(output));
         for piece in &matrices.pieces {
             let launch = (self.launch("embed", THREADS).and(&matrices.constants(piece)))
                 .with("COLUMNS", columns)
                 .with("SCALE", scale)
+                .with("FEEDBACK", previous.is_some())
+                .with("PREVIOUS_OUTPUT", PREVIOUS_OUTPUT as usize)
+                .with("LAST_TOKEN", table.shape().rows - 1)
+                .bind_some("previous", self.tensor(previous)?.as_ref())
                 .bind("weights", &piece.buffer)
                 .bind("output", &self.value(output)?)
                 .groups((self.rows * matrices.layout.chunks).div_ceil(THREADS))

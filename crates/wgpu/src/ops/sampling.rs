@@ -4,7 +4,6 @@ use quantmill_graph::{Error, NO_TOKEN, RANKED_TOKENS, Result, Sampling, Steering
 
 use super::{Lowering, THREADS};
 use crate::launch::Launch;
-use crate::step::NO_MASK;
 
 /// Ids are compared as f32.
 const MAX_VOCABULARY: usize = 1 << f32::MANTISSA_DIGITS;
@@ -13,11 +12,8 @@ impl Lowering<'_> {
     pub(super) fn steer(&mut self, logits: Value, output: Value) -> Result<()> {
         let (vocabulary, elements) = (self.width(logits), self.rows * self.width(logits));
         let launch = (self.launch("steer", THREADS).with("VOCABULARY", vocabulary))
-            .with("NO_MASK", NO_MASK)
             .with("FORBIDDEN", Steering::FORBIDDEN)
             .bind("logits", &self.value(logits)?)
-            .bind("biases", &self.memory.biases)
-            .bind("masks", &self.memory.masks)
             .bind("output", &self.value(output)?)
             .groups(elements.div_ceil(THREADS));
         self.push(launch.work(vocabulary, 8 * elements, 0))

@@ -31,7 +31,8 @@ fn run(
 ) -> Result<Vec<f32>> {
     builder.output(output)?;
     let tokens = batch.tokens.len();
-    let limits = Limits { sequences: 1, context: tokens, ..Limits::rows(tokens) };
+    let limits =
+        Limits { sequences: 1, context: tokens, images: batch.images, ..Limits::rows(tokens) };
     let mut executable = device.compile(&builder.finish(), limits)?;
     executable.poison()?;
     executable.run(batch, inputs)?;
@@ -170,7 +171,7 @@ fn attention_survives_scores_that_outgrow_f16() {
         let operands = [builder.input(16)?, builder.input(16)?, builder.input(16)?];
         let output = builder.attention(operands, &layer)?;
         let mut batch = Batch::default();
-        batch.push(&vec![0; tokens], 0, &[0, 1, 2, 3], &[]);
+        batch.push(vec![0; tokens], 0, [&[0, 1, 2, 3][..]]);
         // Each position scores a quarter more than the one before.
         let keys: Vec<_> = (0..tokens * 16).map(|at| (at / 16) as f32 / 64.0).collect();
         run(

@@ -3,6 +3,7 @@
 mod fallback;
 mod limits;
 mod translation;
+mod warm_up;
 
 use std::io::Write;
 use std::sync::{Arc, LazyLock};

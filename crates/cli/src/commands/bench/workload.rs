@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use quantmill_engine::{Engine, Generation, Goal, Job, Request, Steering};
-use quantmill_graph::{Batch, Precision, Program, Rows};
+use quantmill_graph::{Precision, Program, Rows, Sequence};
 use quantmill_models::Head;
 
 use crate::overlays::OverlayFlags;
@@ -97,11 +97,8 @@ impl Workload {
         let mut flops = self.tokens * program.product_flops(Rows::Tokens)
             + passes * program.product_flops(Rows::Outputs);
         for position in self.depth..self.depth + passes {
-            let mut batch = Batch::default();
-            batch.push(&vec![0; rows], position, &[], &[]);
-            for (bytes, arithmetic) in
-                program.attention_layers().map(|it| it.work(&batch.sequences[0]))
-            {
+            let sequence = Sequence { rows: 0..rows, position, tables: 0 };
+            for (bytes, arithmetic) in program.attention_ops().map(|op| op.layer.work(&sequence)) {
                 (cache_bytes, flops) = (cache_bytes + bytes, flops + arithmetic);
             }
         }

@@ -1,0 +1,35 @@
+// The records of the encoded batch (graph/src/encoding.rs). The step's first launch brings them from
+// the host and ends before any other starts, so kernels may read them before their wait.
+#pragma once
+#include "common.cuh"
+
+// A sequence's page table for state group g starts at pages[first + g * length].
+struct Tables {
+  int first, length;
+};
+
+struct Token {
+  u32 id;
+  int position;
+  Tables tables;
+};
+
+// Consecutive rows of one sequence: a query tile, or the one row of a decode.
+struct Span {
+  int row, rows, position;
+  Tables tables;
+};
+
+struct Output {
+  int row, target;
+  u32 top_k, seed;
+  float temperature, top_p, min_p;
+  u32 ranked;
+  u32 biases_at, bias_count, mask_at;  // In words from the batch's start. A mask at 0 is none.
+  u32 padding;
+};
+
+struct Bias {
+  u32 token;
+  float amount;
+};

@@ -1,0 +1,142 @@
+//! Rounds batches up to a few sizes.
+//!
+//! A GPU back end picks its kernels and sizes its grids once for each bucket. The kernels then read
+//! the true counts from the [encoded batch](crate::encoding), and spare blocks return at once.
+
+use std::collections::BTreeSet;
+
+use crate::{Batch, Limits, Rows, Sequence};
+
+/// Above this, row counts are rounded to whole tiles and not to powers of two.
+const TILE_ROWS: usize = 128;
+
+/// Upper bounds on what a step has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Bucket {
+    /// Rows of [`Rows::Tokens`].
+    pub tokens: usize,
+    /// Rows of [`Rows::Outputs`].
+    pub outputs: usize,
+    /// Rows of [`Rows::Images`].
+    pub images: usize,
+    /// Sequences that take decode attention, with one row each.
+    pub decodes: usize,
+    /// Query tiles: the runs of rows into which the other sequences are cut for prefill attention.
+    pub query_tiles: usize,
+    /// Positions in the longest sequence.
+    pub context: usize,
+    /// Whether any row has an adapter.
+    pub adapted: bool,
+}
+
+impl Bucket {
+    /// The bound on one row space.
+    pub fn rows(self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens => self.tokens,
+            Rows::Outputs => self.outputs,
+            Rows::Images => self.images,
+        }
+    }
+}
+
+/// One back end's rule for the bucket of a batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Bucketing {
+    /// Of the executable.
+    pub limits: Limits,
+    /// The most rows in a query tile.
+    pub tile_rows: usize,
+    /// Whether a sequence with one row takes decode attention. If not, it is a query tile too.
+    pub has_decode_attention: bool,
+    /// Counts of tokens and of outputs up to this are not rounded.
+    pub exact_rows: usize,
+    /// The least outputs, decodes and query tiles of a bucket that has any prefill. Such a step is
+    /// long and hardly notices spare blocks, so its small counts can share a bucket.
+    pub least_with_prefill: [usize; 3],
+    /// The shortest context that has a bucket of its own.
+    pub least_context: usize,
+}
+
+impl Bucketing {
+    /// The true counts of a batch.
+    pub fn counts(&self, batch: &Batch) -> Bucket {
+        let tiles = |sequence: &Sequence| sequence.rows.len().div_ceil(self.tile_rows);
+        Bucket {
+            tokens: batch.tokens.len(),
+            outputs: batch.outputs.len(),
+            images: batch.images,
+            decodes: batch.sequences.iter().filter(|it| self.is_decode(it)).count(),
+            query_tiles: batch.sequences.iter().filter(|it| !self.is_decode(it)).map(tiles).sum(),
+            context: batch.sequences.iter().map(Sequence::end).max().unwrap_or(0),
+            adapted: batch.is_adapted(),
+        }
+    }
+
+    /// The bucket for these true counts. A count of 0 stays, so that its launches are left out, and
+    /// so does that of images, since a spare one would cost as much as a real one.
+    pub fn round(&self, counts: Bucket) -> Bucket {
+        let largest = self.largest();
+        let [outputs, decodes, query_tiles] =
+            if counts.query_tiles > 0 { self.least_with_prefill } else { [0; 3] };
+        let round = |count: usize, least: usize| match count {
+            0 => 0,
+            _ if count.max(least) <= self.exact_rows => count.max(least),
+            _ => count.max(least).next_power_of_two().min(count.next_multiple_of(TILE_ROWS)),
+        };
+        Bucket {
+            tokens: round(counts.tokens, 0).min(largest.tokens),
+            outputs: round(counts.outputs, outputs).min(largest.outputs),
+            decodes: round(counts.decodes, decodes).min(largest.decodes),
+            query_tiles: round(counts.query_tiles, query_tiles).min(largest.query_tiles),
+            context: counts
+                .context
+                .next_power_of_two()
+                .max(self.least_context)
+                .min(largest.context),
+            ..counts
+        }
+    }
+
+    /// A bound on every bucket.
+    pub fn largest(&self) -> Bucket {
+        let Limits { tokens, sequences, outputs, images, context } = self.limits;
+        let query_tiles =
+            if sequences > 0 { (sequences + tokens / self.tile_rows).min(tokens) } else { 0 };
+        let decodes = if self.has_decode_attention { sequences.min(tokens) } else { 0 };
+        Bucket { tokens, outputs, images, decodes, query_tiles, context, adapted: true }
+    }
+
+    /// Buckets that between them take every kernel that any batch of sequences can.
+    ///
+    /// An op's kernels depend on the count of its own rows. Those of attention also depend on the
+    /// context, and on how many sequences share the rows. So for each row count and context, these
+    /// are decoding alone, one prefill alone, and the most crowded mix of the two.
+    pub fn covering(&self, has_adapters: bool) -> Vec<Bucket> {
+        let Limits { tokens: most_tokens, sequences, outputs: most_outputs, context, .. } =
+            self.limits;
+        let contexts = (0..usize::BITS).map(|power| 1 << power).take_while(|&it| it < context);
+        let mut buckets = BTreeSet::new();
+        for context in contexts.chain([context]) {
+            for tokens in 1..=most_tokens {
+                let (outputs, crowd) = (tokens.min(most_outputs), sequences.min(tokens));
+                let alone = Bucket { tokens, outputs, context, ..Bucket::default() };
+                let tiles = tokens.div_ceil(self.tile_rows);
+                let decodes = if self.has_decode_attention { crowd } else { 0 };
+                let counts = [
+                    (tokens == decodes).then_some(Bucket { decodes, ..alone }),
+                    Some(Bucket { query_tiles: tiles, ..alone }),
+                    Some(Bucket { decodes, query_tiles: tiles + crowd - 1, ..alone }),
+                ];
+                buckets.extend(counts.into_iter().flatten().map(|counts| self.round(counts)));
+            }
+        }
+        let adapted =
+            buckets.iter().filter(|_| has_adapters).map(|&it| Bucket { adapted: true, ..it });
+        buckets.iter().copied().chain(adapted).collect()
+    }
+
+    pub(crate) fn is_decode(&self, sequence: &Sequence) -> bool {
+        self.has_decode_attention && sequence.rows.len() == 1
+    }
+}

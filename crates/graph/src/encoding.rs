@@ -1,0 +1,229 @@
+//! A batch as the 32-bit words that GPU kernels read. CUDA's `batch.cuh` and wgpu's `batch.wgsl`
+//! mirror these records.
+//!
+//! A [`Header`] comes first. The sections after it start where the batch's [`Bucket`] puts them, so
+//! that a recorded CUDA graph can hold their addresses, and each starts on a multiple of four words.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    Batch, Bias, Bucket, Bucketing, NO_ADAPTER, PAGE_TOKENS, Program, Rows, Sampling, Sequence,
+    Steering,
+};
+
+/// The length of the whole, the true counts, and where the sections start.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Header {
+    /// In words.
+    pub length: u32,
+    /// For each row space, in the order of [`Rows`].
+    pub rows: [u32; 3],
+    /// The count of sequences that take decode attention.
+    pub decodes: u32,
+    /// The count of query tiles.
+    pub query_tiles: u32,
+    /// As in [`Sections`], in that order.
+    sections: [u32; 6],
+}
+
+/// One row of [`Rows::Tokens`].
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+struct TokenRecord {
+    /// As in [`Batch::tokens`].
+    id: u32,
+    position: u32,
+    tables: Tables,
+}
+
+/// Consecutive rows of one sequence: a query tile, or the one row of a decode.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct TileRecord {
+    row: u32,
+    rows: u32,
+    position: u32,
+    tables: Tables,
+}
+
+/// The page table of state group `g` starts `first + g * length` words into the pages.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+struct Tables {
+    first: u32,
+    length: u32,
+}
+
+/// One row of [`Rows::Outputs`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct OutputRecord {
+    row: u32,
+    target: u32,
+    top_k: u32,
+    seed: u32,
+    temperature: f32,
+    top_p: f32,
+    min_p: f32,
+    ranked: u32,
+    /// This and `mask_at` are in words from the header's start. A mask at 0 is none.
+    biases_at: u32,
+    bias_count: u32,
+    mask_at: u32,
+    padding: u32,
+}
+
+/// Where each section starts, in words. Biases and then masks follow the pages.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "each has one record for each of what it is named after")]
+pub struct Sections {
+    pub outputs: usize,
+    pub decodes: usize,
+    pub query_tiles: usize,
+    /// The adapter of each token, in a bucket that has any.
+    pub token_adapters: usize,
+    /// The same for each output.
+    pub output_adapters: usize,
+    pub pages: usize,
+}
+
+impl Header {
+    /// The word that holds the count of a row space.
+    pub fn rows_at(rows: Rows) -> usize {
+        std::mem::offset_of!(Self, rows) / 4 + rows as usize
+    }
+
+    /// The word that holds [`Header::decodes`].
+    pub const DECODES_AT: usize = std::mem::offset_of!(Self, decodes) / 4;
+    /// The word that holds [`Header::query_tiles`].
+    pub const QUERY_TILES_AT: usize = std::mem::offset_of!(Self, query_tiles) / 4;
+}
+
+impl Sections {
+    /// The tokens come straight after the header.
+    pub const TOKENS: usize = words_of::<Header>(1);
+
+    /// Those of every batch in `bucket`.
+    pub fn of(bucket: Bucket) -> Self {
+        let adapted = usize::from(bucket.adapted);
+        let outputs = Self::TOKENS + words_of::<TokenRecord>(bucket.tokens);
+        let decodes = outputs + words_of::<OutputRecord>(bucket.outputs);
+        let query_tiles = decodes + words_of::<TileRecord>(bucket.decodes);
+        let token_adapters = query_tiles + words_of::<TileRecord>(bucket.query_tiles);
+        let output_adapters = token_adapters + words_of::<u32>(adapted * bucket.tokens);
+        let pages = output_adapters + words_of::<u32>(adapted * bucket.outputs);
+        Self { outputs, decodes, query_tiles, token_adapters, output_adapters, pages }
+    }
+}
+
+impl Bucketing {
+    /// The length in words of the longest encoding of a batch for `program`.
+    pub fn most_words(&self, program: &Program) -> usize {
+        let (biases, masks) = program.steering_room(self.limits);
+        let tables = self.limits.sequences.saturating_mul(program.state_groups().len());
+        let pages = tables.saturating_mul(self.limits.context.div_ceil(PAGE_TOKENS));
+        let rest = words_of::<u32>(pages)
+            .saturating_add(words_of::<Bias>(biases))
+            .saturating_add(words_of::<u32>(masks));
+        Sections::of(self.largest()).pages.saturating_add(rest)
+    }
+
+    /// Writes an admitted batch to the start of `words`, and returns its bucket. The first word is
+    /// then the length of the encoding.
+    pub fn encode(&self, batch: &Batch, words: &mut [u32]) -> Bucket {
+        let counts = self.counts(batch);
+        let bucket = self.round(counts);
+        let Sections { outputs, decodes, query_tiles, token_adapters, output_adapters, pages } =
+            Sections::of(bucket);
+        let biases = pages + words_of::<u32>(batch.pages.len());
+        let masks = biases + words_of::<Bias>(batch.biases.len());
+        let header = Header {
+            length: (masks + words_of::<u32>(batch.masks.len())) as u32,
+            rows: [counts.tokens, counts.outputs, counts.images].map(|count| count as u32),
+            decodes: counts.decodes as u32,
+            query_tiles: counts.query_tiles as u32,
+            sections: [outputs, decodes, query_tiles, token_adapters, output_adapters, pages]
+                .map(|at| at as u32),
+        };
+        let tiles = |decode: bool| {
+            let sequences = batch.sequences.iter().filter(move |it| self.is_decode(it) == decode);
+            sequences.flat_map(|sequence| tiles_of(sequence, self.tile_rows))
+        };
+        put(words, [header]);
+        put(&mut words[Sections::TOKENS..], tokens_of(batch));
+        put(&mut words[outputs..], batch.outputs.iter().map(|it| output_of(it, biases, masks)));
+        put(&mut words[decodes..], tiles(true));
+        put(&mut words[query_tiles..], tiles(false));
+        if bucket.adapted {
+            let of_output = |output: &crate::Output| batch.adapters.get(output.row).copied();
+            put(&mut words[token_adapters..], batch.adapters.iter().copied());
+            put(
+                &mut words[output_adapters..],
+                batch.outputs.iter().map(|it| of_output(it).unwrap_or(NO_ADAPTER)),
+            );
+        }
+        words[pages..][..batch.pages.len()].copy_from_slice(&batch.pages);
+        put(&mut words[biases..], batch.biases.iter().copied());
+        words[masks..][..batch.masks.len()].copy_from_slice(&batch.masks);
+        bucket
+    }
+}
+
+/// The words that a section of `count` records takes.
+const fn words_of<T>(count: usize) -> usize {
+    count.saturating_mul(size_of::<T>() / 4).saturating_add(3) / 4 * 4
+}
+
+fn tables_of(sequence: &Sequence) -> Tables {
+    Tables { first: sequence.tables as u32, length: sequence.page_count() as u32 }
+}
+
+/// A program without attention may have rows that are in no sequence.
+fn tokens_of(batch: &Batch) -> impl Iterator<Item = TokenRecord> {
+    let places = batch.sequences.iter().flat_map(|sequence| {
+        (sequence.position..sequence.end()).map(|position| (position as u32, tables_of(sequence)))
+    });
+    let places = places.chain(std::iter::repeat(Default::default()));
+    batch.tokens.iter().zip(places).map(|(&id, (position, tables))| TokenRecord {
+        id,
+        position,
+        tables,
+    })
+}
+
+/// Last first: those see the most keys, and the longest blocks should start first.
+fn tiles_of(sequence: &Sequence, tile_rows: usize) -> impl Iterator<Item = TileRecord> {
+    (0..sequence.rows.len()).step_by(tile_rows).rev().map(move |offset| TileRecord {
+        row: (sequence.rows.start + offset) as u32,
+        rows: tile_rows.min(sequence.rows.len() - offset) as u32,
+        position: (sequence.position + offset) as u32,
+        tables: tables_of(sequence),
+    })
+}
+
+/// `biases` and `masks` say where the batch's own start.
+fn output_of(output: &crate::Output, biases: usize, masks: usize) -> OutputRecord {
+    let Sampling { temperature, top_k, top_p, min_p, seed } = output.sampling;
+    let Steering { first_bias, bias_count, mask } = output.steering;
+    OutputRecord {
+        row: output.row as u32,
+        target: output.target,
+        top_k,
+        seed,
+        temperature,
+        top_p,
+        min_p,
+        ranked: output.ranked.into(),
+        biases_at: (biases + size_of::<Bias>() / 4 * first_bias) as u32,
+        bias_count: bias_count as u32,
+        mask_at: mask.map_or(0, |start| masks + start) as u32,
+        padding: 0,
+    }
+}
+
+fn put<T: Pod>(words: &mut [u32], records: impl IntoIterator<Item = T>) {
+    for (record, place) in records.into_iter().zip(words.chunks_exact_mut(size_of::<T>() / 4)) {
+        place.copy_from_slice(bytemuck::cast_slice(&[record]));
+    }
+}
