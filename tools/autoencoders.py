@@ -5,9 +5,9 @@
 missed. `time` times both. `strips` compares a run under a memory limit with one under none.
 `fixtures` writes the tiny models and references that the tests use.
 
-    tools/autoencoders.py compare FOLDER --device cuda --pictures a.png b.jpg
+    tools/autoencoders.py compare FOLDER --device cuda --images a.png b.jpg
     tools/autoencoders.py time FOLDER --device cuda --models flux2 minimax
-    tools/autoencoders.py strips FOLDER --device cuda --models flux2 --side 2048 --pictures a.png
+    tools/autoencoders.py strips FOLDER --device cuda --models flux2 --side 2048 --images a.png
     tools/autoencoders.py fixtures crates/cli/tests/fixtures
 """
 
@@ -133,8 +133,8 @@ class Reference:
         mean, std = (torch.as_tensor(it, device=TORCH_DEVICE).view(1, -1, 1, 1) for it in pair)
         return mean, std
 
-    def encode(self, picture: Path) -> torch.Tensor:
-        rgb = np.array(ImageOps.exif_transpose(Image.open(picture)).convert("RGB"))
+    def encode(self, image: Path) -> torch.Tensor:
+        rgb = np.array(ImageOps.exif_transpose(Image.open(image)).convert("RGB"))
         x = torch.tensor(rgb, device=TORCH_DEVICE).permute(2, 0, 1)[None] / 255
         unit = 2 ** (len(self.model.config.block_out_channels) - 1 + self.is_packed)
         unit = 16 if self.is_video else unit
@@ -153,8 +153,8 @@ class Reference:
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
         mean, std = self.statistics()
         z = torch.pixel_shuffle(latents * std + mean, 1 + self.is_packed)
-        picture: torch.Tensor = self.model.decode(z).sample
-        return picture
+        image: torch.Tensor = self.model.decode(z).sample
+        return image
 
 
 def save(path: Path, values: torch.Tensor) -> None:
@@ -185,23 +185,23 @@ def quantmill(args: argparse.Namespace, *words: object) -> list[dict[str, Any]]:
 def compare(args: argparse.Namespace, reference: Reference, folder: Path) -> bool:
     passed = True
     theirs, ours = args.folder / "expected.npy", args.folder / "found.npy"
-    for source in args.pictures:
+    for source in args.images:
         # JPEG decoders differ by more than exact precision allows, so both get the same PNG.
-        picture = args.folder / "picture.png"
-        ImageOps.exif_transpose(Image.open(source)).convert("RGB").save(picture)
-        latents = reference.encode(picture)
+        image = args.folder / "image.png"
+        ImageOps.exif_transpose(Image.open(source)).convert("RGB").save(image)
+        latents = reference.encode(image)
         save(theirs, latents)
         decoded = None if reference.is_video else reference.decode(latents)
         for precision in args.precisions:
             flags = "-o", ours, "--precision", precision
-            quantmill(args, "vae", "encode", folder, picture, *flags)
+            quantmill(args, "vae", "encode", folder, image, *flags)
             error = relative_error(load(ours), latents)
             line = f"{reference.name} {source.name} {precision}: latents {error:.1e}"
             fine = error <= (1e-4 if precision == "exact" else 5e-3)
             if decoded is not None:
                 quantmill(args, "vae", "decode", folder, theirs, *flags)
                 error, decibels = relative_error(load(ours), decoded), psnr(load(ours), decoded)
-                line += f", picture {error:.1e} or {decibels:.1f} dB"
+                line += f", image {error:.1e} or {decibels:.1f} dB"
                 fine &= error <= 1e-4 if precision == "exact" else decibels > 50
             print(line if fine else f"{line}  FAILED", flush=True)
             passed &= fine
@@ -240,11 +240,11 @@ def time_both(args: argparse.Namespace, reference: Reference, folder: Path) -> b
 
 
 def strips(args: argparse.Namespace, _: Reference, folder: Path) -> bool:
-    picture, latents, whole, bounded = (
-        args.folder / name for name in ("picture.png", "latents.npy", "whole.npy", "bounded.npy")
+    image, latents, whole, bounded = (
+        args.folder / name for name in ("image.png", "latents.npy", "whole.npy", "bounded.npy")
     )
-    Image.open(args.pictures[0]).convert("RGB").resize((args.side, args.side)).save(picture)
-    quantmill(args, "vae", "encode", folder, picture, "-o", latents)
+    Image.open(args.images[0]).convert("RGB").resize((args.side, args.side)).save(image)
+    quantmill(args, "vae", "encode", folder, image, "-o", latents)
     quantmill(args, "vae", "decode", folder, latents, "-o", whole)
     quantmill(args, "vae", "decode", folder, latents, "-o", bounded, "--memory", args.memory)
     decibels = psnr(load(bounded), load(whole))
@@ -297,14 +297,14 @@ def main() -> None:
     parser.add_argument("--binary", default="target/release/quantmill")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--pictures", nargs="+", type=Path, default=[])
+    parser.add_argument("--images", nargs="+", type=Path, default=[])
     parser.add_argument("--precisions", nargs="+", default=["fast", "exact"])
     parser.add_argument("--side", type=int, default=1024)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--memory", default="2GiB")
     args = parser.parse_args()
-    if args.action in ("compare", "strips") and not args.pictures:
-        parser.error("give --pictures")
+    if args.action in ("compare", "strips") and not args.images:
+        parser.error("give --images")
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     if args.action == "fixtures":

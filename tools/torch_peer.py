@@ -42,11 +42,11 @@ def convolutions(binary: str, model: str) -> None:
     for channels, side in CONVOLUTIONS:
         label = f"3x3 {channels}>{channels} {side}x{side}"
         ours = next(row["tflop_per_s"] for row in kernels if row["kernel"].endswith(label))
-        picture, weights = (
+        image, weights = (
             noise(*shape).contiguous(memory_format=torch.channels_last)
             for shape in [(1, channels, side, side), (channels, channels, 3, 3)]
         )
-        time = seconds(partial(torch.nn.functional.conv2d, picture, weights, padding=1))
+        time = seconds(partial(torch.nn.functional.conv2d, image, weights, padding=1))
         theirs = 2 * 9 * channels**2 * side**2 / time / 1e12
         print(f"{label}: {ours:.0f} TFLOP/s, cuDNN {theirs:.0f} ({ours / theirs:.0%})")
 

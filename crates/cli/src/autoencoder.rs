@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use quantmill_engine::Bytes;
-use quantmill_engine::pictures::Runner;
+use quantmill_engine::images::Runner;
 use quantmill_files::AutoencoderFiles;
 use quantmill_graph::Device;
 use quantmill_models::autoencoder::{Autoencoder, Direction};
@@ -22,7 +22,7 @@ pub fn read(path: &Path) -> Result<Autoencoder> {
 }
 
 impl Common {
-    /// A device with room for the weights of each half in turn. Pictures adapt to what is left.
+    /// A device with room for the weights of each half in turn. Images adapt to what is left.
     pub fn device_for_autoencoder(
         &self,
         model: &Autoencoder,

@@ -69,7 +69,7 @@ enum Command {
     Inspect(inspect::Args),
     /// Write a model as GGUF or CMF, quantised
     Convert(convert::Args),
-    /// Turn pictures into latents and back
+    /// Turn images into latents and back
     #[command(subcommand)]
     Vae(vae::Command),
     /// List the devices, and why any cannot be used

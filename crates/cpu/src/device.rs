@@ -104,8 +104,8 @@ impl Cpu {
             rounds_to_int8: true,
             step_tokens: 256,
             steps_in_flight: 1,
-            step_pictures: 1,
-            half_pictures: false,
+            step_images: 1,
+            half_images: false,
         };
         Self { caps, machine, paths: paths.into() }
     }

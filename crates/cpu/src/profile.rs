@@ -1,6 +1,6 @@
 //! The name of an op, and the least work that it needs.
 
-use quantmill_graph::{Attention, Batch, KernelTime, Op, PictureOp, Program, Tail, Weight};
+use quantmill_graph::{Attention, Batch, Epilogue, ImageOp, KernelTime, Op, Program, Weight};
 
 pub fn describe(
     program: &Program,
@@ -14,10 +14,10 @@ pub fn describe(
     let matrix = |weight: &&Weight| weight.shape().rows * weight.shape().columns;
     let product = (weight_bytes, 2 * rows * weights.iter().map(matrix).sum::<usize>());
     let (kind, (bytes, flops)) = match op {
-        Op::Linear(op) => match op.tail {
-            Tail::Separate(_) => ("linear", product),
-            Tail::Gate { .. } => ("linear+gate", product),
-            Tail::Add { .. } => ("linear+add", product),
+        Op::Linear(op) => match op.epilogue {
+            Epilogue::Separate(_) => ("linear", product),
+            Epilogue::Gate { .. } => ("linear+gate", product),
+            Epilogue::Add { .. } => ("linear+add", product),
         },
         Op::Route(_) => ("route", product),
         Op::Experts(op) => {
@@ -27,25 +27,25 @@ pub fn describe(
         }
         Op::Attention(op) => ("attention", attention_work(batch, op)),
         Op::Embed { table, .. } => ("embed", (weight_bytes / table.shape().rows * rows, 0)),
-        Op::Picture(op) => match *op {
-            PictureOp::Convolution(ref op) => {
+        Op::Image(op) => match *op {
+            ImageOp::Convolution(ref op) => {
                 ("convolution", (weight_bytes, product.1 * program.grid(op.output).pixels()))
             }
-            PictureOp::Attention { keys, .. } => {
+            ImageOp::Attention { keys, .. } => {
                 let grid = program.grid(keys);
                 ("attention", (0, 4 * rows * grid.pixels() * grid.elements()))
             }
-            PictureOp::Statistics { .. } => ("statistics", (0, 0)),
-            PictureOp::Activate { .. } => ("activate", (0, 0)),
-            PictureOp::Upsample { .. } => ("upsample", (0, 0)),
-            PictureOp::Add { .. } => ("add", (0, 0)),
+            ImageOp::Statistics { .. } => ("statistics", (0, 0)),
+            ImageOp::Activate { .. } => ("activate", (0, 0)),
+            ImageOp::Upsample { .. } => ("upsample", (0, 0)),
+            ImageOp::Add { .. } => ("add", (0, 0)),
         },
         Op::Norm { .. } => ("norm", (0, 0)),
         Op::Gate { .. } => ("gate", (0, 0)),
         Op::Add { .. } => ("add", (0, 0)),
-        Op::Cap { .. } => ("cap", (0, 0)),
+        Op::Softcap { .. } => ("softcap", (0, 0)),
         Op::SelectOutputs { .. } => ("select outputs", (0, 0)),
-        Op::Steer { .. } => ("steer", (0, 0)),
+        Op::ProcessLogits { .. } => ("process_logits", (0, 0)),
         Op::Rank { .. } => ("rank", (0, 0)),
         Op::Sample { .. } => ("sample", (0, 0)),
         Op::LogProb { .. } => ("log-probability", (0, 0)),

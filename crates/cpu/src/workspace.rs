@@ -3,7 +3,7 @@
 use quantmill_graph::{Limits, Linear, Op, Program, Result};
 
 use crate::memory::Memory;
-use crate::ops::{attention, experts, picture, product};
+use crate::ops::{attention, experts, image, product};
 
 pub struct Workspace {
     /// One for each weight of a product.
@@ -40,7 +40,7 @@ impl Workspace {
                 Op::Experts(op) => {
                     experts::mix_needs(op, size([rows, program[op.mixture.shares].width]), rank)
                 }
-                Op::Picture(op) => picture::needs(program, op, rows),
+                Op::Image(op) => image::needs(program, op, rows),
                 _ => Needs::default(),
             }
         });

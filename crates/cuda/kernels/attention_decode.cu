@@ -98,7 +98,7 @@ KERNEL(THREADS, 1) {
     auto key_shifts = shifts_of<UNIT>(keys), value_shifts = shifts_of<UNIT>(values);
     flash.score(queries, keys);
     flash.unshift(query_shifts, key_shifts);
-    flash.cap();
+    flash.softcap();
     flash.mask([&](int) { return int2{low - unit * UNIT, position - unit * UNIT}; });
     flash.soften(value_shifts);
     flash.gather(values);

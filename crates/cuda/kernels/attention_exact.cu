@@ -14,7 +14,7 @@ KERNEL(32 * WARPS, 1) {
     u64 cached = cache_offset(args.table(span)[seen / PAGE_TOKENS], head / GROUP, seen);
     Head value = Head::load(reinterpret_cast<const float*>(args.cached_values) + cached);
     float score = query.dot(Head::load(reinterpret_cast<const float*>(args.cached_keys) + cached));
-    if (SCORE_CAP > 0) score = capped(score, SCORE_CAP);
+    if (SCORE_SOFTCAP > 0) score = softcapped(score, SCORE_SOFTCAP);
     float peak = fmaxf(highest, score), fade = expf(highest - peak), share = expf(score - peak);
     highest = peak, total = total * fade + share;
     UNROLL for (int p = 0; p < Head::PAIRS; p++)

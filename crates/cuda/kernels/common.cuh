@@ -124,7 +124,7 @@ INLINE u32 sortable(float x) {
 INLINE float unsorted(u32 bits) { return __uint_as_float(bits ^ (~int(bits) >> 31 | 0x80000000)); }
 
 // What becomes of a linear op's projections.
-enum Tail { SEPARATE, GATE, ADD, CAP };
+enum Epilogue { SEPARATE, GATE, ADD, SOFTCAP };
 
 INLINE float gated(float gate, float up) {
 #ifdef GELU
@@ -136,7 +136,7 @@ INLINE float gated(float gate, float up) {
   return __fdividef(gate, 1 + __expf(-logit)) * up;
 }
 
-INLINE float capped(float x, float cap) { return cap * tanhf(x / cap); }
+INLINE float softcapped(float x, float softcap) { return softcap * tanhf(x / softcap); }
 
 // ---- Pairs of f16 in one word ----
 

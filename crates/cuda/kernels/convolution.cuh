@@ -6,7 +6,7 @@
 // modulo the stride select) is a patch of its own. With UPSAMPLE the filter is four 2x2 filters,
 // one for each parity of the output. A filter's tiles lie in the order in which they are used.
 #pragma once
-#include "picture.cuh"
+#include "image.cuh"
 #include "weights.cuh"
 
 struct Args {
@@ -18,7 +18,7 @@ struct Args {
   const RESIDUAL* residual;
   const float* bias;
   OUTPUT* output;
-  Moments* moments;  // [picture][channel][tile], if GATHERS.
+  Moments* moments;  // [image][channel][tile], if GATHERS.
 };
 
 constexpr int PARITIES = UPSAMPLE ? 4 : 1, PHASES = SIZE < STRIDE ? SIZE : STRIDE;
@@ -26,7 +26,7 @@ constexpr int PARITIES = UPSAMPLE ? 4 : 1, PHASES = SIZE < STRIDE ? SIZE : STRID
 // Where a parity's window starts, along one axis.
 INLINE int padding(int parity) { return UPSAMPLE ? 1 - parity : PADDING; }
 
-// Mirrors a coordinate if the border reflects. Returns whether it then lies in the picture.
+// Mirrors a coordinate if the border reflects. Returns whether it then lies in the image.
 INLINE bool resolve(int& at, int side) {
   if (REFLECT) at = side - 1 - abs(side - 1 - abs(at));
   return u32(at) < side;

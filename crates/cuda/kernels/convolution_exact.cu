@@ -7,9 +7,9 @@ KERNEL(32 * WARPS, 1) {
   release_next();
   const Grid &from = args.from, &to = args.to;
   int lane = lane_id(), parity = blockIdx.z, height = to.height >> UPSAMPLE, width = to.width >> UPSAMPLE;
-  u64 first = (u64(blockIdx.x) * WARPS + warp_id()) * PIXELS, count = u64(to.pictures) * height * width;
+  u64 first = (u64(blockIdx.x) * WARPS + warp_id()) * PIXELS, count = u64(to.images) * height * width;
   Strip strip = args.filter.strip(blockIdx.y, parity);
-  int3 places[PIXELS];  // Column, row and picture.
+  int3 places[PIXELS];  // Column, row and image.
   UNROLL for (int p = 0; p < PIXELS; p++) {
     u64 pixel = min(first + p, count - 1);
     places[p] = {int(pixel % width), int(pixel / width % height), int(pixel / width / height)};

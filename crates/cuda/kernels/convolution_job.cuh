@@ -31,18 +31,18 @@ struct Jobs {
 
   INLINE Jobs(const Args& args) : height(args.to.height >> UPSAMPLE), width(args.to.width >> UPSAMPLE) {
     blocks = divide_up(args.filter.strips(), JOB_STRIPS), columns = divide_up(width, TILE_WIDTH);
-    tiles = PARITIES * columns * divide_up(height, TILE_ROWS), count = blocks * tiles * args.to.pictures;
+    tiles = PARITIES * columns * divide_up(height, TILE_ROWS), count = blocks * tiles * args.to.images;
   }
 };
 
 struct Job {
   const Args& args;
   const Jobs& jobs;
-  int first_strip, picture, tile, parity, top, left;
+  int first_strip, image, tile, parity, top, left;
 
   INLINE Job(const Args& args, const Jobs& jobs, u32 index) : args(args), jobs(jobs) {
     first_strip = index % jobs.blocks * JOB_STRIPS, index /= jobs.blocks;
-    picture = index / jobs.tiles, tile = index %= jobs.tiles;
+    image = index / jobs.tiles, tile = index %= jobs.tiles;
     parity = index % PARITIES, index /= PARITIES;
     top = index / jobs.columns * TILE_ROWS, left = index % jobs.columns * TILE_WIDTH;
   }
@@ -61,7 +61,7 @@ struct Job {
     auto inside = [&](int i) { return WHOLE_TILES || (i / 2 < rows && column + i % 2 < columns && channel < to.channels); };
     float2 factors = strip(warp).factors(), bias = {};
     if (args.bias) bias = {args.bias[min(channel, to.channels - 1)], args.bias[min(channel + 1, to.channels - 1)]};
-    u64 first = to.at(picture, (top << UPSAMPLE) + parity / 2, ((left + column) << UPSAMPLE) + parity % 2) + channel;
+    u64 first = to.at(image, (top << UPSAMPLE) + parity / 2, ((left + column) << UPSAMPLE) + parity % 2) + channel;
     // From one of a lane's pixels to the next: along the row, then down and back.
     u32 along = to.channels << UPSAMPLE, steps[2] = {along, along * (to.width - 1)};
     const RESIDUAL* residual = args.residual + first;
@@ -87,7 +87,7 @@ struct Job {
     UNROLL for (int i = 0; i < 2; i++) {
       MomentSums& mine = i ? high : low;
       mine.sum = across_lanes<4>(mine.sum, Sum()), mine.squares = across_lanes<4>(mine.squares, Sum());
-      if (column == 0 && channel + i < to.channels) args.moments[(u64(picture) * to.channels + channel + i) * jobs.tiles + tile] = mine.of(rows * columns);
+      if (column == 0 && channel + i < to.channels) args.moments[(u64(image) * to.channels + channel + i) * jobs.tiles + tile] = mine.of(rows * columns);
     }
   }
 };
@@ -106,10 +106,10 @@ template <int COPIERS> struct Patch {
     const Grid& from = job.args.from;
     u32 plane = threadIdx.x % 8, first_pixel = threadIdx.x % COPIERS / 8, channel = first_channel + 8 * plane;
     int top = job.top * STRIDE + phase / PHASES - padding(job.parity / 2), left = job.left * STRIDE + phase % PHASES - padding(job.parity % 2);
-    const u16* pixels = job.args.input + from.at(job.picture, 0, 0) + channel;
+    const u16* pixels = job.args.input + from.at(job.image, 0, 0) + channel;
     mine = reinterpret_cast<uint4*>(start + plane * PLANE_BYTES) + first_pixel;
     UNROLL for (int i = 0; i < 2; i++)
-      norms[i] = NORMED ? job.args.norm.of(from, job.picture, min(first_channel + 2 * lane_id() + i, from.channels - 1)) : Affine{0, 1, 0};
+      norms[i] = NORMED ? job.args.norm.of(from, job.image, min(first_channel + 2 * lane_id() + i, from.channels - 1)) : Affine{0, 1, 0};
 
     // Unrolled further, each round's coordinates would be kept in registers that are not there.
     _Pragma("unroll 4") for (u32 round = 0; round < ROUNDS; round++) {

@@ -35,7 +35,7 @@ KERNEL(32 * WARPS, 3) {
   if (first >= count || column >= operand.width) return;
   Run<RUN> terms[2][JOBS] = {}, results[JOBS];
   add_terms(terms[0], args, args.each[blockIdx.y], count, column, operand.width);
-  if (TAIL == GATE) add_terms(terms[1], args, args.each[1], count, column, operand.width);
+  if (EPILOGUE == GATE) add_terms(terms[1], args, args.each[1], count, column, operand.width);
 
   // All loads come before any store, so that they are in flight together.
   u64 places[JOBS];

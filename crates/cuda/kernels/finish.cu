@@ -1,5 +1,5 @@
-// output = tail(first, second), a thread for each RUN neighbouring elements. This ends a matmul that
-// was split, and is the gate, add and cap ops on their own.
+// output = epilogue(first, second), a thread for each RUN neighbouring elements. This ends a matmul that
+// was split, and is the gate, add and softcap ops on their own.
 #include "finish.cuh"
 
 struct Args {

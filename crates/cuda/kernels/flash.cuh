@@ -90,10 +90,10 @@ template <int TILES, int COUNT> struct Flash {
     });
   }
 
-  INLINE void cap() {
-    if constexpr (SCORE_CAP > 0) {
+  INLINE void softcap() {
+    if constexpr (SCORE_SOFTCAP > 0) {
       UNROLL for (int t = 0; t < TILES; t++)
-        UNROLL for (int i = 0; i < COUNT / 2; i++) scores[t][i / 4][i % 4] = capped(scores[t][i / 4][i % 4], SCORE_CAP * LOG2_E);
+        UNROLL for (int i = 0; i < COUNT / 2; i++) scores[t][i / 4][i % 4] = softcapped(scores[t][i / 4][i % 4], SCORE_SOFTCAP * LOG2_E);
     }
   }
 

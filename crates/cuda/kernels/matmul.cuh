@@ -47,7 +47,7 @@ template <class Format> struct Matmul {
 
   INLINE Matmul(Tag<Format>, const Args& args, const Projection& projection, ExpertPanel panel)
       : args(args), projection(projection), warp(warp_id()), tokens(panel.rows) {
-    first_strip = ((blockIdx.y - projection.first_block) * WARPS + warp) * (TAIL == GATE ? 1 : STRIPS);
+    first_strip = ((blockIdx.y - projection.first_block) * WARPS + warp) * (EPILOGUE == GATE ? 1 : STRIPS);
     first_chunk = blockIdx.z * args.split_tiles / Format::TILES;
     chunks = min(args.split_tiles / Format::TILES, chunks_in<Format>(args.projections.columns) - first_chunk);
     UNROLL for (int s = 0; s < STRIPS; s++) {
@@ -57,8 +57,8 @@ template <class Format> struct Matmul {
     }
   }
 
-  INLINE const Projection& projection_of(int s) const { return TAIL == GATE && s ? args.projections.each[1] : projection; }
-  INLINE int strip_of(int s) const { return first_strip + (TAIL == GATE ? 0 : s); }
+  INLINE const Projection& projection_of(int s) const { return EPILOGUE == GATE && s ? args.projections.each[1] : projection; }
+  INLINE int strip_of(int s) const { return first_strip + (EPILOGUE == GATE ? 0 : s); }
   INLINE int tiles() const { return chunks * Format::TILES; }
   INLINE float* row_scales() const { return reinterpret_cast<float*>(shared_memory + ROW_SCALES_AT); }
 
@@ -95,7 +95,7 @@ template <class Format> struct Matmul {
     UNROLL for (int i = 0; i < TOKENS / 4; i++) {
       float scale = row_scales()[token_of(i)], &low = sum(s, i, 0), &high = sum(s, i, 1);
       low = low * factors.x * scale + bias.x, high = high * factors.y * scale + bias.y;
-      if (TAIL != ADD) continue;
+      if (EPILOGUE != ADD) continue;
       const float* base = args.projections.base + first_result() + min(token_of(i), tokens - 1) * rows;
       float2 pair = EVEN_ROWS ? *reinterpret_cast<const float2*>(base + min(row, rows - 2))
                               : float2{base[min(row, rows - 1)], base[min(row + 1, rows - 1)]};
@@ -105,14 +105,14 @@ template <class Format> struct Matmul {
 
   INLINE void store() {
     int rows = projection.matrix.rows;
-    if (TAIL == GATE) complete(STRIPS - 1);
-    UNROLL for (int s = 0; s < (TAIL == GATE ? 1 : STRIPS); s++) {
+    if (EPILOGUE == GATE) complete(STRIPS - 1);
+    UNROLL for (int s = 0; s < (EPILOGUE == GATE ? 1 : STRIPS); s++) {
       complete(s);
       if (row_of(s) >= rows) return;
       float* results = projection.output + first_result() + row_of(s);
       UNROLL for (int i = 0; i < TOKENS / 4; i++) {
         float2 y = {sum(s, i, 0), sum(s, i, 1)};
-        if (TAIL == GATE) y = {gated(y.x, sum(STRIPS - 1, i, 0)), gated(y.y, sum(STRIPS - 1, i, 1))};
+        if (EPILOGUE == GATE) y = {gated(y.x, sum(STRIPS - 1, i, 0)), gated(y.y, sum(STRIPS - 1, i, 1))};
         float* to = results + token_of(i) * rows;
         if (token_of(i) >= tokens) continue;
         if (EVEN_ROWS) {
@@ -132,7 +132,7 @@ template <class Format> INLINE void multiply(Matmul<Format>& matmul, const Prefe
 KERNEL(THREADS, 1) {
   ExpertPanel panel = my_panel(args);
   if (panel.rows <= 0) return;
-  int index = TAIL == SEPARATE ? args.projections.index_of(blockIdx.y) : 0;
+  int index = EPILOGUE == SEPARATE ? args.projections.index_of(blockIdx.y) : 0;
   with_format<FORMATS>(index, [&](auto format) {
     Matmul matmul(format, args, args.projections.each[index], panel);
     matmul.slot(0, 0).init(DEPTH * STRIPS);

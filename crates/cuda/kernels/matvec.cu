@@ -13,8 +13,8 @@ template <class Format> INLINE void project(const Args& args, const Projection& 
   const Projection& up = args.projections.each[1];
   int tokens = args.launch.rows(), rows = projection.matrix.rows;
   StripRange range(projection, blockIdx.x - projection.first_block);
-  Matvec matvec(format, args.memory, range.count * (TAIL == GATE ? 2 : 1), args.input.columns, [&](int strand) {
-    bool second = TAIL == GATE && strand >= range.count;
+  Matvec matvec(format, args.memory, range.count * (EPILOGUE == GATE ? 2 : 1), args.input.columns, [&](int strand) {
+    bool second = EPILOGUE == GATE && strand >= range.count;
     return Strand{second ? up.matrix.strip(range.first + strand - range.count) : projection.matrix.strip(range.first + strand), 0};
   });
 
@@ -22,15 +22,15 @@ template <class Format> INLINE void project(const Args& args, const Projection& 
   int height = min(range.count * STRIP_ROWS, rows - range.first * STRIP_ROWS);
   auto sets_of = [&](int result) {
     int token = TOKENS == 1 ? 0 : min(result / height, tokens - 1);
-    return ADAPTED ? int2{projection.low_rank.set_of(token), TAIL == GATE ? up.low_rank.set_of(token) : NO_SET} : int2{NO_SET, NO_SET};
+    return ADAPTED ? int2{projection.low_rank.set_of(token), EPILOGUE == GATE ? up.low_rank.set_of(token) : NO_SET} : int2{NO_SET, NO_SET};
   };
   auto addends = [&](int result, int2 sets) {
     int token = TOKENS == 1 ? 0 : result / height, row = range.first * STRIP_ROWS + result - token * height;
     if (result >= tokens * height) return float2{};
-    float second = TAIL == GATE ? up.bias_of(row) : TAIL == ADD ? args.projections.base[token * rows + row] : 0;
+    float second = EPILOGUE == GATE ? up.bias_of(row) : EPILOGUE == ADD ? args.projections.base[token * rows + row] : 0;
     float2 addend = {projection.bias_of(row), second};
     if (ADAPTED) addend.x += projection.low_rank.term(sets.x, token, row, rows);
-    if (ADAPTED && TAIL == GATE) addend.y += up.low_rank.term(sets.y, token, row, rows);
+    if (ADAPTED && EPILOGUE == GATE) addend.y += up.low_rank.term(sets.y, token, row, rows);
     return addend;
   };
   int2 first_sets = sets_of(threadIdx.x);
@@ -46,13 +46,13 @@ template <class Format> INLINE void project(const Args& args, const Projection& 
     float norm = matvec.norm_factor(args.input, token);
     auto product = [&](int first) { return norm * matvec.product(first + row / STRIP_ROWS, row % STRIP_ROWS, token); };
     float y = product(0) + addend.x;
-    if (TAIL == GATE) y = gated(y, product(range.count) + addend.y);
-    if (TAIL == ADD) y = addend.y + args.projections.branch_scale * y;
+    if (EPILOGUE == GATE) y = gated(y, product(range.count) + addend.y);
+    if (EPILOGUE == ADD) y = addend.y + args.projections.branch_scale * y;
     projection.output[token * rows + range.first * STRIP_ROWS + row] = y;
   }
 }
 
 KERNEL(THREADS, 1) {
-  int index = TAIL == SEPARATE ? args.projections.index_of(blockIdx.x) : 0;
+  int index = EPILOGUE == SEPARATE ? args.projections.index_of(blockIdx.x) : 0;
   with_format<FORMATS>(index, [&](auto format) { project(args, args.projections.each[index], format); });
 }

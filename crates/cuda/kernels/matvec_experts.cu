@@ -53,7 +53,7 @@ template <class Format> INLINE void down_and_mix(const Args& args, Tag<Format> f
   Prefetch prefetch(args.projections);
   Running running = await_inputs(args.launch);
   int first = token * rows + range.first * STRIP_ROWS, height = min(range.count * STRIP_ROWS, rows - range.first * STRIP_ROWS);
-  auto base = [&](int row) { return TAIL == ADD && row < height ? args.projections.base[first + row] : 0; };
+  auto base = [&](int row) { return EPILOGUE == ADD && row < height ? args.projections.base[first + row] : 0; };
   float first_base = base(threadIdx.x);
   matvec.convert(args.input, token * TOP_K, TOP_K, args.shares + token * TOP_K);
   matvec.multiply(prefetch);
@@ -71,7 +71,7 @@ template <class Format> INLINE void down_and_mix(const Args& args, Tag<Format> f
 
 KERNEL(THREADS, 1) {
   with_format<FORMATS>(0, [&](auto format) {
-    if constexpr (TAIL == GATE) gate_and_up(args, format);
+    if constexpr (EPILOGUE == GATE) gate_and_up(args, format);
     else down_and_mix(args, format);
   });
 }

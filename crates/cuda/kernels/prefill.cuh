@@ -41,7 +41,7 @@ template <int ROWS> struct Queries {
   // Masks the scores of the keys from `first` on, where that is needed, and makes shares of them.
   template <class ValueShifts> INLINE void weigh(int first, const ValueShifts& values) {
     const Args& args = block.args;
-    flash.cap();
+    flash.softcap();
     if (first + KEYS - 1 > earliest || first < args.first_visible(latest))
       flash.mask([&](int row) { return int2{args.first_visible(earliest + row) - first, earliest + row - first}; });
     flash.soften(values);

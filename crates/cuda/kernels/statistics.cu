@@ -1,5 +1,5 @@
 // Merges the moments of a group's channels to its mean and variance. A block takes one group.
-#include "picture.cuh"
+#include "image.cuh"
 
 struct Args {
   Launch launch;

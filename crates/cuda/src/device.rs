@@ -71,8 +71,8 @@ impl Cuda {
             rounds_to_int8: false,
             step_tokens: 2048,
             steps_in_flight: SLOTS,
-            step_pictures: 32,
-            half_pictures: true,
+            step_images: 32,
+            half_images: true,
         };
         let library = Library::new(context, hardware, nvrtc, options.cache_dir.as_deref());
         Ok(Self { caps, library: Arc::new(library) })
@@ -176,7 +176,7 @@ impl Device for Cuda {
         let library = Arc::clone(&self.library);
         Ok(Box::new(Replayer::new(
             library,
-            program.fused().with_half_pictures(),
+            program.fused().with_half_images(),
             limits,
             self.caps.max_tensor_bytes,
         )?))

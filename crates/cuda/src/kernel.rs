@@ -22,10 +22,10 @@ sources! {
     "attention.cuh" "flash.cuh" "cache_write.cu"
     "attention_decode.cu" "prefill.cuh" "attention_wgmma.cu" "attention_mma.cu" "attention_exact.cu"
     "route.cu" "sort_picks.cu" "matvec_experts.cu" "mix.cu"
-    "picture.cuh" "picture_map.cu" "moments.cu" "statistics.cu" "pack_picture.cu" "softmax.cu"
+    "image.cuh" "image_map.cu" "moments.cu" "statistics.cu" "pack_image.cu" "softmax.cu"
     "convolution.cuh" "convolution_job.cuh"
     "convolution_wgmma.cu" "convolution_mma.cu" "convolution_exact.cu"
-    "logits.cuh" "steer.cu" "rank.cu" "log_prob.cu"
+    "logits.cuh" "process_logits.cu" "rank.cu" "log_prob.cu"
     "sampling.cuh" "summarise.cu" "sample.cu"
 }
 

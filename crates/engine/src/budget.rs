@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use quantmill_graph::{Attention, Cache, Caps, Device, Limits, PAGE_TOKENS, Precision, Rows};
+use quantmill_graph::{Attention, Caps, Device, KvCache, Limits, PAGE_TOKENS, Precision, Rows};
 use quantmill_models::{Architecture, Blueprint, Head};
 
 use crate::{Error, Result, pages};
@@ -64,7 +64,7 @@ impl Job {
         let wanted = self.step_tokens.unwrap_or(caps.step_tokens.max(sequences));
         let tokens = wanted.min(sequences * context).min(rows_of(Rows::Tokens)).max(1);
         let outputs = match self.head {
-            Head::Sample | Head::SampleWithRoutes | Head::Steered => sequences,
+            Head::Sample | Head::SampleWithRoutes | Head::SampleProcessed => sequences,
             Head::LogProb | Head::Logits => SCORED_ROWS,
         };
         let outputs = outputs.min(tokens).min(rows_of(Rows::Outputs)).max(1);
@@ -77,7 +77,7 @@ impl Job {
         let limits = self.limits(architecture, caps)?;
         let pages = pages::counts(limits, architecture.body().state_groups(), self.cache_tokens);
         let bytes =
-            |op: &Attention| Cache::spec(op.layer.heads, pages[op.group], self.precision).bytes();
+            |op: &Attention| KvCache::spec(op.layer.heads, pages[op.group], self.precision).bytes();
         let tensors = || architecture.body().attention_ops().map(bytes);
         let (size, limit) = (tensors().max().unwrap_or(0), caps.max_tensor_bytes);
         if size > limit {

@@ -5,7 +5,9 @@ use quantmill_graph::{
 };
 use quantmill_models::{Head, LoadedModel, Variant};
 
-use crate::{Error, Event, Goal, Job, Overlay, Request, RequestId, Result, Scheduler, Steering};
+use crate::{
+    Error, Event, Goal, Job, LogitProcessing, Overlay, Request, RequestId, Result, Scheduler,
+};
 
 /// Runs requests on a model, a step at a time.
 pub struct Engine {
@@ -118,8 +120,8 @@ impl Engine {
     /// Takes on a request, unless it could fail a step that others share.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
         let suits = match &request.goal {
-            Goal::Generate(how) if how.steering != Steering::default() => {
-                self.head == Head::Steered
+            Goal::Generate(how) if how.processing != LogitProcessing::default() => {
+                self.head == Head::SampleProcessed
             }
             Goal::Generate(_) => !self.scores_rows(),
             Goal::Score { .. } => self.scores_rows(),
@@ -165,8 +167,8 @@ impl Engine {
         self.executables[self.last].floats(0)
     }
 
-    /// For an event of the last step whose request is [`Steering::ranked`]: its token, then the
-    /// likeliest ones, each with its log-probability before any steering or temperature.
+    /// For an event of the last step whose request is [`LogitProcessing::ranked`]: its token, then the
+    /// likeliest ones, each with its log-probability before any processing or temperature.
     pub fn ranking(&self, event: &Event) -> impl Iterator<Item = (u32, f32)> {
         let (executable, row) = (&self.executables[self.last], event.row * RANKED_TOKENS);
         let pairs = executable.output(1)[row..].iter().zip(&executable.floats(2)[row..]);

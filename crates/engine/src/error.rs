@@ -25,7 +25,7 @@ pub enum Error {
     #[error(
         "the result has numbers that are not finite; try exact precision, or check the weights"
     )]
-    PictureNotFinite,
+    ImageNotFinite,
     #[error("{what} needs {needed} on {device}, but {available} is left beside the weights")]
-    PictureDoesNotFit { what: String, needed: Bytes, device: String, available: Bytes },
+    ImageDoesNotFit { what: String, needed: Bytes, device: String, available: Bytes },
 }

@@ -1,6 +1,6 @@
 //! A step that serves no request, to learn whether a device still works.
 
-use crate::{Engine, Error, Generation, Goal, Overlay, Request, Steering};
+use crate::{Engine, Error, Generation, Goal, LogitProcessing, Overlay, Request};
 
 impl Engine {
     /// Whether the driver fails even a step of one token. Ask only straight after a step's error,
@@ -11,7 +11,7 @@ impl Engine {
             sampling: Generation::USUAL_SAMPLING,
             seed: 0,
             end_tokens: vec![],
-            steering: Steering::default(),
+            processing: LogitProcessing::default(),
         });
         let empty = self.scheduler().empty_copy();
         let queue = std::mem::replace(self.scheduler(), empty);

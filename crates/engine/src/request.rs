@@ -35,7 +35,7 @@ impl Request {
         let (problem, biased) = match &self.goal {
             _ if tokens > context => return Err(Error::PromptTooLong { tokens, context }),
             _ if tokens == 0 => (Some("the prompt has no tokens"), None),
-            Goal::Generate(how) => (how.problem(vocabulary), how.steering.biases.keys().last()),
+            Goal::Generate(how) => (how.problem(vocabulary), how.processing.biases.keys().last()),
             Goal::Score { from } => {
                 ((*from >= tokens - 1).then_some("no token is left to score"), None)
             }
@@ -98,8 +98,8 @@ pub struct Generation {
     pub seed: u64,
     /// Any of these ends the answer.
     pub end_tokens: Vec<u32>,
-    /// Any but the default needs [`quantmill_models::Head::Steered`].
-    pub steering: Steering,
+    /// Any but the default needs [`quantmill_models::Head::SampleProcessed`].
+    pub processing: LogitProcessing,
 }
 
 impl Generation {
@@ -108,11 +108,12 @@ impl Generation {
         Sampling { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05, seed: 0 };
 
     fn problem(&self, vocabulary: usize) -> Option<&'static str> {
-        let Steering { biases, presence_penalty, frequency_penalty, mask, .. } = &self.steering;
-        let mask_words = quantmill_graph::Steering::mask_words(vocabulary);
+        let LogitProcessing { biases, presence_penalty, frequency_penalty, mask, .. } =
+            &self.processing;
+        let mask_words = quantmill_graph::LogitEdits::mask_words(vocabulary);
         if self.max_tokens == 0 {
             Some("at least one token must be made")
-        } else if biases.len() > quantmill_graph::Steering::MAX_CHOSEN_BIASES {
+        } else if biases.len() > quantmill_graph::LogitEdits::MAX_CHOSEN_BIASES {
             Some("at most 1024 tokens can have a logit bias")
         } else if !biases.values().all(|bias| bias.abs() <= 100.0) {
             Some("a logit bias must be from -100 to 100")
@@ -128,7 +129,7 @@ impl Generation {
 
 /// What is done to logits before they are sampled, and what is reported of them.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Steering {
+pub struct LogitProcessing {
     /// Added to these tokens' logits.
     pub biases: BTreeMap<u32, f32>,
     /// Taken from the logit of each token that the answer has had.
@@ -142,7 +143,7 @@ pub struct Steering {
     pub ranked: bool,
 }
 
-impl Steering {
+impl LogitProcessing {
     pub(crate) fn penalises(&self) -> bool {
         self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
     }

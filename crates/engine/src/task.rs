@@ -43,8 +43,8 @@ impl Task {
         let (next_output, mask, biases) = match &mut goal {
             Goal::Score { from } => (*from, None, BTreeMap::new()),
             Goal::Generate(how) => {
-                let biases = std::mem::take(&mut how.steering.biases);
-                (prompt.len() - 1, how.steering.mask.take(), biases)
+                let biases = std::mem::take(&mut how.processing.biases);
+                (prompt.len() - 1, how.processing.mask.take(), biases)
             }
         };
         Self {
@@ -106,7 +106,7 @@ impl Task {
 
     /// Whether the host must see each token before the next row can be scheduled.
     pub fn needs_each_token(&self) -> bool {
-        self.guided || matches!(&self.goal, Goal::Generate(how) if how.steering.penalises())
+        self.guided || matches!(&self.goal, Goal::Generate(how) if how.processing.penalises())
     }
 
     /// Its tokens at these positions, as a batch takes them.
@@ -123,8 +123,8 @@ impl Task {
             Goal::Generate(how) => {
                 let biases = self.biases.iter().map(|(&token, &amount)| Bias { token, amount });
                 output.sampling = how.sampling.at(how.seed, position);
-                output.steering = batch.steer(biases, self.mask.take().as_deref());
-                output.ranked = how.steering.ranked;
+                output.edits = batch.push_edits(biases, self.mask.take().as_deref());
+                output.ranked = how.processing.ranked;
             }
         }
         self.output_row = batch.outputs.len();
@@ -143,11 +143,11 @@ impl Task {
             Goal::Generate(_) if failed => (result, None),
             Goal::Generate(how) => {
                 self.tokens.push(result);
-                if how.steering.penalises() {
+                if how.processing.penalises() {
                     let first = self.penalised.insert(result);
-                    let once = if first { how.steering.presence_penalty } else { 0.0 };
+                    let once = if first { how.processing.presence_penalty } else { 0.0 };
                     *self.biases.entry(result).or_default() -=
-                        once + how.steering.frequency_penalty;
+                        once + how.processing.frequency_penalty;
                 }
                 let ended = how.end_tokens.contains(&result).then_some(Finish::EndToken);
                 (result, ended.or(self.limit(self.tokens.len())))

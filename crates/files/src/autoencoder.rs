@@ -100,7 +100,7 @@ fn config_beside(path: &Path) -> Result<Value> {
     Ok(config.filter(|config| path.is_dir() || is_ours(config)).unwrap_or_default())
 }
 
-/// LDM numbers a decoder's levels from the picture, and diffusers from the latent.
+/// LDM numbers a decoder's levels from the image, and diffusers from the latent.
 fn ldm_level(name: &str) -> Option<(usize, &str)> {
     let (level, rest) = name.strip_prefix("decoder.up.")?.split_once('.')?;
     Some((level.parse().ok()?, rest))

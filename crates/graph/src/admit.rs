@@ -1,8 +1,8 @@
 //! The checks before a step. Kernels index memory by what a batch says, and rely on these alone.
 
 use crate::{
-    Attention, Batch, Error, Home, Limits, NO_ADAPTER, Op, PAGE_TOKENS, PREVIOUS_OUTPUT, Program,
-    Result, Steering,
+    Attention, Batch, Error, Home, Limits, LogitEdits, NO_ADAPTER, Op, PAGE_TOKENS,
+    PREVIOUS_OUTPUT, Program, Result,
 };
 
 impl Program {
@@ -24,7 +24,7 @@ impl Program {
         }
         self.admit_values(batch, inputs)?;
         self.admit_adapters(batch)?;
-        let (biases, mask_words) = self.steering_room(limits);
+        let (biases, mask_words) = self.room_for_logit_edits(limits);
         at_most("the bias count of a step", batch.biases.len(), biases)?;
         at_most("the length of a step's masks", batch.masks.len(), mask_words)?;
 
@@ -44,7 +44,9 @@ impl Program {
                 Op::LogProb { logits, .. } => {
                     admit_ids(batch.outputs.iter().map(|out| out.target), self[*logits].width)?;
                 }
-                Op::Steer { logits, .. } => admit_steering(limits, batch, self[*logits].width)?,
+                Op::ProcessLogits { logits, .. } => {
+                    admit_logit_edits(limits, batch, self[*logits].width)?
+                }
                 // Layers mostly repeat one cache shape, and long tables are worth reading once.
                 Op::Attention(op) => {
                     let cache = Some((op.group, op.layer.pages()));
@@ -123,15 +125,19 @@ fn admit_pages(batch: &Batch, Attention { layer, group, .. }: &Attention) -> Res
     Ok(())
 }
 
-fn admit_steering(limits: Limits, batch: &Batch, vocabulary: usize) -> Result<()> {
+fn admit_logit_edits(limits: Limits, batch: &Batch, vocabulary: usize) -> Result<()> {
     for output in &batch.outputs {
-        let Steering { first_bias, bias_count, mask } = output.steering;
-        let mask_end = mask.map_or(0, |at| at.saturating_add(Steering::mask_words(vocabulary)));
+        let LogitEdits { first_bias, bias_count, mask } = output.edits;
+        let mask_end = mask.map_or(0, |at| at.saturating_add(LogitEdits::mask_words(vocabulary)));
         at_most("the end of a mask", mask_end, batch.masks.len())?;
-        at_most("the bias count of a row", bias_count, Steering::most_biases(limits, vocabulary))?;
+        at_most(
+            "the bias count of a row",
+            bias_count,
+            LogitEdits::most_biases(limits, vocabulary),
+        )?;
         let biases_end = first_bias.saturating_add(bias_count);
         at_most("the end of a row's biases", biases_end, batch.biases.len())?;
-        let biases = batch.biases_of(output.steering);
+        let biases = batch.biases_of(output.edits);
         let ascending = biases.is_sorted_by(|first, second| first.token < second.token);
         require(ascending && biases.iter().all(|bias| bias.amount.is_finite()), || {
             "a row's biases must be finite, and their tokens must ascend".into()

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Bias, Sampling, Steering};
+use crate::{Bias, LogitEdits, Sampling};
 
 /// Positions in one page of the key-value cache.
 pub const PAGE_TOKENS: usize = 32;
@@ -57,8 +57,8 @@ pub struct Output {
     pub sampling: Sampling,
     /// The token that [`crate::Op::LogProb`] scores.
     pub target: u32,
-    /// What [`crate::Op::Steer`] does to its logits.
-    pub steering: Steering,
+    /// What [`crate::Op::ProcessLogits`] does to its logits.
+    pub edits: LogitEdits,
     /// Whether [`crate::Op::Rank`] ranks its tokens.
     pub ranked: bool,
 }

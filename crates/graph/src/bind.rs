@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use crate::builder::factors;
 use crate::{
-    AttentionLayer, Cache, Error, LowRank, Norm, Op, Precision, Program, Projection, Result,
+    AttentionLayer, Error, KvCache, LowRank, Norm, Op, Precision, Program, Projection, Result,
     Tensor, Weight,
 };
 
@@ -61,8 +61,8 @@ impl Bindings {
         self.vector(&mut layer.rope.frequencies)?;
         let name = layer.cache.keys.name().unwrap_or_default().to_owned();
         let (keys, values) = (self.tensor(&layer.cache.keys)?, self.tensor(&layer.cache.values)?);
-        layer.cache = Cache { keys: keys.clone(), values: values.clone() };
-        let spec = Cache::spec(layer.heads, layer.pages().max(1), precision);
+        layer.cache = KvCache { keys: keys.clone(), values: values.clone() };
+        let spec = KvCache::spec(layer.heads, layer.pages().max(1), precision);
         require(keys.spec() == spec && values.spec() == spec, &name, "whole pages of its precision")
     }
 

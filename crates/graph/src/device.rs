@@ -26,10 +26,10 @@ pub struct Caps {
     /// How many steps may be submitted and not yet waited for. With 2, the host prepares one step
     /// while the device runs another.
     pub steps_in_flight: usize,
-    /// The count of small pictures in a step past which they get no faster.
-    pub step_pictures: usize,
-    /// Whether it compiles [`Program::with_half_pictures`], which halves their scratch memory.
-    pub half_pictures: bool,
+    /// The count of small images in a step past which they get no faster.
+    pub step_images: usize,
+    /// Whether it compiles [`Program::with_half_images`], which halves their scratch memory.
+    pub half_images: bool,
 }
 
 impl Caps {

@@ -7,8 +7,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Batch, Bias, Bucket, Bucketing, NO_ADAPTER, PAGE_TOKENS, Program, Rows, Sampling, Sequence,
-    Steering,
+    Batch, Bias, Bucket, Bucketing, LogitEdits, NO_ADAPTER, PAGE_TOKENS, Program, Rows, Sampling,
+    Sequence,
 };
 
 /// The length of the whole, the true counts, and where the sections start.
@@ -120,7 +120,7 @@ impl Sections {
 impl Bucketing {
     /// The length in words of the longest encoding of a batch for `program`.
     pub fn most_words(&self, program: &Program) -> usize {
-        let (biases, masks) = program.steering_room(self.limits);
+        let (biases, masks) = program.room_for_logit_edits(self.limits);
         let tables = self.limits.sequences.saturating_mul(program.state_groups().len());
         let pages = tables.saturating_mul(self.limits.context.div_ceil(PAGE_TOKENS));
         let rest = words_of::<u32>(pages)
@@ -205,7 +205,7 @@ fn tiles_of(sequence: &Sequence, tile_rows: usize) -> impl Iterator<Item = TileR
 /// `biases` and `masks` say where the batch's own start.
 fn output_of(output: &crate::Output, biases: usize, masks: usize) -> OutputRecord {
     let Sampling { temperature, top_k, top_p, min_p, seed } = output.sampling;
-    let Steering { first_bias, bias_count, mask } = output.steering;
+    let LogitEdits { first_bias, bias_count, mask } = output.edits;
     OutputRecord {
         row: output.row as u32,
         target: output.target,

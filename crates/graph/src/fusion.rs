@@ -2,7 +2,9 @@
 //!
 //! Apart from RMS norms, which move into their readers, only neighbours are joined.
 
-use crate::{Convolution, Experts, Home, Linear, Norm, Op, PictureOp, Program, Route, Tail, Value};
+use crate::{
+    Convolution, Epilogue, Experts, Home, ImageOp, Linear, Norm, Op, Program, Route, Value,
+};
 
 impl Program {
     /// The same computation in fewer ops. Values keep their indices; those fused away go unused.
@@ -64,7 +66,7 @@ impl Readers {
 /// Makes `last` do the work of `next` too, if it has a slot for it.
 fn absorb(last: &mut Op, next: &Op, readers: &Readers) -> bool {
     match (last, next) {
-        (Op::Picture(last), Op::Picture(next)) => absorb_into_picture_op(last, next, readers),
+        (Op::Image(last), Op::Image(next)) => absorb_into_image_op(last, next, readers),
         (Op::Linear(last), _) => absorb_into_linear(last, next, readers),
         (Op::Experts(last), &Op::Add { branch, residual, output })
             if last.residual.is_none() && last.output == branch && readers.only_one(branch) =>
@@ -77,14 +79,14 @@ fn absorb(last: &mut Op, next: &Op, readers: &Readers) -> bool {
 }
 
 fn absorb_into_linear(last: &mut Linear, next: &Op, readers: &Readers) -> bool {
-    let Tail::Separate(outputs) = &mut last.tail else { return false };
+    let Epilogue::Separate(outputs) = &mut last.epilogue else { return false };
     let private = outputs.iter().all(|&output| readers.only_one(output));
     match *next {
         Op::Linear(Linear {
             input,
             norm: None,
             ref projections,
-            tail: Tail::Separate(ref more),
+            epilogue: Epilogue::Separate(ref more),
         }) if input == last.input
             && last.norm.is_none()
             && outputs.len() + more.len() <= Linear::MAX_PROJECTIONS =>
@@ -97,27 +99,27 @@ fn absorb_into_linear(last: &mut Linear, next: &Op, readers: &Readers) -> bool {
                 && *outputs == [gate, up]
                 && last.projections[0].weight.format() == last.projections[1].weight.format() =>
         {
-            last.tail = Tail::Gate { activation, output };
+            last.epilogue = Epilogue::Gate { activation, output };
         }
         Op::Add { branch, residual, output } if private && *outputs == [branch] => {
-            last.tail = Tail::Add { residual, output };
+            last.epilogue = Epilogue::Add { residual, output };
         }
         _ => return false,
     }
     true
 }
 
-fn absorb_into_picture_op(last: &mut PictureOp, next: &PictureOp, readers: &Readers) -> bool {
+fn absorb_into_image_op(last: &mut ImageOp, next: &ImageOp, readers: &Readers) -> bool {
     match (&mut *last, next) {
-        (PictureOp::Activate { input, activation, output }, PictureOp::Convolution(next))
+        (ImageOp::Activate { input, activation, output }, ImageOp::Convolution(next))
             if next.input == *output
                 && next.activation.is_identity()
                 && readers.only_one(*output) =>
         {
             let (input, activation) = (*input, activation.clone());
-            *last = PictureOp::Convolution(Convolution { input, activation, ..next.clone() });
+            *last = ImageOp::Convolution(Convolution { input, activation, ..next.clone() });
         }
-        (PictureOp::Convolution(last), &PictureOp::Add { first, second, output })
+        (ImageOp::Convolution(last), &ImageOp::Add { first, second, output })
             if last.residual.is_none()
                 && [first, second].contains(&last.output)
                 && readers.only_one(last.output) =>
@@ -125,7 +127,7 @@ fn absorb_into_picture_op(last: &mut PictureOp, next: &PictureOp, readers: &Read
             let other = if first == last.output { second } else { first };
             (last.residual, last.output) = (Some(other), output);
         }
-        (PictureOp::Convolution(last), &PictureOp::Statistics { input, output })
+        (ImageOp::Convolution(last), &ImageOp::Statistics { input, output })
             if last.statistics.is_none() && input == last.output =>
         {
             last.statistics = Some(output);

@@ -16,18 +16,18 @@ mod device;
 pub mod encoding;
 mod error;
 mod fusion;
+mod image;
 pub mod kernel_cache;
+mod logit_edits;
 mod low_rank;
 mod op;
 mod operands;
 mod oracle;
-mod picture;
 mod planner;
 mod program;
 mod resident;
 mod sampling;
 mod state;
-mod steering;
 mod work;
 
 pub use batch::{Batch, NO_PAGE, Output, PAGE_TOKENS, PREVIOUS_OUTPUT, Sequence};
@@ -36,16 +36,16 @@ pub use bucket::{Bucket, Bucketing};
 pub use builder::Builder;
 pub use device::{Caps, Device, Executable, KernelTime, Limits};
 pub use error::{Error, Result};
+pub use image::{Border, Convolution, Filter, Grid, GroupNorm, ImageOp, NormActivation, Window};
+pub use logit_edits::{Bias, LogitEdits, RANKED_TOKENS};
 pub use low_rank::{LowRank, NO_ADAPTER};
 pub use op::{
-    Attention, AttentionLayer, Cache, Experts, Gating, Heads, Linear, Mixture, Norm, Op,
-    Projection, Residual, Rope, Route, Routing, Scoring, Tail,
+    Activation, Attention, AttentionLayer, Epilogue, Experts, Heads, KvCache, Linear, Mixture,
+    Norm, Op, Projection, Residual, Rope, Route, Routing, Scoring,
 };
 pub use oracle::Oracle;
-pub use picture::{Activation, Border, Convolution, Filter, Grid, GroupNorm, PictureOp, Window};
 pub use planner::{Plan, plan};
 pub use program::{Home, Precision, Program, Rows, Value, ValueInfo};
 pub use resident::{Element, Tensor, TensorSpec, Weight};
 pub use sampling::{NO_TOKEN, Sampling};
 pub use state::StateGroup;
-pub use steering::{Bias, RANKED_TOKENS, Steering};

@@ -5,7 +5,7 @@
 use quantmill_quant::Shape;
 
 use crate::{
-    Element, LowRank, PAGE_TOKENS, PictureOp, Precision, Sequence, StateGroup, Tensor, TensorSpec,
+    Element, ImageOp, LowRank, PAGE_TOKENS, Precision, Sequence, StateGroup, Tensor, TensorSpec,
     Value, Weight,
 };
 
@@ -21,11 +21,11 @@ pub enum Op {
     /// One or more matrix products of one input.
     Linear(Linear),
     /// `output = activation(gate) * up`
-    Gate { gate: Value, up: Value, activation: Gating, output: Value },
+    Gate { gate: Value, up: Value, activation: Activation, output: Value },
     /// `output = residual.base + residual.scale * branch`
     Add { branch: Value, residual: Residual, output: Value },
-    /// `output = cap * tanh(input / cap)`, but what is not finite stays so.
-    Cap { input: Value, cap: f32, output: Value },
+    /// `output = softcap * tanh(input / softcap)`, but what is not finite stays so.
+    Softcap { input: Value, softcap: f32, output: Value },
     /// Causal attention over a paged cache.
     Attention(Attention),
     /// Picks experts for each row.
@@ -34,9 +34,9 @@ pub enum Op {
     Experts(Experts),
     /// `output[i] = input[batch.outputs[i].row]`
     SelectOutputs { input: Value, output: Value },
-    /// `output[i] = logits[i]` plus the biases of `batch.outputs[i].steering`, plus
-    /// [`crate::Steering::FORBIDDEN`] for each token that its mask leaves out.
-    Steer { logits: Value, output: Value },
+    /// `output[i] = logits[i]` plus the biases of `batch.outputs[i].edits`, plus
+    /// [`crate::LogitEdits::FORBIDDEN`] for each token that its mask leaves out.
+    ProcessLogits { logits: Value, output: Value },
     /// One token id for each output row, as [`crate::Sampling`] defines it.
     Sample { logits: Value, output: Value },
     /// `output[i] = log_softmax(logits[i])[batch.outputs[i].target]`
@@ -46,21 +46,21 @@ pub enum Op {
     /// Other rows, rows that sampled [`crate::NO_TOKEN`], and places past the vocabulary get
     /// `NO_TOKEN` and 0.
     Rank { logits: Value, sampled: Value, ids: Value, log_probs: Value },
-    /// An op on pictures. No other op takes one.
-    Picture(PictureOp),
+    /// An op on images. No other op takes one.
+    Image(ImageOp),
 }
 
 /// The activation function of a gated MLP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Gating {
+pub enum Activation {
     /// `x * sigmoid(x)`
     #[default]
     Silu,
-    /// GELU's tanh approximation, which is `x * sigmoid(x * (a + b * x²))` with [`Gating::GELU`].
+    /// GELU's tanh approximation, which is `x * sigmoid(x * (a + b * x²))` with [`Activation::GELU`].
     Gelu,
 }
 
-impl Gating {
+impl Activation {
     /// `a` and `b`.
     pub const GELU: [f32; 2] = [1.595_769, 0.071_354_814];
 }
@@ -99,22 +99,22 @@ impl Projection {
     }
 }
 
-/// Projections of `norm(input)`, or of `input` itself, finished by a [`Tail`].
+/// Projections of `norm(input)`, or of `input` itself, finished by an [`Epilogue`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Linear {
     pub input: Value,
     pub norm: Option<Norm>,
     pub projections: Vec<Projection>,
-    pub tail: Tail,
+    pub epilogue: Epilogue,
 }
 
 /// What becomes of a linear op's projections.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Tail {
+pub enum Epilogue {
     /// One output for each of up to [`Linear::MAX_PROJECTIONS`], whose formats may differ.
     Separate(Vec<Value>),
     /// `output = activation(first) * second`. Both have one format and one shape.
-    Gate { activation: Gating, output: Value },
+    Gate { activation: Activation, output: Value },
     /// `output = residual.base + residual.scale * only`
     Add { residual: Residual, output: Value },
 }
@@ -164,14 +164,14 @@ impl Rope {
 /// Positions that no step has written may hold anything, NaN included.
 ///
 /// An f16 cache has 32 more bits for each head of each position. They hold the power of two that
-/// the head was divided by, to bring its largest element within [`Cache::EXPONENTS`].
+/// the head was divided by, to bring its largest element within [`KvCache::EXPONENTS`].
 #[derive(Clone, Debug, PartialEq)]
-pub struct Cache {
+pub struct KvCache {
     pub keys: Tensor,
     pub values: Tensor,
 }
 
-impl Cache {
+impl KvCache {
     /// The exponents that a head's largest element may have when the head is rounded to f16.
     /// Ordinary heads are within them as they are, so kernels can skip the scaling.
     pub const EXPONENTS: [i32; 2] = [-10, 14];
@@ -206,20 +206,20 @@ pub struct AttentionLayer {
     /// Whether those come after the rotation, not before it.
     pub norms_last: bool,
     pub rope: Rope,
-    pub cache: Cache,
+    pub cache: KvCache,
     /// How many positions a row sees, its own included.
     pub window: Option<usize>,
     /// Multiplies the scores.
     pub scale: f32,
-    /// Scores then become `cap * tanh(score / cap)`.
-    pub cap: Option<f32>,
+    /// Scores then become `softcap * tanh(score / softcap)`.
+    pub softcap: Option<f32>,
 }
 
 impl AttentionLayer {
     /// Pages in its cache.
     pub fn pages(&self) -> usize {
         let TensorSpec { element, len } = self.cache.keys.spec();
-        len / Cache::page_len(self.heads, element)
+        len / KvCache::page_len(self.heads, element)
     }
 
     /// The first position that a row at `position` sees.
@@ -311,7 +311,7 @@ pub struct Experts {
     pub gate: Projection,
     pub up: Projection,
     pub down: Projection,
-    pub activation: Gating,
+    pub activation: Activation,
     pub residual: Option<Residual>,
     pub output: Value,
 }

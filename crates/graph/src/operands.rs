@@ -1,8 +1,8 @@
 //! What each op reads and writes.
 
 use crate::{
-    Activation, Attention, Experts, Gating, Home, Linear, LowRank, Op, PictureOp, Program,
-    Projection, Route, Tail, Tensor, Value, Weight,
+    Activation, Attention, Epilogue, Experts, Home, ImageOp, Linear, LowRank, NormActivation, Op,
+    Program, Projection, Route, Tensor, Value, Weight,
 };
 
 impl Op {
@@ -23,10 +23,10 @@ impl Op {
     }
 
     /// The activation of its gate, if it has one.
-    pub fn gating(&self) -> Option<Gating> {
+    pub fn activation(&self) -> Option<Activation> {
         match *self {
             Self::Gate { activation, .. }
-            | Self::Linear(Linear { tail: Tail::Gate { activation, .. }, .. })
+            | Self::Linear(Linear { epilogue: Epilogue::Gate { activation, .. }, .. })
             | Self::Experts(Experts { activation, .. }) => Some(activation),
             _ => None,
         }
@@ -36,11 +36,11 @@ impl Op {
     pub fn reads(&self) -> Vec<Value> {
         match self {
             Self::Embed { .. } => vec![],
-            Self::Picture(op) => op.reads(),
+            Self::Image(op) => op.reads(),
             Self::Norm { input, .. }
-            | Self::Cap { input, .. }
+            | Self::Softcap { input, .. }
             | Self::SelectOutputs { input, .. } => vec![*input],
-            Self::Linear(Linear { input, tail: Tail::Add { residual, .. }, .. }) => {
+            Self::Linear(Linear { input, epilogue: Epilogue::Add { residual, .. }, .. }) => {
                 vec![*input, residual.base]
             }
             Self::Linear(Linear { input, .. }) | Self::Route(Route { input, .. }) => vec![*input],
@@ -51,7 +51,7 @@ impl Op {
                 .into_iter()
                 .chain(op.residual.map(|residual| residual.base))
                 .collect(),
-            Self::Steer { logits, .. }
+            Self::ProcessLogits { logits, .. }
             | Self::Sample { logits, .. }
             | Self::LogProb { logits, .. } => vec![*logits],
             Self::Rank { logits, sampled, .. } => vec![*logits, *sampled],
@@ -61,12 +61,12 @@ impl Op {
     /// The values it writes. All have the same rows, and with no rows the op is skipped.
     pub fn writes(&self) -> Vec<Value> {
         match self {
-            Self::Linear(Linear { tail: Tail::Separate(outputs), .. }) => outputs.clone(),
-            Self::Picture(op) => op.writes(),
+            Self::Linear(Linear { epilogue: Epilogue::Separate(outputs), .. }) => outputs.clone(),
+            Self::Image(op) => op.writes(),
             Self::Route(op) => vec![op.mixture.experts, op.mixture.shares],
             Self::Rank { ids, log_probs, .. } => vec![*ids, *log_probs],
             Self::Linear(Linear {
-                tail: Tail::Gate { output, .. } | Tail::Add { output, .. },
+                epilogue: Epilogue::Gate { output, .. } | Epilogue::Add { output, .. },
                 ..
             })
             | Self::Attention(Attention { output, .. })
@@ -75,9 +75,9 @@ impl Op {
             | Self::Norm { output, .. }
             | Self::Gate { output, .. }
             | Self::Add { output, .. }
-            | Self::Cap { output, .. }
+            | Self::Softcap { output, .. }
             | Self::SelectOutputs { output, .. }
-            | Self::Steer { output, .. }
+            | Self::ProcessLogits { output, .. }
             | Self::Sample { output, .. }
             | Self::LogProb { output, .. } => vec![*output],
         }
@@ -107,11 +107,11 @@ impl Op {
                 op.norm.iter().collect(),
                 vec![],
             ),
-            Self::Picture(PictureOp::Convolution(op)) => {
+            Self::Image(ImageOp::Convolution(op)) => {
                 let vectors = of_activation(&op.activation).chain(&op.filter.bias);
                 (vec![&op.filter.weight], vec![], vectors.collect())
             }
-            Self::Picture(PictureOp::Activate { activation, .. }) => {
+            Self::Image(ImageOp::Activate { activation, .. }) => {
                 (vec![], vec![], of_activation(activation).collect())
             }
             _ => (vec![], vec![], vec![]),
@@ -144,6 +144,6 @@ impl Program {
     }
 }
 
-fn of_activation(activation: &Activation) -> impl Iterator<Item = &Tensor> {
+fn of_activation(activation: &NormActivation) -> impl Iterator<Item = &Tensor> {
     activation.norm.iter().flat_map(|norm| [&norm.gain, &norm.bias])
 }

@@ -72,9 +72,9 @@ pub struct ValueInfo {
     pub rows: Rows,
     /// Elements in a row. Rows follow each other with no padding.
     pub width: usize,
-    /// The picture that a row holds, if it is one.
+    /// The image that a row holds, if it is one.
     pub grid: Option<Grid>,
-    /// `F32` or `U32`, but see [`Program::with_half_pictures`].
+    /// `F32` or `U32`, but see [`Program::with_half_images`].
     pub element: Element,
     /// Where it lives.
     pub home: Home,

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use quantmill_graph::{
-    AttentionLayer, Batch, Bias, Builder, Cache, Caps, Device, Executable, Gating, Heads, Limits,
-    LowRank, NO_ADAPTER, NO_PAGE, NO_TOKEN, Norm, Op, Oracle, Output, PREVIOUS_OUTPUT, Precision,
-    Program, Projection, Result, Rope, Sampling, Tensor, TensorSpec, Weight, Window, conformance,
-    plan,
+    Activation, AttentionLayer, Batch, Bias, Builder, Caps, Device, Executable, Heads, KvCache,
+    Limits, LowRank, NO_ADAPTER, NO_PAGE, NO_TOKEN, Norm, Op, Oracle, Output, PREVIOUS_OUTPUT,
+    Precision, Program, Projection, Result, Rope, Sampling, Tensor, TensorSpec, Weight, Window,
+    conformance, plan,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -31,14 +31,14 @@ fn norm(width: usize) -> Norm {
 fn attention_layer() -> AttentionLayer {
     let (oracle, heads) = (Oracle::default(), Heads { query: 2, key_value: 2, dim: 16 });
     let [keys, values] =
-        [(); 2].map(|()| oracle.alloc(Cache::spec(heads, 4, Precision::Fast)).unwrap());
+        [(); 2].map(|()| oracle.alloc(KvCache::spec(heads, 4, Precision::Fast)).unwrap());
     let rope = Rope { frequencies: oracle.upload(&[0.1; 8]).unwrap(), magnitude: 1.0 };
-    let cache = Cache { keys, values };
+    let cache = KvCache { keys, values };
     AttentionLayer {
         heads,
         query_norm: None,
         norms_last: false,
-        cap: None,
+        softcap: None,
         key_norm: None,
         rope,
         cache,
@@ -59,13 +59,13 @@ fn decoder(layers: usize) -> Result<Program> {
         x = builder.add(x, branch, 1.0)?;
         let normed = builder.norm(x, &norm(WIDTH))?;
         let [gate, up] = [(); 2].map(|()| builder.linear(normed, &square));
-        let hidden = builder.gate(gate?, up?, Gating::Silu)?;
+        let hidden = builder.gate(gate?, up?, Activation::Silu)?;
         let branch = builder.linear(hidden, &square)?;
         x = builder.add(x, branch, 1.0)?;
     }
     let selected = builder.select_outputs(x)?;
-    let steered = builder.steer(selected)?;
-    let token = builder.sample(steered)?;
+    let processed = builder.process_logits(selected)?;
+    let token = builder.sample(processed)?;
     builder.output(token)?;
     Ok(builder.finish())
 }
@@ -127,7 +127,7 @@ fn operands_that_do_not_fit_are_refused_while_building() {
         (builder.sample(x), "select the output rows first"),
         (builder.attention([wide, x, x], &attention_layer()), "2 heads of 16 do not match"),
         (builder.attention([x; 3], &attention_layer()), "the cache is [F16; 4608]"),
-        (builder.upsample(x), "not a picture"),
+        (builder.upsample(x), "not an image"),
     ] {
         let error = result.unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
@@ -141,8 +141,8 @@ fn a_batch_that_would_reach_outside_its_memory_is_refused() {
         let mut batch = Batch::default();
         batch.push([1, 49, 3], 30, [&[3, 0][..]]);
         batch.adapters = vec![1, NO_ADAPTER, 0];
-        let steering = batch.steer([3, 31].map(|token| Bias { token, amount: 1.0 }), Some(&[9]));
-        batch.outputs.push(Output { row: 2, steering, ..Output::default() });
+        let edits = batch.push_edits([3, 31].map(|token| Bias { token, amount: 1.0 }), Some(&[9]));
+        batch.outputs.push(Output { row: 2, edits, ..Output::default() });
         spoil(&mut batch);
         program.admit(LIMITS, &batch, &[])
     };
@@ -208,12 +208,12 @@ fn draws_follow_the_softmax_of_what_the_filters_keep() {
 }
 
 #[test]
-fn ranking_reports_the_logits_as_they_were_before_steering() {
+fn ranking_reports_the_logits_as_they_were_before_processing() {
     let mut builder = Builder::new(Precision::Fast);
     let input = builder.input(4).unwrap();
     let logits = builder.select_outputs(input).unwrap();
-    let steered = builder.steer(logits).unwrap();
-    let token = builder.sample(steered).unwrap();
+    let processed = builder.process_logits(logits).unwrap();
+    let token = builder.sample(processed).unwrap();
     let (ids, log_probs) = builder.rank(logits, token).unwrap();
     builder.output(ids).unwrap();
     builder.output(log_probs).unwrap();
@@ -222,8 +222,8 @@ fn ranking_reports_the_logits_as_they_were_before_steering() {
 
     // The mask forbids the likeliest token, and the bias lifts the least likely over the rest.
     let mut batch = Batch::of_rows(1);
-    let steering = batch.steer([Bias { token: 0, amount: 2.0 }], Some(&[0b1101]));
-    batch.outputs.push(Output { steering, ranked: true, ..Output::default() });
+    let edits = batch.push_edits([Bias { token: 0, amount: 2.0 }], Some(&[0b1101]));
+    batch.outputs.push(Output { edits, ranked: true, ..Output::default() });
     executable.run(&batch, &[&[1.0, 4.0, 2.0, 3.0].map(f32::ln)]).unwrap();
     assert_eq!(executable.output(0)[..6], [0, 1, 3, 2, 0, NO_TOKEN]);
     for (found, expected) in executable.floats(1).iter().zip([0.1, 0.4, 0.3, 0.2, 0.1, 1.0]) {
@@ -279,7 +279,7 @@ fn fusion_keeps_results_and_conformance_notices_a_wrong_one() {
         "linear/fused/feed-forward/unlike",
         "low-rank/output-rows",
         "experts/Q8_0",
-        "picture/residual-block/widening",
+        "image/residual-block/widening",
     ] {
         assert_eq!(failures(1.0, prefix), [""; 0]);
         assert_eq!(failures(1.02, prefix).len(), 2, "{prefix}");

@@ -16,7 +16,7 @@ pub enum Head {
     SampleWithRoutes,
     /// A token sampled under the row's biases and mask. The next two outputs rank the row's tokens
     /// by the logits as they were: ids, then log-probabilities.
-    Steered,
+    SampleProcessed,
     /// The log-probability of the row's target.
     LogProb,
     /// All logits.
@@ -83,9 +83,9 @@ impl Architecture {
         let results = match head {
             Head::Sample => vec![builder.sample(logits)?],
             Head::SampleWithRoutes => [&[builder.sample(logits)?], &self.routes[..]].concat(),
-            Head::Steered => {
-                let steered = builder.steer(logits)?;
-                let sampled = builder.sample(steered)?;
+            Head::SampleProcessed => {
+                let processed = builder.process_logits(logits)?;
+                let sampled = builder.sample(processed)?;
                 let (ids, log_probs) = builder.rank(logits, sampled)?;
                 vec![sampled, ids, log_probs]
             }

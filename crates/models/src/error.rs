@@ -31,7 +31,7 @@ pub enum Error {
     #[error("tensor `{name}` has the dimensions {found:?}, but should be {expected}")]
     WrongDims { name: String, found: Vec<usize>, expected: String },
     #[error("{0}")]
-    Picture(String),
+    Image(String),
     #[error("the model lacks tensor `{0}`")]
     MissingTensor(String),
     #[error("tensor `{name}` is {found}, but the model's configuration makes it {expected}")]

@@ -32,7 +32,7 @@ pub use blueprint::Blueprint;
 pub use error::{Error, Result};
 pub use export::Writing;
 pub use families::{architectures, is_supported};
-pub use load::{KvCache, LoadedAdapter, LoadedModel, Variant};
+pub use load::{KvCaches, LoadedAdapter, LoadedModel, Variant};
 pub use parameter::{Declaration, Parameter, ParameterKind, Parameters};
 pub use recipe::Recipe;
 pub use skill::Skill;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use quantmill_graph::{self as graph, Attention, Bindings, Cache, Device, Precision, Program};
+use quantmill_graph::{self as graph, Attention, Bindings, Device, KvCache, Precision, Program};
 
 use crate::adapter::Pool;
 use crate::names::{EMBEDDING, HEAD};
@@ -39,7 +39,7 @@ pub struct Variant {
 }
 
 /// The KV cache of every layer. All variants of a model can share it.
-pub struct KvCache {
+pub struct KvCaches {
     tensors: Bindings,
     precision: Precision,
 }
@@ -102,7 +102,7 @@ impl Architecture {
         bindings: &mut Bindings,
     ) -> graph::Result<()> {
         for Attention { layer, group, .. } in self.body().attention_ops() {
-            let spec = Cache::spec(layer.heads, pages[*group], precision);
+            let spec = KvCache::spec(layer.heads, pages[*group], precision);
             for name in
                 [&layer.cache.keys, &layer.cache.values].into_iter().flat_map(|it| it.name())
             {
@@ -140,14 +140,14 @@ impl LoadedModel {
     }
 
     /// Allocates the KV cache of every layer. `pages` has the size of each group of state.
-    pub fn kv_cache(&self, pages: &[usize], precision: Precision) -> Result<KvCache> {
+    pub fn kv_cache(&self, pages: &[usize], precision: Precision) -> Result<KvCaches> {
         let (device, mut tensors) = (self.device.as_ref(), Bindings::default());
         self.architecture.allocate_kv_cache(device, precision, pages, &mut tensors)?;
-        Ok(KvCache { tensors, precision })
+        Ok(KvCaches { tensors, precision })
     }
 
     /// One step of a variant over `cache`, in the cache's precision.
-    pub fn program(&self, head: Head, variant: Variant, cache: &KvCache) -> Result<Program> {
+    pub fn program(&self, head: Head, variant: Variant, cache: &KvCaches) -> Result<Program> {
         let skill = variant.skill.map(|index| &self.skills[index].1);
         let adapter = variant.adapter.and_then(|index| self.adapters[index].saved_modules.as_ref());
         let mut bindings = self.base.clone();

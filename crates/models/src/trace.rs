@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use quantmill_graph::{
-    Builder, Cache, Heads, Mixture, Precision, Projection, Tensor, TensorSpec, Value, Weight,
+    Builder, Heads, KvCache, Mixture, Precision, Projection, Tensor, TensorSpec, Value, Weight,
 };
 use quantmill_quant::Shape;
 
@@ -121,11 +121,11 @@ impl<'files> Trace<'_, 'files> {
     }
 
     /// Declares this layer's KV cache. Its size is chosen when the program is bound.
-    pub fn kv_cache(&self, heads: Heads) -> Cache {
-        let spec = Cache::spec(heads, 1, Precision::default());
+    pub fn kv_cache(&self, heads: Heads) -> KvCache {
+        let spec = KvCache::spec(heads, 1, Precision::default());
         let [keys, values] = ["k_cache", "v_cache"]
             .map(|name| Tensor::named(&format!("{}{name}", self.prefix), spec));
-        Cache { keys, values }
+        KvCache { keys, values }
     }
 
     /// Lets a benchmark see which experts were picked.

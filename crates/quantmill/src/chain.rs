@@ -1,6 +1,8 @@
-//! Programs over pictures.
+//! Programs over images.
 
-use quantmill_graph::{self as graph, Activation, Border, Filter, Grid, GroupNorm, Value, Window};
+use quantmill_graph::{
+    self as graph, Border, Filter, Grid, GroupNorm, NormActivation, Value, Window,
+};
 use quantmill_quant::Packed;
 
 use crate::{Builder, Device, Error, ErrorKind, Format, Precision, Program, Result, Shape, Tensor};
@@ -21,13 +23,13 @@ pub struct Convolution<'a> {
     pub stride: usize,
     /// Pixels added at the top and left, then at the bottom and right. Both start as `size / 2`.
     pub padding: [usize; 2],
-    /// Whether the padding mirrors the picture without repeating its edge, rather than being zeros.
+    /// Whether the padding mirrors the image without repeating its edge, rather than being zeros.
     /// It starts false.
     pub reflect: bool,
 }
 
 impl<'a> Convolution<'a> {
-    /// One that keeps a picture's size if `size` is odd. Set the fields for any other.
+    /// One that keeps an image's size if `size` is odd. Set the fields for any other.
     pub fn new(weights: &'a [f32], outputs: usize, size: usize) -> Self {
         Self {
             weights,
@@ -47,15 +49,15 @@ impl<'a> Convolution<'a> {
     }
 }
 
-/// Chains ops on pictures into a [`Program`]: one upload, every stage on the device, one download.
+/// Chains ops on images into a [`Program`]: one upload, every stage on the device, one download.
 ///
-/// A picture is `[height][width][channels]`, and is one row to [`Program::run`]. Norms, SiLU,
+/// An image is `[height][width][channels]`, and is one row to [`Program::run`]. Norms, SiLU,
 /// upsampling and sums are done by the convolution next to them where that is faster.
 ///
 /// ```
 /// use quantmill::{Chain, Convolution, Device, Precision};
 ///
-/// // A residual block on 8x8 pictures of 4 channels, then twice the size.
+/// // A residual block on 8x8 images of 4 channels, then twice the size.
 /// let weights = [0.01; 4 * 4 * 3 * 3];
 /// let mut program = Chain::new(&Device::open("cpu")?, [8, 8, 4], Precision::Fast)?
 ///     .save()?
@@ -66,7 +68,7 @@ impl<'a> Convolution<'a> {
 ///     .upsample()?
 ///     .compile(1)?;
 ///
-/// // The norm of an even picture is 0, so only the saved one is left.
+/// // The norm of an even image is 0, so only the saved one is left.
 /// assert_eq!(program.run(1, &[&[0.5; 8 * 8 * 4]])?[0], [0.5; 16 * 16 * 4]);
 /// # Ok::<(), quantmill::Error>(())
 /// ```
@@ -74,26 +76,26 @@ impl<'a> Convolution<'a> {
 pub struct Chain {
     builder: Builder,
     precision: Precision,
-    /// The picture so far is this value, then `activation`, then doubled if `doubling`. Those two
+    /// The image so far is this value, then `activation`, then doubled if `doubling`. Those two
     /// wait for the next op, which may be able to do them itself.
     value: Value,
-    activation: Activation,
+    activation: NormActivation,
     doubling: bool,
     saved: Vec<Value>,
 }
 
 impl Chain {
-    /// Starts from pictures of `[height, width, channels]` that each run takes from the host.
+    /// Starts from images of `[height, width, channels]` that each run takes from the host.
     pub fn new(device: &Device, size: [usize; 3], precision: Precision) -> Result<Self> {
         let mut builder = Builder::with_precision(device, precision);
-        let value = builder.inner.picture_input(grid(size))?;
+        let value = builder.inner.image_input(grid(size))?;
         Ok(Self::start(builder, precision, value))
     }
 
-    /// Starts from pictures that each run reads from the start of `tensor`.
+    /// Starts from images that each run reads from the start of `tensor`.
     pub fn from_tensor(tensor: &Tensor, size: [usize; 3], precision: Precision) -> Result<Self> {
         let mut builder = Builder::with_precision(&tensor.device, precision);
-        let value = builder.inner.resident_picture(&tensor.inner, grid(size))?;
+        let value = builder.inner.resident_image(&tensor.inner, grid(size))?;
         Ok(Self::start(builder, precision, value))
     }
 
@@ -154,44 +156,44 @@ impl Chain {
         Ok(self)
     }
 
-    /// Keeps the picture for a later [`Chain::add_saved`]. Pairs of the two may nest.
+    /// Keeps the image for a later [`Chain::add_saved`]. Pairs of the two may nest.
     pub fn save(mut self) -> Result<Self> {
         let value = self.settle()?;
         self.saved.push(value);
         Ok(self)
     }
 
-    /// Adds the picture that was saved last, through `shortcut` if there is one: usually a 1x1 that
+    /// Adds the image that was saved last, through `shortcut` if there is one: usually a 1x1 that
     /// changes its channels.
     pub fn add_saved(mut self, shortcut: Option<&Convolution>) -> Result<Self> {
         let saved =
             self.saved.pop().ok_or_else(|| Error::new(ErrorKind::Input, "nothing is saved"))?;
         let branch = self.settle()?;
         let base = shortcut.map_or(Ok(saved), |it| self.convolve(saved, it, it.window()))?;
-        self.value = self.builder.inner.add_pictures(base, branch)?;
+        self.value = self.builder.inner.add_images(base, branch)?;
         Ok(self)
     }
 
-    /// Compiles it for runs of up to `max_pictures`, which return their result to the host.
-    pub fn compile(mut self, max_pictures: usize) -> Result<Program> {
+    /// Compiles it for runs of up to `max_images`, which return their result to the host.
+    pub fn compile(mut self, max_images: usize) -> Result<Program> {
         let result = self.settle()?;
         self.builder.inner.output(result)?;
-        self.builder.compile(max_pictures)
+        self.builder.compile(max_images)
     }
 
     /// The same, but runs write their result to the start of `tensor`.
-    pub fn compile_into(mut self, tensor: &Tensor, max_pictures: usize) -> Result<Program> {
+    pub fn compile_into(mut self, tensor: &Tensor, max_images: usize) -> Result<Program> {
         let (result, tensor) = (self.settle()?, self.builder.tensor(tensor)?);
         self.builder.inner.store(result, &tensor)?;
-        self.builder.compile(max_pictures)
+        self.builder.compile(max_images)
     }
 
     fn start(builder: Builder, precision: Precision, value: Value) -> Self {
-        let activation = Activation::default();
+        let activation = NormActivation::default();
         Self { builder, precision, value, activation, doubling: false, saved: vec![] }
     }
 
-    /// Builds the ops that are waiting, and returns the picture so far.
+    /// Builds the ops that are waiting, and returns the image so far.
     fn settle(&mut self) -> graph::Result<Value> {
         let (builder, activation) = (&mut self.builder.inner, std::mem::take(&mut self.activation));
         if !activation.is_identity() {

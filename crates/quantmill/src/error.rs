@@ -114,7 +114,7 @@ impl From<engine::Error> for Error {
         let kind = match error {
             Model(inner) => return inner.into(),
             Graph(inner) => return inner.into(),
-            DoesNotFit { .. } | PictureDoesNotFit { .. } => ErrorKind::OutOfMemory,
+            DoesNotFit { .. } | ImageDoesNotFit { .. } => ErrorKind::OutOfMemory,
             ContextTooLong { .. } | PromptTooLong { .. } => ErrorKind::TooLarge,
             Request(_) => ErrorKind::Input,
             _ => ErrorKind::Model,

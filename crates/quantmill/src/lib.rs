@@ -6,7 +6,7 @@
 //! - For `y = x Wᵀ` on quantised weights, upload a [`Matrix`], and multiply host slices or resident
 //!   [`Tensor`]s with it.
 //! - For several ops or a mixture of [`Experts`], chain them with a [`Builder`] into a [`Program`].
-//! - For convolutions and group norms on pictures, build one with a [`Chain`].
+//! - For convolutions and group norms on images, build one with a [`Chain`].
 //!
 //! ```
 //! use quantmill::{Device, Matrix, Shape};

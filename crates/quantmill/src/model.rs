@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use quantmill_engine::{self as engine, Engine, Generation, Job, Question, Steering};
+use quantmill_engine::{self as engine, Engine, Generation, Job, LogitProcessing, Question};
 use quantmill_files::ModelFiles;
 use quantmill_graph::Sampling;
 use quantmill_models::{Blueprint, Head, Recipe};
@@ -207,7 +207,7 @@ impl Model {
             sampling: Sampling { temperature, top_k, top_p, min_p, seed: 0 },
             seed: seed.unwrap_or_else(|| fastrand::u64(..)),
             end_tokens: self.tokenizer.end_tokens().into(),
-            steering: Steering::default(),
+            processing: LogitProcessing::default(),
         };
         let overlay = self.engine.overlay(options.skill.as_deref(), options.adapter.as_deref())?;
         let question = Question { prompt, chat, generation, overlay, stop: &options.stop };

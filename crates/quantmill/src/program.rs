@@ -5,7 +5,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use quantmill_graph::{
-    self as graph, Batch, Executable, Gating, Limits, Norm, Projection, Routing, Scoring, Weight,
+    self as graph, Activation, Batch, Executable, Limits, Norm, Projection, Routing, Scoring,
+    Weight,
 };
 
 use crate::{Device, Error, ErrorKind, Experts, Matrix, Precision, Result, Tensor};
@@ -99,7 +100,7 @@ impl Builder {
     /// `silu(gate) * up`
     pub fn swiglu(&mut self, gate: Value, up: Value) -> Result<Value> {
         let (gate, up) = (self.value(gate)?, self.value(up)?);
-        self.add_op(|inner| inner.gate(gate, up, Gating::Silu))
+        self.add_op(|inner| inner.gate(gate, up, Activation::Silu))
     }
 
     /// `base + branch`
@@ -119,7 +120,7 @@ impl Builder {
         let stacks = [gate?, up?, down?].map(Projection::of);
         self.add_op(|inner| {
             let mixture = inner.route(x, &Projection::of(router), &routing)?;
-            inner.experts(x, mixture, stacks, Gating::Silu)
+            inner.experts(x, mixture, stacks, Activation::Silu)
         })
     }
 

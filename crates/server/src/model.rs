@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 
 /// A loaded model.
 pub struct Model {
-    /// Built with the steered head.
+    /// Built with the processed head.
     pub engine: Engine,
     /// Its tokenizer.
     pub tokenizer: Tokenizer,

@@ -180,7 +180,7 @@ impl Thread {
     fn handle(&mut self, command: Command) {
         match command {
             Command::Submit(request, client) => {
-                let ranked = matches!(&request.goal, Goal::Generate(how) if how.steering.ranked);
+                let ranked = matches!(&request.goal, Goal::Generate(how) if how.processing.ranked);
                 match self.engine.submit(*request) {
                     Ok(id) => _ = self.clients.insert(id, (client, ranked)),
                     Err(error) => _ = client.send(Err(error.into())),

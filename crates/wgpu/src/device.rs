@@ -95,8 +95,8 @@ impl Wgpu {
             max_tensor_bytes: gpu.max_binding_bytes,
             rounds_to_int8: true,
             steps_in_flight: SLOTS,
-            step_pictures: 32,
-            half_pictures: false,
+            step_images: 32,
+            half_images: false,
             step_tokens: if about.discrete && gpu.max_binding_bytes >= 1 << 30 {
                 2048
             } else {

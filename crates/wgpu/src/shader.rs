@@ -91,5 +91,5 @@ files! {
     "activate" "append" "attend" "batch" "cache" "elementwise" "embed" "entry" "expand" "flash"
     "input" "jobs" "join" "log_prob" "logits" "matmul" "matrices" "matvec" "merge" "moments" "norm"
     "patches" "product" "rank" "reduce" "repack" "route" "sample" "shrink" "softmax" "sort" "splits"
-    "stage" "staged" "statistics" "steer" "tiled" "weights"
+    "stage" "staged" "statistics" "process_logits" "tiled" "weights"
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use quantmill_engine::{
-    Answer, Engine, Error, Finish, Generation, Job, Question, Record, Steering,
+    Answer, Engine, Error, Finish, Generation, Job, LogitProcessing, Question, Record,
 };
 use quantmill_graph::Sampling;
 use quantmill_models::{Blueprint, Head};
@@ -213,7 +213,7 @@ impl Writer<'_> {
             sampling: args.sampling(),
             seed,
             end_tokens: self.tokenizer.end_tokens().into(),
-            steering: Steering::default(),
+            processing: LogitProcessing::default(),
         };
         let question = Question {
             prompt,

@@ -143,7 +143,7 @@ impl Args {
             cache_tokens >= context,
             WrongUsage(format!("--cache-tokens must be at least the context, {context}"))
         );
-        let mut job = Job::new(Head::Steered, common.load.precision, context);
+        let mut job = Job::new(Head::SampleProcessed, common.load.precision, context);
         (job.sequences, job.cache_tokens) = (self.parallel.get(), Some(cache_tokens));
         let device = common.device_for(&blueprint, &[job])?;
         if self.cache_tokens.is_none() {

@@ -131,10 +131,10 @@ fn past_a_limit_the_refusal_names_the_file_and_the_limit_within_4_gib() {
     };
     let (key, count) = (b"\x01\0\0\0\0\0\0\0k", |count: u64| count.to_le_bytes());
     let list = |tag: u8, len: u64| [&[tag, 0, 0, 0][..], &count(len)].concat();
-    let mut picture =
+    let mut image =
         fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/small.png")).unwrap();
     // 20000x20000, and the checksum of that header.
-    picture[16..33].copy_from_slice(b"\0\0\x4e\x20\0\0\x4e\x20\x08\x02\0\0\0\x6c\x12\xd1\x6e");
+    image[16..33].copy_from_slice(b"\0\0\x4e\x20\0\0\x4e\x20\x08\x02\0\0\0\x6c\x12\xd1\x6e");
     let (inspect, vae) = ("inspect", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/sd"));
     for (line, name, start, words) in [
         (inspect, "a.gguf", gguf(1 << 21, 0, &[]), "tensors, and the limit is 1048576"),
@@ -155,7 +155,7 @@ fn past_a_limit_the_refusal_names_the_file_and_the_limit_within_4_gib() {
         (inspect, "f.safetensors", [&count(1 << 29)[..], b"{"].concat(), "limit is 16777216"),
         ("perplexity llama", "g.txt", vec![], "limit of 16777216 bytes"),
         ("vae decode -o out.png", "h.npy", b"\x93NUMPY\x02\0\0\0\0\x20".into(), "limit is 65536"),
-        ("vae encode -o out.npy", "i.png", picture, "20000x20000, and the limit is 268435456"),
+        ("vae encode -o out.npy", "i.png", image, "20000x20000, and the limit is 268435456"),
     ] {
         let path = folder.path().join(name);
         fs::write(&path, start).unwrap();
@@ -170,12 +170,12 @@ fn past_a_limit_the_refusal_names_the_file_and_the_limit_within_4_gib() {
 #[test]
 #[cfg(target_os = "linux")]
 fn a_full_disk_is_named_with_its_cure_and_leaves_what_was_there() {
-    let pictures = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
-    let (vae, picture) = (format!("{pictures}/sd"), format!("{pictures}/small.png"));
+    let images = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+    let (vae, image) = (format!("{images}/sd"), format!("{images}/small.png"));
     for (line, more, name) in [
         ("convert --quant F16", vec![GGUF], "out.gguf"),
-        ("vae encode", vec![&vae, &picture, "-o"], "out.npy"),
-        ("vae roundtrip", vec![&vae, &picture, "-o"], "out.png"),
+        ("vae encode", vec![&vae, &image, "-o"], "out.npy"),
+        ("vae roundtrip", vec![&vae, &image, "-o"], "out.png"),
     ] {
         let folder = tempdir().unwrap();
         let out = folder.path().join(name);

@@ -28,7 +28,7 @@ fn converted_models_still_score_like_their_source() {
 }
 
 #[test]
-fn latents_still_decode_to_their_picture_at_its_own_size() {
+fn latents_still_decode_to_their_image_at_its_own_size() {
     let desk = Desk::new();
     desk.vae("decode @sd @sd/latents.npy -o ~expected.npy --size 27x45 --precision exact");
     for latents in written("latents.safetensors") {

@@ -57,9 +57,9 @@ impl Desk {
         assert!(error <= tolerance, "{what}: error {error:.1e} > {tolerance:.0e}");
     }
 
-    /// A picture's latents, as a way to see how it was read.
-    fn latents(&self, picture: &str) -> (Vec<u8>, Vec<f32>) {
-        self.vae(&format!("encode @sd {picture} -o ~seen.npy"));
+    /// An image's latents, as a way to see how it was read.
+    fn latents(&self, image: &str) -> (Vec<u8>, Vec<f32>) {
+        self.vae(&format!("encode @sd {image} -o ~seen.npy"));
         self.array("~seen.npy")
     }
 }
@@ -89,7 +89,7 @@ fn skip(what: &str) {
 }
 
 #[test]
-fn every_family_gives_the_latents_and_pictures_of_diffusers() {
+fn every_family_gives_the_latents_and_images_of_diffusers() {
     let desk = Desk::new();
     for device in devices() {
         for (precision, tolerance) in [("exact", 1e-4), ("fast", 5e-3)] {
@@ -127,7 +127,7 @@ fn old_names_and_whole_ldm_checkpoints_are_the_same_model() {
 }
 
 #[test]
-fn strips_give_the_result_of_the_whole_picture() {
+fn strips_give_the_result_of_the_whole_image() {
     let desk = Desk::new();
     let gradient = RgbImage::from_fn(22, 150, |x, y| Rgb([x as u8, y as u8, 200]));
     gradient.save(desk.path("~gradient.png")).unwrap();
@@ -155,8 +155,8 @@ fn strips_give_the_result_of_the_whole_picture() {
 fn any_size_is_padded_and_cropped_back() {
     let desk = Desk::new();
     for (width, height, ending) in [(1, 1, "png"), (3, 41, "jpg"), (37, 2, "webp")] {
-        let picture = RgbImage::from_fn(width, height, |x, y| Rgb([6 * x as u8, 6 * y as u8, 9]));
-        picture.save(desk.path(&format!("~in.{ending}"))).unwrap();
+        let image = RgbImage::from_fn(width, height, |x, y| Rgb([6 * x as u8, 6 * y as u8, 9]));
+        image.save(desk.path(&format!("~in.{ending}"))).unwrap();
         let psnr =
             desk.vae(&format!("roundtrip @flux2 ~in.{ending} -o ~direct.png"))["psnr"].as_f64();
         desk.vae(&format!("encode @flux2 ~in.{ending} -o ~z.safetensors"));
@@ -223,15 +223,15 @@ fn grey_and_16_bits_are_rescaled_and_transparency_is_white() {
 }
 
 #[test]
-fn the_pictures_of_the_corpus_are_read() {
+fn the_images_of_the_corpus_are_read() {
     let Some(corpus) = std::env::var_os("QUANTMILL_CORPUS") else {
         return skip("PngSuite needs QUANTMILL_CORPUS");
     };
     let (desk, files) =
         (Desk::new(), fs::read_dir(Path::new(&corpus).join("pictures/png")).unwrap());
-    let pictures =
+    let images =
         files.flatten().map(|file| file.path()).filter(|it| it.extension().unwrap() == "png");
-    let shapes = pictures
+    let shapes = images
         .map(|path| desk.vae(&format!("encode @sd {} -o ~z.npy", path.display()))["shape"].take());
     assert_eq!(Vec::from_iter(shapes), vec![json!([1, 4, 16, 16]); 19]);
 }
@@ -258,8 +258,8 @@ fn the_latent_scaling_is_printed_and_can_be_overridden() {
 #[test]
 fn encoding_says_that_it_gives_the_mean() {
     let desk = Desk::new();
-    let [vae, picture, out] = ["@sd", "@small.png", "~z.npy"].map(|word| desk.path(word));
-    let outcome = quantmill("vae encode", &[&vae, &picture, "-o", &out], b"");
+    let [vae, image, out] = ["@sd", "@small.png", "~z.npy"].map(|word| desk.path(word));
+    let outcome = quantmill("vae encode", &[&vae, &image, "-o", &out], b"");
     assert!(outcome.stdout.contains("the posterior's mean"), "{}", outcome.stdout);
 }
 
@@ -270,7 +270,7 @@ fn latents_with_other_channels_are_refused_before_a_device_is_opened() {
 }
 
 #[test]
-fn a_palette_picture_is_read_as_its_colours() {
+fn a_palette_image_is_read_as_its_colours() {
     let desk = Desk::new();
     let colours = RgbImage::from_raw(2, 1, vec![200, 30, 90, 10, 160, 250]).unwrap();
     colours.save(desk.path("~plain.png")).unwrap();
@@ -305,7 +305,7 @@ fn what_cannot_be_done_is_refused_and_nothing_is_written() {
         ("decode @minimax @minimax/latents.npy -o ~out.png", 1, "can only encode"),
         ("decode @sd ~cut.npy -o ~out.png", 1, "but has 72"),
         ("decode @sd @sd/latents.npy -o ~out.png --size 99x9", 1, "cannot be cropped"),
-        ("encode @sd @sd/latents.npy -o ~out.npy", 1, "as a picture"),
+        ("encode @sd @sd/latents.npy -o ~out.npy", 1, "as an image"),
         ("encode llama @small.png -o ~out.npy", 1, "no image autoencoder"),
         ("encode @sd @small.png -o ~out.npy --memory 1K", 1, "the weights need"),
         ("encode @sd @large.png -o ~out.npy --memory 2M", 1, "attention over 225x130"),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use quantmill_graph::Gating;
+use quantmill_graph::Activation;
 
 use crate::isa::{Floats, Isa, LANES, Lanes};
 
@@ -72,20 +72,20 @@ pub fn exp<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
 
 /// `activation(gate) * up`
 #[inline(always)]
-pub fn gated<I: Isa>(isa: I, gating: Gating, gate: I::Floats, up: I::Floats) -> I::Floats {
-    let [linear, cubic] = Gating::GELU;
-    let logit = match gating {
-        Gating::Silu => gate,
-        Gating::Gelu => gate * (gate * gate).mul_add(isa.splat(cubic), isa.splat(linear)),
+pub fn gated<I: Isa>(isa: I, activation: Activation, gate: I::Floats, up: I::Floats) -> I::Floats {
+    let [linear, cubic] = Activation::GELU;
+    let logit = match activation {
+        Activation::Silu => gate,
+        Activation::Gelu => gate * (gate * gate).mul_add(isa.splat(cubic), isa.splat(linear)),
     };
     gate / (isa.splat(1.0) + exp(isa, isa.splat(0.0) - logit)) * up
 }
 
-/// `cap * tanh(x / cap)`, or NaN where `x` is not finite.
+/// `softcap * tanh(x / softcap)`, or NaN where `x` is not finite.
 #[inline(always)]
-pub fn capped<I: Isa>(isa: I, x: I::Floats, cap: f32) -> I::Floats {
-    let rest = isa.splat(2.0 * cap) / (isa.splat(1.0) + exp(isa, x * isa.splat(2.0 / cap)));
-    x.mul_add(isa.splat(0.0), isa.splat(cap) - rest)
+pub fn softcapped<I: Isa>(isa: I, x: I::Floats, softcap: f32) -> I::Floats {
+    let rest = isa.splat(2.0 * softcap) / (isa.splat(1.0) + exp(isa, x * isa.splat(2.0 / softcap)));
+    x.mul_add(isa.splat(0.0), isa.splat(softcap) - rest)
 }
 
 /// Turns the scores in `seen` into weights relative to the highest, or to the finite `least` if

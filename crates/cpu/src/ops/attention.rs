@@ -17,7 +17,7 @@ use super::cache::{self, Cached, head_start};
 use super::product::Run;
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Strided, TILE_ROWS, multiply};
-use crate::kernels::vector::{capped, exp, softmax};
+use crate::kernels::vector::{exp, softcapped, softmax};
 use crate::memory::{Disjoint, Memory};
 use crate::step::{Step, row_of};
 use crate::workspace::{Needs, Workspace, size};
@@ -254,14 +254,18 @@ impl<I: Isa, E: Cached> Context<'_, I, E> {
         isa.enter(
             #[inline(always)]
             || {
+                // Ordinary values have a scale of 1, which saves each line a pass over its weights.
+                let all_scales = value_scales.as_flattened().iter();
+                let any_scaled = all_scales.fold(false, |any, &scale| any | (scale != 1.0));
+                let scaled_panels = if any_scaled { panels.clone() } else { 0..0 };
                 let outs = out.chunks_mut(partial_vectors(heads));
                 for ((line, weights), out) in weights.chunks_mut(SPAN / LANES).enumerate().zip(outs)
                 {
                     for panel in panels.clone() {
                         let own =
                             isa.load(&scores[panel * lines + line]) * isa.load(&key_scales[panel]);
-                        weights[panel] = match self.layer.cap {
-                            Some(cap) => capped(isa, own, cap),
+                        weights[panel] = match self.layer.softcap {
+                            Some(softcap) => softcapped(isa, own, softcap),
                             None => own,
                         }
                         .to_array();
@@ -272,7 +276,7 @@ impl<I: Isa, E: Cached> Context<'_, I, E> {
                     let totals = softmax(isa, &mut weights[panels.clone()], seen, f32::MIN);
                     out[heads.dim / LANES][..2].copy_from_slice(&totals);
                     // A scale that no step has written may be NaN, but its weight is never read.
-                    for panel in panels.clone() {
+                    for panel in scaled_panels.clone() {
                         let scaled = isa.load(&weights[panel]) * isa.load(&value_scales[panel]);
                         weights[panel] = scaled.to_array();
                     }

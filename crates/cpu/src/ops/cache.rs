@@ -7,7 +7,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
-use quantmill_graph::{Attention, AttentionLayer, Batch, Cache, Heads, PAGE_TOKENS, Result};
+use quantmill_graph::{Attention, AttentionLayer, Batch, Heads, KvCache, PAGE_TOKENS, Result};
 
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::Element;
@@ -65,8 +65,8 @@ fn scale_to_fit<I: Isa>(isa: I, head: &[f32]) -> f32 {
         0 => 0,
         biased => biased as i32 - 127,
     };
-    let [least, most] = Cache::EXPONENTS;
-    let shift = (exponent - exponent.clamp(least, most)).max(-Cache::MAX_BOOST);
+    let [least, most] = KvCache::EXPONENTS;
+    let shift = (exponent - exponent.clamp(least, most)).max(-KvCache::MAX_BOOST);
     f32::from_bits(((127 + shift) as u32) << 23)
 }
 

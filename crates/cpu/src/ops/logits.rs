@@ -1,28 +1,28 @@
-//! What is done to logits beside sampling: steering them, and scoring and ranking tokens.
+//! What is done to logits beside sampling: edits them, and scoring and ranking tokens.
 
-use quantmill_graph::{NO_TOKEN, RANKED_TOKENS, Steering, Value};
+use quantmill_graph::{LogitEdits, NO_TOKEN, RANKED_TOKENS, Value};
 
 use crate::isa::{Floats, Isa, LANES};
 use crate::kernels::vector::{exp, highest};
 use crate::memory::Disjoint;
 use crate::step::{Step, row_of};
 
-pub fn steer<I: Isa>(step: &Step<I>, logits: Value, out: &mut [f32]) {
+pub fn process_logits<I: Isa>(step: &Step<I>, logits: Value, out: &mut [f32]) {
     let (width, logits, batch) = (step.width(logits), step.read(logits), step.batch);
     step.for_rows(
         out,
         width,
         #[inline(always)]
         |row, out| {
-            let steering = batch.outputs[row].steering;
+            let edits = batch.outputs[row].edits;
             out.copy_from_slice(row_of(logits, width, row));
-            for bias in batch.biases_of(steering) {
+            for bias in batch.biases_of(edits) {
                 out[bias.token as usize] += bias.amount;
             }
-            let mask = steering.mask.map_or(&[][..], |start| &batch.masks[start..]);
+            let mask = edits.mask.map_or(&[][..], |start| &batch.masks[start..]);
             for (logits, word) in out.chunks_mut(u32::BITS as usize).zip(mask) {
                 for (bit, logit) in (0_u32..).zip(logits) {
-                    *logit += if word >> bit & 1 == 0 { Steering::FORBIDDEN } else { 0.0 };
+                    *logit += if word >> bit & 1 == 0 { LogitEdits::FORBIDDEN } else { 0.0 };
                 }
             }
         },

@@ -3,8 +3,8 @@
 pub mod attention;
 mod cache;
 pub mod experts;
+pub mod image;
 mod logits;
-pub mod picture;
 pub mod product;
 mod rows;
 mod sample;
@@ -31,7 +31,7 @@ pub fn run<'a, I: Isa>(
         Op::Attention(op) => attention::attend(step, workspace, op, out)?,
         Op::Route(op) => experts::route(step, workspace, op, cast_slice_mut(out), second)?,
         Op::Experts(op) => experts::mix(step, workspace, op, out)?,
-        Op::Picture(op) => picture::run(step, workspace, op, out, second)?,
+        Op::Image(op) => image::run(step, workspace, op, out, second)?,
         Op::Embed { table, scale, previous, .. } => {
             let previous = bytemuck::cast_slice(step.optional(previous.as_ref())?.unwrap_or(&[]));
             rows::embed(step, &*table.storage()?, *scale, previous, out);
@@ -39,10 +39,10 @@ pub fn run<'a, I: Isa>(
         Op::Norm { input, norm, .. } => rows::norm(step, *input, step.norm(Some(norm))?, out),
         Op::Gate { gate, up, activation, .. } => rows::gate(step, *activation, *gate, *up, out),
         Op::Add { branch, residual, .. } => rows::add(step, *branch, *residual, out),
-        Op::Cap { input, cap, .. } => rows::cap(step, *input, *cap, out),
+        Op::Softcap { input, softcap, .. } => rows::softcap(step, *input, *softcap, out),
         Op::SelectOutputs { input, .. } => rows::select(step, *input, out),
         Op::Sample { logits, .. } => sample::sample(step, *logits, cast_slice_mut(out)),
-        Op::Steer { logits, .. } => logits::steer(step, *logits, out),
+        Op::ProcessLogits { logits, .. } => logits::process_logits(step, *logits, out),
         Op::Rank { logits, sampled, .. } => {
             logits::rank(step, [*logits, *sampled], cast_slice_mut(out), second);
         }

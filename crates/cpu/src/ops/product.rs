@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use quantmill_graph::{Gating, Linear, Precision, Projection, Result, Tail};
+use quantmill_graph::{Activation, Epilogue, Linear, Precision, Projection, Result};
 
 use super::Results;
 use crate::isa::{BLOCK, Block, Floats, Isa, LANES, Lanes};
@@ -82,7 +82,7 @@ pub enum Finish<'a> {
     /// Each factor's go to its output.
     Store,
     /// `activation(first) * second` goes to the first factor's output.
-    Gate(Gating),
+    Gate(Activation),
     /// `base + scale * only`
     Add { base: &'a [f32], scale: f32 },
 }
@@ -131,10 +131,10 @@ pub fn linear<'a, I: Isa>(
         adapter: &|row| step.adapter(op.input, row),
         runs: &workspace.runs,
         factors: &factors[..op.projections.len()],
-        finish: match op.tail {
-            Tail::Separate(_) => Finish::Store,
-            Tail::Gate { activation, .. } => Finish::Gate(activation),
-            Tail::Add { residual, .. } => {
+        finish: match op.epilogue {
+            Epilogue::Separate(_) => Finish::Store,
+            Epilogue::Gate { activation, .. } => Finish::Gate(activation),
+            Epilogue::Add { residual, .. } => {
                 Finish::Add { base: step.read(residual.base), scale: residual.scale }
             }
         },
@@ -335,7 +335,7 @@ impl Product<'_> {
             let (cells, sum) = (row * height + first..row * height + end, isa.load(sum));
             let result = match self.finish {
                 Finish::Store => sum,
-                Finish::Gate(gating) => gated(isa, gating, sum, isa.load(up)),
+                Finish::Gate(activation) => gated(isa, activation, sum, isa.load(up)),
                 Finish::Add { base, scale } => {
                     sum.mul_add(isa.splat(scale), load(isa, &base[cells.clone()], 0))
                 }

@@ -1,10 +1,10 @@
 //! Ops that treat each row alone.
 
-use quantmill_graph::{Gating, PREVIOUS_OUTPUT, Residual, Value};
+use quantmill_graph::{Activation, PREVIOUS_OUTPUT, Residual, Value};
 
 use crate::isa::{Isa, LANES};
 use crate::kernels::floats::Panel;
-use crate::kernels::vector::{Norm, Normed, capped, gated, load, starts, store};
+use crate::kernels::vector::{Norm, Normed, gated, load, softcapped, starts, store};
 use crate::step::{Step, row_of};
 use crate::weight::Panels;
 
@@ -35,7 +35,13 @@ pub fn norm<I: Isa>(step: &Step<I>, input: Value, norm: Option<Norm>, out: &mut 
     );
 }
 
-pub fn gate<I: Isa>(step: &Step<I>, activation: Gating, gate: Value, up: Value, out: &mut [f32]) {
+pub fn gate<I: Isa>(
+    step: &Step<I>,
+    activation: Activation,
+    gate: Value,
+    up: Value,
+    out: &mut [f32],
+) {
     let (isa, width, gate, up) = (step.isa, step.width(gate), step.read(gate), step.read(up));
     step.for_rows(
         out,
@@ -61,7 +67,7 @@ pub fn add<I: Isa>(step: &Step<I>, branch: Value, residual: Residual, out: &mut 
     });
 }
 
-pub fn cap<I: Isa>(step: &Step<I>, input: Value, cap: f32, out: &mut [f32]) {
+pub fn softcap<I: Isa>(step: &Step<I>, input: Value, softcap: f32, out: &mut [f32]) {
     let (isa, width, input) = (step.isa, step.width(input), step.read(input));
     step.for_rows(
         out,
@@ -69,7 +75,7 @@ pub fn cap<I: Isa>(step: &Step<I>, input: Value, cap: f32, out: &mut [f32]) {
         #[inline(always)]
         |row, out| {
             for at in starts(width) {
-                store(capped(isa, load(isa, row_of(input, width, row), at), cap), out, at);
+                store(softcapped(isa, load(isa, row_of(input, width, row), at), softcap), out, at);
             }
         },
     );

@@ -34,6 +34,6 @@ families! {
     attention_matches_the_oracle: "attention",
     routing_matches_the_oracle: "route",
     experts_match_the_oracle: "experts",
-    picture_ops_match_the_oracle: "picture",
+    image_ops_match_the_oracle: "image",
     sampling_matches_the_oracle: "sample",
 }

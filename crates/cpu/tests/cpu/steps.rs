@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use quantmill_graph::{
-    AttentionLayer, Batch, Bias, Builder, Cache, Device, Executable, Gating, Heads, Limits,
+    Activation, AttentionLayer, Batch, Bias, Builder, Device, Executable, Heads, KvCache, Limits,
     LowRank, NO_ADAPTER, Norm, Output, PAGE_TOKENS, Precision, Projection, Result, Rope, Routing,
     Sampling, Scoring, Weight,
 };
@@ -37,15 +37,15 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
         Ok(Projection { low_rank: Some(adapters(device, &weight)?), ..Projection::of(weight) })
     };
     let norm = Norm { gain: device.upload(&[1.5; 256])?, epsilon: 1e-5 };
-    let pages = || device.alloc(Cache::spec(heads, PAGES, precision));
+    let pages = || device.alloc(KvCache::spec(heads, PAGES, precision));
     let attention = AttentionLayer {
         heads,
         query_norm: None,
         norms_last: false,
-        cap: None,
+        softcap: None,
         key_norm: None,
         rope: Rope { frequencies: device.upload(&[0.1; 16])?, magnitude: 1.0 },
-        cache: Cache { keys: pages()?, values: pages()? },
+        cache: KvCache { keys: pages()?, values: pages()? },
         window: Some(150),
         scale: 0.2,
     };
@@ -73,12 +73,12 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
         Ok(Projection { low_rank: Some(adapters(device, &weight)?), weight, bias: None })
     };
     let stacks = [Projection::of(up.clone()), adapted(up)?, adapted(down)?];
-    let branch = builder.experts(normed, mixture, stacks, Gating::Silu)?;
+    let branch = builder.experts(normed, mixture, stacks, Activation::Silu)?;
     let stream = builder.add(stream, branch, 1.0)?;
     let selected = builder.select_outputs(stream)?;
     let logits = builder.linear(selected, &project(Format::F16, vocabulary)?)?;
-    let steered = builder.steer(logits)?;
-    let tokens = builder.sample(steered)?;
+    let processed = builder.process_logits(logits)?;
+    let tokens = builder.sample(processed)?;
     let (ids, log_probs) = builder.rank(logits, tokens)?;
     [logits, tokens, ids, log_probs]
         .into_iter()
@@ -97,10 +97,10 @@ fn batches(chunk: usize) -> impl Iterator<Item = Batch> {
         batch.push(tokens, start, [&[][..], &Vec::from_iter(0..PAGES as u32)]);
         for (row, seed) in positions.enumerate() {
             batch.adapters.push([0, NO_ADAPTER, 1][seed as usize / 11 % 3]);
-            let steering =
-                batch.steer([Bias { token: seed % 100, amount: 2.0 }], Some(&[!seed; 4]));
+            let edits =
+                batch.push_edits([Bias { token: seed % 100, amount: 2.0 }], Some(&[!seed; 4]));
             let sampling = Sampling { temperature: 0.8, top_k: 40, top_p: 0.9, min_p: 0.0, seed };
-            batch.outputs.push(Output { row, sampling, steering, ranked: true, target: 0 });
+            batch.outputs.push(Output { row, sampling, edits, ranked: true, target: 0 });
         }
         batch
     })
@@ -149,7 +149,7 @@ fn a_profile_names_and_times_each_fused_op() {
     let times = executable.profile(&batches(10).next().unwrap(), &[]).unwrap();
     let kinds: Vec<_> = times.iter().filter_map(|time| time.name.split(' ').next()).collect();
     let expected =
-        "embed linear attention linear+add route experts select linear steer sample rank";
+        "embed linear attention linear+add route experts select linear process_logits sample rank";
     assert_eq!(kinds.join(" "), expected);
     assert!(times.iter().all(|time| time.bytes > 0) && times[3].seconds > 0.0);
     assert_eq!(times[3].flops, 2 * 10 * 256 * 256);

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::encoding;
-use quantmill_graph::{Attention, Cache, Heads, Norm, PAGE_TOKENS, Precision, Result};
+use quantmill_graph::{Attention, Heads, KvCache, Norm, PAGE_TOKENS, Precision, Result};
 
 use super::{Header, Lowering};
 use crate::driver::Address;
@@ -59,15 +59,15 @@ fn kernel(name: &'static str, warps: usize, heads: Heads) -> Kernel {
         .define("KEY_HEADS", heads.key_value)
         .define("DIM", heads.dim)
         .define("PAGE_TOKENS", PAGE_TOKENS)
-        .define("MIN_EXPONENT", Cache::EXPONENTS[0])
-        .define("MAX_EXPONENT", Cache::EXPONENTS[1])
-        .define("MAX_BOOST", Cache::MAX_BOOST)
+        .define("MIN_EXPONENT", KvCache::EXPONENTS[0])
+        .define("MAX_EXPONENT", KvCache::EXPONENTS[1])
+        .define("MAX_BOOST", KvCache::MAX_BOOST)
 }
 
-/// Tells any of these kernels how many pairs rotate, whether norms come last, and the cap.
-pub fn describe(kernel: Kernel, pairs: usize, norms_last: bool, cap: Option<f32>) -> Kernel {
+/// Tells any of these kernels how many pairs rotate, whether norms come last, and the softcap.
+pub fn describe(kernel: Kernel, pairs: usize, norms_last: bool, softcap: Option<f32>) -> Kernel {
     let kernel = kernel.define("ROTATED", pairs).define("NORMS_LAST", norms_last);
-    kernel.define("SCORE_CAP", format!("{:?}f", cap.unwrap_or(0.0)))
+    kernel.define("SCORE_SOFTCAP", format!("{:?}f", softcap.unwrap_or(0.0)))
 }
 
 /// Mirrors `HEAD_BYTES` in kernels/flash.cuh.
@@ -116,7 +116,8 @@ impl Lowering<'_> {
         let (heads, args, sections) = (op.layer.heads, self.attention_args(op)?, self.sections());
         let (decodes, spans) = (self.bucket.decodes, self.bucket.query_tiles);
         let layer = &op.layer;
-        let described = |kernel| describe(kernel, layer.rope.pairs(), layer.norms_last, layer.cap);
+        let described =
+            |kernel| describe(kernel, layer.rope.pairs(), layer.norms_last, layer.softcap);
         if decodes > 0 {
             let head_tiles = heads.key_value * heads.group().div_ceil(16);
             let splits =

@@ -1,10 +1,12 @@
 //! Convolutions: the order of a filter's weights, and the choice of kernel.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Activation, Border, Convolution, Element, Grid, Precision, Result, Window};
+use quantmill_graph::{
+    Border, Convolution, Element, Grid, NormActivation, Precision, Result, Window,
+};
 use quantmill_quant::{Format, Packed, Shape};
 
-use super::pictures::{Elements, GroupNorm, Picture, Sides, picture_kernel};
+use super::images::{Elements, GroupNorm, Image, Sides, image_kernel};
 use super::{Header, Lowering};
 use crate::driver::Address;
 use crate::hardware::Hardware;
@@ -99,7 +101,7 @@ impl Variant {
         if hardware.wgmma && self.sides()[0] > 16 { 32 } else { 16 }
     }
 
-    /// In one picture.
+    /// In one image.
     fn tiles(self, hardware: Hardware) -> usize {
         let [height, width] = self.sides();
         folding(self.window).1
@@ -115,12 +117,12 @@ impl Variant {
         let patch_bytes = 128 * (((TILE_WIDTH + halo) * (rows + halo)) | 1);
         let (kernel, shared_bytes) = if hardware.wgmma {
             let stages = (hardware.shared_bytes / (patch_bytes + 16)).min(MOST_STAGES);
-            let kernel = picture_kernel::<Args>("convolution_wgmma", 4 + JOB_STRIPS)
-                .define("STAGES", stages);
+            let kernel =
+                image_kernel::<Args>("convolution_wgmma", 4 + JOB_STRIPS).define("STAGES", stages);
 
             (kernel.wgmma(TILE_WIDTH * rows, false), stages * (patch_bytes + 16))
         } else {
-            (picture_kernel::<Args>("convolution_mma", JOB_STRIPS), patch_bytes)
+            (image_kernel::<Args>("convolution_mma", JOB_STRIPS), patch_bytes)
         };
         let kernel = (self.describe_to(kernel))
             .define("TILE_ROWS", rows)
@@ -136,24 +138,24 @@ impl Variant {
     }
 
     pub fn exact(self) -> Kernel {
-        let kernel = self.describe_to(picture_kernel::<Args>("convolution_exact", EXACT_WARPS));
+        let kernel = self.describe_to(image_kernel::<Args>("convolution_exact", EXACT_WARPS));
         kernel.define("FORMAT", Codec::of(Format::F32).cpp_type()).define("PIXELS", EXACT_PIXELS)
     }
 }
 
 impl Lowering<'_> {
     pub(super) fn convolution(&mut self, op: &Convolution) -> Result<()> {
-        let (mut input, output) = (self.picture(op.input)?, self.picture(op.output)?);
-        let residual = op.residual.map(|value| self.picture(value)).transpose()?;
+        let (mut input, output) = (self.image(op.input)?, self.image(op.output)?);
+        let residual = op.residual.map(|value| self.image(value)).transpose()?;
         let exact = self.program.precision() == Precision::Exact;
         let mut activation = op.activation.clone();
         // The tensor-core kernels read eight f16s at a time; the exact one does not activate.
         let grid = Grid { channels: input.grid.channels.next_multiple_of(8), ..input.grid };
-        let readable = if exact { input } else { Picture { element: Element::F16, grid, ..input } };
+        let readable = if exact { input } else { Image { element: Element::F16, grid, ..input } };
         if readable != input || exact && !activation.is_identity() {
-            let converted = self.temporary_picture(readable);
-            self.map_picture(input, &activation, None, converted)?;
-            (input, activation) = (converted, Activation::default());
+            let converted = self.temporary_image(readable);
+            self.map_image(input, &activation, None, converted)?;
+            (input, activation) = (converted, NormActivation::default());
         }
         let variant = Variant {
             window: op.filter.window,
@@ -192,7 +194,7 @@ impl Lowering<'_> {
         op: &Convolution,
         variant: Variant,
         args: Args,
-        output: Picture,
+        output: Image,
     ) -> Result<()> {
         let (Variant { window, from, to, .. }, tiles) = (variant, variant.tiles(self.hardware));
         let moments = if variant.gathers { self.temporary_moments(output, tiles) } else { 0 };

@@ -1,7 +1,7 @@
 //! A linear op in terms of device addresses, and the choice of its kernels.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Linear, Norm, Precision, Residual, Result, Tail, Value, Weight};
+use quantmill_graph::{Epilogue, Linear, Norm, Precision, Residual, Result, Value, Weight};
 use quantmill_quant::{Format, Shape};
 
 use super::low_rank::{Factors, Jobs};
@@ -57,7 +57,7 @@ pub struct Projections {
     upcoming: [Upcoming; 3],
 }
 
-/// A [`Tail`] as kernels see it.
+/// An [`Epilogue`] as kernels see it.
 #[derive(Clone, Copy, Debug)]
 pub enum Ending {
     Separate,
@@ -67,7 +67,7 @@ pub enum Ending {
         scale: f32,
     },
     /// Only [`Lowering::finish`] has this one.
-    Cap(f32),
+    Softcap(f32),
 }
 
 impl Ending {
@@ -76,15 +76,15 @@ impl Ending {
             Self::Separate => "SEPARATE",
             Self::Gate => "GATE",
             Self::Add { .. } => "ADD",
-            Self::Cap(_) => "CAP",
+            Self::Softcap(_) => "SOFTCAP",
         }
     }
 
-    /// The base, or null, and the branch's scale or the cap.
+    /// The base, or null, and the branch's scale or the softcap.
     pub fn residual(self) -> (Address, f32) {
         match self {
             Self::Add { base, scale } => (base, scale),
-            Self::Cap(cap) => (0, cap),
+            Self::Softcap(softcap) => (0, softcap),
             _ => (0, 1.0),
         }
     }
@@ -152,7 +152,7 @@ impl Product {
     pub fn describe_to(&self, kernel: Kernel) -> Kernel {
         let format = |index| self.parts.get(index).unwrap_or(&self.parts[0]).format;
         let formats = [0, 1, 2].map(|index| Codec::of(format(index)).cpp_type());
-        kernel.define("FORMATS", formats.join(", ")).define("TAIL", self.ending.name())
+        kernel.define("FORMATS", formats.join(", ")).define("EPILOGUE", self.ending.name())
     }
 
     /// The kernel's view, in which each leading part has so many blocks.
@@ -207,10 +207,10 @@ impl Product {
 
 impl Lowering<'_> {
     pub(super) fn linear(&mut self, op: &Linear, extent: Extent) -> Result<()> {
-        let (ending, outputs) = match &op.tail {
-            Tail::Separate(outputs) => (Ending::Separate, outputs.clone()),
-            Tail::Gate { output, .. } => (Ending::Gate, vec![*output; 2]),
-            Tail::Add { residual, output } => (self.adding(Some(*residual))?, vec![*output]),
+        let (ending, outputs) = match &op.epilogue {
+            Epilogue::Separate(outputs) => (Ending::Separate, outputs.clone()),
+            Epilogue::Gate { output, .. } => (Ending::Gate, vec![*output; 2]),
+            Epilogue::Add { residual, output } => (self.adding(Some(*residual))?, vec![*output]),
         };
         let mut parts = vec![];
         for (projection, output) in op.projections.iter().zip(outputs) {

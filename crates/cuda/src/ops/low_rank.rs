@@ -81,7 +81,8 @@ pub fn shrink(input: Input, jobs: usize, behind: bool) -> Kernel {
 
 /// A thread takes `run` columns of `jobs` jobs.
 pub fn expand(ending: Ending, splits: usize, jobs: usize, run: usize) -> Kernel {
-    let kernel = Kernel::new::<ExpandArgs>("expand", EXPAND_WARPS).define("TAIL", ending.name());
+    let kernel =
+        Kernel::new::<ExpandArgs>("expand", EXPAND_WARPS).define("EPILOGUE", ending.name());
     kernel.define("SPLITS", splits).define("JOBS", jobs).define("RUN", run)
 }
 

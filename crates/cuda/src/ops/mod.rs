@@ -4,12 +4,12 @@ mod attention;
 mod convolution;
 mod exact;
 mod experts;
+mod images;
 mod linear;
 mod low_rank;
 mod matmul;
 mod matvec;
 mod outputs;
-mod pictures;
 mod prefetch;
 mod rows;
 #[cfg(test)]
@@ -20,8 +20,8 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::encoding::{self, Sections};
 use quantmill_graph::{
-    AttentionLayer, Batch, Bucket, Error, Gating, Home, Op, Plan, Program, Result, Rows, Tensor,
-    Value, Weight,
+    Activation, AttentionLayer, Batch, Bucket, Error, Home, Op, Plan, Program, Result, Rows,
+    Tensor, Value, Weight,
 };
 
 pub use self::attention::{SPAN_ROWS, arrival_bytes};
@@ -147,13 +147,13 @@ pub fn lower(
         lowered,
         workspace_used: 0,
         upcoming: Default::default(),
-        gating: Gating::default(),
+        activation: Activation::default(),
     };
     step.receive()?;
     for (index, op) in program.ops().iter().enumerate() {
         let extent = step.extent(program.rows_of(op));
         step.workspace_used = 0;
-        step.gating = op.gating().unwrap_or_default();
+        step.activation = op.activation().unwrap_or_default();
         step.upcoming = step.find_upcoming(&program.ops()[index + 1..], extent)?;
         if extent.rows > 0 {
             step.op(op, extent)?;
@@ -174,7 +174,7 @@ struct Lowering<'a> {
     /// What the current op prefetches for the next.
     upcoming: [prefetch::Upcoming; 3],
     /// The activation of the current op's gate.
-    gating: Gating,
+    activation: Activation,
 }
 
 impl Lowering<'_> {
@@ -184,16 +184,18 @@ impl Lowering<'_> {
                 self.embed(table, *scale, previous.as_ref(), *output, extent)
             }
             Op::Norm { input, norm, output } => self.norm(*input, norm, *output, extent),
-            Op::Picture(op) => self.picture_op(op),
+            Op::Image(op) => self.image_op(op),
             Op::Linear(op) => self.linear(op, extent),
             Op::Gate { gate, up, output, .. } => self.gate(*gate, *up, *output, extent),
             Op::Add { branch, residual, output } => self.add(*branch, *residual, *output, extent),
-            Op::Cap { input, cap, output } => self.cap(*input, *cap, *output, extent),
+            Op::Softcap { input, softcap, output } => {
+                self.softcap(*input, *softcap, *output, extent)
+            }
             Op::Attention(op) => self.attention(op),
             Op::Route(op) => self.route(op, extent),
             Op::Experts(op) => self.experts(op, extent),
             Op::SelectOutputs { input, output } => self.select_outputs(*input, *output, extent),
-            Op::Steer { logits, output } => self.steer(*logits, *output, extent),
+            Op::ProcessLogits { logits, output } => self.process_logits(*logits, *output, extent),
             Op::Sample { logits, output } => self.sample(*logits, *output, extent),
             Op::LogProb { logits, output } => self.log_prob(*logits, *output, extent),
             &Op::Rank { logits, sampled, ids, log_probs } => {
@@ -203,9 +205,9 @@ impl Lowering<'_> {
     }
 
     fn launch(&mut self, kernel: Kernel, grid: [usize; 3], args: impl Pod) -> &mut Launch {
-        let kernel = match self.gating {
-            Gating::Silu => kernel,
-            Gating::Gelu => rows::with_gelu(kernel),
+        let kernel = match self.activation {
+            Activation::Silu => kernel,
+            Activation::Gelu => rows::with_gelu(kernel),
         };
         let (label, args) = (kernel.name.into(), bytemuck::bytes_of(&args).to_vec());
         let launches = &mut self.lowered.launches;

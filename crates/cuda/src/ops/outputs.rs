@@ -1,14 +1,14 @@
 //! The ops that end a step: they have a row for each wanted output.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{NO_TOKEN, RANKED_TOKENS, Result, Sampling, Steering, Value};
+use quantmill_graph::{LogitEdits, NO_TOKEN, RANKED_TOKENS, Result, Sampling, Value};
 
 use super::{Extent, Header, Lowering};
 use crate::driver::Address;
 use crate::kernel::Kernel;
 
-/// The tokens that one block steers.
-const STEER_SLICE: usize = 4096;
+/// The tokens that one block processes.
+const LOGIT_SLICE: usize = 4096;
 /// The most groups that a row of logits is cut into for sampling.
 const GROUPS: usize = 1024;
 /// The size of `Summary` in kernels/sampling.cuh.
@@ -34,7 +34,7 @@ struct Args {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct SteerArgs {
+struct ProcessLogitsArgs {
     args: Args,
     record: Address,
 }
@@ -60,9 +60,9 @@ pub fn select_outputs() -> Kernel {
     Kernel::new::<Args>("select_outputs", 32)
 }
 
-pub fn steer() -> Kernel {
-    let kernel = Kernel::new::<SteerArgs>("steer", 8).define("SLICE", STEER_SLICE);
-    kernel.define("FORBIDDEN", format!("{:?}f", Steering::FORBIDDEN))
+pub fn process_logits() -> Kernel {
+    let kernel = Kernel::new::<ProcessLogitsArgs>("process_logits", 8).define("SLICE", LOGIT_SLICE);
+    kernel.define("FORBIDDEN", format!("{:?}f", LogitEdits::FORBIDDEN))
 }
 
 /// The two kernels of sampling, in their order.
@@ -98,10 +98,15 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub(super) fn steer(&mut self, logits: Value, output: Value, extent: Extent) -> Result<()> {
+    pub(super) fn process_logits(
+        &mut self,
+        logits: Value,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
         let (args, width) = (self.output_args(logits, output, extent)?, self.width(logits));
-        let args = SteerArgs { args, record: self.in_batch(0) };
-        self.launch(steer(), [extent.rows, width.div_ceil(STEER_SLICE), 1], args);
+        let args = ProcessLogitsArgs { args, record: self.in_batch(0) };
+        self.launch(process_logits(), [extent.rows, width.div_ceil(LOGIT_SLICE), 1], args);
         Ok(())
     }
 

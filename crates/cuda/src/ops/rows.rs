@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::encoding::Sections;
-use quantmill_graph::{Gating, Norm, PREVIOUS_OUTPUT, Residual, Result, Tensor, Value, Weight};
+use quantmill_graph::{Activation, Norm, PREVIOUS_OUTPUT, Residual, Result, Tensor, Value, Weight};
 use quantmill_quant::Format;
 
 use super::linear::Ending;
@@ -115,7 +115,7 @@ pub fn norm() -> Kernel {
 
 /// Makes any gate in a kernel use GELU.
 pub fn with_gelu(kernel: Kernel) -> Kernel {
-    let [linear, cubic] = Gating::GELU;
+    let [linear, cubic] = Activation::GELU;
     kernel.define("GELU", format!("{{{linear:?}f, {cubic:?}f}}"))
 }
 
@@ -126,7 +126,7 @@ pub fn run_of(operands: &[Operand]) -> usize {
 
 /// A thread takes `run` elements.
 pub fn finish(ending: Ending, splits: usize, run: usize) -> Kernel {
-    let kernel = Kernel::new::<FinishArgs>("finish", 8).define("TAIL", ending.name());
+    let kernel = Kernel::new::<FinishArgs>("finish", 8).define("EPILOGUE", ending.name());
     kernel.define("SPLITS", splits).define("RUN", run)
 }
 
@@ -230,14 +230,19 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub(super) fn cap(
+    pub(super) fn softcap(
         &mut self,
         input: Value,
-        cap: f32,
+        softcap: f32,
         output: Value,
         extent: Extent,
     ) -> Result<()> {
-        self.finish(&[self.operand(input, output)?], Ending::Cap(cap), Partials::WHOLE, extent);
+        self.finish(
+            &[self.operand(input, output)?],
+            Ending::Softcap(softcap),
+            Partials::WHOLE,
+            extent,
+        );
         Ok(())
     }
 

@@ -10,10 +10,10 @@ use quantmill_quant::{Format, Shape};
 use rayon::prelude::*;
 
 use super::convolution::Variant;
+use super::images::{self, Elements};
 use super::linear::{Ending, Input, Part, Product};
 use super::matmul::{self, Panels, Tiling};
 use super::matvec::Matvec;
-use super::pictures::{self, Elements};
 use super::{attention, exact, experts, low_rank, outputs, rows};
 use crate::hardware::Hardware;
 use crate::kernel::{Kernel, SOURCES};
@@ -86,18 +86,19 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         rows::transfer(),
         rows::norm(),
         outputs::select_outputs(),
-        outputs::steer(),
+        outputs::process_logits(),
         outputs::rank(),
         outputs::log_prob(),
     ]);
-    kernels
-        .extend([Ending::Gate, Ending::Cap(1.0)].map(|it| rows::with_gelu(rows::finish(it, 1, 1))));
+    kernels.extend(
+        [Ending::Gate, Ending::Softcap(1.0)].map(|it| rows::with_gelu(rows::finish(it, 1, 1))),
+    );
     kernels.extend(outputs::sample(128_256));
-    kernels.extend(picture_variants(hardware));
+    kernels.extend(image_variants(hardware));
     kernels
 }
 
-fn picture_variants(hardware: Hardware) -> Vec<Kernel> {
+fn image_variants(hardware: Hardware) -> Vec<Kernel> {
     let (half, float) = (Element::F16, Element::F32);
     let plain = Elements { input: half, residual: None, output: half, normed: false, silu: false };
     let fused = Elements { residual: Some(half), normed: true, silu: true, ..plain };
@@ -114,8 +115,8 @@ fn picture_variants(hardware: Hardware) -> Vec<Kernel> {
         variant(down, [128, 128], plain),
     ];
     let exact = variant(down, [8, 8], Elements { input: float, output: float, ..plain }).exact();
-    let others = [pictures::map(fused, true), pictures::moments(half), pictures::statistics()];
-    let attention = [pictures::pack(half, half), pictures::pack(float, float), pictures::softmax()];
+    let others = [images::map(fused, true), images::moments(half), images::statistics()];
+    let attention = [images::pack(half, half), images::pack(float, float), images::softmax()];
     let fast = convolutions.map(|variant| variant.fast(hardware).0);
     fast.into_iter().chain([exact]).chain(others).chain(attention).collect()
 }

@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use quantmill_engine::{
-    Error, Event, Finish, Generation, Goal, Overlay, Request, RequestId, Scheduler, Steering,
+    Error, Event, Finish, Generation, Goal, LogitProcessing, Overlay, Request, RequestId, Scheduler,
 };
 use quantmill_graph::{
     Batch, Limits, NO_ADAPTER, NO_PAGE, NO_TOKEN, Output, PAGE_TOKENS, PREVIOUS_OUTPUT, Sampling,
@@ -44,8 +44,8 @@ fn alone(request: &Request, window: Option<usize>) -> Vec<u32> {
 }
 
 fn request(prompt: &[u32], max_tokens: usize, change: impl FnOnce(&mut Generation)) -> Request {
-    let (sampling, steering) = (Sampling::default(), Steering::default());
-    let mut how = Generation { max_tokens, sampling, seed: 5, end_tokens: vec![], steering };
+    let (sampling, processing) = (Sampling::default(), LogitProcessing::default());
+    let mut how = Generation { max_tokens, sampling, seed: 5, end_tokens: vec![], processing };
     change(&mut how);
     Request::new(prompt.into(), Goal::Generate(how), Overlay::BASE)
 }
@@ -240,7 +240,7 @@ fn planning_ahead_wastes_a_row_after_an_end_token_and_none_at_a_limit() {
 #[test]
 fn nothing_is_planned_ahead_of_a_token_that_a_penalty_needs() {
     let mut rig = Rig::new(LIMITS, None, None).overlapping();
-    rig.submit(request(&[1], 9, |how| how.steering.presence_penalty = 1.0));
+    rig.submit(request(&[1], 9, |how| how.processing.presence_penalty = 1.0));
     rig.submit(generate(&[2], 9));
     rig.finish();
     assert_eq!((rig.steps_planned_ahead(), rig.batches.len()), (0, 9));
@@ -402,7 +402,7 @@ fn logits_that_are_not_finite_fail_only_their_own_request() {
 #[test]
 fn a_guided_request_waits_for_each_mask_while_others_go_on() {
     let mut rig = Rig::new(LIMITS, None, None);
-    let guided = rig.submit(request(&[1], 5, |how| how.steering.mask = Some(vec![3])));
+    let guided = rig.submit(request(&[1], 5, |how| how.processing.mask = Some(vec![3])));
     rig.submit(generate(&[2], 5));
     (0..2).for_each(|_| rig.step());
     assert!(rig.scheduler.awaits_masks());
@@ -416,8 +416,8 @@ fn a_guided_request_waits_for_each_mask_while_others_go_on() {
 fn penalties_count_the_answer_alone_and_add_to_the_chosen_biases() {
     let mut rig = Rig::new(LIMITS, None, None);
     rig.submit(request(&[1, 8], 9, |how| {
-        how.steering.biases = [(7, 10.0), (9, -1.0)].into();
-        (how.steering.presence_penalty, how.steering.frequency_penalty) = (2.0, 0.5);
+        how.processing.biases = [(7, 10.0), (9, -1.0)].into();
+        (how.processing.presence_penalty, how.processing.frequency_penalty) = (2.0, 0.5);
     }));
     for token in [7, 3, 7] {
         rig.scheduler.plan();
@@ -444,17 +444,18 @@ fn scoring_reports_each_target_from_its_first_position_on() {
 fn requests_that_cannot_be_done_are_refused() {
     let too_long = generate(&[1; 301], 1).check(300, 2000);
     assert!(matches!(too_long, Err(Error::PromptTooLong { tokens: 301, context: 300 })));
-    let steered = |change: fn(&mut Steering)| request(&[1], 1, |how| change(&mut how.steering));
+    let processed =
+        |change: fn(&mut LogitProcessing)| request(&[1], 1, |how| change(&mut how.processing));
     for (request, expected) in [
         (generate(&[], 1), "no tokens"),
         (generate(&[1], 0), "at least one"),
         (generate(&[2000], 1), "token 2000"),
         (score([1, 2], 1), "left to score"),
-        (steered(|it| it.biases = [(2001, 1.0)].into()), "token 2001"),
-        (steered(|it| it.biases = [(1, f32::NAN)].into()), "-100 to 100"),
-        (steered(|it| it.biases = (0..1025).map(|id| (id, 1.0)).collect()), "1024"),
-        (steered(|it| it.presence_penalty = 2.5), "-2 to 2"),
-        (steered(|it| it.mask = Some(vec![1])), "a bit for each"),
+        (processed(|it| it.biases = [(2001, 1.0)].into()), "token 2001"),
+        (processed(|it| it.biases = [(1, f32::NAN)].into()), "-100 to 100"),
+        (processed(|it| it.biases = (0..1025).map(|id| (id, 1.0)).collect()), "1024"),
+        (processed(|it| it.presence_penalty = 2.5), "-2 to 2"),
+        (processed(|it| it.mask = Some(vec![1])), "a bit for each"),
     ] {
         let error = request.check(300, 2000).unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");

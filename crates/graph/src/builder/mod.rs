@@ -3,9 +3,9 @@
 use quantmill_quant::Shape;
 
 use crate::{
-    Attention, AttentionLayer, Cache, Element, Error, Experts, Gating, Heads, Home, Linear,
-    LowRank, Mixture, Norm, Op, Precision, Program, Projection, Residual, Result, Route, Routing,
-    Rows, StateGroup, Tail, Tensor, TensorSpec, Value, ValueInfo, Weight,
+    Activation, Attention, AttentionLayer, Element, Epilogue, Error, Experts, Heads, Home, KvCache,
+    Linear, LowRank, Mixture, Norm, Op, Precision, Program, Projection, Residual, Result, Route,
+    Routing, Rows, StateGroup, Tensor, TensorSpec, Value, ValueInfo, Weight,
 };
 
 /// Returns a shape error from the enclosing function unless the condition holds.
@@ -17,8 +17,8 @@ macro_rules! ensure {
     };
 }
 
+mod images;
 mod outputs;
-mod pictures;
 
 /// A program under construction. Each method appends the [`Op`] of its name.
 #[derive(Debug)]
@@ -105,12 +105,12 @@ impl Builder {
         let height = projection.shape().rows;
         product("linear", projection, Shape::matrix(height, width))?;
         let output = self.floats(rows, height);
-        let (projections, tail) = (vec![projection.clone()], Tail::Separate(vec![output]));
-        self.push(Op::Linear(Linear { input, norm: None, projections, tail }), output)
+        let (projections, epilogue) = (vec![projection.clone()], Epilogue::Separate(vec![output]));
+        self.push(Op::Linear(Linear { input, norm: None, projections, epilogue }), output)
     }
 
     /// `activation(gate) * up`
-    pub fn gate(&mut self, gate: Value, up: Value, activation: Gating) -> Result<Value> {
+    pub fn gate(&mut self, gate: Value, up: Value, activation: Activation) -> Result<Value> {
         let output = self.like_both("gate", gate, up)?;
         self.push(Op::Gate { gate, up, activation, output }, output)
     }
@@ -121,11 +121,11 @@ impl Builder {
         self.push(Op::Add { branch, residual: Residual { base, scale }, output }, output)
     }
 
-    /// `cap * tanh(input / cap)`
-    pub fn cap(&mut self, input: Value, cap: f32) -> Result<Value> {
-        ensure!(is_cap(cap), "cap", "the cap is {cap}, not a positive number");
-        let output = self.like_both("cap", input, input)?;
-        self.push(Op::Cap { input, cap, output }, output)
+    /// `softcap * tanh(input / softcap)`
+    pub fn softcap(&mut self, input: Value, softcap: f32) -> Result<Value> {
+        ensure!(is_softcap(softcap), "softcap", "the softcap is {softcap}, not a positive number");
+        let output = self.like_both("softcap", input, input)?;
+        self.push(Op::Softcap { input, softcap, output }, output)
     }
 
     /// Attention of the batch's sequences over their pages of the layer's cache.
@@ -142,14 +142,14 @@ impl Builder {
             let fits = rows == Rows::Tokens && Some(width) == heads.checked_mul(dim);
             ensure!(fits, OP, "{heads} heads of {dim} do not match {rows:?} rows of {width}");
         }
-        ensure!(layer.cap.is_none_or(is_cap), OP, "the cap is not a positive number");
+        ensure!(layer.softcap.is_none_or(is_softcap), OP, "the softcap is not a positive number");
         let pairs = layer.rope.pairs().next_multiple_of(4).clamp(4, dim / 2);
         vector(OP, "the frequencies", Some(&layer.rope.frequencies), pairs)?;
         for norm in [&layer.query_norm, &layer.key_norm].into_iter().flatten() {
             vector(OP, "a head's gain", Some(&norm.gain), dim)?;
         }
-        let spec = Cache::spec(layer.heads, layer.pages().max(1), self.program.precision);
-        let Cache { keys, values } = &layer.cache;
+        let spec = KvCache::spec(layer.heads, layer.pages().max(1), self.program.precision);
+        let KvCache { keys, values } = &layer.cache;
         let paged = keys.spec() == spec && values.spec() == spec && !keys.is(values);
         ensure!(paged, OP, "the cache is {keys:?} and {values:?}, not two tensors of {spec:?}");
 
@@ -189,7 +189,7 @@ impl Builder {
         input: Value,
         mixture: Mixture,
         stacks: [Projection; 3],
-        activation: Gating,
+        activation: Activation,
     ) -> Result<Value> {
         const OP: &str = "experts";
         let (rows, width) = self.shape(OP, input)?;
@@ -260,13 +260,13 @@ impl Builder {
     fn shape(&self, op: &'static str, value: Value) -> Result<(Rows, usize)> {
         let info = self.info(op, value)?;
         ensure!(info.element == Element::F32, op, "the operand holds ids, not floats");
-        ensure!(info.grid.is_none(), op, "the operand holds pictures, not rows");
+        ensure!(info.grid.is_none(), op, "the operand holds images, not rows");
         Ok((info.rows, info.width))
     }
 }
 
-fn is_cap(cap: f32) -> bool {
-    cap.is_normal() && cap > 0.0
+fn is_softcap(softcap: f32) -> bool {
+    softcap.is_normal() && softcap > 0.0
 }
 
 /// Checks a projection of an op whose kernels take no bias.

@@ -13,9 +13,9 @@ impl Builder {
     }
 
     /// Applies each output row's biases and mask.
-    pub fn steer(&mut self, logits: Value) -> Result<Value> {
-        let output = self.floats(Rows::Outputs, self.vocabulary("steer", logits)?);
-        self.push(Op::Steer { logits, output }, output)
+    pub fn process_logits(&mut self, logits: Value) -> Result<Value> {
+        let output = self.floats(Rows::Outputs, self.vocabulary("process_logits", logits)?);
+        self.push(Op::ProcessLogits { logits, output }, output)
     }
 
     /// Picks a token id for each output row.

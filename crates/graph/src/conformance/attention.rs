@@ -2,7 +2,7 @@
 
 use super::trial::Trial;
 use super::{Rounding, Table};
-use crate::{AttentionLayer, Batch, Cache, Heads, Limits, NO_PAGE, PAGE_TOKENS, Result, Rope};
+use crate::{AttentionLayer, Batch, Heads, KvCache, Limits, NO_PAGE, PAGE_TOKENS, Result, Rope};
 
 /// For each step, how many tokens each sequence adds.
 type Schedule = &'static [&'static [usize]];
@@ -19,7 +19,7 @@ struct Variant {
     norms_last: bool,
     /// The pairs of a head that rotate.
     pairs: usize,
-    cap: Option<f32>,
+    softcap: Option<f32>,
     window: Option<usize>,
     schedule: Schedule,
     sizes: Sizes,
@@ -56,7 +56,7 @@ pub fn cases(table: &mut Table) {
         head_norms: false,
         norms_last: false,
         pairs: dim / 2,
-        cap: None,
+        softcap: None,
         window: None,
         schedule,
         sizes: Sizes::ORDINARY,
@@ -71,7 +71,7 @@ pub fn cases(table: &mut Table) {
         ("head-norms", normed),
         ("part-rotated", Variant { pairs: 20, ..normed }),
         ("norms-last", Variant { norms_last: true, pairs: 32, ..normed }),
-        ("capped", Variant { cap: Some(1.5), ..plain(2, 1, 64, CHUNKS_THEN_DECODE) }),
+        ("capped", Variant { softcap: Some(1.5), ..plain(2, 1, 64, CHUNKS_THEN_DECODE) }),
         ("window", Variant { window: Some(40), ..plain(4, 2, 32, AROUND_WINDOW) }),
         ("window-of-one", Variant { window: Some(1), ..plain(4, 2, 32, RAGGED) }),
         ("wide-window", Variant { window: Some(40), ..plain(2, 1, 128, AROUND_WINDOW) }),
@@ -95,7 +95,7 @@ pub fn cases(table: &mut Table) {
             ("grouped", plain(8, 2, 128, CHUNKS_THEN_DECODE)),
             ("head-norms", normed),
             ("ungrouped", plain(3, 3, 80, RAGGED)),
-            ("capped", Variant { cap: Some(1.5), ..plain(2, 1, 64, CHUNKS_THEN_DECODE) }),
+            ("capped", Variant { softcap: Some(1.5), ..plain(2, 1, 64, CHUNKS_THEN_DECODE) }),
             ("wide-window", Variant { window: Some(40), ..plain(2, 1, 128, AROUND_WINDOW) }),
         ] {
             let body = move |trial: &mut Trial| run(trial, Variant { sizes, ..variant });
@@ -162,8 +162,8 @@ fn run(trial: &mut Trial, variant: Variant) -> Result<()> {
 }
 
 fn layer(trial: &mut Trial, variant: Variant, pages: usize) -> Result<AttentionLayer> {
-    let Variant { heads, head_norms, norms_last, pairs, cap, window, .. } = variant;
-    let spec = Cache::spec(heads, pages, trial.precision);
+    let Variant { heads, head_norms, norms_last, pairs, softcap, window, .. } = variant;
+    let spec = KvCache::spec(heads, pages, trial.precision);
     let [keys, values] = [(); 2].map(|()| {
         let tensor = trial.device.alloc(spec)?;
         trial.device.write(&tensor, 0, &vec![0xff; spec.bytes()]).map(|()| tensor)
@@ -178,9 +178,9 @@ fn layer(trial: &mut Trial, variant: Variant, pages: usize) -> Result<AttentionL
         query_norm: query_norm?,
         key_norm: key_norm?,
         norms_last,
-        cap,
+        softcap,
         rope: Rope { frequencies: trial.device.upload(&frequencies)?, magnitude: 1.1 },
-        cache: Cache { keys: keys?, values: values? },
+        cache: KvCache { keys: keys?, values: values? },
         window,
         scale: (heads.dim as f32).sqrt().recip(),
     })

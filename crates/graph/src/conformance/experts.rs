@@ -7,7 +7,7 @@ use quantmill_quant::{Format, Shape};
 
 use super::trial::{Trial, whole_blocks};
 use super::{Rounding, Table};
-use crate::{Batch, Gating, Limits, LowRank, Projection, Result, Routing, Scoring, Weight};
+use crate::{Activation, Batch, Limits, LowRank, Projection, Result, Routing, Scoring, Weight};
 
 /// How rows spread over the experts.
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ struct Variant {
     /// The ranks of the low-rank terms of gate, up and down; 0 for none.
     ranks: [usize; 3],
     counts: &'static [usize],
-    gating: Gating,
+    activation: Activation,
 }
 
 pub fn cases(table: &mut Table) {
@@ -62,7 +62,7 @@ pub fn cases(table: &mut Table) {
         shared: false,
         ranks: [0; 3],
         counts: &[1, 2, 5, 21, 170],
-        gating: Gating::Silu,
+        activation: Activation::Silu,
     };
     let by_format = Format::ALL.iter().map(|&format| {
         (format.to_string(), Variant { formats: [format; 2], counts: &[1, 40], ..base })
@@ -75,7 +75,7 @@ pub fn cases(table: &mut Table) {
         ("one-busy-expert", Variant { top_k: 1, load: Load::Crowded, ..base }),
         ("ties", Variant { top_k: 3, load: Load::Tied, counts: &[1, 21], ..base }),
         // The dense block keeps SiLU, so one program has both activations.
-        ("gelu", Variant { gating: Gating::Gelu, shared: true, counts: &[1, 21], ..base }),
+        ("gelu", Variant { activation: Activation::Gelu, shared: true, counts: &[1, 21], ..base }),
         ("shared-expert", Variant { shared: true, counts: &[1, 21], ..base }),
         ("adapted", Variant { ranks: [8, 16, 24], ..base }),
         ("partly-adapted", Variant { ranks: [0, 8, 0], counts: &[1, 21], ..base }),
@@ -165,7 +165,7 @@ fn softmax_of(top_k: usize) -> Routing {
 
 /// Norm, route, experts and residual.
 fn mix(trial: &mut Trial, variant: Variant) -> Result<()> {
-    let Variant { experts: stack, top_k, load, formats, gain, shared, ranks, counts, gating } =
+    let Variant { experts: stack, top_k, load, formats, gain, shared, ranks, counts, activation } =
         variant;
     let (width, hidden) = (whole_blocks(formats[0], 150), whole_blocks(formats[1], 75));
     let mut norm = trial.norm(width)?;
@@ -184,7 +184,7 @@ fn mix(trial: &mut Trial, variant: Variant) -> Result<()> {
     let input = builder.input(width)?;
     let normed = builder.norm(input, &norm)?;
     let mixture = builder.route(normed, &Projection::of(router), &softmax_of(top_k))?;
-    let branch = builder.experts(normed, mixture, stacks, gating)?;
+    let branch = builder.experts(normed, mixture, stacks, activation)?;
     let mut output = builder.add(input, branch, 4.0)?;
     if shared {
         let mut dense = |like: &Weight| {
@@ -192,7 +192,7 @@ fn mix(trial: &mut Trial, variant: Variant) -> Result<()> {
         };
         let (gate, up) =
             (builder.linear(normed, &dense(&gate)?)?, builder.linear(normed, &dense(&up)?)?);
-        let hidden = builder.gate(gate, up, Gating::Silu)?;
+        let hidden = builder.gate(gate, up, Activation::Silu)?;
         let branch = builder.linear(hidden, &dense(&down)?)?;
         output = builder.add(output, branch, 2.0)?;
     }

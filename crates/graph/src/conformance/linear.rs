@@ -4,7 +4,7 @@ use quantmill_quant::{Format, Packed, Shape};
 
 use super::trial::{Trial, whole_blocks};
 use super::{Rounding, Table};
-use crate::{Batch, Gating, Limits, Projection, Result};
+use crate::{Activation, Batch, Limits, Projection, Result};
 
 /// Token counts around the thresholds and tile sizes of all back ends.
 const TOKEN_COUNTS: &[usize] = &[1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 257];
@@ -64,19 +64,19 @@ pub fn cases(table: &mut Table) {
         ("own-column-factors", [Format::Q8_2F; 3], 1.0),
         ("beyond-f16", [Format::BF16; 3], 1e3),
     ] {
-        let body = move |trial: &mut Trial| feed_forward(trial, formats, spread, Gating::Silu);
+        let body = move |trial: &mut Trial| feed_forward(trial, formats, spread, Activation::Silu);
         table.both(&format!("linear/fused/feed-forward/{name}"), Rounding::of(formats[0]), body);
     }
     // Gates of one format are fused, and others are not.
     for (name, up) in [("fused", Format::F16), ("apart", Format::F32)] {
         let formats = [Format::F16, up, Format::F16];
-        let body = move |trial: &mut Trial| feed_forward(trial, formats, 1.0, Gating::Gelu);
+        let body = move |trial: &mut Trial| feed_forward(trial, formats, 1.0, Activation::Gelu);
         table.both(&format!("linear/gelu/{name}"), Rounding::Half, body);
     }
     table.fast("linear/capped", Rounding::None, |trial| {
         let mut builder = trial.builder();
         let input = builder.input(300)?;
-        let output = builder.cap(input, 30.0)?;
+        let output = builder.softcap(input, 30.0)?;
         builder.output(output)?;
         trial.map_rows(builder, &[1, 12], 40.0)
     });
@@ -94,7 +94,7 @@ fn sized_weights(trial: &mut Trial, format: Format, size: f32) -> Result<()> {
     let inputs = [builder.input(shape.columns)?, builder.input(shape.columns)?];
     let alone = builder.linear(inputs[0], &up)?;
     let (gate, up) = (builder.linear(inputs[1], &gate)?, builder.linear(inputs[1], &up)?);
-    let gated = builder.gate(gate, up, Gating::Silu)?;
+    let gated = builder.gate(gate, up, Activation::Silu)?;
     builder.output(alone)?;
     builder.output(gated)?;
     let mut compiled = trial.compile(builder, Limits::rows(12))?;
@@ -174,7 +174,12 @@ fn three_formats(trial: &mut Trial) -> Result<()> {
 
 /// Norm, gate, up, down and residual. `gain` scales the norm, and so the hidden values by its
 /// square.
-fn feed_forward(trial: &mut Trial, formats: [Format; 3], gain: f32, gating: Gating) -> Result<()> {
+fn feed_forward(
+    trial: &mut Trial,
+    formats: [Format; 3],
+    gain: f32,
+    activation: Activation,
+) -> Result<()> {
     let (width, hidden) = (256, whole_blocks(formats[2], 280));
     let mut norm = trial.norm(width)?;
     norm.gain = trial.tensor(width, gain)?;
@@ -185,7 +190,7 @@ fn feed_forward(trial: &mut Trial, formats: [Format; 3], gain: f32, gating: Gati
     let input = builder.input(width)?;
     let normed = builder.norm(input, &norm)?;
     let (gate, up) = (builder.linear(normed, &gate)?, builder.linear(normed, &up)?);
-    let hidden = builder.gate(gate, up, gating)?;
+    let hidden = builder.gate(gate, up, activation)?;
     let branch = builder.linear(hidden, &down)?;
     let output = builder.add(input, branch, 0.5)?;
     builder.output(output)?;

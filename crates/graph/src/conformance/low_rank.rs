@@ -4,7 +4,7 @@ use quantmill_quant::{Format, Shape};
 
 use super::trial::Trial;
 use super::{Rounding, Table};
-use crate::{Batch, Builder, Gating, Limits, Output, Projection, Result};
+use crate::{Activation, Batch, Builder, Limits, Output, Projection, Result};
 
 /// One for each family of kernels.
 const COUNTS: &[usize] = &[1, 3, 12, 130];
@@ -94,7 +94,7 @@ fn feed_forward(trial: &mut Trial, width: usize, hidden: usize, counts: &[usize]
     let input = builder.input(width)?;
     let normed = builder.norm(input, &norm)?;
     let (gate, up) = (builder.linear(normed, &gate)?, builder.linear(normed, &up)?);
-    let hidden = builder.gate(gate, up, Gating::Silu)?;
+    let hidden = builder.gate(gate, up, Activation::Silu)?;
     let branch = builder.linear(hidden, &down)?;
     let output = builder.add(input, branch, 0.5)?;
     builder.output(output)?;

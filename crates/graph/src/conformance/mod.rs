@@ -2,13 +2,13 @@
 
 mod attention;
 mod experts;
+mod images;
 mod linear;
+mod logit_edits;
 mod low_rank;
 mod observation;
-mod pictures;
 mod rows;
 mod sampling;
-mod steering;
 mod trial;
 
 use std::fmt;
@@ -131,8 +131,8 @@ pub fn cases() -> Vec<Case> {
     experts::cases(&mut table);
     low_rank::cases(&mut table);
     sampling::cases(&mut table);
-    steering::cases(&mut table);
-    pictures::cases(&mut table);
+    logit_edits::cases(&mut table);
+    images::cases(&mut table);
     table.0
 }
 

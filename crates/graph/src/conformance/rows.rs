@@ -4,7 +4,7 @@ use quantmill_quant::{Format, Shape};
 
 use super::trial::{Trial, whole_blocks};
 use super::{Rounding, Table};
-use crate::{Batch, Element, Gating, Limits, Output, PREVIOUS_OUTPUT, Result, TensorSpec};
+use crate::{Activation, Batch, Element, Limits, Output, PREVIOUS_OUTPUT, Result, TensorSpec};
 
 pub fn cases(table: &mut Table) {
     for &format in Format::ALL {
@@ -35,7 +35,7 @@ fn elementwise(trial: &mut Trial, width: usize) -> Result<()> {
     let mut builder = trial.builder();
     let input = builder.input(width)?;
     let normed = builder.norm(input, &norm)?;
-    let gated = builder.gate(input, normed, Gating::Silu)?;
+    let gated = builder.gate(input, normed, Activation::Silu)?;
     let sum = builder.add(input, gated, 0.25)?;
     for value in [normed, gated, sum] {
         builder.output(value)?;

@@ -1,8 +1,8 @@
 //! Attention, one row and one head at a time. A page holds its positions' rows in order.
 
 use super::Cells;
-use super::step::{Step, capped, normalise, softmax};
-use crate::{Attention, Cache, PAGE_TOKENS, Result};
+use super::step::{Step, normalise, softcapped, softmax};
+use crate::{Attention, KvCache, PAGE_TOKENS, Result};
 
 pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
     let (layer, batch) = (&op.layer, step.batch);
@@ -13,7 +13,7 @@ pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
     let caches = (layer.cache.keys.storage::<Cells>()?, layer.cache.values.storage::<Cells>()?);
     let (mut cached_keys, mut cached_values) = (caches.0.lock(), caches.1.lock());
 
-    let page_len = Cache::page_len(layer.heads, layer.cache.keys.spec().element);
+    let page_len = KvCache::page_len(layer.heads, layer.cache.keys.spec().element);
     let mut output = vec![];
     for sequence in &batch.sequences {
         let table = batch.table(sequence, op.group);
@@ -46,7 +46,7 @@ pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
                     let dot: f64 =
                         query.iter().zip(&cached_keys[start..]).map(|(q, k)| q * k).sum();
                     let score = dot * f64::from(layer.scale);
-                    layer.cap.map_or(score, |cap| capped(score, cap))
+                    layer.softcap.map_or(score, |softcap| softcapped(score, softcap))
                 };
                 let shares = softmax(&starts.iter().map(score).collect::<Vec<_>>());
                 output.extend((0..dim).map(|i| -> f64 {

@@ -2,7 +2,7 @@
 
 mod attention;
 mod experts;
-mod pictures;
+mod images;
 mod sample;
 mod step;
 
@@ -35,8 +35,8 @@ impl Default for Oracle {
             rounds_to_int8: false,
             step_tokens: 512,
             steps_in_flight: 2,
-            step_pictures: 1,
-            half_pictures: false,
+            step_images: 1,
+            half_images: false,
         };
         Self { caps }
     }

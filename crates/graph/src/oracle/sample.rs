@@ -1,19 +1,19 @@
-//! Steering, and sampling and ranking by a full sort.
+//! Logit processing, and sampling and ranking by a full sort.
 
 use super::step::{Step, softmax};
-use crate::{Batch, NO_TOKEN, RANKED_TOKENS, Sampling, Steering, Value};
+use crate::{Batch, LogitEdits, NO_TOKEN, RANKED_TOKENS, Sampling, Value};
 
-pub fn steer(logits: &[f64], batch: &Batch, steering: Steering) -> Vec<f64> {
-    let mut steered = logits.to_vec();
-    for bias in batch.biases_of(steering) {
-        steered[bias.token as usize] += f64::from(bias.amount);
+pub fn process_logits(logits: &[f64], batch: &Batch, edits: LogitEdits) -> Vec<f64> {
+    let mut processed = logits.to_vec();
+    for bias in batch.biases_of(edits) {
+        processed[bias.token as usize] += f64::from(bias.amount);
     }
-    for (token, logit) in steered.iter_mut().enumerate() {
-        if steering.mask.is_some_and(|at| batch.masks[at + token / 32] >> (token % 32) & 1 == 0) {
-            *logit += f64::from(Steering::FORBIDDEN);
+    for (token, logit) in processed.iter_mut().enumerate() {
+        if edits.mask.is_some_and(|at| batch.masks[at + token / 32] >> (token % 32) & 1 == 0) {
+            *logit += f64::from(LogitEdits::FORBIDDEN);
         }
     }
-    steered
+    processed
 }
 
 /// The ranked ids and their log-probabilities.

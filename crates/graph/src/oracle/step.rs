@@ -2,10 +2,10 @@
 
 use std::f64::consts::PI;
 
-use super::{Cells, Decoded, attention, experts, pictures, sample};
+use super::{Cells, Decoded, attention, experts, images, sample};
 use crate::{
-    Batch, Gating, Home, Linear, LowRank, Norm, Op, PREVIOUS_OUTPUT, Program, Projection, Residual,
-    Result, Tail, Value,
+    Activation, Batch, Epilogue, Home, Linear, LowRank, Norm, Op, PREVIOUS_OUTPUT, Program,
+    Projection, Residual, Result, Value,
 };
 
 /// The values computed so far.
@@ -57,10 +57,10 @@ impl<'a> Step<'a> {
     }
 
     /// `activation(gate) * up`
-    pub fn gated(gating: Gating, gate: &[f64], up: &[f64]) -> Vec<f64> {
-        let activation = |x: f64| match gating {
-            Gating::Silu => x * sigmoid(x),
-            Gating::Gelu => {
+    pub fn gated(activation: Activation, gate: &[f64], up: &[f64]) -> Vec<f64> {
+        let activation = |x: f64| match activation {
+            Activation::Silu => x * sigmoid(x),
+            Activation::Gelu => {
                 x / 2.0 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
             }
         };
@@ -91,7 +91,7 @@ impl<'a> Step<'a> {
         let outputs = self.batch.outputs.iter();
         let cells = match op {
             Op::Linear(op) => return self.linear(op),
-            Op::Picture(op) => return pictures::evaluate(self, op),
+            Op::Image(op) => return images::evaluate(self, op),
             Op::Route(op) => return experts::route(self, op),
             Op::Rank { logits, sampled, .. } => return Ok(sample::rank(self, *logits, *sampled)),
             Op::Experts(op) => experts::mix(self, op)?,
@@ -114,15 +114,17 @@ impl<'a> Step<'a> {
                 Self::gated(*activation, self.cells(*gate), self.cells(*up))
             }
             Op::Add { branch, residual, .. } => self.add(*residual, self.cells(*branch)),
-            Op::Cap { input, cap, .. } => {
-                self.cells(*input).iter().map(|&x| capped(x, *cap)).collect()
+            Op::Softcap { input, softcap, .. } => {
+                self.cells(*input).iter().map(|&x| softcapped(x, *softcap)).collect()
             }
             Op::SelectOutputs { input, .. } => {
                 let rows: Vec<_> = self.rows(*input).collect();
                 outputs.flat_map(|output| rows[output.row]).copied().collect()
             }
-            Op::Steer { logits, .. } => (outputs.zip(self.rows(*logits)))
-                .flat_map(|(output, logits)| sample::steer(logits, self.batch, output.steering))
+            Op::ProcessLogits { logits, .. } => (outputs.zip(self.rows(*logits)))
+                .flat_map(|(output, logits)| {
+                    sample::process_logits(logits, self.batch, output.edits)
+                })
                 .collect(),
             Op::Sample { logits, .. } => (outputs.zip(self.rows(*logits)))
                 .map(|(output, logits)| sample::pick(logits, &output.sampling).into())
@@ -145,12 +147,12 @@ impl<'a> Step<'a> {
             }
             results.push(result);
         }
-        Ok(match op.tail {
-            Tail::Separate(_) => results,
-            Tail::Gate { activation, .. } => {
+        Ok(match op.epilogue {
+            Epilogue::Separate(_) => results,
+            Epilogue::Gate { activation, .. } => {
                 vec![Self::gated(activation, &results[0], &results[1])]
             }
-            Tail::Add { residual, .. } => vec![self.add(residual, &results[0])],
+            Epilogue::Add { residual, .. } => vec![self.add(residual, &results[0])],
         })
     }
 }
@@ -192,8 +194,8 @@ pub fn project(
     Ok(products)
 }
 
-pub fn capped(x: f64, cap: f32) -> f64 {
-    if x.is_finite() { f64::from(cap) * (x / f64::from(cap)).tanh() } else { x }
+pub fn softcapped(x: f64, softcap: f32) -> f64 {
+    if x.is_finite() { f64::from(softcap) * (x / f64::from(softcap)).tanh() } else { x }
 }
 
 pub fn sigmoid(x: f64) -> f64 {

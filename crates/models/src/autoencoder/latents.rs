@@ -4,7 +4,7 @@ use std::fmt;
 
 use quantmill_graph::Grid;
 
-use super::{Autoencoder, Family, Picture};
+use super::{Autoencoder, Family, Image};
 use crate::json::Object;
 use crate::{Error, Result};
 
@@ -108,7 +108,7 @@ impl Autoencoder {
             Family::Kl => Ok(self.raw_space()),
             Family::Flux2 => self.latent_space(),
             Family::MiniMaxH3 => {
-                Err(Error::Picture("MiniMax-H3's latents have no .latent form".into()))
+                Err(Error::Image("MiniMax-H3's latents have no .latent form".into()))
             }
         }
     }
@@ -165,11 +165,11 @@ impl LatentSpace {
     }
 
     /// The latents for an encoder's result. They are the posterior's mean: nothing is sampled.
-    pub fn latents_of(&self, moments: &Picture) -> Result<Picture> {
+    pub fn latents_of(&self, moments: &Image) -> Result<Image> {
         let (Grid { height, width, .. }, patch) = (moments.grid, self.patch);
         let grid =
             Grid { height: height / patch, width: width / patch, channels: self.packed_channels() };
-        Picture::from_fn(grid, |y, x, packed| {
+        Image::from_fn(grid, |y, x, packed| {
             let (channel, dy, dx) =
                 (packed / (patch * patch), packed / patch % patch, packed % patch);
             let (mean, deviation) = self.statistics_of(packed);
@@ -179,19 +179,19 @@ impl LatentSpace {
     }
 
     /// What the decoder takes for these latents.
-    pub fn decoder_input(&self, latents: &Picture) -> Result<Picture> {
+    pub fn decoder_input(&self, latents: &Image) -> Result<Image> {
         let (Grid { height, width, channels: found }, patch) = (latents.grid, self.patch);
         let expected = self.packed_channels();
         if found != expected {
             let hint = if found == self.channels { "; these look like raw ones" } else { "" };
             let problem = format!("the latents have {found} channels instead of {expected}{hint}");
-            return Err(Error::Picture(problem));
+            return Err(Error::Image(problem));
         }
         if !latents.values.iter().all(|value| value.is_finite()) {
-            return Err(Error::Picture("the latents have numbers that are not finite".into()));
+            return Err(Error::Image("the latents have numbers that are not finite".into()));
         }
         let grid = Grid { height: height * patch, width: width * patch, channels: self.channels };
-        Picture::from_fn(grid, |y, x, channel| {
+        Image::from_fn(grid, |y, x, channel| {
             let packed = (channel * patch + y % patch) * patch + x % patch;
             let (mean, deviation) = self.statistics_of(packed);
             (latents.at(y / patch, x / patch, packed) / self.scale + self.shift) * deviation + mean

@@ -158,7 +158,7 @@ impl<'a> Loader<'a> {
     }
 
     /// A kernel is `[outputs][inputs]`, then `[frames]` in a video model, then `[size][size]`
-    /// unless it is a linear layer. A picture comes after frames of zeros, so only the last frame
+    /// unless it is a linear layer. An image comes after frames of zeros, so only the last frame
     /// counts.
     fn filter(&mut self, name: &str, window: Window) -> Result<Filter> {
         let (kernel, size) = (self.take(name, "weight")?, window.size);

@@ -2,18 +2,18 @@
 //!
 //! Their depths and widths follow from their tensors, so a single file needs no configuration.
 
+mod image;
 mod latents;
 mod load;
 mod network;
-mod picture;
 
 use quantmill_files::AutoencoderFiles;
 use quantmill_graph::Border;
 use serde_json::json;
 
+pub use image::Image;
 pub use latents::{LatentSpace, Scaling};
 pub use network::{Block, Layer, Network, Norm};
-pub use picture::Picture;
 
 use crate::json::Object;
 use crate::{Error, Result};
@@ -21,9 +21,9 @@ use crate::{Error, Result};
 /// Which half of an autoencoder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    /// From a picture to the mean and log-variance of its latents.
+    /// From an image to the mean and log-variance of its latents.
     Encode,
-    /// From latents to a picture.
+    /// From latents to an image.
     Decode,
 }
 
@@ -77,7 +77,7 @@ impl Autoencoder {
             |ending: &str| files.tensors.keys().filter(|name| name.ends_with(ending)).count();
         let halvings = count("downsamplers.0.conv.weight").max(count("upsamplers.0.conv.weight"));
         if halvings > 8 {
-            return Err(Error::Config(format!("it halves a picture {halvings} times")));
+            return Err(Error::Config(format!("it halves an image {halvings} times")));
         }
         let strides: Option<Vec<usize>> = keys.get("spatial_downsample_factors")?;
         if let Some(strides) =
@@ -99,7 +99,7 @@ impl Autoencoder {
     /// Fails if it cannot work in this direction.
     pub fn check(&self, direction: Direction) -> Result<()> {
         if (self.family, direction) == (Family::MiniMaxH3, Direction::Decode) {
-            return Err(Error::Picture("MiniMax-H3 can only encode: its decoder is a ViT".into()));
+            return Err(Error::Image("MiniMax-H3 can only encode: its decoder is a ViT".into()));
         }
         Ok(())
     }
@@ -112,7 +112,7 @@ impl Autoencoder {
 
     /// What the encoder takes for RGB from 0 to 1: normalised, and padded at the bottom and right
     /// with its edge to a whole number of `patch` by `patch` latents.
-    pub fn prepare(&self, pixels: &Picture, patch: usize) -> Result<Picture> {
+    pub fn prepare(&self, pixels: &Image, patch: usize) -> Result<Image> {
         let (mean, deviation, least) = match self.family {
             // Reflection needs two latents along a side.
             Family::MiniMaxH3 => ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225], 2 * self.factor),

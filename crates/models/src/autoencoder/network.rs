@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use quantmill_graph::{
-    Activation, Builder, Device, Filter, GroupNorm, Precision, Result, Tensor, Value,
+    Builder, Device, Filter, GroupNorm, NormActivation, Precision, Result, Tensor, Value,
 };
 
 /// An encoder or a decoder.
@@ -21,7 +21,7 @@ pub struct Network {
     pub weight_bytes: usize,
 }
 
-/// A step from one picture to the next.
+/// A step from one image to the next.
 #[allow(missing_docs, reason = "each variant documents its fields in one formula")]
 #[allow(clippy::large_enum_variant, reason = "a network has a few dozen, mostly the largest")]
 pub enum Block {
@@ -61,9 +61,9 @@ impl Block {
                 let normed = norm.build(builder, x, None, false)?;
                 let [q, k, v] = projections.each_ref().map(|it| builder.convolution(normed, it));
                 let scale = (output.input_channels() as f32).sqrt().recip();
-                let mixed = builder.picture_attention([q?, k?, v?], scale)?;
+                let mixed = builder.image_attention([q?, k?, v?], scale)?;
                 let branch = builder.convolution(mixed, output)?;
-                builder.add_pictures(x, branch)
+                builder.add_images(x, branch)
             }
         }
     }
@@ -76,7 +76,7 @@ impl Block {
         branch: Value,
     ) -> Result<Value> {
         let base = shortcut.map_or(Ok(x), |filter| builder.convolution(x, filter))?;
-        builder.add_pictures(base, branch)
+        builder.add_images(base, branch)
     }
 }
 
@@ -115,7 +115,7 @@ impl Norm {
         let (gain, bias, epsilon) = (self.gain.clone(), self.bias.clone(), self.epsilon);
         builder.activate(
             x,
-            &Activation { norm: Some(GroupNorm { statistics, gain, bias, epsilon }), silu },
+            &NormActivation { norm: Some(GroupNorm { statistics, gain, bias, epsilon }), silu },
         )
     }
 }

@@ -2,7 +2,7 @@
 //! a key for each option, and each layer's sizes follow from its tensors, since pruned files differ
 //! from layer to layer.
 
-use quantmill_graph::{Gating, Routing, Scoring, Value};
+use quantmill_graph::{Activation, Routing, Scoring, Value};
 
 use super::{Family, granite_moe, llama, mixtral, qwen2_moe, qwen3};
 use crate::keys::{self, Key, Keys, MAX_SIZE, all_but_every, within};
@@ -84,8 +84,8 @@ pub fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
         ..llama
     };
     let activation = match keys.or(ACTIVATION, String::from("silu"))?.as_str() {
-        "silu" => Gating::Silu,
-        "gelu_tanh" => Gating::Gelu,
+        "silu" => Activation::Silu,
+        "gelu_tanh" => Activation::Gelu,
         other => return Err(Error::unsupported("hidden_act", other)),
     };
 
@@ -112,7 +112,12 @@ fn windows(keys: &mut Keys, layers: usize) -> Result<Vec<Option<usize>>> {
 }
 
 /// A layer's MLP or experts. Their sizes are recorded for the kinds of file that need keys for them.
-fn mlp(keys: &mut Keys, layer: &Trace, index: usize, activation: Gating) -> Result<Box<dyn Layer>> {
+fn mlp(
+    keys: &mut Keys,
+    layer: &Trace,
+    index: usize,
+    activation: Activation,
+) -> Result<Box<dyn Layer>> {
     if let Some(up) = layer.shape("ffn_up.weight") {
         return Ok(Box::new(Mlp {
             width: keys.record(keys::MLP_WIDTH, up.rows),

@@ -69,7 +69,7 @@ impl Layer for Attention<'_> {
             cache: layer.kv_cache(self.heads),
             window: self.window,
             scale: self.scale,
-            cap: self.softcap,
+            softcap: self.softcap,
         };
         let attended = layer.ops().attention([queries, keys, values], &attention)?;
         layer.linear(attended, "attn_output", layer.width(x), self.output_bias)

@@ -81,7 +81,7 @@ impl Decoder {
         let normed = norm.apply(model, wanted, "output_norm")?;
         let head = model.weight("output", ParameterKind::Head, self.table_shape());
         let logits = model.ops().linear(normed, &Projection::of(head))?;
-        Ok(self.logit_softcap.map_or(Ok(logits), |softcap| model.ops().cap(logits, softcap))?)
+        Ok(self.logit_softcap.map_or(Ok(logits), |softcap| model.ops().softcap(logits, softcap))?)
     }
 
     fn table_shape(&self) -> Shape {

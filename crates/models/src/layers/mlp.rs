@@ -1,6 +1,6 @@
 //! The gated MLP.
 
-use quantmill_graph::{Gating, Value};
+use quantmill_graph::{Activation, Value};
 
 use super::Layer;
 use crate::Result;
@@ -12,7 +12,7 @@ use crate::trace::Trace;
 pub struct Mlp {
     /// Its hidden units.
     pub width: usize,
-    pub activation: Gating,
+    pub activation: Activation,
     pub bias: bool,
 }
 
@@ -20,7 +20,7 @@ impl Mlp {
     /// SwiGLU without biases.
     pub fn read(keys: &mut Keys) -> Result<Self> {
         let width = keys.count(MLP_WIDTH, "MLP width", MAX_SIZE)?;
-        Ok(Self { width, activation: Gating::Silu, bias: false })
+        Ok(Self { width, activation: Activation::Silu, bias: false })
     }
 
     /// Applies it with `suffix` after the names of its weights.

@@ -1,6 +1,6 @@
 //! A mixture of experts: several MLPs, of which a router picks a few for each token.
 
-use quantmill_graph::{Gating, Mixture, Projection, Routing, Scoring, Value};
+use quantmill_graph::{Activation, Mixture, Projection, Routing, Scoring, Value};
 use quantmill_quant::Shape;
 
 use super::{Layer, Mlp};
@@ -15,7 +15,7 @@ pub struct Moe {
     pub top_k: usize,
     /// The hidden units of each expert.
     pub width: usize,
-    pub activation: Gating,
+    pub activation: Activation,
     pub scoring: Scoring,
     /// Whether a bias takes part in picking experts. It stays out of the routing weights.
     pub selection_bias: bool,
@@ -54,7 +54,7 @@ impl Moe {
                 experts.min(Routing::MAX_TOP_K),
             )?,
             width: keys.record(EXPERT_WIDTH, keys::within("expert width", width, MAX_SIZE)?),
-            activation: Gating::Silu,
+            activation: Activation::Silu,
             scoring: Scoring::Softmax,
             selection_bias: false,
             renormalise: keys.stated_or(RENORMALISE, renormalise)?,

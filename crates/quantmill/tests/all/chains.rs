@@ -7,9 +7,9 @@ use crate::{DEVICES, assert_close, open};
 
 /// `[height][width][channels]`
 #[derive(Clone)]
-struct Picture([usize; 3], Vec<f32>);
+struct Image([usize; 3], Vec<f32>);
 
-impl Picture {
+impl Image {
     fn from_fn(
         size @ [height, width, channels]: [usize; 3],
         value: impl Fn([usize; 3]) -> f32,
@@ -80,10 +80,10 @@ fn a_chain_means_its_ops_in_order_whatever_is_fused() -> quantmill::Result<()> {
         chain.silu()?.silu()?.upsample()?.convolution(&wide)?.upsample()
     };
     let expected = |values: &[f32]| {
-        let x = Picture(size, values.into());
+        let x = Image(size, values.into());
         let branch = x.norm(3, &gain, &bias).upsample().silu().convolve(&up).convolve(&down);
         let base = x.convolve(&shortcut);
-        let sum = Picture::from_fn(base.0, |place| base.at(place) + branch.at(place));
+        let sum = Image::from_fn(base.0, |place| base.at(place) + branch.at(place));
         sum.silu().silu().upsample().convolve(&wide).upsample().1
     };
     let input = floats(2 * 90, 7);

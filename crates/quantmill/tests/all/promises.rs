@@ -89,7 +89,7 @@ fn kernels_are_run() -> Result<()> {
 }
 
 #[test]
-fn pictures_are_convolved() -> Result<()> {
+fn images_are_convolved() -> Result<()> {
     let mut triple = Convolution::new(&[1.0], 1, 1);
     (triple.weights, triple.outputs, triple.size, triple.bias) = (&[3.0], 1, 1, Some(&[0.0][..]));
     (triple.stride, triple.padding, triple.reflect) = (1_usize, [0_usize; 2], false);

@@ -7,7 +7,7 @@ mod tools;
 
 use std::collections::BTreeMap;
 
-use quantmill_engine::{CacheScope, Generation, Goal, Request, Steering, StopStrings};
+use quantmill_engine::{CacheScope, Generation, Goal, LogitProcessing, Request, StopStrings};
 use quantmill_graph::{RANKED_TOKENS, Sampling};
 use quantmill_text::reply::{Form, Guide, Splitter};
 use serde::Deserialize;
@@ -111,8 +111,8 @@ pub fn prepare(
     if guide.is_some() && how.end_tokens.is_empty() {
         return Err(Error::in_field("ignore_eos", "it cannot go with a schema or a forced call"));
     }
-    how.steering.mask = guide.as_mut().map(Guide::mask).transpose()?;
-    how.steering.ranked = logprobs.is_some();
+    how.processing.mask = guide.as_mut().map(Guide::mask).transpose()?;
+    how.processing.ranked = logprobs.is_some();
     let choices = prompts.iter().flat_map(|prompt| (0..n as u64).map(move |index| (prompt, index)));
     let request = |(prompt, index): (&Vec<u32>, u64)| {
         // Far apart, so that neighbouring seeds have no choices in common.
@@ -180,11 +180,11 @@ fn generation(served: &Served, fields: &mut Fields, endpoint: Endpoint) -> Resul
         min_p: fields.take("min_p")?.unwrap_or(0.0),
         seed: 0,
     };
-    let steering = Steering {
+    let processing = LogitProcessing {
         biases: fields.take::<BTreeMap<u32, f32>>("logit_bias")?.unwrap_or_default(),
         presence_penalty: fields.take("presence_penalty")?.unwrap_or(0.0),
         frequency_penalty: fields.take("frequency_penalty")?.unwrap_or(0.0),
-        ..Steering::default()
+        ..LogitProcessing::default()
     };
     let seed = fields.take::<i128>("seed")?.map_or_else(|| fastrand::u64(..), |seed| seed as u64);
     let end_tokens = match fields.take("ignore_eos")? {
@@ -196,7 +196,7 @@ fn generation(served: &Served, fields: &mut Fields, endpoint: Endpoint) -> Resul
         sampling,
         seed,
         end_tokens,
-        steering,
+        processing,
     })
 }
 

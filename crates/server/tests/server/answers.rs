@@ -170,7 +170,7 @@ fn every_spelling_of_a_request_means_the_same() {
 }
 
 #[test]
-fn biases_and_penalties_steer_the_pick_but_not_its_log_probability() {
+fn biases_and_penalties_change_the_pick_but_not_its_log_probability() {
     let rig = Rig::new();
     let [a, b] = ["a", "b"].map(|letter| ids(letter)[0].to_string());
     let request = with(greedy("x", 40), json!({ "logprobs": 20, "logit_bias": { a: 100, b: 60 } }));

@@ -79,7 +79,7 @@ impl Rig {
 
     pub fn with(change: impl FnOnce(&mut Plan)) -> Self {
         let tokenizer = Tokenizer::from_folder(&fixture()).unwrap();
-        let job = Job::new(Head::Steered, Precision::Exact, CONTEXT);
+        let job = Job::new(Head::SampleProcessed, Precision::Exact, CONTEXT);
         let mut plan = Plan {
             weights: "llama",
             job: Job { sequences: SEQUENCES, step_tokens: Some(64), ..job },

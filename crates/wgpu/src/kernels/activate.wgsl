@@ -1,4 +1,4 @@
-// Group norm and SiLU over pictures, one thread a quad of channels. The result is a picture, which
+// Group norm and SiLU over images, one thread a quad of channels. The result is an image, which
 // may repeat each pixel, or the staged input of a convolution.
 
 #include batch
@@ -17,10 +17,10 @@
 
 const QUADS = (OUTPUT_COLUMNS + 3u) / 4u;
 
-fn activated(picture: u32, channel: u32, value: f32) -> f32 {
+fn activated(image: u32, channel: u32, value: f32) -> f32 {
     var result = value;
 #if GROUPS
-    let moments = statistics[picture * GROUPS + channel / (COLUMNS / GROUPS)];
+    let moments = statistics[image * GROUPS + channel / (COLUMNS / GROUPS)];
     result = (result - moments.x) * inverseSqrt(moments.y + GROUP_EPSILON);
     result = gains[channel] * result + biases[channel];
 #end

@@ -93,8 +93,8 @@ fn pack_scaled(octet: mat2x4<f32>, scale: f32) -> Octet {
 }
 
 fn final_score(score: f32) -> f32 {
-#if CAPPED
-    return capped(score, CAP);
+#if SOFTCAPPED
+    return softcapped(score, SOFTCAP);
 #else
     return score;
 #end

@@ -1,4 +1,4 @@
-// The ops that take one thread an element: gate, add, cap, select, and the mix of experts.
+// The ops that take one thread an element: gate, add, softcap, select, and the mix of experts.
 
 #include batch
 
@@ -23,7 +23,7 @@ fn run(group: u32) {
     var result = activation(first[at]) * up[at];
 #elif CAPS
     let finite = (bitcast<u32>(first[at]) & 0x7fffffffu) < 0x7f800000u;
-    var result = select(first[at], capped(first[at], CAP), finite);
+    var result = select(first[at], softcapped(first[at], SOFTCAP), finite);
 #elif SELECT
     var result = first[output_of(row).row * COLUMNS + at % COLUMNS];
 #elif MIX

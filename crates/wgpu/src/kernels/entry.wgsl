@@ -58,9 +58,9 @@ fn activation(gate: f32) -> f32 {
 #end
 }
 
-// `cap * tanh(x / cap)`. A driver's own tanh may be rough, or overflow.
-fn capped(x: f32, cap: f32) -> f32 {
-    return cap * (2.0 * sigmoid(2.0 * x / cap) - 1.0);
+// `softcap * tanh(x / softcap)`. A driver's own tanh may be rough, or overflow.
+fn softcapped(x: f32, softcap: f32) -> f32 {
+    return softcap * (2.0 * sigmoid(2.0 * x / softcap) - 1.0);
 }
 
 fn peak(values: vec4<f32>) -> f32 {

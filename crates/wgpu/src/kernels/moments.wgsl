@@ -9,13 +9,13 @@
 
 fn run(group: u32) {
     let at = group * THREADS + thread;
-    let picture = at / CHANNELS / RUNS;
-    if picture >= batch.rows[ROWS] {
+    let image = at / CHANNELS / RUNS;
+    if image >= batch.rows[ROWS] {
         return;
     }
     let first = at / CHANNELS % RUNS * RUN_PIXELS;
     let count = min(RUN_PIXELS, PIXELS - first);
-    let start = (picture * PIXELS + first) * CHANNELS + at % CHANNELS;
+    let start = (image * PIXELS + first) * CHANNELS + at % CHANNELS;
     let origin = input[start];
     var sums = vec2(0.0);
     for (var done = 0u; done < count; done += 16u) {

@@ -1,7 +1,7 @@
 // The input of a convolution as rows of a product, which are never stored: each output pixel's row
 // is what its window covers, tap by tap.
 
-// The output pixel's column and line, and the pixel at which its input picture starts.
+// The output pixel's column and line, and the pixel at which its input image starts.
 alias Source = vec3<u32>;
 
 fn source_of(job: Job, place: u32) -> Source {

@@ -1,5 +1,5 @@
-// Lays one picture out as a weight of floats, one thread a vector: with a row for each pixel, or
-// transposed, for each channel. The launch's rows are that picture's pixels.
+// Lays one image out as a weight of floats, one thread a vector: with a row for each pixel, or
+// transposed, for each channel. The launch's rows are that image's pixels.
 
 @group(0) @binding(auto) var<storage> input: array<f32>;
 @group(0) @binding(auto) var<storage, read_write> output: array<vec4<u32>>;

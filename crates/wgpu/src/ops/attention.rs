@@ -1,6 +1,6 @@
 //! Attention over the paged cache.
 
-use quantmill_graph::{Attention, Cache, Heads, Norm, PAGE_TOKENS, Result};
+use quantmill_graph::{Attention, Heads, KvCache, Norm, PAGE_TOKENS, Result};
 
 use super::{Lowering, THREADS};
 use crate::adapter::Matrices;
@@ -141,9 +141,9 @@ impl Lowering<'_> {
             .with("HALVES", self.is_fast())
             .with("DIM", heads.dim)
             .with("OCTET_COUNT", heads.dim / 8)
-            .with("MIN_BIASED_EXPONENT", (127 + Cache::EXPONENTS[0]) as usize)
-            .with("MAX_BIASED_EXPONENT", (127 + Cache::EXPONENTS[1]) as usize)
-            .with("MAX_BOOST", Cache::MAX_BOOST as usize)
+            .with("MIN_BIASED_EXPONENT", (127 + KvCache::EXPONENTS[0]) as usize)
+            .with("MAX_BIASED_EXPONENT", (127 + KvCache::EXPONENTS[1]) as usize)
+            .with("MAX_BOOST", KvCache::MAX_BOOST as usize)
             .with("QUERY_HEADS", heads.query)
             .with("KEY_HEADS", heads.key_value)
             .with("PAGE_TOKENS", PAGE_TOKENS)
@@ -153,8 +153,8 @@ impl Lowering<'_> {
             .with("SCALE", layer.scale)
             .with("TURNING", layer.rope.pairs() / 4)
             .with("NORMS_LAST", layer.norms_last)
-            .with("CAPPED", layer.cap.is_some())
-            .with("CAP", layer.cap.unwrap_or(0.0))
+            .with("SOFTCAPPED", layer.softcap.is_some())
+            .with("SOFTCAP", layer.softcap.unwrap_or(0.0))
             .bind("key_cache", &self.device.buffer_of(&layer.cache.keys)?)
             .bind("value_cache", &self.device.buffer_of(&layer.cache.values)?)
             .bind("frequencies", &self.device.buffer_of(&layer.rope.frequencies)?)

@@ -1,8 +1,8 @@
-//! Convolutions, as tiled products whose rows are gathered from a picture as they are loaded.
+//! Convolutions, as tiled products whose rows are gathered from an image as they are loaded.
 
 use half::f16;
 use quantmill_graph::{
-    Activation, Border, Convolution, Grid, Precision, Program, Residual, Result, Value, Window,
+    Border, Convolution, Grid, NormActivation, Precision, Program, Residual, Result, Value, Window,
 };
 use quantmill_quant::{Format, Packed, Shape};
 use wgpu::Buffer;
@@ -46,7 +46,7 @@ impl Taps {
     }
 }
 
-/// Pictures that are ready to be gathered from.
+/// Images that are ready to be gathered from.
 pub struct Staged {
     pub buffer: Buffer,
     grid: Grid,
@@ -77,7 +77,7 @@ impl Lowering<'_> {
     pub(super) fn convolution(&mut self, op: &Convolution) -> Result<()> {
         let (Taps { matrices, factor }, grid) =
             (self.device.taps_of(&op.filter.weight)?, self.program.grid(op.output));
-        let staged = self.stage_pictures(op.input, &op.activation)?;
+        let staged = self.stage_images(op.input, &op.activation)?;
         let (bias, output) = (self.tensor(op.filter.bias.as_ref())?, self.value(op.output)?);
         let product = Product {
             residual: op.residual.map(|base| Residual { base, scale: 1.0 }),
@@ -90,16 +90,16 @@ impl Lowering<'_> {
         op.statistics.map_or(Ok(()), |statistics| self.statistics(op.output, statistics))
     }
 
-    pub(super) fn stage_pictures(
+    pub(super) fn stage_images(
         &mut self,
         input: Value,
-        activation: &Activation,
+        activation: &NormActivation,
     ) -> Result<Staged> {
         let (grid, halves) = (self.program.grid(input), self.matrices().is_some());
         let channels = grid.channels.next_multiple_of(CHANNEL_MULTIPLE);
         let pixel_words = if halves { channels / 2 } else { channels };
-        let buffer = self.temporary("staged pictures", self.rows * grid.pixels() * pixel_words)?;
-        let scale = if activation.norm.is_some() { 1.0 } else { Program::HALF_PICTURE_SCALE };
+        let buffer = self.temporary("staged images", self.rows * grid.pixels() * pixel_words)?;
+        let scale = if activation.norm.is_some() { 1.0 } else { Program::HALF_IMAGE_SCALE };
         let launch = self.activation(input, activation, &buffer, Grid { channels, ..grid })?;
         self.push(launch.with("HALVES", halves).with("SCALE", scale))?;
         Ok(Staged { buffer, grid, pixel_vectors: pixel_words / 4, scale })

@@ -3,18 +3,18 @@
 mod attention;
 mod convolution;
 mod experts;
+mod images;
 mod low_rank;
 mod matmul;
 mod matvec;
 mod memory;
-mod pictures;
 mod product;
 mod rows;
 mod sampling;
 
 use quantmill_graph::encoding::Sections;
 use quantmill_graph::{
-    Bucket, Gating, Norm, Op, Precision, Program, Residual, Result, Rows, Tensor, Value,
+    Activation, Bucket, Norm, Op, Precision, Program, Residual, Result, Rows, Tensor, Value,
 };
 use wgpu::Buffer;
 
@@ -40,8 +40,9 @@ pub fn lower(
         let kind = program.rows_of(op);
         let rows = bucket.rows(kind);
         if rows > 0 {
-            let (gating, launches) = (op.gating().unwrap_or_default(), &mut launches);
-            Lowering { device, program, memory, bucket, kind, rows, gating, launches }.op(op)?;
+            let (activation, launches) = (op.activation().unwrap_or_default(), &mut launches);
+            Lowering { device, program, memory, bucket, kind, rows, activation, launches }
+                .op(op)?;
         }
     }
     Ok(launches)
@@ -57,7 +58,7 @@ struct Lowering<'a> {
     kind: Rows,
     rows: usize,
     /// The activation of its gate.
-    gating: Gating,
+    activation: Activation,
     launches: &'a mut Vec<Launch>,
 }
 
@@ -71,18 +72,18 @@ impl Lowering<'_> {
             Op::Linear(op) => self.linear(op),
             Op::Gate { gate, up, output, .. } => self.gate(*gate, *up, *output),
             Op::Add { branch, residual, output } => self.add(*branch, *residual, *output),
-            Op::Cap { input, cap, output } => self.cap(*input, *cap, *output),
+            Op::Softcap { input, softcap, output } => self.softcap(*input, *softcap, *output),
             Op::Attention(op) => self.attention(op),
             Op::Route(op) => self.route(op),
             Op::Experts(op) => self.experts(op),
             Op::SelectOutputs { input, output } => self.select(*input, *output),
             Op::Sample { logits, output } => self.sample(*logits, *output),
-            Op::Steer { logits, output } => self.steer(*logits, *output),
+            Op::ProcessLogits { logits, output } => self.process_logits(*logits, *output),
             Op::Rank { logits, sampled, ids, log_probs } => {
                 self.rank(*logits, *sampled, [*ids, *log_probs])
             }
             Op::LogProb { logits, output } => self.log_prob(*logits, *output),
-            Op::Picture(op) => self.picture(op),
+            Op::Image(op) => self.image(op),
         }
     }
 
@@ -91,9 +92,9 @@ impl Lowering<'_> {
         Launch::new(file, threads)
             .with("ROWS", self.kind as usize)
             .with("HEADER_QUADS", Sections::TOKENS / 4)
-            .with("GELU", self.gating == Gating::Gelu)
-            .with("GELU_LINEAR", Gating::GELU[0])
-            .with("GELU_CUBIC", Gating::GELU[1])
+            .with("GELU", self.activation == Activation::Gelu)
+            .with("GELU_LINEAR", Activation::GELU[0])
+            .with("GELU_CUBIC", Activation::GELU[1])
             .with("ROLLED", self.device.software)
             .bind("batch", &self.memory.batch)
     }

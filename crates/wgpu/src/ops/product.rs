@@ -1,6 +1,6 @@
 //! What every matrix product shares, whichever op it is for and whichever kernel runs it.
 
-use quantmill_graph::{Linear, Norm, Projection, Residual, Result, Tail};
+use quantmill_graph::{Epilogue, Linear, Norm, Projection, Residual, Result};
 use wgpu::Buffer;
 
 use super::Lowering;
@@ -116,16 +116,16 @@ impl Lowering<'_> {
         let plain = Product::of(&self.value(op.input)?, self.width(op.input));
         let mut product = Product { norm: op.norm.as_ref(), ..plain };
         let (first, second) = (&op.projections[0], op.projections.get(1));
-        match &op.tail {
-            Tail::Separate(outputs) => {
+        match &op.epilogue {
+            Epilogue::Separate(outputs) => {
                 for (projection, &output) in op.projections.iter().zip(outputs) {
                     self.add_parts(&mut product, projection, None, &self.value(output)?)?;
                 }
             }
-            Tail::Gate { output, .. } => {
+            Epilogue::Gate { output, .. } => {
                 self.add_parts(&mut product, first, second, &self.value(*output)?)?
             }
-            Tail::Add { residual, output } => {
+            Epilogue::Add { residual, output } => {
                 product.residual = Some(*residual);
                 self.add_parts(&mut product, first, None, &self.value(*output)?)?;
             }

@@ -53,8 +53,10 @@ impl Lowering<'_> {
         self.push(self.elementwise("ADD", &self.value(branch)?, output, Some(residual))?)
     }
 
-    pub(super) fn cap(&mut self, input: Value, cap: f32, output: Value) -> Result<()> {
-        self.push(self.elementwise("CAPS", &self.value(input)?, output, None)?.with("CAP", cap))
+    pub(super) fn softcap(&mut self, input: Value, softcap: f32, output: Value) -> Result<()> {
+        self.push(
+            self.elementwise("CAPS", &self.value(input)?, output, None)?.with("SOFTCAP", softcap),
+        )
     }
 
     pub(super) fn select(&mut self, input: Value, output: Value) -> Result<()> {

@@ -1,6 +1,6 @@
 //! From logits to a token, and to tokens' log-probabilities.
 
-use quantmill_graph::{Error, NO_TOKEN, RANKED_TOKENS, Result, Sampling, Steering, Value};
+use quantmill_graph::{Error, LogitEdits, NO_TOKEN, RANKED_TOKENS, Result, Sampling, Value};
 
 use super::{Lowering, THREADS};
 use crate::launch::Launch;
@@ -9,10 +9,10 @@ use crate::launch::Launch;
 const MAX_VOCABULARY: usize = 1 << f32::MANTISSA_DIGITS;
 
 impl Lowering<'_> {
-    pub(super) fn steer(&mut self, logits: Value, output: Value) -> Result<()> {
+    pub(super) fn process_logits(&mut self, logits: Value, output: Value) -> Result<()> {
         let (vocabulary, elements) = (self.width(logits), self.rows * self.width(logits));
-        let launch = (self.launch("steer", THREADS).with("VOCABULARY", vocabulary))
-            .with("FORBIDDEN", Steering::FORBIDDEN)
+        let launch = (self.launch("process_logits", THREADS).with("VOCABULARY", vocabulary))
+            .with("FORBIDDEN", LogitEdits::FORBIDDEN)
             .bind("logits", &self.value(logits)?)
             .bind("output", &self.value(output)?)
             .groups(elements.div_ceil(THREADS));

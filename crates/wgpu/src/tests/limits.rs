@@ -1,8 +1,8 @@
 //! Every limit of an adapter is either worked around or reported.
 
 use quantmill_graph::{
-    AttentionLayer, Batch, Builder, Cache, Device, Error, Gating, Heads, Limits, LowRank, Norm,
-    Oracle, Precision, Projection, Result, Rope, Routing, Scoring, TensorSpec, Value, Weight,
+    Activation, AttentionLayer, Batch, Builder, Device, Error, Heads, KvCache, Limits, LowRank,
+    Norm, Oracle, Precision, Projection, Result, Rope, Routing, Scoring, TensorSpec, Value, Weight,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -106,7 +106,7 @@ fn gates_experts_and_their_adapters_run_in_pieces() {
             let adapted =
                 |weight| Projection { weight, bias: None, low_rank: Some(low_rank.clone()) };
             let stacks = [Projection::of(gate), adapted(up), adapted(down)];
-            let branch = builder.experts(input, mixture, stacks, Gating::Silu)?;
+            let branch = builder.experts(input, mixture, stacks, Activation::Silu)?;
             let output = builder.add(input, branch, 30.0)?;
             let batch = Batch { adapters: vec![0; tokens], ..Batch::of_rows(tokens) };
             run(device, builder, output, &batch, &[&floats(tokens * 512)])
@@ -155,15 +155,15 @@ fn attention_survives_scores_that_outgrow_f16() {
     let Some(device) = shared() else { return };
     let (heads, tokens) = (Heads { query: 1, key_value: 1, dim: 16 }, 128);
     assert_agrees(&device, 5e-3, |device| {
-        let spec = Cache::spec(heads, 4, Precision::Fast);
+        let spec = KvCache::spec(heads, 4, Precision::Fast);
         let layer = AttentionLayer {
             heads,
             query_norm: None,
             norms_last: false,
-            cap: None,
+            softcap: None,
             key_norm: None,
             rope: Rope { frequencies: device.upload(&[0.0; 8])?, magnitude: 1.0 },
-            cache: Cache { keys: device.alloc(spec)?, values: device.alloc(spec)? },
+            cache: KvCache { keys: device.alloc(spec)?, values: device.alloc(spec)? },
             window: None,
             scale: 1.0,
         };

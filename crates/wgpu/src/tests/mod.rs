@@ -80,7 +80,7 @@ conforms! {
     attention_agrees_with_the_oracle: "attention/",
     embedding_agrees_with_the_oracle: "embed/",
     experts_agree_with_the_oracle: "experts/",
-    pictures_agree_with_the_oracle: "picture/",
+    images_agree_with_the_oracle: "image/",
     products_agree_with_the_oracle: "linear/",
     routing_agrees_with_the_oracle: "route/",
     row_ops_agree_with_the_oracle: "rows/",

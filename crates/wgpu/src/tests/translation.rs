@@ -16,13 +16,13 @@ const CASES: &[&str] = &[
     "experts/mixed-formats/",
     "linear/fused/three-formats/",
     "low-rank/fused/wide-feed-forward/",
-    "picture/attention/143x40/",
-    "picture/group-norm/3/",
+    "image/attention/143x40/",
+    "image/group-norm/3/",
     "route/biased-sigmoid/",
     "rows/elementwise/67/",
     "sample/all-filters/37/",
     "sample/log-prob/3/",
-    "sample/steered-and-ranked/7/",
+    "sample/processed-and-ranked/7/",
 ];
 
 fn translate(text: &str) -> Result<(), Box<dyn std::error::Error>> {

@@ -1,8 +1,8 @@
 //! The warm-up must find every kernel, or else some request would wait for a compiler.
 
 use quantmill_graph::{
-    AttentionLayer, Batch, Builder, Cache, Device, Gating, Heads, Limits, LowRank, NO_ADAPTER,
-    Output, Precision, Program, Projection, Result, Rope, Routing, Scoring,
+    Activation, AttentionLayer, Batch, Builder, Device, Heads, KvCache, Limits, LowRank,
+    NO_ADAPTER, Output, Precision, Program, Projection, Result, Rope, Routing, Scoring,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -22,17 +22,17 @@ fn decoder(device: &dyn Device) -> Result<Program> {
         )?)?))
     };
     let heads = Heads { query: 4, key_value: 1, dim: 64 };
-    let cache = || device.alloc(Cache::spec(heads, 1, Precision::Fast));
+    let cache = || device.alloc(KvCache::spec(heads, 1, Precision::Fast));
     let layer = AttentionLayer {
         heads,
         query_norm: None,
         key_norm: None,
         norms_last: false,
         rope: Rope { frequencies: device.upload(&[0.1; 32])?, magnitude: 1.0 },
-        cache: Cache { keys: cache()?, values: cache()? },
+        cache: KvCache { keys: cache()?, values: cache()? },
         window: None,
         scale: 1.0,
-        cap: None,
+        softcap: None,
     };
     let factor = || device.upload(&[0.0; 8 * WIDTH]);
     let adapted = Projection {
@@ -53,7 +53,7 @@ fn decoder(device: &dyn Device) -> Result<Program> {
     let x = builder.attention([queries, keys, keys], &layer)?;
     let picks = builder.route(x, &projection(1, 8)?, &routing)?;
     let stack = projection(8, WIDTH)?;
-    let x = builder.experts(x, picks, [stack.clone(), stack.clone(), stack], Gating::Silu)?;
+    let x = builder.experts(x, picks, [stack.clone(), stack.clone(), stack], Activation::Silu)?;
     let wanted = builder.select_outputs(x)?;
     let logits = builder.linear(wanted, &adapted)?;
     let token = builder.sample(logits)?;

@@ -1,6 +1,6 @@
 //! `quantmill bench`
 
-mod pictures;
+mod images;
 mod profile;
 mod tokens;
 mod workload;
@@ -16,7 +16,7 @@ use quantmill_models::autoencoder::Autoencoder;
 use crate::model::ModelArg;
 use crate::overlays::OverlayFlags;
 use crate::{Common, WrongUsage, autoencoder, environment};
-use pictures::PictureTest;
+use images::ImageTest;
 use workload::Workload;
 
 #[derive(clap::Args)]
@@ -44,30 +44,29 @@ pub struct Args {
 #[derive(Clone, Copy)]
 enum Test {
     Tokens(Workload),
-    Picture(PictureTest),
+    Image(ImageTest),
 }
 
 fn test(name: &str) -> Result<Test, &'static str> {
-    let test =
-        Workload::parse(name).map(Test::Tokens).or(PictureTest::parse(name).map(Test::Picture));
+    let test = Workload::parse(name).map(Test::Tokens).or(ImageTest::parse(name).map(Test::Image));
     test.ok_or("a test is ppN or tgN, with xSEQUENCES and @DEPTH if wanted; or decodeN or encodeN")
 }
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {
-    let (mut workloads, mut picture_tests) = (vec![], vec![]);
+    let (mut workloads, mut image_tests) = (vec![], vec![]);
     for &test in &args.tests {
         match test {
             Test::Tokens(workload) => workloads.push(workload),
-            Test::Picture(test) => picture_tests.push(test),
+            Test::Image(test) => image_tests.push(test),
         }
     }
     let name = &args.model.model;
-    match (&workloads[..], &picture_tests[..]) {
+    match (&workloads[..], &image_tests[..]) {
         ([], []) if !args.overlays.is_empty() => tokens::main(&Workload::USUAL, args, common),
         ([], []) => match AutoencoderFiles::open(Path::new(name)) {
             Ok(files) => {
                 let model = Autoencoder::read(files)?;
-                pictures::main(&model, &PictureTest::usual(&model), args, common)
+                images::main(&model, &ImageTest::usual(&model), args, common)
             }
             Err(_) => tokens::main(&Workload::USUAL, args, common),
         },
@@ -75,8 +74,8 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         ([], _) if !args.overlays.is_empty() => {
             bail!(WrongUsage("an autoencoder takes no --skill or --lora".into()))
         }
-        ([], tests) => pictures::main(&autoencoder::open(name)?, tests, args, common),
-        _ => bail!(WrongUsage("no model takes both token tests and picture tests".into())),
+        ([], tests) => images::main(&autoencoder::open(name)?, tests, args, common),
+        _ => bail!(WrongUsage("no model takes both token tests and image tests".into())),
     }
 }
 

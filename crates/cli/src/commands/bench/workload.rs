@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Instant;
 
 use anyhow::Result;
-use quantmill_engine::{Engine, Generation, Goal, Job, Request, Steering};
+use quantmill_engine::{Engine, Generation, Goal, Job, LogitProcessing, Request};
 use quantmill_graph::{Precision, Program, Rows, Sequence};
 use quantmill_models::Head;
 
@@ -72,7 +72,7 @@ impl Workload {
                     sampling,
                     seed,
                     end_tokens: vec![],
-                    steering: Steering::default(),
+                    processing: LogitProcessing::default(),
                 });
                 let overlay = overlays.of_sequence(engine, sequence)?;
                 Ok(engine.submit(Request::new(prompt.into(), goal, overlay)).map(drop)?)

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use quantmill_files::{Latents, Space};
 use quantmill_graph::Grid;
-use quantmill_models::autoencoder::Picture;
+use quantmill_models::autoencoder::Image;
 use quantmill_quant::Shape;
 
 use super::{Size, ending};
@@ -42,7 +42,7 @@ impl ArrayFormat {
         }
     }
 
-    pub fn write(self, destination: &Destination, array: &Picture, notes: Notes) -> Result<()> {
+    pub fn write(self, destination: &Destination, array: &Image, notes: Notes) -> Result<()> {
         let Grid { height, width, channels } = array.grid;
         let latents = Latents {
             shape: Shape { stack: channels, rows: height, columns: width },
@@ -56,13 +56,13 @@ impl ArrayFormat {
         })
     }
 
-    pub fn read(self, path: &Path) -> Result<(Picture, Notes)> {
+    pub fn read(self, path: &Path) -> Result<(Image, Notes)> {
         let Latents { shape, values, size, space } = match self {
             Self::Npy => Latents::read_npy(path),
             Self::Safetensors | Self::ComfyUi => Latents::read_safetensors(path),
         }?;
         let grid = Grid { height: shape.rows, width: shape.columns, channels: shape.stack };
         let notes = Notes { size: size.and_then(|size| size.parse().ok()), space };
-        Ok((Picture::from_planes(grid, &values)?, notes))
+        Ok((Image::from_planes(grid, &values)?, notes))
     }
 }

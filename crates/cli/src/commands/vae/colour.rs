@@ -31,7 +31,7 @@ impl Profile {
             DataColorSpace::Gray if has_only_greys(&image) => true,
             // Converters leave the profile of an image's earlier form in it.
             other => {
-                pass_over(format_args!("is for {other:?} pixels, unlike the picture's"));
+                pass_over(format_args!("is for {other:?} pixels, unlike the image's"));
                 return Ok(image);
             }
         };
@@ -105,5 +105,5 @@ fn has_only_greys(image: &DynamicImage) -> bool {
 }
 
 fn pass_over(problem: std::fmt::Arguments) {
-    note(format_args!("warning: the colour profile {problem}, so the picture is taken as sRGB"));
+    note(format_args!("warning: the colour profile {problem}, so the image is taken as sRGB"));
 }

@@ -3,7 +3,7 @@
 mod arrays;
 mod colour;
 mod decoding;
-mod pictures;
+mod images;
 mod space;
 #[cfg(test)]
 mod tests;
@@ -15,7 +15,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use quantmill_files::Space;
 use quantmill_graph::Device;
-use quantmill_models::autoencoder::{Autoencoder, Direction, Picture};
+use quantmill_models::autoencoder::{Autoencoder, Direction, Image};
 use serde_json::{Value, json};
 
 use crate::draft::Destination;
@@ -23,7 +23,7 @@ use crate::hub::{self, Need};
 use crate::output::note;
 use crate::{Common, autoencoder};
 use arrays::{ArrayFormat, Notes};
-use pictures::{PictureFormat, Size};
+use images::{OutputFormat, Size};
 use space::SpaceFlags;
 
 #[derive(clap::Subcommand)]
@@ -32,9 +32,9 @@ use space::SpaceFlags;
   quantmill vae encode path/to/vae photo.jpg -o latents.safetensors
   quantmill vae decode path/to/vae latents.safetensors -o again.png")]
 pub enum Command {
-    /// Turn a PNG, JPEG or WebP picture into latents (.safetensors, .npy or ComfyUI's .latent)
+    /// Turn a PNG, JPEG or WebP image into latents (.safetensors, .npy or ComfyUI's .latent)
     Encode(Args),
-    /// Turn latents into a picture (.png, .jpg, .webp, or .npy for the decoder's floats)
+    /// Turn latents into an image (.png, .jpg, .webp, or .npy for the decoder's floats)
     Decode {
         #[command(flatten)]
         args: Args,
@@ -42,7 +42,7 @@ pub enum Command {
         #[arg(long, value_name = "WxH")]
         size: Option<Size>,
     },
-    /// Encode a picture, decode it again, and print the PSNR
+    /// Encode an image, decode it again, and print the PSNR
     Roundtrip(Args),
 }
 
@@ -71,7 +71,7 @@ pub fn main(command: &Command, common: &Common) -> Result<()> {
 
 fn encode(args: &Args, common: &Common) -> Result<(String, Value)> {
     let format = ArrayFormat::of(&args.output)?;
-    let (pixels, (model, destination)) = (pictures::read(&args.input)?, args.open()?);
+    let (pixels, (model, destination)) = (images::read(&args.input)?, args.open()?);
     let fixed = (format == ArrayFormat::ComfyUi).then_some(Space::ComfyUi);
     let space = args.space.of_file(&model, fixed)?;
     let input = model.prepare(&pixels, space.patch)?;
@@ -90,7 +90,7 @@ fn encode(args: &Args, common: &Common) -> Result<(String, Value)> {
 }
 
 fn decode(args: &Args, size: Option<Size>, common: &Common) -> Result<(String, Value)> {
-    let format = PictureFormat::of(&args.output)?;
+    let format = OutputFormat::of(&args.output)?;
     let (latents, notes) = ArrayFormat::of(&args.input)?.read(&args.input)?;
     let (model, destination) = args.open()?;
     model.check(Direction::Decode)?;
@@ -100,7 +100,7 @@ fn decode(args: &Args, size: Option<Size>, common: &Common) -> Result<(String, V
         Size { width: input.grid.width * model.factor, height: input.grid.height * model.factor };
     let size = size.or(notes.size).unwrap_or(whole);
     let within = size.width <= whole.width && size.height <= whole.height;
-    ensure!(within, "these latents make a picture of {whole}, which cannot be cropped to {size}");
+    ensure!(within, "these latents make an image of {whole}, which cannot be cropped to {size}");
 
     let decoded =
         Session::new(&model, &[Direction::Decode], common)?.run(Direction::Decode, input)?;
@@ -112,8 +112,8 @@ fn decode(args: &Args, size: Option<Size>, common: &Common) -> Result<(String, V
 }
 
 fn roundtrip(args: &Args, common: &Common) -> Result<(String, Value)> {
-    let format = PictureFormat::of(&args.output)?;
-    let (pixels, (model, destination)) = (pictures::read(&args.input)?, args.open()?);
+    let format = OutputFormat::of(&args.output)?;
+    let (pixels, (model, destination)) = (images::read(&args.input)?, args.open()?);
     let space = args.space.of_round_trip(&model)?;
     let session = Session::new(&model, &[Direction::Encode, Direction::Decode], common)?;
     let latents =
@@ -123,7 +123,7 @@ fn roundtrip(args: &Args, common: &Common) -> Result<(String, Value)> {
     format.write(&destination, &decoded)?;
 
     let squares = (decoded.values.iter().zip(&pixels.values))
-        .map(|(&found, &given)| f64::from(pictures::brightness(found) - given).powi(2));
+        .map(|(&found, &given)| f64::from(images::brightness(found) - given).powi(2));
     let psnr = -10.0 * (squares.sum::<f64>() / pixels.values.len() as f64).log10();
     Ok((
         format!("{size}, PSNR {psnr:.2} dB"),
@@ -151,10 +151,10 @@ impl<'a> Session<'a> {
         Ok(Self { model, device: common.device_for_autoencoder(model, directions)?, common })
     }
 
-    fn run(&self, direction: Direction, input: Picture) -> Result<Picture> {
+    fn run(&self, direction: Direction, input: Image) -> Result<Image> {
         let runner = self.common.runner(self.model, direction, &self.device)?;
         if !runner.fits_whole(self.model, input.grid)? {
-            note("the picture does not fit on the device at once, so it goes in strips");
+            note("the image does not fit on the device at once, so it goes in strips");
         }
         let start = Instant::now();
         let output = runner.run(self.model, input)?;

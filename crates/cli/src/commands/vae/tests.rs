@@ -1,4 +1,4 @@
-//! Reads the files that tools/pictures.py has Pillow and NumPy save.
+//! Reads the files that tools/images.py has Pillow and NumPy save.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -84,7 +84,7 @@ fn a_profile_that_is_damaged_or_for_other_pixels_is_passed_over() {
 }
 
 #[test]
-fn a_picture_that_is_cut_short_anywhere_is_an_error_unless_no_pixel_is_lost() {
+fn an_image_that_is_cut_short_anywhere_is_an_error_unless_no_pixel_is_lost() {
     for name in
         ["wide.jpg", "grey.jpg", "plain-cmyk.jpg", "progressive.jpg", "grey.png", "grey.webp"]
     {
@@ -100,7 +100,7 @@ fn a_picture_that_is_cut_short_anywhere_is_an_error_unless_no_pixel_is_lost() {
 }
 
 #[test]
-fn a_jpeg_with_an_oddity_that_pillow_accepts_is_the_same_picture() {
+fn a_jpeg_with_an_oddity_that_pillow_accepts_is_the_same_image() {
     for name in ["wide.jpg", "progressive.jpg"] {
         let bytes = fs::read(saved(name)).unwrap();
         // The JFIF segment ends at byte 20, and the last two bytes mark the end of the image.

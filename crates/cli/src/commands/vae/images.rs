@@ -1,4 +1,4 @@
-//! Picture files.
+//! Image files.
 
 use std::fmt;
 use std::path::Path;
@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use image::codecs::jpeg::JpegEncoder;
 use image::{ImageFormat, RgbImage, Rgba};
 use quantmill_graph::Grid;
-use quantmill_models::autoencoder::Picture;
+use quantmill_models::autoencoder::Image;
 
 use super::{ArrayFormat, Notes, decoding, ending};
 use crate::WrongUsage;
@@ -24,12 +24,12 @@ pub struct Size {
 }
 
 impl Size {
-    pub fn of(picture: &Picture) -> Self {
-        Self { width: picture.grid.width, height: picture.grid.height }
+    pub fn of(image: &Image) -> Self {
+        Self { width: image.grid.width, height: image.grid.height }
     }
 
-    pub fn crop(self, picture: &Picture) -> Result<Picture> {
-        Ok(picture.region([0, 0], [self.height, self.width])?)
+    pub fn crop(self, image: &Image) -> Result<Image> {
+        Ok(image.region([0, 0], [self.height, self.width])?)
     }
 }
 
@@ -50,25 +50,25 @@ impl fmt::Display for Size {
 }
 
 /// sRGB from 0 to 1, upright, and over white where it is transparent.
-pub fn read(path: &Path) -> Result<Picture> {
-    let image = decoding::open(path)
-        .with_context(|| format!("cannot read {} as a picture", path.display()))?;
-    let [height, width] = [image.height(), image.width()].map(|side| side as usize);
-    let mut picture = Picture::reserve(Grid { height, width, channels: 3 })?;
+pub fn read(path: &Path) -> Result<Image> {
+    let file = decoding::open(path)
+        .with_context(|| format!("cannot read {} as an image", path.display()))?;
+    let [height, width] = [file.height(), file.width()].map(|side| side as usize);
+    let mut image = Image::reserve(Grid { height, width, channels: 3 })?;
     let mut is_opaque = true;
     // A row at a time, so that there is no second copy of the whole in floats.
-    for y in 0..image.height() {
+    for y in 0..file.height() {
         for &Rgba([colours @ .., alpha]) in
-            image.crop_imm(0, y, image.width(), 1).into_rgba32f().pixels()
+            file.crop_imm(0, y, file.width(), 1).into_rgba32f().pixels()
         {
-            picture.values.extend(colours.map(|colour| alpha * colour + (1.0 - alpha)));
+            image.values.extend(colours.map(|colour| alpha * colour + (1.0 - alpha)));
             is_opaque &= alpha == 1.0;
         }
     }
     if !is_opaque {
-        note("the picture has transparent parts, which are laid over white");
+        note("the image has transparent parts, which are laid over white");
     }
-    Ok(picture)
+    Ok(image)
 }
 
 /// From 0 to 1, for a decoder's value from -1 to 1.
@@ -78,13 +78,13 @@ pub fn brightness(value: f32) -> f32 {
 
 /// What a decoder's result is written as.
 #[derive(Clone, Copy)]
-pub enum PictureFormat {
+pub enum OutputFormat {
     Image(ImageFormat),
     /// As it is: neither rounded nor clamped.
     Floats(ArrayFormat),
 }
 
-impl PictureFormat {
+impl OutputFormat {
     pub fn of(path: &Path) -> Result<Self> {
         Ok(match ending(path).as_str() {
             "png" => Self::Image(ImageFormat::Png),
@@ -98,7 +98,7 @@ impl PictureFormat {
         })
     }
 
-    pub fn write(self, destination: &Destination, decoded: &Picture) -> Result<()> {
+    pub fn write(self, destination: &Destination, decoded: &Image) -> Result<()> {
         let format = match self {
             Self::Image(format) => format,
             Self::Floats(format) => return format.write(destination, decoded, Notes::default()),
@@ -110,7 +110,7 @@ impl PictureFormat {
         );
         let bytes = decoded.values.iter().map(|&value| (255.0 * brightness(value)).round() as u8);
         let image = RgbImage::from_raw(width as u32, height as u32, bytes.collect());
-        let image = image.context("the picture is incomplete")?;
+        let image = image.context("the image is incomplete")?;
         destination.write(|file| match format {
             ImageFormat::Jpeg => {
                 Ok(image.write_with_encoder(JpegEncoder::new_with_quality(file, JPEG_QUALITY))?)

@@ -5,7 +5,7 @@ use quantmill_quant::{Format, Packed, Shape};
 use super::trial::Trial;
 use super::{Rounding, Table};
 use crate::{
-    Activation, Batch, Border, Builder, Filter, Grid, GroupNorm, Limits, Result, Value, Window,
+    Batch, Border, Builder, Filter, Grid, GroupNorm, Limits, NormActivation, Result, Value, Window,
 };
 
 const fn grid(height: usize, width: usize, channels: usize) -> Grid {
@@ -41,7 +41,7 @@ pub fn cases(table: &mut Table) {
         ("down-centred", Window { stride: 2, ..three }, grid(15, 16, 8), 8),
         ("upsampling", Window::UPSAMPLING, grid(33, 9, 72), 40),
     ] {
-        table.both(&format!("picture/convolution/{name}"), Rounding::Half, move |trial| {
+        table.both(&format!("image/convolution/{name}"), Rounding::Half, move |trial| {
             run(trial, input, Signal::UNIT, |trial, builder, x| {
                 builder.convolution(x, &filter(trial, window, [input.channels, outputs], 1.0)?)
             })
@@ -49,7 +49,7 @@ pub fn cases(table: &mut Table) {
     }
     for (group, mean) in [(1, 0.0), (3, 0.0), (4, 300.0), (6, 0.0), (12, -300.0)] {
         table.both(
-            &format!("picture/group-norm/{group}/mean-{mean}"),
+            &format!("image/group-norm/{group}/mean-{mean}"),
             Rounding::Half,
             move |trial| {
                 run(
@@ -66,7 +66,7 @@ pub fn cases(table: &mut Table) {
         ("widening", mirror, [24, 48], 1.0),
         ("beyond-f16", three, [48, 24], 3e5),
     ] {
-        table.both(&format!("picture/residual-block/{name}"), Rounding::Half, move |trial| {
+        table.both(&format!("image/residual-block/{name}"), Rounding::Half, move |trial| {
             run(trial, grid(34, 11, 4), Signal::UNIT, |trial, builder, x| {
                 let x = builder.convolution(
                     x,
@@ -77,12 +77,12 @@ pub fn cases(table: &mut Table) {
             })
         });
     }
-    table.both("picture/unfused", Rounding::Half, |trial| {
+    table.both("image/unfused", Rounding::Half, |trial| {
         run(trial, grid(7, 9, 6), Signal::UNIT, unfused)
     });
     for input in [grid(1, 1, 8), grid(13, 11, 40), grid(9, 16, 512), grid(47, 45, 16)] {
         table.both(
-            &format!("picture/attention/{}x{}", input.pixels(), input.channels),
+            &format!("image/attention/{}x{}", input.pixels(), input.channels),
             Rounding::Half,
             move |trial| run(trial, input, Signal::UNIT, attention),
         );
@@ -99,7 +99,7 @@ impl Signal {
     const UNIT: Self = Self { mean: 0.0, spread: 1.0 };
 }
 
-/// Runs a chain on one picture, then on two that differ in contrast.
+/// Runs a chain on one image, then on two that differ in contrast.
 fn run(
     trial: &mut Trial,
     grid: Grid,
@@ -107,15 +107,15 @@ fn run(
     chain: impl FnOnce(&mut Trial, &mut Builder, Value) -> Result<Value>,
 ) -> Result<()> {
     let mut builder = trial.builder();
-    let input = builder.picture_input(grid)?;
+    let input = builder.image_input(grid)?;
     let output = chain(trial, &mut builder, input)?;
     builder.output(output)?;
     let mut compiled = trial.compile(builder, Limits::images(3))?;
     for contrasts in [&[1.0][..], &[0.5, 1.25]] {
-        let pictures = contrasts
+        let images = contrasts
             .iter()
             .flat_map(|contrast| trial.floats(grid.elements(), contrast * signal.spread));
-        let input: Vec<_> = pictures.map(|x| x + signal.mean).collect();
+        let input: Vec<_> = images.map(|x| x + signal.mean).collect();
         trial.step(&mut compiled, &Batch::of_images(contrasts.len()), &[&input])?;
     }
     Ok(())
@@ -145,7 +145,7 @@ fn norm(
     let channels = builder.grid(x)?.channels;
     let (gain, bias) = (trial.norm(channels)?.gain, trial.tensor(channels, 0.5)?);
     let norm = GroupNorm { statistics: builder.statistics(x, groups)?, gain, bias, epsilon: 1e-6 };
-    builder.activate(x, &Activation { norm: Some(norm), silu })
+    builder.activate(x, &NormActivation { norm: Some(norm), silu })
 }
 
 fn residual_block(
@@ -163,18 +163,18 @@ fn residual_block(
             builder.convolution(activated, &filter(trial, window, [inputs, channels], gain)?)?;
     }
     if inputs == channels {
-        return builder.add_pictures(x, branch);
+        return builder.add_images(x, branch);
     }
     let skip = builder.convolution(x, &filter(trial, Window::same(1), [inputs, channels], 1.0)?)?;
-    builder.add_pictures(skip, branch)
+    builder.add_images(skip, branch)
 }
 
 /// Ops that no convolution absorbs, and SiLU without a norm.
 fn unfused(trial: &mut Trial, builder: &mut Builder, x: Value) -> Result<Value> {
-    let silu = Activation { norm: None, silu: true };
+    let silu = NormActivation { norm: None, silu: true };
     let large = builder.upsample(x)?;
     let activated = builder.activate(large, &silu)?;
-    let sum = builder.add_pictures(large, activated)?;
+    let sum = builder.add_images(large, activated)?;
     let normed = norm(trial, builder, sum, 2, false)?;
     let larger = builder.upsample(normed)?;
     let activated = builder.activate(larger, &silu)?;
@@ -186,6 +186,6 @@ fn attention(trial: &mut Trial, builder: &mut Builder, x: Value) -> Result<Value
     let mut project =
         |x| builder.convolution(x, &filter(trial, Window::same(1), [channels; 2], 1.0)?);
     let operands = [project(x)?, project(x)?, project(x)?];
-    let mixed = builder.picture_attention(operands, (channels as f32).sqrt().recip())?;
+    let mixed = builder.image_attention(operands, (channels as f32).sqrt().recip())?;
     builder.convolution(mixed, &filter(trial, Window::same(1), [channels; 2], 1.0)?)
 }

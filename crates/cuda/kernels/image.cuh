@@ -1,4 +1,4 @@
-// Pictures in memory, channels last: f32, or f16 holding HALF_SCALE of their values.
+// Images in memory, channels last: f32, or f16 holding HALF_SCALE of their values.
 #pragma once
 #include "common.cuh"
 
@@ -10,10 +10,10 @@ INLINE void write(float* at, float value) { *at = value; }
 INLINE void write(u16* at, float value) { *at = pack(value * HALF_SCALE, 0); }
 
 struct Grid {
-  int height, width, channels, pictures;
+  int height, width, channels, images;
 
   INLINE int pixels() const { return height * width; }
-  INLINE u64 at(int picture, int y, int x) const { return (u64(picture) * pixels() + y * width + x) * channels; }
+  INLINE u64 at(int image, int y, int x) const { return (u64(image) * pixels() + y * width + x) * channels; }
 };
 
 // What a group norm does to one channel: (x - mean) * factor + bias.
@@ -27,8 +27,8 @@ struct GroupNorm {
   float epsilon;
   int groups;
 
-  INLINE Affine of(const Grid& grid, int picture, int channel) const {
-    float2 moments = statistics[picture * groups + channel / (grid.channels / groups)];
+  INLINE Affine of(const Grid& grid, int image, int channel) const {
+    float2 moments = statistics[image * groups + channel / (grid.channels / groups)];
     return {moments.x, gain[channel] * rsqrtf(moments.y + epsilon), bias[channel]};
   }
 };

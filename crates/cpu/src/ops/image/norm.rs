@@ -1,6 +1,6 @@
-//! Group statistics, and pictures as they are after a group norm and SiLU.
+//! Group statistics, and images as they are after a group norm and SiLU.
 
-use quantmill_graph::{Activation, Gating, Grid, Result, Value};
+use quantmill_graph::{Activation, Grid, NormActivation, Result, Value};
 
 use crate::isa::{Floats, Isa};
 use crate::kernels::vector::{gated, load, starts, store};
@@ -8,22 +8,22 @@ use crate::memory::Memory;
 use crate::step::{Step, row_of};
 use crate::workspace::size;
 
-/// The parts that a picture's statistics are summed in, whatever the thread count.
+/// The parts that an image's statistics are summed in, whatever the thread count.
 const BANDS: usize = 64;
 
-pub fn stage_floats(grid: Grid, pictures: usize) -> usize {
-    size([pictures, BANDS, 2 * grid.channels, size_of::<f64>() / size_of::<f32>()])
+pub fn stage_floats(grid: Grid, images: usize) -> usize {
+    size([images, BANDS, 2 * grid.channels, size_of::<f64>() / size_of::<f32>()])
 }
 
 /// Sums are f64, so the variance survives a mean that dwarfs it.
 pub fn statistics<I: Isa>(
     step: &Step<I>,
-    pictures: &[f32],
+    images: &[f32],
     grid: Grid,
     stages: &mut Memory,
     out: &mut [f32],
 ) {
-    let (count, channels) = (pictures.len() / grid.elements(), grid.channels);
+    let (count, channels) = (images.len() / grid.elements(), grid.channels);
     let [bands] = stages.carve::<f64, 1>([count * BANDS * 2 * channels]);
     step.for_costly_rows(
         bands,
@@ -34,7 +34,7 @@ pub fn statistics<I: Isa>(
             out.fill(0.0);
             let (sums, squares) = out.split_at_mut(channels);
             for pixel in band * grid.pixels() / BANDS..(band + 1) * grid.pixels() / BANDS {
-                let pixel = row_of(pictures, channels, pixel);
+                let pixel = row_of(images, channels, pixel);
                 for ((sum, square), &x) in sums.iter_mut().zip(&mut *squares).zip(pixel) {
                     *sum += f64::from(x);
                     *square += f64::from(x) * f64::from(x);
@@ -57,12 +57,12 @@ pub fn statistics<I: Isa>(
     });
 }
 
-/// Pictures whose activation is applied as they are read.
+/// Images whose activation is applied as they are read.
 #[derive(Clone, Copy)]
 pub struct Activated<'a> {
     pub grid: Grid,
-    pictures: &'a [f32],
-    /// For each picture, every channel's mean and then every channel's factor; and the biases.
+    images: &'a [f32],
+    /// For each image, every channel's mean and then every channel's factor; and the biases.
     norm: Option<(&'a [f32], &'a [f32])>,
     silu: bool,
 }
@@ -71,12 +71,12 @@ impl<'a> Activated<'a> {
     pub fn new<'s: 'a, I: Isa>(
         step: &Step<'s, I>,
         input: Value,
-        activation: &'s Activation,
+        activation: &'s NormActivation,
         stages: &'a mut Memory,
     ) -> Result<Self> {
-        let (grid, pictures, silu) = (step.program.grid(input), step.read(input), activation.silu);
+        let (grid, images, silu) = (step.program.grid(input), step.read(input), activation.silu);
         let Some(norm) = &activation.norm else {
-            return Ok(Self { grid, pictures, norm: None, silu });
+            return Ok(Self { grid, images, norm: None, silu });
         };
         let (moments, gain) = (step.read::<[f32; 2]>(norm.statistics), step.floats(&norm.gain)?);
         let groups = step.width(norm.statistics) / 2;
@@ -88,20 +88,20 @@ impl<'a> Activated<'a> {
                 terms[grid.channels + channel] = gain / (variance + norm.epsilon).sqrt();
             }
         }
-        Ok(Self { grid, pictures, norm: Some((terms, step.floats(&norm.bias)?)), silu })
+        Ok(Self { grid, images, norm: Some((terms, step.floats(&norm.bias)?)), silu })
     }
 
-    /// What it takes to read the vector of channels from `at` on, in one picture.
+    /// What it takes to read the vector of channels from `at` on, in one image.
     #[inline(always)]
-    pub fn channels<I: Isa>(self, isa: I, picture: usize, at: usize) -> Channels<'a, I> {
+    pub fn channels<I: Isa>(self, isa: I, image: usize, at: usize) -> Channels<'a, I> {
         let channels = self.grid.channels;
         let mut norm = None;
         if let Some((terms, biases)) = self.norm {
-            let (means, factors) = row_of(terms, 2 * channels, picture).split_at(channels);
+            let (means, factors) = row_of(terms, 2 * channels, image).split_at(channels);
             norm = Some([load(isa, means, at), load(isa, factors, at), load(isa, biases, at)]);
         }
-        let picture = row_of(self.pictures, self.grid.elements(), picture);
-        Channels { isa, picture, channels, at, norm, silu: self.silu }
+        let image = row_of(self.images, self.grid.elements(), image);
+        Channels { isa, image, channels, at, norm, silu: self.silu }
     }
 
     pub fn write_to<I: Isa>(self, step: &Step<I>, out: &mut [f32]) {
@@ -122,10 +122,10 @@ impl<'a> Activated<'a> {
     }
 }
 
-/// One vector of channels of one activated picture.
+/// One vector of channels of one activated image.
 pub struct Channels<'a, I: Isa> {
     isa: I,
-    picture: &'a [f32],
+    image: &'a [f32],
     channels: usize,
     at: usize,
     norm: Option<[I::Floats; 3]>,
@@ -136,10 +136,10 @@ impl<I: Isa> Channels<'_, I> {
     /// Lanes past the last channel hold nothing of use.
     #[inline(always)]
     pub fn read(&self, pixel: usize) -> I::Floats {
-        let mut x = load(self.isa, self.picture, pixel * self.channels + self.at);
+        let mut x = load(self.isa, self.image, pixel * self.channels + self.at);
         if let Some([mean, factor, bias]) = self.norm {
             x = (x - mean).mul_add(factor, bias);
         }
-        if self.silu { gated(self.isa, Gating::Silu, x, self.isa.splat(1.0)) } else { x }
+        if self.silu { gated(self.isa, Activation::Silu, x, self.isa.splat(1.0)) } else { x }
     }
 }

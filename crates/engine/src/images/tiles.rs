@@ -1,11 +1,11 @@
 //! MiniMax-H3's overlapping tiles. Each is normed by itself, so they are part of the model.
 
 use quantmill_graph::Grid;
-use quantmill_models::autoencoder::{Autoencoder, Picture};
+use quantmill_models::autoencoder::{Autoencoder, Image};
 
 use crate::Result;
 
-/// How one picture is cut.
+/// How one image is cut.
 pub struct Tiling {
     /// The size of every tile.
     pub tile: Grid,
@@ -22,7 +22,7 @@ struct Axis {
 }
 
 impl Tiling {
-    /// For a picture that the model has prepared, if the model has tiles.
+    /// For an image that the model has prepared, if the model has tiles.
     pub fn of(model: &Autoencoder, grid: Grid) -> Option<Self> {
         let factor = model.factor;
         let [side, overlap] = model.tiling()?.map(|pixels| pixels / factor);
@@ -37,19 +37,19 @@ impl Tiling {
     }
 
     /// The tiles, row after row.
-    pub fn cut(&self, picture: &Picture) -> Result<Vec<Picture>> {
+    pub fn cut(&self, image: &Image) -> Result<Vec<Image>> {
         let size = [self.tile.height, self.tile.width];
         let corners =
             self.rows.starts.iter().flat_map(|&y| self.columns.starts.iter().map(move |&x| [y, x]));
-        corners.map(|corner| Ok(picture.region(corner.map(|it| it * self.factor), size)?)).collect()
+        corners.map(|corner| Ok(image.region(corner.map(|it| it * self.factor), size)?)).collect()
     }
 
     /// Fades each tile's result in over the one above, then over the one to its left. Those two are
     /// taken as they were before their own fading.
-    pub fn join(&self, tiles: &[Picture]) -> Result<Picture> {
+    pub fn join(&self, tiles: &[Image]) -> Result<Image> {
         let (rows, columns) = (&self.rows, &self.columns);
         let grid = Grid { height: rows.length(), width: columns.length(), ..tiles[0].grid };
-        Ok(Picture::from_fn(grid, |y, x, channel| {
+        Ok(Image::from_fn(grid, |y, x, channel| {
             let at = |row: usize, column: usize| {
                 let tile = &tiles[row * columns.starts.len() + column];
                 tile.at(y - rows.starts[row], x - columns.starts[column], channel)

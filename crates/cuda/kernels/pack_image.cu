@@ -1,6 +1,6 @@
-// Lays a picture's keys, or its values transposed, out as a resident matrix of floats, so that the
+// Lays an image's keys, or its values transposed, out as a resident matrix of floats, so that the
 // matmul kernels can do attention over pixels. A block takes one tile of one strip.
-#include "picture.cuh"
+#include "image.cuh"
 #include "weights.cuh"
 
 struct Args {

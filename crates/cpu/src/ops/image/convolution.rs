@@ -36,7 +36,7 @@ pub fn convolve<'a, I: Isa>(
         bias: step.optional(op.filter.bias.as_ref())?.unwrap_or_default(),
         residual: op.residual.map(|residual| step.read(residual)),
         grid,
-        pictures: out.len() / grid.elements(),
+        images: out.len() / grid.elements(),
         out: Disjoint::new(out),
     };
     match (window.size, window.stride, step.program.precision()) {
@@ -54,7 +54,7 @@ pub struct Job<'a, I> {
     pub weight: &'a Panels,
     /// Of the output.
     pub grid: Grid,
-    pub pictures: usize,
+    pub images: usize,
     bias: &'a [f32],
     residual: Option<&'a [f32]>,
     out: Disjoint<'a, f32>,
@@ -69,7 +69,7 @@ impl<I: Isa> Job<'_, I> {
     }
 
     /// Adds the bias and the residual, and writes one panel's channels of one pixel, which is
-    /// counted through all pictures.
+    /// counted through all images.
     ///
     /// # Safety
     /// No other thread may be writing the same.
@@ -91,7 +91,7 @@ impl<I: Isa> Job<'_, I> {
     fn direct(&self, step: &Step<I>) {
         let (isa, channels) = (self.isa, self.input.grid.channels);
         let (all_pixels, bands) =
-            (self.pictures * self.grid.pixels(), self.weight.count().div_ceil(PANELS));
+            (self.images * self.grid.pixels(), self.weight.count().div_ceil(PANELS));
         step.for_each(
             all_pixels.div_ceil(PIXELS) * bands,
             PIXELS * self.weight.shape.columns,
@@ -141,9 +141,9 @@ impl<I: Isa> Job<'_, I> {
         let y = window.source(pixel / to.width % to.height, tap / window.size, from.height);
         let x = window.source(pixel % to.width, tap % window.size, from.width);
         let Some((y, x)) = y.zip(x) else { return patch.fill([0.0; LANES]) };
-        let picture = pixel / to.pixels();
+        let image = pixel / to.pixels();
         for (at, out) in starts(DEPTH).zip(patch) {
-            let channels = self.input.channels(self.isa, picture, first + at);
+            let channels = self.input.channels(self.isa, image, first + at);
             *out = channels.read(y * from.width + x).to_array();
         }
     }

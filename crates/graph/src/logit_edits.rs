@@ -17,19 +17,19 @@ pub struct Bias {
     pub amount: f32,
 }
 
-/// Where one output row's biases and mask are in its batch. [`Batch::steer`] makes one, and the
+/// Where one output row's biases and mask are in its batch. [`Batch::push_edits`] makes one, and the
 /// default changes nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Steering {
+pub struct LogitEdits {
     /// Where in [`Batch::biases`] its own start. Their tokens ascend, and none repeats.
     pub first_bias: usize,
-    /// How many it has: up to [`Steering::most_biases`].
+    /// How many it has: up to [`LogitEdits::most_biases`].
     pub bias_count: usize,
     /// Where in [`Batch::masks`] its mask starts. Bit `t % 32` of word `t / 32` allows token `t`.
     pub mask: Option<usize>,
 }
 
-impl Steering {
+impl LogitEdits {
     /// What is added to the logit of a token that a mask forbids. No noise makes up for it, and the
     /// sum is finite only if the logit was.
     pub const FORBIDDEN: f32 = -1e30;
@@ -49,35 +49,36 @@ impl Steering {
 }
 
 impl Batch {
-    /// Appends one row's biases and mask, for its [`crate::Output::steering`].
-    pub fn steer(
+    /// Appends one row's biases and mask, for its [`crate::Output::edits`].
+    pub fn push_edits(
         &mut self,
         biases: impl IntoIterator<Item = Bias>,
         mask: Option<&[u32]>,
-    ) -> Steering {
+    ) -> LogitEdits {
         let (first_bias, mask_start) = (self.biases.len(), self.masks.len());
         self.biases.extend(biases);
         self.masks.extend(mask.unwrap_or_default());
         let bias_count = self.biases.len() - first_bias;
-        Steering { first_bias, bias_count, mask: mask.map(|_| mask_start) }
+        LogitEdits { first_bias, bias_count, mask: mask.map(|_| mask_start) }
     }
 
     /// One row's biases.
-    pub fn biases_of(&self, steering: Steering) -> &[Bias] {
-        &self.biases[steering.first_bias..][..steering.bias_count]
+    pub fn biases_of(&self, edits: LogitEdits) -> &[Bias] {
+        &self.biases[edits.first_bias..][..edits.bias_count]
     }
 }
 
 impl Program {
     /// The longest [`Batch::biases`] and [`Batch::masks`] within `limits`. A program that does not
-    /// steer takes none.
-    pub fn steering_room(&self, limits: Limits) -> (usize, usize) {
-        let steered = self.ops.iter().filter_map(|op| match op {
-            Op::Steer { logits, .. } => Some(self[*logits].width),
+    /// logit processing takes none.
+    pub fn room_for_logit_edits(&self, limits: Limits) -> (usize, usize) {
+        let processed = self.ops.iter().filter_map(|op| match op {
+            Op::ProcessLogits { logits, .. } => Some(self[*logits].width),
             _ => None,
         });
-        let vocabulary = steered.max().unwrap_or(0);
-        let each = (Steering::most_biases(limits, vocabulary), Steering::mask_words(vocabulary));
+        let vocabulary = processed.max().unwrap_or(0);
+        let each =
+            (LogitEdits::most_biases(limits, vocabulary), LogitEdits::mask_words(vocabulary));
         (limits.outputs * each.0, limits.outputs * each.1)
     }
 }

@@ -1,28 +1,28 @@
-//! Ops on pictures, one picture and one pixel at a time.
+//! Ops on images, one image and one pixel at a time.
 
 use super::Cells;
 use super::step::{Step, project, sigmoid, softmax};
-use crate::{Activation, Convolution, Grid, PictureOp, Projection, Result, Value, Window};
+use crate::{Convolution, Grid, ImageOp, NormActivation, Projection, Result, Value, Window};
 
-pub fn evaluate(step: &Step, op: &PictureOp) -> Result<Vec<Vec<f64>>> {
+pub fn evaluate(step: &Step, op: &ImageOp) -> Result<Vec<Vec<f64>>> {
     let grid = |value| step.program.grid(value);
     let cells = match *op {
-        PictureOp::Convolution(ref op) => return convolve(step, op),
-        PictureOp::Statistics { input, output } => {
+        ImageOp::Convolution(ref op) => return convolve(step, op),
+        ImageOp::Statistics { input, output } => {
             statistics(step, step.cells(input), grid(input), output)
         }
-        PictureOp::Activate { input, ref activation, .. } => activate(step, input, activation)?,
-        PictureOp::Upsample { input, output } => {
+        ImageOp::Activate { input, ref activation, .. } => activate(step, input, activation)?,
+        ImageOp::Upsample { input, output } => {
             let repeat = Window { upsample: true, ..Window::same(1) };
             patches(step.cells(input), grid(input), repeat, grid(output))
         }
-        PictureOp::Add { first, second, .. } => {
+        ImageOp::Add { first, second, .. } => {
             step.cells(first).iter().zip(step.cells(second)).map(|(a, b)| a + b).collect()
         }
-        PictureOp::Attention { queries, keys, values, scale, .. } => {
-            let pictures = step.rows(queries).zip(step.rows(keys)).zip(step.rows(values));
+        ImageOp::Attention { queries, keys, values, scale, .. } => {
+            let images = step.rows(queries).zip(step.rows(keys)).zip(step.rows(values));
             let channels = grid(queries).channels;
-            pictures.flat_map(|((q, k), v)| attend([q, k, v], channels, scale.into())).collect()
+            images.flat_map(|((q, k), v)| attend([q, k, v], channels, scale.into())).collect()
         }
     };
     Ok(vec![cells])
@@ -48,14 +48,15 @@ fn convolve(step: &Step, op: &Convolution) -> Result<Vec<Vec<f64>>> {
 /// For each output pixel, what the window covers: `[size][size][channels]`.
 fn patches(cells: &[f64], from: Grid, window: Window, to: Grid) -> Vec<f64> {
     let (mut patches, size) = (vec![], window.size);
-    for picture in cells.chunks(from.elements()) {
+    for image in cells.chunks(from.elements()) {
         for (pixel, tap) in
             (0..to.pixels()).flat_map(|pixel| (0..size * size).map(move |tap| (pixel, tap)))
         {
             let y = window.source(pixel / to.width, tap / size, from.height);
             match y.zip(window.source(pixel % to.width, tap % size, from.width)) {
-                Some((y, x)) => patches
-                    .extend(&picture[(y * from.width + x) * from.channels..][..from.channels]),
+                Some((y, x)) => {
+                    patches.extend(&image[(y * from.width + x) * from.channels..][..from.channels])
+                }
                 None => patches.resize(patches.len() + from.channels, 0.0),
             }
         }
@@ -66,10 +67,10 @@ fn patches(cells: &[f64], from: Grid, window: Window, to: Grid) -> Vec<f64> {
 fn statistics(step: &Step, cells: &[f64], grid: Grid, output: Value) -> Vec<f64> {
     let groups = step.program[output].width / 2;
     let (mut moments, count) = (vec![], (grid.elements() / groups) as f64);
-    for picture in cells.chunks(grid.elements()) {
+    for image in cells.chunks(grid.elements()) {
         for group in 0..groups {
             let members =
-                || picture.chunks(grid.channels / groups).skip(group).step_by(groups).flatten();
+                || image.chunks(grid.channels / groups).skip(group).step_by(groups).flatten();
             let mean = members().sum::<f64>() / count;
             moments.extend([mean, members().map(|x| (x - mean).powi(2)).sum::<f64>() / count]);
         }
@@ -77,13 +78,12 @@ fn statistics(step: &Step, cells: &[f64], grid: Grid, output: Value) -> Vec<f64>
     moments
 }
 
-fn activate(step: &Step, input: Value, activation: &Activation) -> Result<Vec<f64>> {
+fn activate(step: &Step, input: Value, activation: &NormActivation) -> Result<Vec<f64>> {
     let (mut cells, grid) = (step.cells(input).to_vec(), step.program.grid(input));
     if let Some(norm) = &activation.norm {
         let (gain, bias) = (Cells::copy_of(&norm.gain)?, Cells::copy_of(&norm.bias)?);
-        for (picture, moments) in cells.chunks_mut(grid.elements()).zip(step.rows(norm.statistics))
-        {
-            for (x, channel) in picture.iter_mut().zip((0..grid.channels).cycle()) {
+        for (image, moments) in cells.chunks_mut(grid.elements()).zip(step.rows(norm.statistics)) {
+            for (x, channel) in image.iter_mut().zip((0..grid.channels).cycle()) {
                 let group = channel / (2 * grid.channels / moments.len());
                 let deviation = (moments[2 * group + 1] + f64::from(norm.epsilon)).sqrt();
                 *x = gain[channel] * (*x - moments[2 * group]) / deviation + bias[channel];

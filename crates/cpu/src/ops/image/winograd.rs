@@ -43,7 +43,7 @@ pub fn operand_bytes(channels: usize) -> usize {
 
 pub fn convolve<I: Isa>(step: &Step<I>, job: &Job<I>, operand: &mut Memory) {
     let (channels, panels) = (job.input.grid.channels, job.weight.count());
-    let count = job.pictures * job.grid.height.div_ceil(4) * job.grid.width.div_ceil(4);
+    let count = job.images * job.grid.height.div_ceil(4) * job.grid.width.div_ceil(4);
     let length = count.div_ceil(count.div_ceil(RUN_TILES)).next_multiple_of(TILE_ROWS);
     for first in (0..count).step_by(length * runs_at_once(channels)) {
         let end = count.min(first + length * runs_at_once(channels));
@@ -72,7 +72,7 @@ pub fn convolve<I: Isa>(step: &Step<I>, job: &Job<I>, operand: &mut Memory) {
     }
 }
 
-/// A tile's picture, and the row and column of its first pixel.
+/// A tile's image, and the row and column of its first pixel.
 #[inline(always)]
 fn locate<I>(job: &Job<I>, tile: usize) -> [usize; 3] {
     let (down, across) = (job.grid.height.div_ceil(4), job.grid.width.div_ceil(4));
@@ -88,7 +88,7 @@ fn transform_tile<I: Isa>(
     start: usize,
     points: &Disjoint<Lanes>,
 ) {
-    let (isa, from, [picture, top, left]) = (job.isa, job.input.grid, locate(job, tile));
+    let (isa, from, [image, top, left]) = (job.isa, job.input.grid, locate(job, tile));
     // Zeros stand for what only pixels beyond the output would read.
     let sources = |first: usize, outputs: usize, side: usize| -> [_; 6] {
         from_fn(|tap| job.window.source(first, tap, side).filter(|_| first + tap < outputs + 2))
@@ -96,7 +96,7 @@ fn transform_tile<I: Isa>(
     let (ys, xs) =
         (sources(top, job.grid.height, from.height), sources(left, job.grid.width, from.width));
     for at in starts(from.channels) {
-        let channels = job.input.channels(isa, picture, at);
+        let channels = job.input.channels(isa, image, at);
         let mut rows = [[isa.splat(0.0); 6]; 6];
         for (row, y) in rows.iter_mut().zip(ys) {
             for (pixel, x) in row.iter_mut().zip(xs) {
@@ -162,9 +162,9 @@ fn multiply_run<I: Isa>(
             }
             *column = pixels(isa, points);
         }
-        let [picture, top, left] = locate(job, tile);
+        let [image, top, left] = locate(job, tile);
         for y in 0..4.min(job.grid.height - top) {
-            let row = (picture * job.grid.height + top + y) * job.grid.width;
+            let row = (image * job.grid.height + top + y) * job.grid.width;
             for (x, sum) in (left..job.grid.width).zip(pixels(isa, column(&columns, y))) {
                 // SAFETY: no other item has both this tile and this panel.
                 unsafe { job.write(row + x, panel, sum) };

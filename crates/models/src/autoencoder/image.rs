@@ -1,4 +1,4 @@
-//! Pictures and latents on the host.
+//! Images and latents on the host.
 
 use quantmill_graph::Grid;
 
@@ -6,36 +6,36 @@ use crate::{Error, Result};
 
 /// Floats as `[height][width][channels]`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Picture {
+pub struct Image {
     /// Its size.
     pub grid: Grid,
     /// As many as the grid has elements.
     pub values: Vec<f32>,
 }
 
-impl Picture {
+impl Image {
     /// One that has no values yet, but room for all. Activations can be many gigabytes.
     pub fn reserve(grid: Grid) -> Result<Self> {
         let Grid { height, width, channels } = grid;
         if ![height, width, channels].iter().all(|side| (1..=Grid::MAX_SIDE).contains(side)) {
             let most = Grid::MAX_SIDE;
             let problem = format!("{width}x{height}x{channels} has a side outside 1 to {most}");
-            return Err(Error::Picture(problem));
+            return Err(Error::Image(problem));
         }
         let mut values = vec![];
         values.try_reserve_exact(grid.elements()).map_err(|_| {
-            Error::Picture(format!("the host has no memory for {width}x{height}x{channels} floats"))
+            Error::Image(format!("the host has no memory for {width}x{height}x{channels} floats"))
         })?;
         Ok(Self { grid, values })
     }
 
     /// One whose value at each row, column and channel is given by a function.
     pub fn from_fn(grid: Grid, value: impl Fn(usize, usize, usize) -> f32) -> Result<Self> {
-        let mut picture = Self::reserve(grid)?;
+        let mut image = Self::reserve(grid)?;
         for (y, x) in (0..grid.height).flat_map(|y| (0..grid.width).map(move |x| (y, x))) {
-            picture.values.extend((0..grid.channels).map(|channel| value(y, x, channel)));
+            image.values.extend((0..grid.channels).map(|channel| value(y, x, channel)));
         }
-        Ok(picture)
+        Ok(image)
     }
 
     /// From `[channels][height][width]`, as PyTorch has it.

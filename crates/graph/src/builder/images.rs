@@ -1,25 +1,25 @@
-//! The builder's ops on pictures.
+//! The builder's ops on images.
 
 use super::{Builder, vector};
 use crate::{
-    Activation, Convolution, Error, Filter, Grid, Op, PictureOp, Result, Rows, Tensor, Value,
+    Convolution, Error, Filter, Grid, ImageOp, NormActivation, Op, Result, Rows, Tensor, Value,
 };
 
 impl Builder {
-    /// Pictures that the host passes to each step, channels last.
-    pub fn picture_input(&mut self, grid: Grid) -> Result<Value> {
-        let value = self.picture("input", grid)?;
+    /// Images that the host passes to each step, channels last.
+    pub fn image_input(&mut self, grid: Grid) -> Result<Value> {
+        let value = self.image("input", grid)?;
         self.program.inputs.push(value);
         Ok(value)
     }
 
-    /// Pictures that are already on the device.
-    pub fn resident_picture(&mut self, tensor: &Tensor, grid: Grid) -> Result<Value> {
-        let value = self.picture("resident", grid)?;
+    /// Images that are already on the device.
+    pub fn resident_image(&mut self, tensor: &Tensor, grid: Grid) -> Result<Value> {
+        let value = self.image("resident", grid)?;
         self.settle("resident", value, tensor).map(|()| value)
     }
 
-    /// The size of the pictures in a value.
+    /// The size of the images in a value.
     pub fn grid(&self, value: Value) -> Result<Grid> {
         self.grid_for("grid", value)
     }
@@ -41,10 +41,10 @@ impl Builder {
             return Err(Error::Shape { op: OP, problem });
         };
         let (output, filter, activation) =
-            (self.picture(OP, grid)?, filter.clone(), Activation::default());
+            (self.image(OP, grid)?, filter.clone(), NormActivation::default());
         let op =
             Convolution { input, activation, filter, residual: None, output, statistics: None };
-        self.push(Op::Picture(PictureOp::Convolution(op)), output)
+        self.push(Op::Image(ImageOp::Convolution(op)), output)
     }
 
     /// The mean and variance of each group of channels. Right after the convolution or sum that
@@ -57,11 +57,11 @@ impl Builder {
             "{channels} channels are not {groups} groups"
         );
         let output = self.floats(Rows::Images, 2 * groups);
-        self.push(Op::Picture(PictureOp::Statistics { input, output }), output)
+        self.push(Op::Image(ImageOp::Statistics { input, output }), output)
     }
 
     /// Group norm, SiLU or both. Right before a convolution, they are applied as it reads.
-    pub fn activate(&mut self, input: Value, activation: &Activation) -> Result<Value> {
+    pub fn activate(&mut self, input: Value, activation: &NormActivation) -> Result<Value> {
         const OP: &str = "group norm";
         let grid = self.grid_for(OP, input)?;
         if let Some(norm) = &activation.norm {
@@ -73,30 +73,27 @@ impl Builder {
             vector(OP, "the gain", Some(&norm.gain), grid.channels)?;
             vector(OP, "the bias", Some(&norm.bias), grid.channels)?;
         }
-        let (output, activation) = (self.picture(OP, grid)?, activation.clone());
-        self.push(Op::Picture(PictureOp::Activate { input, activation, output }), output)
+        let (output, activation) = (self.image(OP, grid)?, activation.clone());
+        self.push(Op::Image(ImageOp::Activate { input, activation, output }), output)
     }
 
     /// Repeats each pixel along both axes. Before a 3x3, [`crate::Window::UPSAMPLING`] is faster.
     pub fn upsample(&mut self, input: Value) -> Result<Value> {
-        let output = self.picture("upsample", self.grid_for("upsample", input)?.doubled())?;
-        self.push(Op::Picture(PictureOp::Upsample { input, output }), output)
+        let output = self.image("upsample", self.grid_for("upsample", input)?.doubled())?;
+        self.push(Op::Image(ImageOp::Upsample { input, output }), output)
     }
 
     /// `first + second`. Right after the convolution that makes either, it is done by its kernel.
-    pub fn add_pictures(&mut self, first: Value, second: Value) -> Result<Value> {
+    pub fn add_images(&mut self, first: Value, second: Value) -> Result<Value> {
         let output = self.like_all("add", first, &[second])?;
-        self.push(Op::Picture(PictureOp::Add { first, second, output }), output)
+        self.push(Op::Image(ImageOp::Add { first, second, output }), output)
     }
 
-    /// One head of attention over all pixels of each picture.
-    pub fn picture_attention(&mut self, operands: [Value; 3], scale: f32) -> Result<Value> {
+    /// One head of attention over all pixels of each image.
+    pub fn image_attention(&mut self, operands: [Value; 3], scale: f32) -> Result<Value> {
         let [queries, keys, values] = operands;
         let output = self.like_all("attention", queries, &[keys, values])?;
-        self.push(
-            Op::Picture(PictureOp::Attention { queries, keys, values, scale, output }),
-            output,
-        )
+        self.push(Op::Image(ImageOp::Attention { queries, keys, values, scale, output }), output)
     }
 
     fn like_all(&mut self, op: &'static str, first: Value, others: &[Value]) -> Result<Value> {
@@ -105,10 +102,10 @@ impl Builder {
             let other = self.grid_for(op, other)?;
             ensure!(other == grid, op, "the operands are {grid:?} and {other:?}");
         }
-        self.picture(op, grid)
+        self.image(op, grid)
     }
 
-    fn picture(&mut self, op: &'static str, grid: Grid) -> Result<Value> {
+    fn image(&mut self, op: &'static str, grid: Grid) -> Result<Value> {
         let sized = [grid.height, grid.width, grid.channels]
             .iter()
             .all(|side| (1..=Grid::MAX_SIDE).contains(side));
@@ -119,7 +116,7 @@ impl Builder {
     }
 
     fn grid_for(&self, op: &'static str, value: Value) -> Result<Grid> {
-        let problem = || Error::Shape { op, problem: "the operand is not a picture".into() };
+        let problem = || Error::Shape { op, problem: "the operand is not an image".into() };
         self.info(op, value)?.grid.ok_or_else(problem)
     }
 }

@@ -1,59 +1,57 @@
-//! Ops on pictures, which stay f32 in both precisions.
+//! Ops on images, which stay f32 in both precisions.
 
 mod attention;
 mod convolution;
 mod norm;
 mod winograd;
 
-use quantmill_graph::{Grid, PictureOp, Program, Result, Value};
+use quantmill_graph::{Grid, ImageOp, Program, Result, Value};
 
 use crate::isa::Isa;
 use crate::step::{Step, row_of};
 use crate::workspace::{Needs, Workspace};
 use norm::Activated;
 
-pub fn needs(program: &Program, op: &PictureOp, pictures: usize) -> Needs {
+pub fn needs(program: &Program, op: &ImageOp, images: usize) -> Needs {
     let for_norms = |values: &[Value]| {
-        let floats = values.iter().map(|&value| norm::stage_floats(program.grid(value), pictures));
+        let floats = values.iter().map(|&value| norm::stage_floats(program.grid(value), images));
         Needs { stage_floats: floats.max().unwrap_or(0), ..Needs::default() }
     };
     match *op {
-        PictureOp::Convolution(ref op) => {
+        ImageOp::Convolution(ref op) => {
             let operand_bytes = winograd::operand_bytes(program.grid(op.input).channels);
             Needs { operand_bytes, ..for_norms(&[op.input, op.output]) }
         }
-        PictureOp::Statistics { input, .. } | PictureOp::Activate { input, .. } => {
-            for_norms(&[input])
-        }
-        PictureOp::Attention { keys, .. } => attention::needs(program.grid(keys)),
-        PictureOp::Upsample { .. } | PictureOp::Add { .. } => Needs::default(),
+        ImageOp::Statistics { input, .. } | ImageOp::Activate { input, .. } => for_norms(&[input]),
+        ImageOp::Attention { keys, .. } => attention::needs(program.grid(keys)),
+        ImageOp::Upsample { .. } | ImageOp::Add { .. } => Needs::default(),
     }
 }
 
 pub fn run<'a, I: Isa>(
     step: &Step<'a, I>,
     workspace: &mut Workspace,
-    op: &'a PictureOp,
+    op: &'a ImageOp,
     out: &mut [f32],
     statistics: &mut [f32],
 ) -> Result<()> {
     let (grid, stages) = (|value| step.program.grid(value), &mut workspace.stages);
     match *op {
-        PictureOp::Convolution(ref op) => {
+        ImageOp::Convolution(ref op) => {
             let input = Activated::new(step, op.input, &op.activation, stages)?;
             convolution::convolve(step, op, input, &mut workspace.operands[0].input, out)?;
             if op.statistics.is_some() {
                 norm::statistics(step, out, grid(op.output), stages, statistics);
             }
         }
-        PictureOp::Statistics { input, .. } => {
+        ImageOp::Statistics { input, .. } => {
             norm::statistics(step, step.read(input), grid(input), stages, out);
         }
-        PictureOp::Activate { input, ref activation, .. } => {
+        ImageOp::Activate { input, ref activation, .. } => {
             Activated::new(step, input, activation, stages)?.write_to(step, out);
         }
-        PictureOp::Upsample { input, .. } => upsample(step, step.read(input), grid(input), out),
-        PictureOp::Add { first, second, output } => {
+        ImageOp::Upsample { input, .. } => upsample(step, step.read(input), grid(input), out),
+        ImageOp::Add { first, second, output } => {
             let (first, second) = (step.read::<f32>(first), step.read::<f32>(second));
             let width = grid(output).width * grid(output).channels;
             step.for_rows(out, width, |row, out| {
@@ -61,7 +59,7 @@ pub fn run<'a, I: Isa>(
                 out.iter_mut().zip(terms).for_each(|(out, (a, b))| *out = a + b);
             });
         }
-        PictureOp::Attention { queries, keys, values, scale, .. } => {
+        ImageOp::Attention { queries, keys, values, scale, .. } => {
             attention::attend(step, [queries, keys, values], scale, stages, out);
         }
     }

@@ -1,6 +1,6 @@
-// output = activation(input) + addend, element by element, doubling the picture if UPSAMPLE.
-// This is every op on pictures that no convolution has absorbed. Extra channels become zeros.
-#include "picture.cuh"
+// output = activation(input) + addend, element by element, doubling the image if UPSAMPLE.
+// This is every op on images that no convolution has absorbed. Extra channels become zeros.
+#include "image.cuh"
 
 struct Args {
   Launch launch;
@@ -16,17 +16,17 @@ KERNEL(32 * WARPS, 1) {
   release_next();
   const Grid &from = args.from, &to = args.to;
   // A block takes part of one line of pixels.
-  u32 picture = blockIdx.x / to.height, y = blockIdx.x % to.height;
+  u32 image = blockIdx.x / to.height, y = blockIdx.x % to.height;
   for (u32 i = blockIdx.y * blockDim.x + threadIdx.x; i < to.width * to.channels; i += gridDim.y * blockDim.x) {
     u32 x = i / to.channels, channel = i % to.channels;
-    u64 at = to.at(picture, y, 0) + i;
+    u64 at = to.at(image, y, 0) + i;
     if (channel >= from.channels) {
       write(args.output + at, 0);
       continue;
     }
-    float value = read(args.input + from.at(picture, y >> UPSAMPLE, x >> UPSAMPLE) + channel);
+    float value = read(args.input + from.at(image, y >> UPSAMPLE, x >> UPSAMPLE) + channel);
     if (NORMED) {
-      Affine affine = args.norm.of(from, picture, channel);
+      Affine affine = args.norm.of(from, image, channel);
       value = (value - affine.mean) * affine.factor + affine.bias;
     }
     if (SILU) value = gated(value, 1);

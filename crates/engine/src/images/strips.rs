@@ -1,10 +1,10 @@
-//! One block on a picture that is too large for the device, with the same result as if it fitted.
+//! One block on an image that is too large for the device, with the same result as if it fitted.
 //!
 //! Each layer runs on strips of whole rows that overlap by a halo. Rows near a cut see the wrong
-//! border, and are dropped. Norms use the statistics of the whole picture, from the host.
+//! border, and are dropped. Norms use the statistics of the whole image, from the host.
 
 use quantmill_graph::{Batch, Builder, Filter, Grid, Limits, Rows};
-use quantmill_models::autoencoder::{Block, Layer, Picture};
+use quantmill_models::autoencoder::{Block, Image, Layer};
 use rayon::prelude::*;
 
 use super::{Draft, Runner};
@@ -15,10 +15,10 @@ const HALO: usize = 2;
 const LEAST_ROWS: usize = 2 * HALO + 2;
 
 /// A residual block's input, and what it goes through before it is added.
-type Base<'a> = (&'a Picture, Option<&'a Filter>);
+type Base<'a> = (&'a Image, Option<&'a Filter>);
 
 impl Runner {
-    pub(super) fn run_in_strips(&self, block: &Block, input: &Picture) -> Result<Picture> {
+    pub(super) fn run_in_strips(&self, block: &Block, input: &Image) -> Result<Image> {
         match block {
             Block::Plain(layer) => self.layer_in_strips(layer, input, None),
             Block::Residual { first, second, shortcut } => {
@@ -33,16 +33,11 @@ impl Runner {
         }
     }
 
-    fn layer_in_strips(
-        &self,
-        layer: &Layer,
-        input: &Picture,
-        base: Option<Base>,
-    ) -> Result<Picture> {
+    fn layer_in_strips(&self, layer: &Layer, input: &Image, base: Option<Base>) -> Result<Image> {
         let height = input.grid.height;
         let (rows, draft) = self.tallest_strip(layer, input.grid, base)?;
         let scaled = |row: usize| row * draft.output.height / rows;
-        let mut output = Picture::reserve(Grid { height: scaled(height), ..draft.output })?;
+        let mut output = Image::reserve(Grid { height: scaled(height), ..draft.output })?;
         let statistics = layer.groups().map(|groups| statistics(input, groups));
         let mut executable = self.network.device.compile(&draft.program, Limits::images(1))?;
 
@@ -50,7 +45,7 @@ impl Runner {
         while done < height {
             let first = done.saturating_sub(HALO).min(height - rows);
             let end = if first + rows == height { height } else { first + rows - HALO };
-            let of_base = base.map(|(picture, _)| picture.rows(first, rows));
+            let of_base = base.map(|(image, _)| image.rows(first, rows));
             let inputs = [Some(input.rows(first, rows)), statistics.as_deref(), of_base];
             executable.run(&Batch::of_images(1), &Vec::from_iter(inputs.into_iter().flatten()))?;
             let kept = scaled(done - first) * row_len..scaled(end - first) * row_len;
@@ -70,14 +65,14 @@ impl Runner {
         let mut rows = grid.height;
         loop {
             let mut builder = Builder::new(self.network.precision);
-            let strip = builder.picture_input(Grid { height: rows, ..grid })?;
+            let strip = builder.image_input(Grid { height: rows, ..grid })?;
             let statistics = layer
                 .groups()
                 .map(|groups| builder.input_in(Rows::Images, 2 * groups))
                 .transpose()?;
             let mut output = layer.build(&mut builder, strip, statistics)?;
-            if let Some((picture, shortcut)) = base {
-                let strip = builder.picture_input(Grid { height: rows, ..picture.grid })?;
+            if let Some((image, shortcut)) = base {
+                let strip = builder.image_input(Grid { height: rows, ..image.grid })?;
                 output = Block::join(&mut builder, strip, shortcut, output)?;
             }
             let draft = Draft::new(builder, output)?;
@@ -95,11 +90,11 @@ impl Runner {
 /// The mean and variance of each group. Sums are f64, of differences from a group's first value,
 /// so that they hold when the mean dwarfs the spread; and rows are added in order, so that the bits
 /// do not depend on the threads.
-fn statistics(picture: &Picture, groups: usize) -> Vec<f32> {
-    let Grid { width, channels, .. } = picture.grid;
+fn statistics(image: &Image, groups: usize) -> Vec<f32> {
+    let Grid { width, channels, .. } = image.grid;
     let size = channels / groups;
-    let origin = |group: usize| f64::from(picture.values[group * size]);
-    let row_sums = picture.values.par_chunks(width * channels).map(|row| {
+    let origin = |group: usize| f64::from(image.values[group * size]);
+    let row_sums = image.values.par_chunks(width * channels).map(|row| {
         let mut sums = vec![[0.0; 2]; groups];
         for (members, group) in row.chunks(size).zip((0..groups).cycle()) {
             let differences = members.iter().map(|&value| f64::from(value) - origin(group));
@@ -108,8 +103,7 @@ fn statistics(picture: &Picture, groups: usize) -> Vec<f32> {
         }
         sums
     });
-    let (row_sums, count): (Vec<_>, _) =
-        (row_sums.collect(), (picture.values.len() / groups) as f64);
+    let (row_sums, count): (Vec<_>, _) = (row_sums.collect(), (image.values.len() / groups) as f64);
     let moments = (0..groups).flat_map(|group| {
         let [mean, square] =
             [0, 1].map(|at| row_sums.iter().map(|row| row[group][at]).sum::<f64>() / count);

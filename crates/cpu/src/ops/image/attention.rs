@@ -1,4 +1,4 @@
-//! Flash attention over the pixels of a picture, with one head of any width.
+//! Flash attention over the pixels of an image, with one head of any width.
 
 use quantmill_graph::{Grid, Value};
 
@@ -31,9 +31,9 @@ pub fn attend<I: Isa>(
     let (pixels, channels) = (grid.pixels(), grid.channels);
     // Fewer where the sums of a very wide head would outgrow a thread's scratch.
     let lines = LINES.min(Grid::MAX_SIDE / channels);
-    for (picture, out) in out.chunks_mut(grid.elements()).enumerate() {
+    for (image, out) in out.chunks_mut(grid.elements()).enumerate() {
         let [queries, keys, values] =
-            operands.map(|value| row_of(step.read(value), grid.elements(), picture));
+            operands.map(|value| row_of(step.read(value), grid.elements(), image));
         let lengths = [pixels.div_ceil(LANES) * channels, channels.div_ceil(LANES) * pixels];
         let [key_panels, value_panels] = stages.carve::<Lanes, 2>(lengths);
         step.for_costly_rows(key_panels, channels, LANES * channels, |panel, columns| {

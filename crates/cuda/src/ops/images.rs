@@ -1,8 +1,8 @@
-//! Ops on pictures other than convolution. A step's bucket has exactly its number of pictures.
+//! Ops on images other than convolution. A step's bucket has exactly its number of images.
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{
-    Activation, Element, Error, Grid, PictureOp, Precision, Program, Result, Value,
+    Element, Error, Grid, ImageOp, NormActivation, Precision, Program, Result, Value,
 };
 use quantmill_quant::{Format, Shape};
 
@@ -17,12 +17,12 @@ const RUN_PIXELS: usize = 128;
 /// Attention takes as many queries at a time as have this many scores.
 const SCORES_AT_ONCE: usize = 32 << 20;
 
-/// Mirrors `Grid` in kernels/picture.cuh.
+/// Mirrors `Grid` in kernels/image.cuh.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Sides([u32; 4]);
 
-/// Mirrors `GroupNorm` in kernels/picture.cuh.
+/// Mirrors `GroupNorm` in kernels/image.cuh.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct GroupNorm {
@@ -83,24 +83,24 @@ struct SoftmaxArgs {
     columns: u32,
 }
 
-/// Pictures on the device.
+/// Images on the device.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Picture {
+pub struct Image {
     pub address: Address,
     pub grid: Grid,
     pub count: usize,
     pub element: Element,
 }
 
-impl Picture {
+impl Image {
     pub fn sides(self) -> Sides {
         let Grid { height, width, channels } = self.grid;
         Sides([height, width, channels, self.count].map(|side| side as u32))
     }
 
-    /// The address of one pixel of one picture.
-    fn pixel(self, picture: usize, pixel: usize) -> Address {
-        let elements = picture * self.grid.elements() + pixel * self.grid.channels;
+    /// The address of one pixel of one image.
+    fn pixel(self, image: usize, pixel: usize) -> Address {
+        let elements = image * self.grid.elements() + pixel * self.grid.channels;
         self.address + (elements * self.element.bytes()) as Address
     }
 }
@@ -117,10 +117,10 @@ pub struct Elements {
 
 impl Elements {
     pub fn of(
-        input: Picture,
-        activation: &Activation,
-        residual: Option<Picture>,
-        output: Picture,
+        input: Image,
+        activation: &NormActivation,
+        residual: Option<Image>,
+        output: Image,
     ) -> Self {
         let (normed, silu) = (activation.norm.is_some(), activation.silu);
         let residual = residual.map(|residual| residual.element);
@@ -142,30 +142,29 @@ fn cpp_type(element: Element) -> &'static str {
     if element == Element::F16 { "u16" } else { "float" }
 }
 
-/// A kernel that includes kernels/picture.cuh.
-pub fn picture_kernel<A>(name: &'static str, warps: usize) -> Kernel {
-    Kernel::new::<A>(name, warps)
-        .define("HALF_SCALE", format!("{:?}f", Program::HALF_PICTURE_SCALE))
+/// A kernel that includes kernels/image.cuh.
+pub fn image_kernel<A>(name: &'static str, warps: usize) -> Kernel {
+    Kernel::new::<A>(name, warps).define("HALF_SCALE", format!("{:?}f", Program::HALF_IMAGE_SCALE))
 }
 
 pub fn map(elements: Elements, upsample: bool) -> Kernel {
     elements
-        .describe_to(picture_kernel::<MapArgs>("picture_map", 8))
+        .describe_to(image_kernel::<MapArgs>("image_map", 8))
         .define("UPSAMPLE", u8::from(upsample))
 }
 
 pub fn moments(input: Element) -> Kernel {
-    picture_kernel::<MomentsArgs>("moments", 4)
+    image_kernel::<MomentsArgs>("moments", 4)
         .define("INPUT", cpp_type(input))
         .define("PIXELS", RUN_PIXELS)
 }
 
 pub fn statistics() -> Kernel {
-    picture_kernel::<StatisticsArgs>("statistics", 32)
+    image_kernel::<StatisticsArgs>("statistics", 32)
 }
 
 pub fn pack(input: Element, output: Element) -> Kernel {
-    picture_kernel::<PackArgs>("pack_picture", 4)
+    image_kernel::<PackArgs>("pack_image", 4)
         .define("INPUT", cpp_type(input))
         .define("OUTPUT", cpp_type(output))
 }
@@ -175,45 +174,45 @@ pub fn softmax() -> Kernel {
 }
 
 impl Lowering<'_> {
-    pub(super) fn picture_op(&mut self, op: &PictureOp) -> Result<()> {
-        let plain = Activation::default();
+    pub(super) fn image_op(&mut self, op: &ImageOp) -> Result<()> {
+        let plain = NormActivation::default();
         let (input, activation, addend, output) = match *op {
-            PictureOp::Convolution(ref op) => return self.convolution(op),
-            PictureOp::Statistics { input, output } => {
-                return self.statistics(self.picture(input)?, output);
+            ImageOp::Convolution(ref op) => return self.convolution(op),
+            ImageOp::Statistics { input, output } => {
+                return self.statistics(self.image(input)?, output);
             }
-            PictureOp::Attention { queries, keys, values, scale, output } => {
-                let operands = [self.picture(queries)?, self.picture(keys)?, self.picture(values)?];
-                return self.picture_attention(operands, scale, self.picture(output)?);
+            ImageOp::Attention { queries, keys, values, scale, output } => {
+                let operands = [self.image(queries)?, self.image(keys)?, self.image(values)?];
+                return self.image_attention(operands, scale, self.image(output)?);
             }
-            PictureOp::Activate { input, ref activation, output } => {
+            ImageOp::Activate { input, ref activation, output } => {
                 (input, activation, None, output)
             }
-            PictureOp::Upsample { input, output } => (input, &plain, None, output),
-            PictureOp::Add { first, second, output } => {
-                (first, &plain, Some(self.picture(second)?), output)
+            ImageOp::Upsample { input, output } => (input, &plain, None, output),
+            ImageOp::Add { first, second, output } => {
+                (first, &plain, Some(self.image(second)?), output)
             }
         };
-        self.map_picture(self.picture(input)?, activation, addend, self.picture(output)?)
+        self.map_image(self.image(input)?, activation, addend, self.image(output)?)
     }
 
-    pub(super) fn picture(&self, value: Value) -> Result<Picture> {
+    pub(super) fn image(&self, value: Value) -> Result<Image> {
         let (grid, element) = (self.program.grid(value), self.program[value].element);
-        Ok(Picture { address: self.value(value)?, grid, count: self.bucket.images, element })
+        Ok(Image { address: self.value(value)?, grid, count: self.bucket.images, element })
     }
 
-    /// Room for pictures like these.
-    pub(super) fn temporary_picture(&mut self, like: Picture) -> Picture {
+    /// Room for images like these.
+    pub(super) fn temporary_image(&mut self, like: Image) -> Image {
         let bytes = like.count * like.grid.elements() * like.element.bytes();
-        Picture { address: self.temporary(bytes), ..like }
+        Image { address: self.temporary(bytes), ..like }
     }
 
     /// Room for so many `Moments` for each channel.
-    pub(super) fn temporary_moments(&mut self, of: Picture, parts: usize) -> Address {
+    pub(super) fn temporary_moments(&mut self, of: Image, parts: usize) -> Address {
         self.temporary(16 * of.count * of.grid.channels * parts)
     }
 
-    pub(super) fn group_norm(&self, activation: &Activation) -> Result<GroupNorm> {
+    pub(super) fn group_norm(&self, activation: &NormActivation) -> Result<GroupNorm> {
         let Some(norm) = &activation.norm else { return Ok(GroupNorm::zeroed()) };
         Ok(GroupNorm {
             statistics: self.value(norm.statistics)?,
@@ -225,12 +224,12 @@ impl Lowering<'_> {
     }
 
     /// An output larger than the input is its doubling.
-    pub(super) fn map_picture(
+    pub(super) fn map_image(
         &mut self,
-        input: Picture,
-        activation: &Activation,
-        addend: Option<Picture>,
-        output: Picture,
+        input: Image,
+        activation: &NormActivation,
+        addend: Option<Image>,
+        output: Image,
     ) -> Result<()> {
         let args = MapArgs {
             header: Header::zeroed(),
@@ -253,7 +252,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub(super) fn statistics(&mut self, input: Picture, output: Value) -> Result<()> {
+    pub(super) fn statistics(&mut self, input: Image, output: Value) -> Result<()> {
         let (kernel, runs) = (moments(input.element), input.grid.pixels().div_ceil(RUN_PIXELS));
         let moments = self.temporary_moments(input, runs);
         let grid = [input.count * runs, input.grid.channels.div_ceil(kernel.threads), 1];
@@ -270,7 +269,7 @@ impl Lowering<'_> {
     /// From so many `parts` for each channel.
     pub(super) fn merge_moments(
         &mut self,
-        of: Picture,
+        of: Image,
         moments: Address,
         parts: usize,
         output: Value,
@@ -289,11 +288,11 @@ impl Lowering<'_> {
 
     /// Two products for each run of queries, with the keys and the values in the place of weights.
     /// A head this wide leaves flash attention no registers, and a run's scores are only 128 MiB.
-    fn picture_attention(
+    fn image_attention(
         &mut self,
-        [queries, keys, values]: [Picture; 3],
+        [queries, keys, values]: [Image; 3],
         scale: f32,
-        output: Picture,
+        output: Image,
     ) -> Result<()> {
         let (pixels, channels) = (output.grid.pixels(), output.grid.channels);
         if pixels > Matrix::MAX_SIDE {
@@ -301,17 +300,17 @@ impl Lowering<'_> {
             return Err(Error::TooLarge { what, size: pixels, limit: Matrix::MAX_SIDE });
         }
         let [wide_queries, mixed] =
-            [(); 2].map(|()| self.temporary_picture(Picture { element: Element::F32, ..output }));
+            [(); 2].map(|()| self.temporary_image(Image { element: Element::F32, ..output }));
         let run = (SCORES_AT_ONCE / pixels).next_multiple_of(128).min(pixels);
         let (scores, shared) = (self.temporary(4 * run * pixels), self.workspace_used);
-        for picture in 0..output.count {
+        for image in 0..output.count {
             self.workspace_used = shared;
-            let keys = self.pack(keys, picture, Shape::matrix(pixels, channels), [channels, 1]);
-            let values = self.pack(values, picture, Shape::matrix(channels, pixels), [1, channels]);
+            let keys = self.pack(keys, image, Shape::matrix(pixels, channels), [channels, 1]);
+            let values = self.pack(values, image, Shape::matrix(channels, pixels), [1, channels]);
             // Matmuls request weights before their wait, so a launch must come between them and
             // their packing. This is it.
-            let one = |of: Picture| Picture { address: of.pixel(picture, 0), count: 1, ..of };
-            self.map_picture(one(queries), &Activation::default(), None, one(wide_queries))?;
+            let one = |of: Image| Image { address: of.pixel(image, 0), count: 1, ..of };
+            self.map_image(one(queries), &NormActivation::default(), None, one(wide_queries))?;
 
             let packed = self.workspace_used;
             for first in (0..pixels).step_by(run) {
@@ -319,7 +318,7 @@ impl Lowering<'_> {
                 let product =
                     |input, part| Product { input, parts: vec![part], ending: Ending::Separate };
                 self.workspace_used = packed;
-                let input = Input::plain(wide_queries.pixel(picture, first), channels);
+                let input = Input::plain(wide_queries.pixel(image, first), channels);
                 self.product(&product(input, Part { output: scores, ..keys }), extent);
                 let args =
                     SoftmaxArgs { header: extent.header, scores, scale, columns: pixels as u32 };
@@ -329,14 +328,14 @@ impl Lowering<'_> {
                     0,
                 );
                 self.workspace_used = packed;
-                let part = Part { output: mixed.pixel(picture, first), ..values };
+                let part = Part { output: mixed.pixel(image, first), ..values };
                 self.product(&product(Input::plain(scores, pixels), part), extent);
             }
         }
-        self.map_picture(mixed, &Activation::default(), None, output)
+        self.map_image(mixed, &NormActivation::default(), None, output)
     }
 
-    fn pack(&mut self, from: Picture, picture: usize, shape: Shape, steps: [usize; 2]) -> Part {
+    fn pack(&mut self, from: Image, image: usize, shape: Shape, steps: [usize; 2]) -> Part {
         let (format, element) = match self.program.precision() {
             Precision::Fast => (Format::F16, Element::F16),
             Precision::Exact => (Format::F32, Element::F32),
@@ -346,7 +345,7 @@ impl Lowering<'_> {
         let args = PackArgs {
             header: Header::zeroed(),
             matrix,
-            input: from.pixel(picture, 0),
+            input: from.pixel(image, 0),
             steps: steps.map(|step| step as u32),
             columns: shape.columns as u64,
         };

@@ -5,21 +5,21 @@ use std::time::Instant;
 
 use anyhow::Result;
 use quantmill_graph::Grid;
-use quantmill_models::autoencoder::{Autoencoder, Direction, Picture};
+use quantmill_models::autoencoder::{Autoencoder, Direction, Image};
 use serde_json::json;
 
 use super::{Args, Timing, peak_bytes, profile};
 use crate::Common;
 use crate::output::note;
 
-/// One half of an autoencoder on a square picture.
+/// One half of an autoencoder on a square image.
 #[derive(Clone, Copy, Debug)]
-pub struct PictureTest {
+pub struct ImageTest {
     direction: Direction,
     side: usize,
 }
 
-impl PictureTest {
+impl ImageTest {
     pub fn parse(name: &str) -> Option<Self> {
         let (direction, digits) = match name.split_at_checked(6)? {
             ("encode", digits) => (Direction::Encode, digits),
@@ -39,31 +39,26 @@ impl PictureTest {
     }
 
     /// Noise of the size that the network takes.
-    fn input(self, model: &Autoencoder) -> Result<Picture> {
+    fn input(self, model: &Autoencoder) -> Result<Image> {
         let (side, channels) = match self.direction {
             Direction::Encode => (self.side, 3),
             Direction::Decode => (self.side.div_ceil(model.factor), model.latent_channels),
         };
-        let noise = Picture::from_fn(Grid { height: side, width: side, channels }, |_, _, _| {
+        let noise = Image::from_fn(Grid { height: side, width: side, channels }, |_, _, _| {
             fastrand::f32()
         })?;
         Ok(if self.direction == Direction::Encode { model.prepare(&noise, 1)? } else { noise })
     }
 }
 
-impl fmt::Display for PictureTest {
+impl fmt::Display for ImageTest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = if self.direction == Direction::Encode { "encode" } else { "decode" };
         f.pad(&format!("{verb}{}", self.side))
     }
 }
 
-pub fn main(
-    model: &Autoencoder,
-    tests: &[PictureTest],
-    args: &Args,
-    common: &Common,
-) -> Result<()> {
+pub fn main(model: &Autoencoder, tests: &[ImageTest], args: &Args, common: &Common) -> Result<()> {
     let directions: Vec<_> = tests.iter().map(|test| test.direction).collect();
     let device = common.device_for_autoencoder(model, &directions)?;
     let free_at_start = device.free_memory();

@@ -1,8 +1,8 @@
-//! Ops on pictures, which are f32 in both precisions.
+//! Ops on images, which are f32 in both precisions.
 
 use std::ops::Range;
 
-use quantmill_graph::{Activation, Grid, PictureOp, Program, Residual, Result, Value, Window};
+use quantmill_graph::{Grid, ImageOp, NormActivation, Program, Residual, Result, Value, Window};
 use quantmill_quant::{Format, Shape};
 use wgpu::Buffer;
 
@@ -20,26 +20,26 @@ const RUN_PIXELS: usize = 256;
 const MAX_SCORE_BYTES: usize = 256 << 20;
 
 impl Lowering<'_> {
-    pub(super) fn picture(&mut self, op: &PictureOp) -> Result<()> {
+    pub(super) fn image(&mut self, op: &ImageOp) -> Result<()> {
         match *op {
-            PictureOp::Convolution(ref op) => self.convolution(op),
-            PictureOp::Statistics { input, output } => self.statistics(input, output),
-            PictureOp::Activate { input, ref activation, output } => {
+            ImageOp::Convolution(ref op) => self.convolution(op),
+            ImageOp::Statistics { input, output } => self.statistics(input, output),
+            ImageOp::Activate { input, ref activation, output } => {
                 self.activate(input, activation, output)
             }
-            PictureOp::Upsample { input, output } => {
-                self.activate(input, &Activation::default(), output)
+            ImageOp::Upsample { input, output } => {
+                self.activate(input, &NormActivation::default(), output)
             }
-            PictureOp::Add { first, second, output } => {
+            ImageOp::Add { first, second, output } => {
                 self.add(second, Residual { base: first, scale: 1.0 }, output)
             }
-            PictureOp::Attention { queries, keys, values, scale, output } => {
-                self.picture_attention([queries, keys, values], scale, output)
+            ImageOp::Attention { queries, keys, values, scale, output } => {
+                self.image_attention([queries, keys, values], scale, output)
             }
         }
     }
 
-    fn activate(&mut self, input: Value, activation: &Activation, output: Value) -> Result<()> {
+    fn activate(&mut self, input: Value, activation: &NormActivation, output: Value) -> Result<()> {
         self.push(self.activation(
             input,
             activation,
@@ -52,7 +52,7 @@ impl Lowering<'_> {
     pub(super) fn activation(
         &self,
         input: Value,
-        activation: &Activation,
+        activation: &NormActivation,
         output: &Buffer,
         to: Grid,
     ) -> Result<Launch> {
@@ -97,8 +97,8 @@ impl Lowering<'_> {
         self.push(second.bind("output", &self.value(output)?).groups(self.rows * groups))
     }
 
-    /// Two products for each run of queries, with a picture's keys and values as their weights.
-    fn picture_attention(
+    /// Two products for each run of queries, with an image's keys and values as their weights.
+    fn image_attention(
         &mut self,
         [queries, keys, values]: [Value; 3],
         scale: f32,
@@ -120,19 +120,18 @@ impl Lowering<'_> {
         )?)
         .with("HALVES", halves)
         .with("PADDED_COLUMNS", padded)
-        .with("FACTOR", Program::HALF_PICTURE_SCALE.recip())
+        .with("FACTOR", Program::HALF_IMAGE_SCALE.recip())
         .bind("staged", &staged)
         .bind("row_factors", &row_factors);
 
-        let queries = self.stage_pictures(queries, &Activation::default())?;
-        let factor = scale / Program::HALF_PICTURE_SCALE;
-        for picture in (0..self.rows).map(|picture| picture * pixels..(picture + 1) * pixels) {
-            let scoring =
-                self.picture_as_weight(keys, &picture, false, [&queries.buffer, &scores])?;
+        let queries = self.stage_images(queries, &NormActivation::default())?;
+        let factor = scale / Program::HALF_IMAGE_SCALE;
+        for image in (0..self.rows).map(|image| image * pixels..(image + 1) * pixels) {
+            let scoring = self.image_as_weight(keys, &image, false, [&queries.buffer, &scores])?;
             let mixing =
-                self.picture_as_weight(values, &picture, true, [&staged, &self.value(output)?])?;
-            for first in picture.clone().step_by(run) {
-                let rows = first..picture.end.min(first + run);
+                self.image_as_weight(values, &image, true, [&staged, &self.value(output)?])?;
+            for first in image.clone().step_by(run) {
+                let rows = first..image.end.min(first + run);
                 self.tiles(&scoring, rows.len(), |launch| {
                     queries
                         .feed(launch, Window::same(1), grid, factor)
@@ -154,8 +153,8 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// The product from `input` to `output` whose weight is one of the pictures in `value`.
-    fn picture_as_weight(
+    /// The product from `input` to `output` whose weight is one of the images in `value`.
+    fn image_as_weight(
         &mut self,
         value: Value,
         pixels: &Range<usize>,
@@ -164,8 +163,8 @@ impl Lowering<'_> {
     ) -> Result<Product<'static>> {
         let channels = self.program.grid(value).channels;
         let (name, shape) = match transposed {
-            false => ("a picture's keys", Shape::matrix(pixels.len(), channels)),
-            true => ("a picture's values", Shape::matrix(channels, pixels.len())),
+            false => ("an image's keys", Shape::matrix(pixels.len(), channels)),
+            true => ("an image's values", Shape::matrix(channels, pixels.len())),
         };
         let format = if self.matrices().is_some() { Format::F16 } else { Format::F32 };
         let layout = Layout::new(format, shape.columns);
@@ -175,7 +174,7 @@ impl Lowering<'_> {
         let launch = (self.launch("repack", THREADS).and(&matrices.constants(&piece)))
             .with("CHANNELS", channels)
             .with("TRANSPOSED", transposed)
-            .with("SCALE", Program::HALF_PICTURE_SCALE)
+            .with("SCALE", Program::HALF_IMAGE_SCALE)
             .bind("input", &self.value(value)?)
             .bind("output", &piece.buffer)
             .rows(pixels)

@@ -2,7 +2,7 @@
 
 use super::trial::Trial;
 use super::{Rounding, Table};
-use crate::{Batch, Bias, Limits, Output, Result, Sampling, Steering};
+use crate::{Batch, Bias, Limits, LogitEdits, Output, Result, Sampling};
 
 const ROWS: usize = 12;
 
@@ -10,14 +10,14 @@ pub fn cases(table: &mut Table) {
     for vocabulary in [7, 64, 50_001] {
         let body = move |trial: &mut Trial| biased(trial, vocabulary);
         table.fast(&format!("sample/biased/{vocabulary}"), Rounding::None, body);
-        let body = move |trial: &mut Trial| steered_and_ranked(trial, vocabulary);
-        table.fast(&format!("sample/steered-and-ranked/{vocabulary}"), Rounding::None, body);
+        let body = move |trial: &mut Trial| processed_and_ranked(trial, vocabulary);
+        table.fast(&format!("sample/processed-and-ranked/{vocabulary}"), Rounding::None, body);
     }
 }
 
 /// None for some rows, and as many as are allowed for others.
 fn biases(trial: &mut Trial, row: usize, vocabulary: usize) -> Vec<Bias> {
-    let count = [0, 3, Steering::MAX_CHOSEN_BIASES][row % 3];
+    let count = [0, 3, LogitEdits::MAX_CHOSEN_BIASES][row % 3];
     let mut tokens = trial.rng.choose_multiple(0..vocabulary as u32, count);
     tokens.sort_unstable();
     tokens.into_iter().map(|token| Bias { token, amount: trial.rng.i8(-9..9).into() }).collect()
@@ -28,24 +28,24 @@ fn biased(trial: &mut Trial, vocabulary: usize) -> Result<()> {
     let mut builder = trial.builder();
     let input = builder.input(vocabulary)?;
     let logits = builder.select_outputs(input)?;
-    let steered = builder.steer(logits)?;
-    builder.output(steered)?;
+    let processed = builder.process_logits(logits)?;
+    builder.output(processed)?;
     let mut compiled = trial.compile(builder, Limits { outputs: ROWS, ..Limits::rows(ROWS) })?;
     let mut batch = Batch::of_rows(ROWS);
     for row in 0..ROWS {
-        let steering = batch.steer(biases(trial, row, vocabulary), None);
-        batch.outputs.push(Output { row, steering, ..Output::default() });
+        let edits = batch.push_edits(biases(trial, row, vocabulary), None);
+        batch.outputs.push(Output { row, edits, ..Output::default() });
     }
     let logits = trial.floats(ROWS * vocabulary, 1.0);
     trial.step(&mut compiled, &batch, &[&logits])
 }
 
-fn steered_and_ranked(trial: &mut Trial, vocabulary: usize) -> Result<()> {
+fn processed_and_ranked(trial: &mut Trial, vocabulary: usize) -> Result<()> {
     let mut builder = trial.builder();
     let input = builder.input(vocabulary)?;
     let logits = builder.select_outputs(input)?;
-    let steered = builder.steer(logits)?;
-    let sampled = builder.sample(steered)?;
+    let processed = builder.process_logits(logits)?;
+    let sampled = builder.sample(processed)?;
     let (ids, log_probs) = builder.rank(logits, sampled)?;
     for value in [sampled, ids, log_probs] {
         builder.output(value)?;
@@ -62,9 +62,9 @@ fn steered_and_ranked(trial: &mut Trial, vocabulary: usize) -> Result<()> {
         let mut batch = Batch::of_rows(ROWS);
         for row in 0..ROWS {
             let mask = mask(trial, row, vocabulary);
-            let steering = batch.steer(biases(trial, row, vocabulary), mask.as_deref());
+            let edits = batch.push_edits(biases(trial, row, vocabulary), mask.as_deref());
             let sampling = Sampling { seed: trial.rng.u32(..), ..sampling };
-            batch.outputs.push(Output { row, sampling, steering, ranked: row != 6, target: 0 });
+            batch.outputs.push(Output { row, sampling, edits, ranked: row != 6, target: 0 });
         }
         trial.step(&mut compiled, &batch, &[&logits])?;
     }
@@ -76,7 +76,7 @@ fn steered_and_ranked(trial: &mut Trial, vocabulary: usize) -> Result<()> {
 /// No mask, or one that allows the last token and with it none, a few or half of the others.
 fn mask(trial: &mut Trial, row: usize, vocabulary: usize) -> Option<Vec<u32>> {
     let others = [None, Some(0), Some(3), Some(vocabulary / 2)][row % 4]?;
-    let mut words = vec![0; Steering::mask_words(vocabulary)];
+    let mut words = vec![0; LogitEdits::mask_words(vocabulary)];
     for token in (0..others).map(|_| trial.rng.usize(..vocabulary)).chain([vocabulary - 1]) {
         words[token / 32] |= 1 << (token % 32);
     }

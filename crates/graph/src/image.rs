@@ -1,5 +1,5 @@
-//! Ops on pictures. A picture is one row of a value: `[height][width][channels]`. So a step's row
-//! count is its number of pictures, and a program is built for one picture size.
+//! Ops on images. An image is one row of a value: `[height][width][channels]`. So a step's row
+//! count is its number of images, and a program is built for one image size.
 
 #![allow(missing_docs, reason = "each op documents its operands in one formula")]
 
@@ -7,7 +7,7 @@ use quantmill_quant::{Packed, Shape};
 
 use crate::{Device, Element, Error, Home, Precision, Program, Result, Tensor, Value, Weight};
 
-/// The size of a picture.
+/// The size of an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Grid {
     pub height: usize,
@@ -33,7 +33,7 @@ impl Grid {
     }
 }
 
-/// What lies outside a picture.
+/// What lies outside an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Border {
     /// Zeros, after any activation.
@@ -42,7 +42,7 @@ pub enum Border {
     Reflect,
 }
 
-/// How a square filter moves over a picture, the same way along both axes.
+/// How a square filter moves over an image, the same way along both axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Window {
     /// From 1 to [`Window::MAX_SIZE`].
@@ -59,10 +59,10 @@ pub struct Window {
 impl Window {
     pub const MAX_SIZE: usize = 7;
 
-    /// Doubling, then 3x3. It equals four 2x2 filters on the small picture: see [`Window::folded`].
+    /// Doubling, then 3x3. It equals four 2x2 filters on the small image: see [`Window::folded`].
     pub const UPSAMPLING: Self = Self { upsample: true, ..Self::same(3) };
 
-    /// An odd size with the zero padding that keeps a picture's size.
+    /// An odd size with the zero padding that keeps an image's size.
     pub const fn same(size: usize) -> Self {
         Self { size, stride: 1, padding: [size / 2; 2], border: Border::Zero, upsample: false }
     }
@@ -88,7 +88,7 @@ impl Window {
 
     /// Folds one output channel of [`Window::UPSAMPLING`], `[3][3][channels]`, to the `[2][2][channels]`
     /// that makes the pixels `(2y + parity[0], 2x + parity[1])`. Its tap `(i, j)` reads the small
-    /// picture at `(y + parity[0] + i - 1, x + parity[1] + j - 1)`.
+    /// image at `(y + parity[0] + i - 1, x + parity[1] + j - 1)`.
     pub fn folded(weights: &[f32], parity: [usize; 2]) -> Vec<f32> {
         let channels = weights.len() / 9;
         let mut folded = vec![0.0; 4 * channels];
@@ -148,7 +148,7 @@ impl Filter {
         self.weight.shape().columns / (self.window.size * self.window.size)
     }
 
-    /// What it makes of a picture, or `None` if that is too small or has other channels.
+    /// What it makes of an image, or `None` if that is too small or has other channels.
     pub fn output_grid(&self, input: Grid) -> Option<Grid> {
         let (height, width) =
             (self.window.output_side(input.height)?, self.window.output_side(input.width)?);
@@ -161,7 +161,7 @@ impl Filter {
 #[derive(Clone, Debug, PartialEq)]
 pub struct GroupNorm {
     /// The mean and the variance of each group of consecutive channels: from
-    /// [`PictureOp::Statistics`], or from the host when the picture is a strip of a larger one.
+    /// [`ImageOp::Statistics`], or from the host when the image is a strip of a larger one.
     pub statistics: Value,
     pub gain: Tensor,
     pub bias: Tensor,
@@ -170,12 +170,12 @@ pub struct GroupNorm {
 
 /// A group norm, then SiLU. The default does neither.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Activation {
+pub struct NormActivation {
     pub norm: Option<GroupNorm>,
     pub silu: bool,
 }
 
-impl Activation {
+impl NormActivation {
     pub fn is_identity(&self) -> bool {
         self.norm.is_none() && !self.silu
     }
@@ -185,16 +185,16 @@ impl Activation {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Convolution {
     pub input: Value,
-    pub activation: Activation,
+    pub activation: NormActivation,
     pub filter: Filter,
     pub residual: Option<Value>,
     pub output: Value,
     pub statistics: Option<Value>,
 }
 
-/// One operation on pictures.
+/// One operation on images.
 #[derive(Clone, Debug, PartialEq)]
-pub enum PictureOp {
+pub enum ImageOp {
     Convolution(Convolution),
     /// For each group, its mean and then its biased variance, over its channels and all pixels.
     /// They must hold when the mean dwarfs the spread.
@@ -205,7 +205,7 @@ pub enum PictureOp {
     /// `output = activation(input)`
     Activate {
         input: Value,
-        activation: Activation,
+        activation: NormActivation,
         output: Value,
     },
     /// Repeats each pixel along both axes.
@@ -219,7 +219,7 @@ pub enum PictureOp {
         second: Value,
         output: Value,
     },
-    /// `softmax(scale * q kᵀ) v`: one head as wide as the channels, over all pixels of a picture.
+    /// `softmax(scale * q kᵀ) v`: one head as wide as the channels, over all pixels of an image.
     /// No back end may hold all scores at once.
     Attention {
         queries: Value,
@@ -230,9 +230,9 @@ pub enum PictureOp {
     },
 }
 
-impl PictureOp {
+impl ImageOp {
     pub(crate) fn reads(&self) -> Vec<Value> {
-        let activated = |input: Value, activation: &Activation, residual: Option<Value>| {
+        let activated = |input: Value, activation: &NormActivation, residual: Option<Value>| {
             let statistics = activation.norm.as_ref().map(|norm| norm.statistics);
             [Some(input), statistics, residual].into_iter().flatten().collect()
         };
@@ -260,17 +260,17 @@ impl PictureOp {
 }
 
 impl Program {
-    /// What an f16 picture holds is this fraction of its values, which may pass f16's range.
-    pub const HALF_PICTURE_SCALE: f32 = 1.0 / 256.0;
+    /// What an f16 image holds is this fraction of its values, which may pass f16's range.
+    pub const HALF_IMAGE_SCALE: f32 = 1.0 / 256.0;
 
-    /// The size of the pictures in a value that a [`PictureOp`] takes as one.
+    /// The size of the images in a value that a [`ImageOp`] takes as one.
     pub fn grid(&self, value: Value) -> Grid {
         self[value].grid.unwrap_or(Grid { height: 1, width: 1, channels: self[value].width })
     }
 
-    /// In fast precision, makes [`Element::F16`] of every picture that stays inside the program.
+    /// In fast precision, makes [`Element::F16`] of every image that stays inside the program.
     /// A back end that calls this halves its memory and traffic.
-    pub fn with_half_pictures(mut self) -> Self {
+    pub fn with_half_images(mut self) -> Self {
         for (index, info) in self.values.iter_mut().enumerate() {
             let inside = matches!(info.home, Home::Scratch)
                 && !self.inputs.iter().chain(&self.outputs).any(|value| value.0 == index);

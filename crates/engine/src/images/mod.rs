@@ -7,10 +7,10 @@ mod strips;
 mod tiles;
 
 use quantmill_graph::{
-    Batch, Builder, Convolution, Executable, Grid, KernelTime, Limits, Op, PictureOp, Program,
+    Batch, Builder, Convolution, Executable, Grid, ImageOp, KernelTime, Limits, Op, Program,
     TensorSpec, Value, plan,
 };
-use quantmill_models::autoencoder::{Autoencoder, Block, Network, Picture};
+use quantmill_models::autoencoder::{Autoencoder, Block, Image, Network};
 
 use crate::{Bytes, Error, Result};
 use tiles::Tiling;
@@ -21,7 +21,7 @@ pub struct Runner {
     room: usize,
 }
 
-/// A program that the host feeds with pictures, and the size of what it makes.
+/// A program that the host feeds with images, and the size of what it makes.
 struct Draft {
     program: Program,
     output: Grid,
@@ -30,7 +30,7 @@ struct Draft {
 /// A whole network between resident tensors, for timing.
 pub struct Resident {
     executable: Box<dyn Executable>,
-    /// The steps that one picture takes: several, if its tiles do not fit in one.
+    /// The steps that one image takes: several, if its tiles do not fit in one.
     batches: Vec<Batch>,
 }
 
@@ -42,33 +42,33 @@ impl Runner {
         Self { network, room }
     }
 
-    /// The network's result for a picture: in one piece, or in the model's own tiles.
-    pub fn run(&self, model: &Autoencoder, input: Picture) -> Result<Picture> {
+    /// The network's result for an image: in one piece, or in the model's own tiles.
+    pub fn run(&self, model: &Autoencoder, input: Image) -> Result<Image> {
         let output = match Tiling::of(model, input.grid) {
             Some(tiling) => tiling.join(&self.run_batched(tiling.cut(&input)?)?)?,
             None => self.run_bounded(input)?,
         };
         let finite = output.values.iter().all(|value| value.is_finite());
-        if finite { Ok(output) } else { Err(Error::PictureNotFinite) }
+        if finite { Ok(output) } else { Err(Error::ImageNotFinite) }
     }
 
-    /// Whether a picture of this size stays on the device from the first block to the last.
+    /// Whether an image of this size stays on the device from the first block to the last.
     pub fn fits_whole(&self, model: &Autoencoder, grid: Grid) -> Result<bool> {
         let grid = Tiling::of(model, grid).map_or(grid, |tiling| tiling.tile);
         Ok(self.fits(&self.draft(&self.network.blocks, grid)?, 1))
     }
 
-    /// The arithmetic of its convolutions and attention for a picture of this size, with an
+    /// The arithmetic of its convolutions and attention for an image of this size, with an
     /// upsampling convolution counted as its four folded filters.
     pub fn flops(&self, model: &Autoencoder, grid: Grid) -> Result<f64> {
         let (grid, count) = Tiling::of(model, grid).map_or((grid, 1), |it| (it.tile, it.count()));
         let program = self.draft(&self.network.blocks, grid)?.program;
         let products = program.ops().iter().map(|op| match op {
-            Op::Picture(PictureOp::Convolution(Convolution { filter, output, .. })) => {
+            Op::Image(ImageOp::Convolution(Convolution { filter, output, .. })) => {
                 let taps = if filter.window.upsample { 4 } else { filter.window.size.pow(2) };
                 program.grid(*output).elements() as f64 * (taps * filter.input_channels()) as f64
             }
-            Op::Picture(PictureOp::Attention { output, .. }) => {
+            Op::Image(ImageOp::Attention { output, .. }) => {
                 let grid = program.grid(*output);
                 2.0 * grid.pixels() as f64 * grid.elements() as f64
             }
@@ -78,96 +78,94 @@ impl Runner {
     }
 
     /// Compiles the network to read `input` from the device and to leave its result there.
-    pub fn resident(&self, model: &Autoencoder, input: &Picture) -> Result<Resident> {
+    pub fn resident(&self, model: &Autoencoder, input: &Image) -> Result<Resident> {
         let (device, blocks) = (&self.network.device, &self.network.blocks);
         let tiling = Tiling::of(model, input.grid);
-        let pictures =
-            tiling.map_or_else(|| Ok(vec![input.clone()]), |tiling| tiling.cut(input))?;
-        let draft = self.draft(blocks, pictures[0].grid)?;
-        let at_once = self.batch_size(&draft, pictures.len()).unwrap_or(1);
+        let images = tiling.map_or_else(|| Ok(vec![input.clone()]), |tiling| tiling.cut(input))?;
+        let draft = self.draft(blocks, images[0].grid)?;
+        let at_once = self.batch_size(&draft, images.len()).unwrap_or(1);
 
         let mut builder = Builder::new(self.network.precision);
-        let tensor = device.upload(&concatenate(&pictures[..at_once]))?;
-        let input = builder.resident_picture(&tensor, pictures[0].grid)?;
+        let tensor = device.upload(&concatenate(&images[..at_once]))?;
+        let input = builder.resident_image(&tensor, images[0].grid)?;
         let output = blocks.iter().try_fold(input, |x, block| block.build(&mut builder, x))?;
         builder
             .store(output, &device.alloc(TensorSpec::floats(at_once * draft.output.elements()))?)?;
         Ok(Resident {
             executable: device.compile(&builder.finish(), Limits::images(at_once))?,
-            batches: pictures.chunks(at_once).map(|some| Batch::of_images(some.len())).collect(),
+            batches: images.chunks(at_once).map(|some| Batch::of_images(some.len())).collect(),
         })
     }
 
-    /// Pictures of one size, as many in a step as fit.
-    fn run_batched(&self, pictures: Vec<Picture>) -> Result<Vec<Picture>> {
-        let draft = self.draft(&self.network.blocks, pictures[0].grid)?;
-        let Some(at_once) = self.batch_size(&draft, pictures.len()) else {
-            return pictures.into_iter().map(|picture| self.run_bounded(picture)).collect();
+    /// Images of one size, as many in a step as fit.
+    fn run_batched(&self, images: Vec<Image>) -> Result<Vec<Image>> {
+        let draft = self.draft(&self.network.blocks, images[0].grid)?;
+        let Some(at_once) = self.batch_size(&draft, images.len()) else {
+            return images.into_iter().map(|image| self.run_bounded(image)).collect();
         };
         let mut executable =
             self.network.device.compile(&draft.program, Limits::images(at_once))?;
         let mut results = vec![];
-        for some in pictures.chunks(at_once) {
+        for some in images.chunks(at_once) {
             executable.run(&Batch::of_images(some.len()), &[&concatenate(some)])?;
             let outputs = executable.floats(0).chunks(draft.output.elements());
-            results.extend(
-                outputs.map(|values| Picture { grid: draft.output, values: values.into() }),
-            );
+            results
+                .extend(outputs.map(|values| Image { grid: draft.output, values: values.into() }));
         }
         Ok(results)
     }
 
-    fn run_bounded(&self, mut picture: Picture) -> Result<Picture> {
+    fn run_bounded(&self, mut image: Image) -> Result<Image> {
         let mut blocks = &self.network.blocks[..];
         while let Some(next) = blocks.first() {
             let mut longest = None;
             for count in (1..=blocks.len()).rev() {
-                let draft = self.draft(&blocks[..count], picture.grid)?;
+                let draft = self.draft(&blocks[..count], image.grid)?;
                 if self.fits(&draft, 1) {
                     longest = Some((count, draft));
                     break;
                 }
             }
-            (picture, blocks) = match longest {
-                Some((count, draft)) => (self.run_once(&draft, &picture)?, &blocks[count..]),
-                None => (self.run_in_strips(next, &picture)?, &blocks[1..]),
+            (image, blocks) = match longest {
+                Some((count, draft)) => (self.run_once(&draft, &image)?, &blocks[count..]),
+                None => (self.run_in_strips(next, &image)?, &blocks[1..]),
             };
         }
-        Ok(picture)
+        Ok(image)
     }
 
-    fn run_once(&self, draft: &Draft, input: &Picture) -> Result<Picture> {
+    fn run_once(&self, draft: &Draft, input: &Image) -> Result<Image> {
         let mut executable = self.network.device.compile(&draft.program, Limits::images(1))?;
         executable.run(&Batch::of_images(1), &[&input.values])?;
-        let mut output = Picture::reserve(draft.output)?;
+        let mut output = Image::reserve(draft.output)?;
         output.values.extend_from_slice(executable.floats(0));
         Ok(output)
     }
 
     fn draft(&self, blocks: &[Block], grid: Grid) -> Result<Draft> {
         let mut builder = Builder::new(self.network.precision);
-        let input = builder.picture_input(grid)?;
+        let input = builder.image_input(grid)?;
         let output = blocks.iter().try_fold(input, |x, block| block.build(&mut builder, x))?;
         Draft::new(builder, output)
     }
 
-    /// The most pictures for one step, such that all steps are about as full.
-    fn batch_size(&self, draft: &Draft, pictures: usize) -> Option<usize> {
-        let worthwhile = self.network.device.caps().step_pictures;
-        let most = (1..=pictures.min(worthwhile)).rev().find(|&count| self.fits(draft, count))?;
-        Some(pictures.div_ceil(pictures.div_ceil(most)))
+    /// The most images for one step, such that all steps are about as full.
+    fn batch_size(&self, draft: &Draft, images: usize) -> Option<usize> {
+        let worthwhile = self.network.device.caps().step_images;
+        let most = (1..=images.min(worthwhile)).rev().find(|&count| self.fits(draft, count))?;
+        Some(images.div_ceil(images.div_ceil(most)))
     }
 
-    fn fits(&self, draft: &Draft, pictures: usize) -> bool {
-        self.scratch_bytes(draft, pictures).is_ok_and(|bytes| bytes <= self.room)
+    fn fits(&self, draft: &Draft, images: usize) -> bool {
+        self.scratch_bytes(draft, images).is_ok_and(|bytes| bytes <= self.room)
     }
 
     /// The planned buffers, and the largest once more for what a back end stages on the side. It
     /// fails if a value is too large for one tensor.
-    fn scratch_bytes(&self, draft: &Draft, pictures: usize) -> Result<usize> {
+    fn scratch_bytes(&self, draft: &Draft, images: usize) -> Result<usize> {
         let (fused, caps) = (draft.program.fused(), self.network.device.caps());
-        let program = if caps.half_pictures { fused.with_half_pictures() } else { fused };
-        let plan = plan(&program, Limits::images(pictures), caps.max_tensor_bytes)?;
+        let program = if caps.half_images { fused.with_half_images() } else { fused };
+        let plan = plan(&program, Limits::images(images), caps.max_tensor_bytes)?;
         Ok(plan.total_bytes() + plan.buffer_bytes.iter().max().unwrap_or(&0))
     }
 
@@ -175,7 +173,7 @@ impl Runner {
     fn refuse(&self, what: String, draft: &Draft) -> Error {
         let (device, available) = (self.network.device.caps().id.clone(), Bytes(self.room));
         match self.scratch_bytes(draft, 1) {
-            Ok(bytes) => Error::PictureDoesNotFit { what, needed: Bytes(bytes), device, available },
+            Ok(bytes) => Error::ImageDoesNotFit { what, needed: Bytes(bytes), device, available },
             Err(error) => Error::Request(format!("{what} is too large for {device}: {error}")),
         }
     }
@@ -189,7 +187,7 @@ impl Draft {
 }
 
 impl Resident {
-    /// Runs one picture's steps.
+    /// Runs one image's steps.
     pub fn run(&mut self) -> Result<()> {
         Ok(self.batches.iter().try_for_each(|batch| self.executable.run(batch, &[]))?)
     }
@@ -204,6 +202,6 @@ impl Resident {
     }
 }
 
-fn concatenate(pictures: &[Picture]) -> Vec<f32> {
-    pictures.iter().map(|picture| &picture.values[..]).collect::<Vec<_>>().concat()
+fn concatenate(images: &[Image]) -> Vec<f32> {
+    images.iter().map(|image| &image.values[..]).collect::<Vec<_>>().concat()
 }
