@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
 
 use quantmill_graph::{
-    Caps, Device, Error, Executable, Limits, Precision, Program, Result, Tensor, TensorSpec,
-    Weight, Window,
+    Caps, ConvWindow, Device, Error, Executable, Limits, Precision, Program, Result, Tensor,
+    TensorSpec, Weight,
 };
 use quantmill_quant::{Format, Packed};
 
@@ -131,7 +131,7 @@ impl Device for Cpu {
         host::free_memory()
     }
 
-    fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
+    fn fallback_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
         let from = |best| Arc::new(Self::on(Arc::clone(&self.machine), &self.paths[best..])) as _;
         Ok((1..self.paths.len()).map(from).collect())
     }
@@ -141,14 +141,14 @@ impl Device for Cpu {
         Ok(Weight::new(weight, panels.resident_bytes(), panels))
     }
 
-    fn load_filter(&self, weights: &Packed, _: Window, _: Precision) -> Result<Weight> {
+    fn load_filter(&self, weights: &Packed, _: ConvWindow, _: Precision) -> Result<Weight> {
         let panels =
             Panels::pack(&weights.quantise(Format::F32)?, &self.machine.arena, &self.machine.pool)?;
         Ok(Weight::new(weights, panels.resident_bytes(), panels))
     }
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
-        self.caps.admit_tensor(spec)?;
+        self.caps.check_tensor_size(spec)?;
         let memory = Arc::new(Memory::zeroed("a tensor", spec.bytes())?);
         Ok(Tensor::new(spec, Cells { memory, turn: Arc::clone(&self.machine.turn) }))
     }

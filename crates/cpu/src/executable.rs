@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use quantmill_graph::{
-    Batch, Executable, Home, KernelTime, Limits, Op, Program, Result, Rows, Value, plan,
+    Batch, Executable, KernelTime, Limits, Location, Op, Program, Result, Rows, Value, plan,
 };
 
 use crate::device::Machine;
@@ -45,9 +45,9 @@ impl<I: Isa> Compiled<I> {
 
         let mut homes = vec![None; program.values().len()];
         for value in program.values_in_use() {
-            homes[value.index()] = match &program[value].home {
-                Home::Resident(tensor) => Some(machine.memory(tensor)?),
-                Home::Scratch => plan.buffer(value).map(|buffer| Arc::clone(&buffers[buffer])),
+            homes[value.index()] = match &program[value].location {
+                Location::Tensor(tensor) => Some(machine.memory(tensor)?),
+                Location::Scratch => plan.buffer(value).map(|buffer| Arc::clone(&buffers[buffer])),
             };
         }
         let output = |&value: &Value| {
@@ -78,7 +78,7 @@ impl<I: Isa> Compiled<I> {
         done: &mut dyn FnMut(&Op, usize),
     ) -> Result<()> {
         let Self { isa, machine, program, homes, workspace, .. } = self;
-        program.admit(self.limits, batch, inputs)?;
+        program.validate(self.limits, batch, inputs)?;
         let _turn = lock(&machine.turn);
         let step = Step { isa: *isa, machine, program, batch, homes };
         for (&value, input) in program.inputs().iter().zip(inputs) {

@@ -22,17 +22,17 @@ pub fn describe(
         Op::Route(_) => ("route", product),
         Op::Experts(op) => {
             // The fewest experts that rows can pick between them is `top_k`.
-            let top_k = program[op.mixture.experts].width;
+            let top_k = program[op.selection.experts].width;
             ("experts", (weight_bytes / op.gate.shape().stack * top_k, product.1 * top_k))
         }
         Op::Attention(op) => ("attention", attention_work(batch, op)),
         Op::Embed { table, .. } => ("embed", (weight_bytes / table.shape().rows * rows, 0)),
         Op::Image(op) => match *op {
             ImageOp::Convolution(ref op) => {
-                ("convolution", (weight_bytes, product.1 * program.grid(op.output).pixels()))
+                ("convolution", (weight_bytes, product.1 * program.image_shape(op.output).pixels()))
             }
             ImageOp::Attention { keys, .. } => {
-                let grid = program.grid(keys);
+                let grid = program.image_shape(keys);
                 ("attention", (0, 4 * rows * grid.pixels() * grid.elements()))
             }
             ImageOp::Statistics { .. } => ("statistics", (0, 0)),
@@ -46,12 +46,12 @@ pub fn describe(
         Op::Softcap { .. } => ("softcap", (0, 0)),
         Op::SelectOutputs { .. } => ("select outputs", (0, 0)),
         Op::ProcessLogits { .. } => ("process_logits", (0, 0)),
-        Op::Rank { .. } => ("rank", (0, 0)),
+        Op::TopLogProbs { .. } => ("rank", (0, 0)),
         Op::Sample { .. } => ("sample", (0, 0)),
         Op::LogProb { .. } => ("log-probability", (0, 0)),
     };
     let shapes = weights.iter().map(|weight| format!(" {} {}", weight.format(), weight.shape()));
-    let grid = program[op.writes()[0]].grid;
+    let grid = program[op.writes()[0]].image_shape;
     let shapes = shapes.chain(grid.map(|grid| format!(" to {}x{}", grid.height, grid.width)));
     let values = op.reads().into_iter().chain(op.writes()).map(|value| program[value].bytes(rows));
     KernelTime {

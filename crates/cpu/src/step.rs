@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use quantmill_graph::{Batch, LowRank, Program, Result, Tensor, Value, Weight};
+use quantmill_graph::{Batch, Lora, Program, Result, Tensor, Value, Weight};
 
 use crate::device::Machine;
 use crate::isa::Isa;
-use crate::kernels::low_rank::Pools;
+use crate::kernels::lora::Pools;
 use crate::kernels::vector::Norm;
 use crate::memory::{Disjoint, Memory};
 
@@ -32,14 +32,14 @@ impl<'a, I: Isa> Step<'a, I> {
 
     /// This step's rows of one of the op's operands.
     pub fn read<T: Pod>(&self, value: Value) -> &'a [T] {
-        bytemuck::cast_slice::<u32, T>(&self.home(value).as_slice()[..self.len(value)])
+        bytemuck::cast_slice::<u32, T>(&self.location(value).as_slice()[..self.len(value)])
     }
 
     /// # Safety
     /// Nothing else may use the value's memory while the slice lives.
     pub unsafe fn write(&self, value: Value) -> &'a mut [f32] {
         // SAFETY: the caller rules out other uses.
-        unsafe { &mut self.home(value).as_mut_slice_unchecked()[..self.len(value)] }
+        unsafe { &mut self.location(value).as_mut_slice_unchecked()[..self.len(value)] }
     }
 
     /// The content of a tensor that the op reads.
@@ -53,17 +53,13 @@ impl<'a, I: Isa> Step<'a, I> {
     }
 
     pub fn norm(&self, norm: Option<&'a quantmill_graph::Norm>) -> Result<Option<Norm<'a>>> {
-        norm.map(|norm| Ok(Norm { gain: self.floats(&norm.gain)?, epsilon: norm.epsilon }))
+        norm.map(|norm| Ok(Norm { gain: self.floats(&norm.weight)?, epsilon: norm.epsilon }))
             .transpose()
     }
 
     /// A weight's low-rank factors, unless no row of this step has an adapter.
-    pub fn pools(
-        &self,
-        low_rank: Option<&'a LowRank>,
-        weight: &Weight,
-    ) -> Result<Option<Pools<'a>>> {
-        let Some(LowRank { down, up, rank }) = low_rank.filter(|_| self.batch.is_adapted()) else {
+    pub fn pools(&self, lora: Option<&'a Lora>, weight: &Weight) -> Result<Option<Pools<'a>>> {
+        let Some(Lora { down, up, rank }) = lora.filter(|_| self.batch.has_adapters()) else {
             return Ok(None);
         };
         let (down, up) = (self.floats(down)?, self.floats(up)?);
@@ -119,7 +115,7 @@ impl<'a, I: Isa> Step<'a, I> {
         );
     }
 
-    fn home(&self, value: Value) -> &'a Memory {
+    fn location(&self, value: Value) -> &'a Memory {
         self.homes[value.index()].as_ref().expect("the plan places every value in use")
     }
 

@@ -32,13 +32,13 @@ impl Workspace {
     pub fn new(program: &Program, limits: Limits) -> Result<Self> {
         let needs = program.ops().iter().map(|op| {
             let rows = program.rows_of(op).limit(limits);
-            let rank = op.low_ranks().map(|(low_rank, _)| low_rank.rank).max().unwrap_or(0);
+            let rank = op.loras().map(|(lora, _)| lora.rank).max().unwrap_or(0);
             match op {
                 Op::Linear(op) => product::needs(rows, program[op.input].width, rank),
                 Op::Attention(op) => attention::needs(&op.layer, limits),
                 Op::Route(op) => experts::route_needs(op, rows, rank),
                 Op::Experts(op) => {
-                    experts::mix_needs(op, size([rows, program[op.mixture.shares].width]), rank)
+                    experts::mix_needs(op, size([rows, program[op.selection.weights].width]), rank)
                 }
                 Op::Image(op) => image::needs(program, op, rows),
                 _ => Needs::default(),

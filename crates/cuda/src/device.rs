@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use quantmill_graph::{
-    Caps, Device, Error, Executable, Limits, Precision, Program, Result, Tensor, TensorSpec,
-    Weight, Window,
+    Caps, ConvWindow, Device, Error, Executable, Limits, Precision, Program, Result, Tensor,
+    TensorSpec, Weight,
 };
 use quantmill_quant::{Format, Packed};
 use rayon::prelude::*;
@@ -129,7 +129,7 @@ impl Device for Cuda {
         self.library.context.memory().ok().map(|(free, _)| free)
     }
 
-    fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
+    fn fallback_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
         if !self.library.hardware.wgmma {
             return Ok(vec![]);
         }
@@ -146,7 +146,7 @@ impl Device for Cuda {
     fn load_filter(
         &self,
         weights: &Packed,
-        window: Window,
+        window: ConvWindow,
         precision: Precision,
     ) -> Result<Weight> {
         let format = if precision == Precision::Exact { Format::F32 } else { Format::F16 };
@@ -156,7 +156,7 @@ impl Device for Cuda {
     }
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
-        self.caps.admit_tensor(spec)?;
+        self.caps.check_tensor_size(spec)?;
         let buffer = Buffer::new(&self.library.context, "a tensor", spec.bytes())?;
         buffer.fill(0)?;
         Ok(Tensor::new(spec, buffer))

@@ -57,7 +57,7 @@ impl Slot {
                 .collect()
         };
         let staging = Staging {
-            batch: Pinned::new(context, bucketing.most_words(program))?,
+            batch: Pinned::new(context, bucketing.max_words(program))?,
             inputs: pinned(program.inputs())?,
             outputs: pinned(program.outputs())?,
         };
@@ -87,9 +87,9 @@ impl Replayer {
             tile_rows: SPAN_ROWS,
             has_decode_attention: program.precision() == Precision::Fast,
             exact_rows: 0,
-            least_with_prefill: [32, 8, 4],
+            min_with_prefill: [32, 8, 4],
             // Attention splits the context by itself, so one bucket serves all lengths.
-            least_context: usize::MAX,
+            min_context: usize::MAX,
         };
         let context = &library.context;
         let plan = plan(&program, limits, max_bytes)?;
@@ -100,7 +100,7 @@ impl Replayer {
             plan,
             workspace: Buffer::new(context, "workspace", 0)?,
             arrivals: Buffer::new(context, "counters", ops::arrival_bytes(library.hardware))?,
-            batch: Buffer::new(context, "a batch", 4 * bucketing.most_words(&program))?,
+            batch: Buffer::new(context, "a batch", 4 * bucketing.max_words(&program))?,
         };
         memory.arrivals.fill(0)?;
         memory.batch.fill(0)?;
@@ -182,7 +182,7 @@ impl Replayer {
 
     /// Checks a step and puts its data where the graphs of a free slot read it.
     fn stage(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<(Bucket, usize)> {
-        self.program.admit(self.bucketing.limits, batch, inputs)?;
+        self.program.validate(self.bucketing.limits, batch, inputs)?;
         let slot = self.free_slot()?;
         let Slot { staging, output_words, .. } = &mut self.slots[slot];
         for (pinned, input) in staging.inputs.iter_mut().zip(inputs) {

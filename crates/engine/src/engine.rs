@@ -1,7 +1,7 @@
 //! A scheduler joined to a cache, and to a compiled program for each variant of a model.
 
 use quantmill_graph::{
-    Element, Executable, KernelTime, Limits, NO_TOKEN, Program, RANKED_TOKENS, TensorSpec,
+    Element, Executable, KernelTime, Limits, NO_TOKEN, Program, TOP_LOG_PROBS_WIDTH, TensorSpec,
 };
 use quantmill_models::{Head, LoadedModel, Variant};
 
@@ -170,9 +170,9 @@ impl Engine {
     /// For an event of the last step whose request is [`LogitProcessing::ranked`]: its token, then the
     /// likeliest ones, each with its log-probability before any processing or temperature.
     pub fn ranking(&self, event: &Event) -> impl Iterator<Item = (u32, f32)> {
-        let (executable, row) = (&self.executables[self.last], event.row * RANKED_TOKENS);
+        let (executable, row) = (&self.executables[self.last], event.row * TOP_LOG_PROBS_WIDTH);
         let pairs = executable.output(1)[row..].iter().zip(&executable.floats(2)[row..]);
-        let pairs = pairs.take(RANKED_TOKENS).map(|(&id, &log_prob)| (id, log_prob));
+        let pairs = pairs.take(TOP_LOG_PROBS_WIDTH).map(|(&id, &log_prob)| (id, log_prob));
         pairs.take_while(|&(id, _)| id != NO_TOKEN)
     }
 

@@ -113,7 +113,7 @@ impl Generation {
         let mask_words = quantmill_graph::LogitEdits::mask_words(vocabulary);
         if self.max_tokens == 0 {
             Some("at least one token must be made")
-        } else if biases.len() > quantmill_graph::LogitEdits::MAX_CHOSEN_BIASES {
+        } else if biases.len() > quantmill_graph::LogitEdits::MAX_REQUEST_BIASES {
             Some("at most 1024 tokens can have a logit bias")
         } else if !biases.values().all(|bias| bias.abs() <= 100.0) {
             Some("a logit bias must be from -100 to 100")

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use quantmill_graph::{Batch, Bias, NO_TOKEN, Output, PREVIOUS_OUTPUT};
+use quantmill_graph::{Batch, LogitBias, NO_TOKEN, OutputRow, PREVIOUS_OUTPUT};
 
 use crate::pages::PageTables;
 use crate::{CacheScope, Event, Finish, Goal, Overlay, Request, RequestId};
@@ -117,14 +117,15 @@ impl Task {
 
     /// Asks `batch` for the result of its `row`, which is at `position`.
     pub fn request_output(&mut self, batch: &mut Batch, row: usize, position: usize) {
-        let mut output = Output { row, ..Output::default() };
+        let mut output = OutputRow { row, ..OutputRow::default() };
         match &self.goal {
             Goal::Score { .. } => output.target = self.tokens[position + 1],
             Goal::Generate(how) => {
-                let biases = self.biases.iter().map(|(&token, &amount)| Bias { token, amount });
+                let biases =
+                    self.biases.iter().map(|(&token, &amount)| LogitBias { token, amount });
                 output.sampling = how.sampling.at(how.seed, position);
                 output.edits = batch.push_edits(biases, self.mask.take().as_deref());
-                output.ranked = how.processing.ranked;
+                output.top_log_probs = how.processing.ranked;
             }
         }
         self.output_row = batch.outputs.len();

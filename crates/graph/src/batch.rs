@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Bias, LogitEdits, Sampling};
+use crate::{LogitBias, LogitEdits, Sampling};
 
 /// Positions in one page of the key-value cache.
 pub const PAGE_TOKENS: usize = 32;
@@ -27,11 +27,11 @@ pub struct Batch {
     /// The page tables of all sequences.
     pub pages: Vec<u32>,
     /// The rows that get a result. There may be none.
-    pub outputs: Vec<Output>,
+    pub outputs: Vec<OutputRow>,
     /// Each row's adapter or [`crate::NO_ADAPTER`]. It may be empty if no row has one.
     pub adapters: Vec<u32>,
     /// The biases of all output rows.
-    pub biases: Vec<Bias>,
+    pub biases: Vec<LogitBias>,
     /// The masks of all output rows.
     pub masks: Vec<u32>,
 }
@@ -50,7 +50,7 @@ pub struct Sequence {
 
 /// A row whose result is wanted.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Output {
+pub struct OutputRow {
     /// Its row in the batch.
     pub row: usize,
     /// How [`crate::Op::Sample`] picks its token.
@@ -59,8 +59,8 @@ pub struct Output {
     pub target: u32,
     /// What [`crate::Op::ProcessLogits`] does to its logits.
     pub edits: LogitEdits,
-    /// Whether [`crate::Op::Rank`] ranks its tokens.
-    pub ranked: bool,
+    /// Whether [`crate::Op::TopLogProbs`] ranks its tokens.
+    pub top_log_probs: bool,
 }
 
 impl Batch {

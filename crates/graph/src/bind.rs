@@ -8,8 +8,8 @@ use std::collections::HashMap;
 
 use crate::builder::factors;
 use crate::{
-    AttentionLayer, Error, KvCache, LowRank, Norm, Op, Precision, Program, Projection, Result,
-    Tensor, Weight,
+    AttentionLayer, Error, KvCache, Lora, Norm, Op, Precision, Program, Projection, Result, Tensor,
+    Weight,
 };
 
 /// Device memory by name. Clones share it.
@@ -20,7 +20,7 @@ pub struct Bindings {
     /// Vectors and KV caches.
     pub tensors: HashMap<String, Tensor>,
     /// The LoRA factors of the weights that have any, by the weight's name.
-    pub low_ranks: HashMap<String, LowRank>,
+    pub loras: HashMap<String, Lora>,
 }
 
 impl Program {
@@ -36,7 +36,7 @@ impl Bindings {
     fn op(&self, op: &mut Op, precision: Precision) -> Result<()> {
         match op {
             Op::Embed { table, .. } => self.weight(table),
-            Op::Norm { norm, .. } => self.vector(&mut norm.gain),
+            Op::Norm { norm, .. } => self.vector(&mut norm.weight),
             Op::Linear(op) => op.projections.iter_mut().try_for_each(|each| self.projection(each)),
             Op::Attention(op) => self.attention(&mut op.layer, precision),
             Op::Route(op) => {
@@ -55,8 +55,8 @@ impl Bindings {
     }
 
     fn attention(&self, layer: &mut AttentionLayer, precision: Precision) -> Result<()> {
-        for Norm { gain, .. } in layer.query_norm.iter_mut().chain(&mut layer.key_norm) {
-            self.vector(gain)?;
+        for Norm { weight, .. } in layer.query_norm.iter_mut().chain(&mut layer.key_norm) {
+            self.vector(weight)?;
         }
         self.vector(&mut layer.rope.frequencies)?;
         let name = layer.cache.keys.name().unwrap_or_default().to_owned();
@@ -67,9 +67,9 @@ impl Bindings {
     }
 
     fn projection(&self, projection: &mut Projection) -> Result<()> {
-        projection.low_rank = self.low_ranks.get(projection.weight.name()).cloned();
+        projection.lora = self.loras.get(projection.weight.name()).cloned();
         self.weight(&mut projection.weight)?;
-        factors("bind", projection.low_rank.as_ref(), &projection.weight)?;
+        factors("bind", projection.lora.as_ref(), &projection.weight)?;
         projection.bias.iter_mut().try_for_each(|bias| self.vector(bias))
     }
 

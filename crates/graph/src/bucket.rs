@@ -26,7 +26,7 @@ pub struct Bucket {
     /// Positions in the longest sequence.
     pub context: usize,
     /// Whether any row has an adapter.
-    pub adapted: bool,
+    pub has_adapters: bool,
 }
 
 impl Bucket {
@@ -53,9 +53,9 @@ pub struct Bucketing {
     pub exact_rows: usize,
     /// The least outputs, decodes and query tiles of a bucket that has any prefill. Such a step is
     /// long and hardly notices spare blocks, so its small counts can share a bucket.
-    pub least_with_prefill: [usize; 3],
+    pub min_with_prefill: [usize; 3],
     /// The shortest context that has a bucket of its own.
-    pub least_context: usize,
+    pub min_context: usize,
 }
 
 impl Bucketing {
@@ -69,7 +69,7 @@ impl Bucketing {
             decodes: batch.sequences.iter().filter(|it| self.is_decode(it)).count(),
             query_tiles: batch.sequences.iter().filter(|it| !self.is_decode(it)).map(tiles).sum(),
             context: batch.sequences.iter().map(Sequence::end).max().unwrap_or(0),
-            adapted: batch.is_adapted(),
+            has_adapters: batch.has_adapters(),
         }
     }
 
@@ -78,7 +78,7 @@ impl Bucketing {
     pub fn round(&self, counts: Bucket) -> Bucket {
         let largest = self.largest();
         let [outputs, decodes, query_tiles] =
-            if counts.query_tiles > 0 { self.least_with_prefill } else { [0; 3] };
+            if counts.query_tiles > 0 { self.min_with_prefill } else { [0; 3] };
         let round = |count: usize, least: usize| match count {
             0 => 0,
             _ if count.max(least) <= self.exact_rows => count.max(least),
@@ -89,11 +89,7 @@ impl Bucketing {
             outputs: round(counts.outputs, outputs).min(largest.outputs),
             decodes: round(counts.decodes, decodes).min(largest.decodes),
             query_tiles: round(counts.query_tiles, query_tiles).min(largest.query_tiles),
-            context: counts
-                .context
-                .next_power_of_two()
-                .max(self.least_context)
-                .min(largest.context),
+            context: counts.context.next_power_of_two().max(self.min_context).min(largest.context),
             ..counts
         }
     }
@@ -104,7 +100,7 @@ impl Bucketing {
         let query_tiles =
             if sequences > 0 { (sequences + tokens / self.tile_rows).min(tokens) } else { 0 };
         let decodes = if self.has_decode_attention { sequences.min(tokens) } else { 0 };
-        Bucket { tokens, outputs, images, decodes, query_tiles, context, adapted: true }
+        Bucket { tokens, outputs, images, decodes, query_tiles, context, has_adapters: true }
     }
 
     /// Buckets that between them take every kernel that any batch of sequences can.
@@ -132,7 +128,7 @@ impl Bucketing {
             }
         }
         let adapted =
-            buckets.iter().filter(|_| has_adapters).map(|&it| Bucket { adapted: true, ..it });
+            buckets.iter().filter(|_| has_adapters).map(|&it| Bucket { has_adapters: true, ..it });
         buckets.iter().copied().chain(adapted).collect()
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use quantmill_quant::Packed;
 
-use crate::{Batch, Error, Precision, Program, Result, Tensor, TensorSpec, Weight, Window};
+use crate::{Batch, ConvWindow, Error, Precision, Program, Result, Tensor, TensorSpec, Weight};
 
 /// What callers need to know about a device.
 #[derive(Clone, Debug)]
@@ -34,7 +34,7 @@ pub struct Caps {
 
 impl Caps {
     /// Checks that one tensor of this device can be as large as `spec`.
-    pub fn admit_tensor(&self, spec: TensorSpec) -> Result<()> {
+    pub fn check_tensor_size(&self, spec: TensorSpec) -> Result<()> {
         let (size, limit) = (spec.bytes(), self.max_tensor_bytes);
         if size > limit {
             let what = format!("the size in bytes of a tensor on {}", self.id);
@@ -81,7 +81,7 @@ pub trait Device: Send + Sync {
 
     /// The same hardware held to each lesser family of kernels that it can run, so that
     /// conformance reaches the paths that other hardware will take.
-    fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>>;
+    fn fallback_paths(&self) -> Result<Vec<Arc<dyn Device>>>;
 
     /// Makes a weight resident, still quantised.
     fn load(&self, weight: &Packed) -> Result<Weight>;
@@ -90,7 +90,7 @@ pub trait Device: Send + Sync {
     fn load_filter(
         &self,
         _weights: &Packed,
-        _window: Window,
+        _window: ConvWindow,
         _precision: Precision,
     ) -> Result<Weight> {
         Err(Error::Unsupported { device: self.caps().id.clone(), what: "convolutions".into() })
@@ -123,7 +123,7 @@ pub trait Device: Send + Sync {
 pub trait Executable: Send {
     /// Starts a step, once those before it have ended. `inputs` has the rows of each
     /// [`crate::Builder::input`]. At most [`Caps::steps_in_flight`] may be submitted and not yet
-    /// waited for. Implementations start with [`Program::admit`].
+    /// waited for. Implementations start with [`Program::validate`].
     fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()>;
 
     /// Waits for the oldest step in flight. That step is over even if the result is an error.

@@ -1,20 +1,20 @@
 //! A batch as the 32-bit words that GPU kernels read. CUDA's `batch.cuh` and wgpu's `batch.wgsl`
 //! mirror these records.
 //!
-//! A [`Header`] comes first. The sections after it start where the batch's [`Bucket`] puts them, so
+//! A [`BatchHeader`] comes first. The sections after it start where the batch's [`Bucket`] puts them, so
 //! that a recorded CUDA graph can hold their addresses, and each starts on a multiple of four words.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Batch, Bias, Bucket, Bucketing, LogitEdits, NO_ADAPTER, PAGE_TOKENS, Program, Rows, Sampling,
-    Sequence,
+    Batch, Bucket, Bucketing, LogitBias, LogitEdits, NO_ADAPTER, PAGE_TOKENS, Program, Rows,
+    Sampling, Sequence,
 };
 
 /// The length of the whole, the true counts, and where the sections start.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Header {
+pub struct BatchHeader {
     /// In words.
     pub length: u32,
     /// For each row space, in the order of [`Rows`].
@@ -66,7 +66,7 @@ struct OutputRecord {
     temperature: f32,
     top_p: f32,
     min_p: f32,
-    ranked: u32,
+    top_log_probs: u32,
     /// This and `mask_at` are in words from the header's start. A mask at 0 is none.
     biases_at: u32,
     bias_count: u32,
@@ -88,25 +88,25 @@ pub struct Sections {
     pub pages: usize,
 }
 
-impl Header {
+impl BatchHeader {
     /// The word that holds the count of a row space.
     pub fn rows_at(rows: Rows) -> usize {
         std::mem::offset_of!(Self, rows) / 4 + rows as usize
     }
 
-    /// The word that holds [`Header::decodes`].
+    /// The word that holds [`BatchHeader::decodes`].
     pub const DECODES_AT: usize = std::mem::offset_of!(Self, decodes) / 4;
-    /// The word that holds [`Header::query_tiles`].
+    /// The word that holds [`BatchHeader::query_tiles`].
     pub const QUERY_TILES_AT: usize = std::mem::offset_of!(Self, query_tiles) / 4;
 }
 
 impl Sections {
     /// The tokens come straight after the header.
-    pub const TOKENS: usize = words_of::<Header>(1);
+    pub const TOKENS: usize = words_of::<BatchHeader>(1);
 
     /// Those of every batch in `bucket`.
     pub fn of(bucket: Bucket) -> Self {
-        let adapted = usize::from(bucket.adapted);
+        let adapted = usize::from(bucket.has_adapters);
         let outputs = Self::TOKENS + words_of::<TokenRecord>(bucket.tokens);
         let decodes = outputs + words_of::<OutputRecord>(bucket.outputs);
         let query_tiles = decodes + words_of::<TileRecord>(bucket.decodes);
@@ -119,12 +119,12 @@ impl Sections {
 
 impl Bucketing {
     /// The length in words of the longest encoding of a batch for `program`.
-    pub fn most_words(&self, program: &Program) -> usize {
-        let (biases, masks) = program.room_for_logit_edits(self.limits);
+    pub fn max_words(&self, program: &Program) -> usize {
+        let (biases, masks) = program.logit_edit_capacity(self.limits);
         let tables = self.limits.sequences.saturating_mul(program.state_groups().len());
         let pages = tables.saturating_mul(self.limits.context.div_ceil(PAGE_TOKENS));
         let rest = words_of::<u32>(pages)
-            .saturating_add(words_of::<Bias>(biases))
+            .saturating_add(words_of::<LogitBias>(biases))
             .saturating_add(words_of::<u32>(masks));
         Sections::of(self.largest()).pages.saturating_add(rest)
     }
@@ -137,8 +137,8 @@ impl Bucketing {
         let Sections { outputs, decodes, query_tiles, token_adapters, output_adapters, pages } =
             Sections::of(bucket);
         let biases = pages + words_of::<u32>(batch.pages.len());
-        let masks = biases + words_of::<Bias>(batch.biases.len());
-        let header = Header {
+        let masks = biases + words_of::<LogitBias>(batch.biases.len());
+        let header = BatchHeader {
             length: (masks + words_of::<u32>(batch.masks.len())) as u32,
             rows: [counts.tokens, counts.outputs, counts.images].map(|count| count as u32),
             decodes: counts.decodes as u32,
@@ -155,8 +155,8 @@ impl Bucketing {
         put(&mut words[outputs..], batch.outputs.iter().map(|it| output_of(it, biases, masks)));
         put(&mut words[decodes..], tiles(true));
         put(&mut words[query_tiles..], tiles(false));
-        if bucket.adapted {
-            let of_output = |output: &crate::Output| batch.adapters.get(output.row).copied();
+        if bucket.has_adapters {
+            let of_output = |output: &crate::OutputRow| batch.adapters.get(output.row).copied();
             put(&mut words[token_adapters..], batch.adapters.iter().copied());
             put(
                 &mut words[output_adapters..],
@@ -203,7 +203,7 @@ fn tiles_of(sequence: &Sequence, tile_rows: usize) -> impl Iterator<Item = TileR
 }
 
 /// `biases` and `masks` say where the batch's own start.
-fn output_of(output: &crate::Output, biases: usize, masks: usize) -> OutputRecord {
+fn output_of(output: &crate::OutputRow, biases: usize, masks: usize) -> OutputRecord {
     let Sampling { temperature, top_k, top_p, min_p, seed } = output.sampling;
     let LogitEdits { first_bias, bias_count, mask } = output.edits;
     OutputRecord {
@@ -214,8 +214,8 @@ fn output_of(output: &crate::Output, biases: usize, masks: usize) -> OutputRecor
         temperature,
         top_p,
         min_p,
-        ranked: output.ranked.into(),
-        biases_at: (biases + size_of::<Bias>() / 4 * first_bias) as u32,
+        top_log_probs: output.top_log_probs.into(),
+        biases_at: (biases + size_of::<LogitBias>() / 4 * first_bias) as u32,
         bias_count: bias_count as u32,
         mask_at: mask.map_or(0, |start| masks + start) as u32,
         padding: 0,

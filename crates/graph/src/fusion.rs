@@ -3,7 +3,7 @@
 //! Apart from RMS norms, which move into their readers, only neighbours are joined.
 
 use crate::{
-    Convolution, Epilogue, Experts, Home, ImageOp, Linear, Norm, Op, Program, Route, Value,
+    Convolution, Epilogue, Experts, ImageOp, Linear, Location, Norm, Op, Program, Route, Value,
 };
 
 impl Program {
@@ -41,7 +41,7 @@ impl Program {
 
     /// Whether anything outside the program sees the value.
     fn escapes(&self, value: Value) -> bool {
-        self.outputs.contains(&value) || matches!(self[value].home, Home::Resident(_))
+        self.outputs.contains(&value) || matches!(self[value].location, Location::Tensor(_))
     }
 }
 

@@ -5,17 +5,17 @@
 
 use quantmill_quant::{Packed, Shape};
 
-use crate::{Device, Element, Error, Home, Precision, Program, Result, Tensor, Value, Weight};
+use crate::{Device, Element, Error, Location, Precision, Program, Result, Tensor, Value, Weight};
 
 /// The size of an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Grid {
+pub struct ImageShape {
     pub height: usize,
     pub width: usize,
     pub channels: usize,
 }
 
-impl Grid {
+impl ImageShape {
     /// The longest side, and the most channels.
     pub const MAX_SIDE: usize = 1 << 15;
 
@@ -35,7 +35,7 @@ impl Grid {
 
 /// What lies outside an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Border {
+pub enum PaddingMode {
     /// Zeros, after any activation.
     Zero,
     /// Its mirror image, without repeating the edge: -1 reads 1.
@@ -44,33 +44,39 @@ pub enum Border {
 
 /// How a square filter moves over an image, the same way along both axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Window {
-    /// From 1 to [`Window::MAX_SIZE`].
+pub struct ConvWindow {
+    /// From 1 to [`ConvWindow::MAX_SIZE`].
     pub size: usize,
     /// 1 or 2.
     pub stride: usize,
     /// Pixels added at the top and left, then at the bottom and right: fewer than `size`.
     pub padding: [usize; 2],
-    pub border: Border,
-    /// Whether the input is first doubled by repeating pixels. Only [`Window::UPSAMPLING`] is.
+    pub padding_mode: PaddingMode,
+    /// Whether the input is first doubled by repeating pixels. Only [`ConvWindow::UPSAMPLING`] is.
     pub upsample: bool,
 }
 
-impl Window {
+impl ConvWindow {
     pub const MAX_SIZE: usize = 7;
 
-    /// Doubling, then 3x3. It equals four 2x2 filters on the small image: see [`Window::folded`].
+    /// Doubling, then 3x3. It equals four 2x2 filters on the small image: see [`ConvWindow::folded`].
     pub const UPSAMPLING: Self = Self { upsample: true, ..Self::same(3) };
 
     /// An odd size with the zero padding that keeps an image's size.
     pub const fn same(size: usize) -> Self {
-        Self { size, stride: 1, padding: [size / 2; 2], border: Border::Zero, upsample: false }
+        Self {
+            size,
+            stride: 1,
+            padding: [size / 2; 2],
+            padding_mode: PaddingMode::Zero,
+            upsample: false,
+        }
     }
 
     /// The length of an output side, or `None` if the input's is too short.
     pub fn output_side(self, side: usize) -> Option<usize> {
         let [before, after] = self.padding;
-        let mirrored = self.border == Border::Zero || before.max(after) < side;
+        let mirrored = self.padding_mode == PaddingMode::Zero || before.max(after) < side;
         let padded = (side << u8::from(self.upsample)) + before + after;
         padded.checked_sub(self.size).filter(|_| mirrored).map(|room| room / self.stride + 1)
     }
@@ -79,14 +85,14 @@ impl Window {
     pub fn source(self, output: usize, tap: usize, side: usize) -> Option<usize> {
         let last = (side << u8::from(self.upsample)) as isize - 1;
         let at = (output * self.stride + tap) as isize - self.padding[0] as isize;
-        let at = match self.border {
-            Border::Zero => (0..=last).contains(&at).then_some(at)?,
-            Border::Reflect => last - (last - at.abs()).abs(),
+        let at = match self.padding_mode {
+            PaddingMode::Zero => (0..=last).contains(&at).then_some(at)?,
+            PaddingMode::Reflect => last - (last - at.abs()).abs(),
         };
         Some(at as usize >> u8::from(self.upsample))
     }
 
-    /// Folds one output channel of [`Window::UPSAMPLING`], `[3][3][channels]`, to the `[2][2][channels]`
+    /// Folds one output channel of [`ConvWindow::UPSAMPLING`], `[3][3][channels]`, to the `[2][2][channels]`
     /// that makes the pixels `(2y + parity[0], 2x + parity[1])`. Its tap `(i, j)` reads the small
     /// image at `(y + parity[0] + i - 1, x + parity[1] + j - 1)`.
     pub fn folded(weights: &[f32], parity: [usize; 2]) -> Vec<f32> {
@@ -107,7 +113,7 @@ impl Window {
 pub struct Filter {
     pub weight: Weight,
     pub bias: Option<Tensor>,
-    pub window: Window,
+    pub window: ConvWindow,
     pub precision: Precision,
 }
 
@@ -117,21 +123,24 @@ impl Filter {
         device: &dyn Device,
         weights: &Packed,
         bias: Option<&[f32]>,
-        window: Window,
+        window: ConvWindow,
         precision: Precision,
     ) -> Result<Self> {
-        let (Window { size, stride, padding, .. }, Shape { stack, rows, columns }) =
+        let (ConvWindow { size, stride, padding, .. }, Shape { stack, rows, columns }) =
             (window, weights.shape());
-        let problem = if !(1..=Window::MAX_SIZE).contains(&size) || !(1..=2).contains(&stride) {
-            format!("size {size} and stride {stride} are not 1 to {} and 1 or 2", Window::MAX_SIZE)
+        let problem = if !(1..=ConvWindow::MAX_SIZE).contains(&size) || !(1..=2).contains(&stride) {
+            format!(
+                "size {size} and stride {stride} are not 1 to {} and 1 or 2",
+                ConvWindow::MAX_SIZE
+            )
         } else if padding[0].max(padding[1]) >= size {
             format!("padding of {padding:?} is not less than the size, {size}")
-        } else if window.upsample && window != Window::UPSAMPLING {
+        } else if window.upsample && window != ConvWindow::UPSAMPLING {
             "only a 3x3 filter with stride 1 and zero padding of 1 can upsample".into()
         } else if stack != 1 || !columns.is_multiple_of(size * size) {
             format!("{weights:?} does not have rows of {size}x{size} taps")
-        } else if rows.max(columns / (size * size)) > Grid::MAX_SIDE {
-            format!("{weights:?} has more than {} channels", Grid::MAX_SIDE)
+        } else if rows.max(columns / (size * size)) > ImageShape::MAX_SIDE {
+            format!("{weights:?} has more than {} channels", ImageShape::MAX_SIDE)
         } else if let Some(bias) = bias.filter(|bias| bias.len() != rows) {
             format!("{weights:?} has {} biases", bias.len())
         } else {
@@ -149,21 +158,21 @@ impl Filter {
     }
 
     /// What it makes of an image, or `None` if that is too small or has other channels.
-    pub fn output_grid(&self, input: Grid) -> Option<Grid> {
+    pub fn output_shape(&self, input: ImageShape) -> Option<ImageShape> {
         let (height, width) =
             (self.window.output_side(input.height)?, self.window.output_side(input.width)?);
         let channels = self.weight.shape().rows;
-        (input.channels == self.input_channels()).then_some(Grid { height, width, channels })
+        (input.channels == self.input_channels()).then_some(ImageShape { height, width, channels })
     }
 }
 
-/// `gain * (x - mean) / sqrt(variance + epsilon) + bias`, with a gain and a bias for each channel.
+/// `weight * (x - mean) / sqrt(variance + epsilon) + bias`, with a gain and a bias for each channel.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GroupNorm {
     /// The mean and the variance of each group of consecutive channels: from
     /// [`ImageOp::Statistics`], or from the host when the image is a strip of a larger one.
     pub statistics: Value,
-    pub gain: Tensor,
+    pub weight: Tensor,
     pub bias: Tensor,
     pub epsilon: f32,
 }
@@ -264,17 +273,21 @@ impl Program {
     pub const HALF_IMAGE_SCALE: f32 = 1.0 / 256.0;
 
     /// The size of the images in a value that a [`ImageOp`] takes as one.
-    pub fn grid(&self, value: Value) -> Grid {
-        self[value].grid.unwrap_or(Grid { height: 1, width: 1, channels: self[value].width })
+    pub fn image_shape(&self, value: Value) -> ImageShape {
+        self[value].image_shape.unwrap_or(ImageShape {
+            height: 1,
+            width: 1,
+            channels: self[value].width,
+        })
     }
 
     /// In fast precision, makes [`Element::F16`] of every image that stays inside the program.
     /// A back end that calls this halves its memory and traffic.
     pub fn with_half_images(mut self) -> Self {
         for (index, info) in self.values.iter_mut().enumerate() {
-            let inside = matches!(info.home, Home::Scratch)
+            let inside = matches!(info.location, Location::Scratch)
                 && !self.inputs.iter().chain(&self.outputs).any(|value| value.0 == index);
-            if self.precision == Precision::Fast && info.grid.is_some() && inside {
+            if self.precision == Precision::Fast && info.image_shape.is_some() && inside {
                 info.element = Element::F16;
             }
         }
@@ -293,17 +306,17 @@ mod tests {
             let mut expected = [0.0; 4];
             for (tap, weight) in weights.iter().enumerate() {
                 let source = |axis: usize, tap| {
-                    Window::UPSAMPLING.source(2 + parity[axis], tap, 4).unwrap() - parity[axis]
+                    ConvWindow::UPSAMPLING.source(2 + parity[axis], tap, 4).unwrap() - parity[axis]
                 };
                 expected[2 * source(0, tap / 3) + source(1, tap % 3)] += weight;
             }
-            assert_eq!(Window::folded(&weights, parity), expected);
+            assert_eq!(ConvWindow::folded(&weights, parity), expected);
         }
     }
 
     #[test]
     fn reflection_does_not_repeat_the_edge() {
-        let window = Window { border: Border::Reflect, ..Window::same(3) };
+        let window = ConvWindow { padding_mode: PaddingMode::Reflect, ..ConvWindow::same(3) };
         assert_eq!([window.source(0, 0, 5), window.source(4, 2, 5)], [Some(1), Some(3)]);
         assert_eq!(window.output_side(1), None);
     }

@@ -6,7 +6,6 @@
 
 #![forbid(unsafe_code)]
 
-mod admit;
 mod batch;
 mod bind;
 mod bucket;
@@ -16,36 +15,39 @@ mod device;
 pub mod encoding;
 mod error;
 mod fusion;
+mod handles;
 mod image;
 pub mod kernel_cache;
 mod logit_edits;
-mod low_rank;
+mod lora;
 mod op;
 mod operands;
 mod oracle;
 mod planner;
 mod program;
-mod resident;
 mod sampling;
 mod state;
+mod validate;
 mod work;
 
-pub use batch::{Batch, NO_PAGE, Output, PAGE_TOKENS, PREVIOUS_OUTPUT, Sequence};
+pub use batch::{Batch, NO_PAGE, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Sequence};
 pub use bind::Bindings;
 pub use bucket::{Bucket, Bucketing};
 pub use builder::Builder;
 pub use device::{Caps, Device, Executable, KernelTime, Limits};
 pub use error::{Error, Result};
-pub use image::{Border, Convolution, Filter, Grid, GroupNorm, ImageOp, NormActivation, Window};
-pub use logit_edits::{Bias, LogitEdits, RANKED_TOKENS};
-pub use low_rank::{LowRank, NO_ADAPTER};
+pub use handles::{Element, Tensor, TensorSpec, Weight};
+pub use image::{
+    ConvWindow, Convolution, Filter, GroupNorm, ImageOp, ImageShape, NormActivation, PaddingMode,
+};
+pub use logit_edits::{LogitBias, LogitEdits, TOP_LOG_PROBS_WIDTH};
+pub use lora::{Lora, NO_ADAPTER};
 pub use op::{
-    Activation, Attention, AttentionLayer, Epilogue, Experts, Heads, KvCache, Linear, Mixture,
-    Norm, Op, Projection, Residual, Rope, Route, Routing, Scoring,
+    Activation, Attention, AttentionLayer, Epilogue, ExpertSelection, Experts, Heads, KvCache,
+    Linear, Norm, Op, Projection, Residual, Rope, Route, Routing, Scoring,
 };
 pub use oracle::Oracle;
-pub use planner::{Plan, plan};
-pub use program::{Home, Precision, Program, Rows, Value, ValueInfo};
-pub use resident::{Element, Tensor, TensorSpec, Weight};
+pub use planner::{MemoryPlan, plan};
+pub use program::{Location, Precision, Program, Rows, Value, ValueInfo};
 pub use sampling::{NO_TOKEN, Sampling};
 pub use state::StateGroup;

@@ -4,13 +4,13 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{Batch, Limits, Op, Program};
 
-/// Tokens in a row of [`Op::Rank`]: the sampled one, then the likeliest twenty.
-pub const RANKED_TOKENS: usize = 21;
+/// Tokens in a row of [`Op::TopLogProbs`]: the sampled one, then the likeliest twenty.
+pub const TOP_LOG_PROBS_WIDTH: usize = 21;
 
 /// An amount that is added to one token's logit.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
-pub struct Bias {
+pub struct LogitBias {
     /// The token's id.
     pub token: u32,
     /// A finite amount.
@@ -23,7 +23,7 @@ pub struct Bias {
 pub struct LogitEdits {
     /// Where in [`Batch::biases`] its own start. Their tokens ascend, and none repeats.
     pub first_bias: usize,
-    /// How many it has: up to [`LogitEdits::most_biases`].
+    /// How many it has: up to [`LogitEdits::max_biases`].
     pub bias_count: usize,
     /// Where in [`Batch::masks`] its mask starts. Bit `t % 32` of word `t / 32` allows token `t`.
     pub mask: Option<usize>,
@@ -35,11 +35,11 @@ impl LogitEdits {
     pub const FORBIDDEN: f32 = -1e30;
 
     /// The biases that a request may set, beside a penalty for each token of its context.
-    pub const MAX_CHOSEN_BIASES: usize = 1024;
+    pub const MAX_REQUEST_BIASES: usize = 1024;
 
     /// The most biases of one row.
-    pub fn most_biases(limits: Limits, vocabulary: usize) -> usize {
-        limits.context.saturating_add(Self::MAX_CHOSEN_BIASES).min(vocabulary)
+    pub fn max_biases(limits: Limits, vocabulary: usize) -> usize {
+        limits.context.saturating_add(Self::MAX_REQUEST_BIASES).min(vocabulary)
     }
 
     /// The length of a mask.
@@ -49,10 +49,10 @@ impl LogitEdits {
 }
 
 impl Batch {
-    /// Appends one row's biases and mask, for its [`crate::Output::edits`].
+    /// Appends one row's biases and mask, for its [`crate::OutputRow::edits`].
     pub fn push_edits(
         &mut self,
-        biases: impl IntoIterator<Item = Bias>,
+        biases: impl IntoIterator<Item = LogitBias>,
         mask: Option<&[u32]>,
     ) -> LogitEdits {
         let (first_bias, mask_start) = (self.biases.len(), self.masks.len());
@@ -63,7 +63,7 @@ impl Batch {
     }
 
     /// One row's biases.
-    pub fn biases_of(&self, edits: LogitEdits) -> &[Bias] {
+    pub fn biases_of(&self, edits: LogitEdits) -> &[LogitBias] {
         &self.biases[edits.first_bias..][..edits.bias_count]
     }
 }
@@ -71,14 +71,13 @@ impl Batch {
 impl Program {
     /// The longest [`Batch::biases`] and [`Batch::masks`] within `limits`. A program that does not
     /// logit processing takes none.
-    pub fn room_for_logit_edits(&self, limits: Limits) -> (usize, usize) {
+    pub fn logit_edit_capacity(&self, limits: Limits) -> (usize, usize) {
         let processed = self.ops.iter().filter_map(|op| match op {
             Op::ProcessLogits { logits, .. } => Some(self[*logits].width),
             _ => None,
         });
         let vocabulary = processed.max().unwrap_or(0);
-        let each =
-            (LogitEdits::most_biases(limits, vocabulary), LogitEdits::mask_words(vocabulary));
+        let each = (LogitEdits::max_biases(limits, vocabulary), LogitEdits::mask_words(vocabulary));
         (limits.outputs * each.0, limits.outputs * each.1)
     }
 }

@@ -5,7 +5,7 @@
 use quantmill_quant::Shape;
 
 use crate::{
-    Element, ImageOp, LowRank, PAGE_TOKENS, Precision, Sequence, StateGroup, Tensor, TensorSpec,
+    Element, ImageOp, Lora, PAGE_TOKENS, Precision, Sequence, StateGroup, Tensor, TensorSpec,
     Value, Weight,
 };
 
@@ -41,11 +41,11 @@ pub enum Op {
     Sample { logits: Value, output: Value },
     /// `output[i] = log_softmax(logits[i])[batch.outputs[i].target]`
     LogProb { logits: Value, output: Value },
-    /// For each output row that is `ranked`, [`crate::RANKED_TOKENS`] ids and their
+    /// For each output row that is `ranked`, [`crate::TOP_LOG_PROBS_WIDTH`] ids and their
     /// `log_softmax(logits)`: the sampled token, then the likeliest, the lowest id first on a tie.
     /// Other rows, rows that sampled [`crate::NO_TOKEN`], and places past the vocabulary get
     /// `NO_TOKEN` and 0.
-    Rank { logits: Value, sampled: Value, ids: Value, log_probs: Value },
+    TopLogProbs { logits: Value, sampled: Value, ids: Value, log_probs: Value },
     /// An op on images. No other op takes one.
     Image(ImageOp),
 }
@@ -65,10 +65,10 @@ impl Activation {
     pub const GELU: [f32; 2] = [1.595_769, 0.071_354_814];
 }
 
-/// `norm(x) = gain * x / sqrt(mean(x²) + epsilon)`
+/// `norm(x) = weight * x / sqrt(mean(x²) + epsilon)`
 #[derive(Clone, Debug, PartialEq)]
 pub struct Norm {
-    pub gain: Tensor,
+    pub weight: Tensor,
     pub epsilon: f32,
 }
 
@@ -84,13 +84,13 @@ pub struct Residual {
 pub struct Projection {
     pub weight: Weight,
     pub bias: Option<Tensor>,
-    pub low_rank: Option<LowRank>,
+    pub lora: Option<Lora>,
 }
 
 impl Projection {
     /// The product alone.
     pub fn of(weight: Weight) -> Self {
-        Self { weight, bias: None, low_rank: None }
+        Self { weight, bias: None, lora: None }
     }
 
     /// The shape of its weight.
@@ -177,7 +177,7 @@ impl KvCache {
     pub const EXPONENTS: [i32; 2] = [-10, 14];
 
     /// A head is multiplied by at most 2 to this power, so that sums of such factors fit in f32.
-    pub const MAX_BOOST: i32 = 60;
+    pub const MAX_SCALE_EXPONENT: i32 = 60;
 
     /// The tensor that holds `pages` pages of keys, or of values.
     pub fn spec(heads: Heads, pages: usize, precision: Precision) -> TensorSpec {
@@ -204,7 +204,7 @@ pub struct AttentionLayer {
     /// Applied to each key head.
     pub key_norm: Option<Norm>,
     /// Whether those come after the rotation, not before it.
-    pub norms_last: bool,
+    pub norm_after_rope: bool,
     pub rope: Rope,
     pub cache: KvCache,
     /// How many positions a row sees, its own included.
@@ -285,9 +285,9 @@ impl Routing {
 
 /// Each row's `top_k` distinct expert ids, and each one's share of the mix.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Mixture {
+pub struct ExpertSelection {
     pub experts: Value,
-    pub shares: Value,
+    pub weights: Value,
 }
 
 /// Routes by the logits `router(norm(input))`. The router has no bias.
@@ -297,7 +297,7 @@ pub struct Route {
     pub norm: Option<Norm>,
     pub router: Projection,
     pub routing: Routing,
-    pub mixture: Mixture,
+    pub selection: ExpertSelection,
 }
 
 /// With `x = norm(input)`, sums `share * down(activation(gate(x)) * up(x))` over a row's experts in
@@ -307,7 +307,7 @@ pub struct Route {
 pub struct Experts {
     pub input: Value,
     pub norm: Option<Norm>,
-    pub mixture: Mixture,
+    pub selection: ExpertSelection,
     pub gate: Projection,
     pub up: Projection,
     pub down: Projection,

@@ -1,7 +1,7 @@
 //! What each op reads and writes.
 
 use crate::{
-    Activation, Attention, Epilogue, Experts, Home, ImageOp, Linear, LowRank, NormActivation, Op,
+    Activation, Attention, Epilogue, Experts, ImageOp, Linear, Location, Lora, NormActivation, Op,
     Program, Projection, Route, Tensor, Value, Weight,
 };
 
@@ -18,8 +18,8 @@ impl Op {
     }
 
     /// Its low-rank terms, each with the weight that it is added to.
-    pub fn low_ranks(&self) -> impl Iterator<Item = (&LowRank, &Weight)> {
-        self.projections().filter_map(|each| Some((each.low_rank.as_ref()?, &each.weight)))
+    pub fn loras(&self) -> impl Iterator<Item = (&Lora, &Weight)> {
+        self.projections().filter_map(|each| Some((each.lora.as_ref()?, &each.weight)))
     }
 
     /// The activation of its gate, if it has one.
@@ -47,14 +47,14 @@ impl Op {
             Self::Gate { gate, up, .. } => vec![*gate, *up],
             Self::Add { branch, residual, .. } => vec![*branch, residual.base],
             Self::Attention(op) => vec![op.queries, op.keys, op.values],
-            Self::Experts(op) => [op.input, op.mixture.experts, op.mixture.shares]
+            Self::Experts(op) => [op.input, op.selection.experts, op.selection.weights]
                 .into_iter()
                 .chain(op.residual.map(|residual| residual.base))
                 .collect(),
             Self::ProcessLogits { logits, .. }
             | Self::Sample { logits, .. }
             | Self::LogProb { logits, .. } => vec![*logits],
-            Self::Rank { logits, sampled, .. } => vec![*logits, *sampled],
+            Self::TopLogProbs { logits, sampled, .. } => vec![*logits, *sampled],
         }
     }
 
@@ -63,8 +63,8 @@ impl Op {
         match self {
             Self::Linear(Linear { epilogue: Epilogue::Separate(outputs), .. }) => outputs.clone(),
             Self::Image(op) => op.writes(),
-            Self::Route(op) => vec![op.mixture.experts, op.mixture.shares],
-            Self::Rank { ids, log_probs, .. } => vec![*ids, *log_probs],
+            Self::Route(op) => vec![op.selection.experts, op.selection.weights],
+            Self::TopLogProbs { ids, log_probs, .. } => vec![*ids, *log_probs],
             Self::Linear(Linear {
                 epilogue: Epilogue::Gate { output, .. } | Epilogue::Add { output, .. },
                 ..
@@ -116,8 +116,8 @@ impl Op {
             }
             _ => (vec![], vec![], vec![]),
         };
-        let pools = self.low_ranks().flat_map(|(low_rank, _)| [&low_rank.down, &low_rank.up]);
-        (weights, norms.into_iter().map(|norm| &norm.gain).chain(vectors).chain(pools).collect())
+        let pools = self.loras().flat_map(|(lora, _)| [&lora.down, &lora.up]);
+        (weights, norms.into_iter().map(|norm| &norm.weight).chain(vectors).chain(pools).collect())
     }
 }
 
@@ -130,9 +130,9 @@ impl Program {
 
     /// A tensor that `op` writes and that has a second role in it.
     pub(crate) fn overwritten<'a>(&'a self, op: &'a Op) -> Option<&'a Tensor> {
-        let tensor_of = |value: Value| match &self[value].home {
-            Home::Resident(tensor) => Some(tensor),
-            Home::Scratch => None,
+        let tensor_of = |value: Value| match &self[value].location {
+            Location::Tensor(tensor) => Some(tensor),
+            Location::Scratch => None,
         };
         let mut written: Vec<_> = op.writes().into_iter().filter_map(tensor_of).collect();
         if let Op::Attention(op) = op {
@@ -145,5 +145,5 @@ impl Program {
 }
 
 fn of_activation(activation: &NormActivation) -> impl Iterator<Item = &Tensor> {
-    activation.norm.iter().flat_map(|norm| [&norm.gain, &norm.bias])
+    activation.norm.iter().flat_map(|norm| [&norm.weight, &norm.bias])
 }

@@ -5,17 +5,17 @@
 //! write before it has finished reading, the operands and results of one op never share a buffer.
 //! A program whose own tensors would break that rule is refused.
 
-use crate::{Error, Home, Limits, Program, Result, Value};
+use crate::{Error, Limits, Location, Program, Result, Value};
 
 /// Where each scratch value of a program lives.
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct MemoryPlan {
     /// The size of each buffer. None is empty.
     pub buffer_bytes: Vec<usize>,
     buffers: Vec<Option<usize>>,
 }
 
-impl Plan {
+impl MemoryPlan {
     /// The buffer at whose start `value` lies, unless it is resident or unused.
     pub fn buffer(&self, value: Value) -> Option<usize> {
         self.buffers[value.index()]
@@ -40,7 +40,7 @@ impl Plan {
 }
 
 /// Plans `program` for batches within `limits`, with no buffer above `max_buffer_bytes`.
-pub fn plan(program: &Program, limits: Limits, max_buffer_bytes: usize) -> Result<Plan> {
+pub fn plan(program: &Program, limits: Limits, max_buffer_bytes: usize) -> Result<MemoryPlan> {
     if let Some(tensor) = program.ops().iter().find_map(|op| program.overwritten(op)) {
         let problem = format!("an op writes the tensor {tensor:?} and also uses it otherwise");
         return Err(Error::Input(problem));
@@ -55,10 +55,12 @@ pub fn plan(program: &Program, limits: Limits, max_buffer_bytes: usize) -> Resul
     }
     program.outputs().iter().for_each(|value| last_use[value.index()] = usize::MAX);
 
-    let mut plan = Plan { buffer_bytes: vec![], buffers: vec![None; last_use.len()] };
+    let mut plan = MemoryPlan { buffer_bytes: vec![], buffers: vec![None; last_use.len()] };
     let mut free = vec![];
     for (moment, (reads, writes)) in moments.iter().enumerate() {
-        for &value in writes.iter().filter(|&&value| matches!(program[value].home, Home::Scratch)) {
+        for &value in
+            writes.iter().filter(|&&value| matches!(program[value].location, Location::Scratch))
+        {
             let (info, limit) = (&program[value], max_buffer_bytes);
             let rows = info.rows.limit(limits).max(1);
             let size = info.bytes(rows);

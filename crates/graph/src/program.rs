@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use crate::{Batch, Element, Error, Grid, Limits, Op, Result, StateGroup, Tensor};
+use crate::{Batch, Element, Error, ImageShape, Limits, Op, Result, StateGroup, Tensor};
 
 /// The arithmetic that a program asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -58,11 +58,11 @@ impl Rows {
 
 /// Where a value lives.
 #[derive(Clone, Debug)]
-pub enum Home {
+pub enum Location {
     /// In a buffer that the planner assigns.
     Scratch,
     /// At the start of a tensor that outlives the program.
-    Resident(Tensor),
+    Tensor(Tensor),
 }
 
 /// The shape and home of a value.
@@ -73,11 +73,11 @@ pub struct ValueInfo {
     /// Elements in a row. Rows follow each other with no padding.
     pub width: usize,
     /// The image that a row holds, if it is one.
-    pub grid: Option<Grid>,
+    pub image_shape: Option<ImageShape>,
     /// `F32` or `U32`, but see [`Program::with_half_images`].
     pub element: Element,
     /// Where it lives.
-    pub home: Home,
+    pub location: Location,
 }
 
 impl ValueInfo {
@@ -137,7 +137,7 @@ impl Program {
             match op {
                 Op::Embed { previous, .. } => *previous = Some(sampled.clone()),
                 Op::Sample { output, .. } => {
-                    self.values[output.0].home = Home::Resident(sampled.clone())
+                    self.values[output.0].location = Location::Tensor(sampled.clone())
                 }
                 _ => {}
             }
@@ -147,7 +147,7 @@ impl Program {
 
     /// Whether any of its weights has LoRA factors.
     pub fn has_adapters(&self) -> bool {
-        self.ops.iter().flat_map(Op::low_ranks).next().is_some()
+        self.ops.iter().flat_map(Op::loras).next().is_some()
     }
 
     /// What an op has one row of work for.

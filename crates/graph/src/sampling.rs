@@ -35,7 +35,7 @@ impl Default for Sampling {
 impl Sampling {
     /// A token this far below the best, after the temperature, can never be picked: the noise
     /// spans less. Kernels may drop such tokens early.
-    pub const REACH: f32 = 20.0;
+    pub const NOISE_RANGE: f32 = 20.0;
 
     /// These settings for the token after `position` of a request with this seed. The noise has no
     /// running state, so a position gets the same draw however and whenever it is computed.

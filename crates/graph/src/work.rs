@@ -41,7 +41,7 @@ impl Program {
     }
 
     /// The arithmetic of the matrix products for one row of this kind.
-    pub fn product_flops(&self, rows: Rows) -> usize {
+    pub fn matmul_flops(&self, rows: Rows) -> usize {
         let flops = |op: &Op| {
             let weights = op.projections().map(|each| each.shape().rows * each.shape().columns);
             2 * self.picks(op) * weights.sum::<usize>()
@@ -55,6 +55,6 @@ impl Program {
 
     /// How many matrices of each of an op's stacks one row goes through.
     fn picks(&self, op: &Op) -> usize {
-        if let Op::Experts(op) = op { self[op.mixture.experts].width } else { 1 }
+        if let Op::Experts(op) = op { self[op.selection.experts].width } else { 1 }
     }
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use quantmill_graph::{
-    Activation, AttentionLayer, Batch, Bias, Builder, Caps, Device, Executable, Heads, KvCache,
-    Limits, LowRank, NO_ADAPTER, NO_PAGE, NO_TOKEN, Norm, Op, Oracle, Output, PREVIOUS_OUTPUT,
-    Precision, Program, Projection, Result, Rope, Sampling, Tensor, TensorSpec, Weight, Window,
-    conformance, plan,
+    Activation, AttentionLayer, Batch, Builder, Caps, ConvWindow, Device, Executable, Heads,
+    KvCache, Limits, LogitBias, Lora, NO_ADAPTER, NO_PAGE, NO_TOKEN, Norm, Op, Oracle, OutputRow,
+    PREVIOUS_OUTPUT, Precision, Program, Projection, Result, Rope, Sampling, Tensor, TensorSpec,
+    Weight, conformance, plan,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -21,11 +21,11 @@ fn projection(rows: usize, columns: usize) -> Projection {
 /// Two adapters for a square weight.
 fn adapted(rank: usize) -> Projection {
     let [down, up] = [(); 2].map(|()| Oracle::default().upload(&[0.1; 2 * 8 * WIDTH]).unwrap());
-    Projection { low_rank: Some(LowRank { down, up, rank }), ..projection(WIDTH, WIDTH) }
+    Projection { lora: Some(Lora { down, up, rank }), ..projection(WIDTH, WIDTH) }
 }
 
 fn norm(width: usize) -> Norm {
-    Norm { gain: Oracle::default().upload(&vec![1.0; width]).unwrap(), epsilon: 1e-5 }
+    Norm { weight: Oracle::default().upload(&vec![1.0; width]).unwrap(), epsilon: 1e-5 }
 }
 
 fn attention_layer() -> AttentionLayer {
@@ -37,7 +37,7 @@ fn attention_layer() -> AttentionLayer {
     AttentionLayer {
         heads,
         query_norm: None,
-        norms_last: false,
+        norm_after_rope: false,
         softcap: None,
         key_norm: None,
         rope,
@@ -137,16 +137,17 @@ fn operands_that_do_not_fit_are_refused_while_building() {
 #[test]
 fn a_batch_that_would_reach_outside_its_memory_is_refused() {
     let program = decoder(1).unwrap();
-    let admit = |spoil: fn(&mut Batch)| {
+    let validate = |spoil: fn(&mut Batch)| {
         let mut batch = Batch::default();
         batch.push([1, 49, 3], 30, [&[3, 0][..]]);
         batch.adapters = vec![1, NO_ADAPTER, 0];
-        let edits = batch.push_edits([3, 31].map(|token| Bias { token, amount: 1.0 }), Some(&[9]));
-        batch.outputs.push(Output { row: 2, edits, ..Output::default() });
+        let edits =
+            batch.push_edits([3, 31].map(|token| LogitBias { token, amount: 1.0 }), Some(&[9]));
+        batch.outputs.push(OutputRow { row: 2, edits, ..OutputRow::default() });
         spoil(&mut batch);
-        program.admit(LIMITS, &batch, &[])
+        program.validate(LIMITS, &batch, &[])
     };
-    admit(|_| {}).unwrap();
+    validate(|_| {}).unwrap();
     type Spoiler = (fn(&mut Batch), &'static str);
     let spoilers: [Spoiler; 21] = [
         (Batch::clear, "at least one row"),
@@ -172,7 +173,7 @@ fn a_batch_that_would_reach_outside_its_memory_is_refused() {
         (|batch| batch.outputs[0].sampling.temperature = f32::NAN, "the temperature"),
     ];
     for (spoil, message) in spoilers {
-        let error = admit(spoil).unwrap_err().to_string();
+        let error = validate(spoil).unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
     }
 }
@@ -195,7 +196,8 @@ fn draws_follow_the_softmax_of_what_the_filters_keep() {
         (Sampling { top_k: 3, top_p: 0.75, ..warm }, [0.0, 4.0, 0.0, 3.0]),
         (Sampling { min_p: 0.6, ..warm }, [0.0, 4.0, 0.0, 3.0]),
     ] {
-        let output = |seed| Output { sampling: Sampling { seed, ..sampling }, ..Output::default() };
+        let output =
+            |seed| OutputRow { sampling: Sampling { seed, ..sampling }, ..OutputRow::default() };
         let batch = Batch { outputs: (0..draws as u32).map(output).collect(), ..Batch::of_rows(1) };
         executable.run(&batch, &[&[1.0, 4.0, 2.0, 3.0].map(f32::ln)]).unwrap();
         for (token, weight) in (0..).zip(weights) {
@@ -214,7 +216,7 @@ fn ranking_reports_the_logits_as_they_were_before_processing() {
     let logits = builder.select_outputs(input).unwrap();
     let processed = builder.process_logits(logits).unwrap();
     let token = builder.sample(processed).unwrap();
-    let (ids, log_probs) = builder.rank(logits, token).unwrap();
+    let (ids, log_probs) = builder.top_log_probs(logits, token).unwrap();
     builder.output(ids).unwrap();
     builder.output(log_probs).unwrap();
     let limits = Limits { outputs: 1, ..Limits::rows(1) };
@@ -222,8 +224,8 @@ fn ranking_reports_the_logits_as_they_were_before_processing() {
 
     // The mask forbids the likeliest token, and the bias lifts the least likely over the rest.
     let mut batch = Batch::of_rows(1);
-    let edits = batch.push_edits([Bias { token: 0, amount: 2.0 }], Some(&[0b1101]));
-    batch.outputs.push(Output { edits, ranked: true, ..Output::default() });
+    let edits = batch.push_edits([LogitBias { token: 0, amount: 2.0 }], Some(&[0b1101]));
+    batch.outputs.push(OutputRow { edits, top_log_probs: true, ..OutputRow::default() });
     executable.run(&batch, &[&[1.0, 4.0, 2.0, 3.0].map(f32::ln)]).unwrap();
     assert_eq!(executable.output(0)[..6], [0, 1, 3, 2, 0, NO_TOKEN]);
     for (found, expected) in executable.floats(1).iter().zip([0.1, 0.4, 0.3, 0.2, 0.1, 1.0]) {
@@ -244,13 +246,13 @@ impl Device for Twin {
     fn free_memory(&self) -> Option<usize> {
         None
     }
-    fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
+    fn fallback_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
         Ok(vec![])
     }
     fn load(&self, weight: &Packed) -> Result<Weight> {
         self.oracle.load(weight)
     }
-    fn load_filter(&self, weights: &Packed, _: Window, _: Precision) -> Result<Weight> {
+    fn load_filter(&self, weights: &Packed, _: ConvWindow, _: Precision) -> Result<Weight> {
         self.oracle.load(weights)
     }
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
@@ -292,7 +294,7 @@ fn an_op_that_would_write_over_its_own_gain_is_refused() {
     let (mut builder, norm) = (Builder::new(Precision::Fast), norm(WIDTH));
     let input = builder.input(WIDTH).unwrap();
     let normed = builder.norm(input, &norm).unwrap();
-    builder.store(normed, &norm.gain).unwrap();
+    builder.store(normed, &norm.weight).unwrap();
     let error = plan(&builder.finish(), Limits::rows(1), usize::MAX).unwrap_err().to_string();
     assert!(error.contains("writes the tensor [F32; 32] and also uses it"), "{error}");
 }

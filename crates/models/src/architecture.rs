@@ -86,7 +86,7 @@ impl Architecture {
             Head::SampleProcessed => {
                 let processed = builder.process_logits(logits)?;
                 let sampled = builder.sample(processed)?;
-                let (ids, log_probs) = builder.rank(logits, sampled)?;
+                let (ids, log_probs) = builder.top_log_probs(logits, sampled)?;
                 vec![sampled, ids, log_probs]
             }
             Head::LogProb => vec![builder.log_prob(logits)?],

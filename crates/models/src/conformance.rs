@@ -6,7 +6,9 @@
 use std::sync::Arc;
 
 use quantmill_graph::conformance::{Case, Rounding};
-use quantmill_graph::{self as graph, Batch, Bindings, Device, Limits, Output, Precision, Program};
+use quantmill_graph::{
+    self as graph, Batch, Bindings, Device, Limits, OutputRow, Precision, Program,
+};
 use quantmill_quant::{Format, Packed};
 use serde_json::json;
 
@@ -103,7 +105,7 @@ fn logits(
         let tokens = (position..position + count).map(|at| (7 * at % VOCABULARY) as u32);
         let mut batch = Batch::default();
         let rows = batch.push(tokens, position, program.state_groups().iter().map(|_| &PAGES[..]));
-        batch.outputs.extend(rows.map(|row| Output { row, ..Output::default() }));
+        batch.outputs.extend(rows.map(|row| OutputRow { row, ..OutputRow::default() }));
         executable.run(&batch, &[])?;
         logits.extend(executable.floats(0));
         position += count;

@@ -68,7 +68,7 @@ impl Blueprint {
             });
         }
         for pool in Pool::all(&self.adapters) {
-            base.low_ranks.insert(pool.weight.into(), pool.load(device.as_ref())?);
+            base.loras.insert(pool.weight.into(), pool.load(device.as_ref())?);
             progress(pool.bytes());
         }
         self.architecture.upload_constants(device.as_ref(), &mut base)?;

@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 
 use quantmill_graph::{
-    Builder, Heads, KvCache, Mixture, Precision, Projection, Tensor, TensorSpec, Value, Weight,
+    Builder, ExpertSelection, Heads, KvCache, Precision, Projection, Tensor, TensorSpec, Value,
+    Weight,
 };
 use quantmill_quant::Shape;
 
@@ -75,7 +76,7 @@ impl<'files> Trace<'_, 'files> {
         let weight =
             self.weight(module, ParameterKind::Projection, Shape::matrix(rows, self.width(x)));
         let bias = (bias || implied).then(|| self.vector(&format!("{module}.bias"), rows));
-        Ok(self.ops().linear(x, &Projection { weight, bias, low_rank: None })?)
+        Ok(self.ops().linear(x, &Projection { weight, bias, lora: None })?)
     }
 
     /// The same for `heads` heads of width `dim` that RoPE will rotate.
@@ -129,7 +130,7 @@ impl<'files> Trace<'_, 'files> {
     }
 
     /// Lets a benchmark see which experts were picked.
-    pub fn expose_route(&mut self, picks: Mixture) {
+    pub fn expose_route(&mut self, picks: ExpertSelection) {
         self.recording.routes.push(picks.experts);
     }
 

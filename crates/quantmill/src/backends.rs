@@ -69,7 +69,7 @@ pub fn open(id: DeviceId, options: &DeviceOptions) -> Result<Arc<dyn Device>> {
 
 /// The same device with a lesser family of kernels.
 fn held_to(device: &dyn Device, kernels: &str) -> Result<Arc<dyn Device>> {
-    let (caps, lesser) = (device.caps(), device.lesser_paths()?);
+    let (caps, lesser) = (device.caps(), device.fallback_paths()?);
     lesser.iter().find(|path| path.caps().path == kernels).cloned().ok_or_else(|| {
         let names = lesser.iter().map(|path| path.caps().path.as_str());
         let names = Vec::from_iter([caps.path.as_str()].into_iter().chain(names)).join(", ");

@@ -1,7 +1,7 @@
 //! Programs over images.
 
 use quantmill_graph::{
-    self as graph, Border, Filter, Grid, GroupNorm, NormActivation, Value, Window,
+    self as graph, ConvWindow, Filter, GroupNorm, ImageShape, NormActivation, PaddingMode, Value,
 };
 use quantmill_quant::Packed;
 
@@ -42,10 +42,10 @@ impl<'a> Convolution<'a> {
         }
     }
 
-    fn window(&self) -> Window {
+    fn window(&self) -> ConvWindow {
         let Self { size, stride, padding, reflect, .. } = *self;
-        let border = if reflect { Border::Reflect } else { Border::Zero };
-        Window { size, stride, padding, border, upsample: false }
+        let padding_mode = if reflect { PaddingMode::Reflect } else { PaddingMode::Zero };
+        ConvWindow { size, stride, padding, padding_mode, upsample: false }
     }
 }
 
@@ -95,13 +95,13 @@ impl Chain {
     /// Starts from images that each run reads from the start of `tensor`.
     pub fn from_tensor(tensor: &Tensor, size: [usize; 3], precision: Precision) -> Result<Self> {
         let mut builder = Builder::with_precision(&tensor.device, precision);
-        let value = builder.inner.resident_image(&tensor.inner, grid(size))?;
+        let value = builder.inner.image_tensor_input(&tensor.inner, grid(size))?;
         Ok(Self::start(builder, precision, value))
     }
 
     /// The `[height, width, channels]` of its result so far.
     pub fn size(&self) -> Result<[usize; 3]> {
-        let Grid { height, width, channels } = self.builder.inner.grid(self.value)?;
+        let ImageShape { height, width, channels } = self.builder.inner.image_shape(self.value)?;
         let factor = 1 + usize::from(self.doubling);
         Ok([factor * height, factor * width, channels])
     }
@@ -109,8 +109,8 @@ impl Chain {
     /// Uploads a filter, and applies it.
     pub fn convolution(mut self, convolution: &Convolution) -> Result<Self> {
         let mut window = convolution.window();
-        if self.doubling && window == Window::same(3) {
-            (self.doubling, window) = (false, Window::UPSAMPLING);
+        if self.doubling && window == ConvWindow::same(3) {
+            (self.doubling, window) = (false, ConvWindow::UPSAMPLING);
         }
         let input = self.settle()?;
         self.value = self.convolve(input, convolution, window)?;
@@ -133,7 +133,7 @@ impl Chain {
         let statistics = self.builder.inner.statistics(input, groups)?;
         let (gain, bias) =
             (self.builder.device.0.upload(gain)?, self.builder.device.0.upload(bias)?);
-        self.activation.norm = Some(GroupNorm { statistics, gain, bias, epsilon });
+        self.activation.norm = Some(GroupNorm { statistics, weight: gain, bias, epsilon });
         Ok(self)
     }
 
@@ -209,10 +209,11 @@ impl Chain {
         &mut self,
         input: Value,
         convolution: &Convolution,
-        window: Window,
+        window: ConvWindow,
     ) -> Result<Value> {
         let Convolution { weights, outputs, size, bias, .. } = *convolution;
-        let (inputs, taps) = (self.builder.inner.grid(input)?.channels, size.saturating_mul(size));
+        let (inputs, taps) =
+            (self.builder.inner.image_shape(input)?.channels, size.saturating_mul(size));
         let shape = Shape::matrix(outputs, inputs.saturating_mul(taps));
         let needed = outputs.saturating_mul(shape.columns);
         Error::check_shape(needed > 0 && weights.len() == needed, || {
@@ -229,6 +230,6 @@ impl Chain {
     }
 }
 
-fn grid([height, width, channels]: [usize; 3]) -> Grid {
-    Grid { height, width, channels }
+fn grid([height, width, channels]: [usize; 3]) -> ImageShape {
+    ImageShape { height, width, channels }
 }

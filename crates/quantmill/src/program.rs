@@ -69,7 +69,7 @@ impl Builder {
     /// Rows of `width` floats that each run reads from the start of `tensor`.
     pub fn load(&mut self, tensor: &Tensor, width: usize) -> Result<Value> {
         let tensor = self.tensor(tensor)?;
-        self.add_op(|inner| inner.resident(&tensor, width))
+        self.add_op(|inner| inner.tensor_input(&tensor, width))
     }
 
     /// Has each run return `value` to the host.
@@ -87,13 +87,13 @@ impl Builder {
     pub fn linear(&mut self, x: Value, matrix: &Matrix, bias: Option<&Tensor>) -> Result<Value> {
         let bias = bias.map(|bias| self.tensor(bias)).transpose()?;
         let (x, projection) =
-            (self.value(x)?, Projection { weight: self.weight(matrix)?, bias, low_rank: None });
+            (self.value(x)?, Projection { weight: self.weight(matrix)?, bias, lora: None });
         self.add_op(|inner| inner.linear(x, &projection))
     }
 
     /// `gain * x / sqrt(mean(x²) + epsilon)`, row by row.
     pub fn rms_norm(&mut self, x: Value, gain: &Tensor, epsilon: f32) -> Result<Value> {
-        let (x, norm) = (self.value(x)?, Norm { gain: self.tensor(gain)?, epsilon });
+        let (x, norm) = (self.value(x)?, Norm { weight: self.tensor(gain)?, epsilon });
         self.add_op(|inner| inner.norm(x, &norm))
     }
 
@@ -119,8 +119,8 @@ impl Builder {
         let [gate, up, down] = experts.stacks.map(|stack| self.weight(stack));
         let stacks = [gate?, up?, down?].map(Projection::of);
         self.add_op(|inner| {
-            let mixture = inner.route(x, &Projection::of(router), &routing)?;
-            inner.experts(x, mixture, stacks, Activation::Silu)
+            let selection = inner.route(x, &Projection::of(router), &routing)?;
+            inner.experts(x, selection, stacks, Activation::Silu)
         })
     }
 

@@ -26,7 +26,7 @@ impl Tensor {
     pub fn zeros(device: &Device, len: usize) -> Result<Self> {
         Error::check_shape(len > 0, || "a tensor must not be empty".into())?;
         let spec = TensorSpec::floats(len);
-        device.0.caps().admit_tensor(spec)?;
+        device.0.caps().check_tensor_size(spec)?;
         Ok(Self { device: device.clone(), inner: device.0.alloc(spec)? })
     }
 

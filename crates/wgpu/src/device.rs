@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use quantmill_graph::{
-    Caps, Device, Error, Executable, Limits, Precision, Program, Result, Tensor, TensorSpec,
-    Weight, Window,
+    Caps, ConvWindow, Device, Error, Executable, Limits, Precision, Program, Result, Tensor,
+    TensorSpec, Weight,
 };
 use quantmill_quant::Packed;
 
@@ -153,7 +153,7 @@ impl Device for Wgpu {
         Budget::of(&self.adapter).map(Budget::free)
     }
 
-    fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
+    fn fallback_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
         let held_to = |path| -> Arc<dyn Device> {
             Arc::new(Self { falls_back: false, ..self.held_to(path) })
         };
@@ -168,7 +168,7 @@ impl Device for Wgpu {
     fn load_filter(
         &self,
         weights: &Packed,
-        window: Window,
+        window: ConvWindow,
         precision: Precision,
     ) -> Result<Weight> {
         let taps = Taps::load(&self.gpu, weights, window, precision)?;
@@ -176,7 +176,7 @@ impl Device for Wgpu {
     }
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
-        self.caps.admit_tensor(spec)?;
+        self.caps.check_tensor_size(spec)?;
         Ok(Tensor::new(
             spec,
             self.resident(self.gpu.buffer("a tensor", spec.bytes(), Use::Storage)?),

@@ -60,15 +60,15 @@ impl Steps {
             tile_rows: device.path.run_rows(),
             has_decode_attention: true,
             exact_rows: FEW_ROWS,
-            least_with_prefill: [0; 3],
-            least_context: LEAST_CONTEXT,
+            min_with_prefill: [0; 3],
+            min_context: LEAST_CONTEXT,
         };
         let mut memory = Memory::new(&device, &program, &bucketing)?;
         // This allocates the scratch that kernels need, so that a lack of memory shows now.
         lower(&device, &program, &mut memory, bucketing.largest())?;
         let mut this = Self {
             sources: program.outputs().iter().map(|&it| memory.value(it)).collect::<Result<_>>()?,
-            batch_words: vec![0; bucketing.most_words(&program)],
+            batch_words: vec![0; bucketing.max_words(&program)],
             outputs: vec![vec![]; program.outputs().len()],
             device,
             program,
@@ -137,7 +137,7 @@ impl Steps {
         inputs: &[&[f32]],
         timed: bool,
     ) -> Result<(Bucket, Option<Stopwatch>)> {
-        self.program.admit(self.bucketing.limits, batch, inputs)?;
+        self.program.validate(self.bucketing.limits, batch, inputs)?;
         let (gpu, slot) = (self.device.gpu.clone(), self.free_slot()?);
         let (bucket, submission, stopwatch) = gpu.guard("a step", 0, || {
             let bucket = self.prepare(batch)?;

@@ -2,5 +2,5 @@
 
 pub mod floats;
 pub mod int8;
-pub mod low_rank;
+pub mod lora;
 pub mod vector;

@@ -66,7 +66,7 @@ fn scale_to_fit<I: Isa>(isa: I, head: &[f32]) -> f32 {
         biased => biased as i32 - 127,
     };
     let [least, most] = KvCache::EXPONENTS;
-    let shift = (exponent - exponent.clamp(least, most)).max(-KvCache::MAX_BOOST);
+    let shift = (exponent - exponent.clamp(least, most)).max(-KvCache::MAX_SCALE_EXPONENT);
     f32::from_bits(((127 + shift) as u32) << 23)
 }
 
@@ -165,7 +165,7 @@ fn prepare<I: Isa>(
     spare: &mut [f32],
     out: &mut [f32],
 ) {
-    if layer.norms_last {
+    if layer.norm_after_rope {
         spare.copy_from_slice(head);
         rotate(spare, rotation, layer.rope.magnitude);
         Normed::new(isa, spare, norm).write_to(isa, out);

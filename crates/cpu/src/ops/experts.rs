@@ -102,8 +102,8 @@ pub fn mix<'a, I: Isa>(
     op: &'a Experts,
     out: &mut [f32],
 ) -> Result<()> {
-    let (ids, shares) = (step.read::<u32>(op.mixture.experts), step.read(op.mixture.shares));
-    let (top_k, width) = (step.width(op.mixture.experts), step.width(op.input));
+    let (ids, shares) = (step.read::<u32>(op.selection.experts), step.read(op.selection.weights));
+    let (top_k, width) = (step.width(op.selection.experts), step.width(op.input));
     let lengths = [op.gate.shape().rows, width, 1, 1].map(|each| ids.len() * each);
     let [hidden, results, sources, places] = workspace.stages.carve::<f32, 4>(lengths);
     let (sources, places) = (cast_slice_mut(sources), cast_slice_mut(places));

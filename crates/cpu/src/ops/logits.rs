@@ -1,6 +1,6 @@
 //! What is done to logits beside sampling: edits them, and scoring and ranking tokens.
 
-use quantmill_graph::{LogitEdits, NO_TOKEN, RANKED_TOKENS, Value};
+use quantmill_graph::{LogitEdits, NO_TOKEN, TOP_LOG_PROBS_WIDTH, Value};
 
 use crate::isa::{Floats, Isa, LANES};
 use crate::kernels::vector::{exp, highest};
@@ -53,24 +53,24 @@ pub fn rank<I: Isa>(
     let (logits, sampled) = (step.read(logits), step.read::<u32>(sampled));
     ids.fill(NO_TOKEN);
     log_probs.fill(0.0);
-    if !outputs.iter().any(|output| output.ranked) {
+    if !outputs.iter().any(|output| output.top_log_probs) {
         return;
     }
     let log_probs = Disjoint::new(log_probs);
     step.for_costly_rows(
         ids,
-        RANKED_TOKENS,
+        TOP_LOG_PROBS_WIDTH,
         width,
         #[inline(always)]
         |row, ids| {
-            if !outputs[row].ranked || sampled[row] == NO_TOKEN {
+            if !outputs[row].top_log_probs || sampled[row] == NO_TOKEN {
                 return;
             }
             let logits = row_of(logits, width, row);
-            let ids = &mut ids[..RANKED_TOKENS.min(1 + width)];
+            let ids = &mut ids[..TOP_LOG_PROBS_WIDTH.min(1 + width)];
             ids[0] = sampled[row];
             likeliest(isa, logits, &mut ids[1..]);
-            let (softmax, first) = (LogSoftmax::new(isa, logits), row * RANKED_TOKENS);
+            let (softmax, first) = (LogSoftmax::new(isa, logits), row * TOP_LOG_PROBS_WIDTH);
             // SAFETY: each row has places of its own.
             let log_probs = unsafe { log_probs.part(first..first + ids.len()) };
             log_probs.iter_mut().zip(ids).for_each(|(log_prob, id)| *log_prob = softmax.of(*id));

@@ -43,7 +43,7 @@ pub fn run<'a, I: Isa>(
         Op::SelectOutputs { input, .. } => rows::select(step, *input, out),
         Op::Sample { logits, .. } => sample::sample(step, *logits, cast_slice_mut(out)),
         Op::ProcessLogits { logits, .. } => logits::process_logits(step, *logits, out),
-        Op::Rank { logits, sampled, .. } => {
+        Op::TopLogProbs { logits, sampled, .. } => {
             logits::rank(step, [*logits, *sampled], cast_slice_mut(out), second);
         }
         Op::LogProb { logits, .. } => logits::log_prob(step, *logits, out),

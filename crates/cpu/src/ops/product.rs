@@ -13,7 +13,7 @@ use super::Results;
 use crate::isa::{BLOCK, Block, Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Panel, Strided, TILE_ROWS};
 use crate::kernels::int8;
-use crate::kernels::low_rank::{AMOUNTS, Pools};
+use crate::kernels::lora::{AMOUNTS, Pools};
 use crate::kernels::vector::{Norm, Normed, gated, load, store};
 use crate::memory::{Disjoint, Memory};
 use crate::step::{Step, row_of};
@@ -62,8 +62,8 @@ impl<'a> Factor<'a> {
         projection: &'s Projection,
         output: &'a mut [f32],
     ) -> Result<Self> {
-        let Projection { weight, bias, low_rank } = projection;
-        let (bias, pools) = (step.optional(bias.as_ref())?, step.pools(low_rank.as_ref(), weight)?);
+        let Projection { weight, bias, lora } = projection;
+        let (bias, pools) = (step.optional(bias.as_ref())?, step.pools(lora.as_ref(), weight)?);
         Ok(Self { weight: weight.storage()?, bias, pools, output: Disjoint::new(output) })
     }
 }

@@ -33,7 +33,7 @@ fn pick<I: Isa>(isa: I, logits: &[f32], sampling: &Sampling) -> u32 {
     }
     let score = |logit: f32| (logit - highest) / sampling.temperature;
     let logit_at = |score: f32| (highest + score * sampling.temperature).max(f32::MIN);
-    kept.floor = logit_at(-Sampling::REACH);
+    kept.floor = logit_at(-Sampling::NOISE_RANGE);
     if sampling.top_k > 0 {
         // The best tokens of k parts are k tokens, so the worst of them is a first floor.
         let length = logits.len() / sampling.top_k as usize / LANES * LANES;
@@ -54,7 +54,7 @@ fn pick<I: Isa>(isa: I, logits: &[f32], sampling: &Sampling) -> u32 {
     let mut best = (f32::NEG_INFINITY, NO_TOKEN);
     kept.for_each(|token, logit| {
         // Noise costs two logarithms, and most tokens lose whatever theirs is.
-        if score(logit) + Sampling::REACH > best.0 {
+        if score(logit) + Sampling::NOISE_RANGE > best.0 {
             let noisy = score(logit) + sampling.noise(token);
             if noisy > best.0 {
                 best = (noisy, token);

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use quantmill_graph::conformance::{Reach, failures_within};
+use quantmill_graph::conformance::{Coverage, failures_within};
 
 use crate::only_path;
 
@@ -11,7 +11,7 @@ macro_rules! families {
             // An odd count, so that work divides unevenly on any machine.
             let cpu = crate::cpu(3);
             let spared = only_path(&cpu);
-            let reach = if spared { Reach::OwnPath } else { Reach::EveryPath };
+            let reach = if spared { Coverage::OwnPath } else { Coverage::EveryPath };
             assert_eq!(failures_within(Arc::new(cpu), $prefix, |_| reach).unwrap(), [""; 0]);
         }
     )*

@@ -27,7 +27,7 @@ fn only_path(cpu: &Cpu) -> bool {
 /// The device on each path that this processor can run.
 fn paths(threads: usize) -> Vec<Arc<dyn Device>> {
     let best = cpu(threads);
-    let mut paths = if only_path(&best) { vec![] } else { best.lesser_paths().unwrap() };
+    let mut paths = if only_path(&best) { vec![] } else { best.fallback_paths().unwrap() };
     paths.insert(0, Arc::new(best));
     paths
 }

@@ -78,7 +78,7 @@ fn what_another_device_holds_is_refused_when_compiling() {
         let (weight, bias) = (of_weight.load(&packed).unwrap(), of_bias.upload(&[0.0; 4]).ok());
         let mut builder = Builder::new(Precision::Fast);
         let input = builder.input(4).unwrap();
-        builder.linear(input, &Projection { weight, bias, low_rank: None }).unwrap();
+        builder.linear(input, &Projection { weight, bias, lora: None }).unwrap();
         let compiled = own.compile(&builder.finish(), Limits::rows(1));
         assert!(matches!(compiled, Err(Error::WrongDevice(_))));
     }
@@ -87,11 +87,11 @@ fn what_another_device_holds_is_refused_when_compiling() {
 #[test]
 fn an_op_may_not_write_over_its_own_gain() {
     let cpu = cpu(1);
-    let norm = Norm { gain: cpu.upload(&[1.0; 4]).unwrap(), epsilon: 0.0 };
+    let norm = Norm { weight: cpu.upload(&[1.0; 4]).unwrap(), epsilon: 0.0 };
     let mut builder = Builder::new(Precision::Fast);
     let input = builder.input(4).unwrap();
     let normed = builder.norm(input, &norm).unwrap();
-    builder.store(normed, &norm.gain).unwrap();
+    builder.store(normed, &norm.weight).unwrap();
     let compiled = cpu.compile(&builder.finish(), Limits::rows(1));
     assert!(matches!(compiled, Err(Error::Input(_))));
 }

@@ -4,9 +4,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use quantmill_graph::{
-    Activation, AttentionLayer, Batch, Bias, Builder, Device, Executable, Heads, KvCache, Limits,
-    LowRank, NO_ADAPTER, Norm, Output, PAGE_TOKENS, Precision, Projection, Result, Rope, Routing,
-    Sampling, Scoring, Weight,
+    Activation, AttentionLayer, Batch, Builder, Device, Executable, Heads, KvCache, Limits,
+    LogitBias, Lora, NO_ADAPTER, Norm, OutputRow, PAGE_TOKENS, Precision, Projection, Result, Rope,
+    Routing, Sampling, Scoring, Weight,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -16,13 +16,13 @@ const TOKENS: usize = 300;
 const PAGES: usize = TOKENS.div_ceil(PAGE_TOKENS);
 
 /// Two adapters for this weight.
-fn adapters(device: &dyn Device, weight: &Weight) -> Result<LowRank> {
+fn adapters(device: &dyn Device, weight: &Weight) -> Result<Lora> {
     let (shape, rank) = (weight.shape(), 16);
     let factor = |width: usize| {
         let values = (0..2 * shape.stack * rank * width).map(|at| (at as f32).sin() / 32.0);
         device.upload(&Vec::from_iter(values))
     };
-    Ok(LowRank { down: factor(shape.columns)?, up: factor(shape.rows)?, rank })
+    Ok(Lora { down: factor(shape.columns)?, up: factor(shape.rows)?, rank })
 }
 
 /// Its outputs are logits, tokens, and the ids and log-probabilities of ranked tokens.
@@ -34,14 +34,14 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
     let matrix = |format, rows| stack(format, 1, rows, width);
     let project = |format, rows| -> Result<_> {
         let weight = matrix(format, rows)?;
-        Ok(Projection { low_rank: Some(adapters(device, &weight)?), ..Projection::of(weight) })
+        Ok(Projection { lora: Some(adapters(device, &weight)?), ..Projection::of(weight) })
     };
-    let norm = Norm { gain: device.upload(&[1.5; 256])?, epsilon: 1e-5 };
+    let norm = Norm { weight: device.upload(&[1.5; 256])?, epsilon: 1e-5 };
     let pages = || device.alloc(KvCache::spec(heads, PAGES, precision));
     let attention = AttentionLayer {
         heads,
         query_norm: None,
-        norms_last: false,
+        norm_after_rope: false,
         softcap: None,
         key_norm: None,
         rope: Rope { frequencies: device.upload(&[0.1; 16])?, magnitude: 1.0 },
@@ -67,19 +67,19 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
     let branch = builder.linear(attended, &project(Format::Q6_K, width)?)?;
     let stream = builder.add(stream, branch, 1.0)?;
     let normed = builder.norm(stream, &norm)?;
-    let mixture = builder.route(normed, &Projection::of(matrix(Format::F32, 5)?), &routing)?;
+    let selection = builder.route(normed, &Projection::of(matrix(Format::F32, 5)?), &routing)?;
     let (up, down) = (stack(Format::Q5_0, 5, 64, width)?, stack(Format::Q8_0, 5, width, 64)?);
     let adapted = |weight: Weight| -> Result<_> {
-        Ok(Projection { low_rank: Some(adapters(device, &weight)?), weight, bias: None })
+        Ok(Projection { lora: Some(adapters(device, &weight)?), weight, bias: None })
     };
     let stacks = [Projection::of(up.clone()), adapted(up)?, adapted(down)?];
-    let branch = builder.experts(normed, mixture, stacks, Activation::Silu)?;
+    let branch = builder.experts(normed, selection, stacks, Activation::Silu)?;
     let stream = builder.add(stream, branch, 1.0)?;
     let selected = builder.select_outputs(stream)?;
     let logits = builder.linear(selected, &project(Format::F16, vocabulary)?)?;
     let processed = builder.process_logits(logits)?;
     let tokens = builder.sample(processed)?;
-    let (ids, log_probs) = builder.rank(logits, tokens)?;
+    let (ids, log_probs) = builder.top_log_probs(logits, tokens)?;
     [logits, tokens, ids, log_probs]
         .into_iter()
         .try_for_each(|value| builder.output(value).map(drop))?;
@@ -98,9 +98,9 @@ fn batches(chunk: usize) -> impl Iterator<Item = Batch> {
         for (row, seed) in positions.enumerate() {
             batch.adapters.push([0, NO_ADAPTER, 1][seed as usize / 11 % 3]);
             let edits =
-                batch.push_edits([Bias { token: seed % 100, amount: 2.0 }], Some(&[!seed; 4]));
+                batch.push_edits([LogitBias { token: seed % 100, amount: 2.0 }], Some(&[!seed; 4]));
             let sampling = Sampling { temperature: 0.8, top_k: 40, top_p: 0.9, min_p: 0.0, seed };
-            batch.outputs.push(Output { row, sampling, edits, ranked: true, target: 0 });
+            batch.outputs.push(OutputRow { row, sampling, edits, top_log_probs: true, target: 0 });
         }
         batch
     })

@@ -61,12 +61,17 @@ fn kernel(name: &'static str, warps: usize, heads: Heads) -> Kernel {
         .define("PAGE_TOKENS", PAGE_TOKENS)
         .define("MIN_EXPONENT", KvCache::EXPONENTS[0])
         .define("MAX_EXPONENT", KvCache::EXPONENTS[1])
-        .define("MAX_BOOST", KvCache::MAX_BOOST)
+        .define("MAX_BOOST", KvCache::MAX_SCALE_EXPONENT)
 }
 
 /// Tells any of these kernels how many pairs rotate, whether norms come last, and the softcap.
-pub fn describe(kernel: Kernel, pairs: usize, norms_last: bool, softcap: Option<f32>) -> Kernel {
-    let kernel = kernel.define("ROTATED", pairs).define("NORMS_LAST", norms_last);
+pub fn describe(
+    kernel: Kernel,
+    pairs: usize,
+    norm_after_rope: bool,
+    softcap: Option<f32>,
+) -> Kernel {
+    let kernel = kernel.define("ROTATED", pairs).define("NORMS_LAST", norm_after_rope);
     kernel.define("SCORE_SOFTCAP", format!("{:?}f", softcap.unwrap_or(0.0)))
 }
 
@@ -117,13 +122,13 @@ impl Lowering<'_> {
         let (decodes, spans) = (self.bucket.decodes, self.bucket.query_tiles);
         let layer = &op.layer;
         let described =
-            |kernel| describe(kernel, layer.rope.pairs(), layer.norms_last, layer.softcap);
+            |kernel| describe(kernel, layer.rope.pairs(), layer.norm_after_rope, layer.softcap);
         if decodes > 0 {
             let head_tiles = heads.key_value * heads.group().div_ceil(16);
             let splits =
                 (2 * self.hardware.multiprocessors / (decodes * head_tiles)).clamp(1, MOST_SPLITS);
             let args = Args {
-                header: self.header(encoding::Header::DECODES_AT),
+                header: self.header(encoding::BatchHeader::DECODES_AT),
                 spans: self.in_batch(sections.decodes),
                 partials: self.temporary(4 * (heads.dim + 4) * decodes * heads.query * splits),
                 ..args
@@ -157,11 +162,11 @@ impl Lowering<'_> {
     fn attention_args(&self, op: &Attention) -> Result<Args> {
         let layer = &op.layer;
         let head_norm = |norm: Option<&Norm>| -> Result<_> {
-            let gain = self.optional(norm.map(|norm| &norm.gain))?;
+            let gain = self.optional(norm.map(|norm| &norm.weight))?;
             Ok(HeadNorm { gain, epsilon: norm.map_or(0.0, |norm| norm.epsilon), padding: 0 })
         };
         Ok(Args {
-            header: self.header(encoding::Header::QUERY_TILES_AT),
+            header: self.header(encoding::BatchHeader::QUERY_TILES_AT),
             spans: self.in_batch(self.sections().query_tiles),
             pages: self.in_batch(self.sections().pages),
             queries: self.value(op.queries)?,

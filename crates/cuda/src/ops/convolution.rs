@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{
-    Border, Convolution, Element, Grid, NormActivation, Precision, Result, Window,
+    ConvWindow, Convolution, Element, ImageShape, NormActivation, PaddingMode, Precision, Result,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -38,13 +38,13 @@ struct Args {
 }
 
 /// The side of the filter that kernels see, and how many such filters there are.
-fn folding(window: Window) -> (usize, usize) {
+fn folding(window: ConvWindow) -> (usize, usize) {
     if window.upsample { (2, 4) } else { (window.size, 1) }
 }
 
 /// A filter as the stack of matrices that kernels/convolution.cuh reads: for each 64 input channels,
 /// a tile for each tap, phase by phase.
-pub fn arrange_filter(weights: &Packed, window: Window) -> Result<Packed<'static>> {
+pub fn arrange_filter(weights: &Packed, window: ConvWindow) -> Result<Packed<'static>> {
     let (shape, (size, stack), stride) = (weights.shape(), folding(window), window.stride);
     let channels = shape.columns / (window.size * window.size);
     let mut taps: Vec<_> = (0..size * size).collect();
@@ -53,7 +53,7 @@ pub fn arrange_filter(weights: &Packed, window: Window) -> Result<Packed<'static
     let (decoded, mut arranged) = (weights.decode(), Vec::<f32>::new());
     for parity in 0..stack {
         for row in decoded.chunks(shape.columns) {
-            let folded = window.upsample.then(|| Window::folded(row, [parity / 2, parity % 2]));
+            let folded = window.upsample.then(|| ConvWindow::folded(row, [parity / 2, parity % 2]));
             let row = folded.as_deref().unwrap_or(row);
             for first in (0..channels).step_by(TILE_COLUMNS) {
                 for tap in &taps {
@@ -75,9 +75,9 @@ pub fn arrange_filter(weights: &Packed, window: Window) -> Result<Packed<'static
 /// All that picks a convolution's kernel.
 #[derive(Clone, Copy)]
 pub struct Variant {
-    pub window: Window,
-    pub from: Grid,
-    pub to: Grid,
+    pub window: ConvWindow,
+    pub from: ImageShape,
+    pub to: ImageShape,
     pub elements: Elements,
     pub gathers: bool,
 }
@@ -88,7 +88,7 @@ impl Variant {
             .define("SIZE", folding(self.window).0)
             .define("STRIDE", self.window.stride)
             .define("PADDING", self.window.padding[0])
-            .define("REFLECT", self.window.border == Border::Reflect)
+            .define("REFLECT", self.window.padding_mode == PaddingMode::Reflect)
             .define("UPSAMPLE", u8::from(self.window.upsample))
     }
 
@@ -150,7 +150,7 @@ impl Lowering<'_> {
         let exact = self.program.precision() == Precision::Exact;
         let mut activation = op.activation.clone();
         // The tensor-core kernels read eight f16s at a time; the exact one does not activate.
-        let grid = Grid { channels: input.grid.channels.next_multiple_of(8), ..input.grid };
+        let grid = ImageShape { channels: input.grid.channels.next_multiple_of(8), ..input.grid };
         let readable = if exact { input } else { Image { element: Element::F16, grid, ..input } };
         if readable != input || exact && !activation.is_identity() {
             let converted = self.temporary_image(readable);

@@ -91,8 +91,8 @@ impl Lowering<'_> {
     pub(super) fn route(&mut self, op: &Route, extent: Extent) -> Result<()> {
         let (routing, count) = (&op.routing, op.router.shape().rows);
         let logits = self.temporary(4 * extent.rows * count);
-        let Projection { weight, low_rank, .. } = &op.router;
-        let low_rank = self.factors(low_rank.as_ref(), weight, 1, extent)?;
+        let Projection { weight, lora, .. } = &op.router;
+        let low_rank = self.factors(lora.as_ref(), weight, 1, extent)?;
         let parts = vec![Part { low_rank, ..self.part(weight, logits)? }];
         let input = self.input(op.input, op.norm.as_ref())?;
         self.product(&Product { input, parts, ending: Ending::Separate }, extent);
@@ -100,8 +100,8 @@ impl Lowering<'_> {
             header: extent.header,
             logits,
             selection_bias: self.optional(routing.selection_bias.as_ref())?,
-            experts: self.value(op.mixture.experts)?,
-            shares: self.value(op.mixture.shares)?,
+            experts: self.value(op.selection.experts)?,
+            shares: self.value(op.selection.weights)?,
             scale: routing.scale,
             renormalise: routing.renormalise.into(),
         };
@@ -111,7 +111,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn experts(&mut self, op: &Experts, extent: Extent) -> Result<()> {
-        let (shape, top_k) = (op.gate.shape(), self.width(op.mixture.experts));
+        let (shape, top_k) = (op.gate.shape(), self.width(op.selection.experts));
         let picks = extent.rows * top_k;
         // Most experts should fit one panel, until rounding up to whole panels costs more than
         // decoding twice. Every expert in use may leave one partly empty.
@@ -120,8 +120,8 @@ impl Lowering<'_> {
         let count = (picks + shape.stack.min(picks) * (tokens - 1)) / tokens;
         let hidden = self.temporary(4 * count * tokens * shape.rows);
         let output = self.value(op.output)?;
-        let mut part = |Projection { weight, low_rank, .. }: &Projection, output| -> Result<Part> {
-            let low_rank = self.factors(low_rank.as_ref(), weight, top_k, extent)?;
+        let mut part = |Projection { weight, lora, .. }: &Projection, output| -> Result<Part> {
+            let low_rank = self.factors(lora.as_ref(), weight, top_k, extent)?;
             Ok(Part { low_rank, ..self.part(weight, output)? })
         };
         let (gate, up) = (part(&op.gate, hidden)?, part(&op.up, hidden)?);
@@ -137,8 +137,8 @@ impl Lowering<'_> {
                 parts: vec![down],
                 ending: self.adding(op.residual)?,
             },
-            experts: self.value(op.mixture.experts)?,
-            shares: self.value(op.mixture.shares)?,
+            experts: self.value(op.selection.experts)?,
+            shares: self.value(op.selection.weights)?,
             top_k,
             stack: shape.stack,
         };

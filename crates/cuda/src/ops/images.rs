@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{
-    Element, Error, Grid, ImageOp, NormActivation, Precision, Program, Result, Value,
+    Element, Error, ImageOp, ImageShape, NormActivation, Precision, Program, Result, Value,
 };
 use quantmill_quant::{Format, Shape};
 
@@ -87,14 +87,14 @@ struct SoftmaxArgs {
 #[derive(Clone, Copy, PartialEq)]
 pub struct Image {
     pub address: Address,
-    pub grid: Grid,
+    pub grid: ImageShape,
     pub count: usize,
     pub element: Element,
 }
 
 impl Image {
     pub fn sides(self) -> Sides {
-        let Grid { height, width, channels } = self.grid;
+        let ImageShape { height, width, channels } = self.grid;
         Sides([height, width, channels, self.count].map(|side| side as u32))
     }
 
@@ -197,7 +197,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn image(&self, value: Value) -> Result<Image> {
-        let (grid, element) = (self.program.grid(value), self.program[value].element);
+        let (grid, element) = (self.program.image_shape(value), self.program[value].element);
         Ok(Image { address: self.value(value)?, grid, count: self.bucket.images, element })
     }
 
@@ -216,7 +216,7 @@ impl Lowering<'_> {
         let Some(norm) = &activation.norm else { return Ok(GroupNorm::zeroed()) };
         Ok(GroupNorm {
             statistics: self.value(norm.statistics)?,
-            gain: self.tensor(&norm.gain)?,
+            gain: self.tensor(&norm.weight)?,
             bias: self.tensor(&norm.bias)?,
             epsilon: norm.epsilon,
             groups: self.width(norm.statistics) as u32 / 2,

@@ -216,7 +216,7 @@ impl Lowering<'_> {
         for (projection, output) in op.projections.iter().zip(outputs) {
             let bias = self.optional(projection.bias.as_ref())?;
             let weight = &projection.weight;
-            let low_rank = self.factors(projection.low_rank.as_ref(), weight, 1, extent)?;
+            let low_rank = self.factors(projection.lora.as_ref(), weight, 1, extent)?;
             parts.push(Part { bias, low_rank, ..self.part(weight, self.value(output)?)? });
         }
         self.product(
@@ -239,7 +239,7 @@ impl Lowering<'_> {
 
     pub(super) fn input(&self, value: Value, norm: Option<&Norm>) -> Result<Input> {
         Ok(Input {
-            gain: self.optional(norm.map(|norm| &norm.gain))?,
+            gain: self.optional(norm.map(|norm| &norm.weight))?,
             epsilon: norm.map_or(0.0, |norm| norm.epsilon),
             ..Input::plain(self.value(value)?, self.width(value))
         })

@@ -1,7 +1,7 @@
 //! Adapters' low-rank terms. A matvec adds them itself; any other product is finished here.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{LowRank, Result, Weight};
+use quantmill_graph::{Lora, Result, Weight};
 
 use super::linear::{Ending, Input, Part, Product};
 use super::rows::{Partials, Unfinished, run_of};
@@ -63,7 +63,7 @@ fn tile(jobs: usize) -> (usize, usize) {
     match jobs {
         0..=8 => (1, 1),
         9..=128 => (2, 2),
-        _ => (8, LowRank::RANK_STEP),
+        _ => (8, Lora::RANK_STEP),
     }
 }
 
@@ -100,7 +100,7 @@ impl Lowering<'_> {
     /// A weight's factors for `picks` jobs a row, or nothing in a step that has no adapters.
     pub(super) fn factors(
         &mut self,
-        low_rank: Option<&LowRank>,
+        low_rank: Option<&Lora>,
         weight: &Weight,
         picks: usize,
         extent: Extent,

@@ -20,8 +20,8 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::encoding::{self, Sections};
 use quantmill_graph::{
-    Activation, AttentionLayer, Batch, Bucket, Error, Home, Op, Plan, Program, Result, Rows,
-    Tensor, Value, Weight,
+    Activation, AttentionLayer, Batch, Bucket, Error, Location, MemoryPlan, Op, Program, Result,
+    Rows, Tensor, Value, Weight,
 };
 
 pub use self::attention::{SPAN_ROWS, arrival_bytes};
@@ -35,7 +35,7 @@ use crate::layout::Matrix;
 /// All that a program's launches refer to, but for its weights and tensors.
 pub struct Memory {
     pub context: Arc<Context>,
-    pub plan: Plan,
+    pub plan: MemoryPlan,
     /// The plan's buffers.
     pub scratch: Vec<Buffer>,
     /// What passes between the launches of one op.
@@ -198,7 +198,7 @@ impl Lowering<'_> {
             Op::ProcessLogits { logits, output } => self.process_logits(*logits, *output, extent),
             Op::Sample { logits, output } => self.sample(*logits, *output, extent),
             Op::LogProb { logits, output } => self.log_prob(*logits, *output, extent),
-            &Op::Rank { logits, sampled, ids, log_probs } => {
+            &Op::TopLogProbs { logits, sampled, ids, log_probs } => {
                 self.rank([logits, sampled, ids, log_probs], extent)
             }
         }
@@ -231,8 +231,9 @@ impl Lowering<'_> {
             Rows::Outputs => Some(self.sections().output_adapters),
             Rows::Images => None,
         };
-        let adapters = adapters.filter(|_| self.bucket.adapted).map(|word| self.in_batch(word));
-        let header = self.header(encoding::Header::rows_at(rows));
+        let adapters =
+            adapters.filter(|_| self.bucket.has_adapters).map(|word| self.in_batch(word));
+        let header = self.header(encoding::BatchHeader::rows_at(rows));
         Extent { header, rows: self.bucket.rows(rows), adapters }
     }
 
@@ -262,10 +263,10 @@ impl Lowering<'_> {
     }
 
     fn value(&self, value: Value) -> Result<Address> {
-        match (&self.program[value].home, self.memory.plan.buffer(value)) {
-            (Home::Resident(tensor), _) => self.tensor(tensor),
-            (Home::Scratch, Some(buffer)) => Ok(self.memory.scratch[buffer].address()),
-            (Home::Scratch, None) => {
+        match (&self.program[value].location, self.memory.plan.buffer(value)) {
+            (Location::Tensor(tensor), _) => self.tensor(tensor),
+            (Location::Scratch, Some(buffer)) => Ok(self.memory.scratch[buffer].address()),
+            (Location::Scratch, None) => {
                 Err(Error::Input("the program reads a value that it never writes".into()))
             }
         }

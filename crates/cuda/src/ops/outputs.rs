@@ -1,7 +1,7 @@
 //! The ops that end a step: they have a row for each wanted output.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{LogitEdits, NO_TOKEN, RANKED_TOKENS, Result, Sampling, Value};
+use quantmill_graph::{LogitEdits, NO_TOKEN, Result, Sampling, TOP_LOG_PROBS_WIDTH, Value};
 
 use super::{Extent, Header, Lowering};
 use crate::driver::Address;
@@ -70,7 +70,7 @@ pub fn sample(vocabulary: usize) -> [Kernel; 2] {
     [("summarise", SUMMARY_WARPS), ("sample", GROUPS / 32)].map(|(name, warps)| {
         Kernel::new::<SampleArgs>(name, warps)
             .define("NO_TOKEN", format!("{NO_TOKEN}u"))
-            .define("REACH", format!("{:?}f", Sampling::REACH))
+            .define("REACH", format!("{:?}f", Sampling::NOISE_RANGE))
             .define("GROUPS", GROUPS)
             .define("EACH", vocabulary.div_ceil(32 * GROUPS))
     })
@@ -82,7 +82,7 @@ pub fn log_prob() -> Kernel {
 
 pub fn rank() -> Kernel {
     let kernel = Kernel::new::<RankArgs>("rank", 32).define("NO_TOKEN", format!("{NO_TOKEN}u"));
-    kernel.define("RANKED", RANKED_TOKENS)
+    kernel.define("RANKED", TOP_LOG_PROBS_WIDTH)
 }
 
 impl Lowering<'_> {

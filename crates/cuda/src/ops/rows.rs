@@ -197,7 +197,7 @@ impl Lowering<'_> {
         let args = NormArgs {
             header: extent.header,
             input: self.value(input)?,
-            gain: self.tensor(&norm.gain)?,
+            gain: self.tensor(&norm.weight)?,
             output: self.value(output)?,
             epsilon: norm.epsilon,
             columns: self.width(input) as u32,

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::io::Write;
 use std::path::PathBuf;
 
-use quantmill_graph::{Border, Element, Grid, Heads, Precision, Scoring, Window};
+use quantmill_graph::{ConvWindow, Element, Heads, ImageShape, PaddingMode, Precision, Scoring};
 use quantmill_quant::{Format, Shape};
 use rayon::prelude::*;
 
@@ -102,16 +102,21 @@ fn image_variants(hardware: Hardware) -> Vec<Kernel> {
     let (half, float) = (Element::F16, Element::F32);
     let plain = Elements { input: half, residual: None, output: half, normed: false, silu: false };
     let fused = Elements { residual: Some(half), normed: true, silu: true, ..plain };
-    let down = Window { stride: 2, padding: [0, 1], border: Border::Reflect, ..Window::same(3) };
+    let down = ConvWindow {
+        stride: 2,
+        padding: [0, 1],
+        padding_mode: PaddingMode::Reflect,
+        ..ConvWindow::same(3)
+    };
     let variant = |window, [from, to]: [usize; 2], elements| {
-        let grid = |channels| Grid { height: 64, width: 64, channels };
+        let grid = |channels| ImageShape { height: 64, width: 64, channels };
         Variant { window, from: grid(from), to: grid(to), elements, gathers: to > 3 }
     };
     let convolutions = [
-        variant(Window::same(3), [128, 128], fused),
-        variant(Window::same(3), [128, 3], Elements { output: float, residual: None, ..fused }),
-        variant(Window::same(1), [256, 128], plain),
-        variant(Window::UPSAMPLING, [256, 256], plain),
+        variant(ConvWindow::same(3), [128, 128], fused),
+        variant(ConvWindow::same(3), [128, 3], Elements { output: float, residual: None, ..fused }),
+        variant(ConvWindow::same(1), [256, 128], plain),
+        variant(ConvWindow::UPSAMPLING, [256, 256], plain),
         variant(down, [128, 128], plain),
     ];
     let exact = variant(down, [8, 8], Elements { input: float, output: float, ..plain }).exact();

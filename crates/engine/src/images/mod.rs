@@ -7,7 +7,7 @@ mod strips;
 mod tiles;
 
 use quantmill_graph::{
-    Batch, Builder, Convolution, Executable, Grid, ImageOp, KernelTime, Limits, Op, Program,
+    Batch, Builder, Convolution, Executable, ImageOp, ImageShape, KernelTime, Limits, Op, Program,
     TensorSpec, Value, plan,
 };
 use quantmill_models::autoencoder::{Autoencoder, Block, Image, Network};
@@ -24,7 +24,7 @@ pub struct Runner {
 /// A program that the host feeds with images, and the size of what it makes.
 struct Draft {
     program: Program,
-    output: Grid,
+    output: ImageShape,
 }
 
 /// A whole network between resident tensors, for timing.
@@ -44,7 +44,7 @@ impl Runner {
 
     /// The network's result for an image: in one piece, or in the model's own tiles.
     pub fn run(&self, model: &Autoencoder, input: Image) -> Result<Image> {
-        let output = match Tiling::of(model, input.grid) {
+        let output = match Tiling::of(model, input.shape) {
             Some(tiling) => tiling.join(&self.run_batched(tiling.cut(&input)?)?)?,
             None => self.run_bounded(input)?,
         };
@@ -53,24 +53,26 @@ impl Runner {
     }
 
     /// Whether an image of this size stays on the device from the first block to the last.
-    pub fn fits_whole(&self, model: &Autoencoder, grid: Grid) -> Result<bool> {
-        let grid = Tiling::of(model, grid).map_or(grid, |tiling| tiling.tile);
-        Ok(self.fits(&self.draft(&self.network.blocks, grid)?, 1))
+    pub fn fits_whole(&self, model: &Autoencoder, shape: ImageShape) -> Result<bool> {
+        let shape = Tiling::of(model, shape).map_or(shape, |tiling| tiling.tile);
+        Ok(self.fits(&self.draft(&self.network.blocks, shape)?, 1))
     }
 
     /// The arithmetic of its convolutions and attention for an image of this size, with an
     /// upsampling convolution counted as its four folded filters.
-    pub fn flops(&self, model: &Autoencoder, grid: Grid) -> Result<f64> {
-        let (grid, count) = Tiling::of(model, grid).map_or((grid, 1), |it| (it.tile, it.count()));
-        let program = self.draft(&self.network.blocks, grid)?.program;
+    pub fn flops(&self, model: &Autoencoder, shape: ImageShape) -> Result<f64> {
+        let (shape, count) =
+            Tiling::of(model, shape).map_or((shape, 1), |it| (it.tile, it.count()));
+        let program = self.draft(&self.network.blocks, shape)?.program;
         let products = program.ops().iter().map(|op| match op {
             Op::Image(ImageOp::Convolution(Convolution { filter, output, .. })) => {
                 let taps = if filter.window.upsample { 4 } else { filter.window.size.pow(2) };
-                program.grid(*output).elements() as f64 * (taps * filter.input_channels()) as f64
+                program.image_shape(*output).elements() as f64
+                    * (taps * filter.input_channels()) as f64
             }
             Op::Image(ImageOp::Attention { output, .. }) => {
-                let grid = program.grid(*output);
-                2.0 * grid.pixels() as f64 * grid.elements() as f64
+                let shape = program.image_shape(*output);
+                2.0 * shape.pixels() as f64 * shape.elements() as f64
             }
             _ => 0.0,
         });
@@ -80,14 +82,14 @@ impl Runner {
     /// Compiles the network to read `input` from the device and to leave its result there.
     pub fn resident(&self, model: &Autoencoder, input: &Image) -> Result<Resident> {
         let (device, blocks) = (&self.network.device, &self.network.blocks);
-        let tiling = Tiling::of(model, input.grid);
+        let tiling = Tiling::of(model, input.shape);
         let images = tiling.map_or_else(|| Ok(vec![input.clone()]), |tiling| tiling.cut(input))?;
-        let draft = self.draft(blocks, images[0].grid)?;
+        let draft = self.draft(blocks, images[0].shape)?;
         let at_once = self.batch_size(&draft, images.len()).unwrap_or(1);
 
         let mut builder = Builder::new(self.network.precision);
         let tensor = device.upload(&concatenate(&images[..at_once]))?;
-        let input = builder.resident_image(&tensor, images[0].grid)?;
+        let input = builder.image_tensor_input(&tensor, images[0].shape)?;
         let output = blocks.iter().try_fold(input, |x, block| block.build(&mut builder, x))?;
         builder
             .store(output, &device.alloc(TensorSpec::floats(at_once * draft.output.elements()))?)?;
@@ -99,7 +101,7 @@ impl Runner {
 
     /// Images of one size, as many in a step as fit.
     fn run_batched(&self, images: Vec<Image>) -> Result<Vec<Image>> {
-        let draft = self.draft(&self.network.blocks, images[0].grid)?;
+        let draft = self.draft(&self.network.blocks, images[0].shape)?;
         let Some(at_once) = self.batch_size(&draft, images.len()) else {
             return images.into_iter().map(|image| self.run_bounded(image)).collect();
         };
@@ -110,7 +112,7 @@ impl Runner {
             executable.run(&Batch::of_images(some.len()), &[&concatenate(some)])?;
             let outputs = executable.floats(0).chunks(draft.output.elements());
             results
-                .extend(outputs.map(|values| Image { grid: draft.output, values: values.into() }));
+                .extend(outputs.map(|values| Image { shape: draft.output, values: values.into() }));
         }
         Ok(results)
     }
@@ -120,7 +122,7 @@ impl Runner {
         while let Some(next) = blocks.first() {
             let mut longest = None;
             for count in (1..=blocks.len()).rev() {
-                let draft = self.draft(&blocks[..count], image.grid)?;
+                let draft = self.draft(&blocks[..count], image.shape)?;
                 if self.fits(&draft, 1) {
                     longest = Some((count, draft));
                     break;
@@ -142,9 +144,9 @@ impl Runner {
         Ok(output)
     }
 
-    fn draft(&self, blocks: &[Block], grid: Grid) -> Result<Draft> {
+    fn draft(&self, blocks: &[Block], shape: ImageShape) -> Result<Draft> {
         let mut builder = Builder::new(self.network.precision);
-        let input = builder.image_input(grid)?;
+        let input = builder.image_input(shape)?;
         let output = blocks.iter().try_fold(input, |x, block| block.build(&mut builder, x))?;
         Draft::new(builder, output)
     }
@@ -182,7 +184,7 @@ impl Runner {
 impl Draft {
     fn new(mut builder: Builder, output: Value) -> Result<Self> {
         builder.output(output)?;
-        Ok(Self { output: builder.grid(output)?, program: builder.finish() })
+        Ok(Self { output: builder.image_shape(output)?, program: builder.finish() })
     }
 }
 

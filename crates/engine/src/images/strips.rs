@@ -3,7 +3,7 @@
 //! Each layer runs on strips of whole rows that overlap by a halo. Rows near a cut see the wrong
 //! border, and are dropped. Norms use the statistics of the whole image, from the host.
 
-use quantmill_graph::{Batch, Builder, Filter, Grid, Limits, Rows};
+use quantmill_graph::{Batch, Builder, Filter, ImageShape, Limits, Rows};
 use quantmill_models::autoencoder::{Block, Image, Layer};
 use rayon::prelude::*;
 
@@ -26,18 +26,18 @@ impl Runner {
                 self.layer_in_strips(second, &branch, Some((input, shortcut.as_ref())))
             }
             Block::Attention { .. } => {
-                let Grid { height, width, .. } = input.grid;
+                let ImageShape { height, width, .. } = input.shape;
                 let what = format!("attention over {width}x{height} latents, which cannot be cut,");
-                Err(self.refuse(what, &self.draft(std::slice::from_ref(block), input.grid)?))
+                Err(self.refuse(what, &self.draft(std::slice::from_ref(block), input.shape)?))
             }
         }
     }
 
     fn layer_in_strips(&self, layer: &Layer, input: &Image, base: Option<Base>) -> Result<Image> {
-        let height = input.grid.height;
-        let (rows, draft) = self.tallest_strip(layer, input.grid, base)?;
+        let height = input.shape.height;
+        let (rows, draft) = self.tallest_strip(layer, input.shape, base)?;
         let scaled = |row: usize| row * draft.output.height / rows;
-        let mut output = Image::reserve(Grid { height: scaled(height), ..draft.output })?;
+        let mut output = Image::reserve(ImageShape { height: scaled(height), ..draft.output })?;
         let statistics = layer.groups().map(|groups| statistics(input, groups));
         let mut executable = self.network.device.compile(&draft.program, Limits::images(1))?;
 
@@ -59,20 +59,20 @@ impl Runner {
     fn tallest_strip(
         &self,
         layer: &Layer,
-        grid: Grid,
+        shape: ImageShape,
         base: Option<Base>,
     ) -> Result<(usize, Draft)> {
-        let mut rows = grid.height;
+        let mut rows = shape.height;
         loop {
             let mut builder = Builder::new(self.network.precision);
-            let strip = builder.image_input(Grid { height: rows, ..grid })?;
+            let strip = builder.image_input(ImageShape { height: rows, ..shape })?;
             let statistics = layer
                 .groups()
                 .map(|groups| builder.input_in(Rows::Images, 2 * groups))
                 .transpose()?;
             let mut output = layer.build(&mut builder, strip, statistics)?;
             if let Some((image, shortcut)) = base {
-                let strip = builder.image_input(Grid { height: rows, ..image.grid })?;
+                let strip = builder.image_input(ImageShape { height: rows, ..image.shape })?;
                 output = Block::join(&mut builder, strip, shortcut, output)?;
             }
             let draft = Draft::new(builder, output)?;
@@ -80,7 +80,9 @@ impl Runner {
                 return Ok((rows, draft));
             }
             if rows <= LEAST_ROWS {
-                return Err(self.refuse(format!("a strip of {}x{rows} pixels", grid.width), &draft));
+                return Err(
+                    self.refuse(format!("a strip of {}x{rows} pixels", shape.width), &draft)
+                );
             }
             rows = (rows * 3 / 8 * 2).max(LEAST_ROWS);
         }
@@ -91,7 +93,7 @@ impl Runner {
 /// so that they hold when the mean dwarfs the spread; and rows are added in order, so that the bits
 /// do not depend on the threads.
 fn statistics(image: &Image, groups: usize) -> Vec<f32> {
-    let Grid { width, channels, .. } = image.grid;
+    let ImageShape { width, channels, .. } = image.shape;
     let size = channels / groups;
     let origin = |group: usize| f64::from(image.values[group * size]);
     let row_sums = image.values.par_chunks(width * channels).map(|row| {

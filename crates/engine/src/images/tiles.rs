@@ -1,6 +1,6 @@
 //! MiniMax-H3's overlapping tiles. Each is normed by itself, so they are part of the model.
 
-use quantmill_graph::Grid;
+use quantmill_graph::ImageShape;
 use quantmill_models::autoencoder::{Autoencoder, Image};
 
 use crate::Result;
@@ -8,7 +8,7 @@ use crate::Result;
 /// How one image is cut.
 pub struct Tiling {
     /// The size of every tile.
-    pub tile: Grid,
+    pub tile: ImageShape,
     rows: Axis,
     columns: Axis,
     /// Pixels along a side for each latent.
@@ -23,12 +23,12 @@ struct Axis {
 
 impl Tiling {
     /// For an image that the model has prepared, if the model has tiles.
-    pub fn of(model: &Autoencoder, grid: Grid) -> Option<Self> {
+    pub fn of(model: &Autoencoder, shape: ImageShape) -> Option<Self> {
         let factor = model.factor;
         let [side, overlap] = model.tiling()?.map(|pixels| pixels / factor);
         let [rows, columns] =
-            [grid.height, grid.width].map(|it| Axis::new(it / factor, side, overlap));
-        let tile = Grid { height: rows.side * factor, width: columns.side * factor, ..grid };
+            [shape.height, shape.width].map(|it| Axis::new(it / factor, side, overlap));
+        let tile = ImageShape { height: rows.side * factor, width: columns.side * factor, ..shape };
         Some(Self { tile, rows, columns, factor })
     }
 
@@ -48,8 +48,8 @@ impl Tiling {
     /// taken as they were before their own fading.
     pub fn join(&self, tiles: &[Image]) -> Result<Image> {
         let (rows, columns) = (&self.rows, &self.columns);
-        let grid = Grid { height: rows.length(), width: columns.length(), ..tiles[0].grid };
-        Ok(Image::from_fn(grid, |y, x, channel| {
+        let shape = ImageShape { height: rows.length(), width: columns.length(), ..tiles[0].shape };
+        Ok(Image::from_fn(shape, |y, x, channel| {
             let at = |row: usize, column: usize| {
                 let tile = &tiles[row * columns.starts.len() + column];
                 tile.at(y - rows.starts[row], x - columns.starts[column], channel)

@@ -8,8 +8,8 @@ use quantmill_engine::{
     Error, Event, Finish, Generation, Goal, LogitProcessing, Overlay, Request, RequestId, Scheduler,
 };
 use quantmill_graph::{
-    Batch, Limits, NO_ADAPTER, NO_PAGE, NO_TOKEN, Output, PAGE_TOKENS, PREVIOUS_OUTPUT, Sampling,
-    StateGroup,
+    Batch, Limits, NO_ADAPTER, NO_PAGE, NO_TOKEN, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT,
+    Sampling, StateGroup,
 };
 
 /// A row that has this token gets logits that are not finite.
@@ -110,7 +110,7 @@ impl Rig {
                 self.cache.insert(place(row, sliding, position), tokens[row] + mark);
             }
         }
-        let sample = |&Output { row, sampling, .. }: &Output| {
+        let sample = |&OutputRow { row, sampling, .. }: &OutputRow| {
             let end = positions[row] + 1;
             let recent = (end.saturating_sub(self.window.unwrap_or(0))..end).map(|at| (true, at));
             let seen = (0..end).map(|at| (false, at)).chain(recent);

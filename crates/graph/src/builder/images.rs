@@ -2,25 +2,26 @@
 
 use super::{Builder, vector};
 use crate::{
-    Convolution, Error, Filter, Grid, ImageOp, NormActivation, Op, Result, Rows, Tensor, Value,
+    Convolution, Error, Filter, ImageOp, ImageShape, NormActivation, Op, Result, Rows, Tensor,
+    Value,
 };
 
 impl Builder {
     /// Images that the host passes to each step, channels last.
-    pub fn image_input(&mut self, grid: Grid) -> Result<Value> {
+    pub fn image_input(&mut self, grid: ImageShape) -> Result<Value> {
         let value = self.image("input", grid)?;
         self.program.inputs.push(value);
         Ok(value)
     }
 
     /// Images that are already on the device.
-    pub fn resident_image(&mut self, tensor: &Tensor, grid: Grid) -> Result<Value> {
+    pub fn image_tensor_input(&mut self, tensor: &Tensor, grid: ImageShape) -> Result<Value> {
         let value = self.image("resident", grid)?;
         self.settle("resident", value, tensor).map(|()| value)
     }
 
     /// The size of the images in a value.
-    pub fn grid(&self, value: Value) -> Result<Grid> {
+    pub fn image_shape(&self, value: Value) -> Result<ImageShape> {
         self.grid_for("grid", value)
     }
 
@@ -33,7 +34,7 @@ impl Builder {
             OP,
             "{weight:?} is loaded for {precision:?} precision"
         );
-        let Some(grid) = filter.output_grid(grid) else {
+        let Some(grid) = filter.output_shape(grid) else {
             let channels = filter.input_channels();
             let problem = format!(
                 "{weight:?} takes {channels} channels by {window:?}, which {grid:?} does not fit"
@@ -70,14 +71,14 @@ impl Builder {
                 && width.is_multiple_of(2)
                 && grid.channels.is_multiple_of(width / 2);
             ensure!(grouped, OP, "{width} statistics do not fit {} channels", grid.channels);
-            vector(OP, "the gain", Some(&norm.gain), grid.channels)?;
+            vector(OP, "the gain", Some(&norm.weight), grid.channels)?;
             vector(OP, "the bias", Some(&norm.bias), grid.channels)?;
         }
         let (output, activation) = (self.image(OP, grid)?, activation.clone());
         self.push(Op::Image(ImageOp::Activate { input, activation, output }), output)
     }
 
-    /// Repeats each pixel along both axes. Before a 3x3, [`crate::Window::UPSAMPLING`] is faster.
+    /// Repeats each pixel along both axes. Before a 3x3, [`crate::ConvWindow::UPSAMPLING`] is faster.
     pub fn upsample(&mut self, input: Value) -> Result<Value> {
         let output = self.image("upsample", self.grid_for("upsample", input)?.doubled())?;
         self.push(Op::Image(ImageOp::Upsample { input, output }), output)
@@ -105,18 +106,18 @@ impl Builder {
         self.image(op, grid)
     }
 
-    fn image(&mut self, op: &'static str, grid: Grid) -> Result<Value> {
+    fn image(&mut self, op: &'static str, grid: ImageShape) -> Result<Value> {
         let sized = [grid.height, grid.width, grid.channels]
             .iter()
-            .all(|side| (1..=Grid::MAX_SIDE).contains(side));
-        ensure!(sized, op, "{grid:?} has a side that is not from 1 to {}", Grid::MAX_SIDE);
+            .all(|side| (1..=ImageShape::MAX_SIDE).contains(side));
+        ensure!(sized, op, "{grid:?} has a side that is not from 1 to {}", ImageShape::MAX_SIDE);
         let value = self.floats(Rows::Images, grid.elements());
-        self.program.values[value.0].grid = Some(grid);
+        self.program.values[value.0].image_shape = Some(grid);
         Ok(value)
     }
 
-    fn grid_for(&self, op: &'static str, value: Value) -> Result<Grid> {
+    fn grid_for(&self, op: &'static str, value: Value) -> Result<ImageShape> {
         let problem = || Error::Shape { op, problem: "the operand is not an image".into() };
-        self.info(op, value)?.grid.ok_or_else(problem)
+        self.info(op, value)?.image_shape.ok_or_else(problem)
     }
 }

@@ -3,9 +3,9 @@
 use quantmill_quant::Shape;
 
 use crate::{
-    Activation, Attention, AttentionLayer, Element, Epilogue, Error, Experts, Heads, Home, KvCache,
-    Linear, LowRank, Mixture, Norm, Op, Precision, Program, Projection, Residual, Result, Route,
-    Routing, Rows, StateGroup, Tensor, TensorSpec, Value, ValueInfo, Weight,
+    Activation, Attention, AttentionLayer, Element, Epilogue, Error, ExpertSelection, Experts,
+    Heads, KvCache, Linear, Location, Lora, Norm, Op, Precision, Program, Projection, Residual,
+    Result, Route, Routing, Rows, StateGroup, Tensor, TensorSpec, Value, ValueInfo, Weight,
 };
 
 /// Returns a shape error from the enclosing function unless the condition holds.
@@ -63,7 +63,7 @@ impl Builder {
     }
 
     /// Rows of floats that are already on the device.
-    pub fn resident(&mut self, tensor: &Tensor, width: usize) -> Result<Value> {
+    pub fn tensor_input(&mut self, tensor: &Tensor, width: usize) -> Result<Value> {
         ensure!(width > 0, "resident", "rows must not be empty");
         let value = self.floats(Rows::Tokens, width);
         self.settle("resident", value, tensor).map(|()| value)
@@ -71,7 +71,7 @@ impl Builder {
 
     /// Makes the op that computes `value` write it to `tensor`, where it stays after the step.
     pub fn store(&mut self, value: Value, tensor: &Tensor) -> Result<()> {
-        let unplaced = matches!(self.info("store", value)?.home, Home::Scratch);
+        let unplaced = matches!(self.info("store", value)?.location, Location::Scratch);
         let computed = !self.program.inputs.contains(&value);
         ensure!(unplaced && computed, "store", "only an op's result can be stored, and only once");
         self.settle("store", value, tensor)
@@ -94,7 +94,7 @@ impl Builder {
     /// RMS norm of each row.
     pub fn norm(&mut self, input: Value, norm: &Norm) -> Result<Value> {
         let (rows, width) = self.shape("norm", input)?;
-        vector("norm", "the gain", Some(&norm.gain), width)?;
+        vector("norm", "the gain", Some(&norm.weight), width)?;
         let output = self.floats(rows, width);
         self.push(Op::Norm { input, norm: norm.clone(), output }, output)
     }
@@ -146,7 +146,7 @@ impl Builder {
         let pairs = layer.rope.pairs().next_multiple_of(4).clamp(4, dim / 2);
         vector(OP, "the frequencies", Some(&layer.rope.frequencies), pairs)?;
         for norm in [&layer.query_norm, &layer.key_norm].into_iter().flatten() {
-            vector(OP, "a head's gain", Some(&norm.gain), dim)?;
+            vector(OP, "a head's gain", Some(&norm.weight), dim)?;
         }
         let spec = KvCache::spec(layer.heads, layer.pages().max(1), self.program.precision);
         let KvCache { keys, values } = &layer.cache;
@@ -165,7 +165,7 @@ impl Builder {
         input: Value,
         router: &Projection,
         routing: &Routing,
-    ) -> Result<Mixture> {
+    ) -> Result<ExpertSelection> {
         const OP: &str = "route";
         let (rows, width) = self.shape(OP, input)?;
         let (count, top_k) = (router.shape().rows, routing.top_k);
@@ -177,28 +177,30 @@ impl Builder {
         ensure!((1..=most).contains(&top_k), OP, "top-k is {top_k}, not from 1 to {most}");
 
         let experts = self.value(rows, top_k, Element::U32);
-        let mixture = Mixture { experts, shares: self.floats(rows, top_k) };
+        let selection = ExpertSelection { experts, weights: self.floats(rows, top_k) };
         let (router, routing) = (router.clone(), routing.clone());
-        let op = Route { input, norm: None, router, routing, mixture };
-        self.push(Op::Route(op), mixture)
+        let op = Route { input, norm: None, router, routing, selection };
+        self.push(Op::Route(op), selection)
     }
 
     /// Runs the experts of a [`Builder::route`]. The stacks are gate, up and down.
     pub fn experts(
         &mut self,
         input: Value,
-        mixture: Mixture,
+        selection: ExpertSelection,
         stacks: [Projection; 3],
         activation: Activation,
     ) -> Result<Value> {
         const OP: &str = "experts";
         let (rows, width) = self.shape(OP, input)?;
         let route = self.program.ops.iter().rev().find_map(|op| match op {
-            Op::Route(route) if op.writes() == [mixture.experts, mixture.shares] => Some(route),
+            Op::Route(route) if op.writes() == [selection.experts, selection.weights] => {
+                Some(route)
+            }
             _ => None,
         });
         let stack = route.map_or(0, |route| route.router.shape().rows);
-        let routed = stack > 0 && self.program[mixture.shares].rows == rows;
+        let routed = stack > 0 && self.program[selection.weights].rows == rows;
         ensure!(routed, OP, "the mixture does not come from routing these rows");
         let [gate, up, down] = stacks;
         let hidden = gate.shape().rows;
@@ -210,7 +212,7 @@ impl Builder {
 
         let output = self.floats(rows, width);
         let (norm, residual) = (None, None);
-        let op = Experts { input, norm, mixture, gate, up, down, activation, residual, output };
+        let op = Experts { input, norm, selection, gate, up, down, activation, residual, output };
         self.push(Op::Experts(op), output)
     }
 
@@ -223,9 +225,9 @@ impl Builder {
         self.program.values.push(ValueInfo {
             rows,
             width,
-            grid: None,
+            image_shape: None,
             element,
-            home: Home::Scratch,
+            location: Location::Scratch,
         });
         Value(self.program.values.len() - 1)
     }
@@ -244,10 +246,9 @@ impl Builder {
     fn settle(&mut self, op: &'static str, value: Value, tensor: &Tensor) -> Result<()> {
         let element = self.program[value].element;
         ensure!(tensor.spec().element == element, op, "{tensor:?} cannot hold {element:?}");
-        let holds =
-            |info: &ValueInfo| matches!(&info.home, Home::Resident(home) if home.is(tensor));
+        let holds = |info: &ValueInfo| matches!(&info.location, Location::Tensor(location) if location.is(tensor));
         ensure!(!self.program.values.iter().any(holds), op, "the program already uses this tensor");
-        self.program.values[value.0].home = Home::Resident(tensor.clone());
+        self.program.values[value.0].location = Location::Tensor(tensor.clone());
         Ok(())
     }
 
@@ -260,7 +261,7 @@ impl Builder {
     fn shape(&self, op: &'static str, value: Value) -> Result<(Rows, usize)> {
         let info = self.info(op, value)?;
         ensure!(info.element == Element::F32, op, "the operand holds ids, not floats");
-        ensure!(info.grid.is_none(), op, "the operand holds images, not rows");
+        ensure!(info.image_shape.is_none(), op, "the operand holds images, not rows");
         Ok((info.rows, info.width))
     }
 }
@@ -279,7 +280,7 @@ fn product(op: &'static str, projection: &Projection, shape: Shape) -> Result<()
     let weight = &projection.weight;
     ensure!(weight.shape() == shape, op, "{weight:?} should be {shape}");
     vector(op, "the bias", projection.bias.as_ref(), shape.rows)?;
-    factors(op, projection.low_rank.as_ref(), weight)
+    factors(op, projection.lora.as_ref(), weight)
 }
 
 fn vector(op: &'static str, what: &str, tensor: Option<&Tensor>, len: usize) -> Result<()> {
@@ -293,9 +294,9 @@ fn vector(op: &'static str, what: &str, tensor: Option<&Tensor>, len: usize) -> 
     Ok(())
 }
 
-pub(crate) fn factors(op: &'static str, low_rank: Option<&LowRank>, weight: &Weight) -> Result<()> {
-    let Some(pool @ &LowRank { rank, .. }) = low_rank else { return Ok(()) };
-    let (step, most, shape) = (LowRank::RANK_STEP, LowRank::MAX_RANK, weight.shape());
+pub(crate) fn factors(op: &'static str, lora: Option<&Lora>, weight: &Weight) -> Result<()> {
+    let Some(pool @ &Lora { rank, .. }) = lora else { return Ok(()) };
+    let (step, most, shape) = (Lora::RANK_STEP, Lora::MAX_RANK, weight.shape());
     let padded = rank.is_multiple_of(step) && (step..=most).contains(&rank);
     ensure!(padded, op, "the rank is {rank}, not a multiple of {step} up to {most}");
     let vectors = pool.adapters(shape).max(1) * shape.stack * rank;

@@ -1,7 +1,7 @@
 //! The ops that end a step: they have a row for each wanted output.
 
 use super::Builder;
-use crate::{Element, Error, Op, RANKED_TOKENS, Result, Rows, Value};
+use crate::{Element, Error, Op, Result, Rows, TOP_LOG_PROBS_WIDTH, Value};
 
 impl Builder {
     /// Keeps the rows that the batch wants results for.
@@ -33,16 +33,16 @@ impl Builder {
     }
 
     /// The ids and log-probabilities of a [`Builder::sample`]'s token and of the likeliest ones.
-    pub fn rank(&mut self, logits: Value, sampled: Value) -> Result<(Value, Value)> {
+    pub fn top_log_probs(&mut self, logits: Value, sampled: Value) -> Result<(Value, Value)> {
         let vocabulary = self.vocabulary("rank", logits)?;
         let drawn = self.program.ops.iter().any(|op| {
             matches!(*op, Op::Sample { logits, output }
                 if output == sampled && self.program[logits].width == vocabulary)
         });
         ensure!(drawn, "rank", "the tokens were not sampled from this vocabulary");
-        let ids = self.value(Rows::Outputs, RANKED_TOKENS, Element::U32);
-        let log_probs = self.floats(Rows::Outputs, RANKED_TOKENS);
-        self.push(Op::Rank { logits, sampled, ids, log_probs }, (ids, log_probs))
+        let ids = self.value(Rows::Outputs, TOP_LOG_PROBS_WIDTH, Element::U32);
+        let log_probs = self.floats(Rows::Outputs, TOP_LOG_PROBS_WIDTH);
+        self.push(Op::TopLogProbs { logits, sampled, ids, log_probs }, (ids, log_probs))
     }
 
     /// The width of logits, which must be those of output rows.

@@ -16,7 +16,7 @@ const LONG: Schedule = &[&[1100, 255], &[1, 1], &[1, 1], &[1, 0], &[70, 1]];
 struct Variant {
     heads: Heads,
     head_norms: bool,
-    norms_last: bool,
+    norm_after_rope: bool,
     /// The pairs of a head that rotate.
     pairs: usize,
     softcap: Option<f32>,
@@ -54,7 +54,7 @@ pub fn cases(table: &mut Table) {
     let plain = |query, key_value, dim, schedule| Variant {
         heads: Heads { query, key_value, dim },
         head_norms: false,
-        norms_last: false,
+        norm_after_rope: false,
         pairs: dim / 2,
         softcap: None,
         window: None,
@@ -70,7 +70,7 @@ pub fn cases(table: &mut Table) {
         ("widest", plain(2, 1, 256, CHUNKS_THEN_DECODE)),
         ("head-norms", normed),
         ("part-rotated", Variant { pairs: 20, ..normed }),
-        ("norms-last", Variant { norms_last: true, pairs: 32, ..normed }),
+        ("norms-last", Variant { norm_after_rope: true, pairs: 32, ..normed }),
         ("capped", Variant { softcap: Some(1.5), ..plain(2, 1, 64, CHUNKS_THEN_DECODE) }),
         ("window", Variant { window: Some(40), ..plain(4, 2, 32, AROUND_WINDOW) }),
         ("window-of-one", Variant { window: Some(1), ..plain(4, 2, 32, RAGGED) }),
@@ -162,7 +162,7 @@ fn run(trial: &mut Trial, variant: Variant) -> Result<()> {
 }
 
 fn layer(trial: &mut Trial, variant: Variant, pages: usize) -> Result<AttentionLayer> {
-    let Variant { heads, head_norms, norms_last, pairs, softcap, window, .. } = variant;
+    let Variant { heads, head_norms, norm_after_rope, pairs, softcap, window, .. } = variant;
     let spec = KvCache::spec(heads, pages, trial.precision);
     let [keys, values] = [(); 2].map(|()| {
         let tensor = trial.device.alloc(spec)?;
@@ -177,7 +177,7 @@ fn layer(trial: &mut Trial, variant: Variant, pages: usize) -> Result<AttentionL
         heads,
         query_norm: query_norm?,
         key_norm: key_norm?,
-        norms_last,
+        norm_after_rope,
         softcap,
         rope: Rope { frequencies: trial.device.upload(&frequencies)?, magnitude: 1.1 },
         cache: KvCache { keys: keys?, values: values? },

@@ -7,7 +7,7 @@ use quantmill_quant::{Format, Shape};
 
 use super::trial::{Trial, whole_blocks};
 use super::{Rounding, Table};
-use crate::{Activation, Batch, Limits, LowRank, Projection, Result, Routing, Scoring, Weight};
+use crate::{Activation, Batch, Limits, Lora, Projection, Result, Routing, Scoring, Weight};
 
 /// How rows spread over the experts.
 #[derive(Clone, Copy)]
@@ -114,9 +114,9 @@ fn route(trial: &mut Trial, experts: usize, routing: &Routing, load: Load) -> Re
     let router = copying_router(trial, experts, width, 1.0)?;
     let mut builder = trial.builder();
     let input = builder.input(width)?;
-    let mixture = builder.route(input, &Projection::of(router), routing)?;
-    builder.output(mixture.experts)?;
-    builder.output(mixture.shares)?;
+    let selection = builder.route(input, &Projection::of(router), routing)?;
+    builder.output(selection.experts)?;
+    builder.output(selection.weights)?;
     let mut compiled = trial.compile(builder, Limits::rows(70))?;
     for count in [1, 3, 70] {
         let input = rows(trial, count, width, experts, load);
@@ -136,14 +136,14 @@ fn adapted_route(trial: &mut Trial) -> Result<()> {
         trial.device.upload(&(0..adapters * experts * columns).map(cell).collect::<Vec<_>>())
     };
     let (down, up) = (diagonals(width, |_| 1.0)?, diagonals(experts, |id| -2.0 - id as f32)?);
-    let low_rank = LowRank { down, up, rank: experts };
+    let lora = Lora { down, up, rank: experts };
     let weight = copying_router(trial, experts, width, 1.0)?;
-    let router = Projection { weight, bias: None, low_rank: Some(low_rank) };
+    let router = Projection { weight, bias: None, lora: Some(lora) };
     let mut builder = trial.builder();
     let input = builder.input(width)?;
-    let mixture = builder.route(input, &router, &softmax_of(3))?;
-    builder.output(mixture.experts)?;
-    builder.output(mixture.shares)?;
+    let selection = builder.route(input, &router, &softmax_of(3))?;
+    builder.output(selection.experts)?;
+    builder.output(selection.weights)?;
     let mut compiled = trial.compile(builder, Limits::rows(70))?;
     for count in [1, 3, 70] {
         let input = rows(trial, count, width, experts, Load::Even);
@@ -170,21 +170,21 @@ fn mix(trial: &mut Trial, variant: Variant) -> Result<()> {
     let (width, hidden) = (whole_blocks(formats[0], 150), whole_blocks(formats[1], 75));
     let mut norm = trial.norm(width)?;
     let vary = |column: usize| if column < stack { 1.0 } else { 0.5 + (column % 5) as f32 / 4.0 };
-    norm.gain = trial.device.upload(&(0..width).map(|at| gain * vary(at)).collect::<Vec<_>>())?;
+    norm.weight = trial.device.upload(&(0..width).map(|at| gain * vary(at)).collect::<Vec<_>>())?;
     let router = copying_router(trial, stack, width, gain.recip())?;
     let gate = trial.weight(formats[0], Shape { stack, rows: hidden, columns: width })?;
     let up = trial.weight(formats[0], gate.shape())?;
     let down = trial.weight(formats[1], Shape { stack, rows: width, columns: hidden })?;
     let mut stacks = [&gate, &up, &down].map(|weight| Projection::of(weight.clone()));
     for (stack, rank) in stacks.iter_mut().zip(ranks) {
-        stack.low_rank = (rank > 0).then(|| trial.low_rank(stack.shape(), rank)).transpose()?;
+        stack.lora = (rank > 0).then(|| trial.lora(stack.shape(), rank)).transpose()?;
     }
 
     let mut builder = trial.builder();
     let input = builder.input(width)?;
     let normed = builder.norm(input, &norm)?;
-    let mixture = builder.route(normed, &Projection::of(router), &softmax_of(top_k))?;
-    let branch = builder.experts(normed, mixture, stacks, activation)?;
+    let selection = builder.route(normed, &Projection::of(router), &softmax_of(top_k))?;
+    let branch = builder.experts(normed, selection, stacks, activation)?;
     let mut output = builder.add(input, branch, 4.0)?;
     if shared {
         let mut dense = |like: &Weight| {

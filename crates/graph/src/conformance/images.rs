@@ -5,17 +5,18 @@ use quantmill_quant::{Format, Packed, Shape};
 use super::trial::Trial;
 use super::{Rounding, Table};
 use crate::{
-    Batch, Border, Builder, Filter, Grid, GroupNorm, Limits, NormActivation, Result, Value, Window,
+    Batch, Builder, ConvWindow, Filter, GroupNorm, ImageShape, Limits, NormActivation, PaddingMode,
+    Result, Value,
 };
 
-const fn grid(height: usize, width: usize, channels: usize) -> Grid {
-    Grid { height, width, channels }
+const fn grid(height: usize, width: usize, channels: usize) -> ImageShape {
+    ImageShape { height, width, channels }
 }
 
 pub fn cases(table: &mut Table) {
-    let three = Window::same(3);
-    let mirror = Window { border: Border::Reflect, ..three };
-    let down = Window { stride: 2, padding: [0, 1], ..three };
+    let three = ConvWindow::same(3);
+    let mirror = ConvWindow { padding_mode: PaddingMode::Reflect, ..three };
+    let down = ConvWindow { stride: 2, padding: [0, 1], ..three };
     for (name, window, input, outputs) in [
         ("3x3", three, grid(35, 19, 80), 136),
         ("3x3-whole-tiles", three, grid(32, 16, 64), 128),
@@ -25,21 +26,26 @@ pub fn cases(table: &mut Table) {
         ("3x3-narrow", three, grid(70, 1, 8), 16),
         ("3x3-many-pixels", three, grid(260, 257, 2), 2),
         ("3x3-reflected", mirror, grid(34, 9, 24), 24),
-        ("3x3-unpadded", Window { padding: [0, 0], ..three }, grid(11, 12, 16), 9),
-        ("1x1", Window::same(1), grid(37, 10, 200), 72),
-        ("1x1-stride-2", Window { stride: 2, ..Window::same(1) }, grid(9, 20, 16), 16),
-        ("2x2", Window { size: 2, padding: [0, 1], ..three }, grid(9, 9, 10), 12),
+        ("3x3-unpadded", ConvWindow { padding: [0, 0], ..three }, grid(11, 12, 16), 9),
+        ("1x1", ConvWindow::same(1), grid(37, 10, 200), 72),
+        ("1x1-stride-2", ConvWindow { stride: 2, ..ConvWindow::same(1) }, grid(9, 20, 16), 16),
+        ("2x2", ConvWindow { size: 2, padding: [0, 1], ..three }, grid(9, 9, 10), 12),
         (
             "5x5-reflected",
-            Window { border: Border::Reflect, ..Window::same(5) },
+            ConvWindow { padding_mode: PaddingMode::Reflect, ..ConvWindow::same(5) },
             grid(3, 20, 12),
             20,
         ),
-        ("7x7-stride-2", Window { stride: 2, ..Window::same(7) }, grid(21, 22, 6), 10),
+        ("7x7-stride-2", ConvWindow { stride: 2, ..ConvWindow::same(7) }, grid(21, 22, 6), 10),
         ("down", down, grid(70, 22, 72), 48),
-        ("down-reflected", Window { border: Border::Reflect, ..down }, grid(18, 35, 32), 32),
-        ("down-centred", Window { stride: 2, ..three }, grid(15, 16, 8), 8),
-        ("upsampling", Window::UPSAMPLING, grid(33, 9, 72), 40),
+        (
+            "down-reflected",
+            ConvWindow { padding_mode: PaddingMode::Reflect, ..down },
+            grid(18, 35, 32),
+            32,
+        ),
+        ("down-centred", ConvWindow { stride: 2, ..three }, grid(15, 16, 8), 8),
+        ("upsampling", ConvWindow::UPSAMPLING, grid(33, 9, 72), 40),
     ] {
         table.both(&format!("image/convolution/{name}"), Rounding::Half, move |trial| {
             run(trial, input, Signal::UNIT, |trial, builder, x| {
@@ -70,7 +76,7 @@ pub fn cases(table: &mut Table) {
             run(trial, grid(34, 11, 4), Signal::UNIT, |trial, builder, x| {
                 let x = builder.convolution(
                     x,
-                    &filter(trial, Window::UPSAMPLING, [4, channels[0]], spread)?,
+                    &filter(trial, ConvWindow::UPSAMPLING, [4, channels[0]], spread)?,
                 )?;
                 let x = residual_block(trial, builder, x, window, channels[1], spread)?;
                 norm(trial, builder, x, 8, true)
@@ -102,7 +108,7 @@ impl Signal {
 /// Runs a chain on one image, then on two that differ in contrast.
 fn run(
     trial: &mut Trial,
-    grid: Grid,
+    grid: ImageShape,
     signal: Signal,
     chain: impl FnOnce(&mut Trial, &mut Builder, Value) -> Result<Value>,
 ) -> Result<()> {
@@ -124,7 +130,7 @@ fn run(
 /// Its outputs are about `gain` times its inputs.
 fn filter(
     trial: &mut Trial,
-    window: Window,
+    window: ConvWindow,
     [inputs, outputs]: [usize; 2],
     gain: f32,
 ) -> Result<Filter> {
@@ -142,9 +148,10 @@ fn norm(
     groups: usize,
     silu: bool,
 ) -> Result<Value> {
-    let channels = builder.grid(x)?.channels;
-    let (gain, bias) = (trial.norm(channels)?.gain, trial.tensor(channels, 0.5)?);
-    let norm = GroupNorm { statistics: builder.statistics(x, groups)?, gain, bias, epsilon: 1e-6 };
+    let channels = builder.image_shape(x)?.channels;
+    let (gain, bias) = (trial.norm(channels)?.weight, trial.tensor(channels, 0.5)?);
+    let norm =
+        GroupNorm { statistics: builder.statistics(x, groups)?, weight: gain, bias, epsilon: 1e-6 };
     builder.activate(x, &NormActivation { norm: Some(norm), silu })
 }
 
@@ -152,11 +159,11 @@ fn residual_block(
     trial: &mut Trial,
     builder: &mut Builder,
     x: Value,
-    window: Window,
+    window: ConvWindow,
     channels: usize,
     gain: f32,
 ) -> Result<Value> {
-    let (mut branch, inputs) = (x, builder.grid(x)?.channels);
+    let (mut branch, inputs) = (x, builder.image_shape(x)?.channels);
     for inputs in [inputs, channels] {
         let activated = norm(trial, builder, branch, 8, true)?;
         branch =
@@ -165,7 +172,8 @@ fn residual_block(
     if inputs == channels {
         return builder.add_images(x, branch);
     }
-    let skip = builder.convolution(x, &filter(trial, Window::same(1), [inputs, channels], 1.0)?)?;
+    let skip =
+        builder.convolution(x, &filter(trial, ConvWindow::same(1), [inputs, channels], 1.0)?)?;
     builder.add_images(skip, branch)
 }
 
@@ -178,14 +186,14 @@ fn unfused(trial: &mut Trial, builder: &mut Builder, x: Value) -> Result<Value> 
     let normed = norm(trial, builder, sum, 2, false)?;
     let larger = builder.upsample(normed)?;
     let activated = builder.activate(larger, &silu)?;
-    builder.convolution(activated, &filter(trial, Window::same(3), [6, 5], 1.0)?)
+    builder.convolution(activated, &filter(trial, ConvWindow::same(3), [6, 5], 1.0)?)
 }
 
 fn attention(trial: &mut Trial, builder: &mut Builder, x: Value) -> Result<Value> {
-    let channels = builder.grid(x)?.channels;
+    let channels = builder.image_shape(x)?.channels;
     let mut project =
-        |x| builder.convolution(x, &filter(trial, Window::same(1), [channels; 2], 1.0)?);
+        |x| builder.convolution(x, &filter(trial, ConvWindow::same(1), [channels; 2], 1.0)?);
     let operands = [project(x)?, project(x)?, project(x)?];
     let mixed = builder.image_attention(operands, (channels as f32).sqrt().recip())?;
-    builder.convolution(mixed, &filter(trial, Window::same(1), [channels; 2], 1.0)?)
+    builder.convolution(mixed, &filter(trial, ConvWindow::same(1), [channels; 2], 1.0)?)
 }

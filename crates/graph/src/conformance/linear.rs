@@ -147,7 +147,7 @@ fn resident(trial: &mut Trial) -> Result<()> {
     let source = trial.tensor(capacity * shape.columns, 1.0)?;
     let target = trial.tensor(capacity * shape.rows, 1.0)?;
     let mut builder = trial.builder();
-    let input = builder.resident(&source, shape.columns)?;
+    let input = builder.tensor_input(&source, shape.columns)?;
     let output = builder.linear(input, &projection)?;
     builder.store(output, &target)?;
     let mut compiled = trial.compile(builder, Limits::rows(64))?;
@@ -182,7 +182,7 @@ fn feed_forward(
 ) -> Result<()> {
     let (width, hidden) = (256, whole_blocks(formats[2], 280));
     let mut norm = trial.norm(width)?;
-    norm.gain = trial.tensor(width, gain)?;
+    norm.weight = trial.tensor(width, gain)?;
     let gate = trial.projection(formats[0], Shape::matrix(hidden, width), true)?;
     let up = trial.projection(formats[1], Shape::matrix(hidden, width), false)?;
     let down = trial.projection(formats[2], Shape::matrix(width, hidden), true)?;

@@ -2,7 +2,7 @@
 
 use super::trial::Trial;
 use super::{Rounding, Table};
-use crate::{Batch, Bias, Limits, LogitEdits, Output, Result, Sampling};
+use crate::{Batch, Limits, LogitBias, LogitEdits, OutputRow, Result, Sampling};
 
 const ROWS: usize = 12;
 
@@ -16,11 +16,14 @@ pub fn cases(table: &mut Table) {
 }
 
 /// None for some rows, and as many as are allowed for others.
-fn biases(trial: &mut Trial, row: usize, vocabulary: usize) -> Vec<Bias> {
-    let count = [0, 3, LogitEdits::MAX_CHOSEN_BIASES][row % 3];
+fn biases(trial: &mut Trial, row: usize, vocabulary: usize) -> Vec<LogitBias> {
+    let count = [0, 3, LogitEdits::MAX_REQUEST_BIASES][row % 3];
     let mut tokens = trial.rng.choose_multiple(0..vocabulary as u32, count);
     tokens.sort_unstable();
-    tokens.into_iter().map(|token| Bias { token, amount: trial.rng.i8(-9..9).into() }).collect()
+    tokens
+        .into_iter()
+        .map(|token| LogitBias { token, amount: trial.rng.i8(-9..9).into() })
+        .collect()
 }
 
 /// The logits themselves, which a mask would drown.
@@ -34,7 +37,7 @@ fn biased(trial: &mut Trial, vocabulary: usize) -> Result<()> {
     let mut batch = Batch::of_rows(ROWS);
     for row in 0..ROWS {
         let edits = batch.push_edits(biases(trial, row, vocabulary), None);
-        batch.outputs.push(Output { row, edits, ..Output::default() });
+        batch.outputs.push(OutputRow { row, edits, ..OutputRow::default() });
     }
     let logits = trial.floats(ROWS * vocabulary, 1.0);
     trial.step(&mut compiled, &batch, &[&logits])
@@ -46,7 +49,7 @@ fn processed_and_ranked(trial: &mut Trial, vocabulary: usize) -> Result<()> {
     let logits = builder.select_outputs(input)?;
     let processed = builder.process_logits(logits)?;
     let sampled = builder.sample(processed)?;
-    let (ids, log_probs) = builder.rank(logits, sampled)?;
+    let (ids, log_probs) = builder.top_log_probs(logits, sampled)?;
     for value in [sampled, ids, log_probs] {
         builder.output(value)?;
     }
@@ -64,12 +67,18 @@ fn processed_and_ranked(trial: &mut Trial, vocabulary: usize) -> Result<()> {
             let mask = mask(trial, row, vocabulary);
             let edits = batch.push_edits(biases(trial, row, vocabulary), mask.as_deref());
             let sampling = Sampling { seed: trial.rng.u32(..), ..sampling };
-            batch.outputs.push(Output { row, sampling, edits, ranked: row != 6, target: 0 });
+            batch.outputs.push(OutputRow {
+                row,
+                sampling,
+                edits,
+                top_log_probs: row != 6,
+                target: 0,
+            });
         }
         trial.step(&mut compiled, &batch, &[&logits])?;
     }
     // A step that asks for nothing, after steps that did.
-    let outputs = (0..3).map(|row| Output { row, ..Output::default() }).collect();
+    let outputs = (0..3).map(|row| OutputRow { row, ..OutputRow::default() }).collect();
     trial.step(&mut compiled, &Batch { outputs, ..Batch::of_rows(ROWS) }, &[&logits])
 }
 

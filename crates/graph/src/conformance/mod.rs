@@ -5,7 +5,7 @@ mod experts;
 mod images;
 mod linear;
 mod logit_edits;
-mod low_rank;
+mod lora;
 mod observation;
 mod rows;
 mod sampling;
@@ -129,7 +129,7 @@ pub fn cases() -> Vec<Case> {
     linear::cases(&mut table);
     attention::cases(&mut table);
     experts::cases(&mut table);
-    low_rank::cases(&mut table);
+    lora::cases(&mut table);
     sampling::cases(&mut table);
     logit_edits::cases(&mut table);
     images::cases(&mut table);
@@ -139,12 +139,12 @@ pub fn cases() -> Vec<Case> {
 /// Runs the cases whose name starts with `prefix` on every path of `device`, and describes each
 /// failure. This is the body of every back end's conformance test.
 pub fn failures(device: Arc<dyn Device>, prefix: &str) -> Result<Vec<String>> {
-    failures_within(device, prefix, |_| Reach::EveryPath)
+    failures_within(device, prefix, |_| Coverage::EveryPath)
 }
 
 /// Where a case is to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum Coverage {
     /// On the device's own path and on each lesser one.
     EveryPath,
     /// On the device's own.
@@ -157,9 +157,9 @@ pub enum Reach {
 pub fn failures_within(
     device: Arc<dyn Device>,
     prefix: &str,
-    reach: impl Fn(&Case) -> Reach,
+    reach: impl Fn(&Case) -> Coverage,
 ) -> Result<Vec<String>> {
-    let mut paths = device.lesser_paths()?;
+    let mut paths = device.fallback_paths()?;
     paths.insert(0, device);
     let selected: Vec<_> =
         cases().into_iter().filter(|case| case.name.starts_with(prefix)).collect();
@@ -167,9 +167,9 @@ pub fn failures_within(
         return Ok(vec![format!("no case starts with `{prefix}`")]);
     }
     let mut failures = vec![];
-    for case in selected.into_iter().filter(|case| reach(case) != Reach::NoPath) {
+    for case in selected.into_iter().filter(|case| reach(case) != Coverage::NoPath) {
         let expected = case.expected()?;
-        for path in if reach(&case) == Reach::OwnPath { &paths[..1] } else { &paths } {
+        for path in if reach(&case) == Coverage::OwnPath { &paths[..1] } else { &paths } {
             let problem = match case.check(path, &expected) {
                 Ok(verdict) if verdict.passed() => continue,
                 Ok(verdict) => verdict.to_string(),

@@ -4,7 +4,7 @@ use quantmill_quant::{Format, Shape};
 
 use super::trial::{Trial, whole_blocks};
 use super::{Rounding, Table};
-use crate::{Activation, Batch, Element, Limits, Output, PREVIOUS_OUTPUT, Result, TensorSpec};
+use crate::{Activation, Batch, Element, Limits, OutputRow, PREVIOUS_OUTPUT, Result, TensorSpec};
 
 pub fn cases(table: &mut Table) {
     for &format in Format::ALL {
@@ -53,7 +53,7 @@ fn select(trial: &mut Trial) -> Result<()> {
     let mut compiled = trial.compile(builder, Limits { outputs: 4, ..Limits::rows(rows) })?;
     let input = trial.floats(rows * width, 1.0);
     for wanted in [&[8][..], &[], &[3, 0, 3]] {
-        let outputs = wanted.iter().map(|&row| Output { row, ..Output::default() }).collect();
+        let outputs = wanted.iter().map(|&row| OutputRow { row, ..OutputRow::default() }).collect();
         trial.step(&mut compiled, &Batch { outputs, ..Batch::of_rows(rows) }, &[&input])?;
     }
     Ok(())
@@ -78,7 +78,8 @@ fn feedback(trial: &mut Trial) -> Result<()> {
     let program = builder.finish().with_feedback(&kept)?;
 
     let batch = |tokens: Vec<u32>| {
-        let outputs = (0..tokens.len()).map(|row| Output { row, ..Output::default() }).collect();
+        let outputs =
+            (0..tokens.len()).map(|row| OutputRow { row, ..OutputRow::default() }).collect();
         Batch { tokens, outputs, ..Batch::default() }
     };
     let earlier = |output: u32| PREVIOUS_OUTPUT | output;

@@ -2,7 +2,7 @@
 
 use super::trial::{Compiled, Trial};
 use super::{Rounding, Table};
-use crate::{Batch, Limits, Output, Result, Sampling};
+use crate::{Batch, Limits, OutputRow, Result, Sampling};
 
 const ROWS: usize = 12;
 
@@ -43,7 +43,7 @@ fn compile(trial: &mut Trial, vocabulary: usize, sampled: bool) -> Result<Compil
     trial.compile(builder, Limits { outputs: ROWS, ..Limits::rows(ROWS) })
 }
 
-fn batch(output: impl FnMut(usize) -> Output) -> Batch {
+fn batch(output: impl FnMut(usize) -> OutputRow) -> Batch {
     Batch { outputs: (0..ROWS).map(output).collect(), ..Batch::of_rows(ROWS) }
 }
 
@@ -54,7 +54,7 @@ fn sample(trial: &mut Trial, vocabulary: usize, sampling: Sampling) -> Result<()
     let logits: Vec<_> = logits.iter().map(|logit| (logit * 4.0).round() / 4.0 + 0.125).collect();
     let batch = batch(|row| {
         let sampling = Sampling { seed: trial.rng.u32(..), ..sampling };
-        Output { row, sampling, ..Output::default() }
+        OutputRow { row, sampling, ..OutputRow::default() }
     });
     trial.step(&mut compiled, &batch, &[&logits])
 }
@@ -67,7 +67,7 @@ fn non_finite(trial: &mut Trial, settings: [Sampling; 2]) -> Result<()> {
     for (row, spoiler) in logits.chunks_mut(vocabulary).take(6).zip(spoilers) {
         row[trial.rng.usize(..vocabulary)] = spoiler;
     }
-    let batch = batch(|row| Output { row, sampling: settings[row % 2], ..Output::default() });
+    let batch = batch(|row| OutputRow { row, sampling: settings[row % 2], ..OutputRow::default() });
     trial.step(&mut compiled, &batch, &[&logits])
 }
 
@@ -75,10 +75,10 @@ fn log_prob(trial: &mut Trial, vocabulary: usize) -> Result<()> {
     let mut compiled = compile(trial, vocabulary, false)?;
     // Far from 0, where a softmax that skips the maximum overflows.
     let logits: Vec<_> = trial.floats(ROWS * vocabulary, 4.0).iter().map(|x| x + 100.0).collect();
-    let batch = batch(|row| Output {
+    let batch = batch(|row| OutputRow {
         row,
         target: trial.rng.u32(..vocabulary as u32),
-        ..Output::default()
+        ..OutputRow::default()
     });
     trial.step(&mut compiled, &batch, &[&logits])
 }

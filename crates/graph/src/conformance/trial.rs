@@ -5,7 +5,7 @@ use quantmill_quant::{Encoding, Format, Packed, Shape};
 use super::Rounding;
 use super::observation::Observation;
 use crate::{
-    Batch, Builder, Device, Element, Executable, Limits, LowRank, NO_ADAPTER, Norm, Precision,
+    Batch, Builder, Device, Element, Executable, Limits, Lora, NO_ADAPTER, Norm, Precision,
     Program, Projection, Result, Tensor, Weight,
 };
 
@@ -54,7 +54,7 @@ impl<'a> Trial<'a> {
     /// A norm whose results are about `size`.
     pub fn scaled_norm(&mut self, width: usize, size: f32) -> Result<Norm> {
         let gain: Vec<_> = self.floats(width, 0.3).iter().map(|x| size * (1.0 + x)).collect();
-        Ok(Norm { gain: self.device.upload(&gain)?, epsilon: 1e-5 })
+        Ok(Norm { weight: self.device.upload(&gain)?, epsilon: 1e-5 })
     }
 
     pub fn weight(&mut self, format: Format, shape: Shape) -> Result<Weight> {
@@ -69,14 +69,14 @@ impl<'a> Trial<'a> {
 
     pub fn projection(&mut self, format: Format, shape: Shape, biased: bool) -> Result<Projection> {
         let bias = biased.then(|| self.tensor(shape.rows, 1.0)).transpose()?;
-        Ok(Projection { weight: self.weight(format, shape)?, bias, low_rank: None })
+        Ok(Projection { weight: self.weight(format, shape)?, bias, lora: None })
     }
 
     /// Factors of [`ADAPTERS`] adapters, whose terms are about as large as a row's elements.
-    pub fn low_rank(&mut self, shape: Shape, rank: usize) -> Result<LowRank> {
+    pub fn lora(&mut self, shape: Shape, rank: usize) -> Result<Lora> {
         let vectors = ADAPTERS * shape.stack * rank;
         let down = self.tensor(vectors * shape.columns, (shape.columns as f32).powf(-0.5))?;
-        Ok(LowRank { down, up: self.tensor(vectors * shape.rows, (rank as f32).powf(-0.5))?, rank })
+        Ok(Lora { down, up: self.tensor(vectors * shape.rows, (rank as f32).powf(-0.5))?, rank })
     }
 
     /// Adapter ids in runs of 1 to 40 rows, as sequences have them. Some runs have none.
@@ -109,7 +109,7 @@ impl<'a> Trial<'a> {
         let repeatable = !self.repeat || run()? == outputs;
         for (words, &value) in outputs.into_iter().zip(program.outputs()) {
             let info = &program[value];
-            let width = info.grid.map_or(info.width, |grid| grid.channels);
+            let width = info.image_shape.map_or(info.width, |grid| grid.channels);
             self.observations.push(match info.element {
                 _ if !repeatable => Observation::Unrepeatable,
                 Element::U32 => Observation::Ids(words),

@@ -26,12 +26,12 @@ pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
             let key = &mut keys[row * key_width..][..key_width];
             for (heads, norm) in [(&mut *query, &layer.query_norm), (&mut *key, &layer.key_norm)] {
                 let norm_if = |due: bool| norm.as_ref().filter(|_| due);
-                let normed = normalise(heads, norm_if(!layer.norms_last))?;
+                let normed = normalise(heads, norm_if(!layer.norm_after_rope))?;
                 heads.copy_from_slice(&normed);
                 for head in heads.chunks_mut(dim) {
                     rotate(head, position, &frequencies, layer.rope.magnitude.into());
                 }
-                let normed = normalise(heads, norm_if(layer.norms_last))?;
+                let normed = normalise(heads, norm_if(layer.norm_after_rope))?;
                 heads.copy_from_slice(&normed);
             }
             let value = &step.cells(op.values)[row * key_width..][..key_width];

@@ -30,7 +30,7 @@ pub fn mix(step: &Step, op: &Experts) -> Result<Vec<f64>> {
     let width = op.gate.shape().columns;
     let input = normalise(step.cells(op.input), op.norm.as_ref())?;
     let mut output = vec![0.0; input.len()];
-    let picks = step.rows(op.mixture.experts).zip(step.rows(op.mixture.shares));
+    let picks = step.rows(op.selection.experts).zip(step.rows(op.selection.weights));
     let rows = input.chunks(width).zip(output.chunks_mut(width)).zip(picks);
     for (index, ((row, sums), (ids, shares))) in rows.enumerate() {
         let adapter = step.adapter(op.input, index);

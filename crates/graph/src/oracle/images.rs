@@ -2,10 +2,12 @@
 
 use super::Cells;
 use super::step::{Step, project, sigmoid, softmax};
-use crate::{Convolution, Grid, ImageOp, NormActivation, Projection, Result, Value, Window};
+use crate::{
+    ConvWindow, Convolution, ImageOp, ImageShape, NormActivation, Projection, Result, Value,
+};
 
 pub fn evaluate(step: &Step, op: &ImageOp) -> Result<Vec<Vec<f64>>> {
-    let grid = |value| step.program.grid(value);
+    let grid = |value| step.program.image_shape(value);
     let cells = match *op {
         ImageOp::Convolution(ref op) => return convolve(step, op),
         ImageOp::Statistics { input, output } => {
@@ -13,7 +15,7 @@ pub fn evaluate(step: &Step, op: &ImageOp) -> Result<Vec<Vec<f64>>> {
         }
         ImageOp::Activate { input, ref activation, .. } => activate(step, input, activation)?,
         ImageOp::Upsample { input, output } => {
-            let repeat = Window { upsample: true, ..Window::same(1) };
+            let repeat = ConvWindow { upsample: true, ..ConvWindow::same(1) };
             patches(step.cells(input), grid(input), repeat, grid(output))
         }
         ImageOp::Add { first, second, .. } => {
@@ -29,7 +31,7 @@ pub fn evaluate(step: &Step, op: &ImageOp) -> Result<Vec<Vec<f64>>> {
 }
 
 fn convolve(step: &Step, op: &Convolution) -> Result<Vec<Vec<f64>>> {
-    let (from, to) = (step.program.grid(op.input), step.program.grid(op.output));
+    let (from, to) = (step.program.image_shape(op.input), step.program.image_shape(op.output));
     let input = activate(step, op.input, &op.activation)?;
     let (filter, mut output) = (Projection::of(op.filter.weight.clone()), vec![]);
     for patch in patches(&input, from, op.filter.window, to).chunks(filter.shape().columns) {
@@ -46,7 +48,7 @@ fn convolve(step: &Step, op: &Convolution) -> Result<Vec<Vec<f64>>> {
 }
 
 /// For each output pixel, what the window covers: `[size][size][channels]`.
-fn patches(cells: &[f64], from: Grid, window: Window, to: Grid) -> Vec<f64> {
+fn patches(cells: &[f64], from: ImageShape, window: ConvWindow, to: ImageShape) -> Vec<f64> {
     let (mut patches, size) = (vec![], window.size);
     for image in cells.chunks(from.elements()) {
         for (pixel, tap) in
@@ -64,7 +66,7 @@ fn patches(cells: &[f64], from: Grid, window: Window, to: Grid) -> Vec<f64> {
     patches
 }
 
-fn statistics(step: &Step, cells: &[f64], grid: Grid, output: Value) -> Vec<f64> {
+fn statistics(step: &Step, cells: &[f64], grid: ImageShape, output: Value) -> Vec<f64> {
     let groups = step.program[output].width / 2;
     let (mut moments, count) = (vec![], (grid.elements() / groups) as f64);
     for image in cells.chunks(grid.elements()) {
@@ -79,9 +81,9 @@ fn statistics(step: &Step, cells: &[f64], grid: Grid, output: Value) -> Vec<f64>
 }
 
 fn activate(step: &Step, input: Value, activation: &NormActivation) -> Result<Vec<f64>> {
-    let (mut cells, grid) = (step.cells(input).to_vec(), step.program.grid(input));
+    let (mut cells, grid) = (step.cells(input).to_vec(), step.program.image_shape(input));
     if let Some(norm) = &activation.norm {
-        let (gain, bias) = (Cells::copy_of(&norm.gain)?, Cells::copy_of(&norm.bias)?);
+        let (gain, bias) = (Cells::copy_of(&norm.weight)?, Cells::copy_of(&norm.bias)?);
         for (image, moments) in cells.chunks_mut(grid.elements()).zip(step.rows(norm.statistics)) {
             for (x, channel) in image.iter_mut().zip((0..grid.channels).cycle()) {
                 let group = channel / (2 * grid.channels / moments.len());

@@ -13,8 +13,8 @@ use half::f16;
 use quantmill_quant::Packed;
 
 use crate::{
-    Batch, Caps, Device, Element, Error, Executable, Limits, Precision, Program, Result, Tensor,
-    TensorSpec, Value, Weight, Window,
+    Batch, Caps, ConvWindow, Device, Element, Error, Executable, Limits, Precision, Program,
+    Result, Tensor, TensorSpec, Value, Weight,
 };
 use step::Step;
 
@@ -67,7 +67,7 @@ impl Device for Oracle {
         None
     }
 
-    fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
+    fn fallback_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
         Ok(vec![])
     }
 
@@ -76,12 +76,12 @@ impl Device for Oracle {
         Ok(Weight::new(weight, size_of_val(values.as_slice()), Decoded(values)))
     }
 
-    fn load_filter(&self, weights: &Packed, _: Window, _: Precision) -> Result<Weight> {
+    fn load_filter(&self, weights: &Packed, _: ConvWindow, _: Precision) -> Result<Weight> {
         self.load(weights)
     }
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
-        self.caps.admit_tensor(spec)?;
+        self.caps.check_tensor_size(spec)?;
         Ok(Tensor::new(spec, Cells(Mutex::new(vec![0.0; spec.len]))))
     }
 
@@ -139,7 +139,7 @@ struct Interpreter {
 
 impl Executable for Interpreter {
     fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
-        self.program.admit(self.limits, batch, inputs)?;
+        self.program.validate(self.limits, batch, inputs)?;
         let values = Step::run(&self.program, batch, inputs)?;
         let words = |&value: &Value| {
             values[value.index()]

@@ -1,7 +1,7 @@
 //! Logit processing, and sampling and ranking by a full sort.
 
 use super::step::{Step, softmax};
-use crate::{Batch, LogitEdits, NO_TOKEN, RANKED_TOKENS, Sampling, Value};
+use crate::{Batch, LogitEdits, NO_TOKEN, Sampling, TOP_LOG_PROBS_WIDTH, Value};
 
 pub fn process_logits(logits: &[f64], batch: &Batch, edits: LogitEdits) -> Vec<f64> {
     let mut processed = logits.to_vec();
@@ -17,12 +17,12 @@ pub fn process_logits(logits: &[f64], batch: &Batch, edits: LogitEdits) -> Vec<f
 }
 
 /// The ranked ids and their log-probabilities.
-pub fn rank(step: &Step, logits: Value, sampled: Value) -> Vec<Vec<f64>> {
+pub fn top_log_probs(step: &Step, logits: Value, sampled: Value) -> Vec<Vec<f64>> {
     let (mut ids, mut log_probs) = (vec![], vec![]);
     let rows = step.batch.outputs.iter().zip(step.rows(logits)).zip(step.cells(sampled));
     for ((output, logits), &sampled) in rows {
-        let end = ids.len() + RANKED_TOKENS;
-        if output.ranked && sampled != f64::from(NO_TOKEN) {
+        let end = ids.len() + TOP_LOG_PROBS_WIDTH;
+        if output.top_log_probs && sampled != f64::from(NO_TOKEN) {
             let mut order: Vec<usize> = (0..logits.len()).collect();
             order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
             order.insert(0, sampled as usize);

@@ -4,7 +4,7 @@ use std::f64::consts::PI;
 
 use super::{Cells, Decoded, attention, experts, images, sample};
 use crate::{
-    Activation, Batch, Epilogue, Home, Linear, LowRank, Norm, Op, PREVIOUS_OUTPUT, Program,
+    Activation, Batch, Epilogue, Linear, Location, Lora, Norm, Op, PREVIOUS_OUTPUT, Program,
     Projection, Residual, Result, Value,
 };
 
@@ -20,7 +20,7 @@ impl<'a> Step<'a> {
     pub fn run(program: &'a Program, batch: &'a Batch, inputs: &[&[f32]]) -> Result<Vec<Vec<f64>>> {
         let mut values = vec![vec![]; program.values().len()];
         for (cells, info) in values.iter_mut().zip(program.values()) {
-            if let Home::Resident(tensor) = &info.home {
+            if let Location::Tensor(tensor) = &info.location {
                 *cells = Cells::copy_of(tensor)?;
                 cells.truncate(info.rows.count(batch) * info.width);
             }
@@ -31,7 +31,7 @@ impl<'a> Step<'a> {
         let mut step = Self { program, batch, values };
         for op in program.ops() {
             for (value, cells) in op.writes().into_iter().zip(step.evaluate(op)?) {
-                if let Home::Resident(tensor) = &program[value].home {
+                if let Location::Tensor(tensor) = &program[value].location {
                     tensor.storage::<Cells>()?.lock()[..cells.len()].copy_from_slice(&cells);
                 }
                 step.values[value.index()] = cells;
@@ -93,7 +93,9 @@ impl<'a> Step<'a> {
             Op::Linear(op) => return self.linear(op),
             Op::Image(op) => return images::evaluate(self, op),
             Op::Route(op) => return experts::route(self, op),
-            Op::Rank { logits, sampled, .. } => return Ok(sample::rank(self, *logits, *sampled)),
+            Op::TopLogProbs { logits, sampled, .. } => {
+                return Ok(sample::top_log_probs(self, *logits, *sampled));
+            }
             Op::Experts(op) => experts::mix(self, op)?,
             Op::Attention(op) => attention::attend(self, op)?,
             Op::Embed { table, scale, previous, .. } => {
@@ -160,7 +162,7 @@ impl<'a> Step<'a> {
 /// Norms each run of cells as long as the gain.
 pub fn normalise(cells: &[f64], norm: Option<&Norm>) -> Result<Vec<f64>> {
     let Some(norm) = norm else { return Ok(cells.to_vec()) };
-    let gain = Cells::copy_of(&norm.gain)?;
+    let gain = Cells::copy_of(&norm.weight)?;
     let normed = cells.chunks(gain.len()).flat_map(|run| {
         let mean_square = run.iter().map(|x| x * x).sum::<f64>() / run.len() as f64;
         let divisor = (mean_square + f64::from(norm.epsilon)).sqrt();
@@ -176,12 +178,12 @@ pub fn project(
     matrix: usize,
     adapter: Option<usize>,
 ) -> Result<Vec<f64>> {
-    let Projection { weight, low_rank, .. } = projection;
+    let Projection { weight, lora, .. } = projection;
     let (decoded, shape) = (weight.storage::<Decoded>()?, weight.shape());
     let weights = decoded.0.chunks(shape.columns).skip(matrix * shape.rows).take(shape.rows);
     let dot = |weights: &[f32]| row.iter().zip(weights).map(|(x, &w)| x * f64::from(w)).sum();
     let mut products: Vec<f64> = weights.map(dot).collect();
-    if let Some((LowRank { down, up, rank }, adapter)) = low_rank.as_ref().zip(adapter) {
+    if let Some((Lora { down, up, rank }, adapter)) = lora.as_ref().zip(adapter) {
         let (down, up) = (down.storage::<Cells>()?, up.storage::<Cells>()?);
         for vector in ((adapter * shape.stack + matrix) * rank..).take(*rank) {
             let amount: f64 =

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use quantmill_graph::{Device, LowRank, TensorSpec};
+use quantmill_graph::{Device, Lora, TensorSpec};
 use quantmill_quant::Shape;
 
 use super::Adapter;
@@ -24,7 +24,7 @@ impl<'a> Pool<'a> {
             for term in terms {
                 let empty = Self { weight, adapters, shape: term.place.shape, rank: 0 };
                 let pool = pools.entry(weight).or_insert(empty);
-                pool.rank = pool.rank.max(term.rank.next_multiple_of(LowRank::RANK_STEP));
+                pool.rank = pool.rank.max(term.rank.next_multiple_of(Lora::RANK_STEP));
             }
         }
         pools.into_values()
@@ -37,11 +37,11 @@ impl<'a> Pool<'a> {
     }
 
     /// Makes it resident, one adapter at a time.
-    pub fn load(&self, device: &dyn Device) -> Result<LowRank> {
+    pub fn load(&self, device: &dyn Device) -> Result<Lora> {
         let lengths = self.slot_lengths();
         let [down, up] =
             lengths.map(|len| device.alloc(TensorSpec::floats(self.adapters.len() * len)));
-        let pool = LowRank { down: down?, up: up?, rank: self.rank };
+        let pool = Lora { down: down?, up: up?, rank: self.rank };
         for (index, adapter) in self.adapters.iter().enumerate() {
             let [mut down, mut up] = lengths.map(|len| vec![0.0; len]);
             for term in adapter.terms.get(self.weight).into_iter().flatten() {

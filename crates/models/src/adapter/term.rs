@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 
 use quantmill_files::Entry;
-use quantmill_graph::LowRank;
+use quantmill_graph::Lora;
 use quantmill_quant::Shape;
 
 use super::settings::Settings;
@@ -44,8 +44,8 @@ impl Term {
         let experts = if place.expert.is_some() { 1 } else { place.shape.stack };
         let rows = place.shape.rows * if place.half.is_some() { 2 } else { 1 };
         let (rank, own_scale) = settings.rank_and_scale(pair, experts)?;
-        if !(1..=LowRank::MAX_RANK).contains(&rank) {
-            let most = LowRank::MAX_RANK;
+        if !(1..=Lora::MAX_RANK).contains(&rank) {
+            let most = Lora::MAX_RANK;
             return Err(Error::Mismatch(format!("`{module}` has rank {rank}, not 1 to {most}")));
         }
         let columns = place.shape.columns;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use quantmill_graph::Grid;
+use quantmill_graph::ImageShape;
 
 use super::{Autoencoder, Family, Image};
 use crate::json::Object;
@@ -166,10 +166,13 @@ impl LatentSpace {
 
     /// The latents for an encoder's result. They are the posterior's mean: nothing is sampled.
     pub fn latents_of(&self, moments: &Image) -> Result<Image> {
-        let (Grid { height, width, .. }, patch) = (moments.grid, self.patch);
-        let grid =
-            Grid { height: height / patch, width: width / patch, channels: self.packed_channels() };
-        Image::from_fn(grid, |y, x, packed| {
+        let (ImageShape { height, width, .. }, patch) = (moments.shape, self.patch);
+        let shape = ImageShape {
+            height: height / patch,
+            width: width / patch,
+            channels: self.packed_channels(),
+        };
+        Image::from_fn(shape, |y, x, packed| {
             let (channel, dy, dx) =
                 (packed / (patch * patch), packed / patch % patch, packed % patch);
             let (mean, deviation) = self.statistics_of(packed);
@@ -180,7 +183,7 @@ impl LatentSpace {
 
     /// What the decoder takes for these latents.
     pub fn decoder_input(&self, latents: &Image) -> Result<Image> {
-        let (Grid { height, width, channels: found }, patch) = (latents.grid, self.patch);
+        let (ImageShape { height, width, channels: found }, patch) = (latents.shape, self.patch);
         let expected = self.packed_channels();
         if found != expected {
             let hint = if found == self.channels { "; these look like raw ones" } else { "" };
@@ -190,8 +193,9 @@ impl LatentSpace {
         if !latents.values.iter().all(|value| value.is_finite()) {
             return Err(Error::Image("the latents have numbers that are not finite".into()));
         }
-        let grid = Grid { height: height * patch, width: width * patch, channels: self.channels };
-        Image::from_fn(grid, |y, x, channel| {
+        let shape =
+            ImageShape { height: height * patch, width: width * patch, channels: self.channels };
+        Image::from_fn(shape, |y, x, channel| {
             let packed = (channel * patch + y % patch) * patch + x % patch;
             let (mean, deviation) = self.statistics_of(packed);
             (latents.at(y / patch, x / patch, packed) / self.scale + self.shift) * deviation + mean

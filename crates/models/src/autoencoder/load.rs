@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use quantmill_files::Entry;
-use quantmill_graph::{Device, Filter, Precision, Tensor, Window};
+use quantmill_graph::{ConvWindow, Device, Filter, Precision, Tensor};
 use quantmill_quant::{Format, Packed, Shape};
 
 use super::network::Norm;
 use super::{Autoencoder, Block, Direction, Layer, Network};
 use crate::{Error, Result};
 
-const POINT: Window = Window::same(1);
+const POINT: ConvWindow = ConvWindow::same(1);
 
 impl Direction {
     /// What the names of its tensors start with.
@@ -72,7 +72,7 @@ struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     fn encoder(&mut self) -> Result<()> {
-        let halving = Window { stride: 2, padding: [0, 1], ..self.square() };
+        let halving = ConvWindow { stride: 2, padding: [0, 1], ..self.square() };
         self.plain(None, "encoder.conv_in", self.square())?;
         self.levels("encoder.down_blocks", "downsamplers", halving)?;
         self.middle("encoder.mid_block")?;
@@ -84,12 +84,12 @@ impl<'a> Loader<'a> {
         self.optional("post_quant_conv", POINT)?;
         self.plain(None, "decoder.conv_in", self.square())?;
         self.middle("decoder.mid_block")?;
-        self.levels("decoder.up_blocks", "upsamplers", Window::UPSAMPLING)?;
+        self.levels("decoder.up_blocks", "upsamplers", ConvWindow::UPSAMPLING)?;
         self.plain(Some("decoder.conv_norm_out"), "decoder.conv_out", self.square())
     }
 
     /// Each level is some residual blocks, and perhaps a change of size.
-    fn levels(&mut self, list: &str, sampler: &str, window: Window) -> Result<()> {
+    fn levels(&mut self, list: &str, sampler: &str, window: ConvWindow) -> Result<()> {
         for level in (0..).map(|level| format!("{list}.{level}")) {
             if !self.has(&level) {
                 break;
@@ -130,17 +130,17 @@ impl<'a> Loader<'a> {
         Ok(())
     }
 
-    fn optional(&mut self, name: &str, window: Window) -> Result<()> {
+    fn optional(&mut self, name: &str, window: ConvWindow) -> Result<()> {
         if self.has(name) { self.plain(None, name, window) } else { Ok(()) }
     }
 
-    fn plain(&mut self, norm: Option<&str>, name: &str, window: Window) -> Result<()> {
+    fn plain(&mut self, norm: Option<&str>, name: &str, window: ConvWindow) -> Result<()> {
         let layer = self.layer(norm, name, window)?;
         self.network.blocks.push(Block::Plain(layer));
         Ok(())
     }
 
-    fn layer(&mut self, norm: Option<&str>, name: &str, window: Window) -> Result<Layer> {
+    fn layer(&mut self, norm: Option<&str>, name: &str, window: ConvWindow) -> Result<Layer> {
         let norm = norm.map(|norm| self.norm(norm)).transpose()?;
         Ok(Layer { norm, filter: self.filter(name, window)? })
     }
@@ -154,13 +154,13 @@ impl<'a> Loader<'a> {
             }
             Ok(self.network.device.upload(&entry.decode()?)?)
         };
-        Ok(Norm { groups, gain: upload("weight")?, bias: upload("bias")?, epsilon })
+        Ok(Norm { groups, weight: upload("weight")?, bias: upload("bias")?, epsilon })
     }
 
     /// A kernel is `[outputs][inputs]`, then `[frames]` in a video model, then `[size][size]`
     /// unless it is a linear layer. An image comes after frames of zeros, so only the last frame
     /// counts.
-    fn filter(&mut self, name: &str, window: Window) -> Result<Filter> {
+    fn filter(&mut self, name: &str, window: ConvWindow) -> Result<Filter> {
         let (kernel, size) = (self.take(name, "weight")?, window.size);
         let (outputs, inputs, frames) = match kernel.dims[..] {
             [outputs, inputs] if size == 1 => (outputs, inputs, 1),
@@ -186,8 +186,8 @@ impl<'a> Loader<'a> {
         Ok(filter)
     }
 
-    fn square(&self) -> Window {
-        Window { border: self.model.border(), ..Window::same(3) }
+    fn square(&self) -> ConvWindow {
+        ConvWindow { padding_mode: self.model.padding_mode(), ..ConvWindow::same(3) }
     }
 
     fn has(&self, module: &str) -> bool {

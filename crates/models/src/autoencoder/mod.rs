@@ -8,7 +8,7 @@ mod load;
 mod network;
 
 use quantmill_files::AutoencoderFiles;
-use quantmill_graph::Border;
+use quantmill_graph::PaddingMode;
 use serde_json::json;
 
 pub use image::Image;
@@ -120,14 +120,14 @@ impl Autoencoder {
         };
         let side = |side: usize| side.max(least).next_multiple_of(self.factor * patch);
         let mut padded =
-            pixels.region([0, 0], [pixels.grid.height, pixels.grid.width].map(side))?;
+            pixels.region([0, 0], [pixels.shape.height, pixels.shape.width].map(side))?;
         for (value, channel) in padded.values.iter_mut().zip((0..3).cycle()) {
             *value = (*value - mean[channel]) / deviation[channel];
         }
         Ok(padded)
     }
 
-    fn border(&self) -> Border {
-        if self.family == Family::MiniMaxH3 { Border::Reflect } else { Border::Zero }
+    fn padding_mode(&self) -> PaddingMode {
+        if self.family == Family::MiniMaxH3 { PaddingMode::Reflect } else { PaddingMode::Zero }
     }
 }

@@ -42,7 +42,7 @@ pub struct Layer {
 /// What is fixed about a group norm.
 pub struct Norm {
     pub(super) groups: usize,
-    pub(super) gain: Tensor,
+    pub(super) weight: Tensor,
     pub(super) bias: Tensor,
     pub(super) epsilon: f32,
 }
@@ -112,10 +112,10 @@ impl Norm {
         silu: bool,
     ) -> Result<Value> {
         let statistics = statistics.map_or_else(|| builder.statistics(x, self.groups), Ok)?;
-        let (gain, bias, epsilon) = (self.gain.clone(), self.bias.clone(), self.epsilon);
+        let (weight, bias, epsilon) = (self.weight.clone(), self.bias.clone(), self.epsilon);
         builder.activate(
             x,
-            &NormActivation { norm: Some(GroupNorm { statistics, gain, bias, epsilon }), silu },
+            &NormActivation { norm: Some(GroupNorm { statistics, weight, bias, epsilon }), silu },
         )
     }
 }

@@ -64,7 +64,7 @@ impl Layer for Attention<'_> {
             heads: self.heads,
             query_norm: self.qk_norm.map(|norm| norm.declare(layer, "attn_q_norm", dim)),
             key_norm: self.qk_norm.map(|norm| norm.declare(layer, "attn_k_norm", dim)),
-            norms_last: self.qk_norm_after_rope,
+            norm_after_rope: self.qk_norm_after_rope,
             rope: self.rotation(layer),
             cache: layer.kv_cache(self.heads),
             window: self.window,

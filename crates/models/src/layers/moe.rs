@@ -1,6 +1,6 @@
 //! A mixture of experts: several MLPs, of which a router picks a few for each token.
 
-use quantmill_graph::{Activation, Mixture, Projection, Routing, Scoring, Value};
+use quantmill_graph::{Activation, ExpertSelection, Projection, Routing, Scoring, Value};
 use quantmill_quant::Shape;
 
 use super::{Layer, Mlp};
@@ -70,7 +70,7 @@ impl Moe {
         x: Value,
         suffixes: [&str; 2],
         kind: ParameterKind,
-    ) -> Result<(Mixture, Value)> {
+    ) -> Result<(ExpertSelection, Value)> {
         let Self { experts, top_k, width, scoring, renormalise, scale, .. } = *self;
         let ([router, stack], hidden) = (suffixes, layer.width(x));
         let router = layer.weight(

@@ -24,9 +24,9 @@ impl RmsNorm {
 
     /// Declares the weight, for an op that normalises runs of `width` elements itself.
     pub fn declare(self, layer: &mut Trace, name: &str, width: usize) -> Norm {
-        let gain = layer.vector(&format!("{name}.weight"), width);
+        let weight = layer.vector(&format!("{name}.weight"), width);
         let declared = layer.last_declared();
         (declared.offset, declared.scale) = (self.offset, self.scale);
-        Norm { gain, epsilon: self.epsilon }
+        Norm { weight, epsilon: self.epsilon }
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use quantmill_files::{Latents, ModelFiles};
-use quantmill_graph::{Grid, Oracle, Precision};
+use quantmill_graph::{ImageShape, Oracle, Precision};
 use quantmill_models::autoencoder::Image;
 use quantmill_models::{Blueprint, Head};
 use quantmill_text::Tokenizer;
@@ -38,7 +38,7 @@ pub fn adapter(base: &Blueprint, path: &Path) -> Outcome {
 pub fn latents(path: &Path) -> Outcome {
     let Latents { shape, values, .. } =
         Latents::read_npy(path).or_else(|_| Latents::read_safetensors(path))?;
-    let grid = Grid { height: shape.rows, width: shape.columns, channels: shape.stack };
+    let grid = ImageShape { height: shape.rows, width: shape.columns, channels: shape.stack };
     assert_eq!(Image::from_planes(grid, &values)?.values.len(), values.len());
     Ok(())
 }

@@ -8,7 +8,7 @@ mod tools;
 use std::collections::BTreeMap;
 
 use quantmill_engine::{CacheScope, Generation, Goal, LogitProcessing, Request, StopStrings};
-use quantmill_graph::{RANKED_TOKENS, Sampling};
+use quantmill_graph::{Sampling, TOP_LOG_PROBS_WIDTH};
 use quantmill_text::reply::{Form, Guide, Splitter};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -21,7 +21,7 @@ use crate::model::Served;
 const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
-const MAX_TOP_LOGPROBS: usize = RANKED_TOKENS - 1;
+const MAX_TOP_LOGPROBS: usize = TOP_LOG_PROBS_WIDTH - 1;
 /// OpenAI's default for a completion. A chat has none.
 const COMPLETION_TOKENS: usize = 16;
 

@@ -43,7 +43,7 @@ impl Device for Puppet {
         None
     }
 
-    fn lesser_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
+    fn fallback_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
         Ok(vec![])
     }
 

@@ -132,7 +132,7 @@ impl Lowering<'_> {
                 .with("NORMED", norm.is_some())
                 .with("EPSILON", norm.as_ref().map_or(0.0, |norm| norm.epsilon))
         };
-        let gain = |norm: &Option<Norm>| self.tensor(norm.as_ref().map(|norm| &norm.gain));
+        let gain = |norm: &Option<Norm>| self.tensor(norm.as_ref().map(|norm| &norm.weight));
         let operands = vec![
             operand(true, heads.query, &layer.query_norm),
             operand(appends, heads.key_value, &layer.key_norm),
@@ -143,7 +143,7 @@ impl Lowering<'_> {
             .with("OCTET_COUNT", heads.dim / 8)
             .with("MIN_BIASED_EXPONENT", (127 + KvCache::EXPONENTS[0]) as usize)
             .with("MAX_BIASED_EXPONENT", (127 + KvCache::EXPONENTS[1]) as usize)
-            .with("MAX_BOOST", KvCache::MAX_BOOST as usize)
+            .with("MAX_BOOST", KvCache::MAX_SCALE_EXPONENT as usize)
             .with("QUERY_HEADS", heads.query)
             .with("KEY_HEADS", heads.key_value)
             .with("PAGE_TOKENS", PAGE_TOKENS)
@@ -152,7 +152,7 @@ impl Lowering<'_> {
             .with("MAGNITUDE", layer.rope.magnitude)
             .with("SCALE", layer.scale)
             .with("TURNING", layer.rope.pairs() / 4)
-            .with("NORMS_LAST", layer.norms_last)
+            .with("NORMS_LAST", layer.norm_after_rope)
             .with("SOFTCAPPED", layer.softcap.is_some())
             .with("SOFTCAP", layer.softcap.unwrap_or(0.0))
             .bind("key_cache", &self.device.buffer_of(&layer.cache.keys)?)

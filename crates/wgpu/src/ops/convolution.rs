@@ -2,7 +2,8 @@
 
 use half::f16;
 use quantmill_graph::{
-    Border, Convolution, Grid, NormActivation, Precision, Program, Residual, Result, Value, Window,
+    ConvWindow, Convolution, ImageShape, NormActivation, PaddingMode, Precision, Program, Residual,
+    Result, Value,
 };
 use quantmill_quant::{Format, Packed, Shape};
 use wgpu::Buffer;
@@ -25,7 +26,12 @@ pub struct Taps {
 }
 
 impl Taps {
-    pub fn load(gpu: &Gpu, weights: &Packed, window: Window, precision: Precision) -> Result<Self> {
+    pub fn load(
+        gpu: &Gpu,
+        weights: &Packed,
+        window: ConvWindow,
+        precision: Precision,
+    ) -> Result<Self> {
         let (values, taps) = (weights.decode(), window.size * window.size);
         let channels = weights.shape().columns / taps;
         let padded = channels.next_multiple_of(CHANNEL_MULTIPLE);
@@ -49,7 +55,7 @@ impl Taps {
 /// Images that are ready to be gathered from.
 pub struct Staged {
     pub buffer: Buffer,
-    grid: Grid,
+    grid: ImageShape,
     pixel_vectors: usize,
     /// What they have been multiplied by.
     scale: f32,
@@ -57,7 +63,13 @@ pub struct Staged {
 
 impl Staged {
     /// Fills in `patches.wgsl`, for results that are multiplied by `factor`.
-    pub fn feed(&self, launch: Launch, window: Window, output: Grid, factor: f32) -> Launch {
+    pub fn feed(
+        &self,
+        launch: Launch,
+        window: ConvWindow,
+        output: ImageShape,
+        factor: f32,
+    ) -> Launch {
         (launch.with("PATCHES", true).bind("staged", &self.buffer))
             .with("WIDTH", self.grid.width)
             .with("HEIGHT", self.grid.height)
@@ -67,7 +79,7 @@ impl Staged {
             .with("SIZE", window.size)
             .with("WINDOW_STRIDE", window.stride)
             .with("PADDING", window.padding[0])
-            .with("REFLECTS", window.border == Border::Reflect)
+            .with("REFLECTS", window.padding_mode == PaddingMode::Reflect)
             .with("REPEAT", 1 + usize::from(window.upsample))
             .with("FACTOR", factor / self.scale)
     }
@@ -76,7 +88,7 @@ impl Staged {
 impl Lowering<'_> {
     pub(super) fn convolution(&mut self, op: &Convolution) -> Result<()> {
         let (Taps { matrices, factor }, grid) =
-            (self.device.taps_of(&op.filter.weight)?, self.program.grid(op.output));
+            (self.device.taps_of(&op.filter.weight)?, self.program.image_shape(op.output));
         let staged = self.stage_images(op.input, &op.activation)?;
         let (bias, output) = (self.tensor(op.filter.bias.as_ref())?, self.value(op.output)?);
         let product = Product {
@@ -95,12 +107,13 @@ impl Lowering<'_> {
         input: Value,
         activation: &NormActivation,
     ) -> Result<Staged> {
-        let (grid, halves) = (self.program.grid(input), self.matrices().is_some());
+        let (grid, halves) = (self.program.image_shape(input), self.matrices().is_some());
         let channels = grid.channels.next_multiple_of(CHANNEL_MULTIPLE);
         let pixel_words = if halves { channels / 2 } else { channels };
         let buffer = self.temporary("staged images", self.rows * grid.pixels() * pixel_words)?;
         let scale = if activation.norm.is_some() { 1.0 } else { Program::HALF_IMAGE_SCALE };
-        let launch = self.activation(input, activation, &buffer, Grid { channels, ..grid })?;
+        let launch =
+            self.activation(input, activation, &buffer, ImageShape { channels, ..grid })?;
         self.push(launch.with("HALVES", halves).with("SCALE", scale))?;
         Ok(Staged { buffer, grid, pixel_vectors: pixel_words / 4, scale })
     }

@@ -23,8 +23,8 @@ impl Lowering<'_> {
             .with("BIASED", routing.selection_bias.is_some())
             .with("SCALE", routing.scale)
             .bind("logits", &logits)
-            .bind("experts", &self.value(op.mixture.experts)?)
-            .bind("shares", &self.value(op.mixture.shares)?)
+            .bind("experts", &self.value(op.selection.experts)?)
+            .bind("shares", &self.value(op.selection.weights)?)
             .bind_some("bias", self.tensor(routing.selection_bias.as_ref())?.as_ref())
             .groups(self.rows)
             .work(format_args!("{} of {experts}", routing.top_k), 4 * self.rows * experts, 0);
@@ -32,8 +32,9 @@ impl Lowering<'_> {
     }
 
     pub(super) fn experts(&mut self, op: &Experts) -> Result<()> {
-        let (shape, top_k) = (op.gate.shape(), self.width(op.mixture.experts));
-        let (experts, shares) = (&self.value(op.mixture.experts)?, &self.value(op.mixture.shares)?);
+        let (shape, top_k) = (op.gate.shape(), self.width(op.selection.experts));
+        let (experts, shares) =
+            (&self.value(op.selection.experts)?, &self.value(op.selection.weights)?);
         let pairs = self.rows * top_k;
         let hidden = self.temporary("the experts' hidden rows", pairs * shape.rows)?;
         let picks = |shares| Some(Picks { experts, top_k, shares });

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use quantmill_graph::{Grid, ImageOp, NormActivation, Program, Residual, Result, Value, Window};
+use quantmill_graph::{
+    ConvWindow, ImageOp, ImageShape, NormActivation, Program, Residual, Result, Value,
+};
 use quantmill_quant::{Format, Shape};
 use wgpu::Buffer;
 
@@ -44,7 +46,7 @@ impl Lowering<'_> {
             input,
             activation,
             &self.value(output)?,
-            self.program.grid(output),
+            self.program.image_shape(output),
         )?)
     }
 
@@ -54,9 +56,9 @@ impl Lowering<'_> {
         input: Value,
         activation: &NormActivation,
         output: &Buffer,
-        to: Grid,
+        to: ImageShape,
     ) -> Result<Launch> {
-        let (from, start) = (self.program.grid(input), self.launch("activate", THREADS));
+        let (from, start) = (self.program.image_shape(input), self.launch("activate", THREADS));
         let launch = (self.with_input(start, &self.value(input)?, from.channels, None)?)
             .with("OUTPUT_COLUMNS", to.channels)
             .with("PIXELS", to.pixels())
@@ -71,12 +73,12 @@ impl Lowering<'_> {
         Ok((launch.with("GROUPS", self.width(norm.statistics) / 2))
             .with("GROUP_EPSILON", norm.epsilon)
             .bind("statistics", &self.value(norm.statistics)?)
-            .bind("gains", &self.device.buffer_of(&norm.gain)?)
+            .bind("gains", &self.device.buffer_of(&norm.weight)?)
             .bind("biases", &self.device.buffer_of(&norm.bias)?))
     }
 
     pub(super) fn statistics(&mut self, input: Value, output: Value) -> Result<()> {
-        let (grid, groups) = (self.program.grid(input), self.width(output) / 2);
+        let (grid, groups) = (self.program.image_shape(input), self.width(output) / 2);
         let runs = grid.pixels().div_ceil(RUN_PIXELS);
         let count = self.rows * runs * grid.channels;
         let moments = self.temporary("moments", 2 * count)?;
@@ -104,7 +106,7 @@ impl Lowering<'_> {
         scale: f32,
         output: Value,
     ) -> Result<()> {
-        let (grid, halves) = (self.program.grid(queries), self.matrices().is_some());
+        let (grid, halves) = (self.program.image_shape(queries), self.matrices().is_some());
         let (pixels, padded) = (grid.pixels(), padded_columns(grid.pixels()));
         let room = MAX_SCORE_BYTES.min(self.device.gpu.max_binding_bytes) / (4 * padded);
         let run = pixels.div_ceil(4).next_multiple_of(128).min(room).max(1);
@@ -134,7 +136,7 @@ impl Lowering<'_> {
                 let rows = first..image.end.min(first + run);
                 self.tiles(&scoring, rows.len(), |launch| {
                     queries
-                        .feed(launch, Window::same(1), grid, factor)
+                        .feed(launch, ConvWindow::same(1), grid, factor)
                         .with("OWN_OUTPUT", true)
                         .rows(&rows)
                 })?;
@@ -161,7 +163,7 @@ impl Lowering<'_> {
         transposed: bool,
         [input, output]: [&Buffer; 2],
     ) -> Result<Product<'static>> {
-        let channels = self.program.grid(value).channels;
+        let channels = self.program.image_shape(value).channels;
         let (name, shape) = match transposed {
             false => ("an image's keys", Shape::matrix(pixels.len(), channels)),
             true => ("an image's values", Shape::matrix(channels, pixels.len())),
@@ -185,6 +187,6 @@ impl Lowering<'_> {
     }
 }
 
-fn describe(grid: Grid) -> String {
+fn describe(grid: ImageShape) -> String {
     format!("{}x{}x{}", grid.height, grid.width, grid.channels)
 }

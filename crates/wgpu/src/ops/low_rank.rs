@@ -1,6 +1,6 @@
 //! Adapters. One launch before a product shrinks its input, and the product expands the amounts.
 
-use quantmill_graph::{LowRank, NO_ADAPTER, Result};
+use quantmill_graph::{Lora, NO_ADAPTER, Result};
 use wgpu::Buffer;
 
 use super::product::{Part, Product};
@@ -52,9 +52,9 @@ impl Lowering<'_> {
     pub(super) fn add_term(
         &self,
         product: &mut Product,
-        low_rank: Option<&LowRank>,
+        low_rank: Option<&Lora>,
     ) -> Result<Option<Term>> {
-        let Some(LowRank { down, up, rank }) = low_rank.filter(|_| self.bucket.adapted) else {
+        let Some(Lora { down, up, rank }) = low_rank.filter(|_| self.bucket.has_adapters) else {
             return Ok(None);
         };
         let (down, up) = (self.device.buffer_of(down)?, self.device.buffer_of(up)?);
@@ -115,7 +115,7 @@ impl Lowering<'_> {
         let Some(rank) = product.terms.iter().map(|term| term.rank).max() else {
             return Ok(launch);
         };
-        let loads = rank.div_ceil(slices).min(2 * LowRank::RANK_STEP);
+        let loads = rank.div_ceil(slices).min(2 * Lora::RANK_STEP);
         let launch = launch.with("ADAPTED", true).with("SLICES", slices).with("TERM_LOADS", loads);
         self.with_amounts(launch, product)
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use quantmill_graph::{Bucketing, Error, Home, Program, Result, Value, plan};
+use quantmill_graph::{Bucketing, Error, Location, Program, Result, Value, plan};
 use wgpu::Buffer;
 
 use crate::Wgpu;
@@ -25,15 +25,17 @@ impl Memory {
         let scratch = scratch.collect::<Result<Vec<_>>>()?;
         let mut values = HashMap::new();
         for value in program.values_in_use() {
-            values.extend(match &program[value].home {
-                Home::Resident(tensor) => Some((value, device.buffer_of(tensor)?)),
-                Home::Scratch => plan.buffer(value).map(|index| (value, scratch[index].clone())),
+            values.extend(match &program[value].location {
+                Location::Tensor(tensor) => Some((value, device.buffer_of(tensor)?)),
+                Location::Scratch => {
+                    plan.buffer(value).map(|index| (value, scratch[index].clone()))
+                }
             });
         }
         // WGSL wants room for at least one element in the array after the header.
         let batch = gpu.buffer(
             "a batch",
-            bucketing.most_words(program).saturating_add(4).saturating_mul(4),
+            bucketing.max_words(program).saturating_add(4).saturating_mul(4),
             Use::Storage,
         )?;
         Ok(Self { batch, values, temporaries: HashMap::new(), scratch })

@@ -79,7 +79,7 @@ impl Lowering<'_> {
             Op::SelectOutputs { input, output } => self.select(*input, *output),
             Op::Sample { logits, output } => self.sample(*logits, *output),
             Op::ProcessLogits { logits, output } => self.process_logits(*logits, *output),
-            Op::Rank { logits, sampled, ids, log_probs } => {
+            Op::TopLogProbs { logits, sampled, ids, log_probs } => {
                 self.rank(*logits, *sampled, [*ids, *log_probs])
             }
             Op::LogProb { logits, output } => self.log_prob(*logits, *output),
@@ -123,7 +123,7 @@ impl Lowering<'_> {
             .with("NORMED", norm.is_some())
             .with("EPSILON", norm.map_or(0.0, |norm| norm.epsilon))
             .bind("input", input)
-            .bind_some("gain", self.tensor(norm.map(|norm| &norm.gain))?.as_ref()))
+            .bind_some("gain", self.tensor(norm.map(|norm| &norm.weight))?.as_ref()))
     }
 
     fn with_residual(&self, launch: Launch, residual: Option<Residual>) -> Result<Launch> {

@@ -155,8 +155,8 @@ impl Lowering<'_> {
         let (matrices, bias) =
             (self.device.matrices_of(&projection.weight)?, self.tensor(projection.bias.as_ref())?);
         let terms = [
-            self.add_term(product, projection.low_rank.as_ref())?,
-            self.add_term(product, up.and_then(|up| up.low_rank.as_ref()))?,
+            self.add_term(product, projection.lora.as_ref())?,
+            self.add_term(product, up.and_then(|up| up.lora.as_ref()))?,
         ];
         let mut parts = Part::all_of(&matrices, bias.as_ref(), output);
         if let Some(Projection { weight, bias, .. }) = up {

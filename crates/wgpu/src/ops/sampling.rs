@@ -1,6 +1,6 @@
 //! From logits to a token, and to tokens' log-probabilities.
 
-use quantmill_graph::{Error, LogitEdits, NO_TOKEN, RANKED_TOKENS, Result, Sampling, Value};
+use quantmill_graph::{Error, LogitEdits, NO_TOKEN, Result, Sampling, TOP_LOG_PROBS_WIDTH, Value};
 
 use super::{Lowering, THREADS};
 use crate::launch::Launch;
@@ -20,7 +20,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn sample(&mut self, logits: Value, output: Value) -> Result<()> {
-        let launch = self.over_logits("sample", logits)?.with("REACH", Sampling::REACH);
+        let launch = self.over_logits("sample", logits)?.with("REACH", Sampling::NOISE_RANGE);
         let candidates = self.temporary("sampling candidates", self.rows * self.width(logits))?;
         self.push(launch.bind("candidates", &candidates).bind("output", &self.value(output)?))
     }
@@ -35,7 +35,7 @@ impl Lowering<'_> {
         sampled: Value,
         [ids, log_probs]: [Value; 2],
     ) -> Result<()> {
-        let launch = (self.over_logits("rank", logits)?.with("RANKED_TOKENS", RANKED_TOKENS))
+        let launch = (self.over_logits("rank", logits)?.with("RANKED_TOKENS", TOP_LOG_PROBS_WIDTH))
             .bind("sampled", &self.value(sampled)?)
             .bind("ids", &self.value(ids)?)
             .bind("log_probs", &self.value(log_probs)?);

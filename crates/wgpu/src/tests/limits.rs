@@ -1,8 +1,8 @@
 //! Every limit of an adapter is either worked around or reported.
 
 use quantmill_graph::{
-    Activation, AttentionLayer, Batch, Builder, Device, Error, Heads, KvCache, Limits, LowRank,
-    Norm, Oracle, Precision, Projection, Result, Rope, Routing, Scoring, TensorSpec, Value, Weight,
+    Activation, AttentionLayer, Batch, Builder, Device, Error, Heads, KvCache, Limits, Lora, Norm,
+    Oracle, Precision, Projection, Result, Rope, Routing, Scoring, TensorSpec, Value, Weight,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -98,15 +98,13 @@ fn gates_experts_and_their_adapters_run_in_pieces() {
                 scale: 1.0,
             };
             let factor = Vec::from_iter(floats(2 * 8 * 512).iter().map(|value| value / 16.0));
-            let low_rank =
-                LowRank { down: device.upload(&factor)?, up: device.upload(&factor)?, rank: 8 };
+            let lora = Lora { down: device.upload(&factor)?, up: device.upload(&factor)?, rank: 8 };
             let mut builder = Builder::new(Precision::Fast);
             let input = builder.input(512)?;
-            let mixture = builder.route(input, &Projection::of(router), &routing)?;
-            let adapted =
-                |weight| Projection { weight, bias: None, low_rank: Some(low_rank.clone()) };
+            let selection = builder.route(input, &Projection::of(router), &routing)?;
+            let adapted = |weight| Projection { weight, bias: None, lora: Some(lora.clone()) };
             let stacks = [Projection::of(gate), adapted(up), adapted(down)];
-            let branch = builder.experts(input, mixture, stacks, Activation::Silu)?;
+            let branch = builder.experts(input, selection, stacks, Activation::Silu)?;
             let output = builder.add(input, branch, 30.0)?;
             let batch = Batch { adapters: vec![0; tokens], ..Batch::of_rows(tokens) };
             run(device, builder, output, &batch, &[&floats(tokens * 512)])
@@ -121,7 +119,7 @@ fn a_launch_may_have_more_than_65_535_workgroups() {
         let mut builder = Builder::new(Precision::Exact);
         let input = builder.input(3)?;
         let output =
-            builder.norm(input, &Norm { gain: device.upload(&floats(3))?, epsilon: 1e-5 })?;
+            builder.norm(input, &Norm { weight: device.upload(&floats(3))?, epsilon: 1e-5 })?;
         run(device, builder, output, &Batch::of_rows(66_000), &[&floats(3 * 66_000)])
     });
 }
@@ -159,7 +157,7 @@ fn attention_survives_scores_that_outgrow_f16() {
         let layer = AttentionLayer {
             heads,
             query_norm: None,
-            norms_last: false,
+            norm_after_rope: false,
             softcap: None,
             key_norm: None,
             rope: Rope { frequencies: device.upload(&[0.0; 8])?, magnitude: 1.0 },

@@ -8,7 +8,7 @@ mod warm_up;
 use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
-use quantmill_graph::conformance::{self, Case, Reach};
+use quantmill_graph::conformance::{self, Case, Coverage};
 use quantmill_quant::Format;
 
 use crate::{Options, Wgpu};
@@ -43,13 +43,13 @@ fn failures(device: Wgpu, prefix: &str) -> Vec<String> {
     let reach = |case: &Case| match case.name.split('/').nth(1).and_then(|name| name.parse().ok()) {
         Some(format) if software && !kept.contains(&format) => {
             if prefix == "experts/" {
-                Reach::NoPath
+                Coverage::NoPath
             } else {
-                Reach::OwnPath
+                Coverage::OwnPath
             }
         }
-        _ if software && case.name.ends_with("/exact") => Reach::OwnPath,
-        _ => Reach::EveryPath,
+        _ if software && case.name.ends_with("/exact") => Coverage::OwnPath,
+        _ => Coverage::EveryPath,
     };
     if software && prefix == "experts/" {
         skip("experts in most formats, on a software adapter");

@@ -1,8 +1,8 @@
 //! The warm-up must find every kernel, or else some request would wait for a compiler.
 
 use quantmill_graph::{
-    Activation, AttentionLayer, Batch, Builder, Device, Heads, KvCache, Limits, LowRank,
-    NO_ADAPTER, Output, Precision, Program, Projection, Result, Rope, Routing, Scoring,
+    Activation, AttentionLayer, Batch, Builder, Device, Heads, KvCache, Limits, Lora, NO_ADAPTER,
+    OutputRow, Precision, Program, Projection, Result, Rope, Routing, Scoring,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -27,7 +27,7 @@ fn decoder(device: &dyn Device) -> Result<Program> {
         heads,
         query_norm: None,
         key_norm: None,
-        norms_last: false,
+        norm_after_rope: false,
         rope: Rope { frequencies: device.upload(&[0.1; 32])?, magnitude: 1.0 },
         cache: KvCache { keys: cache()?, values: cache()? },
         window: None,
@@ -36,7 +36,7 @@ fn decoder(device: &dyn Device) -> Result<Program> {
     };
     let factor = || device.upload(&[0.0; 8 * WIDTH]);
     let adapted = Projection {
-        low_rank: Some(LowRank { down: factor()?, up: factor()?, rank: 8 }),
+        lora: Some(Lora { down: factor()?, up: factor()?, rank: 8 }),
         ..projection(1, WIDTH)?
     };
     let routing = Routing {
@@ -69,7 +69,9 @@ fn random_batch(rng: &mut fastrand::Rng) -> Batch {
         let rows = rows.min(LIMITS.tokens - batch.tokens.len());
         if rows > 0 {
             let row = batch.push(vec![0; rows], rng.usize(..most_context), []).start;
-            batch.outputs.extend((rng.u8(..4) > 0).then_some(Output { row, ..Output::default() }));
+            batch
+                .outputs
+                .extend((rng.u8(..4) > 0).then_some(OutputRow { row, ..OutputRow::default() }));
         }
     }
     batch.adapters = vec![if rng.bool() { 0 } else { NO_ADAPTER }; batch.tokens.len()];

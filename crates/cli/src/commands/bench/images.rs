@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Instant;
 
 use anyhow::Result;
-use quantmill_graph::Grid;
+use quantmill_graph::ImageShape;
 use quantmill_models::autoencoder::{Autoencoder, Direction, Image};
 use serde_json::json;
 
@@ -26,7 +26,7 @@ impl ImageTest {
             ("decode", digits) => (Direction::Decode, digits),
             _ => return None,
         };
-        let side = digits.parse().ok().filter(|side| (1..=Grid::MAX_SIDE).contains(side))?;
+        let side = digits.parse().ok().filter(|side| (1..=ImageShape::MAX_SIDE).contains(side))?;
         Some(Self { direction, side })
     }
 
@@ -44,9 +44,10 @@ impl ImageTest {
             Direction::Encode => (self.side, 3),
             Direction::Decode => (self.side.div_ceil(model.factor), model.latent_channels),
         };
-        let noise = Image::from_fn(Grid { height: side, width: side, channels }, |_, _, _| {
-            fastrand::f32()
-        })?;
+        let noise =
+            Image::from_fn(ImageShape { height: side, width: side, channels }, |_, _, _| {
+                fastrand::f32()
+            })?;
         Ok(if self.direction == Direction::Encode { model.prepare(&noise, 1)? } else { noise })
     }
 }
@@ -66,7 +67,7 @@ pub fn main(model: &Autoencoder, tests: &[ImageTest], args: &Args, common: &Comm
     for test in tests {
         let (runner, input) = (common.runner(model, test.direction, &device)?, test.input(model)?);
         let mut resident = runner
-            .fits_whole(model, input.grid)?
+            .fits_whole(model, input.shape)?
             .then(|| runner.resident(model, &input))
             .transpose()?;
         if resident.is_none() {
@@ -83,7 +84,7 @@ pub fn main(model: &Autoencoder, tests: &[ImageTest], args: &Args, common: &Comm
             Ok(start.elapsed().as_secs_f64())
         })?;
 
-        let teraflops = runner.flops(model, input.grid)? / seconds / 1e12;
+        let teraflops = runner.flops(model, input.shape)? / seconds / 1e12;
         let peak_mib =
             resident.as_ref().and(peak_bytes(device.as_ref(), free_at_start)).map(|it| it >> 20);
         let peak = peak_mib.map_or("-".into(), |mib| mib.to_string());

@@ -94,8 +94,8 @@ impl Workload {
         // Generation reads the KV cache again for each token, and a prompt needs to only once.
         let (passes, rows) = if self.generates { (self.tokens, 1) } else { (1, self.tokens) };
         let mut cache_bytes = 0;
-        let mut flops = self.tokens * program.product_flops(Rows::Tokens)
-            + passes * program.product_flops(Rows::Outputs);
+        let mut flops = self.tokens * program.matmul_flops(Rows::Tokens)
+            + passes * program.matmul_flops(Rows::Outputs);
         for position in self.depth..self.depth + passes {
             let sequence = Sequence { rows: 0..rows, position, tables: 0 };
             for (bytes, arithmetic) in program.attention_ops().map(|op| op.layer.work(&sequence)) {

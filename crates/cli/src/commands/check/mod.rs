@@ -76,7 +76,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 
 /// Runs the cases on every path of the device, and returns how many failed.
 fn conform(device: &Arc<dyn Device>, cases: &[Case], jobs: usize, output: Output) -> Result<usize> {
-    let mut paths = device.lesser_paths()?;
+    let mut paths = device.fallback_paths()?;
     paths.insert(0, Arc::clone(device));
     let (start, progress, done) = (Instant::now(), Progress::new(), AtomicUsize::new(0));
     let outcomes = parallel::map(cases, jobs, |case| {

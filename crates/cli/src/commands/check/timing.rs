@@ -138,7 +138,7 @@ impl Chain {
         let (most, mut rng) = (counts[counts.len() - 1], fastrand::Rng::with_seed(3));
         let input: Vec<_> = (0..most * WIDTH).map(|_| 2.0 * rng.f32() - 1.0).collect();
         let mut builder = Builder::new(precision);
-        let mut value = builder.resident(&device.upload(&input)?, WIDTH)?;
+        let mut value = builder.tensor_input(&device.upload(&input)?, WIDTH)?;
         for weight in weights.iter().cycle().take(links) {
             value = builder.linear(value, &Projection::of(weight.clone()))?;
         }

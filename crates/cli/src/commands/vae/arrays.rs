@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use quantmill_files::{Latents, Space};
-use quantmill_graph::Grid;
+use quantmill_graph::ImageShape;
 use quantmill_models::autoencoder::Image;
 use quantmill_quant::Shape;
 
@@ -43,7 +43,7 @@ impl ArrayFormat {
     }
 
     pub fn write(self, destination: &Destination, array: &Image, notes: Notes) -> Result<()> {
-        let Grid { height, width, channels } = array.grid;
+        let ImageShape { height, width, channels } = array.shape;
         let latents = Latents {
             shape: Shape { stack: channels, rows: height, columns: width },
             values: array.planes().collect(),
@@ -61,8 +61,8 @@ impl ArrayFormat {
             Self::Npy => Latents::read_npy(path),
             Self::Safetensors | Self::ComfyUi => Latents::read_safetensors(path),
         }?;
-        let grid = Grid { height: shape.rows, width: shape.columns, channels: shape.stack };
+        let shape = ImageShape { height: shape.rows, width: shape.columns, channels: shape.stack };
         let notes = Notes { size: size.and_then(|size| size.parse().ok()), space };
-        Ok((Image::from_planes(grid, &values)?, notes))
+        Ok((Image::from_planes(shape, &values)?, notes))
     }
 }

@@ -9,7 +9,7 @@ use image::metadata::Orientation;
 use image::{
     DynamicImage, GrayImage, ImageDecoder, ImageError, ImageFormat, ImageReader, RgbImage,
 };
-use quantmill_graph::Grid;
+use quantmill_graph::ImageShape;
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::errors::DecodeErrors;
 use zune_jpeg::zune_core::bytestream::ZCursor;
@@ -103,7 +103,7 @@ fn in_srgb(image: DynamicImage, profile: Option<Profile>) -> Result<DynamicImage
 
 /// A small file can claim any size, so that is checked before its pixels are allocated.
 fn check_size((width, height): (u32, u32)) -> Result<(u32, u32)> {
-    let side = Grid::MAX_SIDE;
+    let side = ImageShape::MAX_SIDE;
     ensure!(
         u64::from(width) * u64::from(height) <= MAX_PIXELS && width.max(height) as usize <= side,
         "it is {width}x{height}, and the limit is {MAX_PIXELS} pixels and {side} along a side"

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail, ensure};
 use image::codecs::jpeg::JpegEncoder;
 use image::{ImageFormat, RgbImage, Rgba};
-use quantmill_graph::Grid;
+use quantmill_graph::ImageShape;
 use quantmill_models::autoencoder::Image;
 
 use super::{ArrayFormat, Notes, decoding, ending};
@@ -25,7 +25,7 @@ pub struct Size {
 
 impl Size {
     pub fn of(image: &Image) -> Self {
-        Self { width: image.grid.width, height: image.grid.height }
+        Self { width: image.shape.width, height: image.shape.height }
     }
 
     pub fn crop(self, image: &Image) -> Result<Image> {
@@ -54,7 +54,7 @@ pub fn read(path: &Path) -> Result<Image> {
     let file = decoding::open(path)
         .with_context(|| format!("cannot read {} as an image", path.display()))?;
     let [height, width] = [file.height(), file.width()].map(|side| side as usize);
-    let mut image = Image::reserve(Grid { height, width, channels: 3 })?;
+    let mut image = Image::reserve(ImageShape { height, width, channels: 3 })?;
     let mut is_opaque = true;
     // A row at a time, so that there is no second copy of the whole in floats.
     for y in 0..file.height() {
@@ -103,7 +103,7 @@ impl OutputFormat {
             Self::Image(format) => format,
             Self::Floats(format) => return format.write(destination, decoded, Notes::default()),
         };
-        let Grid { height, width, channels } = decoded.grid;
+        let ImageShape { height, width, channels } = decoded.shape;
         ensure!(
             channels == 3,
             "the decoder makes {channels} channels, not RGB; write them as .npy"

@@ -83,7 +83,7 @@ fn encode(args: &Args, common: &Common) -> Result<(String, Value)> {
     let latents = space.latents_of(&session.run(Direction::Encode, input)?)?;
     let notes = Notes { size: Some(size), space: fixed.or(Some(args.space.note_for(&space))) };
     format.write(&destination, &latents, notes)?;
-    let shape = [1, latents.grid.channels, latents.grid.height, latents.grid.width];
+    let shape = [1, latents.shape.channels, latents.shape.height, latents.shape.width];
     let [scale, shift] = [space.scale, space.shift].map(decimal);
     let json = json!({ "shape": shape, "scale": scale, "shift": shift });
     Ok((format!("{shape:?}, the posterior's mean"), json))
@@ -97,7 +97,7 @@ fn decode(args: &Args, size: Option<Size>, common: &Common) -> Result<(String, V
     let space = args.space.of_file(&model, notes.space)?;
     let input = space.decoder_input(&latents)?;
     let whole =
-        Size { width: input.grid.width * model.factor, height: input.grid.height * model.factor };
+        Size { width: input.shape.width * model.factor, height: input.shape.height * model.factor };
     let size = size.or(notes.size).unwrap_or(whole);
     let within = size.width <= whole.width && size.height <= whole.height;
     ensure!(within, "these latents make an image of {whole}, which cannot be cropped to {size}");
@@ -153,7 +153,7 @@ impl<'a> Session<'a> {
 
     fn run(&self, direction: Direction, input: Image) -> Result<Image> {
         let runner = self.common.runner(self.model, direction, &self.device)?;
-        if !runner.fits_whole(self.model, input.grid)? {
+        if !runner.fits_whole(self.model, input.shape)? {
             note("the image does not fit on the device at once, so it goes in strips");
         }
         let start = Instant::now();

@@ -126,7 +126,7 @@ fn every_layout_that_numpy_writes_is_the_same_array() {
             .split(' ')
     {
         let (array, _) = ArrayFormat::Npy.read(&saved(&format!("{name}.npy"))).unwrap();
-        assert_eq!((array.grid.channels, array.grid.height), (4, 3), "{name}");
+        assert_eq!((array.shape.channels, array.shape.height), (4, 3), "{name}");
         assert_eq!(Vec::from_iter(array.planes()), expected, "{name}");
     }
 }

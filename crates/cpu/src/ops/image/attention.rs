@@ -1,6 +1,6 @@
 //! Flash attention over the pixels of an image, with one head of any width.
 
-use quantmill_graph::{Grid, Value};
+use quantmill_graph::{ImageShape, Value};
 
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Strided, TILE_ROWS, multiply};
@@ -15,7 +15,7 @@ const SPAN: usize = 128;
 /// The most queries in an item.
 const LINES: usize = 8 * TILE_ROWS;
 
-pub fn needs(grid: Grid) -> Needs {
+pub fn needs(grid: ImageShape) -> Needs {
     let padded = [grid.pixels(), grid.channels].map(|side| side.next_multiple_of(LANES));
     Needs { stage_floats: size([2, padded[0], padded[1]]), ..Needs::default() }
 }
@@ -27,10 +27,10 @@ pub fn attend<I: Isa>(
     stages: &mut Memory,
     out: &mut [f32],
 ) {
-    let (isa, grid) = (step.isa, step.program.grid(operands[0]));
+    let (isa, grid) = (step.isa, step.program.image_shape(operands[0]));
     let (pixels, channels) = (grid.pixels(), grid.channels);
     // Fewer where the sums of a very wide head would outgrow a thread's scratch.
-    let lines = LINES.min(Grid::MAX_SIDE / channels);
+    let lines = LINES.min(ImageShape::MAX_SIDE / channels);
     for (image, out) in out.chunks_mut(grid.elements()).enumerate() {
         let [queries, keys, values] =
             operands.map(|value| row_of(step.read(value), grid.elements(), image));
@@ -71,7 +71,7 @@ pub fn attend<I: Isa>(
 /// Keys with a pixel in each lane, and values with a channel in each.
 struct Head<'a, I> {
     isa: I,
-    grid: Grid,
+    grid: ImageShape,
     keys: &'a [Lanes],
     values: &'a [Lanes],
 }

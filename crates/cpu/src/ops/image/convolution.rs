@@ -2,7 +2,7 @@
 //! a column for each tap and input channel.
 
 use bytemuck::cast_slice;
-use quantmill_graph::{Convolution, Grid, Precision, Result, Window};
+use quantmill_graph::{ConvWindow, Convolution, ImageShape, Precision, Result};
 
 use super::norm::Activated;
 use super::winograd;
@@ -27,7 +27,7 @@ pub fn convolve<'a, I: Isa>(
     operand: &mut Memory,
     out: &mut [f32],
 ) -> Result<()> {
-    let (grid, window) = (step.program.grid(op.output), op.filter.window);
+    let (grid, window) = (step.program.image_shape(op.output), op.filter.window);
     let job = Job {
         isa: step.isa,
         input,
@@ -50,10 +50,10 @@ pub fn convolve<'a, I: Isa>(
 pub struct Job<'a, I> {
     pub isa: I,
     pub input: Activated<'a>,
-    pub window: Window,
+    pub window: ConvWindow,
     pub weight: &'a Panels,
     /// Of the output.
-    pub grid: Grid,
+    pub grid: ImageShape,
     pub images: usize,
     bias: &'a [f32],
     residual: Option<&'a [f32]>,

@@ -5,7 +5,7 @@ mod convolution;
 mod norm;
 mod winograd;
 
-use quantmill_graph::{Grid, ImageOp, Program, Result, Value};
+use quantmill_graph::{ImageOp, ImageShape, Program, Result, Value};
 
 use crate::isa::Isa;
 use crate::step::{Step, row_of};
@@ -14,16 +14,17 @@ use norm::Activated;
 
 pub fn needs(program: &Program, op: &ImageOp, images: usize) -> Needs {
     let for_norms = |values: &[Value]| {
-        let floats = values.iter().map(|&value| norm::stage_floats(program.grid(value), images));
+        let floats =
+            values.iter().map(|&value| norm::stage_floats(program.image_shape(value), images));
         Needs { stage_floats: floats.max().unwrap_or(0), ..Needs::default() }
     };
     match *op {
         ImageOp::Convolution(ref op) => {
-            let operand_bytes = winograd::operand_bytes(program.grid(op.input).channels);
+            let operand_bytes = winograd::operand_bytes(program.image_shape(op.input).channels);
             Needs { operand_bytes, ..for_norms(&[op.input, op.output]) }
         }
         ImageOp::Statistics { input, .. } | ImageOp::Activate { input, .. } => for_norms(&[input]),
-        ImageOp::Attention { keys, .. } => attention::needs(program.grid(keys)),
+        ImageOp::Attention { keys, .. } => attention::needs(program.image_shape(keys)),
         ImageOp::Upsample { .. } | ImageOp::Add { .. } => Needs::default(),
     }
 }
@@ -35,7 +36,7 @@ pub fn run<'a, I: Isa>(
     out: &mut [f32],
     statistics: &mut [f32],
 ) -> Result<()> {
-    let (grid, stages) = (|value| step.program.grid(value), &mut workspace.stages);
+    let (grid, stages) = (|value| step.program.image_shape(value), &mut workspace.stages);
     match *op {
         ImageOp::Convolution(ref op) => {
             let input = Activated::new(step, op.input, &op.activation, stages)?;
@@ -66,7 +67,7 @@ pub fn run<'a, I: Isa>(
     Ok(())
 }
 
-fn upsample<I: Isa>(step: &Step<I>, input: &[f32], grid: Grid, out: &mut [f32]) {
+fn upsample<I: Isa>(step: &Step<I>, input: &[f32], grid: ImageShape, out: &mut [f32]) {
     let width = grid.width * grid.channels;
     step.for_rows(out, 2 * width, |row, out| {
         for (x, out) in out.chunks_mut(grid.channels).enumerate() {

@@ -1,6 +1,6 @@
 //! Group statistics, and images as they are after a group norm and SiLU.
 
-use quantmill_graph::{Activation, Grid, NormActivation, Result, Value};
+use quantmill_graph::{Activation, ImageShape, NormActivation, Result, Value};
 
 use crate::isa::{Floats, Isa};
 use crate::kernels::vector::{gated, load, starts, store};
@@ -11,7 +11,7 @@ use crate::workspace::size;
 /// The parts that an image's statistics are summed in, whatever the thread count.
 const BANDS: usize = 64;
 
-pub fn stage_floats(grid: Grid, images: usize) -> usize {
+pub fn stage_floats(grid: ImageShape, images: usize) -> usize {
     size([images, BANDS, 2 * grid.channels, size_of::<f64>() / size_of::<f32>()])
 }
 
@@ -19,7 +19,7 @@ pub fn stage_floats(grid: Grid, images: usize) -> usize {
 pub fn statistics<I: Isa>(
     step: &Step<I>,
     images: &[f32],
-    grid: Grid,
+    grid: ImageShape,
     stages: &mut Memory,
     out: &mut [f32],
 ) {
@@ -60,7 +60,7 @@ pub fn statistics<I: Isa>(
 /// Images whose activation is applied as they are read.
 #[derive(Clone, Copy)]
 pub struct Activated<'a> {
-    pub grid: Grid,
+    pub grid: ImageShape,
     images: &'a [f32],
     /// For each image, every channel's mean and then every channel's factor; and the biases.
     norm: Option<(&'a [f32], &'a [f32])>,
@@ -74,11 +74,12 @@ impl<'a> Activated<'a> {
         activation: &'s NormActivation,
         stages: &'a mut Memory,
     ) -> Result<Self> {
-        let (grid, images, silu) = (step.program.grid(input), step.read(input), activation.silu);
+        let (grid, images, silu) =
+            (step.program.image_shape(input), step.read(input), activation.silu);
         let Some(norm) = &activation.norm else {
             return Ok(Self { grid, images, norm: None, silu });
         };
-        let (moments, gain) = (step.read::<[f32; 2]>(norm.statistics), step.floats(&norm.gain)?);
+        let (moments, gain) = (step.read::<[f32; 2]>(norm.statistics), step.floats(&norm.weight)?);
         let groups = step.width(norm.statistics) / 2;
         let [terms] = stages.carve([moments.len() / groups * 2 * grid.channels]);
         for (terms, moments) in terms.chunks_mut(2 * grid.channels).zip(moments.chunks(groups)) {
@@ -105,7 +106,7 @@ impl<'a> Activated<'a> {
     }
 
     pub fn write_to<I: Isa>(self, step: &Step<I>, out: &mut [f32]) {
-        let Grid { height, width, channels } = self.grid;
+        let ImageShape { height, width, channels } = self.grid;
         step.for_rows(
             out,
             width * channels,

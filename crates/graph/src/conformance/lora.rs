@@ -4,7 +4,7 @@ use quantmill_quant::{Format, Shape};
 
 use super::trial::Trial;
 use super::{Rounding, Table};
-use crate::{Activation, Batch, Builder, Limits, Output, Projection, Result};
+use crate::{Activation, Batch, Builder, Limits, OutputRow, Projection, Result};
 
 /// One for each family of kernels.
 const COUNTS: &[usize] = &[1, 3, 12, 130];
@@ -45,7 +45,7 @@ pub fn cases(table: &mut Table) {
 
 fn adapted(trial: &mut Trial, format: Format, shape: Shape, rank: usize) -> Result<Projection> {
     let projection = trial.projection(format, shape, rank == 8)?;
-    Ok(Projection { low_rank: Some(trial.low_rank(shape, rank)?), ..projection })
+    Ok(Projection { lora: Some(trial.lora(shape, rank)?), ..projection })
 }
 
 /// Each row count with adapters and then without, on one executable.
@@ -59,7 +59,7 @@ fn steps(
     let mut compiled = trial.compile(builder, Limits { outputs: 3, ..Limits::rows(130) })?;
     for &rows in counts {
         let input = trial.floats(rows * width, spread);
-        let wanted = [rows - 1, 0, rows / 2].map(|row| Output { row, ..Output::default() });
+        let wanted = [rows - 1, 0, rows / 2].map(|row| OutputRow { row, ..OutputRow::default() });
         let plain = Batch { outputs: wanted.into(), ..Batch::of_rows(rows) };
         let mixed = Batch { adapters: trial.adapters(rows), ..plain.clone() };
         trial.step(&mut compiled, &mixed, &[&input])?;

@@ -1,6 +1,6 @@
 //! An adapter's term, in two halves: a row shrinks to a few amounts, which expand into its sums.
 
-use quantmill_graph::LowRank;
+use quantmill_graph::Lora;
 use quantmill_quant::Shape;
 
 use super::floats::{Strided, multiply};
@@ -60,7 +60,7 @@ impl Term<'_> {
     #[inline(always)]
     pub fn expand<I: Isa>(self, isa: I, panel: usize, amounts: &[f32], sums: &mut [Lanes]) {
         let amounts = Strided { values: amounts, stride: self.rank };
-        let mut columns = [[0.0; LANES]; LowRank::RANK_STEP];
+        let mut columns = [[0.0; LANES]; Lora::RANK_STEP];
         for first in (0..self.rank).step_by(columns.len()) {
             for (index, column) in columns.iter_mut().enumerate() {
                 let row = self.up.row(first + index);

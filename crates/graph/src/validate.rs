@@ -1,20 +1,20 @@
 //! The checks before a step. Kernels index memory by what a batch says, and rely on these alone.
 
 use crate::{
-    Attention, Batch, Error, Home, Limits, LogitEdits, NO_ADAPTER, Op, PAGE_TOKENS,
+    Attention, Batch, Error, Limits, Location, LogitEdits, NO_ADAPTER, Op, PAGE_TOKENS,
     PREVIOUS_OUTPUT, Program, Result,
 };
 
 impl Program {
     /// Checks that a step stays within `limits` and within every table, cache and tensor.
-    pub fn admit(&self, limits: Limits, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
+    pub fn validate(&self, limits: Limits, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
         let rows = batch.tokens.len();
         require(rows > 0 || batch.images > 0, || "a step needs at least one row".into())?;
         at_most("the row count of a step", rows, limits.tokens)?;
         at_most("the sequence count of a step", batch.sequences.len(), limits.sequences)?;
         at_most("the output count of a step", batch.outputs.len(), limits.outputs)?;
         at_most("the image count of a step", batch.images, limits.images)?;
-        admit_sequences(limits, batch, self.state_groups.len())?;
+        validate_sequences(limits, batch, self.state_groups.len())?;
         for output in &batch.outputs {
             require(output.row < rows, || format!("output row {} of {rows}", output.row))?;
             output
@@ -22,9 +22,9 @@ impl Program {
                 .problem()
                 .map_or(Ok(()), |problem| Err(Error::Input(problem.into())))?;
         }
-        self.admit_values(batch, inputs)?;
-        self.admit_adapters(batch)?;
-        let (biases, mask_words) = self.room_for_logit_edits(limits);
+        self.validate_values(batch, inputs)?;
+        self.validate_adapters(batch)?;
+        let (biases, mask_words) = self.logit_edit_capacity(limits);
         at_most("the bias count of a step", batch.biases.len(), biases)?;
         at_most("the length of a step's masks", batch.masks.len(), mask_words)?;
 
@@ -36,22 +36,22 @@ impl Program {
                     let is_kept = |&id: &u32| {
                         id >= PREVIOUS_OUTPUT && ((id - PREVIOUS_OUTPUT) as usize) < kept
                     };
-                    admit_ids(
+                    validate_ids(
                         batch.tokens.iter().copied().filter(|id| !is_kept(id)),
                         table.shape().rows,
                     )?;
                 }
                 Op::LogProb { logits, .. } => {
-                    admit_ids(batch.outputs.iter().map(|out| out.target), self[*logits].width)?;
+                    validate_ids(batch.outputs.iter().map(|out| out.target), self[*logits].width)?;
                 }
                 Op::ProcessLogits { logits, .. } => {
-                    admit_logit_edits(limits, batch, self[*logits].width)?
+                    validate_logit_edits(limits, batch, self[*logits].width)?
                 }
                 // Layers mostly repeat one cache shape, and long tables are worth reading once.
                 Op::Attention(op) => {
                     let cache = Some((op.group, op.layer.pages()));
                     if std::mem::replace(&mut last_cache, cache) != cache {
-                        admit_pages(batch, op)?;
+                        validate_pages(batch, op)?;
                     }
                 }
                 _ => {}
@@ -60,18 +60,18 @@ impl Program {
         Ok(())
     }
 
-    fn admit_adapters(&self, batch: &Batch) -> Result<()> {
+    fn validate_adapters(&self, batch: &Batch) -> Result<()> {
         let (rows, given) = (batch.tokens.len(), batch.adapters.len());
         require([0, rows].contains(&given), || format!("{given} adapter ids for {rows} rows"))?;
         let Some(&highest) = batch.adapters.iter().filter(|&&id| id != NO_ADAPTER).max() else {
             return Ok(());
         };
-        let pools = self.ops.iter().flat_map(Op::low_ranks);
+        let pools = self.ops.iter().flat_map(Op::loras);
         let count = pools.map(|(pool, weight)| pool.adapters(weight.shape())).min().unwrap_or(0);
         require((highest as usize) < count, || format!("adapter {highest} in a pool of {count}"))
     }
 
-    fn admit_values(&self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
+    fn validate_values(&self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
         let (wanted, given) = (self.inputs.len(), inputs.len());
         require(wanted == given, || format!("the program has {wanted} inputs, but got {given}"))?;
         for (&value, input) in self.inputs.iter().zip(inputs) {
@@ -82,7 +82,7 @@ impl Program {
             })?;
         }
         for info in &self.values {
-            if let Home::Resident(tensor) = &info.home {
+            if let Location::Tensor(tensor) = &info.location {
                 let capacity = tensor.spec().len / info.width;
                 at_most("the row count of a resident tensor", info.rows.count(batch), capacity)?;
             }
@@ -91,7 +91,7 @@ impl Program {
     }
 }
 
-fn admit_sequences(limits: Limits, batch: &Batch, groups: usize) -> Result<()> {
+fn validate_sequences(limits: Limits, batch: &Batch, groups: usize) -> Result<()> {
     let (mut next_row, mut table_entries) = (0, 0);
     for sequence in &batch.sequences {
         require(sequence.rows.start == next_row && !sequence.rows.is_empty(), || {
@@ -112,7 +112,7 @@ fn admit_sequences(limits: Limits, batch: &Batch, groups: usize) -> Result<()> {
     at_most("the length of the page tables", batch.pages.len(), table_entries)
 }
 
-fn admit_pages(batch: &Batch, Attention { layer, group, .. }: &Attention) -> Result<()> {
+fn validate_pages(batch: &Batch, Attention { layer, group, .. }: &Attention) -> Result<()> {
     let covered = batch.sequences.last().map_or(0, |sequence| sequence.rows.end);
     require(covered == batch.tokens.len(), || format!("row {covered} is in no sequence"))?;
     let count = layer.pages();
@@ -125,16 +125,12 @@ fn admit_pages(batch: &Batch, Attention { layer, group, .. }: &Attention) -> Res
     Ok(())
 }
 
-fn admit_logit_edits(limits: Limits, batch: &Batch, vocabulary: usize) -> Result<()> {
+fn validate_logit_edits(limits: Limits, batch: &Batch, vocabulary: usize) -> Result<()> {
     for output in &batch.outputs {
         let LogitEdits { first_bias, bias_count, mask } = output.edits;
         let mask_end = mask.map_or(0, |at| at.saturating_add(LogitEdits::mask_words(vocabulary)));
         at_most("the end of a mask", mask_end, batch.masks.len())?;
-        at_most(
-            "the bias count of a row",
-            bias_count,
-            LogitEdits::most_biases(limits, vocabulary),
-        )?;
+        at_most("the bias count of a row", bias_count, LogitEdits::max_biases(limits, vocabulary))?;
         let biases_end = first_bias.saturating_add(bias_count);
         at_most("the end of a row's biases", biases_end, batch.biases.len())?;
         let biases = batch.biases_of(output.edits);
@@ -142,12 +138,12 @@ fn admit_logit_edits(limits: Limits, batch: &Batch, vocabulary: usize) -> Result
         require(ascending && biases.iter().all(|bias| bias.amount.is_finite()), || {
             "a row's biases must be finite, and their tokens must ascend".into()
         })?;
-        admit_ids(biases.last().map(|bias| bias.token).into_iter(), vocabulary)?;
+        validate_ids(biases.last().map(|bias| bias.token).into_iter(), vocabulary)?;
     }
     Ok(())
 }
 
-fn admit_ids(ids: impl Iterator<Item = u32>, vocabulary: usize) -> Result<()> {
+fn validate_ids(ids: impl Iterator<Item = u32>, vocabulary: usize) -> Result<()> {
     let highest = ids.max().unwrap_or(0);
     require((highest as usize) < vocabulary, || {
         format!("token id {highest} is outside the vocabulary of {vocabulary}")

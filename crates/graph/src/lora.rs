@@ -13,16 +13,16 @@ pub const NO_ADAPTER: u32 = u32::MAX;
 /// An adapter's scale is part of `up`. One of lower rank, or one that leaves this weight alone, is
 /// padded with zeros.
 #[derive(Clone, Debug, PartialEq)]
-pub struct LowRank {
+pub struct Lora {
     /// Floats, `[adapter][expert][rank][column]`.
     pub down: Tensor,
     /// Floats, `[adapter][expert][rank][row]`.
     pub up: Tensor,
-    /// A multiple of [`LowRank::RANK_STEP`], up to [`LowRank::MAX_RANK`].
+    /// A multiple of [`Lora::RANK_STEP`], up to [`Lora::MAX_RANK`].
     pub rank: usize,
 }
 
-impl LowRank {
+impl Lora {
     /// Ranks are padded to a multiple of this.
     pub const RANK_STEP: usize = 8;
     /// The highest rank.
@@ -36,7 +36,7 @@ impl LowRank {
 
 impl Batch {
     /// Whether any row has an adapter. If none has, back ends leave out all low-rank work.
-    pub fn is_adapted(&self) -> bool {
+    pub fn has_adapters(&self) -> bool {
         self.adapters.iter().any(|&adapter| adapter != NO_ADAPTER)
     }
 
