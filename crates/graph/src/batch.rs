@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{LogitBias, LogitEdits, Sampling};
 
-/// Positions in one page of the key-value cache.
+/// Positions in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 32;
 
 /// The page-table entry of a page that a sliding window has left behind. It is never read.
@@ -36,12 +36,12 @@ pub struct Batch {
     pub masks: Vec<u32>,
 }
 
-/// One sequence's share of a step.
+/// The part of one sequence that a step processes.
 #[derive(Clone, Debug)]
 pub struct Sequence {
     /// Its rows in the batch.
     pub rows: Range<usize>,
-    /// The position of its first row. Everything before is in the cache.
+    /// The position of its first row. All earlier positions are already in the KV cache.
     pub position: usize,
     /// Where in [`Batch::pages`] its page tables start: one for each [`crate::StateGroup`]. A table
     /// has an entry for every [`PAGE_TOKENS`] positions, from 0 to its last row's.
@@ -59,7 +59,7 @@ pub struct OutputRow {
     pub target: u32,
     /// What [`crate::Op::ProcessLogits`] does to its logits.
     pub edits: LogitEdits,
-    /// Whether [`crate::Op::TopLogProbs`] ranks its tokens.
+    /// Whether [`crate::Op::TopLogProbs`] reports this row's likeliest tokens.
     pub top_log_probs: bool,
 }
 
@@ -74,7 +74,7 @@ impl Batch {
         Self { images, ..Self::default() }
     }
 
-    /// Empties it and keeps its memory.
+    /// Empties the batch, and keeps its allocations for reuse.
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.images = 0;

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use crate::builder::factors;
+use crate::builder::check_lora;
 use crate::{
     AttentionLayer, Error, KvCache, Lora, Norm, Op, Precision, Program, Projection, Result, Tensor,
     Weight,
@@ -69,7 +69,7 @@ impl Bindings {
     fn projection(&self, projection: &mut Projection) -> Result<()> {
         projection.lora = self.loras.get(projection.weight.name()).cloned();
         self.weight(&mut projection.weight)?;
-        factors("bind", projection.lora.as_ref(), &projection.weight)?;
+        check_lora("bind", projection.lora.as_ref(), &projection.weight)?;
         projection.bias.iter_mut().try_for_each(|bias| self.vector(bias))
     }
 

@@ -7,10 +7,10 @@ use std::collections::BTreeSet;
 
 use crate::{Batch, Limits, Rows, Sequence};
 
-/// Above this, row counts are rounded to whole tiles and not to powers of two.
+/// Row counts are rounded up to a power of two or to a multiple of this, whichever is smaller.
 const TILE_ROWS: usize = 128;
 
-/// Upper bounds on what a step has.
+/// Upper bounds on the counts of a batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Bucket {
     /// Rows of [`Rows::Tokens`].
@@ -43,7 +43,7 @@ impl Bucket {
 /// One back end's rule for the bucket of a batch.
 #[derive(Clone, Copy, Debug)]
 pub struct Bucketing {
-    /// Of the executable.
+    /// The limits that the executable was compiled for.
     pub limits: Limits,
     /// The most rows in a query tile.
     pub tile_rows: usize,
@@ -51,8 +51,8 @@ pub struct Bucketing {
     pub has_decode_attention: bool,
     /// Counts of tokens and of outputs up to this are not rounded.
     pub exact_rows: usize,
-    /// The least outputs, decodes and query tiles of a bucket that has any prefill. Such a step is
-    /// long and hardly notices spare blocks, so its small counts can share a bucket.
+    /// The minimum counts of outputs, decodes and query tiles in a bucket that has any prefill. A
+    /// prefill step is long enough that idle blocks cost little, so sharing buckets is worth it.
     pub min_with_prefill: [usize; 3],
     /// The shortest context that has a bucket of its own.
     pub min_context: usize,
@@ -73,16 +73,16 @@ impl Bucketing {
         }
     }
 
-    /// The bucket for these true counts. A count of 0 stays, so that its launches are left out, and
-    /// so does that of images, since a spare one would cost as much as a real one.
+    /// The bucket for these true counts. A count of 0 stays 0, so that its launches are skipped.
+    /// The image count is not rounded, because a padding image costs as much as a real one.
     pub fn round(&self, counts: Bucket) -> Bucket {
         let largest = self.largest();
         let [outputs, decodes, query_tiles] =
             if counts.query_tiles > 0 { self.min_with_prefill } else { [0; 3] };
-        let round = |count: usize, least: usize| match count {
+        let round = |count: usize, min: usize| match count {
             0 => 0,
-            _ if count.max(least) <= self.exact_rows => count.max(least),
-            _ => count.max(least).next_power_of_two().min(count.next_multiple_of(TILE_ROWS)),
+            _ if count.max(min) <= self.exact_rows => count.max(min),
+            _ => count.max(min).next_power_of_two().min(count.next_multiple_of(TILE_ROWS)),
         };
         Bucket {
             tokens: round(counts.tokens, 0).min(largest.tokens),
@@ -94,7 +94,7 @@ impl Bucketing {
         }
     }
 
-    /// A bound on every bucket.
+    /// An upper bound on every bucket.
     pub fn largest(&self) -> Bucket {
         let Limits { tokens, sequences, outputs, images, context } = self.limits;
         let query_tiles =
@@ -103,26 +103,26 @@ impl Bucketing {
         Bucket { tokens, outputs, images, decodes, query_tiles, context, has_adapters: true }
     }
 
-    /// Buckets that between them take every kernel that any batch of sequences can.
+    /// A set of buckets that together use every kernel that any batch of sequences can need.
     ///
-    /// An op's kernels depend on the count of its own rows. Those of attention also depend on the
-    /// context, and on how many sequences share the rows. So for each row count and context, these
-    /// are decoding alone, one prefill alone, and the most crowded mix of the two.
+    /// An op's kernels depend on its row count. Attention's also depend on the context length and
+    /// on the number of sequences. So for each row count and context, the set has pure decode, a
+    /// single prefill, and a mix of both with as many sequences as possible.
     pub fn covering(&self, has_adapters: bool) -> Vec<Bucket> {
-        let Limits { tokens: most_tokens, sequences, outputs: most_outputs, context, .. } =
+        let Limits { tokens: max_tokens, sequences, outputs: max_outputs, context, .. } =
             self.limits;
         let contexts = (0..usize::BITS).map(|power| 1 << power).take_while(|&it| it < context);
         let mut buckets = BTreeSet::new();
         for context in contexts.chain([context]) {
-            for tokens in 1..=most_tokens {
-                let (outputs, crowd) = (tokens.min(most_outputs), sequences.min(tokens));
+            for tokens in 1..=max_tokens {
+                let (outputs, max_sequences) = (tokens.min(max_outputs), sequences.min(tokens));
                 let alone = Bucket { tokens, outputs, context, ..Bucket::default() };
                 let tiles = tokens.div_ceil(self.tile_rows);
-                let decodes = if self.has_decode_attention { crowd } else { 0 };
+                let decodes = if self.has_decode_attention { max_sequences } else { 0 };
                 let counts = [
                     (tokens == decodes).then_some(Bucket { decodes, ..alone }),
                     Some(Bucket { query_tiles: tiles, ..alone }),
-                    Some(Bucket { decodes, query_tiles: tiles + crowd - 1, ..alone }),
+                    Some(Bucket { decodes, query_tiles: tiles + max_sequences - 1, ..alone }),
                 ];
                 buckets.extend(counts.into_iter().flatten().map(|counts| self.round(counts)));
             }

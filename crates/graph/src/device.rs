@@ -1,4 +1,4 @@
-//! The seam between programs and back ends.
+//! The interface between programs and back ends.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use quantmill_quant::Packed;
 
 use crate::{Batch, ConvWindow, Error, Precision, Program, Result, Tensor, TensorSpec, Weight};
 
-/// What callers need to know about a device.
+/// A device's identity and capabilities.
 #[derive(Clone, Debug)]
 pub struct Caps {
     /// What `--device` calls it: `cpu`, `cuda:0`, `wgpu:1`.
@@ -26,7 +26,7 @@ pub struct Caps {
     /// How many steps may be submitted and not yet waited for. With 2, the host prepares one step
     /// while the device runs another.
     pub steps_in_flight: usize,
-    /// The count of small images in a step past which they get no faster.
+    /// The number of small images in a step past which throughput stops rising.
     pub step_images: usize,
     /// Whether it compiles [`Program::with_half_images`], which halves their scratch memory.
     pub half_images: bool,
@@ -79,14 +79,15 @@ pub trait Device: Send + Sync {
     /// Bytes that can still be allocated, where that is known.
     fn free_memory(&self) -> Option<usize>;
 
-    /// The same hardware held to each lesser family of kernels that it can run, so that
-    /// conformance reaches the paths that other hardware will take.
+    /// This device, restricted in turn to each slower kernel path that it can run. Conformance uses
+    /// them to test the paths that older hardware takes.
     fn fallback_paths(&self) -> Result<Vec<Arc<dyn Device>>>;
 
-    /// Makes a weight resident, still quantised.
+    /// Loads a weight into device memory, still quantised.
     fn load(&self, weight: &Packed) -> Result<Weight>;
 
-    /// Makes a convolution's weights resident, for [`crate::Filter::load`], which has checked them.
+    /// Loads a convolution's weights into device memory. [`crate::Filter::load`] calls this after
+    /// checking them.
     fn load_filter(
         &self,
         _weights: &Packed,
@@ -160,13 +161,13 @@ pub trait Executable: Send {
 /// One launch within a profiled step.
 #[derive(Clone, Debug)]
 pub struct KernelTime {
-    /// The kernel and its shape. Launches with one name are alike.
+    /// The kernel and its shape. Launches with the same name do the same work.
     pub name: String,
-    /// From when its inputs were ready to when it finished.
+    /// The time from when its inputs were ready until it finished.
     pub seconds: f64,
-    /// From the end of the kernel before to its start.
+    /// The time between the end of the previous kernel and the start of this one.
     pub idle_seconds: f64,
-    /// The least memory traffic that its work needs.
+    /// The minimum memory traffic that its work needs.
     pub bytes: usize,
     /// The arithmetic that its work needs.
     pub flops: usize,

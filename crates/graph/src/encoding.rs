@@ -11,19 +11,19 @@ use crate::{
     Sampling, Sequence,
 };
 
-/// The length of the whole, the true counts, and where the sections start.
+/// The length of the encoding, the batch's true counts, and where its sections start.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct BatchHeader {
-    /// In words.
+    /// The length of the whole encoding, in words.
     pub length: u32,
-    /// For each row space, in the order of [`Rows`].
+    /// The row count of each row space, in the order of [`Rows`].
     pub rows: [u32; 3],
     /// The count of sequences that take decode attention.
     pub decodes: u32,
     /// The count of query tiles.
     pub query_tiles: u32,
-    /// As in [`Sections`], in that order.
+    /// The fields of [`Sections`], in order.
     sections: [u32; 6],
 }
 
@@ -34,7 +34,7 @@ struct TokenRecord {
     /// As in [`Batch::tokens`].
     id: u32,
     position: u32,
-    tables: Tables,
+    tables: PageTables,
 }
 
 /// Consecutive rows of one sequence: a query tile, or the one row of a decode.
@@ -44,13 +44,13 @@ struct TileRecord {
     row: u32,
     rows: u32,
     position: u32,
-    tables: Tables,
+    tables: PageTables,
 }
 
 /// The page table of state group `g` starts `first + g * length` words into the pages.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-struct Tables {
+struct PageTables {
     first: u32,
     length: u32,
 }
@@ -67,7 +67,7 @@ struct OutputRecord {
     top_p: f32,
     min_p: f32,
     top_log_probs: u32,
-    /// This and `mask_at` are in words from the header's start. A mask at 0 is none.
+    /// This and `mask_at` count words from the start of the header. A `mask_at` of 0 means no mask.
     biases_at: u32,
     bias_count: u32,
     mask_at: u32,
@@ -104,7 +104,7 @@ impl Sections {
     /// The tokens come straight after the header.
     pub const TOKENS: usize = words_of::<BatchHeader>(1);
 
-    /// Those of every batch in `bucket`.
+    /// The section offsets of every batch in `bucket`.
     pub fn of(bucket: Bucket) -> Self {
         let adapted = usize::from(bucket.has_adapters);
         let outputs = Self::TOKENS + words_of::<TokenRecord>(bucket.tokens);
@@ -129,7 +129,7 @@ impl Bucketing {
         Sections::of(self.largest()).pages.saturating_add(rest)
     }
 
-    /// Writes an admitted batch to the start of `words`, and returns its bucket. The first word is
+    /// Writes a validated batch to the start of `words`, and returns its bucket. The first word is
     /// then the length of the encoding.
     pub fn encode(&self, batch: &Batch, words: &mut [u32]) -> Bucket {
         let counts = self.counts(batch);
@@ -175,8 +175,8 @@ const fn words_of<T>(count: usize) -> usize {
     count.saturating_mul(size_of::<T>() / 4).saturating_add(3) / 4 * 4
 }
 
-fn tables_of(sequence: &Sequence) -> Tables {
-    Tables { first: sequence.tables as u32, length: sequence.page_count() as u32 }
+fn tables_of(sequence: &Sequence) -> PageTables {
+    PageTables { first: sequence.tables as u32, length: sequence.page_count() as u32 }
 }
 
 /// A program without attention may have rows that are in no sequence.
@@ -192,7 +192,8 @@ fn tokens_of(batch: &Batch) -> impl Iterator<Item = TokenRecord> {
     })
 }
 
-/// Last first: those see the most keys, and the longest blocks should start first.
+/// A sequence's query tiles, last first: late tiles see the most keys, and the longest-running
+/// blocks should start first.
 fn tiles_of(sequence: &Sequence, tile_rows: usize) -> impl Iterator<Item = TileRecord> {
     (0..sequence.rows.len()).step_by(tile_rows).rev().map(move |offset| TileRecord {
         row: (sequence.rows.start + offset) as u32,
@@ -202,7 +203,7 @@ fn tiles_of(sequence: &Sequence, tile_rows: usize) -> impl Iterator<Item = TileR
     })
 }
 
-/// `biases` and `masks` say where the batch's own start.
+/// `biases` and `masks` are the word offsets of those two sections.
 fn output_of(output: &crate::OutputRow, biases: usize, masks: usize) -> OutputRecord {
     let Sampling { temperature, top_k, top_p, min_p, seed } = output.sampling;
     let LogitEdits { first_bias, bias_count, mask } = output.edits;

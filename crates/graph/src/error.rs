@@ -27,7 +27,7 @@ pub enum Error {
     /// Something that this device cannot do.
     #[error("{device} cannot run {what}")]
     Unsupported { device: String, what: String },
-    /// A device that cannot be opened, with the cure.
+    /// A device that cannot be opened. The reason says how to fix that.
     #[error("{device} is not available: {reason}")]
     Unavailable { device: String, reason: String },
     /// A driver or compiler failure. The device may be lost.

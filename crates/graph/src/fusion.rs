@@ -1,6 +1,7 @@
-//! Fills the optional slots of ops, so that a decoder layer takes five launches.
+//! Operator fusion. It fills the optional prologue and epilogue slots of ops, so that a decoder
+//! layer takes five launches.
 //!
-//! Apart from RMS norms, which move into their readers, only neighbours are joined.
+//! RMS norms are folded into the ops that read them. All other fusion is between adjacent ops.
 
 use crate::{
     Convolution, Epilogue, Experts, ImageOp, Linear, Location, Norm, Op, Program, Route, Value,
@@ -137,7 +138,8 @@ fn absorb_into_image_op(last: &mut ImageOp, next: &ImageOp, readers: &Readers) -
     true
 }
 
-/// The operand and empty norm slot of an op that reads `value` as that operand alone.
+/// The input operand and the empty norm slot of `op`, if `value` is that input and none of its
+/// other operands.
 fn norm_slot(op: &mut Op, value: Value) -> Option<(&mut Value, &mut Option<Norm>)> {
     let read_once = op.reads().iter().filter(|&&read| read == value).count() == 1;
     match op {

@@ -87,9 +87,9 @@ impl fmt::Debug for Weight {
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Element {
-    /// Activations, gains and biases; the cache in exact precision.
+    /// Activations, norm weights and biases; the KV cache in exact precision.
     F32,
-    /// The cache in fast precision.
+    /// The KV cache in fast precision.
     F16,
     /// Token and expert ids.
     U32,

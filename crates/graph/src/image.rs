@@ -7,7 +7,7 @@ use quantmill_quant::{Packed, Shape};
 
 use crate::{Device, Element, Error, Location, Precision, Program, Result, Tensor, Value, Weight};
 
-/// The size of an image.
+/// The dimensions of an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ImageShape {
     pub height: usize,
@@ -33,7 +33,7 @@ impl ImageShape {
     }
 }
 
-/// What lies outside an image.
+/// What a convolution reads outside an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum PaddingMode {
     /// Zeros, after any activation.
@@ -59,7 +59,8 @@ pub struct ConvWindow {
 impl ConvWindow {
     pub const MAX_SIZE: usize = 7;
 
-    /// Doubling, then 3x3. It equals four 2x2 filters on the small image: see [`ConvWindow::folded`].
+    /// Nearest-neighbour 2x upsampling, then a 3x3 filter. This equals four 2x2 filters on the
+    /// small image: see [`ConvWindow::folded`].
     pub const UPSAMPLING: Self = Self { upsample: true, ..Self::same(3) };
 
     /// An odd size with the zero padding that keeps an image's size.
@@ -108,7 +109,7 @@ impl ConvWindow {
     }
 }
 
-/// A convolution's resident weights, in the layout that its window and precision call for.
+/// A convolution's weights on a device, in the layout that its window and precision call for.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Filter {
     pub weight: Weight,
@@ -157,7 +158,7 @@ impl Filter {
         self.weight.shape().columns / (self.window.size * self.window.size)
     }
 
-    /// What it makes of an image, or `None` if that is too small or has other channels.
+    /// The shape of its output, or `None` if the input is too small or has the wrong channel count.
     pub fn output_shape(&self, input: ImageShape) -> Option<ImageShape> {
         let (height, width) =
             (self.window.output_side(input.height)?, self.window.output_side(input.width)?);
@@ -166,7 +167,8 @@ impl Filter {
     }
 }
 
-/// `weight * (x - mean) / sqrt(variance + epsilon) + bias`, with a gain and a bias for each channel.
+/// `weight * (x - mean) / sqrt(variance + epsilon) + bias`, with a weight and a bias for each
+/// channel.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GroupNorm {
     /// The mean and the variance of each group of consecutive channels: from
@@ -206,7 +208,7 @@ pub struct Convolution {
 pub enum ImageOp {
     Convolution(Convolution),
     /// For each group, its mean and then its biased variance, over its channels and all pixels.
-    /// They must hold when the mean dwarfs the spread.
+    /// Both must stay accurate when the mean is far larger than the standard deviation.
     Statistics {
         input: Value,
         output: Value,
@@ -269,10 +271,10 @@ impl ImageOp {
 }
 
 impl Program {
-    /// What an f16 image holds is this fraction of its values, which may pass f16's range.
+    /// An f16 image stores its values multiplied by this, because they can exceed f16's range.
     pub const HALF_IMAGE_SCALE: f32 = 1.0 / 256.0;
 
-    /// The size of the images in a value that a [`ImageOp`] takes as one.
+    /// The shape of the images in a value. A plain row counts as one pixel.
     pub fn image_shape(&self, value: Value) -> ImageShape {
         self[value].image_shape.unwrap_or(ImageShape {
             height: 1,
@@ -281,8 +283,8 @@ impl Program {
         })
     }
 
-    /// In fast precision, makes [`Element::F16`] of every image that stays inside the program.
-    /// A back end that calls this halves its memory and traffic.
+    /// In fast precision, stores every intermediate image as [`Element::F16`], which halves its
+    /// memory and traffic. Inputs, outputs and images in tensors stay f32.
     pub fn with_half_images(mut self) -> Self {
         for (index, info) in self.values.iter_mut().enumerate() {
             let inside = matches!(info.location, Location::Scratch)

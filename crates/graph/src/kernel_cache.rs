@@ -1,7 +1,7 @@
 //! A file in which a back end keeps compiled kernels: a checksum, then the bytes.
 //!
-//! Drivers trust those bytes. The file is replaced whole, so processes can share it; the last to
-//! write wins.
+//! Drivers do not validate those bytes, hence the checksum. The file is replaced atomically, so
+//! processes can share it; the last to write wins.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
@@ -20,15 +20,15 @@ pub fn read(path: &Path) -> Option<Vec<u8>> {
 
 /// Replaces the file, and makes its folder if need be.
 pub fn write(path: &Path, data: &[u8]) -> io::Result<()> {
-    // Not the process id, which containers that share a volume have in common.
-    let draft = path.with_added_extension(format!("{:016x}", fastrand::u64(..)));
+    // A random suffix, because containers that share a volume can have the same process id.
+    let temporary = path.with_added_extension(format!("{:016x}", fastrand::u64(..)));
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    fs::write(&draft, [&checksum(data), data].concat())
-        .and_then(|()| fs::rename(&draft, path))
-        .inspect_err(|_| _ = fs::remove_file(&draft))
+    fs::write(&temporary, [&checksum(data), data].concat())
+        .and_then(|()| fs::rename(&temporary, path))
+        .inspect_err(|_| _ = fs::remove_file(&temporary))
 }
 
-/// Another release of Rust may hash otherwise, which only costs one rebuilding.
+/// Another release of Rust may hash differently, which only costs one recompilation.
 fn checksum(data: &[u8]) -> [u8; 8] {
     let mut hasher = DefaultHasher::new();
     hasher.write(data);

@@ -1,5 +1,5 @@
-//! Programs and the seam to the devices that run them. Internal to quantmill: use the `quantmill`
-//! crate.
+//! Programs, and the interface to the devices that run them. Internal to quantmill: use the
+//! `quantmill` crate.
 //!
 //! A model describes a [`Program`] with a [`Builder`]. A [`Device`] compiles it once, for some
 //! [`Limits`], to an [`Executable`]. Whatever changes between steps is data in a [`Batch`].
@@ -11,6 +11,7 @@ mod bind;
 mod bucket;
 mod builder;
 pub mod conformance;
+mod cost;
 mod device;
 pub mod encoding;
 mod error;
@@ -28,7 +29,6 @@ mod program;
 mod sampling;
 mod state;
 mod validate;
-mod work;
 
 pub use batch::{Batch, NO_PAGE, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Sequence};
 pub use bind::Bindings;

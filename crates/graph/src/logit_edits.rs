@@ -1,10 +1,10 @@
-//! What a request changes in its logits before they are sampled, and what it learns about them.
+//! Logit processing: the biases and the token mask that are applied to a row before sampling.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::{Batch, Limits, Op, Program};
 
-/// Tokens in a row of [`Op::TopLogProbs`]: the sampled one, then the likeliest twenty.
+/// Tokens in a row of [`Op::TopLogProbs`]: the sampled one, then the twenty likeliest.
 pub const TOP_LOG_PROBS_WIDTH: usize = 21;
 
 /// An amount that is added to one token's logit.
@@ -21,7 +21,8 @@ pub struct LogitBias {
 /// default changes nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LogitEdits {
-    /// Where in [`Batch::biases`] its own start. Their tokens ascend, and none repeats.
+    /// The index of its first bias in [`Batch::biases`]. Its biases are sorted by token, with no
+    /// token twice.
     pub first_bias: usize,
     /// How many it has: up to [`LogitEdits::max_biases`].
     pub bias_count: usize,
@@ -30,11 +31,12 @@ pub struct LogitEdits {
 }
 
 impl LogitEdits {
-    /// What is added to the logit of a token that a mask forbids. No noise makes up for it, and the
-    /// sum is finite only if the logit was.
+    /// What is added to the logit of a token that a mask forbids. No sampling noise can overcome
+    /// it. It is finite, so a masked row is not mistaken for one with an infinite logit.
     pub const FORBIDDEN: f32 = -1e30;
 
-    /// The biases that a request may set, beside a penalty for each token of its context.
+    /// How many biases a request may set. Penalties add up to one more for each token of its
+    /// context.
     pub const MAX_REQUEST_BIASES: usize = 1024;
 
     /// The most biases of one row.
@@ -42,7 +44,7 @@ impl LogitEdits {
         limits.context.saturating_add(Self::MAX_REQUEST_BIASES).min(vocabulary)
     }
 
-    /// The length of a mask.
+    /// The length of a mask, in 32-bit words.
     pub fn mask_words(vocabulary: usize) -> usize {
         vocabulary.div_ceil(32)
     }
@@ -69,8 +71,8 @@ impl Batch {
 }
 
 impl Program {
-    /// The longest [`Batch::biases`] and [`Batch::masks`] within `limits`. A program that does not
-    /// logit processing takes none.
+    /// The maximum lengths of [`Batch::biases`] and [`Batch::masks`] within `limits`. Both are 0
+    /// for a program without [`Op::ProcessLogits`].
     pub fn logit_edit_capacity(&self, limits: Limits) -> (usize, usize) {
         let processed = self.ops.iter().filter_map(|op| match op {
             Op::ProcessLogits { logits, .. } => Some(self[*logits].width),

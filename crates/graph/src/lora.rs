@@ -1,4 +1,4 @@
-//! LoRA adapters: low-rank terms that each row of a batch chooses for itself.
+//! LoRA adapters. Each row of a batch chooses its own.
 
 use quantmill_quant::Shape;
 
@@ -7,11 +7,12 @@ use crate::{Batch, Rows, Tensor};
 /// The adapter id of a row that takes the base model alone.
 pub const NO_ADAPTER: u32 = u32::MAX;
 
-/// Every adapter's factors for one weight. A row `x` with adapter `a` gains
-/// `(x down[a]ᵀ) up[a]`, and for a stack, the factors of its expert.
+/// The LoRA factors of all adapters for one weight: `down` is A and `up` is B. For a row `x` with
+/// adapter `a`, `(x down[a]ᵀ) up[a]` is added to the result. A stack of experts has factors for
+/// each expert.
 ///
-/// An adapter's scale is part of `up`. One of lower rank, or one that leaves this weight alone, is
-/// padded with zeros.
+/// An adapter's scale is folded into `up`. An adapter that has a lower rank, or that does not
+/// target this weight, is padded with zeros.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lora {
     /// Floats, `[adapter][expert][rank][column]`.
@@ -35,7 +36,7 @@ impl Lora {
 }
 
 impl Batch {
-    /// Whether any row has an adapter. If none has, back ends leave out all low-rank work.
+    /// Whether any row has an adapter. If none has, back ends skip all LoRA work.
     pub fn has_adapters(&self) -> bool {
         self.adapters.iter().any(|&adapter| adapter != NO_ADAPTER)
     }

@@ -13,8 +13,9 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 #[allow(clippy::large_enum_variant, reason = "a program has few ops, and matching reads better")]
 pub enum Op {
-    /// `output[row] = scale * table[token of row]`. `previous` has the tokens that
-    /// [`crate::PREVIOUS_OUTPUT`] stands for; [`crate::NO_TOKEN`] there counts as the table's last.
+    /// `output[row] = scale * table[token of row]`. `previous` holds the tokens that the previous
+    /// step sampled, for [`crate::PREVIOUS_OUTPUT`]. A [`crate::NO_TOKEN`] there reads the table's
+    /// last row.
     Embed { table: Weight, scale: f32, previous: Option<Tensor>, output: Value },
     /// `output = norm(input)`, over whole rows.
     Norm { input: Value, norm: Norm, output: Value },
@@ -24,13 +25,13 @@ pub enum Op {
     Gate { gate: Value, up: Value, activation: Activation, output: Value },
     /// `output = residual.base + residual.scale * branch`
     Add { branch: Value, residual: Residual, output: Value },
-    /// `output = softcap * tanh(input / softcap)`, but what is not finite stays so.
+    /// `output = softcap * tanh(input / softcap)`. A non-finite input gives a non-finite output.
     Softcap { input: Value, softcap: f32, output: Value },
-    /// Causal attention over a paged cache.
+    /// Causal attention over a paged KV cache.
     Attention(Attention),
-    /// Picks experts for each row.
+    /// Selects the top-k experts for each row.
     Route(Route),
-    /// Runs the picked experts and mixes their results.
+    /// Runs the selected experts, and sums their results by routing weight.
     Experts(Experts),
     /// `output[i] = input[batch.outputs[i].row]`
     SelectOutputs { input: Value, output: Value },
@@ -41,7 +42,7 @@ pub enum Op {
     Sample { logits: Value, output: Value },
     /// `output[i] = log_softmax(logits[i])[batch.outputs[i].target]`
     LogProb { logits: Value, output: Value },
-    /// For each output row that is `ranked`, [`crate::TOP_LOG_PROBS_WIDTH`] ids and their
+    /// For each output row that sets `top_log_probs`, [`crate::TOP_LOG_PROBS_WIDTH`] ids and their
     /// `log_softmax(logits)`: the sampled token, then the likeliest, the lowest id first on a tie.
     /// Other rows, rows that sampled [`crate::NO_TOKEN`], and places past the vocabulary get
     /// `NO_TOKEN` and 0.
@@ -65,21 +66,21 @@ impl Activation {
     pub const GELU: [f32; 2] = [1.595_769, 0.071_354_814];
 }
 
-/// `norm(x) = weight * x / sqrt(mean(x²) + epsilon)`
+/// RMS norm: `norm(x) = weight * x / sqrt(mean(x²) + epsilon)`
 #[derive(Clone, Debug, PartialEq)]
 pub struct Norm {
     pub weight: Tensor,
     pub epsilon: f32,
 }
 
-/// What a branch is added to: `base + scale * branch`.
+/// A residual connection: `base + scale * branch`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Residual {
     pub base: Value,
     pub scale: f32,
 }
 
-/// `project(x) = x weightᵀ + bias`, plus the low-rank term of the row's adapter.
+/// `project(x) = x weightᵀ + bias`, plus the LoRA term of the row's adapter.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Projection {
     pub weight: Weight,
@@ -88,7 +89,7 @@ pub struct Projection {
 }
 
 impl Projection {
-    /// The product alone.
+    /// A projection with no bias and no LoRA.
     pub fn of(weight: Weight) -> Self {
         Self { weight, bias: None, lora: None }
     }
@@ -108,7 +109,7 @@ pub struct Linear {
     pub epilogue: Epilogue,
 }
 
-/// What becomes of a linear op's projections.
+/// How a linear op turns its projections into outputs.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Epilogue {
     /// One output for each of up to [`Linear::MAX_PROJECTIONS`], whose formats may differ.
@@ -160,11 +161,11 @@ impl Rope {
 
 /// One layer's keys and values, in pages of [`PAGE_TOKENS`] positions.
 ///
-/// Page `p` is the `p`-th equal part of each tensor; the order within it is the back end's.
-/// Positions that no step has written may hold anything, NaN included.
+/// Page `p` is the `p`-th equal part of each tensor. Each back end chooses the layout within a
+/// page. Positions that no step has written may hold anything, NaN included.
 ///
-/// An f16 cache has 32 more bits for each head of each position. They hold the power of two that
-/// the head was divided by, to bring its largest element within [`KvCache::EXPONENTS`].
+/// An f16 cache also stores a 32-bit scale for each head of each position. It is the power of two
+/// that the head was divided by, to bring its largest element within [`KvCache::EXPONENTS`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct KvCache {
     pub keys: Tensor,
@@ -172,11 +173,11 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    /// The exponents that a head's largest element may have when the head is rounded to f16.
-    /// Ordinary heads are within them as they are, so kernels can skip the scaling.
+    /// The range of binary exponents that a head's largest element may have when the head is
+    /// rounded to f16. Typical heads are already in this range, so kernels can skip the scaling.
     pub const EXPONENTS: [i32; 2] = [-10, 14];
 
-    /// A head is multiplied by at most 2 to this power, so that sums of such factors fit in f32.
+    /// A tiny head is scaled up by at most 2 to this power, so that sums of such scales fit in f32.
     pub const MAX_SCALE_EXPONENT: i32 = 60;
 
     /// The tensor that holds `pages` pages of keys, or of values.
@@ -203,11 +204,11 @@ pub struct AttentionLayer {
     pub query_norm: Option<Norm>,
     /// Applied to each key head.
     pub key_norm: Option<Norm>,
-    /// Whether those come after the rotation, not before it.
+    /// Whether the two norms are applied after RoPE, not before it.
     pub norm_after_rope: bool,
     pub rope: Rope,
     pub cache: KvCache,
-    /// How many positions a row sees, its own included.
+    /// The sliding window: how many positions a row attends to, its own included.
     pub window: Option<usize>,
     /// Multiplies the scores.
     pub scale: f32,
@@ -232,7 +233,8 @@ impl AttentionLayer {
         StateGroup { window: self.window }
     }
 
-    /// The least that one sequence reads from the cache, in bytes, and its arithmetic.
+    /// The minimum bytes that one sequence reads from the KV cache, and its floating-point
+    /// operations.
     pub fn work(&self, sequence: &Sequence) -> (usize, usize) {
         let Heads { query, key_value, dim } = self.heads;
         let read = sequence.end() - self.first_visible(sequence.position);
@@ -242,8 +244,8 @@ impl AttentionLayer {
     }
 }
 
-/// Norms and rotates queries and keys, writes keys and values to the cache, then gives
-/// `softmax(scale * q kᵀ) v` over the positions that each row sees.
+/// Applies the head norms and RoPE to queries and keys, writes keys and values to the KV cache,
+/// then computes `softmax(scale * q kᵀ) v` over the positions that each row sees.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attention {
     pub queries: Value,
@@ -264,8 +266,8 @@ pub enum Scoring {
     Sigmoid,
 }
 
-/// Picks the `top_k` experts with the highest `score + selection_bias`, best first, the lowest id
-/// on a tie. Their shares are their scores without the bias, divided by their sum if
+/// Selects the `top_k` experts with the highest `score + selection_bias`, best first, the lowest id
+/// on a tie. Their routing weights are their scores without the bias, divided by their sum if
 /// `renormalise`, times `scale`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Routing {
@@ -279,11 +281,11 @@ pub struct Routing {
 impl Routing {
     /// The most experts that a router may score.
     pub const MAX_EXPERTS: usize = 512;
-    /// The most experts that one row may pick.
+    /// The most experts that one row may select.
     pub const MAX_TOP_K: usize = 32;
 }
 
-/// Each row's `top_k` distinct expert ids, and each one's share of the mix.
+/// Each row's `top_k` distinct expert ids, and their routing weights.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ExpertSelection {
     pub experts: Value,
@@ -300,9 +302,10 @@ pub struct Route {
     pub selection: ExpertSelection,
 }
 
-/// With `x = norm(input)`, sums `share * down(activation(gate(x)) * up(x))` over a row's experts in
-/// the order they were picked. `output` is that sum, added to `residual` if there is one. The three
-/// projections have stacks for weights and no biases; `gate` and `up` have one format.
+/// With `x = norm(input)`, sums `weight * down(activation(gate(x)) * up(x))` over a row's experts
+/// in the order of their selection, where `weight` is the routing weight. `output` is that sum,
+/// added to `residual` if there is one. The three projections are stacks with no biases, and `gate`
+/// and `up` have the same format.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Experts {
     pub input: Value,

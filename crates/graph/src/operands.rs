@@ -17,7 +17,7 @@ impl Op {
         slots.into_iter().flatten()
     }
 
-    /// Its low-rank terms, each with the weight that it is added to.
+    /// Its LoRA factors, each with the weight that they adapt.
     pub fn loras(&self) -> impl Iterator<Item = (&Lora, &Weight)> {
         self.projections().filter_map(|each| Some((each.lora.as_ref()?, &each.weight)))
     }
@@ -83,7 +83,7 @@ impl Op {
         }
     }
 
-    /// Its weights, and the tensors that it only reads and that hold no value.
+    /// Its weights, and its read-only tensors, such as norm weights, biases and LoRA factors.
     pub fn constants(&self) -> (Vec<&Weight>, Vec<&Tensor>) {
         let (weights, norms, vectors) = match self {
             Self::Embed { table, previous, .. } => (vec![table], vec![], previous.iter().collect()),
@@ -108,16 +108,19 @@ impl Op {
                 vec![],
             ),
             Self::Image(ImageOp::Convolution(op)) => {
-                let vectors = of_activation(&op.activation).chain(&op.filter.bias);
+                let vectors = norm_tensors(&op.activation).chain(&op.filter.bias);
                 (vec![&op.filter.weight], vec![], vectors.collect())
             }
             Self::Image(ImageOp::Activate { activation, .. }) => {
-                (vec![], vec![], of_activation(activation).collect())
+                (vec![], vec![], norm_tensors(activation).collect())
             }
             _ => (vec![], vec![], vec![]),
         };
-        let pools = self.loras().flat_map(|(lora, _)| [&lora.down, &lora.up]);
-        (weights, norms.into_iter().map(|norm| &norm.weight).chain(vectors).chain(pools).collect())
+        let lora_factors = self.loras().flat_map(|(lora, _)| [&lora.down, &lora.up]);
+        (
+            weights,
+            norms.into_iter().map(|norm| &norm.weight).chain(vectors).chain(lora_factors).collect(),
+        )
     }
 }
 
@@ -128,8 +131,8 @@ impl Program {
         in_ops.chain(self.inputs.iter().chain(&self.outputs).copied())
     }
 
-    /// A tensor that `op` writes and that has a second role in it.
-    pub(crate) fn overwritten<'a>(&'a self, op: &'a Op) -> Option<&'a Tensor> {
+    /// A tensor that `op` writes and also uses as another operand or result, if there is one.
+    pub(crate) fn aliased_output<'a>(&'a self, op: &'a Op) -> Option<&'a Tensor> {
         let tensor_of = |value: Value| match &self[value].location {
             Location::Tensor(tensor) => Some(tensor),
             Location::Scratch => None,
@@ -144,6 +147,6 @@ impl Program {
     }
 }
 
-fn of_activation(activation: &NormActivation) -> impl Iterator<Item = &Tensor> {
+fn norm_tensors(activation: &NormActivation) -> impl Iterator<Item = &Tensor> {
     activation.norm.iter().flat_map(|norm| [&norm.weight, &norm.bias])
 }

@@ -1,4 +1,5 @@
-//! Assigns scratch values to buffers, reusing those whose value has been read for the last time.
+//! The memory planner. It assigns scratch values to buffers, and reuses a buffer once its value has
+//! been read for the last time.
 //!
 //! A value gets a whole buffer, never a part of one: wgpu tracks hazards by buffer, and refuses one
 //! that is bound for reading and for writing at once. For the same reason, and so that a kernel may
@@ -16,7 +17,8 @@ pub struct MemoryPlan {
 }
 
 impl MemoryPlan {
-    /// The buffer at whose start `value` lies, unless it is resident or unused.
+    /// The buffer at whose start `value` lies, or `None` if the value lives in a tensor or is
+    /// unused.
     pub fn buffer(&self, value: Value) -> Option<usize> {
         self.buffers[value.index()]
     }
@@ -28,8 +30,8 @@ impl MemoryPlan {
 
     /// Takes the free buffer nearest in size, growing it if need be, or a new one.
     fn claim(&mut self, free: &mut Vec<usize>, bytes: usize) -> usize {
-        let misfit = |at: &usize| self.buffer_bytes[free[*at]].abs_diff(bytes);
-        let buffer = (0..free.len()).min_by_key(misfit).map(|at| free.swap_remove(at));
+        let size_difference = |at: &usize| self.buffer_bytes[free[*at]].abs_diff(bytes);
+        let buffer = (0..free.len()).min_by_key(size_difference).map(|at| free.swap_remove(at));
         let buffer = buffer.unwrap_or_else(|| {
             self.buffer_bytes.push(0);
             self.buffer_bytes.len() - 1
@@ -41,23 +43,23 @@ impl MemoryPlan {
 
 /// Plans `program` for batches within `limits`, with no buffer above `max_buffer_bytes`.
 pub fn plan(program: &Program, limits: Limits, max_buffer_bytes: usize) -> Result<MemoryPlan> {
-    if let Some(tensor) = program.ops().iter().find_map(|op| program.overwritten(op)) {
+    if let Some(tensor) = program.ops().iter().find_map(|op| program.aliased_output(op)) {
         let problem = format!("an op writes the tensor {tensor:?} and also uses it otherwise");
         return Err(Error::Input(problem));
     }
-    // Moment 0 writes the inputs, and each op is one moment more.
-    let moments = std::iter::once((vec![], program.inputs().to_vec()))
+    // The inputs are written at time 0, and op `i` runs at time `i + 1`.
+    let stages = std::iter::once((vec![], program.inputs().to_vec()))
         .chain(program.ops().iter().map(|op| (op.reads(), op.writes())))
         .collect::<Vec<_>>();
     let mut last_use = vec![0; program.values().len()];
-    for (moment, (reads, writes)) in moments.iter().enumerate() {
-        reads.iter().chain(writes).for_each(|value| last_use[value.index()] = moment);
+    for (time, (reads, writes)) in stages.iter().enumerate() {
+        reads.iter().chain(writes).for_each(|value| last_use[value.index()] = time);
     }
     program.outputs().iter().for_each(|value| last_use[value.index()] = usize::MAX);
 
     let mut plan = MemoryPlan { buffer_bytes: vec![], buffers: vec![None; last_use.len()] };
     let mut free = vec![];
-    for (moment, (reads, writes)) in moments.iter().enumerate() {
+    for (time, (reads, writes)) in stages.iter().enumerate() {
         for &value in
             writes.iter().filter(|&&value| matches!(program[value].location, Location::Scratch))
         {
@@ -70,7 +72,7 @@ pub fn plan(program: &Program, limits: Limits, max_buffer_bytes: usize) -> Resul
             }
             plan.buffers[value.index()] = Some(plan.claim(&mut free, size));
         }
-        for value in reads.iter().chain(writes).filter(|value| last_use[value.index()] == moment) {
+        for value in reads.iter().chain(writes).filter(|value| last_use[value.index()] == time) {
             let buffer = plan.buffer(*value).filter(|buffer| !free.contains(buffer));
             free.extend(buffer);
         }

@@ -1,4 +1,4 @@
-//! A list of ops over values whose row counts are still open.
+//! A program: a list of ops over values whose row counts each batch decides.
 
 use std::ops::Index;
 
@@ -7,7 +7,8 @@ use crate::{Batch, Element, Error, ImageShape, Limits, Op, Result, StateGroup, T
 /// The arithmetic that a program asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Precision {
-    /// Operands are f16, or int8 in blocks, and the cache is f16. Sums and values stay f32.
+    /// Operands are f16, or int8 in blocks, and the KV cache is f16. Accumulators and values stay
+    /// f32.
     #[default]
     Fast,
     /// Everything is f32, on the same quantised weights.
@@ -65,14 +66,14 @@ pub enum Location {
     Tensor(Tensor),
 }
 
-/// The shape and home of a value.
+/// The shape and location of a value.
 #[derive(Clone, Debug)]
 pub struct ValueInfo {
     /// What its rows stand for.
     pub rows: Rows,
     /// Elements in a row. Rows follow each other with no padding.
     pub width: usize,
-    /// The image that a row holds, if it is one.
+    /// The shape of the image in each row, if rows are images.
     pub image_shape: Option<ImageShape>,
     /// `F32` or `U32`, but see [`Program::with_half_images`].
     pub element: Element,
@@ -124,8 +125,9 @@ impl Program {
         &self.outputs
     }
 
-    /// This program, keeping the tokens that it samples in `sampled`, where the next step's
-    /// [`crate::PREVIOUS_OUTPUT`] tokens find them. That needs a 32-bit word for each output row.
+    /// This program, changed to store the tokens that it samples in `sampled`, from where the next
+    /// step's [`crate::PREVIOUS_OUTPUT`] tokens read them. `sampled` needs a 32-bit word for each
+    /// output row.
     pub fn with_feedback(mut self, sampled: &Tensor) -> Result<Self> {
         if sampled.spec().element != Element::U32 {
             return Err(Error::Shape {
@@ -150,7 +152,7 @@ impl Program {
         self.ops.iter().flat_map(Op::loras).next().is_some()
     }
 
-    /// What an op has one row of work for.
+    /// The row space that an op works over.
     pub fn rows_of(&self, op: &Op) -> Rows {
         self[op.writes()[0]].rows
     }

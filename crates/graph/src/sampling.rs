@@ -8,10 +8,11 @@ const GOLDEN: u32 = 0x9e37_79b9;
 
 /// How to pick one token from a row of logits.
 ///
-/// At temperature 0 it is the highest logit. Otherwise logits are divided by the temperature and
-/// cut by top-k, then top-p (of the mass that top-k left), then min-p; tokens that tie with the
-/// last one kept are kept too. The pick is the survivor with the highest sum of that score and
-/// [`Sampling::noise`], which is a draw from their softmax. Equal sums go to the lowest id.
+/// At temperature 0, sampling is greedy. Otherwise logits are divided by the temperature and
+/// filtered by top-k, then top-p (of the mass that top-k left), then min-p; tokens that tie with
+/// the last one kept are kept too. The result is the remaining token with the highest sum of that
+/// score and [`Sampling::noise`]. This is the Gumbel-max trick, which draws from their softmax.
+/// Ties go to the lowest id.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sampling {
     /// 0 is greedy.
@@ -22,7 +23,7 @@ pub struct Sampling {
     pub top_p: f32,
     /// Keep tokens with at least this fraction of the likeliest one's probability.
     pub min_p: f32,
-    /// Fixes the noise. Every draw needs a fresh one, which [`Sampling::at`] gives.
+    /// Seeds the noise. Every draw needs a fresh seed, which [`Sampling::at`] derives.
     pub seed: u32,
 }
 
@@ -33,8 +34,8 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// A token this far below the best, after the temperature, can never be picked: the noise
-    /// spans less. Kernels may drop such tokens early.
+    /// An upper bound on the range of the noise. A token whose score is this far below the best can
+    /// never be sampled, so kernels may drop it early.
     pub const NOISE_RANGE: f32 = 20.0;
 
     /// These settings for the token after `position` of a request with this seed. The noise has no
@@ -42,14 +43,14 @@ impl Sampling {
     pub fn at(self, seed: u64, position: usize) -> Self {
         let words = [seed as u32, (seed >> 32) as u32, position as u32];
         let seed =
-            words.into_iter().fold(0, |hash: u32, word| scramble(hash.wrapping_add(GOLDEN) ^ word));
+            words.into_iter().fold(0, |hash: u32, word| fmix32(hash.wrapping_add(GOLDEN) ^ word));
         Self { seed, ..self }
     }
 
     /// One token's Gumbel noise. It needs only 32-bit integers, so that every shader language can
     /// compute it.
     pub fn noise(&self, token: u32) -> f32 {
-        let bits = scramble(scramble(token) ^ scramble(self.seed ^ GOLDEN));
+        let bits = fmix32(fmix32(token) ^ fmix32(self.seed ^ GOLDEN));
         let uniform = ((bits >> 9) as f32 + 0.5) / (1 << 23) as f32;
         -(-uniform.ln()).ln()
     }
@@ -69,7 +70,7 @@ impl Sampling {
 }
 
 /// The 32-bit finaliser of MurmurHash3.
-fn scramble(mut bits: u32) -> u32 {
+fn fmix32(mut bits: u32) -> u32 {
     bits = (bits ^ bits >> 16).wrapping_mul(0x85eb_ca6b);
     bits = (bits ^ bits >> 13).wrapping_mul(0xc2b2_ae35);
     bits ^ bits >> 16

@@ -27,7 +27,7 @@ impl Program {
         &self.state_groups
     }
 
-    /// The index of a group, which is added if it is new.
+    /// Returns the index of a group, after adding the group if it is new.
     pub(crate) fn declare(&mut self, group: StateGroup) -> usize {
         self.state_groups.iter().position(|&known| known == group).unwrap_or_else(|| {
             self.state_groups.push(group);

@@ -1,4 +1,5 @@
-//! The checks before a step. Kernels index memory by what a batch says, and rely on these alone.
+//! Validates a batch before a step. Kernels index memory by what a batch says and do no bounds
+//! checks of their own, so these checks are what keeps them in bounds.
 
 use crate::{
     Attention, Batch, Error, Limits, Location, LogitEdits, NO_ADAPTER, Op, PAGE_TOKENS,
@@ -47,7 +48,8 @@ impl Program {
                 Op::ProcessLogits { logits, .. } => {
                     validate_logit_edits(limits, batch, self[*logits].width)?
                 }
-                // Layers mostly repeat one cache shape, and long tables are worth reading once.
+                // Consecutive layers usually share a page table and a page count. Page tables can
+                // be long, so skip one that was just checked.
                 Op::Attention(op) => {
                     let cache = Some((op.group, op.layer.pages()));
                     if std::mem::replace(&mut last_cache, cache) != cache {
@@ -66,8 +68,8 @@ impl Program {
         let Some(&highest) = batch.adapters.iter().filter(|&&id| id != NO_ADAPTER).max() else {
             return Ok(());
         };
-        let pools = self.ops.iter().flat_map(Op::loras);
-        let count = pools.map(|(pool, weight)| pool.adapters(weight.shape())).min().unwrap_or(0);
+        let loras = self.ops.iter().flat_map(Op::loras);
+        let count = loras.map(|(lora, weight)| lora.adapters(weight.shape())).min().unwrap_or(0);
         require((highest as usize) < count, || format!("adapter {highest} in a pool of {count}"))
     }
 

@@ -1,4 +1,4 @@
-//! Building, fusing, planning and admitting programs, on the oracle.
+//! Building, fusing, planning and validating programs, on the oracle.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ fn projection(rows: usize, columns: usize) -> Projection {
 }
 
 /// Two adapters for a square weight.
-fn adapted(rank: usize) -> Projection {
+fn with_lora(rank: usize) -> Projection {
     let [down, up] = [(); 2].map(|()| Oracle::default().upload(&[0.1; 2 * 8 * WIDTH]).unwrap());
     Projection { lora: Some(Lora { down, up, rank }), ..projection(WIDTH, WIDTH) }
 }
@@ -49,13 +49,13 @@ fn attention_layer() -> AttentionLayer {
 
 /// A decoder with a vocabulary of 50.
 fn decoder(layers: usize) -> Result<Program> {
-    let (mut builder, square) = (Builder::new(Precision::Fast), adapted(8));
+    let (mut builder, square) = (Builder::new(Precision::Fast), with_lora(8));
     let mut x = builder.embed(&projection(50, WIDTH).weight, 1.0)?;
     for _ in 0..layers {
         let normed = builder.norm(x, &norm(WIDTH))?;
         let [queries, keys, values] = [(); 3].map(|()| builder.linear(normed, &square));
-        let mixed = builder.attention([queries?, keys?, values?], &attention_layer())?;
-        let branch = builder.linear(mixed, &square)?;
+        let attended = builder.attention([queries?, keys?, values?], &attention_layer())?;
+        let branch = builder.linear(attended, &square)?;
         x = builder.add(x, branch, 1.0)?;
         let normed = builder.norm(x, &norm(WIDTH))?;
         let [gate, up] = [(); 2].map(|()| builder.linear(normed, &square));
@@ -122,8 +122,8 @@ fn operands_that_do_not_fit_are_refused_while_building() {
         (builder.linear(wide, &projection(8, WIDTH)), "should be 8x64"),
         (builder.norm(x, &norm(31)), "not 32 floats"),
         (builder.add(x, wide, 1.0), "the operands are"),
-        (builder.linear(x, &adapted(4)), "the rank is 4, not a multiple of 8"),
-        (builder.linear(x, &adapted(24)), "the down factor is [F32; 512], not 768 floats"),
+        (builder.linear(x, &with_lora(4)), "the rank is 4, not a multiple of 8"),
+        (builder.linear(x, &with_lora(24)), "the down factor is [F32; 512], not 768 floats"),
         (builder.sample(x), "select the output rows first"),
         (builder.attention([wide, x, x], &attention_layer()), "2 heads of 16 do not match"),
         (builder.attention([x; 3], &attention_layer()), "the cache is [F16; 4608]"),
@@ -137,19 +137,19 @@ fn operands_that_do_not_fit_are_refused_while_building() {
 #[test]
 fn a_batch_that_would_reach_outside_its_memory_is_refused() {
     let program = decoder(1).unwrap();
-    let validate = |spoil: fn(&mut Batch)| {
+    let validate = |corrupt: fn(&mut Batch)| {
         let mut batch = Batch::default();
         batch.push([1, 49, 3], 30, [&[3, 0][..]]);
         batch.adapters = vec![1, NO_ADAPTER, 0];
         let edits =
             batch.push_edits([3, 31].map(|token| LogitBias { token, amount: 1.0 }), Some(&[9]));
         batch.outputs.push(OutputRow { row: 2, edits, ..OutputRow::default() });
-        spoil(&mut batch);
+        corrupt(&mut batch);
         program.validate(LIMITS, &batch, &[])
     };
     validate(|_| {}).unwrap();
-    type Spoiler = (fn(&mut Batch), &'static str);
-    let spoilers: [Spoiler; 21] = [
+    type Corruption = (fn(&mut Batch), &'static str);
+    let corruptions: [Corruption; 21] = [
         (Batch::clear, "at least one row"),
         (|batch| batch.tokens[1] = 50, "token id 50 is outside the vocabulary of 50"),
         (|batch| (batch.tokens, batch.adapters) = (vec![0; 4], vec![]), "row 3 is in no sequence"),
@@ -172,8 +172,8 @@ fn a_batch_that_would_reach_outside_its_memory_is_refused() {
         (|batch| batch.outputs[0].row = 3, "output row 3 of 3"),
         (|batch| batch.outputs[0].sampling.temperature = f32::NAN, "the temperature"),
     ];
-    for (spoil, message) in spoilers {
-        let error = validate(spoil).unwrap_err().to_string();
+    for (corrupt, message) in corruptions {
+        let error = validate(corrupt).unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
     }
 }
@@ -210,7 +210,7 @@ fn draws_follow_the_softmax_of_what_the_filters_keep() {
 }
 
 #[test]
-fn ranking_reports_the_logits_as_they_were_before_processing() {
+fn top_log_probs_come_from_the_logits_before_processing() {
     let mut builder = Builder::new(Precision::Fast);
     let input = builder.input(4).unwrap();
     let logits = builder.select_outputs(input).unwrap();
@@ -233,13 +233,13 @@ fn ranking_reports_the_logits_as_they_were_before_processing() {
     }
 }
 
-/// The oracle, but it runs fused programs and multiplies every vector that it is given by `gain`.
-struct Twin {
+/// The oracle, but it runs fused programs and multiplies every vector that it is given by `vector_scale`.
+struct FusingOracle {
     oracle: Oracle,
-    gain: f32,
+    vector_scale: f32,
 }
 
-impl Device for Twin {
+impl Device for FusingOracle {
     fn caps(&self) -> &Caps {
         self.oracle.caps()
     }
@@ -268,14 +268,19 @@ impl Device for Twin {
         self.oracle.compile(&program.fused(), limits)
     }
     fn upload(&self, values: &[f32]) -> Result<Tensor> {
-        self.oracle.upload(&values.iter().map(|value| value * self.gain).collect::<Vec<_>>())
+        self.oracle
+            .upload(&values.iter().map(|value| value * self.vector_scale).collect::<Vec<_>>())
     }
 }
 
 #[test]
 fn fusion_keeps_results_and_conformance_notices_a_wrong_one() {
-    let failures = |gain, prefix| {
-        conformance::failures(Arc::new(Twin { oracle: Oracle::default(), gain }), prefix).unwrap()
+    let failures = |vector_scale, prefix| {
+        conformance::failures(
+            Arc::new(FusingOracle { oracle: Oracle::default(), vector_scale }),
+            prefix,
+        )
+        .unwrap()
     };
     for prefix in [
         "linear/fused/feed-forward/unlike",
@@ -290,7 +295,7 @@ fn fusion_keeps_results_and_conformance_notices_a_wrong_one() {
 }
 
 #[test]
-fn an_op_that_would_write_over_its_own_gain_is_refused() {
+fn an_op_that_would_overwrite_its_own_norm_weight_is_refused() {
     let (mut builder, norm) = (Builder::new(Precision::Fast), norm(WIDTH));
     let input = builder.input(WIDTH).unwrap();
     let normed = builder.norm(input, &norm).unwrap();

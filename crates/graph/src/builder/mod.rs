@@ -34,7 +34,7 @@ impl Builder {
         Self { program: Program { precision, state_groups, values, ops, inputs, outputs } }
     }
 
-    /// Goes on with a finished program.
+    /// Reopens a finished program, to append more ops.
     pub fn extending(program: Program) -> Self {
         Self { program }
     }
@@ -64,9 +64,9 @@ impl Builder {
 
     /// Rows of floats that are already on the device.
     pub fn tensor_input(&mut self, tensor: &Tensor, width: usize) -> Result<Value> {
-        ensure!(width > 0, "resident", "rows must not be empty");
+        ensure!(width > 0, "tensor input", "rows must not be empty");
         let value = self.floats(Rows::Tokens, width);
-        self.settle("resident", value, tensor).map(|()| value)
+        self.place_in_tensor("tensor input", value, tensor).map(|()| value)
     }
 
     /// Makes the op that computes `value` write it to `tensor`, where it stays after the step.
@@ -74,7 +74,7 @@ impl Builder {
         let unplaced = matches!(self.info("store", value)?.location, Location::Scratch);
         let computed = !self.program.inputs.contains(&value);
         ensure!(unplaced && computed, "store", "only an op's result can be stored, and only once");
-        self.settle("store", value, tensor)
+        self.place_in_tensor("store", value, tensor)
     }
 
     /// Sends `value` to the host after each step, and returns its index among the outputs.
@@ -94,16 +94,16 @@ impl Builder {
     /// RMS norm of each row.
     pub fn norm(&mut self, input: Value, norm: &Norm) -> Result<Value> {
         let (rows, width) = self.shape("norm", input)?;
-        vector("norm", "the gain", Some(&norm.weight), width)?;
+        check_vector("norm", "the norm weight", Some(&norm.weight), width)?;
         let output = self.floats(rows, width);
         self.push(Op::Norm { input, norm: norm.clone(), output }, output)
     }
 
-    /// `input weightᵀ + bias`, plus the low-rank term of each row's adapter.
+    /// `input weightᵀ + bias`, plus the LoRA term of each row's adapter.
     pub fn linear(&mut self, input: Value, projection: &Projection) -> Result<Value> {
         let (rows, width) = self.shape("linear", input)?;
         let height = projection.shape().rows;
-        product("linear", projection, Shape::matrix(height, width))?;
+        check_projection("linear", projection, Shape::matrix(height, width))?;
         let output = self.floats(rows, height);
         let (projections, epilogue) = (vec![projection.clone()], Epilogue::Separate(vec![output]));
         self.push(Op::Linear(Linear { input, norm: None, projections, epilogue }), output)
@@ -111,24 +111,24 @@ impl Builder {
 
     /// `activation(gate) * up`
     pub fn gate(&mut self, gate: Value, up: Value, activation: Activation) -> Result<Value> {
-        let output = self.like_both("gate", gate, up)?;
+        let output = self.output_like_both("gate", gate, up)?;
         self.push(Op::Gate { gate, up, activation, output }, output)
     }
 
     /// `base + scale * branch`
     pub fn add(&mut self, base: Value, branch: Value, scale: f32) -> Result<Value> {
-        let output = self.like_both("add", base, branch)?;
+        let output = self.output_like_both("add", base, branch)?;
         self.push(Op::Add { branch, residual: Residual { base, scale }, output }, output)
     }
 
     /// `softcap * tanh(input / softcap)`
     pub fn softcap(&mut self, input: Value, softcap: f32) -> Result<Value> {
         ensure!(is_softcap(softcap), "softcap", "the softcap is {softcap}, not a positive number");
-        let output = self.like_both("softcap", input, input)?;
+        let output = self.output_like_both("softcap", input, input)?;
         self.push(Op::Softcap { input, softcap, output }, output)
     }
 
-    /// Attention of the batch's sequences over their pages of the layer's cache.
+    /// Attention of the batch's sequences over their pages of the layer's KV cache.
     pub fn attention(&mut self, operands: [Value; 3], layer: &AttentionLayer) -> Result<Value> {
         const OP: &str = "attention";
         let Heads { query, key_value, dim } = layer.heads;
@@ -144,9 +144,9 @@ impl Builder {
         }
         ensure!(layer.softcap.is_none_or(is_softcap), OP, "the softcap is not a positive number");
         let pairs = layer.rope.pairs().next_multiple_of(4).clamp(4, dim / 2);
-        vector(OP, "the frequencies", Some(&layer.rope.frequencies), pairs)?;
+        check_vector(OP, "the frequencies", Some(&layer.rope.frequencies), pairs)?;
         for norm in [&layer.query_norm, &layer.key_norm].into_iter().flatten() {
-            vector(OP, "a head's gain", Some(&norm.weight), dim)?;
+            check_vector(OP, "a head's norm weight", Some(&norm.weight), dim)?;
         }
         let spec = KvCache::spec(layer.heads, layer.pages().max(1), self.program.precision);
         let KvCache { keys, values } = &layer.cache;
@@ -159,7 +159,7 @@ impl Builder {
         self.push(Op::Attention(Attention { queries, keys, values, layer, group, output }), output)
     }
 
-    /// Picks experts for each row. The router has one row for each expert.
+    /// Selects the top-k experts for each row. The router has one row for each expert.
     pub fn route(
         &mut self,
         input: Value,
@@ -169,12 +169,12 @@ impl Builder {
         const OP: &str = "route";
         let (rows, width) = self.shape(OP, input)?;
         let (count, top_k) = (router.shape().rows, routing.top_k);
-        unbiased(OP, router, Shape::matrix(count, width))?;
-        vector(OP, "the selection bias", routing.selection_bias.as_ref(), count)?;
-        let most = Routing::MAX_EXPERTS;
-        ensure!(count <= most, OP, "{count} experts are more than {most}");
-        let most = count.min(Routing::MAX_TOP_K);
-        ensure!((1..=most).contains(&top_k), OP, "top-k is {top_k}, not from 1 to {most}");
+        check_unbiased(OP, router, Shape::matrix(count, width))?;
+        check_vector(OP, "the selection bias", routing.selection_bias.as_ref(), count)?;
+        let max = Routing::MAX_EXPERTS;
+        ensure!(count <= max, OP, "{count} experts are more than {max}");
+        let max = count.min(Routing::MAX_TOP_K);
+        ensure!((1..=max).contains(&top_k), OP, "top-k is {top_k}, not from 1 to {max}");
 
         let experts = self.value(rows, top_k, Element::U32);
         let selection = ExpertSelection { experts, weights: self.floats(rows, top_k) };
@@ -201,12 +201,12 @@ impl Builder {
         });
         let stack = route.map_or(0, |route| route.router.shape().rows);
         let routed = stack > 0 && self.program[selection.weights].rows == rows;
-        ensure!(routed, OP, "the mixture does not come from routing these rows");
+        ensure!(routed, OP, "the selection does not come from routing these rows");
         let [gate, up, down] = stacks;
         let hidden = gate.shape().rows;
-        unbiased(OP, &gate, Shape { stack, rows: hidden, columns: width })?;
-        unbiased(OP, &up, gate.shape())?;
-        unbiased(OP, &down, Shape { stack, rows: width, columns: hidden })?;
+        check_unbiased(OP, &gate, Shape { stack, rows: hidden, columns: width })?;
+        check_unbiased(OP, &up, gate.shape())?;
+        check_unbiased(OP, &down, Shape { stack, rows: width, columns: hidden })?;
         let (first, second) = (&gate.weight, &up.weight);
         ensure!(first.format() == second.format(), OP, "{first:?} and {second:?} differ in format");
 
@@ -236,14 +236,15 @@ impl Builder {
         self.value(rows, width, Element::F32)
     }
 
-    fn like_both(&mut self, op: &'static str, first: Value, second: Value) -> Result<Value> {
+    fn output_like_both(&mut self, op: &'static str, first: Value, second: Value) -> Result<Value> {
         let (first, second) = (self.shape(op, first)?, self.shape(op, second)?);
         ensure!(first == second, op, "the operands are {first:?} and {second:?}");
         Ok(self.floats(first.0, first.1))
     }
 
-    /// One tensor holds at most one value, so that no op can read what it writes.
-    fn settle(&mut self, op: &'static str, value: Value, tensor: &Tensor) -> Result<()> {
+    /// Locates `value` in `tensor`. A tensor may hold only one value, so that no op can read what
+    /// it writes.
+    fn place_in_tensor(&mut self, op: &'static str, value: Value, tensor: &Tensor) -> Result<()> {
         let element = self.program[value].element;
         ensure!(tensor.spec().element == element, op, "{tensor:?} cannot hold {element:?}");
         let holds = |info: &ValueInfo| matches!(&info.location, Location::Tensor(location) if location.is(tensor));
@@ -271,19 +272,19 @@ fn is_softcap(softcap: f32) -> bool {
 }
 
 /// Checks a projection of an op whose kernels take no bias.
-fn unbiased(op: &'static str, projection: &Projection, shape: Shape) -> Result<()> {
+fn check_unbiased(op: &'static str, projection: &Projection, shape: Shape) -> Result<()> {
     ensure!(projection.bias.is_none(), op, "{:?} must have no bias", projection.weight);
-    product(op, projection, shape)
+    check_projection(op, projection, shape)
 }
 
-fn product(op: &'static str, projection: &Projection, shape: Shape) -> Result<()> {
+fn check_projection(op: &'static str, projection: &Projection, shape: Shape) -> Result<()> {
     let weight = &projection.weight;
     ensure!(weight.shape() == shape, op, "{weight:?} should be {shape}");
-    vector(op, "the bias", projection.bias.as_ref(), shape.rows)?;
-    factors(op, projection.lora.as_ref(), weight)
+    check_vector(op, "the bias", projection.bias.as_ref(), shape.rows)?;
+    check_lora(op, projection.lora.as_ref(), weight)
 }
 
-fn vector(op: &'static str, what: &str, tensor: Option<&Tensor>, len: usize) -> Result<()> {
+fn check_vector(op: &'static str, what: &str, tensor: Option<&Tensor>, len: usize) -> Result<()> {
     if let Some(tensor) = tensor {
         ensure!(
             tensor.spec() == TensorSpec::floats(len),
@@ -294,12 +295,12 @@ fn vector(op: &'static str, what: &str, tensor: Option<&Tensor>, len: usize) -> 
     Ok(())
 }
 
-pub(crate) fn factors(op: &'static str, lora: Option<&Lora>, weight: &Weight) -> Result<()> {
-    let Some(pool @ &Lora { rank, .. }) = lora else { return Ok(()) };
-    let (step, most, shape) = (Lora::RANK_STEP, Lora::MAX_RANK, weight.shape());
-    let padded = rank.is_multiple_of(step) && (step..=most).contains(&rank);
-    ensure!(padded, op, "the rank is {rank}, not a multiple of {step} up to {most}");
-    let vectors = pool.adapters(shape).max(1) * shape.stack * rank;
-    vector(op, "the down factor", Some(&pool.down), vectors * shape.columns)?;
-    vector(op, "the up factor", Some(&pool.up), vectors * shape.rows)
+pub(crate) fn check_lora(op: &'static str, lora: Option<&Lora>, weight: &Weight) -> Result<()> {
+    let Some(factors @ &Lora { rank, .. }) = lora else { return Ok(()) };
+    let (step, max, shape) = (Lora::RANK_STEP, Lora::MAX_RANK, weight.shape());
+    let padded = rank.is_multiple_of(step) && (step..=max).contains(&rank);
+    ensure!(padded, op, "the rank is {rank}, not a multiple of {step} up to {max}");
+    let vectors = factors.adapters(shape).max(1) * shape.stack * rank;
+    check_vector(op, "the down factor", Some(&factors.down), vectors * shape.columns)?;
+    check_vector(op, "the up factor", Some(&factors.up), vectors * shape.rows)
 }

@@ -34,18 +34,18 @@ impl Builder {
 
     /// The ids and log-probabilities of a [`Builder::sample`]'s token and of the likeliest ones.
     pub fn top_log_probs(&mut self, logits: Value, sampled: Value) -> Result<(Value, Value)> {
-        let vocabulary = self.vocabulary("rank", logits)?;
+        let vocabulary = self.vocabulary("top log-probabilities", logits)?;
         let drawn = self.program.ops.iter().any(|op| {
             matches!(*op, Op::Sample { logits, output }
                 if output == sampled && self.program[logits].width == vocabulary)
         });
-        ensure!(drawn, "rank", "the tokens were not sampled from this vocabulary");
+        ensure!(drawn, "top log-probabilities", "the tokens were not sampled from this vocabulary");
         let ids = self.value(Rows::Outputs, TOP_LOG_PROBS_WIDTH, Element::U32);
         let log_probs = self.floats(Rows::Outputs, TOP_LOG_PROBS_WIDTH);
         self.push(Op::TopLogProbs { logits, sampled, ids, log_probs }, (ids, log_probs))
     }
 
-    /// The width of logits, which must be those of output rows.
+    /// The vocabulary size, which is the width of `logits`. They must be in [`Rows::Outputs`].
     fn vocabulary(&self, op: &'static str, logits: Value) -> Result<usize> {
         let (rows, width) = self.shape(op, logits)?;
         ensure!(rows == Rows::Outputs, op, "select the output rows first");

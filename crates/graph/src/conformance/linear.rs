@@ -2,8 +2,8 @@
 
 use quantmill_quant::{Format, Packed, Shape};
 
-use super::trial::{Trial, whole_blocks};
-use super::{Rounding, Table};
+use super::harness::{Harness, whole_blocks};
+use super::{CaseList, Rounding};
 use crate::{Activation, Batch, Limits, Projection, Result};
 
 /// Token counts around the thresholds and tile sizes of all back ends.
@@ -12,11 +12,11 @@ const TOKEN_COUNTS: &[usize] = &[1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 12
 /// One for each family of kernels: matvec, small batch, full tiles.
 const FEW_COUNTS: &[usize] = &[1, 3, 12, 130];
 
-pub fn cases(table: &mut Table) {
+pub fn cases(table: &mut CaseList) {
     for &format in Format::ALL {
         // An odd number of blocks, and rows that end inside a tile.
         let shape = Shape::matrix(75, whole_blocks(format, 601));
-        let body = move |trial: &mut Trial| product(trial, format, shape, &[1, 7, 70], 1.0);
+        let body = move |harness: &mut Harness| matmul(harness, format, shape, &[1, 7, 70], 1.0);
         table.both(&format!("linear/{format}/{shape}"), Rounding::of(format), body);
     }
     let sized = [
@@ -31,13 +31,14 @@ pub fn cases(table: &mut Table) {
         (Format::Q4_0, Shape::matrix(70_001, 32), &[1, 9]),
     ];
     for (format, shape, counts) in sized {
-        let body = move |trial: &mut Trial| product(trial, format, shape, counts, 1.0);
+        let body = move |harness: &mut Harness| matmul(harness, format, shape, counts, 1.0);
         table.fast(&format!("linear/sizes/{format}/{shape}"), Rounding::of(format), body);
     }
-    for (name, spread) in [("huge", 3e5), ("tiny", 1e-7), ("zero", 0.0)] {
+    for (name, std_dev) in [("huge", 3e5), ("tiny", 1e-7), ("zero", 0.0)] {
         for format in [Format::Q4_K, Format::F16] {
             let shape = Shape::matrix(48, 512);
-            let body = move |trial: &mut Trial| product(trial, format, shape, FEW_COUNTS, spread);
+            let body =
+                move |harness: &mut Harness| matmul(harness, format, shape, FEW_COUNTS, std_dev);
             table.fast(&format!("linear/{name}-input/{format}"), Rounding::of(format), body);
         }
     }
@@ -53,140 +54,144 @@ pub fn cases(table: &mut Table) {
         (Format::Q6_K, 1e6),
     ] {
         let name = format!("linear/{}-weights/{format}", if size < 1.0 { "tiny" } else { "huge" });
-        table.fast(&name, Rounding::of(format), move |trial| sized_weights(trial, format, size));
+        table
+            .fast(&name, Rounding::of(format), move |harness| sized_weights(harness, format, size));
     }
     table.both("linear/int8-extremes", Rounding::Int8, int8_extremes);
-    table.both("linear/resident", Rounding::Int8, resident);
+    table.both("linear/resident", Rounding::Int8, tensor_to_tensor);
     table.both("linear/fused/three-formats", Rounding::Int8, three_formats);
-    for (name, formats, spread) in [
+    for (name, formats, std_dev) in [
         ("k-quants", [Format::Q4_K, Format::Q4_K, Format::Q6_K], 1.0),
         ("unlike-gate-and-up", [Format::Q8_0, Format::Q4_0, Format::Q5_1], 1.0),
         ("own-column-factors", [Format::Q8_2F; 3], 1.0),
         ("beyond-f16", [Format::BF16; 3], 1e3),
     ] {
-        let body = move |trial: &mut Trial| feed_forward(trial, formats, spread, Activation::Silu);
+        let body =
+            move |harness: &mut Harness| feed_forward(harness, formats, std_dev, Activation::Silu);
         table.both(&format!("linear/fused/feed-forward/{name}"), Rounding::of(formats[0]), body);
     }
-    // Gates of one format are fused, and others are not.
+    // Gate and up are fused only if they have the same format.
     for (name, up) in [("fused", Format::F16), ("apart", Format::F32)] {
         let formats = [Format::F16, up, Format::F16];
-        let body = move |trial: &mut Trial| feed_forward(trial, formats, 1.0, Activation::Gelu);
+        let body =
+            move |harness: &mut Harness| feed_forward(harness, formats, 1.0, Activation::Gelu);
         table.both(&format!("linear/gelu/{name}"), Rounding::Half, body);
     }
-    table.fast("linear/capped", Rounding::None, |trial| {
-        let mut builder = trial.builder();
+    table.fast("linear/capped", Rounding::None, |harness| {
+        let mut builder = harness.builder();
         let input = builder.input(300)?;
         let output = builder.softcap(input, 30.0)?;
         builder.output(output)?;
-        trial.map_rows(builder, &[1, 12], 40.0)
+        harness.map_rows(builder, &[1, 12], 40.0)
     });
 }
 
-/// Weights of about `size`: alone, and as the up projection of a gate whose own are ordinary.
-fn sized_weights(trial: &mut Trial, format: Format, size: f32) -> Result<()> {
+/// Tests weights of magnitude `size`, alone and as the up projection beside a gate projection of
+/// ordinary magnitude.
+fn sized_weights(harness: &mut Harness, format: Format, size: f32) -> Result<()> {
     let shape = Shape::matrix(256, 256);
-    let [gate, up] = [0.06, size].map(|spread| -> Result<_> {
-        let floats = trial.floats(shape.weights(), spread);
+    let [gate, up] = [0.06, size].map(|std_dev| -> Result<_> {
+        let floats = harness.floats(shape.weights(), std_dev);
         let weight = Packed::new("weight", Format::F32, shape, bytemuck::cast_slice(&floats))?;
-        Ok(Projection::of(trial.device.load(&weight.quantise(format)?)?))
+        Ok(Projection::of(harness.device.load(&weight.quantise(format)?)?))
     });
-    let (gate, up, mut builder) = (gate?, up?, trial.builder());
+    let (gate, up, mut builder) = (gate?, up?, harness.builder());
     let inputs = [builder.input(shape.columns)?, builder.input(shape.columns)?];
     let alone = builder.linear(inputs[0], &up)?;
     let (gate, up) = (builder.linear(inputs[1], &gate)?, builder.linear(inputs[1], &up)?);
     let gated = builder.gate(gate, up, Activation::Silu)?;
     builder.output(alone)?;
     builder.output(gated)?;
-    let mut compiled = trial.compile(builder, Limits::rows(12))?;
+    let mut compiled = harness.compile(builder, Limits::rows(12))?;
     [1, 12].into_iter().try_for_each(|rows| {
-        let input = trial.floats(rows * shape.columns, 1.0);
-        trial.step(&mut compiled, &Batch::of_rows(rows), &[&input, &input])
+        let input = harness.floats(rows * shape.columns, 1.0);
+        harness.step(&mut compiled, &Batch::of_rows(rows), &[&input, &input])
     })
 }
 
-fn product(
-    trial: &mut Trial,
+fn matmul(
+    harness: &mut Harness,
     format: Format,
     shape: Shape,
     counts: &[usize],
-    spread: f32,
+    std_dev: f32,
 ) -> Result<()> {
-    let projection = trial.projection(format, shape, false)?;
-    let mut builder = trial.builder();
+    let projection = harness.projection(format, shape, false)?;
+    let mut builder = harness.builder();
     let input = builder.input(shape.columns)?;
     let output = builder.linear(input, &projection)?;
     builder.output(output)?;
-    trial.map_rows(builder, counts, spread)
+    harness.map_rows(builder, counts, std_dev)
 }
 
 /// Codes of -128, -1 and 127 against full-scale activations: int8 kernels that saturate, or that
 /// negate -128, fail here.
-fn int8_extremes(trial: &mut Trial) -> Result<()> {
+fn int8_extremes(harness: &mut Harness) -> Result<()> {
     let shape = Shape::matrix(24, 128);
     let block = |code: i8| [0x00, 0x20].into_iter().chain([code as u8; 32]);
     let row = |row: usize| block([-128, -1, 127][row % 3]).cycle().take(34 * shape.columns / 32);
     let bytes: Vec<u8> = (0..shape.rows).flat_map(row).collect();
-    let weight = trial.device.load(&Packed::new("extremes", Format::Q8_0, shape, bytes)?)?;
-    let mut builder = trial.builder();
+    let weight = harness.device.load(&Packed::new("extremes", Format::Q8_0, shape, bytes)?)?;
+    let mut builder = harness.builder();
     let input = builder.input(shape.columns)?;
     let output = builder.linear(input, &Projection::of(weight))?;
     builder.output(output)?;
-    let mut compiled = trial.compile(builder, Limits::rows(40))?;
+    let mut compiled = harness.compile(builder, Limits::rows(40))?;
     for rows in [1, 2, 40] {
         let sign = |at: usize| if at / shape.columns % 2 == 1 { 1.0 } else { -1.0 };
         let input: Vec<f32> = (0..rows * shape.columns).map(sign).collect();
-        trial.step(&mut compiled, &Batch::of_rows(rows), &[&input])?;
+        harness.step(&mut compiled, &Batch::of_rows(rows), &[&input])?;
     }
     Ok(())
 }
 
 /// From one tensor to another. Rows past the step's must stay as they were.
-fn resident(trial: &mut Trial) -> Result<()> {
+fn tensor_to_tensor(harness: &mut Harness) -> Result<()> {
     let (capacity, shape) = (21, Shape::matrix(50, 96));
-    let projection = trial.projection(Format::Q8_0, shape, true)?;
-    let source = trial.tensor(capacity * shape.columns, 1.0)?;
-    let target = trial.tensor(capacity * shape.rows, 1.0)?;
-    let mut builder = trial.builder();
+    let projection = harness.projection(Format::Q8_0, shape, true)?;
+    let source = harness.tensor(capacity * shape.columns, 1.0)?;
+    let target = harness.tensor(capacity * shape.rows, 1.0)?;
+    let mut builder = harness.builder();
     let input = builder.tensor_input(&source, shape.columns)?;
     let output = builder.linear(input, &projection)?;
     builder.store(output, &target)?;
-    let mut compiled = trial.compile(builder, Limits::rows(64))?;
+    let mut compiled = harness.compile(builder, Limits::rows(64))?;
     for rows in [3, 11, capacity] {
-        trial.step(&mut compiled, &Batch::of_rows(rows), &[])?;
-        trial.observe(&target, shape.rows)?;
+        harness.step(&mut compiled, &Batch::of_rows(rows), &[])?;
+        harness.observe(&target, shape.rows)?;
     }
     Ok(())
 }
 
-fn three_formats(trial: &mut Trial) -> Result<()> {
+fn three_formats(harness: &mut Harness) -> Result<()> {
     let width = 512;
-    let norm = trial.norm(width)?;
-    let mut builder = trial.builder();
+    let norm = harness.norm(width)?;
+    let mut builder = harness.builder();
     let input = builder.input(width)?;
     let normed = builder.norm(input, &norm)?;
     for (format, rows) in [(Format::Q4_K, 300), (Format::Q8_2F, 64), (Format::Q6_K, 41)] {
-        let projection = trial.projection(format, Shape::matrix(rows, width), rows != 64)?;
+        let projection = harness.projection(format, Shape::matrix(rows, width), rows != 64)?;
         let output = builder.linear(normed, &projection)?;
         builder.output(output)?;
     }
-    trial.map_rows(builder, FEW_COUNTS, 2e5)
+    harness.map_rows(builder, FEW_COUNTS, 2e5)
 }
 
-/// Norm, gate, up, down and residual. `gain` scales the norm, and so the hidden values by its
-/// square.
+/// Norm, gate, up, down and residual. `norm_scale` scales the norm weight, and so the hidden values
+/// by its square.
 fn feed_forward(
-    trial: &mut Trial,
+    harness: &mut Harness,
     formats: [Format; 3],
-    gain: f32,
+    norm_scale: f32,
     activation: Activation,
 ) -> Result<()> {
     let (width, hidden) = (256, whole_blocks(formats[2], 280));
-    let mut norm = trial.norm(width)?;
-    norm.weight = trial.tensor(width, gain)?;
-    let gate = trial.projection(formats[0], Shape::matrix(hidden, width), true)?;
-    let up = trial.projection(formats[1], Shape::matrix(hidden, width), false)?;
-    let down = trial.projection(formats[2], Shape::matrix(width, hidden), true)?;
-    let mut builder = trial.builder();
+    let mut norm = harness.norm(width)?;
+    norm.weight = harness.tensor(width, norm_scale)?;
+    let gate = harness.projection(formats[0], Shape::matrix(hidden, width), true)?;
+    let up = harness.projection(formats[1], Shape::matrix(hidden, width), false)?;
+    let down = harness.projection(formats[2], Shape::matrix(width, hidden), true)?;
+    let mut builder = harness.builder();
     let input = builder.input(width)?;
     let normed = builder.norm(input, &norm)?;
     let (gate, up) = (builder.linear(normed, &gate)?, builder.linear(normed, &up)?);
@@ -194,5 +199,5 @@ fn feed_forward(
     let branch = builder.linear(hidden, &down)?;
     let output = builder.add(input, branch, 0.5)?;
     builder.output(output)?;
-    trial.map_rows(builder, FEW_COUNTS, 0.3)
+    harness.map_rows(builder, FEW_COUNTS, 0.3)
 }

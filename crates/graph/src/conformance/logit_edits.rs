@@ -1,50 +1,50 @@
-//! Biases and masks before sampling, and the ranking of tokens after it.
+//! Logit biases and masks before sampling, and top log-probabilities after it.
 
-use super::trial::Trial;
-use super::{Rounding, Table};
+use super::harness::Harness;
+use super::{CaseList, Rounding};
 use crate::{Batch, Limits, LogitBias, LogitEdits, OutputRow, Result, Sampling};
 
 const ROWS: usize = 12;
 
-pub fn cases(table: &mut Table) {
+pub fn cases(table: &mut CaseList) {
     for vocabulary in [7, 64, 50_001] {
-        let body = move |trial: &mut Trial| biased(trial, vocabulary);
+        let body = move |harness: &mut Harness| biased(harness, vocabulary);
         table.fast(&format!("sample/biased/{vocabulary}"), Rounding::None, body);
-        let body = move |trial: &mut Trial| processed_and_ranked(trial, vocabulary);
+        let body = move |harness: &mut Harness| processed_with_top_log_probs(harness, vocabulary);
         table.fast(&format!("sample/processed-and-ranked/{vocabulary}"), Rounding::None, body);
     }
 }
 
-/// None for some rows, and as many as are allowed for others.
-fn biases(trial: &mut Trial, row: usize, vocabulary: usize) -> Vec<LogitBias> {
+/// A row's biases: none, a few, or as many as are allowed.
+fn biases(harness: &mut Harness, row: usize, vocabulary: usize) -> Vec<LogitBias> {
     let count = [0, 3, LogitEdits::MAX_REQUEST_BIASES][row % 3];
-    let mut tokens = trial.rng.choose_multiple(0..vocabulary as u32, count);
+    let mut tokens = harness.rng.choose_multiple(0..vocabulary as u32, count);
     tokens.sort_unstable();
     tokens
         .into_iter()
-        .map(|token| LogitBias { token, amount: trial.rng.i8(-9..9).into() })
+        .map(|token| LogitBias { token, amount: harness.rng.i8(-9..9).into() })
         .collect()
 }
 
-/// The logits themselves, which a mask would drown.
-fn biased(trial: &mut Trial, vocabulary: usize) -> Result<()> {
-    let mut builder = trial.builder();
+/// Compares the processed logits. It has no mask, whose huge values would hide any error.
+fn biased(harness: &mut Harness, vocabulary: usize) -> Result<()> {
+    let mut builder = harness.builder();
     let input = builder.input(vocabulary)?;
     let logits = builder.select_outputs(input)?;
     let processed = builder.process_logits(logits)?;
     builder.output(processed)?;
-    let mut compiled = trial.compile(builder, Limits { outputs: ROWS, ..Limits::rows(ROWS) })?;
+    let mut compiled = harness.compile(builder, Limits { outputs: ROWS, ..Limits::rows(ROWS) })?;
     let mut batch = Batch::of_rows(ROWS);
     for row in 0..ROWS {
-        let edits = batch.push_edits(biases(trial, row, vocabulary), None);
+        let edits = batch.push_edits(biases(harness, row, vocabulary), None);
         batch.outputs.push(OutputRow { row, edits, ..OutputRow::default() });
     }
-    let logits = trial.floats(ROWS * vocabulary, 1.0);
-    trial.step(&mut compiled, &batch, &[&logits])
+    let logits = harness.floats(ROWS * vocabulary, 1.0);
+    harness.step(&mut compiled, &batch, &[&logits])
 }
 
-fn processed_and_ranked(trial: &mut Trial, vocabulary: usize) -> Result<()> {
-    let mut builder = trial.builder();
+fn processed_with_top_log_probs(harness: &mut Harness, vocabulary: usize) -> Result<()> {
+    let mut builder = harness.builder();
     let input = builder.input(vocabulary)?;
     let logits = builder.select_outputs(input)?;
     let processed = builder.process_logits(logits)?;
@@ -53,10 +53,10 @@ fn processed_and_ranked(trial: &mut Trial, vocabulary: usize) -> Result<()> {
     for value in [sampled, ids, log_probs] {
         builder.output(value)?;
     }
-    let mut compiled = trial.compile(builder, Limits { outputs: ROWS, ..Limits::rows(ROWS) })?;
+    let mut compiled = harness.compile(builder, Limits { outputs: ROWS, ..Limits::rows(ROWS) })?;
 
     // On a coarse grid, logits tie often and are otherwise too far apart for rounding to reorder.
-    let logits = trial.floats(ROWS * vocabulary, 3.0);
+    let logits = harness.floats(ROWS * vocabulary, 3.0);
     let mut logits: Vec<_> = logits.iter().map(|x| (x * 4.0).round() / 4.0 + 50.125).collect();
     logits[vocabulary + 5] = f32::NAN;
     let warm = Sampling { temperature: 0.8, ..Sampling::default() };
@@ -64,9 +64,9 @@ fn processed_and_ranked(trial: &mut Trial, vocabulary: usize) -> Result<()> {
     for sampling in [Sampling::default(), warm, filtered, Sampling { temperature: 1e-30, ..warm }] {
         let mut batch = Batch::of_rows(ROWS);
         for row in 0..ROWS {
-            let mask = mask(trial, row, vocabulary);
-            let edits = batch.push_edits(biases(trial, row, vocabulary), mask.as_deref());
-            let sampling = Sampling { seed: trial.rng.u32(..), ..sampling };
+            let mask = mask(harness, row, vocabulary);
+            let edits = batch.push_edits(biases(harness, row, vocabulary), mask.as_deref());
+            let sampling = Sampling { seed: harness.rng.u32(..), ..sampling };
             batch.outputs.push(OutputRow {
                 row,
                 sampling,
@@ -75,18 +75,18 @@ fn processed_and_ranked(trial: &mut Trial, vocabulary: usize) -> Result<()> {
                 target: 0,
             });
         }
-        trial.step(&mut compiled, &batch, &[&logits])?;
+        harness.step(&mut compiled, &batch, &[&logits])?;
     }
     // A step that asks for nothing, after steps that did.
     let outputs = (0..3).map(|row| OutputRow { row, ..OutputRow::default() }).collect();
-    trial.step(&mut compiled, &Batch { outputs, ..Batch::of_rows(ROWS) }, &[&logits])
+    harness.step(&mut compiled, &Batch { outputs, ..Batch::of_rows(ROWS) }, &[&logits])
 }
 
 /// No mask, or one that allows the last token and with it none, a few or half of the others.
-fn mask(trial: &mut Trial, row: usize, vocabulary: usize) -> Option<Vec<u32>> {
+fn mask(harness: &mut Harness, row: usize, vocabulary: usize) -> Option<Vec<u32>> {
     let others = [None, Some(0), Some(3), Some(vocabulary / 2)][row % 4]?;
     let mut words = vec![0; LogitEdits::mask_words(vocabulary)];
-    for token in (0..others).map(|_| trial.rng.usize(..vocabulary)).chain([vocabulary - 1]) {
+    for token in (0..others).map(|_| harness.rng.usize(..vocabulary)).chain([vocabulary - 1]) {
         words[token / 32] |= 1 << (token % 32);
     }
     Some(words)

@@ -2,6 +2,7 @@
 
 mod attention;
 mod experts;
+mod harness;
 mod images;
 mod linear;
 mod logit_edits;
@@ -9,14 +10,13 @@ mod lora;
 mod observation;
 mod rows;
 mod sampling;
-mod trial;
 
 use std::fmt;
 use std::sync::Arc;
 
 use crate::{Caps, Device, Oracle, Precision, Result};
+use harness::Harness;
 use observation::Observation;
-use trial::Trial;
 
 /// Runs a case on a device. The flag asks it to run each step twice.
 type Body = dyn Fn(&Arc<dyn Device>, bool) -> Result<Vec<Observation>> + Send + Sync;
@@ -31,7 +31,7 @@ pub struct Case {
     body: Arc<Body>,
 }
 
-/// What a case may lose in fast precision.
+/// The rounding that a case is allowed in fast precision, which sets its tolerance.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rounding {
     /// Nothing beyond f32's own rounding.
@@ -75,7 +75,7 @@ impl fmt::Display for Verdict {
     }
 }
 
-/// What the oracle makes of a case. One serves every path of every device.
+/// The oracle's results for a case. They can be reused for every path of every device.
 pub struct Expected(Vec<Observation>);
 
 impl Case {
@@ -124,7 +124,7 @@ impl Case {
 
 /// Every case.
 pub fn cases() -> Vec<Case> {
-    let mut table = Table(vec![]);
+    let mut table = CaseList(vec![]);
     rows::cases(&mut table);
     linear::cases(&mut table);
     attention::cases(&mut table);
@@ -142,22 +142,22 @@ pub fn failures(device: Arc<dyn Device>, prefix: &str) -> Result<Vec<String>> {
     failures_within(device, prefix, |_| Coverage::EveryPath)
 }
 
-/// Where a case is to run.
+/// Which of a device's kernel paths a case runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coverage {
-    /// On the device's own path and on each lesser one.
+    /// On the device's default path and on each fallback path.
     EveryPath,
-    /// On the device's own.
+    /// On the default path only.
     OwnPath,
     /// Nowhere.
     NoPath,
 }
 
-/// The same for a device that is too slow to run every case everywhere.
+/// Like [`failures`], for a device that is too slow to run every case on every path.
 pub fn failures_within(
     device: Arc<dyn Device>,
     prefix: &str,
-    reach: impl Fn(&Case) -> Coverage,
+    coverage: impl Fn(&Case) -> Coverage,
 ) -> Result<Vec<String>> {
     let mut paths = device.fallback_paths()?;
     paths.insert(0, device);
@@ -167,9 +167,9 @@ pub fn failures_within(
         return Ok(vec![format!("no case starts with `{prefix}`")]);
     }
     let mut failures = vec![];
-    for case in selected.into_iter().filter(|case| reach(case) != Coverage::NoPath) {
+    for case in selected.into_iter().filter(|case| coverage(case) != Coverage::NoPath) {
         let expected = case.expected()?;
-        for path in if reach(&case) == Coverage::OwnPath { &paths[..1] } else { &paths } {
+        for path in if coverage(&case) == Coverage::OwnPath { &paths[..1] } else { &paths } {
             let problem = match case.check(path, &expected) {
                 Ok(verdict) if verdict.passed() => continue,
                 Ok(verdict) => verdict.to_string(),
@@ -181,38 +181,44 @@ pub fn failures_within(
     Ok(failures)
 }
 
-type TrialBody = dyn Fn(&mut Trial) -> Result<()> + Send + Sync;
+type HarnessBody = dyn Fn(&mut Harness) -> Result<()> + Send + Sync;
 
-struct Table(Vec<Case>);
+struct CaseList(Vec<Case>);
 
-impl Table {
+impl CaseList {
     /// Adds a case in both precisions.
     fn both(
         &mut self,
         name: &str,
         rounding: Rounding,
-        body: impl Fn(&mut Trial) -> Result<()> + Send + Sync + 'static,
+        body: impl Fn(&mut Harness) -> Result<()> + Send + Sync + 'static,
     ) {
-        let body: Arc<TrialBody> = Arc::new(body);
+        let body: Arc<HarnessBody> = Arc::new(body);
         self.add(format!("{name}/fast"), Precision::Fast, rounding, Arc::clone(&body));
         self.add(format!("{name}/exact"), Precision::Exact, rounding, body);
     }
 
-    /// Adds a case in fast precision alone: one that is there for a tile size or a threshold, or
-    /// whose ops take no notice of precision.
+    /// Adds a case in fast precision only. This is for cases that probe a tile size or a threshold,
+    /// and for ops that ignore the precision.
     fn fast(
         &mut self,
         name: &str,
         rounding: Rounding,
-        body: impl Fn(&mut Trial) -> Result<()> + Send + Sync + 'static,
+        body: impl Fn(&mut Harness) -> Result<()> + Send + Sync + 'static,
     ) {
         self.add(format!("{name}/fast"), Precision::Fast, rounding, Arc::new(body));
     }
 
-    fn add(&mut self, name: String, precision: Precision, rounding: Rounding, run: Arc<TrialBody>) {
+    fn add(
+        &mut self,
+        name: String,
+        precision: Precision,
+        rounding: Rounding,
+        run: Arc<HarnessBody>,
+    ) {
         let body = move |device: &Arc<dyn Device>, repeat| {
-            let mut trial = Trial::new(device.as_ref(), precision, repeat);
-            run(&mut trial).map(|()| trial.into_observations())
+            let mut harness = Harness::new(device.as_ref(), precision, repeat);
+            run(&mut harness).map(|()| harness.into_observations())
         };
         self.0.push(Case { name, precision, rounding, body: Arc::new(body) });
     }

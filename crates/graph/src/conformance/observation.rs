@@ -33,10 +33,10 @@ impl Observation {
 }
 
 fn worst_row(found: &[f32], expected: &[f32], width: usize) -> f64 {
-    let least_size = if width < WIDE_ROW { rms(expected.iter().copied()) } else { 0.0 };
+    let min_norm = if width < WIDE_ROW { rms(expected.iter().copied()) } else { 0.0 };
     let errors = found.chunks(width).zip(expected.chunks(width)).map(|(found, expected)| {
         let difference = rms(found.iter().zip(expected).map(|(found, expected)| found - expected));
-        let size = rms(expected.iter().copied()).max(least_size).max(f64::MIN_POSITIVE);
+        let size = rms(expected.iter().copied()).max(min_norm).max(f64::MIN_POSITIVE);
         if difference.is_nan() { f64::INFINITY } else { difference / size }
     });
     errors.fold(0.0, f64::max)

@@ -2,37 +2,39 @@
 
 use quantmill_quant::{Format, Shape};
 
-use super::trial::{Trial, whole_blocks};
-use super::{Rounding, Table};
+use super::harness::{Harness, whole_blocks};
+use super::{CaseList, Rounding};
 use crate::{Activation, Batch, Element, Limits, OutputRow, PREVIOUS_OUTPUT, Result, TensorSpec};
 
-pub fn cases(table: &mut Table) {
+pub fn cases(table: &mut CaseList) {
     for &format in Format::ALL {
-        table.fast(&format!("embed/{format}"), Rounding::None, move |trial| embed(trial, format));
+        table.fast(&format!("embed/{format}"), Rounding::None, move |harness| {
+            embed(harness, format)
+        });
     }
     for width in [1, 67, 576, 4100] {
         let name = format!("rows/elementwise/{width}");
-        table.fast(&name, Rounding::None, move |trial| elementwise(trial, width));
+        table.fast(&name, Rounding::None, move |harness| elementwise(harness, width));
     }
     table.fast("rows/select", Rounding::None, select);
     table.fast("rows/feedback", Rounding::None, feedback);
 }
 
-fn embed(trial: &mut Trial, format: Format) -> Result<()> {
-    let table = trial.weight(format, Shape::matrix(37, whole_blocks(format, 331)))?;
-    let mut builder = trial.builder();
+fn embed(harness: &mut Harness, format: Format) -> Result<()> {
+    let table = harness.weight(format, Shape::matrix(37, whole_blocks(format, 331)))?;
+    let mut builder = harness.builder();
     let rows = builder.embed(&table, 1.5)?;
     builder.output(rows)?;
-    let mut compiled = trial.compile(builder, Limits::rows(40))?;
+    let mut compiled = harness.compile(builder, Limits::rows(40))?;
     for tokens in [vec![36], (0..37).rev().chain([5, 5]).collect()] {
-        trial.step(&mut compiled, &Batch { tokens, ..Batch::default() }, &[])?;
+        harness.step(&mut compiled, &Batch { tokens, ..Batch::default() }, &[])?;
     }
     Ok(())
 }
 
-fn elementwise(trial: &mut Trial, width: usize) -> Result<()> {
-    let norm = trial.norm(width)?;
-    let mut builder = trial.builder();
+fn elementwise(harness: &mut Harness, width: usize) -> Result<()> {
+    let norm = harness.norm(width)?;
+    let mut builder = harness.builder();
     let input = builder.input(width)?;
     let normed = builder.norm(input, &norm)?;
     let gated = builder.gate(input, normed, Activation::Silu)?;
@@ -41,26 +43,26 @@ fn elementwise(trial: &mut Trial, width: usize) -> Result<()> {
         builder.output(value)?;
     }
     // Wide enough that exp(-x) overflows in the gate.
-    trial.map_rows(builder, &[1, 19], 40.0)
+    harness.map_rows(builder, &[1, 19], 40.0)
 }
 
-fn select(trial: &mut Trial) -> Result<()> {
+fn select(harness: &mut Harness) -> Result<()> {
     let (rows, width) = (9, 70);
-    let mut builder = trial.builder();
+    let mut builder = harness.builder();
     let input = builder.input(width)?;
     let selected = builder.select_outputs(input)?;
     builder.output(selected)?;
-    let mut compiled = trial.compile(builder, Limits { outputs: 4, ..Limits::rows(rows) })?;
-    let input = trial.floats(rows * width, 1.0);
+    let mut compiled = harness.compile(builder, Limits { outputs: 4, ..Limits::rows(rows) })?;
+    let input = harness.floats(rows * width, 1.0);
     for wanted in [&[8][..], &[], &[3, 0, 3]] {
         let outputs = wanted.iter().map(|&row| OutputRow { row, ..OutputRow::default() }).collect();
-        trial.step(&mut compiled, &Batch { outputs, ..Batch::of_rows(rows) }, &[&input])?;
+        harness.step(&mut compiled, &Batch { outputs, ..Batch::of_rows(rows) }, &[&input])?;
     }
     Ok(())
 }
 
 /// Steps that are submitted ahead, each with tokens that the step before is yet to sample.
-fn feedback(trial: &mut Trial) -> Result<()> {
+fn feedback(harness: &mut Harness) -> Result<()> {
     let (vocabulary, outputs) = (64, 12);
     // The row of token t is largest at 5t + 3. That of token 9 is NaN, so it samples no token.
     let logit = |at: usize| match (at / vocabulary, at % vocabulary) {
@@ -68,13 +70,13 @@ fn feedback(trial: &mut Trial) -> Result<()> {
         (token, next) => f32::from(u8::from(next == (5 * token + 3) % vocabulary)),
     };
     let table =
-        trial.matrix(vocabulary, &Vec::from_iter((0..vocabulary * vocabulary).map(logit)))?;
-    let mut builder = trial.builder();
+        harness.matrix(vocabulary, &Vec::from_iter((0..vocabulary * vocabulary).map(logit)))?;
+    let mut builder = harness.builder();
     let rows = builder.embed(&table, 1.0)?;
     let logits = builder.select_outputs(rows)?;
     let sampled = builder.sample(logits)?;
     builder.output(sampled)?;
-    let kept = trial.device.alloc(TensorSpec { element: Element::U32, len: outputs })?;
+    let kept = harness.device.alloc(TensorSpec { element: Element::U32, len: outputs })?;
     let program = builder.finish().with_feedback(&kept)?;
 
     let batch = |tokens: Vec<u32>| {
@@ -91,5 +93,5 @@ fn feedback(trial: &mut Trial) -> Result<()> {
         batch(vec![earlier(0)]),
         batch(vec![earlier(0)]),
     ];
-    trial.pipeline(&program, Limits { outputs, ..Limits::rows(outputs) }, &batches)
+    harness.pipeline(&program, Limits { outputs, ..Limits::rows(outputs) }, &batches)
 }

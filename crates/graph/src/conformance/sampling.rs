@@ -1,12 +1,12 @@
 //! Sampling and log-probabilities. Ids must equal the oracle's.
 
-use super::trial::{Compiled, Trial};
-use super::{Rounding, Table};
+use super::harness::{CompiledProgram, Harness};
+use super::{CaseList, Rounding};
 use crate::{Batch, Limits, OutputRow, Result, Sampling};
 
 const ROWS: usize = 12;
 
-pub fn cases(table: &mut Table) {
+pub fn cases(table: &mut CaseList) {
     let greedy = Sampling::default();
     let warm = Sampling { temperature: 0.8, ..greedy };
     let settings = [
@@ -23,62 +23,64 @@ pub fn cases(table: &mut Table) {
     ];
     for (name, sampling) in settings {
         for vocabulary in [37, 50_001] {
-            let body = move |trial: &mut Trial| sample(trial, vocabulary, sampling);
+            let body = move |harness: &mut Harness| sample(harness, vocabulary, sampling);
             table.fast(&format!("sample/{name}/{vocabulary}"), Rounding::None, body);
         }
     }
-    table.fast("sample/non-finite", Rounding::None, move |trial| non_finite(trial, [greedy, warm]));
+    table.fast("sample/non-finite", Rounding::None, move |harness| {
+        non_finite(harness, [greedy, warm])
+    });
     for vocabulary in [3, 40_004, 50_001] {
-        let body = move |trial: &mut Trial| log_prob(trial, vocabulary);
+        let body = move |harness: &mut Harness| log_prob(harness, vocabulary);
         table.fast(&format!("sample/log-prob/{vocabulary}"), Rounding::None, body);
     }
 }
 
-fn compile(trial: &mut Trial, vocabulary: usize, sampled: bool) -> Result<Compiled> {
-    let mut builder = trial.builder();
+fn compile(harness: &mut Harness, vocabulary: usize, sampled: bool) -> Result<CompiledProgram> {
+    let mut builder = harness.builder();
     let input = builder.input(vocabulary)?;
     let logits = builder.select_outputs(input)?;
     let result = if sampled { builder.sample(logits)? } else { builder.log_prob(logits)? };
     builder.output(result)?;
-    trial.compile(builder, Limits { outputs: ROWS, ..Limits::rows(ROWS) })
+    harness.compile(builder, Limits { outputs: ROWS, ..Limits::rows(ROWS) })
 }
 
 fn batch(output: impl FnMut(usize) -> OutputRow) -> Batch {
     Batch { outputs: (0..ROWS).map(output).collect(), ..Batch::of_rows(ROWS) }
 }
 
-fn sample(trial: &mut Trial, vocabulary: usize, sampling: Sampling) -> Result<()> {
-    let mut compiled = compile(trial, vocabulary, true)?;
+fn sample(harness: &mut Harness, vocabulary: usize, sampling: Sampling) -> Result<()> {
+    let mut compiled = compile(harness, vocabulary, true)?;
     // Logits on a coarse grid tie often, and are otherwise too far apart for rounding to reorder.
-    let logits = trial.floats(ROWS * vocabulary, 3.0);
+    let logits = harness.floats(ROWS * vocabulary, 3.0);
     let logits: Vec<_> = logits.iter().map(|logit| (logit * 4.0).round() / 4.0 + 0.125).collect();
     let batch = batch(|row| {
-        let sampling = Sampling { seed: trial.rng.u32(..), ..sampling };
+        let sampling = Sampling { seed: harness.rng.u32(..), ..sampling };
         OutputRow { row, sampling, ..OutputRow::default() }
     });
-    trial.step(&mut compiled, &batch, &[&logits])
+    harness.step(&mut compiled, &batch, &[&logits])
 }
 
-fn non_finite(trial: &mut Trial, settings: [Sampling; 2]) -> Result<()> {
+fn non_finite(harness: &mut Harness, settings: [Sampling; 2]) -> Result<()> {
     let vocabulary = 3000;
-    let mut compiled = compile(trial, vocabulary, true)?;
-    let mut logits = trial.floats(ROWS * vocabulary, 3.0);
-    let spoilers = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY].into_iter().cycle();
-    for (row, spoiler) in logits.chunks_mut(vocabulary).take(6).zip(spoilers) {
-        row[trial.rng.usize(..vocabulary)] = spoiler;
+    let mut compiled = compile(harness, vocabulary, true)?;
+    let mut logits = harness.floats(ROWS * vocabulary, 3.0);
+    let non_finite_values = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY].into_iter().cycle();
+    for (row, value) in logits.chunks_mut(vocabulary).take(6).zip(non_finite_values) {
+        row[harness.rng.usize(..vocabulary)] = value;
     }
     let batch = batch(|row| OutputRow { row, sampling: settings[row % 2], ..OutputRow::default() });
-    trial.step(&mut compiled, &batch, &[&logits])
+    harness.step(&mut compiled, &batch, &[&logits])
 }
 
-fn log_prob(trial: &mut Trial, vocabulary: usize) -> Result<()> {
-    let mut compiled = compile(trial, vocabulary, false)?;
-    // Far from 0, where a softmax that skips the maximum overflows.
-    let logits: Vec<_> = trial.floats(ROWS * vocabulary, 4.0).iter().map(|x| x + 100.0).collect();
+fn log_prob(harness: &mut Harness, vocabulary: usize) -> Result<()> {
+    let mut compiled = compile(harness, vocabulary, false)?;
+    // The logits are far from 0, so a softmax that does not subtract the maximum overflows.
+    let logits: Vec<_> = harness.floats(ROWS * vocabulary, 4.0).iter().map(|x| x + 100.0).collect();
     let batch = batch(|row| OutputRow {
         row,
-        target: trial.rng.u32(..vocabulary as u32),
+        target: harness.rng.u32(..vocabulary as u32),
         ..OutputRow::default()
     });
-    trial.step(&mut compiled, &batch, &[&logits])
+    harness.step(&mut compiled, &batch, &[&logits])
 }

@@ -1,16 +1,18 @@
 //! Attention, one row and one head at a time. A page holds its positions' rows in order.
 
-use super::Cells;
-use super::step::{Step, normalise, softcapped, softmax};
+use super::TensorData;
+use super::step::{Evaluator, rms_norm, softcapped, softmax};
 use crate::{Attention, KvCache, PAGE_TOKENS, Result};
 
-pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
-    let (layer, batch) = (&op.layer, step.batch);
+pub fn attend(evaluator: &Evaluator, op: &Attention) -> Result<Vec<f64>> {
+    let (layer, batch) = (&op.layer, evaluator.batch);
     let dim = layer.heads.dim;
     let (query_width, key_width) = (layer.heads.query * dim, layer.heads.key_value * dim);
-    let (mut queries, mut keys) = (step.cells(op.queries).to_vec(), step.cells(op.keys).to_vec());
-    let frequencies = Cells::copy_of(&layer.rope.frequencies)?;
-    let caches = (layer.cache.keys.storage::<Cells>()?, layer.cache.values.storage::<Cells>()?);
+    let (mut queries, mut keys) =
+        (evaluator.data(op.queries).to_vec(), evaluator.data(op.keys).to_vec());
+    let frequencies = TensorData::copy_of(&layer.rope.frequencies)?;
+    let caches =
+        (layer.cache.keys.storage::<TensorData>()?, layer.cache.values.storage::<TensorData>()?);
     let (mut cached_keys, mut cached_values) = (caches.0.lock(), caches.1.lock());
 
     let page_len = KvCache::page_len(layer.heads, layer.cache.keys.spec().element);
@@ -26,15 +28,15 @@ pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
             let key = &mut keys[row * key_width..][..key_width];
             for (heads, norm) in [(&mut *query, &layer.query_norm), (&mut *key, &layer.key_norm)] {
                 let norm_if = |due: bool| norm.as_ref().filter(|_| due);
-                let normed = normalise(heads, norm_if(!layer.norm_after_rope))?;
+                let normed = rms_norm(heads, norm_if(!layer.norm_after_rope))?;
                 heads.copy_from_slice(&normed);
                 for head in heads.chunks_mut(dim) {
                     rotate(head, position, &frequencies, layer.rope.magnitude.into());
                 }
-                let normed = normalise(heads, norm_if(layer.norm_after_rope))?;
+                let normed = rms_norm(heads, norm_if(layer.norm_after_rope))?;
                 heads.copy_from_slice(&normed);
             }
-            let value = &step.cells(op.values)[row * key_width..][..key_width];
+            let value = &evaluator.data(op.values)[row * key_width..][..key_width];
             cached_keys[slot(position)..][..key_width].copy_from_slice(key);
             cached_values[slot(position)..][..key_width].copy_from_slice(value);
 
@@ -48,10 +50,10 @@ pub fn attend(step: &Step, op: &Attention) -> Result<Vec<f64>> {
                     let score = dot * f64::from(layer.scale);
                     layer.softcap.map_or(score, |softcap| softcapped(score, softcap))
                 };
-                let shares = softmax(&starts.iter().map(score).collect::<Vec<_>>());
+                let probabilities = softmax(&starts.iter().map(score).collect::<Vec<_>>());
                 output.extend((0..dim).map(|i| -> f64 {
-                    let terms = starts.iter().zip(&shares);
-                    terms.map(|(start, share)| share * cached_values[start + i]).sum()
+                    let terms = starts.iter().zip(&probabilities);
+                    terms.map(|(start, probability)| probability * cached_values[start + i]).sum()
                 }));
             }
         }

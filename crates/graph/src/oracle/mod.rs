@@ -16,7 +16,7 @@ use crate::{
     Batch, Caps, ConvWindow, Device, Element, Error, Executable, Limits, Precision, Program,
     Result, Tensor, TensorSpec, Value, Weight,
 };
-use step::Step;
+use step::Evaluator;
 
 /// The reference that every back end is checked against. It is far too slow for real models.
 #[derive(Debug)]
@@ -42,10 +42,10 @@ impl Default for Oracle {
     }
 }
 
-/// A tensor's elements, widened.
-struct Cells(Mutex<Vec<f64>>);
+/// A tensor's elements, widened to f64.
+struct TensorData(Mutex<Vec<f64>>);
 
-impl Cells {
+impl TensorData {
     fn lock(&self) -> MutexGuard<'_, Vec<f64>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -82,15 +82,15 @@ impl Device for Oracle {
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
         self.caps.check_tensor_size(spec)?;
-        Ok(Tensor::new(spec, Cells(Mutex::new(vec![0.0; spec.len]))))
+        Ok(Tensor::new(spec, TensorData(Mutex::new(vec![0.0; spec.len]))))
     }
 
     fn write(&self, tensor: &Tensor, offset: usize, bytes: &[u8]) -> Result<()> {
         tensor.check_range(offset, bytes.len())?;
-        let (cells, element) = (tensor.storage::<Cells>()?, tensor.spec().element);
+        let (data, element) = (tensor.storage::<TensorData>()?, tensor.spec().element);
         let size = element.bytes();
-        for (cell, bytes) in cells.lock()[offset / size..].iter_mut().zip(bytes.chunks(size)) {
-            *cell = match element {
+        for (number, bytes) in data.lock()[offset / size..].iter_mut().zip(bytes.chunks(size)) {
+            *number = match element {
                 Element::F32 => bytemuck::pod_read_unaligned::<f32>(bytes).into(),
                 Element::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).into(),
                 Element::U32 => bytemuck::pod_read_unaligned::<u32>(bytes).into(),
@@ -101,10 +101,10 @@ impl Device for Oracle {
 
     fn read(&self, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()> {
         tensor.check_range(offset, bytes.len())?;
-        let (cells, element) = (tensor.storage::<Cells>()?, tensor.spec().element);
+        let (data, element) = (tensor.storage::<TensorData>()?, tensor.spec().element);
         let size = element.bytes();
-        for (&cell, bytes) in cells.lock()[offset / size..].iter().zip(bytes.chunks_mut(size)) {
-            bytes.copy_from_slice(&narrow(cell, element).to_le_bytes()[..size]);
+        for (&number, bytes) in data.lock()[offset / size..].iter().zip(bytes.chunks_mut(size)) {
+            bytes.copy_from_slice(&narrow(number, element).to_le_bytes()[..size]);
         }
         Ok(())
     }
@@ -120,12 +120,12 @@ impl Device for Oracle {
     }
 }
 
-/// The bits of a cell as its element type.
-fn narrow(cell: f64, element: Element) -> u32 {
+/// The bits of a number, converted to the given element type.
+fn narrow(number: f64, element: Element) -> u32 {
     match element {
-        Element::F32 => (cell as f32).to_bits(),
-        Element::F16 => f16::from_f64(cell).to_bits().into(),
-        Element::U32 => cell as u32,
+        Element::F32 => (number as f32).to_bits(),
+        Element::F16 => f16::from_f64(number).to_bits().into(),
+        Element::U32 => number as u32,
     }
 }
 
@@ -140,11 +140,11 @@ struct Interpreter {
 impl Executable for Interpreter {
     fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
         self.program.validate(self.limits, batch, inputs)?;
-        let values = Step::run(&self.program, batch, inputs)?;
+        let values = Evaluator::run(&self.program, batch, inputs)?;
         let words = |&value: &Value| {
             values[value.index()]
                 .iter()
-                .map(|&cell| narrow(cell, self.program[value].element))
+                .map(|&number| narrow(number, self.program[value].element))
                 .collect()
         };
         self.in_flight.push_back(self.program.outputs().iter().map(words).collect());

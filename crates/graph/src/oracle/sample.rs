@@ -1,6 +1,6 @@
-//! Logit processing, and sampling and ranking by a full sort.
+//! Logit processing, sampling and top log-probabilities, by a full sort.
 
-use super::step::{Step, softmax};
+use super::step::{Evaluator, softmax};
 use crate::{Batch, LogitEdits, NO_TOKEN, Sampling, TOP_LOG_PROBS_WIDTH, Value};
 
 pub fn process_logits(logits: &[f64], batch: &Batch, edits: LogitEdits) -> Vec<f64> {
@@ -16,10 +16,11 @@ pub fn process_logits(logits: &[f64], batch: &Batch, edits: LogitEdits) -> Vec<f
     processed
 }
 
-/// The ranked ids and their log-probabilities.
-pub fn top_log_probs(step: &Step, logits: Value, sampled: Value) -> Vec<Vec<f64>> {
+/// The ids of the sampled and the likeliest tokens, and their log-probabilities.
+pub fn top_log_probs(evaluator: &Evaluator, logits: Value, sampled: Value) -> Vec<Vec<f64>> {
     let (mut ids, mut log_probs) = (vec![], vec![]);
-    let rows = step.batch.outputs.iter().zip(step.rows(logits)).zip(step.cells(sampled));
+    let rows =
+        evaluator.batch.outputs.iter().zip(evaluator.rows(logits)).zip(evaluator.data(sampled));
     for ((output, logits), &sampled) in rows {
         let end = ids.len() + TOP_LOG_PROBS_WIDTH;
         if output.top_log_probs && sampled != f64::from(NO_TOKEN) {
@@ -36,18 +37,18 @@ pub fn top_log_probs(step: &Step, logits: Value, sampled: Value) -> Vec<Vec<f64>
     vec![ids, log_probs]
 }
 
-pub fn pick(logits: &[f64], sampling: &Sampling) -> u32 {
+pub fn sample_token(logits: &[f64], sampling: &Sampling) -> u32 {
     if logits.iter().any(|logit| !logit.is_finite()) {
         return NO_TOKEN;
     }
     let mut ranked: Vec<(u32, f64)> = (0..).zip(logits.iter().copied()).collect();
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let (best, highest) = ranked[0];
+    let (best, max_score) = ranked[0];
     if sampling.temperature == 0.0 {
         return best;
     }
     for (_, score) in &mut ranked {
-        *score = (*score - highest) / f64::from(sampling.temperature);
+        *score = (*score - max_score) / f64::from(sampling.temperature);
     }
     let keep_down_to = |ranked: &mut Vec<(u32, f64)>, floor| ranked.retain(|kept| kept.1 >= floor);
 

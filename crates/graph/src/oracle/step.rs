@@ -2,57 +2,57 @@
 
 use std::f64::consts::PI;
 
-use super::{Cells, Decoded, attention, experts, images, sample};
+use super::{Decoded, TensorData, attention, experts, images, sample};
 use crate::{
     Activation, Batch, Epilogue, Linear, Location, Lora, Norm, Op, PREVIOUS_OUTPUT, Program,
     Projection, Residual, Result, Value,
 };
 
 /// The values computed so far.
-pub struct Step<'a> {
+pub struct Evaluator<'a> {
     pub program: &'a Program,
     pub batch: &'a Batch,
     values: Vec<Vec<f64>>,
 }
 
-impl<'a> Step<'a> {
-    /// Runs an admitted step and returns every value.
+impl<'a> Evaluator<'a> {
+    /// Runs a validated step and returns every value.
     pub fn run(program: &'a Program, batch: &'a Batch, inputs: &[&[f32]]) -> Result<Vec<Vec<f64>>> {
         let mut values = vec![vec![]; program.values().len()];
-        for (cells, info) in values.iter_mut().zip(program.values()) {
+        for (data, info) in values.iter_mut().zip(program.values()) {
             if let Location::Tensor(tensor) = &info.location {
-                *cells = Cells::copy_of(tensor)?;
-                cells.truncate(info.rows.count(batch) * info.width);
+                *data = TensorData::copy_of(tensor)?;
+                data.truncate(info.rows.count(batch) * info.width);
             }
         }
         for (value, input) in program.inputs().iter().zip(inputs) {
             values[value.index()] = input.iter().copied().map(f64::from).collect();
         }
-        let mut step = Self { program, batch, values };
+        let mut evaluator = Self { program, batch, values };
         for op in program.ops() {
-            for (value, cells) in op.writes().into_iter().zip(step.evaluate(op)?) {
+            for (value, data) in op.writes().into_iter().zip(evaluator.evaluate(op)?) {
                 if let Location::Tensor(tensor) = &program[value].location {
-                    tensor.storage::<Cells>()?.lock()[..cells.len()].copy_from_slice(&cells);
+                    tensor.storage::<TensorData>()?.lock()[..data.len()].copy_from_slice(&data);
                 }
-                step.values[value.index()] = cells;
+                evaluator.values[value.index()] = data;
             }
         }
-        Ok(step.values)
+        Ok(evaluator.values)
     }
 
-    /// All cells of a value.
-    pub fn cells(&self, value: Value) -> &[f64] {
+    /// All elements of a value.
+    pub fn data(&self, value: Value) -> &[f64] {
         &self.values[value.index()]
     }
 
     /// The rows of a value.
     pub fn rows(&self, value: Value) -> std::slice::Chunks<'_, f64> {
-        self.cells(value).chunks(self.program[value].width)
+        self.data(value).chunks(self.program[value].width)
     }
 
     /// `residual.base + residual.scale * branch`
     pub fn add(&self, residual: Residual, branch: &[f64]) -> Vec<f64> {
-        let pairs = self.cells(residual.base).iter().zip(branch);
+        let pairs = self.data(residual.base).iter().zip(branch);
         pairs.map(|(base, branch)| base + f64::from(residual.scale) * branch).collect()
     }
 
@@ -72,35 +72,35 @@ impl<'a> Step<'a> {
         self.batch.adapter(self.program[value].rows, row)
     }
 
-    /// Projects `cells`, which have the rows of `value`, each row with its own adapter.
+    /// Projects `data`, which has the rows of `value`, each row with its own adapter.
     pub fn project_rows(
         &self,
         value: Value,
-        cells: &[f64],
+        data: &[f64],
         projection: &Projection,
     ) -> Result<Vec<f64>> {
         let mut products = vec![];
-        for (index, row) in cells.chunks(projection.shape().columns).enumerate() {
+        for (index, row) in data.chunks(projection.shape().columns).enumerate() {
             products.extend(project(row, projection, 0, self.adapter(value, index))?);
         }
         Ok(products)
     }
 
-    /// The cells of each value that `op` writes.
+    /// The elements of each value that `op` writes.
     fn evaluate(&self, op: &Op) -> Result<Vec<Vec<f64>>> {
         let outputs = self.batch.outputs.iter();
-        let cells = match op {
+        let data = match op {
             Op::Linear(op) => return self.linear(op),
             Op::Image(op) => return images::evaluate(self, op),
             Op::Route(op) => return experts::route(self, op),
             Op::TopLogProbs { logits, sampled, .. } => {
                 return Ok(sample::top_log_probs(self, *logits, *sampled));
             }
-            Op::Experts(op) => experts::mix(self, op)?,
+            Op::Experts(op) => experts::run_experts(self, op)?,
             Op::Attention(op) => attention::attend(self, op)?,
             Op::Embed { table, scale, previous, .. } => {
                 let (decoded, width) = (table.storage::<Decoded>()?, table.shape().columns);
-                let previous = previous.as_ref().map_or(Ok(vec![]), Cells::copy_of)?;
+                let previous = previous.as_ref().map_or(Ok(vec![]), TensorData::copy_of)?;
                 let id = |token: u32| match token.checked_sub(PREVIOUS_OUTPUT) {
                     Some(output) => {
                         (previous[output as usize] as usize).min(table.shape().rows - 1)
@@ -111,13 +111,13 @@ impl<'a> Step<'a> {
                 let weights = self.batch.tokens.iter().flat_map(row);
                 weights.map(|&weight| f64::from(weight) * f64::from(*scale)).collect()
             }
-            Op::Norm { input, norm, .. } => normalise(self.cells(*input), Some(norm))?,
+            Op::Norm { input, norm, .. } => rms_norm(self.data(*input), Some(norm))?,
             Op::Gate { gate, up, activation, .. } => {
-                Self::gated(*activation, self.cells(*gate), self.cells(*up))
+                Self::gated(*activation, self.data(*gate), self.data(*up))
             }
-            Op::Add { branch, residual, .. } => self.add(*residual, self.cells(*branch)),
+            Op::Add { branch, residual, .. } => self.add(*residual, self.data(*branch)),
             Op::Softcap { input, softcap, .. } => {
-                self.cells(*input).iter().map(|&x| softcapped(x, *softcap)).collect()
+                self.data(*input).iter().map(|&x| softcapped(x, *softcap)).collect()
             }
             Op::SelectOutputs { input, .. } => {
                 let rows: Vec<_> = self.rows(*input).collect();
@@ -129,22 +129,22 @@ impl<'a> Step<'a> {
                 })
                 .collect(),
             Op::Sample { logits, .. } => (outputs.zip(self.rows(*logits)))
-                .map(|(output, logits)| sample::pick(logits, &output.sampling).into())
+                .map(|(output, logits)| sample::sample_token(logits, &output.sampling).into())
                 .collect(),
             Op::LogProb { logits, .. } => (outputs.zip(self.rows(*logits)))
                 .map(|(output, logits)| softmax(logits)[output.target as usize].ln())
                 .collect(),
         };
-        Ok(vec![cells])
+        Ok(vec![data])
     }
 
     fn linear(&self, op: &Linear) -> Result<Vec<Vec<f64>>> {
-        let input = normalise(self.cells(op.input), op.norm.as_ref())?;
+        let input = rms_norm(self.data(op.input), op.norm.as_ref())?;
         let mut results = vec![];
         for projection in &op.projections {
             let mut result = self.project_rows(op.input, &input, projection)?;
             if let Some(bias) = &projection.bias {
-                let bias = Cells::copy_of(bias)?;
+                let bias = TensorData::copy_of(bias)?;
                 result.iter_mut().zip(bias.iter().cycle()).for_each(|(sum, bias)| *sum += bias);
             }
             results.push(result);
@@ -159,19 +159,19 @@ impl<'a> Step<'a> {
     }
 }
 
-/// Norms each run of cells as long as the gain.
-pub fn normalise(cells: &[f64], norm: Option<&Norm>) -> Result<Vec<f64>> {
-    let Some(norm) = norm else { return Ok(cells.to_vec()) };
-    let gain = Cells::copy_of(&norm.weight)?;
-    let normed = cells.chunks(gain.len()).flat_map(|run| {
+/// Applies the norm, if there is one, to each chunk that is as long as its weight.
+pub fn rms_norm(data: &[f64], norm: Option<&Norm>) -> Result<Vec<f64>> {
+    let Some(norm) = norm else { return Ok(data.to_vec()) };
+    let norm_weight = TensorData::copy_of(&norm.weight)?;
+    let normed = data.chunks(norm_weight.len()).flat_map(|run| {
         let mean_square = run.iter().map(|x| x * x).sum::<f64>() / run.len() as f64;
         let divisor = (mean_square + f64::from(norm.epsilon)).sqrt();
-        run.iter().zip(&gain).map(move |(x, gain)| gain * x / divisor)
+        run.iter().zip(&norm_weight).map(move |(x, norm_weight)| norm_weight * x / divisor)
     });
     Ok(normed.collect())
 }
 
-/// A row times the transpose of one matrix of a stack, plus the low-rank term of an adapter.
+/// A row times the transpose of one matrix of a stack, plus the LoRA term of an adapter.
 pub fn project(
     row: &[f64],
     projection: &Projection,
@@ -184,12 +184,12 @@ pub fn project(
     let dot = |weights: &[f32]| row.iter().zip(weights).map(|(x, &w)| x * f64::from(w)).sum();
     let mut products: Vec<f64> = weights.map(dot).collect();
     if let Some((Lora { down, up, rank }, adapter)) = lora.as_ref().zip(adapter) {
-        let (down, up) = (down.storage::<Cells>()?, up.storage::<Cells>()?);
+        let (down, up) = (down.storage::<TensorData>()?, up.storage::<TensorData>()?);
         for vector in ((adapter * shape.stack + matrix) * rank..).take(*rank) {
-            let amount: f64 =
+            let shrunk: f64 =
                 row.iter().zip(&down.lock()[vector * shape.columns..]).map(|(x, w)| x * w).sum();
             for (sum, w) in products.iter_mut().zip(&up.lock()[vector * shape.rows..]) {
-                *sum += amount * w;
+                *sum += shrunk * w;
             }
         }
     }
@@ -205,7 +205,7 @@ pub fn sigmoid(x: f64) -> f64 {
 }
 
 pub fn softmax(scores: &[f64]) -> Vec<f64> {
-    let highest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let total: f64 = scores.iter().map(|score| (score - highest).exp()).sum();
-    scores.iter().map(|score| (score - highest).exp() / total).collect()
+    let max_score = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let total: f64 = scores.iter().map(|score| (score - max_score).exp()).sum();
+    scores.iter().map(|score| (score - max_score).exp() / total).collect()
 }

@@ -12,7 +12,7 @@ use crate::{
 const ADAPTERS: usize = 3;
 
 /// Draws the same operands on every device, and records what comes out.
-pub struct Trial<'a> {
+pub struct Harness<'a> {
     pub device: &'a dyn Device,
     pub precision: Precision,
     pub rng: fastrand::Rng,
@@ -21,9 +21,9 @@ pub struct Trial<'a> {
 }
 
 /// A program and its executable.
-pub struct Compiled(Program, Box<dyn Executable>);
+pub struct CompiledProgram(Program, Box<dyn Executable>);
 
-impl<'a> Trial<'a> {
+impl<'a> Harness<'a> {
     pub fn new(device: &'a dyn Device, precision: Precision, repeat: bool) -> Self {
         Self { device, precision, rng: fastrand::Rng::with_seed(7), repeat, observations: vec![] }
     }
@@ -36,14 +36,14 @@ impl<'a> Trial<'a> {
         Builder::new(self.precision)
     }
 
-    /// Bell-shaped values with mean 0 and deviation `spread`.
-    pub fn floats(&mut self, len: usize, spread: f32) -> Vec<f32> {
-        let mut bell = || (0..3).map(|_| 2.0 * self.rng.f32() - 1.0).sum::<f32>();
-        (0..len).map(|_| spread * bell()).collect()
+    /// Roughly normal values with mean 0.
+    pub fn floats(&mut self, len: usize, std_dev: f32) -> Vec<f32> {
+        let mut sample = || (0..3).map(|_| 2.0 * self.rng.f32() - 1.0).sum::<f32>();
+        (0..len).map(|_| std_dev * sample()).collect()
     }
 
-    pub fn tensor(&mut self, len: usize, spread: f32) -> Result<Tensor> {
-        let values = self.floats(len, spread);
+    pub fn tensor(&mut self, len: usize, std_dev: f32) -> Result<Tensor> {
+        let values = self.floats(len, std_dev);
         self.device.upload(&values)
     }
 
@@ -51,10 +51,10 @@ impl<'a> Trial<'a> {
         self.scaled_norm(width, 1.0)
     }
 
-    /// A norm whose results are about `size`.
+    /// A norm whose results have a magnitude of about `size`.
     pub fn scaled_norm(&mut self, width: usize, size: f32) -> Result<Norm> {
-        let gain: Vec<_> = self.floats(width, 0.3).iter().map(|x| size * (1.0 + x)).collect();
-        Ok(Norm { weight: self.device.upload(&gain)?, epsilon: 1e-5 })
+        let weight: Vec<_> = self.floats(width, 0.3).iter().map(|x| size * (1.0 + x)).collect();
+        Ok(Norm { weight: self.device.upload(&weight)?, epsilon: 1e-5 })
     }
 
     pub fn weight(&mut self, format: Format, shape: Shape) -> Result<Weight> {
@@ -72,7 +72,8 @@ impl<'a> Trial<'a> {
         Ok(Projection { weight: self.weight(format, shape)?, bias, lora: None })
     }
 
-    /// Factors of [`ADAPTERS`] adapters, whose terms are about as large as a row's elements.
+    /// LoRA factors for [`ADAPTERS`] adapters, scaled so that a LoRA term is about as large as its
+    /// input.
     pub fn lora(&mut self, shape: Shape, rank: usize) -> Result<Lora> {
         let vectors = ADAPTERS * shape.stack * rank;
         let down = self.tensor(vectors * shape.columns, (shape.columns as f32).powf(-0.5))?;
@@ -86,20 +87,20 @@ impl<'a> Trial<'a> {
         runs.flat_map(|(id, length)| std::iter::repeat_n(id, length)).take(rows).collect()
     }
 
-    pub fn compile(&self, builder: Builder, limits: Limits) -> Result<Compiled> {
+    pub fn compile(&self, builder: Builder, limits: Limits) -> Result<CompiledProgram> {
         let program = builder.finish();
         let executable = self.device.compile(&program, limits)?;
-        Ok(Compiled(program, executable))
+        Ok(CompiledProgram(program, executable))
     }
 
     /// Runs a step on poisoned scratch, twice, and records every output.
     pub fn step(
         &mut self,
-        compiled: &mut Compiled,
+        compiled: &mut CompiledProgram,
         batch: &Batch,
         inputs: &[&[f32]],
     ) -> Result<()> {
-        let Compiled(program, executable) = compiled;
+        let CompiledProgram(program, executable) = compiled;
         let mut run = || -> Result<Vec<Vec<u32>>> {
             executable.poison()?;
             executable.run(batch, inputs)?;
@@ -135,12 +136,12 @@ impl<'a> Trial<'a> {
     }
 
     /// Runs a program with one input on random rows, once for each row count.
-    pub fn map_rows(&mut self, builder: Builder, counts: &[usize], spread: f32) -> Result<()> {
-        let most = counts.iter().copied().max().unwrap_or(1);
-        let mut compiled = self.compile(builder, Limits::rows(most))?;
+    pub fn map_rows(&mut self, builder: Builder, counts: &[usize], std_dev: f32) -> Result<()> {
+        let max_rows = counts.iter().copied().max().unwrap_or(1);
+        let mut compiled = self.compile(builder, Limits::rows(max_rows))?;
         let width = compiled.0[compiled.0.inputs()[0]].width;
         counts.iter().try_for_each(|&rows| {
-            let input = self.floats(rows * width, spread);
+            let input = self.floats(rows * width, std_dev);
             self.step(&mut compiled, &Batch::of_rows(rows), &[&input])
         })
     }
@@ -155,7 +156,7 @@ impl<'a> Trial<'a> {
 }
 
 impl Rounding {
-    /// What a product with weights of this format may lose.
+    /// The rounding that a matmul with weights of this format is allowed.
     pub(super) fn of(format: Format) -> Self {
         match format.layout().encoding {
             Encoding::Float(_) => Self::Half,
@@ -164,7 +165,7 @@ impl Rounding {
     }
 }
 
-/// The first whole number of blocks that is at least `columns`.
+/// `columns`, rounded up to a whole number of the format's blocks.
 pub fn whole_blocks(format: Format, columns: usize) -> usize {
     columns.next_multiple_of(format.layout().block_weights)
 }

@@ -11,27 +11,28 @@ impl Program {
         })
     }
 
-    /// The most floats that one row of this kind has in any value, or within any op.
+    /// The width of the widest row in this row space, among all values and ops' intermediates.
     pub fn widest_row(&self, rows: Rows) -> usize {
         let values = self.values.iter().filter(|info| info.rows == rows).map(|info| info.width);
         let within_experts = self.ops_over(rows).filter_map(|op| match op {
             Op::Experts(experts) => {
                 let shape = experts.up.shape();
-                Some(self.picks(op) * shape.rows.max(shape.columns))
+                Some(self.experts_per_row(op) * shape.rows.max(shape.columns))
             }
             _ => None,
         });
         values.chain(within_experts).max().unwrap_or(1)
     }
 
-    /// About how much scratch memory a step within `limits` takes: the planner's buffers, and two
-    /// of the widest row for a back end's staging.
+    /// An estimate of the scratch memory of a step within `limits`: the planner's buffers, plus two
+    /// staging buffers of the widest row for the back end's own use.
     pub fn scratch_bytes(&self, limits: Limits) -> Result<usize> {
         let staging = 2 * size_of::<f32>() * limits.tokens * self.widest_row(Rows::Tokens);
         Ok(plan(&self.fused(), limits, usize::MAX)?.total_bytes().saturating_add(staging))
     }
 
-    /// The bytes of weights that one step reads, if its tokens pick this many experts of each stack.
+    /// The bytes of weights that one step reads, if its tokens select this many distinct experts in
+    /// each layer.
     pub fn weight_traffic(&self, distinct_experts: f64) -> f64 {
         let bytes = |projection: &Projection| {
             let stack = projection.shape().stack as f64;
@@ -40,11 +41,11 @@ impl Program {
         self.ops.iter().flat_map(Op::projections).map(bytes).sum()
     }
 
-    /// The arithmetic of the matrix products for one row of this kind.
+    /// The floating-point operations of all matmuls, for one row of this row space.
     pub fn matmul_flops(&self, rows: Rows) -> usize {
         let flops = |op: &Op| {
             let weights = op.projections().map(|each| each.shape().rows * each.shape().columns);
-            2 * self.picks(op) * weights.sum::<usize>()
+            2 * self.experts_per_row(op) * weights.sum::<usize>()
         };
         self.ops_over(rows).map(flops).sum()
     }
@@ -54,7 +55,7 @@ impl Program {
     }
 
     /// How many matrices of each of an op's stacks one row goes through.
-    fn picks(&self, op: &Op) -> usize {
+    fn experts_per_row(&self, op: &Op) -> usize {
         if let Op::Experts(op) = op { self[op.selection.experts].width } else { 1 }
     }
 }
