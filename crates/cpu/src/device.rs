@@ -9,56 +9,57 @@ use quantmill_graph::{
 };
 use quantmill_quant::{Format, Packed};
 
-use crate::executable::Compiled;
+use crate::executable::CpuExecutable;
 use crate::host;
 use crate::isa::{self, Isa};
 use crate::memory::{Arena, Memory};
-use crate::pool::{Pool, lock};
-use crate::weight::Panels;
+use crate::thread_pool::{ThreadPool, lock};
+use crate::weight::PackedWeight;
 
 /// More threads than any machine has cores.
 const MAX_THREADS: usize = 4096;
 
-/// This machine's processor, with a pool of threads. Its steps take turns on that pool.
+/// This machine's processor, with a thread pool. Steps run on that pool one at a time.
 pub struct Cpu {
     caps: Caps,
-    machine: Arc<Machine>,
-    /// The path in use, then the lesser ones.
-    paths: Vec<Path>,
+    shared: Arc<SharedState>,
+    /// The kernel path in use, then the slower fallbacks.
+    paths: Vec<KernelPath>,
 }
 
-/// What all paths of one device share.
-pub(crate) struct Machine {
-    pub pool: Pool,
+/// What all kernel paths of one device share.
+pub(crate) struct SharedState {
+    pub pool: ThreadPool,
     arena: Arena,
-    /// Held by whoever touches the memory of this machine's tensors.
-    pub turn: Arc<Mutex<()>>,
+    /// Must be held to read or write the memory of this device's tensors.
+    pub step_lock: Arc<Mutex<()>>,
 }
 
 /// The storage behind a [`Tensor`].
-struct Cells {
+struct CpuTensor {
     memory: Arc<Memory>,
-    turn: Arc<Mutex<()>>,
+    step_lock: Arc<Mutex<()>>,
 }
 
-type Compile = dyn Fn(Arc<Machine>, &Program, Limits) -> Result<Box<dyn Executable>> + Send + Sync;
+type CompileFn =
+    dyn Fn(Arc<SharedState>, &Program, Limits) -> Result<Box<dyn Executable>> + Send + Sync;
 
 /// The kernels of one instruction set.
 #[derive(Clone)]
-struct Path {
+struct KernelPath {
     name: &'static str,
-    compile: Arc<Compile>,
+    compile: Arc<CompileFn>,
 }
 
-impl Path {
+impl KernelPath {
     fn of<I: Isa>(isa: I) -> Self {
-        let compile: Arc<Compile> = Arc::new(move |machine, program, limits| {
-            Ok(Box::new(Compiled::new(isa, machine, program, limits)?))
+        let compile: Arc<CompileFn> = Arc::new(move |shared, program, limits| {
+            Ok(Box::new(CpuExecutable::new(isa, shared, program, limits)?))
         });
         Self { name: I::NAME, compile }
     }
 
-    /// Those that this processor can run, fastest first.
+    /// The paths that this processor can run, fastest first.
     fn available() -> Vec<Self> {
         let paths = [
             #[cfg(target_arch = "x86_64")]
@@ -84,17 +85,20 @@ impl Cpu {
         if size > limit {
             return Err(Error::TooLarge { what: "the thread count".into(), size, limit });
         }
-        let machine =
-            Machine { pool: Pool::new(size)?, arena: Arena::default(), turn: Arc::default() };
-        Ok(Self::on(Arc::new(machine), &Path::available()))
+        let shared = SharedState {
+            pool: ThreadPool::new(size)?,
+            arena: Arena::default(),
+            step_lock: Arc::default(),
+        };
+        Ok(Self::on(Arc::new(shared), &KernelPath::available()))
     }
 
     /// How many threads a step runs on.
     pub fn threads(&self) -> usize {
-        self.machine.pool.threads()
+        self.shared.pool.threads()
     }
 
-    fn on(machine: Arc<Machine>, paths: &[Path]) -> Self {
+    fn on(shared: Arc<SharedState>, paths: &[KernelPath]) -> Self {
         let caps = Caps {
             id: "cpu".into(),
             name: host::processor_name(),
@@ -107,15 +111,15 @@ impl Cpu {
             step_images: 1,
             half_images: false,
         };
-        Self { caps, machine, paths: paths.into() }
+        Self { caps, shared, paths: paths.into() }
     }
 }
 
-impl Machine {
-    /// The memory of one of its tensors, to be touched only with [`Machine::turn`] held.
+impl SharedState {
+    /// The memory of one of its tensors, to be touched only with [`SharedState::step_lock`] held.
     pub fn memory(&self, tensor: &Tensor) -> Result<Arc<Memory>> {
-        let cells = tensor.storage::<Cells>()?;
-        if !Arc::ptr_eq(&cells.turn, &self.turn) {
+        let cells = tensor.storage::<CpuTensor>()?;
+        if !Arc::ptr_eq(&cells.step_lock, &self.step_lock) {
             return Err(Error::WrongDevice("a tensor".into()));
         }
         Ok(Arc::clone(&cells.memory))
@@ -132,31 +136,34 @@ impl Device for Cpu {
     }
 
     fn fallback_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
-        let from = |best| Arc::new(Self::on(Arc::clone(&self.machine), &self.paths[best..])) as _;
+        let from = |best| Arc::new(Self::on(Arc::clone(&self.shared), &self.paths[best..])) as _;
         Ok((1..self.paths.len()).map(from).collect())
     }
 
     fn load(&self, weight: &Packed) -> Result<Weight> {
-        let panels = Panels::pack(weight, &self.machine.arena, &self.machine.pool)?;
+        let panels = PackedWeight::pack(weight, &self.shared.arena, &self.shared.pool)?;
         Ok(Weight::new(weight, panels.resident_bytes(), panels))
     }
 
     fn load_filter(&self, weights: &Packed, _: ConvWindow, _: Precision) -> Result<Weight> {
-        let panels =
-            Panels::pack(&weights.quantise(Format::F32)?, &self.machine.arena, &self.machine.pool)?;
+        let panels = PackedWeight::pack(
+            &weights.quantise(Format::F32)?,
+            &self.shared.arena,
+            &self.shared.pool,
+        )?;
         Ok(Weight::new(weights, panels.resident_bytes(), panels))
     }
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
         self.caps.check_tensor_size(spec)?;
         let memory = Arc::new(Memory::zeroed("a tensor", spec.bytes())?);
-        Ok(Tensor::new(spec, Cells { memory, turn: Arc::clone(&self.machine.turn) }))
+        Ok(Tensor::new(spec, CpuTensor { memory, step_lock: Arc::clone(&self.shared.step_lock) }))
     }
 
     fn write(&self, tensor: &Tensor, offset: usize, bytes: &[u8]) -> Result<()> {
         tensor.check_range(offset, bytes.len())?;
-        let (memory, _turn) = (self.machine.memory(tensor)?, lock(&self.machine.turn));
-        // SAFETY: it is this thread's turn.
+        let (memory, _guard) = (self.shared.memory(tensor)?, lock(&self.shared.step_lock));
+        // SAFETY: this thread holds the step lock.
         let cells = unsafe { memory.as_mut_slice_unchecked() };
         cells[offset..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
@@ -164,12 +171,12 @@ impl Device for Cpu {
 
     fn read(&self, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()> {
         tensor.check_range(offset, bytes.len())?;
-        let (memory, _turn) = (self.machine.memory(tensor)?, lock(&self.machine.turn));
+        let (memory, _guard) = (self.shared.memory(tensor)?, lock(&self.shared.step_lock));
         bytes.copy_from_slice(&memory.as_slice()[offset..][..bytes.len()]);
         Ok(())
     }
 
     fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
-        (self.paths[0].compile)(Arc::clone(&self.machine), program, limits)
+        (self.paths[0].compile)(Arc::clone(&self.shared), program, limits)
     }
 }

@@ -7,46 +7,52 @@ use quantmill_graph::{
     Batch, Executable, KernelTime, Limits, Location, Op, Program, Result, Rows, Value, plan,
 };
 
-use crate::device::Machine;
+use crate::device::SharedState;
 use crate::isa::Isa;
 use crate::memory::Memory;
-use crate::pool::lock;
 use crate::step::Step;
-use crate::weight::Panels;
+use crate::thread_pool::lock;
+use crate::weight::PackedWeight;
 use crate::workspace::Workspace;
 use crate::{ops, profile};
 
-pub struct Compiled<I> {
+pub struct CpuExecutable<I> {
     isa: I,
-    machine: Arc<Machine>,
+    shared: Arc<SharedState>,
     program: Program,
     limits: Limits,
-    /// For each op, what it has rows for and the values it writes.
+    /// For each op, its row space and the values that it writes.
     results: Vec<(Rows, Vec<Value>)>,
     buffers: Vec<Arc<Memory>>,
-    homes: Vec<Option<Arc<Memory>>>,
+    value_memory: Vec<Option<Arc<Memory>>>,
     workspace: Workspace,
-    outputs: Vec<Output>,
+    outputs: Vec<OutputBuffer>,
 }
 
-struct Output {
-    /// Scratch memory, or a copy of a tensor, which others may change after the step.
+struct OutputBuffer {
+    /// The value's scratch buffer, or a copy if the value lives in a tensor, which others may
+    /// change after the step.
     memory: Arc<Memory>,
     words: usize,
 }
 
-impl<I: Isa> Compiled<I> {
-    pub fn new(isa: I, machine: Arc<Machine>, program: &Program, limits: Limits) -> Result<Self> {
+impl<I: Isa> CpuExecutable<I> {
+    pub fn new(
+        isa: I,
+        shared: Arc<SharedState>,
+        program: &Program,
+        limits: Limits,
+    ) -> Result<Self> {
         let program = program.fused();
-        program.ops().iter().try_for_each(|op| check_residents(&machine, op))?;
+        program.ops().iter().try_for_each(|op| check_ownership(&shared, op))?;
         let plan = plan(&program, limits, isize::MAX as usize)?;
         let reserve = |bytes| Memory::zeroed("the scratch of a step", bytes).map(Arc::new);
         let buffers = plan.buffer_bytes.iter().copied().map(reserve).collect::<Result<Vec<_>>>()?;
 
-        let mut homes = vec![None; program.values().len()];
+        let mut value_memory = vec![None; program.values().len()];
         for value in program.values_in_use() {
-            homes[value.index()] = match &program[value].location {
-                Location::Tensor(tensor) => Some(machine.memory(tensor)?),
+            value_memory[value.index()] = match &program[value].location {
+                Location::Tensor(tensor) => Some(shared.memory(tensor)?),
                 Location::Scratch => plan.buffer(value).map(|buffer| Arc::clone(&buffers[buffer])),
             };
         }
@@ -55,43 +61,43 @@ impl<I: Isa> Compiled<I> {
                 Some(buffer) => Arc::clone(&buffers[buffer]),
                 None => reserve(program[value].bytes(program[value].rows.limit(limits)))?,
             };
-            Ok(Output { memory, words: 0 })
+            Ok(OutputBuffer { memory, words: 0 })
         };
         Ok(Self {
             outputs: program.outputs().iter().map(output).collect::<Result<_>>()?,
             results: program.ops().iter().map(|op| (program.rows_of(op), op.writes())).collect(),
             workspace: Workspace::new(&program, limits)?,
             isa,
-            machine,
+            shared,
             program,
             limits,
             buffers,
-            homes,
+            value_memory,
         })
     }
 
-    /// Runs a step, and tells `done` of each op that ran and its row count.
+    /// Runs a step, and calls `done` after each op with its row count.
     fn execute(
         &mut self,
         batch: &Batch,
         inputs: &[&[f32]],
         done: &mut dyn FnMut(&Op, usize),
     ) -> Result<()> {
-        let Self { isa, machine, program, homes, workspace, .. } = self;
+        let Self { isa, shared, program, value_memory, workspace, .. } = self;
         program.validate(self.limits, batch, inputs)?;
-        let _turn = lock(&machine.turn);
-        let step = Step { isa: *isa, machine, program, batch, homes };
+        let _guard = lock(&shared.step_lock);
+        let step = Step { isa: *isa, shared, program, batch, value_memory };
         for (&value, input) in program.inputs().iter().zip(inputs) {
             // SAFETY: no op is running.
             unsafe { step.write(value) }.copy_from_slice(input);
         }
-        workspace.rotated_by = None;
+        workspace.rope_source = None;
         for (op, (rows, values)) in program.ops().iter().zip(&self.results) {
             let rows = rows.count(batch);
             if rows > 0 {
                 let results = std::array::from_fn(|index| match values.get(index) {
-                    // SAFETY: an op's results share memory with nothing else that it uses: the
-                    // planner sees to that.
+                    // SAFETY: the planner guarantees that an op's results share no memory with
+                    // anything else that the op uses.
                     Some(&value) => unsafe { step.write(value) },
                     None => &mut [][..],
                 });
@@ -110,7 +116,7 @@ impl<I: Isa> Compiled<I> {
     }
 }
 
-impl<I: Isa> Executable for Compiled<I> {
+impl<I: Isa> Executable for CpuExecutable<I> {
     /// The caller's thread is one of the workers, so the step is over when this returns.
     fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
         self.execute(batch, inputs, &mut |_, _| {})
@@ -121,7 +127,7 @@ impl<I: Isa> Executable for Compiled<I> {
     }
 
     fn output(&self, index: usize) -> &[u32] {
-        let Output { memory, words } = &self.outputs[index];
+        let OutputBuffer { memory, words } = &self.outputs[index];
         &memory.as_slice()[..*words]
     }
 
@@ -147,12 +153,12 @@ impl<I: Isa> Executable for Compiled<I> {
     }
 }
 
-/// Checks that an op's weights and tensors are this machine's.
-fn check_residents(machine: &Machine, op: &Op) -> Result<()> {
+/// Checks that an op's weights and tensors belong to this device.
+fn check_ownership(shared: &SharedState, op: &Op) -> Result<()> {
     let (weights, mut tensors) = op.constants();
     if let Op::Attention(op) = op {
         tensors.extend([&op.layer.cache.keys, &op.layer.cache.values]);
     }
-    weights.iter().try_for_each(|weight| weight.storage::<Panels>().map(drop))?;
-    tensors.iter().try_for_each(|tensor| machine.memory(tensor).map(drop))
+    weights.iter().try_for_each(|weight| weight.storage::<PackedWeight>().map(drop))?;
+    tensors.iter().try_for_each(|tensor| shared.memory(tensor).map(drop))
 }

@@ -1,4 +1,5 @@
-//! What the operating system says about this machine. Only Linux says much.
+//! The processor's name and the amount of memory, as Linux reports them. Other systems report
+//! neither.
 
 use std::fs::read_to_string;
 use std::path::Path;
@@ -10,14 +11,14 @@ pub fn processor_name() -> String {
 
 /// All memory, or a container's share of it.
 pub fn total_memory() -> Option<usize> {
-    let limits = containers().into_iter().map(|container| container.limit);
+    let limits = cgroups().into_iter().map(|cgroup| cgroup.limit);
     Some(limits.fold(meminfo("MemTotal")?, usize::min))
 }
 
 /// Memory that can be had without swapping, cached files included.
 pub fn free_memory() -> Option<usize> {
-    let room = |container: Container| container.limit.saturating_sub(container.used);
-    Some(containers().into_iter().map(room).fold(meminfo("MemAvailable")?, usize::min))
+    let room = |cgroup: CgroupMemory| cgroup.limit.saturating_sub(cgroup.used);
+    Some(cgroups().into_iter().map(room).fold(meminfo("MemAvailable")?, usize::min))
 }
 
 fn meminfo(name: &str) -> Option<usize> {
@@ -34,33 +35,33 @@ fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
 
 /// A control group with a memory limit.
 #[derive(Debug, PartialEq)]
-struct Container {
+struct CgroupMemory {
     limit: usize,
-    /// Without cached files, which the system gives up on demand.
+    /// Bytes in use, without the page cache, which the system reclaims on demand.
     used: usize,
 }
 
-fn containers() -> Vec<Container> {
+fn cgroups() -> Vec<CgroupMemory> {
     let membership = read_to_string("/proc/self/cgroup").unwrap_or_default();
-    containers_of(&membership, |path| read_to_string(path).ok())
+    cgroups_of(&membership, |path| read_to_string(path).ok())
 }
 
 /// The groups that limit a process: its own and their ancestors, in either version of cgroups.
-fn containers_of(membership: &str, read: impl Fn(&Path) -> Option<String>) -> Vec<Container> {
+fn cgroups_of(membership: &str, read: impl Fn(&Path) -> Option<String>) -> Vec<CgroupMemory> {
     let versions = [
         ("::/", "/sys/fs/cgroup", "memory.max", "anon"),
         (":memory:/", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
     ];
-    let mut containers = vec![];
+    let mut cgroups = vec![];
     for (marker, root, limit, used) in versions {
         let groups = membership.lines().filter_map(|line| Some(line.split_once(marker)?.1));
-        containers.extend(groups.flat_map(|own| Path::new(own).ancestors()).filter_map(|group| {
+        cgroups.extend(groups.flat_map(|own| Path::new(own).ancestors()).filter_map(|group| {
             let file = |name| read(&Path::new(root).join(group).join(name));
             let limit = file(limit)?.trim().parse().ok()?;
-            Some(Container { limit, used: field(&file("memory.stat")?, used)?.parse().ok()? })
+            Some(CgroupMemory { limit, used: field(&file("memory.stat")?, used)?.parse().ok()? })
         }));
     }
-    containers
+    cgroups
 }
 
 #[cfg(test)]
@@ -80,7 +81,7 @@ mod tests {
             files.iter().find(|file| Path::new(file.0) == path).map(|file| file.1.to_string())
         };
         for (membership, limit, used) in [("0::/pod/app\n", 900, 100), ("4:memory:/x\n", 500, 20)] {
-            assert_eq!(containers_of(membership, read), [Container { limit, used }]);
+            assert_eq!(cgroups_of(membership, read), [CgroupMemory { limit, used }]);
         }
     }
 }

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use memmap2::{MmapMut, MmapRaw};
 use quantmill_graph::{Error, Result};
 
-use crate::pool::lock;
+use crate::thread_pool::lock;
 
 /// Part of an anonymous mapping, aligned to a cache line at least.
 pub struct Memory {
@@ -18,8 +18,9 @@ pub struct Memory {
     len: usize,
 }
 
-/// Hands out memory for weights, side by side on huge pages where the system has them. Those spare
-/// a stream of weights a page walk every 4 KiB, and most weights are too small to have their own.
+/// A bump allocator that packs weights together on huge pages, where the system has them. Huge
+/// pages avoid a TLB miss every 4 KiB while weights are streamed, and most weights are too small to
+/// fill their own.
 #[derive(Default)]
 pub struct Arena {
     /// The mapping in use, and its free part.
@@ -40,7 +41,7 @@ impl Arena {
             Some(map) if len <= free.len() => map,
             _ => {
                 let map = map(what, len, Self::MAPPING.saturating_sub(len) + Self::HUGE_PAGE)?;
-                // Only advice: without it the same pages are merely smaller.
+                // This is only a hint. If it fails, ordinary pages are used.
                 #[cfg(target_os = "linux")]
                 let _ = map.advise(memmap2::Advice::HugePage);
                 let address = map.as_ptr().addr();
@@ -55,7 +56,7 @@ impl Arena {
     }
 }
 
-/// Gives its pages back, though neighbours may keep the mapping.
+/// Returns its pages to the system, even if other allocations keep the mapping alive.
 #[cfg(target_os = "linux")]
 impl Drop for Memory {
     fn drop(&mut self) {
@@ -99,8 +100,8 @@ impl Memory {
         unsafe { slice::from_raw_parts_mut(self.start(), self.len / size_of::<T>()) }
     }
 
-    /// Divides its start into slices of these lengths.
-    pub fn carve<T: Pod, const N: usize>(&mut self, lengths: [usize; N]) -> [&mut [T]; N] {
+    /// Splits off consecutive slices of these lengths, from the start of the memory.
+    pub fn split<T: Pod, const N: usize>(&mut self, lengths: [usize; N]) -> [&mut [T]; N] {
         let mut rest = self.as_mut_slice();
         lengths.map(|length| rest.split_off_mut(..length).expect("scratch has room for every part"))
     }

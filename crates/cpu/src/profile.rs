@@ -1,4 +1,5 @@
-//! The name of an op, and the least work that it needs.
+//! Describes an op for a profile: its name, and the minimum memory traffic and arithmetic that it
+//! needs.
 
 use quantmill_graph::{Attention, Batch, Epilogue, ImageOp, KernelTime, Op, Program, Weight};
 
@@ -12,28 +13,28 @@ pub fn describe(
     let weights = op.constants().0;
     let weight_bytes: usize = weights.iter().map(|weight| weight.resident_bytes()).sum();
     let matrix = |weight: &&Weight| weight.shape().rows * weight.shape().columns;
-    let product = (weight_bytes, 2 * rows * weights.iter().map(matrix).sum::<usize>());
+    let matmul = (weight_bytes, 2 * rows * weights.iter().map(matrix).sum::<usize>());
     let (kind, (bytes, flops)) = match op {
         Op::Linear(op) => match op.epilogue {
-            Epilogue::Separate(_) => ("linear", product),
-            Epilogue::Gate { .. } => ("linear+gate", product),
-            Epilogue::Add { .. } => ("linear+add", product),
+            Epilogue::Separate(_) => ("linear", matmul),
+            Epilogue::Gate { .. } => ("linear+gate", matmul),
+            Epilogue::Add { .. } => ("linear+add", matmul),
         },
-        Op::Route(_) => ("route", product),
+        Op::Route(_) => ("route", matmul),
         Op::Experts(op) => {
-            // The fewest experts that rows can pick between them is `top_k`.
+            // At best, all rows select the same `top_k` experts.
             let top_k = program[op.selection.experts].width;
-            ("experts", (weight_bytes / op.gate.shape().stack * top_k, product.1 * top_k))
+            ("experts", (weight_bytes / op.gate.shape().stack * top_k, matmul.1 * top_k))
         }
         Op::Attention(op) => ("attention", attention_work(batch, op)),
         Op::Embed { table, .. } => ("embed", (weight_bytes / table.shape().rows * rows, 0)),
         Op::Image(op) => match *op {
             ImageOp::Convolution(ref op) => {
-                ("convolution", (weight_bytes, product.1 * program.image_shape(op.output).pixels()))
+                ("convolution", (weight_bytes, matmul.1 * program.image_shape(op.output).pixels()))
             }
             ImageOp::Attention { keys, .. } => {
-                let grid = program.image_shape(keys);
-                ("attention", (0, 4 * rows * grid.pixels() * grid.elements()))
+                let image_shape = program.image_shape(keys);
+                ("attention", (0, 4 * rows * image_shape.pixels() * image_shape.elements()))
             }
             ImageOp::Statistics { .. } => ("statistics", (0, 0)),
             ImageOp::Activate { .. } => ("activate", (0, 0)),
@@ -46,13 +47,15 @@ pub fn describe(
         Op::Softcap { .. } => ("softcap", (0, 0)),
         Op::SelectOutputs { .. } => ("select outputs", (0, 0)),
         Op::ProcessLogits { .. } => ("process_logits", (0, 0)),
-        Op::TopLogProbs { .. } => ("rank", (0, 0)),
+        Op::TopLogProbs { .. } => ("top_log_probs", (0, 0)),
         Op::Sample { .. } => ("sample", (0, 0)),
         Op::LogProb { .. } => ("log-probability", (0, 0)),
     };
     let shapes = weights.iter().map(|weight| format!(" {} {}", weight.format(), weight.shape()));
-    let grid = program[op.writes()[0]].image_shape;
-    let shapes = shapes.chain(grid.map(|grid| format!(" to {}x{}", grid.height, grid.width)));
+    let image_shape = program[op.writes()[0]].image_shape;
+    let shapes = shapes.chain(
+        image_shape.map(|image_shape| format!(" to {}x{}", image_shape.height, image_shape.width)),
+    );
     let values = op.reads().into_iter().chain(op.writes()).map(|value| program[value].bytes(rows));
     KernelTime {
         name: shapes.fold(kind.into(), |name, shape| name + &shape),
@@ -63,7 +66,7 @@ pub fn describe(
     }
 }
 
-/// Bytes of cache, and arithmetic.
+/// The bytes read from the KV cache, and the floating-point operations.
 fn attention_work(batch: &Batch, op: &Attention) -> (usize, usize) {
     let each = batch.sequences.iter().map(|sequence| op.layer.work(sequence));
     each.fold((0, 0), |sum, work| (sum.0 + work.0, sum.1 + work.1))

@@ -6,23 +6,24 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use quantmill_graph::{Batch, Lora, Program, Result, Tensor, Value, Weight};
 
-use crate::device::Machine;
+use crate::device::SharedState;
 use crate::isa::Isa;
-use crate::kernels::lora::Pools;
-use crate::kernels::vector::Norm;
+use crate::kernels::lora::LoraFactors;
+use crate::kernels::vector::RmsNorm;
 use crate::memory::{Disjoint, Memory};
 
-/// Floats that one thread gets through in the time that it takes to involve the others.
-const SOLO_FLOATS: usize = 1 << 14;
+/// A job that touches fewer floats than this runs on one thread, because waking the others would
+/// take longer.
+const MIN_PARALLEL_FLOATS: usize = 1 << 14;
 
-/// Exists only while its thread holds the machine's turn.
+/// The context of a running step. It exists only while its thread holds the step lock.
 pub struct Step<'a, I> {
     pub isa: I,
-    pub machine: &'a Machine,
+    pub shared: &'a SharedState,
     pub program: &'a Program,
     pub batch: &'a Batch,
     /// Where each value lives, unless it is unused.
-    pub homes: &'a [Option<Arc<Memory>>],
+    pub value_memory: &'a [Option<Arc<Memory>>],
 }
 
 impl<'a, I: Isa> Step<'a, I> {
@@ -45,25 +46,25 @@ impl<'a, I: Isa> Step<'a, I> {
     /// The content of a tensor that the op reads.
     pub fn floats(&self, tensor: &'a Tensor) -> Result<&'a [f32]> {
         // SAFETY: the tensor keeps its memory alive.
-        Ok(unsafe { &*Arc::as_ptr(&self.machine.memory(tensor)?) }.as_slice())
+        Ok(unsafe { &*Arc::as_ptr(&self.shared.memory(tensor)?) }.as_slice())
     }
 
     pub fn optional(&self, tensor: Option<&'a Tensor>) -> Result<Option<&'a [f32]>> {
         tensor.map(|tensor| self.floats(tensor)).transpose()
     }
 
-    pub fn norm(&self, norm: Option<&'a quantmill_graph::Norm>) -> Result<Option<Norm<'a>>> {
-        norm.map(|norm| Ok(Norm { gain: self.floats(&norm.weight)?, epsilon: norm.epsilon }))
+    pub fn norm(&self, norm: Option<&'a quantmill_graph::Norm>) -> Result<Option<RmsNorm<'a>>> {
+        norm.map(|norm| Ok(RmsNorm { weight: self.floats(&norm.weight)?, epsilon: norm.epsilon }))
             .transpose()
     }
 
-    /// A weight's low-rank factors, unless no row of this step has an adapter.
-    pub fn pools(&self, lora: Option<&'a Lora>, weight: &Weight) -> Result<Option<Pools<'a>>> {
+    /// A weight's LoRA factors, unless no row of this step has an adapter.
+    pub fn lora(&self, lora: Option<&'a Lora>, weight: &Weight) -> Result<Option<LoraFactors<'a>>> {
         let Some(Lora { down, up, rank }) = lora.filter(|_| self.batch.has_adapters()) else {
             return Ok(None);
         };
         let (down, up) = (self.floats(down)?, self.floats(up)?);
-        Ok(Some(Pools { down, up, rank: *rank, shape: weight.shape() }))
+        Ok(Some(LoraFactors { down, up, rank: *rank, shape: weight.shape() }))
     }
 
     /// The adapter of one of a value's rows.
@@ -71,8 +72,8 @@ impl<'a, I: Isa> Step<'a, I> {
         self.batch.adapter(self.program[value].rows, row)
     }
 
-    /// Runs a kernel for each of `count` items, with its thread's scratch. An item takes about as
-    /// long as a pass over `floats` floats.
+    /// Runs a kernel for each of `count` work items in parallel, with its thread's scratch.
+    /// `floats` estimates the cost of one item, as the number of floats that it touches.
     pub fn for_each(&self, count: usize, floats: usize, item: impl Fn(usize, &mut Memory) + Sync) {
         let work = |items: Range<usize>, scratch: &mut Memory| {
             self.isa.enter(
@@ -84,21 +85,22 @@ impl<'a, I: Isa> Step<'a, I> {
                 },
             );
         };
-        self.machine.pool.run(count, count.saturating_mul(floats) > SOLO_FLOATS, &work);
+        self.shared.pool.run(count, count.saturating_mul(floats) > MIN_PARALLEL_FLOATS, &work);
     }
 
-    /// Runs a kernel for each row of `output`, which takes about a pass over that row.
+    /// Runs a kernel for each row of `output` in parallel. A row is assumed to cost one pass over
+    /// it.
     pub fn for_rows(
         &self,
         output: &mut [f32],
         width: usize,
         row: impl Fn(usize, &mut [f32]) + Sync,
     ) {
-        self.for_costly_rows(output, width, width, row);
+        self.for_rows_with_cost(output, width, width, row);
     }
 
-    /// The same for rows that take about a pass over `floats` floats.
-    pub fn for_costly_rows<T: Send>(
+    /// Like [`Step::for_rows`], for rows that each cost about a pass over `floats` floats.
+    pub fn for_rows_with_cost<T: Send>(
         &self,
         output: &mut [T],
         width: usize,
@@ -116,7 +118,7 @@ impl<'a, I: Isa> Step<'a, I> {
     }
 
     fn location(&self, value: Value) -> &'a Memory {
-        self.homes[value.index()].as_ref().expect("the plan places every value in use")
+        self.value_memory[value.index()].as_ref().expect("the plan places every value in use")
     }
 
     fn len(&self, value: Value) -> usize {

@@ -1,8 +1,9 @@
-//! Persistent threads that share out the items of one job at a time.
+//! A pool of persistent threads that runs one parallel job at a time. A job is a range of work
+//! items.
 //!
-//! Each thread is dealt one stretch of the items, which it streams through without contention, and
-//! then helps with the others'. A job ends when its items are done, not when every thread has
-//! shown up, so a thread that the system has set aside delays only the few items that it holds.
+//! Each thread first works through its own contiguous range of the items, without contention, and
+//! then steals from the other threads' ranges. A job ends when its items are done and has no
+//! barrier, so a descheduled thread delays only the few items that it has claimed.
 
 use std::any::Any;
 use std::cell::UnsafeCell;
@@ -21,65 +22,68 @@ use crate::memory::Memory;
 /// The size of each thread's own scratch memory.
 pub const SCRATCH_BYTES: usize = 512 << 10;
 
-/// How long a waiting thread keeps its core: longer than most gaps within a step.
+/// How long a waiting thread spins: longer than most gaps within a step.
 const SPIN: Duration = Duration::from_micros(30);
 
-/// How long it stays awake, giving way to any other thread: longer than the gap between steps.
+/// How long it then yields before it sleeps: longer than the gap between steps.
 const YIELD: Duration = Duration::from_micros(300);
 
-/// Does a range of items, with the scratch memory of its thread.
-type Work<'a> = dyn Fn(Range<usize>, &mut Memory) + Sync + 'a;
+/// Processes a range of items, with the scratch memory of its thread.
+type Task<'a> = dyn Fn(Range<usize>, &mut Memory) + Sync + 'a;
 
-pub struct Pool {
-    board: Arc<Board>,
+pub struct ThreadPool {
+    queue: Arc<JobQueue>,
     workers: Vec<JoinHandle<()>>,
-    /// The scratch of the thread that posts a job. Holding it is the right to post one.
-    poster: Mutex<Memory>,
+    /// The scratch memory of the thread that calls [`ThreadPool::run`]. Its lock also keeps jobs
+    /// from overlapping.
+    caller_scratch: Mutex<Memory>,
 }
 
-/// Where jobs are posted.
-struct Board {
+/// The current job, shared by all threads.
+struct JobQueue {
     /// The work and its item count. Written only while no item is unfinished.
-    job: UnsafeCell<(&'static Work<'static>, usize)>,
-    /// Counts the jobs.
-    serial: AtomicUsize,
+    job: UnsafeCell<(&'static Task<'static>, usize)>,
+    /// Incremented for each new job.
+    generation: AtomicUsize,
     /// One for each thread.
-    stretches: Vec<Stretch>,
+    items_left: Vec<ItemsLeft>,
     unfinished: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     closed: AtomicBool,
-    posted: Signal,
-    finished: Signal,
+    posted: Notifier,
+    finished: Notifier,
 }
 
-/// How many items at the end of a stretch are unclaimed, on a cache line of its own.
+/// How many items at the end of one thread's range are unclaimed. It has its own cache line, to
+/// avoid false sharing.
 #[derive(Default)]
 #[repr(align(128))]
-struct Stretch(AtomicUsize);
+struct ItemsLeft(AtomicUsize);
 
 // SAFETY: `job` is read only by a thread that holds unfinished items, and never written meanwhile.
-unsafe impl Sync for Board {}
+unsafe impl Sync for JobQueue {}
 
-impl Pool {
-    /// Starts all but one of the threads. Whoever posts a job is the last.
+impl ThreadPool {
+    /// Starts `threads - 1` workers. The thread that calls [`ThreadPool::run`] is the remaining
+    /// one.
     pub fn new(threads: usize) -> Result<Self> {
         let scratch = || Memory::zeroed("a thread's scratch", SCRATCH_BYTES);
-        let board = Arc::new(Board {
+        let queue = Arc::new(JobQueue {
             job: UnsafeCell::new((&|_, _| {}, 0)),
-            serial: AtomicUsize::new(0),
-            stretches: (0..threads).map(|_| Stretch::default()).collect(),
+            generation: AtomicUsize::new(0),
+            items_left: (0..threads).map(|_| ItemsLeft::default()).collect(),
             unfinished: AtomicUsize::new(0),
             panic: Mutex::new(None),
             closed: AtomicBool::new(false),
-            posted: Signal::default(),
-            finished: Signal::default(),
+            posted: Notifier::default(),
+            finished: Notifier::default(),
         });
-        let mut pool = Self { board, workers: vec![], poster: Mutex::new(scratch()?) };
+        let mut pool = Self { queue, workers: vec![], caller_scratch: Mutex::new(scratch()?) };
         for index in 1..threads {
-            let (board, mut scratch) = (Arc::clone(&pool.board), scratch()?);
+            let (queue, mut scratch) = (Arc::clone(&pool.queue), scratch()?);
             let builder = thread::Builder::new().name(format!("quantmill-{index}"));
             let worker =
-                builder.spawn(move || board.serve(index, &mut scratch)).map_err(|error| {
+                builder.spawn(move || queue.worker_loop(index, &mut scratch)).map_err(|error| {
                     let reason = format!("thread {index} of {threads} did not start ({error})");
                     Error::Unavailable { device: "cpu".into(), reason: reason + "; ask for fewer" }
                 })?;
@@ -89,71 +93,72 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.board.stretches.len()
+        self.queue.items_left.len()
     }
 
     /// Calls `work` on ranges that cover `0..count` once, on all threads or, if `shared` is false,
     /// on this one alone.
-    pub fn run(&self, count: usize, shared: bool, work: &Work) {
-        let (board, mut scratch) = (&*self.board, lock(&self.poster));
+    pub fn run(&self, count: usize, shared: bool, work: &Task) {
+        let (queue, mut scratch) = (&*self.queue, lock(&self.caller_scratch));
         if !shared || count <= 1 || self.workers.is_empty() {
             return work(0..count, &mut scratch);
         }
         // SAFETY: no item is unfinished, so nothing reads the job. The reference is used only for
         // unfinished items, and this call outlasts them, even if one panics.
-        unsafe { *board.job.get() = (std::mem::transmute::<&Work, &'static Work>(work), count) };
-        board.unfinished.store(count, SeqCst);
-        for (thread, stretch) in board.stretches.iter().enumerate() {
-            stretch.0.store(board.start(thread + 1, count) - board.start(thread, count), Release);
+        unsafe { *queue.job.get() = (std::mem::transmute::<&Task, &'static Task>(work), count) };
+        queue.unfinished.store(count, SeqCst);
+        for (thread, items) in queue.items_left.iter().enumerate() {
+            items.0.store(queue.start(thread + 1, count) - queue.start(thread, count), Release);
         }
-        board.serial.fetch_add(1, SeqCst);
-        board.posted.notify();
-        board.help(0, &mut scratch);
-        board.finished.wait_until(|| board.unfinished.load(SeqCst) == 0);
-        if let Some(panic) = lock(&board.panic).take() {
+        queue.generation.fetch_add(1, SeqCst);
+        queue.posted.notify();
+        queue.drain(0, &mut scratch);
+        queue.finished.wait_until(|| queue.unfinished.load(SeqCst) == 0);
+        if let Some(panic) = lock(&queue.panic).take() {
             resume_unwind(panic);
         }
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.board.closed.store(true, SeqCst);
-        self.board.posted.notify();
+        self.queue.closed.store(true, SeqCst);
+        self.queue.posted.notify();
         self.workers.drain(..).for_each(|worker| drop(worker.join()));
     }
 }
 
-impl Board {
-    fn serve(&self, thread: usize, scratch: &mut Memory) {
+impl JobQueue {
+    fn worker_loop(&self, thread: usize, scratch: &mut Memory) {
         while !self.closed.load(SeqCst) {
-            let seen = self.serial.load(SeqCst);
-            self.help(thread, scratch);
-            self.posted.wait_until(|| self.serial.load(SeqCst) != seen || self.closed.load(SeqCst));
+            let seen = self.generation.load(SeqCst);
+            self.drain(thread, scratch);
+            self.posted
+                .wait_until(|| self.generation.load(SeqCst) != seen || self.closed.load(SeqCst));
         }
     }
 
-    /// The first item of a thread's stretch.
+    /// The first item of a thread's range.
     fn start(&self, thread: usize, count: usize) -> usize {
-        (thread * count).div_ceil(self.stretches.len())
+        (thread * count).div_ceil(self.items_left.len())
     }
 
-    /// Claims and does items until none is left. Claims shrink as a stretch runs out, so that the
-    /// threads finish together.
-    fn help(&self, thread: usize, scratch: &mut Memory) {
-        let share = |left: usize| left.div_ceil(8);
-        let claim = |left| (left > 0).then(|| left - share(left));
+    /// Claims and processes items until none is left. Claims shrink as a range runs out, so that
+    /// the threads finish together.
+    fn drain(&self, thread: usize, scratch: &mut Memory) {
+        let claim_size = |left: usize| left.div_ceil(8);
+        let claim = |left| (left > 0).then(|| left - claim_size(left));
         let mut done = 0;
-        for owner in (thread..self.stretches.len()).chain(0..thread) {
-            while let Ok(left) = self.stretches[owner].0.fetch_update(SeqCst, SeqCst, claim) {
+        for owner in (thread..self.items_left.len()).chain(0..thread) {
+            while let Ok(left) = self.items_left[owner].0.fetch_update(SeqCst, SeqCst, claim) {
                 // SAFETY: this thread holds unfinished items.
                 let (work, count) = unsafe { *self.job.get() };
                 let first = self.start(owner + 1, count) - left;
-                let items = first..first + share(left);
+                let items = first..first + claim_size(left);
                 if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(items, scratch))) {
                     *lock(&self.panic) = Some(panic);
                 }
-                done += share(left);
+                done += claim_size(left);
             }
         }
         if done > 0 && self.unfinished.fetch_sub(done, SeqCst) == done {
@@ -165,13 +170,13 @@ impl Board {
 /// Lets threads wait for a condition on atomics, with no system call while none of them sleeps.
 #[derive(Default)]
 #[repr(align(128))]
-struct Signal {
+struct Notifier {
     sleepers: AtomicUsize,
     mutex: Mutex<()>,
     condvar: Condvar,
 }
 
-impl Signal {
+impl Notifier {
     fn wait_until(&self, condition: impl Fn() -> bool) {
         let started = Instant::now();
         while !condition() {
@@ -197,7 +202,7 @@ impl Signal {
     }
 }
 
-/// Locks data that a panic cannot leave invalid.
+/// Locks a mutex and ignores poisoning. Use it only for data that a panic cannot leave invalid.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -208,7 +213,7 @@ mod tests {
 
     #[test]
     fn every_item_is_done_once_whether_workers_spin_or_sleep() {
-        let pool = Pool::new(5).unwrap();
+        let pool = ThreadPool::new(5).unwrap();
         for count in (0..2000).map(|job| job % 67) {
             let visits: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
             pool.run(count, true, &|items, _| {
@@ -223,9 +228,9 @@ mod tests {
 
     #[test]
     fn idle_workers_sleep_and_wake_for_the_next_job() {
-        let pool = Pool::new(3).unwrap();
+        let pool = ThreadPool::new(3).unwrap();
         let deadline = Instant::now() + Duration::from_secs(20);
-        while pool.board.posted.sleepers.load(SeqCst) < 2 {
+        while pool.queue.posted.sleepers.load(SeqCst) < 2 {
             assert!(Instant::now() < deadline, "the workers never slept");
             thread::sleep(YIELD);
         }
@@ -240,8 +245,8 @@ mod tests {
     }
 
     #[test]
-    fn a_panic_reaches_the_poster_and_spares_the_pool() {
-        let pool = Pool::new(3).unwrap();
+    fn a_panic_reaches_the_caller_and_the_pool_stays_usable() {
+        let pool = ThreadPool::new(3).unwrap();
         let failing = || pool.run(50, true, &|items, _| assert!(!items.contains(&40)));
         assert!(catch_unwind(AssertUnwindSafe(failing)).is_err());
         let done = AtomicUsize::new(0);

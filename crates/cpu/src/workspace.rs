@@ -1,74 +1,77 @@
-//! Memory that ops use within themselves, sized once for the largest op and batch.
+//! Temporary memory for use within an op, sized once for the largest op and batch.
 
 use quantmill_graph::{Limits, Linear, Op, Program, Result};
 
 use crate::memory::Memory;
-use crate::ops::{attention, experts, image, product};
+use crate::ops::{attention, experts, image, matmul};
 
 pub struct Workspace {
-    /// One for each weight of a product.
-    pub operands: [product::Operand; Linear::MAX_PROJECTIONS],
+    /// One for each weight of a matmul.
+    pub operands: [matmul::MatmulInput; Linear::MAX_PROJECTIONS],
     /// Floats that pass between the stages of an op.
-    pub stages: Memory,
+    pub staging: Memory,
     /// The cosines and sines of each row's position, which layers share.
-    pub rotations: Memory,
-    /// The address of the frequencies that this step's rotations were made from.
-    pub rotated_by: Option<usize>,
-    /// The runs of rows that an op's work is divided into.
-    pub runs: Vec<product::Run>,
+    pub rope_table: Memory,
+    /// The address of the frequencies that `rope_table` was computed from in this step.
+    pub rope_source: Option<usize>,
+    /// The chunks of rows that an op's work is divided into.
+    pub chunks: Vec<matmul::RowChunk>,
 }
 
-/// The least that each part of a workspace must hold.
+/// The minimum size of each part of a workspace.
 #[derive(Clone, Copy, Default)]
-pub struct Needs {
+pub struct WorkspaceSize {
     pub operand_bytes: usize,
-    pub amount_floats: usize,
-    pub stage_floats: usize,
-    pub rotation_floats: usize,
-    pub runs: usize,
+    pub shrunk_floats: usize,
+    pub staging_floats: usize,
+    pub rope_floats: usize,
+    pub chunks: usize,
 }
 
 impl Workspace {
     pub fn new(program: &Program, limits: Limits) -> Result<Self> {
-        let needs = program.ops().iter().map(|op| {
+        let sizes = program.ops().iter().map(|op| {
             let rows = program.rows_of(op).limit(limits);
             let rank = op.loras().map(|(lora, _)| lora.rank).max().unwrap_or(0);
             match op {
-                Op::Linear(op) => product::needs(rows, program[op.input].width, rank),
-                Op::Attention(op) => attention::needs(&op.layer, limits),
-                Op::Route(op) => experts::route_needs(op, rows, rank),
-                Op::Experts(op) => {
-                    experts::mix_needs(op, size([rows, program[op.selection.weights].width]), rank)
-                }
-                Op::Image(op) => image::needs(program, op, rows),
-                _ => Needs::default(),
+                Op::Linear(op) => matmul::workspace_size(rows, program[op.input].width, rank),
+                Op::Attention(op) => attention::workspace_size(&op.layer, limits),
+                Op::Route(op) => experts::route_workspace_size(op, rows, rank),
+                Op::Experts(op) => experts::experts_workspace_size(
+                    op,
+                    saturating_product([rows, program[op.selection.weights].width]),
+                    rank,
+                ),
+                Op::Image(op) => image::workspace_size(program, op, rows),
+                _ => WorkspaceSize::default(),
             }
         });
-        let most = |part: fn(Needs) -> usize| needs.clone().map(part).max().unwrap_or(0);
+        let max_over_ops =
+            |part: fn(WorkspaceSize) -> usize| sizes.clone().map(part).max().unwrap_or(0);
         let reserve = |bytes| Memory::zeroed("the scratch of a step", bytes);
         let operand = || -> Result<_> {
-            let input = reserve(most(|needs| needs.operand_bytes))?;
-            let amounts = reserve(most(|needs| needs.amount_floats).saturating_mul(4))?;
-            Ok(product::Operand { input, amounts })
+            let input = reserve(max_over_ops(|size| size.operand_bytes))?;
+            let shrunk = reserve(max_over_ops(|size| size.shrunk_floats).saturating_mul(4))?;
+            Ok(matmul::MatmulInput { input, shrunk })
         };
         Ok(Self {
             operands: [operand()?, operand()?, operand()?],
-            stages: reserve(most(|needs| needs.stage_floats).saturating_mul(4))?,
-            rotations: reserve(most(|needs| needs.rotation_floats).saturating_mul(4))?,
-            rotated_by: None,
-            runs: Vec::with_capacity(most(|needs| needs.runs)),
+            staging: reserve(max_over_ops(|size| size.staging_floats).saturating_mul(4))?,
+            rope_table: reserve(max_over_ops(|size| size.rope_floats).saturating_mul(4))?,
+            rope_source: None,
+            chunks: Vec::with_capacity(max_over_ops(|size| size.chunks)),
         })
     }
 
     pub fn poison(&mut self) {
-        let operands = self.operands.iter_mut().flat_map(|it| [&mut it.input, &mut it.amounts]);
-        for memory in operands.chain([&mut self.stages, &mut self.rotations]) {
+        let operands = self.operands.iter_mut().flat_map(|it| [&mut it.input, &mut it.shrunk]);
+        for memory in operands.chain([&mut self.staging, &mut self.rope_table]) {
             memory.as_mut_slice().fill(u8::MAX);
         }
     }
 }
 
 /// A product of sizes, or `usize::MAX`, which no allocation will satisfy.
-pub fn size<const N: usize>(factors: [usize; N]) -> usize {
+pub fn saturating_product<const N: usize>(factors: [usize; N]) -> usize {
     factors.into_iter().fold(1, usize::saturating_mul)
 }

@@ -8,7 +8,7 @@ use bytemuck::cast;
 use half::{bf16, f16};
 
 use super::dot::{self, Dot};
-use super::{Block, Bytes, Floats, Isa, LANES, Lanes, QUADS, Tile, for_each_quad};
+use super::{ActivationBlock, Bytes, Floats, Isa, LANES, Lanes, QUADS, WeightTile, for_each_quad};
 
 /// Proof that the processor has the instructions.
 #[derive(Clone, Copy)]
@@ -17,7 +17,8 @@ pub struct Avx<const VNNI: bool>(());
 pub type Avx2 = Avx<false>;
 pub type AvxVnni = Avx<true>;
 
-/// The low and the high eight lanes. Only an [`Avx`] makes one, so it is the same proof.
+/// The low and the high eight lanes. Only an [`Avx`] can create one, so it too proves that the
+/// instructions exist.
 #[derive(Clone, Copy)]
 pub struct Pair<T>([T; 2]);
 
@@ -29,7 +30,7 @@ macro_rules! avx2 {
     }};
 }
 
-/// The pair that an expression gives for `$half` 0 and 1.
+/// Builds a [`Pair`] by evaluating an expression with `$half` set to 0 and to 1.
 macro_rules! pair {
     (|$half:ident| $body:expr) => {
         avx2!(Pair([
@@ -56,15 +57,15 @@ impl<const VNNI: bool> Avx<VNNI> {
 
     /// The dot products of some quads of a tile with those of each block.
     ///
-    /// `maddubs` multiplies bytes into i16 lanes, which hold the sum of 8 quads of 4-bit codes, and
-    /// half as many for each further bit, before `madd` has to widen them. Whole bytes would
-    /// saturate at once, and go as two nibbles.
+    /// `maddubs` multiplies bytes into i16 lanes. Those can accumulate 8 quads of 4-bit codes, and
+    /// half as many for each further bit, before `madd` must widen them to i32. 8-bit codes would
+    /// saturate at once, so they are split into two nibbles.
     #[inline(always)]
     fn dots<const BITS: u32, const TOKENS: usize>(
         self,
         codes: &[Pair<__m256i>; QUADS],
         quads: Range<usize>,
-        blocks: &[Block; TOKENS],
+        blocks: &[ActivationBlock; TOKENS],
     ) -> [Pair<__m256i>; TOKENS] {
         let depth = if matches!(BITS, 5..=7) { 128 >> BITS } else { quads.len() };
         let zeros = [self.load_bytes(&[0; 4 * LANES]); TOKENS];
@@ -91,14 +92,18 @@ impl<const VNNI: bool> Avx<VNNI> {
         sums: &mut [Pair<__m256i>; TOKENS],
         fresh: bool,
         codes: Pair<__m256i>,
-        blocks: &[Block; TOKENS],
+        blocks: &[ActivationBlock; TOKENS],
         quad: usize,
     ) {
         for (sum, block) in sums.iter_mut().zip(blocks) {
             *sum = pair!(|half| {
                 let x = _mm256_set1_epi32(cast(block.codes[quad]));
                 let products = _mm256_maddubs_epi16(codes.0[half], x);
-                in_order(if fresh { products } else { _mm256_add_epi16(sum.0[half], products) })
+                optimisation_barrier(if fresh {
+                    products
+                } else {
+                    _mm256_add_epi16(sum.0[half], products)
+                })
             });
         }
     }
@@ -123,8 +128,8 @@ impl<const VNNI: bool> Avx<VNNI> {
     #[inline(always)]
     fn accumulate_by<const BITS: u32, const GROUPS: usize, const TOKENS: usize>(
         self,
-        tile: &Tile<Self, GROUPS>,
-        blocks: &[Block],
+        tile: &WeightTile<Self, GROUPS>,
+        blocks: &[ActivationBlock],
         sums: &mut [Lanes],
     ) -> usize {
         for (blocks, sums) in
@@ -146,10 +151,10 @@ impl<const VNNI: bool> Avx<VNNI> {
     #[inline(always)]
     fn finish<const GROUPS: usize, const TOKENS: usize>(
         self,
-        tile: &Tile<Self, GROUPS>,
+        tile: &WeightTile<Self, GROUPS>,
         group: usize,
         dots: [Pair<__m256i>; TOKENS],
-        blocks: &[Block; TOKENS],
+        blocks: &[ActivationBlock; TOKENS],
         sums: &mut [Lanes; TOKENS],
     ) {
         for token in 0..TOKENS {
@@ -159,11 +164,11 @@ impl<const VNNI: bool> Avx<VNNI> {
     }
 }
 
-/// The same value, but opaque. Left alone, the compiler regroups a tile's integer sums into trees,
-/// which need more registers than there are.
+/// Returns its argument, but hides it from the optimiser. Otherwise the compiler reassociates a
+/// tile's integer sums into trees, which need more registers than there are.
 #[target_feature(enable = "avx2")]
 #[inline]
-fn in_order(mut value: __m256i) -> __m256i {
+fn optimisation_barrier(mut value: __m256i) -> __m256i {
     // SAFETY: there is no instruction.
     unsafe { asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
     value
@@ -230,14 +235,15 @@ impl<const VNNI: bool> Isa for Avx<VNNI> {
     #[inline(always)]
     fn accumulate<const BITS: u32, const GROUPS: usize>(
         self,
-        tile: &Tile<Self, GROUPS>,
-        blocks: &[Block],
+        tile: &WeightTile<Self, GROUPS>,
+        blocks: &[ActivationBlock],
         sums: &mut [Lanes],
     ) {
         if VNNI {
             return dot::accumulate(self, tile, blocks, sums);
         }
-        // Eight registers of sums: wider codes need two for every one.
+        // Eight registers are free for accumulators. That is four tokens, or two with wider codes,
+        // which need both i16 and i32 accumulators.
         let done = match BITS {
             ..=4 => self.accumulate_by::<BITS, GROUPS, 4>(tile, blocks, sums),
             _ => self.accumulate_by::<BITS, GROUPS, 2>(tile, blocks, sums),
@@ -323,7 +329,7 @@ impl Floats for Pair<__m256> {
     }
 
     #[inline(always)]
-    fn highest(self) -> f32 {
+    fn max_lane(self) -> f32 {
         reduce!(self, _mm256_max_ps, _mm_max_ps)
     }
 

@@ -8,13 +8,14 @@ use bytemuck::cast;
 use half::{bf16, f16};
 
 use super::dot::{self, Dot};
-use super::{Avx2, Block, Bytes, Floats, Isa, LANES, Lanes, Tile};
+use super::{ActivationBlock, Avx2, Bytes, Floats, Isa, LANES, Lanes, WeightTile};
 
 /// Proof that the processor has the instructions.
 #[derive(Clone, Copy)]
 pub struct Avx512(Avx2);
 
-/// Only an [`Avx512`] makes one, so it is the same proof.
+/// One 512-bit register. Only an [`Avx512`] can create one, so it too proves that the instructions
+/// exist.
 #[derive(Clone, Copy)]
 pub struct Wide<T>(T);
 
@@ -77,7 +78,7 @@ impl Isa for Avx512 {
 
     #[inline(always)]
     fn load_i8(self, values: &[i8; LANES]) -> Wide<__m512> {
-        // By way of words, or the compiler assembles the vector a byte at a time.
+        // Load as two i64s, or the compiler assembles the vector a byte at a time.
         let [low, high]: [i64; 2] = cast(*values);
         Wide(avx512!(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_set_epi64x(high, low)))))
     }
@@ -95,8 +96,8 @@ impl Isa for Avx512 {
     #[inline(always)]
     fn accumulate<const BITS: u32, const GROUPS: usize>(
         self,
-        tile: &Tile<Self, GROUPS>,
-        blocks: &[Block],
+        tile: &WeightTile<Self, GROUPS>,
+        blocks: &[ActivationBlock],
         sums: &mut [Lanes],
     ) {
         dot::accumulate(self, tile, blocks, sums);
@@ -163,7 +164,7 @@ impl Floats for Wide<__m512> {
     }
 
     #[inline(always)]
-    fn highest(self) -> f32 {
+    fn max_lane(self) -> f32 {
         avx512!(_mm512_reduce_max_ps(self.0))
     }
 

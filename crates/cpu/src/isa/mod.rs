@@ -1,4 +1,4 @@
-//! The seam between kernels and instruction sets.
+//! The SIMD interface between kernels and instruction sets.
 //!
 //! Vectors have [`LANES`] lanes on every processor, in however many registers that takes, so there
 //! is one weight layout and one source for each kernel. Code that uses them must be inlined into
@@ -33,7 +33,7 @@ pub const LANES: usize = 16;
 /// Columns that share one scale when activations are rounded to int8.
 pub const BLOCK: usize = 32;
 
-/// Runs of four columns in a block. Four codes fill a lane.
+/// Quads in a block. A quad is four adjacent columns, whose byte codes fill one 32-bit lane.
 pub const QUADS: usize = BLOCK / 4;
 
 /// A loop over the quads of a block that is certain to be unrolled.
@@ -76,8 +76,8 @@ pub trait Isa: Copy + Send + Sync + 'static {
     /// `sums[t] += tile · blocks[t]`, for codes of up to `BITS` bits.
     fn accumulate<const BITS: u32, const GROUPS: usize>(
         self,
-        tile: &Tile<Self, GROUPS>,
-        blocks: &[Block],
+        tile: &WeightTile<Self, GROUPS>,
+        blocks: &[ActivationBlock],
         sums: &mut [Lanes],
     );
 }
@@ -88,18 +88,18 @@ pub trait Floats:
 {
     /// `self * factor + term`, with one rounding or two.
     fn mul_add(self, factor: Self, term: Self) -> Self;
-    /// The higher of each pair. A NaN in `self` stays, and one in `other` may be passed over.
+    /// The lane-wise maximum. A NaN in `self` propagates, but one in `other` may be ignored.
     fn max(self, other: Self) -> Self;
-    /// The lower of each pair, likewise.
+    /// The lane-wise minimum, with the same treatment of NaN.
     fn min(self, other: Self) -> Self;
     /// Shifts the lowest bits of each lane up into its exponent.
     fn low_bits_as_exponent(self) -> Self;
     fn sum(self) -> f32;
     /// The highest lane, if none is NaN.
-    fn highest(self) -> f32;
+    fn max_lane(self) -> f32;
     fn to_array(self) -> Lanes;
     fn to_f16(self) -> [f16; LANES];
-    /// Narrows lanes that hold whole numbers in range.
+    /// Converts lanes that hold integers within the range of i8.
     fn to_i8(self) -> [i8; LANES];
 }
 
@@ -117,8 +117,8 @@ pub trait Bytes: Copy + BitOr<Output = Self> {
 
 /// [`LANES`] rows by [`BLOCK`] columns of a weight, in registers. The columns fall into `GROUPS`
 /// equal groups, in which a weight is `scale * code + offset`.
-pub struct Tile<I: Isa, const GROUPS: usize> {
-    /// Unsigned, a row in each lane.
+pub struct WeightTile<I: Isa, const GROUPS: usize> {
+    /// Unsigned codes, with one weight row in each lane.
     pub codes: [I::Bytes; QUADS],
     pub scales: [I::Floats; GROUPS],
     pub offsets: [I::Floats; GROUPS],
@@ -127,28 +127,36 @@ pub struct Tile<I: Isa, const GROUPS: usize> {
 /// [`BLOCK`] activations, each `scale * code`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Block {
+pub struct ActivationBlock {
     /// From -127 to 127.
     pub codes: [[i8; 4]; QUADS],
     pub scale: f32,
-    /// Of all the rounded activations. A weight's offset multiplies it.
+    /// The sum of all the rounded activations. It is multiplied by the weight's offset.
     pub sum: f32,
     /// The same for each half.
     pub half_sums: [f32; 2],
 }
 
-impl Block {
-    /// The sum of the activations that meet one of a tile's groups.
+impl ActivationBlock {
+    /// The sum of the activations in one of a tile's groups of columns.
     #[inline(always)]
     fn sum_of<const GROUPS: usize>(&self, group: usize) -> f32 {
         if GROUPS == 1 { self.sum } else { self.half_sums[group] }
     }
 }
 
-impl<I: Isa, const GROUPS: usize> Tile<I, GROUPS> {
-    /// Adds one group's share of a product to `sum`, given the dot product of the codes.
+impl<I: Isa, const GROUPS: usize> WeightTile<I, GROUPS> {
+    /// Adds one group's contribution to `sum`, given the integer dot product of the weight and
+    /// activation codes.
     #[inline(always)]
-    fn add_group(&self, isa: I, group: usize, dot: I::Floats, block: &Block, sum: &mut Lanes) {
+    fn add_group(
+        &self,
+        isa: I,
+        group: usize,
+        dot: I::Floats,
+        block: &ActivationBlock,
+        sum: &mut Lanes,
+    ) {
         let activations = block.sum_of::<GROUPS>(group);
         let shifted = self.offsets[group].mul_add(isa.splat(activations), isa.load(sum));
         *sum = dot.mul_add(self.scales[group] * isa.splat(block.scale), shifted).to_array();

@@ -7,13 +7,14 @@ use std::ops::{Add, BitOr, Div, Mul, Sub};
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Block, Bytes, Floats, Isa, LANES, Lanes, QUADS, Tile, for_each_quad};
+use super::{ActivationBlock, Bytes, Floats, Isa, LANES, Lanes, QUADS, WeightTile, for_each_quad};
 
 /// Proof that the processor has the instructions.
 #[derive(Clone, Copy)]
 pub struct Neon(());
 
-/// Four lanes in each register. Only a [`Neon`] makes one, so it is the same proof.
+/// Four registers of four lanes. Only a [`Neon`] can create one, so it too proves that the
+/// instructions exist.
 #[derive(Clone, Copy)]
 pub struct Quarters<T>([T; 4]);
 
@@ -25,7 +26,7 @@ macro_rules! neon {
     }};
 }
 
-/// The registers that an expression gives for `$at` from 0 to 3.
+/// Builds [`Quarters`] by evaluating an expression with `$at` from 0 to 3.
 macro_rules! quarters {
     (|$at:ident| $body:expr) => {
         quarters!($at, $body, 0 1 2 3)
@@ -50,8 +51,8 @@ impl Neon {
     #[inline(always)]
     fn accumulate_half<const FIRST: usize, const GROUPS: usize>(
         self,
-        tile: &Tile<Self, GROUPS>,
-        blocks: &[Block],
+        tile: &WeightTile<Self, GROUPS>,
+        blocks: &[ActivationBlock],
         sums: &mut [Lanes],
     ) {
         for (block, sum) in blocks.iter().zip(sums) {
@@ -162,12 +163,13 @@ impl Isa for Neon {
     #[inline(always)]
     fn accumulate<const BITS: u32, const GROUPS: usize>(
         self,
-        tile: &Tile<Self, GROUPS>,
-        blocks: &[Block],
+        tile: &WeightTile<Self, GROUPS>,
+        blocks: &[ActivationBlock],
         sums: &mut [Lanes],
     ) {
-        let mut tile = Tile { ..*tile };
-        // `sdot` takes signed bytes, so whole ones go as 128 less, and their offsets make that up.
+        let mut tile = WeightTile { ..*tile };
+        // `sdot` takes signed bytes, so subtract 128 from 8-bit codes and compensate in the
+        // offsets.
         if BITS == 8 {
             for codes in &mut tile.codes {
                 *codes = quarters!(|at| veorq_u8(codes.0[at], vdupq_n_u8(128)));
@@ -181,7 +183,7 @@ impl Isa for Neon {
     }
 }
 
-/// One quarter's lanes, of sixteen that have 16 bits each.
+/// Extracts one quarter from sixteen 16-bit lanes.
 #[inline(always)]
 fn half_of(registers: [uint16x8_t; 2], quarter: usize) -> uint16x4_t {
     let register = registers[quarter / 2];
@@ -237,7 +239,7 @@ impl Floats for Quarters<float32x4_t> {
     }
 
     #[inline(always)]
-    fn highest(self) -> f32 {
+    fn max_lane(self) -> f32 {
         let [a, b, c, d] = self.0;
         neon!(vmaxvq_f32(vmaxq_f32(vmaxq_f32(a, b), vmaxq_f32(c, d))))
     }

@@ -6,7 +6,7 @@ use bytemuck::cast;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::{Block, Bytes, Floats, Isa, LANES, Lanes, QUADS, Tile};
+use super::{ActivationBlock, Bytes, Floats, Isa, LANES, Lanes, QUADS, WeightTile};
 
 /// Any processor.
 #[derive(Clone, Copy)]
@@ -84,11 +84,11 @@ impl Isa for Portable {
     #[inline(always)]
     fn accumulate<const BITS: u32, const GROUPS: usize>(
         self,
-        tile: &Tile<Self, GROUPS>,
-        blocks: &[Block],
+        tile: &WeightTile<Self, GROUPS>,
+        blocks: &[ActivationBlock],
         sums: &mut [Lanes],
     ) {
-        // Whole bytes would overflow i16 sums at once, and go as two nibbles.
+        // 8-bit codes would overflow i16 sums at once, so they are split into two nibbles.
         let (width, parts) = if BITS == 8 { (4, 2) } else { (BITS, 1) };
         let depth = (128 >> width).min(QUADS / GROUPS);
         let mut codes = [[[[0; 2 * LANES]; 2]; QUADS]; 2];
@@ -180,7 +180,7 @@ impl Floats for Array<f32> {
     }
 
     #[inline(always)]
-    fn highest(self) -> f32 {
+    fn max_lane(self) -> f32 {
         self.reduce(f32::max)
     }
 

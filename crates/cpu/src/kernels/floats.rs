@@ -1,24 +1,25 @@
-//! Products in f32: of float weights, of decoded ones in exact precision, and within attention.
+//! The f32 matmul kernel. It serves float weights, dequantised weights in exact precision, and
+//! attention.
 
 use bytemuck::{Pod, cast_slice};
 use half::{bf16, f16};
 use quantmill_quant::Float;
 
-use crate::isa::{BLOCK, Bytes, Floats, Isa, LANES, Lanes, QUADS, Tile};
+use crate::isa::{BLOCK, Bytes, Floats, Isa, LANES, Lanes, QUADS, WeightTile};
 use crate::weight::unpack::{self, PREFETCH_BYTES};
-use crate::weight::{Layout, Panels, Spans};
+use crate::weight::{PackedWeight, PanelLayout, QuantLayout};
 
-/// Rows whose sums stay in registers while a panel streams by.
+/// Input rows whose accumulators stay in registers during one pass over a panel.
 pub const TILE_ROWS: usize = 6;
 
-/// A type that weights or the cache are stored in.
-pub trait Element: Pod + Send + Sync {
+/// A float type that weights or the KV cache are stored in.
+pub trait FloatElement: Pod + Send + Sync {
     fn widen<I: Isa>(isa: I, values: &[Self; LANES]) -> I::Floats;
 }
 
 macro_rules! elements {
     ($($element:ty => $load:ident),*) => {$(
-        impl Element for $element {
+        impl FloatElement for $element {
             #[inline(always)]
             fn widen<I: Isa>(isa: I, values: &[Self; LANES]) -> I::Floats {
                 isa.$load(values)
@@ -37,7 +38,7 @@ pub struct Strided<'a> {
 }
 
 impl<'a> Strided<'a> {
-    /// One row, if they lie without gaps.
+    /// One row. This assumes that the stride equals the row width.
     #[inline(always)]
     pub fn row(self, index: usize) -> &'a [f32] {
         &self.values[index * self.stride..][..self.stride]
@@ -51,7 +52,7 @@ impl<'a> Strided<'a> {
 }
 
 /// `sums[t] += Σ columns[c] * rows[t][c]`, while prefetching as many bytes from `ahead` on.
-pub fn multiply<I: Isa, E: Element>(
+pub fn multiply<I: Isa, E: FloatElement>(
     isa: I,
     columns: &[[E; LANES]],
     mut ahead: *const u8,
@@ -65,7 +66,8 @@ pub fn multiply<I: Isa, E: Element>(
             for sums in whole {
                 tile::<I, E, TILE_ROWS>(isa, columns, ahead, rows, sums);
                 rows.values = rows.values.get(TILE_ROWS * rows.stride..).unwrap_or_default();
-                // Only the first tile has to wait for columns. The others look ahead to rows.
+                // The first tile brought the columns into the cache, so later tiles prefetch input
+                // rows instead.
                 ahead = rows.values.as_ptr().wrapping_add(TILE_ROWS * rows.stride).cast();
             }
             match rest.len() {
@@ -81,7 +83,7 @@ pub fn multiply<I: Isa, E: Element>(
 }
 
 #[inline(always)]
-fn tile<I: Isa, E: Element, const ROWS: usize>(
+fn tile<I: Isa, E: FloatElement, const ROWS: usize>(
     isa: I,
     columns: &[[E; LANES]],
     ahead: *const u8,
@@ -90,28 +92,28 @@ fn tile<I: Isa, E: Element, const ROWS: usize>(
 ) {
     assert!((ROWS - 1) * rows.stride + columns.len() <= rows.values.len());
     let sums = &mut sums[..ROWS];
-    let mut totals = [isa.splat(0.0); ROWS];
+    let mut accumulators = [isa.splat(0.0); ROWS];
     for row in 0..ROWS {
-        totals[row] = isa.load(&sums[row]);
+        accumulators[row] = isa.load(&sums[row]);
     }
     for (at, column) in columns.iter().enumerate() {
         isa.prefetch(ahead.wrapping_add(at * size_of_val(column)));
         let column = E::widen(isa, column);
-        for (row, total) in totals.iter_mut().enumerate() {
+        for (row, accumulator) in accumulators.iter_mut().enumerate() {
             // SAFETY: the assertion above covers the last column of the last row.
             let x = unsafe { *rows.values.get_unchecked(row * rows.stride + at) };
-            *total = column.mul_add(isa.splat(x), *total);
+            *accumulator = column.mul_add(isa.splat(x), *accumulator);
         }
     }
     for row in 0..ROWS {
-        sums[row] = totals[row].to_array();
+        sums[row] = accumulators[row].to_array();
     }
 }
 
 /// One panel of one matrix.
 #[derive(Clone, Copy)]
 pub struct Panel<'a> {
-    pub weight: &'a Panels,
+    pub weight: &'a PackedWeight,
     pub matrix: usize,
     pub index: usize,
 }
@@ -122,16 +124,16 @@ impl Panel<'_> {
         let bytes = self.weight.panel(self.matrix, self.index);
         let ahead = bytes.as_ptr().wrapping_add(PREFETCH_BYTES);
         match self.weight.layout {
-            Layout::Floats(Float::F32) => {
+            PanelLayout::Floats(Float::F32) => {
                 multiply::<I, f32>(isa, cast_slice(bytes), ahead, rows, sums);
             }
-            Layout::Floats(Float::F16) => {
+            PanelLayout::Floats(Float::F16) => {
                 multiply::<I, f16>(isa, cast_slice(bytes), ahead, rows, sums);
             }
-            Layout::Floats(Float::BF16) => {
+            PanelLayout::Floats(Float::BF16) => {
                 multiply::<I, bf16>(isa, cast_slice(bytes), ahead, rows, sums);
             }
-            Layout::Quantised(spans) => self.decode(isa, spans, &mut |first, columns| {
+            PanelLayout::Quantised(quant) => self.decode(isa, quant, &mut |first, columns| {
                 multiply(isa, columns, columns.as_ptr().cast(), rows.skip(first), sums);
             }),
         }
@@ -144,28 +146,29 @@ impl Panel<'_> {
         }
         let bytes = self.weight.panel(self.matrix, self.index);
         match self.weight.layout {
-            Layout::Floats(Float::F32) => copy::<f32>(cast_slice(bytes), lane, out),
-            Layout::Floats(Float::F16) => copy::<f16>(cast_slice(bytes), lane, out),
-            Layout::Floats(Float::BF16) => copy::<bf16>(cast_slice(bytes), lane, out),
-            Layout::Quantised(spans) => {
-                self.decode(isa, spans, &mut |first, columns| {
+            PanelLayout::Floats(Float::F32) => copy::<f32>(cast_slice(bytes), lane, out),
+            PanelLayout::Floats(Float::F16) => copy::<f16>(cast_slice(bytes), lane, out),
+            PanelLayout::Floats(Float::BF16) => copy::<bf16>(cast_slice(bytes), lane, out),
+            PanelLayout::Quantised(quant) => {
+                self.decode(isa, quant, &mut |first, columns| {
                     copy(columns, lane, &mut out[first..])
                 });
             }
         }
     }
 
-    fn decode<I: Isa>(self, isa: I, spans: Spans, visit: &mut Visit) {
+    fn decode<I: Isa>(self, isa: I, quant: QuantLayout, visit: &mut Visit) {
         let factors = self.weight.column_factors(self.matrix);
-        let decoder = Decoder { isa, factors, first: 0, width: self.weight.shape.columns, visit };
-        unpack::tiles(isa, spans, self.weight.panel(self.matrix, self.index), decoder);
+        let sink =
+            DequantiseSink { isa, factors, first: 0, width: self.weight.shape.columns, visit };
+        unpack::tiles(isa, quant, self.weight.panel(self.matrix, self.index), sink);
     }
 }
 
-/// Takes decoded columns, and the index of the first.
+/// A callback that receives the index of the first column, and the dequantised columns.
 type Visit<'a> = dyn FnMut(usize, &[Lanes]) + 'a;
 
-struct Decoder<'a, 'v, I> {
+struct DequantiseSink<'a, 'v, I> {
     isa: I,
     factors: Option<&'a [f32]>,
     first: usize,
@@ -173,9 +176,13 @@ struct Decoder<'a, 'v, I> {
     visit: &'a mut Visit<'v>,
 }
 
-impl<I: Isa> unpack::Sink<I> for Decoder<'_, '_, I> {
+impl<I: Isa> unpack::TileSink<I> for DequantiseSink<'_, '_, I> {
     #[inline(always)]
-    fn take<const BITS: u32, const GROUPS: usize>(&mut self, tile: Tile<I, GROUPS>, zero: f32) {
+    fn take<const BITS: u32, const GROUPS: usize>(
+        &mut self,
+        tile: WeightTile<I, GROUPS>,
+        zero: f32,
+    ) {
         let isa = self.isa;
         let mut columns = [[0.0; LANES]; BLOCK];
         for (quad, columns) in columns.as_chunks_mut::<4>().0.iter_mut().enumerate() {

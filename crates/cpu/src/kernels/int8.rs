@@ -1,22 +1,23 @@
-//! Products of quantised weights with activations rounded to int8.
+//! The int8 matmul kernel: quantised weights times activations that are rounded to int8.
 //!
-//! The weights stand still: a tile is unpacked into registers once, and every token's block streams
-//! past it. So one kernel serves one token or a hundred, and gives each the same bits.
+//! It is weight-stationary: a tile is unpacked into registers once, then multiplied by every
+//! token's block. So one kernel serves decode and prefill, and gives a token the same bits in both.
 
 use super::vector::ROUNDER;
-use crate::isa::{Block, Floats, Isa, Lanes, Tile};
-use crate::weight::{Spans, unpack};
+use crate::isa::{ActivationBlock, Floats, Isa, Lanes, WeightTile};
+use crate::weight::{QuantLayout, unpack};
 
-/// Rounds a block of activations. One that is not finite makes the sums NaN, and so every product.
+/// Quantises a block of activations to int8. A non-finite activation makes the block's sums NaN,
+/// which then propagates to every result.
 #[inline(always)]
-pub fn round<I: Isa>(isa: I, [low, high]: [I::Floats; 2]) -> Block {
-    // The floor keeps the reciprocal finite.
-    let size = low.max(high).max(isa.splat(0.0) - low.min(high)).highest().max(1e-35);
-    let (factor, rounder) = (isa.splat(127.0 / size), isa.splat(ROUNDER));
+pub fn round<I: Isa>(isa: I, [low, high]: [I::Floats; 2]) -> ActivationBlock {
+    // The lower bound keeps the reciprocal finite.
+    let abs_max = low.max(high).max(isa.splat(0.0) - low.min(high)).max_lane().max(1e-35);
+    let (factor, rounder) = (isa.splat(127.0 / abs_max), isa.splat(ROUNDER));
     let low = low.mul_add(factor, rounder) - rounder;
     let high = high.mul_add(factor, rounder) - rounder;
-    let (scale, sums) = (size * (1.0 / 127.0), [low.sum(), high.sum()]);
-    Block {
+    let (scale, sums) = (abs_max * (1.0 / 127.0), [low.sum(), high.sum()]);
+    ActivationBlock {
         codes: bytemuck::cast([low.to_i8(), high.to_i8()]),
         scale,
         sum: scale * (sums[0] + sums[1]),
@@ -25,30 +26,45 @@ pub fn round<I: Isa>(isa: I, [low, high]: [I::Floats; 2]) -> Block {
 }
 
 /// `sums[t] += panel · token t`. `blocks` has the first block of every token, then the second...
-pub fn multiply<I: Isa>(isa: I, spans: Spans, panel: &[u8], blocks: &[Block], sums: &mut [Lanes]) {
-    // With the count known, one token's products merge with the unpacking.
+pub fn multiply<I: Isa>(
+    isa: I,
+    quant: QuantLayout,
+    panel: &[u8],
+    blocks: &[ActivationBlock],
+    sums: &mut [Lanes],
+) {
+    // With one token the count is a constant, so the compiler merges the multiplication into the
+    // unpacking.
     match <&mut [Lanes; 1]>::try_from(&mut *sums) {
-        Ok(sums) => unpack::tiles(isa, spans, panel, Products { isa, current: &[], blocks, sums }),
-        Err(_) => unpack::tiles(isa, spans, panel, Products { isa, current: &[], blocks, sums }),
+        Ok(sums) => {
+            unpack::tiles(isa, quant, panel, MultiplySink { isa, current: &[], blocks, sums })
+        }
+        Err(_) => {
+            unpack::tiles(isa, quant, panel, MultiplySink { isa, current: &[], blocks, sums })
+        }
     }
 }
 
-struct Products<'a, I, Sums: ?Sized> {
+struct MultiplySink<'a, I, Sums: ?Sized> {
     isa: I,
-    current: &'a [Block],
-    /// Those after the current ones.
-    blocks: &'a [Block],
+    current: &'a [ActivationBlock],
+    /// The blocks that follow `current`.
+    blocks: &'a [ActivationBlock],
     sums: &'a mut Sums,
 }
 
-impl<I: Isa, Sums: AsMut<[Lanes]> + ?Sized> unpack::Sink<I> for Products<'_, I, Sums> {
+impl<I: Isa, Sums: AsMut<[Lanes]> + ?Sized> unpack::TileSink<I> for MultiplySink<'_, I, Sums> {
     #[inline(always)]
     fn advance(&mut self) {
         (self.current, self.blocks) = self.blocks.split_at(self.sums.as_mut().len());
     }
 
     #[inline(always)]
-    fn take<const BITS: u32, const GROUPS: usize>(&mut self, mut tile: Tile<I, GROUPS>, zero: f32) {
+    fn take<const BITS: u32, const GROUPS: usize>(
+        &mut self,
+        mut tile: WeightTile<I, GROUPS>,
+        zero: f32,
+    ) {
         for (offset, scale) in tile.offsets.iter_mut().zip(tile.scales) {
             *offset = scale.mul_add(self.isa.splat(-zero), *offset);
         }

@@ -1,22 +1,23 @@
-//! An adapter's term, in two halves: a row shrinks to a few amounts, which expand into its sums.
+//! LoRA in two stages. Shrink multiplies a row by A, giving `rank` values. Expand multiplies those
+//! by B, and adds the result to the row's accumulators.
 
 use quantmill_graph::Lora;
 use quantmill_quant::Shape;
 
 use super::floats::{Strided, multiply};
-use super::vector::{Normed, load, starts};
+use super::vector::{Normed, load, vector_starts};
 use crate::isa::{Floats, Isa, LANES, Lanes};
 
-/// Amounts that share one pass over a row. It divides every rank.
-pub const AMOUNTS: usize = 4;
+/// Ranks that one pass over an input row computes. Every padded rank is a multiple of it.
+pub const SHRINK_RANKS: usize = 4;
 
-/// How many panels ahead the up factor is asked for. Its rows are too many streams for the
-/// processor to follow by itself.
+/// How many panels ahead the up factor is prefetched. It is read as one stream for each rank, which
+/// is more than the hardware prefetcher can follow.
 const PREFETCH_PANELS: usize = 2;
 
-/// The factors of a [`LowRank`] for a weight of this shape.
+/// The factors of a [`Lora`], for a weight of this shape.
 #[derive(Clone, Copy)]
-pub struct Pools<'a> {
+pub struct LoraFactors<'a> {
     pub down: &'a [f32],
     pub up: &'a [f32],
     pub rank: usize,
@@ -25,41 +26,42 @@ pub struct Pools<'a> {
 
 /// One adapter's factors for one matrix.
 #[derive(Clone, Copy)]
-pub struct Term<'a> {
+pub struct LoraPair<'a> {
     down: Strided<'a>,
     up: Strided<'a>,
     rank: usize,
 }
 
-impl<'a> Pools<'a> {
+impl<'a> LoraFactors<'a> {
     #[inline(always)]
-    pub fn term(self, adapter: usize, matrix: usize) -> Term<'a> {
+    pub fn pair(self, adapter: usize, matrix: usize) -> LoraPair<'a> {
         let first = (adapter * self.shape.stack + matrix) * self.rank;
-        let rows = |pool: &'a [f32], stride| Strided { values: &pool[first * stride..], stride };
+        let rows =
+            |factor: &'a [f32], stride| Strided { values: &factor[first * stride..], stride };
         let (down, up) = (rows(self.down, self.shape.columns), rows(self.up, self.shape.rows));
-        Term { down, up, rank: self.rank }
+        LoraPair { down, up, rank: self.rank }
     }
 }
 
-impl Term<'_> {
-    /// A row's amounts, from the `first` on.
+impl LoraPair<'_> {
+    /// Multiplies a row by the down factor, for [`SHRINK_RANKS`] ranks from `first` on.
     #[inline(always)]
-    pub fn shrink<I: Isa>(self, isa: I, input: Normed, first: usize) -> [f32; AMOUNTS] {
-        let rows: [_; AMOUNTS] = std::array::from_fn(|index| self.down.row(first + index));
-        let mut sums = [isa.splat(0.0); AMOUNTS];
-        for at in starts(self.down.stride) {
+    pub fn shrink<I: Isa>(self, isa: I, input: Normed, first: usize) -> [f32; SHRINK_RANKS] {
+        let rows: [_; SHRINK_RANKS] = std::array::from_fn(|index| self.down.row(first + index));
+        let mut sums = [isa.splat(0.0); SHRINK_RANKS];
+        for at in vector_starts(self.down.stride) {
             let x = input.load(isa, at);
-            for index in 0..AMOUNTS {
+            for index in 0..SHRINK_RANKS {
                 sums[index] = load(isa, rows[index], at).mul_add(x, sums[index]);
             }
         }
         [sums[0].sum(), sums[1].sum(), sums[2].sum(), sums[3].sum()]
     }
 
-    /// Adds one panel of the term to the sums of some rows, given all amounts of each.
+    /// Multiplies some shrunk rows by one panel of the up factor, and adds the results to `sums`.
     #[inline(always)]
-    pub fn expand<I: Isa>(self, isa: I, panel: usize, amounts: &[f32], sums: &mut [Lanes]) {
-        let amounts = Strided { values: amounts, stride: self.rank };
+    pub fn expand<I: Isa>(self, isa: I, panel: usize, shrunk: &[f32], sums: &mut [Lanes]) {
+        let shrunk = Strided { values: shrunk, stride: self.rank };
         let mut columns = [[0.0; LANES]; Lora::RANK_STEP];
         for first in (0..self.rank).step_by(columns.len()) {
             for (index, column) in columns.iter_mut().enumerate() {
@@ -67,7 +69,7 @@ impl Term<'_> {
                 isa.prefetch(row.as_ptr().wrapping_add((panel + PREFETCH_PANELS) * LANES).cast());
                 *column = load(isa, row, panel * LANES).to_array();
             }
-            multiply(isa, &columns, columns.as_ptr().cast(), amounts.skip(first), sums);
+            multiply(isa, &columns, columns.as_ptr().cast(), shrunk.skip(first), sums);
         }
     }
 }

@@ -35,22 +35,22 @@ pub fn store(vector: impl Floats, row: &mut [f32], at: usize) {
 
 /// Where each vector of a row starts.
 #[inline(always)]
-pub fn starts(len: usize) -> impl Iterator<Item = usize> {
+pub fn vector_starts(len: usize) -> impl Iterator<Item = usize> {
     (0..len.div_ceil(LANES)).map(|vector| vector * LANES)
 }
 
 /// The highest value of a row, if all are finite.
 #[inline(always)]
-pub fn highest<I: Isa>(isa: I, row: &[f32]) -> Option<f32> {
+pub fn finite_max<I: Isa>(isa: I, row: &[f32]) -> Option<f32> {
     let (vectors, rest) = row.as_chunks();
-    let (mut highest, mut zeros) = (isa.splat(f32::MIN), isa.splat(0.0));
+    let (mut max, mut zeros) = (isa.splat(f32::MIN), isa.splat(0.0));
     for vector in vectors {
-        highest = highest.max(isa.load(vector));
+        max = max.max(isa.load(vector));
         // Zero times an infinity or a NaN is NaN.
         zeros = zeros + isa.load(vector) * isa.splat(0.0);
     }
     let finite = zeros.sum() == 0.0 && rest.iter().all(|value| value.is_finite());
-    finite.then_some(rest.iter().copied().fold(highest.highest(), f32::max))
+    finite.then_some(rest.iter().copied().fold(max.max_lane(), f32::max))
 }
 
 /// `e^x` to within 3e-7, exactly 0 from -88 down, and never above `e^88`.
@@ -88,67 +88,72 @@ pub fn softcapped<I: Isa>(isa: I, x: I::Floats, softcap: f32) -> I::Floats {
     x.mul_add(isa.splat(0.0), isa.splat(softcap) - rest)
 }
 
-/// Turns the scores in `seen` into weights relative to the highest, or to the finite `least` if
-/// that is higher, and the others, which may be anything, into 0. Returns that score and the sum of
-/// the weights.
+/// One block of an online softmax. Replaces each score in `visible` with `exp(score - max)`, and
+/// the others, which may hold anything, with 0. `max` is the larger of the finite `running_max` and
+/// the highest visible score. Returns `max` and the sum of the exponentials.
 #[inline(always)]
-pub fn softmax<I: Isa>(isa: I, scores: &mut [Lanes], seen: Range<usize>, least: f32) -> [f32; 2] {
+pub fn exp_scores<I: Isa>(
+    isa: I,
+    scores: &mut [Lanes],
+    visible: Range<usize>,
+    running_max: f32,
+) -> [f32; 2] {
     let flat = scores.as_flattened_mut();
     let len = flat.len();
-    flat[..seen.start.min(len)].fill(f32::NEG_INFINITY);
-    flat[seen.end.min(len)..].fill(f32::NEG_INFINITY);
-    let mut highest = isa.splat(least);
+    flat[..visible.start.min(len)].fill(f32::NEG_INFINITY);
+    flat[visible.end.min(len)..].fill(f32::NEG_INFINITY);
+    let mut max = isa.splat(running_max);
     for scores in &*scores {
-        highest = highest.max(isa.load(scores));
+        max = max.max(isa.load(scores));
     }
-    let (highest, mut sum) = (highest.highest(), isa.splat(0.0));
+    let (max, mut sum) = (max.max_lane(), isa.splat(0.0));
     for scores in scores {
-        let weights = exp(isa, isa.load(scores) - isa.splat(highest));
-        (*scores, sum) = (weights.to_array(), sum + weights);
+        let probabilities = exp(isa, isa.load(scores) - isa.splat(max));
+        (*scores, sum) = (probabilities.to_array(), sum + probabilities);
     }
-    [highest, sum.sum()]
+    [max, sum.sum()]
 }
 
-/// An RMS norm with its gain at hand.
+/// An RMS norm whose weight has been resolved to a slice.
 #[derive(Clone, Copy)]
-pub struct Norm<'a> {
-    pub gain: &'a [f32],
+pub struct RmsNorm<'a> {
+    pub weight: &'a [f32],
     pub epsilon: f32,
 }
 
-/// A row as it is after a norm, if there is one.
+/// A row whose norm, if it has one, is applied as it is loaded.
 #[derive(Clone, Copy)]
 pub struct Normed<'a> {
     row: &'a [f32],
-    /// The gain, and one over the row's RMS.
+    /// The norm weight, and the reciprocal of the row's RMS.
     factors: Option<(&'a [f32], f32)>,
 }
 
 impl<'a> Normed<'a> {
     #[inline(always)]
-    pub fn new<I: Isa>(isa: I, row: &'a [f32], norm: Option<Norm<'a>>) -> Self {
-        let Some(Norm { gain, epsilon }) = norm else { return Self { row, factors: None } };
+    pub fn new<I: Isa>(isa: I, row: &'a [f32], norm: Option<RmsNorm<'a>>) -> Self {
+        let Some(RmsNorm { weight, epsilon }) = norm else { return Self { row, factors: None } };
         let mut squares = isa.splat(0.0);
-        for at in starts(row.len()) {
+        for at in vector_starts(row.len()) {
             let x = load(isa, row, at);
             squares = x.mul_add(x, squares);
         }
         let rms = (squares.sum() / row.len() as f32 + epsilon).sqrt();
-        Self { row, factors: Some((gain, rms.recip())) }
+        Self { row, factors: Some((weight, rms.recip())) }
     }
 
     #[inline(always)]
     pub fn load<I: Isa>(self, isa: I, at: usize) -> I::Floats {
         let x = load(isa, self.row, at);
         match self.factors {
-            Some((gain, factor)) => x * isa.splat(factor) * load(isa, gain, at),
+            Some((weight, factor)) => x * isa.splat(factor) * load(isa, weight, at),
             None => x,
         }
     }
 
     #[inline(always)]
     pub fn write_to<I: Isa>(self, isa: I, out: &mut [f32]) {
-        for at in starts(out.len()) {
+        for at in vector_starts(out.len()) {
             store(self.load(isa, at), out, at);
         }
     }

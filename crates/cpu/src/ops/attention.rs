@@ -1,9 +1,10 @@
-//! Flash attention over the paged cache.
+//! Flash attention over the paged KV cache.
 //!
-//! A line is one query head of one row. The lines that share a key head go through the float kernel
-//! together, against one fixed span of positions at a time. Each span gets a softmax of its own,
-//! and spans are merged in order, so it makes no difference to the bits whether one thread takes
-//! them all or, in a step with few rows, each is an item.
+//! A query here is one query head of one token. Queries that share a KV head are processed in
+//! chunks, against one block of [`KV_BLOCK`] positions at a time. Each block gets its own softmax,
+//! and the partial results are merged in position order. So the result has the same bits whether
+//! one thread handles all blocks or, in a step with few rows, threads split them (split-KV, or
+//! flash decoding).
 
 use std::ops::Range;
 
@@ -13,42 +14,43 @@ use quantmill_graph::{
     Attention, AttentionLayer, Batch, Heads, Limits, PAGE_TOKENS, Precision, Result,
 };
 
-use super::cache::{self, Cached, head_start};
-use super::product::Run;
+use super::kv_cache::{self, KvElement, head_start};
+use super::matmul::RowChunk;
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Strided, TILE_ROWS, multiply};
-use crate::kernels::vector::{exp, softcapped, softmax};
+use crate::kernels::vector::{exp, exp_scores, softcapped};
 use crate::memory::{Disjoint, Memory};
 use crate::step::{Step, row_of};
-use crate::workspace::{Needs, Workspace, size};
+use crate::workspace::{Workspace, WorkspaceSize, saturating_product};
 
-/// Positions in a span.
-const SPAN: usize = 4 * PAGE_TOKENS;
+/// Positions in a KV block.
+const KV_BLOCK: usize = 4 * PAGE_TOKENS;
 
-/// The most lines in a run.
-const RUN_LINES: usize = 4 * TILE_ROWS;
+/// The most queries in a chunk.
+const CHUNK_QUERIES: usize = 4 * TILE_ROWS;
 
-/// Steps of up to this many rows have too few runs to go round, and share out spans instead.
-const FEW_ROWS: usize = 8;
+/// Steps of up to this many rows have too few chunks to occupy every thread, so they use split-KV.
+const MAX_SPLIT_KV_ROWS: usize = 8;
 
-/// Vectors in one line's partial result: its weighted sum of values, then a vector that starts with
-/// the highest score and the sum of the weights, which are relative to that score.
+/// Vectors in one query's partial result. First comes its P·V accumulator. The last vector starts
+/// with the maximum score and the sum of `exp(score - max)`.
 fn partial_vectors(heads: Heads) -> usize {
     heads.dim / LANES + 1
 }
 
-pub fn needs(layer: &AttentionLayer, limits: Limits) -> Needs {
+pub fn workspace_size(layer: &AttentionLayer, limits: Limits) -> WorkspaceSize {
     let heads = layer.heads;
     let seen = layer.window.map_or(limits.context, |window| window.min(limits.context));
-    let spans = seen.div_ceil(SPAN) + 2;
-    let lines = size([limits.tokens.min(FEW_ROWS), heads.query]);
-    let queries = size([limits.tokens, heads.query, heads.dim]);
-    Needs {
-        stage_floats: size([lines, spans, partial_vectors(heads), LANES]).saturating_add(queries),
-        rotation_floats: size([limits.tokens, heads.dim]),
-        runs: size([limits.tokens, heads.group()]) / RUN_LINES
+    let blocks = seen.div_ceil(KV_BLOCK) + 2;
+    let query_count = saturating_product([limits.tokens.min(MAX_SPLIT_KV_ROWS), heads.query]);
+    let queries = saturating_product([limits.tokens, heads.query, heads.dim]);
+    WorkspaceSize {
+        staging_floats: saturating_product([query_count, blocks, partial_vectors(heads), LANES])
+            .saturating_add(queries),
+        rope_floats: saturating_product([limits.tokens, heads.dim]),
+        chunks: saturating_product([limits.tokens, heads.group()]) / CHUNK_QUERIES
             + limits.sequences.min(limits.tokens),
-        ..Needs::default()
+        ..WorkspaceSize::default()
     }
 }
 
@@ -64,7 +66,7 @@ pub fn attend<'a, I: Isa>(
     }
 }
 
-fn attend_with<'a, I: Isa, E: Cached>(
+fn attend_with<'a, I: Isa, E: KvElement>(
     step: &Step<'a, I>,
     workspace: &mut Workspace,
     op: &'a Attention,
@@ -72,161 +74,172 @@ fn attend_with<'a, I: Isa, E: Cached>(
 ) -> Result<()> {
     let (layer, batch, rows) = (&op.layer, step.batch, step.batch.tokens.len());
     let frequencies = step.floats(&layer.rope.frequencies)?;
-    let [rotations] = workspace.rotations.carve([rows * 2 * frequencies.len()]);
+    let [rope_table] = workspace.rope_table.split([rows * 2 * frequencies.len()]);
     let address = frequencies.as_ptr().addr();
-    if workspace.rotated_by.replace(address) != Some(address) {
-        cache::rotations(step, frequencies, rotations);
+    if workspace.rope_source.replace(address) != Some(address) {
+        kv_cache::rope_table(step, frequencies, rope_table);
     }
-    let (queries, partials) = workspace.stages.as_mut_slice().split_at_mut(out.len());
-    let keys = step.machine.memory(&layer.cache.keys)?;
-    let values = step.machine.memory(&layer.cache.values)?;
+    let (queries, partials) = workspace.staging.as_mut_slice().split_at_mut(out.len());
+    let keys = step.shared.memory(&layer.cache.keys)?;
+    let values = step.shared.memory(&layer.cache.values)?;
     // SAFETY: compiling checked that the op uses these two tensors for nothing else.
     let cached = unsafe { [keys.as_mut_slice_unchecked(), values.as_mut_slice_unchecked()] };
-    cache::write::<I, E>(step, op, rotations, cached, queries)?;
+    kv_cache::write::<I, E>(step, op, rope_table, cached, queries)?;
 
-    workspace.runs.clear();
+    workspace.chunks.clear();
     for (index, sequence) in batch.sequences.iter().enumerate() {
         let group = layer.heads.group();
-        let lines = sequence.rows.start * group..sequence.rows.end * group;
-        workspace.runs.extend(Run::of_length(RUN_LINES, index, lines));
+        let query_range = sequence.rows.start * group..sequence.rows.end * group;
+        workspace.chunks.extend(RowChunk::of_length(CHUNK_QUERIES, index, query_range));
     }
-    let context = Context::<I, E> {
+    let attention = FlashAttention::<I, E> {
         isa: step.isa,
         layer,
         state_group: op.group,
         batch,
-        runs: &workspace.runs,
+        chunks: &workspace.chunks,
         queries,
         keys: keys.as_slice(),
         values: values.as_slice(),
     };
-    let spans = context.runs.iter().map(|run| context.spans(run).len()).max().unwrap_or(0);
-    if rows <= FEW_ROWS && spans > 1 {
-        context.by_spans(step, spans, cast_slice_mut(partials), out);
+    let blocks =
+        attention.chunks.iter().map(|chunk| attention.blocks(chunk).len()).max().unwrap_or(0);
+    if rows <= MAX_SPLIT_KV_ROWS && blocks > 1 {
+        attention.split_kv(step, blocks, cast_slice_mut(partials), out);
     } else {
-        context.by_runs(step, out);
+        attention.by_chunks(step, out);
     }
     Ok(())
 }
 
-struct Context<'a, I, E> {
+struct FlashAttention<'a, I, E> {
     isa: I,
     layer: &'a AttentionLayer,
     state_group: usize,
     batch: &'a Batch,
-    /// Runs of lines, the same for every key head.
-    runs: &'a [Run],
+    /// Chunks of queries. Every KV head has the same ones.
+    chunks: &'a [RowChunk],
     queries: &'a [f32],
     keys: &'a [[E; LANES]],
     values: &'a [[E; LANES]],
 }
 
-impl<I: Isa, E: Cached> Context<'_, I, E> {
-    /// An item is one run of one key head.
-    fn by_runs(&self, step: &Step<I>, out: &mut [f32]) {
+impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
+    /// Makes a work item of each chunk of each KV head.
+    fn by_chunks(&self, step: &Step<I>, out: &mut [f32]) {
         let (heads, out) = (self.layer.heads, Disjoint::new(out));
         step.for_each(
-            heads.key_value * self.runs.len(),
-            SPAN * heads.dim,
+            heads.key_value * self.chunks.len(),
+            KV_BLOCK * heads.dim,
             #[inline(always)]
             |item, scratch| {
-                let (head, run) = (item / self.runs.len(), &self.runs[item % self.runs.len()]);
-                let (totals, partials, scratch) = self.carve(run, scratch);
-                for (index, span) in self.spans(run).enumerate() {
-                    self.span(head, run, span, scratch, partials);
+                let (head, chunk) =
+                    (item / self.chunks.len(), &self.chunks[item % self.chunks.len()]);
+                let (totals, partials, scratch) = self.split(chunk, scratch);
+                for (index, block) in self.blocks(chunk).enumerate() {
+                    self.attend_block(head, chunk, block, scratch, partials);
                     self.merge(index == 0, totals, partials);
                 }
-                self.finish(head, run, totals, &out);
+                self.finish(head, chunk, totals, &out);
             },
         );
     }
 
-    /// An item is one of up to `spans` spans of one run of one key head. A second job merges them.
-    fn by_spans(&self, step: &Step<I>, spans: usize, partials: &mut [Lanes], out: &mut [f32]) {
-        let (heads, runs, out) = (self.layer.heads, self.runs.len(), Disjoint::new(out));
-        let place = |head: usize, run: &Run, index: usize| {
-            let line = (head * self.lines() + run.rows.start) * spans + index * run.rows.len();
-            line * partial_vectors(heads)..(line + run.rows.len()) * partial_vectors(heads)
+    /// Split-KV: makes a work item of each block of each chunk of each KV head, with up to `blocks`
+    /// blocks for a chunk. A second job merges their partial results.
+    fn split_kv(&self, step: &Step<I>, blocks: usize, partials: &mut [Lanes], out: &mut [f32]) {
+        let (heads, chunks, out) = (self.layer.heads, self.chunks.len(), Disjoint::new(out));
+        let place = |head: usize, chunk: &RowChunk, index: usize| {
+            let query =
+                (head * self.query_count() + chunk.rows.start) * blocks + index * chunk.rows.len();
+            query * partial_vectors(heads)..(query + chunk.rows.len()) * partial_vectors(heads)
         };
         let parts = Disjoint::new(partials);
-        step.for_each(heads.key_value * runs * spans, SPAN * heads.dim, |item, scratch| {
-            let (head, run) = (item / spans / runs, &self.runs[item / spans % runs]);
-            if let Some(span) = self.spans(run).nth(item % spans) {
-                // SAFETY: each item has a place of its own.
-                let partials = unsafe { parts.part(place(head, run, item % spans)) };
-                self.span(head, run, span, scratch.as_mut_slice(), partials);
+        step.for_each(heads.key_value * chunks * blocks, KV_BLOCK * heads.dim, |item, scratch| {
+            let (head, chunk) = (item / blocks / chunks, &self.chunks[item / blocks % chunks]);
+            if let Some(block) = self.blocks(chunk).nth(item % blocks) {
+                // SAFETY: each item writes its own range.
+                let partials = unsafe { parts.part(place(head, chunk, item % blocks)) };
+                self.attend_block(head, chunk, block, scratch.as_mut_slice(), partials);
             }
         });
         step.for_each(
-            heads.key_value * runs,
-            spans * heads.group() * heads.dim,
+            heads.key_value * chunks,
+            blocks * heads.group() * heads.dim,
             #[inline(always)]
             |item, scratch| {
-                let (head, run) = (item / runs, &self.runs[item % runs]);
-                let (totals, ..) = self.carve(run, scratch);
-                for index in 0..self.spans(run).len() {
-                    self.merge(index == 0, totals, &partials[place(head, run, index)]);
+                let (head, chunk) = (item / chunks, &self.chunks[item % chunks]);
+                let (totals, ..) = self.split(chunk, scratch);
+                for index in 0..self.blocks(chunk).len() {
+                    self.merge(index == 0, totals, &partials[place(head, chunk, index)]);
                 }
-                self.finish(head, run, totals, &out);
+                self.finish(head, chunk, totals, &out);
             },
         );
     }
 
-    /// Room for two partial results of a run, and the rest.
-    fn carve<'s>(
+    /// Splits scratch memory into two partial results for a chunk, and the rest.
+    fn split<'s>(
         &self,
-        run: &Run,
+        chunk: &RowChunk,
         scratch: &'s mut Memory,
     ) -> (&'s mut [Lanes], &'s mut [Lanes], &'s mut [Lanes]) {
-        let length = run.rows.len() * partial_vectors(self.layer.heads);
+        let length = chunk.rows.len() * partial_vectors(self.layer.heads);
         let (first, rest) = scratch.as_mut_slice().split_at_mut(length);
         let (second, rest) = rest.split_at_mut(length);
         (first, second, rest)
     }
 
-    /// Lines for each key head.
-    fn lines(&self) -> usize {
+    /// The number of queries for each KV head.
+    fn query_count(&self) -> usize {
         self.batch.tokens.len() * self.layer.heads.group()
     }
 
-    /// The positions that a line sees.
-    fn visible(&self, run: &Run, line: usize) -> Range<usize> {
-        let sequence = &self.batch.sequences[run.owner];
-        let position = sequence.position + line / self.layer.heads.group() - sequence.rows.start;
+    /// The positions that a query attends to.
+    fn visible(&self, chunk: &RowChunk, query: usize) -> Range<usize> {
+        let sequence = &self.batch.sequences[chunk.owner];
+        let position = sequence.position + query / self.layer.heads.group() - sequence.rows.start;
         self.layer.first_visible(position)..position + 1
     }
 
-    /// The positions that any line of a run sees. The cache holds all of them.
-    fn reach(&self, run: &Run) -> Range<usize> {
-        self.visible(run, run.rows.start).start..self.visible(run, run.rows.end - 1).end
+    /// The positions that any query of a chunk attends to. The KV cache holds all of them.
+    fn visible_to_chunk(&self, chunk: &RowChunk) -> Range<usize> {
+        self.visible(chunk, chunk.rows.start).start..self.visible(chunk, chunk.rows.end - 1).end
     }
 
-    fn spans(&self, run: &Run) -> Range<usize> {
-        let reach = self.reach(run);
-        reach.start / SPAN..reach.end.div_ceil(SPAN)
+    fn blocks(&self, chunk: &RowChunk) -> Range<usize> {
+        let reachable = self.visible_to_chunk(chunk);
+        reachable.start / KV_BLOCK..reachable.end.div_ceil(KV_BLOCK)
     }
 
-    /// Writes each line's partial result for one span.
-    fn span(&self, head: usize, run: &Run, span: usize, scratch: &mut [Lanes], out: &mut [Lanes]) {
-        let (isa, heads, lines) = (self.isa, self.layer.heads, run.rows.len());
-        let (scores, rest) = scratch.split_at_mut(SPAN / LANES * lines);
-        let (weights, rest) = rest.split_at_mut(SPAN / LANES * lines);
-        let sums = &mut rest[..heads.dim / LANES * lines];
+    /// Writes each query's partial result for one KV block.
+    fn attend_block(
+        &self,
+        head: usize,
+        chunk: &RowChunk,
+        block: usize,
+        scratch: &mut [Lanes],
+        out: &mut [Lanes],
+    ) {
+        let (isa, heads, query_count) = (self.isa, self.layer.heads, chunk.rows.len());
+        let (scores, rest) = scratch.split_at_mut(KV_BLOCK / LANES * query_count);
+        let (probabilities, rest) = rest.split_at_mut(KV_BLOCK / LANES * query_count);
+        let sums = &mut rest[..heads.dim / LANES * query_count];
 
-        let (origin, reach) = (span * SPAN, self.reach(run));
-        let positions = reach.start.max(origin)..reach.end.min(origin + SPAN);
-        let table = self.batch.table(&self.batch.sequences[run.owner], self.state_group);
+        let (origin, reachable) = (block * KV_BLOCK, self.visible_to_chunk(chunk));
+        let positions = reachable.start.max(origin)..reachable.end.min(origin + KV_BLOCK);
+        let table = self.batch.table(&self.batch.sequences[chunk.owner], self.state_group);
         let pages = positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS);
         let start = |page: usize| head_start::<E>(heads, table[page], head);
-        let next_span = start(pages.end.min((reach.end - 1) / PAGE_TOKENS));
+        let next_block = start(pages.end.min((reachable.end - 1) / PAGE_TOKENS));
 
-        let queries = &self.queries[(head * self.lines() + run.rows.start) * heads.dim..];
+        let queries = &self.queries[(head * self.query_count() + chunk.rows.start) * heads.dim..];
         let queries = Strided { values: queries, stride: heads.dim };
         let panels = positions.start / LANES..positions.end.div_ceil(LANES);
-        let [mut key_scales, mut value_scales] = [[[1.0; LANES]; SPAN / LANES]; 2];
+        let [mut key_scales, mut value_scales] = [[[1.0; LANES]; KV_BLOCK / LANES]; 2];
         for page in pages.clone() {
             for cache in [self.keys, self.values] {
-                for scales in cache::scales(heads, &cache[start(page)..]) {
+                for scales in kv_cache::scales(heads, &cache[start(page)..]) {
                     isa.prefetch(scales.as_ptr().cast());
                 }
             }
@@ -239,13 +252,13 @@ impl<I: Isa, E: Cached> Context<'_, I, E> {
                 false => &self.values[start(pages.start) + within..],
             };
             let keys = &self.keys[start(page) + within..][..heads.dim];
-            let scores = &mut scores[(panel - origin / LANES) * lines..][..lines];
+            let scores = &mut scores[(panel - origin / LANES) * query_count..][..query_count];
             multiply(isa, keys, ahead.as_ptr().cast(), queries, scores);
         }
 
         for page in pages.clone() {
             for (all, cache) in [(&mut key_scales, self.keys), (&mut value_scales, self.values)] {
-                let scales = cache::scales(heads, &cache[start(page)..]);
+                let scales = kv_cache::scales(heads, &cache[start(page)..]);
                 all[(page * PAGE_TOKENS - origin) / LANES..][..scales.len()]
                     .copy_from_slice(scales);
             }
@@ -254,60 +267,66 @@ impl<I: Isa, E: Cached> Context<'_, I, E> {
         isa.enter(
             #[inline(always)]
             || {
-                // Ordinary values have a scale of 1, which saves each line a pass over its weights.
+                // Typical values have a scale of 1, which saves a pass over each query's
+                // probabilities.
                 let all_scales = value_scales.as_flattened().iter();
                 let any_scaled = all_scales.fold(false, |any, &scale| any | (scale != 1.0));
                 let scaled_panels = if any_scaled { panels.clone() } else { 0..0 };
                 let outs = out.chunks_mut(partial_vectors(heads));
-                for ((line, weights), out) in weights.chunks_mut(SPAN / LANES).enumerate().zip(outs)
+                for ((query, probabilities), out) in
+                    probabilities.chunks_mut(KV_BLOCK / LANES).enumerate().zip(outs)
                 {
                     for panel in panels.clone() {
-                        let own =
-                            isa.load(&scores[panel * lines + line]) * isa.load(&key_scales[panel]);
-                        weights[panel] = match self.layer.softcap {
-                            Some(softcap) => softcapped(isa, own, softcap),
-                            None => own,
+                        let score = isa.load(&scores[panel * query_count + query])
+                            * isa.load(&key_scales[panel]);
+                        probabilities[panel] = match self.layer.softcap {
+                            Some(softcap) => softcapped(isa, score, softcap),
+                            None => score,
                         }
                         .to_array();
                     }
-                    let seen = self.visible(run, run.rows.start + line);
+                    let seen = self.visible(chunk, chunk.rows.start + query);
                     let first = origin + panels.start * LANES;
                     let seen = seen.start.saturating_sub(first)..seen.end.saturating_sub(first);
-                    let totals = softmax(isa, &mut weights[panels.clone()], seen, f32::MIN);
+                    let totals =
+                        exp_scores(isa, &mut probabilities[panels.clone()], seen, f32::MIN);
                     out[heads.dim / LANES][..2].copy_from_slice(&totals);
-                    // A scale that no step has written may be NaN, but its weight is never read.
+                    // The scale of an unwritten position may be NaN, but that position's
+                    // probability is never read.
                     for panel in scaled_panels.clone() {
-                        let scaled = isa.load(&weights[panel]) * isa.load(&value_scales[panel]);
-                        weights[panel] = scaled.to_array();
+                        let scaled =
+                            isa.load(&probabilities[panel]) * isa.load(&value_scales[panel]);
+                        probabilities[panel] = scaled.to_array();
                     }
                 }
             },
         );
 
-        let weights = Strided { values: cast_slice(weights), stride: SPAN };
+        let probabilities = Strided { values: cast_slice(probabilities), stride: KV_BLOCK };
         sums.fill([0.0; LANES]);
         for page in pages.clone() {
             let first = positions.start.max(page * PAGE_TOKENS);
             let count = positions.end.min((page + 1) * PAGE_TOKENS) - first;
             let ahead = match page + 1 < pages.end {
                 true => &self.values[start(page + 1)..],
-                false => &self.keys[next_span..],
+                false => &self.keys[next_block..],
             };
-            for (panel, sums) in sums.chunks_mut(lines).enumerate() {
+            for (panel, sums) in sums.chunks_mut(query_count).enumerate() {
                 let within = panel * PAGE_TOKENS;
                 let values = &self.values[start(page) + within + first % PAGE_TOKENS..][..count];
                 let ahead = ahead[within..].as_ptr().cast();
-                multiply(isa, values, ahead, weights.skip(first - origin), sums);
+                multiply(isa, values, ahead, probabilities.skip(first - origin), sums);
             }
         }
-        for (line, out) in out.chunks_mut(partial_vectors(heads)).enumerate() {
+        for (query, out) in out.chunks_mut(partial_vectors(heads)).enumerate() {
             for (panel, out) in out[..heads.dim / LANES].iter_mut().enumerate() {
-                *out = sums[panel * lines + line];
+                *out = sums[panel * query_count + query];
             }
         }
     }
 
-    /// Adds each line's partial result to its total, or starts the total with it.
+    /// Online softmax: rescales each query's total and its new partial result to their common
+    /// maximum, and adds them. The first partial result is copied instead.
     #[inline(always)]
     fn merge(&self, first: bool, totals: &mut [Lanes], partials: &[Lanes]) {
         if first {
@@ -316,24 +335,27 @@ impl<I: Isa, E: Cached> Context<'_, I, E> {
         let (isa, length) = (self.isa, partial_vectors(self.layer.heads));
         for (total, partial) in totals.chunks_mut(length).zip(partials.chunks(length)) {
             let (old, new) = (total[length - 1][0], partial[length - 1][0]);
-            let highest = old.max(new);
-            let kept = exp(isa, isa.splat(old - highest));
-            let added = exp(isa, isa.splat(new - highest));
+            let max = old.max(new);
+            let old_rescale = exp(isa, isa.splat(old - max));
+            let new_rescale = exp(isa, isa.splat(new - max));
             for (total, partial) in total.iter_mut().zip(partial) {
-                *total = isa.load(total).mul_add(kept, isa.load(partial) * added).to_array();
+                *total = isa
+                    .load(total)
+                    .mul_add(old_rescale, isa.load(partial) * new_rescale)
+                    .to_array();
             }
-            total[length - 1][0] = highest;
+            total[length - 1][0] = max;
         }
     }
 
     #[inline(always)]
-    fn finish(&self, head: usize, run: &Run, totals: &[Lanes], out: &Disjoint<f32>) {
+    fn finish(&self, head: usize, chunk: &RowChunk, totals: &[Lanes], out: &Disjoint<f32>) {
         let (isa, heads, group) = (self.isa, self.layer.heads, self.layer.heads.group());
-        for (index, line) in run.rows.clone().enumerate() {
+        for (index, query) in chunk.rows.clone().enumerate() {
             let total = row_of(totals, partial_vectors(heads), index);
             let factor = isa.splat(total[heads.dim / LANES][1].recip());
-            let at = (line / group * heads.query + head * group + line % group) * heads.dim;
-            // SAFETY: each line of each key head is in one item only.
+            let at = (query / group * heads.query + head * group + query % group) * heads.dim;
+            // SAFETY: each query of each KV head belongs to one item only.
             let out = unsafe { out.part(at..at + heads.dim) };
             for (out, sum) in out.as_chunks_mut().0.iter_mut().zip(total) {
                 *out = (isa.load(sum) * factor).to_array();

@@ -1,29 +1,29 @@
-//! The first half of attention: norm and rotate the heads, and write the cache.
+//! The first half of attention: applies the head norms and RoPE, and writes the KV cache.
 //!
-//! A page holds its key heads in turn, each as panels for the float kernel. Keys have a position in
-//! each lane and a column for each element; values have an element in each lane and a column for
-//! each position. In an f16 cache, each head's panels are followed by an f32 for each position: the
-//! power of two that its key or value was divided by.
+//! A page holds its KV heads in turn, each laid out as panels for the f32 kernel. Keys have a
+//! position in each lane and a column for each element; values have an element in each lane and a
+//! column for each position. In an f16 cache, each head's panels are followed by an f32 scale for
+//! each position: the power of two that its key or value was divided by.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use quantmill_graph::{Attention, AttentionLayer, Batch, Heads, KvCache, PAGE_TOKENS, Result};
 
 use crate::isa::{Floats, Isa, LANES, Lanes};
-use crate::kernels::floats::Element;
-use crate::kernels::vector::{Norm, Normed, load, starts};
+use crate::kernels::floats::FloatElement;
+use crate::kernels::vector::{Normed, RmsNorm, load, vector_starts};
 use crate::memory::Disjoint;
 use crate::step::{Step, row_of};
 
-/// A type that the cache is stored in.
-pub trait Cached: Element {
+/// A type that the KV cache is stored in.
+pub trait KvElement: FloatElement {
     /// Elements that hold a head's scale, if it has one.
     const SCALE_LEN: usize;
 
     fn narrow(vector: impl Floats) -> [Self; LANES];
 }
 
-impl Cached for f32 {
+impl KvElement for f32 {
     const SCALE_LEN: usize = 0;
 
     #[inline(always)]
@@ -32,7 +32,7 @@ impl Cached for f32 {
     }
 }
 
-impl Cached for f16 {
+impl KvElement for f16 {
     const SCALE_LEN: usize = 2;
 
     #[inline(always)]
@@ -43,30 +43,32 @@ impl Cached for f16 {
 
 /// The vector at which one head's part of a page starts, in keys and in values.
 #[inline(always)]
-pub fn head_start<E: Cached>(heads: Heads, page: u32, head: usize) -> usize {
+pub fn head_start<E: KvElement>(heads: Heads, page: u32, head: usize) -> usize {
     (page as usize * heads.key_value + head) * (PAGE_TOKENS * (heads.dim + E::SCALE_LEN) / LANES)
 }
 
-/// The scales of the part of a page that `part` starts with. An f32 cache has none.
+/// The scales of one head of one page, given a slice from its [`head_start`] on. An f32 cache has
+/// none.
 #[inline(always)]
-pub fn scales<E: Cached>(heads: Heads, part: &[[E; LANES]]) -> &[Lanes] {
+pub fn scales<E: KvElement>(heads: Heads, part: &[[E; LANES]]) -> &[Lanes] {
     cast_slice(&part[PAGE_TOKENS * heads.dim / LANES..][..PAGE_TOKENS * E::SCALE_LEN / LANES])
 }
 
 /// The power of two nearest to 1 that a head must be divided by to fit f16.
 #[inline(always)]
 fn scale_to_fit<I: Isa>(isa: I, head: &[f32]) -> f32 {
-    let mut peaks = isa.splat(0.0);
-    for at in starts(head.len()) {
+    let mut abs_max = isa.splat(0.0);
+    for at in vector_starts(head.len()) {
         let elements = load(isa, head, at);
-        peaks = peaks.max(elements).max(isa.splat(0.0) - elements);
+        abs_max = abs_max.max(elements).max(isa.splat(0.0) - elements);
     }
-    let exponent = match peaks.highest().abs().to_bits() >> 23 {
+    let exponent = match abs_max.max_lane().abs().to_bits() >> 23 {
         0 => 0,
         biased => biased as i32 - 127,
     };
-    let [least, most] = KvCache::EXPONENTS;
-    let shift = (exponent - exponent.clamp(least, most)).max(-KvCache::MAX_SCALE_EXPONENT);
+    let [min_exponent, max_exponent] = KvCache::EXPONENTS;
+    let shift =
+        (exponent - exponent.clamp(min_exponent, max_exponent)).max(-KvCache::MAX_SCALE_EXPONENT);
     f32::from_bits(((127 + shift) as u32) << 23)
 }
 
@@ -76,10 +78,10 @@ fn locate(batch: &Batch, row: usize) -> (&quantmill_graph::Sequence, usize) {
     (sequence, sequence.position + row - sequence.rows.start)
 }
 
-/// Writes each row's cosines, then its sines.
-pub fn rotations<I: Isa>(step: &Step<I>, frequencies: &[f32], out: &mut [f32]) {
+/// Writes the RoPE table: for each row, its cosines and then its sines.
+pub fn rope_table<I: Isa>(step: &Step<I>, frequencies: &[f32], out: &mut [f32]) {
     let width = 2 * frequencies.len();
-    step.for_costly_rows(out, width, 16 * width, |row, out| {
+    step.for_rows_with_cost(out, width, 16 * width, |row, out| {
         let (cosines, sines) = out.split_at_mut(frequencies.len());
         let position = locate(step.batch, row).1 as f32;
         for ((sine, cosine), frequency) in sines.iter_mut().zip(cosines).zip(frequencies) {
@@ -88,11 +90,12 @@ pub fn rotations<I: Isa>(step: &Step<I>, frequencies: &[f32], out: &mut [f32]) {
     });
 }
 
-/// Writes the cache, and the queries, scaled, in the order of key head, row, query head.
-pub fn write<'a, I: Isa, E: Cached>(
+/// Writes keys and values to the KV cache. Also writes the queries, multiplied by the softmax
+/// scale, as `[KV head][row][query head in the group]`.
+pub fn write<'a, I: Isa, E: KvElement>(
     step: &Step<'a, I>,
     op: &'a Attention,
-    rotations: &[f32],
+    rope_table: &[f32],
     [cached_keys, cached_values]: [&mut [E]; 2],
     ordered_queries: &mut [f32],
 ) -> Result<()> {
@@ -110,16 +113,24 @@ pub fn write<'a, I: Isa, E: Cached>(
         |item, scratch| {
             let (head, row) = (item / rows, item % rows);
             let source = row * heads.key_value + head;
-            let rotation = row_of(rotations, 2 * layer.rope.pairs(), row);
-            let [key, spare] = scratch.carve([dim, dim]);
+            let rotation = row_of(rope_table, 2 * layer.rope.pairs(), row);
+            let [key, spare] = scratch.split([dim, dim]);
             for member in 0..group {
                 let (query, at) = (source * group + member, (item * group + member) * dim);
                 // SAFETY: each item has `group` queries of its own.
                 let out = unsafe { ordered_queries.part(at..at + dim) };
-                prepare(isa, layer, row_of(queries, dim, query), query_norm, rotation, spare, out);
+                norm_and_rotate(
+                    isa,
+                    layer,
+                    row_of(queries, dim, query),
+                    query_norm,
+                    rotation,
+                    spare,
+                    out,
+                );
                 out.iter_mut().for_each(|element| *element *= layer.scale);
             }
-            prepare(isa, layer, row_of(keys, dim, source), key_norm, rotation, spare, key);
+            norm_and_rotate(isa, layer, row_of(keys, dim, source), key_norm, rotation, spare, key);
 
             let (sequence, position) = locate(step.batch, row);
             let page = step.batch.table(sequence, op.group)[position / PAGE_TOKENS];
@@ -136,7 +147,7 @@ pub fn write<'a, I: Isa, E: Cached>(
                 factors = scales.map(f32::recip);
             }
             let (key_factor, value_factor) = (isa.splat(factors[0]), isa.splat(factors[1]));
-            for at in starts(dim) {
+            for at in vector_starts(dim) {
                 let first = (start + slot / LANES * dim + at) * LANES + slot % LANES;
                 let elements = E::narrow(load(isa, key, at) * key_factor);
                 for (lane, element) in elements.into_iter().enumerate() {
@@ -154,13 +165,13 @@ pub fn write<'a, I: Isa, E: Cached>(
     Ok(())
 }
 
-/// Norms and rotates one head, in the layer's order.
+/// Applies the norm and RoPE to one head, in the order that the layer asks for.
 #[inline(always)]
-fn prepare<I: Isa>(
+fn norm_and_rotate<I: Isa>(
     isa: I,
     layer: &AttentionLayer,
     head: &[f32],
-    norm: Option<Norm>,
+    norm: Option<RmsNorm>,
     rotation: &[f32],
     spare: &mut [f32],
     out: &mut [f32],

@@ -1,9 +1,9 @@
-//! What is done to logits beside sampling: edits them, and scoring and ranking tokens.
+//! Logit processing, log-probabilities and top log-probabilities.
 
 use quantmill_graph::{LogitEdits, NO_TOKEN, TOP_LOG_PROBS_WIDTH, Value};
 
 use crate::isa::{Floats, Isa, LANES};
-use crate::kernels::vector::{exp, highest};
+use crate::kernels::vector::{exp, finite_max};
 use crate::memory::Disjoint;
 use crate::step::{Step, row_of};
 
@@ -31,7 +31,7 @@ pub fn process_logits<I: Isa>(step: &Step<I>, logits: Value, out: &mut [f32]) {
 
 pub fn log_prob<I: Isa>(step: &Step<I>, logits: Value, out: &mut [f32]) {
     let (isa, width, logits) = (step.isa, step.width(logits), step.read(logits));
-    step.for_costly_rows(
+    step.for_rows_with_cost(
         out,
         1,
         width,
@@ -43,7 +43,7 @@ pub fn log_prob<I: Isa>(step: &Step<I>, logits: Value, out: &mut [f32]) {
     );
 }
 
-pub fn rank<I: Isa>(
+pub fn top_log_probs<I: Isa>(
     step: &Step<I>,
     [logits, sampled]: [Value; 2],
     ids: &mut [u32],
@@ -57,7 +57,7 @@ pub fn rank<I: Isa>(
         return;
     }
     let log_probs = Disjoint::new(log_probs);
-    step.for_costly_rows(
+    step.for_rows_with_cost(
         ids,
         TOP_LOG_PROBS_WIDTH,
         width,
@@ -69,7 +69,7 @@ pub fn rank<I: Isa>(
             let logits = row_of(logits, width, row);
             let ids = &mut ids[..TOP_LOG_PROBS_WIDTH.min(1 + width)];
             ids[0] = sampled[row];
-            likeliest(isa, logits, &mut ids[1..]);
+            top_ids(isa, logits, &mut ids[1..]);
             let (softmax, first) = (LogSoftmax::new(isa, logits), row * TOP_LOG_PROBS_WIDTH);
             // SAFETY: each row has places of its own.
             let log_probs = unsafe { log_probs.part(first..first + ids.len()) };
@@ -80,22 +80,22 @@ pub fn rank<I: Isa>(
 
 /// Fills `ids` with the tokens of the highest logits, the lowest id first on a tie.
 #[inline(always)]
-fn likeliest<I: Isa>(isa: I, logits: &[f32], ids: &mut [u32]) {
-    let (last, mut floor) = (ids.len() - 1, f32::NEG_INFINITY);
-    for (index, some) in logits.chunks(LANES).enumerate() {
-        if let Some(vector) = some.first_chunk()
-            && isa.load(vector).highest() <= floor
+fn top_ids<I: Isa>(isa: I, logits: &[f32], ids: &mut [u32]) {
+    let (last, mut threshold) = (ids.len() - 1, f32::NEG_INFINITY);
+    for (index, chunk) in logits.chunks(LANES).enumerate() {
+        if let Some(vector) = chunk.first_chunk()
+            && isa.load(vector).max_lane() <= threshold
         {
             continue;
         }
-        for (token, &logit) in (index * LANES..).zip(some) {
-            if token <= last || logit > floor {
+        for (token, &logit) in (index * LANES..).zip(chunk) {
+            if token <= last || logit > threshold {
                 let place =
                     ids[..token.min(last)].partition_point(|&id| logits[id as usize] >= logit);
                 ids.copy_within(place..last, place + 1);
                 ids[place] = token as u32;
                 if token >= last {
-                    floor = logits[ids[last] as usize];
+                    threshold = logits[ids[last] as usize];
                 }
             }
         }
@@ -105,25 +105,25 @@ fn likeliest<I: Isa>(isa: I, logits: &[f32], ids: &mut [u32]) {
 /// The log-probabilities of a row, which are NaN unless all its logits are finite.
 struct LogSoftmax<'a> {
     logits: &'a [f32],
-    highest: f32,
-    /// Of the weights relative to the highest.
+    max: f32,
+    /// The logarithm of the sum of `exp(logit - max)`.
     log_total: f32,
 }
 
 impl<'a> LogSoftmax<'a> {
     #[inline(always)]
     fn new<I: Isa>(isa: I, logits: &'a [f32]) -> Self {
-        let highest = highest(isa, logits).unwrap_or(f32::NAN);
+        let max = finite_max(isa, logits).unwrap_or(f32::NAN);
         let (vectors, rest) = logits.as_chunks();
         let mut sums = isa.splat(0.0);
         for vector in vectors {
-            sums = sums + exp(isa, isa.load(vector) - isa.splat(highest));
+            sums = sums + exp(isa, isa.load(vector) - isa.splat(max));
         }
-        let total = sums.sum() + rest.iter().map(|logit| (logit - highest).exp()).sum::<f32>();
-        Self { logits, highest, log_total: total.ln() }
+        let total = sums.sum() + rest.iter().map(|logit| (logit - max).exp()).sum::<f32>();
+        Self { logits, max, log_total: total.ln() }
     }
 
     fn of(&self, token: u32) -> f32 {
-        self.logits[token as usize] - self.highest - self.log_total
+        self.logits[token as usize] - self.max - self.log_total
     }
 }

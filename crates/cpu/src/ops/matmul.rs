@@ -1,40 +1,41 @@
-//! Matrix products, for linear layers, routers and experts alike.
+//! Matrix multiplication, for linear layers, routers and experts alike.
 //!
-//! Rows are divided into runs that fit in the cache and meet one matrix of a stack. One job norms
-//! and rounds them; in the next, an item is one run times one panel, finished in registers. With
-//! adapters, a job between the two shrinks each row, and every item expands its own panel.
+//! Input rows are divided into chunks that fit in the cache, and each chunk is multiplied by one
+//! matrix of a stack. A first job applies the norm and quantises the rows. In the second, a work
+//! item is one chunk times one panel, epilogue included. With LoRA, a job between the two runs the
+//! shrink stage, and each item runs the expand stage for its own panel.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use quantmill_graph::{Activation, Epilogue, Linear, Precision, Projection, Result};
 
-use super::Results;
-use crate::isa::{BLOCK, Block, Floats, Isa, LANES, Lanes};
+use super::OutputSlices;
+use crate::isa::{ActivationBlock, BLOCK, Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Panel, Strided, TILE_ROWS};
 use crate::kernels::int8;
-use crate::kernels::lora::{AMOUNTS, Pools};
-use crate::kernels::vector::{Norm, Normed, gated, load, store};
+use crate::kernels::lora::{LoraFactors, SHRINK_RANKS};
+use crate::kernels::vector::{Normed, RmsNorm, gated, load, store};
 use crate::memory::{Disjoint, Memory};
 use crate::step::{Step, row_of};
-use crate::weight::{Layout, Panels, Spans};
-use crate::workspace::{Needs, Workspace, size};
+use crate::weight::{PackedWeight, PanelLayout, QuantLayout};
+use crate::workspace::{Workspace, WorkspaceSize, saturating_product};
 
-/// The most rows in a run. Their sums stay in the first-level cache.
-const RUN_ROWS: usize = 22 * TILE_ROWS;
+/// The most rows in a chunk. Their accumulators stay in the L1 cache.
+const CHUNK_ROWS: usize = 22 * TILE_ROWS;
 
 /// Adjacent rows that are worked on together.
 #[derive(Clone)]
-pub struct Run {
+pub struct RowChunk {
     /// What they have in common: a matrix of the stack, or in attention a sequence.
     pub owner: usize,
     pub rows: Range<usize>,
 }
 
-impl Run {
-    /// Divides rows into the fewest runs, of about equal length.
+impl RowChunk {
+    /// Divides rows into the fewest chunks, of about equal length.
     pub fn divide(owner: usize, rows: Range<usize>) -> impl Iterator<Item = Self> {
-        let length = rows.len().div_ceil(rows.len().div_ceil(RUN_ROWS).max(1));
+        let length = rows.len().div_ceil(rows.len().div_ceil(CHUNK_ROWS).max(1));
         Self::of_length(length.max(1).next_multiple_of(2 * TILE_ROWS), owner, rows)
     }
 
@@ -48,171 +49,179 @@ impl Run {
     }
 }
 
-/// One weight of a product, and where its results go.
-pub struct Factor<'a> {
-    weight: Arc<Panels>,
+/// One weight of a matmul, with its bias, its LoRA factors and its output.
+pub struct MatmulWeight<'a> {
+    weight: Arc<PackedWeight>,
     bias: Option<&'a [f32]>,
-    pools: Option<Pools<'a>>,
+    lora: Option<LoraFactors<'a>>,
     output: Disjoint<'a, f32>,
 }
 
-impl<'a> Factor<'a> {
+impl<'a> MatmulWeight<'a> {
     pub fn new<'s: 'a, I: Isa>(
         step: &Step<'s, I>,
         projection: &'s Projection,
         output: &'a mut [f32],
     ) -> Result<Self> {
         let Projection { weight, bias, lora } = projection;
-        let (bias, pools) = (step.optional(bias.as_ref())?, step.pools(lora.as_ref(), weight)?);
-        Ok(Self { weight: weight.storage()?, bias, pools, output: Disjoint::new(output) })
+        let (bias, lora) = (step.optional(bias.as_ref())?, step.lora(lora.as_ref(), weight)?);
+        Ok(Self { weight: weight.storage()?, bias, lora, output: Disjoint::new(output) })
     }
 }
 
-/// The input of a product, as one of its factors needs it.
-pub struct Operand {
-    /// Normed, and perhaps rounded.
+/// The input of a matmul, in the form that one of its weights needs.
+pub struct MatmulInput {
+    /// The rows after the norm, as f32 or as int8 blocks.
     pub input: Memory,
-    /// What the rows that have an adapter shrink to.
-    pub amounts: Memory,
+    /// The result of the LoRA shrink stage, for rows that have an adapter.
+    pub shrunk: Memory,
 }
 
-/// What becomes of the sums.
+/// What is done to the accumulators before they are stored.
 #[derive(Clone, Copy)]
-pub enum Finish<'a> {
-    /// Each factor's go to its output.
+pub enum MatmulEpilogue<'a> {
+    /// Each weight's result goes to its own output.
     Store,
-    /// `activation(first) * second` goes to the first factor's output.
+    /// `activation(first) * second` goes to the first weight's output.
     Gate(Activation),
     /// `base + scale * only`
     Add { base: &'a [f32], scale: f32 },
 }
 
-/// `finish(norm(input) weightᵀ + bias + low-rank term)` for some weights of one width.
-pub struct Product<'a> {
+/// `epilogue(norm(input) weightᵀ + bias + LoRA term)`, for up to three weights that share an input.
+pub struct Matmul<'a> {
     pub input: &'a [f32],
-    /// The row of the input that each row is, if not its own.
+    /// The input row that each row is gathered from. With `None`, rows are taken in order.
     pub sources: Option<&'a [u32]>,
-    pub norm: Option<Norm<'a>>,
+    pub norm: Option<RmsNorm<'a>>,
     /// The adapter of each row.
     pub adapter: &'a (dyn Fn(usize) -> Option<usize> + Sync),
-    /// In row order, without gaps.
-    pub runs: &'a [Run],
-    pub factors: &'a [Factor<'a>],
-    pub finish: Finish<'a>,
+    /// The chunks, which cover all rows in order.
+    pub chunks: &'a [RowChunk],
+    pub weights: &'a [MatmulWeight<'a>],
+    pub epilogue: MatmulEpilogue<'a>,
     pub precision: Precision,
 }
 
-pub fn needs(rows: usize, width: usize, rank: usize) -> Needs {
-    let row_bytes = (4 * width).max(width.div_ceil(BLOCK) * size_of::<Block>());
-    let runs = rows.div_ceil(RUN_ROWS);
-    let (operand_bytes, amount_floats) = (size([rows, row_bytes]), size([rows, rank]));
-    Needs { operand_bytes, amount_floats, runs, ..Needs::default() }
+pub fn workspace_size(rows: usize, width: usize, rank: usize) -> WorkspaceSize {
+    let row_bytes = (4 * width).max(width.div_ceil(BLOCK) * size_of::<ActivationBlock>());
+    let chunks = rows.div_ceil(CHUNK_ROWS);
+    let (operand_bytes, shrunk_floats) =
+        (saturating_product([rows, row_bytes]), saturating_product([rows, rank]));
+    WorkspaceSize { operand_bytes, shrunk_floats, chunks, ..WorkspaceSize::default() }
 }
 
 pub fn linear<'a, I: Isa>(
     step: &Step<'a, I>,
     workspace: &mut Workspace,
     op: &'a Linear,
-    [first, second, third]: Results,
+    [first, second, third]: OutputSlices,
 ) -> Result<()> {
     // Slots past the last projection repeat it, and go unused.
-    let factor = |index: usize, output| -> Result<_> {
+    let weight = |index: usize, output| -> Result<_> {
         let projection = &op.projections[index.min(op.projections.len() - 1)];
-        Factor::new(step, projection, output)
+        MatmulWeight::new(step, projection, output)
     };
-    let factors = [factor(0, first)?, factor(1, second)?, factor(2, third)?];
+    let weights = [weight(0, first)?, weight(1, second)?, weight(2, third)?];
     let input = step.read(op.input);
-    workspace.runs.clear();
-    workspace.runs.extend(Run::divide(0, 0..input.len() / step.width(op.input)));
-    let product = Product {
+    workspace.chunks.clear();
+    workspace.chunks.extend(RowChunk::divide(0, 0..input.len() / step.width(op.input)));
+    let matmul = Matmul {
         input,
         sources: None,
         norm: step.norm(op.norm.as_ref())?,
         adapter: &|row| step.adapter(op.input, row),
-        runs: &workspace.runs,
-        factors: &factors[..op.projections.len()],
-        finish: match op.epilogue {
-            Epilogue::Separate(_) => Finish::Store,
-            Epilogue::Gate { activation, .. } => Finish::Gate(activation),
+        chunks: &workspace.chunks,
+        weights: &weights[..op.projections.len()],
+        epilogue: match op.epilogue {
+            Epilogue::Separate(_) => MatmulEpilogue::Store,
+            Epilogue::Gate { activation, .. } => MatmulEpilogue::Gate(activation),
             Epilogue::Add { residual, .. } => {
-                Finish::Add { base: step.read(residual.base), scale: residual.scale }
+                MatmulEpilogue::Add { base: step.read(residual.base), scale: residual.scale }
             }
         },
         precision: step.program.precision(),
     };
-    product.run(step, &mut workspace.operands);
+    matmul.run(step, &mut workspace.operands);
     Ok(())
 }
 
-impl Product<'_> {
-    pub fn run<I: Isa>(&self, step: &Step<I>, operands: &mut [Operand]) {
-        for (index, (factor, operand)) in self.factors.iter().zip(operands.iter_mut()).enumerate() {
+impl Matmul<'_> {
+    pub fn run<I: Isa>(&self, step: &Step<I>, operands: &mut [MatmulInput]) {
+        for (index, (projection, operand)) in
+            self.weights.iter().zip(operands.iter_mut()).enumerate()
+        {
             if self.operand_of(index) == index {
-                self.prepare(step, &factor.weight, &mut operand.input);
+                self.prepare(step, &projection.weight, &mut operand.input);
             }
-            if let Some(pools) = factor.pools {
-                self.shrink(step, pools, &mut operand.amounts);
+            if let Some(lora) = projection.lora {
+                self.shrink(step, lora, &mut operand.shrunk);
             }
         }
-        let outputs = if matches!(self.finish, Finish::Gate(_)) { 1 } else { self.factors.len() };
-        let counts = self.factors[..outputs].iter().map(|factor| factor.weight.count());
+        let outputs =
+            if matches!(self.epilogue, MatmulEpilogue::Gate(_)) { 1 } else { self.weights.len() };
+        let counts = self.weights[..outputs].iter().map(|projection| projection.weight.count());
         let panels: usize = counts.sum();
         let (isa, operands) = (step.isa, &*operands);
         step.for_each(
-            self.runs.len() * panels,
+            self.chunks.len() * panels,
             self.width() * LANES,
             #[inline(always)]
             |item, scratch| {
-                let (run, mut factor, mut panel) = (&self.runs[item / panels], 0, item % panels);
-                while panel >= self.factors[factor].weight.count() {
-                    panel -= self.factors[factor].weight.count();
-                    factor += 1;
+                let (chunk, mut weight_index, mut panel) =
+                    (&self.chunks[item / panels], 0, item % panels);
+                while panel >= self.weights[weight_index].weight.count() {
+                    panel -= self.weights[weight_index].weight.count();
+                    weight_index += 1;
                 }
-                let [sums, ups] = scratch.carve([run.rows.len(); 2]);
-                self.multiply(isa, operands, run, factor, panel, sums);
-                if matches!(self.finish, Finish::Gate(_)) {
-                    self.multiply(isa, operands, run, 1, panel, ups);
+                let [sums, ups] = scratch.split([chunk.rows.len(); 2]);
+                self.multiply(isa, operands, chunk, weight_index, panel, sums);
+                if matches!(self.epilogue, MatmulEpilogue::Gate(_)) {
+                    self.multiply(isa, operands, chunk, 1, panel, ups);
                 }
-                self.write(isa, run, &self.factors[factor], panel, sums, ups);
+                self.write(isa, chunk, &self.weights[weight_index], panel, sums, ups);
             },
         );
     }
 
     fn width(&self) -> usize {
-        self.factors[0].weight.shape.columns
+        self.weights[0].weight.shape.columns
     }
 
     fn rows(&self) -> usize {
-        self.runs.last().map_or(0, |run| run.rows.end)
+        self.chunks.last().map_or(0, |chunk| chunk.rows.end)
     }
 
-    fn run_of(&self, row: usize) -> &Run {
-        &self.runs[self.runs.partition_point(|run| run.rows.end <= row)]
+    fn chunk_of(&self, row: usize) -> &RowChunk {
+        &self.chunks[self.chunks.partition_point(|chunk| chunk.rows.end <= row)]
     }
 
-    /// The structure of a weight, if it meets the input as int8.
-    fn int8_spans(&self, weight: &Panels) -> Option<Spans> {
+    /// The layout of a weight, if it is multiplied by the int8 kernel.
+    fn int8_layout(&self, weight: &PackedWeight) -> Option<QuantLayout> {
         match (weight.layout, self.precision) {
-            (Layout::Quantised(spans), Precision::Fast) => Some(spans),
+            (PanelLayout::Quantised(quant), Precision::Fast) => Some(quant),
             _ => None,
         }
     }
 
-    /// The first factor that takes the input in the same form as this one. Column factors go into
-    /// the input before it is rounded, so a weight that has them shares with no other.
-    fn operand_of(&self, factor: usize) -> usize {
+    /// The index of the first weight that needs the input in the same form as this one, so that
+    /// they can share it. Column factors are multiplied into the input before it is quantised, so a
+    /// weight that has them shares with no other.
+    fn operand_of(&self, weight_index: usize) -> usize {
         let form = |index: usize| {
-            let weight = &self.factors[index].weight;
-            self.int8_spans(weight).map(|_| weight.column_factors(0).map(|_| index))
+            let weight = &self.weights[index].weight;
+            self.int8_layout(weight).map(|_| weight.column_factors(0).map(|_| index))
         };
-        (0..factor).find(|&earlier| form(earlier) == form(factor)).unwrap_or(factor)
+        (0..weight_index)
+            .find(|&earlier| form(earlier) == form(weight_index))
+            .unwrap_or(weight_index)
     }
 
-    /// Writes the input as `weight` needs it: rows of floats, or for each run the blocks of its
-    /// rows, interleaved.
-    fn prepare<I: Isa>(&self, step: &Step<I>, weight: &Panels, operand: &mut Memory) {
+    /// Writes the input as `weight` needs it: as rows of floats, or as int8 blocks in the order
+    /// `[chunk][block][row]`.
+    fn prepare<I: Isa>(&self, step: &Step<I>, weight: &PackedWeight, operand: &mut Memory) {
         let (isa, width, rows) = (step.isa, self.width(), self.rows());
-        if self.int8_spans(weight).is_none() {
+        if self.int8_layout(weight).is_none() {
             return step.for_rows(
                 &mut operand.as_mut_slice()[..rows * width],
                 width,
@@ -226,15 +235,16 @@ impl Product<'_> {
             width,
             #[inline(always)]
             |row, _| {
-                let run = self.run_of(row);
-                let (input, factors) = (self.row(isa, row), weight.column_factors(run.owner));
+                let chunk = self.chunk_of(row);
+                let (input, factors) = (self.row(isa, row), weight.column_factors(chunk.owner));
                 for block in 0..count {
                     let (low, high) = (block * BLOCK, block * BLOCK + LANES);
                     let mut x = [input.load(isa, low), input.load(isa, high)];
                     if let Some(factors) = factors {
                         x = [x[0] * load(isa, factors, low), x[1] * load(isa, factors, high)];
                     }
-                    let at = run.rows.start * count + block * run.rows.len() + row - run.rows.start;
+                    let at = chunk.rows.start * count + block * chunk.rows.len() + row
+                        - chunk.rows.start;
                     // SAFETY: every row and block has a place of its own.
                     (unsafe { blocks.part(at..at + 1) })[0] = int8::round(isa, x);
                 }
@@ -242,45 +252,45 @@ impl Product<'_> {
         );
     }
 
-    /// Writes the amounts of each row that has an adapter.
-    fn shrink<I: Isa>(&self, step: &Step<I>, pools: Pools, amounts: &mut Memory) {
-        let (isa, rank) = (step.isa, pools.rank);
-        step.for_costly_rows(
-            &mut amounts.as_mut_slice()[..self.rows() * rank],
-            AMOUNTS,
-            AMOUNTS * self.width(),
+    /// Runs the LoRA shrink stage for each row that has an adapter.
+    fn shrink<I: Isa>(&self, step: &Step<I>, lora: LoraFactors, shrunk: &mut Memory) {
+        let (isa, rank) = (step.isa, lora.rank);
+        step.for_rows_with_cost(
+            &mut shrunk.as_mut_slice()[..self.rows() * rank],
+            SHRINK_RANKS,
+            SHRINK_RANKS * self.width(),
             #[inline(always)]
-            |item, amounts| {
-                let (row, first) = (item * AMOUNTS / rank, item * AMOUNTS % rank);
+            |item, shrunk| {
+                let (row, first) = (item * SHRINK_RANKS / rank, item * SHRINK_RANKS % rank);
                 if let Some(adapter) = (self.adapter)(row) {
-                    let term = pools.term(adapter, self.run_of(row).owner);
-                    amounts.copy_from_slice(&term.shrink(isa, self.row(isa, row), first));
+                    let pair = lora.pair(adapter, self.chunk_of(row).owner);
+                    shrunk.copy_from_slice(&pair.shrink(isa, self.row(isa, row), first));
                 }
             },
         );
     }
 
-    /// Adds one panel of their low-rank terms to a run's sums. Neighbours that share an adapter go
-    /// together.
+    /// Runs the LoRA expand stage for one panel of a chunk. Adjacent rows with the same adapter are
+    /// multiplied together.
     #[inline(always)]
     fn expand<I: Isa>(
         &self,
         isa: I,
-        pools: Pools,
-        amounts: &[f32],
-        run: &Run,
+        lora: LoraFactors,
+        shrunk: &[f32],
+        chunk: &RowChunk,
         panel: usize,
         mut sums: &mut [Lanes],
     ) {
         while !sums.is_empty() {
-            let first = run.rows.end - sums.len();
+            let first = chunk.rows.end - sums.len();
             let adapter = (self.adapter)(first);
-            let alike = (first..run.rows.end).take_while(|&row| (self.adapter)(row) == adapter);
+            let alike = (first..chunk.rows.end).take_while(|&row| (self.adapter)(row) == adapter);
             let own;
             (own, sums) = sums.split_at_mut(alike.count());
             if let Some(adapter) = adapter {
-                let amounts = &amounts[first * pools.rank..];
-                pools.term(adapter, run.owner).expand(isa, panel, amounts, own);
+                let shrunk = &shrunk[first * lora.rank..];
+                lora.pair(adapter, chunk.owner).expand(isa, panel, shrunk, own);
             }
         }
     }
@@ -295,27 +305,28 @@ impl Product<'_> {
     fn multiply<I: Isa>(
         &self,
         isa: I,
-        operands: &[Operand],
-        run: &Run,
-        factor: usize,
+        operands: &[MatmulInput],
+        chunk: &RowChunk,
+        weight_index: usize,
         panel: usize,
         sums: &mut [Lanes],
     ) {
-        let (Factor { weight, bias, pools, .. }, width) = (&self.factors[factor], self.width());
-        let operand = &operands[self.operand_of(factor)].input;
+        let (MatmulWeight { weight, bias, lora, .. }, width) =
+            (&self.weights[weight_index], self.width());
+        let operand = &operands[self.operand_of(weight_index)].input;
         sums.fill(
             load(isa, bias.unwrap_or(&[0.0; LANES]), bias.map_or(0, |_| panel * LANES)).to_array(),
         );
-        if let Some(spans) = self.int8_spans(weight) {
-            let blocks = &operand.as_slice()[run.rows.start * width.div_ceil(BLOCK)..];
-            int8::multiply(isa, spans, weight.panel(run.owner, panel), blocks, sums);
+        if let Some(quant) = self.int8_layout(weight) {
+            let blocks = &operand.as_slice()[chunk.rows.start * width.div_ceil(BLOCK)..];
+            int8::multiply(isa, quant, weight.panel(chunk.owner, panel), blocks, sums);
         } else {
-            let values = &operand.as_slice()[run.rows.start * width..];
-            let panel = Panel { weight, matrix: run.owner, index: panel };
+            let values = &operand.as_slice()[chunk.rows.start * width..];
+            let panel = Panel { weight, matrix: chunk.owner, index: panel };
             panel.multiply(isa, Strided { values, stride: width }, sums);
         }
-        if let Some(pools) = *pools {
-            self.expand(isa, pools, operands[factor].amounts.as_slice(), run, panel, sums);
+        if let Some(lora) = *lora {
+            self.expand(isa, lora, operands[weight_index].shrunk.as_slice(), chunk, panel, sums);
         }
     }
 
@@ -323,25 +334,25 @@ impl Product<'_> {
     fn write<I: Isa>(
         &self,
         isa: I,
-        run: &Run,
-        factor: &Factor,
+        chunk: &RowChunk,
+        projection: &MatmulWeight,
         panel: usize,
         sums: &[Lanes],
         ups: &[Lanes],
     ) {
-        let height = factor.weight.shape.rows;
+        let height = projection.weight.shape.rows;
         let (first, end) = (panel * LANES, height.min((panel + 1) * LANES));
-        for ((row, sum), up) in run.rows.clone().zip(sums).zip(ups) {
-            let (cells, sum) = (row * height + first..row * height + end, isa.load(sum));
-            let result = match self.finish {
-                Finish::Store => sum,
-                Finish::Gate(activation) => gated(isa, activation, sum, isa.load(up)),
-                Finish::Add { base, scale } => {
-                    sum.mul_add(isa.splat(scale), load(isa, &base[cells.clone()], 0))
+        for ((row, sum), up) in chunk.rows.clone().zip(sums).zip(ups) {
+            let (range, sum) = (row * height + first..row * height + end, isa.load(sum));
+            let result = match self.epilogue {
+                MatmulEpilogue::Store => sum,
+                MatmulEpilogue::Gate(activation) => gated(isa, activation, sum, isa.load(up)),
+                MatmulEpilogue::Add { base, scale } => {
+                    sum.mul_add(isa.splat(scale), load(isa, &base[range.clone()], 0))
                 }
             };
-            // SAFETY: no other item has both this run's rows and this panel's columns.
-            store(result, unsafe { factor.output.part(cells) }, 0);
+            // SAFETY: no other item has both this chunk's rows and this panel's columns.
+            store(result, unsafe { projection.output.part(range) }, 0);
         }
     }
 }

@@ -1,11 +1,11 @@
-//! Each op, shared out over the threads.
+//! The ops. Each divides its work into items for the thread pool.
 
 pub mod attention;
-mod cache;
 pub mod experts;
 pub mod image;
+mod kv_cache;
 mod logits;
-pub mod product;
+pub mod matmul;
 mod rows;
 mod sample;
 
@@ -17,20 +17,20 @@ use crate::step::Step;
 use crate::workspace::Workspace;
 
 /// The memory of the values that an op writes, in order, then empty slices.
-pub type Results<'a> = [&'a mut [f32]; Linear::MAX_PROJECTIONS];
+pub type OutputSlices<'a> = [&'a mut [f32]; Linear::MAX_PROJECTIONS];
 
 pub fn run<'a, I: Isa>(
     step: &Step<'a, I>,
     workspace: &mut Workspace,
     op: &'a Op,
-    mut results: Results,
+    mut results: OutputSlices,
 ) -> Result<()> {
     let [out, second, _] = &mut results;
     match op {
-        Op::Linear(op) => product::linear(step, workspace, op, results)?,
+        Op::Linear(op) => matmul::linear(step, workspace, op, results)?,
         Op::Attention(op) => attention::attend(step, workspace, op, out)?,
         Op::Route(op) => experts::route(step, workspace, op, cast_slice_mut(out), second)?,
-        Op::Experts(op) => experts::mix(step, workspace, op, out)?,
+        Op::Experts(op) => experts::run(step, workspace, op, out)?,
         Op::Image(op) => image::run(step, workspace, op, out, second)?,
         Op::Embed { table, scale, previous, .. } => {
             let previous = bytemuck::cast_slice(step.optional(previous.as_ref())?.unwrap_or(&[]));
@@ -44,7 +44,7 @@ pub fn run<'a, I: Isa>(
         Op::Sample { logits, .. } => sample::sample(step, *logits, cast_slice_mut(out)),
         Op::ProcessLogits { logits, .. } => logits::process_logits(step, *logits, out),
         Op::TopLogProbs { logits, sampled, .. } => {
-            logits::rank(step, [*logits, *sampled], cast_slice_mut(out), second);
+            logits::top_log_probs(step, [*logits, *sampled], cast_slice_mut(out), second);
         }
         Op::LogProb { logits, .. } => logits::log_prob(step, *logits, out),
     }

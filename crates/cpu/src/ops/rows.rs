@@ -4,13 +4,13 @@ use quantmill_graph::{Activation, PREVIOUS_OUTPUT, Residual, Value};
 
 use crate::isa::{Isa, LANES};
 use crate::kernels::floats::Panel;
-use crate::kernels::vector::{Norm, Normed, gated, load, softcapped, starts, store};
+use crate::kernels::vector::{Normed, RmsNorm, gated, load, softcapped, store, vector_starts};
 use crate::step::{Step, row_of};
-use crate::weight::Panels;
+use crate::weight::PackedWeight;
 
 pub fn embed<I: Isa>(
     step: &Step<I>,
-    table: &Panels,
+    table: &PackedWeight,
     scale: f32,
     previous: &[u32],
     out: &mut [f32],
@@ -25,7 +25,7 @@ pub fn embed<I: Isa>(
     });
 }
 
-pub fn norm<I: Isa>(step: &Step<I>, input: Value, norm: Option<Norm>, out: &mut [f32]) {
+pub fn norm<I: Isa>(step: &Step<I>, input: Value, norm: Option<RmsNorm>, out: &mut [f32]) {
     let (isa, width, input) = (step.isa, step.width(input), step.read(input));
     step.for_rows(
         out,
@@ -49,7 +49,7 @@ pub fn gate<I: Isa>(
         #[inline(always)]
         |row, out| {
             let (gate, up) = (row_of(gate, width, row), row_of(up, width, row));
-            for at in starts(width) {
+            for at in vector_starts(width) {
                 store(gated(isa, activation, load(isa, gate, at), load(isa, up, at)), out, at);
             }
         },
@@ -74,7 +74,7 @@ pub fn softcap<I: Isa>(step: &Step<I>, input: Value, softcap: f32, out: &mut [f3
         width,
         #[inline(always)]
         |row, out| {
-            for at in starts(width) {
+            for at in vector_starts(width) {
                 store(softcapped(isa, load(isa, row_of(input, width, row), at), softcap), out, at);
             }
         },

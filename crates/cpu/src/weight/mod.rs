@@ -1,13 +1,13 @@
-//! The one resident layout of a weight: panels of [`LANES`] rows, a row in each lane.
+//! The in-memory layout of every weight: panels of [`LANES`] rows, with one row in each lane.
 //!
 //! A panel is read from start to end, once for any number of tokens. The last panel of each matrix
 //! is padded with rows of zeros. A panel of floats is one vector a column. A quantised one is:
 //!
 //! ```text
-//! panel = span...                                   a span is the columns that share a scale
-//! span  = scales, [offsets], tile...                16 of each, in the type of `Scales`
-//! tile  = [group scales], [group offsets], codes    32 columns; 16 bytes for each group
-//! codes = one plane for each power of two in the bit count, the widest and lowest first
+//! panel      = superblock...                           the columns that share a float scale
+//! superblock = scales, [offsets], tile...              16 of each, in the type of `Scales`
+//! tile       = [group scales], [group offsets], codes  32 columns; 16 bytes for each group
+//! codes      = one plane for each power of two in the bit count, the widest and lowest first
 //! ```
 //!
 //! A plane of `w` bits is `w` vectors of bytes. Quad `q`, which is columns `4q..4q + 4`, lies in
@@ -21,34 +21,34 @@ use quantmill_quant::{Codes, Float, Scales, Shape};
 use crate::isa::{BLOCK, LANES};
 use crate::memory::Memory;
 
-/// A resident matrix, or a stack of them.
-pub struct Panels {
+/// A matrix, or a stack of them, repacked into panels.
+pub struct PackedWeight {
     pub shape: Shape,
-    pub layout: Layout,
+    pub layout: PanelLayout,
     memory: Memory,
-    /// For each matrix in turn, if the format has them.
+    /// The column factors of each matrix in turn, if the format has them.
     column_factors: Vec<f32>,
 }
 
 /// What a panel holds.
 #[derive(Clone, Copy)]
-pub enum Layout {
+pub enum PanelLayout {
     Floats(Float),
-    Quantised(Spans),
+    Quantised(QuantLayout),
 }
 
 /// The structure of a quantised panel.
 #[derive(Clone, Copy)]
-pub struct Spans {
+pub struct QuantLayout {
     pub codes: Codes,
     pub scales: Scales,
-    /// Spans in a panel.
-    pub count: usize,
-    /// Tiles in a span.
+    /// Superblocks in a panel.
+    pub superblocks: usize,
+    /// Tiles in a superblock.
     pub tiles: usize,
 }
 
-impl Panels {
+impl PackedWeight {
     /// Panels in each matrix.
     pub fn count(&self) -> usize {
         self.shape.rows.div_ceil(LANES)
@@ -68,19 +68,19 @@ impl Panels {
     }
 }
 
-impl Layout {
+impl PanelLayout {
     fn panel_bytes(self, columns: usize) -> usize {
         match self {
             Self::Floats(Float::F32) => columns * LANES * 4,
             Self::Floats(Float::F16 | Float::BF16) => columns * LANES * 2,
-            Self::Quantised(spans) => {
-                spans.count * (spans.header_bytes() + spans.tiles * spans.tile_bytes())
+            Self::Quantised(quant) => {
+                quant.superblocks * (quant.header_bytes() + quant.tiles * quant.tile_bytes())
             }
         }
     }
 }
 
-impl Spans {
+impl QuantLayout {
     /// Groups of columns in a tile, each with a scale of its own.
     fn groups(self) -> usize {
         match self.scales {
@@ -90,7 +90,7 @@ impl Spans {
         }
     }
 
-    /// Scales, or scales and offsets.
+    /// 1 if there are only scales, or 2 if there are also offsets.
     fn fields(self) -> usize {
         1 + usize::from(self.scales.has_offset())
     }
@@ -110,7 +110,7 @@ impl Spans {
     }
 
     fn header_bytes(self) -> usize {
-        Layout::Floats(self.scale_type()).panel_bytes(self.fields())
+        PanelLayout::Floats(self.scale_type()).panel_bytes(self.fields())
     }
 
     fn tile_bytes(self) -> usize {
@@ -120,7 +120,7 @@ impl Spans {
     }
 }
 
-/// The width of a plane in codes of `bits` bits, if they have it, and the bits below it.
+/// If codes of `bits` bits have a plane of this `width`, the number of code bits below that plane.
 #[inline(always)]
 fn plane(bits: u32, width: u32) -> Option<u32> {
     (bits & width != 0).then_some(bits & !(2 * width - 1))

@@ -4,13 +4,13 @@ use half::{bf16, f16};
 use quantmill_graph::{Error, Result};
 use quantmill_quant::{Encoding, Float, Packed, Planes, Scales};
 
-use super::{Layout, Panels, Spans, plane, unpack};
+use super::{PackedWeight, PanelLayout, QuantLayout, plane, unpack};
 use crate::isa::{BLOCK, LANES, QUADS};
 use crate::memory::{Arena, Disjoint};
-use crate::pool::Pool;
+use crate::thread_pool::ThreadPool;
 
-impl Panels {
-    pub fn pack(weight: &Packed, arena: &Arena, pool: &Pool) -> Result<Self> {
+impl PackedWeight {
+    pub fn pack(weight: &Packed, arena: &Arena, pool: &ThreadPool) -> Result<Self> {
         let (shape, layout) = (weight.shape(), layout_of(weight)?);
         let (count, length) = (shape.rows.div_ceil(LANES), layout.panel_bytes(shape.columns));
         let what = format!("weight `{}`", weight.name());
@@ -26,12 +26,14 @@ impl Panels {
                 for lane in 0..LANES.min(shape.rows - first) {
                     let row = matrix * shape.rows + first + lane;
                     match layout {
-                        Layout::Floats(Float::F32) => floats::<4>(weight.row(row), lane, panel),
-                        Layout::Floats(_) => floats::<2>(weight.row(row), lane, panel),
-                        Layout::Quantised(spans) => {
+                        PanelLayout::Floats(Float::F32) => {
+                            floats::<4>(weight.row(row), lane, panel)
+                        }
+                        PanelLayout::Floats(_) => floats::<2>(weight.row(row), lane, panel),
+                        PanelLayout::Quantised(quant) => {
                             weight.split_row(row, &mut planes);
                             planes.codes.resize(shape.columns.next_multiple_of(BLOCK), 0);
-                            quantised(spans, &planes, LaneWriter { rest: panel, lane });
+                            quantised(quant, &planes, LaneWriter { rest: panel, lane });
                         }
                     }
                 }
@@ -42,22 +44,27 @@ impl Panels {
     }
 }
 
-fn layout_of(weight: &Packed) -> Result<Layout> {
+fn layout_of(weight: &Packed) -> Result<PanelLayout> {
     let (format, columns) = (weight.format().layout(), weight.shape().columns);
     let (codes, scales) = match format.encoding {
-        Encoding::Float(float) => return Ok(Layout::Floats(float)),
+        Encoding::Float(float) => return Ok(PanelLayout::Floats(float)),
         Encoding::Quantised(codes, scales) => (codes, scales),
     };
-    let span = match scales {
+    let superblock = match scales {
         Scales::RowAndColumn | Scales::Minifloat => columns,
         Scales::Nested { .. } => format.block_weights,
         _ => BLOCK,
     };
-    let spans = Spans { codes, scales, count: columns / span, tiles: span.div_ceil(BLOCK) };
-    if unpack::Kind::of(spans).is_none() {
+    let quant = QuantLayout {
+        codes,
+        scales,
+        superblocks: columns / superblock,
+        tiles: superblock.div_ceil(BLOCK),
+    };
+    if unpack::TileKind::of(quant).is_none() {
         return Err(Error::Unsupported { device: "cpu".into(), what: format!("{weight:?}") });
     }
-    Ok(Layout::Quantised(spans))
+    Ok(PanelLayout::Quantised(quant))
 }
 
 fn floats<const SIZE: usize>(row: &[u8], lane: usize, panel: &mut [u8]) {
@@ -101,23 +108,26 @@ impl LaneWriter<'_> {
     }
 }
 
-fn quantised(spans: Spans, planes: &Planes, mut out: LaneWriter) {
-    let (bits, groups) = (spans.codes.bits().into(), spans.groups());
+fn quantised(quant: QuantLayout, planes: &Planes, mut out: LaneWriter) {
+    let (bits, groups) = (quant.codes.bits().into(), quant.groups());
     let tiles = planes.codes.as_chunks::<BLOCK>().0;
-    for span in 0..spans.count {
-        out.put_float(spans.scale_type(), planes.scales[span]);
-        if spans.scales.has_offset() {
-            out.put_float(spans.scale_type(), planes.offsets[span]);
+    for superblock in 0..quant.superblocks {
+        out.put_float(quant.scale_type(), planes.scales[superblock]);
+        if quant.scales.has_offset() {
+            out.put_float(quant.scale_type(), planes.offsets[superblock]);
         }
-        for (tile, codes) in tiles.iter().enumerate().skip(span * spans.tiles).take(spans.tiles) {
-            if spans.is_nested() {
+        for (tile, codes) in
+            tiles.iter().enumerate().skip(superblock * quant.tiles).take(quant.tiles)
+        {
+            if quant.is_nested() {
                 for group in tile * groups..(tile + 1) * groups {
                     out.put(planes.group_scales[group].to_ne_bytes());
-                    // They are read back as i8: no format's are wider than six bits.
+                    // Group offsets are read back as i8, which is safe because no format's exceed
+                    // six bits.
                     planes.group_offsets.get(group).into_iter().for_each(|&by| out.put([by]));
                 }
             }
-            if spans.scales == Scales::Minifloat {
+            if quant.scales == Scales::Minifloat {
                 planes.minifloats[tile * groups..][..groups]
                     .iter()
                     .for_each(|&bits| out.put([bits]));

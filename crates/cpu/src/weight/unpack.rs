@@ -4,32 +4,36 @@ use bytemuck::Pod;
 use half::f16;
 use quantmill_quant::{Codes, Float, Scales};
 
-use super::{Spans, plane};
-use crate::isa::{Bytes, Isa, LANES, QUADS, Tile, for_each_quad};
+use super::{QuantLayout, plane};
+use crate::isa::{Bytes, Isa, LANES, QUADS, WeightTile, for_each_quad};
 
-/// How far ahead of its reading a kernel asks for weights: enough to cover the latency of memory.
+/// How far ahead weights are prefetched: enough to cover the latency of memory.
 pub const PREFETCH_BYTES: usize = 2048;
 
 /// Takes the tiles of a panel, in column order.
-pub trait Sink<I: Isa> {
-    /// Comes before each tile is read. A branch between reading and taking would send the tile's
-    /// codes through memory, so bounds are checked here.
+pub trait TileSink<I: Isa> {
+    /// Called before each tile is read. Do bounds checks here: a branch between reading and
+    /// [`TileSink::take`] would spill the tile's codes from registers.
     fn advance(&mut self) {}
 
     /// The tile's codes have `BITS` bits, and still include `zero`, the code that means 0.
-    fn take<const BITS: u32, const GROUPS: usize>(&mut self, tile: Tile<I, GROUPS>, zero: f32);
+    fn take<const BITS: u32, const GROUPS: usize>(
+        &mut self,
+        tile: WeightTile<I, GROUPS>,
+        zero: f32,
+    );
 }
 
 macro_rules! kinds {
     ($($kind:ident: $codes:pat, $groups:literal => $stored:literal as $bits:literal,)*) => {
         /// The pairings of codes and groups in a tile that kernels are compiled for.
-        pub enum Kind {
+        pub enum TileKind {
             $($kind,)*
         }
 
-        impl Kind {
-            pub fn of(spans: Spans) -> Option<Self> {
-                match (spans.codes, spans.groups()) {
+        impl TileKind {
+            pub fn of(quant: QuantLayout) -> Option<Self> {
+                match (quant.codes, quant.groups()) {
                     $(($codes, $groups) => Some(Self::$kind),)*
                     _ => None,
                 }
@@ -37,11 +41,11 @@ macro_rules! kinds {
         }
 
         /// Hands every tile of a panel to the sink.
-        pub fn tiles<I: Isa>(isa: I, spans: Spans, panel: &[u8], sink: impl Sink<I>) {
-            match Kind::of(spans).expect("loading refuses other kinds") {
-                $(Kind::$kind => isa.enter(
+        pub fn tiles<I: Isa>(isa: I, quant: QuantLayout, panel: &[u8], sink: impl TileSink<I>) {
+            match TileKind::of(quant).expect("loading refuses other kinds") {
+                $(TileKind::$kind => isa.enter(
                     #[inline(always)]
-                    move || walk::<I, $stored, $bits, $groups>(isa, spans, panel, sink),
+                    move || walk::<I, $stored, $bits, $groups>(isa, quant, panel, sink),
                 ),)*
             }
         }
@@ -65,22 +69,22 @@ kinds! {
 #[inline(always)]
 fn walk<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
     isa: I,
-    spans: Spans,
+    quant: QuantLayout,
     panel: &[u8],
-    mut sink: impl Sink<I>,
+    mut sink: impl TileSink<I>,
 ) {
-    let (zero, table) = match spans.codes {
+    let (zero, table) = match quant.codes {
         Codes::Integer { zero, .. } => (zero, [0; 16]),
         Codes::Table(values) => (128, values.map(|value| value as u8 ^ 128)),
     };
-    let (nested, has_offset) = (spans.is_nested(), spans.scales.has_offset());
+    let (nested, has_offset) = (quant.is_nested(), quant.scales.has_offset());
     // The constants keep this branch out of the other kinds' loops.
-    let minifloats = STORED != BITS && GROUPS == 2 && spans.scales == Scales::Minifloat;
+    let minifloats = STORED != BITS && GROUPS == 2 && quant.scales == Scales::Minifloat;
     let mut reader = Reader { isa, rest: panel };
-    for _ in 0..spans.count {
-        let scale = reader.floats(spans.scale_type());
+    for _ in 0..quant.superblocks {
+        let scale = reader.floats(quant.scale_type());
         let offset = if has_offset { reader.floats(Float::F16) } else { isa.splat(0.0) };
-        for _ in 0..spans.tiles {
+        for _ in 0..quant.tiles {
             let (mut scales, mut offsets) = ([scale; GROUPS], [offset; GROUPS]);
             if nested {
                 for group in 0..GROUPS {
@@ -101,7 +105,7 @@ fn walk<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
                     *quad = quad.look_up(&table);
                 }
             }
-            sink.take::<BITS, GROUPS>(Tile { codes, scales, offsets }, zero.into());
+            sink.take::<BITS, GROUPS>(WeightTile { codes, scales, offsets }, zero.into());
         }
     }
 }
@@ -145,7 +149,7 @@ impl<'a, I: Isa> Reader<'a, I> {
     #[inline(always)]
     fn codes<const BITS: u32>(&mut self) -> [I::Bytes; QUADS] {
         let vectors = self.bytes(64 * BITS as usize).as_chunks().0;
-        // One line more than the codes, for the scales that follow them.
+        // Prefetch one cache line more than the codes take, for the scales that follow them.
         for line in 0..=BITS as usize {
             self.isa.prefetch(self.rest.as_ptr().wrapping_add(PREFETCH_BYTES + 64 * line));
         }

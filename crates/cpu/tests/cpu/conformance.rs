@@ -10,9 +10,9 @@ macro_rules! families {
         fn $test() {
             // An odd count, so that work divides unevenly on any machine.
             let cpu = crate::cpu(3);
-            let spared = only_path(&cpu);
-            let reach = if spared { Coverage::OwnPath } else { Coverage::EveryPath };
-            assert_eq!(failures_within(Arc::new(cpu), $prefix, |_| reach).unwrap(), [""; 0]);
+            let own_path_only = only_path(&cpu);
+            let coverage = if own_path_only { Coverage::OwnPath } else { Coverage::EveryPath };
+            assert_eq!(failures_within(Arc::new(cpu), $prefix, |_| coverage).unwrap(), [""; 0]);
         }
     )*
 
@@ -29,7 +29,7 @@ macro_rules! families {
 families! {
     lookups_match_the_oracle: "embed",
     row_ops_match_the_oracle: "rows",
-    products_match_the_oracle: "linear",
+    matmuls_match_the_oracle: "linear",
     adapters_match_the_oracle: "low-rank",
     attention_matches_the_oracle: "attention",
     routing_matches_the_oracle: "route",

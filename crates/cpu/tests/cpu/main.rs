@@ -17,8 +17,8 @@ fn cpu(threads: usize) -> Cpu {
     Cpu::new(NonZeroUsize::new(threads)).unwrap()
 }
 
-/// Whether QUANTMILL_TEST_ONLY_PATH leaves out the lesser paths, as suits a slow emulator. It names
-/// the path that the processor must have.
+/// Whether QUANTMILL_TEST_ONLY_PATH is set. It skips the fallback paths, which suits a slow
+/// emulator, and names the path that the processor must take.
 fn only_path(cpu: &Cpu) -> bool {
     let required = std::env::var("QUANTMILL_TEST_ONLY_PATH");
     required.inspect(|path| assert_eq!(*path, cpu.caps().path)).is_ok()

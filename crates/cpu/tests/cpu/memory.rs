@@ -85,7 +85,7 @@ fn what_another_device_holds_is_refused_when_compiling() {
 }
 
 #[test]
-fn an_op_may_not_write_over_its_own_gain() {
+fn an_op_may_not_overwrite_its_own_norm_weight() {
     let cpu = cpu(1);
     let norm = Norm { weight: cpu.upload(&[1.0; 4]).unwrap(), epsilon: 0.0 };
     let mut builder = Builder::new(Precision::Fast);

@@ -10,7 +10,7 @@ const SHAPE: Shape = Shape { stack: 1, rows: 16, columns: 256 };
 /// Enough rows for a whole tile of tokens and a remainder.
 const ROWS: usize = 13;
 
-fn product(device: &dyn Device, weight: &Packed, input: &[f32]) -> Vec<f32> {
+fn matmul(device: &dyn Device, weight: &Packed, input: &[f32]) -> Vec<f32> {
     let projection = Projection::of(device.load(weight).unwrap());
     let mut builder = Builder::new(Precision::Fast);
     let rows = builder.input(SHAPE.columns).unwrap();
@@ -32,7 +32,7 @@ fn the_highest_codes_times_full_scale_activations_do_not_overflow() {
         let weight = weights.quantise(format).unwrap();
         let sum: f32 = weight.decode()[..SHAPE.columns].iter().sum();
         for (device, sign) in paths.iter().flat_map(|device| [(device, 1.0), (device, -1.0)]) {
-            let found = product(device.as_ref(), &weight, &[sign; ROWS * SHAPE.columns]);
+            let found = matmul(device.as_ref(), &weight, &[sign; ROWS * SHAPE.columns]);
             let close = |found: &f32| (found / (sign * sum) - 1.0).abs() < 1e-4;
             assert!(found.iter().all(close), "{format} on {}", device.caps().path);
         }
@@ -43,12 +43,12 @@ fn the_highest_codes_times_full_scale_activations_do_not_overflow() {
 fn an_activation_that_is_not_finite_spoils_its_own_row_and_no_other() {
     for device in paths(1) {
         for format in [Format::Q4_K, Format::Q6_K, Format::Q8_0, Format::BF16] {
-            for spoiler in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+            for non_finite in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
                 let mut input = [0.5; ROWS * SHAPE.columns];
-                input[SHAPE.columns + 19] = spoiler;
+                input[SHAPE.columns + 19] = non_finite;
                 let weight = Packed::random(format, SHAPE, 1).unwrap();
-                for (at, found) in product(device.as_ref(), &weight, &input).iter().enumerate() {
-                    assert_eq!(found.is_finite(), at / SHAPE.rows != 1, "{format}, {spoiler}");
+                for (at, found) in matmul(device.as_ref(), &weight, &input).iter().enumerate() {
+                    assert_eq!(found.is_finite(), at / SHAPE.rows != 1, "{format}, {non_finite}");
                 }
             }
         }

@@ -25,7 +25,8 @@ fn adapters(device: &dyn Device, weight: &Weight) -> Result<Lora> {
     Ok(Lora { down: factor(shape.columns)?, up: factor(shape.rows)?, rank })
 }
 
-/// Its outputs are logits, tokens, and the ids and log-probabilities of ranked tokens.
+/// A decoder layer whose outputs are logits, tokens, and the ids and values of the top
+/// log-probabilities.
 fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable>> {
     let (width, vocabulary, heads) = (256, 100, Heads { query: 8, key_value: 2, dim: 32 });
     let stack = |format, stack, rows, columns| {
@@ -58,24 +59,24 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
     };
 
     let mut builder = Builder::new(precision);
-    let stream = builder.embed(&matrix(Format::Q6_K, vocabulary)?, 1.0)?;
-    let normed = builder.norm(stream, &norm)?;
+    let hidden = builder.embed(&matrix(Format::Q6_K, vocabulary)?, 1.0)?;
+    let normed = builder.norm(hidden, &norm)?;
     let queries = builder.linear(normed, &project(Format::Q4_K, width)?)?;
     let keys = builder.linear(normed, &project(Format::Q8_2F, 64)?)?;
     let values = builder.linear(normed, &project(Format::BF16, 64)?)?;
     let attended = builder.attention([queries, keys, values], &attention)?;
     let branch = builder.linear(attended, &project(Format::Q6_K, width)?)?;
-    let stream = builder.add(stream, branch, 1.0)?;
-    let normed = builder.norm(stream, &norm)?;
+    let hidden = builder.add(hidden, branch, 1.0)?;
+    let normed = builder.norm(hidden, &norm)?;
     let selection = builder.route(normed, &Projection::of(matrix(Format::F32, 5)?), &routing)?;
     let (up, down) = (stack(Format::Q5_0, 5, 64, width)?, stack(Format::Q8_0, 5, width, 64)?);
-    let adapted = |weight: Weight| -> Result<_> {
+    let with_lora = |weight: Weight| -> Result<_> {
         Ok(Projection { lora: Some(adapters(device, &weight)?), weight, bias: None })
     };
-    let stacks = [Projection::of(up.clone()), adapted(up)?, adapted(down)?];
+    let stacks = [Projection::of(up.clone()), with_lora(up)?, with_lora(down)?];
     let branch = builder.experts(normed, selection, stacks, Activation::Silu)?;
-    let stream = builder.add(stream, branch, 1.0)?;
-    let selected = builder.select_outputs(stream)?;
+    let hidden = builder.add(hidden, branch, 1.0)?;
+    let selected = builder.select_outputs(hidden)?;
     let logits = builder.linear(selected, &project(Format::F16, vocabulary)?)?;
     let processed = builder.process_logits(logits)?;
     let tokens = builder.sample(processed)?;
@@ -148,8 +149,7 @@ fn a_profile_names_and_times_each_fused_op() {
     let mut executable = layer(&cpu(2), Precision::Fast).unwrap();
     let times = executable.profile(&batches(10).next().unwrap(), &[]).unwrap();
     let kinds: Vec<_> = times.iter().filter_map(|time| time.name.split(' ').next()).collect();
-    let expected =
-        "embed linear attention linear+add route experts select linear process_logits sample rank";
+    let expected = "embed linear attention linear+add route experts select linear process_logits sample top_log_probs";
     assert_eq!(kinds.join(" "), expected);
     assert!(times.iter().all(|time| time.bytes > 0) && times[3].seconds > 0.0);
     assert_eq!(times[3].flops, 2 * 10 * 256 * 256);

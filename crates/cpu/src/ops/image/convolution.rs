@@ -8,10 +8,10 @@ use super::norm::Activated;
 use super::winograd;
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Strided, TILE_ROWS, multiply};
-use crate::kernels::vector::{load, starts, store};
+use crate::kernels::vector::{load, store, vector_starts};
 use crate::memory::{Disjoint, Memory};
 use crate::step::Step;
-use crate::weight::Panels;
+use crate::weight::PackedWeight;
 
 /// An item is up to this many output pixels by this many panels.
 const PIXELS: usize = 8 * TILE_ROWS;
@@ -27,71 +27,72 @@ pub fn convolve<'a, I: Isa>(
     operand: &mut Memory,
     out: &mut [f32],
 ) -> Result<()> {
-    let (grid, window) = (step.program.image_shape(op.output), op.filter.window);
-    let job = Job {
+    let (image_shape, window) = (step.program.image_shape(op.output), op.filter.window);
+    let conv = ConvOperands {
         isa: step.isa,
         input,
         window,
         weight: &*op.filter.weight.storage()?,
         bias: step.optional(op.filter.bias.as_ref())?.unwrap_or_default(),
         residual: op.residual.map(|residual| step.read(residual)),
-        grid,
-        images: out.len() / grid.elements(),
+        image_shape,
+        images: out.len() / image_shape.elements(),
         out: Disjoint::new(out),
     };
     match (window.size, window.stride, step.program.precision()) {
-        (3, 1, Precision::Fast) => winograd::convolve(step, &job, operand),
-        _ => job.direct(step),
+        (3, 1, Precision::Fast) => winograd::convolve(step, &conv, operand),
+        _ => conv.direct(step),
     }
     Ok(())
 }
 
 /// The operands of one convolution.
-pub struct Job<'a, I> {
+pub struct ConvOperands<'a, I> {
     pub isa: I,
     pub input: Activated<'a>,
     pub window: ConvWindow,
-    pub weight: &'a Panels,
-    /// Of the output.
-    pub grid: ImageShape,
+    pub weight: &'a PackedWeight,
+    /// The shape of the output.
+    pub image_shape: ImageShape,
     pub images: usize,
     bias: &'a [f32],
     residual: Option<&'a [f32]>,
     out: Disjoint<'a, f32>,
 }
 
-impl<I: Isa> Job<'_, I> {
+impl<I: Isa> ConvOperands<'_, I> {
     /// One panel's columns for one tap.
     #[inline(always)]
     pub fn tap(&self, panel: usize, tap: usize) -> &[Lanes] {
-        let channels = self.input.grid.channels;
+        let channels = self.input.image_shape.channels;
         &cast_slice(self.weight.panel(0, panel))[tap * channels..][..channels]
     }
 
-    /// Adds the bias and the residual, and writes one panel's channels of one pixel, which is
-    /// counted through all images.
+    /// Adds the bias and the residual, and writes one panel's channels of one pixel. The pixel
+    /// index runs across all images.
     ///
     /// # Safety
-    /// No other thread may be writing the same.
+    ///
+    /// No other thread may be writing the same pixel and panel.
     #[inline(always)]
     pub unsafe fn write(&self, pixel: usize, panel: usize, mut sum: I::Floats) {
-        let (channels, at) = (self.grid.channels, panel * LANES);
-        let cells = pixel * channels + at..pixel * channels + channels.min(at + LANES);
+        let (channels, at) = (self.image_shape.channels, panel * LANES);
+        let range = pixel * channels + at..pixel * channels + channels.min(at + LANES);
         if !self.bias.is_empty() {
             sum = sum + load(self.isa, self.bias, at);
         }
         if let Some(residual) = self.residual {
-            sum = sum + load(self.isa, residual, cells.start);
+            sum = sum + load(self.isa, residual, range.start);
         }
         // SAFETY: the caller rules out other writers.
-        store(sum, unsafe { self.out.part(cells) }, 0);
+        store(sum, unsafe { self.out.part(range) }, 0);
     }
 
     /// For each tap in turn, gathers what some pixels read and multiplies that by every panel.
     fn direct(&self, step: &Step<I>) {
-        let (isa, channels) = (self.isa, self.input.grid.channels);
+        let (isa, channels) = (self.isa, self.input.image_shape.channels);
         let (all_pixels, bands) =
-            (self.images * self.grid.pixels(), self.weight.count().div_ceil(PANELS));
+            (self.images * self.image_shape.pixels(), self.weight.count().div_ceil(PANELS));
         step.for_each(
             all_pixels.div_ceil(PIXELS) * bands,
             PIXELS * self.weight.shape.columns,
@@ -101,7 +102,7 @@ impl<I: Isa> Job<'_, I> {
                 let pixels = pixel..all_pixels.min(pixel + PIXELS);
                 let panels = panel..self.weight.count().min(panel + PANELS);
                 let lengths = [DEPTH / LANES, panels.len()].map(|each| each * pixels.len());
-                let [patches, sums] = scratch.carve(lengths);
+                let [patches, sums] = scratch.split(lengths);
                 sums.fill([0.0; LANES]);
                 for tap in 0..self.window.size.pow(2) {
                     for first in (0..channels).step_by(DEPTH) {
@@ -137,12 +138,12 @@ impl<I: Isa> Job<'_, I> {
     /// The input channels from `first` on that one tap of an output pixel reads.
     #[inline(always)]
     fn gather(&self, pixel: usize, tap: usize, first: usize, patch: &mut [Lanes]) {
-        let (window, from, to) = (self.window, self.input.grid, self.grid);
+        let (window, from, to) = (self.window, self.input.image_shape, self.image_shape);
         let y = window.source(pixel / to.width % to.height, tap / window.size, from.height);
         let x = window.source(pixel % to.width, tap % window.size, from.width);
         let Some((y, x)) = y.zip(x) else { return patch.fill([0.0; LANES]) };
         let image = pixel / to.pixels();
-        for (at, out) in starts(DEPTH).zip(patch) {
+        for (at, out) in vector_starts(DEPTH).zip(patch) {
             let channels = self.input.channels(self.isa, image, first + at);
             *out = channels.read(y * from.width + x).to_array();
         }

@@ -1,17 +1,17 @@
 //! 3x3 convolution by Winograd's F(4x4, 3x3), in a quarter of the multiplications.
 //!
-//! A tile is 4x4 output pixels. Its 6x6 input and the filter are each transformed to 36 points, at
-//! each of which the convolution is a plain product over channels. One job transforms the inputs
-//! of some runs of tiles. In the next, an item is one run times one panel: it transforms the filter
-//! as it goes, so the resident weights stay the file's.
+//! A tile is 4x4 output pixels. Its 6x6 input and the filter are each transformed to 36 points, and
+//! at each point the convolution is a plain matmul over channels. One job transforms the inputs of
+//! some chunks of tiles. In the next, a work item is one chunk times one panel. It transforms the
+//! filter on the fly, so weights take no more memory than in the file.
 
 use std::array::from_fn;
 use std::ops::Range;
 
-use super::convolution::Job;
+use super::convolution::ConvOperands;
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Strided, TILE_ROWS, multiply};
-use crate::kernels::vector::starts;
+use crate::kernels::vector::vector_starts;
 use crate::memory::{Disjoint, Memory};
 use crate::step::Step;
 
@@ -21,33 +21,35 @@ const POINTS: usize = 36;
 const A: f32 = 0.625;
 const B: f32 = 1.5;
 
-/// The most tiles in a run. Their sums and the transformed filter share the second-level cache.
-const RUN_TILES: usize = 12 * TILE_ROWS;
+/// The most tiles in a chunk. Their accumulators and the transformed filter must fit in the L2
+/// cache together.
+const CHUNK_TILES: usize = 12 * TILE_ROWS;
 
 /// Input channels whose filter is transformed at a time.
 const DEPTH: usize = 64;
 
-/// Vectors in one run's transformed input: `[block of DEPTH channels][point][tile][channel]`.
-fn run_vectors(channels: usize) -> usize {
-    channels.div_ceil(DEPTH) * POINTS * RUN_TILES * DEPTH / LANES
+/// Vectors in one chunk's transformed input: `[block of DEPTH channels][point][tile][channel]`.
+fn chunk_vectors(channels: usize) -> usize {
+    channels.div_ceil(DEPTH) * POINTS * CHUNK_TILES * DEPTH / LANES
 }
 
-/// Runs that are transformed at a time, to stay within the last-level cache.
-fn runs_at_once(channels: usize) -> usize {
-    ((6 << 20) / (run_vectors(channels) * size_of::<Lanes>())).max(1)
+/// How many chunks are transformed at a time, to stay within the last-level cache.
+fn chunks_at_once(channels: usize) -> usize {
+    ((6 << 20) / (chunk_vectors(channels) * size_of::<Lanes>())).max(1)
 }
 
 pub fn operand_bytes(channels: usize) -> usize {
-    runs_at_once(channels) * run_vectors(channels) * size_of::<Lanes>()
+    chunks_at_once(channels) * chunk_vectors(channels) * size_of::<Lanes>()
 }
 
-pub fn convolve<I: Isa>(step: &Step<I>, job: &Job<I>, operand: &mut Memory) {
-    let (channels, panels) = (job.input.grid.channels, job.weight.count());
-    let count = job.images * job.grid.height.div_ceil(4) * job.grid.width.div_ceil(4);
-    let length = count.div_ceil(count.div_ceil(RUN_TILES)).next_multiple_of(TILE_ROWS);
-    for first in (0..count).step_by(length * runs_at_once(channels)) {
-        let end = count.min(first + length * runs_at_once(channels));
-        let run = |index: usize| first + index * length..end.min(first + (index + 1) * length);
+pub fn convolve<I: Isa>(step: &Step<I>, conv: &ConvOperands<I>, operand: &mut Memory) {
+    let (channels, panels) = (conv.input.image_shape.channels, conv.weight.count());
+    let count =
+        conv.images * conv.image_shape.height.div_ceil(4) * conv.image_shape.width.div_ceil(4);
+    let length = count.div_ceil(count.div_ceil(CHUNK_TILES)).next_multiple_of(TILE_ROWS);
+    for first in (0..count).step_by(length * chunks_at_once(channels)) {
+        let end = count.min(first + length * chunks_at_once(channels));
+        let chunk = |index: usize| first + index * length..end.min(first + (index + 1) * length);
         let points = Disjoint::new(operand.as_mut_slice());
         step.for_each(
             end - first,
@@ -55,8 +57,8 @@ pub fn convolve<I: Isa>(step: &Step<I>, job: &Job<I>, operand: &mut Memory) {
             #[inline(always)]
             |item, _| {
                 let (index, tile) = (item / length, item % length);
-                let start = index * run_vectors(channels) + tile * DEPTH / LANES;
-                transform_tile(job, first + item, run(index).len(), start, &points);
+                let start = index * chunk_vectors(channels) + tile * DEPTH / LANES;
+                transform_tile(conv, first + item, chunk(index).len(), start, &points);
             },
         );
         let points = operand.as_slice();
@@ -65,8 +67,8 @@ pub fn convolve<I: Isa>(step: &Step<I>, job: &Job<I>, operand: &mut Memory) {
             POINTS * length * channels,
             #[inline(always)]
             |item, scratch| {
-                let points = &points[item / panels * run_vectors(channels)..];
-                multiply_run(job, run(item / panels), item % panels, points, scratch);
+                let points = &points[item / panels * chunk_vectors(channels)..];
+                multiply_chunk(conv, chunk(item / panels), item % panels, points, scratch);
             },
         );
     }
@@ -74,29 +76,32 @@ pub fn convolve<I: Isa>(step: &Step<I>, job: &Job<I>, operand: &mut Memory) {
 
 /// A tile's image, and the row and column of its first pixel.
 #[inline(always)]
-fn locate<I>(job: &Job<I>, tile: usize) -> [usize; 3] {
-    let (down, across) = (job.grid.height.div_ceil(4), job.grid.width.div_ceil(4));
+fn locate<I>(conv: &ConvOperands<I>, tile: usize) -> [usize; 3] {
+    let (down, across) = (conv.image_shape.height.div_ceil(4), conv.image_shape.width.div_ceil(4));
     [tile / across / down, tile / across % down * 4, tile % across * 4]
 }
 
-/// Writes the points of one of a run's `tiles` tiles, the first at `start`.
+/// Transforms the input of one tile, in a chunk of `tiles` tiles. Its first point goes to
+/// `points[start]`.
 #[inline(always)]
 fn transform_tile<I: Isa>(
-    job: &Job<I>,
+    conv: &ConvOperands<I>,
     tile: usize,
     tiles: usize,
     start: usize,
     points: &Disjoint<Lanes>,
 ) {
-    let (isa, from, [image, top, left]) = (job.isa, job.input.grid, locate(job, tile));
-    // Zeros stand for what only pixels beyond the output would read.
+    let (isa, from, [image, top, left]) = (conv.isa, conv.input.image_shape, locate(conv, tile));
+    // Inputs that only affect pixels beyond the output's edge are taken as zeros.
     let sources = |first: usize, outputs: usize, side: usize| -> [_; 6] {
-        from_fn(|tap| job.window.source(first, tap, side).filter(|_| first + tap < outputs + 2))
+        from_fn(|tap| conv.window.source(first, tap, side).filter(|_| first + tap < outputs + 2))
     };
-    let (ys, xs) =
-        (sources(top, job.grid.height, from.height), sources(left, job.grid.width, from.width));
-    for at in starts(from.channels) {
-        let channels = job.input.channels(isa, image, at);
+    let (ys, xs) = (
+        sources(top, conv.image_shape.height, from.height),
+        sources(left, conv.image_shape.width, from.width),
+    );
+    for at in vector_starts(from.channels) {
+        let channels = conv.input.channels(isa, image, at);
         let mut rows = [[isa.splat(0.0); 6]; 6];
         for (row, y) in rows.iter_mut().zip(ys) {
             for (pixel, x) in row.iter_mut().zip(xs) {
@@ -104,10 +109,10 @@ fn transform_tile<I: Isa>(
                     *pixel = channels.read(y * from.width + x);
                 }
             }
-            *row = input_points(isa, *row);
+            *row = transform_input(isa, *row);
         }
         for x in 0..6 {
-            for (y, point) in input_points(isa, column(&rows, x)).into_iter().enumerate() {
+            for (y, point) in transform_input(isa, column(&rows, x)).into_iter().enumerate() {
                 let row = (at / DEPTH * POINTS + 6 * y + x) * tiles;
                 let place = start + (row * DEPTH + at % DEPTH) / LANES;
                 // SAFETY: each tile has places of its own.
@@ -118,8 +123,8 @@ fn transform_tile<I: Isa>(
 }
 
 #[inline(always)]
-fn multiply_run<I: Isa>(
-    job: &Job<I>,
+fn multiply_chunk<I: Isa>(
+    conv: &ConvOperands<I>,
     tiles: Range<usize>,
     panel: usize,
     points: &[Lanes],
@@ -127,9 +132,9 @@ fn multiply_run<I: Isa>(
 ) {
     // One more than a power of two, so that the points fall into different cache sets.
     const STRIDE: usize = DEPTH + 1;
-    let (isa, channels) = (job.isa, job.input.grid.channels);
-    let [filter, sums] = scratch.carve([POINTS * STRIDE, POINTS * tiles.len()]);
-    let taps: [_; 9] = from_fn(|tap| job.tap(panel, tap));
+    let (isa, channels) = (conv.isa, conv.input.image_shape.channels);
+    let [filter, sums] = scratch.split([POINTS * STRIDE, POINTS * tiles.len()]);
+    let taps: [_; 9] = from_fn(|tap| conv.tap(panel, tap));
     let mut inputs = points.as_flattened().chunks(tiles.len() * DEPTH);
     sums.fill([0.0; LANES]);
     for first in (0..channels).step_by(DEPTH) {
@@ -138,10 +143,10 @@ fn multiply_run<I: Isa>(
             let mut rows = [[isa.splat(0.0); 6]; 3];
             for (row, taps) in rows.iter_mut().zip(taps.as_chunks().0) {
                 let [left, middle, right] = taps.map(|tap: &[Lanes]| &tap[first + channel]);
-                *row = filter_points(isa, [isa.load(left), isa.load(middle), isa.load(right)]);
+                *row = transform_filter(isa, [isa.load(left), isa.load(middle), isa.load(right)]);
             }
             for x in 0..6 {
-                for (y, point) in filter_points(isa, column(&rows, x)).into_iter().enumerate() {
+                for (y, point) in transform_filter(isa, column(&rows, x)).into_iter().enumerate() {
                     filter[(6 * y + x) * STRIDE + channel] = point.to_array();
                 }
             }
@@ -160,14 +165,16 @@ fn multiply_run<I: Isa>(
             for (y, point) in points.iter_mut().enumerate() {
                 *point = isa.load(&sums[(6 * y + x) * tiles.len() + index]);
             }
-            *column = pixels(isa, points);
+            *column = transform_output(isa, points);
         }
-        let [image, top, left] = locate(job, tile);
-        for y in 0..4.min(job.grid.height - top) {
-            let row = (image * job.grid.height + top + y) * job.grid.width;
-            for (x, sum) in (left..job.grid.width).zip(pixels(isa, column(&columns, y))) {
+        let [image, top, left] = locate(conv, tile);
+        for y in 0..4.min(conv.image_shape.height - top) {
+            let row = (image * conv.image_shape.height + top + y) * conv.image_shape.width;
+            for (x, sum) in
+                (left..conv.image_shape.width).zip(transform_output(isa, column(&columns, y)))
+            {
                 // SAFETY: no other item has both this tile and this panel.
-                unsafe { job.write(row + x, panel, sum) };
+                unsafe { conv.write(row + x, panel, sum) };
             }
         }
     }
@@ -181,10 +188,10 @@ fn column<T: Copy, const ROWS: usize, const WIDTH: usize>(
     from_fn(|y| rows[y][x])
 }
 
-/// Six pixels along one axis to six points. These carry the interpolation's divisors, since inputs
-/// are transformed once and filters for every run.
+/// The input transform along one axis: six pixels to six points. It includes the interpolation's
+/// divisors, because inputs are transformed once but filters once for every chunk.
 #[inline(always)]
-fn input_points<I: Isa>(isa: I, d: [I::Floats; 6]) -> [I::Floats; 6] {
+fn transform_input<I: Isa>(isa: I, d: [I::Floats; 6]) -> [I::Floats; 6] {
     let (sum, product) = (isa.splat(-(A * A + B * B)), isa.splat(A * A * B * B));
     let zero = d[0].mul_add(product, d[2].mul_add(sum, d[4])) * isa.splat(1.0 / (A * A * B * B));
     let infinity = d[1].mul_add(product, d[3].mul_add(sum, d[5]));
@@ -198,17 +205,17 @@ fn input_points<I: Isa>(isa: I, d: [I::Floats; 6]) -> [I::Floats; 6] {
     points
 }
 
-/// Three taps along one axis to six points.
+/// The filter transform along one axis: three taps to six points.
 #[inline(always)]
-fn filter_points<I: Isa>(isa: I, [first, middle, last]: [I::Floats; 3]) -> [I::Floats; 6] {
+fn transform_filter<I: Isa>(isa: I, [first, middle, last]: [I::Floats; 3]) -> [I::Floats; 6] {
     let (a, b) = (last.mul_add(isa.splat(A * A), first), last.mul_add(isa.splat(B * B), first));
     let (odd_a, odd_b) = (middle * isa.splat(A), middle * isa.splat(B));
     [first, a + odd_a, a - odd_a, b + odd_b, b - odd_b, last]
 }
 
-/// Six points along one axis to four pixels.
+/// The output transform along one axis: six points to four pixels.
 #[inline(always)]
-fn pixels<I: Isa>(isa: I, m: [I::Floats; 6]) -> [I::Floats; 4] {
+fn transform_output<I: Isa>(isa: I, m: [I::Floats; 6]) -> [I::Floats; 4] {
     let (even_a, odd_a, even_b, odd_b) = (m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]);
     [
         m[0] + even_a + even_b,
