@@ -1,5 +1,6 @@
 //! The `quantmill` command line.
 
+mod adaptations;
 mod autoencoder;
 mod commands;
 mod device;
@@ -9,7 +10,6 @@ mod hub;
 mod input;
 mod model;
 mod output;
-mod overlays;
 mod signals;
 
 use std::io;

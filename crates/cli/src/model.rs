@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use quantmill_engine::{Bytes, Job};
+use quantmill_engine::{Bytes, EngineConfig};
 use quantmill_files::{Checkpoint, ModelFiles};
 use quantmill_graph::{Device, Precision};
 use quantmill_models::{Blueprint, LoadedModel, Recipe};
@@ -70,13 +70,17 @@ impl Common {
         Ok(blueprint)
     }
 
-    /// A device that has room for the model with any one of `jobs`.
-    pub fn device_for(&self, blueprint: &Blueprint, jobs: &[Job]) -> Result<Arc<dyn Device>> {
-        jobs.iter().try_for_each(|job| job.check(&blueprint.architecture))?;
+    /// A device that has room for the model with any one of `configs`.
+    pub fn device_for(
+        &self,
+        blueprint: &Blueprint,
+        configs: &[EngineConfig],
+    ) -> Result<Arc<dyn Device>> {
+        configs.iter().try_for_each(|config| config.check(&blueprint.architecture))?;
         self.device.open(|device| {
-            Ok(jobs
-                .iter()
-                .try_for_each(|job| job.admit(blueprint, device, self.load.memory).map(drop))?)
+            Ok(configs.iter().try_for_each(|config| {
+                config.admit(blueprint, device, self.load.memory).map(drop)
+            })?)
         })
     }
 }

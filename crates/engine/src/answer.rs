@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use quantmill_text::{Tokenizer, Utf8Stream};
 
 use crate::{
-    Engine, Error, Event, Finish, Generation, Goal, Overlay, Request, RequestId, Result,
-    StopStrings,
+    Adaptation, Engine, Error, Event, Finish, GenerationConfig, Request, RequestId, RequestKind,
+    Result, StopStrings,
 };
 
 /// What is to be answered, and how.
@@ -17,9 +17,9 @@ pub struct Question<'a> {
     /// Whether the answer is a message of its own, rather than more of the prompt's text.
     pub chat: bool,
     /// How tokens are picked.
-    pub generation: Generation,
+    pub generation: GenerationConfig,
     /// The variant of the model that answers.
-    pub overlay: Overlay,
+    pub adaptation: Adaptation,
     /// The answer ends before the first of these.
     pub stop: &'a [String],
 }
@@ -61,9 +61,10 @@ impl<'a> Answer<'a> {
         tokenizer: &'a Tokenizer,
         question: Question,
     ) -> Result<Self> {
-        let Question { prompt, chat, generation, overlay, stop } = question;
+        let Question { prompt, chat, generation, adaptation, stop } = question;
         let prompt_tokens = prompt.len();
-        let request = engine.submit(Request::new(prompt, Goal::Generate(generation), overlay))?;
+        let request =
+            engine.submit(Request::new(prompt, RequestKind::Generate(generation), adaptation))?;
         let record = Record { prompt_tokens, ..Record::default() };
         let (characters, stop) = (Utf8Stream::default(), StopStrings::new(stop));
         Ok(Self { engine, tokenizer, request, chat, characters, stop, record })

@@ -1,4 +1,4 @@
-//! Sizes a job, and holds it against a device's memory before anything is loaded.
+//! Sizes a config, and holds it against a device's memory before anything is loaded.
 
 use std::fmt;
 
@@ -12,7 +12,7 @@ const SCORED_ROWS: usize = 256;
 
 /// How much an engine must be able to do.
 #[derive(Clone, Copy, Debug)]
-pub struct Job {
+pub struct EngineConfig {
     /// What it computes for an output row.
     pub head: Head,
     /// The arithmetic.
@@ -28,13 +28,13 @@ pub struct Job {
     pub cache_tokens: Option<usize>,
 }
 
-impl Job {
+impl EngineConfig {
     /// The most sequences that can run at once.
     pub const MAX_SEQUENCES: usize = 4096;
 
     /// The context for a user who has chosen none. A model's whole context can take more memory
     /// than its weights.
-    pub const USUAL_CONTEXT: usize = 4096;
+    pub const DEFAULT_CONTEXT: usize = 4096;
 
     /// One sequence.
     pub fn new(head: Head, precision: Precision, context: usize) -> Self {
@@ -49,7 +49,7 @@ impl Job {
         if self.context == 0 || !(1..=Self::MAX_SEQUENCES).contains(&self.sequences) {
             let most = Self::MAX_SEQUENCES;
             return Err(Error::Request(format!(
-                "a job needs a context, and 1 to {most} sequences"
+                "an engine needs a context, and 1 to {most} sequences"
             )));
         }
         Ok(())
@@ -72,7 +72,7 @@ impl Job {
     }
 
     /// The memory that it takes on a device like this.
-    pub fn budget(&self, blueprint: &Blueprint, caps: &Caps) -> Result<Budget> {
+    pub fn budget(&self, blueprint: &Blueprint, caps: &Caps) -> Result<MemoryEstimate> {
         let architecture = &blueprint.architecture;
         let limits = self.limits(architecture, caps)?;
         let pages = pages::counts(limits, architecture.body().state_groups(), self.cache_tokens);
@@ -85,7 +85,7 @@ impl Job {
             return Err(quantmill_graph::Error::TooLarge { what, size, limit }.into());
         }
         let scratch = architecture.program(self.head)?.scratch_bytes(limits)?;
-        Ok(Budget {
+        Ok(MemoryEstimate {
             weights: Bytes(blueprint.weight_bytes()),
             cache: Bytes(tensors().fold(0, usize::saturating_add).saturating_mul(2)),
             scratch: Bytes(scratch.saturating_mul(blueprint.variants().len())),
@@ -98,7 +98,7 @@ impl Job {
         blueprint: &Blueprint,
         device: &dyn Device,
         allowed: Option<usize>,
-    ) -> Result<Budget> {
+    ) -> Result<MemoryEstimate> {
         let caps = device.caps();
         let budget = self.budget(blueprint, caps)?;
         let bounds = [
@@ -114,7 +114,7 @@ impl Job {
         Ok(budget)
     }
 
-    /// The same job with the largest cache that [`Job::admit`] allows, or else with the smallest.
+    /// The same config with the largest cache that [`EngineConfig::admit`] allows, or else with the smallest.
     pub fn filling(self, blueprint: &Blueprint, device: &dyn Device, allowed: usize) -> Self {
         let with = |pages: usize| Self { cache_tokens: Some(pages * PAGE_TOKENS), ..self };
         let mut fits = self.context.div_ceil(PAGE_TOKENS);
@@ -130,9 +130,9 @@ impl Job {
     }
 }
 
-/// The device memory of a job.
+/// The device memory of a config.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Budget {
+pub struct MemoryEstimate {
     /// Of the model.
     pub weights: Bytes,
     /// Of keys and values.
@@ -141,14 +141,14 @@ pub struct Budget {
     pub scratch: Bytes,
 }
 
-impl Budget {
+impl MemoryEstimate {
     /// All three.
     pub fn total(self) -> Bytes {
         Bytes(self.weights.0.saturating_add(self.cache.0).saturating_add(self.scratch.0))
     }
 }
 
-impl fmt::Display for Budget {
+impl fmt::Display for MemoryEstimate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { weights, cache, scratch } = self;
         write!(f, "{} (weights {weights}, cache {cache}, scratch {scratch})", self.total())

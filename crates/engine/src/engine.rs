@@ -6,7 +6,8 @@ use quantmill_graph::{
 use quantmill_models::{Head, LoadedModel, Variant};
 
 use crate::{
-    Error, Event, Goal, Job, LogitProcessing, Overlay, Request, RequestId, Result, Scheduler,
+    Adaptation, EngineConfig, Error, Event, LogitProcessing, Request, RequestId, RequestKind,
+    Result, Scheduler,
 };
 
 /// Runs requests on a model, a step at a time.
@@ -37,17 +38,17 @@ pub struct Engine {
 impl Engine {
     /// Allocates the KV cache, and compiles each variant of the model over it. The weights stay
     /// shared with `model`.
-    pub fn new(model: &LoadedModel, job: &Job) -> Result<Self> {
+    pub fn new(model: &LoadedModel, config: &EngineConfig) -> Result<Self> {
         let (architecture, device) = (model.architecture(), model.device());
-        let limits = job.limits(architecture, device.caps())?;
+        let limits = config.limits(architecture, device.caps())?;
         let scheduler =
-            Scheduler::new(limits, architecture.body().state_groups(), job.cache_tokens);
+            Scheduler::new(limits, architecture.body().state_groups(), config.cache_tokens);
         let pages = Vec::from_iter(scheduler.page_counts().map(|(_, count)| count));
-        let cache = model.kv_cache(&pages, job.precision)?;
+        let cache = model.kv_cache(&pages, config.precision)?;
         let sampled = device.alloc(TensorSpec { element: Element::U32, len: limits.outputs })?;
         let (variants, mut executables) = (model.variants(), vec![]);
         let program = |variant| -> Result<_> {
-            Ok(model.program(job.head, variant, &cache)?.with_feedback(&sampled)?)
+            Ok(model.program(config.head, variant, &cache)?.with_feedback(&sampled)?)
         };
         for &variant in &variants {
             executables.push(device.compile(&program(variant)?, limits)?);
@@ -63,15 +64,15 @@ impl Engine {
             steps_in_flight: device.caps().steps_in_flight,
             results: vec![],
             failed: vec![],
-            head: job.head,
+            head: config.head,
             limits,
             vocabulary: architecture.vocabulary(),
             program: program(Variant::default())?,
         })
     }
 
-    /// The overlay with the skill and the adapter of these names.
-    pub fn overlay(&self, skill: Option<&str>, adapter: Option<&str>) -> Result<Overlay> {
+    /// The adaptation with the skill and the adapter of these names.
+    pub fn adaptation(&self, skill: Option<&str>, adapter: Option<&str>) -> Result<Adaptation> {
         let find = |kind: &str, name: &str, known: Vec<&str>| {
             known.iter().position(|&it| it == name).ok_or_else(|| {
                 let known = if known.is_empty() { "none".into() } else { known.join(", ") };
@@ -82,24 +83,28 @@ impl Engine {
         let adapters = self.adapters.iter().map(|it| it.0.as_str()).collect();
         let skill = skill.map(|name| find("skill", name, skills)).transpose()?;
         let adapter = adapter.map(|name| find("adapter", name, adapters)).transpose()?;
-        Ok(self.overlay_of(skill, adapter))
+        Ok(self.adaptation_of(skill, adapter))
     }
 
     /// Each skill and each adapter on its own, with its name.
-    pub fn overlays(&self) -> impl Iterator<Item = (String, Overlay)> {
+    pub fn adaptations(&self) -> impl Iterator<Item = (String, Adaptation)> {
         let skills =
-            self.skills.iter().zip(0..).map(|(id, at)| (id, self.overlay_of(Some(at), None)));
-        let adapters =
-            self.adapters.iter().zip(0..).map(|(it, at)| (&it.0, self.overlay_of(None, Some(at))));
-        skills.chain(adapters).map(|(name, overlay)| (name.clone(), overlay))
+            self.skills.iter().zip(0..).map(|(id, at)| (id, self.adaptation_of(Some(at), None)));
+        let adapters = self
+            .adapters
+            .iter()
+            .zip(0..)
+            .map(|(it, at)| (&it.0, self.adaptation_of(None, Some(at))));
+        skills.chain(adapters).map(|(name, adaptation)| (name.clone(), adaptation))
     }
 
-    fn overlay_of(&self, skill: Option<usize>, adapter: Option<usize>) -> Overlay {
+    fn adaptation_of(&self, skill: Option<usize>, adapter: Option<usize>) -> Adaptation {
         let index_of =
             |adapter| self.variants.iter().position(|&it| it == Variant { skill, adapter });
         // An adapter without saved modules runs in the variant that has none.
-        let overlay = Overlay::skill(index_of(adapter).or(index_of(None)).unwrap_or_default());
-        adapter.map_or(overlay, |id| overlay.with_adapter(id as u32, self.adapters[id].1))
+        let adaptation =
+            Adaptation::variant(index_of(adapter).or(index_of(None)).unwrap_or_default());
+        adapter.map_or(adaptation, |id| adaptation.with_adapter(id as u32, self.adapters[id].1))
     }
 
     /// The program of a step, for working out what it costs.
@@ -119,14 +124,14 @@ impl Engine {
 
     /// Takes on a request, unless it could fail a step that others share.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
-        let suits = match &request.goal {
-            Goal::Generate(how) if how.processing != LogitProcessing::default() => {
+        let suits = match &request.kind {
+            RequestKind::Generate(params) if params.processing != LogitProcessing::default() => {
                 self.head == Head::SampleProcessed
             }
-            Goal::Generate(_) => !self.scores_rows(),
-            Goal::Score { .. } => self.scores_rows(),
+            RequestKind::Generate(_) => !self.scores_rows(),
+            RequestKind::Score { .. } => self.scores_rows(),
         };
-        if !suits || request.overlay.skill >= self.executables.len() {
+        if !suits || request.adaptation.variant >= self.executables.len() {
             return Err(Error::Request("this engine was not built for such a request".into()));
         }
         request.check(self.limits.context, self.vocabulary)?;

@@ -1,9 +1,9 @@
-use crate::{Budget, Bytes};
+use crate::{Bytes, MemoryEstimate};
 
 /// The result of planning or running requests.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Why a job or a request cannot be done.
+/// Why a config or a request cannot be done.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages document the variants")]
@@ -13,7 +13,7 @@ pub enum Error {
     #[error(transparent)]
     Graph(#[from] quantmill_graph::Error),
     #[error("the model needs {budget}, but {device} has {available} {why}")]
-    DoesNotFit { budget: Budget, device: String, available: Bytes, why: &'static str },
+    DoesNotFit { budget: MemoryEstimate, device: String, available: Bytes, why: &'static str },
     #[error("a context of {asked} tokens is more than the {most} that the model was made for")]
     ContextTooLong { asked: usize, most: usize },
     #[error("the prompt has {tokens} tokens, but the context holds {context}")]

@@ -1,6 +1,6 @@
 //! Runs requests on a resident model. Internal to quantmill: use the `quantmill` crate.
 //!
-//! A [`Job`] says how much there is to do, and gives a [`Budget`] before anything is loaded. The
+//! A [`EngineConfig`] says how much there is to do, and gives a [`MemoryEstimate`] before anything is loaded. The
 //! [`Scheduler`] turns requests into batches and knows nothing of devices; an [`Engine`] joins it
 //! to the compiled programs of a model and its skills.
 
@@ -22,11 +22,13 @@ mod stop;
 mod task;
 
 pub use answer::{Answer, Question, Record};
-pub use budget::{Budget, Bytes, Job};
+pub use budget::{Bytes, EngineConfig, MemoryEstimate};
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use perplexity::Perplexity;
-pub use request::{Event, Finish, Generation, Goal, LogitProcessing, Overlay, Request, RequestId};
-pub use scheduler::{Load, Scheduler};
+pub use request::{
+    Adaptation, Event, Finish, GenerationConfig, LogitProcessing, Request, RequestId, RequestKind,
+};
+pub use scheduler::{Scheduler, SchedulerStats};
 pub use scope::CacheScope;
 pub use stop::StopStrings;

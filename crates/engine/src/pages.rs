@@ -12,8 +12,8 @@ use std::hash::{BuildHasher, RandomState};
 
 use quantmill_graph::{Limits, NO_PAGE, PAGE_TOKENS, StateGroup};
 
-use crate::pool::{Key, Pool};
-use crate::{CacheScope, Overlay};
+use crate::pool::{Key, PagePool};
+use crate::{Adaptation, CacheScope};
 
 /// One sequence's pages. The default holds none.
 #[derive(Debug, Default)]
@@ -22,7 +22,7 @@ pub struct PageTables {
     tables: Vec<Table>,
     /// How many tokens are in the KV cache.
     pub cached: usize,
-    /// Of the last whole page that is cached, or of the overlay before there is one.
+    /// Of the last whole page that is cached, or of the adaptation before there is one.
     key: Key,
 }
 
@@ -43,7 +43,7 @@ impl PageTables {
 
 #[derive(Debug)]
 pub struct Pages {
-    groups: Vec<(StateGroup, Pool)>,
+    groups: Vec<(StateGroup, PagePool)>,
     /// Its secret seed keeps a client from making two prompts collide.
     hasher: RandomState,
 }
@@ -64,28 +64,34 @@ pub fn counts(limits: Limits, groups: &[StateGroup], tokens: Option<usize>) -> V
 
 impl Pages {
     pub fn new(groups: &[StateGroup], counts: &[usize]) -> Self {
-        let groups = groups.iter().zip(counts).map(|(&group, &count)| (group, Pool::new(count)));
+        let groups =
+            groups.iter().zip(counts).map(|(&group, &count)| (group, PagePool::new(count)));
         Self { groups: groups.collect(), hasher: RandomState::new() }
     }
 
     /// Pools of the same sizes, with nothing in them.
     pub fn emptied(&self) -> Self {
-        let groups = self.groups.iter().map(|(group, pool)| (*group, Pool::new(pool.count())));
+        let groups = self.groups.iter().map(|(group, pool)| (*group, PagePool::new(pool.count())));
         Self { groups: groups.collect(), hasher: RandomState::new() }
     }
 
     /// Each group's pool.
-    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+    pub fn pools(&self) -> impl Iterator<Item = &PagePool> {
         self.groups.iter().map(|(_, pool)| pool)
     }
 
     /// Tables that hold as much of the start of `tokens` as `scope` has in the prefix cache.
-    pub fn open(&mut self, scope: CacheScope, overlay: Overlay, tokens: &[u32]) -> PageTables {
-        let root = Key { scope, hash: self.hasher.hash_one(overlay.identity()) };
+    pub fn open(
+        &mut self,
+        scope: CacheScope,
+        adaptation: Adaptation,
+        tokens: &[u32],
+    ) -> PageTables {
+        let root = Key { scope, hash: self.hasher.hash_one(adaptation.identity()) };
         let found = self.longest_prefix(root, tokens);
         let cached = found.last().map_or(0, |&(_, end)| end);
         let key = found[..cached / PAGE_TOKENS].last().map_or(root, |&(key, _)| key);
-        let table = |(group, pool): &mut (StateGroup, Pool)| {
+        let table = |(group, pool): &mut (StateGroup, PagePool)| {
             let released = first_visible_page(*group, cached);
             let visible = found[released..].iter().filter_map(|&(key, _)| pool.share(key));
             Table {
@@ -96,7 +102,7 @@ impl Pages {
         let tables =
             PageTables { tables: self.groups.iter_mut().map(table).collect(), cached, key };
         if !cached.is_multiple_of(PAGE_TOKENS) {
-            self.at_page(&tables, cached / PAGE_TOKENS, Pool::withdraw);
+            self.at_page(&tables, cached / PAGE_TOKENS, PagePool::withdraw);
         }
         tables
     }
@@ -116,7 +122,7 @@ impl Pages {
     /// Returns where it can end: while another step is in flight, sliding pages can run short.
     pub fn reserve_step(&mut self, tables: &mut PageTables, end: usize) -> usize {
         let reach =
-            |(table, pool): (&Table, &Pool)| (table.pages.len() + pool.free()) * PAGE_TOKENS;
+            |(table, pool): (&Table, &PagePool)| (table.pages.len() + pool.free()) * PAGE_TOKENS;
         let end = tables.tables.iter().zip(self.pools()).map(reach).fold(end, usize::min);
         for (Table { pages, .. }, (_, pool)) in tables.tables.iter_mut().zip(&mut self.groups) {
             pages.extend((pages.len()..end.div_ceil(PAGE_TOKENS)).filter_map(|_| pool.take()));
@@ -153,7 +159,7 @@ impl Pages {
         }
         // Last first, since a page is of no use once one before it has been evicted.
         for index in (0..tables.iter().map(<[u32]>::len).max().unwrap_or(0)).rev() {
-            self.at_page(&tables, index, Pool::release);
+            self.at_page(&tables, index, PagePool::release);
         }
     }
 
@@ -181,7 +187,7 @@ impl Pages {
     }
 
     /// Acts on the page at one place of a sequence, in every group that has one there.
-    fn at_page(&mut self, tables: &PageTables, index: usize, act: impl Fn(&mut Pool, u32)) {
+    fn at_page(&mut self, tables: &PageTables, index: usize, act: impl Fn(&mut PagePool, u32)) {
         for (table, (_, pool)) in tables.iter().zip(&mut self.groups) {
             if let Some(&page) = table.get(index).filter(|&&page| page != NO_PAGE) {
                 act(pool, page);

@@ -1,6 +1,6 @@
 //! How well a model predicts a text.
 
-use crate::{Engine, Error, Goal, Overlay, Request, Result};
+use crate::{Adaptation, Engine, Error, Request, RequestKind, Result};
 
 /// The predictions scored so far.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,10 +18,10 @@ impl Perplexity {
         engine: &mut Engine,
         chunk: Vec<u32>,
         warmup: usize,
-        overlay: Overlay,
+        adaptation: Adaptation,
     ) -> Result<()> {
         engine.scheduler().reset();
-        engine.submit(Request::new(chunk, Goal::Score { from: warmup }, overlay))?;
+        engine.submit(Request::new(chunk, RequestKind::Score { from: warmup }, adaptation))?;
         while !engine.scheduler().is_idle() {
             if engine.step()?.iter().any(|event| event.failed) {
                 return Err(Error::NotFinite);

@@ -11,7 +11,7 @@ use crate::CacheScope;
 pub struct Key {
     /// Compared in full, so that not even a collision of `hash` finds a page of another scope.
     pub scope: CacheScope,
-    /// Of the page's tokens, of all tokens before them, and of the overlay that computed them.
+    /// Of the page's tokens, of all tokens before them, and of the adaptation that computed them.
     pub hash: u64,
 }
 
@@ -23,7 +23,7 @@ struct Page {
 }
 
 #[derive(Debug)]
-pub struct Pool {
+pub struct PagePool {
     pages: Vec<Page>,
     blank: Vec<u32>,
     /// By the time of their release.
@@ -32,7 +32,7 @@ pub struct Pool {
     clock: u64,
 }
 
-impl Pool {
+impl PagePool {
     pub fn new(count: usize) -> Self {
         Self {
             pages: vec![Page::default(); count],

@@ -1,21 +1,21 @@
 //! A step that serves no request, to learn whether a device still works.
 
-use crate::{Engine, Error, Generation, Goal, LogitProcessing, Overlay, Request};
+use crate::{Adaptation, Engine, Error, GenerationConfig, LogitProcessing, Request, RequestKind};
 
 impl Engine {
     /// Whether the driver fails even a step of one token. Ask only straight after a step's error,
     /// while the KV cache is empty. The engine must sample. Waiting requests keep their places.
     pub fn device_is_lost(&mut self) -> bool {
-        let goal = Goal::Generate(Generation {
+        let kind = RequestKind::Generate(GenerationConfig {
             max_tokens: 1,
-            sampling: Generation::USUAL_SAMPLING,
+            sampling: GenerationConfig::DEFAULT_SAMPLING,
             seed: 0,
             end_tokens: vec![],
             processing: LogitProcessing::default(),
         });
         let empty = self.scheduler().empty_copy();
         let queue = std::mem::replace(self.scheduler(), empty);
-        let submitted = self.submit(Request::new(vec![0], goal, Overlay::BASE));
+        let submitted = self.submit(Request::new(vec![0], kind, Adaptation::BASE));
         let outcome = submitted.and_then(|_| self.step().map(drop));
         *self.scheduler() = queue;
         matches!(outcome, Err(Error::Graph(quantmill_graph::Error::Device { .. })))

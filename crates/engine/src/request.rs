@@ -16,27 +16,29 @@ pub struct Request {
     /// The tokens that are given.
     pub prompt: Vec<u32>,
     /// What to do with them.
-    pub goal: Goal,
+    pub kind: RequestKind,
     /// The variant of the model that does it.
-    pub overlay: Overlay,
+    pub adaptation: Adaptation,
     /// The requests with which it may share cached prefixes.
     pub scope: CacheScope,
 }
 
 impl Request {
     /// A request in the default scope.
-    pub fn new(prompt: Vec<u32>, goal: Goal, overlay: Overlay) -> Self {
-        Self { prompt, goal, overlay, scope: CacheScope::default() }
+    pub fn new(prompt: Vec<u32>, kind: RequestKind, adaptation: Adaptation) -> Self {
+        Self { prompt, kind, adaptation, scope: CacheScope::default() }
     }
 
     /// Refuses what could fail a step that other requests share.
     pub fn check(&self, context: usize, vocabulary: usize) -> Result<()> {
         let tokens = self.prompt.len();
-        let (problem, biased) = match &self.goal {
+        let (problem, biased) = match &self.kind {
             _ if tokens > context => return Err(Error::PromptTooLong { tokens, context }),
             _ if tokens == 0 => (Some("the prompt has no tokens"), None),
-            Goal::Generate(how) => (how.problem(vocabulary), how.processing.biases.keys().last()),
-            Goal::Score { from } => {
+            RequestKind::Generate(params) => {
+                (params.problem(vocabulary), params.processing.biases.keys().last())
+            }
+            RequestKind::Score { from } => {
                 ((*from >= tokens - 1).then_some("no token is left to score"), None)
             }
         };
@@ -47,21 +49,21 @@ impl Request {
     }
 }
 
-/// The base model or a skill, with or without a LoRA adapter: see [`crate::Engine::overlay`].
-/// Requests share cached pages only if their overlays compute the same.
+/// The base model or a skill, with or without a LoRA adapter: see [`crate::Engine::adaptation`].
+/// Requests share cached pages only if their adaptations compute the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Overlay {
-    pub(crate) skill: usize,
+pub struct Adaptation {
+    pub(crate) variant: usize,
     pub(crate) adapter: Option<(u32, u64)>,
 }
 
-impl Overlay {
+impl Adaptation {
     /// The model as it is.
-    pub const BASE: Self = Self::skill(0);
+    pub const BASE: Self = Self::variant(0);
 
     /// The program that was compiled `index`th, the base model's being 0.
-    pub const fn skill(index: usize) -> Self {
-        Self { skill: index, adapter: None }
+    pub const fn variant(index: usize) -> Self {
+        Self { variant: index, adapter: None }
     }
 
     /// With the adapter that has `id` in the pools. `fingerprint` hashes its content and scale.
@@ -71,15 +73,15 @@ impl Overlay {
 
     /// What decides its keys and values. A skill's index is never given to other weights.
     pub(crate) fn identity(self) -> (usize, Option<u64>) {
-        (self.skill, self.adapter.map(|(_, fingerprint)| fingerprint))
+        (self.variant, self.adapter.map(|(_, fingerprint)| fingerprint))
     }
 }
 
 /// What a request wants to know.
 #[derive(Clone, Debug)]
-pub enum Goal {
+pub enum RequestKind {
     /// How the prompt goes on.
-    Generate(Generation),
+    Generate(GenerationConfig),
     /// What the model predicts at each position of the prompt that has a token after it.
     Score {
         /// The first of those positions.
@@ -89,7 +91,7 @@ pub enum Goal {
 
 /// How tokens are picked, and when to stop.
 #[derive(Clone, Debug)]
-pub struct Generation {
+pub struct GenerationConfig {
     /// The most tokens to generate: at least 1.
     pub max_tokens: usize,
     /// The settings of every draw. Its own seed is ignored.
@@ -102,9 +104,9 @@ pub struct Generation {
     pub processing: LogitProcessing,
 }
 
-impl Generation {
+impl GenerationConfig {
     /// The settings for a user who has chosen none.
-    pub const USUAL_SAMPLING: Sampling =
+    pub const DEFAULT_SAMPLING: Sampling =
         Sampling { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05, seed: 0 };
 
     fn problem(&self, vocabulary: usize) -> Option<&'static str> {

@@ -14,7 +14,7 @@ use std::collections::VecDeque;
 use quantmill_graph::{Batch, Limits, NO_ADAPTER, PAGE_TOKENS, StateGroup};
 
 use crate::pages::{self, Pages};
-use crate::pool::Pool;
+use crate::pool::PagePool;
 use crate::task::Task;
 use crate::{Event, Request, RequestId};
 
@@ -59,7 +59,7 @@ struct Chunk {
 
 /// How busy a scheduler is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Load {
+pub struct SchedulerStats {
     /// Requests that have pages.
     pub running: usize,
     /// Requests that have none.
@@ -74,7 +74,7 @@ pub struct Load {
 
 impl Scheduler {
     /// For a program with these limits and groups of state, and a KV cache as
-    /// [`crate::Job::cache_tokens`] describes it.
+    /// [`crate::EngineConfig::cache_tokens`] describes it.
     pub fn new(limits: Limits, groups: &[StateGroup], cache_tokens: Option<usize>) -> Self {
         Self::with_pages(limits, Pages::new(groups, &pages::counts(limits, groups, cache_tokens)))
     }
@@ -151,13 +151,13 @@ impl Scheduler {
     }
 
     /// How busy it is.
-    pub fn load(&self) -> Load {
+    pub fn stats(&self) -> SchedulerStats {
         let full = self.pages.pools().next();
-        Load {
+        SchedulerStats {
             running: self.running.len(),
             waiting: self.waiting.len(),
-            held_pages: full.map_or(0, Pool::held),
-            pages: full.map_or(0, Pool::count),
+            held_pages: full.map_or(0, PagePool::held),
+            pages: full.map_or(0, PagePool::count),
             preemptions: self.preemptions,
         }
     }
@@ -180,7 +180,7 @@ impl Scheduler {
         if self.in_flight.is_empty() {
             // Variants take turns.
             let ready = self.running.iter().filter(|task| !task.awaits_mask());
-            let variants = ready.map(|task| task.overlay.skill);
+            let variants = ready.map(|task| task.adaptation.variant);
             self.variant = variants.min_by_key(|&it| (it <= self.variant, it)).unwrap_or(0);
         }
         let (budget, mut chunks) = (self.token_budget(), vec![]);
@@ -256,7 +256,7 @@ impl Scheduler {
         // A request that needs its last token on the host would get only every other step, and one
         // of another variant none.
         let can_follow =
-            |task: &Task| !task.needs_each_token() && task.overlay.skill == self.variant;
+            |task: &Task| !task.needs_each_token() && task.adaptation.variant == self.variant;
         self.in_flight.len() == 1
             && (self.waiting.is_empty() || !may_be_shared)
             && self.running.iter().chain(self.waiting.front()).all(can_follow)
@@ -275,7 +275,7 @@ impl Scheduler {
             && let Some(mut task) = self.waiting.pop_front()
         {
             let mut pages =
-                self.pages.open(task.scope, task.overlay, &task.tokens[..task.next_output]);
+                self.pages.open(task.scope, task.adaptation, &task.tokens[..task.next_output]);
             if !self.pages.reserve(&mut pages, task.rows()) {
                 self.pages.close(pages, &task.tokens);
                 self.waiting.push_front(task);
@@ -301,7 +301,7 @@ impl Scheduler {
     /// Adds to the batch as many of a task's tokens as there is room for.
     fn schedule(&mut self, index: usize, budget: usize) -> Option<Chunk> {
         let (batch, task) = (&mut self.batch, &mut self.running[index]);
-        if task.overlay.skill != self.variant || task.awaits_mask() {
+        if task.adaptation.variant != self.variant || task.awaits_mask() {
             return None;
         }
         let (start, first_output) = (task.scheduled, task.next_output.max(task.scheduled));
@@ -312,7 +312,7 @@ impl Scheduler {
             return None;
         }
         let rows = batch.push(task.ids(start..end), start, task.pages.iter());
-        batch.adapters.resize(rows.end, task.overlay.adapter.map_or(NO_ADAPTER, |(id, _)| id));
+        batch.adapters.resize(rows.end, task.adaptation.adapter.map_or(NO_ADAPTER, |(id, _)| id));
         for position in first_output..end {
             task.request_output(batch, rows.start + position - start, position);
         }

@@ -6,13 +6,13 @@ use std::ops::Range;
 use quantmill_graph::{Batch, LogitBias, NO_TOKEN, OutputRow, PREVIOUS_OUTPUT};
 
 use crate::pages::PageTables;
-use crate::{CacheScope, Event, Finish, Goal, Overlay, Request, RequestId};
+use crate::{Adaptation, CacheScope, Event, Finish, Request, RequestId, RequestKind};
 
 /// All but its pages outlasts a preemption, so it then goes on as if there had been none.
 #[derive(Debug)]
 pub struct Task {
     pub id: RequestId,
-    pub overlay: Overlay,
+    pub adaptation: Adaptation,
     pub scope: CacheScope,
     /// Those that the host knows.
     pub tokens: Vec<u32>,
@@ -29,7 +29,7 @@ pub struct Task {
     /// How much of the prompt it found in the prefix cache when it first started.
     reused: Option<usize>,
     guided: bool,
-    goal: Goal,
+    kind: RequestKind,
     prompt_tokens: usize,
     context: usize,
     /// Those that were asked for, with the penalties so far.
@@ -39,17 +39,17 @@ pub struct Task {
 
 impl Task {
     pub fn new(id: RequestId, request: Request, context: usize) -> Self {
-        let Request { prompt, mut goal, overlay, scope } = request;
-        let (next_output, mask, biases) = match &mut goal {
-            Goal::Score { from } => (*from, None, BTreeMap::new()),
-            Goal::Generate(how) => {
-                let biases = std::mem::take(&mut how.processing.biases);
-                (prompt.len() - 1, how.processing.mask.take(), biases)
+        let Request { prompt, mut kind, adaptation, scope } = request;
+        let (next_output, mask, biases) = match &mut kind {
+            RequestKind::Score { from } => (*from, None, BTreeMap::new()),
+            RequestKind::Generate(params) => {
+                let biases = std::mem::take(&mut params.processing.biases);
+                (prompt.len() - 1, params.processing.mask.take(), biases)
             }
         };
         Self {
             id,
-            overlay,
+            adaptation,
             scope,
             prompt_tokens: prompt.len(),
             tokens: prompt,
@@ -61,7 +61,7 @@ impl Task {
             guided: mask.is_some(),
             mask,
             over: false,
-            goal,
+            kind,
             context,
             biases,
             penalised: HashSet::new(),
@@ -84,9 +84,9 @@ impl Task {
     /// a step in flight is sampling counts, unless it is certain to be the last.
     pub fn rows(&self) -> usize {
         let known = self.tokens.len();
-        match self.goal {
-            Goal::Score { .. } => known - 1,
-            Goal::Generate(_) => {
+        match self.kind {
+            RequestKind::Score { .. } => known - 1,
+            RequestKind::Generate(_) => {
                 known
                     + usize::from(
                         self.scheduled > self.next_output && self.limit(known + 1).is_none(),
@@ -106,7 +106,8 @@ impl Task {
 
     /// Whether the host must see each token before the next row can be scheduled.
     pub fn needs_each_token(&self) -> bool {
-        self.guided || matches!(&self.goal, Goal::Generate(how) if how.processing.penalises())
+        self.guided
+            || matches!(&self.kind, RequestKind::Generate(params) if params.processing.penalises())
     }
 
     /// Its tokens at these positions, as a batch takes them.
@@ -118,14 +119,14 @@ impl Task {
     /// Asks `batch` for the result of its `row`, which is at `position`.
     pub fn request_output(&mut self, batch: &mut Batch, row: usize, position: usize) {
         let mut output = OutputRow { row, ..OutputRow::default() };
-        match &self.goal {
-            Goal::Score { .. } => output.target = self.tokens[position + 1],
-            Goal::Generate(how) => {
+        match &self.kind {
+            RequestKind::Score { .. } => output.target = self.tokens[position + 1],
+            RequestKind::Generate(params) => {
                 let biases =
                     self.biases.iter().map(|(&token, &amount)| LogitBias { token, amount });
-                output.sampling = how.sampling.at(how.seed, position);
+                output.sampling = params.sampling.at(params.seed, position);
                 output.edits = batch.push_edits(biases, self.mask.take().as_deref());
-                output.top_log_probs = how.processing.ranked;
+                output.top_log_probs = params.processing.ranked;
             }
         }
         self.output_row = batch.outputs.len();
@@ -136,21 +137,21 @@ impl Task {
     pub fn record(&mut self, row: usize, result: u32) -> Event {
         let failed = result == NO_TOKEN;
         self.next_output += 1;
-        let (token, finish) = match &self.goal {
-            Goal::Score { .. } => {
+        let (token, finish) = match &self.kind {
+            RequestKind::Score { .. } => {
                 let last = self.next_output == self.rows();
                 (self.tokens[self.next_output], last.then_some(Finish::MaxTokens))
             }
-            Goal::Generate(_) if failed => (result, None),
-            Goal::Generate(how) => {
+            RequestKind::Generate(_) if failed => (result, None),
+            RequestKind::Generate(params) => {
                 self.tokens.push(result);
-                if how.processing.penalises() {
+                if params.processing.penalises() {
                     let first = self.penalised.insert(result);
-                    let once = if first { how.processing.presence_penalty } else { 0.0 };
+                    let once = if first { params.processing.presence_penalty } else { 0.0 };
                     *self.biases.entry(result).or_default() -=
-                        once + how.processing.frequency_penalty;
+                        once + params.processing.frequency_penalty;
                 }
-                let ended = how.end_tokens.contains(&result).then_some(Finish::EndToken);
+                let ended = params.end_tokens.contains(&result).then_some(Finish::EndToken);
                 (result, ended.or(self.limit(self.tokens.len())))
             }
         };
@@ -167,8 +168,9 @@ impl Task {
 
     /// The limit that a generation has reached once it has this many tokens, its prompt included.
     fn limit(&self, tokens: usize) -> Option<Finish> {
-        let Goal::Generate(how) = &self.goal else { return None };
-        let has_all = (tokens - self.prompt_tokens >= how.max_tokens).then_some(Finish::MaxTokens);
+        let RequestKind::Generate(params) = &self.kind else { return None };
+        let has_all =
+            (tokens - self.prompt_tokens >= params.max_tokens).then_some(Finish::MaxTokens);
         has_all.or((tokens >= self.context).then_some(Finish::ContextFull))
     }
 }

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use quantmill_engine::{self as engine, Engine, Generation, Job, LogitProcessing, Question};
+use quantmill_engine::{
+    self as engine, Engine, EngineConfig, GenerationConfig, LogitProcessing, Question,
+};
 use quantmill_files::ModelFiles;
 use quantmill_graph::Sampling;
 use quantmill_models::{Blueprint, Head, Recipe};
@@ -97,7 +99,7 @@ pub struct GenerateOptions {
 
 impl Default for GenerateOptions {
     fn default() -> Self {
-        let Sampling { temperature, top_k, top_p, min_p, .. } = Generation::USUAL_SAMPLING;
+        let Sampling { temperature, top_k, top_p, min_p, .. } = GenerationConfig::DEFAULT_SAMPLING;
         Self {
             max_tokens: None,
             temperature,
@@ -160,11 +162,12 @@ impl Model {
             blueprint.add_adapter(name, path, *scale)?;
         }
 
-        let context =
-            options.context.unwrap_or(blueprint.architecture.context.min(Job::USUAL_CONTEXT));
-        let job = Job::new(Head::Sample, options.precision, context);
-        job.admit(&blueprint, device.0.as_ref(), options.memory)?;
-        let engine = Engine::new(&blueprint.load(device.0.clone(), |_| {})?, &job)?;
+        let context = options
+            .context
+            .unwrap_or(blueprint.architecture.context.min(EngineConfig::DEFAULT_CONTEXT));
+        let config = EngineConfig::new(Head::Sample, options.precision, context);
+        config.admit(&blueprint, device.0.as_ref(), options.memory)?;
+        let engine = Engine::new(&blueprint.load(device.0.clone(), |_| {})?, &config)?;
         Ok(Self { engine, tokenizer, warnings })
     }
 
@@ -202,15 +205,16 @@ impl Model {
         options: &GenerateOptions,
     ) -> Result<Answer<'_>> {
         let GenerateOptions { max_tokens, temperature, top_k, top_p, min_p, seed, .. } = *options;
-        let generation = Generation {
+        let generation = GenerationConfig {
             max_tokens: max_tokens.unwrap_or(usize::MAX),
             sampling: Sampling { temperature, top_k, top_p, min_p, seed: 0 },
             seed: seed.unwrap_or_else(|| fastrand::u64(..)),
             end_tokens: self.tokenizer.end_tokens().into(),
             processing: LogitProcessing::default(),
         };
-        let overlay = self.engine.overlay(options.skill.as_deref(), options.adapter.as_deref())?;
-        let question = Question { prompt, chat, generation, overlay, stop: &options.stop };
+        let adaptation =
+            self.engine.adaptation(options.skill.as_deref(), options.adapter.as_deref())?;
+        let question = Question { prompt, chat, generation, adaptation, stop: &options.stop };
         Ok(Answer(engine::Answer::new(&mut self.engine, &self.tokenizer, question)?))
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use quantmill_engine::Load;
+use quantmill_engine::SchedulerStats;
 use quantmill_graph::PAGE_TOKENS;
 
 /// In seconds.
@@ -64,8 +64,8 @@ impl Metrics {
         *self.counts().responses.entry(status.as_u16()).or_default() += 1;
     }
 
-    pub fn text(&self, model: &str, load: Load) -> String {
-        let Load { running, waiting, held_pages, pages, preemptions } = load;
+    pub fn text(&self, model: &str, stats: SchedulerStats) -> String {
+        let SchedulerStats { running, waiting, held_pages, pages, preemptions } = stats;
         let model = model.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
         let (counts, mut page) = (self.counts(), Page { model, text: String::new() });
         let usage = held_pages as f64 / pages as f64;

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use axum::http::StatusCode;
-use quantmill_engine::{Engine, Overlay};
+use quantmill_engine::{Adaptation, Engine};
 use quantmill_text::reply::{Form, Grammars, Guide};
 use quantmill_text::{Template, Tokenizer};
 
@@ -18,14 +18,14 @@ pub struct Model {
     /// Without one it only continues texts.
     pub template: Option<Template>,
     /// What a request's `model` can name. The first is the default.
-    pub names: Vec<(String, Overlay)>,
+    pub names: Vec<(String, Adaptation)>,
 }
 
 /// A model but for its engine, which belongs to the worker's thread.
 pub struct Served {
     pub tokenizer: Tokenizer,
     pub template: Option<Template>,
-    pub names: Vec<(String, Overlay)>,
+    pub names: Vec<(String, Adaptation)>,
     pub context: usize,
     pub vocabulary: usize,
     /// The control tokens that mark reasoning and calls, with their spellings.
@@ -46,7 +46,7 @@ impl Model {
 }
 
 impl Served {
-    pub fn find(&self, name: Option<&str>) -> Result<&(String, Overlay)> {
+    pub fn find(&self, name: Option<&str>) -> Result<&(String, Adaptation)> {
         let found = self.names.iter().find(|(known, _)| name.is_none_or(|name| name == known));
         found.ok_or_else(|| {
             let known: Vec<_> = self.names.iter().map(|(known, _)| &**known).collect();

@@ -115,7 +115,7 @@ async fn health(State(app): Shared) -> Result<Response> {
 }
 
 async fn metrics(State(app): Shared) -> Result<Response> {
-    let text = app.metrics.text(&app.served.find(None)?.0, app.worker.load());
+    let text = app.metrics.text(&app.served.find(None)?.0, app.worker.stats());
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
 }
 

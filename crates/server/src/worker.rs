@@ -10,7 +10,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use quantmill_engine::{Engine, Event, Goal, Load, Request, RequestId};
+use quantmill_engine::{Engine, Event, Request, RequestId, RequestKind, SchedulerStats};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::error::{Error, Result};
@@ -38,7 +38,7 @@ enum Command {
 }
 
 struct Status {
-    load: Mutex<Load>,
+    stats: Mutex<SchedulerStats>,
     failure: OnceLock<String>,
 }
 
@@ -58,8 +58,8 @@ impl Worker {
                 deliveries.into_iter().for_each(|(client, token)| _ = client.send(token));
             }
         });
-        let load = Mutex::new(engine.scheduler().load());
-        let status = Arc::new(Status { load, failure: OnceLock::new() });
+        let stats = Mutex::new(engine.scheduler().stats());
+        let status = Arc::new(Status { stats, failure: OnceLock::new() });
         let clients = HashMap::new();
         let mut thread = Thread { engine, inbox, outbox, clients, status: status.clone(), note };
         let handle = std::thread::Builder::new().name("engine".into()).spawn(move || {
@@ -77,8 +77,8 @@ impl Worker {
         Tokens { worker: self.clone(), tokens }
     }
 
-    pub fn load(&self) -> Load {
-        *self.status.load.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn stats(&self) -> SchedulerStats {
+        *self.status.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Fails once the device is lost.
@@ -138,7 +138,7 @@ impl Thread {
             while let Some(command) = self.next_command(deadline) {
                 self.handle(command);
             }
-            self.publish_load();
+            self.publish_stats();
             let start = Instant::now();
             let events = match self.engine.step() {
                 Ok(events) => events.to_vec(),
@@ -150,7 +150,7 @@ impl Thread {
             if !self.engine.scheduler().is_stalled() {
                 step_time = start.elapsed();
             }
-            self.publish_load();
+            self.publish_stats();
             self.deliver(events);
         }
     }
@@ -162,7 +162,7 @@ impl Thread {
             return Err(error);
         }
         (self.note)(&format!("error: {error}; the requests of that step have failed"));
-        self.publish_load();
+        self.publish_stats();
         let clients = failed.iter().filter_map(|id| self.clients.remove(id));
         let deliveries = clients.map(|(client, _)| (client, Err(Error::internal(&error))));
         _ = self.outbox.send(deliveries.collect());
@@ -180,7 +180,7 @@ impl Thread {
     fn handle(&mut self, command: Command) {
         match command {
             Command::Submit(request, client) => {
-                let ranked = matches!(&request.goal, Goal::Generate(how) if how.processing.ranked);
+                let ranked = matches!(&request.kind, RequestKind::Generate(params) if params.processing.ranked);
                 match self.engine.submit(*request) {
                     Ok(id) => _ = self.clients.insert(id, (client, ranked)),
                     Err(error) => _ = client.send(Err(error.into())),
@@ -211,9 +211,9 @@ impl Thread {
         }
     }
 
-    fn publish_load(&mut self) {
-        let load = self.engine.scheduler().load();
-        *self.status.load.lock().unwrap_or_else(PoisonError::into_inner) = load;
+    fn publish_stats(&mut self) {
+        let stats = self.engine.scheduler().stats();
+        *self.status.stats.lock().unwrap_or_else(PoisonError::into_inner) = stats;
     }
 }
 

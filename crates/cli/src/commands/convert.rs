@@ -12,11 +12,11 @@ use quantmill_quant::Format;
 use quantmill_text::Tokenizer;
 use serde_json::{Value as Json, json};
 
+use crate::adaptations::is_id;
 use crate::draft::Destination;
 use crate::hub::{self, Need};
 use crate::model::{self, ModelArg};
 use crate::output::{Progress, note};
-use crate::overlays::is_id;
 use crate::{Common, WrongUsage};
 
 /// What each container is written in, with GGUF's `general.file_type`.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{Budget, Bytes, Job};
+use quantmill_engine::{Bytes, EngineConfig, MemoryEstimate};
 use quantmill_files::{AutoencoderFiles, Dtype, Entry, ModelFiles};
 use quantmill_graph::{Device, Oracle};
 use quantmill_models::autoencoder::Autoencoder;
@@ -79,11 +79,12 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let (table, mut json) = formats(files.entries());
     common.output.text(table)?;
     let (blueprint, skills) = (common.blueprint(&files, None)?, files.skills());
-    let context = args.ctx.unwrap_or(blueprint.architecture.context.min(Job::USUAL_CONTEXT));
-    let job = Job::new(Head::Sample, common.load.precision, context);
+    let context =
+        args.ctx.unwrap_or(blueprint.architecture.context.min(EngineConfig::DEFAULT_CONTEXT));
+    let config = EngineConfig::new(Head::Sample, common.load.precision, context);
     let mut caps = Oracle::default().caps().clone();
     caps.max_tensor_bytes = usize::MAX;
-    let budget = job.budget(&blueprint, &caps)?;
+    let budget = config.budget(&blueprint, &caps)?;
 
     let mut lines = describe(&blueprint);
     lines.push(("memory", format!("{budget} for {context} tokens")));
@@ -166,7 +167,7 @@ fn describe(blueprint: &Blueprint) -> Vec<(&'static str, String)> {
     lines.into_iter().filter_map(|(label, fact)| Some((label, fact?))).collect()
 }
 
-fn extend(json: &mut Value, model: &Architecture, context: usize, budget: Budget) {
+fn extend(json: &mut Value, model: &Architecture, context: usize, budget: MemoryEstimate) {
     json["architecture"] = model.name.into();
     json["layers"] = model.layers().into();
     json["hidden"] = model.hidden().into();

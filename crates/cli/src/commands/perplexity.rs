@@ -4,14 +4,14 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{Engine, Job, Perplexity};
+use quantmill_engine::{Engine, EngineConfig, Perplexity};
 use quantmill_models::Head;
 use serde_json::json;
 
+use crate::adaptations::AdaptationFlags;
 use crate::input;
 use crate::model::{self, ModelArg};
 use crate::output::Progress;
-use crate::overlays::OverlayFlags;
 use crate::{Common, WrongUsage};
 
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArg,
     #[command(flatten)]
-    overlays: OverlayFlags,
+    adaptations: AdaptationFlags,
     /// The text to score
     file: PathBuf,
     /// Tokens in each chunk, which starts from an empty cache
@@ -45,25 +45,25 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         ))
     );
     let text = input::file_text(&args.file)?;
-    args.overlays.check_single()?;
+    args.adaptations.check_single()?;
     let files = args.model.open()?;
     let (blueprint, tokenizer) =
-        (args.overlays.applied(common, &files)?, model::tokenizer(&files)?);
+        (args.adaptations.applied(common, &files)?, model::tokenizer(&files)?);
     let tokens: Vec<_> =
         tokenizer.bos().into_iter().chain(tokenizer.encode_plain(&text)?).collect();
     let (file, length) = (args.file.display(), tokens.len());
     ensure!(length >= context, "{file} has {length} tokens, fewer than one chunk of {context}");
     let count = args.chunks.map_or(usize::MAX, NonZeroUsize::get).min(length / context);
 
-    let job = Job::new(Head::LogProb, common.load.precision, context);
-    let decoder = model::load(&blueprint, common.device_for(&blueprint, &[job])?)?;
-    let mut engine = Engine::new(&decoder, &job)?;
-    let overlay = args.overlays.of_sequence(&engine, 0)?;
+    let config = EngineConfig::new(Head::LogProb, common.load.precision, context);
+    let decoder = model::load(&blueprint, common.device_for(&blueprint, &[config])?)?;
+    let mut engine = Engine::new(&decoder, &config)?;
+    let adaptation = args.adaptations.of_sequence(&engine, 0)?;
     let (progress, mut perplexity) = (Progress::new(), Perplexity::default());
     for (done, chunk) in (1..=count).zip(tokens.chunks_exact(context)) {
         let mut chunk = chunk.to_vec();
         chunk[0] = tokenizer.bos().unwrap_or(chunk[0]);
-        perplexity.add_chunk(&mut engine, chunk, warmup, overlay)?;
+        perplexity.add_chunk(&mut engine, chunk, warmup, adaptation)?;
         progress.set(format_args!("chunk {done} of {count}: {:.4}", perplexity.value()));
     }
     drop(progress);

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use quantmill_engine::{
-    Answer, Engine, Error, Finish, Generation, Job, LogitProcessing, Question, Record,
+    Answer, Engine, EngineConfig, Error, Finish, GenerationConfig, LogitProcessing, Question,
+    Record,
 };
 use quantmill_graph::Sampling;
 use quantmill_models::{Blueprint, Head};
@@ -16,14 +17,14 @@ use rustyline::history::DefaultHistory;
 use rustyline::{Config, DefaultEditor};
 use serde_json::json;
 
+use crate::adaptations::AdaptationFlags;
 use crate::input;
 use crate::model::{self, ModelArg};
 use crate::output::{Output, note};
-use crate::overlays::OverlayFlags;
 use crate::signals::Catch;
 use crate::{Common, WrongUsage};
 
-const USUAL: Sampling = Generation::USUAL_SAMPLING;
+const USUAL: Sampling = GenerationConfig::DEFAULT_SAMPLING;
 const HELP: &str = "Ctrl-C stops an answer; /clear starts a new chat; /exit or Ctrl-D leaves";
 
 #[derive(clap::Args)]
@@ -36,7 +37,7 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArg,
     #[command(flatten)]
-    overlays: OverlayFlags,
+    adaptations: AdaptationFlags,
     /// The prompt, which follows any text on stdin [default: an interactive chat on a terminal]
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -102,17 +103,17 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     if let Some(problem) = args.sampling().problem() {
         bail!(WrongUsage(problem.into()));
     }
-    args.overlays.check_single()?;
+    args.adaptations.check_single()?;
     let files = args.model.open()?;
     let (blueprint, tokenizer) =
-        (args.overlays.applied(common, &files)?, model::tokenizer(&files)?);
+        (args.adaptations.applied(common, &files)?, model::tokenizer(&files)?);
     let template = (!args.raw).then(|| tokenizer.template()).transpose();
     let template = template.context("cannot chat (--raw continues a text without a template)")?;
     let writer = Writer { args, tokenizer, template, output: common.output };
     let limit = args.max_tokens.map(NonZeroUsize::get);
 
     if args.prompt.is_none() && io::stdin().is_terminal() {
-        let room = Job::USUAL_CONTEXT.saturating_add(limit.unwrap_or(0));
+        let room = EngineConfig::DEFAULT_CONTEXT.saturating_add(limit.unwrap_or(0));
         return writer.converse(&mut start(&blueprint, args, common, 0, room)?);
     }
     let text = args.whole_prompt()?;
@@ -121,8 +122,13 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         WrongUsage("the prompt is empty; give one with -p".into())
     );
     let prompt = writer.encode(&mut args.new_chat(), &text)?;
-    let mut engine =
-        start(&blueprint, args, common, prompt.len(), limit.unwrap_or(Job::USUAL_CONTEXT))?;
+    let mut engine = start(
+        &blueprint,
+        args,
+        common,
+        prompt.len(),
+        limit.unwrap_or(EngineConfig::DEFAULT_CONTEXT),
+    )?;
     writer.answer(&mut engine, prompt, None).map(drop)
 }
 
@@ -138,9 +144,9 @@ fn start(
     let context = args.ctx.map_or(tokens.saturating_add(room).min(most), NonZeroUsize::get);
     let cure = if tokens < most { "raise --ctx" } else { "that is too long for this model" };
     ensure!(tokens <= context, "{}; {cure}", Error::PromptTooLong { tokens, context });
-    let job = Job::new(Head::Sample, common.load.precision, context);
-    let decoder = model::load(model, common.device_for(model, &[job])?)?;
-    Ok(Engine::new(&decoder, &job)?)
+    let config = EngineConfig::new(Head::Sample, common.load.precision, context);
+    let decoder = model::load(model, common.device_for(model, &[config])?)?;
+    Ok(Engine::new(&decoder, &config)?)
 }
 
 /// Turns messages into prompts, and prints their answers.
@@ -208,7 +214,7 @@ impl Writer<'_> {
     ) -> Result<String> {
         let args = self.args;
         let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
-        let generation = Generation {
+        let generation = GenerationConfig {
             max_tokens: args.max_tokens.map_or(usize::MAX, NonZeroUsize::get),
             sampling: args.sampling(),
             seed,
@@ -219,7 +225,7 @@ impl Writer<'_> {
             prompt,
             chat: !args.raw,
             generation,
-            overlay: args.overlays.of_sequence(engine, 0)?,
+            adaptation: args.adaptations.of_sequence(engine, 0)?,
             stop: &args.stop,
         };
         let mut answer = Answer::new(engine, &self.tokenizer, question)?;

@@ -6,20 +6,20 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use quantmill_engine::{Engine, Job, Overlay};
+use quantmill_engine::{Adaptation, Engine, EngineConfig};
 use quantmill_graph::{Device, PAGE_TOKENS};
 use quantmill_models::{Blueprint, Head};
 use quantmill_server::{Model, Settings};
 use quantmill_text::{Template, Tokenizer};
 use serde_json::json;
 
+use crate::adaptations::AdaptationFlags;
 use crate::input;
 use crate::model::{self, ModelArg};
 use crate::output::note;
-use crate::overlays::OverlayFlags;
 use crate::{Common, WrongUsage, environment};
 
-const USUAL_CONTEXT: usize = 8192;
+const DEFAULT_CONTEXT: usize = 8192;
 
 /// The size of the cache, in contexts, on a device that does not tell how much memory it has.
 const BLIND_CONTEXTS: usize = 4;
@@ -36,7 +36,7 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArg,
     #[command(flatten)]
-    overlays: OverlayFlags,
+    adaptations: AdaptationFlags,
     /// The address to listen on; 0.0.0.0 lets other machines connect
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -134,34 +134,34 @@ impl Args {
     fn load(&self, common: &Common) -> Result<Model> {
         let files = self.model.open()?;
         let (blueprint, tokenizer) =
-            (self.overlays.resident(common, &files)?, model::tokenizer(&files)?);
+            (self.adaptations.resident(common, &files)?, model::tokenizer(&files)?);
         let template = self.template(&tokenizer)?;
-        let usual = USUAL_CONTEXT.min(blueprint.architecture.context);
+        let usual = DEFAULT_CONTEXT.min(blueprint.architecture.context);
         let context = self.ctx.map_or(usual, NonZeroUsize::get);
         let cache_tokens = self.cache_tokens.unwrap_or(context);
         ensure!(
             cache_tokens >= context,
             WrongUsage(format!("--cache-tokens must be at least the context, {context}"))
         );
-        let mut job = Job::new(Head::SampleProcessed, common.load.precision, context);
-        (job.sequences, job.cache_tokens) = (self.parallel.get(), Some(cache_tokens));
-        let device = common.device_for(&blueprint, &[job])?;
+        let mut config = EngineConfig::new(Head::SampleProcessed, common.load.precision, context);
+        (config.sequences, config.cache_tokens) = (self.parallel.get(), Some(cache_tokens));
+        let device = common.device_for(&blueprint, &[config])?;
         if self.cache_tokens.is_none() {
-            job = with_usual_cache(job, &blueprint, device.as_ref(), common.load.memory);
+            config = with_usual_cache(config, &blueprint, device.as_ref(), common.load.memory);
         }
-        let (budget, on_cpu) = (job.budget(&blueprint, device.caps())?, is_cpu(device.as_ref()));
+        let (budget, on_cpu) = (config.budget(&blueprint, device.caps())?, is_cpu(device.as_ref()));
 
-        let mut engine = Engine::new(&model::load(&blueprint, device)?, &job)?;
-        let (name, overlays) = (self.name(), Vec::from_iter(engine.overlays()));
+        let mut engine = Engine::new(&model::load(&blueprint, device)?, &config)?;
+        let (name, adaptations) = (self.name(), Vec::from_iter(engine.adaptations()));
         ensure!(
-            overlays.iter().all(|(other, _)| *other != name),
-            WrongUsage(format!("the model and an overlay are both called {name}; see --name"))
+            adaptations.iter().all(|(other, _)| *other != name),
+            WrongUsage(format!("the model and a skill or adapter are both called {name}; see --name"))
         );
-        let names = [vec![(name, Overlay::BASE)], overlays].concat();
-        let tokens = engine.scheduler().load().pages * PAGE_TOKENS;
+        let names = [vec![(name, Adaptation::BASE)], adaptations].concat();
+        let tokens = engine.scheduler().stats().pages * PAGE_TOKENS;
         note(format_args!(
             "{} answers at once, of {context} tokens each, share a cache of {tokens} tokens ({})",
-            job.sequences, budget.cache
+            config.sequences, budget.cache
         ));
         if !on_cpu {
             note("preparing kernels");
@@ -199,13 +199,18 @@ fn is_cpu(device: &dyn Device) -> bool {
 }
 
 /// Leaves a tenth of a GPU's memory free, and half of the computer's own.
-fn with_usual_cache(job: Job, model: &Blueprint, device: &dyn Device, limit: Option<usize>) -> Job {
+fn with_usual_cache(
+    config: EngineConfig,
+    model: &Blueprint,
+    device: &dyn Device,
+    limit: Option<usize>,
+) -> EngineConfig {
     let share = |free: usize| if is_cpu(device) { free / 2 } else { free / 10 * 9 };
     match limit.or(device.free_memory().or(device.caps().memory_bytes).map(share)) {
-        Some(bytes) => job.filling(model, device, bytes),
+        Some(bytes) => config.filling(model, device, bytes),
         None => {
-            let few = Job { sequences: job.sequences.min(BLIND_CONTEXTS), ..job };
-            Job { sequences: job.sequences, ..few.filling(model, device, usize::MAX) }
+            let few = EngineConfig { sequences: config.sequences.min(BLIND_CONTEXTS), ..config };
+            EngineConfig { sequences: config.sequences, ..few.filling(model, device, usize::MAX) }
         }
     }
 }

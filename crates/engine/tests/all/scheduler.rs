@@ -1,11 +1,12 @@
 //! The scheduler against a stand-in for a model, whose cache holds token ids marked by their
-//! overlay, and whose next token is a hash of all that a row sees and of its draw. A page that is
+//! adaptation, and whose next token is a hash of all that a row sees and of its draw. A page that is
 //! lost, wrongly shared or stale changes the answer.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use quantmill_engine::{
-    Error, Event, Finish, Generation, Goal, LogitProcessing, Overlay, Request, RequestId, Scheduler,
+    Adaptation, Error, Event, Finish, GenerationConfig, LogitProcessing, Request, RequestId,
+    RequestKind, Scheduler,
 };
 use quantmill_graph::{
     Batch, Limits, NO_ADAPTER, NO_PAGE, NO_TOKEN, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT,
@@ -43,11 +44,16 @@ fn alone(request: &Request, window: Option<usize>) -> Vec<u32> {
     rig.tokens(id)
 }
 
-fn request(prompt: &[u32], max_tokens: usize, change: impl FnOnce(&mut Generation)) -> Request {
+fn request(
+    prompt: &[u32],
+    max_tokens: usize,
+    change: impl FnOnce(&mut GenerationConfig),
+) -> Request {
     let (sampling, processing) = (Sampling::default(), LogitProcessing::default());
-    let mut how = Generation { max_tokens, sampling, seed: 5, end_tokens: vec![], processing };
+    let mut how =
+        GenerationConfig { max_tokens, sampling, seed: 5, end_tokens: vec![], processing };
     change(&mut how);
-    Request::new(prompt.into(), Goal::Generate(how), Overlay::BASE)
+    Request::new(prompt.into(), RequestKind::Generate(how), Adaptation::BASE)
 }
 
 fn generate(prompt: &[u32], max_tokens: usize) -> Request {
@@ -164,8 +170,9 @@ fn a_request_alone_sees_its_own_tokens_and_a_fresh_draw_each_time() {
 #[test]
 fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
     let mut rng = fastrand::Rng::with_seed(1);
-    let (base, skill) = (Overlay::BASE, Overlay::skill(1));
-    let overlays = [base, base, base, skill, base.with_adapter(0, 10), skill.with_adapter(1, 11)];
+    let (base, skill) = (Adaptation::BASE, Adaptation::variant(1));
+    let adaptations =
+        [base, base, base, skill, base.with_adapter(0, 10), skill.with_adapter(1, 11)];
     let windows = [None, Some(1), Some(31), Some(32), Some(33), Some(70)];
     for (window, most_in_flight) in
         windows.into_iter().flat_map(|window| [(window, 1), (window, 2)])
@@ -182,10 +189,10 @@ fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
             for round in 0..60 {
                 prompt.truncate(if rng.bool() { 150 } else { rng.usize(..150) });
                 prompt.extend((0..rng.usize(1..60)).map(|_| rng.u32(..1000)));
-                let overlay = overlays[rng.usize(..overlays.len())];
+                let adaptation = adaptations[rng.usize(..adaptations.len())];
                 // About one token in a hundred is an end token.
-                let ending = |how: &mut Generation| how.end_tokens = (0..10).collect();
-                let request = Request { overlay, ..request(&prompt, rng.usize(1..80), ending) };
+                let ending = |how: &mut GenerationConfig| how.end_tokens = (0..10).collect();
+                let request = Request { adaptation, ..request(&prompt, rng.usize(1..80), ending) };
                 let (answer, id) = (alone(&request, window), rig.submit(request));
                 prompt.extend(&answer);
                 (0..rng.usize(..50)).for_each(|_| rig.step());
@@ -203,7 +210,7 @@ fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
                 |batch: &Batch| batch.tokens.len() <= tokens && batch.outputs.len() <= outputs;
             assert!(rig.batches.iter().all(within));
             ahead += rig.steps_planned_ahead();
-            preemptions += rig.scheduler.load().preemptions;
+            preemptions += rig.scheduler.stats().preemptions;
         }
         assert!(preemptions > 5 && reused > 500, "{preemptions} preemptions, {reused} reused");
         assert_eq!(ahead > 100, most_in_flight == 2, "{ahead} steps were planned ahead");
@@ -339,23 +346,23 @@ fn running_requests_hold_one_copy_of_what_they_share() {
     let mut rig = Rig::new(LIMITS, None, Some(0));
     (0..3).for_each(|last| _ = rig.submit(generate(&[&[1; 192][..], &[last]].concat(), 20)));
     (0..10).for_each(|_| rig.step());
-    let load = rig.scheduler.load();
-    assert_eq!((load.running, load.held_pages, load.pages), (3, 6 + 3, 10));
+    let stats = rig.scheduler.stats();
+    assert_eq!((stats.running, stats.held_pages, stats.pages), (3, 6 + 3, 10));
 }
 
 #[test]
-fn pages_are_shared_by_an_overlays_content_and_not_by_its_place() {
-    let (base, adapted) = (Overlay::BASE, Overlay::BASE.with_adapter(0, 77));
+fn pages_are_shared_by_an_adaptations_content_and_not_by_its_place() {
+    let (base, adapted) = (Adaptation::BASE, Adaptation::BASE.with_adapter(0, 77));
     for (first, second, cached) in [
-        (base, Overlay::skill(1), 0),
+        (base, Adaptation::variant(1), 0),
         (base, adapted, 0),
         (adapted, base.with_adapter(0, 78), 0),
-        (adapted, Overlay::skill(1).with_adapter(0, 77), 0),
+        (adapted, Adaptation::variant(1).with_adapter(0, 77), 0),
         (adapted, base.with_adapter(1, 77), 64),
     ] {
         let mut rig = Rig::new(LIMITS, None, None);
-        let [_, id] = [first, second].map(|overlay| {
-            let id = rig.submit(Request { overlay, ..generate(&[1; 70], 1) });
+        let [_, id] = [first, second].map(|adaptation| {
+            let id = rig.submit(Request { adaptation, ..generate(&[1; 70], 1) });
             rig.finish();
             id
         });
@@ -366,8 +373,10 @@ fn pages_are_shared_by_an_overlays_content_and_not_by_its_place() {
 #[test]
 fn adapters_share_a_step_and_skills_take_turns() {
     let mut rig = Rig::new(LIMITS, None, None);
-    for overlay in [Overlay::skill(1), Overlay::BASE, Overlay::BASE.with_adapter(4, 9)] {
-        rig.submit(Request { overlay, ..generate(&[1], 2) });
+    for adaptation in
+        [Adaptation::variant(1), Adaptation::BASE, Adaptation::BASE.with_adapter(4, 9)]
+    {
+        rig.submit(Request { adaptation, ..generate(&[1], 2) });
     }
     rig.finish();
     let adapters: Vec<_> = rig.batches.iter().map(|batch| &batch.adapters[..]).collect();
@@ -429,8 +438,8 @@ fn penalties_count_the_answer_alone_and_add_to_the_chosen_biases() {
 }
 
 fn score(prompt: impl IntoIterator<Item = u32>, from: usize) -> Request {
-    let (prompt, goal) = (prompt.into_iter().collect(), Goal::Score { from });
-    Request::new(prompt, goal, Overlay::BASE)
+    let (prompt, kind) = (prompt.into_iter().collect(), RequestKind::Score { from });
+    Request::new(prompt, kind, Adaptation::BASE)
 }
 
 #[test]
@@ -465,8 +474,8 @@ fn requests_that_cannot_be_done_are_refused() {
 #[test]
 fn a_request_that_sat_out_a_failed_step_goes_on_as_if_there_had_been_none() {
     let mut rig = Rig::new(LIMITS, Some(40), None);
-    let requests =
-        [0, 1].map(|skill| Request { overlay: Overlay::skill(skill), ..generate(&[3; 20], 30) });
+    let requests = [0, 1]
+        .map(|skill| Request { adaptation: Adaptation::variant(skill), ..generate(&[3; 20], 30) });
     let ids = requests.clone().map(|request| rig.submit(request));
     (0..9).for_each(|_| rig.step());
     let (failing, _) = rig.scheduler.plan().unwrap();

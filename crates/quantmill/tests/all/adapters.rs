@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use quantmill::{Adapter, ErrorKind, Format, GenerateOptions, Model, ModelOptions, Precision};
-use quantmill_engine::Job;
+use quantmill_engine::EngineConfig;
 use quantmill_graph::Oracle;
 use quantmill_models::Blueprint;
 use serde_json::json;
 
-use crate::architectures::{PRECISIONS, assert_matches, gguf, job, prompt};
+use crate::architectures::{PRECISIONS, assert_matches, config, gguf, prompt};
 use crate::refusals::{assert_refused, copy_with, replace_bytes};
 use crate::{DEVICES, adapted_scores, assert_close, blueprint, fixture, open};
 
@@ -59,7 +59,7 @@ fn either_kind_of_adapter_on_either_kind_of_base_gives_the_logits_of_peft() {
                     let decoder = blueprint.load(Arc::clone(device), |_| {}).unwrap();
                     for (precision, tolerance) in PRECISIONS {
                         let logits =
-                            adapted_scores(&decoder, &job(precision), &[(&prompt(), Some("a"))]);
+                            adapted_scores(&decoder, &config(precision), &[(&prompt(), Some("a"))]);
                         let what = format!("{path:?} on {base:?}, {id}, {precision:?}");
                         assert_matches(adapter, &logits[0], tolerance, &what);
                     }
@@ -75,7 +75,7 @@ fn an_adapter_works_on_a_quantised_base() {
     blueprint.quantise(Format::Q8_0);
     for (id, device) in DEVICES.iter() {
         let decoder = blueprint.load(Arc::clone(device), |_| {}).unwrap();
-        let logits = adapted_scores(&decoder, &job(Precision::Exact), &[(&prompt(), Some("a"))]);
+        let logits = adapted_scores(&decoder, &config(Precision::Exact), &[(&prompt(), Some("a"))]);
         assert_matches(PATTERNS, &logits[0], 3e-2, &format!("in Q8_0 on {id}"));
     }
 }
@@ -109,13 +109,16 @@ fn in_a_mixed_batch_each_sequence_has_its_own_adapter_and_scale_zero_is_the_base
             let decoder = with(&fixture(model), pool).load(Arc::clone(device), |_| {}).unwrap();
             let requests: Vec<_> = rows.iter().map(|row| (&prompt[..], row.0)).collect();
             for (precision, tolerance) in PRECISIONS {
-                let batched =
-                    Job { sequences: rows.len(), step_tokens: Some(150), ..job(precision) };
+                let batched = EngineConfig {
+                    sequences: rows.len(),
+                    step_tokens: Some(150),
+                    ..config(precision)
+                };
                 let together = adapted_scores(&decoder, &batched, &requests);
                 for (logits, &(adapter, reference)) in together.iter().zip(rows) {
                     let what = format!("{adapter:?} in a batch on {id}, {precision:?}");
                     assert_matches(reference, logits, tolerance, &what);
-                    let alone = adapted_scores(&decoder, &job(precision), &[(&prompt, adapter)]);
+                    let alone = adapted_scores(&decoder, &config(precision), &[(&prompt, adapter)]);
                     assert_close(logits, &alone[0], tolerance, &what);
                 }
             }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use quantmill::{Format, Precision};
-use quantmill_engine::Job;
+use quantmill_engine::EngineConfig;
 use quantmill_graph::{Device, Op, Oracle};
 use quantmill_models::{Head, LoadedModel, Variant};
 use serde_json::{Value, json};
@@ -36,8 +36,8 @@ pub fn prompt() -> Vec<u32> {
     (0..=TOKENS).map(|at| (7 * at * at + 3 * at + at / 5) % 47).collect()
 }
 
-pub fn job(precision: Precision) -> Job {
-    Job::new(Head::Logits, precision, prompt().len())
+pub fn config(precision: Precision) -> EngineConfig {
+    EngineConfig::new(Head::Logits, precision, prompt().len())
 }
 
 pub fn gguf(model: &str) -> PathBuf {
@@ -67,7 +67,7 @@ fn checkpoints_and_gguf_files_give_the_logits_of_transformers() {
             for path in [fixture(model), gguf(model)] {
                 let decoder = load(&path, device);
                 for (precision, tolerance) in PRECISIONS {
-                    let logits = &scores(&decoder, &job(precision), &[&prompt()])[0];
+                    let logits = &scores(&decoder, &config(precision), &[&prompt()])[0];
                     let what = format!("{} on {id}, {precision:?}", path.display());
                     assert_matches(model, logits, tolerance, &what);
                 }
@@ -96,15 +96,18 @@ fn whole_chunked_stepped_and_batched_runs_agree() {
         for model in MODELS {
             let decoder = load(&fixture(model), device);
             for (precision, tolerance) in PRECISIONS {
-                let whole = &scores(&decoder, &job(precision), &[&prompt])[0];
+                let whole = &scores(&decoder, &config(precision), &[&prompt])[0];
                 for (step, prompts) in [
                     (1, &[&prompt[..]][..]),
                     (13, &[&prompt]),
                     (50, &[&other, &prompt[..2], &prompt]),
                 ] {
-                    let job =
-                        Job { sequences: prompts.len(), step_tokens: Some(step), ..job(precision) };
-                    let found = scores(&decoder, &job, prompts).pop().unwrap();
+                    let config = EngineConfig {
+                        sequences: prompts.len(),
+                        step_tokens: Some(step),
+                        ..config(precision)
+                    };
+                    let found = scores(&decoder, &config, prompts).pop().unwrap();
                     let what = format!("{model} on {id}, {precision:?}, in steps of {step}");
                     assert_close(&found, whole, tolerance, &what);
                 }
@@ -121,10 +124,12 @@ fn far_beyond_a_window_the_same_tokens_give_the_same_logits() {
     let folder = crate::refusals::edited(model, &json!({ "max_position_embeddings": 2 * far }));
     let long = [vec![3; far], prompt()].concat();
     for (id, device) in DEVICES.iter() {
-        let (decoder, job) =
-            (load(folder.path(), device), Job::new(Head::Logits, Precision::Exact, long.len()));
+        let (decoder, config) = (
+            load(folder.path(), device),
+            EngineConfig::new(Head::Logits, Precision::Exact, long.len()),
+        );
         let (near, far) =
-            (&scores(&decoder, &job, &[&prompt()])[0], &scores(&decoder, &job, &[&long])[0]);
+            (&scores(&decoder, &config, &[&prompt()])[0], &scores(&decoder, &config, &[&long])[0]);
         let compared = near.len() / TOKENS as usize * (TOKENS as usize - seen);
         assert_close(&far[far.len() - compared..], &near[near.len() - compared..], 5e-3, id);
     }
@@ -143,7 +148,7 @@ fn the_spellings_of_transformers_4_mean_the_same() {
         });
         let folder = crate::refusals::edited(model, &changes);
         let decoder = load(folder.path(), &DEVICES[0].1);
-        let logits = &scores(&decoder, &job(Precision::Exact), &[&prompt()])[0];
+        let logits = &scores(&decoder, &config(Precision::Exact), &[&prompt()])[0];
         assert_matches(model, logits, 1e-4, "with older spellings");
     }
 }
@@ -170,7 +175,7 @@ fn quantising_while_loading_reaches_every_matrix_but_routers() {
         }
         assert_matches(
             model,
-            &scores(&decoder, &job(precision), &[&prompt()])[0],
+            &scores(&decoder, &config(precision), &[&prompt()])[0],
             3e-2,
             "in 8 bits",
         );

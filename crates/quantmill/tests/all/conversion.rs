@@ -11,7 +11,7 @@ use quantmill_quant::Format;
 use quantmill_text::Tokenizer;
 use serde_json::json;
 
-use crate::architectures::{MODELS, PRECISIONS, assert_matches, gguf, job, load, prompt};
+use crate::architectures::{MODELS, PRECISIONS, assert_matches, config, gguf, load, prompt};
 use crate::{DEVICES, blueprint, fixture, scores, skip};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -41,7 +41,7 @@ fn every_architecture_keeps_its_logits_or_is_refused_by_what_cannot_be_said() {
                 continue;
             }
             let logits =
-                &scores(&load(&path, &DEVICES[0].1), &job(Precision::Exact), &[&prompt()])[0];
+                &scores(&load(&path, &DEVICES[0].1), &config(Precision::Exact), &[&prompt()])[0];
             assert_matches(model, logits, 1e-4, &format!("{} as {name}", source.display()));
         }
     }
@@ -68,7 +68,7 @@ fn the_variants_that_only_cmf_has_give_the_logits_of_transformers_and_are_writte
         for (id, device) in DEVICES.iter() {
             for path in [&source, &copy] {
                 for (precision, tolerance) in PRECISIONS {
-                    let logits = &scores(&load(path, device), &job(precision), &[&prompt()])[0];
+                    let logits = &scores(&load(path, device), &config(precision), &[&prompt()])[0];
                     assert_matches(name, logits, tolerance, &format!("{id}, {precision:?}"));
                 }
             }

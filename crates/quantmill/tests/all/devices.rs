@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use quantmill::Precision;
-use quantmill_engine::Job;
+use quantmill_engine::EngineConfig;
 use quantmill_models::Head;
 
 use crate::{DEVICES, assert_close, blueprint, scores, skip};
@@ -18,9 +18,11 @@ fn a_named_model_has_the_cpus_exact_logits_on_every_device() {
     for (id, device) in DEVICES.iter() {
         let decoder = blueprint(path.as_ref()).load(Arc::clone(device), |_| {}).unwrap();
         let logits = |precision, step| {
-            let job =
-                Job { step_tokens: Some(step), ..Job::new(Head::Logits, precision, prompt.len()) };
-            scores(&decoder, &job, &[&prompt]).remove(0)
+            let config = EngineConfig {
+                step_tokens: Some(step),
+                ..EngineConfig::new(Head::Logits, precision, prompt.len())
+            };
+            scores(&decoder, &config, &[&prompt]).remove(0)
         };
         let exact = logits(Precision::Exact, prompt.len());
         let expected = expected.get_or_insert_with(|| exact.clone());

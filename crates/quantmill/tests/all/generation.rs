@@ -1,7 +1,7 @@
 //! Text from the tiny Llama, whose tokens are bytes.
 
 use quantmill::{Finish, GenerateOptions, Message, Model, ModelOptions, Precision};
-use quantmill_engine::Job;
+use quantmill_engine::EngineConfig;
 use quantmill_models::Head;
 use quantmill_text::Tokenizer;
 
@@ -40,8 +40,8 @@ fn greedy_tokens_have_the_highest_logits_and_stream_as_their_decoded_text() {
         assert_eq!((text, finish), (tokenizer.decode(&ids), Finish::MaxTokens));
 
         let decoder = blueprint(&fixture("llama")).load(device.clone(), |_| {}).unwrap();
-        let job = Job::new(Head::Logits, Precision::Exact, 64);
-        let logits = &scores(&decoder, &job, &[&[&prompt[..], &ids].concat()])[0];
+        let config = EngineConfig::new(Head::Logits, Precision::Exact, 64);
+        let logits = &scores(&decoder, &config, &[&[&prompt[..], &ids].concat()])[0];
         let best = |row: &[f32]| (0..).zip(row).max_by(|a, b| a.1.total_cmp(b.1)).unwrap().0;
         assert_eq!(Vec::from_iter(logits.chunks(259).skip(prompt.len() - 1).map(best)), ids);
     }

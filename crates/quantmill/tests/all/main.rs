@@ -22,7 +22,7 @@ use std::sync::{Arc, LazyLock};
 
 use quantmill::DeviceOptions;
 use quantmill::backends;
-use quantmill_engine::{Engine, Goal, Job, Request};
+use quantmill_engine::{Engine, EngineConfig, Request, RequestKind};
 use quantmill_files::ModelFiles;
 use quantmill_graph::Device;
 use quantmill_models::{Blueprint, LoadedModel};
@@ -83,20 +83,21 @@ fn blueprint(path: &Path) -> Blueprint {
 }
 
 /// Each prompt's scores at all of its positions but the last, with the prompts run together.
-fn scores(decoder: &LoadedModel, job: &Job, prompts: &[&[u32]]) -> Vec<Vec<f32>> {
-    adapted_scores(decoder, job, &Vec::from_iter(prompts.iter().map(|&prompt| (prompt, None))))
+fn scores(decoder: &LoadedModel, config: &EngineConfig, prompts: &[&[u32]]) -> Vec<Vec<f32>> {
+    adapted_scores(decoder, config, &Vec::from_iter(prompts.iter().map(|&prompt| (prompt, None))))
 }
 
 /// The same, each with the adapter that it names.
 fn adapted_scores(
     decoder: &LoadedModel,
-    job: &Job,
+    config: &EngineConfig,
     prompts: &[(&[u32], Option<&str>)],
 ) -> Vec<Vec<f32>> {
-    let mut engine = Engine::new(decoder, job).unwrap();
+    let mut engine = Engine::new(decoder, config).unwrap();
     let submit = |&(prompt, adapter): &(&[u32], _)| {
-        let (goal, overlay) = (Goal::Score { from: 0 }, engine.overlay(None, adapter).unwrap());
-        engine.submit(Request::new(prompt.into(), goal, overlay)).unwrap()
+        let (kind, adaptation) =
+            (RequestKind::Score { from: 0 }, engine.adaptation(None, adapter).unwrap());
+        engine.submit(Request::new(prompt.into(), kind, adaptation)).unwrap()
     };
     let ids: Vec<_> = prompts.iter().map(submit).collect();
     let mut scores = vec![vec![]; prompts.len()];

@@ -9,7 +9,7 @@ use quantmill_files::{Metadata, Value as GgufValue};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::architectures::{assert_matches, job, load, prompt};
+use crate::architectures::{assert_matches, config, load, prompt};
 use crate::refusals::{edited, replace_bytes};
 use crate::{DEVICES, assert_close, blueprint, fixture, scores};
 
@@ -32,7 +32,7 @@ fn checkpoint_of(case: &Value) -> TempDir {
 }
 
 fn logits(path: &Path) -> Vec<f32> {
-    scores(&load(path, &DEVICES[0].1), &job(Precision::Exact), &[&prompt()]).remove(0)
+    scores(&load(path, &DEVICES[0].1), &config(Precision::Exact), &[&prompt()]).remove(0)
 }
 
 #[track_caller]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use quantmill::{Format, Precision};
-use quantmill_engine::{Engine, Job, Overlay, Perplexity};
+use quantmill_engine::{Adaptation, Engine, EngineConfig, Perplexity};
 use quantmill_files::ModelFiles;
 use quantmill_models::{Blueprint, Head};
 use quantmill_text::Tokenizer;
@@ -52,9 +52,10 @@ impl Corpus {
         for (id, device) in if plain { &*ALL_DEVICES } else { &*DEVICES } {
             let decoder = blueprint.load(device.clone(), |_| {}).unwrap();
             let mut engine =
-                Engine::new(&decoder, &Job::new(Head::LogProb, Precision::Fast, 256)).unwrap();
+                Engine::new(&decoder, &EngineConfig::new(Head::LogProb, Precision::Fast, 256))
+                    .unwrap();
             let mut found = Perplexity::default();
-            found.add_chunk(&mut engine, tokens.clone(), 0, Overlay::BASE).unwrap();
+            found.add_chunk(&mut engine, tokens.clone(), 0, Adaptation::BASE).unwrap();
             let (value, what) = (found.value(), format!("{model}, {skill:?}, {quant:?} on {id}"));
             assert!(
                 found.tokens == 255 && (value / reference - 1.0).abs() < 3e-3,

@@ -7,7 +7,9 @@ mod tools;
 
 use std::collections::BTreeMap;
 
-use quantmill_engine::{CacheScope, Generation, Goal, LogitProcessing, Request, StopStrings};
+use quantmill_engine::{
+    CacheScope, GenerationConfig, LogitProcessing, Request, RequestKind, StopStrings,
+};
 use quantmill_graph::{Sampling, TOP_LOG_PROBS_WIDTH};
 use quantmill_text::reply::{Form, Guide, Splitter};
 use serde::Deserialize;
@@ -90,13 +92,13 @@ pub fn prepare(
 ) -> Result<Prepared> {
     let mut fields = Fields::parse(body)?;
     let scope = cache_scope(client, &mut fields)?;
-    let (model, overlay) = served.find(fields.take::<String>("model")?.as_deref())?.clone();
+    let (model, adaptation) = served.find(fields.take::<String>("model")?.as_deref())?.clone();
     let n = fields.count("n", 1, MAX_CHOICES)?.unwrap_or(1);
     let stream = fields.take("stream")?.unwrap_or(false);
     let stream_usage =
         fields.take("stream_options")?.and_then(|it: StreamOptions| it.include_usage);
     let (logprobs, stop) = (logprobs(&mut fields, endpoint)?, stop(&mut fields)?);
-    let mut how = generation(served, &mut fields, endpoint)?;
+    let mut params = generation(served, &mut fields, endpoint)?;
     let schema = tools::response_schema(&mut fields)?;
     let (prompts, form) = match endpoint {
         Endpoint::Chat => {
@@ -108,17 +110,19 @@ pub fn prepare(
     fields.finish()?;
 
     let mut guide = form.restricts().then(|| served.guide(&form)).transpose()?;
-    if guide.is_some() && how.end_tokens.is_empty() {
+    if guide.is_some() && params.end_tokens.is_empty() {
         return Err(Error::in_field("ignore_eos", "it cannot go with a schema or a forced call"));
     }
-    how.processing.mask = guide.as_mut().map(Guide::mask).transpose()?;
-    how.processing.ranked = logprobs.is_some();
+    params.processing.mask = guide.as_mut().map(Guide::mask).transpose()?;
+    params.processing.ranked = logprobs.is_some();
     let choices = prompts.iter().flat_map(|prompt| (0..n as u64).map(move |index| (prompt, index)));
     let request = |(prompt, index): (&Vec<u32>, u64)| {
         // Far apart, so that neighbouring seeds have no choices in common.
-        let goal =
-            Goal::Generate(Generation { seed: how.seed ^ index.reverse_bits(), ..how.clone() });
-        let request = Request { prompt: prompt.clone(), goal, overlay, scope };
+        let kind = RequestKind::Generate(GenerationConfig {
+            seed: params.seed ^ index.reverse_bits(),
+            ..params.clone()
+        });
+        let request = Request { prompt: prompt.clone(), kind, adaptation, scope };
         request.check(served.context, served.vocabulary).map(|()| request)
     };
     let requests = choices.map(request).collect::<quantmill_engine::Result<Vec<_>>>()?;
@@ -168,7 +172,11 @@ fn prompts(served: &Served, fields: &mut Fields, most: usize) -> Result<Vec<Vec<
     }
 }
 
-fn generation(served: &Served, fields: &mut Fields, endpoint: Endpoint) -> Result<Generation> {
+fn generation(
+    served: &Served,
+    fields: &mut Fields,
+    endpoint: Endpoint,
+) -> Result<GenerationConfig> {
     let older_limit = fields.count("max_tokens", 1, usize::MAX)?;
     let limit = fields.count("max_completion_tokens", 1, usize::MAX)?.or(older_limit);
     let usual_limit = if endpoint == Endpoint::Chat { usize::MAX } else { COMPLETION_TOKENS };
@@ -191,7 +199,7 @@ fn generation(served: &Served, fields: &mut Fields, endpoint: Endpoint) -> Resul
         Some(true) => vec![],
         _ => served.tokenizer.end_tokens().into(),
     };
-    Ok(Generation {
+    Ok(GenerationConfig {
         max_tokens: limit.unwrap_or(usual_limit),
         sampling,
         seed,

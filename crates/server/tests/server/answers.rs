@@ -83,8 +83,9 @@ fn an_answer_is_the_same_alone_under_load_after_preemption_and_from_a_warm_cache
     }));
     // Mellum has sliding layers beside full ones.
     for weights in ["llama", "mellum"] {
-        let serve =
-            || Rig::with(|plan| (plan.weights, plan.job.cache_tokens) = (weights, Some(CONTEXT)));
+        let serve = || {
+            Rig::with(|plan| (plan.weights, plan.config.cache_tokens) = (weights, Some(CONTEXT)))
+        };
         let alone: Vec<_> = requests.iter().map(|request| serve().answer(TEXT, request)).collect();
         let rig = serve();
         for (loaded, alone) in rig.answer_together(&requests).iter().zip(&alone) {

@@ -26,7 +26,7 @@ fn leaving_cancels_a_request_while_it_is_prefilling_or_decoding() {
     for (stream, steps, bound) in
         [(false, 1, 250), (true, 1, 250), (false, 260, 500), (true, 260, 500)]
     {
-        let rig = held(|plan| plan.job.step_tokens = Some(1));
+        let rig = held(|plan| plan.config.step_tokens = Some(1));
         let long = with(request(700, stream), json!({ "prompt": vec![9; 250] }));
         let connection = rig.start(TEXT, &long);
         rig.hold_after(steps);
@@ -41,7 +41,7 @@ fn leaving_cancels_a_request_while_it_is_prefilling_or_decoding() {
 #[test]
 fn a_full_queue_refuses_until_a_queued_client_leaves() {
     for stream in [false, true] {
-        let rig = held(|plan| (plan.job.sequences, plan.settings.queue) = (1, 1));
+        let rig = held(|plan| (plan.config.sequences, plan.settings.queue) = (1, 1));
         let _running = rig.start(TEXT, &request(800, stream));
         rig.hold_after(0);
         let queued = rig.start(TEXT, &request(800, stream));
@@ -86,7 +86,7 @@ fn a_failed_step_fails_its_own_requests_and_not_the_queue_or_the_server() {
         vec![no_memory(), no_memory()],
         vec![Error::Device { device: device(), reason: what() }],
     ] {
-        let rig = held(|plan| plan.job.sequences = 1);
+        let rig = held(|plan| plan.config.sequences = 1);
         let running = rig.start(TEXT, &request(800, false));
         rig.hold_after(0);
         let queued = rig.start(TEXT, &request(5, false));
@@ -103,7 +103,7 @@ fn a_failed_step_fails_its_own_requests_and_not_the_queue_or_the_server() {
 
 #[test]
 fn a_lost_device_fails_its_requests_and_the_health_check() {
-    let rig = held(|plan| plan.job.sequences = 1);
+    let rig = held(|plan| plan.config.sequences = 1);
     let [whole, streamed] = [false, true].map(|stream| rig.start(TEXT, &request(800, stream)));
     rig.step_until("num_requests_waiting", 1.0);
     rig.hand.pull(|it| it.lost = true);
@@ -115,7 +115,7 @@ fn a_lost_device_fails_its_requests_and_the_health_check() {
 
 #[test]
 fn a_signal_closes_the_port_and_finishes_what_is_running_or_queued() {
-    let mut rig = held(|plan| plan.job.sequences = 1);
+    let mut rig = held(|plan| plan.config.sequences = 1);
     let connections = [0; 2].map(|_| rig.start(TEXT, &request(800, false)));
     rig.step_until("num_requests_waiting", 1.0);
     rig.signal.send(()).unwrap();

@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use quantmill_cpu::Cpu;
-use quantmill_engine::{Engine, Job, Overlay};
+use quantmill_engine::{Adaptation, Engine, EngineConfig};
 use quantmill_files::ModelFiles;
 use quantmill_graph::Precision;
 use quantmill_models::{Blueprint, Head};
@@ -57,7 +57,7 @@ pub fn wait_until(holds: impl Fn() -> bool) {
 pub struct Plan {
     /// The fixture whose weights are served.
     pub weights: &'static str,
-    pub job: Job,
+    pub config: EngineConfig,
     pub settings: Settings,
     pub tokenizer: Tokenizer,
     pub template: Option<Template>,
@@ -79,10 +79,10 @@ impl Rig {
 
     pub fn with(change: impl FnOnce(&mut Plan)) -> Self {
         let tokenizer = Tokenizer::from_folder(&fixture()).unwrap();
-        let job = Job::new(Head::SampleProcessed, Precision::Exact, CONTEXT);
+        let config = EngineConfig::new(Head::SampleProcessed, Precision::Exact, CONTEXT);
         let mut plan = Plan {
             weights: "llama",
-            job: Job { sequences: SEQUENCES, step_tokens: Some(64), ..job },
+            config: EngineConfig { sequences: SEQUENCES, step_tokens: Some(64), ..config },
             settings: Settings {
                 api_keys: vec![],
                 origins: vec![],
@@ -96,7 +96,7 @@ impl Rig {
             adapters: vec![],
         };
         change(&mut plan);
-        let Plan { weights, job, settings, tokenizer, template, adapters } = plan;
+        let Plan { weights, config, settings, tokenizer, template, adapters } = plan;
 
         let files = ModelFiles::open(&fixture().with_file_name(weights)).unwrap();
         let mut blueprint = Blueprint::read(&files, None).unwrap();
@@ -108,9 +108,11 @@ impl Rig {
         }
         let hand = Hand::default();
         let device = Arc::new(Puppet(Cpu::new(NonZeroUsize::new(1)).unwrap(), hand.clone()));
-        let engine = Engine::new(&blueprint.load(device, |_| {}).unwrap(), &job).unwrap();
-        let names =
-            [("tiny/llama".into(), Overlay::BASE)].into_iter().chain(engine.overlays()).collect();
+        let engine = Engine::new(&blueprint.load(device, |_| {}).unwrap(), &config).unwrap();
+        let names = [("tiny/llama".into(), Adaptation::BASE)]
+            .into_iter()
+            .chain(engine.adaptations())
+            .collect();
         let model = Model { engine, tokenizer, template, names };
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -13,8 +13,8 @@ use quantmill_files::AutoencoderFiles;
 use quantmill_graph::Device;
 use quantmill_models::autoencoder::Autoencoder;
 
+use crate::adaptations::AdaptationFlags;
 use crate::model::ModelArg;
-use crate::overlays::OverlayFlags;
 use crate::{Common, WrongUsage, autoencoder, environment};
 use images::ImageTest;
 use workload::Workload;
@@ -28,7 +28,7 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArg,
     #[command(flatten)]
-    overlays: OverlayFlags,
+    adaptations: AdaptationFlags,
     /// pp512 reads a prompt and tg128 generates; tg64@8192 after a context; tg32x8 for 8 sequences;
     /// decode1024 and encode1024 for an autoencoder [default: pp512 tg128, or those two]
     #[arg(value_name = "TEST", value_parser = test)]
@@ -62,7 +62,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     }
     let name = &args.model.model;
     match (&workloads[..], &image_tests[..]) {
-        ([], []) if !args.overlays.is_empty() => tokens::main(&Workload::USUAL, args, common),
+        ([], []) if !args.adaptations.is_empty() => tokens::main(&Workload::USUAL, args, common),
         ([], []) => match AutoencoderFiles::open(Path::new(name)) {
             Ok(files) => {
                 let model = Autoencoder::read(files)?;
@@ -71,7 +71,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
             Err(_) => tokens::main(&Workload::USUAL, args, common),
         },
         (workloads, []) => tokens::main(workloads, args, common),
-        ([], _) if !args.overlays.is_empty() => {
+        ([], _) if !args.adaptations.is_empty() => {
             bail!(WrongUsage("an autoencoder takes no --skill or --lora".into()))
         }
         ([], tests) => images::main(&autoencoder::open(name)?, tests, args, common),

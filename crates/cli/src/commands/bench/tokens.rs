@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use quantmill_engine::{Engine, Job};
+use quantmill_engine::{Engine, EngineConfig};
 use quantmill_models::{Head, LoadedModel};
 use serde_json::json;
 
@@ -16,15 +16,15 @@ use crate::{Common, model};
 const SAMPLED_STEPS: usize = 8;
 
 pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
-    let blueprint = args.overlays.applied(common, &args.model.open()?)?;
-    let jobs: Vec<_> = tests.iter().map(|test| test.job(common.load.precision)).collect();
-    let device = common.device_for(&blueprint, &jobs)?;
+    let blueprint = args.adaptations.applied(common, &args.model.open()?)?;
+    let configs: Vec<_> = tests.iter().map(|test| test.config(common.load.precision)).collect();
+    let device = common.device_for(&blueprint, &configs)?;
     let free_at_start = device.free_memory();
     let model = model::load(&blueprint, device)?;
     let mut bench = Bench { model, free_at_start, rng: fastrand::Rng::with_seed(1) };
     common.output.text("test               tok/s  spread     GB/s  TFLOP/s  peak MiB")?;
-    for (&test, job) in tests.iter().zip(&jobs) {
-        bench.report(test, job, args, common)?;
+    for (&test, config) in tests.iter().zip(&configs) {
+        bench.report(test, config, args, common)?;
     }
     Ok(())
 }
@@ -36,12 +36,18 @@ struct Bench {
 }
 
 impl Bench {
-    fn report(&mut self, test: Workload, job: &Job, args: &Args, common: &Common) -> Result<()> {
-        let experts = self.distinct_experts(test, job, args)?;
-        let mut engine = Engine::new(&self.model, job)?;
+    fn report(
+        &mut self,
+        test: Workload,
+        config: &EngineConfig,
+        args: &Args,
+        common: &Common,
+    ) -> Result<()> {
+        let experts = self.distinct_experts(test, config, args)?;
+        let mut engine = Engine::new(&self.model, config)?;
         let mut steps = 0;
         let Timing { seconds, spread } = Timing::of(args.runs, || {
-            test.prepare(&mut engine, &mut self.rng, &args.overlays)?;
+            test.prepare(&mut engine, &mut self.rng, &args.adaptations)?;
             let run = workload::finish(&mut engine)?;
             steps = run.steps;
             Ok(run.seconds)
@@ -74,7 +80,7 @@ impl Bench {
             }),
         )?;
         if args.profile {
-            test.prepare(&mut engine, &mut self.rng, &args.overlays)?;
+            test.prepare(&mut engine, &mut self.rng, &args.adaptations)?;
             profile_steps(&mut engine, test, common.output)?;
         }
         Ok(())
@@ -82,12 +88,18 @@ impl Bench {
 
     /// The mean count of experts that a mixture uses in a step. It takes a run of its own, since
     /// the timed ones keep their routes on the device.
-    fn distinct_experts(&mut self, test: Workload, job: &Job, args: &Args) -> Result<Option<f64>> {
+    fn distinct_experts(
+        &mut self,
+        test: Workload,
+        config: &EngineConfig,
+        args: &Args,
+    ) -> Result<Option<f64>> {
         if self.model.architecture().experts().is_none() {
             return Ok(None);
         }
-        let mut engine = Engine::new(&self.model, &Job { head: Head::SampleWithRoutes, ..*job })?;
-        Workload { depth: 0, ..test }.prepare(&mut engine, &mut self.rng, &args.overlays)?;
+        let mut engine =
+            Engine::new(&self.model, &EngineConfig { head: Head::SampleWithRoutes, ..*config })?;
+        Workload { depth: 0, ..test }.prepare(&mut engine, &mut self.rng, &args.adaptations)?;
         let mut counts = vec![];
         for _ in 0..SAMPLED_STEPS {
             if engine.scheduler().is_idle() {

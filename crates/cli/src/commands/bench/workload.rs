@@ -4,11 +4,13 @@ use std::fmt;
 use std::time::Instant;
 
 use anyhow::Result;
-use quantmill_engine::{Engine, Generation, Goal, Job, LogitProcessing, Request};
+use quantmill_engine::{
+    Engine, EngineConfig, GenerationConfig, LogitProcessing, Request, RequestKind,
+};
 use quantmill_graph::{Precision, Program, Rows, Sequence};
 use quantmill_models::Head;
 
-use crate::overlays::OverlayFlags;
+use crate::adaptations::AdaptationFlags;
 
 /// Such as `pp512` or `tg32x8@1024`.
 #[derive(Clone, Copy, Debug)]
@@ -44,9 +46,12 @@ impl Workload {
         (tokens > 0 && sequences > 0).then_some(Self { generates, tokens, sequences, depth })
     }
 
-    pub fn job(self, precision: Precision) -> Job {
+    pub fn config(self, precision: Precision) -> EngineConfig {
         let context = self.depth + self.tokens + usize::from(self.generates);
-        Job { sequences: self.sequences, ..Job::new(Head::Sample, precision, context) }
+        EngineConfig {
+            sequences: self.sequences,
+            ..EngineConfig::new(Head::Sample, precision, context)
+        }
     }
 
     pub fn token_count(self) -> usize {
@@ -58,7 +63,7 @@ impl Workload {
         self,
         engine: &mut Engine,
         rng: &mut fastrand::Rng,
-        overlays: &OverlayFlags,
+        adaptations: &AdaptationFlags,
     ) -> Result<()> {
         let vocabulary = engine.vocabulary();
         let (fresh, answer) = if self.generates { (1, self.tokens) } else { (self.tokens, 1) };
@@ -66,16 +71,16 @@ impl Workload {
         let prompts: Vec<Vec<u32>> = (0..self.sequences).map(|_| prompt()).collect();
         let mut submit =
             |engine: &mut Engine, sequence, prompt: &[u32], max_tokens| -> Result<()> {
-                let (sampling, seed) = (Generation::USUAL_SAMPLING, rng.u64(..));
-                let goal = Goal::Generate(Generation {
+                let (sampling, seed) = (GenerationConfig::DEFAULT_SAMPLING, rng.u64(..));
+                let kind = RequestKind::Generate(GenerationConfig {
                     max_tokens,
                     sampling,
                     seed,
                     end_tokens: vec![],
                     processing: LogitProcessing::default(),
                 });
-                let overlay = overlays.of_sequence(engine, sequence)?;
-                Ok(engine.submit(Request::new(prompt.into(), goal, overlay)).map(drop)?)
+                let adaptation = adaptations.of_sequence(engine, sequence)?;
+                Ok(engine.submit(Request::new(prompt.into(), kind, adaptation)).map(drop)?)
             };
         engine.scheduler().reset();
         if self.depth > 0 {

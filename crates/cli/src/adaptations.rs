@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{Engine, Overlay};
+use quantmill_engine::{Adaptation, Engine};
 use quantmill_files::ModelFiles;
 use quantmill_models::Blueprint;
 
@@ -11,7 +11,7 @@ use crate::hub::{self, Need};
 use crate::{Common, WrongUsage};
 
 #[derive(clap::Args)]
-pub struct OverlayFlags {
+pub struct AdaptationFlags {
     /// A skill of a CMF file; serve takes several
     #[arg(long, value_name = "ID")]
     skill: Vec<String>,
@@ -20,7 +20,7 @@ pub struct OverlayFlags {
     lora: Vec<Lora>,
 }
 
-impl OverlayFlags {
+impl AdaptationFlags {
     /// The base model with every skill and adapter beside it, for requests to choose from.
     pub fn resident(&self, common: &Common, files: &ModelFiles) -> Result<Blueprint> {
         let mut blueprint = common.blueprint(files, None)?;
@@ -40,10 +40,10 @@ impl OverlayFlags {
         Ok(())
     }
 
-    /// The overlay of a sequence of an [applied](Self::applied) model. Adapters take turns.
-    pub fn of_sequence(&self, engine: &Engine, sequence: usize) -> Result<Overlay> {
+    /// The adaptation of a sequence of an [applied](Self::applied) model. Adapters take turns.
+    pub fn of_sequence(&self, engine: &Engine, sequence: usize) -> Result<Adaptation> {
         let adapter = self.lora.iter().cycle().nth(sequence);
-        Ok(engine.overlay(None, adapter.map(|lora| lora.name.as_str()))?)
+        Ok(engine.adaptation(None, adapter.map(|lora| lora.name.as_str()))?)
     }
 
     pub fn is_empty(&self) -> bool {
