@@ -2,19 +2,25 @@
 
 #![no_main]
 
-use quantmill_text::reply::{Call, CallStyle, Dialect, Part, Splitter};
+use quantmill_text::reply::{CallStyle, Dialect, ReplyEvent, Splitter};
+
+/// A function's name and its arguments.
+type Call = (String, String);
 
 /// The reasoning, the content and the calls of a text that comes in pieces of `size` characters.
 fn split(mut splitter: Splitter, text: &[char], size: usize) -> (String, String, Vec<Call>) {
-    let pieces = text.chunks(size).map(String::from_iter);
-    let mut parts: Vec<_> = pieces.flat_map(|piece| splitter.push(&piece)).collect();
-    parts.extend(splitter.finish());
-    let (mut reasoning, mut content, mut calls) = (String::new(), String::new(), vec![]);
-    for part in parts {
-        match part {
-            Part::Reasoning(text) => reasoning += &text,
-            Part::Content(text) => content += &text,
-            Part::Call(call) => calls.push(call),
+    let mut events = vec![];
+    text.chunks(size).for_each(|piece| events.extend(splitter.push(&String::from_iter(piece))));
+    events.extend(splitter.finish());
+    let (mut reasoning, mut content) = (String::new(), String::new());
+    let mut calls: Vec<Call> = vec![];
+    for event in events {
+        match event {
+            ReplyEvent::Reasoning(text) => reasoning += &text,
+            ReplyEvent::Content(text) => content += &text,
+            ReplyEvent::CallStart(name) => calls.push((name, String::new())),
+            ReplyEvent::CallArguments(text) => calls.last_mut().unwrap().1 += &text,
+            ReplyEvent::End(_) => panic!("only the decoder ends a reply"),
         }
     }
     (reasoning, content, calls)
@@ -31,7 +37,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
     let (_, content, calls) = whole;
     assert!(thinking.is_some() || !calls.is_empty() || content == text, "text was lost");
-    for Call { name, arguments } in calls {
+    for (name, arguments) in calls {
         let json = serde_json::from_str::<&serde_json::value::RawValue>(&arguments);
         assert!(!name.is_empty() && arguments.starts_with('{') && json.is_ok());
     }

@@ -3,9 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{Adaptation, Engine};
+use quantmill_engine::{Adaptation, Engine, EngineBuilder};
 use quantmill_files::ModelFiles;
-use quantmill_models::Blueprint;
 
 use crate::hub::{self, Need};
 use crate::{Common, WrongUsage};
@@ -21,17 +20,17 @@ pub struct AdaptationFlags {
 }
 
 impl AdaptationFlags {
-    /// The base model with every skill and adapter beside it, for requests to choose from.
-    pub fn resident(&self, common: &Common, files: &ModelFiles) -> Result<Blueprint> {
-        let mut blueprint = common.blueprint(files, None)?;
-        self.skill.iter().try_for_each(|id| blueprint.add_skill(files, id))?;
-        self.with_adapters(blueprint)
+    /// A builder for the base model with every skill and adapter, for requests to choose from.
+    pub fn builder_with_all(&self, common: &Common, files: ModelFiles) -> Result<EngineBuilder> {
+        let mut builder = common.builder(files, None)?;
+        self.skill.iter().try_for_each(|id| builder.add_skill(id))?;
+        self.add_adapters(builder)
     }
 
-    /// The model with its one skill in place of the tensors that this replaces, and the adapters.
-    pub fn applied(&self, common: &Common, files: &ModelFiles) -> Result<Blueprint> {
+    /// A builder for a command that takes one skill, which replaces the base model's tensors.
+    pub fn builder(&self, common: &Common, files: ModelFiles) -> Result<EngineBuilder> {
         ensure!(self.skill.len() <= 1, WrongUsage("this command takes one --skill".into()));
-        self.with_adapters(common.blueprint(files, self.skill.first().map(String::as_str))?)
+        self.add_adapters(common.builder(files, self.skill.first().map(String::as_str))?)
     }
 
     /// For a command that has one sequence, which can have one adapter.
@@ -40,7 +39,8 @@ impl AdaptationFlags {
         Ok(())
     }
 
-    /// The adaptation of a sequence of an [applied](Self::applied) model. Adapters take turns.
+    /// The adapter of a sequence, in an engine from [`Self::builder`]. Sequences get the adapters
+    /// round-robin.
     pub fn of_sequence(&self, engine: &Engine, sequence: usize) -> Result<Adaptation> {
         let adapter = self.lora.iter().cycle().nth(sequence);
         Ok(engine.adaptation(None, adapter.map(|lora| lora.name.as_str()))?)
@@ -50,11 +50,11 @@ impl AdaptationFlags {
         self.skill.is_empty() && self.lora.is_empty()
     }
 
-    fn with_adapters(&self, mut blueprint: Blueprint) -> Result<Blueprint> {
+    fn add_adapters(&self, mut builder: EngineBuilder) -> Result<EngineBuilder> {
         for Lora { name, source, scale } in &self.lora {
-            blueprint.add_adapter(name, &hub::resolve(source, Need::Adapter)?, *scale)?;
+            builder.add_adapter(name, &hub::resolve(source, Need::Adapter)?, *scale)?;
         }
-        Ok(blueprint)
+        Ok(builder)
     }
 }
 

@@ -1,13 +1,13 @@
-//! Finds a model, budgets it, and loads it on a device that has room.
+//! Finds a model, chooses a device that has room for it, and shows the progress of loading.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use quantmill_engine::{Bytes, EngineConfig};
+use quantmill_engine::{BuiltEngine, Bytes, EngineBuilder, EngineConfig, LoadProgress, Precision};
 use quantmill_files::{Checkpoint, ModelFiles};
-use quantmill_graph::{Device, Precision};
-use quantmill_models::{Blueprint, LoadedModel, Recipe};
+use quantmill_graph::Device;
+use quantmill_models::Recipe;
 use quantmill_text::Tokenizer;
 
 use crate::Common;
@@ -55,47 +55,54 @@ pub fn tokenizer(files: &ModelFiles) -> Result<Tokenizer> {
 }
 
 fn with_warnings(tokenizer: Tokenizer) -> Tokenizer {
-    tokenizer.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    print_warnings(tokenizer.warnings());
     tokenizer
 }
 
+fn print_warnings(warnings: &[String]) {
+    warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+}
+
 impl Common {
-    /// The model as it is to be loaded.
-    pub fn blueprint(&self, files: &ModelFiles, skill: Option<&str>) -> Result<Blueprint> {
-        let mut blueprint = Blueprint::read(files, skill)?;
-        let misfits = blueprint.set_formats(self.load.quant);
-        for warning in files.warning().into_iter().chain(misfits.as_deref()) {
-            note(format_args!("warning: {warning}"));
-        }
-        Ok(blueprint)
+    /// A builder that follows `--quant` and `--memory`. Its warnings are printed here.
+    pub fn builder(&self, files: ModelFiles, base_skill: Option<&str>) -> Result<EngineBuilder> {
+        let mut builder = EngineBuilder::new(files, self.load.quant, base_skill)?;
+        builder.memory_limit = self.load.memory;
+        print_warnings(&builder.warnings);
+        Ok(builder)
     }
 
-    /// A device that has room for the model with any one of `configs`.
+    /// Builds an engine on the device that `--device` selects.
+    pub fn build(&self, builder: &EngineBuilder, config: EngineConfig) -> Result<BuiltEngine> {
+        let device = self.device_for(builder, &[config])?;
+        Ok(builder.build(&config, device, show_progress(builder))?)
+    }
+
+    /// Opens a device that has room for each of `configs`, one at a time.
     pub fn device_for(
         &self,
-        blueprint: &Blueprint,
+        builder: &EngineBuilder,
         configs: &[EngineConfig],
     ) -> Result<Arc<dyn Device>> {
-        configs.iter().try_for_each(|config| config.check(&blueprint.architecture))?;
+        configs.iter().try_for_each(|config| config.check(&builder.blueprint.architecture))?;
         self.device.open(|device| {
-            Ok(configs.iter().try_for_each(|config| {
-                config.admit(blueprint, device, self.load.memory).map(drop)
-            })?)
+            Ok(configs.iter().try_for_each(|config| builder.check_fits(config, device))?)
         })
     }
 }
 
-pub fn load(blueprint: &Blueprint, device: Arc<dyn Device>) -> Result<LoadedModel> {
-    let (start, total) = (Instant::now(), Bytes(blueprint.weight_bytes()));
-    let (progress, mut done) = (Progress::new(), 0);
-    let model = blueprint.load(device, |bytes| {
-        done += bytes;
-        progress.set(format_args!("loading {} of {total}", Bytes(done)));
-    })?;
-    drop(progress);
-    let (architecture, seconds) = (blueprint.architecture.name, start.elapsed().as_secs_f64());
-    note(format_args!("loaded {total} of {architecture} weights in {seconds:.1} s"));
-    Ok(model)
+/// Shows how much of the weights has been loaded, and then how long that took.
+pub fn show_progress(builder: &EngineBuilder) -> impl FnMut(LoadProgress) {
+    let (start, total) = (Instant::now(), Bytes(builder.blueprint.weight_bytes()));
+    let (architecture, line) = (builder.blueprint.architecture.name, Progress::new());
+    move |progress| match progress {
+        LoadProgress::Loading(done) => line.set(format_args!("loading {done} of {total}")),
+        LoadProgress::Done => {
+            line.set("");
+            let seconds = start.elapsed().as_secs_f64();
+            note(format_args!("loaded {total} of {architecture} weights in {seconds:.1} s"));
+        }
+    }
 }
 
 fn precision(name: &str) -> Result<Precision, &'static str> {

@@ -1,19 +1,23 @@
 use crate::{Bytes, MemoryEstimate};
 
-/// The result of planning or running requests.
+/// The result of loading a model or running requests.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Why a config or a request cannot be done.
+/// Why an engine cannot be built, or a request cannot be run.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages document the variants")]
 pub enum Error {
     #[error(transparent)]
+    Files(#[from] quantmill_files::Error),
+    #[error(transparent)]
+    Tokenizer(#[from] quantmill_text::Error),
+    #[error(transparent)]
     Model(#[from] quantmill_models::Error),
     #[error(transparent)]
     Graph(#[from] quantmill_graph::Error),
-    #[error("the model needs {budget}, but {device} has {available} {why}")]
-    DoesNotFit { budget: MemoryEstimate, device: String, available: Bytes, why: &'static str },
+    #[error("the model needs {needed}, but {device} has {available} {why}")]
+    DoesNotFit { needed: MemoryEstimate, device: String, available: Bytes, why: &'static str },
     #[error("a context of {asked} tokens is more than the {most} that the model was made for")]
     ContextTooLong { asked: usize, most: usize },
     #[error("the prompt has {tokens} tokens, but the context holds {context}")]

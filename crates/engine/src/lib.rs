@@ -1,13 +1,15 @@
-//! Runs requests on a resident model. Internal to quantmill: use the `quantmill` crate.
+//! Loads a model and runs requests on it. Internal to quantmill: use the `quantmill` crate.
 //!
-//! A [`EngineConfig`] says how much there is to do, and gives a [`MemoryEstimate`] before anything is loaded. The
-//! [`Scheduler`] turns requests into batches and knows nothing of devices; an [`Engine`] joins it
-//! to the compiled programs of a model and its skills.
+//! An [`EngineBuilder`] turns a model's files and an [`EngineConfig`] into an [`Engine`], after
+//! checking that it fits in memory. The [`Scheduler`] turns requests into batches and manages the
+//! pages of the KV cache, without knowing about devices. The engine runs those batches on the
+//! model's compiled programs.
 
 #![forbid(unsafe_code)]
 
-mod answer;
-mod budget;
+mod builder;
+mod completion;
+mod config;
 mod engine;
 mod error;
 pub mod images;
@@ -18,17 +20,19 @@ mod probe;
 mod request;
 mod scheduler;
 mod scope;
-mod stop;
 mod task;
 
-pub use answer::{Answer, Question, Record};
-pub use budget::{Bytes, EngineConfig, MemoryEstimate};
+pub use builder::{BuiltEngine, EngineBuilder, LoadProgress};
+pub use completion::{Completion, CompletionRequest, CompletionStats};
+pub use config::{Bytes, EngineConfig, MemoryEstimate};
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use perplexity::Perplexity;
+pub use quantmill_graph::{Precision, Sampling};
+pub use quantmill_models::Head;
+pub use quantmill_text::reply::Finish;
 pub use request::{
-    Adaptation, Event, Finish, GenerationConfig, LogitProcessing, Request, RequestId, RequestKind,
+    Adaptation, Event, GenerationConfig, LogitProcessing, Request, RequestId, RequestKind,
 };
 pub use scheduler::{Scheduler, SchedulerStats};
 pub use scope::CacheScope;
-pub use stop::StopStrings;

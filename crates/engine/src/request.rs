@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use quantmill_graph::Sampling;
 
-use crate::{CacheScope, Error, Result};
+use crate::{CacheScope, Error, Finish, Result};
 
 /// Names a request for as long as its scheduler lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -149,20 +149,6 @@ impl LogitProcessing {
     pub(crate) fn penalises(&self) -> bool {
         self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
     }
-}
-
-/// Why a request is over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Finish {
-    /// The model wrote one of its end tokens.
-    EndToken,
-    /// The text reached a stop string.
-    StopString,
-    /// It has as many tokens as were asked for.
-    MaxTokens,
-    /// The context has no room for another token.
-    ContextFull,
 }
 
 /// The result of one output row.

@@ -4,11 +4,9 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use quantmill_engine::{
-    self as engine, Engine, EngineConfig, GenerationConfig, LogitProcessing, Question,
+    Completion, CompletionRequest, Engine, EngineBuilder, EngineConfig, GenerationConfig, Head,
+    LogitProcessing, Sampling,
 };
-use quantmill_files::ModelFiles;
-use quantmill_graph::Sampling;
-use quantmill_models::{Blueprint, Head, Recipe};
 use quantmill_text::{Chat, Tokenizer};
 
 use crate::{Device, Error, ErrorKind, Finish, Format, Precision, Result};
@@ -151,23 +149,18 @@ impl Model {
         path: impl AsRef<Path>,
         options: &ModelOptions,
     ) -> Result<Self> {
-        let files = ModelFiles::open(path.as_ref()).map_err(Error::of_model)?;
-        let mut blueprint = Blueprint::read(&files, None)?;
-        let tokenizer = Tokenizer::of(&files).map_err(Error::of_model)?;
-        let mut warnings = tokenizer.warnings().to_vec();
-        warnings.extend(files.warning().map(String::from));
-        warnings.extend(blueprint.set_formats(options.quantise.map(Recipe::from)));
-        options.skills.iter().try_for_each(|id| blueprint.add_skill(&files, id))?;
+        let mut builder = EngineBuilder::open(path.as_ref(), options.quantise.map(Into::into))?;
+        builder.memory_limit = options.memory;
+        let tokenizer = builder.tokenizer()?;
+        let warnings = [tokenizer.warnings(), &builder.warnings].concat();
+        options.skills.iter().try_for_each(|id| builder.add_skill(id))?;
         for Adapter { name, path, scale } in &options.adapters {
-            blueprint.add_adapter(name, path, *scale)?;
+            builder.add_adapter(name, path, *scale)?;
         }
-
-        let context = options
-            .context
-            .unwrap_or(blueprint.architecture.context.min(EngineConfig::DEFAULT_CONTEXT));
+        let context =
+            options.context.unwrap_or(builder.context_up_to(EngineConfig::DEFAULT_CONTEXT));
         let config = EngineConfig::new(Head::Sample, options.precision, context);
-        config.admit(&blueprint, device.0.as_ref(), options.memory)?;
-        let engine = Engine::new(&blueprint.load(device.0.clone(), |_| {})?, &config)?;
+        let engine = builder.build(&config, device.0.clone(), |_| {})?.engine;
         Ok(Self { engine, tokenizer, warnings })
     }
 
@@ -188,20 +181,20 @@ impl Model {
         let template = self.tokenizer.template().map_err(Error::of_model)?;
         let prompt = self.tokenizer.encode_chat(&template, &chat);
         let prompt = prompt.map_err(|error| Error::new(ErrorKind::Input, error))?;
-        self.answer(prompt.ids, true, options)
+        self.generate(prompt.ids, true, options)
     }
 
     /// Continues a text. Spellings of control tokens within it become those tokens.
     pub fn complete(&mut self, text: &str, options: &GenerateOptions) -> Result<Answer<'_>> {
         let prompt =
             self.tokenizer.encode(text).map_err(|error| Error::new(ErrorKind::Input, error))?;
-        self.answer(prompt, false, options)
+        self.generate(prompt, false, options)
     }
 
-    fn answer(
+    fn generate(
         &mut self,
         prompt: Vec<u32>,
-        chat: bool,
+        is_chat: bool,
         options: &GenerateOptions,
     ) -> Result<Answer<'_>> {
         let GenerateOptions { max_tokens, temperature, top_k, top_p, min_p, seed, .. } = *options;
@@ -214,8 +207,9 @@ impl Model {
         };
         let adaptation =
             self.engine.adaptation(options.skill.as_deref(), options.adapter.as_deref())?;
-        let question = Question { prompt, chat, generation, adaptation, stop: &options.stop };
-        Ok(Answer(engine::Answer::new(&mut self.engine, &self.tokenizer, question)?))
+        let request =
+            CompletionRequest { prompt, is_chat, generation, adaptation, stop: &options.stop };
+        Ok(Answer(Completion::new(&mut self.engine, &self.tokenizer, request)?))
     }
 }
 
@@ -227,17 +221,17 @@ impl fmt::Debug for Model {
 
 /// An answer's text, piece by piece as it is computed. No piece splits a character. Dropping it
 /// cancels the rest.
-pub struct Answer<'a>(engine::Answer<'a>);
+pub struct Answer<'a>(Completion<'a>);
 
 impl Answer<'_> {
     /// The tokens so far, an end token included.
     pub fn ids(&self) -> &[u32] {
-        &self.0.record.ids
+        &self.0.stats.ids
     }
 
     /// Why it is over, once it is.
     pub fn finish(&self) -> Option<Finish> {
-        self.0.record.finish
+        self.0.stats.finish
     }
 }
 

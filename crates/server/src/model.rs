@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use axum::http::StatusCode;
 use quantmill_engine::{Adaptation, Engine};
-use quantmill_text::reply::{Form, Grammars, Guide};
+use quantmill_text::reply::{Form, Grammars, Guide, MarkerTokens};
 use quantmill_text::{Template, Tokenizer};
 
 use crate::error::{Error, Result};
@@ -17,8 +17,8 @@ pub struct Model {
     pub tokenizer: Tokenizer,
     /// Without one it only continues texts.
     pub template: Option<Template>,
-    /// What a request's `model` can name. The first is the default.
-    pub names: Vec<(String, Adaptation)>,
+    /// What requests call the base model. Skills and adapters go by their own names.
+    pub name: String,
 }
 
 /// A model but for its engine, which belongs to the worker's thread.
@@ -28,20 +28,27 @@ pub struct Served {
     pub names: Vec<(String, Adaptation)>,
     pub context: usize,
     pub vocabulary: usize,
-    /// The control tokens that mark reasoning and calls, with their spellings.
-    marks: Vec<(u32, &'static str)>,
+    pub markers: MarkerTokens,
     /// Made on first use, since that takes a second.
     grammars: OnceLock<Result<Grammars>>,
 }
 
 impl Model {
+    /// Every name that a request's `model` field may have, with what it selects. The first is the
+    /// default.
+    pub fn names(&self) -> Vec<(String, Adaptation)> {
+        let base = (self.name.clone(), Adaptation::BASE);
+        [base].into_iter().chain(self.engine.adaptations()).collect()
+    }
+
     pub(crate) fn divide(self) -> (Engine, Served) {
-        let Self { engine, tokenizer, template, names } = self;
-        let marks = template.iter().flat_map(|template| template.dialect().marks());
-        let marks = marks.filter_map(|mark| Some((tokenizer.control_token(mark)?, mark))).collect();
+        let names = self.names();
+        let Self { engine, tokenizer, template, .. } = self;
+        let markers = template.as_ref().map(|template| MarkerTokens::new(&tokenizer, template));
+        let markers = markers.unwrap_or_default();
         let (context, vocabulary) = (engine.limits().context, engine.vocabulary());
         let grammars = OnceLock::new();
-        (engine, Served { tokenizer, template, names, context, vocabulary, marks, grammars })
+        (engine, Served { tokenizer, template, names, context, vocabulary, markers, grammars })
     }
 }
 
@@ -58,10 +65,7 @@ impl Served {
 
     /// What a token adds to a reply.
     pub fn bytes(&self, token: u32) -> &[u8] {
-        match self.marks.iter().find(|&&(mark, _)| mark == token) {
-            Some((_, spelling)) => spelling.as_bytes(),
-            None => self.tokenizer.token_bytes(token),
-        }
+        self.markers.token_bytes(&self.tokenizer, token)
     }
 
     pub fn guide(&self, form: &Form) -> Result<Guide> {

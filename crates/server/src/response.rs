@@ -6,13 +6,13 @@ use std::sync::Arc;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use quantmill_text::reply::{Call, Part};
+use quantmill_text::reply::{Finish, ReplyEvent};
 use serde_json::{Map, Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::app::{App, unix_time};
-use crate::choice::{Delta, End};
+use crate::choice::{Delta, Usage};
 use crate::error::{Error, Result, json_response};
 use crate::request::{Endpoint, Layout};
 
@@ -34,10 +34,17 @@ struct Draft {
     content: String,
     calls: Vec<Call>,
     rankings: Vec<Vec<(u32, f32)>>,
-    end: Option<End>,
+    finish: Option<Finish>,
+    usage: Usage,
+    has_call: bool,
     begun: bool,
     calls_written: usize,
     characters_ranked: usize,
+}
+
+struct Call {
+    name: String,
+    arguments: String,
 }
 
 fn random_id(length: usize) -> String {
@@ -87,21 +94,15 @@ impl Responder {
 
     /// Adds the next delta to its draft, and tells which that is, unless every choice is over.
     async fn receive(&mut self) -> Result<Option<usize>> {
-        if self.drafts.iter().all(|draft| draft.end.is_some()) {
+        if self.drafts.iter().all(|draft| draft.finish.is_some()) {
             return Ok(None);
         }
         let delta = self.deltas.recv().await.ok_or_else(|| Error::internal("a choice was lost"))?;
-        let Delta { choice, parts, ranking, end } = delta?;
+        let Delta { choice, events, ranking, usage } = delta?;
         let draft = &mut self.drafts[choice];
-        for part in parts {
-            match part {
-                Part::Reasoning(text) => draft.reasoning += &text,
-                Part::Content(text) => draft.content += &text,
-                Part::Call(call) => draft.calls.push(call),
-            }
-        }
+        events.into_iter().try_for_each(|event| draft.add(event))?;
         draft.rankings.extend((!ranking.is_empty()).then_some(ranking));
-        draft.end = end;
+        draft.usage = usage;
         Ok(Some(choice))
     }
 
@@ -116,10 +117,10 @@ impl Responder {
             json!({ "id": self.id, "object": object, "created": self.created, "model": model });
         envelope["choices"] = choices.into();
         if with_usage {
-            let ends = || self.drafts.iter().filter_map(|draft| draft.end);
-            let tokens: usize = ends().map(|end| end.tokens).sum();
+            let usages = || self.drafts.iter().map(|draft| draft.usage);
+            let tokens: usize = usages().map(|usage| usage.completion_tokens).sum();
             // A prompt counts once, however many choices it has.
-            let cached: usize = ends().step_by(*n).map(|end| end.cached_tokens).sum();
+            let cached: usize = usages().step_by(*n).map(|usage| usage.cached_tokens).sum();
             envelope["usage"] = json!({
                 "prompt_tokens": prompt_tokens,
                 "completion_tokens": tokens,
@@ -142,12 +143,37 @@ impl Responder {
             Endpoint::Chat => draft.chat_logprobs(&self.app, top),
             Endpoint::Completion => draft.completion_logprobs(&self.app, top),
         });
-        let reason = draft.end.map(|end| end.reason);
+        let reason = draft.finish_reason();
         json!({ "index": index, name: body, "logprobs": logprobs, "finish_reason": reason })
     }
 }
 
 impl Draft {
+    fn add(&mut self, event: ReplyEvent) -> Result<()> {
+        match event {
+            ReplyEvent::Reasoning(text) => self.reasoning += &text,
+            ReplyEvent::Content(text) => self.content += &text,
+            ReplyEvent::CallStart(name) => {
+                self.calls.push(Call { name, arguments: String::new() });
+                self.has_call = true;
+            }
+            ReplyEvent::CallArguments(text) => {
+                let unstarted = || Error::internal("arguments came without a tool call");
+                self.calls.last_mut().ok_or_else(unstarted)?.arguments += &text;
+            }
+            ReplyEvent::End(finish) => self.finish = Some(finish),
+        }
+        Ok(())
+    }
+
+    fn finish_reason(&self) -> Option<&'static str> {
+        self.finish.map(|finish| match finish {
+            Finish::MaxTokens | Finish::ContextFull => "length",
+            _ if self.has_call => "tool_calls",
+            _ => "stop",
+        })
+    }
+
     fn message(&mut self, stream: bool) -> Value {
         let mut message = Map::new();
         let mut put = |name: &str, value: Value| message.insert(name.into(), value);

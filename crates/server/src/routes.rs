@@ -72,8 +72,8 @@ async fn complete(
     }
     places.merge(app.take_places(choices.len() - 1)?);
     let (sender, deltas) = mpsc::unbounded_channel();
-    for (index, (request, reading)) in choices.into_iter().enumerate() {
-        let choice = Choice::submit(app.clone(), index, request, reading);
+    for (index, choice) in choices.into_iter().enumerate() {
+        let choice = Choice::submit(app.clone(), index, choice);
         tokio::spawn(choice.run(arrival, sender.clone()));
     }
     drop(sender);

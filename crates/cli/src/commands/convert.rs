@@ -5,7 +5,7 @@ use std::io::BufWriter;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use quantmill_engine::Bytes;
+use quantmill_engine::{Bytes, EngineBuilder};
 use quantmill_files::{Cmf, Metadata, ModelFiles, Value};
 use quantmill_models::{Blueprint, ParameterKind, Parameters, Recipe, Skill, Writing};
 use quantmill_quant::Format;
@@ -77,8 +77,8 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let added = added.collect::<Result<Vec<_>>>()?;
     let destination = Destination::new(out, added.iter().map(|it| &*it.1).chain([&*model]))?;
 
-    let files = ModelFiles::open(&model)?;
-    let (blueprint, tokenizer) = (common.blueprint(&files, None)?, model::tokenizer(&files)?);
+    let EngineBuilder { files, blueprint, .. } = common.builder(ModelFiles::open(&model)?, None)?;
+    let tokenizer = model::tokenizer(&files)?;
     let skills = args.kept_skills(&files, is_cmf)?;
     let source = Source { files, blueprint, tokenizer, recipe, skills };
     destination.write(|file| match is_cmf {

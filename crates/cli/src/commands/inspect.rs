@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{Bytes, EngineConfig, MemoryEstimate};
+use quantmill_engine::{Bytes, EngineBuilder, EngineConfig, MemoryEstimate};
 use quantmill_files::{AutoencoderFiles, Dtype, Entry, ModelFiles};
 use quantmill_graph::{Device, Oracle};
 use quantmill_models::autoencoder::Autoencoder;
@@ -78,16 +78,17 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     // The formats come first, since they are of use even for a model that cannot be run.
     let (table, mut json) = formats(files.entries());
     common.output.text(table)?;
-    let (blueprint, skills) = (common.blueprint(&files, None)?, files.skills());
-    let context =
-        args.ctx.unwrap_or(blueprint.architecture.context.min(EngineConfig::DEFAULT_CONTEXT));
+    let builder = common.builder(files, None)?;
+    let context = args.ctx.unwrap_or(builder.context_up_to(EngineConfig::DEFAULT_CONTEXT));
+    let EngineBuilder { files, blueprint, .. } = builder;
+    let skills = files.skills();
     let config = EngineConfig::new(Head::Sample, common.load.precision, context);
     let mut caps = Oracle::default().caps().clone();
     caps.max_tensor_bytes = usize::MAX;
-    let budget = config.budget(&blueprint, &caps)?;
+    let memory = config.estimate_memory(&blueprint, &caps)?;
 
     let mut lines = describe(&blueprint);
-    lines.push(("memory", format!("{budget} for {context} tokens")));
+    lines.push(("memory", format!("{memory} for {context} tokens")));
     lines.extend((!skills.is_empty()).then(|| ("skills", skills.join(", "))));
     if args.verify {
         verify(&blueprint.parameters)?;
@@ -98,7 +99,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
             if matches!(files, ModelFiles::Cmf(_)) { "all hashes match, and " } else { "" };
         lines.push(("verified", format!("{hashes}all numbers and scales are finite")));
     }
-    extend(&mut json, &blueprint.architecture, context, budget);
+    extend(&mut json, &blueprint.architecture, context, memory);
     json["skills"] = skills.into();
     json["verified"] = args.verify.into();
     print(&lines, json, common)
@@ -167,7 +168,7 @@ fn describe(blueprint: &Blueprint) -> Vec<(&'static str, String)> {
     lines.into_iter().filter_map(|(label, fact)| Some((label, fact?))).collect()
 }
 
-fn extend(json: &mut Value, model: &Architecture, context: usize, budget: MemoryEstimate) {
+fn extend(json: &mut Value, model: &Architecture, context: usize, memory: MemoryEstimate) {
     json["architecture"] = model.name.into();
     json["layers"] = model.layers().into();
     json["hidden"] = model.hidden().into();
@@ -178,9 +179,9 @@ fn extend(json: &mut Value, model: &Architecture, context: usize, budget: Memory
     json["experts_used"] = model.experts().map(|(_, top_k)| top_k).into();
     json["memory"] = json!({
         "context": context,
-        "weights_bytes": budget.weights.0,
-        "cache_bytes": budget.cache.0,
-        "scratch_bytes": budget.scratch.0,
+        "weights_bytes": memory.weights.0,
+        "cache_bytes": memory.kv_cache.0,
+        "scratch_bytes": memory.scratch.0,
     });
 }
 

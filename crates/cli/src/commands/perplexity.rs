@@ -4,8 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{Engine, EngineConfig, Perplexity};
-use quantmill_models::Head;
+use quantmill_engine::{BuiltEngine, EngineConfig, Head, Perplexity};
 use serde_json::json;
 
 use crate::adaptations::AdaptationFlags;
@@ -46,9 +45,8 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     );
     let text = input::file_text(&args.file)?;
     args.adaptations.check_single()?;
-    let files = args.model.open()?;
-    let (blueprint, tokenizer) =
-        (args.adaptations.applied(common, &files)?, model::tokenizer(&files)?);
+    let builder = args.adaptations.builder(common, args.model.open()?)?;
+    let tokenizer = model::tokenizer(&builder.files)?;
     let tokens: Vec<_> =
         tokenizer.bos().into_iter().chain(tokenizer.encode_plain(&text)?).collect();
     let (file, length) = (args.file.display(), tokens.len());
@@ -56,8 +54,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let count = args.chunks.map_or(usize::MAX, NonZeroUsize::get).min(length / context);
 
     let config = EngineConfig::new(Head::LogProb, common.load.precision, context);
-    let decoder = model::load(&blueprint, common.device_for(&blueprint, &[config])?)?;
-    let mut engine = Engine::new(&decoder, &config)?;
+    let BuiltEngine { mut engine, device, .. } = common.build(&builder, config)?;
     let adaptation = args.adaptations.of_sequence(&engine, 0)?;
     let (progress, mut perplexity) = (Progress::new(), Perplexity::default());
     for (done, chunk) in (1..=count).zip(tokens.chunks_exact(context)) {
@@ -69,7 +66,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     drop(progress);
 
     let (value, scored) = (perplexity.value(), perplexity.tokens);
-    let device = &decoder.device().caps().id;
+    let device = &device.caps().id;
     Ok(common.output.result(
         format_args!("perplexity {value:.4} over {scored} tokens ({count} x {context} read)"),
         json!({ "perplexity": value, "tokens": scored, "chunks": count, "device": device }),

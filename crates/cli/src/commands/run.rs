@@ -6,11 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use quantmill_engine::{
-    Answer, Engine, EngineConfig, Error, Finish, GenerationConfig, LogitProcessing, Question,
-    Record,
+    Completion, CompletionRequest, CompletionStats, Engine, EngineBuilder, EngineConfig, Error,
+    Finish, GenerationConfig, Head, LogitProcessing, Sampling,
 };
-use quantmill_graph::Sampling;
-use quantmill_models::{Blueprint, Head};
 use quantmill_text::{Chat, Template, Tokenizer};
 use rustyline::error::ReadlineError;
 use rustyline::history::DefaultHistory;
@@ -104,9 +102,8 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         bail!(WrongUsage(problem.into()));
     }
     args.adaptations.check_single()?;
-    let files = args.model.open()?;
-    let (blueprint, tokenizer) =
-        (args.adaptations.applied(common, &files)?, model::tokenizer(&files)?);
+    let builder = args.adaptations.builder(common, args.model.open()?)?;
+    let tokenizer = model::tokenizer(&builder.files)?;
     let template = (!args.raw).then(|| tokenizer.template()).transpose();
     let template = template.context("cannot chat (--raw continues a text without a template)")?;
     let writer = Writer { args, tokenizer, template, output: common.output };
@@ -114,7 +111,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 
     if args.prompt.is_none() && io::stdin().is_terminal() {
         let room = EngineConfig::DEFAULT_CONTEXT.saturating_add(limit.unwrap_or(0));
-        return writer.converse(&mut start(&blueprint, args, common, 0, room)?);
+        return writer.converse(&mut build_engine(&builder, args, common, 0, room)?);
     }
     let text = args.whole_prompt()?;
     ensure!(
@@ -122,8 +119,8 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         WrongUsage("the prompt is empty; give one with -p".into())
     );
     let prompt = writer.encode(&mut args.new_chat(), &text)?;
-    let mut engine = start(
-        &blueprint,
+    let mut engine = build_engine(
+        &builder,
         args,
         common,
         prompt.len(),
@@ -133,20 +130,19 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 }
 
 /// Loads the model with a context for a prompt of `tokens` and `room` more.
-fn start(
-    model: &Blueprint,
+fn build_engine(
+    builder: &EngineBuilder,
     args: &Args,
     common: &Common,
     tokens: usize,
     room: usize,
 ) -> Result<Engine> {
-    let most = model.architecture.context;
+    let most = builder.blueprint.architecture.context;
     let context = args.ctx.map_or(tokens.saturating_add(room).min(most), NonZeroUsize::get);
     let cure = if tokens < most { "raise --ctx" } else { "that is too long for this model" };
     ensure!(tokens <= context, "{}; {cure}", Error::PromptTooLong { tokens, context });
     let config = EngineConfig::new(Head::Sample, common.load.precision, context);
-    let decoder = model::load(model, common.device_for(model, &[config])?)?;
-    Ok(Engine::new(&decoder, &config)?)
+    Ok(common.build(builder, config)?.engine)
 }
 
 /// Turns messages into prompts, and prints their answers.
@@ -221,17 +217,17 @@ impl Writer<'_> {
             end_tokens: self.tokenizer.end_tokens().into(),
             processing: LogitProcessing::default(),
         };
-        let question = Question {
+        let request = CompletionRequest {
             prompt,
-            chat: !args.raw,
+            is_chat: !args.raw,
             generation,
             adaptation: args.adaptations.of_sequence(engine, 0)?,
             stop: &args.stop,
         };
-        let mut answer = Answer::new(engine, &self.tokenizer, question)?;
+        let mut completion = Completion::new(engine, &self.tokenizer, request)?;
         let (mut text, mut shown) = (String::new(), 0);
-        while answer.record.finish.is_none() && !ctrl_c.is_some_and(Catch::has_caught) {
-            text += &answer.step()?;
+        while completion.stats.finish.is_none() && !ctrl_c.is_some_and(Catch::has_caught) {
+            text += &completion.step()?;
             // A carriage return waits for what follows it, which decides how it is shown.
             let settled = text.strip_suffix('\r').unwrap_or(&text).len();
             self.output.piece(&text[shown..settled])?;
@@ -239,25 +235,25 @@ impl Writer<'_> {
         }
         self.output.piece(&text[shown..])?;
 
-        let record = &answer.record;
-        let [prompt_rate, rate] = rates(record);
-        let finish_reason = match record.finish {
+        let stats = &completion.stats;
+        let [prompt_rate, rate] = rates(stats);
+        let finish_reason = match stats.finish {
             Some(Finish::MaxTokens | Finish::ContextFull) => "length",
             Some(_) => "stop",
             None => "interrupted",
         };
         let json = json!({
             "text": text,
-            "ids": record.ids,
+            "ids": stats.ids,
             "finish_reason": finish_reason,
             "seed": seed,
-            "prompt_tokens": record.prompt_tokens,
-            "cached_tokens": record.reused_tokens,
+            "prompt_tokens": stats.prompt_tokens,
+            "cached_tokens": stats.cached_tokens,
             "prompt_tokens_per_s": prompt_rate,
             "tokens_per_s": rate,
         });
         self.output.result("", json)?;
-        summarise(record);
+        summarise(stats);
         Ok(text)
     }
 }
@@ -275,26 +271,26 @@ fn read_line(history: &mut DefaultHistory) -> rustyline::Result<String> {
 
 /// Tokens a second, of the prompt and of the answer. The answer's first token comes with the
 /// prompt.
-fn rates(record: &Record) -> [Option<f64>; 2] {
-    let read = (record.prompt_tokens - record.reused_tokens, record.prompt_time);
-    let written = (record.ids.len().saturating_sub(1), record.generation_time);
+fn rates(stats: &CompletionStats) -> [Option<f64>; 2] {
+    let read = (stats.prompt_tokens - stats.cached_tokens, stats.prefill_time);
+    let written = (stats.ids.len().saturating_sub(1), stats.decode_time);
     // With no token, Ctrl-C came before the prompt had been read.
     let rate = |(tokens, time): (usize, Duration)| {
-        (tokens > 0 && !record.ids.is_empty()).then(|| tokens as f64 / time.as_secs_f64())
+        (tokens > 0 && !stats.ids.is_empty()).then(|| tokens as f64 / time.as_secs_f64())
     };
     [read, written].map(rate)
 }
 
-fn summarise(record: &Record) {
-    let (read, written) = (record.prompt_tokens, record.ids.len());
-    if record.finish == Some(Finish::ContextFull) {
+fn summarise(stats: &CompletionStats) {
+    let (read, written) = (stats.prompt_tokens, stats.ids.len());
+    if stats.finish == Some(Finish::ContextFull) {
         note("the answer was cut short because the context is full; --ctx sets its size");
     }
-    let cached = match record.reused_tokens {
+    let cached = match stats.cached_tokens {
         0 => String::new(),
         reused => format!(" ({reused} cached)"),
     };
-    let [reading, writing] = rates(record)
+    let [reading, writing] = rates(stats)
         .map(|rate| rate.map(|rate| format!(" at {rate:.1} tok/s")).unwrap_or_default());
     note(format_args!("prompt: {read} tokens{cached}{reading}; answer: {written} tokens{writing}"));
 }

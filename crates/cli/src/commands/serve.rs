@@ -6,9 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use quantmill_engine::{Adaptation, Engine, EngineConfig};
-use quantmill_graph::{Device, PAGE_TOKENS};
-use quantmill_models::{Blueprint, Head};
+use quantmill_engine::{BuiltEngine, EngineConfig, Head};
 use quantmill_server::{Model, Settings};
 use quantmill_text::{Template, Tokenizer};
 use serde_json::json;
@@ -20,9 +18,6 @@ use crate::output::note;
 use crate::{Common, WrongUsage, environment};
 
 const DEFAULT_CONTEXT: usize = 8192;
-
-/// The size of the cache, in contexts, on a device that does not tell how much memory it has.
-const BLIND_CONTEXTS: usize = 4;
 
 /// Well within the minute after which proxies commonly give up.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -84,7 +79,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     if api_keys.is_empty() && !address.ip().is_loopback() {
         note("warning: whoever can reach this address can use the model; see --api-key");
     }
-    let names: Vec<_> = model.names.iter().map(|(name, _)| &**name).collect();
+    let names: Vec<_> = model.names().into_iter().map(|(name, _)| name).collect();
     let url = format!("http://{address}");
     common.output.result(
         format_args!("serving {} at {url} (the API is under /v1)", names.join(", ")),
@@ -132,42 +127,38 @@ impl Args {
     }
 
     fn load(&self, common: &Common) -> Result<Model> {
-        let files = self.model.open()?;
-        let (blueprint, tokenizer) =
-            (self.adaptations.resident(common, &files)?, model::tokenizer(&files)?);
+        let builder = self.adaptations.builder_with_all(common, self.model.open()?)?;
+        let tokenizer = model::tokenizer(&builder.files)?;
         let template = self.template(&tokenizer)?;
-        let usual = DEFAULT_CONTEXT.min(blueprint.architecture.context);
-        let context = self.ctx.map_or(usual, NonZeroUsize::get);
-        let cache_tokens = self.cache_tokens.unwrap_or(context);
+        let context = self.ctx.map_or(builder.context_up_to(DEFAULT_CONTEXT), NonZeroUsize::get);
         ensure!(
-            cache_tokens >= context,
+            self.cache_tokens.is_none_or(|tokens| tokens >= context),
             WrongUsage(format!("--cache-tokens must be at least the context, {context}"))
         );
-        let mut config = EngineConfig::new(Head::SampleProcessed, common.load.precision, context);
-        (config.sequences, config.cache_tokens) = (self.parallel.get(), Some(cache_tokens));
-        let device = common.device_for(&blueprint, &[config])?;
-        if self.cache_tokens.is_none() {
-            config = with_usual_cache(config, &blueprint, device.as_ref(), common.load.memory);
-        }
-        let (budget, on_cpu) = (config.budget(&blueprint, device.caps())?, is_cpu(device.as_ref()));
-
-        let mut engine = Engine::new(&model::load(&blueprint, device)?, &config)?;
-        let (name, adaptations) = (self.name(), Vec::from_iter(engine.adaptations()));
+        let config = EngineConfig {
+            sequences: self.parallel.get(),
+            cache_tokens: self.cache_tokens,
+            ..EngineConfig::new(Head::SampleProcessed, common.load.precision, context)
+        };
+        let BuiltEngine { mut engine, device, memory, kv_cache_tokens } =
+            common.build(&builder, config)?;
+        let name = self.name();
         ensure!(
-            adaptations.iter().all(|(other, _)| *other != name),
-            WrongUsage(format!("the model and a skill or adapter are both called {name}; see --name"))
+            engine.adaptations().all(|(other, _)| other != name),
+            WrongUsage(format!(
+                "the model and a skill or adapter are both called {name}; see --name"
+            ))
         );
-        let names = [vec![(name, Adaptation::BASE)], adaptations].concat();
-        let tokens = engine.scheduler().stats().pages * PAGE_TOKENS;
         note(format_args!(
-            "{} answers at once, of {context} tokens each, share a cache of {tokens} tokens ({})",
-            config.sequences, budget.cache
+            "{} completions at once, of {context} tokens each, share a KV cache of \
+             {kv_cache_tokens} tokens ({})",
+            config.sequences, memory.kv_cache
         ));
-        if !on_cpu {
+        if device.caps().id != "cpu" {
             note("preparing kernels");
             engine.warm_up()?;
         }
-        Ok(Model { engine, tokenizer, template, names })
+        Ok(Model { engine, tokenizer, template, name })
     }
 
     fn template(&self, tokenizer: &Tokenizer) -> Result<Option<Template>> {
@@ -191,26 +182,5 @@ impl Args {
         let own = if path.is_file() { path.file_stem() } else { path.file_name() };
         let own = own.filter(|_| path.exists()).map(|name| name.to_string_lossy().into());
         self.name.clone().or(own).unwrap_or_else(|| given.clone())
-    }
-}
-
-fn is_cpu(device: &dyn Device) -> bool {
-    device.caps().id == "cpu"
-}
-
-/// Leaves a tenth of a GPU's memory free, and half of the computer's own.
-fn with_usual_cache(
-    config: EngineConfig,
-    model: &Blueprint,
-    device: &dyn Device,
-    limit: Option<usize>,
-) -> EngineConfig {
-    let share = |free: usize| if is_cpu(device) { free / 2 } else { free / 10 * 9 };
-    match limit.or(device.free_memory().or(device.caps().memory_bytes).map(share)) {
-        Some(bytes) => config.filling(model, device, bytes),
-        None => {
-            let few = EngineConfig { sequences: config.sequences.min(BLIND_CONTEXTS), ..config };
-            EngineConfig { sequences: config.sequences, ..few.filling(model, device, usize::MAX) }
-        }
     }
 }

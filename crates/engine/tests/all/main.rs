@@ -1,4 +1,3 @@
 //! The parts of the engine that need no device. The `quantmill` crate tests it with models.
 
 mod scheduler;
-mod stop;

@@ -7,11 +7,9 @@ mod tools;
 
 use std::collections::BTreeMap;
 
-use quantmill_engine::{
-    CacheScope, GenerationConfig, LogitProcessing, Request, RequestKind, StopStrings,
-};
+use quantmill_engine::{CacheScope, GenerationConfig, LogitProcessing, Request, RequestKind};
 use quantmill_graph::{Sampling, TOP_LOG_PROBS_WIDTH};
-use quantmill_text::reply::{Form, Guide, Splitter};
+use quantmill_text::reply::{Form, Guide, ReplyDecoder};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -35,16 +33,14 @@ pub enum Endpoint {
 
 /// A request that has passed every check.
 pub struct Prepared {
-    pub choices: Vec<(Request, Reading)>,
+    pub choices: Vec<ChoiceRequest>,
     pub layout: Layout,
 }
 
-/// How the tokens of each choice are read.
-#[derive(Clone)]
-pub struct Reading {
-    pub endpoint: Endpoint,
-    pub splitter: Splitter,
-    pub stop: StopStrings,
+/// One choice: the request for the engine, and what decodes and constrains its tokens.
+pub struct ChoiceRequest {
+    pub request: Request,
+    pub decoder: ReplyDecoder,
     pub guide: Option<Guide>,
 }
 
@@ -136,9 +132,12 @@ pub fn prepare(
         prompts: prompts.len(),
         prompt_tokens: prompts.iter().map(Vec::len).sum(),
     };
-    let reading = Reading { endpoint, splitter: form.splitter(), stop, guide };
-    let readings = std::iter::repeat_n(reading, requests.len());
-    Ok(Prepared { choices: requests.into_iter().zip(readings).collect(), layout })
+    let decoder = ReplyDecoder::new(endpoint == Endpoint::Chat, &stop)
+        .with_splitter(form.splitter(), served.markers.clone());
+    // `repeat_n` moves its last copy, which saves a deep clone of the grammar's state.
+    let copies = std::iter::repeat_n((decoder, guide), requests.len());
+    let choice = |(request, (decoder, guide))| ChoiceRequest { request, decoder, guide };
+    Ok(Prepared { choices: requests.into_iter().zip(copies).map(choice).collect(), layout })
 }
 
 /// The answer of `/tokenize`.
@@ -219,7 +218,7 @@ fn logprobs(fields: &mut Fields, endpoint: Endpoint) -> Result<Option<usize>> {
     }
 }
 
-fn stop(fields: &mut Fields) -> Result<StopStrings> {
+fn stop(fields: &mut Fields) -> Result<Vec<String>> {
     let strings = match fields.take("stop")? {
         None => vec![],
         Some(Stop::One(string)) => vec![string],
@@ -229,5 +228,5 @@ fn stop(fields: &mut Fields) -> Result<StopStrings> {
         let limit = format!("the limit is {MAX_STOPS} strings of {MAX_STOP_BYTES} bytes");
         return Err(Error::in_field("stop", limit));
     }
-    Ok(StopStrings::new(&strings))
+    Ok(strings)
 }

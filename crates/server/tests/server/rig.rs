@@ -9,10 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use quantmill_cpu::Cpu;
-use quantmill_engine::{Adaptation, Engine, EngineConfig};
-use quantmill_files::ModelFiles;
-use quantmill_graph::Precision;
-use quantmill_models::{Blueprint, Head};
+use quantmill_engine::{EngineBuilder, EngineConfig, Head, Precision};
 use quantmill_server::{Model, Settings};
 use quantmill_text::{Template, Tokenizer};
 use serde_json::{Value, json};
@@ -98,22 +95,15 @@ impl Rig {
         change(&mut plan);
         let Plan { weights, config, settings, tokenizer, template, adapters } = plan;
 
-        let files = ModelFiles::open(&fixture().with_file_name(weights)).unwrap();
-        let mut blueprint = Blueprint::read(&files, None).unwrap();
-        blueprint.architecture.context = CONTEXT;
+        let mut builder = EngineBuilder::open(&fixture().with_file_name(weights), None).unwrap();
+        builder.blueprint.architecture.context = CONTEXT;
         for (name, folder, scale) in adapters {
-            blueprint
-                .add_adapter(name, &fixture().join("../adapters").join(folder), scale)
-                .unwrap();
+            builder.add_adapter(name, &fixture().join("../adapters").join(folder), scale).unwrap();
         }
         let hand = Hand::default();
         let device = Arc::new(Puppet(Cpu::new(NonZeroUsize::new(1)).unwrap(), hand.clone()));
-        let engine = Engine::new(&blueprint.load(device, |_| {}).unwrap(), &config).unwrap();
-        let names = [("tiny/llama".into(), Adaptation::BASE)]
-            .into_iter()
-            .chain(engine.adaptations())
-            .collect();
-        let model = Model { engine, tokenizer, template, names };
+        let engine = builder.build(&config, device, |_| {}).unwrap().engine;
+        let model = Model { engine, tokenizer, template, name: "tiny/llama".into() };
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, (signal, mut signals)) =

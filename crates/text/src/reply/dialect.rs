@@ -85,7 +85,7 @@ impl Dialect {
     }
 
     /// Its marks that may be control tokens, which otherwise add nothing to a text.
-    pub fn marks(self) -> Vec<&'static str> {
+    pub fn markers(self) -> Vec<&'static str> {
         let calls = match self.call_style() {
             CallStyle::Llama3 => vec![],
             style @ CallStyle::Hermes => vec![style.opening(), CallStyle::HERMES_END],

@@ -3,30 +3,12 @@
 //! It reads one character at a time, so where the text is cut cannot matter. Only white space next
 //! to a mark is dropped: a call that is malformed or cut short comes out as the text that it was.
 
+use std::vec::Drain;
+
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{CallStyle, Thinking};
-
-/// A piece of a reply.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Part {
-    /// Some of its reasoning.
-    Reasoning(String),
-    /// Some of its text.
-    Content(String),
-    /// A whole call.
-    Call(Call),
-}
-
-/// A call of a tool.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Call {
-    /// The function's.
-    pub name: String,
-    /// A JSON object, as the model wrote it.
-    pub arguments: String,
-}
+use super::{CallStyle, ReplyEvent, Thinking};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -40,7 +22,7 @@ enum State {
     Called,
 }
 
-/// Text goes in, in pieces of any size, and [`Part`]s come out.
+/// Text goes in, in pieces of any size, and [`ReplyEvent`]s come out.
 #[derive(Clone, Debug)]
 pub struct Splitter {
     thinking: Option<Thinking>,
@@ -53,7 +35,7 @@ pub struct Splitter {
     /// Whether only white space has come since the last mark.
     after_mark: bool,
     has_content: bool,
-    parts: Vec<Part>,
+    events: Vec<ReplyEvent>,
 }
 
 impl Splitter {
@@ -66,19 +48,25 @@ impl Splitter {
             None => State::Content,
         };
         let (space, held, after_mark) = (String::new(), String::new(), state == State::Reasoning);
-        Self { thinking, calls, state, space, held, after_mark, has_content: false, parts: vec![] }
+        Self { thinking, calls, state, space, held, after_mark, has_content: false, events: vec![] }
     }
 
-    /// Takes more text, and returns the parts that are now certain.
-    pub fn push(&mut self, text: &str) -> Vec<Part> {
-        text.chars().for_each(|char| self.read(char));
-        std::mem::take(&mut self.parts)
+    /// Takes more text, and returns the events that are now certain.
+    pub fn push(&mut self, text: &str) -> Drain<'_, ReplyEvent> {
+        if self.state == State::Content && self.awaited().is_none() && !self.after_mark {
+            // No mark can follow, so the rest of the reply is content.
+            self.held += text;
+            self.release();
+        } else {
+            text.chars().for_each(|char| self.read(char));
+        }
+        self.events.drain(..)
     }
 
     /// Ends the reply, and returns what was held back.
-    pub fn finish(&mut self) -> Vec<Part> {
+    pub fn finish(&mut self) -> Drain<'_, ReplyEvent> {
         self.release();
-        std::mem::take(&mut self.parts)
+        self.events.drain(..)
     }
 
     /// The mark that would end the present state.
@@ -149,7 +137,10 @@ impl Splitter {
         if !before_json && nesting.goes_on_after(char) {
             self.state = State::Call(nesting);
         } else if let Some(calls) = parse(style, &self.held) {
-            self.parts.extend(calls.into_iter().map(Part::Call));
+            for Call { name, arguments } in calls {
+                self.events.push(ReplyEvent::CallStart(name));
+                self.events.push(ReplyEvent::CallArguments(arguments));
+            }
             self.enter(State::Called);
         } else {
             self.state = State::Content;
@@ -159,18 +150,21 @@ impl Splitter {
 
     /// Gives out all that is held, as text.
     fn release(&mut self) {
-        let text = std::mem::take(&mut self.space) + self.held.drain(..).as_str();
+        let pieces = [self.space.as_str(), self.held.as_str()];
         let reasoning = self.state == State::Reasoning;
         self.after_mark = false;
         self.has_content |= !reasoning;
-        match (self.parts.last_mut(), reasoning) {
-            _ if text.is_empty() => {}
-            (Some(Part::Reasoning(last)), true) | (Some(Part::Content(last)), false) => {
-                *last += &text;
+        match (self.events.last_mut(), reasoning) {
+            _ if pieces == ["", ""] => {}
+            (Some(ReplyEvent::Reasoning(last)), true)
+            | (Some(ReplyEvent::Content(last)), false) => {
+                last.extend(pieces);
             }
-            (_, true) => self.parts.push(Part::Reasoning(text)),
-            (_, false) => self.parts.push(Part::Content(text)),
+            (_, true) => self.events.push(ReplyEvent::Reasoning(pieces.concat())),
+            (_, false) => self.events.push(ReplyEvent::Content(pieces.concat())),
         }
+        self.space.clear();
+        self.held.clear();
     }
 }
 
@@ -196,6 +190,11 @@ impl Nesting {
         }
         self.depth > 0
     }
+}
+
+struct Call {
+    name: String,
+    arguments: String,
 }
 
 #[derive(Deserialize)]

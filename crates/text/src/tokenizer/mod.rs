@@ -159,7 +159,7 @@ impl Tokenizer {
     }
 
     /// The same for the first token of a text, less the space that SentencePiece puts before one.
-    pub fn answer_bytes(&self, id: u32) -> &[u8] {
+    pub fn first_token_bytes(&self, id: u32) -> &[u8] {
         let bytes = self.token_bytes(id);
         bytes.strip_prefix(b" ").filter(|_| self.spelling.leading_space).unwrap_or(bytes)
     }
@@ -167,7 +167,7 @@ impl Tokenizer {
     /// The whole text that `ids` encode.
     pub fn decode(&self, ids: &[u32]) -> String {
         let mut visible = ids.iter().filter(|&&id| !self.token_bytes(id).is_empty());
-        let mut bytes = visible.next().map_or(vec![], |&id| self.answer_bytes(id).to_vec());
+        let mut bytes = visible.next().map_or(vec![], |&id| self.first_token_bytes(id).to_vec());
         bytes.extend(visible.flat_map(|&id| self.token_bytes(id)));
         String::from_utf8_lossy(&bytes).into_owned()
     }

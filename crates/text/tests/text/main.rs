@@ -3,6 +3,7 @@
 mod folders;
 mod grammars;
 mod replies;
+mod stops;
 mod templates;
 mod tokenizers;
 mod vocabularies;

@@ -2,7 +2,7 @@
 
 use quantmill_text::Chat;
 use quantmill_text::reply::CallStyle::{self, Hermes, Llama3, MistralList, MistralNamed};
-use quantmill_text::reply::{Dialect, Part, Splitter, Thinking};
+use quantmill_text::reply::{Dialect, ReplyEvent, Splitter, Thinking};
 use serde_json::json;
 
 pub fn thinking(prompt: &str) -> Option<Thinking> {
@@ -11,14 +11,17 @@ pub fn thinking(prompt: &str) -> Option<Thinking> {
 
 /// The reasoning, the content, and each call as `name(arguments)`.
 pub fn split<'a>(mut splitter: Splitter, pieces: impl IntoIterator<Item = &'a str>) -> [String; 3] {
-    let mut parts: Vec<_> = pieces.into_iter().flat_map(|piece| splitter.push(piece)).collect();
-    parts.extend(splitter.finish());
+    let mut events = vec![];
+    pieces.into_iter().for_each(|piece| events.extend(splitter.push(piece)));
+    events.extend(splitter.finish());
     let [mut reasoning, mut content, mut calls] = [const { String::new() }; 3];
-    for part in parts {
-        match part {
-            Part::Reasoning(text) => reasoning += &text,
-            Part::Content(text) => content += &text,
-            Part::Call(call) => calls += &format!("{}({})", call.name, call.arguments),
+    for event in events {
+        match event {
+            ReplyEvent::Reasoning(text) => reasoning += &text,
+            ReplyEvent::Content(text) => content += &text,
+            ReplyEvent::CallStart(name) => calls += &name,
+            ReplyEvent::CallArguments(arguments) => calls += &format!("({arguments})"),
+            ReplyEvent::End(_) => panic!("only the decoder ends a reply"),
         }
     }
     [reasoning, content, calls]

@@ -1,7 +1,8 @@
 //! A vocabulary of single characters, as GGUF metadata and as a folder.
 
 use quantmill_files::{Metadata, Value};
-use quantmill_text::{Chat, Template, Tokenizer, Utf8Stream};
+use quantmill_text::reply::Utf8Stream;
+use quantmill_text::{Chat, Template, Tokenizer};
 use serde_json::json;
 
 const CONTROLS: [&str; 4] = ["<s>", "</s>", "<|im_end|>", "<|stop|>"];

@@ -16,11 +16,11 @@ use crate::{Common, model};
 const SAMPLED_STEPS: usize = 8;
 
 pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
-    let blueprint = args.adaptations.applied(common, &args.model.open()?)?;
+    let builder = args.adaptations.builder(common, args.model.open()?)?;
     let configs: Vec<_> = tests.iter().map(|test| test.config(common.load.precision)).collect();
-    let device = common.device_for(&blueprint, &configs)?;
+    let device = common.device_for(&builder, &configs)?;
     let free_at_start = device.free_memory();
-    let model = model::load(&blueprint, device)?;
+    let model = builder.load_weights(device, model::show_progress(&builder))?;
     let mut bench = Bench { model, free_at_start, rng: fastrand::Rng::with_seed(1) };
     common.output.text("test               tok/s  spread     GB/s  TFLOP/s  peak MiB")?;
     for (&test, config) in tests.iter().zip(&configs) {

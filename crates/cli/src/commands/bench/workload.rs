@@ -46,12 +46,11 @@ impl Workload {
         (tokens > 0 && sequences > 0).then_some(Self { generates, tokens, sequences, depth })
     }
 
+    /// The KV cache holds every sequence in full, so that a test never times a preemption.
     pub fn config(self, precision: Precision) -> EngineConfig {
         let context = self.depth + self.tokens + usize::from(self.generates);
-        EngineConfig {
-            sequences: self.sequences,
-            ..EngineConfig::new(Head::Sample, precision, context)
-        }
+        let config = EngineConfig::new(Head::Sample, precision, context);
+        EngineConfig { sequences: self.sequences, ..config }.with_cache_tokens(usize::MAX)
     }
 
     pub fn token_count(self) -> usize {

@@ -1,47 +1,53 @@
-//! Sizes a config, and holds it against a device's memory before anything is loaded.
+//! The sizes of an engine, and the device memory that they need.
 
 use std::fmt;
 
-use quantmill_graph::{Attention, Caps, Device, KvCache, Limits, PAGE_TOKENS, Precision, Rows};
+use quantmill_graph::{Attention, Caps, KvCache, Limits, Precision, Rows};
 use quantmill_models::{Architecture, Blueprint, Head};
 
 use crate::{Error, Result, pages};
 
-/// Rows of logits in one step while scoring. A row can be half a megabyte.
+/// The most rows of logits in one step while scoring. A row can take half a megabyte.
 const SCORED_ROWS: usize = 256;
 
-/// How much an engine must be able to do.
+/// What an engine computes, and how large its batches and its KV cache are.
 #[derive(Clone, Copy, Debug)]
 pub struct EngineConfig {
-    /// What it computes for an output row.
+    /// What is computed for each output row: a sampled token, a log-probability or all logits.
     pub head: Head,
-    /// The arithmetic.
+    /// The precision of the arithmetic.
     pub precision: Precision,
-    /// Sequences that run at once.
+    /// The most sequences that run at once.
     pub sequences: usize,
-    /// Positions in each.
+    /// The most tokens in a sequence.
     pub context: usize,
-    /// The most tokens in one step, if that is to be fewer than suits the device.
+    /// The token budget of a step. The default is the one that suits the device.
     pub step_tokens: Option<usize>,
-    /// The tokens in the cache, if that is to be fewer than every sequence's whole context. It has
-    /// room for one context in any case.
+    /// The capacity of the KV cache, which is clamped to between one context and a context for
+    /// every sequence. The default is the latter, which [`crate::EngineBuilder::build`] lowers to
+    /// what fits in memory.
     pub cache_tokens: Option<usize>,
 }
 
 impl EngineConfig {
-    /// The most sequences that can run at once.
+    /// The upper limit of [`Self::sequences`].
     pub const MAX_SEQUENCES: usize = 4096;
 
-    /// The context for a user who has chosen none. A model's whole context can take more memory
-    /// than its weights.
+    /// The context if the user has chosen none. The KV cache of a model's maximum context can be
+    /// larger than its weights.
     pub const DEFAULT_CONTEXT: usize = 4096;
 
-    /// One sequence.
+    /// An engine that runs one sequence at a time.
     pub fn new(head: Head, precision: Precision, context: usize) -> Self {
         Self { head, precision, sequences: 1, context, step_tokens: None, cache_tokens: None }
     }
 
-    /// Checks what does not depend on a device.
+    /// The same engine with a KV cache of this many tokens.
+    pub fn with_cache_tokens(self, tokens: usize) -> Self {
+        Self { cache_tokens: Some(tokens), ..self }
+    }
+
+    /// Makes the checks that do not depend on a device.
     pub fn check(&self, architecture: &Architecture) -> Result<()> {
         if self.context > architecture.context {
             return Err(Error::ContextTooLong { asked: self.context, most: architecture.context });
@@ -55,7 +61,7 @@ impl EngineConfig {
         Ok(())
     }
 
-    /// The largest step, in which no value outgrows a tensor of the device.
+    /// The limits of a batch, lowered so that no activation exceeds the device's largest tensor.
     pub fn limits(&self, architecture: &Architecture, caps: &Caps) -> Result<Limits> {
         self.check(architecture)?;
         let Self { sequences, context, .. } = *self;
@@ -71,8 +77,8 @@ impl EngineConfig {
         Ok(Limits { tokens, sequences, outputs, images: 0, context })
     }
 
-    /// The memory that it takes on a device like this.
-    pub fn budget(&self, blueprint: &Blueprint, caps: &Caps) -> Result<MemoryEstimate> {
+    /// The memory that such an engine needs on a device with these capabilities.
+    pub fn estimate_memory(&self, blueprint: &Blueprint, caps: &Caps) -> Result<MemoryEstimate> {
         let architecture = &blueprint.architecture;
         let limits = self.limits(architecture, caps)?;
         let pages = pages::counts(limits, architecture.body().state_groups(), self.cache_tokens);
@@ -87,71 +93,34 @@ impl EngineConfig {
         let scratch = architecture.program(self.head)?.scratch_bytes(limits)?;
         Ok(MemoryEstimate {
             weights: Bytes(blueprint.weight_bytes()),
-            cache: Bytes(tensors().fold(0, usize::saturating_add).saturating_mul(2)),
+            kv_cache: Bytes(tensors().fold(0, usize::saturating_add).saturating_mul(2)),
             scratch: Bytes(scratch.saturating_mul(blueprint.variants().len())),
         })
     }
-
-    /// Its budget, if that is within the device's free memory and within `allowed`.
-    pub fn admit(
-        &self,
-        blueprint: &Blueprint,
-        device: &dyn Device,
-        allowed: Option<usize>,
-    ) -> Result<MemoryEstimate> {
-        let caps = device.caps();
-        let budget = self.budget(blueprint, caps)?;
-        let bounds = [
-            (allowed, "under the memory limit"),
-            (device.free_memory(), "free"),
-            (caps.memory_bytes, "in all"),
-        ];
-        for (bound, why) in bounds {
-            if let Some(available) = bound.map(Bytes).filter(|&bound| bound < budget.total()) {
-                return Err(Error::DoesNotFit { budget, device: caps.id.clone(), available, why });
-            }
-        }
-        Ok(budget)
-    }
-
-    /// The same config with the largest cache that [`EngineConfig::admit`] allows, or else with the smallest.
-    pub fn filling(self, blueprint: &Blueprint, device: &dyn Device, allowed: usize) -> Self {
-        let with = |pages: usize| Self { cache_tokens: Some(pages * PAGE_TOKENS), ..self };
-        let mut fits = self.context.div_ceil(PAGE_TOKENS);
-        let mut too_many = fits.saturating_mul(self.sequences).saturating_add(1);
-        while fits + 1 < too_many {
-            let middle = fits.midpoint(too_many);
-            match with(middle).admit(blueprint, device, Some(allowed)) {
-                Ok(_) => fits = middle,
-                Err(_) => too_many = middle,
-            }
-        }
-        with(fits)
-    }
 }
 
-/// The device memory of a config.
+/// The device memory that an engine needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryEstimate {
-    /// Of the model.
+    /// For the model, its skills and its adapters.
     pub weights: Bytes,
-    /// Of keys and values.
-    pub cache: Bytes,
-    /// Of the values within a step; an estimate.
+    /// For the KV cache.
+    pub kv_cache: Bytes,
+    /// For the activations of a step. This one is approximate.
     pub scratch: Bytes,
 }
 
 impl MemoryEstimate {
-    /// All three.
+    /// The sum of all three.
     pub fn total(self) -> Bytes {
-        Bytes(self.weights.0.saturating_add(self.cache.0).saturating_add(self.scratch.0))
+        Bytes(self.weights.0.saturating_add(self.kv_cache.0).saturating_add(self.scratch.0))
     }
 }
 
 impl fmt::Display for MemoryEstimate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { weights, cache, scratch } = self;
-        write!(f, "{} (weights {weights}, cache {cache}, scratch {scratch})", self.total())
+        let Self { weights, kv_cache, scratch } = self;
+        write!(f, "{} (weights {weights}, cache {kv_cache}, scratch {scratch})", self.total())
     }
 }
 

@@ -1,4 +1,6 @@
-//! Bytes in, whole characters out.
+//! Streaming UTF-8 decoding, since a token may end in the middle of a character.
+
+use std::borrow::Cow;
 
 /// Holds back the start of a character until its end arrives. Its pieces join up to
 /// [`String::from_utf8_lossy`] of all the bytes, however those were divided.
@@ -9,12 +11,17 @@ pub struct Utf8Stream {
 
 impl Utf8Stream {
     /// Takes more bytes, and returns the characters that they complete.
-    pub fn push(&mut self, bytes: &[u8]) -> String {
+    pub fn push<'a>(&mut self, bytes: &'a [u8]) -> Cow<'a, str> {
+        if self.unfinished.is_empty()
+            && let Ok(text) = str::from_utf8(bytes)
+        {
+            return text.into();
+        }
         self.unfinished.extend(bytes);
         let last = self.unfinished.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_go_on = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
         let ready = self.unfinished.len() - if may_go_on { last.len() } else { 0 };
-        String::from_utf8_lossy(self.unfinished.drain(..ready).as_slice()).into_owned()
+        String::from_utf8_lossy(self.unfinished.drain(..ready).as_slice()).into_owned().into()
     }
 
     /// Ends the text. A character that was cut short becomes U+FFFD.

@@ -20,6 +20,11 @@ impl StopStrings {
         Self { strings, ..Self::default() }
     }
 
+    /// Whether there are no stop strings, so that all text passes through.
+    pub fn is_empty(&self) -> bool {
+        self.strings.is_empty()
+    }
+
     /// Takes more text, and returns what is now known to come before any stop string. The first
     /// string to be complete counts, so the result does not depend on how the text is cut.
     pub fn push(&mut self, text: &str) -> String {

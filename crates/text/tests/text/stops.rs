@@ -1,4 +1,6 @@
-use quantmill_engine::StopStrings;
+//! Stop strings are found wherever their text is cut.
+
+use quantmill_text::reply::StopStrings;
 
 fn stops(strings: &[&str]) -> StopStrings {
     StopStrings::new(&strings.iter().map(|&string| string.into()).collect::<Vec<_>>())

@@ -1,0 +1,175 @@
+//! The one way from a model's files to a ready engine.
+//!
+//! Nothing is loaded until the whole model has been validated and is known to fit on the device.
+//! The size of the KV cache, where the caller leaves it open, is decided here too.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use quantmill_files::ModelFiles;
+use quantmill_graph::{Device, PAGE_TOKENS};
+use quantmill_models::{Blueprint, LoadedModel, Recipe};
+use quantmill_text::Tokenizer;
+
+use crate::{Bytes, Engine, EngineConfig, Error, MemoryEstimate, Result};
+
+/// On a device that does not report its memory, the KV cache holds at most this many contexts.
+const CONTEXTS_IF_MEMORY_IS_UNKNOWN: usize = 4;
+
+/// A validated model that is still in its files, with the skills and adapters to load beside it.
+pub struct EngineBuilder {
+    /// The model's files.
+    pub files: ModelFiles,
+    /// Its architecture and tensors.
+    pub blueprint: Blueprint,
+    /// The most device memory to use, in bytes.
+    pub memory_limit: Option<usize>,
+    /// What the user should be told about the files and the quantisation.
+    pub warnings: Vec<String>,
+}
+
+/// An engine that is ready for requests, and what it was given.
+pub struct BuiltEngine {
+    /// The engine.
+    pub engine: Engine,
+    /// The device that it runs on.
+    pub device: Arc<dyn Device>,
+    /// The memory that it takes there.
+    pub memory: MemoryEstimate,
+    /// The capacity of its KV cache.
+    pub kv_cache_tokens: usize,
+}
+
+/// How far the loading of weights has come.
+#[derive(Clone, Copy, Debug)]
+pub enum LoadProgress {
+    /// This much is on the device so far.
+    Loading(Bytes),
+    /// All weights are on the device.
+    Done,
+}
+
+impl EngineBuilder {
+    /// Opens a GGUF or CMF file, a checkpoint folder or a safetensors file. The weights are
+    /// quantised to `recipe` while they are loaded.
+    pub fn open(path: &Path, recipe: Option<Recipe>) -> Result<Self> {
+        Self::new(ModelFiles::open(path)?, recipe, None)
+    }
+
+    /// Like [`Self::open`], for files that are open already. The tensors of `base_skill` replace
+    /// those of the base model, which are then never loaded.
+    pub fn new(
+        files: ModelFiles,
+        recipe: Option<Recipe>,
+        base_skill: Option<&str>,
+    ) -> Result<Self> {
+        let mut blueprint = Blueprint::read(&files, base_skill)?;
+        let mut warnings = Vec::from_iter(files.warning().map(String::from));
+        warnings.extend(blueprint.set_formats(recipe));
+        Ok(Self { files, blueprint, memory_limit: None, warnings })
+    }
+
+    /// Adds a skill of the model's own files, for requests to choose by `id`.
+    pub fn add_skill(&mut self, id: &str) -> Result<()> {
+        Ok(self.blueprint.add_skill(&self.files, id)?)
+    }
+
+    /// Adds a LoRA adapter, for requests to choose by `name`.
+    pub fn add_adapter(&mut self, name: &str, path: &Path, scale: f32) -> Result<()> {
+        Ok(self.blueprint.add_adapter(name, path, scale)?)
+    }
+
+    /// Reads the model's tokenizer.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Ok(Tokenizer::of(&self.files)?)
+    }
+
+    /// `tokens`, or the model's maximum context if that is less.
+    pub fn context_up_to(&self, tokens: usize) -> usize {
+        tokens.min(self.blueprint.architecture.context)
+    }
+
+    /// Checks that [`Self::build`] would find enough memory on `device`.
+    pub fn check_fits(&self, config: &EngineConfig, device: &dyn Device) -> Result<()> {
+        let smallest = config.with_cache_tokens(config.cache_tokens.unwrap_or(config.context));
+        self.estimate_within(&smallest, device, self.memory_limit).map(drop)
+    }
+
+    /// Checks the memory, sizes the KV cache, loads the weights and compiles the model.
+    pub fn build(
+        &self,
+        config: &EngineConfig,
+        device: Arc<dyn Device>,
+        progress: impl FnMut(LoadProgress),
+    ) -> Result<BuiltEngine> {
+        self.check_fits(config, device.as_ref())?;
+        let tokens = config.cache_tokens.unwrap_or_else(|| self.size_kv_cache(config, &*device));
+        let config = config.with_cache_tokens(tokens);
+        let memory = config.estimate_memory(&self.blueprint, device.caps())?;
+        let mut engine = Engine::new(&self.load_weights(device.clone(), progress)?, &config)?;
+        let kv_cache_tokens = engine.scheduler().stats().pages * PAGE_TOKENS;
+        Ok(BuiltEngine { engine, device, memory, kv_cache_tokens })
+    }
+
+    /// Loads the weights alone, for a caller that builds several engines over them in turn with
+    /// [`Engine::new`]. It should call [`Self::check_fits`] for each of them first.
+    pub fn load_weights(
+        &self,
+        device: Arc<dyn Device>,
+        mut progress: impl FnMut(LoadProgress),
+    ) -> Result<LoadedModel> {
+        let mut loaded = 0;
+        let model = self.blueprint.load(device, |bytes| {
+            loaded += bytes;
+            progress(LoadProgress::Loading(Bytes(loaded)));
+        })?;
+        progress(LoadProgress::Done);
+        Ok(model)
+    }
+
+    /// The most tokens of KV cache that fit, from one context up to a context for every sequence.
+    /// Without a memory limit, a tenth of a GPU's free memory is left alone, and half of the host's.
+    fn size_kv_cache(&self, config: &EngineConfig, device: &dyn Device) -> usize {
+        let usable = |free: usize| if device.caps().id == "cpu" { free / 2 } else { free / 10 * 9 };
+        let free = || device.free_memory().or(device.caps().memory_bytes);
+        let limit = self.memory_limit.or_else(|| free().map(usable));
+        let contexts = match limit {
+            Some(_) => config.sequences,
+            None => config.sequences.min(CONTEXTS_IF_MEMORY_IS_UNKNOWN),
+        };
+        // A binary search over page counts.
+        let mut fits = config.context.div_ceil(PAGE_TOKENS);
+        let mut too_many = fits.saturating_mul(contexts).saturating_add(1);
+        while fits + 1 < too_many {
+            let middle = fits.midpoint(too_many);
+            let candidate = config.with_cache_tokens(middle * PAGE_TOKENS);
+            match self.estimate_within(&candidate, device, limit) {
+                Ok(_) => fits = middle,
+                Err(_) => too_many = middle,
+            }
+        }
+        fits * PAGE_TOKENS
+    }
+
+    /// The memory that `config` needs, or an error if that exceeds `limit` or the device's memory.
+    fn estimate_within(
+        &self,
+        config: &EngineConfig,
+        device: &dyn Device,
+        limit: Option<usize>,
+    ) -> Result<MemoryEstimate> {
+        let caps = device.caps();
+        let needed = config.estimate_memory(&self.blueprint, caps)?;
+        let bounds = [
+            (limit, "under the memory limit"),
+            (device.free_memory(), "free"),
+            (caps.memory_bytes, "in all"),
+        ];
+        for (bound, why) in bounds {
+            if let Some(available) = bound.map(Bytes).filter(|&bound| bound < needed.total()) {
+                return Err(Error::DoesNotFit { needed, device: caps.id.clone(), available, why });
+            }
+        }
+        Ok(needed)
+    }
+}

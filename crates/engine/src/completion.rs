@@ -1,0 +1,120 @@
+//! Drives an engine for a single request, and streams its text.
+
+use std::time::{Duration, Instant};
+
+use quantmill_text::Tokenizer;
+use quantmill_text::reply::{ReplyDecoder, ReplyEvent};
+
+use crate::{
+    Adaptation, Engine, Error, Event, Finish, GenerationConfig, Request, RequestId, RequestKind,
+    Result,
+};
+
+/// A prompt, and how to complete it.
+#[derive(Clone, Debug)]
+pub struct CompletionRequest<'a> {
+    /// The prompt's tokens.
+    pub prompt: Vec<u32>,
+    /// Whether the completion is a chat message, rather than a continuation of the prompt's text.
+    pub is_chat: bool,
+    /// How tokens are sampled.
+    pub generation: GenerationConfig,
+    /// The skill and the adapter to use.
+    pub adaptation: Adaptation,
+    /// The completion ends before the first of these strings.
+    pub stop: &'a [String],
+}
+
+/// An iterator over pieces of text, which are never empty and never split a character. It must be
+/// the engine's only request. Dropping it cancels the request.
+pub struct Completion<'a> {
+    engine: &'a mut Engine,
+    tokenizer: &'a Tokenizer,
+    request: RequestId,
+    decoder: ReplyDecoder,
+    /// Its tokens and timings so far.
+    pub stats: CompletionStats,
+}
+
+/// The tokens and timings of a completion.
+#[derive(Clone, Debug, Default)]
+pub struct CompletionStats {
+    /// The length of the prompt.
+    pub prompt_tokens: usize,
+    /// How many of the prompt's tokens were found in the prefix cache.
+    pub cached_tokens: usize,
+    /// Every token that was sampled, an end token included.
+    pub ids: Vec<u32>,
+    /// Why the completion ended, once it has.
+    pub finish: Option<Finish>,
+    /// The time of the steps up to the first token.
+    pub prefill_time: Duration,
+    /// The time of the steps after the first token.
+    pub decode_time: Duration,
+}
+
+impl<'a> Completion<'a> {
+    /// Submits the request. Nothing is computed until the first piece is asked for.
+    pub fn new(
+        engine: &'a mut Engine,
+        tokenizer: &'a Tokenizer,
+        request: CompletionRequest,
+    ) -> Result<Self> {
+        let CompletionRequest { prompt, is_chat, generation, adaptation, stop } = request;
+        let stats = CompletionStats { prompt_tokens: prompt.len(), ..CompletionStats::default() };
+        let request =
+            engine.submit(Request::new(prompt, RequestKind::Generate(generation), adaptation))?;
+        Ok(Self { engine, tokenizer, request, decoder: ReplyDecoder::new(is_chat, stop), stats })
+    }
+
+    /// Runs one step, and returns the text that it adds, which may be empty. Unlike `next`, this
+    /// returns between the chunks of a long prefill.
+    pub fn step(&mut self) -> Result<String> {
+        let (stats, start) = (&mut self.stats, Instant::now());
+        let event = self.engine.step()?.first().copied();
+        let phase =
+            if stats.ids.is_empty() { &mut stats.prefill_time } else { &mut stats.decode_time };
+        *phase += start.elapsed();
+        let Some(Event { token, finish, failed, cached_tokens, .. }) = event else {
+            return Ok(String::new());
+        };
+        if failed {
+            return Err(Error::NotFinite);
+        }
+        stats.cached_tokens = cached_tokens;
+        stats.ids.push(token);
+
+        let (mut events, mut text) = (vec![], String::new());
+        self.decoder.push(self.tokenizer, token, finish, &mut events);
+        // This decoder has no splitter, so its only events are content and the end.
+        for event in events {
+            if let ReplyEvent::Content(content) = event {
+                text += &content;
+            } else if let ReplyEvent::End(finish) = event {
+                stats.finish = Some(finish);
+                self.engine.scheduler().cancel(self.request);
+            }
+        }
+        Ok(text)
+    }
+}
+
+impl Iterator for Completion<'_> {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while !self.engine.scheduler().is_idle() {
+            match self.step() {
+                Ok(text) if text.is_empty() => {}
+                piece => return Some(piece),
+            }
+        }
+        None
+    }
+}
+
+impl Drop for Completion<'_> {
+    fn drop(&mut self) {
+        self.engine.scheduler().cancel(self.request);
+    }
+}
