@@ -34,7 +34,7 @@ pub struct Args {
     time: bool,
     /// Cases to run at once [default: one for each core]
     #[arg(short, long, value_name = "N")]
-    configs: Option<NonZeroUsize>,
+    jobs: Option<NonZeroUsize>,
 }
 
 /// How one family of kernels did on one case.
@@ -63,29 +63,23 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         WrongUsage(format!("no case has `{}` in its name", args.filters.join("` or `")))
     );
     let device = common.device.open_without_fallback()?;
-    let configs =
-        args.configs.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+    let jobs = args.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
 
     let failures =
-        if cases.is_empty() { 0 } else { conform(&device, &cases, configs, common.output)? };
+        if cases.is_empty() { 0 } else { conform(&device, &cases, jobs, common.output)? };
     if !timed.is_empty() {
-        timing::report(device.as_ref(), &timed, common.load.precision, configs, common.output)?;
+        timing::report(device.as_ref(), &timed, common.load.precision, jobs, common.output)?;
     }
     ensure!(failures == 0, "{failures} checks failed on {}", device.caps().id);
     Ok(())
 }
 
 /// Runs the cases on every path of the device, and returns how many failed.
-fn conform(
-    device: &Arc<dyn Device>,
-    cases: &[Case],
-    configs: usize,
-    output: Output,
-) -> Result<usize> {
+fn conform(device: &Arc<dyn Device>, cases: &[Case], jobs: usize, output: Output) -> Result<usize> {
     let mut paths = device.fallback_paths()?;
     paths.insert(0, Arc::clone(device));
     let (start, progress, done) = (Instant::now(), Progress::new(), AtomicUsize::new(0));
-    let outcomes = parallel::map(cases, configs, |case| {
+    let outcomes = parallel::map(cases, jobs, |case| {
         let outcomes = on_each_path(case, &paths);
         let done = done.fetch_add(1, Ordering::Relaxed) + 1;
         progress.set(format_args!("{done} of {} cases", cases.len()));

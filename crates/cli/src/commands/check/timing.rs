@@ -54,7 +54,7 @@ pub fn report(
     device: &dyn Device,
     formats: &[Format],
     precision: Precision,
-    configs: usize,
+    jobs: usize,
     output: Output,
 ) -> Result<()> {
     let id = &device.caps().id;
@@ -67,9 +67,8 @@ pub fn report(
 
     output.text(format_args!("\n{shape} weights, GB/s at 1, 8 and 32 tokens, TFLOP/s beyond"))?;
     output.text("format           1         8        32       512      2048")?;
-    for group in formats.chunks(at_once.clamp(1, configs)) {
-        let prepared =
-            parallel::map(group, configs, |&format| rig.prepare(device, format, precision));
+    for group in formats.chunks(at_once.clamp(1, jobs)) {
+        let prepared = parallel::map(group, jobs, |&format| rig.prepare(device, format, precision));
         let mut prepared = prepared.into_iter().collect::<Result<Vec<_>>>()?;
         // A GPU slows its clocks while it waits for the preparation.
         prepared[0][0].seconds_a_product(1, WARM_UP_SECONDS)?;
