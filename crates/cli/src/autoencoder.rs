@@ -6,9 +6,8 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use quantmill_engine::Bytes;
 use quantmill_engine::images::Runner;
-use quantmill_files::AutoencoderFiles;
 use quantmill_graph::Device;
-use quantmill_models::autoencoder::{Autoencoder, Direction};
+use quantmill_models::autoencoder::{Autoencoder, AutoencoderFiles, Direction};
 
 use crate::hub::{self, Need};
 use crate::{Common, WrongUsage};

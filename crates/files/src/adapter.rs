@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::checkpoint::{self, Checkpoint};
+use crate::checkpoint::{Checkpoint, safetensors_entries};
 use crate::{Entry, Gguf, Metadata, ModelFiles, Problem, Result, read_json};
 
 pub const PEFT_CONFIG: &str = "adapter_config.json";
@@ -39,7 +39,7 @@ impl AdapterFiles {
             return Err(Problem::NotAnAdapter.at(path));
         }
         let settings = AdapterSettings::Peft(read_json(&config)?);
-        Ok(Self { settings, entries: checkpoint::entries(path, "adapter_model")? })
+        Ok(Self { settings, entries: safetensors_entries(path, "adapter_model")? })
     }
 
     fn open_gguf(path: &Path) -> Result<Self> {

@@ -26,7 +26,7 @@ impl Checkpoint {
     /// Opens a folder, or one of its safetensors files with that file's fellow shards.
     pub fn open(path: &Path) -> Result<Self> {
         let folder = Self::folder_of(path);
-        let entries = entries(path, "model")?;
+        let entries = safetensors_entries(path, "model")?;
         let config = folder.join("config.json");
         if !config.exists() {
             let is_adapter = folder.join(PEFT_CONFIG).exists();
@@ -60,7 +60,7 @@ impl Checkpoint {
 }
 
 /// The tensors of a file and its fellow shards, or of the files in a folder that are named `stem`.
-pub fn entries(path: &Path, stem: &str) -> Result<Vec<Entry>> {
+pub fn safetensors_entries(path: &Path, stem: &str) -> Result<Vec<Entry>> {
     let mut entries = vec![];
     for file in if path.is_dir() { files_in(path, stem)? } else { fellow_shards(path)? } {
         entries.extend(Safetensors::open(&file)?.entries);

@@ -1,11 +1,13 @@
 //! A tensor as its file lists it.
 
 use std::collections::HashSet;
+use std::path::Path;
 use std::{fmt, io};
 
 use quantmill_quant::{Format, Shape};
 
 use crate::mapping::Span;
+use crate::text::parse_json;
 use crate::{Error, Problem, Result, Stored};
 
 /// The type of a tensor's elements.
@@ -56,6 +58,11 @@ impl Entry {
         let values = Stored::whole(self)?.read()?.decode();
         self.span.release();
         Ok(values)
+    }
+
+    /// Its bytes, parsed as JSON. `path` is its file, for the error.
+    pub fn parse_json(&self, path: &Path) -> Result<serde_json::Value> {
+        parse_json(self.bytes(), &self.name).map_err(|problem| problem.at(path))
     }
 
     pub(crate) fn format(&self) -> Result<Format> {

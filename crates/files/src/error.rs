@@ -69,8 +69,6 @@ pub enum Problem {
     Damaged(String),
     #[error("these shards are missing; fetch them into its folder: {}", .0.join(", "))]
     MissingShards(Vec<String>),
-    #[error("this holds no image autoencoder: it has no `encoder.conv_in` or `decoder.conv_in`")]
-    NoAutoencoder,
     #[error("this folder lacks {0}")]
     Lacks(&'static str),
 }

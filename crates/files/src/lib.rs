@@ -4,7 +4,6 @@
 //! containers, not models: what a tensor's name means is up to its model's family.
 
 mod adapter;
-mod autoencoder;
 mod checkpoint;
 mod cmf;
 mod entry;
@@ -22,8 +21,7 @@ mod text;
 use std::path::Path;
 
 pub use adapter::{AdapterFiles, AdapterSettings};
-pub use autoencoder::AutoencoderFiles;
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{Checkpoint, safetensors_entries};
 pub use cmf::{Cmf, write_cmf};
 pub use entry::{Dtype, Entry, Planned};
 pub use error::{Error, Problem, Result};

@@ -26,6 +26,11 @@ pub enum Error {
     Config(String),
     #[error("{container} cannot describe a model with {what}")]
     Inexpressible { container: &'static str, what: String },
+    #[error(
+        "{}: this holds no image autoencoder: it has no `encoder.conv_in` or `decoder.conv_in`",
+        .0.display()
+    )]
+    NoAutoencoder(PathBuf),
     #[error("the file holds no weights, only metadata")]
     NoWeights,
     #[error("tensor `{name}` has the dimensions {found:?}, but should be {expected}")]

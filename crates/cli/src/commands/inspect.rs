@@ -5,9 +5,9 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use quantmill_engine::{Bytes, EngineBuilder, EngineConfig, MemoryEstimate};
-use quantmill_files::{AutoencoderFiles, Dtype, Entry, ModelFiles};
+use quantmill_files::{Dtype, Entry, ModelFiles};
 use quantmill_graph::{Device, Oracle};
-use quantmill_models::autoencoder::Autoencoder;
+use quantmill_models::autoencoder::{Autoencoder, AutoencoderFiles};
 use quantmill_models::{Architecture, Blueprint, Head, Parameter, Parameters};
 use quantmill_quant::{Encoding, Planes};
 use serde_json::{Value, json};

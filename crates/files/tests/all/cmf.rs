@@ -1,37 +1,12 @@
 //! The tests of the `quantmill` crate hold the commoner encodings to files that cortiq wrote.
 
-use quantmill_files::{AutoencoderFiles, Cmf, ModelFiles};
-use serde_json::{Value, json};
+use quantmill_files::{Cmf, ModelFiles};
+use serde_json::json;
 use tempfile::tempdir;
 
 use crate::assert_refused;
+use crate::cmf_writer::cmf;
 use crate::writer::{floats, put};
-
-type Tensor<'a> = (&'a str, u8, &'a [u32], Vec<u8>);
-
-/// A file with its data first and its header last, as one that has been appended to. Its tensors'
-/// hashes are 0, which is right only for an empty one.
-fn cmf(features: u32, header: &Value, tensors: &[Tensor]) -> Vec<u8> {
-    let words =
-        |values: &[usize]| Vec::from_iter(values.iter().flat_map(|&it| (it as u64).to_le_bytes()));
-    let (mut directory, mut names, mut data) =
-        (words(&[tensors.len(), 16 + 56 * tensors.len()]), String::new(), vec![]);
-    for (name, id, dims, bytes) in tensors {
-        data.resize(data.len().next_multiple_of(64), 0);
-        directory.extend((names.len() as u32).to_le_bytes());
-        directory.extend([name.len() as u8, 0, *id, dims.len() as u8]);
-        directory.extend((0..6).flat_map(|axis| dims.get(axis).unwrap_or(&0).to_le_bytes()));
-        directory.extend(words(&[data.len(), bytes.len(), 0]));
-        names += name;
-        data.extend(bytes);
-    }
-    directory.extend(names.bytes());
-    let (header, after_data) = (header.to_string().into_bytes(), 128 + data.len());
-    let ranges =
-        [after_data + directory.len(), header.len(), after_data, directory.len(), 128, data.len()];
-    let start = [*b"CMF\x01", 2_u32.to_le_bytes(), [0; 4], features.to_le_bytes()].concat();
-    [start, words(&ranges), vec![0; 64], data, directory, header].concat()
-}
 
 #[test]
 fn rarer_encodings_are_rewritten_without_loss() {
@@ -129,27 +104,4 @@ fn a_skill_that_needs_a_mask_is_refused_and_its_base_is_not() {
     assert_eq!(files.entries_with(None).unwrap().len(), 1);
     let error = files.entries_with(Some("s")).unwrap_err().to_string();
     assert!(error.contains("the mask `legal` for its skill `s`"), "{error}");
-}
-
-#[test]
-fn an_autoencoder_is_found_among_the_components() {
-    let folder = tempdir().unwrap();
-    for (prefix, stored, known, class) in [
-        ("vae.", "decoder.conv_in.weight", "decoder.conv_in.weight", "AutoencoderKL"),
-        ("vvae.", "enc.conv_in.weight", "encoder.conv_in.weight", "AutoencoderKLMiniMaxH3"),
-    ] {
-        let (config, layer) = (br#"{"_class_name":"AutoencoderKL"}"#, prefix.to_owned() + stored);
-        let tensors = [
-            ("dit.weight", 19, &[8, 8][..], vec![0; 8]),
-            (&layer, 0, &[1], floats([1])),
-            (&format!("{prefix}config_json"), 6, &[config.len() as u32], config.into()),
-        ];
-        let files =
-            AutoencoderFiles::open(&put(folder.path(), "image.cmf", cmf(1, &json!({}), &tensors)))
-                .unwrap();
-        assert_eq!(
-            (files.tensors[known].decode().unwrap(), &files.config["_class_name"]),
-            (vec![1.0], &json!(class))
-        );
-    }
 }

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cmf")]
 mod cmf;
+#[cfg(feature = "cmf")]
+mod cmf_writer;
 mod gguf;
 mod safetensors;
 mod stored;

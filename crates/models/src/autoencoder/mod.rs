@@ -2,15 +2,16 @@
 //!
 //! Their depths and widths follow from their tensors, so a single file needs no configuration.
 
+mod files;
 mod image;
 mod latents;
 mod load;
 mod network;
 
-use quantmill_files::AutoencoderFiles;
 use quantmill_graph::PaddingMode;
 use serde_json::json;
 
+pub use files::AutoencoderFiles;
 pub use image::Image;
 pub use latents::{LatentSpace, Scaling};
 pub use network::{Block, Layer, Network, Norm};

@@ -6,9 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use quantmill::{GenerateOptions, Model, Precision, Shape};
-use quantmill_files::{AutoencoderFiles, Latents, Space};
+use quantmill_files::{Latents, Space};
 use quantmill_graph::Oracle;
-use quantmill_models::autoencoder::{Autoencoder, Direction};
+use quantmill_models::autoencoder::{Autoencoder, AutoencoderFiles, Direction};
 
 use crate::{blueprint, exercise, fixture, open};
 

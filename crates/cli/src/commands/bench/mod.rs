@@ -9,9 +9,8 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use quantmill_files::AutoencoderFiles;
 use quantmill_graph::Device;
-use quantmill_models::autoencoder::Autoencoder;
+use quantmill_models::autoencoder::{Autoencoder, AutoencoderFiles};
 
 use crate::adaptations::AdaptationFlags;
 use crate::model::ModelArg;

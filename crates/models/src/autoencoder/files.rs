@@ -4,11 +4,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use quantmill_files::{Checkpoint, Cmf, Entry, read_json, safetensors_entries};
 use serde_json::{Value, json};
 
-use crate::checkpoint::{self, Checkpoint};
-use crate::text::parse_json;
-use crate::{Cmf, Entry, Problem, Result, read_json};
+use crate::{Error, Result};
 
 /// Runs of whole components, and what each has become.
 const RENAMED: &[(&str, &str)] = &[
@@ -54,7 +53,7 @@ impl AutoencoderFiles {
         let path = if nested.is_dir() { &nested } else { path };
         let entries = match Cmf::is_named(path) {
             true => Cmf::open(path)?.entries().to_vec(),
-            false => checkpoint::entries(path, "diffusion_pytorch_model")?,
+            false => safetensors_entries(path, "diffusion_pytorch_model")?,
         };
         let prefix = entries.iter().find_map(|entry| {
             let halves = ["encoder", "decoder", "enc"];
@@ -62,7 +61,7 @@ impl AutoencoderFiles {
                 .iter()
                 .find_map(|half| entry.name.strip_suffix(".conv_in.weight")?.strip_suffix(half))
         });
-        let prefix = prefix.ok_or_else(|| Problem::NoAutoencoder.at(path))?;
+        let prefix = prefix.ok_or_else(|| Error::NoAutoencoder(path.into()))?;
         let (own, others): (Vec<_>, Vec<_>) =
             entries.iter().partition(|it| it.name.starts_with(prefix));
         let names = || own.iter().map(|entry| &entry.name[prefix.len()..]);
@@ -71,9 +70,7 @@ impl AutoencoderFiles {
         let tensors: BTreeMap<_, _> = renamed.zip(own.iter().copied().cloned()).collect();
 
         let config = match tensors.get("config_json") {
-            Some(embedded) => {
-                parse_json(embedded.bytes(), &embedded.name).map_err(|problem| problem.at(path))?
-            }
+            Some(embedded) => embedded.parse_json(path)?,
             None => config_beside(path)?,
         };
         // CMF keeps one frame of MiniMax-H3's kernels, and a configuration in words of its own.
