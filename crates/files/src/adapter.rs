@@ -12,7 +12,7 @@ pub const PEFT_CONFIG: &str = "adapter_config.json";
 /// An open adapter.
 #[derive(Debug)]
 pub struct AdapterFiles {
-    /// What it says of itself.
+    /// Its configuration.
     pub settings: AdapterSettings,
     /// Its tensors.
     pub entries: Vec<Entry>,

@@ -23,7 +23,7 @@ struct Index {
 }
 
 impl Checkpoint {
-    /// Opens a folder, or one of its safetensors files with that file's fellow shards.
+    /// Opens a folder, or one of its safetensors files together with that file's other shards.
     pub fn open(path: &Path) -> Result<Self> {
         let folder = Self::folder_of(path);
         let entries = safetensors_entries(path, "model")?;
@@ -59,10 +59,11 @@ impl Checkpoint {
     }
 }
 
-/// The tensors of a file and its fellow shards, or of the files in a folder that are named `stem`.
+/// The tensors of a safetensors file and its other shards. For a folder, those of the file or the
+/// shard index that is named `stem`, or else of the folder's only set of shards.
 pub fn safetensors_entries(path: &Path, stem: &str) -> Result<Vec<Entry>> {
     let mut entries = vec![];
-    for file in if path.is_dir() { files_in(path, stem)? } else { fellow_shards(path)? } {
+    for file in if path.is_dir() { files_in(path, stem)? } else { sibling_shards(path)? } {
         entries.extend(Safetensors::open(&file)?.entries);
     }
     check_unique(&entries).map(|()| entries)
@@ -89,14 +90,14 @@ fn files_in(folder: &Path, stem: &str) -> Result<Vec<PathBuf>> {
     let first = found.first().ok_or_else(|| {
         Problem::Lacks("a safetensors file (pickled .bin weights are not read)").at(folder)
     })?;
-    let files = fellow_shards(first)?;
+    let files = sibling_shards(first)?;
     if files.len() < found.len() {
         return Err(Problem::Lacks("an index of its safetensors files; name one").at(folder));
     }
     Ok(files)
 }
 
-fn fellow_shards(file: &Path) -> Result<Vec<PathBuf>> {
+fn sibling_shards(file: &Path) -> Result<Vec<PathBuf>> {
     match shards::siblings(file) {
         Some(files) => shards::check_present(file, &files).map(|()| files),
         None => Ok(vec![file.into()]),

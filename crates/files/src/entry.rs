@@ -6,16 +6,16 @@ use std::{fmt, io};
 
 use quantmill_quant::{Format, Shape};
 
-use crate::mapping::Span;
+use crate::mapping::MappedBytes;
 use crate::text::parse_json;
-use crate::{Error, Problem, Result, Stored};
+use crate::{Error, Problem, Result, StoredTensor};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Dtype {
-    /// One that can be loaded.
+    /// A format that can be loaded as it is.
     Known(Format),
-    /// One, by name, that is rewritten as a format without loss as it is read.
+    /// A named encoding that is converted to a format, without loss, as it is read.
     Recoded(&'static str, Format),
     /// Any other, by name. It is an error only once the tensor is needed.
     Other(String),
@@ -43,20 +43,20 @@ pub struct Entry {
     pub dtype: Dtype,
     /// Its dimensions, the slowest first.
     pub dims: Vec<usize>,
-    pub(crate) span: Span,
+    pub(crate) mapped: MappedBytes,
     pub(crate) recode: Option<Recode>,
 }
 
 impl Entry {
     /// Its bytes, which need not be aligned.
     pub fn bytes(&self) -> &[u8] {
-        self.span.bytes()
+        self.mapped.bytes()
     }
 
     /// Its elements. Its file pages are released afterwards.
     pub fn decode(&self) -> Result<Vec<f32>> {
-        let values = Stored::whole(self)?.read()?.decode();
-        self.span.release();
+        let values = StoredTensor::whole(self)?.read()?.decode();
+        self.mapped.release();
         Ok(values)
     }
 
@@ -78,7 +78,7 @@ impl Entry {
 
 /// A tensor that is to be written.
 #[derive(Clone, Debug)]
-pub struct Planned {
+pub struct TensorToWrite {
     /// Its name. Where a container has no stacks, the name of each of its matrices.
     pub names: Vec<String>,
     /// The format of its bytes.
@@ -87,7 +87,7 @@ pub struct Planned {
     pub dims: Vec<usize>,
 }
 
-impl Planned {
+impl TensorToWrite {
     pub(crate) fn type_id<T>(
         &self,
         container: &str,
@@ -108,8 +108,8 @@ pub fn shape_of(dims: &[usize]) -> Shape {
     Shape { stack: fastest_first.fold(1, usize::saturating_mul), rows, columns }
 }
 
-/// Tensors that shared bytes would let a small file stand for a model of any size.
-pub fn check_apart(entries: &[Entry]) -> std::result::Result<(), Problem> {
+/// Refuses tensors that overlap. Overlap would let a small file describe a model of any size.
+pub fn check_no_overlap(entries: &[Entry]) -> std::result::Result<(), Problem> {
     let mut sorted: Vec<_> = entries.iter().filter(|entry| !entry.bytes().is_empty()).collect();
     sorted.sort_by_key(|entry| entry.bytes().as_ptr());
     let overlap = |pair: &&[&Entry]| pair[0].bytes().as_ptr_range().end > pair[1].bytes().as_ptr();

@@ -1,4 +1,4 @@
-//! Why a file is refused, each cause with its cure.
+//! Why a file is refused. Where possible, a message also says how to fix the problem.
 
 use std::path::{Path, PathBuf};
 

@@ -8,13 +8,14 @@ use npyz::{DType, NpyFile, Order, TypeChar};
 use quantmill_quant::Shape;
 use serde_json::{Value, json};
 
-use crate::mapping::Span;
+use crate::mapping::MappedBytes;
 use crate::{Problem, Result, Safetensors, limits};
 
 const NPY_MAGIC: &[u8] = b"\x93NUMPY";
 const TENSOR: &str = "latents";
 const COMFYUI_TENSOR: &str = "latent_tensor";
-/// An empty tensor. ComfyUI's files without it are scaled as for SD 1.5, whatever their model.
+/// The name of an empty marker tensor. A ComfyUI file without it is scaled as for SD 1.5, whatever
+/// its model.
 const COMFYUI_MARKER: &str = "latent_format_version_0";
 const OLD_COMFYUI_SPACE: Space = Space::Scaled { scale: 0.18215, shift: 0.0 };
 
@@ -23,7 +24,7 @@ const OLD_COMFYUI_SPACE: Space = Space::Scaled { scale: 0.18215, shift: 0.0 };
 pub struct Latents {
     /// A stack of channels, each of height by width.
     pub shape: Shape,
-    /// As many as the shape has weights.
+    /// Its `shape.weights()` values.
     pub values: Vec<f32>,
     /// The image's size before it was padded. Only safetensors files keep it.
     pub size: Option<String>,
@@ -38,21 +39,22 @@ pub enum Space {
     Raw,
     /// The diffusion model's, which ends with `(z - shift) * scale`.
     Scaled {
-        /// The factor.
+        /// The scaling factor.
         scale: f32,
-        /// Subtracted before it.
+        /// Subtracted before scaling.
         shift: f32,
     },
     /// What ComfyUI passes between its nodes: not scaled or shifted.
     ComfyUi,
-    /// Release 0.1.0 wrote the file. It noted no space, and took it from the flags and the model.
+    /// The file is from release 0.1.0, which recorded no space and derived it from the flags and
+    /// the model.
     Version1,
 }
 
 impl Latents {
     /// Reads a `.npy` file of f16, f32 or f64, in either byte order, in C or Fortran order.
     pub fn read_npy(path: &Path) -> Result<Self> {
-        parse_npy(Span::open(path)?.bytes()).map_err(|problem| problem.at(path))
+        parse_npy(MappedBytes::open(path)?.bytes()).map_err(|problem| problem.at(path))
     }
 
     /// Reads the tensor `latents` or `latent_tensor`, or the only one.
@@ -65,7 +67,7 @@ impl Latents {
         let space = match entry.name.as_str() {
             COMFYUI_TENSOR if named(COMFYUI_MARKER).is_some() => Some(Space::ComfyUi),
             COMFYUI_TENSOR => Some(OLD_COMFYUI_SPACE),
-            _ => noted_space(&metadata).map_err(|problem| problem.at(path))?,
+            _ => recorded_space(&metadata).map_err(|problem| problem.at(path))?,
         };
         let shape = shape(&entry.dims).map_err(|problem| problem.at(path))?;
         let size = metadata["size"].as_str().map(Into::into);
@@ -125,10 +127,10 @@ fn shape(dims: &[usize]) -> std::result::Result<Shape, Problem> {
     }
 }
 
-fn noted_space(metadata: &Value) -> std::result::Result<Option<Space>, Problem> {
-    let number = |key: &str, is_sound: fn(f32) -> bool| {
+fn recorded_space(metadata: &Value) -> std::result::Result<Option<Space>, Problem> {
+    let number = |key: &str, is_valid: fn(f32) -> bool| {
         let number = metadata[key].as_str().and_then(|text| text.parse().ok());
-        number.filter(|&it| is_sound(it)).ok_or_else(|| refusal(format!("it has no usable {key}")))
+        number.filter(|&it| is_valid(it)).ok_or_else(|| refusal(format!("it has no usable {key}")))
     };
     Ok(match metadata["space"].as_str() {
         Some("raw") => Some(Space::Raw),
@@ -183,7 +185,8 @@ fn check_npy_header(file: &[u8]) -> std::result::Result<usize, Problem> {
     let length = limits::NPY_HEADER.check(length as usize)?;
     let (header, data) = rest.split_at_checked(length).ok_or(refusal("its header is cut short"))?;
     let count = |set: &[u8]| header.iter().filter(|byte| set.contains(byte)).count();
-    // The dictionary and the shape have a bracket each. The product of 19 digits fits 64 bits.
+    // A plain header has two opening brackets, for the dictionary and the shape. With at most 19
+    // digits in all, the product of the dimensions fits in 64 bits.
     if count(b"{([") > 2 || count(b"0123456789") > 19 {
         return Err(refusal("its header describes no plain array of floats"));
     }

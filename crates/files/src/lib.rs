@@ -23,7 +23,7 @@ use std::path::Path;
 pub use adapter::{AdapterFiles, AdapterSettings};
 pub use checkpoint::{Checkpoint, safetensors_entries};
 pub use cmf::{Cmf, write_cmf};
-pub use entry::{Dtype, Entry, Planned};
+pub use entry::{Dtype, Entry, TensorToWrite};
 pub use error::{Error, Problem, Result};
 pub use gguf::{FromValue, Gguf, Metadata, Value, write_gguf};
 #[cfg(feature = "latents")]
@@ -31,7 +31,7 @@ pub use latents::{Latents, Space};
 pub use mapping::check_genuine;
 pub use safetensors::Safetensors;
 pub use shards::siblings as shard_paths;
-pub use stored::Stored;
+pub use stored::StoredTensor;
 pub use text::{decode_text, read_json, read_text};
 
 /// The files of one model.
@@ -78,13 +78,13 @@ impl ModelFiles {
         if let Self::Cmf(cmf) = self { cmf.skills() } else { vec![] }
     }
 
-    /// What a user should hear about them.
+    /// A warning for the user about these files, if there is one.
     pub fn warning(&self) -> Option<&'static str> {
         matches!(self, Self::Cmf(cmf) if cmf.has_masks())
             .then_some("the file has masks, which are not applied")
     }
 
-    /// The tensors of its base model, with those that a skill replaces replaced.
+    /// The tensors of its base model, with a skill's replacements applied.
     pub fn entries_with(&self, skill: Option<&str>) -> Result<Vec<Entry>> {
         let known = self.skills();
         if let Some(id) = skill.filter(|id| !known.contains(id)) {

@@ -19,7 +19,7 @@ pub const TENSORS: Limit = Limit("tensors", 1 << 20);
 pub const NAME: Limit = Limit("bytes in a tensor's name", 512);
 
 impl Limit {
-    /// `found`, if that is within it.
+    /// Returns `found`, or an error if it exceeds the limit.
     pub fn check(self, found: usize) -> Result<usize, Problem> {
         let Self(what, limit) = self;
         if found <= limit { Ok(found) } else { Err(Problem::PastLimit { what, found, limit }) }

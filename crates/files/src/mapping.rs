@@ -12,14 +12,14 @@ use memmap2::Mmap;
 
 use crate::{Problem, Result};
 
-/// A run of bytes within a mapped file, which it keeps open.
+/// A range of bytes within a memory-mapped file. It keeps the mapping alive.
 #[derive(Clone, Debug)]
-pub struct Span {
+pub struct MappedBytes {
     map: Arc<Mmap>,
     range: Range<usize>,
 }
 
-impl Span {
+impl MappedBytes {
     /// Maps a whole file.
     pub fn open(path: &Path) -> Result<Self> {
         let map = map(path).map_err(|error| Problem::Io(error).at(path))?;
@@ -31,7 +31,7 @@ impl Span {
         &self.map[self.range.clone()]
     }
 
-    /// `len` of its bytes from `start` on. `what` they are is for the error.
+    /// The `len` bytes from `start` on. `what` describes them, for the error.
     pub fn part(
         &self,
         start: usize,
@@ -46,7 +46,7 @@ impl Span {
         Ok(Self { map: Arc::clone(&self.map), range: first..first + len })
     }
 
-    /// Cuts it into `count` equal runs.
+    /// Splits it into `count` equal ranges.
     pub fn divide(&self, count: usize) -> impl Iterator<Item = Self> {
         let len = self.range.len() / count;
         (0..count).map(move |index| {
@@ -67,7 +67,7 @@ impl Span {
     }
 }
 
-/// Refuses what a download leaves in place of a file: a Git LFS pointer, or a web page.
+/// Refuses what a failed download leaves in place of a file: a Git LFS pointer, or a web page.
 pub fn check_genuine(file: &[u8]) -> std::result::Result<(), Problem> {
     let start = file[..file.len().min(256)].to_ascii_lowercase();
     let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start).trim_ascii_start();

@@ -5,13 +5,13 @@ use std::path::Path;
 use quantmill_quant::Format;
 use serde::Deserialize;
 
-use crate::entry::{check_apart, shape_of};
-use crate::mapping::Span;
+use crate::entry::{check_no_overlap, shape_of};
+use crate::mapping::MappedBytes;
 use crate::text::parse_json;
 use crate::{Dtype, Entry, Problem, Result, limits};
 
 #[derive(Deserialize)]
-struct Listing {
+struct HeaderEntry {
     dtype: String,
     shape: Vec<usize>,
     data_offsets: [usize; 2],
@@ -29,11 +29,11 @@ pub struct Safetensors {
 impl Safetensors {
     /// Maps a file and checks its header.
     pub fn open(path: &Path) -> Result<Self> {
-        parse(&Span::open(path)?).map_err(|problem| problem.at(path))
+        parse(&MappedBytes::open(path)?).map_err(|problem| problem.at(path))
     }
 }
 
-fn parse(file: &Span) -> std::result::Result<Safetensors, Problem> {
+fn parse(file: &MappedBytes) -> std::result::Result<Safetensors, Problem> {
     let start = file.part(0, 9, || "its header".into())?;
     let Some((length, [b'{'])) = start.bytes().split_first_chunk() else {
         return Err(Problem::NotAModel);
@@ -42,21 +42,22 @@ fn parse(file: &Span) -> std::result::Result<Safetensors, Problem> {
     let header = file.part(8, length, || "its header".into())?;
     let mut header: serde_json::Map<_, _> = parse_json(header.bytes(), "its header")?;
     let metadata = header.shift_remove("__metadata__").unwrap_or_default();
-    let entries = header.into_iter().map(|(name, listing)| entry(file, 8 + length, name, listing));
+    let entries =
+        header.into_iter().map(|(name, header_entry)| entry(file, 8 + length, name, header_entry));
     let entries: Vec<_> = entries.collect::<std::result::Result<_, _>>()?;
-    check_apart(&entries).map(|()| Safetensors { entries, metadata })
+    check_no_overlap(&entries).map(|()| Safetensors { entries, metadata })
 }
 
 fn entry(
-    file: &Span,
+    file: &MappedBytes,
     data_start: usize,
     name: String,
-    listing: serde_json::Value,
+    header_entry: serde_json::Value,
 ) -> std::result::Result<Entry, Problem> {
     limits::NAME.check(name.len())?;
     let damaged = |problem: String| Problem::Damaged(format!("tensor `{name}`: {problem}"));
-    let Listing { dtype, shape: dims, data_offsets: [start, end] } =
-        serde_json::from_value(listing).map_err(|error| damaged(error.to_string()))?;
+    let HeaderEntry { dtype, shape: dims, data_offsets: [start, end] } =
+        serde_json::from_value(header_entry).map_err(|error| damaged(error.to_string()))?;
     let len = end.checked_sub(start).ok_or_else(|| damaged("it ends before it starts".into()))?;
     let dtype = match dtype.as_str() {
         "F32" => Dtype::Known(Format::F32),
@@ -69,6 +70,6 @@ fn entry(
     {
         return Err(damaged(format!("{len} bytes do not hold {dims:?} of {format}")));
     }
-    let span = file.part(data_start.saturating_add(start), len, || format!("tensor `{name}`"))?;
-    Ok(Entry { name, dtype, dims, span, recode: None })
+    let mapped = file.part(data_start.saturating_add(start), len, || format!("tensor `{name}`"))?;
+    Ok(Entry { name, dtype, dims, mapped, recode: None })
 }

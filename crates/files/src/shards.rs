@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use crate::{Problem, Result};
 
-/// Of the shards that are missing.
-const MOST_NAMED: usize = 20;
+/// The most missing shards that an error lists by name.
+const MAX_NAMED: usize = 20;
 
 /// All shards in order, if `path` is named like one.
 pub fn siblings(path: &Path) -> Option<Vec<PathBuf>> {
@@ -27,12 +27,12 @@ pub fn all(path: &Path, count: usize) -> Result<Vec<PathBuf>> {
     check_present(path, &paths).map(|()| paths)
 }
 
-/// Names the shards that do not exist. `origin` is the file that led to them.
+/// Returns an error that names any missing shards. `origin` is the file that refers to them.
 pub fn check_present(origin: &Path, shards: &[PathBuf]) -> Result<()> {
     let absent = shards.iter().filter(|shard| !shard.exists()).filter_map(|path| path.file_name());
     let mut names: Vec<_> = absent.map(|name| name.to_string_lossy().into_owned()).collect();
-    if names.len() > MOST_NAMED {
-        let others = names.drain(MOST_NAMED..).len();
+    if names.len() > MAX_NAMED {
+        let others = names.drain(MAX_NAMED..).len();
         names.push(format!("and {others} more"));
     }
     if names.is_empty() { Ok(()) } else { Err(Problem::MissingShards(names).at(origin)) }

@@ -5,12 +5,12 @@ use std::borrow::Cow;
 use quantmill_quant::{Format, Packed, Shape};
 
 use crate::entry::{Recode, shape_of};
-use crate::mapping::Span;
+use crate::mapping::MappedBytes;
 use crate::{Entry, Error, Result};
 
 /// One tensor, still in its files.
 #[derive(Clone, Debug)]
-pub struct Stored {
+pub struct StoredTensor {
     /// What its file calls it, or its first part.
     pub name: String,
     /// How its numbers are stored.
@@ -18,7 +18,7 @@ pub struct Stored {
     /// Its size. A vector is one row.
     pub shape: Shape,
     /// Its matrices in order, all together or one by one.
-    pieces: Vec<Piece>,
+    parts: Vec<StoredPart>,
     /// How many heads it has, if they are interleaved.
     interleaved_heads: Option<usize>,
     /// The tensor with a scale for each matrix, which NVFP4 may have.
@@ -27,16 +27,16 @@ pub struct Stored {
 
 /// Whole matrices as they lie in a file.
 #[derive(Clone, Debug)]
-struct Piece {
-    span: Span,
+struct StoredPart {
+    mapped: MappedBytes,
     format: Format,
     recode: Option<Recode>,
 }
 
-impl Piece {
-    /// Its bytes in `format`, which holds its own without loss.
+impl StoredPart {
+    /// Its bytes converted to `format`, which must be able to hold them without loss.
     fn read(&self, name: &str, shape: Shape, format: Format) -> Result<Cow<'_, [u8]>> {
-        let bytes = self.span.bytes();
+        let bytes = self.mapped.bytes();
         let bytes = self.recode.map_or(Cow::Borrowed(bytes), |recode| recode(bytes, shape).into());
         if format == self.format {
             return Ok(bytes);
@@ -45,11 +45,11 @@ impl Piece {
     }
 }
 
-impl Stored {
+impl StoredTensor {
     /// Whether both are the same bytes of the same files.
     pub fn is(&self, other: &Self) -> bool {
-        let place = |piece: &Piece| piece.span.bytes().as_ptr_range();
-        self.pieces.iter().map(place).eq(other.pieces.iter().map(place))
+        let place = |part: &StoredPart| part.mapped.bytes().as_ptr_range();
+        self.parts.iter().map(place).eq(other.parts.iter().map(place))
     }
 
     /// Whether both hold the same numbers, in whatever formats.
@@ -75,18 +75,18 @@ impl Stored {
 
     /// Whether it is a stack whose experts differ in format, so that all are widened.
     pub fn is_widened(&self) -> bool {
-        self.pieces.iter().any(|piece| piece.format != self.format)
+        self.parts.iter().any(|part| part.format != self.format)
     }
 
     /// Its content, which is copied only if it has to be rearranged.
     pub fn read(&self) -> Result<Packed<'_>> {
-        let shape = Shape { stack: self.shape.stack / self.pieces.len(), ..self.shape };
-        let mut bytes = self.pieces[0].read(&self.name, shape, self.format)?;
-        for piece in &self.pieces[1..] {
-            bytes.to_mut().extend_from_slice(&piece.read(&self.name, shape, self.format)?);
+        let shape = Shape { stack: self.shape.stack / self.parts.len(), ..self.shape };
+        let mut bytes = self.parts[0].read(&self.name, shape, self.format)?;
+        for part in &self.parts[1..] {
+            bytes.to_mut().extend_from_slice(&part.read(&self.name, shape, self.format)?);
         }
         if let Some(heads) = self.interleaved_heads {
-            bytes = Cow::Owned(split_halves(&bytes, heads, self.outputs()));
+            bytes = Cow::Owned(deinterleave_heads(&bytes, heads, self.outputs()));
         }
         let packed = Packed::new(&self.name, self.format, self.shape, bytes)?;
         match &self.scales {
@@ -97,15 +97,15 @@ impl Stored {
 
     /// Gives its file pages back, so that a loaded weight is in memory once.
     pub fn release(&self) {
-        self.pieces.iter().for_each(|piece| piece.span.release());
+        self.parts.iter().for_each(|part| part.mapped.release());
     }
 
     /// All of an entry.
     pub fn whole(entry: &Entry) -> Result<Self> {
         let (name, format, shape) = (entry.name.clone(), entry.format()?, shape_of(&entry.dims));
         format.bytes_of(&name, shape)?;
-        let pieces = vec![Piece { span: entry.span.clone(), format, recode: entry.recode }];
-        Ok(Self { name, format, shape, pieces, interleaved_heads: None, scales: None })
+        let parts = vec![StoredPart { mapped: entry.mapped.clone(), format, recode: entry.recode }];
+        Ok(Self { name, format, shape, parts, interleaved_heads: None, scales: None })
     }
 
     /// The rows of a matrix, or the elements of a bias.
@@ -113,7 +113,8 @@ impl Stored {
         if self.shape.rows > 1 { self.shape.rows } else { self.shape.columns }
     }
 
-    /// Says that it has `heads` heads whose two halves are interleaved. Reading parts them.
+    /// Marks it as having `heads` heads whose two RoPE halves are interleaved. Reading then
+    /// separates the halves.
     pub fn mark_interleaved(&mut self, heads: usize) -> Result<()> {
         let (outputs, bytes) = (self.outputs(), self.format.bytes_of(&self.name, self.shape)?);
         if !outputs.is_multiple_of(heads.saturating_mul(2)) || !bytes.is_multiple_of(outputs) {
@@ -127,13 +128,13 @@ impl Stored {
     /// The upper or lower half of each matrix.
     pub fn half(&self, which: usize) -> Result<Self> {
         let Shape { stack, rows, columns } = self.shape;
-        let (format, whole) = (self.format, &self.pieces[0]);
+        let (format, whole) = (self.format, &self.parts[0]);
         if !rows.is_multiple_of(2) || whole.recode.is_some() || format.layout().ggml_id.is_none() {
             return Err(Error::tensor(&self.name, "cannot be parted into gate and up rows"));
         }
-        let spans = whole.span.divide(2 * stack).skip(which).step_by(2);
-        let pieces = spans.map(|span| Piece { span, format, recode: None }).collect();
-        Ok(Self { shape: Shape { stack, rows: rows / 2, columns }, pieces, ..self.clone() })
+        let halves = whole.mapped.divide(2 * stack).skip(which).step_by(2);
+        let parts = halves.map(|mapped| StoredPart { mapped, format, recode: None }).collect();
+        Ok(Self { shape: Shape { stack, rows: rows / 2, columns }, parts, ..self.clone() })
     }
 
     /// Gives each of its matrices a scale, which only NVFP4 can have.
@@ -147,10 +148,10 @@ impl Stored {
 
     /// An empty stack, for matrices like this one.
     pub fn empty_stack(&self) -> Self {
-        Self { shape: Shape { stack: 0, ..self.shape }, pieces: vec![], ..self.clone() }
+        Self { shape: Shape { stack: 0, ..self.shape }, parts: vec![], ..self.clone() }
     }
 
-    /// Puts the matrix with this index on a stack.
+    /// Appends an expert to a stack. `index` must be the next one.
     pub fn push(&mut self, index: usize, expert: Self) -> Result<()> {
         if index != self.shape.stack {
             let problem = format!("is there, but expert {} is missing", self.shape.stack);
@@ -162,13 +163,13 @@ impl Stored {
         }
         self.shape.stack += 1;
         self.format = self.format.common(expert.format);
-        self.pieces.extend(expert.pieces);
+        self.parts.extend(expert.parts);
         Ok(())
     }
 }
 
 /// Moves each head's even outputs before its odd ones.
-fn split_halves(bytes: &[u8], heads: usize, outputs: usize) -> Vec<u8> {
+fn deinterleave_heads(bytes: &[u8], heads: usize, outputs: usize) -> Vec<u8> {
     let mut split = Vec::with_capacity(bytes.len());
     for head in bytes.chunks(bytes.len() / heads) {
         let rows = head.chunks(bytes.len() / outputs);

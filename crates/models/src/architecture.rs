@@ -12,10 +12,11 @@ use crate::{Declaration, Error, Result};
 pub enum Head {
     /// A sampled token.
     Sample,
-    /// The same. Each further output has the experts that one MoE layer picked for every row.
+    /// A sampled token. Each further output has the experts that one MoE layer selected for every
+    /// row.
     SampleWithRoutes,
-    /// A token sampled under the row's biases and mask. The next two outputs rank the row's tokens
-    /// by the logits as they were: ids, then log-probabilities.
+    /// A token sampled after the row's logit biases and mask. The next two outputs are the top
+    /// log-probabilities of the unprocessed logits: ids, then values.
     SampleProcessed,
     /// The log-probability of the row's target.
     LogProb,
@@ -34,7 +35,7 @@ pub struct Architecture {
     pub(crate) settings: Settings,
     pub(crate) declarations: Vec<Declaration>,
     pub(crate) constants: Vec<(String, Vec<f32>)>,
-    /// It ends with the logits.
+    /// The ops up to the logits.
     program: Program,
     logits: Value,
     routes: Vec<Value>,
@@ -96,7 +97,7 @@ impl Architecture {
         Ok(builder.finish())
     }
 
-    /// The count of its logits.
+    /// Its vocabulary size, which is the width of the logits.
     pub fn vocabulary(&self) -> usize {
         self.program[self.logits].width
     }
@@ -129,7 +130,8 @@ impl Architecture {
         })
     }
 
-    /// Whether both compute the same function of the same tensors, as those are once they are read.
+    /// Whether both compute the same function of the same tensors. Norm offsets are ignored,
+    /// because reading a tensor applies them.
     pub(crate) fn computes_the_same_as(&self, other: &Self) -> bool {
         let as_read = |it: &Declaration| Declaration { offset: 0.0, ..it.clone() };
         // RoPE's frequencies may have gone through f32 factors, which costs their last bit.

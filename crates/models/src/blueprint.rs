@@ -1,13 +1,13 @@
 //! A model whose tensors have been matched with its architecture, before any is read.
 
-use quantmill_files::{ModelFiles, Stored};
+use quantmill_files::{ModelFiles, StoredTensor};
 use quantmill_graph::Op;
 
-use crate::adapter::Pool;
+use crate::adapter::LoraPool;
 use crate::families::{Build, Family, cmf};
 use crate::json::Object;
 use crate::keys::{FileKind, Keys, TIED};
-use crate::names::{EMBEDDING, HEAD, Role, Table};
+use crate::names::{EMBEDDING, HEAD, NameTable, Role};
 use crate::tensors::Tensors;
 use crate::{Adapter, Architecture, Error, Parameter, Parameters, Recipe, Result, Skill};
 
@@ -25,7 +25,7 @@ pub struct Blueprint {
     /// What it is quantised to while loading.
     pub(crate) recipe: Option<Recipe>,
     /// What checkpoints, and so PEFT's adapters, call its modules.
-    pub(crate) names: &'static [Table],
+    pub(crate) names: &'static [NameTable],
     /// The names of tensors in its files that play no part in the logits.
     pub(crate) skipped: Vec<String>,
 }
@@ -37,7 +37,8 @@ impl Blueprint {
         if files.entries().is_empty() {
             return Err(Error::NoWeights);
         }
-        let Source { family, build, names, keys, mut tensors } = Source::open(files, skill)?;
+        let ModelSource { family, build, names, keys, mut tensors } =
+            ModelSource::open(files, skill)?;
         let interleaved = keys.kind() == FileKind::Gguf && family.gguf.interleaved_rope;
         let architecture = Architecture::trace(family, build, keys, &tensors.shapes())?;
         let tied = architecture.settings.get(TIED) == Some(true) && tie_head(&mut tensors)?;
@@ -52,7 +53,7 @@ impl Blueprint {
             }
             list.push(parameter);
         }
-        if let Some((_, Stored { name, .. })) = tensors.iter().next() {
+        if let Some((_, StoredTensor { name, .. })) = tensors.iter().next() {
             return Err(Error::UnknownTensor {
                 name: name.clone(),
                 architecture: architecture.name,
@@ -72,7 +73,7 @@ impl Blueprint {
         let of_adapters = self.adapters.iter().flat_map(|adapter| &adapter.saved_modules);
         let sets = [&self.parameters].into_iter().chain(of_skills).chain(of_adapters);
         let whole = sets.flat_map(|set| &set.list).map(Parameter::bytes);
-        whole.chain(Pool::all(&self.adapters).map(|pool| pool.bytes())).sum()
+        whole.chain(LoraPool::all(&self.adapters).map(|pool| pool.bytes())).sum()
     }
 
     pub(crate) fn check_name_is_free(&self, name: &str) -> Result<()> {
@@ -81,7 +82,8 @@ impl Blueprint {
         if names.any(|taken| taken == name) { Err(Error::NameTaken(name.into())) } else { Ok(()) }
     }
 
-    /// One kernel reads the gate and up rows of experts, so both get a format that holds either.
+    /// One kernel reads both the gate and the up weights of experts, so this gives both a format
+    /// that holds either without loss.
     pub(crate) fn unify_expert_formats(&mut self) {
         for op in self.architecture.body().ops() {
             let Op::Experts(op) = op else { continue };
@@ -96,16 +98,16 @@ impl Blueprint {
     }
 }
 
-/// Files, with the differences between their kinds undone.
-struct Source {
+/// What a model's files provide, in the same form for every kind of file.
+struct ModelSource {
     family: &'static Family,
     build: Build,
-    names: &'static [Table],
+    names: &'static [NameTable],
     keys: Keys,
     tensors: Tensors,
 }
 
-impl Source {
+impl ModelSource {
     fn open(files: &ModelFiles, skill: Option<&str>) -> Result<Self> {
         let entries = files.entries_with(skill)?;
         let (family, build, names, unused, keys) = match files {

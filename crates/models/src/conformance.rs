@@ -38,7 +38,7 @@ pub fn cases() -> Vec<Case> {
 
 /// One configuration serves all families, since each reads only its own keys.
 fn tiny(family: &'static Family, precision: Precision) -> graph::Result<(Architecture, Program)> {
-    // Rounding could swap two experts whose scores are close, so fast precision picks them all.
+    // Rounding could swap two experts whose scores are close, so fast precision selects them all.
     let top_k = if precision == Precision::Fast { EXPERTS } else { 2 };
     let config = json!({
         "vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 96,

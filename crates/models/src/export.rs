@@ -6,7 +6,7 @@
 
 use std::io::{self, Seek, Write};
 
-use quantmill_files::{self as files, Metadata, Planned, write_cmf, write_gguf};
+use quantmill_files::{self as files, Metadata, TensorToWrite, write_cmf, write_gguf};
 use quantmill_quant::{Format, Shape};
 use serde_json::{Value, json};
 
@@ -15,8 +15,8 @@ use crate::keys::{self, FileKind, Keys, ROPE_FACTORS, Values};
 use crate::{Architecture, Blueprint, Error, Parameter, ParameterKind, Result, names};
 
 impl Blueprint {
-    /// Writes it as GGUF, each tensor in its format. `carried` has the keys that are not the
-    /// architecture's. `progress` hears of each tensor before it is written.
+    /// Writes it as GGUF, each tensor in its format. `carried` has further metadata to copy, such
+    /// as the tokenizer's. `progress` is called before each tensor is written.
     pub fn write_gguf<E: From<io::Error> + From<files::Error> + From<Error>>(
         &self,
         out: &mut impl Write,
@@ -31,7 +31,7 @@ impl Blueprint {
         }
         let list = &self.parameters.list;
         let mut plan: Vec<_> = list.iter().map(|it| planned(it, vec![it.name().into()])).collect();
-        plan.extend(factors.iter().map(|factors| Planned {
+        plan.extend(factors.iter().map(|factors| TensorToWrite {
             names: vec![ROPE_FACTORS.into()],
             format: Format::F32,
             dims: vec![factors.len()],
@@ -95,7 +95,8 @@ impl Blueprint {
         Ok(arch)
     }
 
-    /// Its settings as a file of this kind has them.
+    /// Its settings under the names of this kind of file. It is an error if they would describe a
+    /// different model.
     fn restate(&self, kind: FileKind) -> Result<Values> {
         let original = &self.architecture;
         let container = if kind == FileKind::Gguf { "GGUF" } else { "CMF" };
@@ -140,14 +141,14 @@ fn no_tensor(parameter: &Parameter) -> Error {
     Error::Inexpressible { container: "CMF", what: format!("the tensor `{}`", parameter.name()) }
 }
 
-fn planned(parameter: &Parameter, names: Vec<String>) -> Planned {
+fn planned(parameter: &Parameter, names: Vec<String>) -> TensorToWrite {
     let Shape { stack, rows, columns } = parameter.stored.shape;
     let dims = match parameter.kind() {
         ParameterKind::Vector => vec![columns],
         ParameterKind::Experts => vec![stack, rows, columns],
         _ => vec![rows, columns],
     };
-    Planned { names, format: parameter.format, dims }
+    TensorToWrite { names, format: parameter.format, dims }
 }
 
 /// One tensor in its new format. Only this one is in memory.

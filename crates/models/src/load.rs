@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use quantmill_graph::{self as graph, Attention, Bindings, Device, KvCache, Precision, Program};
 
-use crate::adapter::Pool;
+use crate::adapter::LoraPool;
 use crate::names::{EMBEDDING, HEAD};
 use crate::{Architecture, Blueprint, Head, ParameterKind, Parameters, Result};
 
@@ -29,7 +29,8 @@ pub struct LoadedAdapter {
     saved_modules: Option<Bindings>,
 }
 
-/// A choice of whole tensors, which needs a program of its own. Low-rank factors do not.
+/// A combination of replaced tensors, which needs its own program. LoRA factors need none, because
+/// each row of a batch selects its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Variant {
     /// The index of its skill.
@@ -45,9 +46,9 @@ pub struct KvCaches {
 }
 
 impl Blueprint {
-    /// Makes every tensor resident, those of skills and adapters included, and tells `progress` the
-    /// size of each that is done. File pages are released on the way, so that only one tensor at a
-    /// time is in memory twice.
+    /// Loads every tensor onto the device, those of skills and adapters included, and calls
+    /// `progress` with the size of each. File pages are released on the way, so that only one
+    /// tensor at a time is in memory twice.
     pub fn load(
         &self,
         device: Arc<dyn Device>,
@@ -67,7 +68,7 @@ impl Blueprint {
                 saved_modules,
             });
         }
-        for pool in Pool::all(&self.adapters) {
+        for pool in LoraPool::all(&self.adapters) {
             base.loras.insert(pool.weight.into(), pool.load(device.as_ref())?);
             progress(pool.bytes());
         }
@@ -93,7 +94,7 @@ impl Architecture {
         Ok(())
     }
 
-    /// `pages` has the size of each group of state.
+    /// `pages` has the page count of each state group.
     pub(crate) fn allocate_kv_cache(
         &self,
         device: &dyn Device,
@@ -139,7 +140,7 @@ impl LoadedModel {
         variants(self.skills.len(), self.adapters.iter().map(|it| it.saved_modules.is_some()))
     }
 
-    /// Allocates the KV cache of every layer. `pages` has the size of each group of state.
+    /// Allocates the KV cache of every layer. `pages` has the page count of each state group.
     pub fn kv_cache(&self, pages: &[usize], precision: Precision) -> Result<KvCaches> {
         let (device, mut tensors) = (self.device.as_ref(), Bindings::default());
         self.architecture.allocate_kv_cache(device, precision, pages, &mut tensors)?;
@@ -159,7 +160,7 @@ impl LoadedModel {
     }
 }
 
-/// Each skill or none, with each adapter that has saved modules or none.
+/// Every combination of a skill (or none) with an adapter that has saved modules (or none).
 fn variants(skills: usize, have_saved_modules: impl Iterator<Item = bool>) -> Vec<Variant> {
     let adapters =
         have_saved_modules.enumerate().filter_map(|(index, has)| has.then_some(Some(index)));

@@ -8,7 +8,7 @@ pub const HEAD: &str = "output.weight";
 
 /// Rows of a module's name in a checkpoint and its name in GGUF. `#` stands for a number: the
 /// layer's, then the expert's.
-pub type Table = &'static [(&'static str, &'static str)];
+pub type NameTable = &'static [(&'static str, &'static str)];
 
 /// What a file's tensor is to the model.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,7 +27,7 @@ pub enum Role {
 
 impl Role {
     /// The role of a checkpoint's tensor. An unknown name stays as it is, and is refused later.
-    pub fn in_checkpoint(tables: &[Table], name: &str) -> Self {
+    pub fn in_checkpoint(tables: &[NameTable], name: &str) -> Self {
         if name.ends_with("rotary_emb.inv_freq") {
             return Self::Redundant;
         }
@@ -58,7 +58,7 @@ impl Role {
 }
 
 /// What a checkpoint calls a tensor, or one expert of a stack. The first row that fits wins.
-pub fn for_checkpoint(tables: &[Table], name: &str, expert: usize) -> Option<String> {
+pub fn for_checkpoint(tables: &[NameTable], name: &str, expert: usize) -> Option<String> {
     let name = name.replace("_exps.", &format!(".{expert}."));
     let (module, field) = split_field(&name);
     tables.iter().copied().flatten().find_map(|&(theirs, ours)| {

@@ -1,6 +1,6 @@
 //! A model's tensors: what its family declares of each, where it is, and the format it is wanted in.
 
-use quantmill_files::Stored;
+use quantmill_files::StoredTensor;
 use quantmill_quant::{Encoding, Format, Packed, Scales, Shape};
 
 use crate::names::{EMBEDDING, HEAD};
@@ -17,7 +17,7 @@ pub enum ParameterKind {
     Projection,
     /// A stack of experts' matrices.
     Experts,
-    /// The matrix that picks experts. Rounding it would change the picks.
+    /// The matrix that selects experts. It is not quantised, since that could change the selection.
     Router,
     /// A norm's weight or a bias, kept as f32.
     Vector,
@@ -34,7 +34,7 @@ pub struct Declaration {
     pub shape: Shape,
     /// How many heads its outputs are, if RoPE rotates them. GGUF may store those in another order.
     pub rope_heads: Option<usize>,
-    /// What its file has taken from each element. Reading adds it back.
+    /// A constant that its file has subtracted from each element. Reading adds it back.
     pub offset: f32,
     /// A constant that loading folds into a vector.
     pub scale: f32,
@@ -46,7 +46,7 @@ pub struct Parameter {
     /// What the model needs.
     pub declaration: Declaration,
     /// Where it is.
-    pub stored: Stored,
+    pub stored: StoredTensor,
     /// The format that it is loaded in.
     pub format: Format,
 }
@@ -86,7 +86,7 @@ impl Parameters {
 }
 
 impl Parameter {
-    pub(crate) fn new(declaration: Declaration, stored: Stored) -> Result<Self> {
+    pub(crate) fn new(declaration: Declaration, stored: StoredTensor) -> Result<Self> {
         if stored.shape != declaration.shape {
             let (name, found) = (stored.name, stored.shape);
             return Err(Error::WrongShape { name, found, expected: declaration.shape });
@@ -117,8 +117,8 @@ impl Parameter {
         Ok(if packed.format() == self.format { packed } else { packed.quantise(self.format)? })
     }
 
-    /// About its size on a device. That is its size in its format, unless the format packs
-    /// much tighter than the codes and scales that back ends keep.
+    /// An estimate of its size on a device. That is its size in its format, unless back ends must
+    /// widen the format's codes and scales considerably.
     pub fn bytes(&self) -> usize {
         let (shape, encoding) = (self.stored.shape, self.format.layout().encoding);
         let packed = self.format.bytes_of(self.name(), shape).unwrap_or(usize::MAX);

@@ -11,7 +11,7 @@ use crate::{Blueprint, Parameter, ParameterKind};
 /// One format throughout, or one of llama.cpp's medium mixes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recipe {
-    /// Of most matrices.
+    /// The format of most matrices.
     pub format: Format,
     /// Whether those that matter most get Q6_K: the head, and the value and down projections of the
     /// first and last eighth of the layers and of every third between.
@@ -63,22 +63,23 @@ impl Recipe {
 }
 
 impl Blueprint {
-    /// Follows a recipe if there is one. The result is what a user should hear about the formats.
+    /// Applies a recipe, if there is one. Returns a warning for the user about the formats, if
+    /// there is any.
     pub fn set_formats(&mut self, recipe: Option<Recipe>) -> Option<String> {
         match recipe {
             Some(recipe) => self.quantise(recipe),
-            None => self.widening(),
+            None => self.widening_warning(),
         }
     }
 
-    /// Sets the format that each matrix is loaded or written in. If the rows of some are no whole
-    /// number of their format's blocks, the result says what they get instead, for the user to
-    /// hear.
+    /// Sets the format that each matrix is loaded or written in. A matrix whose rows are not a
+    /// whole number of blocks gets a fallback format, and the result is then a warning for the
+    /// user.
     pub fn quantise(&mut self, recipe: impl Into<Recipe>) -> Option<String> {
         let (recipe, layers, tied) =
             (recipe.into(), self.architecture.layers(), self.parameters.tied);
         self.recipe = Some(recipe);
-        let mut misfits = vec![];
+        let mut fallbacks = vec![];
         for parameter in self
             .parameters
             .list
@@ -90,12 +91,13 @@ impl Blueprint {
                 |format: &Format| format.bytes_of(parameter.name(), parameter.stored.shape).is_ok();
             let is_float = |format: &Format| matches!(format.layout().encoding, Encoding::Float(_));
             let floats = Some(parameter.stored.format).filter(is_float).unwrap_or(Format::F16);
-            parameter.format = [wanted, narrower(wanted)].into_iter().find(fits).unwrap_or(floats);
-            misfits.extend((parameter.format != wanted).then_some(parameter.format));
+            parameter.format =
+                [wanted, smaller_block_fallback(wanted)].into_iter().find(fits).unwrap_or(floats);
+            fallbacks.extend((parameter.format != wanted).then_some(parameter.format));
         }
-        let (count, block) = (misfits.len(), recipe.format.layout().block_weights);
-        let instead =
-            Vec::from_iter(BTreeSet::from_iter(misfits).iter().map(Format::to_string)).join(" or ");
+        let (count, block) = (fallbacks.len(), recipe.format.layout().block_weights);
+        let instead = Vec::from_iter(BTreeSet::from_iter(fallbacks).iter().map(Format::to_string))
+            .join(" or ");
         (count > 0).then(|| {
             format!(
                 "{count} matrices get {instead} instead of {recipe}: their rows are no multiple of \
@@ -104,8 +106,8 @@ impl Blueprint {
         })
     }
 
-    /// What a user should hear about experts that take more memory than their files.
-    fn widening(&self) -> Option<String> {
+    /// A warning about experts that are widened, and so take more memory than their files.
+    fn widening_warning(&self) -> Option<String> {
         let widened = |parameter: &&Parameter| {
             let stored = &parameter.stored;
             parameter.kind() != ParameterKind::Vector
@@ -122,7 +124,7 @@ impl Blueprint {
 }
 
 /// A format with smaller blocks that is at least as precise.
-fn narrower(format: Format) -> Format {
+fn smaller_block_fallback(format: Format) -> Format {
     match format {
         Format::Q4_K => Format::Q5_0,
         Format::Q5_K => Format::Q5_1,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use quantmill_files::{Entry, Error, Result, Stored};
+use quantmill_files::{Entry, Error, Result, StoredTensor};
 
 use crate::names::Role;
 use crate::trace::Shapes;
@@ -10,7 +10,7 @@ use crate::trace::Shapes;
 /// Tensors by name. A model takes those that it declares, and any that is left is unknown to it.
 #[derive(Clone, Debug, Default)]
 pub struct Tensors {
-    by_name: BTreeMap<String, Stored>,
+    by_name: BTreeMap<String, StoredTensor>,
     /// The file's names for those that are known, but that the model has no use for.
     pub skipped: Vec<String>,
 }
@@ -20,10 +20,12 @@ impl Tensors {
         let (mut tensors, mut experts, mut scales) = (Self::default(), vec![], vec![]);
         for entry in entries {
             match role_of(&entry.name) {
-                Role::Whole(name) => tensors.insert(name, Stored::whole(entry)?)?,
-                Role::Expert(stack, index) => experts.push((stack, index, Stored::whole(entry)?)),
+                Role::Whole(name) => tensors.insert(name, StoredTensor::whole(entry)?)?,
+                Role::Expert(stack, index) => {
+                    experts.push((stack, index, StoredTensor::whole(entry)?))
+                }
                 Role::GateAndUp([gate, up]) => {
-                    let both = Stored::whole(entry)?;
+                    let both = StoredTensor::whole(entry)?;
                     tensors.insert(gate, both.half(0)?)?;
                     tensors.insert(up, both.half(1)?)?;
                 }
@@ -45,7 +47,7 @@ impl Tensors {
     }
 
     /// Removes a tensor, if there is one of that name.
-    pub fn take(&mut self, name: &str) -> Option<Stored> {
+    pub fn take(&mut self, name: &str) -> Option<StoredTensor> {
         self.by_name.remove(name)
     }
 
@@ -56,7 +58,7 @@ impl Tensors {
     }
 
     /// Those that have not been taken.
-    pub fn iter(&self) -> impl Iterator<Item = (&String, &Stored)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &StoredTensor)> {
         self.by_name.iter()
     }
 
@@ -64,7 +66,7 @@ impl Tensors {
         self.iter().map(|(name, stored)| (name.clone(), stored.shape)).collect()
     }
 
-    pub fn insert(&mut self, name: String, stored: Stored) -> Result<()> {
+    pub fn insert(&mut self, name: String, stored: StoredTensor) -> Result<()> {
         match self.by_name.insert(name, stored) {
             Some(earlier) => Err(Error::tensor(&earlier.name, "is stored under two names")),
             None => Ok(()),

@@ -23,7 +23,7 @@ pub struct Recording<'a> {
     pub declarations: Vec<Declaration>,
     /// Vectors that follow from the settings, with their names.
     pub constants: Vec<(String, Vec<f32>)>,
-    /// The ids of the experts that each MoE layer picks.
+    /// The ids of the experts that each MoE layer selects.
     pub routes: Vec<Value>,
 }
 
@@ -62,13 +62,14 @@ impl<'files> Trace<'_, 'files> {
         self.recording.builder.program()[value].width
     }
 
-    /// The shape of a tensor in the files, for what a converted file says only through its tensors.
+    /// The shape of a tensor in the files. Use it for settings that GGUF or CMF imply only by their
+    /// tensors.
     pub fn shape(&self, name: &str) -> Option<Shape> {
         self.recording.shapes.get(&format!("{}{name}", self.prefix)).copied()
     }
 
-    /// `x weightᵀ + bias`, with `rows` outputs. A converted file has no key for biases, so there a
-    /// module also has one if it does in the first layer.
+    /// `x weightᵀ + bias`, with `rows` outputs. GGUF and CMF have no key for biases, so for them a
+    /// module also has a bias if the file has one for that module in the first layer.
     pub fn linear(&mut self, x: Value, module: &str, rows: usize, bias: bool) -> Result<Value> {
         let Recording { kind, shapes, .. } = self.recording;
         let implied =
@@ -129,9 +130,9 @@ impl<'files> Trace<'_, 'files> {
         KvCache { keys, values }
     }
 
-    /// Lets a benchmark see which experts were picked.
-    pub fn expose_route(&mut self, picks: ExpertSelection) {
-        self.recording.routes.push(picks.experts);
+    /// Lets a benchmark see which experts were selected.
+    pub fn expose_route(&mut self, selection: ExpertSelection) {
+        self.recording.routes.push(selection.experts);
     }
 
     fn declare(&mut self, name: &str, kind: ParameterKind, shape: Shape) -> &str {

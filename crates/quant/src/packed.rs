@@ -103,8 +103,8 @@ impl<'a> Packed<'a> {
         &self.bytes
     }
 
-    /// The blocks of one row, without any fields that lie apart. Here and below, rows are counted
-    /// through the whole stack.
+    /// The blocks of one row, without any trailing scales. Here and below, rows are counted through
+    /// the whole stack.
     pub fn row(&self, row: usize) -> &[u8] {
         let layout = self.format.layout();
         let length = self.shape.columns / layout.block_weights * layout.block_bytes;
@@ -126,7 +126,7 @@ impl<'a> Packed<'a> {
         if self.format == Format::NVFP4 {
             planes.scales.push(nvfp4::UNIT * self.matrix_scales.get(row / rows).unwrap_or(&1.0));
         }
-        if let Some(fields) = self.format.fields() {
+        if let Some(fields) = self.format.trailing_scales() {
             let bytes = &self.matrix(row / rows)[rows * self.row(row).len()..];
             (fields.split)(bytes, self.shape, row % rows, planes);
         }
@@ -140,11 +140,11 @@ impl<'a> Packed<'a> {
 
     /// Decodes one row into `out`, which is as long as it.
     pub fn decode_row(&self, row: usize, out: &mut [f32]) {
-        self.decode_row_through(row, &mut Planes::default(), out);
+        self.decode_row_with(row, &mut Planes::default(), out);
     }
 
     /// The same, without allocating once `planes` has grown.
-    pub(crate) fn decode_row_through(&self, row: usize, planes: &mut Planes, out: &mut [f32]) {
+    pub(crate) fn decode_row_with(&self, row: usize, planes: &mut Planes, out: &mut [f32]) {
         match self.format.layout().encoding {
             Encoding::Float(kind) => float::decode(kind, self.row(row), out),
             Encoding::Quantised(codes, scales) => {

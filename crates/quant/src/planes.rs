@@ -13,13 +13,13 @@ use crate::{Codes, Scales};
 pub struct Planes {
     /// One unsigned code a weight, in column order.
     pub codes: Vec<u8>,
-    /// Exact, and as many as the format's [`Scales`] say.
+    /// The exact scales, as many as the format's [`Scales`] say.
     pub scales: Vec<f32>,
     /// One offset a block.
     pub offsets: Vec<f32>,
-    /// One factor of the scale a group.
+    /// For each group, the integer that multiplies its block's scale.
     pub group_scales: Vec<i8>,
-    /// One factor of the offset a group.
+    /// For each group, the integer that multiplies its block's offset.
     pub group_offsets: Vec<u8>,
     /// In place of `group_scales`: each is the f16 whose bits are `minifloat << 7`. They are below
     /// 128, so that f16 lies from 0 to 1.875. It may be subnormal.

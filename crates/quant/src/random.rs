@@ -16,34 +16,34 @@ impl Packed<'static> {
         let mut bytes = vec![0; format.bytes_of(&name, shape)?];
         rng.fill(&mut bytes);
 
-        let spread = (shape.columns as f32).sqrt().recip();
+        let magnitude = (shape.columns as f32).sqrt().recip();
         let mut draw = |unit: f32| (0.5 + rng.f32()) * if rng.bool() { unit } else { -unit };
         if format == Format::Q8_2F {
-            let code_size = 74.0;
+            let code_rms = 74.0;
             for matrix in bytes.chunks_mut(format.bytes_of(&name, Shape { stack: 1, ..shape })?) {
                 let fields = matrix[shape.rows * shape.columns..].as_chunks_mut().0;
                 for (at, field) in fields.iter_mut().enumerate() {
-                    let unit = if at < shape.rows { 1.0 / code_size } else { spread };
+                    let unit = if at < shape.rows { 1.0 / code_rms } else { magnitude };
                     *field = f16::from_f32(draw(unit)).to_le_bytes();
                 }
             }
         } else if let Format::Q4TP | Format::Q2TP = format {
-            let code_size = if format == Format::Q4TP { 4.6 } else { 1.1 };
+            let code_rms = if format == Format::Q4TP { 4.6 } else { 1.1 };
             let codes = shape.rows * shape.columns / layout.block_weights * layout.block_bytes;
             for matrix in bytes.chunks_mut(format.bytes_of(&name, Shape { stack: 1, ..shape })?) {
                 for ladder in matrix[codes..].chunks_mut(4).take(shape.rows) {
-                    put_half(ladder, 0, draw(spread / code_size / 2.0).abs().log2());
+                    put_half(ladder, 0, draw(magnitude / code_rms / 2.0).abs().log2());
                     put_half(ladder, 2, draw(1.0 / 16.0).abs());
                 }
             }
         } else if format == Format::NVFP4 {
-            let unscaled_size = 292.0;
-            let scales = (0..shape.stack).map(|_| draw(spread / unscaled_size)).collect();
+            let unscaled_rms = 292.0;
+            let scales = (0..shape.stack).map(|_| draw(magnitude / unscaled_rms)).collect();
             return Self::new(name, format, shape, bytes)?.scaled(scales);
         } else {
-            let unit = spread / unscaled_size(format, &bytes)?;
+            let unit = magnitude / unscaled_rms(format, &bytes)?;
             for block in bytes.chunks_mut(layout.block_bytes) {
-                write_scale(format, block, draw(unit), draw(spread / 4.0));
+                write_scale(format, block, draw(unit), draw(magnitude / 4.0));
             }
         }
         Self::new(name, format, shape, bytes)
@@ -51,7 +51,7 @@ impl Packed<'static> {
 }
 
 /// The RMS of the first blocks' weights if their scale were 1.
-fn unscaled_size(format: Format, bytes: &[u8]) -> Result<f32> {
+fn unscaled_rms(format: Format, bytes: &[u8]) -> Result<f32> {
     let layout = format.layout();
     let mut sample = bytes[..bytes.len().min(8 * layout.block_bytes)].to_vec();
     for block in sample.chunks_mut(layout.block_bytes) {

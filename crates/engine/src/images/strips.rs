@@ -4,7 +4,7 @@
 //! border, and are dropped. Norms use the statistics of the whole image, from the host.
 
 use quantmill_graph::{Batch, Builder, Filter, ImageShape, Limits, Rows};
-use quantmill_models::autoencoder::{Block, Image, Layer};
+use quantmill_models::autoencoder::{Block, ConvLayer, Image};
 use rayon::prelude::*;
 
 use super::{Draft, Runner};
@@ -33,7 +33,12 @@ impl Runner {
         }
     }
 
-    fn layer_in_strips(&self, layer: &Layer, input: &Image, base: Option<Base>) -> Result<Image> {
+    fn layer_in_strips(
+        &self,
+        layer: &ConvLayer,
+        input: &Image,
+        base: Option<Base>,
+    ) -> Result<Image> {
         let height = input.shape.height;
         let (rows, draft) = self.tallest_strip(layer, input.shape, base)?;
         let scaled = |row: usize| row * draft.output.height / rows;
@@ -58,7 +63,7 @@ impl Runner {
     /// All strips have one height, so that one program serves them: the last moves up to fit.
     fn tallest_strip(
         &self,
-        layer: &Layer,
+        layer: &ConvLayer,
         shape: ImageShape,
         base: Option<Base>,
     ) -> Result<(usize, Draft)> {

@@ -7,8 +7,8 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::{Cmf, encodings};
-use crate::entry::{check_apart, check_unique};
-use crate::mapping::Span;
+use crate::entry::{check_no_overlap, check_unique};
+use crate::mapping::MappedBytes;
 use crate::text::parse_json;
 use crate::{Entry, Error, Problem, Result, limits, shards};
 
@@ -44,20 +44,20 @@ impl Cmf {
         check_unique(&cmf.entries).map(|()| cmf)
     }
 
-    /// Checks every hash that it records. They do not see a change in the order of 8-byte words.
+    /// Checks every hash that the file records. The hash does not detect reordered 8-byte words.
     pub fn verify(&self) -> Result<()> {
-        for (what, span, recorded) in &self.hashes {
-            if hash(span.bytes()) != *recorded {
+        for (what, mapped, recorded) in &self.hashes {
+            if hash(mapped.bytes()) != *recorded {
                 return Err(
                     Problem::Damaged(format!("{what} does not match its hash")).at(&self.path)
                 );
             }
-            span.release();
+            mapped.release();
         }
         Ok(())
     }
 
-    /// The base model's tensors, with those that a skill replaces replaced.
+    /// The base model's tensors, with a skill's replacements applied.
     pub(crate) fn entries_of(&self, skill: Option<&str>) -> Result<Vec<Entry>> {
         let base = self.entries.iter().filter(|entry| !entry.name.starts_with("skill."));
         let mut entries: Vec<_> = base.cloned().collect();
@@ -82,7 +82,7 @@ impl Cmf {
     }
 
     fn open_one(path: &Path) -> Result<Self> {
-        parse(path, &Span::open(path)?).map_err(|problem| problem.at(path))
+        parse(path, &MappedBytes::open(path)?).map_err(|problem| problem.at(path))
     }
 
     fn open_shards(path: &Path, count: usize) -> Result<Self> {
@@ -110,12 +110,13 @@ fn field(bytes: &[u8], at: usize, len: usize) -> u64 {
     bytes[at..at + len].iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
 }
 
-/// The same as a length or an offset. One that no address can hold fails the next check of bounds.
+/// A field that is a length or an offset. A value beyond `usize` saturates, and so fails the next
+/// bounds check.
 fn size(bytes: &[u8], at: usize, len: usize) -> usize {
     field(bytes, at, len).try_into().unwrap_or(usize::MAX)
 }
 
-fn parse(path: &Path, file: &Span) -> std::result::Result<Cmf, Problem> {
+fn parse(path: &Path, file: &MappedBytes) -> std::result::Result<Cmf, Problem> {
     if !file.bytes().starts_with(MAGIC) {
         return Err(Problem::NotAModel);
     }
@@ -148,14 +149,14 @@ fn parse(path: &Path, file: &Span) -> std::result::Result<Cmf, Problem> {
     ];
     let recorded = sections
         .into_iter()
-        .filter_map(|(what, span, hash)| Some((what.into(), span.clone(), hash?)));
+        .filter_map(|(what, mapped, hash)| Some((what.into(), mapped.clone(), hash?)));
     let mut hashes: Vec<_> = recorded.collect();
     let mut entries = vec![];
     for (entry, hash) in records(directory.bytes(), &data)? {
-        hashes.push((format!("tensor `{}`", entry.name), entry.span.clone(), hash));
+        hashes.push((format!("tensor `{}`", entry.name), entry.mapped.clone(), hash));
         entries.push(entry);
     }
-    check_apart(&entries)?;
+    check_no_overlap(&entries)?;
     limits::TEXT.check(tokenizer.bytes().len())?;
     let (has_masks, tokenizer) =
         (!masks.bytes().is_empty(), Some(tokenizer).filter(|it| !it.bytes().is_empty()));
@@ -163,7 +164,10 @@ fn parse(path: &Path, file: &Span) -> std::result::Result<Cmf, Problem> {
 }
 
 /// A directory is a count, the start of the names, the records, then the names.
-fn records(directory: &[u8], data: &Span) -> std::result::Result<Vec<(Entry, u64)>, Problem> {
+fn records(
+    directory: &[u8],
+    data: &MappedBytes,
+) -> std::result::Result<Vec<(Entry, u64)>, Problem> {
     let short = || Problem::Damaged("its directory is shorter than it says".into());
     let (counts, records) = directory.split_at_checked(16).ok_or_else(short)?;
     let records = records
@@ -181,14 +185,15 @@ fn records(directory: &[u8], data: &Span) -> std::result::Result<Vec<(Entry, u64
             return Err(damaged(format!("has {rank} dimensions and starts at {start}")));
         }
         let dims: Vec<_> = (0..rank).map(|axis| size(record, 8 + 4 * axis, 4)).collect();
-        let span = data.part(start, size(record, 40, 8), || format!("tensor `{name}`"))?;
-        let (dtype, recode) = encodings::check(record[6], &dims, span.bytes()).map_err(damaged)?;
-        Ok((Entry { name, dtype, dims, span, recode }, field(record, 48, 8)))
+        let mapped = data.part(start, size(record, 40, 8), || format!("tensor `{name}`"))?;
+        let (dtype, recode) =
+            encodings::check(record[6], &dims, mapped.bytes()).map_err(damaged)?;
+        Ok((Entry { name, dtype, dims, mapped, recode }, field(record, 48, 8)))
     };
     records.chunks(RECORD_BYTES).map(entry).collect()
 }
 
-/// The format's own hash. It is blind to the order of words, so it must never be a cache key.
+/// The format's own hash. It ignores the order of words, so it must never be a cache key.
 pub fn hash(bytes: &[u8]) -> u64 {
     fn mix(mut bits: u64) -> u64 {
         bits = (bits ^ bits >> 33).wrapping_mul(0xff51_afd7_ed55_8ccd);

@@ -25,7 +25,8 @@ const OTHERS: &[(u8, &str)] = &[
 const GROUP: usize = 32;
 const HALF_ONE: [u8; 2] = [0x00, 0x3c];
 
-/// What a payload is, once its length has been checked. The error completes "tensor X".
+/// Checks a payload's length, and returns its type and its conversion, if it needs one. The error
+/// is the rest of a sentence that starts "tensor X".
 pub fn check(id: u8, dims: &[usize], payload: &[u8]) -> Result<(Dtype, Option<Recode>), String> {
     let shape @ Shape { rows, columns, .. } = shape_of(dims);
     let bytes_in = |format: Format| {
@@ -81,7 +82,7 @@ fn nibble_blocks<'a>(groups: impl Iterator<Item = (&'a [u8], impl Fn(usize) -> u
     blocks
 }
 
-/// CMF pairs neighbours.
+/// Reads CMF's nibbles, in which a byte holds two adjacent weights.
 fn neighbours(codes: &[u8]) -> impl Fn(usize) -> u8 {
     |at| codes[at / 2] >> (4 * (at % 2)) & 15
 }
@@ -140,8 +141,8 @@ fn vbit_bytes(payload: &[u8], shape: Shape) -> Option<usize> {
     Some(payload.len() - fields.len() + end)
 }
 
-/// A weight is `(field - middle) * scale`, with fields most significant bit first. That reaches
-/// 128, which no signed byte does, so both factors are negated.
+/// A weight is `(field - middle) * scale`, with each field's most significant bit first. The
+/// difference can reach 128, which does not fit in an i8, so both it and the scale are negated.
 fn vbit(payload: &[u8], shape: Shape) -> Vec<u8> {
     let [widths, scales, _, mut fields] = vbit_parts(payload, shape).unwrap_or_default();
     let mut blocks = vec![];

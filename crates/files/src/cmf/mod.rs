@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::Entry;
-use crate::mapping::Span;
+use crate::mapping::MappedBytes;
 #[cfg(feature = "cmf")]
 pub use write::write_cmf;
 
@@ -24,10 +24,10 @@ pub struct Cmf {
     path: PathBuf,
     header: Value,
     entries: Vec<Entry>,
-    tokenizer: Option<Span>,
+    tokenizer: Option<MappedBytes>,
     has_masks: bool,
-    /// What each recorded hash is of, those bytes, and the hash.
-    hashes: Vec<(String, Span, u64)>,
+    /// For each hash in the file: a description, the bytes that it covers, and its recorded value.
+    hashes: Vec<(String, MappedBytes, u64)>,
 }
 
 impl Cmf {
@@ -53,7 +53,7 @@ impl Cmf {
 
     /// Its tokenizer.json, if it has one.
     pub fn tokenizer(&self) -> Option<&[u8]> {
-        self.tokenizer.as_ref().map(Span::bytes)
+        self.tokenizer.as_ref().map(MappedBytes::bytes)
     }
 
     /// Whether it has task masks, which are never applied.
@@ -72,7 +72,7 @@ impl Cmf {
 #[allow(missing_docs, reason = "they stand in for the real ones")]
 mod left_out {
     use super::{Cmf, Entry, Path, Value};
-    use crate::{Planned, Problem, Result};
+    use crate::{Problem, Result, TensorToWrite};
 
     impl Cmf {
         pub fn open(path: &Path) -> Result<Self> {
@@ -92,7 +92,7 @@ mod left_out {
         _out: &mut (impl std::io::Write + std::io::Seek),
         _header: Value,
         _tokenizer: &[u8],
-        _plan: &[Planned],
+        _plan: &[TensorToWrite],
         _content: impl FnMut(usize) -> std::result::Result<Vec<u8>, E>,
     ) -> std::result::Result<(), E> {
         Err(std::io::Error::other(Problem::CmfLeftOut).into())

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::container::{ENVELOPE_BYTES, MAGIC, MAX_RANK, PAYLOAD_ALIGNMENT, RECORD_BYTES, hash};
 use super::encodings::NATIVE;
-use crate::Planned;
+use crate::TensorToWrite;
 
 const DATA_ALIGNMENT: usize = 4096;
 
@@ -18,7 +18,7 @@ pub fn write_cmf<E: From<io::Error>>(
     out: &mut (impl Write + Seek),
     mut header: Value,
     tokenizer: &[u8],
-    plan: &[Planned],
+    plan: &[TensorToWrite],
     mut content: impl FnMut(usize) -> Result<Vec<u8>, E>,
 ) -> Result<(), E> {
     let ids = plan.iter().map(|it| {
@@ -50,7 +50,7 @@ pub fn write_cmf<E: From<io::Error>>(
     out.seek(SeekFrom::Start(data_start as u64))?;
 
     let (mut directory, mut name_start, mut data_len) = (words([count, names_start]), 0, 0_usize);
-    for (index, tensor @ Planned { names, .. }) in plan.iter().enumerate() {
+    for (index, tensor @ TensorToWrite { names, .. }) in plan.iter().enumerate() {
         let bytes = content(index)?;
         let mut dims = tensor.dims[tensor.dims.len().saturating_sub(2)..].to_vec();
         let rank = dims.len() as u8;

@@ -32,7 +32,8 @@ impl<'a> Cursor<'a> {
         self.array().map(u32::from_le_bytes)
     }
 
-    /// A 64-bit length or offset. One that no address can hold fails the next check of bounds.
+    /// A 64-bit length or offset. A value beyond `usize` saturates, and so fails the next bounds
+    /// check.
     pub fn size(&mut self) -> Result<usize> {
         Ok(u64::from_le_bytes(self.array()?).try_into().unwrap_or(usize::MAX))
     }

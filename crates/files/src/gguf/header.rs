@@ -5,7 +5,7 @@ use quantmill_quant::Format;
 use super::Metadata;
 use super::cursor::Cursor;
 use crate::entry::shape_of;
-use crate::mapping::Span;
+use crate::mapping::MappedBytes;
 use crate::{Dtype, Entry, Problem, limits};
 
 type Result<T> = std::result::Result<T, Problem>;
@@ -19,14 +19,14 @@ const OTHER_TYPES: &[(u32, &str)] = &[
     (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
 ];
 
-struct Listing {
+struct TensorInfo {
     name: String,
     dims: Vec<usize>,
     dtype: Dtype,
     offset: usize,
 }
 
-pub fn parse(file: &Span) -> Result<(Metadata, Vec<Entry>)> {
+pub fn parse(file: &MappedBytes) -> Result<(Metadata, Vec<Entry>)> {
     let mut cursor = Cursor::new(file.bytes());
     if &cursor.array()? != b"GGUF" {
         return Err(Problem::NotAModel);
@@ -45,8 +45,8 @@ pub fn parse(file: &Span) -> Result<(Metadata, Vec<Entry>)> {
             return Err(Problem::Damaged(format!("it has the key `{key:.200}` twice")));
         }
     }
-    let listings = (0..tensor_count).map(|_| listing(&mut cursor)).collect::<Result<_>>()?;
-    let entries = place(file, listings, cursor.at, alignment(&metadata)?)?;
+    let infos = (0..tensor_count).map(|_| read_info(&mut cursor)).collect::<Result<_>>()?;
+    let entries = locate_tensors(file, infos, cursor.at, alignment(&metadata)?)?;
     Ok((metadata, entries))
 }
 
@@ -59,7 +59,7 @@ fn alignment(metadata: &Metadata) -> Result<usize> {
     }
 }
 
-fn listing(cursor: &mut Cursor) -> Result<Listing> {
+fn read_info(cursor: &mut Cursor) -> Result<TensorInfo> {
     let (name, rank) = (cursor.text()?, cursor.u32()?);
     limits::NAME.check(name.len())?;
     if rank > MAX_DIMS {
@@ -67,7 +67,7 @@ fn listing(cursor: &mut Cursor) -> Result<Listing> {
     }
     let mut dims = (0..rank).map(|_| cursor.size()).collect::<Result<Vec<_>>>()?;
     dims.reverse();
-    Ok(Listing { name, dims, dtype: dtype(cursor.u32()?), offset: cursor.size()? })
+    Ok(TensorInfo { name, dims, dtype: dtype(cursor.u32()?), offset: cursor.size()? })
 }
 
 fn dtype(id: u32) -> Dtype {
@@ -80,19 +80,19 @@ fn dtype(id: u32) -> Dtype {
 
 /// Finds each tensor's bytes. Forks of ggml give type ids other meanings, which shows as a size
 /// that disagrees with the distance to the next tensor.
-fn place(
-    file: &Span,
-    mut listings: Vec<Listing>,
+fn locate_tensors(
+    file: &MappedBytes,
+    mut infos: Vec<TensorInfo>,
     header_end: usize,
     alignment: usize,
 ) -> Result<Vec<Entry>> {
     let data_start = header_end.next_multiple_of(alignment);
-    listings.sort_by_key(|listing| listing.offset);
-    let mut listings = listings.into_iter().peekable();
+    infos.sort_by_key(|info| info.offset);
+    let mut infos = infos.into_iter().peekable();
     let mut entries = vec![];
-    while let Some(Listing { name, dims, dtype, offset }) = listings.next() {
+    while let Some(TensorInfo { name, dims, dtype, offset }) = infos.next() {
         let start = data_start.saturating_add(offset);
-        let room = listings.peek().map(|next| next.offset - offset);
+        let room = infos.peek().map(|next| next.offset - offset);
         let len = match dtype {
             Dtype::Known(format) => (format.bytes_of(&name, shape_of(&dims)))
                 .map_err(|error| Problem::Damaged(error.to_string()))?,
@@ -108,8 +108,8 @@ fn place(
                  fork of ggml that gives this type id another meaning"
             )));
         }
-        let span = file.part(start, len, || format!("tensor `{name}`"))?;
-        entries.push(Entry { name, dtype, dims, span, recode: None });
+        let mapped = file.part(start, len, || format!("tensor `{name}`"))?;
+        entries.push(Entry { name, dtype, dims, mapped, recode: None });
     }
     Ok(entries)
 }

@@ -11,7 +11,7 @@ pub use metadata::{FromValue, Metadata, Value};
 pub use write::write_gguf;
 
 use crate::entry::check_unique;
-use crate::mapping::Span;
+use crate::mapping::MappedBytes;
 use crate::{Entry, Problem, Result, shards};
 
 /// An open GGUF model, or a vocabulary with no tensors.
@@ -47,7 +47,7 @@ impl Gguf {
     }
 
     fn open_one(path: &Path) -> Result<Self> {
-        let parsed = header::parse(&Span::open(path)?);
+        let parsed = header::parse(&MappedBytes::open(path)?);
         let (metadata, entries) = parsed.map_err(|problem| problem.at(path))?;
         Ok(Self { metadata, entries })
     }

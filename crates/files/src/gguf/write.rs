@@ -5,13 +5,13 @@ use std::io::{self, Write};
 use super::header::DEFAULT_ALIGNMENT;
 use super::{Metadata, Value};
 use crate::entry::shape_of;
-use crate::{Error, Planned};
+use crate::{Error, TensorToWrite};
 
 /// Writes the tensors of `plan`, whose bytes `content` gives by their index.
 pub fn write_gguf<E: From<io::Error> + From<Error>>(
     out: &mut impl Write,
     metadata: &Metadata,
-    plan: &[Planned],
+    plan: &[TensorToWrite],
     mut content: impl FnMut(usize) -> Result<Vec<u8>, E>,
 ) -> Result<(), E> {
     let mut header = [&b"GGUF"[..], &3_u32.to_le_bytes()].concat();
@@ -23,7 +23,7 @@ pub fn write_gguf<E: From<io::Error> + From<Error>>(
         put_value(&mut header, value);
     }
     let mut offset = 0;
-    for tensor @ Planned { names, format, dims } in plan {
+    for tensor @ TensorToWrite { names, format, dims } in plan {
         let name = &names[0];
         put_text(&mut header, name);
         header.extend((dims.len() as u32).to_le_bytes());

@@ -1,4 +1,5 @@
-//! The tests of the `quantmill` crate hold the commoner encodings to files that cortiq wrote.
+//! CMF's container and its rarer encodings. The tests of the `quantmill` crate check the common
+//! encodings against files that cortiq wrote.
 
 use quantmill_files::{Cmf, ModelFiles};
 use serde_json::json;

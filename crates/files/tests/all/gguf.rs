@@ -4,7 +4,7 @@ use tempfile::tempdir;
 use crate::assert_refused;
 use crate::writer::{GgufWriter, floats, list, put, text};
 
-fn sound() -> GgufWriter {
+fn valid_file() -> GgufWriter {
     GgufWriter::new("test")
         .key("names", 9, &[list(8, 2), text("a"), text("é")].concat())
         .tensor("first", 0, &[3], &floats(0..3))
@@ -52,15 +52,18 @@ fn values_are_widened_and_a_file_without_tensors_may_end_unpadded() {
 #[test]
 fn each_kind_of_bad_file_has_its_own_error() {
     let with_version = |version| {
-        let mut writer = sound();
+        let mut writer = valid_file();
         writer.version = version;
         writer.bytes()
     };
-    let whole = sound().bytes();
+    let whole = valid_file().bytes();
     let and_tensor = |type_id, dims: &[u64], len| {
-        sound().tensor("odd", type_id, dims, &vec![0; len]).tensor("z", 0, &[1], &[0; 4]).bytes()
+        valid_file()
+            .tensor("odd", type_id, dims, &vec![0; len])
+            .tensor("z", 0, &[1], &[0; 4])
+            .bytes()
     };
-    let and_key = |tag, value: &[u8]| sound().key("odd", tag, value).bytes();
+    let and_key = |tag, value: &[u8]| valid_file().key("odd", tag, value).bytes();
     let cases: [(Vec<u8>, &[&str]); 22] = [
         (with_version(1), &["version 1"]),
         (with_version(4), &["version 4"]),
@@ -68,12 +71,15 @@ fn each_kind_of_bad_file_has_its_own_error() {
         (b"version https://git-lfs.github.com/spec/v1\n".into(), &["Git LFS"]),
         (b"\n<!DOCTYPE html>".into(), &["web page", "fetch it again"]),
         (b"PK\x03\x04 a pickled checkpoint".into(), &["no model"]),
-        (sound().tensor(&"n".repeat(513), 0, &[1], &[0; 4]).bytes(), &["513 bytes in a", "is 512"]),
+        (
+            valid_file().tensor(&"n".repeat(513), 0, &[1], &[0; 4]).bytes(),
+            &["513 bytes in a", "is 512"],
+        ),
         ([&whole[..8], &[0xff; 16]].concat(), &["tensors, and the limit is 1048576"]),
         (vec![], &["has 0 bytes"]),
         (whole[..whole.len() - 1].into(), &["tensor `second`", "cut short"]),
-        (sound().count("general.alignment", 0).bytes(), &["alignment is 0"]),
-        (sound().count("names", 1).bytes(), &["`names` twice"]),
+        (valid_file().count("general.alignment", 0).bytes(), &["alignment is 0"]),
+        (valid_file().count("names", 1).bytes(), &["`names` twice"]),
         (and_key(9, &list(0, u64::MAX)), &["items in a list, and the limit is 16777216"]),
         (and_key(9, &list(9, 1).repeat(20)), &["nest"]),
         (and_key(8, &u64::MAX.to_le_bytes()), &["its header needs"]),
@@ -83,7 +89,7 @@ fn each_kind_of_bad_file_has_its_own_error() {
         (and_tensor(12, &[100], 144), &["`odd`", "blocks of 256"]),
         (and_tensor(0, &[1 << 40, 1 << 40], 4), &["`odd`", "too large"]),
         (and_tensor(15, &[256], 292), &["`odd`", "Q8_K"]),
-        (sound().tensor("first", 0, &[1], &[0; 4]).bytes(), &["`first` is stored twice"]),
+        (valid_file().tensor("first", 0, &[1], &[0; 4]).bytes(), &["`first` is stored twice"]),
     ];
     let folder = tempdir().unwrap();
     for (bytes, words) in cases {
@@ -93,7 +99,7 @@ fn each_kind_of_bad_file_has_its_own_error() {
 
 #[test]
 fn every_cut_is_refused_and_no_changed_byte_causes_a_panic() {
-    let (folder, whole) = (tempdir().unwrap(), sound().bytes());
+    let (folder, whole) = (tempdir().unwrap(), valid_file().bytes());
     for at in 0..whole.len() {
         assert_refused(&put(folder.path(), "cut.gguf", &whole[..at]), &["cut short"]);
         for byte in [0, 1, 0x80, 0xff] {

@@ -11,11 +11,11 @@ mod writer;
 
 use std::path::Path;
 
-use quantmill_files::{ModelFiles, Result, Stored};
+use quantmill_files::{ModelFiles, Result, StoredTensor};
 
 /// Every tensor of the model at `path`.
-fn tensors(path: &Path) -> Result<Vec<Stored>> {
-    ModelFiles::open(path)?.entries().iter().map(Stored::whole).collect()
+fn tensors(path: &Path) -> Result<Vec<StoredTensor>> {
+    ModelFiles::open(path)?.entries().iter().map(StoredTensor::whole).collect()
 }
 
 /// Asserts that the model at `path` is refused with all of these words.

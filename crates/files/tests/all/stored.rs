@@ -1,16 +1,16 @@
 //! The rearrangements that a tensor can get as it is read.
 
-use quantmill_files::{Gguf, Stored};
+use quantmill_files::{Gguf, StoredTensor};
 
 use crate::tensors;
 use crate::writer::{GgufWriter, checkpoint, floats, put, safetensors};
 
-fn values(stored: &Stored) -> Vec<u16> {
+fn values(stored: &StoredTensor) -> Vec<u16> {
     stored.read().unwrap().decode().iter().map(|&value| value as u16).collect()
 }
 
 #[test]
-fn interleaved_heads_of_a_matrix_or_a_bias_are_parted_into_halves() {
+fn interleaved_heads_of_a_matrix_or_a_bias_are_deinterleaved() {
     let folder = checkpoint();
     for (dims, heads, expected) in
         [(&[1, 8][..], 2, [0, 2, 1, 3, 4, 6, 5, 7]), (&[8], 1, [0, 2, 4, 6, 1, 3, 5, 7])]
@@ -35,7 +35,7 @@ fn a_scale_tensor_multiplies_its_nvfp4_weight_and_is_refused_beside_any_other() 
                 .tensor("a.weight", id, &[64, 1, 2], bytes)
                 .tensor("a.scale", 0, &[2], &floats([3, 5]));
             let file = Gguf::open(&put(folder.path(), &format!("{id}.gguf"), writer.bytes()))?;
-            let mut stored = Stored::whole(&file.entries()[0])?;
+            let mut stored = StoredTensor::whole(&file.entries()[0])?;
             stored.set_scales(&file.entries()[1]).map(|()| stored)
         };
     assert_eq!(values(&scaled(40, &ones).unwrap()), [[3; 64], [5; 64]].concat());
@@ -44,7 +44,7 @@ fn a_scale_tensor_multiplies_its_nvfp4_weight_and_is_refused_beside_any_other() 
 }
 
 #[test]
-fn joined_gate_and_up_stacks_are_parted() {
+fn fused_gate_and_up_stacks_are_split() {
     let folder = checkpoint();
     put(folder.path(), "model.safetensors", safetensors(&[("a", &[2, 4, 1], floats(0..8))]));
     let both = tensors(folder.path()).unwrap().remove(0);

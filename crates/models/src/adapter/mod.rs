@@ -1,11 +1,11 @@
-//! LoRA adapters. Each is matched with its base model here, and all of a model's adapters then
-//! share one resident pool for each weight that any of them changes. The base is never touched.
+//! LoRA adapters. Each is checked against its base model here. On the device, each weight that any
+//! adapter targets has one pool with the factors of all adapters. Base weights never change.
 
+mod config;
+mod delta;
 mod pool;
 mod saved_modules;
-mod settings;
 mod tensors;
-mod term;
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -15,10 +15,10 @@ use quantmill_files::{AdapterFiles, AdapterSettings};
 
 use crate::names::Role;
 use crate::{Blueprint, Error, ParameterKind, Parameters, Result};
-pub(crate) use pool::Pool;
-use settings::Settings;
-use tensors::Factors;
-use term::{Place, Term};
+use config::LoraConfig;
+use delta::{LoraDelta, LoraTarget};
+pub(crate) use pool::LoraPool;
+use tensors::FactorPair;
 
 /// An adapter that fits its model, still in its files.
 #[derive(Clone, Debug)]
@@ -27,15 +27,15 @@ pub struct Adapter {
     pub name: String,
     /// A hash of its content and its scale, but not of its name.
     pub digest: u64,
-    /// By the name of the weight that they change.
-    terms: BTreeMap<String, Vec<Term>>,
+    /// Its LoRA deltas, by the name of the weight that they change.
+    deltas: BTreeMap<String, Vec<LoraDelta>>,
     /// The tensors that it replaces whole, if there are any.
     pub(crate) saved_modules: Option<Parameters>,
 }
 
 impl Blueprint {
-    /// Adds the adapter at `path`, with its low-rank terms multiplied by `scale`. Its saved modules
-    /// apply at any scale but 0. All of its tensors must find their weights.
+    /// Adds the adapter at `path`, with its LoRA deltas multiplied by `scale`. Its saved modules
+    /// apply at any scale but 0. Every one of its tensors must match a weight of the model.
     pub fn add_adapter(&mut self, name: &str, path: &Path, scale: f32) -> Result<()> {
         self.check_name_is_free(name)?;
         let adapter = self.read_adapter(name, &AdapterFiles::open(path)?, scale);
@@ -46,16 +46,16 @@ impl Blueprint {
     }
 
     fn read_adapter(&self, name: &str, files: &AdapterFiles, scale: f32) -> Result<Adapter> {
-        let settings = Settings::read(&files.settings, &self.architecture.family.gguf)?;
-        let (pairs, others) = tensors::sort(files, self.names);
+        let settings = LoraConfig::read(&files.settings, &self.architecture.family.gguf)?;
+        let (pairs, others) = tensors::split_pairs(files, self.names);
         let config = match &files.settings {
             AdapterSettings::Peft(config) => Some(config),
             AdapterSettings::Gguf(_) => None,
         };
-        let (saved, strays): (Vec<_>, Vec<_>) =
-            others.into_iter().partition(|entry| config.is_some() && self.has_place_for(entry));
-        let mut unmatched: Vec<_> = strays.into_iter().map(|entry| entry.name).collect();
-        let terms = self.terms(&pairs, &settings, scale, &mut unmatched)?;
+        let (saved, unknown): (Vec<_>, Vec<_>) =
+            others.into_iter().partition(|entry| config.is_some() && self.has_parameter_for(entry));
+        let mut unmatched: Vec<_> = unknown.into_iter().map(|entry| entry.name).collect();
+        let deltas = self.deltas(&pairs, &settings, scale, &mut unmatched)?;
         if !unmatched.is_empty() {
             let names = unmatched.join(", ");
             return Err(Error::Mismatch(format!(
@@ -69,9 +69,9 @@ impl Blueprint {
         let saved_modules = saved_modules.filter(|_| scale != 0.0);
 
         let mut hasher = DefaultHasher::new();
-        for (weight, terms) in &terms {
+        for (weight, deltas) in &deltas {
             hasher.write(weight.as_bytes());
-            terms.iter().for_each(|term| term.hash(&mut hasher));
+            deltas.iter().for_each(|delta| delta.hash(&mut hasher));
         }
         if let Some(Parameters { list, tied }) = &saved_modules {
             for parameter in list {
@@ -79,50 +79,52 @@ impl Blueprint {
                 (parameter.name(), tied, packed.format(), packed.bytes()).hash(&mut hasher);
             }
         }
-        Ok(Adapter { name: name.into(), digest: hasher.finish(), terms, saved_modules })
+        Ok(Adapter { name: name.into(), digest: hasher.finish(), deltas, saved_modules })
     }
 
-    /// Adds to `unmatched` the names of the factors that change none of this model's weights.
-    fn terms(
+    /// The deltas for each weight. Factors that target no weight of this model have their names
+    /// added to `unmatched`.
+    fn deltas(
         &self,
-        pairs: &[Factors],
-        settings: &Settings,
+        pairs: &[FactorPair],
+        settings: &LoraConfig,
         scale: f32,
         unmatched: &mut Vec<String>,
-    ) -> Result<BTreeMap<String, Vec<Term>>> {
-        let mut terms = BTreeMap::<_, Vec<Term>>::new();
+    ) -> Result<BTreeMap<String, Vec<LoraDelta>>> {
+        let mut deltas = BTreeMap::<_, Vec<LoraDelta>>::new();
         for pair in pairs {
-            let Some(places) = self.places(pair) else {
+            let Some(targets) = self.targets(pair) else {
                 unmatched.extend([&pair.down, &pair.up].map(|factor| factor.name.clone()));
                 continue;
             };
-            for (weight, place) in places {
-                let term = Term::new(pair, place, settings, scale)?;
-                let others = terms.entry(weight.into()).or_default();
-                if others.iter().any(|other| other.overlaps(&term)) {
+            for (weight, target) in targets {
+                let delta = LoraDelta::new(pair, target, settings, scale)?;
+                let others = deltas.entry(weight.into()).or_default();
+                if others.iter().any(|other| other.overlaps(&delta)) {
                     return Err(Error::Mismatch(format!("it changes `{weight}` twice")));
                 }
-                others.push(term);
+                others.push(delta);
             }
         }
-        Ok(terms)
+        Ok(deltas)
     }
 
-    /// The weights that a pair changes and its place in each, if the model has them. A tied head
-    /// can have a low-rank term, though the embedding cannot.
-    fn places<'a>(&self, pair: &'a Factors) -> Option<Vec<(&'a str, Place)>> {
-        let place = |name: &'a str, expert: Option<usize>, half| {
+    /// The weights that a pair targets, or `None` if the model lacks one. A tied head can be a
+    /// target, but the embedding cannot.
+    fn targets<'a>(&self, pair: &'a FactorPair) -> Option<Vec<(&'a str, LoraTarget)>> {
+        let target = |name: &'a str, expert: Option<usize>, half| {
             let weight = self.architecture.declarations.iter().find(|it| it.name == name)?;
-            let is_product =
+            let is_matmul =
                 !matches!(weight.kind, ParameterKind::Vector | ParameterKind::Embedding);
-            let place = Place { shape: weight.shape, rope_heads: weight.rope_heads, expert, half };
-            (is_product && expert < Some(weight.shape.stack)).then_some((name, place))
+            let target =
+                LoraTarget { shape: weight.shape, rope_heads: weight.rope_heads, expert, half };
+            (is_matmul && expert < Some(weight.shape.stack)).then_some((name, target))
         };
         match &pair.role {
-            Role::Whole(name) => Some(vec![place(name, None, None)?]),
-            Role::Expert(stack, expert) => Some(vec![place(stack, Some(*expert), None)?]),
+            Role::Whole(name) => Some(vec![target(name, None, None)?]),
+            Role::Expert(stack, expert) => Some(vec![target(stack, Some(*expert), None)?]),
             Role::GateAndUp([gate, up]) => {
-                Some(vec![place(gate, None, Some(0))?, place(up, None, Some(1))?])
+                Some(vec![target(gate, None, Some(0))?, target(up, None, Some(1))?])
             }
             Role::Scales(_) | Role::Redundant => None,
         }

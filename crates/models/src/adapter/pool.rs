@@ -1,4 +1,4 @@
-//! The factors of all adapters for one weight, in the layout of [`LowRank`].
+//! The factors of all adapters for one weight, in the layout of [`Lora`].
 
 use std::collections::BTreeMap;
 
@@ -8,23 +8,24 @@ use quantmill_quant::Shape;
 use super::Adapter;
 use crate::Result;
 
-/// The plan of one weight's pool. Every adapter has a slot in it, at the highest rank of any.
-pub struct Pool<'a> {
+/// The layout of one weight's pool. Every adapter has a slot in it, padded to the highest rank
+/// among them.
+pub struct LoraPool<'a> {
     pub weight: &'a str,
     adapters: &'a [Adapter],
     shape: Shape,
     rank: usize,
 }
 
-impl<'a> Pool<'a> {
+impl<'a> LoraPool<'a> {
     /// One for each weight that any of `adapters` changes.
     pub fn all(adapters: &'a [Adapter]) -> impl Iterator<Item = Self> {
         let mut pools = BTreeMap::new();
-        for (weight, terms) in adapters.iter().flat_map(|adapter| &adapter.terms) {
-            for term in terms {
-                let empty = Self { weight, adapters, shape: term.place.shape, rank: 0 };
+        for (weight, deltas) in adapters.iter().flat_map(|adapter| &adapter.deltas) {
+            for delta in deltas {
+                let empty = Self { weight, adapters, shape: delta.target.shape, rank: 0 };
                 let pool = pools.entry(weight).or_insert(empty);
-                pool.rank = pool.rank.max(term.rank.next_multiple_of(Lora::RANK_STEP));
+                pool.rank = pool.rank.max(delta.rank.next_multiple_of(Lora::RANK_STEP));
             }
         }
         pools.into_values()
@@ -36,7 +37,7 @@ impl<'a> Pool<'a> {
         size_of::<f32>() * self.adapters.len() * (down + up)
     }
 
-    /// Makes it resident, one adapter at a time.
+    /// Uploads it, one adapter at a time.
     pub fn load(&self, device: &dyn Device) -> Result<Lora> {
         let lengths = self.slot_lengths();
         let [down, up] =
@@ -44,8 +45,8 @@ impl<'a> Pool<'a> {
         let pool = Lora { down: down?, up: up?, rank: self.rank };
         for (index, adapter) in self.adapters.iter().enumerate() {
             let [mut down, mut up] = lengths.map(|len| vec![0.0; len]);
-            for term in adapter.terms.get(self.weight).into_iter().flatten() {
-                term.write(self.rank, &mut down, &mut up)?;
+            for delta in adapter.deltas.get(self.weight).into_iter().flatten() {
+                delta.write(self.rank, &mut down, &mut up)?;
             }
             for (tensor, slot) in [(&pool.down, down), (&pool.up, up)] {
                 let bytes: &[u8] = bytemuck::cast_slice(&slot);
@@ -55,7 +56,7 @@ impl<'a> Pool<'a> {
         Ok(pool)
     }
 
-    /// The floats of one adapter's two factors.
+    /// The lengths of one adapter's down and up factors, in floats.
     fn slot_lengths(&self) -> [usize; 2] {
         let Shape { stack, rows, columns } = self.shape;
         [columns, rows].map(|width| stack * self.rank * width)

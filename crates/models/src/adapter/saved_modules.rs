@@ -1,7 +1,7 @@
 //! The tensors that PEFT saves whole beside an adapter's factors: `modules_to_save`, trained
 //! biases, and copies of the embedding and the head. Each replaces the base model's.
 
-use quantmill_files::{Entry, Stored};
+use quantmill_files::{Entry, StoredTensor};
 use serde_json::Value;
 
 use super::tensors::name_in_checkpoint;
@@ -11,7 +11,7 @@ use crate::{Blueprint, Parameter, Parameters, Result};
 
 impl Blueprint {
     /// Whether a tensor of a PEFT adapter is, or is part of, one of this model's.
-    pub(super) fn has_place_for(&self, saved: &Entry) -> bool {
+    pub(super) fn has_parameter_for(&self, saved: &Entry) -> bool {
         match self.role_of_saved(&saved.name) {
             Role::Whole(name) | Role::Expert(name, _) | Role::GateAndUp([name, _]) => {
                 self.parameters.get(&name).is_some()
@@ -50,11 +50,11 @@ impl Blueprint {
     }
 }
 
-/// Sorts out the saved embedding and head of a model that ties them, and returns whether they are
-/// still tied. PEFT gives a module in `modules_to_save` a copy of its own. Any other saved tensor
-/// is loaded into the matrix that both share, the head's last.
+/// Resolves the saved embedding and head for a model that ties them, and returns whether they stay
+/// tied. PEFT gives a module in `modules_to_save` its own copy. Any other saved tensor is loaded
+/// into the shared matrix, where the head's overwrites the embedding's.
 fn retie(tensors: &mut Tensors, config: &Value, base: &Parameters) -> Result<bool> {
-    let has_own_copy = |saved: &Stored| {
+    let has_own_copy = |saved: &StoredTensor| {
         let name = name_in_checkpoint(&saved.name);
         let mut listed =
             config["modules_to_save"].as_array().into_iter().flatten().flat_map(Value::as_str);

@@ -1,11 +1,11 @@
-//! Sorts an adapter's tensors into pairs of low-rank factors and whole saved modules.
+//! Divides an adapter's tensors into pairs of LoRA factors and whole saved modules.
 
 use std::collections::BTreeMap;
 
 use quantmill_files::{AdapterFiles, AdapterSettings, Entry};
 use serde_json::Value;
 
-use crate::names::{Role, Table};
+use crate::names::{NameTable, Role};
 
 /// What PEFT puts before the name of each module.
 const PEFT_PREFIX: &str = "base_model.model.";
@@ -16,10 +16,10 @@ const STACKS: [&str; 2] = ["gate_up_proj", "down_proj"];
 /// The change to one weight: `up` times `down`. For a stack, `down` is `[expert][rank][column]`;
 /// `up` is `[row][rank][expert]` in PEFT, and `[expert][row][rank]` in GGUF.
 #[derive(Clone, Debug)]
-pub struct Factors {
+pub struct FactorPair {
     /// The module or parameter, as the adapter calls it.
     pub module: String,
-    /// What that is to the model.
+    /// The tensor of the model that it targets.
     pub role: Role,
     /// The factor that reads the input.
     pub down: Entry,
@@ -28,7 +28,7 @@ pub struct Factors {
 }
 
 /// The pairs of factors, and the other tensors. `names` are those of the base model's checkpoints.
-pub fn sort(files: &AdapterFiles, names: &[Table]) -> (Vec<Factors>, Vec<Entry>) {
+pub fn split_pairs(files: &AdapterFiles, names: &[NameTable]) -> (Vec<FactorPair>, Vec<Entry>) {
     let AdapterSettings::Peft(config) = &files.settings else {
         return pair_up(&files.entries, [".lora_a", ".lora_b"]);
     };
@@ -47,8 +47,8 @@ pub fn name_in_checkpoint(saved: &str) -> String {
     saved.trim_start_matches(PEFT_PREFIX).replace(".base_layer.", ".")
 }
 
-/// Joins tensors whose names differ in these endings alone, and returns the rest too.
-fn pair_up(entries: &[Entry], [down, up]: [&str; 2]) -> (Vec<Factors>, Vec<Entry>) {
+/// Pairs up tensors whose names differ only in these suffixes. Also returns the unpaired tensors.
+fn pair_up(entries: &[Entry], [down, up]: [&str; 2]) -> (Vec<FactorPair>, Vec<Entry>) {
     let mut rest: BTreeMap<_, _> = entries.iter().map(|it| (it.name.clone(), it.clone())).collect();
     let modules: Vec<_> = (rest.keys().filter_map(|name| name.strip_suffix(down)))
         .filter(|module| rest.contains_key(&format!("{module}{up}")))
@@ -56,7 +56,7 @@ fn pair_up(entries: &[Entry], [down, up]: [&str; 2]) -> (Vec<Factors>, Vec<Entry
         .collect();
     let pair = |module: String| {
         let [down, up] = [down, up].map(|ending| rest.remove(&format!("{module}{ending}")));
-        Some(Factors { role: Role::in_gguf(&module), module, down: down?, up: up? })
+        Some(FactorPair { role: Role::in_gguf(&module), module, down: down?, up: up? })
     };
     (modules.into_iter().filter_map(pair).collect(), rest.into_values().collect())
 }

@@ -1,5 +1,5 @@
-//! The files of an image autoencoder, with its tensors under the names that diffusers gives them
-//! today, whether they were saved with those, with its older ones or with those of LDM.
+//! Finds an image autoencoder's tensors in its files, and renames them to diffusers' current names.
+//! Files may use those, diffusers' older names, or the names of LDM.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{Error, Result};
 
-/// Runs of whole components, and what each has become.
+/// Old parts of names, and their replacements. The dots make each match whole components only.
 const RENAMED: &[(&str, &str)] = &[
     (".enc.", ".encoder."),
     (".mid.block_1.", ".mid_block.resnets.0."),
@@ -66,14 +66,15 @@ impl AutoencoderFiles {
             entries.iter().partition(|it| it.name.starts_with(prefix));
         let names = || own.iter().map(|entry| &entry.name[prefix.len()..]);
         let top_level = names().filter_map(|name| ldm_level(name).map(|(level, _)| level)).max();
-        let renamed = names().map(|name| modern_name(name, top_level.unwrap_or(0)));
+        let renamed = names().map(|name| diffusers_name(name, top_level.unwrap_or(0)));
         let tensors: BTreeMap<_, _> = renamed.zip(own.iter().copied().cloned()).collect();
 
         let config = match tensors.get("config_json") {
             Some(embedded) => embedded.parse_json(path)?,
             None => config_beside(path)?,
         };
-        // CMF keeps one frame of MiniMax-H3's kernels, and a configuration in words of its own.
+        // CMF stores only one frame of MiniMax-H3's kernels, so their shapes do not identify the
+        // model, and its configuration has keys of its own.
         let minimax = json!({
             "_class_name": "AutoencoderKLMiniMaxH3",
             "spatial_downsample_factors": config["space_down"],
@@ -87,7 +88,8 @@ impl AutoencoderFiles {
     }
 }
 
-/// Beside a single file, a config.json may be that of something else.
+/// The config.json in the same folder, or null. Next to a single file it may belong to another
+/// model, so there it counts only if it names an autoencoder class.
 fn config_beside(path: &Path) -> Result<Value> {
     let config = Checkpoint::folder_of(path).join("config.json");
     let config = config.exists().then(|| read_json(&config)).transpose()?;
@@ -103,7 +105,7 @@ fn ldm_level(name: &str) -> Option<(usize, &str)> {
     Some((level.parse().ok()?, rest))
 }
 
-fn modern_name(name: &str, top_level: usize) -> String {
+fn diffusers_name(name: &str, top_level: usize) -> String {
     let dotted = match ldm_level(name) {
         Some((level, rest)) => format!(".decoder.up_blocks.{}.{rest}", top_level - level),
         None => format!(".{name}"),
@@ -124,7 +126,7 @@ mod tests {
             ),
             ("decoder.norm_out.weight", "decoder.conv_norm_out.weight"),
         ] {
-            assert_eq!([old, new].map(|name| super::modern_name(name, 3)), [new; 2]);
+            assert_eq!([old, new].map(|name| super::diffusers_name(name, 3)), [new; 2]);
         }
     }
 }

@@ -9,17 +9,18 @@ use crate::{Error, Result};
 pub struct Image {
     /// Its size.
     pub shape: ImageShape,
-    /// As many as the grid has elements.
+    /// Its `shape.elements()` values.
     pub values: Vec<f32>,
 }
 
 impl Image {
-    /// One that has no values yet, but room for all. Activations can be many gigabytes.
+    /// An empty image with capacity for all its values. Activations can take many gigabytes, so a
+    /// failed allocation is an error and not an abort.
     pub fn reserve(shape: ImageShape) -> Result<Self> {
         let ImageShape { height, width, channels } = shape;
         if ![height, width, channels].iter().all(|side| (1..=ImageShape::MAX_SIDE).contains(side)) {
-            let most = ImageShape::MAX_SIDE;
-            let problem = format!("{width}x{height}x{channels} has a side outside 1 to {most}");
+            let max = ImageShape::MAX_SIDE;
+            let problem = format!("{width}x{height}x{channels} has a side outside 1 to {max}");
             return Err(Error::Image(problem));
         }
         let mut values = vec![];
@@ -29,7 +30,7 @@ impl Image {
         Ok(Self { shape, values })
     }
 
-    /// One whose value at each row, column and channel is given by a function.
+    /// An image whose value at each row, column and channel is given by a function.
     pub fn from_fn(shape: ImageShape, value: impl Fn(usize, usize, usize) -> f32) -> Result<Self> {
         let mut image = Self::reserve(shape)?;
         for (y, x) in (0..shape.height).flat_map(|y| (0..shape.width).map(move |x| (y, x))) {
@@ -60,7 +61,7 @@ impl Image {
         &self.values[first * row..][..count * row]
     }
 
-    /// A rectangle of it. Past its bottom and right, the edge repeats.
+    /// A rectangular crop. Where it extends past the bottom or the right, the edge pixels repeat.
     pub fn region(&self, [top, left]: [usize; 2], [height, width]: [usize; 2]) -> Result<Self> {
         let (last_y, last_x) = (self.shape.height - 1, self.shape.width - 1);
         Self::from_fn(ImageShape { height, width, ..self.shape }, |y, x, channel| {

@@ -1,38 +1,39 @@
-//! Between an autoencoder's own latents and those that its diffusion model works on.
+//! Converts between an autoencoder's raw latents and the scaled ones that its diffusion model uses.
 
 use std::fmt;
 
 use quantmill_graph::ImageShape;
 
-use super::{Autoencoder, Family, Image};
+use super::{Autoencoder, AutoencoderKind, Image};
 use crate::json::Object;
 use crate::{Error, Result};
 
 /// The scale and shift of a well-known diffusion model.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Scaling {
-    /// Whose they are.
+pub struct LatentScaling {
+    /// The diffusion model's name.
     pub model: &'static str,
-    /// The factor.
+    /// The scaling factor.
     pub scale: f32,
-    /// Subtracted before it.
+    /// Subtracted before scaling.
     pub shift: f32,
 }
 
-const SD: Scaling = Scaling { model: "SD 1.5 and 2", scale: 0.18215, shift: 0.0 };
-const SDXL: Scaling = Scaling { model: "SDXL", scale: 0.13025, shift: 0.0 };
-const FLUX: Scaling = Scaling { model: "FLUX.1 and Z-Image", scale: 0.3611, shift: 0.1159 };
-const SD3: Scaling = Scaling { model: "SD 3", scale: 1.5305, shift: 0.0609 };
+const SD: LatentScaling = LatentScaling { model: "SD 1.5 and 2", scale: 0.18215, shift: 0.0 };
+const SDXL: LatentScaling = LatentScaling { model: "SDXL", scale: 0.13025, shift: 0.0 };
+const FLUX: LatentScaling =
+    LatentScaling { model: "FLUX.1 and Z-Image", scale: 0.3611, shift: 0.1159 };
+const SD3: LatentScaling = LatentScaling { model: "SD 3", scale: 1.5305, shift: 0.0609 };
 
 /// `latent = ((pack(z) - mean) / deviation - shift) * scale`
 #[derive(Clone, Debug)]
 pub struct LatentSpace {
-    /// The last factor.
+    /// The scaling factor.
     pub scale: f32,
-    /// Subtracted before it.
+    /// Subtracted before scaling.
     pub shift: f32,
-    /// If the files do not give those two, they are 1 and 0, and these are what they could be.
-    pub candidates: Option<&'static [Scaling]>,
+    /// The likely scalings, if the files give none. `scale` and `shift` are then 1 and 0.
+    pub candidates: Option<&'static [LatentScaling]>,
     /// The side of the squares that are packed into channels.
     pub patch: usize,
     /// Channels before packing.
@@ -64,7 +65,7 @@ impl Autoencoder {
         };
         let required = |name: &str| list(name)?.ok_or_else(|| Error::MissingTensor(name.into()));
         let (means, deviations) = match self.family {
-            Family::Flux2 => {
+            AutoencoderKind::Flux2 => {
                 let epsilon = keys.get("batch_norm_eps")?.unwrap_or(1e-4_f32);
                 let variances = required("bn.running_var")?;
                 space.patch = 2;
@@ -73,8 +74,8 @@ impl Autoencoder {
                     variances.iter().map(|it| (it + epsilon).sqrt()).collect(),
                 )
             }
-            Family::MiniMaxH3 => (required("latents_mean")?, required("latents_std")?),
-            Family::Kl => {
+            AutoencoderKind::MiniMaxH3 => (required("latents_mean")?, required("latents_std")?),
+            AutoencoderKind::Kl => {
                 if self.files.config.is_null() {
                     match self.possible_scalings() {
                         [only] => space = space.scaled(only.scale, only.shift),
@@ -105,9 +106,9 @@ impl Autoencoder {
     /// batch norm as part of the autoencoder.
     pub fn comfyui_space(&self) -> Result<LatentSpace> {
         match self.family {
-            Family::Kl => Ok(self.raw_space()),
-            Family::Flux2 => self.latent_space(),
-            Family::MiniMaxH3 => {
+            AutoencoderKind::Kl => Ok(self.raw_space()),
+            AutoencoderKind::Flux2 => self.latent_space(),
+            AutoencoderKind::MiniMaxH3 => {
                 Err(Error::Image("MiniMax-H3's latents have no .latent form".into()))
             }
         }
@@ -117,7 +118,7 @@ impl Autoencoder {
     /// guessed, and its latents only decode with the same guess.
     pub fn version1_space(&self) -> Result<LatentSpace> {
         let space = self.latent_space()?;
-        if self.family != Family::Kl || !self.files.config["scaling_factor"].is_null() {
+        if self.family != AutoencoderKind::Kl || !self.files.config["scaling_factor"].is_null() {
             return Ok(space);
         }
         let is_sdxl = self.files.others.iter().any(|it| it.starts_with("conditioner.embedders."));
@@ -129,9 +130,9 @@ impl Autoencoder {
         })
     }
 
-    /// Autoencoders with the same shapes have different scales. Only the rest of a whole checkpoint
-    /// tells them apart.
-    fn possible_scalings(&self) -> &'static [Scaling] {
+    /// The scalings that this autoencoder may have. Autoencoders with the same shapes can have
+    /// different ones, so only the other tensors of a whole checkpoint can narrow them down.
+    fn possible_scalings(&self) -> &'static [LatentScaling] {
         let has = |part: &str| self.files.others.iter().any(|name| name.contains(part));
         match self.latent_channels {
             // Playground 2.5 and the x4 upscaler have SDXL's and SD 2's text encoders, but scales
@@ -223,7 +224,7 @@ impl fmt::Display for LatentSpace {
     }
 }
 
-impl fmt::Display for Scaling {
+impl fmt::Display for LatentScaling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: scale {}, shift {}", self.model, self.scale, self.shift)
     }

@@ -1,4 +1,4 @@
-//! Walks an autoencoder's tensors in the order of its layers, and makes them resident.
+//! Walks an autoencoder's tensors in the order of its layers, and loads them onto a device.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,11 +7,11 @@ use quantmill_files::Entry;
 use quantmill_graph::{ConvWindow, Device, Filter, Precision, Tensor};
 use quantmill_quant::{Format, Packed, Shape};
 
-use super::network::Norm;
-use super::{Autoencoder, Block, Direction, Layer, Network};
+use super::network::GroupNormWeights;
+use super::{Autoencoder, Block, ConvLayer, Direction, Network};
 use crate::{Error, Result};
 
-const POINT: ConvWindow = ConvWindow::same(1);
+const POINTWISE: ConvWindow = ConvWindow::same(1);
 
 impl Direction {
     /// What the names of its tensors start with.
@@ -24,7 +24,8 @@ impl Direction {
 }
 
 impl Autoencoder {
-    /// The most that one half's weights take on a device, which is their size as f32.
+    /// An upper bound on the device memory of the encoder's or the decoder's weights: their size as
+    /// f32.
     pub fn weight_bytes(&self, direction: Direction) -> usize {
         // Of a video model's kernel, only the last frame is loaded.
         let kept = |(at, &dim): (usize, &usize), rank| if (rank, at) == (5, 2) { 1 } else { dim };
@@ -34,7 +35,7 @@ impl Autoencoder {
         elements.fold(0, usize::saturating_add).saturating_mul(size_of::<f32>())
     }
 
-    /// Loads one half. Every tensor of that half must have a place in it.
+    /// Loads the encoder or the decoder. It is an error if any of its tensors goes unused.
     pub fn load(
         &self,
         direction: Direction,
@@ -43,12 +44,12 @@ impl Autoencoder {
     ) -> Result<Network> {
         self.check(direction)?;
         let network = Network { device, precision, blocks: vec![], weight_bytes: 0 };
-        let mut loader = Loader { model: self, left: self.tensors(direction), network };
+        let mut loader = Loader { model: self, unclaimed: self.tensors(direction), network };
         match direction {
             Direction::Encode => loader.encoder()?,
             Direction::Decode => loader.decoder()?,
         }
-        match loader.left.into_values().next() {
+        match loader.unclaimed.into_values().next() {
             Some(Entry { name, .. }) => {
                 Err(Error::UnknownTensor { name: name.clone(), architecture: "an autoencoder" })
             }
@@ -66,26 +67,26 @@ impl Autoencoder {
 
 struct Loader<'a> {
     model: &'a Autoencoder,
-    left: BTreeMap<&'a str, &'a Entry>,
+    unclaimed: BTreeMap<&'a str, &'a Entry>,
     network: Network,
 }
 
 impl<'a> Loader<'a> {
     fn encoder(&mut self) -> Result<()> {
-        let halving = ConvWindow { stride: 2, padding: [0, 1], ..self.square() };
-        self.plain(None, "encoder.conv_in", self.square())?;
+        let halving = ConvWindow { stride: 2, padding: [0, 1], ..self.window_3x3() };
+        self.plain(None, "encoder.conv_in", self.window_3x3())?;
         self.levels("encoder.down_blocks", "downsamplers", halving)?;
         self.middle("encoder.mid_block")?;
-        self.plain(Some("encoder.conv_norm_out"), "encoder.conv_out", self.square())?;
-        self.optional("quant_conv", POINT)
+        self.plain(Some("encoder.conv_norm_out"), "encoder.conv_out", self.window_3x3())?;
+        self.optional("quant_conv", POINTWISE)
     }
 
     fn decoder(&mut self) -> Result<()> {
-        self.optional("post_quant_conv", POINT)?;
-        self.plain(None, "decoder.conv_in", self.square())?;
+        self.optional("post_quant_conv", POINTWISE)?;
+        self.plain(None, "decoder.conv_in", self.window_3x3())?;
         self.middle("decoder.mid_block")?;
         self.levels("decoder.up_blocks", "upsamplers", ConvWindow::UPSAMPLING)?;
-        self.plain(Some("decoder.conv_norm_out"), "decoder.conv_out", self.square())
+        self.plain(Some("decoder.conv_norm_out"), "decoder.conv_out", self.window_3x3())
     }
 
     /// Each level is some residual blocks, and perhaps a change of size.
@@ -111,7 +112,7 @@ impl<'a> Loader<'a> {
         let attention = format!("{name}.attentions.0");
         if self.has(&attention) {
             let norm = self.norm(&format!("{attention}.group_norm"))?;
-            let mut filter = |part| self.filter(&format!("{attention}.{part}"), POINT);
+            let mut filter = |part| self.filter(&format!("{attention}.{part}"), POINTWISE);
             let projections = [filter("to_q")?, filter("to_k")?, filter("to_v")?];
             let output = filter("to_out.0")?;
             self.network.blocks.push(Block::Attention { norm, projections, output });
@@ -120,12 +121,13 @@ impl<'a> Loader<'a> {
     }
 
     fn residual(&mut self, name: &str) -> Result<()> {
-        let window = self.square();
+        let window = self.window_3x3();
         let mut layer =
             |at| self.layer(Some(&format!("{name}.norm{at}")), &format!("{name}.conv{at}"), window);
         let (first, second) = (layer(1)?, layer(2)?);
         let shortcut = format!("{name}.conv_shortcut");
-        let shortcut = self.has(&shortcut).then(|| self.filter(&shortcut, POINT)).transpose()?;
+        let shortcut =
+            self.has(&shortcut).then(|| self.filter(&shortcut, POINTWISE)).transpose()?;
         self.network.blocks.push(Block::Residual { first, second, shortcut });
         Ok(())
     }
@@ -140,12 +142,12 @@ impl<'a> Loader<'a> {
         Ok(())
     }
 
-    fn layer(&mut self, norm: Option<&str>, name: &str, window: ConvWindow) -> Result<Layer> {
+    fn layer(&mut self, norm: Option<&str>, name: &str, window: ConvWindow) -> Result<ConvLayer> {
         let norm = norm.map(|norm| self.norm(norm)).transpose()?;
-        Ok(Layer { norm, filter: self.filter(name, window)? })
+        Ok(ConvLayer { norm, filter: self.filter(name, window)? })
     }
 
-    fn norm(&mut self, name: &str) -> Result<Norm> {
+    fn norm(&mut self, name: &str) -> Result<GroupNormWeights> {
         let Autoencoder { groups, epsilon, .. } = *self.model;
         let mut upload = |field| -> Result<Tensor> {
             let entry = self.take(name, field)?;
@@ -154,12 +156,12 @@ impl<'a> Loader<'a> {
             }
             Ok(self.network.device.upload(&entry.decode()?)?)
         };
-        Ok(Norm { groups, weight: upload("weight")?, bias: upload("bias")?, epsilon })
+        Ok(GroupNormWeights { groups, weight: upload("weight")?, bias: upload("bias")?, epsilon })
     }
 
-    /// A kernel is `[outputs][inputs]`, then `[frames]` in a video model, then `[size][size]`
-    /// unless it is a linear layer. An image comes after frames of zeros, so only the last frame
-    /// counts.
+    /// Loads a convolution. Its kernel is `[outputs][inputs]`, then `[frames]` in a video model,
+    /// then `[size][size]` unless it is a linear layer. A video model pads a single image with
+    /// earlier frames of zeros, so only the kernel's last frame has an effect.
     fn filter(&mut self, name: &str, window: ConvWindow) -> Result<Filter> {
         let (kernel, size) = (self.take(name, "weight")?, window.size);
         let (outputs, inputs, frames) = match kernel.dims[..] {
@@ -186,18 +188,18 @@ impl<'a> Loader<'a> {
         Ok(filter)
     }
 
-    fn square(&self) -> ConvWindow {
+    fn window_3x3(&self) -> ConvWindow {
         ConvWindow { padding_mode: self.model.padding_mode(), ..ConvWindow::same(3) }
     }
 
     fn has(&self, module: &str) -> bool {
         let start = format!("{module}.");
-        self.left.keys().any(|name| name.starts_with(&start))
+        self.unclaimed.keys().any(|name| name.starts_with(&start))
     }
 
     fn take(&mut self, module: &str, field: &str) -> Result<&'a Entry> {
         let name = format!("{module}.{field}");
-        self.left.remove(name.as_str()).ok_or(Error::MissingTensor(name))
+        self.unclaimed.remove(name.as_str()).ok_or(Error::MissingTensor(name))
     }
 }
 

@@ -13,8 +13,8 @@ use serde_json::json;
 
 pub use files::AutoencoderFiles;
 pub use image::Image;
-pub use latents::{LatentSpace, Scaling};
-pub use network::{Block, Layer, Network, Norm};
+pub use latents::{LatentScaling, LatentSpace};
+pub use network::{Block, ConvLayer, GroupNormWeights, Network};
 
 use crate::json::Object;
 use crate::{Error, Result};
@@ -30,12 +30,12 @@ pub enum Direction {
 
 /// The kinds of autoencoder, which differ in what surrounds their networks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
+pub enum AutoencoderKind {
     /// SD 1.5, SDXL, FLUX.1 and Z-Image.
     Kl,
     /// Its latents are packed in patches, and normalised by batch statistics.
     Flux2,
-    /// A video model that reflects at borders and works in overlapping tiles.
+    /// A video model with reflection padding, which works in overlapping tiles.
     MiniMaxH3,
 }
 
@@ -43,8 +43,8 @@ pub enum Family {
 #[derive(Clone, Debug)]
 pub struct Autoencoder {
     /// Its kind.
-    pub family: Family,
-    /// Pixels along a side for each of the latents.
+    pub family: AutoencoderKind,
+    /// The downsampling factor: pixels for each latent, along one side.
     pub factor: usize,
     /// Channels of the latents, before any packing.
     pub latent_channels: usize,
@@ -54,21 +54,23 @@ pub struct Autoencoder {
 }
 
 impl Autoencoder {
-    /// Tells the family, and refuses options that are not supported.
+    /// Detects the kind of autoencoder, and refuses options that are not supported.
     pub fn read(files: AutoencoderFiles) -> Result<Self> {
         let keys = Object(&files.config);
         let dims = |name: &str| files.tensors.get(name).map_or(&[][..], |entry| &entry.dims);
         let family = match keys.get::<String>("_class_name")?.as_deref() {
-            Some("AutoencoderKL") => Family::Kl,
-            Some("AutoencoderKLFlux2") => Family::Flux2,
-            Some("AutoencoderKLMiniMaxH3" | "AutoencoderKLMiniMaxH3Image") => Family::MiniMaxH3,
+            Some("AutoencoderKL") => AutoencoderKind::Kl,
+            Some("AutoencoderKLFlux2") => AutoencoderKind::Flux2,
+            Some("AutoencoderKLMiniMaxH3" | "AutoencoderKLMiniMaxH3Image") => {
+                AutoencoderKind::MiniMaxH3
+            }
             Some(name) => {
                 let known = "AutoencoderKL, AutoencoderKLFlux2, AutoencoderKLMiniMaxH3".into();
                 return Err(Error::UnknownArchitecture { name: name.into(), known });
             }
-            None if dims("encoder.conv_in.weight").len() == 5 => Family::MiniMaxH3,
-            None if files.tensors.contains_key("bn.running_mean") => Family::Flux2,
-            None => Family::Kl,
+            None if dims("encoder.conv_in.weight").len() == 5 => AutoencoderKind::MiniMaxH3,
+            None if files.tensors.contains_key("bn.running_mean") => AutoencoderKind::Flux2,
+            None => AutoencoderKind::Kl,
         };
         keys.insist("act_fn", json!("silu"))?;
         keys.insist("spatial_padding_mode", json!("reflect"))?;
@@ -99,27 +101,29 @@ impl Autoencoder {
 
     /// Fails if it cannot work in this direction.
     pub fn check(&self, direction: Direction) -> Result<()> {
-        if (self.family, direction) == (Family::MiniMaxH3, Direction::Decode) {
+        if (self.family, direction) == (AutoencoderKind::MiniMaxH3, Direction::Decode) {
             return Err(Error::Image("MiniMax-H3 can only encode: its decoder is a ViT".into()));
         }
         Ok(())
     }
 
-    /// The side of a tile and the least overlap of two, in pixels, if the model is defined on
-    /// tiles.
+    /// The side of a tile and the minimum overlap between tiles, in pixels, if the model is defined
+    /// on tiles.
     pub fn tiling(&self) -> Option<[usize; 2]> {
-        (self.family == Family::MiniMaxH3).then_some([256, 64])
+        (self.family == AutoencoderKind::MiniMaxH3).then_some([256, 64])
     }
 
-    /// What the encoder takes for RGB from 0 to 1: normalised, and padded at the bottom and right
-    /// with its edge to a whole number of `patch` by `patch` latents.
+    /// Turns RGB from 0 to 1 into the encoder's input. It normalises the pixels, and repeats the
+    /// bottom and right edges up to a whole number of `patch` by `patch` latents.
     pub fn prepare(&self, pixels: &Image, patch: usize) -> Result<Image> {
-        let (mean, deviation, least) = match self.family {
+        let (mean, deviation, min_side) = match self.family {
             // Reflection needs two latents along a side.
-            Family::MiniMaxH3 => ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225], 2 * self.factor),
-            Family::Kl | Family::Flux2 => ([0.5; 3], [0.5; 3], 0),
+            AutoencoderKind::MiniMaxH3 => {
+                ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225], 2 * self.factor)
+            }
+            AutoencoderKind::Kl | AutoencoderKind::Flux2 => ([0.5; 3], [0.5; 3], 0),
         };
-        let side = |side: usize| side.max(least).next_multiple_of(self.factor * patch);
+        let side = |side: usize| side.max(min_side).next_multiple_of(self.factor * patch);
         let mut padded =
             pixels.region([0, 0], [pixels.shape.height, pixels.shape.width].map(side))?;
         for (value, channel) in padded.values.iter_mut().zip((0..3).cycle()) {
@@ -129,6 +133,10 @@ impl Autoencoder {
     }
 
     fn padding_mode(&self) -> PaddingMode {
-        if self.family == Family::MiniMaxH3 { PaddingMode::Reflect } else { PaddingMode::Zero }
+        if self.family == AutoencoderKind::MiniMaxH3 {
+            PaddingMode::Reflect
+        } else {
+            PaddingMode::Zero
+        }
     }
 }

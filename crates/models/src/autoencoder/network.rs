@@ -1,7 +1,8 @@
-//! Half an autoencoder on a device: a list of blocks, any run of which makes a program.
+//! An encoder or a decoder on a device: a list of blocks. Any consecutive blocks can be built into
+//! a program.
 //!
-//! Statistics, activation, convolution and sum are built in that order, which is how fusion
-//! finds them.
+//! Statistics, activation, convolution and sum are added in that order, because fusion only joins
+//! adjacent ops.
 
 use std::sync::Arc;
 
@@ -26,21 +27,21 @@ pub struct Network {
 #[allow(clippy::large_enum_variant, reason = "a network has a few dozen, mostly the largest")]
 pub enum Block {
     /// `layer(x)`
-    Plain(Layer),
+    Plain(ConvLayer),
     /// `shortcut(x) + second(first(x))`
-    Residual { first: Layer, second: Layer, shortcut: Option<Filter> },
+    Residual { first: ConvLayer, second: ConvLayer, shortcut: Option<Filter> },
     /// `x + output(attention(projections(norm(x))))`
-    Attention { norm: Norm, projections: [Filter; 3], output: Filter },
+    Attention { norm: GroupNormWeights, projections: [Filter; 3], output: Filter },
 }
 
 /// `filter * silu(norm(x))`, or `filter * x` if there is no norm.
-pub struct Layer {
-    pub(super) norm: Option<Norm>,
+pub struct ConvLayer {
+    pub(super) norm: Option<GroupNormWeights>,
     pub(super) filter: Filter,
 }
 
-/// What is fixed about a group norm.
-pub struct Norm {
+/// The parameters of a group norm.
+pub struct GroupNormWeights {
     pub(super) groups: usize,
     pub(super) weight: Tensor,
     pub(super) bias: Tensor,
@@ -61,8 +62,8 @@ impl Block {
                 let normed = norm.build(builder, x, None, false)?;
                 let [q, k, v] = projections.each_ref().map(|it| builder.convolution(normed, it));
                 let scale = (output.input_channels() as f32).sqrt().recip();
-                let mixed = builder.image_attention([q?, k?, v?], scale)?;
-                let branch = builder.convolution(mixed, output)?;
+                let attended = builder.image_attention([q?, k?, v?], scale)?;
+                let branch = builder.convolution(attended, output)?;
                 builder.add_images(x, branch)
             }
         }
@@ -80,7 +81,7 @@ impl Block {
     }
 }
 
-impl Layer {
+impl ConvLayer {
     /// The groups of its norm, if it has one.
     pub fn groups(&self) -> Option<usize> {
         self.norm.as_ref().map(|norm| norm.groups)
@@ -103,7 +104,7 @@ impl Layer {
     }
 }
 
-impl Norm {
+impl GroupNormWeights {
     fn build(
         &self,
         builder: &mut Builder,

@@ -7,7 +7,7 @@ use quantmill_graph::{Activation, Routing, Scoring, Value};
 use super::{Family, granite_moe, llama, mixtral, qwen2_moe, qwen3};
 use crate::keys::{self, Key, Keys, MAX_SIZE, all_but_every, within};
 use crate::layers::{Attention, Decoder, Layer, Mlp, Moe, RmsNorm, SharedExpert};
-use crate::names::Table;
+use crate::names::NameTable;
 use crate::trace::Trace;
 use crate::{Error, Result};
 
@@ -18,7 +18,7 @@ const ARCHITECTURES: &[&str] = &[
 ];
 
 /// CMF keeps the names of checkpoints. Those that come first are the ones that are written.
-pub const NAMES: &[Table] = &[
+pub const NAMES: &[NameTable] = &[
     llama::NAMES,
     qwen3::NAMES,
     qwen2_moe::EXPERT_NAMES,

@@ -2,7 +2,7 @@
 
 use quantmill_graph::Value;
 
-use super::{Family, Gguf, llama};
+use super::{Family, GgufConvention, llama};
 use crate::Result;
 use crate::keys::{ATTENTION_SCALE, EMBEDDING_SCALE, Key, Keys, LOGIT_DIVISOR, RESIDUAL_SCALE};
 use crate::layers::{Attention, Decoder, Layer, Mlp};
@@ -17,7 +17,7 @@ pub const FAMILY: Family = Family {
     }"#,
     names: &[llama::NAMES],
     unused: &[],
-    gguf: Gguf::interleaved("granite"),
+    gguf: GgufConvention::interleaved("granite"),
     build,
 };
 

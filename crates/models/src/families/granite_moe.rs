@@ -2,11 +2,11 @@
 
 use quantmill_graph::Value;
 
-use super::{Family, Gguf, granite, llama};
+use super::{Family, GgufConvention, granite, llama};
 use crate::Result;
 use crate::keys::{Keys, MLP_WIDTH};
 use crate::layers::Moe;
-use crate::names::Table;
+use crate::names::NameTable;
 use crate::trace::Trace;
 
 pub const FAMILY: Family = Family {
@@ -19,12 +19,12 @@ pub const FAMILY: Family = Family {
     }"#,
     names: &[llama::NAMES, NAMES],
     unused: &[],
-    gguf: Gguf::interleaved("granitemoe"),
+    gguf: GgufConvention::interleaved("granitemoe"),
     build,
 };
 
 /// Those of the published checkpoints, then those of transformers 5.
-pub const NAMES: Table = &[
+pub const NAMES: NameTable = &[
     ("model.layers.#.block_sparse_moe.router.layer", "blk.#.ffn_gate_inp"),
     ("model.layers.#.block_sparse_moe.input_linear", "blk.#.ffn_gate_up_exps"),
     ("model.layers.#.block_sparse_moe.output_linear", "blk.#.ffn_down_exps"),

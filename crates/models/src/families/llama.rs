@@ -2,11 +2,11 @@
 
 use quantmill_graph::Value;
 
-use super::{Family, Gguf};
+use super::{Family, GgufConvention};
 use crate::Result;
 use crate::keys::Keys;
 use crate::layers::{Attention, Decoder, Mlp};
-use crate::names::Table;
+use crate::names::NameTable;
 use crate::trace::Trace;
 
 pub const FAMILY: Family = Family {
@@ -18,11 +18,11 @@ pub const FAMILY: Family = Family {
     }"#,
     names: &[NAMES],
     unused: &[],
-    gguf: Gguf::interleaved("llama"),
+    gguf: GgufConvention::interleaved("llama"),
     build,
 };
 
-pub const NAMES: Table = &[
+pub const NAMES: NameTable = &[
     ("model.embed_tokens", "token_embd"),
     ("model.layers.#.input_layernorm", "blk.#.attn_norm"),
     ("model.layers.#.self_attn.q_proj", "blk.#.attn_q"),

@@ -2,7 +2,7 @@
 
 use quantmill_graph::Value;
 
-use super::{Family, Gguf, qwen3, qwen3_moe};
+use super::{Family, GgufConvention, qwen3, qwen3_moe};
 use crate::keys::{FileKind, Keys, all_but_every};
 use crate::layers::{Attention, Decoder, Layer, Mlp};
 use crate::trace::Trace;
@@ -22,7 +22,7 @@ pub const FAMILY: Family = Family {
     }"#,
     names: qwen3_moe::FAMILY.names,
     unused: &["mtp."],
-    gguf: Gguf::named("mellum"),
+    gguf: GgufConvention::named("mellum"),
     build,
 };
 

@@ -2,7 +2,7 @@
 
 use quantmill_graph::Value;
 
-use super::{Family, Gguf, llama};
+use super::{Family, GgufConvention, llama};
 use crate::Result;
 use crate::keys::{Keys, WINDOW};
 use crate::layers::{Attention, Decoder, Mlp};
@@ -17,7 +17,7 @@ pub const FAMILY: Family = Family {
     }"#,
     names: &[llama::NAMES],
     unused: &[],
-    gguf: Gguf { marker: Some(WINDOW), ..llama::FAMILY.gguf },
+    gguf: GgufConvention { marker: Some(WINDOW), ..llama::FAMILY.gguf },
     build,
 };
 

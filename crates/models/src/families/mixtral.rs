@@ -2,11 +2,11 @@
 
 use quantmill_graph::Value;
 
-use super::{Family, Gguf, llama};
+use super::{Family, GgufConvention, llama};
 use crate::Result;
 use crate::keys::{EXPERTS, Keys, MLP_WIDTH};
 use crate::layers::{Attention, Decoder, Moe};
-use crate::names::Table;
+use crate::names::NameTable;
 use crate::trace::Trace;
 
 pub const FAMILY: Family = Family {
@@ -19,19 +19,19 @@ pub const FAMILY: Family = Family {
     }"#,
     names: &[llama::NAMES, NAMES, PUBLISHED_NAMES],
     unused: &[],
-    gguf: Gguf { marker: Some(EXPERTS), ..llama::FAMILY.gguf },
+    gguf: GgufConvention { marker: Some(EXPERTS), ..llama::FAMILY.gguf },
     build,
 };
 
 /// The modules of transformers 5, which stacks the experts.
-pub const NAMES: Table = &[
+pub const NAMES: NameTable = &[
     ("model.layers.#.mlp.gate", "blk.#.ffn_gate_inp"),
     ("model.layers.#.mlp.experts.gate_up_proj", "blk.#.ffn_gate_up_exps"),
     ("model.layers.#.mlp.experts.down_proj", "blk.#.ffn_down_exps"),
 ];
 
 /// Those of the published checkpoints, which have a module for each expert.
-pub const PUBLISHED_NAMES: Table = &[
+pub const PUBLISHED_NAMES: NameTable = &[
     ("model.layers.#.block_sparse_moe.gate", "blk.#.ffn_gate_inp"),
     ("model.layers.#.block_sparse_moe.experts.#.w1", "blk.#.ffn_gate.#"),
     ("model.layers.#.block_sparse_moe.experts.#.w3", "blk.#.ffn_up.#"),

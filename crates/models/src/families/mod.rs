@@ -16,7 +16,7 @@ mod smollm3;
 use quantmill_graph::Value;
 
 use crate::keys::{Key, Keys};
-use crate::names::Table;
+use crate::names::NameTable;
 use crate::trace::Trace;
 use crate::{Error, Result};
 
@@ -46,16 +46,16 @@ pub struct Family {
     /// A JSON object: what its class in transformers assumes where config.json is silent.
     pub defaults: &'static str,
     /// What checkpoints call its modules.
-    pub names: &'static [Table],
+    pub names: &'static [NameTable],
     /// Checkpoints may have tensors whose names start with these. They play no part in the logits.
     pub unused: &'static [&'static str],
-    pub gguf: Gguf,
+    pub gguf: GgufConvention,
     pub build: Build,
 }
 
 /// The habits of llama.cpp's converter for one family.
 #[derive(Debug)]
-pub struct Gguf {
+pub struct GgufConvention {
     /// Its `general.architecture`.
     pub architecture: &'static str,
     /// A key that is above 0 in its files, if another family has the same architecture.
@@ -64,7 +64,7 @@ pub struct Gguf {
     pub interleaved_rope: bool,
 }
 
-impl Gguf {
+impl GgufConvention {
     /// Heads keep the checkpoint's order.
     const fn named(architecture: &'static str) -> Self {
         Self { architecture, marker: None, interleaved_rope: false }

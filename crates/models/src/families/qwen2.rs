@@ -2,7 +2,7 @@
 
 use quantmill_graph::Value;
 
-use super::{Family, Gguf, llama};
+use super::{Family, GgufConvention, llama};
 use crate::Result;
 use crate::keys::Keys;
 use crate::layers::{Attention, Decoder, Mlp};
@@ -18,7 +18,7 @@ pub const FAMILY: Family = Family {
     }"#,
     names: &[llama::NAMES],
     unused: &[],
-    gguf: Gguf::named("qwen2"),
+    gguf: GgufConvention::named("qwen2"),
     build,
 };
 

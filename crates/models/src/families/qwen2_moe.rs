@@ -2,11 +2,11 @@
 
 use quantmill_graph::Value;
 
-use super::{Family, Gguf, llama, mixtral, qwen2};
+use super::{Family, GgufConvention, llama, mixtral, qwen2};
 use crate::Result;
 use crate::keys::{EXPERT_WIDTH, FileKind, Keys, MAX_SIZE, SHARED_WIDTH};
 use crate::layers::{Attention, Decoder, Layer, Mlp, Moe, SharedExpert};
-use crate::names::Table;
+use crate::names::NameTable;
 use crate::trace::Trace;
 
 pub const FAMILY: Family = Family {
@@ -21,17 +21,17 @@ pub const FAMILY: Family = Family {
     }"#,
     names: &[llama::NAMES, mixtral::NAMES, EXPERT_NAMES, SHARED_NAMES],
     unused: &[],
-    gguf: Gguf::named("qwen2moe"),
+    gguf: GgufConvention::named("qwen2moe"),
     build,
 };
 
-pub const EXPERT_NAMES: Table = &[
+pub const EXPERT_NAMES: NameTable = &[
     ("model.layers.#.mlp.experts.#.gate_proj", "blk.#.ffn_gate.#"),
     ("model.layers.#.mlp.experts.#.up_proj", "blk.#.ffn_up.#"),
     ("model.layers.#.mlp.experts.#.down_proj", "blk.#.ffn_down.#"),
 ];
 
-pub const SHARED_NAMES: Table = &[
+pub const SHARED_NAMES: NameTable = &[
     ("model.layers.#.mlp.shared_expert.gate_proj", "blk.#.ffn_gate_shexp"),
     ("model.layers.#.mlp.shared_expert.up_proj", "blk.#.ffn_up_shexp"),
     ("model.layers.#.mlp.shared_expert.down_proj", "blk.#.ffn_down_shexp"),

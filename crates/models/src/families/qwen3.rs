@@ -2,11 +2,11 @@
 
 use quantmill_graph::Value;
 
-use super::{Family, Gguf, llama, qwen2};
+use super::{Family, GgufConvention, llama, qwen2};
 use crate::Result;
 use crate::keys::Keys;
 use crate::layers::{Attention, Decoder, Mlp, Rope};
-use crate::names::Table;
+use crate::names::NameTable;
 use crate::trace::Trace;
 
 pub const FAMILY: Family = Family {
@@ -19,11 +19,11 @@ pub const FAMILY: Family = Family {
     }"#,
     names: &[llama::NAMES, NAMES],
     unused: &[],
-    gguf: Gguf::named("qwen3"),
+    gguf: GgufConvention::named("qwen3"),
     build,
 };
 
-pub const NAMES: Table = &[
+pub const NAMES: NameTable = &[
     ("model.layers.#.self_attn.q_norm", "blk.#.attn_q_norm"),
     ("model.layers.#.self_attn.k_norm", "blk.#.attn_k_norm"),
 ];

@@ -2,7 +2,7 @@
 
 use quantmill_graph::Value;
 
-use super::{Family, Gguf, llama, mixtral, qwen2, qwen2_moe, qwen3};
+use super::{Family, GgufConvention, llama, mixtral, qwen2, qwen2_moe, qwen3};
 use crate::Result;
 use crate::keys::{EXPERT_WIDTH, Keys};
 use crate::layers::{Attention, Decoder, Layer, Mlp, Moe};
@@ -19,7 +19,7 @@ pub const FAMILY: Family = Family {
     }"#,
     names: &[llama::NAMES, qwen3::NAMES, mixtral::NAMES, qwen2_moe::EXPERT_NAMES],
     unused: &[],
-    gguf: Gguf::named("qwen3moe"),
+    gguf: GgufConvention::named("qwen3moe"),
     build,
 };
 

@@ -2,7 +2,7 @@
 
 use quantmill_graph::Value;
 
-use super::{Family, Gguf, llama};
+use super::{Family, GgufConvention, llama};
 use crate::Result;
 use crate::keys::{Key, Keys, Unit, all_but_every};
 use crate::layers::{Attention, Decoder, Mlp};
@@ -18,7 +18,7 @@ pub const FAMILY: Family = Family {
     }"#,
     names: &[llama::NAMES],
     unused: &[],
-    gguf: Gguf::interleaved("smollm3"),
+    gguf: GgufConvention::interleaved("smollm3"),
     build,
 };
 

@@ -48,7 +48,7 @@ pub struct Keys {
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     list: Vec<Setting>,
-    ropes: Option<rope::Tables>,
+    ropes: Option<rope::RopeTables>,
 }
 
 #[derive(Clone, Debug)]
@@ -118,8 +118,8 @@ impl Keys {
     }
 
     /// A required setting that counts something.
-    pub fn count(&mut self, key: Key, what: &str, most: usize) -> Result<usize> {
-        within(what, self.require(key)?, most)
+    pub fn count(&mut self, key: Key, what: &str, max: usize) -> Result<usize> {
+        within(what, self.require(key)?, max)
     }
 
     /// Records a setting that was worked out and not read.
@@ -282,10 +282,10 @@ pub fn all_but_every(period: usize, layers: usize) -> Vec<bool> {
     (1..=layers).map(|number| !number.is_multiple_of(period)).collect()
 }
 
-/// Checks that a size is from 1 to `most`.
-pub fn within(what: &str, size: usize, most: usize) -> Result<usize> {
-    if (1..=most).contains(&size) {
+/// Checks that a size is from 1 to `max`.
+pub fn within(what: &str, size: usize, max: usize) -> Result<usize> {
+    if (1..=max).contains(&size) {
         return Ok(size);
     }
-    Err(Error::Config(format!("its {what} is {size}, not from 1 to {most}")))
+    Err(Error::Config(format!("its {what} is {size}, not from 1 to {max}")))
 }

@@ -4,14 +4,14 @@ use serde_json::{Value, json};
 
 use super::{CONTEXT, FileKind, Keys, ROPE_FACTORS, Values};
 use crate::json::Object;
-use crate::layers::{Rope, Scaling, Yarn};
+use crate::layers::{Rope, RopeScaling, Yarn};
 use crate::{Error, Result};
 
 /// The base where a file has none: in transformers, llama.cpp and CMF alike.
 const DEFAULT_BASE: f64 = 1e4;
 
-/// The members of config.json's RoPE parameters that are read, then those that transformers passes
-/// over. Any other is refused.
+/// The members of config.json's RoPE parameters that are read, then those that transformers
+/// ignores. Any other is refused.
 #[rustfmt::skip]
 const CONFIG_MEMBERS: &[&str] = &[
     "type", "rope_type", "rope_theta", "factor", "original_max_position_embeddings",
@@ -22,7 +22,7 @@ const CONFIG_MEMBERS: &[&str] = &[
 
 /// The tables that a family has read, for heads of `head_dim`.
 #[derive(Clone, Debug)]
-pub struct Tables {
+pub struct RopeTables {
     pub full: Rope,
     sliding: Option<Rope>,
     head_dim: usize,
@@ -37,7 +37,7 @@ impl Keys {
             FileKind::Cmf => self.rope_of_cmf()?,
         };
         full.check(head_dim)?;
-        self.settings.ropes = Some(Tables { full: full.clone(), sliding: None, head_dim });
+        self.settings.ropes = Some(RopeTables { full: full.clone(), sliding: None, head_dim });
         Ok(full)
     }
 
@@ -56,7 +56,7 @@ impl Keys {
             },
         };
         [&full, &sliding].into_iter().try_for_each(|rope| rope.check(head_dim))?;
-        let tables = Tables { full: full.clone(), sliding: Some(sliding.clone()), head_dim };
+        let tables = RopeTables { full: full.clone(), sliding: Some(sliding.clone()), head_dim };
         self.settings.ropes = Some(tables);
         Ok([full, sliding])
     }
@@ -94,9 +94,9 @@ impl Keys {
         let original_context =
             outer.or(table.get("original_max_position_embeddings")?).unwrap_or(context);
         let scaling = match kind.as_str() {
-            "default" => Scaling::None,
-            "linear" => Scaling::Linear(table.require("factor")?),
-            "llama3" => Scaling::Llama3 {
+            "default" => RopeScaling::None,
+            "linear" => RopeScaling::Linear(table.require("factor")?),
+            "llama3" => RopeScaling::Llama3 {
                 factor: table.require("factor")?,
                 original_context,
                 low_turns: table.require("low_freq_factor")?,
@@ -131,10 +131,11 @@ impl Keys {
         let factor = self.named("rope.scaling.factor")?.or(self.named("rope.scale_linear")?);
         let factor = factor.filter(|&factor| factor != 0.0).unwrap_or(1.0);
         match self.named::<String>("rope.scaling.type")?.as_deref().unwrap_or("linear") {
-            "linear" if factor != 1.0 => rope.scaling = Scaling::Linear(factor),
+            "linear" if factor != 1.0 => rope.scaling = RopeScaling::Linear(factor),
             // Beside another scaling the factors stay unread, and so are refused.
             "linear" | "none" => {
-                rope.scaling = self.named(ROPE_FACTORS)?.map_or(Scaling::None, Scaling::Factors);
+                rope.scaling =
+                    self.named(ROPE_FACTORS)?.map_or(RopeScaling::None, RopeScaling::Factors);
             }
             "yarn" => rope = self.yarn_of_gguf(rope.base, factor)?,
             other => return Err(Error::unsupported("rope.scaling.type", other)),
@@ -166,7 +167,7 @@ impl Keys {
         let rope = match (self.named::<Value>("yarn")?, self.named("rope_freq_factors")?) {
             (None, None) => Rope::plain(base),
             (None, Some(factors)) => {
-                Rope { scaling: Scaling::Factors(factors), ..Rope::plain(base) }
+                Rope { scaling: RopeScaling::Factors(factors), ..Rope::plain(base) }
             }
             (Some(table), None) => {
                 let table = Object(&table);
@@ -183,7 +184,7 @@ impl Keys {
     }
 }
 
-impl Tables {
+impl RopeTables {
     /// As much of them as a file of this kind can say. Some of the values are null.
     pub fn values_in(&self, kind: FileKind) -> Values {
         let values = if kind == FileKind::Gguf { self.in_gguf() } else { self.in_cmf() };
@@ -194,7 +195,7 @@ impl Tables {
         let (rope, yarn) = (&self.full, self.full.truncated_yarn());
         let (kind, factor) = match (yarn, &rope.scaling) {
             (Some(yarn), _) => Some(("yarn", yarn.factor)),
-            (None, &Scaling::Linear(factor)) => Some(("linear", factor)),
+            (None, &RopeScaling::Linear(factor)) => Some(("linear", factor)),
             (None, _) => None,
         }
         .unzip();

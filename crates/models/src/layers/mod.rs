@@ -17,7 +17,7 @@ pub use decoder::Decoder;
 pub use mlp::Mlp;
 pub use moe::{Moe, SharedExpert};
 pub use norm::RmsNorm;
-pub use rope::{Rope, Scaling, Yarn};
+pub use rope::{Rope, RopeScaling, Yarn};
 
 /// A function of the hidden state that keeps its width.
 pub trait Layer {

@@ -64,7 +64,7 @@ impl Moe {
     }
 
     /// `suffixes` end the names of the router and of the experts' weights, which are of `kind`.
-    fn mix(
+    fn route_and_run(
         &self,
         layer: &mut Trace,
         x: Value,
@@ -80,14 +80,14 @@ impl Moe {
         );
         let selection_bias = self.selection_bias.then(|| layer.vector("exp_probs_b.bias", experts));
         let routing = Routing { scoring, top_k, renormalise, selection_bias, scale };
-        let picks = layer.ops().route(x, &Projection::of(router), &routing)?;
+        let selection = layer.ops().route(x, &Projection::of(router), &routing)?;
         let stacks = [("gate", width, hidden), ("up", width, hidden), ("down", hidden, width)].map(
             |(name, rows, columns)| {
                 let shape = Shape { stack: experts, rows, columns };
                 Projection::of(layer.weight(&format!("ffn_{name}_{stack}"), kind, shape))
             },
         );
-        Ok((picks, layer.ops().experts(x, picks, stacks, self.activation)?))
+        Ok((selection, layer.ops().experts(x, selection, stacks, self.activation)?))
     }
 
     fn shared_expert(&self, layer: &mut Trace, x: Value, shared: SharedExpert) -> Result<Value> {
@@ -107,16 +107,17 @@ impl Moe {
             scale: 1.0,
             shared: None,
         };
-        Ok(only.mix(layer, x, ["inp_shexp", "shexp"], ParameterKind::Projection)?.1)
+        Ok(only.route_and_run(layer, x, ["inp_shexp", "shexp"], ParameterKind::Projection)?.1)
     }
 }
 
 impl Layer for Moe {
     fn apply(&self, layer: &mut Trace, x: Value) -> Result<Value> {
-        let (picks, mixed) = self.mix(layer, x, ["inp", "exps"], ParameterKind::Experts)?;
-        layer.expose_route(picks);
-        let Some(shared) = self.shared else { return Ok(mixed) };
+        let (selection, routed) =
+            self.route_and_run(layer, x, ["inp", "exps"], ParameterKind::Experts)?;
+        layer.expose_route(selection);
+        let Some(shared) = self.shared else { return Ok(routed) };
         let shared = self.shared_expert(layer, x, shared)?;
-        Ok(layer.ops().add(mixed, shared, 1.0)?)
+        Ok(layer.ops().add(routed, shared, 1.0)?)
     }
 }

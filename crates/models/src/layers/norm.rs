@@ -9,7 +9,7 @@ use crate::trace::Trace;
 #[derive(Clone, Copy)]
 pub struct RmsNorm {
     pub epsilon: f32,
-    /// 1 where a file stores the weight less 1, as Gemma's checkpoints do.
+    /// 1 where a file stores the weight minus 1, as Gemma's checkpoints do.
     pub offset: f32,
     /// A constant factor. It is folded into the weight on loading, so it costs no op.
     pub scale: f32,

@@ -10,7 +10,7 @@ pub struct Rope {
     /// Before scaling, pair `i` of a head turns by `base^(-2i / dim)` a position.
     pub base: f64,
     /// How the frequencies are lowered to reach a longer context.
-    pub scaling: Scaling,
+    pub scaling: RopeScaling,
     /// Multiplies queries and keys.
     pub magnitude: f64,
     /// The leading fraction of each head that rotates. `dim` above is the width of that part.
@@ -19,7 +19,7 @@ pub struct Rope {
 
 /// A way to stretch rotations over more positions than a model was first trained on.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Scaling {
+pub enum RopeScaling {
     /// Frequencies stay as they are.
     None,
     /// All are divided by one factor.
@@ -76,18 +76,18 @@ impl Yarn {
 
 impl Rope {
     pub fn plain(base: f64) -> Self {
-        Self { base, scaling: Scaling::None, magnitude: 1.0, fraction: 1.0 }
+        Self { base, scaling: RopeScaling::None, magnitude: 1.0, fraction: 1.0 }
     }
 
     pub fn yarn(base: f64, yarn: Yarn, magnitude: f64) -> Self {
-        Self { scaling: Scaling::Yarn(yarn), magnitude, ..Self::plain(base) }
+        Self { scaling: RopeScaling::Yarn(yarn), magnitude, ..Self::plain(base) }
     }
 
     /// The context that YaRN stretches a model to, or 0. Configurations that turn it on tend to
     /// keep their old context length.
     pub fn extended_context(&self) -> usize {
         match &self.scaling {
-            Scaling::Yarn(yarn) => (yarn.factor * yarn.original_context) as usize,
+            RopeScaling::Yarn(yarn) => (yarn.factor * yarn.original_context) as usize,
             _ => 0,
         }
     }
@@ -98,7 +98,7 @@ impl Rope {
         if !width.is_multiple_of(8) || !(8..=dim).contains(&width) {
             return Err(Error::unsupported("partial_rotary_factor", self.fraction));
         }
-        if let Scaling::Factors(factors) = &self.scaling
+        if let RopeScaling::Factors(factors) = &self.scaling
             && factors.len() != width / 2
         {
             let (found, pairs) = (factors.len(), width / 2);
@@ -127,13 +127,13 @@ impl Rope {
         let dim = self.width(dim);
         let (plain, width) = (Self::plain(self.base), dim as f64);
         let factor = |pair| (plain.frequency(pair, width) / self.frequency(pair, width)) as f32;
-        (self.scaling != Scaling::None).then(|| (0..dim / 2).map(factor).collect())
+        (self.scaling != RopeScaling::None).then(|| (0..dim / 2).map(factor).collect())
     }
 
     /// Its YaRN, if that is the kind that llama.cpp and cortiq compute.
     pub fn truncated_yarn(&self) -> Option<&Yarn> {
         match &self.scaling {
-            Scaling::Yarn(yarn) if yarn.truncate => Some(yarn),
+            RopeScaling::Yarn(yarn) if yarn.truncate => Some(yarn),
             _ => None,
         }
     }
@@ -142,14 +142,14 @@ impl Rope {
         let plain = self.base.powf(-2.0 * pair as f64 / dim);
         let stretched = |factor: f64, blend: f64| plain * (1.0 - blend) + plain / factor * blend;
         match &self.scaling {
-            Scaling::None => plain,
-            Scaling::Linear(factor) => plain / factor,
-            Scaling::Factors(factors) => plain / f64::from(factors[pair]),
-            &Scaling::Llama3 { factor, original_context, low_turns, high_turns } => {
+            RopeScaling::None => plain,
+            RopeScaling::Linear(factor) => plain / factor,
+            RopeScaling::Factors(factors) => plain / f64::from(factors[pair]),
+            &RopeScaling::Llama3 { factor, original_context, low_turns, high_turns } => {
                 let turns = original_context * plain / TAU;
                 stretched(factor, ((high_turns - turns) / (high_turns - low_turns)).clamp(0.0, 1.0))
             }
-            Scaling::Yarn(yarn) => stretched(yarn.factor, yarn.blend(pair, self.base, dim)),
+            RopeScaling::Yarn(yarn) => stretched(yarn.factor, yarn.blend(pair, self.base, dim)),
         }
     }
 }

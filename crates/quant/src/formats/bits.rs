@@ -51,7 +51,7 @@ pub fn put_fields<const BITS: usize, const RUN: usize>(bytes: &mut [u8], values:
     }
 }
 
-/// Eight bytes of 0 or 1, the lowest bit first.
+/// Spreads eight bits over eight bytes of 0 or 1, the lowest bit first.
 #[inline(always)]
 pub fn one_bit_a_byte(bits: u8) -> u64 {
     let in_place = (u64::from(bits) * ONES) & 0x8040_2010_0804_0201;

@@ -7,7 +7,7 @@ use super::bits::{fields, half_at, short_at};
 use super::codebooks::{IQ1, layout, odd, push};
 use crate::{Layout, Planes};
 
-/// In eighths: moved up, then moved down.
+/// The levels in eighths: -1, 0 and 1 moved up, then (from code 8) the same moved down.
 const TABLE: [i8; 16] = [-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0];
 
 pub const S: Layout = layout(("IQ1_S", 19, 50), &TABLE, 32, split_s);

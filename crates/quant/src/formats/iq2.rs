@@ -4,7 +4,7 @@ use super::bits::{fields, half_at, short_at, word_at};
 use super::codebooks::{IQ2_S, IQ2_XS, IQ2_XXS, layout, odd, push, signed, with_parity};
 use crate::{Layout, Planes};
 
-/// In eighths.
+/// The levels, in eighths.
 const TABLE: [i8; 16] = signed(&[8, 25, 43]);
 
 pub const XXS: Layout = layout(("IQ2_XXS", 16, 66), &TABLE, 32, split_xxs);

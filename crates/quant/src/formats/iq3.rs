@@ -14,7 +14,7 @@ fn both([[a, b, c, d], [e, f, g, h]]: [[u8; 4]; 2]) -> [u8; 8] {
     [a, b, c, d, e, f, g, h]
 }
 
-/// Then a word for each group: four times seven signs, and the factor.
+/// After the indices comes a 32-bit word for each group: four times seven signs, and the factor.
 fn split_xxs(block: &[u8], planes: &mut Planes) {
     planes.scales.push(half_at(block, 0) / 4.0);
     for (group, indices) in block[2..66].chunks(8).enumerate() {
@@ -27,7 +27,7 @@ fn split_xxs(block: &[u8], planes: &mut Planes) {
     }
 }
 
-/// Then the indices' ninth bits, every sign, and a nibble for each factor.
+/// After the indices come their ninth bits, every sign, and a nibble for each factor.
 fn split_s(block: &[u8], planes: &mut Planes) {
     planes.scales.push(half_at(block, 0));
     planes.group_scales.extend(fields::<4, 1, 8>(&block[106..]).map(odd));

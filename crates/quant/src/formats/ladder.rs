@@ -1,10 +1,12 @@
-//! q4tp and q2tp, from CMF. A matrix is all of its codes, in column order; then each row's ladder
-//! of 32 scales, as the f16 base-2 logarithms of its lowest rung and of its step; then for each
-//! row, the 5-bit rung of every 32 weights.
+//! q4tp and q2tp, from CMF. Each row has a "ladder": a geometric series of 32 scales, or "rungs".
+//! Each group of 32 weights takes its scale from one rung.
+//!
+//! A matrix is all of its codes, in column order; then for each row, the f16 base-2 logarithms of
+//! its lowest rung and of the ratio between rungs; then for each row, the 5-bit rung of each group.
 
 use half::f16;
 
-use super::Fields;
+use super::TrailingScales;
 use super::bits::{fields, half_at, put_fields, put_half};
 use crate::quantise::{Quantiser, largest_magnitude, round};
 use crate::{Codes, Encoding, Layout, Planes, Scales, Shape};
@@ -13,7 +15,7 @@ const GROUP: usize = 32;
 const RUNGS: usize = 32;
 
 /// The smallest normal f16: no group's scale is taken to be less.
-const LEAST_SCALE: f16 = f16::MIN_POSITIVE;
+const MIN_SCALE: f16 = f16::MIN_POSITIVE;
 
 pub const Q4TP: Layout = Layout {
     name: "Q4TP",
@@ -37,14 +39,14 @@ pub const Q2TP: Layout = Layout {
     ..Q4TP
 };
 
-pub const Q4TP_FIELDS: Fields = Fields {
+pub const Q4TP_TRAILING_SCALES: TrailingScales = TrailingScales {
     bytes: field_bytes,
     split: |fields, shape, row, planes| {
         split(fields, shape, row, planes, |ladder, rung| ladder[rung])
     },
 };
 
-pub const Q2TP_FIELDS: Fields = Fields {
+pub const Q2TP_TRAILING_SCALES: TrailingScales = TrailingScales {
     bytes: field_bytes,
     split: |fields, shape, row, planes| {
         let scale =
@@ -62,7 +64,8 @@ fn field_bytes(shape: Shape) -> usize {
     shape.rows * (4 + rung_bytes(shape.columns))
 }
 
-/// The repeated product is the format's definition.
+/// A row's scales. The format defines them by repeated multiplication, whose rounding a closed form
+/// would not reproduce.
 fn ladder(lowest: f32, step: f32) -> [f32; RUNGS] {
     let (mut scales, ratio) = ([lowest.exp2(); RUNGS], step.exp2());
     (1..RUNGS).for_each(|rung| scales[rung] = scales[rung - 1] * ratio);
@@ -93,11 +96,11 @@ pub fn encode_row(
 ) -> Option<()> {
     let logarithm = |group: &[f32]| {
         let size = largest_magnitude(group);
-        (size > 0.0).then(|| f16::from_f32(size / 7.0).max(LEAST_SCALE).to_f32().log2())
+        (size > 0.0).then(|| f16::from_f32(size / 7.0).max(MIN_SCALE).to_f32().log2())
     };
     let logarithms: Vec<_> = row.chunks(GROUP).map(logarithm).collect();
     let bound = |pick| {
-        logarithms.iter().flatten().copied().reduce(pick).unwrap_or(LEAST_SCALE.to_f32().log2())
+        logarithms.iter().flatten().copied().reduce(pick).unwrap_or(MIN_SCALE.to_f32().log2())
     };
     let (lowest, highest) = (bound(f32::min as fn(_, _) -> _), bound(f32::max));
     let highest = Some(highest).filter(|highest| highest.is_finite())?;

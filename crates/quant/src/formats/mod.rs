@@ -124,8 +124,8 @@ formats! {
     Q2TP => ladder::Q2TP,
 }
 
-/// What follows the blocks of each matrix, in a format that keeps its scales apart.
-pub(crate) struct Fields {
+/// The scales that follow all codes of a matrix, in a format that does not keep them in its blocks.
+pub(crate) struct TrailingScales {
     pub bytes: fn(Shape) -> usize,
     /// Appends the scales of one row to the planes.
     pub split: fn(&[u8], Shape, usize, &mut Planes),
@@ -145,7 +145,7 @@ impl Format {
             let (name, columns) = (name.into(), shape.columns);
             return Err(Error::RaggedBlock { name, format: self, columns });
         }
-        let fields = |shape| self.fields().map_or(0, |fields| (fields.bytes)(shape));
+        let fields = |shape| self.trailing_scales().map_or(0, |fields| (fields.bytes)(shape));
         // Bounding the size as f64 also bounds `Shape::weights` and every format's size.
         [shape.stack, shape.rows, shape.columns]
             .into_iter()
@@ -156,16 +156,16 @@ impl Format {
             .ok_or_else(|| Error::BadShape { name: name.into(), shape })
     }
 
-    pub(crate) fn fields(self) -> Option<Fields> {
+    pub(crate) fn trailing_scales(self) -> Option<TrailingScales> {
         match self {
-            Self::Q8_2F => Some(q8_2f::FIELDS),
-            Self::Q4TP => Some(ladder::Q4TP_FIELDS),
-            Self::Q2TP => Some(ladder::Q2TP_FIELDS),
+            Self::Q8_2F => Some(q8_2f::TRAILING_SCALES),
+            Self::Q4TP => Some(ladder::Q4TP_TRAILING_SCALES),
+            Self::Q2TP => Some(ladder::Q2TP_TRAILING_SCALES),
             _ => None,
         }
     }
 
-    /// The smallest format into which [`crate::Packed::quantise`] takes both without loss.
+    /// The smallest format to which [`crate::Packed::quantise`] converts both without loss.
     pub fn common(self, other: Self) -> Self {
         match self == other {
             true => self,
@@ -174,7 +174,7 @@ impl Format {
         }
     }
 
-    /// Whether every 32 of its weights are bytes times one scale.
+    /// Whether each run of 32 weights is i8 values times one scale, which Q8_F32 holds exactly.
     pub(crate) fn fits_q8_f32(self) -> bool {
         use Scales::{Half, Nested, PowerOfTwo, Single};
         matches!(

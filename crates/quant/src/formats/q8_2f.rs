@@ -1,9 +1,9 @@
-//! q8_2f: signed bytes with two fields of factors. A matrix is all of its codes, then an f16 scale
-//! for each row, then an f16 factor for each column.
+//! q8_2f: signed bytes, scaled by row and by column. A matrix is all of its codes, then an f16
+//! scale for each row, then an f16 factor for each column.
 
 use half::f16;
 
-use super::Fields;
+use super::TrailingScales;
 use super::bits::{half_at, put_half};
 use crate::quantise::{Quantiser, largest_magnitude, round_to_byte};
 use crate::{Codes, Encoding, Layout, Scales, Shape};
@@ -19,7 +19,7 @@ pub const LAYOUT: Layout = Layout {
     quantiser: Quantiser::RowAndColumn,
 };
 
-pub const FIELDS: Fields = Fields {
+pub const TRAILING_SCALES: TrailingScales = TrailingScales {
     bytes: |shape| 2 * (shape.rows + shape.columns),
     split: |fields, _, row, planes| planes.scales.push(half_at(fields, 2 * row)),
 };
@@ -29,7 +29,7 @@ pub fn column_factors(matrix: &[u8], shape: Shape) -> impl Iterator<Item = f32> 
     (0..shape.columns).map(move |column| half_at(factors, 2 * column))
 }
 
-/// The nearest f16 that is normal, and so safe to divide by, unless the value is too large.
+/// The nearest normal f16, which is safe to divide by, or `None` if the value is too large.
 pub fn field(value: f32) -> Option<f32> {
     Some(f16::from_f32(value).max(f16::MIN_POSITIVE).to_f32()).filter(|field| field.is_finite())
 }

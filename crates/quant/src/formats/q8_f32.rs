@@ -25,7 +25,8 @@ fn pack(planes: &Planes, block: &mut [u8]) {
     block[4..].iter_mut().zip(&planes.codes).for_each(|(signed, code)| *signed = code ^ 0x80);
 }
 
-/// Writes a row of a format that has one scale and no offset for 32 weights or more, without loss.
+/// Converts a row to Q8_F32 without loss. Its format must have no offsets, and one scale for every
+/// 32 weights or more.
 pub fn widen(kind: Codes, planes: &Planes, row: &mut [u8]) {
     let scales: Vec<_> = planes.groups().map(|(scale, _)| scale).collect();
     let blocks = row.chunks_mut(LAYOUT.block_bytes).zip(planes.codes.chunks(32));

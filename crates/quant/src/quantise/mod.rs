@@ -1,7 +1,8 @@
-//! From any weight to any format that has a quantiser. The bytes do not depend on the thread count.
+//! Converts any weight to any format that has a quantiser. The bytes do not depend on the thread
+//! count.
 
 mod direct;
-mod grid;
+mod levels;
 mod nested;
 mod search;
 
@@ -12,8 +13,8 @@ use rayon::prelude::*;
 
 use crate::formats::{bits, float, ladder, q8_2f, q8_f32};
 use crate::{Codes, Encoding, Error, Float, Format, Packed, Planes, Result, Scales};
-use grid::Grid;
-pub(crate) use grid::{largest_magnitude, round, round_to_byte};
+use levels::Levels;
+pub(crate) use levels::{largest_magnitude, round, round_to_byte};
 
 /// How floats become a format.
 #[derive(Debug)]
@@ -40,9 +41,9 @@ pub(crate) enum Fit {
     Range,
     /// The largest magnitude and the highest level get the same exponent.
     Exponent,
-    /// The least squared error that a search finds.
+    /// The scale with the least squared error that a search finds.
     Search,
-    /// The same for each group, whose factors lie in this range.
+    /// A search for each group of a superblock. The groups' integer factors lie in this range.
     Nested { factors: RangeInclusive<i8> },
 }
 
@@ -59,11 +60,12 @@ impl Packed<'_> {
         let refused = |()| Error::OutOfMemory { name: name.into(), format, bytes: length };
         let mut bytes = bytemuck::try_zeroed_vec(length).map_err(refused)?;
 
-        let job = Job { source: self, format };
+        let conversion = Conversion { source: self, format };
         let rows = bytes.par_chunks_mut((length / (shape.stack * shape.rows)).max(1));
         match (&format.layout().quantiser, format.layout().encoding) {
             _ if format == self.format() => {
-                job.rows(0, (0..shape.stack * shape.rows).into_par_iter(), |_, _, _| Some(()))?;
+                conversion
+                    .rows(0, (0..shape.stack * shape.rows).into_par_iter(), |_, _, _| Some(()))?;
                 return Ok(self.clone().into_owned());
             }
             _ if format == Format::Q8_F32 && self.format().fits_q8_f32() => {
@@ -75,11 +77,11 @@ impl Packed<'_> {
                 });
             }
             (Quantiser::Floats(kind), _) => {
-                job.rows(0, rows, |values, out, _| float::encode(*kind, values, out))?;
+                conversion.rows(0, rows, |values, out, _| float::encode(*kind, values, out))?;
             }
             (Quantiser::Blocks(fit, pack), Encoding::Quantised(codes, scales)) => {
                 let layout = format.layout();
-                job.rows(0, rows, |values, out, planes| {
+                conversion.rows(0, rows, |values, out, planes| {
                     let blocks = out.chunks_mut(layout.block_bytes);
                     for (values, block) in values.chunks(layout.block_weights).zip(blocks) {
                         fit.apply(codes, scales, values, planes)?;
@@ -89,10 +91,10 @@ impl Packed<'_> {
                 })?;
             }
             (Quantiser::RowAndColumn, _) => {
-                job.matrices(&mut bytes, Job::row_and_column)?;
+                conversion.matrices(&mut bytes, Conversion::row_and_column)?;
             }
             (Quantiser::Ladder, _) => {
-                job.matrices(&mut bytes, Job::ladder)?;
+                conversion.matrices(&mut bytes, Conversion::ladder)?;
             }
             _ => return Err(Error::NoQuantiser(format)),
         }
@@ -109,15 +111,15 @@ impl Fit {
         values: &[f32],
         planes: &mut Planes,
     ) -> Option<()> {
-        let grid = Grid(codes);
+        let levels = Levels(codes);
         planes.clear();
         match self {
-            Self::Symmetric => direct::symmetric(grid, values, planes),
-            Self::Extreme => direct::extreme(grid, values, planes),
-            Self::Range => direct::range(grid, values, planes),
-            Self::Exponent => direct::exponent(grid, values, planes),
-            Self::Search => search::block(grid, values, planes),
-            Self::Nested { factors } => nested::block(grid, scales, factors, values, planes),
+            Self::Symmetric => direct::symmetric(levels, values, planes),
+            Self::Extreme => direct::extreme(levels, values, planes),
+            Self::Range => direct::range(levels, values, planes),
+            Self::Exponent => direct::exponent(levels, values, planes),
+            Self::Search => search::block(levels, values, planes),
+            Self::Nested { factors } => nested::block(levels, scales, factors, values, planes),
         }
         let stored = |&field: &f32| match scales {
             Scales::Single | Scales::PowerOfTwo => field.is_finite(),
@@ -127,17 +129,17 @@ impl Fit {
     }
 }
 
-/// What is left of a value when it is stored as f16.
+/// A value rounded to f16.
 fn as_half(value: f32) -> f32 {
     f16::from_f32(value).to_f32()
 }
 
-struct Job<'a> {
+struct Conversion<'a> {
     source: &'a Packed<'a>,
     format: Format,
 }
 
-impl Job<'_> {
+impl Conversion<'_> {
     /// Encodes the rows from `first` on, one into each output. `encode` gives `None` for weights
     /// that are too large. The error is that of the first bad row.
     fn rows<T: Send>(
@@ -167,7 +169,7 @@ impl Job<'_> {
     }
 
     fn read(&self, row: usize, planes: &mut Planes, values: &mut [f32]) -> Result<()> {
-        self.source.decode_row_through(row, planes, values);
+        self.source.decode_row_with(row, planes, values);
         if largest_magnitude(values).is_finite() {
             return Ok(());
         }

@@ -1,29 +1,30 @@
-//! Blocks whose groups' lines are small multiples of the block's own.
+//! The quantiser for superblocks (K-quants), in which each group's scale and offset are small
+//! integer multiples of the block's.
 //!
-//! Each group first finds its best line. The block's line is set so that the largest of those take
-//! the largest factors, each group tries the factors around its own, and the block's line is then
-//! refitted to what they chose.
+//! Each group first finds its best scale and offset. The block's are then set so that the largest
+//! of those take the largest factors. Each group tries the factors nearest to its own best, and
+//! finally the block's scale and offset are refitted to the chosen factors.
 
 use std::ops::RangeInclusive;
 
 use super::as_half;
-use super::grid::{Grid, Line, extreme, reciprocal, round};
+use super::levels::{Affine, Levels, extreme, reciprocal, round};
 use super::search::{Group, Moments, cheapest};
 use crate::{Planes, Scales};
 
 /// A group's factors of the block's scale and offset, and the levels that they led to.
 #[derive(Clone, Copy)]
-struct Choice {
+struct GroupChoice {
     factors: [f32; 2],
     moments: Moments,
 }
 
-fn times(block: Line, [scale, offset]: [f32; 2]) -> Line {
-    Line { scale: block.scale * scale, offset: block.offset * offset }
+fn times(block: Affine, [scale, offset]: [f32; 2]) -> Affine {
+    Affine { scale: block.scale * scale, offset: block.offset * offset }
 }
 
 pub fn block(
-    grid: Grid,
+    levels: Levels,
     scales: Scales,
     factors: &RangeInclusive<i8>,
     values: &[f32],
@@ -32,33 +33,33 @@ pub fn block(
     let Scales::Nested { group: length, offset: with_offset } = scales else {
         unreachable!("only nested scales have factors")
     };
-    let groups: Vec<_> = values.chunks(length).map(|values| Group::new(grid, values)).collect();
-    let lines: Vec<_> = groups.iter().map(|group| group.best_line(with_offset)).collect();
+    let groups: Vec<_> = values.chunks(length).map(|values| Group::new(levels, values)).collect();
+    let affines: Vec<_> = groups.iter().map(|group| group.best_affine(with_offset)).collect();
     let range = f32::from(*factors.start())..=f32::from(*factors.end());
-    let unit = |field: fn(&Line) -> f32| {
-        let largest = extreme(&lines.iter().map(field).collect::<Vec<_>>());
+    let unit = |field: fn(&Affine) -> f32| {
+        let largest = extreme(&affines.iter().map(field).collect::<Vec<_>>());
         as_half(largest / extreme(&[*range.start(), *range.end()]))
     };
-    let first = Line { scale: unit(|line| line.scale), offset: unit(|line| line.offset) };
+    let first = Affine { scale: unit(|affine| affine.scale), offset: unit(|affine| affine.offset) };
 
-    let choose = |(group, line): (&Group, &Line)| {
-        let scales = around(line.scale, first.scale, &range);
+    let choose = |(group, affine): (&Group, &Affine)| {
+        let scales = around(affine.scale, first.scale, &range);
         cheapest(scales.flat_map(|scale| {
-            around(line.offset, first.offset, &range).map(move |offset| {
-                let (factors, line) = ([scale, offset], times(first, [scale, offset]));
-                let moments = group.round(line);
-                (moments.cost(line), Choice { factors, moments })
+            around(affine.offset, first.offset, &range).map(move |offset| {
+                let (factors, affine) = ([scale, offset], times(first, [scale, offset]));
+                let moments = group.round(affine);
+                (moments.cost(affine), GroupChoice { factors, moments })
             })
         }))
     };
-    let choices: Vec<_> = groups.iter().zip(&lines).map(choose).collect();
+    let choices: Vec<_> = groups.iter().zip(&affines).map(choose).collect();
     let cost = |block| choices.iter().map(|c| c.moments.cost(times(block, c.factors))).sum();
     let block = cheapest([first, refit(&choices)].into_iter().map(|block| (cost(block), block)));
 
     planes.scales.push(block.scale);
     planes.offsets.extend(with_offset.then_some(block.offset));
-    for (values, Choice { factors, .. }) in values.chunks(length).zip(choices) {
-        grid.encode(times(block, factors), values, &mut planes.codes);
+    for (values, GroupChoice { factors, .. }) in values.chunks(length).zip(choices) {
+        levels.encode(times(block, factors), values, &mut planes.codes);
         planes.group_scales.push(factors[0] as i8);
         planes.group_offsets.extend(with_offset.then_some(factors[1] as u8));
     }
@@ -71,11 +72,11 @@ fn around(wanted: f32, unit: f32, range: &RangeInclusive<f32>) -> impl Iterator<
     factors.take(if unit == 0.0 { 1 } else { 3 }).filter(|factor| range.contains(factor))
 }
 
-/// The least-squares line of the block, given every factor and level.
-fn refit(choices: &[Choice]) -> Line {
-    // A weight is `scale * a + offset * b`; these are the sums of products of `a`, `b` and it.
+/// The least-squares scale and offset of the block, given every factor and level.
+fn refit(choices: &[GroupChoice]) -> Affine {
+    // A weight `x` is modelled as `scale * a + offset * b`. These sums form the normal equations.
     let [mut aa, mut ab, mut bb, mut ax, mut bx] = [0.0; 5];
-    for &Choice { factors: [scale, offset], moments } in choices {
+    for &GroupChoice { factors: [scale, offset], moments } in choices {
         aa += f64::from(scale * scale * moments.qq);
         ab += f64::from(scale * offset * moments.q);
         bb += f64::from(offset * offset * moments.count);
@@ -83,8 +84,10 @@ fn refit(choices: &[Choice]) -> Line {
         bx += f64::from(offset * moments.x);
     }
     let (scale, offset) = match aa * bb - ab * ab {
-        spread if spread > 0.0 => ((ax * bb - bx * ab) / spread, (bx * aa - ax * ab) / spread),
+        determinant if determinant > 0.0 => {
+            ((ax * bb - bx * ab) / determinant, (bx * aa - ax * ab) / determinant)
+        }
         _ => (ax / aa.max(1.0), 0.0),
     };
-    Line { scale: as_half(scale as f32), offset: as_half(offset as f32) }
+    Affine { scale: as_half(scale as f32), offset: as_half(offset as f32) }
 }

@@ -8,7 +8,7 @@ use crate::{gguf_formats, golden};
 
 const SEARCHED: [Format; 7] = [Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS];
 
-fn makeable() -> impl Iterator<Item = Format> {
+fn quantisable() -> impl Iterator<Item = Format> {
     Format::ALL.iter().copied().filter(|format| format.has_quantiser())
 }
 
@@ -72,7 +72,7 @@ fn q8_f32_serves_weights_of_any_size() {
 #[test]
 fn a_stack_in_any_format_is_quantised_as_its_decoded_matrices_are() {
     let shape = Shape { stack: 3, rows: 5, columns: 256 };
-    for format in makeable() {
+    for format in quantisable() {
         let source = Packed::random(if format == Q8_2F { Q5_K } else { Q8_2F }, shape, 1).unwrap();
         let alone = |values| floats(Shape::matrix(5, 256), values).quantise(format).unwrap();
         let values = source.decode();
@@ -91,7 +91,7 @@ fn a_weight_in_its_own_format_keeps_its_bytes() {
 
 #[test]
 fn constant_and_vanishing_weights_survive() {
-    for format in makeable() {
+    for format in quantisable() {
         for value in [0.0, 1e-42, 0.375, -0.375] {
             let found = floats(Shape::matrix(2, 256), &[value; 512]).quantise(format).unwrap();
             let close = |found: &f32| (found - value).abs() <= 2e-3 * value.abs() + 1e-30;
@@ -102,7 +102,7 @@ fn constant_and_vanishing_weights_survive() {
 
 #[test]
 fn weights_that_a_format_cannot_hold_are_refused() {
-    for format in makeable() {
+    for format in quantisable() {
         let refusal = |value: f32| {
             let mut values = [0.5; 512];
             values[256 + 7] = value;

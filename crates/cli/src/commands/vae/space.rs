@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use quantmill_files::Space;
-use quantmill_models::autoencoder::{Autoencoder, LatentSpace, Scaling};
+use quantmill_models::autoencoder::{Autoencoder, LatentScaling, LatentSpace};
 
 use crate::WrongUsage;
 use crate::output::note;
@@ -68,7 +68,7 @@ impl SpaceFlags {
 
     /// The scale and shift that the model's files lack. The shift may be left out if no candidate
     /// has one, or if the scale is a candidate's.
-    fn demand(&self, candidates: &[Scaling]) -> Result<(f32, f32)> {
+    fn demand(&self, candidates: &[LatentScaling]) -> Result<(f32, f32)> {
         let named = candidates.iter().find(|it| Some(it.scale) == self.latent_scale);
         let unshifted = candidates.iter().all(|it| it.shift == 0.0).then_some(0.0);
         let shift = self.latent_shift.or(named.map(|it| it.shift)).or(unshifted);

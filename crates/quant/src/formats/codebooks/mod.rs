@@ -55,7 +55,7 @@ pub fn with_parity(bits: u32) -> u8 {
     seven | (seven.count_ones() as u8) << 7
 }
 
-/// A group's factor from its stored bits.
+/// A group's scale factor from its stored bits: the odd number `2 * bits + 1`.
 pub fn odd(bits: u8) -> i8 {
     2 * bits as i8 + 1
 }

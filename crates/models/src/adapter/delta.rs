@@ -1,4 +1,4 @@
-//! One pair of factors, and how its numbers get from their file's order to a pool's.
+//! One LoRA delta, and the conversion of its factors from their file's layout to a pool's.
 
 use std::hash::{Hash, Hasher};
 
@@ -6,50 +6,55 @@ use quantmill_files::Entry;
 use quantmill_graph::Lora;
 use quantmill_quant::Shape;
 
-use super::settings::Settings;
-use super::tensors::Factors;
+use super::config::LoraConfig;
+use super::tensors::FactorPair;
 use crate::{Error, Result};
 
 /// The part of a weight that a pair changes, and the part of the pair that does so.
 #[derive(Clone, Copy, Debug, Hash)]
-pub struct Place {
-    /// Of the whole weight.
+pub struct LoraTarget {
+    /// The shape of the whole weight.
     pub shape: Shape,
-    /// How many heads the weight's rows are, if RoPE rotates them.
+    /// The number of heads in the weight's rows, if RoPE rotates them.
     pub rope_heads: Option<usize>,
     /// The one matrix of a stack that is changed, or `None` for all.
     pub expert: Option<usize>,
-    /// Which half of the pair's rows, if it is for gate and up rows together.
+    /// Which half of the pair's rows applies, if the pair is for a fused gate and up projection.
     pub half: Option<usize>,
 }
 
 /// `scale * up * down`
 #[derive(Clone, Debug)]
-pub struct Term {
-    pub place: Place,
+pub struct LoraDelta {
+    pub target: LoraTarget,
     pub rank: usize,
     scale: f32,
     down: Entry,
     up: Entry,
-    /// The distances in `up` between experts, rows and ranks.
+    /// The strides of `up` for experts, rows and ranks.
     strides: [usize; 3],
     /// The width of a head, if the rows of `up` have each head's halves interleaved.
     interleaved: Option<usize>,
 }
 
-impl Term {
-    /// Checks the factors' dimensions against their place.
-    pub fn new(pair: &Factors, place: Place, settings: &Settings, scale: f32) -> Result<Self> {
-        let Factors { module, down, up, .. } = pair;
-        let experts = if place.expert.is_some() { 1 } else { place.shape.stack };
-        let rows = place.shape.rows * if place.half.is_some() { 2 } else { 1 };
+impl LoraDelta {
+    /// Checks the factors' dimensions against their target.
+    pub fn new(
+        pair: &FactorPair,
+        target: LoraTarget,
+        settings: &LoraConfig,
+        scale: f32,
+    ) -> Result<Self> {
+        let FactorPair { module, down, up, .. } = pair;
+        let experts = if target.expert.is_some() { 1 } else { target.shape.stack };
+        let rows = target.shape.rows * if target.half.is_some() { 2 } else { 1 };
         let (rank, own_scale) = settings.rank_and_scale(pair, experts)?;
         if !(1..=Lora::MAX_RANK).contains(&rank) {
-            let most = Lora::MAX_RANK;
-            return Err(Error::Mismatch(format!("`{module}` has rank {rank}, not 1 to {most}")));
+            let max = Lora::MAX_RANK;
+            return Err(Error::Mismatch(format!("`{module}` has rank {rank}, not 1 to {max}")));
         }
-        let columns = place.shape.columns;
-        let (down_dims, up_dims, strides) = if settings.stacks_have_an_axis() && experts > 1 {
+        let columns = target.shape.columns;
+        let (down_dims, up_dims, strides) = if settings.has_expert_axis() && experts > 1 {
             (vec![experts, rank, columns], vec![experts, rows, rank], [rows * rank, rank, 1])
         } else {
             (
@@ -65,22 +70,23 @@ impl Term {
                 return Err(Error::WrongDims { name, found, expected });
             }
         }
-        let heads = place.rope_heads.filter(|_| settings.interleaves_rope());
-        let (scale, interleaved) = (scale * own_scale, heads.map(|heads| place.shape.rows / heads));
+        let heads = target.rope_heads.filter(|_| settings.interleaves_rope());
+        let (scale, interleaved) =
+            (scale * own_scale, heads.map(|heads| target.shape.rows / heads));
         if !scale.is_finite() {
             return Err(Error::Mismatch(format!("the scale of `{module}` is {scale}")));
         }
-        Ok(Self { place, rank, scale, down: down.clone(), up: up.clone(), strides, interleaved })
+        Ok(Self { target, rank, scale, down: down.clone(), up: up.clone(), strides, interleaved })
     }
 
     /// Whether both change the same matrix of their weight.
     pub fn overlaps(&self, other: &Self) -> bool {
-        self.place.expert.zip(other.place.expert).is_none_or(|(ours, theirs)| ours == theirs)
+        self.target.expert.zip(other.target.expert).is_none_or(|(ours, theirs)| ours == theirs)
     }
 
-    /// Feeds a hash with all that its effect depends on.
+    /// Hashes everything that its effect depends on.
     pub fn hash(&self, hasher: &mut impl Hasher) {
-        (self.place, self.rank, self.scale.to_bits(), self.strides, self.interleaved).hash(hasher);
+        (self.target, self.rank, self.scale.to_bits(), self.strides, self.interleaved).hash(hasher);
         for factor in [&self.down, &self.up] {
             (factor.dtype.to_string(), factor.bytes()).hash(hasher);
         }
@@ -88,8 +94,9 @@ impl Term {
 
     /// Writes it into one adapter's slot of a pool of `pool_rank`.
     pub fn write(&self, pool_rank: usize, down: &mut [f32], up: &mut [f32]) -> Result<()> {
-        let Place { shape: Shape { rows, columns, .. }, expert: only, half, .. } = self.place;
-        let (own_down, own_up) = (finite(&self.down, 1.0)?, finite(&self.up, self.scale)?);
+        let LoraTarget { shape: Shape { rows, columns, .. }, expert: only, half, .. } = self.target;
+        let (own_down, own_up) =
+            (decode_scaled(&self.down, 1.0)?, decode_scaled(&self.up, self.scale)?);
         let [expert_stride, row_stride, rank_stride] = self.strides;
         for (vector, values) in own_down.chunks(columns).enumerate() {
             let (expert, rank) = (vector / self.rank, vector % self.rank);
@@ -111,8 +118,8 @@ impl Term {
     }
 }
 
-/// A factor's numbers times `scale`.
-fn finite(factor: &Entry, scale: f32) -> Result<Vec<f32>> {
+/// A factor's values times `scale`. It is an error if any is not finite.
+fn decode_scaled(factor: &Entry, scale: f32) -> Result<Vec<f32>> {
     let mut values = factor.decode()?;
     values.iter_mut().for_each(|value| *value *= scale);
     if !values.iter().all(|value| value.is_finite()) {

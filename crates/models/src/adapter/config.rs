@@ -1,11 +1,11 @@
-//! What an adapter says of its ranks and scales, and the variants of LoRA that are refused.
+//! An adapter's configuration: its ranks and scales. Unsupported variants of LoRA are refused here.
 
 use fancy_regex::Regex;
 use quantmill_files::{AdapterSettings, Metadata};
 use serde_json::{Map, Value};
 
-use super::tensors::Factors;
-use crate::families::Gguf;
+use super::tensors::FactorPair;
+use crate::families::GgufConvention;
 use crate::json::Object;
 use crate::{Error, Result};
 
@@ -20,28 +20,25 @@ const UNDERSTOOD: &[&str] = &[
     "layers_pattern", "bias", "ensure_weight_tying", "modules_to_save", "modules_to_tie",
 ];
 
-/// Ways to start training that leave the base model as it is. PiSSA, OLoRA and LoftQ do not.
-const PLAIN_STARTS: &[&str] = &["gaussian", "eva", "orthogonal", "nora"];
+/// Initialisations that leave the base model unchanged. PiSSA, OLoRA and LoftQ change it.
+const PLAIN_INITIALISATIONS: &[&str] = &["gaussian", "eva", "orthogonal", "nora"];
 
-/// Before this version, PEFT took the rows of a stack of experts for its columns.
-const SOUND_STACKS_SINCE: [u32; 2] = [0, 19];
+/// Before this version, PEFT swapped the rows and columns of stacked experts.
+const CORRECT_EXPERT_LAYOUT_SINCE: [u32; 2] = [0, 19];
 
-pub enum Settings {
+pub enum LoraConfig {
     Peft {
         ranks: Patterns<usize>,
         alphas: Patterns<f32>,
-        stabilised: bool,
-        sound_stacks: bool,
+        use_rslora: bool,
+        correct_expert_layout: bool,
     },
     /// An alpha of 0 means a scale of 1.
-    Gguf {
-        alpha: f32,
-        interleaved_rope: bool,
-    },
+    Gguf { alpha: f32, interleaved_rope: bool },
 }
 
-impl Settings {
-    pub fn read(settings: &AdapterSettings, base: &Gguf) -> Result<Self> {
+impl LoraConfig {
+    pub fn read(settings: &AdapterSettings, base: &GgufConvention) -> Result<Self> {
         match settings {
             AdapterSettings::Peft(json) => Self::of_peft(json),
             AdapterSettings::Gguf(metadata) => Self::of_gguf(metadata, base),
@@ -49,25 +46,25 @@ impl Settings {
     }
 
     /// The rank that a pair for this many experts must have, and what its product is scaled by.
-    pub fn rank_and_scale(&self, pair: &Factors, experts: usize) -> Result<(usize, f32)> {
+    pub fn rank_and_scale(&self, pair: &FactorPair, experts: usize) -> Result<(usize, f32)> {
         match self {
             Self::Gguf { alpha, .. } => {
                 let rank = pair.up.dims.last().copied().unwrap_or(0);
                 Ok((rank, if *alpha == 0.0 { 1.0 } else { alpha / rank as f32 }))
             }
-            Self::Peft { sound_stacks: false, .. } if experts > 1 => {
+            Self::Peft { correct_expert_layout: false, .. } if experts > 1 => {
                 Err(refusal(&["`target_parameters` on experts, from a PEFT before 0.19".into()]))
             }
-            Self::Peft { ranks, alphas, stabilised, .. } => {
+            Self::Peft { ranks, alphas, use_rslora, .. } => {
                 let rank = ranks.of(&pair.module)?;
-                let divisor = if *stabilised { (rank as f32).sqrt() } else { rank as f32 };
+                let divisor = if *use_rslora { (rank as f32).sqrt() } else { rank as f32 };
                 Ok((rank, alphas.of(&pair.module)? / divisor))
             }
         }
     }
 
     /// Whether factors for a stack have three dimensions, the first for the expert.
-    pub fn stacks_have_an_axis(&self) -> bool {
+    pub fn has_expert_axis(&self) -> bool {
         matches!(self, Self::Gguf { .. })
     }
 
@@ -80,7 +77,9 @@ impl Settings {
         let keys = Object(json);
         let is_plain = |(key, value): &(&String, &Value)| match (key.as_str(), value) {
             ("peft_type", kind) => *kind == "LORA",
-            ("init_lora_weights", Value::String(start)) => PLAIN_STARTS.contains(&start.as_str()),
+            ("init_lora_weights", Value::String(start)) => {
+                PLAIN_INITIALISATIONS.contains(&start.as_str())
+            }
             ("init_lora_weights", _) | (_, Value::Null | Value::Bool(false)) => true,
             (_, Value::Array(list)) if list.is_empty() => true,
             (_, Value::Object(members)) if members.is_empty() => true,
@@ -96,12 +95,12 @@ impl Settings {
         Ok(Self::Peft {
             ranks: Patterns::read(keys, "r", "rank_pattern")?,
             alphas: Patterns::read(keys, "lora_alpha", "alpha_pattern")?,
-            stabilised: keys.flag("use_rslora")?,
-            sound_stacks: version.ge(SOUND_STACKS_SINCE),
+            use_rslora: keys.flag("use_rslora")?,
+            correct_expert_layout: version.ge(CORRECT_EXPERT_LAYOUT_SINCE),
         })
     }
 
-    fn of_gguf(metadata: &Metadata, base: &Gguf) -> Result<Self> {
+    fn of_gguf(metadata: &Metadata, base: &GgufConvention) -> Result<Self> {
         let (own, wanted): (&str, _) =
             (metadata.require("general.architecture")?, base.architecture);
         if own != wanted {
@@ -127,35 +126,37 @@ fn refusal(variants: &[String]) -> Error {
     ))
 }
 
-/// A number, with exceptions for the modules whose names end in a match of some regular expression.
+/// A default value, with overrides for the modules whose names end in a match of a regular
+/// expression.
 pub struct Patterns<T> {
-    usual: T,
-    exceptions: Vec<(Regex, T)>,
+    default: T,
+    overrides: Vec<(Regex, T)>,
 }
 
 impl<T: Copy + serde::de::DeserializeOwned> Patterns<T> {
-    fn read(keys: Object, usual: &str, exceptions: &str) -> Result<Self> {
-        let patterns: Map<_, _> = keys.get(exceptions)?.unwrap_or_default();
-        let exception = |pattern: &String| {
+    fn read(keys: Object, default: &str, overrides: &str) -> Result<Self> {
+        let patterns: Map<_, _> = keys.get(overrides)?.unwrap_or_default();
+        let parse_override = |pattern: &String| {
             let regex = Regex::new(&format!(r"^(?:.*\.)?(?:{pattern})$"))
-                .map_err(|error| Error::Mismatch(format!("`{exceptions}`: {error}")))?;
-            Ok((regex, Object(&keys.0[exceptions]).require(pattern)?))
+                .map_err(|error| Error::Mismatch(format!("`{overrides}`: {error}")))?;
+            Ok((regex, Object(&keys.0[overrides]).require(pattern)?))
         };
-        let exceptions = patterns.keys().map(exception).collect::<Result<_>>()?;
-        Ok(Self { usual: keys.require(usual)?, exceptions })
+        let overrides = patterns.keys().map(parse_override).collect::<Result<_>>()?;
+        Ok(Self { default: keys.require(default)?, overrides })
     }
 
-    /// The first match wins. A router that is targeted as a parameter goes by that one's name.
+    /// The value for a module. The first match wins. PEFT may target a router as a parameter, so a
+    /// router also matches under its name with `.weight` appended.
     fn of(&self, module: &str) -> Result<T> {
         let is_router = module.ends_with(".gate") || module.ends_with(".router");
         let names = [Some(module.into()), is_router.then(|| format!("{module}.weight"))];
-        for (regex, value) in &self.exceptions {
+        for (regex, value) in &self.overrides {
             for name in names.iter().flatten() {
                 if regex.is_match(name).map_err(|error| Error::Mismatch(error.to_string()))? {
                     return Ok(*value);
                 }
             }
         }
-        Ok(self.usual)
+        Ok(self.default)
     }
 }

@@ -1,4 +1,4 @@
-//! The levels that codes stand for, and lines that map them to weights.
+//! The integer levels that codes stand for, and the affine maps from levels to weights.
 
 use crate::Codes;
 
@@ -11,13 +11,14 @@ pub fn round(value: f32) -> f32 {
     (value + NO_FRACTION) - NO_FRACTION
 }
 
-/// The same, as a two's complement byte.
+/// Like [`round`], but returns a two's complement byte.
 #[inline(always)]
 pub fn round_to_byte(value: f32) -> u8 {
     (value + NO_FRACTION).to_bits() as u8
 }
 
-/// NaN if any value is. Comparing bits as integers vectorises, where `f32::max` does not.
+/// The largest absolute value, or NaN if any value is NaN. It compares bits as integers, which
+/// vectorises where `f32::max` does not.
 pub fn largest_magnitude(values: &[f32]) -> f32 {
     let bits = values.iter().map(|value| value.abs().to_bits() as i32);
     f32::from_bits(bits.fold(0, i32::max) as u32)
@@ -42,15 +43,15 @@ pub fn bounds(values: &[f32]) -> (f32, f32) {
 
 /// `weight = scale * level + offset`
 #[derive(Clone, Copy, Default)]
-pub struct Line {
+pub struct Affine {
     pub scale: f32,
     pub offset: f32,
 }
 
 #[derive(Clone, Copy)]
-pub struct Grid(pub Codes);
+pub struct Levels(pub Codes);
 
-impl Grid {
+impl Levels {
     pub fn level(self, code: u8) -> f32 {
         self.0.value(code).into()
     }
@@ -63,21 +64,21 @@ impl Grid {
     pub fn ends(self) -> (f32, f32) {
         match self.0 {
             Codes::Integer { .. } => (self.level(0), self.level(self.last_code())),
-            Codes::Table(levels) => bounds(&levels.map(f32::from)),
+            Codes::Table(table) => bounds(&table.map(f32::from)),
         }
     }
 
     /// Appends the code of the level nearest to each value, the first on a tie.
-    pub fn encode(self, line: Line, values: &[f32], codes: &mut Vec<u8>) {
-        let factor = reciprocal(line.scale);
-        let targets = values.iter().map(|value| (value - line.offset) * factor);
+    pub fn encode(self, affine: Affine, values: &[f32], codes: &mut Vec<u8>) {
+        let factor = reciprocal(affine.scale);
+        let targets = values.iter().map(|value| (value - affine.offset) * factor);
         match self.0 {
             Codes::Integer { .. } => {
                 let (low, high) = self.ends();
                 codes.extend(targets.map(|target| (round(target.clamp(low, high)) - low) as u8));
             }
-            Codes::Table(levels) => codes.extend(targets.map(|target| {
-                let distance = |&code: &u8| (f32::from(levels[usize::from(code)]) - target).abs();
+            Codes::Table(table) => codes.extend(targets.map(|target| {
+                let distance = |&code: &u8| (f32::from(table[usize::from(code)]) - target).abs();
                 (0..16).min_by_key(|code| distance(code).to_bits()).unwrap_or(0)
             })),
         }
@@ -91,14 +92,14 @@ impl Grid {
                 let (low, high) = self.ends();
                 targets.iter_mut().for_each(|target| *target = round(target.clamp(low, high)));
             }
-            Codes::Table(levels) => {
-                let levels = levels.map(f32::from);
+            Codes::Table(table) => {
+                let table = table.map(f32::from);
                 for target in targets {
                     let passed = |above: usize| {
-                        let (low, high) = (levels[above - 1], levels[above]);
+                        let (low, high) = (table[above - 1], table[above]);
                         if *target > (low + high) / 2.0 { high - low } else { 0.0 }
                     };
-                    *target = levels[0] + (1..16).map(passed).sum::<f32>();
+                    *target = table[0] + (1..16).map(passed).sum::<f32>();
                 }
             }
         }
