@@ -12,7 +12,7 @@ use quantmill_quant::{Format, Packed};
 use crate::executable::CpuExecutable;
 use crate::host;
 use crate::isa::{self, Isa};
-use crate::memory::{Arena, Memory};
+use crate::memory::{Arena, HostBuffer};
 use crate::thread_pool::{ThreadPool, lock};
 use crate::weight::PackedWeight;
 
@@ -37,7 +37,7 @@ pub(crate) struct SharedState {
 
 /// The storage behind a [`Tensor`].
 struct CpuTensor {
-    memory: Arc<Memory>,
+    memory: Arc<HostBuffer>,
     step_lock: Arc<Mutex<()>>,
 }
 
@@ -117,7 +117,7 @@ impl Cpu {
 
 impl SharedState {
     /// The memory of one of its tensors, to be touched only with [`SharedState::step_lock`] held.
-    pub fn memory(&self, tensor: &Tensor) -> Result<Arc<Memory>> {
+    pub fn memory(&self, tensor: &Tensor) -> Result<Arc<HostBuffer>> {
         let cells = tensor.storage::<CpuTensor>()?;
         if !Arc::ptr_eq(&cells.step_lock, &self.step_lock) {
             return Err(Error::WrongDevice("a tensor".into()));
@@ -156,7 +156,7 @@ impl Device for Cpu {
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
         self.caps.check_tensor_size(spec)?;
-        let memory = Arc::new(Memory::zeroed("a tensor", spec.bytes())?);
+        let memory = Arc::new(HostBuffer::zeroed("a tensor", spec.bytes())?);
         Ok(Tensor::new(spec, CpuTensor { memory, step_lock: Arc::clone(&self.shared.step_lock) }))
     }
 

@@ -9,7 +9,7 @@ use quantmill_graph::{
 
 use crate::device::SharedState;
 use crate::isa::Isa;
-use crate::memory::Memory;
+use crate::memory::HostBuffer;
 use crate::step::Step;
 use crate::thread_pool::lock;
 use crate::weight::PackedWeight;
@@ -23,8 +23,8 @@ pub struct CpuExecutable<I> {
     limits: Limits,
     /// For each op, its row space and the values that it writes.
     results: Vec<(Rows, Vec<Value>)>,
-    buffers: Vec<Arc<Memory>>,
-    value_memory: Vec<Option<Arc<Memory>>>,
+    buffers: Vec<Arc<HostBuffer>>,
+    value_memory: Vec<Option<Arc<HostBuffer>>>,
     workspace: Workspace,
     outputs: Vec<OutputBuffer>,
 }
@@ -32,7 +32,7 @@ pub struct CpuExecutable<I> {
 struct OutputBuffer {
     /// The value's scratch buffer, or a copy if the value lives in a tensor, which others may
     /// change after the step.
-    memory: Arc<Memory>,
+    memory: Arc<HostBuffer>,
     words: usize,
 }
 
@@ -46,7 +46,7 @@ impl<I: Isa> CpuExecutable<I> {
         let program = program.fused();
         program.ops().iter().try_for_each(|op| check_ownership(&shared, op))?;
         let plan = plan(&program, limits, isize::MAX as usize)?;
-        let reserve = |bytes| Memory::zeroed("the scratch of a step", bytes).map(Arc::new);
+        let reserve = |bytes| HostBuffer::zeroed("the scratch of a step", bytes).map(Arc::new);
         let buffers = plan.buffer_bytes.iter().copied().map(reserve).collect::<Result<Vec<_>>>()?;
 
         let mut value_memory = vec![None; program.values().len()];

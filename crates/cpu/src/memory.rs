@@ -12,7 +12,7 @@ use quantmill_graph::{Error, Result};
 use crate::thread_pool::lock;
 
 /// Part of an anonymous mapping, aligned to a cache line at least.
-pub struct Memory {
+pub struct HostBuffer {
     map: Arc<MmapRaw>,
     start: usize,
     len: usize,
@@ -32,9 +32,9 @@ impl Arena {
     const MAPPING: usize = 256 << 20;
 
     /// Reserves `len` bytes of zeros; `what` is for the error.
-    pub fn take(&self, what: &str, len: usize) -> Result<Memory> {
+    pub fn take(&self, what: &str, len: usize) -> Result<HostBuffer> {
         if !cfg!(target_os = "linux") {
-            return Memory::zeroed(what, len);
+            return HostBuffer::zeroed(what, len);
         }
         let (open, free) = &mut *lock(&self.open);
         let map = match open.upgrade() {
@@ -52,13 +52,13 @@ impl Arena {
         };
         let start = free.start;
         free.start += len.next_multiple_of(64);
-        Ok(Memory { map, start, len })
+        Ok(HostBuffer { map, start, len })
     }
 }
 
 /// Returns its pages to the system, even if other allocations keep the mapping alive.
 #[cfg(target_os = "linux")]
-impl Drop for Memory {
+impl Drop for HostBuffer {
     fn drop(&mut self) {
         const LARGEST_PAGE: usize = 64 << 10;
         let address = self.start::<u8>().addr();
@@ -72,7 +72,7 @@ impl Drop for Memory {
     }
 }
 
-impl Memory {
+impl HostBuffer {
     /// Reserves `len` bytes; `what` is for the error.
     pub fn zeroed(what: &str, len: usize) -> Result<Self> {
         Ok(Self { map: map(what, len, 0)?, start: 0, len })
@@ -159,7 +159,7 @@ mod tests {
         });
         let (map, start, len) = (Arc::clone(&dropped.map), dropped.start, dropped.len);
         drop(dropped);
-        assert_eq!(Memory { map, start, len }.as_slice::<u8>()[len / 2], 0);
+        assert_eq!(HostBuffer { map, start, len }.as_slice::<u8>()[len / 2], 0);
         assert_eq!([before.as_slice::<u8>(), after.as_slice()], [[1; 100]; 2]);
     }
 }

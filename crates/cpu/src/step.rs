@@ -9,8 +9,8 @@ use quantmill_graph::{Batch, Lora, Program, Result, Tensor, Value, Weight};
 use crate::device::SharedState;
 use crate::isa::Isa;
 use crate::kernels::lora::LoraFactors;
-use crate::kernels::vector::RmsNorm;
-use crate::memory::{Disjoint, Memory};
+use crate::kernels::vector::NormParams;
+use crate::memory::{Disjoint, HostBuffer};
 
 /// A job that touches fewer floats than this runs on one thread, because waking the others would
 /// take longer.
@@ -23,7 +23,7 @@ pub struct Step<'a, I> {
     pub program: &'a Program,
     pub batch: &'a Batch,
     /// Where each value lives, unless it is unused.
-    pub value_memory: &'a [Option<Arc<Memory>>],
+    pub value_memory: &'a [Option<Arc<HostBuffer>>],
 }
 
 impl<'a, I: Isa> Step<'a, I> {
@@ -53,9 +53,11 @@ impl<'a, I: Isa> Step<'a, I> {
         tensor.map(|tensor| self.floats(tensor)).transpose()
     }
 
-    pub fn norm(&self, norm: Option<&'a quantmill_graph::Norm>) -> Result<Option<RmsNorm<'a>>> {
-        norm.map(|norm| Ok(RmsNorm { weight: self.floats(&norm.weight)?, epsilon: norm.epsilon }))
-            .transpose()
+    pub fn norm(&self, norm: Option<&'a quantmill_graph::Norm>) -> Result<Option<NormParams<'a>>> {
+        norm.map(|norm| {
+            Ok(NormParams { weight: self.floats(&norm.weight)?, epsilon: norm.epsilon })
+        })
+        .transpose()
     }
 
     /// A weight's LoRA factors, unless no row of this step has an adapter.
@@ -74,8 +76,13 @@ impl<'a, I: Isa> Step<'a, I> {
 
     /// Runs a kernel for each of `count` work items in parallel, with its thread's scratch.
     /// `floats` estimates the cost of one item, as the number of floats that it touches.
-    pub fn for_each(&self, count: usize, floats: usize, item: impl Fn(usize, &mut Memory) + Sync) {
-        let work = |items: Range<usize>, scratch: &mut Memory| {
+    pub fn for_each(
+        &self,
+        count: usize,
+        floats: usize,
+        item: impl Fn(usize, &mut HostBuffer) + Sync,
+    ) {
+        let work = |items: Range<usize>, scratch: &mut HostBuffer| {
             self.isa.enter(
                 #[inline(always)]
                 || {
@@ -117,7 +124,7 @@ impl<'a, I: Isa> Step<'a, I> {
         );
     }
 
-    fn location(&self, value: Value) -> &'a Memory {
+    fn location(&self, value: Value) -> &'a HostBuffer {
         self.value_memory[value.index()].as_ref().expect("the plan places every value in use")
     }
 

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use quantmill_graph::{Error, Result};
 
-use crate::memory::Memory;
+use crate::memory::HostBuffer;
 
 /// The size of each thread's own scratch memory.
 pub const SCRATCH_BYTES: usize = 512 << 10;
@@ -29,20 +29,20 @@ const SPIN: Duration = Duration::from_micros(30);
 const YIELD: Duration = Duration::from_micros(300);
 
 /// Processes a range of items, with the scratch memory of its thread.
-type Task<'a> = dyn Fn(Range<usize>, &mut Memory) + Sync + 'a;
+type JobFn<'a> = dyn Fn(Range<usize>, &mut HostBuffer) + Sync + 'a;
 
 pub struct ThreadPool {
     queue: Arc<JobQueue>,
     workers: Vec<JoinHandle<()>>,
     /// The scratch memory of the thread that calls [`ThreadPool::run`]. Its lock also keeps jobs
     /// from overlapping.
-    caller_scratch: Mutex<Memory>,
+    caller_scratch: Mutex<HostBuffer>,
 }
 
 /// The current job, shared by all threads.
 struct JobQueue {
     /// The work and its item count. Written only while no item is unfinished.
-    job: UnsafeCell<(&'static Task<'static>, usize)>,
+    job: UnsafeCell<(&'static JobFn<'static>, usize)>,
     /// Incremented for each new job.
     generation: AtomicUsize,
     /// One for each thread.
@@ -67,7 +67,7 @@ impl ThreadPool {
     /// Starts `threads - 1` workers. The thread that calls [`ThreadPool::run`] is the remaining
     /// one.
     pub fn new(threads: usize) -> Result<Self> {
-        let scratch = || Memory::zeroed("a thread's scratch", SCRATCH_BYTES);
+        let scratch = || HostBuffer::zeroed("a thread's scratch", SCRATCH_BYTES);
         let queue = Arc::new(JobQueue {
             job: UnsafeCell::new((&|_, _| {}, 0)),
             generation: AtomicUsize::new(0),
@@ -98,14 +98,14 @@ impl ThreadPool {
 
     /// Calls `work` on ranges that cover `0..count` once, on all threads or, if `shared` is false,
     /// on this one alone.
-    pub fn run(&self, count: usize, shared: bool, work: &Task) {
+    pub fn run(&self, count: usize, shared: bool, work: &JobFn) {
         let (queue, mut scratch) = (&*self.queue, lock(&self.caller_scratch));
         if !shared || count <= 1 || self.workers.is_empty() {
             return work(0..count, &mut scratch);
         }
         // SAFETY: no item is unfinished, so nothing reads the job. The reference is used only for
         // unfinished items, and this call outlasts them, even if one panics.
-        unsafe { *queue.job.get() = (std::mem::transmute::<&Task, &'static Task>(work), count) };
+        unsafe { *queue.job.get() = (std::mem::transmute::<&JobFn, &'static JobFn>(work), count) };
         queue.unfinished.store(count, SeqCst);
         for (thread, items) in queue.items_left.iter().enumerate() {
             items.0.store(queue.start(thread + 1, count) - queue.start(thread, count), Release);
@@ -129,7 +129,7 @@ impl Drop for ThreadPool {
 }
 
 impl JobQueue {
-    fn worker_loop(&self, thread: usize, scratch: &mut Memory) {
+    fn worker_loop(&self, thread: usize, scratch: &mut HostBuffer) {
         while !self.closed.load(SeqCst) {
             let seen = self.generation.load(SeqCst);
             self.drain(thread, scratch);
@@ -145,7 +145,7 @@ impl JobQueue {
 
     /// Claims and processes items until none is left. Claims shrink as a range runs out, so that
     /// the threads finish together.
-    fn drain(&self, thread: usize, scratch: &mut Memory) {
+    fn drain(&self, thread: usize, scratch: &mut HostBuffer) {
         let claim_size = |left: usize| left.div_ceil(8);
         let claim = |left| (left > 0).then(|| left - claim_size(left));
         let mut done = 0;

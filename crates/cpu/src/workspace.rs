@@ -2,16 +2,16 @@
 
 use quantmill_graph::{Limits, Linear, Op, Program, Result};
 
-use crate::memory::Memory;
+use crate::memory::HostBuffer;
 use crate::ops::{attention, experts, image, matmul};
 
 pub struct Workspace {
     /// One for each weight of a matmul.
     pub operands: [matmul::MatmulInput; Linear::MAX_PROJECTIONS],
     /// Floats that pass between the stages of an op.
-    pub staging: Memory,
+    pub staging: HostBuffer,
     /// The cosines and sines of each row's position, which layers share.
-    pub rope_table: Memory,
+    pub rope_table: HostBuffer,
     /// The address of the frequencies that `rope_table` was computed from in this step.
     pub rope_source: Option<usize>,
     /// The chunks of rows that an op's work is divided into.
@@ -48,7 +48,7 @@ impl Workspace {
         });
         let max_over_ops =
             |part: fn(WorkspaceSize) -> usize| sizes.clone().map(part).max().unwrap_or(0);
-        let reserve = |bytes| Memory::zeroed("the scratch of a step", bytes);
+        let reserve = |bytes| HostBuffer::zeroed("the scratch of a step", bytes);
         let operand = || -> Result<_> {
             let input = reserve(max_over_ops(|size| size.operand_bytes))?;
             let shrunk = reserve(max_over_ops(|size| size.shrunk_floats).saturating_mul(4))?;

@@ -53,7 +53,7 @@ pub struct Sequence {
 pub struct OutputRow {
     /// Its row in the batch.
     pub row: usize,
-    /// How [`crate::Op::Sample`] picks its token.
+    /// How [`crate::Op::Sample`] samples its token.
     pub sampling: Sampling,
     /// The token that [`crate::Op::LogProb`] scores.
     pub target: u32,
@@ -86,8 +86,8 @@ impl Batch {
         self.masks.clear();
     }
 
-    /// Appends a sequence's next tokens, from `position` on, and returns their rows. It takes a page
-    /// table for each state group. A group that has no layers may have an empty one.
+    /// Appends a sequence's next tokens, from `position` on, and returns their rows. It takes a
+    /// page table for each state group. A group that has no layers may have an empty one.
     pub fn push<'a>(
         &mut self,
         tokens: impl IntoIterator<Item = u32>,

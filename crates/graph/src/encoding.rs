@@ -1,8 +1,9 @@
 //! A batch as the 32-bit words that GPU kernels read. CUDA's `batch.cuh` and wgpu's `batch.wgsl`
 //! mirror these records.
 //!
-//! A [`BatchHeader`] comes first. The sections after it start where the batch's [`Bucket`] puts them, so
-//! that a recorded CUDA graph can hold their addresses, and each starts on a multiple of four words.
+//! A [`BatchHeader`] comes first. The sections after it start where the batch's [`Bucket`] puts
+//! them, so that a recorded CUDA graph can hold their addresses, and each starts on a multiple of
+//! four words.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -34,7 +35,7 @@ struct TokenRecord {
     /// As in [`Batch::tokens`].
     id: u32,
     position: u32,
-    tables: PageTables,
+    tables: PageTableRange,
 }
 
 /// Consecutive rows of one sequence: a query tile, or the one row of a decode.
@@ -44,13 +45,13 @@ struct TileRecord {
     row: u32,
     rows: u32,
     position: u32,
-    tables: PageTables,
+    tables: PageTableRange,
 }
 
 /// The page table of state group `g` starts `first + g * length` words into the pages.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-struct PageTables {
+struct PageTableRange {
     first: u32,
     length: u32,
 }
@@ -175,8 +176,8 @@ const fn words_of<T>(count: usize) -> usize {
     count.saturating_mul(size_of::<T>() / 4).saturating_add(3) / 4 * 4
 }
 
-fn tables_of(sequence: &Sequence) -> PageTables {
-    PageTables { first: sequence.tables as u32, length: sequence.page_count() as u32 }
+fn tables_of(sequence: &Sequence) -> PageTableRange {
+    PageTableRange { first: sequence.tables as u32, length: sequence.page_count() as u32 }
 }
 
 /// A program without attention may have rows that are in no sequence.

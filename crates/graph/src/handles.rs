@@ -22,7 +22,7 @@ fn is_same(first: &Storage, second: &Storage) -> bool {
     names.map_or(Arc::ptr_eq(first, second), |(first, second)| first == second)
 }
 
-/// A matrix, or a stack of them, resident in whatever layout its device chose.
+/// A matrix, or a stack of them, in device memory and in whatever layout its device chose.
 #[derive(Clone)]
 pub struct Weight {
     name: Arc<str>,

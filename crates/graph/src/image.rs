@@ -93,9 +93,9 @@ impl ConvWindow {
         Some(at as usize >> u8::from(self.upsample))
     }
 
-    /// Folds one output channel of [`ConvWindow::UPSAMPLING`], `[3][3][channels]`, to the `[2][2][channels]`
-    /// that makes the pixels `(2y + parity[0], 2x + parity[1])`. Its tap `(i, j)` reads the small
-    /// image at `(y + parity[0] + i - 1, x + parity[1] + j - 1)`.
+    /// Folds one output channel of [`ConvWindow::UPSAMPLING`], `[3][3][channels]`, to the
+    /// `[2][2][channels]` that makes the pixels `(2y + parity[0], 2x + parity[1])`. Its tap
+    /// `(i, j)` reads the small image at `(y + parity[0] + i - 1, x + parity[1] + j - 1)`.
     pub fn folded(weights: &[f32], parity: [usize; 2]) -> Vec<f32> {
         let channels = weights.len() / 9;
         let mut folded = vec![0.0; 4 * channels];

@@ -17,8 +17,8 @@ pub struct LogitBias {
     pub amount: f32,
 }
 
-/// Where one output row's biases and mask are in its batch. [`Batch::push_edits`] makes one, and the
-/// default changes nothing.
+/// Where one output row's biases and mask are in its batch. [`Batch::push_edits`] makes one, and
+/// the default changes nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LogitEdits {
     /// The index of its first bias in [`Batch::biases`]. Its biases are sorted by token, with no

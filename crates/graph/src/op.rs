@@ -19,7 +19,7 @@ pub enum Op {
     Embed { table: Weight, scale: f32, previous: Option<Tensor>, output: Value },
     /// `output = norm(input)`, over whole rows.
     Norm { input: Value, norm: Norm, output: Value },
-    /// One or more matrix products of one input.
+    /// One or more matmuls of one input.
     Linear(Linear),
     /// `output = activation(gate) * up`
     Gate { gate: Value, up: Value, activation: Activation, output: Value },
@@ -57,7 +57,8 @@ pub enum Activation {
     /// `x * sigmoid(x)`
     #[default]
     Silu,
-    /// GELU's tanh approximation, which is `x * sigmoid(x * (a + b * x²))` with [`Activation::GELU`].
+    /// GELU's tanh approximation, which is `x * sigmoid(x * (a + b * x²))` with
+    /// [`Activation::GELU`].
     Gelu,
 }
 
@@ -144,8 +145,9 @@ impl Heads {
     }
 }
 
-/// With `n` frequencies, rotates elements `i` and `i + n` of a head by `position * frequencies[i]`, a
-/// product taken in f32, and multiplies both by `magnitude`. Elements from `2 * n` on stay as they are.
+/// With `n` frequencies, rotates elements `i` and `i + n` of a head by `position * frequencies[i]`,
+/// a product taken in f32, and multiplies both by `magnitude`. Elements from `2 * n` on stay as
+/// they are.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     pub frequencies: Tensor,

@@ -6,7 +6,7 @@ use crate::{
 };
 
 impl Op {
-    /// Its matrix products.
+    /// Its projections, one for each matmul.
     pub fn projections(&self) -> impl Iterator<Item = &Projection> {
         let slots = match self {
             Self::Linear(op) => std::array::from_fn(|index| op.projections.get(index)),
@@ -125,7 +125,8 @@ impl Op {
 }
 
 impl Program {
-    /// Every value that the host or an op touches, some more than once. Fusion leaves others unused.
+    /// Every value that the host or an op touches, some more than once. Fusion leaves others
+    /// unused.
     pub fn values_in_use(&self) -> impl Iterator<Item = Value> {
         let in_ops = self.ops.iter().flat_map(|op| [op.reads(), op.writes()].concat());
         in_ops.chain(self.inputs.iter().chain(&self.outputs).copied())

@@ -233,7 +233,8 @@ fn top_log_probs_come_from_the_logits_before_processing() {
     }
 }
 
-/// The oracle, but it runs fused programs and multiplies every vector that it is given by `vector_scale`.
+/// The oracle, but it runs fused programs and multiplies every vector that it is given by
+/// `vector_scale`.
 struct FusingOracle {
     oracle: Oracle,
     vector_scale: f32,

@@ -1,7 +1,7 @@
 //! A tiny seeded model of each family, for `quantmill check` to hold to the oracle.
 //!
-//! The cases in `graph` test each op alone. These test the programs that families really build, with
-//! their fusion and their KV caches, on a machine that has no model files.
+//! The cases in `graph` test each op alone. These test the programs that families really build,
+//! with their fusion and their KV caches, on a machine that has no model files.
 
 use std::sync::Arc;
 

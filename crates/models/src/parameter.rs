@@ -1,4 +1,5 @@
-//! A model's tensors: what its family declares of each, where it is, and the format it is wanted in.
+//! A model's tensors: what its family declares of each, where it is, and the format it is wanted
+//! in.
 
 use quantmill_files::StoredTensor;
 use quantmill_quant::{Encoding, Format, Packed, Scales, Shape};

@@ -116,7 +116,7 @@ pub fn exp_scores<I: Isa>(
 
 /// An RMS norm whose weight has been resolved to a slice.
 #[derive(Clone, Copy)]
-pub struct RmsNorm<'a> {
+pub struct NormParams<'a> {
     pub weight: &'a [f32],
     pub epsilon: f32,
 }
@@ -131,8 +131,8 @@ pub struct Normed<'a> {
 
 impl<'a> Normed<'a> {
     #[inline(always)]
-    pub fn new<I: Isa>(isa: I, row: &'a [f32], norm: Option<RmsNorm<'a>>) -> Self {
-        let Some(RmsNorm { weight, epsilon }) = norm else { return Self { row, factors: None } };
+    pub fn new<I: Isa>(isa: I, row: &'a [f32], norm: Option<NormParams<'a>>) -> Self {
+        let Some(NormParams { weight, epsilon }) = norm else { return Self { row, factors: None } };
         let mut squares = isa.splat(0.0);
         for at in vector_starts(row.len()) {
             let x = load(isa, row, at);

@@ -19,7 +19,7 @@ use super::matmul::RowChunk;
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Strided, TILE_ROWS, multiply};
 use crate::kernels::vector::{exp, exp_scores, softcapped};
-use crate::memory::{Disjoint, Memory};
+use crate::memory::{Disjoint, HostBuffer};
 use crate::step::{Step, row_of};
 use crate::workspace::{Workspace, WorkspaceSize, saturating_product};
 
@@ -135,7 +135,7 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
             |item, scratch| {
                 let (head, chunk) =
                     (item / self.chunks.len(), &self.chunks[item % self.chunks.len()]);
-                let (totals, partials, scratch) = self.split(chunk, scratch);
+                let (totals, partials, scratch) = self.split_scratch(chunk, scratch);
                 for (index, block) in self.blocks(chunk).enumerate() {
                     self.attend_block(head, chunk, block, scratch, partials);
                     self.merge(index == 0, totals, partials);
@@ -169,7 +169,7 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
             #[inline(always)]
             |item, scratch| {
                 let (head, chunk) = (item / chunks, &self.chunks[item % chunks]);
-                let (totals, ..) = self.split(chunk, scratch);
+                let (totals, ..) = self.split_scratch(chunk, scratch);
                 for index in 0..self.blocks(chunk).len() {
                     self.merge(index == 0, totals, &partials[place(head, chunk, index)]);
                 }
@@ -179,10 +179,10 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
     }
 
     /// Splits scratch memory into two partial results for a chunk, and the rest.
-    fn split<'s>(
+    fn split_scratch<'s>(
         &self,
         chunk: &RowChunk,
-        scratch: &'s mut Memory,
+        scratch: &'s mut HostBuffer,
     ) -> (&'s mut [Lanes], &'s mut [Lanes], &'s mut [Lanes]) {
         let length = chunk.rows.len() * partial_vectors(self.layer.heads);
         let (first, rest) = scratch.as_mut_slice().split_at_mut(length);

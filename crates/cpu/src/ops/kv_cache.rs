@@ -11,7 +11,7 @@ use quantmill_graph::{Attention, AttentionLayer, Batch, Heads, KvCache, PAGE_TOK
 
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::FloatElement;
-use crate::kernels::vector::{Normed, RmsNorm, load, vector_starts};
+use crate::kernels::vector::{NormParams, Normed, load, vector_starts};
 use crate::memory::Disjoint;
 use crate::step::{Step, row_of};
 
@@ -171,7 +171,7 @@ fn norm_and_rotate<I: Isa>(
     isa: I,
     layer: &AttentionLayer,
     head: &[f32],
-    norm: Option<RmsNorm>,
+    norm: Option<NormParams>,
     rotation: &[f32],
     spare: &mut [f32],
     out: &mut [f32],

@@ -15,8 +15,8 @@ use crate::isa::{ActivationBlock, BLOCK, Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Panel, Strided, TILE_ROWS};
 use crate::kernels::int8;
 use crate::kernels::lora::{LoraFactors, SHRINK_RANKS};
-use crate::kernels::vector::{Normed, RmsNorm, gated, load, store};
-use crate::memory::{Disjoint, Memory};
+use crate::kernels::vector::{NormParams, Normed, gated, load, store};
+use crate::memory::{Disjoint, HostBuffer};
 use crate::step::{Step, row_of};
 use crate::weight::{PackedWeight, PanelLayout, QuantLayout};
 use crate::workspace::{Workspace, WorkspaceSize, saturating_product};
@@ -72,9 +72,9 @@ impl<'a> MatmulWeight<'a> {
 /// The input of a matmul, in the form that one of its weights needs.
 pub struct MatmulInput {
     /// The rows after the norm, as f32 or as int8 blocks.
-    pub input: Memory,
+    pub input: HostBuffer,
     /// The result of the LoRA shrink stage, for rows that have an adapter.
-    pub shrunk: Memory,
+    pub shrunk: HostBuffer,
 }
 
 /// What is done to the accumulators before they are stored.
@@ -93,7 +93,7 @@ pub struct Matmul<'a> {
     pub input: &'a [f32],
     /// The input row that each row is gathered from. With `None`, rows are taken in order.
     pub sources: Option<&'a [u32]>,
-    pub norm: Option<RmsNorm<'a>>,
+    pub norm: Option<NormParams<'a>>,
     /// The adapter of each row.
     pub adapter: &'a (dyn Fn(usize) -> Option<usize> + Sync),
     /// The chunks, which cover all rows in order.
@@ -219,7 +219,7 @@ impl Matmul<'_> {
 
     /// Writes the input as `weight` needs it: as rows of floats, or as int8 blocks in the order
     /// `[chunk][block][row]`.
-    fn prepare<I: Isa>(&self, step: &Step<I>, weight: &PackedWeight, operand: &mut Memory) {
+    fn prepare<I: Isa>(&self, step: &Step<I>, weight: &PackedWeight, operand: &mut HostBuffer) {
         let (isa, width, rows) = (step.isa, self.width(), self.rows());
         if self.int8_layout(weight).is_none() {
             return step.for_rows(
@@ -253,7 +253,7 @@ impl Matmul<'_> {
     }
 
     /// Runs the LoRA shrink stage for each row that has an adapter.
-    fn shrink<I: Isa>(&self, step: &Step<I>, lora: LoraFactors, shrunk: &mut Memory) {
+    fn shrink<I: Isa>(&self, step: &Step<I>, lora: LoraFactors, shrunk: &mut HostBuffer) {
         let (isa, rank) = (step.isa, lora.rank);
         step.for_rows_with_cost(
             &mut shrunk.as_mut_slice()[..self.rows() * rank],

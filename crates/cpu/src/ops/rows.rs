@@ -4,7 +4,7 @@ use quantmill_graph::{Activation, PREVIOUS_OUTPUT, Residual, Value};
 
 use crate::isa::{Isa, LANES};
 use crate::kernels::floats::Panel;
-use crate::kernels::vector::{Normed, RmsNorm, gated, load, softcapped, store, vector_starts};
+use crate::kernels::vector::{NormParams, Normed, gated, load, softcapped, store, vector_starts};
 use crate::step::{Step, row_of};
 use crate::weight::PackedWeight;
 
@@ -25,7 +25,7 @@ pub fn embed<I: Isa>(
     });
 }
 
-pub fn norm<I: Isa>(step: &Step<I>, input: Value, norm: Option<RmsNorm>, out: &mut [f32]) {
+pub fn norm<I: Isa>(step: &Step<I>, input: Value, norm: Option<NormParams>, out: &mut [f32]) {
     let (isa, width, input) = (step.isa, step.width(input), step.read(input));
     step.for_rows(
         out,

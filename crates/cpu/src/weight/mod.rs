@@ -19,13 +19,13 @@ pub mod unpack;
 use quantmill_quant::{Codes, Float, Scales, Shape};
 
 use crate::isa::{BLOCK, LANES};
-use crate::memory::Memory;
+use crate::memory::HostBuffer;
 
 /// A matrix, or a stack of them, repacked into panels.
 pub struct PackedWeight {
     pub shape: Shape,
     pub layout: PanelLayout,
-    memory: Memory,
+    memory: HostBuffer,
     /// The column factors of each matrix in turn, if the format has them.
     column_factors: Vec<f32>,
 }

@@ -79,7 +79,8 @@ impl Builder {
         self.push(Op::Image(ImageOp::Activate { input, activation, output }), output)
     }
 
-    /// Repeats each pixel along both axes. Before a 3x3, [`crate::ConvWindow::UPSAMPLING`] is faster.
+    /// Repeats each pixel along both axes. Before a 3x3, [`crate::ConvWindow::UPSAMPLING`] is
+    /// faster.
     pub fn upsample(&mut self, input: Value) -> Result<Value> {
         let output = self.image("upsample", self.image_shape_for("upsample", input)?.doubled())?;
         self.push(Op::Image(ImageOp::Upsample { input, output }), output)

@@ -1,4 +1,4 @@
-//! Matrix products: every format, both sides of every tile, and every fusion.
+//! Matmuls: every format, sizes on both sides of every tile size, and every fusion.
 
 use quantmill_quant::{Format, Packed, Shape};
 

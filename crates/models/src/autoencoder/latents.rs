@@ -102,8 +102,8 @@ impl Autoencoder {
         Ok(space)
     }
 
-    /// The space of ComfyUI's latents. It scales inside its sampler, but counts FLUX.2's packing and
-    /// batch norm as part of the autoencoder.
+    /// The space of ComfyUI's latents. It scales inside its sampler, but counts FLUX.2's packing
+    /// and batch norm as part of the autoencoder.
     pub fn comfyui_space(&self) -> Result<LatentSpace> {
         match self.family {
             AutoencoderKind::Kl => Ok(self.raw_space()),

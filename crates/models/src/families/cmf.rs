@@ -111,7 +111,8 @@ fn windows(keys: &mut Keys, layers: usize) -> Result<Vec<Option<usize>>> {
     keys.windows_of(sliding)
 }
 
-/// A layer's MLP or experts. Their sizes are recorded for the kinds of file that need keys for them.
+/// A layer's MLP or experts. Their sizes are recorded for the kinds of file that need keys for
+/// them.
 fn mlp(
     keys: &mut Keys,
     layer: &Trace,

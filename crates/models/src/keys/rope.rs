@@ -105,7 +105,8 @@ impl Keys {
             "yarn" => {
                 let factor = table.get("factor")?.unwrap_or(context / original_context);
                 let betas = [table.get("beta_fast")?, table.get("beta_slow")?];
-                // transformers looks for `truncate` beside the tables of the layer types, not in them.
+                // transformers looks for `truncate` beside the tables of the layer types, not in
+                // them.
                 let truncate = Object(&all).get("truncate")?.unwrap_or(true);
                 let yarn = Yarn { truncate, ..Yarn::new(factor, original_context, betas) };
                 let derived = match (table.get("mscale")?, table.get("mscale_all_dim")?) {
@@ -154,7 +155,8 @@ impl Keys {
         let yarn = Yarn { truncate, ..Yarn::new(factor, original.unwrap_or_default(), betas) };
         // The converter copies either of two members of config.json to one key. `attention_factor`
         // is the whole magnitude, which YaRN never puts below 1. `attn_factor` is one that
-        // transformers and llama.cpp both ignore: it is below 1, or comes with an extrapolation factor.
+        // transformers and llama.cpp both ignore: it is below 1, or comes with an extrapolation
+        // factor.
         let is_ignored = self.named::<f64>("rope.scaling.yarn_ext_factor")?.is_some();
         let given = self.named("rope.scaling.yarn_attn_factor")?;
         let magnitude =

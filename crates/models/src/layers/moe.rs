@@ -1,4 +1,4 @@
-//! A mixture of experts: several MLPs, of which a router picks a few for each token.
+//! A mixture of experts: several MLPs, of which a router selects a few for each token.
 
 use quantmill_graph::{Activation, ExpertSelection, Projection, Routing, Scoring, Value};
 use quantmill_quant::Shape;
@@ -8,7 +8,7 @@ use crate::keys::{self, EXPERT_WIDTH, EXPERTS, FileKind, Keys, MAX_SIZE, RENORMA
 use crate::trace::Trace;
 use crate::{ParameterKind, Result};
 
-/// The sum of the picked experts' results, each times its routing weight.
+/// The sum of the selected experts' results, each times its routing weight.
 #[derive(Clone, Copy)]
 pub struct Moe {
     pub experts: usize,
@@ -17,9 +17,9 @@ pub struct Moe {
     pub width: usize,
     pub activation: Activation,
     pub scoring: Scoring,
-    /// Whether a bias takes part in picking experts. It stays out of the routing weights.
+    /// Whether a bias takes part in selecting experts. It stays out of the routing weights.
     pub selection_bias: bool,
-    /// Whether the picked scores are divided by their sum.
+    /// Whether the selected scores are divided by their sum.
     pub renormalise: bool,
     /// What the routing weights are then multiplied by.
     pub scale: f32,

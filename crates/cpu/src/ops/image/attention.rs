@@ -5,7 +5,7 @@ use quantmill_graph::{ImageShape, Value};
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Strided, TILE_ROWS, multiply};
 use crate::kernels::vector::{exp_scores, load, store};
-use crate::memory::{Disjoint, Memory};
+use crate::memory::{Disjoint, HostBuffer};
 use crate::step::{Step, row_of};
 use crate::workspace::{WorkspaceSize, saturating_product};
 
@@ -28,7 +28,7 @@ pub fn attend<I: Isa>(
     step: &Step<I>,
     operands: [Value; 3],
     scale: f32,
-    staging: &mut Memory,
+    staging: &mut HostBuffer,
     out: &mut [f32],
 ) {
     let (isa, image_shape) = (step.isa, step.program.image_shape(operands[0]));
@@ -86,7 +86,7 @@ struct PackedKv<'a, I> {
 
 impl<I: Isa> PackedKv<'_, I> {
     #[inline(always)]
-    fn attend(&self, queries: &[f32], scratch: &mut Memory, out: &mut [f32]) {
+    fn attend(&self, queries: &[f32], scratch: &mut HostBuffer, out: &mut [f32]) {
         let (isa, pixels, channels) =
             (self.isa, self.image_shape.pixels(), self.image_shape.channels);
         let query_count = queries.len() / channels;

@@ -9,7 +9,7 @@ use super::winograd;
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Strided, TILE_ROWS, multiply};
 use crate::kernels::vector::{load, store, vector_starts};
-use crate::memory::{Disjoint, Memory};
+use crate::memory::{Disjoint, HostBuffer};
 use crate::step::Step;
 use crate::weight::PackedWeight;
 
@@ -24,7 +24,7 @@ pub fn convolve<'a, I: Isa>(
     step: &Step<'a, I>,
     op: &'a Convolution,
     input: Activated,
-    operand: &mut Memory,
+    operand: &mut HostBuffer,
     out: &mut [f32],
 ) -> Result<()> {
     let (image_shape, window) = (step.program.image_shape(op.output), op.filter.window);

@@ -4,7 +4,7 @@ use quantmill_graph::{Activation, ImageShape, NormActivation, Result, Value};
 
 use crate::isa::{Floats, Isa};
 use crate::kernels::vector::{gated, load, store, vector_starts};
-use crate::memory::Memory;
+use crate::memory::HostBuffer;
 use crate::step::{Step, row_of};
 use crate::workspace::saturating_product;
 
@@ -27,7 +27,7 @@ pub fn statistics<I: Isa>(
     step: &Step<I>,
     images: &[f32],
     image_shape: ImageShape,
-    staging: &mut Memory,
+    staging: &mut HostBuffer,
     out: &mut [f32],
 ) {
     let (count, channels) = (images.len() / image_shape.elements(), image_shape.channels);
@@ -81,7 +81,7 @@ impl<'a> Activated<'a> {
         step: &Step<'s, I>,
         input: Value,
         activation: &'s NormActivation,
-        staging: &'a mut Memory,
+        staging: &'a mut HostBuffer,
     ) -> Result<Self> {
         let (image_shape, images, silu) =
             (step.program.image_shape(input), step.read(input), activation.silu);

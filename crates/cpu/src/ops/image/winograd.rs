@@ -12,7 +12,7 @@ use super::convolution::ConvOperands;
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Strided, TILE_ROWS, multiply};
 use crate::kernels::vector::vector_starts;
-use crate::memory::{Disjoint, Memory};
+use crate::memory::{Disjoint, HostBuffer};
 use crate::step::Step;
 
 const POINTS: usize = 36;
@@ -42,7 +42,7 @@ pub fn operand_bytes(channels: usize) -> usize {
     chunks_at_once(channels) * chunk_vectors(channels) * size_of::<Lanes>()
 }
 
-pub fn convolve<I: Isa>(step: &Step<I>, conv: &ConvOperands<I>, operand: &mut Memory) {
+pub fn convolve<I: Isa>(step: &Step<I>, conv: &ConvOperands<I>, operand: &mut HostBuffer) {
     let (channels, panels) = (conv.input.image_shape.channels, conv.weight.count());
     let count =
         conv.images * conv.image_shape.height.div_ceil(4) * conv.image_shape.width.div_ceil(4);
@@ -128,7 +128,7 @@ fn multiply_chunk<I: Isa>(
     tiles: Range<usize>,
     panel: usize,
     points: &[Lanes],
-    scratch: &mut Memory,
+    scratch: &mut HostBuffer,
 ) {
     // One more than a power of two, so that the points fall into different cache sets.
     const STRIDE: usize = DEPTH + 1;
