@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use quantmill_text::reply::{CallStyle, Dialect, ReplyEvent, Splitter};
+use quantmill_text::reply::{ChatFormat, ReplyEvent, Splitter, ToolCallFormat};
 
 /// A function's name and its arguments.
 type Call = (String, String);
@@ -29,14 +29,15 @@ fn split(mut splitter: Splitter, text: &[char], size: usize) -> (String, String,
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [kind, size, text @ ..] = input else { return };
     let (kind, text) = (usize::from(*kind), String::from_utf8_lossy(text));
-    let thinking = Dialect::of("<think>").thinking_after(["", "<think>", "</think>"][kind / 4 % 3]);
-    let splitter = Splitter::new(thinking, Some(CallStyle::ALL[kind % 4]));
+    let reasoning_tags =
+        ChatFormat::of("<think>").reasoning_after(["", "<think>", "</think>"][kind / 4 % 3]);
+    let splitter = Splitter::new(reasoning_tags, Some(ToolCallFormat::ALL[kind % 4]));
     let characters: Vec<_> = text.chars().collect();
     let whole = split(splitter.clone(), &characters, usize::MAX);
     assert_eq!(split(splitter, &characters, 1 + usize::from(size % 16)), whole);
 
     let (_, content, calls) = whole;
-    assert!(thinking.is_some() || !calls.is_empty() || content == text, "text was lost");
+    assert!(reasoning_tags.is_some() || !calls.is_empty() || content == text, "text was lost");
     for (name, arguments) in calls {
         let json = serde_json::from_str::<&serde_json::value::RawValue>(&arguments);
         assert!(!name.is_empty() && arguments.starts_with('{') && json.is_ok());

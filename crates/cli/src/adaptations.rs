@@ -1,4 +1,4 @@
-//! `--skill` and `--lora`: what changes a model without a second copy of it.
+//! `--skill` and `--lora`, which adapt a model without loading a second copy of it.
 
 use std::path::Path;
 
@@ -33,7 +33,7 @@ impl AdaptationFlags {
         self.add_adapters(common.builder(files, self.skill.first().map(String::as_str))?)
     }
 
-    /// For a command that has one sequence, which can have one adapter.
+    /// Rejects more than one adapter, for a command that runs one sequence.
     pub fn check_single(&self) -> Result<()> {
         ensure!(self.lora.len() <= 1, WrongUsage("this command takes one --lora".into()));
         Ok(())
@@ -73,8 +73,8 @@ struct Lora {
 }
 
 impl Lora {
-    /// A path that exists is taken whole, whatever is in it. The usual name is the path's last
-    /// part.
+    /// Parses `[NAME=]PATH[:SCALE]`. A path that exists is never split, even if it contains `=` or
+    /// `:`. The default name is the path's last component.
     fn parse(text: &str) -> Result<Self, &'static str> {
         let is_whole = |text: &str| Path::new(text).exists();
         let scaled = text.rsplit_once(':').filter(|_| !is_whole(text));

@@ -21,7 +21,8 @@ pub fn read(path: &Path) -> Result<Autoencoder> {
 }
 
 impl Common {
-    /// A device with room for the weights of each half in turn. Images adapt to what is left.
+    /// Opens a device with room for the weights of the encoder or the decoder, one at a time. The
+    /// runner fits images into whatever memory is left.
     pub fn device_for_autoencoder(
         &self,
         model: &Autoencoder,

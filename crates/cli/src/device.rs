@@ -16,7 +16,7 @@ pub struct DeviceFlags {
     /// auto, cpu, cuda[:N] or wgpu[:N]
     #[arg(long, global = true, default_value = "auto")]
     device: DeviceId,
-    /// Hold the device to a lesser family of kernels, such as mma, subgroups, avx2 or portable
+    /// Use a slower family of kernels, such as mma, subgroups, avx2 or portable
     #[arg(long, global = true, value_name = "NAME")]
     kernels: Option<String>,
     /// Threads on the CPU [default: one for each core]
@@ -35,7 +35,7 @@ impl DeviceFlags {
         options
     }
 
-    /// Opens the device that was named, or else the fastest that `serves` has no complaint about.
+    /// Opens the device that was named, or else the fastest one for which `serves` succeeds.
     pub fn open(&self, serves: impl Fn(&dyn Device) -> Result<()>) -> Result<Arc<dyn Device>> {
         let options = self.options();
         let attempt = |id| -> Result<_> {
@@ -77,7 +77,7 @@ fn announce(device: &dyn Device, why: &str) {
     note(format_args!("using {} ({}, {}){why}", caps.id, caps.name, caps.path));
 }
 
-/// Prints what the back ends log as warnings, such as that they have taken slower kernels.
+/// Prints the back ends' warnings, such as that they have fallen back to slower kernels.
 fn show_warnings() {
     struct Warnings;
 

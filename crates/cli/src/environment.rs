@@ -1,4 +1,4 @@
-//! What the environment says about where things are.
+//! Settings and facts that come from the process's environment.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -9,15 +9,15 @@ fn path_in(variable: &str) -> Option<PathBuf> {
 
 /// Where compiled kernels are kept.
 pub fn cache_dir() -> Option<PathBuf> {
-    let usual = || match env::consts::OS {
+    let default = || match env::consts::OS {
         "windows" => path_in("LOCALAPPDATA"),
         "macos" => Some(env::home_dir()?.join("Library/Caches")),
         _ => Some(env::home_dir()?.join(".cache")),
     };
-    Some(path_in("XDG_CACHE_HOME").or_else(usual)?.join("quantmill"))
+    Some(path_in("XDG_CACHE_HOME").or_else(default)?.join("quantmill"))
 }
 
-/// The prefixes under which NVRTC may be installed, the most deliberate first.
+/// The prefixes under which NVRTC may be installed, the most explicit first.
 pub fn nvrtc_roots() -> Vec<PathBuf> {
     let named = ["QUANTMILL_NVRTC", "CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX", "VIRTUAL_ENV"];
     let path = env::var_os("PATH").unwrap_or_default();
@@ -28,12 +28,12 @@ pub fn nvrtc_roots() -> Vec<PathBuf> {
         .collect()
 }
 
-/// The key of `serve`, which other users could read on a command line.
+/// The API keys of `serve`. Unlike a flag, a variable is not visible to other users.
 pub fn api_key() -> Option<String> {
     env::var_os("QUANTMILL_API_KEY").map(|key| key.to_string_lossy().into())
 }
 
-/// The most memory that this process has had resident, where the system tells.
+/// This process's peak resident memory, on systems that report it.
 pub fn peak_resident_bytes() -> Option<usize> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;

@@ -1,4 +1,4 @@
-//! Text that the user hands over, in a file or on stdin.
+//! Reads the user's text from a file or from stdin.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -14,31 +14,31 @@ use crate::output::note;
 /// Tokenising takes a hundred times a text's size in memory.
 const MAX_BYTES: usize = 16 << 20;
 
-/// Without a byte-order mark, and with `\n` for `\r\n`.
+/// A file's text, without a byte-order mark and with `\n` for `\r\n`.
 pub fn file_text(path: &Path) -> Result<String> {
     let read = || anyhow::Ok(decode_text(&bytes_of(File::open(path)?)?)?.into_owned());
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// The same for stdin.
+/// The text on stdin, normalised like [`file_text`].
 pub fn stdin_text() -> Result<String> {
     Ok(decode_text(stdin_exactly()?.as_bytes())?.into_owned())
 }
 
-/// The same, for a command that has another prompt too. Its caller may have left stdin open by
-/// accident, so a long wait is explained.
+/// [`stdin_text`] for a command that also has `-p`. The user may have left stdin open by accident,
+/// so a long wait prints a note.
 pub fn stdin_text_beside_prompt() -> Result<String> {
-    const PATIENCE: Duration = Duration::from_secs(2);
+    const NOTE_AFTER: Duration = Duration::from_secs(2);
     let (_reading, finished) = mpsc::channel::<()>();
     std::thread::spawn(move || {
-        if finished.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+        if finished.recv_timeout(NOTE_AFTER) == Err(RecvTimeoutError::Timeout) {
             note("waiting for the end of stdin, which joins the prompt; </dev/null gives none");
         }
     });
     stdin_text()
 }
 
-/// Byte for byte.
+/// The text on stdin, byte for byte.
 pub fn stdin_exactly() -> Result<String> {
     let read = || {
         let bytes = bytes_of(io::stdin())?;
@@ -48,7 +48,7 @@ pub fn stdin_exactly() -> Result<String> {
     read().context("cannot read stdin")
 }
 
-/// A pipe has no length to check beforehand.
+/// Enforces the size limit while reading, since a pipe has no length to check beforehand.
 fn bytes_of(source: impl Read) -> Result<Vec<u8>> {
     let mut bytes = vec![];
     source.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;

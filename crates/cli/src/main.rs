@@ -3,8 +3,8 @@
 mod adaptations;
 mod autoencoder;
 mod commands;
+mod destination;
 mod device;
-mod draft;
 mod environment;
 mod hub;
 mod input;
@@ -55,11 +55,11 @@ struct Common {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Answer a prompt, or chat
+    /// Complete a prompt, or chat
     Run(run::Args),
-    /// Answer requests over HTTP, as the OpenAI API does
+    /// Serve the OpenAI API over HTTP
     Serve(serve::Args),
-    /// Measure prompt and generation speed
+    /// Measure prefill and decode speed
     Bench(bench::Args),
     /// Measure how well a model predicts a text
     Perplexity(perplexity::Args),
@@ -97,7 +97,7 @@ fn main() -> ExitCode {
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     let io_kind = error.chain().find_map(|cause| cause.downcast_ref()).map(io::Error::kind);
-    let cure = match io_kind {
+    let advice = match io_kind {
         // A reader such as `head` has all that it wants.
         Some(io::ErrorKind::BrokenPipe) if error.chain().len() == 1 => return ExitCode::SUCCESS,
         Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
@@ -105,7 +105,7 @@ fn main() -> ExitCode {
         }
         _ => "",
     };
-    output::note(format_args!("error: {error:#}{cure}"));
+    output::note(format_args!("error: {error:#}{advice}"));
     ExitCode::from(if error.is::<WrongUsage>() { 2 } else { 1 })
 }
 

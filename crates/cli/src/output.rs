@@ -1,7 +1,7 @@
 //! Results go to stdout, and everything else to stderr.
 //!
-//! Names in files and the words of models are not to be trusted with a terminal, so everything is
-//! printed through this module, which spells control characters out.
+//! Names in model files and generated text could contain terminal escape sequences, so everything
+//! is printed through this module, which escapes control characters.
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
@@ -18,33 +18,37 @@ pub struct Output {
 impl Output {
     /// Prints one result, in whichever form was asked for.
     pub fn result(self, text: impl Display, json: Value) -> io::Result<()> {
-        // The spelling is JSON's own, so the controls that JSON allows keep their meaning.
-        writeln!(io::stdout(), "{}", inert(if self.json { &json as &dyn Display } else { &text }))
+        // The escapes are valid JSON, so control characters within JSON strings keep their meaning.
+        writeln!(
+            io::stdout(),
+            "{}",
+            escape_controls(if self.json { &json as &dyn Display } else { &text })
+        )
     }
 
-    /// Prints a line that JSON has no use for, such as a table's heading.
+    /// Prints a line that is left out under `--json`, such as a table's heading.
     pub fn text(self, text: impl Display) -> io::Result<()> {
         self.piece(format_args!("{text}\n"))
     }
 
-    /// The same for a part of a line, which is shown at once.
+    /// Like [`Self::text`] for part of a line, which is flushed at once.
     pub fn piece(self, text: impl Display) -> io::Result<()> {
         let mut stdout = io::stdout();
         if self.json {
             Ok(())
         } else {
-            write!(stdout, "{}", inert(text)).and_then(|()| stdout.flush())
+            write!(stdout, "{}", escape_controls(text)).and_then(|()| stdout.flush())
         }
     }
 }
 
-/// Tells the user something. If stderr is closed, there is nobody to tell.
+/// Prints a line to stderr. An error is ignored, since there is nowhere else to report it.
 pub fn note(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", inert(text));
+    let _ = writeln!(io::stderr(), "{}", escape_controls(text));
 }
 
-/// The text with `\u001b` and the like for each control character but tabs and the ends of lines.
-pub fn inert(text: impl Display) -> String {
+/// Escapes each control character as `\u001b` or the like, except tabs and line endings.
+pub fn escape_controls(text: impl Display) -> String {
     let (text, mut shown) = (text.to_string(), String::new());
     for (at, char) in text.char_indices() {
         if char.is_control() && !matches!(char, '\t' | '\n') && !text[at..].starts_with("\r\n") {
@@ -68,7 +72,7 @@ impl Progress {
 
     pub fn set(&self, text: impl Display) {
         if self.shown {
-            let _ = write!(io::stderr(), "\r\x1b[2K{}", inert(text));
+            let _ = write!(io::stderr(), "\r\x1b[2K{}", escape_controls(text));
         }
     }
 }
@@ -84,6 +88,9 @@ mod tests {
     #[test]
     fn only_tabs_and_line_ends_stay_control_characters() {
         let text = "a\tb\r\nc\rd\x1b[2J\u{9b}\x7f\x07 é\n";
-        assert_eq!(super::inert(text), "a\tb\r\nc\\u000dd\\u001b[2J\\u009b\\u007f\\u0007 é\n");
+        assert_eq!(
+            super::escape_controls(text),
+            "a\tb\r\nc\\u000dd\\u001b[2J\\u009b\\u007f\\u0007 é\n"
+        );
     }
 }

@@ -1,8 +1,8 @@
-//! Ctrl-C and its kin.
+//! Handles Ctrl-C, SIGTERM and SIGHUP.
 //!
-//! A signal ends the process, unless the code that is running has asked to [catch](Catch) Ctrl-C.
-//! One that was ignored when the process started, as `nohup` and a shell's `&` arrange, stays
-//! ignored: no handler is installed for it.
+//! A signal ends the process, unless a [`CtrlCGuard`] is catching Ctrl-C. A signal that was ignored
+//! when the process started, as under `nohup` or a shell's `&`, stays ignored: no handler is
+//! installed for it.
 
 use std::fs;
 use std::io;
@@ -27,7 +27,7 @@ fn state() -> MutexGuard<'static, State> {
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The state, once the handler is in place.
+/// Locks the state, and installs the handler if that has not been done.
 fn handled_state() -> io::Result<MutexGuard<'static, State>> {
     let mut state = state();
     if !state.is_installed {
@@ -48,10 +48,10 @@ fn handle(signal: i32) {
     std::process::exit(128 + signal);
 }
 
-/// While this lives, the first Ctrl-C is only noted. A second one ends the process.
-pub struct Catch(());
+/// While this lives, the first Ctrl-C is only recorded. A second one ends the process.
+pub struct CtrlCGuard(());
 
-impl Catch {
+impl CtrlCGuard {
     pub fn ctrl_c() -> io::Result<Self> {
         handled_state()?.is_catching = true;
         Ok(Self(()))
@@ -62,25 +62,25 @@ impl Catch {
     }
 }
 
-impl Drop for Catch {
+impl Drop for CtrlCGuard {
     fn drop(&mut self) {
         state().is_catching = false;
     }
 }
 
 /// A path that is removed when this is dropped, or when a signal ends the process.
-pub struct Temporary(());
+pub struct TempFileGuard(());
 
-impl Temporary {
+impl TempFileGuard {
     pub fn new(path: PathBuf) -> io::Result<Self> {
         handled_state()?.unfinished = Some(path);
         Ok(Self(()))
     }
 }
 
-impl Drop for Temporary {
+impl Drop for TempFileGuard {
     fn drop(&mut self) {
-        // After a rename it is not there.
+        // If the file has been renamed, this fails harmlessly.
         drop(state().unfinished.take().map(fs::remove_file));
     }
 }

@@ -5,14 +5,14 @@ use crate::{Adaptation, Engine, Error, Request, RequestKind, Result};
 /// The predictions scored so far.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Perplexity {
-    /// How many there are.
+    /// The number of predictions.
     pub tokens: usize,
-    surprise: f64,
+    negative_log_likelihood: f64,
 }
 
 impl Perplexity {
-    /// Scores a chunk from an empty cache: the predictions at its positions from `warmup` on. The
-    /// engine's head is [`quantmill_models::Head::LogProb`].
+    /// Scores the predictions of a chunk from position `warmup` on, starting with an empty KV
+    /// cache. The engine's head must be [`crate::Head::LogProb`].
     pub fn add_chunk(
         &mut self,
         engine: &mut Engine,
@@ -27,13 +27,14 @@ impl Perplexity {
                 return Err(Error::NotFinite);
             }
             self.tokens += engine.scores().len();
-            self.surprise -= engine.scores().iter().copied().map(f64::from).sum::<f64>();
+            self.negative_log_likelihood -=
+                engine.scores().iter().copied().map(f64::from).sum::<f64>();
         }
         Ok(())
     }
 
     /// The exponential of the mean negative log-probability.
     pub fn value(self) -> f64 {
-        (self.surprise / self.tokens as f64).exp()
+        (self.negative_log_likelihood / self.tokens as f64).exp()
     }
 }

@@ -1,23 +1,24 @@
-//! The pages of one group of state: who holds them, and which can be found again.
+//! The allocator of one state group's KV cache pages, with reference counts and LRU eviction.
 //!
-//! A page is held, or cached (free, but findable by its key until its room is needed), or blank.
+//! A page is in one of three states: held by at least one sequence; cached, which means free but
+//! still in the prefix cache until it is evicted; or unused.
 
 use std::collections::{BTreeMap, HashMap};
 
 use crate::CacheScope;
 
-/// What a page is found by.
+/// A page's key in the prefix cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Key {
-    /// Compared in full, so that not even a collision of `hash` finds a page of another scope.
+    /// This is not folded into `hash`, so that a collision cannot find a page of another scope.
     pub scope: CacheScope,
-    /// Of the page's tokens, of all tokens before them, and of the adaptation that computed them.
+    /// A hash of the page's tokens, of all tokens before them, and of the skill and adapter.
     pub hash: u64,
 }
 
 #[derive(Clone, Debug, Default)]
 struct Page {
-    holders: usize,
+    ref_count: usize,
     key: Option<Key>,
     released_at: u64,
 }
@@ -25,8 +26,8 @@ struct Page {
 #[derive(Debug)]
 pub struct PagePool {
     pages: Vec<Page>,
-    blank: Vec<u32>,
-    /// By the time of their release.
+    unused: Vec<u32>,
+    /// The cached pages by the time of their release, which is the order of eviction.
     cached: BTreeMap<u64, u32>,
     by_key: HashMap<Key, u32>,
     clock: u64,
@@ -37,7 +38,7 @@ impl PagePool {
         Self {
             pages: vec![Page::default(); count],
             // The lowest pages go first, so that a host commits only the memory that is in use.
-            blank: (0..count as u32).rev().collect(),
+            unused: (0..count as u32).rev().collect(),
             cached: BTreeMap::new(),
             by_key: HashMap::new(),
             clock: 0,
@@ -49,17 +50,17 @@ impl PagePool {
     }
 
     pub fn free(&self) -> usize {
-        self.blank.len() + self.cached.len()
+        self.unused.len() + self.cached.len()
     }
 
     pub fn held(&self) -> usize {
         self.pages.len() - self.free()
     }
 
-    /// A page to write on: a blank one, or else the one that was released longest ago.
+    /// Allocates a page: an unused one, or else the least recently used cached one.
     pub fn take(&mut self) -> Option<u32> {
-        let page = self.blank.pop().or_else(|| Some(self.cached.pop_first()?.1))?;
-        self.pages[page as usize].holders = 1;
+        let page = self.unused.pop().or_else(|| Some(self.cached.pop_first()?.1))?;
+        self.pages[page as usize].ref_count = 1;
         self.withdraw(page);
         Some(page)
     }
@@ -68,32 +69,32 @@ impl PagePool {
         self.by_key.contains_key(&key)
     }
 
-    /// Holds the page that has this key.
+    /// Takes a reference to the page that has this key.
     pub fn share(&mut self, key: Key) -> Option<u32> {
         let page = *self.by_key.get(&key)?;
         let state = &mut self.pages[page as usize];
-        if state.holders == 0 {
+        if state.ref_count == 0 {
             self.cached.remove(&state.released_at);
         }
-        state.holders += 1;
+        state.ref_count += 1;
         Some(page)
     }
 
     pub fn release(&mut self, page: u32) {
         let state = &mut self.pages[page as usize];
-        state.holders -= 1;
-        match (state.holders, state.key) {
+        state.ref_count -= 1;
+        match (state.ref_count, state.key) {
             (0, Some(_)) => {
                 self.clock += 1;
                 state.released_at = self.clock;
                 self.cached.insert(self.clock, page);
             }
-            (0, None) => self.blank.push(page),
+            (0, None) => self.unused.push(page),
             _ => {}
         }
     }
 
-    /// Makes a held page findable, in place of any other copy of its contents.
+    /// Enters a held page into the prefix cache, in place of any other page with the same key.
     pub fn publish(&mut self, page: u32, key: Key) {
         if let Some(copy) = self.share(key) {
             self.withdraw(copy);
@@ -103,7 +104,7 @@ impl PagePool {
         self.by_key.insert(key, page);
     }
 
-    /// Makes a held page unfindable, as it must be before it is written on.
+    /// Removes a held page from the prefix cache. This must happen before it is written to.
     pub fn withdraw(&mut self, page: u32) {
         if let Some(key) = self.pages[page as usize].key.take() {
             self.by_key.remove(&key);

@@ -3,8 +3,9 @@
 use crate::{Adaptation, Engine, Error, GenerationConfig, LogitProcessing, Request, RequestKind};
 
 impl Engine {
-    /// Whether the driver fails even a step of one token. Ask only straight after a step's error,
-    /// while the KV cache is empty. The engine must sample. Waiting requests keep their places.
+    /// Whether the driver fails even a step of one token. Call this only straight after a step has
+    /// failed, while the KV cache is empty, and only on an engine that samples. Waiting requests
+    /// keep their places in the queue.
     pub fn device_is_lost(&mut self) -> bool {
         let kind = RequestKind::Generate(GenerationConfig {
             max_tokens: 1,

@@ -6,20 +6,20 @@ use quantmill_graph::Sampling;
 
 use crate::{CacheScope, Error, Finish, Result};
 
-/// Names a request for as long as its scheduler lives.
+/// Identifies a request. A scheduler never gives the same id twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RequestId(pub(crate) u64);
 
-/// Work on one sequence.
+/// One sequence for the engine to generate from or to score.
 #[derive(Clone, Debug)]
 pub struct Request {
-    /// The tokens that are given.
+    /// The prompt's tokens.
     pub prompt: Vec<u32>,
-    /// What to do with them.
+    /// Whether to generate or to score.
     pub kind: RequestKind,
-    /// The variant of the model that does it.
+    /// The skill and the adapter to use.
     pub adaptation: Adaptation,
-    /// The requests with which it may share cached prefixes.
+    /// It shares the prefix cache only with requests of the same scope.
     pub scope: CacheScope,
 }
 
@@ -29,7 +29,7 @@ impl Request {
         Self { prompt, kind, adaptation, scope: CacheScope::default() }
     }
 
-    /// Refuses what could fail a step that other requests share.
+    /// Validates the request up front, since an error within a step would fail the whole batch.
     pub fn check(&self, context: usize, vocabulary: usize) -> Result<()> {
         let tokens = self.prompt.len();
         let (problem, biased) = match &self.kind {
@@ -49,8 +49,8 @@ impl Request {
     }
 }
 
-/// The base model or a skill, with or without a LoRA adapter: see [`crate::Engine::adaptation`].
-/// Requests share cached pages only if their adaptations compute the same.
+/// Which skill and which LoRA adapter a request uses, if any: see [`crate::Engine::adaptation`].
+/// Requests share the prefix cache only if their adaptations have the same weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Adaptation {
     pub(crate) variant: usize,
@@ -58,54 +58,57 @@ pub struct Adaptation {
 }
 
 impl Adaptation {
-    /// The model as it is.
+    /// The base model, with no skill and no adapter.
     pub const BASE: Self = Self::variant(0);
 
-    /// The program that was compiled `index`th, the base model's being 0.
+    /// Selects the engine's `index`th compiled variant of the model. The base model is 0.
     pub const fn variant(index: usize) -> Self {
         Self { variant: index, adapter: None }
     }
 
-    /// With the adapter that has `id` in the pools. `fingerprint` hashes its content and scale.
+    /// Adds the adapter whose index among the loaded ones is `id`. `fingerprint` is a hash of its
+    /// weights and its scale.
     pub fn with_adapter(self, id: u32, fingerprint: u64) -> Self {
         Self { adapter: Some((id, fingerprint)), ..self }
     }
 
-    /// What decides its keys and values. A skill's index is never given to other weights.
+    /// What the prefix cache is keyed by: all that affects the KV cache's contents. A variant's
+    /// index is enough, since it is never reused for other weights.
     pub(crate) fn identity(self) -> (usize, Option<u64>) {
         (self.variant, self.adapter.map(|(_, fingerprint)| fingerprint))
     }
 }
 
-/// What a request wants to know.
+/// What is computed for a request.
 #[derive(Clone, Debug)]
 pub enum RequestKind {
-    /// How the prompt goes on.
+    /// Sample tokens that continue the prompt.
     Generate(GenerationConfig),
-    /// What the model predicts at each position of the prompt that has a token after it.
+    /// Report the model's prediction at each position of the prompt but the last.
     Score {
-        /// The first of those positions.
+        /// The first position to score.
         from: usize,
     },
 }
 
-/// How tokens are picked, and when to stop.
+/// How tokens are sampled, and when to stop.
 #[derive(Clone, Debug)]
 pub struct GenerationConfig {
     /// The most tokens to generate: at least 1.
     pub max_tokens: usize,
-    /// The settings of every draw. Its own seed is ignored.
+    /// The sampling parameters. Their own `seed` is ignored in favour of the one below.
     pub sampling: Sampling,
-    /// With a token's position, this fixes its draw, whatever else is running.
+    /// The sampling noise is a hash of this and the token's position, so it does not depend on what
+    /// else is in the batch.
     pub seed: u64,
-    /// Any of these ends the answer.
+    /// Generation ends when one of these tokens is sampled.
     pub end_tokens: Vec<u32>,
-    /// Any but the default needs [`quantmill_models::Head::SampleProcessed`].
+    /// Anything but the default needs an engine with [`crate::Head::SampleProcessed`].
     pub processing: LogitProcessing,
 }
 
 impl GenerationConfig {
-    /// The settings for a user who has chosen none.
+    /// The sampling parameters if the user has chosen none.
     pub const DEFAULT_SAMPLING: Sampling =
         Sampling { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05, seed: 0 };
 
@@ -129,19 +132,19 @@ impl GenerationConfig {
     }
 }
 
-/// What is done to logits before they are sampled, and what is reported of them.
+/// How logits are changed before sampling, and whether log-probabilities are reported.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LogitProcessing {
     /// Added to these tokens' logits.
     pub biases: BTreeMap<u32, f32>,
-    /// Taken from the logit of each token that the answer has had.
+    /// Subtracted from the logit of each token that has been generated at least once.
     pub presence_penalty: f32,
-    /// Taken once for every time that it has had it.
+    /// Subtracted from a token's logit once for each time that it has been generated.
     pub frequency_penalty: f32,
-    /// A bit for each token that may come first. This makes the request guided: after each token
-    /// it waits for [`crate::Scheduler::guide`].
+    /// For guided decoding: a bit mask of the tokens that are allowed first. After each token, such
+    /// a request waits for its next mask from [`crate::Scheduler::guide`].
     pub mask: Option<Vec<u32>>,
-    /// Whether its tokens have an [`crate::Engine::ranking`].
+    /// Whether to compute log-probabilities, which [`crate::Engine::ranking`] returns.
     pub ranked: bool,
 }
 
@@ -154,9 +157,9 @@ impl LogitProcessing {
 /// The result of one output row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Event {
-    /// Whose row it was.
+    /// The request that the row belongs to.
     pub request: RequestId,
-    /// Which output row of its step that was.
+    /// The index of the row among its step's outputs.
     pub row: usize,
     /// The token that was sampled or scored.
     pub token: u32,
@@ -164,6 +167,6 @@ pub struct Event {
     pub finish: Option<Finish>,
     /// Whether the row's logits were not finite. That ends the request, and it has no token.
     pub failed: bool,
-    /// How much of the request's prompt was in the cache already.
+    /// How many of the prompt's tokens were found in the prefix cache.
     pub cached_tokens: usize,
 }

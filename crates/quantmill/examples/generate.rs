@@ -1,4 +1,4 @@
-//! Streams an answer: `cargo run --release -p quantmill --example generate -- MODEL "A question"`
+//! Streams a reply: `cargo run --release -p quantmill --example generate -- MODEL "A question"`
 
 use std::io::Write;
 

@@ -21,17 +21,17 @@ pub enum DeviceId {
     Wgpu(Option<usize>),
 }
 
-/// A device that may be there.
+/// A device that may or may not be present.
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
-    /// What opens it.
+    /// The id that opens it.
     pub id: DeviceId,
     /// Whether it only emulates a GPU, and so is never taken unless it is named.
     pub software: bool,
 }
 
-/// Every device, the fastest first. A back end is asked only when its turn comes. One that finds no
-/// hardware still has an entry, so that opening it tells why.
+/// Every device, the fastest first. The iterator is lazy, so wgpu is not probed until it is needed.
+/// A back end that finds no hardware still has an entry, so that opening it gives the reason.
 pub fn candidates() -> impl Iterator<Item = Candidate> {
     let hardware = |id| Candidate { id, software: false };
     let cards = (0..cuda::count().max(1)).map(move |index| hardware(DeviceId::Cuda(index)));
@@ -62,16 +62,16 @@ pub fn open(id: DeviceId, options: &DeviceOptions) -> Result<Arc<dyn Device>> {
         },
     };
     match &options.kernels {
-        Some(kernels) if *kernels != device.caps().path => held_to(device.as_ref(), kernels),
+        Some(kernels) if *kernels != device.caps().path => with_kernels(device.as_ref(), kernels),
         _ => Ok(device),
     }
 }
 
-/// The same device with a lesser family of kernels.
-fn held_to(device: &dyn Device, kernels: &str) -> Result<Arc<dyn Device>> {
-    let (caps, lesser) = (device.caps(), device.fallback_paths()?);
-    lesser.iter().find(|path| path.caps().path == kernels).cloned().ok_or_else(|| {
-        let names = lesser.iter().map(|path| path.caps().path.as_str());
+/// The same device with a slower family of kernels.
+fn with_kernels(device: &dyn Device, kernels: &str) -> Result<Arc<dyn Device>> {
+    let (caps, fallbacks) = (device.caps(), device.fallback_paths()?);
+    fallbacks.iter().find(|path| path.caps().path == kernels).cloned().ok_or_else(|| {
+        let names = fallbacks.iter().map(|path| path.caps().path.as_str());
         let names = Vec::from_iter([caps.path.as_str()].into_iter().chain(names)).join(", ");
         let reason = format!("it has no `{kernels}` kernels, only {names}");
         Error::Unavailable { device: caps.id.clone(), reason }

@@ -7,7 +7,7 @@ use quantmill_quant::Packed;
 
 use crate::{Builder, Device, Error, ErrorKind, Format, Precision, Program, Result, Shape, Tensor};
 
-/// A square filter and how it moves, for a [`Chain`].
+/// A square convolution's weights, stride and padding, for a [`Chain`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Convolution<'a> {
@@ -17,19 +17,19 @@ pub struct Convolution<'a> {
     pub outputs: usize,
     /// The side of the filter, from 1 to 7.
     pub size: usize,
-    /// One for each output. It starts absent.
+    /// One value for each output channel. The default is none.
     pub bias: Option<&'a [f32]>,
-    /// 1 or 2. It starts as 1.
+    /// 1 or 2. The default is 1.
     pub stride: usize,
-    /// Pixels added at the top and left, then at the bottom and right. Both start as `size / 2`.
+    /// Pixels added at the top and left, then at the bottom and right. Both default to `size / 2`.
     pub padding: [usize; 2],
     /// Whether the padding mirrors the image without repeating its edge, rather than being zeros.
-    /// It starts false.
+    /// The default is false.
     pub reflect: bool,
 }
 
 impl<'a> Convolution<'a> {
-    /// One that keeps an image's size if `size` is odd. Set the fields for any other.
+    /// A convolution that keeps an image's size if `size` is odd. Set the fields for any other.
     pub fn new(weights: &'a [f32], outputs: usize, size: usize) -> Self {
         Self {
             weights,
@@ -52,7 +52,7 @@ impl<'a> Convolution<'a> {
 /// Chains ops on images into a [`Program`]: one upload, every stage on the device, one download.
 ///
 /// An image is `[height][width][channels]`, and is one row to [`Program::run`]. Norms, SiLU,
-/// upsampling and sums are done by the convolution next to them where that is faster.
+/// upsampling and sums are fused into the adjacent convolution where that is faster.
 ///
 /// ```
 /// use quantmill::{Chain, Convolution, Device, Precision};
@@ -68,19 +68,17 @@ impl<'a> Convolution<'a> {
 ///     .upsample()?
 ///     .compile(1)?;
 ///
-/// // The norm of an even image is 0, so only the saved one is left.
-/// assert_eq!(program.run(1, &[&[0.5; 8 * 8 * 4]])?[0], [0.5; 16 * 16 * 4]);
-/// # Ok::<(), quantmill::Error>(())
-/// ```
+/// // The norm of a constant image is 0, so only the saved one is left. assert_eq!(program.run(1,
+/// &[&[0.5; 8 * 8 * 4]])?[0], [0.5; 16 * 16 * 4]); # Ok::<(), quantmill::Error>(()) ```
 #[derive(Debug)]
 pub struct Chain {
     builder: Builder,
     precision: Precision,
-    /// The image so far is this value, then `activation`, then doubled if `doubling`. Those two
-    /// wait for the next op, which may be able to do them itself.
+    /// The image so far is this value, then `activation`, then upsampled if `upsampling`. Those two
+    /// are deferred, since the next op may be able to fuse them.
     value: Value,
     activation: NormActivation,
-    doubling: bool,
+    upsampling: bool,
     saved: Vec<Value>,
 }
 
@@ -88,31 +86,31 @@ impl Chain {
     /// Starts from images of `[height, width, channels]` that each run takes from the host.
     pub fn new(device: &Device, size: [usize; 3], precision: Precision) -> Result<Self> {
         let mut builder = Builder::with_precision(device, precision);
-        let value = builder.inner.image_input(grid(size))?;
+        let value = builder.inner.image_input(image_shape(size))?;
         Ok(Self::start(builder, precision, value))
     }
 
     /// Starts from images that each run reads from the start of `tensor`.
     pub fn from_tensor(tensor: &Tensor, size: [usize; 3], precision: Precision) -> Result<Self> {
         let mut builder = Builder::with_precision(&tensor.device, precision);
-        let value = builder.inner.image_tensor_input(&tensor.inner, grid(size))?;
+        let value = builder.inner.image_tensor_input(&tensor.inner, image_shape(size))?;
         Ok(Self::start(builder, precision, value))
     }
 
     /// The `[height, width, channels]` of its result so far.
     pub fn size(&self) -> Result<[usize; 3]> {
         let ImageShape { height, width, channels } = self.builder.inner.image_shape(self.value)?;
-        let factor = 1 + usize::from(self.doubling);
+        let factor = 1 + usize::from(self.upsampling);
         Ok([factor * height, factor * width, channels])
     }
 
     /// Uploads a filter, and applies it.
     pub fn convolution(mut self, convolution: &Convolution) -> Result<Self> {
         let mut window = convolution.window();
-        if self.doubling && window == ConvWindow::same(3) {
-            (self.doubling, window) = (false, ConvWindow::UPSAMPLING);
+        if self.upsampling && window == ConvWindow::same(3) {
+            (self.upsampling, window) = (false, ConvWindow::UPSAMPLING);
         }
-        let input = self.settle()?;
+        let input = self.flush()?;
         self.value = self.convolve(input, convolution, window)?;
         Ok(self)
     }
@@ -126,7 +124,7 @@ impl Chain {
         bias: &[f32],
         epsilon: f32,
     ) -> Result<Self> {
-        let (input, [.., channels]) = (self.settle()?, self.size()?);
+        let (input, [.., channels]) = (self.flush()?, self.size()?);
         Error::check_shape([gain.len(), bias.len()] == [channels; 2], || {
             format!("{channels} channels have {} gains and {} biases", gain.len(), bias.len())
         })?;
@@ -139,9 +137,9 @@ impl Chain {
 
     /// `x * sigmoid(x)`
     pub fn silu(mut self) -> Result<Self> {
-        // SiLU and doubling commute, so only another SiLU has to be done first.
+        // SiLU and upsampling commute, so only another SiLU has to be done first.
         if self.activation.silu {
-            self.settle()?;
+            self.flush()?;
         }
         self.activation.silu = true;
         Ok(self)
@@ -149,16 +147,16 @@ impl Chain {
 
     /// Repeats each pixel along both axes.
     pub fn upsample(mut self) -> Result<Self> {
-        if self.doubling {
-            self.settle()?;
+        if self.upsampling {
+            self.flush()?;
         }
-        self.doubling = true;
+        self.upsampling = true;
         Ok(self)
     }
 
     /// Keeps the image for a later [`Chain::add_saved`]. Pairs of the two may nest.
     pub fn save(mut self) -> Result<Self> {
-        let value = self.settle()?;
+        let value = self.flush()?;
         self.saved.push(value);
         Ok(self)
     }
@@ -168,7 +166,7 @@ impl Chain {
     pub fn add_saved(mut self, shortcut: Option<&Convolution>) -> Result<Self> {
         let saved =
             self.saved.pop().ok_or_else(|| Error::new(ErrorKind::Input, "nothing is saved"))?;
-        let branch = self.settle()?;
+        let branch = self.flush()?;
         let base = shortcut.map_or(Ok(saved), |it| self.convolve(saved, it, it.window()))?;
         self.value = self.builder.inner.add_images(base, branch)?;
         Ok(self)
@@ -176,30 +174,30 @@ impl Chain {
 
     /// Compiles it for runs of up to `max_images`, which return their result to the host.
     pub fn compile(mut self, max_images: usize) -> Result<Program> {
-        let result = self.settle()?;
+        let result = self.flush()?;
         self.builder.inner.output(result)?;
         self.builder.compile(max_images)
     }
 
-    /// The same, but runs write their result to the start of `tensor`.
+    /// Like [`Self::compile`], but runs write their result to the start of `tensor`.
     pub fn compile_into(mut self, tensor: &Tensor, max_images: usize) -> Result<Program> {
-        let (result, tensor) = (self.settle()?, self.builder.tensor(tensor)?);
+        let (result, tensor) = (self.flush()?, self.builder.tensor(tensor)?);
         self.builder.inner.store(result, &tensor)?;
         self.builder.compile(max_images)
     }
 
     fn start(builder: Builder, precision: Precision, value: Value) -> Self {
         let activation = NormActivation::default();
-        Self { builder, precision, value, activation, doubling: false, saved: vec![] }
+        Self { builder, precision, value, activation, upsampling: false, saved: vec![] }
     }
 
-    /// Builds the ops that are waiting, and returns the image so far.
-    fn settle(&mut self) -> graph::Result<Value> {
+    /// Builds the deferred ops, and returns the image so far.
+    fn flush(&mut self) -> graph::Result<Value> {
         let (builder, activation) = (&mut self.builder.inner, std::mem::take(&mut self.activation));
         if !activation.is_identity() {
             self.value = builder.activate(self.value, &activation)?;
         }
-        if std::mem::take(&mut self.doubling) {
+        if std::mem::take(&mut self.upsampling) {
             self.value = builder.upsample(self.value)?;
         }
         Ok(self.value)
@@ -230,6 +228,6 @@ impl Chain {
     }
 }
 
-fn grid([height, width, channels]: [usize; 3]) -> ImageShape {
+fn image_shape([height, width, channels]: [usize; 3]) -> ImageShape {
     ImageShape { height, width, channels }
 }

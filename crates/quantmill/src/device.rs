@@ -22,8 +22,8 @@ pub struct DeviceOptions {
     /// Where else to look for NVRTC, which CUDA needs: toolkits, conda or virtual environments, or
     /// folders of libraries.
     pub nvrtc_roots: Vec<PathBuf>,
-    /// Holds the device to one family of kernels, such as `mma`, `subgroups`, `avx2` or `portable`.
-    /// By default it takes the fastest that works.
+    /// Restricts the device to one family of kernels, such as `mma`, `subgroups`, `avx2` or
+    /// `portable`. By default it uses the fastest that works.
     pub kernels: Option<String>,
 }
 
@@ -40,12 +40,12 @@ impl Device {
         Self::open_with(id, &DeviceOptions::default())
     }
 
-    /// The same, with settings.
+    /// Like [`Self::open`], with settings.
     pub fn open_with(id: &str, options: &DeviceOptions) -> Result<Self> {
         Ok(Self(backends::open(id.parse()?, options)?))
     }
 
-    /// What opens it again, such as `cuda:0`.
+    /// The id that opens this device, such as `cuda:0`.
     pub fn id(&self) -> &str {
         &self.0.caps().id
     }

@@ -5,7 +5,7 @@ use crate::{Matrix, Tensor};
 /// A mixture of SwiGLU experts, for [`crate::Builder::experts`]. Routing stays on the device.
 ///
 /// Each row picks the `top_k` experts with the highest scores, the lowest id on a tie, and gets the
-/// sum of `share * (silu(x gateᵀ) * (x upᵀ)) downᵀ` over them. For a shared expert, add a dense
+/// sum of `weight * (silu(x gateᵀ) * (x upᵀ)) downᵀ` over them. For a shared expert, add a dense
 /// block to the result.
 ///
 /// ```
@@ -38,14 +38,15 @@ pub struct Experts<'a> {
     pub stacks: [&'a Matrix; 3],
     /// How many experts a row uses.
     pub top_k: usize,
-    /// Whether a score is the sigmoid of its logit, rather than the softmax of all. It starts
+    /// Whether a score is the sigmoid of its logit, rather than the softmax of all. The default is
     /// false.
     pub sigmoid: bool,
-    /// Whether a row's shares are its scores divided by their sum. It starts true.
+    /// Whether a row's routing weights are its scores divided by their sum. The default is true.
     pub renormalise: bool,
-    /// Multiplies the shares. It starts as 1.
+    /// Multiplies the routing weights. The default is 1.
     pub scale: f32,
-    /// Added to the scores for picking, but not for the shares. It starts absent.
+    /// Added to the scores when selecting experts, but not to the routing weights. The default is
+    /// none.
     pub selection_bias: Option<&'a Tensor>,
 }
 

@@ -44,9 +44,9 @@ pub use matrix::Matrix;
 pub use model::{Adapter, Answer, GenerateOptions, Message, Model, ModelOptions};
 pub use program::{Builder, Program, Value};
 #[doc(inline)]
-pub use quantmill_engine::Finish;
-#[doc(inline)]
 pub use quantmill_graph::Precision;
 #[doc(inline)]
 pub use quantmill_quant::{Format, Shape};
+#[doc(inline)]
+pub use quantmill_text::reply::Finish;
 pub use tensor::Tensor;

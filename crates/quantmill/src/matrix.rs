@@ -35,9 +35,9 @@ pub struct Matrix {
 /// The last program of each kind, so that a repeated call compiles nothing.
 #[derive(Default)]
 struct Programs {
-    /// With the most rows that it takes.
+    /// The program of `multiply`, and the most rows that it takes.
     host: Option<(usize, Program)>,
-    /// With its input and output.
+    /// The program of `multiply_into`, and its input and output.
     resident: Option<([Tensor; 2], Program)>,
 }
 

@@ -11,9 +11,9 @@ use quantmill_text::{Chat, Tokenizer};
 
 use crate::{Device, Error, ErrorKind, Finish, Format, Precision, Result};
 
-/// A language model on a device, with its tokenizer and a cache for one conversation.
+/// A language model on a device, with its tokenizer and a KV cache for one conversation.
 ///
-/// Whatever a prompt shares with the last prompt and its answer is not computed again.
+/// The prefix that a prompt shares with the last prompt and its completion is not computed again.
 ///
 /// ```
 /// use quantmill::{Device, GenerateOptions, Message, Model};
@@ -37,11 +37,12 @@ pub struct Model {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ModelOptions {
-    /// Tokens of prompt and answer together. The default is 4,096, or the model's if that is less.
+    /// Tokens of prompt and completion together. The default is 4,096, or the model's if that is
+    /// less.
     pub context: Option<usize>,
     /// The format to quantise the weights to while loading.
     pub quantise: Option<Format>,
-    /// The arithmetic.
+    /// The precision of the arithmetic.
     pub precision: Precision,
     /// The most device memory to use, in bytes.
     pub memory: Option<usize>,
@@ -57,25 +58,25 @@ pub struct ModelOptions {
 pub struct Adapter {
     /// What [`GenerateOptions::adapter`] calls it.
     pub name: String,
-    /// Where it is.
+    /// The path of its folder or file.
     pub path: PathBuf,
-    /// What its effect is multiplied by. At 0 it has none.
+    /// The factor on the adapter's contribution. At 0 it has no effect.
     pub scale: f32,
 }
 
 impl Adapter {
-    /// One at scale 1.
+    /// An adapter with a scale of 1.
     pub fn new(name: impl Into<String>, path: impl Into<PathBuf>) -> Self {
         Self { name: name.into(), path: path.into(), scale: 1.0 }
     }
 }
 
-/// How an answer is made. Logits are divided by the temperature, then cut by top-k, top-p and
+/// How a completion is sampled. Logits are divided by the temperature, then cut by top-k, top-p and
 /// min-p.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct GenerateOptions {
-    /// The most tokens in the answer. By default only the context limits it.
+    /// The most tokens in the completion. By default only the context limits it.
     pub max_tokens: Option<usize>,
     /// 0 always takes the likeliest token. The default is 0.8.
     pub temperature: f32,
@@ -85,13 +86,13 @@ pub struct GenerateOptions {
     pub top_p: f32,
     /// Keep tokens with this fraction of the likeliest one's probability. The default is 0.05.
     pub min_p: f32,
-    /// Fixes the random draws. By default each answer has a new one.
+    /// The sampling seed. By default each completion has a new one.
     pub seed: Option<u64>,
-    /// The answer ends before the first of these.
+    /// The completion ends before the first of these strings.
     pub stop: Vec<String>,
-    /// One of [`ModelOptions::skills`] to answer with. A change loads nothing.
+    /// Which of [`ModelOptions::skills`] to use. Switching loads nothing.
     pub skill: Option<String>,
-    /// One of [`ModelOptions::adapters`] to answer with. A change loads nothing.
+    /// Which of [`ModelOptions::adapters`] to use. Switching loads nothing.
     pub adapter: Option<String>,
 }
 
@@ -143,7 +144,7 @@ impl Model {
         Self::load_with(device, path, &ModelOptions::default())
     }
 
-    /// The same, with settings.
+    /// Like [`Self::load`], with settings.
     pub fn load_with(
         device: &Device,
         path: impl AsRef<Path>,
@@ -164,17 +165,17 @@ impl Model {
         Ok(Self { engine, tokenizer, warnings })
     }
 
-    /// How many tokens of prompt and answer it can hold.
+    /// The most tokens of prompt and completion together.
     pub fn context(&self) -> usize {
         self.engine.limits().context
     }
 
-    /// What a user should hear about how it was loaded.
+    /// Warnings from loading the model, which should be shown to the user.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
 
-    /// Answers a chat, through the model's template.
+    /// Generates the assistant's reply to a chat, using the model's chat template.
     pub fn chat(&mut self, messages: &[Message], options: &GenerateOptions) -> Result<Answer<'_>> {
         let mut chat = Chat::default();
         messages.iter().for_each(|message| chat.push(message.role, &message.content));
@@ -219,8 +220,8 @@ impl fmt::Debug for Model {
     }
 }
 
-/// An answer's text, piece by piece as it is computed. No piece splits a character. Dropping it
-/// cancels the rest.
+/// A completion's text, piece by piece as it is generated. No piece splits a character. Dropping it
+/// stops the generation.
 pub struct Answer<'a>(Completion<'a>);
 
 impl Answer<'_> {
@@ -229,7 +230,7 @@ impl Answer<'_> {
         &self.0.stats.ids
     }
 
-    /// Why it is over, once it is.
+    /// Why the completion ended, once it has.
     pub fn finish(&self) -> Option<Finish> {
         self.0.stats.finish
     }

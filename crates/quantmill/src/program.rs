@@ -45,7 +45,7 @@ pub struct Value {
 pub struct Builder {
     pub(crate) device: Device,
     pub(crate) inner: graph::Builder,
-    /// Tells its values from those of any other builder.
+    /// Distinguishes this builder's values from those of any other.
     id: u64,
 }
 
@@ -193,7 +193,7 @@ impl Program {
     }
 }
 
-/// Whether it is that of a [`crate::Chain`], whose rows are images.
+/// Whether `program` came from a [`crate::Chain`], whose rows are images.
 fn takes_images(program: &graph::Program) -> bool {
     program.values().first().is_some_and(|value| value.rows == graph::Rows::Images)
 }

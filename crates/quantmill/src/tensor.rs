@@ -41,14 +41,14 @@ impl Tensor {
         self.inner.spec().len
     }
 
-    /// Replaces all of them.
+    /// Overwrites the whole tensor.
     pub fn write(&self, values: &[f32]) -> Result<()> {
         let (given, len) = (values.len(), self.len());
         Error::check_shape(given == len, || format!("{given} floats for a tensor of {len}"))?;
         Ok(self.device.0.write(&self.inner, 0, bytemuck::cast_slice(values))?)
     }
 
-    /// Downloads all of them.
+    /// Copies the whole tensor to the host.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
         let mut values = vec![0.0; self.len()];
         self.device.0.read(&self.inner, 0, bytemuck::cast_slice_mut(&mut values))?;

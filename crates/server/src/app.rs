@@ -1,4 +1,4 @@
-//! What the handlers share, and the bounds on how much they take on.
+//! The state that the handlers share, and the limits on how much work they accept.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -12,39 +12,40 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::Settings;
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
-use crate::model::Served;
+use crate::model::ServedModel;
 use crate::worker::Worker;
 
 const MAX_BODY_BYTES: usize = 4 << 20;
-const BODY_TIME: Duration = Duration::from_secs(60);
-/// Requests that are tokenised at once. A body can take a hundred times its size while it is.
-pub const PREPARERS: usize = 4;
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+/// How many requests are tokenised at once. Tokenising a body can take a hundred times its size in
+/// memory.
+pub const PREPARATION_THREADS: usize = 4;
 
 pub struct App {
     pub settings: Settings,
-    pub served: Served,
+    pub served: ServedModel,
     pub worker: Worker,
     pub metrics: Metrics,
     pub draining: AtomicBool,
     /// Whether only this machine can connect.
     pub loopback: bool,
-    /// One for each choice that may run or wait.
-    places: Arc<Semaphore>,
-    pub place_count: usize,
-    preparers: Arc<Semaphore>,
-    /// As a Unix time.
+    /// One permit for each choice that may be running or queued.
+    slots: Arc<Semaphore>,
+    pub slot_count: usize,
+    preparation_permits: Arc<Semaphore>,
+    /// When the server started, as a Unix time.
     pub started: u64,
 }
 
 impl App {
     pub fn new(
         settings: Settings,
-        served: Served,
+        served: ServedModel,
         worker: Worker,
         running: usize,
         loopback: bool,
     ) -> Self {
-        let place_count = running.saturating_add(settings.queue).min(Semaphore::MAX_PERMITS);
+        let slot_count = running.saturating_add(settings.queue).min(Semaphore::MAX_PERMITS);
         Self {
             settings,
             served,
@@ -52,33 +53,34 @@ impl App {
             metrics: Metrics::default(),
             draining: AtomicBool::new(false),
             loopback,
-            places: Arc::new(Semaphore::new(place_count)),
-            place_count,
-            preparers: Arc::new(Semaphore::new(PREPARERS)),
+            slots: Arc::new(Semaphore::new(slot_count)),
+            slot_count,
+            preparation_permits: Arc::new(Semaphore::new(PREPARATION_THREADS)),
             started: unix_time(),
         }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.places.available_permits() == self.place_count
+        self.slots.available_permits() == self.slot_count
     }
 
-    pub fn take_places(&self, count: usize) -> Result<OwnedSemaphorePermit> {
-        self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| {
-            let message = format!("the server has {} answers in hand; try again", self.place_count);
+    pub fn take_slots(&self, count: usize) -> Result<OwnedSemaphorePermit> {
+        self.slots.clone().try_acquire_many_owned(count as u32).map_err(|_| {
+            let message = format!("the server has {} answers in hand; try again", self.slot_count);
             Error::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("queue_full")
         })
     }
 
-    /// Reads a body, and works on it where that holds up no other request.
-    pub async fn digest<T: Send + 'static>(
+    /// Reads a body, and runs `work` on it on a blocking thread so that other requests are not held
+    /// up.
+    pub async fn process_body<T: Send + 'static>(
         self: &Arc<Self>,
         body: Body,
-        work: impl FnOnce(&Served, &[u8]) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&ServedModel, &[u8]) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let late = |_| Error::new(StatusCode::REQUEST_TIMEOUT, "the body took over a minute");
-        let body = tokio::time::timeout(BODY_TIME, read(body)).await.map_err(late)??;
-        let turn = self.preparers.clone().acquire_owned().await;
+        let body = tokio::time::timeout(BODY_TIMEOUT, read(body)).await.map_err(late)??;
+        let turn = self.preparation_permits.clone().acquire_owned().await;
         let app = self.clone();
         tokio::task::spawn_blocking(move || (work(&app.served, &body), turn).0).await?
     }

@@ -1,4 +1,4 @@
-//! Who may ask: holders of a key, and in a browser only the pages that are allowed.
+//! Access control: API keys, and the origins from which a browser may call the server.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -19,7 +19,7 @@ fn text(headers: &HeaderMap, name: HeaderName) -> &str {
 
 /// Checks the API key, and gives the request the cache scope of its client: that of the key, or on
 /// a server without keys that of the peer's address.
-pub async fn key(
+pub async fn authenticate(
     State(app): State<Arc<App>>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     mut request: Request,
@@ -30,7 +30,7 @@ pub async fn key(
     let given = given.map_or("", |(_, key)| key.trim());
     let scope = match &app.settings.api_keys[..] {
         [] => CacheScope::default().child(peer.ip().to_string()),
-        keys if keys.iter().any(|key| same_secret(key, given)) => {
+        keys if keys.iter().any(|key| constant_time_eq(key, given)) => {
             CacheScope::default().child(given)
         }
         _ => {
@@ -42,18 +42,19 @@ pub async fn key(
     Ok(next.run(request).await)
 }
 
-/// Takes as long wherever the first difference is.
-fn same_secret(key: &str, given: &str) -> bool {
+/// Compares in a time that does not depend on where the first difference is.
+fn constant_time_eq(key: &str, given: &str) -> bool {
     let differences = key.bytes().zip(given.bytes()).map(|(a, b)| std::hint::black_box(a ^ b));
     differences.fold(0, |all, bits| all | bits) == 0 && key.len() == given.len()
 }
 
-/// Other sites' requests are refused outright: a browser would only hide the response from them.
-pub async fn origin(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+/// Rejects cross-origin requests that are not allowed. CORS alone would still run them, and only
+/// hide the response.
+pub async fn check_origin(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let headers = request.headers();
     let response = match headers.get(header::ORIGIN).cloned() {
         Some(origin) if app.settings.origins.iter().any(|it| it == "*" || *it == origin) => {
-            across_origins(origin, request, next).await
+            with_cors(origin, request, next).await
         }
         Some(_) if !is_own_page(headers, app.loopback) => {
             let origin = text(headers, header::ORIGIN);
@@ -67,7 +68,8 @@ pub async fn origin(State(app): State<Arc<App>>, request: Request, next: Next) -
     response
 }
 
-/// Any site can point a name of its own at this machine, so on loopback no such name counts.
+/// Whether the request comes from the server's own chat page. On loopback the host must be
+/// `localhost` or an IP address, which defeats DNS rebinding.
 fn is_own_page(headers: &HeaderMap, loopback: bool) -> bool {
     let host = text(headers, header::HOST);
     let is_local = |authority: Authority| {
@@ -78,7 +80,7 @@ fn is_own_page(headers: &HeaderMap, loopback: bool) -> bool {
         && (!loopback || host.parse().is_ok_and(is_local))
 }
 
-async fn across_origins(origin: HeaderValue, request: Request, next: Next) -> Response {
+async fn with_cors(origin: HeaderValue, request: Request, next: Next) -> Response {
     let mut response = if request.method() == Method::OPTIONS {
         let asked = text(request.headers(), header::ACCESS_CONTROL_REQUEST_HEADERS);
         let allowed = [

@@ -1,9 +1,9 @@
 //! The OpenAI-compatible HTTP server. Internal to quantmill: use `quantmill serve`.
 //!
-//! The way of a request: `guard` lets it in, `request` turns its JSON into prompts, `worker` runs
-//! them on the engine's thread, `choice` turns their tokens into text and calls, and `response`
-//! writes those in OpenAI's form. The engine's thread does nothing else, so the device never waits
-//! for a client, a tokenizer or a schema.
+//! A request passes through these modules: `guard` authenticates it, `request` turns its JSON into
+//! prompts, `worker` runs them on the engine's thread, `choice` decodes their tokens into text and
+//! tool calls, and `response` writes those in OpenAI's format. The engine's thread does nothing
+//! else, so the device never waits for a client, a tokenizer or a schema.
 
 #![forbid(unsafe_code)]
 
@@ -27,16 +27,16 @@ pub use model::Model;
 /// How a server treats its clients.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// They must send one of these as a bearer token, unless there are none.
+    /// The keys that clients may send as a bearer token. If there are none, no key is needed.
     pub api_keys: Vec<String>,
-    /// The origins whose pages may call it from a browser. `*` stands for all.
+    /// The origins that CORS allows. `*` allows all.
     pub origins: Vec<String>,
-    /// How many answers may wait, beside those that can run at once.
+    /// How many completions may wait, in addition to those that are running.
     pub queue: usize,
-    /// How long it goes on taking requests once `/health` says that it is draining.
+    /// How long new requests are still accepted after `/health` starts to report draining.
     pub drain_delay: Duration,
-    /// How long a stream may be silent.
+    /// How long a stream may be silent before it gets a keep-alive comment.
     pub keep_alive: Duration,
-    /// Tells the operator something.
+    /// Logs a message for the operator.
     pub note: fn(&str),
 }

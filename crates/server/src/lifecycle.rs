@@ -1,4 +1,4 @@
-//! Starts the server, and ends it without losing a request.
+//! Starts the server, and shuts it down without losing a request.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -11,7 +11,7 @@ use axum::serve::ListenerExt;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-use crate::app::{App, PREPARERS};
+use crate::app::{App, PREPARATION_THREADS};
 use crate::routes::router;
 use crate::worker::Worker;
 use crate::{Model, Settings};
@@ -19,14 +19,14 @@ use crate::{Model, Settings};
 /// Enough for tens of thousands of chunks a second. More would only take cores from the model.
 const NETWORK_THREADS: usize = 2;
 
-/// For grammars, beside the threads that prepare requests.
+/// The most threads for grammar masks, in addition to those that prepare requests.
 const MASK_THREADS: usize = 8;
 
-/// How long connections that have no request in hand are waited for, at the end.
+/// How long the shutdown waits for connections that have no active request.
 const LINGER: Duration = Duration::from_secs(5);
 
 /// Serves until `signal` returns, then drains: `/health` fails, the listener closes after
-/// [`Settings::drain_delay`], and every request that was taken is finished. A second signal ends
+/// [`Settings::drain_delay`], and every request that was accepted is finished. A second signal ends
 /// it at once, with an error.
 pub fn serve(
     listener: TcpListener,
@@ -35,13 +35,14 @@ pub fn serve(
     signal: impl AsyncFnMut() -> io::Result<()>,
 ) -> io::Result<()> {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    // Left alone it starts a thread for every mask, and the allocator keeps memory for each.
+    // Without a limit, tokio starts a thread for every mask, and the allocator keeps memory for
+    // each.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    runtime.max_blocking_threads(PREPARERS + cores.min(MASK_THREADS));
+    runtime.max_blocking_threads(PREPARATION_THREADS + cores.min(MASK_THREADS));
     let runtime = runtime.worker_threads(NETWORK_THREADS).enable_all().build()?;
     let outcome = runtime.block_on(run(listener, model, settings, signal));
     runtime.shutdown_background();
-    // The device must be let go before the process unloads its driver.
+    // The engine must drop its device before the process unloads the driver.
     outcome?.join().map_err(|_| io::Error::other("the engine panicked"))
 }
 
@@ -51,14 +52,14 @@ async fn run(
     settings: Settings,
     mut signal: impl AsyncFnMut() -> io::Result<()>,
 ) -> io::Result<JoinHandle<()>> {
-    let (engine, served) = model.divide();
+    let (engine, served) = model.split();
     let (running, loopback) =
         (engine.limits().sequences, listener.local_addr()?.ip().is_loopback());
     let (worker, thread) = Worker::start(engine, settings.note)?;
     let app = Arc::new(App::new(settings, served, worker, running, loopback));
 
     listener.set_nonblocking(true)?;
-    // A token is sent when it is made, and waits for no acknowledgement.
+    // Nagle's algorithm is turned off, so that each token is sent at once.
     let listener =
         tokio::net::TcpListener::from_std(listener)?.tap_io(|it| _ = it.set_nodelay(true));
     let (close, closed) = oneshot::channel();
@@ -93,8 +94,8 @@ async fn drain(app: &App, close: oneshot::Sender<()>) {
     }
 }
 
-/// Waits for Ctrl-C, or for SIGTERM where there is such a thing. A process that was started with
-/// Ctrl-C ignored says so, since listening for a signal stops it being ignored.
+/// Waits for Ctrl-C, or on Unix for SIGTERM too. Pass `ignores_ctrl_c` if the process was started
+/// with Ctrl-C ignored, because listening for the signal would undo that.
 pub async fn termination(ignores_ctrl_c: bool) -> io::Result<()> {
     let ctrl_c = async {
         if ignores_ctrl_c { std::future::pending().await } else { tokio::signal::ctrl_c().await }

@@ -1,5 +1,5 @@
-//! `/metrics`, in Prometheus's text form. What vLLM also has goes by vLLM's name, which is the one
-//! that gateways and dashboards look for.
+//! `/metrics`, in Prometheus's text format. Metrics that vLLM also has use its names, which
+//! gateways and dashboards look for.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -10,7 +10,7 @@ use axum::http::StatusCode;
 use quantmill_engine::SchedulerStats;
 use quantmill_graph::PAGE_TOKENS;
 
-/// In seconds.
+/// The upper bounds of the latency histograms' buckets, in seconds.
 const BUCKETS: [f64; 15] =
     [0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
 
@@ -28,8 +28,8 @@ struct Counts {
 
 #[derive(Default)]
 struct Histogram {
-    /// Of the times up to each bound.
-    within: [u64; BUCKETS.len()],
+    /// For each bucket, the number of observations up to its bound.
+    cumulative: [u64; BUCKETS.len()],
     count: u64,
     seconds: f64,
 }
@@ -40,7 +40,7 @@ impl Histogram {
         self.count += 1;
         self.seconds += seconds;
         let first = BUCKETS.partition_point(|&bound| bound < seconds);
-        self.within[first..].iter_mut().for_each(|count| *count += 1);
+        self.cumulative[first..].iter_mut().for_each(|count| *count += 1);
     }
 }
 
@@ -67,42 +67,46 @@ impl Metrics {
     pub fn text(&self, model: &str, stats: SchedulerStats) -> String {
         let SchedulerStats { running, waiting, held_pages, pages, preemptions } = stats;
         let model = model.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        let (counts, mut page) = (self.counts(), Page { model, text: String::new() });
+        let (counts, mut out) = (self.counts(), Exposition { model, text: String::new() });
         let usage = held_pages as f64 / pages as f64;
         let generated = counts.first_tokens.count + counts.later_tokens.count;
         let plain: [(&str, &str, &dyn Display); 7] = [
-            ("vllm:num_requests_running", "Answers being computed", &running),
-            ("vllm:num_requests_waiting", "Answers in the queue", &waiting),
-            ("vllm:kv_cache_usage_perc", "The share of cache pages in use, from 0 to 1", &usage),
-            ("vllm:num_preemptions_total", "Answers that had to give up their pages", &preemptions),
+            ("vllm:num_requests_running", "Completions that are running", &running),
+            ("vllm:num_requests_waiting", "Completions in the queue", &waiting),
+            ("vllm:kv_cache_usage_perc", "The share of KV cache pages in use, from 0 to 1", &usage),
+            ("vllm:num_preemptions_total", "Completions that were preempted", &preemptions),
             ("vllm:prompt_tokens_total", "Prompt tokens", &counts.prompt_tokens),
-            ("vllm:prefix_cache_hits_total", "Prompt tokens found cached", &counts.cached_tokens),
+            (
+                "vllm:prefix_cache_hits_total",
+                "Prompt tokens found in the prefix cache",
+                &counts.cached_tokens,
+            ),
             ("vllm:generation_tokens_total", "Tokens generated", &generated),
         ];
         for (name, help, value) in plain {
-            page.family(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
-            page.sample(name, "", value);
+            out.family(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
+            out.sample(name, "", value);
         }
         let name = "vllm:cache_config_info";
-        page.family(name, "gauge", "The tokens in a page, and the count of pages");
-        page.sample(name, &format!(r#",block_size="{PAGE_TOKENS}",num_gpu_blocks="{}""#, pages), 1);
-        page.histogram("vllm:time_to_first_token_seconds", "From arrival", &counts.first_tokens);
-        page.histogram("vllm:inter_token_latency_seconds", "Between tokens", &counts.later_tokens);
+        out.family(name, "gauge", "The tokens in a page, and the count of pages");
+        out.sample(name, &format!(r#",block_size="{PAGE_TOKENS}",num_gpu_blocks="{}""#, pages), 1);
+        out.histogram("vllm:time_to_first_token_seconds", "From arrival", &counts.first_tokens);
+        out.histogram("vllm:inter_token_latency_seconds", "Between tokens", &counts.later_tokens);
         let name = "quantmill_responses_total";
-        page.family(name, "counter", "HTTP responses");
+        out.family(name, "counter", "HTTP responses");
         for (status, count) in &counts.responses {
-            page.sample(name, &format!(r#",status="{status}""#), count);
+            out.sample(name, &format!(r#",status="{status}""#), count);
         }
-        page.text
+        out.text
     }
 }
 
-struct Page {
+struct Exposition {
     model: String,
     text: String,
 }
 
-impl Page {
+impl Exposition {
     fn family(&mut self, name: &str, kind: &str, help: &str) {
         self.text += &format!("# HELP {name} {help}.\n# TYPE {name} {kind}\n");
     }
@@ -113,7 +117,7 @@ impl Page {
 
     fn histogram(&mut self, name: &str, help: &str, histogram: &Histogram) {
         self.family(name, "histogram", help);
-        let bounds = BUCKETS.iter().map(f64::to_string).zip(histogram.within);
+        let bounds = BUCKETS.iter().map(f64::to_string).zip(histogram.cumulative);
         for (bound, count) in bounds.chain([("+Inf".into(), histogram.count)]) {
             self.sample(&format!("{name}_bucket"), &format!(r#",le="{bound}""#), count);
         }

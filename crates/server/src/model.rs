@@ -1,36 +1,36 @@
-//! What is served, and all that the request handlers know of it.
+//! The model that is served, and what the request handlers know of it.
 
 use std::sync::OnceLock;
 
 use axum::http::StatusCode;
 use quantmill_engine::{Adaptation, Engine};
-use quantmill_text::reply::{Form, Grammars, Guide, MarkerTokens};
+use quantmill_text::reply::{GrammarCompiler, Guide, MarkerTokens, ReplySpec};
 use quantmill_text::{Template, Tokenizer};
 
 use crate::error::{Error, Result};
 
 /// A loaded model.
 pub struct Model {
-    /// Built with the processed head.
+    /// An engine with [`quantmill_engine::Head::SampleProcessed`].
     pub engine: Engine,
     /// Its tokenizer.
     pub tokenizer: Tokenizer,
-    /// Without one it only continues texts.
+    /// The chat template. Without one, only `/v1/completions` works.
     pub template: Option<Template>,
     /// What requests call the base model. Skills and adapters go by their own names.
     pub name: String,
 }
 
-/// A model but for its engine, which belongs to the worker's thread.
-pub struct Served {
+/// A [`Model`] without its engine, which belongs to the worker's thread.
+pub struct ServedModel {
     pub tokenizer: Tokenizer,
     pub template: Option<Template>,
     pub names: Vec<(String, Adaptation)>,
     pub context: usize,
     pub vocabulary: usize,
     pub markers: MarkerTokens,
-    /// Made on first use, since that takes a second.
-    grammars: OnceLock<Result<Grammars>>,
+    /// Built on first use, since that takes about a second.
+    grammars: OnceLock<Result<GrammarCompiler>>,
 }
 
 impl Model {
@@ -41,18 +41,18 @@ impl Model {
         [base].into_iter().chain(self.engine.adaptations()).collect()
     }
 
-    pub(crate) fn divide(self) -> (Engine, Served) {
+    pub(crate) fn split(self) -> (Engine, ServedModel) {
         let names = self.names();
         let Self { engine, tokenizer, template, .. } = self;
         let markers = template.as_ref().map(|template| MarkerTokens::new(&tokenizer, template));
         let markers = markers.unwrap_or_default();
         let (context, vocabulary) = (engine.limits().context, engine.vocabulary());
         let grammars = OnceLock::new();
-        (engine, Served { tokenizer, template, names, context, vocabulary, markers, grammars })
+        (engine, ServedModel { tokenizer, template, names, context, vocabulary, markers, grammars })
     }
 }
 
-impl Served {
+impl ServedModel {
     pub fn find(&self, name: Option<&str>) -> Result<&(String, Adaptation)> {
         let found = self.names.iter().find(|(known, _)| name.is_none_or(|name| name == known));
         found.ok_or_else(|| {
@@ -63,16 +63,16 @@ impl Served {
         })
     }
 
-    /// What a token adds to a reply.
+    /// The bytes that a token adds to a reply.
     pub fn bytes(&self, token: u32) -> &[u8] {
         self.markers.token_bytes(&self.tokenizer, token)
     }
 
-    pub fn guide(&self, form: &Form) -> Result<Guide> {
+    pub fn guide(&self, spec: &ReplySpec) -> Result<Guide> {
         let grammars = self.grammars.get_or_init(|| {
             let tokens = (0..self.vocabulary as u32).map(|token| self.bytes(token));
-            Ok(Grammars::new(tokens, self.tokenizer.end_tokens())?)
+            Ok(GrammarCompiler::new(tokens, self.tokenizer.end_tokens())?)
         });
-        Ok(grammars.as_ref().map_err(Error::clone)?.compile(form)?)
+        Ok(grammars.as_ref().map_err(Error::clone)?.compile(spec)?)
     }
 }

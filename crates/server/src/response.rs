@@ -1,4 +1,4 @@
-//! Writes the deltas of a request's choices as OpenAI does: a chunk for each, or all at once.
+//! Writes the deltas of a request's choices in OpenAI's format: a chunk for each, or one response.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -14,22 +14,22 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use crate::app::{App, unix_time};
 use crate::choice::{Delta, Usage};
 use crate::error::{Error, Result, json_response};
-use crate::request::{Endpoint, Layout};
+use crate::request::{Endpoint, ResponseOptions};
 
-/// Dropping it, as a lost connection does, cancels its choices.
+/// Builds the response to one request. Dropping it, as a lost connection does, cancels the choices.
 pub struct Responder {
     app: Arc<App>,
-    layout: Layout,
+    options: ResponseOptions,
     deltas: UnboundedReceiver<Result<Delta>>,
-    drafts: Vec<Draft>,
+    choices: Vec<PendingChoice>,
     id: String,
     created: u64,
-    _places: OwnedSemaphorePermit,
+    _slots: OwnedSemaphorePermit,
 }
 
-/// What has not been written of one choice, and counts of what has.
+/// The part of a choice that has not been sent yet, and counts of what has.
 #[derive(Default)]
-struct Draft {
+struct PendingChoice {
     reasoning: String,
     content: String,
     calls: Vec<Call>,
@@ -37,9 +37,9 @@ struct Draft {
     finish: Option<Finish>,
     usage: Usage,
     has_call: bool,
-    begun: bool,
+    has_role: bool,
     calls_written: usize,
-    characters_ranked: usize,
+    text_offset: usize,
 }
 
 struct Call {
@@ -54,22 +54,22 @@ fn random_id(length: usize) -> String {
 impl Responder {
     pub fn new(
         app: Arc<App>,
-        layout: Layout,
+        options: ResponseOptions,
         deltas: UnboundedReceiver<Result<Delta>>,
-        places: OwnedSemaphorePermit,
+        slots: OwnedSemaphorePermit,
     ) -> Self {
-        let drafts = (0..layout.prompts * layout.n).map(|_| Draft::default()).collect();
-        let prefix = if layout.endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
+        let choices = (0..options.prompts * options.n).map(|_| PendingChoice::default()).collect();
+        let prefix = if options.endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
         let id = format!("{prefix}-{}", random_id(24));
-        Self { app, layout, deltas, drafts, id, created: unix_time(), _places: places }
+        Self { app, options, deltas, choices, id, created: unix_time(), _slots: slots }
     }
 
     pub async fn respond(mut self) -> Result<Response> {
-        if self.layout.stream {
+        if self.options.stream {
             return Ok(self.stream());
         }
         while self.receive().await?.is_some() {}
-        let choices = (0..self.drafts.len()).map(|index| self.write_choice(index)).collect();
+        let choices = (0..self.choices.len()).map(|index| self.write_choice(index)).collect();
         Ok(json_response(&self.envelope(choices, true)))
     }
 
@@ -82,7 +82,7 @@ impl Responder {
                     let choice = this.write_choice(index);
                     Some((this.envelope(vec![choice], false), Some(this)))
                 }
-                Ok(None) => this.layout.stream_usage.then(|| (this.envelope(vec![], true), None)),
+                Ok(None) => this.options.stream_usage.then(|| (this.envelope(vec![], true), None)),
                 Err(error) => Some((error.json(), None)),
             }
         });
@@ -92,22 +92,23 @@ impl Responder {
         ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(keep_alive)).into_response()
     }
 
-    /// Adds the next delta to its draft, and tells which that is, unless every choice is over.
+    /// Adds the next delta to its choice and returns that choice's index, or `None` once all have
+    /// ended.
     async fn receive(&mut self) -> Result<Option<usize>> {
-        if self.drafts.iter().all(|draft| draft.finish.is_some()) {
+        if self.choices.iter().all(|pending| pending.finish.is_some()) {
             return Ok(None);
         }
         let delta = self.deltas.recv().await.ok_or_else(|| Error::internal("a choice was lost"))?;
         let Delta { choice, events, ranking, usage } = delta?;
-        let draft = &mut self.drafts[choice];
-        events.into_iter().try_for_each(|event| draft.add(event))?;
-        draft.rankings.extend((!ranking.is_empty()).then_some(ranking));
-        draft.usage = usage;
+        let pending = &mut self.choices[choice];
+        events.into_iter().try_for_each(|event| pending.add(event))?;
+        pending.rankings.extend((!ranking.is_empty()).then_some(ranking));
+        pending.usage = usage;
         Ok(Some(choice))
     }
 
     fn envelope(&self, choices: Vec<Value>, with_usage: bool) -> Value {
-        let Layout { endpoint, model, stream, n, prompt_tokens, .. } = &self.layout;
+        let ResponseOptions { endpoint, model, stream, n, prompt_tokens, .. } = &self.options;
         let object = match (endpoint, stream) {
             (Endpoint::Chat, true) => "chat.completion.chunk",
             (Endpoint::Chat, false) => "chat.completion",
@@ -117,7 +118,7 @@ impl Responder {
             json!({ "id": self.id, "object": object, "created": self.created, "model": model });
         envelope["choices"] = choices.into();
         if with_usage {
-            let usages = || self.drafts.iter().map(|draft| draft.usage);
+            let usages = || self.choices.iter().map(|pending| pending.usage);
             let tokens: usize = usages().map(|usage| usage.completion_tokens).sum();
             // A prompt counts once, however many choices it has.
             let cached: usize = usages().step_by(*n).map(|usage| usage.cached_tokens).sum();
@@ -131,24 +132,24 @@ impl Responder {
         envelope
     }
 
-    /// Empties a draft into JSON.
+    /// Moves what is pending for a choice into JSON.
     fn write_choice(&mut self, index: usize) -> Value {
-        let (Layout { endpoint, stream, logprobs, .. }, draft) =
-            (&self.layout, &mut self.drafts[index]);
+        let (ResponseOptions { endpoint, stream, logprobs, .. }, pending) =
+            (&self.options, &mut self.choices[index]);
         let (name, body) = match endpoint {
-            Endpoint::Chat => (if *stream { "delta" } else { "message" }, draft.message(*stream)),
-            Endpoint::Completion => ("text", std::mem::take(&mut draft.content).into()),
+            Endpoint::Chat => (if *stream { "delta" } else { "message" }, pending.message(*stream)),
+            Endpoint::Completion => ("text", std::mem::take(&mut pending.content).into()),
         };
         let logprobs = logprobs.map(|top| match endpoint {
-            Endpoint::Chat => draft.chat_logprobs(&self.app, top),
-            Endpoint::Completion => draft.completion_logprobs(&self.app, top),
+            Endpoint::Chat => pending.chat_logprobs(&self.app, top),
+            Endpoint::Completion => pending.completion_logprobs(&self.app, top),
         });
-        let reason = draft.finish_reason();
+        let reason = pending.finish_reason();
         json!({ "index": index, name: body, "logprobs": logprobs, "finish_reason": reason })
     }
 }
 
-impl Draft {
+impl PendingChoice {
     fn add(&mut self, event: ReplyEvent) -> Result<()> {
         match event {
             ReplyEvent::Reasoning(text) => self.reasoning += &text,
@@ -177,7 +178,7 @@ impl Draft {
     fn message(&mut self, stream: bool) -> Value {
         let mut message = Map::new();
         let mut put = |name: &str, value: Value| message.insert(name.into(), value);
-        if !std::mem::replace(&mut self.begun, true) {
+        if !std::mem::replace(&mut self.has_role, true) {
             put("role", "assistant".into());
             put("content", self.calls.is_empty().then_some("").into());
         }
@@ -230,10 +231,9 @@ impl Draft {
             tokens.push(text(token).into());
             logprobs.push(logprob.into());
             tops.push(likeliest.into());
-            offsets.push(self.characters_ranked.into());
+            offsets.push(self.text_offset.into());
             let starts_character = |byte: &&u8| !(0x80..0xc0).contains(*byte);
-            self.characters_ranked +=
-                app.served.bytes(token).iter().filter(starts_character).count();
+            self.text_offset += app.served.bytes(token).iter().filter(starts_character).count();
         }
         json!({
             "tokens": tokens,

@@ -18,7 +18,7 @@ use crate::app::App;
 use crate::choice::Choice;
 use crate::error::{Error, Result, json_response};
 use crate::guard;
-use crate::model::Served;
+use crate::model::ServedModel;
 use crate::request::{self, Endpoint, Prepared};
 use crate::response::Responder;
 
@@ -34,7 +34,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/tokenize", post(tokenize))
-        .route_layer(middleware::from_fn_with_state(app.clone(), guard::key))
+        .route_layer(middleware::from_fn_with_state(app.clone(), guard::authenticate))
         .route("/health", get(health))
         .route("/metrics", get(metrics))
         .route("/", page("text/html; charset=utf-8", include_str!("page/index.html")))
@@ -46,7 +46,7 @@ pub fn router(app: Arc<App>) -> Router {
         .method_not_allowed_fallback(move |method, uri| async move {
             unknown(StatusCode::METHOD_NOT_ALLOWED, method, uri).await
         })
-        .layer(middleware::from_fn_with_state(app.clone(), guard::origin))
+        .layer(middleware::from_fn_with_state(app.clone(), guard::check_origin))
         .with_state(app)
 }
 
@@ -62,28 +62,29 @@ async fn complete(
 ) -> Result<Response> {
     let arrival = Instant::now();
     app.worker.health()?;
-    let mut places = app.take_places(1)?;
+    let mut slots = app.take_slots(1)?;
     let prepare =
-        move |served: &Served, body: &[u8]| request::prepare(served, endpoint, client, body);
-    let Prepared { choices, layout } = app.digest(body, prepare).await?;
-    if choices.len() > app.place_count {
-        let problem = format!("this server has room for {} answers in all", app.place_count);
+        move |served: &ServedModel, body: &[u8]| request::prepare(served, endpoint, client, body);
+    let Prepared { choices, options } = app.process_body(body, prepare).await?;
+    if choices.len() > app.slot_count {
+        let problem = format!("this server has room for {} answers in all", app.slot_count);
         return Err(Error::in_field("n", problem));
     }
-    places.merge(app.take_places(choices.len() - 1)?);
+    slots.merge(app.take_slots(choices.len() - 1)?);
     let (sender, deltas) = mpsc::unbounded_channel();
     for (index, choice) in choices.into_iter().enumerate() {
         let choice = Choice::submit(app.clone(), index, choice);
         tokio::spawn(choice.run(arrival, sender.clone()));
     }
     drop(sender);
-    Responder::new(app, layout, deltas, places).respond().await
+    Responder::new(app, options, deltas, slots).respond().await
 }
 
 async fn tokenize(State(app): Shared, body: Body) -> Result<Response> {
-    let _place = app.take_places(1)?;
-    let work = |served: &Served, body: &[u8]| Ok(json_response(&request::tokenize(served, body)?));
-    app.digest(body, work).await
+    let _slot = app.take_slots(1)?;
+    let work =
+        |served: &ServedModel, body: &[u8]| Ok(json_response(&request::tokenize(served, body)?));
+    app.process_body(body, work).await
 }
 
 async fn models(State(app): Shared) -> Response {

@@ -52,7 +52,7 @@ fn alias_reasoning(message: &mut Map<String, Value>) {
     }
 }
 
-/// Clients send a call's arguments as JSON text, where templates expect the object.
+/// Clients send a tool call's arguments as a JSON string, but templates expect an object.
 fn parse_arguments(call: &mut Value) {
     if let Some(arguments) = call.pointer_mut("/function/arguments")
         && let Some(Ok(object @ Value::Object(_))) = arguments.as_str().map(serde_json::from_str)

@@ -20,10 +20,10 @@ pub enum Error {
     /// A way of tokenising that is not implemented.
     #[error("unknown {what} `{name}`; the known ones are {known}")]
     Unknown { what: &'static str, name: String, known: String },
-    /// A tokenizer that another kind of model file has no way to hold.
+    /// A tokenizer that the target file format cannot represent.
     #[error("{container} cannot keep this tokenizer's {what}")]
     Inexpressible { container: &'static str, what: String },
-    /// Text that the vocabulary cannot spell.
+    /// Text that the vocabulary has no tokens for.
     #[error("cannot tokenise the text: {0}")]
     Encode(String),
     /// A chat with a base model.
@@ -35,10 +35,10 @@ pub enum Error {
     /// A template that does not parse, or that fails on this conversation.
     #[error("the chat template failed: {0}")]
     Template(String),
-    /// A template that does not come to an end.
+    /// A template that runs out of fuel.
     #[error("the chat template takes more than the limit of {limit} steps of work")]
     TemplateWork { limit: u64 },
-    /// A schema that is wrong, or that is too much for the grammar engine.
+    /// A schema that is invalid, or that the grammar engine does not support.
     #[error("the schema cannot be enforced: {0}")]
     Grammar(String),
 }

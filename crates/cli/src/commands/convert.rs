@@ -13,13 +13,13 @@ use quantmill_text::Tokenizer;
 use serde_json::{Value as Json, json};
 
 use crate::adaptations::is_id;
-use crate::draft::Destination;
+use crate::destination::Destination;
 use crate::hub::{self, Need};
 use crate::model::{self, ModelArg};
 use crate::output::{Progress, note};
 use crate::{Common, WrongUsage};
 
-/// What each container is written in, with GGUF's `general.file_type`.
+/// The types that a GGUF file can be written in, each with its `general.file_type`.
 const GGUF_TYPES: &[(&str, i64)] = &[
     ("F16", 1),
     ("BF16", 32),
@@ -93,14 +93,15 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 }
 
 impl Args {
-    /// The header's record of each skill that is to be carried over. What cannot be is an error.
+    /// The header's record of each skill to carry over. It is an error if a skill or a task mask
+    /// would be lost without `--base-only`.
     fn kept_skills(&self, files: &ModelFiles, to_cmf: bool) -> Result<Vec<Json>> {
         let (ModelFiles::Cmf(cmf), false) = (files, self.base_only) else { return Ok(vec![]) };
-        let (skills, cure) = (cmf.skills(), "--base-only converts the model without them");
-        ensure!(!cmf.has_masks(), "the file's task masks cannot be converted; {cure}");
+        let (skills, advice) = (cmf.skills(), "--base-only converts the model without them");
+        ensure!(!cmf.has_masks(), "the file's task masks cannot be converted; {advice}");
         ensure!(
             to_cmf || skills.is_empty(),
-            "GGUF cannot hold the skills {}; {cure}",
+            "GGUF cannot hold the skills {}; {advice}",
             skills.join(", ")
         );
         Ok(cmf.header()["skills"].as_array().cloned().unwrap_or_default())
@@ -112,7 +113,7 @@ struct Source {
     blueprint: Blueprint,
     tokenizer: Tokenizer,
     recipe: Recipe,
-    /// The records of its own skills that are kept.
+    /// The records of the source's own skills that are kept.
     skills: Vec<Json>,
 }
 
@@ -175,11 +176,11 @@ impl Source {
     }
 }
 
-/// Gives norms, biases and routers the format that their container has them in.
+/// Sets the format of norm weights, biases and routers, which the file format prescribes.
 fn set_small_formats(parameters: &mut Parameters, format: Format) {
     for parameter in &mut parameters.list {
         let is_small = matches!(parameter.kind(), ParameterKind::Vector | ParameterKind::Router);
-        // A router's bias decides between scores that lie closer than f16 can tell.
+        // A router's bias decides between scores that are closer than f16 can resolve.
         if is_small && !parameter.name().ends_with("exp_probs_b.bias") {
             parameter.format = format;
         }

@@ -24,7 +24,7 @@ pub struct Args {
     adaptations: AdaptationFlags,
     /// The text to score
     file: PathBuf,
-    /// Tokens in each chunk, which starts from an empty cache
+    /// Tokens in each chunk, which starts from an empty KV cache
     #[arg(short, long, value_name = "N", default_value_t = 512)]
     ctx: usize,
     /// Score only the first K chunks

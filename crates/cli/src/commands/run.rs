@@ -19,10 +19,10 @@ use crate::adaptations::AdaptationFlags;
 use crate::input;
 use crate::model::{self, ModelArg};
 use crate::output::{Output, note};
-use crate::signals::Catch;
+use crate::signals::CtrlCGuard;
 use crate::{Common, WrongUsage};
 
-const USUAL: Sampling = GenerationConfig::DEFAULT_SAMPLING;
+const DEFAULT_SAMPLING: Sampling = GenerationConfig::DEFAULT_SAMPLING;
 const HELP: &str = "Ctrl-C stops an answer; /clear starts a new chat; /exit or Ctrl-D leaves";
 
 #[derive(clap::Args)]
@@ -45,28 +45,28 @@ pub struct Args {
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
-    /// The most tokens in an answer [default: until it ends or the context is full]
+    /// The most tokens in a completion [default: until it ends or the context is full]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<NonZeroUsize>,
     /// The temperature; 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = USUAL.temperature)]
+    #[arg(long, value_name = "T", default_value_t = DEFAULT_SAMPLING.temperature)]
     temp: f32,
     /// Keep the K likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = USUAL.top_k)]
+    #[arg(long, value_name = "K", default_value_t = DEFAULT_SAMPLING.top_k)]
     top_k: u32,
     /// Keep the fewest tokens that have this much probability
-    #[arg(long, value_name = "P", default_value_t = USUAL.top_p)]
+    #[arg(long, value_name = "P", default_value_t = DEFAULT_SAMPLING.top_p)]
     top_p: f32,
     /// Keep tokens with at least this fraction of the likeliest one's probability
-    #[arg(long, value_name = "P", default_value_t = USUAL.min_p)]
+    #[arg(long, value_name = "P", default_value_t = DEFAULT_SAMPLING.min_p)]
     min_p: f32,
-    /// Fixes the random draws [default: a new one each time]
+    /// The sampling seed [default: a new one each time]
     #[arg(short, long, value_name = "S")]
     seed: Option<u64>,
-    /// End the answer before this text; may be given several times
+    /// End the completion before this text; may be given several times
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
-    /// Tokens of prompt and answer together [default: the prompt, and -n or 4096 more]
+    /// Tokens of prompt and completion together [default: the prompt, and -n or 4096 more]
     #[arg(short, long, value_name = "N")]
     ctx: Option<NonZeroUsize>,
 }
@@ -77,7 +77,8 @@ impl Args {
         Sampling { temperature, top_k, top_p, min_p, seed: 0 }
     }
 
-    /// The piped text, then `-p`. A message has a blank line between them, and a raw text nothing.
+    /// The piped text, then `-p`. A chat message has a blank line between them, and a raw prompt
+    /// nothing.
     fn whole_prompt(&self) -> Result<String> {
         let Some(prompt) = &self.prompt else { return input::stdin_text() };
         if io::stdin().is_terminal() {
@@ -106,19 +107,19 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let tokenizer = model::tokenizer(&builder.files)?;
     let template = (!args.raw).then(|| tokenizer.template()).transpose();
     let template = template.context("cannot chat (--raw continues a text without a template)")?;
-    let writer = Writer { args, tokenizer, template, output: common.output };
+    let completer = Completer { args, tokenizer, template, output: common.output };
     let limit = args.max_tokens.map(NonZeroUsize::get);
 
     if args.prompt.is_none() && io::stdin().is_terminal() {
-        let room = EngineConfig::DEFAULT_CONTEXT.saturating_add(limit.unwrap_or(0));
-        return writer.converse(&mut build_engine(&builder, args, common, 0, room)?);
+        let extra_tokens = EngineConfig::DEFAULT_CONTEXT.saturating_add(limit.unwrap_or(0));
+        return completer.chat_loop(&mut build_engine(&builder, args, common, 0, extra_tokens)?);
     }
     let text = args.whole_prompt()?;
     ensure!(
         args.raw || !text.is_empty(),
         WrongUsage("the prompt is empty; give one with -p".into())
     );
-    let prompt = writer.encode(&mut args.new_chat(), &text)?;
+    let prompt = completer.encode(&mut args.new_chat(), &text)?;
     let mut engine = build_engine(
         &builder,
         args,
@@ -126,27 +127,27 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         prompt.len(),
         limit.unwrap_or(EngineConfig::DEFAULT_CONTEXT),
     )?;
-    writer.answer(&mut engine, prompt, None).map(drop)
+    completer.complete(&mut engine, prompt, None).map(drop)
 }
 
-/// Loads the model with a context for a prompt of `tokens` and `room` more.
+/// Builds an engine whose default context holds a prompt of `tokens`, and `extra_tokens` more.
 fn build_engine(
     builder: &EngineBuilder,
     args: &Args,
     common: &Common,
     tokens: usize,
-    room: usize,
+    extra_tokens: usize,
 ) -> Result<Engine> {
     let most = builder.blueprint.architecture.context;
-    let context = args.ctx.map_or(tokens.saturating_add(room).min(most), NonZeroUsize::get);
-    let cure = if tokens < most { "raise --ctx" } else { "that is too long for this model" };
-    ensure!(tokens <= context, "{}; {cure}", Error::PromptTooLong { tokens, context });
+    let context = args.ctx.map_or(tokens.saturating_add(extra_tokens).min(most), NonZeroUsize::get);
+    let advice = if tokens < most { "raise --ctx" } else { "that is too long for this model" };
+    ensure!(tokens <= context, "{}; {advice}", Error::PromptTooLong { tokens, context });
     let config = EngineConfig::new(Head::Sample, common.load.precision, context);
     Ok(common.build(builder, config)?.engine)
 }
 
-/// Turns messages into prompts, and prints their answers.
-struct Writer<'a> {
+/// Turns messages into prompts, and prints their completions.
+struct Completer<'a> {
     args: &'a Args,
     tokenizer: Tokenizer,
     /// Absent under `--raw`.
@@ -154,7 +155,7 @@ struct Writer<'a> {
     output: Output,
 }
 
-impl Writer<'_> {
+impl Completer<'_> {
     /// The prompt for the user's next message, which joins the chat.
     fn encode(&self, chat: &mut Chat, text: &str) -> Result<Vec<u32>> {
         let Some(template) = &self.template else { return Ok(self.tokenizer.encode(text)?) };
@@ -162,13 +163,13 @@ impl Writer<'_> {
         Ok(self.tokenizer.encode_chat(template, chat)?.ids)
     }
 
-    fn converse(&self, engine: &mut Engine) -> Result<()> {
+    fn chat_loop(&self, engine: &mut Engine) -> Result<()> {
         note(HELP);
         let (mut history, mut chat) = (DefaultHistory::new(), self.args.new_chat());
         loop {
             let line = match read_line(&mut history) {
                 Err(ReadlineError::Eof) => return Ok(()),
-                // A Ctrl-C that comes just too late for an answer must not lose the chat.
+                // A Ctrl-C that arrives just after a reply has ended must not end the chat.
                 Err(ReadlineError::Interrupted) => {
                     note(HELP);
                     continue;
@@ -184,15 +185,15 @@ impl Writer<'_> {
         }
     }
 
-    /// A message that does not fit is refused, and the chat stays as it was. An answer that Ctrl-C
-    /// stops is kept as far as it got.
+    /// Runs one turn of the chat. A message that does not fit in the context is rejected, and the
+    /// chat stays as it was. A reply that Ctrl-C interrupts is kept as far as it got.
     fn take_turn(&self, engine: &mut Engine, chat: &mut Chat, text: &str) -> Result<()> {
-        let (earlier, ctrl_c) = (chat.messages.len(), Catch::ctrl_c()?);
-        match self.answer(engine, self.encode(chat, text)?, Some(&ctrl_c)) {
-            Ok(answer) if answer.is_empty() && ctrl_c.has_caught() => {
+        let (earlier, ctrl_c) = (chat.messages.len(), CtrlCGuard::ctrl_c()?);
+        match self.complete(engine, self.encode(chat, text)?, Some(&ctrl_c)) {
+            Ok(reply) if reply.is_empty() && ctrl_c.has_caught() => {
                 chat.messages.truncate(earlier);
             }
-            Ok(answer) => chat.push("assistant", &answer),
+            Ok(reply) => chat.push("assistant", &reply),
             Err(error) if matches!(error.downcast_ref(), Some(Error::PromptTooLong { .. })) => {
                 chat.messages.truncate(earlier);
                 note(format_args!("error: {error}; /clear the chat, or raise --ctx"));
@@ -202,11 +203,11 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn answer(
+    fn complete(
         &self,
         engine: &mut Engine,
         prompt: Vec<u32>,
-        ctrl_c: Option<&Catch>,
+        ctrl_c: Option<&CtrlCGuard>,
     ) -> Result<String> {
         let args = self.args;
         let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
@@ -226,9 +227,9 @@ impl Writer<'_> {
         };
         let mut completion = Completion::new(engine, &self.tokenizer, request)?;
         let (mut text, mut shown) = (String::new(), 0);
-        while completion.stats.finish.is_none() && !ctrl_c.is_some_and(Catch::has_caught) {
+        while completion.stats.finish.is_none() && !ctrl_c.is_some_and(CtrlCGuard::has_caught) {
             text += &completion.step()?;
-            // A carriage return waits for what follows it, which decides how it is shown.
+            // A trailing `\r` is held back, since it is escaped unless `\n` follows.
             let settled = text.strip_suffix('\r').unwrap_or(&text).len();
             self.output.piece(&text[shown..settled])?;
             shown = settled;
@@ -258,7 +259,7 @@ impl Writer<'_> {
     }
 }
 
-/// An editor takes SIGINT for itself as long as it exists, so each line gets a new one.
+/// A line editor handles SIGINT for as long as it exists, so each line gets a new editor.
 fn read_line(history: &mut DefaultHistory) -> rustyline::Result<String> {
     let mut editor = DefaultEditor::with_history(Config::default(), std::mem::take(history))?;
     let line = editor.readline("> ");
@@ -269,12 +270,11 @@ fn read_line(history: &mut DefaultHistory) -> rustyline::Result<String> {
     line
 }
 
-/// Tokens a second, of the prompt and of the answer. The answer's first token comes with the
-/// prompt.
+/// The prefill and decode rates, in tokens per second. The first token belongs to the prefill.
 fn rates(stats: &CompletionStats) -> [Option<f64>; 2] {
     let read = (stats.prompt_tokens - stats.cached_tokens, stats.prefill_time);
     let written = (stats.ids.len().saturating_sub(1), stats.decode_time);
-    // With no token, Ctrl-C came before the prompt had been read.
+    // If there is no token, Ctrl-C came before the prefill had finished.
     let rate = |(tokens, time): (usize, Duration)| {
         (tokens > 0 && !stats.ids.is_empty()).then(|| tokens as f64 / time.as_secs_f64())
     };

@@ -19,7 +19,7 @@ use crate::{Common, WrongUsage, environment};
 
 const DEFAULT_CONTEXT: usize = 8192;
 
-/// Well within the minute after which proxies commonly give up.
+/// The interval of keep-alive comments. Proxies commonly time out after a minute.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
@@ -39,7 +39,7 @@ pub struct Args {
     #[arg(long, default_value_t = 8080)]
     port: u16,
     /// A bearer token that clients may send. Give one for each client, since only requests with the
-    /// same key share cached prompts [default: QUANTMILL_API_KEY, split at spaces, or none]
+    /// same key share the prefix cache [default: QUANTMILL_API_KEY, split at spaces, or none]
     #[arg(long, value_name = "KEY")]
     api_key: Vec<String>,
     /// Let pages from this origin, or from any if it is *, call the server; may be given several times
@@ -51,16 +51,18 @@ pub struct Args {
     /// A Jinja chat template to use in place of the model's
     #[arg(long, value_name = "FILE")]
     template: Option<PathBuf>,
-    /// Tokens of one prompt and its answer together [default: 8192, or the model's if that is less]
+    /// Tokens of one prompt and its completion together [default: 8192, or the model's if that is
+    /// less]
     #[arg(short, long, value_name = "N")]
     ctx: Option<NonZeroUsize>,
-    /// Answers that are computed at once
+    /// Completions that run at once
     #[arg(long, value_name = "N", default_value = "32")]
     parallel: NonZeroUsize,
-    /// Further answers that may wait; past these, requests get status 429
+    /// Further completions that may wait; beyond these, requests get status 429
     #[arg(long, value_name = "N", default_value_t = 256)]
     queue: usize,
-    /// Tokens in the cache that all answers share [default: --ctx times --parallel, or what fits]
+    /// Tokens in the KV cache that all completions share [default: --ctx times --parallel, or what
+    /// fits]
     #[arg(long, value_name = "N")]
     cache_tokens: Option<usize>,
     /// After SIGTERM, take requests for this long while /health fails, so that a balancer can notice

@@ -20,7 +20,7 @@ pub struct Args {
     /// The text [default: stdin, byte for byte]
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// Add no beginning token, and read special tokens as text
+    /// Add no BOS token, and read special tokens as text
     #[arg(long)]
     plain: bool,
     /// Render {"messages": [...], "tools": [...]} with the generation prompt

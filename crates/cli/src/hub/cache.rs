@@ -33,7 +33,7 @@ impl Repository {
         self.folder.join("snapshots").join(commit)
     }
 
-    /// The files of a commit that are here.
+    /// The files of a commit that are in the cache.
     pub fn files(&self, commit: &str) -> Vec<String> {
         files_under(&self.snapshot(commit))
     }
@@ -58,8 +58,8 @@ impl Repository {
         replace(&self.folder.join("refs").join(revision), commit)
     }
 
-    /// Puts `blob` into a snapshot as `file`. If it is not here, `download` writes what a partial
-    /// copy lacks.
+    /// Puts `blob` into a snapshot as `file`. If it is not cached, `download` is called to complete
+    /// a partial copy.
     pub fn store(
         &self,
         commit: &str,
@@ -97,15 +97,16 @@ fn without_repeats<'a>(commits: impl Iterator<Item = &'a str>) -> Vec<String> {
     commits.filter(|&commit| seen.insert(commit)).map(String::from).collect()
 }
 
-/// Another process reads the old text or the new, and never a part.
+/// Replaces a file atomically, so that another process never reads half of it.
 fn replace(path: &Path, text: &str) -> Result<()> {
     if fs::read_to_string(path).is_ok_and(|known| known == text) {
         return Ok(());
     }
-    let draft = path.with_added_extension(format!("{:08x}.tmp", fastrand::u32(..)));
-    let written =
-        with_folder(path, |path| fs::write(&draft, text).and_then(|()| fs::rename(&draft, path)));
-    written.inspect_err(|_| drop(fs::remove_file(&draft)))
+    let temporary = path.with_added_extension(format!("{:08x}.tmp", fastrand::u32(..)));
+    let written = with_folder(path, |path| {
+        fs::write(&temporary, text).and_then(|()| fs::rename(&temporary, path))
+    });
+    written.inspect_err(|_| drop(fs::remove_file(&temporary)))
 }
 
 /// Creates something at `path`, and first the folder for it.
@@ -116,7 +117,7 @@ fn with_folder<T>(path: &Path, create: impl FnOnce(&Path) -> io::Result<T>) -> R
 
 #[cfg(unix)]
 fn link_to(blob: &Path, link: &Path, depth: usize) -> io::Result<()> {
-    // Its blob was deleted.
+    // A link dangles if its blob was deleted.
     if link.is_symlink() && !link.exists() {
         fs::remove_file(link)?;
     }

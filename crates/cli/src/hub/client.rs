@@ -13,11 +13,11 @@ use ureq::http::{Method, Response};
 
 use super::id::{is_name, is_relative_path};
 use super::settings::Settings;
-use super::transport::{BACKOFF, Call, Refusal, Transport, header};
-use crate::output::{inert, note};
+use super::transport::{BACKOFF, ClientError, HubRequest, Transport, header};
+use crate::output::{escape_controls, note};
 
 /// How long to wait for the list of files when the cache could serve instead.
-const HURRY: Duration = Duration::from_secs(10);
+const TIMEOUT_WITH_FALLBACK: Duration = Duration::from_secs(10);
 const MAX_LISTING_BYTES: u64 = 16 << 20;
 
 /// What is escaped in one component of a URL's path, and in several.
@@ -34,7 +34,8 @@ pub struct Client<'a> {
     transport: Transport<'a>,
     endpoint: &'a str,
     repository: &'a str,
-    /// Whether a cached copy can serve, so that a hub in trouble is not worth waiting for.
+    /// Whether there is a cached copy to fall back on, in which case a failing hub is not waited
+    /// for.
     has_fallback: bool,
 }
 
@@ -48,26 +49,32 @@ impl<'a> Client<'a> {
     pub fn list(&self, revision: &str) -> Result<(String, Vec<String>)> {
         let revision = utf8_percent_encode(revision, COMPONENT);
         let url = format!("{}/api/models/{}/revision/{revision}", self.endpoint, self.repository);
-        let call = Call { hurry: self.has_fallback.then_some(HURRY), ..Call::get(url) };
+        let call = HubRequest {
+            single_try: self.has_fallback.then_some(TIMEOUT_WITH_FALLBACK),
+            ..HubRequest::get(url)
+        };
         let body = self.send(&call)?.into_body();
         let body = io::BufReader::new(body.into_with_config().limit(MAX_LISTING_BYTES).reader());
-        let strange = || {
+        let not_a_listing = || {
             format!(
                 "{} sent no list of files; check HF_ENDPOINT, and any proxy or login page",
                 self.endpoint
             )
         };
-        let listing: serde_json::Value = serde_json::from_reader(body).with_context(strange)?;
-        let commit = listing["sha"].as_str().filter(|sha| is_name(sha)).with_context(strange)?;
-        let files = listing["siblings"].as_array().with_context(strange)?;
+        let listing: serde_json::Value =
+            serde_json::from_reader(body).with_context(not_a_listing)?;
+        let commit =
+            listing["sha"].as_str().filter(|sha| is_name(sha)).with_context(not_a_listing)?;
+        let files = listing["siblings"].as_array().with_context(not_a_listing)?;
         let files = files.iter().filter_map(|file| file["rfilename"].as_str());
         Ok((commit.into(), files.filter(|file| is_relative_path(file)).map(String::from).collect()))
     }
 
-    /// Takes the hash from the hub alone, since storage servers have ETags of their own.
+    /// A file's hash and size. The hash must come from the hub itself, since storage servers have
+    /// ETags of their own.
     pub fn describe(&self, commit: &str, file: &str) -> Result<Blob> {
         let (linked, etag, bytes) = (RefCell::new(None), RefCell::new(None), Cell::new(None));
-        let is_enough = |response: &Response<Body>, is_hub: bool| {
+        let stop_at = |response: &Response<Body>, is_hub: bool| {
             for (found, name) in [(&linked, "x-linked-etag"), (&etag, "etag")] {
                 if let Some(hash) = header(response, name).filter(|_| is_hub) {
                     found.replace(Some(hash.trim_start_matches("W/").trim_matches('"').to_owned()));
@@ -80,7 +87,11 @@ impl<'a> Client<'a> {
             linked.borrow().is_some() && bytes.get().is_some()
         };
         let url = self.url(commit, file);
-        self.send(&Call { method: Method::HEAD, is_enough: &is_enough, ..Call::get(url.clone()) })?;
+        self.send(&HubRequest {
+            method: Method::HEAD,
+            stop_at: &stop_at,
+            ..HubRequest::get(url.clone())
+        })?;
         let blob = linked.take().or(etag.take()).filter(|hash| is_name(hash)).zip(bytes.get());
         let (hash, bytes) = blob.with_context(|| format!("{url} has no hash or no length"))?;
         Ok(Blob { hash, bytes })
@@ -89,7 +100,8 @@ impl<'a> Client<'a> {
     /// The first `count` bytes of a file, or as many as arrive.
     pub fn start_of(&self, commit: &str, file: &str, count: u64) -> Result<Vec<u8>> {
         let range = Some(format!("bytes=0-{}", count - 1));
-        let response = self.send(&Call { range, ..Call::get(self.url(commit, file)) })?;
+        let response =
+            self.send(&HubRequest { range, ..HubRequest::get(self.url(commit, file)) })?;
         let mut start = vec![];
         // If the connection breaks, the download itself will retry and report that.
         drop(response.into_body().into_reader().take(count).read_to_end(&mut start));
@@ -123,7 +135,8 @@ impl<'a> Client<'a> {
         Ok(())
     }
 
-    /// Returns why the connection broke, if it did. Errors of the disk are not worth another try.
+    /// Downloads from the current position on. A broken connection is returned as `Some`, to be
+    /// retried, and a disk error as `Err`.
     fn resume(
         &self,
         url: String,
@@ -132,7 +145,7 @@ impl<'a> Client<'a> {
     ) -> Result<Option<io::Error>> {
         let from = progress.position();
         let range = (from > 0).then(|| format!("bytes={from}-"));
-        let response = self.send(&Call { range, ..Call::get(url) })?;
+        let response = self.send(&HubRequest { range, ..HubRequest::get(url) })?;
         ensure!(response.status().is_success(), "{} answers {}", self.endpoint, response.status());
         if from > 0 && response.status() != 206 {
             partial.rewind()?;
@@ -157,16 +170,18 @@ impl<'a> Client<'a> {
         format!("{}/{}/resolve/{commit}/{file}", self.endpoint, self.repository)
     }
 
-    fn send(&self, call: &Call) -> Result<Response<Body>> {
+    fn send(&self, call: &HubRequest) -> Result<Response<Body>> {
         self.transport.send(call).map_err(|error| {
-            let Some(Refusal { status, had_token }) = error.downcast_ref() else { return error };
-            let cure = match had_token {
+            let Some(ClientError { status, had_token }) = error.downcast_ref() else {
+                return error;
+            };
+            let advice = match had_token {
                 true => "and that the token is valid and has access to the model",
                 false => "and set HF_TOKEN if the model is gated or private",
             };
             anyhow!(
                 "{} is no local path, and {} answers {status} for it; check the name and any \
-                 revision, {cure}",
+                 revision, {advice}",
                 self.repository,
                 self.endpoint
             )
@@ -182,5 +197,8 @@ fn progress(file: &str, done: u64, bytes: u64) -> Result<ProgressBar> {
     }
     let style =
         ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")?;
-    Ok(ProgressBar::new(bytes).with_style(style).with_message(inert(file)).with_position(done))
+    Ok(ProgressBar::new(bytes)
+        .with_style(style)
+        .with_message(escape_controls(file))
+        .with_position(done))
 }

@@ -12,11 +12,11 @@ pub struct Id {
     pub repository: String,
     /// A branch, a tag or a commit.
     pub revision: String,
-    pub part: Part,
+    pub selector: Selector,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Part {
+pub enum Selector {
     Whole,
     Type(String),
     File(String),
@@ -45,19 +45,19 @@ impl Id {
             },
         };
         let decode = |text| percent_decode_str(text).decode_utf8().ok().map(String::from);
-        let part = match rest.split_at_checked(1) {
-            Some((":", kind)) => Part::Type(kind.into()),
-            Some((_, file)) if url_path.is_some() => Part::File(decode(file)?),
-            Some((_, file)) => Part::File(file.into()),
+        let selector = match rest.split_at_checked(1) {
+            Some((":", kind)) => Selector::Type(kind.into()),
+            Some((_, file)) if url_path.is_some() => Selector::File(decode(file)?),
+            Some((_, file)) => Selector::File(file.into()),
             // Far more likely a mistyped path than a repository.
             None if has_model_ending(name) && url_path.is_none() => return None,
-            None => Part::Whole,
+            None => Selector::Whole,
         };
         let (repository, revision) = (format!("{owner}/{name}"), decode(revision)?);
         (is_name(owner) && is_name(name) && is_relative_path(&revision)).then_some(Self {
             repository,
             revision,
-            part,
+            selector,
         })
     }
 }

@@ -6,11 +6,11 @@
 
 mod architecture;
 mod cache;
-mod choice;
 mod client;
 mod id;
 mod partial;
 mod proxy;
+mod selection;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -47,12 +47,12 @@ pub fn resolve(model: &str, need: Need) -> Result<PathBuf> {
     fetch(&settings, &id, need)
 }
 
-/// The hub's latest copy. Whatever prevents that, a complete copy in the cache serves instead.
+/// Fetches the hub's latest copy. If that fails for any reason, a complete cached copy is used.
 fn fetch(settings: &Settings, id: &Id, need: Need) -> Result<PathBuf> {
     let repository = Repository::new(&settings.cache, &id.repository);
     let cached = repository.commits_of(&id.revision).into_iter().find_map(|commit| {
-        let choice = id.choose(&repository.files(&commit), need).ok()?;
-        Some(repository.snapshot(&commit).join(choice.entry))
+        let selection = id.select(&repository.files(&commit), need).ok()?;
+        Some(repository.snapshot(&commit).join(selection.entry))
     });
     if settings.offline {
         let (name, cache) = (&id.repository, settings.cache.display());
@@ -72,7 +72,7 @@ fn fetch(settings: &Settings, id: &Id, need: Need) -> Result<PathBuf> {
 
 fn download(client: &Client, repository: &Repository, id: &Id, need: Need) -> Result<PathBuf> {
     let (commit, files) = client.list(&id.revision)?;
-    let (choice, snapshot) = (id.choose(&files, need)?, repository.snapshot(&commit));
+    let (selection, snapshot) = (id.select(&files, need)?, repository.snapshot(&commit));
     let is_missing = |file: &&String| !snapshot.join(file).exists();
     let store = |file: &str| {
         let blob = client.describe(&commit, file)?;
@@ -81,8 +81,8 @@ fn download(client: &Client, repository: &Repository, id: &Id, need: Need) -> Re
     };
 
     // The first file is a checkpoint's config.json, or the shard with a GGUF model's header.
-    if need == Need::Model && choice.files.iter().any(|file| is_missing(&file)) {
-        let first = &choice.files[0];
+    if need == Need::Model && selection.files.iter().any(|file| is_missing(&file)) {
+        let first = &selection.files[0];
         if first.ends_with("config.json") {
             Some(first).filter(is_missing).map_or(Ok(()), |config| store(config))?;
             architecture::check_config(&snapshot.join(first), &id.repository)?;
@@ -91,8 +91,8 @@ fn download(client: &Client, repository: &Repository, id: &Id, need: Need) -> Re
             architecture::check_gguf(&start, &id.repository)?;
         }
     }
-    choice.files.iter().filter(is_missing).try_for_each(|file| store(file))?;
-    // A read-only cache has all that is needed by now, and only cannot be told so.
+    selection.files.iter().filter(is_missing).try_for_each(|file| store(file))?;
+    // This fails on a read-only cache, which is harmless since all files are there.
     drop(repository.set_commit(&id.revision, &commit));
-    Ok(snapshot.join(choice.entry))
+    Ok(snapshot.join(selection.entry))
 }

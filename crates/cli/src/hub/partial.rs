@@ -1,4 +1,4 @@
-//! A blob while it downloads.
+//! Partial downloads.
 //!
 //! Each process writes a file of its own, `HASH.UNIQUE.incomplete`, because some network file
 //! systems grant a lock to everyone who asks. To resume, it takes over a file that was abandoned.
@@ -16,7 +16,7 @@ use super::client::Blob;
 /// A file that does not grow for this long counts as abandoned.
 const QUIET_TIME: Duration = Duration::from_secs(2);
 
-/// Makes the file `whole`. `download` is given a partial copy, and writes what that lacks.
+/// Downloads and verifies the file `whole`. `download` is given a partial copy to complete.
 pub fn complete(
     whole: &Path,
     blob: &Blob,
@@ -55,8 +55,8 @@ fn abandoned(whole: &Path, blob: &Blob) -> Option<PathBuf> {
     (path.metadata().ok()?.len() == before.len()).then_some(path)
 }
 
-/// The hub names a large file by its SHA-256, and a small one as git does. Of a mirror's file with
-/// another kind of name, only the length can be checked.
+/// Checks a file against its hash: SHA-256 for a large file, and git's SHA-1 for a small one. If a
+/// mirror gives another kind of hash, only the length can be checked.
 fn is_intact(path: &Path, blob: &Blob) -> io::Result<bool> {
     let mut file = File::open(path)?;
     if file.metadata()?.len() != blob.bytes {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use super::proxy::Proxies;
 
 pub struct Settings {
-    /// Without a slash at its end.
+    /// The hub's URL, without a trailing slash.
     pub endpoint: String,
     pub token: Option<String>,
     pub cache: PathBuf,

@@ -13,11 +13,11 @@ use ureq::{Agent, Body};
 use super::settings::Settings;
 use crate::output::note;
 
-const CONNECT_TIME: Duration = Duration::from_secs(30);
-/// A connection that stalls is only noticed by a limit on the whole body. One that is merely slow
-/// resumes where it was.
-const BODY_TIME: Duration = Duration::from_secs(120);
-/// The waits between tries, in seconds, where the hub names none.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// ureq can detect a stalled connection only by a timeout on the whole body. A download that is
+/// merely slow resumes after each timeout.
+const BODY_TIMEOUT: Duration = Duration::from_secs(120);
+/// The waits between tries, in seconds, unless the hub asks for another.
 pub const BACKOFF: [u64; 5] = [1, 2, 4, 8, 8];
 /// The hub counts its rate limits over five minutes.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
@@ -26,43 +26,43 @@ const MAX_REDIRECTS: usize = 20;
 const PUBLIC_HUBS: [&str; 2] = ["https://huggingface.co", "https://hf.co"];
 
 /// One request, before any redirect.
-pub struct Call<'a> {
+pub struct HubRequest<'a> {
     pub method: Method,
     pub url: String,
     /// The value of a `Range` header.
     pub range: Option<String>,
-    /// If given, there is one try, of at most this long.
-    pub hurry: Option<Duration>,
-    /// Sees each response, and whether the hub itself sent it. A redirect is followed unless this
-    /// returns true.
-    pub is_enough: &'a dyn Fn(&Response<Body>, bool) -> bool,
+    /// If given, the request is tried only once, with this timeout.
+    pub single_try: Option<Duration>,
+    /// Called with each response, and whether the hub itself sent it. If it returns true, a
+    /// redirect is not followed.
+    pub stop_at: &'a dyn Fn(&Response<Body>, bool) -> bool,
 }
 
-impl Call<'_> {
+impl HubRequest<'_> {
     pub fn get(url: String) -> Self {
-        Self { method: Method::GET, url, range: None, hurry: None, is_enough: &|_, _| false }
+        Self { method: Method::GET, url, range: None, single_try: None, stop_at: &|_, _| false }
     }
 }
 
-/// The hub has no such thing, or none for this user.
+/// A 4xx status: the resource does not exist, or this user may not see it.
 #[derive(Debug)]
-pub struct Refusal {
+pub struct ClientError {
     pub status: StatusCode,
     pub had_token: bool,
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for ClientError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.status)
     }
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for ClientError {}
 
 pub struct Transport<'a> {
     agent: Agent,
     settings: &'a Settings,
-    /// Dropped once the hub has refused it and served without it.
+    /// The token, which is dropped once the hub has rejected it and answered without it.
     token: Cell<Option<&'a str>>,
 }
 
@@ -78,16 +78,16 @@ impl<'a> Transport<'a> {
             .user_agent(concat!("quantmill/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .max_redirects(0)
-            .timeout_connect(Some(CONNECT_TIME))
-            .timeout_recv_response(Some(BODY_TIME))
-            .timeout_recv_body(Some(BODY_TIME));
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_recv_response(Some(BODY_TIMEOUT))
+            .timeout_recv_body(Some(BODY_TIMEOUT));
         let token = Cell::new(settings.token.as_deref());
         Self { agent: config.build().into(), settings, token }
     }
 
-    /// Tries again after failures that may pass. A status from 400 to 499 is a [`Refusal`].
-    pub fn send(&self, call: &Call) -> Result<Response<Body>> {
-        let mut backoff = BACKOFF.iter().filter(|_| call.hurry.is_none());
+    /// Sends a request, and retries transient failures. Any other 4xx status is a [`ClientError`].
+    pub fn send(&self, call: &HubRequest) -> Result<Response<Body>> {
+        let mut backoff = BACKOFF.iter().filter(|_| call.single_try.is_none());
         loop {
             let (problem, asked) = match self.authorised(call) {
                 Ok(response) if is_transient(response.status()) => {
@@ -95,10 +95,10 @@ impl<'a> Transport<'a> {
                 }
                 Ok(response) if response.status().is_client_error() => {
                     let had_token = self.token.get().is_some();
-                    bail!(Refusal { status: response.status(), had_token })
+                    bail!(ClientError { status: response.status(), had_token })
                 }
                 Ok(response) => return Ok(response),
-                Err(error) if error.downcast_ref().is_some_and(may_pass) => {
+                Err(error) if error.downcast_ref().is_some_and(is_retryable) => {
                     (error.to_string(), None)
                 }
                 Err(error) => bail!("cannot reach {}: {error:#}", self.settings.endpoint),
@@ -118,8 +118,9 @@ impl<'a> Transport<'a> {
         (self.settings.sleep)(time);
     }
 
-    /// The hub refuses an expired token even where it needs none.
-    fn authorised(&self, call: &Call) -> Result<Response<Body>> {
+    /// Retries without the token if it is rejected, since the hub rejects an expired token even for
+    /// a public model.
+    fn authorised(&self, call: &HubRequest) -> Result<Response<Body>> {
         let response = self.follow(call, self.token.get())?;
         if self.token.get().is_none() || ![401, 403].contains(&response.status().as_u16()) {
             return Ok(response);
@@ -136,7 +137,7 @@ impl<'a> Transport<'a> {
     }
 
     /// The token goes to the hub's own origins, and never to the storage that they redirect to.
-    fn follow(&self, call: &Call, token: Option<&str>) -> Result<Response<Body>> {
+    fn follow(&self, call: &HubRequest, token: Option<&str>) -> Result<Response<Body>> {
         let mut url: Uri = call.url.parse().context("HF_ENDPOINT is no URL")?;
         for _ in 0..MAX_REDIRECTS {
             let mut hubs = PUBLIC_HUBS.into_iter().chain([&*self.settings.endpoint]);
@@ -149,12 +150,11 @@ impl<'a> Transport<'a> {
                 request = request.header("range", range);
             }
             let request = request.body(()).context("the token is not one line of text")?;
-            let request = self.agent.configure_request(request).timeout_global(call.hurry);
+            let request = self.agent.configure_request(request).timeout_global(call.single_try);
             let request = request.proxy(self.settings.proxies.for_url(&url)?).build();
             let response = self.agent.run(request)?;
 
-            let goes_on =
-                !(call.is_enough)(&response, is_hub) && response.status().is_redirection();
+            let goes_on = !(call.stop_at)(&response, is_hub) && response.status().is_redirection();
             match header(&response, "location").filter(|_| goes_on) {
                 Some(location) => url = join(&url, location).parse()?,
                 None => return Ok(response),
@@ -192,8 +192,8 @@ fn is_transient(status: StatusCode) -> bool {
     status.is_server_error() || [408, 429].contains(&status.as_u16())
 }
 
-/// A connection that broke is worth another try. A machine with no network is told so at once.
-fn may_pass(error: &ureq::Error) -> bool {
+/// A broken connection is worth retrying. Other errors, such as having no network, fail at once.
+fn is_retryable(error: &ureq::Error) -> bool {
     use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof};
     match error {
         ureq::Error::Timeout(_) | ureq::Error::Protocol(_) => true,

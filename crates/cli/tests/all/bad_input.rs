@@ -1,4 +1,4 @@
-//! Files as downloads leave them and as people save them, limits, full disks and interruptions.
+//! Broken downloads, oddly saved files, size limits and full disks.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
 
-use crate::{GGUF, LLAMA, fixtures, objects, quantmill, scratch};
+use crate::{GGUF, LLAMA, fixtures, objects, quantmill, temp_file};
 
 const ADAPTER: &str = "adapters/llama-patterns";
 const LFS_POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n";
@@ -54,7 +54,7 @@ fn a_byte_order_mark_crlf_and_an_awkward_path_change_nothing() {
     let chat = format!("{:#}\n", json!({ "messages": [{ "role": "user", "content": prompt }] }));
     let texts = [&*chat, "[\n{{ messages[0].content }}\n]", &"Some text,\nand more.\n".repeat(2)];
     let results = [str::to_owned, as_windows_saves].map(|save| {
-        let files = texts.map(|text| scratch(&save(text)));
+        let files = texts.map(|text| temp_file(&save(text)));
         let [chat, template, text] = files.each_ref().map(|file| word(file));
         let rendered = objects("tokenize llama --chat", &[chat, "--template", template]);
         (rendered, objects("perplexity llama --ctx 40", &[text]))
@@ -105,16 +105,16 @@ fn names_in_a_file_and_the_words_of_a_model_reach_no_terminal_as_escapes() {
     let config = fs::read_to_string(model.join("config.json")).unwrap();
     let template = "\x1b]0;title\x07\u{9b}2J{{ messages[0].content }}";
     fs::write(model.join("chat_template.jinja"), template).unwrap();
-    let chat = scratch(r#"{"messages": [{"role": "user", "content": "Hi"}]}"#);
+    let chat = temp_file(r#"{"messages": [{"role": "user", "content": "Hi"}]}"#);
     let line = [word(&model), "--chat", word(&chat)];
     assert_eq!(objects("tokenize", &line)[0]["text"], "\x1b]0;title\x07\u{9b}2JHi");
     let shown = quantmill("tokenize", &line, b"").stdout;
     assert!(shown.starts_with("\\u001b]0;title\\u0007\\u009b2JHi\n"), "{shown}");
 
-    // At this temperature the model writes every byte alike.
-    let answer =
+    // At this temperature every byte is about equally likely.
+    let completion =
         quantmill("run llama --raw -p a -n 200 --temp 99 --top-k 0 --top-p 1 --seed 1", &[], b"");
-    assert!(answer.stdout.contains("\\u001"), "{}", answer.stdout);
+    assert!(completion.stdout.contains("\\u001"), "{}", completion.stdout);
 
     fs::write(model.join("config.json"), config.replace("\"llama\"", r#""\u001b[2J""#)).unwrap();
     assert!(quantmill("inspect", &[word(&model)], b"").stderr.contains("`\\u001b[2J`"));

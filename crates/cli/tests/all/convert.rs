@@ -4,14 +4,14 @@ use std::fs;
 
 use tempfile::{TempDir, tempdir};
 
-use crate::{GGUF, LLAMA, objects, quantmill, scratch};
+use crate::{GGUF, LLAMA, objects, quantmill, temp_file};
 
 fn within(folder: &TempDir, name: &str) -> String {
     folder.path().join(name).display().to_string()
 }
 
 pub fn perplexity(model: &str, flags: &str) -> f64 {
-    let text = scratch("The quick brown fox jumps over the lazy dog.");
+    let text = temp_file("The quick brown fox jumps over the lazy dog.");
     let line = format!("perplexity --ctx 44 --warmup 0 --precision exact {flags}");
     objects(&line, &[model, text.to_str().unwrap()])[0]["perplexity"].as_f64().unwrap()
 }

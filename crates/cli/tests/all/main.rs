@@ -83,19 +83,19 @@ fn objects(line: &str, more: &[&str]) -> Vec<Value> {
     quantmill(&format!("--json {line}"), more, b"").objects()
 }
 
-fn scratch(content: &str) -> tempfile::TempPath {
+fn temp_file(content: &str) -> tempfile::TempPath {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(content.as_bytes()).unwrap();
     file.into_temp_path()
 }
 
 #[test]
-fn run_gives_one_answer_streamed_or_as_json_from_a_flag_or_a_pipe() {
+fn run_gives_one_completion_streamed_or_as_json_from_a_flag_or_a_pipe() {
     let flags = "-n 24 --seed 3 --precision exact --system Hi";
-    let answer = &objects(&format!("run {LLAMA} {flags} -p Hello"), &[])[0];
-    assert_eq!(answer["ids"].as_array().unwrap().len(), 24);
+    let completion = &objects(&format!("run {LLAMA} {flags} -p Hello"), &[])[0];
+    assert_eq!(completion["ids"].as_array().unwrap().len(), 24);
     assert_eq!(
-        (&answer["finish_reason"], &answer["prompt_tokens"]),
+        (&completion["finish_reason"], &completion["prompt_tokens"]),
         (&json!("length"), &json!(36))
     );
     let piped = quantmill(&format!("run {GGUF} {flags}"), &[], b"Hello");
@@ -105,14 +105,14 @@ fn run_gives_one_answer_streamed_or_as_json_from_a_flag_or_a_pipe() {
     };
     assert_eq!(
         piped.stdout,
-        String::from_iter(answer["text"].as_str().unwrap().chars().map(spelled)) + "\n"
+        String::from_iter(completion["text"].as_str().unwrap().chars().map(spelled)) + "\n"
     );
     assert!(piped.stderr.trim_end().ends_with("tok/s"), "{}", piped.stderr);
 
-    let stop = answer["text"].as_str().unwrap().chars().rfind(char::is_ascii_graphic).unwrap();
+    let stop = completion["text"].as_str().unwrap().chars().rfind(char::is_ascii_graphic).unwrap();
     let stopped =
         &objects(&format!("run {LLAMA} {flags} -p Hello --stop"), &[&stop.to_string()])[0];
-    assert_eq!(stopped["text"].as_str(), answer["text"].as_str().unwrap().split(stop).next());
+    assert_eq!(stopped["text"].as_str(), completion["text"].as_str().unwrap().split(stop).next());
     assert_eq!(stopped["finish_reason"], "stop");
 }
 
@@ -123,12 +123,12 @@ fn run_joins_piped_text_and_the_prompt() {
         ("", "", "Review this"),
         ("--raw", "Some text. ", "Some text. Review this"),
     ] {
-        let answer = |prompt: &str, stdin: &str| {
+        let completion = |prompt: &str, stdin: &str| {
             let line = format!("run {LLAMA} --json -n 8 --seed 1 {flags} -p");
-            let answer = quantmill(&line, &[prompt], stdin.as_bytes()).objects().remove(0);
-            json!([answer["prompt_tokens"], answer["ids"]])
+            let completion = quantmill(&line, &[prompt], stdin.as_bytes()).objects().remove(0);
+            json!([completion["prompt_tokens"], completion["ids"]])
         };
-        assert_eq!(answer("Review this", piped), answer(whole, ""), "{whole}");
+        assert_eq!(completion("Review this", piped), completion(whole, ""), "{whole}");
     }
 }
 
@@ -154,9 +154,9 @@ fn run_explains_its_wait_for_an_idle_stdin_and_takes_an_unreadable_one_as_empty(
 fn run_says_when_the_context_is_full_and_which_device_it_took() {
     let line = format!("run {LLAMA} --raw -p Hello --ctx 9 --temp 0 --json --device auto");
     let outcome = quantmill(&line, &[], b"");
-    let answer = &outcome.objects()[0];
+    let completion = &outcome.objects()[0];
     assert_eq!(
-        (answer["ids"].as_array().unwrap().len(), &answer["finish_reason"]),
+        (completion["ids"].as_array().unwrap().len(), &completion["finish_reason"]),
         (4, &json!("length"))
     );
     assert!(["context is full", "using "].iter().all(|words| outcome.stderr.contains(words)));
@@ -180,7 +180,7 @@ fn bench_reports_each_test_and_the_experts_that_a_step_touches() {
 
 #[test]
 fn perplexity_scores_whole_chunks_after_their_warm_up() {
-    let file = scratch(&"The quick brown fox jumps over the lazy dog. ".repeat(3));
+    let file = temp_file(&"The quick brown fox jumps over the lazy dog. ".repeat(3));
     let score = |model, flags| {
         let line = format!("perplexity {model} --ctx 45 --precision exact {flags}");
         let result = &objects(&line, &[file.to_str().unwrap()])[0];
@@ -202,8 +202,8 @@ fn tokenize_reads_stdin_byte_for_byte_and_renders_chats() {
     assert_eq!(ids("")[0], json!({ "text": "!<|im_end|>\n", "ids": [0, 257, 198] }));
     assert_eq!(ids("--plain")[0]["ids"].as_array().unwrap().len(), 12);
 
-    let chat = scratch(r#"{"messages": [{"role": "user", "content": "Hi"}]}"#);
-    let template = scratch("[{{ messages[0].content }}]");
+    let chat = temp_file(r#"{"messages": [{"role": "user", "content": "Hi"}]}"#);
+    let template = temp_file("[{{ messages[0].content }}]");
     let [chat, template] = [&chat, &template].map(|path| path.to_str().unwrap());
     let text =
         |more: &[&str]| objects(&format!("tokenize {LLAMA} --chat"), more)[0]["text"].clone();
@@ -220,7 +220,7 @@ fn inspect_describes_a_model_and_verify_finds_a_damaged_number() {
 
     let mut bytes = include_bytes!("../../../quantmill/tests/fixtures/qwen3/model.gguf").to_vec();
     bytes.last_chunk_mut::<2>().unwrap().fill(0xff);
-    let file = scratch("");
+    let file = temp_file("");
     std::fs::write(&file, bytes).unwrap();
     let outcome = quantmill("inspect --verify", &[file.to_str().unwrap()], b"");
     assert!(outcome.code == 1 && outcome.stderr.contains("row 47 of tensor `output.weight`"));
@@ -245,15 +245,15 @@ fn devices_lists_the_cpu_and_check_runs_the_cases_that_are_named() {
 
 #[test]
 fn an_adapter_changes_every_command_alike_from_either_kind_of_file_and_not_at_scale_zero() {
-    let (text, adapter) = (scratch("The quick brown fox jumps."), "adapters/llama-patterns");
+    let (text, adapter) = (temp_file("The quick brown fox jumps."), "adapters/llama-patterns");
     let results = |flags: &str| {
         let scored = objects(
             &format!("perplexity {GGUF} --ctx 26 --precision exact {flags}"),
             &[text.to_str().unwrap()],
         );
-        let answer =
+        let completion =
             objects(&format!("run {GGUF} -p Hi -n 9 --temp 0 --precision exact {flags}"), &[]);
-        (format!("{:.1}", scored[0]["perplexity"].as_f64().unwrap()), answer[0]["ids"].clone())
+        (format!("{:.1}", scored[0]["perplexity"].as_f64().unwrap()), completion[0]["ids"].clone())
     };
     let [base, tuned] = [results(""), results(&format!("--lora {adapter}"))];
     assert!(base.0 != tuned.0 && base.1 != tuned.1);

@@ -3,25 +3,25 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 
-use crate::vae::Desk;
+use crate::vae::TestDir;
 use crate::{LLAMA, fixtures};
 
 const WEIGHTS: &str = "diffusion_pytorch_model.safetensors";
 
 /// Has a pipeline in `~pipeline`, a checkpoint in `~llama`, and `~p.png`.
-fn desk_with_copies() -> Desk {
-    let desk = Desk::new();
+fn dir_with_copies() -> TestDir {
+    let dir = TestDir::new();
     for (from, to) in
-        [(desk.path("@sd").into(), "~pipeline/vae"), (fixtures().join(LLAMA), "~llama")]
+        [(dir.path("@sd").into(), "~pipeline/vae"), (fixtures().join(LLAMA), "~llama")]
     {
-        fs::create_dir_all(desk.path(to)).unwrap();
+        fs::create_dir_all(dir.path(to)).unwrap();
         for file in from.read_dir().unwrap().flatten() {
-            let copy = desk.path(&format!("{to}/{}", file.file_name().display()));
+            let copy = dir.path(&format!("{to}/{}", file.file_name().display()));
             fs::copy(file.path(), copy).unwrap();
         }
     }
-    fs::copy(desk.path("@small.png"), desk.path("~p.png")).unwrap();
-    desk
+    fs::copy(dir.path("@small.png"), dir.path("~p.png")).unwrap();
+    dir
 }
 
 #[track_caller]
@@ -32,15 +32,15 @@ fn assert_refused(outcome: crate::Outcome, what: &str) {
 
 #[test]
 fn no_command_writes_over_an_input_by_any_link() {
-    let desk = desk_with_copies();
+    let dir = dir_with_copies();
     let (weights, shard) = (format!("~pipeline/vae/{WEIGHTS}"), "~m-00002-of-00002.gguf");
     for name in ["~m-00001-of-00002.gguf", shard] {
-        fs::copy(desk.path("~llama/model.gguf"), desk.path(name)).unwrap();
+        fs::copy(dir.path("~llama/model.gguf"), dir.path(name)).unwrap();
     }
-    fs::copy(desk.path("@sd/latents.npy"), desk.path("~z.npy")).unwrap();
-    fs::write(desk.path("~llama/chat_template.jinja"), "x").unwrap();
-    let skill = format!("convert {LLAMA} --quant f16 --skill x={} OUT", desk.path("~tuned.cmf"));
-    fs::copy(desk.path("@released/0.1.0/model.cmf"), desk.path("~tuned.cmf")).unwrap();
+    fs::copy(dir.path("@sd/latents.npy"), dir.path("~z.npy")).unwrap();
+    fs::write(dir.path("~llama/chat_template.jinja"), "x").unwrap();
+    let skill = format!("convert {LLAMA} --quant f16 --skill x={} OUT", dir.path("~tuned.cmf"));
+    fs::copy(dir.path("@released/0.1.0/model.cmf"), dir.path("~tuned.cmf")).unwrap();
     for (line, input, ending) in [
         (&*format!("vae encode {weights} ~p.png -o OUT"), &*weights, "safetensors"),
         (&format!("vae encode {weights} ~p.png -o OUT"), "~pipeline/vae/config.json", "npy"),
@@ -54,12 +54,12 @@ fn no_command_writes_over_an_input_by_any_link() {
         ("convert ~llama/model.safetensors --quant F16 OUT", "~llama/chat_template.jinja", "gguf"),
         (&skill, "~tuned.cmf", "cmf"),
     ] {
-        let (input, links) = (desk.path(input), Desk::new());
+        let (input, links) = (dir.path(input), TestDir::new());
         let before = fs::read(&input).unwrap();
         let [soft, hard] = ["soft", "hard"].map(|name| links.path(&format!("~{name}.{ending}")));
         symlink(&input, &soft).and_then(|()| fs::hard_link(&input, &hard)).unwrap();
         for out in [&input, &soft, &hard].into_iter().filter(|out| out.ends_with(ending)) {
-            assert_refused(desk.run(&line.replace("OUT", out)), &format!("{line} to {out}"));
+            assert_refused(dir.run(&line.replace("OUT", out)), &format!("{line} to {out}"));
             assert!(fs::read(&input).unwrap() == before);
         }
     }
@@ -67,28 +67,28 @@ fn no_command_writes_over_an_input_by_any_link() {
 
 #[test]
 fn no_command_writes_over_a_model_in_the_hub_cache() {
-    let desk = Desk::new();
-    let cached = |path: &str| desk.path(&format!("~models--o--n/{path}"));
+    let dir = TestDir::new();
+    let cached = |path: &str| dir.path(&format!("~models--o--n/{path}"));
     for folder in ["refs", "blobs", "snapshots/c0"] {
         fs::create_dir_all(cached(folder)).unwrap();
     }
     fs::write(cached("refs/main"), "c0").unwrap();
     fs::copy(fixtures().join(crate::GGUF), cached("blobs/0")).unwrap();
     symlink("../../blobs/0", cached("snapshots/c0/m.gguf")).unwrap();
-    symlink(cached("blobs/0"), desk.path("~link.gguf")).unwrap();
-    for out in [cached("snapshots/c0/m.gguf"), desk.path("~link.gguf")] {
+    symlink(cached("blobs/0"), dir.path("~link.gguf")).unwrap();
+    for out in [cached("snapshots/c0/m.gguf"), dir.path("~link.gguf")] {
         let mut command = crate::command("convert o/n --quant F16", &[&out]);
-        command.env("HF_HUB_CACHE", desk.path("~"));
+        command.env("HF_HUB_CACHE", dir.path("~"));
         assert_refused(crate::finish(command, b""), &out);
     }
 }
 
 #[test]
 fn an_output_beside_a_lone_input_file_can_be_written_again() {
-    let desk = desk_with_copies();
+    let dir = dir_with_copies();
     for _ in 0..2 {
-        desk.vae(&format!("encode ~pipeline/vae/{WEIGHTS} ~p.png -o ~pipeline/vae/z.safetensors"));
-        desk.run("convert ~llama/model.gguf ~llama/other.gguf --quant F16").objects();
+        dir.vae(&format!("encode ~pipeline/vae/{WEIGHTS} ~p.png -o ~pipeline/vae/z.safetensors"));
+        dir.run("convert ~llama/model.gguf ~llama/other.gguf --quant F16").objects();
     }
 }
 
@@ -98,9 +98,9 @@ fn a_replaced_output_keeps_its_mode_and_its_symlink() {
         ("vae encode @sd @small.png -o", "npy", &b"\x93NUMPY"[..]),
         ("convert llama --quant F16", "gguf", b"GGUF"),
     ] {
-        let desk = Desk::new();
-        let [link, file] = ["~link", "~real/file"].map(|it| desk.path(&format!("{it}.{ending}")));
-        fs::create_dir(desk.path("~real")).unwrap();
+        let dir = TestDir::new();
+        let [link, file] = ["~link", "~real/file"].map(|it| dir.path(&format!("{it}.{ending}")));
+        fs::create_dir(dir.path("~real")).unwrap();
         symlink(format!("real/file.{ending}"), &link).unwrap();
         // At first the link leads nowhere.
         for mode in [None, Some(0o600), Some(0o664)] {
@@ -108,7 +108,7 @@ fn a_replaced_output_keeps_its_mode_and_its_symlink() {
                 fs::write(&file, "earlier").unwrap();
                 fs::set_permissions(&file, Permissions::from_mode(mode)).unwrap();
             }
-            desk.run(&format!("{line} {link}")).objects();
+            dir.run(&format!("{line} {link}")).objects();
             assert!(fs::read_link(&link).is_ok() && fs::read(&file).unwrap().starts_with(magic));
             let found = fs::metadata(&file).unwrap().permissions().mode() & 0o777;
             assert_eq!(found, mode.unwrap_or(found));
@@ -118,12 +118,12 @@ fn a_replaced_output_keeps_its_mode_and_its_symlink() {
 
 #[test]
 fn an_output_that_leads_to_no_regular_file_is_refused() {
-    let desk = Desk::new();
-    let _socket = std::os::unix::net::UnixListener::bind(desk.path("~socket")).unwrap();
+    let dir = TestDir::new();
+    let _socket = std::os::unix::net::UnixListener::bind(dir.path("~socket")).unwrap();
     for (target, words) in [("socket", "not a regular file"), ("z.npy", "form a loop")] {
-        symlink(target, desk.path("~z.npy")).unwrap();
-        let outcome = desk.run("vae encode @sd @small.png -o ~z.npy");
+        symlink(target, dir.path("~z.npy")).unwrap();
+        let outcome = dir.run("vae encode @sd @small.png -o ~z.npy");
         assert!(outcome.code == 1 && outcome.stderr.contains(words), "{}", outcome.stderr);
-        fs::remove_file(desk.path("~z.npy")).unwrap();
+        fs::remove_file(dir.path("~z.npy")).unwrap();
     }
 }

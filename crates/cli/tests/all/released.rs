@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use crate::convert::perplexity;
-use crate::vae::Desk;
+use crate::vae::TestDir;
 use crate::{LLAMA, objects};
 
 fn written(name: &str) -> Vec<String> {
@@ -29,11 +29,11 @@ fn converted_models_still_score_like_their_source() {
 
 #[test]
 fn latents_still_decode_to_their_image_at_its_own_size() {
-    let desk = Desk::new();
-    desk.vae("decode @sd @sd/latents.npy -o ~expected.npy --size 27x45 --precision exact");
+    let dir = TestDir::new();
+    dir.vae("decode @sd @sd/latents.npy -o ~expected.npy --size 27x45 --precision exact");
     for latents in written("latents.safetensors") {
-        std::fs::copy(&latents, desk.path("~latents.safetensors")).unwrap();
-        desk.vae("decode @sd ~latents.safetensors -o ~found.npy --precision exact");
-        desk.assert_close("~found.npy", "~expected.npy", 1e-4, &latents);
+        std::fs::copy(&latents, dir.path("~latents.safetensors")).unwrap();
+        dir.vae("decode @sd ~latents.safetensors -o ~found.npy --precision exact");
+        dir.assert_close("~found.npy", "~expected.npy", 1e-4, &latents);
     }
 }

@@ -45,13 +45,13 @@ impl Server {
     /// Each of its models writes what `run` does with these flags, and no two write the same.
     fn assert_like_run(&self, file: &str, models: [(&str, &[&str]); 2]) {
         assert_eq!(self.ready["models"], json!(models.map(|(name, _)| name)));
-        let [base, overlaid] = models.map(|(name, flags)| {
+        let [base, adapted] = models.map(|(name, flags)| {
             let run = "run --raw --precision exact --temp 1 --top-p 1 --min-p 0 --seed 1 -n 60";
             let expected = objects(run, &[&[file, "-p", PROMPT], flags].concat())[0]["text"].take();
             assert_eq!(self.complete(name, "key")["choices"][0]["text"], expected, "{name}");
             expected
         });
-        assert_ne!(base, overlaid);
+        assert_ne!(base, adapted);
     }
 }
 

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
-use crate::vae::Desk;
+use crate::vae::TestDir;
 use crate::{GGUF, LLAMA, after, fixtures};
 
 /// A child that does not outlive a failed test.
@@ -41,7 +41,7 @@ fn with_default_signals(command: &Command) -> Command {
 
 #[test]
 fn a_signal_removes_the_unfinished_output_unless_it_was_ignored_from_the_start() {
-    let inputs = long_winded_model();
+    let inputs = long_context_model();
     image::RgbImage::new(90, 90).save(inputs.path("~p.png")).unwrap();
     for (ignored, signals, code) in [
         ("USR1", "INT", 130),
@@ -52,8 +52,8 @@ fn a_signal_removes_the_unfinished_output_unless_it_was_ignored_from_the_start()
         for (line, name) in
             [("vae roundtrip @sd ~p.png -o", "z.npy"), ("convert ~ --quant F16", "m.gguf")]
         {
-            let desk = Desk::new();
-            let out = desk.path(&format!("~{name}"));
+            let dir = TestDir::new();
+            let out = dir.path(&format!("~{name}"));
             let words = Vec::from_iter(line.split(' ').map(|word| inputs.path(word)));
             let words = Vec::from_iter(words.iter().chain([&out]).map(String::as_str));
             // The temporary file is a pipe that nobody empties, so the command stops in mid-write.
@@ -66,7 +66,7 @@ fn a_signal_removes_the_unfinished_output_unless_it_was_ignored_from_the_start()
             assert_eq!([1, 2].map(|signal| child.ignores(signal)), [ignored != "USR1"; 2]);
             signals.split(' ').for_each(|signal| child.send(signal));
             assert_eq!(child.0.wait().unwrap().code(), Some(code), "{line}: {signals}");
-            assert_eq!(fs::read_dir(desk.path("~")).unwrap().count(), 0);
+            assert_eq!(fs::read_dir(dir.path("~")).unwrap().count(), 0);
         }
     }
 }
@@ -94,21 +94,21 @@ fn a_server_keeps_ignoring_what_was_ignored_from_the_start() {
 }
 
 /// The tiny Llama with a vast context, and a template too long for a pipe to hold.
-fn long_winded_model() -> Desk {
-    let (desk, llama) = (Desk::new(), fixtures().join(LLAMA));
+fn long_context_model() -> TestDir {
+    let (dir, llama) = (TestDir::new(), fixtures().join(LLAMA));
     for name in ["tokenizer.json", "tokenizer_config.json", "model.safetensors"] {
-        fs::copy(llama.join(name), desk.path(&format!("~{name}"))).unwrap();
+        fs::copy(llama.join(name), dir.path(&format!("~{name}"))).unwrap();
     }
     let mut config: serde_json::Value =
         serde_json::from_slice(&fs::read(llama.join("config.json")).unwrap()).unwrap();
     config["max_position_embeddings"] = 200_000.into();
-    fs::write(desk.path("~config.json"), config.to_string()).unwrap();
+    fs::write(dir.path("~config.json"), config.to_string()).unwrap();
     // The message `long` becomes a prompt that takes many steps.
     let template = "{% for m in messages %}{{ m.content * (30000 if m.content == 'long' else 1) }}\
                     {% endfor %}";
     let padded = format!("{{#{}#}}{template}", " ".repeat(100_000));
-    fs::write(desk.path("~chat_template.jinja"), padded).unwrap();
-    desk
+    fs::write(dir.path("~chat_template.jinja"), padded).unwrap();
+    dir
 }
 
 /// A command on a pseudo-terminal of its own, which util-linux's `script` provides.
@@ -149,11 +149,11 @@ impl Terminal {
 }
 
 #[test]
-fn ctrl_c_stops_an_answer_or_its_prefill_and_the_chat_goes_on() {
+fn ctrl_c_stops_a_reply_or_its_prefill_and_the_chat_continues() {
     // The line editor turns bracketed paste on while it reads, and off when it has a line.
     const READING: &str = "\x1b[?2004h";
     const READ: &str = "\x1b[?2004l";
-    let model = long_winded_model();
+    let model = long_context_model();
     let flags = "--device cpu --threads 1 --temp 0 --ctx 200000";
     let mut terminal = Terminal::start(&format!("run {} {flags}", model.path("~")));
     let mut interrupt = |message: &str| {
@@ -167,7 +167,7 @@ fn ctrl_c_stops_an_answer_or_its_prefill_and_the_chat_goes_on() {
         let count = |text: &str| text.split(' ').next().unwrap().parse::<usize>().unwrap();
         (count(&summary), count(summary.split_once("answer: ").unwrap().1))
     };
-    // A message that got no answer is dropped, and an answer that was begun stays in the chat.
+    // A message that got no reply is dropped, and a partial reply stays in the chat.
     assert_eq!(interrupt("long"), (120_000, 0));
     let (first, second) = (interrupt("Hi"), interrupt("Hi"));
     assert!(

@@ -4,10 +4,10 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::vae::Desk;
+use crate::vae::TestDir;
 
 /// Writes a safetensors file of f32.
-fn save(desk: &Desk, word: &str, metadata: Value, tensors: &[(&str, Vec<usize>, Vec<f32>)]) {
+fn save(dir: &TestDir, word: &str, metadata: Value, tensors: &[(&str, Vec<usize>, Vec<f32>)]) {
     let (mut header, mut data) = (json!({ "__metadata__": metadata }), vec![]);
     for (name, shape, values) in tensors {
         let start = data.len();
@@ -17,11 +17,11 @@ fn save(desk: &Desk, word: &str, metadata: Value, tensors: &[(&str, Vec<usize>, 
     }
     let header = header.to_string().into_bytes();
     let file = [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat();
-    fs::write(desk.path(word), file).unwrap();
+    fs::write(dir.path(word), file).unwrap();
 }
 
 /// The smallest autoencoder that runs with no config.json, in a file with one `other` tensor.
-fn save_lone(desk: &Desk, word: &str, channels: usize, other: &str) {
+fn save_lone(dir: &TestDir, word: &str, channels: usize, other: &str) {
     let mut tensors = vec![(other.to_owned(), vec![1])];
     for (half, inputs, outputs) in [("encoder", 3, 2 * channels), ("decoder", channels, 3)] {
         for (layer, shape) in [
@@ -38,12 +38,12 @@ fn save_lone(desk: &Desk, word: &str, channels: usize, other: &str) {
         let values = (0..shape.iter().product()).map(|_| rng.f32() - 0.5).collect();
         (name.as_str(), shape.clone(), values)
     });
-    save(desk, word, json!({}), &Vec::from_iter(filled));
+    save(dir, word, json!({}), &Vec::from_iter(filled));
 }
 
 #[test]
 fn decoding_obeys_the_space_that_encoding_noted() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     for model in ["flux1-hot", "flux2"] {
         for (flags, file) in [
             ("", "z.safetensors"),
@@ -51,13 +51,13 @@ fn decoding_obeys_the_space_that_encoding_noted() {
             (" --latent-scale 2 --latent-shift -1", "z.safetensors"),
             ("", "z.latent"),
         ] {
-            desk.vae(&format!("encode @{model} @small.png -o ~{file} --precision exact{flags}"));
+            dir.vae(&format!("encode @{model} @small.png -o ~{file} --precision exact{flags}"));
             let decode = format!("decode @{model} @{model}/latents.npy --size 27x45");
-            desk.vae(&format!("{decode} -o ~expected.npy --precision exact"));
+            dir.vae(&format!("{decode} -o ~expected.npy --precision exact"));
             // Repeating the flags, as a script may, changes nothing. Raw latents are padded less.
             for flags in ["", flags].into_iter().filter(|_| (model, flags) != ("flux2", " --raw")) {
-                desk.vae(&format!("decode @{model} ~{file} -o ~x.npy --precision exact{flags}"));
-                desk.assert_close("~x.npy", "~expected.npy", 1e-4, &format!("{model}{flags}"));
+                dir.vae(&format!("decode @{model} ~{file} -o ~x.npy --precision exact{flags}"));
+                dir.assert_close("~x.npy", "~expected.npy", 1e-4, &format!("{model}{flags}"));
             }
         }
     }
@@ -65,10 +65,10 @@ fn decoding_obeys_the_space_that_encoding_noted() {
 
 #[test]
 fn comfyui_latents_are_unscaled_with_its_marker_and_scaled_as_for_sd_without() {
-    let desk = Desk::new();
-    let (sd, flux2) = (desk.array("@sd/latents.npy").1, desk.array("@flux2/latents.npy").1);
-    desk.vae("encode @flux1-hot @small.png -o ~raw.npy --raw --precision exact");
-    let flux1 = desk.array("~raw.npy").1;
+    let dir = TestDir::new();
+    let (sd, flux2) = (dir.array("@sd/latents.npy").1, dir.array("@flux2/latents.npy").1);
+    dir.vae("encode @flux1-hot @small.png -o ~raw.npy --raw --precision exact");
+    let flux1 = dir.array("~raw.npy").1;
     let times = |values: &[f32], factor: f32| Vec::from_iter(values.iter().map(|it| it * factor));
     for (model, values, is_marked) in [
         ("sd", times(&sd, 1.0 / 0.18215), true),
@@ -77,25 +77,25 @@ fn comfyui_latents_are_unscaled_with_its_marker_and_scaled_as_for_sd_without() {
         ("flux1-hot", flux1, true),
         ("flux2", flux2, true),
     ] {
-        let shape = desk.vae(&format!("encode @{model} @small.png -o ~z.npy"))["shape"].take();
+        let shape = dir.vae(&format!("encode @{model} @small.png -o ~z.npy"))["shape"].take();
         let mut tensors = vec![("latent_tensor", serde_json::from_value(shape).unwrap(), values)];
         tensors.extend(is_marked.then_some(("latent_format_version_0", vec![0], vec![])));
         for file in ["~z.latent", "~z.safetensors"] {
-            save(&desk, file, json!({ "prompt": "{}" }), &tensors);
-            desk.vae(&format!("decode @{model} {file} -o ~x.npy --precision exact"));
-            desk.assert_close("~x.npy", &format!("@{model}/decoded.npy"), 1e-4, model);
+            save(&dir, file, json!({ "prompt": "{}" }), &tensors);
+            dir.vae(&format!("decode @{model} {file} -o ~x.npy --precision exact"));
+            dir.assert_close("~x.npy", &format!("@{model}/decoded.npy"), 1e-4, model);
         }
     }
 }
 
 #[test]
 fn flags_that_contradict_the_file_and_unknown_spaces_are_refused() {
-    let desk = Desk::new();
-    desk.vae("encode @sd @small.png -o ~scaled.safetensors");
-    desk.vae("encode @sd @small.png -o ~raw.safetensors --raw");
+    let dir = TestDir::new();
+    dir.vae("encode @sd @small.png -o ~scaled.safetensors");
+    dir.vae("encode @sd @small.png -o ~raw.safetensors --raw");
     let tensors = [("latents", vec![4, 1, 1], vec![0.0; 4])];
-    save(&desk, "~later.safetensors", json!({ "space": "polar" }), &tensors);
-    save(&desk, "~zero.safetensors", json!({ "space": "scaled", "scale": "0" }), &tensors);
+    save(&dir, "~later.safetensors", json!({ "space": "polar" }), &tensors);
+    save(&dir, "~zero.safetensors", json!({ "space": "scaled", "scale": "0" }), &tensors);
     for (line, code, words) in [
         ("decode @sd ~scaled.safetensors -o ~x.png --raw", 2, "scale 0.18215"),
         ("decode @sd ~scaled.safetensors -o ~x.png --latent-scale 0.13025", 2, "leave out"),
@@ -104,19 +104,18 @@ fn flags_that_contradict_the_file_and_unknown_spaces_are_refused() {
         ("decode @sd ~later.safetensors -o ~x.png", 1, "`polar` is not known"),
         ("decode @sd ~zero.safetensors -o ~x.png", 1, "no usable scale"),
     ] {
-        let outcome = desk.run(&format!("vae {line}"));
+        let outcome = dir.run(&format!("vae {line}"));
         assert!(outcome.code == code && outcome.stderr.contains(words), "{}", outcome.stderr);
     }
 }
 
 #[test]
 fn a_config_without_a_scale_means_the_default_of_diffusers() {
-    let (desk, weights) = (Desk::new(), "diffusion_pytorch_model.safetensors");
-    fs::copy(desk.path(&format!("@flux1-hot/{weights}")), desk.path(&format!("~{weights}")))
-        .unwrap();
-    let config = fs::read_to_string(desk.path("@flux1-hot/config.json")).unwrap();
-    fs::write(desk.path("~config.json"), config.replace("scaling_factor", "unread")).unwrap();
-    let outcome = desk.run("vae encode ~ @small.png -o ~z.npy");
+    let (dir, weights) = (TestDir::new(), "diffusion_pytorch_model.safetensors");
+    fs::copy(dir.path(&format!("@flux1-hot/{weights}")), dir.path(&format!("~{weights}"))).unwrap();
+    let config = fs::read_to_string(dir.path("@flux1-hot/config.json")).unwrap();
+    fs::write(dir.path("~config.json"), config.replace("scaling_factor", "unread")).unwrap();
+    let outcome = dir.run("vae encode ~ @small.png -o ~z.npy");
     let result = &outcome.objects()[0];
     assert_eq!(json!([result["scale"], result["shift"]]), json!([0.18215, 0.1159]));
     assert!(!outcome.stderr.contains("warning"), "{}", outcome.stderr);
@@ -124,7 +123,7 @@ fn a_config_without_a_scale_means_the_default_of_diffusers() {
 
 #[test]
 fn a_lone_file_has_a_scale_only_if_its_other_tensors_or_the_flags_give_one() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     for (channels, other, flags, expected) in [
         (4, "loss", "", Err("SDXL: scale 0.13025")),
         (4, "loss", " --latent-scale 0.13025", Ok([0.13025, 0.0])),
@@ -138,8 +137,8 @@ fn a_lone_file_has_a_scale_only_if_its_other_tensors_or_the_flags_give_one() {
         (16, "model.diffusion_model.double_blocks.0.x", "", Ok([0.3611, 0.1159])),
         (8, "loss", "", Err("give --latent-scale")),
     ] {
-        save_lone(&desk, "~vae.safetensors", channels, other);
-        let outcome = desk.run(&format!("vae encode ~vae.safetensors @small.png -o ~z.npy{flags}"));
+        save_lone(&dir, "~vae.safetensors", channels, other);
+        let outcome = dir.run(&format!("vae encode ~vae.safetensors @small.png -o ~z.npy{flags}"));
         match expected {
             Ok(scaling) => {
                 let result = &outcome.objects()[0];
@@ -154,21 +153,21 @@ fn a_lone_file_has_a_scale_only_if_its_other_tensors_or_the_flags_give_one() {
 
 #[test]
 fn a_lone_file_needs_no_scale_where_that_is_noted_or_cancels() {
-    let desk = Desk::new();
-    save_lone(&desk, "~vae.safetensors", 4, "loss");
+    let dir = TestDir::new();
+    save_lone(&dir, "~vae.safetensors", 4, "loss");
     let vae = |command: &str, rest: &str| {
-        desk.run(&format!("vae {command} ~vae.safetensors {rest} --precision exact"))
+        dir.run(&format!("vae {command} ~vae.safetensors {rest} --precision exact"))
     };
     vae("roundtrip", "@small.png -o ~expected.npy").objects();
     vae("encode", "@small.png -o ~z.latent").objects();
     vae("encode", "@small.png -o ~z.safetensors --latent-scale 0.13025").objects();
     // Release 0.1.0 wrote these with SD 1.5's scale, and noted only the size.
     vae("encode", "@small.png -o ~z.npy --latent-scale 0.18215").objects();
-    let tensors = [("latents", vec![1, 4, 45, 27], desk.array("~z.npy").1)];
-    save(&desk, "~released.safetensors", json!({ "size": "27x45" }), &tensors);
+    let tensors = [("latents", vec![1, 4, 45, 27], dir.array("~z.npy").1)];
+    save(&dir, "~released.safetensors", json!({ "size": "27x45" }), &tensors);
     for file in ["z.latent", "z.safetensors", "released.safetensors"] {
         vae("decode", &format!("~{file} -o ~x.npy")).objects();
-        desk.assert_close("~x.npy", "~expected.npy", 1e-4, file);
+        dir.assert_close("~x.npy", "~expected.npy", 1e-4, file);
     }
     assert_eq!(vae("decode", "~z.npy -o ~x.npy").code, 2);
 }

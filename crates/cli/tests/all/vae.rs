@@ -11,10 +11,10 @@ use tempfile::TempDir;
 
 use crate::{Outcome, objects, quantmill};
 
-/// A folder in which `@` stands for the fixtures and `~` for the folder itself.
-pub struct Desk(TempDir);
+/// A temporary folder. In command lines, `@` stands for the fixtures and `~` for this folder.
+pub struct TestDir(TempDir);
 
-impl Desk {
+impl TestDir {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
@@ -83,27 +83,27 @@ fn devices() -> Vec<&'static str> {
     ["cpu"].into_iter().chain(["cuda", "wgpu"].into_iter().filter(present)).collect()
 }
 
-/// Goes round the harness, which would swallow `eprintln!`.
+/// Writes to stderr directly, since the test harness would capture `eprintln!`.
 fn skip(what: &str) {
     let _ = writeln!(std::io::stderr(), "SKIPPED: {what}");
 }
 
 #[test]
 fn every_family_gives_the_latents_and_images_of_diffusers() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     for device in devices() {
         for (precision, tolerance) in [("exact", 1e-4), ("fast", 5e-3)] {
             for model in ["sd", "flux1-hot", "flux2", "minimax"] {
                 let flags = format!("-o ~out.npy --precision {precision} --device {device}");
                 let (what, tiled) = (format!("{model} {flags}"), model == "minimax");
-                desk.vae(&format!(
+                dir.vae(&format!(
                     "encode @{model} @{}.png {flags}",
                     if tiled { "large" } else { "small" }
                 ));
-                desk.assert_close("~out.npy", &format!("@{model}/latents.npy"), tolerance, &what);
+                dir.assert_close("~out.npy", &format!("@{model}/latents.npy"), tolerance, &what);
                 if !tiled {
-                    desk.vae(&format!("decode @{model} @{model}/latents.npy {flags}"));
-                    desk.assert_close(
+                    dir.vae(&format!("decode @{model} @{model}/latents.npy {flags}"));
+                    dir.assert_close(
                         "~out.npy",
                         &format!("@{model}/decoded.npy"),
                         tolerance,
@@ -117,20 +117,20 @@ fn every_family_gives_the_latents_and_images_of_diffusers() {
 
 #[test]
 fn old_names_and_whole_ldm_checkpoints_are_the_same_model() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     for file in ["old-names", "ldm"] {
-        desk.vae(&format!("encode @sd/{file}.safetensors @small.png -o ~z.npy --precision exact"));
-        desk.assert_close("~z.npy", "@sd/latents.npy", 1e-4, file);
-        desk.vae(&format!("decode @sd/{file}.safetensors ~z.npy -o ~x.npy --precision exact"));
-        desk.assert_close("~x.npy", "@sd/decoded.npy", 1e-4, file);
+        dir.vae(&format!("encode @sd/{file}.safetensors @small.png -o ~z.npy --precision exact"));
+        dir.assert_close("~z.npy", "@sd/latents.npy", 1e-4, file);
+        dir.vae(&format!("decode @sd/{file}.safetensors ~z.npy -o ~x.npy --precision exact"));
+        dir.assert_close("~x.npy", "@sd/decoded.npy", 1e-4, file);
     }
 }
 
 #[test]
 fn strips_give_the_result_of_the_whole_image() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     let gradient = RgbImage::from_fn(22, 150, |x, y| Rgb([x as u8, y as u8, 200]));
-    gradient.save(desk.path("~gradient.png")).unwrap();
+    gradient.save(dir.path("~gradient.png")).unwrap();
     for device in devices() {
         for (command, memory) in [
             ("encode @sd ~gradient.png", "350K"),
@@ -139,29 +139,29 @@ fn strips_give_the_result_of_the_whole_image() {
         ] {
             let line = format!("vae {command} --precision exact --device {device}");
             let whole = format!("~whole-{}.npy", &command[..6]);
-            desk.run(&format!("{line} -o {whole}")).objects();
-            let bounded = desk.run(&format!("{line} -o ~bounded.npy --memory {memory}"));
+            dir.run(&format!("{line} -o {whole}")).objects();
+            let bounded = dir.run(&format!("{line} -o ~bounded.npy --memory {memory}"));
             assert!(
                 bounded.code == 0 && bounded.stderr.contains("in strips"),
                 "{}",
                 bounded.stderr
             );
-            desk.assert_close("~bounded.npy", &whole, 1e-4, &line);
+            dir.assert_close("~bounded.npy", &whole, 1e-4, &line);
         }
     }
 }
 
 #[test]
 fn any_size_is_padded_and_cropped_back() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     for (width, height, ending) in [(1, 1, "png"), (3, 41, "jpg"), (37, 2, "webp")] {
         let image = RgbImage::from_fn(width, height, |x, y| Rgb([6 * x as u8, 6 * y as u8, 9]));
-        image.save(desk.path(&format!("~in.{ending}"))).unwrap();
+        image.save(dir.path(&format!("~in.{ending}"))).unwrap();
         let psnr =
-            desk.vae(&format!("roundtrip @flux2 ~in.{ending} -o ~direct.png"))["psnr"].as_f64();
-        desk.vae(&format!("encode @flux2 ~in.{ending} -o ~z.safetensors"));
-        desk.vae("decode @flux2 ~z.safetensors -o ~noted.webp");
-        let open = |word: &str| image::open(desk.path(word)).unwrap().into_rgb8();
+            dir.vae(&format!("roundtrip @flux2 ~in.{ending} -o ~direct.png"))["psnr"].as_f64();
+        dir.vae(&format!("encode @flux2 ~in.{ending} -o ~z.safetensors"));
+        dir.vae("decode @flux2 ~z.safetensors -o ~noted.webp");
+        let open = |word: &str| image::open(dir.path(word)).unwrap().into_rgb8();
         let (given, direct) = (open(&format!("~in.{ending}")), open("~direct.png"));
         assert_eq!((direct.dimensions(), &direct), ((width, height), &open("~noted.webp")));
 
@@ -173,15 +173,15 @@ fn any_size_is_padded_and_cropped_back() {
             (psnr.unwrap() + 10.0 * (squares.sum::<f64>() / given.len() as f64).log10()).abs()
                 < 0.1
         );
-        assert_eq!(desk.vae(&format!("encode @minimax ~in.{ending} -o ~z.npy"))["shape"][1], 24);
+        assert_eq!(dir.vae(&format!("encode @minimax ~in.{ending} -o ~z.npy"))["shape"][1], 24);
     }
 }
 
 #[test]
 fn all_eight_exif_orientations_are_applied() {
-    let desk = Desk::new();
-    let upright = image::open(desk.path("@small.png")).unwrap();
-    let expected = desk.latents("@small.png");
+    let dir = TestDir::new();
+    let upright = image::open(dir.path("@small.png")).unwrap();
+    let expected = dir.latents("@small.png");
     // The two quarter turns undo each other, and every other orientation undoes itself.
     for (tag, inverse) in [(1, 1), (2, 2), (3, 3), (4, 4), (5, 5), (6, 8), (7, 7), (8, 6)] {
         let mut stored = upright.clone();
@@ -189,22 +189,21 @@ fn all_eight_exif_orientations_are_applied() {
         let exif =
             [b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0", &[tag, 0, 0, 0, 0, 0, 0, 0][..]]
                 .concat();
-        let mut encoder = image::codecs::png::PngEncoder::new(
-            fs::File::create(desk.path("~turned.png")).unwrap(),
-        );
+        let mut encoder =
+            image::codecs::png::PngEncoder::new(fs::File::create(dir.path("~turned.png")).unwrap());
         encoder.set_exif_metadata(exif).unwrap();
         stored.write_with_encoder(encoder).unwrap();
-        assert!(desk.latents("~turned.png") == expected, "orientation {tag}");
+        assert!(dir.latents("~turned.png") == expected, "orientation {tag}");
     }
 }
 
 #[test]
 fn grey_and_16_bits_are_rescaled_and_transparency_is_white() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     let level = |x: u32, y: u32| if x < 3 { 255 } else { (20 * x + y) as u8 };
     let plain = DynamicImage::from(RgbImage::from_fn(9, 8, |x, y| Rgb([level(x, y); 3])));
-    plain.save(desk.path("~plain.png")).unwrap();
-    desk.vae("encode @sd ~plain.png -o ~plain.npy");
+    plain.save(dir.path("~plain.png")).unwrap();
+    dir.vae("encode @sd ~plain.png -o ~plain.npy");
     let cut_out = |x, y| {
         if x < 3 { Rgba([9, 0, 9, 0]) } else { Rgba([level(x, y), level(x, y), level(x, y), 255]) }
     };
@@ -216,9 +215,9 @@ fn grey_and_16_bits_are_rescaled_and_transparency_is_white() {
         RgbaImage::from_fn(9, 8, cut_out).into(),
     ];
     for variant in variants {
-        variant.save(desk.path("~variant.png")).unwrap();
-        desk.vae("encode @sd ~variant.png -o ~variant.npy");
-        desk.assert_close("~variant.npy", "~plain.npy", 1e-4, &format!("{:?}", variant.color()));
+        variant.save(dir.path("~variant.png")).unwrap();
+        dir.vae("encode @sd ~variant.png -o ~variant.npy");
+        dir.assert_close("~variant.npy", "~plain.npy", 1e-4, &format!("{:?}", variant.color()));
     }
 }
 
@@ -227,76 +226,73 @@ fn the_images_of_the_corpus_are_read() {
     let Some(corpus) = std::env::var_os("QUANTMILL_CORPUS") else {
         return skip("PngSuite needs QUANTMILL_CORPUS");
     };
-    let (desk, files) =
-        (Desk::new(), fs::read_dir(Path::new(&corpus).join("pictures/png")).unwrap());
+    let (dir, files) =
+        (TestDir::new(), fs::read_dir(Path::new(&corpus).join("pictures/png")).unwrap());
     let images =
         files.flatten().map(|file| file.path()).filter(|it| it.extension().unwrap() == "png");
     let shapes = images
-        .map(|path| desk.vae(&format!("encode @sd {} -o ~z.npy", path.display()))["shape"].take());
+        .map(|path| dir.vae(&format!("encode @sd {} -o ~z.npy", path.display()))["shape"].take());
     assert_eq!(Vec::from_iter(shapes), vec![json!([1, 4, 16, 16]); 19]);
 }
 
 #[test]
 fn the_latent_scaling_is_printed_and_can_be_overridden() {
-    let desk = Desk::new();
-    let own = desk.run("vae encode @flux1-hot @small.png -o ~z.npy");
+    let dir = TestDir::new();
+    let own = dir.run("vae encode @flux1-hot @small.png -o ~z.npy");
     assert!(
         own.stderr.contains("scale 0.3611, shift 0.1159") && own.objects()[0]["scale"] == 0.3611
     );
-    desk.vae("encode @flux1-hot @small.png -o ~raw.npy --raw");
-    desk.vae("encode @flux1-hot @small.png -o ~z.npy --latent-scale 2 --latent-shift -1");
+    dir.vae("encode @flux1-hot @small.png -o ~raw.npy --raw");
+    dir.vae("encode @flux1-hot @small.png -o ~z.npy --latent-scale 2 --latent-shift -1");
     assert_eq!(
-        desk.array("~z.npy").1,
-        Vec::from_iter(desk.array("~raw.npy").1.iter().map(|z| (z + 1.0) * 2.0))
+        dir.array("~z.npy").1,
+        Vec::from_iter(dir.array("~raw.npy").1.iter().map(|z| (z + 1.0) * 2.0))
     );
-    assert_eq!(
-        desk.vae("encode @flux2 @small.png -o ~z.npy --raw")["shape"],
-        json!([1, 3, 23, 14])
-    );
+    assert_eq!(dir.vae("encode @flux2 @small.png -o ~z.npy --raw")["shape"], json!([1, 3, 23, 14]));
 }
 
 #[test]
 fn encoding_says_that_it_gives_the_mean() {
-    let desk = Desk::new();
-    let [vae, image, out] = ["@sd", "@small.png", "~z.npy"].map(|word| desk.path(word));
+    let dir = TestDir::new();
+    let [vae, image, out] = ["@sd", "@small.png", "~z.npy"].map(|word| dir.path(word));
     let outcome = quantmill("vae encode", &[&vae, &image, "-o", &out], b"");
     assert!(outcome.stdout.contains("the posterior's mean"), "{}", outcome.stdout);
 }
 
 #[test]
 fn latents_with_other_channels_are_refused_before_a_device_is_opened() {
-    let outcome = Desk::new().run("vae decode @flux2 @sd/latents.npy -o ~out.png");
+    let outcome = TestDir::new().run("vae decode @flux2 @sd/latents.npy -o ~out.png");
     assert!(outcome.stderr.contains("4 channels") && !outcome.stderr.contains("using cpu"));
 }
 
 #[test]
 fn a_palette_image_is_read_as_its_colours() {
-    let desk = Desk::new();
+    let dir = TestDir::new();
     let colours = RgbImage::from_raw(2, 1, vec![200, 30, 90, 10, 160, 250]).unwrap();
-    colours.save(desk.path("~plain.png")).unwrap();
-    assert!(desk.latents("@palette.png") == desk.latents("~plain.png"));
+    colours.save(dir.path("~plain.png")).unwrap();
+    assert!(dir.latents("@palette.png") == dir.latents("~plain.png"));
 }
 
 #[test]
 fn inspect_describes_the_latents() {
-    assert_eq!(Desk::new().run("inspect @flux2 --verify").objects()[0]["latent_channels"], 12);
+    assert_eq!(TestDir::new().run("inspect @flux2 --verify").objects()[0]["latent_channels"], 12);
 }
 
 #[test]
 fn bench_times_both_directions() {
-    let results = Desk::new().run("bench @flux2 decode32 encode32 --runs 1").objects();
+    let results = TestDir::new().run("bench @flux2 decode32 encode32 --runs 1").objects();
     assert_eq!(json!([results[0]["test"], results[1]["test"]]), json!(["decode32", "encode32"]));
     assert!(results.iter().all(|result| result["ms"].as_f64() > Some(0.0)));
 }
 
 #[test]
 fn what_cannot_be_done_is_refused_and_nothing_is_written() {
-    let desk = Desk::new();
-    let mut weights = fs::read(desk.path("@sd/diffusion_pytorch_model.safetensors")).unwrap();
+    let dir = TestDir::new();
+    let mut weights = fs::read(dir.path("@sd/diffusion_pytorch_model.safetensors")).unwrap();
     weights.last_chunk_mut::<4>().unwrap().fill(0xff);
-    fs::write(desk.path("~damaged.safetensors"), weights).unwrap();
-    fs::copy(desk.path("@sd/config.json"), desk.path("~config.json")).unwrap();
-    fs::write(desk.path("~cut.npy"), &fs::read(desk.path("@sd/latents.npy")).unwrap()[..200])
+    fs::write(dir.path("~damaged.safetensors"), weights).unwrap();
+    fs::copy(dir.path("@sd/config.json"), dir.path("~config.json")).unwrap();
+    fs::write(dir.path("~cut.npy"), &fs::read(dir.path("@sd/latents.npy")).unwrap()[..200])
         .unwrap();
     for (line, code, words) in [
         ("encode ~damaged.safetensors @small.png -o ~out.npy", 1, "NaN"),
@@ -313,12 +309,12 @@ fn what_cannot_be_done_is_refused_and_nothing_is_written() {
         ("roundtrip @sd @small.png -o ~out.gif", 2, ".png, .jpg"),
         ("encode @sd @small.png -o ~out.npy --latent-scale 0", 2, "not 0"),
     ] {
-        let outcome = desk.run(&format!("vae {line}"));
+        let outcome = dir.run(&format!("vae {line}"));
         assert!(
             outcome.code == code && outcome.stderr.contains(words),
             "{line}: {}",
             outcome.stderr
         );
     }
-    assert_eq!(fs::read_dir(desk.0.path()).unwrap().count(), 3);
+    assert_eq!(fs::read_dir(dir.0.path()).unwrap().count(), 3);
 }

@@ -1,4 +1,5 @@
-//! MiniMax-H3's overlapping tiles. Each is normed by itself, so they are part of the model.
+//! MiniMax-H3's overlapping tiles. Each tile has its own norm statistics, so the tiling changes the
+//! result and must match the reference's.
 
 use quantmill_graph::ImageShape;
 use quantmill_models::autoencoder::{Autoencoder, Image};
@@ -22,7 +23,7 @@ struct Axis {
 }
 
 impl Tiling {
-    /// For an image that the model has prepared, if the model has tiles.
+    /// The tiling of an image from [`Autoencoder::prepare`], or `None` if the model uses no tiles.
     pub fn of(model: &Autoencoder, shape: ImageShape) -> Option<Self> {
         let factor = model.factor;
         let [side, overlap] = model.tiling()?.map(|pixels| pixels / factor);
@@ -44,8 +45,8 @@ impl Tiling {
         corners.map(|corner| Ok(image.region(corner.map(|it| it * self.factor), size)?)).collect()
     }
 
-    /// Fades each tile's result in over the one above, then over the one to its left. Those two are
-    /// taken as they were before their own fading.
+    /// Blends each tile's output linearly with the tile above, then with the tile to its left. Both
+    /// neighbours are read unblended.
     pub fn join(&self, tiles: &[Image]) -> Result<Image> {
         let (rows, columns) = (&self.rows, &self.columns);
         let shape = ImageShape { height: rows.length(), width: columns.length(), ..tiles[0].shape };
@@ -54,13 +55,13 @@ impl Tiling {
                 let tile = &tiles[row * columns.starts.len() + column];
                 tile.at(y - rows.starts[row], x - columns.starts[column], channel)
             };
-            let ((row, row_fade), (column, column_fade)) = (rows.locate(y), columns.locate(x));
+            let ((row, row_blend), (column, column_blend)) = (rows.locate(y), columns.locate(x));
             let mut value = at(row, column);
-            if let Some(own) = row_fade {
-                value = (1.0 - own) * at(row - 1, column) + own * value;
+            if let Some(weight) = row_blend {
+                value = (1.0 - weight) * at(row - 1, column) + weight * value;
             }
-            if let Some(own) = column_fade {
-                value = (1.0 - own) * at(row, column - 1) + own * value;
+            if let Some(weight) = column_blend {
+                value = (1.0 - weight) * at(row, column - 1) + weight * value;
             }
             value
         })?)
@@ -68,7 +69,7 @@ impl Tiling {
 }
 
 impl Axis {
-    /// The fewest tiles that cover `length`. What they cover beyond it is dealt out to the overlaps.
+    /// The fewest tiles that cover `length`. Any surplus is spread evenly over the overlaps.
     fn new(length: usize, side: usize, overlap: usize) -> Self {
         let gaps = length.saturating_sub(side).div_ceil(side - overlap);
         let surplus = (side + gaps * (side - overlap)).saturating_sub(length);
@@ -84,7 +85,7 @@ impl Axis {
         self.starts[self.starts.len() - 1] + self.side
     }
 
-    /// The last tile that covers a position, and its share there if the one before covers it too.
+    /// The last tile that covers a position, and its blend weight if the tile before covers it too.
     fn locate(&self, position: usize) -> (usize, Option<f32>) {
         let tile = self.starts.partition_point(|&start| start <= position) - 1;
         let overlap = tile

@@ -1,6 +1,6 @@
-//! The scheduler against a stand-in for a model, whose cache holds token ids marked by their
-//! adaptation, and whose next token is a hash of all that a row sees and of its draw. A page that is
-//! lost, wrongly shared or stale changes the answer.
+//! The scheduler against a mock model. Its KV cache holds token ids tagged with their skill and
+//! adapter, and its next token is a hash of all that a row attends to and of its sampling noise. A
+//! page that is lost, wrongly shared or stale therefore changes the completion.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
@@ -18,7 +18,7 @@ const POISON: u32 = 5000;
 
 const LIMITS: Limits = Limits { tokens: 48, sequences: 3, outputs: 3, images: 0, context: 300 };
 
-struct Rig {
+struct MockEngine {
     scheduler: Scheduler,
     window: Option<usize>,
     /// By whether the layer slides, page and place in it.
@@ -36,12 +36,12 @@ fn hash(tokens: impl Iterator<Item = u32>) -> u32 {
     tokens.fold(7, |hash, token| (hash * 31 + token % 100_000) % 1009)
 }
 
-/// What the stand-in answers to a request that has it to itself.
+/// What the mock model generates for a request that runs alone.
 fn alone(request: &Request, window: Option<usize>) -> Vec<u32> {
-    let mut rig = Rig::new(Limits { tokens: 300, ..LIMITS }, window, None);
-    let id = rig.submit(request.clone());
-    rig.finish();
-    rig.tokens(id)
+    let mut engine = MockEngine::new(Limits { tokens: 300, ..LIMITS }, window, None);
+    let id = engine.submit(request.clone());
+    engine.finish();
+    engine.tokens(id)
 }
 
 fn request(
@@ -64,7 +64,7 @@ fn shape(batch: &Batch) -> Vec<usize> {
     batch.sequences.iter().map(|sequence| sequence.rows.len()).collect()
 }
 
-impl Rig {
+impl MockEngine {
     fn new(limits: Limits, window: Option<usize>, cache_tokens: Option<usize>) -> Self {
         let sliding = window.map(|_| StateGroup { window });
         let groups = Vec::from_iter([StateGroup::FULL].into_iter().chain(sliding));
@@ -112,8 +112,8 @@ impl Rig {
             batch.sequences.iter().flat_map(|it| it.position..it.end()).collect();
         for (row, &position) in positions.iter().enumerate() {
             for sliding in [false, self.window.is_some()] {
-                let mark = 2000 * variant as u32 + 7000 * batch.adapters[row].wrapping_add(1);
-                self.cache.insert(place(row, sliding, position), tokens[row] + mark);
+                let tag = 2000 * variant as u32 + 7000 * batch.adapters[row].wrapping_add(1);
+                self.cache.insert(place(row, sliding, position), tokens[row] + tag);
             }
         }
         let sample = |&OutputRow { row, sampling, .. }: &OutputRow| {
@@ -152,17 +152,17 @@ impl Rig {
 #[test]
 fn a_request_alone_sees_its_own_tokens_and_a_fresh_draw_each_time() {
     for window in [None, Some(40)] {
-        let mut rig = Rig::new(LIMITS, window, None);
+        let mut engine = MockEngine::new(LIMITS, window, None);
         let mut tokens: Vec<u32> = (0..100).collect();
-        let id = rig.submit(generate(&tokens, 50));
-        rig.finish();
-        let outputs = rig.batches.iter().flat_map(|batch| &batch.outputs);
+        let id = engine.submit(generate(&tokens, 50));
+        engine.finish();
+        let outputs = engine.batches.iter().flat_map(|batch| &batch.outputs);
         let seeds: Vec<_> = outputs.map(|output| output.sampling.seed).collect();
         for seed in &seeds {
             let recent = &tokens[tokens.len() - window.unwrap_or(0)..];
             tokens.push(hash(tokens.iter().chain(recent).chain([seed]).copied()));
         }
-        assert_eq!(rig.tokens(id), tokens[100..]);
+        assert_eq!(engine.tokens(id), tokens[100..]);
         assert_eq!(HashSet::<&u32>::from_iter(&seeds).len(), 50);
     }
 }
@@ -181,9 +181,9 @@ fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
         for (tokens, outputs, cache) in
             [(1, 1, None), (48, 3, None), (48, 3, Some(0)), (200, 2, Some(400))]
         {
-            let mut rig = Rig {
+            let mut engine = MockEngine {
                 most_in_flight,
-                ..Rig::new(Limits { tokens, outputs, ..LIMITS }, window, cache)
+                ..MockEngine::new(Limits { tokens, outputs, ..LIMITS }, window, cache)
             };
             let (mut prompt, mut expected) = (vec![], vec![]);
             for round in 0..60 {
@@ -193,24 +193,24 @@ fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
                 // About one token in a hundred is an end token.
                 let ending = |how: &mut GenerationConfig| how.end_tokens = (0..10).collect();
                 let request = Request { adaptation, ..request(&prompt, rng.usize(1..80), ending) };
-                let (answer, id) = (alone(&request, window), rig.submit(request));
-                prompt.extend(&answer);
-                (0..rng.usize(..50)).for_each(|_| rig.step());
+                let (completion, id) = (alone(&request, window), engine.submit(request));
+                prompt.extend(&completion);
+                (0..rng.usize(..50)).for_each(|_| engine.step());
                 match round % 5 {
-                    0 => rig.scheduler.cancel(id),
-                    _ => expected.push((id, answer)),
+                    0 => engine.scheduler.cancel(id),
+                    _ => expected.push((id, completion)),
                 }
             }
-            rig.finish();
-            for (id, answer) in expected {
-                assert_eq!(rig.tokens(id), answer, "window {window:?}, steps of {tokens}");
-                reused += rig.events[&id][0].cached_tokens;
+            engine.finish();
+            for (id, completion) in expected {
+                assert_eq!(engine.tokens(id), completion, "window {window:?}, steps of {tokens}");
+                reused += engine.events[&id][0].cached_tokens;
             }
             let within =
                 |batch: &Batch| batch.tokens.len() <= tokens && batch.outputs.len() <= outputs;
-            assert!(rig.batches.iter().all(within));
-            ahead += rig.steps_planned_ahead();
-            preemptions += rig.scheduler.stats().preemptions;
+            assert!(engine.batches.iter().all(within));
+            ahead += engine.steps_planned_ahead();
+            preemptions += engine.scheduler.stats().preemptions;
         }
         assert!(preemptions > 5 && reused > 500, "{preemptions} preemptions, {reused} reused");
         assert_eq!(ahead > 100, most_in_flight == 2, "{ahead} steps were planned ahead");
@@ -230,87 +230,87 @@ fn a_draw_depends_on_the_seed_and_the_position_alone() {
 
 #[test]
 fn planning_ahead_wastes_a_row_after_an_end_token_and_none_at_a_limit() {
-    let answer = alone(&generate(&[1; 290], 10), None);
+    let completion = alone(&generate(&[1; 290], 10), None);
     for (end_tokens, max_tokens, count, wasted) in
-        [(vec![answer[2]], 8, 3, 1), (vec![], 8, 8, 0), (vec![], 80, 10, 0)]
+        [(vec![completion[2]], 8, 3, 1), (vec![], 8, 8, 0), (vec![], 80, 10, 0)]
     {
-        let mut rig = Rig::new(LIMITS, None, None).overlapping();
-        let id = rig.submit(request(&[1; 290], max_tokens, |how| how.end_tokens = end_tokens));
-        assert_eq!(rig.finish(), 290 + count - 1 + wasted);
+        let mut engine = MockEngine::new(LIMITS, None, None).overlapping();
+        let id = engine.submit(request(&[1; 290], max_tokens, |how| how.end_tokens = end_tokens));
+        assert_eq!(engine.finish(), 290 + count - 1 + wasted);
         assert_eq!(
-            (&rig.tokens(id)[..], rig.steps_planned_ahead()),
-            (&answer[..count], count - 1 + wasted)
+            (&engine.tokens(id)[..], engine.steps_planned_ahead()),
+            (&completion[..count], count - 1 + wasted)
         );
     }
 }
 
 #[test]
 fn nothing_is_planned_ahead_of_a_token_that_a_penalty_needs() {
-    let mut rig = Rig::new(LIMITS, None, None).overlapping();
-    rig.submit(request(&[1], 9, |how| how.processing.presence_penalty = 1.0));
-    rig.submit(generate(&[2], 9));
-    rig.finish();
-    assert_eq!((rig.steps_planned_ahead(), rig.batches.len()), (0, 9));
+    let mut engine = MockEngine::new(LIMITS, None, None).overlapping();
+    engine.submit(request(&[1], 9, |how| how.processing.presence_penalty = 1.0));
+    engine.submit(generate(&[2], 9));
+    engine.finish();
+    assert_eq!((engine.steps_planned_ahead(), engine.batches.len()), (0, 9));
 }
 
 #[test]
 fn a_request_waits_for_a_long_prefill_in_flight_that_it_may_share() {
-    let mut rig = Rig::new(Limits { tokens: 200, ..LIMITS }, None, None).overlapping();
-    let [_, second] = [0; 2].map(|_| rig.submit(generate(&[1; 200], 2)));
-    rig.finish();
-    assert_eq!(rig.events[&second][0].cached_tokens, 192);
+    let mut engine = MockEngine::new(Limits { tokens: 200, ..LIMITS }, None, None).overlapping();
+    let [_, second] = [0; 2].map(|_| engine.submit(generate(&[1; 200], 2)));
+    engine.finish();
+    assert_eq!(engine.events[&second][0].cached_tokens, 192);
 }
 
 #[test]
 fn a_failure_ends_the_requests_of_both_steps_in_flight_and_no_other() {
-    let mut rig = Rig::new(Limits { sequences: 2, ..LIMITS }, None, None).overlapping();
-    let first = rig.submit(generate(&[1], 1));
-    rig.scheduler.plan().unwrap();
-    let [second, third] = [2, 3].map(|token| rig.submit(generate(&[token], 4)));
-    rig.scheduler.plan().unwrap();
-    assert_eq!(rig.scheduler.fail(), [first, second]);
-    rig.finish();
-    assert_eq!(rig.tokens(third), alone(&generate(&[3], 4), None));
+    let mut engine = MockEngine::new(Limits { sequences: 2, ..LIMITS }, None, None).overlapping();
+    let first = engine.submit(generate(&[1], 1));
+    engine.scheduler.plan().unwrap();
+    let [second, third] = [2, 3].map(|token| engine.submit(generate(&[token], 4)));
+    engine.scheduler.plan().unwrap();
+    assert_eq!(engine.scheduler.fail(), [first, second]);
+    engine.finish();
+    assert_eq!(engine.tokens(third), alone(&generate(&[3], 4), None));
 }
 
 #[test]
 fn a_long_prompt_takes_a_quarter_of_a_step_beside_answers_and_all_of_it_alone() {
-    let mut rig = Rig::new(LIMITS, None, None);
-    rig.submit(generate(&[2], 2));
-    rig.submit(generate(&[1; 100], 1));
-    rig.finish();
-    let shapes: Vec<_> = rig.batches.iter().map(shape).collect();
+    let mut engine = MockEngine::new(LIMITS, None, None);
+    engine.submit(generate(&[2], 2));
+    engine.submit(generate(&[1; 100], 1));
+    engine.finish();
+    let shapes: Vec<_> = engine.batches.iter().map(shape).collect();
     assert_eq!(shapes, [vec![1, 11], vec![1, 11], vec![48], vec![30]]);
 }
 
 #[test]
 fn prompts_that_outnumber_the_answers_get_whole_steps() {
-    let mut rig = Rig::new(LIMITS, None, None);
+    let mut engine = MockEngine::new(LIMITS, None, None);
     for request in [generate(&[2], 2), generate(&[1; 20], 1), generate(&[3; 20], 1)] {
-        rig.submit(request);
+        engine.submit(request);
     }
-    rig.finish();
-    let shapes: Vec<_> = rig.batches.iter().map(shape).collect();
+    engine.finish();
+    let shapes: Vec<_> = engine.batches.iter().map(shape).collect();
     assert_eq!(shapes, [vec![1, 20, 20], vec![1]]);
 }
 
 #[test]
 fn a_request_can_be_cancelled_while_queued_prefilling_or_decoding() {
     for steps in [0, 1, 5] {
-        let mut rig = Rig::new(Limits { sequences: 1, ..LIMITS }, Some(40), None);
-        let id = rig.submit(generate(&[1; 100], 50));
-        (0..steps).for_each(|_| rig.step());
-        rig.scheduler.cancel(id);
-        assert_eq!(rig.finish(), 0);
+        let mut engine = MockEngine::new(Limits { sequences: 1, ..LIMITS }, Some(40), None);
+        let id = engine.submit(generate(&[1; 100], 50));
+        (0..steps).for_each(|_| engine.step());
+        engine.scheduler.cancel(id);
+        assert_eq!(engine.finish(), 0);
     }
 }
 
 #[test]
 fn sliding_layers_hold_only_the_pages_that_they_can_see() {
-    let mut rig = Rig::new(LIMITS, Some(40), None);
-    rig.submit(generate(&[1; 200], 90));
-    rig.finish();
-    let last = rig.batches.last().unwrap();
+    let mut engine = MockEngine::new(LIMITS, Some(40), None);
+    engine.submit(generate(&[1; 200], 90));
+    engine.finish();
+    let last = engine.batches.last().unwrap();
     let table = last.table(&last.sequences[0], 1);
     let held: Vec<_> = (0..table.len()).filter(|&page| table[page] != NO_PAGE).collect();
     assert_eq!(held, [7, 8, 9], "position 288 sees from 249 on");
@@ -331,22 +331,22 @@ fn a_prompt_computes_only_what_is_not_cached() {
         // The five sliding pages have been used again since.
         (Some(32), edited(40), 0),
     ] {
-        let mut rig = Rig::new(Limits { sequences: 1, ..LIMITS }, window, None);
-        rig.submit(generate(&first, 10));
-        rig.finish();
+        let mut engine = MockEngine::new(Limits { sequences: 1, ..LIMITS }, window, None);
+        engine.submit(generate(&first, 10));
+        engine.finish();
         let request = generate(&prompt, 1);
-        let (answer, id) = (alone(&request, window), rig.submit(request));
-        assert_eq!((rig.finish(), rig.tokens(id)), (prompt.len() - cached, answer));
-        assert_eq!(rig.events[&id][0].cached_tokens, cached);
+        let (completion, id) = (alone(&request, window), engine.submit(request));
+        assert_eq!((engine.finish(), engine.tokens(id)), (prompt.len() - cached, completion));
+        assert_eq!(engine.events[&id][0].cached_tokens, cached);
     }
 }
 
 #[test]
 fn running_requests_hold_one_copy_of_what_they_share() {
-    let mut rig = Rig::new(LIMITS, None, Some(0));
-    (0..3).for_each(|last| _ = rig.submit(generate(&[&[1; 192][..], &[last]].concat(), 20)));
-    (0..10).for_each(|_| rig.step());
-    let stats = rig.scheduler.stats();
+    let mut engine = MockEngine::new(LIMITS, None, Some(0));
+    (0..3).for_each(|last| _ = engine.submit(generate(&[&[1; 192][..], &[last]].concat(), 20)));
+    (0..10).for_each(|_| engine.step());
+    let stats = engine.scheduler.stats();
     assert_eq!((stats.running, stats.held_pages, stats.pages), (3, 6 + 3, 10));
 }
 
@@ -360,80 +360,80 @@ fn pages_are_shared_by_an_adaptations_content_and_not_by_its_place() {
         (adapted, Adaptation::variant(1).with_adapter(0, 77), 0),
         (adapted, base.with_adapter(1, 77), 64),
     ] {
-        let mut rig = Rig::new(LIMITS, None, None);
+        let mut engine = MockEngine::new(LIMITS, None, None);
         let [_, id] = [first, second].map(|adaptation| {
-            let id = rig.submit(Request { adaptation, ..generate(&[1; 70], 1) });
-            rig.finish();
+            let id = engine.submit(Request { adaptation, ..generate(&[1; 70], 1) });
+            engine.finish();
             id
         });
-        assert_eq!(rig.events[&id][0].cached_tokens, cached, "{first:?}, then {second:?}");
+        assert_eq!(engine.events[&id][0].cached_tokens, cached, "{first:?}, then {second:?}");
     }
 }
 
 #[test]
 fn adapters_share_a_step_and_skills_take_turns() {
-    let mut rig = Rig::new(LIMITS, None, None);
+    let mut engine = MockEngine::new(LIMITS, None, None);
     for adaptation in
         [Adaptation::variant(1), Adaptation::BASE, Adaptation::BASE.with_adapter(4, 9)]
     {
-        rig.submit(Request { adaptation, ..generate(&[1], 2) });
+        engine.submit(Request { adaptation, ..generate(&[1], 2) });
     }
-    rig.finish();
-    let adapters: Vec<_> = rig.batches.iter().map(|batch| &batch.adapters[..]).collect();
+    engine.finish();
+    let adapters: Vec<_> = engine.batches.iter().map(|batch| &batch.adapters[..]).collect();
     assert_eq!(adapters, [&[NO_ADAPTER][..], &[NO_ADAPTER, 4]].repeat(2));
 }
 
 #[test]
 fn an_answer_ends_at_any_end_token_at_its_limit_or_with_the_context() {
-    let answer = alone(&generate(&[1; 290], 10), None);
+    let completion = alone(&generate(&[1; 290], 10), None);
     for (end_tokens, max_tokens, count, finish) in [
-        (vec![4000, answer[2]], 8, 3, Finish::EndToken),
+        (vec![4000, completion[2]], 8, 3, Finish::EndToken),
         (vec![], 8, 8, Finish::MaxTokens),
         (vec![], 80, 10, Finish::ContextFull),
     ] {
-        let mut rig = Rig::new(LIMITS, None, None);
-        let id = rig.submit(request(&[1; 290], max_tokens, |how| how.end_tokens = end_tokens));
-        rig.finish();
-        let finishes: Vec<_> = rig.events[&id].iter().filter_map(|event| event.finish).collect();
-        assert_eq!((&rig.tokens(id)[..], finishes), (&answer[..count], vec![finish]));
+        let mut engine = MockEngine::new(LIMITS, None, None);
+        let id = engine.submit(request(&[1; 290], max_tokens, |how| how.end_tokens = end_tokens));
+        engine.finish();
+        let finishes: Vec<_> = engine.events[&id].iter().filter_map(|event| event.finish).collect();
+        assert_eq!((&engine.tokens(id)[..], finishes), (&completion[..count], vec![finish]));
     }
 }
 
 #[test]
 fn logits_that_are_not_finite_fail_only_their_own_request() {
-    let mut rig = Rig::new(LIMITS, None, None);
-    let [sound, poisoned] = [1, POISON].map(|token| rig.submit(generate(&[token], 5)));
-    rig.finish();
-    assert_eq!(rig.tokens(sound), alone(&generate(&[1], 5), None));
-    assert!(matches!(rig.events[&poisoned][..], [Event { failed: true, .. }]));
+    let mut engine = MockEngine::new(LIMITS, None, None);
+    let [sound, poisoned] = [1, POISON].map(|token| engine.submit(generate(&[token], 5)));
+    engine.finish();
+    assert_eq!(engine.tokens(sound), alone(&generate(&[1], 5), None));
+    assert!(matches!(engine.events[&poisoned][..], [Event { failed: true, .. }]));
 }
 
 #[test]
 fn a_guided_request_waits_for_each_mask_while_others_go_on() {
-    let mut rig = Rig::new(LIMITS, None, None);
-    let guided = rig.submit(request(&[1], 5, |how| how.processing.mask = Some(vec![3])));
-    rig.submit(generate(&[2], 5));
-    (0..2).for_each(|_| rig.step());
-    assert!(rig.scheduler.awaits_masks());
-    rig.scheduler.guide(guided, vec![12]);
-    rig.step();
-    let steps = rig.batches.iter().map(|batch| (batch.outputs.len(), &batch.masks[..]));
+    let mut engine = MockEngine::new(LIMITS, None, None);
+    let guided = engine.submit(request(&[1], 5, |how| how.processing.mask = Some(vec![3])));
+    engine.submit(generate(&[2], 5));
+    (0..2).for_each(|_| engine.step());
+    assert!(engine.scheduler.awaits_masks());
+    engine.scheduler.guide(guided, vec![12]);
+    engine.step();
+    let steps = engine.batches.iter().map(|batch| (batch.outputs.len(), &batch.masks[..]));
     assert_eq!(Vec::from_iter(steps), [(2, &[3][..]), (1, &[]), (2, &[12])]);
 }
 
 #[test]
 fn penalties_count_the_answer_alone_and_add_to_the_chosen_biases() {
-    let mut rig = Rig::new(LIMITS, None, None);
-    rig.submit(request(&[1, 8], 9, |how| {
+    let mut engine = MockEngine::new(LIMITS, None, None);
+    engine.submit(request(&[1, 8], 9, |how| {
         how.processing.biases = [(7, 10.0), (9, -1.0)].into();
         (how.processing.presence_penalty, how.processing.frequency_penalty) = (2.0, 0.5);
     }));
     for token in [7, 3, 7] {
-        rig.scheduler.plan();
-        rig.scheduler.complete(&[token]);
+        engine.scheduler.plan();
+        engine.scheduler.complete(&[token]);
     }
     let biases =
-        rig.scheduler.plan().unwrap().1.biases.iter().map(|bias| (bias.token, bias.amount));
+        engine.scheduler.plan().unwrap().1.biases.iter().map(|bias| (bias.token, bias.amount));
     assert_eq!(Vec::from_iter(biases), [(3, -2.5), (7, 7.0), (9, -1.0)]);
 }
 
@@ -444,9 +444,9 @@ fn score(prompt: impl IntoIterator<Item = u32>, from: usize) -> Request {
 
 #[test]
 fn scoring_reports_each_target_from_its_first_position_on() {
-    let mut rig = Rig::new(LIMITS, None, None);
-    let id = rig.submit(score(0..70, 50));
-    assert_eq!((rig.finish(), rig.tokens(id)), (69, (51..70).collect()));
+    let mut engine = MockEngine::new(LIMITS, None, None);
+    let id = engine.submit(score(0..70, 50));
+    assert_eq!((engine.finish(), engine.tokens(id)), (69, (51..70).collect()));
 }
 
 #[test]
@@ -473,15 +473,15 @@ fn requests_that_cannot_be_done_are_refused() {
 
 #[test]
 fn a_request_that_sat_out_a_failed_step_goes_on_as_if_there_had_been_none() {
-    let mut rig = Rig::new(LIMITS, Some(40), None);
+    let mut engine = MockEngine::new(LIMITS, Some(40), None);
     let requests = [0, 1]
         .map(|skill| Request { adaptation: Adaptation::variant(skill), ..generate(&[3; 20], 30) });
-    let ids = requests.clone().map(|request| rig.submit(request));
-    (0..9).for_each(|_| rig.step());
-    let (failing, _) = rig.scheduler.plan().unwrap();
-    assert_eq!(rig.scheduler.fail(), [ids[failing]]);
-    rig.cache.clear();
-    rig.finish();
-    assert!(rig.tokens(ids[failing]).len() < 30);
-    assert_eq!(rig.tokens(ids[1 - failing]), alone(&requests[1 - failing], Some(40)));
+    let ids = requests.clone().map(|request| engine.submit(request));
+    (0..9).for_each(|_| engine.step());
+    let (failing, _) = engine.scheduler.plan().unwrap();
+    assert_eq!(engine.scheduler.fail(), [ids[failing]]);
+    engine.cache.clear();
+    engine.finish();
+    assert!(engine.tokens(ids[failing]).len() < 30);
+    assert_eq!(engine.tokens(ids[1 - failing]), alone(&requests[1 - failing], Some(40)));
 }

@@ -56,10 +56,10 @@ fn either_kind_of_adapter_on_either_kind_of_base_gives_the_logits_of_peft() {
             for path in kinds.into_iter().filter(|path| path.exists()) {
                 for base in [fixture(model), gguf(model)] {
                     let blueprint = with(&base, &[("a", path.clone(), 1.0)]);
-                    let decoder = blueprint.load(Arc::clone(device), |_| {}).unwrap();
+                    let loaded = blueprint.load(Arc::clone(device), |_| {}).unwrap();
                     for (precision, tolerance) in PRECISIONS {
                         let logits =
-                            adapted_scores(&decoder, &config(precision), &[(&prompt(), Some("a"))]);
+                            adapted_scores(&loaded, &config(precision), &[(&prompt(), Some("a"))]);
                         let what = format!("{path:?} on {base:?}, {id}, {precision:?}");
                         assert_matches(adapter, &logits[0], tolerance, &what);
                     }
@@ -74,8 +74,8 @@ fn an_adapter_works_on_a_quantised_base() {
     let mut blueprint = with(&gguf("llama"), &[("a", fixture(PATTERNS), 1.0)]);
     blueprint.quantise(Format::Q8_0);
     for (id, device) in DEVICES.iter() {
-        let decoder = blueprint.load(Arc::clone(device), |_| {}).unwrap();
-        let logits = adapted_scores(&decoder, &config(Precision::Exact), &[(&prompt(), Some("a"))]);
+        let loaded = blueprint.load(Arc::clone(device), |_| {}).unwrap();
+        let logits = adapted_scores(&loaded, &config(Precision::Exact), &[(&prompt(), Some("a"))]);
         assert_matches(PATTERNS, &logits[0], 3e-2, &format!("in Q8_0 on {id}"));
     }
 }
@@ -106,7 +106,7 @@ fn in_a_mixed_batch_each_sequence_has_its_own_adapter_and_scale_zero_is_the_base
         for (model, pool, rows) in
             [("llama", &dense[..], &dense_rows), ("granite-moe", &sparse, &sparse_rows)]
         {
-            let decoder = with(&fixture(model), pool).load(Arc::clone(device), |_| {}).unwrap();
+            let loaded = with(&fixture(model), pool).load(Arc::clone(device), |_| {}).unwrap();
             let requests: Vec<_> = rows.iter().map(|row| (&prompt[..], row.0)).collect();
             for (precision, tolerance) in PRECISIONS {
                 let batched = EngineConfig {
@@ -114,11 +114,11 @@ fn in_a_mixed_batch_each_sequence_has_its_own_adapter_and_scale_zero_is_the_base
                     step_tokens: Some(150),
                     ..config(precision)
                 };
-                let together = adapted_scores(&decoder, &batched, &requests);
+                let together = adapted_scores(&loaded, &batched, &requests);
                 for (logits, &(adapter, reference)) in together.iter().zip(rows) {
                     let what = format!("{adapter:?} in a batch on {id}, {precision:?}");
                     assert_matches(reference, logits, tolerance, &what);
-                    let alone = adapted_scores(&decoder, &config(precision), &[(&prompt, adapter)]);
+                    let alone = adapted_scores(&loaded, &config(precision), &[(&prompt, adapter)]);
                     assert_close(logits, &alone[0], tolerance, &what);
                 }
             }
@@ -167,25 +167,30 @@ fn saved_tensors_take_memory_and_a_program_only_where_they_differ_from_the_base(
 }
 
 #[test]
-fn answers_switch_adapters_without_a_trace_in_the_cache() {
-    let answer = |model: &mut Model, adapter: Option<&str>| -> quantmill::Result<String> {
+fn completions_switch_adapters_without_a_trace_in_the_prefix_cache() {
+    let completion = |model: &mut Model, adapter: Option<&str>| -> quantmill::Result<String> {
         let mut options = GenerateOptions::default();
         (options.temperature, options.max_tokens) = (0.0, Some(20));
         options.adapter = adapter.map(String::from);
         model.complete(&"A prompt that fills more than one page. ".repeat(2), &options)?.collect()
     };
     let mut model = load("llama", &fixture(PATTERNS)).unwrap();
-    let [plain, adapted, again] = [None, Some("a"), None].map(|it| answer(&mut model, it).unwrap());
+    let [plain, adapted, again] =
+        [None, Some("a"), None].map(|it| completion(&mut model, it).unwrap());
     assert!(plain == again && plain != adapted);
     assert_eq!(
-        answer(&mut Model::load(&open("cpu"), fixture("llama")).unwrap(), None).unwrap(),
+        completion(&mut Model::load(&open("cpu"), fixture("llama")).unwrap(), None).unwrap(),
         plain
     );
     assert_eq!(
-        answer(&mut load("llama", &fixture(PATTERNS)).unwrap(), Some("a")).unwrap(),
+        completion(&mut load("llama", &fixture(PATTERNS)).unwrap(), Some("a")).unwrap(),
         adapted
     );
-    assert_refused(answer(&mut model, Some("b")), ErrorKind::Input, "`b` is loaded; these are: a");
+    assert_refused(
+        completion(&mut model, Some("b")),
+        ErrorKind::Input,
+        "`b` is loaded; these are: a",
+    );
 }
 
 #[test]

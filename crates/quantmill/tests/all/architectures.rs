@@ -65,9 +65,9 @@ fn checkpoints_and_gguf_files_give_the_logits_of_transformers() {
     for (id, device) in DEVICES.iter().chain([&oracle]) {
         for model in MODELS {
             for path in [fixture(model), gguf(model)] {
-                let decoder = load(&path, device);
+                let loaded = load(&path, device);
                 for (precision, tolerance) in PRECISIONS {
-                    let logits = &scores(&decoder, &config(precision), &[&prompt()])[0];
+                    let logits = &scores(&loaded, &config(precision), &[&prompt()])[0];
                     let what = format!("{} on {id}, {precision:?}", path.display());
                     assert_matches(model, logits, tolerance, &what);
                 }
@@ -94,9 +94,9 @@ fn whole_chunked_stepped_and_batched_runs_agree() {
     let (prompt, other) = (prompt(), [5; 41]);
     for (id, device) in DEVICES.iter() {
         for model in MODELS {
-            let decoder = load(&fixture(model), device);
+            let loaded = load(&fixture(model), device);
             for (precision, tolerance) in PRECISIONS {
-                let whole = &scores(&decoder, &config(precision), &[&prompt])[0];
+                let whole = &scores(&loaded, &config(precision), &[&prompt])[0];
                 for (step, prompts) in [
                     (1, &[&prompt[..]][..]),
                     (13, &[&prompt]),
@@ -107,7 +107,7 @@ fn whole_chunked_stepped_and_batched_runs_agree() {
                         step_tokens: Some(step),
                         ..config(precision)
                     };
-                    let found = scores(&decoder, &config, prompts).pop().unwrap();
+                    let found = scores(&loaded, &config, prompts).pop().unwrap();
                     let what = format!("{model} on {id}, {precision:?}, in steps of {step}");
                     assert_close(&found, whole, tolerance, &what);
                 }
@@ -124,12 +124,12 @@ fn far_beyond_a_window_the_same_tokens_give_the_same_logits() {
     let folder = crate::refusals::edited(model, &json!({ "max_position_embeddings": 2 * far }));
     let long = [vec![3; far], prompt()].concat();
     for (id, device) in DEVICES.iter() {
-        let (decoder, config) = (
+        let (loaded, config) = (
             load(folder.path(), device),
             EngineConfig::new(Head::Logits, Precision::Exact, long.len()),
         );
         let (near, far) =
-            (&scores(&decoder, &config, &[&prompt()])[0], &scores(&decoder, &config, &[&long])[0]);
+            (&scores(&loaded, &config, &[&prompt()])[0], &scores(&loaded, &config, &[&long])[0]);
         let compared = near.len() / TOKENS as usize * (TOKENS as usize - seen);
         assert_close(&far[far.len() - compared..], &near[near.len() - compared..], 5e-3, id);
     }
@@ -147,8 +147,8 @@ fn the_spellings_of_transformers_4_mean_the_same() {
             "rope_parameters": null, "layer_types": null, "rope_theta": 1000, "rope_scaling": scaling,
         });
         let folder = crate::refusals::edited(model, &changes);
-        let decoder = load(folder.path(), &DEVICES[0].1);
-        let logits = &scores(&decoder, &config(Precision::Exact), &[&prompt()])[0];
+        let loaded = load(folder.path(), &DEVICES[0].1);
+        let logits = &scores(&loaded, &config(Precision::Exact), &[&prompt()])[0];
         assert_matches(model, logits, 1e-4, "with older spellings");
     }
 }
@@ -159,9 +159,9 @@ fn quantising_while_loading_reaches_every_matrix_but_routers() {
     for (model, format) in [("qwen3", Format::Q8_0), ("mellum", Format::Q8_2F)] {
         let mut blueprint = blueprint(&fixture(model));
         assert_eq!(blueprint.quantise(format), None);
-        let decoder = blueprint.load(Arc::clone(&DEVICES[0].1), |_| {}).unwrap();
-        for op in decoder
-            .program(Head::Logits, Variant::default(), &decoder.kv_cache(pages, precision).unwrap())
+        let loaded = blueprint.load(Arc::clone(&DEVICES[0].1), |_| {}).unwrap();
+        for op in loaded
+            .program(Head::Logits, Variant::default(), &loaded.kv_cache(pages, precision).unwrap())
             .unwrap()
             .ops()
         {
@@ -175,7 +175,7 @@ fn quantising_while_loading_reaches_every_matrix_but_routers() {
         }
         assert_matches(
             model,
-            &scores(&decoder, &config(precision), &[&prompt()])[0],
+            &scores(&loaded, &config(precision), &[&prompt()])[0],
             3e-2,
             "in 8 bits",
         );
@@ -200,13 +200,13 @@ fn the_budget_counts_a_widened_format_at_its_resident_size() {
 #[test]
 fn a_layer_fuses_to_five_ops_and_a_tied_head_is_the_embedding() {
     for model in ["llama", "granite-moe"] {
-        let decoder = load(&fixture(model), &DEVICES[0].1);
+        let loaded = load(&fixture(model), &DEVICES[0].1);
         let pages = &[1];
-        let program = decoder
+        let program = loaded
             .program(
                 Head::Sample,
                 Variant::default(),
-                &decoder.kv_cache(pages, Precision::Fast).unwrap(),
+                &loaded.kv_cache(pages, Precision::Fast).unwrap(),
             )
             .unwrap()
             .fused();

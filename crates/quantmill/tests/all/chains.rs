@@ -42,14 +42,14 @@ impl Image {
         })
     }
 
-    fn norm(&self, group: usize, gain: &[f32], bias: &[f32]) -> Self {
+    fn norm(&self, group: usize, scale: &[f32], bias: &[f32]) -> Self {
         Self::from_fn(self.0, |place @ [.., channel]| {
             let members =
                 self.1.chunks(group).skip(channel / group).step_by(self.0[2] / group).flatten();
             let count = members.clone().count() as f32;
             let mean = members.clone().sum::<f32>() / count;
             let variance = members.map(|x| (x - mean).powi(2)).sum::<f32>() / count;
-            gain[channel] * (self.at(place) - mean) / (variance + 1e-6).sqrt() + bias[channel]
+            scale[channel] * (self.at(place) - mean) / (variance + 1e-6).sqrt() + bias[channel]
         })
     }
 
@@ -65,7 +65,7 @@ impl Image {
 
 #[test]
 fn a_chain_means_its_ops_in_order_whatever_is_fused() -> quantmill::Result<()> {
-    let (size, gain, bias) = ([5, 3, 6], floats(6, 1), floats(6, 2));
+    let (size, scale, bias) = ([5, 3, 6], floats(6, 1), floats(6, 2));
     let weights =
         [floats(4 * 6 * 9, 3), floats(4 * 4 * 9, 4), floats(4 * 6, 5), floats(2 * 4 * 25, 6)];
     let mut up = Convolution::new(&weights[0], 4, 3);
@@ -75,13 +75,13 @@ fn a_chain_means_its_ops_in_order_whatever_is_fused() -> quantmill::Result<()> {
     let (shortcut, wide) =
         (Convolution::new(&weights[2], 4, 1), Convolution::new(&weights[3], 2, 5));
     let build = |chain: Chain| {
-        let chain = chain.save()?.group_norm(2, &gain, &bias, 1e-6)?.upsample()?.silu()?;
+        let chain = chain.save()?.group_norm(2, &scale, &bias, 1e-6)?.upsample()?.silu()?;
         let chain = chain.convolution(&up)?.convolution(&down)?.add_saved(Some(&shortcut))?;
         chain.silu()?.silu()?.upsample()?.convolution(&wide)?.upsample()
     };
     let expected = |values: &[f32]| {
         let x = Image(size, values.into());
-        let branch = x.norm(3, &gain, &bias).upsample().silu().convolve(&up).convolve(&down);
+        let branch = x.norm(3, &scale, &bias).upsample().silu().convolve(&up).convolve(&down);
         let base = x.convolve(&shortcut);
         let sum = Image::from_fn(base.0, |place| base.at(place) + branch.at(place));
         sum.silu().silu().upsample().convolve(&wide).upsample().1

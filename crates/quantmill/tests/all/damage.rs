@@ -66,13 +66,13 @@ fn no_damage_to_a_model_causes_a_panic() {
 }
 
 #[test]
-fn a_damaged_model_that_loads_answers_or_fails_without_a_panic() {
+fn a_damaged_model_that_loads_generates_or_fails_without_a_panic() {
     let (cpu, mut options) = (open("cpu"), GenerateOptions::default());
     (options.max_tokens, options.seed) = (Some(2), Some(1));
     assert_survives(&fixture("llama/model.gguf"), |path| {
-        let answer =
+        let completion =
             |mut model: Model| model.complete("Hi~~", &options)?.collect::<Result<String, _>>();
-        Model::load(&cpu, path).and_then(answer).is_ok()
+        Model::load(&cpu, path).and_then(completion).is_ok()
     });
 }
 

@@ -16,13 +16,13 @@ fn a_named_model_has_the_cpus_exact_logits_on_every_device() {
     let prompt: Vec<u32> = (0..140).map(|at| at * 37 % 251).collect();
     let mut expected = None;
     for (id, device) in DEVICES.iter() {
-        let decoder = blueprint(path.as_ref()).load(Arc::clone(device), |_| {}).unwrap();
+        let loaded = blueprint(path.as_ref()).load(Arc::clone(device), |_| {}).unwrap();
         let logits = |precision, step| {
             let config = EngineConfig {
                 step_tokens: Some(step),
                 ..EngineConfig::new(Head::Logits, precision, prompt.len())
             };
-            scores(&decoder, &config, &[&prompt]).remove(0)
+            scores(&loaded, &config, &[&prompt]).remove(0)
         };
         let exact = logits(Precision::Exact, prompt.len());
         let expected = expected.get_or_insert_with(|| exact.clone());

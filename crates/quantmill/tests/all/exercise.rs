@@ -1,5 +1,5 @@
-//! Takes a file as far as it will go without a real device. Any error is fine, and a panic is not.
-//! The fuzz targets include this file too.
+//! Exercises a file as far as is possible without a real device. Errors are fine, but panics are
+//! not. The fuzz targets include this file too.
 
 use std::error::Error;
 use std::path::Path;
@@ -38,8 +38,9 @@ pub fn adapter(base: &Blueprint, path: &Path) -> Outcome {
 pub fn latents(path: &Path) -> Outcome {
     let Latents { shape, values, .. } =
         Latents::read_npy(path).or_else(|_| Latents::read_safetensors(path))?;
-    let grid = ImageShape { height: shape.rows, width: shape.columns, channels: shape.stack };
-    assert_eq!(Image::from_planes(grid, &values)?.values.len(), values.len());
+    let image_shape =
+        ImageShape { height: shape.rows, width: shape.columns, channels: shape.stack };
+    assert_eq!(Image::from_planes(image_shape, &values)?.values.len(), values.len());
     Ok(())
 }
 
@@ -51,11 +52,11 @@ fn tokenizer(files: &ModelFiles) -> Outcome {
 
 fn build(blueprint: &Blueprint) -> Outcome {
     assert!(blueprint.weight_bytes() > 0);
-    let decoder = blueprint.load(Arc::new(Oracle::default()), |_| {})?;
-    let caches = decoder
-        .kv_cache(&vec![1; decoder.architecture().body().state_groups().len()], Precision::Fast)?;
-    for variant in decoder.variants() {
-        decoder.program(Head::Sample, variant, &caches)?;
+    let loaded = blueprint.load(Arc::new(Oracle::default()), |_| {})?;
+    let caches = loaded
+        .kv_cache(&vec![1; loaded.architecture().body().state_groups().len()], Precision::Fast)?;
+    for variant in loaded.variants() {
+        loaded.program(Head::Sample, variant, &caches)?;
     }
     Ok(())
 }

@@ -25,9 +25,9 @@ fn complete(
     text: &str,
     options: &GenerateOptions,
 ) -> (String, Vec<u32>, Finish) {
-    let mut answer = model.complete(text, options).unwrap();
-    let text = answer.by_ref().map(Result::unwrap).collect();
-    (text, answer.ids().into(), answer.finish().unwrap())
+    let mut completion = model.complete(text, options).unwrap();
+    let text = completion.by_ref().map(Result::unwrap).collect();
+    (text, completion.ids().into(), completion.finish().unwrap())
 }
 
 #[test]
@@ -39,16 +39,16 @@ fn greedy_tokens_have_the_highest_logits_and_stream_as_their_decoded_text() {
             complete(&mut model(id), "Once upon a time", &options(0.0, 0, 40));
         assert_eq!((text, finish), (tokenizer.decode(&ids), Finish::MaxTokens));
 
-        let decoder = blueprint(&fixture("llama")).load(device.clone(), |_| {}).unwrap();
+        let loaded = blueprint(&fixture("llama")).load(device.clone(), |_| {}).unwrap();
         let config = EngineConfig::new(Head::Logits, Precision::Exact, 64);
-        let logits = &scores(&decoder, &config, &[&[&prompt[..], &ids].concat()])[0];
+        let logits = &scores(&loaded, &config, &[&[&prompt[..], &ids].concat()])[0];
         let best = |row: &[f32]| (0..).zip(row).max_by(|a, b| a.1.total_cmp(b.1)).unwrap().0;
         assert_eq!(Vec::from_iter(logits.chunks(259).skip(prompt.len() - 1).map(best)), ids);
     }
 }
 
 #[test]
-fn a_seed_fixes_the_answer_whatever_the_cache_holds() {
+fn a_seed_fixes_the_completion_whatever_the_prefix_cache_holds() {
     for (id, _) in DEVICES.iter() {
         let mut model = model(id);
         let cold = complete(&mut model, "A shared start, then", &options(1.5, 1, 30));
@@ -61,7 +61,7 @@ fn a_seed_fixes_the_answer_whatever_the_cache_holds() {
 }
 
 #[test]
-fn a_stop_string_ends_the_answer_before_itself() {
+fn a_stop_string_ends_the_completion_before_itself() {
     let (mut model, mut options) = (model("cpu"), options(1.5, 1, 60));
     let (whole, all_ids, _) = complete(&mut model, "Text", &options);
     let stop: String = whole.chars().skip(8).take(3).collect();
@@ -87,7 +87,7 @@ fn a_stop_string_may_spell_a_control_token() {
 }
 
 #[test]
-fn an_answer_without_a_limit_ends_at_the_end_token_or_with_the_context() {
+fn a_completion_without_a_limit_ends_at_the_end_token_or_with_the_context() {
     let mut model = model("cpu");
     let mut finishes = vec![];
     for seed in 0..8 {

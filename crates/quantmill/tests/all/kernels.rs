@@ -28,8 +28,8 @@ fn random(device: &Device, format: Format, shape: Shape, seed: u64) -> (Matrix, 
 
 #[test]
 fn host_and_resident_products_are_right_and_repeat_their_bits_for_any_batch() {
-    for (id, seam) in ALL_DEVICES.iter() {
-        let (device, caps) = (open(id), seam.caps());
+    for (id, backend) in ALL_DEVICES.iter() {
+        let (device, caps) = (open(id), backend.caps());
         let tolerance = if caps.rounds_to_int8 { 3e-2 } else { 5e-3 };
         let (matrix, weights) = random(&device, Format::Q4_K, Shape::matrix(21, 256), 1);
         assert!(matrix.multiply(&[]).unwrap().is_empty());
@@ -80,7 +80,7 @@ fn a_program_with_routed_and_shared_experts_is_built_once_and_replayed() -> quan
         let stack = Shape { stack: count, rows: width, columns: width };
         let [gate, up, down] = [2, 3, 4].map(|seed| random(&device, Format::Q8_0, stack, seed));
         let shared = random(&device, Format::Q4_0, Shape::matrix(width, width), 5);
-        // This bias decides the picks, and must not reach the shares.
+        // This bias decides which experts are selected, and must not affect their routing weights.
         let bias = Tensor::from_slice(&device, &[0.0, 2.0, 0.0, 0.0, 4.0])?;
         let mut experts = Experts::new(&router, [&gate.0, &up.0, &down.0], 2);
         (experts.sigmoid, experts.renormalise, experts.scale) = (true, false, 2.5);

@@ -69,7 +69,7 @@ fn open(id: &str) -> quantmill::Device {
     quantmill::Device::open_with(id, &device_options()).unwrap()
 }
 
-/// Goes round the harness, which would swallow `eprintln!`.
+/// Writes to stderr directly, since the test harness would capture `eprintln!`.
 fn skip(reason: &str) {
     let _ = writeln!(std::io::stderr(), "SKIPPED: {reason}");
 }
@@ -83,17 +83,17 @@ fn blueprint(path: &Path) -> Blueprint {
 }
 
 /// Each prompt's scores at all of its positions but the last, with the prompts run together.
-fn scores(decoder: &LoadedModel, config: &EngineConfig, prompts: &[&[u32]]) -> Vec<Vec<f32>> {
-    adapted_scores(decoder, config, &Vec::from_iter(prompts.iter().map(|&prompt| (prompt, None))))
+fn scores(loaded: &LoadedModel, config: &EngineConfig, prompts: &[&[u32]]) -> Vec<Vec<f32>> {
+    adapted_scores(loaded, config, &Vec::from_iter(prompts.iter().map(|&prompt| (prompt, None))))
 }
 
-/// The same, each with the adapter that it names.
+/// Like [`scores`], with each prompt using the adapter that it names.
 fn adapted_scores(
-    decoder: &LoadedModel,
+    loaded: &LoadedModel,
     config: &EngineConfig,
     prompts: &[(&[u32], Option<&str>)],
 ) -> Vec<Vec<f32>> {
-    let mut engine = Engine::new(decoder, config).unwrap();
+    let mut engine = Engine::new(loaded, config).unwrap();
     let submit = |&(prompt, adapter): &(&[u32], _)| {
         let (kind, adaptation) =
             (RequestKind::Score { from: 0 }, engine.adaptation(None, adapter).unwrap());

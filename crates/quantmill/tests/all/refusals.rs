@@ -120,8 +120,8 @@ fn what_does_not_fit_is_refused_with_the_figures() {
     let figures = "(weights 53 KiB, cache 72 KiB, scratch 352 KiB), but cpu has 100 KiB";
     assert_refused(load(256, Some(100 << 10)), ErrorKind::OutOfMemory, figures);
     let mut model = load(10, None).unwrap();
-    let answer = model.complete("eleven long", &GenerateOptions::default());
-    assert_refused(answer, ErrorKind::TooLarge, "11 tokens, but the context holds 10");
+    let completion = model.complete("eleven long", &GenerateOptions::default());
+    assert_refused(completion, ErrorKind::TooLarge, "11 tokens, but the context holds 10");
 }
 
 #[test]
@@ -134,8 +134,8 @@ fn logits_that_are_not_finite_are_an_error_and_never_a_token() {
     fs::write(path, bytes).unwrap();
     for (id, _) in crate::DEVICES.iter() {
         let mut model = Model::load(&open(id), folder.path()).unwrap();
-        let mut answer = model.complete("text", &GenerateOptions::default()).unwrap();
-        assert_refused(answer.next().unwrap(), ErrorKind::Model, "not finite");
-        assert!(answer.next().is_none() && answer.ids().is_empty());
+        let mut completion = model.complete("text", &GenerateOptions::default()).unwrap();
+        assert_refused(completion.next().unwrap(), ErrorKind::Model, "not finite");
+        assert!(completion.next().is_none() && completion.ids().is_empty());
     }
 }

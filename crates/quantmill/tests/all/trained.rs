@@ -35,7 +35,7 @@ impl Corpus {
         ModelFiles::open(&self.path(name)).unwrap()
     }
 
-    /// On every device, within three thousandths.
+    /// Asserts the perplexity on every device, to a relative error of 3e-3.
     #[track_caller]
     fn assert_perplexity(
         &self,
@@ -50,9 +50,9 @@ impl Corpus {
         assert_eq!(quant.and_then(|format| blueprint.quantise(format)), None);
         let plain = model.starts_with("checkpoints/") && quant.is_none();
         for (id, device) in if plain { &*ALL_DEVICES } else { &*DEVICES } {
-            let decoder = blueprint.load(device.clone(), |_| {}).unwrap();
+            let loaded = blueprint.load(device.clone(), |_| {}).unwrap();
             let mut engine =
-                Engine::new(&decoder, &EngineConfig::new(Head::LogProb, Precision::Fast, 256))
+                Engine::new(&loaded, &EngineConfig::new(Head::LogProb, Precision::Fast, 256))
                     .unwrap();
             let mut found = Perplexity::default();
             found.add_chunk(&mut engine, tokens.clone(), 0, Adaptation::BASE).unwrap();
@@ -107,7 +107,7 @@ fn cmf_files_have_the_hashes_values_and_perplexity_that_cortiq_gives() {
 
 #[test]
 #[cfg(feature = "cmf")]
-fn skills_switch_between_answers_on_one_resident_base() {
+fn skills_switch_between_completions_on_one_resident_base() {
     use quantmill::{ErrorKind, GenerateOptions, Model, ModelOptions};
 
     let Some(corpus) = Corpus::unpack() else { return };
@@ -118,14 +118,14 @@ fn skills_switch_between_answers_on_one_resident_base() {
 
     options.skills = vec!["upper".into()];
     let mut model = Model::load_with(&crate::open("cpu"), corpus.path(name), &options).unwrap();
-    let mut answer = |skill: Option<&str>| {
+    let mut completion = |skill: Option<&str>| {
         let mut options = GenerateOptions::default();
         (options.temperature, options.max_tokens, options.skill) =
             (0.0, Some(30), skill.map(String::from));
         model.complete("The ", &options)?.collect::<quantmill::Result<String>>()
     };
-    let [plain, upper, again] = [None, Some("upper"), None].map(|skill| answer(skill).unwrap());
+    let [plain, upper, again] = [None, Some("upper"), None].map(|skill| completion(skill).unwrap());
     let capitals = |text: &str| text.chars().filter(char::is_ascii_uppercase).count();
     assert!(plain == again && capitals(&upper) > capitals(&plain) + 10, "{plain:?}, {upper:?}");
-    assert_eq!(answer(Some("lower")).unwrap_err().kind(), ErrorKind::Input);
+    assert_eq!(completion(Some("lower")).unwrap_err().kind(), ErrorKind::Input);
 }

@@ -1,20 +1,20 @@
 //! The messages of a chat, from the API's forms to the one that templates read.
 
 use quantmill_text::Chat;
-use quantmill_text::reply::Form;
+use quantmill_text::reply::ReplySpec;
 use serde_json::{Map, Value};
 
 use super::fields::Fields;
 use super::tools;
 use crate::error::{Error, Result};
-use crate::model::Served;
+use crate::model::ServedModel;
 
-/// The prompt, and the form of a reply whose content has this schema.
+/// Returns the prompt, and the spec of a reply whose content has this schema.
 pub fn read(
-    served: &Served,
+    served: &ServedModel,
     fields: &mut Fields,
     schema: Option<Value>,
-) -> Result<(Vec<u32>, Form)> {
+) -> Result<(Vec<u32>, ReplySpec)> {
     let template = served.template.as_ref().ok_or_else(|| {
         Error::invalid(
             "the model has no chat template; use /v1/completions, or serve with --template",
@@ -27,11 +27,11 @@ pub fn read(
     let messages = messages.into_iter().enumerate().map(|(index, fields)| {
         message(fields).map_err(|problem| Error::in_field(&format!("messages[{index}]"), problem))
     });
-    let dialect = template.dialect();
-    let mut form = Form { style: dialect.call_style(), ..Form::of(schema) };
+    let chat_format = template.chat_format();
+    let mut spec = ReplySpec { call_format: chat_format.call_format(), ..ReplySpec::of(schema) };
     let mut chat = Chat {
         messages: messages.collect::<Result<_>>()?,
-        tools: tools::read(fields, &mut form)?,
+        tools: tools::read(fields, &mut spec)?,
         add_generation_prompt: fields.take("add_generation_prompt")?.unwrap_or(true),
         variables: fields.take("chat_template_kwargs")?.unwrap_or_default(),
     };
@@ -39,10 +39,10 @@ pub fn read(
         chat.variables.entry("enable_thinking").or_insert((effort != "none").into());
         chat.variables.entry("reasoning_effort").or_insert(effort.into());
     }
-    dialect.explain_tools(&mut chat);
+    chat_format.inline_tools(&mut chat);
     let prompt = served.tokenizer.encode_chat(template, &chat)?;
-    form.thinking = dialect.thinking_after(&prompt.text);
-    Ok((prompt.ids, form))
+    spec.reasoning_tags = chat_format.reasoning_after(&prompt.text);
+    Ok((prompt.ids, spec))
 }
 
 fn message(mut fields: Map<String, Value>) -> std::result::Result<Value, String> {

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use crate::error::{Error, Result};
 
-/// Fields that say nothing about the answer.
+/// Fields that are accepted because they cannot change the completion.
 const IGNORED: &[&str] = &[
     "cache_prompt",
     "cache_salt",

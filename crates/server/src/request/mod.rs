@@ -1,5 +1,5 @@
-//! Turns a request's JSON into work for the engine. All of it can be slow, and runs on a thread
-//! that may block.
+//! Turns a request's JSON into requests for the engine. Templates, tokenising and grammars can be
+//! slow, so all of this runs on a blocking thread.
 
 mod chat;
 mod fields;
@@ -9,20 +9,20 @@ use std::collections::BTreeMap;
 
 use quantmill_engine::{CacheScope, GenerationConfig, LogitProcessing, Request, RequestKind};
 use quantmill_graph::{Sampling, TOP_LOG_PROBS_WIDTH};
-use quantmill_text::reply::{Form, Guide, ReplyDecoder};
+use quantmill_text::reply::{Guide, ReplyDecoder, ReplySpec};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::fields::Fields;
 use crate::error::{Error, Result};
-use crate::model::Served;
+use crate::model::ServedModel;
 
-/// The most answers to one request: its prompts times `n`.
+/// The most choices in one request: its prompts times `n`.
 const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_TOP_LOGPROBS: usize = TOP_LOG_PROBS_WIDTH - 1;
-/// OpenAI's default for a completion. A chat has none.
+/// OpenAI's default `max_tokens` for `/v1/completions`. A chat has no limit by default.
 const COMPLETION_TOKENS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ pub enum Endpoint {
 /// A request that has passed every check.
 pub struct Prepared {
     pub choices: Vec<ChoiceRequest>,
-    pub layout: Layout,
+    pub options: ResponseOptions,
 }
 
 /// One choice: the request for the engine, and what decodes and constrains its tokens.
@@ -45,7 +45,7 @@ pub struct ChoiceRequest {
 }
 
 /// How the response is written.
-pub struct Layout {
+pub struct ResponseOptions {
     pub endpoint: Endpoint,
     pub model: String,
     pub stream: bool,
@@ -53,7 +53,7 @@ pub struct Layout {
     pub stream_usage: bool,
     /// How many of the likeliest tokens go with each log-probability, if those are wanted.
     pub logprobs: Option<usize>,
-    /// The choices of each prompt.
+    /// The number of choices for each prompt.
     pub n: usize,
     pub prompts: usize,
     pub prompt_tokens: usize,
@@ -81,7 +81,7 @@ struct StreamOptions {
 }
 
 pub fn prepare(
-    served: &Served,
+    served: &ServedModel,
     endpoint: Endpoint,
     client: CacheScope,
     body: &[u8],
@@ -96,16 +96,18 @@ pub fn prepare(
     let (logprobs, stop) = (logprobs(&mut fields, endpoint)?, stop(&mut fields)?);
     let mut params = generation(served, &mut fields, endpoint)?;
     let schema = tools::response_schema(&mut fields)?;
-    let (prompts, form) = match endpoint {
+    let (prompts, spec) = match endpoint {
         Endpoint::Chat => {
-            let (prompt, form) = chat::read(served, &mut fields, schema)?;
-            (vec![prompt], form)
+            let (prompt, spec) = chat::read(served, &mut fields, schema)?;
+            (vec![prompt], spec)
         }
-        Endpoint::Completion => (prompts(served, &mut fields, MAX_CHOICES / n)?, Form::of(schema)),
+        Endpoint::Completion => {
+            (prompts(served, &mut fields, MAX_CHOICES / n)?, ReplySpec::of(schema))
+        }
     };
     fields.finish()?;
 
-    let mut guide = form.restricts().then(|| served.guide(&form)).transpose()?;
+    let mut guide = spec.needs_grammar().then(|| served.guide(&spec)).transpose()?;
     if guide.is_some() && params.end_tokens.is_empty() {
         return Err(Error::in_field("ignore_eos", "it cannot go with a schema or a forced call"));
     }
@@ -113,7 +115,7 @@ pub fn prepare(
     params.processing.ranked = logprobs.is_some();
     let choices = prompts.iter().flat_map(|prompt| (0..n as u64).map(move |index| (prompt, index)));
     let request = |(prompt, index): (&Vec<u32>, u64)| {
-        // Far apart, so that neighbouring seeds have no choices in common.
+        // The index goes into the high bits, so that consecutive seeds share no choices.
         let kind = RequestKind::Generate(GenerationConfig {
             seed: params.seed ^ index.reverse_bits(),
             ..params.clone()
@@ -122,7 +124,7 @@ pub fn prepare(
         request.check(served.context, served.vocabulary).map(|()| request)
     };
     let requests = choices.map(request).collect::<quantmill_engine::Result<Vec<_>>>()?;
-    let layout = Layout {
+    let options = ResponseOptions {
         endpoint,
         model,
         stream,
@@ -133,15 +135,15 @@ pub fn prepare(
         prompt_tokens: prompts.iter().map(Vec::len).sum(),
     };
     let decoder = ReplyDecoder::new(endpoint == Endpoint::Chat, &stop)
-        .with_splitter(form.splitter(), served.markers.clone());
+        .with_splitter(spec.splitter(), served.markers.clone());
     // `repeat_n` moves its last copy, which saves a deep clone of the grammar's state.
     let copies = std::iter::repeat_n((decoder, guide), requests.len());
     let choice = |(request, (decoder, guide))| ChoiceRequest { request, decoder, guide };
-    Ok(Prepared { choices: requests.into_iter().zip(copies).map(choice).collect(), layout })
+    Ok(Prepared { choices: requests.into_iter().zip(copies).map(choice).collect(), options })
 }
 
-/// The answer of `/tokenize`.
-pub fn tokenize(served: &Served, body: &[u8]) -> Result<Value> {
+/// The response of `/tokenize`.
+pub fn tokenize(served: &ServedModel, body: &[u8]) -> Result<Value> {
     let mut fields = Fields::parse(body)?;
     served.find(fields.take::<String>("model")?.as_deref())?;
     let tokens = match fields.has("messages") {
@@ -152,14 +154,14 @@ pub fn tokenize(served: &Served, body: &[u8]) -> Result<Value> {
     Ok(json!({ "count": tokens.len(), "max_model_len": served.context, "tokens": tokens }))
 }
 
-/// Narrows a client's scope by the fields with which it tells its own users apart.
+/// Narrows a client's cache scope by the fields that identify its own users.
 fn cache_scope(client: CacheScope, fields: &mut Fields) -> Result<CacheScope> {
     ["user", "safety_identifier", "cache_salt"].into_iter().try_fold(client, |scope, name| {
         Ok(scope.child(fields.take::<Value>(name)?.unwrap_or_default().to_string()))
     })
 }
 
-fn prompts(served: &Served, fields: &mut Fields, most: usize) -> Result<Vec<Vec<u32>>> {
+fn prompts(served: &ServedModel, fields: &mut Fields, most: usize) -> Result<Vec<Vec<u32>>> {
     let encode = |text: &String| Ok(served.tokenizer.encode(text)?);
     let too_many = format!("the prompts times `n` must be at most {MAX_CHOICES}");
     match fields.require("prompt")? {
@@ -172,13 +174,13 @@ fn prompts(served: &Served, fields: &mut Fields, most: usize) -> Result<Vec<Vec<
 }
 
 fn generation(
-    served: &Served,
+    served: &ServedModel,
     fields: &mut Fields,
     endpoint: Endpoint,
 ) -> Result<GenerationConfig> {
-    let older_limit = fields.count("max_tokens", 1, usize::MAX)?;
-    let limit = fields.count("max_completion_tokens", 1, usize::MAX)?.or(older_limit);
-    let usual_limit = if endpoint == Endpoint::Chat { usize::MAX } else { COMPLETION_TOKENS };
+    let legacy_limit = fields.count("max_tokens", 1, usize::MAX)?;
+    let limit = fields.count("max_completion_tokens", 1, usize::MAX)?.or(legacy_limit);
+    let default_limit = if endpoint == Endpoint::Chat { usize::MAX } else { COMPLETION_TOKENS };
     let sampling = Sampling {
         temperature: fields.take("temperature")?.unwrap_or(1.0),
         // Clients send -1 or 0 for no limit.
@@ -199,7 +201,7 @@ fn generation(
         _ => served.tokenizer.end_tokens().into(),
     };
     Ok(GenerationConfig {
-        max_tokens: limit.unwrap_or(usual_limit),
+        max_tokens: limit.unwrap_or(default_limit),
         sampling,
         seed,
         end_tokens,

@@ -1,4 +1,4 @@
-//! Clients that leave, queues that fill, devices that fail, and the server's own end.
+//! Disconnections, full queues, device failures and shutdown.
 
 use std::io::{BufRead, BufReader};
 use std::net::TcpStream;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use quantmill_graph::{Error, NO_TOKEN};
 use serde_json::{Value, json};
 
-use crate::rig::{Plan, Reply, Rig, TEXT, wait_until, with};
+use crate::harness::{Response, Setup, TEXT, TestServer, wait_until, with};
 
 /// Three steps of prefill, then `tokens` in all.
 fn request(tokens: usize, stream: bool) -> Value {
@@ -15,70 +15,70 @@ fn request(tokens: usize, stream: bool) -> Value {
 }
 
 /// A server whose steps wait for the test.
-fn held(change: impl FnOnce(&mut Plan)) -> Rig {
-    let rig = Rig::with(change);
-    rig.hand.pull(|it| it.allowed = Some(0));
-    rig
+fn paused(change: impl FnOnce(&mut Setup)) -> TestServer {
+    let server = TestServer::with(change);
+    server.control.with_state(|it| it.allowed = Some(0));
+    server
 }
 
 #[test]
-fn leaving_cancels_a_request_while_it_is_prefilling_or_decoding() {
+fn disconnecting_cancels_a_request_during_prefill_or_decode() {
     for (stream, steps, bound) in
         [(false, 1, 250), (true, 1, 250), (false, 260, 500), (true, 260, 500)]
     {
-        let rig = held(|plan| plan.config.step_tokens = Some(1));
+        let server = paused(|setup| setup.config.step_tokens = Some(1));
         let long = with(request(700, stream), json!({ "prompt": vec![9; 250] }));
-        let connection = rig.start(TEXT, &long);
-        rig.hold_after(steps);
-        assert!(rig.metric("kv_cache_usage_perc") > 0.0);
+        let connection = server.start(TEXT, &long);
+        server.hold_after(steps);
+        assert!(server.metric("kv_cache_usage_perc") > 0.0);
         drop(connection);
-        rig.step_until("num_requests_running", 0.0);
-        assert!(rig.hand.pull(|it| it.started) < bound);
-        assert_eq!(rig.metric("kv_cache_usage_perc"), 0.0);
+        server.step_until("num_requests_running", 0.0);
+        assert!(server.control.with_state(|it| it.started) < bound);
+        assert_eq!(server.metric("kv_cache_usage_perc"), 0.0);
     }
 }
 
 #[test]
 fn a_full_queue_refuses_until_a_queued_client_leaves() {
     for stream in [false, true] {
-        let rig = held(|plan| (plan.config.sequences, plan.settings.queue) = (1, 1));
-        let _running = rig.start(TEXT, &request(800, stream));
-        rig.hold_after(0);
-        let queued = rig.start(TEXT, &request(800, stream));
-        rig.step_until("num_requests_waiting", 1.0);
-        let refusal = rig.post(TEXT, &request(1, stream));
+        let server = paused(|setup| (setup.config.sequences, setup.settings.queue) = (1, 1));
+        let _running = server.start(TEXT, &request(800, stream));
+        server.hold_after(0);
+        let queued = server.start(TEXT, &request(800, stream));
+        server.step_until("num_requests_waiting", 1.0);
+        let refusal = server.post(TEXT, &request(1, stream));
         refusal.assert_error(429, "2 answers");
         assert!(refusal.head.contains("retry-after: 1"));
 
         drop(queued);
-        rig.step_until("num_requests_waiting", 0.0);
-        assert!(rig.metric("prompt_tokens_total") <= 150.0, "it must never have run");
-        wait_until(|| rig.post("/tokenize", &json!({ "prompt": "a" })).status == 200);
+        server.step_until("num_requests_waiting", 0.0);
+        assert!(server.metric("prompt_tokens_total") <= 150.0, "it must never have run");
+        wait_until(|| server.post("/tokenize", &json!({ "prompt": "a" })).status == 200);
     }
 }
 
 #[test]
 fn a_stream_is_kept_alive_through_a_long_prefill() {
-    let rig = held(|plan| plan.settings.keep_alive = Duration::from_millis(5));
-    let lines = BufReader::new(rig.start(TEXT, &request(1, true))).lines().map(Result::unwrap);
+    let server = paused(|setup| setup.settings.keep_alive = Duration::from_millis(5));
+    let lines = BufReader::new(server.start(TEXT, &request(1, true))).lines().map(Result::unwrap);
     let body = lines.skip_while(|line| !line.is_empty()).filter(|line| !line.is_empty());
     assert_eq!(Vec::from_iter(body.take(3)), [":"; 3]);
 }
 
 #[test]
 fn logits_that_are_not_finite_fail_one_request_and_not_the_server() {
-    let rig = Rig::new();
-    rig.hand.pull(|it| it.script = [70, NO_TOKEN, 70, NO_TOKEN].into());
-    rig.post(TEXT, &request(5, false)).assert_error(500, "not finite");
-    let chunks = rig.post(TEXT, &request(5, true)).chunks();
+    let server = TestServer::new();
+    server.control.with_state(|it| it.script = [70, NO_TOKEN, 70, NO_TOKEN].into());
+    server.post(TEXT, &request(5, false)).assert_error(500, "not finite");
+    let chunks = server.post(TEXT, &request(5, true)).chunks();
     assert!(chunks.len() == 2 && chunks[1]["error"]["type"] == "server_error");
-    rig.get("/health").json(200);
-    rig.answer(TEXT, &request(5, false));
+    server.get("/health").json(200);
+    server.post_ok(TEXT, &request(5, false));
 }
 
 #[test]
 fn a_failed_step_fails_its_own_requests_and_not_the_queue_or_the_server() {
-    let (device, what) = (|| "puppet".to_owned(), || "a kernel".to_owned());
+    let (device, what) = (|| "mock".to_owned(), || "a kernel".to_owned());
     let no_memory = || Error::OutOfMemory { device: device(), what: what(), bytes: 1 };
     for errors in [
         vec![no_memory()],
@@ -86,53 +86,54 @@ fn a_failed_step_fails_its_own_requests_and_not_the_queue_or_the_server() {
         vec![no_memory(), no_memory()],
         vec![Error::Device { device: device(), reason: what() }],
     ] {
-        let rig = held(|plan| plan.config.sequences = 1);
-        let running = rig.start(TEXT, &request(800, false));
-        rig.hold_after(0);
-        let queued = rig.start(TEXT, &request(5, false));
-        rig.step_until("num_requests_waiting", 1.0);
-        rig.hand.pull(|it| (it.errors, it.allowed) = (errors.into(), None));
-        Reply::read(running).assert_error(500, "a kernel");
-        let usage = &Reply::read(queued).json(200)["usage"];
+        let server = paused(|setup| setup.config.sequences = 1);
+        let running = server.start(TEXT, &request(800, false));
+        server.hold_after(0);
+        let queued = server.start(TEXT, &request(5, false));
+        server.step_until("num_requests_waiting", 1.0);
+        server.control.with_state(|it| (it.errors, it.allowed) = (errors.into(), None));
+        Response::read(running).assert_error(500, "a kernel");
+        let usage = &Response::read(queued).json(200)["usage"];
         assert_eq!(usage["completion_tokens"], 5);
         assert_eq!(usage["prompt_tokens_details"]["cached_tokens"], 0);
-        rig.get("/health").json(200);
-        rig.answer(TEXT, &request(5, false));
+        server.get("/health").json(200);
+        server.post_ok(TEXT, &request(5, false));
     }
 }
 
 #[test]
 fn a_lost_device_fails_its_requests_and_the_health_check() {
-    let rig = held(|plan| plan.config.sequences = 1);
-    let [whole, streamed] = [false, true].map(|stream| rig.start(TEXT, &request(800, stream)));
-    rig.step_until("num_requests_waiting", 1.0);
-    rig.hand.pull(|it| it.lost = true);
-    Reply::read(whole).assert_error(503, "it fell off");
-    assert_eq!(Reply::read(streamed).chunks().pop().unwrap()["error"]["code"], "device_lost");
-    rig.get("/health").assert_error(503, "it fell off");
-    rig.post(TEXT, &request(1, true)).assert_error(503, "it fell off");
+    let server = paused(|setup| setup.config.sequences = 1);
+    let [whole, streamed] = [false, true].map(|stream| server.start(TEXT, &request(800, stream)));
+    server.step_until("num_requests_waiting", 1.0);
+    server.control.with_state(|it| it.lost = true);
+    Response::read(whole).assert_error(503, "it fell off");
+    assert_eq!(Response::read(streamed).chunks().pop().unwrap()["error"]["code"], "device_lost");
+    server.get("/health").assert_error(503, "it fell off");
+    server.post(TEXT, &request(1, true)).assert_error(503, "it fell off");
 }
 
 #[test]
 fn a_signal_closes_the_port_and_finishes_what_is_running_or_queued() {
-    let mut rig = held(|plan| plan.config.sequences = 1);
-    let connections = [0; 2].map(|_| rig.start(TEXT, &request(800, false)));
-    rig.step_until("num_requests_waiting", 1.0);
-    rig.signal.send(()).unwrap();
-    wait_until(|| TcpStream::connect(rig.address).is_err());
-    rig.hand.pull(|it| it.allowed = None);
+    let mut server = paused(|setup| setup.config.sequences = 1);
+    let connections = [0; 2].map(|_| server.start(TEXT, &request(800, false)));
+    server.step_until("num_requests_waiting", 1.0);
+    server.signal.send(()).unwrap();
+    wait_until(|| TcpStream::connect(server.address).is_err());
+    server.control.with_state(|it| it.allowed = None);
     for connection in connections {
-        assert_eq!(Reply::read(connection).json(200)["usage"]["completion_tokens"], 800);
+        assert_eq!(Response::read(connection).json(200)["usage"]["completion_tokens"], 800);
     }
-    rig.server.take().unwrap().join().unwrap().unwrap();
+    server.thread.take().unwrap().join().unwrap().unwrap();
 }
 
 #[test]
 fn during_the_delay_only_health_fails_and_a_second_signal_ends_it() {
-    let mut rig = Rig::with(|plan| plan.settings.drain_delay = Duration::from_secs(600));
-    rig.signal.send(()).unwrap();
-    wait_until(|| rig.get("/health").status == 503);
-    rig.answer(TEXT, &request(5, false));
-    rig.signal.send(()).unwrap();
-    assert!(rig.server.take().unwrap().join().unwrap().is_err());
+    let mut server =
+        TestServer::with(|setup| setup.settings.drain_delay = Duration::from_secs(600));
+    server.signal.send(()).unwrap();
+    wait_until(|| server.get("/health").status == 503);
+    server.post_ok(TEXT, &request(5, false));
+    server.signal.send(()).unwrap();
+    assert!(server.thread.take().unwrap().join().unwrap().is_err());
 }

@@ -1,10 +1,10 @@
 //! The server over real sockets, with a tiny Llama whose tokens are bytes.
 
-mod answers;
+mod completions;
+mod harness;
 mod lifecycle;
-mod puppet;
+mod mock_device;
 mod refusals;
-mod rig;
 mod scopes;
 mod stops;
 mod structure;

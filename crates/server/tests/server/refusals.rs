@@ -1,13 +1,13 @@
-//! What is turned away, and how.
+//! Requests that are rejected, and their errors.
 
 use quantmill_text::Template;
 use serde_json::json;
 
-use crate::rig::{CHAT, Reply, Rig, TEXT, chat};
+use crate::harness::{CHAT, Response, TEXT, TestServer, chat};
 
 #[test]
 fn a_request_that_cannot_be_met_is_told_why() {
-    let rig = Rig::new();
+    let server = TestServer::new();
     let said = |content| json!({ "messages": [{ "role": "user", "content": content }] });
     let schema = |it| json!({ "response_format": { "type": "json_schema", "json_schema": { "schema": it } } });
     let tool = |function| json!({ "tools": [{ "type": "function", "function": function }] });
@@ -47,7 +47,7 @@ fn a_request_that_cannot_be_met_is_told_why() {
         (schema(json!({ "type": "array", "uniqueItems": true })), "cannot be enforced"),
         (json!({ "response_format": { "type": "json_object" }, "ignore_eos": true }), "ignore_eos"),
     ] {
-        rig.post(CHAT, &chat(fields)).assert_error(400, expected);
+        server.post(CHAT, &chat(fields)).assert_error(400, expected);
     }
     for (request, expected) in [
         (json!({ "prompt": "" }), "no tokens"),
@@ -56,49 +56,53 @@ fn a_request_that_cannot_be_met_is_told_why() {
         (json!({ "prompt": "a", "echo": true }), "only false"),
         (json!([]), "not a JSON object"),
     ] {
-        rig.post(TEXT, &request).assert_error(400, expected);
+        server.post(TEXT, &request).assert_error(400, expected);
     }
-    rig.post(CHAT, &chat(json!({ "model": "other" }))).assert_error(404, "has tiny/llama");
-    rig.get("/v1/embeddings").assert_error(404, "no route");
-    rig.get(CHAT).assert_error(405, "no route GET");
-    let post = |body: &str| Reply::read(rig.send(&format!("POST {CHAT}"), "", body));
+    server.post(CHAT, &chat(json!({ "model": "other" }))).assert_error(404, "has tiny/llama");
+    server.get("/v1/embeddings").assert_error(404, "no route");
+    server.get(CHAT).assert_error(405, "no route GET");
+    let post = |body: &str| Response::read(server.send(&format!("POST {CHAT}"), "", body));
     post(&format!("{{\"a\": {}", "[".repeat(100_000))).assert_error(400, "recursion limit");
     post(&" ".repeat((4 << 20) + 1)).assert_error(413, "limit of 4194304");
-    assert_eq!(rig.hand.pull(|it| it.started), 0);
+    assert_eq!(server.control.with_state(|it| it.started), 0);
 }
 
 #[test]
 fn a_chat_fails_when_its_template_does_or_there_is_none() {
     let refusing = Template::new("{{ raise_exception('Roles must alternate') }}").ok();
     for (template, expected) in [(refusing, "Roles must alternate"), (None, "no chat template")] {
-        let rig = Rig::with(|plan| plan.template = template);
-        rig.post(CHAT, &chat(json!({}))).assert_error(400, expected);
-        rig.answer(TEXT, &json!({ "prompt": "a" }));
+        let server = TestServer::with(|setup| setup.template = template);
+        server.post(CHAT, &chat(json!({}))).assert_error(400, expected);
+        server.post_ok(TEXT, &json!({ "prompt": "a" }));
     }
 }
 
 #[test]
 fn the_key_guards_all_but_the_probes_and_the_page() {
-    let rig = Rig::with(|plan| plan.settings.api_keys = vec!["other".into(), "secret".into()]);
+    let server =
+        TestServer::with(|setup| setup.settings.api_keys = vec!["other".into(), "secret".into()]);
     let guarded = ["GET /v1/models", "GET /v1/models/x", "POST /tokenize", "POST /v1/completions"];
     for line in guarded.into_iter().chain(["POST /v1/chat/completions"]) {
         for key in ["", "Bearer", "Bearer secre", "Bearer secrets", "Bearer Secret", "Basic secret"]
         {
             let header = format!("Authorization: {key}\r\n");
-            Reply::read(rig.send(line, &header, "")).assert_error(401, "API key");
+            Response::read(server.send(line, &header, "")).assert_error(401, "API key");
         }
-        assert_ne!(Reply::read(rig.send(line, "Authorization: bearer secret\r\n", "")).status, 401);
+        assert_ne!(
+            Response::read(server.send(line, "Authorization: bearer secret\r\n", "")).status,
+            401
+        );
     }
     for path in ["/health", "/metrics", "/", "/chat.js", "/chat.css"] {
-        assert_eq!(rig.get(path).status, 200);
+        assert_eq!(server.get(path).status, 200);
     }
 }
 
 #[test]
-fn other_sites_pages_get_in_only_by_leave() {
-    let rig = Rig::with(|plan| {
-        plan.settings.origins = vec!["https://friend.example".into()];
-        plan.settings.api_keys = vec!["k".into()];
+fn cross_origin_requests_need_an_allowed_origin() {
+    let server = TestServer::with(|setup| {
+        setup.settings.origins = vec!["https://friend.example".into()];
+        setup.settings.api_keys = vec!["k".into()];
     });
     for (line, origin, host, status, shared) in [
         ("GET /v1/models", "http://localhost:1", "localhost:1", 200, false),
@@ -113,8 +117,8 @@ fn other_sites_pages_get_in_only_by_leave() {
     ] {
         let key = if line.starts_with("OPTIONS") { "" } else { "Authorization: Bearer k\r\n" };
         let headers = format!("Origin: {origin}\r\nHost: {host}\r\n{key}");
-        let reply = Reply::read(rig.send(line, &headers, ""));
-        let found = (reply.status, reply.head.contains("access-control-allow-origin"));
+        let response = Response::read(server.send(line, &headers, ""));
+        let found = (response.status, response.head.contains("access-control-allow-origin"));
         assert_eq!(found, (status, shared), "{line} from {origin}");
     }
 }

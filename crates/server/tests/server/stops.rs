@@ -3,14 +3,15 @@
 use quantmill_text::Template;
 use serde_json::json;
 
-use crate::rig::{CHAT, END, Rig, TEXT, chat, ids, wait_until, with};
+use crate::harness::{CHAT, END, TEXT, TestServer, chat, ids, wait_until, with};
 
 const IM_START: u32 = 256;
 
 #[test]
 fn a_stop_string_may_spell_a_control_token() {
-    // With tools, white space and the start of a mark are held back from the stop strings.
-    let rig = Rig::with(|plan| plan.template = Template::new("{# </tool_call> #}Hello").ok());
+    // With tools, white space and the start of a marker are held back from the stop strings.
+    let server =
+        TestServer::with(|setup| setup.template = Template::new("{# </tool_call> #}Hello").ok());
     let tools = json!([{ "type": "function", "function": { "name": "heat" } }]);
     for (before, stop, expected) in [
         ("a\n", "<|im_start|>", "a\n"),
@@ -26,9 +27,9 @@ fn a_stop_string_may_spell_a_control_token() {
         ] {
             let script = [ids(before), vec![IM_START], ids("user"), vec![END]].concat();
             // A step may run on after a stop string, and must not take from the next script.
-            wait_until(|| rig.metric("num_requests_running") == 0.0);
-            rig.hand.pull(|it| it.script = script.into());
-            let response = rig.answer(path, &with(request, json!({ "stop": stop })));
+            wait_until(|| server.metric("num_requests_running") == 0.0);
+            server.control.with_state(|it| it.script = script.into());
+            let response = server.post_ok(path, &with(request, json!({ "stop": stop })));
             assert_eq!(response.pointer(text).unwrap(), expected, "{path}: {stop}");
             assert_eq!(response["choices"][0]["finish_reason"], "stop");
         }

@@ -3,12 +3,12 @@
 use quantmill_text::{Template, Tokenizer};
 use serde_json::{Value, json};
 
-use crate::rig::{CHAT, END, Rig, TEXT, chat, fixture, ids, with};
+use crate::harness::{CHAT, END, TEXT, TestServer, chat, fixture, ids, with};
 
-/// A model whose template has these marks in it.
-fn speaking(marks: &str) -> Rig {
-    let source = format!("{{# {marks} #}}{{{{ messages[-1].content }}}}");
-    Rig::with(|plan| plan.template = Some(Template::new(&source).unwrap()))
+/// A server whose chat template contains these markers.
+fn with_markers(markers: &str) -> TestServer {
+    let source = format!("{{# {markers} #}}{{{{ messages[-1].content }}}}");
+    TestServer::with(|setup| setup.template = Some(Template::new(&source).unwrap()))
 }
 
 fn schema() -> Value {
@@ -33,18 +33,19 @@ fn fits_schema(text: &Value) -> bool {
 
 #[test]
 fn reasoning_content_and_calls_come_apart_whether_streamed_or_not() {
-    let rig = speaking("<think> </tool_call>");
+    let server = with_markers("<think> </tool_call>");
     let call =
         |name| format!(r#"<tool_call>{{"name": "{name}", "arguments": {{"é": 1}}}}</tool_call>"#);
     for stream in [false, true] {
-        rig.script(&format!(
+        server.script(&format!(
             "<think>\nNo STOP.\n</think>\n\nWait.\n{}\n{}",
             call("heat"),
             call("cold")
         ));
         let request = chat(json!({ "tools": tools(), "stream": stream, "stop": "STOP" }));
-        let reply = rig.post(CHAT, &request);
-        let choice = &if stream { reply.joined() } else { reply.json(200)["choices"].take() }[0];
+        let response = server.post(CHAT, &request);
+        let choice =
+            &if stream { response.joined() } else { response.json(200)["choices"].take() }[0];
         let message = &choice["message"];
         assert_eq!([&message["reasoning_content"], &message["content"]], ["No STOP.", "Wait."]);
         assert_eq!(choice["finish_reason"], "tool_calls");
@@ -62,29 +63,32 @@ fn reasoning_content_and_calls_come_apart_whether_streamed_or_not() {
 }
 
 #[test]
-fn a_mark_may_be_a_control_token() {
+fn a_marker_may_be_a_control_token() {
     let (folder, original) = (tempfile::tempdir().unwrap(), fixture().join("tokenizer.json"));
     let renamed =
         std::fs::read_to_string(original).unwrap().replace("<|im_start|>", "[TOOL_CALLS]");
     std::fs::write(folder.path().join("tokenizer.json"), renamed).unwrap();
     let tokenizer = Tokenizer::from_folder(folder.path()).unwrap();
-    let mark = tokenizer.control_token("[TOOL_CALLS]").unwrap();
+    let marker = tokenizer.control_token("[TOOL_CALLS]").unwrap();
     let template = Template::new("{# [TOOL_CALLS] #}Hello").ok();
-    let rig = Rig::with(|plan| (plan.tokenizer, plan.template) = (tokenizer, template));
+    let server =
+        TestServer::with(|setup| (setup.tokenizer, setup.template) = (tokenizer, template));
     for choice in ["auto", "required"] {
         let call = ids(r#"[{"name": "cold", "arguments": {"unit": "F"}}]"#);
-        rig.hand.pull(|it| it.script = [&[mark][..], &call, &[END]].concat().into());
-        let response = rig.answer(CHAT, &chat(json!({ "tools": tools(), "tool_choice": choice })));
+        server.control.with_state(|it| it.script = [&[marker][..], &call, &[END]].concat().into());
+        let response =
+            server.post_ok(CHAT, &chat(json!({ "tools": tools(), "tool_choice": choice })));
         assert_eq!(response["choices"][0]["message"]["tool_calls"][0]["function"]["name"], "cold");
     }
 }
 
 #[test]
 fn no_call_is_found_where_none_may_be_made() {
-    let (rig, text) = (speaking("</tool_call>"), r#"<tool_call>{"name": "heat"}</tool_call>"#);
+    let (server, text) =
+        (with_markers("</tool_call>"), r#"<tool_call>{"name": "heat"}</tool_call>"#);
     for fields in [json!({}), json!({ "tools": tools(), "tool_choice": "none" })] {
-        rig.script(text);
-        let response = rig.answer(CHAT, &chat(fields));
+        server.script(text);
+        let response = server.post_ok(CHAT, &chat(fields));
         assert_eq!(
             response["choices"][0]["message"],
             json!({ "role": "assistant", "content": text })
@@ -96,16 +100,16 @@ fn no_call_is_found_where_none_may_be_made() {
 fn a_model_of_random_weights_can_be_made_to_call_in_every_style() {
     let llama = r#"<|start_header_id|> "parameters": dictionary"#;
     let named = json!({ "type": "function", "function": { "name": "cold" } });
-    for marks in ["", "</tool_call>", llama, "[TOOL_CALLS]", "[TOOL_CALLS] [ARGS]"] {
-        let rig = speaking(marks);
+    for markers in ["", "</tool_call>", llama, "[TOOL_CALLS]", "[TOOL_CALLS] [ARGS]"] {
+        let server = with_markers(markers);
         for choice in [json!("required"), named.clone()] {
             let fields =
                 json!({ "tool_choice": choice, "parallel_tool_calls": false, "n": 3, "seed": 1 });
-            let response = rig.answer(CHAT, &with(chat(fields), json!({ "tools": tools() })));
-            for answer in response["choices"].as_array().unwrap() {
-                let message = &answer["message"];
+            let response = server.post_ok(CHAT, &with(chat(fields), json!({ "tools": tools() })));
+            for returned in response["choices"].as_array().unwrap() {
+                let message = &returned["message"];
                 assert_eq!(
-                    (&answer["finish_reason"], &message["content"]),
+                    (&returned["finish_reason"], &message["content"]),
                     (&json!("tool_calls"), &Value::Null)
                 );
                 let [call] = &message["tool_calls"].as_array().unwrap()[..] else {
@@ -120,26 +124,26 @@ fn a_model_of_random_weights_can_be_made_to_call_in_every_style() {
 
 #[test]
 fn a_schema_binds_only_what_follows_the_reasoning() {
-    let rig = speaking("<think>");
+    let server = with_markers("<think>");
     for (prompt, thought) in [("Hello", "<think>not JSON</think>"), ("<think>", "not JSON</think>")]
     {
-        rig.hand.pull(|it| it.script = ids(thought).into());
+        server.control.with_state(|it| it.script = ids(thought).into());
         let messages = json!([{ "role": "user", "content": prompt }]);
         let response =
-            rig.answer(CHAT, &json!({ "messages": messages, "response_format": format() }));
+            server.post_ok(CHAT, &json!({ "messages": messages, "response_format": format() }));
         let message = &response["choices"][0]["message"];
         assert!(message["reasoning_content"] == "not JSON" && fits_schema(&message["content"]));
     }
     let request = json!({ "prompt": "x", "response_format": format(), "max_tokens": 99 });
-    assert!(fits_schema(&rig.answer(TEXT, &request)["choices"][0]["text"]));
+    assert!(fits_schema(&server.post_ok(TEXT, &request)["choices"][0]["text"]));
 }
 
 #[test]
 fn earlier_calls_reach_the_template_with_their_arguments_as_objects() {
     let source = "{# </tool_call> #}{{ messages[0].tool_calls[0].function.arguments.x }}{{ tools | length }}";
-    let rig = Rig::with(|plan| plan.template = Some(Template::new(source).unwrap()));
+    let server = TestServer::with(|setup| setup.template = Some(Template::new(source).unwrap()));
     let call = json!({ "id": "a", "function": { "name": "heat", "arguments": r#"{"x": 7}"# } });
     let messages = json!([{ "role": "assistant", "content": null, "tool_calls": [call] }]);
-    let response = rig.answer("/tokenize", &json!({ "messages": messages, "tools": tools() }));
+    let response = server.post_ok("/tokenize", &json!({ "messages": messages, "tools": tools() }));
     assert_eq!(response["tokens"], json!(ids("72")));
 }

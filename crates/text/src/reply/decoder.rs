@@ -21,7 +21,7 @@ pub struct MarkerTokens(Arc<[(u32, &'static str)]>);
 impl MarkerTokens {
     /// The markers of `template` that are control tokens of `tokenizer`.
     pub fn new(tokenizer: &Tokenizer, template: &Template) -> Self {
-        let markers = template.dialect().markers().into_iter();
+        let markers = template.chat_format().markers().into_iter();
         Self(
             markers.filter_map(|marker| Some((tokenizer.control_token(marker)?, marker))).collect(),
         )

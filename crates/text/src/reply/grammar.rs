@@ -1,4 +1,5 @@
-//! Holds a reply to a form, with llguidance: before each token, a mask of those that may come next.
+//! Guided decoding with llguidance: before each token, a mask of the tokens that the grammar
+//! allows.
 
 use std::sync::Arc;
 
@@ -7,13 +8,13 @@ use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
-use super::{CallStyle, Splitter, Thinking};
+use super::{ReasoningTags, Splitter, ToolCallFormat};
 use crate::{Error, Result};
 
 /// A function that a reply may call.
 #[derive(Clone, Debug)]
 pub struct Tool {
-    /// Its name.
+    /// The function's name.
     pub name: String,
     /// The JSON schema of its arguments, or null if it has none.
     pub parameters: Value,
@@ -21,39 +22,46 @@ pub struct Tool {
     pub strict: bool,
 }
 
-/// What a reply may be: after any reasoning, calls or else content.
+/// What a reply may consist of: optional reasoning, and then either tool calls or content.
 #[derive(Clone, Debug)]
-pub struct Form {
-    /// The reasoning that may come first, which is free.
-    pub thinking: Option<Thinking>,
+pub struct ReplySpec {
+    /// The tags of the reasoning that may come first. The grammar does not constrain it.
+    pub reasoning_tags: Option<ReasoningTags>,
     /// The JSON schema of the content. Without one it is any text.
     pub schema: Option<Value>,
-    /// What may be called.
+    /// The functions that may be called.
     pub tools: Vec<Tool>,
     /// How calls are written.
-    pub style: CallStyle,
+    pub call_format: ToolCallFormat,
     /// Whether there must be a call.
     pub must_call: bool,
     /// Whether there may be more than one.
     pub many_calls: bool,
 }
 
-impl Form {
-    /// Content alone.
+impl ReplySpec {
+    /// A reply with content only, which follows `schema` if there is one.
     pub fn of(schema: Option<Value>) -> Self {
-        let style = CallStyle::Hermes;
-        Self { thinking: None, schema, tools: vec![], style, must_call: false, many_calls: true }
+        let call_format = ToolCallFormat::Hermes;
+        Self {
+            reasoning_tags: None,
+            schema,
+            tools: vec![],
+            call_format,
+            must_call: false,
+            many_calls: true,
+        }
     }
 
-    /// Whether it asks for anything that only a [`Guide`] can ensure.
-    pub fn restricts(&self) -> bool {
+    /// Whether the reply has constraints that only a [`Guide`] can enforce.
+    pub fn needs_grammar(&self) -> bool {
         let binds = |tool: &Tool| tool.strict || self.must_call || !self.many_calls;
         self.schema.is_some() || self.tools.iter().any(binds)
     }
 
-    /// What takes apart a reply of this form.
+    /// A splitter for such a reply.
     pub fn splitter(&self) -> Splitter {
-        Splitter::new(self.thinking, (!self.tools.is_empty()).then_some(self.style))
+        Splitter::new(self.reasoning_tags, (!self.tools.is_empty()).then_some(self.call_format))
     }
 
     /// The grammar, in llguidance's variant of Lark.
@@ -70,17 +78,21 @@ impl Form {
                 rules.push(format!("content: {}", json_rule(schema.clone(), true)?));
                 bodies.push("SPACE? content");
             }
-            None if self.style == CallStyle::Llama3 => bodies.push(r"/\s*[^\s{](?s:.*)/"),
+            None if self.call_format == ToolCallFormat::Llama3 => {
+                bodies.push(r"/\s*[^\s{](?s:.*)/")
+            }
             None => {
-                rules.push(format!("preamble[lazy]: TEXT {}", quote(self.style.opening())));
+                rules.push(format!("preamble[lazy]: TEXT {}", quote(self.call_format.opening())));
                 bodies = vec!["TEXT", "preamble calls"];
             }
         }
-        let thought = self.thinking.map_or("", |Thinking { opening, closing, begun }| {
-            let opening = if begun { String::new() } else { format!("SPACE? {}", quote(opening)) };
-            rules.push(format!("thought[lazy]: {opening} TEXT {}", quote(closing)));
-            if begun { "thought" } else { "thought?" }
-        });
+        let thought =
+            self.reasoning_tags.map_or("", |ReasoningTags { opening, closing, is_open }| {
+                let opening =
+                    if is_open { String::new() } else { format!("SPACE? {}", quote(opening)) };
+                rules.push(format!("thought[lazy]: {opening} TEXT {}", quote(closing)));
+                if is_open { "thought" } else { "thought?" }
+            });
         Ok(format!("start: {thought} ({})\n{}\n", bodies.join(" | "), rules.join("\n")))
     }
 
@@ -90,27 +102,27 @@ impl Form {
         for (index, tool) in self.tools.iter().enumerate() {
             rules.push(format!("arguments{index}: {}", json_rule(tool.schema(), tool.strict)?));
             let name = quote(&tool.name);
-            let head = quote(&match self.style {
-                CallStyle::Llama3 => format!(r#""name": {name}, "parameters": "#),
-                CallStyle::MistralNamed => tool.name.clone(),
+            let head = quote(&match self.call_format {
+                ToolCallFormat::Llama3 => format!(r#""name": {name}, "parameters": "#),
+                ToolCallFormat::MistralNamed => tool.name.clone(),
                 _ => format!(r#"{{"name": {name}, "arguments": "#),
             });
-            calls.push(match self.style {
-                CallStyle::MistralNamed => format!("{head} id? \"[ARGS]\" arguments{index}"),
+            calls.push(match self.call_format {
+                ToolCallFormat::MistralNamed => format!("{head} id? \"[ARGS]\" arguments{index}"),
                 _ => format!("{head} arguments{index} \"}}\""),
             });
         }
-        let (first, further, last) = match self.style {
-            CallStyle::Hermes => {
+        let (first, further, last) = match self.call_format {
+            ToolCallFormat::Hermes => {
                 (r#""\n" call "\n</tool_call>""#, r#""\n<tool_call>\n" call "\n</tool_call>""#, "")
             }
-            CallStyle::Llama3 => ("call", r#""; {" call"#, ""),
-            CallStyle::MistralList => (r#""[" call"#, r#"", " call"#, r#""]""#),
-            CallStyle::MistralNamed => ("call", "opening call", ""),
+            ToolCallFormat::Llama3 => ("call", r#""; {" call"#, ""),
+            ToolCallFormat::MistralList => (r#""[" call"#, r#"", " call"#, r#""]""#),
+            ToolCallFormat::MistralNamed => ("call", "opening call", ""),
         };
         let further = if self.many_calls { format!("({further})*") } else { String::new() };
         rules.extend([
-            format!("opening: {}", quote(self.style.opening())),
+            format!("opening: {}", quote(self.call_format.opening())),
             format!("calls: {first} {further} {last}"),
             format!("call: {}", calls.join(" | ")),
             r#"id: "[CALL_ID]" /[a-zA-Z0-9]{9}/"#.into(),
@@ -120,7 +132,8 @@ impl Form {
 }
 
 impl Tool {
-    /// A function takes an object, and only the arguments that it names unless it says otherwise.
+    /// The schema of the arguments. They are always an object, and properties that the schema does
+    /// not list are forbidden unless it allows them.
     fn schema(&self) -> Value {
         let mut schema = match &self.parameters {
             Value::Null => json!({ "properties": {} }),
@@ -141,7 +154,8 @@ fn quote(text: &str) -> String {
     Value::from(text).to_string()
 }
 
-/// JSON on one line: where white space is free, a weak model writes it for ever.
+/// A rule for JSON on one line. If white space were unconstrained, a weak model could write it
+/// forever.
 fn json_rule(mut schema: Value, strict: bool) -> Result<String> {
     let fields = schema.as_object_mut().ok_or_else(|| refused("a schema must be an object"))?;
     let options = json!({
@@ -154,7 +168,7 @@ fn json_rule(mut schema: Value, strict: bool) -> Result<String> {
     Ok(format!("%json {schema}"))
 }
 
-/// llguidance follows its first line with the grammar and its own state.
+/// Keeps the first line of an llguidance error. The rest is a dump of the grammar and the parser.
 fn refused(problem: impl ToString) -> Error {
     Error::Grammar(problem.to_string().lines().next().unwrap_or("").into())
 }
@@ -170,18 +184,18 @@ impl TokenizerEnv for Vocabulary {
         self.0.greedy_tokenize(bytes)
     }
 
-    /// So llguidance forces no tokens, and leaves every choice of spelling to the model.
+    /// This stops llguidance from forcing tokens, so the model chooses how fixed text is tokenised.
     fn tokenize_is_canonical(&self) -> bool {
         false
     }
 }
 
-/// Compiles forms for one vocabulary.
-pub struct Grammars(ParserFactory);
+/// Compiles grammars for one vocabulary.
+pub struct GrammarCompiler(ParserFactory);
 
-impl Grammars {
-    /// For tokens that add these bytes to a reply. Of those that add none, only `end_tokens` are
-    /// ever allowed.
+impl GrammarCompiler {
+    /// `tokens` gives the bytes that each token adds to a reply. Of the tokens that add none, only
+    /// `end_tokens` are ever allowed.
     pub fn new<'a>(tokens: impl Iterator<Item = &'a [u8]>, end_tokens: &[u32]) -> Result<Self> {
         let word = |(id, bytes): (u32, &[u8])| match bytes.is_empty() || end_tokens.contains(&id) {
             true => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{id}>").as_bytes()].concat(),
@@ -198,15 +212,15 @@ impl Grammars {
         Ok(Self(factory))
     }
 
-    /// A guide that stands at the start of a reply.
-    pub fn compile(&self, form: &Form) -> Result<Guide> {
-        let parser = self.0.create_parser(TopLevelGrammar::from_lark(form.lark()?));
+    /// Compiles `spec` to a guide at the start of a reply.
+    pub fn compile(&self, spec: &ReplySpec) -> Result<Guide> {
+        let parser = self.0.create_parser(TopLevelGrammar::from_lark(spec.lark()?));
         let mask_words = self.0.tok_env().tok_trie().vocab_size().div_ceil(32);
         Ok(Guide { matcher: Matcher::new(Ok(parser.map_err(refused)?)), mask_words })
     }
 }
 
-/// A place within a form.
+/// A grammar, and how far a reply has come in it.
 pub struct Guide {
     matcher: Matcher,
     mask_words: usize,

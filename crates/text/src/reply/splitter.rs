@@ -1,18 +1,19 @@
-//! Takes a reply apart while it arrives.
+//! Splits a reply's text into reasoning, content and tool calls while it streams.
 //!
-//! It reads one character at a time, so where the text is cut cannot matter. Only white space next
-//! to a mark is dropped: a call that is malformed or cut short comes out as the text that it was.
+//! The state machine reads one character at a time, so the result does not depend on how the text
+//! is chunked. The only text that is dropped is markers and the white space next to them: a tool
+//! call that is malformed or truncated comes out as content.
 
 use std::vec::Drain;
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{CallStyle, ReplyEvent, Thinking};
+use super::{ReasoningTags, ReplyEvent, ToolCallFormat};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
-    /// Reasoning may yet open.
+    /// At the start of the reply, where an opening reasoning tag may still come.
     Start,
     Reasoning,
     Content,
@@ -25,36 +26,36 @@ enum State {
 /// Text goes in, in pieces of any size, and [`ReplyEvent`]s come out.
 #[derive(Clone, Debug)]
 pub struct Splitter {
-    thinking: Option<Thinking>,
-    calls: Option<CallStyle>,
+    tags: Option<ReasoningTags>,
+    calls: Option<ToolCallFormat>,
     state: State,
-    /// White space that is dropped if a mark follows.
+    /// White space that is dropped if a marker follows.
     space: String,
-    /// What may be the start of a mark, or else the call so far.
+    /// Text that may be the start of a marker, or the tool call so far.
     held: String,
-    /// Whether only white space has come since the last mark.
-    after_mark: bool,
+    /// Whether only white space has come since the last marker.
+    after_marker: bool,
     has_content: bool,
     events: Vec<ReplyEvent>,
 }
 
 impl Splitter {
-    /// For a reply that may have this reasoning, and calls in this style. With neither, all is
-    /// content.
-    pub fn new(thinking: Option<Thinking>, calls: Option<CallStyle>) -> Self {
-        let state = match thinking {
-            Some(Thinking { begun: true, .. }) => State::Reasoning,
+    /// A splitter for a reply that may have reasoning in these tags, and tool calls in this format.
+    /// With neither, all text is content.
+    pub fn new(tags: Option<ReasoningTags>, calls: Option<ToolCallFormat>) -> Self {
+        let state = match tags {
+            Some(ReasoningTags { is_open: true, .. }) => State::Reasoning,
             Some(_) => State::Start,
             None => State::Content,
         };
-        let (space, held, after_mark) = (String::new(), String::new(), state == State::Reasoning);
-        Self { thinking, calls, state, space, held, after_mark, has_content: false, events: vec![] }
+        let (space, held, after_marker) = (String::new(), String::new(), state == State::Reasoning);
+        Self { tags, calls, state, space, held, after_marker, has_content: false, events: vec![] }
     }
 
     /// Takes more text, and returns the events that are now certain.
     pub fn push(&mut self, text: &str) -> Drain<'_, ReplyEvent> {
-        if self.state == State::Content && self.awaited().is_none() && !self.after_mark {
-            // No mark can follow, so the rest of the reply is content.
+        if self.state == State::Content && self.next_marker().is_none() && !self.after_marker {
+            // No marker can follow, so the rest of the reply is content.
             self.held += text;
             self.release();
         } else {
@@ -69,15 +70,15 @@ impl Splitter {
         self.events.drain(..)
     }
 
-    /// The mark that would end the present state.
-    fn awaited(&self) -> Option<&'static str> {
+    /// The marker that would end the current state.
+    fn next_marker(&self) -> Option<&'static str> {
         match (self.state, self.calls) {
-            (State::Start, _) => self.thinking.map(|thinking| thinking.opening),
-            (State::Reasoning, _) => self.thinking.map(|thinking| thinking.closing),
-            (State::Called, Some(CallStyle::Llama3)) => Some(";"),
-            (State::Called, _) => Some(CallStyle::HERMES_END),
-            (_, Some(CallStyle::Llama3)) if self.has_content => None,
-            (_, calls) => calls.map(CallStyle::opening),
+            (State::Start, _) => self.tags.map(|tags| tags.opening),
+            (State::Reasoning, _) => self.tags.map(|tags| tags.closing),
+            (State::Called, Some(ToolCallFormat::Llama3)) => Some(";"),
+            (State::Called, _) => Some(ToolCallFormat::HERMES_END),
+            (_, Some(ToolCallFormat::Llama3)) if self.has_content => None,
+            (_, calls) => calls.map(ToolCallFormat::opening),
         }
     }
 
@@ -85,20 +86,21 @@ impl Splitter {
         if let State::Call(nesting) = self.state {
             return self.read_call(nesting, char);
         }
-        let mark = self.awaited();
-        if char.is_whitespace() && self.held.is_empty() && (mark.is_some() || self.after_mark) {
-            return self.space.extend((!self.after_mark).then_some(char));
+        let marker = self.next_marker();
+        if char.is_whitespace() && self.held.is_empty() && (marker.is_some() || self.after_marker) {
+            return self.space.extend((!self.after_marker).then_some(char));
         }
         self.held.push(char);
-        match mark {
-            Some(mark) if mark == self.held => self.pass_mark(),
-            Some(mark) if mark.starts_with(&self.held) => {}
+        match marker {
+            Some(marker) if marker == self.held => self.pass_marker(),
+            Some(marker) if marker.starts_with(&self.held) => {}
             _ if matches!(self.state, State::Start | State::Called) => {
                 self.state = State::Content;
                 std::mem::take(&mut self.held).chars().for_each(|char| self.read(char));
             }
             _ if self.held.len() == char.len_utf8() => self.release(),
-            // No mark has its first character twice, so only this one can start another.
+            // No marker contains its first character twice, so only this character can start a new
+            // match.
             _ => {
                 self.held.pop();
                 self.release();
@@ -107,11 +109,11 @@ impl Splitter {
         }
     }
 
-    fn pass_mark(&mut self) {
+    fn pass_marker(&mut self) {
         match self.state {
             State::Content => {
-                // Llama 3's mark is the first brace of the JSON itself.
-                let depth = usize::from(self.calls == Some(CallStyle::Llama3));
+                // Llama 3's marker is the first brace of the JSON itself.
+                let depth = usize::from(self.calls == Some(ToolCallFormat::Llama3));
                 self.state = State::Call(Nesting { depth, ..Nesting::default() });
             }
             State::Start => self.enter(State::Reasoning),
@@ -122,21 +124,23 @@ impl Splitter {
     fn enter(&mut self, state: State) {
         self.space.clear();
         self.held.clear();
-        (self.state, self.after_mark) = (state, true);
+        (self.state, self.after_marker) = (state, true);
     }
 
     fn read_call(&mut self, mut nesting: Nesting, char: char) {
-        let Some(style) = self.calls else { return };
+        let Some(call_format) = self.calls else { return };
         self.held.push(char);
-        let opener = if style == CallStyle::MistralList { '[' } else { '{' };
+        let opener = if call_format == ToolCallFormat::MistralList { '[' } else { '{' };
         let before_json = nesting.depth == 0 && char != opener;
         let in_name = || char.is_alphanumeric() || "_-.[]".contains(char);
-        if before_json && (char.is_whitespace() || style == CallStyle::MistralNamed && in_name()) {
+        if before_json
+            && (char.is_whitespace() || call_format == ToolCallFormat::MistralNamed && in_name())
+        {
             return;
         }
-        if !before_json && nesting.goes_on_after(char) {
+        if !before_json && nesting.continues_after(char) {
             self.state = State::Call(nesting);
-        } else if let Some(calls) = parse(style, &self.held) {
+        } else if let Some(calls) = parse(call_format, &self.held) {
             for Call { name, arguments } in calls {
                 self.events.push(ReplyEvent::CallStart(name));
                 self.events.push(ReplyEvent::CallArguments(arguments));
@@ -148,11 +152,11 @@ impl Splitter {
         }
     }
 
-    /// Gives out all that is held, as text.
+    /// Emits everything that is held back, as reasoning or content.
     fn release(&mut self) {
         let pieces = [self.space.as_str(), self.held.as_str()];
         let reasoning = self.state == State::Reasoning;
-        self.after_mark = false;
+        self.after_marker = false;
         self.has_content |= !reasoning;
         match (self.events.last_mut(), reasoning) {
             _ if pieces == ["", ""] => {}
@@ -177,14 +181,14 @@ struct Nesting {
 }
 
 impl Nesting {
-    fn goes_on_after(&mut self, char: char) -> bool {
+    fn continues_after(&mut self, char: char) -> bool {
         match (self.quoted, char) {
             _ if std::mem::take(&mut self.escaped) => {}
             (true, '\\') => self.escaped = true,
             (_, '"') => self.quoted = !self.quoted,
             (false, '{' | '[') => self.depth += 1,
             (false, '}' | ']') => self.depth -= 1,
-            // No JSON has this outside a string. It is a tag, after too few closing braces.
+            // JSON has no `<` outside a string, so this is a closing tag after too few braces.
             (false, '<') => return false,
             _ => {}
         }
@@ -198,29 +202,29 @@ struct Call {
 }
 
 #[derive(Deserialize)]
-struct Written<'a> {
+struct RawCall<'a> {
     name: String,
     #[serde(borrow, alias = "parameters")]
     arguments: Option<&'a RawValue>,
 }
 
-/// The calls in `text`, which runs from an opening mark to the end of the JSON.
-fn parse(style: CallStyle, text: &str) -> Option<Vec<Call>> {
-    let body = &text[style.opening().len()..];
-    let written: Vec<Written> = match style {
-        CallStyle::Hermes => vec![serde_json::from_str(body).ok()?],
-        // Without arguments it may be any object that has a name.
-        CallStyle::Llama3 => {
-            vec![serde_json::from_str(text).ok().filter(|it: &Written| it.arguments.is_some())?]
+/// The calls in `text`, which runs from an opening marker to the end of the JSON.
+fn parse(call_format: ToolCallFormat, text: &str) -> Option<Vec<Call>> {
+    let body = &text[call_format.opening().len()..];
+    let written: Vec<RawCall> = match call_format {
+        ToolCallFormat::Hermes => vec![serde_json::from_str(body).ok()?],
+        // Without arguments, this could be any JSON object that has a `name`.
+        ToolCallFormat::Llama3 => {
+            vec![serde_json::from_str(text).ok().filter(|it: &RawCall| it.arguments.is_some())?]
         }
-        CallStyle::MistralList => serde_json::from_str(body).ok()?,
-        CallStyle::MistralNamed => {
-            let (head, arguments) = body.split_once(CallStyle::MISTRAL_ARGUMENTS)?;
-            let name = head.split(CallStyle::MISTRAL_ID).next()?.trim().into();
-            vec![Written { name, arguments: Some(serde_json::from_str(arguments).ok()?) }]
+        ToolCallFormat::MistralList => serde_json::from_str(body).ok()?,
+        ToolCallFormat::MistralNamed => {
+            let (head, arguments) = body.split_once(ToolCallFormat::MISTRAL_ARGUMENTS)?;
+            let name = head.split(ToolCallFormat::MISTRAL_ID).next()?.trim().into();
+            vec![RawCall { name, arguments: Some(serde_json::from_str(arguments).ok()?) }]
         }
     };
-    let call = |Written { name, arguments }: Written| {
+    let call = |RawCall { name, arguments }: RawCall| {
         let raw = arguments.map_or("{}", RawValue::get);
         // Some models put the object in a string, as the API does.
         let arguments = serde_json::from_str(raw).unwrap_or_else(|_| raw.to_owned());

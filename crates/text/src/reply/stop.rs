@@ -6,7 +6,7 @@ use std::ops::Range;
 #[derive(Clone, Debug, Default)]
 pub struct StopStrings {
     strings: Vec<String>,
-    /// The end of the text so far, if it could be the start of a stop string.
+    /// The longest suffix of the text so far that could be the start of a stop string.
     withheld: String,
     /// The parts of `withheld` that spell control tokens. They are matched, but never released.
     hidden: Vec<Range<usize>>,
@@ -64,7 +64,7 @@ impl StopStrings {
         self.stopped
     }
 
-    /// What was withheld, once the text has ended for another reason.
+    /// Releases the withheld text, when the reply has ended for another reason.
     pub fn finish(&mut self) -> String {
         self.release(self.withheld.len())
     }

@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-/// Holds back the start of a character until its end arrives. Its pieces join up to
-/// [`String::from_utf8_lossy`] of all the bytes, however those were divided.
+/// Holds back a partial character until its last byte arrives. The concatenated output equals
+/// [`String::from_utf8_lossy`] of all the bytes, however they were divided.
 #[derive(Clone, Debug, Default)]
 pub struct Utf8Stream {
     unfinished: Vec<u8>,

@@ -5,7 +5,7 @@ use minijinja::{State, Value};
 use serde_json::Value as Json;
 
 use super::python::{Generator, Result, invalid};
-use super::text::{pay_to_write, written};
+use super::text::{charge_for_writing, python_str};
 
 const MAX_SPACING: usize = 16;
 
@@ -47,7 +47,7 @@ pub fn to_json(
     if indent.iter().chain([&comma, &colon]).any(|text| text.len() > MAX_SPACING) {
         return Err(invalid(format!("an indent or a separator is over {MAX_SPACING} bytes")));
     }
-    pay_to_write(state, value, 0)?;
+    charge_for_writing(state, value, 0)?;
     Style { indent, comma, colon, ascii, sort_keys }.dump(value, 0)
 }
 
@@ -69,7 +69,7 @@ impl Style {
             ValueKind::None => Ok("null".into()),
             ValueKind::Bool => Ok(value.is_true().to_string()),
             ValueKind::Number => {
-                Ok(written(value).replace("nan", "NaN").replace("inf", "Infinity"))
+                Ok(python_str(value).replace("nan", "NaN").replace("inf", "Infinity"))
             }
             ValueKind::String => Ok(self.quote(&value.to_string())),
             ValueKind::Seq | ValueKind::Iterable => {

@@ -1,9 +1,9 @@
 //! Chat templates, rendered byte for byte as transformers renders them.
 
 mod json;
-mod pen;
 mod python;
 mod rewrite;
+mod sandbox;
 mod text;
 
 use std::time::SystemTime;
@@ -13,15 +13,15 @@ use jiff::{Timestamp, Zoned};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
-use self::pen::{Pen, fuel_for};
 use self::rewrite::rewrite;
-use crate::reply::Dialect;
+use self::sandbox::{Sandbox, fuel_for};
+use crate::reply::ChatFormat;
 use crate::{Chat, Error, Result};
 
 /// Ten times the longest published template.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
 
-/// The names of the two templates that are used, of those that a model may have.
+/// A model may have many named templates. Only these two are used.
 pub const DEFAULT: &str = "default";
 pub const TOOL_USE: &str = "tool_use";
 
@@ -29,9 +29,9 @@ pub const TOOL_USE: &str = "tool_use";
 #[derive(Clone, Debug)]
 pub struct Template {
     environment: Environment<'static>,
-    dialect: Dialect,
-    pen: Pen,
-    /// The time that it sees, if its clock is stopped.
+    chat_format: ChatFormat,
+    sandbox: Sandbox,
+    /// The time that `strftime_now` gives, if that has been fixed.
     time: Option<Zoned>,
 }
 
@@ -48,22 +48,27 @@ impl Template {
         environment.add_filter("stored", |value: Value| value);
         python::install(&mut environment);
         environment.add_template_owned(DEFAULT, prepare(source)?)?;
-        Ok(Self { environment, dialect: Dialect::of(source), pen: Pen::default(), time: None })
+        Ok(Self {
+            environment,
+            chat_format: ChatFormat::of(source),
+            sandbox: Sandbox::default(),
+            time: None,
+        })
     }
 
-    /// How its model marks reasoning and tool calls.
-    pub fn dialect(&self) -> Dialect {
-        self.dialect
+    /// How the model marks reasoning and tool calls.
+    pub fn chat_format(&self) -> ChatFormat {
+        self.chat_format
     }
 
     /// Adds the variant that some models have for chats with tools.
     pub(crate) fn with_tool_use(mut self, source: &str) -> Result<Self> {
         self.environment.add_template_owned(TOOL_USE, prepare(source)?)?;
-        self.dialect = Dialect::of(source);
+        self.chat_format = ChatFormat::of(source);
         Ok(self)
     }
 
-    /// Stops the template's clock at `time`, in UTC.
+    /// Fixes the time that the template sees, in UTC.
     pub fn at(self, time: SystemTime) -> Result<Self> {
         let time = Timestamp::try_from(time).map_err(|error| Error::Template(error.to_string()))?;
         Ok(self.stopped_at(time.to_zoned(TimeZone::UTC)))
@@ -104,7 +109,7 @@ impl Template {
         let name = if for_tools { TOOL_USE } else { DEFAULT };
         let given = chat.messages.iter().chain(&chat.tools).chain(chat.variables.values());
         let fuel = fuel_for(chat.messages.len(), given.map(|it| it.to_string().len()).sum());
-        self.pen.render(&self.environment, name, &Value::from_pairs(context), fuel)
+        self.sandbox.render(&self.environment, name, &Value::from_pairs(context), fuel)
     }
 }
 
@@ -121,7 +126,7 @@ fn strftime(time: &Zoned, format: &str) -> python::Result<String> {
     jiff::fmt::strtime::format(format, time).map_err(python::invalid)
 }
 
-/// Tells a template's own exception from a fault in it.
+/// Distinguishes a template's `raise_exception` from an error in the template.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct Raised(String);

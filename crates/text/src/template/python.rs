@@ -8,7 +8,7 @@ use minijinja::value::{
 use minijinja::{Environment, Error, ErrorKind, State, Value, filters};
 use minijinja_contrib::pycompat;
 
-use super::text::{as_text, for_format, pay_to_format, string};
+use super::text::{as_text, charge_for_formatting, for_format, string};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -122,7 +122,7 @@ fn method(state: &mut State, value: &Value, name: &str, arguments: &[Value]) -> 
             (_, None) => Value::from_iter(["", "", text]),
         },
         "format" => {
-            pay_to_format(state, text, arguments)?;
+            charge_for_formatting(state, text, arguments)?;
             let values = arguments.iter().map(|value| for_format(state, value));
             let values = values.collect::<Result<Vec<_>>>()?;
             return pycompat::unknown_method_callback(state, value, name, &values);

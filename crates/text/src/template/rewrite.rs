@@ -1,11 +1,11 @@
-//! Changes to a template's source, for what filters and tests cannot reach.
+//! Rewrites a template's source where custom filters and tests cannot make minijinja follow Python.
 
 use crate::{Error, Result};
 
-/// Words and signs in one tag. The compiler recurses along a chain of operators.
+/// The most lexical tokens in one tag. The compiler recurses along a chain of operators.
 const MAX_TAG_TOKENS: usize = 1000;
 
-/// In one template. It recurses along a chain of these too.
+/// The most `elif` branches in one template. The compiler recurses along these too.
 const MAX_ELIFS: usize = 256;
 
 /// Words that end an operand of `~`, which binds tighter than all of them.
@@ -52,7 +52,7 @@ fn is_padding(char: char) -> bool {
     char.is_whitespace() || char == '-' || char == '+'
 }
 
-/// A tag's opening with its whitespace control, and then its code.
+/// Splits a tag into its opening, with any whitespace control, and its code.
 fn inside<'a>(tag: &'a str, closing: &str) -> (&'a str, &'a str) {
     let code = tag[2..].strip_prefix(['-', '+']).unwrap_or(&tag[2..]).trim_start();
     let mut outer = tokens(code).filter(|token| token.depth == 0);
@@ -69,7 +69,7 @@ struct Token<'a> {
     depth: usize,
 }
 
-/// Strings, words, numbers and single signs.
+/// Lexes code into strings, words, numbers and single punctuation characters.
 fn tokens(code: &str) -> impl Iterator<Item = Token<'_>> {
     let (mut end, mut depth) = (0, 0_usize);
     std::iter::from_fn(move || {

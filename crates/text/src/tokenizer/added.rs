@@ -1,5 +1,5 @@
-//! The tokens that a checkpoint's configuration files add to `tokenizer.json`, in the order in which
-//! transformers gives them ids.
+//! The tokens that a checkpoint's configuration files add to `tokenizer.json`, in the order in
+//! which transformers gives them ids.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -16,16 +16,16 @@ pub const STANDARD_NAMES: [&str; 7] =
 
 #[derive(Default)]
 pub struct AddedTokens {
-    /// Those that come with an id, which only decides their order.
+    /// The tokens that are listed with an id. The id only decides their order.
     numbered: BTreeMap<u64, AddedToken>,
-    /// `bos_token` and its like.
+    /// `bos_token`, `eos_token` and other named tokens.
     named: Vec<(String, AddedToken)>,
     /// Further special tokens.
     extra: Vec<AddedToken>,
 }
 
 impl AddedTokens {
-    /// Those of tokenizer_config.json.
+    /// Reads the added tokens of tokenizer_config.json.
     pub fn of(config: &Map<String, Value>) -> Result<Self> {
         let mut tokens = Self::default();
         let numbered = config.get("added_tokens_decoder").and_then(Value::as_object);
@@ -50,7 +50,7 @@ impl AddedTokens {
         Ok(tokens)
     }
 
-    /// Takes in added_tokens.json, but for the ids that `tokenizer.json` has added tokens for.
+    /// Reads added_tokens.json, skipping ids that are already added tokens in `tokenizer.json`.
     pub fn read_legacy(&mut self, ids: &Value, pipeline: &tokenizers::Tokenizer) {
         let present = pipeline.get_added_vocabulary().get_added_tokens_decoder();
         for (spelling, id) in ids.as_object().into_iter().flatten() {
@@ -66,8 +66,8 @@ impl AddedTokens {
         self.named.iter().map(|(name, token)| (name.clone(), token.content.clone())).collect()
     }
 
-    /// Adds them all, but for those that would get no row in an embedding of `rows` rows: the model
-    /// could not read their ids, so their spellings stay text.
+    /// Adds the tokens to `pipeline`, except those whose id would be beyond an embedding of `rows`
+    /// rows. The model could not read such an id, so those spellings stay text.
     pub fn add_to(
         &self,
         pipeline: &mut tokenizers::Tokenizer,

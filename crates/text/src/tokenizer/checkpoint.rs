@@ -8,8 +8,8 @@ use tokenizers::{Encoding, PostProcessor, Token};
 
 use super::added::AddedTokens;
 use super::class::{Class, fix_mistral_regex};
-use super::spelling::Spelling;
-use super::{DEFAULT_TEMPLATE, Declared, Tokenizer, damaged};
+use super::token_bytes::TokenBytes;
+use super::{DEFAULT_TEMPLATE, Tokenizer, TokenizerConfig, damaged};
 use crate::{Error, Result};
 
 impl Tokenizer {
@@ -46,16 +46,16 @@ impl Tokenizer {
         let named_tokens = added.names();
         let eos = named_tokens.get("eos_token").and_then(|spelling| pipeline.token_to_id(spelling));
         let listed = [&read("generation_config.json")?, &model].map(|it| ids(&it["eos_token_id"]));
-        let declared = Declared {
+        let declared = TokenizerConfig {
             // Beside a tokenizer.json, transformers does not read `add_bos_token`.
-            bos: framed_by(&pipeline)?,
+            bos: post_processor_bos(&pipeline)?,
             end_tokens: eos.into_iter().chain(listed.concat()).collect(),
             named_tokens,
             templates: templates(folder, &config["chat_template"])?,
             warnings: vec![],
         };
-        let spelling = Spelling::of(&pipeline)?;
-        Self::new(pipeline, None, spelling, declared)
+        let bytes = TokenBytes::of(&pipeline)?;
+        Self::new(pipeline, None, bytes, declared)
     }
 }
 
@@ -75,8 +75,8 @@ pub(super) fn parse_pipeline(json: &[u8]) -> tokenizers::Result<tokenizers::Toke
         .map_err(|_| "its parts do not fit together")?
 }
 
-/// The token that its post-processor puts before a text.
-pub(super) fn framed_by(pipeline: &tokenizers::Tokenizer) -> Result<Option<u32>> {
+/// The token that the pipeline's post-processor puts before a text.
+pub(super) fn post_processor_bos(pipeline: &tokenizers::Tokenizer) -> Result<Option<u32>> {
     const TEXT: u32 = u32::MAX;
     let Some(processor) = pipeline.get_post_processor() else { return Ok(None) };
     let text = Encoding::from_tokens(vec![Token::new(TEXT, "a".into(), (0, 1))], 0);

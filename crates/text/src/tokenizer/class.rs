@@ -7,12 +7,12 @@ use tokenizers::{DecoderWrapper, ModelWrapper, NormalizerWrapper, PreTokenizerWr
 
 use super::damaged;
 use super::patterns::{QWEN2, TEKKEN};
-use super::spelling::sentencepiece_decoder;
+use super::token_bytes::sentencepiece_decoder;
 use crate::Result;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Class {
-    /// `TokenizersBackend`, which is all that `tokenizer.json` says.
+    /// `TokenizersBackend`, which follows `tokenizer.json` unchanged.
     Generic,
     Gpt2,
     Llama,
@@ -41,7 +41,7 @@ impl Class {
         }
     }
 
-    /// The named tokens that it has unless the configuration says otherwise.
+    /// The class's named tokens, unless the configuration overrides them.
     pub fn default_tokens(self) -> &'static [(&'static str, &'static str)] {
         const END: &str = "<|endoftext|>";
         match self {
@@ -122,8 +122,8 @@ pub fn fix_mistral_regex(
     Ok(())
 }
 
-/// The pre-tokenizer that writes `▁` for a space. The scheme says where it puts one in front: of the
-/// `first` text only, `always` after an added token too, or `never`.
+/// The pre-tokenizer that writes `▁` for a space. `scheme` says where it prepends one: before the
+/// `first` text only, `always` (after added tokens too), or `never`.
 pub fn metaspace(scheme: &str) -> Value {
     json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false })
 }

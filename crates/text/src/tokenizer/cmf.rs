@@ -8,17 +8,17 @@ use std::collections::BTreeMap;
 use quantmill_files::Cmf;
 use serde_json::{Value, json};
 
-use super::checkpoint::{framed_by, ids, parse_pipeline, read_pipeline};
-use super::spelling::Spelling;
-use super::{DEFAULT_TEMPLATE, Declared, Tokenizer, damaged};
+use super::checkpoint::{ids, parse_pipeline, post_processor_bos, read_pipeline};
+use super::token_bytes::TokenBytes;
+use super::{DEFAULT_TEMPLATE, Tokenizer, TokenizerConfig, damaged};
 use crate::Result;
 
-/// What a CMF file without a template means.
+/// The template of a CMF file that has none of its own.
 const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n\
                       {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
 impl Tokenizer {
-    /// A tokenizer.json, and the `tokenizer_config` of a CMF header.
+    /// Exports the tokenizer as a tokenizer.json and the `tokenizer_config` of a CMF header.
     pub fn to_cmf(&self) -> Result<(Vec<u8>, Value)> {
         let json = self.json()?.to_string().into_bytes();
         // The first end token is the one that templates call `eos_token`.
@@ -49,8 +49,8 @@ impl Tokenizer {
     }
 
     fn embedded(pipeline: tokenizers::Tokenizer, config: &Value) -> Result<Self> {
-        let mut declared = Declared {
-            bos: framed_by(&pipeline)?,
+        let mut declared = TokenizerConfig {
+            bos: post_processor_bos(&pipeline)?,
             end_tokens: ids(&config["eos_token_ids"]),
             named_tokens: texts(&config["named_tokens"]),
             templates: texts(&config["chat_templates"]),
@@ -72,8 +72,8 @@ impl Tokenizer {
                 declared.named_tokens.entry(name.into()).or_insert(spelling);
             }
         }
-        let spelling = Spelling::of(&pipeline)?;
-        Self::new(pipeline, None, spelling, declared)
+        let bytes = TokenBytes::of(&pipeline)?;
+        Self::new(pipeline, None, bytes, declared)
     }
 }
 

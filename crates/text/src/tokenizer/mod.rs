@@ -4,14 +4,14 @@ mod added;
 mod checkpoint;
 mod class;
 mod cmf;
-mod ends;
+mod end_tokens;
+mod escape;
+mod export;
 mod gguf;
-mod mask;
 mod patterns;
-mod portable;
 mod pre_tokenizers;
 mod sentencepiece;
-mod spelling;
+mod token_bytes;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -19,18 +19,18 @@ use std::fmt;
 use quantmill_files::ModelFiles;
 use tokenizers::{AddedToken, Model, OffsetReferential, OffsetType, PreTokenizer};
 
-use self::mask::{Controls, Mask, Unmask};
-use self::spelling::Spelling;
+use self::escape::{ControlTokens, Escaper, Unescape};
+use self::token_bytes::TokenBytes;
 use crate::template::{DEFAULT as DEFAULT_TEMPLATE, TOOL_USE};
 use crate::{Chat, Error, Prompt, Result, Template};
 
-/// What a file says about its tokenizer, beside the vocabulary.
+/// What a model's files say about its tokenizer, apart from the vocabulary.
 #[derive(Default)]
-struct Declared {
+struct TokenizerConfig {
     /// The token that starts every sequence, if the model wants one.
     bos: Option<u32>,
     end_tokens: Vec<u32>,
-    /// `bos_token` and its like, for templates.
+    /// The text of `bos_token`, `eos_token` and other named tokens, for templates.
     named_tokens: BTreeMap<String, String>,
     /// Chat templates by name.
     templates: BTreeMap<String, String>,
@@ -40,15 +40,16 @@ struct Declared {
 /// Turns text into token ids, and ids into bytes.
 pub struct Tokenizer {
     pipeline: tokenizers::Tokenizer,
-    /// With scores, pieces are merged as SentencePiece does, and the model only names them.
+    /// SentencePiece scores. If present, they drive the merging, and the BPE model only maps pieces
+    /// to ids.
     scores: Option<Vec<f32>>,
-    spelling: Spelling,
-    controls: Controls,
-    declared: Declared,
+    bytes: TokenBytes,
+    controls: ControlTokens,
+    declared: TokenizerConfig,
 }
 
 impl Tokenizer {
-    /// The tokenizer of any model.
+    /// Reads the tokenizer from any kind of model file.
     pub fn of(files: &ModelFiles) -> Result<Self> {
         match files {
             ModelFiles::Gguf(gguf) => Self::from_gguf(gguf.metadata()),
@@ -60,39 +61,39 @@ impl Tokenizer {
     fn new(
         mut pipeline: tokenizers::Tokenizer,
         scores: Option<Vec<f32>>,
-        mut spelling: Spelling,
-        mut declared: Declared,
+        mut bytes: TokenBytes,
+        mut declared: TokenizerConfig,
     ) -> Result<Self> {
         // A tokenizer.json may have these from training.
         pipeline.with_padding(None).with_truncation(None).map_err(damaged)?;
 
         let ends = &mut declared.end_tokens;
-        ends.extend(ends::by_spelling(&pipeline));
-        ends.extend(pipeline.token_to_id(ends::DEEPSEEK_TURN_END));
+        ends.extend(end_tokens::by_spelling(&pipeline));
+        ends.extend(pipeline.token_to_id(end_tokens::DEEPSEEK_TURN_END));
         ends.sort_unstable();
         ends.dedup();
 
         // An added token that ends generation is a control token, whatever the file says.
         let mut controls = pipeline.get_added_tokens_decoder();
         controls.retain(|id, token| token.special || ends.binary_search(id).is_ok());
-        controls.keys().for_each(|&id| spelling.hide(id));
-        // Masks are removed while normalising, so control tokens must be found before that.
+        controls.keys().for_each(|&id| bytes.hide(id));
+        // Escapes are removed during normalisation, so control tokens must be matched before it.
         let control = |token: &AddedToken| token.clone().special(true).normalized(false);
         pipeline.add_tokens(controls.values().map(control)).map_err(damaged)?;
-        let controls = Controls::new(controls.into_values().map(|token| token.content));
-        Ok(Self { pipeline, scores, spelling, controls, declared })
+        let controls = ControlTokens::new(controls.into_values().map(|token| token.content));
+        Ok(Self { pipeline, scores, bytes, controls, declared })
     }
 
-    /// The ids of a raw prompt: control tokens may be spelled out in it, and it starts with one
-    /// beginning token if the model wants that.
+    /// Encodes a raw prompt. Spellings of control tokens become those tokens, and the result starts
+    /// with exactly one BOS token if the model wants one.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.begin_once(self.ids(text, None)?))
+        Ok(self.with_bos(self.ids(text, None)?))
     }
 
-    /// The ids of text alone, with no beginning token and no control tokens.
+    /// Encodes plain text, with no BOS token and no control tokens.
     pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        let mask = Mask::absent_from(text, &self.controls);
-        self.ids(&mask.text(text), Some(&mask))
+        let escaper = Escaper::absent_from(text, &self.controls);
+        self.ids(&escaper.text(text), Some(&escaper))
     }
 
     /// Renders and encodes a chat. Only the template can write control tokens: their spellings
@@ -105,10 +106,10 @@ impl Tokenizer {
         // The renderings are compared with each other, so they must all see the same time.
         let template = template.with_stopped_clock();
         let text = template.render_normalised(&chat)?;
-        let mask = Mask::absent_from(&text, &self.controls);
-        let masked = mask.render(&template, &chat, &text)?;
-        let ids = self.begin_once(self.ids(&masked, Some(&mask))?);
-        Ok(Prompt { text: mask.remove(&masked), ids })
+        let escaper = Escaper::absent_from(&text, &self.controls);
+        let escaped = escaper.render(&template, &chat, &text)?;
+        let ids = self.with_bos(self.ids(&escaped, Some(&escaper))?);
+        Ok(Prompt { text: escaper.remove(&escaped), ids })
     }
 
     /// The model's own chat template.
@@ -126,7 +127,7 @@ impl Tokenizer {
         self.declared.bos
     }
 
-    /// Every token that ends an answer.
+    /// Every token that ends generation.
     pub fn end_tokens(&self) -> &[u32] {
         &self.declared.end_tokens
     }
@@ -144,24 +145,24 @@ impl Tokenizer {
 
     /// One more than the highest id.
     pub fn vocab_size(&self) -> usize {
-        self.spelling.len()
+        self.bytes.len()
     }
 
-    /// What the file left open and had to be assumed. Users should see these.
+    /// Warnings for the user about what the files left out and had to be assumed.
     pub fn warnings(&self) -> &[String] {
         &self.declared.warnings
     }
 
-    /// What a token adds to the text, which may be part of a character. Control tokens add
-    /// nothing, nor do the ids with which a model pads its vocabulary.
+    /// The bytes that a token adds to the text, which may be part of a character. They are empty
+    /// for control tokens and for the ids that pad a vocabulary.
     pub fn token_bytes(&self, id: u32) -> &[u8] {
-        self.spelling.bytes(id)
+        self.bytes.bytes(id)
     }
 
-    /// The same for the first token of a text, less the space that SentencePiece puts before one.
+    /// [`Self::token_bytes`] for the first token of a text, without SentencePiece's leading space.
     pub fn first_token_bytes(&self, id: u32) -> &[u8] {
         let bytes = self.token_bytes(id);
-        bytes.strip_prefix(b" ").filter(|_| self.spelling.leading_space).unwrap_or(bytes)
+        bytes.strip_prefix(b" ").filter(|_| self.bytes.leading_space).unwrap_or(bytes)
     }
 
     /// The whole text that `ids` encode.
@@ -172,18 +173,18 @@ impl Tokenizer {
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
-    fn begin_once(&self, mut ids: Vec<u32>) -> Vec<u32> {
+    fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {
         if let Some(bos) = self.bos().filter(|bos| ids.first() != Some(bos)) {
             ids.insert(0, bos);
         }
         ids
     }
 
-    fn ids(&self, text: &str, mask: Option<&Mask>) -> Result<Vec<u32>> {
+    fn ids(&self, text: &str, escaper: Option<&Escaper>) -> Result<Vec<u32>> {
         let failed = |error: tokenizers::Error| Error::Encode(error.to_string());
         let (model, added) = (self.pipeline.get_model(), self.pipeline.get_added_vocabulary());
-        let unmask = Unmask { mask, then: self.pipeline.get_normalizer() };
-        let mut words = added.extract_and_normalize(Some(&unmask), text);
+        let unescape = Unescape { escaper, then: self.pipeline.get_normalizer() };
+        let mut words = added.extract_and_normalize(Some(&unescape), text);
         if let Some(pre_tokenizer) = self.pipeline.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut words).map_err(failed)?;
         }

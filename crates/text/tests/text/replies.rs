@@ -1,12 +1,12 @@
-//! Replies are taken apart alike wherever their text is cut.
+//! A reply is split the same way however its text is chunked.
 
 use quantmill_text::Chat;
-use quantmill_text::reply::CallStyle::{self, Hermes, Llama3, MistralList, MistralNamed};
-use quantmill_text::reply::{Dialect, ReplyEvent, Splitter, Thinking};
+use quantmill_text::reply::ToolCallFormat::{self, Hermes, Llama3, MistralList, MistralNamed};
+use quantmill_text::reply::{ChatFormat, ReasoningTags, ReplyEvent, Splitter};
 use serde_json::json;
 
-pub fn thinking(prompt: &str) -> Option<Thinking> {
-    Dialect::of("<think>").thinking_after(prompt)
+pub fn reasoning_tags(prompt: &str) -> Option<ReasoningTags> {
+    ChatFormat::of("<think>").reasoning_after(prompt)
 }
 
 /// The reasoning, the content, and each call as `name(arguments)`.
@@ -36,7 +36,7 @@ fn assert_splits(splitter: &Splitter, text: &str, expected: [&str; 3]) {
 }
 
 #[test]
-fn reasoning_is_what_the_marks_at_the_start_enclose() {
+fn reasoning_is_what_the_tags_at_the_start_enclose() {
     for (prompt, text, reasoning, content) in [
         ("", "\n<think>\nOne < two.\n</think>\n\nYes ", "One < two.", "Yes "),
         ("", "<think>a</thin k><</think>b</think>", "a</thin k><", "b</think>"),
@@ -46,7 +46,7 @@ fn reasoning_is_what_the_marks_at_the_start_enclose() {
         ("<think>\n", "begun</think>done", "begun", "done"),
         ("<think>\n\n</think>\n\n", "<think>a</think>", "", "<think>a</think>"),
     ] {
-        assert_splits(&Splitter::new(thinking(prompt), None), text, [reasoning, content, ""]);
+        assert_splits(&Splitter::new(reasoning_tags(prompt), None), text, [reasoning, content, ""]);
     }
 }
 
@@ -72,7 +72,7 @@ fn calls_are_found_in_every_style() {
             .replace("{F}", r#"{"name": "f", "arguments": {X}}"#)
             .replace("{G}", r#"{"name": "g", "arguments": {}}"#)
             .replace("{X}", r#"{"x": "}\"</tool_call>é"}"#);
-        let splitter = Splitter::new(thinking(""), Some(style));
+        let splitter = Splitter::new(reasoning_tags(""), Some(style));
         assert_splits(&splitter, &text, ["", content, calls]);
         let thought = format!("<think>{text}.</think>\n{text}");
         assert_splits(&splitter, &thought, [&format!("{}.", text.trim_start()), content, calls]);
@@ -96,15 +96,15 @@ fn what_only_looks_like_a_call_stays_text() {
 }
 
 #[test]
-fn any_jumble_of_marks_splits_alike_in_any_pieces_and_loses_no_text() {
+fn any_mix_of_markers_splits_alike_in_any_pieces_and_loses_no_text() {
     let words = r#"<think> </think> <tool_call> </tool_call> [TOOL_CALLS] [ARGS] [CALL_ID] < [ ] { } " \ ; : , f é 🦙 "name" {"name":"f","arguments":{}} {}"#;
     let words: Vec<_> = words.split(' ').chain([" ", "\n"]).collect();
     let mut rng = fastrand::Rng::with_seed(3);
     for round in 0..20_000 {
         let pieces: Vec<_> =
             (0..rng.usize(..14)).map(|_| words[rng.usize(..words.len())]).collect();
-        let (text, style) = (pieces.concat(), Some(CallStyle::ALL[round % 4]));
-        let splitter = Splitter::new(thinking(["", "<think>", "</think>"][round % 3]), style);
+        let (text, style) = (pieces.concat(), Some(ToolCallFormat::ALL[round % 4]));
+        let splitter = Splitter::new(reasoning_tags(["", "<think>", "</think>"][round % 3]), style);
         assert_eq!(split(splitter.clone(), pieces), split(splitter, text.split("")), "{text}");
         let [_, content, calls] = split(Splitter::new(None, style), [&*text]);
         assert!(content == text || !calls.is_empty(), "{text} became {content}");
@@ -128,11 +128,15 @@ fn published_templates_tell_their_style() {
         ("google-gemma-2-2b-it", None, false),
     ] {
         let source = std::fs::read_to_string(folder.join(format!("{name}.jinja"))).unwrap();
-        let dialect = Dialect::of(&source);
+        let chat_format = ChatFormat::of(&source);
         let mut chat = Chat { tools: vec![json!({})], ..Chat::default() };
-        dialect.explain_tools(&mut chat);
-        let style = (!chat.tools.is_empty()).then(|| dialect.call_style());
-        assert_eq!((style, dialect.thinking_after("").is_some()), (own_style, thinks), "{name}");
+        chat_format.inline_tools(&mut chat);
+        let style = (!chat.tools.is_empty()).then(|| chat_format.call_format());
+        assert_eq!(
+            (style, chat_format.reasoning_after("").is_some()),
+            (own_style, thinks),
+            "{name}"
+        );
     }
 }
 
@@ -149,7 +153,7 @@ fn a_template_without_tools_gets_them_as_plain_messages() {
         ],
     }))
     .unwrap();
-    Dialect::of("").explain_tools(&mut chat);
+    ChatFormat::of("").inline_tools(&mut chat);
     let first = chat.messages[0]["content"].as_str().unwrap();
     assert!(first.contains(r#"{"name":"now"}"#) && first.ends_with("\n\nTime?"));
     let call = "<tool_call>\n{\"name\": \"now\", \"arguments\": {}}\n</tool_call>";

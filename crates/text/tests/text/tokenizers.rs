@@ -121,7 +121,7 @@ fn control_spellings_in_variables_stay_text() {
     assert_eq!(controls(&both()[0].encode_chat(&template, &chat).unwrap().ids), [BOS, EOS]);
 }
 
-/// Masking could take the square of their length, in time or in memory.
+/// A careless way of escaping would take quadratic time or memory on these.
 #[test]
 fn long_runs_cost_no_more_than_their_length() {
     let tokenizer = &both()[0];
@@ -131,7 +131,7 @@ fn long_runs_cost_no_more_than_their_length() {
 }
 
 #[test]
-fn a_template_can_cut_an_earlier_answer_at_a_control_token() {
+fn a_template_can_cut_an_earlier_reply_at_a_control_token() {
     let source = "{{ messages[0].content }}{{ messages[1].content.split('<|stop|>')[-1] }}";
     let chat = chat(&[("user", "a<|stop|>"), ("assistant", "thought<|stop|>b")]);
     let prompt = both()[0].encode_chat(&Template::new(source).unwrap(), &chat).unwrap();
@@ -139,20 +139,20 @@ fn a_template_can_cut_an_earlier_answer_at_a_control_token() {
 }
 
 #[test]
-fn an_answer_that_the_template_cuts_keeps_its_other_control_spellings_as_text() {
+fn a_reply_that_the_template_cuts_keeps_its_other_control_spellings_as_text() {
     let after_last = "m.content.split('<|stop|>')[-1].lstrip(' ')";
     let after_first = "m.content.partition('<|stop|>')[2]";
-    for (cut, answer, expected) in [
+    for (cut, reply, expected) in [
         (after_last, "a<|stop|> b<|im_end|><s></s>", "b<|im_end|><s></s>"),
         (after_last, "a<|stop|>b<|stop|>c<|im_end|>", "c<|im_end|>"),
         (after_first, "a<|stop|>b<|stop|>c", "b<|stop|>c"),
         ("m.content.replace('<|stop|>', '')", "<|im_<|stop|>end|>", "<|im_end|>"),
     ] {
         let source = format!("{{% for m in messages %}}{{{{ {cut} }}}}<|im_end|>{{% endfor %}}");
-        let (template, chat) = (Template::new(&source).unwrap(), chat(&[("assistant", answer)]));
+        let (template, chat) = (Template::new(&source).unwrap(), chat(&[("assistant", reply)]));
         for tokenizer in both() {
             let prompt = tokenizer.encode_chat(&template, &chat).unwrap();
-            assert_eq!(controls(&prompt.ids), [BOS, 2], "{answer}");
+            assert_eq!(controls(&prompt.ids), [BOS, 2], "{reply}");
             assert_eq!(tokenizer.decode(&prompt.ids), expected);
         }
     }

@@ -31,7 +31,7 @@ impl ImageTest {
     }
 
     /// What is timed when no test is named.
-    pub fn usual(model: &Autoencoder) -> Vec<Self> {
+    pub fn defaults(model: &Autoencoder) -> Vec<Self> {
         let possible = [Direction::Decode, Direction::Encode]
             .into_iter()
             .filter(|&it| model.check(it).is_ok());

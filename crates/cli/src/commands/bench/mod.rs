@@ -61,13 +61,13 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     }
     let name = &args.model.model;
     match (&workloads[..], &image_tests[..]) {
-        ([], []) if !args.adaptations.is_empty() => tokens::main(&Workload::USUAL, args, common),
+        ([], []) if !args.adaptations.is_empty() => tokens::main(&Workload::DEFAULTS, args, common),
         ([], []) => match AutoencoderFiles::open(Path::new(name)) {
             Ok(files) => {
                 let model = Autoencoder::read(files)?;
-                images::main(&model, &ImageTest::usual(&model), args, common)
+                images::main(&model, &ImageTest::defaults(&model), args, common)
             }
-            Err(_) => tokens::main(&Workload::USUAL, args, common),
+            Err(_) => tokens::main(&Workload::DEFAULTS, args, common),
         },
         (workloads, []) => tokens::main(workloads, args, common),
         ([], _) if !args.adaptations.is_empty() => {
@@ -79,14 +79,14 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 }
 
 struct Timing {
-    /// Of the median run.
+    /// The time of the median run.
     seconds: f64,
-    /// The slowest run minus the fastest, over that.
+    /// The slowest run minus the fastest, as a fraction of the median.
     spread: f64,
 }
 
 impl Timing {
-    /// `run` gives its own seconds, and is called once more to warm up.
+    /// `run` returns the seconds that it took. It is called one extra time first, to warm up.
     fn of(runs: NonZeroUsize, mut run: impl FnMut() -> Result<f64>) -> Result<Self> {
         run()?;
         let mut times = (0..runs.get()).map(|_| run()).collect::<Result<Vec<_>>>()?;
@@ -97,7 +97,7 @@ impl Timing {
     }
 }
 
-/// On the CPU, the process's peak. On a GPU, what has gone from its free memory since it was
+/// The peak memory: on the CPU the process's, and on a GPU the drop in its free memory since it was
 /// opened.
 fn peak_bytes(device: &dyn Device, free_at_start: Option<usize>) -> Option<usize> {
     if device.caps().id == "cpu" {

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::output::Output;
 
-/// The sums over launches that are alike.
+/// The sums over the launches of one kernel.
 #[derive(Default)]
 struct Total {
     launches: f64,
@@ -28,7 +28,7 @@ impl Total {
     }
 }
 
-/// Reports the launches of `steps` steps as those of a mean one, the costliest kernel first.
+/// Reports the kernel launches averaged over `steps` steps, the costliest kernel first.
 pub fn report(
     test: impl ToString,
     launches: &[KernelTime],

@@ -12,7 +12,7 @@ use super::{Args, Timing, peak_bytes, profile};
 use crate::output::Output;
 use crate::{Common, model};
 
-/// Generation is sampled over this many steps for a profile or for the experts that it touches.
+/// How many decode steps are measured for a profile, or to count the active experts.
 const SAMPLED_STEPS: usize = 8;
 
 pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
@@ -86,8 +86,8 @@ impl Bench {
         Ok(())
     }
 
-    /// The mean count of experts that a mixture uses in a step. It takes a run of its own, since
-    /// the timed ones keep their routes on the device.
+    /// The mean number of distinct experts that a MoE layer uses in a step. This needs a run of its
+    /// own, since the timed runs do not copy the routing to the host.
     fn distinct_experts(
         &mut self,
         test: Workload,
@@ -113,7 +113,7 @@ impl Bench {
     }
 }
 
-/// Profiles a test that has been prepared: all of a prompt, or the middle of a generation.
+/// Profiles a prepared test: the whole prefill, or the middle steps of the decode.
 fn profile_steps(engine: &mut Engine, test: Workload, output: Output) -> Result<()> {
     let (skipped, most) = match test.generates {
         true => (test.tokens.saturating_sub(SAMPLED_STEPS) / 2, SAMPLED_STEPS),

@@ -12,15 +12,15 @@ use quantmill_models::Head;
 
 use crate::adaptations::AdaptationFlags;
 
-/// Such as `pp512` or `tg32x8@1024`.
+/// A benchmark of a language model, such as `pp512` or `tg32x8@1024`.
 #[derive(Clone, Copy, Debug)]
 pub struct Workload {
-    /// Whether the tokens are generated one by one, rather than read as a prompt.
+    /// Whether it times decode rather than prefill.
     pub generates: bool,
     /// Timed tokens in each sequence.
     pub tokens: usize,
     pub sequences: usize,
-    /// Tokens that each has in the cache beforehand.
+    /// The tokens that each sequence has in the KV cache before the timing starts.
     pub depth: usize,
 }
 
@@ -31,7 +31,7 @@ pub struct Run {
 
 impl Workload {
     /// What is timed when no test is named.
-    pub const USUAL: [Self; 2] = [
+    pub const DEFAULTS: [Self; 2] = [
         Self { generates: false, tokens: 512, sequences: 1, depth: 0 },
         Self { generates: true, tokens: 128, sequences: 1, depth: 0 },
     ];
@@ -57,7 +57,7 @@ impl Workload {
         self.tokens * self.sequences
     }
 
-    /// Empties the cache, fills it to the test's depth, and submits the requests that are timed.
+    /// Empties the KV cache, fills it to the test's depth, and submits the requests that are timed.
     pub fn prepare(
         self,
         engine: &mut Engine,
@@ -65,8 +65,10 @@ impl Workload {
         adaptations: &AdaptationFlags,
     ) -> Result<()> {
         let vocabulary = engine.vocabulary();
-        let (fresh, answer) = if self.generates { (1, self.tokens) } else { (self.tokens, 1) };
-        let mut prompt = || (0..self.depth + fresh).map(|_| rng.u32(..vocabulary as u32)).collect();
+        let (uncached, max_tokens) =
+            if self.generates { (1, self.tokens) } else { (self.tokens, 1) };
+        let mut prompt =
+            || (0..self.depth + uncached).map(|_| rng.u32(..vocabulary as u32)).collect();
         let prompts: Vec<Vec<u32>> = (0..self.sequences).map(|_| prompt()).collect();
         let mut submit =
             |engine: &mut Engine, sequence, prompt: &[u32], max_tokens| -> Result<()> {
@@ -90,24 +92,24 @@ impl Workload {
         }
         (0..)
             .zip(&prompts)
-            .try_for_each(|(sequence, prompt)| submit(engine, sequence, prompt, answer))
+            .try_for_each(|(sequence, prompt)| submit(engine, sequence, prompt, max_tokens))
     }
 
-    /// The least memory traffic, and the arithmetic, of one run in this many steps.
+    /// The minimum memory traffic in bytes, and the FLOPs, of one run that takes `steps` steps.
     pub fn cost(self, program: &Program, steps: usize, experts: f64) -> (f64, f64) {
-        // Generation reads the KV cache again for each token, and a prompt needs to only once.
+        // Decode reads the KV cache again for each token, but prefill needs to read it only once.
         let (passes, rows) = if self.generates { (self.tokens, 1) } else { (1, self.tokens) };
-        let mut cache_bytes = 0;
+        let mut kv_cache_bytes = 0;
         let mut flops = self.tokens * program.matmul_flops(Rows::Tokens)
             + passes * program.matmul_flops(Rows::Outputs);
         for position in self.depth..self.depth + passes {
             let sequence = Sequence { rows: 0..rows, position, tables: 0 };
             for (bytes, arithmetic) in program.attention_ops().map(|op| op.layer.work(&sequence)) {
-                (cache_bytes, flops) = (cache_bytes + bytes, flops + arithmetic);
+                (kv_cache_bytes, flops) = (kv_cache_bytes + bytes, flops + arithmetic);
             }
         }
         let weight_bytes = steps as f64 * program.weight_traffic(experts);
-        (weight_bytes + (self.sequences * cache_bytes) as f64, (self.sequences * flops) as f64)
+        (weight_bytes + (self.sequences * kv_cache_bytes) as f64, (self.sequences * flops) as f64)
     }
 }
 

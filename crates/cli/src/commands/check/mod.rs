@@ -74,7 +74,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     Ok(())
 }
 
-/// Runs the cases on every path of the device, and returns how many failed.
+/// Runs the cases on every family of kernels that the device has, and returns how many failed.
 fn conform(device: &Arc<dyn Device>, cases: &[Case], jobs: usize, output: Output) -> Result<usize> {
     let mut paths = device.fallback_paths()?;
     paths.insert(0, Arc::clone(device));
@@ -111,7 +111,7 @@ fn on_each_path<'a>(case: &'a Case, paths: &'a [Arc<dyn Device>]) -> Vec<Outcome
     paths.iter().map(outcome).collect()
 }
 
-/// One line for each path and op.
+/// Prints one line for each family of kernels and op.
 fn summarise(outcomes: &[Outcome], output: Output) -> Result<()> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for outcome in outcomes {

@@ -1,5 +1,5 @@
-//! Plain threads rather than rayon's: back ends use that pool while they load, and a worker that
-//! waits there would take up another case while it holds a device's lock.
+//! A parallel map on plain threads. Rayon could deadlock here: back ends use its pool while
+//! loading, and a worker that waits there would steal another case while it holds a device's lock.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{panic, thread};

@@ -10,11 +10,11 @@ use quantmill_quant::Shape;
 
 use super::{Size, ending};
 use crate::WrongUsage;
-use crate::draft::Destination;
+use crate::destination::Destination;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum ArrayFormat {
-    /// It has no place for anything but the array.
+    /// NumPy's format, which has no room for metadata.
     Npy,
     Safetensors,
     /// A safetensors file with ComfyUI's names, and in its space.
@@ -23,7 +23,7 @@ pub enum ArrayFormat {
 
 /// What a file says about its array.
 #[derive(Clone, Copy, Default)]
-pub struct Notes {
+pub struct ArrayMetadata {
     /// The image's size before padding.
     pub size: Option<Size>,
     pub space: Option<Space>,
@@ -42,13 +42,18 @@ impl ArrayFormat {
         }
     }
 
-    pub fn write(self, destination: &Destination, array: &Image, notes: Notes) -> Result<()> {
+    pub fn write(
+        self,
+        destination: &Destination,
+        array: &Image,
+        metadata: ArrayMetadata,
+    ) -> Result<()> {
         let ImageShape { height, width, channels } = array.shape;
         let latents = Latents {
             shape: Shape { stack: channels, rows: height, columns: width },
             values: array.planes().collect(),
-            size: notes.size.map(|size| size.to_string()),
-            space: notes.space,
+            size: metadata.size.map(|size| size.to_string()),
+            space: metadata.space,
         };
         destination.write(|file| match self {
             Self::Npy => Ok(latents.write_npy(file)?),
@@ -56,13 +61,13 @@ impl ArrayFormat {
         })
     }
 
-    pub fn read(self, path: &Path) -> Result<(Image, Notes)> {
+    pub fn read(self, path: &Path) -> Result<(Image, ArrayMetadata)> {
         let Latents { shape, values, size, space } = match self {
             Self::Npy => Latents::read_npy(path),
             Self::Safetensors | Self::ComfyUi => Latents::read_safetensors(path),
         }?;
         let shape = ImageShape { height: shape.rows, width: shape.columns, channels: shape.stack };
-        let notes = Notes { size: size.and_then(|size| size.parse().ok()), space };
-        Ok((Image::from_planes(shape, &values)?, notes))
+        let metadata = ArrayMetadata { size: size.and_then(|size| size.parse().ok()), space };
+        Ok((Image::from_planes(shape, &values)?, metadata))
     }
 }

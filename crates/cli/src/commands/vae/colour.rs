@@ -14,10 +14,10 @@ const UNSUPPORTED: &str = "its colour profile cannot be applied; convert it to s
 pub struct Profile(ColorProfile);
 
 impl Profile {
-    /// A damaged profile is passed over, as viewers pass over it.
+    /// A damaged profile is ignored with a warning, as image viewers ignore it too.
     pub fn parse(icc: Option<Vec<u8>>) -> Option<Self> {
         let parsed = ColorProfile::new_from_slice(&icc?).map(Self);
-        parsed.map_err(|error| pass_over(format_args!("is damaged ({error})"))).ok()
+        parsed.map_err(|error| warn_of_ignored_profile(format_args!("is damaged ({error})"))).ok()
     }
 
     pub fn is_cmyk(&self) -> bool {
@@ -29,9 +29,11 @@ impl Profile {
         let is_grey = match self.0.color_space {
             DataColorSpace::Rgb => false,
             DataColorSpace::Gray if has_only_greys(&image) => true,
-            // Converters leave the profile of an image's earlier form in it.
+            // Converters often leave the old profile in place when they change the colour space.
             other => {
-                pass_over(format_args!("is for {other:?} pixels, unlike the image's"));
+                warn_of_ignored_profile(format_args!(
+                    "is for {other:?} pixels, unlike the image's"
+                ));
                 return Ok(image);
             }
         };
@@ -70,7 +72,7 @@ impl Profile {
     }
 }
 
-/// Full ink is only a dark grey. As in Little CMS, linear light is stretched so that it is black.
+/// Full CMYK ink is only a dark grey. As in Little CMS, linear light is stretched to make it black.
 fn black_point_compensation(darkest: u8) -> [u8; 256] {
     /// L* = 50. No profile's black counts as lighter than this.
     const LIGHTEST_BLACK: f64 = 0.184;
@@ -104,6 +106,6 @@ fn has_only_greys(image: &DynamicImage) -> bool {
     })
 }
 
-fn pass_over(problem: std::fmt::Arguments) {
+fn warn_of_ignored_profile(problem: std::fmt::Arguments) {
     note(format_args!("warning: the colour profile {problem}, so the image is taken as sRGB"));
 }

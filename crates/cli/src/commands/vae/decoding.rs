@@ -51,7 +51,8 @@ fn png_or_webp(file: BufReader<File>, format: ImageFormat) -> Result<(DynamicIma
     Ok((in_srgb(DynamicImage::from_decoder(decoder)?, Profile::parse(icc))?, orientation))
 }
 
-/// `image` wraps this decoder too, but fills in what a file lacks, and hides CMYK samples.
+/// Uses zune-jpeg directly, since the `image` crate's wrapper pads truncated files and hides CMYK
+/// samples.
 fn jpeg(mut file: impl Read) -> Result<(DynamicImage, Orientation)> {
     let explain = |error: DecodeErrors| match error.is_recoverable_eof() {
         true => anyhow!(CUT_SHORT),

@@ -10,9 +10,9 @@ use image::{ImageFormat, RgbImage, Rgba};
 use quantmill_graph::ImageShape;
 use quantmill_models::autoencoder::Image;
 
-use super::{ArrayFormat, Notes, decoding, ending};
+use super::{ArrayFormat, ArrayMetadata, decoding, ending};
 use crate::WrongUsage;
-use crate::draft::Destination;
+use crate::destination::Destination;
 use crate::output::note;
 
 const JPEG_QUALITY: u8 = 95;
@@ -49,7 +49,8 @@ impl fmt::Display for Size {
     }
 }
 
-/// sRGB from 0 to 1, upright, and over white where it is transparent.
+/// Reads an image as sRGB from 0 to 1, with its EXIF orientation applied and transparency
+/// composited over white.
 pub fn read(path: &Path) -> Result<Image> {
     let file = decoding::open(path)
         .with_context(|| format!("cannot read {} as an image", path.display()))?;
@@ -71,7 +72,7 @@ pub fn read(path: &Path) -> Result<Image> {
     Ok(image)
 }
 
-/// From 0 to 1, for a decoder's value from -1 to 1.
+/// Maps a decoder's output, from -1 to 1, to the range from 0 to 1.
 pub fn brightness(value: f32) -> f32 {
     (value / 2.0 + 0.5).clamp(0.0, 1.0)
 }
@@ -80,7 +81,7 @@ pub fn brightness(value: f32) -> f32 {
 #[derive(Clone, Copy)]
 pub enum OutputFormat {
     Image(ImageFormat),
-    /// As it is: neither rounded nor clamped.
+    /// The decoder's floats, neither rounded nor clamped.
     Floats(ArrayFormat),
 }
 
@@ -101,7 +102,9 @@ impl OutputFormat {
     pub fn write(self, destination: &Destination, decoded: &Image) -> Result<()> {
         let format = match self {
             Self::Image(format) => format,
-            Self::Floats(format) => return format.write(destination, decoded, Notes::default()),
+            Self::Floats(format) => {
+                return format.write(destination, decoded, ArrayMetadata::default());
+            }
         };
         let ImageShape { height, width, channels } = decoded.shape;
         ensure!(

@@ -18,11 +18,11 @@ use quantmill_graph::Device;
 use quantmill_models::autoencoder::{Autoencoder, Direction, Image};
 use serde_json::{Value, json};
 
-use crate::draft::Destination;
+use crate::destination::Destination;
 use crate::hub::{self, Need};
 use crate::output::note;
 use crate::{Common, autoencoder};
-use arrays::{ArrayFormat, Notes};
+use arrays::{ArrayFormat, ArrayMetadata};
 use images::{OutputFormat, Size};
 use space::SpaceFlags;
 
@@ -38,7 +38,7 @@ pub enum Command {
     Decode {
         #[command(flatten)]
         args: Args,
-        /// Crop to this size [default: the size noted in .safetensors latents, or no cropping]
+        /// Crop to this size [default: the size recorded in .safetensors latents, or no cropping]
         #[arg(long, value_name = "WxH")]
         size: Option<Size>,
     },
@@ -81,8 +81,9 @@ fn encode(args: &Args, common: &Common) -> Result<(String, Value)> {
     }
     let session = Session::new(&model, &[Direction::Encode], common)?;
     let latents = space.latents_of(&session.run(Direction::Encode, input)?)?;
-    let notes = Notes { size: Some(size), space: fixed.or(Some(args.space.note_for(&space))) };
-    format.write(&destination, &latents, notes)?;
+    let metadata =
+        ArrayMetadata { size: Some(size), space: fixed.or(Some(args.space.to_record(&space))) };
+    format.write(&destination, &latents, metadata)?;
     let shape = [1, latents.shape.channels, latents.shape.height, latents.shape.width];
     let [scale, shift] = [space.scale, space.shift].map(decimal);
     let json = json!({ "shape": shape, "scale": scale, "shift": shift });
@@ -91,14 +92,14 @@ fn encode(args: &Args, common: &Common) -> Result<(String, Value)> {
 
 fn decode(args: &Args, size: Option<Size>, common: &Common) -> Result<(String, Value)> {
     let format = OutputFormat::of(&args.output)?;
-    let (latents, notes) = ArrayFormat::of(&args.input)?.read(&args.input)?;
+    let (latents, metadata) = ArrayFormat::of(&args.input)?.read(&args.input)?;
     let (model, destination) = args.open()?;
     model.check(Direction::Decode)?;
-    let space = args.space.of_file(&model, notes.space)?;
+    let space = args.space.of_file(&model, metadata.space)?;
     let input = space.decoder_input(&latents)?;
     let whole =
         Size { width: input.shape.width * model.factor, height: input.shape.height * model.factor };
-    let size = size.or(notes.size).unwrap_or(whole);
+    let size = size.or(metadata.size).unwrap_or(whole);
     let within = size.width <= whole.width && size.height <= whole.height;
     ensure!(within, "these latents make an image of {whole}, which cannot be cropped to {size}");
 
@@ -139,7 +140,7 @@ impl Args {
     }
 }
 
-/// An autoencoder and its device. Only one half is resident at a time.
+/// An autoencoder and its device. The encoder and the decoder are never loaded together.
 struct Session<'a> {
     model: &'a Autoencoder,
     device: Arc<dyn Device>,
@@ -164,7 +165,7 @@ impl<'a> Session<'a> {
     }
 }
 
-/// JSON would widen 0.3611 to 0.3610999882221222.
+/// Converts through the decimal form, since a plain cast would print 0.3611 as 0.3610999882221222.
 fn decimal(number: f32) -> f64 {
     number.to_string().parse().unwrap_or(number.into())
 }

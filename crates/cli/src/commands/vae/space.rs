@@ -21,9 +21,9 @@ pub struct SpaceFlags {
 }
 
 impl SpaceFlags {
-    /// The space of the latents in a file, which may have `noted` it.
-    pub fn of_file(&self, model: &Autoencoder, noted: Option<Space>) -> Result<LatentSpace> {
-        let space = match noted {
+    /// The space of the latents in a file. `recorded` is what the file says about it, if anything.
+    pub fn of_file(&self, model: &Autoencoder, recorded: Option<Space>) -> Result<LatentSpace> {
+        let space = match recorded {
             Some(Space::Raw) => self.unless_contradicted(model.raw_space())?,
             Some(Space::ComfyUi) => self.unless_contradicted(model.comfyui_space()?)?,
             Some(Space::Scaled { scale, shift }) => {
@@ -36,15 +36,15 @@ impl SpaceFlags {
         Ok(space)
     }
 
-    /// The space of latents that are decoded at once. Any scale cancels, so none is asked for.
+    /// The space for a round trip. Any scale cancels out, so the user is never asked for one.
     pub fn of_round_trip(&self, model: &Autoencoder) -> Result<LatentSpace> {
         let mut space = model.latent_space()?;
         space.candidates = None;
         self.applied_to(space, model)
     }
 
-    /// What a file is to note about latents in `space`, which came from these flags.
-    pub fn note_for(&self, space: &LatentSpace) -> Space {
+    /// What a file is to record about latents in `space`, which came from these flags.
+    pub fn to_record(&self, space: &LatentSpace) -> Space {
         if self.raw { Space::Raw } else { Space::Scaled { scale: space.scale, shift: space.shift } }
     }
 
@@ -54,7 +54,7 @@ impl SpaceFlags {
             return Ok(model.raw_space());
         }
         let (scale, shift) = match space.candidates {
-            Some(candidates) => self.demand(candidates)?,
+            Some(candidates) => self.require_scaling(candidates)?,
             None => {
                 (self.latent_scale.unwrap_or(space.scale), self.latent_shift.unwrap_or(space.shift))
             }
@@ -68,7 +68,7 @@ impl SpaceFlags {
 
     /// The scale and shift that the model's files lack. The shift may be left out if no candidate
     /// has one, or if the scale is a candidate's.
-    fn demand(&self, candidates: &[LatentScaling]) -> Result<(f32, f32)> {
+    fn require_scaling(&self, candidates: &[LatentScaling]) -> Result<(f32, f32)> {
         let named = candidates.iter().find(|it| Some(it.scale) == self.latent_scale);
         let unshifted = candidates.iter().all(|it| it.shift == 0.0).then_some(0.0);
         let shift = self.latent_shift.or(named.map(|it| it.shift)).or(unshifted);
@@ -83,17 +83,17 @@ impl SpaceFlags {
         )))
     }
 
-    fn unless_contradicted(&self, noted: LatentSpace) -> Result<LatentSpace> {
-        let agrees = self.latent_scale.is_none_or(|scale| scale == noted.scale)
-            && self.latent_shift.is_none_or(|shift| shift == noted.shift)
-            && (!self.raw || noted.is_raw());
+    fn unless_contradicted(&self, recorded: LatentSpace) -> Result<LatentSpace> {
+        let agrees = self.latent_scale.is_none_or(|scale| scale == recorded.scale)
+            && self.latent_shift.is_none_or(|shift| shift == recorded.shift)
+            && (!self.raw || recorded.is_raw());
         ensure!(
             agrees,
             WrongUsage(format!(
-                "the file of latents fixes their space ({noted}); leave out --raw, \
+                "the file of latents fixes their space ({recorded}); leave out --raw, \
                  --latent-scale and --latent-shift"
             ))
         );
-        Ok(noted)
+        Ok(recorded)
     }
 }

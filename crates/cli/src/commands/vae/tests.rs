@@ -76,7 +76,7 @@ fn a_profile_applies_to_16_bits_and_leaves_transparency_alone() {
 }
 
 #[test]
-fn a_profile_that_is_damaged_or_for_other_pixels_is_passed_over() {
+fn a_profile_that_is_damaged_or_for_other_pixels_is_ignored() {
     let plain = image::open(saved("wide.png")).unwrap();
     for icc in [b"no profile".into(), profile_of("grey.png"), profile_of("cmyk.jpg")] {
         assert_eq!(decode(&png_with_profile(&plain, icc)).unwrap(), plain.to_rgb8());

@@ -35,7 +35,7 @@ thread_local! {
 pub struct Behaviour {
     /// What `main` names, if not `c0`. Any other revision names a commit like itself.
     pub commit: Option<&'static str>,
-    /// If not `llama`.
+    /// The model's architecture, if it is not `llama`.
     pub architecture: Option<&'static str>,
     /// The most bytes of a file that one response brings before its connection breaks.
     pub cut: Option<usize>,
@@ -45,7 +45,7 @@ pub struct Behaviour {
     /// The status for every request that has this text.
     pub refuses: Option<(u16, &'static str)>,
     /// The status and headers for each of the first requests.
-    pub hiccups: VecDeque<(u16, String)>,
+    pub first_responses: VecDeque<(u16, String)>,
 }
 
 impl Behaviour {
@@ -67,7 +67,7 @@ impl Behaviour {
     /// Like the real hub, it redirects to itself for a small file, and to storage for a large one.
     fn respond(&mut self, request: &str, storage: &str) -> (u16, String, Vec<u8>) {
         let path = request.split(' ').nth(1).unwrap();
-        if let Some((status, headers)) = self.hiccups.pop_front() {
+        if let Some((status, headers)) = self.first_responses.pop_front() {
             return (status, headers, vec![]);
         }
         if let Some((status, _)) = self.refuses.filter(|(_, text)| request.contains(text)) {
@@ -157,7 +157,7 @@ pub struct Mock {
 pub struct Fetched {
     pub path: Result<PathBuf, String>,
     pub requests: Vec<String>,
-    /// In seconds.
+    /// The waits between tries, in seconds.
     pub waits: Vec<u64>,
 }
 

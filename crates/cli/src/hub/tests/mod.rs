@@ -14,40 +14,40 @@ use super::proxy::Proxies;
 
 const GGUF: &str = "m-F16.gguf";
 
-fn usual() -> Behaviour {
+fn normal() -> Behaviour {
     Behaviour::default()
 }
 
 fn refusing(status: u16, text: &'static str) -> Behaviour {
-    Behaviour { refuses: Some((status, text)), ..usual() }
+    Behaviour { refuses: Some((status, text)), ..normal() }
 }
 
 fn at(commit: &'static str) -> Behaviour {
-    Behaviour { commit: Some(commit), ..usual() }
+    Behaviour { commit: Some(commit), ..normal() }
 }
 
 /// The path of a partial copy of [`GGUF`].
 fn partial(mock: &Mock, ending: &str) -> PathBuf {
     fs::create_dir_all(mock.cached("blobs")).unwrap();
-    mock.cached(&format!("blobs/{}.{ending}", hash(GGUF, &usual().content("c0", GGUF))))
+    mock.cached(&format!("blobs/{}.{ending}", hash(GGUF, &normal().content("c0", GGUF))))
 }
 
 #[test]
 fn a_download_fills_the_standard_cache_once() {
     let mock = Mock::start();
-    let path = mock.fetch("o/n:Q8_0", usual()).path.unwrap();
+    let path = mock.fetch("o/n:Q8_0", normal()).path.unwrap();
     assert_eq!(path, mock.cached("snapshots/c0").join(FILES[6]));
-    assert_eq!(fs::read(path).unwrap(), usual().content("c0", FILES[6]));
+    assert_eq!(fs::read(path).unwrap(), normal().content("c0", FILES[6]));
     assert_eq!(fs::read_to_string(mock.cached("refs/main")).unwrap(), "c0");
-    assert_eq!(mock.fetch("o/n:Q8_0", usual()).requests.len(), 1);
+    assert_eq!(mock.fetch("o/n:Q8_0", normal()).requests.len(), 1);
 }
 
 #[test]
 fn the_token_follows_redirects_within_the_hub_and_never_reaches_storage() {
     let mock = Mock::start();
-    let fetched = mock.fetch("old/name", usual());
+    let fetched = mock.fetch("old/name", normal());
     let weights = fs::read(fetched.path.unwrap().join(FILES[3])).unwrap();
-    assert_eq!(weights, usual().content("c0", FILES[3]));
+    assert_eq!(weights, normal().content("c0", FILES[3]));
     let storage = format!("host: {}", mock.storage.trim_start_matches("http://"));
     let is_storage = |request: &String| request.lines().any(|line| line == storage);
     assert_eq!(fetched.requests.iter().filter(|it| is_storage(it)).count(), 2);
@@ -70,7 +70,7 @@ fn requests_go_through_the_proxy_for_their_scheme() {
         let mut mock = Mock::start();
         mock.settings.proxies =
             Proxies::from_variables(|name| (name == variable).then(|| mock.storage.clone()));
-        let fetched = mock.fetch("o/n:F16", usual());
+        let fetched = mock.fetch("o/n:F16", normal());
         assert!(fetched.path.unwrap().exists());
         assert_eq!(fetched.requests[0].starts_with("CONNECT"), is_used);
     }
@@ -83,19 +83,19 @@ fn a_revision_has_its_own_ref_and_never_stands_in_for_another() {
     for offline in [false, true] {
         mock.settings.offline = offline;
         for (revision, commit) in revisions {
-            let path = mock.fetch(&format!("o/n:F16@{revision}"), usual()).path.unwrap();
-            assert_eq!(fs::read(path).unwrap(), usual().content(commit, GGUF));
+            let path = mock.fetch(&format!("o/n:F16@{revision}"), normal()).path.unwrap();
+            assert_eq!(fs::read(path).unwrap(), normal().content(commit, GGUF));
         }
     }
     assert_eq!(fs::read_to_string(mock.cached("refs/refs/pr/3")).unwrap(), "c-refs-pr-3");
-    assert!(mock.fetch("o/n:F16", usual()).path.unwrap_err().contains("HF_HUB_OFFLINE"));
+    assert!(mock.fetch("o/n:F16", normal()).path.unwrap_err().contains("HF_HUB_OFFLINE"));
 }
 
 #[test]
 fn a_broken_download_resumes() {
     let mock = Mock::start();
     let stuck =
-        mock.fetch("o/n:F16", Behaviour { cut: Some(300), ignores_ranges: true, ..usual() });
+        mock.fetch("o/n:F16", Behaviour { cut: Some(300), ignores_ranges: true, ..normal() });
     assert!(stuck.path.unwrap_err().contains("stopped at 300 of 1000 bytes"));
     assert_eq!(stuck.waits, [1, 2, 4, 8, 8]);
     // That is also all that Ctrl-C would leave.
@@ -103,8 +103,8 @@ fn a_broken_download_resumes() {
     assert!(left.len() == 1 && left[0].extension().unwrap() == "incomplete", "{left:?}");
     assert!(!mock.cached("snapshots").exists());
 
-    let fetched = mock.fetch("o/n:F16", Behaviour { cut: Some(300), ..usual() });
-    assert_eq!(fs::read(fetched.path.unwrap()).unwrap(), usual().content("c0", GGUF));
+    let fetched = mock.fetch("o/n:F16", Behaviour { cut: Some(300), ..normal() });
+    assert_eq!(fs::read(fetched.path.unwrap()).unwrap(), normal().content("c0", GGUF));
     let gets = fetched.requests.iter().filter(|it| it.starts_with("GET /bytes"));
     let ranges = gets.map(|it| it.lines().find_map(|line| line.strip_prefix("range: bytes=")));
     assert_eq!(Vec::from_iter(ranges), ["0-65535", "300-", "600-", "900-"].map(Some));
@@ -117,13 +117,13 @@ fn a_partial_file_that_another_process_is_writing_is_left_alone() {
     let path = partial(&mock, "other.incomplete");
     let mut other = File::create(&path).unwrap();
     let written = std::thread::scope(|scope| {
-        let fetching = scope.spawn(|| mock.fetch("o/n:F16", usual()).path.unwrap());
+        let fetching = scope.spawn(|| mock.fetch("o/n:F16", normal()).path.unwrap());
         let mut written = 0;
         while !fetching.is_finished() {
             written += other.write(b"x").unwrap();
             std::thread::sleep(Duration::from_millis(20));
         }
-        assert_eq!(fs::read(fetching.join().unwrap()).unwrap(), usual().content("c0", GGUF));
+        assert_eq!(fs::read(fetching.join().unwrap()).unwrap(), normal().content("c0", GGUF));
         written
     });
     assert_eq!(fs::read(path).unwrap(), vec![b'x'; written]);
@@ -135,21 +135,21 @@ fn a_damaged_partial_file_is_replaced_in_the_same_run() {
     let mut file = File::create(partial(&mock, "incomplete")).unwrap();
     file.write_all(&[0; 400]).and_then(|()| file.set_modified(SystemTime::UNIX_EPOCH)).unwrap();
     drop(file);
-    let path = mock.fetch("o/n:F16", usual()).path.unwrap();
-    assert_eq!((fs::read(path).unwrap(), mock.blobs().len()), (usual().content("c0", GGUF), 1));
+    let path = mock.fetch("o/n:F16", normal()).path.unwrap();
+    assert_eq!((fs::read(path).unwrap(), mock.blobs().len()), (normal().content("c0", GGUF), 1));
 }
 
 #[test]
 fn a_failed_download_names_its_cause_and_keeps_nothing() {
     let mut mock = Mock::start();
     for (id, behaviour, expected) in [
-        ("o/n:F16", Behaviour { damages: Some(GGUF), ..usual() }, "arrived damaged"),
-        ("o/n", Behaviour { damages: Some("config.json"), ..usual() }, "config.json arrived dam"),
+        ("o/n:F16", Behaviour { damages: Some(GGUF), ..normal() }, "arrived damaged"),
+        ("o/n", Behaviour { damages: Some("config.json"), ..normal() }, "config.json arrived dam"),
         ("o/n", refusing(401, ""), "that the token is valid"),
         ("o/n", refusing(503, ""), "cannot reach"),
         ("o/n", refusing(200, ""), "proxy or login page"),
-        ("o/n:Q2_K", usual(), "no Q2_K file; it has m-F16.gguf, m-BF16.gguf, big/"),
-        ("o/n/../outside.gguf", usual(), "has no file"),
+        ("o/n:Q2_K", normal(), "no Q2_K file; it has m-F16.gguf, m-BF16.gguf, big/"),
+        ("o/n/../outside.gguf", normal(), "has no file"),
     ] {
         let error = mock.fetch(id, behaviour).path.unwrap_err();
         assert!(error.contains(expected), "{error}");
@@ -162,8 +162,8 @@ fn a_failed_download_names_its_cause_and_keeps_nothing() {
 #[test]
 fn retries_back_off_and_wait_as_long_as_the_hub_asks() {
     let fetch = |status, headers: &str, count| {
-        let hiccups = vec![(status, format!("{headers}\r\n")); count].into();
-        Mock::start().fetch("o/n:F16", Behaviour { hiccups, ..usual() })
+        let first_responses = vec![(status, format!("{headers}\r\n")); count].into();
+        Mock::start().fetch("o/n:F16", Behaviour { first_responses, ..normal() })
     };
     for (status, headers, count, waits, succeeds) in [
         (503, "x: y", 5, &[1, 2, 4, 8, 8][..], true),
@@ -185,7 +185,7 @@ fn retries_back_off_and_wait_as_long_as_the_hub_asks() {
 fn an_unknown_architecture_is_refused_before_its_weights_are_fetched() {
     for (id, small_files) in [("o/n", 1), ("o/n:Q8_0", 0)] {
         let (mock, other) =
-            (Mock::start(), || Behaviour { architecture: Some("rwkv7"), ..usual() });
+            (Mock::start(), || Behaviour { architecture: Some("rwkv7"), ..normal() });
         let error = mock.fetch(id, other()).path.unwrap_err();
         assert!(error.contains("`rwkv7`") && error.contains("llama"), "{error}");
         assert_eq!(mock.blobs().len(), small_files);
@@ -195,7 +195,7 @@ fn an_unknown_architecture_is_refused_before_its_weights_are_fetched() {
 
 #[test]
 fn another_name_for_a_supported_architecture_is_fetched() {
-    let alias = Behaviour { architecture: Some("ministral"), ..usual() };
+    let alias = Behaviour { architecture: Some("ministral"), ..normal() };
     assert_eq!(Mock::start().fetch("o/n", alias).path.err(), None);
 }
 
@@ -215,7 +215,7 @@ fn a_full_disk_is_the_cause_that_a_download_gives() {
 #[test]
 fn a_cached_model_serves_at_once_whatever_the_hub_says() {
     let mut mock = Mock::start();
-    let path = Ok(mock.fetch("o/n", usual()).path.unwrap());
+    let path = Ok(mock.fetch("o/n", normal()).path.unwrap());
     let refusals = [401, 403, 404, 429, 503, 200].map(|status| refusing(status, ""));
     // A gated model's files are listed for everyone.
     let gated = Behaviour { commit: Some("c1"), ..refusing(403, "/resolve/") };
@@ -224,15 +224,15 @@ fn a_cached_model_serves_at_once_whatever_the_hub_says() {
         assert_eq!((&fetched.path, fetched.waits.len()), (&path, 0));
     }
     mock.settings.offline = true;
-    let fetched = mock.fetch("o/n", usual());
+    let fetched = mock.fetch("o/n", normal());
     assert_eq!((fetched.path, fetched.requests.len()), (path, 0));
-    assert!(mock.fetch("o/n:F16", usual()).path.unwrap_err().contains("HF_HUB_OFFLINE"));
+    assert!(mock.fetch("o/n:F16", normal()).path.unwrap_err().contains("HF_HUB_OFFLINE"));
 }
 
 #[test]
 fn a_cached_model_serves_after_a_part_of_a_newer_commit_has_been_fetched() {
     let mock = Mock::start();
-    let path = Ok(mock.fetch("o/n", usual()).path.unwrap());
+    let path = Ok(mock.fetch("o/n", normal()).path.unwrap());
     let tokenizer = mock.fetch_for(Need::Tokenizer, "o/n", at("c1")).path;
     assert_eq!(tokenizer, Ok(mock.cached("snapshots/c1")));
     assert_eq!(mock.fetch("o/n", refusing(503, "")).path, path);
@@ -249,12 +249,12 @@ fn a_cached_model_serves_after_a_part_of_a_newer_commit_has_been_fetched() {
 #[test]
 fn a_cache_that_cannot_be_written_serves_what_it_has() {
     let mock = Mock::start();
-    let path = Ok(mock.fetch("o/n", usual()).path.unwrap());
+    let path = Ok(mock.fetch("o/n", normal()).path.unwrap());
     // Modes do not stop root, but a file in the place of a folder stops everyone.
     for blocked in [mock.cached(".quantmill"), mock.settings.cache.join(".locks")] {
         fs::remove_dir_all(&blocked).and_then(|()| fs::write(&blocked, "")).unwrap();
     }
     fs::write(mock.cached("snapshots/c1"), "").unwrap();
-    assert_eq!(mock.fetch("o/n", usual()).path, path);
+    assert_eq!(mock.fetch("o/n", normal()).path, path);
     assert_eq!(mock.fetch("o/n", at("c1")).path, path);
 }

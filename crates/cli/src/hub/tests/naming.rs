@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::hub::Need;
-use crate::hub::id::{Id, Part};
+use crate::hub::id::{Id, Selector};
 use crate::hub::settings::Settings;
 
 const MIRROR: &str = "https://mirror.example/hub";
@@ -16,20 +16,20 @@ fn settings(variables: &str) -> Settings {
 }
 
 #[test]
-fn ids_and_urls_name_a_revision_and_a_part() {
-    let (kind, file) = (|it: &str| Part::Type(it.into()), |it: &str| Part::File(it.into()));
-    for (text, revision, part) in [
-        ("o/n", "main", Part::Whole),
+fn ids_and_urls_name_a_revision_and_select_files() {
+    let (kind, file) = (|it: &str| Selector::Type(it.into()), |it: &str| Selector::File(it.into()));
+    for (text, revision, selector) in [
+        ("o/n", "main", Selector::Whole),
         ("hf.co/o/n:Q8_0", "main", kind("Q8_0")),
-        ("huggingface.co/o/n", "main", Part::Whole),
-        ("https://huggingface.co/o/n/", "main", Part::Whole),
-        ("https://huggingface.co/o/n/tree/v1", "v1", Part::Whole),
+        ("huggingface.co/o/n", "main", Selector::Whole),
+        ("https://huggingface.co/o/n/", "main", Selector::Whole),
+        ("https://huggingface.co/o/n/tree/v1", "v1", Selector::Whole),
         ("https://huggingface.co/o/n/blob/main/a/m.gguf", "main", file("a/m.gguf")),
         ("https://hf.co/o/n/resolve/v1/m%20x.gguf?download=true", "v1", file("m x.gguf")),
         ("https://hf.co/o/n/resolve/refs%2Fpr%2F3/m.gguf", "refs/pr/3", file("m.gguf")),
         ("https://mirror.example/hub/o/n/resolve/v1/m.gguf", "v1", file("m.gguf")),
         ("hf://o/n@v1/m.gguf", "v1", file("m.gguf")),
-        ("o/n@v1.0", "v1.0", Part::Whole),
+        ("o/n@v1.0", "v1.0", Selector::Whole),
         ("o/n@v1:Q8_0", "v1", kind("Q8_0")),
         ("o/n:Q8_0@v1", "v1", kind("Q8_0")),
         ("o/n@refs/pr/3/m.gguf", "refs/pr/3", file("m.gguf")),
@@ -37,7 +37,7 @@ fn ids_and_urls_name_a_revision_and_a_part() {
         ("o/n/m@4bit.gguf", "main", file("m@4bit.gguf")),
         ("o/n/blob/m.gguf", "main", file("blob/m.gguf")),
     ] {
-        let expected = Id { repository: "o/n".into(), revision: revision.into(), part };
+        let expected = Id { repository: "o/n".into(), revision: revision.into(), selector };
         assert_eq!(Id::parse(text, MIRROR), Some(expected), "{text}");
     }
     let paths = ["m.gguf", "models/m.gguf", "./a/b", "/a/b", "../a", "a/b c"];
@@ -49,8 +49,9 @@ fn ids_and_urls_name_a_revision_and_a_part() {
 #[test]
 fn each_id_stands_for_its_files() {
     use Need::{Adapter, Autoencoder, Model, Tokenizer};
-    let usual = "diffusion_pytorch_model.safetensors";
-    let (nested, top) = (format!("vae/config.json vae/{usual}"), format!("config.json {usual}"));
+    let default = "diffusion_pytorch_model.safetensors";
+    let (nested, top) =
+        (format!("vae/config.json vae/{default}"), format!("config.json {default}"));
     let shards = "x/m-Q8_0-00001-of-00002.gguf x/m-Q8_0-00002-of-00002.gguf";
     let small = "config.json additional_chat_templates/rag.jinja tokenizer.json";
     let checkpoint = format!("{small} model.safetensors");
@@ -76,8 +77,8 @@ fn each_id_stands_for_its_files() {
         ("a/b/last/adapter_model.safetensors", Adapter, peft, "adapter_config.json"),
     ] {
         let files = Vec::from_iter(others.split(' ').chain(chosen.split(' ')).map(String::from));
-        let choice = Id::parse(id, MIRROR).unwrap().choose(&files, need).unwrap();
-        assert_eq!(choice.files.join(" "), chosen, "{id}");
+        let selection = Id::parse(id, MIRROR).unwrap().select(&files, need).unwrap();
+        assert_eq!(selection.files.join(" "), chosen, "{id}");
     }
 }
 

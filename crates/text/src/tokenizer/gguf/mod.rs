@@ -1,5 +1,5 @@
 //! A tokenizer as GGUF metadata. What the format has no key for is kept under
-//! `tokenizer.quantmill`, which other programs pass over.
+//! `tokenizer.quantmill`, which other programs ignore.
 
 mod read;
 mod write;
@@ -19,11 +19,11 @@ const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 /// Every end token. llama.cpp does not read this list, but only the single ids.
 const END_TOKENS: &str = "tokenizer.ggml.eos_token_ids";
 const TEMPLATE: &str = "tokenizer.chat_template";
-/// These two are followed by a name.
+/// These two are prefixes of keys, which a name follows.
 const NAMED_TEMPLATE: &str = "tokenizer.chat_template.";
 const NAMED_TOKEN: &str = "tokenizer.quantmill.named_token.";
 
-/// What templates call a token, and its role in the key of its id.
+/// Each token's name in templates, and its role in the key `tokenizer.ggml.ROLE_token_id`.
 const ROLES: [(&str, &str); 7] = [
     ("bos_token", "bos"),
     ("eos_token", "eos"),

@@ -12,9 +12,9 @@ use super::{
     TEMPLATE, UNKNOWN, UNUSED, USER_DEFINED, id_key,
 };
 use crate::tokenizer::class::{metaspace, part};
-use crate::tokenizer::pre_tokenizers::Family;
-use crate::tokenizer::spelling::{Alphabet, Name, Spelling};
-use crate::tokenizer::{DEFAULT_TEMPLATE, Declared, Tokenizer, damaged};
+use crate::tokenizer::pre_tokenizers::PreTokenizerSpec;
+use crate::tokenizer::token_bytes::{Alphabet, Name, TokenBytes};
+use crate::tokenizer::{DEFAULT_TEMPLATE, Tokenizer, TokenizerConfig, damaged};
 use crate::{Error, Result};
 
 impl Tokenizer {
@@ -39,10 +39,10 @@ impl Tokenizer {
                 (pipeline, Some(scores), Alphabet::SentencePiece, space, true)
             }
             "gpt2" => {
-                let family = family(metadata, &mut warnings)?;
-                let nfc = nfc.unwrap_or(family.nfc);
-                let pipeline = byte_level(vocab, merges(metadata, tokens)?, family, nfc)?;
-                (pipeline, None, Alphabet::ByteLevel, false, family.adds_bos)
+                let spec = pre_tokenizer_spec(metadata, &mut warnings)?;
+                let nfc = nfc.unwrap_or(spec.nfc);
+                let pipeline = byte_level(vocab, merges(metadata, tokens)?, spec, nfc)?;
+                (pipeline, None, Alphabet::ByteLevel, false, spec.adds_bos)
             }
             other => {
                 let (name, known) = (other.into(), "llama, gpt2".into());
@@ -56,9 +56,10 @@ impl Tokenizer {
             USER_DEFINED => Name::Literal(name),
             _ => Name::Piece(name),
         });
-        let spelling = Spelling::new(names, alphabet, leading_space);
-        let declared = Declared { warnings, ..declared(metadata, tokens, adds_bos, alphabet)? };
-        Self::new(pipeline, scores, spelling, declared)
+        let bytes = TokenBytes::new(names, alphabet, leading_space);
+        let declared =
+            TokenizerConfig { warnings, ..declared(metadata, tokens, adds_bos, alphabet)? };
+        Self::new(pipeline, scores, bytes, declared)
     }
 }
 
@@ -86,8 +87,8 @@ fn added_tokens(metadata: &Metadata, tokens: &[String], kinds: &[i64]) -> Result
     Ok(added.into_values().collect())
 }
 
-/// Without a `scheme`, a leading space goes before every text between added tokens, even if that
-/// starts with one.
+/// Without a `scheme`, a space is prepended to every text between added tokens, even to one that
+/// already starts with a space.
 fn sentencepiece(
     vocab: Vocab,
     nfc: bool,
@@ -107,14 +108,17 @@ fn sentencepiece(
     Ok(pipeline)
 }
 
-fn family(metadata: &Metadata, warnings: &mut Vec<String>) -> Result<&'static Family> {
+fn pre_tokenizer_spec(
+    metadata: &Metadata,
+    warnings: &mut Vec<String>,
+) -> Result<&'static PreTokenizerSpec> {
     let name = metadata.get::<&str>("tokenizer.ggml.pre")?.filter(|&name| name != "default");
     if name.is_none() {
         let warning = "the file names no pre-tokenizer, so text is cut into words as GPT-2 does; \
                        if the model was trained otherwise, convert it again";
         warnings.push(warning.into());
     }
-    Family::named(name.unwrap_or("gpt-2"))
+    PreTokenizerSpec::named(name.unwrap_or("gpt-2"))
 }
 
 fn merges(metadata: &Metadata, tokens: &[String]) -> Result<Merges> {
@@ -130,13 +134,13 @@ fn merges(metadata: &Metadata, tokens: &[String]) -> Result<Merges> {
 fn byte_level(
     vocab: Vocab,
     merges: Merges,
-    family: &Family,
+    spec: &PreTokenizerSpec,
     nfc: bool,
 ) -> Result<tokenizers::Tokenizer> {
-    let model = BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(family.ignore_merges);
+    let model = BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(spec.ignore_merges);
     let mut pipeline = tokenizers::Tokenizer::new(model.build().map_err(damaged)?);
     pipeline.with_normalizer(nfc.then_some(normalizers::NFC)).map_err(damaged)?;
-    pipeline.with_pre_tokenizer(Some(family.pre_tokenizer()?));
+    pipeline.with_pre_tokenizer(Some(spec.pre_tokenizer()?));
     Ok(pipeline)
 }
 
@@ -145,15 +149,15 @@ fn declared(
     tokens: &[String],
     adds_bos: bool,
     alphabet: Alphabet,
-) -> Result<Declared> {
+) -> Result<TokenizerConfig> {
     let id = |role: &str| {
         let (key, ids) = (id_key(role), 0..tokens.len() as i64);
-        let usual = match (alphabet, role) {
+        let default_id = match (alphabet, role) {
             (Alphabet::SentencePiece, "bos") => Some(1),
             (Alphabet::SentencePiece, "eos") => Some(2),
             _ => None,
         };
-        let id = metadata.get::<i64>(&key)?.or(usual.filter(|id| ids.contains(id)));
+        let id = metadata.get::<i64>(&key)?.or(default_id.filter(|id| ids.contains(id)));
         // Some converters write -1, signed or not, for a token that the model lacks.
         match id.filter(|&id| id != -1 && id != i64::from(u32::MAX)) {
             Some(id) if !ids.contains(&id) => {
@@ -163,11 +167,11 @@ fn declared(
         }
     };
     let adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos);
-    let mut declared = Declared {
+    let mut declared = TokenizerConfig {
         bos: id("bos")?.filter(|_| adds_bos),
         named_tokens: texts_under(metadata, NAMED_TOKEN)?,
         templates: texts_under(metadata, NAMED_TEMPLATE)?,
-        ..Declared::default()
+        ..TokenizerConfig::default()
     };
     let default = metadata.get::<&str>(TEMPLATE)?;
     declared.templates.extend(default.map(|source| (DEFAULT_TEMPLATE.into(), source.into())));

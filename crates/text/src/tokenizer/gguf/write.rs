@@ -9,9 +9,9 @@ use super::{
     BYTE, CONTROL, END_TOKENS, FLAGS, NAMED_TEMPLATE, NAMED_TOKEN, NFC, NORMAL, PREPEND_SCHEME,
     ROLES, TEMPLATE, UNKNOWN, UNUSED, USER_DEFINED, id_key,
 };
-use crate::tokenizer::portable::{PROBE, steps};
-use crate::tokenizer::pre_tokenizers::{FAMILIES, Family, word_ends};
-use crate::tokenizer::{DEFAULT_TEMPLATE, Tokenizer, damaged, ends};
+use crate::tokenizer::export::{PROBE, steps};
+use crate::tokenizer::pre_tokenizers::{PreTokenizerSpec, SPECS, word_ends};
+use crate::tokenizer::{DEFAULT_TEMPLATE, Tokenizer, damaged, end_tokens};
 use crate::{Error, Result};
 
 impl Tokenizer {
@@ -60,13 +60,13 @@ impl Tokenizer {
             vec![
                 ("model", Key::Text("llama".into())),
                 ("scores", Key::Floats(scores.collect())),
-                ("add_space_prefix", Key::Bool(self.spelling.leading_space)),
+                ("add_space_prefix", Key::Bool(self.bytes.leading_space)),
             ]
         } else {
-            let family = self.family(model["ignore_merges"] == true, nfc)?;
+            let spec = self.pre_tokenizer_spec(model["ignore_merges"] == true, nfc)?;
             vec![
                 ("model", Key::Text("gpt2".into())),
-                ("pre", Key::Text(family.names[0].into())),
+                ("pre", Key::Text(spec.names[0].into())),
                 ("merges", Key::Texts(merges.iter().map(|pair| pair.join(" ")).collect())),
             ]
         };
@@ -106,8 +106,9 @@ impl Tokenizer {
         }
         metadata.insert("tokenizer.ggml.add_bos_token", Key::Bool(self.bos().is_some()));
 
-        // llama.cpp has two more keys for end tokens. They go to those that it would not find.
-        let found = ends::by_spelling(&self.pipeline);
+        // llama.cpp reads two more keys for end tokens. They get the tokens that it would not
+        // recognise by their spelling.
+        let found = end_tokens::by_spelling(&self.pipeline);
         let others = in_model().filter(|id| Some(*id) != eos && !found.contains(id));
         for (role, id) in ["eot", "eom"].into_iter().zip(others) {
             metadata.insert(id_key(role), Key::Integer(id.into()));
@@ -132,18 +133,24 @@ impl Tokenizer {
         }
     }
 
-    /// Of the families that cut the probe into the same words, the one whose settings are nearest.
-    fn family(&self, ignore_merges: bool, nfc: bool) -> Result<&'static Family> {
+    /// Of the known pre-tokenizers that split [`PROBE`] as ours does, the one with the closest
+    /// settings.
+    fn pre_tokenizer_spec(
+        &self,
+        ignore_merges: bool,
+        nfc: bool,
+    ) -> Result<&'static PreTokenizerSpec> {
         let own = self.pipeline.get_pre_tokenizer().and_then(|it| word_ends(it, PROBE));
-        let cuts_alike =
-            |it: &&Family| it.pre_tokenizer().is_ok_and(|it| word_ends(&it, PROBE) == own);
-        let mut families = Vec::from_iter(FAMILIES);
-        families.sort_by_key(|family| (family.ignore_merges != ignore_merges, family.nfc != nfc));
-        families.into_iter().find(cuts_alike).ok_or_else(|| inexpressible("pre-tokenizer"))
+        let cuts_alike = |it: &&PreTokenizerSpec| {
+            it.pre_tokenizer().is_ok_and(|it| word_ends(&it, PROBE) == own)
+        };
+        let mut specs = Vec::from_iter(SPECS);
+        specs.sort_by_key(|spec| (spec.ignore_merges != ignore_merges, spec.nfc != nfc));
+        specs.into_iter().find(cuts_alike).ok_or_else(|| inexpressible("pre-tokenizer"))
     }
 }
 
-/// Whether a normaliser is NFC. Beside that it may only write spaces as SentencePiece does.
+/// Whether a normaliser applies NFC. Any other step is an error, except SentencePiece's `▁`.
 fn is_nfc(normalizer: &Value, is_sentencepiece: bool) -> Result<bool> {
     let mut nfc = false;
     for step in steps(normalizer, "normalizers") {

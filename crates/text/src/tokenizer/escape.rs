@@ -1,8 +1,8 @@
-//! Keeps the spellings of control tokens as text.
+//! Escapes control tokens in messages, so that a user's text cannot inject them into the prompt.
 //!
-//! A marker goes inside each spelling before the template runs. Control tokens are matched on the
-//! marked text, so only those that the template wrote are found, and the markers come out again
-//! before anything else is tokenised.
+//! Before the template runs, a sentinel is inserted into each spelling of a control token. Control
+//! tokens are matched on the escaped text, so only those that the template wrote are found. The
+//! sentinels are removed before the remaining text is tokenised.
 
 use std::collections::HashSet;
 
@@ -13,11 +13,11 @@ use super::added::STANDARD_NAMES;
 use crate::{Chat, Result, Template};
 
 /// The spellings of a vocabulary's control tokens.
-pub struct Controls {
+pub struct ControlTokens {
     sorted: Vec<String>,
 }
 
-impl Controls {
+impl ControlTokens {
     pub fn new(spellings: impl Iterator<Item = String>) -> Self {
         let mut sorted = spellings.collect::<Vec<_>>();
         sorted.sort_unstable();
@@ -45,79 +45,79 @@ impl Controls {
     }
 }
 
-/// A spelling that stays unmasked in assistant messages, and how often in each of their strings.
+/// A spelling that stays unescaped in assistant messages, and how many times in each string.
 type Exemption<'a> = (&'a str, usize);
 
-pub struct Mask<'a> {
-    /// Plain ASCII without letters, so that escaping and changes of case leave it alone.
-    marker: String,
-    controls: &'a Controls,
+pub struct Escaper<'a> {
+    /// Plain ASCII without letters, so that JSON or HTML escaping and changes of case preserve it.
+    sentinel: String,
+    controls: &'a ControlTokens,
 }
 
-impl<'a> Mask<'a> {
-    /// A mask whose marker cannot be mistaken for a part of `text`.
-    pub fn absent_from(text: &str, controls: &'a Controls) -> Self {
+impl<'a> Escaper<'a> {
+    /// An escaper whose sentinel does not occur in `text`.
+    pub fn absent_from(text: &str, controls: &'a ControlTokens) -> Self {
         let number = |rest: &str| rest.split_once('^')?.0.parse().ok();
         let taken: HashSet<usize> = text.split('~').filter_map(number).collect();
         let free = (0..).find(|number| !taken.contains(number)).unwrap_or(0);
-        Self { marker: format!("~{free}^"), controls }
+        Self { sentinel: format!("~{free}^"), controls }
     }
 
     pub fn text(&self, text: &str) -> String {
-        let mut masked = String::with_capacity(text.len());
+        let mut escaped = String::with_capacity(text.len());
         // A template may trim the text before it joins more to it.
         let trimmed = text.trim_end();
         for (at, char) in text.char_indices() {
-            masked.push(char);
+            escaped.push(char);
             if self.controls.may_start(trimmed.get(at..).unwrap_or("")) {
-                masked.push_str(&self.marker);
+                escaped.push_str(&self.sentinel);
             }
         }
-        masked
+        escaped
     }
 
-    /// Renders `chat` masked. `text` is what it renders to unmasked.
+    /// Renders `chat` with escapes. `text` is its rendering without them.
     ///
-    /// A template may look for a control token in what the model wrote, as those do that cut earlier
-    /// reasoning off at `</think>`. Only what it needs to find is then left unmasked.
+    /// A template may search earlier replies for a control token, for example to cut off reasoning
+    /// at `</think>`. Only the occurrences that it needs to find are then left unescaped.
     pub fn render(&self, template: &Template, chat: &Chat, text: &str) -> Result<String> {
         let render = |exempt: &[Exemption]| template.render_normalised(&self.chat(chat, exempt));
         if self.chat(chat, &[]) == *chat {
             return Ok(text.into());
         }
-        if let Some(masked) = render(&[]).ok().filter(|masked| self.remove(masked) == text) {
-            return Ok(masked);
+        if let Some(escaped) = render(&[]).ok().filter(|escaped| self.remove(escaped) == text) {
+            return Ok(escaped);
         }
         let mut exempt: Vec<_> = self.sought(template, chat).map(|it| (it, usize::MAX)).collect();
-        let mut masked = render(&exempt)?;
-        let text = self.remove(&masked);
+        let mut escaped = render(&exempt)?;
+        let text = self.remove(&escaped);
         for index in 0..exempt.len() {
             for count in [0, 1, usize::MAX] {
                 exempt[index].1 = count;
                 if let Some(same) = render(&exempt).ok().filter(|it| self.remove(it) == text) {
-                    masked = same;
+                    escaped = same;
                     break;
                 }
             }
         }
-        Ok(masked)
+        Ok(escaped)
     }
 
     /// The spellings that are in an assistant message, and that the template could look for.
     fn sought(&self, template: &Template, chat: &Chat) -> impl Iterator<Item = &'a str> {
-        let answers = chat.messages.iter().filter(|message| message["role"] == "assistant");
-        let answers: String = answers.map(Value::to_string).collect();
+        let replies = chat.messages.iter().filter(|message| message["role"] == "assistant");
+        let replies: String = replies.map(Value::to_string).collect();
         let spellings = self.controls.sorted.iter().map(String::as_str);
         spellings.filter(move |&spelling| {
             let is_named = |(name, value): (&String, &Value)| {
                 STANDARD_NAMES.contains(&name.as_str()) && value == spelling
             };
             (template.mentions(spelling) || chat.variables.iter().any(is_named))
-                && answers.contains(spelling)
+                && replies.contains(spelling)
         })
     }
 
-    /// Masks the messages, the tools, and the variables that name no token.
+    /// Escapes the messages, the tools, and the variables that name no token.
     fn chat(&self, chat: &Chat, exempt: &[Exemption]) -> Chat {
         let message = |message: &Value| {
             self.json(message, if message["role"] == "assistant" { exempt } else { &[] })
@@ -146,28 +146,29 @@ impl<'a> Mask<'a> {
         }
     }
 
-    /// The parts between exempt spellings are masked one by one, since the template may join them.
+    /// The parts between exempt spellings are escaped separately, since the template may join them.
     fn text_except(&self, text: &str, exempt: &[Exemption]) -> String {
         let [(spelling, count), others @ ..] = exempt else { return self.text(text) };
         let parts = text.splitn(count.saturating_add(1), spelling);
         Vec::from_iter(parts.map(|part| self.text_except(part, others))).join(spelling)
     }
 
-    pub fn remove(&self, masked: &str) -> String {
-        masked.replace(&self.marker, "")
+    pub fn remove(&self, escaped: &str) -> String {
+        escaped.replace(&self.sentinel, "")
     }
 }
 
-/// Removes a mask's markers, then normalises as the vocabulary asks.
-pub struct Unmask<'a> {
-    pub mask: Option<&'a Mask<'a>>,
+/// A normaliser that removes the sentinels, and then applies the vocabulary's own normaliser.
+pub struct Unescape<'a> {
+    pub escaper: Option<&'a Escaper<'a>>,
     pub then: Option<&'a NormalizerWrapper>,
 }
 
-impl Normalizer for Unmask<'_> {
+impl Normalizer for Unescape<'_> {
     fn normalize(&self, text: &mut NormalizedString) -> tokenizers::Result<()> {
-        if let Some(mask) = self.mask.filter(|mask| text.get().contains(&mask.marker)) {
-            text.replace(&mask.marker, "")?;
+        if let Some(escaper) = self.escaper.filter(|escaper| text.get().contains(&escaper.sentinel))
+        {
+            text.replace(&escaper.sentinel, "")?;
         }
         self.then.map_or(Ok(()), |normalizer| normalizer.normalize(text))
     }

@@ -1,4 +1,4 @@
-//! Runs a template within bounds on its work, its stack and its time: it is a stranger's program.
+//! Renders a template within limits on work, stack and time, since it is untrusted code.
 
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
@@ -11,28 +11,29 @@ use super::python::{self, invalid};
 use super::text::MAX_DEPTH;
 use crate::{Error, Result};
 
-/// The work after which a template is taken to be stuck on a short chat. A unit is one instruction,
-/// or 64 bytes that it reads or makes, so this bounds its memory too.
+/// The fuel for a short chat. One unit is an instruction, or 64 bytes read or produced, so fuel
+/// also limits memory.
 const FUEL: u64 = 2_000_000;
 
-/// Enough for a usual chat. It is tried first, since it needs a far smaller stack.
-const USUAL_FUEL: u64 = FUEL / 32;
+/// Enough for most chats. It is tried first because it needs a far smaller stack.
+const FIRST_TRY_FUEL: u64 = FUEL / 32;
 
-/// The most that any chat gets.
+/// The most fuel for a chat of any length.
 const MAX_FUEL: u64 = 500_000_000;
 
-/// A template can spend its fuel on nesting one value, and to drop, hash or print that recurses.
-/// Only the part of a stack that is used takes memory.
+/// A template can spend all its fuel on nesting one value, and dropping, hashing or printing that
+/// value recurses. Only the part of the stack that is touched takes memory.
 const STACK_BYTES_PER_FUEL: usize = 1024;
 
-/// For the work that takes no fuel, such as walking a long chain of lazy lists.
-const TIME: Duration = Duration::from_secs(10);
+/// Limits work that consumes no fuel, such as walking a long chain of lazy lists.
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A rendering that runs out of time cannot be stopped. While this many go on, no other starts.
+/// A thread that has timed out cannot be killed. While this many are still running, new renderings
+/// are refused.
 const MAX_OVERDUE: usize = 4;
 
-/// The fuel for a chat of this size. Published templates take quadratic work: for each message, some
-/// look through all others, and some copy all the text so far.
+/// The fuel for a chat of this size. Published templates take quadratic work: for each message,
+/// some look through all others, and some copy all the text so far.
 pub fn fuel_for(messages: usize, bytes: usize) -> u64 {
     let (messages, bytes) = (messages as u64, bytes as u64);
     let more = messages.saturating_mul(8 * messages + bytes / 4).saturating_add(bytes);
@@ -40,12 +41,12 @@ pub fn fuel_for(messages: usize, bytes: usize) -> u64 {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Pen {
-    /// The renderings that ran out of time.
+pub struct Sandbox {
+    /// The threads of renderings that timed out.
     overdue: Arc<Mutex<Vec<JoinHandle<()>>>>,
 }
 
-impl Pen {
+impl Sandbox {
     pub fn render(
         &self,
         environment: &Environment<'static>,
@@ -56,8 +57,8 @@ impl Pen {
         let within = |fuel: u64| {
             let (mut environment, context) = (environment.clone(), context.clone());
             environment.set_fuel(Some(fuel));
-            // No stack is large enough for what more fuel could nest. A loop can go on nesting a
-            // value only by storing it in a namespace, so the depth is bounded there instead.
+            // With this much fuel, nesting could overflow any stack. A loop can keep nesting a
+            // value only by storing it in a namespace, so the depth is checked there instead.
             if fuel > FUEL {
                 environment
                     .add_filter("stored", |state: &State, value: Value| copy(state, value, 0));
@@ -69,9 +70,9 @@ impl Pen {
                     _ => error.into(),
                 })
             };
-            self.run(fuel.min(FUEL) as usize * STACK_BYTES_PER_FUEL, TIME, render)
+            self.run(fuel.min(FUEL) as usize * STACK_BYTES_PER_FUEL, TIMEOUT, render)
         };
-        let mut outcome = within(USUAL_FUEL);
+        let mut outcome = within(FIRST_TRY_FUEL);
         for fuel in [FUEL, limit] {
             if matches!(outcome, Err(Error::TemplateWork { limit: spent }) if spent < fuel) {
                 outcome = within(fuel);
@@ -109,7 +110,7 @@ impl Pen {
     }
 }
 
-/// A copy in plain lists and maps. Unlike a lazy list, it cannot hide how deep it is.
+/// A deep copy in plain lists and maps, which checks the depth that a lazy list would hide.
 fn copy(state: &State, value: Value, depth: usize) -> python::Result<Value> {
     if depth > MAX_DEPTH {
         return Err(invalid(format!("a value is nested more than {MAX_DEPTH} deep")));
@@ -136,14 +137,14 @@ mod tests {
 
     #[test]
     fn only_so_many_overdue_renderings_go_on_at_once() {
-        let (pen, gate) = (Pen::default(), Arc::new(Mutex::new(())));
-        let quick = || pen.run(1 << 20, TIME, || Ok(String::new()));
+        let (sandbox, gate) = (Sandbox::default(), Arc::new(Mutex::new(())));
+        let quick = || sandbox.run(1 << 20, TIMEOUT, || Ok(String::new()));
         let closed = gate.lock().unwrap();
         for _ in 0..MAX_OVERDUE {
             quick().unwrap();
             let gate = gate.clone();
             let stuck = move || Ok(gate.lock().is_ok().to_string());
-            pen.run(1 << 20, Duration::ZERO, stuck).unwrap_err();
+            sandbox.run(1 << 20, Duration::ZERO, stuck).unwrap_err();
         }
         assert!(quick().unwrap_err().to_string().contains("still at work"));
         drop(closed);

@@ -1,4 +1,4 @@
-//! The CPU as a device whose steps a test can hold back, fail, or put tokens into.
+//! A CPU device whose steps a test can pause or fail, and whose sampled tokens it can script.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex};
@@ -10,7 +10,7 @@ use quantmill_graph::{
 use quantmill_quant::Packed;
 
 #[derive(Default)]
-pub struct Strings {
+pub struct MockState {
     /// How many steps may have ended, if there is a limit.
     pub allowed: Option<usize>,
     pub started: usize,
@@ -22,19 +22,19 @@ pub struct Strings {
 }
 
 #[derive(Clone, Default)]
-pub struct Hand(Arc<(Mutex<Strings>, Condvar)>);
+pub struct MockControl(Arc<(Mutex<MockState>, Condvar)>);
 
-impl Hand {
-    pub fn pull<T>(&self, change: impl FnOnce(&mut Strings) -> T) -> T {
-        let mut strings = self.0.0.lock().unwrap();
+impl MockControl {
+    pub fn with_state<T>(&self, change: impl FnOnce(&mut MockState) -> T) -> T {
+        let mut state = self.0.0.lock().unwrap();
         self.0.1.notify_all();
-        change(&mut strings)
+        change(&mut state)
     }
 }
 
-pub struct Puppet(pub Cpu, pub Hand);
+pub struct MockDevice(pub Cpu, pub MockControl);
 
-impl Device for Puppet {
+impl Device for MockDevice {
     fn caps(&self) -> &Caps {
         self.0.caps()
     }
@@ -65,36 +65,37 @@ impl Device for Puppet {
 
     fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
         let real = self.0.compile(program, limits)?;
-        Ok(Box::new(Steps { real, hand: self.1.clone(), sampled: vec![] }))
+        Ok(Box::new(MockExecutable { real, control: self.1.clone(), sampled: vec![] }))
     }
 }
 
-struct Steps {
+struct MockExecutable {
     real: Box<dyn Executable>,
-    hand: Hand,
+    control: MockControl,
     sampled: Vec<u32>,
 }
 
-impl Executable for Steps {
+impl Executable for MockExecutable {
     fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
         self.real.submit(batch, inputs)
     }
 
     fn wait(&mut self) -> Result<()> {
         self.real.wait()?;
-        let (strings, pulled) = &*self.hand.0;
-        let mut strings = strings.lock().unwrap();
-        strings.started += 1;
-        let held = |it: &mut Strings| !it.lost && it.allowed.is_some_and(|most| it.started > most);
-        let mut strings = pulled.wait_while(strings, held).unwrap();
-        if strings.lost {
-            return Err(Error::Device { device: "puppet".into(), reason: "it fell off".into() });
+        let (state, changed) = &*self.control.0;
+        let mut state = state.lock().unwrap();
+        state.started += 1;
+        let paused =
+            |it: &mut MockState| !it.lost && it.allowed.is_some_and(|most| it.started > most);
+        let mut state = changed.wait_while(state, paused).unwrap();
+        if state.lost {
+            return Err(Error::Device { device: "mock".into(), reason: "it fell off".into() });
         }
-        if let Some(error) = strings.errors.pop_front() {
+        if let Some(error) = state.errors.pop_front() {
             return Err(error);
         }
         let sampled = self.real.output(0).iter();
-        self.sampled = sampled.map(|&own| strings.script.pop_front().unwrap_or(own)).collect();
+        self.sampled = sampled.map(|&own| state.script.pop_front().unwrap_or(own)).collect();
         Ok(())
     }
 

@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 
 use crate::Chat;
 
-/// A way to write tool calls.
+/// A syntax for tool calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CallStyle {
+pub enum ToolCallFormat {
     /// `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, which Qwen writes too.
     Hermes,
     /// A reply that starts with `{"name": ..., "parameters": {...}}`.
@@ -17,8 +17,8 @@ pub enum CallStyle {
     MistralNamed,
 }
 
-impl CallStyle {
-    /// Every style.
+impl ToolCallFormat {
+    /// Every format.
     pub const ALL: [Self; 4] = [Self::Hermes, Self::Llama3, Self::MistralList, Self::MistralNamed];
 
     pub(crate) const HERMES_END: &str = "</tool_call>";
@@ -34,70 +34,77 @@ impl CallStyle {
     }
 }
 
-/// The reasoning that a reply may start with.
+/// The tags around the reasoning that a reply may start with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Thinking {
+pub struct ReasoningTags {
     pub(crate) opening: &'static str,
     pub(crate) closing: &'static str,
-    /// Whether the prompt has opened it.
-    pub(crate) begun: bool,
+    /// Whether the prompt ends with the opening tag, so that the reply starts inside the reasoning.
+    pub(crate) is_open: bool,
 }
 
-/// The marks of one model.
+/// The markers that one model uses for reasoning and tool calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Dialect {
-    /// The template's own style, if it has one that is known.
-    calls: Option<CallStyle>,
-    thinking: Option<Thinking>,
+pub struct ChatFormat {
+    /// The template's own tool call format, if it is one that we know.
+    calls: Option<ToolCallFormat>,
+    tags: Option<ReasoningTags>,
 }
 
-impl Dialect {
-    /// That of a template with this source.
+impl ChatFormat {
+    /// Detects the format from a template's source.
     pub fn of(source: &str) -> Self {
         let has = |text: &str| source.contains(text);
-        let calls = if has(CallStyle::MistralList.opening()) {
-            let named = has(CallStyle::MISTRAL_ARGUMENTS);
-            Some(if named { CallStyle::MistralNamed } else { CallStyle::MistralList })
+        let calls = if has(ToolCallFormat::MistralList.opening()) {
+            let named = has(ToolCallFormat::MISTRAL_ARGUMENTS);
+            Some(if named { ToolCallFormat::MistralNamed } else { ToolCallFormat::MistralList })
         } else if has("<|start_header_id|>") && has(r#""parameters": dictionary"#) {
-            Some(CallStyle::Llama3)
+            Some(ToolCallFormat::Llama3)
         } else {
-            // Others use the same tags around XML.
+            // Some models put XML inside the same tags, which is not supported.
             let json = !has("<function=") && !has("<arg_key>");
-            (has(CallStyle::HERMES_END) && json).then_some(CallStyle::Hermes)
+            (has(ToolCallFormat::HERMES_END) && json).then_some(ToolCallFormat::Hermes)
         };
-        let thinking = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]
+        let tags = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]
             .into_iter()
             .find(|(opening, closing)| has(opening) || has(closing))
-            .map(|(opening, closing)| Thinking { opening, closing, begun: false });
-        Self { calls, thinking }
+            .map(|(opening, closing)| ReasoningTags { opening, closing, is_open: false });
+        Self { calls, tags }
     }
 
-    /// How the model writes calls, once [`Dialect::explain_tools`] has had its chat.
-    pub fn call_style(self) -> CallStyle {
-        self.calls.unwrap_or(CallStyle::Hermes)
+    /// The format of the model's tool calls, provided the chat went through [`Self::inline_tools`].
+    pub fn call_format(self) -> ToolCallFormat {
+        self.calls.unwrap_or(ToolCallFormat::Hermes)
     }
 
-    /// The reasoning that may follow a prompt. There is none if the prompt has closed it.
-    pub fn thinking_after(self, prompt: &str) -> Option<Thinking> {
-        let (thinking, prompt) = (self.thinking?, prompt.trim_end());
-        let begun = prompt.ends_with(thinking.opening);
-        (!prompt.ends_with(thinking.closing)).then_some(Thinking { begun, ..thinking })
+    /// The reasoning tags for the reply to `prompt`, or `None` if the prompt has closed the
+    /// reasoning.
+    pub fn reasoning_after(self, prompt: &str) -> Option<ReasoningTags> {
+        let (tags, prompt) = (self.tags?, prompt.trim_end());
+        let is_open = prompt.ends_with(tags.opening);
+        (!prompt.ends_with(tags.closing)).then_some(ReasoningTags { is_open, ..tags })
     }
 
-    /// Its marks that may be control tokens, which otherwise add nothing to a text.
+    /// The markers that a vocabulary may have as control tokens.
     pub fn markers(self) -> Vec<&'static str> {
-        let calls = match self.call_style() {
-            CallStyle::Llama3 => vec![],
-            style @ CallStyle::Hermes => vec![style.opening(), CallStyle::HERMES_END],
-            style => vec![style.opening(), CallStyle::MISTRAL_ID, CallStyle::MISTRAL_ARGUMENTS],
+        let calls = match self.call_format() {
+            ToolCallFormat::Llama3 => vec![],
+            call_format @ ToolCallFormat::Hermes => {
+                vec![call_format.opening(), ToolCallFormat::HERMES_END]
+            }
+            call_format => vec![
+                call_format.opening(),
+                ToolCallFormat::MISTRAL_ID,
+                ToolCallFormat::MISTRAL_ARGUMENTS,
+            ],
         };
-        let thinking = self.thinking.iter().flat_map(|it| [it.opening, it.closing]);
-        thinking.chain(calls).collect()
+        let tags = self.tags.iter().flat_map(|it| [it.opening, it.closing]);
+        tags.chain(calls).collect()
     }
 
-    /// If the template has no known style, writes a chat's tools, calls and results into its plain
-    /// messages, in Hermes's. Contents must be strings.
-    pub fn explain_tools(self, chat: &mut Chat) {
+    /// For a template with no known tool call format, rewrites the chat's tools, calls and results
+    /// as plain messages in Hermes's format. Message contents must be strings.
+    pub fn inline_tools(self, chat: &mut Chat) {
         if self.calls.is_some() {
             return;
         }

@@ -4,7 +4,9 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use crate::rig::{CHAT, CONTEXT, END, Reply, Rig, TEXT, chat, fixture, ids, wait_until, with};
+use crate::harness::{
+    CHAT, CONTEXT, END, Response, TEXT, TestServer, chat, fixture, ids, wait_until, with,
+};
 
 fn greedy(prompt: impl Into<Value>, max_tokens: usize) -> Value {
     json!({ "prompt": prompt.into(), "temperature": 0, "max_tokens": max_tokens, "ignore_eos": true })
@@ -19,8 +21,8 @@ fn cached(response: &Value) -> u64 {
 }
 
 #[test]
-fn joined_chunks_are_the_whole_answer() {
-    let rig = Rig::new();
+fn joined_chunks_are_the_whole_response() {
+    let server = TestServer::new();
     let common =
         json!({ "seed": -7, "n": 3, "max_tokens": 60, "temperature": 2, "stop": ["ab", "Z"] });
     for (path, request) in [
@@ -29,12 +31,13 @@ fn joined_chunks_are_the_whole_answer() {
         (TEXT, json!({ "prompt": ["One", "Twö"], "logprobs": 1 })),
     ] {
         let request = with(request, common.clone());
-        // From here on the prompt is read from the same pages, which makes the same bits.
-        rig.answer(path, &request);
-        let whole = rig.answer(path, &request);
+        // This fills the prefix cache, so the next two read the same pages and get identical
+        // logits.
+        server.post_ok(path, &request);
+        let whole = server.post_ok(path, &request);
         let streamed = json!({ "stream": true, "stream_options": { "include_usage": true } });
-        let stream = rig.post(path, &with(request, streamed));
-        assert_eq!(rounded(&stream.joined()), rounded(&whole["choices"]));
+        let stream = server.post(path, &with(request, streamed));
+        assert_eq!(without_floats(&stream.joined()), without_floats(&whole["choices"]));
         let last = stream.chunks().pop().unwrap();
         assert_eq!(last["choices"], json!([]));
         assert_eq!(last["usage"]["total_tokens"], whole["usage"]["total_tokens"]);
@@ -44,19 +47,21 @@ fn joined_chunks_are_the_whole_answer() {
     }
 }
 
-/// Without log-probabilities' values, whose last bits depend on what shares a step.
-fn rounded(value: &Value) -> Value {
+/// Blanks the log-probabilities, whose last bits depend on what else is in the batch.
+fn without_floats(value: &Value) -> Value {
     match value {
         Value::Number(number) if number.is_f64() => Value::Null,
-        Value::Array(items) => items.iter().map(rounded).collect(),
-        Value::Object(fields) => fields.iter().map(|(name, it)| (name, rounded(it))).collect(),
+        Value::Array(items) => items.iter().map(without_floats).collect(),
+        Value::Object(fields) => {
+            fields.iter().map(|(name, it)| (name, without_floats(it))).collect()
+        }
         other => other.clone(),
     }
 }
 
 #[test]
 fn stop_strings_match_across_tokens_and_withheld_text_is_released() {
-    let rig = Rig::new();
+    let server = TestServer::new();
     for (stop, max_tokens, expected, reason, tokens) in [
         (json!("é t"), 99, "one caf", "stop", 11),
         (json!(["two", "caf"]), 99, "one ", "stop", 7),
@@ -64,18 +69,18 @@ fn stop_strings_match_across_tokens_and_withheld_text_is_released() {
         (json!("e cafe"), 6, "one ca", "length", 6),
         (json!(null), 8, "one caf\u{fffd}", "length", 8),
     ] {
-        rig.script("one café two");
+        server.script("one café two");
         let request = json!({ "stop": stop, "max_completion_tokens": max_tokens });
-        let response = rig.answer(CHAT, &chat(request));
+        let response = server.post_ok(CHAT, &chat(request));
         assert_eq!(response["choices"][0]["message"]["content"], expected);
         assert_eq!(response["choices"][0]["finish_reason"], reason);
         assert_eq!(response["usage"]["completion_tokens"], tokens);
-        wait_until(|| rig.metric("num_requests_running") == 0.0);
+        wait_until(|| server.metric("num_requests_running") == 0.0);
     }
 }
 
 #[test]
-fn an_answer_is_the_same_alone_under_load_after_preemption_and_from_a_warm_cache() {
+fn a_completion_is_the_same_alone_under_load_after_preemption_and_from_the_prefix_cache() {
     let requests = Vec::from_iter((0..12).map(|index| {
         let prompt = Vec::from_iter((0..80).map(|at| at * at % 47).chain([index]));
         let fields = json!({ "temperature": index % 2, "seed": 1, "presence_penalty": 0.5 });
@@ -84,18 +89,20 @@ fn an_answer_is_the_same_alone_under_load_after_preemption_and_from_a_warm_cache
     // Mellum has sliding layers beside full ones.
     for weights in ["llama", "mellum"] {
         let serve = || {
-            Rig::with(|plan| (plan.weights, plan.config.cache_tokens) = (weights, Some(CONTEXT)))
+            TestServer::with(|setup| {
+                (setup.weights, setup.config.cache_tokens) = (weights, Some(CONTEXT))
+            })
         };
-        let alone: Vec<_> = requests.iter().map(|request| serve().answer(TEXT, request)).collect();
-        let rig = serve();
-        for (loaded, alone) in rig.answer_together(&requests).iter().zip(&alone) {
+        let alone: Vec<_> = requests.iter().map(|request| serve().post_ok(TEXT, request)).collect();
+        let server = serve();
+        for (loaded, alone) in server.post_together(&requests).iter().zip(&alone) {
             assert_eq!(text(loaded), text(alone), "{weights}");
         }
-        assert!(rig.metric("num_preemptions_total") > 0.0);
-        rig.answer(TEXT, &with(requests[1].clone(), json!({ "max_tokens": 1 })));
-        let warm = rig.answer(TEXT, &requests[0]);
+        assert!(server.metric("num_preemptions_total") > 0.0);
+        server.post_ok(TEXT, &with(requests[1].clone(), json!({ "max_tokens": 1 })));
+        let warm = server.post_ok(TEXT, &requests[0]);
         assert_eq!((text(&warm), cached(&warm), cached(&alone[0])), (text(&alone[0]), 64, 0));
-        assert_eq!(rig.metric("kv_cache_usage_perc"), 0.0);
+        assert_eq!(server.metric("kv_cache_usage_perc"), 0.0);
     }
 }
 
@@ -109,7 +116,7 @@ fn a_request_names_its_adapter_and_shares_pages_only_by_content_and_scale() {
         ("off", first, 0.0),
         ("twin", first, 1.0),
     ];
-    let serve = || Rig::with(|plan| plan.adapters = adapters.into());
+    let serve = || TestServer::with(|setup| setup.adapters = adapters.into());
     let names = ["tiny/llama", "a", "b", "half", "off", "twin"];
     let request =
         |name| with(greedy(Vec::from_iter(0..40), 300), json!({ "model": name, "logprobs": 0 }));
@@ -117,8 +124,8 @@ fn a_request_names_its_adapter_and_shares_pages_only_by_content_and_scale() {
         response["choices"][0]["logprobs"]["token_logprobs"][0].as_f64().unwrap()
     };
 
-    let rig = serve();
-    let alone = names.map(|name| rig.answer(TEXT, &request(name)));
+    let server = serve();
+    let alone = names.map(|name| server.post_ok(TEXT, &request(name)));
     assert_eq!(alone.each_ref().map(cached), [0, 0, 0, 0, 0, 32]);
     let [base, a, b, half, off, twin] = alone.each_ref().map(score);
     assert!(
@@ -126,28 +133,28 @@ fn a_request_names_its_adapter_and_shares_pages_only_by_content_and_scale() {
     );
     assert!((off - base).abs() < 1e-5 && (twin - a).abs() < 1e-5);
 
-    let together = serve().answer_together(&names.map(request));
+    let together = serve().post_together(&names.map(request));
     for ((together, alone), name) in together.iter().zip(&alone).zip(names) {
         assert_eq!((text(together), &together["model"]), (text(alone), &json!(name)));
     }
 }
 
 #[test]
-fn an_answer_that_fills_the_context_finishes_by_length() {
-    let response = Rig::new().answer(TEXT, &greedy(vec![5; CONTEXT - 10], 5000));
+fn a_completion_that_fills_the_context_finishes_by_length() {
+    let response = TestServer::new().post_ok(TEXT, &greedy(vec![5; CONTEXT - 10], 5000));
     assert_eq!(response["choices"][0]["finish_reason"], "length");
     assert_eq!(response["usage"]["total_tokens"], CONTEXT);
 }
 
 #[test]
 fn every_spelling_of_a_request_means_the_same() {
-    let rig = Rig::new();
-    let usual = json!({
+    let server = TestServer::new();
+    let canonical = json!({
         "messages": [{ "role": "system", "content": "a\nb" }, { "role": "user", "content": "c" }],
         "temperature": 0,
         "max_tokens": 9,
     });
-    let expected = rig.answer(CHAT, &usual);
+    let expected = server.post_ok(CHAT, &canonical);
     assert_eq!(expected["usage"]["completion_tokens"], 9);
     let parts = json!([{ "type": "text", "text": "a" }, { "type": "text", "text": "b" }]);
     let user = json!({ "role": "user", "content": "c", "name": null, "tool_calls": null });
@@ -161,26 +168,27 @@ fn every_spelling_of_a_request_means_the_same() {
         json!({ "response_format": { "type": "text" }, "stop": [], "logit_bias": {} }),
         nulls.split(' ').map(|name| (name, Value::Null)).collect(),
     ] {
-        let found = rig.answer(CHAT, &with(usual.clone(), fields.clone()));
+        let found = server.post_ok(CHAT, &with(canonical.clone(), fields.clone()));
         assert_eq!(found["choices"], expected["choices"], "{fields}");
         assert_eq!(found["usage"]["total_tokens"], expected["usage"]["total_tokens"], "{fields}");
     }
-    let saved_on_windows = format!("\u{feff}{usual:#}").replace('\n', "\r\n");
-    let found = Reply::read(rig.send(&format!("POST {CHAT}"), "", &saved_on_windows)).json(200);
+    let saved_on_windows = format!("\u{feff}{canonical:#}").replace('\n', "\r\n");
+    let found =
+        Response::read(server.send(&format!("POST {CHAT}"), "", &saved_on_windows)).json(200);
     assert_eq!(found["choices"], expected["choices"]);
 }
 
 #[test]
 fn biases_and_penalties_change_the_pick_but_not_its_log_probability() {
-    let rig = Rig::new();
+    let server = TestServer::new();
     let [a, b] = ["a", "b"].map(|letter| ids(letter)[0].to_string());
     let request = with(greedy("x", 40), json!({ "logprobs": 20, "logit_bias": { a: 100, b: 60 } }));
-    let biased = rig.answer(TEXT, &request);
+    let biased = server.post_ok(TEXT, &request);
     assert_eq!(text(&biased), "a".repeat(40));
-    let penalised = rig.answer(TEXT, &with(request, json!({ "frequency_penalty": 2 })));
+    let penalised = server.post_ok(TEXT, &with(request, json!({ "frequency_penalty": 2 })));
     assert!(text(&penalised).starts_with("aaaaaaaa") && text(&penalised).contains('b'));
 
-    let plain = rig.answer(TEXT, &with(greedy("x", 1), json!({ "logprobs": 20 })));
+    let plain = server.post_ok(TEXT, &with(greedy("x", 1), json!({ "logprobs": 20 })));
     let first =
         |response: &Value, field: &str| response["choices"][0]["logprobs"][field][0].clone();
     let best = first(&plain, "token_logprobs").as_f64().unwrap();
@@ -191,10 +199,11 @@ fn biases_and_penalties_change_the_pick_but_not_its_log_probability() {
 /// The fixture has the first few logits that transformers gives after token 0.
 #[test]
 fn log_probabilities_differ_as_the_logits_of_transformers_do() {
-    let (rig, logits) = (Rig::new(), std::fs::read(fixture().join("logits.f32")).unwrap());
+    let (server, logits) =
+        (TestServer::new(), std::fs::read(fixture().join("logits.f32")).unwrap());
     let offsets = [0, 1, 2, 3].map(|token: usize| {
         let fields = json!({ "logprobs": 0, "logit_bias": { token.to_string(): 100 } });
-        let response = rig.answer(TEXT, &with(greedy([0], 1), fields));
+        let response = server.post_ok(TEXT, &with(greedy([0], 1), fields));
         let found = response["choices"][0]["logprobs"]["token_logprobs"][0].as_f64().unwrap();
         f32::from_le_bytes(logits.as_chunks().0[token]) - found as f32
     });
@@ -203,9 +212,9 @@ fn log_probabilities_differ_as_the_logits_of_transformers_do() {
 
 #[test]
 fn spellings_of_control_tokens_stay_text_within_messages() {
-    let rig = Rig::new();
+    let server = TestServer::new();
     let ends = |request: Value| {
-        let response = rig.answer("/tokenize", &request);
+        let response = server.post_ok("/tokenize", &request);
         let tokens = response["tokens"].as_array().unwrap();
         assert_eq!(response["count"], tokens.len());
         tokens.iter().filter(|&token| token == END).count()
@@ -219,8 +228,8 @@ fn spellings_of_control_tokens_stay_text_within_messages() {
 
 #[test]
 fn metrics_count_what_was_done_and_models_are_listed() {
-    let rig = Rig::new();
-    (0..2).for_each(|_| _ = rig.answer(TEXT, &greedy(vec![5; 40], 7)));
+    let server = TestServer::new();
+    (0..2).for_each(|_| _ = server.post_ok(TEXT, &greedy(vec![5; 40], 7)));
     for (name, expected) in [
         ("prompt_tokens_total", 80),
         ("prefix_cache_hits_total", 32),
@@ -228,11 +237,11 @@ fn metrics_count_what_was_done_and_models_are_listed() {
         ("time_to_first_token_seconds_count", 2),
         ("inter_token_latency_seconds_count", 12),
     ] {
-        assert_eq!(rig.metric(name), f64::from(expected), "{name}");
+        assert_eq!(server.metric(name), f64::from(expected), "{name}");
     }
-    assert!(rig.get("/metrics").body.contains(r#"block_size="32",num_gpu_blocks="128"} 1"#));
+    assert!(server.get("/metrics").body.contains(r#"block_size="32",num_gpu_blocks="128"} 1"#));
     assert_eq!(
-        rig.get("/v1/models").json(200)["data"][0],
-        rig.get("/v1/models/tiny/llama").json(200)
+        server.get("/v1/models").json(200)["data"][0],
+        server.get("/v1/models/tiny/llama").json(200)
     );
 }

@@ -1,15 +1,15 @@
-//! What writing a tokenizer to GGUF and to CMF have in common.
+//! The code that the GGUF and CMF exports of a tokenizer share.
 //!
-//! Each export is read back and compared with its source, so that a tokenizer which the other kind
-//! of file cannot hold is an error rather than slightly wrong.
+//! Each export is read back and compared with its source, so that a tokenizer that the format
+//! cannot represent is an error rather than slightly wrong.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use tokenizers::{AddedToken, Model, ModelWrapper};
 
-use super::checkpoint::framed_by;
-use super::spelling::sentencepiece_decoder;
+use super::checkpoint::post_processor_bos;
+use super::token_bytes::sentencepiece_decoder;
 use super::{Tokenizer, damaged};
 use crate::{Error, Result};
 
@@ -20,7 +20,8 @@ pub const PROBE: &str = concat!(
     "      7 x² l'sa ไทย€z  \n",
 );
 
-/// The steps of a part of a `tokenizer.json`: none, itself, or those in its list of this name.
+/// The steps of one component of a `tokenizer.json`: the items of its `list` if it is a sequence,
+/// none if it is null, and otherwise the component itself.
 pub fn steps<'a>(part: &'a Value, list: &str) -> &'a [Value] {
     match part[list].as_array() {
         Some(steps) => steps,
@@ -30,18 +31,19 @@ pub fn steps<'a>(part: &'a Value, list: &str) -> &'a [Value] {
 }
 
 impl Tokenizer {
-    /// A tokenizer.json that says everything by itself, which one built from GGUF does not yet.
+    /// A self-contained tokenizer.json. A pipeline built from GGUF keeps its merges, decoder and
+    /// BOS token elsewhere, so those are filled in.
     pub(super) fn json(&self) -> Result<Value> {
         let mut json = serde_json::to_value(&self.pipeline).map_err(damaged)?;
         if let Some(scores) = &self.scores {
-            json["decoder"] = sentencepiece_decoder(self.spelling.leading_space);
+            json["decoder"] = sentencepiece_decoder(self.bytes.leading_space);
             json["model"]["byte_fallback"] = true.into();
             json["model"]["merges"] = json!(self.merges_by(scores));
         } else if json["decoder"].is_null() {
             json["decoder"] =
                 json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false });
         }
-        // GGUF's unused tokens add nothing to a text, which here only special ones can say.
+        // GGUF's unused tokens add no text. In tokenizer.json only special tokens do that.
         let is_unused =
             |&id: &u32| self.token_bytes(id).is_empty() && self.control_spelling(id).is_none();
         for id in (0..self.vocab_size() as u32).filter(is_unused) {
@@ -53,7 +55,7 @@ impl Tokenizer {
             }
         }
         if let Some(id) =
-            self.bos().filter(|_| framed_by(&self.pipeline).is_ok_and(|it| it.is_none()))
+            self.bos().filter(|_| post_processor_bos(&self.pipeline).is_ok_and(|it| it.is_none()))
         {
             let name = self.pipeline.id_to_token(id).unwrap_or_default();
             let text = |id| json!({ "Sequence": { "id": id, "type_id": 0 } });
@@ -88,7 +90,7 @@ impl Tokenizer {
         self.pipeline.token_to_id(self.declared.named_tokens.get(name)?)
     }
 
-    /// Refuses a copy that has lost anything, and says what.
+    /// Fails if `copy` differs from this tokenizer, and names what was lost.
     pub(super) fn check_copy(&self, copy: &Self, container: &'static str) -> Result<()> {
         let keeps = |part: fn(&Self) -> &BTreeMap<String, String>| {
             part(self).iter().all(|(name, text)| part(copy).get(name) == Some(text))

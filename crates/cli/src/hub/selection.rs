@@ -7,13 +7,14 @@ use anyhow::{Result, bail, ensure};
 use quantmill_files::shard_paths;
 
 use super::Need;
-use super::id::{Id, Part};
+use super::id::{Id, Selector};
 
 /// What a repository of GGUF files gives when no type is asked for.
 const DEFAULT_TYPE: &str = "Q4_K_M";
 
-/// What a checkpoint needs beside its weights, where it has them. The first names its architecture,
-/// and the last shows that a download of these has finished.
+/// The files that a checkpoint needs beside its weights, if it has them. They are downloaded in
+/// this order: the first names the architecture, and the presence of the last shows that all are
+/// there.
 const SMALL_FILES: &[&str] = &[
     "config.json",
     "generation_config.json",
@@ -25,48 +26,49 @@ const SMALL_FILES: &[&str] = &[
     "tokenizer.json",
 ];
 
-/// llama.cpp's names for draft models, which lie beside the model whose type they share.
+/// llama.cpp's prefixes for speculative draft models, whose files have the same type as the main
+/// one.
 const DRAFT_PREFIXES: [&str; 4] = ["mtp-", "eagle3-", "dflash-", "dspark-"];
 
 const PEFT_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
 
 /// The files to download, and the path among them to open: empty for the folder itself.
 #[derive(Debug, PartialEq)]
-pub struct Choice {
+pub struct Selection {
     pub files: Vec<String>,
     pub entry: String,
 }
 
 impl Id {
     /// Picks from the repository's `files`.
-    pub fn choose(&self, files: &[String], need: Need) -> Result<Choice> {
+    pub fn select(&self, files: &[String], need: Need) -> Result<Selection> {
         let has = |name: &str| files.iter().any(|file| file == name);
         let weights = checkpoint_weights(files);
         let is_checkpoint = !weights.is_empty() || need == Need::Tokenizer;
-        let first = match &self.part {
-            Part::Whole if need == Need::Autoencoder => return self.autoencoder(files),
-            Part::Whole if need == Need::Adapter && has(PEFT_FILES[0]) => {
+        let first = match &self.selector {
+            Selector::Whole if need == Need::Autoencoder => return self.autoencoder(files),
+            Selector::Whole if need == Need::Adapter && has(PEFT_FILES[0]) => {
                 let (name, weights) = (&self.repository, PEFT_FILES[1]);
                 ensure!(has(weights), "{name} has no {weights}; pickled adapters are not read");
-                return Ok(Choice {
+                return Ok(Selection {
                     files: PEFT_FILES.map(String::from).into(),
                     entry: String::new(),
                 });
             }
-            Part::Whole if is_checkpoint && need != Need::Adapter && has("tokenizer.json") => {
+            Selector::Whole if is_checkpoint && need != Need::Adapter && has("tokenizer.json") => {
                 let files = self.checkpoint(files, "", &weights, need)?;
-                return Ok(Choice { files, entry: String::new() });
+                return Ok(Selection { files, entry: String::new() });
             }
-            Part::Whole => self.of_type(files, None)?,
-            Part::Type(kind) => self.of_type(files, Some(kind))?,
-            Part::File(file) => file,
+            Selector::Whole => self.of_type(files, None)?,
+            Selector::Type(kind) => self.of_type(files, Some(kind))?,
+            Selector::File(file) => file,
         };
         let folder = first.trim_end_matches(|char| char != '/');
         let parts = self.with_shards(files, &[first])?;
         if first.ends_with(".safetensors") && matches!(need, Need::Model | Need::Tokenizer) {
             // The weights' path stands for the folder, so `tokenize` needs it to exist too.
             let files = self.checkpoint(files, folder, &[first], Need::Model)?;
-            return Ok(Choice { files, entry: first.into() });
+            return Ok(Selection { files, entry: first.into() });
         }
         let config = match need {
             Need::Autoencoder => Some("config.json"),
@@ -74,7 +76,7 @@ impl Id {
             Need::Model | Need::Tokenizer => None,
         };
         let config = config.map(|name| format!("{folder}{name}")).filter(|config| has(config));
-        Ok(Choice { files: config.into_iter().chain(parts).collect(), entry: first.into() })
+        Ok(Selection { files: config.into_iter().chain(parts).collect(), entry: first.into() })
     }
 
     /// Small files come first, so that a snapshot which has the weights has everything.
@@ -97,7 +99,8 @@ impl Id {
         Ok(chosen)
     }
 
-    /// These files and their fellow shards, in order. A cached snapshot may lack some.
+    /// These files and all their shards, in order. It fails if one is missing, as in a partial
+    /// snapshot.
     fn with_shards(&self, files: &[String], named: &[&str]) -> Result<BTreeSet<String>> {
         let all: BTreeSet<_> = named.iter().flat_map(|file| shards(file)).collect();
         match all.iter().find(|file| !files.contains(file)) {
@@ -108,18 +111,18 @@ impl Id {
 
     /// A pipeline's `vae` folder, or else the top of the repository. Variants such as `.fp16` are
     /// taken only if there is nothing else.
-    fn autoencoder(&self, files: &[String]) -> Result<Choice> {
+    fn autoencoder(&self, files: &[String]) -> Result<Selection> {
         let folder = if files.iter().any(|file| file.starts_with("vae/")) { "vae/" } else { "" };
         let names = files
             .iter()
             .filter_map(|file| file.strip_prefix(folder))
             .filter(|name| !name.contains('/'));
         let all: Vec<_> = names.clone().filter(|name| name.ends_with(".safetensors")).collect();
-        let is_usual = |name: &&str| {
+        let is_default = |name: &&str| {
             name.starts_with("diffusion_pytorch_model") && name.matches('.').count() == 1
         };
-        let weights = match Vec::from_iter(all.iter().copied().filter(is_usual)) {
-            usual if !usual.is_empty() => usual,
+        let weights = match Vec::from_iter(all.iter().copied().filter(is_default)) {
+            default if !default.is_empty() => default,
             _ if all.len() == 1 => all,
             _ => {
                 bail!("{0} has no diffusers autoencoder; name a file, as {0}/FILE", self.repository)
@@ -131,7 +134,7 @@ impl Id {
         let weights = Vec::from_iter(weights.iter().map(|name| format!("{folder}{name}")));
         let weights = self.with_shards(files, &Vec::from_iter(weights.iter().map(|it| &**it)))?;
         let files = small.map(|name| format!("{folder}{name}")).chain(weights).collect();
-        Ok(Choice { files, entry: String::new() })
+        Ok(Selection { files, entry: String::new() })
     }
 
     fn of_type<'a>(&self, files: &'a [String], kind: Option<&str>) -> Result<&'a str> {

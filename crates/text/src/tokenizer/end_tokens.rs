@@ -53,7 +53,7 @@ pub fn by_spelling(pipeline: &tokenizers::Tokenizer) -> Vec<u32> {
     let has = |spelling| pipeline.token_to_id(spelling).is_some();
     let has_calls = has("<|call|>") || has("<|calls|>");
     let ends = |spelling: &&&str| match **spelling {
-        // In the Harmony format it ends one message of an answer that goes on.
+        // In the Harmony format it ends one message, and the reply continues.
         "<|end|>" => !(has_calls && (has("<|return|>") || has("<|flush|>"))),
         // In Gemma 4's vocabulary and two others it is HTML.
         "</s>" => {

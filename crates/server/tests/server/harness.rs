@@ -15,14 +15,14 @@ use quantmill_text::{Template, Tokenizer};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
-use crate::puppet::{Hand, Puppet};
+use crate::mock_device::{MockControl, MockDevice};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const TEXT: &str = "/v1/completions";
 pub const END: u32 = 257;
 pub const CONTEXT: usize = 1024;
 const SEQUENCES: usize = 4;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn fixture() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../quantmill/tests/fixtures/llama")
@@ -46,38 +46,38 @@ pub fn with(mut request: Value, fields: Value) -> Value {
 pub fn wait_until(holds: impl Fn() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE, "it never happened");
+        assert!(start.elapsed() < TIMEOUT, "it never happened");
         thread::sleep(Duration::from_millis(2));
     }
 }
 
-pub struct Plan {
+pub struct Setup {
     /// The fixture whose weights are served.
     pub weights: &'static str,
     pub config: EngineConfig,
     pub settings: Settings,
     pub tokenizer: Tokenizer,
     pub template: Option<Template>,
-    /// Each with its name, fixture and scale.
+    /// The name, fixture and scale of each adapter.
     pub adapters: Vec<(&'static str, &'static str, f32)>,
 }
 
-pub struct Rig {
+pub struct TestServer {
     pub address: SocketAddr,
-    pub hand: Hand,
+    pub control: MockControl,
     pub signal: UnboundedSender<()>,
-    pub server: Option<JoinHandle<io::Result<()>>>,
+    pub thread: Option<JoinHandle<io::Result<()>>>,
 }
 
-impl Rig {
+impl TestServer {
     pub fn new() -> Self {
         Self::with(|_| {})
     }
 
-    pub fn with(change: impl FnOnce(&mut Plan)) -> Self {
+    pub fn with(change: impl FnOnce(&mut Setup)) -> Self {
         let tokenizer = Tokenizer::from_folder(&fixture()).unwrap();
         let config = EngineConfig::new(Head::SampleProcessed, Precision::Exact, CONTEXT);
-        let mut plan = Plan {
+        let mut setup = Setup {
             weights: "llama",
             config: EngineConfig { sequences: SEQUENCES, step_tokens: Some(64), ..config },
             settings: Settings {
@@ -85,23 +85,23 @@ impl Rig {
                 origins: vec![],
                 queue: 16,
                 drain_delay: Duration::ZERO,
-                keep_alive: PATIENCE,
+                keep_alive: TIMEOUT,
                 note: |_| {},
             },
             template: tokenizer.template().ok(),
             tokenizer,
             adapters: vec![],
         };
-        change(&mut plan);
-        let Plan { weights, config, settings, tokenizer, template, adapters } = plan;
+        change(&mut setup);
+        let Setup { weights, config, settings, tokenizer, template, adapters } = setup;
 
         let mut builder = EngineBuilder::open(&fixture().with_file_name(weights), None).unwrap();
         builder.blueprint.architecture.context = CONTEXT;
         for (name, folder, scale) in adapters {
             builder.add_adapter(name, &fixture().join("../adapters").join(folder), scale).unwrap();
         }
-        let hand = Hand::default();
-        let device = Arc::new(Puppet(Cpu::new(NonZeroUsize::new(1)).unwrap(), hand.clone()));
+        let control = MockControl::default();
+        let device = Arc::new(MockDevice(Cpu::new(NonZeroUsize::new(1)).unwrap(), control.clone()));
         let engine = builder.build(&config, device, |_| {}).unwrap().engine;
         let model = Model { engine, tokenizer, template, name: "tiny/llama".into() };
 
@@ -109,19 +109,19 @@ impl Rig {
         let (address, (signal, mut signals)) =
             (listener.local_addr().unwrap(), unbounded_channel());
         let wait = async move || signals.recv().await.ok_or(io::ErrorKind::BrokenPipe.into());
-        let server = thread::spawn(|| quantmill_server::serve(listener, model, settings, wait));
-        Self { address, hand, signal, server: Some(server) }
+        let thread = thread::spawn(|| quantmill_server::serve(listener, model, settings, wait));
+        Self { address, control, signal, thread: Some(thread) }
     }
 
-    /// Makes the next answer this text, and then its end.
+    /// Makes the model generate this text next, and then an end token.
     pub fn script(&self, text: &str) {
-        self.hand.pull(|it| it.script = ids(text).into_iter().chain([END]).collect());
+        self.control.with_state(|it| it.script = ids(text).into_iter().chain([END]).collect());
     }
 
     /// Sends a request in HTTP/1.0, whose response is all that comes until the connection closes.
     pub fn send(&self, line: &str, headers: &str, body: &str) -> TcpStream {
         let mut stream = TcpStream::connect(self.address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         let length = body.len();
         let text = format!("{line} HTTP/1.0\r\n{headers}Content-Length: {length}\r\n\r\n{body}");
         stream.write_all(text.as_bytes()).unwrap();
@@ -132,41 +132,41 @@ impl Rig {
         self.send(&format!("POST {path}"), "", &request.to_string())
     }
 
-    pub fn post(&self, path: &str, request: &Value) -> Reply {
-        Reply::read(self.start(path, request))
+    pub fn post(&self, path: &str, request: &Value) -> Response {
+        Response::read(self.start(path, request))
     }
 
-    pub fn get(&self, path: &str) -> Reply {
-        Reply::read(self.send(&format!("GET {path}"), "", ""))
+    pub fn get(&self, path: &str) -> Response {
+        Response::read(self.send(&format!("GET {path}"), "", ""))
     }
 
     #[track_caller]
-    pub fn answer(&self, path: &str, request: &Value) -> Value {
+    pub fn post_ok(&self, path: &str, request: &Value) -> Value {
         self.post(path, request).json(200)
     }
 
     /// Lets this many steps end, and waits until the next one has started.
     pub fn hold_after(&self, steps: usize) {
-        self.hand.pull(|it| it.allowed = Some(steps));
-        wait_until(|| self.hand.pull(|it| it.started > steps));
+        self.control.with_state(|it| it.allowed = Some(steps));
+        wait_until(|| self.control.with_state(|it| it.started > steps));
     }
 
     /// Lets steps run, one at a time, until a gauge has this value.
     pub fn step_until(&self, gauge: &str, value: f64) {
         wait_until(|| {
-            self.hand.pull(|it| it.allowed = Some(it.started));
+            self.control.with_state(|it| it.allowed = Some(it.started));
             thread::sleep(Duration::from_millis(20));
             self.metric(gauge) == value
         });
     }
 
-    /// The answers to long completions, which are all in hand before any is over.
-    pub fn answer_together(&self, requests: &[Value]) -> Vec<Value> {
-        self.hand.pull(|it| it.allowed = Some(it.started));
+    /// The responses to long completions, all of which are submitted before any has ended.
+    pub fn post_together(&self, requests: &[Value]) -> Vec<Value> {
+        self.control.with_state(|it| it.allowed = Some(it.started));
         let connections: Vec<_> = requests.iter().map(|it| self.start(TEXT, it)).collect();
         self.step_until("num_requests_waiting", (requests.len() - SEQUENCES) as f64);
-        self.hand.pull(|it| it.allowed = None);
-        connections.into_iter().map(|connection| Reply::read(connection).json(200)).collect()
+        self.control.with_state(|it| it.allowed = None);
+        connections.into_iter().map(|connection| Response::read(connection).json(200)).collect()
     }
 
     pub fn metric(&self, name: &str) -> f64 {
@@ -176,20 +176,20 @@ impl Rig {
     }
 }
 
-impl Drop for Rig {
+impl Drop for TestServer {
     fn drop(&mut self) {
-        self.hand.pull(|it| it.allowed = None);
+        self.control.with_state(|it| it.allowed = None);
     }
 }
 
-pub struct Reply {
+pub struct Response {
     pub status: u16,
     /// In lower case.
     pub head: String,
     pub body: String,
 }
 
-impl Reply {
+impl Response {
     pub fn read(mut stream: TcpStream) -> Self {
         let mut text = String::new();
         stream.read_to_string(&mut text).unwrap();

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
 use super::damaged;
-use super::portable::steps;
+use super::export::steps;
 use crate::{Error, Result};
 
 /// How a vocabulary writes bytes in the names of its tokens.
@@ -18,7 +18,7 @@ pub enum Alphabet {
     SentencePiece,
 }
 
-/// A token's name, by how it is to be read.
+/// A token's text in the vocabulary, and how to decode it.
 #[derive(Clone, Copy)]
 pub enum Name<'a> {
     Piece(&'a str),
@@ -27,7 +27,7 @@ pub enum Name<'a> {
     Control,
 }
 
-pub struct Spelling {
+pub struct TokenBytes {
     bytes: Vec<u8>,
     /// Where each token's bytes are.
     ranges: Vec<Range<usize>>,
@@ -35,7 +35,7 @@ pub struct Spelling {
     pub leading_space: bool,
 }
 
-impl Spelling {
+impl TokenBytes {
     pub fn new<'a>(
         names: impl Iterator<Item = Name<'a>>,
         alphabet: Alphabet,
@@ -62,7 +62,7 @@ impl Spelling {
         Self { bytes, ranges, leading_space }
     }
 
-    /// That of a pipeline from a `tokenizer.json`, whose decoder tells the alphabet.
+    /// Builds the table for a pipeline from a `tokenizer.json`, whose decoder implies the alphabet.
     pub fn of(pipeline: &tokenizers::Tokenizer) -> Result<Self> {
         let decoder = serde_json::to_value(pipeline.get_decoder()).map_err(damaged)?;
         let step = |kind: &str| steps(&decoder, "decoders").iter().find(|it| it["type"] == kind);

@@ -1,4 +1,4 @@
-//! Output files. One appears whole or not at all, and never takes the place of an input.
+//! Output files, which are written atomically and never replace an input.
 
 use std::fs::{self, File};
 use std::io::BufWriter;
@@ -8,9 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 use quantmill_files::{Checkpoint, Cmf, ModelFiles, shard_paths};
 
 use crate::WrongUsage;
-use crate::signals::Temporary;
+use crate::signals::TempFileGuard;
 
-/// Linux gives up after as many.
+/// The most symbolic links to follow, as on Linux.
 const MAX_LINKS: usize = 40;
 
 /// Where a command's result goes. It cannot be made without naming the command's inputs.
@@ -26,7 +26,7 @@ impl Destination {
     pub fn new<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a Path>) -> Result<Self> {
         let shown = path.display();
         if let Ok(existing) = fs::metadata(path) {
-            // A rename would put a file in the place of a device such as /dev/null.
+            // The final rename would replace a device such as /dev/null with a file.
             ensure!(existing.is_file(), "cannot write {shown}: it is not a regular file");
             let is_output = |file: &PathBuf| {
                 file.is_file() && same_file::is_same_file(file, path).unwrap_or(false)
@@ -43,19 +43,19 @@ impl Destination {
         Ok(Self { path: path.into(), target })
     }
 
-    /// Writes under a temporary name, which becomes the file once `fill` has succeeded. After an
-    /// error or a signal, an earlier file is as it was and nothing else is left.
+    /// Writes to a temporary file, and renames it once `fill` has succeeded. After an error or a
+    /// signal, any earlier file is unchanged and the temporary one is gone.
     pub fn write(&self, fill: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
-        let draft = self.target.with_added_extension(format!("{}.partial", std::process::id()));
+        let temporary = self.target.with_added_extension(format!("{}.partial", std::process::id()));
         let write = || {
-            let _removed = Temporary::new(draft.clone())?;
-            let mut file = BufWriter::new(File::create(&draft)?);
+            let _removed = TempFileGuard::new(temporary.clone())?;
+            let mut file = BufWriter::new(File::create(&temporary)?);
             if let Ok(earlier) = fs::metadata(&self.target) {
                 inherit(file.get_ref(), &earlier)?;
             }
             fill(&mut file)?;
             file.into_inner().map_err(|error| error.into_error())?.sync_all()?;
-            anyhow::Ok(fs::rename(&draft, &self.target)?)
+            anyhow::Ok(fs::rename(&temporary, &self.target)?)
         };
         write().with_context(|| format!("cannot write {}", self.path.display()))
     }
@@ -74,7 +74,7 @@ fn inherit(file: &File, earlier: &fs::Metadata) -> std::io::Result<()> {
         _ = fchown(file, None, Some(earlier.gid()));
         _ = fchown(file, Some(earlier.uid()), None);
     }
-    // File systems that have no modes may refuse to set even the one that a file has.
+    // A file system without modes may refuse even to set the mode that a file already has.
     if new.permissions() != earlier.permissions() {
         file.set_permissions(earlier.permissions())?;
     }
@@ -92,8 +92,9 @@ fn follow_links(path: &Path) -> Result<PathBuf> {
     bail!("its symbolic links form a loop")
 }
 
-/// The files that an input stands for. For a folder, those in it and in its subfolders, such as a
-/// pipeline's `vae`. For a file, its fellow shards and the settings that are read from beside it.
+/// The files that make up an input. For a folder, these are the files in it and in its subfolders,
+/// such as a pipeline's `vae`. For a file, they are all its shards and the configuration files that
+/// are read from beside it.
 fn files_of(input: &Path) -> Vec<PathBuf> {
     if input.is_dir() {
         return listing(input).flat_map(|entry| listing(&entry).chain([entry])).collect();
@@ -110,7 +111,7 @@ fn files_of(input: &Path) -> Vec<PathBuf> {
     files
 }
 
-/// Nothing, if `folder` is no folder.
+/// The entries of `folder`, or none if it is not a folder.
 fn listing(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
