@@ -1,25 +1,42 @@
-// Attention in f32 throughout. A warp takes one query head of one row, and one key at a time.
+// output = softmax(q Kᵀ) V in f32, by online softmax, over keys that are already in the KV cache.
+//
+// Grid: (query tile, rows of the tile, query head). A warp takes one query head of one row, and
+// walks its keys one at a time.
 #include "attention.cuh"
 
 KERNEL(32 * WARPS, 1) {
-  Running running = await_inputs(args.launch);
+  ProfileScope profile = await_inputs(args.launch);
   release_next();
-  Span span = args.spans[blockIdx.x];
-  int offset = blockIdx.y * WARPS + warp_id(), head = blockIdx.z, position = span.position + offset;
-  if (blockIdx.x >= args.launch.rows() || offset >= span.rows) return;
-  u64 at = (u64(span.row + offset) * QUERY_HEADS + head) * DIM;
-  Head query = Rotation(args, args.query_norm, args.scale)(Head::load_rotary(args.queries + at), position), mix = {};
-  float highest = -INFINITE, total = 0;
-  for (int seen = args.first_visible(position); seen <= position; seen++) {
-    u64 cached = cache_offset(args.table(span)[seen / PAGE_TOKENS], head / GROUP, seen);
+  QueryTile query_tile = args.query_tiles[blockIdx.x];
+  int offset = blockIdx.y * WARPS + warp_id();
+  int head = blockIdx.z;
+  int position = query_tile.position + offset;
+  if (blockIdx.x >= args.launch.rows() || offset >= query_tile.rows) return;
+  u64 at = (u64(query_tile.row + offset) * QUERY_HEADS + head) * HEAD_DIM;
+  Head query =
+      NormRope(args, args.query_norm, args.scale)(Head::load_rotary(args.queries + at), position);
+  Head accumulator = {};
+  float row_max = -INFINITE;
+  float denominator = 0;
+  for (int key_position = args.first_visible(position); key_position <= position; key_position++) {
+    u64 cached = cache_offset(args.table(query_tile)[key_position / PAGE_TOKENS], head / GROUP,
+                              key_position);
     Head value = Head::load(reinterpret_cast<const float*>(args.cached_values) + cached);
     float score = query.dot(Head::load(reinterpret_cast<const float*>(args.cached_keys) + cached));
     if (SCORE_SOFTCAP > 0) score = softcapped(score, SCORE_SOFTCAP);
-    float peak = fmaxf(highest, score), fade = expf(highest - peak), share = expf(score - peak);
-    highest = peak, total = total * fade + share;
-    UNROLL for (int p = 0; p < Head::PAIRS; p++)
-      mix.pairs[p] = {mix.pairs[p].x * fade + share * value.pairs[p].x, mix.pairs[p].y * fade + share * value.pairs[p].y};
+    float new_max = fmaxf(row_max, score);
+    float rescale = expf(row_max - new_max);
+    float probability = expf(score - new_max);
+    row_max = new_max;
+    denominator = denominator * rescale + probability;
+    UNROLL for (int p = 0; p < Head::PAIRS; p++) {
+      accumulator.pairs[p] = {accumulator.pairs[p].x * rescale + probability * value.pairs[p].x,
+                              accumulator.pairs[p].y * rescale + probability * value.pairs[p].y};
+    }
   }
-  UNROLL for (int p = 0; p < Head::PAIRS; p++) mix.pairs[p].x /= total, mix.pairs[p].y /= total;
-  mix.store(args.output + at);
+  UNROLL for (int p = 0; p < Head::PAIRS; p++) {
+    accumulator.pairs[p].x /= denominator;
+    accumulator.pairs[p].y /= denominator;
+  }
+  accumulator.store(args.output + at);
 }

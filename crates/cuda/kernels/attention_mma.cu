@@ -1,35 +1,45 @@
-// Prefill attention for every card from Ampere on. Values arrive while keys are scored, and the next
-// keys while values are gathered.
-#include "prefill.cuh"
+// Prefill flash attention, softmax(Q Kᵀ) V, on `mma` (Ampere and later).
+//
+// A block takes one query head of one query tile, and each warp QUERY_TILE_ROWS / WARPS of its
+// rows. The loads of V overlap with Q Kᵀ, and the loads of the next K overlap with P V.
+#include "attention_prefill.cuh"
 
 KERNEL(32 * WARPS, 1) {
   if (!Prefill::wanted(args)) return;
   Prefill block(args);
-  Queries<SPAN_ROWS / WARPS> queries(block, warp_id());
-  u8 *heads = shared_memory + queries.first_row * HEAD_BYTES, *keys = shared_memory + SPAN_ROWS * HEAD_BYTES;
+  Queries<QUERY_TILE_ROWS / WARPS> queries(block, warp_id());
+  u8* heads = shared_memory + queries.first_row * HEAD_BYTES;
+  u8* keys = shared_memory + QUERY_TILE_ROWS * HEAD_BYTES;
   u8* values = keys + KEYS * HEAD_BYTES;
   u32 pages[Prefill::PAGES];
-  // A page that no row sees gives way to one that exists.
+  // Positions are clamped to the visible range, so that every page table entry read is valid.
   auto find_pages = [&](int first) {
-    UNROLL for (int i = 0; i < Prefill::PAGES; i++)
-      pages[i] = args.table(block.span)[min(max(first + i * PAGE_TOKENS, block.low), block.high - 1) / PAGE_TOKENS];
+    UNROLL for (int i = 0; i < Prefill::PAGES; i++) {
+      pages[i] = args.table(
+          block.query_tile)[min(max(first + i * PAGE_TOKENS, block.low), block.high - 1) /
+                            PAGE_TOKENS];
+    }
   };
   auto request = [&](u8* to, const u8* cache, int first) {
-    UNROLL for (int i = 0; i < Prefill::PAGES; i++)
-      request_heads<PAGE_TOKENS, 32 * WARPS>(to + i * PAGE_TOKENS * HEAD_BYTES, cache, pages[i], block.head / GROUP, first + i * PAGE_TOKENS, block.low, block.high);
+    UNROLL for (int i = 0; i < Prefill::PAGES; i++) {
+      request_heads<PAGE_TOKENS, 32 * WARPS>(to + i * PAGE_TOKENS * HEAD_BYTES, cache, pages[i],
+                                             block.head / GROUP, first + i * PAGE_TOKENS, block.low,
+                                             block.high);
+    }
     commit_copies();
   };
   find_pages(block.first_key());
-  Rotation rotate(args, args.query_norm, args.scale * LOG2_E);
+  NormRope rotate(args, args.query_norm, args.scale * LOG2_E);
 
-  Running running = await_inputs(args.launch);
+  ProfileScope profile = await_inputs(args.launch);
   release_next();
   request(keys, args.cached_keys, block.first_key());
   queries.load(heads, rotate);
   __syncwarp();
-  auto query_shifts = shifts_of<SPAN_ROWS / WARPS>(heads);
+  auto query_shifts = shifts_of<QUERY_TILE_ROWS / WARPS>(heads);
   for (int first = block.first_key(); first < block.high; first += KEYS) {
-    bool needed = queries.first_row < block.span.rows && first <= queries.latest && first + KEYS > args.first_visible(queries.earliest);
+    bool needed = queries.first_row < block.query_tile.rows && first <= queries.latest &&
+                  first + KEYS > args.first_visible(queries.earliest);
     await_copies<0>();
     __syncthreads();
     request(values, args.cached_values, first);
@@ -42,8 +52,8 @@ KERNEL(32 * WARPS, 1) {
     __syncthreads();
     if (first + KEYS < block.high) request(keys, args.cached_keys, first + KEYS);
     if (!needed) continue;
-    queries.weigh(first, shifts_of<KEYS>(values));
-    queries.flash.gather(values);
+    queries.softmax(first, shifts_of<KEYS>(values));
+    queries.flash.accumulate(values);
   }
   queries.store();
 }

@@ -1,53 +1,78 @@
-// Hopper's barriers, and the bulk copies that complete them.
+// Hopper's `mbarrier`s, and the bulk (TMA) copies that signal them.
 #pragma once
 #include "common.cuh"
 
-// What is read once should leave L2 first. Otherwise each layer's weights push out everything else,
-// and every kernel starts by waiting for its own code, arguments and gains. Only bulk copies may
-// carry the hint: on `cp.async`, ptxas 13 turns it into an illegal instruction.
+// An L2 policy for data that is read once. Without it, each layer's weights evict everything else,
+// and every kernel starts by missing on its own code, arguments and norm weights. Only bulk copies
+// may carry the hint: on `cp.async`, ptxas 13 turns it into an illegal instruction.
 INLINE u64 evict_first() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
-// Orders this thread's writes to shared memory before bulk copies and warpgroup products.
-INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes this thread's writes to shared memory visible to later bulk copies and `wgmma`s.
+INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // True in one lane of a converged warp.
 INLINE bool elected() {
   u32 chosen;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(chosen));
   return chosen;
 }
 
 struct Barrier {
   u32 address;
 
-  INLINE void init(int arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)); }
-  INLINE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+  INLINE void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(address), "r"(arrivals));
+  }
+  INLINE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address) : "memory");
+  }
   INLINE void await(u32 phase) const {
-    asm volatile("{ .reg .pred ready; again: mbarrier.try_wait.parity.shared::cta.b64 ready, [%0], %1; @!ready bra again; }"
-                 ::"r"(address), "r"(phase & 1) : "memory");
+    asm volatile(
+        "{ .reg .pred ready; again: mbarrier.try_wait.parity.shared::cta.b64 ready, [%0], %1; "
+        "@!ready bra again; }"
+        :
+        : "r"(address), "r"(phase & 1)
+        : "memory");
   }
 
-  // Arrives, and holds the barrier until `bytes` more have been copied.
+  // Arrives, and keeps the phase open until `bytes` more have been copied.
   INLINE void expect(u32 bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :
+                 : "r"(address), "r"(bytes)
+                 : "memory");
   }
 
-  // ONCE says that nothing else reads these bytes.
-  template <bool ONCE = false> INLINE void copy(u32 to, const void* from, u32 bytes) const {
-    if (ONCE) asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                           ::"r"(to), "l"(from), "r"(bytes), "r"(address), "l"(evict_first()) : "memory");
-    else asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                      ::"r"(to), "l"(from), "r"(bytes), "r"(address) : "memory");
+  // Starts a bulk copy to shared memory. ONCE marks bytes that nothing else reads.
+  template <bool ONCE = false>
+  INLINE void copy(u32 to, const void* from, u32 bytes) const {
+    if (ONCE) {
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+          "[%1], %2, [%3], %4;"
+          :
+          : "r"(to), "l"(from), "r"(bytes), "r"(address), "l"(evict_first())
+          : "memory");
+    } else {
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+          "[%3];"
+          :
+          : "r"(to), "l"(from), "r"(bytes), "r"(address)
+          : "memory");
+    }
   }
 };
 
-// COUNT stages in shared memory, each with a barrier that says it is full and one that says it is
-// empty. Methods take an index that only grows.
-template <int COUNT, int BYTES, int BARRIERS> struct Ring {
+// A producer-consumer pipeline of COUNT stages in shared memory, each with a "full" and an "empty"
+// barrier. Methods take a running index, from which they derive the stage and the phase.
+template <int COUNT, int BYTES, int BARRIERS>
+struct Ring {
   u32 start = shared_address(shared_memory);
 
   INLINE u32 address(u32 index) const { return start + index % COUNT * BYTES; }
@@ -56,8 +81,11 @@ template <int COUNT, int BYTES, int BARRIERS> struct Ring {
   INLINE void await_full(u32 index) const { full(index).await(index / COUNT); }
   INLINE void await_empty(u32 index) const { empty(index).await(index / COUNT); }
 
-  INLINE void init(int fillers, int readers) const {
-    for (int i = 0; i < COUNT; i++) full(i).init(fillers), empty(i).init(readers);
-    publish_shared();
+  INLINE void init(int producers, int consumers) const {
+    for (int i = 0; i < COUNT; i++) {
+      full(i).init(producers);
+      empty(i).init(consumers);
+    }
+    fence_async_proxy();
   }
 };

@@ -1,30 +1,30 @@
-// The records of the encoded batch (graph/src/encoding.rs). The step's first launch brings them from
-// the host and ends before any other starts, so kernels may read them before their wait.
+// The records of the encoded batch (graph/src/encoding.rs). A step's first launch copies them from
+// the host and ends before any other starts, so kernels may read them before `await_inputs`.
 #pragma once
 #include "common.cuh"
 
 // A sequence's page table for state group g starts at pages[first + g * length].
-struct Tables {
+struct PageTables {
   int first, length;
 };
 
 struct Token {
   u32 id;
   int position;
-  Tables tables;
+  PageTables tables;
 };
 
 // Consecutive rows of one sequence: a query tile, or the one row of a decode.
-struct Span {
+struct QueryTile {
   int row, rows, position;
-  Tables tables;
+  PageTables tables;
 };
 
 struct Output {
   int row, target;
   u32 top_k, seed;
   float temperature, top_p, min_p;
-  u32 ranked;
+  u32 top_log_probs;
   u32 biases_at, bias_count, mask_at;  // In words from the batch's start. A mask at 0 is none.
   u32 padding;
 };

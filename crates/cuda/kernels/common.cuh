@@ -1,4 +1,6 @@
-// What every kernel uses. NVRTC has no headers, so f16 and the tensor cores are inline PTX.
+// Shared by every kernel. NVRTC has no headers, so f16 and the tensor cores are inline PTX.
+//
+// Upper-case names that no file here defines, such as WARPS, are `#define`d by src/ops/.
 #pragma once
 
 using u8 = unsigned char;
@@ -8,8 +10,11 @@ using u64 = unsigned long long;
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(count) PRAGMA(unroll(count))
+#define GRID_CONSTANT const __grid_constant__
 #define KERNEL(threads, blocks) \
-  extern "C" __global__ __launch_bounds__(threads, blocks) void run(const __grid_constant__ Args args)
+  extern "C" __global__ __launch_bounds__(threads, blocks) void run(GRID_CONSTANT Args args)
 
 constexpr u32 ALL_LANES = 0xffffffff;
 #define INFINITE __int_as_float(0x7f800000)
@@ -17,34 +22,41 @@ constexpr u32 ALL_LANES = 0xffffffff;
 extern __shared__ __align__(1024) u8 shared_memory[];
 
 INLINE int lane_id() { return threadIdx.x & 31; }
-// The shuffle tells the compiler that the whole warp agrees.
+// The shuffle tells the compiler that the result is warp-uniform.
 INLINE int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 constexpr INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 
-// Neighbouring elements that are read or written at once.
-template <int N> struct __align__(4 * N) Run {
+// N consecutive floats, loaded or stored with one vector instruction.
+template <int N>
+struct __align__(4 * N) Vec {
   float at[N];
 
-  static INLINE Run& in(const float* memory) { return *reinterpret_cast<Run*>(const_cast<float*>(memory)); }
-  INLINE void operator+=(Run other) {
-    UNROLL for (int i = 0; i < N; i++) at[i] += other.at[i];
+  static INLINE Vec& in(const float* memory) {
+    return *reinterpret_cast<Vec*>(const_cast<float*>(memory));
+  }
+  INLINE void operator+=(Vec other) {
+    UNROLL for (int i = 0; i < N; i++) { at[i] += other.at[i]; }
   }
 };
 
-// ---- Launches that overlap ----
+// ---- Programmatic dependent launch ----
 //
-// Where OVERLAP is set, a kernel starts while the one before it is still running. Until it has
-// called `await_inputs` it may write no global memory, and read only what is older than that
-// kernel. It calls `release_next` after that, so no more than two kernels ever run at once.
-// Nothing that an earlier kernel writes may be `__restrict__`: loads would move above the wait.
+// Where OVERLAP is set, a kernel starts while the previous one is still running. These rules keep
+// that safe:
+// - Before `await_inputs`, a kernel writes no global memory, and reads nothing that the previous
+//   kernel writes.
+// - It calls `release_next` only after `await_inputs`, so at most two kernels run at once.
+// - Nothing that an earlier kernel writes is `__restrict__`, or loads could move above the wait.
 
 // The start of every kernel's arguments.
-struct Launch {
-  const int* counted;  // Where the step's true row count is: the grid is sized for a bucket.
-  u64* stamps;         // When profiling: the earliest start, complemented, and the latest end.
-  u64 fixed_rows;      // The count if `counted` is null.
+struct LaunchHeader {
+  // Points to the step's true row count, since the grid is sized for a bucket.
+  const int* row_count;
+  // When profiling: the bitwise NOT of the earliest start time, then the latest end time.
+  u64* stamps;
+  u64 fixed_rows;  // The row count if `row_count` is null.
 
-  INLINE int rows() const { return counted ? *counted : fixed_rows; }
+  INLINE int rows() const { return row_count ? *row_count : fixed_rows; }
 };
 
 INLINE u64 nanoseconds() {
@@ -53,15 +65,16 @@ INLINE u64 nanoseconds() {
   return now;
 }
 
-// Lives from the moment a kernel's inputs are ready until it returns.
-struct Running {
+// Records the kernel's end time for profiles when it goes out of scope.
+struct ProfileScope {
   u64* stamps;
-  INLINE ~Running() {
+  INLINE ~ProfileScope() {
     if (stamps && threadIdx.x == 0) atomicMax(stamps + 1, nanoseconds());
   }
 };
 
-[[nodiscard]] INLINE Running await_inputs(const Launch& launch) {
+// Waits until the previous kernel has ended and its writes are visible.
+[[nodiscard]] INLINE ProfileScope await_inputs(const LaunchHeader& launch) {
 #if OVERLAP
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -69,6 +82,7 @@ struct Running {
   return {launch.stamps};
 }
 
+// Lets the next kernel start.
 INLINE void release_next() {
 #if OVERLAP
   asm volatile("griddepcontrol.launch_dependents;");
@@ -78,54 +92,68 @@ INLINE void release_next() {
 // ---- Reductions, in a fixed order ----
 
 struct Sum {
-  template <class T> INLINE T operator()(T a, T b) const { return a + b; }
+  template <class T>
+  INLINE T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 struct Max {
-  template <class T> INLINE T operator()(T a, T b) const { return max(a, b); }
+  template <class T>
+  INLINE T operator()(T a, T b) const {
+    return max(a, b);
+  }
 };
 
-// Over each aligned group of LANES lanes.
-template <int LANES = 32, class T, class Combine> INLINE T across_lanes(T value, Combine combine) {
-  UNROLL for (int reach = LANES / 2; reach > 0; reach /= 2)
-    value = combine(value, __shfl_xor_sync(ALL_LANES, value, reach));
+// Reduces over each aligned group of LANES lanes. Every lane gets the result.
+template <int LANES = 32, class T, class Combine>
+INLINE T warp_reduce(T value, Combine combine) {
+  UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  }
   return value;
 }
 
-template <class T, class Combine> INLINE T across_block(T value, Combine combine) {
+template <class T, class Combine>
+INLINE T block_reduce(T value, Combine combine) {
   __shared__ T of_warp[WARPS];
-  value = across_lanes(value, combine);
+  value = warp_reduce(value, combine);
   __syncthreads();
   if (lane_id() == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
-  return across_lanes<WARPS>(of_warp[lane_id() % WARPS], combine);
+  return warp_reduce<WARPS>(of_warp[lane_id() % WARPS], combine);
 }
 
-// The sum of `value` over the threads before this one, and over all of them.
-INLINE uint2 running_total(u32 value) {
+// Returns the exclusive prefix sum of `value` over the block's threads, and the total.
+INLINE uint2 block_prefix_sum(u32 value) {
   __shared__ u32 of_warp[WARPS];
-  u32 through = value;
-  UNROLL for (int reach = 1; reach < 32; reach *= 2) {
-    u32 earlier = __shfl_up_sync(ALL_LANES, through, reach);
-    if (lane_id() >= reach) through += earlier;
+  u32 inclusive = value;
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    u32 earlier = __shfl_up_sync(ALL_LANES, inclusive, distance);
+    if (lane_id() >= distance) inclusive += earlier;
   }
   __syncthreads();
-  if (lane_id() == 31) of_warp[threadIdx.x / 32] = through;
+  if (lane_id() == 31) of_warp[threadIdx.x / 32] = inclusive;
   __syncthreads();
   u32 mine = lane_id() < WARPS ? of_warp[lane_id()] : 0;
-  return {through - value + __reduce_add_sync(ALL_LANES, lane_id() < threadIdx.x / 32 ? mine : 0), __reduce_add_sync(ALL_LANES, mine)};
+  return {inclusive - value + __reduce_add_sync(ALL_LANES, lane_id() < threadIdx.x / 32 ? mine : 0),
+          __reduce_add_sync(ALL_LANES, mine)};
 }
 
-// Bits that sort as the float does.
+// Maps a float to an integer with the same order. `from_sortable` is the inverse.
 INLINE u32 sortable(float x) {
   u32 bits = __float_as_uint(x + 0.f);
   return bits ^ (int(bits) >> 31 | 0x80000000);
 }
 
-INLINE float unsorted(u32 bits) { return __uint_as_float(bits ^ (~int(bits) >> 31 | 0x80000000)); }
+INLINE float from_sortable(u32 bits) {
+  return __uint_as_float(bits ^ (~int(bits) >> 31 | 0x80000000));
+}
 
-// What becomes of a linear op's projections.
+// What a GEMM does with its projections: store each, activation(gate) * up, residual + scale * y,
+// or softcap(y).
 enum Epilogue { SEPARATE, GATE, ADD, SOFTCAP };
 
+// activation(gate) * up, with SiLU or the tanh approximation of GELU, both written as a sigmoid.
 INLINE float gated(float gate, float up) {
 #ifdef GELU
   constexpr float2 TERMS = GELU;
@@ -152,11 +180,14 @@ INLINE float unpack(u32 pair, int half) {
   return x;
 }
 
-// One half in both places. This costs nothing: it becomes an operand's swizzle.
+// Copies one f16 to both halves of a word. It is free: it compiles to an operand swizzle.
 INLINE u32 broadcast(u32 pair, int half) {
   u32 both;
-  if (half) asm("{ .reg .f16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(both) : "r"(pair));
-  else asm("{ .reg .f16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(both) : "r"(pair));
+  if (half) {
+    asm("{ .reg .f16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(both) : "r"(pair));
+  } else {
+    asm("{ .reg .f16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(both) : "r"(pair));
+  }
   return both;
 }
 
@@ -176,26 +207,35 @@ INLINE u32 fma2(u32 a, u32 b, u32 c) {
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Copies from and to AT bytes on; as an immediate, the offset costs no arithmetic.
-template <int AT = 0> INLINE void copy16(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0 + %2], [%1 + %2], 16;" ::"r"(shared_address(to)), "l"(from), "n"(AT) : "memory");
+// Copies 16 bytes at offset AT of both pointers. As an immediate, the offset needs no arithmetic.
+template <int AT = 0>
+INLINE void copy16(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0 + %2], [%1 + %2], 16;"
+               :
+               : "r"(shared_address(to)), "l"(from), "n"(AT)
+               : "memory");
 }
 
-// Writes zeros, and reads nothing, unless `wanted`.
+// Unless `wanted`, reads nothing and writes zeros.
 INLINE void copy16_or_zero(void* to, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0)
+               : "memory");
 }
 
 INLINE void copy4_or_zero(void* to, const void* from, bool wanted) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-               ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 4 : 0) : "memory");
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(wanted ? 4 : 0)
+               : "memory");
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits until no more than this thread's latest PENDING commits are in flight.
-template <int PENDING> INLINE void await_copies() {
+// Waits until at most PENDING of this thread's latest commit groups are in flight.
+template <int PENDING>
+INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
@@ -203,18 +243,21 @@ template <int PENDING> INLINE void await_copies() {
 
 // c += a b, for 16x16 times 16x8.
 INLINE void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Four 8x8 matrices; lane i names row i % 8 of matrix i / 8.
+// `ldmatrix` of four 8x8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
 INLINE void load_matrices(u32 (&m)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(row)));
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row)));
 }
 
 INLINE void load_matrices_transposed(u32 (&m)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(row)));
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row)));
 }

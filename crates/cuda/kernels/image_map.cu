@@ -1,10 +1,13 @@
-// output = activation(input) + addend, element by element, doubling the image if UPSAMPLE.
-// This is every op on images that no convolution has absorbed. Extra channels become zeros.
+// output = silu(norm(input)) + addend, with each stage optional, and 2x nearest-neighbour
+// upsampling if UPSAMPLE. This serves every elementwise image op that is not fused into a
+// convolution. Output channels beyond the input's become zeros.
+//
+// Grid: (image × output line, part of the line). A thread takes one element at a time.
 #include "image.cuh"
 
 struct Args {
-  Launch launch;
-  Grid from, to;
+  LaunchHeader launch;
+  ImageShape from, to;
   GroupNorm norm;
   const INPUT* input;
   const RESIDUAL* addend;
@@ -12,13 +15,16 @@ struct Args {
 };
 
 KERNEL(32 * WARPS, 1) {
-  Running running = await_inputs(args.launch);
+  ProfileScope profile = await_inputs(args.launch);
   release_next();
-  const Grid &from = args.from, &to = args.to;
-  // A block takes part of one line of pixels.
-  u32 image = blockIdx.x / to.height, y = blockIdx.x % to.height;
-  for (u32 i = blockIdx.y * blockDim.x + threadIdx.x; i < to.width * to.channels; i += gridDim.y * blockDim.x) {
-    u32 x = i / to.channels, channel = i % to.channels;
+  const ImageShape& from = args.from;
+  const ImageShape& to = args.to;
+  u32 image = blockIdx.x / to.height;
+  u32 y = blockIdx.x % to.height;
+  for (u32 i = blockIdx.y * blockDim.x + threadIdx.x; i < to.width * to.channels;
+       i += gridDim.y * blockDim.x) {
+    u32 x = i / to.channels;
+    u32 channel = i % to.channels;
     u64 at = to.at(image, y, 0) + i;
     if (channel >= from.channels) {
       write(args.output + at, 0);

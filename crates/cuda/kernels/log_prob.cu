@@ -1,14 +1,14 @@
-// result = log_softmax(logits)[target]. A block takes a row.
+// results[row] = log_softmax(logits[row])[target]. A block takes one row.
 #include "logits.cuh"
 
 struct Args {
-  Launch launch;
+  LaunchHeader launch;
   Logits logits;
   float* results;
 };
 
 KERNEL(THREADS, 1) {
-  Running running = await_inputs(args.launch);
+  ProfileScope profile = await_inputs(args.launch);
   release_next();
   if (blockIdx.x >= args.launch.rows()) return;
   float log_prob = args.logits.log_prob(args.logits.output().target);

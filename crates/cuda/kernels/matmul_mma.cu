@@ -1,14 +1,17 @@
-// The matmul for every card from Ampere on. All threads copy the next tile of operand B, and each
-// warp its next chunk of weights, while this tile is multiplied.
+// The main loop of matmul.cuh on `mma` (Ampere and later). While one K tile is multiplied, all
+// threads copy the next tile of operand B, and each warp its next chunk of weights.
 #include "matmul.cuh"
 
 static_assert(STAGES == 2, "one wait a tile covers both kinds of copy");
 
-template <class Format> INLINE void multiply(Matmul<Format>& matmul, const Prefetch&) {
+template <class Format>
+INLINE void multiply(Matmul<Format>& matmul, const Prefetch&) {
   auto stage = [](int tile) { return shared_memory + tile % STAGES * STAGE_BYTES; };
   auto request_operands = [&](int tile) {
     if (tile >= matmul.tiles()) return;
-    for (int at = threadIdx.x * 16; at < STAGE_BYTES; at += THREADS * 16) copy16(stage(tile) + at, matmul.operand_tile(tile) + at);
+    for (int at = threadIdx.x * 16; at < STAGE_BYTES; at += THREADS * 16) {
+      copy16(stage(tile) + at, matmul.operand_tile(tile) + at);
+    }
   };
   request_operands(0);
   commit_copies();
@@ -18,8 +21,11 @@ template <class Format> INLINE void multiply(Matmul<Format>& matmul, const Prefe
     UNROLL for (int i = 0; i < Format::TILES; i++) {
       int tile = chunk * Format::TILES + i;
       // Weights are committed last, so a chunk has two tiles' time to arrive.
-      if (i == 1) await_copies<1>();
-      else await_copies<0>();
+      if (i == 1) {
+        await_copies<1>();
+      } else {
+        await_copies<0>();
+      }
       __syncthreads();
       request_operands(tile + 1);
       commit_copies();
@@ -28,14 +34,18 @@ template <class Format> INLINE void multiply(Matmul<Format>& matmul, const Prefe
       UNROLL for (int half = 0; half < 2; half++) {
         u32 a[STRIPS][2][4];
         UNROLL for (int s = 0; s < STRIPS; s++) {
-          Format weights = matmul.slot(chunk, s).tile(i);
-          weights.fragment(2 * half, a[s][0]), weights.fragment(2 * half + 1, a[s][1]);
+          Format weights = matmul.buffer(chunk, s).tile(i);
+          weights.fragment(2 * half, a[s][0]);
+          weights.fragment(2 * half + 1, a[s][1]);
         }
         UNROLL for (int group = 0; group < TOKENS / 8; group++) {
           u32 b[4];
-          load_matrices(b, stage(tile) + (group * 8 + lane % 8) * 128 + ((half * 4 + lane / 8) ^ lane % 8) * 16);
-          UNROLL for (int j = 0; j < 2 * STRIPS; j++)
-            mma(matmul.sums[j % STRIPS] + 4 * group, a[j % STRIPS][j / STRIPS], b[j / STRIPS * 2], b[j / STRIPS * 2 + 1]);
+          load_matrices(b, stage(tile) + (group * 8 + lane % 8) * 128 +
+                               ((half * 4 + lane / 8) ^ lane % 8) * 16);
+          UNROLL for (int j = 0; j < 2 * STRIPS; j++) {
+            mma(matmul.accumulators[j % STRIPS] + 4 * group, a[j % STRIPS][j / STRIPS],
+                b[j / STRIPS * 2], b[j / STRIPS * 2 + 1]);
+          }
         }
       }
     }

@@ -1,10 +1,11 @@
-// The matmul for Hopper. Warpgroups take turns on the tensor cores, each decoding its next tile
-// while another multiplies. One thread feeds them operand B by bulk copies.
+// The main loop of matmul.cuh on `wgmma` (Hopper). Warpgroups take turns on the tensor cores: each
+// dequantises its next tile while another multiplies. One thread loads operand B with bulk copies.
 #include "matmul.cuh"
 #include "wgmma.cuh"
 
-template <class Format> INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
-  // With registers for two tiles, a warpgroup also decodes during its own products.
+template <class Format>
+INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
+  // With registers for two tiles, a warpgroup also dequantises during its own `wgmma`s.
   constexpr int PENDING = FEW_TOKENS && Format::TILES > 1;
   Ring<STAGES, STAGE_BYTES, BARRIERS_AT> stages;
   int tiles = matmul.tiles();
@@ -18,32 +19,42 @@ template <class Format> INLINE void multiply(Matmul<Format>& matmul, const Prefe
   }
   __syncthreads();
 
-  UNROLL for (int s = 0; s < STRIPS; s++) pin(matmul.sums[s]);
+  UNROLL for (int s = 0; s < STRIPS; s++) { fence_registers(matmul.accumulators[s]); }
   for (int chunk = 0; chunk < matmul.chunks; chunk++) {
     if (FEW_TOKENS && chunk == max(matmul.chunks - 2, 0)) prefetch.issue();
-    UNROLL for (int s = 0; s < STRIPS; s++) matmul.slot(chunk, s).template await<DEPTH - 2>(u32(chunk) / DEPTH);
+    UNROLL for (int s = 0; s < STRIPS; s++) {
+      matmul.buffer(chunk, s).template await<DEPTH - 2>(u32(chunk) / DEPTH);
+    }
     UNROLL for (int i = 0; i < Format::TILES; i++) {
       int tile = chunk * Format::TILES + i;
       u32 a[STRIPS][4][4];
       UNROLL for (int s = 0; s < STRIPS; s++) {
-        Format weights = matmul.slot(chunk, s).tile(i);
-        UNROLL for (int step = 0; step < 4; step++) weights.fragment(step, a[s][step]), pin(a[s][step]);
+        Format weights = matmul.buffer(chunk, s).tile(i);
+        UNROLL for (int step = 0; step < 4; step++) {
+          weights.fragment(step, a[s][step]);
+          fence_registers(a[s][step]);
+        }
       }
       stages.await_full(tile);
-      begin_products();
-      UNROLL for (int j = 0; j < 4 * STRIPS; j++)
-        wgmma(matmul.sums[j % STRIPS], a[j % STRIPS][j / STRIPS], descriptor(stages.address(tile) + j / STRIPS * 32, 16, 1024, true));
-      commit_products();
+      wgmma_fence();
+      UNROLL for (int j = 0; j < 4 * STRIPS; j++) {
+        wgmma(matmul.accumulators[j % STRIPS], a[j % STRIPS][j / STRIPS],
+              descriptor(stages.address(tile) + j / STRIPS * 32, 16, 1024, true));
+      }
+      wgmma_commit();
 
       if (i == 0) matmul.request(chunk + DEPTH - 1);
-      // Far enough back that the other warpgroups have surely left it.
+      // Refill a stage far enough back that this wait for the other warpgroups does not block.
       int freed = tile - (STAGES >= 16 ? 6 : 2 + PENDING);
-      if (threadIdx.x == 0 && freed >= 0 && freed + STAGES < tiles) stages.await_empty(freed), request_operands(freed + STAGES);
+      if (threadIdx.x == 0 && freed >= 0 && freed + STAGES < tiles) {
+        stages.await_empty(freed);
+        request_operands(freed + STAGES);
+      }
       __syncwarp();
-      await_products<PENDING>();
+      wgmma_wait<PENDING>();
       if (lane_id() == 0 && tile >= PENDING) stages.empty(tile - PENDING).arrive();
     }
   }
-  await_products<0>();
-  UNROLL for (int s = 0; s < STRIPS; s++) pin(matmul.sums[s]);
+  wgmma_wait<0>();
+  UNROLL for (int s = 0; s < STRIPS; s++) { fence_registers(matmul.accumulators[s]); }
 }

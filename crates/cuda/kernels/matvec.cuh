@@ -1,125 +1,165 @@
-// The core of decoding: strips times up to TOKENS rows, at the speed of memory.
+// The memory-bound GEMM of decoding: strips of weights times up to TOKENS rows of activations.
 //
-// A block has a list of strands, each a strip times one segment of the activations. Their chunks,
-// end to end, are dealt to the warps in equal runs. A warp keeps DEPTH - 1 chunks in flight, and
-// requests the first of them before the activations exist. Rows become f16 in shared memory, with
-// a power of two for each span of 256 columns, so that no warp waits for another's maximum.
+// A block has a list of tasks, each one strip times one segment of the activations. A dense op has
+// one segment; the experts' down projection has one per assigned expert. The chunks of all tasks
+// are divided among the warps in equal, contiguous ranges. A warp keeps DEPTH - 1 chunks in flight,
+// and can start loading before `await_inputs`.
+//
+// Activations are converted to f16 in shared memory, with a power-of-two scale per K block of 256
+// columns, so that no warp waits for a row-wide maximum.
 #pragma once
-#include "linear.cuh"
+#include "gemm.cuh"
 
-constexpr int SPAN = 256, THREADS = 32 * WARPS, CONVERTERS = WARPS / TOKENS;
+constexpr int K_BLOCK = 256;
+constexpr int THREADS = 32 * WARPS;
+constexpr int CONVERTERS = WARPS / TOKENS;
 
-// How many chunks before its last a warp prefetches for the next kernel.
+// A warp issues the next kernel's prefetch when it has this many chunks left.
 constexpr int PREFETCH_LEAD = 2;
 
-struct Strand {
+struct Task {
   Strip strip;
   int segment;
 };
 
-// Where a block keeps things, in bytes from the start of shared memory. The rings come first.
-struct MatvecMemory {
-  int operands, operand_stride, span_scales, partials;
+// Byte offsets in shared memory. The warps' rings of weight chunks come first.
+struct SharedLayout {
+  int operands, operand_stride, block_scales, partials;
 };
 
-template <class Format, class StrandAt> struct Matvec {
-  const MatvecMemory& memory;
-  StrandAt strand_at;
-  int chunks, spans;  // In one strand.
-  int run, first, count, warp;
+template <class Format, class TaskAt>
+struct Matvec {
+  const SharedLayout& memory;
+  TaskAt task_at;
+  int chunks, k_blocks;  // In one task.
+  int warp_chunks, first, count, warp;
 
   // The next chunk to request.
-  int requested = 0, ahead_strand, ahead_chunk;
+  int requested = 0;
+  int ahead_task;
+  int ahead_chunk;
   Strip ahead;
 
-  INLINE Matvec(Tag<Format>, const MatvecMemory& memory, int strands, int columns, StrandAt strand_at)
-      : memory(memory), strand_at(strand_at), chunks(chunks_in<Format>(columns)), spans(divide_up(columns, SPAN)) {
-    warp = warp_id(), run = divide_up(strands * chunks, WARPS), first = warp * run;
-    count = min(run, strands * chunks - first);
-    ahead_strand = first / chunks, ahead_chunk = first % chunks;
-    if (count > 0) ahead = strand_at(ahead_strand).strip;
-    slot(0).init(DEPTH);
-    UNROLL for (int i = 0; i < DEPTH; i++) request(i);
+  INLINE Matvec(Tag<Format>, const SharedLayout& memory, int tasks, int columns, TaskAt task_at)
+      : memory(memory),
+        task_at(task_at),
+        chunks(chunks_in<Format>(columns)),
+        k_blocks(divide_up(columns, K_BLOCK)) {
+    warp = warp_id();
+    warp_chunks = divide_up(tasks * chunks, WARPS);
+    first = warp * warp_chunks;
+    count = min(warp_chunks, tasks * chunks - first);
+    ahead_task = first / chunks;
+    ahead_chunk = first % chunks;
+    if (count > 0) ahead = task_at(ahead_task).strip;
+    buffer(0).init(DEPTH);
+    UNROLL for (int i = 0; i < DEPTH; i++) { request(i); }
   }
 
-  template <class T> static INLINE T* shared(int at) { return reinterpret_cast<T*>(shared_memory + at); }
-  INLINE Slot<Format> slot(int index) const { return {shared_memory + (warp * DEPTH + index) * Slot<Format>::BYTES}; }
+  template <class T>
+  static INLINE T* shared(int at) {
+    return reinterpret_cast<T*>(shared_memory + at);
+  }
+  INLINE ChunkBuffer<Format> buffer(int index) const {
+    return {shared_memory + (warp * DEPTH + index) * ChunkBuffer<Format>::BYTES};
+  }
   INLINE float* squares() const { return shared<float>(memory.partials); }
-  INLINE float* partials(int index) const { return squares() + (WARPS + index * STRIP_ROWS) * TOKENS; }
+  INLINE float* partials(int index) const {
+    return squares() + (WARPS + index * STRIP_ROWS) * TOKENS;
+  }
 
   INLINE void request(int into) {
     if (requested < count) {
-      if (ahead_chunk == chunks) ahead = strand_at(++ahead_strand).strip, ahead_chunk = 0;
-      slot(into).template request<true>(ahead, ahead_chunk++);
+      if (ahead_chunk == chunks) {
+        ahead = task_at(++ahead_task).strip;
+        ahead_chunk = 0;
+      }
+      buffer(into).template request<true>(ahead, ahead_chunk++);
       requested++;
     }
-    Slot<Format>::commit();
+    ChunkBuffer<Format>::commit();
   }
 
-  // The token whose operands this warp helps to make.
+  // The token whose activations this warp helps to convert.
   INLINE int my_token() const { return warp / CONVERTERS; }
 
-  // Converts `segments` consecutive rows of `input`, from `first_row` on, into that token's operands.
-  // Each is weighted by its share, if there are shares. BATCH spans are in flight together.
-  INLINE void convert(const Input& input, int first_row, int segments, const float* shares) {
-    int lane = lane_id(), token = my_token();
+  // Converts `segments` consecutive rows of `input`, from `first_row`, into that token's operand B.
+  // Each is multiplied by its routing weight, if there are any. BATCH K blocks are loaded together.
+  INLINE void convert(const Input& input, int first_row, int segments,
+                      const float* routing_weights) {
+    int lane = lane_id();
+    int token = my_token();
     float squared = 0;
-    for (int base = warp % CONVERTERS; base < segments * spans; base += BATCH * CONVERTERS) {
-      float4 x[BATCH][2], gain[BATCH][2];
-      float share[BATCH];
+    for (int base = warp % CONVERTERS; base < segments * k_blocks; base += BATCH * CONVERTERS) {
+      float4 x[BATCH][2], norm_weight[BATCH][2];
+      float routing_weight[BATCH];
       UNROLL for (int i = 0; i < BATCH; i++) {
-        int span = base + i * CONVERTERS, segment = segments == 1 ? 0 : min(span / spans, segments - 1);
-        share[i] = shares ? shares[segment] : 1;
+        int k_block = base + i * CONVERTERS;
+        int segment = segments == 1 ? 0 : min(k_block / k_blocks, segments - 1);
+        routing_weight[i] = routing_weights ? routing_weights[segment] : 1;
         UNROLL for (int half = 0; half < 2; half++) {
-          int column = (span - segment * spans) * SPAN + half * 128 + lane * 4;
+          int column = (k_block - segment * k_blocks) * K_BLOCK + half * 128 + lane * 4;
           x[i][half] = load4<ALIGNED>(input.row(first_row + segment), column, input.columns);
-          if (NORMED) gain[i][half] = load4<ALIGNED>(input.gain, column, input.columns);
+          if (NORMED) {
+            norm_weight[i][half] = load4<ALIGNED>(input.norm_weight, column, input.columns);
+          }
         }
       }
       UNROLL for (int i = 0; i < BATCH; i++) {
-        int span = base + i * CONVERTERS;
-        if (span >= segments * spans) break;
+        int k_block = base + i * CONVERTERS;
+        if (k_block >= segments * k_blocks) break;
         if (NORMED) {
           squared += squares_of(x[i][0]) + squares_of(x[i][1]);
-          x[i][0] = x[i][0] * gain[i][0], x[i][1] = x[i][1] * gain[i][1];
+          x[i][0] = x[i][0] * norm_weight[i][0];
+          x[i][1] = x[i][1] * norm_weight[i][1];
         }
-        float peak = fmaxf(peak_of(x[i][0]), peak_of(x[i][1]));
-        Fit fit(__uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(peak))));
-        if (lane == 0) shared<float>(memory.span_scales)[span * TOKENS + token] = fit.down * share[i];
+        float absmax = fmaxf(absmax_of(x[i][0]), absmax_of(x[i][1]));
+        RangeScale range(__uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(absmax))));
+        if (lane == 0) {
+          shared<float>(memory.block_scales)[k_block * TOKENS + token] =
+              range.down * routing_weight[i];
+        }
         UNROLL for (int half = 0; half < 2; half++) {
-          // Operand B's order: as a tile's column factors, word `pair` of reader `lane % 4`.
-          int tile = span * 4 + half * 2 + lane / 16, pair = lane % 16 / 2, reader = lane % 2 * 2;
+          // Operand B is ordered like a tile's column factors: word `pair` of reader `lane % 4`.
+          int tile = k_block * 4 + half * 2 + lane / 16;
+          int pair = lane % 16 / 2;
+          int reader = lane % 2 * 2;
           u32* words = shared<u32>(memory.operands + token * memory.operand_stride) + tile * 32;
-          uint2 halves = fit.halves(x[i][half]);
+          uint2 halves = range.halves(x[i][half]);
           words[pair / 4 * 16 + reader * 4 + pair % 4] = halves.x;
           words[pair / 4 * 16 + reader * 4 + pair % 4 + 4] = halves.y;
         }
       }
     }
     if (NORMED) {
-      squared = across_lanes(squared, Sum());
+      squared = warp_reduce(squared, Sum());
       if (lane == 0) squares()[warp] = squared;
     }
   }
 
-  // Multiplies every strand. Warp w's part of strand s goes to `partials(s + w)`, which no other
-  // pair of them names.
+  // The main loop. Warp w's partial sum for task t goes to `partials(t + w)`. That index is unique,
+  // because both t and w only increase along the list of chunks.
   INLINE void multiply(const Prefetch& prefetch) {
-    int lane = lane_id(), token = lane % 4 * 2, done = 0, at = 0, lap = 0;
-    const u8* operands = shared_memory + memory.operands + lane / 4 % TOKENS * memory.operand_stride;
+    int lane = lane_id();
+    int token = lane % 4 * 2;
+    int done = 0;
+    int at = 0;
+    int lap = 0;
+    const u8* operands =
+        shared_memory + memory.operands + lane / 4 % TOKENS * memory.operand_stride;
     release_next();
     if (count <= PREFETCH_LEAD) prefetch.issue();
     __syncthreads();
     for (int index = first / chunks, chunk = first % chunks; done < count; index++, chunk = 0) {
-      Strand strand = strand_at(index);
-      float2 factors = strand.strip.factors();
+      Task task = task_at(index);
+      float2 factors = task.strip.factors();
       float sums[4] = {};
       for (int end = min(chunks, chunk + count - done); chunk < end; chunk++, done++) {
-        int tile = strand.segment * spans * 4 + chunk * Format::TILES;
+        int tile = task.segment * k_blocks * 4 + chunk * Format::TILES;
         float products[2][4] = {};
-        slot(at).template await<DEPTH - 1>(lap);
+        buffer(at).template await<DEPTH - 1>(lap);
         UNROLL for (int i = 0; i < Format::TILES; i++) {
-          Format weights = slot(at).tile(i);
+          Format weights = buffer(at).tile(i);
           Words<8, 4> b(operands + (tile + i) * 2 * TILE_COLUMNS, lane % 4);
           UNROLL for (int step = 0; step < 4; step++) {
             u32 a[4];
@@ -129,29 +169,41 @@ template <class Format, class StrandAt> struct Matvec {
         }
         __syncwarp();
         request(at);
-        if (++at == DEPTH) at = 0, lap++;
+        if (++at == DEPTH) {
+          at = 0;
+          lap++;
+        }
         if (count - done - 1 == PREFETCH_LEAD) prefetch.issue();
-        const float* scales = shared<float>(memory.span_scales) + tile / 4 * TOKENS;
-        UNROLL for (int i = 0; i < 4; i++) sums[i] += (products[0][i] + products[1][i]) * scales[(token + i % 2) % TOKENS];
+        const float* scales = shared<float>(memory.block_scales) + tile / 4 * TOKENS;
+        UNROLL for (int i = 0; i < 4; i++) {
+          sums[i] += (products[0][i] + products[1][i]) * scales[(token + i % 2) % TOKENS];
+        }
       }
-      UNROLL for (int i = 0; i < 4; i++)
-        if (token + i % 2 < TOKENS)
-          partials(index + warp)[(token + i % 2) * STRIP_ROWS + lane / 4 * 2 + i / 2] = sums[i] * (i / 2 ? factors.y : factors.x);
+      UNROLL for (int i = 0; i < 4; i++) {
+        if (token + i % 2 < TOKENS) {
+          partials(index + warp)[(token + i % 2) * STRIP_ROWS + lane / 4 * 2 + i / 2] =
+              sums[i] * (i / 2 ? factors.y : factors.x);
+        }
+      }
     }
     __syncthreads();
   }
 
-  INLINE float product(int strand, int row, int token) const {
+  // Adds the warps' partial sums for one result.
+  INLINE float product(int task, int row, int token) const {
     float sum = 0;
-    for (int part = strand * chunks / run; part * run < (strand + 1) * chunks; part++)
-      sum += partials(strand + part)[token * STRIP_ROWS + row];
+    for (int part = task * chunks / warp_chunks; part * warp_chunks < (task + 1) * chunks; part++) {
+      sum += partials(task + part)[token * STRIP_ROWS + row];
+    }
     return sum;
   }
 
   INLINE float norm_factor(const Input& input, int token) const {
     if (!NORMED) return 1;
     float sum = 0;
-    UNROLL for (int part = 0; part < CONVERTERS; part++) sum += squares()[token * CONVERTERS + part];
+    UNROLL for (int part = 0; part < CONVERTERS; part++) {
+      sum += squares()[token * CONVERTERS + part];
+    }
     return input.norm_factor(sum);
   }
 };
@@ -161,7 +213,9 @@ struct StripRange {
   int first, count;
 
   INLINE StripRange(const Projection& projection, int block) {
-    int strips = projection.matrix.strips(), each = divide_up(strips, projection.blocks);
-    first = block * each, count = min(each, strips - first);
+    int strips = projection.matrix.strips();
+    int each = divide_up(strips, projection.blocks);
+    first = block * each;
+    count = min(each, strips - first);
   }
 };

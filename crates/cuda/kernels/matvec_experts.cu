@@ -1,77 +1,107 @@
-// The experts of a few rows, each row on its own.
+// The experts of a few tokens, without sorting: each token reads its own experts' weights.
 //
-// GATE: hidden[pick] = activation(x gateᵀ) * (x upᵀ), where blockIdx.y is one row's pick of one expert.
-// Otherwise: output[row] = base + scale * Σ share * hidden[pick] downᵀ, where it is a row.
+// With GATE, blockIdx.y is an assignment of a token to an expert:
+//   hidden[assignment] = activation(x gateᵀ) * (x upᵀ)
+// Otherwise blockIdx.y is a token, and the sum is over its assignments:
+//   output[token] = residual + scale * Σ routing weight * hidden[assignment] downᵀ
+// blockIdx.x selects a range of strips.
 #include "matvec.cuh"
 
 struct Args {
-  Launch launch;
+  LaunchHeader launch;
   Input input;
   Projections projections;
-  MatvecMemory memory;
+  SharedLayout memory;
   const int* experts;
-  const float* shares;
+  const float* routing_weights;
 };
 
-template <class Format> INLINE void gate_and_up(const Args& args, Tag<Format> format) {
-  const Projection &gate = args.projections.each[0], &up = args.projections.each[1];
-  int pick = blockIdx.y, rows = gate.matrix.rows;
-  bool wanted = pick / TOP_K < args.launch.rows();
+template <class Format>
+INLINE void gate_and_up(const Args& args, Tag<Format> format) {
+  const Projection& gate = args.projections.each[0];
+  const Projection& up = args.projections.each[1];
+  int assignment = blockIdx.y;
+  int rows = gate.matrix.rows;
+  bool wanted = assignment / TOP_K < args.launch.rows();
   StripRange range(gate, blockIdx.x);
   Prefetch prefetch(args.projections);
-  Running running = await_inputs(args.launch);
+  ProfileScope profile = await_inputs(args.launch);
   if (!wanted) return;
-  int expert = args.experts[pick];
-  Matvec matvec(format, args.memory, 2 * range.count, args.input.columns, [&](int strand) {
-    bool second = strand >= range.count;
-    return Strand{(second ? up : gate).matrix.strip(range.first + strand - second * range.count, expert), 0};
+  int expert = args.experts[assignment];
+  Matvec matvec(format, args.memory, 2 * range.count, args.input.columns, [&](int task) {
+    bool second = task >= range.count;
+    return Task{
+        (second ? up : gate).matrix.strip(range.first + task - second * range.count, expert), 0};
   });
-  matvec.convert(args.input, pick / TOP_K, 1, nullptr);
+  matvec.convert(args.input, assignment / TOP_K, 1, nullptr);
   matvec.multiply(prefetch);
 
   int first_row = range.first * STRIP_ROWS;
-  for (int row = threadIdx.x; row < min(range.count * STRIP_ROWS, rows - first_row); row += THREADS) {
+  for (int row = threadIdx.x; row < min(range.count * STRIP_ROWS, rows - first_row);
+       row += THREADS) {
     float norm = matvec.norm_factor(args.input, 0);
-    auto product = [&](int first) { return norm * matvec.product(first + row / STRIP_ROWS, row % STRIP_ROWS, 0); };
-    auto term = [&](const LowRank& of) { return ADAPTED ? of.term(of.set_of(pick / TOP_K, expert), pick, first_row + row, rows) : 0; };
-    gate.output[pick * rows + first_row + row] = gated(product(0) + term(gate.low_rank), product(range.count) + term(up.low_rank));
+    auto product = [&](int first) {
+      return norm * matvec.product(first + row / STRIP_ROWS, row % STRIP_ROWS, 0);
+    };
+    auto delta = [&](const LoraFactors& of) {
+      return ADAPTED ? of.delta(of.lora_of(assignment / TOP_K, expert), assignment, first_row + row,
+                                rows)
+                     : 0;
+    };
+    gate.output[assignment * rows + first_row + row] =
+        gated(product(0) + delta(gate.lora_factors), product(range.count) + delta(up.lora_factors));
   }
 }
 
-template <class Format> INLINE void down_and_mix(const Args& args, Tag<Format> format) {
+template <class Format>
+INLINE void down_and_combine(const Args& args, Tag<Format> format) {
   const Projection& down = args.projections.each[0];
-  int token = blockIdx.y, rows = down.matrix.rows;
+  int token = blockIdx.y;
+  int rows = down.matrix.rows;
   if (token >= args.launch.rows()) return;
   StripRange range(down, blockIdx.x);
-  // The picks are at least two kernels old, so these weights can be requested before the wait.
+  // Routing ran at least two kernels ago, so these weights can be loaded before `await_inputs`.
   int my_expert = __ldcg(args.experts + token * TOP_K + lane_id() % TOP_K);
-  Matvec matvec(format, args.memory, TOP_K * range.count, args.input.columns, [&](int strand) {
-    int pick = strand % TOP_K;
-    return Strand{down.matrix.strip(range.first + strand / TOP_K, __shfl_sync(ALL_LANES, my_expert, pick)), pick};
+  Matvec matvec(format, args.memory, TOP_K * range.count, args.input.columns, [&](int task) {
+    int assignment = task % TOP_K;
+    return Task{down.matrix.strip(range.first + task / TOP_K,
+                                  __shfl_sync(ALL_LANES, my_expert, assignment)),
+                assignment};
   });
 
   Prefetch prefetch(args.projections);
-  Running running = await_inputs(args.launch);
-  int first = token * rows + range.first * STRIP_ROWS, height = min(range.count * STRIP_ROWS, rows - range.first * STRIP_ROWS);
-  auto base = [&](int row) { return EPILOGUE == ADD && row < height ? args.projections.base[first + row] : 0; };
-  float first_base = base(threadIdx.x);
-  matvec.convert(args.input, token * TOP_K, TOP_K, args.shares + token * TOP_K);
+  ProfileScope profile = await_inputs(args.launch);
+  int first = token * rows + range.first * STRIP_ROWS;
+  int height = min(range.count * STRIP_ROWS, rows - range.first * STRIP_ROWS);
+  auto residual = [&](int row) {
+    return EPILOGUE == ADD && row < height ? args.projections.residual[first + row] : 0;
+  };
+  float first_residual = residual(threadIdx.x);
+  matvec.convert(args.input, token * TOP_K, TOP_K, args.routing_weights + token * TOP_K);
   matvec.multiply(prefetch);
 
   for (int row = threadIdx.x; row < height; row += THREADS) {
-    float mix = 0;
-    UNROLL for (int pick = 0; pick < TOP_K; pick++) mix += matvec.product(row / STRIP_ROWS * TOP_K + pick, row % STRIP_ROWS, 0);
-    for (int pick = token * TOP_K; ADAPTED && pick < (token + 1) * TOP_K; pick++) {
-      int set = down.low_rank.set_of(token, args.experts[pick]);
-      mix += args.shares[pick] * down.low_rank.term(set, pick, range.first * STRIP_ROWS + row, rows);
+    float combined = 0;
+    UNROLL for (int assignment = 0; assignment < TOP_K; assignment++) {
+      combined += matvec.product(row / STRIP_ROWS * TOP_K + assignment, row % STRIP_ROWS, 0);
     }
-    down.output[first + row] = (row == threadIdx.x ? first_base : base(row)) + args.projections.branch_scale * mix;
+    for (int assignment = token * TOP_K; ADAPTED && assignment < (token + 1) * TOP_K;
+         assignment++) {
+      int lora = down.lora_factors.lora_of(token, args.experts[assignment]);
+      combined += args.routing_weights[assignment] *
+                  down.lora_factors.delta(lora, assignment, range.first * STRIP_ROWS + row, rows);
+    }
+    down.output[first + row] = (row == threadIdx.x ? first_residual : residual(row)) +
+                               args.projections.branch_scale * combined;
   }
 }
 
 KERNEL(THREADS, 1) {
   with_format<FORMATS>(0, [&](auto format) {
-    if constexpr (EPILOGUE == GATE) gate_and_up(args, format);
-    else down_and_mix(args, format);
+    if constexpr (EPILOGUE == GATE) {
+      gate_and_up(args, format);
+    } else {
+      down_and_combine(args, format);
+    }
   });
 }

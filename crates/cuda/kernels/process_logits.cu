@@ -1,31 +1,38 @@
-// result = logits + biases, and FORBIDDEN more where the mask has no bit. A block takes SLICE tokens
-// of the row blockIdx.x.
+// results = logits + biases, plus FORBIDDEN for each token whose mask bit is clear.
+//
+// Grid: (row, slice). A block takes SLICE tokens of one row.
 #include "logits.cuh"
 
 struct Args {
-  Launch launch;
+  LaunchHeader launch;
   Logits logits;
   float* results;
-  const u32* record;
+  const u32* batch;
 };
 
 KERNEL(THREADS, 1) {
   bool wanted = blockIdx.x < args.launch.rows();
   Output output = args.logits.output();
-  Running running = await_inputs(args.launch);
+  ProfileScope profile = await_inputs(args.launch);
   release_next();
   if (!wanted) return;
-  u32 first = blockIdx.y * SLICE, end = min(u64(first) + SLICE, args.logits.vocabulary);
-  float *results = args.results + blockIdx.x * args.logits.vocabulary, logits[SLICE / THREADS];
+  u32 first = blockIdx.y * SLICE;
+  u32 end = min(u64(first) + SLICE, args.logits.vocabulary);
+  float* results = args.results + blockIdx.x * args.logits.vocabulary;
+  float logits[SLICE / THREADS];
   UNROLL for (int i = 0; i < SLICE / THREADS; i++) {
     u32 id = min(first + i * THREADS + threadIdx.x, end - 1);
-    bool forbidden = output.mask_at && !(args.record[output.mask_at + id / 32] >> id % 32 & 1);
+    bool forbidden = output.mask_at && !(args.batch[output.mask_at + id / 32] >> id % 32 & 1);
     logits[i] = args.logits.row()[id] + (forbidden ? FORBIDDEN : 0);
   }
-  UNROLL for (int i = 0; i < SLICE / THREADS; i++)
+  UNROLL for (int i = 0; i < SLICE / THREADS; i++) {
     if (u32 id = first + i * THREADS + threadIdx.x; id < end) results[id] = logits[i];
+  }
   __syncthreads();
-  const Bias* biases = reinterpret_cast<const Bias*>(args.record + output.biases_at);
-  for (u32 i = threadIdx.x; i < output.bias_count; i += THREADS)
-    if (biases[i].token >= first && biases[i].token < end) results[biases[i].token] += biases[i].amount;
+  const Bias* biases = reinterpret_cast<const Bias*>(args.batch + output.biases_at);
+  for (u32 i = threadIdx.x; i < output.bias_count; i += THREADS) {
+    if (biases[i].token >= first && biases[i].token < end) {
+      results[biases[i].token] += biases[i].amount;
+    }
+  }
 }

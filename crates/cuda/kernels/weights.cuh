@@ -1,7 +1,7 @@
-// Finds strips of resident weights, and streams them through shared memory.
+// Addresses the strips of a weight (src/layout.rs), and streams their chunks through shared memory.
 #pragma once
 #include "barrier.cuh"
-#include "decode.cuh"
+#include "dequantise.cuh"
 
 // Sixteen rows of one matrix. Lane l has rows 2 * (l / 4) and the next.
 struct Strip {
@@ -11,14 +11,16 @@ struct Strip {
 
   INLINE float2 factors() const { return __ldg(row_factors + lane_id() / 4); }
 
-  // A lane's share of a tile, straight from global memory.
-  template <class Format> INLINE Format tile(int index, int lane) const {
+  // Loads a lane's weights in one tile straight from global memory.
+  template <class Format>
+  INLINE Format tile(int index, int lane) const {
     int chunk = index / Format::TILES;
-    return {chunks + chunk * Format::CHUNK_BYTES, column_factors + chunk * Format::FACTOR_BYTES, index % Format::TILES, lane};
+    return {chunks + chunk * Format::CHUNK_BYTES, column_factors + chunk * Format::FACTOR_BYTES,
+            index % Format::TILES, lane};
   }
 };
 
-// A stack of matrices. The offsets are from the start of one.
+// A stack of matrices, one per expert. Offsets are from the start of a matrix.
 struct Matrix {
   const u8* start;
   u64 matrix_bytes, row_factors_at, column_factors_at;
@@ -34,27 +36,35 @@ struct Matrix {
   }
 };
 
-// The last chunk of a strip may run on into the next strip. Activations there are zero.
-template <class Format> INLINE int chunks_in(int columns) { return divide_up(columns, Format::TILES * TILE_COLUMNS); }
+// A strip's last chunk may overrun into the next strip. That is harmless, since the activations are
+// zero there.
+template <class Format>
+INLINE int chunks_in(int columns) {
+  return divide_up(columns, Format::TILES * TILE_COLUMNS);
+}
 
-// Room for one chunk in shared memory. A warp fills its own slots, so no other has to wait: on
-// Hopper by a bulk copy, with a barrier at the slot's end, and elsewhere 16 bytes a lane.
-template <class Format> struct Slot {
-  static constexpr int CONTENT_BYTES = Format::CHUNK_BYTES + Format::FACTOR_BYTES, BYTES = CONTENT_BYTES + 32;
+// A buffer for one chunk in shared memory. Each warp fills its own buffers, so no block-wide
+// barrier is needed. Hopper uses a bulk copy, with an `mbarrier` at the end of the buffer; other
+// cards use `cp.async`, 16 bytes per lane.
+template <class Format>
+struct ChunkBuffer {
+  static constexpr int CONTENT_BYTES = Format::CHUNK_BYTES + Format::FACTOR_BYTES;
+  static constexpr int BYTES = CONTENT_BYTES + 32;
   u8* start;
 
   INLINE Barrier arrival() const { return {shared_address(start) + CONTENT_BYTES}; }
 
-  // Readies this slot and the `count - 1` after it.
+  // Initialises this buffer and the `count - 1` after it.
   INLINE void init(int count) const {
     if constexpr (HOPPER) {
-      if (lane_id() < count) Slot{start + lane_id() * BYTES}.arrival().init(1);
-      publish_shared();
+      if (lane_id() < count) ChunkBuffer{start + lane_id() * BYTES}.arrival().init(1);
+      fence_async_proxy();
       __syncwarp();
     }
   }
 
-  template <int LENGTH, int AT = 0> static INLINE void copy(u8* to, const u8* from) {
+  template <int LENGTH, int AT = 0>
+  static INLINE void copy(u8* to, const u8* from) {
     if constexpr (AT < LENGTH) {
       int mine = lane_id() * 16;
       if (AT + mine < LENGTH) copy16<AT>(to + mine, from + mine);
@@ -63,28 +73,40 @@ template <class Format> struct Slot {
   }
 
   // ONCE says that no other block reads this chunk. A `commit` ends each round of requests.
-  template <bool ONCE> INLINE void request(const Strip& strip, int chunk) const {
-    const u8 *weights = strip.chunks + chunk * Format::CHUNK_BYTES, *factors = strip.column_factors + chunk * Format::FACTOR_BYTES;
+  template <bool ONCE>
+  INLINE void request(const Strip& strip, int chunk) const {
+    const u8* weights = strip.chunks + chunk * Format::CHUNK_BYTES;
+    const u8* factors = strip.column_factors + chunk * Format::FACTOR_BYTES;
     if constexpr (!HOPPER) {
       copy<Format::CHUNK_BYTES>(start, weights);
       copy<Format::FACTOR_BYTES>(start + Format::CHUNK_BYTES, factors);
     } else if (elected()) {
       arrival().expect(CONTENT_BYTES);
       arrival().template copy<ONCE>(shared_address(start), weights, Format::CHUNK_BYTES);
-      if (Format::FACTOR_BYTES) arrival().copy(shared_address(start) + Format::CHUNK_BYTES, factors, Format::FACTOR_BYTES);
+      if (Format::FACTOR_BYTES) {
+        arrival().copy(shared_address(start) + Format::CHUNK_BYTES, factors, Format::FACTOR_BYTES);
+      }
     }
   }
 
   static INLINE void commit() {
-    if constexpr (!HOPPER) commit_copies();
+    if constexpr (!HOPPER) {
+      commit_copies();
+    }
   }
 
-  // Waits for the slot's `lap`-th chunk, after which LATER rounds have been committed.
-  template <int LATER> INLINE void await(u32 lap) const {
-    if constexpr (HOPPER) arrival().await(lap);
-    else await_copies<LATER>();
+  // Waits for this buffer's `lap`-th chunk. LATER is how many commits have followed its request.
+  template <int LATER>
+  INLINE void await(u32 lap) const {
+    if constexpr (HOPPER) {
+      arrival().await(lap);
+    } else {
+      await_copies<LATER>();
+    }
     __syncwarp();
   }
 
-  INLINE Format tile(int index) const { return {start, start + Format::CHUNK_BYTES, index, lane_id()}; }
+  INLINE Format tile(int index) const {
+    return {start, start + Format::CHUNK_BYTES, index, lane_id()};
+  }
 };

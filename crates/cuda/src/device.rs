@@ -11,7 +11,7 @@ use quantmill_quant::{Format, Packed};
 use rayon::prelude::*;
 
 use crate::driver::{self, Buffer, Context};
-use crate::executable::{Replayer, SLOTS};
+use crate::executable::{CudaExecutable, SLOTS};
 use crate::hardware::Hardware;
 use crate::layout::{Codec, Matrix, STRIP_ROWS};
 use crate::library::Library;
@@ -38,7 +38,7 @@ pub struct Cuda {
 }
 
 /// What a [`Weight`] of this back end holds.
-pub struct Resident {
+pub struct DeviceWeight {
     pub buffer: Buffer,
     pub matrix: Matrix,
 }
@@ -78,8 +78,9 @@ impl Cuda {
         Ok(Self { caps, library: Arc::new(library) })
     }
 
-    /// The codec is that of the weight's format, or of any float format.
-    fn make_resident(&self, weight: &Packed, codec: Codec) -> Result<Resident> {
+    /// Repacks and uploads a weight. `codec` is that of its format or, for floats, of any float
+    /// format.
+    fn upload(&self, weight: &Packed, codec: Codec) -> Result<DeviceWeight> {
         let (shape, name) = (weight.shape(), format!("weight `{}`", weight.name()));
         let (size, limit) = (shape.rows.max(shape.columns), Matrix::MAX_SIDE);
         if size > limit {
@@ -116,7 +117,7 @@ impl Cuda {
             },
         )?;
         let matrix = Matrix { start: buffer.address(), ..layout };
-        Ok(Resident { buffer, matrix })
+        Ok(DeviceWeight { buffer, matrix })
     }
 }
 
@@ -139,8 +140,8 @@ impl Device for Cuda {
     }
 
     fn load(&self, weight: &Packed) -> Result<Weight> {
-        let resident = self.make_resident(weight, Codec::of(weight.format()))?;
-        Ok(Weight::new(weight, resident.buffer.bytes(), resident))
+        let uploaded = self.upload(weight, Codec::of(weight.format()))?;
+        Ok(Weight::new(weight, uploaded.buffer.bytes(), uploaded))
     }
 
     fn load_filter(
@@ -150,9 +151,8 @@ impl Device for Cuda {
         precision: Precision,
     ) -> Result<Weight> {
         let format = if precision == Precision::Exact { Format::F32 } else { Format::F16 };
-        let resident =
-            self.make_resident(&ops::arrange_filter(weights, window)?, Codec::of(format))?;
-        Ok(Weight::new(weights, resident.buffer.bytes(), resident))
+        let uploaded = self.upload(&ops::arrange_filter(weights, window)?, Codec::of(format))?;
+        Ok(Weight::new(weights, uploaded.buffer.bytes(), uploaded))
     }
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
@@ -174,7 +174,7 @@ impl Device for Cuda {
 
     fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
         let library = Arc::clone(&self.library);
-        Ok(Box::new(Replayer::new(
+        Ok(Box::new(CudaExecutable::new(
             library,
             program.fused().with_half_images(),
             limits,

@@ -14,7 +14,7 @@ use quantmill_graph::{
 
 use crate::driver::{Buffer, Call, Context, Event, Graph, Pinned, Stream};
 use crate::library::Library;
-use crate::ops::{self, Launch, Lowered, Memory, SPAN_ROWS, Staging};
+use crate::ops::{self, Launch, Lowered, Memory, QUERY_TILE_ROWS, Staging};
 
 /// The most steps in flight.
 pub const SLOTS: usize = 2;
@@ -26,7 +26,7 @@ const MAX_COUNT: usize = 1 << 24;
 /// dropped; recording one again takes milliseconds.
 const MAX_GRAPHS: usize = 1024;
 
-pub struct Replayer {
+pub struct CudaExecutable {
     /// By bucket and slot. They come first, to be dropped before what they refer to.
     graphs: HashMap<(Bucket, usize), Graph>,
     stream: Stream,
@@ -69,7 +69,7 @@ impl Slot {
     }
 }
 
-impl Replayer {
+impl CudaExecutable {
     pub fn new(
         library: Arc<Library>,
         program: Program,
@@ -84,7 +84,7 @@ impl Replayer {
         }
         let bucketing = Bucketing {
             limits,
-            tile_rows: SPAN_ROWS,
+            tile_rows: QUERY_TILE_ROWS,
             has_decode_attention: program.precision() == Precision::Fast,
             exact_rows: 0,
             min_with_prefill: [32, 8, 4],
@@ -147,7 +147,8 @@ impl Replayer {
             threads: launch.kernel.threads,
             shared_bytes: launch.shared_bytes,
             args: &launch.args[..launch.kernel.args_bytes()],
-            // The first launch brings the batch, which every other reads before its wait.
+            // The first launch uploads the batch, which later kernels read before `await_inputs`,
+            // so the second must not overlap with it.
             overlap: self.library.hardware.overlap && index > 1,
         });
         // SAFETY: the arguments have the length that compiling the kernel checked.
@@ -195,19 +196,19 @@ impl Replayer {
     }
 }
 
-impl Drop for Replayer {
+impl Drop for CudaExecutable {
     fn drop(&mut self) {
         // A step in flight still uses the memory. An error means that none is running any more.
         _ = self.stream.synchronise();
     }
 }
 
-impl Executable for Replayer {
+impl Executable for CudaExecutable {
     fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
         let (bucket, slot) = self.stage(batch, inputs)?;
         self.ensure_graph(bucket, slot)?;
         // SAFETY: `self` keeps alive all that the graph refers to, and waits before it frees any.
-        // The slot is left alone while it is in flight. `admit` has bounded every index that the
+        // The slot is left alone while it is in flight. `validate` has bounded every index that the
         // batch supplies.
         unsafe { self.stream.launch_graph(&self.graphs[&(bucket, slot)], &self.slots[slot].done)? };
         self.in_flight.push_back(slot);

@@ -10,15 +10,16 @@ pub struct Hardware {
     pub shared_bytes: usize,
     /// Whether matmuls use `wgmma`, which only Hopper has.
     pub wgmma: bool,
-    /// Whether a kernel may start before the one ahead of it has ended.
+    /// Whether to use programmatic dependent launch, where a kernel starts before the previous one
+    /// has ended.
     pub overlap: bool,
 }
 
 impl Hardware {
-    /// Ampere: the first with asynchronous copies and 16x8x16 products.
+    /// Ampere, the first with `cp.async` and the m16n8k16 `mma`.
     pub const OLDEST: u32 = 80;
     /// The least shared memory for one block on any card from Ampere on.
-    const LEAST_SHARED_BYTES: usize = 99 << 10;
+    const MIN_SHARED_BYTES: usize = 99 << 10;
     /// What the driver adds to each block's shared memory.
     const RESERVED_BYTES: usize = 1 << 10;
     /// CUDA 12.3, the first whose graphs can record launches that overlap.
@@ -34,9 +35,9 @@ impl Hardware {
         Self { overlap: self.overlap && version >= Self::OVERLAPPING_DRIVER, ..self }
     }
 
-    /// The same card, held to what the least capable one can do.
+    /// The same card, restricted to the features and shared memory of the least capable one.
     pub fn plainest(self) -> Self {
-        Self { wgmma: false, overlap: false, shared_bytes: Self::LEAST_SHARED_BYTES, ..self }
+        Self { wgmma: false, overlap: false, shared_bytes: Self::MIN_SHARED_BYTES, ..self }
     }
 
     /// The name of its family of kernels.
@@ -54,8 +55,8 @@ impl Hardware {
         self.shared_bytes / 2 - Self::RESERVED_BYTES
     }
 
-    /// The least with which they do not. Blocks that start early go wherever there is room, so
-    /// without this some multiprocessors get two and others none.
+    /// The least shared memory with which a block has a multiprocessor to itself. Blocks that start
+    /// early go wherever there is room, so otherwise some multiprocessors get two and others none.
     pub fn unshared_bytes(self) -> usize {
         self.shared_bytes / 2 + Self::RESERVED_BYTES
     }

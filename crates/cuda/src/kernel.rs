@@ -14,22 +14,20 @@ macro_rules! sources {
 }
 
 sources! {
-    "common.cuh" "barrier.cuh" "wgmma.cuh" "decode.cuh" "weights.cuh" "batch.cuh" "transfer.cu"
-    "embed.cu" "norm.cu" "finish.cuh" "finish.cu" "select_outputs.cu"
-    "linear.cuh" "matvec.cuh" "matvec.cu" "prepare.cu"
-    "matmul.cuh" "matmul_wgmma.cu" "matmul_mma.cu" "matmul_exact.cu"
-    "low_rank.cuh" "shrink.cu" "expand.cu"
-    "attention.cuh" "flash.cuh" "cache_write.cu"
-    "attention_decode.cu" "prefill.cuh" "attention_wgmma.cu" "attention_mma.cu" "attention_exact.cu"
-    "route.cu" "sort_picks.cu" "matvec_experts.cu" "mix.cu"
-    "image.cuh" "image_map.cu" "moments.cu" "statistics.cu" "pack_image.cu" "softmax.cu"
-    "convolution.cuh" "convolution_job.cuh"
-    "convolution_wgmma.cu" "convolution_mma.cu" "convolution_exact.cu"
-    "logits.cuh" "process_logits.cu" "rank.cu" "log_prob.cu"
-    "sampling.cuh" "summarise.cu" "sample.cu"
+    "attention.cuh" "attention_decode.cu" "attention_exact.cu" "attention_mma.cu"
+    "attention_prefill.cuh" "attention_wgmma.cu" "barrier.cuh" "batch.cuh" "combine_experts.cu"
+    "common.cuh" "convolution.cuh" "convolution_exact.cu" "convolution_mma.cu"
+    "convolution_tile.cuh" "convolution_wgmma.cu" "dequantise.cuh" "embed.cu" "epilogue.cu"
+    "epilogue.cuh" "flash_attention.cuh" "gemm.cuh" "group_norm_moments.cu"
+    "group_norm_statistics.cu" "image.cuh" "image_map.cu" "kv_cache_write.cu" "log_prob.cu"
+    "logits.cuh" "lora.cuh" "lora_expand.cu" "lora_shrink.cu" "matmul.cuh" "matmul_exact.cu"
+    "matmul_mma.cu" "matmul_wgmma.cu" "matvec.cu" "matvec.cuh" "matvec_experts.cu" "pack_image.cu"
+    "pack_input.cu" "process_logits.cu" "rms_norm.cu" "route.cu" "sample.cu" "sample_summary.cu"
+    "sampling.cuh" "select_outputs.cu" "softmax.cu" "sort_by_expert.cu" "top_log_probs.cu"
+    "transfer.cu" "weights.cuh" "wgmma.cuh"
 }
 
-/// Everything that decides a kernel's machine code, but for the card.
+/// Everything that determines a kernel's machine code, apart from the card.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
     /// The stem of its `.cu` file.
@@ -53,21 +51,23 @@ impl Kernel {
         self
     }
 
-    /// Spells out the product of kernels/wgmma.cuh for an operand B with this many columns. The
-    /// instruction names each of its sums as an operand.
+    /// Defines the text of the `wgmma` instruction for kernels/wgmma.cuh, for an operand B with
+    /// this many columns. It has to be generated because it lists every accumulator register.
     pub fn wgmma(self, columns: usize, transposed: bool) -> Self {
-        let (name, sums) = (if transposed { "WGMMA_TRANSPOSED" } else { "WGMMA" }, columns / 2);
+        let (name, accumulators) =
+            (if transposed { "WGMMA_TRANSPOSED" } else { "WGMMA" }, columns / 2);
         let list = |range: Range<usize>, item: fn(usize) -> String| {
             range.map(item).collect::<Vec<_>>().join(", ")
         };
-        let [d, a, b] = [0..sums, sums..sums + 4, sums + 4..sums + 6]
-            .map(|range| list(range, |i| format!("%{i}")));
+        let [d, a, b] =
+            [0..accumulators, accumulators..accumulators + 4, accumulators + 4..accumulators + 6]
+                .map(|range| list(range, |i| format!("%{i}")));
         let opcode = format!("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16");
         self.define(
             name,
             format!("\"{opcode} {{{d}}}, {{{a}}}, {b}, 1, 1, {};\"", u8::from(transposed)),
         )
-        .define(&format!("{name}_SUMS"), list(0..sums, |i| format!("\"+f\"(d[{i}])")))
+        .define(&format!("{name}_SUMS"), list(0..accumulators, |i| format!("\"+f\"(d[{i}])")))
     }
 
     /// The size of its parameter, which compilation checks.

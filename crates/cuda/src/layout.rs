@@ -1,18 +1,20 @@
-//! The one resident layout of a weight, which decode and prefill both read.
+//! The layout of a weight in device memory, which decode and prefill both read.
 //!
-//! A matrix is cut into strips of 16 rows, and a strip into tiles of 64 columns. A tile lies in the
-//! order of the tensor cores' operand A, so a lane finds its 32 weights in a few wide loads:
+//! A matrix is cut into strips of 16 rows, and a strip into tiles of 64 columns. A tile is stored
+//! in the fragment order of the tensor cores' operand A, so a lane gets its 32 weights in a few
+//! wide loads:
 //!
 //! ```text
 //! matrix = strip...  zeros  row factors  [column factors]
-//! strip  = chunk...                      a chunk is what a warp requests at once
+//! strip  = chunk...                      a chunk is what a warp loads at once
 //! chunk  = [header]  tile...             the header has the f16 scales of a nested format
 //! tile   = low bits  [high bits]  scales
 //! ```
 //!
-//! Scales are multiplied by a power of two for each row, up to the top of f16's range, and the row's
-//! factor takes it off again: kernels/decode.cuh says why. That is lossless, and lets BF16 weights
-//! and the scales of MXFP4 and NVFP4 live as f16: only what is 2^-32 of its row's largest can lose bits.
+//! Each row's scales are multiplied by a power of two that brings them to the top of f16's range,
+//! and the row's f32 factor undoes it; kernels/dequantise.cuh says why. This also lets BF16 weights
+//! and the scales of MXFP4 and NVFP4 be stored as f16. Only values below 2^-32 of their row's
+//! largest can lose bits.
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_quant::{Codes, Encoding, Float, Format, Scales, Shape};
@@ -21,12 +23,12 @@ use crate::driver::Address;
 
 pub const STRIP_ROWS: usize = 16;
 pub const TILE_COLUMNS: usize = 64;
-/// The widest chunk. Activations are padded to a multiple of it.
-pub const SPAN_COLUMNS: usize = 256;
+/// The columns of a K block, which is the widest chunk. Activations are padded to a multiple of it.
+pub const K_BLOCK_COLUMNS: usize = 256;
 /// The f16 column factors of one tile.
 const TILE_FACTOR_BYTES: usize = 2 * TILE_COLUMNS;
 
-/// How the tiles of one format are laid out and decoded.
+/// How the tiles of one format are laid out and dequantised.
 #[derive(Clone, Copy, Debug)]
 pub struct Codec {
     pub encoding: Encoding,
@@ -81,7 +83,7 @@ impl Codec {
     }
 
     /// The shared memory that one chunk needs, with its barrier.
-    pub fn slot_bytes(self) -> usize {
+    pub fn buffer_bytes(self) -> usize {
         let factors = if self.has_column_factors() { TILE_FACTOR_BYTES } else { 0 };
         self.chunk_bytes() + self.chunk_tiles * factors + 32
     }
@@ -91,10 +93,10 @@ impl Codec {
         (tile / self.chunk_tiles + 1) * self.header_bytes + tile * self.tile_bytes
     }
 
-    /// Its type in kernels/decode.cuh.
+    /// Its type in kernels/dequantise.cuh.
     pub fn cpp_type(self) -> String {
         let [low, high] = self.bits;
-        let share = match self.encoding {
+        let weights = match self.encoding {
             Encoding::Float(_) => format!("Floats<{low}>"),
             Encoding::Quantised(codes, scales) => {
                 let codes = match codes {
@@ -118,7 +120,7 @@ impl Codec {
             }
         };
         let Self { chunk_tiles, tile_bytes, .. } = self;
-        format!("Codec<{share}, {chunk_tiles}, {tile_bytes}, {}>", self.has_column_factors())
+        format!("Codec<{weights}, {chunk_tiles}, {tile_bytes}, {}>", self.has_column_factors())
     }
 }
 
@@ -143,11 +145,12 @@ impl Matrix {
         let strip_bytes =
             codec.tile_at(shape.columns.div_ceil(TILE_COLUMNS) - 1) + codec.tile_bytes;
         let strips = shape.rows.div_ceil(STRIP_ROWS);
-        // A strip's last chunk may run on into what follows, which must decode to finite numbers.
+        // A strip's last chunk may overrun into what follows, which must dequantise to finite
+        // values.
         let row_factors_at = strips * strip_bytes + codec.chunk_bytes();
         let column_factors_at = row_factors_at + 4 * strips * STRIP_ROWS;
-        let factors =
-            shape.columns.next_multiple_of(SPAN_COLUMNS) * usize::from(codec.has_column_factors());
+        let factors = shape.columns.next_multiple_of(K_BLOCK_COLUMNS)
+            * usize::from(codec.has_column_factors());
         Self {
             start: 0,
             matrix_bytes: (column_factors_at + 2 * factors).next_multiple_of(256) as u64,

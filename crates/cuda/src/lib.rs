@@ -1,9 +1,9 @@
 //! The CUDA back end. Internal to quantmill: use the `quantmill` crate.
 //!
-//! Building needs no toolkit: the driver and NVRTC are loaded at run time, and each kernel in
+//! Building needs no toolkit. The driver and NVRTC are loaded at run time, and each kernel in
 //! `kernels/` is compiled for the formats and tile sizes that a program uses, then cached on disk.
-//! A batch's size is rounded up to a bucket, the program is lowered to launches once for each
-//! bucket, and from then on a step is one replay of a graph.
+//! A batch's size is rounded up to a bucket, and the program is lowered to launches once per
+//! bucket. From then on, a step is one replay of a CUDA graph.
 
 #![allow(unsafe_code, reason = "the driver and NVRTC are C libraries")]
 

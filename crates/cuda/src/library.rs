@@ -17,7 +17,7 @@ use crate::nvrtc::Nvrtc;
 const CACHE_FOLDER: &str = "cuda-2";
 
 /// Set by whichever thread needs the kernel first, while the others wait.
-type Slot = Arc<OnceLock<std::result::Result<Arc<Function>, String>>>;
+type LazyFunction = Arc<OnceLock<std::result::Result<Arc<Function>, String>>>;
 
 /// The kernels of one card and one family.
 pub struct Library {
@@ -25,7 +25,7 @@ pub struct Library {
     pub hardware: Hardware,
     nvrtc: Arc<Nvrtc>,
     cache_dir: Option<PathBuf>,
-    slots: Mutex<HashMap<Kernel, Slot>>,
+    functions: Mutex<HashMap<Kernel, LazyFunction>>,
 }
 
 impl Library {
@@ -36,7 +36,7 @@ impl Library {
         cache: Option<&Path>,
     ) -> Self {
         let cache_dir = cache.map(|cache| cache.join(CACHE_FOLDER));
-        Self { context, hardware, nvrtc: Arc::new(nvrtc), cache_dir, slots: Mutex::default() }
+        Self { context, hardware, nvrtc: Arc::new(nvrtc), cache_dir, functions: Mutex::default() }
     }
 
     /// An empty library for the same card, taken as other hardware.
@@ -47,7 +47,7 @@ impl Library {
             hardware,
             nvrtc,
             cache_dir: self.cache_dir.clone(),
-            slots: Mutex::default(),
+            functions: Mutex::default(),
         }
     }
 
@@ -61,11 +61,11 @@ impl Library {
     }
 
     fn function(&self, kernel: &Kernel) -> Result<Arc<Function>> {
-        let slot = {
-            let mut slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
-            Arc::clone(slots.entry(kernel.clone()).or_default())
+        let function = {
+            let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+            Arc::clone(functions.entry(kernel.clone()).or_default())
         };
-        let loaded = slot.get_or_init(|| {
+        let loaded = function.get_or_init(|| {
             let cubin = self.cubin(kernel)?;
             let function = Function::load(&self.context, &cubin, self.hardware.shared_bytes);
             function.map(Arc::new).map_err(|error| match error {

@@ -8,10 +8,10 @@ use quantmill_quant::{Encoding, Packed, Planes, Scales};
 
 use crate::layout::{Codec, Matrix, STRIP_ROWS, TILE_COLUMNS};
 
-/// A code in an f16's mantissa stands for this much.
+/// The value of the lowest mantissa bit of a subnormal f16.
 const SUBNORMAL: f64 = 1.0 / (1 << 24) as f64;
 
-/// Consecutive strips of one matrix.
+/// Consecutive strips of one matrix, repacked on the host for one upload.
 #[derive(Default)]
 pub struct Slab {
     pub words: Vec<u32>,
@@ -37,13 +37,13 @@ impl Slab {
         words.clear();
         words.resize(strips.len() * strip_words, 0);
         self.row_factors.clear();
-        let column_boost = weight.column_factors(matrix).map_or(1.0, boost);
+        let column_prescale = weight.column_factors(matrix).map_or(1.0, prescale);
 
         for (at, row) in
             (strips.start * STRIP_ROWS..(strips.end * STRIP_ROWS).min(shape.rows)).enumerate()
         {
             let strip = &mut words[at / STRIP_ROWS * strip_words..][..strip_words];
-            let mut place = RowPlace { codec, strip, pair: row % STRIP_ROWS / 2, second: row % 2 };
+            let mut place = RowWriter { codec, strip, pair: row % STRIP_ROWS / 2, second: row % 2 };
             let row = matrix * shape.rows + row;
             let factor = match codec.encoding {
                 Encoding::Float(_) => self.place_floats(weight, row, &mut place),
@@ -51,7 +51,7 @@ impl Slab {
                     weight.split_row(row, &mut self.planes);
                     self.planes.codes.resize(shape.columns.next_multiple_of(TILE_COLUMNS), 0);
                     place.codes(&self.planes.codes);
-                    place.scales(scales, &self.planes) / SUBNORMAL / column_boost
+                    place.scales(scales, &self.planes) / SUBNORMAL / column_prescale
                 }
             };
             self.row_factors.push(factor as f32);
@@ -60,13 +60,13 @@ impl Slab {
     }
 
     /// Returns the row's factor.
-    fn place_floats(&mut self, weight: &Packed, row: usize, place: &mut RowPlace) -> f64 {
+    fn place_floats(&mut self, weight: &Packed, row: usize, place: &mut RowWriter) -> f64 {
         let (columns, bits) = (weight.shape().columns, place.codec.bits[0]);
         self.floats.clear();
         self.floats.resize(columns.next_multiple_of(TILE_COLUMNS), 0.0);
         weight.decode_row(row, &mut self.floats[..columns]);
-        let boost = boost(self.floats.iter().copied());
-        self.floats.iter_mut().for_each(|value| *value = (f64::from(*value) * boost) as f32);
+        let prescale = prescale(self.floats.iter().copied());
+        self.floats.iter_mut().for_each(|value| *value = (f64::from(*value) * prescale) as f32);
         if bits == 32 {
             place.floats::<2>(bytemuck::cast_slice(&self.floats));
         } else {
@@ -74,49 +74,50 @@ impl Slab {
             self.halves.convert_from_f32_slice(&self.floats);
             place.floats::<1>(bytemuck::cast_slice(&self.halves));
         }
-        boost.recip()
+        prescale.recip()
     }
 }
 
-/// One matrix's column factors in the order of operand B, enlarged as its row factors expect.
+/// One matrix's column factors, in the order of operand B and prescaled as its row factors expect.
 pub fn column_factors(weight: &Packed, matrix: usize) -> Option<Vec<f16>> {
-    let boost = boost(weight.column_factors(matrix)?);
+    let prescale = prescale(weight.column_factors(matrix)?);
     let mut ordered = vec![f16::ZERO; weight.shape().columns.next_multiple_of(TILE_COLUMNS)];
     for (column, factor) in weight.column_factors(matrix)?.enumerate() {
         let (pair, quarter) = (column % TILE_COLUMNS / 8, column % 8 / 2);
         let word = column / TILE_COLUMNS * 32 + interleaved(8, 4, quarter, pair);
-        ordered[2 * word + column % 2] = f16::from_f64(f64::from(factor) * boost);
+        ordered[2 * word + column % 2] = f16::from_f64(f64::from(factor) * prescale);
     }
     Some(ordered)
 }
 
-/// The largest power of two by which all of `values` can be multiplied and still be f16s.
-fn boost(values: impl Iterator<Item = f32>) -> f64 {
-    let peak = values.map(|value| value.abs().to_bits()).max().map_or(0.0, f32::from_bits);
-    if peak == 0.0 || !peak.is_finite() {
+/// The largest power of two that keeps all of `values` within f16's range.
+fn prescale(values: impl Iterator<Item = f32>) -> f64 {
+    let absmax = values.map(|value| value.abs().to_bits()).max().map_or(0.0, f32::from_bits);
+    if absmax == 0.0 || !absmax.is_finite() {
         return 1.0;
     }
     // Past these, the row's factor would leave f32's range.
-    let exponent = (f16::MAX.to_f64() / f64::from(peak)).log2().floor().clamp(-100.0, 125.0);
+    let exponent = (f16::MAX.to_f64() / f64::from(absmax)).log2().floor().clamp(-100.0, 125.0);
     exponent.exp2()
 }
 
-/// Where word `word` of one of `readers` runs of `run` words lies: see `Words` in decode.cuh.
+/// The index of a reader's `word`, when each of `readers` has `run` words. It mirrors `Words` in
+/// kernels/dequantise.cuh.
 fn interleaved(run: usize, readers: usize, reader: usize, word: usize) -> usize {
     if run < 4 { reader * run + word } else { (word / 4 * readers + reader) * 4 + word % 4 }
 }
 
-/// Where one row goes: four lanes share it with one other row.
-struct RowPlace<'a> {
+/// Writes one row into its strip. The row and its neighbour are spread over the same four lanes.
+struct RowWriter<'a> {
     codec: Codec,
     strip: &'a mut [u32],
     /// Which of the strip's eight pairs of rows.
     pair: usize,
-    /// 0 or 1.
+    /// Which row of the pair: 0 or 1.
     second: usize,
 }
 
-impl RowPlace<'_> {
+impl RowWriter<'_> {
     /// `WORDS` words hold two neighbouring weights.
     fn floats<const WORDS: usize>(&mut self, bytes: &[u8]) {
         for (tile, weights) in bytes.chunks_exact(32 * 4 * WORDS).enumerate() {
@@ -171,26 +172,27 @@ impl RowPlace<'_> {
         }
     }
 
-    /// Places the scales and offsets, enlarged, and returns what undoes that.
+    /// Writes the scales and offsets, prescaled, and returns the factor that undoes the prescaling.
     fn scales(&mut self, kind: Scales, planes: &Planes) -> f64 {
         if kind == Scales::RowAndColumn {
             return planes.scales[0].into();
         }
         if kind == Scales::Minifloat {
             let minifloats = planes.minifloats.iter().map(|&bits| Planes::minifloat(bits));
-            let (boost, second) = (boost(minifloats.clone()), self.second);
-            let halves = minifloats.map(|value| f16::from_f64(f64::from(value) * boost).to_bits());
+            let (prescale, second) = (prescale(minifloats.clone()), self.second);
+            let halves =
+                minifloats.map(|value| f16::from_f64(f64::from(value) * prescale).to_bits());
             self.fields(4, halves.map(u32::from), |group| (group, 16 * second));
-            return f64::from(planes.scales[0]) / boost;
+            return f64::from(planes.scales[0]) / prescale;
         }
         let stored = planes.scales.iter().chain(&planes.offsets).copied();
-        let boost = boost(stored.chain(planes.groups().map(|(scale, _)| scale)));
+        let prescale = prescale(stored.chain(planes.groups().map(|(scale, _)| scale)));
         let half =
-            |value: &f32| u32::from(f16::from_f32((f64::from(*value) * boost) as f32).to_bits());
+            |value: &f32| u32::from(f16::from_f32((f64::from(*value) * prescale) as f32).to_bits());
         let (words, second) = (self.codec.scale_words, self.second);
         match kind {
             Scales::Single => {
-                let single = |value: &f32| ((f64::from(*value) * boost) as f32).to_bits();
+                let single = |value: &f32| ((f64::from(*value) * prescale) as f32).to_bits();
                 self.fields(2, planes.scales.iter().map(single), |group| (2 * group + second, 0));
             }
             Scales::Nested { group, .. } => {
@@ -220,7 +222,7 @@ impl RowPlace<'_> {
                 });
             }
         }
-        boost.recip()
+        prescale.recip()
     }
 
     /// Places one field for each group; `place` gives its word and shift from its index in the tile.

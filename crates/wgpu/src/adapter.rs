@@ -62,16 +62,16 @@ pub fn enumerate() -> Vec<wgpu::Adapter> {
     pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()))
 }
 
-/// The optional features that kernels use.
+/// A family of kernels, given by the optional features that it uses.
 #[derive(Clone, Copy, Debug)]
 pub struct Path {
     pub subgroups: bool,
-    pub matrices: Option<Matrices>,
+    pub matrices: Option<CoopMatrices>,
 }
 
-/// Square cooperative matrices of f16, with f32 sums.
+/// Square cooperative matrices of f16, with f32 accumulators.
 #[derive(Clone, Copy, Debug)]
-pub struct Matrices {
+pub struct CoopMatrices {
     pub side: usize,
     /// The narrowest and the widest subgroup that a kernel may be given.
     pub widths: [usize; 2],
@@ -99,7 +99,7 @@ impl Path {
         let offered = subgroups && features.contains(Self::MATRIX_FEATURES);
         let side = side.filter(|_| offered && matrix_units::are_usable(adapter));
         let widths = widths.map(|width| width as usize);
-        Self { subgroups, matrices: side.map(|side| Matrices { side, widths }) }
+        Self { subgroups, matrices: side.map(|side| CoopMatrices { side, widths }) }
     }
 
     pub fn features(self) -> Features {
@@ -108,8 +108,8 @@ impl Path {
             | wanted(self.matrices.is_some(), Self::MATRIX_FEATURES)
     }
 
-    /// The rows of one sequence that attention takes together.
-    pub fn run_rows(self) -> usize {
+    /// The most rows in a query tile of prefill attention.
+    pub fn query_tile_rows(self) -> usize {
         self.matrices.map_or(usize::MAX, |matrices| 4 * matrices.side)
     }
 
@@ -122,7 +122,7 @@ impl Path {
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.matrices {
-            Some(Matrices { side, .. }) => write!(f, "matrices-{side}x{side}"),
+            Some(CoopMatrices { side, .. }) => write!(f, "matrices-{side}x{side}"),
             None => f.write_str(if self.subgroups { "subgroups" } else { "portable" }),
         }
     }

@@ -12,7 +12,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// As it is now: other processes change it.
+    /// The budget at this moment. Other processes can change it.
     pub fn of(adapter: &wgpu::Adapter) -> Option<Self> {
         match adapter.get_info().backend {
             #[cfg(not(target_vendor = "apple"))]
@@ -30,7 +30,7 @@ impl Budget {
     }
 }
 
-/// Of the largest heap that is local to the device.
+/// The budget of the largest device-local heap.
 #[cfg(not(target_vendor = "apple"))]
 fn vulkan(adapter: &wgpu::Adapter) -> Option<Budget> {
     use ash::vk;

@@ -1,4 +1,4 @@
-//! The device seam.
+//! A wgpu adapter as a [`Device`].
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,19 +11,19 @@ use quantmill_quant::Packed;
 
 use crate::adapter::{self, Adapter, Path};
 use crate::budget::Budget;
-use crate::executable::{SLOTS, Steps};
+use crate::executable::{SLOTS, WgpuExecutable};
 use crate::fallback;
 use crate::gpu::{Gpu, Use};
-use crate::ops::Taps;
+use crate::ops::DeviceFilter;
 use crate::pipelines::Pipelines;
-use crate::weight::Matrices;
+use crate::weight::DeviceWeight;
 
 /// How to open an adapter.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// Where to keep compiled kernels, on APIs that hand them out.
     pub cache_dir: Option<PathBuf>,
-    /// Holds buffers below the adapter's own limit, as a lesser adapter would.
+    /// Limits buffers to less than the adapter allows, to mimic a lesser adapter.
     pub max_binding_bytes: Option<usize>,
     /// Whether to take a lesser path, with a warning, if the driver cannot run a kernel.
     pub fall_back: bool,
@@ -40,14 +40,14 @@ pub struct Wgpu {
     pub(crate) path: Path,
     pub(crate) software: bool,
     pub(crate) falls_back: bool,
-    /// The arithmetic in one submission. A driver resets a GPU that is busy for two seconds.
+    /// The most FLOPs in one submission, since a driver resets a GPU that is busy for two seconds.
     pub(crate) submission_flops: usize,
     adapter: wgpu::Adapter,
     caps: Caps,
 }
 
-/// Something on a device, with the device that it belongs to.
-struct Resident<T> {
+/// A buffer or weight, with the device that it belongs to.
+struct OnDevice<T> {
     gpu: Arc<Gpu>,
     content: T,
 }
@@ -126,21 +126,21 @@ impl Wgpu {
         self.own(&*tensor.storage()?, || "a tensor".into())
     }
 
-    pub(crate) fn matrices_of(&self, weight: &Weight) -> Result<Matrices> {
+    pub(crate) fn weight_of(&self, weight: &Weight) -> Result<DeviceWeight> {
         self.own(&*weight.storage()?, || format!("weight `{}`", weight.name()))
     }
 
-    pub(crate) fn taps_of(&self, weight: &Weight) -> Result<Taps> {
+    pub(crate) fn filter_of(&self, weight: &Weight) -> Result<DeviceFilter> {
         self.own(&*weight.storage()?, || format!("filter `{}`", weight.name()))
     }
 
-    fn own<T: Clone>(&self, resident: &Resident<T>, name: impl Fn() -> String) -> Result<T> {
-        let is_ours = Arc::ptr_eq(&resident.gpu, &self.gpu);
-        is_ours.then(|| resident.content.clone()).ok_or_else(|| Error::WrongDevice(name()))
+    fn own<T: Clone>(&self, on_device: &OnDevice<T>, name: impl Fn() -> String) -> Result<T> {
+        let is_ours = Arc::ptr_eq(&on_device.gpu, &self.gpu);
+        is_ours.then(|| on_device.content.clone()).ok_or_else(|| Error::WrongDevice(name()))
     }
 
-    fn resident<T>(&self, content: T) -> Resident<T> {
-        Resident { gpu: Arc::clone(&self.gpu), content }
+    fn on_device<T>(&self, content: T) -> OnDevice<T> {
+        OnDevice { gpu: Arc::clone(&self.gpu), content }
     }
 }
 
@@ -161,8 +161,8 @@ impl Device for Wgpu {
     }
 
     fn load(&self, weight: &Packed) -> Result<Weight> {
-        let matrices = Matrices::load(&self.gpu, weight)?;
-        Ok(Weight::new(weight, matrices.bytes(), self.resident(matrices)))
+        let uploaded = DeviceWeight::load(&self.gpu, weight)?;
+        Ok(Weight::new(weight, uploaded.bytes(), self.on_device(uploaded)))
     }
 
     fn load_filter(
@@ -171,15 +171,15 @@ impl Device for Wgpu {
         window: ConvWindow,
         precision: Precision,
     ) -> Result<Weight> {
-        let taps = Taps::load(&self.gpu, weights, window, precision)?;
-        Ok(Weight::new(weights, taps.matrices.bytes(), self.resident(taps)))
+        let taps = DeviceFilter::load(&self.gpu, weights, window, precision)?;
+        Ok(Weight::new(weights, taps.weight.bytes(), self.on_device(taps)))
     }
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
         self.caps.check_tensor_size(spec)?;
         Ok(Tensor::new(
             spec,
-            self.resident(self.gpu.buffer("a tensor", spec.bytes(), Use::Storage)?),
+            self.on_device(self.gpu.buffer("a tensor", spec.bytes(), Use::Storage)?),
         ))
     }
 
@@ -194,6 +194,6 @@ impl Device for Wgpu {
     }
 
     fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Steps::new(self.clone(), program.fused(), limits)?))
+        Ok(Box::new(WgpuExecutable::new(self.clone(), program.fused(), limits)?))
     }
 }

@@ -25,9 +25,9 @@ pub const SLOTS: usize = 2;
 const MAX_BUCKETS: usize = 256;
 
 /// The shortest context that has a bucket of its own.
-const LEAST_CONTEXT: usize = 256;
+const MIN_CONTEXT: usize = 256;
 
-pub struct Steps {
+pub struct WgpuExecutable {
     device: Wgpu,
     program: Program,
     bucketing: Bucketing,
@@ -38,10 +38,10 @@ pub struct Steps {
     /// For each slot, a buffer for each output, which the host can map.
     downloads: Vec<Vec<Buffer>>,
     in_flight: VecDeque<InFlight>,
-    /// Those of the step that was last waited for.
+    /// The outputs of the step that was last waited for.
     outputs: Vec<Vec<u32>>,
     dispatches: HashMap<Bucket, Vec<Dispatch>>,
-    /// The commands of a step in this bucket and slot.
+    /// Commands encoded ahead of time, for a step in this bucket and slot.
     ahead: Option<((Bucket, usize), Vec<CommandBuffer>)>,
 }
 
@@ -53,15 +53,15 @@ struct InFlight {
     output_words: Vec<usize>,
 }
 
-impl Steps {
+impl WgpuExecutable {
     pub fn new(device: Wgpu, program: Program, limits: Limits) -> Result<Self> {
         let bucketing = Bucketing {
             limits,
-            tile_rows: device.path.run_rows(),
+            tile_rows: device.path.query_tile_rows(),
             has_decode_attention: true,
             exact_rows: FEW_ROWS,
             min_with_prefill: [0; 3],
-            min_context: LEAST_CONTEXT,
+            min_context: MIN_CONTEXT,
         };
         let mut memory = Memory::new(&device, &program, &bucketing)?;
         // This allocates the scratch that kernels need, so that a lack of memory shows now.
@@ -162,7 +162,7 @@ impl Steps {
         Ok((bucket, stopwatch))
     }
 
-    /// Encodes a batch, and has dispatches ready for its bucket.
+    /// Encodes a batch, and prepares the dispatches of its bucket if they are new.
     fn prepare(&mut self, batch: &Batch) -> Result<Bucket> {
         loop {
             let bucket = self.bucketing.encode(batch, &mut self.batch_words);
@@ -184,7 +184,7 @@ impl Steps {
     fn fall_back(&mut self, failure: Error) -> Result<()> {
         self.device = fallback::after_failure(&self.device, failure)?;
         // Each family cuts a batch into tiles in its own way, so no earlier command may stay.
-        self.bucketing.tile_rows = self.device.path.run_rows();
+        self.bucketing.tile_rows = self.device.path.query_tile_rows();
         self.dispatches.clear();
         self.ahead = None;
         Ok(())
@@ -250,7 +250,7 @@ impl Steps {
     }
 }
 
-impl Executable for Steps {
+impl Executable for WgpuExecutable {
     fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
         self.start(batch, inputs, false).map(drop)
     }

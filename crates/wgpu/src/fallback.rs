@@ -1,8 +1,8 @@
-//! Takes a lesser family of kernels when a driver cannot run the one that it offers.
+//! Falls back to a simpler family of kernels when a driver cannot run the one that it advertises.
 //!
-//! On Vulkan a pipeline that fails loses the whole device, weights included. So a path is tried on
-//! a small product as the device is opened. Where the device survives a failure, a step can still
-//! change path later.
+//! On Vulkan, a pipeline that fails to compile loses the whole device, weights included. So each
+//! path is probed with a small matmul when the device is opened. Where the device survives a
+//! failure, a later step can still change path.
 
 use quantmill_graph::{Batch, Builder, Device, Error, Limits, Precision, Projection, Result};
 use quantmill_quant::{Format, Packed, Shape};
@@ -67,6 +67,6 @@ fn probe(device: &Wgpu) -> Result<()> {
     let mut pairs = executable.floats(output).iter().zip(&input);
     match pairs.all(|(found, expected)| (found - expected).abs() < 0.5) {
         true => Ok(()),
-        false => Err(device.gpu.failed("a small product came out wrong")),
+        false => Err(device.gpu.failed("a small matmul came out wrong")),
     }
 }

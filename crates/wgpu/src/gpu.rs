@@ -25,7 +25,7 @@ pub enum Use {
 }
 
 pub struct Gpu {
-    /// What errors call it.
+    /// The device's name in error messages.
     pub id: String,
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
@@ -82,7 +82,8 @@ impl Gpu {
         Error::Device { device: self.id.clone(), reason: reason.trim().into() }
     }
 
-    /// Runs calls into wgpu. `what` and `bytes` describe them if memory runs out.
+    /// Runs calls into wgpu, and turns their failures and panics into errors. `what` and `bytes`
+    /// describe the calls if memory runs out.
     pub fn guard<T>(
         &self,
         what: &str,
@@ -139,7 +140,7 @@ impl Gpu {
         self.queue.submit(commands).ok_or_else(|| self.failed("a submission was refused"))
     }
 
-    /// Makes a submission of each, and returns the last.
+    /// Submits each command buffer separately, and returns the last submission's index.
     pub fn submit_each(
         &self,
         commands: impl IntoIterator<Item = wgpu::CommandBuffer>,

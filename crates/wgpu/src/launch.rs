@@ -18,13 +18,13 @@ pub struct Work {
     pub flops: usize,
 }
 
-/// One kernel over one row of workgroups.
+/// One kernel over a one-dimensional grid of workgroups.
 #[derive(Clone)]
 pub struct Launch {
     shader: Shader,
     buffers: Vec<(String, Buffer)>,
     groups: usize,
-    fan: usize,
+    dynamic_count: usize,
     rows: [u32; 2],
     work: Work,
 }
@@ -33,7 +33,7 @@ impl Launch {
     pub fn new(file: &'static str, threads: usize) -> Self {
         let shader = Shader { file, constants: Constants::default().with("THREADS", threads) };
         let work = Work { name: file.into(), ..Work::default() };
-        Self { shader, buffers: vec![], groups: 1, fan: 1, rows: [0, u32::MAX], work }
+        Self { shader, buffers: vec![], groups: 1, dynamic_count: 1, rows: [0, u32::MAX], work }
     }
 
     pub fn shader(&self) -> &Shader {
@@ -67,12 +67,12 @@ impl Launch {
         Self { groups, ..self }
     }
 
-    /// Sets `launch.fan`.
-    pub fn fan(self, fan: usize) -> Self {
-        Self { fan, ..self }
+    /// Sets `launch.dynamic_count`: see `common.wgsl`.
+    pub fn dynamic_count(self, dynamic_count: usize) -> Self {
+        Self { dynamic_count, ..self }
     }
 
-    /// Holds a product to some of its rows.
+    /// Restricts a launch to a range of rows.
     pub fn rows(self, rows: &Range<usize>) -> Self {
         Self { rows: [rows.start as u32, rows.end as u32], ..self }
     }
@@ -88,7 +88,7 @@ pub struct Dispatch {
     pipeline: Arc<Pipeline>,
     bind_group: wgpu::BindGroup,
     groups: Range<u32>,
-    fan: u32,
+    dynamic_count: u32,
     rows: [u32; 2],
     pub work: Work,
 }
@@ -124,7 +124,7 @@ impl Dispatch {
                 pipeline: Arc::clone(&pipeline),
                 bind_group: bind_group.clone(),
                 groups: bound(cut)..bound(cut + 1),
-                fan: launch.fan as u32,
+                dynamic_count: launch.dynamic_count as u32,
                 rows: launch.rows,
                 work: Work { name: name.clone(), bytes: bytes / cuts, flops: flops / cuts },
             }));
@@ -135,7 +135,10 @@ impl Dispatch {
     pub fn encode(&self, pass: &mut wgpu::ComputePass) {
         pass.set_pipeline(&self.pipeline.pipeline);
         pass.set_bind_group(0, &self.bind_group, &[]);
-        pass.set_immediates(0, bytemuck::cast_slice(&[[self.groups.start, self.fan], self.rows]));
+        pass.set_immediates(
+            0,
+            bytemuck::cast_slice(&[[self.groups.start, self.dynamic_count], self.rows]),
+        );
         pass.dispatch_workgroups(self.groups.len() as u32, 1, 1);
     }
 }

@@ -1,4 +1,4 @@
-//! How a weight lies in memory: one layout for every kernel, which `weights.wgsl` reads.
+//! How a weight lies in memory: one layout for every kernel, which `dequantise.wgsl` reads.
 //!
 //! Rows go in tiles of 16 and columns in chunks of 32, both padded with zeros. A tile is a few
 //! planes, one after another. Each plane goes chunk by chunk, and within a chunk row by row, so
@@ -22,7 +22,7 @@ pub const CHUNK_COLUMNS: usize = 32;
 /// Tiles start on a cache line.
 const TILE_ALIGNMENT_WORDS: usize = 32;
 
-/// The tile of one format and one row length.
+/// The layout of a tile, for one format and one row length.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     encoding: Encoding,
@@ -76,7 +76,7 @@ impl Layout {
         self.bits + 2
     }
 
-    /// The workgroup memory that its decoder takes.
+    /// The workgroup memory that its codebook takes.
     pub fn table_bytes(&self) -> usize {
         if matches!(self.encoding, Encoding::Quantised(Codes::Table(_), _)) { 4 * 64 } else { 0 }
     }
@@ -89,7 +89,7 @@ impl Layout {
         matches!(self.encoding, Encoding::Quantised(_, Scales::RowAndColumn))
     }
 
-    /// What `weights.wgsl` needs to know.
+    /// The constants of `dequantise.wgsl`.
     pub fn constants(&self) -> Constants {
         let [pairs_at, singles_at, factors_at, blocks_at, _] = self.starts;
         let planes = Constants::default()

@@ -1,11 +1,10 @@
 //! The Vulkan, Metal and DX12 back end. Internal to quantmill: use the `quantmill` crate.
 //!
-//! `ops` lowers each op of a program to launches of the WGSL in `kernels/`, once for each shape of
-//! batch. An executable keeps their pipelines and bind groups, so a step only writes its batch,
-//! submits, and waits once.
+//! `ops` lowers each op of a program to launches of the WGSL in `kernels/`, once per bucket of
+//! batch sizes. An executable keeps their pipelines and bind groups, so a step only writes its
+//! batch, submits its commands, and later waits for its outputs.
 
 mod adapter;
-mod boost;
 mod budget;
 mod device;
 mod executable;
@@ -17,6 +16,7 @@ mod matrix_units;
 mod ops;
 mod pipelines;
 mod preprocess;
+mod prescale;
 mod profile;
 mod shader;
 #[cfg(test)]

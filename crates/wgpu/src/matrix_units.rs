@@ -29,7 +29,7 @@ mod vulkan {
     const INTEL: u32 = 0x8086;
     const QUALCOMM: u32 = 0x5143;
 
-    /// Vulkan does not name a card's generation, so it is told from these.
+    /// Vulkan does not name a card's generation, so it is inferred from these properties.
     #[derive(Clone, Copy, Debug, Default)]
     pub struct Card {
         vendor: u32,

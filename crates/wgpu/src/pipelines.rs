@@ -12,7 +12,7 @@ use crate::gpu::Gpu;
 use crate::preprocess::{Binding, Source, preprocess};
 use crate::shader::Shader;
 
-/// The size of `Launch` in `entry.wgsl`.
+/// The size of `Launch` in `common.wgsl`.
 const IMMEDIATE_BYTES: u32 = 16;
 
 pub struct Pipeline {
@@ -52,7 +52,7 @@ impl Pipelines {
         }
     }
 
-    /// The pipeline of each shader. New ones are compiled side by side.
+    /// The pipeline of each shader. New ones are compiled in parallel.
     pub fn get(&self, gpu: &Gpu, shaders: &[&Shader]) -> Result<Vec<Arc<Pipeline>>> {
         let new: HashSet<_> =
             shaders.iter().filter(|shader| !self.compiled().contains_key(shader)).collect();
@@ -94,8 +94,8 @@ impl Pipelines {
         let (device, label) = (&gpu.device, Some(name));
         let descriptor =
             wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(text.into()) };
-        // SAFETY: kernels index by shapes that the builder has checked and by batches that
-        // `Program::admit` has, clamp what they read past an edge, and have bounded loops.
+        // SAFETY: kernels index only by shapes that the builder has checked and by batches that
+        // `Program::validate` has checked. They clamp reads past an edge, and their loops are bounded.
         let module = unsafe {
             device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked())
         };

@@ -30,7 +30,7 @@ pub struct Source {
 pub fn preprocess(shader: &Shader) -> Result<Source, String> {
     let scope = Scope { constants: shader.constants.clone(), instance: String::new() };
     let mut source = Source::default();
-    source.include("entry", &scope)?;
+    source.include("common", &scope)?;
     source.include(shader.file, &scope)?;
     // Directives come first, and may only name what the adapter has.
     if source.text.contains("coop_mat") {
@@ -115,10 +115,11 @@ impl Source {
         scope: &Scope,
     ) -> Result<(), String> {
         if count > 1 && scope.count("ROLLED") == Some(1) {
-            // The added 0 is one that the driver cannot see, or it would unroll the loop after all.
+            // The bound adds a 0 that the driver cannot see through, or it would unroll the loop
+            // anyway.
             _ = writeln!(
                 self.text,
-                "for (var {name} = 0u; {name} < {count}u + (launch.fan >> 31u); {name}++) {{"
+                "for (var {name} = 0u; {name} < {count}u + (launch.dynamic_count >> 31u); {name}++) {{"
             );
             return self.expand(body, scope).map(|()| self.text.push_str("}\n"));
         }

@@ -88,8 +88,10 @@ macro_rules! files {
 }
 
 files! {
-    "activate" "append" "attend" "batch" "cache" "elementwise" "embed" "entry" "expand" "flash"
-    "input" "jobs" "join" "log_prob" "logits" "matmul" "matrices" "matvec" "merge" "moments" "norm"
-    "patches" "product" "rank" "reduce" "repack" "route" "sample" "shrink" "softmax" "sort" "splits"
-    "stage" "staged" "statistics" "process_logits" "tiled" "weights"
+    "attention" "attention_decode" "attention_merge" "attention_prefill" "batch" "common"
+    "coop_matrix" "dequantise" "elementwise" "embed" "epilogue" "gemm" "group_norm_moments"
+    "group_norm_statistics" "im2col" "image_map" "input" "kv_cache_write" "log_prob" "logits"
+    "lora_expand" "lora_shrink" "matmul" "matmul_coop" "matmul_f32" "matvec" "pack_image"
+    "pack_input" "packed_input" "process_logits" "reduce" "rms_norm" "route" "sample" "softmax"
+    "sort_by_expert" "split_k" "top_log_probs"
 }

@@ -7,17 +7,17 @@ use quantmill_graph::{
 use quantmill_quant::{Format, Packed, Shape};
 
 use super::images::{Elements, GroupNorm, Image, Sides, image_kernel};
-use super::{Header, Lowering};
+use super::{LaunchHeader, Lowering};
 use crate::driver::Address;
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 use crate::layout::{Codec, Matrix, STRIP_ROWS, TILE_COLUMNS};
 
-/// Mirror kernels/convolution_job.cuh.
-const JOB_STRIPS: usize = 8;
+/// These two mirror kernels/convolution_tile.cuh.
+const TILE_STRIPS: usize = 8;
 const TILE_WIDTH: usize = 8;
 /// Patches in shared memory: being copied, being activated, and being read by either warpgroup.
-const MOST_STAGES: usize = 4;
+const MAX_STAGES: usize = 4;
 /// Warps in a block of the exact kernel, and pixels for each.
 const EXACT_WARPS: usize = 8;
 const EXACT_PIXELS: usize = 8;
@@ -25,7 +25,7 @@ const EXACT_PIXELS: usize = 8;
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Args {
-    header: Header,
+    header: LaunchHeader,
     filter: Matrix,
     from: Sides,
     to: Sides,
@@ -37,13 +37,14 @@ struct Args {
     moments: Address,
 }
 
-/// The side of the filter that kernels see, and how many such filters there are.
+/// The side of the filter that kernels see, and how many such filters there are. Upsampling
+/// followed by a 3x3 filter is folded into four 2x2 filters.
 fn folding(window: ConvWindow) -> (usize, usize) {
     if window.upsample { (2, 4) } else { (window.size, 1) }
 }
 
-/// A filter as the stack of matrices that kernels/convolution.cuh reads: for each 64 input channels,
-/// a tile for each tap, phase by phase.
+/// Reorders a filter into the stack of matrices that kernels/convolution.cuh reads: for each 64
+/// input channels, one weight tile per tap, phase by phase.
 pub fn arrange_filter(weights: &Packed, window: ConvWindow) -> Result<Packed<'static>> {
     let (shape, (size, stack), stride) = (weights.shape(), folding(window), window.stride);
     let channels = shape.columns / (window.size * window.size);
@@ -72,14 +73,14 @@ pub fn arrange_filter(weights: &Packed, window: ConvWindow) -> Result<Packed<'st
     Ok(Packed::new(weights.name(), Format::F32, shape, bytemuck::cast_slice(&arranged).to_vec())?)
 }
 
-/// All that picks a convolution's kernel.
+/// Everything that selects a convolution's kernel.
 #[derive(Clone, Copy)]
 pub struct Variant {
     pub window: ConvWindow,
     pub from: ImageShape,
     pub to: ImageShape,
     pub elements: Elements,
-    pub gathers: bool,
+    pub with_moments: bool,
 }
 
 impl Variant {
@@ -101,7 +102,7 @@ impl Variant {
         if hardware.wgmma && self.sides()[0] > 16 { 32 } else { 16 }
     }
 
-    /// In one image.
+    /// The number of pixel tiles in one image.
     fn tiles(self, hardware: Hardware) -> usize {
         let [height, width] = self.sides();
         folding(self.window).1
@@ -109,24 +110,24 @@ impl Variant {
             * width.div_ceil(TILE_WIDTH)
     }
 
-    /// With its shared memory.
+    /// The tensor-core kernel, and its shared memory in bytes.
     pub fn fast(self, hardware: Hardware) -> (Kernel, usize) {
         let (rows, halo) =
             (self.tile_rows(hardware), folding(self.window).0.div_ceil(self.window.stride) - 1);
         let [height, width] = self.sides();
         let patch_bytes = 128 * (((TILE_WIDTH + halo) * (rows + halo)) | 1);
         let (kernel, shared_bytes) = if hardware.wgmma {
-            let stages = (hardware.shared_bytes / (patch_bytes + 16)).min(MOST_STAGES);
+            let stages = (hardware.shared_bytes / (patch_bytes + 16)).min(MAX_STAGES);
             let kernel =
-                image_kernel::<Args>("convolution_wgmma", 4 + JOB_STRIPS).define("STAGES", stages);
+                image_kernel::<Args>("convolution_wgmma", 4 + TILE_STRIPS).define("STAGES", stages);
 
             (kernel.wgmma(TILE_WIDTH * rows, false), stages * (patch_bytes + 16))
         } else {
-            (image_kernel::<Args>("convolution_mma", JOB_STRIPS), patch_bytes)
+            (image_kernel::<Args>("convolution_mma", TILE_STRIPS), patch_bytes)
         };
         let kernel = (self.describe_to(kernel))
             .define("TILE_ROWS", rows)
-            .define("GATHERS", self.gathers)
+            .define("WITH_MOMENTS", self.with_moments)
             .define(
                 "WHOLE_TILES",
                 [(height, rows), (width, TILE_WIDTH), (self.to.channels, STRIP_ROWS)]
@@ -162,10 +163,10 @@ impl Lowering<'_> {
             from: input.grid,
             to: output.grid,
             elements: Elements::of(input, &activation, residual, output),
-            gathers: op.statistics.is_some(),
+            with_moments: op.statistics.is_some(),
         };
         let args = Args {
-            header: Header::zeroed(),
+            header: LaunchHeader::zeroed(),
             filter: self.matrix(&op.filter.weight)?,
             from: input.sides(),
             to: output.sides(),
@@ -197,10 +198,13 @@ impl Lowering<'_> {
         output: Image,
     ) -> Result<()> {
         let (Variant { window, from, to, .. }, tiles) = (variant, variant.tiles(self.hardware));
-        let moments = if variant.gathers { self.temporary_moments(output, tiles) } else { 0 };
-        let jobs = output.count * tiles * args.filter.strips().div_ceil(JOB_STRIPS);
-        let blocks =
-            if self.hardware.wgmma { jobs.min(self.hardware.multiprocessors) } else { jobs };
+        let moments = if variant.with_moments { self.temporary_moments(output, tiles) } else { 0 };
+        let work_tiles = output.count * tiles * args.filter.strips().div_ceil(TILE_STRIPS);
+        let blocks = if self.hardware.wgmma {
+            work_tiles.min(self.hardware.multiprocessors)
+        } else {
+            work_tiles
+        };
         let (kernel, shared_bytes) = variant.fast(self.hardware);
         let label = format!(
             "{0}x{0}{1} {2}>{3} {4}x{5}{6}",

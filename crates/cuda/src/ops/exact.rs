@@ -1,27 +1,27 @@
-//! Products in exact precision: one plain kernel for each projection, then the ending.
+//! GEMMs in exact precision: one plain f32 kernel for each projection, then the epilogue.
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_quant::Format;
 
-use super::linear::{Ending, Input, Product, Projection};
-use super::low_rank::Jobs;
-use super::rows::Partials;
-use super::{Extent, Header, Lowering};
+use super::epilogue::{Epilogue, SplitK};
+use super::gemm::{Gemm, Input, Projection, RowMap};
+use super::{Extent, LaunchHeader, Lowering};
 use crate::kernel::Kernel;
 use crate::layout::Codec;
 
 const WARPS: usize = 4;
-/// Rows that share one decoding of the weights. Picks cannot, since their experts differ.
+/// Rows that share one dequantisation of the weights. Experts' rows cannot, as their weights
+/// differ.
 const DENSE_TOKENS: usize = 4;
-const MOST_GRID_ROWS: usize = 65_535;
+const MAX_GRID_ROWS: usize = 65_535;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Args {
-    header: Header,
+    header: LaunchHeader,
     input: Input,
     projection: Projection,
-    jobs: Jobs,
+    row_map: RowMap,
 }
 
 pub fn kernel(format: Format, tokens: usize) -> Kernel {
@@ -31,24 +31,24 @@ pub fn kernel(format: Format, tokens: usize) -> Kernel {
 }
 
 impl Lowering<'_> {
-    /// The jobs must have no places of their own.
-    pub(super) fn exact_product(&mut self, product: &Product, jobs: Jobs, extent: Extent) {
-        let tokens = if jobs.experts == 0 { DENSE_TOKENS } else { 1 };
-        let rows = extent.rows * jobs.picks as usize;
-        if !matches!(product.ending, Ending::Separate) || product.is_adapted() {
-            let bare = product.unfinished(self.temporary(4 * rows * product.rows()), rows);
-            self.exact_product(&bare, jobs, extent);
-            return self.complete(product, &bare, Partials::WHOLE, jobs, extent);
+    /// The rows must be unsorted: `row_map.sorted_rows` is null.
+    pub(super) fn exact_gemm(&mut self, gemm: &Gemm, row_map: RowMap, extent: Extent) {
+        let tokens = if row_map.experts == 0 { DENSE_TOKENS } else { 1 };
+        let rows = extent.rows * row_map.top_k as usize;
+        if !matches!(gemm.epilogue, Epilogue::Separate) || gemm.is_adapted() {
+            let raw = gemm.raw(self.temporary(4 * rows * gemm.rows()), rows);
+            self.exact_gemm(&raw, row_map, extent);
+            return self.reduce(gemm, &raw, SplitK::UNSPLIT, row_map, extent);
         }
-        for part in &product.parts {
-            let (header, projection) = (extent.header, part.projection());
-            let args = Args { header, input: product.input, projection, jobs };
+        for weight in &gemm.weights {
+            let (header, projection) = (extent.header, weight.projection());
+            let args = Args { header, input: gemm.input, projection, row_map };
             let grid = [
-                part.matrix.strips().div_ceil(WARPS),
-                rows.div_ceil(tokens).min(MOST_GRID_ROWS),
+                weight.matrix.strips().div_ceil(WARPS),
+                rows.div_ceil(tokens).min(MAX_GRID_ROWS),
                 1,
             ];
-            self.launch(kernel(part.format, tokens), grid, args);
+            self.launch(kernel(weight.format, tokens), grid, args);
         }
     }
 }

@@ -1,28 +1,31 @@
-//! Routing and experts. Nothing here visits the host: grids are sized for the worst case.
+//! Mixture-of-experts routing and GEMMs. An assignment is one token and one of its `top_k` experts.
+//!
+//! The host never sees the routing, so grids are sized for the worst case.
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Experts, Precision, Projection, Result, Route, Routing, Scoring};
 
-use super::linear::{Ending, Input, Part, Product};
-use super::low_rank::Jobs;
+use super::epilogue::Epilogue;
+use super::gemm::{Gemm, GemmWeight, Input, RowMap};
 use super::matmul::{Panels, Placement};
 use super::matvec::Matvec;
-use super::{Extent, Header, Lowering};
+use super::{Extent, LaunchHeader, Lowering};
 use crate::driver::Address;
 use crate::kernel::Kernel;
 
 const ROUTE_WARPS: usize = 4;
-/// Up to here each row reads its own experts. Past it, sorting pays by reading each expert once.
-const MOST_UNSORTED_ROWS: usize = 4;
+/// Up to this many tokens, each reads its own experts' weights. With more, it pays to sort the
+/// assignments by expert and read each expert once.
+const MAX_UNSORTED_ROWS: usize = 4;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct RouteArgs {
-    header: Header,
+    header: LaunchHeader,
     logits: Address,
     selection_bias: Address,
     experts: Address,
-    shares: Address,
+    routing_weights: Address,
     scale: f32,
     renormalise: u32,
 }
@@ -30,9 +33,9 @@ struct RouteArgs {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct SortArgs {
-    header: Header,
+    header: LaunchHeader,
     experts: Address,
-    places: Address,
+    sorted_rows: Address,
     panels: Address,
     top_k: u32,
     panel_count: u32,
@@ -40,12 +43,12 @@ struct SortArgs {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct MixArgs {
-    header: Header,
+struct CombineArgs {
+    header: LaunchHeader,
     results: Address,
-    shares: Address,
-    base: Address,
-    places: Address,
+    routing_weights: Address,
+    residual: Address,
+    sorted_rows: Address,
     output: Address,
     branch_scale: f32,
     columns: u32,
@@ -57,33 +60,33 @@ pub fn route(experts: usize, top_k: usize, scoring: Scoring) -> Kernel {
     kernel.define("EXPERTS", experts).define("TOP_K", top_k)
 }
 
-pub fn sort_picks(tokens: usize) -> Kernel {
-    Kernel::new::<SortArgs>("sort_picks", 32)
+pub fn sort_by_expert(tokens: usize) -> Kernel {
+    Kernel::new::<SortArgs>("sort_by_expert", 32)
         .define("MAX_EXPERTS", Routing::MAX_EXPERTS)
         .define("TOKENS", tokens)
 }
 
-pub fn mix(top_k: usize) -> Kernel {
-    Kernel::new::<MixArgs>("mix", 8).define("TOP_K", top_k)
+pub fn combine(top_k: usize) -> Kernel {
+    Kernel::new::<CombineArgs>("combine_experts", 8).define("TOP_K", top_k)
 }
 
 /// An experts op in terms of device addresses.
-struct Block {
-    /// Into the hidden rows, one for each pick.
-    gate_and_up: Product,
-    /// From those to the op's output.
-    down: Product,
+struct ExpertGemms {
+    /// From the input to the hidden rows, one for each assignment.
+    gate_and_up: Gemm,
+    /// From the hidden rows to the op's output.
+    down: Gemm,
     experts: Address,
-    shares: Address,
+    routing_weights: Address,
     top_k: usize,
     stack: usize,
 }
 
-impl Block {
-    /// Those of gate and up, then those of down.
-    fn jobs(&self, places: Address) -> [Jobs; 2] {
-        let (experts, picks) = (self.experts, self.top_k as u32);
-        [0, 1].map(|own_inputs| Jobs { experts, places, picks, own_inputs })
+impl ExpertGemms {
+    /// The row maps of `gate_and_up` and of `down`.
+    fn row_maps(&self, sorted_rows: Address) -> [RowMap; 2] {
+        let (experts, top_k) = (self.experts, self.top_k as u32);
+        [0, 1].map(|own_inputs| RowMap { experts, sorted_rows, top_k, own_inputs })
     }
 }
 
@@ -92,16 +95,16 @@ impl Lowering<'_> {
         let (routing, count) = (&op.routing, op.router.shape().rows);
         let logits = self.temporary(4 * extent.rows * count);
         let Projection { weight, lora, .. } = &op.router;
-        let low_rank = self.factors(lora.as_ref(), weight, 1, extent)?;
-        let parts = vec![Part { low_rank, ..self.part(weight, logits)? }];
+        let lora = self.factors(lora.as_ref(), weight, 1, extent)?;
+        let weights = vec![GemmWeight { lora, ..self.gemm_weight(weight, logits)? }];
         let input = self.input(op.input, op.norm.as_ref())?;
-        self.product(&Product { input, parts, ending: Ending::Separate }, extent);
+        self.gemm(&Gemm { input, weights, epilogue: Epilogue::Separate }, extent);
         let args = RouteArgs {
             header: extent.header,
             logits,
             selection_bias: self.optional(routing.selection_bias.as_ref())?,
             experts: self.value(op.selection.experts)?,
-            shares: self.value(op.selection.weights)?,
+            routing_weights: self.value(op.selection.weights)?,
             scale: routing.scale,
             renormalise: routing.renormalise.into(),
         };
@@ -112,111 +115,121 @@ impl Lowering<'_> {
 
     pub(super) fn experts(&mut self, op: &Experts, extent: Extent) -> Result<()> {
         let (shape, top_k) = (op.gate.shape(), self.width(op.selection.experts));
-        let picks = extent.rows * top_k;
-        // Most experts should fit one panel, until rounding up to whole panels costs more than
-        // decoding twice. Every expert in use may leave one partly empty.
-        let tokens =
-            Panels::tokens_for((2 * picks / shape.stack).min(64).max(picks / shape.stack / 2));
-        let count = (picks + shape.stack.min(picks) * (tokens - 1)) / tokens;
+        let assignments = extent.rows * top_k;
+        // Panels are sized so that most experts fit in one, unless the padding would cost more than
+        // dequantising twice. Every expert in use may leave one panel partly empty.
+        let tokens = Panels::tokens_for(
+            (2 * assignments / shape.stack).min(64).max(assignments / shape.stack / 2),
+        );
+        let count = (assignments + shape.stack.min(assignments) * (tokens - 1)) / tokens;
         let hidden = self.temporary(4 * count * tokens * shape.rows);
         let output = self.value(op.output)?;
-        let mut part = |Projection { weight, lora, .. }: &Projection, output| -> Result<Part> {
-            let low_rank = self.factors(lora.as_ref(), weight, top_k, extent)?;
-            Ok(Part { low_rank, ..self.part(weight, output)? })
-        };
-        let (gate, up) = (part(&op.gate, hidden)?, part(&op.up, hidden)?);
-        let down = part(&op.down, output)?;
-        let block = Block {
-            gate_and_up: Product {
+        let mut gemm_weight =
+            |Projection { weight, lora, .. }: &Projection, output| -> Result<GemmWeight> {
+                let lora = self.factors(lora.as_ref(), weight, top_k, extent)?;
+                Ok(GemmWeight { lora, ..self.gemm_weight(weight, output)? })
+            };
+        let (gate, up) = (gemm_weight(&op.gate, hidden)?, gemm_weight(&op.up, hidden)?);
+        let down = gemm_weight(&op.down, output)?;
+        let gemms = ExpertGemms {
+            gate_and_up: Gemm {
                 input: self.input(op.input, op.norm.as_ref())?,
-                parts: vec![gate, up],
-                ending: Ending::Gate,
+                weights: vec![gate, up],
+                epilogue: Epilogue::Gate,
             },
-            down: Product {
+            down: Gemm {
                 input: Input::plain(hidden, shape.rows),
-                parts: vec![down],
-                ending: self.adding(op.residual)?,
+                weights: vec![down],
+                epilogue: self.residual_epilogue(op.residual)?,
             },
             experts: self.value(op.selection.experts)?,
-            shares: self.value(op.selection.weights)?,
+            routing_weights: self.value(op.selection.weights)?,
             top_k,
             stack: shape.stack,
         };
 
-        let products = [&block.gate_and_up, &block.down];
-        let matvecs =
-            products.map(|product| Matvec::experts(self.hardware, product, extent.rows, top_k));
+        let both = [&gemms.gate_and_up, &gemms.down];
+        let matvecs = both.map(|gemm| Matvec::experts(self.hardware, gemm, extent.rows, top_k));
         match (self.program.precision(), matvecs) {
-            (Precision::Exact, _) => self.exact_experts(&block, extent),
-            (Precision::Fast, [Some(first), Some(second)]) if extent.rows <= MOST_UNSORTED_ROWS => {
-                let mixture = [block.experts, block.shares];
-                let stages = [first, second].into_iter().zip(products).zip(block.jobs(0));
-                for ((matvec, product), jobs) in stages {
-                    self.shrink_ahead(product, jobs, extent);
-                    self.matvec_experts(&matvec, product, mixture, top_k, extent);
+            (Precision::Exact, _) => self.exact_experts(&gemms, extent),
+            (Precision::Fast, [Some(first), Some(second)]) if extent.rows <= MAX_UNSORTED_ROWS => {
+                let selection = [gemms.experts, gemms.routing_weights];
+                let stages = [first, second].into_iter().zip(both).zip(gemms.row_maps(0));
+                for ((matvec, gemm), row_map) in stages {
+                    self.shrink_ahead(gemm, row_map, extent);
+                    self.matvec_experts(&matvec, gemm, selection, top_k, extent);
                 }
             }
             (Precision::Fast, _) => {
                 let panels = Panels { count, tokens, experts: self.temporary(8 * count) };
-                self.sorted_experts(&block, panels, extent);
+                self.sorted_experts(&gemms, panels, extent);
             }
         }
         Ok(())
     }
 
-    fn exact_experts(&mut self, block: &Block, extent: Extent) {
+    fn exact_experts(&mut self, gemms: &ExpertGemms, extent: Extent) {
         let (down, [first, second]) =
-            (self.unmixed(block, extent.rows * block.top_k), block.jobs(0));
-        self.exact_product(&block.gate_and_up, first, extent);
-        self.exact_product(&down, second, extent);
-        self.mix(block, &down, 0, extent);
+            (self.uncombined(gemms, extent.rows * gemms.top_k), gemms.row_maps(0));
+        self.exact_gemm(&gemms.gate_and_up, first, extent);
+        self.exact_gemm(&down, second, extent);
+        self.combine(gemms, &down, 0, extent);
     }
 
-    fn sorted_experts(&mut self, block: &Block, panels: Panels, extent: Extent) {
-        let (top_k, picks) = (block.top_k, extent.rows * block.top_k);
-        let places = self.temporary(4 * picks);
+    fn sorted_experts(&mut self, gemms: &ExpertGemms, panels: Panels, extent: Extent) {
+        let (top_k, assignments) = (gemms.top_k, extent.rows * gemms.top_k);
+        let sorted_rows = self.temporary(4 * assignments);
         let args = SortArgs {
             header: extent.header,
-            experts: block.experts,
-            places,
+            experts: gemms.experts,
+            sorted_rows,
             panels: panels.experts,
             top_k: top_k as u32,
             panel_count: panels.count as u32,
         };
-        self.launch(sort_picks(panels.tokens), [1, 1, 1], args);
-        let down = self.unmixed(block, panels.rows());
-        let [first, second] = block.jobs(places);
-        for (product, placement, jobs) in [
-            (&block.gate_and_up, Placement::Copied { places, top_k }, first),
-            (&down, Placement::Placed { places, top_k }, second),
+        self.launch(sort_by_expert(panels.tokens), [1, 1, 1], args);
+        let down = self.uncombined(gemms, panels.rows());
+        let [first, second] = gemms.row_maps(sorted_rows);
+        for (gemm, placement, row_map) in [
+            (&gemms.gate_and_up, Placement::Copied { sorted_rows, top_k }, first),
+            (&down, Placement::Sorted { sorted_rows, top_k }, second),
         ] {
-            let prepared = self.prepare(product.input, panels, placement, extent);
-            self.multiply_all(product, prepared, jobs, block.stack.min(picks), extent);
+            let packed = self.pack_input(gemm.input, panels, placement, extent);
+            self.multiply_all(gemm, packed, row_map, gemms.stack.min(assignments), extent);
         }
-        self.mix(block, &down, places, extent);
+        self.combine(gemms, &down, sorted_rows, extent);
     }
 
-    /// The down projection into `rows` temporary rows, for [`Lowering::mix`] to read.
-    fn unmixed(&mut self, block: &Block, rows: usize) -> Product {
-        let part =
-            Part { output: self.temporary(4 * rows * block.down.rows()), ..block.down.parts[0] };
-        Product { input: block.down.input, parts: vec![part], ending: Ending::Separate }
+    /// The down projection alone, into `rows` temporary rows for [`Lowering::combine`] to read.
+    fn uncombined(&mut self, gemms: &ExpertGemms, rows: usize) -> Gemm {
+        let gemm_weight = GemmWeight {
+            output: self.temporary(4 * rows * gemms.down.rows()),
+            ..gemms.down.weights[0]
+        };
+        Gemm { input: gemms.down.input, weights: vec![gemm_weight], epilogue: Epilogue::Separate }
     }
 
-    fn mix(&mut self, block: &Block, unmixed: &Product, places: Address, extent: Extent) {
-        let ((base, branch_scale), columns) = (block.down.ending.residual(), unmixed.rows());
-        let args = MixArgs {
+    fn combine(
+        &mut self,
+        gemms: &ExpertGemms,
+        uncombined: &Gemm,
+        sorted_rows: Address,
+        extent: Extent,
+    ) {
+        let ((residual, branch_scale), columns) =
+            (gemms.down.epilogue.residual(), uncombined.rows());
+        let args = CombineArgs {
             header: extent.header,
-            results: unmixed.parts[0].output,
-            shares: block.shares,
-            base,
-            places,
-            output: block.down.parts[0].output,
+            results: uncombined.weights[0].output,
+            routing_weights: gemms.routing_weights,
+            residual,
+            sorted_rows,
+            output: gemms.down.weights[0].output,
             branch_scale,
             columns: columns as u32,
         };
-        let kernel = mix(block.top_k);
+        let kernel = combine(gemms.top_k);
         let grid = [extent.rows, columns.div_ceil(2 * kernel.threads), 1];
-        self.launch(kernel, grid, args).work("", 4 * extent.rows * columns * (block.top_k + 2), 0);
+        self.launch(kernel, grid, args).work("", 4 * extent.rows * columns * (gemms.top_k + 2), 0);
     }
 }

@@ -6,18 +6,19 @@ use quantmill_graph::{
 };
 use quantmill_quant::{Format, Shape};
 
-use super::linear::{Ending, Input, Part, Product};
-use super::{Extent, Header, Lowering};
+use super::epilogue::Epilogue;
+use super::gemm::{Gemm, GemmWeight, Input};
+use super::{Extent, LaunchHeader, Lowering};
 use crate::driver::Address;
 use crate::kernel::Kernel;
 use crate::layout::{Codec, Matrix, TILE_COLUMNS};
 
-/// The pixels that one thread of moments.cu sums.
+/// The pixels that one thread of group_norm_moments.cu sums.
 const RUN_PIXELS: usize = 128;
-/// Attention takes as many queries at a time as have this many scores.
+/// The most scores that attention over pixels holds at once.
 const SCORES_AT_ONCE: usize = 32 << 20;
 
-/// Mirrors `Grid` in kernels/image.cuh.
+/// Mirrors `ImageShape` in kernels/image.cuh.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Sides([u32; 4]);
@@ -27,7 +28,7 @@ pub struct Sides([u32; 4]);
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct GroupNorm {
     statistics: Address,
-    gain: Address,
+    weight: Address,
     bias: Address,
     epsilon: f32,
     groups: u32,
@@ -36,7 +37,7 @@ pub struct GroupNorm {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct MapArgs {
-    header: Header,
+    header: LaunchHeader,
     from: Sides,
     to: Sides,
     norm: GroupNorm,
@@ -48,7 +49,7 @@ struct MapArgs {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct MomentsArgs {
-    header: Header,
+    header: LaunchHeader,
     sides: Sides,
     input: Address,
     moments: Address,
@@ -57,7 +58,7 @@ struct MomentsArgs {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct StatisticsArgs {
-    header: Header,
+    header: LaunchHeader,
     moments: Address,
     statistics: Address,
     parts: u64,
@@ -66,7 +67,7 @@ struct StatisticsArgs {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct PackArgs {
-    header: Header,
+    header: LaunchHeader,
     matrix: Matrix,
     input: Address,
     /// Elements from one of the matrix's rows to the next, and from one column to the next.
@@ -77,7 +78,7 @@ struct PackArgs {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct SoftmaxArgs {
-    header: Header,
+    header: LaunchHeader,
     scores: Address,
     scale: f32,
     columns: u32,
@@ -154,13 +155,13 @@ pub fn map(elements: Elements, upsample: bool) -> Kernel {
 }
 
 pub fn moments(input: Element) -> Kernel {
-    image_kernel::<MomentsArgs>("moments", 4)
+    image_kernel::<MomentsArgs>("group_norm_moments", 4)
         .define("INPUT", cpp_type(input))
         .define("PIXELS", RUN_PIXELS)
 }
 
 pub fn statistics() -> Kernel {
-    image_kernel::<StatisticsArgs>("statistics", 32)
+    image_kernel::<StatisticsArgs>("group_norm_statistics", 32)
 }
 
 pub fn pack(input: Element, output: Element) -> Kernel {
@@ -201,13 +202,13 @@ impl Lowering<'_> {
         Ok(Image { address: self.value(value)?, grid, count: self.bucket.images, element })
     }
 
-    /// Room for images like these.
+    /// Allocates workspace for images of the same shape and element type.
     pub(super) fn temporary_image(&mut self, like: Image) -> Image {
         let bytes = like.count * like.grid.elements() * like.element.bytes();
         Image { address: self.temporary(bytes), ..like }
     }
 
-    /// Room for so many `Moments` for each channel.
+    /// Allocates workspace for `parts` `Moments` per channel.
     pub(super) fn temporary_moments(&mut self, of: Image, parts: usize) -> Address {
         self.temporary(16 * of.count * of.grid.channels * parts)
     }
@@ -216,14 +217,14 @@ impl Lowering<'_> {
         let Some(norm) = &activation.norm else { return Ok(GroupNorm::zeroed()) };
         Ok(GroupNorm {
             statistics: self.value(norm.statistics)?,
-            gain: self.tensor(&norm.weight)?,
+            weight: self.tensor(&norm.weight)?,
             bias: self.tensor(&norm.bias)?,
             epsilon: norm.epsilon,
             groups: self.width(norm.statistics) as u32 / 2,
         })
     }
 
-    /// An output larger than the input is its doubling.
+    /// An output larger than the input means 2x nearest-neighbour upsampling.
     pub(super) fn map_image(
         &mut self,
         input: Image,
@@ -232,7 +233,7 @@ impl Lowering<'_> {
         output: Image,
     ) -> Result<()> {
         let args = MapArgs {
-            header: Header::zeroed(),
+            header: LaunchHeader::zeroed(),
             from: input.sides(),
             to: output.sides(),
             norm: self.group_norm(activation)?,
@@ -257,7 +258,7 @@ impl Lowering<'_> {
         let moments = self.temporary_moments(input, runs);
         let grid = [input.count * runs, input.grid.channels.div_ceil(kernel.threads), 1];
         let args = MomentsArgs {
-            header: Header::zeroed(),
+            header: LaunchHeader::zeroed(),
             sides: input.sides(),
             input: input.address,
             moments,
@@ -266,7 +267,7 @@ impl Lowering<'_> {
         self.merge_moments(input, moments, runs, output)
     }
 
-    /// From so many `parts` for each channel.
+    /// Merges `parts` moments per channel into each group's mean and variance.
     pub(super) fn merge_moments(
         &mut self,
         of: Image,
@@ -277,7 +278,7 @@ impl Lowering<'_> {
         let groups = self.width(output) / 2;
         let parts = (parts * of.grid.channels / groups) as u64;
         let args = StatisticsArgs {
-            header: Header::zeroed(),
+            header: LaunchHeader::zeroed(),
             moments,
             statistics: self.value(output)?,
             parts,
@@ -286,8 +287,9 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// Two products for each run of queries, with the keys and the values in the place of weights.
-    /// A head this wide leaves flash attention no registers, and a run's scores are only 128 MiB.
+    /// Attention over pixels, as two GEMMs per run of queries with the keys and values as weights.
+    /// The single head is too wide for flash attention's registers, and a run's scores take only
+    /// 128 MiB.
     fn image_attention(
         &mut self,
         [queries, keys, values]: [Image; 3],
@@ -299,7 +301,7 @@ impl Lowering<'_> {
             let what = "the pixel count of attention".into();
             return Err(Error::TooLarge { what, size: pixels, limit: Matrix::MAX_SIDE });
         }
-        let [wide_queries, mixed] =
+        let [wide_queries, attended] =
             [(); 2].map(|()| self.temporary_image(Image { element: Element::F32, ..output }));
         let run = (SCORES_AT_ONCE / pixels).next_multiple_of(128).min(pixels);
         let (scores, shared) = (self.temporary(4 * run * pixels), self.workspace_used);
@@ -307,19 +309,22 @@ impl Lowering<'_> {
             self.workspace_used = shared;
             let keys = self.pack(keys, image, Shape::matrix(pixels, channels), [channels, 1]);
             let values = self.pack(values, image, Shape::matrix(channels, pixels), [1, channels]);
-            // Matmuls request weights before their wait, so a launch must come between them and
-            // their packing. This is it.
+            // Matmuls load weights before `await_inputs`, so another launch must separate them from
+            // the packing. This conversion is that launch.
             let one = |of: Image| Image { address: of.pixel(image, 0), count: 1, ..of };
             self.map_image(one(queries), &NormActivation::default(), None, one(wide_queries))?;
 
             let packed = self.workspace_used;
             for first in (0..pixels).step_by(run) {
                 let extent = Extent::fixed(run.min(pixels - first));
-                let product =
-                    |input, part| Product { input, parts: vec![part], ending: Ending::Separate };
+                let gemm = |input, weight| Gemm {
+                    input,
+                    weights: vec![weight],
+                    epilogue: Epilogue::Separate,
+                };
                 self.workspace_used = packed;
                 let input = Input::plain(wide_queries.pixel(image, first), channels);
-                self.product(&product(input, Part { output: scores, ..keys }), extent);
+                self.gemm(&gemm(input, GemmWeight { output: scores, ..keys }), extent);
                 let args =
                     SoftmaxArgs { header: extent.header, scores, scale, columns: pixels as u32 };
                 self.launch(softmax(), [extent.rows, 1, 1], args).work(
@@ -328,14 +333,14 @@ impl Lowering<'_> {
                     0,
                 );
                 self.workspace_used = packed;
-                let part = Part { output: mixed.pixel(image, first), ..values };
-                self.product(&product(Input::plain(scores, pixels), part), extent);
+                let weight = GemmWeight { output: attended.pixel(image, first), ..values };
+                self.gemm(&gemm(Input::plain(scores, pixels), weight), extent);
             }
         }
-        self.map_image(mixed, &NormActivation::default(), None, output)
+        self.map_image(attended, &NormActivation::default(), None, output)
     }
 
-    fn pack(&mut self, from: Image, image: usize, shape: Shape, steps: [usize; 2]) -> Part {
+    fn pack(&mut self, from: Image, image: usize, shape: Shape, steps: [usize; 2]) -> GemmWeight {
         let (format, element) = match self.program.precision() {
             Precision::Fast => (Format::F16, Element::F16),
             Precision::Exact => (Format::F32, Element::F32),
@@ -343,7 +348,7 @@ impl Lowering<'_> {
         let layout = Matrix::new(Codec::of(format), shape);
         let matrix = Matrix { start: self.temporary(layout.matrix_bytes as usize), ..layout };
         let args = PackArgs {
-            header: Header::zeroed(),
+            header: LaunchHeader::zeroed(),
             matrix,
             input: from.pixel(image, 0),
             steps: steps.map(|step| step as u32),
@@ -351,6 +356,6 @@ impl Lowering<'_> {
         };
         let tiles = matrix.strips() * shape.columns.div_ceil(TILE_COLUMNS);
         self.launch(pack(from.element, element), [tiles, 1, 1], args);
-        Part::bare(format, matrix, 0)
+        GemmWeight::plain(format, matrix, 0)
     }
 }

@@ -1,37 +1,40 @@
-//! Products with a few rows, in one launch.
+//! GEMMs of up to 8 rows, which are memory-bound and run in one launch.
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_quant::{Codes, Encoding};
 
-use super::linear::{Ending, Input, Part, Product, Projections};
-use super::prefetch::Upcoming;
-use super::{Extent, Header, Lowering};
+use super::epilogue::Epilogue;
+use super::gemm::{Gemm, GemmWeight, Input, Projections};
+use super::prefetch::PrefetchRange;
+use super::{Extent, LaunchHeader, Lowering};
 use crate::driver::Address;
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
-use crate::layout::{SPAN_COLUMNS, STRIP_ROWS};
+use crate::layout::{K_BLOCK_COLUMNS, STRIP_ROWS};
 
 /// The width of the tensor cores' operand B.
-const MOST_TOKENS: usize = 8;
-/// A block's chunks in flight. Less leaves memory idle; more only lengthens every other load's wait.
+const MAX_TOKENS: usize = 8;
+/// The weight bytes that a block keeps in flight. Fewer leave DRAM idle, and more only add latency
+/// to every other load.
 const RING_BYTES: usize = 72 << 10;
-/// From this many spans of weights for a block, two blocks on one multiprocessor hold up the rest.
-const LONG_RUN: usize = 32;
+/// A block with at least this many K blocks of weights gets an SM to itself, since two such blocks
+/// on one SM would finish long after the rest.
+const LONG_BLOCK: usize = 32;
 
-/// Mirrors `MatvecMemory` in kernels/matvec.cuh.
+/// Mirrors `SharedLayout` in kernels/matvec.cuh.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct SharedLayout {
     operands: u32,
     operand_stride: u32,
-    span_scales: u32,
+    block_scales: u32,
     partials: u32,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Args {
-    header: Header,
+    header: LaunchHeader,
     input: Input,
     projections: Projections,
     layout: SharedLayout,
@@ -42,77 +45,72 @@ struct Args {
 struct ExpertArgs {
     dense: Args,
     experts: Address,
-    shares: Address,
+    routing_weights: Address,
 }
 
-/// How one product is spread over the card.
+/// A matvec's kernel, grid and shared memory.
 pub struct Matvec {
     pub kernel: Kernel,
-    /// For each leading part.
+    /// The number of blocks for each leading weight.
     blocks: Vec<usize>,
     layout: SharedLayout,
     shared_bytes: usize,
 }
 
-/// What one block has to hold.
+/// What one block multiplies its weights by.
 #[derive(Clone, Copy)]
-struct Load {
+struct Workload {
     tokens: usize,
     /// Rows of the input for each token, each multiplied by its own matrix.
     segments: usize,
-    /// Whether an even spread over the card matters more than an early start.
+    /// Whether spreading blocks evenly over the SMs matters more than starting early.
     even: bool,
 }
 
 impl Matvec {
     /// `None` if there are too many rows, or they do not fit in shared memory.
-    pub fn dense(hardware: Hardware, product: &Product, rows: usize) -> Option<Self> {
-        let load = Load { tokens: rows.next_power_of_two(), segments: 1, even: true };
-        let kernel = Kernel::new::<Args>("matvec", warps(product));
-        (rows <= MOST_TOKENS)
-            .then(|| Self::fit(hardware, product, hardware.multiprocessors, load, kernel))?
+    pub fn dense(hardware: Hardware, gemm: &Gemm, rows: usize) -> Option<Self> {
+        let workload = Workload { tokens: rows.next_power_of_two(), segments: 1, even: true };
+        let kernel = Kernel::new::<Args>("matvec", warps(gemm));
+        (rows <= MAX_TOKENS)
+            .then(|| Self::fit(hardware, gemm, hardware.multiprocessors, workload, kernel))?
     }
 
-    /// The gate and up, or else the down, of `top_k` experts for each of `rows` rows.
-    pub fn experts(
-        hardware: Hardware,
-        product: &Product,
-        rows: usize,
-        top_k: usize,
-    ) -> Option<Self> {
-        let (jobs, segments) = match product.ending {
-            Ending::Gate => (rows * top_k, 1),
+    /// The gate and up projections, or else the down projection, of `top_k` experts for each row.
+    pub fn experts(hardware: Hardware, gemm: &Gemm, rows: usize, top_k: usize) -> Option<Self> {
+        let (grid_rows, segments) = match gemm.epilogue {
+            Epilogue::Gate => (rows * top_k, 1),
             _ => (rows, top_k),
         };
         let kernel =
-            Kernel::new::<ExpertArgs>("matvec_experts", warps(product)).define("TOP_K", top_k);
-        let blocks = (hardware.multiprocessors / jobs).max(1);
-        Self::fit(hardware, product, blocks, Load { tokens: 1, segments, even: false }, kernel)
+            Kernel::new::<ExpertArgs>("matvec_experts", warps(gemm)).define("TOP_K", top_k);
+        let blocks = (hardware.multiprocessors / grid_rows).max(1);
+        Self::fit(hardware, gemm, blocks, Workload { tokens: 1, segments, even: false }, kernel)
     }
 
     fn fit(
         hardware: Hardware,
-        product: &Product,
+        gemm: &Gemm,
         most_blocks: usize,
-        load: Load,
+        workload: Workload,
         kernel: Kernel,
     ) -> Option<Self> {
-        let (blocks, leading) = (share_blocks(product, most_blocks), product.leading_parts());
+        let (blocks, leading) = (divide_blocks(gemm, most_blocks), gemm.leading_weights());
         let warps = kernel.threads / 32;
         let strips = leading
             .iter()
             .zip(&blocks)
-            .map(|(part, &blocks)| part.matrix.strips().div_ceil(blocks));
-        let strands = strips.max()? * load.segments * product.parts.len() / leading.len();
-        let row_spans = product.columns().div_ceil(SPAN_COLUMNS);
-        let spans = load.segments * row_spans;
+            .map(|(weight, &blocks)| weight.matrix.strips().div_ceil(blocks));
+        let tasks = strips.max()? * workload.segments * gemm.weights.len() / leading.len();
+        let row_k_blocks = gemm.columns().div_ceil(K_BLOCK_COLUMNS);
+        let k_blocks = workload.segments * row_k_blocks;
 
-        // The odd half line keeps two tokens' operands in different banks.
-        let operand_stride = 2 * spans * SPAN_COLUMNS + 64;
-        let [operands, span_scales, partials] =
-            [operand_stride, 4 * spans, 4 * (warps + (strands + warps) * STRIP_ROWS)]
-                .map(|bytes| bytes * load.tokens);
-        let (fixed, round) = (operands + span_scales + partials, warps * product.slot_bytes());
+        // The padding keeps two tokens' operands in different banks.
+        let operand_stride = 2 * k_blocks * K_BLOCK_COLUMNS + 64;
+        let [operands, block_scales, partials] =
+            [operand_stride, 4 * k_blocks, 4 * (warps + (tasks + warps) * STRIP_ROWS)]
+                .map(|bytes| bytes * workload.tokens);
+        let (fixed, round) = (operands + block_scales + partials, warps * gemm.buffer_bytes());
         let room = hardware.shared_bytes.checked_sub(fixed)? / round;
         let least_depth = if warps > 8 { 2 } else { 3 };
         let depth =
@@ -121,48 +119,49 @@ impl Matvec {
         let layout = SharedLayout {
             operands: rings as u32,
             operand_stride: operand_stride as u32,
-            span_scales: (rings + operands) as u32,
-            partials: (rings + operands + span_scales) as u32,
+            block_scales: (rings + operands) as u32,
+            partials: (rings + operands + block_scales) as u32,
         };
 
-        let alone = load.even && hardware.overlap && strands * row_spans >= LONG_RUN;
+        let alone = workload.even && hardware.overlap && tasks * row_k_blocks >= LONG_BLOCK;
         let shared_bytes = (rings + fixed).max(if alone { hardware.unshared_bytes() } else { 0 });
-        let kernel = (product.input.describe_to(product.describe_to(kernel)))
-            .define("TOKENS", load.tokens)
-            .define("ADAPTED", product.is_adapted())
+        let kernel = (gemm.input.describe_to(gemm.describe_to(kernel)))
+            .define("TOKENS", workload.tokens)
+            .define("ADAPTED", gemm.is_adapted())
             .define("DEPTH", depth)
-            .define("BATCH", (spans * load.tokens).div_ceil(warps).min(8));
+            .define("BATCH", (k_blocks * workload.tokens).div_ceil(warps).min(8));
         Some(Self { kernel, blocks, layout, shared_bytes })
     }
 
-    fn args(&self, product: &Product, extent: Extent, upcoming: [Upcoming; 3]) -> Args {
-        let projections = product.projections(&self.blocks, upcoming);
-        Args { header: extent.header, input: product.input, projections, layout: self.layout }
+    fn args(&self, gemm: &Gemm, extent: Extent, prefetch_ranges: [PrefetchRange; 3]) -> Args {
+        let projections = gemm.projections(&self.blocks, prefetch_ranges);
+        Args { header: extent.header, input: gemm.input, projections, layout: self.layout }
     }
 }
 
-/// Looking codes up in a table is bound by arithmetic, which more warps keep busy. For other formats
-/// they only take room from the next kernel.
-fn warps(product: &Product) -> usize {
-    let looks_up = |part: &Part| {
-        matches!(part.format.layout().encoding, Encoding::Quantised(Codes::Table(_), _))
+/// Codebook formats are compute-bound, so they gain from more warps. For other formats, more warps
+/// only leave the next kernel less room to start early.
+fn warps(gemm: &Gemm) -> usize {
+    let looks_up = |weight: &GemmWeight| {
+        matches!(weight.format.layout().encoding, Encoding::Quantised(Codes::Table(_), _))
     };
-    if product.parts.iter().all(looks_up) { 16 } else { 8 }
+    if gemm.weights.iter().all(looks_up) { 16 } else { 8 }
 }
 
-/// Deals blocks to the leading parts so that the busiest block has the fewest bytes to read.
-fn share_blocks(product: &Product, most: usize) -> Vec<usize> {
-    let parts = product.leading_parts();
+/// Divides at most `most` blocks among the leading weights, minimising the bytes that the busiest
+/// block reads.
+fn divide_blocks(gemm: &Gemm, most: usize) -> Vec<usize> {
+    let weights = gemm.leading_weights();
     let within = |bytes: usize| -> Vec<usize> {
         let strips_each =
-            parts.iter().map(|part| (bytes / part.matrix.strip_bytes as usize).max(1));
-        parts
+            weights.iter().map(|weight| (bytes / weight.matrix.strip_bytes as usize).max(1));
+        weights
             .iter()
             .zip(strips_each)
-            .map(|(part, each)| part.matrix.strips().div_ceil(each))
+            .map(|(weight, each)| weight.matrix.strips().div_ceil(each))
             .collect()
     };
-    let (mut low, mut high) = (0, product.weight_bytes());
+    let (mut low, mut high) = (0, gemm.weight_bytes());
     while low < high {
         let middle = low.midpoint(high);
         if within(middle).iter().sum::<usize>() <= most { high = middle } else { low = middle + 1 }
@@ -171,28 +170,34 @@ fn share_blocks(product: &Product, most: usize) -> Vec<usize> {
 }
 
 impl Lowering<'_> {
-    pub(super) fn matvec(&mut self, matvec: &Matvec, product: &Product, extent: Extent) {
+    pub(super) fn matvec(&mut self, matvec: &Matvec, gemm: &Gemm, extent: Extent) {
         let grid = [matvec.blocks.iter().sum(), 1, 1];
-        self.launch(matvec.kernel.clone(), grid, matvec.args(product, extent, self.upcoming))
+        self.launch(matvec.kernel.clone(), grid, matvec.args(gemm, extent, self.prefetch_ranges))
             .shared(matvec.shared_bytes)
-            .work(&product.label(), product.weight_bytes(), product.flops(extent.rows));
+            .work(&gemm.label(), gemm.weight_bytes(), gemm.flops(extent.rows));
     }
 
-    /// `mixture` has the addresses of the picks and of their shares.
+    /// `selection` has the addresses of the selected experts and of their routing weights.
     pub(super) fn matvec_experts(
         &mut self,
         matvec: &Matvec,
-        product: &Product,
-        mixture: [Address; 2],
+        gemm: &Gemm,
+        selection: [Address; 2],
         top_k: usize,
         extent: Extent,
     ) {
-        let ([experts, shares], picks) = (mixture, extent.rows * top_k);
-        let jobs = if matches!(product.ending, Ending::Gate) { picks } else { extent.rows };
-        let upcoming = if jobs == extent.rows { self.upcoming } else { Default::default() };
-        let args = ExpertArgs { dense: matvec.args(product, extent, upcoming), experts, shares };
-        self.launch(matvec.kernel.clone(), [matvec.blocks[0], jobs, 1], args)
+        let ([experts, routing_weights], assignments) = (selection, extent.rows * top_k);
+        let grid_rows =
+            if matches!(gemm.epilogue, Epilogue::Gate) { assignments } else { extent.rows };
+        let prefetch_ranges =
+            if grid_rows == extent.rows { self.prefetch_ranges } else { Default::default() };
+        let args = ExpertArgs {
+            dense: matvec.args(gemm, extent, prefetch_ranges),
+            experts,
+            routing_weights,
+        };
+        self.launch(matvec.kernel.clone(), [matvec.blocks[0], grid_rows, 1], args)
             .shared(matvec.shared_bytes)
-            .work(&product.label(), picks * product.weight_bytes(), product.flops(picks));
+            .work(&gemm.label(), assignments * gemm.weight_bytes(), gemm.flops(assignments));
     }
 }

@@ -1,17 +1,25 @@
-//! Lowers a fused program to launches, for one bucket. Each `Args` type mirrors its kernel's.
+//! Lowers a fused program to kernel launches, for one bucket.
+//!
+//! Each `Args` type mirrors the parameter struct of its kernel. The modules depend one way:
+//! `linear`, `experts` and `images` choose among `matvec`, `matmul` and `exact`; those build on
+//! `lora`, that on `gemm`, and that on `epilogue` and `prefetch`.
 
 mod attention;
 mod convolution;
+mod embed;
+mod epilogue;
 mod exact;
 mod experts;
+mod gemm;
 mod images;
 mod linear;
-mod low_rank;
+mod lora;
 mod matmul;
 mod matvec;
-mod outputs;
+mod norm;
 mod prefetch;
-mod rows;
+mod sampling;
+mod transfer;
 #[cfg(test)]
 mod variants;
 
@@ -24,29 +32,29 @@ use quantmill_graph::{
     Rows, Tensor, Value, Weight,
 };
 
-pub use self::attention::{SPAN_ROWS, arrival_bytes};
+pub use self::attention::{QUERY_TILE_ROWS, arrival_bytes};
 pub use self::convolution::arrange_filter;
-use crate::device::Resident;
+use crate::device::DeviceWeight;
 use crate::driver::{Address, Buffer, Context, Pinned};
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 use crate::layout::Matrix;
 
-/// All that a program's launches refer to, but for its weights and tensors.
+/// The device memory that a program's launches use, besides its weights and tensors.
 pub struct Memory {
     pub context: Arc<Context>,
     pub plan: MemoryPlan,
     /// The plan's buffers.
     pub scratch: Vec<Buffer>,
-    /// What passes between the launches of one op.
+    /// Temporaries that pass between the launches of one op.
     pub workspace: Buffer,
-    /// Counters that are 0 between launches.
+    /// Decode attention's arrival counters, which are 0 between launches.
     pub arrivals: Buffer,
     /// The encoded batch of the step that is running.
     pub batch: Buffer,
 }
 
-/// The host's side of one step in flight.
+/// The pinned host memory of one step in flight.
 pub struct Staging {
     pub batch: Pinned,
     pub inputs: Vec<Pinned>,
@@ -59,22 +67,22 @@ pub struct Launch {
     pub grid: [usize; 3],
     pub shared_bytes: usize,
     pub args: Vec<u8>,
-    /// For profiles: its name, and the least traffic and arithmetic that it needs.
+    /// For profiles: its name, and then the least memory traffic and arithmetic that it needs.
     pub label: String,
     bytes: usize,
     flops: usize,
-    /// The work of attention depends on the batch: its layer, and whether this launch decodes.
+    /// For attention, whose work depends on the batch: the layer, and whether this launch decodes.
     attends: Option<(AttentionLayer, bool)>,
 }
 
 impl Launch {
-    /// Makes the kernel write its start and end there.
+    /// Makes the kernel write its start and end times to `address`.
     pub fn stamp_at(&mut self, address: Address) {
-        self.args[std::mem::offset_of!(Header, stamps)..][..8]
+        self.args[std::mem::offset_of!(LaunchHeader, stamps)..][..8]
             .copy_from_slice(&address.to_ne_bytes());
     }
 
-    /// Its bytes and its arithmetic on this batch.
+    /// The bytes moved and the FLOPs done on this batch.
     pub fn work_on(&self, batch: &Batch) -> (usize, usize) {
         let Some((layer, decodes)) = &self.attends else { return (self.bytes, self.flops) };
         let mine = batch.sequences.iter().filter(|it| (it.rows.len() == 1) == *decodes);
@@ -92,11 +100,11 @@ impl Launch {
     }
 }
 
-/// Mirrors `Launch` in kernels/common.cuh, the start of every kernel's arguments.
+/// Mirrors `LaunchHeader` in kernels/common.cuh, the start of every kernel's arguments.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Header {
-    counted: Address,
+struct LaunchHeader {
+    row_count: Address,
     stamps: Address,
     fixed_rows: u64,
 }
@@ -104,26 +112,26 @@ struct Header {
 /// The rows that an op works on.
 #[derive(Clone, Copy)]
 struct Extent {
-    /// Points at the true count.
-    header: Header,
-    /// The bucket's count.
+    /// Tells a kernel where to read the true row count.
+    header: LaunchHeader,
+    /// The bucket's row count, which sizes the grid.
     rows: usize,
-    /// Each row's adapter, in a step that has any.
+    /// The address of each row's adapter index, in a step that has adapters.
     adapters: Option<Address>,
 }
 
 impl Extent {
-    fn new(header: Header, rows: usize) -> Self {
+    fn new(header: LaunchHeader, rows: usize) -> Self {
         Self { header, rows, adapters: None }
     }
 
-    /// A count that every step shares.
+    /// For a row count that is the same in every step.
     fn fixed(rows: usize) -> Self {
-        Self::new(Header { fixed_rows: rows as u64, ..Header::zeroed() }, rows)
+        Self::new(LaunchHeader { fixed_rows: rows as u64, ..LaunchHeader::zeroed() }, rows)
     }
 }
 
-/// A step for one bucket.
+/// The launches of a step in one bucket.
 pub struct Lowered {
     pub launches: Vec<Launch>,
     /// If [`Memory::workspace`] is shorter, the launches must not run.
@@ -146,20 +154,20 @@ pub fn lower(
         bucket,
         lowered,
         workspace_used: 0,
-        upcoming: Default::default(),
+        prefetch_ranges: Default::default(),
         activation: Activation::default(),
     };
-    step.receive()?;
+    step.upload()?;
     for (index, op) in program.ops().iter().enumerate() {
         let extent = step.extent(program.rows_of(op));
         step.workspace_used = 0;
         step.activation = op.activation().unwrap_or_default();
-        step.upcoming = step.find_upcoming(&program.ops()[index + 1..], extent)?;
+        step.prefetch_ranges = step.prefetch_ranges_for(&program.ops()[index + 1..], extent)?;
         if extent.rows > 0 {
             step.op(op, extent)?;
         }
     }
-    step.send()?;
+    step.download()?;
     Ok(step.lowered)
 }
 
@@ -171,8 +179,8 @@ struct Lowering<'a> {
     bucket: Bucket,
     lowered: Lowered,
     workspace_used: usize,
-    /// What the current op prefetches for the next.
-    upcoming: [prefetch::Upcoming; 3],
+    /// The next op's weights, which the current op prefetches.
+    prefetch_ranges: [prefetch::PrefetchRange; 3],
     /// The activation of the current op's gate.
     activation: Activation,
 }
@@ -199,7 +207,7 @@ impl Lowering<'_> {
             Op::Sample { logits, output } => self.sample(*logits, *output, extent),
             Op::LogProb { logits, output } => self.log_prob(*logits, *output, extent),
             &Op::TopLogProbs { logits, sampled, ids, log_probs } => {
-                self.rank([logits, sampled, ids, log_probs], extent)
+                self.top_log_probs([logits, sampled, ids, log_probs], extent)
             }
         }
     }
@@ -207,7 +215,7 @@ impl Lowering<'_> {
     fn launch(&mut self, kernel: Kernel, grid: [usize; 3], args: impl Pod) -> &mut Launch {
         let kernel = match self.activation {
             Activation::Silu => kernel,
-            Activation::Gelu => rows::with_gelu(kernel),
+            Activation::Gelu => epilogue::with_gelu(kernel),
         };
         let (label, args) = (kernel.name.into(), bytemuck::bytes_of(&args).to_vec());
         let launches = &mut self.lowered.launches;
@@ -238,8 +246,8 @@ impl Lowering<'_> {
     }
 
     /// For a kernel whose row count is this word of the encoded batch.
-    fn header(&self, count: usize) -> Header {
-        Header { counted: self.in_batch(count), ..Header::zeroed() }
+    fn header(&self, count: usize) -> LaunchHeader {
+        LaunchHeader { row_count: self.in_batch(count), ..LaunchHeader::zeroed() }
     }
 
     fn sections(&self) -> Sections {
@@ -250,7 +258,7 @@ impl Lowering<'_> {
         self.memory.batch.address() + 4 * word as Address
     }
 
-    /// Memory that lasts until the end of the op.
+    /// Allocates workspace that lasts until the end of the op.
     fn temporary(&mut self, bytes: usize) -> Address {
         let start = self.workspace_used;
         self.workspace_used += bytes.next_multiple_of(1024);
@@ -284,9 +292,9 @@ impl Lowering<'_> {
     }
 
     fn matrix(&self, weight: &Weight) -> Result<Matrix> {
-        let resident = weight.storage::<Resident>()?;
-        let here = resident.buffer.is_in(&self.memory.context);
-        here.then_some(resident.matrix)
+        let uploaded = weight.storage::<DeviceWeight>()?;
+        let here = uploaded.buffer.is_in(&self.memory.context);
+        here.then_some(uploaded.matrix)
             .ok_or_else(|| Error::WrongDevice(format!("weight `{}`", weight.name())))
     }
 }

@@ -1,5 +1,5 @@
-//! Compiles the kernel variants without a card: every format in every kernel that decodes weights,
-//! and every tile size and ending in one format.
+//! Compiles the kernel variants without a card: every format in every kernel that dequantises
+//! weights, and every tile size and epilogue in one format.
 
 use std::collections::HashSet;
 use std::io::Write;
@@ -10,59 +10,64 @@ use quantmill_quant::{Format, Shape};
 use rayon::prelude::*;
 
 use super::convolution::Variant;
+use super::epilogue::Epilogue;
+use super::gemm::{Gemm, GemmWeight, Input};
 use super::images::{self, Elements};
-use super::linear::{Ending, Input, Part, Product};
 use super::matmul::{self, Panels, Tiling};
 use super::matvec::Matvec;
-use super::{attention, exact, experts, low_rank, outputs, rows};
+use super::{attention, embed, epilogue, exact, experts, lora, norm, sampling, transfer};
 use crate::hardware::Hardware;
 use crate::kernel::{Kernel, SOURCES};
 use crate::layout::{Codec, Matrix};
 use crate::nvrtc::Nvrtc;
 
-const ADD: Ending = Ending::Add { base: 0, scale: 1.0 };
+const ADD: Epilogue = Epilogue::Add { residual: 0, scale: 1.0 };
 
-fn product(formats: &[Format], ending: Ending) -> Product {
+fn gemm(formats: &[Format], epilogue: Epilogue) -> Gemm {
     let shape = Shape::matrix(4096, 4096);
-    let part = |&format| Part::bare(format, Matrix::new(Codec::of(format), shape), 0);
-    let input = Input { gain: u64::from(formats.len() > 1), ..Input::plain(0, shape.columns) };
-    Product { input, parts: formats.iter().map(part).collect(), ending }
+    let weight = |&format| GemmWeight::plain(format, Matrix::new(Codec::of(format), shape), 0);
+    let input =
+        Input { norm_weight: u64::from(formats.len() > 1), ..Input::plain(0, shape.columns) };
+    Gemm { input, weights: formats.iter().map(weight).collect(), epilogue }
 }
 
 fn variants(hardware: Hardware) -> HashSet<Kernel> {
     let mut kernels = HashSet::new();
-    let mut linear = |product: Product, counts: &[usize]| {
+    let mut linear = |gemm: Gemm, counts: &[usize]| {
         for &rows in counts {
             let panels = Panels { experts: 1, ..Panels::dense(rows) };
-            kernels.insert(match Matvec::dense(hardware, &product, rows) {
+            kernels.insert(match Matvec::dense(hardware, &gemm, rows) {
                 Some(matvec) => matvec.kernel,
-                None => Tiling::choose(hardware, &product, panels).kernel(hardware, &product),
+                None => Tiling::choose(hardware, &gemm, panels).kernel(hardware, &gemm),
             });
         }
     };
     for &format in Format::ALL {
-        linear(product(&[format], Ending::Separate), &[1, 16]);
+        linear(gemm(&[format], Epilogue::Separate), &[1, 16]);
     }
     let (q4, q6) = (Format::Q4_K, Format::Q6_K);
-    linear(product(&[q4, q4, q6], Ending::Separate), &[1, 2048]);
-    linear(product(&[q4, q4], Ending::Gate), &[1, 2, 8, 16, 32, 64, 2048]);
-    linear(product(&[q6], ADD), &[1, 512, 2048]);
+    linear(gemm(&[q4, q4, q6], Epilogue::Separate), &[1, 2048]);
+    linear(gemm(&[q4, q4], Epilogue::Gate), &[1, 2, 8, 16, 32, 64, 2048]);
+    linear(gemm(&[q6], ADD), &[1, 512, 2048]);
 
     for &format in Format::ALL {
-        kernels.extend([rows::embed(format), exact::kernel(format, 1)]);
+        kernels.extend([embed::kernel(format), exact::kernel(format, 1)]);
     }
-    for product in [product(&[q4, q4], Ending::Gate), product(&[q6], ADD)] {
-        kernels.insert(Matvec::experts(hardware, &product, 1, 2).unwrap().kernel);
-        kernels
-            .extend([matmul::prepare(product.input, 128, 8), rows::finish(product.ending, 4, 4)]);
+    for gemm in [gemm(&[q4, q4], Epilogue::Gate), gemm(&[q6], ADD)] {
+        kernels.insert(Matvec::experts(hardware, &gemm, 1, 2).unwrap().kernel);
+        kernels.extend([
+            matmul::pack_input(gemm.input, 128, 8),
+            epilogue::kernel(gemm.epilogue, 4, 4),
+        ]);
     }
-    for mut product in [product(&[q4, q4], Ending::Gate), product(&[q6], ADD)] {
-        product.parts[0].low_rank.rank = 16;
-        kernels.insert(Matvec::dense(hardware, &product, 1).unwrap().kernel);
-        kernels.insert(Matvec::experts(hardware, &product, 1, 2).unwrap().kernel);
+    for mut gemm in [gemm(&[q4, q4], Epilogue::Gate), gemm(&[q6], ADD)] {
+        gemm.weights[0].lora.rank = 16;
+        kernels.insert(Matvec::dense(hardware, &gemm, 1).unwrap().kernel);
+        kernels.insert(Matvec::experts(hardware, &gemm, 1, 2).unwrap().kernel);
         let shrinks = [(1, false), (32, true), (2048, true)];
-        kernels.extend(shrinks.map(|(jobs, behind)| low_rank::shrink(product.input, jobs, behind)));
-        kernels.extend([1, 8].map(|jobs| low_rank::expand(product.ending, 1, jobs, 4)));
+        kernels
+            .extend(shrinks.map(|(rows, after_gemm)| lora::shrink(gemm.input, rows, after_gemm)));
+        kernels.extend([1, 8].map(|rows| lora::expand(gemm.epilogue, 1, rows, 4)));
     }
     for (query, key_value, dim) in [(32, 8, 128), (9, 3, 64), (20, 1, 80), (2, 1, 256)] {
         let heads = Heads { query, key_value, dim };
@@ -70,7 +75,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
             attention::prefill(hardware, heads).0,
             attention::decode(hardware, heads).0,
             attention::exact(heads),
-            attention::cache_write(heads, Precision::Fast),
+            attention::kv_cache_write(heads, Precision::Fast),
         ];
         kernels.extend(all.map(|kernel| match dim {
             64 => attention::describe(kernel, 16, true, Some(50.0)),
@@ -79,21 +84,22 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     }
     kernels.extend([
         experts::route(128, 8, Scoring::Softmax),
-        experts::sort_picks(64),
-        experts::mix(8),
+        experts::sort_by_expert(64),
+        experts::combine(8),
     ]);
     kernels.extend([
-        rows::transfer(),
-        rows::norm(),
-        outputs::select_outputs(),
-        outputs::process_logits(),
-        outputs::rank(),
-        outputs::log_prob(),
+        transfer::kernel(),
+        norm::kernel(),
+        sampling::select_outputs(),
+        sampling::process_logits(),
+        sampling::top_log_probs(),
+        sampling::log_prob(),
     ]);
     kernels.extend(
-        [Ending::Gate, Ending::Softcap(1.0)].map(|it| rows::with_gelu(rows::finish(it, 1, 1))),
+        [Epilogue::Gate, Epilogue::Softcap(1.0)]
+            .map(|it| epilogue::with_gelu(epilogue::kernel(it, 1, 1))),
     );
-    kernels.extend(outputs::sample(128_256));
+    kernels.extend(sampling::sample(128_256));
     kernels.extend(image_variants(hardware));
     kernels
 }
@@ -110,7 +116,7 @@ fn image_variants(hardware: Hardware) -> Vec<Kernel> {
     };
     let variant = |window, [from, to]: [usize; 2], elements| {
         let grid = |channels| ImageShape { height: 64, width: 64, channels };
-        Variant { window, from: grid(from), to: grid(to), elements, gathers: to > 3 }
+        Variant { window, from: grid(from), to: grid(to), elements, with_moments: to > 3 }
     };
     let convolutions = [
         variant(ConvWindow::same(3), [128, 128], fused),

@@ -43,13 +43,13 @@ fn token_of(row: u32) -> Token {
 
 struct Output {
     row: u32,
-    wanted: u32,
+    target_id: u32,
     top_k: u32,
     seed: u32,
     temperature: f32,
     top_p: f32,
     min_p: f32,
-    ranked: bool,
+    top_log_probs: bool,
     biases_at: u32,
     bias_count: u32,
     // 0 for none.
@@ -69,20 +69,20 @@ fn output_of(index: u32) -> Output {
     );
 }
 
-// The adapter of one of the op's rows.
+// The adapter of one of the op's rows. ROWS is the op's row space: 0 for tokens, 1 for outputs.
 fn adapter_of(row: u32) -> u32 {
     return batch_word(select(batch.token_adapters_at, batch.output_adapters_at, ROWS == 1u) + row);
 }
 
-// Consecutive rows of one sequence.
-struct Run {
+// Consecutive rows of one sequence: a query tile, or the one row of a decode.
+struct QueryTile {
     first: u32,
     count: u32,
 }
 
 // The query tiles come first, then the one row of each decode.
-fn run_of(index: u32) -> Run {
+fn query_tile_of(index: u32) -> QueryTile {
     let of_decode = batch.decodes_at + 5u * (index - batch.query_tiles);
     let at = select(of_decode, batch.query_tiles_at + 5u * index, index < batch.query_tiles);
-    return Run(batch_word(at), batch_word(at + 1u));
+    return QueryTile(batch_word(at), batch_word(at + 1u));
 }

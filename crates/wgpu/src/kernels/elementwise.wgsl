@@ -1,4 +1,9 @@
-// The ops that take one thread an element: gate, add, softcap, select, and the mix of experts.
+// The ops with one thread per output element:
+//   GATE:          activation(first) * up
+//   APPLY_SOFTCAP: SOFTCAP * tanh(first / SOFTCAP)
+//   SELECT:        the rows of `first` that the step needs logits for
+//   COMBINE:       Σ routing weight * first[assignment], over a token's TOP_K experts
+// With RESIDUAL, the output is residual + RESIDUAL_SCALE * that.
 
 #include batch
 
@@ -6,11 +11,11 @@
 @group(0) @binding(auto) var<storage, read_write> output: array<f32>;
 #if GATE
 @group(0) @binding(auto) var<storage> up: array<f32>;
-#elif MIX
-@group(0) @binding(auto) var<storage> shares: array<f32>;
+#elif COMBINE
+@group(0) @binding(auto) var<storage> routing_weights: array<f32>;
 #end
 #if RESIDUAL
-@group(0) @binding(auto) var<storage> base: array<f32>;
+@group(0) @binding(auto) var<storage> residual: array<f32>;
 #end
 
 fn run(group: u32) {
@@ -21,22 +26,22 @@ fn run(group: u32) {
     }
 #if GATE
     var result = activation(first[at]) * up[at];
-#elif CAPS
+#elif APPLY_SOFTCAP
     let finite = (bitcast<u32>(first[at]) & 0x7fffffffu) < 0x7f800000u;
     var result = select(first[at], softcapped(first[at], SOFTCAP), finite);
 #elif SELECT
     var result = first[output_of(row).row * COLUMNS + at % COLUMNS];
-#elif MIX
+#elif COMBINE
     var result = 0.0;
 #unroll slot TOP_K
-    let pair = row * TOP_K + slot;
-    result += shares[pair] * first[pair * COLUMNS + at % COLUMNS];
+    let assignment = row * TOP_K + slot;
+    result += routing_weights[assignment] * first[assignment * COLUMNS + at % COLUMNS];
 #end
 #else
     var result = first[at];
 #end
 #if RESIDUAL
-    result = base[at] + RESIDUAL_SCALE * result;
+    result = residual[at] + RESIDUAL_SCALE * result;
 #end
     output[at] = result;
 }

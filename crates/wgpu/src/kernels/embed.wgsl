@@ -1,10 +1,11 @@
-// output[row] = scale * table[token of row], one thread a chunk, for the tokens in one piece.
+// output[row] = SCALE * table[token of row], dequantised to f32, for the tokens in one shard of the
+// table. A thread takes one chunk of 32 columns.
 
 #include batch
-#include weights
+#include dequantise
 
 #if FEEDBACK
-// The tokens that the step before sampled.
+// The tokens that the previous step sampled.
 @group(0) @binding(auto) var<storage> previous: array<u32>;
 #end
 @group(0) @binding(auto) var<storage, read_write> output: array<f32>;
@@ -23,7 +24,7 @@ fn run(group: u32) {
     }
 #end
     let entry = id - FIRST_ROW;
-    if entry >= PIECE_ROWS {
+    if entry >= SHARD_ROWS {
         return;
     }
     let chunk = fetch(0u, 0u, entry, index);

@@ -18,20 +18,21 @@ fn input_quad(row: u32, quad: u32) -> vec4<f32> {
 }
 #end
 
-// A norm is split in two: the gain goes in before a product, and the row's factor after it.
+// A fused RMS norm has two halves: its weight multiplies the input before the GEMM, and the row's 1
+// / RMS multiplies the result.
 #if NORMED
 // Tensors are padded with zeros to whole quads.
-@group(0) @binding(auto) var<storage> gain: array<vec4<f32>>;
+@group(0) @binding(auto) var<storage> norm_weight: array<vec4<f32>>;
 
-fn with_gain(values: vec4<f32>, quad: u32) -> vec4<f32> {
-    return values * gain[min(quad, (COLUMNS - 1u) / 4u)];
+fn with_norm_weight(values: vec4<f32>, quad: u32) -> vec4<f32> {
+    return values * norm_weight[min(quad, (COLUMNS - 1u) / 4u)];
 }
 
 fn norm_factor(own_squares: f32) -> f32 {
     return inverseSqrt(workgroup_sum(own_squares) / f32(COLUMNS) + EPSILON);
 }
 #else
-fn with_gain(values: vec4<f32>, quad: u32) -> vec4<f32> {
+fn with_norm_weight(values: vec4<f32>, quad: u32) -> vec4<f32> {
     return values;
 }
 

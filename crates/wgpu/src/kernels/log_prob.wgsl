@@ -1,4 +1,4 @@
-// The log-probability of each row's wanted token, one workgroup a row.
+// output[row] = log_softmax(logits[row])[target]. A workgroup takes one row.
 
 #include logits
 
@@ -8,9 +8,9 @@ fn run(row: u32) {
     if row >= batch.rows[1] {
         return;
     }
-    let top = workgroup_max(own_best(row).logit);
-    let total = log_mass(row, top);
+    let max_logit = workgroup_max(own_best(row).logit);
+    let total = log_sum_exp(row, max_logit);
     if thread == 0u {
-        output[row] = logit_of(row, output_of(row).wanted) - top - total;
+        output[row] = logit_of(row, output_of(row).target_id) - max_logit - total;
     }
 }

@@ -1,216 +1,85 @@
-// A product on cooperative matrices.
-//
-// A workgroup takes one tile of rows by tokens, and each worker subgroup a block of its fragments.
-// Every step decodes two chunks of each row to f16 in workgroup memory, beside the matching inputs.
-// Inputs are fetched one step ahead, and weights, which come from further away, two. Matrices have
-// no element access, so the sums leave through workgroup memory too.
-//
-// Where tiles are too few to fill a GPU, several workgroups split the steps of each.
-//
-// Weights are multiplied by their BOOST, a power of two, before they are rounded to f16.
+// Shared by the tiled matmuls. A token tile is up to TILE_TOKENS GEMM rows: consecutive tokens or,
+// for experts, assignments that sort_by_expert.wgsl has gathered for one expert.
 
-#include jobs
-#include matrices
-#if SPLIT
-#include splits
-#end
+#include batch
+#include gemm
 
-const VECTOR_COLUMNS = 8u;
-const STEP_OCTETS = 4u * STEP_CHUNKS;
-const STEPS = PADDED_COLUMNS / 8u / STEP_OCTETS / SPLITS;
-// One spare octet spreads the lines of `operands` over the memory banks.
-const STRIDE = STEP_OCTETS + 1u;
-const ROW_WORKERS = TILE_ROWS / (ROW_FRAGMENTS * SIDE);
-// Each fragment of a gated tile is half gate and half up.
-const FRAGMENT_ROWS = SIDE / MATRICES;
+@group(0) @binding(auto) var<storage> packed: array<vec4<u32>>;
 
-struct Destination {
-    row: u32,
-    factor: f32,
+struct TokenTile {
+    expert: u32,
+    first: u32,
+    count: u32,
 }
 
-var<workgroup> results: array<f32, WORKERS * SIDE * SIDE>;
-var<workgroup> destinations: array<Destination, TILE_TOKENS>;
-
-// Which of a tile's workgroups this is.
-var<private> split: u32;
-
-// Where one thread's share of the inputs starts, and what it has fetched of them.
-var<private> sources: array<Source, OCTET_LOADS>;
-var<private> octets: array<vec4<u32>, OCTET_LOADS>;
-
-// Whether a load is among the first `count`. Mostly all are, and the test folds away.
-fn is_load(load: u32, count: u32) -> bool {
-    return count % THREADS == 0u || load < count;
-}
-
-// The fragment at which a worker's block starts: along the rows, and along the tokens.
-fn block_of(worker: u32) -> vec2<u32> {
-    return vec2(worker % ROW_WORKERS * ROW_FRAGMENTS, worker / ROW_WORKERS * TOKEN_FRAGMENTS);
-}
-
-fn fetch_inputs(step: u32) {
-    let index = (split * STEPS + min(step, STEPS - 1u)) * STEP_OCTETS + thread % STEP_OCTETS;
-#unroll n OCTET_LOADS
-    octets[n] = staged_vector(sources[n], index);
+#if ROUTED
+@group(0) @binding(auto) var<storage> token_tiles: array<TokenTile>;
+@group(0) @binding(auto) var<storage> sorted_assignments: array<u32>;
 #end
-}
 
-fn put_inputs() {
-#unroll n OCTET_LOADS
-    let load = n * THREADS + thread;
-    if is_load(load, TILE_TOKENS * STEP_OCTETS) {
-        put_octet((TILE_ROWS + load / STEP_OCTETS) * STRIDE + load % STEP_OCTETS, octets[n]);
-    }
-#end
-}
-
-// Adds one step to a worker's block.
-fn multiply(sums: ptr<function, array<Sums, FRAGMENTS>>) {
-    let lines = block_of(subgroup.id) * SIDE;
-#unroll k STEP_FRAGMENTS
-    var inputs: array<Left, TOKEN_FRAGMENTS>;
-#unroll t TOKEN_FRAGMENTS
-    inputs[t] = load_left((TILE_ROWS + lines.y + t * SIDE) * STRIDE + k * SIDE / 8u, STRIDE);
-#end
-#unroll r ROW_FRAGMENTS
-    let weights = load_transposed((lines.x + r * SIDE) * STRIDE + k * SIDE / 8u, STRIDE);
-#unroll t TOKEN_FRAGMENTS
-    let fragment = t * ROW_FRAGMENTS + r;
-    (*sums)[fragment] = coopMultiplyAdd(inputs[t], weights, (*sums)[fragment]);
-#end
-#end
-#end
-}
-
-#each PART
-fn halves$(chunk: Chunk$, scales: vec4<f32>, boost: f32, octet: u32) -> vec4<u32> {
-#if QUANTISED
-    let scale = vec2(f16(boost * scales[octet / 2u]));
-    let offset = vec2(f16(boost * scales[2u + octet / 2u]));
-    var words: vec4<u32>;
-#unroll w 4
-    // With this exponent, the bits of a code are the f16 of 1024 more.
-    let codes = (codes$(chunk, 2u * octet + w / 2u) >> (w % 2u * 8u)) & 0x00ff00ffu;
-    var pair = fma(as_halves(codes | 0x64006400u) - f16(1024u + ZERO), scale, offset);
-#if COLUMN_FACTORS
-    pair *= as_halves(chunk.columns[octet][w]);
-#end
-    words[w] = as_word(pair);
-#end
-    return words;
-#elif FLOAT16
-    return chunk.vectors[octet];
+fn token_tile_at(index: u32) -> TokenTile {
+#if ROUTED
+    return token_tiles[index];
 #else
-    let low = boost * values$(chunk, scales, 2u * octet);
-    return vec4(narrow(low), narrow(boost * values$(chunk, scales, 2u * octet + 1u)));
+    let end = min(launch.end_row, batch.rows[ROWS] * ROWS_EACH);
+    let first = min(launch.first_row + index * TILE_TOKENS, end);
+    return TokenTile(0u, first, min(TILE_TOKENS, end - first));
 #end
 }
 
-// Decodes one of a step's chunks to its line of `operands`.
-fn put_chunk$(load: u32, chunk: Chunk$) {
-    let row = load % BAND_ROWS;
-    let matrix = load % TILE_ROWS / BAND_ROWS;
-    let line = row / FRAGMENT_ROWS * SIDE + matrix * FRAGMENT_ROWS + row % FRAGMENT_ROWS;
-    let scales = scales$(chunk, row);
-    let boost = select(BOOST, UP_BOOST, matrix == 1u);
-#unroll o 4
-    put_octet(line * STRIDE + load / TILE_ROWS * 4u + o, halves$(chunk, scales, boost, o));
-#end
+fn has_work(tile: u32) -> bool {
+    return token_tile_at(tile / SPLITS).count > 0u;
 }
 
-// Writes out the fragment that each worker has stored.
-fn write_fragments$(band: u32, job: Job, fragment: u32) {
-    // Every load comes before the first store, so that they wait together.
-    var places: array<vec2<u32>, RESULT_TURNS>;
-    var finished: array<vec2<f32>, RESULT_TURNS>;
-#unroll n RESULT_TURNS
-    let line = (n * THREADS + thread) / FRAGMENT_ROWS % (WORKERS * SIDE);
-    let corner = block_of(line / SIDE) + vec2(fragment % ROW_FRAGMENTS, fragment / ROW_FRAGMENTS);
-    let row = band * BAND_ROWS + corner.x * FRAGMENT_ROWS + thread % FRAGMENT_ROWS;
-    places[n] = vec2(row, corner.y * SIDE + line % SIDE);
-    let destination = destinations[places[n].y];
-    let at = line * SIDE + thread % FRAGMENT_ROWS;
-    let unboost = vec2(1.0 / BOOST, 1.0 / UP_BOOST);
-    let pair = unboost * vec2(results[at], results[at + SIDE - FRAGMENT_ROWS]);
-#if SPLIT
-    finished[n] = pair * destination.factor;
+// Offsets past the tile's end repeat its last row.
+fn row_of(tile: TokenTile, offset: u32) -> u32 {
+    let at = tile.first + min(offset, tile.count - 1u);
+#if ROUTED
+    return sorted_assignments[at];
 #else
-    let sums = pair * destination.factor + terms$(destination.row, row, 0u);
-    finished[n].x = finish$(destination.row, row, sums);
+    return at;
 #end
-#end
-#unroll n RESULT_TURNS
-    if is_load(n * THREADS + thread, WORKERS * SIDE * FRAGMENT_ROWS) && places[n].y < job.count {
-        let token = destinations[places[n].y].row;
-#if SPLIT
-#unroll m MATRICES
-        let row = FIRST_BAND * BAND_ROWS + places[n].x;
-        split_sums[split_sum_at(token, split, m, row)] = finished[n][m];
-#end
+}
+
+// With OWN_OUTPUT or OWN_INPUT, that buffer holds only the launch's range of rows.
+fn output_row(tile: TokenTile, offset: u32) -> u32 {
+#if OWN_OUTPUT
+    return row_of(tile, offset) - launch.first_row;
 #else
-        write$(token, places[n].x, finished[n].x);
-#end
-    }
+    return row_of(tile, offset);
 #end
 }
 
-// One thread's share of a step's chunks.
-fn fetch_chunks$(band: u32, expert: u32, step: u32) -> array<Chunk$, CHUNK_LOADS> {
-    var chunks: array<Chunk$, CHUNK_LOADS>;
-#unroll n CHUNK_LOADS
-    let load = n * THREADS + thread;
-    let row = min(band * BAND_ROWS + load % BAND_ROWS, TILES * 16u - 1u);
-    let index = min((split * STEPS + step) * STEP_CHUNKS + load / TILE_ROWS, CHUNKS - 1u);
-    chunks[n] = fetch$(load % TILE_ROWS / BAND_ROWS, expert, row, index);
+fn input_row(tile: TokenTile, offset: u32) -> u32 {
+#if OWN_INPUT
+    return row_of(tile, offset) - launch.first_row;
+#elif ROUTED
+    return row_of(tile, offset) / GEMM_ROWS_PER_INPUT;
+#else
+    return row_of(tile, offset);
 #end
-    return chunks;
 }
 
-fn part$(band: u32, job_index: u32) {
-    let job = job_at(job_index / SPLITS);
-    split = job_index % SPLITS;
-#unroll n OCTET_LOADS
-    sources[n] = source_of(job, (n * THREADS + thread) / STEP_OCTETS);
-#end
-    fetch_inputs(0u);
-    var chunks = array(fetch_chunks$(band, job.expert, 0u), fetch_chunks$(band, job.expert, 1u));
-    for (var place = thread; place < TILE_TOKENS; place += THREADS) {
-        destinations[place] = Destination(output_row(job, place), row_factor(job, place));
-    }
+#if IM2COL
+#include im2col
+#else
+@group(0) @binding(auto) var<storage> row_factors: array<f32>;
 
-    // This loop is much faster with no branch in it, so inputs are padded to an even step count.
-    var sums: array<Sums, FRAGMENTS>;
-    for (var even = 0u; even < STEPS; even += 2u) {
-#unroll odd 2
-#unroll n CHUNK_LOADS
-        if is_load(n * THREADS + thread, TILE_ROWS * STEP_CHUNKS) {
-            put_chunk$(n * THREADS + thread, chunks[odd][n]);
-        }
-#end
-        put_inputs();
-        workgroupBarrier();
-        // Loads return in order, so those that are needed first go first.
-        fetch_inputs(even + odd + 1u);
-        chunks[odd] = fetch_chunks$(band, job.expert, even + odd + 2u);
-        while is_worker() {
-            multiply(&sums);
-            break;
-        }
-        workgroupBarrier();
-#end
-    }
+// Where a row of input starts.
+alias Source = u32;
 
-    for (var fragment = 0u; fragment < FRAGMENTS; fragment++) {
-#unroll f FRAGMENTS
-        while fragment == f && is_worker() {
-            coopStoreT(sums[f], &results[subgroup.id * SIDE * SIDE], SIDE);
-            break;
-        }
-#end
-        workgroupBarrier();
-        write_fragments$(band, job, fragment);
-        workgroupBarrier();
-    }
+fn source_of(tile: TokenTile, offset: u32) -> Source {
+    return input_row(tile, offset) * (PADDED_COLUMNS / VECTOR_COLUMNS);
+}
+
+fn packed_vector(source: Source, index: u32) -> vec4<u32> {
+    return packed[source + index];
+}
+
+fn row_factor(tile: TokenTile, offset: u32) -> f32 {
+    return row_factors[input_row(tile, offset)];
 }
 #end
+
+// With a gate, half of a tile's rows come from the gate weight and half from up.
+const BAND_ROWS = TILE_ROWS / MATRICES;

@@ -1,11 +1,12 @@
-// Adds each row's biases to its logits and forbids what its mask leaves out, one thread a token.
+// output = logits + biases, plus FORBIDDEN for each token whose mask bit is clear. A thread takes
+// one token of one row.
 
 #include batch
 
 @group(0) @binding(auto) var<storage> logits: array<f32>;
 @group(0) @binding(auto) var<storage, read_write> output: array<f32>;
 
-// A row's biases are pairs of a token and an amount. Their tokens ascend, so this bisects them.
+// A row's biases are (token, amount) pairs sorted by token, so this is a binary search.
 fn bias_of(row: Output, token: u32) -> f32 {
     var first = 0u;
     var end = row.bias_count;

@@ -1,17 +1,20 @@
-// Picks experts from a router's logits, one workgroup a row and one thread an expert. An expert's
-// place among the picks is the number of those that beat it.
+// Selects each token's TOP_K experts and their routing weights from the router's logits, as
+// `Routing` defines it.
+//
+// A workgroup takes one token, and a thread one expert at a time. An expert's rank is the number of
+// experts that beat it.
 
 #include batch
 #include reduce
 
 @group(0) @binding(auto) var<storage> logits: array<f32>;
 @group(0) @binding(auto) var<storage, read_write> experts: array<u32>;
-@group(0) @binding(auto) var<storage, read_write> shares: array<f32>;
+@group(0) @binding(auto) var<storage, read_write> routing_weights: array<f32>;
 #if BIASED
 @group(0) @binding(auto) var<storage> bias: array<f32>;
 #end
 
-// Integers, so that even NaN has a place and the picks are always valid.
+// The keys are integers, so that even NaN has a rank and the selected experts are always distinct.
 var<workgroup> keys: array<i32, TURNS * THREADS>;
 
 // An integer that sorts as the float does.
@@ -25,17 +28,17 @@ fn run(row: u32) {
         return;
     }
     var scores: array<f32, TURNS>;
-    var top = LOWEST;
+    var max_logit = LOWEST;
 #unroll turn TURNS
     scores[turn] = logits[row * EXPERTS + min(turn * THREADS + thread, EXPERTS - 1u)];
-    top = max(top, scores[turn]);
+    max_logit = max(max_logit, scores[turn]);
 #end
     let own_logits = scores;
 #if SOFTMAX
-    top = workgroup_max(top);
+    max_logit = workgroup_max(max_logit);
     var total = 0.0;
 #unroll turn TURNS
-    scores[turn] = exp(scores[turn] - top);
+    scores[turn] = exp(scores[turn] - max_logit);
     total += select(0.0, scores[turn], turn * THREADS + thread < EXPERTS);
 #end
     total = workgroup_sum(total);
@@ -56,30 +59,30 @@ fn run(row: u32) {
 #end
     workgroupBarrier();
 
-    var places: array<u32, TURNS>;
-    var picked = 0.0;
+    var ranks: array<u32, TURNS>;
+    var selected_sum = 0.0;
 #unroll turn TURNS
     let expert = turn * THREADS + thread;
     let key = keys[expert];
-    var place = select(TOP_K, 0u, expert < EXPERTS);
+    var rank = select(TOP_K, 0u, expert < EXPERTS);
     for (var first = 0u; first < EXPERTS; first += 16u) {
 #unroll n 16
         let other = first + n;
-        place += u32(other < EXPERTS) & u32(keys[other] > key - i32(other < expert));
+        rank += u32(other < EXPERTS) & u32(keys[other] > key - i32(other < expert));
 #end
     }
-    places[turn] = place;
-    picked += select(0.0, scores[turn], place < TOP_K);
+    ranks[turn] = rank;
+    selected_sum += select(0.0, scores[turn], rank < TOP_K);
 #end
 #if RENORMALISE
-    let factor = SCALE / workgroup_sum(picked);
+    let factor = SCALE / workgroup_sum(selected_sum);
 #else
     let factor = SCALE;
 #end
 #unroll turn TURNS
-    if places[turn] < TOP_K {
-        experts[row * TOP_K + places[turn]] = turn * THREADS + thread;
-        shares[row * TOP_K + places[turn]] = scores[turn] * factor;
+    if ranks[turn] < TOP_K {
+        experts[row * TOP_K + ranks[turn]] = turn * THREADS + thread;
+        routing_weights[row * TOP_K + ranks[turn]] = scores[turn] * factor;
     }
 #end
 }

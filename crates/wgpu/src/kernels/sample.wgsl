@@ -1,21 +1,21 @@
-// Picks a token as `Sampling` defines it, one workgroup a row.
+// Samples one token per row, as `Sampling` defines it, by the Gumbel-max trick and without sorting.
 //
-// Nothing is sorted. Each thread lists its tokens that could survive, and each cut is found by
-// bisection.
+// A workgroup takes one row. Each thread lists those of its tokens that could pass the filters, and
+// the logit thresholds of top-k and top-p are found by bisection.
 
 #include logits
 
 @group(0) @binding(auto) var<storage, read_write> candidates: array<u32>;
 @group(0) @binding(auto) var<storage, read_write> output: array<u32>;
 
-// A thread's list takes the places of its own logits, from here to there.
+// A thread's list of candidates is strided like its logits, from `list_start` to `list_end`.
 var<private> list_start: u32;
 var<private> list_end: u32;
-var<private> top: f32;
+var<private> max_logit: f32;
 var<private> temperature: f32;
 
 fn score(logit: f32) -> f32 {
-    return select((logit - top) / temperature, 0.0, logit == top);
+    return select((logit - max_logit) / temperature, 0.0, logit == max_logit);
 }
 
 fn list(id: u32) {
@@ -23,12 +23,12 @@ fn list(id: u32) {
     list_end += THREADS;
 }
 
-// What one token adds to a count, or to a mass.
+// What one token adds to a count (top-k) or to a probability mass (top-p).
 fn weight(logit: f32, by_mass: bool) -> f32 {
     return select(1.0, exp(score(logit)), by_mass);
 }
 
-// The count, or the mass, of the listed tokens from `floor` up.
+// The count or the mass of the listed tokens whose logits are at least `floor`.
 fn amount(row: u32, floor: f32, by_mass: bool) -> f32 {
     var sum = 0.0;
     for (var at = list_start; at < list_end; at += THREADS) {
@@ -38,13 +38,14 @@ fn amount(row: u32, floor: f32, by_mass: bool) -> f32 {
     return workgroup_sum(sum);
 }
 
-// A floor, from `lowest` on, that keeps the fewest tokens that have the wanted amount.
-fn cut(row: u32, lowest: f32, wanted: f32, by_mass: bool) -> f32 {
-    if amount(row, top, by_mass) >= wanted {
-        return top;
+// A threshold, at least `lowest`, that keeps the fewest tokens whose count or mass reaches
+// `wanted`.
+fn find_threshold(row: u32, lowest: f32, wanted: f32, by_mass: bool) -> f32 {
+    if amount(row, max_logit, by_mass) >= wanted {
+        return max_logit;
     }
     var floor = lowest;
-    var ceiling = top;
+    var ceiling = max_logit;
     loop {
         let middle = 0.5 * floor + 0.5 * ceiling;
         if middle <= floor || middle >= ceiling {
@@ -53,7 +54,7 @@ fn cut(row: u32, lowest: f32, wanted: f32, by_mass: bool) -> f32 {
         let spare = amount(row, middle, by_mass) - wanted;
         floor = select(floor, middle, spare >= 0.0);
         ceiling = select(middle, ceiling, spare >= 0.0);
-        // Every token kept weighs more than is spare, so none can go.
+        // Each kept token weighs more than the surplus, so none can be dropped.
         if spare >= 0.0 && spare < weight(middle, by_mass) {
             break;
         }
@@ -67,26 +68,27 @@ fn scramble(seed: u32) -> u32 {
     return bits ^ (bits >> 16u);
 }
 
-fn noise(id: u32, seed: u32) -> f32 {
+fn gumbel_noise(id: u32, seed: u32) -> f32 {
     let unit = (f32(scramble(scramble(id) ^ scramble(seed ^ 0x9e3779b9u)) >> 9u) + 0.5) / 8388608.0;
-    // Near 1, where the winners are, a GPU's logarithm is too coarse.
+    // The winners have `unit` near 1, where a GPU's `log` is too inaccurate, so use a series there.
     let rest = 1.0 - unit;
     let series = rest * (1.0 + rest * (0.5 + rest * (1.0 / 3.0 + rest * (0.25 + rest * 0.2))));
     return -log(select(-log(unit), series, rest < 0.0625));
 }
 
-// The best of one thread's survivors, with its noise.
+// The argmax of score + Gumbel noise over this thread's tokens that pass the filters.
 fn draw(row: u32, own: Best, settings: Output) -> Best {
     temperature = settings.temperature;
     list_start = row * VOCABULARY + thread;
     list_end = list_start;
-    var floor = max(top - REACH * temperature, LOWEST);
+    var floor = max(max_logit - NOISE_RANGE * temperature, LOWEST);
     if settings.top_k > 0u {
-        // The k-th among the threads' best is a cheap bound, which keeps the lists short.
+        // The k-th largest of the threads' maxima is a cheap lower bound, which keeps the lists
+        // short.
         if thread < VOCABULARY {
             list(own.id);
         }
-        floor = cut(row, floor, f32(settings.top_k), false);
+        floor = find_threshold(row, floor, f32(settings.top_k), false);
         list_end = list_start;
     }
     for (var first = thread; first < VOCABULARY && own.logit >= floor; first += STRIDE) {
@@ -101,18 +103,18 @@ fn draw(row: u32, own: Best, settings: Output) -> Best {
 #end
     }
     if settings.top_k > 0u {
-        floor = cut(row, floor, f32(settings.top_k), false);
+        floor = find_threshold(row, floor, f32(settings.top_k), false);
     }
     if settings.top_p < 1.0 {
-        floor = cut(row, floor, settings.top_p * amount(row, floor, true), true);
+        floor = find_threshold(row, floor, settings.top_p * amount(row, floor, true), true);
     }
 
     var best = Best(LOWEST, 0u, true);
     for (var at = list_start; at < list_end; at += THREADS) {
         let id = candidates[at];
         let logit = logit_of(row, id);
-        let noisy = score(logit) + noise(id, settings.seed);
-        let likely = logit == top || exp(score(logit)) >= settings.min_p;
+        let noisy = score(logit) + gumbel_noise(id, settings.seed);
+        let likely = logit == max_logit || exp(score(logit)) >= settings.min_p;
         if logit >= floor && likely && noisy > best.logit {
             best = Best(noisy, id, true);
         }
@@ -128,7 +130,7 @@ fn run(row: u32) {
     var best = own_best(row);
     let finite = workgroup_sum(f32(!best.finite)) == 0.0;
     if finite && settings.temperature > 0.0 {
-        top = workgroup_max(best.logit);
+        max_logit = workgroup_max(best.logit);
         best = draw(row, best, settings);
     }
     let id = best_id(best.logit, best.id);

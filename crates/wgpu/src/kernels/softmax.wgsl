@@ -1,9 +1,9 @@
-// Stages rows of scores as the weights of a softmax, one workgroup a row. Dividing by their sum is
-// left to the row's factor.
+// The softmax of each row of scores, written as a matmul's packed input. The division by the
+// denominator is left to the row factor. A workgroup takes one row.
 
 #include reduce
 #include input
-#include staged
+#include packed_input
 
 fn scores(row: u32, quad: u32) -> vec4<f32> {
     let inside = 4u * quad + vec4(0u, 1u, 2u, 3u) < vec4(COLUMNS);
@@ -11,20 +11,20 @@ fn scores(row: u32, quad: u32) -> vec4<f32> {
 }
 
 fn run(row: u32) {
-    var tops = vec4(LOWEST);
+    var maxima = vec4(LOWEST);
     for (var quad = thread; quad < QUADS; quad += THREADS) {
-        tops = max(tops, scores(row, quad));
+        maxima = max(maxima, scores(row, quad));
     }
-    let top = workgroup_max(max(max(tops.x, tops.y), max(tops.z, tops.w)));
-    var mass = 0.0;
+    let row_max = workgroup_max(max(max(maxima.x, maxima.y), max(maxima.z, maxima.w)));
+    var denominator = 0.0;
     for (var quad = thread; quad < QUADS; quad += THREADS) {
-        // The factor keeps small weights clear of the subnormals of f16.
-        let weights = 1024.0 * exp(scores(row, quad) - top);
-        mass += dot(weights, vec4(1.0));
-        stage_quad(row, quad, weights);
+        // The factor 1024 keeps small probabilities out of f16's subnormal range.
+        let probabilities = 1024.0 * exp(scores(row, quad) - row_max);
+        denominator += dot(probabilities, vec4(1.0));
+        pack_quad(row, quad, probabilities);
     }
-    mass = workgroup_sum(mass);
+    denominator = workgroup_sum(denominator);
     if thread == 0u {
-        row_factors[row] = FACTOR / mass;
+        row_factors[row] = FACTOR / denominator;
     }
 }

@@ -8,12 +8,12 @@ use quantmill_graph::{
 use quantmill_quant::{Format, Shape};
 use wgpu::Buffer;
 
+use super::gemm::{Gemm, GemmWeight};
 use super::matmul::padded_columns;
-use super::product::{Part, Product};
 use super::{Lowering, THREADS};
 use crate::launch::Launch;
 use crate::layout::{Layout, TILE_ROWS};
-use crate::weight::{Matrices, Piece};
+use crate::weight::{DeviceWeight, Shard};
 
 /// Pixels whose moments one thread takes.
 const RUN_PIXELS: usize = 256;
@@ -58,7 +58,7 @@ impl Lowering<'_> {
         output: &Buffer,
         to: ImageShape,
     ) -> Result<Launch> {
-        let (from, start) = (self.program.image_shape(input), self.launch("activate", THREADS));
+        let (from, start) = (self.program.image_shape(input), self.launch("image_map", THREADS));
         let launch = (self.with_input(start, &self.value(input)?, from.channels, None)?)
             .with("OUTPUT_COLUMNS", to.channels)
             .with("PIXELS", to.pixels())
@@ -73,7 +73,7 @@ impl Lowering<'_> {
         Ok((launch.with("GROUPS", self.width(norm.statistics) / 2))
             .with("GROUP_EPSILON", norm.epsilon)
             .bind("statistics", &self.value(norm.statistics)?)
-            .bind("gains", &self.device.buffer_of(&norm.weight)?)
+            .bind("norm_weights", &self.device.buffer_of(&norm.weight)?)
             .bind("biases", &self.device.buffer_of(&norm.bias)?))
     }
 
@@ -88,31 +88,33 @@ impl Lowering<'_> {
                 .with("RUN_PIXELS", RUN_PIXELS)
                 .bind("moments", &moments)
         };
-        let first = of_runs(self.launch("moments", THREADS)).bind("input", &self.value(input)?);
+        let first =
+            of_runs(self.launch("group_norm_moments", THREADS)).bind("input", &self.value(input)?);
         self.push(first.groups(count.div_ceil(THREADS)).work(
             describe(grid),
             4 * self.rows * grid.elements(),
             0,
         ))?;
-        let second =
-            of_runs(self.reducing("statistics", self.max_threads())).with("GROUPS", groups);
+        let second = of_runs(self.reducing("group_norm_statistics", self.max_threads()))
+            .with("GROUPS", groups);
         self.push(second.bind("output", &self.value(output)?).groups(self.rows * groups))
     }
 
-    /// Two products for each run of queries, with an image's keys and values as their weights.
+    /// Attention over pixels, as two GEMMs per run of queries with an image's keys and values as
+    /// their weights.
     fn image_attention(
         &mut self,
         [queries, keys, values]: [Value; 3],
         scale: f32,
         output: Value,
     ) -> Result<()> {
-        let (grid, halves) = (self.program.image_shape(queries), self.matrices().is_some());
+        let (grid, halves) = (self.program.image_shape(queries), self.coop_matrices().is_some());
         let (pixels, padded) = (grid.pixels(), padded_columns(grid.pixels()));
         let room = MAX_SCORE_BYTES.min(self.device.gpu.max_binding_bytes) / (4 * padded);
         let run = pixels.div_ceil(4).next_multiple_of(128).min(room).max(1);
         let scores = self.temporary("scores", run * pixels)?;
-        let staged =
-            self.temporary("staged activations", run * if halves { padded / 2 } else { padded })?;
+        let packed =
+            self.temporary("packed activations", run * if halves { padded / 2 } else { padded })?;
         let row_factors = self.temporary("row factors", run)?;
         let softmax = (self.with_input(
             self.reducing("softmax", self.max_threads()),
@@ -123,20 +125,20 @@ impl Lowering<'_> {
         .with("HALVES", halves)
         .with("PADDED_COLUMNS", padded)
         .with("FACTOR", Program::HALF_IMAGE_SCALE.recip())
-        .bind("staged", &staged)
+        .bind("packed", &packed)
         .bind("row_factors", &row_factors);
 
-        let queries = self.stage_images(queries, &NormActivation::default())?;
+        let queries = self.pack_images(queries, &NormActivation::default())?;
         let factor = scale / Program::HALF_IMAGE_SCALE;
         for image in (0..self.rows).map(|image| image * pixels..(image + 1) * pixels) {
             let scoring = self.image_as_weight(keys, &image, false, [&queries.buffer, &scores])?;
-            let mixing =
-                self.image_as_weight(values, &image, true, [&staged, &self.value(output)?])?;
+            let attending =
+                self.image_as_weight(values, &image, true, [&packed, &self.value(output)?])?;
             for first in image.clone().step_by(run) {
                 let rows = first..image.end.min(first + run);
                 self.tiles(&scoring, rows.len(), |launch| {
                     queries
-                        .feed(launch, ConvWindow::same(1), grid, factor)
+                        .as_input(launch, ConvWindow::same(1), grid, factor)
                         .with("OWN_OUTPUT", true)
                         .rows(&rows)
                 })?;
@@ -145,9 +147,9 @@ impl Lowering<'_> {
                     6 * rows.len() * pixels,
                     0,
                 ))?;
-                self.tiles(&mixing, rows.len(), |launch| {
+                self.tiles(&attending, rows.len(), |launch| {
                     (launch.with("ROWS_EACH", pixels).with("OWN_INPUT", true).rows(&rows))
-                        .bind("staged", &staged)
+                        .bind("packed", &packed)
                         .bind("row_factors", &row_factors)
                 })?;
             }
@@ -155,35 +157,36 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// The product from `input` to `output` whose weight is one of the images in `value`.
+    /// The GEMM from `input` to `output` whose weight is one of the images in `value`.
     fn image_as_weight(
         &mut self,
         value: Value,
         pixels: &Range<usize>,
         transposed: bool,
         [input, output]: [&Buffer; 2],
-    ) -> Result<Product<'static>> {
+    ) -> Result<Gemm<'static>> {
         let channels = self.program.image_shape(value).channels;
         let (name, shape) = match transposed {
             false => ("an image's keys", Shape::matrix(pixels.len(), channels)),
             true => ("an image's values", Shape::matrix(channels, pixels.len())),
         };
-        let format = if self.matrices().is_some() { Format::F16 } else { Format::F32 };
+        let format = if self.coop_matrices().is_some() { Format::F16 } else { Format::F32 };
         let layout = Layout::new(format, shape.columns);
         let words = shape.rows.div_ceil(TILE_ROWS) * layout.tile_words();
-        let piece = Piece { buffer: self.temporary(name, words)?, rows: 0..shape.rows };
-        let matrices = Matrices { format, layout, shape, boost: 1.0, pieces: vec![piece.clone()] };
-        let launch = (self.launch("repack", THREADS).and(&matrices.constants(&piece)))
+        let shard = Shard { buffer: self.temporary(name, words)?, rows: 0..shape.rows };
+        let weight =
+            DeviceWeight { format, layout, shape, prescale: 1.0, shards: vec![shard.clone()] };
+        let launch = (self.launch("pack_image", THREADS).and(&weight.constants(&shard)))
             .with("CHANNELS", channels)
             .with("TRANSPOSED", transposed)
             .with("SCALE", Program::HALF_IMAGE_SCALE)
             .bind("input", &self.value(value)?)
-            .bind("output", &piece.buffer)
+            .bind("output", &shard.buffer)
             .rows(pixels)
             .groups(words.div_ceil(4 * THREADS));
         self.push(launch)?;
-        let parts = Part::all_of(&matrices, None, output);
-        Ok(Product { parts, ..Product::of(input, shape.columns) })
+        let weights = GemmWeight::all_of(&weight, None, output);
+        Ok(Gemm { weights, ..Gemm::of(input, shape.columns) })
     }
 }
 

@@ -1,54 +1,54 @@
-//! Products with many rows, in tiles.
+//! GEMMs of many rows, in tiles.
 
 use quantmill_graph::Result;
 use wgpu::Buffer;
 
-use super::product::{Grid, Part, Product};
+use super::gemm::{Gemm, GemmGrid, GemmWeight};
 use super::{Lowering, THREADS};
-use crate::adapter::Matrices;
+use crate::adapter::CoopMatrices;
 use crate::launch::Launch;
 use crate::layout::CHUNK_COLUMNS;
 
-/// The side of a tile in `tiled.wgsl`.
+/// The side of a tile in `matmul_f32.wgsl`.
 const PLAIN_TILE: usize = 64;
 
 /// The tokens in the narrowest tile on the matrix units.
 const NARROW_TOKENS: usize = 16;
 
-/// The fewest tokens in a tile of gathered pairs.
-pub const MIN_GATHERED_TOKENS: usize = 32;
+/// The fewest rows in a tile of assignments sorted by expert.
+pub const MIN_EXPERT_TILE_TOKENS: usize = 32;
 
 /// Tiles below which a large GPU is left partly idle.
 const ENOUGH_TILES: usize = 100;
 
-/// Small tiles wait on memory at every step, so they are split until there are about this many
-/// workgroups. Narrow ones leave fewer sums to join, and are worth more.
+/// Small tiles are latency-bound, so K is split until there are about this many workgroups. Narrow
+/// tiles have fewer partial results to reduce, so they are split further.
 const ENOUGH_SMALL_GROUPS: usize = 384;
 const ENOUGH_NARROW_GROUPS: usize = 1024;
 
-/// The fewest columns that are worth a workgroup of their own.
+/// The fewest columns in a K split.
 const MIN_SPLIT_COLUMNS: usize = 512;
 
-/// Chunks of each row that `matmul.wgsl` decodes between barriers.
+/// Chunks of each row that `matmul_coop.wgsl` dequantises between barriers.
 const STEP_CHUNKS: usize = 2;
 
-/// It takes steps in pairs.
+/// That kernel takes steps in pairs.
 const COLUMN_MULTIPLE: usize = 2 * STEP_CHUNKS * CHUNK_COLUMNS;
 
-/// The length of a staged row.
+/// The length of a packed row.
 pub fn padded_columns(columns: usize) -> usize {
     columns.next_multiple_of(COLUMN_MULTIPLE)
 }
 
-/// The pairs of a token and an expert, gathered by `sort.wgsl`.
-pub struct Gathered<'a> {
-    pub jobs: &'a Buffer,
-    pub sorted_pairs: &'a Buffer,
-    pub job_count: usize,
+/// The token-to-expert assignments, as `sort_by_expert.wgsl` sorts and tiles them.
+pub struct SortedAssignments<'a> {
+    pub token_tiles: &'a Buffer,
+    pub sorted_assignments: &'a Buffer,
+    pub tile_count: usize,
     pub tile_tokens: usize,
 }
 
-/// One workgroup's share of a product on cooperative matrices.
+/// One workgroup's part of a GEMM on cooperative matrices.
 #[derive(Clone, Copy)]
 struct Tile {
     rows: usize,
@@ -70,169 +70,181 @@ impl Tile {
 }
 
 impl Lowering<'_> {
-    pub(super) fn matrices(&self) -> Option<Matrices> {
+    pub(super) fn coop_matrices(&self) -> Option<CoopMatrices> {
         self.device.path.matrices.filter(|_| self.is_fast())
     }
 
-    /// The tokens in a tile, if about this many share each matrix.
+    /// The tokens in a tile, given about how many are multiplied by each weight matrix.
     pub(super) fn tile_tokens(&self, tokens: usize) -> usize {
-        match self.matrices() {
-            Some(Matrices { side, .. }) => {
+        match self.coop_matrices() {
+            Some(CoopMatrices { side, .. }) => {
                 tokens.next_power_of_two().clamp(NARROW_TOKENS, 8 * side)
             }
             None => PLAIN_TILE,
         }
     }
 
-    pub(super) fn matmul(&mut self, product: &Product, gathered: Option<&Gathered>) -> Result<()> {
-        self.shrink(product)?;
-        let [staged, row_factors] = self.stage(product)?;
+    pub(super) fn matmul(&mut self, gemm: &Gemm, sorted: Option<&SortedAssignments>) -> Result<()> {
+        self.shrink(gemm)?;
+        let [packed, row_factors] = self.pack_input(gemm)?;
         let feed = |launch: Launch| {
-            (launch.with("ROWS_EACH", 1).with("PAIRS_EACH", product.pairs_each()))
-                .bind("staged", &staged)
+            (launch.with("ROWS_EACH", 1).with("GEMM_ROWS_PER_INPUT", gemm.gemm_rows_per_input()))
+                .bind("packed", &packed)
                 .bind("row_factors", &row_factors)
         };
-        for parts in product.launches() {
-            let (launch, grid) = self.tiling(product, parts, self.rows * product.top_k(), gathered);
-            match self.splits(product, parts, grid) {
-                1 => self.push_parts(feed(launch), product, parts, grid)?,
-                splits => self.split(feed(launch), product, parts, grid, splits)?,
+        for weights in gemm.launches() {
+            let (launch, grid) = self.tiling(gemm, weights, self.rows * gemm.top_k(), sorted);
+            match self.splits(gemm, weights, grid) {
+                1 => self.push_gemm(feed(launch), gemm, weights, grid)?,
+                splits => self.split_k(feed(launch), gemm, weights, grid, splits)?,
             }
         }
         Ok(())
     }
 
-    /// The product alone, for `count` rows of output. `feed` says where their inputs are.
+    /// Launches a GEMM whose input is already packed, for `count` rows of output. `feed` binds that
+    /// input.
     pub(super) fn tiles(
         &mut self,
-        product: &Product,
+        gemm: &Gemm,
         count: usize,
         feed: impl Fn(Launch) -> Launch,
     ) -> Result<()> {
-        product.launches().try_for_each(|parts| {
-            let (launch, grid) = self.tiling(product, parts, count, None);
-            self.push_parts(feed(launch), product, parts, grid)
+        gemm.launches().try_for_each(|weights| {
+            let (launch, grid) = self.tiling(gemm, weights, count, None);
+            self.push_gemm(feed(launch), gemm, weights, grid)
         })
     }
 
     /// Chooses the kernel and its tile.
     fn tiling(
         &self,
-        product: &Product,
-        parts: &[Part],
+        gemm: &Gemm,
+        weights: &[GemmWeight],
         count: usize,
-        gathered: Option<&Gathered>,
-    ) -> (Launch, Grid) {
-        let tokens = gathered.map_or(self.tile_tokens(count), |it| it.tile_tokens);
-        let jobs = |tokens: usize| gathered.map_or(count.div_ceil(tokens), |it| it.job_count);
-        let (launch, rows, tokens) = match self.matrices() {
+        sorted: Option<&SortedAssignments>,
+    ) -> (Launch, GemmGrid) {
+        let tokens = sorted.map_or(self.tile_tokens(count), |it| it.tile_tokens);
+        let token_tiles = |tokens: usize| sorted.map_or(count.div_ceil(tokens), |it| it.tile_count);
+        let (launch, rows, tokens) = match self.coop_matrices() {
             Some(matrices) => {
-                let tile = self.tile(matrices.side, product, parts, [jobs(tokens), tokens]);
-                (self.on_matrices(matrices, tile, product.matrices()), tile.rows, tile.tokens)
+                let tile = self.tile(matrices.side, gemm, weights, [token_tiles(tokens), tokens]);
+                (self.on_matrices(matrices, tile, gemm.matrices()), tile.rows, tile.tokens)
             }
-            None => (self.launch("tiled", THREADS), PLAIN_TILE, PLAIN_TILE),
+            None => (self.launch("matmul_f32", THREADS), PLAIN_TILE, PLAIN_TILE),
         };
         let launch = (launch.with("TILE_ROWS", rows).with("TILE_TOKENS", tokens))
-            .with("PADDED_COLUMNS", padded_columns(product.columns))
+            .with("PADDED_COLUMNS", padded_columns(gemm.columns))
             .with("SPLITS", 1)
-            .with("ROUTED", gathered.is_some())
-            .bind_some("jobs", gathered.map(|it| it.jobs))
-            .bind_some("sorted_pairs", gathered.map(|it| it.sorted_pairs));
+            .with("ROUTED", sorted.is_some())
+            .bind_some("token_tiles", sorted.map(|it| it.token_tiles))
+            .bind_some("sorted_assignments", sorted.map(|it| it.sorted_assignments));
         (
             launch,
-            Grid {
-                band_rows: rows / product.matrices(),
-                jobs: jobs(tokens),
+            GemmGrid {
+                band_rows: rows / gemm.matrices(),
+                token_tiles: token_tiles(tokens),
                 slices: 1,
-                pairs: count,
+                gemm_rows: count,
             },
         )
     }
 
-    /// The workgroups that are to share each tile.
-    fn splits(&self, product: &Product, parts: &[Part], grid: Grid) -> usize {
-        let is_small = |matrices: Matrices| grid.band_rows * product.matrices() < 8 * matrices.side;
-        if product.picks.is_some() || !self.matrices().is_some_and(is_small) {
+    /// The number of K splits.
+    fn splits(&self, gemm: &Gemm, weights: &[GemmWeight], grid: GemmGrid) -> usize {
+        let is_small =
+            |matrices: CoopMatrices| grid.band_rows * gemm.matrices() < 8 * matrices.side;
+        if gemm.routed.is_some() || !self.coop_matrices().is_some_and(is_small) {
             return 1;
         }
         let enough =
             if self.rows <= NARROW_TOKENS { ENOUGH_NARROW_GROUPS } else { ENOUGH_SMALL_GROUPS };
-        let most = enough / (grid.bands(parts) * grid.jobs);
-        let is_even = |splits: &usize| {
-            padded_columns(product.columns).is_multiple_of(splits * COLUMN_MULTIPLE)
-        };
-        (2..=most.min(product.columns / MIN_SPLIT_COLUMNS)).rfind(is_even).unwrap_or(1)
+        let most = enough / (grid.bands(weights) * grid.token_tiles);
+        let is_even =
+            |splits: &usize| padded_columns(gemm.columns).is_multiple_of(splits * COLUMN_MULTIPLE);
+        (2..=most.min(gemm.columns / MIN_SPLIT_COLUMNS)).rfind(is_even).unwrap_or(1)
     }
 
-    /// Pushes a launch with its columns split, and one that joins the sums.
-    fn split(
+    /// Pushes a split-K launch, and the launch that reduces its partial results and applies the
+    /// epilogue.
+    fn split_k(
         &mut self,
         launch: Launch,
-        product: &Product,
-        parts: &[Part],
-        grid: Grid,
+        gemm: &Gemm,
+        weights: &[GemmWeight],
+        grid: GemmGrid,
         splits: usize,
     ) -> Result<()> {
-        let all_rows = grid.bands(parts) * grid.band_rows;
-        let words = self.rows * splits * product.matrices() * all_rows;
+        let all_rows = grid.bands(weights) * grid.band_rows;
+        let words = self.rows * splits * gemm.matrices() * all_rows;
         let sums = self.temporary("split sums", words)?;
         let with_sums = |launch: Launch| {
             launch.with("SPLITS", splits).with("ALL_ROWS", all_rows).bind("split_sums", &sums)
         };
         let launch = with_sums(launch.with("SPLIT", true));
-        self.push_parts(launch, product, parts, Grid { jobs: grid.jobs * splits, ..grid })?;
+        self.push_gemm(
+            launch,
+            gemm,
+            weights,
+            GemmGrid { token_tiles: grid.token_tiles * splits, ..grid },
+        )?;
 
-        let join = with_sums(self.launch("join", THREADS).with("BAND_ROWS", grid.band_rows));
-        let jobs = self.rows.div_ceil(THREADS / grid.band_rows);
-        let join = self.with_parts(join, product, parts, Grid { jobs, ..grid })?;
-        self.push(join.work(all_rows, 4 * words, 0))
+        let reduction =
+            with_sums(self.launch("epilogue", THREADS).with("BAND_ROWS", grid.band_rows));
+        let token_tiles = self.rows.div_ceil(THREADS / grid.band_rows);
+        let reduction =
+            self.with_weights(reduction, gemm, weights, GemmGrid { token_tiles, ..grid })?;
+        self.push(reduction.work(all_rows, 4 * words, 0))
     }
 
-    fn stage(&mut self, product: &Product) -> Result<[Buffer; 2]> {
-        let (padded, rows_each) = (padded_columns(product.columns), product.rows_each());
-        let (rows, halves) = (self.rows * rows_each, self.matrices().is_some());
+    fn pack_input(&mut self, gemm: &Gemm) -> Result<[Buffer; 2]> {
+        let (padded, rows_each) = (padded_columns(gemm.columns), gemm.rows_each());
+        let (rows, halves) = (self.rows * rows_each, self.coop_matrices().is_some());
         let words = rows * if halves { padded / 2 } else { padded };
-        let staged = self.temporary("staged activations", words)?;
+        let packed = self.temporary("packed activations", words)?;
         let row_factors = self.temporary("row factors", rows)?;
         let threads = (padded / 16).next_power_of_two().clamp(128, self.max_threads().min(512));
-        let launch =
-            (self.with_input_of(self.reducing("stage", threads), product)?.with("HALVES", halves))
-                .with("PADDED_COLUMNS", padded)
-                .with("ROWS_EACH", rows_each)
-                .with("TURNS", padded.div_ceil(4 * threads))
-                .bind("staged", &staged)
-                .bind("row_factors", &row_factors)
-                .groups(rows)
-                .work(product.columns, 4 * (rows * product.columns + words), 0);
-        self.push(launch).map(|()| [staged, row_factors])
+        let launch = (self
+            .with_input_of(self.reducing("pack_input", threads), gemm)?
+            .with("HALVES", halves))
+        .with("PADDED_COLUMNS", padded)
+        .with("ROWS_EACH", rows_each)
+        .with("TURNS", padded.div_ceil(4 * threads))
+        .bind("packed", &packed)
+        .bind("row_factors", &row_factors)
+        .groups(rows)
+        .work(gemm.columns, 4 * (rows * gemm.columns + words), 0);
+        self.push(launch).map(|()| [packed, row_factors])
     }
 
-    /// A large tile reads less, if there are enough of them.
+    /// Chooses the tile. Large tiles reuse more of what they load, but there must be enough of them
+    /// to fill the GPU.
     fn tile(
         &self,
         side: usize,
-        product: &Product,
-        parts: &[Part],
-        [jobs, tokens]: [usize; 2],
+        gemm: &Gemm,
+        weights: &[GemmWeight],
+        [token_tiles, tokens]: [usize; 2],
     ) -> Tile {
         let rows =
-            product.matrices() * parts.iter().map(|part| part.piece.rows.len()).sum::<usize>();
+            gemm.matrices() * weights.iter().map(|entry| entry.shard.rows.len()).sum::<usize>();
         let large = Tile { rows: 8 * side, tokens, workers: [4, 2] };
-        let fills =
-            tokens == large.rows && rows >= large.rows && rows * jobs / large.rows >= ENOUGH_TILES;
-        // Jobs that have been gathered cannot be cut again.
-        let tokens = if product.picks.is_some() { tokens } else { tokens.min(4 * side) };
+        let fills = tokens == large.rows
+            && rows >= large.rows
+            && rows * token_tiles / large.rows >= ENOUGH_TILES;
+        // Tiles of sorted assignments already have their size.
+        let tokens = if gemm.routed.is_some() { tokens } else { tokens.min(4 * side) };
         let workers = if tokens == NARROW_TOKENS { [4, 1] } else { [2, 2] };
         let small = Tile { rows: 4 * side, tokens, workers };
-        if fills && large.bytes(side) <= self.room_beside(parts) { large } else { small }
+        if fills && large.bytes(side) <= self.room_beside(weights) { large } else { small }
     }
 
-    /// Starts a launch that includes `matrices.wgsl`. If its subgroups turn out narrower than the
+    /// Starts a launch that includes `coop_matrix.wgsl`. If its subgroups turn out narrower than the
     /// widest, there are more of them than workers, and the rest only help to load.
     pub(super) fn cooperating(
         &self,
         file: &'static str,
-        Matrices { side, widths }: Matrices,
+        CoopMatrices { side, widths }: CoopMatrices,
         workers: usize,
     ) -> Launch {
         (self.reducing(file, workers * widths[1]).with("SIDE", side))
@@ -243,7 +255,7 @@ impl Lowering<'_> {
 
     fn on_matrices(
         &self,
-        matrices @ Matrices { side, widths }: Matrices,
+        matrices @ CoopMatrices { side, widths }: CoopMatrices,
         tile: Tile,
         paired: usize,
     ) -> Launch {
@@ -251,7 +263,7 @@ impl Lowering<'_> {
         let threads = workers * widths[1];
         let (row_fragments, token_fragments) =
             (tile.rows / side / tile.workers[0], tile.tokens / side / tile.workers[1]);
-        self.cooperating("matmul", matrices, workers)
+        self.cooperating("matmul_coop", matrices, workers)
             .with("ROW_FRAGMENTS", row_fragments)
             .with("TOKEN_FRAGMENTS", token_fragments)
             .with("FRAGMENTS", row_fragments * token_fragments)

@@ -11,7 +11,7 @@ use crate::gpu::{Gpu, Use};
 pub struct Memory {
     pub batch: Buffer,
     values: HashMap<Value, Buffer>,
-    /// What launches pass on within one op, by name. Every op uses the same ones.
+    /// Temporaries that pass between the launches of one op, by name. All ops share them.
     temporaries: HashMap<&'static str, Buffer>,
     scratch: Vec<Buffer>,
 }

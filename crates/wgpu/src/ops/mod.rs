@@ -1,14 +1,15 @@
-//! Lowers a program to launches, for one shape of batch. Kernels and their tiles are chosen here.
+//! Lowers a program to launches, for one bucket. Kernels and their tile sizes are chosen here.
 
 mod attention;
 mod convolution;
 mod experts;
+mod gemm;
 mod images;
-mod low_rank;
+mod linear;
+mod lora;
 mod matmul;
 mod matvec;
 mod memory;
-mod product;
 mod rows;
 mod sampling;
 
@@ -18,15 +19,15 @@ use quantmill_graph::{
 };
 use wgpu::Buffer;
 
-pub use self::convolution::Taps;
+pub use self::convolution::DeviceFilter;
 pub use self::memory::Memory;
 use crate::Wgpu;
 use crate::launch::Launch;
 
-/// Up to here every row count has kernels of its own.
+/// Row counts up to this are not rounded to a bucket, so each has kernels of its own.
 pub const FEW_ROWS: usize = 8;
 
-/// The workgroup that every adapter can run.
+/// The workgroup size that every adapter supports.
 const THREADS: usize = 256;
 
 pub fn lower(
@@ -48,13 +49,13 @@ pub fn lower(
     Ok(launches)
 }
 
-/// One op on its way to launches.
+/// The state for lowering one op.
 struct Lowering<'a> {
     device: &'a Wgpu,
     program: &'a Program,
     memory: &'a mut Memory,
     bucket: Bucket,
-    /// What the op has rows for, and at most how many.
+    /// The op's row space; `rows` is the bucket's row count in it.
     kind: Rows,
     rows: usize,
     /// The activation of its gate.
@@ -80,7 +81,7 @@ impl Lowering<'_> {
             Op::Sample { logits, output } => self.sample(*logits, *output),
             Op::ProcessLogits { logits, output } => self.process_logits(*logits, *output),
             Op::TopLogProbs { logits, sampled, ids, log_probs } => {
-                self.rank(*logits, *sampled, [*ids, *log_probs])
+                self.top_log_probs(*logits, *sampled, [*ids, *log_probs])
             }
             Op::LogProb { logits, output } => self.log_prob(*logits, *output),
             Op::Image(op) => self.image(op),
@@ -123,7 +124,7 @@ impl Lowering<'_> {
             .with("NORMED", norm.is_some())
             .with("EPSILON", norm.map_or(0.0, |norm| norm.epsilon))
             .bind("input", input)
-            .bind_some("gain", self.tensor(norm.map(|norm| &norm.weight))?.as_ref()))
+            .bind_some("norm_weight", self.tensor(norm.map(|norm| &norm.weight))?.as_ref()))
     }
 
     fn with_residual(&self, launch: Launch, residual: Option<Residual>) -> Result<Launch> {
@@ -131,7 +132,7 @@ impl Lowering<'_> {
         Ok(launch
             .with("RESIDUAL", true)
             .with("RESIDUAL_SCALE", scale)
-            .bind("base", &self.value(base)?))
+            .bind("residual", &self.value(base)?))
     }
 
     fn value(&self, value: Value) -> Result<Buffer> {
@@ -150,7 +151,7 @@ impl Lowering<'_> {
         self.memory.temporary(&self.device.gpu, name, words.saturating_mul(4))
     }
 
-    /// With few, `rows` is the batch's own count.
+    /// If so, `rows` is the batch's true count.
     fn has_few_rows(&self) -> bool {
         self.rows <= FEW_ROWS
     }

@@ -1,4 +1,4 @@
-//! Ops that treat each row alone.
+//! The embedding lookup, and the norm and elementwise ops when they are not fused into a GEMM.
 
 use quantmill_graph::{Norm, PREVIOUS_OUTPUT, Residual, Result, Tensor, Value, Weight};
 use wgpu::Buffer;
@@ -14,18 +14,18 @@ impl Lowering<'_> {
         previous: Option<&Tensor>,
         output: Value,
     ) -> Result<()> {
-        let (matrices, columns) = (self.device.matrices_of(table)?, self.width(output));
-        for piece in &matrices.pieces {
-            let launch = (self.launch("embed", THREADS).and(&matrices.constants(piece)))
+        let (weight, columns) = (self.device.weight_of(table)?, self.width(output));
+        for shard in &weight.shards {
+            let launch = (self.launch("embed", THREADS).and(&weight.constants(shard)))
                 .with("COLUMNS", columns)
                 .with("SCALE", scale)
                 .with("FEEDBACK", previous.is_some())
                 .with("PREVIOUS_OUTPUT", PREVIOUS_OUTPUT as usize)
                 .with("LAST_TOKEN", table.shape().rows - 1)
                 .bind_some("previous", self.tensor(previous)?.as_ref())
-                .bind("weights", &piece.buffer)
+                .bind("weights", &shard.buffer)
                 .bind("output", &self.value(output)?)
-                .groups((self.rows * matrices.layout.chunks).div_ceil(THREADS))
+                .groups((self.rows * weight.layout.chunks).div_ceil(THREADS))
                 .work(table.format(), 4 * self.rows * columns, 0);
             self.push(launch)?;
         }
@@ -35,7 +35,7 @@ impl Lowering<'_> {
     pub(super) fn norm(&mut self, input: Value, norm: &Norm, output: Value) -> Result<()> {
         let columns = self.width(input);
         let launch = self.with_input(
-            self.reducing("norm", THREADS),
+            self.reducing("rms_norm", THREADS),
             &self.value(input)?,
             columns,
             Some(norm),
@@ -55,7 +55,8 @@ impl Lowering<'_> {
 
     pub(super) fn softcap(&mut self, input: Value, softcap: f32, output: Value) -> Result<()> {
         self.push(
-            self.elementwise("CAPS", &self.value(input)?, output, None)?.with("SOFTCAP", softcap),
+            self.elementwise("APPLY_SOFTCAP", &self.value(input)?, output, None)?
+                .with("SOFTCAP", softcap),
         )
     }
 

@@ -20,7 +20,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn sample(&mut self, logits: Value, output: Value) -> Result<()> {
-        let launch = self.over_logits("sample", logits)?.with("REACH", Sampling::NOISE_RANGE);
+        let launch = self.over_logits("sample", logits)?.with("NOISE_RANGE", Sampling::NOISE_RANGE);
         let candidates = self.temporary("sampling candidates", self.rows * self.width(logits))?;
         self.push(launch.bind("candidates", &candidates).bind("output", &self.value(output)?))
     }
@@ -29,16 +29,18 @@ impl Lowering<'_> {
         self.push(self.over_logits("log_prob", logits)?.bind("output", &self.value(output)?))
     }
 
-    pub(super) fn rank(
+    pub(super) fn top_log_probs(
         &mut self,
         logits: Value,
         sampled: Value,
         [ids, log_probs]: [Value; 2],
     ) -> Result<()> {
-        let launch = (self.over_logits("rank", logits)?.with("RANKED_TOKENS", TOP_LOG_PROBS_WIDTH))
-            .bind("sampled", &self.value(sampled)?)
-            .bind("ids", &self.value(ids)?)
-            .bind("log_probs", &self.value(log_probs)?);
+        let launch = (self
+            .over_logits("top_log_probs", logits)?
+            .with("TOP_LOG_PROBS_WIDTH", TOP_LOG_PROBS_WIDTH))
+        .bind("sampled", &self.value(sampled)?)
+        .bind("ids", &self.value(ids)?)
+        .bind("log_probs", &self.value(log_probs)?);
         self.push(launch)
     }
 

@@ -37,12 +37,12 @@ fn a_kernel_that_fails_to_compile_leads_to_a_lesser_path_and_a_warning() {
     let case = case.unwrap();
     let expected = case.expected().unwrap();
 
-    // The probe meets `matmul`, and only the case's first long step meets `flash`.
+    // The probe runs a matmul, and only the case's first long step runs prefill attention.
     for (broken_kernels, fall_back, opens_on, passes, warnings) in [
         (&[][..], true, best, true, 0),
-        (&["matmul"], true, "subgroups", true, 1),
-        (&["flash"], true, best, true, 1),
-        (&["flash"], false, best, false, 0),
+        (&["matmul_coop"], true, "subgroups", true, 1),
+        (&["attention_prefill"], true, best, true, 1),
+        (&["attention_prefill"], false, best, false, 0),
     ] {
         let options = Options { broken_kernels, fall_back, ..Options::default() };
         let device: Arc<dyn Device> = Arc::new(open(&options).unwrap());

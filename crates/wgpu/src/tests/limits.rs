@@ -79,7 +79,7 @@ fn the_last_row_of_a_table_of_over_two_billion_weights_is_read() {
 }
 
 #[test]
-fn gates_experts_and_their_adapters_run_in_pieces() {
+fn gates_experts_and_their_adapters_run_in_shards() {
     let options = Options { max_binding_bytes: Some(96 << 10), ..Options::default() };
     let Some(device) = open(&options) else { return };
     for tokens in [1, 12] {

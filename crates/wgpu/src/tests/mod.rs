@@ -35,9 +35,10 @@ fn shared() -> Option<Wgpu> {
     DEVICE.clone()
 }
 
-/// A software adapter takes seconds to compile each case. There every format runs in products and
-/// embeddings on the adapter's own path. Experts and the lesser paths, which share those decoders,
-/// get one format of each family; and exact precision, whose kernels all paths share, runs once.
+/// A software adapter takes seconds to compile each case, so it runs a subset. Every format runs in
+/// linear ops and embeddings on the adapter's own path. Experts and the fallback paths dequantise
+/// with the same code, so they get one format of each family. Exact precision has the same kernels
+/// on all paths, so it runs once.
 fn failures(device: Wgpu, prefix: &str) -> Vec<String> {
     let (software, kept) = (device.software, [Format::F16, Format::Q4_K, Format::Q8_2F]);
     let reach = |case: &Case| match case.name.split('/').nth(1).and_then(|name| name.parse().ok()) {

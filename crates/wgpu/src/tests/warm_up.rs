@@ -7,7 +7,7 @@ use quantmill_graph::{
 use quantmill_quant::{Format, Packed, Shape};
 
 use super::shared;
-use crate::executable::Steps;
+use crate::executable::WgpuExecutable;
 
 const LIMITS: Limits = Limits { tokens: 600, sequences: 40, outputs: 40, images: 0, context: 5000 };
 const WIDTH: usize = 256;
@@ -81,7 +81,7 @@ fn random_batch(rng: &mut fastrand::Rng) -> Batch {
 #[test]
 fn no_batch_takes_a_kernel_that_the_warm_up_misses() -> Result<()> {
     let Some(device) = shared() else { return Ok(()) };
-    let mut steps = Steps::new(device.clone(), decoder(&device)?, LIMITS)?;
+    let mut steps = WgpuExecutable::new(device.clone(), decoder(&device)?, LIMITS)?;
     let (warmed, mut rng) = (steps.all_shaders()?, fastrand::Rng::with_seed(3));
     for _ in 0..3000 {
         let bucket = steps.bucket_of(&random_batch(&mut rng));

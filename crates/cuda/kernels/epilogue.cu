@@ -1,0 +1,22 @@
+// output = epilogue(Σ partials + bias): the split-K reduction and epilogue of a matmul. With one
+// split it also serves as the stand-alone gate, add and softcap ops.
+//
+// Grid: (elements, output). A thread takes VECTOR_WIDTH consecutive elements.
+#include "epilogue.cuh"
+
+struct Args {
+  LaunchHeader launch;
+  Reduction reduction;
+};
+
+KERNEL(256, 1) {
+  const Operand& first = args.reduction.operands[blockIdx.y];
+  u64 at = (u64(blockIdx.x) * 256 + threadIdx.x) * VECTOR_WIDTH;
+  bool wanted = at < first.width * args.launch.rows() * args.reduction.top_k;
+  u64 column = at % first.width;
+  ProfileScope profile = await_inputs(args.launch);
+  release_next();
+  if (wanted) {
+    Vec<VECTOR_WIDTH>::in(first.output + at) = args.reduction.result<VECTOR_WIDTH>(at, column);
+  }
+}

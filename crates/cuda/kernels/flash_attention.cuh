@@ -1,0 +1,225 @@
+// One warp's flash attention on the tensor cores: the online softmax of Q Kᵀ and the accumulation
+// of P V, for 16 * TILES queries and COUNT keys at a time.
+//
+// Scores are in base 2, because queries are premultiplied by the softmax scale and log2(e).
+#pragma once
+#include "attention.cuh"
+
+// The size of a head vector in shared memory. Its 16 bytes of padding avoid `ldmatrix` bank
+// conflicts, and hold the shift.
+constexpr int HEAD_BYTES = 2 * HEAD_DIM + 16;
+// The initial row maximum. It is finite, so that a fully masked row gives no NaN.
+constexpr float NO_SCORE = -1e30f;
+
+INLINE u16* shared_head(u8* heads, int index) {
+  return reinterpret_cast<u16*>(heads + index * HEAD_BYTES);
+}
+
+// The shifts of COUNT heads in shared memory, STRIDE bytes apart. A whole warp constructs it.
+template <int COUNT, int STRIDE = HEAD_BYTES>
+struct Shifts {
+  const u8* first;
+  bool any;  // Whether any shift is not 0. That is rare, and otherwise they are not applied.
+
+  INLINE Shifts(const u8* first) : first(first) {
+    int all = 0;
+    UNROLL for (int i = 0; i < COUNT; i += 32) { all |= (*this)[(i + lane_id()) % COUNT]; }
+    any = __any_sync(ALL_LANES, all);
+  }
+
+  INLINE int operator[](u32 head) const {
+    return *reinterpret_cast<const int*>(first + head * STRIDE);
+  }
+};
+
+template <int COUNT>
+INLINE Shifts<COUNT> shifts_of(const u8* heads) {
+  return {heads + 2 * HEAD_DIM};
+}
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// COPIERS threads start copying COUNT heads of one page, from position `first`, a multiple of 8.
+// Positions outside [low, high) become zeros: the KV cache may hold NaN there, and 0 × NaN is NaN.
+template <int COUNT, int COPIERS>
+INLINE void request_heads(u8* to, const u8* cache, u32 page, int kv_head, int first, int low,
+                          int high) {
+  constexpr int PARTS = HEAD_DIM / 8;
+  const u8* from = cache + halves_offset(page, kv_head) + 2 * (u32(first) % PAGE_TOKENS * SLICE);
+  UNROLL for (int round = 0; round < COUNT * PARTS; round += COPIERS) {
+    u32 part = round + threadIdx.x % COPIERS;
+    int key = part / PARTS;
+    if (COUNT * PARTS % COPIERS == 0 || key < COUNT) {
+      copy16_or_zero(to + key * HEAD_BYTES + part % PARTS * 16,
+                     from + 2 * half_offset(key, part % PARTS * 8),
+                     first + key >= low && first + key < high);
+    }
+  }
+  const u8* shifts = cache + shifts_offset(page, kv_head) + 4 * (u32(first) % PAGE_TOKENS);
+  if (int key = threadIdx.x % COPIERS; key < COUNT) {
+    copy4_or_zero(to + key * HEAD_BYTES + 2 * HEAD_DIM, shifts + 4 * key,
+                  first + key >= low && first + key < high);
+  }
+}
+
+// Loads operand A: 16 queries, and their 16 elements from 16 * step.
+INLINE void load_queries(u32 (&a)[4], const u8* queries, int step) {
+  load_matrices(a, queries + lane_id() % 16 * HEAD_BYTES + step * 32 + lane_id() / 16 * 16);
+}
+
+// In each tile of 16 queries, a lane has rows lane / 4 (`half` 0) and lane / 4 + 8 (`half` 1).
+template <int TILES, int COUNT>
+struct FlashAttention {
+  float accumulator[TILES][HEAD_DIM / 8][4] = {};
+  float denominator[TILES][2] = {};
+  float row_max[TILES][2];
+  float scores[TILES][COUNT / 8][4], rescale_factors[TILES][2];
+
+  INLINE FlashAttention() {
+    UNROLL for (int i = 0; i < 2 * TILES; i++) { row_max[i / 2][i % 2] = NO_SCORE; }
+  }
+
+  // scores = Q Kᵀ.
+  INLINE void score(const u8* queries, const u8* keys) {
+    int lane = lane_id();
+    UNROLL for (int i = 0; i < TILES * COUNT / 2; i++) {
+      scores[i % TILES][i / TILES / 4][i / TILES % 4] = 0;
+    }
+    UNROLL for (int step = 0; step < HEAD_DIM / 16; step++) {
+      u32 a[TILES][4], b[4];
+      UNROLL for (int t = 0; t < TILES; t++) {
+        load_queries(a[t], queries + 16 * t * HEAD_BYTES, step);
+      }
+      UNROLL for (int n = 0; n < COUNT / 8; n += 2) {
+        load_matrices(b, keys + (8 * n + lane / 16 * 8 + lane % 8) * HEAD_BYTES + step * 32 +
+                             lane / 8 % 2 * 16);
+        UNROLL for (int t = 0; t < TILES; t++) {
+          mma(scores[t][n], a[t], b[0], b[1]);
+          mma(scores[t][n + 1], a[t], b[2], b[3]);
+        }
+      }
+    }
+  }
+
+  // Calls `visit(row, key, score)` for each of the lane's scores. `row` counts the lane's own rows.
+  template <class Visit>
+  INLINE void for_each_score(Visit visit) {
+    UNROLL for (int i = 0; i < COUNT / 4; i++) {
+      UNROLL for (int row = 0; row < 2 * TILES; row++) {
+        visit(row, i / 2 * 8 + lane_id() % 4 * 2 + i % 2,
+              scores[row / 2][i / 2][row % 2 * 2 + i % 2]);
+      }
+    }
+  }
+
+  // Undoes the shifts of the queries and keys.
+  template <class QueryShifts, class KeyShifts>
+  INLINE void unshift(const QueryShifts& queries, const KeyShifts& keys) {
+    if (!queries.any && !keys.any) return;
+    for_each_score([&](int row, int key, float& score) {
+      score *= shift_factor(min(queries[8 * row + lane_id() / 4] + keys[key], 127));
+    });
+  }
+
+  INLINE void softcap() {
+    if constexpr (SCORE_SOFTCAP > 0) {
+      UNROLL for (int t = 0; t < TILES; t++) {
+        UNROLL for (int i = 0; i < COUNT / 2; i++) {
+          scores[t][i / 4][i % 4] = softcapped(scores[t][i / 4][i % 4], SCORE_SOFTCAP * LOG2_E);
+        }
+      }
+    }
+  }
+
+  // Masks each row's scores outside keys `visible(row).x` to `visible(row).y`, inclusive.
+  template <class Visible>
+  INLINE void mask(Visible visible) {
+    UNROLL for (int row = 0; row < 2 * TILES; row++) {
+      int2 keys = visible(8 * row + lane_id() / 4);
+      int first = keys.x - lane_id() % 4 * 2;
+      int last = keys.y - lane_id() % 4 * 2;
+      UNROLL for (int i = 0; i < COUNT / 4; i++) {
+        int key = i / 2 * 8 + i % 2;
+        float& score = scores[row / 2][i / 2][row % 2 * 2 + i % 2];
+        score = (key >= first) & (key <= last) ? score : -INFINITE;
+      }
+    }
+  }
+
+  // Online softmax: exponentiates against the new row maximum. Call `rescale` before adding P V to
+  // the accumulator.
+  //
+  // A value's shift is added to its score, so that P carries the value's factor and still lies
+  // within [0, 1]. The denominator then takes that factor out again.
+  template <class ValueShifts>
+  INLINE void online_softmax(const ValueShifts& values) {
+    if (values.any) for_each_score([&](int, int key, float& score) { score += values[key]; });
+    float sums[2 * TILES] = {};
+    UNROLL for (int row = 0; row < 2 * TILES; row++) {
+      int t = row / 2;
+      int half = row % 2;
+      float new_max = row_max[t][half];
+      UNROLL for (int i = 0; i < COUNT / 4; i++) {
+        new_max = fmaxf(new_max, scores[t][i / 2][2 * half + i % 2]);
+      }
+      new_max = warp_reduce<4>(new_max, Max());
+      rescale_factors[t][half] = fast_exp2(row_max[t][half] - new_max);
+      row_max[t][half] = new_max;
+      UNROLL for (int i = 0; i < COUNT / 4; i++) {
+        float& score = scores[t][i / 2][2 * half + i % 2];
+        score = fast_exp2(score - new_max);
+        sums[row] += score;
+      }
+    }
+    if (values.any) {
+      UNROLL for (float& sum : sums) { sum = 0; }
+      for_each_score(
+          [&](int row, int key, float& score) { sums[row] += score * shift_factor(-values[key]); });
+    }
+    UNROLL for (int row = 0; row < 2 * TILES; row++) {
+      denominator[row / 2][row % 2] =
+          denominator[row / 2][row % 2] * rescale_factors[row / 2][row % 2] + sums[row];
+    }
+  }
+
+  INLINE void rescale() {
+    UNROLL for (int t = 0; t < TILES; t++) {
+      UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) {
+        accumulator[t][i / 4][i % 4] *= rescale_factors[t][i / 2 % 2];
+      }
+    }
+  }
+
+  // The probabilities of the 16 keys from 16 * step, as operand A.
+  INLINE void probability_fragment(u32 (&a)[4], int t, int step) const {
+    UNROLL for (int i = 0; i < 4; i++) {
+      a[i] =
+          pack(scores[t][2 * step + i / 2][i % 2 * 2], scores[t][2 * step + i / 2][i % 2 * 2 + 1]);
+    }
+  }
+
+  // accumulator = accumulator * rescale factor + P V.
+  INLINE void accumulate(const u8* values) {
+    int lane = lane_id();
+    rescale();
+    UNROLL for (int step = 0; step < COUNT / 16; step++) {
+      u32 a[TILES][4], b[4];
+      UNROLL for (int t = 0; t < TILES; t++) { probability_fragment(a[t], t, step); }
+      UNROLL for (int n = 0; n < HEAD_DIM / 8; n += 2) {
+        load_matrices_transposed(
+            b, values + (16 * step + lane % 16) * HEAD_BYTES + n * 16 + lane / 16 * 16);
+        UNROLL for (int t = 0; t < TILES; t++) {
+          mma(accumulator[t][n], a[t], b[0], b[1]);
+          mma(accumulator[t][n + 1], a[t], b[2], b[3]);
+        }
+      }
+    }
+  }
+
+  INLINE float row_denominator(int t, int half) const {
+    return warp_reduce<4>(denominator[t][half], Sum());
+  }
+};

@@ -1,0 +1,133 @@
+// Shared by the GEMM kernels (matvec and matmul): their arguments, the dispatch on weight format,
+// and the conversion of activations to f16.
+#pragma once
+#include "lora.cuh"
+#include "weights.cuh"
+
+struct Projection {
+  Matrix matrix;
+  const float* bias;
+  float* output;
+  LoraFactors lora_factors;  // Only the matvec kernels add the LoRA delta themselves.
+  int first_block, blocks;   // Its range of the grid.
+
+  INLINE float bias_of(int row) const { return bias ? __ldg(bias + min(row, matrix.rows - 1)) : 0; }
+};
+
+// The leading bytes of each strip of a weight that the next GEMM reads. DRAM would idle for
+// microseconds between two kernels, so the first prefetches these into L2 near its end.
+struct PrefetchRange {
+  const u8* strips;
+  u32 strip_bytes, count;
+  u64 bytes;  // Of each strip.
+};
+
+struct Projections {
+  Projection each[3];
+  const float* residual;  // For ADD.
+  float branch_scale;
+  int columns;
+  PrefetchRange prefetch_ranges[3];
+
+  INLINE int index_of(int block) const {
+    return (block >= each[1].first_block) + (block >= each[2].first_block);
+  }
+};
+
+// One lane's part of the prefetch. It is computed before `await_inputs`, off the critical path.
+struct Prefetch {
+  const u8* from = nullptr;
+  u32 bytes = 0;
+
+  INLINE Prefetch(const Projections& projections) {
+    if (!HOPPER) return;
+    u32 warps = gridDim.x * gridDim.y * gridDim.z * WARPS;
+    u32 warp =
+        ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * WARPS + threadIdx.x / 32;
+    u32 strip = lane_id() * warps + warp;
+    UNROLL for (const PrefetchRange& next : projections.prefetch_ranges) {
+      if (strip < next.count) {
+        from = next.strips + u64(strip) * next.strip_bytes;
+        bytes = next.bytes;
+      }
+      strip -= next.count;
+    }
+    asm volatile("" : "+l"(from), "+r"(bytes));
+  }
+
+  INLINE void issue() const {
+    if constexpr (HOPPER) {
+      if (bytes) {
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+                     :
+                     : "l"(from), "r"(bytes), "l"(evict_first()));
+      }
+      __syncwarp();
+    }
+  }
+};
+
+template <class T>
+struct Tag {
+  using Type = T;
+};
+template <class A, class B>
+constexpr bool SAME = false;
+template <class A>
+constexpr bool SAME<A, A> = true;
+
+// Calls `body` with the format of one projection. Projections of one format share their code.
+template <class A, class B, class C, class Body>
+INLINE void with_format(int projection, Body body) {
+  if constexpr (!SAME<B, A>) {
+    if (projection == 1 || (SAME<C, B> && projection == 2)) return body(Tag<B>());
+  }
+  if constexpr (!SAME<C, A> && !SAME<C, B>) {
+    if (projection == 2) return body(Tag<C>());
+  }
+  body(Tag<A>());
+}
+
+// Rows of activations, and the RMS norm to apply to them if `norm_weight` is not null.
+struct Input {
+  const float* rows;
+  const float* norm_weight;
+  float epsilon;
+  int columns;
+
+  INLINE const float* row(int index) const { return rows + u64(index) * columns; }
+  INLINE float norm_factor(float squares) const {
+    return norm_weight ? rsqrtf(squares / columns + epsilon) : 1;
+  }
+};
+
+// Loads four consecutive activations, with zeros past the end of the row.
+template <bool VECTORISED>
+INLINE float4 load4(const float* row, int column, int columns) {
+  if (VECTORISED) {
+    return column < columns ? *reinterpret_cast<const float4*>(row + column) : float4{};
+  }
+  auto at = [&](int i) { return column + i < columns ? row[column + i] : 0; };
+  return {at(0), at(1), at(2), at(3)};
+}
+
+INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+INLINE float squares_of(float4 a) { return a.x * a.x + a.y * a.y + a.z * a.z + a.w * a.w; }
+INLINE float absmax_of(float4 a) {
+  return fmaxf(fmaxf(fabsf(a.x), fabsf(a.y)), fmaxf(fabsf(a.z), fabsf(a.w)));
+}
+
+// Scales by the power of two that puts `absmax` just under 2^15, since real activations can exceed
+// f16's range. `up` is that factor and `down` its inverse.
+struct RangeScale {
+  float up, down;
+
+  INLINE RangeScale(float absmax) {
+    u32 exponent = max(__float_as_uint(absmax) >> 23, 15u);
+    up = __uint_as_float((268 - exponent) << 23);
+    down = __uint_as_float((exponent - 14) << 23);
+  }
+  INLINE uint2 halves(float4 a) const {
+    return {pack(a.x * up, a.y * up), pack(a.z * up, a.w * up)};
+  }
+};

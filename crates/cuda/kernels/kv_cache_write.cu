@@ -1,0 +1,23 @@
+// K[position] = RoPE(norm(key)) and V[position] = value, for the rows of each query tile.
+//
+// Grid: (query tile, rows of the tile, KV head). A warp takes one KV head of one row.
+#include "attention.cuh"
+
+KERNEL(32 * WARPS, 1) {
+  QueryTile query_tile = args.query_tiles[blockIdx.x];
+  int offset = blockIdx.y * WARPS + warp_id();
+  int head = blockIdx.z;
+  int position = query_tile.position + offset;
+  bool wanted = blockIdx.x < args.launch.rows() && offset < query_tile.rows;
+  u32 page = wanted ? args.table(query_tile)[position / PAGE_TOKENS] : 0;
+  NormRope rotate(args, args.key_norm, 1);
+  ProfileScope profile = await_inputs(args.launch);
+  release_next();
+  if (!wanted) return;
+  u64 from = (u64(query_tile.row + offset) * KV_HEADS + head) * HEAD_DIM;
+  Head key = Head::load_rotary(args.keys + from);
+  Head value = Head::load(args.values + from);
+  rotate(key, position)
+      .write_to_cache(reinterpret_cast<CACHED*>(args.cached_keys), page, head, position);
+  value.write_to_cache(reinterpret_cast<CACHED*>(args.cached_values), page, head, position);
+}

@@ -1,0 +1,187 @@
+//! GEMM epilogues, and the kernel that applies one after a split-K reduction. That kernel also runs
+//! the gate, add and softcap ops when they are not fused into a GEMM.
+
+use bytemuck::{Pod, Zeroable};
+use quantmill_graph::{Activation, Residual, Result, Value};
+
+use super::{Extent, LaunchHeader, Lowering};
+use crate::driver::Address;
+use crate::kernel::Kernel;
+
+/// What a GEMM does with its projections, in terms of device addresses. It mirrors `Epilogue` in
+/// kernels/common.cuh.
+#[derive(Clone, Copy, Debug)]
+pub enum Epilogue {
+    Separate,
+    Gate,
+    Add {
+        residual: Address,
+        scale: f32,
+    },
+    /// Only the stand-alone epilogue kernel has this one.
+    Softcap(f32),
+}
+
+impl Epilogue {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Separate => "SEPARATE",
+            Self::Gate => "GATE",
+            Self::Add { .. } => "ADD",
+            Self::Softcap(_) => "SOFTCAP",
+        }
+    }
+
+    /// The residual's address, or null, and the branch's scale or the softcap.
+    pub fn residual(self) -> (Address, f32) {
+        match self {
+            Self::Add { residual, scale } => (residual, scale),
+            Self::Softcap(softcap) => (0, softcap),
+            _ => (0, 1.0),
+        }
+    }
+}
+
+/// Mirrors `Operand` in kernels/epilogue.cuh: one projection's partial results, bias and output.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Operand {
+    pub partials: Address,
+    pub bias: Address,
+    pub output: Address,
+    pub width: u64,
+}
+
+/// Mirrors `Reduction` in kernels/epilogue.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Reduction {
+    operands: [Operand; 3],
+    residual: Address,
+    split_stride: u64,
+    branch_scale: f32,
+    top_k: u32,
+}
+
+impl Reduction {
+    pub fn new(operands: &[Operand], epilogue: Epilogue, partials: SplitK) -> Self {
+        let (residual, branch_scale) = epilogue.residual();
+        Self {
+            operands: std::array::from_fn(|index| operands.get(index).copied().unwrap_or_default()),
+            residual,
+            split_stride: partials.stride as u64,
+            branch_scale,
+            top_k: partials.top_k as u32,
+        }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Args {
+    header: LaunchHeader,
+    reduction: Reduction,
+}
+
+/// The layout of a GEMM's partial results.
+#[derive(Clone, Copy)]
+pub struct SplitK {
+    /// The number of K splits; `stride` is the floats from one split's results to the next's.
+    pub splits: usize,
+    pub stride: usize,
+    /// GEMM rows per token.
+    pub top_k: usize,
+}
+
+impl SplitK {
+    pub const UNSPLIT: Self = Self { splits: 1, stride: 0, top_k: 1 };
+}
+
+/// Makes any gate in a kernel use GELU.
+pub fn with_gelu(kernel: Kernel) -> Kernel {
+    let [linear, cubic] = Activation::GELU;
+    kernel.define("GELU", format!("{{{linear:?}f, {cubic:?}f}}"))
+}
+
+/// How many consecutive elements a thread can load at once.
+pub fn vector_width_of(operands: &[Operand]) -> usize {
+    if operands.iter().all(|operand| operand.width.is_multiple_of(4)) { 4 } else { 1 }
+}
+
+/// A thread takes `vector_width` elements.
+pub fn kernel(epilogue: Epilogue, splits: usize, vector_width: usize) -> Kernel {
+    let kernel = Kernel::new::<Args>("epilogue", 8).define("EPILOGUE", epilogue.name());
+    kernel.define("SPLITS", splits).define("VECTOR_WIDTH", vector_width)
+}
+
+impl Lowering<'_> {
+    pub(super) fn gate(
+        &mut self,
+        gate: Value,
+        up: Value,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
+        let operands = [self.operand(gate, output)?, self.operand(up, output)?];
+        self.launch_epilogue(&operands, Epilogue::Gate, SplitK::UNSPLIT, extent);
+        Ok(())
+    }
+
+    pub(super) fn add(
+        &mut self,
+        branch: Value,
+        residual: Residual,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
+        let (operand, epilogue) =
+            (self.operand(branch, output)?, self.residual_epilogue(Some(residual))?);
+        self.launch_epilogue(&[operand], epilogue, SplitK::UNSPLIT, extent);
+        Ok(())
+    }
+
+    pub(super) fn softcap(
+        &mut self,
+        input: Value,
+        softcap: f32,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
+        self.launch_epilogue(
+            &[self.operand(input, output)?],
+            Epilogue::Softcap(softcap),
+            SplitK::UNSPLIT,
+            extent,
+        );
+        Ok(())
+    }
+
+    fn operand(&self, value: Value, output: Value) -> Result<Operand> {
+        let width = self.width(value) as u64;
+        Ok(Operand { partials: self.value(value)?, bias: 0, output: self.value(output)?, width })
+    }
+
+    /// Launches the kernel that adds each operand's K splits and bias, and applies the epilogue.
+    pub(super) fn launch_epilogue(
+        &mut self,
+        operands: &[Operand],
+        epilogue: Epilogue,
+        partials: SplitK,
+        extent: Extent,
+    ) {
+        let reduction = Reduction::new(operands, epilogue, partials);
+        let args = Args { header: extent.header, reduction };
+        let vector_width = vector_width_of(operands);
+        let kernel = kernel(epilogue, partials.splits, vector_width);
+        let widest = operands.iter().map(|operand| operand.width as usize).max().unwrap_or(0);
+        let blocks =
+            (extent.rows * partials.top_k * widest).div_ceil(kernel.threads * vector_width);
+        let outputs = if matches!(epilogue, Epilogue::Separate) { operands.len() } else { 1 };
+        self.launch(kernel, [blocks, outputs, 1], args);
+    }
+
+    pub(super) fn residual_epilogue(&self, residual: Option<Residual>) -> Result<Epilogue> {
+        let Some(Residual { base, scale }) = residual else { return Ok(Epilogue::Separate) };
+        Ok(Epilogue::Add { residual: self.value(base)?, scale })
+    }
+}

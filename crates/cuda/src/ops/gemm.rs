@@ -1,0 +1,229 @@
+//! A GEMM in terms of device addresses, whichever op it is for and whichever kernel runs it.
+
+use bytemuck::{Pod, Zeroable};
+use quantmill_graph::{Norm, Result, Value, Weight};
+use quantmill_quant::{Format, Shape};
+
+use super::Lowering;
+use super::epilogue::{Epilogue, Operand};
+use super::prefetch::PrefetchRange;
+use crate::driver::Address;
+use crate::kernel::Kernel;
+use crate::layout::{Codec, Matrix, STRIP_ROWS};
+
+/// Mirrors `Input` in kernels/gemm.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Input {
+    pub rows: Address,
+    pub norm_weight: Address,
+    pub epsilon: f32,
+    pub columns: u32,
+}
+
+impl Input {
+    pub fn plain(rows: Address, columns: usize) -> Self {
+        Self { rows, norm_weight: 0, epsilon: 0.0, columns: columns as u32 }
+    }
+
+    /// Defines the macros that tell a kernel whether the rows are normalised and aligned.
+    pub fn describe_to(self, kernel: Kernel) -> Kernel {
+        kernel
+            .define("NORMED", self.norm_weight != 0)
+            .define("ALIGNED", self.columns.is_multiple_of(4))
+    }
+}
+
+/// Mirrors `LoraFactors` in kernels/lora.cuh. The default adds nothing.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct LoraFactors {
+    pub down: Address,
+    pub up: Address,
+    pub shrunk: Address,
+    pub adapters: Address,
+    pub rank: u32,
+    pub stack: u32,
+}
+
+/// Mirrors `RowMap` in kernels/lora.cuh. A GEMM row is a token or, for experts, an assignment
+/// of a token to an expert.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct RowMap {
+    pub experts: Address,
+    pub sorted_rows: Address,
+    pub top_k: u32,
+    pub own_inputs: u32,
+}
+
+impl RowMap {
+    /// One GEMM row for each token, in order.
+    pub const DENSE: Self = Self { experts: 0, sorted_rows: 0, top_k: 1, own_inputs: 0 };
+}
+
+/// Mirrors `Projection` in kernels/gemm.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Projection {
+    pub matrix: Matrix,
+    pub bias: Address,
+    pub output: Address,
+    pub lora: LoraFactors,
+    pub first_block: i32,
+    pub blocks: i32,
+}
+
+/// Mirrors `Projections` in kernels/gemm.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Projections {
+    each: [Projection; 3],
+    residual: Address,
+    branch_scale: f32,
+    columns: u32,
+    prefetch_ranges: [PrefetchRange; 3],
+}
+
+/// One weight of a GEMM, with its bias, its LoRA factors and its output.
+#[derive(Clone, Copy)]
+pub struct GemmWeight {
+    pub format: Format,
+    pub matrix: Matrix,
+    pub bias: Address,
+    pub output: Address,
+    pub lora: LoraFactors,
+}
+
+impl GemmWeight {
+    pub fn plain(format: Format, matrix: Matrix, output: Address) -> Self {
+        Self { format, matrix, bias: 0, output, lora: LoraFactors::default() }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.matrix.rows as usize
+    }
+
+    pub fn projection(&self) -> Projection {
+        let Self { matrix, bias, output, lora, .. } = *self;
+        Projection { matrix, bias, output, lora, first_block: 0, blocks: 0 }
+    }
+}
+
+/// One input times up to three weights, followed by an epilogue.
+#[derive(Clone)]
+pub struct Gemm {
+    pub input: Input,
+    pub weights: Vec<GemmWeight>,
+    pub epilogue: Epilogue,
+}
+
+impl Gemm {
+    pub fn columns(&self) -> usize {
+        self.input.columns as usize
+    }
+
+    /// The rows of all weights together: the GEMM's N.
+    pub fn rows(&self) -> usize {
+        self.weights.iter().map(GemmWeight::rows).sum()
+    }
+
+    /// The size of one matrix (one expert) of every weight together.
+    pub fn weight_bytes(&self) -> usize {
+        self.weights.iter().map(|weight| weight.matrix.matrix_bytes as usize).sum()
+    }
+
+    /// The weights that get blocks of their own. With a gate, the gate's blocks also compute up.
+    pub fn leading_weights(&self) -> &[GemmWeight] {
+        if matches!(self.epilogue, Epilogue::Gate) { &self.weights[..1] } else { &self.weights }
+    }
+
+    /// The shared memory that holds a chunk of any of the weights.
+    pub fn buffer_bytes(&self) -> usize {
+        self.weights.iter().map(|weight| Codec::of(weight.format).buffer_bytes()).max().unwrap_or(0)
+    }
+
+    /// Defines the macros for the weights' formats and the epilogue.
+    pub fn describe_to(&self, kernel: Kernel) -> Kernel {
+        let format = |index| self.weights.get(index).unwrap_or(&self.weights[0]).format;
+        let formats = [0, 1, 2].map(|index| Codec::of(format(index)).cpp_type());
+        kernel.define("FORMATS", formats.join(", ")).define("EPILOGUE", self.epilogue.name())
+    }
+
+    /// The kernel's arguments, given the number of blocks for each of [`Gemm::leading_weights`].
+    pub fn projections(
+        &self,
+        blocks: &[usize],
+        prefetch_ranges: [PrefetchRange; 3],
+    ) -> Projections {
+        let mut each = [Projection { first_block: i32::MAX, ..Projection::zeroed() }; 3];
+        for (index, (weight, slot)) in self.weights.iter().zip(&mut each).enumerate() {
+            let first_block = blocks.iter().take(index).sum::<usize>() as i32;
+            let blocks = blocks.get(index).map_or(0, |&blocks| blocks as i32);
+            *slot = Projection { first_block, blocks, ..weight.projection() };
+        }
+        let (residual, branch_scale) = self.epilogue.residual();
+        Projections { each, residual, branch_scale, columns: self.input.columns, prefetch_ranges }
+    }
+
+    /// The same GEMM without bias, LoRA deltas or epilogue, whose outputs lie one after another
+    /// from `start`. [`Lowering::reduce`] applies the rest.
+    pub fn raw(&self, start: Address, tokens: usize) -> Self {
+        let (mut raw, mut partials) =
+            (Self { epilogue: Epilogue::Separate, ..self.clone() }, start);
+        for weight in &mut raw.weights {
+            (weight.bias, weight.lora, weight.output) = (0, LoraFactors::default(), partials);
+            partials += (4 * tokens * weight.rows()) as Address;
+        }
+        raw
+    }
+
+    /// The epilogue kernel's operands, which turn the results of [`Gemm::raw`] into this GEMM's.
+    pub fn operands(&self, raw: &Self) -> Vec<Operand> {
+        let operand = |(weight, raw): (&GemmWeight, &GemmWeight)| Operand {
+            partials: raw.output,
+            bias: weight.bias,
+            output: weight.output,
+            width: weight.rows() as u64,
+        };
+        self.weights.iter().zip(&raw.weights).map(operand).collect()
+    }
+
+    pub fn factors(&self) -> [LoraFactors; 3] {
+        std::array::from_fn(|at| self.weights.get(at).map(|weight| weight.lora).unwrap_or_default())
+    }
+
+    pub fn is_adapted(&self) -> bool {
+        self.weights.iter().any(|weight| weight.lora.rank > 0)
+    }
+
+    /// For profiles, such as `Q4_K+Q6_K 6144x4096`.
+    pub fn label(&self) -> String {
+        let mut formats: Vec<_> =
+            self.weights.iter().map(|weight| weight.format.to_string()).collect();
+        formats.dedup();
+        format!("{} {}", formats.join("+"), Shape::matrix(self.rows(), self.columns()))
+    }
+
+    pub fn flops(&self, tokens: usize) -> usize {
+        2 * tokens * self.rows() * self.columns()
+    }
+
+    pub fn strips(&self) -> usize {
+        self.weights.iter().map(|weight| weight.rows().div_ceil(STRIP_ROWS)).sum()
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn input(&self, value: Value, norm: Option<&Norm>) -> Result<Input> {
+        Ok(Input {
+            norm_weight: self.optional(norm.map(|norm| &norm.weight))?,
+            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
+            ..Input::plain(self.value(value)?, self.width(value))
+        })
+    }
+
+    pub(super) fn gemm_weight(&self, weight: &Weight, output: Address) -> Result<GemmWeight> {
+        Ok(GemmWeight::plain(weight.format(), self.matrix(weight)?, output))
+    }
+}

@@ -1,0 +1,56 @@
+//! The copies between pinned host memory and the device at both ends of a step.
+
+use bytemuck::{Pod, Zeroable};
+use quantmill_graph::Result;
+
+use super::{Extent, LaunchHeader, Lowering};
+use crate::driver::Address;
+use crate::kernel::Kernel;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Args {
+    header: LaunchHeader,
+    from: Address,
+    to: Address,
+    width: u64,
+}
+
+pub fn kernel() -> Kernel {
+    Kernel::new::<Args>("transfer", 8)
+}
+
+impl Lowering<'_> {
+    /// Copies the encoded batch and the inputs from the host.
+    pub(super) fn upload(&mut self) -> Result<()> {
+        let from = self.staging.batch.address();
+        // The batch's first word is its length. Every warp reads that word over the bus, so the
+        // grid is kept small: one block for each decode or query tile.
+        let rows = kernel().threads * (self.bucket.decodes + self.bucket.query_tiles).max(1);
+        let words = Extent::new(LaunchHeader { row_count: from, ..LaunchHeader::zeroed() }, rows);
+        self.transfer(from, self.memory.batch.address(), 1, words);
+        for (&value, pinned) in self.program.inputs().iter().zip(&self.staging.inputs) {
+            let extent = self.extent(self.program[value].rows);
+            self.transfer(pinned.address(), self.value(value)?, self.width(value), extent);
+        }
+        Ok(())
+    }
+
+    /// Copies the outputs to the host.
+    pub(super) fn download(&mut self) -> Result<()> {
+        for (&value, pinned) in self.program.outputs().iter().zip(&self.staging.outputs) {
+            let extent = self.extent(self.program[value].rows);
+            self.transfer(self.value(value)?, pinned.address(), self.width(value), extent);
+        }
+        Ok(())
+    }
+
+    fn transfer(&mut self, from: Address, to: Address, width: usize, extent: Extent) {
+        let (kernel, words) = (kernel(), extent.rows * width);
+        let blocks = words.div_ceil(kernel.threads).min(4 * self.hardware.multiprocessors);
+        if blocks > 0 {
+            let args = Args { header: extent.header, from, to, width: width as u64 };
+            self.launch(kernel, [blocks, 1, 1], args);
+        }
+    }
+}

@@ -1,0 +1,166 @@
+// Dequantises one weight, or a gate and an up weight of the same format, from the layout in
+// src/layout.rs.
+//
+// The unit is a chunk: 32 columns of one row, in eight quads. `fetch` only loads, so a kernel can
+// call it long before it needs the values.
+
+@group(0) @binding(auto) var<storage> weights$: array<vec4<u32>>;
+#if GATED
+@group(0) @binding(auto) var<storage> up_weights: array<vec4<u32>>;
+#end
+
+fn vector$(matrix: u32, at: u32) -> vec4<u32> {
+#if GATED
+    if matrix == 1u {
+        return up_weights[at];
+    }
+#end
+    return weights$[at];
+}
+
+fn word$(matrix: u32, at: u32) -> u32 {
+#if GATED
+    if matrix == 1u {
+        return up_weights[at / 4u][at % 4u];
+    }
+#end
+    return weights$[at / 4u][at % 4u];
+}
+
+#if TABLE
+// The codebook, four times over: once shifted to each byte of a word. The sixteen entries lie in
+// different banks, so a look-up is one access, where selecting among constants takes eight
+// operations.
+var<workgroup> table$: array<u32, 64>;
+#end
+
+// Every thread must call this before any of them dequantises.
+fn fill_table$() {
+#if TABLE
+    for (var at = thread; at < 64u; at += THREADS) {
+        let values = unpack4xU8(vec4(TABLE_0, TABLE_1, TABLE_2, TABLE_3)[at % 16u / 4u]);
+        table$[at] = values[at % 4u] << (at / 16u * 8u);
+    }
+    workgroupBarrier();
+#end
+}
+
+struct Chunk$ {
+#if VECTORS
+    vectors: array<vec4<u32>, VECTORS>,
+#end
+    pairs: vec2<u32>,
+    singles: u32,
+    factors: u32,
+    block: u32,
+#if COLUMN_FACTORS
+    columns: array<vec4<u32>, 4>,
+#end
+}
+
+// The f16 factors of eight columns.
+fn column_factors$(matrix: u32, expert: u32, octet: u32) -> vec4<u32> {
+    return vector$(matrix, COLUMNS_AT / 4u + expert * CHUNKS * 4u + octet);
+}
+
+fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
+    let tile = (expert * TILES + row / 16u) * TILE_WORDS;
+    let lane = row % 16u;
+    var chunk: Chunk$;
+#unroll v VECTORS
+    chunk.vectors[v] = vector$(matrix, tile / 4u + (index * VECTORS + v) * 16u + lane);
+#end
+#if PAIRS
+    chunk.pairs.x = word$(matrix, tile + PAIRS_AT + index * 32u + lane);
+    chunk.pairs.y = word$(matrix, tile + PAIRS_AT + index * 32u + 16u + lane);
+#end
+#if SINGLES
+    chunk.singles = word$(matrix, tile + SINGLES_AT + index * 16u + lane);
+#end
+#if FACTOR_BITS
+    chunk.factors = word$(matrix, tile + FACTORS_AT + (index * 16u + lane) / (32u / FACTOR_BITS));
+#end
+#if BLOCK_CHUNKS
+    chunk.block = word$(matrix, tile + BLOCKS_AT + index / BLOCK_CHUNKS * 16u + lane);
+#end
+#if COLUMN_FACTORS
+#unroll o 4
+    chunk.columns[o] = column_factors$(matrix, expert, index * 4u + o);
+#end
+#end
+    return chunk;
+}
+
+// The scales of the two halves of a chunk, then their offsets.
+fn scales$(chunk: Chunk$, row: u32) -> vec4<f32> {
+    let own_half = (chunk.factors >> (row % 2u * 16u)) & 0xffffu;
+    let factors = select(chunk.factors, own_half, FACTOR_BITS == 16u);
+#if OFFSETS
+    let block = unpack2x16float(chunk.block);
+#else
+    let block = vec2(bitcast<f32>(chunk.block), 0.0);
+#end
+#if HALF_SCALES
+    return unpack2x16float(factors).xxyy;
+#elif FLOAT_SCALES
+    return vec4(vec2(bitcast<f32>(factors << (32u - FACTOR_BITS))), 0.0, 0.0);
+#elif MINIFLOATS
+    // These are the top bits of an f16, whose subnormals a GPU may flush.
+    let bits = unpack4xU8(factors).xy;
+    let normal = bitcast<vec2<f32>>((bits << vec2(20u)) + (112u << 23u));
+    return vec4(block.x * select(normal, vec2<f32>(bits) / 131072.0, bits < vec2(8u)), 0.0, 0.0);
+#elif GROUPS_OF_16
+    let offsets = select(vec2(0.0), block.y * vec2<f32>(unpack4xU8(factors).zw), OFFSETS);
+    return vec4(block.x * vec2<f32>(unpack4xI8(factors).xy), offsets);
+#elif GROUPS_OF_32
+    let offset = select(0.0, block.y * f32(unpack4xU8(factors).y), OFFSETS);
+    return vec2(block.x * f32(unpack4xI8(factors).x), offset).xxyy;
+#else
+    return vec4(block.xx, 0.0, 0.0);
+#end
+}
+
+#if QUANTISED
+// The codes of a quad's columns 0, 2, 1 and 3, one byte each. A code's value is code - ZERO.
+fn codes$(chunk: Chunk$, quad: u32) -> u32 {
+    var codes = 0u;
+#if BYTES
+    codes = chunk.vectors[quad / 4u][quad % 4u];
+#elif VECTORS
+    codes = (chunk.vectors[0][quad / 2u] >> (quad % 2u * 4u)) & 0x0f0f0f0fu;
+#end
+#if PAIRS
+    codes |= ((chunk.pairs[quad / 4u] >> (quad % 4u * 2u)) & 0x03030303u) << (4u * VECTORS);
+#end
+#if SINGLES
+    codes |= ((chunk.singles >> quad) & 0x01010101u) << (4u * VECTORS + 2u * u32(PAIRS));
+#end
+#if TABLE
+    let index = unpack4xU8(codes);
+    codes = table$[index.x] | table$[16u + index.y] | table$[32u + index.z] | table$[48u + index.w];
+#end
+    return codes;
+}
+#end
+
+fn values$(chunk: Chunk$, scales: vec4<f32>, quad: u32) -> vec4<f32> {
+#if QUANTISED
+    let codes = vec4<f32>(unpack4xU8(codes$(chunk, quad)).xzyw) - f32(ZERO);
+    var values = codes * scales[quad / 4u] + scales[2u + quad / 4u];
+#if COLUMN_FACTORS
+    let factors = chunk.columns[quad / 2u];
+    values *= widen(select(factors.xy, factors.zw, quad % 2u == 1u));
+#end
+    return values;
+#elif FLOAT32
+    return bitcast<vec4<f32>>(chunk.vectors[quad]);
+#else
+    let octet = chunk.vectors[quad / 2u];
+    let halves = select(octet.xy, octet.zw, quad % 2u == 1u);
+#if FLOAT16
+    return widen(halves);
+#else
+    return bitcast<vec4<f32>>((halves.xxyy << vec4(16u, 0u, 16u, 0u)) & vec4(0xffff0000u));
+#end
+#end
+}

@@ -1,0 +1,65 @@
+// Shared by all GEMM kernels: the epilogue, and the mapping from workgroups to work.
+//
+// One launch multiplies by up to three weights, each in its own format. A weight's rows are cut
+// into bands of BAND_ROWS. A kernel defines `run_band`, which computes one band for one token tile.
+
+#if RESIDUAL
+@group(0) @binding(auto) var<storage> residual: array<f32>;
+#end
+#if ADAPTED
+@group(0) @binding(auto) var<storage> shrunk: array<u32>;
+#end
+
+#each WEIGHT
+#include dequantise
+#include lora_expand
+@group(0) @binding(auto) var<storage, read_write> output$: array<f32>;
+#if BIASED
+@group(0) @binding(auto) var<storage> bias$: array<f32>;
+#end
+#if UP_BIASED
+@group(0) @binding(auto) var<storage> up_bias: array<f32>;
+#end
+
+// Applies the bias and the gate or residual to one result. `sums.y` is the up projection of a gate.
+// Rows past the end read the last row's operands, so that there is no branch between the loads of
+// several calls.
+fn epilogue$(output_row: u32, row: u32, sums: vec2<f32>) -> f32 {
+    let column = FIRST_ROW + min(row, SHARD_ROWS - 1u);
+    var result = sums.x;
+#if BIASED
+    result += bias$[column];
+#end
+#if UP_BIASED
+    result = activation(result) * (sums.y + up_bias[column]);
+#elif GATED
+    result = activation(result) * sums.y;
+#elif RESIDUAL
+    result = residual[output_row * OUTPUT_WIDTH + column] + RESIDUAL_SCALE * result;
+#end
+    return result;
+}
+
+fn write$(output_row: u32, row: u32, result: f32) {
+    if row < SHARD_ROWS {
+        output$[output_row * OUTPUT_WIDTH + FIRST_ROW + row] = result;
+    }
+}
+#end
+
+// `launch.dynamic_count` is the number of token tiles. They vary fastest, so that workgroups which
+// read the same weights run together.
+//
+// In all kernels with cooperative matrices, a `while` that breaks stands for an `if`: naga refuses
+// matrix operations under any `if` that it cannot prove uniform.
+fn run(group: u32) {
+    let band = group / launch.dynamic_count;
+    let token_tile = group % launch.dynamic_count;
+#each WEIGHT
+    while band - FIRST_BAND < BANDS && has_work(token_tile) {
+        fill_table$();
+        run_band$(band - FIRST_BAND, token_tile);
+        break;
+    }
+#end
+}

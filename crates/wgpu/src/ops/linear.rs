@@ -1,0 +1,41 @@
+//! The linear op, and the choice of kernel for a dense GEMM.
+
+use quantmill_graph::{Epilogue, Linear, Result};
+
+use super::Lowering;
+use super::gemm::Gemm;
+
+/// From this many rows of this length, the matrix units gain more than their two extra launches
+/// cost.
+const TILED_ROWS: usize = 6;
+const TILED_COLUMNS: usize = 4096;
+
+impl Lowering<'_> {
+    pub(super) fn linear(&mut self, op: &Linear) -> Result<()> {
+        let plain = Gemm::of(&self.value(op.input)?, self.width(op.input));
+        let mut gemm = Gemm { norm: op.norm.as_ref(), ..plain };
+        let (first, second) = (&op.projections[0], op.projections.get(1));
+        match &op.epilogue {
+            Epilogue::Separate(outputs) => {
+                for (projection, &output) in op.projections.iter().zip(outputs) {
+                    self.add_weight(&mut gemm, projection, None, &self.value(output)?)?;
+                }
+            }
+            Epilogue::Gate { output, .. } => {
+                self.add_weight(&mut gemm, first, second, &self.value(*output)?)?
+            }
+            Epilogue::Add { residual, output } => {
+                gemm.residual = Some(*residual);
+                self.add_weight(&mut gemm, first, None, &self.value(*output)?)?;
+            }
+        }
+        self.gemm(&gemm)
+    }
+
+    pub(super) fn gemm(&mut self, gemm: &Gemm) -> Result<()> {
+        let tiles_pay = self.coop_matrices().is_some()
+            && self.rows >= TILED_ROWS
+            && gemm.columns >= TILED_COLUMNS;
+        if self.has_few_rows() && !tiles_pay { self.matvec(gemm) } else { self.matmul(gemm, None) }
+    }
+}
