@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{LogitBias, LogitEdits, Sampling};
+use crate::{LogitBias, LogitEdits, Sampling, StateSlots};
 
 /// Positions in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 32;
@@ -46,6 +46,10 @@ pub struct Sequence {
     /// Where in [`Batch::pages`] its page tables start: one for each [`crate::StateGroup`]. A table
     /// has an entry for every [`PAGE_TOKENS`] positions, from 0 to its last row's.
     pub tables: usize,
+    /// The length of each of those tables.
+    pub table_len: usize,
+    /// Only a program with recurrent layers reads these.
+    pub slots: StateSlots,
 }
 
 /// A row whose result is wanted.
@@ -97,9 +101,12 @@ impl Batch {
         let first_row = self.tokens.len();
         self.tokens.extend(tokens);
         let rows = first_row..self.tokens.len();
-        let sequence = Sequence { rows: rows.clone(), position, tables: self.pages.len() };
+        let table_len = position.saturating_add(rows.len()).div_ceil(PAGE_TOKENS);
+        let (tables_at, slots) = (self.pages.len(), StateSlots::default());
+        let sequence =
+            Sequence { rows: rows.clone(), position, tables: tables_at, table_len, slots };
         for table in tables {
-            let end = self.pages.len() + sequence.page_count();
+            let end = self.pages.len() + table_len;
             self.pages.extend(table);
             self.pages.resize(end, NO_PAGE);
         }
@@ -107,9 +114,27 @@ impl Batch {
         rows
     }
 
+    /// Sets the slots of the sequence that was pushed last.
+    pub fn set_slots(&mut self, slots: StateSlots) {
+        if let Some(sequence) = self.sequences.last_mut() {
+            sequence.slots = slots;
+        }
+    }
+
+    /// For each output row, a sequence of that row alone, whose `rows` count outputs and not tokens.
+    /// There are none if the batch has no sequences.
+    pub fn output_sequences(&self) -> impl Iterator<Item = Sequence> {
+        self.outputs.iter().enumerate().filter_map(|(index, output)| {
+            let owner = self.sequences.partition_point(|sequence| sequence.rows.end <= output.row);
+            let whole = self.sequences.get(owner)?;
+            let position = whole.position + output.row - whole.rows.start;
+            Some(Sequence { rows: index..index + 1, position, ..*whole })
+        })
+    }
+
     /// A sequence's page table for one state group.
     pub fn table(&self, sequence: &Sequence, group: usize) -> &[u32] {
-        &self.pages[sequence.tables + group * sequence.page_count()..][..sequence.page_count()]
+        &self.pages[sequence.tables + group * sequence.table_len..][..sequence.table_len]
     }
 }
 
@@ -119,7 +144,7 @@ impl Sequence {
         self.position + self.rows.len()
     }
 
-    /// The length of each of its page tables.
+    /// The pages that its positions take.
     pub fn page_count(&self) -> usize {
         self.end().div_ceil(PAGE_TOKENS)
     }

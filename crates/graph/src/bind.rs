@@ -8,8 +8,8 @@ use std::collections::HashMap;
 
 use crate::builder::check_lora;
 use crate::{
-    AttentionLayer, Error, KvCache, Lora, Norm, Op, Precision, Program, Projection, Result, Tensor,
-    Weight,
+    AttentionLayer, DeltaNetLayer, Error, KvCache, Lora, Norm, Op, Precision, Program, Projection,
+    Result, Tensor, Weight,
 };
 
 /// Device memory by name. Clones share it.
@@ -17,7 +17,7 @@ use crate::{
 pub struct Bindings {
     /// Matrices, and stacks of them.
     pub weights: HashMap<String, Weight>,
-    /// Vectors and KV caches.
+    /// Vectors, KV caches and recurrent states.
     pub tensors: HashMap<String, Tensor>,
     /// The LoRA factors of the weights that have any, by the weight's name.
     pub loras: HashMap<String, Lora>,
@@ -25,7 +25,7 @@ pub struct Bindings {
 
 impl Program {
     /// This unfused program in `precision`, with every placeholder replaced. Sizes must match,
-    /// except that a KV cache may have any number of pages.
+    /// except that a KV cache may have any number of pages, and a recurrent state any number of slots.
     pub fn bind(&self, bindings: &Bindings, precision: Precision) -> Result<Self> {
         let mut bound = Self { precision, ..self.clone() };
         bound.ops.iter_mut().try_for_each(|op| bindings.op(op, precision)).map(|()| bound)
@@ -37,11 +37,17 @@ impl Bindings {
         match op {
             Op::Embed { table, .. } => self.weight(table),
             Op::Norm { norm, .. } => self.vector(&mut norm.weight),
+            Op::PostNorm { norm, scale, .. } => {
+                self.vectors(scale.iter_mut().chain([&mut norm.weight]))
+            }
+            Op::DeltaNet(op) => self.delta_net(&mut op.layer),
             Op::Linear(op) => op.projections.iter_mut().try_for_each(|each| self.projection(each)),
             Op::Attention(op) => self.attention(&mut op.layer, precision),
             Op::Route(op) => {
                 self.projection(&mut op.router)?;
-                op.routing.selection_bias.iter_mut().try_for_each(|bias| self.vector(bias))
+                self.vectors(
+                    op.routing.selection_bias.iter_mut().chain(&mut op.routing.expert_scales),
+                )
             }
             Op::Experts(op) => {
                 for stack in [&mut op.gate, &mut op.up, &mut op.down] {
@@ -58,7 +64,7 @@ impl Bindings {
         for Norm { weight, .. } in layer.query_norm.iter_mut().chain(&mut layer.key_norm) {
             self.vector(weight)?;
         }
-        self.vector(&mut layer.rope.frequencies)?;
+        self.vectors(layer.sinks.iter_mut().chain([&mut layer.rope.frequencies]))?;
         let name = layer.cache.keys.name().unwrap_or_default().to_owned();
         let (keys, values) = (self.tensor(&layer.cache.keys)?, self.tensor(&layer.cache.values)?);
         layer.cache = KvCache { keys: keys.clone(), values: values.clone() };
@@ -66,11 +72,23 @@ impl Bindings {
         require(keys.spec() == spec && values.spec() == spec, &name, "whole pages of its precision")
     }
 
+    fn delta_net(&self, layer: &mut DeltaNetLayer) -> Result<()> {
+        let DeltaNetLayer { convolution, decay_rate, decay_bias, norm, .. } = layer;
+        self.vectors([convolution, decay_rate, decay_bias, &mut norm.weight])?;
+        let name = layer.state.name().unwrap_or_default().to_owned();
+        layer.state = self.tensor(&layer.state)?.clone();
+        require(
+            layer.state.spec() == layer.heads.state_spec(layer.slots().max(1)),
+            &name,
+            "whole slots",
+        )
+    }
+
     fn projection(&self, projection: &mut Projection) -> Result<()> {
         projection.lora = self.loras.get(projection.weight.name()).cloned();
         self.weight(&mut projection.weight)?;
         check_lora("bind", projection.lora.as_ref(), &projection.weight)?;
-        projection.bias.iter_mut().try_for_each(|bias| self.vector(bias))
+        self.vectors(&mut projection.bias)
     }
 
     fn weight(&self, slot: &mut Weight) -> Result<()> {
@@ -78,6 +96,10 @@ impl Bindings {
         require(weight.shape() == slot.shape(), slot.name(), "the shape that was traced")?;
         *slot = weight.clone();
         Ok(())
+    }
+
+    fn vectors<'a>(&self, slots: impl IntoIterator<Item = &'a mut Tensor>) -> Result<()> {
+        slots.into_iter().try_for_each(|slot| self.vector(slot))
     }
 
     fn vector(&self, slot: &mut Tensor) -> Result<()> {

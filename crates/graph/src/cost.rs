@@ -1,16 +1,8 @@
 //! What a program costs in memory, traffic and arithmetic, read off its ops.
 
-use crate::{Attention, Limits, Op, Program, Projection, Result, Rows, plan};
+use crate::{Limits, Op, Program, Projection, Result, Rows, plan};
 
 impl Program {
-    /// Its attention ops, in order. Each has a KV cache.
-    pub fn attention_ops(&self) -> impl Iterator<Item = &Attention> {
-        self.ops.iter().filter_map(|op| match op {
-            Op::Attention(op) => Some(op),
-            _ => None,
-        })
-    }
-
     /// The width of the widest row in this row space, among all values and ops' intermediates.
     pub fn widest_row(&self, rows: Rows) -> usize {
         let values = self.values.iter().filter(|info| info.rows == rows).map(|info| info.width);

@@ -25,7 +25,7 @@ pub struct BatchHeader {
     /// The count of query tiles.
     pub query_tiles: u32,
     /// The fields of [`Sections`], in order.
-    sections: [u32; 6],
+    sections: [u32; 7],
 }
 
 /// One row of [`Rows::Tokens`].
@@ -46,6 +46,12 @@ struct TileRecord {
     rows: u32,
     position: u32,
     tables: PageTableRange,
+    /// The sequence's rows in this step: the first, and how many. A recurrent op takes a whole
+    /// sequence at the tile that starts at that row.
+    sequence_rows: [u32; 2],
+    /// As in [`crate::StateSlots`].
+    read_slot: u32,
+    write_slot: u32,
 }
 
 /// The page table of state group `g` starts `first + g * length` words into the pages.
@@ -82,6 +88,8 @@ pub struct Sections {
     pub outputs: usize,
     pub decodes: usize,
     pub query_tiles: usize,
+    /// A tile of one row for each output, for attention over [`Rows::Outputs`].
+    pub output_tiles: usize,
     /// The adapter of each token, in a bucket that has any.
     pub token_adapters: usize,
     /// The same for each output.
@@ -111,10 +119,11 @@ impl Sections {
         let outputs = Self::TOKENS + words_of::<TokenRecord>(bucket.tokens);
         let decodes = outputs + words_of::<OutputRecord>(bucket.outputs);
         let query_tiles = decodes + words_of::<TileRecord>(bucket.decodes);
-        let token_adapters = query_tiles + words_of::<TileRecord>(bucket.query_tiles);
+        let output_tiles = query_tiles + words_of::<TileRecord>(bucket.query_tiles);
+        let token_adapters = output_tiles + words_of::<TileRecord>(bucket.outputs);
         let output_adapters = token_adapters + words_of::<u32>(adapted * bucket.tokens);
         let pages = output_adapters + words_of::<u32>(adapted * bucket.outputs);
-        Self { outputs, decodes, query_tiles, token_adapters, output_adapters, pages }
+        Self { outputs, decodes, query_tiles, output_tiles, token_adapters, output_adapters, pages }
     }
 }
 
@@ -135,8 +144,15 @@ impl Bucketing {
     pub fn encode(&self, batch: &Batch, words: &mut [u32]) -> Bucket {
         let counts = self.counts(batch);
         let bucket = self.round(counts);
-        let Sections { outputs, decodes, query_tiles, token_adapters, output_adapters, pages } =
-            Sections::of(bucket);
+        let Sections {
+            outputs,
+            decodes,
+            query_tiles,
+            output_tiles,
+            token_adapters,
+            output_adapters,
+            pages,
+        } = Sections::of(bucket);
         let biases = pages + words_of::<u32>(batch.pages.len());
         let masks = biases + words_of::<LogitBias>(batch.biases.len());
         let header = BatchHeader {
@@ -144,8 +160,16 @@ impl Bucketing {
             rows: [counts.tokens, counts.outputs, counts.images].map(|count| count as u32),
             decodes: counts.decodes as u32,
             query_tiles: counts.query_tiles as u32,
-            sections: [outputs, decodes, query_tiles, token_adapters, output_adapters, pages]
-                .map(|at| at as u32),
+            sections: [
+                outputs,
+                decodes,
+                query_tiles,
+                output_tiles,
+                token_adapters,
+                output_adapters,
+                pages,
+            ]
+            .map(|at| at as u32),
         };
         let tiles = |decode: bool| {
             let sequences = batch.sequences.iter().filter(move |it| self.is_decode(it) == decode);
@@ -156,6 +180,7 @@ impl Bucketing {
         put(&mut words[outputs..], batch.outputs.iter().map(|it| output_of(it, biases, masks)));
         put(&mut words[decodes..], tiles(true));
         put(&mut words[query_tiles..], tiles(false));
+        put(&mut words[output_tiles..], batch.output_sequences().map(|row| tile_of(&row, 0, 1)));
         if bucket.has_adapters {
             let of_output = |output: &crate::OutputRow| batch.adapters.get(output.row).copied();
             put(&mut words[token_adapters..], batch.adapters.iter().copied());
@@ -177,7 +202,7 @@ const fn words_of<T>(count: usize) -> usize {
 }
 
 fn tables_of(sequence: &Sequence) -> PageTableRange {
-    PageTableRange { first: sequence.tables as u32, length: sequence.page_count() as u32 }
+    PageTableRange { first: sequence.tables as u32, length: sequence.table_len as u32 }
 }
 
 /// A program without attention may have rows that are in no sequence.
@@ -196,12 +221,23 @@ fn tokens_of(batch: &Batch) -> impl Iterator<Item = TokenRecord> {
 /// A sequence's query tiles, last first: late tiles see the most keys, and the longest-running
 /// blocks should start first.
 fn tiles_of(sequence: &Sequence, tile_rows: usize) -> impl Iterator<Item = TileRecord> {
-    (0..sequence.rows.len()).step_by(tile_rows).rev().map(move |offset| TileRecord {
+    (0..sequence.rows.len())
+        .step_by(tile_rows)
+        .rev()
+        .map(move |offset| tile_of(sequence, offset, tile_rows))
+}
+
+/// The tile that starts `offset` rows into a sequence.
+fn tile_of(sequence: &Sequence, offset: usize, tile_rows: usize) -> TileRecord {
+    TileRecord {
         row: (sequence.rows.start + offset) as u32,
         rows: tile_rows.min(sequence.rows.len() - offset) as u32,
         position: (sequence.position + offset) as u32,
         tables: tables_of(sequence),
-    })
+        sequence_rows: [sequence.rows.start, sequence.rows.len()].map(|it| it as u32),
+        read_slot: sequence.slots.read,
+        write_slot: sequence.slots.write,
+    }
 }
 
 /// `biases` and `masks` are the word offsets of those two sections.

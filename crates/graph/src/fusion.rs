@@ -95,9 +95,10 @@ fn absorb_into_linear(last: &mut Linear, next: &Op, readers: &Readers) -> bool {
             outputs.extend(more);
             last.projections.extend_from_slice(projections);
         }
-        Op::Gate { gate, up, activation, output }
+        Op::Gate { gate, up, up_offset: 0, activation, output }
             if private
                 && *outputs == [gate, up]
+                && last.projections[0].shape() == last.projections[1].shape()
                 && last.projections[0].weight.format() == last.projections[1].weight.format() =>
         {
             last.epilogue = Epilogue::Gate { activation, output };

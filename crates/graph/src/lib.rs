@@ -6,12 +6,14 @@
 
 #![forbid(unsafe_code)]
 
+mod attention;
 mod batch;
 mod bind;
 mod bucket;
 mod builder;
 pub mod conformance;
 mod cost;
+mod delta_net;
 mod device;
 pub mod encoding;
 mod error;
@@ -30,10 +32,12 @@ mod sampling;
 mod state;
 mod validate;
 
+pub use attention::{Attention, AttentionLayer, Heads, KvCache, Rope};
 pub use batch::{Batch, NO_PAGE, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Sequence};
 pub use bind::Bindings;
 pub use bucket::{Bucket, Bucketing};
 pub use builder::Builder;
+pub use delta_net::{DeltaHeads, DeltaNet, DeltaNetLayer};
 pub use device::{Caps, Device, Executable, KernelTime, Limits};
 pub use error::{Error, Result};
 pub use handles::{Element, Tensor, TensorSpec, Weight};
@@ -43,11 +47,11 @@ pub use image::{
 pub use logit_edits::{LogitBias, LogitEdits, TOP_LOG_PROBS_WIDTH};
 pub use lora::{Lora, NO_ADAPTER};
 pub use op::{
-    Activation, Attention, AttentionLayer, Epilogue, ExpertSelection, Experts, Heads, KvCache,
-    Linear, Norm, Op, Projection, Residual, Rope, Route, Routing, Scoring,
+    Activation, Epilogue, ExpertSelection, Experts, Linear, Norm, Op, Projection, Residual, Route,
+    Routing, Scoring,
 };
 pub use oracle::Oracle;
 pub use planner::{MemoryPlan, plan};
 pub use program::{Location, Precision, Program, Rows, Value, ValueInfo};
 pub use sampling::{NO_TOKEN, Sampling};
-pub use state::StateGroup;
+pub use state::{StateGroup, StateSlots};

@@ -4,10 +4,7 @@
 
 use quantmill_quant::Shape;
 
-use crate::{
-    Element, ImageOp, Lora, PAGE_TOKENS, Precision, Sequence, StateGroup, Tensor, TensorSpec,
-    Value, Weight,
-};
+use crate::{Attention, DeltaNet, ImageOp, Lora, Tensor, Value, Weight};
 
 /// One operation. No op reads a value that it writes.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,16 +16,22 @@ pub enum Op {
     Embed { table: Weight, scale: f32, previous: Option<Tensor>, output: Value },
     /// `output = norm(input)`, over whole rows.
     Norm { input: Value, norm: Norm, output: Value },
+    /// `output = scale * (base + norm(branch))`: a residual connection whose branch ends in a norm.
+    /// The norm takes each run of elements that is as long as its weight, and `scale` has one float.
+    PostNorm { branch: Value, norm: Norm, base: Value, scale: Option<Tensor>, output: Value },
     /// One or more matmuls of one input.
     Linear(Linear),
-    /// `output = activation(gate) * up`
-    Gate { gate: Value, up: Value, activation: Activation, output: Value },
+    /// `output = activation(gate) * up`. The rows of `up` may be wider than those of `gate`, and are
+    /// read from the column `up_offset` on.
+    Gate { gate: Value, up: Value, up_offset: usize, activation: Activation, output: Value },
     /// `output = residual.base + residual.scale * branch`
     Add { branch: Value, residual: Residual, output: Value },
     /// `output = softcap * tanh(input / softcap)`. A non-finite input gives a non-finite output.
     Softcap { input: Value, softcap: f32, output: Value },
     /// Causal attention over a paged KV cache.
     Attention(Attention),
+    /// Gated DeltaNet: linear attention over a recurrent state.
+    DeltaNet(DeltaNet),
     /// Selects the top-k experts for each row.
     Route(Route),
     /// Runs the selected experts, and sums their results by routing weight.
@@ -60,11 +63,18 @@ pub enum Activation {
     /// GELU's tanh approximation, which is `x * sigmoid(x * (a + b * x²))` with
     /// [`Activation::GELU`].
     Gelu,
+    /// gpt-oss's, which changes `up` too. With `g = min(gate, LIMIT)`, the product is
+    /// `g * sigmoid(ALPHA * g) * (clamp(up, -LIMIT, LIMIT) + 1)`.
+    ClampedSwiglu,
 }
 
 impl Activation {
     /// `a` and `b`.
     pub const GELU: [f32; 2] = [1.595_769, 0.071_354_814];
+    /// See [`Activation::ClampedSwiglu`].
+    pub const LIMIT: f32 = 7.0;
+    /// See [`Activation::ClampedSwiglu`].
+    pub const ALPHA: f32 = 1.702;
 }
 
 /// RMS norm: `norm(x) = weight * x / sqrt(mean(x²) + epsilon)`
@@ -85,6 +95,7 @@ pub struct Residual {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Projection {
     pub weight: Weight,
+    /// For a stack, one matrix's biases follow another's.
     pub bias: Option<Tensor>,
     pub lora: Option<Lora>,
 }
@@ -122,141 +133,8 @@ pub enum Epilogue {
 }
 
 impl Linear {
-    /// The most projections in one op: queries, keys and values.
-    pub const MAX_PROJECTIONS: usize = 3;
-}
-
-/// How attention's rows divide into heads. Query head `h` reads key head `h / group()`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Heads {
-    pub query: usize,
-    pub key_value: usize,
-    /// The width of one head: a multiple of 16, up to [`Heads::MAX_DIM`].
-    pub dim: usize,
-}
-
-impl Heads {
-    /// The widest head.
-    pub const MAX_DIM: usize = 256;
-
-    /// Query heads that share one key head.
-    pub fn group(self) -> usize {
-        self.query / self.key_value
-    }
-}
-
-/// With `n` frequencies, rotates elements `i` and `i + n` of a head by `position * frequencies[i]`,
-/// a product taken in f32, and multiplies both by `magnitude`. Elements from `2 * n` on stay as
-/// they are.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rope {
-    pub frequencies: Tensor,
-    pub magnitude: f32,
-}
-
-impl Rope {
-    /// Pairs of elements that rotate: a multiple of 4, up to half of a head.
-    pub fn pairs(&self) -> usize {
-        self.frequencies.spec().len
-    }
-}
-
-/// One layer's keys and values, in pages of [`PAGE_TOKENS`] positions.
-///
-/// Page `p` is the `p`-th equal part of each tensor. Each back end chooses the layout within a
-/// page. Positions that no step has written may hold anything, NaN included.
-///
-/// An f16 cache also stores a 32-bit scale for each head of each position. It is the power of two
-/// that the head was divided by, to bring its largest element within [`KvCache::EXPONENTS`].
-#[derive(Clone, Debug, PartialEq)]
-pub struct KvCache {
-    pub keys: Tensor,
-    pub values: Tensor,
-}
-
-impl KvCache {
-    /// The range of binary exponents that a head's largest element may have when the head is
-    /// rounded to f16. Typical heads are already in this range, so kernels can skip the scaling.
-    pub const EXPONENTS: [i32; 2] = [-10, 14];
-
-    /// A tiny head is scaled up by at most 2 to this power, so that sums of such scales fit in f32.
-    pub const MAX_SCALE_EXPONENT: i32 = 60;
-
-    /// The tensor that holds `pages` pages of keys, or of values.
-    pub fn spec(heads: Heads, pages: usize, precision: Precision) -> TensorSpec {
-        let element = match precision {
-            Precision::Fast => Element::F16,
-            Precision::Exact => Element::F32,
-        };
-        TensorSpec { element, len: pages.saturating_mul(Self::page_len(heads, element)) }
-    }
-
-    /// Elements in one page, scales included.
-    pub fn page_len(heads: Heads, element: Element) -> usize {
-        let scale = if element == Element::F16 { 2 } else { 0 };
-        PAGE_TOKENS * heads.key_value * (heads.dim + scale)
-    }
-}
-
-/// What is fixed about one layer's attention.
-#[derive(Clone, Debug, PartialEq)]
-pub struct AttentionLayer {
-    pub heads: Heads,
-    /// Applied to each query head.
-    pub query_norm: Option<Norm>,
-    /// Applied to each key head.
-    pub key_norm: Option<Norm>,
-    /// Whether the two norms are applied after RoPE, not before it.
-    pub norm_after_rope: bool,
-    pub rope: Rope,
-    pub cache: KvCache,
-    /// The sliding window: how many positions a row attends to, its own included.
-    pub window: Option<usize>,
-    /// Multiplies the scores.
-    pub scale: f32,
-    /// Scores then become `softcap * tanh(score / softcap)`.
-    pub softcap: Option<f32>,
-}
-
-impl AttentionLayer {
-    /// Pages in its cache.
-    pub fn pages(&self) -> usize {
-        let TensorSpec { element, len } = self.cache.keys.spec();
-        len / KvCache::page_len(self.heads, element)
-    }
-
-    /// The first position that a row at `position` sees.
-    pub fn first_visible(&self, position: usize) -> usize {
-        self.state_group().first_visible(position)
-    }
-
-    /// The group that its KV cache belongs to.
-    pub fn state_group(&self) -> StateGroup {
-        StateGroup { window: self.window }
-    }
-
-    /// The minimum bytes that one sequence reads from the KV cache, and its floating-point
-    /// operations.
-    pub fn work(&self, sequence: &Sequence) -> (usize, usize) {
-        let Heads { query, key_value, dim } = self.heads;
-        let read = sequence.end() - self.first_visible(sequence.position);
-        let seen = (sequence.position..sequence.end()).map(|at| at + 1 - self.first_visible(at));
-        let element = self.cache.keys.spec().element.bytes();
-        (2 * read * key_value * dim * element, 4 * seen.sum::<usize>() * query * dim)
-    }
-}
-
-/// Applies the head norms and RoPE to queries and keys, writes keys and values to the KV cache,
-/// then computes `softmax(scale * q kᵀ) v` over the positions that each row sees.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Attention {
-    pub queries: Value,
-    pub keys: Value,
-    pub values: Value,
-    pub layer: AttentionLayer,
-    /// The index of its [`StateGroup`], and so of the page table that it uses.
-    pub group: usize,
-    pub output: Value,
+    /// The most projections in one op: the four inputs of a [`DeltaNet`].
+    pub const MAX_PROJECTIONS: usize = 4;
 }
 
 /// How a router's logits become scores.
@@ -270,7 +148,7 @@ pub enum Scoring {
 
 /// Selects the `top_k` experts with the highest `score + selection_bias`, best first, the lowest id
 /// on a tie. Their routing weights are their scores without the bias, divided by their sum if
-/// `renormalise`, times `scale`.
+/// `renormalise`, times `scale`, times their own entry in `expert_scales`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Routing {
     pub scoring: Scoring,
@@ -278,6 +156,7 @@ pub struct Routing {
     pub renormalise: bool,
     pub selection_bias: Option<Tensor>,
     pub scale: f32,
+    pub expert_scales: Option<Tensor>,
 }
 
 impl Routing {
@@ -294,7 +173,7 @@ pub struct ExpertSelection {
     pub weights: Value,
 }
 
-/// Routes by the logits `router(norm(input))`. The router has no bias.
+/// Routes by the logits `router(norm(input))`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub input: Value,
@@ -306,8 +185,8 @@ pub struct Route {
 
 /// With `x = norm(input)`, sums `weight * down(activation(gate(x)) * up(x))` over a row's experts
 /// in the order of their selection, where `weight` is the routing weight. `output` is that sum,
-/// added to `residual` if there is one. The three projections are stacks with no biases, and `gate`
-/// and `up` have the same format.
+/// added to `residual` if there is one. The three projections are stacks, and `gate` and `up`
+/// have the same format.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Experts {
     pub input: Value,

@@ -1,8 +1,8 @@
 //! What each op reads and writes.
 
 use crate::{
-    Activation, Attention, Epilogue, Experts, ImageOp, Linear, Location, Lora, NormActivation, Op,
-    Program, Projection, Route, Tensor, Value, Weight,
+    Activation, Attention, DeltaNet, Epilogue, Experts, ImageOp, Linear, Location, Lora,
+    NormActivation, Op, Program, Projection, Route, Tensor, Value, Weight,
 };
 
 impl Op {
@@ -10,9 +10,9 @@ impl Op {
     pub fn projections(&self) -> impl Iterator<Item = &Projection> {
         let slots = match self {
             Self::Linear(op) => std::array::from_fn(|index| op.projections.get(index)),
-            Self::Route(op) => [Some(&op.router), None, None],
-            Self::Experts(op) => [&op.gate, &op.up, &op.down].map(Some),
-            _ => [None; 3],
+            Self::Route(op) => [Some(&op.router), None, None, None],
+            Self::Experts(op) => [Some(&op.gate), Some(&op.up), Some(&op.down), None],
+            _ => [None; Linear::MAX_PROJECTIONS],
         };
         slots.into_iter().flatten()
     }
@@ -46,7 +46,11 @@ impl Op {
             Self::Linear(Linear { input, .. }) | Self::Route(Route { input, .. }) => vec![*input],
             Self::Gate { gate, up, .. } => vec![*gate, *up],
             Self::Add { branch, residual, .. } => vec![*branch, residual.base],
-            Self::Attention(op) => vec![op.queries, op.keys, op.values],
+            Self::PostNorm { branch, base, .. } => vec![*branch, *base],
+            Self::Attention(op) => {
+                [op.queries].into_iter().chain(op.keys_values.into_iter().flatten()).collect()
+            }
+            Self::DeltaNet(op) => vec![op.qkv, op.gate, op.beta, op.alpha],
             Self::Experts(op) => [op.input, op.selection.experts, op.selection.weights]
                 .into_iter()
                 .chain(op.residual.map(|residual| residual.base))
@@ -72,7 +76,9 @@ impl Op {
             | Self::Attention(Attention { output, .. })
             | Self::Experts(Experts { output, .. })
             | Self::Embed { output, .. }
+            | Self::DeltaNet(DeltaNet { output, .. })
             | Self::Norm { output, .. }
+            | Self::PostNorm { output, .. }
             | Self::Gate { output, .. }
             | Self::Add { output, .. }
             | Self::Softcap { output, .. }
@@ -88,25 +94,27 @@ impl Op {
         let (weights, norms, vectors) = match self {
             Self::Embed { table, previous, .. } => (vec![table], vec![], previous.iter().collect()),
             Self::Norm { norm, .. } => (vec![], vec![norm], vec![]),
-            Self::Linear(op) => (
-                op.projections.iter().map(|projection| &projection.weight).collect(),
-                op.norm.iter().collect(),
-                op.projections.iter().flat_map(|projection| &projection.bias).collect(),
-            ),
-            Self::Attention(op) => {
-                let norms = op.layer.query_norm.iter().chain(&op.layer.key_norm);
-                (vec![], norms.collect(), vec![&op.layer.rope.frequencies])
+            Self::PostNorm { norm, scale, .. } => (vec![], vec![norm], scale.iter().collect()),
+            Self::Linear(Linear { norm, .. }) | Self::Experts(Experts { norm, .. }) => {
+                (vec![], norm.iter().collect(), vec![])
             }
-            Self::Route(op) => (
-                vec![&op.router.weight],
-                op.norm.iter().collect(),
-                op.routing.selection_bias.iter().collect(),
-            ),
-            Self::Experts(op) => (
-                vec![&op.gate.weight, &op.up.weight, &op.down.weight],
-                op.norm.iter().collect(),
+            Self::Attention(Attention { layer, .. }) => {
+                let norms = layer.query_norm.iter().chain(&layer.key_norm);
+                (
+                    vec![],
+                    norms.collect(),
+                    layer.sinks.iter().chain([&layer.rope.frequencies]).collect(),
+                )
+            }
+            Self::DeltaNet(DeltaNet { layer, .. }) => (
                 vec![],
+                vec![&layer.norm],
+                vec![&layer.convolution, &layer.decay_rate, &layer.decay_bias],
             ),
+            Self::Route(Route { norm, routing, .. }) => {
+                let vectors = routing.selection_bias.iter().chain(&routing.expert_scales);
+                (vec![], norm.iter().collect(), vectors.collect())
+            }
             Self::Image(ImageOp::Convolution(op)) => {
                 let vectors = norm_tensors(&op.activation).chain(&op.filter.bias);
                 (vec![&op.filter.weight], vec![], vectors.collect())
@@ -117,10 +125,10 @@ impl Op {
             _ => (vec![], vec![], vec![]),
         };
         let lora_factors = self.loras().flat_map(|(lora, _)| [&lora.down, &lora.up]);
-        (
-            weights,
-            norms.into_iter().map(|norm| &norm.weight).chain(vectors).chain(lora_factors).collect(),
-        )
+        let biases = self.projections().flat_map(|projection| &projection.bias);
+        let vectors = norms.into_iter().map(|norm| &norm.weight).chain(vectors).chain(biases);
+        let weights = weights.into_iter().chain(self.projections().map(|each| &each.weight));
+        (weights.collect(), vectors.chain(lora_factors).collect())
     }
 }
 
@@ -139,8 +147,10 @@ impl Program {
             Location::Scratch => None,
         };
         let mut written: Vec<_> = op.writes().into_iter().filter_map(tensor_of).collect();
-        if let Op::Attention(op) = op {
-            written.extend([&op.layer.cache.keys, &op.layer.cache.values]);
+        match op {
+            Op::Attention(op) => written.extend([&op.layer.cache.keys, &op.layer.cache.values]),
+            Op::DeltaNet(op) => written.push(&op.layer.state),
+            _ => {}
         }
         let read = op.reads().into_iter().filter_map(tensor_of).chain(op.constants().1);
         let all: Vec<_> = read.chain(written.clone()).collect();

@@ -1,6 +1,9 @@
 //! What a program remembers of each sequence between steps.
+//!
+//! Attention keeps pages, which grow with the sequence. Recurrent layers keep one slot of a fixed
+//! size.
 
-use crate::Program;
+use crate::{Attention, DeltaNet, Op, Program};
 
 /// Layers whose KV caches share one numbering of pages. A sequence has one page table for each
 /// group of its program.
@@ -21,7 +24,46 @@ impl StateGroup {
     }
 }
 
+/// Where a sequence's recurrent state is before a step, and where the step leaves it. All recurrent
+/// layers of a program share one numbering of slots.
+///
+/// The two are the same in an ordinary step. Otherwise the step leaves the slot that it reads as it
+/// was, which makes that slot a snapshot that several sequences can go on from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StateSlots {
+    /// Ignored at position 0, where the state is zero.
+    pub read: u32,
+    /// No other sequence of the step may read or write it.
+    pub write: u32,
+}
+
 impl Program {
+    /// Its attention ops, in order.
+    pub fn attention_ops(&self) -> impl Iterator<Item = &Attention> {
+        self.ops.iter().filter_map(|op| match op {
+            Op::Attention(op) => Some(op),
+            _ => None,
+        })
+    }
+
+    /// One attention op for each KV cache: the one that writes it.
+    pub fn kv_cache_owners(&self) -> impl Iterator<Item = &Attention> {
+        self.attention_ops().filter(|op| op.keys_values.is_some())
+    }
+
+    /// Its recurrent ops, in order.
+    pub fn delta_net_ops(&self) -> impl Iterator<Item = &DeltaNet> {
+        self.ops.iter().filter_map(|op| match op {
+            Op::DeltaNet(op) => Some(op),
+            _ => None,
+        })
+    }
+
+    /// The size of one slot, over all recurrent layers. It is 0 if there are none.
+    pub fn slot_bytes(&self) -> usize {
+        self.delta_net_ops().map(|op| op.layer.heads.state_spec(1).bytes()).sum()
+    }
+
     /// Its groups of state. [`crate::Attention::group`] is an index into them.
     pub fn state_groups(&self) -> &[StateGroup] {
         &self.state_groups

@@ -3,7 +3,7 @@
 
 use crate::{
     Attention, Batch, Error, Limits, Location, LogitEdits, NO_ADAPTER, Op, PAGE_TOKENS,
-    PREVIOUS_OUTPUT, Program, Result,
+    PREVIOUS_OUTPUT, Program, Result, StateSlots,
 };
 
 impl Program {
@@ -28,6 +28,10 @@ impl Program {
         let (biases, mask_words) = self.logit_edit_capacity(limits);
         at_most("the bias count of a step", batch.biases.len(), biases)?;
         at_most("the length of a step's masks", batch.masks.len(), mask_words)?;
+
+        if let Some(slots) = self.delta_net_ops().map(|op| op.layer.slots()).min() {
+            validate_slots(batch, slots)?;
+        }
 
         let mut last_cache = None;
         for op in &self.ops {
@@ -108,15 +112,39 @@ fn validate_sequences(limits: Limits, batch: &Batch, groups: usize) -> Result<()
             sequence.tables.saturating_add(entries),
             batch.pages.len(),
         )?;
+        require(sequence.table_len == sequence.page_count(), || {
+            format!("page tables of {} entries for {end} positions", sequence.table_len)
+        })?;
         table_entries += entries;
     }
     at_most("the last row of a sequence", next_row, batch.tokens.len())?;
     at_most("the length of the page tables", batch.pages.len(), table_entries)
 }
 
-fn validate_pages(batch: &Batch, Attention { layer, group, .. }: &Attention) -> Result<()> {
+fn require_sequences(batch: &Batch) -> Result<()> {
     let covered = batch.sequences.last().map_or(0, |sequence| sequence.rows.end);
-    require(covered == batch.tokens.len(), || format!("row {covered} is in no sequence"))?;
+    require(covered == batch.tokens.len(), || format!("row {covered} is in no sequence"))
+}
+
+fn validate_slots(batch: &Batch, count: usize) -> Result<()> {
+    require_sequences(batch)?;
+    let mut written = Vec::from_iter(batch.sequences.iter().map(|sequence| sequence.slots.write));
+    written.sort_unstable();
+    require(written.is_sorted_by(|a, b| a < b), || "two sequences write one slot".into())?;
+    for sequence in &batch.sequences {
+        let StateSlots { read, write } = sequence.slots;
+        let read = if sequence.position == 0 { write } else { read };
+        let highest = read.max(write);
+        require((highest as usize) < count, || format!("slot {highest} in a state of {count}"))?;
+        require(read == write || written.binary_search(&read).is_err(), || {
+            format!("one sequence reads slot {read}, and another writes it")
+        })?;
+    }
+    Ok(())
+}
+
+fn validate_pages(batch: &Batch, Attention { layer, group, .. }: &Attention) -> Result<()> {
+    require_sequences(batch)?;
     let count = layer.pages();
     for sequence in &batch.sequences {
         let first = layer.first_visible(sequence.position) / PAGE_TOKENS;

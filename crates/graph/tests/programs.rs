@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use quantmill_graph::{
-    Activation, AttentionLayer, Batch, Builder, Caps, ConvWindow, Device, Executable, Heads,
-    KvCache, Limits, LogitBias, Lora, NO_ADAPTER, NO_PAGE, NO_TOKEN, Norm, Op, Oracle, OutputRow,
-    PREVIOUS_OUTPUT, Precision, Program, Projection, Result, Rope, Sampling, Tensor, TensorSpec,
-    Weight, conformance, plan,
+    Activation, AttentionLayer, Batch, Builder, Caps, ConvWindow, DeltaHeads, DeltaNet,
+    DeltaNetLayer, Device, Executable, Heads, KvCache, Limits, LogitBias, Lora, NO_ADAPTER,
+    NO_PAGE, NO_TOKEN, Norm, Op, Oracle, OutputRow, PREVIOUS_OUTPUT, Precision, Program,
+    Projection, Result, Rope, Sampling, StateSlots, Tensor, TensorSpec, Weight, conformance, plan,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -38,7 +38,10 @@ fn attention_layer() -> AttentionLayer {
         heads,
         query_norm: None,
         norm_after_rope: false,
+        value_norm: None,
         softcap: None,
+        sinks: None,
+        output_gate: false,
         key_norm: None,
         rope,
         cache,
@@ -175,6 +178,45 @@ fn a_batch_that_would_reach_outside_its_memory_is_refused() {
     for (corrupt, message) in corruptions {
         let error = validate(corrupt).unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn slots_that_are_out_of_range_or_raced_for_are_refused() {
+    let (oracle, heads) = (Oracle::default(), DeltaHeads { key: 1, value: 1, tiled: false });
+    let vector = |len| oracle.upload(&vec![0.0; len]).unwrap();
+    let layer = DeltaNetLayer {
+        heads,
+        convolution: vector(heads.channels() * DeltaNet::TAPS),
+        decay_rate: vector(1),
+        decay_bias: vector(1),
+        norm: norm(DeltaNet::DIM),
+        state: oracle.alloc(heads.state_spec(3)).unwrap(),
+    };
+    let mut builder = Builder::new(Precision::Fast);
+    let table = |width| projection(50, width).weight;
+    let [qkv, gate, hidden] = [heads.channels(), DeltaNet::DIM, WIDTH]
+        .map(|width| builder.embed(&table(width), 1.0).unwrap());
+    let scalar = builder.linear(hidden, &projection(1, WIDTH)).unwrap();
+    builder.delta_net([qkv, gate, scalar, scalar], &layer).unwrap();
+    let program = builder.finish();
+    // The position, the slot that is read and the slot that is written, for two sequences.
+    for (sequences, problem) in [
+        ([(5, 0, 0), (5, 1, 1)], None),
+        ([(5, 2, 0), (5, 2, 1)], None),
+        ([(0, 9, 0), (0, 0, 1)], None),
+        ([(5, 0, 0), (5, 1, 0)], Some("two sequences write one slot")),
+        ([(5, 0, 0), (5, 0, 1)], Some("one sequence reads slot 0, and another writes it")),
+        ([(5, 3, 0), (5, 1, 1)], Some("slot 3 in a state of 3")),
+        ([(5, 0, 0), (0, 1, 3)], Some("slot 3 in a state of 3")),
+    ] {
+        let mut batch = Batch::default();
+        for (position, read, write) in sequences {
+            batch.push([1], position, [&[][..]]);
+            batch.set_slots(StateSlots { read, write });
+        }
+        let error = program.validate(LIMITS, &batch, &[]).err().map(|error| error.to_string());
+        assert_eq!(error, problem.map(|it| format!("bad input: {it}")), "{sequences:?}");
     }
 }
 

@@ -3,9 +3,9 @@
 use quantmill_quant::Shape;
 
 use crate::{
-    Activation, Attention, AttentionLayer, Element, Epilogue, Error, ExpertSelection, Experts,
-    Heads, KvCache, Linear, Location, Lora, Norm, Op, Precision, Program, Projection, Residual,
-    Result, Route, Routing, Rows, StateGroup, Tensor, TensorSpec, Value, ValueInfo, Weight,
+    Activation, Element, Epilogue, Error, ExpertSelection, Experts, Linear, Location, Lora, Norm,
+    Op, Precision, Program, Projection, Residual, Result, Route, Routing, Rows, StateGroup, Tensor,
+    TensorSpec, Value, ValueInfo, Weight,
 };
 
 /// Returns a shape error from the enclosing function unless the condition holds.
@@ -19,6 +19,7 @@ macro_rules! ensure {
 
 mod images;
 mod outputs;
+mod sequences;
 
 /// A program under construction. Each method appends the [`Op`] of its name.
 #[derive(Debug)]
@@ -99,6 +100,30 @@ impl Builder {
         self.push(Op::Norm { input, norm: norm.clone(), output }, output)
     }
 
+    /// `scale * (base + norm(branch))`. The norm's weight may be shorter than a row.
+    pub fn post_norm(
+        &mut self,
+        base: Value,
+        branch: Value,
+        norm: &Norm,
+        scale: Option<&Tensor>,
+    ) -> Result<Value> {
+        const OP: &str = "post-norm";
+        let output = self.output_like_both(OP, base, branch)?;
+        let (width, len) = (self.program[output].width, norm.weight.spec().len);
+        ensure!(
+            width.is_multiple_of(len),
+            OP,
+            "a norm weight of {len} does not divide rows of {width}"
+        );
+        check_vector(OP, "the norm weight", Some(&norm.weight), len)?;
+        check_vector(OP, "the scale", scale, 1)?;
+        self.push(
+            Op::PostNorm { branch, norm: norm.clone(), base, scale: scale.cloned(), output },
+            output,
+        )
+    }
+
     /// `input weightᵀ + bias`, plus the LoRA term of each row's adapter.
     pub fn linear(&mut self, input: Value, projection: &Projection) -> Result<Value> {
         let (rows, width) = self.shape("linear", input)?;
@@ -112,7 +137,27 @@ impl Builder {
     /// `activation(gate) * up`
     pub fn gate(&mut self, gate: Value, up: Value, activation: Activation) -> Result<Value> {
         let output = self.output_like_both("gate", gate, up)?;
-        self.push(Op::Gate { gate, up, activation, output }, output)
+        self.push(Op::Gate { gate, up, up_offset: 0, activation, output }, output)
+    }
+
+    /// The same with the columns of `up` from `up_offset` on, as many as `gate` has.
+    pub fn gate_columns(
+        &mut self,
+        gate: Value,
+        up: Value,
+        up_offset: usize,
+        activation: Activation,
+    ) -> Result<Value> {
+        let ((rows, width), (up_rows, up_width)) =
+            (self.shape("gate", gate)?, self.shape("gate", up)?);
+        let fits = rows == up_rows && up_offset.saturating_add(width) <= up_width;
+        ensure!(
+            fits,
+            "gate",
+            "{up_rows:?} rows of {up_width} have no {width} columns from {up_offset} on for {rows:?}"
+        );
+        let output = self.floats(rows, width);
+        self.push(Op::Gate { gate, up, up_offset, activation, output }, output)
     }
 
     /// `base + scale * branch`
@@ -128,37 +173,6 @@ impl Builder {
         self.push(Op::Softcap { input, softcap, output }, output)
     }
 
-    /// Attention of the batch's sequences over their pages of the layer's KV cache.
-    pub fn attention(&mut self, operands: [Value; 3], layer: &AttentionLayer) -> Result<Value> {
-        const OP: &str = "attention";
-        let Heads { query, key_value, dim } = layer.heads;
-        let grouped = key_value > 0 && query >= key_value && query.is_multiple_of(key_value);
-        ensure!(grouped, OP, "{query} query heads cannot share {key_value} key heads");
-        let tiled = dim.is_multiple_of(16) && (16..=Heads::MAX_DIM).contains(&dim);
-        ensure!(tiled, OP, "heads are {dim} wide, not a multiple of 16 up to {}", Heads::MAX_DIM);
-        ensure!(layer.window != Some(0), OP, "a window must hold at least one position");
-        for (operand, heads) in operands.into_iter().zip([query, key_value, key_value]) {
-            let (rows, width) = self.shape(OP, operand)?;
-            let fits = rows == Rows::Tokens && Some(width) == heads.checked_mul(dim);
-            ensure!(fits, OP, "{heads} heads of {dim} do not match {rows:?} rows of {width}");
-        }
-        ensure!(layer.softcap.is_none_or(is_softcap), OP, "the softcap is not a positive number");
-        let pairs = layer.rope.pairs().next_multiple_of(4).clamp(4, dim / 2);
-        check_vector(OP, "the frequencies", Some(&layer.rope.frequencies), pairs)?;
-        for norm in [&layer.query_norm, &layer.key_norm].into_iter().flatten() {
-            check_vector(OP, "a head's norm weight", Some(&norm.weight), dim)?;
-        }
-        let spec = KvCache::spec(layer.heads, layer.pages().max(1), self.program.precision);
-        let KvCache { keys, values } = &layer.cache;
-        let paged = keys.spec() == spec && values.spec() == spec && !keys.is(values);
-        ensure!(paged, OP, "the cache is {keys:?} and {values:?}, not two tensors of {spec:?}");
-
-        let [queries, keys, values] = operands;
-        let output = self.floats(Rows::Tokens, query * dim);
-        let (group, layer) = (self.program.declare(layer.state_group()), layer.clone());
-        self.push(Op::Attention(Attention { queries, keys, values, layer, group, output }), output)
-    }
-
     /// Selects the top-k experts for each row. The router has one row for each expert.
     pub fn route(
         &mut self,
@@ -169,8 +183,9 @@ impl Builder {
         const OP: &str = "route";
         let (rows, width) = self.shape(OP, input)?;
         let (count, top_k) = (router.shape().rows, routing.top_k);
-        check_unbiased(OP, router, Shape::matrix(count, width))?;
+        check_projection(OP, router, Shape::matrix(count, width))?;
         check_vector(OP, "the selection bias", routing.selection_bias.as_ref(), count)?;
+        check_vector(OP, "the experts' scales", routing.expert_scales.as_ref(), count)?;
         let max = Routing::MAX_EXPERTS;
         ensure!(count <= max, OP, "{count} experts are more than {max}");
         let max = count.min(Routing::MAX_TOP_K);
@@ -204,9 +219,9 @@ impl Builder {
         ensure!(routed, OP, "the selection does not come from routing these rows");
         let [gate, up, down] = stacks;
         let hidden = gate.shape().rows;
-        check_unbiased(OP, &gate, Shape { stack, rows: hidden, columns: width })?;
-        check_unbiased(OP, &up, gate.shape())?;
-        check_unbiased(OP, &down, Shape { stack, rows: width, columns: hidden })?;
+        check_projection(OP, &gate, Shape { stack, rows: hidden, columns: width })?;
+        check_projection(OP, &up, gate.shape())?;
+        check_projection(OP, &down, Shape { stack, rows: width, columns: hidden })?;
         let (first, second) = (&gate.weight, &up.weight);
         ensure!(first.format() == second.format(), OP, "{first:?} and {second:?} differ in format");
 
@@ -272,15 +287,10 @@ fn is_softcap(softcap: f32) -> bool {
 }
 
 /// Checks a projection of an op whose kernels take no bias.
-fn check_unbiased(op: &'static str, projection: &Projection, shape: Shape) -> Result<()> {
-    ensure!(projection.bias.is_none(), op, "{:?} must have no bias", projection.weight);
-    check_projection(op, projection, shape)
-}
-
 fn check_projection(op: &'static str, projection: &Projection, shape: Shape) -> Result<()> {
     let weight = &projection.weight;
     ensure!(weight.shape() == shape, op, "{weight:?} should be {shape}");
-    check_vector(op, "the bias", projection.bias.as_ref(), shape.rows)?;
+    check_vector(op, "the bias", projection.bias.as_ref(), shape.stack * shape.rows)?;
     check_lora(op, projection.lora.as_ref(), weight)
 }
 

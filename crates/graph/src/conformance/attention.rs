@@ -2,7 +2,9 @@
 
 use super::harness::Harness;
 use super::{CaseList, Rounding};
-use crate::{AttentionLayer, Batch, Heads, KvCache, Limits, NO_PAGE, PAGE_TOKENS, Result, Rope};
+use crate::{
+    AttentionLayer, Batch, Heads, KvCache, Limits, NO_PAGE, OutputRow, PAGE_TOKENS, Result, Rope,
+};
 
 /// For each step, how many tokens each sequence adds.
 type Schedule = &'static [&'static [usize]];
@@ -21,6 +23,12 @@ struct AttentionCase {
     pairs: usize,
     softcap: Option<f32>,
     window: Option<usize>,
+    sinks: bool,
+    output_gate: bool,
+    /// Whether the values are the keys as they come in, under a norm of their own.
+    normed_keys_as_values: bool,
+    /// Whether two more layers share the cache: one for all rows, and one for the output rows.
+    shared: bool,
     schedule: Schedule,
     magnitudes: Magnitudes,
 }
@@ -59,16 +67,38 @@ pub fn cases(table: &mut CaseList) {
         pairs: dim / 2,
         softcap: None,
         window: None,
+        sinks: false,
+        output_gate: false,
+        normed_keys_as_values: false,
+        shared: false,
         schedule,
         magnitudes: Magnitudes::ORDINARY,
     };
     let normed = AttentionCase { head_norms: true, ..plain(8, 1, 128, RAGGED) };
+    let with_sinks = |case| AttentionCase { sinks: true, ..case };
+    let gated = |case| AttentionCase { output_gate: true, head_norms: true, pairs: 32, ..case };
+    let tied = |case| AttentionCase { normed_keys_as_values: true, head_norms: true, ..case };
+    let shared = |case| AttentionCase { shared: true, head_norms: true, ..case };
+    let windowed = |case| AttentionCase { window: Some(40), schedule: AROUND_WINDOW, ..case };
     let cases = [
+        ("sinks/ragged", with_sinks(plain(16, 2, 64, RAGGED))),
+        ("sinks/window", with_sinks(windowed(plain(4, 2, 32, RAGGED)))),
+        ("sinks/long", with_sinks(plain(2, 1, 64, LONG))),
+        ("output-gate/ragged", gated(plain(6, 1, 256, RAGGED))),
+        ("output-gate/long", gated(plain(2, 1, 64, LONG))),
+        ("value-norm/256", tied(windowed(plain(4, 2, 256, RAGGED)))),
+        ("value-norm/512", tied(plain(8, 1, 512, RAGGED))),
+        ("512/chunks", plain(4, 2, 512, CHUNKS_THEN_DECODE)),
+        ("512/large-group", plain(16, 1, 512, &[&[40], &[1], &[1]])),
+        ("512/long", plain(1, 1, 512, &[&[600], &[1], &[1]])),
+        ("shared/ragged", shared(plain(4, 1, 512, RAGGED))),
+        ("shared/window", shared(windowed(plain(4, 2, 256, RAGGED)))),
+        ("shared/long", shared(plain(2, 1, 32, LONG))),
         ("grouped", plain(8, 2, 128, CHUNKS_THEN_DECODE)),
         ("odd-group", plain(9, 3, 64, RAGGED)),
         ("ungrouped", plain(3, 3, 80, RAGGED)),
         ("one-key-head", plain(20, 1, 16, RAGGED)),
-        ("widest", plain(2, 1, 256, CHUNKS_THEN_DECODE)),
+        ("256", plain(2, 1, 256, CHUNKS_THEN_DECODE)),
         ("head-norms", normed),
         ("part-rotated", AttentionCase { pairs: 20, ..normed }),
         ("norms-last", AttentionCase { norm_after_rope: true, pairs: 32, ..normed }),
@@ -95,6 +125,8 @@ pub fn cases(table: &mut CaseList) {
         for (shape, case) in [
             ("grouped", plain(8, 2, 128, CHUNKS_THEN_DECODE)),
             ("head-norms", normed),
+            ("sinks", with_sinks(plain(4, 2, 64, RAGGED))),
+            ("512", plain(2, 1, 512, RAGGED)),
             ("ungrouped", plain(3, 3, 80, RAGGED)),
             ("capped", AttentionCase { softcap: Some(1.5), ..plain(2, 1, 64, CHUNKS_THEN_DECODE) }),
             ("wide-window", AttentionCase { window: Some(40), ..plain(2, 1, 128, AROUND_WINDOW) }),
@@ -126,14 +158,24 @@ fn run(harness: &mut Harness, case: AttentionCase) -> Result<()> {
     harness.rng.shuffle(&mut pages);
 
     let layer = layer(harness, case, pages.len())?;
-    let widths = [heads.query, heads.key_value, heads.key_value].map(|count| count * heads.dim);
+    let key_width = heads.key_value * heads.dim;
+    let widths = [heads.query * layer.query_stride(), key_width, key_width];
     let mut builder = harness.builder();
     let [queries, keys, values] = widths.map(|width| builder.input(width));
-    let output = builder.attention([queries?, keys?, values?], &layer)?;
+    let (queries, keys) = (queries?, keys?);
+    let values = if case.normed_keys_as_values { keys } else { values? };
+    let output = builder.attention([queries, keys, values], &layer)?;
     builder.output(output)?;
+    if case.shared {
+        let layer = AttentionLayer { query_norm: Some(harness.norm(heads.dim)?), ..layer.clone() };
+        for queries in [queries, builder.select_outputs(queries)?] {
+            let output = builder.shared_attention(queries, &layer)?;
+            builder.output(output)?;
+        }
+    }
     let tokens = schedule.iter().map(|step| step.iter().sum()).max().unwrap_or(0);
-    let mut compiled =
-        harness.compile(builder, Limits { tokens, sequences, context, ..Limits::rows(0) })?;
+    let limits = Limits { tokens, sequences, context, outputs: tokens, ..Limits::rows(0) };
+    let mut compiled = harness.compile(builder, limits)?;
 
     let mut positions = vec![0; sequences];
     for step in schedule {
@@ -147,6 +189,11 @@ fn run(harness: &mut Harness, case: AttentionCase) -> Result<()> {
                 (_, Some(_)) => batch.push(vec![0; count], *position, [&[][..], table]),
             };
             *position += count;
+        }
+        if case.shared {
+            // A sequence's last row, and some that only scoring would ask for.
+            let rows = batch.sequences.iter().flat_map(|it| it.rows.clone().rev().step_by(29));
+            batch.outputs = rows.map(|row| OutputRow { row, ..OutputRow::default() }).collect();
         }
         let [queries, keys, values] = std::array::from_fn(|operand| {
             let Magnitudes { std_devs, factors } = case.magnitudes;
@@ -168,10 +215,6 @@ fn run(harness: &mut Harness, case: AttentionCase) -> Result<()> {
 fn layer(harness: &mut Harness, case: AttentionCase, pages: usize) -> Result<AttentionLayer> {
     let AttentionCase { heads, head_norms, norm_after_rope, pairs, softcap, window, .. } = case;
     let spec = KvCache::spec(heads, pages, harness.precision);
-    let [keys, values] = [(); 2].map(|()| {
-        let tensor = harness.device.alloc(spec)?;
-        harness.device.write(&tensor, 0, &vec![0xff; spec.bytes()]).map(|()| tensor)
-    });
     let [query_norm, key_norm] = [0, 1].map(|operand| {
         head_norms
             .then(|| harness.scaled_norm(heads.dim, case.magnitudes.std_devs[operand]))
@@ -185,8 +228,11 @@ fn layer(harness: &mut Harness, case: AttentionCase, pages: usize) -> Result<Att
         key_norm: key_norm?,
         norm_after_rope,
         softcap,
+        value_norm: case.normed_keys_as_values.then_some(1e-6),
+        sinks: case.sinks.then(|| harness.tensor(heads.query, 3.0)).transpose()?,
+        output_gate: case.output_gate,
         rope: Rope { frequencies: harness.device.upload(&frequencies)?, magnitude: 1.1 },
-        cache: KvCache { keys: keys?, values: values? },
+        cache: KvCache { keys: harness.poisoned(spec)?, values: harness.poisoned(spec)? },
         window,
         scale: (heads.dim as f32).sqrt().recip(),
     })

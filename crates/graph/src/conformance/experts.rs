@@ -7,7 +7,9 @@ use quantmill_quant::{Format, Shape};
 
 use super::harness::{Harness, whole_blocks};
 use super::{CaseList, Rounding};
-use crate::{Activation, Batch, Limits, Lora, Projection, Result, Routing, Scoring, Weight};
+use crate::{
+    Activation, Batch, Limits, Lora, Projection, Result, Routing, Scoring, Tensor, Weight,
+};
 
 /// How rows spread over the experts.
 #[derive(Clone, Copy)]
@@ -34,6 +36,7 @@ struct ExpertsCase {
     ranks: [usize; 3],
     counts: &'static [usize],
     activation: Activation,
+    biased: bool,
 }
 
 pub fn cases(table: &mut CaseList) {
@@ -49,10 +52,28 @@ pub fn cases(table: &mut CaseList) {
             // must not affect the routing weights.
             let bias: Vec<_> = (0..experts).map(|expert| (expert % 7 * 2) as f32).collect();
             let selection_bias = biased.then(|| harness.device.upload(&bias)).transpose()?;
-            let routing = Routing { scoring, top_k, renormalise, selection_bias, scale: 2.5 };
-            route(harness, experts, &routing, balance)
+            let routing = Routing {
+                scoring,
+                top_k,
+                renormalise,
+                selection_bias,
+                scale: 2.5,
+                expert_scales: None,
+            };
+            route(harness, experts, &routing, balance, None)
         });
     }
+    table.both("route/logit-bias", Rounding::Half, |harness| {
+        // Each expert's bias has its own fraction of the gap between logits, so no two sums tie.
+        let (experts, gap) = (32, 4.0 / 32.0);
+        let bias = (0..experts).map(|id| gap * ((id % 5 * 3) as f32 + id as f32 / experts as f32));
+        let bias = harness.device.upload(&Vec::from_iter(bias))?;
+        route(harness, experts, &softmax_routing(4), Balance::Even, Some(bias))
+    });
+    table.both("route/expert-scales", Rounding::Half, |harness| {
+        let expert_scales = Some(harness.norm(128)?.weight);
+        route(harness, 128, &Routing { expert_scales, ..softmax_routing(8) }, Balance::Even, None)
+    });
     table.both("route/adapted", Rounding::Half, route_with_lora);
     let base = ExpertsCase {
         experts: 5,
@@ -64,6 +85,7 @@ pub fn cases(table: &mut CaseList) {
         ranks: [0; 3],
         counts: &[1, 2, 5, 21, 170],
         activation: Activation::Silu,
+        biased: false,
     };
     let by_format = Format::ALL.iter().map(|&format| {
         (format.to_string(), ExpertsCase { formats: [format; 2], counts: &[1, 40], ..base })
@@ -80,6 +102,17 @@ pub fn cases(table: &mut CaseList) {
         (
             "gelu",
             ExpertsCase { activation: Activation::Gelu, shared: true, counts: &[1, 21], ..base },
+        ),
+        ("biased", ExpertsCase { biased: true, ranks: [8, 0, 8], ..base }),
+        (
+            "clamped-swiglu",
+            ExpertsCase {
+                formats: [Format::MXFP4; 2],
+                norm_scale: 5.0,
+                activation: Activation::ClampedSwiglu,
+                biased: true,
+                ..base
+            },
         ),
         ("shared-expert", ExpertsCase { shared: true, counts: &[1, 21], ..base }),
         ("adapted", ExpertsCase { ranks: [8, 16, 24], ..base }),
@@ -120,12 +153,19 @@ fn rows(
     rows
 }
 
-fn route(harness: &mut Harness, experts: usize, routing: &Routing, balance: Balance) -> Result<()> {
+fn route(
+    harness: &mut Harness,
+    experts: usize,
+    routing: &Routing,
+    balance: Balance,
+    bias: Option<Tensor>,
+) -> Result<()> {
     let width = 160;
     let router = copying_router(harness, experts, width, 1.0)?;
     let mut builder = harness.builder();
     let input = builder.input(width)?;
-    let selection = builder.route(input, &Projection::of(router), routing)?;
+    let selection =
+        builder.route(input, &Projection { bias, ..Projection::of(router) }, routing)?;
     builder.output(selection.experts)?;
     builder.output(selection.weights)?;
     let mut compiled = harness.compile(builder, Limits::rows(70))?;
@@ -171,6 +211,7 @@ fn softmax_routing(top_k: usize) -> Routing {
         renormalise: true,
         selection_bias: None,
         scale: 1.0,
+        expert_scales: None,
     }
 }
 
@@ -186,6 +227,7 @@ fn moe_block(harness: &mut Harness, case: ExpertsCase) -> Result<()> {
         ranks,
         counts,
         activation,
+        biased,
     } = case;
     let (width, hidden) = (whole_blocks(formats[0], 150), whole_blocks(formats[1], 75));
     let mut norm = harness.norm(width)?;
@@ -198,6 +240,8 @@ fn moe_block(harness: &mut Harness, case: ExpertsCase) -> Result<()> {
     let down = harness.weight(formats[1], Shape { stack, rows: width, columns: hidden })?;
     let mut stacks = [&gate, &up, &down].map(|weight| Projection::of(weight.clone()));
     for (stack, rank) in stacks.iter_mut().zip(ranks) {
+        let rows = stack.shape().stack * stack.shape().rows;
+        stack.bias = biased.then(|| harness.tensor(rows, 1.0)).transpose()?;
         stack.lora = (rank > 0).then(|| harness.lora(stack.shape(), rank)).transpose()?;
     }
 

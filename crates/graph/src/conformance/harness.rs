@@ -6,7 +6,7 @@ use super::Rounding;
 use super::observation::Observation;
 use crate::{
     Batch, Builder, Device, Element, Executable, Limits, Lora, NO_ADAPTER, Norm, Precision,
-    Program, Projection, Result, Tensor, Weight,
+    Program, Projection, Result, Tensor, TensorSpec, Weight,
 };
 
 const ADAPTERS: usize = 3;
@@ -47,6 +47,12 @@ impl<'a> Harness<'a> {
         self.device.upload(&values)
     }
 
+    /// A tensor of floats that are all NaN, so that reading what no step has written shows.
+    pub fn poisoned(&self, spec: TensorSpec) -> Result<Tensor> {
+        let tensor = self.device.alloc(spec)?;
+        self.device.write(&tensor, 0, &vec![0xff; spec.bytes()]).map(|()| tensor)
+    }
+
     pub fn norm(&mut self, width: usize) -> Result<Norm> {
         self.scaled_norm(width, 1.0)
     }
@@ -68,7 +74,7 @@ impl<'a> Harness<'a> {
     }
 
     pub fn projection(&mut self, format: Format, shape: Shape, biased: bool) -> Result<Projection> {
-        let bias = biased.then(|| self.tensor(shape.rows, 1.0)).transpose()?;
+        let bias = biased.then(|| self.tensor(shape.stack * shape.rows, 1.0)).transpose()?;
         Ok(Projection { weight: self.weight(format, shape)?, bias, lora: None })
     }
 
@@ -100,6 +106,26 @@ impl<'a> Harness<'a> {
         batch: &Batch,
         inputs: &[&[f32]],
     ) -> Result<()> {
+        self.record(compiled, batch, inputs, self.repeat)
+    }
+
+    /// Runs a step only once, because it updates a state in place.
+    pub fn step_once(
+        &mut self,
+        compiled: &mut CompiledProgram,
+        batch: &Batch,
+        inputs: &[&[f32]],
+    ) -> Result<()> {
+        self.record(compiled, batch, inputs, false)
+    }
+
+    fn record(
+        &mut self,
+        compiled: &mut CompiledProgram,
+        batch: &Batch,
+        inputs: &[&[f32]],
+        repeat: bool,
+    ) -> Result<()> {
         let CompiledProgram(program, executable) = compiled;
         let mut run = || -> Result<Vec<Vec<u32>>> {
             executable.poison()?;
@@ -107,7 +133,7 @@ impl<'a> Harness<'a> {
             Ok((0..program.outputs().len()).map(|index| executable.output(index).into()).collect())
         };
         let outputs = run()?;
-        let repeatable = !self.repeat || run()? == outputs;
+        let repeatable = !repeat || run()? == outputs;
         for (words, &value) in outputs.into_iter().zip(program.outputs()) {
             let info = &program[value];
             let width = info.image_shape.map_or(info.width, |grid| grid.channels);

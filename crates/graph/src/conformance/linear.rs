@@ -59,7 +59,16 @@ pub fn cases(table: &mut CaseList) {
     }
     table.both("linear/int8-extremes", Rounding::Int8, int8_extremes);
     table.both("linear/resident", Rounding::Int8, tensor_to_tensor);
-    table.both("linear/fused/three-formats", Rounding::Int8, three_formats);
+    for (name, outputs) in [
+        ("three-formats", &[(Format::Q4_K, 300), (Format::Q8_2F, 64), (Format::Q6_K, 41)][..]),
+        (
+            "four-outputs",
+            &[(Format::Q6_K, 384), (Format::Q4_K, 128), (Format::Q8_0, 48), (Format::F32, 2)],
+        ),
+    ] {
+        let body = move |harness: &mut Harness| separate_outputs(harness, outputs);
+        table.both(&format!("linear/fused/{name}"), Rounding::Int8, body);
+    }
     for (name, formats, std_dev) in [
         ("k-quants", [Format::Q4_K, Format::Q4_K, Format::Q6_K], 1.0),
         ("unlike-gate-and-up", [Format::Q8_0, Format::Q4_0, Format::Q5_1], 1.0),
@@ -76,6 +85,11 @@ pub fn cases(table: &mut CaseList) {
         let body =
             move |harness: &mut Harness| feed_forward(harness, formats, 1.0, Activation::Gelu);
         table.both(&format!("linear/gelu/{name}"), Rounding::Half, body);
+        // Large enough that both clamps often act.
+        let body = move |harness: &mut Harness| {
+            feed_forward(harness, formats, 5.0, Activation::ClampedSwiglu)
+        };
+        table.both(&format!("linear/clamped-swiglu/{name}"), Rounding::Half, body);
     }
     table.fast("linear/capped", Rounding::None, |harness| {
         let mut builder = harness.builder();
@@ -163,13 +177,14 @@ fn tensor_to_tensor(harness: &mut Harness) -> Result<()> {
     Ok(())
 }
 
-fn three_formats(harness: &mut Harness) -> Result<()> {
+/// One projection of a normed input for each format and height.
+fn separate_outputs(harness: &mut Harness, outputs: &[(Format, usize)]) -> Result<()> {
     let width = 512;
     let norm = harness.norm(width)?;
     let mut builder = harness.builder();
     let input = builder.input(width)?;
     let normed = builder.norm(input, &norm)?;
-    for (format, rows) in [(Format::Q4_K, 300), (Format::Q8_2F, 64), (Format::Q6_K, 41)] {
+    for &(format, rows) in outputs {
         let projection = harness.projection(format, Shape::matrix(rows, width), rows != 64)?;
         let output = builder.linear(normed, &projection)?;
         builder.output(output)?;

@@ -1,6 +1,7 @@
 //! One table of cases that holds every op, format and kernel path of every device to the oracle.
 
 mod attention;
+mod delta_net;
 mod experts;
 mod harness;
 mod images;
@@ -128,6 +129,7 @@ pub fn cases() -> Vec<Case> {
     rows::cases(&mut table);
     linear::cases(&mut table);
     attention::cases(&mut table);
+    delta_net::cases(&mut table);
     experts::cases(&mut table);
     lora::cases(&mut table);
     sampling::cases(&mut table);

@@ -16,6 +16,16 @@ pub fn cases(table: &mut CaseList) {
         let name = format!("rows/elementwise/{width}");
         table.fast(&name, Rounding::None, move |harness| elementwise(harness, width));
     }
+    for (width, run, scaled) in
+        [(67, 67, false), (5376, 5376, true), (1280, 256, false), (96, 8, true)]
+    {
+        let body = move |harness: &mut Harness| post_norm(harness, width, run, scaled);
+        table.fast(&format!("rows/post-norm/{width}-in-runs-of-{run}"), Rounding::None, body);
+    }
+    for (width, offset) in [(256, 0), (256, 512), (33, 7)] {
+        let body = move |harness: &mut Harness| gate_columns(harness, width, offset);
+        table.fast(&format!("rows/gate-columns/{width}-from-{offset}"), Rounding::None, body);
+    }
     table.fast("rows/select", Rounding::None, select);
     table.fast("rows/feedback", Rounding::None, feedback);
 }
@@ -44,6 +54,33 @@ fn elementwise(harness: &mut Harness, width: usize) -> Result<()> {
     }
     // Wide enough that exp(-x) overflows in the gate.
     harness.map_rows(builder, &[1, 19], 40.0)
+}
+
+fn post_norm(harness: &mut Harness, width: usize, run: usize, scaled: bool) -> Result<()> {
+    // Gemma's residual stream and branches are both beyond the range of f16.
+    let (norm, size) = (harness.scaled_norm(run, 2e5)?, 3e5);
+    let scale = scaled.then(|| harness.device.upload(&[0.37])).transpose()?;
+    let mut builder = harness.builder();
+    let (base, branch) = (builder.input(width)?, builder.input(width)?);
+    let output = builder.post_norm(base, branch, &norm, scale.as_ref())?;
+    builder.output(output)?;
+    let mut compiled = harness.compile(builder, Limits::rows(19))?;
+    [1, 19].into_iter().try_for_each(|rows| {
+        let [base, branch] = [(); 2].map(|()| harness.floats(rows * width, size));
+        harness.step(&mut compiled, &Batch::of_rows(rows), &[&base, &branch])
+    })
+}
+
+fn gate_columns(harness: &mut Harness, width: usize, offset: usize) -> Result<()> {
+    let mut builder = harness.builder();
+    let (gate, up) = (builder.input(width)?, builder.input(3 * width)?);
+    let output = builder.gate_columns(gate, up, offset, Activation::Gelu)?;
+    builder.output(output)?;
+    let mut compiled = harness.compile(builder, Limits::rows(19))?;
+    [1, 19].into_iter().try_for_each(|rows| {
+        let [gate, up] = [width, 3 * width].map(|width| harness.floats(rows * width, 2.0));
+        harness.step(&mut compiled, &Batch::of_rows(rows), &[&gate, &up])
+    })
 }
 
 fn select(harness: &mut Harness) -> Result<()> {

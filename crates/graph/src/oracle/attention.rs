@@ -1,64 +1,95 @@
 //! Attention, one row and one head at a time. A page holds its positions' rows in order.
 
 use super::TensorData;
-use super::step::{Evaluator, rms_norm, softcapped, softmax};
-use crate::{Attention, KvCache, PAGE_TOKENS, Result};
+use super::step::{Evaluator, rms_norm, sigmoid, softcapped, softmax};
+use crate::{
+    Attention, AttentionLayer, Batch, KvCache, Norm, PAGE_TOKENS, Result, Rows, Sequence, Value,
+};
 
 pub fn attend(evaluator: &Evaluator, op: &Attention) -> Result<Vec<f64>> {
-    let (layer, batch) = (&op.layer, evaluator.batch);
-    let dim = layer.heads.dim;
-    let (query_width, key_width) = (layer.heads.query * dim, layer.heads.key_value * dim);
-    let (mut queries, mut keys) =
-        (evaluator.data(op.queries).to_vec(), evaluator.data(op.keys).to_vec());
-    let frequencies = TensorData::copy_of(&layer.rope.frequencies)?;
-    let caches =
+    if let Some(keys_values) = op.keys_values {
+        write_cache(evaluator, op, keys_values)?;
+    }
+    let (layer, batch, dim) = (&op.layer, evaluator.batch, op.layer.heads.dim);
+    let (keys, values) =
         (layer.cache.keys.storage::<TensorData>()?, layer.cache.values.storage::<TensorData>()?);
-    let (mut cached_keys, mut cached_values) = (caches.0.lock(), caches.1.lock());
+    let (keys, values) = (keys.lock(), values.lock());
+    let sinks = layer.sinks.as_ref().map(TensorData::copy_of).transpose()?;
+    let sequences = match evaluator.program[op.queries].rows {
+        Rows::Outputs => batch.output_sequences().collect(),
+        _ => batch.sequences.clone(),
+    };
 
-    let page_len = KvCache::page_len(layer.heads, layer.cache.keys.spec().element);
     let mut output = vec![];
-    for sequence in &batch.sequences {
-        let table = batch.table(sequence, op.group);
-        let slot = |position: usize| {
-            let page = table[position / PAGE_TOKENS] as usize;
-            page * page_len + position % PAGE_TOKENS * key_width
-        };
-        for (row, position) in sequence.rows.clone().zip(sequence.position..) {
-            let query = &mut queries[row * query_width..][..query_width];
-            let key = &mut keys[row * key_width..][..key_width];
-            for (heads, norm) in [(&mut *query, &layer.query_norm), (&mut *key, &layer.key_norm)] {
-                let norm_if = |due: bool| norm.as_ref().filter(|_| due);
-                let normed = rms_norm(heads, norm_if(!layer.norm_after_rope))?;
-                heads.copy_from_slice(&normed);
-                for head in heads.chunks_mut(dim) {
-                    rotate(head, position, &frequencies, layer.rope.magnitude.into());
-                }
-                let normed = rms_norm(heads, norm_if(layer.norm_after_rope))?;
-                heads.copy_from_slice(&normed);
-            }
-            let value = &evaluator.data(op.values)[row * key_width..][..key_width];
-            cached_keys[slot(position)..][..key_width].copy_from_slice(key);
-            cached_values[slot(position)..][..key_width].copy_from_slice(value);
-
-            for (head, query) in query.chunks(dim).enumerate() {
-                let visible = layer.first_visible(position)..=position;
-                let starts: Vec<_> =
-                    visible.map(|seen| slot(seen) + head / layer.heads.group() * dim).collect();
-                let score = |&start: &usize| {
-                    let dot: f64 =
-                        query.iter().zip(&cached_keys[start..]).map(|(q, k)| q * k).sum();
-                    let score = dot * f64::from(layer.scale);
-                    layer.softcap.map_or(score, |softcap| softcapped(score, softcap))
-                };
-                let probabilities = softmax(&starts.iter().map(score).collect::<Vec<_>>());
-                output.extend((0..dim).map(|i| -> f64 {
-                    let terms = starts.iter().zip(&probabilities);
-                    terms.map(|(start, probability)| probability * cached_values[start + i]).sum()
-                }));
-            }
+    for ((sequence, position), row) in positions(&sequences).zip(evaluator.rows(op.queries)) {
+        for (head, query_and_gate) in row.chunks(layer.query_stride()).enumerate() {
+            let (query, gate) = query_and_gate.split_at(dim);
+            let query = norm_and_rotate(query, layer.query_norm.as_ref(), layer, position)?;
+            let start =
+                |seen| cache_offset(batch, op, sequence, seen) + head / layer.heads.group() * dim;
+            let starts = Vec::from_iter((layer.first_visible(position)..=position).map(start));
+            let score = |&start: &usize| {
+                let dot: f64 = query.iter().zip(&keys[start..]).map(|(q, k)| q * k).sum();
+                let score = dot * f64::from(layer.scale);
+                layer.softcap.map_or(score, |softcap| softcapped(score, softcap))
+            };
+            let sink = sinks.as_ref().map(|sinks| sinks[head]);
+            let probabilities = softmax(&Vec::from_iter(starts.iter().map(score).chain(sink)));
+            output.extend((0..dim).map(|i| {
+                let terms = starts.iter().zip(&probabilities);
+                let sum: f64 =
+                    terms.map(|(start, probability)| probability * values[start + i]).sum();
+                sum * gate.get(i).map_or(1.0, |&gate| sigmoid(gate))
+            }));
         }
     }
     Ok(output)
+}
+
+fn write_cache(evaluator: &Evaluator, op: &Attention, [keys, values]: [Value; 2]) -> Result<()> {
+    let (layer, batch, dim) = (&op.layer, evaluator.batch, op.layer.heads.dim);
+    let rows = evaluator.rows(keys).zip(evaluator.rows(values));
+    for ((sequence, position), (keys, values)) in positions(&batch.sequences).zip(rows) {
+        for (head, (key, value)) in keys.chunks(dim).zip(values.chunks(dim)).enumerate() {
+            let key = norm_and_rotate(key, layer.key_norm.as_ref(), layer, position)?;
+            let mean_square = value.iter().map(|x| x * x).sum::<f64>() / dim as f64;
+            let divisor =
+                layer.value_norm.map_or(1.0, |epsilon| (mean_square + f64::from(epsilon)).sqrt());
+            let value = Vec::from_iter(value.iter().map(|x| x / divisor));
+            let start = cache_offset(batch, op, sequence, position) + head * dim;
+            for (cache, head) in [(&layer.cache.keys, key), (&layer.cache.values, value)] {
+                cache.storage::<TensorData>()?.lock()[start..][..dim].copy_from_slice(&head);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The sequence and position of each row.
+fn positions(sequences: &[Sequence]) -> impl Iterator<Item = (&Sequence, usize)> {
+    sequences
+        .iter()
+        .flat_map(|sequence| (sequence.position..sequence.end()).map(move |at| (sequence, at)))
+}
+
+/// Where the heads of one position start in the keys, or in the values.
+fn cache_offset(batch: &Batch, op: &Attention, sequence: &Sequence, position: usize) -> usize {
+    let AttentionLayer { heads, cache, .. } = &op.layer;
+    let page = batch.table(sequence, op.group)[position / PAGE_TOKENS] as usize;
+    page * KvCache::page_len(*heads, cache.keys.spec().element)
+        + position % PAGE_TOKENS * heads.key_value * heads.dim
+}
+
+fn norm_and_rotate(
+    head: &[f64],
+    norm: Option<&Norm>,
+    layer: &AttentionLayer,
+    position: usize,
+) -> Result<Vec<f64>> {
+    let mut head = rms_norm(head, norm.filter(|_| !layer.norm_after_rope))?;
+    let frequencies = TensorData::copy_of(&layer.rope.frequencies)?;
+    rotate(&mut head, position, &frequencies, layer.rope.magnitude.into());
+    rms_norm(&head, norm.filter(|_| layer.norm_after_rope))
 }
 
 fn rotate(head: &mut [f64], position: usize, frequencies: &[f64], magnitude: f64) {

@@ -9,6 +9,8 @@ pub fn route(evaluator: &Evaluator, op: &Route) -> Result<Vec<Vec<f64>>> {
     let (routing, count) = (&op.routing, op.router.shape().rows);
     let input = rms_norm(evaluator.data(op.input), op.norm.as_ref())?;
     let bias = routing.selection_bias.as_ref().map_or(Ok(vec![0.0; count]), TensorData::copy_of)?;
+    let scales =
+        routing.expert_scales.as_ref().map_or(Ok(vec![1.0; count]), TensorData::copy_of)?;
     let (mut ids, mut weights) = (vec![], vec![]);
     for logits in evaluator.project_rows(op.input, &input, &op.router)?.chunks(count) {
         let scores = match routing.scoring {
@@ -21,7 +23,9 @@ pub fn route(evaluator: &Evaluator, op: &Route) -> Result<Vec<Vec<f64>>> {
         let total = selected.iter().map(|&expert| scores[expert]).sum();
         let divisor = if routing.renormalise { total } else { 1.0 };
         ids.extend(selected.iter().map(|&expert| expert as f64));
-        weights.extend(selected.iter().map(|&id| scores[id] / divisor * f64::from(routing.scale)));
+        weights.extend(
+            selected.iter().map(|&id| scores[id] / divisor * f64::from(routing.scale) * scales[id]),
+        );
     }
     Ok(vec![ids, weights])
 }

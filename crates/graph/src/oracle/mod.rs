@@ -1,6 +1,7 @@
 //! The device that defines what programs mean: unfused, scalar, in f64, whatever the precision.
 
 mod attention;
+mod delta_net;
 mod experts;
 mod images;
 mod sample;

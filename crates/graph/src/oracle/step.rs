@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use super::{Decoded, TensorData, attention, experts, images, sample};
+use super::{Decoded, TensorData, attention, delta_net, experts, images, sample};
 use crate::{
     Activation, Batch, Epilogue, Linear, Location, Lora, Norm, Op, PREVIOUS_OUTPUT, Program,
     Projection, Residual, Result, Value,
@@ -58,13 +58,18 @@ impl<'a> Evaluator<'a> {
 
     /// `activation(gate) * up`
     pub fn gated(activation: Activation, gate: &[f64], up: &[f64]) -> Vec<f64> {
-        let activation = |x: f64| match activation {
-            Activation::Silu => x * sigmoid(x),
+        let limit = f64::from(Activation::LIMIT);
+        let product = |(&x, &up): (&f64, &f64)| match activation {
+            Activation::Silu => x * sigmoid(x) * up,
             Activation::Gelu => {
-                x / 2.0 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+                x / 2.0 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()) * up
+            }
+            Activation::ClampedSwiglu => {
+                let x = x.clamp(f64::NEG_INFINITY, limit);
+                x * sigmoid(f64::from(Activation::ALPHA) * x) * (up.clamp(-limit, limit) + 1.0)
             }
         };
-        gate.iter().zip(up).map(|(&gate, up)| activation(gate) * up).collect()
+        gate.iter().zip(up).map(product).collect()
     }
 
     /// The adapter of one row of a value.
@@ -98,6 +103,7 @@ impl<'a> Evaluator<'a> {
             }
             Op::Experts(op) => experts::run_experts(self, op)?,
             Op::Attention(op) => attention::attend(self, op)?,
+            Op::DeltaNet(op) => delta_net::mix(self, op)?,
             Op::Embed { table, scale, previous, .. } => {
                 let (decoded, width) = (table.storage::<Decoded>()?, table.shape().columns);
                 let previous = previous.as_ref().map_or(Ok(vec![]), TensorData::copy_of)?;
@@ -112,8 +118,19 @@ impl<'a> Evaluator<'a> {
                 weights.map(|&weight| f64::from(weight) * f64::from(*scale)).collect()
             }
             Op::Norm { input, norm, .. } => rms_norm(self.data(*input), Some(norm))?,
-            Op::Gate { gate, up, activation, .. } => {
-                Self::gated(*activation, self.data(*gate), self.data(*up))
+            Op::PostNorm { branch, norm, base, scale, .. } => {
+                let normed = rms_norm(self.data(*branch), Some(norm))?;
+                let scale = scale.as_ref().map_or(Ok(vec![1.0]), TensorData::copy_of)?[0];
+                self.data(*base)
+                    .iter()
+                    .zip(normed)
+                    .map(|(base, branch)| scale * (base + branch))
+                    .collect()
+            }
+            Op::Gate { gate, up, up_offset, activation, .. } => {
+                (self.rows(*gate).zip(self.rows(*up)))
+                    .flat_map(|(gate, up)| Self::gated(*activation, gate, &up[*up_offset..]))
+                    .collect()
             }
             Op::Add { branch, residual, .. } => self.add(*residual, self.data(*branch)),
             Op::Softcap { input, softcap, .. } => {
@@ -140,15 +157,8 @@ impl<'a> Evaluator<'a> {
 
     fn linear(&self, op: &Linear) -> Result<Vec<Vec<f64>>> {
         let input = rms_norm(self.data(op.input), op.norm.as_ref())?;
-        let mut results = vec![];
-        for projection in &op.projections {
-            let mut result = self.project_rows(op.input, &input, projection)?;
-            if let Some(bias) = &projection.bias {
-                let bias = TensorData::copy_of(bias)?;
-                result.iter_mut().zip(bias.iter().cycle()).for_each(|(sum, bias)| *sum += bias);
-            }
-            results.push(result);
-        }
+        let project = |projection| self.project_rows(op.input, &input, projection);
+        let results = op.projections.iter().map(project).collect::<Result<Vec<_>>>()?;
         Ok(match op.epilogue {
             Epilogue::Separate(_) => results,
             Epilogue::Gate { activation, .. } => {
@@ -171,18 +181,26 @@ pub fn rms_norm(data: &[f64], norm: Option<&Norm>) -> Result<Vec<f64>> {
     Ok(normed.collect())
 }
 
-/// A row times the transpose of one matrix of a stack, plus the LoRA term of an adapter.
+/// A row times the transpose of one matrix of a stack, plus its bias and the LoRA term of an
+/// adapter.
 pub fn project(
     row: &[f64],
     projection: &Projection,
     matrix: usize,
     adapter: Option<usize>,
 ) -> Result<Vec<f64>> {
-    let Projection { weight, lora, .. } = projection;
+    let Projection { weight, bias, lora } = projection;
     let (decoded, shape) = (weight.storage::<Decoded>()?, weight.shape());
     let weights = decoded.0.chunks(shape.columns).skip(matrix * shape.rows).take(shape.rows);
     let dot = |weights: &[f32]| row.iter().zip(weights).map(|(x, &w)| x * f64::from(w)).sum();
     let mut products: Vec<f64> = weights.map(dot).collect();
+    if let Some(bias) = bias {
+        let bias = bias.storage::<TensorData>()?;
+        products
+            .iter_mut()
+            .zip(&bias.lock()[matrix * shape.rows..])
+            .for_each(|(sum, bias)| *sum += bias);
+    }
     if let Some((Lora { down, up, rank }, adapter)) = lora.as_ref().zip(adapter) {
         let (down, up) = (down.storage::<TensorData>()?, up.storage::<TensorData>()?);
         for vector in ((adapter * shape.stack + matrix) * rank..).take(*rank) {
