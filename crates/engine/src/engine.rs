@@ -44,7 +44,7 @@ impl Engine {
         let scheduler =
             Scheduler::new(limits, architecture.body().state_groups(), config.cache_tokens);
         let pages = Vec::from_iter(scheduler.page_counts().map(|(_, count)| count));
-        let cache = model.kv_cache(&pages, config.precision)?;
+        let cache = model.kv_cache(&pages, 0, config.precision)?;
         let sampled = device.alloc(TensorSpec { element: Element::U32, len: limits.outputs })?;
         let (variants, mut executables) = (model.variants(), vec![]);
         let program = |variant| -> Result<_> {

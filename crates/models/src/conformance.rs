@@ -79,6 +79,7 @@ fn seeded_bindings(
         device,
         precision,
         &vec![PAGES.len(); architecture.body().state_groups().len()],
+        1,
         &mut bindings,
     )?;
     Ok(bindings)

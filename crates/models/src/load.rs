@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use quantmill_graph::{self as graph, Attention, Bindings, Device, KvCache, Precision, Program};
+use quantmill_graph::{
+    self as graph, Attention, Bindings, DeltaNet, Device, KvCache, Precision, Program,
+};
 
 use crate::adapter::LoraPool;
 use crate::names::{EMBEDDING, HEAD};
@@ -39,7 +41,7 @@ pub struct Variant {
     pub adapter: Option<usize>,
 }
 
-/// The KV cache of every layer. All variants of a model can share it.
+/// The KV cache or recurrent state of every layer. All variants of a model can share it.
 pub struct KvCaches {
     tensors: Bindings,
     precision: Precision,
@@ -94,21 +96,26 @@ impl Architecture {
         Ok(())
     }
 
-    /// `pages` has the page count of each state group.
+    /// `pages` has the page count of each state group, and `slots` is that of recurrent layers.
     pub(crate) fn allocate_kv_cache(
         &self,
         device: &dyn Device,
         precision: Precision,
         pages: &[usize],
+        slots: usize,
         bindings: &mut Bindings,
     ) -> graph::Result<()> {
-        for Attention { layer, group, .. } in self.body().attention_ops() {
+        for Attention { layer, group, .. } in self.body().kv_cache_owners() {
             let spec = KvCache::spec(layer.heads, pages[*group], precision);
             for name in
                 [&layer.cache.keys, &layer.cache.values].into_iter().flat_map(|it| it.name())
             {
                 bindings.tensors.insert(name.into(), device.alloc(spec)?);
             }
+        }
+        for DeltaNet { layer, .. } in self.body().delta_net_ops() {
+            let state = device.alloc(layer.heads.state_spec(slots))?;
+            bindings.tensors.extend(layer.state.name().map(|name| (name.into(), state)));
         }
         Ok(())
     }
@@ -141,9 +148,15 @@ impl LoadedModel {
     }
 
     /// Allocates the KV cache of every layer. `pages` has the page count of each state group.
-    pub fn kv_cache(&self, pages: &[usize], precision: Precision) -> Result<KvCaches> {
+    /// Each recurrent layer, if there is any, gets the state of `slots` sequences.
+    pub fn kv_cache(
+        &self,
+        pages: &[usize],
+        slots: usize,
+        precision: Precision,
+    ) -> Result<KvCaches> {
         let (device, mut tensors) = (self.device.as_ref(), Bindings::default());
-        self.architecture.allocate_kv_cache(device, precision, pages, &mut tensors)?;
+        self.architecture.allocate_kv_cache(device, precision, pages, slots, &mut tensors)?;
         Ok(KvCaches { tensors, precision })
     }
 

@@ -65,11 +65,14 @@ impl Layer for Attention<'_> {
             query_norm: self.qk_norm.map(|norm| norm.declare(layer, "attn_q_norm", dim)),
             key_norm: self.qk_norm.map(|norm| norm.declare(layer, "attn_k_norm", dim)),
             norm_after_rope: self.qk_norm_after_rope,
+            value_norm: None,
             rope: self.rotation(layer),
             cache: layer.kv_cache(self.heads),
             window: self.window,
             scale: self.scale,
             softcap: self.softcap,
+            sinks: None,
+            output_gate: false,
         };
         let attended = layer.ops().attention([queries, keys, values], &attention)?;
         layer.linear(attended, "attn_output", layer.width(x), self.output_bias)

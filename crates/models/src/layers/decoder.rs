@@ -96,7 +96,7 @@ fn read_heads(keys: &mut Keys, hidden: usize) -> Result<Heads> {
         return Err(Error::Config(format!("{query} heads cannot share {key_value} key heads")));
     }
     let dim = keys.stated_or(keys::HEAD_DIM, hidden / query)?;
-    if !dim.is_multiple_of(16) || !(16..=Heads::MAX_DIM).contains(&dim) {
+    if !Heads::supports_dim(dim) {
         return Err(Error::unsupported("head_dim", dim));
     }
     match keys.stated_or(keys::VALUE_DIM, dim)? {

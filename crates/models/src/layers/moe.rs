@@ -79,7 +79,8 @@ impl Moe {
             Shape::matrix(experts, hidden),
         );
         let selection_bias = self.selection_bias.then(|| layer.vector("exp_probs_b.bias", experts));
-        let routing = Routing { scoring, top_k, renormalise, selection_bias, scale };
+        let routing =
+            Routing { scoring, top_k, renormalise, selection_bias, scale, expert_scales: None };
         let selection = layer.ops().route(x, &Projection::of(router), &routing)?;
         let stacks = [("gate", width, hidden), ("up", width, hidden), ("down", hidden, width)].map(
             |(name, rows, columns)| {

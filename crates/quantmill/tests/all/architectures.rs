@@ -161,7 +161,11 @@ fn quantising_while_loading_reaches_every_matrix_but_routers() {
         assert_eq!(blueprint.quantise(format), None);
         let loaded = blueprint.load(Arc::clone(&DEVICES[0].1), |_| {}).unwrap();
         for op in loaded
-            .program(Head::Logits, Variant::default(), &loaded.kv_cache(pages, precision).unwrap())
+            .program(
+                Head::Logits,
+                Variant::default(),
+                &loaded.kv_cache(pages, 1, precision).unwrap(),
+            )
             .unwrap()
             .ops()
         {
@@ -206,7 +210,7 @@ fn a_layer_fuses_to_five_ops_and_a_tied_head_is_the_embedding() {
             .program(
                 Head::Sample,
                 Variant::default(),
-                &loaded.kv_cache(pages, Precision::Fast).unwrap(),
+                &loaded.kv_cache(pages, 1, Precision::Fast).unwrap(),
             )
             .unwrap()
             .fused();

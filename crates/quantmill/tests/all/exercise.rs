@@ -53,8 +53,11 @@ fn tokenizer(files: &ModelFiles) -> Outcome {
 fn build(blueprint: &Blueprint) -> Outcome {
     assert!(blueprint.weight_bytes() > 0);
     let loaded = blueprint.load(Arc::new(Oracle::default()), |_| {})?;
-    let caches = loaded
-        .kv_cache(&vec![1; loaded.architecture().body().state_groups().len()], Precision::Fast)?;
+    let caches = loaded.kv_cache(
+        &vec![1; loaded.architecture().body().state_groups().len()],
+        1,
+        Precision::Fast,
+    )?;
     for variant in loaded.variants() {
         loaded.program(Head::Sample, variant, &caches)?;
     }
