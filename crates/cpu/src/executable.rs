@@ -156,8 +156,10 @@ impl<I: Isa> Executable for CpuExecutable<I> {
 /// Checks that an op's weights and tensors belong to this device.
 fn check_ownership(shared: &SharedState, op: &Op) -> Result<()> {
     let (weights, mut tensors) = op.constants();
-    if let Op::Attention(op) = op {
-        tensors.extend([&op.layer.cache.keys, &op.layer.cache.values]);
+    match op {
+        Op::Attention(op) => tensors.extend([&op.layer.cache.keys, &op.layer.cache.values]),
+        Op::DeltaNet(op) => tensors.push(&op.layer.state),
+        _ => {}
     }
     weights.iter().try_for_each(|weight| weight.storage::<PackedWeight>().map(drop))?;
     tensors.iter().try_for_each(|tensor| shared.memory(tensor).map(drop))

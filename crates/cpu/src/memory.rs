@@ -125,7 +125,7 @@ pub struct Disjoint<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: it only hands out exclusive slices, whose disjointness callers vouch for.
+// SAFETY: callers vouch that exclusive slices overlap no others, and shared ones need `T: Sync`.
 unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 
 impl<'a, T> Disjoint<'a, T> {
@@ -141,6 +141,20 @@ impl<'a, T> Disjoint<'a, T> {
         assert!(range.start <= range.end && range.end <= self.len);
         // SAFETY: the range lies within the borrowed slice, and the caller rules out overlap.
         unsafe { slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+
+    /// A part that several threads may read at once.
+    ///
+    /// # Safety
+    /// No [`Self::part`] that is in use may overlap this one.
+    #[inline(always)]
+    pub unsafe fn shared_part(&self, range: Range<usize>) -> &[T]
+    where
+        T: Sync,
+    {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range lies within the borrowed slice, and the caller rules out writers.
+        unsafe { slice::from_raw_parts(self.start.add(range.start), range.len()) }
     }
 }
 

@@ -1,7 +1,9 @@
 //! Describes an op for a profile: its name, and the minimum memory traffic and arithmetic that it
 //! needs.
 
-use quantmill_graph::{Attention, Batch, Epilogue, ImageOp, KernelTime, Op, Program, Weight};
+use quantmill_graph::{
+    Attention, Batch, DeltaNet, Epilogue, ImageOp, KernelTime, Op, Program, Rows, Sequence, Weight,
+};
 
 pub fn describe(
     program: &Program,
@@ -26,7 +28,14 @@ pub fn describe(
             let top_k = program[op.selection.experts].width;
             ("experts", (weight_bytes / op.gate.shape().stack * top_k, matmul.1 * top_k))
         }
-        Op::Attention(op) => ("attention", attention_work(batch, op)),
+        Op::Attention(op) => ("attention", attention_work(batch, op, program[op.queries].rows)),
+        Op::DeltaNet(op) => {
+            // Each sequence's state is read and written once. For each row, an element of `S` takes
+            // the decay and three FMAs.
+            let heads = op.layer.heads;
+            let bytes = 2 * heads.state_spec(batch.sequences.len()).bytes();
+            ("delta-net", (bytes, 7 * rows * heads.value * DeltaNet::DIM * DeltaNet::DIM))
+        }
         Op::Embed { table, .. } => ("embed", (weight_bytes / table.shape().rows * rows, 0)),
         Op::Image(op) => match *op {
             ImageOp::Convolution(ref op) => {
@@ -42,6 +51,7 @@ pub fn describe(
             ImageOp::Add { .. } => ("add", (0, 0)),
         },
         Op::Norm { .. } => ("norm", (0, 0)),
+        Op::PostNorm { .. } => ("post-norm", (0, 0)),
         Op::Gate { .. } => ("gate", (0, 0)),
         Op::Add { .. } => ("add", (0, 0)),
         Op::Softcap { .. } => ("softcap", (0, 0)),
@@ -67,7 +77,11 @@ pub fn describe(
 }
 
 /// The bytes read from the KV cache, and the floating-point operations.
-fn attention_work(batch: &Batch, op: &Attention) -> (usize, usize) {
-    let each = batch.sequences.iter().map(|sequence| op.layer.work(sequence));
+fn attention_work(batch: &Batch, op: &Attention, rows: Rows) -> (usize, usize) {
+    let sequences: Vec<Sequence> = match rows {
+        Rows::Outputs => batch.output_sequences().collect(),
+        _ => batch.sequences.clone(),
+    };
+    let each = sequences.iter().map(|sequence| op.layer.work(sequence));
     each.fold((0, 0), |sum, work| (sum.0 + work.0, sum.1 + work.1))
 }

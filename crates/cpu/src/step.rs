@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use quantmill_graph::{Batch, Lora, Program, Result, Tensor, Value, Weight};
+use quantmill_graph::{Batch, Lora, Norm, Program, Result, Tensor, Value, Weight};
 
 use crate::device::SharedState;
 use crate::isa::Isa;
@@ -53,11 +53,12 @@ impl<'a, I: Isa> Step<'a, I> {
         tensor.map(|tensor| self.floats(tensor)).transpose()
     }
 
-    pub fn norm(&self, norm: Option<&'a quantmill_graph::Norm>) -> Result<Option<NormParams<'a>>> {
-        norm.map(|norm| {
-            Ok(NormParams { weight: self.floats(&norm.weight)?, epsilon: norm.epsilon })
-        })
-        .transpose()
+    pub fn norm_params(&self, norm: &'a Norm) -> Result<NormParams<'a>> {
+        Ok(NormParams { weight: self.floats(&norm.weight)?, epsilon: norm.epsilon })
+    }
+
+    pub fn norm(&self, norm: Option<&'a Norm>) -> Result<Option<NormParams<'a>>> {
+        norm.map(|norm| self.norm_params(norm)).transpose()
     }
 
     /// A weight's LoRA factors, unless no row of this step has an adapter.

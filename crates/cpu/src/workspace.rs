@@ -1,6 +1,6 @@
 //! Temporary memory for use within an op, sized once for the largest op and batch.
 
-use quantmill_graph::{Limits, Linear, Op, Program, Result};
+use quantmill_graph::{Limits, Linear, Op, Program, Result, Rows, Sequence};
 
 use crate::memory::HostBuffer;
 use crate::ops::{attention, experts, image, matmul};
@@ -12,8 +12,11 @@ pub struct Workspace {
     pub staging: HostBuffer,
     /// The cosines and sines of each row's position, which layers share.
     pub rope_table: HostBuffer,
-    /// The address of the frequencies that `rope_table` was computed from in this step.
-    pub rope_source: Option<usize>,
+    /// The address of the frequencies that `rope_table` was computed from in this step, and the
+    /// rows that it covers.
+    pub rope_source: Option<(usize, Rows)>,
+    /// A sequence for each output row, for attention over those rows alone.
+    pub output_sequences: Vec<Sequence>,
     /// The chunks of rows that an op's work is divided into.
     pub chunks: Vec<matmul::RowChunk>,
 }
@@ -25,6 +28,7 @@ pub struct WorkspaceSize {
     pub shrunk_floats: usize,
     pub staging_floats: usize,
     pub rope_floats: usize,
+    pub output_sequences: usize,
     pub chunks: usize,
 }
 
@@ -35,7 +39,9 @@ impl Workspace {
             let rank = op.loras().map(|(lora, _)| lora.rank).max().unwrap_or(0);
             match op {
                 Op::Linear(op) => matmul::workspace_size(rows, program[op.input].width, rank),
-                Op::Attention(op) => attention::workspace_size(&op.layer, limits),
+                Op::Attention(op) => {
+                    attention::workspace_size(&op.layer, program[op.queries].rows, limits)
+                }
                 Op::Route(op) => experts::route_workspace_size(op, rows, rank),
                 Op::Experts(op) => experts::experts_workspace_size(
                     op,
@@ -55,10 +61,11 @@ impl Workspace {
             Ok(matmul::MatmulInput { input, shrunk })
         };
         Ok(Self {
-            operands: [operand()?, operand()?, operand()?],
+            operands: [operand()?, operand()?, operand()?, operand()?],
             staging: reserve(max_over_ops(|size| size.staging_floats).saturating_mul(4))?,
             rope_table: reserve(max_over_ops(|size| size.rope_floats).saturating_mul(4))?,
             rope_source: None,
+            output_sequences: Vec::with_capacity(max_over_ops(|size| size.output_sequences)),
             chunks: Vec::with_capacity(max_over_ops(|size| size.chunks)),
         })
     }

@@ -1,5 +1,6 @@
 //! Single-threaded arithmetic, written once for every instruction set.
 
+pub mod delta_rule;
 pub mod floats;
 pub mod int8;
 pub mod lora;

@@ -70,15 +70,33 @@ pub fn exp<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
     series * biased.low_bits_as_exponent()
 }
 
+/// `x * sigmoid(logit)`
+#[inline(always)]
+pub fn times_sigmoid<I: Isa>(isa: I, x: I::Floats, logit: I::Floats) -> I::Floats {
+    x / (isa.splat(1.0) + exp(isa, isa.splat(0.0) - logit))
+}
+
+#[inline(always)]
+pub fn silu<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
+    times_sigmoid(isa, x, x)
+}
+
 /// `activation(gate) * up`
 #[inline(always)]
 pub fn gated<I: Isa>(isa: I, activation: Activation, gate: I::Floats, up: I::Floats) -> I::Floats {
-    let [linear, cubic] = Activation::GELU;
-    let logit = match activation {
-        Activation::Silu => gate,
-        Activation::Gelu => gate * (gate * gate).mul_add(isa.splat(cubic), isa.splat(linear)),
+    let (gate, logit, up) = match activation {
+        Activation::Silu => (gate, gate, up),
+        Activation::Gelu => {
+            let [linear, cubic] = Activation::GELU;
+            (gate, gate * (gate * gate).mul_add(isa.splat(cubic), isa.splat(linear)), up)
+        }
+        Activation::ClampedSwiglu => {
+            let limit = isa.splat(Activation::LIMIT);
+            let (gate, up) = (gate.min(limit), up.min(limit).max(isa.splat(-Activation::LIMIT)));
+            (gate, gate * isa.splat(Activation::ALPHA), up + isa.splat(1.0))
+        }
     };
-    gate / (isa.splat(1.0) + exp(isa, isa.splat(0.0) - logit)) * up
+    times_sigmoid(isa, gate, logit) * up
 }
 
 /// `softcap * tanh(x / softcap)`, or NaN where `x` is not finite.
@@ -114,6 +132,22 @@ pub fn exp_scores<I: Isa>(
     [max, sum.sum()]
 }
 
+#[inline(always)]
+pub fn sum_of_squares<I: Isa>(isa: I, row: &[f32]) -> f32 {
+    let mut squares = isa.splat(0.0);
+    for at in vector_starts(row.len()) {
+        let x = load(isa, row, at);
+        squares = x.mul_add(x, squares);
+    }
+    squares.sum()
+}
+
+/// `1 / sqrt(mean(row²) + epsilon)`
+#[inline(always)]
+pub fn inverse_rms<I: Isa>(isa: I, row: &[f32], epsilon: f32) -> f32 {
+    (sum_of_squares(isa, row) / row.len() as f32 + epsilon).sqrt().recip()
+}
+
 /// An RMS norm whose weight has been resolved to a slice.
 #[derive(Clone, Copy)]
 pub struct NormParams<'a> {
@@ -133,13 +167,7 @@ impl<'a> Normed<'a> {
     #[inline(always)]
     pub fn new<I: Isa>(isa: I, row: &'a [f32], norm: Option<NormParams<'a>>) -> Self {
         let Some(NormParams { weight, epsilon }) = norm else { return Self { row, factors: None } };
-        let mut squares = isa.splat(0.0);
-        for at in vector_starts(row.len()) {
-            let x = load(isa, row, at);
-            squares = x.mul_add(x, squares);
-        }
-        let rms = (squares.sum() / row.len() as f32 + epsilon).sqrt();
-        Self { row, factors: Some((weight, rms.recip())) }
+        Self { row, factors: Some((weight, inverse_rms(isa, row, epsilon))) }
     }
 
     #[inline(always)]

@@ -11,14 +11,14 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use quantmill_graph::{
-    Attention, AttentionLayer, Batch, Heads, Limits, PAGE_TOKENS, Precision, Result,
+    Attention, AttentionLayer, Batch, Heads, Limits, PAGE_TOKENS, Precision, Result, Rows, Sequence,
 };
 
 use super::kv_cache::{self, KvElement, head_start};
 use super::matmul::RowChunk;
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Strided, TILE_ROWS, multiply};
-use crate::kernels::vector::{exp, exp_scores, softcapped};
+use crate::kernels::vector::{exp, exp_scores, load, softcapped, times_sigmoid};
 use crate::memory::{Disjoint, HostBuffer};
 use crate::step::{Step, row_of};
 use crate::workspace::{Workspace, WorkspaceSize, saturating_product};
@@ -38,18 +38,20 @@ fn partial_vectors(heads: Heads) -> usize {
     heads.dim / LANES + 1
 }
 
-pub fn workspace_size(layer: &AttentionLayer, limits: Limits) -> WorkspaceSize {
-    let heads = layer.heads;
+pub fn workspace_size(layer: &AttentionLayer, row_space: Rows, limits: Limits) -> WorkspaceSize {
+    let (heads, rows) = (layer.heads, row_space.limit(limits));
+    let output_sequences = if row_space == Rows::Outputs { rows } else { 0 };
     let seen = layer.window.map_or(limits.context, |window| window.min(limits.context));
     let blocks = seen.div_ceil(KV_BLOCK) + 2;
-    let query_count = saturating_product([limits.tokens.min(MAX_SPLIT_KV_ROWS), heads.query]);
-    let queries = saturating_product([limits.tokens, heads.query, heads.dim]);
+    let query_count = saturating_product([rows.min(MAX_SPLIT_KV_ROWS), heads.query]);
+    let queries = saturating_product([rows, heads.query, heads.dim]);
     WorkspaceSize {
         staging_floats: saturating_product([query_count, blocks, partial_vectors(heads), LANES])
             .saturating_add(queries),
-        rope_floats: saturating_product([limits.tokens, heads.dim]),
-        chunks: saturating_product([limits.tokens, heads.group()]) / CHUNK_QUERIES
-            + limits.sequences.min(limits.tokens),
+        rope_floats: saturating_product([rows, heads.dim]),
+        output_sequences,
+        chunks: saturating_product([rows, heads.group()]) / CHUNK_QUERIES
+            + limits.sequences.min(rows).max(output_sequences),
         ..WorkspaceSize::default()
     }
 }
@@ -72,12 +74,20 @@ fn attend_with<'a, I: Isa, E: KvElement>(
     op: &'a Attention,
     out: &mut [f32],
 ) -> Result<()> {
-    let (layer, batch, rows) = (&op.layer, step.batch, step.batch.tokens.len());
+    let (layer, batch, row_space) = (&op.layer, step.batch, step.program[op.queries].rows);
+    let rows = row_space.count(batch);
+    let sequences = if row_space == Rows::Outputs {
+        workspace.output_sequences.clear();
+        workspace.output_sequences.extend(batch.output_sequences());
+        &workspace.output_sequences
+    } else {
+        &batch.sequences
+    };
     let frequencies = step.floats(&layer.rope.frequencies)?;
     let [rope_table] = workspace.rope_table.split([rows * 2 * frequencies.len()]);
-    let address = frequencies.as_ptr().addr();
-    if workspace.rope_source.replace(address) != Some(address) {
-        kv_cache::rope_table(step, frequencies, rope_table);
+    let source = (frequencies.as_ptr().addr(), row_space);
+    if workspace.rope_source.replace(source) != Some(source) {
+        kv_cache::rope_table(step, sequences, frequencies, rope_table);
     }
     let (queries, partials) = workspace.staging.as_mut_slice().split_at_mut(out.len());
     let keys = step.shared.memory(&layer.cache.keys)?;
@@ -87,7 +97,7 @@ fn attend_with<'a, I: Isa, E: KvElement>(
     kv_cache::write::<I, E>(step, op, rope_table, cached, queries)?;
 
     workspace.chunks.clear();
-    for (index, sequence) in batch.sequences.iter().enumerate() {
+    for (index, sequence) in sequences.iter().enumerate() {
         let group = layer.heads.group();
         let query_range = sequence.rows.start * group..sequence.rows.end * group;
         workspace.chunks.extend(RowChunk::of_length(CHUNK_QUERIES, index, query_range));
@@ -97,6 +107,10 @@ fn attend_with<'a, I: Isa, E: KvElement>(
         layer,
         state_group: op.group,
         batch,
+        sequences,
+        rows,
+        sinks: step.optional(layer.sinks.as_ref())?,
+        gates: layer.output_gate.then(|| &step.read(op.queries)[layer.heads.dim..]),
         chunks: &workspace.chunks,
         queries,
         keys: keys.as_slice(),
@@ -117,6 +131,12 @@ struct FlashAttention<'a, I, E> {
     layer: &'a AttentionLayer,
     state_group: usize,
     batch: &'a Batch,
+    /// The sequences that the rows of queries belong to.
+    sequences: &'a [Sequence],
+    rows: usize,
+    sinks: Option<&'a [f32]>,
+    /// The op's queries from the first output gate on, if there are any.
+    gates: Option<&'a [f32]>,
     /// Chunks of queries. Every KV head has the same ones.
     chunks: &'a [RowChunk],
     queries: &'a [f32],
@@ -192,12 +212,12 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
 
     /// The number of queries for each KV head.
     fn query_count(&self) -> usize {
-        self.batch.tokens.len() * self.layer.heads.group()
+        self.rows * self.layer.heads.group()
     }
 
     /// The positions that a query attends to.
     fn visible(&self, chunk: &RowChunk, query: usize) -> Range<usize> {
-        let sequence = &self.batch.sequences[chunk.owner];
+        let sequence = &self.sequences[chunk.owner];
         let position = sequence.position + query / self.layer.heads.group() - sequence.rows.start;
         self.layer.first_visible(position)..position + 1
     }
@@ -228,7 +248,7 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
 
         let (origin, reachable) = (block * KV_BLOCK, self.visible_to_chunk(chunk));
         let positions = reachable.start.max(origin)..reachable.end.min(origin + KV_BLOCK);
-        let table = self.batch.table(&self.batch.sequences[chunk.owner], self.state_group);
+        let table = self.batch.table(&self.sequences[chunk.owner], self.state_group);
         let pages = positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS);
         let start = |page: usize| head_start::<E>(heads, table[page], head);
         let next_block = start(pages.end.min((reachable.end - 1) / PAGE_TOKENS));
@@ -348,17 +368,27 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
         }
     }
 
+    /// Divides each accumulator by its softmax denominator, and applies the output gate.
     #[inline(always)]
     fn finish(&self, head: usize, chunk: &RowChunk, totals: &[Lanes], out: &Disjoint<f32>) {
         let (isa, heads, group) = (self.isa, self.layer.heads, self.layer.heads.group());
         for (index, query) in chunk.rows.clone().enumerate() {
             let total = row_of(totals, partial_vectors(heads), index);
-            let factor = isa.splat(total[heads.dim / LANES][1].recip());
-            let at = (query / group * heads.query + head * group + query % group) * heads.dim;
+            let query_head = head * group + query % group;
+            let [max, sum, ..] = total[heads.dim / LANES];
+            let sink = self.sinks.map_or(0.0, |sinks| (sinks[query_head] - max).exp());
+            let factor = isa.splat((sum + sink).recip());
+            let place = query / group * heads.query + query_head;
+            let gate = self.gates.map(|gates| &gates[place * self.layer.query_stride()..]);
             // SAFETY: each query of each KV head belongs to one item only.
-            let out = unsafe { out.part(at..at + heads.dim) };
-            for (out, sum) in out.as_chunks_mut().0.iter_mut().zip(total) {
-                *out = (isa.load(sum) * factor).to_array();
+            let out = unsafe { out.part(place * heads.dim..(place + 1) * heads.dim) };
+            for (vector, (out, sum)) in out.as_chunks_mut().0.iter_mut().zip(total).enumerate() {
+                let result = isa.load(sum) * factor;
+                *out = match gate {
+                    Some(gate) => times_sigmoid(isa, result, load(isa, gate, vector * LANES)),
+                    None => result,
+                }
+                .to_array();
             }
         }
     }

@@ -50,6 +50,7 @@ pub fn route<'a, I: Isa>(
     matmul.run(step, &mut workspace.operands);
 
     let bias = step.optional(op.routing.selection_bias.as_ref())?;
+    let expert_scales = step.optional(op.routing.expert_scales.as_ref())?;
     let (ids, routing_weights) = (Disjoint::new(ids), Disjoint::new(routing_weights));
     step.for_rows_with_cost(logits, count, count * top_k, |row, logits| {
         let slots = row * top_k..(row + 1) * top_k;
@@ -57,6 +58,11 @@ pub fn route<'a, I: Isa>(
         let (ids, routing_weights) =
             unsafe { (ids.part(slots.clone()), routing_weights.part(slots)) };
         select_top_k(&op.routing, bias, logits, ids, routing_weights);
+        if let Some(scales) = expert_scales {
+            for (routing_weight, &id) in routing_weights.iter_mut().zip(&*ids) {
+                *routing_weight *= scales[id as usize];
+            }
+        }
     });
     Ok(())
 }

@@ -7,11 +7,11 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
-use quantmill_graph::{Attention, AttentionLayer, Batch, Heads, KvCache, PAGE_TOKENS, Result};
+use quantmill_graph::{Attention, AttentionLayer, Heads, KvCache, PAGE_TOKENS, Result, Sequence};
 
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::FloatElement;
-use crate::kernels::vector::{NormParams, Normed, load, vector_starts};
+use crate::kernels::vector::{NormParams, Normed, inverse_rms, load, vector_starts};
 use crate::memory::Disjoint;
 use crate::step::{Step, row_of};
 
@@ -73,25 +73,30 @@ fn scale_to_fit<I: Isa>(isa: I, head: &[f32]) -> f32 {
 }
 
 /// The sequence that a row belongs to, and its position there.
-fn locate(batch: &Batch, row: usize) -> (&quantmill_graph::Sequence, usize) {
-    let sequence = &batch.sequences[batch.sequences.partition_point(|each| each.rows.end <= row)];
+fn locate(sequences: &[Sequence], row: usize) -> (&Sequence, usize) {
+    let sequence = &sequences[sequences.partition_point(|each| each.rows.end <= row)];
     (sequence, sequence.position + row - sequence.rows.start)
 }
 
 /// Writes the RoPE table: for each row, its cosines and then its sines.
-pub fn rope_table<I: Isa>(step: &Step<I>, frequencies: &[f32], out: &mut [f32]) {
+pub fn rope_table<I: Isa>(
+    step: &Step<I>,
+    sequences: &[Sequence],
+    frequencies: &[f32],
+    out: &mut [f32],
+) {
     let width = 2 * frequencies.len();
     step.for_rows_with_cost(out, width, 16 * width, |row, out| {
         let (cosines, sines) = out.split_at_mut(frequencies.len());
-        let position = locate(step.batch, row).1 as f32;
+        let position = locate(sequences, row).1 as f32;
         for ((sine, cosine), frequency) in sines.iter_mut().zip(cosines).zip(frequencies) {
             (*sine, *cosine) = (position * frequency).sin_cos();
         }
     });
 }
 
-/// Writes keys and values to the KV cache. Also writes the queries, multiplied by the softmax
-/// scale, as `[KV head][row][query head in the group]`.
+/// Writes keys and values, if the op has any, to the KV cache. Also writes the queries, multiplied by
+/// the softmax scale, as `[KV head][row][query head in the group]`.
 pub fn write<'a, I: Isa, E: KvElement>(
     step: &Step<'a, I>,
     op: &'a Attention,
@@ -99,11 +104,12 @@ pub fn write<'a, I: Isa, E: KvElement>(
     [cached_keys, cached_values]: [&mut [E]; 2],
     ordered_queries: &mut [f32],
 ) -> Result<()> {
-    let (isa, layer, rows) = (step.isa, &op.layer, step.batch.tokens.len());
+    let (isa, layer, rows) = (step.isa, &op.layer, step.program[op.queries].rows.count(step.batch));
     let (heads, dim, group) = (layer.heads, layer.heads.dim, layer.heads.group());
     let query_norm = step.norm(layer.query_norm.as_ref())?;
     let key_norm = step.norm(layer.key_norm.as_ref())?;
-    let [queries, keys, values] = [op.queries, op.keys, op.values].map(|value| step.read(value));
+    let queries = step.read(op.queries);
+    let keys_values = op.keys_values.map(|both| both.map(|value| step.read::<f32>(value)));
     let (cached_keys, cached_values) = (Disjoint::new(cached_keys), Disjoint::new(cached_values));
     let ordered_queries = Disjoint::new(ordered_queries);
     step.for_each(
@@ -122,7 +128,7 @@ pub fn write<'a, I: Isa, E: KvElement>(
                 norm_and_rotate(
                     isa,
                     layer,
-                    row_of(queries, dim, query),
+                    &row_of(queries, layer.query_stride(), query)[..dim],
                     query_norm,
                     rotation,
                     spare,
@@ -130,12 +136,18 @@ pub fn write<'a, I: Isa, E: KvElement>(
                 );
                 out.iter_mut().for_each(|element| *element *= layer.scale);
             }
+            let Some([keys, values]) = keys_values else { return };
             norm_and_rotate(isa, layer, row_of(keys, dim, source), key_norm, rotation, spare, key);
 
-            let (sequence, position) = locate(step.batch, row);
+            let (sequence, position) = locate(&step.batch.sequences, row);
             let page = step.batch.table(sequence, op.group)[position / PAGE_TOKENS];
             let (start, slot) = (head_start::<E>(heads, page, head), position % PAGE_TOKENS);
-            let value = row_of(values, dim, source);
+            let mut value = row_of(values, dim, source);
+            if let Some(epsilon) = layer.value_norm {
+                let factor = inverse_rms(isa, value, epsilon);
+                spare.iter_mut().zip(value).for_each(|(out, element)| *out = element * factor);
+                value = spare;
+            }
             let mut factors = [1.0; 2];
             if E::SCALE_LEN > 0 {
                 let scales = [scale_to_fit(isa, key), scale_to_fit(isa, value)];

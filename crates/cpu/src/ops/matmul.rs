@@ -88,7 +88,7 @@ pub enum MatmulEpilogue<'a> {
     Add { base: &'a [f32], scale: f32 },
 }
 
-/// `epilogue(norm(input) weightᵀ + bias + LoRA term)`, for up to three weights that share an input.
+/// `epilogue(norm(input) weightᵀ + bias + LoRA term)`, for up to four weights that share an input.
 pub struct Matmul<'a> {
     pub input: &'a [f32],
     /// The input row that each row is gathered from. With `None`, rows are taken in order.
@@ -115,14 +115,14 @@ pub fn linear<'a, I: Isa>(
     step: &Step<'a, I>,
     workspace: &mut Workspace,
     op: &'a Linear,
-    [first, second, third]: OutputSlices,
+    [first, second, third, fourth]: OutputSlices,
 ) -> Result<()> {
     // Slots past the last projection repeat it, and go unused.
     let weight = |index: usize, output| -> Result<_> {
         let projection = &op.projections[index.min(op.projections.len() - 1)];
         MatmulWeight::new(step, projection, output)
     };
-    let weights = [weight(0, first)?, weight(1, second)?, weight(2, third)?];
+    let weights = [weight(0, first)?, weight(1, second)?, weight(2, third)?, weight(3, fourth)?];
     let input = step.read(op.input);
     workspace.chunks.clear();
     workspace.chunks.extend(RowChunk::divide(0, 0..input.len() / step.width(op.input)));
@@ -314,9 +314,12 @@ impl Matmul<'_> {
         let (MatmulWeight { weight, bias, lora, .. }, width) =
             (&self.weights[weight_index], self.width());
         let operand = &operands[self.operand_of(weight_index)].input;
-        sums.fill(
-            load(isa, bias.unwrap_or(&[0.0; LANES]), bias.map_or(0, |_| panel * LANES)).to_array(),
-        );
+        sums.fill(match bias {
+            Some(stack) => {
+                load(isa, row_of(stack, weight.shape.rows, chunk.owner), panel * LANES).to_array()
+            }
+            None => [0.0; LANES],
+        });
         if let Some(quant) = self.int8_layout(weight) {
             let blocks = &operand.as_slice()[chunk.rows.start * width.div_ceil(BLOCK)..];
             int8::multiply(isa, quant, weight.panel(chunk.owner, panel), blocks, sums);

@@ -1,6 +1,7 @@
 //! The ops. Each divides its work into items for the thread pool.
 
 pub mod attention;
+mod delta_net;
 pub mod experts;
 pub mod image;
 mod kv_cache;
@@ -25,10 +26,11 @@ pub fn run<'a, I: Isa>(
     op: &'a Op,
     mut results: OutputSlices,
 ) -> Result<()> {
-    let [out, second, _] = &mut results;
+    let [out, second, ..] = &mut results;
     match op {
         Op::Linear(op) => matmul::linear(step, workspace, op, results)?,
         Op::Attention(op) => attention::attend(step, workspace, op, out)?,
+        Op::DeltaNet(op) => delta_net::mix(step, op, out)?,
         Op::Route(op) => experts::route(step, workspace, op, cast_slice_mut(out), second)?,
         Op::Experts(op) => experts::run(step, workspace, op, out)?,
         Op::Image(op) => image::run(step, workspace, op, out, second)?,
@@ -37,7 +39,13 @@ pub fn run<'a, I: Isa>(
             rows::embed(step, &*table.storage()?, *scale, previous, out);
         }
         Op::Norm { input, norm, .. } => rows::norm(step, *input, step.norm(Some(norm))?, out),
-        Op::Gate { gate, up, activation, .. } => rows::gate(step, *activation, *gate, *up, out),
+        Op::PostNorm { branch, norm, base, scale, .. } => {
+            let scale = step.optional(scale.as_ref())?.map_or(1.0, |scale| scale[0]);
+            rows::post_norm(step, *branch, step.norm_params(norm)?, *base, scale, out);
+        }
+        Op::Gate { gate, up, up_offset, activation, .. } => {
+            rows::gate(step, *activation, *gate, *up, *up_offset, out);
+        }
         Op::Add { branch, residual, .. } => rows::add(step, *branch, *residual, out),
         Op::Softcap { input, softcap, .. } => rows::softcap(step, *input, *softcap, out),
         Op::SelectOutputs { input, .. } => rows::select(step, *input, out),

@@ -35,20 +35,47 @@ pub fn norm<I: Isa>(step: &Step<I>, input: Value, norm: Option<NormParams>, out:
     );
 }
 
+/// A work item is one run of elements that is as long as the norm's weight.
+pub fn post_norm<I: Isa>(
+    step: &Step<I>,
+    branch: Value,
+    norm: NormParams,
+    base: Value,
+    scale: f32,
+    out: &mut [f32],
+) {
+    let (isa, width, branch, base) =
+        (step.isa, norm.weight.len(), step.read(branch), step.read(base));
+    step.for_rows(
+        out,
+        width,
+        #[inline(always)]
+        |run, out| {
+            let branch = Normed::new(isa, row_of(branch, width, run), Some(norm));
+            let base = row_of(base, width, run);
+            for at in vector_starts(width) {
+                store((load(isa, base, at) + branch.load(isa, at)) * isa.splat(scale), out, at);
+            }
+        },
+    );
+}
+
 pub fn gate<I: Isa>(
     step: &Step<I>,
     activation: Activation,
     gate: Value,
     up: Value,
+    up_offset: usize,
     out: &mut [f32],
 ) {
-    let (isa, width, gate, up) = (step.isa, step.width(gate), step.read(gate), step.read(up));
+    let (isa, width, up_width) = (step.isa, step.width(gate), step.width(up));
+    let (gate, up) = (step.read(gate), step.read(up));
     step.for_rows(
         out,
         width,
         #[inline(always)]
         |row, out| {
-            let (gate, up) = (row_of(gate, width, row), row_of(up, width, row));
+            let (gate, up) = (row_of(gate, width, row), &row_of(up, up_width, row)[up_offset..]);
             for at in vector_starts(width) {
                 store(gated(isa, activation, load(isa, gate, at), load(isa, up, at)), out, at);
             }

@@ -25,7 +25,7 @@ pub trait TileSink<I: Isa> {
 }
 
 macro_rules! kinds {
-    ($($kind:ident: $codes:pat, $groups:literal => $stored:literal as $bits:literal,)*) => {
+    ($($kind:ident: $codes:pat, $groups:literal $(if $guard:expr)? => $stored:literal as $bits:literal,)*) => {
         /// The pairings of codes and groups in a tile that kernels are compiled for.
         pub enum TileKind {
             $($kind,)*
@@ -34,7 +34,7 @@ macro_rules! kinds {
         impl TileKind {
             pub fn of(quant: QuantLayout) -> Option<Self> {
                 match (quant.codes, quant.groups()) {
-                    $(($codes, $groups) => Some(Self::$kind),)*
+                    $(($codes, $groups) $(if $guard)? => Some(Self::$kind),)*
                     _ => None,
                 }
             }
@@ -62,8 +62,15 @@ kinds! {
     Five: Codes::Integer { bits: 5, .. }, 1 => 5 as 5,
     SixHalved: Codes::Integer { bits: 6, .. }, 2 => 6 as 6,
     Eight: Codes::Integer { bits: 8, .. }, 1 => 8 as 8,
+    SmallTable: Codes::Table(values), 1 if fit_five_bits(values) => 4 as 5,
     Table: Codes::Table(_), 1 => 4 as 8,
     TableHalved: Codes::Table(_), 2 => 4 as 8,
+}
+
+/// Whether a table's values are as small as MXFP4's. Without a dot product instruction, 5-bit codes
+/// take half as many multiplications as 8-bit ones.
+fn fit_five_bits(values: &[i8; 16]) -> bool {
+    values.iter().all(|value| (-16..16).contains(value))
 }
 
 #[inline(always)]
@@ -75,7 +82,10 @@ fn walk<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
 ) {
     let (zero, table) = match quant.codes {
         Codes::Integer { zero, .. } => (zero, [0; 16]),
-        Codes::Table(values) => (128, values.map(|value| value as u8 ^ 128)),
+        Codes::Table(values) => {
+            let zero: u8 = 1 << (BITS - 1);
+            (zero, values.map(|value| zero.wrapping_add_signed(value)))
+        }
     };
     let (nested, has_offset) = (quant.is_nested(), quant.scales.has_offset());
     // The constants keep this branch out of the other kinds' loops.

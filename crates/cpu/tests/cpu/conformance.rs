@@ -32,6 +32,7 @@ families! {
     matmuls_match_the_oracle: "linear",
     adapters_match_the_oracle: "low-rank",
     attention_matches_the_oracle: "attention",
+    delta_net_matches_the_oracle: "delta-net",
     routing_matches_the_oracle: "route",
     experts_match_the_oracle: "experts",
     image_ops_match_the_oracle: "image",
