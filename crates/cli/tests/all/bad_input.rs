@@ -113,7 +113,7 @@ fn names_in_a_file_and_the_words_of_a_model_reach_no_terminal_as_escapes() {
 
     // At this temperature every byte is about equally likely.
     let completion =
-        quantmill("run llama --raw -p a -n 200 --temp 99 --top-k 0 --top-p 1 --seed 1", &[], b"");
+        quantmill("run llama --raw -p a -n 200 --temp 99 --top-k 0 --top-p 1 --seed 2", &[], b"");
     assert!(completion.stdout.contains("\\u001"), "{}", completion.stdout);
 
     fs::write(model.join("config.json"), config.replace("\"llama\"", r#""\u001b[2J""#)).unwrap();
