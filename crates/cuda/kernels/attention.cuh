@@ -20,7 +20,7 @@ struct Args {
   LaunchHeader launch;  // Its row count is the number of query tiles.
   const QueryTile* query_tiles;
   const u32* pages;
-  const float *queries, *keys, *values, *frequencies;
+  const float *queries, *keys, *values, *frequencies, *sinks;
   u8 *cached_keys, *cached_values;
   float* output;
   float* partials;
@@ -29,6 +29,8 @@ struct Args {
   float magnitude, scale;
   int window;  // The sliding window, or 0 for none.
   int state_group;
+  float value_epsilon;
+  int padding;
 
   INLINE int first_visible(int position) const {
     return window ? max(0, position + 1 - window) : 0;
@@ -36,9 +38,17 @@ struct Args {
   INLINE const u32* table(const QueryTile& query_tile) const {
     return pages + query_tile.tables.first + state_group * query_tile.tables.length;
   }
+  INLINE const float* query(u64 row, int head) const {
+    return queries + (row * QUERY_HEADS + head) * (OUTPUT_GATE ? 2 : 1) * HEAD_DIM;
+  }
+  // With OUTPUT_GATE, the logits of the sigmoids that multiply a head's result.
+  INLINE const float* gate(u64 row, int head) const { return query(row, head) + HEAD_DIM; }
 };
 
 constexpr int GROUP = QUERY_HEADS / KV_HEADS;
+// A warp has registers for the results of 256 elements. Each half of a wider head gets blocks of
+// its own, which compute the same scores and read only their VALUE_DIM elements of each value.
+constexpr int VALUE_PARTS = HEAD_DIM / VALUE_DIM;
 constexpr float LOG2_E = 1.442695041f;
 
 // The offset of one head vector in an f32 KV cache, in elements.
@@ -124,6 +134,16 @@ struct Head {
     if (lane_id() == 0) *shift_to = shift;
   }
 
+  // Stores one part of VALUE_DIM elements as f16 in shared memory, followed by the head's shift.
+  INLINE void store_part(u16* to, int part) const {
+    if (VALUE_DIM == HEAD_DIM) return store(to);
+    int shift = this->shift();
+    for_each_pair([&](int p, int i) {
+      to[i] = pack((part ? pairs[p].y : pairs[p].x) * shift_factor(-shift), 0);
+    });
+    if (lane_id() == 0) *reinterpret_cast<int*>(to + VALUE_DIM) = shift;
+  }
+
   // Stores the head as f16 in shared memory, followed by its shift.
   INLINE void store(u16* to) const {
     store_halves(to, reinterpret_cast<int*>(to + HEAD_DIM), [](int i) { return i; });
@@ -145,6 +165,15 @@ struct Head {
       sum += pairs[p].x * other.pairs[p].x + pairs[p].y * other.pairs[p].y;
     }
     return warp_reduce(sum, Sum());
+  }
+
+  // With VALUE_NORM, the head under an RMS norm without a weight.
+  INLINE Head as_value(const Args& args) const {
+    Head head = *this;
+    if (!VALUE_NORM) return head;
+    float scale = rsqrtf(dot(head) / HEAD_DIM + args.value_epsilon);
+    UNROLL for (float2& pair : head.pairs) { pair = {pair.x * scale, pair.y * scale}; }
+    return head;
   }
 };
 

@@ -1,9 +1,10 @@
 // Decode attention (flash decoding): head norms, RoPE, the KV cache write and softmax(q Kᵀ) V, for
 // sequences with one new token.
 //
-// Grid: (sequence, KV head × tile of 16 query heads, KV split). A block's warps take turns at key
-// tiles of 16 positions. Earlier steps wrote those positions, so their loads start before
-// `await_inputs`. The warp with the last key tile inserts the new key and value.
+// Grid: (sequence, KV head × tile of 16 query heads × part of the values, KV split). A block's
+// warps take turns at key tiles of 16 positions. Their loads start before `await_inputs`, unless
+// the previous kernel may still be writing them (LATE_LOADS). The warp with the last key tile
+// inserts the new key and value. Without WRITES_CACHE, an earlier layer has cached those already.
 //
 // Warps merge their partial softmaxes through shared memory. When the context is split over several
 // blocks, the last block to arrive merges them all, in a fixed order.
@@ -11,13 +12,14 @@
 
 constexpr int KEY_TILE = 16;
 constexpr int THREADS = 32 * WARPS;
-constexpr int STAGE_BYTES = 2 * KEY_TILE * HEAD_BYTES;
+constexpr int VALUES_AT = KEY_TILE * HEAD_BYTES;
+constexpr int STAGE_BYTES = VALUES_AT + KEY_TILE * VALUE_BYTES;
 constexpr int HEAD_TILES = divide_up(GROUP, 16);
 constexpr int BLOCK_HEADS = GROUP < 16 ? GROUP : 16;
 
 // One head's online softmax state over some of the keys.
 struct __align__(16) Partial {
-  float accumulator[HEAD_DIM], row_max, denominator;
+  float accumulator[VALUE_DIM], row_max, denominator;
 };
 static_assert(16 * sizeof(Partial) <= STAGES * STAGE_BYTES,
               "partials take the place of a warp's stages");
@@ -46,18 +48,35 @@ struct Merged {
       denominator += weight * stats[i].y;
     }
   }
+};
 
-  INLINE void store(float* to) const {
-    float factor = 1 / denominator;
-    *reinterpret_cast<float4*>(to) = {accumulator.x * factor, accumulator.y * factor,
-                                      accumulator.z * factor, accumulator.w * factor};
+// Where four elements of a head's result go, and what finishing them takes. It is made before the
+// merge, so that its loads overlap with that.
+struct Destination {
+  float* to;
+  float sink;
+  Vec<4> gate;
+
+  INLINE Destination(const Args& args, u64 row, int head, int element)
+      : to(args.output + (row * QUERY_HEADS + head) * HEAD_DIM + element),
+        sink(SINKS ? args.sinks[head] : 0),
+        gate(OUTPUT_GATE ? Vec<4>::in(args.gate(row, head) + element) : Vec<4>{}) {}
+
+  INLINE void store(const Merged& merged) const {
+    float factor = normaliser(merged.denominator, merged.row_max, sink);
+    auto scaled = [&](float sum, int i) {
+      return sum * factor * (OUTPUT_GATE ? sigmoid(gate.at[i]) : 1);
+    };
+    float4 sums = merged.accumulator;
+    Vec<4>::in(to) = {scaled(sums.x, 0), scaled(sums.y, 1), scaled(sums.z, 2), scaled(sums.w, 3)};
   }
 };
 
 KERNEL(THREADS, 1) {
   int index = blockIdx.x;
-  int kv_head = blockIdx.y / HEAD_TILES;
-  int head_tile = blockIdx.y % HEAD_TILES;
+  int kv_head = blockIdx.y / (HEAD_TILES * VALUE_PARTS);
+  int head_tile = blockIdx.y / VALUE_PARTS % HEAD_TILES;
+  int value_part = blockIdx.y % VALUE_PARTS;
   int split = blockIdx.z;
   if (index >= args.launch.rows()) return;
   QueryTile query_tile = args.query_tiles[index];
@@ -86,10 +105,12 @@ KERNEL(THREADS, 1) {
   auto request = [&](int key_tile, u32 page, int stage) {
     u8* keys = stages_of(warp) + stage * STAGE_BYTES;
     if (key_tile < end_key_tile) {
+      int high = position + !WRITES_CACHE;
       request_heads<KEY_TILE, 32>(keys, args.cached_keys, page, kv_head, key_tile * KEY_TILE, low,
-                                  position);
-      request_heads<KEY_TILE, 32>(keys + STAGE_BYTES / 2, args.cached_values, page, kv_head,
-                                  key_tile * KEY_TILE, low, position);
+                                  high);
+      request_heads<KEY_TILE, 32, VALUE_DIM>(keys + VALUES_AT, args.cached_values, page, kv_head,
+                                             key_tile * KEY_TILE, low, high,
+                                             value_part * VALUE_DIM);
     }
     commit_copies();
   };
@@ -100,30 +121,36 @@ KERNEL(THREADS, 1) {
   }
   NormRope rotate_query(args, args.query_norm, args.scale * LOG2_E);
   NormRope rotate_key(args, args.key_norm, 1);
-  UNROLL for (int i = 0; i < STAGES; i++) {
-    request(first_key_tile + i * WARPS, first_pages[i], i);
-  }
+  auto fill_stages = [&] {
+    UNROLL for (int i = 0; i < STAGES; i++) {
+      request(first_key_tile + i * WARPS, first_pages[i], i);
+    }
+  };
+  if (!LATE_LOADS) fill_stages();
   for (int head = heads + warp; head < 16; head += WARPS) {
     Head{}.store(shared_head(queries, head));
   }
 
   ProfileScope profile = await_inputs(args.launch);
   release_next();
-  u64 query_at = (u64(query_tile.row) * QUERY_HEADS + first_head) * HEAD_DIM;
+  if (LATE_LOADS) fill_stages();
   u64 key_at = (u64(query_tile.row) * KV_HEADS + kv_head) * HEAD_DIM;
-  Head key = Head::load_rotary(args.keys + key_at);
-  Head value = Head::load(args.values + key_at);
+  Head key = WRITES_CACHE ? Head::load_rotary(args.keys + key_at) : Head{};
+  Head value = WRITES_CACHE ? Head::load(args.values + key_at) : Head{};
   Head my_queries[divide_up(BLOCK_HEADS, WARPS)];
   UNROLL for (int i = 0; i * WARPS < BLOCK_HEADS; i++) {
-    my_queries[i] =
-        Head::load_rotary(args.queries + query_at + min(i * WARPS + warp, heads - 1) * HEAD_DIM);
+    my_queries[i] = Head::load_rotary(
+        args.query(query_tile.row, first_head + min(i * WARPS + warp, heads - 1)));
   }
   UNROLL for (int i = 0; i * WARPS < BLOCK_HEADS; i++) {
     if (i * WARPS + warp < heads) {
       rotate_query(my_queries[i], position).store(shared_head(queries, i * WARPS + warp));
     }
   }
-  key = rotate_key(key, position);
+  if (WRITES_CACHE) {
+    key = rotate_key(key, position);
+    value = value.as_value(args);
+  }
   __syncthreads();
 
   FlashAttention<1, KEY_TILE> flash;
@@ -131,14 +158,15 @@ KERNEL(THREADS, 1) {
   for (int key_tile = first_key_tile, stage = 0; key_tile < end_key_tile;
        key_tile += WARPS, stage = stage + 1 == STAGES ? 0 : stage + 1) {
     u8* keys = stages_of(warp) + stage * STAGE_BYTES;
-    u8* values = keys + STAGE_BYTES / 2;
+    u8* values = keys + VALUES_AT;
     u32 page_ahead = page_of(key_tile + STAGES * WARPS);
     await_copies<STAGES - 1>();
     __syncwarp();
-    if (key_tile == position / KEY_TILE) {
+    if (WRITES_CACHE && key_tile == position / KEY_TILE) {
       key.store(shared_head(keys, position % KEY_TILE));
-      value.store(shared_head(values, position % KEY_TILE));
-      if (head_tile == 0) {
+      value.store_part(reinterpret_cast<u16*>(values + position % KEY_TILE * VALUE_BYTES),
+                       value_part);
+      if (head_tile == 0 && value_part == 0) {
         key.write_to_cache(reinterpret_cast<u16*>(args.cached_keys), last_page, kv_head, position);
         value.write_to_cache(reinterpret_cast<u16*>(args.cached_values), last_page, kv_head,
                              position);
@@ -146,7 +174,7 @@ KERNEL(THREADS, 1) {
       __syncwarp();
     }
     auto key_shifts = shifts_of<KEY_TILE>(keys);
-    auto value_shifts = shifts_of<KEY_TILE>(values);
+    auto value_shifts = shifts_of<KEY_TILE, VALUE_DIM>(values);
     flash.score(queries, keys);
     flash.unshift(query_shifts, key_shifts);
     flash.softcap();
@@ -169,28 +197,34 @@ KERNEL(THREADS, 1) {
       partial->row_max = flash.row_max[0][half];
       partial->denominator = denominator;
     }
-    UNROLL for (int n = 0; n < HEAD_DIM / 8; n++) {
+    UNROLL for (int n = 0; n < VALUE_DIM / 8; n++) {
       reinterpret_cast<float2*>(partial->accumulator)[4 * n + lane % 4] = {
           flash.accumulator[0][n][2 * half], flash.accumulator[0][n][2 * half + 1]};
     }
   }
   __syncthreads();
 
+  auto destination_of = [&](int at) {
+    return Destination(args, query_tile.row, first_head + at / VALUE_DIM,
+                       value_part * VALUE_DIM + at % VALUE_DIM);
+  };
   auto of_block = [&](int block, int head) {
     return reinterpret_cast<Partial*>(args.partials) +
-           (index * QUERY_HEADS + first_head + head) * gridDim.z + block;
+           ((index * QUERY_HEADS + first_head + head) * VALUE_PARTS + value_part) * gridDim.z +
+           block;
   };
-  for (int at = 4 * threadIdx.x; at < heads * HEAD_DIM; at += 4 * THREADS) {
+  for (int at = 4 * threadIdx.x; at < heads * VALUE_DIM; at += 4 * THREADS) {
+    Destination destination = destination_of(at);
     Merged merged;
     merged.add<WARPS>(
-        WARPS, at % HEAD_DIM, [&](int i) { return of_warp(i, at / HEAD_DIM); },
+        WARPS, at % VALUE_DIM, [&](int i) { return of_warp(i, at / VALUE_DIM); },
         [](const float* from) { return *reinterpret_cast<const float4*>(from); });
     if (splits == 1) {
-      merged.store(args.output + query_at + at);
+      destination.store(merged);
     } else {
-      Partial* partial = of_block(split, at / HEAD_DIM);
-      *reinterpret_cast<float4*>(partial->accumulator + at % HEAD_DIM) = merged.accumulator;
-      if (at % HEAD_DIM == 0) {
+      Partial* partial = of_block(split, at / VALUE_DIM);
+      *reinterpret_cast<float4*>(partial->accumulator + at % VALUE_DIM) = merged.accumulator;
+      if (at % VALUE_DIM == 0) {
         *reinterpret_cast<float4*>(&partial->row_max) = {merged.row_max, merged.denominator, 0, 0};
       }
     }
@@ -204,11 +238,12 @@ KERNEL(THREADS, 1) {
               atomicInc(args.arrivals + index * gridDim.y + blockIdx.y, splits - 1) == splits - 1;
   if (!__syncthreads_or(last)) return;
   __threadfence();
-  for (int at = 4 * threadIdx.x; at < heads * HEAD_DIM; at += 4 * THREADS) {
+  for (int at = 4 * threadIdx.x; at < heads * VALUE_DIM; at += 4 * THREADS) {
+    Destination destination = destination_of(at);
     Merged merged;
     merged.add<MAX_SPLITS>(
-        splits, at % HEAD_DIM, [&](int i) { return of_block(i, at / HEAD_DIM); },
+        splits, at % VALUE_DIM, [&](int i) { return of_block(i, at / VALUE_DIM); },
         [](const float* from) { return __ldcg(reinterpret_cast<const float4*>(from)); });
-    merged.store(args.output + query_at + at);
+    destination.store(merged);
   }
 }

@@ -12,12 +12,12 @@ KERNEL(32 * WARPS, 1) {
   int head = blockIdx.z;
   int position = query_tile.position + offset;
   if (blockIdx.x >= args.launch.rows() || offset >= query_tile.rows) return;
-  u64 at = (u64(query_tile.row + offset) * QUERY_HEADS + head) * HEAD_DIM;
-  Head query =
-      NormRope(args, args.query_norm, args.scale)(Head::load_rotary(args.queries + at), position);
+  u64 row = query_tile.row + offset;
+  Head query = NormRope(args, args.query_norm, args.scale)(Head::load_rotary(args.query(row, head)),
+                                                           position);
   Head accumulator = {};
-  float row_max = -INFINITE;
-  float denominator = 0;
+  float row_max = SINKS ? args.sinks[head] : -INFINITE;
+  float denominator = SINKS ? 1 : 0;
   for (int key_position = args.first_visible(position); key_position <= position; key_position++) {
     u64 cached = cache_offset(args.table(query_tile)[key_position / PAGE_TOKENS], head / GROUP,
                               key_position);
@@ -34,9 +34,10 @@ KERNEL(32 * WARPS, 1) {
                               accumulator.pairs[p].y * rescale + probability * value.pairs[p].y};
     }
   }
+  Head gate = OUTPUT_GATE ? Head::load(args.gate(row, head)) : Head{};
   UNROLL for (int p = 0; p < Head::PAIRS; p++) {
-    accumulator.pairs[p].x /= denominator;
-    accumulator.pairs[p].y /= denominator;
+    accumulator.pairs[p].x *= (OUTPUT_GATE ? sigmoid(gate.pairs[p].x) : 1) / denominator;
+    accumulator.pairs[p].y *= (OUTPUT_GATE ? sigmoid(gate.pairs[p].y) : 1) / denominator;
   }
-  accumulator.store(args.output + at);
+  accumulator.store(args.output + (row * QUERY_HEADS + head) * HEAD_DIM);
 }

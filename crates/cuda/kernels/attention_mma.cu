@@ -1,15 +1,15 @@
 // Prefill flash attention, softmax(Q Kᵀ) V, on `mma` (Ampere and later).
 //
-// A block takes one query head of one query tile, and each warp QUERY_TILE_ROWS / WARPS of its
+// A block takes one query head of BLOCK_ROWS rows, and each warp an equal part of those
 // rows. The loads of V overlap with Q Kᵀ, and the loads of the next K overlap with P V.
 #include "attention_prefill.cuh"
 
 KERNEL(32 * WARPS, 1) {
   if (!Prefill::wanted(args)) return;
   Prefill block(args);
-  Queries<QUERY_TILE_ROWS / WARPS> queries(block, warp_id());
+  Queries<BLOCK_ROWS / WARPS> queries(block, warp_id());
   u8* heads = shared_memory + queries.first_row * HEAD_BYTES;
-  u8* keys = shared_memory + QUERY_TILE_ROWS * HEAD_BYTES;
+  u8* keys = shared_memory + BLOCK_ROWS * HEAD_BYTES;
   u8* values = keys + KEYS * HEAD_BYTES;
   u32 pages[Prefill::PAGES];
   // Positions are clamped to the visible range, so that every page table entry read is valid.
@@ -20,11 +20,19 @@ KERNEL(32 * WARPS, 1) {
                             PAGE_TOKENS];
     }
   };
-  auto request = [&](u8* to, const u8* cache, int first) {
+  auto request_keys = [&](int first) {
     UNROLL for (int i = 0; i < Prefill::PAGES; i++) {
-      request_heads<PAGE_TOKENS, 32 * WARPS>(to + i * PAGE_TOKENS * HEAD_BYTES, cache, pages[i],
-                                             block.head / GROUP, first + i * PAGE_TOKENS, block.low,
-                                             block.high);
+      request_heads<PAGE_TOKENS, 32 * WARPS>(keys + i * PAGE_TOKENS * HEAD_BYTES, args.cached_keys,
+                                             pages[i], block.head / GROUP, first + i * PAGE_TOKENS,
+                                             block.low, block.high);
+    }
+    commit_copies();
+  };
+  auto request_values = [&](int first) {
+    UNROLL for (int i = 0; i < Prefill::PAGES; i++) {
+      request_heads<PAGE_TOKENS, 32 * WARPS, VALUE_DIM>(
+          values + i * PAGE_TOKENS * VALUE_BYTES, args.cached_values, pages[i], block.head / GROUP,
+          first + i * PAGE_TOKENS, block.low, block.high, block.value_part * VALUE_DIM);
     }
     commit_copies();
   };
@@ -33,16 +41,16 @@ KERNEL(32 * WARPS, 1) {
 
   ProfileScope profile = await_inputs(args.launch);
   release_next();
-  request(keys, args.cached_keys, block.first_key());
+  request_keys(block.first_key());
   queries.load(heads, rotate);
   __syncwarp();
-  auto query_shifts = shifts_of<QUERY_TILE_ROWS / WARPS>(heads);
+  auto query_shifts = shifts_of<BLOCK_ROWS / WARPS>(heads);
   for (int first = block.first_key(); first < block.high; first += KEYS) {
     bool needed = queries.first_row < block.query_tile.rows && first <= queries.latest &&
                   first + KEYS > args.first_visible(queries.earliest);
     await_copies<0>();
     __syncthreads();
-    request(values, args.cached_values, first);
+    request_values(first);
     find_pages(first + KEYS);
     if (needed) {
       queries.flash.score(heads, keys);
@@ -50,9 +58,9 @@ KERNEL(32 * WARPS, 1) {
     }
     await_copies<0>();
     __syncthreads();
-    if (first + KEYS < block.high) request(keys, args.cached_keys, first + KEYS);
+    if (first + KEYS < block.high) request_keys(first + KEYS);
     if (!needed) continue;
-    queries.softmax(first, shifts_of<KEYS>(values));
+    queries.softmax(first, shifts_of<KEYS, VALUE_DIM>(values));
     queries.flash.accumulate(values);
   }
   queries.store();

@@ -18,6 +18,8 @@ struct Token {
 struct QueryTile {
   int row, rows, position;
   PageTables tables;
+  int sequence_row, sequence_rows;  // All of the sequence's rows in this step.
+  u32 read_slot, write_slot;        // Of its recurrent state.
 };
 
 struct Output {

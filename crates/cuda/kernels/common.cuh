@@ -149,20 +149,30 @@ INLINE float from_sortable(u32 bits) {
   return __uint_as_float(bits ^ (~int(bits) >> 31 | 0x80000000));
 }
 
+// Mirrors `Linear::MAX_PROJECTIONS`.
+constexpr int MAX_PROJECTIONS = 4;
+
 // What a GEMM does with its projections: store each, activation(gate) * up, residual + scale * y,
 // or softcap(y).
 enum Epilogue { SEPARATE, GATE, ADD, SOFTCAP };
 
-// activation(gate) * up, with SiLU or the tanh approximation of GELU, both written as a sigmoid.
+// activation(gate) * up, as `Activation` defines it. Each is written as `gate * sigmoid(logit)`.
 INLINE float gated(float gate, float up) {
-#ifdef GELU
+#if defined(GELU)
   constexpr float2 TERMS = GELU;
   float logit = gate * (TERMS.x + TERMS.y * gate * gate);
+#elif defined(SWIGLU_LIMIT)
+  // Unlike `fminf`, these comparisons keep a NaN.
+  gate = gate > SWIGLU_LIMIT ? SWIGLU_LIMIT : gate;
+  up = (fabsf(up) > SWIGLU_LIMIT ? copysignf(SWIGLU_LIMIT, up) : up) + 1;
+  float logit = SWIGLU_ALPHA * gate;
 #else
   float logit = gate;
 #endif
   return __fdividef(gate, 1 + __expf(-logit)) * up;
 }
+
+INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
 INLINE float softcapped(float x, float softcap) { return softcap * tanhf(x / softcap); }
 

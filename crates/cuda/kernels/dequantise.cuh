@@ -106,6 +106,23 @@ struct Table {
   }
 };
 
+// The 4-bit floats of MXFP4 and NVFP4. With its sign at bit 15 and its other bits at 11 to 9, an
+// E2M1 code is an f16 of 2^-14 times its value. A byte has row 0's code in just that pattern, and
+// in the gaps row 1's: its sign at bit 0, and its other bits at 6 to 4.
+struct E2M1 {
+  static constexpr int BYTES = 512;
+  Words<4, 32> words;
+
+  INLINE E2M1(const u8* tile, int lane) : words(tile, lane) {}
+
+  // Two codes as f16.
+  INLINE u32 halves(int pair, int row) const {
+    u32 word = words.at[pair / 2];
+    if (row) word = word << 7 & 0x80808080 | word >> 3 & 0x7f7f7f7f;
+    return (pair % 2 ? word : word << 8) & 0x8e008e00;
+  }
+};
+
 // ---- Scales. `scales` and `offsets` give both rows' as f16, ready for the FMA. ----
 
 template <int LIFT>
@@ -230,6 +247,25 @@ struct Quantised {
       weight += scales.offset(group, row);
     }
     return weight * SUBNORMAL;
+  }
+};
+
+template <class Scales>
+struct Quantised<E2M1, Scales> {
+  static constexpr int HEADER_BYTES = Scales::HEADER_BYTES;
+  E2M1 codes;
+  Scales scales;
+
+  INLINE Quantised(const u8* chunk, const u8* tile, int lane)
+      : codes(tile, lane), scales(chunk, tile + E2M1::BYTES, lane / 4) {}
+
+  INLINE u32 fast(int pair, int row) const {
+    u32 scale = scales.template scales<1>(pair * 8 / Scales::GROUP);
+    return multiply2(codes.halves(pair, row), broadcast(scale, row));
+  }
+
+  INLINE float exact(int pair, int row, int column) const {
+    return unpack(codes.halves(pair, row), column) * scales.scale(pair * 8 / Scales::GROUP, row);
   }
 };
 

@@ -7,6 +7,7 @@
 struct Args {
   LaunchHeader launch;
   Reduction reduction;
+  u64 up_row_gap;  // For GATE: how much wider the rows of `up` are than those of the gate.
 };
 
 KERNEL(256, 1) {
@@ -14,9 +15,11 @@ KERNEL(256, 1) {
   u64 at = (u64(blockIdx.x) * 256 + threadIdx.x) * VECTOR_WIDTH;
   bool wanted = at < first.width * args.launch.rows() * args.reduction.top_k;
   u64 column = at % first.width;
+  u64 up_at = at + at / first.width * args.up_row_gap;
   ProfileScope profile = await_inputs(args.launch);
   release_next();
   if (wanted) {
-    Vec<VECTOR_WIDTH>::in(first.output + at) = args.reduction.result<VECTOR_WIDTH>(at, column);
+    Vec<VECTOR_WIDTH>::in(first.output + at) =
+        args.reduction.result<VECTOR_WIDTH>(at, up_at, column);
   }
 }

@@ -1,5 +1,5 @@
 // The split-K reduction and epilogue of a GEMM whose kernel wrote raw sums: adds SPLITS partial
-// results and the bias, then applies EPILOGUE. blockIdx.y selects one of up to three outputs.
+// results and the bias, then applies EPILOGUE. blockIdx.y selects the output.
 #pragma once
 #include "common.cuh"
 
@@ -11,7 +11,7 @@ struct Operand {
 };
 
 struct Reduction {
-  Operand operands[3];
+  Operand operands[MAX_PROJECTIONS];
   const float* residual;
   u64 split_stride;
   float branch_scale;  // For SOFTCAP, the cap.
@@ -29,11 +29,11 @@ struct Reduction {
 
   // The LoRA deltas are added to this block's operand and, for GATE, to the up projection.
   template <int N>
-  INLINE Vec<N> result(u64 at, u64 column, Vec<N> first_delta = {},
+  INLINE Vec<N> result(u64 at, u64 up_at, u64 column, Vec<N> first_delta = {},
                        Vec<N> second_delta = {}) const {
     Vec<N> y = reduce(blockIdx.y, at, column, first_delta);
     Vec<N> second;
-    if (EPILOGUE == GATE) second = reduce(1, at, column, second_delta);
+    if (EPILOGUE == GATE) second = reduce(1, up_at, column, second_delta);
     if (EPILOGUE == ADD) second = Vec<N>::in(residual + at);
     UNROLL for (int i = 0; i < N; i++) {
       if (EPILOGUE == GATE) y.at[i] = gated(y.at[i], second.at[i]);

@@ -8,6 +8,7 @@
 // The size of a head vector in shared memory. Its 16 bytes of padding avoid `ldmatrix` bank
 // conflicts, and hold the shift.
 constexpr int HEAD_BYTES = 2 * HEAD_DIM + 16;
+constexpr int VALUE_BYTES = 2 * VALUE_DIM + 16;
 // The initial row maximum. It is finite, so that a fully masked row gives no NaN.
 constexpr float NO_SCORE = -1e30f;
 
@@ -32,9 +33,9 @@ struct Shifts {
   }
 };
 
-template <int COUNT>
-INLINE Shifts<COUNT> shifts_of(const u8* heads) {
-  return {heads + 2 * HEAD_DIM};
+template <int COUNT, int DIM = HEAD_DIM>
+INLINE Shifts<COUNT, 2 * DIM + 16> shifts_of(const u8* heads) {
+  return {heads + 2 * DIM};
 }
 
 INLINE float fast_exp2(float x) {
@@ -42,25 +43,34 @@ INLINE float fast_exp2(float x) {
   return x;
 }
 
+// What a head's accumulator is multiplied by in the end. A sink is one more term of the
+// denominator.
+INLINE float normaliser(float denominator, float row_max, float sink) {
+  return 1 / (SINKS ? denominator + fast_exp2(sink * LOG2_E - row_max) : denominator);
+}
+
 // COPIERS threads start copying COUNT heads of one page, from position `first`, a multiple of 8.
 // Positions outside [low, high) become zeros: the KV cache may hold NaN there, and 0 × NaN is NaN.
-template <int COUNT, int COPIERS>
+// Of each head, they take DIM elements from `first_element`, a multiple of SLICE.
+template <int COUNT, int COPIERS, int DIM = HEAD_DIM>
 INLINE void request_heads(u8* to, const u8* cache, u32 page, int kv_head, int first, int low,
-                          int high) {
-  constexpr int PARTS = HEAD_DIM / 8;
-  const u8* from = cache + halves_offset(page, kv_head) + 2 * (u32(first) % PAGE_TOKENS * SLICE);
+                          int high, int first_element = 0) {
+  constexpr int PARTS = DIM / 8;
+  constexpr int BYTES = 2 * DIM + 16;
+  const u8* from = cache + halves_offset(page, kv_head) +
+                   2 * (first_element * PAGE_TOKENS + u32(first) % PAGE_TOKENS * SLICE);
   UNROLL for (int round = 0; round < COUNT * PARTS; round += COPIERS) {
     u32 part = round + threadIdx.x % COPIERS;
     int key = part / PARTS;
     if (COUNT * PARTS % COPIERS == 0 || key < COUNT) {
-      copy16_or_zero(to + key * HEAD_BYTES + part % PARTS * 16,
+      copy16_or_zero(to + key * BYTES + part % PARTS * 16,
                      from + 2 * half_offset(key, part % PARTS * 8),
                      first + key >= low && first + key < high);
     }
   }
   const u8* shifts = cache + shifts_offset(page, kv_head) + 4 * (u32(first) % PAGE_TOKENS);
   if (int key = threadIdx.x % COPIERS; key < COUNT) {
-    copy4_or_zero(to + key * HEAD_BYTES + 2 * HEAD_DIM, shifts + 4 * key,
+    copy4_or_zero(to + key * BYTES + 2 * DIM, shifts + 4 * key,
                   first + key >= low && first + key < high);
   }
 }
@@ -73,7 +83,7 @@ INLINE void load_queries(u32 (&a)[4], const u8* queries, int step) {
 // In each tile of 16 queries, a lane has rows lane / 4 (`half` 0) and lane / 4 + 8 (`half` 1).
 template <int TILES, int COUNT>
 struct FlashAttention {
-  float accumulator[TILES][HEAD_DIM / 8][4] = {};
+  float accumulator[TILES][VALUE_DIM / 8][4] = {};
   float denominator[TILES][2] = {};
   float row_max[TILES][2];
   float scores[TILES][COUNT / 8][4], rescale_factors[TILES][2];
@@ -187,7 +197,7 @@ struct FlashAttention {
 
   INLINE void rescale() {
     UNROLL for (int t = 0; t < TILES; t++) {
-      UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) {
+      UNROLL for (int i = 0; i < VALUE_DIM / 2; i++) {
         accumulator[t][i / 4][i % 4] *= rescale_factors[t][i / 2 % 2];
       }
     }
@@ -208,9 +218,9 @@ struct FlashAttention {
     UNROLL for (int step = 0; step < COUNT / 16; step++) {
       u32 a[TILES][4], b[4];
       UNROLL for (int t = 0; t < TILES; t++) { probability_fragment(a[t], t, step); }
-      UNROLL for (int n = 0; n < HEAD_DIM / 8; n += 2) {
+      UNROLL for (int n = 0; n < VALUE_DIM / 8; n += 2) {
         load_matrices_transposed(
-            b, values + (16 * step + lane % 16) * HEAD_BYTES + n * 16 + lane / 16 * 16);
+            b, values + (16 * step + lane % 16) * VALUE_BYTES + n * 16 + lane / 16 * 16);
         UNROLL for (int t = 0; t < TILES; t++) {
           mma(accumulator[t][n], a[t], b[0], b[1]);
           mma(accumulator[t][n + 1], a[t], b[2], b[3]);

@@ -11,7 +11,9 @@ struct Projection {
   LoraFactors lora_factors;  // Only the matvec kernels add the LoRA delta themselves.
   int first_block, blocks;   // Its range of the grid.
 
-  INLINE float bias_of(int row) const { return bias ? __ldg(bias + min(row, matrix.rows - 1)) : 0; }
+  INLINE float bias_of(int row, int expert = 0) const {
+    return bias ? __ldg(bias + expert * matrix.rows + min(row, matrix.rows - 1)) : 0;
+  }
 };
 
 // The leading bytes of each strip of a weight that the next GEMM reads. DRAM would idle for
@@ -23,14 +25,16 @@ struct PrefetchRange {
 };
 
 struct Projections {
-  Projection each[3];
+  Projection each[MAX_PROJECTIONS];
   const float* residual;  // For ADD.
   float branch_scale;
   int columns;
-  PrefetchRange prefetch_ranges[3];
+  PrefetchRange prefetch_ranges[MAX_PROJECTIONS];
 
   INLINE int index_of(int block) const {
-    return (block >= each[1].first_block) + (block >= each[2].first_block);
+    int index = 0;
+    UNROLL for (int i = 1; i < MAX_PROJECTIONS; i++) { index += block >= each[i].first_block; }
+    return index;
   }
 };
 
@@ -77,13 +81,18 @@ template <class A>
 constexpr bool SAME<A, A> = true;
 
 // Calls `body` with the format of one projection. Projections of one format share their code.
-template <class A, class B, class C, class Body>
+template <class A, class B, class C, class D, class Body>
 INLINE void with_format(int projection, Body body) {
   if constexpr (!SAME<B, A>) {
-    if (projection == 1 || (SAME<C, B> && projection == 2)) return body(Tag<B>());
+    if (projection == 1 || (SAME<C, B> && projection == 2) || (SAME<D, B> && projection == 3)) {
+      return body(Tag<B>());
+    }
   }
   if constexpr (!SAME<C, A> && !SAME<C, B>) {
-    if (projection == 2) return body(Tag<C>());
+    if (projection == 2 || (SAME<D, C> && projection == 3)) return body(Tag<C>());
+  }
+  if constexpr (!SAME<D, A> && !SAME<D, B> && !SAME<D, C>) {
+    if (projection == 3) return body(Tag<D>());
   }
   body(Tag<A>());
 }

@@ -10,7 +10,7 @@ struct Args {
   LaunchHeader launch;
   Reduction reduction;
   RowMap row_map;
-  LoraFactors each[3];
+  LoraFactors each[MAX_PROJECTIONS];
 };
 
 INLINE void add_deltas(Vec<VECTOR_WIDTH> (&deltas)[BLOCK_ROWS], const Args& args,
@@ -58,7 +58,7 @@ KERNEL(32 * WARPS, 3) {
   u64 offsets[BLOCK_ROWS];
   UNROLL for (int j = 0; j < BLOCK_ROWS; j++) {
     offsets[j] = args.row_map.sorted_row(min(first + j, count - 1)) * operand.width + column;
-    results[j] = args.reduction.result(offsets[j], column, deltas[0][j], deltas[1][j]);
+    results[j] = args.reduction.result(offsets[j], offsets[j], column, deltas[0][j], deltas[1][j]);
   }
   UNROLL for (int j = 0; j < BLOCK_ROWS; j++) {
     if (first + j < count) Vec<VECTOR_WIDTH>::in(operand.output + offsets[j]) = results[j];

@@ -11,8 +11,8 @@ struct Args {
   LaunchHeader launch;
   Input input;
   RowMap row_map;
-  LoraFactors each[3];
-  u64 rows[3];  // Of each weight.
+  LoraFactors each[MAX_PROJECTIONS];
+  u64 rows[MAX_PROJECTIONS];  // Of each weight.
 };
 
 constexpr int THREADS = 32 * WARPS;

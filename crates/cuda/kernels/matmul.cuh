@@ -48,12 +48,16 @@ template <class Format>
 struct Matmul {
   const Args& args;
   const Projection& projection;
-  int warp, tokens, first_strip, first_chunk, chunks;
+  int warp, tokens, expert, first_strip, first_chunk, chunks;
   Strip strips[STRIPS];
   float accumulators[STRIPS][TOKENS / 2] = {};
 
   INLINE Matmul(Tag<Format>, const Args& args, const Projection& projection, ExpertPanel panel)
-      : args(args), projection(projection), warp(warp_id()), tokens(panel.rows) {
+      : args(args),
+        projection(projection),
+        warp(warp_id()),
+        tokens(panel.rows),
+        expert(BIASED_EXPERTS ? panel.expert : 0) {
     first_strip =
         ((blockIdx.y - projection.first_block) * WARPS + warp) * (EPILOGUE == GATE ? 1 : STRIPS);
     first_chunk = blockIdx.z * args.split_tiles / Format::TILES;
@@ -115,7 +119,8 @@ struct Matmul {
     int rows = projection.matrix.rows;
     int row = row_of(s);
     float2 factors = strips[s].factors();
-    float2 bias = {projection_of(s).bias_of(row), projection_of(s).bias_of(row + 1)};
+    float2 bias = {projection_of(s).bias_of(row, expert),
+                   projection_of(s).bias_of(row + 1, expert)};
     UNROLL for (int i = 0; i < TOKENS / 4; i++) {
       float scale = row_scales()[token_of(i)];
       float& low = sum(s, i, 0);

@@ -20,7 +20,8 @@ INLINE void project(const Args& args) {
   int count = args.launch.rows() * args.row_map.top_k;
   if (index >= matrix.strips()) return;
   for (int first = blockIdx.y * TOKENS; first < count; first += gridDim.y * TOKENS) {
-    Strip strip = matrix.strip(index, args.row_map.experts ? args.row_map.experts[first] : 0);
+    int expert = args.row_map.experts ? args.row_map.experts[first] : 0;
+    Strip strip = matrix.strip(index, expert);
     const float* rows[TOKENS];
     UNROLL for (int t = 0; t < TOKENS; t++) {
       rows[t] = input.row(args.row_map.input_row(min(first + t, count - 1)));
@@ -48,7 +49,8 @@ INLINE void project(const Args& args) {
       int t = i / 2;
       int row = index * STRIP_ROWS + lane / 4 * 2 + i % 2;
       float y = warp_reduce<4>(accumulators[t][i % 2], Sum()) * (i % 2 ? factors.y : factors.x);
-      y = y * input.norm_factor(warp_reduce<4>(squares[t], Sum())) + args.projection.bias_of(row);
+      y = y * input.norm_factor(warp_reduce<4>(squares[t], Sum())) +
+          args.projection.bias_of(row, expert);
       if (lane % 4 == 0 && first + t < count && row < matrix.rows) {
         args.projection.output[u64(first + t) * matrix.rows + row] = y;
       }

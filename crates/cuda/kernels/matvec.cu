@@ -1,5 +1,5 @@
 // output = epilogue(norm(x) Wᵀ + bias + LoRA delta): a whole linear op in one launch, for up to
-// TOKENS rows and up to three projections.
+// TOKENS rows and up to four projections.
 //
 // The grid has about one block per SM. A block takes a range of strips of one projection, or with
 // GATE the same range of gate and up.

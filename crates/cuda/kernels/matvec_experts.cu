@@ -1,9 +1,9 @@
 // The experts of a few tokens, without sorting: each token reads its own experts' weights.
 //
 // With GATE, blockIdx.y is an assignment of a token to an expert:
-//   hidden[assignment] = activation(x gateᵀ) * (x upᵀ)
+//   hidden[assignment] = activation(x gateᵀ + bias) * (x upᵀ + bias)
 // Otherwise blockIdx.y is a token, and the sum is over its assignments:
-//   output[token] = residual + scale * Σ routing weight * hidden[assignment] downᵀ
+//   output[token] = residual + scale * Σ routing weight * (hidden[assignment] downᵀ + bias)
 // blockIdx.x selects a range of strips.
 #include "matvec.cuh"
 
@@ -33,10 +33,17 @@ INLINE void gate_and_up(const Args& args, Tag<Format> format) {
     return Task{
         (second ? up : gate).matrix.strip(range.first + task - second * range.count, expert), 0};
   });
+  int first_row = range.first * STRIP_ROWS;
+  auto biases = [&](int row) {
+    return BIASED_EXPERTS
+               ? float2{gate.bias_of(first_row + row, expert), up.bias_of(first_row + row, expert)}
+               : float2{};
+  };
+  // Loaded now, so that their latency overlaps with the main loop.
+  float2 first_biases = biases(threadIdx.x);
   matvec.convert(args.input, assignment / TOP_K, 1, nullptr);
   matvec.multiply(prefetch);
 
-  int first_row = range.first * STRIP_ROWS;
   for (int row = threadIdx.x; row < min(range.count * STRIP_ROWS, rows - first_row);
        row += THREADS) {
     float norm = matvec.norm_factor(args.input, 0);
@@ -48,8 +55,10 @@ INLINE void gate_and_up(const Args& args, Tag<Format> format) {
                                 rows)
                      : 0;
     };
+    float2 bias = row == threadIdx.x ? first_biases : biases(row);
     gate.output[assignment * rows + first_row + row] =
-        gated(product(0) + delta(gate.lora_factors), product(range.count) + delta(up.lora_factors));
+        gated(product(0) + bias.x + delta(gate.lora_factors),
+              product(range.count) + bias.y + delta(up.lora_factors));
   }
 }
 
@@ -73,10 +82,17 @@ INLINE void down_and_combine(const Args& args, Tag<Format> format) {
   ProfileScope profile = await_inputs(args.launch);
   int first = token * rows + range.first * STRIP_ROWS;
   int height = min(range.count * STRIP_ROWS, rows - range.first * STRIP_ROWS);
-  auto residual = [&](int row) {
-    return EPILOGUE == ADD && row < height ? args.projections.residual[first + row] : 0;
+  // The residual, and what the experts' biases add to it.
+  auto addend = [&](int row) {
+    float sum = EPILOGUE == ADD && row < height ? args.projections.residual[first + row] : 0;
+    UNROLL for (int i = 0; BIASED_EXPERTS && i < TOP_K; i++) {
+      int assignment = token * TOP_K + i;
+      sum += args.projections.branch_scale * args.routing_weights[assignment] *
+             down.bias_of(range.first * STRIP_ROWS + row, args.experts[assignment]);
+    }
+    return sum;
   };
-  float first_residual = residual(threadIdx.x);
+  float first_addend = addend(threadIdx.x);
   matvec.convert(args.input, token * TOP_K, TOP_K, args.routing_weights + token * TOP_K);
   matvec.multiply(prefetch);
 
@@ -91,7 +107,7 @@ INLINE void down_and_combine(const Args& args, Tag<Format> format) {
       combined += args.routing_weights[assignment] *
                   down.lora_factors.delta(lora, assignment, range.first * STRIP_ROWS + row, rows);
     }
-    down.output[first + row] = (row == threadIdx.x ? first_residual : residual(row)) +
+    down.output[first + row] = (row == threadIdx.x ? first_addend : addend(row)) +
                                args.projections.branch_scale * combined;
   }
 }

@@ -6,7 +6,7 @@
 
 struct Args {
   LaunchHeader launch;
-  const float *logits, *selection_bias;
+  const float *logits, *selection_bias, *expert_scales;
   int* experts;
   float* routing_weights;
   float scale;
@@ -21,11 +21,13 @@ KERNEL(32 * WARPS, 1) {
   bool wanted = row < args.launch.rows();
   float scores[LANE_EXPERTS];
   float bias[LANE_EXPERTS];
+  float scales[LANE_EXPERTS];
   float max_logit = -INFINITE;
   float denominator = 0;
   auto exists = [&](int i) { return i * 32 + lane < EXPERTS; };
   UNROLL for (int i = 0; i < LANE_EXPERTS; i++) {
     bias[i] = args.selection_bias && exists(i) ? args.selection_bias[i * 32 + lane] : 0;
+    scales[i] = args.expert_scales && exists(i) ? args.expert_scales[i * 32 + lane] : 1;
   }
   ProfileScope profile = await_inputs(args.launch);
   release_next();
@@ -76,9 +78,16 @@ KERNEL(32 * WARPS, 1) {
       my_score = score;
     }
   }
+  float scale = args.scale;
+  if (args.expert_scales) {
+    UNROLL for (int i = 0; i < LANE_EXPERTS; i++) {
+      float candidate = __shfl_sync(ALL_LANES, scales[i], my_expert % 32);
+      if (my_expert / 32 == i) scale *= candidate;
+    }
+  }
   if (lane < TOP_K) {
     args.experts[row * TOP_K + lane] = my_expert;
     args.routing_weights[row * TOP_K + lane] =
-        my_score / (args.renormalise ? selected_sum : 1) * args.scale;
+        my_score / (args.renormalise ? selected_sum : 1) * scale;
   }
 }

@@ -78,6 +78,11 @@ impl Codec {
         matches!(self.encoding, Encoding::Quantised(_, Scales::RowAndColumn))
     }
 
+    /// Whether its codes are 4-bit floats, which kernels decode by arithmetic and not by lookup.
+    pub fn is_e2m1(self) -> bool {
+        matches!(self.encoding, Encoding::Quantised(_, Scales::PowerOfTwo | Scales::Minifloat))
+    }
+
     pub fn chunk_bytes(self) -> usize {
         self.header_bytes + self.chunk_tiles * self.tile_bytes
     }
@@ -100,6 +105,7 @@ impl Codec {
             Encoding::Float(_) => format!("Floats<{low}>"),
             Encoding::Quantised(codes, scales) => {
                 let codes = match codes {
+                    _ if self.is_e2m1() => "E2M1".into(),
                     Codes::Integer { zero, .. } => format!("Integers<{low}, {high}, {zero}>"),
                     Codes::Table(values) => {
                         let biased = values.map(|value| value as u8 ^ 0x80);

@@ -11,6 +11,10 @@ use crate::layout::{Codec, Matrix, STRIP_ROWS, TILE_COLUMNS};
 /// The value of the lowest mantissa bit of a subnormal f16.
 const SUBNORMAL: f64 = 1.0 / (1 << 24) as f64;
 
+/// What `E2M1` in kernels/dequantise.cuh makes of a code that stands for 1. The formats double their
+/// values to make them integers, so that is the float 0.5.
+const E2M1_UNIT: f64 = 1.0 / (1 << 15) as f64;
+
 /// Consecutive strips of one matrix, repacked on the host for one upload.
 #[derive(Default)]
 pub struct Slab {
@@ -50,8 +54,9 @@ impl Slab {
                 Encoding::Quantised(_, scales) => {
                     weight.split_row(row, &mut self.planes);
                     self.planes.codes.resize(shape.columns.next_multiple_of(TILE_COLUMNS), 0);
-                    place.codes(&self.planes.codes);
-                    place.scales(scales, &self.planes) / SUBNORMAL / column_prescale
+                    place.codes(&mut self.planes.codes);
+                    let unit = if codec.is_e2m1() { E2M1_UNIT } else { SUBNORMAL };
+                    place.scales(scales, &self.planes) / unit / column_prescale
                 }
             };
             self.row_factors.push(factor as f32);
@@ -131,7 +136,13 @@ impl RowWriter<'_> {
         }
     }
 
-    fn codes(&mut self, codes: &[u8]) {
+    fn codes(&mut self, codes: &mut [u8]) {
+        if self.codec.is_e2m1() {
+            let [sign_at, magnitude_at] = [[7, 1], [0, 4]][self.second];
+            codes
+                .iter_mut()
+                .for_each(|code| *code = *code >> 3 << sign_at | (*code & 7) << magnitude_at);
+        }
         let [low, high] = self.codec.bits;
         for (bits, skipped) in [(low, 0), (high, low)] {
             match bits {
@@ -146,7 +157,11 @@ impl RowWriter<'_> {
 
     /// Places `BITS` bits of each code, above its lowest `skipped`. A lane has `BITS` words.
     fn plane<const BITS: usize>(&mut self, codes: &[u8], skipped: usize) {
-        let (mask, row_shift) = (((1 << BITS) - 1) * 0x1_0001, self.second * BITS.max(4));
+        let (mask, row_shift) = match self.codec.is_e2m1() {
+            // These already have their place in the byte that two rows share.
+            true => (0xff_00ff, 0),
+            false => (((1 << BITS) - 1) * 0x1_0001, self.second * BITS.max(4)),
+        };
         let mut at = self.codec.header_bytes / 4 + 32 * skipped;
         for (tile, codes) in codes.as_chunks::<TILE_COLUMNS>().0.iter().enumerate() {
             let mut lanes = [[0_u32; 4]; BITS];

@@ -1,11 +1,10 @@
 //! Attention over the paged KV cache. Decodes take one launch. Prefills take two: the KV cache
-//! write, then flash attention.
+//! write, then flash attention. A layer that shares another's KV cache leaves out the write.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::encoding;
-use quantmill_graph::{Attention, Heads, KvCache, Norm, PAGE_TOKENS, Precision, Result};
+use quantmill_graph::{Attention, Heads, KvCache, Norm, PAGE_TOKENS, Precision, Result, Rows};
 
-use super::{LaunchHeader, Lowering};
+use super::{LaunchHeader, Lowering, Tiles};
 use crate::driver::Address;
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
@@ -14,7 +13,8 @@ use crate::kernel::Kernel;
 pub const QUERY_TILE_ROWS: usize = 128;
 /// Warps per block in the kernels where a warp takes one head of one row.
 const ROW_WARPS: usize = 8;
-const DECODE_WARPS: usize = 4;
+/// The most elements of a head whose results one warp accumulates.
+const MAX_VALUE_DIM: usize = 256;
 /// The most KV splits: blocks that share one sequence's context in decode attention.
 const MAX_SPLITS: usize = 16;
 
@@ -36,6 +36,7 @@ struct Args {
     keys: Address,
     values: Address,
     frequencies: Address,
+    sinks: Address,
     cached_keys: Address,
     cached_values: Address,
     output: Address,
@@ -47,6 +48,8 @@ struct Args {
     scale: f32,
     window: u32,
     state_group: u32,
+    value_epsilon: f32,
+    padding: u32,
 }
 
 /// The size of the arrival counters. A context is split only if that gives at most two blocks per
@@ -55,127 +58,189 @@ pub fn arrival_bytes(hardware: Hardware) -> usize {
     4 * hardware.multiprocessors
 }
 
-fn kernel(name: &'static str, warps: usize, heads: Heads) -> Kernel {
-    Kernel::new::<Args>(name, warps)
-        .define("QUERY_HEADS", heads.query)
-        .define("KV_HEADS", heads.key_value)
-        .define("HEAD_DIM", heads.dim)
-        .define("PAGE_TOKENS", PAGE_TOKENS)
-        .define("MIN_EXPONENT", KvCache::EXPONENTS[0])
-        .define("MAX_EXPONENT", KvCache::EXPONENTS[1])
-        .define("MAX_SCALE_EXPONENT", KvCache::MAX_SCALE_EXPONENT)
+/// The options of a layer that are compiled into its kernels.
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub heads: Heads,
+    pub rope_pairs: usize,
+    pub norm_after_rope: bool,
+    pub value_norm: bool,
+    pub softcap: Option<f32>,
+    pub sinks: bool,
+    pub output_gate: bool,
+    pub writes_cache: bool,
 }
 
-/// Defines the number of RoPE pairs, whether head norms follow RoPE, and the score softcap.
-pub fn describe(
-    kernel: Kernel,
-    pairs: usize,
-    norm_after_rope: bool,
-    softcap: Option<f32>,
-) -> Kernel {
-    let kernel = kernel.define("ROTATED", pairs).define("NORM_AFTER_ROPE", norm_after_rope);
-    kernel.define("SCORE_SOFTCAP", format!("{:?}f", softcap.unwrap_or(0.0)))
+impl Options {
+    fn of(Attention { layer, keys_values, .. }: &Attention) -> Self {
+        Self {
+            heads: layer.heads,
+            rope_pairs: layer.rope.pairs(),
+            norm_after_rope: layer.norm_after_rope,
+            value_norm: layer.value_norm.is_some(),
+            softcap: layer.softcap,
+            sinks: layer.sinks.is_some(),
+            output_gate: layer.output_gate,
+            writes_cache: keys_values.is_some(),
+        }
+    }
+
+    fn value_dim(self) -> usize {
+        self.heads.dim.min(MAX_VALUE_DIM)
+    }
+
+    /// How many blocks share the elements of one head's result.
+    fn value_parts(self) -> usize {
+        self.heads.dim / self.value_dim()
+    }
+
+    /// Mirrors `HEAD_BYTES` and `VALUE_BYTES` in kernels/flash_attention.cuh.
+    fn shared_bytes(self) -> [usize; 2] {
+        [self.heads.dim, self.value_dim()].map(|dim| 2 * dim + 16)
+    }
+
+    fn kernel(self, name: &'static str, warps: usize) -> Kernel {
+        Kernel::new::<Args>(name, warps)
+            .define("QUERY_HEADS", self.heads.query)
+            .define("KV_HEADS", self.heads.key_value)
+            .define("HEAD_DIM", self.heads.dim)
+            .define("VALUE_DIM", self.value_dim())
+            .define("PAGE_TOKENS", PAGE_TOKENS)
+            .define("MIN_EXPONENT", KvCache::EXPONENTS[0])
+            .define("MAX_EXPONENT", KvCache::EXPONENTS[1])
+            .define("MAX_SCALE_EXPONENT", KvCache::MAX_SCALE_EXPONENT)
+            .define("ROTATED", self.rope_pairs)
+            .define("NORM_AFTER_ROPE", self.norm_after_rope)
+            .define("VALUE_NORM", self.value_norm)
+            .define("SCORE_SOFTCAP", format!("{:?}f", self.softcap.unwrap_or(0.0)))
+            .define("SINKS", self.sinks)
+            .define("OUTPUT_GATE", self.output_gate)
+    }
 }
 
-/// Mirrors `HEAD_BYTES` in kernels/flash_attention.cuh.
-fn head_bytes(heads: Heads) -> usize {
-    2 * heads.dim + 16
-}
-
-pub fn kv_cache_write(heads: Heads, precision: Precision) -> Kernel {
+pub fn kv_cache_write(options: Options, precision: Precision) -> Kernel {
     let element = if precision == Precision::Exact { "float" } else { "u16" };
-    kernel("kv_cache_write", ROW_WARPS, heads).define("CACHED", element)
+    options.kernel("kv_cache_write", ROW_WARPS).define("CACHED", element)
 }
 
-pub fn exact(heads: Heads) -> Kernel {
-    kernel("attention_exact", ROW_WARPS, heads)
+pub fn exact(options: Options) -> Kernel {
+    options.kernel("attention_exact", ROW_WARPS)
 }
 
-/// The prefill kernel, and its shared memory in bytes.
-pub fn prefill(hardware: Hardware, heads: Heads) -> (Kernel, usize) {
-    let (queries, narrow) = (QUERY_TILE_ROWS * head_bytes(heads), heads.dim <= 128);
-    let sized = |name, warps, keys: usize| {
-        kernel(name, warps, heads).define("QUERY_TILE_ROWS", QUERY_TILE_ROWS).define("KEYS", keys)
+/// The prefill kernel, its shared memory in bytes, and the rows that a block takes.
+pub fn prefill(hardware: Hardware, options: Options) -> (Kernel, usize, usize) {
+    let (dim, [head_bytes, value_bytes]) = (options.heads.dim, options.shared_bytes());
+    let sized = |name, warps, rows: usize, keys: usize| {
+        let kernel = options.kernel(name, warps).define("QUERY_TILE_ROWS", QUERY_TILE_ROWS);
+        kernel.define("BLOCK_ROWS", rows).define("KEYS", keys)
     };
     // The `wgmma` kernel needs heads that are whole slices of 64. Heads above 128 leave too few
     // registers for it, and for 32 rows per warp in the `mma` kernel.
-    if hardware.wgmma && matches!(heads.dim, 64 | 128) {
-        let (keys, stages) = (128, 4);
-        let kernel =
-            sized("attention_wgmma", 4 + QUERY_TILE_ROWS / 16, keys).define("STAGES", stages);
+    if hardware.wgmma && matches!(dim, 64 | 128) {
+        let (rows, keys, stages) = (QUERY_TILE_ROWS, 128, 4);
+        let kernel = sized("attention_wgmma", 4 + rows / 16, rows, keys).define("STAGES", stages);
         // Each stage also has two sets of shifts and two barriers.
-        let stage_bytes = 2 * heads.dim * keys + 2 * 4 * keys + 16;
-        return (kernel.wgmma(keys, false).wgmma(heads.dim, true), queries + stages * stage_bytes);
+        let stage_bytes = 2 * dim * keys + 2 * 4 * keys + 16;
+        let kernel = kernel.wgmma(keys, false).wgmma(dim, true);
+        return (kernel, rows * head_bytes + stages * stage_bytes, rows);
     }
-    let (warps, keys) = if narrow { (4, 64) } else { (8, 32) };
-    (sized("attention_mma", warps, keys), queries + 2 * keys * head_bytes(heads))
+    let (warp_rows, keys) = if dim <= 128 { (32, 64) } else { (16, 32) };
+    let stages = keys * (head_bytes + value_bytes);
+    let rows = QUERY_TILE_ROWS.min(1 << ((hardware.shared_bytes - stages) / head_bytes).ilog2());
+    (sized("attention_mma", rows / warp_rows, rows, keys), rows * head_bytes + stages, rows)
 }
 
-/// The decode kernel, and its shared memory in bytes.
-pub fn decode(hardware: Hardware, heads: Heads) -> (Kernel, usize) {
-    let (queries, stage) = (16 * head_bytes(heads), DECODE_WARPS * 32 * head_bytes(heads));
-    let stages = ((hardware.half_shared_bytes() - queries) / stage).clamp(1, 4);
-    let kernel = kernel("attention_decode", DECODE_WARPS, heads).define("STAGES", stages);
-    (kernel.define("MAX_SPLITS", MAX_SPLITS), queries + stages * stage)
+/// The decode kernel, and its shared memory in bytes. `late_loads` says that the kernel before it
+/// writes the positions that it reads.
+pub fn decode(hardware: Hardware, options: Options, late_loads: bool) -> (Kernel, usize) {
+    let [head_bytes, value_bytes] = options.shared_bytes();
+    let (queries, warp_stage) = (16 * head_bytes, 16 * (head_bytes + value_bytes));
+    let warps = if queries + 4 * warp_stage <= hardware.shared_bytes { 4 } else { 2 };
+    let stages = ((hardware.half_shared_bytes() - queries) / (warps * warp_stage)).clamp(1, 4);
+    let kernel = (options.kernel("attention_decode", warps).define("STAGES", stages))
+        .define("MAX_SPLITS", MAX_SPLITS)
+        .define("WRITES_CACHE", options.writes_cache)
+        .define("LATE_LOADS", late_loads);
+    (kernel, queries + stages * warps * warp_stage)
 }
 
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
-        let (heads, args, sections) = (op.layer.heads, self.attention_args(op)?, self.sections());
-        let (decodes, query_tiles) = (self.bucket.decodes, self.bucket.query_tiles);
-        let layer = &op.layer;
-        let described =
-            |kernel| describe(kernel, layer.rope.pairs(), layer.norm_after_rope, layer.softcap);
-        if decodes > 0 {
-            let head_tiles = heads.key_value * heads.group().div_ceil(16);
-            let splits =
-                (2 * self.hardware.multiprocessors / (decodes * head_tiles)).clamp(1, MAX_SPLITS);
-            let args = Args {
-                header: self.header(encoding::BatchHeader::DECODES_AT),
-                query_tiles: self.in_batch(sections.decodes),
-                partials: self.temporary(4 * (heads.dim + 4) * decodes * heads.query * splits),
-                ..args
-            };
-            let (kernel, shared_bytes) = decode(self.hardware, heads);
-            self.launch(described(kernel), [decodes, head_tiles, splits], args)
-                .shared(shared_bytes)
-                .attends = Some((op.layer.clone(), true));
+        let is_exact = self.program.precision() == Precision::Exact;
+        match self.program[op.queries].rows {
+            Rows::Outputs if is_exact => self.prefill_attention(op, Tiles::Outputs),
+            Rows::Outputs => self.decode_attention(op, Tiles::Outputs),
+            _ => {
+                self.decode_attention(op, Tiles::Decodes)?;
+                self.prefill_attention(op, Tiles::Prefills)
+            }
         }
-        if query_tiles > 0 {
-            let precision = self.program.precision();
-            let row_blocks = QUERY_TILE_ROWS.min(self.bucket.tokens).div_ceil(ROW_WARPS);
+    }
+
+    fn decode_attention(&mut self, op: &Attention, tiles: Tiles) -> Result<()> {
+        let (options, heads, count) =
+            (Options::of(op), op.layer.heads, self.tile_list(tiles).count);
+        if count == 0 {
+            return Ok(());
+        }
+        let blocks = heads.key_value * heads.group().div_ceil(16) * options.value_parts();
+        let splits = (2 * self.hardware.multiprocessors / (count * blocks)).clamp(1, MAX_SPLITS);
+        let partials = count * heads.query * options.value_parts() * splits;
+        let partials = self.temporary(4 * (options.value_dim() + 4) * partials);
+        let args = Args { partials, ..self.attention_args(op, tiles)? };
+        let follows_attention = self.lowered.launches.last().is_some_and(|it| it.attends.is_some());
+        let (kernel, shared_bytes) =
+            decode(self.hardware, options, !options.writes_cache && follows_attention);
+        self.launch(kernel, [count, blocks, splits], args).shared(shared_bytes).attends =
+            Some((op.layer.clone(), tiles));
+        Ok(())
+    }
+
+    fn prefill_attention(&mut self, op: &Attention, tiles: Tiles) -> Result<()> {
+        let (options, heads, count) =
+            (Options::of(op), op.layer.heads, self.tile_list(tiles).count);
+        if count == 0 {
+            return Ok(());
+        }
+        let (args, precision) = (self.attention_args(op, tiles)?, self.program.precision());
+        let tile_rows = QUERY_TILE_ROWS.min(self.bucket.tokens);
+        let row_blocks = tile_rows.div_ceil(ROW_WARPS);
+        if options.writes_cache {
             self.launch(
-                described(kv_cache_write(heads, precision)),
-                [query_tiles, row_blocks, heads.key_value],
+                kv_cache_write(options, precision),
+                [count, row_blocks, heads.key_value],
                 args,
             );
-            if precision == Precision::Exact {
-                self.launch(described(exact(heads)), [query_tiles, row_blocks, heads.query], args);
-            } else {
-                let (kernel, shared_bytes) = prefill(self.hardware, heads);
-                self.launch(described(kernel), [query_tiles * heads.query, 1, 1], args)
-                    .shared(shared_bytes)
-                    .attends = Some((op.layer.clone(), false));
-            }
+        }
+        if precision == Precision::Exact {
+            self.launch(exact(options), [count, row_blocks, heads.query], args);
+        } else {
+            let (kernel, shared_bytes, block_rows) = prefill(self.hardware, options);
+            let grid =
+                [count * heads.query * options.value_parts(), tile_rows.div_ceil(block_rows), 1];
+            self.launch(kernel, grid, args).shared(shared_bytes).attends =
+                Some((op.layer.clone(), tiles));
         }
         Ok(())
     }
 
-    /// The arguments for prefill. Decode overrides a few.
-    fn attention_args(&self, op: &Attention) -> Result<Args> {
+    fn attention_args(&self, op: &Attention, tiles: Tiles) -> Result<Args> {
         let layer = &op.layer;
         let head_norm = |norm: Option<&Norm>| -> Result<_> {
             let weight = self.optional(norm.map(|norm| &norm.weight))?;
             Ok(HeadNorm { weight, epsilon: norm.map_or(0.0, |norm| norm.epsilon), padding: 0 })
         };
+        let tiles = self.tile_list(tiles);
+        let operand = |index: usize| op.keys_values.map_or(Ok(0), |both| self.value(both[index]));
         Ok(Args {
-            header: self.header(encoding::BatchHeader::QUERY_TILES_AT),
-            query_tiles: self.in_batch(self.sections().query_tiles),
+            header: tiles.header,
+            query_tiles: tiles.address,
             pages: self.in_batch(self.sections().pages),
             queries: self.value(op.queries)?,
-            keys: self.value(op.keys)?,
-            values: self.value(op.values)?,
+            keys: operand(0)?,
+            values: operand(1)?,
             frequencies: self.tensor(&layer.rope.frequencies)?,
+            sinks: self.optional(layer.sinks.as_ref())?,
             cached_keys: self.tensor(&layer.cache.keys)?,
             cached_values: self.tensor(&layer.cache.values)?,
             output: self.value(op.output)?,
@@ -188,6 +253,8 @@ impl Lowering<'_> {
             // No context comes near this, so a longer window hides nothing either.
             window: layer.window.map_or(0, |window| window.min(1 << 30) as u32),
             state_group: op.group as u32,
+            value_epsilon: layer.value_norm.unwrap_or(0.0),
+            padding: 0,
         })
     }
 }

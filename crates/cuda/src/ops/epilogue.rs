@@ -4,7 +4,7 @@
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Activation, Residual, Result, Value};
 
-use super::{Extent, LaunchHeader, Lowering};
+use super::{Extent, LaunchHeader, Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
 use crate::kernel::Kernel;
 
@@ -56,7 +56,7 @@ pub struct Operand {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Reduction {
-    operands: [Operand; 3],
+    operands: [Operand; MAX_PROJECTIONS],
     residual: Address,
     split_stride: u64,
     branch_scale: f32,
@@ -81,6 +81,7 @@ impl Reduction {
 struct Args {
     header: LaunchHeader,
     reduction: Reduction,
+    up_row_gap: u64,
 }
 
 /// The layout of a GEMM's partial results.
@@ -97,15 +98,22 @@ impl SplitK {
     pub const UNSPLIT: Self = Self { splits: 1, stride: 0, top_k: 1 };
 }
 
-/// Makes any gate in a kernel use GELU.
-pub fn with_gelu(kernel: Kernel) -> Kernel {
+/// Makes any gate in a kernel use this activation.
+pub fn with_activation(kernel: Kernel, activation: Activation) -> Kernel {
     let [linear, cubic] = Activation::GELU;
-    kernel.define("GELU", format!("{{{linear:?}f, {cubic:?}f}}"))
+    match activation {
+        Activation::Silu => kernel,
+        Activation::Gelu => kernel.define("GELU", format!("{{{linear:?}f, {cubic:?}f}}")),
+        Activation::ClampedSwiglu => (kernel
+            .define("SWIGLU_LIMIT", format!("{:?}f", Activation::LIMIT)))
+        .define("SWIGLU_ALPHA", format!("{:?}f", Activation::ALPHA)),
+    }
 }
 
 /// How many consecutive elements a thread can load at once.
 pub fn vector_width_of(operands: &[Operand]) -> usize {
-    if operands.iter().all(|operand| operand.width.is_multiple_of(4)) { 4 } else { 1 }
+    let is_aligned = |it: &Operand| it.width.is_multiple_of(4) && it.partials.is_multiple_of(16);
+    if operands.iter().all(is_aligned) { 4 } else { 1 }
 }
 
 /// A thread takes `vector_width` elements.
@@ -117,12 +125,13 @@ pub fn kernel(epilogue: Epilogue, splits: usize, vector_width: usize) -> Kernel 
 impl Lowering<'_> {
     pub(super) fn gate(
         &mut self,
-        gate: Value,
-        up: Value,
+        [gate, up]: [Value; 2],
+        up_offset: usize,
         output: Value,
         extent: Extent,
     ) -> Result<()> {
-        let operands = [self.operand(gate, output)?, self.operand(up, output)?];
+        let mut operands = [self.operand(gate, output)?, self.operand(up, output)?];
+        operands[1].partials += 4 * up_offset as Address;
         self.launch_epilogue(&operands, Epilogue::Gate, SplitK::UNSPLIT, extent);
         Ok(())
     }
@@ -170,13 +179,19 @@ impl Lowering<'_> {
         extent: Extent,
     ) {
         let reduction = Reduction::new(operands, epilogue, partials);
-        let args = Args { header: extent.header, reduction };
+        let up_row_gap = if matches!(epilogue, Epilogue::Gate) {
+            operands[1].width - operands[0].width
+        } else {
+            0
+        };
+        let args = Args { header: extent.header, reduction, up_row_gap };
         let vector_width = vector_width_of(operands);
         let kernel = kernel(epilogue, partials.splits, vector_width);
-        let widest = operands.iter().map(|operand| operand.width as usize).max().unwrap_or(0);
+        let outputs = if matches!(epilogue, Epilogue::Separate) { operands.len() } else { 1 };
+        let widest =
+            operands[..outputs].iter().map(|operand| operand.width as usize).max().unwrap_or(0);
         let blocks =
             (extent.rows * partials.top_k * widest).div_ceil(kernel.threads * vector_width);
-        let outputs = if matches!(epilogue, Epilogue::Separate) { operands.len() } else { 1 };
         self.launch(kernel, [blocks, outputs, 1], args);
     }
 

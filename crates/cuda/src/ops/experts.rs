@@ -24,6 +24,7 @@ struct RouteArgs {
     header: LaunchHeader,
     logits: Address,
     selection_bias: Address,
+    expert_scales: Address,
     experts: Address,
     routing_weights: Address,
     scale: f32,
@@ -96,13 +97,14 @@ impl Lowering<'_> {
         let logits = self.temporary(4 * extent.rows * count);
         let Projection { weight, lora, .. } = &op.router;
         let lora = self.factors(lora.as_ref(), weight, 1, extent)?;
-        let weights = vec![GemmWeight { lora, ..self.gemm_weight(weight, logits)? }];
+        let weights = vec![GemmWeight { lora, ..self.gemm_weight(&op.router, logits)? }];
         let input = self.input(op.input, op.norm.as_ref())?;
         self.gemm(&Gemm { input, weights, epilogue: Epilogue::Separate }, extent);
         let args = RouteArgs {
             header: extent.header,
             logits,
             selection_bias: self.optional(routing.selection_bias.as_ref())?,
+            expert_scales: self.optional(routing.expert_scales.as_ref())?,
             experts: self.value(op.selection.experts)?,
             routing_weights: self.value(op.selection.weights)?,
             scale: routing.scale,
@@ -124,11 +126,14 @@ impl Lowering<'_> {
         let count = (assignments + shape.stack.min(assignments) * (tokens - 1)) / tokens;
         let hidden = self.temporary(4 * count * tokens * shape.rows);
         let output = self.value(op.output)?;
-        let mut gemm_weight =
-            |Projection { weight, lora, .. }: &Projection, output| -> Result<GemmWeight> {
-                let lora = self.factors(lora.as_ref(), weight, top_k, extent)?;
-                Ok(GemmWeight { lora, ..self.gemm_weight(weight, output)? })
-            };
+        let mut gemm_weight = |stack: &Projection, output| -> Result<GemmWeight> {
+            let lora = self.factors(stack.lora.as_ref(), &stack.weight, top_k, extent)?;
+            Ok(GemmWeight {
+                lora,
+                biased_experts: stack.bias.is_some(),
+                ..self.gemm_weight(stack, output)?
+            })
+        };
         let (gate, up) = (gemm_weight(&op.gate, hidden)?, gemm_weight(&op.up, hidden)?);
         let down = gemm_weight(&op.down, output)?;
         let gemms = ExpertGemms {

@@ -1,15 +1,15 @@
 //! A GEMM in terms of device addresses, whichever op it is for and whichever kernel runs it.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Norm, Result, Value, Weight};
+use quantmill_graph::{self as graph, Norm, Result, Value};
 use quantmill_quant::{Format, Shape};
 
-use super::Lowering;
 use super::epilogue::{Epilogue, Operand};
 use super::prefetch::PrefetchRange;
+use super::{Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
 use crate::kernel::Kernel;
-use crate::layout::{Codec, Matrix, STRIP_ROWS};
+use crate::layout::{Codec, Matrix};
 
 /// Mirrors `Input` in kernels/gemm.cuh.
 #[repr(C)]
@@ -78,11 +78,11 @@ pub struct Projection {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Projections {
-    each: [Projection; 3],
+    each: [Projection; MAX_PROJECTIONS],
     residual: Address,
     branch_scale: f32,
     columns: u32,
-    prefetch_ranges: [PrefetchRange; 3],
+    prefetch_ranges: [PrefetchRange; MAX_PROJECTIONS],
 }
 
 /// One weight of a GEMM, with its bias, its LoRA factors and its output.
@@ -91,13 +91,22 @@ pub struct GemmWeight {
     pub format: Format,
     pub matrix: Matrix,
     pub bias: Address,
+    /// Whether it is a stack of experts that has a bias.
+    pub biased_experts: bool,
     pub output: Address,
     pub lora: LoraFactors,
 }
 
 impl GemmWeight {
     pub fn plain(format: Format, matrix: Matrix, output: Address) -> Self {
-        Self { format, matrix, bias: 0, output, lora: LoraFactors::default() }
+        Self {
+            format,
+            matrix,
+            bias: 0,
+            biased_experts: false,
+            output,
+            lora: LoraFactors::default(),
+        }
     }
 
     pub fn rows(&self) -> usize {
@@ -110,7 +119,7 @@ impl GemmWeight {
     }
 }
 
-/// One input times up to three weights, followed by an epilogue.
+/// One input times up to four weights, followed by an epilogue.
 #[derive(Clone)]
 pub struct Gemm {
     pub input: Input,
@@ -146,17 +155,20 @@ impl Gemm {
     /// Defines the macros for the weights' formats and the epilogue.
     pub fn describe_to(&self, kernel: Kernel) -> Kernel {
         let format = |index| self.weights.get(index).unwrap_or(&self.weights[0]).format;
-        let formats = [0, 1, 2].map(|index| Codec::of(format(index)).cpp_type());
-        kernel.define("FORMATS", formats.join(", ")).define("EPILOGUE", self.epilogue.name())
+        let formats: [_; MAX_PROJECTIONS] =
+            std::array::from_fn(|at| Codec::of(format(at)).cpp_type());
+        (kernel.define("FORMATS", formats.join(", ")).define("EPILOGUE", self.epilogue.name()))
+            .define("BIASED_EXPERTS", self.weights.iter().any(|weight| weight.biased_experts))
     }
 
     /// The kernel's arguments, given the number of blocks for each of [`Gemm::leading_weights`].
     pub fn projections(
         &self,
         blocks: &[usize],
-        prefetch_ranges: [PrefetchRange; 3],
+        prefetch_ranges: [PrefetchRange; MAX_PROJECTIONS],
     ) -> Projections {
-        let mut each = [Projection { first_block: i32::MAX, ..Projection::zeroed() }; 3];
+        let mut each =
+            [Projection { first_block: i32::MAX, ..Projection::zeroed() }; MAX_PROJECTIONS];
         for (index, (weight, slot)) in self.weights.iter().zip(&mut each).enumerate() {
             let first_block = blocks.iter().take(index).sum::<usize>() as i32;
             let blocks = blocks.get(index).map_or(0, |&blocks| blocks as i32);
@@ -167,12 +179,14 @@ impl Gemm {
     }
 
     /// The same GEMM without bias, LoRA deltas or epilogue, whose outputs lie one after another
-    /// from `start`. [`Lowering::reduce`] applies the rest.
+    /// from `start`. [`Lowering::reduce`] applies the rest. Experts keep their biases, since only
+    /// the GEMM knows each row's expert; they never use split-K, so each is still added once.
     pub fn raw(&self, start: Address, tokens: usize) -> Self {
         let (mut raw, mut partials) =
             (Self { epilogue: Epilogue::Separate, ..self.clone() }, start);
         for weight in &mut raw.weights {
-            (weight.bias, weight.lora, weight.output) = (0, LoraFactors::default(), partials);
+            weight.bias = if weight.biased_experts { weight.bias } else { 0 };
+            (weight.lora, weight.output) = (LoraFactors::default(), partials);
             partials += (4 * tokens * weight.rows()) as Address;
         }
         raw
@@ -182,14 +196,14 @@ impl Gemm {
     pub fn operands(&self, raw: &Self) -> Vec<Operand> {
         let operand = |(weight, raw): (&GemmWeight, &GemmWeight)| Operand {
             partials: raw.output,
-            bias: weight.bias,
+            bias: if weight.biased_experts { 0 } else { weight.bias },
             output: weight.output,
             width: weight.rows() as u64,
         };
         self.weights.iter().zip(&raw.weights).map(operand).collect()
     }
 
-    pub fn factors(&self) -> [LoraFactors; 3] {
+    pub fn factors(&self) -> [LoraFactors; MAX_PROJECTIONS] {
         std::array::from_fn(|at| self.weights.get(at).map(|weight| weight.lora).unwrap_or_default())
     }
 
@@ -208,10 +222,6 @@ impl Gemm {
     pub fn flops(&self, tokens: usize) -> usize {
         2 * tokens * self.rows() * self.columns()
     }
-
-    pub fn strips(&self) -> usize {
-        self.weights.iter().map(|weight| weight.rows().div_ceil(STRIP_ROWS)).sum()
-    }
 }
 
 impl Lowering<'_> {
@@ -223,7 +233,15 @@ impl Lowering<'_> {
         })
     }
 
-    pub(super) fn gemm_weight(&self, weight: &Weight, output: Address) -> Result<GemmWeight> {
-        Ok(GemmWeight::plain(weight.format(), self.matrix(weight)?, output))
+    pub(super) fn gemm_weight(
+        &self,
+        projection: &graph::Projection,
+        output: Address,
+    ) -> Result<GemmWeight> {
+        let graph::Projection { weight, bias, .. } = projection;
+        Ok(GemmWeight {
+            bias: self.optional(bias.as_ref())?,
+            ..GemmWeight::plain(weight.format(), self.matrix(weight)?, output)
+        })
     }
 }

@@ -18,14 +18,8 @@ impl Lowering<'_> {
         };
         let mut weights = vec![];
         for (projection, output) in op.projections.iter().zip(outputs) {
-            let bias = self.optional(projection.bias.as_ref())?;
-            let weight = &projection.weight;
-            let lora = self.factors(projection.lora.as_ref(), weight, 1, extent)?;
-            weights.push(GemmWeight {
-                bias,
-                lora,
-                ..self.gemm_weight(weight, self.value(output)?)?
-            });
+            let lora = self.factors(projection.lora.as_ref(), &projection.weight, 1, extent)?;
+            weights.push(GemmWeight { lora, ..self.gemm_weight(projection, self.value(output)?)? });
         }
         self.gemm(
             &Gemm { input: self.input(op.input, op.norm.as_ref())?, weights, epilogue },

@@ -6,7 +6,7 @@ use quantmill_graph::{Lora, Result, Weight};
 
 use super::epilogue::{Epilogue, Reduction, SplitK, vector_width_of};
 use super::gemm::{Gemm, GemmWeight, Input, LoraFactors, RowMap};
-use super::{Extent, LaunchHeader, Lowering};
+use super::{Extent, LaunchHeader, Lowering, MAX_PROJECTIONS};
 use crate::kernel::Kernel;
 
 const EXPAND_WARPS: usize = 4;
@@ -17,8 +17,8 @@ struct ShrinkArgs {
     header: LaunchHeader,
     input: Input,
     row_map: RowMap,
-    each: [LoraFactors; 3],
-    rows: [u64; 3],
+    each: [LoraFactors; MAX_PROJECTIONS],
+    rows: [u64; MAX_PROJECTIONS],
 }
 
 #[repr(C)]
@@ -27,7 +27,7 @@ struct ExpandArgs {
     header: LaunchHeader,
     reduction: Reduction,
     row_map: RowMap,
-    each: [LoraFactors; 3],
+    each: [LoraFactors; MAX_PROJECTIONS],
 }
 
 /// The GEMM rows and the rows of `down` that one block takes. With few GEMM rows the kernel is
@@ -98,7 +98,7 @@ impl Lowering<'_> {
     fn shrink(&mut self, gemm: &Gemm, row_map: RowMap, after_gemm: bool, extent: Extent) {
         let (each, count) = (gemm.factors(), extent.rows * row_map.top_k as usize);
         let rows =
-            [0, 1, 2].map(|at| gemm.weights.get(at).map_or(0, |weight| weight.rows() as u64));
+            std::array::from_fn(|at| gemm.weights.get(at).map_or(0, |weight| weight.rows() as u64));
         let args = ShrinkArgs { header: extent.header, input: gemm.input, row_map, each, rows };
         let (ranks, (block_rows, vectors)) = (each.map(|it| it.rank as usize), tile(count));
         let blocks = ranks.into_iter().max().unwrap_or(0) / vectors;

@@ -160,7 +160,10 @@ impl Tiling {
         const REDUCTION_START: usize = 4000;
         const MEMORY_BYTES_A_CYCLE: usize = 13;
 
-        let blocks = gemm.strips().div_ceil(self.warps * self.strips) * panels.count * self.splits;
+        let block_strips = self.warps * self.strips;
+        let blocks =
+            gemm.weights.iter().map(|weight| weight.matrix.strips().div_ceil(block_strips));
+        let blocks = blocks.sum::<usize>() * panels.count * self.splits;
         let tile = self.strips * DEQUANTISING.max(4 * self.tokens) + TILE_LATENCY;
         let block = BLOCK_START
             + self.split_k_blocks * K_BLOCK_TILES * tile

@@ -6,11 +6,11 @@ use quantmill_quant::{Codes, Encoding};
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, GemmWeight, Input, Projections};
 use super::prefetch::PrefetchRange;
-use super::{Extent, LaunchHeader, Lowering};
+use super::{Extent, LaunchHeader, Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
-use crate::layout::{K_BLOCK_COLUMNS, STRIP_ROWS};
+use crate::layout::{Codec, K_BLOCK_COLUMNS, STRIP_ROWS};
 
 /// The width of the tensor cores' operand B.
 const MAX_TOKENS: usize = 8;
@@ -133,7 +133,12 @@ impl Matvec {
         Some(Self { kernel, blocks, layout, shared_bytes })
     }
 
-    fn args(&self, gemm: &Gemm, extent: Extent, prefetch_ranges: [PrefetchRange; 3]) -> Args {
+    fn args(
+        &self,
+        gemm: &Gemm,
+        extent: Extent,
+        prefetch_ranges: [PrefetchRange; MAX_PROJECTIONS],
+    ) -> Args {
         let projections = gemm.projections(&self.blocks, prefetch_ranges);
         Args { header: extent.header, input: gemm.input, projections, layout: self.layout }
     }
@@ -144,6 +149,7 @@ impl Matvec {
 fn warps(gemm: &Gemm) -> usize {
     let looks_up = |weight: &GemmWeight| {
         matches!(weight.format.layout().encoding, Encoding::Quantised(Codes::Table(_), _))
+            && !Codec::of(weight.format).is_e2m1()
     };
     if gemm.weights.iter().all(looks_up) { 16 } else { 8 }
 }

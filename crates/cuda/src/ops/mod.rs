@@ -6,6 +6,7 @@
 
 mod attention;
 mod convolution;
+mod delta_net;
 mod embed;
 mod epilogue;
 mod exact;
@@ -26,10 +27,10 @@ mod variants;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::encoding::{self, Sections};
+use quantmill_graph::encoding::{BatchHeader, Sections};
 use quantmill_graph::{
-    Activation, AttentionLayer, Batch, Bucket, Error, Location, MemoryPlan, Op, Program, Result,
-    Rows, Tensor, Value, Weight,
+    Activation, AttentionLayer, Batch, Bucket, Error, Linear, Location, MemoryPlan, Op, Program,
+    Result, Rows, Tensor, Value, Weight,
 };
 
 pub use self::attention::{QUERY_TILE_ROWS, arrival_bytes};
@@ -39,6 +40,8 @@ use crate::driver::{Address, Buffer, Context, Pinned};
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 use crate::layout::Matrix;
+
+const MAX_PROJECTIONS: usize = Linear::MAX_PROJECTIONS;
 
 /// The device memory that a program's launches use, besides its weights and tensors.
 pub struct Memory {
@@ -71,8 +74,8 @@ pub struct Launch {
     pub label: String,
     bytes: usize,
     flops: usize,
-    /// For attention, whose work depends on the batch: the layer, and whether this launch decodes.
-    attends: Option<(AttentionLayer, bool)>,
+    /// For attention, whose work depends on the batch: the layer, and the rows that it takes.
+    attends: Option<(AttentionLayer, Tiles)>,
 }
 
 impl Launch {
@@ -84,9 +87,15 @@ impl Launch {
 
     /// The bytes moved and the FLOPs done on this batch.
     pub fn work_on(&self, batch: &Batch) -> (usize, usize) {
-        let Some((layer, decodes)) = &self.attends else { return (self.bytes, self.flops) };
-        let mine = batch.sequences.iter().filter(|it| (it.rows.len() == 1) == *decodes);
-        mine.map(|it| layer.work(it)).fold((0, 0), |sum, work| (sum.0 + work.0, sum.1 + work.1))
+        let Some((layer, tiles)) = &self.attends else { return (self.bytes, self.flops) };
+        let mut sequences = batch.sequences.clone();
+        match tiles {
+            Tiles::Decodes => sequences.retain(|it| it.rows.len() == 1),
+            Tiles::Prefills => sequences.retain(|it| it.rows.len() > 1),
+            Tiles::Outputs => sequences = batch.output_sequences().collect(),
+        }
+        let work = sequences.iter().map(|it| layer.work(it));
+        work.fold((0, 0), |sum, work| (sum.0 + work.0, sum.1 + work.1))
     }
 
     fn shared(&mut self, bytes: usize) -> &mut Self {
@@ -107,6 +116,22 @@ struct LaunchHeader {
     row_count: Address,
     stamps: Address,
     fixed_rows: u64,
+}
+
+/// The lists of query tiles in an encoded batch.
+#[derive(Clone, Copy)]
+enum Tiles {
+    Decodes,
+    Prefills,
+    Outputs,
+}
+
+/// One such list. The header's row count is its true length, and `count` is the bucket's.
+#[derive(Clone, Copy)]
+struct TileList {
+    header: LaunchHeader,
+    address: Address,
+    count: usize,
 }
 
 /// The rows that an op works on.
@@ -180,7 +205,7 @@ struct Lowering<'a> {
     lowered: Lowered,
     workspace_used: usize,
     /// The next op's weights, which the current op prefetches.
-    prefetch_ranges: [prefetch::PrefetchRange; 3],
+    prefetch_ranges: [prefetch::PrefetchRange; MAX_PROJECTIONS],
     /// The activation of the current op's gate.
     activation: Activation,
 }
@@ -191,15 +216,21 @@ impl Lowering<'_> {
             Op::Embed { table, scale, previous, output } => {
                 self.embed(table, *scale, previous.as_ref(), *output, extent)
             }
-            Op::Norm { input, norm, output } => self.norm(*input, norm, *output, extent),
+            Op::Norm { input, norm, output } => self.norm(*input, norm, None, *output, extent),
+            Op::PostNorm { branch, norm, base, scale, output } => {
+                self.norm(*branch, norm, Some((*base, scale.as_ref())), *output, extent)
+            }
             Op::Image(op) => self.image_op(op),
             Op::Linear(op) => self.linear(op, extent),
-            Op::Gate { gate, up, output, .. } => self.gate(*gate, *up, *output, extent),
+            &Op::Gate { gate, up, up_offset, output, .. } => {
+                self.gate([gate, up], up_offset, output, extent)
+            }
             Op::Add { branch, residual, output } => self.add(*branch, *residual, *output, extent),
             Op::Softcap { input, softcap, output } => {
                 self.softcap(*input, *softcap, *output, extent)
             }
             Op::Attention(op) => self.attention(op),
+            Op::DeltaNet(op) => self.delta_net(op),
             Op::Route(op) => self.route(op, extent),
             Op::Experts(op) => self.experts(op, extent),
             Op::SelectOutputs { input, output } => self.select_outputs(*input, *output, extent),
@@ -213,10 +244,7 @@ impl Lowering<'_> {
     }
 
     fn launch(&mut self, kernel: Kernel, grid: [usize; 3], args: impl Pod) -> &mut Launch {
-        let kernel = match self.activation {
-            Activation::Silu => kernel,
-            Activation::Gelu => epilogue::with_gelu(kernel),
-        };
+        let kernel = epilogue::with_activation(kernel, self.activation);
         let (label, args) = (kernel.name.into(), bytemuck::bytes_of(&args).to_vec());
         let launches = &mut self.lowered.launches;
         launches.push(Launch {
@@ -241,8 +269,22 @@ impl Lowering<'_> {
         };
         let adapters =
             adapters.filter(|_| self.bucket.has_adapters).map(|word| self.in_batch(word));
-        let header = self.header(encoding::BatchHeader::rows_at(rows));
+        let header = self.header(BatchHeader::rows_at(rows));
         Extent { header, rows: self.bucket.rows(rows), adapters }
+    }
+
+    fn tile_list(&self, tiles: Tiles) -> TileList {
+        let (sections, bucket) = (self.sections(), self.bucket);
+        let (count_at, section, count) = match tiles {
+            Tiles::Decodes => (BatchHeader::DECODES_AT, sections.decodes, bucket.decodes),
+            Tiles::Prefills => {
+                (BatchHeader::QUERY_TILES_AT, sections.query_tiles, bucket.query_tiles)
+            }
+            Tiles::Outputs => {
+                (BatchHeader::rows_at(Rows::Outputs), sections.output_tiles, bucket.outputs)
+            }
+        };
+        TileList { header: self.header(count_at), address: self.in_batch(section), count }
     }
 
     /// For a kernel whose row count is this word of the encoded batch.

@@ -4,7 +4,7 @@
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Op, Result};
 
-use super::{Extent, Lowering};
+use super::{Extent, Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
 
 /// About what DRAM can deliver to one SM in the gap between two kernels.
@@ -29,8 +29,8 @@ impl Lowering<'_> {
         &self,
         later: &[Op],
         extent: Extent,
-    ) -> Result<[PrefetchRange; 3]> {
-        let mut prefetch_ranges = [PrefetchRange::default(); 3];
+    ) -> Result<[PrefetchRange; MAX_PROJECTIONS]> {
+        let mut prefetch_ranges = [PrefetchRange::default(); MAX_PROJECTIONS];
         let weights = later.iter().find_map(|op| match op {
             Op::Linear(op) => Some(op.projections.iter().map(|each| &each.weight).collect()),
             Op::Route(op) => Some(vec![&op.router.weight]),

@@ -5,17 +5,22 @@ use std::collections::HashSet;
 use std::io::Write;
 use std::path::PathBuf;
 
-use quantmill_graph::{ConvWindow, Element, Heads, ImageShape, PaddingMode, Precision, Scoring};
+use quantmill_graph::{
+    Activation, ConvWindow, DeltaHeads, Element, Heads, ImageShape, PaddingMode, Precision, Scoring,
+};
 use quantmill_quant::{Format, Shape};
 use rayon::prelude::*;
 
+use super::attention::Options;
 use super::convolution::Variant;
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, GemmWeight, Input};
 use super::images::{self, Elements};
 use super::matmul::{self, Panels, Tiling};
 use super::matvec::Matvec;
-use super::{attention, embed, epilogue, exact, experts, lora, norm, sampling, transfer};
+use super::{
+    attention, delta_net, embed, epilogue, exact, experts, lora, norm, sampling, transfer,
+};
 use crate::hardware::Hardware;
 use crate::kernel::{Kernel, SOURCES};
 use crate::layout::{Codec, Matrix};
@@ -47,6 +52,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     }
     let (q4, q6) = (Format::Q4_K, Format::Q6_K);
     linear(gemm(&[q4, q4, q6], Epilogue::Separate), &[1, 2048]);
+    linear(gemm(&[q6, q4, Format::Q8_0, Format::F32], Epilogue::Separate), &[1]);
     linear(gemm(&[q4, q4], Epilogue::Gate), &[1, 2, 8, 16, 32, 64, 2048]);
     linear(gemm(&[q6], ADD), &[1, 512, 2048]);
 
@@ -61,7 +67,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         ]);
     }
     for mut gemm in [gemm(&[q4, q4], Epilogue::Gate), gemm(&[q6], ADD)] {
-        gemm.weights[0].lora.rank = 16;
+        (gemm.weights[0].lora.rank, gemm.weights[0].biased_experts) = (16, true);
         kernels.insert(Matvec::dense(hardware, &gemm, 1).unwrap().kernel);
         kernels.insert(Matvec::experts(hardware, &gemm, 1, 2).unwrap().kernel);
         let shrinks = [(1, false), (32, true), (2048, true)];
@@ -69,19 +75,9 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
             .extend(shrinks.map(|(rows, after_gemm)| lora::shrink(gemm.input, rows, after_gemm)));
         kernels.extend([1, 8].map(|rows| lora::expand(gemm.epilogue, 1, rows, 4)));
     }
-    for (query, key_value, dim) in [(32, 8, 128), (9, 3, 64), (20, 1, 80), (2, 1, 256)] {
-        let heads = Heads { query, key_value, dim };
-        let all = [
-            attention::prefill(hardware, heads).0,
-            attention::decode(hardware, heads).0,
-            attention::exact(heads),
-            attention::kv_cache_write(heads, Precision::Fast),
-        ];
-        kernels.extend(all.map(|kernel| match dim {
-            64 => attention::describe(kernel, 16, true, Some(50.0)),
-            _ => attention::describe(kernel, dim / 2, false, None),
-        }));
-    }
+    kernels.extend(attention_variants(hardware));
+    let heads = DeltaHeads { key: 16, value: 48, tiled: true };
+    kernels.extend(delta_net::chunked(heads).into_iter().chain([delta_net::recurrent(heads)]));
     kernels.extend([
         experts::route(128, 8, Scoring::Softmax),
         experts::sort_by_expert(64),
@@ -89,19 +85,56 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     ]);
     kernels.extend([
         transfer::kernel(),
-        norm::kernel(),
+        norm::kernel(67, false),
+        norm::kernel(5376, true),
         sampling::select_outputs(),
         sampling::process_logits(),
         sampling::top_log_probs(),
         sampling::log_prob(),
     ]);
+    kernels.insert(epilogue::kernel(Epilogue::Softcap(1.0), 1, 1));
     kernels.extend(
-        [Epilogue::Gate, Epilogue::Softcap(1.0)]
-            .map(|it| epilogue::with_gelu(epilogue::kernel(it, 1, 1))),
+        [Activation::Gelu, Activation::ClampedSwiglu]
+            .map(|it| epilogue::with_activation(epilogue::kernel(Epilogue::Gate, 1, 1), it)),
     );
     kernels.extend(sampling::sample(128_256));
     kernels.extend(image_variants(hardware));
     kernels
+}
+
+fn attention_variants(hardware: Hardware) -> Vec<Kernel> {
+    let plain = |query, key_value, dim| Options {
+        heads: Heads { query, key_value, dim },
+        rope_pairs: dim / 2,
+        norm_after_rope: false,
+        value_norm: false,
+        softcap: None,
+        sinks: false,
+        output_gate: false,
+        writes_cache: true,
+    };
+    let all = [
+        plain(32, 8, 128),
+        Options {
+            rope_pairs: 16,
+            norm_after_rope: true,
+            softcap: Some(50.0),
+            sinks: true,
+            ..plain(9, 3, 64)
+        },
+        Options { writes_cache: false, ..plain(20, 1, 80) },
+        Options { rope_pairs: 32, output_gate: true, ..plain(24, 4, 256) },
+        Options { value_norm: true, ..plain(32, 4, 512) },
+    ];
+    let kernels = |options: Options| {
+        [
+            attention::prefill(hardware, options).0,
+            attention::decode(hardware, options, !options.writes_cache).0,
+            attention::exact(options),
+            attention::kv_cache_write(options, Precision::Fast),
+        ]
+    };
+    all.into_iter().flat_map(kernels).collect()
 }
 
 fn image_variants(hardware: Hardware) -> Vec<Kernel> {

@@ -1,0 +1,74 @@
+// Shared by the Gated DeltaNet kernels: their arguments, the recurrent state, and the gates.
+// `DeltaNet` in the graph crate has the formulas.
+//
+// A value head's part of a slot is S as [key][value], then the convolution's history as
+// [row][q | k | v], oldest row first.
+#pragma once
+#include "batch.cuh"
+
+constexpr int DIM = 128;
+constexpr int TAPS = 4;
+constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * DIM;
+constexpr int HISTORY_AT = DIM * DIM;
+constexpr float QUERY_SCALE = 0.088388348f;  // 1 / sqrt(DIM)
+static_assert(HISTORY_AT + (TAPS - 1) * 3 * DIM == HEAD_STATE_LEN, "the graph has another state");
+
+struct Args {
+  LaunchHeader launch;  // Its row count is the number of query tiles.
+  const QueryTile* query_tiles;
+  const float *qkv, *gate, *beta, *alpha;
+  const float *convolution, *decay_rate, *decay_bias, *norm_weight;
+  float *state, *output;
+  u8* chunks;  // The workspace that passes from delta_net_chunks.cu to delta_net_scan.cu.
+  float epsilon;
+  int padding;
+
+  INLINE float* head_state(u32 slot, int head) const {
+    return state + (u64(slot) * VALUE_HEADS + head) * HEAD_STATE_LEN;
+  }
+};
+
+// Where in a row of `qkv` a value head finds its query (part 0), its key (1) and its value (2).
+INLINE int first_channel(int head, int part) {
+  int key_head = TILED ? head % KEY_HEADS : head / (VALUE_HEADS / KEY_HEADS);
+  return (part * KEY_HEADS + (part == 2 ? head : key_head)) * DIM;
+}
+
+// Whether the sequence had no rows before this step, so that its state is zero.
+INLINE bool starts_from_zero(const QueryTile& tile) {
+  return tile.position == tile.row - tile.sequence_row;
+}
+
+INLINE float silu(float x) { return x * sigmoid(x); }
+
+INLINE float dot(Vec<4> a, Vec<4> b) {
+  return a.at[0] * b.at[0] + a.at[1] * b.at[1] + a.at[2] * b.at[2] + a.at[3] * b.at[3];
+}
+
+// One over the L2 norm of a head, of which each lane has four elements.
+INLINE float inverse_length(Vec<4> head) {
+  return rsqrtf(warp_reduce(dot(head, head), Sum()) + L2_EPSILON);
+}
+
+// The constants of one head's decay. The constructor may run before `await_inputs`.
+struct Decay {
+  float rate, bias;
+
+  INLINE Decay(const Args& args, int head)
+      : rate(args.decay_rate[head]), bias(args.decay_bias[head]) {}
+
+  // The logarithm of the factor that the state is multiplied by.
+  INLINE float log_of(float alpha) const {
+    float x = alpha + bias;
+    return rate * (fmaxf(x, 0) + log1pf(expf(-fabsf(x))));
+  }
+};
+
+// norm(result) * silu(gate) for one head, of which each lane has four elements.
+INLINE Vec<4> gated_norm(const Args& args, Vec<4> result, Vec<4> norm_weight, Vec<4> gate) {
+  float factor = rsqrtf(warp_reduce(dot(result, result), Sum()) / DIM + args.epsilon);
+  UNROLL for (int i = 0; i < 4; i++) {
+    result.at[i] *= factor * norm_weight.at[i] * silu(gate.at[i]);
+  }
+  return result;
+}
