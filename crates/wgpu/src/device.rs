@@ -13,9 +13,10 @@ use crate::adapter::{self, Adapter, Path};
 use crate::budget::Budget;
 use crate::executable::{SLOTS, WgpuExecutable};
 use crate::fallback;
-use crate::gpu::{Gpu, Use};
+use crate::gpu::Gpu;
 use crate::ops::DeviceFilter;
 use crate::pipelines::Pipelines;
+use crate::tensor::DeviceTensor;
 use crate::weight::DeviceWeight;
 
 /// How to open an adapter.
@@ -46,7 +47,7 @@ pub struct Wgpu {
     caps: Caps,
 }
 
-/// A buffer or weight, with the device that it belongs to.
+/// A tensor or weight, with the device that it belongs to.
 struct OnDevice<T> {
     gpu: Arc<Gpu>,
     content: T,
@@ -123,6 +124,10 @@ impl Wgpu {
     }
 
     pub(crate) fn buffer_of(&self, tensor: &Tensor) -> Result<wgpu::Buffer> {
+        self.tensor_of(tensor)?.whole(&self.gpu)
+    }
+
+    pub(crate) fn tensor_of(&self, tensor: &Tensor) -> Result<DeviceTensor> {
         self.own(&*tensor.storage()?, || "a tensor".into())
     }
 
@@ -176,21 +181,17 @@ impl Device for Wgpu {
     }
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
-        self.caps.check_tensor_size(spec)?;
-        Ok(Tensor::new(
-            spec,
-            self.on_device(self.gpu.buffer("a tensor", spec.bytes(), Use::Storage)?),
-        ))
+        Ok(Tensor::new(spec, self.on_device(DeviceTensor::alloc(&self.gpu, spec)?)))
     }
 
     fn write(&self, tensor: &Tensor, offset: usize, bytes: &[u8]) -> Result<()> {
         tensor.check_range(offset, bytes.len())?;
-        self.gpu.write(&self.buffer_of(tensor)?, offset, bytes)
+        self.tensor_of(tensor)?.write(&self.gpu, offset, bytes)
     }
 
     fn read(&self, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()> {
         tensor.check_range(offset, bytes.len())?;
-        self.gpu.read(&self.buffer_of(tensor)?, offset, bytes)
+        self.tensor_of(tensor)?.read(&self.gpu, offset, bytes)
     }
 
     fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {

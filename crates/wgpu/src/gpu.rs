@@ -72,6 +72,11 @@ impl Gpu {
         Ok(Self { id, device, queue, limits, max_binding_bytes, failure })
     }
 
+    /// The most buffers that one kernel may bind.
+    pub fn max_bindings(&self) -> usize {
+        self.limits.max_storage_buffers_per_shader_stage as usize
+    }
+
     /// Whether nothing more can run on it.
     pub fn is_lost(&self) -> bool {
         self.failure.get().is_some()

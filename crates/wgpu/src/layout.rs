@@ -22,6 +22,9 @@ pub const CHUNK_COLUMNS: usize = 32;
 /// Tiles start on a cache line.
 const TILE_ALIGNMENT_WORDS: usize = 32;
 
+/// The codebook of MXFP4 and NVFP4, which kernels compute and do not look up: E2M1 floats, doubled.
+const E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
 /// The layout of a tile, for one format and one row length.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
@@ -78,7 +81,10 @@ impl Layout {
 
     /// The workgroup memory that its codebook takes.
     pub fn table_bytes(&self) -> usize {
-        if matches!(self.encoding, Encoding::Quantised(Codes::Table(_), _)) { 4 * 64 } else { 0 }
+        match self.encoding {
+            Encoding::Quantised(Codes::Table(values), _) if *values != E2M1 => 4 * 64,
+            _ => 0,
+        }
     }
 
     pub fn is_quantised(&self) -> bool {
@@ -124,6 +130,7 @@ impl Layout {
             .with("GROUPS_OF_32", matches!(scales, Scales::Nested { group: 32, .. }));
         match codes {
             Codes::Integer { zero, .. } => quantised.with("ZERO", usize::from(zero)),
+            Codes::Table(&E2M1) => quantised.with("E2M1", true).with("ZERO", 15),
             // A table gives bytes whose zero is 128.
             Codes::Table(values) => {
                 let words =

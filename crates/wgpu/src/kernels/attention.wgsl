@@ -116,25 +116,33 @@ fn reduce_angles(angles: vec4<f32>) -> vec4<f32> {
 @group(0) @binding(auto) var<storage> norm_weight$: array<vec4<f32>>;
 #end
 
-// One quad of a head, after its norm and RoPE. The first ROTATED_QUADS quads pair with as many
-// after them, and any others are not rotated.
+// The sum of squares that one quad adds to its head's norm.
+fn squares$(row: u32, head: u32, quad: u32) -> f32 {
+    // RoPE preserves a pair's length, apart from the factor MAGNITUDE.
+    let grown = select(1.0, MAGNITUDE, NORM_AFTER_ROPE && quad < 2u * ROTATED_QUADS);
+    let values = grown * operand$[(row * HEADS + head) * HEAD_STRIDE + quad];
+    return dot(values, values);
+}
+
+// A head's 1 / RMS, or 1 if it has no norm.
+fn norm_factor$(squares: f32) -> f32 {
+#if NORMED
+    return inverseSqrt(squares / f32(HEAD_DIM) + EPSILON);
+#else
+    return 1.0;
+#end
+}
+
+// One quad of a head, after its norm weight and RoPE, but not yet multiplied by `norm_factor`. The
+// first ROTATED_QUADS quads pair with as many after them, and any others are not rotated.
 fn rotated$(row: u32, position: u32, head: u32, quad: u32) -> vec4<f32> {
-    let start = (row * HEADS + head) * QUADS;
+    let start = (row * HEADS + head) * HEAD_STRIDE;
     let partner = (quad + ROTATED_QUADS) % (2u * ROTATED_QUADS);
     var pair = mat2x4(operand$[start + quad], operand$[start + partner]);
     var factors = vec4(1.0);
 #if NORMED
-    var squares = vec4(0.0);
-    for (var at = 0u; at < QUADS; at += 4u) {
-#unroll n 4
-        // RoPE preserves a pair's length, apart from the factor MAGNITUDE.
-        let grown = select(1.0, MAGNITUDE, NORM_AFTER_ROPE && at + n < 2u * ROTATED_QUADS);
-        squares += grown * grown * operand$[start + at + n] * operand$[start + at + n];
-#end
-    }
-    factors *= inverseSqrt(dot(squares, vec4(1.0)) / f32(HEAD_DIM) + EPSILON);
 #if NORM_AFTER_ROPE
-    factors *= norm_weight$[quad];
+    factors = norm_weight$[quad];
 #else
     pair = mat2x4(pair[0] * norm_weight$[quad], pair[1] * norm_weight$[partner]);
 #end
@@ -151,10 +159,10 @@ fn rotated$(row: u32, position: u32, head: u32, quad: u32) -> vec4<f32> {
 #if WRITES_CACHE
 @group(0) @binding(auto) var<storage> new_values: array<mat2x4<f32>>;
 
-// The largest key and value elements of each thread's octet.
-var<workgroup> octet_absmaxes: array<vec2<f32>, THREADS>;
+// For each octet: its largest key and value elements, then the sums of squares for their norms.
+var<workgroup> octet_summaries: array<vec4<f32>, NEW_OCTETS>;
 
-// One octet of a new position, in f32.
+// One octet of a new position, in f32 and without its norms' factors.
 struct Unrounded {
     key: mat2x4<f32>,
     value: mat2x4<f32>,
@@ -167,23 +175,36 @@ struct Entry {
     scales: vec2<f32>,
 }
 
-fn new_octet(row: u32, head: u32, octet: u32) -> Unrounded {
+// The head's summaries go to `octet_summaries` from `first` on.
+fn new_octet(row: u32, head: u32, octet: u32, first: u32) -> Unrounded {
     let position = token_of(row).position;
     let low = rotated1(row, position, head, 2u * octet);
     let key = mat2x4(low, rotated1(row, position, head, 2u * octet + 1u));
     let value = new_values[(row * KV_HEADS + head) * OCTETS + octet];
-    octet_absmaxes[thread] = vec2(octet_absmax(key), octet_absmax(value));
+    let key_squares = squares1(row, head, 2u * octet) + squares1(row, head, 2u * octet + 1u);
+    let value_squares = dot(value[0], value[0]) + dot(value[1], value[1]);
+    octet_summaries[first + octet] =
+        vec4(octet_absmax(key), octet_absmax(value), key_squares, value_squares);
     return Unrounded(key, value);
 }
 
-// Needs a barrier after `new_octet`. The head's octets belong to the threads from `first` on.
+// Needs a barrier after `new_octet`.
 fn rounded(octet: Unrounded, first: u32) -> Entry {
     var absmaxes = vec2(0.0);
+    var squares = vec2(0.0);
 #unroll n OCTET_COUNT
-    absmaxes = max(absmaxes, octet_absmaxes[first + n]);
+    let summary = octet_summaries[first + n];
+    absmaxes = max(absmaxes, summary.xy);
+    squares += summary.zw;
 #end
+    var factors = vec2(norm_factor1(squares.x), 1.0);
+#if VALUE_NORMED
+    factors.y = inverseSqrt(squares.y / f32(HEAD_DIM) + VALUE_EPSILON);
+#end
+    absmaxes *= factors;
     let scales = vec2(scale_to_fit(absmaxes.x), scale_to_fit(absmaxes.y));
-    return Entry(pack_scaled(octet.key, scales.x), pack_scaled(octet.value, scales.y), scales);
+    let key = pack_scaled(octet.key * factors.x, scales.x);
+    return Entry(key, pack_scaled(octet.value * factors.y, scales.y), scales);
 }
 
 fn write_to_cache(row: u32, head: u32, octet: u32, entry: Entry) {

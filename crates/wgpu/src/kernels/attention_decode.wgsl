@@ -7,10 +7,11 @@
 // values.
 //
 // With WRITES_CACHE (every sequence has one row), it also writes the new key and value to the KV
-// cache, and reads them from workgroup memory.
+// cache, and reads them from workgroup memory. With OUTPUT_ROWS, the rows are the step's outputs.
 
 #include attention
 #include reduce
+#include attention_output
 
 @group(0) @binding(auto) var<storage, read_write> output: array<vec4<f32>>;
 
@@ -23,6 +24,7 @@ var<workgroup> probabilities: array<f32, SHARED_HEADS * THREADS>;
 var<workgroup> value_starts: array<vec2<u32>, THREADS>;
 var<workgroup> lane_sums: array<vec4<f32>, 2u * THREADS>;
 #if WRITES_CACHE
+const NEW_OCTETS = OCTETS;
 var<workgroup> own_entries: array<Entry, OCTETS>;
 #end
 
@@ -60,11 +62,15 @@ fn run(group: u32) {
     let split = group % launch.dynamic_count;
     let first_head = group / launch.dynamic_count * SHARED_HEADS % QUERY_HEADS;
     let row = group / launch.dynamic_count * SHARED_HEADS / QUERY_HEADS;
-    if row >= batch.rows[0] {
+    if row >= batch.rows[ROWS] {
         return;
     }
     let kv_head = first_head / (QUERY_HEADS / KV_HEADS);
+#if OUTPUT_ROWS
+    let token = token_of_output(row);
+#else
     let token = token_of(row);
+#end
     let first = first_visible(token.position);
     let split_pages =
         div_ceil(token.position / PAGE_TOKENS - first / PAGE_TOKENS + 1u, launch.dynamic_count);
@@ -79,11 +85,22 @@ fn run(group: u32) {
     let own_octet = THREADS - 1u - thread;
     var unrounded: Unrounded;
     if own_octet < OCTETS {
-        unrounded = new_octet(row, kv_head, own_octet);
+        unrounded = new_octet(row, kv_head, own_octet, 0u);
     }
+#end
+    var query_factors: array<f32, SHARED_HEADS>;
+#unroll h SHARED_HEADS
+#if QUERY_NORMED
+    let squares = squares0(row, first_head + h, min(thread, QUADS - 1u));
+    query_factors[h] = norm_factor0(workgroup_sum(select(0.0, squares, thread < QUADS)));
+#else
+    query_factors[h] = 1.0;
+#end
+#end
+#if WRITES_CACHE
     workgroupBarrier();
     if own_octet < OCTETS {
-        let entry = rounded(unrounded, THREADS - OCTETS);
+        let entry = rounded(unrounded, 0u);
         own_entries[own_octet] = entry;
         if split == 0u && first_head % (QUERY_HEADS / KV_HEADS) == 0u {
             write_to_cache(row, kv_head, own_octet, entry);
@@ -116,7 +133,7 @@ fn run(group: u32) {
 #end
         }
 #unroll h SHARED_HEADS
-        scores[h] = softcapped_score(scores[h] * scales.x);
+        scores[h] = softcapped_score(scores[h] * query_factors[h] * scales.x);
         let new_max = max(row_maxima[h], workgroup_max(select(LOWEST, scores[h], visible)));
         let rescale = exp(row_maxima[h] - new_max);
         let probability = select(0.0, exp(scores[h] - new_max), visible);
@@ -160,7 +177,8 @@ fn run(group: u32) {
             output[at + QUADS] = vec4(row_maxima[h], denominator, 0.0, 0.0);
         }
 #else
-        output[head * QUADS + thread] = sum / denominator;
+        let factor = softmax_factor(head, row_maxima[h], denominator);
+        output[head * QUADS + thread] = sum * factor * output_gate(head, thread);
 #end
     }
 #end

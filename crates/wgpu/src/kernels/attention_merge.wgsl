@@ -5,6 +5,7 @@
 // and its denominator.
 
 #include batch
+#include attention_output
 
 @group(0) @binding(auto) var<storage> partials: array<vec4<f32>>;
 @group(0) @binding(auto) var<storage, read_write> output: array<vec4<f32>>;
@@ -12,9 +13,10 @@
 fn run(group: u32) {
     let at = group * THREADS + thread;
     let head = at / QUADS;
-    if head >= batch.rows[0] * QUERY_HEADS {
+    if head >= batch.rows[ROWS] * QUERY_HEADS {
         return;
     }
+    let gate = output_gate(head, at % QUADS);
     var row_max = -1e30;
     var denominator = 0.0;
     var accumulator = vec4(0.0);
@@ -28,5 +30,5 @@ fn run(group: u32) {
         accumulator = factors.x * accumulator + factors.y * partials[start + at % QUADS];
 #end
     }
-    output[at] = accumulator / denominator;
+    output[at] = accumulator * softmax_factor(head, row_max, denominator) * gate;
 }

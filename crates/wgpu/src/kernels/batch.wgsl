@@ -10,6 +10,7 @@ struct Batch {
     outputs_at: u32,
     decodes_at: u32,
     query_tiles_at: u32,
+    output_tiles_at: u32,
     token_adapters_at: u32,
     output_adapters_at: u32,
     pages_at: u32,
@@ -78,11 +79,36 @@ fn adapter_of(row: u32) -> u32 {
 struct QueryTile {
     first: u32,
     count: u32,
+    position: u32,
+    // The sequence's rows in this step.
+    sequence_first: u32,
+    sequence_count: u32,
+    // The slots of its recurrent state, before and after the step.
+    read_slot: u32,
+    write_slot: u32,
+}
+
+const TILE_RECORD_WORDS = 9u;
+
+fn tile_record(section_at: u32, index: u32) -> QueryTile {
+    let at = section_at + TILE_RECORD_WORDS * index;
+    return QueryTile(
+        batch_word(at), batch_word(at + 1u), batch_word(at + 2u),
+        batch_word(at + 5u), batch_word(at + 6u),
+        batch_word(at + 7u), batch_word(at + 8u),
+    );
 }
 
 // The query tiles come first, then the one row of each decode.
 fn query_tile_of(index: u32) -> QueryTile {
-    let of_decode = batch.decodes_at + 5u * (index - batch.query_tiles);
-    let at = select(of_decode, batch.query_tiles_at + 5u * index, index < batch.query_tiles);
-    return QueryTile(batch_word(at), batch_word(at + 1u));
+    let is_decode = index >= batch.query_tiles;
+    let section_at = select(batch.query_tiles_at, batch.decodes_at, is_decode);
+    return tile_record(section_at, index - select(0u, batch.query_tiles, is_decode));
+}
+
+// The position and page tables of an output row's token. The id is left 0.
+fn token_of_output(index: u32) -> Token {
+    let at = batch.output_tiles_at + TILE_RECORD_WORDS * index;
+    let tables_at = batch.pages_at + batch_word(at + 3u);
+    return Token(0u, batch_word(at + 2u), tables_at, batch_word(at + 4u));
 }

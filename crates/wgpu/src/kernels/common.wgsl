@@ -54,11 +54,21 @@ fn sigmoid(x: f32) -> f32 {
     return 1.0 / (1.0 + exp(min(-x, 80.0)));
 }
 
-fn activation(gate: f32) -> f32 {
+fn sigmoids(x: vec4<f32>) -> vec4<f32> {
+    return 1.0 / (1.0 + exp(min(-x, vec4(80.0))));
+}
+
+// `activation(gate) * up`, as `Activation` defines it.
+fn gated(gate: f32, up: f32) -> f32 {
 #if GELU
-    return gate * sigmoid(gate * (GELU_LINEAR + GELU_CUBIC * gate * gate));
+    return gate * sigmoid(gate * (GELU_LINEAR + GELU_CUBIC * gate * gate)) * up;
+#elif CLAMPED_SWIGLU
+    // `min` and `clamp` would hide a NaN, which must reach the result.
+    let capped = select(gate, SWIGLU_LIMIT, gate > SWIGLU_LIMIT);
+    let clamped = select(up, sign(up) * SWIGLU_LIMIT, abs(up) > SWIGLU_LIMIT);
+    return capped * sigmoid(SWIGLU_ALPHA * capped) * (clamped + 1.0);
 #else
-    return gate * sigmoid(gate);
+    return gate * sigmoid(gate) * up;
 #end
 }
 

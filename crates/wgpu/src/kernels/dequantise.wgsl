@@ -120,12 +120,28 @@ fn scales$(chunk: Chunk$, row: u32) -> vec4<f32> {
 #end
 }
 
+#if E2M1
+// Decodes the eight E2M1 floats of a word at once, and returns those in the low or the high halves
+// of its bytes, as 15 + twice their values.
+fn decode_e2m1$(word: u32, shift: u32) -> u32 {
+    // The magnitudes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 12. So each gains its excess over 4,
+    // and 7 gains 2 more.
+    let excess = word & (((word >> 2u) & 0x11111111u) * 3u);
+    let magnitudes = (word & 0x77777777u) + excess + (excess & (excess << 1u) & 0x22222222u);
+    // With all four bits flipped, a magnitude m is 15 - m. Positive ones have the 15 added.
+    let negative = ((word >> 3u) & 0x11111111u) * 15u;
+    return (((magnitudes ^ negative) >> shift) & 0x0f0f0f0fu) + (~(negative >> shift) & 0x0f0f0f0fu);
+}
+#end
+
 #if QUANTISED
 // The codes of a quad's columns 0, 2, 1 and 3, one byte each. A code's value is code - ZERO.
 fn codes$(chunk: Chunk$, quad: u32) -> u32 {
     var codes = 0u;
 #if BYTES
     codes = chunk.vectors[quad / 4u][quad % 4u];
+#elif E2M1
+    codes = decode_e2m1$(chunk.vectors[0][quad / 2u], quad % 2u * 4u);
 #elif VECTORS
     codes = (chunk.vectors[0][quad / 2u] >> (quad % 2u * 4u)) & 0x0f0f0f0fu;
 #end

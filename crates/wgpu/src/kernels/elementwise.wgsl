@@ -1,5 +1,5 @@
 // The ops with one thread per output element:
-//   GATE:          activation(first) * up
+//   GATE:          activation(first) * up, where `up` is read from column `launch.dynamic_count` on
 //   APPLY_SOFTCAP: SOFTCAP * tanh(first / SOFTCAP)
 //   SELECT:        the rows of `first` that the step needs logits for
 //   COMBINE:       Σ routing weight * first[assignment], over a token's TOP_K experts
@@ -25,7 +25,7 @@ fn run(group: u32) {
         return;
     }
 #if GATE
-    var result = activation(first[at]) * up[at];
+    var result = gated(first[at], up[row * UP_COLUMNS + launch.dynamic_count + at % COLUMNS]);
 #elif APPLY_SOFTCAP
     let finite = (bitcast<u32>(first[at]) & 0x7fffffffu) < 0x7f800000u;
     var result = select(first[at], softcapped(first[at], SOFTCAP), finite);

@@ -24,7 +24,7 @@ fn run_band$(band: u32, token_tile: u32) {
         sums[m] += split_sums[split_sum_at(token, s, m, FIRST_BAND * BAND_ROWS + row)];
 #end
 #end
-        write$(token, row, epilogue$(token, row, sums));
+        write$(token, row, epilogue$(token, row, sums + biases$(0u, row)));
     }
 }
 #end

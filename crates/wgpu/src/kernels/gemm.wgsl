@@ -1,6 +1,6 @@
 // Shared by all GEMM kernels: the epilogue, and the mapping from workgroups to work.
 //
-// One launch multiplies by up to three weights, each in its own format. A weight's rows are cut
+// One launch multiplies by up to four weights, each in its own format. A weight's rows are cut
 // into bands of BAND_ROWS. A kernel defines `run_band`, which computes one band for one token tile.
 
 #if RESIDUAL
@@ -21,23 +21,32 @@
 @group(0) @binding(auto) var<storage> up_bias: array<f32>;
 #end
 
-// Applies the bias and the gate or residual to one result. `sums.y` is the up projection of a gate.
-// Rows past the end read the last row's operands, so that there is no branch between the loads of
-// several calls.
-fn epilogue$(output_row: u32, row: u32, sums: vec2<f32>) -> f32 {
-    let column = FIRST_ROW + min(row, SHARD_ROWS - 1u);
-    var result = sums.x;
+// The bias of one result: in x for the weight, and in y for a gate's up weight.
+//
+// Here and in the epilogue, rows past the end read the last row's operands, so that there is no
+// branch between the loads of several calls.
+fn biases$(expert: u32, row: u32) -> vec2<f32> {
+    let at = expert * OUTPUT_WIDTH + FIRST_ROW + min(row, SHARD_ROWS - 1u);
+    var biases = vec2(0.0);
 #if BIASED
-    result += bias$[column];
+    biases.x = bias$[at];
 #end
 #if UP_BIASED
-    result = activation(result) * (sums.y + up_bias[column]);
-#elif GATED
-    result = activation(result) * sums.y;
-#elif RESIDUAL
-    result = residual[output_row * OUTPUT_WIDTH + column] + RESIDUAL_SCALE * result;
+    biases.y = up_bias[at];
 #end
-    return result;
+    return biases;
+}
+
+// Applies the gate or the residual to one result. `sums.y` is the up projection of a gate.
+fn epilogue$(output_row: u32, row: u32, sums: vec2<f32>) -> f32 {
+#if GATED
+    return gated(sums.x, sums.y);
+#elif RESIDUAL
+    let column = FIRST_ROW + min(row, SHARD_ROWS - 1u);
+    return residual[output_row * OUTPUT_WIDTH + column] + RESIDUAL_SCALE * sums.x;
+#else
+    return sums.x;
+#end
 }
 
 fn write$(output_row: u32, row: u32, result: f32) {

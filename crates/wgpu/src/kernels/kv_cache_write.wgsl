@@ -1,4 +1,4 @@
-// K[position] = RoPE(norm(key)) and V[position] = value, for each row of the step.
+// K[position] = RoPE(norm(key)) and V[position] = norm(value), for each row of the step.
 //
 // A thread takes one octet. A workgroup takes whole heads, since a head's scale depends on all of
 // its octets.
@@ -6,6 +6,7 @@
 #include attention
 
 const HEADS_EACH = THREADS / OCTETS;
+const NEW_OCTETS = THREADS;
 
 fn run(group: u32) {
     let at = group * HEADS_EACH + thread / OCTETS;
@@ -14,7 +15,7 @@ fn run(group: u32) {
     let wanted = thread < HEADS_EACH * OCTETS && row < batch.rows[0];
     var unrounded: Unrounded;
     if wanted {
-        unrounded = new_octet(row, at % KV_HEADS, octet);
+        unrounded = new_octet(row, at % KV_HEADS, octet, thread - octet);
     }
     workgroupBarrier();
     if wanted {

@@ -140,7 +140,7 @@ fn write_fragments$(band: u32, tile: TokenTile, fragment: u32) {
     finished[n] = pair * destination.factor;
 #else
     let sums = pair * destination.factor + deltas$(destination.row, row, 0u);
-    finished[n].x = epilogue$(destination.row, row, sums);
+    finished[n].x = epilogue$(destination.row, row, sums + biases$(tile.expert, row));
 #end
 #end
 #unroll n RESULT_TURNS

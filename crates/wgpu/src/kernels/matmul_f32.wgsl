@@ -59,8 +59,8 @@ fn run_band$(band: u32, tile_index: u32) {
         let results = sums[t] * row_factor(tile, offset);
         for (var r = 0u; r < 4u / MATRICES; r++) {
             let result_row = band * BAND_ROWS + rows + 16u * r;
-            let pair =
-                vec2(results[r], results[r % 2u + 2u]) + deltas$(destination, result_row, 0u);
+            let pair = vec2(results[r], results[r % 2u + 2u]) + deltas$(destination, result_row, 0u)
+                + biases$(tile.expert, result_row);
             write$(destination, result_row, epilogue$(destination, result_row, pair));
         }
     }

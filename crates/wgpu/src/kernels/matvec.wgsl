@@ -171,6 +171,21 @@ fn start_sums$(tile: u32, row: u32, slice: u32, first: u32) {
 #end
 }
 
+// The biases of one result. With COMBINES, each expert's counts by its routing weight.
+fn tile_biases$(tile: u32, row: u32) -> vec2<f32> {
+#if COMBINES
+    var biases = vec2(0.0);
+#if BIASED
+#unroll slot SLOTS
+    biases += routing_weights[tile * SLOTS + slot] * biases$(expert_of(tile, slot), row);
+#end
+#end
+    return biases;
+#else
+    return biases$(expert_of(tile, 0u), row);
+#end
+}
+
 fn run_band$(band: u32, tile: u32) {
     let slice = thread / 16u % SLICES;
     let row_in_band = thread / (16u * SLICES) * 16u + thread % 16u;
@@ -218,14 +233,14 @@ fn run_band$(band: u32, tile: u32) {
     for (var result = thread; result < TOKENS * BAND_ROWS; result += THREADS) {
         let token = result / BAND_ROWS;
         let at = token * MATRICES * THREADS + result % BAND_ROWS;
-        var totals: vec2<f32>;
+        let own = band * BAND_ROWS + result % BAND_ROWS;
+        var totals = tile_biases$(tile, own);
 #unroll s SLICES
 #unroll m MATRICES
             totals[m] += partial_sums[at + m * THREADS + s * BAND_ROWS];
 #end
 #end
         if TOKENS == 1u || tile * TOKENS + token < batch.rows[ROWS] {
-            let own = band * BAND_ROWS + result % BAND_ROWS;
             write$(tile * TOKENS + token, own, epilogue$(tile * TOKENS + token, own, totals));
         }
     }

@@ -13,6 +13,9 @@
 #if BIASED
 @group(0) @binding(auto) var<storage> bias: array<f32>;
 #end
+#if EXPERT_SCALES
+@group(0) @binding(auto) var<storage> expert_scales: array<f32>;
+#end
 
 // The keys are integers, so that even NaN has a rank and the selected experts are always distinct.
 var<workgroup> keys: array<i32, TURNS * THREADS>;
@@ -28,9 +31,16 @@ fn run(row: u32) {
         return;
     }
     var scores: array<f32, TURNS>;
+    var scales: array<f32, TURNS>;
     var max_logit = LOWEST;
 #unroll turn TURNS
-    scores[turn] = logits[row * EXPERTS + min(turn * THREADS + thread, EXPERTS - 1u)];
+    let expert = min(turn * THREADS + thread, EXPERTS - 1u);
+    scores[turn] = logits[row * EXPERTS + expert];
+#if EXPERT_SCALES
+    scales[turn] = expert_scales[expert];
+#else
+    scales[turn] = 1.0;
+#end
     max_logit = max(max_logit, scores[turn]);
 #end
     let own_logits = scores;
@@ -82,7 +92,7 @@ fn run(row: u32) {
 #unroll turn TURNS
     if ranks[turn] < TOP_K {
         experts[row * TOP_K + ranks[turn]] = turn * THREADS + thread;
-        routing_weights[row * TOP_K + ranks[turn]] = scores[turn] * factor;
+        routing_weights[row * TOP_K + ranks[turn]] = scores[turn] * factor * scales[turn];
     }
 #end
 }

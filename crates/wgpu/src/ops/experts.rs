@@ -24,6 +24,8 @@ impl Lowering<'_> {
             .with("RENORMALISE", routing.renormalise)
             .with("BIASED", routing.selection_bias.is_some())
             .with("SCALE", routing.scale)
+            .with("EXPERT_SCALES", routing.expert_scales.is_some())
+            .bind_some("expert_scales", self.tensor(routing.expert_scales.as_ref())?.as_ref())
             .bind("logits", &logits)
             .bind("experts", &self.value(op.selection.experts)?)
             .bind("routing_weights", &self.value(op.selection.weights)?)

@@ -7,6 +7,13 @@ use super::Lowering;
 use crate::launch::Launch;
 use crate::weight::{DeviceWeight, Shard};
 
+/// The most buffers that a launch binds for each weight: itself, its bias, its LoRA factors and its
+/// output.
+const WEIGHT_BINDINGS: usize = 4;
+
+/// The most buffers that a launch binds besides those.
+const SHARED_BINDINGS: usize = 6;
+
 /// One input times several weights, followed by an epilogue.
 pub struct Gemm<'a> {
     pub input: Buffer,
@@ -94,11 +101,6 @@ impl Gemm<'_> {
     pub fn matrices(&self) -> usize {
         1 + usize::from(self.weights[0].up.is_some())
     }
-
-    /// The weights of each launch.
-    pub fn launches(&self) -> impl Iterator<Item = &[GemmWeight]> {
-        self.weights.chunks(if self.matrices() == 2 { 1 } else { Linear::MAX_PROJECTIONS })
-    }
 }
 
 /// How a launch divides its work.
@@ -146,6 +148,17 @@ impl Lowering<'_> {
         gemm.weights
             .extend(weights.into_iter().map(|entry| GemmWeight { loras: loras.clone(), ..entry }));
         Ok(())
+    }
+
+    /// The weights of each launch. Float weights go apart from quantised ones, which they would
+    /// deprive of registers and of int8 dot products.
+    pub(super) fn launches_of<'a>(&self, gemm: &'a Gemm) -> Vec<&'a [GemmWeight]> {
+        let fitting =
+            self.device.gpu.max_bindings().saturating_sub(SHARED_BINDINGS) / WEIGHT_BINDINGS;
+        let most = if gemm.matrices() == 2 { 1 } else { fitting.clamp(1, Linear::MAX_PROJECTIONS) };
+        let is_quantised = |entry: &GemmWeight| entry.weight.layout.is_quantised();
+        let alike = gemm.weights.chunk_by(|last, next| is_quantised(last) == is_quantised(next));
+        alike.flat_map(|weights| weights.chunks(most)).collect()
     }
 
     /// The workgroup memory left after these weights' codebooks.

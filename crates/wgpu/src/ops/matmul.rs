@@ -92,7 +92,7 @@ impl Lowering<'_> {
                 .bind("packed", &packed)
                 .bind("row_factors", &row_factors)
         };
-        for weights in gemm.launches() {
+        for weights in self.launches_of(gemm) {
             let (launch, grid) = self.tiling(gemm, weights, self.rows * gemm.top_k(), sorted);
             match self.splits(gemm, weights, grid) {
                 1 => self.push_gemm(feed(launch), gemm, weights, grid)?,
@@ -110,7 +110,7 @@ impl Lowering<'_> {
         count: usize,
         feed: impl Fn(Launch) -> Launch,
     ) -> Result<()> {
-        gemm.launches().try_for_each(|weights| {
+        self.launches_of(gemm).into_iter().try_for_each(|weights| {
             let (launch, grid) = self.tiling(gemm, weights, count, None);
             self.push_gemm(feed(launch), gemm, weights, grid)
         })

@@ -21,7 +21,7 @@ const IN_FLIGHT_WORDS: usize = 12;
 impl Lowering<'_> {
     pub(super) fn matvec(&mut self, gemm: &Gemm) -> Result<()> {
         self.shrink(gemm)?;
-        gemm.launches().try_for_each(|weights| self.matvec_launch(gemm, weights))
+        self.launches_of(gemm).into_iter().try_for_each(|weights| self.matvec_launch(gemm, weights))
     }
 
     fn matvec_launch(&mut self, gemm: &Gemm, weights: &[GemmWeight]) -> Result<()> {

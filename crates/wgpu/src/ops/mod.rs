@@ -2,6 +2,7 @@
 
 mod attention;
 mod convolution;
+mod delta_net;
 mod experts;
 mod gemm;
 mod images;
@@ -70,11 +71,17 @@ impl Lowering<'_> {
                 self.embed(table, *scale, previous.as_ref(), *output)
             }
             Op::Norm { input, norm, output } => self.norm(*input, norm, *output),
+            Op::PostNorm { branch, norm, base, scale, output } => {
+                self.post_norm([*branch, *base], norm, scale.as_ref(), *output)
+            }
             Op::Linear(op) => self.linear(op),
-            Op::Gate { gate, up, output, .. } => self.gate(*gate, *up, *output),
+            Op::Gate { gate, up, up_offset, output, .. } => {
+                self.gate(*gate, *up, *up_offset, *output)
+            }
             Op::Add { branch, residual, output } => self.add(*branch, *residual, *output),
             Op::Softcap { input, softcap, output } => self.softcap(*input, *softcap, *output),
             Op::Attention(op) => self.attention(op),
+            Op::DeltaNet(op) => self.delta_net(op),
             Op::Route(op) => self.route(op),
             Op::Experts(op) => self.experts(op),
             Op::SelectOutputs { input, output } => self.select(*input, *output),
@@ -96,6 +103,9 @@ impl Lowering<'_> {
             .with("GELU", self.activation == Activation::Gelu)
             .with("GELU_LINEAR", Activation::GELU[0])
             .with("GELU_CUBIC", Activation::GELU[1])
+            .with("CLAMPED_SWIGLU", self.activation == Activation::ClampedSwiglu)
+            .with("SWIGLU_LIMIT", Activation::LIMIT)
+            .with("SWIGLU_ALPHA", Activation::ALPHA)
             .with("ROLLED", self.device.software)
             .bind("batch", &self.memory.batch)
     }

@@ -44,8 +44,45 @@ impl Lowering<'_> {
         self.push(launch.work(columns, 8 * self.rows * columns, 0))
     }
 
-    pub(super) fn gate(&mut self, gate: Value, up: Value, output: Value) -> Result<()> {
-        let launch = self.elementwise("GATE", &self.value(gate)?, output, None)?;
+    pub(super) fn post_norm(
+        &mut self,
+        [branch, base]: [Value; 2],
+        norm: &Norm,
+        scale: Option<&Tensor>,
+        output: Value,
+    ) -> Result<()> {
+        let (columns, run) = (self.width(output), norm.weight.spec().len);
+        let whole_quads = run.is_multiple_of(4);
+        let vectors = if whole_quads { run / 4 } else { run };
+        // With few rows the kernel is latency-bound, so each thread gets as few loads as possible.
+        let most_threads = if self.has_few_rows() { self.max_threads() } else { THREADS };
+        let threads = vectors.next_power_of_two().clamp(64, most_threads);
+        let launch = (self.reducing("post_norm", threads).with("WHOLE_QUADS", whole_quads))
+            .with("VECTORS", vectors)
+            .with("TURNS", vectors.div_ceil(threads))
+            .with("RUNS", columns / run)
+            .with("EPSILON", norm.epsilon)
+            .with("SCALED", scale.is_some())
+            .bind("branch", &self.value(branch)?)
+            .bind("base", &self.value(base)?)
+            .bind("norm_weight", &self.device.buffer_of(&norm.weight)?)
+            .bind_some("scale", self.tensor(scale)?.as_ref())
+            .bind("output", &self.value(output)?)
+            .groups(self.rows * columns / run);
+        self.push(launch.work(columns, 12 * self.rows * columns, 0))
+    }
+
+    pub(super) fn gate(
+        &mut self,
+        gate: Value,
+        up: Value,
+        up_offset: usize,
+        output: Value,
+    ) -> Result<()> {
+        // The offset differs in every layer, so it is not a constant of the kernel.
+        let launch = (self.elementwise("GATE", &self.value(gate)?, output, None)?)
+            .with("UP_COLUMNS", self.width(up))
+            .dynamic_count(up_offset);
         self.push(launch.bind("up", &self.value(up)?))
     }
 

@@ -95,6 +95,7 @@ fn gates_experts_and_their_adapters_run_in_shards() {
                 top_k: 2,
                 renormalise: true,
                 selection_bias: None,
+                expert_scales: None,
                 scale: 1.0,
             };
             let factor = Vec::from_iter(floats(2 * 8 * 512).iter().map(|value| value / 16.0));
@@ -159,6 +160,9 @@ fn attention_survives_scores_that_outgrow_f16() {
             query_norm: None,
             norm_after_rope: false,
             softcap: None,
+            value_norm: None,
+            sinks: None,
+            output_gate: false,
             key_norm: None,
             rope: Rope { frequencies: device.upload(&[0.0; 8])?, magnitude: 1.0 },
             cache: KvCache { keys: device.alloc(spec)?, values: device.alloc(spec)? },

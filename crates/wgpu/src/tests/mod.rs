@@ -79,6 +79,7 @@ macro_rules! conforms {
 conforms! {
     adapters_agree_with_the_oracle: "low-rank/",
     attention_agrees_with_the_oracle: "attention/",
+    delta_net_agrees_with_the_oracle: "delta-net/",
     embedding_agrees_with_the_oracle: "embed/",
     experts_agree_with_the_oracle: "experts/",
     images_agree_with_the_oracle: "image/",

@@ -33,6 +33,9 @@ fn decoder(device: &dyn Device) -> Result<Program> {
         window: None,
         scale: 1.0,
         softcap: None,
+        value_norm: None,
+        sinks: None,
+        output_gate: false,
     };
     let factor = || device.upload(&[0.0; 8 * WIDTH]);
     let adapted = Projection {
@@ -44,6 +47,7 @@ fn decoder(device: &dyn Device) -> Result<Program> {
         top_k: 2,
         renormalise: true,
         selection_bias: None,
+        expert_scales: None,
         scale: 1.0,
     };
 
