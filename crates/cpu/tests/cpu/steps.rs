@@ -4,9 +4,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use quantmill_graph::{
-    Activation, AttentionLayer, Batch, Builder, Device, Executable, Heads, KvCache, Limits,
-    LogitBias, Lora, NO_ADAPTER, Norm, OutputRow, PAGE_TOKENS, Precision, Projection, Result, Rope,
-    Routing, Sampling, Scoring, Weight,
+    Activation, AttentionLayer, Batch, Builder, DeltaHeads, DeltaNet, DeltaNetLayer, Device,
+    Executable, Heads, KvCache, Limits, LogitBias, Lora, NO_ADAPTER, Norm, OutputRow, PAGE_TOKENS,
+    Precision, Projection, Result, Rope, Routing, Sampling, Scoring, Weight,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -49,6 +49,18 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
         cache: KvCache { keys: pages()?, values: pages()? },
         window: Some(150),
         scale: 0.2,
+        value_norm: Some(1e-6),
+        sinks: Some(device.upload(&[0.5; 8])?),
+        output_gate: false,
+    };
+    let heads = DeltaHeads { key: 1, value: 2, tiled: false };
+    let delta_net = DeltaNetLayer {
+        heads,
+        convolution: device.upload(&vec![0.3; heads.channels() * DeltaNet::TAPS])?,
+        decay_rate: device.upload(&[-0.1, -1.0])?,
+        decay_bias: device.upload(&[0.0; 2])?,
+        norm: Norm { weight: device.upload(&[1.5; DeltaNet::DIM])?, epsilon: 1e-5 },
+        state: device.alloc(heads.state_spec(1))?,
     };
     let routing = Routing {
         scoring: Scoring::Softmax,
@@ -56,6 +68,7 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
         renormalise: true,
         selection_bias: None,
         scale: 1.0,
+        expert_scales: None,
     };
 
     let mut builder = Builder::new(precision);
@@ -76,7 +89,12 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
     let stacks = [Projection::of(up.clone()), with_lora(up)?, with_lora(down)?];
     let branch = builder.experts(normed, selection, stacks, Activation::Silu)?;
     let hidden = builder.add(hidden, branch, 1.0)?;
+    let [qkv, gate, beta, alpha] = [heads.channels(), width, heads.value, heads.value]
+        .map(|rows| builder.linear(hidden, &project(Format::MXFP4, rows)?));
+    let branch = builder.delta_net([qkv?, gate?, beta?, alpha?], &delta_net)?;
+    let hidden = builder.post_norm(hidden, branch, &norm, None)?;
     let selected = builder.select_outputs(hidden)?;
+    let selected = builder.shared_attention(selected, &attention)?;
     let logits = builder.linear(selected, &project(Format::F16, vocabulary)?)?;
     let processed = builder.process_logits(logits)?;
     let tokens = builder.sample(processed)?;
@@ -149,7 +167,8 @@ fn a_profile_names_and_times_each_fused_op() {
     let mut executable = layer(&cpu(2), Precision::Fast).unwrap();
     let times = executable.profile(&batches(10).next().unwrap(), &[]).unwrap();
     let kinds: Vec<_> = times.iter().filter_map(|time| time.name.split(' ').next()).collect();
-    let expected = "embed linear attention linear+add route experts select linear process_logits sample top_log_probs";
+    let expected = "embed linear attention linear+add route experts linear delta-net post-norm \
+                    select attention linear process_logits sample top_log_probs";
     assert_eq!(kinds.join(" "), expected);
     assert!(times.iter().all(|time| time.bytes > 0) && times[3].seconds > 0.0);
     assert_eq!(times[3].flops, 2 * 10 * 256 * 256);
