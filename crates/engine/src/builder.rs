@@ -1,7 +1,7 @@
 //! The one way from a model's files to a ready engine.
 //!
 //! Nothing is loaded until the whole model has been validated and is known to fit on the device.
-//! The size of the KV cache, where the caller leaves it open, is decided here too.
+//! The sizes that the caller leaves open are then fitted to the memory budget.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,9 +12,6 @@ use quantmill_models::{Blueprint, LoadedModel, Recipe};
 use quantmill_text::Tokenizer;
 
 use crate::{Bytes, Engine, EngineConfig, Error, MemoryEstimate, Result};
-
-/// On a device that does not report its memory, the KV cache holds at most this many contexts.
-const CONTEXTS_IF_MEMORY_IS_UNKNOWN: usize = 4;
 
 /// A validated model that is still in its files, with the skills and adapters to load beside it.
 pub struct EngineBuilder {
@@ -91,7 +88,8 @@ impl EngineBuilder {
 
     /// Checks that [`Self::build`] would find enough memory on `device`.
     pub fn check_fits(&self, config: &EngineConfig, device: &dyn Device) -> Result<()> {
-        let smallest = config.with_cache_tokens(config.cache_tokens.unwrap_or(config.context));
+        config.check(&self.blueprint.architecture)?;
+        let smallest = config.smallest(self.blueprint.architecture.body());
         self.estimate_within(&smallest, device, self.memory_limit).map(drop)
     }
 
@@ -102,9 +100,7 @@ impl EngineBuilder {
         device: Arc<dyn Device>,
         progress: impl FnMut(LoadProgress),
     ) -> Result<BuiltEngine> {
-        self.check_fits(config, device.as_ref())?;
-        let tokens = config.cache_tokens.unwrap_or_else(|| self.size_kv_cache(config, &*device));
-        let config = config.with_cache_tokens(tokens);
+        let config = self.fit(config, device.as_ref())?;
         let memory = config.estimate_memory(&self.blueprint, device.caps())?;
         let mut engine = Engine::new(&self.load_weights(device.clone(), progress)?, &config)?;
         let kv_cache_tokens = engine.scheduler().stats().pages * PAGE_TOKENS;
@@ -127,28 +123,17 @@ impl EngineBuilder {
         Ok(model)
     }
 
-    /// The most tokens of KV cache that fit, from one context up to a context for every sequence.
+    /// The configuration that [`Self::build`] uses, with every open size fitted to the budget.
     /// Without a memory limit, a tenth of a GPU's free memory is left alone, and half of the host's.
-    fn size_kv_cache(&self, config: &EngineConfig, device: &dyn Device) -> usize {
+    pub fn fit(&self, config: &EngineConfig, device: &dyn Device) -> Result<EngineConfig> {
+        self.check_fits(config, device)?;
         let usable = |free: usize| if device.caps().id == "cpu" { free / 2 } else { free / 10 * 9 };
         let free = || device.free_memory().or(device.caps().memory_bytes);
-        let limit = self.memory_limit.or_else(|| free().map(usable));
-        let contexts = match limit {
-            Some(_) => config.sequences,
-            None => config.sequences.min(CONTEXTS_IF_MEMORY_IS_UNKNOWN),
-        };
-        // A binary search over page counts.
-        let mut fits = config.context.div_ceil(PAGE_TOKENS);
-        let mut too_many = fits.saturating_mul(contexts).saturating_add(1);
-        while fits + 1 < too_many {
-            let middle = fits.midpoint(too_many);
-            let candidate = config.with_cache_tokens(middle * PAGE_TOKENS);
-            match self.estimate_within(&candidate, device, limit) {
-                Ok(_) => fits = middle,
-                Err(_) => too_many = middle,
-            }
-        }
-        fits * PAGE_TOKENS
+        let budget = self.memory_limit.or_else(|| free().map(usable));
+        let body = self.blueprint.architecture.body();
+        let least = config.smallest(body).estimate_memory(&self.blueprint, device.caps())?.total();
+        let headroom = budget.map(|budget| budget.saturating_sub(least.0));
+        Ok(config.sized(body, headroom, |it| self.estimate_within(it, device, budget).is_ok()))
     }
 
     /// The memory that `config` needs, or an error if that exceeds `limit` or the device's memory.

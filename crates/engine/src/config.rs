@@ -2,13 +2,18 @@
 
 use std::fmt;
 
-use quantmill_graph::{Attention, Caps, KvCache, Limits, Precision, Rows};
+use quantmill_graph::{Attention, Caps, KvCache, Limits, PAGE_TOKENS, Precision, Program, Rows};
 use quantmill_models::{Architecture, Blueprint, Head};
 
-use crate::{Error, Result, pages};
+use crate::cache::window_pages;
+use crate::{Capacity, Error, Result};
 
 /// The most rows of logits in one step while scoring. A row can take half a megabyte.
 const SCORED_ROWS: usize = 256;
+
+/// The default count of branch points for each sequence is within these bounds. A turn of a chat
+/// leaves two: one near the end of its prompt, and one after its reply.
+const BRANCH_POINTS_PER_SEQUENCE: [usize; 2] = [2, 8];
 
 /// What an engine computes, and how large its batches and its KV cache are.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +32,14 @@ pub struct EngineConfig {
     /// every sequence. The default is the latter, which [`crate::EngineBuilder::build`] lowers to
     /// what fits in memory.
     pub cache_tokens: Option<usize>,
+    /// Beside those of running sequences, how many positions the prefix cache can keep resumable in
+    /// a model with recurrent or sliding layers. Each takes a slot, and a window of sliding pages.
+    /// With 0, no prefill is split to leave a snapshot.
+    ///
+    /// The default takes about as much memory as the KV cache of full attention, within bounds for
+    /// each sequence. [`crate::EngineBuilder::build`] lowers it to what fits in memory, and then also
+    /// lowers [`Self::sequences`] if their slots do not fit.
+    pub branch_points: Option<usize>,
 }
 
 impl EngineConfig {
@@ -39,7 +52,15 @@ impl EngineConfig {
 
     /// An engine that runs one sequence at a time.
     pub fn new(head: Head, precision: Precision, context: usize) -> Self {
-        Self { head, precision, sequences: 1, context, step_tokens: None, cache_tokens: None }
+        Self {
+            head,
+            precision,
+            sequences: 1,
+            context,
+            step_tokens: None,
+            cache_tokens: None,
+            branch_points: None,
+        }
     }
 
     /// The same engine with a KV cache of this many tokens.
@@ -77,23 +98,64 @@ impl EngineConfig {
         Ok(Limits { tokens, sequences, outputs, images: 0, context })
     }
 
+    /// The pages and slots of such an engine.
+    pub fn capacity(&self, body: &Program, limits: Limits) -> Capacity {
+        let (is_recurrent, points) = (body.slot_bytes() > 0, self.branch_point_count(body));
+        Capacity::new(limits, body.state_groups(), is_recurrent, self.cache_tokens, points)
+    }
+
+    /// [`Self::branch_points`], or its default.
+    pub(crate) fn branch_point_count(&self, body: &Program) -> usize {
+        self.branch_points.unwrap_or_else(|| {
+            let all_contexts = self.sequences.saturating_mul(self.context);
+            let pages = all_contexts.min(self.cache_tokens.unwrap_or(usize::MAX)) / PAGE_TOKENS;
+            let full = self.kv_bytes(body, |op| op.layer.window.map_or(pages, |_| 0));
+            // One more is for a system prompt.
+            let [least, most] = BRANCH_POINTS_PER_SEQUENCE.map(|each| each * self.sequences + 1);
+            full.checked_div(self.branch_point_bytes(body)).map_or(0, |it| it.clamp(least, most))
+        })
+    }
+
+    /// The memory of one branch point. It is 0 if all layers have full attention.
+    pub(crate) fn branch_point_bytes(&self, body: &Program) -> usize {
+        let pages =
+            |op: &Attention| op.layer.window.map_or(0, |it| window_pages(it.min(self.context)));
+        self.kv_bytes(body, pages).saturating_add(body.slot_bytes())
+    }
+
+    /// The size of all keys and values, given each layer's page count.
+    fn kv_bytes(&self, body: &Program, pages: impl Fn(&Attention) -> usize) -> usize {
+        let keys =
+            |op: &Attention| KvCache::spec(op.layer.heads, pages(op), self.precision).bytes();
+        body.kv_cache_owners().map(keys).fold(0, usize::saturating_add).saturating_mul(2)
+    }
+
     /// The memory that such an engine needs on a device with these capabilities.
     pub fn estimate_memory(&self, blueprint: &Blueprint, caps: &Caps) -> Result<MemoryEstimate> {
-        let architecture = &blueprint.architecture;
+        let (architecture, body) = (&blueprint.architecture, blueprint.architecture.body());
         let limits = self.limits(architecture, caps)?;
-        let pages = pages::counts(limits, architecture.body().state_groups(), self.cache_tokens);
-        let bytes =
-            |op: &Attention| KvCache::spec(op.layer.heads, pages[op.group], self.precision).bytes();
-        let tensors = || architecture.body().attention_ops().map(bytes);
-        let (size, limit) = (tensors().max().unwrap_or(0), caps.max_tensor_bytes);
-        if size > limit {
-            let what = format!("at this context, the bytes of one layer's keys on {}", caps.id);
+        let Capacity { pages, slots } = self.capacity(body, limits);
+        let pages = |op: &Attention| pages[op.group].1;
+        let keys = body.kv_cache_owners().map(|op| {
+            let spec = KvCache::spec(op.layer.heads, pages(op), self.precision);
+            ("at this context, the bytes of one layer's keys", spec)
+        });
+        let states = body.delta_net_ops().map(|op| {
+            (
+                "for this many sequences, the bytes of one layer's state",
+                op.layer.heads.state_spec(slots),
+            )
+        });
+        let limit = caps.max_tensor_bytes;
+        if let Some((what, spec)) = keys.chain(states).find(|(_, spec)| spec.bytes() > limit) {
+            let (what, size) = (format!("{what} on {}", caps.id), spec.bytes());
             return Err(quantmill_graph::Error::TooLarge { what, size, limit }.into());
         }
         let scratch = architecture.program(self.head)?.scratch_bytes(limits)?;
         Ok(MemoryEstimate {
             weights: Bytes(blueprint.weight_bytes()),
-            kv_cache: Bytes(tensors().fold(0, usize::saturating_add).saturating_mul(2)),
+            kv_cache: Bytes(self.kv_bytes(body, pages)),
+            state: Bytes(body.slot_bytes().saturating_mul(slots)),
             scratch: Bytes(scratch.saturating_mul(blueprint.variants().len())),
         })
     }
@@ -106,21 +168,28 @@ pub struct MemoryEstimate {
     pub weights: Bytes,
     /// For the KV cache.
     pub kv_cache: Bytes,
+    /// For the slots of recurrent state, snapshots included.
+    pub state: Bytes,
     /// For the activations of a step. This one is approximate.
     pub scratch: Bytes,
 }
 
 impl MemoryEstimate {
-    /// The sum of all three.
+    /// The sum of all parts.
     pub fn total(self) -> Bytes {
-        Bytes(self.weights.0.saturating_add(self.kv_cache.0).saturating_add(self.scratch.0))
+        let parts = [self.weights, self.kv_cache, self.state, self.scratch];
+        Bytes(parts.into_iter().fold(0, |sum, part| sum.saturating_add(part.0)))
     }
 }
 
 impl fmt::Display for MemoryEstimate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { weights, kv_cache, scratch } = self;
-        write!(f, "{} (weights {weights}, cache {kv_cache}, scratch {scratch})", self.total())
+        let Self { weights, kv_cache, state, scratch } = self;
+        write!(f, "{} (weights {weights}, cache {kv_cache}, ", self.total())?;
+        if state.0 > 0 {
+            write!(f, "state {state}, ")?;
+        }
+        write!(f, "scratch {scratch})")
     }
 }
 

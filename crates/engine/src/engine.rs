@@ -1,10 +1,14 @@
 //! A scheduler joined to a cache, and to a compiled program for each variant of a model.
 
+use std::sync::Arc;
+
 use quantmill_graph::{
-    Element, Executable, KernelTime, Limits, NO_TOKEN, Program, TOP_LOG_PROBS_WIDTH, TensorSpec,
+    Device, Element, Executable, KernelTime, Limits, NO_TOKEN, Program, TOP_LOG_PROBS_WIDTH,
+    TensorSpec,
 };
 use quantmill_models::{Head, LoadedModel, Variant};
 
+use crate::saved_state::SavedState;
 use crate::{
     Adaptation, EngineConfig, Error, Event, LogitProcessing, Request, RequestId, RequestKind,
     Result, Scheduler,
@@ -13,6 +17,7 @@ use crate::{
 /// Runs requests on a model, a step at a time.
 pub struct Engine {
     scheduler: Scheduler,
+    device: Arc<dyn Device>,
     /// The names of the skills, and the names and digests of the adapters.
     skills: Vec<String>,
     adapters: Vec<(String, u64)>,
@@ -36,15 +41,14 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Allocates the KV cache, and compiles each variant of the model over it. The weights stay
-    /// shared with `model`.
+    /// Allocates the KV cache and any recurrent state, and compiles each variant of the model over
+    /// them. The weights stay shared with `model`.
     pub fn new(model: &LoadedModel, config: &EngineConfig) -> Result<Self> {
         let (architecture, device) = (model.architecture(), model.device());
         let limits = config.limits(architecture, device.caps())?;
-        let scheduler =
-            Scheduler::new(limits, architecture.body().state_groups(), config.cache_tokens);
-        let pages = Vec::from_iter(scheduler.page_counts().map(|(_, count)| count));
-        let cache = model.kv_cache(&pages, 0, config.precision)?;
+        let capacity = config.capacity(architecture.body(), limits);
+        let pages = Vec::from_iter(capacity.pages.iter().map(|&(_, count)| count));
+        let cache = model.kv_cache(&pages, capacity.slots, config.precision)?;
         let sampled = device.alloc(TensorSpec { element: Element::U32, len: limits.outputs })?;
         let (variants, mut executables) = (model.variants(), vec![]);
         let program = |variant| -> Result<_> {
@@ -54,7 +58,8 @@ impl Engine {
             executables.push(device.compile(&program(variant)?, limits)?);
         }
         Ok(Self {
-            scheduler,
+            scheduler: Scheduler::new(limits, capacity),
+            device: Arc::clone(device),
             skills: model.skills().map(String::from).collect(),
             adapters: model.adapters().iter().map(|it| (it.name.clone(), it.digest)).collect(),
             variants,
@@ -210,7 +215,9 @@ impl Engine {
         {
             self.last = variant;
             if let Some(times) = &mut times {
+                let saved = SavedState::save(self.device.as_ref(), &self.program, batch)?;
                 times.extend(self.executables[variant].profile(batch, &[])?);
+                saved.restore(self.device.as_ref())?;
             }
             self.executables[variant].submit(batch, &[])?;
             self.in_flight += 1;

@@ -2,12 +2,14 @@
 //!
 //! An [`EngineBuilder`] turns a model's files and an [`EngineConfig`] into an [`Engine`], after
 //! checking that it fits in memory. The [`Scheduler`] turns requests into batches and manages the
-//! pages of the KV cache, without knowing about devices. The engine runs those batches on the
-//! model's compiled programs.
+//! pages of the KV cache and the slots of recurrent state, without knowing about devices. The engine
+//! runs those batches on the model's compiled programs.
 
 #![forbid(unsafe_code)]
 
+mod branches;
 mod builder;
+mod cache;
 mod completion;
 mod config;
 mod engine;
@@ -18,11 +20,15 @@ mod perplexity;
 mod pool;
 mod probe;
 mod request;
+mod saved_state;
 mod scheduler;
 mod scope;
+mod sizing;
+mod slots;
 mod task;
 
 pub use builder::{BuiltEngine, EngineBuilder, LoadProgress};
+pub use cache::Capacity;
 pub use completion::{Completion, CompletionRequest, CompletionStats};
 pub use config::{Bytes, EngineConfig, MemoryEstimate};
 pub use engine::Engine;

@@ -6,12 +6,14 @@
 //!
 //! Only the first pool, that of full attention, can run dry. A sliding group's has room for every
 //! sequence's window and one step, or else a page for each page of the first; and sequences that
-//! share a page of the first never hold two sliding ones in its place.
+//! share a page of the first never hold two sliding ones in its place. Its other pages cache
+//! what windows have left behind, the windows of [`BranchPoints`] before all else.
 
 use std::hash::{BuildHasher, RandomState};
 
-use quantmill_graph::{Limits, NO_PAGE, PAGE_TOKENS, StateGroup};
+use quantmill_graph::{NO_PAGE, PAGE_TOKENS, StateGroup};
 
+use crate::branches::BranchPoints;
 use crate::pool::{Key, PagePool};
 use crate::{Adaptation, CacheScope};
 
@@ -24,6 +26,25 @@ pub struct PageTables {
     pub cached: usize,
     /// Of the last whole page that is cached, or of the adaptation before there is one.
     key: Key,
+    branches: BranchPoints,
+}
+
+/// The start of a prompt that the prefix cache has.
+#[derive(Debug)]
+pub struct Prefix {
+    /// The key of the adaptation, which the first page's is chained to.
+    root: Key,
+    /// The key and end of each page, as far as every layer can go on from there.
+    pages: Vec<(Key, usize)>,
+    /// The tokens that full attention has, which may be more.
+    pub matched: usize,
+}
+
+impl Prefix {
+    /// The key of its last page, unless it is empty.
+    pub fn key(&self) -> Option<Key> {
+        self.pages.last().map(|&(key, _)| key)
+    }
 }
 
 /// The page of each run of [`PAGE_TOKENS`] positions.
@@ -48,30 +69,10 @@ pub struct Pages {
     hasher: RandomState,
 }
 
-/// The size of each group's pool, for batches within `limits`. That of full attention has room for
-/// about `tokens`, for at least one whole context, and for no more than all of them.
-pub fn counts(limits: Limits, groups: &[StateGroup], tokens: Option<usize>) -> Vec<usize> {
-    let context = limits.context.div_ceil(PAGE_TOKENS);
-    let wanted = tokens.unwrap_or(usize::MAX).div_ceil(PAGE_TOKENS);
-    let full = wanted.clamp(context, limits.sequences.saturating_mul(context));
-    // A sequence holds its window and its share of a step, and either end may be a partial page.
-    let sliding = |window: usize| {
-        let held = limits.sequences.saturating_mul(window.div_ceil(PAGE_TOKENS) + 2);
-        held.saturating_add(limits.tokens.div_ceil(PAGE_TOKENS)).min(full)
-    };
-    groups.iter().map(|group| group.window.map_or(full, sliding)).collect()
-}
-
 impl Pages {
-    pub fn new(groups: &[StateGroup], counts: &[usize]) -> Self {
-        let groups =
-            groups.iter().zip(counts).map(|(&group, &count)| (group, PagePool::new(count)));
-        Self { groups: groups.collect(), hasher: RandomState::new() }
-    }
-
-    /// Pools of the same sizes, with nothing in them.
-    pub fn emptied(&self) -> Self {
-        let groups = self.groups.iter().map(|(group, pool)| (*group, PagePool::new(pool.count())));
+    /// Empty pools for these groups, with these page counts.
+    pub fn new(groups: &[(StateGroup, usize)]) -> Self {
+        let groups = groups.iter().map(|&(group, count)| (group, PagePool::new(count)));
         Self { groups: groups.collect(), hasher: RandomState::new() }
     }
 
@@ -80,15 +81,34 @@ impl Pages {
         self.groups.iter().map(|(_, pool)| pool)
     }
 
-    /// Tables that hold as much of the start of `tokens` as `scope` has in the prefix cache.
-    pub fn open(
-        &mut self,
+    /// Whether full attention has the page with this key.
+    pub fn has(&self, key: Key) -> bool {
+        self.groups[0].1.has(key)
+    }
+
+    /// The longest start of `tokens` that `scope` has in the prefix cache, and that a row can follow
+    /// on from. `can_resume` must also allow the key of its last page.
+    pub fn find(
+        &self,
         scope: CacheScope,
         adaptation: Adaptation,
         tokens: &[u32],
-    ) -> PageTables {
+        can_resume: impl Fn(Key) -> bool,
+    ) -> Prefix {
         let root = Key { scope, hash: self.hasher.hash_one(adaptation.identity()) };
-        let found = self.longest_prefix(root, tokens);
+        let mut pages = self.matching_pages(root, tokens);
+        let matched = pages.last().map_or(0, |&(_, end)| end);
+        while let Some(&(key, end)) = pages.last()
+            && !(can_resume(key) && self.has_windows(&pages, end))
+        {
+            pages.pop();
+        }
+        Prefix { root, pages, matched }
+    }
+
+    /// Tables that hold a prefix which has just been found.
+    pub fn open(&mut self, prefix: &Prefix, branches: BranchPoints) -> PageTables {
+        let (root, found) = (prefix.root, &prefix.pages);
         let cached = found.last().map_or(0, |&(_, end)| end);
         let key = found[..cached / PAGE_TOKENS].last().map_or(root, |&(key, _)| key);
         let table = |(group, pool): &mut (StateGroup, PagePool)| {
@@ -99,8 +119,12 @@ impl Pages {
                 released,
             }
         };
-        let tables =
-            PageTables { tables: self.groups.iter_mut().map(table).collect(), cached, key };
+        let tables = PageTables {
+            tables: self.groups.iter_mut().map(table).collect(),
+            cached,
+            key,
+            branches,
+        };
         if !cached.is_multiple_of(PAGE_TOKENS) {
             self.at_page(&tables, cached / PAGE_TOKENS, PagePool::withdraw);
         }
@@ -141,10 +165,22 @@ impl Pages {
         tables.cached = tokens.len();
         for (table, (group, pool)) in tables.tables.iter_mut().zip(&mut self.groups) {
             while table.released < first_visible_page(*group, tokens.len()) {
-                pool.release(std::mem::replace(&mut table.pages[table.released], NO_PAGE));
+                let page = std::mem::replace(&mut table.pages[table.released], NO_PAGE);
+                // The page after a point counts too, since the prompts may agree that much further.
+                let window = |point| first_visible_page(*group, point)..=point / PAGE_TOKENS;
+                if tables.branches.iter().any(|point| window(point).contains(&table.released)) {
+                    pool.mark_branch(page);
+                }
+                pool.release(page);
                 table.released += 1;
             }
         }
+    }
+
+    /// The key of the page in which `tokens` end. They start with all that `tables` have cached.
+    pub fn key_of(&self, tables: &PageTables, tokens: &[u32]) -> Key {
+        let pages = tokens.chunks(PAGE_TOKENS).skip(tables.cached / PAGE_TOKENS);
+        pages.fold(tables.key, |key, page| self.chain(key, page))
     }
 
     /// Releases a sequence's pages. What they hold can be found until their room is needed.
@@ -152,10 +188,16 @@ impl Pages {
     /// A step in flight may still write positions from `tables.cached` on. That is harmless: they
     /// are not published, and whoever gets the pages writes them in a later step.
     pub fn close(&mut self, tables: PageTables, tokens: &[u32]) {
-        let whole = tables.cached / PAGE_TOKENS;
-        if let rest @ [_, ..] = &tokens[whole * PAGE_TOKENS..tables.cached] {
-            let key = self.chain(tables.key, rest);
-            self.at_page(&tables, whole, |pool, page| pool.publish(page, key));
+        if !tables.cached.is_multiple_of(PAGE_TOKENS) {
+            let key = self.key_of(&tables, &tokens[..tables.cached]);
+            self.at_page(&tables, tables.cached / PAGE_TOKENS, |pool, page| {
+                pool.publish(page, key)
+            });
+        }
+        // The end of a sequence is a branch point too, since a chat goes on from its reply.
+        for (table, (_, pool)) in tables.tables.iter().zip(&mut self.groups).skip(1) {
+            let written = &table.pages[table.released..tables.cached.div_ceil(PAGE_TOKENS)];
+            written.iter().for_each(|&page| pool.mark_branch(page));
         }
         // Last first, since a page is of no use once one before it has been evicted.
         for index in (0..tables.iter().map(<[u32]>::len).max().unwrap_or(0)).rev() {
@@ -163,27 +205,26 @@ impl Pages {
         }
     }
 
-    /// The key and end of each page of the longest start of `tokens` that a row can follow on from.
-    fn longest_prefix(&self, mut key: Key, tokens: &[u32]) -> Vec<(Key, usize)> {
-        let (mut found, full) = (vec![], &self.groups[0].1);
+    /// The key and end of each page of the longest start of `tokens` that full attention has.
+    fn matching_pages(&self, mut key: Key, tokens: &[u32]) -> Vec<(Key, usize)> {
+        let mut found = vec![];
         for (start, page) in (0..).step_by(PAGE_TOKENS).zip(tokens.chunks(PAGE_TOKENS)) {
             let mut starts = (1..=page.len()).rev().map(|len| (self.chain(key, &page[..len]), len));
-            let Some((next, len)) = starts.find(|&(key, _)| full.has(key)) else { break };
+            let Some((next, len)) = starts.find(|&(key, _)| self.has(key)) else { break };
             key = next;
             found.push((key, start + len));
             if len < PAGE_TOKENS {
                 break;
             }
         }
-        // Sliding groups must still have every page that the next row sees.
-        while let Some(&(_, end)) = found.last()
-            && self.groups[1..].iter().any(|(group, pool)| {
-                found[first_visible_page(*group, end)..].iter().any(|&(key, _)| !pool.has(key))
-            })
-        {
-            found.pop();
-        }
         found
+    }
+
+    /// Whether the sliding groups still have each of these pages that a row at `position` sees.
+    fn has_windows(&self, pages: &[(Key, usize)], position: usize) -> bool {
+        self.groups[1..].iter().all(|(group, pool)| {
+            pages[first_visible_page(*group, position)..].iter().all(|&(key, _)| pool.has(key))
+        })
     }
 
     /// Acts on the page at one place of a sequence, in every group that has one there.

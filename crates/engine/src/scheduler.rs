@@ -11,9 +11,9 @@
 
 use std::collections::VecDeque;
 
-use quantmill_graph::{Batch, Limits, NO_ADAPTER, PAGE_TOKENS, StateGroup};
+use quantmill_graph::{Batch, Limits, NO_ADAPTER, PAGE_TOKENS};
 
-use crate::pages::{self, Pages};
+use crate::cache::{Cache, Capacity};
 use crate::pool::PagePool;
 use crate::task::Task;
 use crate::{Event, Request, RequestId};
@@ -31,7 +31,8 @@ const SHAREABLE_ROWS: usize = 4 * PAGE_TOKENS;
 #[derive(Debug)]
 pub struct Scheduler {
     limits: Limits,
-    pages: Pages,
+    capacity: Capacity,
+    cache: Cache,
     /// Oldest first, and all older than those that wait.
     running: Vec<Task>,
     waiting: VecDeque<Task>,
@@ -73,16 +74,12 @@ pub struct SchedulerStats {
 }
 
 impl Scheduler {
-    /// For a program with these limits and groups of state, and a KV cache as
-    /// [`crate::EngineConfig::cache_tokens`] describes it.
-    pub fn new(limits: Limits, groups: &[StateGroup], cache_tokens: Option<usize>) -> Self {
-        Self::with_pages(limits, Pages::new(groups, &pages::counts(limits, groups, cache_tokens)))
-    }
-
-    fn with_pages(limits: Limits, pages: Pages) -> Self {
+    /// For a program with these limits, and state of this capacity.
+    pub fn new(limits: Limits, capacity: Capacity) -> Self {
         Self {
             limits,
-            pages,
+            cache: Cache::new(&capacity, limits.sequences),
+            capacity,
             running: vec![],
             waiting: VecDeque::new(),
             submitted: 0,
@@ -97,7 +94,7 @@ impl Scheduler {
 
     /// A scheduler for the same program and KV cache, with no requests.
     pub(crate) fn empty_copy(&self) -> Self {
-        Self::with_pages(self.limits, self.pages.emptied())
+        Self::new(self.limits, self.capacity.clone())
     }
 
     /// Queues a request that has passed [`Request::check`].
@@ -126,7 +123,7 @@ impl Scheduler {
     pub fn reset(&mut self) {
         self.running.clear();
         self.waiting.clear();
-        self.pages = self.pages.emptied();
+        self.cache = Cache::new(&self.capacity, self.limits.sequences);
     }
 
     /// Whether every request is over.
@@ -152,7 +149,7 @@ impl Scheduler {
 
     /// How busy it is.
     pub fn stats(&self) -> SchedulerStats {
-        let full = self.pages.pools().next();
+        let full = self.cache.pages.pools().next();
         SchedulerStats {
             running: self.running.len(),
             waiting: self.waiting.len(),
@@ -164,7 +161,12 @@ impl Scheduler {
 
     /// For each group of state, the pages that requests hold, and all its pages.
     pub fn page_counts(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.pages.pools().map(|pool| (pool.held(), pool.count()))
+        self.cache.pages.pools().map(|pool| (pool.held(), pool.count()))
+    }
+
+    /// The slots of recurrent state that requests hold.
+    pub fn held_slots(&self) -> usize {
+        self.cache.slots.as_ref().map_or(0, |slots| slots.pool().held())
     }
 
     /// The next step, and the variant of the model that is to run it. There is none if no request
@@ -190,6 +192,7 @@ impl Scheduler {
                 chunks.extend(self.schedule(index, budget));
             }
         }
+        self.cache.end_step();
         self.is_stalled = chunks.is_empty() && self.in_flight.is_empty();
         if chunks.is_empty() {
             return None;
@@ -211,7 +214,7 @@ impl Scheduler {
                 continue;
             };
             let task = &mut self.running[index];
-            self.pages.advance(&mut task.pages, &task.tokens[..end]);
+            self.cache.pages.advance(&mut task.pages, &task.tokens[..end]);
             self.events.extend(rows.map(|row| task.record(row, results[row])));
         }
         self.retire(|task| task.over);
@@ -229,7 +232,7 @@ impl Scheduler {
             task.take_pages();
             self.waiting.push_front(task);
         }
-        self.pages = self.pages.emptied();
+        self.cache = Cache::new(&self.capacity, self.limits.sequences);
         failed
     }
 
@@ -238,10 +241,10 @@ impl Scheduler {
         let mut index = 0;
         while let Some(task) = self.running.get_mut(index) {
             let rows = task.rows();
-            if self.pages.reserve(&mut task.pages, rows) {
+            if self.cache.pages.reserve(&mut task.pages, rows) {
                 index += 1;
             } else if let Some(mut youngest) = self.running.pop() {
-                self.pages.close(youngest.take_pages(), &youngest.tokens);
+                self.cache.close(&mut youngest);
                 self.waiting.push_front(youngest);
                 self.preemptions += 1;
             }
@@ -262,7 +265,7 @@ impl Scheduler {
             && self.running.iter().chain(self.waiting.front()).all(can_follow)
             && self.running.iter_mut().all(|task| {
                 let rows = task.rows();
-                self.pages.reserve(&mut task.pages, rows)
+                self.cache.pages.reserve(&mut task.pages, rows)
             })
     }
 
@@ -274,14 +277,10 @@ impl Scheduler {
             && self.running.iter().map(Task::pending).sum::<usize>() < self.token_budget()
             && let Some(mut task) = self.waiting.pop_front()
         {
-            let mut pages =
-                self.pages.open(task.scope, task.adaptation, &task.tokens[..task.next_output]);
-            if !self.pages.reserve(&mut pages, task.rows()) {
-                self.pages.close(pages, &task.tokens);
+            if !self.cache.start(&mut task) {
                 self.waiting.push_front(task);
                 return;
             }
-            task.start(pages);
             self.running.push(task);
         }
     }
@@ -307,11 +306,9 @@ impl Scheduler {
         let (start, first_output) = (task.scheduled, task.next_output.max(task.scheduled));
         let end = (start + task.pending().min(budget - batch.tokens.len()))
             .min(first_output + self.limits.outputs - batch.outputs.len());
-        let end = self.pages.reserve_step(&mut task.pages, end);
-        if end == start {
-            return None;
-        }
+        let (end, slots) = self.cache.schedule(task, end)?;
         let rows = batch.push(task.ids(start..end), start, task.pages.iter());
+        batch.set_slots(slots);
         batch.adapters.resize(rows.end, task.adaptation.adapter.map_or(NO_ADAPTER, |(id, _)| id));
         for position in first_output..end {
             task.request_output(batch, rows.start + position - start, position);
@@ -326,8 +323,8 @@ impl Scheduler {
     }
 
     fn retire(&mut self, is_over: impl Fn(&Task) -> bool) {
-        for task in self.running.extract_if(.., |task| is_over(task)) {
-            self.pages.close(task.pages, &task.tokens);
+        for mut task in self.running.extract_if(.., |task| is_over(task)) {
+            self.cache.close(&mut task);
         }
     }
 }

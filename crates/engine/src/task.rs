@@ -6,9 +6,10 @@ use std::ops::Range;
 use quantmill_graph::{Batch, LogitBias, NO_TOKEN, OutputRow, PREVIOUS_OUTPUT};
 
 use crate::pages::PageTables;
+use crate::slots::SequenceSlot;
 use crate::{Adaptation, CacheScope, Event, Finish, Request, RequestId, RequestKind};
 
-/// All but its pages outlasts a preemption, so it then goes on as if there had been none.
+/// All but its pages and its slot outlasts a preemption, so it then goes on as if there had been none.
 #[derive(Debug)]
 pub struct Task {
     pub id: RequestId,
@@ -17,6 +18,8 @@ pub struct Task {
     /// Those that the host knows.
     pub tokens: Vec<u32>,
     pub pages: PageTables,
+    /// It means something only while the task runs on a recurrent model.
+    pub slot: SequenceSlot,
     /// How many positions are in the KV cache or in a step in flight.
     pub scheduled: usize,
     /// The position of the next row whose result has not been read.
@@ -54,6 +57,7 @@ impl Task {
             prompt_tokens: prompt.len(),
             tokens: prompt,
             pages: PageTables::default(),
+            slot: SequenceSlot::default(),
             scheduled: 0,
             next_output,
             output_row: 0,
@@ -68,13 +72,21 @@ impl Task {
         }
     }
 
+    /// The tokens that its first output is predicted from.
+    pub fn prompt_tokens(&self) -> usize {
+        match self.kind {
+            RequestKind::Score { from } => from + 1,
+            RequestKind::Generate(_) => self.prompt_tokens,
+        }
+    }
+
     /// Goes on from what `pages` hold.
     pub fn start(&mut self, pages: PageTables) {
         self.reused.get_or_insert(pages.cached);
         (self.scheduled, self.pages) = (pages.cached, pages);
     }
 
-    /// Gives up its pages. None of its rows may be in flight.
+    /// Gives up its pages. If it is to start again, none of its rows may be in flight.
     pub fn take_pages(&mut self) -> PageTables {
         self.scheduled = 0;
         std::mem::take(&mut self.pages)

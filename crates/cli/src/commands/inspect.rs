@@ -181,6 +181,7 @@ fn extend(json: &mut Value, model: &Architecture, context: usize, memory: Memory
         "context": context,
         "weights_bytes": memory.weights.0,
         "cache_bytes": memory.kv_cache.0,
+        "state_bytes": memory.state.0,
         "scratch_bytes": memory.scratch.0,
     });
 }

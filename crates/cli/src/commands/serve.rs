@@ -151,10 +151,18 @@ impl Args {
                 "the model and a skill or adapter are both called {name}; see --name"
             ))
         );
+        let sequences = engine.limits().sequences;
+        if sequences < config.sequences {
+            note(format_args!(
+                "warning: there is memory for the recurrent state of only {sequences} completions, \
+                 not {}; see --parallel and --memory",
+                config.sequences
+            ));
+        }
         note(format_args!(
-            "{} completions at once, of {context} tokens each, share a KV cache of \
+            "{sequences} completions at once, of {context} tokens each, share a KV cache of \
              {kv_cache_tokens} tokens ({})",
-            config.sequences, memory.kv_cache
+            memory.kv_cache
         ));
         if device.caps().id != "cpu" {
             note("preparing kernels");

@@ -1,3 +1,5 @@
 //! The parts of the engine that need no device. The `quantmill` crate tests it with models.
 
+mod branches;
+mod mock;
 mod scheduler;

@@ -1,153 +1,15 @@
-//! The scheduler against a mock model. Its KV cache holds token ids tagged with their skill and
-//! adapter, and its next token is a hash of all that a row attends to and of its sampling noise. A
-//! page that is lost, wrongly shared or stale therefore changes the completion.
+//! The scheduler against a mock model.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::HashSet;
 
 use quantmill_engine::{
-    Adaptation, Error, Event, Finish, GenerationConfig, LogitProcessing, Request, RequestId,
-    RequestKind, Scheduler,
+    Adaptation, Error, Event, Finish, GenerationConfig, LogitProcessing, Request,
 };
-use quantmill_graph::{
-    Batch, Limits, NO_ADAPTER, NO_PAGE, NO_TOKEN, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT,
-    Sampling, StateGroup,
+use quantmill_graph::{Batch, Limits, NO_ADAPTER, NO_PAGE};
+
+use crate::mock::{
+    LIMITS, MockEngine, Model, POISON, alone, generate, hash, request, score, shape,
 };
-
-/// A row that has this token gets logits that are not finite.
-const POISON: u32 = 5000;
-
-const LIMITS: Limits = Limits { tokens: 48, sequences: 3, outputs: 3, images: 0, context: 300 };
-
-struct MockEngine {
-    scheduler: Scheduler,
-    window: Option<usize>,
-    /// By whether the layer slides, page and place in it.
-    cache: HashMap<(bool, u32, usize), u32>,
-    batches: Vec<Batch>,
-    events: HashMap<RequestId, Vec<Event>>,
-    most_in_flight: usize,
-    /// The results of the steps in flight.
-    in_flight: VecDeque<Vec<u32>>,
-    /// Those of the last step that was submitted.
-    sampled: Vec<u32>,
-}
-
-fn hash(tokens: impl Iterator<Item = u32>) -> u32 {
-    tokens.fold(7, |hash, token| (hash * 31 + token % 100_000) % 1009)
-}
-
-/// What the mock model generates for a request that runs alone.
-fn alone(request: &Request, window: Option<usize>) -> Vec<u32> {
-    let mut engine = MockEngine::new(Limits { tokens: 300, ..LIMITS }, window, None);
-    let id = engine.submit(request.clone());
-    engine.finish();
-    engine.tokens(id)
-}
-
-fn request(
-    prompt: &[u32],
-    max_tokens: usize,
-    change: impl FnOnce(&mut GenerationConfig),
-) -> Request {
-    let (sampling, processing) = (Sampling::default(), LogitProcessing::default());
-    let mut how =
-        GenerationConfig { max_tokens, sampling, seed: 5, end_tokens: vec![], processing };
-    change(&mut how);
-    Request::new(prompt.into(), RequestKind::Generate(how), Adaptation::BASE)
-}
-
-fn generate(prompt: &[u32], max_tokens: usize) -> Request {
-    request(prompt, max_tokens, |_| {})
-}
-
-fn shape(batch: &Batch) -> Vec<usize> {
-    batch.sequences.iter().map(|sequence| sequence.rows.len()).collect()
-}
-
-impl MockEngine {
-    fn new(limits: Limits, window: Option<usize>, cache_tokens: Option<usize>) -> Self {
-        let sliding = window.map(|_| StateGroup { window });
-        let groups = Vec::from_iter([StateGroup::FULL].into_iter().chain(sliding));
-        let scheduler = Scheduler::new(limits, &groups, cache_tokens);
-        let (cache, batches, events, in_flight, sampled) = Default::default();
-        Self { scheduler, window, cache, batches, events, most_in_flight: 1, in_flight, sampled }
-    }
-
-    /// The same for a device that takes a step while it runs another.
-    fn overlapping(self) -> Self {
-        Self { most_in_flight: 2, ..self }
-    }
-
-    fn submit(&mut self, request: Request) -> RequestId {
-        self.scheduler.submit(request)
-    }
-
-    fn step(&mut self) {
-        while self.in_flight.len() < self.most_in_flight
-            && let Some((variant, batch)) = self.scheduler.plan()
-        {
-            let batch = batch.clone();
-            self.run(variant, &batch);
-            self.in_flight.push_back(self.sampled.clone());
-            self.batches.push(batch);
-        }
-        let Some(sampled) = self.in_flight.pop_front() else { return };
-        for event in self.scheduler.complete(&sampled) {
-            self.events.entry(event.request).or_default().push(*event);
-        }
-    }
-
-    fn run(&mut self, variant: usize, batch: &Batch) {
-        let place = |row: usize, sliding: bool, position: usize| {
-            let sequence = batch.sequences.iter().find(|it| it.rows.contains(&row)).unwrap();
-            let page = batch.table(sequence, sliding.into())[position / PAGE_TOKENS];
-            assert_ne!(page, NO_PAGE);
-            (sliding, page, position % PAGE_TOKENS)
-        };
-        let resolve = |&id: &u32| {
-            id.checked_sub(PREVIOUS_OUTPUT).map_or(id, |row| self.sampled[row as usize].min(POISON))
-        };
-        let tokens: Vec<_> = batch.tokens.iter().map(resolve).collect();
-        let positions: Vec<_> =
-            batch.sequences.iter().flat_map(|it| it.position..it.end()).collect();
-        for (row, &position) in positions.iter().enumerate() {
-            for sliding in [false, self.window.is_some()] {
-                let tag = 2000 * variant as u32 + 7000 * batch.adapters[row].wrapping_add(1);
-                self.cache.insert(place(row, sliding, position), tokens[row] + tag);
-            }
-        }
-        let sample = |&OutputRow { row, sampling, .. }: &OutputRow| {
-            let end = positions[row] + 1;
-            let recent = (end.saturating_sub(self.window.unwrap_or(0))..end).map(|at| (true, at));
-            let seen = (0..end).map(|at| (false, at)).chain(recent);
-            let seen = seen.map(|(sliding, at)| self.cache[&place(row, sliding, at)]);
-            if tokens[row] == POISON { NO_TOKEN } else { hash(seen.chain([sampling.seed])) }
-        };
-        self.sampled = batch.outputs.iter().map(sample).collect();
-    }
-
-    /// How many steps took a token that the host had not seen.
-    fn steps_planned_ahead(&self) -> usize {
-        self.batches
-            .iter()
-            .filter(|batch| batch.tokens.iter().any(|&id| id >= PREVIOUS_OUTPUT))
-            .count()
-    }
-
-    /// Runs everything to its end, and returns how many rows that took.
-    fn finish(&mut self) -> usize {
-        let earlier = self.batches.len();
-        while !self.scheduler.is_idle() {
-            self.step();
-        }
-        assert!(self.scheduler.page_counts().all(|(held, _)| held == 0), "pages have leaked");
-        self.batches[earlier..].iter().map(|batch| batch.tokens.len()).sum()
-    }
-
-    fn tokens(&self, id: RequestId) -> Vec<u32> {
-        self.events.get(&id).into_iter().flatten().map(|event| event.token).collect()
-    }
-}
 
 #[test]
 fn a_request_alone_sees_its_own_tokens_and_a_fresh_draw_each_time() {
@@ -174,20 +36,32 @@ fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
     let adaptations =
         [base, base, base, skill, base.with_adapter(0, 10), skill.with_adapter(1, 11)];
     let windows = [None, Some(1), Some(31), Some(32), Some(33), Some(70)];
-    for (window, most_in_flight) in
-        windows.into_iter().flat_map(|window| [(window, 1), (window, 2)])
-    {
+    let paged = windows.map(|window| (window, false, 0));
+    let branching = [
+        (None, true, 0),
+        (None, true, 1),
+        (None, true, 6),
+        (Some(33), true, 3),
+        (Some(70), false, 2),
+    ];
+    let models = paged
+        .into_iter()
+        .chain(branching)
+        .map(|(window, is_recurrent, branch_points)| Model { window, is_recurrent, branch_points });
+    for (model, most_in_flight) in models.flat_map(|model| [(model, 1), (model, 2)]) {
+        let window = model.window;
         let (mut preemptions, mut reused, mut ahead) = (0, 0, 0);
         for (tokens, outputs, cache) in
             [(1, 1, None), (48, 3, None), (48, 3, Some(0)), (200, 2, Some(400))]
         {
-            let mut engine = MockEngine {
-                most_in_flight,
-                ..MockEngine::new(Limits { tokens, outputs, ..LIMITS }, window, cache)
-            };
+            let mut engine = MockEngine::of(model, Limits { tokens, outputs, ..LIMITS }, cache);
+            engine.most_in_flight = most_in_flight;
             let (mut prompt, mut expected) = (vec![], vec![]);
             for round in 0..60 {
-                prompt.truncate(if rng.bool() { 150 } else { rng.usize(..150) });
+                // A short sequence is often continued whole, as a chat is.
+                if prompt.len() > 200 || rng.bool() {
+                    prompt.truncate(if rng.bool() { 150 } else { rng.usize(..150) });
+                }
                 prompt.extend((0..rng.usize(1..60)).map(|_| rng.u32(..1000)));
                 let adaptation = adaptations[rng.usize(..adaptations.len())];
                 // About one token in a hundred is an end token.
@@ -200,10 +74,14 @@ fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
                     0 => engine.scheduler.cancel(id),
                     _ => expected.push((id, completion)),
                 }
+                if round == 40 {
+                    let failed = engine.fail();
+                    expected.retain(|(id, _)| !failed.contains(id));
+                }
             }
             engine.finish();
             for (id, completion) in expected {
-                assert_eq!(engine.tokens(id), completion, "window {window:?}, steps of {tokens}");
+                assert_eq!(engine.tokens(id), completion, "{model:?}, steps of {tokens}");
                 reused += engine.events[&id][0].cached_tokens;
             }
             let within =
@@ -212,7 +90,12 @@ fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
             ahead += engine.steps_planned_ahead();
             preemptions += engine.scheduler.stats().preemptions;
         }
-        assert!(preemptions > 5 && reused > 500, "{preemptions} preemptions, {reused} reused");
+        // Without spare slots, a recurrent model resumes only where a finished sequence ended.
+        let least = if model.is_recurrent && model.branch_points == 0 { 0 } else { 500 };
+        assert!(
+            preemptions > 5 && reused > least,
+            "{model:?}: {preemptions} preemptions, {reused} reused"
+        );
         assert_eq!(ahead > 100, most_in_flight == 2, "{ahead} steps were planned ahead");
     }
 }
@@ -435,11 +318,6 @@ fn penalties_count_the_answer_alone_and_add_to_the_chosen_biases() {
     let biases =
         engine.scheduler.plan().unwrap().1.biases.iter().map(|bias| (bias.token, bias.amount));
     assert_eq!(Vec::from_iter(biases), [(3, -2.5), (7, 7.0), (9, -1.0)]);
-}
-
-fn score(prompt: impl IntoIterator<Item = u32>, from: usize) -> Request {
-    let (prompt, kind) = (prompt.into_iter().collect(), RequestKind::Score { from });
-    Request::new(prompt, kind, Adaptation::BASE)
 }
 
 #[test]

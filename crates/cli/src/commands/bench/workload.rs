@@ -46,11 +46,13 @@ impl Workload {
         (tokens > 0 && sequences > 0).then_some(Self { generates, tokens, sequences, depth })
     }
 
-    /// The KV cache holds every sequence in full, so that a test never times a preemption.
+    /// The KV cache holds every sequence in full, so that a test never times a preemption. There
+    /// are no branch points, so that no prefill is split for a snapshot.
     pub fn config(self, precision: Precision) -> EngineConfig {
         let context = self.depth + self.tokens + usize::from(self.generates);
         let config = EngineConfig::new(Head::Sample, precision, context);
-        EngineConfig { sequences: self.sequences, ..config }.with_cache_tokens(usize::MAX)
+        EngineConfig { sequences: self.sequences, branch_points: Some(0), ..config }
+            .with_cache_tokens(usize::MAX)
     }
 
     pub fn token_count(self) -> usize {

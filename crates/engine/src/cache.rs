@@ -1,0 +1,125 @@
+//! All that the device remembers of sequences: their pages and, in a recurrent model, their slots.
+//! This keeps the two in step, so that a sequence starts only where it has both.
+
+use quantmill_graph::{Limits, PAGE_TOKENS, StateGroup, StateSlots};
+
+use crate::branches::BranchPoints;
+use crate::pages::Pages;
+use crate::slots::Slots;
+use crate::task::Task;
+
+/// How many pages and slots there are.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    /// Each group of state, with its page count.
+    pub pages: Vec<(StateGroup, usize)>,
+    /// Slots of recurrent state: 0 if the model has none, and otherwise one for each sequence at
+    /// least.
+    pub slots: usize,
+}
+
+impl Capacity {
+    /// For batches within `limits`. [`crate::EngineConfig`] describes `cache_tokens` and
+    /// `branch_points`.
+    pub fn new(
+        limits: Limits,
+        groups: &[StateGroup],
+        is_recurrent: bool,
+        cache_tokens: Option<usize>,
+        branch_points: usize,
+    ) -> Self {
+        let context = limits.context.div_ceil(PAGE_TOKENS);
+        let wanted = cache_tokens.unwrap_or(usize::MAX).div_ceil(PAGE_TOKENS);
+        let full = wanted.clamp(context, limits.sequences.saturating_mul(context));
+        let holders = limits.sequences.saturating_add(branch_points);
+        let sliding = |window: usize| {
+            let windows = holders.saturating_mul(window_pages(window));
+            windows.saturating_add(limits.tokens.div_ceil(PAGE_TOKENS)).min(full)
+        };
+        Self {
+            pages: groups.iter().map(|&it| (it, it.window.map_or(full, sliding))).collect(),
+            slots: if is_recurrent { holders } else { 0 },
+        }
+    }
+}
+
+/// The pages that a sequence needs for a sliding window, either end of which may be a partial page.
+pub fn window_pages(window: usize) -> usize {
+    window.div_ceil(PAGE_TOKENS) + 2
+}
+
+#[derive(Debug)]
+pub struct Cache {
+    pub pages: Pages,
+    pub slots: Option<Slots>,
+}
+
+impl Cache {
+    /// An empty cache for up to this many sequences at once.
+    pub fn new(capacity: &Capacity, sequences: usize) -> Self {
+        let slots = (capacity.slots > 0).then(|| Slots::new(capacity.slots, sequences));
+        Self { pages: Pages::new(&capacity.pages), slots }
+    }
+
+    /// Starts a task from the longest prefix that is cached, unless there are too few pages.
+    pub fn start(&mut self, task: &mut Task) -> bool {
+        let has_snapshot = |key| self.slots.as_ref().is_none_or(|slots| slots.pool().has(key));
+        let tokens = &task.tokens[..task.next_output];
+        let prefix = self.pages.find(task.scope, task.adaptation, tokens, has_snapshot);
+        let branches = BranchPoints::new(prefix.matched, task.prompt_tokens());
+        let mut tables = self.pages.open(&prefix, branches);
+        let mut has_room = self.pages.reserve(&mut tables, task.rows());
+        if has_room && let Some(slots) = &mut self.slots {
+            // The partial page of this prefix has just been taken over, but its snapshot is wanted.
+            slots.evict_orphans(|key| self.pages.has(key) || Some(key) == prefix.key());
+            match slots.open(prefix.key(), tables.cached, branches) {
+                Some(slot) => task.slot = slot,
+                None => has_room = false,
+            }
+        }
+        match has_room {
+            true => task.start(tables),
+            false => self.pages.close(tables, &task.tokens),
+        }
+        has_room
+    }
+
+    /// Gives a task the state for a step that is to end before position `end`. Returns where the
+    /// step does end, and its slots, or nothing if the task must sit the step out.
+    pub fn schedule(&mut self, task: &mut Task, end: usize) -> Option<(usize, StateSlots)> {
+        if self.slots.as_ref().is_some_and(|slots| !slots.can_advance(&task.slot)) {
+            return None;
+        }
+        let snapshot = task.slot.next_snapshot(task.scheduled);
+        let end = self.pages.reserve_step(&mut task.pages, end.min(snapshot.unwrap_or(end)));
+        if end == task.scheduled {
+            return None;
+        }
+        let Some(slots) = &mut self.slots else { return Some((end, StateSlots::default())) };
+        let step_slots = slots.advance(&mut task.slot);
+        if snapshot == Some(end) {
+            slots.publish(&task.slot, self.pages.key_of(&task.pages, &task.tokens[..end]));
+        }
+        Some((end, step_slots))
+    }
+
+    /// Records that the step being planned has all its sequences.
+    pub fn end_step(&mut self) {
+        self.slots.iter_mut().for_each(Slots::end_step);
+    }
+
+    /// Takes a task's pages and its slot. What they hold can be found until their room is needed.
+    pub fn close(&mut self, task: &mut Task) {
+        if let Some(slots) = &mut self.slots {
+            // A step in flight still advances the slot, so the snapshot stands after that step. It is
+            // of no use if the step has a token that the host never saw.
+            let tokens = task.tokens.get(..task.scheduled).filter(|tokens| !tokens.is_empty());
+            let key = tokens.map(|tokens| {
+                self.pages.advance(&mut task.pages, tokens);
+                self.pages.key_of(&task.pages, tokens)
+            });
+            slots.close(std::mem::take(&mut task.slot), key);
+        }
+        self.pages.close(task.take_pages(), &task.tokens);
+    }
+}
