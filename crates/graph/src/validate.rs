@@ -127,18 +127,28 @@ fn require_sequences(batch: &Batch) -> Result<()> {
 }
 
 fn validate_slots(batch: &Batch, count: usize) -> Result<()> {
+    /// A step allocates nothing, so slots are checked this many at a time, in a table on the stack.
+    const TABLE_SLOTS: usize = 1024;
+
     require_sequences(batch)?;
-    let mut written = Vec::from_iter(batch.sequences.iter().map(|sequence| sequence.slots.write));
-    written.sort_unstable();
-    require(written.is_sorted_by(|a, b| a < b), || "two sequences write one slot".into())?;
-    for sequence in &batch.sequences {
+    let used = batch.sequences.iter().map(|sequence| {
         let StateSlots { read, write } = sequence.slots;
-        let read = if sequence.position == 0 { write } else { read };
-        let highest = read.max(write);
-        require((highest as usize) < count, || format!("slot {highest} in a state of {count}"))?;
-        require(read == write || written.binary_search(&read).is_err(), || {
-            format!("one sequence reads slot {read}, and another writes it")
-        })?;
+        (if sequence.position == 0 { write } else { read } as usize, write as usize)
+    });
+    let highest = used.clone().map(|(read, write)| read.max(write)).max().unwrap_or(0);
+    require(highest < count, || format!("slot {highest} in a state of {count}"))?;
+    for first in (0..=highest).step_by(TABLE_SLOTS) {
+        let mut is_written = [false; TABLE_SLOTS];
+        let in_table = |slot: &usize| (first..first + TABLE_SLOTS).contains(slot);
+        for write in used.clone().map(|(_, write)| write).filter(in_table) {
+            let was_written = std::mem::replace(&mut is_written[write - first], true);
+            require(!was_written, || "two sequences write one slot".into())?;
+        }
+        for (read, _) in used.clone().filter(|(read, write)| read != write && in_table(read)) {
+            require(!is_written[read - first], || {
+                format!("one sequence reads slot {read}, and another writes it")
+            })?;
+        }
     }
     Ok(())
 }
