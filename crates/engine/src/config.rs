@@ -124,7 +124,7 @@ impl EngineConfig {
     }
 
     /// The size of all keys and values, given each layer's page count.
-    fn kv_bytes(&self, body: &Program, pages: impl Fn(&Attention) -> usize) -> usize {
+    pub(crate) fn kv_bytes(&self, body: &Program, pages: impl Fn(&Attention) -> usize) -> usize {
         let keys =
             |op: &Attention| KvCache::spec(op.layer.heads, pages(op), self.precision).bytes();
         body.kv_cache_owners().map(keys).fold(0, usize::saturating_add).saturating_mul(2)

@@ -78,3 +78,98 @@ fn largest(
     }
     candidate(best)
 }
+
+#[cfg(test)]
+mod tests {
+    use quantmill_graph::{
+        AttentionLayer, Builder, DeltaHeads, DeltaNet, DeltaNetLayer, Heads, KvCache, Limits, Norm,
+        Precision, Rope, Tensor, TensorSpec,
+    };
+
+    use super::*;
+    use crate::Head;
+
+    const GIB: usize = 1 << 30;
+
+    fn vector(len: usize) -> Tensor {
+        Tensor::named("vector", TensorSpec::floats(len))
+    }
+
+    /// A program with `count` attention layers of each `(count, KV heads, dim, window)`, and as many
+    /// recurrent layers as asked for, with Qwen3.5-27B's heads.
+    fn body(attention: &[(usize, usize, usize, Option<usize>)], recurrent: usize) -> Program {
+        let mut builder = Builder::new(Precision::Fast);
+        for &(count, key_value, dim, window) in attention {
+            let heads = Heads { query: key_value, key_value, dim };
+            let cache = |name| Tensor::named(name, KvCache::spec(heads, 1, Precision::Fast));
+            let layer = AttentionLayer {
+                heads,
+                query_norm: None,
+                key_norm: None,
+                norm_after_rope: false,
+                value_norm: None,
+                rope: Rope { frequencies: vector(4), magnitude: 1.0 },
+                cache: KvCache { keys: cache("keys"), values: cache("values") },
+                window,
+                scale: 1.0,
+                softcap: None,
+                sinks: None,
+                output_gate: false,
+            };
+            let input = builder.input(key_value * dim).unwrap();
+            (0..count).for_each(|_| _ = builder.attention([input; 3], &layer).unwrap());
+        }
+        let heads = DeltaHeads { key: 16, value: 48, tiled: false };
+        let layer = DeltaNetLayer {
+            heads,
+            convolution: vector(heads.channels() * DeltaNet::TAPS),
+            decay_rate: vector(heads.value),
+            decay_bias: vector(heads.value),
+            norm: Norm { weight: vector(DeltaNet::DIM), epsilon: 1e-6 },
+            state: Tensor::named("state", heads.state_spec(1)),
+        };
+        let operands = [heads.channels(), heads.value * DeltaNet::DIM, heads.value, heads.value]
+            .map(|width| builder.input(width).unwrap());
+        (0..recurrent).for_each(|_| _ = builder.delta_net(operands, &layer).unwrap());
+        builder.finish()
+    }
+
+    /// The sequences, KV cache tokens and branch points that a budget for state alone gives to
+    /// contexts of 8,192, and the GiB that they take.
+    fn sizes(body: &Program, sequences: usize, budget: usize) -> [usize; 4] {
+        let bytes = |config: &EngineConfig| {
+            let EngineConfig { sequences, context, .. } = *config;
+            let limits = Limits { tokens: 2048, sequences, outputs: sequences, images: 0, context };
+            let capacity = config.capacity(body, limits);
+            let pages = config.kv_bytes(body, |op| capacity.pages[op.group].1);
+            pages + capacity.slots * body.slot_bytes()
+        };
+        let open =
+            EngineConfig { sequences, ..EngineConfig::new(Head::Sample, Precision::Fast, 8192) };
+        let headroom = budget - bytes(&open.smallest(body));
+        let sized = open.sized(body, Some(headroom), |config| bytes(config) <= budget);
+        let (tokens, points) = (sized.cache_tokens.unwrap(), sized.branch_points.unwrap());
+        [sized.sequences, tokens, points, bytes(&sized).div_ceil(GIB)]
+    }
+
+    #[test]
+    fn a_budget_is_shared_between_sequences_the_kv_cache_and_branch_points() {
+        let llama_8b = body(&[(32, 8, 128, None)], 0);
+        let gemma4_31b = body(&[(10, 4, 512, None), (50, 16, 256, Some(1024))], 0);
+        let gpt_oss_20b = body(&[(12, 8, 64, None), (12, 8, 64, Some(128))], 0);
+        let qwen35_27b = body(&[(16, 4, 256, None)], 48);
+        for (body, sequences, budget, expected) in [
+            (&llama_8b, 32, 100, [32, 262_144, 0, 33]),
+            (&llama_8b, 32, 8, [32, 64_512, 0, 8]),
+            (&gemma4_31b, 32, 105, [32, 262_144, 65, 103]),
+            (&gemma4_31b, 32, 52, [32, 166_848, 13, 52]),
+            (&gemma4_31b, 1, 105, [1, 8192, 3, 6]),
+            (&gpt_oss_20b, 32, 50, [32, 262_144, 257, 8]),
+            (&qwen35_27b, 32, 100, [32, 262_144, 107, 38]),
+            (&qwen35_27b, 32, 4, [12, 23_424, 5, 4]),
+            (&qwen35_27b, 1, 4, [1, 8192, 3, 2]),
+        ] {
+            assert_eq!(sizes(body, sequences, budget * GIB), expected, "in {budget} GiB");
+        }
+    }
+}
