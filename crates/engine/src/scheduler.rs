@@ -270,11 +270,12 @@ impl Scheduler {
     }
 
     /// Starts requests, but only until a step is full: the later one starts, the more of its prompt
-    /// others may have computed.
+    /// others may have computed. For the same reason, one waits for a snapshot that is on its way.
     fn admit(&mut self) {
-        while !self.waiting.is_empty()
+        while let Some(next) = self.waiting.front()
             && self.running.len() < self.limits.sequences
             && self.running.iter().map(Task::pending).sum::<usize>() < self.token_budget()
+            && !self.running.iter().any(|task| task.is_computing_snapshot_for(next))
             && let Some(mut task) = self.waiting.pop_front()
         {
             if !self.cache.start(&mut task) {

@@ -80,6 +80,13 @@ impl Task {
         }
     }
 
+    /// Whether it has yet to compute a snapshot that `other` could go on from.
+    pub fn is_computing_snapshot_for(&self, other: &Self) -> bool {
+        let shares = |end| other.tokens[..other.next_output].starts_with(&self.tokens[..end]);
+        (self.scope, self.adaptation.identity()) == (other.scope, other.adaptation.identity())
+            && self.slot.next_snapshot(self.pages.cached).is_some_and(shares)
+    }
+
     /// Goes on from what `pages` hold.
     pub fn start(&mut self, pages: PageTables) {
         self.reused.get_or_insert(pages.cached);

@@ -104,6 +104,15 @@ fn requests_that_share_a_snapshot_each_get_a_slot_to_write() {
 }
 
 #[test]
+fn equal_prompts_that_arrive_together_are_computed_once_up_to_the_snapshot() {
+    let limits = Limits { sequences: 3, outputs: 3, ..LONG };
+    let mut engine = MockEngine::of(recurrent(3), limits, None).overlapping();
+    let ids = [0; 3].map(|_| engine.submit(generate(&text(0, 700), 2)));
+    engine.finish();
+    assert_eq!(ids.map(|id| engine.events[&id][0].cached_tokens), [0, 672, 672]);
+}
+
+#[test]
 fn snapshots_stay_within_their_scope_and_their_adaptation() {
     let (base, scope) = (Adaptation::BASE, CacheScope::default());
     for (adaptation, scope, expected) in [
