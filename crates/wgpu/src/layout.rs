@@ -130,7 +130,7 @@ impl Layout {
             .with("GROUPS_OF_32", matches!(scales, Scales::Nested { group: 32, .. }));
         match codes {
             Codes::Integer { zero, .. } => quantised.with("ZERO", usize::from(zero)),
-            Codes::Table(&E2M1) => quantised.with("E2M1", true).with("ZERO", 15),
+            Codes::Table(&E2M1) => quantised.with("E2M1", true).with("ZERO", 16),
             // A table gives bytes whose zero is 128.
             Codes::Table(values) => {
                 let words =

@@ -122,15 +122,15 @@ fn scales$(chunk: Chunk$, row: u32) -> vec4<f32> {
 
 #if E2M1
 // Decodes the eight E2M1 floats of a word at once, and returns those in the low or the high halves
-// of its bytes, as 15 + twice their values.
+// of its bytes, as 16 + twice their values.
 fn decode_e2m1$(word: u32, shift: u32) -> u32 {
     // The magnitudes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 12. So each gains its excess over 4,
     // and 7 gains 2 more.
     let excess = word & (((word >> 2u) & 0x11111111u) * 3u);
     let magnitudes = (word & 0x77777777u) + excess + (excess & (excess << 1u) & 0x22222222u);
-    // With all four bits flipped, a magnitude m is 15 - m. Positive ones have the 15 added.
-    let negative = ((word >> 3u) & 0x11111111u) * 15u;
-    return (((magnitudes ^ negative) >> shift) & 0x0f0f0f0fu) + (~(negative >> shift) & 0x0f0f0f0fu);
+    // Flipping bit 4 of a magnitude m gives 16 + m, and flipping the four below it gives 15 - m.
+    let signs = (word >> (shift + 3u)) & 0x01010101u;
+    return (((magnitudes >> shift) & 0x0f0f0f0fu) ^ (0x10101010u - signs)) + signs;
 }
 #end
 

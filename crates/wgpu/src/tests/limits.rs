@@ -1,11 +1,12 @@
 //! Every limit of an adapter is either worked around or reported.
 
 use quantmill_graph::{
-    Activation, AttentionLayer, Batch, Builder, Device, Error, Heads, KvCache, Limits, Lora, Norm,
-    Oracle, Precision, Projection, Result, Rope, Routing, Scoring, TensorSpec, Value, Weight,
+    Activation, Batch, Builder, DeltaHeads, DeltaNet, Device, Error, Heads, Limits, Lora, Norm,
+    Oracle, Precision, Projection, Result, Routing, Scoring, StateSlots, TensorSpec, Value, Weight,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
+use super::programs::{attention_layer, delta_net_layer, floats};
 use super::{open, shared};
 use crate::Options;
 
@@ -15,10 +16,6 @@ fn weight(device: &dyn Device, format: Format, shape: Shape, seed: u64) -> Resul
 
 fn linear(builder: &mut Builder, input: Value, weight: &Weight) -> Result<Value> {
     builder.linear(input, &Projection::of(weight.clone()))
-}
-
-fn floats(len: usize) -> Vec<f32> {
-    (0..len).map(|at| (at as f32 * 1.7).sin()).collect()
 }
 
 /// The one output of a program, for one batch.
@@ -114,6 +111,43 @@ fn gates_experts_and_their_adapters_run_in_shards() {
 }
 
 #[test]
+fn a_recurrent_state_may_be_larger_than_a_binding() {
+    // A binding holds three heads, so slot 1 lies in two of them.
+    let options = Options { max_binding_bytes: Some(256 << 10), ..Options::default() };
+    let Some(device) = open(&options) else { return };
+    let heads = DeltaHeads { key: 1, value: 2, tiled: false };
+    assert_agrees(&device, 1e-4, |device| {
+        let widths = [heads.channels(), heads.value * DeltaNet::DIM, heads.value, heads.value];
+        let mut builder = Builder::new(Precision::Exact);
+        let [qkv, gate, beta, alpha] = widths.map(|width| builder.input(width));
+        let layer = delta_net_layer(device, heads, 4)?;
+        let output = builder.delta_net([qkv?, gate?, beta?, alpha?], &layer)?;
+        builder.output(output)?;
+        let limits = Limits { sequences: 1, context: 32, ..Limits::rows(5) };
+        let (mut executable, mut results) = (device.compile(&builder.finish(), limits)?, vec![]);
+        for (position, rows, read, write) in
+            [(0, 5, 0, 3), (5, 1, 3, 1), (6, 2, 1, 0), (8, 1, 0, 2), (5, 1, 3, 3)]
+        {
+            let mut batch = Batch::default();
+            batch.push(vec![0; rows], position, [&[][..]]);
+            batch.set_slots(StateSlots { read, write });
+            let inputs = widths.map(|width| floats(rows * width));
+            executable.run(&batch, &inputs.each_ref().map(Vec::as_slice))?;
+            results.extend(executable.floats(0));
+        }
+        Ok(results)
+    });
+
+    let (state, written) =
+        (device.alloc(heads.state_spec(4)).unwrap(), floats(7 * DeltaNet::HEAD_STATE_LEN));
+    let mut read = vec![0.0_f32; written.len() - 1];
+    device.write(&state, 8, bytemuck::cast_slice(&written)).unwrap();
+    device.read(&state, 12, bytemuck::cast_slice_mut(&mut read)).unwrap();
+    assert_eq!(read, written[1..]);
+    assert!(matches!(device.alloc(heads.state_spec(1000)), Err(Error::TooLarge { .. })));
+}
+
+#[test]
 fn a_launch_may_have_more_than_65_535_workgroups() {
     let Some(device) = shared() else { return };
     assert_agrees(&device, 1e-4, |device| {
@@ -154,21 +188,7 @@ fn attention_survives_scores_that_outgrow_f16() {
     let Some(device) = shared() else { return };
     let (heads, tokens) = (Heads { query: 1, key_value: 1, dim: 16 }, 128);
     assert_agrees(&device, 5e-3, |device| {
-        let spec = KvCache::spec(heads, 4, Precision::Fast);
-        let layer = AttentionLayer {
-            heads,
-            query_norm: None,
-            norm_after_rope: false,
-            softcap: None,
-            value_norm: None,
-            sinks: None,
-            output_gate: false,
-            key_norm: None,
-            rope: Rope { frequencies: device.upload(&[0.0; 8])?, magnitude: 1.0 },
-            cache: KvCache { keys: device.alloc(spec)?, values: device.alloc(spec)? },
-            window: None,
-            scale: 1.0,
-        };
+        let layer = attention_layer(device, heads)?;
         let mut builder = Builder::new(Precision::Fast);
         let operands = [builder.input(16)?, builder.input(16)?, builder.input(16)?];
         let output = builder.attention(operands, &layer)?;

@@ -2,6 +2,7 @@
 
 mod fallback;
 mod limits;
+mod programs;
 mod translation;
 mod warm_up;
 
@@ -35,27 +36,68 @@ fn shared() -> Option<Wgpu> {
     DEVICE.clone()
 }
 
+/// A software adapter skips the cases that have one of these in their names, except for [`SAMPLES`].
+const SLOW: &[&str] = &[
+    "/512/",
+    "/clamped-swiglu/",
+    "/four-outputs/",
+    "/output-gate/",
+    "/sinks/",
+    "/value-norm/",
+    "attention/shared/",
+    "delta-net/",
+    "experts/biased/",
+];
+
+const SAMPLES: &[(&str, Coverage)] = &[
+    ("attention/output-gate/long/fast", Coverage::OwnPath),
+    ("attention/shared/window/fast", Coverage::OwnPath),
+    ("attention/sinks/window/fast", Coverage::OwnPath),
+    ("attention/value-norm/512/fast", Coverage::OwnPath),
+    ("delta-net/chunks/fast", Coverage::EveryPath),
+    ("delta-net/grouped/exact", Coverage::OwnPath),
+    ("delta-net/in-place/ragged/exact", Coverage::OwnPath),
+    ("delta-net/no-memory/exact", Coverage::OwnPath),
+    ("delta-net/snapshot/exact", Coverage::OwnPath),
+    ("experts/clamped-swiglu/fast", Coverage::OwnPath),
+];
+
 /// A software adapter takes seconds to compile each case, so it runs a subset. Every format runs in
 /// linear ops and embeddings on the adapter's own path. Experts and the fallback paths dequantise
 /// with the same code, so they get one format of each family. Exact precision has the same kernels
 /// on all paths, so it runs once.
-fn failures(device: Wgpu, prefix: &str) -> Vec<String> {
-    let (software, kept) = (device.software, [Format::F16, Format::Q4_K, Format::Q8_2F]);
-    let reach = |case: &Case| match case.name.split('/').nth(1).and_then(|name| name.parse().ok()) {
-        Some(format) if software && !kept.contains(&format) => {
-            if prefix == "experts/" {
-                Coverage::NoPath
-            } else {
-                Coverage::OwnPath
-            }
-        }
-        _ if software && case.name.ends_with("/exact") => Coverage::OwnPath,
-        _ => Coverage::EveryPath,
-    };
-    if software && prefix == "experts/" {
-        skip("experts in most formats, on a software adapter");
+fn software_coverage(Case { name, .. }: &Case) -> Coverage {
+    if let Some(&(_, coverage)) = SAMPLES.iter().find(|(sample, _)| sample == name) {
+        return coverage;
     }
-    conformance::failures_within(Arc::new(device), prefix, reach).unwrap()
+    let format = name.split('/').nth(1).and_then(|name| name.parse().ok());
+    let is_rare =
+        format.is_some_and(|it| ![Format::F16, Format::Q4_K, Format::Q8_2F].contains(&it));
+    if SLOW.iter().any(|part| name.contains(part)) || is_rare && name.starts_with("experts/") {
+        Coverage::NoPath
+    } else if is_rare || name.ends_with("/exact") {
+        Coverage::OwnPath
+    } else {
+        Coverage::EveryPath
+    }
+}
+
+fn failures(device: Wgpu, prefix: &str) -> Vec<String> {
+    let coverage = if device.software { software_coverage } else { |_: &Case| Coverage::EveryPath };
+    let is_skipped =
+        |case: &&Case| case.name.starts_with(prefix) && coverage(case) == Coverage::NoPath;
+    if let skipped @ 1.. = conformance::cases().iter().filter(is_skipped).count() {
+        skip(format_args!("{skipped} cases of `{prefix}`, on a software adapter"));
+    }
+    conformance::failures_within(Arc::new(device), prefix, coverage).unwrap()
+}
+
+#[test]
+fn every_sample_is_a_case() {
+    let cases = conformance::cases();
+    for (sample, _) in SAMPLES {
+        assert!(cases.iter().any(|case| case.name == *sample), "{sample}");
+    }
 }
 
 macro_rules! conforms {

@@ -1,14 +1,18 @@
 //! No test runs on Metal or DX12, but the kernels must at least translate to their languages.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
+use quantmill_graph::{Bucket, Limits};
 
+use super::programs::hybrid;
+use crate::adapter::{CoopMatrices, Path};
+use crate::executable::WgpuExecutable;
 use crate::preprocess::preprocess;
 use crate::shader::Shader;
 
-/// Between them, these reach every kernel and every kind of decoder.
+/// Between them, these and [`hybrid`] reach every kernel and every kind of decoder.
 const CASES: &[&str] = &[
     "attention/head-norms/",
     "attention/long/fast",
@@ -25,12 +29,18 @@ const CASES: &[&str] = &[
     "sample/processed-and-ranked/7/",
 ];
 
-fn translate(text: &str) -> Result<(), Box<dyn std::error::Error>> {
+/// Translates a kernel as a GPU gets it, and returns the workgroup memory that it takes.
+fn translate(Shader { file, constants }: Shader) -> Result<u32, Box<dyn std::error::Error>> {
+    let text = &preprocess(&Shader { file, constants: constants.with("ROLLED", false) })?.text;
     let module = naga::front::wgsl::parse_str(text)?;
     let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module)?;
-    let options = msl::Options { lang_version: (3, 0), ..Default::default() };
-    let (_, metal) = msl::write_string(&module, &info, &options, &Default::default())?;
-    metal.entry_point_names[0].clone()?;
+
+    // Metal's cooperative matrices have a side of 8.
+    if !text.contains("coop_mat16x16") {
+        let options = msl::Options { lang_version: (3, 0), ..Default::default() };
+        let (_, metal) = msl::write_string(&module, &info, &options, &Default::default())?;
+        metal.entry_point_names[0].clone()?;
+    }
 
     // DX12 has no cooperative matrices.
     if !text.contains("coop_mat") {
@@ -44,7 +54,9 @@ fn translate(text: &str) -> Result<(), Box<dyn std::error::Error>> {
             hlsl::Writer::new(&mut out, &options, &pipeline).write(&module, &info, None)?;
         direct.entry_point_names[0].clone()?;
     }
-    Ok(())
+    let variables = module.global_variables.iter().map(|(_, variable)| variable);
+    let shared = variables.filter(|variable| variable.space == naga::AddressSpace::WorkGroup);
+    Ok(shared.map(|variable| module.types[variable.ty].inner.size(module.to_ctx())).sum())
 }
 
 #[test]
@@ -53,15 +65,25 @@ fn kernels_translate_to_msl_and_hlsl() {
     for prefix in CASES {
         super::failures(device.clone(), prefix);
     }
-    let mut files = BTreeSet::new();
-    for Shader { file, constants } in device.pipelines.shaders() {
-        // As a GPU gets it, and with the matrices that Metal has.
-        let shader = Shader { file, constants: constants.with("ROLLED", false) };
-        let text = preprocess(&shader).unwrap().text;
-        if !text.contains("coop_mat16x16") {
-            translate(&text).unwrap_or_else(|error| panic!("{error:?} in {shader:?}"));
+    let mut shaders = HashSet::<Shader>::from_iter(device.pipelines.shaders());
+    let limits = Limits { tokens: 128, sequences: 8, outputs: 8, images: 0, context: 4096 };
+    let matrices = |side| Some(CoopMatrices { side, widths: [32; 2] });
+    for matrices in [None, matrices(8), matrices(16)] {
+        let held = device.held_to(Path { subgroups: matrices.is_some(), matrices });
+        let mut steps = WgpuExecutable::new(held, hybrid(&device).unwrap(), limits).unwrap();
+        let decode =
+            Bucket { tokens: 8, outputs: 8, decodes: 8, context: 4096, ..Bucket::default() };
+        for bucket in [decode, Bucket { tokens: 128, query_tiles: 4, decodes: 0, ..decode }] {
+            shaders.extend(steps.shaders(bucket).unwrap());
         }
-        files.insert(file);
     }
-    assert_eq!(files.len(), if device.path.matrices.is_some() { 24 } else { 21 }, "{files:?}");
+
+    let files = BTreeSet::from_iter(shaders.iter().map(|shader| shader.file));
+    assert_eq!(files.len(), if device.path.matrices.is_some() { 29 } else { 27 }, "{files:?}");
+    for shader in shaders {
+        let bytes =
+            translate(shader.clone()).unwrap_or_else(|error| panic!("{error:?} in {shader:?}"));
+        let limit = device.gpu.limits.max_compute_workgroup_storage_size;
+        assert!(bytes <= limit, "{bytes} bytes of workgroup memory in {shader:?}");
+    }
 }

@@ -1,11 +1,12 @@
 //! The warm-up must find every kernel, or else some request would wait for a compiler.
 
 use quantmill_graph::{
-    Activation, AttentionLayer, Batch, Builder, Device, Heads, KvCache, Limits, Lora, NO_ADAPTER,
-    OutputRow, Precision, Program, Projection, Result, Rope, Routing, Scoring,
+    Activation, Batch, Builder, Device, Heads, Limits, Lora, NO_ADAPTER, OutputRow, Precision,
+    Program, Projection, Result, Routing, Scoring,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
+use super::programs::{attention_layer, hybrid};
 use super::shared;
 use crate::executable::WgpuExecutable;
 
@@ -21,22 +22,7 @@ fn decoder(device: &dyn Device) -> Result<Program> {
             1,
         )?)?))
     };
-    let heads = Heads { query: 4, key_value: 1, dim: 64 };
-    let cache = || device.alloc(KvCache::spec(heads, 1, Precision::Fast));
-    let layer = AttentionLayer {
-        heads,
-        query_norm: None,
-        key_norm: None,
-        norm_after_rope: false,
-        rope: Rope { frequencies: device.upload(&[0.1; 32])?, magnitude: 1.0 },
-        cache: KvCache { keys: cache()?, values: cache()? },
-        window: None,
-        scale: 1.0,
-        softcap: None,
-        value_norm: None,
-        sinks: None,
-        output_gate: false,
-    };
+    let layer = attention_layer(device, Heads { query: 4, key_value: 1, dim: 64 })?;
     let factor = || device.upload(&[0.0; 8 * WIDTH]);
     let adapted = Projection {
         lora: Some(Lora { down: factor()?, up: factor()?, rank: 8 }),
@@ -85,12 +71,15 @@ fn random_batch(rng: &mut fastrand::Rng) -> Batch {
 #[test]
 fn no_batch_takes_a_kernel_that_the_warm_up_misses() -> Result<()> {
     let Some(device) = shared() else { return Ok(()) };
-    let mut steps = WgpuExecutable::new(device.clone(), decoder(&device)?, LIMITS)?;
-    let (warmed, mut rng) = (steps.all_shaders()?, fastrand::Rng::with_seed(3));
-    for _ in 0..3000 {
-        let bucket = steps.bucket_of(&random_batch(&mut rng));
-        let missed = Vec::from_iter(steps.shaders(bucket)?.difference(&warmed).map(|it| it.file));
-        assert_eq!(missed, [""; 0], "{bucket:?}");
+    for program in [decoder(&device)?, hybrid(&device)?] {
+        let mut steps = WgpuExecutable::new(device.clone(), program, LIMITS)?;
+        let (warmed, mut rng) = (steps.all_shaders()?, fastrand::Rng::with_seed(3));
+        for _ in 0..3000 {
+            let bucket = steps.bucket_of(&random_batch(&mut rng));
+            let missed =
+                Vec::from_iter(steps.shaders(bucket)?.difference(&warmed).map(|it| it.file));
+            assert_eq!(missed, [""; 0], "{bucket:?}");
+        }
     }
     Ok(())
 }
