@@ -6,6 +6,9 @@
 #if RESIDUAL
 @group(0) @binding(auto) var<storage> residual: array<f32>;
 #end
+#if SOLE_EXPERT
+@group(0) @binding(auto) var<storage, read_write> selected: array<u32>;
+#end
 #if ADAPTED
 @group(0) @binding(auto) var<storage> shrunk: array<u32>;
 #end
@@ -37,13 +40,16 @@ fn biases$(expert: u32, row: u32) -> vec2<f32> {
     return biases;
 }
 
-// Applies the gate or the residual to one result. `sums.y` is the up projection of a gate.
+// Applies the gate or the residual to one result, or turns a sole expert's logit into its routing
+// weight. `sums.y` is the up projection of a gate.
 fn epilogue$(output_row: u32, row: u32, sums: vec2<f32>) -> f32 {
 #if GATED
     return gated(sums.x, sums.y);
 #elif RESIDUAL
     let column = FIRST_ROW + min(row, SHARD_ROWS - 1u);
     return residual[output_row * OUTPUT_WIDTH + column] + RESIDUAL_SCALE * sums.x;
+#elif SOLE_EXPERT
+    return ROUTING_SCALE * sigmoid(sums.x);
 #else
     return sums.x;
 #end
@@ -52,6 +58,9 @@ fn epilogue$(output_row: u32, row: u32, sums: vec2<f32>) -> f32 {
 fn write$(output_row: u32, row: u32, result: f32) {
     if row < SHARD_ROWS {
         output$[output_row * OUTPUT_WIDTH + FIRST_ROW + row] = result;
+#if SOLE_EXPERT
+        selected[output_row] = 0u;
+#end
     }
 }
 #end

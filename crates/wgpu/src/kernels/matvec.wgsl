@@ -189,7 +189,7 @@ fn tile_biases$(tile: u32, row: u32) -> vec2<f32> {
 fn run_band$(band: u32, tile: u32) {
     let slice = thread / 16u % SLICES;
     let row_in_band = thread / (16u * SLICES) * 16u + thread % 16u;
-    let row = min(band * BAND_ROWS + row_in_band, TILES * 16u - 1u);
+    let row = min(band * BAND_ROWS + row_in_band, SHARD_ROWS - 1u);
     var chunks = fetch_round$(tile, row, slice);
 #if ADAPTED
     start_sums$(tile, row, slice, slice * BAND_ROWS + row_in_band);

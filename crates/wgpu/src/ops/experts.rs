@@ -4,16 +4,26 @@
 
 use quantmill_graph::{Experts, Result, Route, Scoring};
 
-use super::gemm::{Assignments, Gemm};
+use super::gemm::{Assignments, Gemm, SoleExpert};
 use super::matmul::{MIN_EXPERT_TILE_TOKENS, SortedAssignments};
 use super::{Lowering, THREADS};
 
 impl Lowering<'_> {
     pub(super) fn route(&mut self, op: &Route) -> Result<()> {
         let (routing, experts) = (&op.routing, op.router.shape().rows);
-        let logits = self.temporary("router logits", self.rows * experts)?;
         let plain = Gemm::of(&self.value(op.input)?, self.width(op.input));
         let mut gemm = Gemm { norm: op.norm.as_ref(), ..plain };
+        let is_plain_sigmoid = routing.scoring == Scoring::Sigmoid
+            && !routing.renormalise
+            && routing.expert_scales.is_none();
+        if experts == 1 && is_plain_sigmoid {
+            let selected = self.value(op.selection.experts)?;
+            gemm.sole_expert = Some(SoleExpert { selected, scale: routing.scale });
+            self.add_weight(&mut gemm, &op.router, None, &self.value(op.selection.weights)?)?;
+            return self.gemm(&gemm);
+        }
+
+        let logits = self.temporary("router logits", self.rows * experts)?;
         self.add_weight(&mut gemm, &op.router, None, &logits)?;
         self.gemm(&gemm)?;
         let threads = experts.next_power_of_two().clamp(128, THREADS);

@@ -21,6 +21,7 @@ pub struct Gemm<'a> {
     pub norm: Option<&'a Norm>,
     pub residual: Option<Residual>,
     pub routed: Option<Assignments<'a>>,
+    pub sole_expert: Option<SoleExpert>,
     pub weights: Vec<GemmWeight>,
     /// The LoRA factors of all its weights.
     pub loras: Vec<LoraFactors>,
@@ -34,6 +35,14 @@ pub struct Assignments<'a> {
     /// If present, the input has a row per assignment, and `matvec` combines their results.
     /// Otherwise it has a row per token.
     pub routing_weights: Option<&'a Buffer>,
+}
+
+/// The epilogue of a sigmoid router with one expert, which is how a shared expert is gated. The
+/// output is the routing weight, `scale * sigmoid(logit)`.
+pub struct SoleExpert {
+    /// Each row's selection, which is always expert 0.
+    pub selected: Buffer,
+    pub scale: f32,
 }
 
 /// One weight's low-rank factors.
@@ -77,7 +86,16 @@ impl Gemm<'_> {
     /// A GEMM with no weights yet.
     pub fn of(input: &Buffer, columns: usize) -> Self {
         let (input, weights, loras) = (input.clone(), vec![], vec![]);
-        Self { input, columns, norm: None, residual: None, routed: None, weights, loras }
+        Self {
+            input,
+            columns,
+            norm: None,
+            residual: None,
+            routed: None,
+            sole_expert: None,
+            weights,
+            loras,
+        }
     }
 
     /// GEMM rows per token.
@@ -220,6 +238,12 @@ impl Lowering<'_> {
                 .bind_some(format!("bias{index}"), entry.bias.as_ref())
                 .bind_some("up_weights", up_weights.as_ref())
                 .bind_some("up_bias", up_bias.as_ref());
+        }
+        if let Some(SoleExpert { selected, scale }) = &gemm.sole_expert {
+            launch = launch
+                .with("SOLE_EXPERT", true)
+                .with("ROUTING_SCALE", *scale)
+                .bind("selected", selected);
         }
         let launch = self.with_expand(launch, gemm, grid.slices)?;
         Ok((self.with_residual(launch, gemm.residual)?.with("WEIGHT", list))

@@ -111,6 +111,35 @@ fn gates_experts_and_their_adapters_run_in_shards() {
 }
 
 #[test]
+fn a_router_may_have_one_expert() {
+    let Some(device) = shared() else { return };
+    for tokens in [1, 12] {
+        assert_agrees(&device, 5e-3, |device| {
+            // Rows this long make the router's matmul take split-K.
+            let (width, mut builder) = (1024, Builder::new(Precision::Fast));
+            let router = Projection::of(weight(device, Format::F16, Shape::matrix(1, width), 1)?);
+            let routing = Routing {
+                scoring: Scoring::Sigmoid,
+                top_k: 1,
+                renormalise: false,
+                selection_bias: None,
+                expert_scales: None,
+                scale: 2.5,
+            };
+            let input = builder.input(width)?;
+            let selection = builder.route(input, &router, &routing)?;
+            builder.output(selection.weights)?;
+            builder.output(selection.experts)?;
+            let mut executable = device.compile(&builder.finish(), Limits::rows(tokens))?;
+            executable.poison()?;
+            executable.run(&Batch::of_rows(tokens), &[&floats(tokens * width)])?;
+            assert_eq!(executable.output(1), vec![0; tokens]);
+            Ok(executable.floats(0).into())
+        });
+    }
+}
+
+#[test]
 fn a_recurrent_state_may_be_larger_than_a_binding() {
     // A binding holds three heads, so slot 1 lies in two of them.
     let options = Options { max_binding_bytes: Some(256 << 10), ..Options::default() };

@@ -47,6 +47,8 @@ const SLOW: &[&str] = &[
     "attention/shared/",
     "delta-net/",
     "experts/biased/",
+    "route/expert-scales/",
+    "route/logit-bias/",
 ];
 
 const SAMPLES: &[(&str, Coverage)] = &[
@@ -60,6 +62,7 @@ const SAMPLES: &[(&str, Coverage)] = &[
     ("delta-net/no-memory/exact", Coverage::OwnPath),
     ("delta-net/snapshot/exact", Coverage::OwnPath),
     ("experts/clamped-swiglu/fast", Coverage::OwnPath),
+    ("route/expert-scales/fast", Coverage::OwnPath),
 ];
 
 /// A software adapter takes seconds to compile each case, so it runs a subset. Every format runs in
