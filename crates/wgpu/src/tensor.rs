@@ -73,8 +73,8 @@ impl DeviceTensor {
             .try_for_each(|(shard, at, piece)| gpu.read(shard, at, &mut bytes[piece]))
     }
 
-    /// Cuts `len` bytes from `offset` on at the ends of shards. Each piece comes with its shard, its
-    /// offset there, and its range among those bytes.
+    /// Cuts `len` bytes from `offset` on at the ends of shards. Each piece comes with its shard,
+    /// its offset there, and its range among those bytes.
     fn pieces(
         &self,
         offset: usize,

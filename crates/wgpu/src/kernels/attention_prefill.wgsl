@@ -3,7 +3,8 @@
 // A workgroup takes one query head of BLOCK_ROWS rows of a query tile, and reads the KV cache in
 // blocks of BLOCK_KEYS positions, which are a page or part of one. Each worker subgroup takes one
 // fragment of rows. A wide head would not fit in a worker's registers, so it is cut into DIM_PARTS
-// parts. A worker then has the queries and accumulators of one part, and the parts' scores are added.
+// parts. A worker then has the queries and accumulators of one part, and the parts' scores are
+// added.
 //
 // Cooperative matrices have no element access, so scores pass through workgroup memory, and so must
 // the accumulators whenever they are rescaled. To make that rare, rescaling is lazy: a row keeps
@@ -83,8 +84,8 @@ fn add_partial_scores() {
 fn score_of(offset: u32, seen: vec2<u32>, scaled: bool) -> f32 {
     var score = exchange[exchange_at(offset)];
     if scaled {
-        score =
-            softcapped_score(score * (query_scale * block_scales[offset].x)) + block_scales[offset].z;
+        let scales = block_scales[offset];
+        score = softcapped_score(score * (query_scale * scales.x)) + scales.z;
     } else {
         score = softcapped_score(score);
     }
@@ -134,11 +135,12 @@ fn stage_queries(rows: QueryTile, head: u32) {
 #unroll n QUERY_LOADS
     let at = (n * THREADS + thread) % (BLOCK_ROWS * OCTETS);
     let own = min(at / OCTETS, rows.count - 1u);
+    let row = rows.first + own;
     let quad = at % OCTETS * 2u;
-    let low = rotated0(rows.first + own, rows.position + own, head, quad);
-    let high = rotated0(rows.first + own, rows.position + own, head, quad + 1u);
+    let low = rotated0(row, rows.position + own, head, quad);
+    let high = rotated0(row, rows.position + own, head, quad + 1u);
     held[n] = mat2x4(SCALE * low, SCALE * high);
-    squares[n] = squares0(rows.first + own, head, quad) + squares0(rows.first + own, head, quad + 1u);
+    squares[n] = squares0(row, head, quad) + squares0(row, head, quad + 1u);
     exchange[at % OCTETS * EXCHANGE_STRIDE + at / OCTETS] = octet_absmax(held[n]);
 #end
     workgroupBarrier();

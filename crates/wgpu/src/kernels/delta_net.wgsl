@@ -66,7 +66,8 @@ fn convolution_input(tile: QueryTile, head: u32, own: u32, row: u32) -> vec4<f32
 // silu(convolution) of four channels. The columns of `window` are their last four rows.
 fn convolve(filters: mat4x4<f32>, window: mat4x4<f32>) -> vec4<f32> {
     let taps = transpose(filters);
-    let sums = taps[0] * window[0] + taps[1] * window[1] + taps[2] * window[2] + taps[3] * window[3];
+    let sums =
+        taps[0] * window[0] + taps[1] * window[1] + taps[2] * window[2] + taps[3] * window[3];
     return sums * sigmoids(sums);
 }
 

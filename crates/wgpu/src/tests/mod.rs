@@ -36,7 +36,7 @@ fn shared() -> Option<Wgpu> {
     DEVICE.clone()
 }
 
-/// A software adapter skips the cases that have one of these in their names, except for [`SAMPLES`].
+/// A software adapter skips the cases with one of these in their names, except for [`SAMPLES`].
 const SLOW: &[&str] = &[
     "/512/",
     "/clamped-swiglu/",

@@ -47,7 +47,8 @@ pub fn delta_net_layer(
     })
 }
 
-/// DeltaNet, the clamped gate, a post-norm, and attention with wide heads, every option and a shared KV cache.
+/// DeltaNet, the clamped gate, a post-norm, and attention with wide heads, every option and a
+/// shared KV cache.
 pub fn hybrid(device: &dyn Device) -> Result<Program> {
     let mut builder = Builder::new(Precision::Fast);
     let heads = DeltaHeads { key: 2, value: 4, tiled: true };
