@@ -14,6 +14,9 @@ struct Shared {
   Chunk chunk;
   float transposed_a[CHUNK][CHUNK + 4];
   float log_decay[CHUNK], beta[CHUNK];
+  // q[i]·k[i] in f32. In a head that forgets at once, a row's whole result is a multiple of this,
+  // so the norm after it would magnify the error of f16 wherever it is near 0.
+  float own_scores[CHUNK];
 };
 static_assert(sizeof(Shared) <= 48 << 10, "static shared memory");
 
@@ -76,8 +79,8 @@ INLINE void compute_scores(Shared& shared, int warp) {
   UNROLL for (int at = 0; at < CHUNK / 2; at++) {
     int i = first_row + lane / 4 + at % 4 / 2 * 8;
     int j = at / 4 * 8 + lane % 4 * 2 + at % 2;
-    float score =
-        j <= i ? dots[at / 4][at % 4] * __expf(shared.log_decay[i] - shared.log_decay[j]) : 0;
+    float product = j == i ? shared.own_scores[i] : dots[at / 4][at % 4];
+    float score = j <= i ? product * __expf(shared.log_decay[i] - shared.log_decay[j]) : 0;
     if (warp < 2) {
       shared.transposed_a[j][i] = shared.beta[i] * score;
     } else {
@@ -119,15 +122,22 @@ KERNEL(32 * WARPS, 4) {
     convolve(rows, args, tile, head, part, first + warp * WARP_ROWS);
     UNROLL for (int i = 0; i < WARP_ROWS; i++) {
       int row = warp * WARP_ROWS + i;
-      if (part == 2) {
-        Vec<4>::in(&shared.chunk.values[column / SCAN_COLUMNS].at[row][column % SCAN_COLUMNS]) =
-            rows[i];
-        continue;
+      // Until the values come, their place holds the queries in f32.
+      Vec<4>& value =
+          Vec<4>::in(&shared.chunk.values[column / SCAN_COLUMNS].at[row][column % SCAN_COLUMNS]);
+      float* x = rows[i].at;
+      if (part < 2) {
+        float factor = inverse_length(rows[i]);
+        UNROLL for (int j = 0; j < 4; j++) { x[j] *= factor; }
+        *reinterpret_cast<uint2*>(&(part ? factors.keys : factors.queries)[row][column]) = {
+            pack(x[0], x[1]), pack(x[2], x[3])};
       }
-      float factor = inverse_length(rows[i]);
-      const float* x = rows[i].at;
-      *reinterpret_cast<uint2*>(&(part ? factors.keys : factors.queries)[row][column]) = {
-          pack(x[0] * factor, x[1] * factor), pack(x[2] * factor, x[3] * factor)};
+      if (part == 1) {
+        float own_score = warp_reduce(dot(value, rows[i]), Sum());
+        if (column == 0) shared.own_scores[row] = own_score;
+      } else {
+        value = rows[i];
+      }
     }
   }
   __syncthreads();
