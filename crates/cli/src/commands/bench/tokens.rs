@@ -122,8 +122,10 @@ fn profile_steps(engine: &mut Engine, test: Workload, output: Output) -> Result<
     (0..skipped).try_for_each(|_| engine.step().map(drop))?;
     let (mut launches, mut steps) = (vec![], 0);
     while steps < most && !engine.scheduler().is_idle() {
+        // A step that was already in flight is not profiled.
+        let before = launches.len();
         engine.profiled_step(&mut launches)?;
-        steps += 1;
+        steps += usize::from(launches.len() > before);
     }
     profile::report(test, &launches, steps, output)
 }
