@@ -65,6 +65,10 @@ pub fn cases(table: &mut CaseList) {
             "four-outputs",
             &[(Format::Q6_K, 384), (Format::Q4_K, 128), (Format::Q8_0, 48), (Format::F32, 2)],
         ),
+        (
+            "four-quantised",
+            &[(Format::Q6_K, 96), (Format::Q4_K, 32), (Format::Q4_K, 6), (Format::Q8_0, 6)],
+        ),
     ] {
         let body = move |harness: &mut Harness| separate_outputs(harness, outputs);
         table.both(&format!("linear/fused/{name}"), Rounding::Int8, body);
