@@ -2,14 +2,16 @@
 """Write seeded LoRA adapters for the models of model_fixtures.py, with the logits that PEFT gives.
 
 Each folder is a PEFT adapter with `logits.f32`. Some also have `adapter.gguf`: the same change in
-the conventions of llama.cpp.
+the conventions of llama.cpp. For the models of published_fixtures.py, llama.cpp's converter writes it.
 
-    tools/lora_fixtures.py crates/quantmill/tests/fixtures
+    PYTHONPATH=LLAMA_CPP:LLAMA_CPP/gguf-py tools/lora_fixtures.py crates/quantmill/tests/fixtures
 """
 
 import argparse
 import itertools
+import runpy
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,11 +20,12 @@ import gguf
 import peft
 import safetensors.torch
 import torch
-import transformers
-from model_fixtures import COLUMNS, MARGIN, MODELS, logits_and_margin
+from model_fixtures import COLUMNS, MARGIN, MODELS, load, logits_and_margin
 
 DENSE = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+DELTA_NET = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
+PER_LAYER = ["per_layer_model_projection", "per_layer_input_gate", "per_layer_projection"]
 QUERIES = {"target_modules": ["q_proj"]}
 # name: (model, PEFT's options)
 ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -65,7 +68,19 @@ ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "llama-changed-base": ("llama", QUERIES),
     "llama-biases": ("llama-biased", QUERIES | {"bias": "all"}),
+    # This one also changes the vision tower.
+    "gemma4-linear": (
+        "gemma4-small",
+        {"target_modules": rf".*language_model.*\.({'|'.join(DENSE + PER_LAYER)})|.*input_proj"},
+    ),
+    "gpt-oss-stacks": ("gpt-oss-floats", QUERIES | {"target_parameters": STACKS}),
+    "qwen3.5-delta-net": ("qwen3.5", {"target_modules": [*DELTA_NET, "q_proj"], "r": 2}),
+    "qwen3-next-joined": (
+        "qwen3-next",
+        {"target_modules": ["in_proj_qkvz", "in_proj_ba"], "modules_to_save": ["input_layernorm"]},
+    ),
 }
+BY_LLAMA_CPP = ["qwen3.5-delta-net"]
 AS_GGUF = ["llama-patterns", "granite-stacks"]
 ALPHA = 6
 
@@ -73,11 +88,6 @@ ALPHA = 6
 def noise(*shape: int) -> torch.Tensor:
     """Large enough to change the logits by far more than any tolerance; exact in bf16."""
     return (torch.randn(shape) * 0.12).bfloat16()
-
-
-def load(folder: Path) -> Any:
-    auto = transformers.AutoModelForCausalLM
-    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def save_seeded(base: Path, config: Any, folder: Path) -> None:
@@ -153,6 +163,10 @@ def write(folder: Path, base: Path, options: dict[str, Any]) -> None:
     logits[:, :COLUMNS].numpy().astype("<f4").tofile(folder / "logits.f32")
     if folder.name in AS_GGUF:
         save_gguf(model, MODELS[base.name][1], folder / "adapter.gguf")
+    if folder.name in BY_LLAMA_CPP:
+        out = str(folder / "adapter.gguf")
+        sys.argv[1:] = [str(folder), "--base", str(base), "--outfile", out, "--outtype", "bf16"]
+        runpy.run_module("convert_lora_to_gguf", run_name="__main__")
 
 
 def main() -> None:

@@ -135,11 +135,12 @@ def seeded(config: Any, seed: int) -> Any:
 
 def logits_and_margin(model: Any) -> tuple[torch.Tensor, float]:
     """The prompt's logits, and the least by which any router preferred its picks."""
-    top_k = getattr(model.config, "num_experts_per_tok", 0)
+    config = model.config.get_text_config()
+    top_k = getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 0) or 0
     margins: list[float] = []
 
     def watch(router: Any, inputs: tuple[torch.Tensor]) -> None:
-        scores = inputs[0] @ router.weight.T
+        scores = torch.nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
         if hasattr(router, "e_score_correction_bias"):
             scores = scores.sigmoid() + router.e_score_correction_bias
         ranked = scores.sort(descending=True).values
@@ -147,10 +148,19 @@ def logits_and_margin(model: Any) -> tuple[torch.Tensor, float]:
 
     for module in model.modules():
         if type(module).__name__.endswith("Router"):
-            module.register_forward_pre_hook(watch)
-    logits = model(torch.tensor([prompt()])).logits[0]
+            # Gemma 4's router has a norm before its projection.
+            getattr(module, "proj", module).register_forward_pre_hook(watch)
+    logits = model(torch.tensor([prompt()]), use_cache=False).logits[0]
     assert bool(margins) == bool(top_k)
     return logits, min(margins, default=1.0)
+
+
+def load(folder: Path) -> Any:
+    """A checkpoint in f32. A multimodal one keeps its wrapper."""
+    config = json.loads((folder / "config.json").read_text())
+    name = config["architectures"][0] if "text_config" in config else "AutoModelForCausalLM"
+    model_class = getattr(transformers, name)
+    return model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def settled(config: Any) -> tuple[Any, torch.Tensor]:

@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from model_fixtures import COLUMNS, PLAIN, YARN, prompt
+from model_fixtures import COLUMNS, PLAIN, YARN, load, prompt
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 WINDOW = {"use_sliding_window": True, "sliding_window": 9}
 COMMON_DEFAULTS = ["rope_parameters", "rms_norm_eps", "max_position_embeddings", "hidden_act"]
 MULTIPLIERS = ["embedding_multiplier", "attention_multiplier", "residual_multiplier"]
+OLD_ROPE = ["rope_theta", "rope_scaling"]
+GEMMA4_DEFAULTS = ["head_dim", "global_head_dim", "sliding_window", "final_logit_softcapping"]
 UNTRUNCATED = YARN | {"truncate": False}
 
 
@@ -67,6 +68,21 @@ CASES = [
     yarn({"yarn_attn_factor": 0.878}, attn_factor=0.878),
     yarn({"yarn_attn_factor": 1.0, "yarn_ext_factor": 1.0}, attn_factor=1, extrapolation_factor=1),
     yarn({"yarn_attn_factor": 1.5}, attention_factor=1.5),
+    case("gemma3", COMMON_DEFAULTS + OLD_ROPE + ["rope_local_base_freq", "sliding_window"]),
+    case("gemma3", sliding_window_pattern=2, attn_logit_softcapping=1.0, hidden_act="relu"),
+    case("gemma3", OLD_ROPE, rope_parameters={FULL: YARN}, layer_types=[FULL, SLIDING] * 3),
+    case("gemma3", final_logit_softcapping=1.0),
+    case("gemma3", ["query_pre_attn_scalar"]) | {"lost_in_gguf": "query_pre_attn_scalar"},
+    case("gemma4-small", COMMON_DEFAULTS + GEMMA4_DEFAULTS, num_global_key_value_heads=2),
+    case("gemma4-moe", layer_types=[SLIDING, SLIDING], sliding_window=9),
+    case("gemma4-unified", COMMON_DEFAULTS + ["layer_types", "hidden_size_per_layer_input"]),
+    case("gpt-oss-floats", COMMON_DEFAULTS + OLD_ROPE + ["sliding_window"]),
+    case("gpt-oss-floats", layer_types=[FULL, SLIDING], rope_scaling=YARN),
+    case("qwen3.5", COMMON_DEFAULTS + ["head_dim", "layer_types"], full_attention_interval=2),
+    case("qwen3.5", rope_parameters=YARN | {"partial_rotary_factor": 0.5}),
+    case("qwen3.5-moe", COMMON_DEFAULTS, norm_topk_prob=False, mlp_only_layers=[0]),
+    case("qwen3-next", COMMON_DEFAULTS, partial_rotary_factor=0.5, rope_theta=500.0),
+    case("qwen3-next", norm_topk_prob=False),
 ]
 
 
@@ -75,10 +91,12 @@ def last_logits(original: Path, edit: dict[str, Any]) -> list[float]:
         shutil.copytree(original, folder, dirs_exist_ok=True)
         path = Path(folder) / "config.json"
         config = json.loads(path.read_text())
-        kept = {key: value for key, value in config.items() if key not in edit["absent"]}
-        path.write_text(json.dumps(kept | edit["changes"]))
-        auto = transformers.AutoModelForCausalLM
-        model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        settings = config.get("text_config", config)
+        for key in edit["absent"]:
+            settings.pop(key, None)
+        settings |= edit["changes"]
+        path.write_text(json.dumps(config))
+        model = load(Path(folder))
         logits = model(torch.tensor([prompt()]), use_cache=False).logits[0, -1, :COLUMNS]
     return [float(f"{logit:.7g}") for logit in logits.tolist()]
 

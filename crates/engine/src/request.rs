@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use quantmill_graph::Sampling;
+use quantmill_graph::{LogitEdits, Sampling};
+use quantmill_models::Head;
 
 use crate::{CacheScope, Error, Finish, Result};
 
@@ -115,12 +116,13 @@ impl GenerationConfig {
     fn problem(&self, vocabulary: usize) -> Option<&'static str> {
         let LogitProcessing { biases, presence_penalty, frequency_penalty, mask, .. } =
             &self.processing;
-        let mask_words = quantmill_graph::LogitEdits::mask_words(vocabulary);
+        let mask_words = LogitEdits::mask_words(vocabulary);
         if self.max_tokens == 0 {
             Some("at least one token must be made")
-        } else if biases.len() > quantmill_graph::LogitEdits::MAX_REQUEST_BIASES {
+        } else if biases.len() > LogitEdits::MAX_REQUEST_BIASES {
             Some("at most 1024 tokens can have a logit bias")
-        } else if !biases.values().all(|bias| bias.abs() <= 100.0) {
+        } else if !biases.values().all(|&bias| bias.abs() <= 100.0 || bias == LogitEdits::FORBIDDEN)
+        {
             Some("a logit bias must be from -100 to 100")
         } else if ![presence_penalty, frequency_penalty].iter().all(|it| it.abs() <= 2.0) {
             Some("a penalty must be from -2 to 2")
@@ -149,6 +151,17 @@ pub struct LogitProcessing {
 }
 
 impl LogitProcessing {
+    /// The same processing, except that these tokens are never sampled.
+    pub fn suppressing(mut self, tokens: &[u32]) -> Self {
+        self.biases.extend(tokens.iter().map(|&token| (token, LogitEdits::FORBIDDEN)));
+        self
+    }
+
+    /// The cheapest head that can sample with it.
+    pub fn head(&self) -> Head {
+        if *self == Self::default() { Head::Sample } else { Head::SampleProcessed }
+    }
+
     pub(crate) fn penalises(&self) -> bool {
         self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
     }

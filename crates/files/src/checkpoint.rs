@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::adapter::PEFT_CONFIG;
 use crate::entry::check_unique;
-use crate::{Entry, Problem, Result, Safetensors, read_json, shards};
+use crate::{Entry, Problem, Result, Safetensors, mxfp4, read_json, shards};
 
 /// An open checkpoint.
 #[derive(Debug)]
@@ -26,7 +26,7 @@ impl Checkpoint {
     /// Opens a folder, or one of its safetensors files together with that file's other shards.
     pub fn open(path: &Path) -> Result<Self> {
         let folder = Self::folder_of(path);
-        let entries = safetensors_entries(path, "model")?;
+        let entries = mxfp4::pair_up(safetensors_entries(path, "model")?)?;
         let config = folder.join("config.json");
         if !config.exists() {
             let is_adapter = folder.join(PEFT_CONFIG).exists();

@@ -45,12 +45,19 @@ pub struct Entry {
     pub dims: Vec<usize>,
     pub(crate) mapped: MappedBytes,
     pub(crate) recode: Option<Recode>,
+    /// The scales of MXFP4 in a checkpoint, which lie apart from its other bytes.
+    pub(crate) exponents: Option<MappedBytes>,
 }
 
 impl Entry {
     /// Its bytes, which need not be aligned.
     pub fn bytes(&self) -> &[u8] {
         self.mapped.bytes()
+    }
+
+    /// The bytes that it takes in its files.
+    pub fn size(&self) -> usize {
+        self.bytes().len() + self.exponents.as_ref().map_or(0, |it| it.bytes().len())
     }
 
     /// Its elements. Its file pages are released afterwards.

@@ -13,6 +13,8 @@ mod gguf;
 mod latents;
 mod limits;
 mod mapping;
+mod mxfp4;
+mod rearrange;
 mod safetensors;
 mod shards;
 mod stored;

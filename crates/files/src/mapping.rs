@@ -46,15 +46,6 @@ impl MappedBytes {
         Ok(Self { map: Arc::clone(&self.map), range: first..first + len })
     }
 
-    /// Splits it into `count` equal ranges.
-    pub fn divide(&self, count: usize) -> impl Iterator<Item = Self> {
-        let len = self.range.len() / count;
-        (0..count).map(move |index| {
-            let first = self.range.start + index * len;
-            Self { map: Arc::clone(&self.map), range: first..first + len }
-        })
-    }
-
     /// Takes its pages out of the process's resident memory. They come back if they are read.
     pub fn release(&self) {
         #[cfg(unix)]

@@ -2,11 +2,12 @@
 
 use std::borrow::Cow;
 
-use quantmill_quant::{Format, Packed, Shape};
+use quantmill_quant::{Encoding, Format, Packed, Shape};
 
 use crate::entry::{Recode, shape_of};
 use crate::mapping::MappedBytes;
-use crate::{Entry, Error, Result};
+use crate::rearrange::Rearrangement;
+use crate::{Entry, Error, Result, mxfp4};
 
 /// One tensor, still in its files.
 #[derive(Clone, Debug)]
@@ -19,8 +20,9 @@ pub struct StoredTensor {
     pub shape: Shape,
     /// Its matrices in order, all together or one by one.
     parts: Vec<StoredPart>,
-    /// How many heads it has, if they are interleaved.
-    interleaved_heads: Option<usize>,
+    /// The shape of each part, before any rearrangement.
+    part_shape: Shape,
+    rearrangements: Vec<Rearrangement>,
     /// The tensor with a scale for each matrix, which NVFP4 may have.
     scales: Option<Entry>,
 }
@@ -31,13 +33,18 @@ struct StoredPart {
     mapped: MappedBytes,
     format: Format,
     recode: Option<Recode>,
+    exponents: Option<MappedBytes>,
 }
 
 impl StoredPart {
     /// Its bytes converted to `format`, which must be able to hold them without loss.
     fn read(&self, name: &str, shape: Shape, format: Format) -> Result<Cow<'_, [u8]>> {
         let bytes = self.mapped.bytes();
-        let bytes = self.recode.map_or(Cow::Borrowed(bytes), |recode| recode(bytes, shape).into());
+        let bytes = match (self.recode, &self.exponents) {
+            (Some(recode), _) => recode(bytes, shape).into(),
+            (None, Some(exponents)) => mxfp4::repack(bytes, exponents.bytes()).into(),
+            (None, None) => Cow::Borrowed(bytes),
+        };
         if format == self.format {
             return Ok(bytes);
         }
@@ -50,6 +57,7 @@ impl StoredTensor {
     pub fn is(&self, other: &Self) -> bool {
         let place = |part: &StoredPart| part.mapped.bytes().as_ptr_range();
         self.parts.iter().map(place).eq(other.parts.iter().map(place))
+            && self.rearrangements == other.rearrangements
     }
 
     /// Whether both hold the same numbers, in whatever formats.
@@ -80,13 +88,13 @@ impl StoredTensor {
 
     /// Its content, which is copied only if it has to be rearranged.
     pub fn read(&self) -> Result<Packed<'_>> {
-        let shape = Shape { stack: self.shape.stack / self.parts.len(), ..self.shape };
+        let shape = self.part_shape;
         let mut bytes = self.parts[0].read(&self.name, shape, self.format)?;
         for part in &self.parts[1..] {
             bytes.to_mut().extend_from_slice(&part.read(&self.name, shape, self.format)?);
         }
-        if let Some(heads) = self.interleaved_heads {
-            bytes = Cow::Owned(deinterleave_heads(&bytes, heads, self.outputs()));
+        for rearrangement in &self.rearrangements {
+            bytes = rearrangement.apply(&bytes).into();
         }
         let packed = Packed::new(&self.name, self.format, self.shape, bytes)?;
         match &self.scales {
@@ -97,44 +105,84 @@ impl StoredTensor {
 
     /// Gives its file pages back, so that a loaded weight is in memory once.
     pub fn release(&self) {
-        self.parts.iter().for_each(|part| part.mapped.release());
+        for part in &self.parts {
+            part.exponents.iter().chain([&part.mapped]).for_each(MappedBytes::release);
+        }
     }
 
     /// All of an entry.
     pub fn whole(entry: &Entry) -> Result<Self> {
         let (name, format, shape) = (entry.name.clone(), entry.format()?, shape_of(&entry.dims));
         format.bytes_of(&name, shape)?;
-        let parts = vec![StoredPart { mapped: entry.mapped.clone(), format, recode: entry.recode }];
-        Ok(Self { name, format, shape, parts, interleaved_heads: None, scales: None })
+        let Entry { mapped, recode, exponents, .. } = entry.clone();
+        let (parts, rearrangements) =
+            (vec![StoredPart { mapped, format, recode, exponents }], vec![]);
+        Ok(Self { name, format, shape, parts, part_shape: shape, rearrangements, scales: None })
     }
 
-    /// The rows of a matrix, or the elements of a bias.
-    fn outputs(&self) -> usize {
-        if self.shape.rows > 1 { self.shape.rows } else { self.shape.columns }
-    }
-
-    /// Marks it as having `heads` heads whose two RoPE halves are interleaved. Reading then
-    /// separates the halves.
-    pub fn mark_interleaved(&mut self, heads: usize) -> Result<()> {
-        let (outputs, bytes) = (self.outputs(), self.format.bytes_of(&self.name, self.shape)?);
-        if !outputs.is_multiple_of(heads.saturating_mul(2)) || !bytes.is_multiple_of(outputs) {
-            let problem = format!("({}) does not divide into {heads} heads", self.shape);
-            return Err(Error::tensor(&self.name, problem));
+    /// Divides the rows of each matrix into `runs` equal runs, and keeps those in `picked`, in that
+    /// order.
+    pub fn select_rows(&self, runs: usize, picked: &[usize]) -> Result<Self> {
+        let Shape { rows, columns, .. } = self.shape;
+        if !rows.is_multiple_of(runs) {
+            return Err(self.indivisible(runs));
         }
-        self.interleaved_heads = Some(heads);
-        Ok(())
+        let shape = Shape { rows: rows / runs * picked.len(), ..self.shape };
+        self.select(rows / runs * columns, runs, picked, shape)
     }
 
-    /// The upper or lower half of each matrix.
-    pub fn half(&self, which: usize) -> Result<Self> {
+    /// The same for the columns of each row, or for the elements of a vector.
+    pub fn select_columns(&self, runs: usize, picked: &[usize]) -> Result<Self> {
+        let columns = self.shape.columns;
+        if !columns.is_multiple_of(runs) {
+            return Err(self.indivisible(runs));
+        }
+        let shape = Shape { columns: columns / runs * picked.len(), ..self.shape };
+        self.select(columns / runs, runs, picked, shape)
+    }
+
+    fn select(&self, run: usize, period: usize, picked: &[usize], shape: Shape) -> Result<Self> {
+        let layout = self.format.layout();
+        // Only ggml's formats keep all that describes a block within it.
+        let is_whole_blocks = layout.ggml_id.is_some() && run.is_multiple_of(layout.block_weights);
+        if !is_whole_blocks || picked.iter().any(|&index| index >= period) {
+            return Err(self.indivisible(period));
+        }
+        let run_bytes = run / layout.block_weights * layout.block_bytes;
+        Ok(self.with(Rearrangement::Select { run_bytes, period, picked: picked.into() }, shape))
+    }
+
+    /// Each of its matrices transposed, which only floats can be.
+    pub fn transposed(&self) -> Result<Self> {
+        let (Shape { stack, rows, columns }, layout) = (self.shape, self.format.layout());
+        if !matches!(layout.encoding, Encoding::Float(_)) {
+            return Err(Error::tensor(
+                &self.name,
+                format!("cannot be transposed in {}", self.format),
+            ));
+        }
+        let transpose =
+            Rearrangement::Transpose { element_bytes: layout.block_bytes, rows, columns };
+        Ok(self.with(transpose, Shape { stack, rows: columns, columns: rows }))
+    }
+
+    /// Its rows as one matrix.
+    pub fn unstacked(self) -> Self {
         let Shape { stack, rows, columns } = self.shape;
-        let (format, whole) = (self.format, &self.parts[0]);
-        if !rows.is_multiple_of(2) || whole.recode.is_some() || format.layout().ggml_id.is_none() {
-            return Err(Error::tensor(&self.name, "cannot be parted into gate and up rows"));
-        }
-        let halves = whole.mapped.divide(2 * stack).skip(which).step_by(2);
-        let parts = halves.map(|mapped| StoredPart { mapped, format, recode: None }).collect();
-        Ok(Self { shape: Shape { stack, rows: rows / 2, columns }, parts, ..self.clone() })
+        Self { shape: Shape::matrix(stack * rows, columns), ..self }
+    }
+
+    fn with(&self, rearrangement: Rearrangement, shape: Shape) -> Self {
+        let rearrangements = [self.rearrangements.clone(), vec![rearrangement]].concat();
+        Self { shape, rearrangements, ..self.clone() }
+    }
+
+    fn indivisible(&self, runs: usize) -> Error {
+        let (shape, format) = (self.shape, self.format);
+        Error::tensor(
+            &self.name,
+            format!("({shape} in {format}) does not divide into {runs} parts"),
+        )
     }
 
     /// Gives each of its matrices a scale, which only NVFP4 can have.
@@ -166,16 +214,4 @@ impl StoredTensor {
         self.parts.extend(expert.parts);
         Ok(())
     }
-}
-
-/// Moves each head's even outputs before its odd ones.
-fn deinterleave_heads(bytes: &[u8], heads: usize, outputs: usize) -> Vec<u8> {
-    let mut split = Vec::with_capacity(bytes.len());
-    for head in bytes.chunks(bytes.len() / heads) {
-        let rows = head.chunks(bytes.len() / outputs);
-        for row in rows.clone().step_by(2).chain(rows.skip(1).step_by(2)) {
-            split.extend_from_slice(row);
-        }
-    }
-    split
 }

@@ -2,7 +2,9 @@
 
 use quantmill_graph::{AttentionLayer, Builder, Op, Program, Value};
 
+use crate::convention::Conversion;
 use crate::families::{Build, Family};
+use crate::join::Join;
 use crate::keys::{self, Keys, MAX_SIZE, Settings};
 use crate::trace::{Recording, Shapes};
 use crate::{Declaration, Error, Result};
@@ -35,6 +37,8 @@ pub struct Architecture {
     pub(crate) settings: Settings,
     pub(crate) declarations: Vec<Declaration>,
     pub(crate) constants: Vec<(String, Vec<f32>)>,
+    pub(crate) joins: Vec<Join>,
+    ignored_modules: Vec<String>,
     /// The ops up to the logits.
     program: Program,
     logits: Value,
@@ -52,7 +56,8 @@ impl Architecture {
         let is_gguf = keys.kind() == keys::FileKind::Gguf;
         let mut recording = Recording::new(keys.kind(), shapes);
         let logits = build(&mut keys, &mut recording.model())?;
-        let Recording { builder, declarations, constants, routes, .. } = recording;
+        let Recording { builder, declarations, constants, joins, ignored_modules, routes, .. } =
+            recording;
         let mut settings = keys.finish()?;
         let extended = settings.rope().map_or(0, |rope| rope.extended_context());
         let context = settings.get(keys::CONTEXT).unwrap_or(0).max(extended).min(MAX_SIZE);
@@ -66,6 +71,8 @@ impl Architecture {
             settings,
             declarations,
             constants,
+            joins,
+            ignored_modules,
             program,
             logits,
             routes,
@@ -130,10 +137,20 @@ impl Architecture {
         })
     }
 
-    /// Whether both compute the same function of the same tensors. Norm offsets are ignored,
+    pub(crate) fn declaration(&self, name: &str) -> Option<&Declaration> {
+        self.declarations.iter().find(|declaration| declaration.name == name)
+    }
+
+    /// Whether files may have this tensor although the model never uses it.
+    pub(crate) fn ignores(&self, name: &str) -> bool {
+        name.rsplit_once('.').is_some_and(|it| self.ignored_modules.iter().any(|own| own == it.0))
+    }
+
+    /// Whether both compute the same function of the same tensors. Their conversions are ignored,
     /// because reading a tensor applies them.
     pub(crate) fn computes_the_same_as(&self, other: &Self) -> bool {
-        let as_read = |it: &Declaration| Declaration { offset: 0.0, ..it.clone() };
+        let as_read =
+            |it: &Declaration| Declaration { conversion: Conversion::default(), ..it.clone() };
         // RoPE's frequencies may have gone through f32 factors, which costs their last bit.
         let close = |ours: &[f32], theirs: &[f32]| {
             ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() <= 1e-6 * ours.abs())

@@ -1,15 +1,19 @@
 //! A model whose tensors have been matched with its architecture, before any is read.
 
-use quantmill_files::{ModelFiles, StoredTensor};
+use quantmill_files::{Entry, ModelFiles, StoredTensor};
 use quantmill_graph::Op;
 
 use crate::adapter::LoraPool;
-use crate::families::{Build, Family, cmf};
+use crate::families::{self, Build, Family, cmf};
 use crate::json::Object;
 use crate::keys::{FileKind, Keys, TIED};
 use crate::names::{EMBEDDING, HEAD, NameTable, Role};
 use crate::tensors::Tensors;
 use crate::{Adapter, Architecture, Error, Parameter, Parameters, Recipe, Result, Skill};
+
+/// ollama's files keep these beside the decoder: the vision and audio towers, their projectors, and
+/// the layers for multi-token prediction.
+const UNUSED_IN_GGUF: &[&str] = &["v.", "a.", "mm.", "mtp."];
 
 /// A complete model that is still in its files.
 #[derive(Clone, Debug)]
@@ -39,17 +43,19 @@ impl Blueprint {
         }
         let ModelSource { family, build, names, keys, mut tensors } =
             ModelSource::open(files, skill)?;
-        let interleaved = keys.kind() == FileKind::Gguf && family.gguf.interleaved_rope;
+        let file = keys.kind();
+        let interleaved = file == FileKind::Gguf && family.gguf.interleaved_rope;
         let architecture = Architecture::trace(family, build, keys, &tensors.shapes())?;
+        tensors.arrange_for(&architecture)?;
         let tied = architecture.settings.get(TIED) == Some(true) && tie_head(&mut tensors)?;
 
         let mut list = vec![];
         for declaration in architecture.declarations.iter().filter(|it| !tied || it.name != HEAD) {
             let name = &declaration.name;
             let stored = tensors.take(name).ok_or_else(|| Error::MissingTensor(name.clone()))?;
-            let mut parameter = Parameter::new(declaration.clone(), stored)?;
-            if let Some(heads) = declaration.rope_heads.filter(|_| interleaved) {
-                parameter.stored.mark_interleaved(heads)?;
+            let mut parameter = Parameter::new(declaration.clone(), stored, file)?;
+            if interleaved && let Some(order) = declaration.deinterleaving() {
+                parameter.stored = order.apply(&parameter.stored)?;
             }
             list.push(parameter);
         }
@@ -65,6 +71,12 @@ impl Blueprint {
             Self { architecture, parameters, skills, adapters, recipe, names, skipped };
         blueprint.unify_expert_formats();
         Ok(blueprint)
+    }
+
+    /// Lets it be converted without its towers and its layers for multi-token prediction. Returns
+    /// the names of their tensors.
+    pub fn drop_unread_tensors(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.skipped)
     }
 
     /// The size of all weights as they are loaded, those of skills and adapters included.
@@ -110,40 +122,41 @@ struct ModelSource {
 impl ModelSource {
     fn open(files: &ModelFiles, skill: Option<&str>) -> Result<Self> {
         let entries = files.entries_with(skill)?;
-        let (family, build, names, unused, keys) = match files {
+        match files {
             ModelFiles::Checkpoint(checkpoint) => {
                 let config = checkpoint.config();
                 let family =
                     Family::of_model_type(&Object(config).require::<String>("model_type")?)?;
                 let keys = Keys::of_checkpoint(config, family.defaults);
-                (family, family.build, family.names, family.unused, keys)
+                let tensors = gather(entries, family.names, family.unused)?;
+                Ok(Self { family, build: family.build, names: family.names, keys, tensors })
             }
             ModelFiles::Cmf(file) => {
                 let arch = &file.header()["arch"];
                 let family = cmf::family(&Object(arch).require::<String>("arch_name")?)?;
-                (family, cmf::build as Build, cmf::NAMES, cmf::UNUSED, Keys::of_cmf(arch))
+                let (keys, tensors) =
+                    (Keys::of_cmf(arch), gather(entries, cmf::NAMES, cmf::UNUSED)?);
+                Ok(Self { family, build: cmf::build, names: cmf::NAMES, keys, tensors })
             }
             ModelFiles::Gguf(gguf) => {
                 let architecture = gguf.metadata().require("general.architecture")?;
-                let mut tensors = Tensors::gather(&entries, Role::in_gguf)?;
+                let names = [families::ollama_names(architecture)];
+                let mut tensors = gather(entries, &names, UNUSED_IN_GGUF)?;
                 let mut keys = Keys::of_gguf(gguf.metadata(), architecture, &mut tensors)?;
                 let family = Family::of_gguf(architecture, &mut keys)?;
-                return Ok(Self {
-                    family,
-                    build: family.build,
-                    names: family.names,
-                    keys,
-                    tensors,
-                });
+                Ok(Self { family, build: family.build, names: family.names, keys, tensors })
             }
-        };
-        let is_unused = |name: &str| unused.iter().any(|start| name.starts_with(start));
-        let (skipped, entries): (Vec<_>, _) =
-            entries.into_iter().partition(|it| is_unused(&it.name));
-        let mut tensors = Tensors::gather(&entries, |name| Role::in_checkpoint(names, name))?;
-        tensors.skipped.extend(skipped.into_iter().map(|entry| entry.name));
-        Ok(Self { family, build, names, keys, tensors })
+        }
     }
+}
+
+/// Gathers the entries whose names start with none of `unused`. The others may have any type.
+fn gather(entries: Vec<Entry>, names: &[NameTable], unused: &[&str]) -> Result<Tensors> {
+    let is_unused = |entry: &Entry| unused.iter().any(|start| entry.name.starts_with(start));
+    let (skipped, entries): (Vec<_>, _) = entries.into_iter().partition(is_unused);
+    let mut tensors = Tensors::gather(&entries, |name| Role::translated(names, name))?;
+    tensors.skipped.extend(skipped.into_iter().map(|entry| entry.name));
+    Ok(tensors)
 }
 
 /// Ties the head to the embedding as transformers does: a file may have either of them or two equal

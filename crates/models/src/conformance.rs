@@ -7,20 +7,24 @@ use std::sync::Arc;
 
 use quantmill_graph::conformance::{Case, Rounding};
 use quantmill_graph::{
-    self as graph, Batch, Bindings, Device, Limits, OutputRow, Precision, Program,
+    self as graph, AttentionLayer, Batch, Bindings, Device, Limits, OutputRow, Precision, Program,
+    StateSlots,
 };
 use quantmill_quant::{Format, Packed};
 use serde_json::json;
 
+use crate::convention::ValueMap;
 use crate::families::{FAMILIES, Family};
 use crate::keys::Keys;
 use crate::trace::Shapes;
-use crate::{Architecture, Head, ParameterKind};
+use crate::{Architecture, Declaration, Head, ParameterKind};
 
 const VOCABULARY: usize = 96;
 const EXPERTS: usize = 4;
 /// A prefill that passes the window and a page, then two steps of decoding.
 const STEPS: [usize; 3] = [37, 1, 1];
+/// The second step leaves a snapshot behind, and the third updates its slot in place.
+const SLOTS: [[u32; 2]; 3] = [[0, 1], [1, 0], [0, 0]];
 const PAGES: [u32; 2] = [1, 0];
 
 /// The cases `model/FAMILY/fast` and `model/FAMILY/exact`.
@@ -36,11 +40,31 @@ pub fn cases() -> Vec<Case> {
     FAMILIES.iter().flat_map(of_family).collect()
 }
 
-/// One configuration serves all families, since each reads only its own keys.
+/// What a family needs in place of the common configuration, or beside it.
+fn own_settings(family: &Family, top_k: usize) -> serde_json::Value {
+    let (linear, sliding, full) = ("linear_attention", "sliding_attention", "full_attention");
+    match family.name() {
+        "qwen3_next" | "qwen3_5" | "qwen3_5_moe" => json!({
+            "layer_types": [linear, linear, full, linear], "head_dim": 256,
+            "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+        }),
+        "gemma3" => json!({ "head_dim": 256 }),
+        // This has the options of all sizes at once.
+        "gemma4" => json!({
+            "layer_types": [sliding, full, sliding, full], "head_dim": 256, "num_kv_shared_layers": 2,
+            "attention_k_eq_v": true, "num_global_key_value_heads": 1, "use_double_wide_mlp": true,
+            "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY,
+            "enable_moe_block": true, "top_k_experts": top_k, "final_logit_softcapping": 30,
+        }),
+        _ => json!({}),
+    }
+}
+
+/// One configuration serves most families, since each reads only its own keys.
 fn tiny(family: &'static Family, precision: Precision) -> graph::Result<(Architecture, Program)> {
     // Rounding could swap two experts whose scores are close, so fast precision selects them all.
     let top_k = if precision == Precision::Fast { EXPERTS } else { 2 };
-    let config = json!({
+    let mut config = json!({
         "vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 96,
         "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64,
         "use_sliding_window": true, "sliding_window": 20,
@@ -50,6 +74,9 @@ fn tiny(family: &'static Family, precision: Precision) -> graph::Result<(Archite
         "embedding_multiplier": 3, "attention_multiplier": 0.1, "residual_multiplier": 0.5,
         "logits_scaling": 2,
     });
+    for (name, value) in own_settings(family, top_k).as_object().into_iter().flatten() {
+        config[name] = value.clone();
+    }
     let keys = Keys::of_checkpoint(&config, family.defaults);
     let traced = Architecture::trace(family, family.build, keys, &Shapes::new())
         .and_then(|architecture| Ok((architecture.program(Head::Logits)?, architecture)));
@@ -67,8 +94,7 @@ fn seeded_bindings(
         let (name, packed) =
             (declared.name.clone(), Packed::random(Format::F16, declared.shape, seed)?);
         if declared.kind == ParameterKind::Vector {
-            let mean = if name.ends_with(".bias") { 0.0 } else { 1.0 };
-            let values = packed.decode().into_iter().map(|value| declared.scale * (mean + value));
+            let values = packed.decode().into_iter().map(|it| element(architecture, declared, it));
             bindings.tensors.insert(name, device.upload(&Vec::from_iter(values))?);
         } else {
             bindings.weights.insert(name, device.load(&packed)?);
@@ -79,10 +105,26 @@ fn seeded_bindings(
         device,
         precision,
         &vec![PAGES.len(); architecture.body().state_groups().len()],
-        1,
+        2,
         &mut bindings,
     )?;
     Ok(bindings)
+}
+
+/// An element of a vector, made from a small random number.
+fn element(architecture: &Architecture, declared: &Declaration, random: f32) -> f32 {
+    let name = declared.name.as_str();
+    let is_key_norm =
+        |layer: &&AttentionLayer| layer.key_norm.iter().any(|it| it.weight.name() == Some(name));
+    // Gemma 4 leaves the scale of its scores to the key norm's weight.
+    let score_scale = (architecture.attention_layers().find(is_key_norm))
+        .map_or(1.0, |layer| layer.scale * (layer.heads.dim as f32).sqrt());
+    match declared.conversion.values {
+        ValueMap::NegatedExp => -(random - 2.0).exp(),
+        _ if name.ends_with(".bias") || declared.shape.rows > 1 => random,
+        _ if declared.shape.columns == 1 => 1.0 + random / 8.0,
+        _ => declared.scale / score_scale * (1.0 + random),
+    }
 }
 
 /// The logits at every position of one sequence.
@@ -102,10 +144,11 @@ fn logits(
     };
     let mut executable = device.compile(&program, limits)?;
     let (mut logits, mut position) = (vec![], 0);
-    for count in STEPS {
+    for (count, [read, write]) in STEPS.into_iter().zip(SLOTS) {
         let tokens = (position..position + count).map(|at| (7 * at % VOCABULARY) as u32);
         let mut batch = Batch::default();
         let rows = batch.push(tokens, position, program.state_groups().iter().map(|_| &PAGES[..]));
+        batch.set_slots(StateSlots { read, write });
         batch.outputs.extend(rows.map(|row| OutputRow { row, ..OutputRow::default() }));
         executable.run(&batch, &[])?;
         logits.extend(executable.floats(0));

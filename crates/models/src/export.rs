@@ -11,6 +11,7 @@ use quantmill_quant::{Format, Shape};
 use serde_json::{Value, json};
 
 use crate::families::{Build, Family, cmf};
+use crate::join::Join;
 use crate::keys::{self, FileKind, Keys, ROPE_FACTORS, Values};
 use crate::{Architecture, Blueprint, Error, Parameter, ParameterKind, Result, names};
 
@@ -29,24 +30,23 @@ impl Blueprint {
         for (key, value) in carried.iter().filter(|(key, _)| *key != "general.architecture") {
             metadata.insert(key, value.clone());
         }
-        let list = &self.parameters.list;
-        let mut plan: Vec<_> = list.iter().map(|it| planned(it, vec![it.name().into()])).collect();
-        plan.extend(factors.iter().map(|factors| TensorToWrite {
-            names: vec![ROPE_FACTORS.into()],
-            format: Format::F32,
-            dims: vec![factors.len()],
-        }));
+        let mut tensors = self.gguf_tensors();
+        tensors.extend(factors.map(GgufTensor::RopeFactors));
+        let plan = Vec::from_iter(tensors.iter().map(GgufTensor::planned));
         write_gguf(out, &metadata, &plan, |index| {
-            let Some(parameter) = list.get(index) else {
-                return Ok(factors.iter().flatten().flat_map(|it| it.to_le_bytes()).collect());
-            };
-            progress(Writing { index, count: list.len(), name: parameter.name() });
-            let bytes = content(parameter)?;
-            Ok(match parameter.declaration.rope_heads.filter(|_| family.gguf.interleaved_rope) {
-                Some(heads) => interleave(&bytes, heads, plan[index].dims[0]),
-                None => bytes,
-            })
+            progress(Writing { index, count: plan.len(), name: &plan[index].names[0] });
+            Ok(tensors[index].content(family.gguf.interleaved_rope)?)
         })
+    }
+
+    fn gguf_tensors(&self) -> Vec<GgufTensor<'_>> {
+        let (mut alone, mut joined) = (Vec::from_iter(&self.parameters.list), vec![]);
+        for join in self.architecture.joins.iter().filter(|join| join.is_required_in_gguf) {
+            let names = Vec::from_iter(join.parts().iter().map(|part| format!("{part}.weight")));
+            let parts = alone.extract_if(.., |it| names.contains(&it.declaration.name));
+            joined.push(GgufTensor::Joined(join, parts.collect()));
+        }
+        alone.into_iter().map(GgufTensor::Parameter).chain(joined).collect()
     }
 
     /// Writes it and its skills as CMF. `header` has all members but `arch`.
@@ -75,7 +75,7 @@ impl Blueprint {
         }
         write_cmf(out, header, tokenizer, &plan, |index| {
             progress(Writing { index, count: list.len(), name: list[index].name() });
-            Ok(content(list[index])?)
+            Ok(content(list[index], list[index].format)?)
         })
     }
 
@@ -137,6 +137,58 @@ pub struct Writing<'a> {
     pub name: &'a str,
 }
 
+/// One tensor of a GGUF file that is being written.
+enum GgufTensor<'a> {
+    Parameter(&'a Parameter),
+    /// The weights of a join's parts, in their order.
+    Joined(&'a Join, Vec<&'a Parameter>),
+    RopeFactors(Vec<f32>),
+}
+
+impl GgufTensor<'_> {
+    fn planned(&self) -> TensorToWrite {
+        match self {
+            Self::Parameter(parameter) => planned(parameter, vec![parameter.name().into()]),
+            Self::Joined(join, parts) => TensorToWrite {
+                names: vec![format!("{}.weight", join.module)],
+                format: parts.iter().map(|it| it.format).fold(parts[0].format, Format::common),
+                dims: vec![join.rows(), parts[0].stored.shape.columns],
+            },
+            Self::RopeFactors(factors) => TensorToWrite {
+                names: vec![ROPE_FACTORS.into()],
+                format: Format::F32,
+                dims: vec![factors.len()],
+            },
+        }
+    }
+
+    fn content(&self, interleaved_rope: bool) -> Result<Vec<u8>> {
+        let TensorToWrite { format, dims, .. } = self.planned();
+        match self {
+            Self::Parameter(parameter) => {
+                let bytes = content(parameter, format)?;
+                Ok(match parameter.declaration.rope_heads.filter(|_| interleaved_rope) {
+                    Some(heads) => interleave(&bytes, heads, dims[0]),
+                    None => bytes,
+                })
+            }
+            Self::Joined(join, parts) => {
+                let mut rows = vec![vec![]; join.rows()];
+                for (part, parameter) in join.parts().into_iter().zip(parts) {
+                    let (bytes, places) = (content(parameter, format)?, join.rows_of(part));
+                    for (row, &place) in bytes.chunks(bytes.len() / places.len()).zip(&places) {
+                        rows[place] = row.to_vec();
+                    }
+                }
+                Ok(rows.concat())
+            }
+            Self::RopeFactors(factors) => {
+                Ok(factors.iter().flat_map(|it| it.to_le_bytes()).collect())
+            }
+        }
+    }
+}
+
 fn no_tensor(parameter: &Parameter) -> Error {
     Error::Inexpressible { container: "CMF", what: format!("the tensor `{}`", parameter.name()) }
 }
@@ -144,7 +196,7 @@ fn no_tensor(parameter: &Parameter) -> Error {
 fn planned(parameter: &Parameter, names: Vec<String>) -> TensorToWrite {
     let Shape { stack, rows, columns } = parameter.stored.shape;
     let dims = match parameter.kind() {
-        ParameterKind::Vector => vec![columns],
+        ParameterKind::Vector if rows == 1 => vec![columns],
         ParameterKind::Experts => vec![stack, rows, columns],
         _ => vec![rows, columns],
     };
@@ -152,9 +204,9 @@ fn planned(parameter: &Parameter, names: Vec<String>) -> TensorToWrite {
 }
 
 /// One tensor in its new format. Only this one is in memory.
-fn content(parameter: &Parameter) -> Result<Vec<u8>> {
+fn content(parameter: &Parameter, format: Format) -> Result<Vec<u8>> {
     // Quantising to its own format copies it, and refuses numbers that are not finite.
-    let bytes = parameter.read()?.quantise(parameter.format)?.bytes().to_vec();
+    let bytes = parameter.read()?.quantise(format)?.bytes().to_vec();
     parameter.stored.release();
     Ok(bytes)
 }

@@ -7,35 +7,53 @@ pub const EMBEDDING: &str = "token_embd.weight";
 pub const HEAD: &str = "output.weight";
 
 /// Rows of a module's name in a checkpoint and its name in GGUF. `#` stands for a number: the
-/// layer's, then the expert's.
+/// layer's, then the expert's. A name in GGUF that ends in `.T` is stored transposed.
 pub type NameTable = &'static [(&'static str, &'static str)];
+
+/// The endings of names in GGUF that take no `.weight` after them.
+const COMPLETE_NAMES: [&str; 3] = [".bias", ".scale", ".ssm_a"];
+
+/// Where multimodal checkpoints keep their decoder, and what a text-only one calls that place.
+const WRAPPERS: [(&str, &str); 2] = [("model.language_model.", "model."), ("language_model.", "")];
 
 /// What a file's tensor is to the model.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Role {
     /// All of the named tensor.
     Whole(String),
+    /// The named stack, with each matrix transposed.
+    Transposed(String),
     /// One matrix of the named stack.
     Expert(String, usize),
     /// Both named stacks: each expert's gate rows, then its up rows.
     GateAndUp([String; 2]),
-    /// A scale for each matrix of the named tensor.
+    /// The `.scale` of the named module. Unless the model declares that tensor, it has a scale for
+    /// each matrix of an NVFP4 weight.
     Scales(String),
     /// A buffer that can be computed from the settings, or a hint for rounding activations.
     Redundant,
 }
 
 impl Role {
-    /// The role of a checkpoint's tensor. An unknown name stays as it is, and is refused later.
-    pub fn in_checkpoint(tables: &[NameTable], name: &str) -> Self {
+    /// The role of a tensor whose name `tables` translate. An unknown name stays as it is, and is
+    /// refused later.
+    pub fn translated(tables: &[NameTable], name: &str) -> Self {
         if name.ends_with("rotary_emb.inv_freq") {
             return Self::Redundant;
         }
+        let unwrapped = WRAPPERS
+            .iter()
+            .find_map(|(wrapper, plain)| Some(format!("{plain}{}", name.strip_prefix(wrapper)?)));
         let mut rows = tables.iter().copied().flatten().copied();
-        let (module, field) = split_field(name);
+        let (module, field) = split_field(unwrapped.as_deref().unwrap_or(name));
         match rows.find_map(|(theirs, ours)| rename(module, theirs, ours)) {
-            Some(whole) if whole.ends_with(".bias") => Self::in_gguf(&whole),
-            Some(module) => Self::in_gguf(&format!("{module}.{field}")),
+            Some(whole) if COMPLETE_NAMES.iter().any(|it| whole.ends_with(it)) => {
+                Self::in_gguf(&whole)
+            }
+            Some(module) => match module.strip_suffix(".T") {
+                Some(module) => Self::Transposed(format!("{module}.{field}")),
+                None => Self::in_gguf(&format!("{module}.{field}")),
+            },
             None => Self::in_gguf(name),
         }
     }
@@ -50,7 +68,7 @@ impl Role {
                 Ok(expert) => Self::Expert(format!("blk.{layer}.{module}_exps.weight"), expert),
                 Err(_) => Self::Whole(name.into()),
             },
-            [ref module @ .., "scale"] => Self::Scales(format!("{}.weight", module.join("."))),
+            [ref module @ .., "scale"] => Self::Scales(module.join(".")),
             [.., "input_scale"] => Self::Redundant,
             _ => Self::Whole(name.into()),
         }

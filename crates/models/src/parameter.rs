@@ -4,6 +4,8 @@
 use quantmill_files::StoredTensor;
 use quantmill_quant::{Encoding, Format, Packed, Scales, Shape};
 
+use crate::convention::{Axis, Conversion, Permutation, ValueMap};
+use crate::keys::FileKind;
 use crate::names::{EMBEDDING, HEAD};
 use crate::{Error, Result};
 
@@ -20,7 +22,7 @@ pub enum ParameterKind {
     Experts,
     /// The matrix that selects experts. It is not quantised, since that could change the selection.
     Router,
-    /// A norm's weight or a bias, kept as f32.
+    /// A norm's weight, a bias, or another small tensor that is kept as f32.
     Vector,
 }
 
@@ -31,14 +33,25 @@ pub struct Declaration {
     pub name: String,
     /// What it is for.
     pub kind: ParameterKind,
-    /// Its size. A vector is one row.
+    /// Its size. A vector is one row, unless GGUF gives it two dimensions.
     pub shape: Shape,
     /// How many heads its outputs are, if RoPE rotates them. GGUF may store those in another order.
     pub rope_heads: Option<usize>,
-    /// A constant that its file has subtracted from each element. Reading adds it back.
-    pub offset: f32,
+    /// What makes a checkpoint's tensor into this one.
+    pub(crate) conversion: Conversion,
     /// A constant that loading folds into a vector.
     pub scale: f32,
+}
+
+impl Declaration {
+    /// What undoes the order that GGUF gives the heads of some families, if it has such heads.
+    pub(crate) fn deinterleaving(&self) -> Option<Permutation> {
+        let (axis, outputs) = match self.kind {
+            ParameterKind::Vector => (Axis::Columns, self.shape.columns),
+            _ => (Axis::Rows, self.shape.rows),
+        };
+        self.rope_heads.map(|heads| Permutation::deinterleaving(axis, heads, outputs / heads))
+    }
 }
 
 /// A declared tensor, found in its files.
@@ -50,6 +63,8 @@ pub struct Parameter {
     pub stored: StoredTensor,
     /// The format that it is loaded in.
     pub format: Format,
+    /// What reading does to each element.
+    values: ValueMap,
 }
 
 /// All of a model's tensors, or those in which a fine-tune differs from it.
@@ -87,14 +102,34 @@ impl Parameters {
 }
 
 impl Parameter {
-    pub(crate) fn new(declaration: Declaration, stored: StoredTensor) -> Result<Self> {
+    /// `stored` is in the convention of a file of this kind.
+    pub(crate) fn new(
+        declaration: Declaration,
+        mut stored: StoredTensor,
+        file: FileKind,
+    ) -> Result<Self> {
+        if declaration.kind == ParameterKind::Vector {
+            // A checkpoint's convolution has one matrix of one row for each channel.
+            stored = stored.unstacked();
+        }
         if stored.shape != declaration.shape {
             let (name, found) = (stored.name, stored.shape);
             return Err(Error::WrongShape { name, found, expected: declaration.shape });
         }
-        let format =
-            if declaration.kind == ParameterKind::Vector { Format::F32 } else { stored.format };
-        Ok(Self { declaration, stored, format })
+        let Conversion { values, order } = match file {
+            FileKind::Gguf => Conversion::default(),
+            FileKind::Checkpoint | FileKind::Cmf => declaration.conversion.clone(),
+        };
+        if let Some(order) = order {
+            stored = order.apply(&stored)?;
+        }
+        Ok(Self { format: stored.format, declaration, stored, values }.in_own_format())
+    }
+
+    /// The same tensor, to be loaded without quantising.
+    pub(crate) fn in_own_format(self) -> Self {
+        let is_vector = self.kind() == ParameterKind::Vector;
+        Self { format: if is_vector { Format::F32 } else { self.stored.format }, ..self }
     }
 
     /// Its name in GGUF.
@@ -109,10 +144,10 @@ impl Parameter {
 
     /// Its content in its format.
     pub fn read(&self) -> Result<Packed<'_>> {
-        let (mut packed, offset) = (self.stored.read()?, self.declaration.offset);
-        if offset != 0.0 {
+        let mut packed = self.stored.read()?;
+        if self.values != ValueMap::Identity {
             let whole =
-                packed.decode().into_iter().flat_map(|value| (offset + value).to_le_bytes());
+                packed.decode().into_iter().flat_map(|it| self.values.apply(it).to_le_bytes());
             packed = Packed::new(self.name(), Format::F32, packed.shape(), Vec::from_iter(whole))?;
         }
         Ok(if packed.format() == self.format { packed } else { packed.quantise(self.format)? })

@@ -48,7 +48,7 @@ impl fmt::Display for Recipe {
 impl Recipe {
     fn format_for(self, parameter: &Parameter, layers: usize, tied: bool) -> Format {
         let favoured = match parameter.name().split('.').collect::<Vec<_>>()[..] {
-            ["blk", layer, "attn_v" | "ffn_down" | "ffn_down_exps", _] => {
+            ["blk", layer, "attn_v" | "attn_qkv" | "ffn_down" | "ffn_down_exps", _] => {
                 layer.parse().is_ok_and(|layer: usize| {
                     layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2
                 })
@@ -87,6 +87,10 @@ impl Blueprint {
             .filter(|it| !matches!(it.kind(), ParameterKind::Router | ParameterKind::Vector))
         {
             let wanted = recipe.format_for(parameter, layers, tied);
+            if gains_nothing_from(parameter, wanted) {
+                parameter.format = parameter.stored.format;
+                continue;
+            }
             let fits =
                 |format: &Format| format.bytes_of(parameter.name(), parameter.stored.shape).is_ok();
             let is_float = |format: &Format| matches!(format.layout().encoding, Encoding::Float(_));
@@ -121,6 +125,16 @@ impl Blueprint {
             first.name()
         ))
     }
+}
+
+/// Experts that are published in MXFP4, as gpt-oss's are, would only grow and pick up a second
+/// rounding error in one of ggml's larger quantised formats.
+fn gains_nothing_from(parameter: &Parameter, wanted: Format) -> bool {
+    let (own, other) = (Format::MXFP4.layout(), wanted.layout());
+    (parameter.kind(), parameter.stored.format) == (ParameterKind::Experts, Format::MXFP4)
+        && other.ggml_id.is_some()
+        && matches!(other.encoding, Encoding::Quantised(..))
+        && other.block_bytes * own.block_weights >= own.block_bytes * other.block_weights
 }
 
 /// A format with smaller blocks that is at least as precise.

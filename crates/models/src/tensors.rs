@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use quantmill_files::{Entry, Error, Result, StoredTensor};
 
+use crate::Architecture;
+use crate::join::Join;
 use crate::names::Role;
 use crate::trace::Shapes;
 
@@ -11,25 +13,30 @@ use crate::trace::Shapes;
 #[derive(Clone, Debug, Default)]
 pub struct Tensors {
     by_name: BTreeMap<String, StoredTensor>,
+    /// Each `.scale` tensor with its module, until [`Tensors::arrange_for`] finds out what it is.
+    scales: Vec<(String, Entry)>,
     /// The file's names for those that are known, but that the model has no use for.
     pub skipped: Vec<String>,
 }
 
 impl Tensors {
     pub fn gather(entries: &[Entry], role_of: impl Fn(&str) -> Role) -> Result<Self> {
-        let (mut tensors, mut experts, mut scales) = (Self::default(), vec![], vec![]);
+        let (mut tensors, mut experts) = (Self::default(), vec![]);
         for entry in entries {
             match role_of(&entry.name) {
                 Role::Whole(name) => tensors.insert(name, StoredTensor::whole(entry)?)?,
+                Role::Transposed(name) => {
+                    tensors.insert(name, StoredTensor::whole(entry)?.transposed()?)?
+                }
                 Role::Expert(stack, index) => {
                     experts.push((stack, index, StoredTensor::whole(entry)?))
                 }
                 Role::GateAndUp([gate, up]) => {
                     let both = StoredTensor::whole(entry)?;
-                    tensors.insert(gate, both.half(0)?)?;
-                    tensors.insert(up, both.half(1)?)?;
+                    tensors.insert(gate, both.select_rows(2, &[0])?)?;
+                    tensors.insert(up, both.select_rows(2, &[1])?)?;
                 }
-                Role::Scales(weight) => scales.push((weight, entry)),
+                Role::Scales(module) => tensors.scales.push((module, entry.clone())),
                 Role::Redundant => {}
             }
         }
@@ -39,11 +46,45 @@ impl Tensors {
             stacks.entry(name).or_insert_with(|| expert.empty_stack()).push(index, expert)?;
         }
         stacks.into_iter().try_for_each(|(name, stack)| tensors.insert(name, stack))?;
-        for (name, entry) in scales {
-            let missing = || Error::tensor(&entry.name, format!("needs `{name}` in NVFP4"));
-            tensors.by_name.get_mut(&name).ok_or_else(missing)?.set_scales(entry)?;
-        }
         Ok(tensors)
+    }
+
+    /// Brings them into the form that `architecture` declares: attaches scales, splits joined
+    /// matrices, and drops the tensors that it ignores.
+    pub fn arrange_for(&mut self, architecture: &Architecture) -> Result<()> {
+        for (module, entry) in std::mem::take(&mut self.scales) {
+            let (own_name, weight) = (format!("{module}.scale"), format!("{module}.weight"));
+            if architecture.declaration(&own_name).is_some() {
+                self.insert(own_name, StoredTensor::whole(&entry)?)?;
+            } else {
+                let missing = || Error::tensor(&entry.name, format!("needs `{weight}` in NVFP4"));
+                self.by_name.get_mut(&weight).ok_or_else(missing)?.set_scales(&entry)?;
+            }
+        }
+        architecture.joins.iter().try_for_each(|join| self.split(join))?;
+        self.by_name.retain(|name, _| !architecture.ignores(name));
+        Ok(())
+    }
+
+    fn split(&mut self, join: &Join) -> Result<()> {
+        for field in ["weight", "bias"] {
+            let Some(joined) = self.take(&format!("{}.{field}", join.module)) else { continue };
+            let (is_bias, rows) = (field == "bias", join.rows());
+            let found = if is_bias { joined.shape.columns } else { joined.shape.rows };
+            if found != rows {
+                let problem = format!("has {found} outputs, but the configuration makes it {rows}");
+                return Err(Error::tensor(&joined.name, problem));
+            }
+            let select =
+                if is_bias { StoredTensor::select_columns } else { StoredTensor::select_rows };
+            for part in join.parts() {
+                self.insert(
+                    format!("{part}.{field}"),
+                    select(&joined, rows, &join.rows_of(part))?,
+                )?;
+            }
+        }
+        Ok(())
     }
 
     /// Removes a tensor, if there is one of that name.

@@ -4,11 +4,13 @@
 use std::collections::BTreeMap;
 
 use quantmill_graph::{
-    Builder, ExpertSelection, Heads, KvCache, Precision, Projection, Tensor, TensorSpec, Value,
-    Weight,
+    Builder, DeltaHeads, ExpertSelection, Heads, KvCache, Precision, Projection, Rows, Tensor,
+    TensorSpec, Value, Weight,
 };
 use quantmill_quant::Shape;
 
+use crate::convention::Conversion;
+use crate::join::Join;
 use crate::keys::FileKind;
 use crate::{Declaration, ParameterKind, Result};
 
@@ -23,6 +25,9 @@ pub struct Recording<'a> {
     pub declarations: Vec<Declaration>,
     /// Vectors that follow from the settings, with their names.
     pub constants: Vec<(String, Vec<f32>)>,
+    pub joins: Vec<Join>,
+    /// Modules that files may have, and that play no part in the model.
+    pub ignored_modules: Vec<String>,
     /// The ids of the experts that each MoE layer selects.
     pub routes: Vec<Value>,
 }
@@ -35,10 +40,10 @@ pub struct Trace<'a, 'files> {
 
 impl<'files> Recording<'files> {
     pub fn new(kind: FileKind, shapes: &'files Shapes) -> Self {
-        let (declarations, constants, routes) = Default::default();
+        let (declarations, constants, joins, ignored_modules, routes) = Default::default();
         // Binding sets the precision.
         let builder = Builder::new(Precision::default());
-        Self { kind, shapes, builder, declarations, constants, routes }
+        Self { kind, shapes, builder, declarations, constants, joins, ignored_modules, routes }
     }
 
     pub fn model(&mut self) -> Trace<'_, 'files> {
@@ -60,6 +65,12 @@ impl<'files> Trace<'_, 'files> {
     /// The width of a value's rows.
     pub fn width(&self, value: Value) -> usize {
         self.recording.builder.program()[value].width
+    }
+
+    /// The rows of `value` that want a result, unless it has only those already.
+    pub fn output_rows(&mut self, value: Value) -> Result<Value> {
+        let is_selected = self.recording.builder.program()[value].rows == Rows::Outputs;
+        Ok(if is_selected { value } else { self.ops().select_outputs(value)? })
     }
 
     /// The shape of a tensor in the files. Use it for settings that GGUF or CMF imply only by their
@@ -103,8 +114,27 @@ impl<'files> Trace<'_, 'files> {
 
     /// Declares a norm's weight or a bias.
     pub fn vector(&mut self, name: &str, len: usize) -> Tensor {
-        let name = self.declare(name, ParameterKind::Vector, Shape::matrix(1, len));
-        Tensor::named(name, TensorSpec::floats(len))
+        self.vectors(name, 1, len)
+    }
+
+    /// Declares `count` vectors of one length, one after another in one tensor.
+    pub fn vectors(&mut self, name: &str, count: usize, len: usize) -> Tensor {
+        let name = self.declare(name, ParameterKind::Vector, Shape::matrix(count, len));
+        Tensor::named(name, TensorSpec::floats(count * len))
+    }
+
+    /// Says that a file may store several modules as the one matrix `module`. See [`Join`].
+    pub fn join(&mut self, module: &str, groups: usize, segments: &[(&str, usize)]) -> &mut Join {
+        let name = |module: &str| format!("{}{module}", self.prefix);
+        let segments = segments.iter().map(|&(part, rows)| (name(part), rows)).collect();
+        let join = Join { module: name(module), groups, segments, is_required_in_gguf: false };
+        self.recording.joins.push(join);
+        self.recording.joins.last_mut().expect("one was just added")
+    }
+
+    /// Says that a file may have this module, although the model does not use it.
+    pub fn ignore(&mut self, module: &str) {
+        self.recording.ignored_modules.push(format!("{}{module}", self.prefix));
     }
 
     /// The tensor that was declared last, for saying more about it.
@@ -130,15 +160,20 @@ impl<'files> Trace<'_, 'files> {
         KvCache { keys, values }
     }
 
+    /// Declares this layer's recurrent state. Its slots are counted when the program is bound.
+    pub fn recurrent_state(&self, heads: DeltaHeads) -> Tensor {
+        Tensor::named(&format!("{}state", self.prefix), heads.state_spec(1))
+    }
+
     /// Lets a benchmark see which experts were selected.
     pub fn expose_route(&mut self, selection: ExpertSelection) {
         self.recording.routes.push(selection.experts);
     }
 
     fn declare(&mut self, name: &str, kind: ParameterKind, shape: Shape) -> &str {
-        let name = format!("{}{name}", self.prefix);
+        let (name, conversion) = (format!("{}{name}", self.prefix), Conversion::default());
         let declaration =
-            Declaration { name, kind, shape, rope_heads: None, offset: 0.0, scale: 1.0 };
+            Declaration { name, kind, shape, rope_heads: None, conversion, scale: 1.0 };
         self.recording.declarations.push(declaration);
         &self.last_declared().name
     }

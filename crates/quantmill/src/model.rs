@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use quantmill_engine::{
-    Completion, CompletionRequest, Engine, EngineBuilder, EngineConfig, GenerationConfig, Head,
+    Completion, CompletionRequest, Engine, EngineBuilder, EngineConfig, GenerationConfig,
     LogitProcessing, Sampling,
 };
 use quantmill_text::{Chat, Tokenizer};
@@ -160,7 +160,8 @@ impl Model {
         }
         let context =
             options.context.unwrap_or(builder.context_up_to(EngineConfig::DEFAULT_CONTEXT));
-        let config = EngineConfig::new(Head::Sample, options.precision, context);
+        let processing = LogitProcessing::default().suppressing(tokenizer.suppressed_tokens());
+        let config = EngineConfig::new(processing.head(), options.precision, context);
         let engine = builder.build(&config, device.0.clone(), |_| {})?.engine;
         Ok(Self { engine, tokenizer, warnings })
     }
@@ -204,7 +205,7 @@ impl Model {
             sampling: Sampling { temperature, top_k, top_p, min_p, seed: 0 },
             seed: seed.unwrap_or_else(|| fastrand::u64(..)),
             end_tokens: self.tokenizer.end_tokens().into(),
-            processing: LogitProcessing::default(),
+            processing: LogitProcessing::default().suppressing(self.tokenizer.suppressed_tokens()),
         };
         let adaptation =
             self.engine.adaptation(options.skill.as_deref(), options.adapter.as_deref())?;

@@ -47,6 +47,9 @@ pub struct Args {
     /// Leave out the skills and task masks of a CMF source
     #[arg(long)]
     base_only: bool,
+    /// Leave out vision and audio towers, and layers for multi-token prediction
+    #[arg(long)]
+    decoder_only: bool,
 }
 
 fn skill(text: &str) -> Result<(String, String), &'static str> {
@@ -77,7 +80,9 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let added = added.collect::<Result<Vec<_>>>()?;
     let destination = Destination::new(out, added.iter().map(|it| &*it.1).chain([&*model]))?;
 
-    let EngineBuilder { files, blueprint, .. } = common.builder(ModelFiles::open(&model)?, None)?;
+    let EngineBuilder { files, mut blueprint, .. } =
+        common.builder(ModelFiles::open(&model)?, None)?;
+    args.drop_unread_tensors(&mut blueprint)?;
     let tokenizer = model::tokenizer(&files)?;
     let skills = args.kept_skills(&files, is_cmf)?;
     let source = Source { files, blueprint, tokenizer, recipe, skills };
@@ -93,6 +98,21 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 }
 
 impl Args {
+    /// It is an error if a tensor would be lost without `--decoder-only`.
+    fn drop_unread_tensors(&self, blueprint: &mut Blueprint) -> Result<()> {
+        let dropped = blueprint.drop_unread_tensors();
+        let Some(first) = dropped.first() else { return Ok(()) };
+        let what =
+            format!("{} tensors that are no part of the decoder, such as `{first}`", dropped.len());
+        ensure!(
+            self.decoder_only,
+            "the model has {what}, which cannot be converted; --decoder-only converts the model \
+             without them"
+        );
+        note(format_args!("leaving out {what}"));
+        Ok(())
+    }
+
     /// The header's record of each skill to carry over. It is an error if a skill or a task mask
     /// would be lost without `--base-only`.
     fn kept_skills(&self, files: &ModelFiles, to_cmf: bool) -> Result<Vec<Json>> {

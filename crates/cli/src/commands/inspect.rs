@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use quantmill_engine::{Bytes, EngineBuilder, EngineConfig, MemoryEstimate};
 use quantmill_files::{Dtype, Entry, ModelFiles};
-use quantmill_graph::{Device, Oracle};
+use quantmill_graph::{Device, Heads, Oracle};
 use quantmill_models::autoencoder::{Autoencoder, AutoencoderFiles};
 use quantmill_models::{Architecture, Blueprint, Head, Parameter, Parameters};
 use quantmill_quant::{Encoding, Planes};
@@ -44,7 +44,7 @@ impl Tally {
         let weights = entry.dims.iter().copied().fold(1, usize::saturating_mul);
         self.tensors += 1;
         self.weights = self.weights.saturating_add(weights);
-        self.bytes += entry.bytes().len();
+        self.bytes += entry.size();
     }
 
     fn bits_per_weight(&self) -> f64 {
@@ -152,17 +152,24 @@ fn formats<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> (String, Value) 
 fn describe(blueprint: &Blueprint) -> Vec<(&'static str, String)> {
     let model = &blueprint.architecture;
     let head = if blueprint.parameters.tied { "tied" } else { "separate" };
-    let heads = model.attention_layers().next().map(|layer| layer.heads);
-    let heads =
-        heads.map(|it| format!("{} query, {} key, {} wide", it.query, it.key_value, it.dim));
+    let mut heads: Vec<String> = vec![];
+    for Heads { query, key_value, dim } in model.attention_layers().map(|layer| layer.heads) {
+        let kind = format!("{query} query, {key_value} key, {dim} wide");
+        heads.extend(Some(kind).filter(|kind| !heads.contains(kind)));
+    }
+    let body = model.body();
+    let (recurrent, slot) = (body.delta_net_ops().count(), Bytes(body.slot_bytes()));
+    let sharing = body.attention_ops().count() - body.kv_cache_owners().count();
     let sliding = model.attention_layers().filter(|layer| layer.window.is_some()).count();
     let lines = [
         ("architecture", Some(model.name.into())),
         ("layers", Some(format!("{}, {} wide", model.layers(), model.hidden()))),
-        ("heads", heads),
+        ("heads", (!heads.is_empty()).then(|| heads.join("; "))),
         ("vocabulary", Some(format!("{}, {head} head", model.vocabulary()))),
         ("context", Some(model.context.to_string())),
         ("window", model.window().map(|window| format!("{window} in {sliding} layers"))),
+        ("shared KV", (sharing > 0).then(|| format!("{sharing} layers"))),
+        ("recurrent", (recurrent > 0).then(|| format!("{recurrent} layers, {slot} a sequence"))),
         ("experts", model.experts().map(|(count, top_k)| format!("{top_k} of {count}"))),
     ];
     lines.into_iter().filter_map(|(label, fact)| Some((label, fact?))).collect()

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use quantmill_engine::{
     Completion, CompletionRequest, CompletionStats, Engine, EngineBuilder, EngineConfig, Error,
-    Finish, GenerationConfig, Head, LogitProcessing, Sampling,
+    Finish, GenerationConfig, LogitProcessing, Sampling,
 };
 use quantmill_text::{Chat, Template, Tokenizer};
 use rustyline::error::ReadlineError;
@@ -112,7 +112,13 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 
     if args.prompt.is_none() && io::stdin().is_terminal() {
         let extra_tokens = EngineConfig::DEFAULT_CONTEXT.saturating_add(limit.unwrap_or(0));
-        return completer.chat_loop(&mut build_engine(&builder, args, common, 0, extra_tokens)?);
+        return completer.chat_loop(&mut build_engine(
+            &builder,
+            &completer,
+            common,
+            0,
+            extra_tokens,
+        )?);
     }
     let text = args.whole_prompt()?;
     ensure!(
@@ -122,7 +128,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let prompt = completer.encode(&mut args.new_chat(), &text)?;
     let mut engine = build_engine(
         &builder,
-        args,
+        &completer,
         common,
         prompt.len(),
         limit.unwrap_or(EngineConfig::DEFAULT_CONTEXT),
@@ -133,16 +139,16 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 /// Builds an engine whose default context holds a prompt of `tokens`, and `extra_tokens` more.
 fn build_engine(
     builder: &EngineBuilder,
-    args: &Args,
+    completer: &Completer,
     common: &Common,
     tokens: usize,
     extra_tokens: usize,
 ) -> Result<Engine> {
-    let most = builder.blueprint.architecture.context;
+    let (args, most) = (completer.args, builder.blueprint.architecture.context);
     let context = args.ctx.map_or(tokens.saturating_add(extra_tokens).min(most), NonZeroUsize::get);
     let advice = if tokens < most { "raise --ctx" } else { "that is too long for this model" };
     ensure!(tokens <= context, "{}; {advice}", Error::PromptTooLong { tokens, context });
-    let config = EngineConfig::new(Head::Sample, common.load.precision, context);
+    let config = EngineConfig::new(completer.processing().head(), common.load.precision, context);
     Ok(common.build(builder, config)?.engine)
 }
 
@@ -156,6 +162,10 @@ struct Completer<'a> {
 }
 
 impl Completer<'_> {
+    fn processing(&self) -> LogitProcessing {
+        LogitProcessing::default().suppressing(self.tokenizer.suppressed_tokens())
+    }
+
     /// The prompt for the user's next message, which joins the chat.
     fn encode(&self, chat: &mut Chat, text: &str) -> Result<Vec<u32>> {
         let Some(template) = &self.template else { return Ok(self.tokenizer.encode(text)?) };
@@ -216,7 +226,7 @@ impl Completer<'_> {
             sampling: args.sampling(),
             seed,
             end_tokens: self.tokenizer.end_tokens().into(),
-            processing: LogitProcessing::default(),
+            processing: self.processing(),
         };
         let request = CompletionRequest {
             prompt,

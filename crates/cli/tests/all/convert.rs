@@ -37,6 +37,28 @@ fn a_converted_model_is_the_one_that_quantising_while_loading_gives() {
 }
 
 #[test]
+fn a_tower_is_left_out_only_on_request() {
+    let (folder, fixtures) = (tempdir().unwrap(), crate::fixtures());
+    for name in ["config.json", "model.safetensors"] {
+        fs::copy(fixtures.join("qwen3.5").join(name), folder.path().join(name)).unwrap();
+    }
+    let tokenizer = serde_json::json!({
+        "model": { "type": "BPE", "vocab": { "a": 0, "b": 1, "ab": 2 }, "merges": [["a", "b"]] },
+        "decoder": { "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false },
+    });
+    fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    let (source, out) = (within(&folder, ""), within(&folder, "out.gguf"));
+    let refusal = quantmill("convert --quant Q8_0", &[&source, &out], b"");
+    assert!(refusal.code == 1 && refusal.stderr.contains("--decoder-only"), "{}", refusal.stderr);
+    let outcome = quantmill("convert --quant Q8_0 --decoder-only", &[&source, &out], b"");
+    assert!(outcome.code == 0 && outcome.stderr.contains("leaving out"), "{}", outcome.stderr);
+    let report = &objects("inspect --verify", &[&out])[0];
+    assert!(
+        report["architecture"] == "qwen35" && report["memory"]["state_bytes"].as_u64() > Some(0)
+    );
+}
+
+#[test]
 #[cfg(feature = "cmf")]
 fn a_skill_holds_what_differs_and_survives_another_conversion() {
     let (folder, base) = (

@@ -109,7 +109,7 @@ fn locate_tensors(
             )));
         }
         let mapped = file.part(start, len, || format!("tensor `{name}`"))?;
-        entries.push(Entry { name, dtype, dims, mapped, recode: None });
+        entries.push(Entry { name, dtype, dims, mapped, recode: None, exponents: None });
     }
     Ok(entries)
 }

@@ -10,18 +10,23 @@ fn values(stored: &StoredTensor) -> Vec<u16> {
 }
 
 #[test]
-fn interleaved_heads_of_a_matrix_or_a_bias_are_deinterleaved() {
+fn rows_and_columns_are_selected_and_transposed_in_each_matrix() {
     let folder = checkpoint();
-    for (dims, heads, expected) in
-        [(&[1, 8][..], 2, [0, 2, 1, 3, 4, 6, 5, 7]), (&[8], 1, [0, 2, 4, 6, 1, 3, 5, 7])]
-    {
-        let writer = GgufWriter::new("llama").tensor("a", 0, dims, &floats(0..8));
-        let mut stored =
-            tensors(&put(folder.path(), "model.gguf", writer.bytes())).unwrap().remove(0);
-        assert_eq!(values(&stored), Vec::from_iter(0..8));
-        stored.mark_interleaved(heads).unwrap();
-        assert_eq!(values(&stored), expected);
+    put(folder.path(), "model.safetensors", safetensors(&[("a", &[2, 4, 2], floats(0..16))]));
+    let stored = tensors(folder.path()).unwrap().remove(0);
+    let twice = stored.transposed().and_then(|it| it.select_columns(4, &[3, 0]));
+    for (rearranged, shape, expected) in [
+        (stored.select_rows(2, &[1]), "2x2x2", [4, 5, 6, 7, 12, 13, 14, 15]),
+        (stored.select_rows(4, &[2, 0]), "2x2x2", [4, 5, 0, 1, 12, 13, 8, 9]),
+        (stored.select_columns(2, &[1]), "2x4x1", [1, 3, 5, 7, 9, 11, 13, 15]),
+        (twice, "2x2x2", [6, 0, 7, 1, 14, 8, 15, 9]),
+    ] {
+        let rearranged = rearranged.unwrap();
+        assert_eq!((&*rearranged.shape.to_string(), values(&rearranged)), (shape, expected.into()));
+        assert!(!rearranged.is(&stored));
     }
+    let error = stored.select_rows(3, &[0]).unwrap_err();
+    assert_eq!(error.to_string(), "tensor `a` (2x4x2 in F32) does not divide into 3 parts");
 }
 
 #[test]
@@ -41,15 +46,6 @@ fn a_scale_tensor_multiplies_its_nvfp4_weight_and_is_refused_beside_any_other() 
     assert_eq!(values(&scaled(40, &ones).unwrap()), [[3; 64], [5; 64]].concat());
     let error = scaled(0, &floats(0..128)).unwrap_err();
     assert_eq!(error.to_string(), "tensor `a.scale` needs `a.weight` in NVFP4");
-}
-
-#[test]
-fn fused_gate_and_up_stacks_are_split() {
-    let folder = checkpoint();
-    put(folder.path(), "model.safetensors", safetensors(&[("a", &[2, 4, 1], floats(0..8))]));
-    let both = tensors(folder.path()).unwrap().remove(0);
-    assert_eq!(values(&both.half(0).unwrap()), [0, 1, 4, 5]);
-    assert_eq!(values(&both.half(1).unwrap()), [2, 3, 6, 7]);
 }
 
 #[test]

@@ -5,9 +5,11 @@ use quantmill_files::{AdapterSettings, Metadata};
 use serde_json::{Map, Value};
 
 use super::tensors::FactorPair;
+use crate::convention::Permutation;
 use crate::families::GgufConvention;
 use crate::json::Object;
-use crate::{Error, Result};
+use crate::names::Role;
+use crate::{Declaration, Error, Result};
 
 /// PEFT's options that are read here, that only matter in training, or whose effect shows in the
 /// tensors. Any other must be off.
@@ -23,7 +25,7 @@ const UNDERSTOOD: &[&str] = &[
 /// Initialisations that leave the base model unchanged. PiSSA, OLoRA and LoftQ change it.
 const PLAIN_INITIALISATIONS: &[&str] = &["gaussian", "eva", "orthogonal", "nora"];
 
-/// Before this version, PEFT swapped the rows and columns of stacked experts.
+/// Before this version, PEFT took every stack of experts for a transposed one.
 const CORRECT_EXPERT_LAYOUT_SINCE: [u32; 2] = [0, 19];
 
 pub enum LoraConfig {
@@ -52,7 +54,9 @@ impl LoraConfig {
                 let rank = pair.up.dims.last().copied().unwrap_or(0);
                 Ok((rank, if *alpha == 0.0 { 1.0 } else { alpha / rank as f32 }))
             }
-            Self::Peft { correct_expert_layout: false, .. } if experts > 1 => {
+            Self::Peft { correct_expert_layout: false, .. }
+                if experts > 1 && !matches!(pair.role, Role::Transposed(_)) =>
+            {
                 Err(refusal(&["`target_parameters` on experts, from a PEFT before 0.19".into()]))
             }
             Self::Peft { ranks, alphas, use_rslora, .. } => {
@@ -68,9 +72,14 @@ impl LoraConfig {
         matches!(self, Self::Gguf { .. })
     }
 
-    /// Whether the factors of queries and keys have their rows in GGUF's order for heads.
-    pub fn interleaves_rope(&self) -> bool {
-        matches!(self, Self::Gguf { interleaved_rope: true, .. })
+    /// The order in which the adapter's kind of file has a weight's rows or columns, if that is not
+    /// the order in which ops read them.
+    pub fn order_of(&self, weight: &Declaration) -> Option<Permutation> {
+        match self {
+            Self::Peft { .. } => weight.conversion.order.clone(),
+            Self::Gguf { interleaved_rope: true, .. } => weight.deinterleaving(),
+            Self::Gguf { .. } => None,
+        }
     }
 
     fn of_peft(json: &Value) -> Result<Self> {
@@ -103,7 +112,7 @@ impl LoraConfig {
     fn of_gguf(metadata: &Metadata, base: &GgufConvention) -> Result<Self> {
         let (own, wanted): (&str, _) =
             (metadata.require("general.architecture")?, base.architecture);
-        if own != wanted {
+        if !base.is_called(own) {
             return Err(Error::Mismatch(format!("it is for {own}, but the model is {wanted}")));
         }
         let kind: &str = metadata.require("adapter.type")?;

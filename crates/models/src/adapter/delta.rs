@@ -11,16 +11,18 @@ use super::tensors::FactorPair;
 use crate::{Error, Result};
 
 /// The part of a weight that a pair changes, and the part of the pair that does so.
-#[derive(Clone, Copy, Debug, Hash)]
+#[derive(Clone, Debug, Hash)]
 pub struct LoraTarget {
     /// The shape of the whole weight.
     pub shape: Shape,
-    /// The number of heads in the weight's rows, if RoPE rotates them.
-    pub rope_heads: Option<usize>,
     /// The one matrix of a stack that is changed, or `None` for all.
     pub expert: Option<usize>,
-    /// Which half of the pair's rows applies, if the pair is for a fused gate and up projection.
-    pub half: Option<usize>,
+    /// The pair's rows, which are more than the weight's if the pair is for a joined matrix.
+    pub pair_rows: usize,
+    /// For each of the weight's rows, the pair's.
+    pub rows: Vec<usize>,
+    /// For each of the weight's columns, the pair's.
+    pub columns: Vec<usize>,
 }
 
 /// `scale * up * down`
@@ -33,8 +35,6 @@ pub struct LoraDelta {
     up: Entry,
     /// The strides of `up` for experts, rows and ranks.
     strides: [usize; 3],
-    /// The width of a head, if the rows of `up` have each head's halves interleaved.
-    interleaved: Option<usize>,
 }
 
 impl LoraDelta {
@@ -47,7 +47,7 @@ impl LoraDelta {
     ) -> Result<Self> {
         let FactorPair { module, down, up, .. } = pair;
         let experts = if target.expert.is_some() { 1 } else { target.shape.stack };
-        let rows = target.shape.rows * if target.half.is_some() { 2 } else { 1 };
+        let rows = target.pair_rows;
         let (rank, own_scale) = settings.rank_and_scale(pair, experts)?;
         if !(1..=Lora::MAX_RANK).contains(&rank) {
             let max = Lora::MAX_RANK;
@@ -70,13 +70,11 @@ impl LoraDelta {
                 return Err(Error::WrongDims { name, found, expected });
             }
         }
-        let heads = target.rope_heads.filter(|_| settings.interleaves_rope());
-        let (scale, interleaved) =
-            (scale * own_scale, heads.map(|heads| target.shape.rows / heads));
+        let scale = scale * own_scale;
         if !scale.is_finite() {
             return Err(Error::Mismatch(format!("the scale of `{module}` is {scale}")));
         }
-        Ok(Self { target, rank, scale, down: down.clone(), up: up.clone(), strides, interleaved })
+        Ok(Self { target, rank, scale, down: down.clone(), up: up.clone(), strides })
     }
 
     /// Whether both change the same matrix of their weight.
@@ -86,7 +84,7 @@ impl LoraDelta {
 
     /// Hashes everything that its effect depends on.
     pub fn hash(&self, hasher: &mut impl Hasher) {
-        (self.target, self.rank, self.scale.to_bits(), self.strides, self.interleaved).hash(hasher);
+        (&self.target, self.rank, self.scale.to_bits(), self.strides).hash(hasher);
         for factor in [&self.down, &self.up] {
             (factor.dtype.to_string(), factor.bytes()).hash(hasher);
         }
@@ -94,27 +92,22 @@ impl LoraDelta {
 
     /// Writes it into one adapter's slot of a pool of `pool_rank`.
     pub fn write(&self, pool_rank: usize, down: &mut [f32], up: &mut [f32]) -> Result<()> {
-        let LoraTarget { shape: Shape { rows, columns, .. }, expert: only, half, .. } = self.target;
+        let LoraTarget { shape: Shape { rows, columns, .. }, expert: only, .. } = self.target;
         let (own_down, own_up) =
             (decode_scaled(&self.down, 1.0)?, decode_scaled(&self.up, self.scale)?);
         let [expert_stride, row_stride, rank_stride] = self.strides;
         for (vector, values) in own_down.chunks(columns).enumerate() {
             let (expert, rank) = (vector / self.rank, vector % self.rank);
             let slot = only.unwrap_or(expert) * pool_rank + rank;
-            down[slot * columns..][..columns].copy_from_slice(values);
+            for (out, &column) in down[slot * columns..].iter_mut().zip(&self.target.columns) {
+                *out = values[column];
+            }
             let first = expert * expert_stride + rank * rank_stride;
-            for (row, out) in up[slot * rows..][..rows].iter_mut().enumerate() {
-                let own_row = half.unwrap_or(0) * rows + self.row_in_file(row);
-                *out = own_up[first + own_row * row_stride];
+            for (out, row) in up[slot * rows..].iter_mut().zip(&self.target.rows) {
+                *out = own_up[first + row * row_stride];
             }
         }
         Ok(())
-    }
-
-    fn row_in_file(&self, row: usize) -> usize {
-        let Some(dim) = self.interleaved else { return row };
-        let (within, half) = (row % dim, dim / 2);
-        row - within + 2 * (within % half) + within / half
     }
 }
 

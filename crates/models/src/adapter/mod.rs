@@ -13,6 +13,7 @@ use std::path::Path;
 
 use quantmill_files::{AdapterFiles, AdapterSettings};
 
+use crate::convention::Axis;
 use crate::names::Role;
 use crate::{Blueprint, Error, ParameterKind, Parameters, Result};
 use config::LoraConfig;
@@ -47,7 +48,10 @@ impl Blueprint {
 
     fn read_adapter(&self, name: &str, files: &AdapterFiles, scale: f32) -> Result<Adapter> {
         let settings = LoraConfig::read(&files.settings, &self.architecture.family.gguf)?;
-        let (pairs, others) = tensors::split_pairs(files, self.names);
+        let (mut pairs, others) =
+            tensors::split_pairs(files, self.names, self.architecture.family.unused);
+        pairs
+            .retain(|it| !matches!(&it.role, Role::Whole(name) if self.architecture.ignores(name)));
         let config = match &files.settings {
             AdapterSettings::Peft(config) => Some(config),
             AdapterSettings::Gguf(_) => None,
@@ -93,13 +97,13 @@ impl Blueprint {
     ) -> Result<BTreeMap<String, Vec<LoraDelta>>> {
         let mut deltas = BTreeMap::<_, Vec<LoraDelta>>::new();
         for pair in pairs {
-            let Some(targets) = self.targets(pair) else {
+            let Some(targets) = self.targets(pair, settings) else {
                 unmatched.extend([&pair.down, &pair.up].map(|factor| factor.name.clone()));
                 continue;
             };
             for (weight, target) in targets {
                 let delta = LoraDelta::new(pair, target, settings, scale)?;
-                let others = deltas.entry(weight.into()).or_default();
+                let others = deltas.entry(weight.clone()).or_default();
                 if others.iter().any(|other| other.overlaps(&delta)) {
                     return Err(Error::Mismatch(format!("it changes `{weight}` twice")));
                 }
@@ -111,20 +115,42 @@ impl Blueprint {
 
     /// The weights that a pair targets, or `None` if the model lacks one. A tied head can be a
     /// target, but the embedding cannot.
-    fn targets<'a>(&self, pair: &'a FactorPair) -> Option<Vec<(&'a str, LoraTarget)>> {
-        let target = |name: &'a str, expert: Option<usize>, half| {
-            let weight = self.architecture.declarations.iter().find(|it| it.name == name)?;
-            let is_matmul =
-                !matches!(weight.kind, ParameterKind::Vector | ParameterKind::Embedding);
-            let target =
-                LoraTarget { shape: weight.shape, rope_heads: weight.rope_heads, expert, half };
-            (is_matmul && expert < Some(weight.shape.stack)).then_some((name, target))
+    fn targets(&self, pair: &FactorPair, config: &LoraConfig) -> Option<Vec<(String, LoraTarget)>> {
+        // `part` has the rows of a joined matrix, and those of them that are this weight's.
+        let target = |name: &str, expert: Option<usize>, part: Option<(usize, Vec<usize>)>| {
+            let weight = self.architecture.declaration(name)?;
+            let (shape, is_matmul) = (
+                weight.shape,
+                !matches!(weight.kind, ParameterKind::Vector | ParameterKind::Embedding),
+            );
+            let (pair_rows, mut rows) = part.unwrap_or((shape.rows, (0..shape.rows).collect()));
+            let mut columns = Vec::from_iter(0..shape.columns);
+            if let Some(order) = config.order_of(weight).filter(|_| is_matmul) {
+                let list = if order.axis == Axis::Rows { &mut rows } else { &mut columns };
+                *list = order.apply_to_list(list);
+            }
+            let target = LoraTarget { shape, expert, pair_rows, rows, columns };
+            (is_matmul && expert < Some(shape.stack)).then(|| (name.to_owned(), target))
         };
         match &pair.role {
-            Role::Whole(name) => Some(vec![target(name, None, None)?]),
+            Role::Whole(name) | Role::Transposed(name) => {
+                let module = name.strip_suffix(".weight")?;
+                let Some(join) = self.architecture.joins.iter().find(|it| it.module == module)
+                else {
+                    return Some(vec![target(name, None, None)?]);
+                };
+                let of_part = |part: &str| {
+                    target(&format!("{part}.weight"), None, Some((join.rows(), join.rows_of(part))))
+                };
+                join.parts().into_iter().map(of_part).collect()
+            }
             Role::Expert(stack, expert) => Some(vec![target(stack, Some(*expert), None)?]),
             Role::GateAndUp([gate, up]) => {
-                Some(vec![target(gate, None, Some(0))?, target(up, None, Some(1))?])
+                let rows = self.architecture.declaration(gate)?.shape.rows;
+                let half = |name: &str, first: usize| {
+                    target(name, None, Some((2 * rows, (first..first + rows).collect())))
+                };
+                Some(vec![half(gate, 0)?, half(up, rows)?])
             }
             Role::Scales(_) | Role::Redundant => None,
         }

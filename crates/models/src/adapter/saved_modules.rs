@@ -5,6 +5,7 @@ use quantmill_files::{Entry, StoredTensor};
 use serde_json::Value;
 
 use super::tensors::name_in_checkpoint;
+use crate::keys::FileKind;
 use crate::names::{EMBEDDING, HEAD, Role};
 use crate::tensors::Tensors;
 use crate::{Blueprint, Parameter, Parameters, Result};
@@ -13,10 +14,17 @@ impl Blueprint {
     /// Whether a tensor of a PEFT adapter is, or is part of, one of this model's.
     pub(super) fn has_parameter_for(&self, saved: &Entry) -> bool {
         match self.role_of_saved(&saved.name) {
-            Role::Whole(name) | Role::Expert(name, _) | Role::GateAndUp([name, _]) => {
-                self.parameters.get(&name).is_some()
+            Role::Whole(name)
+            | Role::Transposed(name)
+            | Role::Expert(name, _)
+            | Role::GateAndUp([name, _]) => {
+                let module = name.rsplit_once('.').map(|(module, _)| module);
+                let is_joined =
+                    self.architecture.joins.iter().any(|it| Some(&*it.module) == module);
+                is_joined || self.parameters.get(&name).is_some()
             }
-            Role::Scales(_) | Role::Redundant => false,
+            Role::Scales(module) => self.parameters.get(&format!("{module}.scale")).is_some(),
+            Role::Redundant => false,
         }
     }
 
@@ -28,25 +36,28 @@ impl Blueprint {
         config: &Value,
     ) -> Result<Option<Parameters>> {
         let mut tensors = Tensors::gather(saved, |name| self.role_of_saved(name))?;
+        tensors.arrange_for(&self.architecture)?;
         let tied = self.parameters.tied && retie(&mut tensors, config, &self.parameters)?;
         let mut tuned = Self { parameters: Parameters { list: vec![], tied }, ..self.clone() };
         for declaration in
             self.architecture.declarations.iter().filter(|it| !tied || it.name != HEAD)
         {
             let Some(own) = self.parameters.get(&declaration.name) else { continue };
-            let stored = match tensors.take(&declaration.name) {
-                Some(saved) if !saved.has_values_of(&own.stored)? => saved,
+            let saved = tensors.take(&declaration.name);
+            let saved =
+                saved.map(|it| Parameter::new(declaration.clone(), it, FileKind::Checkpoint));
+            tuned.parameters.list.push(match saved.transpose()? {
+                Some(saved) if !saved.stored.has_values_of(&own.stored)? => saved,
                 _ if declaration.name != own.name() => continue,
-                _ => own.stored.clone(),
-            };
-            tuned.parameters.list.push(Parameter::new(declaration.clone(), stored)?);
+                _ => own.clone().in_own_format(),
+            });
         }
         tuned.unify_expert_formats();
         Ok(Some(self.changes_in(tuned)?).filter(|changes| !changes.list.is_empty()))
     }
 
     fn role_of_saved(&self, name: &str) -> Role {
-        Role::in_checkpoint(self.names, &name_in_checkpoint(name))
+        Role::translated(self.names, &name_in_checkpoint(name))
     }
 }
 

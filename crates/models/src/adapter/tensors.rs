@@ -28,15 +28,23 @@ pub struct FactorPair {
 }
 
 /// The pairs of factors, and the other tensors. `names` are those of the base model's checkpoints.
-pub fn split_pairs(files: &AdapterFiles, names: &[NameTable]) -> (Vec<FactorPair>, Vec<Entry>) {
+/// Tensors for the modules that `unused` starts are left out, as they are from the base model.
+pub fn split_pairs(
+    files: &AdapterFiles,
+    names: &[NameTable],
+    unused: &[&str],
+) -> (Vec<FactorPair>, Vec<Entry>) {
     let AdapterSettings::Peft(config) = &files.settings else {
         return pair_up(&files.entries, [".lora_a", ".lora_b"]);
     };
-    let (mut pairs, others) = pair_up(&files.entries, [".lora_A.weight", ".lora_B.weight"]);
+    let mut entries = files.entries.clone();
+    entries
+        .retain(|it| !unused.iter().any(|start| name_in_checkpoint(&it.name).starts_with(start)));
+    let (mut pairs, others) = pair_up(&entries, [".lora_A.weight", ".lora_B.weight"]);
     for pair in &mut pairs {
         let module = pair.module.trim_start_matches(PEFT_PREFIX);
         pair.module = stack_of(module, config).unwrap_or(module.into());
-        pair.role = Role::in_checkpoint(names, &pair.module);
+        pair.role = Role::translated(names, &pair.module);
     }
     (pairs, others)
 }

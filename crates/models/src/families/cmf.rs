@@ -62,19 +62,19 @@ pub fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
     REFUSED.iter().try_for_each(|name| keys.insist(name, false))?;
     keys.insist("num_loops", 1)?;
     let plain = Decoder::read(keys)?;
-    let offset = match keys.named::<String>("norm_style")?.as_deref() {
-        None | Some("qwen") => 0.0,
-        Some("gemma") => 1.0,
+    let zero_centred = match keys.named::<String>("norm_style")?.as_deref() {
+        None | Some("qwen") => false,
+        Some("gemma") => true,
         Some(other) => return Err(Error::unsupported("norm_style", other)),
     };
     let decoder = Decoder {
-        norm: RmsNorm { offset, ..plain.norm },
+        norm: RmsNorm { zero_centred, ..plain.norm },
         embedding_scale: keys.or(keys::EMBEDDING_SCALE, 1.0)?,
         logit_divisor: keys.or(keys::LOGIT_DIVISOR, 1.0)?,
         logit_softcap: keys.or(LOGIT_SOFTCAP, None)?,
         ..plain
     };
-    let [full_rope, sliding_rope] = keys.ropes(decoder.heads.dim)?;
+    let [full_rope, sliding_rope] = keys.ropes([decoder.heads.dim; 2])?;
     let llama = Attention::gqa(&decoder, &full_rope);
     let full = Attention {
         qk_norm: model.layer(0).shape("attn_q_norm.weight").map(|_| decoder.norm),
@@ -150,6 +150,8 @@ fn mlp(
         selection_bias: layer.shape("exp_probs_b.bias").is_some(),
         renormalise: keys.stated_or(keys::RENORMALISE, false)?,
         scale: keys.or(ROUTING_SCALE, 1.0)?,
+        expert_scales: false,
+        bias: false,
         shared,
     }))
 }

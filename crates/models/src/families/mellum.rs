@@ -28,7 +28,7 @@ pub const FAMILY: Family = Family {
 
 fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
     let decoder = Decoder::read(keys)?;
-    let [full_rope, sliding_rope] = keys.ropes(decoder.heads.dim)?;
+    let [full_rope, sliding_rope] = keys.ropes([decoder.heads.dim; 2])?;
     // Without a pattern, transformers has no sliding layer, and llama.cpp three in four.
     let period = if keys.kind() == FileKind::Checkpoint { 1 } else { 4 };
     let windows = keys.windows(all_but_every(period, decoder.layers))?;

@@ -1,6 +1,9 @@
 //! The model families. Each is one file, which reads its settings and describes its layers.
 
 pub mod cmf;
+mod gemma3;
+mod gemma4;
+mod gpt_oss;
 mod granite;
 mod granite_moe;
 mod llama;
@@ -10,7 +13,10 @@ mod mixtral;
 mod qwen2;
 mod qwen2_moe;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_next;
 mod smollm3;
 
 use quantmill_graph::Value;
@@ -29,10 +35,16 @@ pub const FAMILIES: &[Family] = &[
     qwen2_moe::FAMILY,
     qwen3::FAMILY,
     qwen3_moe::FAMILY,
+    qwen3_next::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_5_moe::FAMILY,
     mellum::FAMILY,
     granite::FAMILY,
     granite_moe::FAMILY,
     smollm3::FAMILY,
+    gemma3::FAMILY,
+    gemma4::FAMILY,
+    gpt_oss::FAMILY,
 ];
 
 /// Reads a model's settings, adds its ops, and returns its logits.
@@ -62,17 +74,38 @@ pub struct GgufConvention {
     pub marker: Option<Key>,
     /// Whether the rows of query and key heads are reordered, so that RoPE pairs neighbours.
     pub interleaved_rope: bool,
+    /// How ollama's own files differ in their names, if they do.
+    pub ollama: Option<Dialect>,
+}
+
+/// Another converter's names for one family.
+#[derive(Debug)]
+pub struct Dialect {
+    /// Its `general.architecture`.
+    pub architecture: &'static str,
+    /// The modules that it names otherwise, beside llama.cpp's names.
+    pub names: NameTable,
 }
 
 impl GgufConvention {
     /// Heads keep the checkpoint's order.
     const fn named(architecture: &'static str) -> Self {
-        Self { architecture, marker: None, interleaved_rope: false }
+        Self { architecture, marker: None, interleaved_rope: false, ollama: None }
     }
 
     /// Heads are reordered as Llama's are.
     const fn interleaved(architecture: &'static str) -> Self {
         Self { interleaved_rope: true, ..Self::named(architecture) }
+    }
+
+    /// The same with ollama's names.
+    const fn in_ollama(self, architecture: &'static str, names: NameTable) -> Self {
+        Self { ollama: Some(Dialect { architecture, names }), ..self }
+    }
+
+    /// Whether any converter gives the family this `general.architecture`.
+    pub fn is_called(&self, name: &str) -> bool {
+        self.architecture == name || self.ollama.as_ref().is_some_and(|it| it.architecture == name)
     }
 }
 
@@ -87,7 +120,7 @@ impl Family {
     }
 
     pub fn of_gguf(architecture: &str, keys: &mut Keys) -> Result<&'static Self> {
-        for family in FAMILIES.iter().rev().filter(|it| it.gguf.architecture == architecture) {
+        for family in FAMILIES.iter().rev().filter(|it| it.gguf.is_called(architecture)) {
             let marker = family.gguf.marker.map_or(Ok(Some(1)), |key| keys.peek::<usize>(key))?;
             if marker > Some(0) {
                 return Ok(family);
@@ -97,6 +130,12 @@ impl Family {
     }
 }
 
+/// The names that ollama's files of this architecture have in place of llama.cpp's.
+pub fn ollama_names(architecture: &str) -> NameTable {
+    let mut dialects = FAMILIES.iter().filter_map(|family| family.gguf.ollama.as_ref());
+    dialects.find(|it| it.architecture == architecture).map_or(&[], |it| it.names)
+}
+
 /// What config.json and GGUF call each family.
 pub fn architectures() -> impl Iterator<Item = (&'static str, &'static str)> {
     FAMILIES.iter().map(|family| (family.name(), family.gguf.architecture))
@@ -104,11 +143,52 @@ pub fn architectures() -> impl Iterator<Item = (&'static str, &'static str)> {
 
 /// Whether config.json or GGUF calls any family by this name.
 pub fn is_supported(name: &str) -> bool {
-    FAMILIES.iter().any(|it| it.model_types.contains(&name) || it.gguf.architecture == name)
+    FAMILIES.iter().any(|it| it.model_types.contains(&name) || it.gguf.is_called(name))
 }
 
 fn unknown(name: &str, known: impl IntoIterator<Item = &'static str>) -> Error {
     let mut known = Vec::from_iter(known);
     known.dedup();
     Error::UnknownArchitecture { name: name.into(), known: known.join(", ") }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::path::Path;
+
+    use super::*;
+    use crate::names::HEAD;
+    use crate::trace::Shapes;
+    use crate::{Architecture, keys};
+
+    /// The counts are those of transformers' text models, with Gemma 4's layer scalars.
+    #[test]
+    fn published_configurations_have_the_parameters_of_their_models() {
+        let Some(corpus) = std::env::var_os("QUANTMILL_CORPUS") else {
+            let _ =
+                writeln!(std::io::stderr(), "SKIPPED: the configurations need QUANTMILL_CORPUS");
+            return;
+        };
+        for (name, expected) in [
+            ("Qwen3.5-27B", 26_895_998_464),
+            ("Qwen3.5-35B-A3B", 34_660_610_688),
+            ("Qwen3.6-27B", 26_895_998_464),
+            ("Qwen3.6-35B-A3B.reconstructed", 34_660_610_688),
+            ("gemma-4-26B-A4B", 25_233_141_790),
+            ("gemma-4-31B-it", 30_697_345_340),
+            ("gemma-4-E4B-it.reconstructed", 7_463_013_418),
+            ("gpt-oss-20b", 20_914_757_184),
+        ] {
+            let path = Path::new(&corpus).join(format!("configs/{name}.json"));
+            let config: serde_json::Value = quantmill_files::read_json(&path).unwrap();
+            let family = Family::of_model_type(config["model_type"].as_str().unwrap()).unwrap();
+            let keys = Keys::of_checkpoint(&config, family.defaults);
+            let traced =
+                Architecture::trace(family, family.build, keys, &Shapes::new()).expect(name);
+            let tied = traced.settings.get(keys::TIED) == Some(true);
+            let stored = traced.declarations.iter().filter(|it| !tied || it.name != HEAD);
+            assert_eq!(stored.map(|it| it.shape.weights()).sum::<usize>(), expected, "{name}");
+        }
+    }
 }

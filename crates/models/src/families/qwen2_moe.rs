@@ -45,12 +45,8 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
     let lower_even = (0..decoder.layers).map(|layer| layer < end && layer % 2 == 0);
     let windows = qwen2::windows_if_enabled(keys, lower_even.collect())?;
     let qkv_bias = keys.config_or("qkv_bias", false)?;
-    let (width, renormalise) =
-        (keys.require(EXPERT_WIDTH)?, keys.config_or("norm_topk_prob", false)?);
-    let shared =
-        SharedExpert { width: keys.count(SHARED_WIDTH, "shared width", MAX_SIZE)?, gated: true };
-    let (mlp, moe) =
-        (Mlp::read(keys)?, Moe { shared: Some(shared), ..Moe::read(keys, width, renormalise)? });
+    let renormalise = keys.config_or("norm_topk_prob", false)?;
+    let (mlp, moe) = (Mlp::read(keys)?, experts(keys, renormalise)?);
 
     let mut x = decoder.embed(model)?;
     for (index, window) in windows.into_iter().enumerate() {
@@ -60,6 +56,14 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
         x = decoder.block(layer, x, &attention, mlp)?;
     }
     decoder.head(model, x)
+}
+
+/// Routed experts, and a shared one with a gate. `renormalise` is as in [`Moe::read`].
+pub fn experts(keys: &mut Keys, renormalise: bool) -> Result<Moe> {
+    let width = keys.require(EXPERT_WIDTH)?;
+    let shared =
+        SharedExpert { width: keys.count(SHARED_WIDTH, "shared width", MAX_SIZE)?, gated: true };
+    Ok(Moe { shared: Some(shared), ..Moe::read(keys, width, renormalise)? })
 }
 
 /// Whether a layer has an MLP in place of experts. GGUF says so only by its tensors.

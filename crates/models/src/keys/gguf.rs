@@ -23,6 +23,9 @@ const HARMLESS: &[&str] = &[
     "tensor_data_layout",
 ];
 
+/// The starts of the keys with which ollama's files describe their towers.
+const OF_TOWERS: &[&str] = &["vision.", "audio.", "mm.", "vision_", "image_token_id"];
+
 impl Keys {
     /// The keys of `architecture`, and those that follow from the tensors. It takes from `tensors`
     /// the RoPE factors, and the layers for multi-token prediction, which the decoder does not use.
@@ -72,7 +75,8 @@ impl Keys {
     pub(super) fn refuse_unread_gguf_keys(&self) -> Result<()> {
         let matters = |(name, value): &(&String, &Value)| {
             let off = **value == false || value.as_f64() == Some(0.0);
-            !off && !self.asked.contains(*name) && !HARMLESS.contains(&name.as_str())
+            let of_tower = OF_TOWERS.iter().any(|start| name.starts_with(start));
+            !off && !of_tower && !self.asked.contains(*name) && !HARMLESS.contains(&name.as_str())
         };
         let unread = self.values.iter().find(matters);
         unread.map_or(Ok(()), |(name, value)| {
@@ -115,6 +119,9 @@ fn from_json(value: Value) -> files::Value {
             Some(integer) => files::Value::Integer(integer),
             None => files::Value::Float(number.as_f64().unwrap_or(f64::NAN)),
         },
+        Value::Array(list) if list.iter().all(Value::is_i64) => {
+            files::Value::Integers(list.iter().filter_map(Value::as_i64).collect())
+        }
         Value::Array(flags) => files::Value::Bools(flags.iter().map(|it| *it == true).collect()),
         other => files::Value::Text(other.as_str().unwrap_or_default().into()),
     }

@@ -61,10 +61,16 @@ struct Setting {
 
 impl Keys {
     /// Those of config.json. `defaults` is a JSON object with transformers' values for the keys
-    /// that a file may leave out. A null in the file is kept, as it is there.
+    /// that a file may leave out. A null in the file is kept, as it is there. A multimodal model's
+    /// keys are those of its `text_config`, and the few that concern the whole model.
     pub fn of_checkpoint(config: &Value, defaults: &str) -> Self {
         let mut values: Values = serde_json::from_str(defaults).expect("defaults are JSON");
-        values.extend(config.as_object().cloned().unwrap_or_default());
+        values.extend(
+            config["text_config"].as_object().or(config.as_object()).cloned().unwrap_or_default(),
+        );
+        for name in ["model_type", "quantization_config", "tie_word_embeddings"] {
+            values.extend(config.get(name).map(|value| (name.into(), value.clone())));
+        }
         Self::new(FileKind::Checkpoint, "", values)
     }
 
@@ -155,6 +161,36 @@ impl Keys {
         }
     }
 
+    /// Accepts a key of any kind of file that plays no part in this model.
+    pub fn ignore(&mut self, name: &str) {
+        self.values.remove(name);
+    }
+
+    /// Gives the file's key `name` this value, for a family that must first bring its settings into
+    /// the usual form. A name that only another kind of file has is never read.
+    pub fn replace(&mut self, name: &str, value: impl Into<Value>) {
+        self.asked.insert(name.into());
+        self.values.insert(name.into(), value.into());
+    }
+
+    /// The same, but only if the key is absent or null.
+    pub fn assume(&mut self, name: &str, value: impl Into<Value>) {
+        if !self.has(name) {
+            self.replace(name, value);
+        }
+    }
+
+    /// Reads the key `other`, if the file has it, as the key `name`.
+    pub fn rename(&mut self, other: &str, name: &str) {
+        if let Some(value) = self.values.remove(other) {
+            self.values.insert(name.into(), value);
+        }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.values.get(name).is_some_and(|value| !value.is_null())
+    }
+
     /// A value by the file's own name for it. Null is the same as absent.
     pub fn named<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
         self.asked.insert(name.into());
@@ -179,13 +215,20 @@ impl Keys {
         if let Some(period) = value.as_u64() {
             return Ok(Some(all_but_every(period as usize, layers)));
         }
-        let name = key.name(self.kind).unwrap_or_default();
-        let mut flags: Vec<bool> = self.typed(name, value)?.unwrap_or_default();
-        if flags.len() < layers {
-            return Err(Error::Config(format!("`{name}` lists only {} layers", flags.len())));
-        }
-        flags.truncate(layers);
-        Ok(Some(flags))
+        self.list(key, value, layers).map(Some)
+    }
+
+    /// A required size for each layer, without recording it. A file lists them, or gives one for all.
+    pub fn per_layer_sizes(&mut self, key: Key, layers: usize) -> Result<Vec<usize>> {
+        let value: Value =
+            self.peek(key)?.ok_or_else(|| self.lacks(key.name(self.kind).unwrap_or_default()))?;
+        self.list(key, if value.is_array() { value } else { json!(vec![value; layers]) }, layers)
+    }
+
+    /// Records a size for each layer: as one number if all are the same.
+    pub fn record_per_layer(&mut self, key: Key, sizes: &[usize]) {
+        let is_uniform = sizes.iter().all(|&size| size == sizes[0]);
+        self.record(key, if is_uniform { json!(sizes[0]) } else { json!(sizes) });
     }
 
     /// Each layer's sliding window. `default` has a flag for each layer, which says whether it
@@ -211,6 +254,17 @@ impl Keys {
             self.refuse_unread_gguf_keys()?;
         }
         Ok(self.settings)
+    }
+
+    /// The first `layers` items of a list. Any further ones are for multi-token prediction.
+    fn list<T: DeserializeOwned>(&self, key: Key, value: Value, layers: usize) -> Result<Vec<T>> {
+        let name = key.name(self.kind).unwrap_or_default();
+        let mut items: Vec<T> = self.typed(name, value)?.unwrap_or_default();
+        if items.len() < layers {
+            return Err(Error::Config(format!("`{name}` lists only {} layers", items.len())));
+        }
+        items.truncate(layers);
+        Ok(items)
     }
 
     fn typed<T: DeserializeOwned>(&self, name: &str, value: Value) -> Result<Option<T>> {

@@ -11,58 +11,104 @@ use crate::{Error, Result};
 const DEFAULT_BASE: f64 = 1e4;
 
 /// The members of config.json's RoPE parameters that are read, then those that transformers
-/// ignores. Any other is refused.
+/// ignores, then those that matter only for images. Any other is refused.
 #[rustfmt::skip]
 const CONFIG_MEMBERS: &[&str] = &[
     "type", "rope_type", "rope_theta", "factor", "original_max_position_embeddings",
     "low_freq_factor", "high_freq_factor", "attention_factor", "mscale", "mscale_all_dim",
     "beta_fast", "beta_slow", "truncate", "partial_rotary_factor",
     "finetuned", "attn_factor", "extrapolation_factor",
+    "mrope_section", "mrope_interleaved",
 ];
 
-/// The tables that a family has read, for heads of `head_dim`.
+/// The tables that a family has read.
 #[derive(Clone, Debug)]
 pub struct RopeTables {
     pub full: Rope,
     sliding: Option<Rope>,
-    head_dim: usize,
+    /// The width of the heads in full-attention layers, and in sliding ones.
+    head_dims: [usize; 2],
+    /// Whether llama.cpp reads no frequency factors for the family, so that every YaRN must be
+    /// written as YaRN.
+    needs_yarn_keys: bool,
+    /// Whether the family's GGUF files may rotate only the start of each head.
+    may_be_partial: bool,
 }
 
 impl Keys {
     /// The table of a model that has one for all layers.
     pub fn rope(&mut self, head_dim: usize) -> Result<Rope> {
-        let full = match self.kind {
-            FileKind::Checkpoint => self.rope_of_checkpoint(None)?,
-            FileKind::Gguf => self.rope_of_gguf(head_dim)?,
-            FileKind::Cmf => self.rope_of_cmf()?,
-        };
-        full.check(head_dim)?;
-        self.settings.ropes = Some(RopeTables { full: full.clone(), sliding: None, head_dim });
-        Ok(full)
+        let rope = self.table(None, head_dim)?;
+        self.refuse_partial(&rope, head_dim)?;
+        self.record_tables(&rope, None, [head_dim; 2]);
+        Ok(rope)
     }
 
-    /// The tables of full-attention layers and of sliding ones.
-    pub fn ropes(&mut self, head_dim: usize) -> Result<[Rope; 2]> {
-        let full = match self.kind {
-            FileKind::Checkpoint => self.rope_of_checkpoint(Some("full_attention"))?,
-            _ => self.rope(head_dim)?,
-        };
+    /// The same for a family that may rotate only the start of each head.
+    pub fn partial_rope(&mut self, head_dim: usize) -> Result<Rope> {
+        let rope = self.table(None, head_dim)?;
+        self.record_tables(&rope, None, [head_dim; 2]);
+        self.settings.ropes.iter_mut().for_each(|tables| tables.may_be_partial = true);
+        Ok(rope)
+    }
+
+    /// [`Keys::rope`] for a family whose YaRN is not truncated. Only recent GGUF files say so.
+    pub fn untruncated_rope(&mut self, head_dim: usize) -> Result<Rope> {
+        self.assume("rope.scaling.yarn_truncate", false);
+        let rope = self.rope(head_dim)?;
+        self.settings.ropes.iter_mut().for_each(|tables| tables.needs_yarn_keys = true);
+        Ok(rope)
+    }
+
+    /// The tables of full-attention layers and of sliding ones, given the width of each kind's heads.
+    pub fn ropes(&mut self, head_dims: [usize; 2]) -> Result<[Rope; 2]> {
+        let [full_dim, sliding_dim] = head_dims;
+        let full = self.table(Some("full_attention"), full_dim)?;
         let sliding = match self.kind {
-            FileKind::Checkpoint => self.rope_of_checkpoint(Some("sliding_attention"))?,
-            FileKind::Gguf => Rope::plain(self.named("rope.freq_base_swa")?.unwrap_or(full.base)),
+            FileKind::Checkpoint => self.table(Some("sliding_attention"), sliding_dim)?,
+            FileKind::Gguf => {
+                self.insist("rope.dimension_count_swa", sliding_dim)?;
+                Rope::plain(self.named("rope.freq_base_swa")?.unwrap_or(full.base))
+            }
             FileKind::Cmf => Rope {
                 fraction: self.named("local_partial_rotary_factor")?.unwrap_or(full.fraction),
                 ..self.named("rope_local_base_freq")?.map_or(full.clone(), Rope::plain)
             },
         };
-        [&full, &sliding].into_iter().try_for_each(|rope| rope.check(head_dim))?;
-        let tables = RopeTables { full: full.clone(), sliding: Some(sliding.clone()), head_dim };
-        self.settings.ropes = Some(tables);
+        sliding.check(sliding_dim)?;
+        self.refuse_partial(&full, full_dim)?;
+        self.refuse_partial(&sliding, sliding_dim)?;
+        self.record_tables(&full, Some(sliding.clone()), head_dims);
         Ok([full, sliding])
     }
 
+    fn table(&mut self, layer_type: Option<&str>, head_dim: usize) -> Result<Rope> {
+        let rope = match self.kind {
+            FileKind::Checkpoint => self.rope_of_checkpoint(layer_type, head_dim)?,
+            FileKind::Gguf => self.rope_of_gguf(head_dim)?,
+            FileKind::Cmf => self.rope_of_cmf()?,
+        };
+        rope.check(head_dim).map(|()| rope)
+    }
+
+    fn record_tables(&mut self, full: &Rope, sliding: Option<Rope>, head_dims: [usize; 2]) {
+        let (full, needs_yarn_keys, may_be_partial) = (full.clone(), false, false);
+        self.settings.ropes =
+            Some(RopeTables { full, sliding, head_dims, needs_yarn_keys, may_be_partial });
+    }
+
+    /// CMF's decoder alone has partial RoPE for every family.
+    fn refuse_partial(&self, rope: &Rope, head_dim: usize) -> Result<()> {
+        match self.kind {
+            _ if rope.fraction == 1.0 => Ok(()),
+            FileKind::Checkpoint => Err(Error::unsupported("partial_rotary_factor", rope.fraction)),
+            FileKind::Gguf => Err(Error::unsupported("rope.dimension_count", rope.width(head_dim))),
+            FileKind::Cmf => Ok(()),
+        }
+    }
+
     /// Reads the spellings of transformers 4 (`rope_theta`, `rope_scaling`) and 5.
-    fn rope_of_checkpoint(&mut self, layer_type: Option<&str>) -> Result<Rope> {
+    fn rope_of_checkpoint(&mut self, layer_type: Option<&str>, head_dim: usize) -> Result<Rope> {
         let newer: Value = self.named("rope_parameters")?.unwrap_or_default();
         let older = self.named::<Values>("rope_scaling")?.filter(|members| !members.is_empty());
         let all = older.map_or(newer.clone(), Value::Object);
@@ -76,8 +122,8 @@ impl Keys {
         {
             return Err(Error::unsupported("rope_type", format!("{kind} with `{name}`")));
         }
-        table.insist("partial_rotary_factor", json!(1.0))?;
-        self.insist("partial_rotary_factor", 1.0)?;
+        let fraction = table.get("partial_rotary_factor")?.or(self.named("partial_rotary_factor")?);
+        let fraction = fraction.unwrap_or(1.0);
 
         let base = table.get("rope_theta")?.or(self.named("rope_theta")?).unwrap_or(DEFAULT_BASE);
         if table.0["rope_theta"].is_null()
@@ -115,19 +161,19 @@ impl Keys {
                     }
                     _ => yarn.mscale(1.0),
                 };
-                return Ok(Rope::yarn(
-                    base,
-                    yarn,
-                    table.get("attention_factor")?.unwrap_or(derived),
-                ));
+                let magnitude = table.get("attention_factor")?.unwrap_or(derived);
+                return Ok(Rope { fraction, ..Rope::yarn(base, yarn, magnitude) });
+            }
+            "proportional" => {
+                let factor = table.get("factor")?.unwrap_or(1.0);
+                return Ok(Rope::proportional(base, factor, fraction, head_dim));
             }
             other => return Err(Error::unsupported("rope_type", other)),
         };
-        Ok(Rope { scaling, ..Rope::plain(base) })
+        Ok(Rope { scaling, fraction, ..Rope::plain(base) })
     }
 
     fn rope_of_gguf(&mut self, head_dim: usize) -> Result<Rope> {
-        self.insist("rope.dimension_count", head_dim)?;
         let mut rope = Rope::plain(self.named("rope.freq_base")?.unwrap_or(DEFAULT_BASE));
         let factor = self.named("rope.scaling.factor")?.or(self.named("rope.scale_linear")?);
         let factor = factor.filter(|&factor| factor != 0.0).unwrap_or(1.0);
@@ -142,7 +188,8 @@ impl Keys {
             other => return Err(Error::unsupported("rope.scaling.type", other)),
         }
         rope.magnitude *= self.named("rope.scaling.attn_factor")?.unwrap_or(1.0);
-        Ok(rope)
+        let width: usize = self.named("rope.dimension_count")?.unwrap_or(head_dim);
+        Ok(Rope { fraction: width as f64 / head_dim as f64, ..rope })
     }
 
     fn yarn_of_gguf(&mut self, base: f64, factor: f64) -> Result<Rope> {
@@ -194,7 +241,11 @@ impl RopeTables {
     }
 
     fn in_gguf(&self) -> Value {
-        let (rope, yarn) = (&self.full, self.full.truncated_yarn());
+        let (rope, [head_dim, sliding_dim]) = (&self.full, self.head_dims);
+        let yarn = match &rope.scaling {
+            RopeScaling::Yarn(yarn) if self.needs_yarn_keys => Some(yarn),
+            _ => rope.truncated_yarn(),
+        };
         let (kind, factor) = match (yarn, &rope.scaling) {
             (Some(yarn), _) => Some(("yarn", yarn.factor)),
             (None, &RopeScaling::Linear(factor)) => Some(("linear", factor)),
@@ -203,7 +254,8 @@ impl RopeTables {
         .unzip();
         let further = rope.magnitude / yarn.map_or(1.0, |yarn| yarn.mscale(1.0));
         json!({
-            "rope.dimension_count": self.head_dim,
+            "rope.dimension_count": if self.may_be_partial { rope.width(head_dim) } else { head_dim },
+            "rope.dimension_count_swa": (sliding_dim != head_dim).then_some(sliding_dim),
             "rope.freq_base": rope.base,
             "rope.freq_base_swa": self.sliding.as_ref().map(|sliding| sliding.base),
             "rope.scaling.type": kind,
@@ -211,8 +263,9 @@ impl RopeTables {
             "rope.scaling.original_context_length": yarn.map(|it| it.original_context as usize),
             "rope.scaling.yarn_beta_fast": yarn.map(|yarn| yarn.beta_fast),
             "rope.scaling.yarn_beta_slow": yarn.map(|yarn| yarn.beta_slow),
+            "rope.scaling.yarn_truncate": yarn.filter(|_| self.needs_yarn_keys).map(|it| it.truncate),
             "rope.scaling.attn_factor": ((further - 1.0).abs() > 1e-6).then_some(further),
-            ROPE_FACTORS: rope.factors(self.head_dim).filter(|_| kind.is_none()),
+            ROPE_FACTORS: rope.factors(head_dim).filter(|_| kind.is_none()),
         })
     }
 
@@ -229,7 +282,7 @@ impl RopeTables {
                 "beta_slow": yarn.beta_slow,
                 "attention_factor": rope.magnitude,
             })),
-            "rope_freq_factors": rope.factors(self.head_dim).filter(|_| yarn.is_none()),
+            "rope_freq_factors": rope.factors(self.head_dims[0]).filter(|_| yarn.is_none()),
             "rope_local_base_freq": has_own_table.then_some(sliding.base),
             "partial_rotary_factor": (rope.fraction != 1.0).then_some(rope.fraction),
             "local_partial_rotary_factor": (sliding.fraction != rope.fraction).then_some(sliding.fraction),

@@ -26,6 +26,8 @@ pub enum Unit {
     InverseSquareInCmf,
     /// A flag for each layer, which config.json and CMF write as the words for its attention.
     LayerTypes,
+    /// The same, for a flag that says whether a layer is recurrent.
+    RecurrentLayerTypes,
     /// A flag for each layer, which config.json writes as 0 or 1.
     Bits,
 }
@@ -120,6 +122,9 @@ impl Unit {
             }
             (Self::LayerTypes, FileKind::Cmf) => {
                 Some(["FullAttention", "SlidingAttention"].map(Value::from))
+            }
+            (Self::RecurrentLayerTypes, FileKind::Checkpoint) => {
+                Some(["full_attention", "linear_attention"].map(Value::from))
             }
             (Self::Bits, FileKind::Checkpoint) => Some([0, 1].map(Value::from)),
             _ => None,

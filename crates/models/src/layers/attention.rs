@@ -22,6 +22,24 @@ pub struct Attention<'a> {
     pub scale: f32,
     /// Scores become `softcap * tanh(score / softcap)`.
     pub softcap: Option<f32>,
+    /// The epsilon of a norm without a weight, which is applied to each value head.
+    pub value_norm: Option<f32>,
+    /// Whether each query head has a learned score that takes part in the softmax.
+    pub sinks: bool,
+    /// Whether the query projection also makes a sigmoid gate for each head's result.
+    pub output_gate: bool,
+    pub keys_values: KeysValues,
+}
+
+/// Where a layer's keys and values come from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum KeysValues {
+    /// Each has a projection.
+    Separate,
+    /// The key projection serves as the value projection too.
+    Same,
+    /// The layer makes none, and reads the KV cache of the earlier layer with this index.
+    SharedWith(usize),
 }
 
 impl<'a> Attention<'a> {
@@ -37,6 +55,10 @@ impl<'a> Attention<'a> {
             output_bias: false,
             scale: (decoder.heads.dim as f32).sqrt().recip(),
             softcap: None,
+            value_norm: None,
+            sinks: false,
+            output_gate: false,
+            keys_values: KeysValues::Separate,
         }
     }
 
@@ -52,29 +74,56 @@ impl<'a> Attention<'a> {
         let magnitude = self.rope.map_or(1.0, |rope| rope.magnitude as f32);
         graph::Rope { frequencies: layer.constant("rope", frequencies), magnitude }
     }
+
+    /// The step's keys and values, unless it shares them.
+    fn project_keys_values(&self, layer: &mut Trace, x: Value) -> Result<Option<[Value; 2]>> {
+        let Heads { key_value, dim, .. } = self.heads;
+        if let KeysValues::SharedWith(_) = self.keys_values {
+            // Published files keep these from training.
+            ["attn_k", "attn_v", "attn_k_norm"].into_iter().for_each(|module| layer.ignore(module));
+            return Ok(None);
+        }
+        let keys = layer.rotated_linear(x, "attn_k", [key_value, dim], self.qkv_bias)?;
+        Ok(Some(match self.keys_values {
+            KeysValues::Same => [keys, keys],
+            _ => [keys, layer.linear(x, "attn_v", key_value * dim, self.qkv_bias)?],
+        }))
+    }
 }
 
 impl Layer for Attention<'_> {
     fn apply(&self, layer: &mut Trace, x: Value) -> Result<Value> {
         let Heads { query, key_value, dim } = self.heads;
-        let queries = layer.rotated_linear(x, "attn_q", [query, dim], self.qkv_bias)?;
-        let keys = layer.rotated_linear(x, "attn_k", [key_value, dim], self.qkv_bias)?;
-        let values = layer.linear(x, "attn_v", key_value * dim, self.qkv_bias)?;
+        let (stride, width) = (if self.output_gate { 2 * dim } else { dim }, key_value * dim);
+        layer.join(
+            "attn_qkv",
+            1,
+            &[("attn_q", query * stride), ("attn_k", width), ("attn_v", width)],
+        );
+        let queries = layer.rotated_linear(x, "attn_q", [query, stride], self.qkv_bias)?;
+        let keys_values = self.project_keys_values(layer, x)?;
+        let key_norm = self.qk_norm.filter(|_| keys_values.is_some());
         let attention = AttentionLayer {
             heads: self.heads,
             query_norm: self.qk_norm.map(|norm| norm.declare(layer, "attn_q_norm", dim)),
-            key_norm: self.qk_norm.map(|norm| norm.declare(layer, "attn_k_norm", dim)),
+            key_norm: key_norm.map(|norm| norm.declare(layer, "attn_k_norm", dim)),
             norm_after_rope: self.qk_norm_after_rope,
-            value_norm: None,
+            value_norm: self.value_norm.filter(|_| keys_values.is_some()),
             rope: self.rotation(layer),
-            cache: layer.kv_cache(self.heads),
+            cache: match self.keys_values {
+                KeysValues::SharedWith(owner) => layer.layer(owner).kv_cache(self.heads),
+                _ => layer.kv_cache(self.heads),
+            },
             window: self.window,
             scale: self.scale,
             softcap: self.softcap,
-            sinks: None,
-            output_gate: false,
+            sinks: self.sinks.then(|| layer.vector("attn_sinks.weight", query)),
+            output_gate: self.output_gate,
         };
-        let attended = layer.ops().attention([queries, keys, values], &attention)?;
+        let attended = match keys_values {
+            Some([keys, values]) => layer.ops().attention([queries, keys, values], &attention)?,
+            None => layer.ops().shared_attention(queries, &attention)?,
+        };
         layer.linear(attended, "attn_output", layer.width(x), self.output_bias)
     }
 }

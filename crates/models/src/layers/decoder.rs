@@ -1,6 +1,6 @@
 //! The frame of a decoder-only language model: its embedding, pre-norm blocks and head.
 
-use quantmill_graph::{Heads, Projection, Value};
+use quantmill_graph::{Heads, Projection, Residual, Value};
 use quantmill_quant::Shape;
 
 use super::{Layer, RmsNorm};
@@ -18,6 +18,8 @@ pub struct Decoder {
     pub layers: usize,
     pub heads: Heads,
     pub norm: RmsNorm,
+    /// What GGUF calls the norm before the MLP.
+    pub mlp_norm_name: &'static str,
     pub embedding_scale: f32,
     /// Multiplies each branch as it joins the residual stream.
     pub residual_scale: f32,
@@ -29,6 +31,11 @@ pub struct Decoder {
 impl Decoder {
     /// Reads the sizes. Every factor is 1.
     pub fn read(keys: &mut Keys) -> Result<Self> {
+        Self::read_with(keys, read_heads)
+    }
+
+    /// The same for a family that describes its heads with keys of its own.
+    pub fn read_with(keys: &mut Keys, heads: fn(&mut Keys) -> Result<Heads>) -> Result<Self> {
         refuse_what_no_family_does(keys)?;
         keys.count(keys::CONTEXT, "context", usize::MAX)?;
         // GGUF has no key for it: a file without a head has a tied one.
@@ -42,8 +49,9 @@ impl Decoder {
             vocabulary: keys.count(keys::VOCABULARY, "vocabulary", MAX_SIZE)?,
             hidden,
             layers: keys.count(keys::LAYERS, "layer count", MAX_LAYERS)?,
-            heads: read_heads(keys, hidden)?,
-            norm: RmsNorm { epsilon, offset: 0.0, scale: 1.0 },
+            heads: heads(keys)?,
+            norm: RmsNorm { epsilon, zero_centred: false, scale: 1.0 },
+            mlp_norm_name: "ffn_norm",
             embedding_scale: 1.0,
             residual_scale: 1.0,
             logit_divisor: 1.0,
@@ -65,17 +73,29 @@ impl Decoder {
         attention: &dyn Layer,
         mlp: &dyn Layer,
     ) -> Result<Value> {
-        for (norm, branch) in [("attn_norm", attention), ("ffn_norm", mlp)] {
+        for (norm, branch) in [("attn_norm", attention), (self.mlp_norm_name, mlp)] {
             let normed = self.norm.apply(layer, x, norm)?;
-            let result = branch.apply(layer, normed)?;
-            x = layer.ops().add(x, result, self.residual_scale)?;
+            x = branch.add_to(layer, normed, Residual { base: x, scale: self.residual_scale })?;
         }
         Ok(x)
     }
 
+    /// `x + post(branch(pre(x)))`, with the names of the two norms.
+    pub fn sandwich(
+        &self,
+        layer: &mut Trace,
+        x: Value,
+        branch: &dyn Layer,
+        [pre, post]: [&str; 2],
+    ) -> Result<Value> {
+        let normed = self.norm.apply(layer, x, pre)?;
+        let result = branch.apply(layer, normed)?;
+        self.norm.add(layer, [x, result], post, None)
+    }
+
     /// The logits of the rows that want a result.
     pub fn head(&self, model: &mut Trace, x: Value) -> Result<Value> {
-        let wanted = model.ops().select_outputs(x)?;
+        let wanted = model.output_rows(x)?;
         // The head is linear, so the norm before it can do the division.
         let norm = RmsNorm { scale: self.logit_divisor.recip(), ..self.norm };
         let normed = norm.apply(model, wanted, "output_norm")?;
@@ -89,20 +109,27 @@ impl Decoder {
     }
 }
 
-fn read_heads(keys: &mut Keys, hidden: usize) -> Result<Heads> {
+fn read_heads(keys: &mut Keys) -> Result<Heads> {
     let query = keys.count(keys::HEADS, "head count", MAX_SIZE)?;
-    let key_value = keys.stated_or(keys::KV_HEADS, query)?;
+    let (key_value, hidden) =
+        (keys.stated_or(keys::KV_HEADS, query)?, keys.require::<usize>(keys::HIDDEN)?);
+    let dim = keys.stated_or(keys::HEAD_DIM, hidden / query)?;
+    checked_heads(Heads { query, key_value, dim }, keys.stated_or(keys::VALUE_DIM, dim)?)
+}
+
+/// Checks that there are kernels for these heads, whose values are `value_dim` wide.
+pub fn checked_heads(heads: Heads, value_dim: usize) -> Result<Heads> {
+    let Heads { query, key_value, dim } = heads;
     if !query.is_multiple_of(key_value) {
         return Err(Error::Config(format!("{query} heads cannot share {key_value} key heads")));
     }
-    let dim = keys.stated_or(keys::HEAD_DIM, hidden / query)?;
     if !Heads::supports_dim(dim) {
         return Err(Error::unsupported("head_dim", dim));
     }
-    match keys.stated_or(keys::VALUE_DIM, dim)? {
-        value_dim if value_dim == dim => Ok(Heads { query, key_value, dim }),
-        value_dim => Err(Error::unsupported("attention.value_length", value_dim)),
+    if value_dim != dim {
+        return Err(Error::unsupported("attention.value_length", value_dim));
     }
+    Ok(heads)
 }
 
 /// The keys with which any model's file can ask for something else.

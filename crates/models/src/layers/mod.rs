@@ -3,17 +3,19 @@
 
 mod attention;
 mod decoder;
+mod delta_net;
 mod mlp;
 mod moe;
 mod norm;
 mod rope;
 
-use quantmill_graph::Value;
+use quantmill_graph::{Residual, Value};
 
 use crate::Result;
 use crate::trace::Trace;
-pub use attention::Attention;
-pub use decoder::Decoder;
+pub use attention::{Attention, KeysValues};
+pub use decoder::{Decoder, checked_heads};
+pub use delta_net::DeltaNet;
 pub use mlp::Mlp;
 pub use moe::{Moe, SharedExpert};
 pub use norm::RmsNorm;
@@ -23,4 +25,10 @@ pub use rope::{Rope, RopeScaling, Yarn};
 pub trait Layer {
     /// Its result for the rows `x`. Its weights get their names within `layer`.
     fn apply(&self, layer: &mut Trace, x: Value) -> Result<Value>;
+
+    /// `residual.base + residual.scale * self(x)`
+    fn add_to(&self, layer: &mut Trace, x: Value, residual: Residual) -> Result<Value> {
+        let result = self.apply(layer, x)?;
+        Ok(layer.ops().add(residual.base, result, residual.scale)?)
+    }
 }

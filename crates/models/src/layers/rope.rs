@@ -4,6 +4,9 @@ use std::f64::consts::TAU;
 
 use crate::{Error, Result};
 
+/// The factor with which GGUF turns off a pair's rotation.
+const NO_ROTATION: f32 = 1e30;
+
 /// One table of rotations.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
@@ -83,6 +86,14 @@ impl Rope {
         Self { scaling: RopeScaling::Yarn(yarn), magnitude, ..Self::plain(base) }
     }
 
+    /// Gemma 4's: the frequencies are those of a whole head of `dim`, divided by `factor`, but only
+    /// the leading `fraction` of the pairs rotate.
+    pub fn proportional(base: f64, factor: f32, fraction: f64, dim: usize) -> Self {
+        let rotating = (fraction * dim as f64 / 2.0) as usize;
+        let factors = (0..dim / 2).map(|pair| if pair < rotating { factor } else { NO_ROTATION });
+        Self { scaling: RopeScaling::Factors(factors.collect()), ..Self::plain(base) }
+    }
+
     /// The context that YaRN stretches a model to, or 0. Configurations that turn it on tend to
     /// keep their old context length.
     pub fn extended_context(&self) -> usize {
@@ -112,7 +123,7 @@ impl Rope {
     }
 
     /// The elements that rotate in a head of width `dim`.
-    fn width(&self, dim: usize) -> usize {
+    pub fn width(&self, dim: usize) -> usize {
         (dim as f64 * self.fraction) as usize
     }
 
@@ -126,7 +137,9 @@ impl Rope {
     pub fn factors(&self, dim: usize) -> Option<Vec<f32>> {
         let dim = self.width(dim);
         let (plain, width) = (Self::plain(self.base), dim as f64);
-        let factor = |pair| (plain.frequency(pair, width) / self.frequency(pair, width)) as f32;
+        let factor = |pair| {
+            ((plain.frequency(pair, width) / self.frequency(pair, width)) as f32).min(NO_ROTATION)
+        };
         (self.scaling != RopeScaling::None).then(|| (0..dim / 2).map(factor).collect())
     }
 
@@ -144,6 +157,7 @@ impl Rope {
         match &self.scaling {
             RopeScaling::None => plain,
             RopeScaling::Linear(factor) => plain / factor,
+            RopeScaling::Factors(factors) if factors[pair] >= NO_ROTATION => 0.0,
             RopeScaling::Factors(factors) => plain / f64::from(factors[pair]),
             &RopeScaling::Llama3 { factor, original_context, low_turns, high_turns } => {
                 let turns = original_context * plain / TAU;

@@ -16,7 +16,7 @@ use crate::refusals::{assert_refused, copy_with, replace_bytes};
 use crate::{DEVICES, adapted_scores, assert_close, blueprint, fixture, open};
 
 /// Each adapter and its model.
-const ADAPTERS: [(&str, &str); 10] = [
+const ADAPTERS: [(&str, &str); 14] = [
     ("adapters/llama-patterns", "llama"),
     ("adapters/llama-stabilised", "llama"),
     ("adapters/granite-stacks", "granite-moe"),
@@ -27,6 +27,10 @@ const ADAPTERS: [(&str, &str); 10] = [
     ("adapters/llama-tied-copies", "llama"),
     ("adapters/llama-changed-base", "llama"),
     ("adapters/llama-biases", "llama-biased"),
+    ("adapters/gemma4-linear", "gemma4-small"),
+    ("adapters/gpt-oss-stacks", "gpt-oss-floats"),
+    ("adapters/qwen3.5-delta-net", "qwen3.5"),
+    ("adapters/qwen3-next-joined", "qwen3-next"),
 ];
 const PATTERNS: &str = ADAPTERS[0].0;
 const STABILISED: &str = ADAPTERS[1].0;

@@ -1,4 +1,4 @@
-//! The fixtures of tools/model_fixtures.py against the logits of transformers.
+//! The fixtures of tools/model_fixtures.py and tools/published_fixtures.py against the logits of transformers.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::{DEVICES, assert_close, blueprint, fixture, scores};
 
-pub const MODELS: [&str; 13] = [
+pub const MODELS: [&str; 22] = [
     "llama",
     "llama-biased",
     "mistral-sharded",
@@ -26,10 +26,26 @@ pub const MODELS: [&str; 13] = [
     "granite-moe",
     "mellum",
     "smollm3",
+    "gemma3",
+    "gemma4-small",
+    "gemma4-moe",
+    "gemma4-unified",
+    "gpt-oss",
+    "gpt-oss-floats",
+    "qwen3.5",
+    "qwen3.5-moe",
+    "qwen3-next",
 ];
 const TOKENS: u32 = 70;
 const COLUMNS: usize = 32;
 pub const PRECISIONS: [(Precision, f64); 2] = [(Precision::Exact, 1e-4), (Precision::Fast, 5e-3)];
+
+/// [`PRECISIONS`], but for a model with quantised weights on a device that then rounds activations
+/// to int8.
+pub fn precisions(model: &str, device: &Arc<dyn Device>) -> [(Precision, f64); 2] {
+    let is_int8 = model == "gpt-oss" && device.caps().rounds_to_int8;
+    if is_int8 { [PRECISIONS[0], (Precision::Fast, 3e-2)] } else { PRECISIONS }
+}
 
 /// The script's prompt, and one more token, so that all of its positions are scored.
 pub fn prompt() -> Vec<u32> {
@@ -66,7 +82,7 @@ fn checkpoints_and_gguf_files_give_the_logits_of_transformers() {
         for model in MODELS {
             for path in [fixture(model), gguf(model)] {
                 let loaded = load(&path, device);
-                for (precision, tolerance) in PRECISIONS {
+                for (precision, tolerance) in precisions(model, device) {
                     let logits = &scores(&loaded, &config(precision), &[&prompt()])[0];
                     let what = format!("{} on {id}, {precision:?}", path.display());
                     assert_matches(model, logits, tolerance, &what);
@@ -95,7 +111,7 @@ fn whole_chunked_stepped_and_batched_runs_agree() {
     for (id, device) in DEVICES.iter() {
         for model in MODELS {
             let loaded = load(&fixture(model), device);
-            for (precision, tolerance) in PRECISIONS {
+            for (precision, tolerance) in precisions(model, device) {
                 let whole = &scores(&loaded, &config(precision), &[&prompt])[0];
                 for (step, prompts) in [
                     (1, &[&prompt[..]][..]),

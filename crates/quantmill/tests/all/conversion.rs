@@ -18,6 +18,7 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 fn write(mut model: Blueprint, path: &Path) -> Result<()> {
     model.parameters.list.iter_mut().for_each(|parameter| parameter.format = Format::F32);
+    model.drop_unread_tensors();
     let mut file = File::create(path)?;
     if path.extension() == Some("cmf".as_ref()) {
         return model.write_cmf(&mut file, json!({}), b"", |_| {});
@@ -51,7 +52,12 @@ fn every_architecture_keeps_its_logits_or_is_refused_by_what_cannot_be_said() {
         "granite-moe: CMF cannot describe a model with `residual_multiplier` = 0.5",
         "smollm3: CMF cannot describe a model with the architecture `smollm3`",
     ];
-    assert_eq!(refusals, expected);
+    assert_eq!(refusals[..expected.len()], expected);
+    let newer = &MODELS[MODELS.iter().position(|&model| model == "gemma3").unwrap()..];
+    assert_eq!(refusals.len(), expected.len() + newer.len(), "{refusals:#?}");
+    for (refusal, model) in refusals[expected.len()..].iter().zip(newer) {
+        assert!(refusal.starts_with(&format!("{model}: CMF cannot describe")), "{refusal}");
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use quantmill::{ErrorKind, GenerateOptions, Model, ModelOptions};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tempfile::{TempDir, tempdir};
 
 use crate::{fixture, open};
@@ -19,9 +19,15 @@ pub fn copy_with(name: &str, file: &str, changes: &Value) -> TempDir {
     let folder = copy_of(&fixture(name));
     let path = folder.path().join(file);
     let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    decoder_settings(&mut config).extend(changes.as_object().unwrap().clone());
     fs::write(path, config.to_string()).unwrap();
     folder
+}
+
+/// The members of a configuration, or of its `text_config` if it has one.
+pub fn decoder_settings(config: &mut Value) -> &mut Map<String, Value> {
+    let pointer = if config["text_config"].is_object() { "/text_config" } else { "" };
+    config.pointer_mut(pointer).and_then(Value::as_object_mut).unwrap()
 }
 
 pub fn copy_of(original: &Path) -> TempDir {
@@ -58,7 +64,7 @@ fn a_checkpoint_is_refused_by_the_name_of_what_is_unknown_or_wrong() {
     let rope = |parameters: Value| json!({ "rope_parameters": parameters });
     let cpu = open("cpu");
     for (model, changes, words) in [
-        ("llama", json!({ "model_type": "gemma3" }), "architecture `gemma3`"),
+        ("llama", json!({ "model_type": "gemma2" }), "architecture `gemma2`"),
         ("llama", json!({ "hidden_act": "gelu" }), "`hidden_act` to \"gelu\""),
         ("llama", json!({ "partial_rotary_factor": 0.5 }), "`partial_rotary_factor`"),
         ("llama", json!({ "quantization_config": { "quant_method": "awq" } }), "awq"),
@@ -86,6 +92,17 @@ fn a_checkpoint_is_refused_by_the_name_of_what_is_unknown_or_wrong() {
         ("mellum", json!({ "layer_types": ["linear_attention"] }), "linear_attention"),
         ("mellum", json!({ "num_experts_per_tok": 4 }), "is 4, not from 1 to 3"),
         ("mixtral", json!({ "num_local_experts": 4 }), "makes it 4x32"),
+        ("gemma3", json!({ "hidden_activation": "gelu" }), "`hidden_activation`"),
+        ("gemma3", json!({ "use_bidirectional_attention": true }), "`use_bidirectional_attention`"),
+        ("gemma4-moe", json!({ "use_bidirectional_attention": "all" }), "to \"all\""),
+        ("gemma4-moe", json!({ "per_layer_config": { "1": { "skip": ["mlp"] } } }), "`skip`"),
+        ("gemma4-small", json!({ "num_kv_shared_layers": 3 }), "no earlier KV cache to share"),
+        ("gemma4-small", json!({ "vocab_size_per_layer_input": 40 }), "_per_layer_input` to 40"),
+        ("gpt-oss", json!({ "swiglu_limit": 10 }), "`swiglu_limit` to 10"),
+        ("gpt-oss", json!({ "intermediate_size": 64 }), "has 64 outputs"),
+        ("qwen3.5", json!({ "linear_conv_kernel_dim": 3 }), "`linear_conv_kernel_dim` to 3"),
+        ("qwen3.5", json!({ "linear_value_head_dim": 64 }), "`linear_value_head_dim` to 64"),
+        ("qwen3.5", json!({ "linear_num_key_heads": 4 }), "6 value heads cannot share 4"),
     ] {
         assert_refused(Model::load(&cpu, edited(model, &changes).path()), ErrorKind::Model, words);
     }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::architectures::{assert_matches, config, load, prompt};
-use crate::refusals::{edited, replace_bytes};
+use crate::refusals::{decoder_settings, edited, replace_bytes};
 use crate::{DEVICES, assert_close, blueprint, fixture, scores};
 
 fn cases() -> Vec<Value> {
@@ -20,7 +20,7 @@ fn cases() -> Vec<Value> {
 fn without(folder: TempDir, absent: &[&str]) -> TempDir {
     let path = folder.path().join("config.json");
     let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    config.as_object_mut().unwrap().retain(|key, _| !absent.contains(&key.as_str()));
+    decoder_settings(&mut config).retain(|key, _| !absent.contains(&key.as_str()));
     fs::write(path, config.to_string()).unwrap();
     folder
 }
@@ -46,6 +46,9 @@ fn assert_gives(path: &Path, case: &Value) {
 fn write_gguf(source: &Path, added: &Metadata, path: &Path) -> Result<(), Box<dyn Error>> {
     let mut model = blueprint(source);
     model.parameters.list.iter_mut().for_each(|parameter| parameter.format = Format::F32);
+    if source.is_dir() {
+        model.drop_unread_tensors();
+    }
     model.write_gguf(&mut File::create(path)?, added, |_| {})
 }
 
@@ -55,8 +58,11 @@ fn settings_and_their_defaults_mean_what_they_do_in_transformers_and_survive_con
         let folder = checkpoint_of(&case);
         assert_gives(folder.path(), &case);
         let converted = folder.path().join("converted.gguf");
-        write_gguf(folder.path(), &Metadata::default(), &converted).unwrap();
-        assert_gives(&converted, &case);
+        let written = write_gguf(folder.path(), &Metadata::default(), &converted);
+        match case["lost_in_gguf"].as_str() {
+            Some(key) => assert!(written.unwrap_err().to_string().contains(key), "{key}"),
+            None => written.map(|()| assert_gives(&converted, &case)).unwrap(),
+        }
     }
 }
 

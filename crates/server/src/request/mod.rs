@@ -194,7 +194,8 @@ fn generation(
         presence_penalty: fields.take("presence_penalty")?.unwrap_or(0.0),
         frequency_penalty: fields.take("frequency_penalty")?.unwrap_or(0.0),
         ..LogitProcessing::default()
-    };
+    }
+    .suppressing(served.tokenizer.suppressed_tokens());
     let seed = fields.take::<i128>("seed")?.map_or_else(|| fastrand::u64(..), |seed| seed as u64);
     let end_tokens = match fields.take("ignore_eos")? {
         Some(true) => vec![],

@@ -18,6 +18,8 @@ impl Tokenizer {
         let read = |name| read_json(&folder.join(name));
         let mut pipeline = read_pipeline(&folder.join("tokenizer.json"))?;
         let (model, config) = (read("config.json")?, read("tokenizer_config.json")?);
+        // A multimodal model keeps its decoder's settings apart.
+        let decoder = model.get("text_config").unwrap_or(&model);
         let class = Class::of(&model, &config, &pipeline);
         class.rebuild(&mut pipeline, &config)?;
         fix_mistral_regex(&mut pipeline, &model, &config)?;
@@ -40,16 +42,21 @@ impl Tokenizer {
         if is_legacy {
             added.read_legacy(&read("added_tokens.json")?, &pipeline);
         }
-        added.add_to(&mut pipeline, class, model["vocab_size"].as_u64())?;
+        added.add_to(&mut pipeline, class, decoder["vocab_size"].as_u64())?;
         pipeline.set_encode_special_tokens(config["split_special_tokens"] == true);
 
         let named_tokens = added.names();
-        let eos = named_tokens.get("eos_token").and_then(|spelling| pipeline.token_to_id(spelling));
-        let listed = [&read("generation_config.json")?, &model].map(|it| ids(&it["eos_token_id"]));
+        let named =
+            |name| named_tokens.get(name).and_then(|spelling| pipeline.token_to_id(spelling));
+        let generation = read("generation_config.json")?;
+        let listed = [&generation, &model, decoder].map(|it| ids(&it["eos_token_id"]));
+        // Gemma 4 needs a BOS token, although some of its tokenizers were published without one.
+        let needs_bos = model["model_type"].as_str().is_some_and(|it| it.starts_with("gemma4"));
         let declared = TokenizerConfig {
             // Beside a tokenizer.json, transformers does not read `add_bos_token`.
-            bos: post_processor_bos(&pipeline)?,
-            end_tokens: eos.into_iter().chain(listed.concat()).collect(),
+            bos: post_processor_bos(&pipeline)?.or(named("bos_token").filter(|_| needs_bos)),
+            end_tokens: named("eos_token").into_iter().chain(listed.concat()).collect(),
+            suppressed_tokens: ids(&generation["suppress_tokens"]),
             named_tokens,
             templates: templates(folder, &config["chat_template"])?,
             warnings: vec![],

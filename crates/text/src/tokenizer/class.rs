@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokenizers::{DecoderWrapper, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::damaged;
-use super::patterns::{QWEN2, TEKKEN};
+use super::patterns::{QWEN2, QWEN35, TEKKEN};
 use super::token_bytes::sentencepiece_decoder;
 use crate::Result;
 
@@ -17,6 +17,8 @@ pub enum Class {
     Gpt2,
     Llama,
     Qwen2,
+    /// Qwen2's, but its words include combining marks.
+    Qwen35,
 }
 
 impl Class {
@@ -28,8 +30,14 @@ impl Class {
         match (model["model_type"].as_str().unwrap_or(""), named) {
             _ if !matches!(pipeline.get_model(), ModelWrapper::BPE(_)) => Self::Generic,
             ("mistral" | "mixtral" | "granite" | "granitemoe", _) => Self::Generic,
+            ("qwen3_5" | "qwen3_5_text" | "qwen3_5_moe" | "qwen3_5_moe_text", _)
+            | (_, Some("Qwen3_5Tokenizer"))
+                if is_byte_level =>
+            {
+                Self::Qwen35
+            }
             ("qwen2", _)
-            | ("qwen2_moe" | "qwen3" | "qwen3_moe", None)
+            | ("qwen2_moe" | "qwen3" | "qwen3_moe" | "qwen3_next", None)
             | (_, Some("Qwen2Tokenizer"))
                 if is_byte_level =>
             {
@@ -48,7 +56,9 @@ impl Class {
             Self::Generic => &[],
             Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
             Self::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
-            Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+            Self::Qwen2 | Self::Qwen35 => {
+                &[("eos_token", END), ("unk_token", END), ("pad_token", END)]
+            }
         }
     }
 
@@ -69,14 +79,15 @@ impl Class {
                 pipeline.with_decoder(Some(decoder));
                 (Value::Null, metaspace(scheme))
             }
-            Self::Qwen2 => {
+            Self::Qwen2 | Self::Qwen35 => {
                 let bytes = json!({
                     "type": "ByteLevel",
                     "add_prefix_space": prefix_space.unwrap_or(false),
                     "trim_offsets": true,
                     "use_regex": false,
                 });
-                let steps = json!({ "type": "Sequence", "pretokenizers": [split(QWEN2), bytes] });
+                let words = split(if self == Self::Qwen2 { QWEN2 } else { QWEN35 });
+                let steps = json!({ "type": "Sequence", "pretokenizers": [words, bytes] });
                 (json!({ "type": "NFC" }), steps)
             }
         };

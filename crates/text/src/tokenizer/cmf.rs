@@ -29,6 +29,7 @@ impl Tokenizer {
             "chat_template": templates.remove(DEFAULT_TEMPLATE),
             "chat_templates": (!templates.is_empty()).then_some(templates),
             "eos_token_ids": ends,
+            "suppress_tokens": Some(self.suppressed_tokens()).filter(|ids| !ids.is_empty()),
             "bos_token_id": self.bos().or(self.named("bos_token")),
             "pad_token_id": self.named("pad_token"),
             "named_tokens": self.declared.named_tokens,
@@ -52,6 +53,7 @@ impl Tokenizer {
         let mut declared = TokenizerConfig {
             bos: post_processor_bos(&pipeline)?,
             end_tokens: ids(&config["eos_token_ids"]),
+            suppressed_tokens: ids(&config["suppress_tokens"]),
             named_tokens: texts(&config["named_tokens"]),
             templates: texts(&config["chat_templates"]),
             warnings: vec![],

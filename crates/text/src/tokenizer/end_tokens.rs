@@ -55,9 +55,11 @@ pub fn by_spelling(pipeline: &tokenizers::Tokenizer) -> Vec<u32> {
     let ends = |spelling: &&&str| match **spelling {
         // In the Harmony format it ends one message, and the reply continues.
         "<|end|>" => !(has_calls && (has("<|return|>") || has("<|flush|>"))),
-        // In Gemma 4's vocabulary and two others it is HTML.
+        // In Gemma's vocabularies and two others it is HTML.
         "</s>" => {
-            !["<|tool_response>", "<|plamo:eos|>", "<rfl:parameter name=\""].into_iter().any(has)
+            !["<start_of_turn>", "<|tool_response>", "<|plamo:eos|>", "<rfl:parameter name=\""]
+                .into_iter()
+                .any(has)
         }
         _ => true,
     };

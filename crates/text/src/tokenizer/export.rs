@@ -99,6 +99,9 @@ impl Tokenizer {
         if self.end_tokens() != copy.end_tokens() {
             return lost("end tokens");
         }
+        if self.suppressed_tokens() != copy.suppressed_tokens() {
+            return lost("suppressed tokens");
+        }
         if !keeps(|it| &it.declared.templates) || !keeps(|it| &it.declared.named_tokens) {
             return lost("templates and the tokens that they name");
         }

@@ -30,6 +30,7 @@ struct TokenizerConfig {
     /// The token that starts every sequence, if the model wants one.
     bos: Option<u32>,
     end_tokens: Vec<u32>,
+    suppressed_tokens: Vec<u32>,
     /// The text of `bos_token`, `eos_token` and other named tokens, for templates.
     named_tokens: BTreeMap<String, String>,
     /// Chat templates by name.
@@ -72,6 +73,8 @@ impl Tokenizer {
         ends.extend(pipeline.token_to_id(end_tokens::DEEPSEEK_TURN_END));
         ends.sort_unstable();
         ends.dedup();
+
+        declared.suppressed_tokens.retain(|&id| (id as usize) < bytes.len());
 
         // An added token that ends generation is a control token, whatever the file says.
         let mut controls = pipeline.get_added_tokens_decoder();
@@ -130,6 +133,11 @@ impl Tokenizer {
     /// Every token that ends generation.
     pub fn end_tokens(&self) -> &[u32] {
         &self.declared.end_tokens
+    }
+
+    /// The tokens that the model's files say must never be sampled.
+    pub fn suppressed_tokens(&self) -> &[u32] {
+        &self.declared.suppressed_tokens
     }
 
     /// The id of the control token that has this spelling.

@@ -26,8 +26,8 @@ fn gguf_vocabularies_give_the_expected_ids_and_the_text_back() {
     let Some(folder) = crate::corpus("vocab") else { return };
     let mut checked = 0;
     for name in
-        "command-r deepseek-coder deepseek-llm falcon gpt-2 llama-spm mpt phi-3 qwen2 qwen35 \
-                 refact starcoder"
+        "command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 llama-spm mpt phi-3 qwen2 \
+                 qwen35 refact starcoder"
             .split(' ')
     {
         let path = folder.join(format!("ggml-vocab-{name}.gguf"));

@@ -7,10 +7,14 @@ use anyhow::Result;
 use quantmill_engine::{
     Engine, EngineConfig, GenerationConfig, LogitProcessing, Request, RequestKind,
 };
-use quantmill_graph::{Precision, Program, Rows, Sequence};
+use quantmill_graph::{DeltaNet, Precision, Program, Rows, Sequence, StateSlots};
 use quantmill_models::Head;
 
 use crate::adaptations::AdaptationFlags;
+
+/// For one row and one head: each element of the state is decayed, and takes part in three
+/// multiply-adds, which recall a value, store one and answer the query.
+const DELTA_RULE_FLOPS: usize = 7 * DeltaNet::DIM * DeltaNet::DIM;
 
 /// A benchmark of a language model, such as `pp512` or `tg32x8@1024`.
 #[derive(Clone, Copy, Debug)]
@@ -101,17 +105,28 @@ impl Workload {
     pub fn cost(self, program: &Program, steps: usize, experts: f64) -> (f64, f64) {
         // Decode reads the KV cache again for each token, but prefill needs to read it only once.
         let (passes, rows) = if self.generates { (self.tokens, 1) } else { (1, self.tokens) };
-        let mut kv_cache_bytes = 0;
-        let mut flops = self.tokens * program.matmul_flops(Rows::Tokens)
-            + passes * program.matmul_flops(Rows::Outputs);
+        // Each pass reads the recurrent state and writes it back.
+        let mut state_bytes = passes * 2 * program.slot_bytes();
+        let value_heads: usize = program.delta_net_ops().map(|op| op.layer.heads.value).sum();
+        let row_flops = program.matmul_flops(Rows::Tokens) + value_heads * DELTA_RULE_FLOPS;
+        let mut flops = self.tokens * row_flops + passes * program.matmul_flops(Rows::Outputs);
         for position in self.depth..self.depth + passes {
-            let sequence = Sequence { rows: 0..rows, position, tables: 0 };
-            for (bytes, arithmetic) in program.attention_ops().map(|op| op.layer.work(&sequence)) {
-                (kv_cache_bytes, flops) = (kv_cache_bytes + bytes, flops + arithmetic);
+            for op in program.attention_ops() {
+                // A layer that shares a KV cache attends only from the last row.
+                let skipped = if program[op.queries].rows == Rows::Outputs { rows - 1 } else { 0 };
+                let sequence = Sequence {
+                    rows: skipped..rows,
+                    position: position + skipped,
+                    tables: 0,
+                    table_len: 0,
+                    slots: StateSlots::default(),
+                };
+                let (bytes, arithmetic) = op.layer.work(&sequence);
+                (state_bytes, flops) = (state_bytes + bytes, flops + arithmetic);
             }
         }
         let weight_bytes = steps as f64 * program.weight_traffic(experts);
-        (weight_bytes + (self.sequences * kv_cache_bytes) as f64, (self.sequences * flops) as f64)
+        (weight_bytes + (self.sequences * state_bytes) as f64, (self.sequences * flops) as f64)
     }
 }
 

@@ -18,6 +18,9 @@ const NFC: &str = "tokenizer.ggml.normalizer.nfc";
 const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 /// Every end token. llama.cpp does not read this list, but only the single ids.
 const END_TOKENS: &str = "tokenizer.ggml.eos_token_ids";
+const SUPPRESSED_TOKENS: &str = "tokenizer.ggml.suppress_tokens";
+/// The name of the tokenizer model that is BPE on plain text, with SentencePiece's alphabet.
+const GEMMA4: &str = "gemma4";
 const TEMPLATE: &str = "tokenizer.chat_template";
 /// These two are prefixes of keys, which a name follows.
 const NAMED_TEMPLATE: &str = "tokenizer.chat_template.";

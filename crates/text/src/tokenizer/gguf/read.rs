@@ -5,22 +5,26 @@ use std::collections::BTreeMap;
 use quantmill_files::Metadata;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::{self, Prepend, Replace, Sequence};
-use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
+use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::{
-    CONTROL, END_TOKENS, FLAGS, NAMED_TEMPLATE, NAMED_TOKEN, NFC, NORMAL, PREPEND_SCHEME, ROLES,
-    TEMPLATE, UNKNOWN, UNUSED, USER_DEFINED, id_key,
+    CONTROL, END_TOKENS, FLAGS, GEMMA4, NAMED_TEMPLATE, NAMED_TOKEN, NFC, NORMAL, PREPEND_SCHEME,
+    ROLES, SUPPRESSED_TOKENS, TEMPLATE, UNKNOWN, UNUSED, USER_DEFINED, id_key,
 };
 use crate::tokenizer::class::{metaspace, part};
 use crate::tokenizer::pre_tokenizers::PreTokenizerSpec;
-use crate::tokenizer::token_bytes::{Alphabet, Name, TokenBytes};
+use crate::tokenizer::token_bytes::{Alphabet, Name, TokenBytes, sentencepiece_decoder};
 use crate::tokenizer::{DEFAULT_TEMPLATE, Tokenizer, TokenizerConfig, damaged};
 use crate::{Error, Result};
 
 impl Tokenizer {
     /// Reads the `tokenizer.*` keys of a GGUF file.
     pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
-        let model = metadata.require::<&str>("tokenizer.ggml.model")?;
+        let model = match metadata.require::<&str>("tokenizer.ggml.model")? {
+            // ollama's files name Gemma 4's model only as their pre-tokenizer.
+            "llama" if metadata.get("tokenizer.ggml.pre")? == Some(GEMMA4) => GEMMA4,
+            model => model,
+        };
         let tokens = metadata.require::<&[String]>("tokenizer.ggml.tokens")?;
         let kinds = match metadata.get::<&[i64]>("tokenizer.ggml.token_type")? {
             Some(kinds) => one_each(kinds, tokens, "types")?,
@@ -44,8 +48,12 @@ impl Tokenizer {
                 let pipeline = byte_level(vocab, merges(metadata, tokens)?, spec, nfc)?;
                 (pipeline, None, Alphabet::ByteLevel, false, spec.adds_bos)
             }
+            GEMMA4 => {
+                let pipeline = plain_text(vocab, merges(metadata, tokens)?, nfc.unwrap_or(false))?;
+                (pipeline, None, Alphabet::SentencePiece, false, true)
+            }
             other => {
-                let (name, known) = (other.into(), "llama, gpt2".into());
+                let (name, known) = (other.into(), "llama, gpt2, gemma4".into());
                 return Err(Error::Unknown { what: "tokenizer model", name, known });
             }
         };
@@ -57,8 +65,10 @@ impl Tokenizer {
             _ => Name::Piece(name),
         });
         let bytes = TokenBytes::new(names, alphabet, leading_space);
-        let declared =
-            TokenizerConfig { warnings, ..declared(metadata, tokens, adds_bos, alphabet)? };
+        // Gemma 4 needs a BOS token, although some of its files say that it does not.
+        let stated = metadata.get("tokenizer.ggml.add_bos_token")?.filter(|_| model != GEMMA4);
+        let declared = declared(metadata, tokens, stated.unwrap_or(adds_bos), alphabet)?;
+        let declared = TokenizerConfig { warnings, ..declared };
         Self::new(pipeline, scores, bytes, declared)
     }
 }
@@ -105,6 +115,17 @@ fn sentencepiece(
         steps.extend(leading_space.then(|| Prepend::new("▁".into()).into()));
     }
     pipeline.with_normalizer(Some(Sequence::new(steps))).map_err(damaged)?;
+    Ok(pipeline)
+}
+
+/// BPE by the rank of merges over a whole text, with `▁` for a space and with byte fallback.
+fn plain_text(vocab: Vocab, merges: Merges, nfc: bool) -> Result<tokenizers::Tokenizer> {
+    let model = BPE::builder().vocab_and_merges(vocab, merges).byte_fallback(true);
+    let mut pipeline = tokenizers::Tokenizer::new(model.build().map_err(damaged)?);
+    let mut steps = Vec::<NormalizerWrapper>::from_iter(nfc.then(|| normalizers::NFC.into()));
+    steps.push(Replace::new(" ", "▁").map_err(damaged)?.into());
+    pipeline.with_normalizer(Some(Sequence::new(steps))).map_err(damaged)?;
+    pipeline.with_decoder(Some(part::<DecoderWrapper>(sentencepiece_decoder(false))?));
     Ok(pipeline)
 }
 
@@ -166,9 +187,13 @@ fn declared(
             id => Ok(id.map(|id| id as u32)),
         }
     };
-    let adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos);
+    let listed = |key| -> Result<Vec<u32>> {
+        let ids = metadata.get::<&[i64]>(key)?.unwrap_or_default();
+        Ok(ids.iter().filter_map(|&id| u32::try_from(id).ok()).collect())
+    };
     let mut declared = TokenizerConfig {
         bos: id("bos")?.filter(|_| adds_bos),
+        suppressed_tokens: listed(SUPPRESSED_TOKENS)?,
         named_tokens: texts_under(metadata, NAMED_TOKEN)?,
         templates: texts_under(metadata, NAMED_TEMPLATE)?,
         ..TokenizerConfig::default()
@@ -178,8 +203,7 @@ fn declared(
     for role in ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"] {
         declared.end_tokens.extend(id(role)?);
     }
-    let listed = metadata.get::<&[i64]>(END_TOKENS)?.unwrap_or_default();
-    declared.end_tokens.extend(listed.iter().filter_map(|&id| u32::try_from(id).ok()));
+    declared.end_tokens.extend(listed(END_TOKENS)?);
     for (name, role) in ROLES {
         if let Some(id) = id(role)? {
             declared.named_tokens.entry(name.into()).or_insert_with(|| tokens[id as usize].clone());

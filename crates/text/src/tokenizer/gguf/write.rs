@@ -6,8 +6,8 @@ use quantmill_files::{Metadata, Value as Key};
 use serde_json::Value;
 
 use super::{
-    BYTE, CONTROL, END_TOKENS, FLAGS, NAMED_TEMPLATE, NAMED_TOKEN, NFC, NORMAL, PREPEND_SCHEME,
-    ROLES, TEMPLATE, UNKNOWN, UNUSED, USER_DEFINED, id_key,
+    BYTE, CONTROL, END_TOKENS, FLAGS, GEMMA4, NAMED_TEMPLATE, NAMED_TOKEN, NFC, NORMAL,
+    PREPEND_SCHEME, ROLES, SUPPRESSED_TOKENS, TEMPLATE, UNKNOWN, UNUSED, USER_DEFINED, id_key,
 };
 use crate::tokenizer::export::{PROBE, steps};
 use crate::tokenizer::pre_tokenizers::{PreTokenizerSpec, SPECS, word_ends};
@@ -47,7 +47,11 @@ impl Tokenizer {
         let nfc = is_nfc(&json["normalizer"], is_sentencepiece)?;
         metadata.insert(NFC, Key::Bool(nfc));
 
-        let mut keys = if is_sentencepiece {
+        let merge_list = || Key::Texts(merges.iter().map(|pair| pair.join(" ")).collect());
+        let is_gemma4 = self.scores.is_none() && self.pipeline.token_to_id("<turn|>").is_some();
+        let mut keys = if is_sentencepiece && is_gemma4 {
+            vec![("model", Key::Text(GEMMA4.into())), ("merges", merge_list())]
+        } else if is_sentencepiece {
             // The earlier a piece is merged, the higher its score.
             let ranks: HashMap<_, _> =
                 merges.iter().map(|it| it.concat()).zip(0..merges.len()).rev().collect();
@@ -67,7 +71,7 @@ impl Tokenizer {
             vec![
                 ("model", Key::Text("gpt2".into())),
                 ("pre", Key::Text(spec.names[0].into())),
-                ("merges", Key::Texts(merges.iter().map(|pair| pair.join(" ")).collect())),
+                ("merges", merge_list()),
             ]
         };
         keys.extend([("tokens", Key::Texts(tokens)), ("token_type", Key::Integers(kinds))]);
@@ -113,9 +117,12 @@ impl Tokenizer {
         for (role, id) in ["eot", "eom"].into_iter().zip(others) {
             metadata.insert(id_key(role), Key::Integer(id.into()));
         }
-        if !self.end_tokens().is_empty() {
-            let ids = self.end_tokens().iter().copied().map(i64::from);
-            metadata.insert(END_TOKENS, Key::Integers(ids.collect()));
+        for (key, ids) in
+            [(END_TOKENS, self.end_tokens()), (SUPPRESSED_TOKENS, self.suppressed_tokens())]
+        {
+            if !ids.is_empty() {
+                metadata.insert(key, Key::Integers(ids.iter().copied().map(i64::from).collect()));
+            }
         }
     }
 

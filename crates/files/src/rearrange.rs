@@ -1,0 +1,48 @@
+//! The ways in which a tensor's bytes can be reordered as it is read. None changes a number.
+
+/// One pass over a tensor's bytes.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Rearrangement {
+    /// Of every `period` runs of `run_bytes`, keeps those in `picked`, in that order.
+    Select { run_bytes: usize, period: usize, picked: Vec<usize> },
+    /// Transposes each matrix of floats.
+    Transpose { element_bytes: usize, rows: usize, columns: usize },
+}
+
+/// The rows that are transposed together, so that both sides stay in the CPU's cache.
+const TILE_ROWS: usize = 32;
+
+impl Rearrangement {
+    pub fn apply(&self, bytes: &[u8]) -> Vec<u8> {
+        match *self {
+            Self::Select { run_bytes, period, ref picked } => {
+                let mut kept = Vec::with_capacity(bytes.len() / period * picked.len());
+                for runs in bytes.chunks(period * run_bytes) {
+                    for run in picked {
+                        kept.extend_from_slice(&runs[run * run_bytes..][..run_bytes]);
+                    }
+                }
+                kept
+            }
+            Self::Transpose { element_bytes: 2, rows, columns } => {
+                transpose::<2>(bytes, rows, columns)
+            }
+            Self::Transpose { rows, columns, .. } => transpose::<4>(bytes, rows, columns),
+        }
+    }
+}
+
+fn transpose<const BYTES: usize>(bytes: &[u8], rows: usize, columns: usize) -> Vec<u8> {
+    let elements = bytes.as_chunks::<BYTES>().0;
+    let mut transposed = vec![[0; BYTES]; elements.len()];
+    for (from, to) in elements.chunks(rows * columns).zip(transposed.chunks_mut(rows * columns)) {
+        for first in (0..rows).step_by(TILE_ROWS) {
+            for column in 0..columns {
+                for row in first..rows.min(first + TILE_ROWS) {
+                    to[column * rows + row] = from[row * columns + column];
+                }
+            }
+        }
+    }
+    transposed.into_flattened()
+}

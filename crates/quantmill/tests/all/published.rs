@@ -1,0 +1,177 @@
+//! What the files of tools/published_fixtures.py have beside a plain decoder, and ollama's dialect.
+
+use std::error::Error;
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+use quantmill::{Format, GenerateOptions, Message, Model, Precision};
+use quantmill_files::{Dtype, Gguf, Metadata, ModelFiles, TensorToWrite, Value, write_gguf};
+use quantmill_graph::{Op, Rows};
+use quantmill_models::{Head, ParameterKind};
+use quantmill_text::Tokenizer;
+
+use crate::architectures::{assert_matches, config, gguf, load, prompt};
+use crate::{DEVICES, blueprint, fixture, open, scores};
+
+/// A copy of a fixture's GGUF file with a tower. In `names`, parts of keys and of tensors' names are
+/// replaced. In `keys`, `None` removes one.
+fn rewrite(
+    model: &str,
+    names: &[(&str, &str)],
+    keys: &[(&str, Option<Value>)],
+    path: &Path,
+) -> Result<(), Box<dyn Error>> {
+    let source = Gguf::open(&gguf(model))?;
+    let renamed =
+        |name: &str| names.iter().fold(name.to_owned(), |it, (from, to)| it.replace(from, to));
+    let architecture = renamed(source.metadata().require("general.architecture")?);
+    let mut metadata = Metadata::default();
+    for (key, value) in
+        source.metadata().iter().filter(|it| !keys.iter().any(|key| it.0.ends_with(key.0)))
+    {
+        metadata.insert(renamed(key), value.clone());
+    }
+    for (key, value) in keys.iter().filter_map(|(key, value)| Some((key, value.clone()?))) {
+        metadata.insert(format!("{architecture}.{key}"), value);
+    }
+    metadata.insert("general.architecture", Value::Text(architecture));
+
+    let mut entries = source.entries().to_vec();
+    entries.extend(["v.blk.0.attn_q.weight", "mm.0.weight"].map(|name| {
+        let mut copy = source.entries()[0].clone();
+        copy.name = name.into();
+        copy
+    }));
+    let plan = Vec::from_iter(entries.iter().map(|entry| {
+        let Dtype::Known(format) = entry.dtype else { panic!("{entry:?}") };
+        TensorToWrite { names: vec![renamed(&entry.name)], format, dims: entry.dims.clone() }
+    }));
+    write_gguf(&mut File::create(path)?, &metadata, &plan, |index| {
+        Ok(entries[index].bytes().into())
+    })
+}
+
+#[test]
+fn ollamas_names_and_keys_mean_what_llama_cpps_do() {
+    let tower = ("vision.block_count", Some(Value::Integer(1)));
+    let gemma_bases =
+        [("freq_base_swa", "local.freq_base"), ("rope.freq_base", "rope.global.freq_base")];
+    let gemma_keys = vec![
+        tower.clone(),
+        ("rope.scaling.type", None),
+        ("rope.scaling.factor", None),
+        ("final_logit_softcapping", Some(Value::Float(1.0))),
+    ];
+    let gpt_oss_names = [
+        ("gpt-oss", "gptoss"),
+        ("attn_sinks.weight", "attn_sinks"),
+        ("attn_output", "attn_out"),
+        ("post_attention_norm", "ffn_norm"),
+    ];
+    let gpt_oss_keys = ["rope.scaling.type", "yarn_truncate", "expert_feed_forward_length"];
+    let qwen_keys = vec![
+        tower,
+        ("attention.recurrent_layers", None),
+        ("attention.head_count_kv", Some(Value::Integers(vec![0, 1]))),
+        ("rope.dimension_sections", Some(Value::Integers(vec![11, 11, 10]))),
+        ("rope.mrope_interleaved", Some(Value::Bool(true))),
+        ("ssm.v_head_reordered", Some(Value::Bool(true))),
+        ("image_token_id", Some(Value::Integer(7))),
+    ];
+    for (model, names, keys) in [
+        ("gemma3", &gemma_bases[..], gemma_keys),
+        ("gpt-oss", &gpt_oss_names, gpt_oss_keys.map(|key| (key, None)).into()),
+        ("qwen3.5-moe", &[("ssm_dt.bias", "ssm_dt")], qwen_keys),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("model.gguf");
+        rewrite(model, names, &keys, &path).unwrap();
+        let logits = scores(&load(&path, &DEVICES[0].1), &config(Precision::Exact), &[&prompt()]);
+        assert_matches(model, &logits[0], 1e-4, "in ollama's dialect");
+    }
+}
+
+#[test]
+fn every_addition_is_an_epilogue_and_the_projections_of_one_input_are_one_op() {
+    // The embedding, the selection of outputs and the head are three more. Softcap is a fourth.
+    for (model, expected) in [
+        ("gemma3", 3 + 6 * 7),
+        ("gemma4-moe", 4 + 2 * 11),
+        ("gpt-oss", 3 + 2 * 5),
+        ("qwen3.5", 3 + 3 * 5),
+        ("qwen3.5-moe", 3 + 2 * 7),
+    ] {
+        let program = blueprint(&gguf(model)).architecture.program(Head::Logits).unwrap().fused();
+        assert!(!program.ops().iter().any(|op| matches!(op, Op::Add { .. })), "{model}");
+        assert_eq!(program.ops().len(), expected, "{model}");
+    }
+}
+
+#[test]
+fn layers_that_share_a_kv_cache_run_only_for_the_rows_that_want_a_result() {
+    let architecture = blueprint(&fixture("gemma4-small")).architecture;
+    let body = architecture.body();
+    let for_outputs = body.attention_ops().map(|op| body[op.queries].rows == Rows::Outputs);
+    assert_eq!(Vec::from_iter(for_outputs), [false, false, false, true, true]);
+    assert_eq!(body.kv_cache_owners().count(), 3);
+}
+
+#[test]
+fn quantising_while_loading_keeps_the_logits_and_leaves_mxfp4_experts_alone() {
+    for model in ["gemma4-small", "gpt-oss", "qwen3.5"] {
+        let mut blueprint = blueprint(&fixture(model));
+        blueprint.quantise(Format::Q8_0);
+        for parameter in &blueprint.parameters.list {
+            let expected = match parameter.kind() {
+                ParameterKind::Vector => Format::F32,
+                ParameterKind::Experts => Format::MXFP4,
+                ParameterKind::Router => Format::BF16,
+                _ if parameter.stored.shape.columns % 32 != 0 => Format::BF16,
+                _ => Format::Q8_0,
+            };
+            assert_eq!(parameter.format, expected, "{model}: {}", parameter.name());
+        }
+        let loaded = blueprint.load(Arc::clone(&DEVICES[0].1), |_| {}).unwrap();
+        let logits = scores(&loaded, &config(Precision::Exact), &[&prompt()]);
+        assert_matches(model, &logits[0], 3e-2, "in 8 bits");
+    }
+}
+
+#[test]
+fn gemma_4s_tokenizer_merges_by_rank_in_every_kind_of_file() {
+    let of = |path: &Path| Tokenizer::of(&ModelFiles::open(path).unwrap()).unwrap();
+    let original = of(&fixture("gemma4-unified"));
+    let written = original.to_gguf(original.vocab_size()).unwrap();
+    assert_eq!(written.require::<&str>("tokenizer.ggml.model").unwrap(), "gemma4");
+    let mut of_ollama = written.clone();
+    of_ollama.insert("tokenizer.ggml.model", Value::Text("llama".into()));
+    of_ollama.insert("tokenizer.ggml.pre", Value::Text("gemma4".into()));
+    of_ollama.insert("tokenizer.ggml.add_bos_token", Value::Bool(false));
+    let copies = [&written, &of_ollama].map(|it| Tokenizer::from_gguf(it).unwrap());
+
+    let text = "abc ab a\n\n\né";
+    for tokenizer in [original, of(&gguf("gemma4-unified"))].into_iter().chain(copies) {
+        let ids = tokenizer.encode(text).unwrap();
+        // These are the ids of transformers.
+        assert_eq!(ids, [2, 268, 276, 266, 271, 273, 267, 204, 178]);
+        assert_eq!(tokenizer.decode(&ids), text);
+        assert_eq!(tokenizer.end_tokens(), [1, 6, 7]);
+        assert_eq!(tokenizer.suppressed_tokens(), [8, 280]);
+    }
+}
+
+#[test]
+fn suppressed_tokens_are_never_sampled() {
+    let mut model = Model::load(&open("cpu"), gguf("gemma4-unified")).unwrap();
+    let mut options = GenerateOptions::default();
+    (options.temperature, options.top_k, options.top_p, options.min_p) = (1e3, 0, 1.0, 0.0);
+    let mut counts = [0; 288];
+    for seed in 0..50 {
+        options.seed = Some(seed);
+        let mut answer = model.chat(&[Message::user("abc")], &options).unwrap();
+        answer.by_ref().for_each(|text| drop(text.unwrap()));
+        answer.ids().iter().for_each(|&id| counts[id as usize] += 1);
+    }
+    assert_eq!(Vec::from_iter((0..counts.len()).filter(|&id| counts[id] == 0)), [8, 280]);
+}
