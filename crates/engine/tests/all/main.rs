@@ -1,5 +1,6 @@
 //! The parts of the engine that need no device. The `quantmill` crate tests it with models.
 
 mod branches;
+mod built;
 mod mock;
 mod scheduler;

@@ -3,7 +3,6 @@
 use std::error::Error;
 use std::fs::File;
 use std::path::Path;
-use std::sync::Arc;
 
 use quantmill::{Format, GenerateOptions, Message, Model, Precision};
 use quantmill_files::{Dtype, Gguf, Metadata, ModelFiles, TensorToWrite, Value, write_gguf};
@@ -12,7 +11,7 @@ use quantmill_models::{Head, ParameterKind};
 use quantmill_text::Tokenizer;
 
 use crate::architectures::{assert_matches, config, gguf, load, prompt};
-use crate::{DEVICES, blueprint, fixture, open, scores};
+use crate::{DEVICES, assert_close, blueprint, fixture, open, scores};
 
 /// A copy of a fixture's GGUF file with a tower. In `names`, parts of keys and of tensors' names are
 /// replaced. In `keys`, `None` removes one.
@@ -118,23 +117,26 @@ fn layers_that_share_a_kv_cache_run_only_for_the_rows_that_want_a_result() {
 }
 
 #[test]
-fn quantising_while_loading_keeps_the_logits_and_leaves_mxfp4_experts_alone() {
-    for model in ["gemma4-small", "gpt-oss", "qwen3.5"] {
-        let mut blueprint = blueprint(&fixture(model));
-        blueprint.quantise(Format::Q8_0);
-        for parameter in &blueprint.parameters.list {
-            let expected = match parameter.kind() {
-                ParameterKind::Vector => Format::F32,
-                ParameterKind::Experts => Format::MXFP4,
-                ParameterKind::Router => Format::BF16,
-                _ if parameter.stored.shape.columns % 32 != 0 => Format::BF16,
-                _ => Format::Q8_0,
+fn quantising_rounds_the_rearranged_matrices_and_leaves_mxfp4_experts_alone() {
+    for model in ["gemma3", "gemma4-small", "gpt-oss", "qwen3.5"] {
+        let (mut quantised, of_llama_cpp) = (blueprint(&fixture(model)), blueprint(&gguf(model)));
+        quantised.quantise(Format::Q8_0);
+        for parameter in &quantised.parameters.list {
+            let (format, tolerance) = match parameter.kind() {
+                ParameterKind::Vector => (Format::F32, 1e-6),
+                ParameterKind::Experts => (Format::MXFP4, 0.0),
+                ParameterKind::Router => (Format::BF16, 0.0),
+                _ if parameter.stored.shape.columns % 32 != 0 => (Format::BF16, 0.0),
+                _ => (Format::Q8_0, 1e-2),
             };
-            assert_eq!(parameter.format, expected, "{model}: {}", parameter.name());
+            let (what, theirs) = (
+                format!("{model}: {}", parameter.name()),
+                of_llama_cpp.parameters.get(parameter.name()),
+            );
+            let (found, expected) = (parameter.read().unwrap(), theirs.unwrap().read().unwrap());
+            assert_eq!(found.format(), format, "{what}");
+            assert_close(&found.decode(), &expected.decode(), tolerance, &what);
         }
-        let loaded = blueprint.load(Arc::clone(&DEVICES[0].1), |_| {}).unwrap();
-        let logits = scores(&loaded, &config(Precision::Exact), &[&prompt()]);
-        assert_matches(model, &logits[0], 3e-2, "in 8 bits");
     }
 }
 
