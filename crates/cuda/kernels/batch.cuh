@@ -33,5 +33,5 @@ struct Output {
 
 struct Bias {
   u32 token;
-  float amount;
+  float amount, penalty;
 };

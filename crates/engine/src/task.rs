@@ -142,7 +142,7 @@ impl Task {
             RequestKind::Score { .. } => output.target = self.tokens[position + 1],
             RequestKind::Generate(params) => {
                 let biases =
-                    self.biases.iter().map(|(&token, &amount)| LogitBias { token, amount });
+                    self.biases.iter().map(|(&token, &amount)| LogitBias::adding(token, amount));
                 output.sampling = params.sampling.at(params.seed, position);
                 output.edits = batch.push_edits(biases, self.mask.take().as_deref());
                 output.top_log_probs = params.processing.ranked;

@@ -7,7 +7,7 @@ use crate::{Batch, Limits, Op, Program};
 /// Tokens in a row of [`Op::TopLogProbs`]: the sampled one, then the twenty likeliest.
 pub const TOP_LOG_PROBS_WIDTH: usize = 21;
 
-/// An amount that is added to one token's logit.
+/// A change to one token's logit: `amount + if logit > 0 { logit / penalty } else { logit * penalty }`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 pub struct LogitBias {
@@ -15,6 +15,15 @@ pub struct LogitBias {
     pub token: u32,
     /// A finite amount.
     pub amount: f32,
+    /// The repetition penalty: positive and finite. 1 is none.
+    pub penalty: f32,
+}
+
+impl LogitBias {
+    /// A bias with no repetition penalty.
+    pub fn adding(token: u32, amount: f32) -> Self {
+        Self { token, amount, penalty: 1.0 }
+    }
 }
 
 /// Where one output row's biases and mask are in its batch. [`Batch::push_edits`] makes one, and

@@ -38,7 +38,7 @@ pub enum Op {
     Experts(Experts),
     /// `output[i] = input[batch.outputs[i].row]`
     SelectOutputs { input: Value, output: Value },
-    /// `output[i] = logits[i]` plus the biases of `batch.outputs[i].edits`, plus
+    /// `output[i] = logits[i]` with the biases of `batch.outputs[i].edits`, plus
     /// [`crate::LogitEdits::FORBIDDEN`] for each token that its mask leaves out.
     ProcessLogits { logits: Value, output: Value },
     /// One token id for each output row, as [`crate::Sampling`] defines it.

@@ -2,7 +2,7 @@
 //! checks of their own, so these checks are what keeps them in bounds.
 
 use crate::{
-    Attention, Batch, Error, Limits, Location, LogitEdits, NO_ADAPTER, Op, PAGE_TOKENS,
+    Attention, Batch, Error, Limits, Location, LogitBias, LogitEdits, NO_ADAPTER, Op, PAGE_TOKENS,
     PREVIOUS_OUTPUT, Program, Result, StateSlots,
 };
 
@@ -175,8 +175,11 @@ fn validate_logit_edits(limits: Limits, batch: &Batch, vocabulary: usize) -> Res
         at_most("the end of a row's biases", biases_end, batch.biases.len())?;
         let biases = batch.biases_of(output.edits);
         let ascending = biases.is_sorted_by(|first, second| first.token < second.token);
-        require(ascending && biases.iter().all(|bias| bias.amount.is_finite()), || {
-            "a row's biases must be finite, and their tokens must ascend".into()
+        let is_valid =
+            |it: &LogitBias| it.amount.is_finite() && it.penalty.is_finite() && it.penalty > 0.0;
+        require(ascending && biases.iter().all(is_valid), || {
+            "a row's biases must be finite, their penalties positive, and their tokens must ascend"
+                .into()
         })?;
         validate_ids(biases.last().map(|bias| bias.token).into_iter(), vocabulary)?;
     }

@@ -145,7 +145,7 @@ fn a_batch_that_would_reach_outside_its_memory_is_refused() {
         batch.push([1, 49, 3], 30, [&[3, 0][..]]);
         batch.adapters = vec![1, NO_ADAPTER, 0];
         let edits =
-            batch.push_edits([3, 31].map(|token| LogitBias { token, amount: 1.0 }), Some(&[9]));
+            batch.push_edits([3, 31].map(|token| LogitBias::adding(token, 1.0)), Some(&[9]));
         batch.outputs.push(OutputRow { row: 2, edits, ..OutputRow::default() });
         corrupt(&mut batch);
         program.validate(LIMITS, &batch, &[])
@@ -266,7 +266,7 @@ fn top_log_probs_come_from_the_logits_before_processing() {
 
     // The mask forbids the likeliest token, and the bias lifts the least likely over the rest.
     let mut batch = Batch::of_rows(1);
-    let edits = batch.push_edits([LogitBias { token: 0, amount: 2.0 }], Some(&[0b1101]));
+    let edits = batch.push_edits([LogitBias::adding(0, 2.0)], Some(&[0b1101]));
     batch.outputs.push(OutputRow { edits, top_log_probs: true, ..OutputRow::default() });
     executable.run(&batch, &[&[1.0, 4.0, 2.0, 3.0].map(f32::ln)]).unwrap();
     assert_eq!(executable.output(0)[..6], [0, 1, 3, 2, 0, NO_TOKEN]);

@@ -1,6 +1,6 @@
 //! Logit processing, log-probabilities and top log-probabilities.
 
-use quantmill_graph::{LogitEdits, NO_TOKEN, TOP_LOG_PROBS_WIDTH, Value};
+use quantmill_graph::{LogitBias, LogitEdits, NO_TOKEN, TOP_LOG_PROBS_WIDTH, Value};
 
 use crate::isa::{Floats, Isa, LANES};
 use crate::kernels::vector::{exp, finite_max};
@@ -16,8 +16,9 @@ pub fn process_logits<I: Isa>(step: &Step<I>, logits: Value, out: &mut [f32]) {
         |row, out| {
             let edits = batch.outputs[row].edits;
             out.copy_from_slice(row_of(logits, width, row));
-            for bias in batch.biases_of(edits) {
-                out[bias.token as usize] += bias.amount;
+            for &LogitBias { token, amount, penalty } in batch.biases_of(edits) {
+                let logit = &mut out[token as usize];
+                *logit = amount + if *logit > 0.0 { *logit / penalty } else { *logit * penalty };
             }
             let mask = edits.mask.map_or(&[][..], |start| &batch.masks[start..]);
             for (logits, word) in out.chunks_mut(u32::BITS as usize).zip(mask) {

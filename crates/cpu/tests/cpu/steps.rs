@@ -116,8 +116,7 @@ fn batches(chunk: usize) -> impl Iterator<Item = Batch> {
         batch.push(tokens, start, [&[][..], &Vec::from_iter(0..PAGES as u32)]);
         for (row, seed) in positions.enumerate() {
             batch.adapters.push([0, NO_ADAPTER, 1][seed as usize / 11 % 3]);
-            let edits =
-                batch.push_edits([LogitBias { token: seed % 100, amount: 2.0 }], Some(&[!seed; 4]));
+            let edits = batch.push_edits([LogitBias::adding(seed % 100, 2.0)], Some(&[!seed; 4]));
             let sampling = Sampling { temperature: 0.8, top_k: 40, top_p: 0.9, min_p: 0.0, seed };
             batch.outputs.push(OutputRow { row, sampling, edits, top_log_probs: true, target: 0 });
         }

@@ -22,7 +22,11 @@ fn biases(harness: &mut Harness, row: usize, vocabulary: usize) -> Vec<LogitBias
     tokens.sort_unstable();
     tokens
         .into_iter()
-        .map(|token| LogitBias { token, amount: harness.rng.i8(-9..9).into() })
+        .map(|token| {
+            // Powers of two keep logits on their grid.
+            let penalty = [1.0, 1.0, 2.0, 0.5][harness.rng.usize(..4)];
+            LogitBias { token, amount: harness.rng.i8(-9..9).into(), penalty }
+        })
         .collect()
 }
 

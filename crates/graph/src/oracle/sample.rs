@@ -6,7 +6,9 @@ use crate::{Batch, LogitEdits, NO_TOKEN, Sampling, TOP_LOG_PROBS_WIDTH, Value};
 pub fn process_logits(logits: &[f64], batch: &Batch, edits: LogitEdits) -> Vec<f64> {
     let mut processed = logits.to_vec();
     for bias in batch.biases_of(edits) {
-        processed[bias.token as usize] += f64::from(bias.amount);
+        let (logit, penalty) = (logits[bias.token as usize], f64::from(bias.penalty));
+        let penalised = if logit > 0.0 { logit / penalty } else { logit * penalty };
+        processed[bias.token as usize] = penalised + f64::from(bias.amount);
     }
     for (token, logit) in processed.iter_mut().enumerate() {
         if edits.mask.is_some_and(|at| batch.masks[at + token / 32] >> (token % 32) & 1 == 0) {
