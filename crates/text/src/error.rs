@@ -26,6 +26,15 @@ pub enum Error {
     /// Text that the vocabulary has no tokens for.
     #[error("cannot tokenise the text: {0}")]
     Encode(String),
+    /// A text that is far too long.
+    #[error("the prompt has at least {at_least} tokens, but the context holds {limit}")]
+    TooLong { at_least: usize, limit: usize },
+    /// A gap to fill, with a model that was not trained for that.
+    #[error("the model has no fill-in-the-middle tokens, such as <|fim_prefix|>")]
+    NoInfill,
+    /// A message, a tool or an option that is not valid.
+    #[error("`{field}`: {problem}")]
+    Request { field: String, problem: String },
     /// A chat with a base model.
     #[error("the model has no chat template: give it one, or use a raw prompt")]
     NoTemplate,

@@ -8,11 +8,15 @@
 
 mod chat;
 mod error;
+mod options;
 pub mod reply;
+mod seam;
 mod template;
 mod tokenizer;
 
 pub use chat::{Chat, Prompt};
 pub use error::{Error, Result};
+pub use options::{Constraint, ReplyOptions, ToolChoice};
+pub use seam::ReplySpec;
 pub use template::Template;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Infill, Tokenizer};

@@ -100,6 +100,11 @@ impl ReplyDecoder {
         events.extend(finish.map(ReplyEvent::End));
     }
 
+    /// The stop string that ended the reply.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stop.matched()
+    }
+
     /// Passes on what the two stages before the stop strings are holding back.
     fn flush(&mut self, events: &mut Vec<ReplyEvent>) {
         apply_stop(&mut self.stop, self.splitter.push(&self.utf8.finish()), events);

@@ -10,7 +10,8 @@ pub struct StopStrings {
     withheld: String,
     /// The parts of `withheld` that spell control tokens. They are matched, but never released.
     hidden: Vec<Range<usize>>,
-    stopped: bool,
+    /// The index of the string that has appeared.
+    matched: Option<usize>,
 }
 
 impl StopStrings {
@@ -28,16 +29,16 @@ impl StopStrings {
     /// Takes more text, and returns what is now known to come before any stop string. The first
     /// string to be complete counts, so the result does not depend on how the text is cut.
     pub fn push(&mut self, text: &str) -> String {
-        if self.stopped {
+        if self.matched.is_some() {
             return String::new();
         }
         self.withheld += text;
         let text = &self.withheld;
-        let matches = self.strings.iter().filter_map(|string| {
-            text.find(string.as_str()).map(|start| (start + string.len(), start))
+        let matches = self.strings.iter().enumerate().filter_map(|(index, string)| {
+            text.find(string.as_str()).map(|start| (start + string.len(), start, index))
         });
-        if let Some((_, start)) = matches.min() {
-            self.stopped = true;
+        if let Some((_, start, index)) = matches.min() {
+            self.matched = Some(index);
             self.withheld.truncate(start);
             return self.finish();
         }
@@ -61,7 +62,12 @@ impl StopStrings {
 
     /// Whether a stop string has appeared.
     pub fn stopped(&self) -> bool {
-        self.stopped
+        self.matched.is_some()
+    }
+
+    /// The stop string that has appeared.
+    pub fn matched(&self) -> Option<&str> {
+        self.matched.map(|index| self.strings[index].as_str())
     }
 
     /// Releases the withheld text, when the reply has ended for another reason.

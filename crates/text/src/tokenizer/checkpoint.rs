@@ -59,7 +59,7 @@ impl Tokenizer {
             suppressed_tokens: ids(&generation["suppress_tokens"]),
             named_tokens,
             templates: templates(folder, &config["chat_template"])?,
-            warnings: vec![],
+            ..TokenizerConfig::default()
         };
         let bytes = TokenBytes::of(&pipeline)?;
         Self::new(pipeline, None, bytes, declared)

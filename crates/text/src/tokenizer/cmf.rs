@@ -56,7 +56,7 @@ impl Tokenizer {
             suppressed_tokens: ids(&config["suppress_tokens"]),
             named_tokens: texts(&config["named_tokens"]),
             templates: texts(&config["chat_templates"]),
-            warnings: vec![],
+            ..TokenizerConfig::default()
         };
         let template = config["chat_template"].as_str();
         declared.templates.insert(DEFAULT_TEMPLATE.into(), template.unwrap_or(CHATML).into());

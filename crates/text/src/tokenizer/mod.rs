@@ -8,6 +8,7 @@ mod end_tokens;
 mod escape;
 mod export;
 mod gguf;
+mod infill;
 mod patterns;
 mod pre_tokenizers;
 mod sentencepiece;
@@ -20,9 +21,16 @@ use quantmill_files::ModelFiles;
 use tokenizers::{AddedToken, Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use self::escape::{ControlTokens, Escaper, Unescape};
+pub use self::infill::Infill;
 use self::token_bytes::TokenBytes;
 use crate::template::{DEFAULT as DEFAULT_TEMPLATE, TOOL_USE};
 use crate::{Chat, Error, Prompt, Result, Template};
+
+/// A text that may be too long is counted in chunks of this size.
+const CHUNK_BYTES: usize = 32 << 10;
+
+/// More tokens than a cut between two chunks adds to the count.
+const TOKENS_PER_CUT: usize = 32;
 
 /// What a model's files say about its tokenizer, apart from the vocabulary.
 #[derive(Default)]
@@ -31,6 +39,8 @@ struct TokenizerConfig {
     bos: Option<u32>,
     end_tokens: Vec<u32>,
     suppressed_tokens: Vec<u32>,
+    /// The tokens of [`infill::ROLES`] that the file names.
+    infill: [Option<u32>; 5],
     /// The text of `bos_token`, `eos_token` and other named tokens, for templates.
     named_tokens: BTreeMap<String, String>,
     /// Chat templates by name.
@@ -91,6 +101,13 @@ impl Tokenizer {
     /// with exactly one BOS token if the model wants one.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.with_bos(self.ids(text, None)?))
+    }
+
+    /// Like [`Self::encode`], but refuses a text that is far longer than `limit` tokens without
+    /// tokenising all of it. The result may still be longer than `limit`.
+    pub fn encode_within(&self, text: &str, limit: usize) -> Result<Vec<u32>> {
+        self.check_length(text, None, limit)?;
+        self.encode(text)
     }
 
     /// Encodes plain text, with no BOS token and no control tokens.
@@ -179,6 +196,21 @@ impl Tokenizer {
         let mut bytes = visible.next().map_or(vec![], |&id| self.first_token_bytes(id).to_vec());
         bytes.extend(visible.flat_map(|&id| self.token_bytes(id)));
         String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// Tokenising takes a hundred times the text's size in memory. So a text with more bytes than
+    /// `limit` tokens usually have is first counted in chunks, until the count passes the limit.
+    fn check_length(&self, text: &str, escaper: Option<&Escaper>, limit: usize) -> Result<()> {
+        if text.len() <= limit.saturating_mul(4).max(2 * CHUNK_BYTES) {
+            return Ok(());
+        }
+        let (mut rest, mut at_least) = (text, 0);
+        while !rest.is_empty() && at_least <= limit {
+            let (chunk, later) = rest.split_at(rest.floor_char_boundary(CHUNK_BYTES));
+            at_least += self.ids(chunk, escaper)?.len().saturating_sub(TOKENS_PER_CUT);
+            rest = later;
+        }
+        if at_least > limit { Err(Error::TooLong { at_least, limit }) } else { Ok(()) }
     }
 
     fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {

@@ -14,7 +14,7 @@ use super::{
 use crate::tokenizer::class::{metaspace, part};
 use crate::tokenizer::pre_tokenizers::PreTokenizerSpec;
 use crate::tokenizer::token_bytes::{Alphabet, Name, TokenBytes, sentencepiece_decoder};
-use crate::tokenizer::{DEFAULT_TEMPLATE, Tokenizer, TokenizerConfig, damaged};
+use crate::tokenizer::{DEFAULT_TEMPLATE, Tokenizer, TokenizerConfig, damaged, infill};
 use crate::{Error, Result};
 
 impl Tokenizer {
@@ -202,6 +202,10 @@ fn declared(
     declared.templates.extend(default.map(|source| (DEFAULT_TEMPLATE.into(), source.into())));
     for role in ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"] {
         declared.end_tokens.extend(id(role)?);
+    }
+    for (token, role) in declared.infill.iter_mut().zip(infill::ROLES) {
+        // Some converters wrote these ids for models that lack the tokens.
+        *token = role.keys.iter().find_map(|key| id(key).ok().flatten());
     }
     declared.end_tokens.extend(listed(END_TOKENS)?);
     for (name, role) in ROLES {
