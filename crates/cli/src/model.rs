@@ -1,5 +1,6 @@
 //! Finds a model, chooses a device that has room for it, and shows the progress of loading.
 
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -32,6 +33,30 @@ pub struct ModelArg {
     /// A GGUF or CMF file, a checkpoint folder, a safetensors file, or a hub id:
     /// owner/name[:Q4_K_M]
     pub model: String,
+}
+
+/// The value of `--ctx`: a count of tokens such as 8192 or 32k, or 0 for the model's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ContextArg(usize);
+
+impl ContextArg {
+    pub fn tokens(self, builder: &EngineBuilder) -> usize {
+        if self.0 == 0 { builder.blueprint.architecture.context } else { self.0 }
+    }
+}
+
+impl FromStr for ContextArg {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (number, unit) = match text.to_ascii_lowercase() {
+            lower if lower.ends_with('k') => (&text[..text.len() - 1], 1 << 10),
+            lower if lower.ends_with('m') => (&text[..text.len() - 1], 1 << 20),
+            _ => (text, 1),
+        };
+        let tokens = number.parse().ok().and_then(|number: usize| number.checked_mul(unit));
+        tokens.map(Self).ok_or("it is a count such as 8192 or 32k, or 0 for the model's own")
+    }
 }
 
 impl ModelArg {

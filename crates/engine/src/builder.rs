@@ -11,7 +11,7 @@ use quantmill_graph::{Device, PAGE_TOKENS};
 use quantmill_models::{Blueprint, LoadedModel, Recipe};
 use quantmill_text::Tokenizer;
 
-use crate::{Bytes, Engine, EngineConfig, Error, MemoryEstimate, Result};
+use crate::{Bytes, Engine, EngineConfig, Error, MemoryEstimate, Result, SamplingOptions};
 
 /// A validated model that is still in its files, with the skills and adapters to load beside it.
 pub struct EngineBuilder {
@@ -19,6 +19,8 @@ pub struct EngineBuilder {
     pub files: ModelFiles,
     /// Its architecture and tensors.
     pub blueprint: Blueprint,
+    /// The sampling defaults that its files state.
+    pub sampling: SamplingOptions,
     /// The most device memory to use, in bytes.
     pub memory_limit: Option<usize>,
     /// What the user should be told about the files and the quantisation.
@@ -63,7 +65,8 @@ impl EngineBuilder {
         let mut blueprint = Blueprint::read(&files, base_skill)?;
         let mut warnings = Vec::from_iter(files.warning().map(String::from));
         warnings.extend(blueprint.set_formats(recipe));
-        Ok(Self { files, blueprint, memory_limit: None, warnings })
+        let sampling = SamplingOptions::of_model(&files, &mut warnings)?;
+        Ok(Self { files, blueprint, sampling, memory_limit: None, warnings })
     }
 
     /// Adds a skill of the model's own files, for requests to choose by `id`.

@@ -4,7 +4,7 @@
 use quantmill_graph::{Limits, PAGE_TOKENS, StateGroup, StateSlots};
 
 use crate::branches::BranchPoints;
-use crate::pages::Pages;
+use crate::pages::{Pages, Prefix};
 use crate::slots::Slots;
 use crate::task::Task;
 
@@ -61,11 +61,16 @@ impl Cache {
         Self { pages: Pages::new(&capacity.pages), slots }
     }
 
-    /// Starts a task from the longest prefix that is cached, unless there are too few pages.
-    pub fn start(&mut self, task: &mut Task) -> bool {
+    /// The longest cached prefix that a task can go on from.
+    pub fn find(&self, task: &Task) -> Prefix {
         let has_snapshot = |key| self.slots.as_ref().is_none_or(|slots| slots.pool().has(key));
         let tokens = &task.tokens[..task.next_output];
-        let prefix = self.pages.find(task.scope, task.adaptation, tokens, has_snapshot);
+        self.pages.find(task.scope, task.adaptation, tokens, has_snapshot)
+    }
+
+    /// Starts a task from that prefix, unless there are too few pages.
+    pub fn start(&mut self, task: &mut Task) -> bool {
+        let prefix = self.find(task);
         let branches = BranchPoints::new(prefix.matched, task.prompt_tokens());
         let mut tables = self.pages.open(&prefix, branches);
         let mut has_room = self.pages.reserve(&mut tables, task.rows());

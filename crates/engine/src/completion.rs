@@ -6,8 +6,8 @@ use quantmill_text::Tokenizer;
 use quantmill_text::reply::{ReplyDecoder, ReplyEvent};
 
 use crate::{
-    Adaptation, Engine, Error, Event, Finish, GenerationConfig, Request, RequestId, RequestKind,
-    Result,
+    Adaptation, Engine, Error, Event, EventKind, Finish, GenerationConfig, Request, RequestId,
+    RequestKind, Result,
 };
 
 /// A prompt, and how to complete it.
@@ -75,13 +75,17 @@ impl<'a> Completion<'a> {
         let phase =
             if stats.ids.is_empty() { &mut stats.prefill_time } else { &mut stats.decode_time };
         *phase += start.elapsed();
-        let Some(Event { token, finish, failed, cached_tokens, .. }) = event else {
+        let Some(Event { kind, token, finish, failed, cached_tokens, .. }) = event else {
             return Ok(String::new());
         };
         if failed {
             return Err(Error::NotFinite);
         }
         stats.cached_tokens = cached_tokens;
+        if kind != EventKind::Sampled {
+            stats.finish = finish;
+            return Ok(String::new());
+        }
         stats.ids.push(token);
 
         let (mut events, mut text) = (vec![], String::new());

@@ -26,6 +26,9 @@ pub struct EngineConfig {
     pub sequences: usize,
     /// The most tokens in a sequence.
     pub context: usize,
+    /// If this is set, [`crate::EngineBuilder::build`] lowers [`Self::context`] to what fits in
+    /// memory, but not below this.
+    pub least_context: Option<usize>,
     /// The token budget of a step. The default is the one that suits the device.
     pub step_tokens: Option<usize>,
     /// The capacity of the KV cache, which is clamped to between one context and a context for
@@ -57,6 +60,7 @@ impl EngineConfig {
             precision,
             sequences: 1,
             context,
+            least_context: None,
             step_tokens: None,
             cache_tokens: None,
             branch_points: None,
@@ -136,19 +140,12 @@ impl EngineConfig {
         let limits = self.limits(architecture, caps)?;
         let Capacity { pages, slots } = self.capacity(body, limits);
         let pages = |op: &Attention| pages[op.group].1;
-        let keys = body.kv_cache_owners().map(|op| {
-            let spec = KvCache::spec(op.layer.heads, pages(op), self.precision);
-            ("at this context, the bytes of one layer's keys", spec)
-        });
-        let states = body.delta_net_ops().map(|op| {
-            (
-                "for this many sequences, the bytes of one layer's state",
-                op.layer.heads.state_spec(slots),
-            )
-        });
-        let limit = caps.max_tensor_bytes;
-        if let Some((what, spec)) = keys.chain(states).find(|(_, spec)| spec.bytes() > limit) {
-            let (what, size) = (format!("{what} on {}", caps.id), spec.bytes());
+        let keys =
+            |op: &Attention| KvCache::spec(op.layer.heads, pages(op), self.precision).bytes();
+        let (size, limit) =
+            (body.kv_cache_owners().map(keys).max().unwrap_or(0), caps.max_tensor_bytes);
+        if size > limit {
+            let what = format!("at this context, the bytes of one layer's keys on {}", caps.id);
             return Err(quantmill_graph::Error::TooLarge { what, size, limit }.into());
         }
         let scratch = architecture.program(self.head)?.scratch_bytes(limits)?;

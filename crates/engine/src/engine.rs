@@ -10,8 +10,7 @@ use quantmill_models::{Head, LoadedModel, Variant};
 
 use crate::saved_state::SavedState;
 use crate::{
-    Adaptation, EngineConfig, Error, Event, LogitProcessing, Request, RequestId, RequestKind,
-    Result, Scheduler,
+    Adaptation, EngineConfig, Error, Event, Request, RequestId, RequestKind, Result, Scheduler,
 };
 
 /// Runs requests on a model, a step at a time.
@@ -130,7 +129,7 @@ impl Engine {
     /// Takes on a request, unless it could fail a step that others share.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
         let suits = match &request.kind {
-            RequestKind::Generate(params) if params.processing != LogitProcessing::default() => {
+            RequestKind::Generate(params) if params.processing.head() != Head::Sample => {
                 self.head == Head::SampleProcessed
             }
             RequestKind::Generate(_) => !self.scores_rows(),
@@ -177,8 +176,9 @@ impl Engine {
         self.executables[self.last].floats(0)
     }
 
-    /// For an event of the last step whose request is [`LogitProcessing::ranked`]: its token, then the
-    /// likeliest ones, each with its log-probability before any processing or temperature.
+    /// For an event of the last step whose request is [`crate::LogitProcessing::ranked`], or that scores
+    /// a token of the prompt: its token, then the likeliest ones, each with its log-probability before
+    /// any processing or temperature.
     pub fn ranking(&self, event: &Event) -> impl Iterator<Item = (u32, f32)> {
         let (executable, row) = (&self.executables[self.last], event.row * TOP_LOG_PROBS_WIDTH);
         let pairs = executable.output(1)[row..].iter().zip(&executable.floats(2)[row..]);

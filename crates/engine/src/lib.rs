@@ -12,6 +12,7 @@ mod builder;
 mod cache;
 mod completion;
 mod config;
+mod dry;
 mod engine;
 mod error;
 pub mod images;
@@ -19,7 +20,9 @@ mod pages;
 mod perplexity;
 mod pool;
 mod probe;
+mod processing;
 mod request;
+mod sampling;
 mod saved_state;
 mod scheduler;
 mod scope;
@@ -31,14 +34,17 @@ pub use builder::{BuiltEngine, EngineBuilder, LoadProgress};
 pub use cache::Capacity;
 pub use completion::{Completion, CompletionRequest, CompletionStats};
 pub use config::{Bytes, EngineConfig, MemoryEstimate};
+pub use dry::Dry;
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use perplexity::Perplexity;
+pub use processing::{LogitProcessing, Repetition};
 pub use quantmill_graph::{Precision, Sampling};
 pub use quantmill_models::Head;
 pub use quantmill_text::reply::Finish;
 pub use request::{
-    Adaptation, Event, GenerationConfig, LogitProcessing, Request, RequestId, RequestKind,
+    Adaptation, Event, EventKind, GenerationConfig, Request, RequestGroup, RequestId, RequestKind,
 };
+pub use sampling::SamplingOptions;
 pub use scheduler::{Scheduler, SchedulerStats};
 pub use scope::CacheScope;

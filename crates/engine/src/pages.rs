@@ -41,6 +41,11 @@ pub struct Prefix {
 }
 
 impl Prefix {
+    /// How many tokens need not be computed.
+    pub fn tokens(&self) -> usize {
+        self.pages.last().map_or(0, |&(_, end)| end)
+    }
+
     /// The key of its last page, unless it is empty.
     pub fn key(&self) -> Option<Key> {
         self.pages.last().map(|&(key, _)| key)
@@ -81,6 +86,11 @@ impl Pages {
         self.groups.iter().map(|(_, pool)| pool)
     }
 
+    /// How many positions the free pages of full attention hold.
+    pub fn free_tokens(&self) -> usize {
+        self.groups[0].1.free() * PAGE_TOKENS
+    }
+
     /// Whether full attention has the page with this key.
     pub fn has(&self, key: Key) -> bool {
         self.groups[0].1.has(key)
@@ -108,8 +118,7 @@ impl Pages {
 
     /// Tables that hold a prefix which has just been found.
     pub fn open(&mut self, prefix: &Prefix, branches: BranchPoints) -> PageTables {
-        let (root, found) = (prefix.root, &prefix.pages);
-        let cached = found.last().map_or(0, |&(_, end)| end);
+        let (root, found, cached) = (prefix.root, &prefix.pages, prefix.tokens());
         let key = found[..cached / PAGE_TOKENS].last().map_or(root, |&(key, _)| key);
         let table = |(group, pool): &mut (StateGroup, PagePool)| {
             let released = first_visible_page(*group, cached);

@@ -1,15 +1,27 @@
 //! What the scheduler is asked for, and what it reports.
 
-use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use quantmill_graph::{LogitEdits, Sampling};
-use quantmill_models::Head;
 
-use crate::{CacheScope, Error, Finish, Result};
+use crate::{CacheScope, Error, Finish, LogitProcessing, Result};
 
 /// Identifies a request. A scheduler never gives the same id twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RequestId(pub(crate) u64);
+
+/// Requests that count as one when places and steps are shared out, such as the choices of one
+/// call to the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RequestGroup(u64);
+
+impl RequestGroup {
+    /// A group that no request is in yet.
+    pub fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
 
 /// One sequence for the engine to generate from or to score.
 #[derive(Clone, Debug)]
@@ -22,12 +34,20 @@ pub struct Request {
     pub adaptation: Adaptation,
     /// It shares the prefix cache only with requests of the same scope.
     pub scope: CacheScope,
+    /// It shares its places and its part of a step with the requests of this group.
+    pub group: RequestGroup,
 }
 
 impl Request {
-    /// A request in the default scope.
+    /// A request in the default scope, and in a group of its own.
     pub fn new(prompt: Vec<u32>, kind: RequestKind, adaptation: Adaptation) -> Self {
-        Self { prompt, kind, adaptation, scope: CacheScope::default() }
+        Self {
+            prompt,
+            kind,
+            adaptation,
+            scope: CacheScope::default(),
+            group: RequestGroup::unique(),
+        }
     }
 
     /// Validates the request up front, since an error within a step would fail the whole batch.
@@ -37,7 +57,10 @@ impl Request {
             _ if tokens > context => return Err(Error::PromptTooLong { tokens, context }),
             _ if tokens == 0 => (Some("the prompt has no tokens"), None),
             RequestKind::Generate(params) => {
-                (params.problem(vocabulary), params.processing.biases.keys().last())
+                let mask = params.processing.mask.as_ref();
+                let wrong_mask = mask.filter(|it| it.len() != LogitEdits::mask_words(vocabulary));
+                let wrong_mask = wrong_mask.map(|_| "a mask must have a bit for each token");
+                (params.problem().or(wrong_mask), params.biased_tokens().max())
             }
             RequestKind::Score { from } => {
                 ((*from >= tokens - 1).then_some("no token is left to score"), None)
@@ -95,76 +118,47 @@ pub enum RequestKind {
 /// How tokens are sampled, and when to stop.
 #[derive(Clone, Debug)]
 pub struct GenerationConfig {
-    /// The most tokens to generate: at least 1.
+    /// The most tokens to generate. With 0, the prompt is computed, and the last event is
+    /// [`EventKind::Empty`].
     pub max_tokens: usize,
     /// The sampling parameters. Their own `seed` is ignored in favour of the one below.
     pub sampling: Sampling,
     /// The sampling noise is a hash of this and the token's position, so it does not depend on what
     /// else is in the batch.
     pub seed: u64,
-    /// Generation ends when one of these tokens is sampled.
+    /// Generation ends when one of these tokens is sampled: the model's own, and any that the
+    /// request names as stop tokens.
     pub end_tokens: Vec<u32>,
     /// Anything but the default needs an engine with [`crate::Head::SampleProcessed`].
     pub processing: LogitProcessing,
 }
 
 impl GenerationConfig {
-    /// The sampling parameters if the user has chosen none.
+    /// What the library and the command line use where neither the user nor the model has chosen.
     pub const DEFAULT_SAMPLING: Sampling =
         Sampling { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05, seed: 0 };
 
-    fn problem(&self, vocabulary: usize) -> Option<&'static str> {
-        let LogitProcessing { biases, presence_penalty, frequency_penalty, mask, .. } =
-            &self.processing;
-        let mask_words = LogitEdits::mask_words(vocabulary);
-        if self.max_tokens == 0 {
-            Some("at least one token must be made")
-        } else if biases.len() > LogitEdits::MAX_REQUEST_BIASES {
-            Some("at most 1024 tokens can have a logit bias")
-        } else if !biases.values().all(|&bias| bias.abs() <= 100.0 || bias == LogitEdits::FORBIDDEN)
-        {
-            Some("a logit bias must be from -100 to 100")
-        } else if ![presence_penalty, frequency_penalty].iter().all(|it| it.abs() <= 2.0) {
-            Some("a penalty must be from -2 to 2")
-        } else if mask.as_ref().is_some_and(|mask| mask.len() != mask_words) {
-            Some("a mask must have a bit for each token")
-        } else {
-            self.sampling.problem()
-        }
+    /// Names the first setting that is out of range, whatever the model.
+    pub fn problem(&self) -> Option<&'static str> {
+        self.sampling.problem().or(self.processing.problem(&self.end_tokens))
+    }
+
+    /// The tokens that get a bias whether or not they occur.
+    fn biased_tokens(&self) -> impl Iterator<Item = &u32> {
+        let held_back = self.end_tokens.iter().filter(|_| self.processing.min_tokens > 0);
+        self.processing.biases.keys().chain(held_back)
     }
 }
 
-/// How logits are changed before sampling, and whether log-probabilities are reported.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct LogitProcessing {
-    /// Added to these tokens' logits.
-    pub biases: BTreeMap<u32, f32>,
-    /// Subtracted from the logit of each token that has been generated at least once.
-    pub presence_penalty: f32,
-    /// Subtracted from a token's logit once for each time that it has been generated.
-    pub frequency_penalty: f32,
-    /// For guided decoding: a bit mask of the tokens that are allowed first. After each token, such
-    /// a request waits for its next mask from [`crate::Scheduler::guide`].
-    pub mask: Option<Vec<u32>>,
-    /// Whether to compute log-probabilities, which [`crate::Engine::ranking`] returns.
-    pub ranked: bool,
-}
-
-impl LogitProcessing {
-    /// The same processing, except that these tokens are never sampled.
-    pub fn suppressing(mut self, tokens: &[u32]) -> Self {
-        self.biases.extend(tokens.iter().map(|&token| (token, LogitEdits::FORBIDDEN)));
-        self
-    }
-
-    /// The cheapest head that can sample with it.
-    pub fn head(&self) -> Head {
-        if *self == Self::default() { Head::Sample } else { Head::SampleProcessed }
-    }
-
-    pub(crate) fn penalises(&self) -> bool {
-        self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
-    }
+/// What an event's token is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventKind {
+    /// The next token of the completion.
+    Sampled,
+    /// The next token of the prompt, which was scored.
+    Prompt,
+    /// There is none. This ends a request whose `max_tokens` is 0.
+    Empty,
 }
 
 /// The result of one output row.
@@ -174,6 +168,8 @@ pub struct Event {
     pub request: RequestId,
     /// The index of the row among its step's outputs.
     pub row: usize,
+    /// What its token is.
+    pub kind: EventKind,
     /// The token that was sampled or scored.
     pub token: u32,
     /// Set on the last event of a request that succeeds.

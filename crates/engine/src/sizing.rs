@@ -1,8 +1,8 @@
 //! Divides a memory budget between the sizes that an [`EngineConfig`] leaves open.
 //!
 //! Of the headroom above the smallest engine, the slots of running sequences may take a half, and
-//! branch points a quarter. The KV cache takes the rest, up to a context for every sequence. What it
-//! leaves goes to more branch points.
+//! branch points a quarter. The KV cache takes the rest: first for a longer context, if that is open,
+//! and then up to a context for every sequence. What it leaves goes to more branch points.
 
 use std::ops::RangeInclusive;
 
@@ -13,6 +13,9 @@ use crate::EngineConfig;
 /// Without a budget, the caches are sized as if there were at most this many sequences.
 const SEQUENCES_IF_MEMORY_IS_UNKNOWN: usize = 4;
 
+/// Without a budget, an open context and its KV cache have at most this many tokens.
+const TOKENS_IF_MEMORY_IS_UNKNOWN: usize = 32_768;
+
 /// Branch points that come before a larger KV cache, however tight the budget: those of one chat
 /// and its system prompt.
 const ESSENTIAL_BRANCH_POINTS: usize = 2;
@@ -20,13 +23,22 @@ const ESSENTIAL_BRANCH_POINTS: usize = 2;
 impl EngineConfig {
     /// The least that [`Self::sized`] can make of this configuration.
     pub(crate) fn smallest(self, body: &Program) -> Self {
-        let may_run_fewer = self.branch_points.is_none() && body.slot_bytes() > 0;
+        let may_run_fewer = self.branch_points.is_none() && self.sequence_bytes(body) > 0;
+        let context = self.least_context.map_or(self.context, |least| least.min(self.context));
         Self {
+            context,
+            least_context: None,
             sequences: if may_run_fewer { self.sequences.min(1) } else { self.sequences },
-            cache_tokens: self.cache_tokens.or(Some(self.context)),
+            cache_tokens: self.cache_tokens.or(Some(context)),
             branch_points: self.branch_points.or(Some(0)),
             ..self
         }
+    }
+
+    /// The memory that each running sequence takes, however short it is: its slot. Beside an open
+    /// context its sliding windows count too, since those of many would leave no room for a long one.
+    fn sequence_bytes(&self, body: &Program) -> usize {
+        if self.least_context.is_some() { self.branch_point_bytes(body) } else { body.slot_bytes() }
     }
 
     /// This configuration with no size left open. `headroom` is the budget less the memory of
@@ -41,7 +53,7 @@ impl EngineConfig {
             headroom.and_then(|all| (all / divisor).checked_div(bytes)).unwrap_or(usize::MAX)
         };
         let mut config = self.smallest(body);
-        let sequences = self.sequences.min(share(2, body.slot_bytes()).saturating_add(1));
+        let sequences = self.sequences.min(share(2, self.sequence_bytes(body)).saturating_add(1));
         let with_sequences = |sequences| Self { sequences, ..config };
         config = largest(config.sequences..=sequences, with_sequences, &fits);
 
@@ -49,17 +61,32 @@ impl EngineConfig {
             Some(_) => config.sequences,
             None => config.sequences.min(SEQUENCES_IF_MEMORY_IS_UNKNOWN),
         };
-        let most_points = Self { sequences, ..self }.branch_point_count(body);
+        let most_tokens = match (headroom, self.least_context) {
+            (None, Some(_)) => TOKENS_IF_MEMORY_IS_UNKNOWN.max(config.context),
+            _ => usize::MAX,
+        };
+        let context = self.context.min(most_tokens);
+        let most_points = Self { sequences, context, ..self }.branch_point_count(body);
         let raise_points = |config: Self, most: usize| {
             let with_points = |points| Self { branch_points: Some(points), ..config };
             largest(config.branch_point_count(body)..=most, with_points, &fits)
         };
         let reserved = share(4, self.branch_point_bytes(body)).max(ESSENTIAL_BRANCH_POINTS);
         config = raise_points(config, reserved.min(most_points));
+
+        let with_context = |pages: usize| {
+            let context = (pages * PAGE_TOKENS).clamp(config.context, context);
+            Self { context, cache_tokens: self.cache_tokens.or(Some(context)), ..config }
+        };
+        let most_pages = context
+            .div_ceil(PAGE_TOKENS)
+            .min(self.cache_tokens.map_or(usize::MAX, |it| it / PAGE_TOKENS));
+        config = largest(config.context / PAGE_TOKENS..=most_pages, with_context, &fits);
         if self.cache_tokens.is_none() {
-            let context = self.context.div_ceil(PAGE_TOKENS);
+            let context = config.context.div_ceil(PAGE_TOKENS);
+            let most = context.saturating_mul(sequences).min(most_tokens / PAGE_TOKENS);
             let with_pages = |pages: usize| config.with_cache_tokens(pages * PAGE_TOKENS);
-            config = largest(context..=context.saturating_mul(sequences), with_pages, &fits);
+            config = largest(context..=most, with_pages, &fits);
         }
         raise_points(config, most_points)
     }
@@ -137,19 +164,45 @@ mod tests {
     /// The sequences, KV cache tokens and branch points that a budget for state alone gives to
     /// contexts of 8,192, and the GiB that they take.
     fn sizes(body: &Program, sequences: usize, budget: usize) -> [usize; 4] {
-        let bytes = |config: &EngineConfig| {
-            let EngineConfig { sequences, context, .. } = *config;
-            let limits = Limits { tokens: 2048, sequences, outputs: sequences, images: 0, context };
-            let capacity = config.capacity(body, limits);
-            let pages = config.kv_bytes(body, |op| capacity.pages[op.group].1);
-            pages + capacity.slots * body.slot_bytes()
-        };
         let open =
             EngineConfig { sequences, ..EngineConfig::new(Head::Sample, Precision::Fast, 8192) };
-        let headroom = budget - bytes(&open.smallest(body));
-        let sized = open.sized(body, Some(headroom), |config| bytes(config) <= budget);
+        let sized = fitted(body, open, Some(budget));
         let (tokens, points) = (sized.cache_tokens.unwrap(), sized.branch_points.unwrap());
-        [sized.sequences, tokens, points, bytes(&sized).div_ceil(GIB)]
+        [sized.sequences, tokens, points, bytes(body, &sized).div_ceil(GIB)]
+    }
+
+    fn bytes(body: &Program, config: &EngineConfig) -> usize {
+        let EngineConfig { sequences, context, .. } = *config;
+        let limits = Limits { tokens: 2048, sequences, outputs: sequences, images: 0, context };
+        let capacity = config.capacity(body, limits);
+        let pages = config.kv_bytes(body, |op| capacity.pages[op.group].1);
+        pages + capacity.slots * body.slot_bytes()
+    }
+
+    fn fitted(body: &Program, open: EngineConfig, budget: Option<usize>) -> EngineConfig {
+        let headroom = budget.map(|budget| budget - bytes(body, &open.smallest(body)));
+        open.sized(body, headroom, |config| budget.is_none_or(|it| bytes(body, config) <= it))
+    }
+
+    #[test]
+    fn an_open_context_is_the_longest_that_fits() {
+        let llama_8b = body(&[(32, 8, 128, None)], 0);
+        let gemma4_31b = body(&[(10, 4, 512, None), (50, 16, 256, Some(1024))], 0);
+        let open = EngineConfig {
+            sequences: 32,
+            least_context: Some(4096),
+            ..EngineConfig::new(Head::Sample, Precision::Fast, 131_000)
+        };
+        for (body, open, budget, expected) in [
+            (&llama_8b, open, Some(100), [32, 131_000, 806_592]),
+            (&llama_8b, open, Some(8), [32, 64_512, 64_512]),
+            (&llama_8b, open.with_cache_tokens(10_000), Some(8), [32, 9984, 10_000]),
+            (&llama_8b, open, None, [32, 32_768, 32_768]),
+            (&gemma4_31b, open, Some(12), [6, 48_736, 48_736]),
+        ] {
+            let sized = fitted(body, open, budget.map(|it| it * GIB));
+            assert_eq!([sized.sequences, sized.context, sized.cache_tokens.unwrap()], expected);
+        }
     }
 
     #[test]

@@ -1,13 +1,17 @@
 //! A request in progress: its tokens so far, and what its next output rows need.
 
-use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use quantmill_graph::{Batch, LogitBias, NO_TOKEN, OutputRow, PREVIOUS_OUTPUT};
+use quantmill_graph::{
+    Batch, LogitBias, LogitEdits, NO_TOKEN, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT,
+};
 
 use crate::pages::PageTables;
+use crate::processing::Penalties;
 use crate::slots::SequenceSlot;
-use crate::{Adaptation, CacheScope, Event, Finish, Request, RequestId, RequestKind};
+use crate::{
+    Adaptation, CacheScope, Event, EventKind, Finish, Request, RequestGroup, RequestId, RequestKind,
+};
 
 /// All but its pages and its slot outlasts a preemption, so it then goes on as if there had been none.
 #[derive(Debug)]
@@ -15,6 +19,13 @@ pub struct Task {
     pub id: RequestId,
     pub adaptation: Adaptation,
     pub scope: CacheScope,
+    pub group: RequestGroup,
+    /// Its place in the queue: the time of its arrival, or of the last start in its group.
+    pub turn: u64,
+    /// How many of its tokens the prefix cache had when it began to wait.
+    pub expected_cached: usize,
+    /// If requests wait for a prefix that it is computing, the rows that the shortest has left.
+    pub awaited_by: Option<usize>,
     /// Those that the host knows.
     pub tokens: Vec<u32>,
     pub pages: PageTables,
@@ -35,25 +46,28 @@ pub struct Task {
     kind: RequestKind,
     prompt_tokens: usize,
     context: usize,
-    /// Those that were asked for, with the penalties so far.
-    biases: BTreeMap<u32, f32>,
-    penalised: HashSet<u32>,
+    penalties: Penalties,
 }
 
 impl Task {
     pub fn new(id: RequestId, request: Request, context: usize) -> Self {
-        let Request { prompt, mut kind, adaptation, scope } = request;
-        let (next_output, mask, biases) = match &mut kind {
-            RequestKind::Score { from } => (*from, None, BTreeMap::new()),
+        let Request { prompt, mut kind, adaptation, scope, group } = request;
+        let (next_output, mask) = match &mut kind {
+            RequestKind::Score { from } => (*from, None),
             RequestKind::Generate(params) => {
-                let biases = std::mem::take(&mut params.processing.biases);
-                (prompt.len() - 1, params.processing.mask.take(), biases)
+                let first_output =
+                    if params.processing.ranks_prompt { 0 } else { prompt.len() - 1 };
+                (first_output, params.processing.mask.take())
             }
         };
         Self {
             id,
             adaptation,
             scope,
+            group,
+            turn: id.0,
+            expected_cached: 0,
+            awaited_by: None,
             prompt_tokens: prompt.len(),
             tokens: prompt,
             pages: PageTables::default(),
@@ -67,8 +81,7 @@ impl Task {
             over: false,
             kind,
             context,
-            biases,
-            penalised: HashSet::new(),
+            penalties: Penalties::default(),
         }
     }
 
@@ -80,11 +93,15 @@ impl Task {
         }
     }
 
-    /// Whether it has yet to compute a snapshot that `other` could go on from.
-    pub fn is_computing_snapshot_for(&self, other: &Self) -> bool {
-        let shares = |end| other.tokens[..other.next_output].starts_with(&self.tokens[..end]);
+    /// Whether it has yet to compute a page of its prompt that the waiting `other` starts with too.
+    pub fn is_computing_prefix_of(&self, other: &Self) -> bool {
+        let known = self.pages.cached.max(other.expected_cached);
+        let next_page = (known + 1).next_multiple_of(PAGE_TOKENS);
+        let (ours, theirs) =
+            (&self.tokens[..self.prompt_tokens], &other.tokens[..other.next_output]);
+        let shares = |end| ours.get(..end).is_some_and(|prefix| theirs.starts_with(prefix));
         (self.scope, self.adaptation.identity()) == (other.scope, other.adaptation.identity())
-            && self.slot.next_snapshot(self.pages.cached).is_some_and(shares)
+            && shares(next_page)
     }
 
     /// Goes on from what `pages` hold.
@@ -106,10 +123,7 @@ impl Task {
         match self.kind {
             RequestKind::Score { .. } => known - 1,
             RequestKind::Generate(_) => {
-                known
-                    + usize::from(
-                        self.scheduled > self.next_output && self.limit(known + 1).is_none(),
-                    )
+                known + usize::from(self.scheduled >= known && self.limit(known + 1).is_none())
             }
         }
     }
@@ -117,6 +131,11 @@ impl Task {
     /// How many of those have not been scheduled.
     pub fn pending(&self) -> usize {
         self.rows() - self.scheduled
+    }
+
+    /// How many of the pending rows want a result.
+    pub fn pending_outputs(&self) -> usize {
+        self.rows() - self.scheduled.max(self.next_output)
     }
 
     pub fn awaits_mask(&self) -> bool {
@@ -138,14 +157,24 @@ impl Task {
     /// Asks `batch` for the result of its `row`, which is at `position`.
     pub fn request_output(&mut self, batch: &mut Batch, row: usize, position: usize) {
         let mut output = OutputRow { row, ..OutputRow::default() };
-        match &self.kind {
-            RequestKind::Score { .. } => output.target = self.tokens[position + 1],
-            RequestKind::Generate(params) => {
+        match (&self.kind, (position + 1).checked_sub(self.prompt_tokens)) {
+            (RequestKind::Score { .. }, _) => output.target = self.tokens[position + 1],
+            // A ranking starts with the sampled token, so the prompt's next token is forced.
+            (RequestKind::Generate(_), None) => {
+                let forced = LogitBias::adding(self.tokens[position + 1], -LogitEdits::FORBIDDEN);
+                output.edits = batch.push_edits([forced], None);
+                output.top_log_probs = true;
+            }
+            (RequestKind::Generate(params), Some(generated)) => {
+                let (processing, mask) = (&params.processing, self.mask.take());
+                let must_go_on = generated < processing.min_tokens
+                    && mask.as_ref().is_none_or(|mask| allows_other_than(mask, &params.end_tokens));
+                let forbidden = if must_go_on { &params.end_tokens[..] } else { &[] };
                 let biases =
-                    self.biases.iter().map(|(&token, &amount)| LogitBias::adding(token, amount));
+                    self.penalties.biases(processing, &self.tokens, self.prompt_tokens, forbidden);
                 output.sampling = params.sampling.at(params.seed, position);
-                output.edits = batch.push_edits(biases, self.mask.take().as_deref());
-                output.top_log_probs = params.processing.ranked;
+                output.edits = batch.push_edits(biases, mask.as_deref());
+                output.top_log_probs = processing.ranked;
             }
         }
         self.output_row = batch.outputs.len();
@@ -156,33 +185,27 @@ impl Task {
     pub fn record(&mut self, row: usize, result: u32) -> Event {
         let failed = result == NO_TOKEN;
         self.next_output += 1;
-        let (token, finish) = match &self.kind {
+        let (kind, token, finish) = match &self.kind {
             RequestKind::Score { .. } => {
-                let last = self.next_output == self.rows();
-                (self.tokens[self.next_output], last.then_some(Finish::MaxTokens))
+                let finish = (self.next_output == self.rows()).then_some(Finish::MaxTokens);
+                (EventKind::Prompt, self.tokens[self.next_output], finish)
             }
-            RequestKind::Generate(_) if failed => (result, None),
+            RequestKind::Generate(_) if failed => (EventKind::Empty, NO_TOKEN, None),
+            RequestKind::Generate(_) if self.next_output < self.prompt_tokens => {
+                (EventKind::Prompt, self.tokens[self.next_output], None)
+            }
+            RequestKind::Generate(params) if params.max_tokens == 0 => {
+                (EventKind::Empty, NO_TOKEN, Some(Finish::MaxTokens))
+            }
             RequestKind::Generate(params) => {
                 self.tokens.push(result);
-                if params.processing.penalises() {
-                    let first = self.penalised.insert(result);
-                    let once = if first { params.processing.presence_penalty } else { 0.0 };
-                    *self.biases.entry(result).or_default() -=
-                        once + params.processing.frequency_penalty;
-                }
                 let ended = params.end_tokens.contains(&result).then_some(Finish::EndToken);
-                (result, ended.or(self.limit(self.tokens.len())))
+                (EventKind::Sampled, result, ended.or(self.limit(self.tokens.len())))
             }
         };
         self.over |= failed || finish.is_some();
-        Event {
-            request: self.id,
-            row,
-            token,
-            finish,
-            failed,
-            cached_tokens: self.reused.unwrap_or(0),
-        }
+        let cached_tokens = self.reused.unwrap_or(0);
+        Event { request: self.id, row, kind, token, finish, failed, cached_tokens }
     }
 
     /// The limit that a generation has reached once it has this many tokens, its prompt included.
@@ -192,4 +215,11 @@ impl Task {
             (tokens - self.prompt_tokens >= params.max_tokens).then_some(Finish::MaxTokens);
         has_all.or((tokens >= self.context).then_some(Finish::ContextFull))
     }
+}
+
+/// Whether a mask allows any token but these.
+fn allows_other_than(mask: &[u32], tokens: &[u32]) -> bool {
+    let mut others = mask.to_vec();
+    tokens.iter().for_each(|&token| others[token as usize / 32] &= !(1 << (token % 32)));
+    others.iter().any(|&word| word != 0)
 }

@@ -5,7 +5,7 @@ use std::io::BufWriter;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use quantmill_engine::{Bytes, EngineBuilder};
+use quantmill_engine::{Bytes, EngineBuilder, SamplingOptions};
 use quantmill_files::{Cmf, Metadata, ModelFiles, Value};
 use quantmill_models::{Blueprint, ParameterKind, Parameters, Recipe, Skill, Writing};
 use quantmill_quant::Format;
@@ -80,12 +80,12 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let added = added.collect::<Result<Vec<_>>>()?;
     let destination = Destination::new(out, added.iter().map(|it| &*it.1).chain([&*model]))?;
 
-    let EngineBuilder { files, mut blueprint, .. } =
+    let EngineBuilder { files, mut blueprint, sampling, .. } =
         common.builder(ModelFiles::open(&model)?, None)?;
     args.drop_unread_tensors(&mut blueprint)?;
     let tokenizer = model::tokenizer(&files)?;
     let skills = args.kept_skills(&files, is_cmf)?;
-    let source = Source { files, blueprint, tokenizer, recipe, skills };
+    let source = Source { files, blueprint, tokenizer, sampling, recipe, skills };
     destination.write(|file| match is_cmf {
         true => source.write_cmf(file, &added),
         false => source.write_gguf(file),
@@ -132,6 +132,7 @@ struct Source {
     files: ModelFiles,
     blueprint: Blueprint,
     tokenizer: Tokenizer,
+    sampling: SamplingOptions,
     recipe: Recipe,
     /// The records of the source's own skills that are kept.
     skills: Vec<Json>,
@@ -151,6 +152,7 @@ impl Source {
         for (key, value) in described.iter().filter(|(key, _)| is_carried(key)) {
             metadata.insert(key, value.clone());
         }
+        self.sampling.write_to_gguf(&mut metadata);
         let file_type =
             GGUF_TYPES.iter().find(|it| it.0 == self.recipe.to_string()).map_or(0, |it| it.1);
         metadata.insert("general.file_type", Value::Integer(file_type));
@@ -186,11 +188,14 @@ impl Source {
             records.push(record.cloned().unwrap_or_else(|| json!({ "id": id })));
         }
         let quant = self.recipe.to_string().to_lowercase();
-        let header = json!({
+        let mut header = json!({
             "tokenizer_config": tokenizer_config,
             "skills": records,
             "provenance": { "tool": "quantmill convert", "weight_quant": quant },
         });
+        if self.sampling != SamplingOptions::default() {
+            header["generation_config"] = self.sampling.to_json();
+        }
         set_small_formats(&mut self.blueprint.parameters, Format::F16);
         self.blueprint.write_cmf(out, header, &tokenizer, progress_line())
     }

@@ -13,7 +13,7 @@ use quantmill_quant::{Encoding, Planes};
 use serde_json::{Value, json};
 
 use crate::Common;
-use crate::model::ModelArg;
+use crate::model::{ContextArg, ModelArg};
 use crate::output::Progress;
 
 #[derive(clap::Args)]
@@ -26,9 +26,9 @@ pub struct Args {
     /// Read every tensor, and check its hash, and that its numbers or scales are finite
     #[arg(long)]
     verify: bool,
-    /// The context to work out the memory for [default: 4096, or the model's if that is less]
+    /// The context to work out the memory for, such as 32k; 0 is the model's own [default: 4096, or the model's if that is less]
     #[arg(short, long, value_name = "N")]
-    ctx: Option<usize>,
+    ctx: Option<ContextArg>,
 }
 
 /// The tensors of one format.
@@ -79,7 +79,9 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let (table, mut json) = formats(files.entries());
     common.output.text(table)?;
     let builder = common.builder(files, None)?;
-    let context = args.ctx.unwrap_or(builder.context_up_to(EngineConfig::DEFAULT_CONTEXT));
+    let context = args
+        .ctx
+        .map_or(builder.context_up_to(EngineConfig::DEFAULT_CONTEXT), |it| it.tokens(&builder));
     let EngineBuilder { files, blueprint, .. } = builder;
     let skills = files.skills();
     let config = EngineConfig::new(Head::Sample, common.load.precision, context);

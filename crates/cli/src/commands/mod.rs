@@ -8,6 +8,7 @@ pub mod devices;
 pub mod inspect;
 pub mod perplexity;
 pub mod run;
+mod sampling_flags;
 pub mod serve;
 pub mod tokenize;
 pub mod vae;

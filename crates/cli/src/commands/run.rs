@@ -2,12 +2,13 @@
 
 use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use quantmill_engine::{
     Completion, CompletionRequest, CompletionStats, Engine, EngineBuilder, EngineConfig, Error,
-    Finish, GenerationConfig, LogitProcessing, Sampling,
+    Finish, GenerationConfig,
 };
 use quantmill_text::{Chat, Template, Tokenizer};
 use rustyline::error::ReadlineError;
@@ -15,14 +16,14 @@ use rustyline::history::DefaultHistory;
 use rustyline::{Config, DefaultEditor};
 use serde_json::json;
 
+use super::sampling_flags::SamplingFlags;
 use crate::adaptations::AdaptationFlags;
 use crate::input;
-use crate::model::{self, ModelArg};
+use crate::model::{self, ContextArg, ModelArg};
 use crate::output::{Output, note};
 use crate::signals::CtrlCGuard;
 use crate::{Common, WrongUsage};
 
-const DEFAULT_SAMPLING: Sampling = GenerationConfig::DEFAULT_SAMPLING;
 const HELP: &str = "Ctrl-C stops an answer; /clear starts a new chat; /exit or Ctrl-D leaves";
 
 #[derive(clap::Args)]
@@ -48,18 +49,6 @@ pub struct Args {
     /// The most tokens in a completion [default: until it ends or the context is full]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<NonZeroUsize>,
-    /// The temperature; 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = DEFAULT_SAMPLING.temperature)]
-    temp: f32,
-    /// Keep the K likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = DEFAULT_SAMPLING.top_k)]
-    top_k: u32,
-    /// Keep the fewest tokens that have this much probability
-    #[arg(long, value_name = "P", default_value_t = DEFAULT_SAMPLING.top_p)]
-    top_p: f32,
-    /// Keep tokens with at least this fraction of the likeliest one's probability
-    #[arg(long, value_name = "P", default_value_t = DEFAULT_SAMPLING.min_p)]
-    min_p: f32,
     /// The sampling seed [default: a new one each time]
     #[arg(short, long, value_name = "S")]
     seed: Option<u64>,
@@ -68,15 +57,12 @@ pub struct Args {
     stop: Vec<String>,
     /// Tokens of prompt and completion together [default: the prompt, and -n or 4096 more]
     #[arg(short, long, value_name = "N")]
-    ctx: Option<NonZeroUsize>,
+    ctx: Option<ContextArg>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
 }
 
 impl Args {
-    fn sampling(&self) -> Sampling {
-        let Self { temp: temperature, top_k, top_p, min_p, .. } = *self;
-        Sampling { temperature, top_k, top_p, min_p, seed: 0 }
-    }
-
     /// The piped text, then `-p`. A chat message has a blank line between them, and a raw prompt
     /// nothing.
     fn whole_prompt(&self) -> Result<String> {
@@ -99,16 +85,20 @@ impl Args {
 }
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {
-    if let Some(problem) = args.sampling().problem() {
-        bail!(WrongUsage(problem.into()));
-    }
     args.adaptations.check_single()?;
     let builder = args.adaptations.builder(common, args.model.open()?)?;
-    let tokenizer = model::tokenizer(&builder.files)?;
+    let tokenizer = Arc::new(model::tokenizer(&builder.files)?);
     let template = (!args.raw).then(|| tokenizer.template()).transpose();
     let template = template.context("cannot chat (--raw continues a text without a template)")?;
-    let completer = Completer { args, tokenizer, template, output: common.output };
     let limit = args.max_tokens.map(NonZeroUsize::get);
+    let sampling = args.sampling.options().or(&builder.sampling);
+    let mut generation =
+        sampling.or(&GenerationConfig::DEFAULT_SAMPLING.into()).generation(&tokenizer);
+    generation.max_tokens = limit.unwrap_or(usize::MAX);
+    if let Some(problem) = generation.problem() {
+        bail!(WrongUsage(problem.into()));
+    }
+    let completer = Completer { args, tokenizer, template, generation, output: common.output };
 
     if args.prompt.is_none() && io::stdin().is_terminal() {
         let extra_tokens = EngineConfig::DEFAULT_CONTEXT.saturating_add(limit.unwrap_or(0));
@@ -145,27 +135,26 @@ fn build_engine(
     extra_tokens: usize,
 ) -> Result<Engine> {
     let (args, most) = (completer.args, builder.blueprint.architecture.context);
-    let context = args.ctx.map_or(tokens.saturating_add(extra_tokens).min(most), NonZeroUsize::get);
+    let context =
+        args.ctx.map_or(tokens.saturating_add(extra_tokens).min(most), |it| it.tokens(builder));
     let advice = if tokens < most { "raise --ctx" } else { "that is too long for this model" };
     ensure!(tokens <= context, "{}; {advice}", Error::PromptTooLong { tokens, context });
-    let config = EngineConfig::new(completer.processing().head(), common.load.precision, context);
+    let config =
+        EngineConfig::new(completer.generation.processing.head(), common.load.precision, context);
     Ok(common.build(builder, config)?.engine)
 }
 
 /// Turns messages into prompts, and prints their completions.
 struct Completer<'a> {
     args: &'a Args,
-    tokenizer: Tokenizer,
+    tokenizer: Arc<Tokenizer>,
     /// Absent under `--raw`.
     template: Option<Template>,
+    generation: GenerationConfig,
     output: Output,
 }
 
 impl Completer<'_> {
-    fn processing(&self) -> LogitProcessing {
-        LogitProcessing::default().suppressing(self.tokenizer.suppressed_tokens())
-    }
-
     /// The prompt for the user's next message, which joins the chat.
     fn encode(&self, chat: &mut Chat, text: &str) -> Result<Vec<u32>> {
         let Some(template) = &self.template else { return Ok(self.tokenizer.encode(text)?) };
@@ -221,13 +210,7 @@ impl Completer<'_> {
     ) -> Result<String> {
         let args = self.args;
         let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
-        let generation = GenerationConfig {
-            max_tokens: args.max_tokens.map_or(usize::MAX, NonZeroUsize::get),
-            sampling: args.sampling(),
-            seed,
-            end_tokens: self.tokenizer.end_tokens().into(),
-            processing: self.processing(),
-        };
+        let generation = GenerationConfig { seed, ..self.generation.clone() };
         let request = CompletionRequest {
             prompt,
             is_chat: !args.raw,

@@ -3,7 +3,7 @@
 use quantmill_engine::{Adaptation, CacheScope, Request};
 use quantmill_graph::Limits;
 
-use crate::mock::{LONG, MockEngine, Model, alone, generate, request, score, shape};
+use crate::mock::{LONG, MockEngine, Model, alone, generate, request, score, shape, text};
 
 fn recurrent(branch_points: usize) -> Model {
     Model { window: None, is_recurrent: true, branch_points }
@@ -11,11 +11,6 @@ fn recurrent(branch_points: usize) -> Model {
 
 fn sliding(branch_points: usize) -> Model {
     Model { window: Some(64), is_recurrent: false, branch_points }
-}
-
-/// Tokens that differ from those of any other `name` from the first on.
-fn text(name: u32, len: usize) -> Vec<u32> {
-    (0..len as u32).map(|at| (name + 7 * at) % 1000).collect()
 }
 
 fn shapes(engine: &MockEngine) -> Vec<Vec<usize>> {

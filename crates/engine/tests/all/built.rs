@@ -1,7 +1,7 @@
 //! Engines over tiny real models with recurrent or sliding layers, on the CPU.
 
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use quantmill_cpu::Cpu;
@@ -11,13 +11,16 @@ use quantmill_engine::{
 
 use crate::mock::request;
 
-fn config(sequences: usize) -> EngineConfig {
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../quantmill/tests/fixtures").join(name)
+}
+
+pub fn config(sequences: usize) -> EngineConfig {
     EngineConfig { sequences, ..EngineConfig::new(Head::Sample, Precision::Exact, 256) }
 }
 
-fn build(model: &str, config: EngineConfig, memory_limit: Option<usize>) -> BuiltEngine {
-    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../quantmill/tests/fixtures");
-    let builder = EngineBuilder::open(&fixtures.join(model), None).unwrap();
+pub fn build(model: &str, config: EngineConfig, memory_limit: Option<usize>) -> BuiltEngine {
+    let builder = EngineBuilder::open(&fixture(model), None).unwrap();
     let device = Arc::new(Cpu::new(Some(NonZeroUsize::MIN)).unwrap());
     EngineBuilder { memory_limit, ..builder }.build(&config, device, |_| {}).unwrap()
 }

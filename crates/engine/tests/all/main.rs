@@ -2,5 +2,7 @@
 
 mod branches;
 mod built;
+mod fairness;
 mod mock;
+mod processing;
 mod scheduler;

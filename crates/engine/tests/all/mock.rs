@@ -83,6 +83,11 @@ pub fn score(prompt: impl IntoIterator<Item = u32>, from: usize) -> Request {
     Request::new(prompt, kind, Adaptation::BASE)
 }
 
+/// Tokens that differ from those of any other `name` from the first on.
+pub fn text(name: u32, len: usize) -> Vec<u32> {
+    (0..len as u32).map(|at| (name + 7 * at) % 1000).collect()
+}
+
 pub fn shape(batch: &Batch) -> Vec<usize> {
     batch.sequences.iter().map(|sequence| sequence.rows.len()).collect()
 }

@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use quantmill_engine::{
-    Adaptation, Error, Event, Finish, GenerationConfig, LogitProcessing, Request,
+    Adaptation, Error, Event, Finish, GenerationConfig, LogitProcessing, Repetition, Request,
+    RequestGroup,
 };
 use quantmill_graph::{Batch, Limits, NO_ADAPTER, NO_PAGE};
 
@@ -35,6 +36,7 @@ fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
     let (base, skill) = (Adaptation::BASE, Adaptation::variant(1));
     let adaptations =
         [base, base, base, skill, base.with_adapter(0, 10), skill.with_adapter(1, 11)];
+    let groups = [0; 3].map(|_| RequestGroup::unique());
     let windows = [None, Some(1), Some(31), Some(32), Some(33), Some(70)];
     let paged = windows.map(|window| (window, false, 0));
     let branching = [
@@ -66,7 +68,9 @@ fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
                 let adaptation = adaptations[rng.usize(..adaptations.len())];
                 // About one token in a hundred is an end token.
                 let ending = |how: &mut GenerationConfig| how.end_tokens = (0..10).collect();
-                let request = Request { adaptation, ..request(&prompt, rng.usize(1..80), ending) };
+                let group = groups[rng.usize(..groups.len())];
+                let request =
+                    Request { adaptation, group, ..request(&prompt, rng.usize(1..80), ending) };
                 let (completion, id) = (alone(&request, window), engine.submit(request));
                 prompt.extend(&completion);
                 (0..rng.usize(..50)).for_each(|_| engine.step());
@@ -335,13 +339,17 @@ fn requests_that_cannot_be_done_are_refused() {
         |change: fn(&mut LogitProcessing)| request(&[1], 1, |how| change(&mut how.processing));
     for (request, expected) in [
         (generate(&[], 1), "no tokens"),
-        (generate(&[1], 0), "at least one"),
         (generate(&[2000], 1), "token 2000"),
         (score([1, 2], 1), "left to score"),
         (processed(|it| it.biases = [(2001, 1.0)].into()), "token 2001"),
         (processed(|it| it.biases = [(1, f32::NAN)].into()), "-100 to 100"),
         (processed(|it| it.biases = (0..1025).map(|id| (id, 1.0)).collect()), "1024"),
         (processed(|it| it.presence_penalty = 2.5), "-2 to 2"),
+        (processed(|it| it.repetition = Some(Repetition { penalty: 0.0, window: 1 })), "0.01 to"),
+        (
+            request(&[1], 1, |how| (how.end_tokens, how.processing.min_tokens) = (vec![2002], 1)),
+            "token 2002",
+        ),
         (processed(|it| it.mask = Some(vec![1])), "a bit for each"),
     ] {
         let error = request.check(300, 2000).unwrap_err().to_string();

@@ -114,13 +114,14 @@ pub fn prepare(
     params.processing.mask = guide.as_mut().map(Guide::mask).transpose()?;
     params.processing.ranked = logprobs.is_some();
     let choices = prompts.iter().flat_map(|prompt| (0..n as u64).map(move |index| (prompt, index)));
+    let group = quantmill_engine::RequestGroup::unique();
     let request = |(prompt, index): (&Vec<u32>, u64)| {
         // The index goes into the high bits, so that consecutive seeds share no choices.
         let kind = RequestKind::Generate(GenerationConfig {
             seed: params.seed ^ index.reverse_bits(),
             ..params.clone()
         });
-        let request = Request { prompt: prompt.clone(), kind, adaptation, scope };
+        let request = Request { prompt: prompt.clone(), kind, adaptation, scope, group };
         request.check(served.context, served.vocabulary).map(|()| request)
     };
     let requests = choices.map(request).collect::<quantmill_engine::Result<Vec<_>>>()?;

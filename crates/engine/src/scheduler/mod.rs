@@ -1,30 +1,23 @@
 //! Continuous batching: turns requests into batches of decode rows first, then chunks of prefill, up
 //! to a token budget.
 //!
-//! Requests start in the order of their arrival, each once there are pages for all of its tokens.
-//! When a completion outgrows the pages that are left, the youngest request is preempted: it gives
-//! up its own and waits again. The oldest is never preempted, and fits on its own, so every request
-//! comes to an end.
+//! [`admission`] decides which requests run, and [`batching`] how they share a step.
 //!
 //! A step can be planned while the one before is still in flight. A sequence then goes on from the
 //! token that is being sampled, without knowing it. If that turns out to end it, one row is wasted.
 
+mod admission;
+mod batching;
+
 use std::collections::VecDeque;
 
-use quantmill_graph::{Batch, Limits, NO_ADAPTER, PAGE_TOKENS};
+use quantmill_graph::{Batch, Limits};
 
+use self::admission::insert_by_age;
 use crate::cache::{Cache, Capacity};
 use crate::pool::PagePool;
 use crate::task::Task;
 use crate::{Event, Request, RequestId};
-
-/// While any request is decoding, a step takes at most 1/4 of the token budget, so that a long
-/// prefill cannot stall it.
-const MIXED_BUDGET_DIVISOR: usize = 4;
-
-/// While a prefill chunk of this many rows is in flight, no request is started: it may share that
-/// prefix, which is published only once the step has ended.
-const SHAREABLE_ROWS: usize = 4 * PAGE_TOKENS;
 
 /// Requests and their pages. Each [`Scheduler::plan`] that is not empty is followed by one
 /// [`Scheduler::complete`], in the same order, unless [`Scheduler::fail`] ends all that are in flight.
@@ -33,10 +26,10 @@ pub struct Scheduler {
     limits: Limits,
     capacity: Capacity,
     cache: Cache,
-    /// Oldest first, and all older than those that wait.
+    /// Both are sorted by id, which is the order of arrival.
     running: Vec<Task>,
-    waiting: VecDeque<Task>,
-    submitted: u64,
+    waiting: Vec<Task>,
+    clock: u64,
     preemptions: u64,
     /// The variant of the model that runs the last step that was planned.
     variant: usize,
@@ -54,7 +47,6 @@ struct Chunk {
     request: RequestId,
     /// The position after its last row.
     end: usize,
-    rows: usize,
     outputs: usize,
 }
 
@@ -81,8 +73,8 @@ impl Scheduler {
             cache: Cache::new(&capacity, limits.sequences),
             capacity,
             running: vec![],
-            waiting: VecDeque::new(),
-            submitted: 0,
+            waiting: vec![],
+            clock: 0,
             preemptions: 0,
             variant: 0,
             batch: Batch::default(),
@@ -99,9 +91,10 @@ impl Scheduler {
 
     /// Queues a request that has passed [`Request::check`].
     pub fn submit(&mut self, request: Request) -> RequestId {
-        let id = RequestId(self.submitted);
-        self.submitted += 1;
-        self.waiting.push_back(Task::new(id, request, self.limits.context));
+        let id = RequestId(self.tick());
+        let mut task = Task::new(id, request, self.limits.context);
+        task.expected_cached = self.cache.find(&task).tokens();
+        self.waiting.push(task);
         id
     }
 
@@ -177,21 +170,16 @@ impl Scheduler {
         } else if !self.prepare_to_plan_ahead() {
             return None;
         }
-        self.admit();
-        self.batch.clear();
+        if !self.admit() {
+            return None;
+        }
         if self.in_flight.is_empty() {
             // Variants take turns.
             let ready = self.running.iter().filter(|task| !task.awaits_mask());
             let variants = ready.map(|task| task.adaptation.variant);
             self.variant = variants.min_by_key(|&it| (it <= self.variant, it)).unwrap_or(0);
         }
-        let (budget, mut chunks) = (self.token_budget(), vec![]);
-        let decoding: Vec<_> = self.running.iter().map(|task| task.pending() == 1).collect();
-        for wanted in [true, false] {
-            for index in (0..decoding.len()).filter(|&index| decoding[index] == wanted) {
-                chunks.extend(self.schedule(index, budget));
-            }
-        }
+        let chunks = self.fill_batch();
         self.cache.end_step();
         self.is_stalled = chunks.is_empty() && self.in_flight.is_empty();
         if chunks.is_empty() {
@@ -207,7 +195,7 @@ impl Scheduler {
     pub fn complete(&mut self, results: &[u32]) -> &[Event] {
         self.events.clear();
         let mut next_row = 0;
-        for Chunk { request, end, outputs, .. } in self.in_flight.pop_front().unwrap_or_default() {
+        for Chunk { request, end, outputs } in self.in_flight.pop_front().unwrap_or_default() {
             let rows = next_row..next_row + outputs;
             next_row = rows.end;
             let Ok(index) = self.running.binary_search_by_key(&request.0, |task| task.id.0) else {
@@ -215,7 +203,8 @@ impl Scheduler {
             };
             let task = &mut self.running[index];
             self.cache.pages.advance(&mut task.pages, &task.tokens[..end]);
-            self.events.extend(rows.map(|row| task.record(row, results[row])));
+            self.events
+                .extend(rows.map_while(|row| (!task.over).then(|| task.record(row, results[row]))));
         }
         self.retire(|task| task.over);
         &self.events
@@ -228,99 +217,33 @@ impl Scheduler {
             self.in_flight.drain(..).flatten().map(|chunk| chunk.request).collect();
         let failed = self.running.extract_if(.., |task| involved.contains(&task.id));
         let failed = failed.map(|task| task.id).collect();
-        for mut task in self.running.drain(..).rev() {
+        for mut task in self.running.drain(..) {
             task.take_pages();
-            self.waiting.push_front(task);
+            insert_by_age(&mut self.waiting, task);
         }
         self.cache = Cache::new(&self.capacity, self.limits.sequences);
         failed
     }
 
-    /// Finds pages for the newest token of every running request, at the cost of the youngest.
-    fn make_room(&mut self) {
-        let mut index = 0;
-        while let Some(task) = self.running.get_mut(index) {
-            let rows = task.rows();
-            if self.cache.pages.reserve(&mut task.pages, rows) {
-                index += 1;
-            } else if let Some(mut youngest) = self.running.pop() {
-                self.cache.close(&mut youngest);
-                self.waiting.push_front(youngest);
-                self.preemptions += 1;
-            }
-        }
-    }
-
     /// Whether a step can follow the one in flight before its results are known. If so, every
     /// running request has pages for its next token.
     fn prepare_to_plan_ahead(&mut self) -> bool {
-        let may_be_shared =
-            self.in_flight.iter().flatten().any(|chunk| chunk.rows >= SHAREABLE_ROWS);
         // A request that needs its last token on the host would get only every other step, and one
-        // of another variant none.
-        let can_follow =
-            |task: &Task| !task.needs_each_token() && task.adaptation.variant == self.variant;
+        // of another variant none. One that waits for a prefix can start once that is published.
+        let can_follow = |task: &Task| {
+            !task.needs_each_token()
+                && task.adaptation.variant == self.variant
+                && task.awaited_by.is_none()
+        };
         self.in_flight.len() == 1
-            && (self.waiting.is_empty() || !may_be_shared)
-            && self.running.iter().chain(self.waiting.front()).all(can_follow)
-            && self.running.iter_mut().all(|task| {
-                let rows = task.rows();
-                self.cache.pages.reserve(&mut task.pages, rows)
-            })
+            && self.running.iter().all(can_follow)
+            && self.reserve_next_tokens()
     }
 
-    /// Starts requests, but only until a step is full: the later one starts, the more of its prompt
-    /// others may have computed. For the same reason, one waits for a snapshot that is on its way.
-    fn admit(&mut self) {
-        while let Some(next) = self.waiting.front()
-            && self.running.len() < self.limits.sequences
-            && self.running.iter().map(Task::pending).sum::<usize>() < self.token_budget()
-            && !self.running.iter().any(|task| task.is_computing_snapshot_for(next))
-            && let Some(mut task) = self.waiting.pop_front()
-        {
-            if !self.cache.start(&mut task) {
-                self.waiting.push_front(task);
-                return;
-            }
-            self.running.push(task);
-        }
-    }
-
-    /// Steps are kept short while requests are decoding, unless more wait for their first token.
-    fn token_budget(&self) -> usize {
-        let most = self.limits.tokens;
-        let decoding = self.running.iter().filter(|task| task.pending() == 1).count();
-        let present = (self.running.len() + self.waiting.len()).min(self.limits.sequences);
-        if 2 * decoding < present {
-            return most;
-        }
-        // The decode rows count, so that the step is a whole number of a GPU's tiles.
-        most.div_ceil(MIXED_BUDGET_DIVISOR).max(2 * decoding).min(most)
-    }
-
-    /// Adds to the batch as many of a task's tokens as there is room for.
-    fn schedule(&mut self, index: usize, budget: usize) -> Option<Chunk> {
-        let (batch, task) = (&mut self.batch, &mut self.running[index]);
-        if task.adaptation.variant != self.variant || task.awaits_mask() {
-            return None;
-        }
-        let (start, first_output) = (task.scheduled, task.next_output.max(task.scheduled));
-        let end = (start + task.pending().min(budget - batch.tokens.len()))
-            .min(first_output + self.limits.outputs - batch.outputs.len());
-        let (end, slots) = self.cache.schedule(task, end)?;
-        let rows = batch.push(task.ids(start..end), start, task.pages.iter());
-        batch.set_slots(slots);
-        batch.adapters.resize(rows.end, task.adaptation.adapter.map_or(NO_ADAPTER, |(id, _)| id));
-        for position in first_output..end {
-            task.request_output(batch, rows.start + position - start, position);
-        }
-        task.scheduled = end;
-        Some(Chunk {
-            request: task.id,
-            end,
-            rows: rows.len(),
-            outputs: end.saturating_sub(first_output),
-        })
+    /// Advances the clock that orders arrivals and turns.
+    fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
     }
 
     fn retire(&mut self, is_over: impl Fn(&Task) -> bool) {

@@ -1,0 +1,106 @@
+//! How the running requests share a step.
+//!
+//! Every request that is decoding gets its row. Of the tokens that are left, the prompt whose turn
+//! came first is sure of half, so it ends however many others arrive. The rest goes to the groups
+//! that have the least left to compute, so a short prompt never waits for a long one. Prompts of equal
+//! length thus run one after another, which gives each the earliest first token.
+
+use std::collections::HashMap;
+
+use quantmill_graph::NO_ADAPTER;
+
+use super::{Chunk, Scheduler};
+use crate::RequestGroup;
+use crate::task::Task;
+
+/// While any request is decoding, a step takes at most 1/4 of the token budget, so that a long
+/// prefill cannot stall it.
+const MIXED_BUDGET_DIVISOR: usize = 4;
+
+/// Rows of a step, and how many of them may want a result.
+#[derive(Clone, Copy, Default)]
+struct Room {
+    tokens: usize,
+    outputs: usize,
+}
+
+impl Scheduler {
+    /// Fills the batch with rows of the current variant.
+    pub(super) fn fill_batch(&mut self) -> Vec<Chunk> {
+        let budget = self.token_budget();
+        let is_ready = |task: &Task| {
+            task.adaptation.variant == self.variant && !task.awaits_mask() && task.pending() > 0
+        };
+        let ready = (0..self.running.len()).filter(|&index| is_ready(&self.running[index]));
+        let (decoding, mut prefilling): (Vec<_>, Vec<_>) =
+            ready.partition(|&index| self.running[index].pending() == 1);
+        self.batch.clear();
+        let decode = |index| self.schedule(index, self.room(budget, Room::default()));
+        let mut chunks = Vec::from_iter(decoding.into_iter().filter_map(decode));
+
+        let first = prefilling.iter().copied().min_by_key(|&index| self.running[index].turn);
+        let Some(first) = first else { return chunks };
+        let (task, left) = (&self.running[first], self.room(budget, Room::default()));
+        let mut reserved = Room {
+            tokens: task.pending().min(left.tokens.div_ceil(2)),
+            outputs: task.pending_outputs().min(left.outputs.div_ceil(2)),
+        };
+        self.sort_by_work_left(&mut prefilling);
+        for index in prefilling {
+            if index == first {
+                reserved = Room::default();
+            }
+            chunks.extend(self.schedule(index, self.room(budget, reserved)));
+        }
+        chunks
+    }
+
+    /// Steps are kept short while requests are decoding, unless more wait for their first token.
+    fn token_budget(&self) -> usize {
+        let most = self.limits.tokens;
+        let decoding = self.running.iter().filter(|task| task.pending() == 1).count();
+        let present = (self.running.len() + self.waiting.len()).min(self.limits.sequences);
+        if 2 * decoding < present {
+            return most;
+        }
+        // The decode rows count, so that the step is a whole number of a GPU's tiles.
+        most.div_ceil(MIXED_BUDGET_DIVISOR).max(2 * decoding).min(most)
+    }
+
+    /// What the batch has room for, beside what is `reserved`.
+    fn room(&self, budget: usize, reserved: Room) -> Room {
+        Room {
+            tokens: budget - self.batch.tokens.len() - reserved.tokens,
+            outputs: self.limits.outputs - self.batch.outputs.len() - reserved.outputs,
+        }
+    }
+
+    /// Orders running requests by the rows that their groups have yet to compute. One that computes
+    /// the start of another's prompt is as urgent as that other.
+    fn sort_by_work_left(&self, indices: &mut [usize]) {
+        let mut rows = HashMap::<RequestGroup, usize>::new();
+        for task in self.running.iter().chain(&self.waiting) {
+            *rows.entry(task.group).or_default() += task.pending();
+        }
+        indices.sort_by_key(|&index| {
+            let task = &self.running[index];
+            rows[&task.group].min(task.awaited_by.unwrap_or(usize::MAX))
+        });
+    }
+
+    /// Adds to the batch as many of a task's tokens as there is room for.
+    fn schedule(&mut self, index: usize, room: Room) -> Option<Chunk> {
+        let (batch, task) = (&mut self.batch, &mut self.running[index]);
+        let (start, first_output) = (task.scheduled, task.next_output.max(task.scheduled));
+        let end = (start + task.pending().min(room.tokens)).min(first_output + room.outputs);
+        let (end, slots) = self.cache.schedule(task, end)?;
+        let rows = batch.push(task.ids(start..end), start, task.pages.iter());
+        batch.set_slots(slots);
+        batch.adapters.resize(rows.end, task.adaptation.adapter.map_or(NO_ADAPTER, |(id, _)| id));
+        for position in first_output..end {
+            task.request_output(batch, rows.start + position - start, position);
+        }
+        task.scheduled = end;
+        Some(Chunk { request: task.id, end, outputs: end.saturating_sub(first_output) })
+    }
+}
