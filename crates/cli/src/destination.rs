@@ -99,7 +99,7 @@ fn files_of(input: &Path) -> Vec<PathBuf> {
     if input.is_dir() {
         return listing(input).flat_map(|entry| listing(&entry).chain([entry])).collect();
     }
-    let mut files = shard_paths(input).unwrap_or(vec![input.into()]);
+    let mut files = shard_paths(input, Path::exists).unwrap_or(vec![input.into()]);
     if ModelFiles::is_checkpoint(input) || Cmf::is_named(input) {
         let is_setting = |file: &PathBuf| {
             file.extension().is_some_and(|ending| ending == "json" || ending == "jinja")

@@ -98,7 +98,7 @@ fn files_in(folder: &Path, stem: &str) -> Result<Vec<PathBuf>> {
 }
 
 fn sibling_shards(file: &Path) -> Result<Vec<PathBuf>> {
-    match shards::siblings(file) {
+    match shards::siblings(file, Path::exists) {
         Some(files) => shards::check_present(file, &files).map(|()| files),
         None => Ok(vec![file.into()]),
     }

@@ -7,23 +7,26 @@ use crate::{Problem, Result};
 /// The most missing shards that an error lists by name.
 const MAX_NAMED: usize = 20;
 
-/// All shards in order, if `path` is named like one.
-pub fn siblings(path: &Path) -> Option<Vec<PathBuf>> {
+/// All shards in order, if `path` is named like one. gpt-oss numbers its own from 0 to the count, so
+/// a shard 0 is among them if it `exists`.
+pub fn siblings(path: &Path, exists: impl Fn(&Path) -> bool) -> Option<Vec<PathBuf>> {
     let (stem, ending) = path.file_name()?.to_str()?.rsplit_once('.')?;
     let (numbered, count) = stem.rsplit_once("-of-")?;
     let (base, index) = numbered.rsplit_once('-')?;
     let (digits, last) = (index.len(), count.parse::<u16>().ok()?);
     let name = |shard| path.with_file_name(format!("{base}-{shard:0digits$}-of-{count}.{ending}"));
-    (1..=last).contains(&index.parse().ok()?).then(|| (1..=last).map(name).collect())
+    let shards = u16::from(!exists(&name(0)))..=last;
+    shards.contains(&index.parse().ok()?).then(|| shards.map(name).collect())
 }
 
 /// All shards of a file that says that it is one of `count`.
 pub fn all(path: &Path, count: usize) -> Result<Vec<PathBuf>> {
-    let paths = siblings(path).filter(|paths| paths.len() == count).ok_or_else(|| {
-        let ending = path.extension().unwrap_or_default().display();
-        let wanted = format!("all {count}, named like NAME-00001-of-{count:05}.{ending}");
-        Problem::MissingShards(vec![wanted]).at(path)
-    })?;
+    let paths =
+        siblings(path, |_| false).filter(|paths| paths.len() == count).ok_or_else(|| {
+            let ending = path.extension().unwrap_or_default().display();
+            let wanted = format!("all {count}, named like NAME-00001-of-{count:05}.{ending}");
+            Problem::MissingShards(vec![wanted]).at(path)
+        })?;
     check_present(path, &paths).map(|()| paths)
 }
 

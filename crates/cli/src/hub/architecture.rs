@@ -39,3 +39,23 @@ fn check(name: &str, known: BTreeSet<&str>, model: &str) -> Result<()> {
     );
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn every_fixture_of_a_family_passes_with_its_wrapper_or_as_gguf() {
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../quantmill/tests/fixtures");
+        let mut names = BTreeSet::new();
+        for folder in fs::read_dir(fixtures).unwrap().map(|entry| entry.unwrap().path()) {
+            let Ok(gguf) = fs::read(folder.join("model.gguf")) else { continue };
+            check_config(&folder.join("config.json"), "a/b").unwrap();
+            check_gguf(&gguf, "a/b").unwrap();
+            names.insert(gguf_architecture(&gguf).unwrap().to_owned());
+        }
+        assert_eq!(names, architectures().map(|(_, gguf)| gguf.to_owned()).collect());
+    }
+}

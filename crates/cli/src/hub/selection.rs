@@ -102,7 +102,7 @@ impl Id {
     /// These files and all their shards, in order. It fails if one is missing, as in a partial
     /// snapshot.
     fn with_shards(&self, files: &[String], named: &[&str]) -> Result<BTreeSet<String>> {
-        let all: BTreeSet<_> = named.iter().flat_map(|file| shards(file)).collect();
+        let all: BTreeSet<_> = named.iter().flat_map(|file| shards(file, files)).collect();
         match all.iter().find(|file| !files.contains(file)) {
             Some(file) => bail!("{} has no file {file}", self.repository),
             None => Ok(all),
@@ -144,7 +144,7 @@ impl Id {
             let before = ending.strip_suffix(&wanted.to_uppercase());
             before.is_some_and(|before| before.is_empty() || before.ends_with(['-', '.', '_', '/']))
         };
-        let is_first = |file: &&str| shards(file)[0] == *file;
+        let is_first = |file: &&str| shards(file, files)[0] == *file;
         let models: Vec<_> =
             files.iter().map(String::as_str).filter(|it| is_model(it)).filter(is_first).collect();
         let matching = preferred(models.iter().copied().filter(names_type).collect());
@@ -212,9 +212,10 @@ fn stem(file: &str) -> &str {
         .map_or(file.trim_end_matches(".gguf").trim_end_matches(".cmf"), |(name, _)| name)
 }
 
-/// All the files of the model that `file` is a part of.
-fn shards(file: &str) -> Vec<String> {
-    let Some(paths) = shard_paths(Path::new(file)) else { return vec![file.into()] };
+/// All the files of the model that `file` is a part of, in a repository that has `files`.
+fn shards(file: &str, files: &[String]) -> Vec<String> {
+    let exists = |path: &Path| files.iter().any(|file| Path::new(file) == path);
+    let Some(paths) = shard_paths(Path::new(file), exists) else { return vec![file.into()] };
     let folder = file.trim_end_matches(|char| char != '/');
     let names = paths.iter().filter_map(|path| path.file_name()?.to_str());
     names.map(|name| format!("{folder}{name}")).collect()

@@ -73,6 +73,17 @@ fn shards_are_found_with_or_without_an_index_and_missing_ones_are_named() {
 }
 
 #[test]
+fn shards_may_be_numbered_from_zero_as_those_of_gpt_oss_are() {
+    let folder = checkpoint();
+    let paths = [0, 1, 2].map(|index| {
+        let name = format!("model-0000{index}-of-00002.safetensors");
+        put(folder.path(), &name, safetensors(&[(&name, &[1], floats([1]))]))
+    });
+    let count = |path| Checkpoint::open(path).unwrap().entries().len();
+    assert_eq!([folder.path(), &paths[0], &paths[2]].map(count), [3; 3]);
+}
+
+#[test]
 fn a_folder_without_weights_or_configuration_says_so() {
     let folder = tempfile::tempdir().unwrap();
     assert_refused(folder.path(), &["lacks a safetensors file"]);

@@ -56,7 +56,17 @@ fn each_id_stands_for_its_files() {
     let small = "config.json additional_chat_templates/rag.jinja tokenizer.json";
     let checkpoint = format!("{small} model.safetensors");
     let peft = "last/adapter_config.json last/adapter_model.safetensors";
+    let gpt_oss = [0, 1, 2].map(|index| format!("model-0000{index}-of-00002.safetensors"));
+    let gpt_oss = format!("config.json tokenizer.json {}", gpt_oss.join(" "));
+    let qwen = "config.json model.safetensors.index.json tokenizer.json \
+                model.safetensors-00001-of-00002.safetensors \
+                model.safetensors-00002-of-00002.safetensors";
     for (id, need, chosen, others) in [
+        ("a/b", Model, &*gpt_oss, "original/model.safetensors metal/model.bin"),
+        ("a/b/model-00001-of-00002.safetensors", Model, &gpt_oss, "original/config.json"),
+        ("a/b", Model, qwen, "merges.txt vocab.json preprocessor_config.json"),
+        ("a/b", Model, "gpt-oss-20b-mxfp4.gguf", "eagle3-gpt-oss-20b-Q8_0.gguf"),
+        ("a/b:Q4_K_XL", Model, "m-UD-Q4_K_XL.gguf", "m-Q4_K_M.gguf mmproj-BF16.gguf"),
         ("a/b", Model, &*checkpoint, "consolidated.safetensors model-1-of-1.safetensors m.gguf"),
         ("a/b/model.safetensors", Model, &checkpoint, "m.gguf"),
         ("a/b", Tokenizer, small, "model.safetensors"),
