@@ -60,7 +60,11 @@ def measure(model: Any, test: str, args: argparse.Namespace) -> float:
     read_prompt(0, depth)
     rates = []
     for _ in range(args.runs + 1):
-        lc.llama_memory_seq_rm(lc.llama_get_memory(ctx), -1, depth, -1)
+        memory = lc.llama_get_memory(ctx)
+        if not all(lc.llama_memory_seq_rm(memory, s, depth, -1) for s in range(width)):
+            # A recurrent state cannot be rewound, so the context is computed again.
+            lc.llama_memory_clear(memory, True)
+            read_prompt(0, depth)
         started = time.perf_counter()
         if match[1] == "pp":
             read_prompt(depth, depth + count)

@@ -1,0 +1,293 @@
+//! `quantmill run`
+
+mod constraint;
+mod display;
+
+use std::io::{self, IsTerminal};
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use quantmill_engine::{
+    Completion, CompletionRequest, Engine, EngineBuilder, EngineConfig, Error, GenerationConfig,
+    Head, PreparedPrompt, Prompter,
+};
+use quantmill_text::{Chat, Constraint, Tokenizer};
+use rustyline::error::ReadlineError;
+use rustyline::history::DefaultHistory;
+use rustyline::{Config, DefaultEditor};
+use serde_json::json;
+
+use self::constraint::ConstraintFlags;
+use self::display::ReplyDisplay;
+use super::sampling_flags::SamplingFlags;
+use crate::adaptations::AdaptationFlags;
+use crate::input;
+use crate::model::{self, ContextArg, ModelArg};
+use crate::output::{Output, note};
+use crate::signals::CtrlCGuard;
+use crate::{Common, WrongUsage};
+
+/// Without `--ctx`, the context has room for this many tokens beside the prompt, if they fit in
+/// memory. Reasoning alone often takes more than 4,096.
+const WANTED_ROOM: usize = 32_768;
+
+const REASONING_MODES: [&str; 6] = ["on", "off", "low", "medium", "high", "xhigh"];
+
+const HELP: &str = "Ctrl-C stops an answer; /clear starts a new chat; /exit or Ctrl-D leaves";
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  quantmill run model.gguf
+  quantmill run owner/name:Q4_K_M -p \"Name three rivers.\" --temp 0
+  git diff | quantmill run model.gguf -p \"Review this change.\"
+  quantmill run model.gguf -p \"Is 91 a prime?\" --choice yes --choice no
+  quantmill run model.gguf --lora adapters/sql:0.5 < prompt.txt")]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    #[command(flatten)]
+    adaptations: AdaptationFlags,
+    /// The prompt, which follows any text on stdin [default: an interactive chat on a terminal]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The system message
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// Continue the prompt as it is, without the chat template
+    #[arg(long)]
+    raw: bool,
+    /// The most tokens in a completion [default: until it ends or the context is full]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<NonZeroUsize>,
+    /// Sample no end token before this many others
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    min_tokens: usize,
+    /// Whether the model reasons first, or with what effort [default: as its template says]
+    #[arg(long, value_name = "MODE", conflicts_with = "raw", value_parser = REASONING_MODES)]
+    reasoning: Option<String>,
+    /// The sampling seed [default: -1, a new one each time]
+    #[arg(short, long, value_name = "S", allow_negative_numbers = true, value_parser = seed)]
+    seed: Option<i128>,
+    /// End the completion before this text; may be given several times
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// End the completion at this token; may be given several times
+    #[arg(long, value_name = "ID")]
+    stop_token_id: Vec<u32>,
+    /// Tokens of prompt and completion together, such as 32k; 0 is the model's own [default: the
+    /// prompt, and -n or up to 32k more]
+    #[arg(short, long, value_name = "N")]
+    ctx: Option<ContextArg>,
+    #[command(flatten)]
+    sampling: Box<SamplingFlags>,
+    #[command(flatten)]
+    constraint: Box<ConstraintFlags>,
+}
+
+fn seed(text: &str) -> Result<i128, &'static str> {
+    let seed = text.parse().ok().filter(|seed| (-1..=u64::MAX.into()).contains(seed));
+    seed.ok_or("it is a whole number of up to 64 bits, or -1 for a new one")
+}
+
+impl Args {
+    /// The flags over the model's defaults, and those over ours.
+    fn generation(
+        &self,
+        builder: &EngineBuilder,
+        tokenizer: &Arc<Tokenizer>,
+    ) -> Result<GenerationConfig> {
+        let sampling = self.sampling.options().or(&builder.sampling);
+        let sampling = sampling.or(&GenerationConfig::DEFAULT_SAMPLING.into());
+        let mut generation = sampling.generation(tokenizer);
+        generation.max_tokens = self.max_tokens.map_or(usize::MAX, NonZeroUsize::get);
+        generation.processing.min_tokens = self.min_tokens;
+        generation.end_tokens.extend(&self.stop_token_id);
+        match generation.problem() {
+            Some(problem) => bail!(WrongUsage(problem.into())),
+            None => Ok(generation),
+        }
+    }
+
+    /// The piped text, then `-p`. A chat message has a blank line between them, and a raw prompt
+    /// nothing.
+    fn whole_prompt(&self) -> Result<String> {
+        let Some(prompt) = &self.prompt else { return input::stdin_text() };
+        if io::stdin().is_terminal() {
+            return Ok(prompt.clone());
+        }
+        let piped = input::stdin_text_beside_prompt()?;
+        Ok(match self.raw || piped.is_empty() || prompt.is_empty() {
+            true => piped + prompt,
+            false => format!("{}\n\n{prompt}", piped.trim_end_matches('\n')),
+        })
+    }
+
+    fn new_chat(&self) -> Chat {
+        let mut chat = Chat::default();
+        self.system.iter().for_each(|system| chat.push("system", system));
+        if let Some(mode) = self.reasoning.as_deref() {
+            chat.variables.insert("enable_thinking".into(), (mode != "off").into());
+            if !["on", "off"].contains(&mode) {
+                chat.variables.insert("reasoning_effort".into(), mode.into());
+            }
+        }
+        chat
+    }
+}
+
+pub fn main(args: &Args, common: &Common) -> Result<()> {
+    args.adaptations.check_single()?;
+    let constraint = args.constraint.read()?;
+    let builder = args.adaptations.builder(common, args.model.open()?)?;
+    let vocabulary = builder.blueprint.architecture.vocabulary();
+    let mut prompter = Prompter::new(model::tokenizer(&builder.files)?, vocabulary);
+    if !args.raw {
+        let advice = "cannot chat (--raw continues a text without a template)";
+        prompter.check_template().context(advice)?;
+    }
+    let generation = args.generation(&builder, prompter.tokenizer())?;
+    let mut completer = Completer { args, prompter, generation, constraint, output: common.output };
+
+    if args.prompt.is_none() && io::stdin().is_terminal() {
+        let mut engine = completer.build_engine(&builder, common, None)?;
+        return completer.chat_loop(&mut engine);
+    }
+    let text = args.whole_prompt()?;
+    ensure!(
+        args.raw || !text.is_empty(),
+        WrongUsage("the prompt is empty; give one with -p".into())
+    );
+    let prompt = completer.encode(&mut args.new_chat(), &text)?;
+    let mut engine = completer.build_engine(&builder, common, Some(prompt.ids.len()))?;
+    completer.complete(&mut engine, prompt, None).map(drop)
+}
+
+/// Turns messages into prompts, and prints their completions.
+struct Completer<'a> {
+    args: &'a Args,
+    prompter: Prompter,
+    generation: GenerationConfig,
+    constraint: Option<Constraint>,
+    output: Output,
+}
+
+impl Completer<'_> {
+    /// An engine for one prompt of this many tokens, or else for an interactive chat.
+    fn build_engine(
+        &self,
+        builder: &EngineBuilder,
+        common: &Common,
+        prompt_tokens: Option<usize>,
+    ) -> Result<Engine> {
+        let (tokens, most) = (prompt_tokens.unwrap_or(0), builder.blueprint.architecture.context);
+        let with_room = |room: usize| match (prompt_tokens, self.args.max_tokens) {
+            (Some(tokens), Some(limit)) => tokens.saturating_add(limit.get()),
+            (_, limit) => (tokens + room).saturating_add(limit.map_or(0, NonZeroUsize::get)),
+        };
+        let (context, least_context) = match self.args.ctx {
+            Some(context) => (context.tokens(builder), None),
+            None => {
+                (with_room(WANTED_ROOM).min(most), Some(with_room(EngineConfig::DEFAULT_CONTEXT)))
+            }
+        };
+        let advice = if tokens < most { "raise --ctx" } else { "that is too long for this model" };
+        ensure!(tokens <= context, "{}; {advice}", Error::PromptTooLong { tokens, context });
+        let head = match self.constraint {
+            Some(_) => Head::SampleProcessed,
+            None => self.generation.processing.head(),
+        };
+        let config = EngineConfig::new(head, common.load.precision, context);
+        Ok(common.build(builder, EngineConfig { least_context, ..config })?.engine)
+    }
+
+    /// The prompt for the user's next message, which joins the chat.
+    fn encode(&mut self, chat: &mut Chat, text: &str) -> Result<PreparedPrompt> {
+        if self.args.raw {
+            return Ok(self.prompter.raw(text, self.constraint.clone())?);
+        }
+        chat.push("user", text);
+        Ok(self.prompter.chat(chat, self.constraint.clone())?)
+    }
+
+    fn chat_loop(&mut self, engine: &mut Engine) -> Result<()> {
+        note(HELP);
+        let (mut history, mut chat) = (DefaultHistory::new(), self.args.new_chat());
+        loop {
+            let line = match read_line(&mut history) {
+                Err(ReadlineError::Eof) => return Ok(()),
+                // A Ctrl-C that arrives just after a reply has ended must not end the chat.
+                Err(ReadlineError::Interrupted) => {
+                    note(HELP);
+                    continue;
+                }
+                line => line?,
+            };
+            match line.trim() {
+                "" => {}
+                "/exit" => return Ok(()),
+                "/clear" => chat = self.args.new_chat(),
+                _ => self.take_turn(engine, &mut chat, &line)?,
+            }
+        }
+    }
+
+    /// Runs one turn of the chat. A message that does not fit in the context is rejected, and the
+    /// chat stays as it was. A reply that Ctrl-C interrupts is kept as far as it got.
+    fn take_turn(&mut self, engine: &mut Engine, chat: &mut Chat, text: &str) -> Result<()> {
+        let (earlier, ctrl_c) = (chat.messages.len(), CtrlCGuard::ctrl_c()?);
+        let prompt = self.encode(chat, text)?;
+        match self.complete(engine, prompt, Some(&ctrl_c)) {
+            Ok((content, _)) if content.is_empty() && ctrl_c.has_caught() => {
+                chat.messages.truncate(earlier);
+            }
+            Ok((content, reasoning)) if reasoning.is_empty() => chat.push("assistant", &content),
+            Ok((content, reasoning)) => chat.messages.push(
+                json!({ "role": "assistant", "content": content, "reasoning_content": reasoning }),
+            ),
+            Err(error) if matches!(error.downcast_ref(), Some(Error::PromptTooLong { .. })) => {
+                chat.messages.truncate(earlier);
+                note(format_args!("error: {error}; /clear the chat, or raise --ctx"));
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Prints the completion of a prompt, and returns its content and its reasoning.
+    fn complete(
+        &self,
+        engine: &mut Engine,
+        prompt: PreparedPrompt,
+        ctrl_c: Option<&CtrlCGuard>,
+    ) -> Result<(String, String)> {
+        let args = self.args;
+        let chosen_seed = args.seed.and_then(|seed| u64::try_from(seed).ok());
+        let seed = chosen_seed.unwrap_or_else(|| fastrand::u32(..).into());
+        let request = CompletionRequest {
+            prompt,
+            generation: GenerationConfig { seed, ..self.generation.clone() },
+            adaptation: args.adaptations.of_sequence(engine, 0)?,
+            stop: &args.stop,
+        };
+        let mut completion = Completion::new(engine, self.prompter.tokenizer(), request)?;
+        let mut display = ReplyDisplay::new(self.output);
+        while completion.stats.finish.is_none() && !ctrl_c.is_some_and(CtrlCGuard::has_caught) {
+            let piece = completion.step()?;
+            display.update(&completion.reasoning, &piece)?;
+        }
+        display.finish(&completion.reasoning, &completion.stats, seed)?;
+        Ok((display.content, std::mem::take(&mut completion.reasoning)))
+    }
+}
+
+/// A line editor handles SIGINT for as long as it exists, so each line gets a new editor.
+fn read_line(history: &mut DefaultHistory) -> rustyline::Result<String> {
+    let mut editor = DefaultEditor::with_history(Config::default(), std::mem::take(history))?;
+    let line = editor.readline("> ");
+    if let Ok(line) = &line {
+        editor.add_history_entry(line)?;
+    }
+    *history = std::mem::take(editor.history_mut());
+    line
+}
