@@ -2,7 +2,7 @@
 """Write seeded LoRA adapters for the models of model_fixtures.py, with the logits that PEFT gives.
 
 Each folder is a PEFT adapter with `logits.f32`. Some also have `adapter.gguf`: the same change in
-the conventions of llama.cpp. For the models of published_fixtures.py, llama.cpp's converter writes it.
+the conventions of llama.cpp. For the models of published_fixtures.py, its converter writes it.
 
     PYTHONPATH=LLAMA_CPP:LLAMA_CPP/gguf-py tools/lora_fixtures.py crates/quantmill/tests/fixtures
 """

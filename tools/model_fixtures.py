@@ -1,16 +1,19 @@
 #!/usr/bin/env python3
 """Write a tiny seeded model of each architecture, with the logits that transformers gives.
 
-Each folder has a checkpoint, the same weights as GGUF (written with PyPI's `gguf`, in the
-conventions of llama.cpp), and `logits.f32`: the first COLUMNS logits at each of TOKENS positions.
+Each folder has a checkpoint, the same weights as GGUF, and `logits.f32`: the first COLUMNS logits
+at each of TOKENS positions. llama.cpp's converter writes the GGUF files of CONVERTED. The others
+are written in its conventions, with `gguf`.
 
-    tools/model_fixtures.py crates/quantmill/tests/fixtures
+    PYTHONPATH=LLAMA_CPP:LLAMA_CPP/gguf-py tools/model_fixtures.py crates/quantmill/tests/fixtures
 """
 
 import argparse
+import importlib
 import itertools
 import json
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -108,6 +111,7 @@ MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
         },
     ),
 }
+CONVERTED = ("granite", "granite-moe", "smollm3")
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -197,11 +201,6 @@ def add_settings(out: gguf.GGUFWriter, config: Any) -> None:
             out.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
         elif not config.norm_topk_prob:
             out.add_expert_weights_norm(False)
-    if config.model_type.startswith("granite"):
-        out.add_embedding_scale(config.embedding_multiplier)
-        out.add_attention_scale(config.attention_multiplier)
-        out.add_residual_scale(config.residual_multiplier)
-        out.add_logit_scale(config.logits_scaling)
 
 
 def add_rope(out: gguf.GGUFWriter, model: Any) -> None:
@@ -230,7 +229,7 @@ def gguf_tensors(model: Any, architecture: str) -> Iterator[tuple[str, torch.Ten
         names |= gguf.TensorNameMap(known, config.num_hidden_layers).mapping
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
     for name, weight in model.named_parameters():
-        module, field = name.replace("block_sparse_moe.router", "mlp.gate").rsplit(".", 1)
+        module, field = name.rsplit(".", 1)
         if module.endswith(".experts"):
             block = f"blk.{module.split('.')[2]}"
             parts = ["gate", "up"] if field == "gate_up_proj" else ["down"]
@@ -238,7 +237,7 @@ def gguf_tensors(model: Any, architecture: str) -> Iterator[tuple[str, torch.Ten
                 yield f"{block}.ffn_{part}_exps.weight", stack
             continue
         count = heads.get(module.rsplit(".", 1)[-1])
-        if count and architecture in ("llama", "granite", "granitemoe", "smollm3"):
+        if count and architecture == "llama":
             halves = weight.reshape(count, 2, config.head_dim // 2, -1)
             yield f"{names[module][1]}.{field}", halves.swapaxes(1, 2).reshape(weight.shape)
         else:
@@ -267,13 +266,26 @@ def add_tokenizer(out: gguf.GGUFWriter, folder: Path) -> None:
     out.add_chat_template(TEMPLATE)
 
 
-def write(folder: Path, model_type: str, architecture: str, settings: dict[str, Any]) -> None:
-    settings = COMMON | {"rope_parameters": PLAIN} | settings
-    model, logits = settled(transformers.AutoConfig.for_model(model_type, **settings))
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    logits[:, :COLUMNS].numpy().astype("<f4").tofile(folder / "logits.f32")
+def convert(checkpoint: Path, path: Path, **options: bool) -> None:
+    """Runs llama.cpp's converter. A checkpoint without a tokenizer gives a file without one."""
+    config = json.loads((checkpoint / "config.json").read_text())
+    converter = importlib.import_module("conversion").get_model_class(config["architectures"][0])
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(shutil.copytree(checkpoint, Path(name) / "tiny"))
+        text = config.get("text_config", config)
+        converter.no_mtp = "mtp_num_hidden_layers" not in text
+        has_tokenizer = (folder / "tokenizer.json").exists()
+        if not has_tokenizer:
+            # Gemma's converter cuts the embedding to the length of this list.
+            stub = {"model": {"vocab": [""] * text["vocab_size"]}, "added_tokens": []}
+            (folder / "tokenizer.json").write_text(json.dumps(stub))
+        model = converter(folder, gguf.LlamaFileType.MOSTLY_BF16, path, eager=True, **options)
+        if not has_tokenizer:
+            model.set_vocab = model._set_vocab_none
+        model.write()
 
+
+def write_gguf(folder: Path, model: Any, architecture: str) -> None:
     sharded = folder.name.endswith("-sharded")
     out = gguf.GGUFWriter(folder / "model.gguf", architecture, split_max_tensors=8 * sharded)
     add_settings(out, model.config)
@@ -290,12 +302,24 @@ def write(folder: Path, model_type: str, architecture: str, settings: dict[str, 
     out.write_tensors_to_file()
     out.close()
 
+
+def write(folder: Path, model_type: str, architecture: str, settings: dict[str, Any]) -> None:
+    settings = COMMON | {"rope_parameters": PLAIN} | settings
+    model, logits = settled(transformers.AutoConfig.for_model(model_type, **settings))
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    logits[:, :COLUMNS].numpy().astype("<f4").tofile(folder / "logits.f32")
+
+    if folder.name not in CONVERTED:
+        write_gguf(folder, model, architecture)
     model.bfloat16().save_pretrained(
         folder,
-        max_shard_size="20KB" if sharded else "1GB",
+        max_shard_size="20KB" if folder.name.endswith("-sharded") else "1GB",
         save_original_format=not folder.name.endswith("-fused"),
     )
     (folder / "generation_config.json").unlink()
+    if folder.name in CONVERTED:
+        convert(folder, folder / "model.gguf")
 
 
 def main() -> None:

@@ -5,23 +5,21 @@ These are like the models of model_fixtures.py, but have their multimodal wrappe
 their real head sizes. Each GGUF file comes from llama.cpp's own converter, so it shares none of our
 readings of the format.
 
-    PYTHONPATH=LLAMA_CPP:LLAMA_CPP/gguf-py tools/published_fixtures.py crates/quantmill/tests/fixtures
+    export PYTHONPATH=LLAMA_CPP:LLAMA_CPP/gguf-py
+    tools/published_fixtures.py crates/quantmill/tests/fixtures
 """
 
 import argparse
-import importlib
 import json
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
-import gguf
 import safetensors.torch
 import tokenizers
 import torch
 import transformers
-from model_fixtures import COLUMNS, MARGIN, logits_and_margin
+from model_fixtures import COLUMNS, MARGIN, convert, logits_and_margin
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 Config = dict[str, Any]
@@ -245,25 +243,6 @@ def write_gemma4_tokenizer(folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     settings = {"eos_token_id": [1, 6, 7], "suppress_tokens": [8, 280]}
     (folder / "generation_config.json").write_text(json.dumps(settings))
-
-
-def convert(checkpoint: Path, path: Path, **options: bool) -> None:
-    """Runs llama.cpp's converter. A checkpoint without a tokenizer gives a file without one."""
-    config = json.loads((checkpoint / "config.json").read_text())
-    converter = importlib.import_module("conversion").get_model_class(config["architectures"][0])
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(shutil.copytree(checkpoint, Path(name) / "tiny"))
-        text = config.get("text_config", config)
-        converter.no_mtp = "mtp_num_hidden_layers" not in text
-        has_tokenizer = (folder / "tokenizer.json").exists()
-        if not has_tokenizer:
-            # Gemma's converter cuts the embedding to the length of this list.
-            stub = {"model": {"vocab": [""] * text["vocab_size"]}, "added_tokens": []}
-            (folder / "tokenizer.json").write_text(json.dumps(stub))
-        model = converter(folder, gguf.LlamaFileType.MOSTLY_BF16, path, eager=True, **options)
-        if not has_tokenizer:
-            model.set_vocab = model._set_vocab_none
-        model.write()
 
 
 def write(folder: Path, config: Config) -> None:

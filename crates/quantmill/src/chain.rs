@@ -68,8 +68,10 @@ impl<'a> Convolution<'a> {
 ///     .upsample()?
 ///     .compile(1)?;
 ///
-/// // The norm of a constant image is 0, so only the saved one is left. assert_eq!(program.run(1,
-/// &[&[0.5; 8 * 8 * 4]])?[0], [0.5; 16 * 16 * 4]); # Ok::<(), quantmill::Error>(()) ```
+/// // The norm of a constant image is 0, so only the saved one is left.
+/// assert_eq!(program.run(1, &[&[0.5; 8 * 8 * 4]])?[0], [0.5; 16 * 16 * 4]);
+/// # Ok::<(), quantmill::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Chain {
     builder: Builder,

@@ -32,7 +32,7 @@ fn prompt(name: u32) -> Request {
 }
 
 /// The completion, and how much of the prompt was cached.
-fn complete(engine: &mut Engine, request: Request, is_profiled: bool) -> (Vec<u32>, usize) {
+pub fn complete(engine: &mut Engine, request: Request, is_profiled: bool) -> (Vec<u32>, usize) {
     engine.submit(request).unwrap();
     let mut events: Vec<Event> = vec![];
     while !engine.scheduler().is_idle() {

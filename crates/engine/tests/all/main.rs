@@ -2,6 +2,7 @@
 
 mod branches;
 mod built;
+mod chat;
 mod fairness;
 mod mock;
 mod processing;

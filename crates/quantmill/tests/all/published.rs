@@ -5,12 +5,12 @@ use std::fs::File;
 use std::path::Path;
 
 use quantmill::{Format, GenerateOptions, Message, Model, Precision};
-use quantmill_files::{Dtype, Gguf, Metadata, ModelFiles, TensorToWrite, Value, write_gguf};
+use quantmill_files::{Dtype, Entry, Gguf, Metadata, ModelFiles, TensorToWrite, Value, write_gguf};
 use quantmill_graph::{Op, Rows};
 use quantmill_models::{Head, ParameterKind};
 use quantmill_text::Tokenizer;
 
-use crate::architectures::{assert_matches, config, gguf, load, prompt};
+use crate::architectures::{PRECISIONS, assert_matches, config, gguf, load, prompt};
 use crate::{DEVICES, assert_close, blueprint, fixture, open, scores};
 
 /// A copy of a fixture's GGUF file with a tower. In `names`, parts of keys and of tensors' names are
@@ -42,13 +42,21 @@ fn rewrite(
         copy.name = name.into();
         copy
     }));
+    entries.iter_mut().for_each(|entry| entry.name = renamed(&entry.name));
+    write(path, &metadata, &entries, |entry| entry.bytes().into())
+}
+
+fn write(
+    path: &Path,
+    metadata: &Metadata,
+    entries: &[Entry],
+    content: impl Fn(&Entry) -> Vec<u8>,
+) -> Result<(), Box<dyn Error>> {
     let plan = Vec::from_iter(entries.iter().map(|entry| {
         let Dtype::Known(format) = entry.dtype else { panic!("{entry:?}") };
-        TensorToWrite { names: vec![renamed(&entry.name)], format, dims: entry.dims.clone() }
+        TensorToWrite { names: vec![entry.name.clone()], format, dims: entry.dims.clone() }
     }));
-    write_gguf(&mut File::create(path)?, &metadata, &plan, |index| {
-        Ok(entries[index].bytes().into())
-    })
+    write_gguf(&mut File::create(path)?, metadata, &plan, |index| Ok(content(&entries[index])))
 }
 
 #[test]
@@ -88,6 +96,39 @@ fn ollamas_names_and_keys_mean_what_llama_cpps_do() {
         rewrite(model, names, &keys, &path).unwrap();
         let logits = scores(&load(&path, &DEVICES[0].1), &config(Precision::Exact), &[&prompt()]);
         assert_matches(model, &logits[0], 1e-4, "in ollama's dialect");
+    }
+}
+
+/// Gemma 3's fixture has such a stream as it is. Here the first layer scales the stream up, and the
+/// later ones their branches, which no norm can tell.
+#[test]
+fn gemma_4s_residual_stream_may_pass_the_range_of_f16() {
+    const HOT: f32 = (1 << 20) as f32;
+    let factor = |name: &str| match name.split('.').collect::<Vec<_>>()[..] {
+        ["blk", "0", "layer_output_scale", _] => HOT,
+        ["blk", "0", ..] => 1.0,
+        ["blk", _, "post_attention_norm" | "post_ffw_norm" | "post_norm", _] => HOT,
+        // This one reads the stream without a norm.
+        ["blk", _, "inp_gate", _] => HOT.recip(),
+        _ => 1.0,
+    };
+    let content = |entry: &Entry| {
+        let values = entry.decode().unwrap().into_iter().map(|it| it * factor(&entry.name));
+        // A BF16 is the upper half of an F32.
+        let skipped = if entry.dtype == Dtype::Known(Format::BF16) { 2 } else { 0 };
+        values.flat_map(|value| value.to_le_bytes().into_iter().skip(skipped)).collect()
+    };
+    for model in ["gemma4-small", "gemma4-moe"] {
+        let source = Gguf::open(&gguf(model)).unwrap();
+        let file = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap();
+        write(file.path(), source.metadata(), source.entries(), content).unwrap();
+        for (id, device) in DEVICES.iter() {
+            let loaded = load(file.path(), device);
+            for (precision, tolerance) in PRECISIONS {
+                let logits = scores(&loaded, &config(precision), &[&prompt()]);
+                assert_matches(model, &logits[0], tolerance, &format!("on {id}, {precision:?}"));
+            }
+        }
     }
 }
 
