@@ -40,6 +40,16 @@ impl Output {
             write!(stdout, "{}", escape_controls(text)).and_then(|()| stdout.flush())
         }
     }
+
+    /// Like [`Self::piece`] for text that is no part of the result. It goes to stderr, where a
+    /// terminal dims it.
+    pub fn aside(self, text: &str) {
+        let mut stderr = io::stderr();
+        let [dim, normal] = if stderr.is_terminal() { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };
+        if !self.json && !text.is_empty() {
+            let _ = write!(stderr, "{dim}{}{normal}", escape_controls(text));
+        }
+    }
 }
 
 /// Prints a line to stderr. An error is ignored, since there is nowhere else to report it.

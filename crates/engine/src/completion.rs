@@ -3,20 +3,17 @@
 use std::time::{Duration, Instant};
 
 use quantmill_text::Tokenizer;
-use quantmill_text::reply::{ReplyDecoder, ReplyEvent};
+use quantmill_text::reply::{Guide, ReplyDecoder, ReplyEvent};
 
 use crate::{
-    Adaptation, Engine, Error, Event, EventKind, Finish, GenerationConfig, Request, RequestId,
-    RequestKind, Result,
+    Adaptation, Engine, Error, Event, EventKind, Finish, GenerationConfig, PreparedPrompt, Request,
+    RequestId, RequestKind, Result,
 };
 
 /// A prompt, and how to complete it.
-#[derive(Clone, Debug)]
 pub struct CompletionRequest<'a> {
-    /// The prompt's tokens.
-    pub prompt: Vec<u32>,
-    /// Whether the completion is a chat message, rather than a continuation of the prompt's text.
-    pub is_chat: bool,
+    /// The prompt. With a constraint, it needs an engine with [`crate::Head::SampleProcessed`].
+    pub prompt: PreparedPrompt,
     /// How tokens are sampled.
     pub generation: GenerationConfig,
     /// The skill and the adapter to use.
@@ -32,6 +29,9 @@ pub struct Completion<'a> {
     tokenizer: &'a Tokenizer,
     request: RequestId,
     decoder: ReplyDecoder,
+    guide: Option<Guide>,
+    /// The reasoning so far, which is no part of the text.
+    pub reasoning: String,
     /// Its tokens and timings so far.
     pub stats: CompletionStats,
 }
@@ -60,11 +60,14 @@ impl<'a> Completion<'a> {
         tokenizer: &'a Tokenizer,
         request: CompletionRequest,
     ) -> Result<Self> {
-        let CompletionRequest { prompt, is_chat, generation, adaptation, stop } = request;
-        let stats = CompletionStats { prompt_tokens: prompt.len(), ..CompletionStats::default() };
+        let CompletionRequest { prompt, mut generation, adaptation, stop } = request;
+        let PreparedPrompt { ids, spec, mut guide } = prompt;
+        generation.processing.mask = guide.as_mut().map(Guide::mask).transpose()?;
+        let stats = CompletionStats { prompt_tokens: ids.len(), ..CompletionStats::default() };
         let request =
-            engine.submit(Request::new(prompt, RequestKind::Generate(generation), adaptation))?;
-        Ok(Self { engine, tokenizer, request, decoder: ReplyDecoder::new(is_chat, stop), stats })
+            engine.submit(Request::new(ids, RequestKind::Generate(generation), adaptation))?;
+        let (decoder, reasoning) = (spec.decoder(stop), String::new());
+        Ok(Self { engine, tokenizer, request, decoder, guide, reasoning, stats })
     }
 
     /// Runs one step, and returns the text that it adds, which may be empty. Unlike `next`, this
@@ -90,14 +93,22 @@ impl<'a> Completion<'a> {
 
         let (mut events, mut text) = (vec![], String::new());
         self.decoder.push(self.tokenizer, token, finish, &mut events);
-        // This decoder has no splitter, so its only events are content and the end.
         for event in events {
-            if let ReplyEvent::Content(content) = event {
-                text += &content;
-            } else if let ReplyEvent::End(finish) = event {
-                stats.finish = Some(finish);
-                self.engine.scheduler().cancel(self.request);
+            match event {
+                ReplyEvent::Content(piece) => text += &piece,
+                ReplyEvent::Reasoning(piece) => self.reasoning += &piece,
+                ReplyEvent::End(finish) => stats.finish = Some(finish),
+                // A prompt without tools gives no calls.
+                _ => {}
             }
+        }
+        let scheduler = self.engine.scheduler();
+        if stats.finish.is_some() {
+            scheduler.cancel(self.request);
+        } else if let Some(guide) = &mut self.guide {
+            let mask = guide.advance(token).and_then(|()| guide.mask());
+            let mask = mask.inspect_err(|_| scheduler.cancel(self.request))?;
+            scheduler.guide(self.request, mask);
         }
         Ok(text)
     }

@@ -33,7 +33,11 @@ pub struct Dry {
 }
 
 impl Dry {
-    /// The breakers of llama.cpp and of DRY's first implementation.
+    /// The base in llama.cpp.
+    pub const DEFAULT_BASE: f32 = 1.75;
+    /// The allowed length in llama.cpp.
+    pub const DEFAULT_ALLOWED_LENGTH: usize = 2;
+    /// The breakers in llama.cpp.
     pub const DEFAULT_BREAKERS: [&str; 4] = ["\n", ":", "\"", "*"];
 
     pub(crate) fn problem(&self) -> Option<&'static str> {

@@ -24,7 +24,7 @@ pub struct LogitProcessing {
     /// The repetition penalty.
     pub repetition: Option<Repetition>,
     /// The DRY penalty.
-    pub dry: Option<Dry>,
+    pub dry: Option<Box<Dry>>,
     /// No end token is sampled before this many others, unless a mask allows nothing else.
     pub min_tokens: usize,
     /// For guided decoding: a bit mask of the tokens that are allowed first. After each token, such
@@ -85,7 +85,7 @@ impl LogitProcessing {
         } else if self.repetition.is_some_and(|it| !REPETITION_PENALTIES.contains(&it.penalty)) {
             Some("a repetition penalty must be from 0.01 to 100")
         } else {
-            self.dry.as_ref().and_then(Dry::problem)
+            self.dry.as_deref().and_then(Dry::problem)
         }
     }
 }

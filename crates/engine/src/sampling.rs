@@ -36,9 +36,9 @@ pub struct SamplingOptions {
     pub repetition_window: Option<usize>,
     /// DRY is off unless this is above 0.
     pub dry_multiplier: Option<f32>,
-    /// The default is 1.75.
+    /// The default is [`Dry::DEFAULT_BASE`].
     pub dry_base: Option<f32>,
-    /// The default is 2.
+    /// The default is [`Dry::DEFAULT_ALLOWED_LENGTH`].
     pub dry_allowed_length: Option<usize>,
     /// The default is the whole context.
     pub dry_window: Option<usize>,
@@ -80,15 +80,16 @@ impl SamplingOptions {
         let default_breakers = || Dry::DEFAULT_BREAKERS.map(String::from).into();
         let dry = self.dry_multiplier.map(|multiplier| Dry {
             multiplier,
-            base: self.dry_base.unwrap_or(1.75),
-            allowed_length: self.dry_allowed_length.unwrap_or(2),
+            base: self.dry_base.unwrap_or(Dry::DEFAULT_BASE),
+            allowed_length: self.dry_allowed_length.unwrap_or(Dry::DEFAULT_ALLOWED_LENGTH),
             window: self.dry_window.unwrap_or(usize::MAX),
             breakers: self.dry_breakers.clone().unwrap_or_else(default_breakers),
             tokenizer: tokenizer.clone(),
         });
         let mut generation = self.without_tokenizer();
         generation.end_tokens = tokenizer.end_tokens().into();
-        generation.processing.dry = dry.filter(|dry| dry.multiplier != 0.0 && dry.window > 0);
+        generation.processing.dry =
+            dry.filter(|dry| dry.multiplier != 0.0 && dry.window > 0).map(Box::new);
         generation.processing = generation.processing.suppressing(tokenizer.suppressed_tokens());
         generation
     }

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use quantmill::{Device, GenerateOptions, Message, Model};
+use quantmill::{Device, Message, Model};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut args = std::env::args().skip(1);
@@ -10,7 +10,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let device = Device::open("auto")?;
     eprintln!("using {device:?}");
     let mut model = Model::load(&device, path)?;
-    for piece in model.chat(&[Message::user(question)], &GenerateOptions::default())? {
+    for piece in model.chat(&[Message::user(question)], &model.default_options())? {
         print!("{}", piece?);
         std::io::stdout().flush()?;
     }

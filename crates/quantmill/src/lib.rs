@@ -33,6 +33,7 @@ mod error;
 mod experts;
 mod matrix;
 mod model;
+mod options;
 mod program;
 mod tensor;
 
@@ -41,7 +42,8 @@ pub use device::{Device, DeviceOptions};
 pub use error::{Error, ErrorKind, Result};
 pub use experts::Experts;
 pub use matrix::Matrix;
-pub use model::{Adapter, Answer, GenerateOptions, Message, Model, ModelOptions};
+pub use model::{Adapter, Answer, Message, Model, ModelOptions};
+pub use options::{Constraint, GenerateOptions};
 pub use program::{Builder, Program, Value};
 #[doc(inline)]
 pub use quantmill_graph::Precision;

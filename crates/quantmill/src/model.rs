@@ -4,23 +4,23 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use quantmill_engine::{
-    Completion, CompletionRequest, Engine, EngineBuilder, EngineConfig, GenerationConfig,
-    LogitProcessing, Sampling,
+    Completion, CompletionRequest, Engine, EngineBuilder, EngineConfig, Head, PreparedPrompt,
+    Prompter, SamplingOptions,
 };
-use quantmill_text::{Chat, Tokenizer};
+use quantmill_text::Chat;
 
-use crate::{Device, Error, ErrorKind, Finish, Format, Precision, Result};
+use crate::{Device, Error, ErrorKind, Finish, Format, GenerateOptions, Precision, Result};
 
 /// A language model on a device, with its tokenizer and a KV cache for one conversation.
 ///
 /// The prefix that a prompt shares with the last prompt and its completion is not computed again.
 ///
 /// ```
-/// use quantmill::{Device, GenerateOptions, Message, Model};
+/// use quantmill::{Device, Message, Model};
 ///
 /// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/llama/model.gguf");
 /// let mut model = Model::load(&Device::open("cpu")?, path)?;
-/// let mut options = GenerateOptions::default();
+/// let mut options = model.default_options();
 /// options.max_tokens = Some(16);
 /// for piece in model.chat(&[Message::user("Hello")], &options)? {
 ///     print!("{}", piece?);
@@ -29,7 +29,8 @@ use crate::{Device, Error, ErrorKind, Finish, Format, Precision, Result};
 /// ```
 pub struct Model {
     engine: Engine,
-    tokenizer: Tokenizer,
+    prompter: Prompter,
+    sampling: SamplingOptions,
     warnings: Vec<String>,
 }
 
@@ -68,48 +69,6 @@ impl Adapter {
     /// An adapter with a scale of 1.
     pub fn new(name: impl Into<String>, path: impl Into<PathBuf>) -> Self {
         Self { name: name.into(), path: path.into(), scale: 1.0 }
-    }
-}
-
-/// How a completion is sampled. Logits are divided by the temperature, then cut by top-k, top-p and
-/// min-p.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct GenerateOptions {
-    /// The most tokens in the completion. By default only the context limits it.
-    pub max_tokens: Option<usize>,
-    /// 0 always takes the likeliest token. The default is 0.8.
-    pub temperature: f32,
-    /// Keep this many of the likeliest tokens, or all if it is 0. The default is 40.
-    pub top_k: u32,
-    /// Keep the fewest tokens that have this much probability. The default is 0.95.
-    pub top_p: f32,
-    /// Keep tokens with this fraction of the likeliest one's probability. The default is 0.05.
-    pub min_p: f32,
-    /// The sampling seed. By default each completion has a new one.
-    pub seed: Option<u64>,
-    /// The completion ends before the first of these strings.
-    pub stop: Vec<String>,
-    /// Which of [`ModelOptions::skills`] to use. Switching loads nothing.
-    pub skill: Option<String>,
-    /// Which of [`ModelOptions::adapters`] to use. Switching loads nothing.
-    pub adapter: Option<String>,
-}
-
-impl Default for GenerateOptions {
-    fn default() -> Self {
-        let Sampling { temperature, top_k, top_p, min_p, .. } = GenerationConfig::DEFAULT_SAMPLING;
-        Self {
-            max_tokens: None,
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            seed: None,
-            stop: vec![],
-            skill: None,
-            adapter: None,
-        }
     }
 }
 
@@ -160,10 +119,15 @@ impl Model {
         }
         let context =
             options.context.unwrap_or(builder.context_up_to(EngineConfig::DEFAULT_CONTEXT));
-        let processing = LogitProcessing::default().suppressing(tokenizer.suppressed_tokens());
-        let config = EngineConfig::new(processing.head(), options.precision, context);
+        let config = EngineConfig::new(Head::SampleProcessed, options.precision, context);
         let engine = builder.build(&config, device.0.clone(), |_| {})?.engine;
-        Ok(Self { engine, tokenizer, warnings })
+        let prompter = Prompter::new(tokenizer, engine.vocabulary());
+        Ok(Self { engine, prompter, sampling: builder.sampling, warnings })
+    }
+
+    /// The default options, with the sampling settings that the model's files state.
+    pub fn default_options(&self) -> GenerateOptions {
+        GenerateOptions::with_defaults_of(&self.sampling)
     }
 
     /// The most tokens of prompt and completion together.
@@ -180,38 +144,32 @@ impl Model {
     pub fn chat(&mut self, messages: &[Message], options: &GenerateOptions) -> Result<Answer<'_>> {
         let mut chat = Chat::default();
         messages.iter().for_each(|message| chat.push(message.role, &message.content));
-        let template = self.tokenizer.template().map_err(Error::of_model)?;
-        let prompt = self.tokenizer.encode_chat(&template, &chat);
-        let prompt = prompt.map_err(|error| Error::new(ErrorKind::Input, error))?;
-        self.generate(prompt.ids, true, options)
+        self.prompter.check_template().map_err(Error::of_model)?;
+        let prompt = self.prompter.chat(&chat, options.parsed_constraint()?);
+        self.generate(prompt.map_err(|error| Error::new(ErrorKind::Input, error))?, options)
     }
 
     /// Continues a text. Spellings of control tokens within it become those tokens.
     pub fn complete(&mut self, text: &str, options: &GenerateOptions) -> Result<Answer<'_>> {
-        let prompt =
-            self.tokenizer.encode(text).map_err(|error| Error::new(ErrorKind::Input, error))?;
-        self.generate(prompt, false, options)
+        let prompt = self.prompter.raw(text, options.parsed_constraint()?);
+        self.generate(prompt.map_err(|error| Error::new(ErrorKind::Input, error))?, options)
     }
 
     fn generate(
         &mut self,
-        prompt: Vec<u32>,
-        is_chat: bool,
+        prompt: PreparedPrompt,
         options: &GenerateOptions,
     ) -> Result<Answer<'_>> {
-        let GenerateOptions { max_tokens, temperature, top_k, top_p, min_p, seed, .. } = *options;
-        let generation = GenerationConfig {
-            max_tokens: max_tokens.unwrap_or(usize::MAX),
-            sampling: Sampling { temperature, top_k, top_p, min_p, seed: 0 },
-            seed: seed.unwrap_or_else(|| fastrand::u64(..)),
-            end_tokens: self.tokenizer.end_tokens().into(),
-            processing: LogitProcessing::default().suppressing(self.tokenizer.suppressed_tokens()),
-        };
+        let tokenizer = self.prompter.tokenizer();
+        let mut generation = options.sampling().generation(tokenizer);
+        generation.max_tokens = options.max_tokens.unwrap_or(usize::MAX);
+        generation.seed = options.seed.unwrap_or(generation.seed);
+        generation.processing.min_tokens = options.min_tokens;
+        generation.end_tokens.extend(&options.stop_token_ids);
         let adaptation =
             self.engine.adaptation(options.skill.as_deref(), options.adapter.as_deref())?;
-        let request =
-            CompletionRequest { prompt, is_chat, generation, adaptation, stop: &options.stop };
-        Ok(Answer(Completion::new(&mut self.engine, &self.tokenizer, request)?))
+        let request = CompletionRequest { prompt, generation, adaptation, stop: &options.stop };
+        Ok(Answer(Completion::new(&mut self.engine, tokenizer, request)?))
     }
 }
 
@@ -229,6 +187,11 @@ impl Answer<'_> {
     /// The tokens so far, an end token included.
     pub fn ids(&self) -> &[u32] {
         &self.0.stats.ids
+    }
+
+    /// What the model has reasoned so far in a chat. It is no part of the text.
+    pub fn reasoning(&self) -> &str {
+        &self.0.reasoning
     }
 
     /// Why the completion ended, once it has.

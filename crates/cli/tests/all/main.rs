@@ -5,6 +5,7 @@ mod convert;
 #[cfg(unix)]
 mod outputs;
 mod released;
+mod sampling;
 mod serve;
 #[cfg(target_os = "linux")]
 mod signals;

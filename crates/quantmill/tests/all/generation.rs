@@ -104,3 +104,40 @@ fn a_completion_without_a_limit_ends_at_the_end_token_or_with_the_context() {
     }
     assert!(finishes.contains(&Finish::EndToken) && finishes.contains(&Finish::ContextFull));
 }
+
+#[test]
+fn penalties_pick_the_tokens_that_their_formulas_give() {
+    let prompt = Tokenizer::from_folder(&fixture("llama")).unwrap().encode("a banana").unwrap();
+    let mut how = options(0.0, 0, 40);
+    (how.repetition_penalty, how.repetition_window, how.min_tokens) = (1.5, Some(16), 40);
+    for (id, device) in DEVICES.iter() {
+        let mut model = model(id);
+        let ids = complete(&mut model, "a banana", &how).1;
+        assert_ne!(ids, complete(&mut model, "a banana", &options(0.0, 0, 40)).1);
+
+        let loaded = blueprint(&fixture("llama")).load(device.clone(), |_| {}).unwrap();
+        let (config, all) =
+            (EngineConfig::new(Head::Logits, Precision::Exact, 64), [&prompt[..], &ids].concat());
+        let logits = scores(&loaded, &config, &[&all]).remove(0);
+        for (end, row) in (1_usize..).zip(logits.chunks(259)).skip(prompt.len() - 1) {
+            let score = |token: u32| match row[token as usize] {
+                _ if token == 257 => f32::MIN,
+                logit if !all[end.saturating_sub(16)..end].contains(&token) => logit,
+                logit => (logit / 1.5).min(logit * 1.5),
+            };
+            assert_eq!((0..259).max_by(|&a, &b| score(a).total_cmp(&score(b))), Some(all[end]));
+        }
+    }
+}
+
+#[test]
+fn a_stop_token_ends_the_completion_unless_it_is_too_early() {
+    let (mut model, mut how) = (model("cpu"), options(1.5, 1, 30));
+    let whole = complete(&mut model, "Text", &how).1;
+    how.stop_token_ids = vec![whole[0]];
+    let stopped = complete(&mut model, "Text", &how);
+    assert_eq!(stopped, (String::new(), whole[..1].into(), Finish::EndToken));
+    how.min_tokens = 30;
+    let ids = complete(&mut model, "Text", &how).1;
+    assert!(ids.len() == 30 && !ids.contains(&whole[0]));
+}

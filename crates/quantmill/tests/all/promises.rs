@@ -7,9 +7,9 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use quantmill::{
-    Adapter, Answer, Builder, Chain, Convolution, Device, DeviceOptions, Error, ErrorKind, Experts,
-    Finish, Format, GenerateOptions, Matrix, Message, Model, ModelOptions, Precision, Program,
-    Result, Shape, Tensor, Value,
+    Adapter, Answer, Builder, Chain, Constraint, Convolution, Device, DeviceOptions, Error,
+    ErrorKind, Experts, Finish, Format, GenerateOptions, Matrix, Message, Model, ModelOptions,
+    Precision, Program, Result, Shape, Tensor, Value,
 };
 
 use crate::fixture;
@@ -39,14 +39,31 @@ fn text_is_generated() -> Result<()> {
     (how.max_tokens, how.seed, how.stop) = (Some(3_usize), Some(1_u64), vec!["never".to_owned()]);
     (how.temperature, how.top_k, how.top_p, how.min_p) = (0.0_f32, 0_u32, 1.0_f32, 0.0_f32);
     (how.skill, how.adapter) = (None::<String>, Some("tuned".to_owned()));
+    (how.min_tokens, how.stop_token_ids) = (3_usize, vec![5_u32]);
+    (how.presence_penalty, how.frequency_penalty) = (0.1_f32, 0.1_f32);
+    (how.repetition_penalty, how.repetition_window) = (1.1_f32, Some(64_usize));
+    (how.dry_multiplier, how.dry_base, how.dry_allowed_length) = (0.8_f32, 2.0_f32, 3_usize);
+    (how.dry_window, how.dry_breakers) = (Some(64_usize), vec![".".to_owned()]);
     let chat =
         [Message::system("A"), Message::user("B"), Message::assistant("C"), Message::user("D")];
     let mut answer: Answer = model.chat(&chat, &how)?;
     answer.by_ref().collect::<Result<String>>()?;
     let ids: &[u32] = answer.ids();
     assert_eq!((ids.len(), answer.finish()), (3, Some(Finish::MaxTokens)));
+    assert_eq!(answer.reasoning(), "");
     drop(answer);
     assert_eq!(model.complete("A", &how)?.finish(), None);
+    for (constraint, expected) in [
+        (Constraint::JsonSchema(r#"{"const": 12}"#.into()), "12"),
+        (Constraint::Regex("ab{2}".into()), "abb"),
+        (Constraint::Choice(vec!["yes".into()]), "yes"),
+        (Constraint::Grammar(r#"root ::= "a" "c""#.into()), "ac"),
+    ] {
+        how = model.default_options();
+        how.constraint = Some(constraint);
+        assert_eq!(model.complete("A", &how)?.collect::<Result<String>>()?, expected);
+        assert_eq!(model.chat(&chat, &how)?.collect::<Result<String>>()?, expected);
+    }
 
     let error: Error = Model::load(&Device::open("cpu")?, "absent").unwrap_err();
     assert!(error.kind() == ErrorKind::Model && error.to_string().contains("absent"));

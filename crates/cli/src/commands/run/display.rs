@@ -1,0 +1,108 @@
+//! Shows a reply as it is written, and then its figures.
+
+use std::io;
+use std::time::Duration;
+
+use quantmill_engine::{CompletionStats, Finish};
+use serde_json::json;
+
+use crate::output::{Output, note};
+
+/// The content goes to stdout, and the reasoning to stderr.
+pub struct ReplyDisplay {
+    output: Output,
+    pub content: String,
+    /// How many bytes of the content and of the reasoning have been shown.
+    content_shown: usize,
+    reasoning_shown: usize,
+    /// Whether the last thing shown was reasoning.
+    is_reasoning: bool,
+}
+
+impl ReplyDisplay {
+    pub fn new(output: Output) -> Self {
+        let (content, content_shown, reasoning_shown, is_reasoning) = Default::default();
+        Self { output, content, content_shown, reasoning_shown, is_reasoning }
+    }
+
+    /// Takes all the reasoning so far, and the next piece of the content.
+    pub fn update(&mut self, reasoning: &str, piece: &str) -> io::Result<()> {
+        let new_reasoning = unshown(reasoning, &mut self.reasoning_shown);
+        self.output.aside(new_reasoning);
+        self.is_reasoning |= !new_reasoning.is_empty();
+        if !piece.is_empty() {
+            self.end_reasoning();
+        }
+        self.content += piece;
+        self.output.piece(unshown(&self.content, &mut self.content_shown))
+    }
+
+    /// Shows what was held back, the result under `--json`, and the speeds.
+    pub fn finish(
+        &mut self,
+        reasoning: &str,
+        stats: &CompletionStats,
+        seed: u64,
+    ) -> io::Result<()> {
+        self.end_reasoning();
+        self.output.piece(&self.content[self.content_shown..])?;
+        let [prompt_rate, rate] = rates(stats);
+        let finish_reason = match stats.finish {
+            Some(Finish::MaxTokens | Finish::ContextFull) => "length",
+            Some(_) => "stop",
+            None => "interrupted",
+        };
+        let json = json!({
+            "text": self.content,
+            "reasoning": reasoning,
+            "ids": stats.ids,
+            "finish_reason": finish_reason,
+            "seed": seed,
+            "prompt_tokens": stats.prompt_tokens,
+            "cached_tokens": stats.cached_tokens,
+            "prompt_tokens_per_s": prompt_rate,
+            "tokens_per_s": rate,
+        });
+        self.output.result("", json)?;
+        summarise(stats);
+        Ok(())
+    }
+
+    fn end_reasoning(&mut self) {
+        if std::mem::take(&mut self.is_reasoning) {
+            self.output.aside("\n\n");
+        }
+    }
+}
+
+/// What follows the bytes that were `shown`, which then counts as shown. A trailing `\r` is held back,
+/// since it is escaped unless `\n` follows.
+fn unshown<'a>(text: &'a str, shown: &mut usize) -> &'a str {
+    let settled = text.strip_suffix('\r').unwrap_or(text).len();
+    &text[std::mem::replace(shown, settled)..settled]
+}
+
+/// The prefill and decode rates, in tokens per second. The first token belongs to the prefill.
+fn rates(stats: &CompletionStats) -> [Option<f64>; 2] {
+    let read = (stats.prompt_tokens - stats.cached_tokens, stats.prefill_time);
+    let written = (stats.ids.len().saturating_sub(1), stats.decode_time);
+    // If there is no token, Ctrl-C came before the prefill had finished.
+    let rate = |(tokens, time): (usize, Duration)| {
+        (tokens > 0 && !stats.ids.is_empty()).then(|| tokens as f64 / time.as_secs_f64())
+    };
+    [read, written].map(rate)
+}
+
+fn summarise(stats: &CompletionStats) {
+    let (read, written) = (stats.prompt_tokens, stats.ids.len());
+    if stats.finish == Some(Finish::ContextFull) {
+        note("the answer was cut short because the context is full; --ctx sets its size");
+    }
+    let cached = match stats.cached_tokens {
+        0 => String::new(),
+        reused => format!(" ({reused} cached)"),
+    };
+    let [reading, writing] = rates(stats)
+        .map(|rate| rate.map(|rate| format!(" at {rate:.1} tok/s")).unwrap_or_default());
+    note(format_args!("prompt: {read} tokens{cached}{reading}; answer: {written} tokens{writing}"));
+}

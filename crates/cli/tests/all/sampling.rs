@@ -1,0 +1,120 @@
+//! What `run` samples with, what constrains it, and how it shows reasoning.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{LLAMA, fixtures, objects, quantmill, temp_file};
+
+/// A copy of the tiny Llama with one more file.
+fn llama_with(name: &str, content: &str) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
+        fs::copy(fixtures().join(LLAMA).join(name), folder.path().join(name)).unwrap();
+    }
+    fs::write(folder.path().join(name), content).unwrap();
+    folder
+}
+
+fn run(model: &str, flags: &str, more: &[&str]) -> Value {
+    let line = format!("run -p Hello -n 40 --seed 3 --precision exact {flags}");
+    objects(&line, &[more, &[model]].concat()).remove(0)
+}
+
+#[test]
+fn flags_come_before_the_models_defaults_which_outlast_conversion() {
+    let stated = json!({ "temperature": 1.7, "top_k": 5, "repetition_penalty": 1.3 });
+    let folder = llama_with("generation_config.json", &stated.to_string());
+    let same = "--temp 1.7 --top-k 5 --repeat-penalty 1.3 --repeat-last-n -1";
+    let (stated, plain) = (run(LLAMA, same, &[]), run(LLAMA, "", &[]));
+    assert_ne!(stated["ids"], plain["ids"]);
+
+    let mut models = vec![folder.path().to_str().unwrap().to_owned()];
+    for name in ["1.gguf", "2.cmf"].into_iter().take(1 + usize::from(cfg!(feature = "cmf"))) {
+        models.push(folder.path().join(name).to_str().unwrap().into());
+        objects("convert --quant F16", &[&models[models.len() - 2], &models[models.len() - 1]]);
+    }
+    for model in models {
+        assert_eq!(run(&model, "", &[])["ids"], stated["ids"], "{model}");
+        let overridden = run(&model, "--temp 0.8 --top-k 40 --repeat-penalty 1", &[]);
+        assert_eq!(overridden["ids"], plain["ids"], "{model}");
+    }
+}
+
+#[test]
+fn each_penalty_changes_a_greedy_completion_that_repeats_itself() {
+    let plain = run(LLAMA, "--temp 0", &[]);
+    for flags in [
+        "--repeat-penalty 2",
+        "--presence-penalty 2",
+        "--frequency-penalty 1",
+        "--dry-multiplier 5",
+    ] {
+        assert_ne!(run(LLAMA, &format!("--temp 0 {flags}"), &[])["ids"], plain["ids"], "{flags}");
+    }
+    let first = &plain["ids"][0];
+    let stopped = run(LLAMA, &format!("--temp 0 --stop-token-id {first}"), &[]);
+    assert_eq!((&stopped["ids"], &stopped["finish_reason"]), (&json!([first]), &json!("stop")));
+    let held = run(LLAMA, &format!("--temp 0 --stop-token-id {first} --min-tokens 40"), &[]);
+    assert_eq!(held["finish_reason"], "length");
+}
+
+#[test]
+fn a_completion_matches_its_constraint() {
+    let (schema, grammar) = (temp_file(r#"{"enum": [[1]]}"#), temp_file("root ::= \"x\"{3}\r\n"));
+    for (flags, expected) in [
+        (&["--json-schema", r#"{"const": "a"}"#][..], &["\"a\""][..]),
+        (&["--json-schema-file", schema.to_str().unwrap()], &["[1]"]),
+        (&["--regex", "-[ab]!"], &["-a!", "-b!"]),
+        (&["--choice", "yes", "--choice", "no"], &["yes", "no"]),
+        (&["--grammar", r#"start: "ab" | "c""#], &["ab", "c"]),
+        (&["--raw", "--grammar-file", grammar.to_str().unwrap()], &["xxx"]),
+    ] {
+        let completion = run(LLAMA, "", flags);
+        assert!(
+            expected.contains(&completion["text"].as_str().unwrap().trim_start()),
+            "{completion}"
+        );
+        assert_eq!(completion["finish_reason"], "stop");
+    }
+}
+
+#[test]
+fn reasoning_goes_to_stderr_and_to_a_member_of_its_own() {
+    let template = "{{ messages[0].content }}{# </think> #}\
+                    {% if enable_thinking is not false %}<think>\n{% endif %}";
+    let folder = llama_with("chat_template.jinja", template);
+    let model = folder.path().to_str().unwrap();
+    let reasoned = run(model, "", &[]);
+    let reasoning = reasoned["reasoning"].as_str().unwrap();
+    assert!(reasoned["text"] == "" && !reasoning.is_empty(), "{reasoned}");
+    let shown = quantmill("run -p Hello -n 40 --seed 3 --precision exact", &[model], b"");
+    let mut words = reasoning.split(char::is_control);
+    assert!(shown.stdout == "\n" && words.all(|word| shown.stderr.contains(word)));
+
+    let direct = run(model, "--reasoning off", &[]);
+    assert!(direct["reasoning"] == "" && direct["text"] != "", "{direct}");
+}
+
+#[test]
+fn settings_out_of_range_are_wrong_usage() {
+    for (flags, words) in [
+        ("--repeat-penalty 0", "0.01 to 100"),
+        ("--dry-multiplier 1 --dry-base 0.5", "base"),
+        ("--seed -2", "-1 for a new one"),
+        ("--ctx 32q", "8192 or 32k"),
+        ("--json-schema {", "not JSON"),
+        ("--regex a --choice b", "cannot be used with"),
+    ] {
+        let outcome = quantmill(&format!("run {LLAMA} -p Hi {flags}"), &[], b"");
+        assert!(outcome.code == 2 && outcome.stderr.contains(words), "{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn a_context_is_a_count_or_the_models_own() {
+    assert_eq!(objects(&format!("inspect {LLAMA} --ctx 0"), &[])[0]["memory"]["context"], 256);
+    let outcome = quantmill(&format!("run {LLAMA} -p Hi --ctx 32K"), &[], b"");
+    assert!(outcome.stderr.contains("32768 tokens is more than the 256"), "{}", outcome.stderr);
+}

@@ -1,0 +1,84 @@
+//! Turns a chat or a text into a prompt, with what decodes and constrains its reply.
+
+use std::sync::Arc;
+
+use quantmill_text::reply::{GrammarCompiler, Guide, MarkerTokens};
+use quantmill_text::{Chat, Constraint, ReplyOptions, ReplySpec, Result, Template, Tokenizer};
+
+/// Prepares the prompts of one model. It keeps what is slow to build from one to the next.
+pub struct Prompter {
+    tokenizer: Arc<Tokenizer>,
+    /// The model's, which may be larger than the tokenizer's.
+    vocabulary: usize,
+    template: Option<Template>,
+    /// For raw prompts and for chats, whose replies spell different tokens.
+    raw_grammars: Option<GrammarCompiler>,
+    chat_grammars: Option<GrammarCompiler>,
+}
+
+/// A prompt that is ready for a [`crate::Completion`].
+pub struct PreparedPrompt {
+    /// Its tokens.
+    pub ids: Vec<u32>,
+    pub(crate) spec: ReplySpec,
+    pub(crate) guide: Option<Guide>,
+}
+
+impl Prompter {
+    /// For a model with this tokenizer and this many logits.
+    pub fn new(tokenizer: Tokenizer, vocabulary: usize) -> Self {
+        let (template, raw_grammars, chat_grammars) = Default::default();
+        Self { tokenizer: Arc::new(tokenizer), vocabulary, template, raw_grammars, chat_grammars }
+    }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.tokenizer
+    }
+
+    /// Checks that the model has a chat template that can be used.
+    pub fn check_template(&mut self) -> Result<()> {
+        get_or_make(&mut self.template, || self.tokenizer.template()).map(drop)
+    }
+
+    /// The prompt for the assistant's next message.
+    pub fn chat(&mut self, chat: &Chat, constraint: Option<Constraint>) -> Result<PreparedPrompt> {
+        let template = get_or_make(&mut self.template, || self.tokenizer.template())?;
+        let options = ReplyOptions { constraint, ..ReplyOptions::default() };
+        let (prompt, spec) = self.tokenizer.prepare_chat(template, chat, &options)?;
+        let markers = MarkerTokens::new(&self.tokenizer, template);
+        self.prepared(prompt.ids, spec, Some(markers))
+    }
+
+    /// The prompt that continues `text`.
+    pub fn raw(&mut self, text: &str, constraint: Option<Constraint>) -> Result<PreparedPrompt> {
+        let spec = ReplySpec::completion(constraint, MarkerTokens::default());
+        self.prepared(self.tokenizer.encode(text)?, spec, None)
+    }
+
+    /// Only a chat has `markers`.
+    fn prepared(
+        &mut self,
+        ids: Vec<u32>,
+        spec: ReplySpec,
+        markers: Option<MarkerTokens>,
+    ) -> Result<PreparedPrompt> {
+        if !spec.needs_guide() {
+            return Ok(PreparedPrompt { ids, spec, guide: None });
+        }
+        let grammars =
+            if markers.is_some() { &mut self.chat_grammars } else { &mut self.raw_grammars };
+        let (tokenizer, markers) = (&*self.tokenizer, markers.unwrap_or_default());
+        let tokens = (0..self.vocabulary as u32).map(|token| markers.token_bytes(tokenizer, token));
+        let grammars =
+            get_or_make(grammars, || GrammarCompiler::new(tokens, tokenizer.end_tokens()))?;
+        Ok(PreparedPrompt { ids, guide: Some(grammars.guide(&spec)?), spec })
+    }
+}
+
+fn get_or_make<T>(slot: &mut Option<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    Ok(match slot {
+        Some(made) => made,
+        None => slot.insert(make()?),
+    })
+}
