@@ -57,7 +57,7 @@ struct Common {
 enum Command {
     /// Complete a prompt, or chat
     Run(run::Args),
-    /// Serve the OpenAI API over HTTP
+    /// Serve OpenAI's and Anthropic's APIs over HTTP
     Serve(serve::Args),
     /// Measure prefill and decode speed
     Bench(bench::Args),

@@ -1,40 +1,60 @@
 //! The state that the handlers share, and the limits on how much work they accept.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use axum::body::Body;
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::Settings;
+use crate::api::responses::Store;
+use crate::connection::{Busy, Connection};
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
 use crate::model::ServedModel;
 use crate::worker::Worker;
 
-const MAX_BODY_BYTES: usize = 4 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
-/// How many requests are tokenised at once. Tokenising a body can take a hundred times its size in
+pub const MAX_BODY_BYTES: usize = 4 << 20;
+/// How many requests are tokenised at once. Tokenising a text can take a hundred times its size in
 /// memory.
 pub const PREPARATION_THREADS: usize = 4;
+
+/// How far the server is from shutting down.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Phase {
+    Serving,
+    /// `/health` fails, but requests are still accepted.
+    Draining,
+    /// The port is closed, and the requests that were accepted go on.
+    Closed,
+    /// The deadline has passed, and they fail.
+    Overdue,
+}
 
 pub struct App {
     pub settings: Settings,
     pub served: ServedModel,
     pub worker: Worker,
     pub metrics: Metrics,
-    pub draining: AtomicBool,
+    pub store: Store,
+    pub phase: watch::Sender<Phase>,
     /// Whether only this machine can connect.
     pub loopback: bool,
     /// One permit for each choice that may be running or queued.
-    slots: Arc<Semaphore>,
-    pub slot_count: usize,
+    places: Arc<Semaphore>,
+    pub place_count: usize,
     preparation_permits: Arc<Semaphore>,
     /// When the server started, as a Unix time.
     pub started: u64,
+}
+
+/// The right of one choice to run or to wait. It is held only while the server has work to do for
+/// it, and never while it waits for the client to send or to read.
+pub struct Place {
+    _permit: OwnedSemaphorePermit,
+    _busy: Busy,
 }
 
 impl App {
@@ -45,49 +65,66 @@ impl App {
         running: usize,
         loopback: bool,
     ) -> Self {
-        let slot_count = running.saturating_add(settings.queue).min(Semaphore::MAX_PERMITS);
+        let place_count = running.saturating_add(settings.queue).min(Semaphore::MAX_PERMITS);
         Self {
+            store: Store::new(settings.store_bytes),
             settings,
             served,
             worker,
             metrics: Metrics::default(),
-            draining: AtomicBool::new(false),
+            phase: watch::Sender::new(Phase::Serving),
             loopback,
-            slots: Arc::new(Semaphore::new(slot_count)),
-            slot_count,
+            places: Arc::new(Semaphore::new(place_count)),
+            place_count,
             preparation_permits: Arc::new(Semaphore::new(PREPARATION_THREADS)),
             started: unix_time(),
         }
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.slots.available_permits() == self.slot_count
+    /// Waits until the server has come to this phase.
+    pub async fn reached(&self, phase: Phase) {
+        _ = self.phase.subscribe().wait_for(|&now| now >= phase).await;
     }
 
-    pub fn take_slots(&self, count: usize) -> Result<OwnedSemaphorePermit> {
-        self.slots.clone().try_acquire_many_owned(count as u32).map_err(|_| {
-            let message = format!("the server has {} answers in hand; try again", self.slot_count);
-            Error::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("queue_full")
-        })
+    pub fn places_taken(&self) -> usize {
+        self.place_count - self.places.available_permits()
     }
 
-    /// Reads a body, and runs `work` on it on a blocking thread so that other requests are not held
-    /// up.
-    pub async fn process_body<T: Send + 'static>(
-        self: &Arc<Self>,
-        body: Body,
-        work: impl FnOnce(&ServedModel, &[u8]) -> Result<T> + Send + 'static,
+    /// Takes all of these places, or none.
+    pub fn take_places(&self, count: usize, connection: &Arc<Connection>) -> Result<Vec<Place>> {
+        let mut permits =
+            self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| {
+                let message =
+                    format!("the server has {} answers in hand; try again", self.places_taken());
+                Error::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("queue_full")
+            })?;
+        let place = || Some(Place { _permit: permits.split(1)?, _busy: connection.busy() });
+        Ok(std::iter::from_fn(place).collect())
+    }
+
+    pub async fn read_body(&self, body: Body) -> Result<Vec<u8>> {
+        let limit = self.settings.client_timeout;
+        tokio::time::timeout(limit, read(body)).await.map_err(|_| {
+            Error::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {limit:?}"))
+        })?
+    }
+
+    /// Runs `work` on a blocking thread, so that other requests are not held up.
+    pub async fn prepare<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let late = |_| Error::new(StatusCode::REQUEST_TIMEOUT, "the body took over a minute");
-        let body = tokio::time::timeout(BODY_TIMEOUT, read(body)).await.map_err(late)??;
         let turn = self.preparation_permits.clone().acquire_owned().await;
-        let app = self.clone();
-        tokio::task::spawn_blocking(move || (work(&app.served, &body), turn).0).await?
+        tokio::task::spawn_blocking(move || (work(), turn).0).await?
     }
 }
 
 pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+}
+
+pub fn random_id(length: usize) -> String {
+    std::iter::repeat_with(fastrand::alphanumeric).take(length).collect()
 }
 
 async fn read(body: Body) -> Result<Vec<u8>> {

@@ -5,91 +5,178 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use quantmill_engine::{Event, Finish};
+use quantmill_engine::{Event, EventKind, Finish};
 use quantmill_text::reply::{Guide, ReplyDecoder, ReplyEvent};
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::app::App;
-use crate::error::Result;
-use crate::request::ChoiceRequest;
-use crate::worker::{Token, Tokens};
+use crate::app::{App, Phase, Place};
+use crate::error::{Error, Result};
+use crate::log::Record;
+use crate::prepare::ChoiceRequest;
+use crate::worker::{Ranking, Token, Tokens};
 
-/// What one token adds to a choice.
+/// What one or more tokens add to a choice.
+#[derive(Default)]
 pub struct Delta {
     pub choice: usize,
+    /// The prompt, in the first delta of a choice that echoes it.
+    pub echo: Option<Arc<Echo>>,
+    /// All but [`ReplyEvent::End`].
     pub events: Vec<ReplyEvent>,
-    /// The sampled token and then the likeliest ones, if log-probabilities were asked for. It is
-    /// empty for an end token.
-    pub ranking: Vec<(u32, f32)>,
+    /// If log-probabilities were asked for: those of an echo's tokens after its first, and then
+    /// those of the sampled tokens.
+    pub rankings: Vec<Ranking>,
+    /// Set in the last delta.
+    pub finish: Option<Finish>,
+    /// The stop string that ended the choice.
+    pub stop_string: Option<String>,
+    /// The choice's counts so far.
     pub usage: Usage,
 }
 
-/// A choice's token counts so far.
+pub struct Echo {
+    pub text: String,
+    pub tokens: Vec<u32>,
+    /// Whether the first token is a BOS token that is not in the text.
+    pub has_added_bos: bool,
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
-    pub completion_tokens: usize,
+    pub prompt_tokens: usize,
+    /// Those of the prompt's tokens that were found in the prefix cache.
     pub cached_tokens: usize,
+    pub completion_tokens: usize,
+    /// Those of the completion's tokens that went to reasoning.
+    pub reasoning_tokens: usize,
+}
+
+impl Delta {
+    pub fn empty(choice: usize) -> Self {
+        Self { choice, ..Self::default() }
+    }
+
+    /// Adds the next delta of the same choice. Text of one kind is joined into one event.
+    pub fn append(&mut self, next: Self) {
+        use ReplyEvent::{CallArguments, Content, Reasoning};
+        for event in next.events {
+            match (self.events.last_mut(), event) {
+                (Some(Reasoning(text)), Reasoning(more))
+                | (Some(Content(text)), Content(more))
+                | (Some(CallArguments(text)), CallArguments(more)) => *text += &more,
+                (_, event) => self.events.push(event),
+            }
+        }
+        self.echo = self.echo.take().or(next.echo);
+        self.rankings.extend(next.rankings);
+        (self.finish, self.stop_string, self.usage) = (next.finish, next.stop_string, next.usage);
+    }
+
+    /// Whether the choice has ended at a limit, and not of its own accord.
+    pub fn is_cut_short(&self) -> bool {
+        matches!(self.finish, Some(Finish::MaxTokens | Finish::ContextFull))
+    }
 }
 
 pub struct Choice {
     app: Arc<App>,
+    record: Arc<Record>,
+    _place: Place,
     index: usize,
-    prompt_tokens: usize,
     tokens: Tokens,
     decoder: ReplyDecoder,
     guide: Option<Guide>,
+    echo: Option<Arc<Echo>>,
+    counts_prompt: bool,
+    usage: Usage,
 }
 
 impl Choice {
-    pub fn submit(app: Arc<App>, index: usize, choice: ChoiceRequest) -> Self {
-        let ChoiceRequest { request, decoder, guide } = choice;
-        let (prompt_tokens, tokens) = (request.prompt.len(), app.worker.submit(request));
-        Self { app, index, prompt_tokens, tokens, decoder, guide }
+    pub fn submit(
+        app: Arc<App>,
+        record: Arc<Record>,
+        _place: Place,
+        index: usize,
+        choice: ChoiceRequest,
+    ) -> Self {
+        let ChoiceRequest { request, decoder, guide, logprobs, echo, counts_prompt } = choice;
+        let usage = Usage { prompt_tokens: request.prompt.len(), ..Usage::default() };
+        let tokens = app.worker.submit(request, logprobs);
+        Self { app, record, _place, index, tokens, decoder, guide, echo, counts_prompt, usage }
     }
 
     /// Sends deltas until the choice ends or the receiver is dropped. It never waits for the
-    /// receiver, so a slow client does not keep pages of the KV cache in use.
-    pub async fn run(self, arrival: Instant, deltas: UnboundedSender<Result<Delta>>) {
-        tokio::select! {
-            () = deltas.closed() => {}
-            result = self.send_deltas(arrival, &deltas) => {
-                _ = result.map_err(|error| deltas.send(Err(error)));
+    /// receiver, so a slow client holds neither its place nor pages of the KV cache any longer than
+    /// a fast one.
+    pub async fn run(mut self, deltas: UnboundedSender<Result<Delta>>) {
+        let app = self.app.clone();
+        let last = tokio::select! {
+            last = self.send_all_but_last(&deltas) => last,
+            () = deltas.closed() => Err(Error::internal("the client has left")),
+            () = app.reached(Phase::Overdue) => Err(Error::shutting_down()),
+        };
+        self.report(last.as_ref().ok().and_then(|delta| delta.finish));
+        // A client that has seen the end must find the place free.
+        drop(self);
+        _ = deltas.send(last);
+    }
+
+    /// Returns the last delta.
+    async fn send_all_but_last(
+        &mut self,
+        deltas: &UnboundedSender<Result<Delta>>,
+    ) -> Result<Delta> {
+        let mut delta = Delta { echo: self.echo.clone(), ..Delta::empty(self.index) };
+        let (mut last_token, mut last_text_at) = (None, 0);
+        loop {
+            let Token { event, ranking } = self.tokens.next().await?;
+            // Scoring clients count back from the end, so an echo ranks its end token too.
+            let is_shown = event.finish != Some(Finish::EndToken) || self.echo.is_some();
+            delta.rankings.extend(ranking.filter(|_| is_shown));
+            self.usage.cached_tokens = event.cached_tokens;
+            if event.kind == EventKind::Sampled {
+                self.count_token(&mut last_token);
+                let (tokenizer, events) = (&self.app.served.tokenizer, &mut delta.events);
+                self.decoder.push(tokenizer, event.token, event.finish, events);
+                delta.finish = match events.pop_if(|last| matches!(last, ReplyEvent::End(_))) {
+                    Some(ReplyEvent::End(finish)) => Some(finish),
+                    _ => None,
+                };
+            } else {
+                delta.finish = event.finish;
+            }
+            if let Some(first) = delta.events.first() {
+                let tokens = self.usage.completion_tokens;
+                let since_last_text = tokens - std::mem::replace(&mut last_text_at, tokens);
+                if matches!(first, ReplyEvent::Reasoning(_)) {
+                    self.usage.reasoning_tokens += since_last_text;
+                }
+            }
+            delta.usage = self.usage;
+            if delta.finish.is_some() {
+                delta.stop_string = self.decoder.stop_string().map(String::from);
+                return Ok(delta);
+            }
+            if event.kind == EventKind::Sampled {
+                if !delta.events.is_empty() || !delta.rankings.is_empty() {
+                    _ = deltas.send(Ok(std::mem::replace(&mut delta, Delta::empty(self.index))));
+                }
+                self.send_next_mask(event).await?;
             }
         }
     }
 
-    async fn send_deltas(
-        mut self,
-        mut since: Instant,
-        deltas: &UnboundedSender<Result<Delta>>,
-    ) -> Result<()> {
-        let mut completion_tokens = 0;
-        loop {
-            let Token { event, mut ranking } = self.tokens.next().await?;
-            let Event { token, finish, cached_tokens, .. } = event;
-            let now = Instant::now();
-            let wait = now - std::mem::replace(&mut since, now);
-            match completion_tokens {
-                0 => self.app.metrics.first_token(wait, self.prompt_tokens, cached_tokens),
-                _ => self.app.metrics.later_token(wait),
+    fn count_token(&mut self, last_token: &mut Option<Instant>) {
+        let (now, metrics) = (Instant::now(), &self.app.metrics);
+        match last_token.replace(now) {
+            Some(last) => metrics.later_token(now - last),
+            None => {
+                let wait = now - self.record.arrival;
+                metrics.first_token(wait, self.usage.prompt_tokens, self.usage.cached_tokens);
+                self.record.facts().first_token.get_or_insert(wait);
             }
-            completion_tokens += 1;
-
-            let mut events = vec![];
-            self.decoder.push(&self.app.served.tokenizer, token, finish, &mut events);
-            let has_ended = matches!(events.last(), Some(ReplyEvent::End(_)));
-            if finish == Some(Finish::EndToken) {
-                ranking.clear();
-            }
-            if !events.is_empty() || !ranking.is_empty() {
-                let usage = Usage { completion_tokens, cached_tokens };
-                _ = deltas.send(Ok(Delta { choice: self.index, events, ranking, usage }));
-            }
-            if has_ended {
-                return Ok(());
-            }
-            self.send_next_mask(event).await?;
         }
+        self.usage.completion_tokens += 1;
     }
 
     /// If a grammar constrains this choice, gives the engine the mask for the token after this one.
@@ -100,5 +187,18 @@ impl Choice {
         self.tokens.guide(request, mask?);
         self.guide = Some(guide);
         Ok(())
+    }
+
+    /// Adds this choice's counts to those of its request.
+    fn report(&self, finish: Option<Finish>) {
+        let mut facts = self.record.facts();
+        facts.finish = finish.or(facts.finish);
+        let total = facts.usage.get_or_insert_default();
+        total.completion_tokens += self.usage.completion_tokens;
+        total.reasoning_tokens += self.usage.reasoning_tokens;
+        if self.counts_prompt {
+            total.prompt_tokens += self.usage.prompt_tokens;
+            total.cached_tokens += self.usage.cached_tokens;
+        }
     }
 }

@@ -1,20 +1,17 @@
 //! Starts the server, and shuts it down without losing a request.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
-use tokio::sync::oneshot;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
-use crate::app::{App, PREPARATION_THREADS};
+use crate::app::{App, PREPARATION_THREADS, Phase};
 use crate::routes::router;
 use crate::worker::Worker;
-use crate::{Model, Settings};
+use crate::{Model, Settings, connection};
 
 /// Enough for tens of thousands of chunks a second. More would only take cores from the model.
 const NETWORK_THREADS: usize = 2;
@@ -22,12 +19,15 @@ const NETWORK_THREADS: usize = 2;
 /// The most threads for grammar masks, in addition to those that prepare requests.
 const MASK_THREADS: usize = 8;
 
-/// How long the shutdown waits for connections that have no active request.
+/// How long the shutdown waits for clients to finish sending or reading, once nothing is running.
 const LINGER: Duration = Duration::from_secs(5);
 
+/// How long clients get to read the errors of the completions that missed the deadline.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
 /// Serves until `signal` returns, then drains: `/health` fails, the listener closes after
-/// [`Settings::drain_delay`], and every request that was accepted is finished. A second signal ends
-/// it at once, with an error.
+/// [`Settings::drain_delay`], and the requests that were accepted get
+/// [`Settings::drain_timeout`] to finish. A second signal ends it at once, with an error.
 pub fn serve(
     listener: TcpListener,
     model: Model,
@@ -55,42 +55,45 @@ async fn run(
     let (engine, served) = model.split();
     let (running, loopback) =
         (engine.limits().sequences, listener.local_addr()?.ip().is_loopback());
-    let (worker, thread) = Worker::start(engine, settings.note)?;
+    let (worker, thread) = Worker::start(engine)?;
     let app = Arc::new(App::new(settings, served, worker, running, loopback));
 
     listener.set_nonblocking(true)?;
-    // Nagle's algorithm is turned off, so that each token is sent at once.
-    let listener =
-        tokio::net::TcpListener::from_std(listener)?.tap_io(|it| _ = it.set_nodelay(true));
-    let (close, closed) = oneshot::channel();
-    let service = router(app.clone()).into_make_service_with_connect_info::<SocketAddr>();
-    let serving = axum::serve(listener, service);
-    let serving = serving.with_graceful_shutdown(async { _ = closed.await });
+    let listener = tokio::net::TcpListener::from_std(listener)?;
     let stopping = async {
         signal().await?;
         tokio::select! {
-            () = drain(&app, close) => Ok(()),
+            () = drain(&app) => Ok(()),
             _ = signal() => Err(io::Error::other("stopped before every request was finished")),
         }
     };
     tokio::select! {
-        outcome = serving => outcome.map(|()| thread),
+        () = connection::accept(listener, router(app.clone()), &app) => Ok(thread),
         outcome = stopping => outcome.map(|()| thread),
     }
 }
 
-async fn drain(app: &App, close: oneshot::Sender<()>) {
-    (app.settings.note)("finishing the requests in hand; a second signal stops at once");
-    app.draining.store(true, Ordering::Relaxed);
-    sleep(app.settings.drain_delay).await;
-    _ = close.send(());
-    // The server ends by itself once all connections have, but a client can keep one half open.
-    loop {
-        let was_idle = app.is_idle();
-        sleep(LINGER).await;
-        if was_idle && app.is_idle() {
-            return;
+/// The server ends by itself once all connections have. This returns when it should wait no longer.
+async fn drain(app: &App) {
+    let Settings { drain_delay, drain_timeout, .. } = app.settings;
+    tracing::info!("finishing the requests in hand; a second signal stops at once");
+    app.phase.send_replace(Phase::Draining);
+    sleep(drain_delay).await;
+    app.phase.send_replace(Phase::Closed);
+    let only_stragglers_are_left = async {
+        loop {
+            let was_idle = app.places_taken() == 0;
+            sleep(LINGER).await;
+            if was_idle && app.places_taken() == 0 {
+                return;
+            }
         }
+    };
+    if timeout(drain_timeout, only_stragglers_are_left).await.is_err() {
+        let completions = app.places_taken();
+        tracing::warn!(completions, "the time for draining is up; see --drain-timeout");
+        app.phase.send_replace(Phase::Overdue);
+        sleep(LAST_WORDS).await;
     }
 }
 

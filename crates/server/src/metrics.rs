@@ -64,8 +64,11 @@ impl Metrics {
         *self.counts().responses.entry(status.as_u16()).or_default() += 1;
     }
 
-    pub fn text(&self, model: &str, stats: SchedulerStats) -> String {
-        let SchedulerStats { running, waiting, held_pages, pages, preemptions } = stats;
+    /// Whatever holds one of the `places_taken` and is not running counts as waiting, even if the
+    /// engine has not seen it yet. The two gauges then add up to what a 429 is decided by.
+    pub fn text(&self, model: &str, stats: SchedulerStats, places_taken: usize) -> String {
+        let SchedulerStats { running, held_pages, pages, preemptions, .. } = stats;
+        let waiting = places_taken.saturating_sub(running);
         let model = model.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
         let (counts, mut out) = (self.counts(), Exposition { model, text: String::new() });
         let usage = held_pages as f64 / pages as f64;

@@ -1,11 +1,11 @@
 //! The model that is served, and what the request handlers know of it.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
-use quantmill_engine::{Adaptation, Engine};
-use quantmill_text::reply::{GrammarCompiler, Guide, MarkerTokens, ReplySpec};
-use quantmill_text::{Template, Tokenizer};
+use quantmill_engine::{Adaptation, Engine, SamplingOptions};
+use quantmill_text::reply::{GrammarCompiler, Guide, MarkerTokens};
+use quantmill_text::{ReplySpec, Template, Tokenizer};
 
 use crate::error::{Error, Result};
 
@@ -14,16 +14,19 @@ pub struct Model {
     /// An engine with [`quantmill_engine::Head::SampleProcessed`].
     pub engine: Engine,
     /// Its tokenizer.
-    pub tokenizer: Tokenizer,
-    /// The chat template. Without one, only `/v1/completions` works.
+    pub tokenizer: Arc<Tokenizer>,
+    /// The chat template. Without one, only raw prompts work.
     pub template: Option<Template>,
     /// What requests call the base model. Skills and adapters go by their own names.
     pub name: String,
+    /// The sampling settings of a request that chooses none.
+    pub sampling: SamplingOptions,
 }
 
 /// A [`Model`] without its engine, which belongs to the worker's thread.
 pub struct ServedModel {
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Arc<Tokenizer>,
+    pub sampling: SamplingOptions,
     pub template: Option<Template>,
     pub names: Vec<(String, Adaptation)>,
     pub context: usize,
@@ -43,12 +46,24 @@ impl Model {
 
     pub(crate) fn split(self) -> (Engine, ServedModel) {
         let names = self.names();
-        let Self { engine, tokenizer, template, .. } = self;
+        let Self { engine, tokenizer, template, sampling, .. } = self;
         let markers = template.as_ref().map(|template| MarkerTokens::new(&tokenizer, template));
         let markers = markers.unwrap_or_default();
         let (context, vocabulary) = (engine.limits().context, engine.vocabulary());
         let grammars = OnceLock::new();
-        (engine, ServedModel { tokenizer, template, names, context, vocabulary, markers, grammars })
+        (
+            engine,
+            ServedModel {
+                tokenizer,
+                sampling,
+                template,
+                names,
+                context,
+                vocabulary,
+                markers,
+                grammars,
+            },
+        )
     }
 }
 
@@ -68,11 +83,30 @@ impl ServedModel {
         self.markers.token_bytes(&self.tokenizer, token)
     }
 
+    /// The bytes that stand for a token in a raw prompt, where control tokens are spelled out.
+    pub fn spelling(&self, token: u32) -> &[u8] {
+        self.tokenizer.control_spelling(token).map_or_else(|| self.bytes(token), str::as_bytes)
+    }
+
+    /// The spelling of each token of a raw prompt, less the space that SentencePiece adds before it.
+    pub fn spellings(&self, prompt: &[u32]) -> impl Iterator<Item = &[u8]> {
+        let first_word = prompt.iter().position(|&id| Some(id) != self.tokenizer.bos());
+        prompt.iter().enumerate().map(move |(at, &id)| match self.spelling(id) {
+            [b' ', ..] if Some(at) == first_word => self.tokenizer.first_token_bytes(id),
+            spelling => spelling,
+        })
+    }
+
+    /// The raw prompt that has these tokens.
+    pub fn detokenize(&self, prompt: &[u32]) -> String {
+        String::from_utf8_lossy(&Vec::from_iter(self.spellings(prompt).flatten().copied())).into()
+    }
+
     pub fn guide(&self, spec: &ReplySpec) -> Result<Guide> {
         let grammars = self.grammars.get_or_init(|| {
             let tokens = (0..self.vocabulary as u32).map(|token| self.bytes(token));
             Ok(GrammarCompiler::new(tokens, self.tokenizer.end_tokens())?)
         });
-        Ok(grammars.as_ref().map_err(Error::clone)?.compile(spec)?)
+        Ok(grammars.as_ref().map_err(Error::clone)?.guide(spec)?)
     }
 }

@@ -1,39 +1,44 @@
 //! The routes.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::{Path, State};
-use axum::http::{Method, StatusCode, Uri, header};
+use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Router, middleware};
-use quantmill_engine::CacheScope;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use crate::app::App;
+use crate::api::{self, Exchange, Parsed, Parser, messages, tokens};
+use crate::app::{App, Phase, unix_time};
 use crate::choice::Choice;
 use crate::error::{Error, Result, json_response};
-use crate::guard;
-use crate::model::ServedModel;
-use crate::request::{self, Endpoint, Prepared};
-use crate::response::Responder;
+use crate::guard::{self, Client};
+use crate::respond::Responder;
+use crate::{log, prepare};
 
 type Shared = State<Arc<App>>;
+type Route = MethodRouter<Arc<App>>;
 
 pub fn router(app: Arc<App>) -> Router {
     let unknown = async |status, method: Method, uri: Uri| {
         Error::new(status, format!("there is no route {method} {}", uri.path()))
     };
     Router::new()
-        .route("/v1/chat/completions", completions(Endpoint::Chat))
-        .route("/v1/completions", completions(Endpoint::Completion))
+        .route("/v1/chat/completions", generating(api::chat::parse))
+        .route("/v1/completions", generating(api::completions::parse))
+        .route("/v1/responses", generating(api::responses::parse))
+        .route("/v1/responses/input_tokens", tokenizing(tokens::count_input))
+        .route("/v1/responses/{id}", get(stored_response).delete(delete_response))
+        .route("/v1/messages", generating(messages::parse))
+        .route("/v1/messages/count_tokens", tokenizing(tokens::count_messages))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
-        .route("/tokenize", post(tokenize))
+        .route("/infill", generating(api::infill::parse))
+        .route("/tokenize", tokenizing(tokens::tokenize))
+        .route("/detokenize", tokenizing(tokens::detokenize))
         .route_layer(middleware::from_fn_with_state(app.clone(), guard::authenticate))
         .route("/health", get(health))
         .route("/metrics", get(metrics))
@@ -47,80 +52,141 @@ pub fn router(app: Arc<App>) -> Router {
             unknown(StatusCode::METHOD_NOT_ALLOWED, method, uri).await
         })
         .layer(middleware::from_fn_with_state(app.clone(), guard::check_origin))
+        .layer(middleware::from_fn_with_state(app.clone(), log::record))
         .with_state(app)
 }
 
-fn completions(endpoint: Endpoint) -> MethodRouter<Arc<App>> {
-    post(move |app, Extension(client), body| complete(app, endpoint, client, body))
+fn generating(parser: Parser<Parsed>) -> Route {
+    post(move |State(app), Extension(client), body| generate(app, client, body, parser))
 }
 
-async fn complete(
-    State(app): Shared,
-    endpoint: Endpoint,
-    client: CacheScope,
+async fn generate(
+    app: Arc<App>,
+    client: Client,
     body: Body,
+    parser: Parser<Parsed>,
 ) -> Result<Response> {
-    let arrival = Instant::now();
+    let body = app.read_body(body).await?;
     app.worker.health()?;
-    let mut slots = app.take_slots(1)?;
-    let prepare =
-        move |served: &ServedModel, body: &[u8]| request::prepare(served, endpoint, client, body);
-    let Prepared { choices, options } = app.process_body(body, prepare).await?;
-    if choices.len() > app.slot_count {
-        let problem = format!("this server has room for {} answers in all", app.slot_count);
-        return Err(Error::in_field("n", problem));
-    }
-    slots.merge(app.take_slots(choices.len() - 1)?);
+    let mut places = app.take_places(1, &client.connection)?;
+    let (shared, sender) = (app.clone(), client.clone());
+    let work = move || {
+        let (request, writer) = api::parse(&shared, &sender, &body, parser)?;
+        let (model, adaptation) = shared.served.find(request.model.as_deref())?.clone();
+        Ok((model, request.stream, writer, prepare::choices(&shared.served, &request, adaptation)))
+    };
+    let (model, streams, writer, choices) = app.prepare(work).await?;
+
+    let Client { record, connection, .. } = client;
+    record.facts().model = Some(model.clone());
     let (sender, deltas) = mpsc::unbounded_channel();
-    for (index, choice) in choices.into_iter().enumerate() {
-        let choice = Choice::submit(app.clone(), index, choice);
-        tokio::spawn(choice.run(arrival, sender.clone()));
+    let unfinished = choices.as_ref().map_or(1, Vec::len);
+    match choices {
+        Err(error) if streams && writer.streams_refusal(&error) => _ = sender.send(Err(error)),
+        Err(error) => return Err(error),
+        Ok(choices) if choices.len() > app.place_count => {
+            let problem = format!("this server has room for {} answers in all", app.place_count);
+            return Err(Error::in_field("n", problem));
+        }
+        Ok(choices) => {
+            places.extend(app.take_places(choices.len() - 1, &connection)?);
+            for (index, (choice, place)) in choices.into_iter().zip(places).enumerate() {
+                let choice = Choice::submit(app.clone(), record.clone(), place, index, choice);
+                tokio::spawn(choice.run(sender.clone()));
+            }
+        }
     }
     drop(sender);
-    Responder::new(app, options, deltas, slots).respond().await
+    let exchange = Exchange { app, id: record.id.clone(), model, created: unix_time() };
+    let responder = Responder { exchange, writer, record, deltas, unfinished };
+    if streams { Ok(responder.stream()) } else { responder.whole().await }
 }
 
-async fn tokenize(State(app): Shared, body: Body) -> Result<Response> {
-    let _slot = app.take_slots(1)?;
-    let work =
-        |served: &ServedModel, body: &[u8]| Ok(json_response(&request::tokenize(served, body)?));
-    app.process_body(body, work).await
-}
-
-async fn models(State(app): Shared) -> Response {
-    let data = app.served.names.iter().map(|(name, _)| model_json(&app, name));
-    json_response(&json!({ "object": "list", "data": Value::from_iter(data) }))
-}
-
-async fn model(State(app): Shared, Path(name): Path<String>) -> Result<Response> {
-    Ok(json_response(&model_json(&app, &app.served.find(Some(&name))?.0)))
-}
-
-fn model_json(app: &App, name: &str) -> Value {
-    json!({
-        "id": name,
-        "object": "model",
-        "created": app.started,
-        "owned_by": "quantmill",
-        "max_model_len": app.served.context,
+fn tokenizing(parser: Parser<Vec<u8>>) -> Route {
+    post(async move |State(app): Shared, Extension(client): Extension<Client>, body: Body| {
+        let body = app.read_body(body).await?;
+        let (_place, shared) = (app.take_places(1, &client.connection)?, app.clone());
+        app.prepare(move || api::parse(&shared, &client, &body, parser)).await.map(json_response)
     })
+}
+
+async fn stored_response(
+    State(app): Shared,
+    Extension(client): Extension<Client>,
+    Path(id): Path<String>,
+) -> Result<Response> {
+    Ok(json_response(app.store.get(client.scope, &id)?.json.clone()))
+}
+
+async fn delete_response(
+    State(app): Shared,
+    Extension(client): Extension<Client>,
+    Path(id): Path<String>,
+) -> Result<Response> {
+    app.store.remove(client.scope, &id)?;
+    Ok(json_response(
+        json!({ "id": id, "object": "response.deleted", "deleted": true }).to_string(),
+    ))
+}
+
+async fn models(State(app): Shared, uri: Uri, headers: HeaderMap) -> Response {
+    let names = Vec::from_iter(app.served.names.iter().map(|(name, _)| name));
+    let is_anthropic = messages::is_spoken(&uri, &headers);
+    let data = Value::from_iter(names.iter().map(|name| model_json(&app, name, is_anthropic)));
+    let list = match is_anthropic {
+        true => {
+            json!({ "data": data, "has_more": false, "first_id": names[0], "last_id": names.last() })
+        }
+        false => json!({ "object": "list", "data": data }),
+    };
+    json_response(list.to_string())
+}
+
+async fn model(
+    State(app): Shared,
+    Path(name): Path<String>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<Response> {
+    let (name, _) = app.served.find(Some(&name))?;
+    Ok(json_response(model_json(&app, name, messages::is_spoken(&uri, &headers)).to_string()))
+}
+
+fn model_json(app: &App, name: &str, is_anthropic: bool) -> Value {
+    match is_anthropic {
+        true => json!({
+            "id": name,
+            "type": "model",
+            "display_name": name,
+            // The epoch stands for a date of release that is not known.
+            "created_at": "1970-01-01T00:00:00Z",
+            "lifecycle": "active",
+            "max_input_tokens": app.served.context,
+        }),
+        false => json!({
+            "id": name,
+            "object": "model",
+            "created": app.started,
+            "owned_by": "quantmill",
+            "max_model_len": app.served.context,
+        }),
+    }
 }
 
 async fn health(State(app): Shared) -> Result<Response> {
     app.worker.health()?;
-    if app.draining.load(Ordering::Relaxed) {
-        let error = Error::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down");
-        return Err(error.with_code("draining"));
+    match *app.phase.borrow() {
+        Phase::Serving => Ok(json_response(r#"{"status":"ok"}"#)),
+        _ => Err(Error::shutting_down()),
     }
-    Ok(json_response(&json!({ "status": "ok" })))
 }
 
 async fn metrics(State(app): Shared) -> Result<Response> {
-    let text = app.metrics.text(&app.served.find(None)?.0, app.worker.stats());
+    let text = app.metrics.text(&app.served.find(None)?.0, app.worker.stats(), app.places_taken());
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
 }
 
-fn page(kind: &'static str, text: &'static str) -> MethodRouter<Arc<App>> {
+fn page(kind: &'static str, text: &'static str) -> Route {
     let policy = "default-src 'self'; img-src data:; frame-ancestors 'none'";
     let headers = [(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, policy)];
     get((headers, text))

@@ -10,7 +10,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use quantmill_engine::{Engine, Event, Request, RequestId, RequestKind, SchedulerStats};
+use quantmill_engine::{Engine, Event, EventKind, Request, RequestId, SchedulerStats};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::error::{Error, Result};
@@ -22,16 +22,18 @@ const MASK_WAIT_DIVISOR: u32 = 4;
 /// One token of a request.
 pub struct Token {
     pub event: Event,
-    /// As [`Engine::ranking`] gives it, if the request is ranked.
-    pub ranking: Vec<(u32, f32)>,
+    pub ranking: Option<Ranking>,
 }
+
+/// A token and then the likeliest ones, each with its log-probability.
+pub type Ranking = Box<[(u32, f32)]>;
 
 type Client = UnboundedSender<Result<Token>>;
 /// The tokens of one step.
 type Deliveries = Vec<(Client, Result<Token>)>;
 
 enum Command {
-    Submit(Box<Request>, Client),
+    Submit(Box<Request>, Client, Option<usize>),
     Guide(RequestId, Vec<u32>),
     /// Cancel the requests that nobody listens to.
     Sweep,
@@ -50,7 +52,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn start(mut engine: Engine, note: fn(&str)) -> std::io::Result<(Self, JoinHandle<()>)> {
+    pub fn start(mut engine: Engine) -> std::io::Result<(Self, JoinHandle<()>)> {
         let (commands, inbox) = mpsc::channel();
         let (outbox, mut steps) = unbounded_channel::<Deliveries>();
         tokio::spawn(async move {
@@ -61,19 +63,20 @@ impl Worker {
         let stats = Mutex::new(engine.scheduler().stats());
         let status = Arc::new(Status { stats, failure: OnceLock::new() });
         let clients = HashMap::new();
-        let mut thread = Thread { engine, inbox, outbox, clients, status: status.clone(), note };
+        let mut thread = Thread { engine, inbox, outbox, clients, status: status.clone() };
         let handle = std::thread::Builder::new().name("engine".into()).spawn(move || {
             if let Err(error) = thread.run() {
-                note(&format!("error: {error}; every request fails until the server is restarted"));
+                tracing::error!("{error}; every request fails until the server is restarted");
                 _ = thread.status.failure.set(error.to_string());
             }
         })?;
         Ok((Self { commands, status }, handle))
     }
 
-    pub fn submit(&self, request: Request) -> Tokens {
+    /// If the request is ranked, `top` is how many of the likeliest tokens are wanted.
+    pub fn submit(&self, request: Request, top: Option<usize>) -> Tokens {
         let (client, tokens) = unbounded_channel();
-        _ = self.commands.send(Command::Submit(Box::new(request), client));
+        _ = self.commands.send(Command::Submit(Box::new(request), client, top));
         Tokens { worker: self.clone(), tokens }
     }
 
@@ -119,10 +122,9 @@ struct Thread {
     engine: Engine,
     inbox: mpsc::Receiver<Command>,
     outbox: UnboundedSender<Deliveries>,
-    /// Each with whether its request is ranked.
-    clients: HashMap<RequestId, (Client, bool)>,
+    /// Each with the `top` of its request.
+    clients: HashMap<RequestId, (Client, Option<usize>)>,
     status: Arc<Status>,
-    note: fn(&str),
 }
 
 impl Thread {
@@ -161,7 +163,7 @@ impl Thread {
         if self.engine.device_is_lost() {
             return Err(error);
         }
-        (self.note)(&format!("error: {error}; the requests of that step have failed"));
+        tracing::error!("{error}; the requests of that step have failed");
         self.publish_stats();
         let clients = failed.iter().filter_map(|id| self.clients.remove(id));
         let deliveries = clients.map(|(client, _)| (client, Err(Error::internal(&error))));
@@ -179,13 +181,10 @@ impl Thread {
 
     fn handle(&mut self, command: Command) {
         match command {
-            Command::Submit(request, client) => {
-                let ranked = matches!(&request.kind, RequestKind::Generate(params) if params.processing.ranked);
-                match self.engine.submit(*request) {
-                    Ok(id) => _ = self.clients.insert(id, (client, ranked)),
-                    Err(error) => _ = client.send(Err(error.into())),
-                }
-            }
+            Command::Submit(request, client, top) => match self.engine.submit(*request) {
+                Ok(id) => _ = self.clients.insert(id, (client, top)),
+                Err(error) => _ = client.send(Err(error.into())),
+            },
             Command::Guide(id, mask) => self.engine.scheduler().guide(id, mask),
             Command::Sweep => {
                 for (id, _) in self.clients.extract_if(|_, (client, _)| client.is_closed()) {
@@ -198,11 +197,13 @@ impl Thread {
     fn deliver(&mut self, events: Vec<Event>) {
         let mut deliveries = Vec::with_capacity(events.len());
         for event in events {
-            let Some((client, ranked)) = self.clients.get(&event.request) else { continue };
-            let token = match (event.failed, ranked) {
-                (true, _) => Err(quantmill_engine::Error::NotFinite.into()),
-                (_, true) => Ok(Token { event, ranking: self.engine.ranking(&event).collect() }),
-                (_, false) => Ok(Token { event, ranking: vec![] }),
+            let Some((client, top)) = self.clients.get(&event.request) else { continue };
+            let token = if event.failed {
+                Err(quantmill_engine::Error::NotFinite.into())
+            } else {
+                let top = top.filter(|_| event.kind != EventKind::Empty);
+                let ranking = top.map(|top| self.engine.ranking(&event).take(1 + top).collect());
+                Ok(Token { event, ranking })
             };
             deliveries.push((client.clone(), token));
         }

@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use quantmill_cpu::Cpu;
-use quantmill_engine::{EngineBuilder, EngineConfig, Head, Precision};
+use quantmill_engine::{EngineBuilder, EngineConfig, Head, Precision, SamplingOptions};
 use quantmill_server::{Model, Settings};
 use quantmill_text::{Template, Tokenizer};
 use serde_json::{Value, json};
@@ -19,6 +19,8 @@ use crate::mock_device::{MockControl, MockDevice};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const TEXT: &str = "/v1/completions";
+pub const MESSAGES: &str = "/v1/messages";
+pub const RESPONSES: &str = "/v1/responses";
 pub const END: u32 = 257;
 pub const CONTEXT: usize = 1024;
 const SEQUENCES: usize = 4;
@@ -42,6 +44,18 @@ pub fn with(mut request: Value, fields: Value) -> Value {
     request
 }
 
+/// A call as the model of [`TestServer::agentic`] writes it.
+pub fn call(name: &str, arguments: &str) -> String {
+    format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>")
+}
+
+/// The `type` of each event, without repeats.
+pub fn types(events: &[Value]) -> Vec<&str> {
+    let mut types = Vec::from_iter(events.iter().map(|event| event["type"].as_str().unwrap()));
+    types.dedup();
+    types
+}
+
 #[track_caller]
 pub fn wait_until(holds: impl Fn() -> bool) {
     let start = Instant::now();
@@ -58,6 +72,7 @@ pub struct Setup {
     pub settings: Settings,
     pub tokenizer: Tokenizer,
     pub template: Option<Template>,
+    pub sampling: SamplingOptions,
     /// The name, fixture and scale of each adapter.
     pub adapters: Vec<(&'static str, &'static str, f32)>,
 }
@@ -74,6 +89,24 @@ impl TestServer {
         Self::with(|_| {})
     }
 
+    /// A server whose model reasons and calls as Qwen3 does, and whose prompts show all of a chat.
+    pub fn agentic() -> Self {
+        let source = "{# <think> </tool_call> #}{{ enable_thinking }} {{ reasoning_effort }}\
+            {% for tool in tools or [] %}{{ tool.function.name }} {{ tool.function.description }} \
+            {{ tool.function.parameters | tojson }}{% endfor %}\
+            {% for m in messages %}|{{ m.role }} {{ m.tool_call_id }} {{ m.reasoning_content }}\
+            {% for call in m.tool_calls %}{{ call.id }}{{ call.function | tojson }}{% endfor %}\
+            :{{ m.content }};{% endfor %}{% if add_generation_prompt %}|assistant:{% endif %}";
+        Self::with(|setup| setup.template = Some(Template::new(source).unwrap()))
+    }
+
+    /// A server whose steps wait for the test.
+    pub fn paused(change: impl FnOnce(&mut Setup)) -> Self {
+        let server = Self::with(change);
+        server.control.with_state(|it| it.allowed = Some(0));
+        server
+    }
+
     pub fn with(change: impl FnOnce(&mut Setup)) -> Self {
         let tokenizer = Tokenizer::from_folder(&fixture()).unwrap();
         let config = EngineConfig::new(Head::SampleProcessed, Precision::Exact, CONTEXT);
@@ -84,16 +117,20 @@ impl TestServer {
                 api_keys: vec![],
                 origins: vec![],
                 queue: 16,
+                connections: 64,
+                client_timeout: TIMEOUT,
                 drain_delay: Duration::ZERO,
+                drain_timeout: 10 * TIMEOUT,
                 keep_alive: TIMEOUT,
-                note: |_| {},
+                store_bytes: 1 << 20,
             },
             template: tokenizer.template().ok(),
             tokenizer,
+            sampling: SamplingOptions::default(),
             adapters: vec![],
         };
         change(&mut setup);
-        let Setup { weights, config, settings, tokenizer, template, adapters } = setup;
+        let Setup { weights, config, settings, tokenizer, template, sampling, adapters } = setup;
 
         let mut builder = EngineBuilder::open(&fixture().with_file_name(weights), None).unwrap();
         builder.blueprint.architecture.context = CONTEXT;
@@ -103,7 +140,8 @@ impl TestServer {
         let control = MockControl::default();
         let device = Arc::new(MockDevice(Cpu::new(NonZeroUsize::new(1)).unwrap(), control.clone()));
         let engine = builder.build(&config, device, |_| {}).unwrap().engine;
-        let model = Model { engine, tokenizer, template, name: "tiny/llama".into() };
+        let (tokenizer, name) = (Arc::new(tokenizer), "tiny/llama".into());
+        let model = Model { engine, tokenizer, template, name, sampling };
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, (signal, mut signals)) =
@@ -151,12 +189,12 @@ impl TestServer {
         wait_until(|| self.control.with_state(|it| it.started > steps));
     }
 
-    /// Lets steps run, one at a time, until a gauge has this value.
-    pub fn step_until(&self, gauge: &str, value: f64) {
+    /// Lets steps run, one at a time, until this many completions are running and waiting.
+    pub fn step_until(&self, running: usize, waiting: usize) {
         wait_until(|| {
             self.control.with_state(|it| it.allowed = Some(it.started));
             thread::sleep(Duration::from_millis(20));
-            self.metric(gauge) == value
+            self.load() == [running, waiting]
         });
     }
 
@@ -164,16 +202,43 @@ impl TestServer {
     pub fn post_together(&self, requests: &[Value]) -> Vec<Value> {
         self.control.with_state(|it| it.allowed = Some(it.started));
         let connections: Vec<_> = requests.iter().map(|it| self.start(TEXT, it)).collect();
-        self.step_until("num_requests_waiting", (requests.len() - SEQUENCES) as f64);
+        self.step_until(SEQUENCES, requests.len() - SEQUENCES);
         self.control.with_state(|it| it.allowed = None);
         connections.into_iter().map(|connection| Response::read(connection).json(200)).collect()
     }
 
     pub fn metric(&self, name: &str) -> f64 {
-        let (page, name) = (self.get("/metrics").body, format!("vllm:{name}{{"));
-        let line = page.lines().find(|line| line.starts_with(&name)).unwrap();
-        line.rsplit_once(' ').unwrap().1.parse().unwrap()
+        metric_in(&self.get("/metrics").body, name)
     }
+
+    /// How many completions are running, and how many are waiting.
+    pub fn load(&self) -> [usize; 2] {
+        let page = self.get("/metrics").body;
+        ["num_requests_running", "num_requests_waiting"].map(|name| metric_in(&page, name) as usize)
+    }
+
+    /// The tokens that the model reads for a request, which it answers with an end token.
+    #[track_caller]
+    pub fn prompt_of(&self, path: &str, request: &Value) -> Vec<u32> {
+        wait_until(|| self.load() == [0, 0]);
+        self.script("");
+        self.control.with_state(|it| it.input.clear());
+        self.post_ok(path, &with(request.clone(), json!({ "cache_salt": fastrand::u64(..) })));
+        self.control.with_state(|it| std::mem::take(&mut it.input))
+    }
+
+    /// The same as text, for a request whose prompt should be that of this chat.
+    #[track_caller]
+    pub fn assert_prompt(&self, path: &str, request: &Value, chat: &Value) {
+        let text = |tokens: Value| self.post_ok("/detokenize", &json!({ "tokens": tokens }));
+        let expected = text(self.post_ok("/tokenize", chat)["tokens"].take());
+        assert_eq!(text(self.prompt_of(path, request).into()), expected);
+    }
+}
+
+fn metric_in(page: &str, name: &str) -> f64 {
+    let line = page.lines().find(|line| line.starts_with(&format!("vllm:{name}{{"))).unwrap();
+    line.rsplit_once(' ').unwrap().1.parse().unwrap()
 }
 
 impl Drop for TestServer {
@@ -218,6 +283,25 @@ impl Response {
         data.map(|data| serde_json::from_str(data).unwrap()).collect()
     }
 
+    /// The events of a stream in which each is named after its `type`.
+    #[track_caller]
+    pub fn events(&self) -> Vec<Value> {
+        assert!(self.head.contains("text/event-stream"), "{}", self.body);
+        let event = |text: &str| {
+            let (name, data) =
+                text.strip_prefix("event: ").unwrap().split_once("\ndata: ").unwrap();
+            let data: Value = serde_json::from_str(data).unwrap();
+            assert_eq!(data["type"], name);
+            data
+        };
+        self.body.split_terminator("\n\n").map(event).collect()
+    }
+
+    pub fn header(&self, name: &str) -> &str {
+        let value = self.head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
+        value.unwrap_or("")
+    }
+
     /// The choices of a stream, joined as clients join them.
     pub fn joined(&self) -> Value {
         let mut choices = vec![];
@@ -235,7 +319,14 @@ impl Response {
 fn join(whole: &mut Value, more: &Value) {
     match (whole, more) {
         (Value::String(whole), Value::String(more)) => *whole += more,
-        (Value::Array(whole), Value::Array(more)) => whole.extend(more.clone()),
+        (Value::Array(whole), Value::Array(more)) => {
+            for item in more {
+                match item["index"].as_u64().and_then(|index| whole.get_mut(index as usize)) {
+                    Some(call) => join(call, item),
+                    None => whole.push(item.clone()),
+                }
+            }
+        }
         (whole, Value::Object(fields)) => {
             for (name, more) in fields {
                 join(&mut whole[if name == "delta" { "message" } else { name }], more);

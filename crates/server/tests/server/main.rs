@@ -1,10 +1,15 @@
 //! The server over real sockets, with a tiny Llama whose tokens are bytes.
 
 mod completions;
+mod connections;
+mod fields;
 mod harness;
 mod lifecycle;
+mod messages;
 mod mock_device;
+mod prompts;
 mod refusals;
+mod responses;
 mod scopes;
 mod stops;
 mod structure;

@@ -19,6 +19,8 @@ pub struct MockState {
     pub errors: VecDeque<Error>,
     /// What the next output rows sample.
     pub script: VecDeque<u32>,
+    /// The tokens of all steps so far.
+    pub input: Vec<u32>,
 }
 
 #[derive(Clone, Default)]
@@ -77,6 +79,7 @@ struct MockExecutable {
 
 impl Executable for MockExecutable {
     fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
+        self.control.with_state(|it| it.input.extend(&batch.tokens));
         self.real.submit(batch, inputs)
     }
 
