@@ -1,17 +1,24 @@
-//! A model's reply. The first two bytes choose its style, its reasoning and where it is cut.
+//! A model's reply, in every syntax. The first two bytes choose its start and end, and its chunks.
 
 #![no_main]
 
-use quantmill_text::reply::{ChatFormat, ReplyEvent, Splitter, ToolCallFormat};
+use quantmill_text::reply::{ChatFormat, ReplyEvent, Splitter};
+use quantmill_text::{ReplyOptions, ReplySpec};
+use serde_json::json;
 
 /// A function's name and its arguments.
 type Call = (String, String);
 
 /// The reasoning, the content and the calls of a text that comes in pieces of `size` characters.
-fn split(mut splitter: Splitter, text: &[char], size: usize) -> (String, String, Vec<Call>) {
-    let mut events = vec![];
+fn split(
+    spec: &ReplySpec,
+    text: &[char],
+    size: usize,
+    is_cut: bool,
+) -> (String, String, Vec<Call>) {
+    let (mut splitter, mut events) = (Splitter::new(spec), vec![]);
     text.chunks(size).for_each(|piece| events.extend(splitter.push(&String::from_iter(piece))));
-    events.extend(splitter.finish());
+    events.extend(splitter.finish(is_cut));
     let (mut reasoning, mut content) = (String::new(), String::new());
     let mut calls: Vec<Call> = vec![];
     for event in events {
@@ -26,20 +33,26 @@ fn split(mut splitter: Splitter, text: &[char], size: usize) -> (String, String,
     (reasoning, content, calls)
 }
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let [kind, size, text @ ..] = input else { return };
-    let (kind, text) = (usize::from(*kind), String::from_utf8_lossy(text));
-    let reasoning_tags =
-        ChatFormat::of("<think>").reasoning_after(["", "<think>", "</think>"][kind / 4 % 3]);
-    let splitter = Splitter::new(reasoning_tags, Some(ToolCallFormat::ALL[kind % 4]));
+fn check(format: ChatFormat, kind: u8, size: u8, text: &str) {
+    let (prompt, is_cut) = (["</think>", "", "<think>"][usize::from(kind % 3)], kind / 3 % 2 == 1);
+    let parameters =
+        json!({ "properties": { "s": { "type": "string" }, "a": { "type": "array" } } });
+    let tool = json!({ "type": "function", "function": { "name": "f", "parameters": parameters } });
+    let spec = ReplySpec::message(format, prompt, &[tool], &ReplyOptions::default()).unwrap();
+
     let characters: Vec<_> = text.chars().collect();
-    let whole = split(splitter.clone(), &characters, usize::MAX);
-    assert_eq!(split(splitter, &characters, 1 + usize::from(size % 16)), whole);
+    let whole = split(&spec, &characters, usize::MAX, is_cut);
+    assert_eq!(split(&spec, &characters, 1 + usize::from(size % 16), is_cut), whole);
 
     let (_, content, calls) = whole;
-    assert!(reasoning_tags.is_some() || !calls.is_empty() || content == text, "text was lost");
-    for (name, arguments) in calls {
-        let json = serde_json::from_str::<&serde_json::value::RawValue>(&arguments);
-        assert!(!name.is_empty() && arguments.starts_with('{') && json.is_ok());
-    }
+    let is_all_content =
+        prompt == "</think>" && calls.is_empty() && format.call_syntax_name() != "Harmony";
+    assert!(!is_all_content || content == text, "text was lost");
+    assert!(calls.iter().all(|(name, arguments)| !name.is_empty() && arguments.starts_with('{')));
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let [kind, size, text @ ..] = input else { return };
+    let text = String::from_utf8_lossy(text);
+    ChatFormat::all().for_each(|format| check(format, *kind, *size, &text));
 });

@@ -47,7 +47,16 @@ pub enum Error {
     /// A template that runs out of fuel.
     #[error("the chat template takes more than the limit of {limit} steps of work")]
     TemplateWork { limit: u64 },
-    /// A schema that is invalid, or that the grammar engine does not support.
-    #[error("the schema cannot be enforced: {0}")]
-    Grammar(String),
+    /// A template that runs out of time.
+    #[error("the chat template takes more than the limit of {seconds} seconds")]
+    TemplateTime { seconds: u64 },
+    /// A schema or a grammar that is invalid, or that the grammar engine does not support.
+    #[error("{what} cannot be enforced: {problem}")]
+    Grammar { what: String, problem: String },
+}
+
+impl Error {
+    pub(crate) fn request(field: impl ToString, problem: impl ToString) -> Self {
+        Self::Request { field: field.to_string(), problem: problem.to_string() }
+    }
 }

@@ -1,22 +1,24 @@
 //! Text to token ids and back. Internal to quantmill: use the `quantmill` crate.
 //!
 //! A [`Tokenizer`] comes from a checkpoint folder or from GGUF metadata. It renders a [`Chat`]
-//! through a [`Template`] as transformers does. [`reply`] turns sampled tokens into text, reasoning
-//! and tool calls, and constrains them to a schema.
+//! through a [`Template`] as transformers does. [`Tokenizer::prepare_chat`] first fits any valid
+//! history to the template, and also gives a [`ReplySpec`], with which [`reply`] turns sampled tokens
+//! into text, reasoning and tool calls, and constrains them.
 
 #![forbid(unsafe_code)]
 
 mod chat;
 mod error;
-mod options;
+mod grammar;
 pub mod reply;
-mod seam;
+mod schema;
+mod syntax;
 mod template;
 mod tokenizer;
 
 pub use chat::{Chat, Prompt};
 pub use error::{Error, Result};
-pub use options::{Constraint, ReplyOptions, ToolChoice};
-pub use seam::ReplySpec;
+pub use reply::options::{Constraint, ReplyOptions, ToolChoice};
+pub use reply::spec::ReplySpec;
 pub use template::Template;
 pub use tokenizer::{Infill, Tokenizer};

@@ -7,10 +7,11 @@
 //! This runs for every token of every request. A token of plain text with no stop strings costs
 //! one allocation, for its event's text.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Finish, ReplyEvent, Splitter, StopStrings, Utf8Stream};
-use crate::{Template, Tokenizer};
+use crate::{Constraint, ReplySpec, Template, Tokenizer};
 
 /// The control tokens that mark reasoning and tool calls. Other control tokens add no text to a
 /// reply, but these are spelled out so that a [`Splitter`] and a grammar can see them. The default
@@ -21,10 +22,11 @@ pub struct MarkerTokens(Arc<[(u32, &'static str)]>);
 impl MarkerTokens {
     /// The markers of `template` that are control tokens of `tokenizer`.
     pub fn new(tokenizer: &Tokenizer, template: &Template) -> Self {
-        let markers = template.chat_format().markers().into_iter();
-        Self(
-            markers.filter_map(|marker| Some((tokenizer.control_token(marker)?, marker))).collect(),
-        )
+        let spellings =
+            template.chat_format().texts().flat_map(|text| tokenizer.control_spellings_in(text));
+        let tokens =
+            spellings.filter_map(|spelling| Some((tokenizer.control_token(spelling)?, spelling)));
+        Self(BTreeSet::from_iter(tokens).into_iter().collect())
     }
 
     /// The bytes that `token` adds to a reply.
@@ -40,31 +42,26 @@ impl MarkerTokens {
 #[derive(Clone, Debug)]
 pub struct ReplyDecoder {
     markers: MarkerTokens,
-    /// Whether the next token is the first of a chat message.
-    starts_message: bool,
+    /// Whether the next token is the first of a chat message, which loses the space that
+    /// SentencePiece puts before the first word of a text.
+    drops_space: bool,
     utf8: Utf8Stream,
     splitter: Splitter,
     stop: StopStrings,
 }
 
 impl ReplyDecoder {
-    /// A decoder for which all text is content, and which ends before the first of `stop`.
-    ///
-    /// A chat message loses the space that SentencePiece puts before the first word of a text. A
-    /// continuation of a raw prompt keeps it.
-    pub fn new(is_chat: bool, stop: &[String]) -> Self {
+    pub(super) fn new(spec: &ReplySpec, stop: &[String]) -> Self {
+        // A space that a grammar asks for is no artefact of the tokenizer.
+        let is_exact =
+            spec.constraint.as_deref().is_some_and(|it| !matches!(it, Constraint::Json { .. }));
         Self {
-            markers: MarkerTokens::default(),
-            starts_message: is_chat,
+            markers: spec.markers.clone(),
+            drops_space: spec.starts_message && !is_exact,
             utf8: Utf8Stream::default(),
-            splitter: Splitter::new(None, None),
+            splitter: Splitter::new(spec),
             stop: StopStrings::new(stop),
         }
-    }
-
-    /// Also separates reasoning and tool calls from the content.
-    pub fn with_splitter(self, splitter: Splitter, markers: MarkerTokens) -> Self {
-        Self { splitter, markers, ..self }
     }
 
     /// Takes the next token, and appends the events that are now certain. `finish` is the engine's
@@ -82,18 +79,19 @@ impl ReplyDecoder {
             && self.stop.mentions(spelling)
         {
             // Everything that is held back came before this token, so it must be matched first.
-            self.flush(events);
+            self.flush(false, events);
             push_content(self.stop.push_control(spelling), events);
         }
-        let starts_message = std::mem::take(&mut self.starts_message);
+        let drops_space = std::mem::take(&mut self.drops_space);
         let text = self.utf8.push(match self.markers.token_bytes(tokenizer, token) {
             _ if finish == Some(Finish::EndToken) => &[],
-            [b' ', ..] if starts_message => tokenizer.first_token_bytes(token),
+            [b' ', ..] if drops_space => tokenizer.first_token_bytes(token),
             bytes => bytes,
         });
         apply_stop(&mut self.stop, self.splitter.push(&text), events);
-        if finish.is_some() {
-            self.flush(events);
+        let finish = if self.splitter.is_complete() { Some(Finish::EndToken) } else { finish };
+        if let Some(finish) = finish {
+            self.flush(finish != Finish::EndToken, events);
             push_content(self.stop.finish(), events);
         }
         let finish = if self.stop.stopped() { Some(Finish::StopString) } else { finish };
@@ -106,9 +104,9 @@ impl ReplyDecoder {
     }
 
     /// Passes on what the two stages before the stop strings are holding back.
-    fn flush(&mut self, events: &mut Vec<ReplyEvent>) {
+    fn flush(&mut self, is_cut: bool, events: &mut Vec<ReplyEvent>) {
         apply_stop(&mut self.stop, self.splitter.push(&self.utf8.finish()), events);
-        apply_stop(&mut self.stop, self.splitter.finish(), events);
+        apply_stop(&mut self.stop, self.splitter.finish(is_cut), events);
     }
 }
 
@@ -122,6 +120,11 @@ fn apply_stop(
         match event {
             _ if stop.stopped() => return,
             ReplyEvent::Content(text) if !stop.is_empty() => push_content(stop.push(&text), events),
+            ReplyEvent::CallStart(_) => {
+                // The content has ended, so what might have started a stop string did not.
+                push_content(stop.finish(), events);
+                events.push(event);
+            }
             event => events.push(event),
         }
     }

@@ -1,5 +1,7 @@
 //! What a reply is decoded into.
 
+use std::vec::Drain;
+
 /// A piece of a reply. No event has empty text, and none splits a character.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReplyEvent {
@@ -9,8 +11,8 @@ pub enum ReplyEvent {
     Content(String),
     /// The start of a call of the function with this name.
     CallStart(String),
-    /// The arguments of the call that has just started: a JSON object, as the model wrote it. A
-    /// call is reported only once it has parsed, so both of its events come from the same token.
+    /// More of the arguments of the call that started last. The pieces join to one JSON object,
+    /// unless the call was cut off or is malformed beyond repair.
     CallArguments(String),
     /// The last event of the reply.
     End(Finish),
@@ -20,7 +22,7 @@ pub enum ReplyEvent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finish {
-    /// The model wrote one of its end tokens.
+    /// The model wrote one of its end tokens, or the one tool call that it was allowed.
     EndToken,
     /// The text reached a stop string.
     StopString,
@@ -28,4 +30,43 @@ pub enum Finish {
     MaxTokens,
     /// The context has no room for another token.
     ContextFull,
+}
+
+/// A queue of events, in which neighbouring pieces of one kind are joined.
+#[derive(Clone, Debug, Default)]
+pub struct Events(Vec<ReplyEvent>);
+
+impl Events {
+    pub fn push(&mut self, event: ReplyEvent) {
+        self.0.push(event);
+    }
+
+    pub fn reasoning(&mut self, text: &str) {
+        match self.0.last_mut() {
+            Some(ReplyEvent::Reasoning(last)) => *last += text,
+            _ => self.start(ReplyEvent::Reasoning, text),
+        }
+    }
+
+    pub fn content(&mut self, text: &str) {
+        match self.0.last_mut() {
+            Some(ReplyEvent::Content(last)) => *last += text,
+            _ => self.start(ReplyEvent::Content, text),
+        }
+    }
+
+    pub fn arguments(&mut self, text: &str) {
+        match self.0.last_mut() {
+            Some(ReplyEvent::CallArguments(last)) => *last += text,
+            _ => self.start(ReplyEvent::CallArguments, text),
+        }
+    }
+
+    pub fn drain(&mut self) -> Drain<'_, ReplyEvent> {
+        self.0.drain(..)
+    }
+
+    fn start(&mut self, kind: fn(String) -> ReplyEvent, text: &str) {
+        self.0.extend((!text.is_empty()).then(|| kind(text.into())));
+    }
 }

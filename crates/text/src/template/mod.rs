@@ -6,6 +6,7 @@ mod rewrite;
 mod sandbox;
 mod text;
 
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use jiff::tz::TimeZone;
@@ -14,7 +15,8 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
 use self::rewrite::rewrite;
-use self::sandbox::{Sandbox, fuel_for};
+use self::sandbox::{Limits, stack_for};
+use crate::chat::Abilities;
 use crate::reply::ChatFormat;
 use crate::{Chat, Error, Result};
 
@@ -29,8 +31,12 @@ pub const TOOL_USE: &str = "tool_use";
 #[derive(Clone, Debug)]
 pub struct Template {
     environment: Environment<'static>,
+    /// The source of the default variant, as it was given.
+    source: Arc<str>,
     chat_format: ChatFormat,
-    sandbox: Sandbox,
+    abilities: Arc<OnceLock<Abilities>>,
+    /// The stack that a rendering needs, in bytes.
+    stack: usize,
     /// The time that `strftime_now` gives, if that has been fixed.
     time: Option<Zoned>,
 }
@@ -45,15 +51,22 @@ impl Template {
         environment.add_filter("tojson", json::to_json);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", |format: &str| strftime(&Zoned::now(), format));
-        environment.add_filter("stored", |value: Value| value);
         python::install(&mut environment);
-        environment.add_template_owned(DEFAULT, prepare(source)?)?;
-        Ok(Self {
+        let chat_format = ChatFormat::default();
+        Self {
             environment,
-            chat_format: ChatFormat::of(source),
-            sandbox: Sandbox::default(),
+            source: source.into(),
+            chat_format,
+            abilities: Arc::default(),
+            stack: 0,
             time: None,
-        })
+        }
+        .with(DEFAULT, source)
+    }
+
+    /// The text that it was compiled from.
+    pub fn source(&self) -> &str {
+        &self.source
     }
 
     /// How the model marks reasoning and tool calls.
@@ -61,9 +74,25 @@ impl Template {
         self.chat_format
     }
 
+    /// What it renders without help. The first call takes a dozen small renderings to find out.
+    pub(crate) fn abilities(&self) -> &Abilities {
+        self.abilities.get_or_init(|| Abilities::of(self))
+    }
+
     /// Adds the variant that some models have for chats with tools.
-    pub(crate) fn with_tool_use(mut self, source: &str) -> Result<Self> {
-        self.environment.add_template_owned(TOOL_USE, prepare(source)?)?;
+    pub(crate) fn with_tool_use(self, source: &str) -> Result<Self> {
+        self.with(TOOL_USE, source)
+    }
+
+    fn with(mut self, name: &'static str, source: &str) -> Result<Self> {
+        if source.len() > MAX_SOURCE_BYTES {
+            let problem =
+                format!("it has {} bytes, above the limit of {MAX_SOURCE_BYTES}", source.len());
+            return Err(Error::Template(problem));
+        }
+        let (rewritten, nesting) = rewrite(source)?;
+        self.stack = self.stack.max(stack_for(nesting)?);
+        self.environment.add_template_owned(name, rewritten)?;
         self.chat_format = ChatFormat::of(source);
         Ok(self)
     }
@@ -107,18 +136,8 @@ impl Template {
         ]);
         let for_tools = has_tools && self.environment.get_template(TOOL_USE).is_ok();
         let name = if for_tools { TOOL_USE } else { DEFAULT };
-        let given = chat.messages.iter().chain(&chat.tools).chain(chat.variables.values());
-        let fuel = fuel_for(chat.messages.len(), given.map(|it| it.to_string().len()).sum());
-        self.sandbox.render(&self.environment, name, &Value::from_pairs(context), fuel)
-    }
-}
-
-fn prepare(source: &str) -> Result<String> {
-    match source.len() {
-        ..=MAX_SOURCE_BYTES => rewrite(source),
-        bytes => Err(Error::Template(format!(
-            "it has {bytes} bytes, above the limit of {MAX_SOURCE_BYTES}"
-        ))),
+        let limits = Limits::new(self.stack, chat.messages.len(), chat.given_text().len());
+        sandbox::render(self.environment.clone(), name, Value::from_pairs(context), limits)
     }
 }
 

@@ -1,5 +1,7 @@
-//! Rewrites a template's source where custom filters and tests cannot make minijinja follow Python.
+//! Rewrites a template's source where custom filters and tests cannot make minijinja follow Python,
+//! and adds the checks that the sandbox needs.
 
+use super::sandbox::Nesting;
 use crate::{Error, Result};
 
 /// The most lexical tokens in one tag. The compiler recurses along a chain of operators.
@@ -11,13 +13,15 @@ const MAX_ELIFS: usize = 256;
 /// Words that end an operand of `~`, which binds tighter than all of them.
 const KEYWORDS: &[&str] = &["and", "or", "not", "in", "if", "else", "recursive"];
 
-/// The source that makes minijinja do what Python's Jinja does with `source`.
-pub fn rewrite(source: &str) -> Result<String> {
+/// The source that makes minijinja do what Python's Jinja does with `source`, and how deep it
+/// can nest values.
+pub fn rewrite(source: &str) -> Result<(String, Nesting)> {
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     if source.matches("elif").count() > MAX_ELIFS {
         return Err(Error::Template(format!("it has over {MAX_ELIFS} `elif` branches")));
     }
     let (mut done, mut rest, mut raw) = (String::new(), source.as_str(), false);
+    let mut nesting = Nesting::default();
     while let Some(start) = rest.find('{') {
         let (text, tag) = rest.split_at(start);
         done += text;
@@ -35,6 +39,7 @@ pub fn rewrite(source: &str) -> Result<String> {
                     return Err(Error::Template(limit));
                 }
                 raw = is_statement && inside == "raw";
+                measure(inside, is_statement, &mut nesting);
                 done += before;
                 done += &if is_statement { statement(inside) } else { expression(inside) };
                 rest = &tag[before.len() + inside.len()..];
@@ -45,7 +50,19 @@ pub fn rewrite(source: &str) -> Result<String> {
         done += &tag[..length];
         rest = &tag[length..];
     }
-    Ok(done + rest)
+    Ok((done + rest, nesting))
+}
+
+/// Adds a tag to `nesting`. Each bracket or filter may wrap a value in one more level.
+fn measure(code: &str, is_statement: bool, nesting: &mut Nesting) {
+    let levels = tokens(code).filter(|token| "([{|".contains(token.text)).count();
+    match tokens(code).next().map(|keyword| keyword.text) {
+        Some("set" | "with" | "for" | "macro" | "call") if is_statement => {
+            nesting.bound += 1 + levels
+        }
+        _ => nesting.passed = nesting.passed.max(levels),
+    }
+    nesting.has_recursive_loop |= tokens(code).any(|token| token.text == "recursive");
 }
 
 fn is_padding(char: char) -> bool {
@@ -104,7 +121,15 @@ fn is_word(char: char) -> bool {
     char.is_alphanumeric() || char == '_'
 }
 
+/// Only loops and macros can run for long, so each turn of one checks the time.
 fn statement(code: &str) -> String {
+    match tokens(code).next().map(|keyword| keyword.text) {
+        Some("for" | "macro") => pythonic_statement(code) + " %}{% if check_time() %}{% endif",
+        _ => pythonic_statement(code),
+    }
+}
+
+fn pythonic_statement(code: &str) -> String {
     let is_name = |name: &str| name.chars().all(|char| is_word(char) || char == '.');
     match code.split_whitespace().collect::<Vec<_>>()[..] {
         // These only mark text for training, so they become a block that does nothing.

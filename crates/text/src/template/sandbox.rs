@@ -1,7 +1,8 @@
 //! Renders a template within limits on work, stack and time, since it is untrusted code.
 
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use minijinja::value::{Tuple, ValueKind};
@@ -15,97 +16,100 @@ use crate::{Error, Result};
 /// also limits memory.
 const FUEL: u64 = 2_000_000;
 
-/// Enough for most chats. It is tried first because it needs a far smaller stack.
-const FIRST_TRY_FUEL: u64 = FUEL / 32;
-
 /// The most fuel for a chat of any length.
 const MAX_FUEL: u64 = 500_000_000;
 
-/// A template can spend all its fuel on nesting one value, and dropping, hashing or printing that
-/// value recurses. Only the part of the stack that is touched takes memory.
-const STACK_BYTES_PER_FUEL: usize = 1024;
-
-/// Limits work that consumes no fuel, such as walking a long chain of lazy lists.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A thread that has timed out cannot be killed. While this many are still running, new renderings
-/// are refused.
-const MAX_OVERDUE: usize = 4;
+/// The stack for the interpreter itself, and for values as deep as a chat's.
+const BASE_STACK: usize = 8 << 20;
 
-/// The fuel for a chat of this size. Published templates take quadratic work: for each message,
-/// some look through all others, and some copy all the text so far.
-pub fn fuel_for(messages: usize, bytes: usize) -> u64 {
-    let (messages, bytes) = (messages as u64, bytes as u64);
-    let more = messages.saturating_mul(8 * messages + bytes / 4).saturating_add(bytes);
-    more.clamp(FUEL, MAX_FUEL)
+/// Dropping, hashing or printing a value recurses, and takes less than this for each of its levels.
+const STACK_PER_LEVEL: usize = 1024;
+
+/// Ten times what any published template needs. Only the part that is touched takes memory.
+const MAX_STACK: usize = 512 << 20;
+
+/// minijinja's limit on nested scopes, of which a call of a macro takes five.
+const MAX_SCOPES: usize = 500;
+
+/// How many levels a template's tags can add to a value. A loop's variables do not outlive its turn,
+/// and what goes into a namespace is checked, so only recursion can add the same levels again.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Nesting {
+    /// The sum over the tags that bind names.
+    pub bound: usize,
+    /// The most in any other tag, whose values can only be passed to a macro.
+    pub passed: usize,
+    pub has_recursive_loop: bool,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Sandbox {
-    /// The threads of renderings that timed out.
-    overdue: Arc<Mutex<Vec<JoinHandle<()>>>>,
-}
-
-impl Sandbox {
-    pub fn render(
-        &self,
-        environment: &Environment<'static>,
-        name: &'static str,
-        context: &Value,
-        limit: u64,
-    ) -> Result<String> {
-        let within = |fuel: u64| {
-            let (mut environment, context) = (environment.clone(), context.clone());
-            environment.set_fuel(Some(fuel));
-            // With this much fuel, nesting could overflow any stack. A loop can keep nesting a
-            // value only by storing it in a namespace, so the depth is checked there instead.
-            if fuel > FUEL {
-                environment
-                    .add_filter("stored", |state: &State, value: Value| copy(state, value, 0));
-            }
-            let render = move || {
-                let text = environment.get_template(name)?.render(context);
-                text.map_err(|error| match error.kind() {
-                    ErrorKind::OutOfFuel => Error::TemplateWork { limit: fuel },
-                    _ => error.into(),
-                })
-            };
-            self.run(fuel.min(FUEL) as usize * STACK_BYTES_PER_FUEL, TIMEOUT, render)
-        };
-        let mut outcome = within(FIRST_TRY_FUEL);
-        for fuel in [FUEL, limit] {
-            if matches!(outcome, Err(Error::TemplateWork { limit: spent }) if spent < fuel) {
-                outcome = within(fuel);
-            }
-        }
-        outcome
+/// A stack that the deepest value of a template cannot overflow.
+pub fn stack_for(nesting: Nesting) -> Result<usize> {
+    let recursions = if nesting.has_recursive_loop { MAX_SCOPES } else { MAX_SCOPES / 5 };
+    let (levels, per_level) = (nesting.bound + nesting.passed, recursions * STACK_PER_LEVEL);
+    match (MAX_STACK - BASE_STACK) / per_level {
+        limit if levels > limit => Err(Error::Template(format!(
+            "it has over {limit} assignments, loops, and brackets and filters within them"
+        ))),
+        _ => Ok(BASE_STACK + levels * per_level),
     }
+}
 
-    fn run(
-        &self,
-        stack: usize,
-        time: Duration,
-        work: impl FnOnce() -> Result<String> + Send + 'static,
-    ) -> Result<String> {
-        let overdue = || self.overdue.lock().unwrap_or_else(PoisonError::into_inner);
-        let late = format!("takes more than the limit of {} seconds", time.as_secs());
-        overdue().retain(|thread| !thread.is_finished());
-        if overdue().len() >= MAX_OVERDUE {
-            return Err(Error::Template(format!(
-                "it is still at work on chats for which it {late}"
-            )));
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    stack: usize,
+    fuel: u64,
+    time: Duration,
+}
+
+impl Limits {
+    /// The limits for a chat of this size. Published templates take quadratic work: for each message,
+    /// some look through all others, and some copy all the text so far.
+    pub fn new(stack: usize, messages: usize, bytes: usize) -> Self {
+        let (messages, bytes) = (messages as u64, bytes as u64);
+        let fuel = messages.saturating_mul(8 * messages + bytes / 4).saturating_add(bytes);
+        Self { stack, fuel: fuel.clamp(FUEL, MAX_FUEL), time: TIMEOUT }
+    }
+}
+
+/// Renders on a thread of its own. If that runs out of time, it is told to stop and not waited for.
+pub fn render(
+    mut environment: Environment<'static>,
+    name: &'static str,
+    context: Value,
+    limits: Limits,
+) -> Result<String> {
+    let is_late = Arc::new(AtomicBool::new(false));
+    let check_time = {
+        let is_late = is_late.clone();
+        move || {
+            if is_late.load(Ordering::Relaxed) { Err(invalid("out of time")) } else { Ok(false) }
         }
-        let (sender, outcome) = mpsc::channel();
-        let thread =
-            thread::Builder::new().stack_size(stack).spawn(move || _ = sender.send(work()));
-        let thread = thread.map_err(|error| Error::Template(format!("it has no room: {error}")))?;
-        match outcome.recv_timeout(time) {
-            Ok(outcome) => outcome,
-            Err(mpsc::RecvTimeoutError::Disconnected) => Err(Error::Template("it panicked".into())),
-            Err(mpsc::RecvTimeoutError::Timeout) => {
-                overdue().push(thread);
-                Err(Error::Template(format!("it {late}")))
-            }
+    };
+    environment.add_function("check_time", check_time);
+    environment.add_filter("stored", |state: &State, value: Value| copy(state, value, 0));
+    environment.set_fuel(Some(limits.fuel));
+    let work = move || {
+        environment.get_template(name)?.render(context).map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => Error::TemplateWork { limit: limits.fuel },
+            _ => error.into(),
+        })
+    };
+    let (sender, outcome) = mpsc::channel();
+    let thread =
+        thread::Builder::new().stack_size(limits.stack).spawn(move || _ = sender.send(work()));
+    let thread = thread.map_err(|error| Error::Template(format!("it has no room: {error}")))?;
+    match outcome.recv_timeout(limits.time) {
+        Ok(outcome) => {
+            // Its stack must be gone before the next rendering reserves another.
+            _ = thread.join();
+            outcome
+        }
+        Err(mpsc::RecvTimeoutError::Disconnected) => Err(Error::Template("it panicked".into())),
+        Err(mpsc::RecvTimeoutError::Timeout) => {
+            is_late.store(true, Ordering::Relaxed);
+            Err(Error::TemplateTime { seconds: limits.time.as_secs() })
         }
     }
 }
@@ -136,21 +140,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_so_many_overdue_renderings_go_on_at_once() {
-        let (sandbox, gate) = (Sandbox::default(), Arc::new(Mutex::new(())));
-        let quick = || sandbox.run(1 << 20, TIMEOUT, || Ok(String::new()));
-        let closed = gate.lock().unwrap();
-        for _ in 0..MAX_OVERDUE {
-            quick().unwrap();
-            let gate = gate.clone();
-            let stuck = move || Ok(gate.lock().is_ok().to_string());
-            sandbox.run(1 << 20, Duration::ZERO, stuck).unwrap_err();
+    fn a_rendering_that_runs_out_of_time_stops_and_fails_no_other() {
+        let looping = "{% for a in range(n) %}{% for b in range(n) %}{% endfor %}{% endfor %}";
+        let recursing =
+            "{% macro f(d) %}{{ f(d - 1) ~ f(d - 1) if d else '' }}{% endmacro %}{{ f(n % 60) }}";
+        for source in [looping, recursing] {
+            let template = crate::Template::new(&format!("{source}done")).unwrap();
+            // Each rendering holds this until its thread ends.
+            let witness = Arc::new(vec![Value::from(0)]);
+            let run = |n: u32, time| {
+                let held = Value::from_dyn_object(witness.clone());
+                let context = Value::from_pairs([("n", n.into()), ("held", held)]);
+                let limits = Limits { stack: template.stack, fuel: 1 << 50, time };
+                render(template.environment.clone(), super::super::DEFAULT, context, limits)
+            };
+            for _ in 0..8 {
+                assert!(matches!(run(99_959, Duration::ZERO), Err(Error::TemplateTime { .. })));
+                assert_eq!(run(1, TIMEOUT).unwrap(), "done");
+            }
+            assert!((0..10_000).any(|_| {
+                thread::sleep(Duration::from_millis(1));
+                Arc::strong_count(&witness) == 1
+            }));
         }
-        assert!(quick().unwrap_err().to_string().contains("still at work"));
-        drop(closed);
-        assert!((0..10_000).any(|_| {
-            thread::sleep(Duration::from_millis(1));
-            quick().is_ok()
-        }));
     }
 }

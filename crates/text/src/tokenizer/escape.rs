@@ -10,7 +10,7 @@ use serde_json::Value;
 use tokenizers::{NormalizedString, Normalizer, NormalizerWrapper};
 
 use super::added::STANDARD_NAMES;
-use crate::{Chat, Result, Template};
+use crate::{Chat, Error, Result, Template};
 
 /// The spellings of a vocabulary's control tokens.
 pub struct ControlTokens {
@@ -32,6 +32,14 @@ impl ControlTokens {
         self.sorted.get(self.sorted.partition_point(|other| &**other < text)).map(String::as_str)
     }
 
+    /// The spellings with which `text` starts.
+    pub fn at_start<'a>(&self, text: &'a str) -> impl Iterator<Item = &'a str> {
+        let starts = text.char_indices().map(|(at, char)| &text[..at + char.len_utf8()]);
+        let possible = starts
+            .take_while(|start| self.first_from(start).is_some_and(|it| it.starts_with(start)));
+        possible.filter(|start| self.has(start))
+    }
+
     /// Whether `text` starts with a spelling, or could once a template has joined more to it.
     fn may_start(&self, text: &str) -> bool {
         for end in text.char_indices().map(|(at, char)| at + char.len_utf8()) {
@@ -42,6 +50,31 @@ impl ControlTokens {
             }
         }
         !text.is_empty()
+    }
+}
+
+/// A chat's text, in which the spellings of control tokens that came from the chat are escaped.
+pub struct Rendering<'a> {
+    pub escaped: String,
+    pub escaper: Escaper<'a>,
+}
+
+impl<'a> Rendering<'a> {
+    pub fn new(template: &Template, chat: &Chat, controls: &'a ControlTokens) -> Result<Self> {
+        match template.render_normalised(chat) {
+            Ok(text) => {
+                let escaper = Escaper::absent_from(&text, controls);
+                Ok(Self { escaped: escaper.render(template, chat, &text)?, escaper })
+            }
+            // gpt-oss's template refuses replies that spell its markers. Escaped, they are only text.
+            Err(refusal @ Error::Refused(_)) => {
+                let escaper = Escaper::absent_from(&chat.given_text(), controls);
+                let escaped = Some(escaper.chat(chat, &[])).filter(|escaped| escaped != chat);
+                let escaped = escaped.and_then(|chat| template.render_normalised(&chat).ok());
+                Ok(Self { escaped: escaped.ok_or(refusal)?, escaper })
+            }
+            Err(error) => Err(error),
+        }
     }
 }
 
@@ -80,7 +113,7 @@ impl<'a> Escaper<'a> {
     ///
     /// A template may search earlier replies for a control token, for example to cut off reasoning
     /// at `</think>`. Only the occurrences that it needs to find are then left unescaped.
-    pub fn render(&self, template: &Template, chat: &Chat, text: &str) -> Result<String> {
+    fn render(&self, template: &Template, chat: &Chat, text: &str) -> Result<String> {
         let render = |exempt: &[Exemption]| template.render_normalised(&self.chat(chat, exempt));
         if self.chat(chat, &[]) == *chat {
             return Ok(text.into());

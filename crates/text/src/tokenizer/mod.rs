@@ -20,6 +20,7 @@ use std::fmt;
 use quantmill_files::ModelFiles;
 use tokenizers::{AddedToken, Model, OffsetReferential, OffsetType, PreTokenizer};
 
+pub use self::escape::Rendering;
 use self::escape::{ControlTokens, Escaper, Unescape};
 pub use self::infill::Infill;
 use self::token_bytes::TokenBytes;
@@ -116,18 +117,24 @@ impl Tokenizer {
         self.ids(&escaper.text(text), Some(&escaper))
     }
 
-    /// Renders and encodes a chat. Only the template can write control tokens: their spellings
-    /// within messages and tools stay text.
+    /// Renders and encodes a chat as it is given. Only the template can write control tokens: their
+    /// spellings within messages and tools stay text.
     pub fn encode_chat(&self, template: &Template, chat: &Chat) -> Result<Prompt> {
+        self.encode_rendering(self.render_chat(template, chat)?, usize::MAX)
+    }
+
+    pub(crate) fn render_chat(&self, template: &Template, chat: &Chat) -> Result<Rendering<'_>> {
         let mut chat = chat.normalised();
         for (name, token) in &self.declared.named_tokens {
             chat.variables.entry(name).or_insert_with(|| token.as_str().into());
         }
         // The renderings are compared with each other, so they must all see the same time.
-        let template = template.with_stopped_clock();
-        let text = template.render_normalised(&chat)?;
-        let escaper = Escaper::absent_from(&text, &self.controls);
-        let escaped = escaper.render(&template, &chat, &text)?;
+        Rendering::new(&template.with_stopped_clock(), &chat, &self.controls)
+    }
+
+    pub(crate) fn encode_rendering(&self, rendering: Rendering, limit: usize) -> Result<Prompt> {
+        let Rendering { escaped, escaper } = rendering;
+        self.check_length(&escaped, Some(&escaper), limit)?;
         let ids = self.with_bos(self.ids(&escaped, Some(&escaper))?);
         Ok(Prompt { text: escaper.remove(&escaped), ids })
     }
@@ -147,6 +154,11 @@ impl Tokenizer {
         self.declared.bos
     }
 
+    /// The spelling of a token that templates know by a name, such as `eos_token`.
+    pub fn named_token(&self, name: &str) -> Option<&str> {
+        self.declared.named_tokens.get(name).map(String::as_str)
+    }
+
     /// Every token that ends generation.
     pub fn end_tokens(&self) -> &[u32] {
         &self.declared.end_tokens
@@ -160,6 +172,11 @@ impl Tokenizer {
     /// The id of the control token that has this spelling.
     pub fn control_token(&self, spelling: &str) -> Option<u32> {
         self.pipeline.token_to_id(spelling).filter(|_| self.controls.has(spelling))
+    }
+
+    /// The spellings of control tokens within `text`.
+    pub(crate) fn control_spellings_in<'a>(&self, text: &'a str) -> impl Iterator<Item = &'a str> {
+        text.char_indices().flat_map(move |(at, _)| self.controls.at_start(&text[at..]))
     }
 
     /// How a token is spelled, if it is a control token.

@@ -1,148 +1,277 @@
-//! Guides over a vocabulary of bytes and a few longer tokens.
+//! The grammars of tool calls, in every syntax.
 
-use std::sync::LazyLock;
-
-use quantmill_text::reply::{GrammarCompiler, ReplySpec, Splitter, Tool, ToolCallFormat};
+use quantmill_text::reply::ChatFormat;
+use quantmill_text::{Constraint, ReplyOptions, ReplySpec, Template, ToolChoice};
 use serde_json::{Value, json};
 
-use crate::replies::{reasoning_tags, split};
+use crate::harness::{
+    COMPILER, accepts, call, calling, format, prepare, random_reply, split, tool,
+};
 
-const END: u32 = 0;
-
-/// An end token, another control token, and then those with bytes.
-static TOKENS: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
-    let words = ["", "", "<think>", "</think>", ">\n\n{", "<tool_call>", "[TOOL_CALLS]", "\"}}"];
-    words.map(Vec::from).into_iter().chain((0..=255).map(|byte| vec![byte])).collect()
-});
-
-static COMPILER: LazyLock<GrammarCompiler> =
-    LazyLock::new(|| GrammarCompiler::new(TOKENS.iter().map(Vec::as_slice), &[END]).unwrap());
-
-fn allows(mask: &[u32], token: u32) -> bool {
-    mask[token as usize / 32] >> (token % 32) & 1 == 1
+fn required(format: ChatFormat, prompt: &str, tools: &[Value]) -> ReplySpec {
+    let options = ReplyOptions { tool_choice: ToolChoice::Required, ..ReplyOptions::default() };
+    ReplySpec::message(format, prompt, tools, &options).unwrap()
 }
 
-fn accepts(spec: &ReplySpec, text: &str) -> bool {
-    let mut guide = COMPILER.compile(spec).unwrap();
-    let mut tokens = text.bytes().map(|byte| u32::from(byte) + 8);
-    tokens.all(|token| allows(&guide.mask().unwrap(), token) && guide.advance(token).is_ok())
-        && allows(&guide.mask().unwrap(), END)
-}
+/// A syntax of each form of arguments, with the signs of its templates.
+const FORMS: [&str; 6] = [
+    "</tool_call>",
+    "<function=<parameter=",
+    "<arg_key>",
+    "｜DSML｜",
+    "<|tool_call>",
+    "<|tool_call_start|>",
+];
 
-fn schema() -> Value {
-    json!({
-        "type": "object",
-        "properties": { "x": { "$ref": "#/$defs/small" } },
-        "$defs": { "small": { "enum": [1, "é\""] } },
-        "required": ["x"],
-        "additionalProperties": false,
+/// Whether a required call of `declared`, whose name is `f`, may have these arguments, in each form.
+fn allowed_forms(declared: &Value, arguments: &Value) -> [bool; 6] {
+    FORMS.map(|signs| {
+        let template = Template::new(&format!(
+            "{{# {signs} #}}{{{{ messages | join(attribute='content') }}}}"
+        ))
+        .unwrap();
+        let (written, _) =
+            prepare(&template, json!({ "messages": [calling(&[call("a", "f", arguments)])] }))
+                .unwrap();
+        accepts(
+            &required(template.chat_format(), "", std::slice::from_ref(declared)),
+            &written.text,
+        )
     })
-}
-
-fn calling(call_format: ToolCallFormat) -> ReplySpec {
-    let tool = |name: &str, parameters| Tool { name: name.into(), parameters, strict: true };
-    let tools = vec![tool("f", schema()), tool("f2", Value::Null)];
-    ReplySpec {
-        reasoning_tags: None,
-        schema: None,
-        tools,
-        call_format,
-        must_call: true,
-        many_calls: true,
-    }
-}
-
-#[test]
-fn a_schema_applies_once_the_reasoning_has_ended() {
-    for (prompt, text, accepted) in [
-        ("", r#"{"x": 1}"#, true),
-        ("", "<think>\n{not JSON, é\n</think>\n\n{\"x\": 1}", true),
-        ("", "<think>a</think>", false),
-        ("", "<think>a", false),
-        ("", r#"<think>a</think>b</think>{"x": 1}"#, false),
-        ("", r#"{"x": 2}"#, false),
-        ("<think>", r#"a</think>{"x": 1}"#, true),
-        ("<think>", r#"{"x": 1}"#, false),
-        ("</think>", r#"<think>a</think>{"x": 1}"#, false),
-    ] {
-        let (reasoning_tags, schema, tools) = (reasoning_tags(prompt), Some(schema()), vec![]);
-        let spec = ReplySpec {
-            reasoning_tags,
-            schema,
-            tools,
-            must_call: false,
-            ..calling(ToolCallFormat::Hermes)
-        };
-        assert_eq!(accepts(&spec, text), accepted, "{prompt}{text}");
-    }
 }
 
 #[test]
 fn whatever_a_required_call_allows_is_split_into_valid_calls() {
+    let inner = json!({ "type": "object", "properties": { "y": { "type": "boolean" } }, "required": ["y"], "additionalProperties": false });
+    let properties = json!({
+        "x": { "$ref": "#/$defs/small" },
+        "s": { "type": "string" },
+        "code": { "type": ["string", "null"], "pattern": "^no[a-c]$" },
+        "list": { "type": "array", "items": inner, "minItems": 1, "maxItems": 2 },
+    });
+    let schema = json!({ "properties": properties, "$defs": { "small": { "enum": [1, "é\""] } }, "required": ["x"], "additionalProperties": false });
+    let fits = |(key, value): (&String, &Value)| match key.as_str() {
+        "x" => *value == 1 || value == "é\"",
+        "s" => value.is_string(),
+        "code" => value.is_null() || ["noa", "nob", "noc"].iter().any(|it| value == it),
+        "list" => value.as_array().is_some_and(|all| {
+            (1..=2).contains(&all.len()) && all.iter().all(|it| it["y"].is_boolean())
+        }),
+        _ => false,
+    };
     let mut rng = fastrand::Rng::with_seed(1);
-    for round in 0..200 {
-        let (call_format, many_calls) = (ToolCallFormat::ALL[round % 4], round % 3 > 0);
-        let reasoning_tags = reasoning_tags(["", "<think>", "</think>"][round % 5 % 3]);
-        let spec = ReplySpec { reasoning_tags, many_calls, ..calling(call_format) };
-        let (mut guide, mut bytes) = (COMPILER.compile(&spec).unwrap(), vec![]);
-        loop {
-            let mask = guide.mask().unwrap();
-            assert!(!allows(&mask, 1));
-            let allowed = (0..TOKENS.len() as u32).filter(|&token| allows(&mask, token));
-            match rng.choice(allowed.collect::<Vec<_>>()).unwrap() {
-                END => break,
-                token => {
-                    guide.advance(token).unwrap();
-                    bytes.extend(&TOKENS[token as usize]);
+    for format in ChatFormat::all() {
+        for round in 0..24 {
+            let tools = [tool("f", schema.clone(), round % 2 == 0), tool("f2", Value::Null, true)];
+            let spec = required(format, ["", "<think>", "</think>"][round % 3], &tools);
+            let text = random_reply(COMPILER.guide(&spec).unwrap(), &mut rng);
+            let reply = split(&spec, [&*text], false);
+            let is_valid = |(name, arguments): &(String, Value)| match name.as_str() {
+                "f" => {
+                    arguments.get("x").is_some() && arguments.as_object().unwrap().iter().all(fits)
                 }
-            }
+                _ => name == "f2" && *arguments == json!({}),
+            };
+            let calls = reply.parsed_calls();
+            assert!(
+                reply.content.is_empty() && !calls.is_empty() && calls.iter().all(is_valid),
+                "{text:?} gave {reply:?}"
+            );
         }
-        let text = String::from_utf8(bytes).unwrap();
-        let [_, content, calls] = split(Splitter::new(reasoning_tags, Some(call_format)), [&*text]);
-        let valid = [r#"f({"x": 1})"#, r#"f({"x": "é\""})"#, "f2({})"];
-        let calls: Vec<_> = calls.split_inclusive(')').collect();
-        assert!(content.is_empty() && calls.iter().all(|call| valid.contains(call)), "{text}");
-        assert!(calls.len() == 1 || many_calls && calls.len() > 1, "{text}");
     }
+}
+
+#[test]
+fn a_tool_that_is_not_strict_takes_its_arguments_in_any_order() {
+    let pair = json!({ "type": "object", "properties": { "old": { "type": "string" }, "new": { "type": "string" } } });
+    let properties = json!({ "a": { "type": "integer" }, "b": { "type": "string" }, "edits": { "type": "array", "items": pair } });
+    let declared = tool("f", json!({ "properties": properties, "required": ["b"] }), false);
+    for (arguments, expected) in [
+        (json!({ "b": "x", "a": 1 }), true),
+        (json!({ "edits": [{ "new": "x", "old": "y" }], "b": "x" }), true),
+        (json!({ "unlisted": [1], "b": "x", "ab": "y" }), true),
+        (json!({ "a": 1 }), false),
+        (json!({ "b": "x", "a": "one" }), false),
+    ] {
+        assert_eq!(allowed_forms(&declared, &arguments), [expected; 6], "{arguments}");
+    }
+}
+
+#[test]
+fn a_tool_that_is_not_strict_is_never_refused() {
+    let many =
+        Value::from_iter((0..300).map(|index| (format!("p{index}"), json!({ "type": "integer" }))));
+    let deep = (0..50).fold(json!({}), |inner, _| json!({ "type": "array", "items": inner }));
+    for (property, value) in [
+        (json!({ "type": "string", "pattern": "^(?!a)(b)\\1" }), json!("bb")),
+        (json!({ "type": "string", "format": "path", "minLength": -1 }), json!("/")),
+        (
+            json!({ "type": "array", "uniqueItems": true, "items": [{ "type": "string" }] }),
+            json!(["a"]),
+        ),
+        (json!({ "type": "integer", "minimum": 2, "maximum": 1 }), json!(1)),
+        (json!({ "type": "str" }), json!("a")),
+        (json!({ "type": "string", "nullable": true }), json!(null)),
+        (json!({ "$ref": "#/$defs/missing" }), json!(1)),
+        (json!({ "$ref": "#/properties/a" }), json!(1)),
+        (json!({ "$ref": "#" }), json!({ "a": { "a": {} } })),
+        (json!({ "oneOf": [{ "type": "number" }, { "type": "integer" }], "not": {} }), json!(1)),
+        (
+            json!({ "allOf": [{ "required": ["b"] }, { "type": "object", "properties": { "b": { "const": 1 } } }] }),
+            json!({ "b": 1 }),
+        ),
+        (
+            json!({ "patternProperties": { "^x": {} }, "additionalProperties": false }),
+            json!({ "x1": 1 }),
+        ),
+        (
+            json!({ "properties": many, "additionalProperties": false }),
+            json!({ "p299": 1, "p0": 2 }),
+        ),
+        (deep, json!([[]])),
+        (json!("string"), json!("a")),
+    ] {
+        let declared = tool("f", json!({ "properties": { "a": property } }), false);
+        assert_eq!(allowed_forms(&declared, &json!({ "a": value })), [true; 6], "{value}");
+    }
+}
+
+#[test]
+fn a_strict_string_is_held_to_its_keywords_with_quotes_or_without() {
+    for (keywords, good, bad) in [
+        (json!({ "pattern": "\\d+/" }), "a12/b", "a/"),
+        (json!({ "pattern": "^[^a]$" }), "b", "bb"),
+        (json!({ "minLength": 2, "maxLength": 3 }), "éé", "éééé"),
+        (json!({ "format": "date" }), "2024-02-29", "2024-13-01"),
+        (json!({ "format": "date-time" }), "2025-01-31T09:05:01Z", "2025-01-31 09:05"),
+        (json!({ "format": "duration" }), "P1DT2H", "P"),
+        (json!({ "format": "email" }), "a.b@c.org", "a.b"),
+        (json!({ "format": "ipv4" }), "10.0.0.255", "10.0.0.256"),
+        (json!({ "format": "ipv6" }), "fe80::1", "fe80"),
+        (json!({ "format": "uuid" }), "123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+    ] {
+        let declared = tool(
+            "f",
+            json!({ "properties": { "a": { "type": "string", "allOf": [keywords] } } }),
+            true,
+        );
+        assert_eq!(allowed_forms(&declared, &json!({ "a": good })), [true; 6], "{good}");
+        assert_eq!(allowed_forms(&declared, &json!({ "a": bad })), [false; 6], "{bad}");
+    }
+}
+
+#[test]
+fn the_refusal_of_a_strict_tool_names_it_and_the_property() {
+    let nested = json!({ "type": "array", "items": { "$ref": "#/$defs/row" } });
+    let row = json!({ "properties": { "tags": { "type": "array", "uniqueItems": true } } });
+    for (property, path, cause) in [
+        (json!({ "type": "string", "pattern": "^(?!a)" }), "`to`", "look-around"),
+        (json!({ "type": "string", "format": "path" }), "`to`", "Unknown format: path"),
+        (json!({ "$ref": "#/$defs/missing" }), "`to`", "missing"),
+        (nested, "`to.tags`", "uniqueItems"),
+    ] {
+        let schema = json!({ "properties": { "fine": { "type": "string" }, "to": property }, "$defs": { "row": row } });
+        let tools = [tool("other", json!({}), true), tool("mail", schema, true)];
+        for signs in FORMS {
+            let error = COMPILER
+                .guide(&required(ChatFormat::of(signs), "", &tools))
+                .err()
+                .unwrap()
+                .to_string();
+            assert!(
+                [path, "`mail`", cause].iter().all(|it| error.contains(it))
+                    && !error.contains('\n'),
+                "{error}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_custom_tool_s_text_is_held_to_its_grammar() {
+    // The shape of the grammar that Codex sends for patches.
+    let lark = r#"start: open file+ close
+open: "*** Begin" LF
+close: "*** End" LF?
+
+?file: "*** Add: " name LF line+  // A comment
+    | "*** Delete: " name LF
+name: /(.+)/
+line: ("+" | "-")~1..2 /(.*)/ LF -> row
+
+%import common.LF
+"#;
+    let custom =
+        |format: Value| json!({ "type": "custom", "custom": { "name": "f", "format": format } });
+    let flat = |syntax, definition| {
+        custom(json!({ "type": "grammar", "syntax": syntax, "definition": definition }))
+    };
+    let nested = custom(
+        json!({ "type": "grammar", "grammar": { "syntax": "regex", "definition": "a+|b" } }),
+    );
+    let patch = "*** Begin\n*** Add: a/b.py\n+print(\"\\n\té\")\n+\n*** Delete: c\n*** End\n";
+    for (declared, input, expected) in [
+        (flat("lark", lark), patch, true),
+        (flat("lark", lark), &patch.replace("+print", "print"), false),
+        (flat("lark", lark), "*** Begin\n*** Delete: c\n", false),
+        (nested.clone(), "aa", true),
+        (nested, "ab", false),
+        (flat("lark", "start: \"(\" [start] \")\""), "(())", true),
+        (custom(json!({ "type": "text" })), "Any\ntext", true),
+    ] {
+        assert_eq!(allowed_forms(&declared, &json!({ "input": input })), [expected; 6], "{input}");
+    }
+    let spec = |tool| {
+        ReplySpec::message(ChatFormat::default(), "", &[tool], &ReplyOptions::default()).unwrap()
+    };
+    assert!(spec(flat("lark", lark)).needs_guide() && !spec(custom(Value::Null)).needs_guide());
 }
 
 #[test]
 fn an_optional_call_is_held_to_its_schema_and_text_is_free() {
+    let schema = json!({ "type": "object", "properties": { "number": { "const": 1 } }, "required": ["number"] });
     let hermes = |x| {
-        format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {{\"x\": {x}}}}}\n</tool_call>")
+        format!(
+            "<tool_call>\n{{\"name\": \"f\", \"arguments\": {{\"number\": {x}}}}}\n</tool_call>"
+        )
     };
-    let llama = |x| format!(r#"{{"name": "f", "parameters": {{"x": {x}}}}}"#);
-    for (call_format, with_schema, text, accepted) in [
-        (ToolCallFormat::Hermes, false, "Any <text>".into(), true),
-        (ToolCallFormat::Hermes, false, hermes(1), true),
-        (ToolCallFormat::Hermes, false, format!("<think>a</think>First: {}", hermes(1)), true),
-        (ToolCallFormat::Hermes, false, format!("First: {}", hermes(2)), false),
-        (ToolCallFormat::Hermes, true, hermes(1), true),
-        (ToolCallFormat::Hermes, true, r#"{"x": 1}"#.into(), true),
-        (ToolCallFormat::Hermes, true, "Any text".into(), false),
-        (ToolCallFormat::Llama3, false, "Any {text}".into(), true),
-        (ToolCallFormat::Llama3, false, llama(1), true),
-        (ToolCallFormat::Llama3, false, llama(2), false),
-        (ToolCallFormat::Llama3, true, llama(1), true),
-        (ToolCallFormat::Llama3, true, r#"{"x": 1}"#.into(), true),
+    let llama = |x| format!(r#"{{"name": "f", "parameters": {{"number": {x}}}}}"#);
+    let harmony = |x| {
+        format!(
+            r#"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{{"number":{x}}}"#
+        )
+    };
+    let (analysis, last) = (
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
+        "<|channel|>final<|message|>",
+    );
+    for (syntax, with_schema, text, accepted) in [
+        ("Hermes", false, "Any <text>".into(), true),
+        ("Hermes", false, hermes(1), true),
+        ("Hermes", false, format!("<think>a</think>First: {}", hermes(1)), true),
+        ("Hermes", false, format!("First: {}", hermes(2)), false),
+        ("Hermes", true, hermes(1), true),
+        ("Hermes", true, format!("<think>Still open {}", hermes(1)), true),
+        ("Hermes", true, r#"{"number": 1}"#.into(), true),
+        ("Hermes", true, "Any text".into(), false),
+        ("Llama 3", false, "Any {text}".into(), true),
+        ("Llama 3", false, llama(1), true),
+        ("Llama 3", false, llama(2), false),
+        ("Llama 3", true, llama(1), true),
+        ("Llama 3", true, r#"{"number": 1}"#.into(), true),
+        ("Harmony", false, format!("{analysis}{last}Any text"), true),
+        ("Harmony", false, format!("{analysis}{}", harmony(1)), true),
+        ("Harmony", false, format!("{analysis}{}", harmony(2)), false),
+        ("Harmony", true, format!("{analysis}{last}{{\"number\": 1}}"), true),
+        ("Harmony", true, format!("{analysis}{last}Any text"), false),
+        ("Harmony", true, r#"{"number": 1}"#.into(), false),
     ] {
-        let (reasoning_tags, schema) = (reasoning_tags(""), with_schema.then(schema));
-        let spec = ReplySpec { reasoning_tags, schema, must_call: false, ..calling(call_format) };
-        assert_eq!(accepts(&spec, &text), accepted, "{text}");
-    }
-}
-
-#[test]
-fn a_schema_that_cannot_be_enforced_is_refused_in_one_line() {
-    for (schema, expected) in [
-        (json!([]), "must be an object"),
-        (json!({ "type": "array", "uniqueItems": true }), "uniqueItems"),
-        (json!({ "type": "integer", "minimum": 2, "maximum": 1 }), "Unsatisfiable"),
-        (json!({ "$ref": "#/$defs/missing" }), "missing"),
-    ] {
+        let constraint =
+            with_schema.then(|| Constraint::Json { schema: schema.clone(), strict: true });
+        let options = ReplyOptions { constraint, ..ReplyOptions::default() };
         let spec =
-            ReplySpec { schema: Some(schema), must_call: false, ..calling(ToolCallFormat::Hermes) };
-        let error = COMPILER.compile(&spec).err().unwrap().to_string();
-        assert!(error.contains(expected) && !error.contains('\n'), "{error}");
+            ReplySpec::message(format(syntax), "", &[tool("f", schema.clone(), true)], &options)
+                .unwrap();
+        assert_eq!(accepts(&spec, &text), accepted, "{text}");
     }
 }

@@ -1,9 +1,15 @@
 //! Tokenizers and templates against outside references.
 
+mod cases;
+mod constraints;
 mod folders;
 mod grammars;
+mod harness;
+mod histories;
+mod prompts;
 mod replies;
 mod stops;
+mod syntaxes;
 mod templates;
 mod tokenizers;
 mod vocabularies;

@@ -80,9 +80,9 @@ fn a_template_that_would_exhaust_the_machine_meets_a_limit() {
         (repeated("n.x | replace('a', n.x)", "1"), "steps of work"),
         (repeated("[n.x]", "n.x ~ ''"), "more than 200 deep"),
         (repeated("n", "n.x"), "more than 200 deep"),
-        (nesting(99_999, "1"), "steps of work"),
-        (nesting(15_000, "n.x"), "more than 200 deep"),
-        (nesting(15_000, "{n.x: 1} | length ~ raise_exception('hashed')"), "hashed"),
+        (nesting(99_999, "1"), "more than 200 deep"),
+        (repeated(&format!("[n.x]{}", "|zip".repeat(100)), "1"), "more than 200 deep"),
+        ("{% set x = [[x]] %}".repeat(2000), "assignments"),
         (format!("{{% if a %}}{}{{% endif %}}", "{% elif a %}".repeat(20_000)), "256 `elif`"),
         ("{{ range(99999) | join('a' * 999999) }}".into(), "steps of work"),
         ("{{ '{:99999999999}'.format(1) }}".into(), "steps of work"),
@@ -97,15 +97,13 @@ fn a_template_that_would_exhaust_the_machine_meets_a_limit() {
 }
 
 #[test]
-fn a_rendering_that_takes_time_but_no_fuel_is_given_up_on_and_holds_up_no_other() {
-    let step = format!("{{% set n.x = n.x{} %}}", "|zip".repeat(100));
-    let body = format!("{{% for _ in range(4000 if slow else 0) %}}{step}{{% endfor %}}");
-    let source = format!("{{% set n = namespace(x=['a']) %}}{body}{{{{ n.x | first | length }}}}");
-    let (template, mut slow) = (Template::new(&source).unwrap(), Chat::default());
-    slow.variables.insert("slow".into(), true.into());
-    let error = template.render(&slow).unwrap_err();
-    assert!(error.to_string().contains("limit of 10 seconds"), "{error}");
-    assert_eq!(template.render(&Chat::default()).unwrap(), "1");
+fn the_deepest_value_that_a_template_can_make_fits_its_stack() {
+    // A recursion that wraps its argument in 315,000 lists, and then hashes it.
+    let steps = format!("{{% set x = {}x{} %}}", "[".repeat(50), "]".repeat(50)).repeat(90);
+    let body = "{{ f(x, n - 1) if n else {x: 1} | length ~ raise_exception('hashed') }}";
+    let source = format!("{{% macro f(x, n) %}}{steps}{body}{{% endmacro %}}{{{{ f(1, 69) }}}}");
+    let error = render(&source, &long_chat(501)).unwrap_err().to_string();
+    assert!(error.contains("hashed"), "{error}");
 }
 
 fn long_chat(count: usize) -> Value {
@@ -127,6 +125,19 @@ fn published_templates_give_the_bytes_of_transformers_for_a_long_chat() {
         };
         assert_eq!(found, expected, "{name}");
     }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn long_chats_render_within_4_gib_of_address_space() {
+    if crate::corpus("templates").is_none() {
+        return;
+    }
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", "ulimit -v 4194304 && exec \"$0\" for_a_long_chat"]);
+    let output = shell.arg(std::env::current_exe().unwrap()).output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.contains("ok. 2 passed"), "{report}");
 }
 
 #[test]

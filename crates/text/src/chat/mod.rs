@@ -1,7 +1,17 @@
-//! A conversation, in the JSON form that templates read.
+//! A conversation, in the JSON form that templates read, and its way to a prompt.
+
+mod abilities;
+mod history;
+mod prepare;
+mod repair;
+mod stand_ins;
+mod tools;
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
+
+pub use self::abilities::Abilities;
+pub use self::tools::Tool;
 
 /// Everything that a template is given.
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -27,6 +37,12 @@ impl Chat {
     /// Appends a plain message.
     pub fn push(&mut self, role: &str, content: &str) {
         self.messages.push(json!({ "role": role, "content": content }));
+    }
+
+    /// All that the chat gives a template, as JSON.
+    pub(crate) fn given_text(&self) -> String {
+        let given = self.messages.iter().chain(&self.tools).chain(self.variables.values());
+        given.map(Value::to_string).collect()
     }
 
     /// The same chat in the form that templates are written for.

@@ -1,0 +1,112 @@
+//! Guided decoding with llguidance: before each token, a mask of the tokens that the grammar
+//! allows.
+
+mod bnf;
+mod gbnf;
+mod refusal;
+mod reply;
+mod rules;
+mod strings;
+mod values;
+
+use std::sync::Arc;
+
+use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::{Matcher, ParserFactory};
+
+pub use self::bnf::lark_as_regex;
+use self::refusal::refused;
+use self::values::Loose;
+use crate::{ReplySpec, Result};
+
+/// The work that one mask may take, far above llguidance's defaults. A recursive GBNF grammar is
+/// parsed a character at a time, and running out of work would fail a reply that has already begun.
+const MAX_ITEMS_PER_MASK: usize = 20_000_000;
+const MAX_LEXER_FUEL_PER_MASK: u64 = 5_000_000;
+
+struct Vocabulary(TokTrie);
+
+impl TokenizerEnv for Vocabulary {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.0
+    }
+
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        self.0.greedy_tokenize(bytes)
+    }
+
+    /// This stops llguidance from forcing tokens, so the model chooses how fixed text is tokenised.
+    fn tokenize_is_canonical(&self) -> bool {
+        false
+    }
+}
+
+/// Compiles grammars for one vocabulary.
+pub struct GrammarCompiler(ParserFactory);
+
+impl GrammarCompiler {
+    /// `tokens` gives the bytes that each token adds to a reply. Of the tokens that add none, only
+    /// `end_tokens` are ever allowed.
+    pub fn new<'a>(tokens: impl Iterator<Item = &'a [u8]>, end_tokens: &[u32]) -> Result<Self> {
+        let word = |(id, bytes): (u32, &[u8])| match bytes.is_empty() || end_tokens.contains(&id) {
+            true => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{id}>").as_bytes()].concat(),
+            false => bytes.to_vec(),
+        };
+        let words: Vec<_> = (0..).zip(tokens).map(word).collect();
+        let count = words.len() as u32;
+        let ends: Vec<_> = end_tokens.iter().copied().filter(|&id| id < count).collect();
+        let &end =
+            ends.first().ok_or_else(|| refused("a grammar", "the model has no end token"))?;
+        let trie = TokTrie::from(&TokRxInfo::new(count, end), &words).with_eos_tokens(&ends);
+        let vocabulary: TokEnv = Arc::new(Vocabulary(trie));
+        let mut factory = ParserFactory::new_simple(&vocabulary)
+            .map_err(|problem| refused("a grammar", problem))?;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        limits.step_max_items = MAX_ITEMS_PER_MASK;
+        limits.step_lexer_fuel = MAX_LEXER_FUEL_PER_MASK;
+        Ok(Self(factory))
+    }
+
+    /// Compiles `spec` to a guide at the start of a reply.
+    pub fn guide(&self, spec: &ReplySpec) -> Result<Guide> {
+        let compile = |loose| {
+            let parser = self.0.create_parser(reply::grammar(spec, loose)?);
+            parser.map_err(|problem| refused("the grammar", problem))
+        };
+        // Schemas that are not strict are never refused, not even for their size.
+        let parser = compile(Loose::Enforced).or_else(|_| compile(Loose::Ignored))?;
+        let mask_words = self.0.tok_env().tok_trie().vocab_size().div_ceil(32);
+        Ok(Guide { matcher: Matcher::new(Ok(parser)), mask_words })
+    }
+}
+
+/// A grammar, and how far a reply has come in it.
+pub struct Guide {
+    matcher: Matcher,
+    mask_words: usize,
+}
+
+impl Guide {
+    /// Bit `t % 32` of word `t / 32` allows token `t`. End tokens are allowed where the reply is
+    /// complete.
+    pub fn mask(&mut self) -> Result<Vec<u32>> {
+        let mask = self
+            .matcher
+            .compute_mask_or_eos()
+            .map_err(|problem| refused("the grammar", problem))?;
+        Ok(mask.as_slice()[..self.mask_words].into())
+    }
+
+    /// Moves past a token that the mask allowed.
+    pub fn advance(&mut self, token: u32) -> Result<()> {
+        self.matcher.consume_token(token).map_err(|problem| refused("the grammar", problem))
+    }
+}
+
+impl Clone for Guide {
+    /// A shallow copy would share a lock with the original.
+    fn clone(&self) -> Self {
+        Self { matcher: self.matcher.deep_clone(), mask_words: self.mask_words }
+    }
+}
