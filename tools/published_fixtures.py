@@ -111,7 +111,7 @@ GPT_OSS = TEXT | {
     },
 }
 # With three value heads to each of two key heads, tiling them differs from its own inverse.
-HYBRID = TEXT | {
+HYBRID: Config = TEXT | {
     "head_dim": 256,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 6,
@@ -202,7 +202,7 @@ def seed_weights(model: Any) -> None:
 
 def seed_mxfp4(model: Any) -> Tensors:
     """Random blocks for each stack of experts, which gets what transformers decodes them to."""
-    packed = {}
+    packed: Tensors = {}
     for name, weight in model.named_parameters():
         if name.endswith(("gate_up_proj", "down_proj")):
             experts, columns, rows = weight.shape

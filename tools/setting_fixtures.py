@@ -18,7 +18,7 @@ import torch
 from model_fixtures import COLUMNS, PLAIN, YARN, load, prompt
 
 SLIDING, FULL = "sliding_attention", "full_attention"
-WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+WINDOW: dict[str, Any] = {"use_sliding_window": True, "sliding_window": 9}
 COMMON_DEFAULTS = ["rope_parameters", "rms_norm_eps", "max_position_embeddings", "hidden_act"]
 MULTIPLIERS = ["embedding_multiplier", "attention_multiplier", "residual_multiplier"]
 OLD_ROPE = ["rope_theta", "rope_scaling"]

@@ -1,5 +1,6 @@
 //! Moves a model's tensors from its files to a device, and binds its program to them.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use quantmill_graph::{
@@ -189,7 +190,10 @@ fn upload(
     progress: &mut impl FnMut(usize),
 ) -> Result<Bindings> {
     let mut bindings = Bindings::default();
-    for parameter in &parameters.list {
+    // A tensor is in memory twice while it is uploaded, so the largest go while there is most room.
+    let mut list = Vec::from_iter(&parameters.list);
+    list.sort_by_key(|parameter| Reverse(parameter.bytes()));
+    for parameter in list {
         let (name, packed) = (parameter.name().to_owned(), parameter.read()?);
         if parameter.kind() == ParameterKind::Vector {
             let scaled =

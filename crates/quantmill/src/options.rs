@@ -23,9 +23,9 @@ pub struct GenerateOptions {
     pub seed: Option<u64>,
     /// The completion ends before the first of these strings.
     pub stop: Vec<String>,
-    /// Which of [`ModelOptions::skills`] to use. Switching loads nothing.
+    /// Which of [`crate::ModelOptions::skills`] to use. Switching loads nothing.
     pub skill: Option<String>,
-    /// Which of [`ModelOptions::adapters`] to use. Switching loads nothing.
+    /// Which of [`crate::ModelOptions::adapters`] to use. Switching loads nothing.
     pub adapter: Option<String>,
     /// No end token or stop token is sampled before this many others.
     pub min_tokens: usize,
