@@ -134,6 +134,9 @@ impl Choice {
             let is_shown = event.finish != Some(Finish::EndToken) || self.echo.is_some();
             delta.rankings.extend(ranking.filter(|_| is_shown));
             self.usage.cached_tokens = event.cached_tokens;
+            if event.kind != EventKind::Prompt && last_token.is_none() {
+                self.app.metrics.prompt(self.usage.prompt_tokens, event.cached_tokens);
+            }
             if event.kind == EventKind::Sampled {
                 self.count_token(&mut last_token);
                 let (tokenizer, events) = (&self.app.served.tokenizer, &mut delta.events);
@@ -172,7 +175,7 @@ impl Choice {
             Some(last) => metrics.later_token(now - last),
             None => {
                 let wait = now - self.record.arrival;
-                metrics.first_token(wait, self.usage.prompt_tokens, self.usage.cached_tokens);
+                metrics.first_token(wait);
                 self.record.facts().first_token.get_or_insert(wait);
             }
         }

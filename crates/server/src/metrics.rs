@@ -49,11 +49,14 @@ impl Metrics {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn first_token(&self, wait: Duration, prompt_tokens: usize, cached_tokens: usize) {
+    pub fn prompt(&self, prompt_tokens: usize, cached_tokens: usize) {
         let mut counts = self.counts();
-        counts.first_tokens.add(wait);
         counts.prompt_tokens += prompt_tokens;
         counts.cached_tokens += cached_tokens;
+    }
+
+    pub fn first_token(&self, wait: Duration) {
+        self.counts().first_tokens.add(wait);
     }
 
     pub fn later_token(&self, wait: Duration) {

@@ -39,6 +39,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/infill", generating(api::infill::parse))
         .route("/tokenize", tokenizing(tokens::tokenize))
         .route("/detokenize", tokenizing(tokens::detokenize))
+        .route("/tokenizer_info", get(tokenizer_info))
         .route_layer(middleware::from_fn_with_state(app.clone(), guard::authenticate))
         .route("/health", get(health))
         .route("/metrics", get(metrics))
@@ -108,6 +109,10 @@ fn tokenizing(parser: Parser<Vec<u8>>) -> Route {
         let (_place, shared) = (app.take_places(1, &client.connection)?, app.clone());
         app.prepare(move || api::parse(&shared, &client, &body, parser)).await.map(json_response)
     })
+}
+
+async fn tokenizer_info(State(app): Shared) -> Response {
+    json_response(tokens::tokenizer_info(&app.served).to_string())
 }
 
 async fn stored_response(

@@ -1,9 +1,10 @@
 //! The routes that only tokenise. Each parser returns its response's body.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Context, Fields, chat, messages, options, responses, to_json};
 use crate::error::Result;
+use crate::model::ServedModel;
 use crate::prepare;
 use crate::request::{Input, Request};
 
@@ -52,6 +53,14 @@ pub fn count_input(fields: &mut Fields, context: &mut Context) -> Result<Vec<u8>
     let (request, _) = responses::parse(fields, context)?;
     let count = prompt(context, &request)?.len();
     Ok(to_json(&json!({ "object": "response.input_tokens", "input_tokens": count })))
+}
+
+/// vLLM's `/tokenizer_info`. With it, lm-eval needs no tokenizer of its own.
+pub fn tokenizer_info(served: &ServedModel) -> Value {
+    let names = ["bos_token", "eos_token", "pad_token"];
+    let mut info: Value = names.iter().map(|&it| (it, served.tokenizer.named_token(it))).collect();
+    info["chat_template"] = served.template.as_ref().map(|template| template.source()).into();
+    info
 }
 
 /// A count is wanted most when the prompt may not fit, so there is no limit.

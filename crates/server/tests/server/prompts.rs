@@ -63,16 +63,18 @@ fn no_tokens_may_be_asked_for() {
         assert_eq!(choice["logprobs"]["tokens"].as_array().unwrap().len(), expected.len());
         assert_eq!(response["usage"]["completion_tokens"], 0);
     }
+    assert_eq!(server.metric("prompt_tokens_total"), 7.0);
 }
 
 /// The fixture's tokenizer, whose last three tokens are those for filling in the middle.
 fn infill_tokenizer() -> Tokenizer {
     let text = std::fs::read_to_string(fixture().join("tokenizer.json")).unwrap();
     let text = text.replace("im_start", "fim_prefix").replace("im_end", "fim_suffix");
+    let text = text.replace("~~", "<|fim_middle|>");
     let mut json: Value = serde_json::from_str(&text).unwrap();
     let added = json["added_tokens"].as_array_mut().unwrap();
     added.push(with(added[0].clone(), json!({ "id": 258, "content": "<|fim_middle|>" })));
-    json["model"]["vocab"]["<|fim_middle|>"] = 258.into();
+    json["model"]["merges"] = json!([]);
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("tokenizer.json"), json.to_string()).unwrap();
     Tokenizer::from_folder(folder.path()).unwrap()
@@ -131,4 +133,7 @@ fn detokenising_undoes_tokenising() {
     server.post("/detokenize", &json!({ "tokens": [259] })).assert_error(400, "token 259");
     let long = json!({ "messages": [{ "role": "user", "content": "a".repeat(100_000) }] });
     assert_eq!(server.post_ok("/tokenize", &chat(long))["count"], 100_019);
+    let info = server.get("/tokenizer_info").json(200);
+    assert_eq!([&info["eos_token"], &info["bos_token"]], [&json!("<|im_end|>"), &Value::Null]);
+    assert!(info["chat_template"].as_str().unwrap().starts_with("{% for m in messages %}"));
 }

@@ -87,7 +87,7 @@ fn a_chat_fails_when_its_template_does_or_there_is_none() {
 fn the_key_guards_all_but_the_probes_and_the_page() {
     let server =
         TestServer::with(|setup| setup.settings.api_keys = vec!["other".into(), "secret".into()]);
-    let guarded = "GET /v1/models,GET /v1/models/x,POST /tokenize,\
+    let guarded = "GET /v1/models,GET /v1/models/x,GET /tokenizer_info,POST /tokenize,\
         POST /detokenize,POST /infill,POST /v1/completions,POST /v1/chat/completions,\
         POST /v1/responses,POST /v1/responses/input_tokens,GET /v1/responses/x,\
         DELETE /v1/responses/x,POST /v1/messages,POST /v1/messages/count_tokens";

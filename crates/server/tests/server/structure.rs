@@ -140,7 +140,8 @@ fn a_schema_binds_only_what_follows_the_reasoning() {
 
 #[test]
 fn earlier_calls_reach_the_template_with_their_arguments_as_objects() {
-    let source = "{# </tool_call> #}{{ messages[0].tool_calls[0].function.arguments.x }}{{ tools | length }}";
+    let source = "{# </tool_call> #}{% for message in messages %}{% for call in message.tool_calls %}\
+                  {{ call.function.arguments.x }}{% endfor %}{% endfor %}{{ tools | length }}";
     let server = TestServer::with(|setup| setup.template = Some(Template::new(source).unwrap()));
     let call = json!({ "id": "a", "function": { "name": "heat", "arguments": r#"{"x": 7}"# } });
     let messages = json!([{ "role": "assistant", "content": null, "tool_calls": [call] }]);
