@@ -64,7 +64,7 @@ def test_markup(page: Page) -> None:
 def test_refusal(page: Page) -> None:
     page.get_by_role("button", name="New chat").click()
     send(page, "word " * 1100)
-    expect(page.get_by_role("alert")).to_contain_text("the context holds 1024")
+    expect(page.get_by_role("alert")).to_contain_text("maximum context length is 1024")
     expect(page.get_by_label("Message")).to_have_value("word " * 1100)
     expect(page.locator("article")).to_have_count(0)
 

@@ -12,7 +12,6 @@ import random
 import string
 import time
 from collections import Counter
-from pathlib import Path
 
 from serving import CHAT, TINY_MODEL, Answer, Json, Server, ask, serving
 
@@ -30,6 +29,7 @@ def requests(count: int) -> list[Json]:
     options: list[Json] = [
         {"ignore_eos": True},
         {"temperature": 0, "frequency_penalty": 0.5},
+        {"repeat_penalty": 1.3, "dry_multiplier": 0.8, "min_tokens": 10},
         {"stop": ["a", "bc"], "logprobs": True},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
     ]
@@ -47,11 +47,6 @@ def requests(count: int) -> list[Json]:
 def outcome(answer: Answer) -> tuple[object, ...]:
     counts = answer.usage["completion_tokens"], len(answer.logprobs)
     return answer.text, answer.finish_reason, counts
-
-
-def resident_mib(server: Server) -> float:
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(status.split("VmRSS:")[1].split()[0]) / 1024
 
 
 async def soak(server: Server, clients: int, seconds: float) -> None:
@@ -78,7 +73,7 @@ async def soak(server: Server, clients: int, seconds: float) -> None:
         sizes = []
         for _ in range(10):
             await asyncio.sleep(seconds / 10)
-            sizes.append(resident_mib(server))
+            sizes.append(server.mib())
         return sizes
 
     watching = asyncio.create_task(watch())

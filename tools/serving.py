@@ -8,9 +8,10 @@ import asyncio
 import json
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,9 @@ HOST = "127.0.0.1"
 CHAT = "/v1/chat/completions"
 ROOT = Path(__file__).parent.parent
 TINY_MODEL = str(ROOT / "crates/quantmill/tests/fixtures/llama")
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# What `run_client_tests` calls its model, and the key that it wants.
+NAME, KEY = "local", "test-key"
 Json = dict[str, Any]
 
 
@@ -38,6 +42,11 @@ class Server:
     def url(self) -> str:
         return f"http://{HOST}:{self.port}"
 
+    def mib(self, measure: str = "VmRSS") -> float:
+        """Its resident memory, or with `VmHWM` the peak of that. It needs Linux."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split(f"{measure}:")[1].split()[0]) / 1024
+
     def metrics(self) -> dict[str, float]:
         """Each metric's value, summed over its labels."""
         values: dict[str, float] = {}
@@ -52,16 +61,41 @@ class Server:
 
 @contextmanager
 def serving(binary: str, model: str, *flags: str, port: int = 0) -> Iterator[Server]:
+    """The end of the server's log is shown only if something fails."""
     command = [binary, "serve", model, "--json", "--port", str(port), *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
         try:
             assert process.stdout
             ready = json.loads(process.stdout.readline() or "null")
             if not ready:
                 raise SystemExit("the server did not start")
             yield Server(process, int(ready["url"].rpartition(":")[2]))
+        except BaseException:
+            log.seek(max(0, log.tell() - 4000))
+            sys.stderr.buffer.write(log.read())
+            raise
         finally:
             process.kill()
+
+
+def run_client_tests(module: Json, connect: Callable[[Server], Any]) -> None:
+    """Serves a real model, and calls each `test_` function of a module with a client for it."""
+    parser = argparse.ArgumentParser(description=module["__doc__"].splitlines()[0])
+    parser.add_argument("--binary", required=True)
+    parser.add_argument("--model", default=REAL_MODEL)
+    args = parse_with_flags(parser)
+    flags = ["--device", "cpu", "--ctx", "1k", "--temp", "0", "--name", NAME, "--api-key", KEY]
+    with serving(args.binary, args.model, *flags, *args.flags) as server:
+        client = connect(server)
+        for name, test in list(module.items()):
+            if name.startswith("test_"):
+                test(client)
+                print(name, "passed", flush=True)
+        server.process.terminate()
+        assert server.process.wait() == 0
 
 
 class Refused(Exception):
