@@ -17,7 +17,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8080"
     spec:
-      # The drain delay, and then the longest answer.
+      # Above --drain-delay and --drain-timeout together.
       terminationGracePeriodSeconds: 300
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -38,6 +38,7 @@ spec:
             - --device=cuda
             - --host=0.0.0.0
             - --drain-delay=15
+            - --drain-timeout=270
           env:
             - name: QUANTMILL_API_KEY
               valueFrom:
