@@ -48,6 +48,15 @@ pub struct QuantLayout {
     pub tiles: usize,
 }
 
+/// How a superblock's scales and offsets are stored. The discriminant is the size of one in bytes.
+#[derive(Clone, Copy)]
+enum ScaleType {
+    /// The byte `e` stands for `2^(e - 128)`.
+    Exponent = 1,
+    F16 = 2,
+    F32 = 4,
+}
+
 impl PackedWeight {
     /// Panels in each matrix.
     pub fn count(&self) -> usize {
@@ -96,12 +105,12 @@ impl QuantLayout {
     }
 
     /// The type that holds the format's scales exactly.
-    fn scale_type(self) -> Float {
+    fn scale_type(self) -> ScaleType {
         match self.scales {
-            Scales::Single | Scales::Minifloat => Float::F32,
-            Scales::Nested { .. } if matches!(self.codes, Codes::Table(_)) => Float::F32,
-            Scales::PowerOfTwo => Float::BF16,
-            Scales::Half { .. } | Scales::Nested { .. } | Scales::RowAndColumn => Float::F16,
+            Scales::Single | Scales::Minifloat => ScaleType::F32,
+            Scales::Nested { .. } if matches!(self.codes, Codes::Table(_)) => ScaleType::F32,
+            Scales::PowerOfTwo => ScaleType::Exponent,
+            Scales::Half { .. } | Scales::Nested { .. } | Scales::RowAndColumn => ScaleType::F16,
         }
     }
 
@@ -110,7 +119,7 @@ impl QuantLayout {
     }
 
     fn header_bytes(self) -> usize {
-        PanelLayout::Floats(self.scale_type()).panel_bytes(self.fields())
+        self.scale_type() as usize * LANES * self.fields()
     }
 
     fn tile_bytes(self) -> usize {

@@ -1,10 +1,10 @@
 //! From a file's rows to panels, without changing any weight.
 
-use half::{bf16, f16};
+use half::f16;
 use quantmill_graph::{Error, Result};
 use quantmill_quant::{Encoding, Float, Packed, Planes, Scales};
 
-use super::{PackedWeight, PanelLayout, QuantLayout, plane, unpack};
+use super::{PackedWeight, PanelLayout, QuantLayout, ScaleType, plane, unpack};
 use crate::isa::{BLOCK, LANES, QUADS};
 use crate::memory::{Arena, Disjoint};
 use crate::thread_pool::ThreadPool;
@@ -88,11 +88,14 @@ impl LaneWriter<'_> {
     }
 
     #[inline(always)]
-    fn put_float(&mut self, float: Float, value: f32) {
-        match float {
-            Float::F32 => self.put(value.to_ne_bytes()),
-            Float::F16 => self.put(f16::from_f32(value).to_ne_bytes()),
-            Float::BF16 => self.put(bf16::from_f32(value).to_ne_bytes()),
+    fn put_float(&mut self, scale_type: ScaleType, value: f32) {
+        match scale_type {
+            ScaleType::F32 => self.put(value.to_ne_bytes()),
+            ScaleType::F16 => self.put(f16::from_f32(value).to_ne_bytes()),
+            // The two lowest are subnormal in f32. The exponent of f64 has a bias of 1023.
+            ScaleType::Exponent => {
+                self.put([((f64::from(value).to_bits() >> 52) + 128 - 1023) as u8])
+            }
         }
     }
 

@@ -1,10 +1,10 @@
 //! From a quantised panel to tiles in registers.
 
 use bytemuck::Pod;
-use half::f16;
-use quantmill_quant::{Codes, Float, Scales};
+use half::{bf16, f16};
+use quantmill_quant::{Codes, Scales};
 
-use super::{QuantLayout, plane};
+use super::{QuantLayout, ScaleType, plane};
 use crate::isa::{Bytes, Isa, LANES, QUADS, WeightTile, for_each_quad};
 
 /// How far ahead weights are prefetched: enough to cover the latency of memory.
@@ -93,7 +93,7 @@ fn walk<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
     let mut reader = Reader { isa, rest: panel };
     for _ in 0..quant.superblocks {
         let scale = reader.floats(quant.scale_type());
-        let offset = if has_offset { reader.floats(Float::F16) } else { isa.splat(0.0) };
+        let offset = if has_offset { reader.floats(ScaleType::F16) } else { isa.splat(0.0) };
         for _ in 0..quant.tiles {
             let (mut scales, mut offsets) = ([scale; GROUPS], [offset; GROUPS]);
             if nested {
@@ -139,12 +139,22 @@ impl<'a, I: Isa> Reader<'a, I> {
     }
 
     #[inline(always)]
-    fn floats(&mut self, float: Float) -> I::Floats {
-        match float {
-            Float::F32 => self.isa.load(&self.next()),
-            Float::F16 => self.isa.load_f16(&self.next()),
-            Float::BF16 => self.isa.load_bf16(&self.next()),
+    fn floats(&mut self, scale_type: ScaleType) -> I::Floats {
+        match scale_type {
+            ScaleType::F32 => self.isa.load(&self.next()),
+            ScaleType::F16 => self.isa.load_f16(&self.next()),
+            ScaleType::Exponent => self.powers_of_two(),
         }
+    }
+
+    #[inline(always)]
+    fn powers_of_two(&mut self) -> I::Floats {
+        let (bytes, mut halves) = (self.next::<[u8; LANES]>(), [bf16::ZERO; LANES]);
+        for (half, exponent) in halves.iter_mut().zip(bytes.map(i16::from)) {
+            // The second term is the larger only for the two lowest, which are subnormal.
+            *half = bf16::from_bits(((exponent - 1) << 7).max((exponent + 1) << 5) as u16);
+        }
+        self.isa.load_bf16(&halves)
     }
 
     #[inline(always)]

@@ -54,3 +54,24 @@ fn an_activation_that_is_not_finite_spoils_its_own_row_and_no_other() {
         }
     }
 }
+
+#[test]
+fn every_exponent_of_mxfp4_keeps_its_value() {
+    let shape = Shape { rows: 256, ..SHAPE };
+    // Each row has one exponent, and only its first weight is not zero.
+    let mut blocks = vec![[0; 17]; shape.weights() / 32];
+    for (row, exponent) in blocks.chunks_mut(SHAPE.columns / 32).zip(0..=u8::MAX) {
+        (row[0][0], row[0][1]) = (exponent, 1);
+    }
+    let weight = Packed::new("w", Format::MXFP4, shape, blocks.concat()).unwrap();
+    let expected = Vec::from_iter(weight.decode().into_iter().step_by(SHAPE.columns));
+    for device in paths(1) {
+        let mut builder = Builder::new(Precision::Exact);
+        let rows = builder.embed(&device.load(&weight).unwrap(), 1.0).unwrap();
+        builder.output(rows).unwrap();
+        let mut executable = device.compile(&builder.finish(), Limits::rows(256)).unwrap();
+        executable.run(&Batch { tokens: (0..256).collect(), ..Batch::default() }, &[]).unwrap();
+        let found = executable.floats(0).iter().copied().step_by(SHAPE.columns);
+        assert_eq!(Vec::from_iter(found), expected, "{}", device.caps().path);
+    }
+}
