@@ -50,6 +50,9 @@ pub enum Error {
     /// A template that runs out of time.
     #[error("the chat template takes more than the limit of {seconds} seconds")]
     TemplateTime { seconds: u64 },
+    /// A lack of memory or threads for rendering a template or compiling a grammar.
+    #[error("cannot start a thread: {0}")]
+    Thread(std::io::Error),
     /// A schema or a grammar that is invalid, or that the grammar engine does not support.
     #[error("{what} cannot be enforced: {problem}")]
     Grammar { what: String, problem: String },

@@ -2,8 +2,8 @@
 //!
 //! A [`Tokenizer`] comes from a checkpoint folder or from GGUF metadata. It renders a [`Chat`]
 //! through a [`Template`] as transformers does. [`Tokenizer::prepare_chat`] first fits any valid
-//! history to the template, and also gives a [`ReplySpec`], with which [`reply`] turns sampled tokens
-//! into text, reasoning and tool calls, and constrains them.
+//! history to the template, and also gives a [`ReplySpec`], with which [`reply`] turns sampled
+//! tokens into text, reasoning and tool calls, and constrains them.
 
 #![forbid(unsafe_code)]
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::history::REASONING;
 use crate::reply::{ChatFormat, ReplyEvent, Splitter};
-use crate::{Chat, ReplyOptions, ReplySpec, Template};
+use crate::{Chat, Error, ReplyOptions, ReplySpec, Result, Template};
 
 /// Each field is true if the template needs no help with it.
 #[derive(Clone, Copy, Debug)]
@@ -32,91 +32,87 @@ pub struct Abilities {
 }
 
 impl Abilities {
-    pub fn of(template: &Template) -> Self {
-        let parameters = json!({ "type": "object", "properties": { "key": { "type": "string", "description": "Text" } }, "required": ["key"] });
-        let function =
-            json!({ "name": "probe", "description": "TOOL_1", "parameters": parameters });
-        let tools = [json!({ "type": "function", "function": function })];
-        let render = |messages: &[&Value], tools: &[Value]| {
-            let variables = [
-                ("bos_token", json!("")),
-                ("eos_token", json!("")),
-                ("enable_thinking", json!(true)),
-            ];
-            let chat = Chat {
-                messages: messages.iter().copied().cloned().collect(),
-                tools: tools.into(),
-                variables: variables.into_iter().map(|(name, it)| (name.into(), it)).collect(),
-                ..Chat::default()
-            };
-            template.render(&chat).unwrap_or_default()
-        };
+    pub fn of(template: &Template) -> Result<Self> {
         let say = |role: &str, content: &str| json!({ "role": role, "content": content });
         let (system, system_2) = (&say("system", "SYSTEM_1"), &say("system", "SYSTEM_2"));
-        let (user, user_2, reply) =
-            (&say("user", "USER_1"), &say("user", "USER_2"), &say("assistant", "REPLY_1"));
+        let (user, user_2) = (&say("user", "USER_1"), &say("user", "USER_2"));
+        let reply = &say("assistant", "REPLY_1");
+        let render = |messages: &[&Value], has_tools: bool| render(template, messages, has_tools);
 
         // A template that does not even show a plain chat is given every chat as it is.
-        let is_odd = !has(&render(&[user, reply, user_2], &[]), &["USER_1", "REPLY_1", "USER_2"]);
-        let shows = |messages: &[&Value], tools: &[Value], texts: &[&str]| {
-            is_odd || has(&render(messages, tools), texts)
+        let is_odd =
+            !has(&render(&[user, reply, user_2], false)?, &["USER_1", "REPLY_1", "USER_2"]);
+        let shows = |messages: &[&Value], has_tools: bool, texts: &[&str]| -> Result<bool> {
+            Ok(is_odd || has(&render(messages, has_tools)?, texts))
         };
-        let shows_tools = shows(&[user], &tools, &["TOOL_1"]);
-        let tools = if shows_tools { &tools[..] } else { &[] };
+        let tools = shows(&[user], true, &["TOOL_1"])?;
 
         let (ids, foreign_id) = (["call00001", "call00002"], "call_0123456789");
         let (call, result) = (&calling(&ids[..1], ""), &answer(ids[0], "RESULT_1"));
-        let with_call = if is_odd { String::new() } else { render(&[user, call, result], tools) };
-        let shows_calls = is_odd || has(&with_call, &["VALUE_1"]);
+        let with_call = render(&[user, call, result], tools)?;
         let mut format = template.chat_format();
-        if !is_odd && shows_calls && !is_read_back(format, &with_call) {
+        if !is_odd && has(&with_call, &["VALUE_1"]) && !is_read_back(format, &with_call) {
             format.calls = None;
         }
-        let calls = shows_calls && format.calls.is_some();
+        let is_known = format.calls.is_some();
+        let calls = is_known && (is_odd || has(&with_call, &["VALUE_1"]));
         let asking = if calls { call } else { reply };
 
-        let mut announced = calling(&ids[..1], "REPLY_1");
         // Gemma 4's template puts the content after the results, and ends the turn there.
-        let content_with_calls = is_odd || {
-            let text = render(&[user, &announced, result], tools);
-            text.find("VALUE_1").is_some_and(|call| !text[call..].contains("REPLY_1"))
-        };
+        let mut announced = calling(&ids[..1], "REPLY_1");
+        let with_content = render(&[user, &announced, result], tools)?;
+        let is_content_first =
+            with_content.split_once("VALUE_1").is_some_and(|(_, after)| !after.contains("REPLY_1"));
+
         announced[REASONING] = "THOUGHT_1".into();
+        let with_reasoning = [user, &announced, result];
         let mut in_parts = call.clone();
         in_parts["content"] = json!([{ "type": "thinking", "thinking": "THOUGHT_1" }]);
-        let is_part_shown = || {
-            let text = render(&[user, &in_parts, result], tools);
-            format.reasoning.is_some_and(|it| text.contains(&format!("THOUGHT_1{}", it.closing)))
-        };
+        let with_parts = render(&[user, &in_parts, result], tools)?;
+        let shows_part = format
+            .reasoning
+            .is_some_and(|it| with_parts.contains(&format!("THOUGHT_1{}", it.closing)));
+
         let both = ["SYSTEM_1", "SYSTEM_2"];
-        Self {
+        let parallel = [user, &calling(&ids, ""), result, &answer(ids[1], "RESULT_2")];
+        let foreign = [user, &calling(&[foreign_id], ""), &answer(foreign_id, "RESULT_1")];
+        Ok(Self {
             format,
-            system: shows(&[system, user], &[], &["SYSTEM_1"]),
-            system_before_results: shows(&[system, user, asking, result], tools, &["SYSTEM_1"]),
-            later_system: shows(&[system, user, reply, system_2, user_2], &[], &both)
-                && shows(&[system, system_2, user], &[], &both),
-            tools: shows_tools && format.calls.is_some(),
+            system: shows(&[system, user], false, &["SYSTEM_1"])?,
+            system_before_results: shows(&[system, user, asking, result], tools, &["SYSTEM_1"])?,
+            later_system: shows(&[system, user, reply, system_2, user_2], false, &both)?
+                && shows(&[system, system_2, user], false, &both)?,
+            tools: is_known && tools,
             calls,
-            parallel_calls: shows(
-                &[user, &calling(&ids, ""), result, &answer(ids[1], "RESULT_2")],
-                tools,
-                &["VALUE_1", "VALUE_2"],
-            ),
-            any_id: shows(
-                &[user, &calling(&[foreign_id], ""), &answer(foreign_id, "RESULT_1")],
-                tools,
-                &["USER_1"],
-            ),
-            content_with_calls,
-            content_and_reasoning_with_calls: shows(
-                &[user, &announced, result],
-                tools,
-                &["VALUE_1"],
-            ),
-            results: format.calls.is_some() && shows(&[user, asking, result], tools, &["RESULT_1"]),
-            reasoning_in_field: shows(&[user, &announced, result], tools, &["THOUGHT_1"])
-                || !is_part_shown(),
-        }
+            parallel_calls: shows(&parallel, tools, &["VALUE_1", "VALUE_2"])?,
+            any_id: shows(&foreign, tools, &["USER_1"])?,
+            content_with_calls: is_odd || is_content_first,
+            content_and_reasoning_with_calls: shows(&with_reasoning, tools, &["VALUE_1"])?,
+            results: is_known && shows(&[user, asking, result], tools, &["RESULT_1"])?,
+            reasoning_in_field: !shows_part || shows(&with_reasoning, tools, &["THOUGHT_1"])?,
+        })
+    }
+}
+
+/// The text of a chat, which is empty if the template fails on it. A failure that says nothing
+/// about the template is an error, so that it is not remembered.
+fn render(template: &Template, messages: &[&Value], has_tools: bool) -> Result<String> {
+    let properties = json!({ "key": { "type": "string", "description": "Text" } });
+    let parameters = json!({ "type": "object", "properties": properties, "required": ["key"] });
+    let function = json!({ "name": "probe", "description": "TOOL_1", "parameters": parameters });
+    let variables =
+        [("bos_token", json!("")), ("eos_token", json!("")), ("enable_thinking", json!(true))];
+    let chat = Chat {
+        messages: messages.iter().copied().cloned().collect(),
+        tools: Vec::from_iter(
+            has_tools.then(|| json!({ "type": "function", "function": function })),
+        ),
+        variables: variables.into_iter().map(|(name, it)| (name.into(), it)).collect(),
+        ..Chat::default()
+    };
+    match template.render(&chat) {
+        Err(error @ (Error::TemplateTime { .. } | Error::Thread(_))) => Err(error),
+        outcome => Ok(outcome.unwrap_or_default()),
     }
 }
 

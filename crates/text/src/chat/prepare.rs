@@ -16,14 +16,21 @@ use crate::{
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 impl Tokenizer {
-    /// The prompt for any chat that OpenAI's API allows, and the spec of its reply. Where the template
-    /// would refuse a part of the chat or drop it, that part is rewritten first.
+    /// The prompt for any chat that OpenAI's API allows, and the spec of its reply. Where the
+    /// template would refuse a part of the chat or drop it, that part is rewritten first.
     pub fn prepare_chat(
         &self,
         template: &Template,
         chat: &Chat,
         options: &ReplyOptions,
     ) -> Result<(Prompt, ReplySpec)> {
+        // Each message with any text takes a token, and rendering takes far more memory for each.
+        let with_text = chat.messages.iter().filter(|it| !text(it, "content").trim().is_empty());
+        if let (at_least, limit) = (with_text.count(), options.max_prompt_tokens)
+            && at_least > limit
+        {
+            return Err(Error::TooLong { at_least, limit });
+        }
         let tools: Vec<_> = chat.tools.iter().map(Tool::read).collect::<Result<_>>()?;
         let shown = tools.iter().filter(|_| options.tool_choice != ToolChoice::None);
         let mut chat = Chat {
@@ -32,7 +39,7 @@ impl Tokenizer {
             add_generation_prompt: chat.add_generation_prompt && !options.continue_final_message,
             variables: chat.variables.clone(),
         };
-        let abilities = template.abilities();
+        let abilities = &template.abilities()?;
         let mut spec = ReplySpec::new(abilities.format, tools, options)?;
         spec.markers = MarkerTokens::new(self, template);
 
@@ -55,16 +62,21 @@ impl Tokenizer {
         Ok((prompt, spec))
     }
 
-    /// While the template fails, tries the repairs that depend on the chat's details, mildest first.
+    /// While the template fails, tries the repairs that depend on the chat's details, mildest
+    /// first.
     fn render_or_repair(
         &self,
         template: &Template,
         mut chat: Chat,
         stand_ins: &mut StandIns,
     ) -> Result<Rendering<'_>> {
-        let syntax = template.abilities().format.call_syntax();
-        let mut outcome = self.render_chat(template, &chat);
-        for attempt in 0..4 {
+        let abilities = template.abilities()?;
+        let render = |chat: &Chat| match abilities.reasoning_in_field {
+            true => self.render_chat(template, chat),
+            false => self.render_chat(template, &repair::with_reasoning_in_parts(chat)),
+        };
+        let mut outcome = render(&chat);
+        for attempt in 0..5 {
             let is_refusal = match outcome {
                 Err(Error::Refused(_)) => true,
                 Err(Error::Template(_)) => false,
@@ -76,10 +88,12 @@ impl Tokenizer {
                 1 if is_refusal => repair::alternate(&mut chat.messages),
                 1 => {}
                 2 => repair::complete_tools(&mut chat.tools),
-                _ => repair::describe_tools(&mut chat, syntax, stand_ins),
+                3 => repair::describe_tools(&mut chat, abilities.format.call_syntax(), stand_ins),
+                // A template that was written only for chats with tools loops over them unasked.
+                _ => _ = chat.variables.insert("tools".into(), Value::Array(vec![])),
             }
             if chat != before {
-                outcome = self.render_chat(template, &chat);
+                outcome = render(&chat);
             }
         }
         outcome

@@ -107,9 +107,6 @@ fn fit_calls(messages: &mut Vec<Value>, abilities: &Abilities) {
         } else if !abilities.content_and_reasoning_with_calls && !reasoning.is_empty() {
             (message[REASONING], message["content"]) =
                 (join(reasoning, "\n\n", content), "".into());
-        } else if !abilities.reasoning_in_field && !reasoning.is_empty() {
-            let parts = json!([{ "type": "thinking", "thinking": reasoning }, { "type": "text", "text": content }]);
-            message["content"] = parts;
         }
         let per_message = if abilities.parallel_calls { calls.len() } else { 1 };
         for (calls, results) in calls.chunks(per_message).zip(results.chunks(per_message)) {
@@ -206,11 +203,7 @@ pub fn alternate(messages: &mut Vec<Value>) {
             (Some(earlier), "user") if earlier["role"] == "tool" || !calls(earlier).is_empty() => {
                 messages.push(say("assistant", FILLER));
             }
-            (Some(earlier), role @ ("user" | "assistant"))
-                if earlier["role"] == role
-                    && earlier["content"].is_string()
-                    && message["content"].is_string() =>
-            {
+            (Some(earlier), role @ ("user" | "assistant")) if earlier["role"] == role => {
                 merge(earlier, &message);
                 continue;
             }
@@ -226,4 +219,18 @@ fn ensure_user_message(messages: &mut Vec<Value>) {
         let after_system = messages.iter().take_while(|it| it["role"] == "system").count();
         messages.insert(after_system, json!({ "role": "user", "content": "" }));
     }
+}
+
+/// The chat with each message's reasoning as the first part of its content.
+pub fn with_reasoning_in_parts(chat: &Chat) -> Chat {
+    let mut chat = chat.clone();
+    for message in chat
+        .messages
+        .iter_mut()
+        .filter(|it| it["role"] == "assistant" && it.get(REASONING).is_some())
+    {
+        let thinking = json!({ "type": "thinking", "thinking": take(message, REASONING) });
+        message["content"] = json!([thinking, { "type": "text", "text": message["content"] }]);
+    }
+    chat
 }

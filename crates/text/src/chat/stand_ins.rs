@@ -1,8 +1,8 @@
 //! Carries our own text through a template and past the escaping of control tokens.
 //!
 //! A call that we write into a message's content must have real control tokens, while the spellings
-//! in all other content stay text. So each such piece is replaced by one character that the chat does
-//! not have, and put back after rendering.
+//! in all other content stay text. So each such piece is replaced by one character that the chat
+//! does not have, and put back after rendering.
 
 use std::collections::HashSet;
 

@@ -1,9 +1,10 @@
 //! Translates GBNF, llama.cpp's grammars, into Lark.
 //!
-//! GBNF has no lexer, while llguidance's takes the longest match. A translation with a lexeme for each
-//! rule would therefore change the language: `[a-z]+ "s"` could never end. So a grammar without
-//! recursion becomes one regex, and any other has a lexeme for each character. That is slow where
-//! almost any character may come, so quoted strings stay one lexeme where it provably changes nothing.
+//! GBNF has no lexer, while llguidance's takes the longest match. A translation with a lexeme for
+//! each rule would therefore change the language: `[a-z]+ "s"` could never end. So a grammar
+//! without recursion becomes one regex, and any other has a lexeme for each character. That is slow
+//! where almost any character may come, so quoted strings stay one lexeme where it provably changes
+//! nothing.
 
 use std::collections::HashMap;
 
@@ -101,8 +102,8 @@ impl<'a> Translator<'a> {
         }
     }
 
-    /// One lexeme for an opening quote, a repetition and a closing quote, if no match of them is the
-    /// start of another.
+    /// One lexeme for an opening quote, a repetition and a closing quote, if no match of them is
+    /// the start of another.
     fn string(&mut self, items: &[Expression; 3]) -> Option<String> {
         let [Expression::Class(opening), Expression::Repeat(body, ..), Expression::Class(closing)] =
             items
@@ -117,8 +118,8 @@ impl<'a> Translator<'a> {
         Some(format!("/{regex}/"))
     }
 
-    /// The first characters of an expression without recursion, if no match of it is empty or the start
-    /// of another.
+    /// The first characters of an expression without recursion, if no match of it is empty or the
+    /// start of another.
     fn first_of_prefix_code(&self, expression: &Expression) -> Option<ClassUnicode> {
         let of_each = |items: &[Expression]| {
             items.iter().map(|it| self.first_of_prefix_code(it)).collect::<Option<Vec<_>>>()

@@ -10,14 +10,16 @@ mod strings;
 mod values;
 
 use std::sync::Arc;
+use std::thread;
 
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
+use serde_json::Value;
 
 pub use self::bnf::lark_as_regex;
 use self::refusal::refused;
 use self::values::Loose;
-use crate::{ReplySpec, Result};
+use crate::{Constraint, Error, ReplySpec, Result};
 
 /// The work that one mask may take, far above llguidance's defaults. A recursive GBNF grammar is
 /// parsed a character at a time, and running out of work would fail a reply that has already begun.
@@ -75,10 +77,33 @@ impl GrammarCompiler {
             parser.map_err(|problem| refused("the grammar", problem))
         };
         // Schemas that are not strict are never refused, not even for their size.
-        let parser = compile(Loose::Enforced).or_else(|_| compile(Loose::Ignored))?;
+        let work = || compile(Loose::Enforced).or_else(|_| compile(Loose::Ignored));
+        let parser = thread::scope(|scope| {
+            let compiler =
+                thread::Builder::new().stack_size(stack_for(spec)).spawn_scoped(scope, work);
+            compiler
+                .map_err(Error::Thread)?
+                .join()
+                .map_err(|_| refused("the grammar", "it panicked"))?
+        })?;
         let mask_words = self.0.tok_env().tok_trie().vocab_size().div_ceil(32);
         Ok(Guide { matcher: Matcher::new(Ok(parser)), mask_words })
     }
+}
+
+/// llguidance recurses along rules and references that name each other, without a limit. So it gets
+/// a stack that the longest chain in the request could not overflow.
+fn stack_for(spec: &ReplySpec) -> usize {
+    const BASE: usize = 8 << 20;
+    const PER_GRAMMAR_BYTE: usize = 1024;
+    const PER_SCHEMA_BYTE: usize = 512;
+    let of_schema = |schema: &Value| schema.to_string().len() * PER_SCHEMA_BYTE;
+    let of_content = match spec.constraint.as_deref() {
+        Some(Constraint::Grammar(source)) => source.len() * PER_GRAMMAR_BYTE,
+        Some(Constraint::Json { schema, .. }) => of_schema(schema),
+        _ => 0,
+    };
+    BASE + spec.tools.iter().map(|tool| of_schema(&tool.parameters)).fold(of_content, usize::max)
 }
 
 /// A grammar, and how far a reply has come in it.

@@ -193,7 +193,8 @@ impl Builder<'_> {
         })
     }
 
-    /// The model is not shown a response's schema, so its properties keep their order where they can.
+    /// The model is not shown a response's schema, so its properties keep their order where they
+    /// can.
     fn json(&mut self, schema: &Value, strict: bool) -> Result<String> {
         if strict {
             check_strict(schema, "the response's schema")?;

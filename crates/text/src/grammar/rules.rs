@@ -1,11 +1,14 @@
 //! Builds a grammar in llguidance's variant of Lark.
 //!
-//! Its lexer takes the longest match and never goes back. So where two lexemes may start at one place,
-//! and one is the start of the other, the text after the shorter must not look like the longer.
+//! Its lexer takes the longest match and never goes back. So where two lexemes may start at one
+//! place, and one is the start of the other, the text after the shorter must not look like the
+//! longer.
 
 use std::collections::HashMap;
 
 use serde_json::Value;
+
+use super::refusal::problem_of;
 
 /// The terminals that every grammar may use.
 const COMMON: &str = r#"
@@ -23,6 +26,7 @@ pub struct Rules {
     text: String,
     names: HashMap<(&'static str, String), String>,
     count: usize,
+    problems: HashMap<String, Option<String>>,
 }
 
 impl Rules {
@@ -53,6 +57,11 @@ impl Rules {
 
     pub fn define(&mut self, name: &str, body: &str) {
         self.text += &format!("{name}: {body}\n");
+    }
+
+    /// What is wrong with the body of a rule. Tools share many, so each is checked once.
+    pub fn problem_of(&mut self, body: String) -> Option<String> {
+        self.problems.entry(body).or_insert_with_key(|body| problem_of(body)).clone()
     }
 
     /// The whole grammar.
@@ -88,8 +97,8 @@ pub fn either(alternatives: impl IntoIterator<Item = String>) -> String {
     format!("({})", Vec::from_iter(alternatives).join(" | "))
 }
 
-/// A syntax's pattern, with the symbol `word` as its `$name` or `$key`. Its line breaks are optional,
-/// since templates of one syntax differ in them.
+/// A syntax's pattern, with the symbol `word` as its `$name` or `$key`. Its line breaks are
+/// optional, since templates of one syntax differ in them.
 pub fn pattern(pattern: &str, word: &str) -> String {
     let mut parts = vec![];
     for (index, line) in pattern.split('\n').enumerate() {

@@ -4,6 +4,8 @@ use serde_json::Value;
 
 use super::rules::{either, quote, regex};
 
+const MAX_SHORT_COUNT: u64 = 100;
+
 const DATE: &str = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|\d\d(0[48]|[2468][048]|[13579][26])-02-29|2000-02-29";
 const TIME: &str = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)";
 const HOST: &str =
@@ -61,4 +63,12 @@ pub fn conditions(schema: &Value) -> Vec<Result<String, String>> {
         conditions.push(Ok(format!("/(?s:.{{{},{most}}})/", least.unwrap_or(0))));
     }
     conditions
+}
+
+/// Whether a regex within `terms` has a count such as `{0,2000}`.
+pub fn has_long_count(terms: &str) -> bool {
+    let braces = terms.match_indices('{').filter(|&(at, _)| !terms[..at].ends_with("\\x"));
+    let counts =
+        braces.filter_map(|(at, _)| terms[at + 1..].split('}').next()).flat_map(|it| it.split(','));
+    counts.filter_map(|count| count.parse::<u64>().ok()).any(|count| count > MAX_SHORT_COUNT)
 }

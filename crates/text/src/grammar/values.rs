@@ -1,16 +1,16 @@
 //! Rules for the values of a JSON schema, in any syntax of arguments.
 //!
-//! llguidance compiles schemas only to JSON, and only with properties in the schema's order. A model
-//! that starts with a later property would then lose all the optional ones before it. So objects and
-//! arrays are built here, and llguidance gets the numbers and the quoted strings.
+//! llguidance compiles schemas only to JSON, and only with properties in the schema's order. A
+//! model that starts with a later property would then lose all the optional ones before it. So
+//! objects and arrays are built here, and llguidance gets the numbers and the quoted strings.
 
 use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::refusal::{json_rule, place, problem_of, refused};
+use super::refusal::{json_rule, place, refused};
 use super::rules::{Rules, either, pattern, quote};
-use super::strings::conditions;
+use super::strings::{conditions, has_long_count};
 use crate::Result;
 use crate::schema::{Branch, INEXACT, Type, branches};
 use crate::syntax::{Arguments, GEMMA_QUOTE, Tags, write_value};
@@ -152,7 +152,9 @@ impl<'a> Values<'a> {
         let own: Vec<_> =
             keywords.filter_map(|keyword| Some((keyword, schema.get(keyword)?.clone()))).collect();
         let mut body = json_rule(&Value::from_iter(own.clone()), self.strict.is_some(), "");
-        if let Some(problem) = (own.len() > 1).then(|| problem_of(&body)).flatten() {
+        if let Some(problem) =
+            (own.len() > 1).then(|| self.rules.problem_of(body.clone())).flatten()
+        {
             self.give_up(problem)?;
             body = json_rule(&json!({ "type": schema["type"] }), false, "");
         }
@@ -163,18 +165,25 @@ impl<'a> Values<'a> {
     fn raw_string(&mut self, schema: &Value, padding: &str, end: &str) -> Result<String> {
         let mut terms = vec![];
         for condition in conditions(schema) {
-            match condition
-                .and_then(|term| problem_of(&format!("ALL\nALL: {term}")).map_or(Ok(term), Err))
-            {
-                Ok(term) => terms.push(term),
-                Err(problem) => self.give_up(problem)?,
+            let problem = |term: &String| self.rules.problem_of(format!("ALL\nALL: {term}"));
+            match condition.as_ref().map_or_else(|problem| Some(problem.clone()), problem) {
+                None => terms.extend(condition),
+                Some(problem) => self.give_up(problem)?,
             }
         }
         if terms.is_empty() {
             return Ok(self.rules.until(end));
         }
-        let (terms, ending) = (terms.join(" & "), quote(&format!("{padding}{end}")));
-        Ok(self.rules.terminal(format!("({terms} & ~(TEXT {} TEXT)) {ending}", quote(end))))
+        let (terms, padding, end) = (terms.join(" & "), quote(padding), quote(end));
+        // To keep the end marker out of a long counted repetition, the lexer would have to search
+        // all its counts at each token. The string then ends at the first marker at which it is
+        // valid.
+        Ok(match has_long_count(&terms) {
+            true => {
+                self.rules.lazy(format!("({terms} & ~({padding}? {end} TEXT)) {padding} {end}"))
+            }
+            false => self.rules.terminal(format!("({terms} & ~(TEXT {end} TEXT)) {padding} {end}")),
+        })
     }
 
     fn array(&mut self, schema: &Value) -> Result<String> {
@@ -216,7 +225,8 @@ impl<'a> Values<'a> {
                 _ => quote(name),
             }
         };
-        // `members` is one member and then `rest`. The parameter of both says which have been written.
+        // `members` is one member and then `rest`. The parameter of both says which have been
+        // written.
         let (members, rest) = (self.rules.reserve(), self.rules.reserve());
         let mut alternatives = vec![];
         for (bit, &(name, property)) in properties.iter().enumerate() {
@@ -287,7 +297,8 @@ impl<'a> Values<'a> {
     }
 }
 
-/// The names and schemas of an object's properties, the required ones first, and how many those are.
+/// The names and schemas of an object's properties, the required ones first, and how many those
+/// are.
 fn properties(schema: &Value) -> (Vec<(&str, &Value)>, usize) {
     let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
     let mut properties: Vec<_> = required.map(|name| (name, &schema["properties"][name])).collect();

@@ -1,9 +1,9 @@
 //! Reads a reply's tool calls, from their trigger to their closing, as a [`CallSyntax`] lays out.
 //!
 //! A call is reported once its name and the start of its arguments have been read. Until then the
-//! text may still turn out to be content. From then on its arguments stream as JSON. If they are cut
-//! off, or malformed beyond repair, the rest is passed on as it was written: that loses nothing, and
-//! no client takes half a command for a whole one.
+//! text may still turn out to be content. From then on its arguments stream as JSON. If they are
+//! cut off, or malformed beyond repair, the rest is passed on as it was written: that loses
+//! nothing, and no client takes half a command for a whole one.
 
 use serde::Deserialize;
 use serde_json::Value;

@@ -6,8 +6,8 @@
 //! <|start|>assistant<|channel|>final<|message|>CONTENT
 //! ```
 //!
-//! The model takes liberties with the order and the spacing of a header's parts, so a header is read
-//! whole and then searched.
+//! The model takes liberties with the order and the spacing of a header's parts, so a header is
+//! read whole and then searched.
 
 use crate::syntax::{Cursor, Miss, Scan};
 

@@ -41,8 +41,9 @@ impl ReplySpec {
         Self { constraint: constraint.map(Arc::new), markers, ..Self::default() }
     }
 
-    /// A new message in this format, after a prompt that is already rendered. No marker is a control
-    /// token. [`Tokenizer::prepare_chat`](crate::Tokenizer::prepare_chat) is the usual way to a spec.
+    /// A new message in this format, after a prompt that is already rendered. No marker is a
+    /// control token. [`Tokenizer::prepare_chat`](crate::Tokenizer::prepare_chat) is the usual way
+    /// to a spec.
     pub fn message(
         format: ChatFormat,
         prompt: &str,

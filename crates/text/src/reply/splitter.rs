@@ -76,8 +76,8 @@ impl Splitter {
         self.events.drain()
     }
 
-    /// Ends the reply, and returns what was held back. `is_cut` says that the model had more to say,
-    /// so that an unfinished call must not be completed.
+    /// Ends the reply, and returns what was held back. `is_cut` says that the model had more to
+    /// say, so that an unfinished call must not be completed.
     pub fn finish(&mut self, is_cut: bool) -> Drain<'_, ReplyEvent> {
         self.read(true, is_cut);
         self.write("");
@@ -226,7 +226,8 @@ impl Splitter {
             self.events.reasoning(&self.space);
             self.events.reasoning(text);
         } else {
-            // Two stretches of content, with calls or reasoning between them, must not run together.
+            // Two stretches of content, with calls or reasoning between them, must not run
+            // together.
             let resumes = self.has_content && self.after_marker && !text.is_empty();
             self.events.content(if resumes { "\n\n" } else { &self.space });
             self.events.content(text);

@@ -7,9 +7,9 @@
 //! trigger opening  head ARGUMENTS tail  (separator  head ARGUMENTS tail)*  closing
 //! ```
 //!
-//! Each part but the trigger is a [pattern](super::cursor::Cursor::pattern). Where a part has a list,
-//! the first entry is what the template writes and a grammar enforces. The parser also takes the
-//! others, which models are known to write. A grammar allows every trigger and tail.
+//! Each part but the trigger is a [pattern](super::cursor::Cursor::pattern). Where a part has a
+//! list, the first entry is what the template writes and a grammar enforces. The parser also takes
+//! the others, which models are known to write. A grammar allows every trigger and tail.
 
 type Patterns = &'static [&'static str];
 

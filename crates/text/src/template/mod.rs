@@ -75,8 +75,10 @@ impl Template {
     }
 
     /// What it renders without help. The first call takes a dozen small renderings to find out.
-    pub(crate) fn abilities(&self) -> &Abilities {
-        self.abilities.get_or_init(|| Abilities::of(self))
+    pub(crate) fn abilities(&self) -> Result<Abilities> {
+        let abilities =
+            self.abilities.get().map_or_else(|| Abilities::of(self), |known| Ok(*known))?;
+        Ok(*self.abilities.get_or_init(|| abilities))
     }
 
     /// Adds the variant that some models have for chats with tools.
@@ -129,11 +131,13 @@ impl Template {
         let has_tools = !chat.tools.is_empty();
         let variables =
             chat.variables.iter().map(|(name, value)| (&**name, json::from_json(value)));
-        let context = std::iter::once(("documents", Value::from(()))).chain(variables).chain([
+        let absent = ["documents", "tools"].map(|name| (name, Value::from(())));
+        let given = [
             ("messages", list(&chat.messages)),
-            ("tools", has_tools.then(|| list(&chat.tools)).into()),
             ("add_generation_prompt", chat.add_generation_prompt.into()),
-        ]);
+        ];
+        let tools = has_tools.then(|| ("tools", list(&chat.tools)));
+        let context = absent.into_iter().chain(variables).chain(given).chain(tools);
         let for_tools = has_tools && self.environment.get_template(TOOL_USE).is_ok();
         let name = if for_tools { TOOL_USE } else { DEFAULT };
         let limits = Limits::new(self.stack, chat.messages.len(), chat.given_text().len());

@@ -27,14 +27,15 @@ const BASE_STACK: usize = 8 << 20;
 /// Dropping, hashing or printing a value recurses, and takes less than this for each of its levels.
 const STACK_PER_LEVEL: usize = 1024;
 
-/// Ten times what any published template needs. Only the part that is touched takes memory.
+/// Published templates need 8 to 65 MiB. Only the part that is touched takes memory.
 const MAX_STACK: usize = 512 << 20;
 
 /// minijinja's limit on nested scopes, of which a call of a macro takes five.
 const MAX_SCOPES: usize = 500;
 
-/// How many levels a template's tags can add to a value. A loop's variables do not outlive its turn,
-/// and what goes into a namespace is checked, so only recursion can add the same levels again.
+/// How many levels a template's tags can add to a value. A loop's variables do not outlive its
+/// turn, and what goes into a namespace is checked, so only recursion can add the same levels
+/// again.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Nesting {
     /// The sum over the tags that bind names.
@@ -64,8 +65,8 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// The limits for a chat of this size. Published templates take quadratic work: for each message,
-    /// some look through all others, and some copy all the text so far.
+    /// The limits for a chat of this size. Published templates take quadratic work: for each
+    /// message, some look through all others, and some copy all the text so far.
     pub fn new(stack: usize, messages: usize, bytes: usize) -> Self {
         let (messages, bytes) = (messages as u64, bytes as u64);
         let fuel = messages.saturating_mul(8 * messages + bytes / 4).saturating_add(bytes);
@@ -99,7 +100,7 @@ pub fn render(
     let (sender, outcome) = mpsc::channel();
     let thread =
         thread::Builder::new().stack_size(limits.stack).spawn(move || _ = sender.send(work()));
-    let thread = thread.map_err(|error| Error::Template(format!("it has no room: {error}")))?;
+    let thread = thread.map_err(Error::Thread)?;
     match outcome.recv_timeout(limits.time) {
         Ok(outcome) => {
             // Its stack must be gone before the next rendering reserves another.

@@ -66,7 +66,8 @@ impl<'a> Rendering<'a> {
                 let escaper = Escaper::absent_from(&text, controls);
                 Ok(Self { escaped: escaper.render(template, chat, &text)?, escaper })
             }
-            // gpt-oss's template refuses replies that spell its markers. Escaped, they are only text.
+            // gpt-oss's template refuses replies that spell its markers. Escaped, they are only
+            // text.
             Err(refusal @ Error::Refused(_)) => {
                 let escaper = Escaper::absent_from(&chat.given_text(), controls);
                 let escaped = Some(escaper.chat(chat, &[])).filter(|escaped| escaped != chat);

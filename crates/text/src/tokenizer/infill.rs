@@ -52,8 +52,8 @@ pub const ROLES: [Role; 5] = [
 ];
 
 impl Tokenizer {
-    /// The prompt for filling a gap. Nothing is cut to fit: a prompt that is far longer than `limit`
-    /// tokens is refused before it is tokenised whole.
+    /// The prompt for filling a gap. Nothing is cut to fit: a prompt that is far longer than
+    /// `limit` tokens is refused before it is tokenised whole.
     pub fn encode_infill(&self, infill: &Infill, limit: usize) -> Result<Vec<u32>> {
         let token = |role: usize| {
             let mut spellings = ROLES[role].spellings.split(' ');

@@ -2,7 +2,7 @@
 
 use quantmill_text::reply::{ChatFormat, MarkerTokens};
 use quantmill_text::{Constraint, ReplyOptions, ReplySpec};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::harness::{COMPILER, accepts};
 
@@ -128,5 +128,22 @@ fn a_constraint_that_cannot_be_enforced_is_refused_in_one_line() {
     ] {
         let error = COMPILER.guide(&raw(constraint)).err().unwrap().to_string();
         assert!(error.contains(expected) && !error.contains('\n'), "{error}");
+    }
+}
+
+#[test]
+fn the_longest_chain_of_rules_or_references_does_not_overflow_the_stack() {
+    let lark = |count: usize, depth: usize| {
+        let (opening, closing) = ("(".repeat(depth), ")".repeat(depth));
+        let rules = (0..count).map(|index| format!("r{index}:{opening}r{}{closing}\n", index + 1));
+        Constraint::Grammar(format!("start:r0\n{}r{count}:\"1\"", String::from_iter(rules)))
+    };
+    let link =
+        |index: usize| (index.to_string(), json!({ "$ref": format!("#/$defs/{}", index + 1) }));
+    let mut schema = json!({ "$ref": "#/$defs/0", "$defs": Value::from_iter((0..8000).map(link)) });
+    schema["$defs"]["8000"] = json!({ "const": 1 });
+    for constraint in [lark(10_000, 0), lark(2000, 25), Constraint::Json { schema, strict: false }]
+    {
+        assert!(accepts(&raw(constraint), "1"));
     }
 }

@@ -23,7 +23,8 @@ const FORMS: [&str; 6] = [
     "<|tool_call_start|>",
 ];
 
-/// Whether a required call of `declared`, whose name is `f`, may have these arguments, in each form.
+/// Whether a required call of `declared`, whose name is `f`, may have these arguments, in each
+/// form.
 fn allowed_forms(declared: &Value, arguments: &Value) -> [bool; 6] {
     FORMS.map(|signs| {
         let template = Template::new(&format!(
@@ -142,6 +143,7 @@ fn a_strict_string_is_held_to_its_keywords_with_quotes_or_without() {
         (json!({ "pattern": "\\d+/" }), "a12/b", "a/"),
         (json!({ "pattern": "^[^a]$" }), "b", "bb"),
         (json!({ "minLength": 2, "maxLength": 3 }), "éé", "éééé"),
+        (json!({ "minLength": 1, "maxLength": 2000 }), "<b>", ""),
         (json!({ "format": "date" }), "2024-02-29", "2024-13-01"),
         (json!({ "format": "date-time" }), "2025-01-31T09:05:01Z", "2025-01-31 09:05"),
         (json!({ "format": "duration" }), "P1DT2H", "P"),

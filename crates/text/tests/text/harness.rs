@@ -30,8 +30,8 @@ pub fn tokenizer(controls: &[&str]) -> Tokenizer {
 
 pub static BYTES: LazyLock<Tokenizer> = LazyLock::new(|| tokenizer(&[]));
 
-/// The published templates, with their names. MiroThinker's is left out: it assigns to its messages,
-/// so it fails on any reply, in transformers too.
+/// The published templates, with their names. MiroThinker's is left out: it assigns to its
+/// messages, so it fails on any reply, in transformers too.
 pub fn published() -> Vec<(String, Template)> {
     let Some(folder) = crate::corpus("templates") else { return vec![] };
     let mut paths: Vec<_> = folder.read_dir().unwrap().map(|file| file.unwrap().path()).collect();

@@ -21,7 +21,8 @@ fn weather(id: &str, city: &str) -> Value {
     call(id, "weather", json!({ "city": city }))
 }
 
-/// Each history, with its texts as `T1`, `T2` and so on, in the order in which a prompt must have them.
+/// Each history, with its texts as `T1`, `T2` and so on, in the order in which a prompt must have
+/// them.
 fn histories() -> Vec<(&'static str, Value)> {
     let (system, user, assistant) =
         (|it| say("system", it), |it| say("user", it), |it| say("assistant", it));

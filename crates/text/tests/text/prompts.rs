@@ -4,7 +4,7 @@ use quantmill_text::{Error, Infill, ReplyOptions, Template};
 use serde_json::json;
 
 use crate::harness::{
-    BYTES, call, calling, chat, published, published_as, say, split_anywhere, tokenizer, tool,
+    BYTES, call, calling, chat, published, published_as, say, split_anywhere, tokenizer,
 };
 
 fn continuing() -> ReplyOptions {
@@ -14,7 +14,7 @@ fn continuing() -> ReplyOptions {
 #[test]
 fn every_published_template_ends_within_a_continued_message() {
     let messages = [say("user", "Hi"), say("assistant", "It is")];
-    let chat = chat(json!({ "messages": messages, "tools": [tool("f", json!({}), false)] }));
+    let chat = chat(json!({ "messages": messages }));
     for (name, template) in published() {
         let (prompt, spec) = BYTES.prepare_chat(&template, &chat, &continuing()).unwrap();
         assert!(prompt.text.ends_with("It is"), "{name}: {}", prompt.text);
@@ -97,7 +97,9 @@ fn a_hopeless_prompt_is_refused_after_its_start() {
         chat(json!({ "messages": [say("user", &text)] })),
     );
     let infill = Infill { suffix: text.clone(), ..Infill::default() };
+    let many = crate::harness::chat(json!({ "messages": vec![say("user", "a"); 9000] }));
     for error in [
+        BYTES.prepare_chat(&template, &many, &options).unwrap_err(),
         BYTES.encode_within(&text, limit).unwrap_err(),
         BYTES.prepare_chat(&template, &chat, &options).unwrap_err(),
         tokenizer(&["<PRE>", "<SUF>", "<MID>"]).encode_infill(&infill, limit).unwrap_err(),
