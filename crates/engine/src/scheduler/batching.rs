@@ -55,16 +55,21 @@ impl Scheduler {
         chunks
     }
 
-    /// Steps are kept short while requests are decoding, unless more wait for their first token.
+    /// Steps are kept short while requests are decoding, unless more wait for their first token. So
+    /// is one that gives all requests but a long prompt their next token.
     fn token_budget(&self) -> usize {
-        let most = self.limits.tokens;
-        let decoding = self.running.iter().filter(|task| task.pending() == 1).count();
+        let (most, pending) = (self.limits.tokens, self.running.iter().map(Task::pending));
+        let short = most.div_ceil(MIXED_BUDGET_DIVISOR);
+        let decoding = pending.clone().filter(|&rows| rows == 1).count();
         let present = (self.running.len() + self.waiting.len()).min(self.limits.sequences);
-        if 2 * decoding < present {
+        let longest = pending.clone().max().unwrap_or(0);
+        let others = pending.sum::<usize>() - longest;
+        let is_beside_long_prompt = longest > most && (1..=short / 2).contains(&others);
+        if 2 * decoding < present && !is_beside_long_prompt {
             return most;
         }
         // The decode rows count, so that the step is a whole number of a GPU's tiles.
-        most.div_ceil(MIXED_BUDGET_DIVISOR).max(2 * decoding).min(most)
+        short.max(2 * decoding).min(most)
     }
 
     /// What the batch has room for, beside what is `reserved`.

@@ -41,6 +41,17 @@ fn a_short_chat_starts_at_once_behind_long_prompts_even_if_one_starts_like_it() 
 }
 
 #[test]
+fn only_the_step_that_answers_a_short_chat_beside_a_long_prompt_is_short() {
+    let mut engine = MockEngine::new(SERVER, None, None);
+    engine.submit(generate(&text(0, 404), 1));
+    engine.step();
+    engine.submit(generate(&text(1, 12), 1));
+    engine.finish();
+    let shapes = Vec::from_iter(engine.batches.iter().map(shape));
+    assert_eq!(shapes, [vec![128], vec![12, 20], vec![128], vec![128]]);
+}
+
+#[test]
 fn the_next_turn_of_a_long_chat_counts_as_short() {
     for mut engine in engines(SERVER, None) {
         engine.submit(generate(&text(1, 3000), 1));

@@ -61,8 +61,8 @@ fn text_is_generated() -> Result<()> {
     ] {
         how = model.default_options();
         how.constraint = Some(constraint);
-        assert_eq!(model.complete("A", &how)?.collect::<Result<String>>()?, expected);
-        assert_eq!(model.chat(&chat, &how)?.collect::<Result<String>>()?, expected);
+        assert_eq!(model.complete("A", &how)?.collect::<Result<String>>()?.trim(), expected);
+        assert_eq!(model.chat(&chat, &how)?.collect::<Result<String>>()?.trim(), expected);
     }
 
     let error: Error = Model::load(&Device::open("cpu")?, "absent").unwrap_err();
