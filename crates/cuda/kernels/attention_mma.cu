@@ -42,7 +42,7 @@ KERNEL(32 * WARPS, 1) {
   ProfileScope profile = await_inputs(args.launch);
   release_next();
   request_keys(block.first_key());
-  queries.load(heads, rotate);
+  queries.load(rotate, [&](int row, const Head& query) { query.store(shared_head(heads, row)); });
   __syncwarp();
   auto query_shifts = shifts_of<BLOCK_ROWS / WARPS>(heads);
   for (int first = block.first_key(); first < block.high; first += KEYS) {

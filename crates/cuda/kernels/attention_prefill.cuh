@@ -55,15 +55,17 @@ struct Queries {
     return block.query_tile.row + min(first_row + row, block.query_tile.rows - 1);
   }
 
-  INLINE void load(u8* heads, const NormRope& rotate) const {
-    constexpr int BATCH = HEAD_DIM > 256 ? 4 : 16;
+  // Calls `store(row, query)` for each of the warp's rows.
+  template <class Store>
+  INLINE void load(const NormRope& rotate, Store store) const {
+    constexpr int BATCH = HEAD_DIM > 256 ? 8 : 16;
     for (int base = 0; base < ROWS; base += BATCH) {
       Head loaded[BATCH];
       UNROLL for (int i = 0; i < BATCH; i++) {
         loaded[i] = Head::load_rotary(block.args.query(batch_row(base + i), block.head));
       }
       UNROLL for (int i = 0; i < BATCH; i++) {
-        rotate(loaded[i], earliest + base + i).store(shared_head(heads, base + i));
+        store(base + i, rotate(loaded[i], earliest + base + i));
       }
     }
   }

@@ -1,21 +1,32 @@
 // Prefill flash attention, softmax(Q Kᵀ) V, on `wgmma` (Hopper), with warp specialisation.
 //
-// A block takes one query head of one query tile. One producer warp copies K and V blocks
-// alternately into a ring of stages. Two consumer warpgroups take 64 rows each. A consumer issues
-// Q Kᵀ for one block of keys together with P V for the block before, and computes the softmax of
-// the former while the latter is still running.
+// A block takes one query head of one query tile, and one part of the values. One producer warp
+// copies K and V blocks alternately into a ring of stages. Two consumer warpgroups take 64 rows
+// each. A consumer issues Q Kᵀ for one block of keys together with P V for the block before, and
+// computes the softmax of the former while the latter is still running.
 #include "attention_prefill.cuh"
 #include "wgmma.cuh"
 
-// A stage has the KV cache's layout: for each slice, one line per key.
+// Keys, values and queries all have the KV cache's layout: for each slice, one line per head.
 constexpr int LINE_BYTES = 2 * SLICE;
 constexpr int SLICE_BYTES = KEYS * LINE_BYTES;
-constexpr int STAGE_BYTES = HEAD_DIM / SLICE * SLICE_BYTES;
+constexpr int KEYS_BYTES = HEAD_DIM / SLICE * SLICE_BYTES;
+constexpr int VALUES_BYTES = VALUE_DIM / SLICE * SLICE_BYTES;
+constexpr int QUERY_SLICE_BYTES = QUERY_TILE_ROWS * LINE_BYTES;
 constexpr int CONSUMERS = QUERY_TILE_ROWS / 16;
-constexpr int QUERIES_AT = STAGES * STAGE_BYTES;
-constexpr int SHIFTS_AT = QUERIES_AT + QUERY_TILE_ROWS * HEAD_BYTES;
+constexpr int STAGES = 4;
+constexpr int QUERIES_AT = STAGES / 2 * (KEYS_BYTES + VALUES_BYTES);
+constexpr int QUERY_SHIFTS_AT = QUERIES_AT + HEAD_DIM / SLICE * QUERY_SLICE_BYTES;
+constexpr int SHIFTS_AT = QUERY_SHIFTS_AT + 4 * QUERY_TILE_ROWS;
 constexpr int SHIFT_BYTES = 4 * KEYS;
-using Stages = Ring<STAGES, STAGE_BYTES, SHIFTS_AT + 2 * STAGES * SHIFT_BYTES>;
+
+// Even stages hold keys, and odd ones values.
+struct Stages : Ring<STAGES, 0, SHIFTS_AT + 2 * STAGES * SHIFT_BYTES> {
+  static INLINE u32 offset(u32 stage) {
+    return stage % STAGES / 2 * (KEYS_BYTES + VALUES_BYTES) + stage % 2 * KEYS_BYTES;
+  }
+  INLINE u32 address(u32 stage) const { return start + offset(stage); }
+};
 
 // The shifts of a block's keys and values arrive with its keys, but are read after that stage is
 // released. They therefore have a ring of their own, twice as long.
@@ -40,7 +51,7 @@ INLINE void copy_cache(const Prefill& block) {
     int low = max(block.low - first, 0);
     int high = min(block.high - first, KEYS);
     int from = max(low, page_start);
-    int lines = slice < HEAD_DIM / SLICE ? min(high, page_start + PAGE_TOKENS) - from : 0;
+    int lines = min(high, page_start + PAGE_TOKENS) - from;
     u32 page = lines > 0 ? block.args.table(block.query_tile)[(first + from) / PAGE_TOKENS] : 0;
     // The consumers have released the keys of three blocks back, so the shift buffers of four
     // blocks back are free to reuse.
@@ -59,8 +70,8 @@ INLINE void copy_cache(const Prefill& block) {
       if (stage >= STAGES) stages.await_empty(stage - STAGES);
       // Zero the values outside the visible range. Their probabilities are 0, but 0 × NaN is NaN.
       if (values && high - low < KEYS) {
-        uint4* parts = reinterpret_cast<uint4*>(shared_memory + stage % STAGES * STAGE_BYTES);
-        for (int part = lane; part < STAGE_BYTES / 16; part += 32) {
+        uint4* parts = reinterpret_cast<uint4*>(shared_memory + Stages::offset(stage));
+        for (int part = lane; part < VALUES_BYTES / 16; part += 32) {
           if (int key = part / (LINE_BYTES / 16) % KEYS; key < low || key >= high) {
             parts[part] = {};
           }
@@ -69,10 +80,13 @@ INLINE void copy_cache(const Prefill& block) {
       }
       await_copies<0>();
       __syncwarp();
-      if (lane == 0) stages.full(stage).expect((high - low) * 2 * HEAD_DIM);
+      int dim = values ? VALUE_DIM : HEAD_DIM;
+      if (lane == 0) stages.full(stage).expect((high - low) * 2 * dim);
       __syncwarp();
-      const u8* cache = values ? block.args.cached_values : block.args.cached_keys;
-      if (lines > 0) {
+      const u8* cache =
+          values ? block.args.cached_values + block.value_part * PAGE_TOKENS * 2 * VALUE_DIM
+                 : block.args.cached_keys;
+      if (lines > 0 && slice < dim / SLICE) {
         stages.full(stage).copy(stages.address(stage) + slice * SLICE_BYTES + from * LINE_BYTES,
                                 cache + source, lines * LINE_BYTES);
       }
@@ -80,21 +94,56 @@ INLINE void copy_cache(const Prefill& block) {
   }
 }
 
+// A warp's queries as operand A, in shared memory or, if there is room, in registers.
+struct QueryOperand {
+#ifdef WGMMA_SHARED
+  u64 first;
+
+  INLINE QueryOperand(int first_row) {
+    // The tensor cores read the rows of the whole warpgroup.
+    fence_async_proxy();
+    asm volatile("bar.sync %0, 128;" ::"r"(1 + first_row / 64) : "memory");
+    u32 address = shared_address(shared_memory) + QUERIES_AT + first_row / 64 * 64 * LINE_BYTES;
+    first = descriptor(address, 16, 1024, true);
+  }
+  INLINE u64 operator[](int step) const {
+    return first + (step / 4 * QUERY_SLICE_BYTES + step % 4 * 32) / 16;
+  }
+#else
+  u32 fragments[HEAD_DIM / 16][4];
+
+  INLINE QueryOperand(int first_row) {
+    __syncwarp();
+    UNROLL for (int step = 0; step < HEAD_DIM / 16; step++) {
+      int index = index_of(first_row + lane_id() % 16, 16 * step + lane_id() / 16 * 8);
+      load_matrices(fragments[step], shared_memory + QUERIES_AT + 2 * index);
+      fence_registers(fragments[step]);
+    }
+  }
+  INLINE auto& operator[](int step) const { return fragments[step]; }
+#endif
+
+  static INLINE u32 index_of(u32 row, u32 element) {
+    return (element / SLICE * QUERY_TILE_ROWS + row) * SLICE + (element % SLICE ^ row % 8 * 8);
+  }
+};
+
 // A consumer warp, with 16 query rows.
 INLINE void attend(const Prefill& block, int warp) {
   const Args& args = block.args;
   Queries<16> queries(block, warp);
-  u8* heads = shared_memory + QUERIES_AT + queries.first_row * HEAD_BYTES;
-  queries.load(heads, NormRope(args, args.query_norm, args.scale * LOG2_E));
-  __syncwarp();
-  auto query_shifts = shifts_of<16>(heads);
-  u32 fragments[HEAD_DIM / 16][4], probabilities[KEYS / 16][4];
-  UNROLL for (int step = 0; step < HEAD_DIM / 16; step++) {
-    load_queries(fragments[step], heads, step);
-    fence_registers(fragments[step]);
-  }
+  u8* shifts = shared_memory + QUERY_SHIFTS_AT + 4 * queries.first_row;
+  queries.load(NormRope(args, args.query_norm, args.scale * LOG2_E), [&](int row,
+                                                                         const Head& query) {
+    query.store_halves(reinterpret_cast<u16*>(shared_memory + QUERIES_AT),
+                       reinterpret_cast<int*>(shifts) + row,
+                       [&](int i) { return QueryOperand::index_of(queries.first_row + row, i); });
+  });
+  QueryOperand fragments(queries.first_row);
+  Shifts<16, 4> query_shifts(shifts);
+  u32 probabilities[KEYS / 16][4];
   auto& scores = reinterpret_cast<float (&)[KEYS / 2]>(queries.flash.scores);
-  auto& accumulator = reinterpret_cast<float (&)[HEAD_DIM / 2]>(queries.flash.accumulator);
+  auto& accumulator = reinterpret_cast<float (&)[VALUE_DIM / 2]>(queries.flash.accumulator);
   Stages stages;
 
   auto score = [&](u32 stage) {
@@ -162,8 +211,7 @@ INLINE void attend(const Prefill& block, int warp) {
 
 KERNEL(32 * WARPS, 1) {
   static_assert(WARPS == 4 + CONSUMERS && SLICE == 64, "three warpgroups, and a swizzled cache");
-  static_assert(STAGES == 4 && PAGE_TOKENS == 32,
-                "the ring of shifts, which a lane fills for each position of a page");
+  static_assert(PAGE_TOKENS == 32, "a lane copies the shift of one position of a page");
   if (!Prefill::wanted(args)) return;
   Prefill block(args);
   if (threadIdx.x == 0) Stages().init(1, CONSUMERS);

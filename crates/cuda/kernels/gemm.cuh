@@ -2,7 +2,10 @@
 // and the conversion of activations to f16.
 #pragma once
 #include "lora.cuh"
+#include "norm.cuh"
 #include "weights.cuh"
+
+constexpr int K_BLOCK = 256;
 
 struct Projection {
   Matrix matrix;
@@ -97,10 +100,25 @@ INLINE void with_format(int projection, Body body) {
   body(Tag<A>());
 }
 
-// Rows of activations, and the RMS norm to apply to them if `norm_weight` is not null.
+// Four elements of a post-norm's operands.
+struct PostNormOperands {
+  float4 branch, base, weight;
+
+  INLINE float4 result(float factor, float scale) const {
+    return {scale * (base.x + weight.x * branch.x * factor),
+            scale * (base.y + weight.y * branch.y * factor),
+            scale * (base.z + weight.z * branch.z * factor),
+            scale * (base.w + weight.w * branch.w * factor)};
+  }
+};
+
+// Rows of activations, and the RMS norm to apply to them if `norm_weight` is not null. With
+// POST_NORM, the rows are the result of `post_norm`, and the kernel writes them.
 struct Input {
-  const float* rows;
+  float* rows;
   const float* norm_weight;
+  const float* row_weights;  // If not null, a factor for each row.
+  PostNorm post_norm;
   float epsilon;
   int columns;
 
@@ -118,6 +136,18 @@ INLINE float4 load4(const float* row, int column, int columns) {
   }
   auto at = [&](int i) { return column + i < columns ? row[column + i] : 0; };
   return {at(0), at(1), at(2), at(3)};
+}
+
+INLINE PostNormOperands load_operands(const PostNorm& norm, u64 row, int column) {
+  auto load = [&](const float* from) { return load4<true>(from, column, norm.columns); };
+  return {load(norm.branch + row * norm.columns), load(norm.base + row * norm.columns),
+          load(norm.weight)};
+}
+
+INLINE void store_result(const Input& input, u64 row, int column, float4 four) {
+  if (column < input.columns) {
+    *reinterpret_cast<float4*>(input.rows + row * input.columns + column) = four;
+  }
 }
 
 INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }

@@ -4,9 +4,13 @@
 // They compute the transposed product. The weights are operand A, dequantised in registers. Operand
 // B is a panel: TOKENS rows of x that pack_input.cu has packed as f16.
 //
-// Grid: (panel, strips, K split). The panel varies fastest, so blocks that run together read the
-// same weights. A warp owns STRIPS strips; with GATE, one of the gate and the matching one of up.
-// With split-K, epilogue.cu adds the partial results.
+// A band is the strips that a block multiplies together: STRIPS for each warp, or with GATE one of
+// the gate and the matching one of up. A projection's work is a list of K blocks, band after band,
+// and each block takes `span` of them. A span may be a part of a band (split-K), several bands, or
+// cross from one into the next (stream-K). Where blocks share a band, each writes a partial result,
+// and epilogue.cu adds them. MANY_BANDS says whether a span can have parts of more than one.
+//
+// Grid: (panel, span). The panel varies fastest, so blocks that run together read the same weights.
 #pragma once
 #include "gemm.cuh"
 
@@ -21,9 +25,11 @@ struct Args {
   const u8* panels;
   const float* row_scales;
   const ExpertPanel* expert_panels;  // Null for a dense op.
-  u64 split_stride;                  // Floats between the results of two K splits.
+  u64 split_stride;                  // Floats between a band's partial results.
   int tiles;                         // K tiles in a panel.
-  int split_tiles;                   // K tiles in a split.
+  int span;
+  int band_length;  // The K blocks of a band in the list, perhaps with padding at the end.
+  int splits;       // The most blocks that share a band.
 };
 
 constexpr int THREADS = 32 * WARPS;
@@ -43,45 +49,74 @@ INLINE ExpertPanel my_panel(const Args& args) {
   return {panel.x, panel.y};
 }
 
-// One warp's weights and accumulators.
+// One warp's weights and accumulators. Chunks and tiles are counted from the start of the span.
 template <class Format>
 struct Matmul {
+  static constexpr int OWN_STRIPS = EPILOGUE == GATE ? 1 : STRIPS;
+  struct Position {
+    int band, chunk;
+  };
+
   const Args& args;
   const Projection& projection;
-  int warp, tokens, expert, first_strip, first_chunk, chunks;
-  Strip strips[STRIPS];
-  float accumulators[STRIPS][TOKENS / 2] = {};
+  int lane = lane_id();
+  int warp, tokens, expert, band_chunks, chunks;
+  // The next weights and the next tile of operand B to request.
+  Position ahead;
+  Strip strips_ahead[STRIPS];
+  int operand_ahead;
+  // The band that is being multiplied, where it ends, and which of its partial results this is.
+  int band, band_end, split;
+  float2 row_factors[STRIPS];  // Loaded early, if there are registers to spare.
+  float accumulators[STRIPS][TOKENS / 2];
 
   INLINE Matmul(Tag<Format>, const Args& args, const Projection& projection, ExpertPanel panel)
       : args(args),
         projection(projection),
         warp(warp_id()),
         tokens(panel.rows),
-        expert(BIASED_EXPERTS ? panel.expert : 0) {
-    first_strip =
-        ((blockIdx.y - projection.first_block) * WARPS + warp) * (EPILOGUE == GATE ? 1 : STRIPS);
-    first_chunk = blockIdx.z * args.split_tiles / Format::TILES;
-    chunks = min(args.split_tiles / Format::TILES,
-                 chunks_in<Format>(args.projections.columns) - first_chunk);
-    UNROLL for (int s = 0; s < STRIPS; s++) {
-      // A warp past the last strip repeats it, and stores nothing.
-      const Matrix& matrix = projection_of(s).matrix;
-      strips[s] = matrix.strip(min(strip_of(s), matrix.strips() - 1), panel.expert);
-    }
+        expert(panel.expert),
+        band_chunks(chunks_in<Format>(args.projections.columns)) {
+    u32 block = blockIdx.y - projection.first_block;
+    u32 length = divide_up(projection.matrix.strips(), WARPS * OWN_STRIPS) * args.band_length;
+    Position start = position_of(block * args.span);
+    Position end = position_of(min((block + 1) * args.span, length));
+    chunks = (end.band - start.band) * band_chunks + end.chunk - start.chunk;
+    aim_at(start);
+    operand_ahead = start.chunk * Format::TILES;
+    band = start.band;
+    band_end = band_chunks - start.chunk;
+    split = block - u32(band * args.band_length) / args.span;
   }
 
+  INLINE Position position_of(u32 k_block) const {
+    int chunk = k_block % args.band_length * (K_BLOCK / TILE_COLUMNS / Format::TILES);
+    return {int(k_block / args.band_length), min(chunk, band_chunks)};
+  }
   INLINE const Projection& projection_of(int s) const {
     return EPILOGUE == GATE && s ? args.projections.each[1] : projection;
   }
-  INLINE int strip_of(int s) const { return first_strip + (EPILOGUE == GATE ? 0 : s); }
+  INLINE int strip_index(int band, int s) const {
+    return (band * WARPS + warp) * OWN_STRIPS + s % OWN_STRIPS;
+  }
+  // A warp past the last strip repeats it, and stores nothing.
+  INLINE Strip strip(int band, int s) const {
+    const Matrix& matrix = projection_of(s).matrix;
+    return matrix.strip(min(strip_index(band, s), matrix.strips() - 1), expert);
+  }
+  INLINE void aim_at(Position position) {
+    ahead = position;
+    UNROLL for (int s = 0; s < STRIPS; s++) { strips_ahead[s] = strip(ahead.band, s); }
+  }
+
   INLINE int tiles() const { return chunks * Format::TILES; }
   INLINE float* row_scales() const {
     return reinterpret_cast<float*>(shared_memory + ROW_SCALES_AT);
   }
 
-  INLINE const u8* operand_tile(int tile) const {
-    return args.panels +
-           (u64(blockIdx.x) * args.tiles + first_chunk * Format::TILES + tile) * STAGE_BYTES;
+  INLINE const u8* next_operand_tile() {
+    if (MANY_BANDS && operand_ahead == band_chunks * Format::TILES) operand_ahead = 0;
+    return args.panels + (u64(blockIdx.x) * args.tiles + operand_ahead++) * STAGE_BYTES;
   }
 
   INLINE ChunkBuffer<Format> buffer(int chunk, int s) const {
@@ -89,13 +124,39 @@ struct Matmul {
             ((warp * DEPTH + u32(chunk) % DEPTH) * STRIPS + s) * ChunkBuffer<Format>::BYTES};
   }
 
-  INLINE void request(int chunk) const {
+  // Chunks must be requested in order.
+  INLINE void request(int chunk) {
     if (chunk < chunks) {
+      if (MANY_BANDS && ahead.chunk == band_chunks) aim_at({ahead.band + 1, 0});
       UNROLL for (int s = 0; s < STRIPS; s++) {
-        buffer(chunk, s).template request<FEW_TOKENS>(strips[s], first_chunk + chunk);
+        buffer(chunk, s).template request<FEW_TOKENS>(strips_ahead[s], ahead.chunk);
       }
+      ahead.chunk++;
     }
     ChunkBuffer<Format>::commit();
+  }
+
+  // Returns the chunk at which this block's part of the band ends.
+  INLINE int start_band() {
+    UNROLL for (int s = 0; s < STRIPS; s++) {
+      if (FEW_TOKENS) row_factors[s] = strip(band, s).factors();
+      UNROLL for (float& sum : accumulators[s]) { sum = 0; }
+    }
+    return MANY_BANDS ? min(band_end, chunks) : chunks;
+  }
+
+  // Returns whether the span has another band.
+  INLINE bool finish_band() {
+    // This keeps the compiler from computing the epilogue's addresses ahead of the main loop, where
+    // they would take up registers.
+    asm volatile("" : "+r"(lane), "+r"(tokens));
+    store();
+    if (!MANY_BANDS || band_end >= chunks) return false;
+    __syncwarp();
+    band++;
+    band_end += band_chunks;
+    split = 0;
+    return true;
   }
 
   INLINE void stage_row_scales() const {
@@ -105,22 +166,20 @@ struct Matmul {
   }
 
   // A lane has two adjacent rows of each strip, for two of every eight tokens.
-  static INLINE int token_of(int i) { return i / 2 * 8 + lane_id() % 4 * 2 + i % 2; }
+  INLINE int token_of(int i) const { return i / 2 * 8 + (lane & 3) * 2 + i % 2; }
   INLINE float& sum(int s, int i, int row) { return accumulators[s][i / 2 * 4 + 2 * row + i % 2]; }
 
-  INLINE int row_of(int s) const { return strip_of(s) * STRIP_ROWS + lane_id() / 4 * 2; }
-  INLINE u64 first_result() const {
-    return blockIdx.z * args.split_stride + u64(blockIdx.x) * TOKENS * projection.matrix.rows;
-  }
+  INLINE int row_of(int s) const { return strip_index(band, s) * STRIP_ROWS + (lane >> 2) * 2; }
+  INLINE u64 first_result() const { return u64(blockIdx.x) * TOKENS * projection.matrix.rows; }
 
   // Applies the scales, bias and residual to a strip's accumulators. It stores nothing, so that all
   // its loads can be in flight together.
   INLINE void apply_epilogue(int s) {
     int rows = projection.matrix.rows;
     int row = row_of(s);
-    float2 factors = strips[s].factors();
-    float2 bias = {projection_of(s).bias_of(row, expert),
-                   projection_of(s).bias_of(row + 1, expert)};
+    float2 factors = FEW_TOKENS ? row_factors[s] : strip(band, s).factors();
+    float2 bias = {projection_of(s).bias_of(row, BIASED_EXPERTS ? expert : 0),
+                   projection_of(s).bias_of(row + 1, BIASED_EXPERTS ? expert : 0)};
     UNROLL for (int i = 0; i < TOKENS / 4; i++) {
       float scale = row_scales()[token_of(i)];
       float& low = sum(s, i, 0);
@@ -138,26 +197,41 @@ struct Matmul {
     }
   }
 
-  INLINE void store() {
+  // Stores `pair(i)` for each of the lane's tokens, in one of a strip's partial results.
+  template <class Pair>
+  INLINE void store_strip(int s, int to_split, Pair pair) const {
     int rows = projection.matrix.rows;
+    if (row_of(s) >= rows) return;
+    float* results = projection.output + first_result() + row_of(s);
+    if (EPILOGUE == SEPARATE) results += to_split * args.split_stride;
+    UNROLL for (int i = 0; i < TOKENS / 4; i++) {
+      float2 y = pair(i);
+      float* to = results + token_of(i) * rows;
+      if (token_of(i) >= tokens) continue;
+      if (EVEN_ROWS) {
+        *reinterpret_cast<float2*>(to) = y;
+      } else {
+        to[0] = y.x;
+        if (row_of(s) + 1 < rows) to[1] = y.y;
+      }
+    }
+  }
+
+  INLINE void store() {
     if (EPILOGUE == GATE) apply_epilogue(STRIPS - 1);
-    UNROLL for (int s = 0; s < (EPILOGUE == GATE ? 1 : STRIPS); s++) {
+    UNROLL for (int s = 0; s < OWN_STRIPS; s++) {
       apply_epilogue(s);
-      if (row_of(s) >= rows) return;
-      float* results = projection.output + first_result() + row_of(s);
-      UNROLL for (int i = 0; i < TOKENS / 4; i++) {
+      store_strip(s, split, [&](int i) {
         float2 y = {sum(s, i, 0), sum(s, i, 1)};
-        if (EPILOGUE == GATE) {
-          y = {gated(y.x, sum(STRIPS - 1, i, 0)), gated(y.y, sum(STRIPS - 1, i, 1))};
-        }
-        float* to = results + token_of(i) * rows;
-        if (token_of(i) >= tokens) continue;
-        if (EVEN_ROWS) {
-          *reinterpret_cast<float2*>(to) = y;
-        } else {
-          to[0] = y.x;
-          if (row_of(s) + 1 < rows) to[1] = y.y;
-        }
+        if (EPILOGUE != GATE) return y;
+        return float2{gated(y.x, sum(STRIPS - 1, i, 0)), gated(y.y, sum(STRIPS - 1, i, 1))};
+      });
+    }
+    // A band's last block clears the partial results that no block writes.
+    if (EPILOGUE != SEPARATE || !MANY_BANDS || band_end > chunks) return;
+    for (int unused = split + 1; unused < args.splits; unused++) {
+      UNROLL for (int s = 0; s < STRIPS; s++) {
+        store_strip(s, unused, [](int) { return float2{}; });
       }
     }
   }
@@ -167,7 +241,7 @@ struct Matmul {
 template <class Format>
 INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch);
 
-KERNEL(THREADS, 1) {
+KERNEL(THREADS, RESIDENT_BLOCKS) {
   ExpertPanel panel = my_panel(args);
   if (panel.rows <= 0) return;
   int index = EPILOGUE == SEPARATE ? args.projections.index_of(blockIdx.y) : 0;
@@ -180,6 +254,5 @@ KERNEL(THREADS, 1) {
     release_next();
     matmul.stage_row_scales();
     multiply(matmul, prefetch);
-    matmul.store();
   });
 }

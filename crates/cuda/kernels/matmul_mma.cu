@@ -9,15 +9,16 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch&) {
   auto stage = [](int tile) { return shared_memory + tile % STAGES * STAGE_BYTES; };
   auto request_operands = [&](int tile) {
     if (tile >= matmul.tiles()) return;
+    const u8* from = matmul.next_operand_tile();
     for (int at = threadIdx.x * 16; at < STAGE_BYTES; at += THREADS * 16) {
-      copy16(stage(tile) + at, matmul.operand_tile(tile) + at);
+      copy16(stage(tile) + at, from + at);
     }
   };
   request_operands(0);
   commit_copies();
 
   int lane = lane_id();
-  for (int chunk = 0; chunk < matmul.chunks; chunk++) {
+  auto multiply_chunk = [&](int chunk) {
     UNROLL for (int i = 0; i < Format::TILES; i++) {
       int tile = chunk * Format::TILES + i;
       // Weights are committed last, so a chunk has two tiles' time to arrive.
@@ -49,5 +50,10 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch&) {
         }
       }
     }
-  }
+  };
+
+  int chunk = 0;
+  do {
+    for (int end = matmul.start_band(); chunk < end; chunk++) multiply_chunk(chunk);
+  } while (matmul.finish_band());
 }

@@ -11,7 +11,7 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
   int tiles = matmul.tiles();
   auto request_operands = [&](int tile) {
     stages.full(tile).expect(STAGE_BYTES);
-    stages.full(tile).copy(stages.address(tile), matmul.operand_tile(tile), STAGE_BYTES);
+    stages.full(tile).copy(stages.address(tile), matmul.next_operand_tile(), STAGE_BYTES);
   };
   if (threadIdx.x == 0) {
     stages.init(1, WARPS);
@@ -19,8 +19,7 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
   }
   __syncthreads();
 
-  UNROLL for (int s = 0; s < STRIPS; s++) { fence_registers(matmul.accumulators[s]); }
-  for (int chunk = 0; chunk < matmul.chunks; chunk++) {
+  auto multiply_chunk = [&](int chunk) {
     if (FEW_TOKENS && chunk == max(matmul.chunks - 2, 0)) prefetch.issue();
     UNROLL for (int s = 0; s < STRIPS; s++) {
       matmul.buffer(chunk, s).template await<DEPTH - 2>(u32(chunk) / DEPTH);
@@ -54,7 +53,14 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
       wgmma_wait<PENDING>();
       if (lane_id() == 0 && tile >= PENDING) stages.empty(tile - PENDING).arrive();
     }
-  }
-  wgmma_wait<0>();
-  UNROLL for (int s = 0; s < STRIPS; s++) { fence_registers(matmul.accumulators[s]); }
+  };
+
+  int chunk = 0;
+  do {
+    int end = matmul.start_band();
+    UNROLL for (int s = 0; s < STRIPS; s++) { fence_registers(matmul.accumulators[s]); }
+    for (; chunk < end; chunk++) multiply_chunk(chunk);
+    wgmma_wait<0>();
+    UNROLL for (int s = 0; s < STRIPS; s++) { fence_registers(matmul.accumulators[s]); }
+  } while (matmul.finish_band());
 }

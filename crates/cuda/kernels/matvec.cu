@@ -1,8 +1,8 @@
 // output = epilogue(norm(x) Wᵀ + bias + LoRA delta): a whole linear op in one launch, for up to
-// TOKENS rows and up to four projections.
+// four projections.
 //
 // The grid has about one block per SM. A block takes a range of strips of one projection, or with
-// GATE the same range of gate and up.
+// GATE the same range of gate and up. blockIdx.y selects a group of TOKENS rows.
 #include "matvec.cuh"
 
 struct Args {
@@ -15,7 +15,9 @@ struct Args {
 template <class Format>
 INLINE void project(const Args& args, const Projection& projection, Tag<Format> format) {
   const Projection& up = args.projections.each[1];
-  int tokens = args.launch.rows();
+  int first_token = GROUPED ? blockIdx.y * TOKENS : 0;
+  int tokens = min(args.launch.rows() - first_token, TOKENS);
+  if (GROUPED && tokens <= 0) return;
   int rows = projection.matrix.rows;
   StripRange range(projection, blockIdx.x - projection.first_block);
   Matvec matvec(format, args.memory, range.count * (EPILOGUE == GATE ? 2 : 1), args.input.columns,
@@ -29,7 +31,7 @@ INLINE void project(const Args& args, const Projection& projection, Tag<Format> 
   Prefetch prefetch(args.projections);
   int height = min(range.count * STRIP_ROWS, rows - range.first * STRIP_ROWS);
   auto loras_of = [&](int result) {
-    int token = TOKENS == 1 ? 0 : min(result / height, tokens - 1);
+    int token = TOKENS == 1 ? 0 : first_token + min(result / height, tokens - 1);
     return ADAPTED ? int2{projection.lora_factors.lora_of(token),
                           EPILOGUE == GATE ? up.lora_factors.lora_of(token) : NO_LORA}
                    : int2{NO_LORA, NO_LORA};
@@ -38,6 +40,7 @@ INLINE void project(const Args& args, const Projection& projection, Tag<Format> 
     int token = TOKENS == 1 ? 0 : result / height;
     int row = range.first * STRIP_ROWS + result - token * height;
     if (result >= tokens * height) return float2{};
+    token += first_token;
     float second = EPILOGUE == GATE  ? up.bias_of(row)
                    : EPILOGUE == ADD ? args.projections.residual[token * rows + row]
                                      : 0;
@@ -50,7 +53,8 @@ INLINE void project(const Args& args, const Projection& projection, Tag<Format> 
   ProfileScope profile = await_inputs(args.launch);
   // Loaded now, so that their latency overlaps with the main loop.
   float2 first_addends = addends(threadIdx.x, first_loras);
-  matvec.convert(args.input, TOKENS == 1 ? 0 : min(matvec.my_token(), tokens - 1), 1, nullptr);
+  int input_row = TOKENS == 1 ? 0 : first_token + min(matvec.my_token(), tokens - 1);
+  matvec.convert(args.input, input_row, 1, WEIGHTED ? args.input.row_weights + input_row : nullptr);
   matvec.multiply(prefetch);
 
   for (int result = threadIdx.x; result < tokens * height; result += THREADS) {
@@ -64,7 +68,7 @@ INLINE void project(const Args& args, const Projection& projection, Tag<Format> 
     float y = product(0) + addend.x;
     if (EPILOGUE == GATE) y = gated(y, product(range.count) + addend.y);
     if (EPILOGUE == ADD) y = addend.y + args.projections.branch_scale * y;
-    projection.output[token * rows + range.first * STRIP_ROWS + row] = y;
+    projection.output[(first_token + token) * rows + range.first * STRIP_ROWS + row] = y;
   }
 }
 

@@ -19,6 +19,24 @@ struct Args {
 
 constexpr int THREADS = 32 * WARPS;
 
+// Where a thread's i-th four elements are in the row.
+INLINE int column_of(int i) { return (i / 2 * THREADS + threadIdx.x) * 8 + i % 2 * 4; }
+
+INLINE void post_norm(const Input& input, float4 (&x)[ROUNDS][2]) {
+  PostNormOperands operands[2 * ROUNDS];
+  float scale = input.post_norm.load_scale();
+  float squares = 0;
+  UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
+    operands[i] = load_operands(input.post_norm, blockIdx.x, column_of(i));
+    squares += squares_of(operands[i].branch);
+  }
+  float factor = input.post_norm.factor(block_reduce(squares, Sum()));
+  UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
+    x[i / 2][i % 2] = operands[i].result(factor, scale);
+    store_result(input, blockIdx.x, column_of(i), x[i / 2][i % 2]);
+  }
+}
+
 KERNEL(THREADS, 1) {
   const Input& input = args.input;
   bool wanted = blockIdx.x < args.launch.rows() * max(args.top_k, 1);
@@ -30,22 +48,25 @@ KERNEL(THREADS, 1) {
     sorted_rows[copy] =
         args.sorted_rows ? args.sorted_rows[blockIdx.x * COPIES + copy] : blockIdx.x;
   }
+  float row_weight = input.row_weights ? input.row_weights[blockIdx.x] : 1;
   const float* row = input.row(args.top_k ? sorted_rows[0] : blockIdx.x);
 
   // The row stays in registers between finding its absolute maximum and scaling it.
   float4 x[ROUNDS][2];
   float squares = 0;
   float absmax = 0;
-  UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
-    x[i / 2][i % 2] =
-        load4<ALIGNED>(row, (i / 2 * THREADS + threadIdx.x) * 8 + i % 2 * 4, input.columns);
+  if constexpr (POST_NORM) {
+    post_norm(input, x);
+  } else {
+    UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
+      x[i / 2][i % 2] = load4<ALIGNED>(row, column_of(i), input.columns);
+    }
   }
   UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
     float4& four = x[i / 2][i % 2];
     if (NORMED) {
       squares += squares_of(four);
-      four = four * load4<ALIGNED>(input.norm_weight,
-                                   (i / 2 * THREADS + threadIdx.x) * 8 + i % 2 * 4, input.columns);
+      four = four * load4<ALIGNED>(input.norm_weight, column_of(i), input.columns);
     }
     absmax = fmaxf(absmax, absmax_of(four));
   }
@@ -55,7 +76,7 @@ KERNEL(THREADS, 1) {
   UNROLL for (int copy = 0; copy < COPIES; copy++) {
     int panel = sorted_rows[copy] / TOKENS;
     int token = sorted_rows[copy] % TOKENS;
-    if (threadIdx.x == 0) args.row_scales[sorted_rows[copy]] = scale;
+    if (threadIdx.x == 0) args.row_scales[sorted_rows[copy]] = scale * row_weight;
     UNROLL for (int round = 0; round < ROUNDS; round++) {
       int octet = round * THREADS + threadIdx.x;
       int tile = octet / 8;

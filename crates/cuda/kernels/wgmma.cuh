@@ -27,6 +27,7 @@ INLINE u64 descriptor(u32 address, u32 along, u32 across, bool swizzled) {
          u64(swizzled) << 62;
 }
 
+#ifdef WGMMA
 // d += a b for 64x16 times 16xN, or d = a b without ADD. `Kernel::wgmma` generates the
 // instruction's text for N.
 template <bool ADD = true, int SUMS>
@@ -35,6 +36,15 @@ INLINE void wgmma(float (&d)[SUMS], const u32 (&a)[4], u64 b) {
                : WGMMA_SUMS
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)));
 }
+#endif
+
+#ifdef WGMMA_SHARED
+// The same for an A in shared memory, which has a descriptor like B's.
+template <bool ADD = true, int SUMS>
+INLINE void wgmma(float (&d)[SUMS], u64 a, u64 b) {
+  asm volatile(WGMMA_SHARED : WGMMA_SHARED_SUMS : "l"(a), "l"(b), "n"(int(ADD)));
+}
+#endif
 
 #ifdef WGMMA_TRANSPOSED
 // The same for a transposed B, which has one swizzled line per K index. In its descriptor, `along`

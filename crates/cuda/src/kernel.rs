@@ -23,10 +23,20 @@ sources! {
     "epilogue.cuh" "flash_attention.cuh" "gemm.cuh" "group_norm_moments.cu"
     "group_norm_statistics.cu" "image.cuh" "image_map.cu" "kv_cache_write.cu" "log_prob.cu"
     "logits.cuh" "lora.cuh" "lora_expand.cu" "lora_shrink.cu" "matmul.cuh" "matmul_exact.cu"
-    "matmul_mma.cu" "matmul_wgmma.cu" "matvec.cu" "matvec.cuh" "matvec_experts.cu" "pack_image.cu"
-    "pack_input.cu" "process_logits.cu" "rms_norm.cu" "route.cu" "sample.cu" "sample_summary.cu"
+    "matmul_mma.cu" "matmul_wgmma.cu" "matvec.cu" "matvec.cuh" "matvec_experts.cu" "norm.cuh"
+    "pack_image.cu" "pack_input.cu" "process_logits.cu" "rms_norm.cu" "route.cu" "sample.cu" "sample_summary.cu"
     "sampling.cuh" "select_outputs.cu" "softmax.cu" "sort_by_expert.cu" "top_log_probs.cu"
     "transfer.cu" "weights.cuh" "wgmma.cuh"
+}
+
+/// The forms of the `wgmma` instruction.
+#[derive(Clone, Copy)]
+pub enum Wgmma {
+    /// Operand A is in registers.
+    Plain,
+    TransposedB,
+    /// Operand A is in shared memory, like B.
+    SharedA,
 }
 
 /// Everything that determines a kernel's machine code, apart from the card.
@@ -53,23 +63,25 @@ impl Kernel {
         self
     }
 
-    /// Defines the text of the `wgmma` instruction for kernels/wgmma.cuh, for an operand B with
-    /// this many columns. It has to be generated because it lists every accumulator register.
-    pub fn wgmma(self, columns: usize, transposed: bool) -> Self {
-        let (name, accumulators) =
-            (if transposed { "WGMMA_TRANSPOSED" } else { "WGMMA" }, columns / 2);
+    /// Defines the text of a `wgmma` instruction for kernels/wgmma.cuh, for an operand B with this
+    /// many columns. It has to be generated because it lists every accumulator register.
+    pub fn wgmma(self, columns: usize, form: Wgmma) -> Self {
+        let sums = columns / 2;
         let list = |range: Range<usize>, item: fn(usize) -> String| {
             range.map(item).collect::<Vec<_>>().join(", ")
         };
-        let [d, a, b] =
-            [0..accumulators, accumulators..accumulators + 4, accumulators + 4..accumulators + 6]
-                .map(|range| list(range, |i| format!("%{i}")));
+        let operands = |range| list(range, |i| format!("%{i}"));
+        let from_registers =
+            || format!("{{{}}}, {}", operands(sums..sums + 4), operands(sums + 4..sums + 6));
+        let (name, inputs, transposes) = match form {
+            Wgmma::Plain => ("WGMMA", from_registers(), "0"),
+            Wgmma::TransposedB => ("WGMMA_TRANSPOSED", from_registers(), "1"),
+            Wgmma::SharedA => ("WGMMA_SHARED", operands(sums..sums + 3), "0, 0"),
+        };
         let opcode = format!("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16");
-        self.define(
-            name,
-            format!("\"{opcode} {{{d}}}, {{{a}}}, {b}, 1, 1, {};\"", u8::from(transposed)),
-        )
-        .define(&format!("{name}_SUMS"), list(0..accumulators, |i| format!("\"+f\"(d[{i}])")))
+        let text = format!("\"{opcode} {{{}}}, {inputs}, 1, 1, {transposes};\"", operands(0..sums));
+        self.define(name, text)
+            .define(&format!("{name}_SUMS"), list(0..sums, |i| format!("\"+f\"(d[{i}])")))
     }
 
     /// The size of its parameter, which compilation checks.

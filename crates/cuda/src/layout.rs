@@ -25,6 +25,7 @@ pub const STRIP_ROWS: usize = 16;
 pub const TILE_COLUMNS: usize = 64;
 /// The columns of a K block, which is the widest chunk. Activations are padded to a multiple of it.
 pub const K_BLOCK_COLUMNS: usize = 256;
+pub const K_BLOCK_TILES: usize = K_BLOCK_COLUMNS / TILE_COLUMNS;
 /// The f16 column factors of one tile.
 const TILE_FACTOR_BYTES: usize = 2 * TILE_COLUMNS;
 

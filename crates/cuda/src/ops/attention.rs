@@ -7,7 +7,7 @@ use quantmill_graph::{Attention, Heads, KvCache, Norm, PAGE_TOKENS, Precision, R
 use super::{LaunchHeader, Lowering, Tiles};
 use crate::driver::Address;
 use crate::hardware::Hardware;
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, Wgmma};
 
 /// The most rows in a query tile, which one block of prefill attention takes.
 pub const QUERY_TILE_ROWS: usize = 128;
@@ -15,6 +15,8 @@ pub const QUERY_TILE_ROWS: usize = 128;
 const ROW_WARPS: usize = 8;
 /// The most elements of a head whose results one warp accumulates.
 const MAX_VALUE_DIM: usize = 256;
+/// The size of the keys that `wgmma` prefill takes at a time.
+const MAX_STAGE_BYTES: usize = 32 << 10;
 /// The most KV splits: blocks that share one sequence's context in decode attention.
 const MAX_SPLITS: usize = 16;
 
@@ -134,16 +136,18 @@ pub fn prefill(hardware: Hardware, options: Options) -> (Kernel, usize, usize) {
         let kernel = options.kernel(name, warps).define("QUERY_TILE_ROWS", QUERY_TILE_ROWS);
         kernel.define("BLOCK_ROWS", rows).define("KEYS", keys)
     };
-    // The `wgmma` kernel needs heads that are whole slices of 64. Heads above 128 leave too few
-    // registers for it, and for 32 rows per warp in the `mma` kernel.
-    if hardware.wgmma && matches!(dim, 64 | 128) {
-        let (rows, keys, stages) = (QUERY_TILE_ROWS, 128, 4);
-        let kernel = sized("attention_wgmma", 4 + rows / 16, rows, keys).define("STAGES", stages);
-        // Each stage also has two sets of shifts and two barriers.
-        let stage_bytes = 2 * dim * keys + 2 * 4 * keys + 16;
-        let kernel = kernel.wgmma(keys, false).wgmma(dim, true);
-        return (kernel, rows * head_bytes + stages * stage_bytes, rows);
+    // The `wgmma` kernel needs heads that are whole slices of 64.
+    if hardware.wgmma && matches!(dim, 64 | 128 | 256 | 512) {
+        let (rows, keys) = (QUERY_TILE_ROWS, (MAX_STAGE_BYTES / (2 * dim)).min(128));
+        // Wider heads leave no registers for the queries.
+        let scores = if dim <= 128 { Wgmma::Plain } else { Wgmma::SharedA };
+        let kernel = (sized("attention_wgmma", 4 + rows / 16, rows, keys).wgmma(keys, scores))
+            .wgmma(options.value_dim(), Wgmma::TransposedB);
+        // Two stages of keys and two of values, each with two sets of shifts and two barriers.
+        let stages = 2 * keys * 2 * (dim + options.value_dim()) + 4 * (2 * 4 * keys + 16);
+        return (kernel, rows * (2 * dim + 4) + stages, rows);
     }
+    // Heads above 128 leave too few registers for 32 rows per warp.
     let (warp_rows, keys) = if dim <= 128 { (32, 64) } else { (16, 32) };
     let stages = keys * (head_bytes + value_bytes);
     let rows = QUERY_TILE_ROWS.min(1 << ((hardware.shared_bytes - stages) / head_bytes).ilog2());

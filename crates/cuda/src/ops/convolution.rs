@@ -10,7 +10,7 @@ use super::images::{Elements, GroupNorm, Image, Sides, image_kernel};
 use super::{LaunchHeader, Lowering};
 use crate::driver::Address;
 use crate::hardware::Hardware;
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, Wgmma};
 use crate::layout::{Codec, Matrix, STRIP_ROWS, TILE_COLUMNS};
 
 /// These two mirror kernels/convolution_tile.cuh.
@@ -121,7 +121,7 @@ impl Variant {
             let kernel =
                 image_kernel::<Args>("convolution_wgmma", 4 + TILE_STRIPS).define("STAGES", stages);
 
-            (kernel.wgmma(TILE_WIDTH * rows, false), stages * (patch_bytes + 16))
+            (kernel.wgmma(TILE_WIDTH * rows, Wgmma::Plain), stages * (patch_bytes + 16))
         } else {
             (image_kernel::<Args>("convolution_mma", TILE_STRIPS), patch_bytes)
         };

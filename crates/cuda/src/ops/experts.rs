@@ -7,8 +7,9 @@ use quantmill_graph::{Experts, Precision, Projection, Result, Route, Routing, Sc
 
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, GemmWeight, Input, RowMap};
-use super::matmul::{Panels, Placement};
+use super::matmul::Placement;
 use super::matvec::Matvec;
+use super::tiling::Panels;
 use super::{Extent, LaunchHeader, Lowering};
 use crate::driver::Address;
 use crate::kernel::Kernel;
@@ -155,8 +156,16 @@ impl Lowering<'_> {
 
         let both = [&gemms.gate_and_up, &gemms.down];
         let matvecs = both.map(|gemm| Matvec::experts(self.hardware, gemm, extent.rows, top_k));
+        let is_plain =
+            |gemm: &&Gemm| !gemm.is_adapted() && gemm.weights.iter().all(|it| it.bias == 0);
         match (self.program.precision(), matvecs) {
             (Precision::Exact, _) => self.exact_experts(&gemms, extent),
+            // A shared expert is a dense MLP whose rows have weights.
+            (Precision::Fast, _) if shape.stack == 1 && both.iter().all(is_plain) => {
+                let input = Input { row_weights: gemms.routing_weights, ..gemms.down.input };
+                self.gemm(&gemms.gate_and_up, extent);
+                self.gemm(&Gemm { input, ..gemms.down }, extent);
+            }
             (Precision::Fast, [Some(first), Some(second)]) if extent.rows <= MAX_UNSORTED_ROWS => {
                 let selection = [gemms.experts, gemms.routing_weights];
                 let stages = [first, second].into_iter().zip(both).zip(gemms.row_maps(0));

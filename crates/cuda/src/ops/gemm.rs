@@ -5,6 +5,7 @@ use quantmill_graph::{self as graph, Norm, Result, Value};
 use quantmill_quant::{Format, Shape};
 
 use super::epilogue::{Epilogue, Operand};
+use super::norm::PostNorm;
 use super::prefetch::PrefetchRange;
 use super::{Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
@@ -17,19 +18,28 @@ use crate::layout::{Codec, Matrix};
 pub struct Input {
     pub rows: Address,
     pub norm_weight: Address,
+    /// If not null, a factor for each row.
+    pub row_weights: Address,
+    /// What the GEMM's first kernel computes `rows` from. The default is none.
+    pub post_norm: PostNorm,
     pub epsilon: f32,
     pub columns: u32,
 }
 
 impl Input {
     pub fn plain(rows: Address, columns: usize) -> Self {
-        Self { rows, norm_weight: 0, epsilon: 0.0, columns: columns as u32 }
+        Self { rows, columns: columns as u32, ..Self::zeroed() }
     }
 
-    /// Defines the macros that tell a kernel whether the rows are normalised and aligned.
+    pub fn has_post_norm(self) -> bool {
+        self.post_norm.columns > 0
+    }
+
+    /// Defines the macros that tell a kernel how to load the rows.
     pub fn describe_to(self, kernel: Kernel) -> Kernel {
         kernel
             .define("NORMED", self.norm_weight != 0)
+            .define("POST_NORM", self.has_post_norm())
             .define("ALIGNED", self.columns.is_multiple_of(4))
     }
 }

@@ -5,6 +5,7 @@ use quantmill_graph::{Linear, Precision, Result};
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, GemmWeight, RowMap};
 use super::matvec::Matvec;
+use super::norm::PostNorm;
 use super::{Extent, Lowering};
 
 impl Lowering<'_> {
@@ -21,11 +22,27 @@ impl Lowering<'_> {
             let lora = self.factors(projection.lora.as_ref(), &projection.weight, 1, extent)?;
             weights.push(GemmWeight { lora, ..self.gemm_weight(projection, self.value(output)?)? });
         }
-        self.gemm(
-            &Gemm { input: self.input(op.input, op.norm.as_ref())?, weights, epilogue },
-            extent,
-        );
+        let mut gemm = Gemm { input: self.input(op.input, op.norm.as_ref())?, weights, epilogue };
+        if let Some(post_norm) = self.prologue.take() {
+            match self.can_take(&gemm, post_norm, extent) {
+                true => gemm.input.post_norm = post_norm,
+                false => self.norm(post_norm, op.input, extent)?,
+            }
+        }
+        self.gemm(&gemm, extent);
         Ok(())
+    }
+
+    /// Whether a GEMM's first kernel can compute its input by this post-norm. Adapters and a
+    /// residual might read that input too early.
+    fn can_take(&self, gemm: &Gemm, post_norm: PostNorm, extent: Extent) -> bool {
+        let matvec = Matvec::dense(self.hardware, gemm, extent.rows);
+        self.program.precision() == Precision::Fast
+            && post_norm.columns == gemm.input.columns
+            && gemm.columns().is_multiple_of(4)
+            && !gemm.is_adapted()
+            && !matches!(gemm.epilogue, Epilogue::Add { .. })
+            && matvec.is_none_or(|it| it.has_room_for_post_norm)
     }
 
     pub(super) fn gemm(&mut self, gemm: &Gemm, extent: Extent) {

@@ -1,18 +1,16 @@
 //! GEMMs of many rows: one kernel packs the input into f16 panels, and another multiplies them on
-//! the tensor cores, with split-K if there are too few tiles to fill the card.
+//! the tensor cores.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::epilogue::{Epilogue, SplitK};
+use super::epilogue::SplitK;
 use super::gemm::{Gemm, Input, Projections, RowMap};
+use super::tiling::{Panels, Tiling};
 use super::{Extent, LaunchHeader, Lowering};
 use crate::driver::Address;
 use crate::hardware::Hardware;
-use crate::kernel::Kernel;
-use crate::layout::{K_BLOCK_COLUMNS, TILE_COLUMNS};
-
-const K_BLOCK_TILES: usize = K_BLOCK_COLUMNS / TILE_COLUMNS;
-const MAX_SPLITS: usize = 16;
+use crate::kernel::{Kernel, Wgmma};
+use crate::layout::{K_BLOCK_COLUMNS, K_BLOCK_TILES, TILE_COLUMNS};
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -36,33 +34,9 @@ struct Args {
     expert_panels: Address,
     split_stride: u64,
     tiles: u32,
-    split_tiles: u32,
-}
-
-/// How input rows are grouped into panels. A panel is one block's operand B.
-#[derive(Clone, Copy)]
-pub struct Panels {
-    pub count: usize,
-    /// Rows in each: a power of two from 8 to 128.
-    pub tokens: usize,
-    /// The table of `ExpertPanel`s, or null.
-    pub experts: Address,
-}
-
-impl Panels {
-    /// The panel size that suits about this many rows per weight matrix.
-    pub fn tokens_for(rows: usize) -> usize {
-        rows.next_power_of_two().clamp(8, 128)
-    }
-
-    pub fn dense(rows: usize) -> Self {
-        let tokens = Self::tokens_for(rows);
-        Self { count: rows.div_ceil(tokens), tokens, experts: 0 }
-    }
-
-    pub fn rows(self) -> usize {
-        self.count * self.tokens
-    }
+    span: u32,
+    band_length: u32,
+    splits: u32,
 }
 
 /// Which rows of the input go where in the panels.
@@ -89,102 +63,17 @@ pub struct PackedInput {
     row_scales: Address,
 }
 
-/// The shape of a block, and the split of K among blocks.
-#[derive(Clone, Copy, Debug)]
-pub struct Tiling {
-    tokens: usize,
-    warps: usize,
-    /// Strips of weights for each warp.
-    strips: usize,
-    /// The pipeline's depth in chunks of weights; `stages` is that in tiles of operand B.
-    depth: usize,
-    stages: usize,
-    split_k_blocks: usize,
-    splits: usize,
-}
-
-impl Tiling {
-    /// The quickest by [`Tiling::cycles`].
-    pub fn choose(hardware: Hardware, gemm: &Gemm, panels: Panels) -> Self {
-        let k_blocks = gemm.columns().div_ceil(K_BLOCK_COLUMNS);
-        let most_splits = if panels.experts == 0 { MAX_SPLITS.min(k_blocks) } else { 1 };
-        let option = |strips, splits: usize| {
-            let split_k_blocks = k_blocks.div_ceil(splits);
-            let block = Self::block(hardware, gemm, panels, strips);
-            Self { split_k_blocks, splits: k_blocks.div_ceil(split_k_blocks), ..block }
-        };
-        // A gate needs both of its strips in one warp, unless epilogue.cu applies it.
-        let whole_gate =
-            |tiling: &Self| matches!(gemm.epilogue, Epilogue::Gate) && tiling.splits == 1;
-        let options =
-            (1..=most_splits).flat_map(|splits| [2, 1].map(|strips| option(strips, splits)));
-        let usable = options.filter(|tiling| tiling.strips == 2 || !whole_gate(tiling));
-        usable.min_by_key(|tiling| tiling.cycles(hardware, gemm, panels)).unwrap_or(option(2, 1))
-    }
-
-    /// The block shape for `strips` per warp. With `wgmma`, operand B gets up to 64 KiB of shared
-    /// memory, and weights get a deeper pipeline if that still fits.
-    fn block(hardware: Hardware, gemm: &Gemm, panels: Panels, strips: usize) -> Self {
-        let tokens = panels.tokens;
-        let least =
-            Self { tokens, warps: 8, strips, depth: 2, stages: 2, split_k_blocks: 0, splits: 1 };
-        let fits = |tiling: &Self| tiling.shared_bytes(gemm) <= hardware.shared_bytes;
-        if !hardware.wgmma {
-            return if fits(&least) { least } else { Self { warps: 4, ..least } };
-        }
-        let shallow = Self { stages: if tokens < 64 { 16 } else { 512 / tokens }, ..least };
-        // Experts' blocks are short, so fitting two on an SM gains more than a deeper pipeline.
-        Some(Self { depth: 3, ..shallow })
-            .filter(|deep| panels.experts == 0 && fits(deep))
-            .unwrap_or(shallow)
-    }
-
-    /// Mirrors the layout in kernels/matmul.cuh.
-    fn shared_bytes(self, gemm: &Gemm) -> usize {
-        let rings = self.warps * self.depth * self.strips * gemm.buffer_bytes();
-        self.stages * (2 * TILE_COLUMNS * self.tokens + 16) + 4 * self.tokens + rings
-    }
-
-    /// The number of blocks for each leading weight.
-    fn blocks(self, gemm: &Gemm) -> Vec<usize> {
-        let weights = gemm.leading_weights();
-        let strips = self.warps * self.strips * weights.len() / gemm.weights.len();
-        weights.iter().map(|weight| weight.matrix.strips().div_ceil(strips)).collect()
-    }
-
-    /// A rough cost model, from the rates of an H100's SM. It is only used to rank tilings.
-    fn cycles(self, hardware: Hardware, gemm: &Gemm, panels: Panels) -> usize {
-        const DEQUANTISING: usize = 200;
-        const TILE_LATENCY: usize = 200;
-        const BLOCK_START: usize = 4000;
-        const REDUCTION_START: usize = 4000;
-        const MEMORY_BYTES_A_CYCLE: usize = 13;
-
-        let block_strips = self.warps * self.strips;
-        let blocks =
-            gemm.weights.iter().map(|weight| weight.matrix.strips().div_ceil(block_strips));
-        let blocks = blocks.sum::<usize>() * panels.count * self.splits;
-        let tile = self.strips * DEQUANTISING.max(4 * self.tokens) + TILE_LATENCY;
-        let block = BLOCK_START
-            + self.split_k_blocks * K_BLOCK_TILES * tile
-            + 16 * self.strips * self.tokens;
-        let traffic = |bytes: usize| bytes / (MEMORY_BYTES_A_CYCLE * hardware.multiprocessors);
-        let multiply = blocks.div_ceil(hardware.multiprocessors) * block;
-        let reduction = REDUCTION_START + traffic(6 * self.splits * panels.rows() * gemm.rows());
-        multiply.max(BLOCK_START + traffic(gemm.weight_bytes()))
-            + if self.splits > 1 { reduction } else { 0 }
-    }
-
-    pub fn kernel(self, hardware: Hardware, gemm: &Gemm) -> Kernel {
-        let name = if hardware.wgmma { "matmul_wgmma" } else { "matmul_mma" };
-        let kernel = (gemm.describe_to(Kernel::new::<Args>(name, self.warps)))
-            .define("EVEN_ROWS", gemm.weights.iter().all(|weight| weight.rows().is_multiple_of(2)))
-            .define("TOKENS", self.tokens)
-            .define("STRIPS", self.strips)
-            .define("DEPTH", self.depth)
-            .define("STAGES", self.stages);
-        if hardware.wgmma { kernel.wgmma(self.tokens, false) } else { kernel }
-    }
+pub fn kernel(hardware: Hardware, gemm: &Gemm, tiling: Tiling) -> Kernel {
+    let name = if hardware.wgmma { "matmul_wgmma" } else { "matmul_mma" };
+    let kernel = (gemm.describe_to(Kernel::new::<Args>(name, tiling.warps)))
+        .define("EVEN_ROWS", gemm.weights.iter().all(|weight| weight.rows().is_multiple_of(2)))
+        .define("TOKENS", tiling.tokens)
+        .define("STRIPS", tiling.strips)
+        .define("MANY_BANDS", tiling.has_many_bands())
+        .define("RESIDENT_BLOCKS", tiling.resident_blocks(hardware, gemm))
+        .define("DEPTH", tiling.depth)
+        .define("STAGES", tiling.stages);
+    if hardware.wgmma { kernel.wgmma(tiling.tokens, Wgmma::Plain) } else { kernel }
 }
 
 pub fn pack_input(input: Input, tokens: usize, copies: usize) -> Kernel {
@@ -275,11 +164,13 @@ impl Lowering<'_> {
             expert_panels: panels.experts,
             split_stride: (panels.rows() * gemm.rows()) as u64,
             tiles: tiles_of(gemm.input) as u32,
-            split_tiles: (tiling.split_k_blocks * K_BLOCK_TILES) as u32,
+            span: tiling.span as u32,
+            band_length: tiling.band_length as u32,
+            splits: tiling.splits as u32,
         };
         self.launch(
-            tiling.kernel(self.hardware, gemm),
-            [panels.count, blocks.iter().sum(), tiling.splits],
+            kernel(self.hardware, gemm, tiling),
+            [panels.count, blocks.iter().sum(), 1],
             args,
         )
         .shared(tiling.shared_bytes(gemm))

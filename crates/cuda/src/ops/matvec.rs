@@ -1,4 +1,5 @@
-//! GEMMs of up to 8 rows, which are memory-bound and run in one launch.
+//! GEMMs that run in one launch: those of up to 8 rows, which are memory-bound, and those of small
+//! weights, where more launches would cost more than the work.
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_quant::{Codes, Encoding};
@@ -14,6 +15,12 @@ use crate::layout::{Codec, K_BLOCK_COLUMNS, STRIP_ROWS};
 
 /// The width of the tensor cores' operand B.
 const MAX_TOKENS: usize = 8;
+/// More rows go in groups, each of which reads the weights again. These are the most groups, and
+/// the most bytes that they may read together.
+const MAX_GROUPS: usize = 8;
+const MAX_GROUPED_BYTES: usize = 8 << 20;
+/// The most K blocks whose post-norm a warp has registers for.
+const MAX_POST_NORM_BATCH: usize = 3;
 /// The weight bytes that a block keeps in flight. Fewer leave DRAM idle, and more only add latency
 /// to every other load.
 const RING_BYTES: usize = 72 << 10;
@@ -55,6 +62,7 @@ pub struct Matvec {
     blocks: Vec<usize>,
     layout: SharedLayout,
     shared_bytes: usize,
+    pub has_room_for_post_norm: bool,
 }
 
 /// What one block multiplies its weights by.
@@ -70,10 +78,15 @@ struct Workload {
 impl Matvec {
     /// `None` if there are too many rows, or they do not fit in shared memory.
     pub fn dense(hardware: Hardware, gemm: &Gemm, rows: usize) -> Option<Self> {
-        let workload = Workload { tokens: rows.next_power_of_two(), segments: 1, even: true };
-        let kernel = Kernel::new::<Args>("matvec", warps(gemm));
-        (rows <= MAX_TOKENS)
-            .then(|| Self::fit(hardware, gemm, hardware.multiprocessors, workload, kernel))?
+        let (groups, tokens) =
+            (rows.div_ceil(MAX_TOKENS), rows.next_power_of_two().min(MAX_TOKENS));
+        if groups > MAX_GROUPS || groups > 1 && groups * gemm.weight_bytes() > MAX_GROUPED_BYTES {
+            return None;
+        }
+        let kernel = (Kernel::new::<Args>("matvec", warps(gemm)).define("GROUPED", groups > 1))
+            .define("WEIGHTED", gemm.input.row_weights != 0);
+        let blocks = (hardware.multiprocessors / groups).max(gemm.weights.len());
+        Self::fit(hardware, gemm, blocks, Workload { tokens, segments: 1, even: true }, kernel)
     }
 
     /// The gate and up projections, or else the down projection, of `top_k` experts for each row.
@@ -125,12 +138,14 @@ impl Matvec {
 
         let alone = workload.even && hardware.overlap && tasks * row_k_blocks >= LONG_BLOCK;
         let shared_bytes = (rings + fixed).max(if alone { hardware.unshared_bytes() } else { 0 });
+        let batch = (k_blocks * workload.tokens).div_ceil(warps);
         let kernel = (gemm.input.describe_to(gemm.describe_to(kernel)))
             .define("TOKENS", workload.tokens)
             .define("ADAPTED", gemm.is_adapted())
             .define("DEPTH", depth)
-            .define("BATCH", (k_blocks * workload.tokens).div_ceil(warps).min(8));
-        Some(Self { kernel, blocks, layout, shared_bytes })
+            .define("BATCH", batch.min(8));
+        let has_room_for_post_norm = batch <= MAX_POST_NORM_BATCH;
+        Some(Self { kernel, blocks, layout, shared_bytes, has_room_for_post_norm })
     }
 
     fn args(
@@ -177,7 +192,7 @@ fn divide_blocks(gemm: &Gemm, most: usize) -> Vec<usize> {
 
 impl Lowering<'_> {
     pub(super) fn matvec(&mut self, matvec: &Matvec, gemm: &Gemm, extent: Extent) {
-        let grid = [matvec.blocks.iter().sum(), 1, 1];
+        let grid = [matvec.blocks.iter().sum(), extent.rows.div_ceil(MAX_TOKENS), 1];
         self.launch(matvec.kernel.clone(), grid, matvec.args(gemm, extent, self.prefetch_ranges))
             .shared(matvec.shared_bytes)
             .work(&gemm.label(), gemm.weight_bytes(), gemm.flops(extent.rows));

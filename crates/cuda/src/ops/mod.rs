@@ -20,6 +20,7 @@ mod matvec;
 mod norm;
 mod prefetch;
 mod sampling;
+mod tiling;
 mod transfer;
 #[cfg(test)]
 mod variants;
@@ -181,15 +182,16 @@ pub fn lower(
         workspace_used: 0,
         prefetch_ranges: Default::default(),
         activation: Activation::default(),
+        prologue: None,
     };
     step.upload()?;
     for (index, op) in program.ops().iter().enumerate() {
-        let extent = step.extent(program.rows_of(op));
+        let (later, extent) = (&program.ops()[index + 1..], step.extent(program.rows_of(op)));
         step.workspace_used = 0;
         step.activation = op.activation().unwrap_or_default();
-        step.prefetch_ranges = step.prefetch_ranges_for(&program.ops()[index + 1..], extent)?;
+        step.prefetch_ranges = step.prefetch_ranges_for(later, extent)?;
         if extent.rows > 0 {
-            step.op(op, extent)?;
+            step.op(op, later.first(), extent)?;
         }
     }
     step.download()?;
@@ -208,17 +210,26 @@ struct Lowering<'a> {
     prefetch_ranges: [prefetch::PrefetchRange; MAX_PROJECTIONS],
     /// The activation of the current op's gate.
     activation: Activation,
+    /// A post-norm that is left to the linear op after it.
+    prologue: Option<norm::PostNorm>,
 }
 
 impl Lowering<'_> {
-    fn op(&mut self, op: &Op, extent: Extent) -> Result<()> {
+    fn op(&mut self, op: &Op, next: Option<&Op>, extent: Extent) -> Result<()> {
         match op {
             Op::Embed { table, scale, previous, output } => {
                 self.embed(table, *scale, previous.as_ref(), *output, extent)
             }
-            Op::Norm { input, norm, output } => self.norm(*input, norm, None, *output, extent),
+            Op::Norm { input, norm, output } => {
+                self.norm(self.norm_of(*input, norm, None)?, *output, extent)
+            }
             Op::PostNorm { branch, norm, base, scale, output } => {
-                self.norm(*branch, norm, Some((*base, scale.as_ref())), *output, extent)
+                let norm = self.norm_of(*branch, norm, Some((*base, scale.as_ref())))?;
+                if matches!(next, Some(Op::Linear(next)) if next.input == *output) {
+                    self.prologue = Some(norm);
+                    return Ok(());
+                }
+                self.norm(norm, *output, extent)
             }
             Op::Image(op) => self.image_op(op),
             Op::Linear(op) => self.linear(op, extent),

@@ -16,10 +16,10 @@ use super::convolution::Variant;
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, GemmWeight, Input};
 use super::images::{self, Elements};
-use super::matmul::{self, Panels, Tiling};
 use super::matvec::Matvec;
+use super::tiling::{Panels, Tiling};
 use super::{
-    attention, delta_net, embed, epilogue, exact, experts, lora, norm, sampling, transfer,
+    attention, delta_net, embed, epilogue, exact, experts, lora, matmul, norm, sampling, transfer,
 };
 use crate::hardware::Hardware;
 use crate::kernel::{Kernel, SOURCES};
@@ -41,10 +41,15 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     let mut linear = |gemm: Gemm, counts: &[usize]| {
         for &rows in counts {
             let panels = Panels { experts: 1, ..Panels::dense(rows) };
-            kernels.insert(match Matvec::dense(hardware, &gemm, rows) {
-                Some(matvec) => matvec.kernel,
-                None => Tiling::choose(hardware, &gemm, panels).kernel(hardware, &gemm),
-            });
+            let tiling = Tiling::choose(hardware, &gemm, panels);
+            let span = tiling.band_length * if gemm.weights.len() > 1 { 2 } else { 1 };
+            match Matvec::dense(hardware, &gemm, rows) {
+                Some(matvec) => kernels.extend([matvec.kernel]),
+                None => kernels.extend(
+                    [tiling, Tiling { span, ..tiling }]
+                        .map(|it| matmul::kernel(hardware, &gemm, it)),
+                ),
+            }
         }
     };
     for &format in Format::ALL {
@@ -55,6 +60,13 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     linear(gemm(&[q6, q4, Format::Q8_0, Format::F32], Epilogue::Separate), &[1]);
     linear(gemm(&[q4, q4], Epilogue::Gate), &[1, 2, 8, 16, 32, 64, 2048]);
     linear(gemm(&[q6], ADD), &[1, 512, 2048]);
+    let mut post_normed = gemm(&[q4, q4, q6], Epilogue::Separate);
+    (post_normed.input.post_norm.columns, post_normed.input.columns) = (5376, 5376);
+    linear(post_normed.clone(), &[1]);
+    let mut small = gemm(&[q4], ADD);
+    (small.weights[0].matrix.matrix_bytes, small.input.row_weights) = (1, 1);
+    linear(small, &[32]);
+    kernels.insert(matmul::pack_input(post_normed.input, 32, 1));
 
     for &format in Format::ALL {
         kernels.extend([embed::kernel(format), exact::kernel(format, 1)]);

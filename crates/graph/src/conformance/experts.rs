@@ -37,6 +37,8 @@ struct ExpertsCase {
     counts: &'static [usize],
     activation: Activation,
     biased: bool,
+    /// The least widths of the input and of an expert's hidden rows.
+    widths: [usize; 2],
 }
 
 pub fn cases(table: &mut CaseList) {
@@ -86,7 +88,9 @@ pub fn cases(table: &mut CaseList) {
         counts: &[1, 2, 5, 21, 170],
         activation: Activation::Silu,
         biased: false,
+        widths: [150, 75],
     };
+    let plain = ExpertsCase { formats: [Format::Q8_0; 2], ..base };
     let by_format = Format::ALL.iter().map(|&format| {
         (format.to_string(), ExpertsCase { formats: [format; 2], counts: &[1, 40], ..base })
     });
@@ -115,6 +119,9 @@ pub fn cases(table: &mut CaseList) {
             },
         ),
         ("shared-expert", ExpertsCase { shared: true, counts: &[1, 21], ..base }),
+        // Enough tiles of a short down projection that one block of a GPU takes several.
+        ("wide", ExpertsCase { experts: 64, top_k: 2, widths: [4000, 30], counts: &[70], ..plain }),
+        ("one-gated-expert", ExpertsCase { experts: 1, top_k: 1, ..base }),
         ("adapted", ExpertsCase { ranks: [8, 16, 24], ..base }),
         ("partly-adapted", ExpertsCase { ranks: [0, 8, 0], counts: &[1, 21], ..base }),
         ("beyond-f16", ExpertsCase { norm_scale: 1e3, counts: &[1, 21], ..base }),
@@ -140,7 +147,7 @@ fn rows(
     balance: Balance,
 ) -> Vec<f32> {
     let mut rows = harness.floats(count * width, 1.0);
-    for row in rows.chunks_mut(width) {
+    for row in rows.chunks_mut(width).filter(|_| experts > 1) {
         let logits = &mut row[..experts];
         for (expert, logit) in logits.iter_mut().enumerate() {
             let rank = if matches!(balance, Balance::Tied) { expert / 2 * 2 } else { expert };
@@ -228,8 +235,10 @@ fn moe_block(harness: &mut Harness, case: ExpertsCase) -> Result<()> {
         counts,
         activation,
         biased,
+        widths,
     } = case;
-    let (width, hidden) = (whole_blocks(formats[0], 150), whole_blocks(formats[1], 75));
+    let (width, hidden) =
+        (whole_blocks(formats[0], widths[0]), whole_blocks(formats[1], widths[1]));
     let mut norm = harness.norm(width)?;
     let vary = |column: usize| if column < stack { 1.0 } else { 0.5 + (column % 5) as f32 / 4.0 };
     norm.weight =
@@ -248,7 +257,12 @@ fn moe_block(harness: &mut Harness, case: ExpertsCase) -> Result<()> {
     let mut builder = harness.builder();
     let input = builder.input(width)?;
     let normed = builder.norm(input, &norm)?;
-    let selection = builder.route(normed, &Projection::of(router), &softmax_routing(top_k))?;
+    // A lone expert is gated by a sigmoid, since a softmax would always give it 1.
+    let routing = match stack {
+        1 => Routing { scoring: Scoring::Sigmoid, renormalise: false, ..softmax_routing(1) },
+        _ => softmax_routing(top_k),
+    };
+    let selection = builder.route(normed, &Projection::of(router), &routing)?;
     let branch = builder.experts(normed, selection, stacks, activation)?;
     let mut output = builder.add(input, branch, 4.0)?;
     if shared {

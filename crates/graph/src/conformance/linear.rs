@@ -29,6 +29,10 @@ pub fn cases(table: &mut CaseList) {
         // Enough tiles for kernels that are only chosen when they fill a large GPU.
         (Format::Q6_K, Shape::matrix(4300, 256), &[260]),
         (Format::Q4_0, Shape::matrix(70_001, 32), &[1, 9]),
+        // Too many bytes for a matvec to read once for each few rows.
+        (Format::F32, Shape::matrix(530, 2080), &[9, 17, 33]),
+        // A few more tiles than a large GPU has multiprocessors, which calls for stream-K.
+        (Format::Q4_0, Shape::matrix(34_000, 1056), &[9]),
     ];
     for (format, shape, counts) in sized {
         let body = move |harness: &mut Harness| matmul(harness, format, shape, counts, 1.0);
@@ -94,6 +98,11 @@ pub fn cases(table: &mut CaseList) {
             feed_forward(harness, formats, 5.0, Activation::ClampedSwiglu)
         };
         table.both(&format!("linear/clamped-swiglu/{name}"), Rounding::Half, body);
+    }
+    for (width, rows) in [(256, 70), (2816, 40), (5376, 20)] {
+        let body =
+            move |harness: &mut Harness| after_post_norm(harness, Shape::matrix(rows, width));
+        table.both(&format!("linear/fused/post-norm/{width}"), Rounding::Int8, body);
     }
     table.fast("linear/capped", Rounding::None, |harness| {
         let mut builder = harness.builder();
@@ -194,6 +203,28 @@ fn separate_outputs(harness: &mut Harness, outputs: &[(Format, usize)]) -> Resul
         builder.output(output)?;
     }
     harness.map_rows(builder, FEW_COUNTS, 2e5)
+}
+
+/// Two of Gemma's post-norms, each followed by a linear op, with values beyond f16's range.
+fn after_post_norm(harness: &mut Harness, shape: Shape) -> Result<()> {
+    let (width, size) = (shape.columns, 3e5);
+    let (post, pre) = (harness.scaled_norm(width, 2e5)?, harness.norm(width)?);
+    let scale = harness.device.upload(&[0.37])?;
+    let projection = harness.projection(Format::Q4_K, shape, true)?;
+    let mut builder = harness.builder();
+    let (base, branch) = (builder.input(width)?, builder.input(width)?);
+    let first = builder.post_norm(base, branch, &post, None)?;
+    let plain = builder.linear(first, &projection)?;
+    let second = builder.post_norm(first, branch, &post, Some(&scale))?;
+    let normed = builder.norm(second, &pre)?;
+    let (gate, up) = (builder.linear(normed, &projection)?, builder.linear(normed, &projection)?);
+    let gated = builder.gate(gate, up, Activation::Gelu)?;
+    [plain, second, gated].into_iter().try_for_each(|value| builder.output(value).map(drop))?;
+    let mut compiled = harness.compile(builder, Limits::rows(70))?;
+    [1, 2, 3, 12, 70].into_iter().try_for_each(|rows| {
+        let [base, branch] = [(); 2].map(|()| harness.floats(rows * width, size));
+        harness.step(&mut compiled, &Batch::of_rows(rows), &[&base, &branch])
+    })
 }
 
 /// Norm, gate, up, down and residual. `norm_scale` scales the norm weight, and so the hidden values

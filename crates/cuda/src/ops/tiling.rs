@@ -1,0 +1,216 @@
+//! How a matmul is divided among blocks. kernels/matmul.cuh says what bands and spans are.
+
+use super::epilogue::Epilogue;
+use super::gemm::{Gemm, GemmWeight};
+use crate::driver::Address;
+use crate::hardware::Hardware;
+use crate::layout::{K_BLOCK_COLUMNS, K_BLOCK_TILES, TILE_COLUMNS};
+
+const MAX_SPLITS: usize = 16;
+/// Under stream-K, blocks read different parts of the input at any moment, so it has to fit in L2.
+const MAX_STREAMED_INPUT_BYTES: usize = 16 << 20;
+/// A block of experts takes several bands if that is needed for a span of this many K blocks. With
+/// fewer, it spends much of its time filling its pipeline.
+const EXPERT_SPAN: usize = 8;
+
+/// How input rows are grouped into panels. A panel is one block's operand B.
+#[derive(Clone, Copy)]
+pub struct Panels {
+    pub count: usize,
+    /// Rows in each: a power of two from 8 to 128.
+    pub tokens: usize,
+    /// The table of `ExpertPanel`s, or null.
+    pub experts: Address,
+}
+
+impl Panels {
+    /// The panel size that suits about this many rows per weight matrix.
+    pub fn tokens_for(rows: usize) -> usize {
+        rows.next_power_of_two().clamp(8, 128)
+    }
+
+    pub fn dense(rows: usize) -> Self {
+        let tokens = Self::tokens_for(rows);
+        Self { count: rows.div_ceil(tokens), tokens, experts: 0 }
+    }
+
+    pub fn rows(self) -> usize {
+        self.count * self.tokens
+    }
+}
+
+/// The shape of a block, and its share of the work.
+#[derive(Clone, Copy, Debug)]
+pub struct Tiling {
+    pub tokens: usize,
+    pub warps: usize,
+    /// Strips of weights for each warp.
+    pub strips: usize,
+    /// The pipeline's depth in chunks of weights; `stages` is that in tiles of operand B.
+    pub depth: usize,
+    pub stages: usize,
+    /// The K blocks that a block takes, and those that a band counts for.
+    pub span: usize,
+    pub band_length: usize,
+    /// The most blocks that share a band.
+    pub splits: usize,
+}
+
+impl Tiling {
+    /// The quickest by [`Tiling::cycles`].
+    pub fn choose(hardware: Hardware, gemm: &Gemm, panels: Panels) -> Self {
+        let shapes = [2, 1].map(|strips| Self::whole_bands(hardware, gemm, panels, strips));
+        let is_dense = panels.experts == 0;
+        let most_splits = if is_dense { MAX_SPLITS.min(shapes[0].band_length) } else { 1 };
+        let split = (1..=most_splits).flat_map(|splits| shapes.map(|it| it.split_k(splits)));
+        let streamed = shapes.iter().filter_map(|it| it.stream_k(hardware, gemm, panels));
+        // A gate needs both of its strips in one warp, unless epilogue.cu applies it.
+        let is_usable = |it: &Self| {
+            let is_whole_gate = matches!(gemm.epilogue, Epilogue::Gate) && it.splits == 1;
+            it.splits <= most_splits && (it.strips == 2 || !is_whole_gate)
+        };
+        let usable = split.chain(streamed.filter(|_| is_dense)).filter(is_usable);
+        let best = usable.min_by_key(|it| it.cycles(hardware, gemm, panels)).unwrap_or(shapes[0]);
+        if is_dense { best } else { best.lengthened(hardware, gemm, panels) }
+    }
+
+    /// One band for each block, with `strips` per warp. With `wgmma`, operand B gets up to 64 KiB
+    /// of shared memory, and weights get a deeper pipeline if that still fits.
+    fn whole_bands(hardware: Hardware, gemm: &Gemm, panels: Panels, strips: usize) -> Self {
+        let (tokens, span) = (panels.tokens, gemm.columns().div_ceil(K_BLOCK_COLUMNS));
+        let least = Self {
+            tokens,
+            warps: 8,
+            strips,
+            depth: 2,
+            stages: 2,
+            span,
+            band_length: span,
+            splits: 1,
+        };
+        let fits = |tiling: &Self| tiling.shared_bytes(gemm) <= hardware.shared_bytes;
+        if !hardware.wgmma {
+            return if fits(&least) { least } else { Self { warps: 4, ..least } };
+        }
+        let shallow = Self { stages: if tokens < 64 { 16 } else { 512 / tokens }, ..least };
+        // Experts' blocks are short, so fitting two on an SM gains more than a deeper pipeline.
+        Some(Self { depth: 3, ..shallow })
+            .filter(|deep| panels.experts == 0 && fits(deep))
+            .unwrap_or(shallow)
+    }
+
+    /// Each band in up to `splits` parts.
+    fn split_k(self, splits: usize) -> Self {
+        let span = self.band_length.div_ceil(splits);
+        let splits = self.band_length.div_ceil(span);
+        Self { span, band_length: span * splits, splits, ..self }
+    }
+
+    /// Equal spans for one block on each SM, if there are that many SMs.
+    fn stream_k(self, hardware: Hardware, gemm: &Gemm, panels: Panels) -> Option<Self> {
+        let blocks = hardware.multiprocessors / panels.count;
+        let bands = gemm.weights.iter().map(|weight| self.bands(weight, self.strips));
+        let length = bands.clone().sum::<usize>() * self.band_length;
+        let spans = length.checked_div(blocks)?.max(1)..=length;
+        let span = spans.into_iter().find(|&span| Self { span, ..self }.total(gemm) <= blocks)?;
+        let sharers = |band: usize| {
+            ((band + 1) * self.band_length).div_ceil(span) - band * self.band_length / span
+        };
+        let splits = (0..bands.max()?).map(sharers).max()?;
+        let is_cached = 2 * panels.rows() * gemm.columns() <= MAX_STREAMED_INPUT_BYTES;
+        (splits == 1 || is_cached).then_some(Self { span, splits, ..self })
+    }
+
+    /// Several short bands for each block, as far as that leaves a few blocks for each SM.
+    fn lengthened(self, hardware: Hardware, gemm: &Gemm, panels: Panels) -> Self {
+        let waves = self.total(gemm) * panels.count / hardware.multiprocessors;
+        Self { span: self.span * (EXPERT_SPAN / self.span).min(waves / 4).max(1), ..self }
+    }
+
+    /// Whether a span can have parts of more than one band.
+    pub fn has_many_bands(self) -> bool {
+        !self.band_length.is_multiple_of(self.span)
+    }
+
+    /// How many blocks are to fit on an SM, which limits their registers.
+    pub fn resident_blocks(self, hardware: Hardware, gemm: &Gemm) -> usize {
+        let is_small = self.tokens <= 32 && self.shared_bytes(gemm) <= hardware.half_shared_bytes();
+        1 + usize::from(is_small && self.warps == 8)
+    }
+
+    /// Mirrors the layout in kernels/matmul.cuh.
+    pub fn shared_bytes(self, gemm: &Gemm) -> usize {
+        let rings = self.warps * self.depth * self.strips * gemm.buffer_bytes();
+        self.stages * (2 * TILE_COLUMNS * self.tokens + 16) + 4 * self.tokens + rings
+    }
+
+    /// The bands of a weight, of which a warp takes `strips`.
+    fn bands(self, weight: &GemmWeight, strips: usize) -> usize {
+        weight.matrix.strips().div_ceil(self.warps * strips)
+    }
+
+    fn blocks_of(self, weight: &GemmWeight, strips: usize) -> usize {
+        (self.bands(weight, strips) * self.band_length).div_ceil(self.span)
+    }
+
+    /// The number of blocks for each leading weight.
+    pub fn blocks(self, gemm: &Gemm) -> Vec<usize> {
+        let weights = gemm.leading_weights();
+        let strips = self.strips * weights.len() / gemm.weights.len();
+        weights.iter().map(|weight| self.blocks_of(weight, strips)).collect()
+    }
+
+    /// The blocks for one panel, if each weight has its own.
+    fn total(self, gemm: &Gemm) -> usize {
+        gemm.weights.iter().map(|weight| self.blocks_of(weight, self.strips)).sum()
+    }
+
+    /// A rough cost model, from the rates of an H100's SM. It is only used to rank tilings.
+    fn cycles(self, hardware: Hardware, gemm: &Gemm, panels: Panels) -> usize {
+        const DEQUANTISING: usize = 200;
+        const TILE_LATENCY: usize = 200;
+        const BLOCK_START: usize = 4000;
+        const BAND_START: usize = 1500;
+        const REDUCTION_START: usize = 4000;
+        const MEMORY_BYTES_A_CYCLE: usize = 13;
+
+        let tile = self.strips * DEQUANTISING.max(4 * self.tokens) + TILE_LATENCY;
+        let store = 16 * self.strips * self.tokens;
+        let later_bands = usize::from(self.has_many_bands()) * self.span.div_ceil(self.band_length);
+        let block = BLOCK_START
+            + self.span * K_BLOCK_TILES * tile
+            + store
+            + later_bands * (BAND_START + store);
+        let traffic = |bytes: usize| bytes / (MEMORY_BYTES_A_CYCLE * hardware.multiprocessors);
+        let multiply = (self.total(gemm) * panels.count).div_ceil(hardware.multiprocessors) * block;
+        let reduction = REDUCTION_START + traffic(6 * self.splits * panels.rows() * gemm.rows());
+        multiply.max(BLOCK_START + traffic(gemm.weight_bytes()))
+            + if self.splits > 1 { reduction } else { 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use quantmill_quant::{Format, Shape};
+
+    use super::*;
+    use crate::layout::{Codec, Matrix};
+    use crate::ops::gemm::Input;
+
+    fn on_hopper(format: Format, shape: Shape, panels: Panels) -> Tiling {
+        let weights = vec![GemmWeight::plain(format, Matrix::new(Codec::of(format), shape), 0)];
+        let input = Input::plain(0, shape.columns);
+        let gemm = Gemm { input, weights, epilogue: Epilogue::Separate };
+        Tiling::choose(Hardware::new(90, 132, 227 << 10), &gemm, panels)
+    }
+
+    /// The shapes are those of the cases, which are the only test of such spans on a card.
+    #[test]
+    fn conformance_cases_reach_spans_that_cross_bands() {
+        let streamed = on_hopper(Format::Q4_0, Shape::matrix(34_000, 1056), Panels::dense(9));
+        assert!(streamed.has_many_bands() && streamed.splits > 1, "{streamed:?}");
+        let panels = Panels { count: 73, tokens: 8, experts: 1 };
+        let experts = on_hopper(Format::Q8_0, Shape::matrix(4000, 32), panels);
+        assert!(experts.span > experts.band_length, "{experts:?}");
+    }
+}
