@@ -38,7 +38,9 @@ fn shared() -> Option<Wgpu> {
 
 /// A software adapter skips the cases with one of these in their names, except for [`SAMPLES`].
 const SLOW: &[&str] = &[
+    "/34000x1056/",
     "/512/",
+    "/530x2080/",
     "/clamped-swiglu/",
     "/four-outputs/",
     "/output-gate/",
@@ -47,6 +49,9 @@ const SLOW: &[&str] = &[
     "attention/shared/",
     "delta-net/",
     "experts/biased/",
+    "experts/one-gated-expert/",
+    "experts/wide/",
+    "fused/post-norm/",
     "route/expert-scales/",
     "route/logit-bias/",
 ];
