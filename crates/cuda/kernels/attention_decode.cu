@@ -7,7 +7,8 @@
 // inserts the new key and value. Without WRITES_CACHE, an earlier layer has cached those already.
 //
 // Warps merge their partial softmaxes through shared memory. When the context is split over several
-// blocks, the last block to arrive merges them all, in a fixed order.
+// blocks, the last of each FAN_IN to arrive merges theirs, in a fixed order. With TWO_LEVELS, the
+// last of those blocks then merges what they made.
 #include "flash_attention.cuh"
 
 constexpr int KEY_TILE = 16;
@@ -16,6 +17,8 @@ constexpr int VALUES_AT = KEY_TILE * HEAD_BYTES;
 constexpr int STAGE_BYTES = VALUES_AT + KEY_TILE * VALUE_BYTES;
 constexpr int HEAD_TILES = divide_up(GROUP, 16);
 constexpr int BLOCK_HEADS = GROUP < 16 ? GROUP : 16;
+// With a small fan-in, a thread has registers for the loads of two rounds of merging.
+constexpr int MERGE_ROUNDS = FAN_IN <= 8 && BLOCK_HEADS * VALUE_DIM > 4 * THREADS ? 2 : 1;
 
 // One head's online softmax state over some of the keys.
 struct __align__(16) Partial {
@@ -24,29 +27,36 @@ struct __align__(16) Partial {
 static_assert(16 * sizeof(Partial) <= STAGES * STAGE_BYTES,
               "partials take the place of a warp's stages");
 
-// Merges up to MAX_COUNT partials, for four elements of a head. `at(i)` points to partial i, and
-// `load` reads from it.
+// The sum of several partials, for four elements of a head.
 struct Merged {
-  float4 accumulator = {};
-  float row_max = NO_SCORE;
-  float denominator = 0;
+  float4 accumulator;
+  float row_max, denominator;
 
+  // Merges `count` partials, up to MAX_COUNT. `at(i)` points to one, and `load` reads from it.
   template <int MAX_COUNT, class At, class Loader>
-  INLINE void add(int count, int element, At at, Loader load) {
+  static INLINE Merged of(int count, int element, At at, Loader load) {
     float4 accumulators[MAX_COUNT], stats[MAX_COUNT];
     UNROLL for (int i = 0; i < MAX_COUNT; i++) {
       const Partial* partial = at(min(i, count - 1));
       accumulators[i] = load(partial->accumulator + element);
       stats[i] = load(&partial->row_max);
     }
+    float row_max = NO_SCORE;
+    float denominator = 0;
+    float4 sum = {};
     UNROLL for (int i = 0; i < MAX_COUNT; i++) { row_max = fmaxf(row_max, stats[i].x); }
     UNROLL for (int i = 0; i < MAX_COUNT; i++) {
       float weight = i < count ? fast_exp2(stats[i].x - row_max) : 0;
-      accumulator = {
-          accumulator.x + weight * accumulators[i].x, accumulator.y + weight * accumulators[i].y,
-          accumulator.z + weight * accumulators[i].z, accumulator.w + weight * accumulators[i].w};
+      sum = {sum.x + weight * accumulators[i].x, sum.y + weight * accumulators[i].y,
+             sum.z + weight * accumulators[i].z, sum.w + weight * accumulators[i].w};
       denominator += weight * stats[i].y;
     }
+    return {sum, row_max, denominator};
+  }
+
+  INLINE void store(Partial* partial, int element) const {
+    *reinterpret_cast<float4*>(partial->accumulator + element) = accumulator;
+    if (element == 0) *reinterpret_cast<float4*>(&partial->row_max) = {row_max, denominator, 0, 0};
   }
 };
 
@@ -57,6 +67,7 @@ struct Destination {
   float sink;
   Vec<4> gate;
 
+  Destination() = default;
   INLINE Destination(const Args& args, u64 row, int head, int element)
       : to(args.output + (row * QUERY_HEADS + head) * HEAD_DIM + element),
         sink(SINKS ? args.sinks[head] : 0),
@@ -87,9 +98,10 @@ KERNEL(THREADS, 1) {
   int first_head = kv_head * GROUP + 16 * head_tile;
   int heads = min(16, GROUP - 16 * head_tile);
 
-  // A context that fits one block's pipeline stages is not split, which saves the second merge.
+  // A short context is not split, since merging blocks takes longer than a second key tile.
   int key_tiles = position / KEY_TILE - low / KEY_TILE + 1;
-  int split_tiles = divide_up(key_tiles, min(divide_up(key_tiles, WARPS * STAGES), gridDim.z));
+  int wanted_splits = key_tiles <= 2 * WARPS ? 1 : divide_up(key_tiles, WARPS * STAGES);
+  int split_tiles = divide_up(key_tiles, min(wanted_splits, gridDim.z));
   int splits = divide_up(key_tiles, split_tiles);
   if (split >= splits) return;
   int first_key_tile = low / KEY_TILE + split * split_tiles + warp;
@@ -204,46 +216,59 @@ KERNEL(THREADS, 1) {
   }
   __syncthreads();
 
-  auto destination_of = [&](int at) {
-    return Destination(args, query_tile.row, first_head + at / VALUE_DIM,
-                       value_part * VALUE_DIM + at % VALUE_DIM);
-  };
-  auto of_block = [&](int block, int head) {
+  // Partials in global memory: one slot for each split, then one for each FAN_IN of those.
+  auto in_slot = [&](int slot, int head) {
+    int slots = gridDim.z + (TWO_LEVELS ? FAN_IN : 0);
     return reinterpret_cast<Partial*>(args.partials) +
-           ((index * QUERY_HEADS + first_head + head) * VALUE_PARTS + value_part) * gridDim.z +
-           block;
+           ((index * QUERY_HEADS + first_head + head) * VALUE_PARTS + value_part) * slots + slot;
   };
-  for (int at = 4 * threadIdx.x; at < heads * VALUE_DIM; at += 4 * THREADS) {
-    Destination destination = destination_of(at);
-    Merged merged;
-    merged.add<WARPS>(
-        WARPS, at % VALUE_DIM, [&](int i) { return of_warp(i, at / VALUE_DIM); },
-        [](const float* from) { return *reinterpret_cast<const float4*>(from); });
-    if (splits == 1) {
-      destination.store(merged);
-    } else {
-      Partial* partial = of_block(split, at / VALUE_DIM);
-      *reinterpret_cast<float4*>(partial->accumulator + at % VALUE_DIM) = merged.accumulator;
-      if (at % VALUE_DIM == 0) {
-        *reinterpret_cast<float4*>(&partial->row_max) = {merged.row_max, merged.denominator, 0, 0};
+  // Stores `gather(head, element)` for all heads: as their result if `is_whole`, else in a slot.
+  auto merge = [&](bool is_whole, int slot, auto gather) {
+    int end = heads * VALUE_DIM;
+    for (int first = 4 * threadIdx.x; first < end; first += MERGE_ROUNDS * 4 * THREADS) {
+      Destination destinations[MERGE_ROUNDS];
+      Merged merged[MERGE_ROUNDS];
+      UNROLL for (int i = 0; i < MERGE_ROUNDS; i++) {
+        int at = min(first + i * 4 * THREADS, end - 4);
+        destinations[i] = Destination(args, query_tile.row, first_head + at / VALUE_DIM,
+                                      value_part * VALUE_DIM + at % VALUE_DIM);
+        merged[i] = gather(at / VALUE_DIM, at % VALUE_DIM);
+      }
+      UNROLL for (int i = 0; i < MERGE_ROUNDS; i++) {
+        int at = first + i * 4 * THREADS;
+        if (at >= end) break;
+        if (is_whole) {
+          destinations[i].store(merged[i]);
+        } else {
+          merged[i].store(in_slot(slot, at / VALUE_DIM), at % VALUE_DIM);
+        }
       }
     }
-  }
-  if (splits == 1) return;
+  };
+  merge(splits == 1, split, [&](int head, int element) {
+    return Merged::of<WARPS>(
+        WARPS, element, [&](int i) { return of_warp(i, head); },
+        [](const float* from) { return *reinterpret_cast<const float4*>(from); });
+  });
 
-  // The counter wraps to 0 with the last arrival, ready for the next launch.
-  __threadfence();
-  __syncthreads();
-  bool last = threadIdx.x == 0 &&
-              atomicInc(args.arrivals + index * gridDim.y + blockIdx.y, splits - 1) == splits - 1;
-  if (!__syncthreads_or(last)) return;
-  __threadfence();
-  for (int at = 4 * threadIdx.x; at < heads * VALUE_DIM; at += 4 * THREADS) {
-    Destination destination = destination_of(at);
-    Merged merged;
-    merged.add<MAX_SPLITS>(
-        splits, at % VALUE_DIM, [&](int i) { return of_block(i, at / VALUE_DIM); },
-        [](const float* from) { return __ldcg(reinterpret_cast<const float4*>(from)); });
-    destination.store(merged);
+  u32* arrivals = args.arrivals + (index * gridDim.y + blockIdx.y) * (TWO_LEVELS ? FAN_IN + 1 : 1);
+  UNROLL_BY(1) for (int level = 0, count = splits, mine = split; count > 1; level++) {
+    int group = mine / FAN_IN;
+    int members = min(FAN_IN, count - group * FAN_IN);
+    // The counter wraps to 0 with the last arrival, ready for the next launch.
+    __threadfence();
+    __syncthreads();
+    bool last = threadIdx.x == 0 &&
+                atomicInc(arrivals + (level ? FAN_IN : group), members - 1) == members - 1;
+    if (!__syncthreads_or(last)) return;
+    __threadfence();
+    int first_slot = level ? gridDim.z : group * FAN_IN;
+    count = TWO_LEVELS ? divide_up(count, FAN_IN) : 1;
+    mine = group;
+    merge(count == 1, gridDim.z + group, [&](int head, int element) {
+      return Merged::of<FAN_IN>(
+          members, element, [&](int i) { return in_slot(first_slot + i, head); },
+          [](const float* from) { return __ldcg(reinterpret_cast<const float4*>(from)); });
+    });
   }
 }

@@ -48,10 +48,10 @@ struct Prefetch {
 
   INLINE Prefetch(const Projections& projections) {
     if (!HOPPER) return;
-    u32 warps = gridDim.x * gridDim.y * gridDim.z * WARPS;
-    u32 warp =
-        ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * WARPS + threadIdx.x / 32;
-    u32 strip = lane_id() * warps + warp;
+    // Neighbouring strips go to different blocks. A kernel cannot end before its prefetches are
+    // issued, and one SM would take microseconds over the few long strips of a router.
+    u32 block = blockIdx.y * gridDim.x + blockIdx.x;
+    u32 strip = (lane_id() * WARPS + threadIdx.x / 32) * gridDim.x * gridDim.y + block;
     UNROLL for (const PrefetchRange& next : projections.prefetch_ranges) {
       if (strip < next.count) {
         from = next.strips + u64(strip) * next.strip_bytes;

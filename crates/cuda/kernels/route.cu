@@ -4,6 +4,15 @@
 // A warp takes one token, and a lane every 32nd expert.
 #include "common.cuh"
 
+// The router of a shared expert, whose routing weight is scale * sigmoid(logit).
+struct SharedGate {
+  const float* logits;  // Null if there is none.
+  int* experts;
+  float* routing_weights;
+  float scale;
+  int padding;
+};
+
 struct Args {
   LaunchHeader launch;
   const float *logits, *selection_bias, *expert_scales;
@@ -11,6 +20,7 @@ struct Args {
   float* routing_weights;
   float scale;
   int renormalise;
+  SharedGate shared;
 };
 
 constexpr int LANE_EXPERTS = divide_up(EXPERTS, 32);
@@ -33,6 +43,7 @@ KERNEL(32 * WARPS, 1) {
   release_next();
   if (!wanted) return;
 
+  float shared_logit = args.shared.logits ? args.shared.logits[row] : 0;
   UNROLL for (int i = 0; i < LANE_EXPERTS; i++) {
     scores[i] = exists(i) ? args.logits[u64(row) * EXPERTS + i * 32 + lane] : -INFINITE;
     max_logit = fmaxf(max_logit, scores[i]);
@@ -84,6 +95,10 @@ KERNEL(32 * WARPS, 1) {
       float candidate = __shfl_sync(ALL_LANES, scales[i], my_expert % 32);
       if (my_expert / 32 == i) scale *= candidate;
     }
+  }
+  if (args.shared.logits && lane == 0) {
+    args.shared.experts[row] = 0;
+    args.shared.routing_weights[row] = args.shared.scale / (1 + expf(-shared_logit));
   }
   if (lane < TOP_K) {
     args.experts[row * TOP_K + lane] = my_expert;

@@ -21,11 +21,12 @@ use crate::{Architecture, Declaration, Head, ParameterKind};
 
 const VOCABULARY: usize = 96;
 const EXPERTS: usize = 4;
-/// A prefill that passes the window and a page, then two steps of decoding.
-const STEPS: [usize; 3] = [37, 1, 1];
-/// The second step leaves a snapshot behind, and the third updates its slot in place.
-const SLOTS: [[u32; 2]; 3] = [[0, 1], [1, 0], [0, 0]];
-const PAGES: [u32; 2] = [1, 0];
+/// A prefill that passes the window and a page, two steps of decoding, and a prefill that is too
+/// long for the kernels of small batches.
+const STEPS: [usize; 4] = [37, 1, 1, 66];
+/// The second step leaves a snapshot behind, and the others update their slot in place.
+const SLOTS: [[u32; 2]; 4] = [[0, 1], [1, 0], [0, 0], [0, 0]];
+const PAGES: [u32; 4] = [1, 0, 3, 2];
 
 /// The cases `model/FAMILY/fast` and `model/FAMILY/exact`.
 pub fn cases() -> Vec<Case> {
@@ -136,9 +137,9 @@ fn logits(
     let (architecture, program) = tiny(family, precision)?;
     let program = program.bind(&seeded_bindings(&architecture, precision, device)?, precision)?;
     let limits = Limits {
-        tokens: STEPS[0],
+        tokens: STEPS[3],
         sequences: 1,
-        outputs: STEPS[0],
+        outputs: STEPS[3],
         images: 0,
         context: STEPS.iter().sum(),
     };

@@ -17,8 +17,9 @@ const ROW_WARPS: usize = 8;
 const MAX_VALUE_DIM: usize = 256;
 /// The size of the keys that `wgmma` prefill takes at a time.
 const MAX_STAGE_BYTES: usize = 32 << 10;
-/// The most KV splits: blocks that share one sequence's context in decode attention.
-const MAX_SPLITS: usize = 16;
+/// The most partial results that one block of decode attention merges: with one level of merging,
+/// and with two.
+const FAN_IN: [usize; 2] = [16, 8];
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -55,7 +56,7 @@ struct Args {
 }
 
 /// The size of the arrival counters. A context is split only if that gives at most two blocks per
-/// SM, so one counter per SM is enough.
+/// SM, and each counter serves at least two, so one counter per SM is enough.
 pub fn arrival_bytes(hardware: Hardware) -> usize {
     4 * hardware.multiprocessors
 }
@@ -154,15 +155,32 @@ pub fn prefill(hardware: Hardware, options: Options) -> (Kernel, usize, usize) {
     (sized("attention_mma", rows / warp_rows, rows, keys), rows * head_bytes + stages, rows)
 }
 
+/// The KV splits of decode attention: how many blocks share each context, if `blocks` would run
+/// without splitting. A few KV heads need more than one block can merge to fill the card.
+fn kv_splits(hardware: Hardware, blocks: usize) -> usize {
+    let to_fill = hardware.multiprocessors / blocks;
+    if to_fill >= 2 * FAN_IN[0] {
+        return to_fill.min(FAN_IN[1].pow(2));
+    }
+    (2 * hardware.multiprocessors / blocks).clamp(1, FAN_IN[0])
+}
+
 /// The decode kernel, and its shared memory in bytes. `late_loads` says that the kernel before it
 /// writes the positions that it reads.
-pub fn decode(hardware: Hardware, options: Options, late_loads: bool) -> (Kernel, usize) {
+pub fn decode(
+    hardware: Hardware,
+    options: Options,
+    splits: usize,
+    late_loads: bool,
+) -> (Kernel, usize) {
+    let has_two_levels = splits > FAN_IN[0];
     let [head_bytes, value_bytes] = options.shared_bytes();
     let (queries, warp_stage) = (16 * head_bytes, 16 * (head_bytes + value_bytes));
     let warps = if queries + 4 * warp_stage <= hardware.shared_bytes { 4 } else { 2 };
     let stages = ((hardware.half_shared_bytes() - queries) / (warps * warp_stage)).clamp(1, 4);
     let kernel = (options.kernel("attention_decode", warps).define("STAGES", stages))
-        .define("MAX_SPLITS", MAX_SPLITS)
+        .define("TWO_LEVELS", has_two_levels)
+        .define("FAN_IN", FAN_IN[usize::from(has_two_levels)])
         .define("WRITES_CACHE", options.writes_cache)
         .define("LATE_LOADS", late_loads);
     (kernel, queries + stages * warps * warp_stage)
@@ -188,13 +206,14 @@ impl Lowering<'_> {
             return Ok(());
         }
         let blocks = heads.key_value * heads.group().div_ceil(16) * options.value_parts();
-        let splits = (2 * self.hardware.multiprocessors / (count * blocks)).clamp(1, MAX_SPLITS);
-        let partials = count * heads.query * options.value_parts() * splits;
+        let splits = kv_splits(self.hardware, count * blocks);
+        let slots = if splits > FAN_IN[0] { splits + FAN_IN[1] } else { splits };
+        let partials = count * heads.query * options.value_parts() * slots;
         let partials = self.temporary(4 * (options.value_dim() + 4) * partials);
         let args = Args { partials, ..self.attention_args(op, tiles)? };
         let follows_attention = self.lowered.launches.last().is_some_and(|it| it.attends.is_some());
         let (kernel, shared_bytes) =
-            decode(self.hardware, options, !options.writes_cache && follows_attention);
+            decode(self.hardware, options, splits, !options.writes_cache && follows_attention);
         self.launch(kernel, [count, blocks, splits], args).shared(shared_bytes).attends =
             Some((op.layer.clone(), tiles));
         Ok(())

@@ -1,9 +1,9 @@
-//! Mixture-of-experts routing and GEMMs. An assignment is one token and one of its `top_k` experts.
+//! The GEMMs of a mixture of experts. An assignment is one token and one of its `top_k` experts.
 //!
 //! The host never sees the routing, so grids are sized for the worst case.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Experts, Precision, Projection, Result, Route, Routing, Scoring};
+use quantmill_graph::{Experts, Precision, Projection, Result, Routing};
 
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, GemmWeight, Input, RowMap};
@@ -14,23 +14,9 @@ use super::{Extent, LaunchHeader, Lowering};
 use crate::driver::Address;
 use crate::kernel::Kernel;
 
-const ROUTE_WARPS: usize = 4;
 /// Up to this many tokens, each reads its own experts' weights. With more, it pays to sort the
 /// assignments by expert and read each expert once.
 const MAX_UNSORTED_ROWS: usize = 4;
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct RouteArgs {
-    header: LaunchHeader,
-    logits: Address,
-    selection_bias: Address,
-    expert_scales: Address,
-    experts: Address,
-    routing_weights: Address,
-    scale: f32,
-    renormalise: u32,
-}
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -54,12 +40,6 @@ struct CombineArgs {
     output: Address,
     branch_scale: f32,
     columns: u32,
-}
-
-pub fn route(experts: usize, top_k: usize, scoring: Scoring) -> Kernel {
-    let kernel = Kernel::new::<RouteArgs>("route", ROUTE_WARPS)
-        .define("SOFTMAX", scoring == Scoring::Softmax);
-    kernel.define("EXPERTS", experts).define("TOP_K", top_k)
 }
 
 pub fn sort_by_expert(tokens: usize) -> Kernel {
@@ -93,29 +73,6 @@ impl ExpertGemms {
 }
 
 impl Lowering<'_> {
-    pub(super) fn route(&mut self, op: &Route, extent: Extent) -> Result<()> {
-        let (routing, count) = (&op.routing, op.router.shape().rows);
-        let logits = self.temporary(4 * extent.rows * count);
-        let Projection { weight, lora, .. } = &op.router;
-        let lora = self.factors(lora.as_ref(), weight, 1, extent)?;
-        let weights = vec![GemmWeight { lora, ..self.gemm_weight(&op.router, logits)? }];
-        let input = self.input(op.input, op.norm.as_ref())?;
-        self.gemm(&Gemm { input, weights, epilogue: Epilogue::Separate }, extent);
-        let args = RouteArgs {
-            header: extent.header,
-            logits,
-            selection_bias: self.optional(routing.selection_bias.as_ref())?,
-            expert_scales: self.optional(routing.expert_scales.as_ref())?,
-            experts: self.value(op.selection.experts)?,
-            routing_weights: self.value(op.selection.weights)?,
-            scale: routing.scale,
-            renormalise: routing.renormalise.into(),
-        };
-        let grid = [extent.rows.div_ceil(ROUTE_WARPS), 1, 1];
-        self.launch(route(count, routing.top_k, routing.scoring), grid, args);
-        Ok(())
-    }
-
     pub(super) fn experts(&mut self, op: &Experts, extent: Extent) -> Result<()> {
         let (shape, top_k) = (op.gate.shape(), self.width(op.selection.experts));
         let assignments = extent.rows * top_k;

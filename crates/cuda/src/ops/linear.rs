@@ -9,7 +9,13 @@ use super::norm::PostNorm;
 use super::{Extent, Lowering};
 
 impl Lowering<'_> {
-    pub(super) fn linear(&mut self, op: &Linear, extent: Extent) -> Result<()> {
+    /// `prologue` is a post-norm whose result is the op's input.
+    pub(super) fn linear(
+        &mut self,
+        op: &Linear,
+        prologue: Option<PostNorm>,
+        extent: Extent,
+    ) -> Result<()> {
         let (epilogue, outputs) = match &op.epilogue {
             quantmill_graph::Epilogue::Separate(outputs) => (Epilogue::Separate, outputs.clone()),
             quantmill_graph::Epilogue::Gate { output, .. } => (Epilogue::Gate, vec![*output; 2]),
@@ -23,7 +29,7 @@ impl Lowering<'_> {
             weights.push(GemmWeight { lora, ..self.gemm_weight(projection, self.value(output)?)? });
         }
         let mut gemm = Gemm { input: self.input(op.input, op.norm.as_ref())?, weights, epilogue };
-        if let Some(post_norm) = self.prologue.take() {
+        if let Some(post_norm) = prologue {
             match self.can_take(&gemm, post_norm, extent) {
                 true => gemm.input.post_norm = post_norm,
                 false => self.norm(post_norm, op.input, extent)?,

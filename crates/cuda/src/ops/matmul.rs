@@ -156,9 +156,12 @@ impl Lowering<'_> {
         extent: Extent,
     ) {
         let (blocks, panels) = (tiling.blocks(gemm), packed.panels);
+        // Experts take many waves of blocks, which would evict what the first waves prefetch.
+        let prefetch_ranges =
+            if panels.experts == 0 { self.prefetch_ranges } else { Default::default() };
         let args = Args {
             header: extent.header,
-            projections: gemm.projections(&blocks, self.prefetch_ranges),
+            projections: gemm.projections(&blocks, prefetch_ranges),
             panels: packed.halves,
             row_scales: packed.row_scales,
             expert_panels: panels.experts,

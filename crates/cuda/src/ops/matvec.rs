@@ -18,7 +18,7 @@ const MAX_TOKENS: usize = 8;
 /// More rows go in groups, each of which reads the weights again. These are the most groups, and
 /// the most bytes that they may read together.
 const MAX_GROUPS: usize = 8;
-const MAX_GROUPED_BYTES: usize = 8 << 20;
+const MAX_GROUPED_BYTES: usize = 16 << 20;
 /// The most K blocks whose post-norm a warp has registers for.
 const MAX_POST_NORM_BATCH: usize = 3;
 /// The weight bytes that a block keeps in flight. Fewer leave DRAM idle, and more only add latency

@@ -1,7 +1,7 @@
 //! Lowers a fused program to kernel launches, for one bucket.
 //!
 //! Each `Args` type mirrors the parameter struct of its kernel. The modules depend one way:
-//! `linear`, `experts` and `images` choose among `matvec`, `matmul` and `exact`; those build on
+//! `linear`, `route`, `experts` and `images` choose among `matvec`, `matmul` and `exact`; those build on
 //! `lora`, that on `gemm`, and that on `epilogue` and `prefetch`.
 
 mod attention;
@@ -19,6 +19,7 @@ mod matmul;
 mod matvec;
 mod norm;
 mod prefetch;
+mod route;
 mod sampling;
 mod tiling;
 mod transfer;
@@ -182,17 +183,19 @@ pub fn lower(
         workspace_used: 0,
         prefetch_ranges: Default::default(),
         activation: Activation::default(),
-        prologue: None,
     };
     step.upload()?;
-    for (index, op) in program.ops().iter().enumerate() {
-        let (later, extent) = (&program.ops()[index + 1..], step.extent(program.rows_of(op)));
+    let mut ops = program.ops();
+    while !ops.is_empty() {
+        let (group, later) = ops.split_at(step.group_length(ops));
+        let extent = step.extent(program.rows_of(&group[0]));
         step.workspace_used = 0;
-        step.activation = op.activation().unwrap_or_default();
+        step.activation = group.iter().find_map(Op::activation).unwrap_or_default();
         step.prefetch_ranges = step.prefetch_ranges_for(later, extent)?;
         if extent.rows > 0 {
-            step.op(op, later.first(), extent)?;
+            step.group(group, extent)?;
         }
+        ops = later;
     }
     step.download()?;
     Ok(step.lowered)
@@ -210,12 +213,36 @@ struct Lowering<'a> {
     prefetch_ranges: [prefetch::PrefetchRange; MAX_PROJECTIONS],
     /// The activation of the current op's gate.
     activation: Activation,
-    /// A post-norm that is left to the linear op after it.
-    prologue: Option<norm::PostNorm>,
 }
 
 impl Lowering<'_> {
-    fn op(&mut self, op: &Op, next: Option<&Op>, extent: Extent) -> Result<()> {
+    /// How many of the first ops are lowered together, because they can share a launch.
+    fn group_length(&self, ops: &[Op]) -> usize {
+        match ops {
+            [Op::PostNorm { output, .. }, Op::Linear(next), ..] if next.input == *output => 2,
+            [Op::Route(router), Op::Route(gate), Op::Experts(shared), ..]
+                if self.is_shared_expert(router, gate, shared) =>
+            {
+                3
+            }
+            _ => 1,
+        }
+    }
+
+    fn group(&mut self, group: &[Op], extent: Extent) -> Result<()> {
+        match group {
+            [Op::PostNorm { branch, norm, base, scale, .. }, Op::Linear(op)] => {
+                let post_norm = self.norm_of(*branch, norm, Some((*base, scale.as_ref())))?;
+                self.linear(op, Some(post_norm), extent)
+            }
+            [Op::Route(router), Op::Route(gate), Op::Experts(shared)] => {
+                self.route_with_shared_expert(router, gate, shared, extent)
+            }
+            _ => self.op(&group[0], extent),
+        }
+    }
+
+    fn op(&mut self, op: &Op, extent: Extent) -> Result<()> {
         match op {
             Op::Embed { table, scale, previous, output } => {
                 self.embed(table, *scale, previous.as_ref(), *output, extent)
@@ -225,14 +252,10 @@ impl Lowering<'_> {
             }
             Op::PostNorm { branch, norm, base, scale, output } => {
                 let norm = self.norm_of(*branch, norm, Some((*base, scale.as_ref())))?;
-                if matches!(next, Some(Op::Linear(next)) if next.input == *output) {
-                    self.prologue = Some(norm);
-                    return Ok(());
-                }
                 self.norm(norm, *output, extent)
             }
             Op::Image(op) => self.image_op(op),
-            Op::Linear(op) => self.linear(op, extent),
+            Op::Linear(op) => self.linear(op, None, extent),
             &Op::Gate { gate, up, up_offset, output, .. } => {
                 self.gate([gate, up], up_offset, output, extent)
             }

@@ -11,7 +11,7 @@ const MAX_SPLITS: usize = 16;
 const MAX_STREAMED_INPUT_BYTES: usize = 16 << 20;
 /// A block of experts takes several bands if that is needed for a span of this many K blocks. With
 /// fewer, it spends much of its time filling its pipeline.
-const EXPERT_SPAN: usize = 8;
+const EXPERT_SPAN: usize = 16;
 
 /// How input rows are grouped into panels. A panel is one block's operand B.
 #[derive(Clone, Copy)]
@@ -70,7 +70,10 @@ impl Tiling {
             it.splits <= most_splits && (it.strips == 2 || !is_whole_gate)
         };
         let usable = split.chain(streamed.filter(|_| is_dense)).filter(is_usable);
-        let best = usable.min_by_key(|it| it.cycles(hardware, gemm, panels)).unwrap_or(shapes[0]);
+        // Two blocks of experts on an SM hide each other's start and end.
+        let is_alone = |it: &Self| !is_dense && it.resident_blocks(hardware, gemm) == 1;
+        let cost = |it: &Self| (hardware.wgmma && is_alone(it), it.cycles(hardware, gemm, panels));
+        let best = usable.min_by_key(cost).unwrap_or(shapes[0]);
         if is_dense { best } else { best.lengthened(hardware, gemm, panels) }
     }
 
@@ -167,8 +170,8 @@ impl Tiling {
 
     /// A rough cost model, from the rates of an H100's SM. It is only used to rank tilings.
     fn cycles(self, hardware: Hardware, gemm: &Gemm, panels: Panels) -> usize {
-        const DEQUANTISING: usize = 200;
-        const TILE_LATENCY: usize = 200;
+        const DEQUANTISING: usize = 220;
+        const TILE_LATENCY: usize = 400;
         const BLOCK_START: usize = 4000;
         const BAND_START: usize = 1500;
         const REDUCTION_START: usize = 4000;

@@ -19,7 +19,8 @@ use super::images::{self, Elements};
 use super::matvec::Matvec;
 use super::tiling::{Panels, Tiling};
 use super::{
-    attention, delta_net, embed, epilogue, exact, experts, lora, matmul, norm, sampling, transfer,
+    attention, delta_net, embed, epilogue, exact, experts, lora, matmul, norm, route, sampling,
+    transfer,
 };
 use crate::hardware::Hardware;
 use crate::kernel::{Kernel, SOURCES};
@@ -91,7 +92,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     let heads = DeltaHeads { key: 16, value: 48, tiled: true };
     kernels.extend(delta_net::chunked(heads).into_iter().chain([delta_net::recurrent(heads)]));
     kernels.extend([
-        experts::route(128, 8, Scoring::Softmax),
+        route::kernel(128, 8, Scoring::Softmax),
         experts::sort_by_expert(64),
         experts::combine(8),
     ]);
@@ -139,9 +140,10 @@ fn attention_variants(hardware: Hardware) -> Vec<Kernel> {
         Options { value_norm: true, ..plain(32, 4, 512) },
     ];
     let kernels = |options: Options| {
+        let splits = 128 / options.heads.key_value;
         [
             attention::prefill(hardware, options).0,
-            attention::decode(hardware, options, !options.writes_cache).0,
+            attention::decode(hardware, options, splits, !options.writes_cache).0,
             attention::exact(options),
             attention::kv_cache_write(options, Precision::Fast),
         ]

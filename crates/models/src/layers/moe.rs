@@ -71,37 +71,43 @@ impl Moe {
 
     /// The result of the routed experts alone, for a router that has an input of its own.
     pub fn routed(&self, layer: &mut Trace, router_input: Value, x: Value) -> Result<Value> {
-        let (selection, result) =
-            self.route_and_run(layer, [router_input, x], ["inp", "exps"], ParameterKind::Experts)?;
-        layer.expose_route(selection);
-        Ok(result)
+        let selection = self.route(layer, router_input, "ffn_gate_inp")?;
+        self.run_routed(layer, x, selection)
     }
 
-    /// `suffixes` end the names of the router and of the experts' weights, which are of `kind`.
-    fn route_and_run(
-        &self,
-        layer: &mut Trace,
-        [router_input, x]: [Value; 2],
-        suffixes: [&str; 2],
-        kind: ParameterKind,
-    ) -> Result<(ExpertSelection, Value)> {
-        let Self { experts, top_k, width, scoring, renormalise, scale, .. } = *self;
-        let ([router, stack], hidden) = (suffixes, layer.width(x));
-        let shape = Shape::matrix(experts, hidden);
-        let router =
-            self.projection(layer, &format!("ffn_gate_{router}"), ParameterKind::Router, shape);
+    fn route(&self, layer: &mut Trace, x: Value, module: &str) -> Result<ExpertSelection> {
+        let Self { experts, top_k, scoring, renormalise, scale, .. } = *self;
+        let shape = Shape::matrix(experts, layer.width(x));
+        let router = self.projection(layer, module, ParameterKind::Router, shape);
         let selection_bias = self.selection_bias.then(|| layer.vector("exp_probs_b.bias", experts));
         let expert_scales =
             self.expert_scales.then(|| layer.vector("ffn_down_exps.scale", experts));
         let routing = Routing { scoring, top_k, renormalise, selection_bias, scale, expert_scales };
-        let selection = layer.ops().route(router_input, &router, &routing)?;
+        Ok(layer.ops().route(x, &router, &routing)?)
+    }
+
+    fn run_routed(&self, layer: &mut Trace, x: Value, selection: ExpertSelection) -> Result<Value> {
+        layer.expose_route(selection);
+        self.run(layer, x, selection, "exps", ParameterKind::Experts)
+    }
+
+    /// `suffix` ends the names of the experts' weights, which are of `kind`.
+    fn run(
+        &self,
+        layer: &mut Trace,
+        x: Value,
+        selection: ExpertSelection,
+        suffix: &str,
+        kind: ParameterKind,
+    ) -> Result<Value> {
+        let (width, hidden) = (self.width, layer.width(x));
         let stacks = [("gate", width, hidden), ("up", width, hidden), ("down", hidden, width)].map(
             |(name, rows, columns)| {
-                let shape = Shape { stack: experts, rows, columns };
-                self.projection(layer, &format!("ffn_{name}_{stack}"), kind, shape)
+                let shape = Shape { stack: self.experts, rows, columns };
+                self.projection(layer, &format!("ffn_{name}_{suffix}"), kind, shape)
             },
         );
-        Ok((selection, layer.ops().experts(x, selection, stacks, self.activation)?))
+        Ok(layer.ops().experts(x, selection, stacks, self.activation)?)
     }
 
     fn projection(
@@ -136,7 +142,8 @@ impl Moe {
             bias: false,
             shared: None,
         };
-        Ok(only.route_and_run(layer, [x, x], ["inp_shexp", "shexp"], ParameterKind::Projection)?.1)
+        let selection = only.route(layer, x, "ffn_gate_inp_shexp")?;
+        only.run(layer, x, selection, "shexp", ParameterKind::Projection)
     }
 }
 
@@ -148,12 +155,15 @@ impl Layer for Moe {
         Ok(layer.ops().add(routed, shared, 1.0)?)
     }
 
-    /// The routed experts and the shared one are added in turn, so that each addition is an epilogue.
+    /// The shared expert and the routed ones are added in turn, so that each addition is an epilogue.
+    /// The shared one comes straight after the router, so that the two can share a GEMM.
     fn add_to(&self, layer: &mut Trace, x: Value, residual: Residual) -> Result<Value> {
-        let routed = self.routed(layer, x, x)?;
-        let sum = layer.ops().add(residual.base, routed, residual.scale)?;
-        let Some(shared) = self.shared else { return Ok(sum) };
-        let shared = self.shared_expert(layer, x, shared)?;
-        Ok(layer.ops().add(sum, shared, residual.scale)?)
+        let (selection, mut sum) = (self.route(layer, x, "ffn_gate_inp")?, residual.base);
+        if let Some(shared) = self.shared {
+            let shared = self.shared_expert(layer, x, shared)?;
+            sum = layer.ops().add(sum, shared, residual.scale)?;
+        }
+        let routed = self.run_routed(layer, x, selection)?;
+        Ok(layer.ops().add(sum, routed, residual.scale)?)
     }
 }
