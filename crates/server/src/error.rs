@@ -95,10 +95,11 @@ impl From<quantmill_engine::Error> for Error {
 
 impl From<quantmill_text::Error> for Error {
     fn from(error: quantmill_text::Error) -> Self {
-        use quantmill_text::Error::{Request, TooLong};
+        use quantmill_text::Error::{Request, Thread, TooLong};
         match error {
             TooLong { at_least, limit } => Self::overflow(format!("at least {at_least}"), limit),
             Request { field, problem } => Self::in_field(&field, problem),
+            Thread(_) => Self::internal(error),
             // What follows the colon comes from a template or a parser, which may quote its input.
             _ => match error.to_string().split_once(": ") {
                 Some((reason, detail)) => Self::invalid(reason).with_detail(detail),
