@@ -10,8 +10,10 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch&) {
   auto request_operands = [&](int tile) {
     if (tile >= matmul.tiles()) return;
     const u8* from = matmul.next_operand_tile();
-    for (int at = threadIdx.x * 16; at < STAGE_BYTES; at += THREADS * 16) {
-      copy16(stage(tile) + at, from + at);
+    UNROLL for (int round = 0; round < STAGE_BYTES; round += THREADS * 16) {
+      int at = round + threadIdx.x * 16;
+      if (STAGE_BYTES % (THREADS * 16) == 0 || at < STAGE_BYTES)
+        copy16(stage(tile) + at, from + at);
     }
   };
   request_operands(0);
@@ -19,7 +21,8 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch&) {
 
   int lane = lane_id();
   auto multiply_chunk = [&](int chunk) {
-    UNROLL for (int i = 0; i < Format::TILES; i++) {
+    // With a full panel, unrolling this would spill more registers.
+    UNROLL_BY(FEW_TOKENS ? Format::TILES : 1) for (int i = 0; i < Format::TILES; i++) {
       int tile = chunk * Format::TILES + i;
       // Weights are committed last, so a chunk has two tiles' time to arrive.
       if (i == 1) {
