@@ -33,8 +33,10 @@ pub static BYTES: LazyLock<Tokenizer> = LazyLock::new(|| tokenizer(&[]));
 /// The published templates, with their names. MiroThinker's is left out: it assigns to its
 /// messages, so it fails on any reply, in transformers too.
 pub fn published() -> Vec<(String, Template)> {
-    let Some(folder) = crate::corpus("templates") else { return vec![] };
-    let mut paths: Vec<_> = folder.read_dir().unwrap().map(|file| file.unwrap().path()).collect();
+    let folders =
+        [crate::corpus("templates"), crate::outside("QUANTMILL_TEMPLATES", "more templates")];
+    let files = folders.iter().flatten().flat_map(|folder| folder.read_dir().unwrap());
+    let mut paths: Vec<_> = files.map(|file| file.unwrap().path()).collect();
     paths.retain(|path| path.extension().is_some_and(|it| it == "jinja"));
     paths.retain(|path| !path.ends_with("MiroThinker.jinja"));
     paths.sort();

@@ -19,9 +19,14 @@ use std::path::PathBuf;
 
 /// A folder of the public test files, or a visible skip.
 fn corpus(folder: &str) -> Option<PathBuf> {
-    let corpus = std::env::var_os("QUANTMILL_CORPUS");
-    if corpus.is_none() {
-        let _ = writeln!(std::io::stderr(), "SKIPPED: QUANTMILL_CORPUS is unset ({folder})");
+    Some(outside("QUANTMILL_CORPUS", folder)?.join(folder))
+}
+
+/// The folder that a variable names, or a visible skip.
+fn outside(variable: &str, purpose: &str) -> Option<PathBuf> {
+    let folder = std::env::var_os(variable);
+    if folder.is_none() {
+        let _ = writeln!(std::io::stderr(), "SKIPPED: {variable} is unset ({purpose})");
     }
-    Some(PathBuf::from(corpus?).join(folder))
+    folder.map(PathBuf::from)
 }
