@@ -7,6 +7,10 @@ use pollster::block_on;
 use quantmill_graph::{Error, Result};
 use wgpu::{Buffer, BufferUsages, CommandEncoder, ErrorFilter, Features, MapMode, SubmissionIndex};
 
+/// The size of the blocks of device memory that small buffers share. A larger buffer gets a block of
+/// its own size. In wgpu's default blocks of 256 MiB, a stack of experts often wastes nearly half.
+const BLOCK_BYTES: u64 = 8 << 20;
+
 /// Kernels read buffers in vectors of this size.
 const VECTOR_BYTES: usize = 16;
 
@@ -48,6 +52,9 @@ impl Gpu {
         let request = adapter.request_device(&wgpu::DeviceDescriptor {
             required_features: features | optional | Features::IMMEDIATES,
             required_limits: limits.clone(),
+            memory_hints: wgpu::MemoryHints::Manual {
+                suballocated_device_memory_block_size: BLOCK_BYTES..BLOCK_BYTES,
+            },
             // SAFETY: cooperative matrices are the only experimental feature in use. They are
             // loaded from and stored to workgroup arrays, at offsets that tile constants bound.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },

@@ -1,8 +1,9 @@
 //! Every limit of an adapter is either worked around or reported.
 
 use quantmill_graph::{
-    Activation, Batch, Builder, DeltaHeads, DeltaNet, Device, Error, Heads, Limits, Lora, Norm,
-    Oracle, Precision, Projection, Result, Routing, Scoring, StateSlots, TensorSpec, Value, Weight,
+    Activation, Batch, Builder, DeltaHeads, DeltaNet, Device, Element, Error, Heads, Limits, Lora,
+    Norm, Oracle, Precision, Projection, Result, Routing, Scoring, StateSlots, TensorSpec, Value,
+    Weight,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -59,6 +60,18 @@ fn a_tied_head_of_188_mb_runs_under_a_binding_of_128_mib() {
         let logits = linear(&mut builder, rows, &table)?;
         run(device, builder, logits, &Batch { tokens: vec![49_151, 0], ..Batch::default() }, &[])
     });
+}
+
+#[test]
+fn large_buffers_reserve_little_more_than_their_size() {
+    let Some(device) = open(&Options::default()) else { return };
+    let spec = |mib: usize| TensorSpec { element: Element::F32, len: mib << 18 };
+    let _held = [100, 100, 100, 70, 70, 33, 9].map(|mib| device.alloc(spec(mib)).unwrap());
+    let Some(report) = device.gpu.device.generate_allocator_report() else {
+        return super::skip("this graphics API does not report its allocations");
+    };
+    let (reserved, used) = (report.total_reserved_bytes, report.total_allocated_bytes);
+    assert!(used >= 482 << 20 && reserved < used + used / 16, "{reserved} bytes for {used}");
 }
 
 #[test]
