@@ -6,14 +6,17 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
+VULKAN = "Vulkan beside llama.cpp"
 # The heading above a table, the first two cells of a row in it, and what the chart calls that.
 CHOSEN = [
     ("CUDA", "llama-8b Q4_K_M", "tg128", "CUDA · 8B · generating"),
     ("CUDA", "llama-8b Q4_K_M", "tg32x32", "CUDA · 8B · 32 sequences"),
     ("CUDA", "llama-8b Q4_K_M", "pp2048", "CUDA · 8B · reading a prompt"),
-    ("CUDA", "qwen3-30b-a3b Q4_K_M", "tg128", "CUDA · 30B experts · generating"),
-    ("Vulkan", "llama-8b Q4_K_M", "tg128", "Vulkan · 8B · generating"),
-    ("Vulkan", "llama-8b Q4_K_M", "pp512", "Vulkan · 8B · reading a prompt"),
+    ("CUDA", "qwen3.5-35b-a3b Q4_K_M", "tg128", "CUDA · Qwen3.5 35B · generating"),
+    ("CUDA", "gemma4-31b Q4_K_M", "tg128", "CUDA · Gemma 4 31B · generating"),
+    ("CUDA", "gpt-oss-20b MXFP4", "tg128", "CUDA · gpt-oss 20B · generating"),
+    (VULKAN, "llama-8b Q4_K_M", "tg128", "Vulkan · 8B · generating"),
+    (VULKAN, "llama-8b Q4_K_M", "pp512", "Vulkan · 8B · reading a prompt"),
     ("CPU", "llama-1b Q4_K_M", "tg32", "2 cores · 1B · generating"),
     ("CPU", "llama-1b Q4_K_M", "pp256", "2 cores · 1B · reading a prompt"),
 ]
