@@ -3,6 +3,7 @@
 
 use quantmill_graph::{Limits, PAGE_TOKENS, StateGroup, StateSlots};
 
+use crate::DraftCounts;
 use crate::branches::BranchPoints;
 use crate::pages::{Pages, Prefix};
 use crate::slots::Slots;
@@ -16,6 +17,8 @@ pub struct Capacity {
     /// Slots of recurrent state: 0 if the model has none, and otherwise one for each sequence at
     /// least.
     pub slots: usize,
+    /// How many of those are for the sequences of a step that bring drafts.
+    pub draft_slots: usize,
 }
 
 impl Capacity {
@@ -39,7 +42,14 @@ impl Capacity {
         Self {
             pages: groups.iter().map(|&it| (it, it.window.map_or(full, sliding))).collect(),
             slots: if is_recurrent { holders } else { 0 },
+            draft_slots: 0,
         }
+    }
+
+    /// The same, with room for this many sequences of a step to bring drafts.
+    pub fn with_drafts(self, sequences: usize) -> Self {
+        let draft_slots = if self.slots > 0 { sequences } else { 0 };
+        Self { slots: self.slots.saturating_add(draft_slots), draft_slots, ..self }
     }
 }
 
@@ -57,7 +67,8 @@ pub struct Cache {
 impl Cache {
     /// An empty cache for up to this many sequences at once.
     pub fn new(capacity: &Capacity, sequences: usize) -> Self {
-        let slots = (capacity.slots > 0).then(|| Slots::new(capacity.slots, sequences));
+        let slots = (capacity.slots > 0)
+            .then(|| Slots::new(capacity.slots, sequences, capacity.draft_slots));
         Self { pages: Pages::new(&capacity.pages), slots }
     }
 
@@ -90,7 +101,8 @@ impl Cache {
     }
 
     /// Gives a task the state for a step that is to end before position `end`. Returns where the
-    /// step does end, and its slots, or nothing if the task must sit the step out.
+    /// step does end, and its slots, or nothing if the task must sit the step out. The task's drafts
+    /// follow `end`, and are cut to those that there is state for.
     pub fn schedule(&mut self, task: &mut Task, end: usize) -> Option<(usize, StateSlots)> {
         if self.slots.as_ref().is_some_and(|slots| !slots.can_advance(&task.slot)) {
             return None;
@@ -100,12 +112,36 @@ impl Cache {
         if end == task.scheduled {
             return None;
         }
+        if self.slots.as_ref().is_some_and(|slots| !slots.can_draft()) {
+            task.drafts.clear();
+        }
+        if !task.drafts.is_empty() {
+            let reach = self.pages.reserve_step(&mut task.pages, end + task.drafts.len());
+            task.drafts.truncate(reach - end);
+        }
         let Some(slots) = &mut self.slots else { return Some((end, StateSlots::default())) };
+        if !task.drafts.is_empty() {
+            return Some((end, slots.advance_with_drafts(&mut task.slot)?));
+        }
         let step_slots = slots.advance(&mut task.slot);
         if snapshot == Some(end) {
             slots.publish(&task.slot, self.pages.key_of(&task.pages, &task.tokens[..end]));
         }
         Some((end, step_slots))
+    }
+
+    /// Keeps the state of a task's accepted drafts, which have joined its tokens, and frees the rest.
+    /// Recurrent state cannot be cut short, so after a rejection it goes back to before the step, and
+    /// the next step computes the accepted tokens again.
+    pub fn settle_drafts(&mut self, task: &mut Task, counts: DraftCounts) {
+        let are_accepted = counts.accepted == counts.drafted;
+        self.slots.iter_mut().for_each(|slots| slots.settle_drafts(&mut task.slot, are_accepted));
+        match are_accepted || self.slots.is_none() {
+            true => task.scheduled += counts.accepted,
+            false => task.scheduled -= 1,
+        }
+        self.pages.advance(&mut task.pages, &task.tokens[..task.scheduled]);
+        self.pages.truncate(&mut task.pages, task.scheduled);
     }
 
     /// Records that the step being planned has all its sequences.
@@ -116,6 +152,11 @@ impl Cache {
     /// Takes a task's pages and its slot. What they hold can be found until their room is needed.
     pub fn close(&mut self, task: &mut Task) {
         if let Some(slots) = &mut self.slots {
+            if !task.drafts.is_empty() {
+                // Nobody will learn whether the drafts in flight are right.
+                slots.settle_drafts(&mut task.slot, false);
+                task.scheduled -= 1;
+            }
             // A step in flight still advances the slot, so the snapshot stands after that step. It is
             // of no use if the step has a token that the host never saw.
             let tokens = task.tokens.get(..task.scheduled).filter(|tokens| !tokens.is_empty());

@@ -6,8 +6,8 @@ use quantmill_text::Tokenizer;
 use quantmill_text::reply::{Guide, ReplyDecoder, ReplyEvent};
 
 use crate::{
-    Adaptation, Engine, Error, Event, EventKind, Finish, GenerationConfig, PreparedPrompt, Request,
-    RequestId, RequestKind, Result,
+    Adaptation, DraftCounts, Engine, Error, Event, EventKind, Finish, GenerationConfig,
+    PreparedPrompt, Request, RequestId, RequestKind, Result,
 };
 
 /// A prompt, and how to complete it.
@@ -45,6 +45,8 @@ pub struct CompletionStats {
     pub cached_tokens: usize,
     /// Every token that was sampled, an end token included.
     pub ids: Vec<u32>,
+    /// What became of its drafts.
+    pub drafts: DraftCounts,
     /// Why the completion ended, once it has.
     pub finish: Option<Finish>,
     /// The time of the steps up to the first token.
@@ -74,17 +76,28 @@ impl<'a> Completion<'a> {
     /// returns between the chunks of a long prefill.
     pub fn step(&mut self) -> Result<String> {
         let (stats, start) = (&mut self.stats, Instant::now());
-        let event = self.engine.step()?.first().copied();
+        let events = self.engine.step()?.to_vec();
         let phase =
             if stats.ids.is_empty() { &mut stats.prefill_time } else { &mut stats.decode_time };
         *phase += start.elapsed();
-        let Some(Event { kind, token, finish, failed, cached_tokens, .. }) = event else {
-            return Ok(String::new());
-        };
+        let mut text = String::new();
+        for event in events {
+            // Accepted drafts may run past a stop string.
+            if self.stats.finish.is_none() {
+                text += &self.decode(event)?;
+            }
+        }
+        Ok(text)
+    }
+
+    /// Takes one token, and returns the text that it adds.
+    fn decode(&mut self, event: Event) -> Result<String> {
+        let Event { kind, token, finish, failed, cached_tokens, drafts, .. } = event;
+        let stats = &mut self.stats;
         if failed {
             return Err(Error::NotFinite);
         }
-        stats.cached_tokens = cached_tokens;
+        (stats.cached_tokens, stats.drafts) = (cached_tokens, drafts);
         if kind != EventKind::Sampled {
             stats.finish = finish;
             return Ok(String::new());

@@ -6,7 +6,7 @@ use quantmill_graph::{Attention, Caps, KvCache, Limits, PAGE_TOKENS, Precision, 
 use quantmill_models::{Architecture, Blueprint, Head};
 
 use crate::cache::window_pages;
-use crate::{Capacity, Error, Result};
+use crate::{Capacity, Draft, Error, Result};
 
 /// The most rows of logits in one step while scoring. A row can take half a megabyte.
 const SCORED_ROWS: usize = 256;
@@ -14,6 +14,12 @@ const SCORED_ROWS: usize = 256;
 /// The default count of branch points for each sequence is within these bounds. A turn of a chat
 /// leaves two: one near the end of its prompt, and one after its reply.
 const BRANCH_POINTS_PER_SEQUENCE: [usize; 2] = [2, 8];
+
+/// The most drafts in one step, over all its sequences. Each needs a row of logits.
+const DRAFT_ROWS: usize = 64;
+
+/// The most sequences with drafts in one step of a recurrent model. Each needs a second slot.
+const DRAFT_SLOTS: usize = 4;
 
 /// What an engine computes, and how large its batches and its KV cache are.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +49,11 @@ pub struct EngineConfig {
     /// each sequence. [`crate::EngineBuilder::build`] lowers it to what fits in memory, and then also
     /// lowers [`Self::sequences`] if their slots do not fit.
     pub branch_points: Option<usize>,
+    /// Where drafts come from. [`crate::EngineBuilder::build`] turns [`Draft::Auto`] off if the model
+    /// fits only without it.
+    pub draft: Draft,
+    /// The most drafts of one sequence in one step.
+    pub draft_tokens: usize,
 }
 
 impl EngineConfig {
@@ -53,7 +64,13 @@ impl EngineConfig {
     /// larger than its weights.
     pub const DEFAULT_CONTEXT: usize = 4096;
 
-    /// An engine that runs one sequence at a time.
+    /// The default of [`Self::draft_tokens`].
+    pub const DEFAULT_DRAFT_TOKENS: usize = 8;
+
+    /// The upper limit of [`Self::draft_tokens`].
+    pub const MAX_DRAFT_TOKENS: usize = DRAFT_ROWS;
+
+    /// An engine that runs one sequence at a time, without drafts.
     pub fn new(head: Head, precision: Precision, context: usize) -> Self {
         Self {
             head,
@@ -64,6 +81,8 @@ impl EngineConfig {
             step_tokens: None,
             cache_tokens: None,
             branch_points: None,
+            draft: Draft::Off,
+            draft_tokens: Self::DEFAULT_DRAFT_TOKENS,
         }
     }
 
@@ -83,7 +102,22 @@ impl EngineConfig {
                 "an engine needs a context, and 1 to {most} sequences"
             )));
         }
+        if self.draft_tokens > Self::MAX_DRAFT_TOKENS {
+            let (asked, most) = (self.draft_tokens, Self::MAX_DRAFT_TOKENS);
+            return Err(Error::Request(format!("a step takes at most {most} drafts, not {asked}")));
+        }
         Ok(())
+    }
+
+    /// How many sequences may bring drafts on such a device: all or none. Drafts would keep one that
+    /// takes two steps at once from doing so, and its kernels for decode take one row of a sequence.
+    pub(crate) fn drafting_sequences(&self, caps: &Caps) -> usize {
+        let is_wanted = match self.draft {
+            Draft::Auto => caps.steps_in_flight == 1,
+            Draft::Off => false,
+            Draft::Ngram => true,
+        };
+        if is_wanted && self.draft_tokens > 0 { self.sequences } else { 0 }
     }
 
     /// The limits of a batch, lowered so that no activation exceeds the device's largest tensor.
@@ -95,7 +129,9 @@ impl EngineConfig {
         let wanted = self.step_tokens.unwrap_or(caps.step_tokens.max(sequences));
         let tokens = wanted.min(sequences * context).min(rows_of(Rows::Tokens)).max(1);
         let outputs = match self.head {
-            Head::Sample | Head::SampleWithRoutes | Head::SampleProcessed => sequences,
+            Head::Sample | Head::SampleWithRoutes | Head::SampleProcessed => {
+                sequences + DRAFT_ROWS.min(self.drafting_sequences(caps) * self.draft_tokens)
+            }
             Head::LogProb | Head::Logits => SCORED_ROWS,
         };
         let outputs = outputs.min(tokens).min(rows_of(Rows::Outputs)).max(1);
@@ -103,7 +139,12 @@ impl EngineConfig {
     }
 
     /// The pages and slots of such an engine.
-    pub fn capacity(&self, body: &Program, limits: Limits) -> Capacity {
+    pub fn capacity(&self, body: &Program, limits: Limits, caps: &Caps) -> Capacity {
+        let drafting = self.drafting_sequences(caps).min(DRAFT_SLOTS);
+        self.capacity_without_drafts(body, limits).with_drafts(drafting)
+    }
+
+    pub(crate) fn capacity_without_drafts(&self, body: &Program, limits: Limits) -> Capacity {
         let (is_recurrent, points) = (body.slot_bytes() > 0, self.branch_point_count(body));
         Capacity::new(limits, body.state_groups(), is_recurrent, self.cache_tokens, points)
     }
@@ -138,7 +179,7 @@ impl EngineConfig {
     pub fn estimate_memory(&self, blueprint: &Blueprint, caps: &Caps) -> Result<MemoryEstimate> {
         let (architecture, body) = (&blueprint.architecture, blueprint.architecture.body());
         let limits = self.limits(architecture, caps)?;
-        let Capacity { pages, slots } = self.capacity(body, limits);
+        let Capacity { pages, slots, .. } = self.capacity(body, limits, caps);
         let pages = |op: &Attention| pages[op.group].1;
         let keys =
             |op: &Attention| KvCache::spec(op.layer.heads, pages(op), self.precision).bytes();
@@ -165,7 +206,7 @@ pub struct MemoryEstimate {
     pub weights: Bytes,
     /// For the KV cache.
     pub kv_cache: Bytes,
-    /// For the slots of recurrent state, snapshots included.
+    /// For the slots of recurrent state, those of snapshots and drafts included.
     pub state: Bytes,
     /// For the activations of a step. This one is approximate.
     pub scratch: Bytes,

@@ -78,7 +78,7 @@ impl fmt::Debug for Dry {
 }
 
 /// Where a sequence's last breaker is.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct DryState {
     /// How many of its tokens have been searched for breakers.
     searched: usize,

@@ -10,7 +10,8 @@ use quantmill_models::{Head, LoadedModel, Variant};
 
 use crate::saved_state::SavedState;
 use crate::{
-    Adaptation, EngineConfig, Error, Event, Request, RequestId, RequestKind, Result, Scheduler,
+    Adaptation, Draft, EngineConfig, Error, Event, NgramDrafter, Request, RequestId, RequestKind,
+    Result, Scheduler, Speculation,
 };
 
 /// Runs requests on a model, a step at a time.
@@ -45,7 +46,7 @@ impl Engine {
     pub fn new(model: &LoadedModel, config: &EngineConfig) -> Result<Self> {
         let (architecture, device) = (model.architecture(), model.device());
         let limits = config.limits(architecture, device.caps())?;
-        let capacity = config.capacity(architecture.body(), limits);
+        let capacity = config.capacity(architecture.body(), limits, device.caps());
         let pages = Vec::from_iter(capacity.pages.iter().map(|&(_, count)| count));
         let cache = model.kv_cache(&pages, capacity.slots, config.precision)?;
         let sampled = device.alloc(TensorSpec { element: Element::U32, len: limits.outputs })?;
@@ -56,8 +57,16 @@ impl Engine {
         for &variant in &variants {
             executables.push(device.compile(&program(variant)?, limits)?);
         }
+        let mut scheduler = Scheduler::new(limits, capacity);
+        if config.drafting_sequences(device.caps()) > 0 {
+            scheduler.speculate(Speculation {
+                drafter: Box::new(NgramDrafter::default()),
+                tokens: config.draft_tokens,
+                is_adaptive: config.draft == Draft::Auto,
+            });
+        }
         Ok(Self {
-            scheduler: Scheduler::new(limits, capacity),
+            scheduler,
             device: Arc::clone(device),
             skills: model.skills().map(String::from).collect(),
             adapters: model.adapters().iter().map(|it| (it.name.clone(), it.digest)).collect(),
@@ -154,9 +163,9 @@ impl Engine {
     }
 
     /// Completes one step, if any request can go on, and returns an event for each of its output
-    /// rows. On a GPU, the next step has usually been submitted by then, and runs while the caller
-    /// deals with these. An error is the device's: it ends the requests of the steps in flight, and
-    /// empties the KV cache.
+    /// rows but those of rejected drafts. On a GPU, the next step has usually been submitted by then,
+    /// and runs while the caller deals with these. An error is the device's: it ends the requests of
+    /// the steps in flight, and empties the KV cache.
     pub fn step(&mut self) -> Result<&[Event]> {
         self.advance(None)
     }

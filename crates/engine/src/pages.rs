@@ -163,6 +163,13 @@ impl Pages {
         end
     }
 
+    /// Releases the pages that no position before `end` has, such as those of rejected drafts.
+    pub fn truncate(&mut self, tables: &mut PageTables, end: usize) {
+        for (table, (_, pool)) in tables.tables.iter_mut().zip(&mut self.groups) {
+            table.pages.drain(end.div_ceil(PAGE_TOKENS)..).for_each(|page| pool.release(page));
+        }
+    }
+
     /// Records that all of `tokens` are now cached. Pages that this fills can be shared, and
     /// sliding pages that no later row can see are released.
     pub fn advance(&mut self, tables: &mut PageTables, tokens: &[u32]) {

@@ -91,7 +91,7 @@ impl LogitProcessing {
 }
 
 /// What a sequence's penalties remember of its tokens.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Penalties {
     /// Only tokens of the sequence are here, which keeps a row within [`LogitEdits::max_biases`].
     counts: BTreeMap<u32, Counts>,

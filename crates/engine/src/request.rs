@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use quantmill_graph::{LogitEdits, Sampling};
 
-use crate::{CacheScope, Error, Finish, LogitProcessing, Result};
+use crate::{CacheScope, DraftCounts, Error, Finish, LogitProcessing, Result};
 
 /// Identifies a request. A scheduler never gives the same id twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -178,4 +178,6 @@ pub struct Event {
     pub failed: bool,
     /// How many of the prompt's tokens were found in the prefix cache.
     pub cached_tokens: usize,
+    /// The request's drafts, up to this token.
+    pub drafts: DraftCounts,
 }

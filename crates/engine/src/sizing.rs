@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 
 use quantmill_graph::{PAGE_TOKENS, Program};
 
-use crate::EngineConfig;
+use crate::{Draft, EngineConfig};
 
 /// Without a budget, the caches are sized as if there were at most this many sequences.
 const SEQUENCES_IF_MEMORY_IS_UNKNOWN: usize = 4;
@@ -31,6 +31,7 @@ impl EngineConfig {
             sequences: if may_run_fewer { self.sequences.min(1) } else { self.sequences },
             cache_tokens: self.cache_tokens.or(Some(context)),
             branch_points: self.branch_points.or(Some(0)),
+            draft: if self.draft == Draft::Auto { Draft::Off } else { self.draft },
             ..self
         }
     }
@@ -56,6 +57,7 @@ impl EngineConfig {
         let sequences = self.sequences.min(share(2, self.sequence_bytes(body)).saturating_add(1));
         let with_sequences = |sequences| Self { sequences, ..config };
         config = largest(config.sequences..=sequences, with_sequences, &fits);
+        config = Some(Self { draft: self.draft, ..config }).filter(&fits).unwrap_or(config);
 
         let sequences = match headroom {
             Some(_) => config.sequences,
@@ -174,7 +176,7 @@ mod tests {
     fn bytes(body: &Program, config: &EngineConfig) -> usize {
         let EngineConfig { sequences, context, .. } = *config;
         let limits = Limits { tokens: 2048, sequences, outputs: sequences, images: 0, context };
-        let capacity = config.capacity(body, limits);
+        let capacity = config.capacity_without_drafts(body, limits);
         let pages = config.kv_bytes(body, |op| capacity.pages[op.group].1);
         pages + capacity.slots * body.slot_bytes()
     }

@@ -4,7 +4,10 @@
 //! snapshot is a slot in the prefix cache, under the key of the page at which its state stands. It
 //! is copied on write at no cost: the next step reads it and writes another slot.
 //!
-//! All of this is recorded when a step is planned, not when it ends. That is sound because steps
+//! A step with drafts is the exception. It writes a second slot, and the sequence holds both until
+//! the results say which has its state. No request starts in that time.
+//!
+//! All else is recorded when a step is planned, not when it ends. That is sound because steps
 //! run in order, and a failed step empties the cache.
 
 use quantmill_graph::StateSlots;
@@ -17,6 +20,8 @@ use crate::pool::{Key, PagePool};
 pub struct SequenceSlot {
     /// Has the state after the last row that was scheduled.
     slot: u32,
+    /// While drafts are being verified, has the state before their step.
+    fallback: Option<u32>,
     /// The positions at which it is to leave snapshots, in order.
     snapshots: Vec<usize>,
 }
@@ -32,7 +37,11 @@ impl SequenceSlot {
 pub struct Slots {
     /// Slots are counted, keyed and evicted just as pages are.
     pool: PagePool,
-    /// Whether there are more slots than sequences. If not, no prefill is split for a snapshot.
+    /// How many sequences of a step may bring drafts, and how many of the one being planned do.
+    draft_slots: usize,
+    drafting: usize,
+    /// Whether there are slots beyond those of sequences and drafts. If not, no prefill is split for
+    /// a snapshot.
     has_spares: bool,
     /// For each slot, whether its snapshot is the last state of a finished sequence. Like the
     /// partial page there, that is taken over by the one request that goes on from it.
@@ -42,10 +51,12 @@ pub struct Slots {
 }
 
 impl Slots {
-    pub fn new(count: usize, sequences: usize) -> Self {
+    pub fn new(count: usize, sequences: usize, draft_slots: usize) -> Self {
         Self {
             pool: PagePool::new(count),
-            has_spares: count > sequences,
+            draft_slots,
+            drafting: 0,
+            has_spares: count > sequences + draft_slots,
             is_final: vec![false; count],
             left_behind: vec![],
         }
@@ -77,7 +88,7 @@ impl Slots {
         }
         let latest = if stays { position } else { 0 };
         let snapshots = if self.has_spares { branches.worth_snapshots(latest) } else { vec![] };
-        Some(SequenceSlot { slot, snapshots })
+        Some(SequenceSlot { slot, fallback: None, snapshots })
     }
 
     /// Whether the step being planned has a slot for the sequence to write. If not, a later one has.
@@ -99,6 +110,29 @@ impl Slots {
         StateSlots { read, write: sequence.slot }
     }
 
+    /// Whether the step being planned has a second slot for one more sequence with drafts.
+    pub fn can_draft(&self) -> bool {
+        self.drafting < self.draft_slots && self.pool.free() > 0
+    }
+
+    /// The slots of a step with drafts, which [`Self::can_draft`] must have allowed.
+    pub fn advance_with_drafts(&mut self, sequence: &mut SequenceSlot) -> Option<StateSlots> {
+        let (read, write) = (sequence.slot, self.pool.take()?);
+        (sequence.fallback, sequence.slot) = (Some(read), write);
+        self.drafting += 1;
+        Some(StateSlots { read, write })
+    }
+
+    /// Keeps the state after a step with drafts if all were accepted, and else the state before it.
+    pub fn settle_drafts(&mut self, sequence: &mut SequenceSlot, are_accepted: bool) {
+        if let Some(before) = sequence.fallback.take() {
+            let after = sequence.slot;
+            let (kept, dropped) = if are_accepted { (after, before) } else { (before, after) };
+            sequence.slot = kept;
+            self.pool.release(dropped);
+        }
+    }
+
     /// Makes a snapshot of the state that the sequence has after the step being planned.
     pub fn publish(&mut self, sequence: &SequenceSlot, key: Key) {
         self.pool.publish(sequence.slot, key);
@@ -107,6 +141,7 @@ impl Slots {
 
     /// Records that the step being planned has all its sequences.
     pub fn end_step(&mut self) {
+        self.drafting = 0;
         self.left_behind.drain(..).for_each(|slot| self.pool.release(slot));
     }
 

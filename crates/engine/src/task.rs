@@ -10,7 +10,8 @@ use crate::pages::PageTables;
 use crate::processing::Penalties;
 use crate::slots::SequenceSlot;
 use crate::{
-    Adaptation, CacheScope, Event, EventKind, Finish, Request, RequestGroup, RequestId, RequestKind,
+    Adaptation, CacheScope, DraftCounts, Event, EventKind, Finish, GenerationConfig, Request,
+    RequestGroup, RequestId, RequestKind,
 };
 
 /// All but its pages and its slot outlasts a preemption, so it then goes on as if there had been none.
@@ -37,6 +38,10 @@ pub struct Task {
     pub next_output: usize,
     /// For its next token, if it is guided.
     pub mask: Option<Vec<u32>>,
+    /// The guesses that follow its newest token in the step being planned, or in flight. They count
+    /// neither as `tokens` nor as `scheduled` until they are accepted.
+    pub drafts: Vec<u32>,
+    pub draft_counts: DraftCounts,
     pub over: bool,
     /// Which output row of its last step it had.
     output_row: usize,
@@ -78,6 +83,8 @@ impl Task {
             reused: None,
             guided: mask.is_some(),
             mask,
+            drafts: vec![],
+            draft_counts: DraftCounts::default(),
             over: false,
             kind,
             context,
@@ -148,6 +155,16 @@ impl Task {
             || matches!(&self.kind, RequestKind::Generate(params) if params.processing.penalises())
     }
 
+    /// If it is decoding and can take drafts: how it samples, and how many its limits leave room for.
+    pub fn room_for_drafts(&self) -> Option<(&GenerationConfig, usize)> {
+        let RequestKind::Generate(params) = &self.kind else { return None };
+        let known = self.tokens.len();
+        let is_decoding = known > self.prompt_tokens && self.scheduled + 1 == known;
+        let end = self.prompt_tokens.saturating_add(params.max_tokens).min(self.context);
+        // The row of the last draft gives one more token.
+        (is_decoding && !self.guided).then(|| (params, end - known - 1))
+    }
+
     /// Its tokens at these positions, as a batch takes them.
     pub fn ids(&self, positions: Range<usize>) -> impl Iterator<Item = u32> {
         let in_flight = PREVIOUS_OUTPUT | self.output_row as u32;
@@ -181,6 +198,21 @@ impl Task {
         batch.outputs.push(output);
     }
 
+    /// Asks `batch` for the results of its drafts, which start at `first_row`. Each row's penalties
+    /// assume that the drafts up to it are right.
+    pub fn request_draft_outputs(&mut self, batch: &mut Batch, first_row: usize) {
+        if self.drafts.is_empty() {
+            return;
+        }
+        let (known, penalties) = (self.tokens.len(), self.penalties.clone());
+        for index in 0..self.drafts.len() {
+            self.tokens.push(self.drafts[index]);
+            self.request_output(batch, first_row + index, known + index);
+        }
+        self.tokens.truncate(known);
+        self.penalties = penalties;
+    }
+
     /// Takes the result of its next output, which was in this row of its step.
     pub fn record(&mut self, row: usize, result: u32) -> Event {
         let failed = result == NO_TOKEN;
@@ -204,8 +236,8 @@ impl Task {
             }
         };
         self.over |= failed || finish.is_some();
-        let cached_tokens = self.reused.unwrap_or(0);
-        Event { request: self.id, row, kind, token, finish, failed, cached_tokens }
+        let (cached_tokens, drafts) = (self.reused.unwrap_or(0), self.draft_counts);
+        Event { request: self.id, row, kind, token, finish, failed, cached_tokens, drafts }
     }
 
     /// The limit that a generation has reached once it has this many tokens, its prompt included.

@@ -31,9 +31,11 @@ impl Scheduler {
         let is_ready = |task: &Task| {
             task.adaptation.variant == self.variant && !task.awaits_mask() && task.pending() > 0
         };
-        let ready = (0..self.running.len()).filter(|&index| is_ready(&self.running[index]));
+        let ready =
+            Vec::from_iter((0..self.running.len()).filter(|&index| is_ready(&self.running[index])));
+        self.draft(&ready, budget);
         let (decoding, mut prefilling): (Vec<_>, Vec<_>) =
-            ready.partition(|&index| self.running[index].pending() == 1);
+            ready.into_iter().partition(|&index| self.running[index].pending() == 1);
         self.batch.clear();
         let decode = |index| self.schedule(index, self.room(budget, Room::default()));
         let mut chunks = Vec::from_iter(decoding.into_iter().filter_map(decode));
@@ -93,19 +95,25 @@ impl Scheduler {
         });
     }
 
-    /// Adds to the batch as many of a task's tokens as there is room for.
+    /// Adds to the batch as many of a task's tokens as there is room for, and then its drafts.
     fn schedule(&mut self, index: usize, room: Room) -> Option<Chunk> {
         let (batch, task) = (&mut self.batch, &mut self.running[index]);
         let (start, first_output) = (task.scheduled, task.next_output.max(task.scheduled));
         let end = (start + task.pending().min(room.tokens)).min(first_output + room.outputs);
-        let (end, slots) = self.cache.schedule(task, end)?;
-        let rows = batch.push(task.ids(start..end), start, task.pages.iter());
+        let Some((end, slots)) = self.cache.schedule(task, end) else {
+            task.drafts.clear();
+            return None;
+        };
+        let ids = task.ids(start..end).chain(task.drafts.iter().copied());
+        let rows = batch.push(ids, start, task.pages.iter());
         batch.set_slots(slots);
         batch.adapters.resize(rows.end, task.adaptation.adapter.map_or(NO_ADAPTER, |(id, _)| id));
         for position in first_output..end {
             task.request_output(batch, rows.start + position - start, position);
         }
+        task.request_draft_outputs(batch, rows.end - task.drafts.len());
         task.scheduled = end;
-        Some(Chunk { request: task.id, end, outputs: end.saturating_sub(first_output) })
+        let outputs = end.saturating_sub(first_output) + task.drafts.len();
+        Some(Chunk { request: task.id, end, outputs })
     }
 }

@@ -1,13 +1,15 @@
 //! Continuous batching: turns requests into batches of decode rows first, then chunks of prefill, up
 //! to a token budget.
 //!
-//! [`admission`] decides which requests run, and [`batching`] how they share a step.
+//! [`admission`] decides which requests run, [`batching`] how they share a step, and [`speculation`]
+//! which of them bring drafts.
 //!
 //! A step can be planned while the one before is still in flight. A sequence then goes on from the
 //! token that is being sampled, without knowing it. If that turns out to end it, one row is wasted.
 
 mod admission;
 mod batching;
+mod speculation;
 
 use std::collections::VecDeque;
 
@@ -17,7 +19,7 @@ use self::admission::insert_by_age;
 use crate::cache::{Cache, Capacity};
 use crate::pool::PagePool;
 use crate::task::Task;
-use crate::{Event, Request, RequestId};
+use crate::{DraftCounts, Event, Request, RequestId, Speculation};
 
 /// Requests and their pages. Each [`Scheduler::plan`] that is not empty is followed by one
 /// [`Scheduler::complete`], in the same order, unless [`Scheduler::fail`] ends all that are in flight.
@@ -31,6 +33,9 @@ pub struct Scheduler {
     waiting: Vec<Task>,
     clock: u64,
     preemptions: u64,
+    speculation: Option<Speculation>,
+    verifications: u64,
+    draft_counts: DraftCounts,
     /// The variant of the model that runs the last step that was planned.
     variant: usize,
     /// That step.
@@ -45,7 +50,7 @@ pub struct Scheduler {
 #[derive(Debug)]
 struct Chunk {
     request: RequestId,
-    /// The position after its last row.
+    /// The position after its last row, drafts aside.
     end: usize,
     outputs: usize,
 }
@@ -63,6 +68,10 @@ pub struct SchedulerStats {
     pub pages: usize,
     /// How often a request has had to give up its pages.
     pub preemptions: u64,
+    /// How often a request has brought drafts to a step.
+    pub verifications: u64,
+    /// What became of those drafts.
+    pub drafts: DraftCounts,
 }
 
 impl Scheduler {
@@ -76,12 +85,21 @@ impl Scheduler {
             waiting: vec![],
             clock: 0,
             preemptions: 0,
+            speculation: None,
+            verifications: 0,
+            draft_counts: DraftCounts::default(),
             variant: 0,
             batch: Batch::default(),
             in_flight: VecDeque::new(),
             is_stalled: true,
             events: vec![],
         }
+    }
+
+    /// Lets requests bring drafts, as far as the limits and the capacity have room for them. A drafter
+    /// needs each token on the host, so steps then go one at a time.
+    pub fn speculate(&mut self, speculation: Speculation) {
+        self.speculation = Some(speculation);
     }
 
     /// A scheduler for the same program and KV cache, with no requests.
@@ -110,12 +128,13 @@ impl Scheduler {
     pub fn cancel(&mut self, id: RequestId) {
         self.waiting.retain(|task| task.id != id);
         self.retire(|task| task.id == id);
+        self.forget(id);
     }
 
     /// Drops every request and empties the KV cache. Steps in flight must still be completed.
     pub fn reset(&mut self) {
-        self.running.clear();
-        self.waiting.clear();
+        let tasks = self.running.drain(..).chain(self.waiting.drain(..));
+        Vec::from_iter(tasks).iter().for_each(|task| self.forget(task.id));
         self.cache = Cache::new(&self.capacity, self.limits.sequences);
     }
 
@@ -149,6 +168,8 @@ impl Scheduler {
             held_pages: full.map_or(0, PagePool::held),
             pages: full.map_or(0, PagePool::count),
             preemptions: self.preemptions,
+            verifications: self.verifications,
+            drafts: self.draft_counts,
         }
     }
 
@@ -191,7 +212,7 @@ impl Scheduler {
 
     /// Records that the oldest step in flight has run. `results` has a token for each of its output
     /// rows, or [`quantmill_graph::NO_TOKEN`] where the logits were not finite. There is an event for
-    /// each, unless its request has ended since the step was planned.
+    /// each, unless its request has ended since the step was planned, or it follows a rejected draft.
     pub fn complete(&mut self, results: &[u32]) -> &[Event] {
         self.events.clear();
         let mut next_row = 0;
@@ -202,6 +223,10 @@ impl Scheduler {
                 continue;
             };
             let task = &mut self.running[index];
+            if !task.drafts.is_empty() {
+                self.verify(index, rows, results);
+                continue;
+            }
             self.cache.pages.advance(&mut task.pages, &task.tokens[..end]);
             self.events
                 .extend(rows.map_while(|row| (!task.over).then(|| task.record(row, results[row]))));
@@ -216,7 +241,8 @@ impl Scheduler {
         let involved: Vec<_> =
             self.in_flight.drain(..).flatten().map(|chunk| chunk.request).collect();
         let failed = self.running.extract_if(.., |task| involved.contains(&task.id));
-        let failed = failed.map(|task| task.id).collect();
+        let failed = Vec::from_iter(failed.map(|task| task.id));
+        failed.iter().for_each(|&id| self.forget(id));
         for mut task in self.running.drain(..) {
             task.take_pages();
             insert_by_age(&mut self.waiting, task);
@@ -236,6 +262,7 @@ impl Scheduler {
                 && task.awaited_by.is_none()
         };
         self.in_flight.len() == 1
+            && self.speculation.is_none()
             && self.running.iter().all(can_follow)
             && self.reserve_next_tokens()
     }
@@ -249,6 +276,11 @@ impl Scheduler {
     fn retire(&mut self, is_over: impl Fn(&Task) -> bool) {
         for mut task in self.running.extract_if(.., |task| is_over(task)) {
             self.cache.close(&mut task);
+            self.speculation.iter_mut().for_each(|it| it.drafter.forget(task.id));
         }
+    }
+
+    fn forget(&mut self, id: RequestId) {
+        self.speculation.iter_mut().for_each(|it| it.drafter.forget(id));
     }
 }

@@ -6,11 +6,11 @@ use quantmill_graph::Limits;
 use crate::mock::{LONG, MockEngine, Model, alone, generate, request, score, shape, text};
 
 fn recurrent(branch_points: usize) -> Model {
-    Model { window: None, is_recurrent: true, branch_points }
+    Model { window: None, is_recurrent: true, branch_points, drafting: 0 }
 }
 
 fn sliding(branch_points: usize) -> Model {
-    Model { window: Some(64), is_recurrent: false, branch_points }
+    Model { window: Some(64), is_recurrent: false, branch_points, drafting: 0 }
 }
 
 fn shapes(engine: &MockEngine) -> Vec<Vec<usize>> {

@@ -9,7 +9,7 @@ const SERVER: Limits = Limits { tokens: 128, sequences: 32, outputs: 32, images:
 
 /// An engine of each kind: with one and two steps in flight, and with and without recurrent state.
 fn engines(limits: Limits, cache_tokens: Option<usize>) -> impl Iterator<Item = MockEngine> {
-    let recurrent = Model { is_recurrent: true, branch_points: 8, window: None };
+    let recurrent = Model { is_recurrent: true, branch_points: 8, window: None, drafting: 0 };
     [Model::default(), recurrent].into_iter().flat_map(move |model| {
         let engine = || MockEngine::of(model, limits, cache_tokens);
         [engine(), engine().overlapping()]

@@ -7,3 +7,4 @@ mod fairness;
 mod mock;
 mod processing;
 mod scheduler;
+mod speculation;

@@ -28,6 +28,8 @@ pub struct Model {
     pub window: Option<usize>,
     pub is_recurrent: bool,
     pub branch_points: usize,
+    /// How many sequences of a step have a slot for drafts.
+    pub drafting: usize,
 }
 
 pub struct MockEngine {
@@ -98,10 +100,11 @@ impl MockEngine {
     }
 
     pub fn of(model: Model, limits: Limits, cache_tokens: Option<usize>) -> Self {
-        let Model { window, is_recurrent, branch_points } = model;
+        let Model { window, is_recurrent, branch_points, drafting } = model;
         let sliding = window.map(|_| StateGroup { window });
         let groups = Vec::from_iter([StateGroup::FULL].into_iter().chain(sliding));
-        let capacity = Capacity::new(limits, &groups, is_recurrent, cache_tokens, branch_points);
+        let capacity = Capacity::new(limits, &groups, is_recurrent, cache_tokens, branch_points)
+            .with_drafts(drafting);
         let slots = vec![vec![]; capacity.slots];
         let scheduler = Scheduler::new(limits, capacity);
         let (cache, batches, events, in_flight, sampled) = Default::default();
@@ -128,7 +131,8 @@ impl MockEngine {
         self.scheduler.submit(request)
     }
 
-    pub fn step(&mut self) {
+    /// Submits as many steps as can be in flight.
+    pub fn fill_queue(&mut self) {
         while self.in_flight.len() < self.most_in_flight
             && let Some((variant, batch)) = self.scheduler.plan()
         {
@@ -137,6 +141,10 @@ impl MockEngine {
             self.in_flight.push_back(self.sampled.clone());
             self.batches.push(batch);
         }
+    }
+
+    pub fn step(&mut self) {
+        self.fill_queue();
         let Some(sampled) = self.in_flight.pop_front() else { return };
         for event in self.scheduler.complete(&sampled) {
             self.events.entry(event.request).or_default().push(*event);

@@ -46,10 +46,9 @@ fn requests_get_their_own_answers_whatever_else_comes_and_goes() {
         (Some(33), true, 3),
         (Some(70), false, 2),
     ];
-    let models = paged
-        .into_iter()
-        .chain(branching)
-        .map(|(window, is_recurrent, branch_points)| Model { window, is_recurrent, branch_points });
+    let models = paged.into_iter().chain(branching).map(|(window, is_recurrent, branch_points)| {
+        Model { window, is_recurrent, branch_points, drafting: 0 }
+    });
     for (model, most_in_flight) in models.flat_map(|model| [(model, 1), (model, 2)]) {
         let window = model.window;
         let (mut preemptions, mut reused, mut ahead) = (0, 0, 0);

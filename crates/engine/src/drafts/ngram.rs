@@ -1,0 +1,120 @@
+//! Drafts from a request's own context, also known as prompt lookup: where its last tokens have
+//! occurred before, those that followed them are likely to follow again.
+//!
+//! Each token is indexed once, so the cost of a step does not grow with the context. Each is also
+//! compared with what would have been drafted, so acceptance is learnt without verifying anything.
+
+use std::collections::HashMap;
+
+use quantmill_graph::NO_TOKEN;
+
+use super::{DraftRequest, Drafter};
+use crate::RequestId;
+
+/// The lengths of the n-grams that are indexed.
+const NGRAMS: [usize; 2] = [2, 4];
+
+/// Matches are measured up to this length.
+const LONGEST_MATCH: usize = 16;
+
+/// How often a match of at least 2, 4, 8 and 16 tokens is assumed to go on, before any has been seen.
+const FIRST_RATES: [f32; 4] = [0.3, 0.55, 0.75, 0.9];
+
+/// The weight of the latest token in those rates.
+const LEARNING_RATE: f32 = 0.1;
+
+/// Drafts what followed the longest recent match of a request's last tokens.
+#[derive(Debug, Default)]
+pub struct NgramDrafter(HashMap<RequestId, Index>);
+
+impl Drafter for NgramDrafter {
+    fn draft(&mut self, requests: &mut [DraftRequest]) {
+        for request in requests {
+            let index = self.0.entry(request.id).or_insert_with(|| Index::new(request.tokens));
+            index.extend(request.tokens);
+            index.draft(request);
+        }
+    }
+
+    fn forget(&mut self, request: RequestId) {
+        self.0.remove(&request);
+    }
+}
+
+/// The n-grams of one sequence.
+#[derive(Debug)]
+struct Index {
+    /// The position after the latest occurrence of each n-gram.
+    ends: HashMap<[u32; 4], usize>,
+    /// How many tokens have been indexed.
+    len: usize,
+    best: Option<Match>,
+    /// Moving averages that start as [`FIRST_RATES`].
+    rates: [f32; 4],
+}
+
+/// An earlier occurrence of a sequence's last tokens.
+#[derive(Clone, Copy, Debug)]
+struct Match {
+    /// The position after it.
+    end: usize,
+    len: usize,
+}
+
+impl Index {
+    /// Indexes all but the last token. The model did not write a prompt, so no rate is learnt from it.
+    fn new(tokens: &[u32]) -> Self {
+        let len = tokens.len() - 1;
+        let ends = (1..=len).flat_map(|end| ngrams(&tokens[..end]).map(move |key| (key, end)));
+        Self { ends: ends.collect(), len, best: None, rates: FIRST_RATES }
+    }
+
+    fn extend(&mut self, tokens: &[u32]) {
+        for len in std::mem::replace(&mut self.len, tokens.len()) + 1..=tokens.len() {
+            let tokens = &tokens[..len];
+            if let Some(best) = self.best {
+                let (rate, is_right) =
+                    (&mut self.rates[class(best.len)], tokens[best.end] == tokens[len - 1]);
+                *rate += LEARNING_RATE * (f32::from(is_right) - *rate);
+            }
+            // The last candidate wins a tie, so a passage that is being copied is followed on.
+            let found = ngrams(tokens).filter_map(|key| self.ends.insert(key, len));
+            let candidates = found.chain(self.best.map(|best| best.end + 1));
+            let matches = candidates.map(|end| Match { end, len: match_length(tokens, end) });
+            self.best = matches.filter(|it| it.len >= NGRAMS[0]).max_by_key(|it| it.len);
+        }
+    }
+
+    fn draft(&self, request: &mut DraftRequest) {
+        let Some(Match { end, len }) = self.best else { return };
+        let mut chance = 1.0;
+        // A match that runs into the end of the sequence is a loop, which goes round again.
+        for (index, &token) in request.tokens[end..].iter().cycle().take(request.most).enumerate() {
+            chance *= self.rates[class(len + index)];
+            if chance < request.least_chance {
+                break;
+            }
+            request.drafts.push(token);
+        }
+    }
+}
+
+/// The n-grams that `tokens` end with, padded to one length.
+fn ngrams(tokens: &[u32]) -> impl Iterator<Item = [u32; 4]> {
+    NGRAMS.into_iter().filter_map(|n| {
+        let mut key = [NO_TOKEN; 4];
+        key[..n].copy_from_slice(&tokens[tokens.len().checked_sub(n)?..]);
+        Some(key)
+    })
+}
+
+/// How many tokens before `end` equal the last ones.
+fn match_length(tokens: &[u32], end: usize) -> usize {
+    let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev());
+    pairs.take(LONGEST_MATCH).take_while(|(earlier, last)| earlier == last).count()
+}
+
+/// Which of the rates is that of a match of this length.
+fn class(len: usize) -> usize {
+    len.min(LONGEST_MATCH).ilog2() as usize - 1
+}
