@@ -46,6 +46,8 @@ pub use model::{Adapter, Answer, Message, Model, ModelOptions};
 pub use options::{Constraint, GenerateOptions};
 pub use program::{Builder, Program, Value};
 #[doc(inline)]
+pub use quantmill_engine::Draft;
+#[doc(inline)]
 pub use quantmill_graph::Precision;
 #[doc(inline)]
 pub use quantmill_quant::{Format, Shape};

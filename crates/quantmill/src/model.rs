@@ -9,7 +9,7 @@ use quantmill_engine::{
 };
 use quantmill_text::Chat;
 
-use crate::{Device, Error, ErrorKind, Finish, Format, GenerateOptions, Precision, Result};
+use crate::{Device, Draft, Error, ErrorKind, Finish, Format, GenerateOptions, Precision, Result};
 
 /// A language model on a device, with its tokenizer and a KV cache for one conversation.
 ///
@@ -51,6 +51,10 @@ pub struct ModelOptions {
     pub skills: Vec<String>,
     /// The LoRA adapters to load beside it, for [`GenerateOptions::adapter`].
     pub adapters: Vec<Adapter>,
+    /// Where the drafts of speculative decoding come from.
+    pub draft: Draft,
+    /// The most tokens that are drafted for one step, up to 64. The default is 8.
+    pub draft_tokens: Option<usize>,
 }
 
 /// A LoRA adapter to load: a PEFT folder or a GGUF file. It is never merged into the model.
@@ -119,7 +123,11 @@ impl Model {
         }
         let context =
             options.context.unwrap_or(builder.context_up_to(EngineConfig::DEFAULT_CONTEXT));
-        let config = EngineConfig::new(Head::SampleProcessed, options.precision, context);
+        let config = EngineConfig {
+            draft: options.draft,
+            draft_tokens: options.draft_tokens.unwrap_or(EngineConfig::DEFAULT_DRAFT_TOKENS),
+            ..EngineConfig::new(Head::SampleProcessed, options.precision, context)
+        };
         let engine = builder.build(&config, device.0.clone(), |_| {})?.engine;
         let prompter = Prompter::new(tokenizer, engine.vocabulary());
         Ok(Self { engine, prompter, sampling: builder.sampling, warnings })

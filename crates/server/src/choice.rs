@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use quantmill_engine::{Event, EventKind, Finish};
+use quantmill_engine::{DraftCounts, Event, EventKind, Finish};
 use quantmill_text::reply::{Guide, ReplyDecoder, ReplyEvent};
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -49,6 +49,7 @@ pub struct Usage {
     pub completion_tokens: usize,
     /// Those of the completion's tokens that went to reasoning.
     pub reasoning_tokens: usize,
+    pub drafts: DraftCounts,
 }
 
 impl Delta {
@@ -133,7 +134,7 @@ impl Choice {
             // Scoring clients count back from the end, so an echo ranks its end token too.
             let is_shown = event.finish != Some(Finish::EndToken) || self.echo.is_some();
             delta.rankings.extend(ranking.filter(|_| is_shown));
-            self.usage.cached_tokens = event.cached_tokens;
+            (self.usage.cached_tokens, self.usage.drafts) = (event.cached_tokens, event.drafts);
             if event.kind != EventKind::Prompt && last_token.is_none() {
                 self.app.metrics.prompt(self.usage.prompt_tokens, event.cached_tokens);
             }
@@ -199,6 +200,7 @@ impl Choice {
         let total = facts.usage.get_or_insert_default();
         total.completion_tokens += self.usage.completion_tokens;
         total.reasoning_tokens += self.usage.reasoning_tokens;
+        total.drafts += self.usage.drafts;
         if self.counts_prompt {
             total.prompt_tokens += self.usage.prompt_tokens;
             total.cached_tokens += self.usage.cached_tokens;

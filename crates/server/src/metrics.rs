@@ -70,13 +70,15 @@ impl Metrics {
     /// Whatever holds one of the `places_taken` and is not running counts as waiting, even if the
     /// engine has not seen it yet. The two gauges then add up to what a 429 is decided by.
     pub fn text(&self, model: &str, stats: SchedulerStats, places_taken: usize) -> String {
-        let SchedulerStats { running, held_pages, pages, preemptions, .. } = stats;
+        let SchedulerStats {
+            running, held_pages, pages, preemptions, verifications, drafts, ..
+        } = stats;
         let waiting = places_taken.saturating_sub(running);
         let model = model.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
         let (counts, mut out) = (self.counts(), Exposition { model, text: String::new() });
         let usage = held_pages as f64 / pages as f64;
         let generated = counts.first_tokens.count + counts.later_tokens.count;
-        let plain: [(&str, &str, &dyn Display); 7] = [
+        let plain: [(&str, &str, &dyn Display); 10] = [
             ("vllm:num_requests_running", "Completions that are running", &running),
             ("vllm:num_requests_waiting", "Completions in the queue", &waiting),
             ("vllm:kv_cache_usage_perc", "The share of KV cache pages in use, from 0 to 1", &usage),
@@ -88,6 +90,9 @@ impl Metrics {
                 &counts.cached_tokens,
             ),
             ("vllm:generation_tokens_total", "Tokens generated", &generated),
+            ("vllm:spec_decode_num_drafts_total", "Runs of drafts verified", &verifications),
+            ("vllm:spec_decode_num_draft_tokens_total", "Tokens drafted", &drafts.drafted),
+            ("vllm:spec_decode_num_accepted_tokens_total", "Drafts accepted", &drafts.accepted),
         ];
         for (name, help, value) in plain {
             out.family(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);

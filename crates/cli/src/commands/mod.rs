@@ -5,6 +5,7 @@ pub mod check;
 pub mod completions;
 pub mod convert;
 pub mod devices;
+mod draft_flags;
 pub mod inspect;
 pub mod perplexity;
 pub mod run;

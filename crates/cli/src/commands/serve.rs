@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use quantmill_engine::{BuiltEngine, EngineConfig, Head};
+use quantmill_engine::{BuiltEngine, Draft, EngineConfig, Head};
 use quantmill_graph::Limits;
 use quantmill_server::{Model, Settings};
 use quantmill_text::{Template, Tokenizer};
@@ -15,6 +15,7 @@ use serde_json::json;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::LevelFilter;
 
+use super::draft_flags::DraftFlags;
 use super::sampling_flags::SamplingFlags;
 use crate::adaptations::AdaptationFlags;
 use crate::input;
@@ -97,6 +98,8 @@ pub struct Args {
     log: LevelFilter,
     #[command(flatten)]
     sampling: SamplingFlags,
+    #[command(flatten)]
+    drafts: DraftFlags,
 }
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {
@@ -203,7 +206,7 @@ impl Args {
             ..EngineConfig::new(Head::SampleProcessed, common.load.precision, context)
         };
         let BuiltEngine { mut engine, device, memory, kv_cache_tokens } =
-            common.build(&builder, config)?;
+            common.build(&builder, self.drafts.apply(config, Draft::Auto))?;
         let name = self.name();
         ensure!(
             engine.adaptations().all(|(other, _)| other != name),

@@ -98,12 +98,34 @@ fn reasoning_goes_to_stderr_and_to_a_member_of_its_own() {
 }
 
 #[test]
+fn drafts_are_counted_and_change_no_answer_wherever_it_stops() {
+    // Negative penalties drive the model into a loop.
+    let run = |flags: &str, more: &[&str]| {
+        run(LLAMA, &format!("--temp 0 --frequency-penalty=-2 --min-tokens 40 {flags}"), more)
+    };
+    let off = run("--draft off", &[]);
+    assert_eq!([&off["drafted"], &run("--draft-tokens 0", &[])["drafted"]], [0, 0]);
+    let text = off["text"].as_str().unwrap();
+    for flags in ["", "--draft ngram", "--draft ngram --draft-tokens 64"] {
+        let found = run(flags, &[]);
+        assert!(found["ids"] == off["ids"] && found["accepted"].as_u64() > Some(10), "{found}");
+    }
+    for length in 14..18 {
+        let stop = ["--stop", &String::from_iter(text.chars().take(length))];
+        let [off, ngram] = ["--draft off", "--draft ngram"].map(|flags| run(flags, &stop));
+        assert!(off["ids"] == ngram["ids"] && ngram["finish_reason"] == "stop", "{ngram}");
+    }
+}
+
+#[test]
 fn settings_out_of_range_are_wrong_usage() {
     for (flags, words) in [
         ("--repeat-penalty 0", "0.01 to 100"),
         ("--dry-multiplier 1 --dry-base 0.5", "base"),
         ("--seed -2", "-1 for a new one"),
         ("--ctx 32q", "8192 or 32k"),
+        ("--draft mtp", "auto, off or ngram"),
+        ("--draft-tokens 65", "0 to 64"),
         ("--json-schema {", "not JSON"),
         ("--regex a --choice b", "cannot be used with"),
     ] {

@@ -7,7 +7,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use quantmill::{
-    Adapter, Answer, Builder, Chain, Constraint, Convolution, Device, DeviceOptions, Error,
+    Adapter, Answer, Builder, Chain, Constraint, Convolution, Device, DeviceOptions, Draft, Error,
     ErrorKind, Experts, Finish, Format, GenerateOptions, Matrix, Message, Model, ModelOptions,
     Precision, Program, Result, Shape, Tensor, Value,
 };
@@ -32,6 +32,8 @@ fn text_is_generated() -> Result<()> {
     (options.context, options.memory) = (Some(128_usize), Some(1_usize << 30));
     (options.quantise, options.precision) = (Some(Format::Q8_0), Precision::Exact);
     (options.skills, options.adapters) = (Vec::<String>::new(), vec![adapter]);
+    assert!(options.draft == Draft::Auto && options.draft != Draft::Off);
+    (options.draft, options.draft_tokens) = (Draft::Ngram, Some(4_usize));
     let mut model = Model::load_with(&cpu()?, fixture("llama"), &options)?;
     assert_eq!((model.context(), model.warnings()), (128, &[] as &[String]));
 

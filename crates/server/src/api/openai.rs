@@ -74,7 +74,11 @@ impl<C: ChoiceWriter> Choices<C> {
                 "completion_tokens": usage.completion_tokens,
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
                 "prompt_tokens_details": { "cached_tokens": usage.cached_tokens },
-                "completion_tokens_details": { "reasoning_tokens": usage.reasoning_tokens },
+                "completion_tokens_details": {
+                    "reasoning_tokens": usage.reasoning_tokens,
+                    "accepted_prediction_tokens": usage.drafts.accepted,
+                    "rejected_prediction_tokens": usage.drafts.drafted - usage.drafts.accepted,
+                },
             })
         });
         let (id, object) =

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use quantmill_engine::Draft;
 use serde_json::{Value, json};
 
 use crate::harness::{
@@ -244,4 +245,35 @@ fn metrics_count_what_was_done_and_models_are_listed() {
         server.get("/v1/models").json(200)["data"][0],
         server.get("/v1/models/tiny/llama").json(200)
     );
+}
+
+#[test]
+fn drafts_change_no_choice_and_are_counted() {
+    let (plain, drafting) =
+        (TestServer::new(), TestServer::with(|it| it.config.draft = Draft::Ngram));
+    // Only `a` and `b` are likely, so n-grams always match, and are not always right.
+    let bias = json!({ ids("a")[0].to_string(): 100, ids("b")[0].to_string(): 100 });
+    let sampled = json!({ "logit_bias": bias, "temperature": 2, "seed": 1, "n": 2, "logprobs": 2 });
+    let request = with(greedy("abba", 60), sampled);
+    let [expected, found] = [&plain, &drafting].map(|server| server.post_ok(TEXT, &request));
+    assert_eq!(found["choices"], expected["choices"]);
+    let count = |response: &Value, fate: &str| {
+        let details = &response["usage"]["completion_tokens_details"];
+        details[format!("{fate}_prediction_tokens")].as_f64().unwrap()
+    };
+    let (accepted, rejected) = (count(&found, "accepted"), count(&found, "rejected"));
+    assert!(accepted > 0.0 && rejected > 0.0);
+    assert_eq!(drafting.metric("spec_decode_num_accepted_tokens_total"), accepted);
+    assert_eq!(drafting.metric("spec_decode_num_draft_tokens_total"), accepted + rejected);
+    assert!(drafting.metric("spec_decode_num_drafts_total") > 0.0);
+
+    for (fields, has_drafts) in [
+        (json!({ "stop": &text(&expected)[30..42] }), true),
+        (json!({ "structured_outputs": { "regex": "[ab]{40}" }, "ignore_eos": false }), false),
+    ] {
+        let request = with(request.clone(), fields);
+        let [expected, found] = [&plain, &drafting].map(|server| server.post_ok(TEXT, &request));
+        assert_eq!(found["choices"], expected["choices"]);
+        assert_eq!(count(&found, "accepted") + count(&found, "rejected") > 0.0, has_drafts);
+    }
 }

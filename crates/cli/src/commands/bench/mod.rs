@@ -12,6 +12,7 @@ use anyhow::{Result, bail};
 use quantmill_graph::Device;
 use quantmill_models::autoencoder::{Autoencoder, AutoencoderFiles};
 
+use super::draft_flags::DraftFlags;
 use crate::adaptations::AdaptationFlags;
 use crate::model::ModelArg;
 use crate::{Common, WrongUsage, autoencoder, environment};
@@ -36,8 +37,10 @@ pub struct Args {
     #[arg(short, long, value_name = "N", default_value = "3")]
     runs: NonZeroUsize,
     /// Also show where a step's time goes, kernel by kernel
-    #[arg(long)]
+    #[arg(long, conflicts_with = "draft")]
     profile: bool,
+    #[command(flatten)]
+    drafts: DraftFlags,
 }
 
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use quantmill_engine::{Engine, EngineConfig};
+use quantmill_engine::{Draft, DraftCounts, Engine, EngineConfig};
 use quantmill_models::{Head, LoadedModel};
 use serde_json::json;
 
@@ -17,7 +17,9 @@ const SAMPLED_STEPS: usize = 8;
 
 pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
     let builder = args.adaptations.builder(common, args.model.open()?)?;
-    let configs: Vec<_> = tests.iter().map(|test| test.config(common.load.precision)).collect();
+    let config =
+        |test: &Workload| args.drafts.apply(test.config(common.load.precision), Draft::Off);
+    let configs: Vec<_> = tests.iter().map(config).collect();
     let device = common.device_for(&builder, &configs)?;
     let free_at_start = device.free_memory();
     let model = builder.load_weights(device, model::show_progress(&builder))?;
@@ -61,11 +63,14 @@ impl Bench {
         let peak = peak_mib.map_or("-".into(), |mib| mib.to_string());
         let touched =
             experts.map(|count| format!("  {count:.1} distinct experts a layer and step"));
+        let DraftCounts { drafted, accepted } = engine.scheduler().stats().drafts;
+        let drafts = (drafted > 0).then(|| format!("  {accepted} of {drafted} drafts accepted"));
         common.output.result(
             format_args!(
-                "{test:<14}{rate:>10.1}{:>7.1}%{gigabytes:>9.1}{teraflops:>9.3}{peak:>10}{}",
+                "{test:<14}{rate:>10.1}{:>7.1}%{gigabytes:>9.1}{teraflops:>9.3}{peak:>10}{}{}",
                 100.0 * spread,
-                touched.unwrap_or_default()
+                touched.unwrap_or_default(),
+                drafts.unwrap_or_default()
             ),
             json!({
                 "test": test.to_string(),
@@ -77,6 +82,8 @@ impl Bench {
                 "tflop_per_s": teraflops,
                 "peak_mib": peak_mib,
                 "distinct_experts": experts,
+                "drafted": drafted,
+                "accepted": accepted,
             }),
         )?;
         if args.profile {

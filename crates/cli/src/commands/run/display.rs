@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use quantmill_engine::{CompletionStats, Finish};
+use quantmill_engine::{CompletionStats, DraftCounts, Finish};
 use serde_json::json;
 
 use crate::output::{Output, note};
@@ -60,6 +60,8 @@ impl ReplyDisplay {
             "seed": seed,
             "prompt_tokens": stats.prompt_tokens,
             "cached_tokens": stats.cached_tokens,
+            "drafted": stats.drafts.drafted,
+            "accepted": stats.drafts.accepted,
             "prompt_tokens_per_s": prompt_rate,
             "tokens_per_s": rate,
         });
@@ -102,7 +104,13 @@ fn summarise(stats: &CompletionStats) {
         0 => String::new(),
         reused => format!(" ({reused} cached)"),
     };
+    let drafts = match stats.drafts {
+        DraftCounts { drafted: 0, .. } => String::new(),
+        DraftCounts { drafted, accepted } => format!(" ({accepted} of {drafted} drafts accepted)"),
+    };
     let [reading, writing] = rates(stats)
         .map(|rate| rate.map(|rate| format!(" at {rate:.1} tok/s")).unwrap_or_default());
-    note(format_args!("prompt: {read} tokens{cached}{reading}; answer: {written} tokens{writing}"));
+    note(format_args!(
+        "prompt: {read} tokens{cached}{reading}; answer: {written} tokens{drafts}{writing}"
+    ));
 }

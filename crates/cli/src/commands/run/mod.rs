@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use quantmill_engine::{
-    Completion, CompletionRequest, Engine, EngineBuilder, EngineConfig, Error, GenerationConfig,
-    Head, PreparedPrompt, Prompter,
+    Completion, CompletionRequest, Draft, Engine, EngineBuilder, EngineConfig, Error,
+    GenerationConfig, Head, PreparedPrompt, Prompter,
 };
 use quantmill_text::{Chat, Constraint, Tokenizer};
 use rustyline::error::ReadlineError;
@@ -20,6 +20,7 @@ use serde_json::json;
 
 use self::constraint::ConstraintFlags;
 use self::display::ReplyDisplay;
+use super::draft_flags::DraftFlags;
 use super::sampling_flags::SamplingFlags;
 use crate::adaptations::AdaptationFlags;
 use crate::input;
@@ -83,6 +84,8 @@ pub struct Args {
     sampling: Box<SamplingFlags>,
     #[command(flatten)]
     constraint: Box<ConstraintFlags>,
+    #[command(flatten)]
+    drafts: DraftFlags,
 }
 
 fn seed(text: &str) -> Result<i128, &'static str> {
@@ -198,7 +201,8 @@ impl Completer<'_> {
             None => self.generation.processing.head(),
         };
         let config = EngineConfig::new(head, common.load.precision, context);
-        Ok(common.build(builder, EngineConfig { least_context, ..config })?.engine)
+        let config = self.args.drafts.apply(EngineConfig { least_context, ..config }, Draft::Auto);
+        Ok(common.build(builder, config)?.engine)
     }
 
     /// The prompt for the user's next message, which joins the chat.
