@@ -58,9 +58,9 @@ impl Scheduler {
         let pairs = drafts.iter().zip(&results[rows.clone()]);
         let accepted = pairs.take_while(|(draft, result)| draft == result).count();
         let last = rows.start + accepted;
-        for row in rows.start..last {
+        for (row, &token) in (rows.start..).zip(&drafts[..accepted]) {
             task.draft_counts += DraftCounts { drafted: 1, accepted: 1 };
-            self.events.push(task.record(row, results[row]));
+            self.events.push(task.record(row, token));
         }
         task.draft_counts.drafted += drafts.len() - accepted;
         self.events.push(task.record(last, results[last]));
