@@ -88,12 +88,14 @@ fn walk<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
         }
     };
     let (nested, has_offset) = (quant.is_nested(), quant.scales.has_offset());
-    // The constants keep this branch out of the other kinds' loops.
+    let is_f32 = matches!(quant.scale_type(), ScaleType::F32);
+    // The constants keep these branches out of the other kinds' loops, where they cost registers.
+    let exponents = (STORED, BITS) == (4, 5) && matches!(quant.scale_type(), ScaleType::Exponent);
     let minifloats = STORED != BITS && GROUPS == 2 && quant.scales == Scales::Minifloat;
     let mut reader = Reader { isa, rest: panel };
     for _ in 0..quant.superblocks {
-        let scale = reader.floats(quant.scale_type());
-        let offset = if has_offset { reader.floats(ScaleType::F16) } else { isa.splat(0.0) };
+        let scale = if exponents { reader.powers_of_two() } else { reader.floats(is_f32) };
+        let offset = if has_offset { reader.floats(false) } else { isa.splat(0.0) };
         for _ in 0..quant.tiles {
             let (mut scales, mut offsets) = ([scale; GROUPS], [offset; GROUPS]);
             if nested {
@@ -139,12 +141,8 @@ impl<'a, I: Isa> Reader<'a, I> {
     }
 
     #[inline(always)]
-    fn floats(&mut self, scale_type: ScaleType) -> I::Floats {
-        match scale_type {
-            ScaleType::F32 => self.isa.load(&self.next()),
-            ScaleType::F16 => self.isa.load_f16(&self.next()),
-            ScaleType::Exponent => self.powers_of_two(),
-        }
+    fn floats(&mut self, is_f32: bool) -> I::Floats {
+        if is_f32 { self.isa.load(&self.next()) } else { self.isa.load_f16(&self.next()) }
     }
 
     #[inline(always)]
