@@ -85,12 +85,8 @@ impl Lowering<'_> {
         let hidden = self.temporary(4 * count * tokens * shape.rows);
         let output = self.value(op.output)?;
         let mut gemm_weight = |stack: &Projection, output| -> Result<GemmWeight> {
-            let lora = self.factors(stack.lora.as_ref(), &stack.weight, top_k, extent)?;
-            Ok(GemmWeight {
-                lora,
-                biased_experts: stack.bias.is_some(),
-                ..self.gemm_weight(stack, output)?
-            })
+            let weight = self.adapted_weight(stack, output, top_k, extent)?;
+            Ok(GemmWeight { biased_experts: stack.bias.is_some(), ..weight })
         };
         let (gate, up) = (gemm_weight(&op.gate, hidden)?, gemm_weight(&op.up, hidden)?);
         let down = gemm_weight(&op.down, output)?;

@@ -3,7 +3,7 @@
 use quantmill_graph::{Linear, Precision, Result};
 
 use super::epilogue::Epilogue;
-use super::gemm::{Gemm, GemmWeight, RowMap};
+use super::gemm::{Gemm, RowMap};
 use super::matvec::Matvec;
 use super::norm::PostNorm;
 use super::{Extent, Lowering};
@@ -25,8 +25,7 @@ impl Lowering<'_> {
         };
         let mut weights = vec![];
         for (projection, output) in op.projections.iter().zip(outputs) {
-            let lora = self.factors(projection.lora.as_ref(), &projection.weight, 1, extent)?;
-            weights.push(GemmWeight { lora, ..self.gemm_weight(projection, self.value(output)?)? });
+            weights.push(self.adapted_weight(projection, self.value(output)?, 1, extent)?);
         }
         let mut gemm = Gemm { input: self.input(op.input, op.norm.as_ref())?, weights, epilogue };
         if let Some(post_norm) = prologue {

@@ -2,11 +2,12 @@
 //! delta itself; after any other GEMM, the expand kernel adds it along with the epilogue.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Lora, Result, Weight};
+use quantmill_graph::{Lora, Projection, Result};
 
 use super::epilogue::{Epilogue, Reduction, SplitK, vector_width_of};
 use super::gemm::{Gemm, GemmWeight, Input, LoraFactors, RowMap};
 use super::{Extent, LaunchHeader, Lowering, MAX_PROJECTIONS};
+use crate::driver::Address;
 use crate::kernel::Kernel;
 
 const EXPAND_WARPS: usize = 4;
@@ -66,26 +67,28 @@ pub fn expand(epilogue: Epilogue, splits: usize, gemm_rows: usize, vector_width:
 }
 
 impl Lowering<'_> {
-    /// A weight's factors, with room to shrink `top_k` GEMM rows per token. They are empty in a
-    /// step without adapters.
-    pub(super) fn factors(
+    /// A projection with its LoRA factors, and room to shrink `top_k` GEMM rows per token. The
+    /// factors are empty in a step without adapters.
+    pub(super) fn adapted_weight(
         &mut self,
-        lora: Option<&Lora>,
-        weight: &Weight,
+        projection: &Projection,
+        output: Address,
         top_k: usize,
         extent: Extent,
-    ) -> Result<LoraFactors> {
-        let Some((lora, adapters)) = lora.zip(extent.adapters) else {
-            return Ok(LoraFactors::default());
+    ) -> Result<GemmWeight> {
+        let weight = self.gemm_weight(projection, output)?;
+        let Some((lora, adapters)) = projection.lora.as_ref().zip(extent.adapters) else {
+            return Ok(weight);
         };
-        Ok(LoraFactors {
+        let lora = LoraFactors {
             down: self.tensor(&lora.down)?,
             up: self.tensor(&lora.up)?,
             shrunk: self.temporary(4 * extent.rows * top_k * lora.rank),
             adapters,
             rank: lora.rank as u32,
-            stack: weight.shape().stack as u32,
-        })
+            stack: projection.shape().stack as u32,
+        };
+        Ok(GemmWeight { lora, ..weight })
     }
 
     /// Launches the shrink that a matvec needs before it, if the GEMM has adapters.

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Experts, Precision, Projection, Result, Route, Scoring};
 
 use super::epilogue::{Epilogue, Operand, SplitK};
-use super::gemm::{Gemm, GemmWeight, Input};
+use super::gemm::{Gemm, Input};
 use super::{Extent, LaunchHeader, Lowering};
 use crate::driver::Address;
 use crate::kernel::Kernel;
@@ -110,8 +110,7 @@ impl Lowering<'_> {
         let outputs = projections.map(|it| self.temporary(4 * extent.rows * it.shape().rows));
         let mut weights = vec![];
         for (projection, output) in projections.into_iter().zip(outputs) {
-            let lora = self.factors(projection.lora.as_ref(), &projection.weight, 1, extent)?;
-            weights.push(GemmWeight { lora, ..self.gemm_weight(projection, output)? });
+            weights.push(self.adapted_weight(projection, output, 1, extent)?);
         }
         let input = self.input(op.input, op.norm.as_ref())?;
         self.gemm(&Gemm { input, weights, epilogue: Epilogue::Separate }, extent);
