@@ -106,6 +106,7 @@ impl Cpu {
             memory_bytes: host::total_memory(),
             max_tensor_bytes: isize::MAX as usize,
             rounds_to_int8: true,
+            batch_invariant: true,
             step_tokens: 256,
             steps_in_flight: 1,
             step_images: 1,

@@ -14,12 +14,16 @@ struct Token {
   PageTables tables;
 };
 
-// Consecutive rows of one sequence: a query tile, or the one row of a decode.
+constexpr int MAX_DECODE_ROWS = 8;
+constexpr u32 NO_SLOT = 0xffffffff;
+
+// Consecutive rows of one sequence: a query tile, or all the rows of a decode.
 struct QueryTile {
   int row, rows, position;
   PageTables tables;
-  int sequence_row, sequence_rows;  // All of the sequence's rows in this step.
-  u32 read_slot, write_slot;        // Of its recurrent state.
+  int sequence_row, sequence_rows;     // All of the sequence's rows in this step.
+  u32 read_slot, write_slot;           // Of its recurrent state.
+  u32 row_slots[MAX_DECODE_ROWS - 1];  // Where the state after each row is kept, or NO_SLOT.
 };
 
 struct Output {

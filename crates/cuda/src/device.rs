@@ -69,6 +69,7 @@ impl Cuda {
             memory_bytes: Some(memory_bytes),
             max_tensor_bytes: memory_bytes,
             rounds_to_int8: false,
+            batch_invariant: false,
             step_tokens: 2048,
             steps_in_flight: SLOTS,
             step_images: 32,

@@ -85,7 +85,7 @@ impl CudaExecutable {
         let bucketing = Bucketing {
             limits,
             tile_rows: QUERY_TILE_ROWS,
-            has_decode_attention: program.precision() == Precision::Fast,
+            decode_rows: usize::from(program.precision() == Precision::Fast),
             exact_rows: 0,
             min_with_prefill: [32, 8, 4],
             // Attention splits the context by itself, so one bucket serves all lengths.

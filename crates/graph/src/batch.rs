@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use crate::{LogitBias, LogitEdits, Sampling, StateSlots};
+use crate::{LogitBias, LogitEdits, RowSlots, Sampling, StateSlots};
+
+/// The most rows of a sequence that is decoding: its newest token, and drafts after it.
+pub const MAX_DECODE_ROWS: usize = 8;
 
 /// Positions in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 32;
@@ -50,6 +53,8 @@ pub struct Sequence {
     pub table_len: usize,
     /// Only a program with recurrent layers reads these.
     pub slots: StateSlots,
+    /// Likewise.
+    pub row_slots: RowSlots,
 }
 
 /// A row whose result is wanted.
@@ -102,9 +107,14 @@ impl Batch {
         self.tokens.extend(tokens);
         let rows = first_row..self.tokens.len();
         let table_len = position.saturating_add(rows.len()).div_ceil(PAGE_TOKENS);
-        let (tables_at, slots) = (self.pages.len(), StateSlots::default());
-        let sequence =
-            Sequence { rows: rows.clone(), position, tables: tables_at, table_len, slots };
+        let sequence = Sequence {
+            rows: rows.clone(),
+            position,
+            tables: self.pages.len(),
+            table_len,
+            slots: StateSlots::default(),
+            row_slots: RowSlots::default(),
+        };
         for table in tables {
             let end = self.pages.len() + table_len;
             self.pages.extend(table);
@@ -118,6 +128,13 @@ impl Batch {
     pub fn set_slots(&mut self, slots: StateSlots) {
         if let Some(sequence) = self.sequences.last_mut() {
             sequence.slots = slots;
+        }
+    }
+
+    /// Sets the row slots of the sequence that was pushed last.
+    pub fn set_row_slots(&mut self, row_slots: RowSlots) {
+        if let Some(sequence) = self.sequences.last_mut() {
+            sequence.row_slots = row_slots;
         }
     }
 

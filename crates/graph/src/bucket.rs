@@ -19,8 +19,10 @@ pub struct Bucket {
     pub outputs: usize,
     /// Rows of [`Rows::Images`].
     pub images: usize,
-    /// Sequences that take decode attention, with one row each.
+    /// Sequences with so few rows that they take the decode kernels.
     pub decodes: usize,
+    /// The rows of the longest of those: more than 1 if it brings drafts.
+    pub decode_rows: usize,
     /// Query tiles: the runs of rows into which the other sequences are cut for prefill attention.
     pub query_tiles: usize,
     /// Positions in the longest sequence.
@@ -47,8 +49,9 @@ pub struct Bucketing {
     pub limits: Limits,
     /// The most rows in a query tile.
     pub tile_rows: usize,
-    /// Whether a sequence with one row takes decode attention. If not, it is a query tile too.
-    pub has_decode_attention: bool,
+    /// The most rows of a sequence that takes the decode kernels, up to [`crate::MAX_DECODE_ROWS`].
+    /// With 0, every sequence is cut into query tiles.
+    pub decode_rows: usize,
     /// Counts of tokens and of outputs up to this are not rounded.
     pub exact_rows: usize,
     /// The minimum counts of outputs, decodes and query tiles in a bucket that has any prefill. A
@@ -62,11 +65,13 @@ impl Bucketing {
     /// The true counts of a batch.
     pub fn counts(&self, batch: &Batch) -> Bucket {
         let tiles = |sequence: &Sequence| sequence.rows.len().div_ceil(self.tile_rows);
+        let decodes = batch.sequences.iter().filter(|it| self.is_decode(it));
         Bucket {
             tokens: batch.tokens.len(),
             outputs: batch.outputs.len(),
             images: batch.images,
-            decodes: batch.sequences.iter().filter(|it| self.is_decode(it)).count(),
+            decodes: decodes.clone().count(),
+            decode_rows: decodes.map(|it| it.rows.len()).max().unwrap_or(0),
             query_tiles: batch.sequences.iter().filter(|it| !self.is_decode(it)).map(tiles).sum(),
             context: batch.sequences.iter().map(Sequence::end).max().unwrap_or(0),
             has_adapters: batch.has_adapters(),
@@ -88,6 +93,10 @@ impl Bucketing {
             tokens: round(counts.tokens, 0).min(largest.tokens),
             outputs: round(counts.outputs, outputs).min(largest.outputs),
             decodes: round(counts.decodes, decodes).min(largest.decodes),
+            decode_rows: match counts.decodes {
+                0 => 0,
+                _ => counts.decode_rows.next_power_of_two().min(largest.decode_rows),
+            },
             query_tiles: round(counts.query_tiles, query_tiles).min(largest.query_tiles),
             context: counts.context.next_power_of_two().max(self.min_context).min(largest.context),
             ..counts
@@ -99,15 +108,18 @@ impl Bucketing {
         let Limits { tokens, sequences, outputs, images, context } = self.limits;
         let query_tiles =
             if sequences > 0 { (sequences + tokens / self.tile_rows).min(tokens) } else { 0 };
-        let decodes = if self.has_decode_attention { sequences.min(tokens) } else { 0 };
-        Bucket { tokens, outputs, images, decodes, query_tiles, context, has_adapters: true }
+        let decode_rows = self.decode_rows.min(tokens);
+        let decodes = if decode_rows > 0 { sequences.min(tokens) } else { 0 };
+        let has_adapters = true;
+        Bucket { tokens, outputs, images, decodes, decode_rows, query_tiles, context, has_adapters }
     }
 
     /// A set of buckets that together use every kernel that any batch of sequences can need.
     ///
     /// An op's kernels depend on its row count. Attention's also depend on the context length and
     /// on the number of sequences. So for each row count and context, the set has pure decode, a
-    /// single prefill, and a mix of both with as many sequences as possible.
+    /// single prefill, and a mix of both with as many sequences as possible. Those with decodes come
+    /// once for each length that a decode can have.
     pub fn covering(&self, has_adapters: bool) -> Vec<Bucket> {
         let Limits { tokens: max_tokens, sequences, outputs: max_outputs, context, .. } =
             self.limits;
@@ -118,13 +130,19 @@ impl Bucketing {
                 let (outputs, max_sequences) = (tokens.min(max_outputs), sequences.min(tokens));
                 let alone = Bucket { tokens, outputs, context, ..Bucket::default() };
                 let tiles = tokens.div_ceil(self.tile_rows);
-                let decodes = if self.has_decode_attention { max_sequences } else { 0 };
-                let counts = [
-                    (tokens == decodes).then_some(Bucket { decodes, ..alone }),
-                    Some(Bucket { query_tiles: tiles, ..alone }),
-                    Some(Bucket { decodes, query_tiles: tiles + max_sequences - 1, ..alone }),
-                ];
-                buckets.extend(counts.into_iter().flatten().map(|counts| self.round(counts)));
+                let query_tiles = tiles + max_sequences - 1;
+                buckets.insert(self.round(Bucket { query_tiles: tiles, ..alone }));
+                if self.decode_rows == 0 {
+                    buckets.insert(self.round(Bucket { query_tiles, ..alone }));
+                }
+                for decode_rows in 1..=self.decode_rows.min(tokens) {
+                    let decoding = Bucket { decodes: max_sequences, decode_rows, ..alone };
+                    buckets.insert(self.round(Bucket { query_tiles, ..decoding }));
+                    let decodes = tokens.div_ceil(decode_rows);
+                    if decodes <= max_sequences {
+                        buckets.insert(self.round(Bucket { decodes, ..decoding }));
+                    }
+                }
             }
         }
         let adapted =
@@ -133,6 +151,6 @@ impl Bucketing {
     }
 
     pub(crate) fn is_decode(&self, sequence: &Sequence) -> bool {
-        self.has_decode_attention && sequence.rows.len() == 1
+        sequence.rows.len() <= self.decode_rows
     }
 }

@@ -21,6 +21,8 @@ pub struct Caps {
     pub max_tensor_bytes: usize,
     /// Whether fast precision rounds activations to int8, which widens its tolerance.
     pub rounds_to_int8: bool,
+    /// Whether a row's results have the same bits alone, in any batch and in any chunk of a prefill.
+    pub batch_invariant: bool,
     /// The step size, in tokens, past which prefill gets no faster.
     pub step_tokens: usize,
     /// How many steps may be submitted and not yet waited for. With 2, the host prepares one step

@@ -38,7 +38,7 @@ struct TokenRecord {
     tables: PageTableRange,
 }
 
-/// Consecutive rows of one sequence: a query tile, or the one row of a decode.
+/// Consecutive rows of one sequence: a query tile, or all the rows of a decode.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct TileRecord {
@@ -52,6 +52,8 @@ struct TileRecord {
     /// As in [`crate::StateSlots`].
     read_slot: u32,
     write_slot: u32,
+    /// As in [`crate::RowSlots`].
+    row_slots: [u32; crate::MAX_DECODE_ROWS - 1],
 }
 
 /// The page table of state group `g` starts `first + g * length` words into the pages.
@@ -173,7 +175,8 @@ impl Bucketing {
         };
         let tiles = |decode: bool| {
             let sequences = batch.sequences.iter().filter(move |it| self.is_decode(it) == decode);
-            sequences.flat_map(|sequence| tiles_of(sequence, self.tile_rows))
+            let tile_rows = if decode { self.decode_rows } else { self.tile_rows };
+            sequences.flat_map(move |sequence| tiles_of(sequence, tile_rows))
         };
         put(words, [header]);
         put(&mut words[Sections::TOKENS..], tokens_of(batch));
@@ -237,6 +240,7 @@ fn tile_of(sequence: &Sequence, offset: usize, tile_rows: usize) -> TileRecord {
         sequence_rows: [sequence.rows.start, sequence.rows.len()].map(|it| it as u32),
         read_slot: sequence.slots.read,
         write_slot: sequence.slots.write,
+        row_slots: sequence.row_slots.0,
     }
 }
 

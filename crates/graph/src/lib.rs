@@ -33,7 +33,9 @@ mod state;
 mod validate;
 
 pub use attention::{Attention, AttentionLayer, Heads, KvCache, Rope};
-pub use batch::{Batch, NO_PAGE, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Sequence};
+pub use batch::{
+    Batch, MAX_DECODE_ROWS, NO_PAGE, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Sequence,
+};
 pub use bind::Bindings;
 pub use bucket::{Bucket, Bucketing};
 pub use builder::Builder;
@@ -54,4 +56,4 @@ pub use oracle::Oracle;
 pub use planner::{MemoryPlan, plan};
 pub use program::{Location, Precision, Program, Rows, Value, ValueInfo};
 pub use sampling::{NO_TOKEN, Sampling};
-pub use state::{StateGroup, StateSlots};
+pub use state::{RowSlots, StateGroup, StateSlots};

@@ -3,7 +3,7 @@
 //! Attention keeps pages, which grow with the sequence. Recurrent layers keep one slot of a fixed
 //! size.
 
-use crate::{Attention, DeltaNet, Op, Program};
+use crate::{Attention, DeltaNet, MAX_DECODE_ROWS, Op, Program};
 
 /// Layers whose KV caches share one numbering of pages. A sequence has one page table for each
 /// group of its program.
@@ -35,6 +35,34 @@ pub struct StateSlots {
     pub read: u32,
     /// No other sequence of the step may read or write it.
     pub write: u32,
+}
+
+/// For each row of a sequence but its last, a slot that receives the recurrent state after that row,
+/// or [`RowSlots::NONE`]. When a draft is rejected, the sequence goes on from the slot of the row
+/// before it. Only a sequence of up to [`MAX_DECODE_ROWS`] may have any, and the step may use these
+/// slots for nothing else.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RowSlots(pub [u32; MAX_DECODE_ROWS - 1]);
+
+impl RowSlots {
+    /// The state after this row is not kept.
+    pub const NONE: u32 = u32::MAX;
+
+    /// The slot of a row, counted from the sequence's first.
+    pub fn after(&self, row: usize) -> Option<u32> {
+        self.0.get(row).copied().filter(|&slot| slot != Self::NONE)
+    }
+
+    /// Each row that has a slot, with that slot.
+    pub fn iter(&self) -> impl Iterator<Item = (usize, u32)> + Clone {
+        self.0.into_iter().enumerate().filter(|&(_, slot)| slot != Self::NONE)
+    }
+}
+
+impl Default for RowSlots {
+    fn default() -> Self {
+        Self([Self::NONE; MAX_DECODE_ROWS - 1])
+    }
 }
 
 impl Program {

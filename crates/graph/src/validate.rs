@@ -2,8 +2,8 @@
 //! checks of their own, so these checks are what keeps them in bounds.
 
 use crate::{
-    Attention, Batch, Error, Limits, Location, LogitBias, LogitEdits, NO_ADAPTER, Op, PAGE_TOKENS,
-    PREVIOUS_OUTPUT, Program, Result, StateSlots,
+    Attention, Batch, Error, Limits, Location, LogitBias, LogitEdits, MAX_DECODE_ROWS, NO_ADAPTER,
+    Op, PAGE_TOKENS, PREVIOUS_OUTPUT, Program, Result, Sequence, StateSlots,
 };
 
 impl Program {
@@ -135,6 +135,18 @@ fn validate_slots(batch: &Batch, count: usize) -> Result<()> {
         let StateSlots { read, write } = sequence.slots;
         (if sequence.position == 0 { write } else { read } as usize, write as usize)
     });
+    for Sequence { rows, slots, position, row_slots, .. } in &batch.sequences {
+        for (row, slot) in row_slots.iter() {
+            require(row + 1 < rows.len() && rows.len() <= MAX_DECODE_ROWS, || {
+                format!("a slot for row {row} of a sequence of {}", rows.len())
+            })?;
+            require(slot != slots.read || *position == 0, || {
+                format!("a sequence reads slot {slot}, and one of its rows writes it")
+            })?;
+        }
+    }
+    let row_slots = batch.sequences.iter().flat_map(|sequence| sequence.row_slots.iter());
+    let used = used.chain(row_slots.map(|(_, slot)| (slot as usize, slot as usize)));
     let highest = used.clone().map(|(read, write)| read.max(write)).max().unwrap_or(0);
     require(highest < count, || format!("slot {highest} in a state of {count}"))?;
     for first in (0..=highest).step_by(TABLE_SLOTS) {

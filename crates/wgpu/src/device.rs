@@ -95,6 +95,7 @@ impl Wgpu {
             memory_bytes: None,
             max_tensor_bytes: gpu.max_binding_bytes,
             rounds_to_int8: true,
+            batch_invariant: false,
             steps_in_flight: SLOTS,
             step_images: 32,
             half_images: false,

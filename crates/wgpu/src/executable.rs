@@ -58,7 +58,7 @@ impl WgpuExecutable {
         let bucketing = Bucketing {
             limits,
             tile_rows: device.path.query_tile_rows(),
-            has_decode_attention: true,
+            decode_rows: 1,
             exact_rows: FEW_ROWS,
             min_with_prefill: [0; 3],
             min_context: MIN_CONTEXT,

@@ -57,7 +57,18 @@ pub fn mix<'a, I: Isa>(step: &Step<'a, I>, op: &'a DeltaNet, out: &mut [f32]) ->
                 // SAFETY: validation checked that no sequence writes this slot.
                 state.copy_from_slice(unsafe { slots.shared_part(in_slot(sequence.slots.read)) });
             }
-            mixer.walk(head, sequence.rows.clone(), state, scratch);
+            // The rows are walked in runs, each of which ends where the state is wanted.
+            let mut first = sequence.rows.start;
+            let kept = sequence.row_slots.iter();
+            let ends = kept.map(|(row, slot)| (sequence.rows.start + row + 1, Some(slot)));
+            for (end, slot) in ends.chain([(sequence.rows.end, None)]) {
+                mixer.walk(head, first..end, state, scratch);
+                if let Some(slot) = slot {
+                    // SAFETY: validation checked that nothing else in the step uses this slot.
+                    unsafe { slots.part(in_slot(slot)) }.copy_from_slice(state);
+                }
+                first = end;
+            }
         },
     );
     Ok(())

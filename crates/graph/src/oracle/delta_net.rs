@@ -25,12 +25,12 @@ pub fn mix(evaluator: &Evaluator, op: &DeltaNet) -> Result<Vec<f64>> {
                 0 => vec![0.0; DeltaNet::HEAD_STATE_LEN],
                 _ => slots[in_slot(sequence.slots.read)].to_vec(),
             };
-            let (matrix, history) = state.split_at_mut(DIM * DIM);
             let key_head = heads.key_head_of(head);
             let own_heads = [key_head, heads.key + key_head, 2 * heads.key + head];
             let channels =
                 Vec::from_iter(own_heads.into_iter().flat_map(|it| it * DIM..(it + 1) * DIM));
             for row in sequence.rows.clone() {
+                let (matrix, history) = state.split_at_mut(DIM * DIM);
                 let inputs = &evaluator.data(op.qkv)[row * heads.channels()..];
                 let qkv = convolve(history, inputs, &filters, &channels);
                 let [beta, alpha] =
@@ -46,6 +46,9 @@ pub fn mix(evaluator: &Evaluator, op: &DeltaNet) -> Result<Vec<f64>> {
                     gate,
                     &normed,
                 ));
+                if let Some(slot) = sequence.row_slots.after(row - sequence.rows.start) {
+                    slots[in_slot(slot)].copy_from_slice(&state);
+                }
             }
             slots[in_slot(sequence.slots.write)].copy_from_slice(&state);
         }

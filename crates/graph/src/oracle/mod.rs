@@ -34,6 +34,7 @@ impl Default for Oracle {
             memory_bytes: None,
             max_tensor_bytes: 1 << 30,
             rounds_to_int8: false,
+            batch_invariant: true,
             step_tokens: 512,
             steps_in_flight: 2,
             step_images: 1,

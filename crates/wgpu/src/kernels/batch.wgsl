@@ -88,7 +88,7 @@ struct QueryTile {
     write_slot: u32,
 }
 
-const TILE_RECORD_WORDS = 9u;
+const TILE_RECORD_WORDS = 16u;
 
 fn tile_record(section_at: u32, index: u32) -> QueryTile {
     let at = section_at + TILE_RECORD_WORDS * index;
