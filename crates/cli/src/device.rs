@@ -19,6 +19,9 @@ pub struct DeviceFlags {
     /// Use a slower family of kernels, such as mma, subgroups, avx2 or portable
     #[arg(long, global = true, value_name = "NAME")]
     kernels: Option<String>,
+    /// Give the same bits whatever else is in the batch or the cache, at some cost on a GPU
+    #[arg(long, global = true)]
+    deterministic: bool,
     /// Threads on the CPU [default: one for each core]
     #[arg(short, long, global = true, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -29,6 +32,7 @@ impl DeviceFlags {
         show_warnings();
         let mut options = DeviceOptions::default();
         options.kernels = self.kernels.clone();
+        options.deterministic = self.deterministic;
         options.threads = self.threads;
         options.cache_dir = environment::cache_dir();
         options.nvrtc_roots = environment::nvrtc_roots();

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use quantmill_engine::{BuiltEngine, Bytes, EngineBuilder, EngineConfig, LoadProgress, Precision};
+use quantmill_engine::{
+    BuiltEngine, Bytes, CacheType, EngineBuilder, EngineConfig, LoadProgress, Precision,
+};
 use quantmill_files::{Checkpoint, ModelFiles};
 use quantmill_graph::Device;
-use quantmill_models::Recipe;
+use quantmill_models::{Head, Recipe};
 use quantmill_text::Tokenizer;
 
 use crate::Common;
@@ -23,9 +25,20 @@ pub struct LoadFlags {
     /// fast (f16 or int8 operands) or exact (f32 throughout)
     #[arg(long, global = true, default_value = "fast", value_parser = precision)]
     pub precision: Precision,
+    /// The KV cache's format in fast precision: f16, or q8_0 at about half the size
+    #[arg(long, global = true, value_name = "TYPE", default_value = "f16")]
+    cache_type: CacheType,
     /// The most device memory to use, such as 6G or 512MiB
     #[arg(long, global = true, value_name = "SIZE", value_parser = size)]
     pub memory: Option<usize>,
+}
+
+impl LoadFlags {
+    /// An engine that follows `--precision` and `--cache-type`.
+    pub fn config(&self, head: Head, context: usize) -> EngineConfig {
+        let config = EngineConfig::new(head, self.precision, context);
+        EngineConfig { cache_type: self.cache_type, ..config }
+    }
 }
 
 #[derive(clap::Args)]

@@ -105,6 +105,7 @@ impl Cpu {
             path: paths[0].name.into(),
             memory_bytes: host::total_memory(),
             max_tensor_bytes: isize::MAX as usize,
+            max_cache_bytes: isize::MAX as usize,
             rounds_to_int8: true,
             batch_invariant: true,
             step_tokens: 256,

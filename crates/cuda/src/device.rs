@@ -29,6 +29,8 @@ pub struct Options {
     pub cache_dir: Option<PathBuf>,
     /// Toolkit, conda or Python prefixes, or plain folders, to search for NVRTC before the system.
     pub nvrtc_roots: Vec<PathBuf>,
+    /// Whether to be [`Caps::batch_invariant`], at some cost in speed.
+    pub deterministic: bool,
 }
 
 /// An NVIDIA card, from Ampere on.
@@ -68,8 +70,9 @@ impl Cuda {
             path: hardware.path().into(),
             memory_bytes: Some(memory_bytes),
             max_tensor_bytes: memory_bytes,
+            max_cache_bytes: memory_bytes,
             rounds_to_int8: false,
-            batch_invariant: false,
+            batch_invariant: options.deterministic,
             step_tokens: 2048,
             steps_in_flight: SLOTS,
             step_images: 32,
@@ -174,6 +177,13 @@ impl Device for Cuda {
     }
 
     fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
+        if program
+            .attention_ops()
+            .any(|op| op.layer.cache.element() == quantmill_graph::Element::I8)
+        {
+            let what = "a q8_0 KV cache".into();
+            return Err(Error::Unsupported { device: self.caps.id.clone(), what });
+        }
         let library = Arc::clone(&self.library);
         Ok(Box::new(CudaExecutable::new(
             library,

@@ -18,7 +18,7 @@ fn card() -> Option<Cuda> {
         // The harness would swallow `eprintln!`.
         std::io::stderr().write_all(format!("SKIPPED: {error}\n").as_bytes()).unwrap();
     };
-    Cuda::open(0, &Options { cache_dir, nvrtc_roots }).inspect_err(skip).ok()
+    Cuda::open(0, &Options { cache_dir, nvrtc_roots, ..Options::default() }).inspect_err(skip).ok()
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use quantmill_graph::{Attention, Caps, KvCache, Limits, PAGE_TOKENS, Precision, Program, Rows};
+use quantmill_graph::{
+    Attention, CacheType, Caps, KvCache, Limits, PAGE_TOKENS, Precision, Program, Rows,
+};
 use quantmill_models::{Architecture, Blueprint, Head};
 
 use crate::cache::window_pages;
@@ -28,6 +30,8 @@ pub struct EngineConfig {
     pub head: Head,
     /// The precision of the arithmetic.
     pub precision: Precision,
+    /// The format of the KV cache.
+    pub cache_type: CacheType,
     /// The most sequences that run at once.
     pub sequences: usize,
     /// The most tokens in a sequence.
@@ -75,6 +79,7 @@ impl EngineConfig {
         Self {
             head,
             precision,
+            cache_type: CacheType::default(),
             sequences: 1,
             context,
             least_context: None,
@@ -101,6 +106,10 @@ impl EngineConfig {
             return Err(Error::Request(format!(
                 "an engine needs a context, and 1 to {most} sequences"
             )));
+        }
+        if self.precision == Precision::Exact && self.cache_type != CacheType::default() {
+            let problem = "exact precision keeps the KV cache in f32, so q8_0 needs fast precision";
+            return Err(Error::Request(problem.into()));
         }
         if self.draft_tokens > Self::MAX_DRAFT_TOKENS {
             let (asked, most) = (self.draft_tokens, Self::MAX_DRAFT_TOKENS);
@@ -170,9 +179,14 @@ impl EngineConfig {
 
     /// The size of all keys and values, given each layer's page count.
     pub(crate) fn kv_bytes(&self, body: &Program, pages: impl Fn(&Attention) -> usize) -> usize {
-        let keys =
-            |op: &Attention| KvCache::spec(op.layer.heads, pages(op), self.precision).bytes();
+        let keys = |op: &Attention| self.key_bytes(op, pages(op));
         body.kv_cache_owners().map(keys).fold(0, usize::saturating_add).saturating_mul(2)
+    }
+
+    /// The size of this many pages of one layer's keys, or of its values.
+    fn key_bytes(&self, op: &Attention, pages: usize) -> usize {
+        let element = KvCache::element_for(self.cache_type, self.precision);
+        KvCache::spec(op.layer.heads, pages, element).bytes()
     }
 
     /// The memory that such an engine needs on a device with these capabilities.
@@ -181,10 +195,9 @@ impl EngineConfig {
         let limits = self.limits(architecture, caps)?;
         let Capacity { pages, slots, .. } = self.capacity(body, limits, caps);
         let pages = |op: &Attention| pages[op.group].1;
-        let keys =
-            |op: &Attention| KvCache::spec(op.layer.heads, pages(op), self.precision).bytes();
+        let keys = |op: &Attention| self.key_bytes(op, pages(op));
         let (size, limit) =
-            (body.kv_cache_owners().map(keys).max().unwrap_or(0), caps.max_tensor_bytes);
+            (body.kv_cache_owners().map(keys).max().unwrap_or(0), caps.max_cache_bytes);
         if size > limit {
             let what = format!("at this context, the bytes of one layer's keys on {}", caps.id);
             return Err(quantmill_graph::Error::TooLarge { what, size, limit }.into());

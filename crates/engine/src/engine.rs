@@ -48,7 +48,7 @@ impl Engine {
         let limits = config.limits(architecture, device.caps())?;
         let capacity = config.capacity(architecture.body(), limits, device.caps());
         let pages = Vec::from_iter(capacity.pages.iter().map(|&(_, count)| count));
-        let cache = model.kv_cache(&pages, capacity.slots, config.precision)?;
+        let cache = model.kv_cache(&pages, capacity.slots, config.precision, config.cache_type)?;
         let sampled = device.alloc(TensorSpec { element: Element::U32, len: limits.outputs })?;
         let (variants, mut executables) = (model.variants(), vec![]);
         let program = |variant| -> Result<_> {

@@ -43,7 +43,7 @@ pub use error::{Error, Result};
 pub use perplexity::Perplexity;
 pub use processing::{LogitProcessing, Repetition};
 pub use prompter::{PreparedPrompt, Prompter};
-pub use quantmill_graph::{Precision, Sampling};
+pub use quantmill_graph::{CacheType, Precision, Sampling};
 pub use quantmill_models::Head;
 pub use quantmill_text::reply::Finish;
 pub use request::{

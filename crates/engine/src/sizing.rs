@@ -111,8 +111,8 @@ fn largest(
 #[cfg(test)]
 mod tests {
     use quantmill_graph::{
-        AttentionLayer, Builder, DeltaHeads, DeltaNet, DeltaNetLayer, Heads, KvCache, Limits, Norm,
-        Precision, Rope, Tensor, TensorSpec,
+        AttentionLayer, Builder, DeltaHeads, DeltaNet, DeltaNetLayer, Element, Heads, KvCache,
+        Limits, Norm, Precision, Rope, Tensor, TensorSpec,
     };
 
     use super::*;
@@ -130,7 +130,7 @@ mod tests {
         let mut builder = Builder::new(Precision::Fast);
         for &(count, key_value, dim, window) in attention {
             let heads = Heads { query: key_value, key_value, dim };
-            let cache = |name| Tensor::named(name, KvCache::spec(heads, 1, Precision::Fast));
+            let cache = |name| Tensor::named(name, KvCache::spec(heads, 1, Element::F16));
             let layer = AttentionLayer {
                 heads,
                 query_norm: None,

@@ -2,9 +2,7 @@
 
 #![allow(missing_docs, reason = "each op documents its operands in one formula")]
 
-use crate::{
-    Element, Norm, PAGE_TOKENS, Precision, Sequence, StateGroup, Tensor, TensorSpec, Value,
-};
+use crate::{KvCache, Norm, Sequence, StateGroup, Tensor, TensorSpec, Value};
 
 /// How attention's rows divide into heads. Query head `h` reads key head `h / group()`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,43 +40,6 @@ impl Rope {
     /// Pairs of elements that rotate: a multiple of 4, up to half of a head.
     pub fn pairs(&self) -> usize {
         self.frequencies.spec().len
-    }
-}
-
-/// One layer's keys and values, in pages of [`PAGE_TOKENS`] positions.
-///
-/// Page `p` is the `p`-th equal part of each tensor. Each back end chooses the layout within a
-/// page. Positions that no step has written may hold anything, NaN included.
-///
-/// An f16 cache also stores a 32-bit scale for each head of each position. It is the power of two
-/// that the head was divided by, to bring its largest element within [`KvCache::EXPONENTS`].
-#[derive(Clone, Debug, PartialEq)]
-pub struct KvCache {
-    pub keys: Tensor,
-    pub values: Tensor,
-}
-
-impl KvCache {
-    /// The range of binary exponents that a head's largest element may have when the head is
-    /// rounded to f16. Typical heads are already in this range, so kernels can skip the scaling.
-    pub const EXPONENTS: [i32; 2] = [-10, 14];
-
-    /// A tiny head is scaled up by at most 2 to this power, so that sums of such scales fit in f32.
-    pub const MAX_SCALE_EXPONENT: i32 = 60;
-
-    /// The tensor that holds `pages` pages of keys, or of values.
-    pub fn spec(heads: Heads, pages: usize, precision: Precision) -> TensorSpec {
-        let element = match precision {
-            Precision::Fast => Element::F16,
-            Precision::Exact => Element::F32,
-        };
-        TensorSpec { element, len: pages.saturating_mul(Self::page_len(heads, element)) }
-    }
-
-    /// Elements in one page, scales included.
-    pub fn page_len(heads: Heads, element: Element) -> usize {
-        let scale = if element == Element::F16 { 2 } else { 0 };
-        PAGE_TOKENS * heads.key_value * (heads.dim + scale)
     }
 }
 
@@ -138,7 +99,7 @@ impl AttentionLayer {
         let Heads { query, key_value, dim } = self.heads;
         let read = sequence.end() - self.first_visible(sequence.position);
         let seen = (sequence.position..sequence.end()).map(|at| at + 1 - self.first_visible(at));
-        let element = self.cache.keys.spec().element.bytes();
+        let element = self.cache.element().bytes();
         (2 * read * key_value * dim * element, 4 * seen.sum::<usize>() * query * dim)
     }
 }

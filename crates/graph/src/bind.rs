@@ -68,8 +68,7 @@ impl Bindings {
         let name = layer.cache.keys.name().unwrap_or_default().to_owned();
         let (keys, values) = (self.tensor(&layer.cache.keys)?, self.tensor(&layer.cache.values)?);
         layer.cache = KvCache { keys: keys.clone(), values: values.clone() };
-        let spec = KvCache::spec(layer.heads, layer.pages().max(1), precision);
-        require(keys.spec() == spec && values.spec() == spec, &name, "whole pages of its precision")
+        require(layer.cache.suits(layer.heads, precision), &name, "whole pages of its precision")
     }
 
     fn delta_net(&self, layer: &mut DeltaNetLayer) -> Result<()> {

@@ -19,9 +19,12 @@ pub struct Caps {
     pub memory_bytes: Option<usize>,
     /// The largest tensor or intermediate value. Weights may be larger.
     pub max_tensor_bytes: usize,
+    /// The most that one layer's keys, or its values, may take in a KV cache.
+    pub max_cache_bytes: usize,
     /// Whether fast precision rounds activations to int8, which widens its tolerance.
     pub rounds_to_int8: bool,
     /// Whether a row's results have the same bits alone, in any batch and in any chunk of a prefill.
+    /// Programs on images need not.
     pub batch_invariant: bool,
     /// The step size, in tokens, past which prefill gets no faster.
     pub step_tokens: usize,

@@ -30,6 +30,9 @@ pub enum Error {
     /// A device that cannot be opened. The reason says how to fix that.
     #[error("{device} is not available: {reason}")]
     Unavailable { device: String, reason: String },
+    /// A device that claims [`crate::Caps::batch_invariant`] was found not to be.
+    #[error("not batch-invariant: {0}")]
+    NotInvariant(String),
     /// A driver or compiler failure. The device may be lost.
     #[error("{device} failed: {reason}")]
     Device { device: String, reason: String },

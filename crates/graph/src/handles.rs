@@ -91,6 +91,8 @@ pub enum Element {
     F32,
     /// The KV cache in fast precision.
     F16,
+    /// The KV cache as [`crate::CacheType::Q8_0`].
+    I8,
     /// Token and expert ids.
     U32,
 }
@@ -99,6 +101,7 @@ impl Element {
     /// The size of one element.
     pub fn bytes(self) -> usize {
         match self {
+            Self::I8 => 1,
             Self::F16 => 2,
             Self::F32 | Self::U32 => 4,
         }

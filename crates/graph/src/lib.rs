@@ -21,6 +21,7 @@ mod fusion;
 mod handles;
 mod image;
 pub mod kernel_cache;
+mod kv_cache;
 mod logit_edits;
 mod lora;
 mod op;
@@ -32,7 +33,7 @@ mod sampling;
 mod state;
 mod validate;
 
-pub use attention::{Attention, AttentionLayer, Heads, KvCache, Rope};
+pub use attention::{Attention, AttentionLayer, Heads, Rope};
 pub use batch::{
     Batch, MAX_DECODE_ROWS, NO_PAGE, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Sequence,
 };
@@ -46,6 +47,7 @@ pub use handles::{Element, Tensor, TensorSpec, Weight};
 pub use image::{
     ConvWindow, Convolution, Filter, GroupNorm, ImageOp, ImageShape, NormActivation, PaddingMode,
 };
+pub use kv_cache::{CacheType, KvCache};
 pub use logit_edits::{LogitBias, LogitEdits, TOP_LOG_PROBS_WIDTH};
 pub use lora::{Lora, NO_ADAPTER};
 pub use op::{

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use quantmill_graph::{
     Activation, AttentionLayer, Batch, Builder, Caps, ConvWindow, DeltaHeads, DeltaNet,
-    DeltaNetLayer, Device, Executable, Heads, KvCache, Limits, LogitBias, Lora, NO_ADAPTER,
-    NO_PAGE, NO_TOKEN, Norm, Op, Oracle, OutputRow, PREVIOUS_OUTPUT, Precision, Program,
-    Projection, Result, Rope, Sampling, StateSlots, Tensor, TensorSpec, Weight, conformance, plan,
+    DeltaNetLayer, Device, Element, Executable, Heads, KvCache, Limits, LogitBias, Lora,
+    NO_ADAPTER, NO_PAGE, NO_TOKEN, Norm, Op, Oracle, OutputRow, PREVIOUS_OUTPUT, Precision,
+    Program, Projection, Result, Rope, Sampling, StateSlots, Tensor, TensorSpec, Weight,
+    conformance, plan,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -31,7 +32,7 @@ fn norm(width: usize) -> Norm {
 fn attention_layer() -> AttentionLayer {
     let (oracle, heads) = (Oracle::default(), Heads { query: 2, key_value: 2, dim: 16 });
     let [keys, values] =
-        [(); 2].map(|()| oracle.alloc(KvCache::spec(heads, 4, Precision::Fast)).unwrap());
+        [(); 2].map(|()| oracle.alloc(KvCache::spec(heads, 4, Element::F16)).unwrap());
     let rope = Rope { frequencies: oracle.upload(&[0.1; 8]).unwrap(), magnitude: 1.0 };
     let cache = KvCache { keys, values };
     AttentionLayer {

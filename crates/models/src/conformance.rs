@@ -3,12 +3,10 @@
 //! The cases in `graph` test each op alone. These test the programs that families really build,
 //! with their fusion and their KV caches, on a machine that has no model files.
 
-use std::sync::Arc;
-
-use quantmill_graph::conformance::{Case, Rounding};
+use quantmill_graph::conformance::{Case, Rounding, check_invariance};
 use quantmill_graph::{
-    self as graph, AttentionLayer, Batch, Bindings, Device, Limits, OutputRow, Precision, Program,
-    StateSlots,
+    self as graph, AttentionLayer, Batch, Bindings, CacheType, Device, KvCache, Limits, OutputRow,
+    Precision, Program, StateSlots,
 };
 use quantmill_quant::{Format, Packed};
 use serde_json::json;
@@ -21,11 +19,11 @@ use crate::{Architecture, Declaration, Head, ParameterKind};
 
 const VOCABULARY: usize = 96;
 const EXPERTS: usize = 4;
-/// A prefill that passes the window and a page, two steps of decoding, and a prefill that is too
-/// long for the kernels of small batches.
-const STEPS: [usize; 4] = [37, 1, 1, 66];
-/// The second step leaves a snapshot behind, and the others update their slot in place.
-const SLOTS: [[u32; 2]; 4] = [[0, 1], [1, 0], [0, 0], [0, 0]];
+/// A prefill that passes the window and a page, two steps of decoding, one with drafts, and a
+/// prefill that is too long for the kernels of small batches.
+const STEPS: [usize; 5] = [33, 1, 1, 4, 66];
+/// The third step updates its slot in place. The others leave a snapshot, so they can run again.
+const SLOTS: [[u32; 2]; 5] = [[0, 1], [1, 0], [0, 0], [0, 1], [1, 0]];
 const PAGES: [u32; 4] = [1, 0, 3, 2];
 
 /// The cases `model/FAMILY/fast` and `model/FAMILY/exact`.
@@ -34,7 +32,7 @@ pub fn cases() -> Vec<Case> {
     let of_family = |family: &'static Family| {
         both.map(|(precision, suffix)| {
             let name = format!("model/{}/{suffix}", family.name());
-            let run = move |device: &Arc<dyn Device>| logits(family, precision, device.as_ref());
+            let run = move |device: &dyn Device, cut| logits(family, precision, device, cut);
             Case::of_rows(name, precision, Rounding::Half, VOCABULARY, run)
         })
     };
@@ -104,7 +102,7 @@ fn seeded_bindings(
     architecture.upload_constants(device, &mut bindings)?;
     architecture.allocate_kv_cache(
         device,
-        precision,
+        KvCache::element_for(CacheType::F16, precision),
         &vec![PAGES.len(); architecture.body().state_groups().len()],
         2,
         &mut bindings,
@@ -133,13 +131,14 @@ fn logits(
     family: &'static Family,
     precision: Precision,
     device: &dyn Device,
+    checks_invariance: bool,
 ) -> graph::Result<Vec<f32>> {
     let (architecture, program) = tiny(family, precision)?;
     let program = program.bind(&seeded_bindings(&architecture, precision, device)?, precision)?;
     let limits = Limits {
-        tokens: STEPS[3],
+        tokens: STEPS[4],
         sequences: 1,
-        outputs: STEPS[3],
+        outputs: STEPS[4],
         images: 0,
         context: STEPS.iter().sum(),
     };
@@ -153,6 +152,9 @@ fn logits(
         batch.outputs.extend(rows.map(|row| OutputRow { row, ..OutputRow::default() }));
         executable.run(&batch, &[])?;
         logits.extend(executable.floats(0));
+        if checks_invariance {
+            check_invariance(&program, executable.as_mut(), &batch, &[])?;
+        }
         position += count;
     }
     Ok(logits)

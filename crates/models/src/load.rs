@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use quantmill_graph::{
-    self as graph, Attention, Bindings, DeltaNet, Device, KvCache, Precision, Program,
+    self as graph, Attention, Bindings, CacheType, DeltaNet, Device, Element, KvCache, Precision,
+    Program,
 };
 
 use crate::adapter::LoraPool;
@@ -101,13 +102,13 @@ impl Architecture {
     pub(crate) fn allocate_kv_cache(
         &self,
         device: &dyn Device,
-        precision: Precision,
+        element: Element,
         pages: &[usize],
         slots: usize,
         bindings: &mut Bindings,
     ) -> graph::Result<()> {
         for Attention { layer, group, .. } in self.body().kv_cache_owners() {
-            let spec = KvCache::spec(layer.heads, pages[*group], precision);
+            let spec = KvCache::spec(layer.heads, pages[*group], element);
             for name in
                 [&layer.cache.keys, &layer.cache.values].into_iter().flat_map(|it| it.name())
             {
@@ -155,9 +156,11 @@ impl LoadedModel {
         pages: &[usize],
         slots: usize,
         precision: Precision,
+        cache_type: CacheType,
     ) -> Result<KvCaches> {
+        let element = KvCache::element_for(cache_type, precision);
         let (device, mut tensors) = (self.device.as_ref(), Bindings::default());
-        self.architecture.allocate_kv_cache(device, precision, pages, slots, &mut tensors)?;
+        self.architecture.allocate_kv_cache(device, element, pages, slots, &mut tensors)?;
         Ok(KvCaches { tensors, precision })
     }
 

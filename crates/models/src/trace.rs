@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 
 use quantmill_graph::{
-    Builder, DeltaHeads, ExpertSelection, Heads, KvCache, Precision, Projection, Rows, Tensor,
-    TensorSpec, Value, Weight,
+    Builder, DeltaHeads, Element, ExpertSelection, Heads, KvCache, Precision, Projection, Rows,
+    Tensor, TensorSpec, Value, Weight,
 };
 use quantmill_quant::Shape;
 
@@ -154,7 +154,7 @@ impl<'files> Trace<'_, 'files> {
 
     /// Declares this layer's KV cache. Its size is chosen when the program is bound.
     pub fn kv_cache(&self, heads: Heads) -> KvCache {
-        let spec = KvCache::spec(heads, 1, Precision::default());
+        let spec = KvCache::spec(heads, 1, Element::F16);
         let [keys, values] = ["k_cache", "v_cache"]
             .map(|name| Tensor::named(&format!("{}{name}", self.prefix), spec));
         KvCache { keys, values }

@@ -116,8 +116,8 @@ mod cuda {
     }
 
     pub fn open(index: usize, options: &DeviceOptions) -> Result<Arc<dyn Device>> {
-        let DeviceOptions { cache_dir, nvrtc_roots, .. } = options.clone();
-        Ok(Arc::new(Cuda::open(index, &Options { cache_dir, nvrtc_roots })?))
+        let DeviceOptions { cache_dir, nvrtc_roots, deterministic, .. } = options.clone();
+        Ok(Arc::new(Cuda::open(index, &Options { cache_dir, nvrtc_roots, deterministic })?))
     }
 }
 
@@ -151,7 +151,8 @@ mod wgpu {
 
     pub fn open(index: usize, options: &DeviceOptions) -> Result<Arc<dyn Device>> {
         let (cache_dir, fall_back) = (options.cache_dir.clone(), options.kernels.is_none());
-        let options = Options { cache_dir, fall_back, ..Options::default() };
+        let deterministic = options.deterministic;
+        let options = Options { cache_dir, fall_back, deterministic, ..Options::default() };
         Ok(Arc::new(Wgpu::open(index, &options)?))
     }
 }

@@ -25,6 +25,9 @@ pub struct DeviceOptions {
     /// Restricts the device to one family of kernels, such as `mma`, `subgroups`, `avx2` or
     /// `portable`. By default it uses the fastest that works.
     pub kernels: Option<String>,
+    /// Gives each token of a language model the same bits alone, in any batch, in any chunk of a
+    /// prompt and from the prefix cache. That slows a GPU; the CPU always does it.
+    pub deterministic: bool,
 }
 
 impl Device {

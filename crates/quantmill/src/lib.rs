@@ -48,7 +48,7 @@ pub use program::{Builder, Program, Value};
 #[doc(inline)]
 pub use quantmill_engine::Draft;
 #[doc(inline)]
-pub use quantmill_graph::Precision;
+pub use quantmill_graph::{CacheType, Precision};
 #[doc(inline)]
 pub use quantmill_quant::{Format, Shape};
 #[doc(inline)]

@@ -9,7 +9,9 @@ use quantmill_engine::{
 };
 use quantmill_text::Chat;
 
-use crate::{Device, Draft, Error, ErrorKind, Finish, Format, GenerateOptions, Precision, Result};
+use crate::{
+    CacheType, Device, Draft, Error, ErrorKind, Finish, Format, GenerateOptions, Precision, Result,
+};
 
 /// A language model on a device, with its tokenizer and a KV cache for one conversation.
 ///
@@ -45,6 +47,8 @@ pub struct ModelOptions {
     pub quantise: Option<Format>,
     /// The precision of the arithmetic.
     pub precision: Precision,
+    /// The format of the KV cache.
+    pub cache_type: CacheType,
     /// The most device memory to use, in bytes.
     pub memory: Option<usize>,
     /// The skills of a CMF file to load beside its base model, for [`GenerateOptions::skill`].
@@ -124,6 +128,7 @@ impl Model {
         let context =
             options.context.unwrap_or(builder.context_up_to(EngineConfig::DEFAULT_CONTEXT));
         let config = EngineConfig {
+            cache_type: options.cache_type,
             draft: options.draft,
             draft_tokens: options.draft_tokens.unwrap_or(EngineConfig::DEFAULT_DRAFT_TOKENS),
             ..EngineConfig::new(Head::SampleProcessed, options.precision, context)

@@ -28,6 +28,8 @@ pub struct Options {
     pub max_binding_bytes: Option<usize>,
     /// Whether to take a lesser path, with a warning, if the driver cannot run a kernel.
     pub fall_back: bool,
+    /// Whether to be [`Caps::batch_invariant`], at some cost in speed.
+    pub deterministic: bool,
     /// Kernel files that are to fail to compile, as on a faulty driver.
     #[cfg(test)]
     pub(crate) broken_kernels: &'static [&'static str],
@@ -94,8 +96,9 @@ impl Wgpu {
             path: path.to_string(),
             memory_bytes: None,
             max_tensor_bytes: gpu.max_binding_bytes,
+            max_cache_bytes: gpu.max_binding_bytes,
             rounds_to_int8: true,
-            batch_invariant: false,
+            batch_invariant: options.deterministic,
             steps_in_flight: SLOTS,
             step_images: 32,
             half_images: false,
@@ -196,6 +199,17 @@ impl Device for Wgpu {
     }
 
     fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
+        let unsupported =
+            |what: &str| Error::Unsupported { device: self.caps.id.clone(), what: what.into() };
+        if program
+            .attention_ops()
+            .any(|op| op.layer.cache.element() == quantmill_graph::Element::I8)
+        {
+            return Err(unsupported("a q8_0 KV cache"));
+        }
+        if self.caps.batch_invariant {
+            return Err(unsupported("deterministic kernels"));
+        }
         Ok(Box::new(WgpuExecutable::new(self.clone(), program.fused(), limits)?))
     }
 }

@@ -84,9 +84,9 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         .map_or(builder.context_up_to(EngineConfig::DEFAULT_CONTEXT), |it| it.tokens(&builder));
     let EngineBuilder { files, blueprint, .. } = builder;
     let skills = files.skills();
-    let config = EngineConfig::new(Head::Sample, common.load.precision, context);
+    let config = common.load.config(Head::Sample, context);
     let mut caps = Oracle::default().caps().clone();
-    caps.max_tensor_bytes = usize::MAX;
+    (caps.max_tensor_bytes, caps.max_cache_bytes) = (usize::MAX, usize::MAX);
     let memory = config.estimate_memory(&blueprint, &caps)?;
 
     let mut lines = describe(&blueprint);

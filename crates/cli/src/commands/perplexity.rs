@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{BuiltEngine, EngineConfig, Head, Perplexity};
+use quantmill_engine::{BuiltEngine, Head, Perplexity};
 use serde_json::json;
 
 use crate::adaptations::AdaptationFlags;
@@ -53,7 +53,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     ensure!(length >= context, "{file} has {length} tokens, fewer than one chunk of {context}");
     let count = args.chunks.map_or(usize::MAX, NonZeroUsize::get).min(length / context);
 
-    let config = EngineConfig::new(Head::LogProb, common.load.precision, context);
+    let config = common.load.config(Head::LogProb, context);
     let BuiltEngine { mut engine, device, .. } = common.build(&builder, config)?;
     let adaptation = args.adaptations.of_sequence(&engine, 0)?;
     let (progress, mut perplexity) = (Progress::new(), Perplexity::default());

@@ -203,7 +203,7 @@ impl Args {
             sequences: self.parallel.get(),
             cache_tokens: self.cache_tokens,
             least_context: self.ctx.is_none().then_some(least_context),
-            ..EngineConfig::new(Head::SampleProcessed, common.load.precision, context)
+            ..common.load.config(Head::SampleProcessed, context)
         };
         let BuiltEngine { mut engine, device, memory, kv_cache_tokens } =
             common.build(&builder, self.drafts.apply(config, Draft::Auto))?;

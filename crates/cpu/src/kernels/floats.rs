@@ -12,7 +12,7 @@ use crate::weight::{PackedWeight, PanelLayout, QuantLayout};
 /// Input rows whose accumulators stay in registers during one pass over a panel.
 pub const TILE_ROWS: usize = 6;
 
-/// A float type that weights or the KV cache are stored in.
+/// A type that weights or the KV cache are stored in, and that this kernel widens to f32.
 pub trait FloatElement: Pod + Send + Sync {
     fn widen<I: Isa>(isa: I, values: &[Self; LANES]) -> I::Floats;
 }
@@ -28,7 +28,7 @@ macro_rules! elements {
     )*};
 }
 
-elements!(f32 => load, f16 => load_f16, bf16 => load_bf16);
+elements!(f32 => load, f16 => load_f16, bf16 => load_bf16, i8 => load_i8);
 
 /// Rows of floats that start `stride` apart.
 #[derive(Clone, Copy)]

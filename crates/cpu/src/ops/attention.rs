@@ -11,7 +11,7 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use quantmill_graph::{
-    Attention, AttentionLayer, Batch, Heads, Limits, PAGE_TOKENS, Precision, Result, Rows, Sequence,
+    Attention, AttentionLayer, Batch, Element, Heads, Limits, PAGE_TOKENS, Result, Rows, Sequence,
 };
 
 use super::kv_cache::{self, KvElement, head_start};
@@ -62,9 +62,10 @@ pub fn attend<'a, I: Isa>(
     op: &'a Attention,
     out: &mut [f32],
 ) -> Result<()> {
-    match step.program.precision() {
-        Precision::Fast => attend_with::<I, f16>(step, workspace, op, out),
-        Precision::Exact => attend_with::<I, f32>(step, workspace, op, out),
+    match op.layer.cache.element() {
+        Element::I8 => attend_with::<I, i8>(step, workspace, op, out),
+        Element::F16 => attend_with::<I, f16>(step, workspace, op, out),
+        _ => attend_with::<I, f32>(step, workspace, op, out),
     }
 }
 
@@ -287,7 +288,7 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
         isa.enter(
             #[inline(always)]
             || {
-                // Typical values have a scale of 1, which saves a pass over each query's
+                // In f16, typical values have a scale of 1, which saves a pass over each query's
                 // probabilities.
                 let all_scales = value_scales.as_flattened().iter();
                 let any_scaled = all_scales.fold(false, |any, &scale| any | (scale != 1.0));

@@ -2,8 +2,8 @@
 //!
 //! A page holds its KV heads in turn, each laid out as panels for the f32 kernel. Keys have a
 //! position in each lane and a column for each element; values have an element in each lane and a
-//! column for each position. In an f16 cache, each head's panels are followed by an f32 scale for
-//! each position: the power of two that its key or value was divided by.
+//! column for each position. In an f16 or int8 cache, each head's panels are followed by an f32 scale
+//! for each position, which its key or value was divided by.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
@@ -11,7 +11,7 @@ use quantmill_graph::{Attention, AttentionLayer, Heads, KvCache, PAGE_TOKENS, Re
 
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::FloatElement;
-use crate::kernels::vector::{NormParams, Normed, inverse_rms, load, vector_starts};
+use crate::kernels::vector::{NormParams, Normed, ROUNDER, inverse_rms, load, vector_starts};
 use crate::memory::Disjoint;
 use crate::step::{Step, row_of};
 
@@ -20,14 +20,25 @@ pub trait KvElement: FloatElement {
     /// Elements that hold a head's scale, if it has one.
     const SCALE_LEN: usize;
 
-    fn narrow(vector: impl Floats) -> [Self; LANES];
+    /// Whether queries and keys get a Hadamard transform.
+    const SPREADS_OUTLIERS: bool = false;
+
+    /// What a head with this largest magnitude is divided by.
+    fn scale_to_fit(largest: f32) -> f32;
+
+    fn narrow<I: Isa>(isa: I, vector: I::Floats) -> [Self; LANES];
 }
 
 impl KvElement for f32 {
     const SCALE_LEN: usize = 0;
 
     #[inline(always)]
-    fn narrow(vector: impl Floats) -> [Self; LANES] {
+    fn scale_to_fit(_: f32) -> f32 {
+        1.0
+    }
+
+    #[inline(always)]
+    fn narrow<I: Isa>(_: I, vector: I::Floats) -> [Self; LANES] {
         vector.to_array()
     }
 }
@@ -35,10 +46,45 @@ impl KvElement for f32 {
 impl KvElement for f16 {
     const SCALE_LEN: usize = 2;
 
+    /// The power of two nearest to 1 that will do.
     #[inline(always)]
-    fn narrow(vector: impl Floats) -> [Self; LANES] {
+    fn scale_to_fit(largest: f32) -> f32 {
+        let exponent = match largest.to_bits() >> 23 {
+            0 => 0,
+            biased => biased as i32 - 127,
+        };
+        let [min_exponent, max_exponent] = KvCache::EXPONENTS;
+        let shift = exponent - exponent.clamp(min_exponent, max_exponent);
+        power_of_two(shift.max(-KvCache::MAX_SCALE_EXPONENT))
+    }
+
+    #[inline(always)]
+    fn narrow<I: Isa>(_: I, vector: I::Floats) -> [Self; LANES] {
         vector.to_f16()
     }
+}
+
+impl KvElement for i8 {
+    const SCALE_LEN: usize = 4;
+    const SPREADS_OUTLIERS: bool = true;
+
+    #[inline(always)]
+    fn scale_to_fit(largest: f32) -> f32 {
+        match largest.is_finite() {
+            true => (largest / 127.0).max(power_of_two(-KvCache::MAX_SCALE_EXPONENT)),
+            false => f32::NAN,
+        }
+    }
+
+    #[inline(always)]
+    fn narrow<I: Isa>(isa: I, vector: I::Floats) -> [Self; LANES] {
+        (vector + isa.splat(ROUNDER) - isa.splat(ROUNDER)).to_i8()
+    }
+}
+
+#[inline(always)]
+fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits(((127 + exponent) as u32) << 23)
 }
 
 /// The vector at which one head's part of a page starts, in keys and in values.
@@ -54,22 +100,34 @@ pub fn scales<E: KvElement>(heads: Heads, part: &[[E; LANES]]) -> &[Lanes] {
     cast_slice(&part[PAGE_TOKENS * heads.dim / LANES..][..PAGE_TOKENS * E::SCALE_LEN / LANES])
 }
 
-/// The power of two nearest to 1 that a head must be divided by to fit f16.
+/// The largest magnitude in a head. Magnitudes sort as their bits do, with NaN last.
 #[inline(always)]
-fn scale_to_fit<I: Isa>(isa: I, head: &[f32]) -> f32 {
-    let mut abs_max = isa.splat(0.0);
-    for at in vector_starts(head.len()) {
-        let elements = load(isa, head, at);
-        abs_max = abs_max.max(elements).max(isa.splat(0.0) - elements);
+fn largest_magnitude(head: &[f32]) -> f32 {
+    f32::from_bits(head.iter().fold(0, |largest, element| largest.max(element.abs().to_bits())))
+}
+
+/// The Walsh-Hadamard transform of each run of `width` elements, without its factor `1 / √width`.
+#[inline(always)]
+fn hadamard(head: &mut [f32], width: usize) {
+    #[inline(always)]
+    fn butterflies(elements: &mut [f32], distance: usize) {
+        for pairs in elements.chunks_exact_mut(2 * distance) {
+            let (firsts, seconds) = pairs.split_at_mut(distance);
+            for (x, y) in firsts.iter_mut().zip(seconds) {
+                (*x, *y) = (*x + *y, *x - *y);
+            }
+        }
     }
-    let exponent = match abs_max.max_lane().abs().to_bits() >> 23 {
-        0 => 0,
-        biased => biased as i32 - 127,
-    };
-    let [min_exponent, max_exponent] = KvCache::EXPONENTS;
-    let shift =
-        (exponent - exponent.clamp(min_exponent, max_exponent)).max(-KvCache::MAX_SCALE_EXPONENT);
-    f32::from_bits(((127 + shift) as u32) << 23)
+    // These loops have constant lengths, and so compile to shuffles.
+    for vector in head.as_chunks_mut::<LANES>().0 {
+        butterflies(vector, 1);
+        butterflies(vector, 2);
+        butterflies(vector, 4);
+        butterflies(vector, 8);
+    }
+    for stage in LANES.ilog2()..width.ilog2() {
+        butterflies(head, 1 << stage);
+    }
 }
 
 /// The sequence that a row belongs to, and its position there.
@@ -112,6 +170,9 @@ pub fn write<'a, I: Isa, E: KvElement>(
     let keys_values = op.keys_values.map(|both| both.map(|value| step.read::<f32>(value)));
     let (cached_keys, cached_values) = (Disjoint::new(cached_keys), Disjoint::new(cached_values));
     let ordered_queries = Disjoint::new(ordered_queries);
+    let hadamard_width = E::SPREADS_OUTLIERS.then(|| KvCache::hadamard_width(heads));
+    // The queries take the factors of both transforms.
+    let query_factor = layer.scale / hadamard_width.unwrap_or(1) as f32;
     step.for_each(
         heads.key_value * rows,
         (group + 4) * dim,
@@ -134,10 +195,16 @@ pub fn write<'a, I: Isa, E: KvElement>(
                     spare,
                     out,
                 );
-                out.iter_mut().for_each(|element| *element *= layer.scale);
+                out.iter_mut().for_each(|element| *element *= query_factor);
+                if let Some(width) = hadamard_width {
+                    hadamard(out, width);
+                }
             }
             let Some([keys, values]) = keys_values else { return };
             norm_and_rotate(isa, layer, row_of(keys, dim, source), key_norm, rotation, spare, key);
+            if let Some(width) = hadamard_width {
+                hadamard(key, width);
+            }
 
             let (sequence, position) = locate(&step.batch.sequences, row);
             let page = step.batch.table(sequence, op.group)[position / PAGE_TOKENS];
@@ -150,7 +217,8 @@ pub fn write<'a, I: Isa, E: KvElement>(
             }
             let mut factors = [1.0; 2];
             if E::SCALE_LEN > 0 {
-                let scales = [scale_to_fit(isa, key), scale_to_fit(isa, value)];
+                let scales =
+                    [largest_magnitude(key), largest_magnitude(value)].map(E::scale_to_fit);
                 let at = start * LANES + PAGE_TOKENS * dim + slot * E::SCALE_LEN;
                 for (cached, scale) in [&cached_keys, &cached_values].into_iter().zip(scales) {
                     // SAFETY: a step writes each slot of a page for one row only.
@@ -161,14 +229,14 @@ pub fn write<'a, I: Isa, E: KvElement>(
             let (key_factor, value_factor) = (isa.splat(factors[0]), isa.splat(factors[1]));
             for at in vector_starts(dim) {
                 let first = (start + slot / LANES * dim + at) * LANES + slot % LANES;
-                let elements = E::narrow(load(isa, key, at) * key_factor);
+                let elements = E::narrow(isa, load(isa, key, at) * key_factor);
                 for (lane, element) in elements.into_iter().enumerate() {
                     let place = first + lane * LANES;
                     // SAFETY: a step writes each slot of a page for one row only.
                     (unsafe { cached_keys.part(place..place + 1) })[0] = element;
                 }
                 let first = (start + at / LANES * PAGE_TOKENS + slot) * LANES;
-                let value = E::narrow(load(isa, value, at) * value_factor);
+                let value = E::narrow(isa, load(isa, value, at) * value_factor);
                 // SAFETY: as for the key.
                 unsafe { cached_values.part(first..first + LANES) }.copy_from_slice(&value);
             }

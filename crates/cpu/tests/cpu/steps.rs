@@ -4,9 +4,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use quantmill_graph::{
-    Activation, AttentionLayer, Batch, Builder, DeltaHeads, DeltaNet, DeltaNetLayer, Device,
-    Executable, Heads, KvCache, Limits, LogitBias, Lora, NO_ADAPTER, Norm, OutputRow, PAGE_TOKENS,
-    Precision, Projection, Result, Rope, Routing, Sampling, Scoring, Weight,
+    Activation, AttentionLayer, Batch, Builder, CacheType, DeltaHeads, DeltaNet, DeltaNetLayer,
+    Device, Executable, Heads, KvCache, Limits, LogitBias, Lora, NO_ADAPTER, Norm, OutputRow,
+    PAGE_TOKENS, Precision, Projection, Result, Rope, Routing, Sampling, Scoring, Weight,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -38,7 +38,9 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
         Ok(Projection { lora: Some(adapters(device, &weight)?), ..Projection::of(weight) })
     };
     let norm = Norm { weight: device.upload(&[1.5; 256])?, epsilon: 1e-5 };
-    let pages = || device.alloc(KvCache::spec(heads, PAGES, precision));
+    let pages = || {
+        device.alloc(KvCache::spec(heads, PAGES, KvCache::element_for(CacheType::F16, precision)))
+    };
     let attention = AttentionLayer {
         heads,
         query_norm: None,

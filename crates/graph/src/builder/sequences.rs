@@ -70,13 +70,13 @@ impl Builder {
         keys_values: Option<[Value; 2]>,
         layer: &AttentionLayer,
     ) -> Result<Value> {
-        let spec = KvCache::spec(layer.heads, layer.pages().max(1), self.program.precision);
-        let KvCache { keys, values } = &layer.cache;
-        let paged = keys.spec() == spec && values.spec() == spec && !keys.is(values);
+        let (KvCache { keys, values }, precision) = (&layer.cache, self.program.precision);
+        let paged = layer.cache.suits(layer.heads, precision) && !keys.is(values);
         ensure!(
             paged,
             "attention",
-            "the cache is {keys:?} and {values:?}, not two tensors of {spec:?}"
+            "the cache is {keys:?} and {values:?}, not two tensors of whole pages in {precision:?} \
+             precision"
         );
         let output = self.floats(self.program[queries].rows, layer.heads.query * layer.heads.dim);
         let (group, layer) = (self.program.declare(layer.state_group()), layer.clone());

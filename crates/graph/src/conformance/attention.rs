@@ -3,7 +3,8 @@
 use super::harness::Harness;
 use super::{CaseList, Rounding};
 use crate::{
-    AttentionLayer, Batch, Heads, KvCache, Limits, NO_PAGE, OutputRow, PAGE_TOKENS, Result, Rope,
+    AttentionLayer, Batch, CacheType, Heads, KvCache, Limits, NO_PAGE, OutputRow, PAGE_TOKENS,
+    Result, Rope,
 };
 
 /// For each step, how many tokens each sequence adds.
@@ -14,9 +15,25 @@ const RAGGED: Schedule = &[&[70, 1, 33], &[1, 1, 1], &[1, 64, 0], &[0, 1, 2], &[
 const AROUND_WINDOW: Schedule = &[&[38, 2], &[1, 1], &[1, 0], &[1, 200], &[90, 1], &[1, 1]];
 const LONG: Schedule = &[&[1100, 255], &[1, 1], &[1, 1], &[1, 0], &[70, 1]];
 
+/// Decodes that bring drafts: every row count, from position 0, up to and across the edges of
+/// pages, and beside single rows and prefills.
+const DRAFTS: Schedule = &[
+    &[28, 3, 60],
+    &[4, 2, 3],
+    &[2, 1, 8],
+    &[3, 8, 1],
+    &[5, 20, 6],
+    &[7, 0, 0],
+    &[0, 4, 0],
+    &[0, 0, 2],
+];
+const LONG_DRAFTS: Schedule =
+    &[&[1021, 250], &[4, 8], &[2, 1], &[8, 0], &[3, 30], &[1, 5], &[4, 0]];
+
 #[derive(Clone, Copy)]
 struct AttentionCase {
     heads: Heads,
+    cache_type: CacheType,
     head_norms: bool,
     norm_after_rope: bool,
     /// The pairs of a head that rotate.
@@ -31,6 +48,8 @@ struct AttentionCase {
     shared: bool,
     schedule: Schedule,
     magnitudes: Magnitudes,
+    /// How many times larger than the others one channel of the keys is. Queries have 0 there.
+    key_outlier: Option<f32>,
 }
 
 /// How large queries, keys and values are.
@@ -62,6 +81,7 @@ const RARE_OUTLIERS: &[f32] = &{
 pub fn cases(table: &mut CaseList) {
     let plain = |query, key_value, dim, schedule| AttentionCase {
         heads: Heads { query, key_value, dim },
+        cache_type: CacheType::F16,
         head_norms: false,
         norm_after_rope: false,
         pairs: dim / 2,
@@ -73,6 +93,7 @@ pub fn cases(table: &mut CaseList) {
         shared: false,
         schedule,
         magnitudes: Magnitudes::ORDINARY,
+        key_outlier: None,
     };
     let normed = AttentionCase { head_norms: true, ..plain(8, 1, 128, RAGGED) };
     let with_sinks = |case| AttentionCase { sinks: true, ..case };
@@ -115,12 +136,47 @@ pub fn cases(table: &mut CaseList) {
         table.both(&format!("attention/{name}"), Rounding::Half, move |harness| run(harness, case));
     }
 
+    let within = |window, case| AttentionCase { window: Some(window), ..case };
+    let extremes = Magnitudes::varied([1e-12, 1e12, 1e20]);
+    for (name, case) in [
+        ("grouped", plain(8, 2, 128, DRAFTS)),
+        ("odd-group", plain(9, 3, 64, DRAFTS)),
+        ("group-of-7", plain(7, 1, 96, DRAFTS)),
+        ("ungrouped", plain(3, 3, 80, DRAFTS)),
+        ("one-key-head", plain(20, 1, 16, DRAFTS)),
+        ("output-gate", gated(plain(6, 1, 256, DRAFTS))),
+        ("512", tied(plain(8, 1, 512, DRAFTS))),
+        ("sinks", with_sinks(within(40, plain(16, 2, 64, DRAFTS)))),
+        ("capped", AttentionCase { softcap: Some(1.5), ..plain(2, 1, 64, DRAFTS) }),
+        ("short-window", within(3, plain(4, 2, 32, DRAFTS))),
+        ("shared", shared(within(40, plain(4, 2, 256, DRAFTS)))),
+        ("long", plain(4, 1, 32, LONG_DRAFTS)),
+        ("wide-long", with_sinks(plain(1, 1, 128, LONG_DRAFTS))),
+        ("long-window", within(700, plain(2, 1, 32, LONG_DRAFTS))),
+        ("beyond-f16", AttentionCase { magnitudes: extremes, ..plain(8, 2, 128, DRAFTS) }),
+    ] {
+        let body = move |harness: &mut Harness| run(harness, case);
+        table.fast(&format!("attention/drafts/{name}"), Rounding::Half, body);
+        // These schedules also have single rows and prefills, so they reach every kernel.
+        let case = AttentionCase { cache_type: CacheType::Q8_0, ..case };
+        let body = move |harness: &mut Harness| run(harness, case);
+        table.fast(&format!("attention/q8_0-cache/{name}"), Rounding::Int8Cache, body);
+    }
+    let body = move |harness: &mut Harness| run(harness, within(40, plain(4, 2, 32, DRAFTS)));
+    table.both("attention/drafts/window", Rounding::Half, body);
+    // Only a device that spreads the outlier over the head is within the tolerance.
+    let case = AttentionCase { pairs: 32, key_outlier: Some(25.0), ..plain(4, 1, 128, DRAFTS) };
+    let body = move |harness: &mut Harness| {
+        run(harness, AttentionCase { cache_type: CacheType::Q8_0, ..case })
+    };
+    table.fast("attention/q8_0-cache/outlier-channel", Rounding::Int8Cache, body);
+
     // When queries are large, keys are small, and the reverse, so that scores stay moderate.
     for (name, magnitudes) in [
         ("large-queries", Magnitudes::varied([3e6, 3e-7, 1e-7])),
         ("large-keys", Magnitudes::varied([1e-5, 1e5, 1.0])),
         ("large-values", Magnitudes::varied([1.0, 1.0, 3e5])),
-        ("extremes", Magnitudes::varied([1e-12, 1e12, 1e20])),
+        ("extremes", extremes),
     ] {
         for (shape, case) in [
             ("grouped", plain(8, 2, 128, CHUNKS_THEN_DECODE)),
@@ -141,10 +197,12 @@ pub fn cases(table: &mut CaseList) {
         ("zero-heads", [&[1.0, 0.0][..]; 3]),
     ] {
         let magnitudes = Magnitudes { factors, ..Magnitudes::ORDINARY };
-        let body = move |harness: &mut Harness| {
-            run(harness, AttentionCase { magnitudes, ..plain(1, 1, 128, LONG) })
-        };
+        let case = AttentionCase { magnitudes, ..plain(1, 1, 128, LONG) };
+        let body = move |harness: &mut Harness| run(harness, case);
         table.fast(&format!("attention/beyond-f16/{name}"), Rounding::Half, body);
+        let case = AttentionCase { cache_type: CacheType::Q8_0, schedule: RAGGED, ..case };
+        let body = move |harness: &mut Harness| run(harness, case);
+        table.fast(&format!("attention/q8_0-cache/{name}"), Rounding::Int8Cache, body);
     }
 }
 
@@ -204,6 +262,9 @@ fn run(harness: &mut Harness, case: AttentionCase) -> Result<()> {
             for head in floats.chunks_mut(heads.dim) {
                 let factor = factors[operand][harness.rng.usize(..factors[operand].len())];
                 head.iter_mut().for_each(|element| *element *= factor);
+                if let Some(outlier) = case.key_outlier.filter(|_| operand < 2) {
+                    head[heads.dim - 1] = [0.0, 1.2 * outlier][operand];
+                }
             }
             floats
         });
@@ -214,7 +275,8 @@ fn run(harness: &mut Harness, case: AttentionCase) -> Result<()> {
 
 fn layer(harness: &mut Harness, case: AttentionCase, pages: usize) -> Result<AttentionLayer> {
     let AttentionCase { heads, head_norms, norm_after_rope, pairs, softcap, window, .. } = case;
-    let spec = KvCache::spec(heads, pages, harness.precision);
+    let spec =
+        KvCache::spec(heads, pages, KvCache::element_for(case.cache_type, harness.precision));
     let [query_norm, key_norm] = [0, 1].map(|operand| {
         head_norms
             .then(|| harness.scaled_norm(heads.dim, case.magnitudes.std_devs[operand]))

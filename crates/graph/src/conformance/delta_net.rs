@@ -2,7 +2,10 @@
 
 use super::harness::Harness;
 use super::{CaseList, Rounding};
-use crate::{Batch, DeltaHeads, DeltaNet, DeltaNetLayer, Limits, Result, StateSlots};
+use crate::{
+    Batch, DeltaHeads, DeltaNet, DeltaNetLayer, Limits, MAX_DECODE_ROWS, Result, RowSlots,
+    StateSlots,
+};
 
 /// For each step, how many tokens each sequence adds.
 type Schedule = &'static [&'static [usize]];
@@ -53,6 +56,12 @@ pub fn cases(table: &mut CaseList) {
         table.both(&format!("delta-net/{name}"), Rounding::Half, move |harness| run(harness, case));
     }
     table.both("delta-net/snapshot", Rounding::Half, move |harness| snapshot(harness, base));
+    for (name, case) in
+        [("apart", heads(2, 4, true)), ("in-place", DeltaCase { in_place: true, ..base })]
+    {
+        let name = format!("delta-net/row-slots/{name}");
+        table.both(&name, Rounding::Half, move |harness| row_slots(harness, case));
+    }
 }
 
 fn run(harness: &mut Harness, case: DeltaCase) -> Result<()> {
@@ -85,6 +94,42 @@ fn snapshot(harness: &mut Harness, case: DeltaCase) -> Result<()> {
         push(&mut batches[step], count, position, StateSlots { read, write });
     }
     run_batches(harness, case, 4, &batches)
+}
+
+/// Sequences bring drafts, and go on from the state after their last accepted row.
+fn row_slots(harness: &mut Harness, case: DeltaCase) -> Result<()> {
+    // For each step and sequence: its rows, and how many of them are accepted.
+    const STEPS: &[[(usize, usize); 3]] = &[
+        [(20, 20), (4, 2), (1, 1)],
+        [(8, 7), (2, 1), (3, 3)],
+        [(4, 1), (12, 12), (5, 3)],
+        [(4, 3), (0, 0), (0, 0)],
+        [(6, 4), (7, 5), (8, 6)],
+        [(1, 1), (3, 3), (1, 1)],
+    ];
+    // A sequence has a slot to read, and one for each row.
+    let each = MAX_DECODE_ROWS + 1;
+    let mut slots = Vec::from_iter(0..3 * each as u32);
+    harness.rng.shuffle(&mut slots);
+    let (mut positions, mut batches) = ([0; 3], vec![]);
+    for step in STEPS {
+        let mut batch = Batch::default();
+        let sequences = step.iter().zip(&mut positions).zip(slots.chunks_mut(each));
+        for ((&(count, accepted), position), own) in sequences.filter(|((it, _), _)| it.0 > 0) {
+            let written = if case.in_place { 0 } else { MAX_DECODE_ROWS };
+            push(&mut batch, count, *position, StateSlots { read: own[0], write: own[written] });
+            let mut row_slots = RowSlots::default();
+            // Some rows keep no state.
+            let is_kept =
+                |rows: &usize| count <= MAX_DECODE_ROWS && (*rows == accepted || rows % 3 > 0);
+            (1..count).filter(is_kept).for_each(|rows| row_slots.0[rows - 1] = own[rows]);
+            batch.set_row_slots(row_slots);
+            own.swap(0, if accepted == count { written } else { accepted });
+            *position += accepted;
+        }
+        batches.push(batch);
+    }
+    run_batches(harness, case, slots.len(), &batches)
 }
 
 fn push(batch: &mut Batch, count: usize, position: usize, slots: StateSlots) {

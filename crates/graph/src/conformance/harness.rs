@@ -2,8 +2,8 @@
 
 use quantmill_quant::{Encoding, Format, Packed, Shape};
 
-use super::Rounding;
 use super::observation::Observation;
+use super::{Rounding, check_invariance};
 use crate::{
     Batch, Builder, Device, Element, Executable, Limits, Lora, NO_ADAPTER, Norm, Precision,
     Program, Projection, Result, Tensor, TensorSpec, Weight,
@@ -99,7 +99,8 @@ impl<'a> Harness<'a> {
         Ok(CompiledProgram(program, executable))
     }
 
-    /// Runs a step on poisoned scratch, twice, and records every output.
+    /// Runs a step on poisoned scratch, twice, and records every output. Between the two, a
+    /// batch-invariant device also runs it in pieces.
     pub fn step(
         &mut self,
         compiled: &mut CompiledProgram,
@@ -127,13 +128,16 @@ impl<'a> Harness<'a> {
         repeat: bool,
     ) -> Result<()> {
         let CompiledProgram(program, executable) = compiled;
-        let mut run = || -> Result<Vec<Vec<u32>>> {
+        let run = |executable: &mut dyn Executable| -> Result<Vec<Vec<u32>>> {
             executable.poison()?;
             executable.run(batch, inputs)?;
             Ok((0..program.outputs().len()).map(|index| executable.output(index).into()).collect())
         };
-        let outputs = run()?;
-        let repeatable = !repeat || run()? == outputs;
+        let outputs = run(executable.as_mut())?;
+        if repeat && self.device.caps().batch_invariant {
+            check_invariance(program, executable.as_mut(), batch, inputs)?;
+        }
+        let repeatable = !repeat || run(executable.as_mut())? == outputs;
         for (words, &value) in outputs.into_iter().zip(program.outputs()) {
             let info = &program[value];
             let width = info.image_shape.map_or(info.width, |grid| grid.channels);

@@ -5,6 +5,7 @@ mod delta_net;
 mod experts;
 mod harness;
 mod images;
+mod invariance;
 mod linear;
 mod logit_edits;
 mod lora;
@@ -17,9 +18,11 @@ use std::sync::Arc;
 
 use crate::{Caps, Device, Oracle, Precision, Result};
 use harness::Harness;
+pub use invariance::check_invariance;
 use observation::Observation;
 
-/// Runs a case on a device. The flag asks it to run each step twice.
+/// Runs a case on a device. The flag asks it to run each step twice and, on a batch-invariant device,
+/// also in pieces.
 type Body = dyn Fn(&Arc<dyn Device>, bool) -> Result<Vec<Observation>> + Send + Sync;
 
 /// A small program with seeded inputs.
@@ -41,6 +44,8 @@ pub enum Rounding {
     Half,
     /// Activations meet quantised weights, so they may become int8.
     Int8,
+    /// Keys and values become int8, on every device.
+    Int8Cache,
 }
 
 /// How a device did on one case.
@@ -81,17 +86,19 @@ pub struct Expected(Vec<Observation>);
 
 impl Case {
     /// A case from a crate that this one cannot depend on, such as a whole model. `run` returns
-    /// rows of `width` floats, and must give the same bits each time on one device.
+    /// rows of `width` floats, and must give the same bits each time on one device. Its flag asks it
+    /// to pass its steps to [`check_invariance`].
     pub fn of_rows(
         name: String,
         precision: Precision,
         rounding: Rounding,
         width: usize,
-        run: impl Fn(&Arc<dyn Device>) -> Result<Vec<f32>> + Send + Sync + 'static,
+        run: impl Fn(&dyn Device, bool) -> Result<Vec<f32>> + Send + Sync + 'static,
     ) -> Self {
         let body = move |device: &Arc<dyn Device>, repeat: bool| {
-            let values = run(device)?;
-            let repeatable = !repeat || run(device)? == values;
+            let values = run(device.as_ref(), false)?;
+            let repeatable =
+                !repeat || run(device.as_ref(), device.caps().batch_invariant)? == values;
             Ok(vec![match repeatable {
                 true => Observation::Floats { values, width },
                 false => Observation::Unrepeatable,
@@ -118,6 +125,7 @@ impl Case {
         match (self.precision, self.rounding) {
             (Precision::Exact, _) | (_, Rounding::None) => 1e-4,
             (Precision::Fast, Rounding::Int8) if caps.rounds_to_int8 => 3e-2,
+            (Precision::Fast, Rounding::Int8Cache) => 3e-2,
             (Precision::Fast, _) => 5e-3,
         }
     }
@@ -241,7 +249,7 @@ mod tests {
         {
             let runs = AtomicUsize::new(0);
             let case =
-                Case::of_rows("rows".into(), Precision::Fast, Rounding::Half, 32, move |_| {
+                Case::of_rows("rows".into(), Precision::Fast, Rounding::Half, 32, move |_, _| {
                     let mut values = vec![1.0; 1000 * 32];
                     values[..32].fill(first_rows[runs.fetch_add(1, Ordering::Relaxed)]);
                     Ok(values)

@@ -76,7 +76,7 @@ fn positions(sequences: &[Sequence]) -> impl Iterator<Item = (&Sequence, usize)>
 fn cache_offset(batch: &Batch, op: &Attention, sequence: &Sequence, position: usize) -> usize {
     let AttentionLayer { heads, cache, .. } = &op.layer;
     let page = batch.table(sequence, op.group)[position / PAGE_TOKENS] as usize;
-    page * KvCache::page_len(*heads, cache.keys.spec().element)
+    page * KvCache::page_len(*heads, cache.element())
         + position % PAGE_TOKENS * heads.key_value * heads.dim
 }
 

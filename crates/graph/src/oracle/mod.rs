@@ -33,6 +33,7 @@ impl Default for Oracle {
             path: "f64".into(),
             memory_bytes: None,
             max_tensor_bytes: 1 << 30,
+            max_cache_bytes: 1 << 30,
             rounds_to_int8: false,
             batch_invariant: true,
             step_tokens: 512,
@@ -95,6 +96,7 @@ impl Device for Oracle {
             *number = match element {
                 Element::F32 => bytemuck::pod_read_unaligned::<f32>(bytes).into(),
                 Element::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).into(),
+                Element::I8 => bytemuck::pod_read_unaligned::<i8>(bytes).into(),
                 Element::U32 => bytemuck::pod_read_unaligned::<u32>(bytes).into(),
             };
         }
@@ -127,6 +129,7 @@ fn narrow(number: f64, element: Element) -> u32 {
     match element {
         Element::F32 => (number as f32).to_bits(),
         Element::F16 => f16::from_f64(number).to_bits().into(),
+        Element::I8 => (number as i8).cast_unsigned().into(),
         Element::U32 => number as u32,
     }
 }

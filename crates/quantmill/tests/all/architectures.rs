@@ -180,7 +180,7 @@ fn quantising_while_loading_reaches_every_matrix_but_routers() {
             .program(
                 Head::Logits,
                 Variant::default(),
-                &loaded.kv_cache(pages, 1, precision).unwrap(),
+                &loaded.kv_cache(pages, 1, precision, Default::default()).unwrap(),
             )
             .unwrap()
             .ops()
@@ -226,7 +226,7 @@ fn a_layer_fuses_to_five_ops_and_a_tied_head_is_the_embedding() {
             .program(
                 Head::Sample,
                 Variant::default(),
-                &loaded.kv_cache(pages, 1, Precision::Fast).unwrap(),
+                &loaded.kv_cache(pages, 1, Precision::Fast, Default::default()).unwrap(),
             )
             .unwrap()
             .fused();

@@ -57,6 +57,7 @@ fn build(blueprint: &Blueprint) -> Outcome {
         &vec![1; loaded.architecture().body().state_groups().len()],
         1,
         Precision::Fast,
+        Default::default(),
     )?;
     for variant in loaded.variants() {
         loaded.program(Head::Sample, variant, &caches)?;

@@ -1,8 +1,8 @@
 //! Layers and programs that several tests use.
 
 use quantmill_graph::{
-    Activation, AttentionLayer, Builder, DeltaHeads, DeltaNet, DeltaNetLayer, Device, Heads,
-    KvCache, Norm, Precision, Program, Result, Rope,
+    Activation, AttentionLayer, Builder, DeltaHeads, DeltaNet, DeltaNetLayer, Device, Element,
+    Heads, KvCache, Norm, Precision, Program, Result, Rope,
 };
 
 pub fn floats(len: usize) -> Vec<f32> {
@@ -15,7 +15,7 @@ fn norm(device: &dyn Device, width: usize) -> Result<Norm> {
 
 /// A layer with four pages, no options, and a RoPE that does not rotate.
 pub fn attention_layer(device: &dyn Device, heads: Heads) -> Result<AttentionLayer> {
-    let cache = || device.alloc(KvCache::spec(heads, 4, Precision::Fast));
+    let cache = || device.alloc(KvCache::spec(heads, 4, Element::F16));
     Ok(AttentionLayer {
         heads,
         query_norm: None,

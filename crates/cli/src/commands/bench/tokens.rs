@@ -17,8 +17,7 @@ const SAMPLED_STEPS: usize = 8;
 
 pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
     let builder = args.adaptations.builder(common, args.model.open()?)?;
-    let config =
-        |test: &Workload| args.drafts.apply(test.config(common.load.precision), Draft::Off);
+    let config = |test: &Workload| args.drafts.apply(test.config(&common.load), Draft::Off);
     let configs: Vec<_> = tests.iter().map(config).collect();
     let device = common.device_for(&builder, &configs)?;
     let free_at_start = device.free_memory();

@@ -7,10 +7,11 @@ use anyhow::Result;
 use quantmill_engine::{
     Engine, EngineConfig, GenerationConfig, LogitProcessing, Request, RequestKind,
 };
-use quantmill_graph::{DeltaNet, Precision, Program, Rows, Sequence, StateSlots};
+use quantmill_graph::{DeltaNet, Program, RowSlots, Rows, Sequence, StateSlots};
 use quantmill_models::Head;
 
 use crate::adaptations::AdaptationFlags;
+use crate::model::LoadFlags;
 
 /// For one row and one head: each element of the state is decayed, and takes part in three
 /// multiply-adds, which recall a value, store one and answer the query.
@@ -52,9 +53,9 @@ impl Workload {
 
     /// The KV cache holds every sequence in full, so that a test never times a preemption. There
     /// are no branch points, so that no prefill is split for a snapshot.
-    pub fn config(self, precision: Precision) -> EngineConfig {
+    pub fn config(self, flags: &LoadFlags) -> EngineConfig {
         let context = self.depth + self.tokens + usize::from(self.generates);
-        let config = EngineConfig::new(Head::Sample, precision, context);
+        let config = flags.config(Head::Sample, context);
         EngineConfig { sequences: self.sequences, branch_points: Some(0), ..config }
             .with_cache_tokens(usize::MAX)
     }
@@ -120,6 +121,7 @@ impl Workload {
                     tables: 0,
                     table_len: 0,
                     slots: StateSlots::default(),
+                    row_slots: RowSlots::default(),
                 };
                 let (bytes, arithmetic) = op.layer.work(&sequence);
                 (state_bytes, flops) = (state_bytes + bytes, flops + arithmetic);

@@ -200,7 +200,7 @@ impl Completer<'_> {
             Some(_) => Head::SampleProcessed,
             None => self.generation.processing.head(),
         };
-        let config = EngineConfig::new(head, common.load.precision, context);
+        let config = common.load.config(head, context);
         let config = self.args.drafts.apply(EngineConfig { least_context, ..config }, Draft::Auto);
         Ok(common.build(builder, config)?.engine)
     }
