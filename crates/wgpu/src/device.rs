@@ -16,7 +16,7 @@ use crate::fallback;
 use crate::gpu::Gpu;
 use crate::ops::DeviceFilter;
 use crate::pipelines::Pipelines;
-use crate::tensor::DeviceTensor;
+use crate::tensor;
 use crate::weight::DeviceWeight;
 
 /// How to open an adapter.
@@ -24,7 +24,7 @@ use crate::weight::DeviceWeight;
 pub struct Options {
     /// Where to keep compiled kernels, on APIs that hand them out.
     pub cache_dir: Option<PathBuf>,
-    /// Limits buffers to less than the adapter allows, to mimic a lesser adapter.
+    /// Limits bindings to less than the adapter allows, to mimic a lesser adapter.
     pub max_binding_bytes: Option<usize>,
     /// Whether to take a lesser path, with a warning, if the driver cannot run a kernel.
     pub fall_back: bool,
@@ -42,6 +42,8 @@ pub struct Wgpu {
     pub(crate) pipelines: Arc<Pipelines>,
     pub(crate) path: Path,
     pub(crate) software: bool,
+    /// Whether packed int8 dot products can be single instructions. Metal has none.
+    pub(crate) has_packed_dots: bool,
     pub(crate) falls_back: bool,
     /// The most FLOPs in one submission, since a driver resets a GPU that is busy for two seconds.
     pub(crate) submission_flops: usize,
@@ -96,8 +98,8 @@ impl Wgpu {
             path: path.to_string(),
             memory_bytes: None,
             max_tensor_bytes: gpu.max_binding_bytes,
-            max_cache_bytes: gpu.max_binding_bytes,
-            rounds_to_int8: true,
+            max_cache_bytes: tensor::max_sharded_bytes(&gpu, 2),
+            rounds_to_int8: false,
             batch_invariant: options.deterministic,
             steps_in_flight: SLOTS,
             step_images: 32,
@@ -115,6 +117,7 @@ impl Wgpu {
             pipelines: Arc::new(pipelines),
             path,
             software: about.software,
+            has_packed_dots: adapter.get_info().backend != wgpu::Backend::Metal,
             falls_back: false,
             submission_flops,
             adapter: adapter.clone(),
@@ -127,11 +130,17 @@ impl Wgpu {
         Self { path, caps: Caps { path: path.to_string(), ..self.caps.clone() }, ..self.clone() }
     }
 
+    /// The buffer of a tensor that must fit in one binding.
     pub(crate) fn buffer_of(&self, tensor: &Tensor) -> Result<wgpu::Buffer> {
-        self.tensor_of(tensor)?.whole(&self.gpu)
+        let (size, limit) = (tensor.spec().bytes(), self.gpu.max_binding_bytes);
+        if size > limit {
+            let what = format!("the size in bytes of a tensor on {}", self.gpu.id);
+            return Err(Error::TooLarge { what, size, limit });
+        }
+        self.any_buffer_of(tensor)
     }
 
-    pub(crate) fn tensor_of(&self, tensor: &Tensor) -> Result<DeviceTensor> {
+    pub(crate) fn any_buffer_of(&self, tensor: &Tensor) -> Result<wgpu::Buffer> {
         self.own(&*tensor.storage()?, || "a tensor".into())
     }
 
@@ -185,31 +194,20 @@ impl Device for Wgpu {
     }
 
     fn alloc(&self, spec: TensorSpec) -> Result<Tensor> {
-        Ok(Tensor::new(spec, self.on_device(DeviceTensor::alloc(&self.gpu, spec)?)))
+        Ok(Tensor::new(spec, self.on_device(tensor::alloc(&self.gpu, spec)?)))
     }
 
     fn write(&self, tensor: &Tensor, offset: usize, bytes: &[u8]) -> Result<()> {
         tensor.check_range(offset, bytes.len())?;
-        self.tensor_of(tensor)?.write(&self.gpu, offset, bytes)
+        self.gpu.write(&self.any_buffer_of(tensor)?, offset, bytes)
     }
 
     fn read(&self, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()> {
         tensor.check_range(offset, bytes.len())?;
-        self.tensor_of(tensor)?.read(&self.gpu, offset, bytes)
+        self.gpu.read(&self.any_buffer_of(tensor)?, offset, bytes)
     }
 
     fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
-        let unsupported =
-            |what: &str| Error::Unsupported { device: self.caps.id.clone(), what: what.into() };
-        if program
-            .attention_ops()
-            .any(|op| op.layer.cache.element() == quantmill_graph::Element::I8)
-        {
-            return Err(unsupported("a q8_0 KV cache"));
-        }
-        if self.caps.batch_invariant {
-            return Err(unsupported("deterministic kernels"));
-        }
         Ok(Box::new(WgpuExecutable::new(self.clone(), program.fused(), limits)?))
     }
 }

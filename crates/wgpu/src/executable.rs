@@ -7,7 +7,8 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use quantmill_graph::{
-    Batch, Bucket, Bucketing, Error, Executable, KernelTime, Limits, Program, Result,
+    Batch, Bucket, Bucketing, Error, Executable, KernelTime, Limits, MAX_DECODE_ROWS, Program,
+    Result,
 };
 use wgpu::{Buffer, CommandBuffer, CommandEncoder, SubmissionIndex};
 
@@ -58,7 +59,7 @@ impl WgpuExecutable {
         let bucketing = Bucketing {
             limits,
             tile_rows: device.path.query_tile_rows(),
-            decode_rows: 1,
+            decode_rows: MAX_DECODE_ROWS,
             exact_rows: FEW_ROWS,
             min_with_prefill: [0; 3],
             min_context: MIN_CONTEXT,
@@ -92,7 +93,10 @@ impl WgpuExecutable {
     /// The kernels that any batch of sequences can take.
     pub fn all_shaders(&mut self) -> Result<HashSet<Shader>> {
         let mut shaders = HashSet::new();
-        for bucket in self.bucketing.covering(self.program.has_adapters()) {
+        // Kernels depend on whether a decode brings drafts, but not on how many.
+        let merged = |it: Bucket| Bucket { decode_rows: it.decode_rows.min(2), ..it };
+        let buckets = self.bucketing.covering(self.program.has_adapters());
+        for bucket in HashSet::<_>::from_iter(buckets.into_iter().map(merged)) {
             shaders.extend(self.shaders(bucket)?);
         }
         Ok(shaders)

@@ -122,11 +122,22 @@ impl Gpu {
         }
     }
 
-    /// A buffer of zeros, rounded up to whole vectors.
+    /// A buffer of zeros that fits in one binding, rounded up to whole vectors.
     pub fn buffer(&self, what: &str, bytes: usize, purpose: Use) -> Result<Buffer> {
-        if bytes > self.max_binding_bytes {
+        self.buffer_within(what, bytes, purpose, self.max_binding_bytes)
+    }
+
+    /// The same for a buffer of at most `limit` bytes.
+    pub fn buffer_within(
+        &self,
+        what: &str,
+        bytes: usize,
+        purpose: Use,
+        limit: usize,
+    ) -> Result<Buffer> {
+        if bytes > limit {
             let what = format!("the size in bytes of {what} on {}", self.id);
-            return Err(Error::TooLarge { what, size: bytes, limit: self.max_binding_bytes });
+            return Err(Error::TooLarge { what, size: bytes, limit });
         }
         let descriptor = wgpu::BufferDescriptor {
             label: Some(what),
@@ -176,6 +187,13 @@ impl Gpu {
     }
 
     pub fn read(&self, buffer: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let mut pieces = bytes
+            .chunks_mut(self.max_binding_bytes)
+            .zip((offset..).step_by(self.max_binding_bytes));
+        pieces.try_for_each(|(piece, at)| self.read_piece(buffer, at, piece))
+    }
+
+    fn read_piece(&self, buffer: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let copy = self.buffer("a copy from the device", bytes.len(), Use::Download)?;
         self.guard("a copy from the device", bytes.len(), || {
             let mut encoder = self.encoder();

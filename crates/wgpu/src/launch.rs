@@ -22,7 +22,8 @@ pub struct Work {
 #[derive(Clone)]
 pub struct Launch {
     shader: Shader,
-    buffers: Vec<(String, Buffer)>,
+    /// Each variable's buffer, and the bytes of it that are bound.
+    buffers: Vec<(String, Buffer, Range<usize>)>,
     groups: usize,
     dynamic_count: usize,
     rows: [u32; 2],
@@ -51,8 +52,17 @@ impl Launch {
     }
 
     /// Offers a buffer to the variable of this name, if the variant declares it.
-    pub fn bind(mut self, name: impl Into<String>, buffer: &Buffer) -> Self {
-        self.buffers.push((name.into(), buffer.clone()));
+    pub fn bind(self, name: impl Into<String>, buffer: &Buffer) -> Self {
+        self.bind_range(name, buffer, 0..buffer.size() as usize)
+    }
+
+    pub fn bind_range(
+        mut self,
+        name: impl Into<String>,
+        buffer: &Buffer,
+        bytes: Range<usize>,
+    ) -> Self {
+        self.buffers.push((name.into(), buffer.clone(), bytes));
         self
     }
 
@@ -101,13 +111,15 @@ impl Dispatch {
         let mut dispatches = vec![];
         for (launch, pipeline) in launches.iter().zip(device.pipelines.get(gpu, &shaders)?) {
             let entries = pipeline.bindings.iter().zip(0..).map(|(wanted, binding)| {
-                let offered = launch.buffers.iter().find(|(name, _)| *name == wanted.name);
+                let offered = launch.buffers.iter().find(|(name, ..)| *name == wanted.name);
                 let missing =
                     || gpu.failed(format!("{} has no `{}`", launch.work.name, wanted.name));
-                Ok(wgpu::BindGroupEntry {
-                    binding,
-                    resource: offered.ok_or_else(missing)?.1.as_entire_binding(),
-                })
+                let (_, buffer, bytes) = offered.ok_or_else(missing)?;
+                let (offset, size) =
+                    (bytes.start as u64, wgpu::BufferSize::new(bytes.len() as u64));
+                let resource =
+                    wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size });
+                Ok(wgpu::BindGroupEntry { binding, resource })
             });
             let bind_group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
                 label: Some(launch.shader.file),

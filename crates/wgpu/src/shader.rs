@@ -90,9 +90,10 @@ macro_rules! files {
 files! {
     "attention" "attention_decode" "attention_merge" "attention_output" "attention_prefill" "batch"
     "common" "coop_matrix" "delta_net" "delta_net_convolve" "delta_net_decode" "delta_net_norm"
-    "delta_net_rows" "delta_net_scan" "dequantise" "elementwise" "embed" "epilogue" "gemm"
-    "group_norm_moments" "group_norm_statistics" "im2col" "image_map" "input" "kv_cache_write"
-    "log_prob" "logits" "lora_expand" "lora_shrink" "matmul" "matmul_coop" "matmul_f32" "matvec"
-    "pack_image" "pack_input" "packed_input" "post_norm" "process_logits" "reduce" "rms_norm"
-    "route" "sample" "softmax" "sort_by_expert" "split_k" "top_log_probs"
+    "delta_net_rows" "delta_net_scan" "dequantise" "elementwise" "embed" "epilogue" "fixed_point"
+    "gemm" "group_norm_moments" "group_norm_statistics" "hadamard" "im2col" "image_map" "input"
+    "kv_cache" "kv_cache_write" "log_prob" "logits" "lora_expand" "lora_shrink" "matmul"
+    "matmul_coop" "matmul_f32" "matvec" "matvec_staging" "pack_image" "pack_input" "packed_input"
+    "post_norm" "process_logits" "quantise_input" "reduce" "rms_norm" "route" "sample" "softmax"
+    "sort_by_expert" "split_k" "top_log_probs"
 }

@@ -1,89 +1,66 @@
 //! A tensor in device memory.
 //!
-//! A tensor is one buffer, and so at most as large as a storage binding. The exception is the
-//! recurrent state of a DeltaNet layer, whose kernels can bind several buffers of whole heads.
+//! A tensor is one buffer, which may be larger than a storage binding. Only the kernels of KV caches
+//! and recurrent states can use such a tensor: they bind it in several shards.
 
-use std::ops::Range;
-
-use quantmill_graph::{DeltaNet, Element, Error, Result, TensorSpec};
+use quantmill_graph::{Error, Result, TensorSpec};
 use wgpu::Buffer;
 
 use crate::gpu::{Gpu, Use};
+use crate::launch::Launch;
+use crate::shader::Constants;
 
-const HEAD_STATE_BYTES: usize = 4 * DeltaNet::HEAD_STATE_LEN;
-
-/// The most buffers that a DeltaNet kernel binds besides the state.
+/// The most buffers that a kernel binds besides shards.
 const OTHER_BINDINGS: usize = 10;
 
-/// Every access to the state tests each shard, so there should not be many.
+/// Every access tests each shard, so there should not be many.
 const MAX_SHARDS: usize = 16;
 
-#[derive(Clone)]
-pub struct DeviceTensor {
-    /// If there are several, all but the last hold [`DeviceTensor::shard_heads`] heads.
-    pub shards: Vec<Buffer>,
+/// No adapter needs a binding to start on a multiple of more than this.
+const SHARD_ALIGNMENT: usize = 256;
+
+/// A shard holds whole records, which leaves less than this much of its binding unused.
+const MAX_UNUSED_BYTES: usize = 80 << 10;
+
+pub fn alloc(gpu: &Gpu, spec: TensorSpec) -> Result<Buffer> {
+    gpu.buffer_within("a tensor", spec.bytes(), Use::Storage, max_sharded_bytes(gpu, 1))
 }
 
-impl DeviceTensor {
-    /// The heads of recurrent state that fit in one binding.
-    pub fn shard_heads(gpu: &Gpu) -> usize {
-        (gpu.max_binding_bytes / HEAD_STATE_BYTES).max(1)
-    }
+/// The largest tensor that a kernel can bind, if it binds this many of that size.
+pub fn max_sharded_bytes(gpu: &Gpu, tensors: usize) -> usize {
+    let shard_bytes = gpu.max_binding_bytes.saturating_sub(MAX_UNUSED_BYTES);
+    let buffer_bytes = usize::try_from(gpu.limits.max_buffer_size).unwrap_or(usize::MAX);
+    let bytes = shard_bytes.saturating_mul(max_shards(gpu, tensors));
+    bytes.min(buffer_bytes / SHARD_ALIGNMENT * SHARD_ALIGNMENT).max(gpu.max_binding_bytes)
+}
 
-    /// The size of the largest recurrent state.
-    pub fn max_state_bytes(gpu: &Gpu) -> usize {
-        let shards = gpu.max_bindings().saturating_sub(OTHER_BINDINGS).clamp(1, MAX_SHARDS);
-        (Self::shard_heads(gpu) * HEAD_STATE_BYTES).saturating_mul(shards)
-    }
+fn max_shards(gpu: &Gpu, tensors: usize) -> usize {
+    (gpu.max_bindings().saturating_sub(OTHER_BINDINGS) / tensors).clamp(1, MAX_SHARDS)
+}
 
-    pub fn alloc(gpu: &Gpu, spec: TensorSpec) -> Result<Self> {
-        let size = spec.bytes();
-        let is_state = spec.element == Element::F32 && size.is_multiple_of(HEAD_STATE_BYTES);
-        if !is_state || size <= gpu.max_binding_bytes {
-            return Ok(Self { shards: vec![gpu.buffer("a tensor", size, Use::Storage)?] });
+/// Binds tensors of equal size as `name0`, `name1` and so on. It sets the list SHARD, and
+/// `count_name` to the number of records in a shard. A record is a multiple of 128 bytes.
+pub fn bind_shards(
+    gpu: &Gpu,
+    mut launch: Launch,
+    tensors: &[(&str, Buffer)],
+    (count_name, record_bytes): (&'static str, usize),
+) -> Result<Launch> {
+    let (size, binding_bytes) = (tensors[0].1.size() as usize, gpu.max_binding_bytes);
+    let step = if record_bytes.is_multiple_of(SHARD_ALIGNMENT) { 1 } else { 2 };
+    let records = (binding_bytes / record_bytes / step).max(1) * step;
+    let shard_bytes = if size <= binding_bytes { size } else { records * record_bytes };
+    let shards = size.div_ceil(shard_bytes);
+    if shards > max_shards(gpu, tensors.len()) || shard_bytes > binding_bytes {
+        let what = format!("the size in bytes of one layer's {} on {}", tensors[0].0, gpu.id);
+        let limit = max_sharded_bytes(gpu, tensors.len());
+        return Err(Error::TooLarge { what: what.replace('_', " "), size, limit });
+    }
+    for (name, buffer) in tensors {
+        for (index, start) in (0..size).step_by(shard_bytes).enumerate() {
+            let bytes = start..size.min(start + shard_bytes);
+            launch = launch.bind_range(format!("{name}{index}"), buffer, bytes);
         }
-        let (limit, shard_bytes) =
-            (Self::max_state_bytes(gpu), Self::shard_heads(gpu) * HEAD_STATE_BYTES);
-        if size > limit {
-            let what = format!("the size in bytes of a recurrent state on {}", gpu.id);
-            return Err(Error::TooLarge { what, size, limit });
-        }
-        let shard =
-            |start| gpu.buffer("a recurrent state", shard_bytes.min(size - start), Use::Storage);
-        Ok(Self { shards: (0..size).step_by(shard_bytes).map(shard).collect::<Result<_>>()? })
     }
-
-    /// Its one buffer, for the kernels that cannot bind several.
-    pub fn whole(&self, gpu: &Gpu) -> Result<Buffer> {
-        let [buffer] = &self.shards[..] else {
-            let what = format!("the size in bytes of a tensor on {}", gpu.id);
-            let size = self.shards.iter().map(|shard| shard.size() as usize).sum();
-            return Err(Error::TooLarge { what, size, limit: gpu.max_binding_bytes });
-        };
-        Ok(buffer.clone())
-    }
-
-    pub fn write(&self, gpu: &Gpu, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.pieces(offset, bytes.len())
-            .try_for_each(|(shard, at, piece)| gpu.write(shard, at, &bytes[piece]))
-    }
-
-    pub fn read(&self, gpu: &Gpu, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        self.pieces(offset, bytes.len())
-            .try_for_each(|(shard, at, piece)| gpu.read(shard, at, &mut bytes[piece]))
-    }
-
-    /// Cuts `len` bytes from `offset` on at the ends of shards. Each piece comes with its shard,
-    /// its offset there, and its range among those bytes.
-    fn pieces(
-        &self,
-        offset: usize,
-        len: usize,
-    ) -> impl Iterator<Item = (&Buffer, usize, Range<usize>)> {
-        let shard_bytes = self.shards[0].size() as usize;
-        self.shards.iter().zip((0..).step_by(shard_bytes)).filter_map(move |(shard, start)| {
-            let (first, end) = (offset.max(start), (offset + len).min(start + shard_bytes));
-            (first < end).then(|| (shard, first - start, first - offset..end - offset))
-        })
-    }
+    Ok(launch.with("SHARD", vec![Constants::default(); shards]).with(count_name, records))
 }

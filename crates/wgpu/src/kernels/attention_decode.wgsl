@@ -7,7 +7,11 @@
 // values.
 //
 // With WRITES_CACHE (every sequence has one row), it also writes the new key and value to the KV
-// cache, and reads them from workgroup memory. With OUTPUT_ROWS, the rows are the step's outputs.
+// cache, and reads them from workgroup memory.
+//
+// With FIXED_SPLITS, a row's splits depend on its own position alone, for batch invariance: there
+// are at most that many, and each has at least THREADS positions. Any others stay empty, which
+// changes no bit of the merged result.
 
 #include attention
 #include reduce
@@ -39,7 +43,7 @@ fn scales_of(page: u32, position: u32, is_own: bool) -> vec2<f32> {
 }
 
 fn key_of(page: u32, position: u32, octet: u32, is_own: bool) -> mat2x4<f32> {
-    var key = key_cache[page].octets[key_at(position, octet)];
+    var key = cached_key(page, key_at(position, octet));
 #if WRITES_CACHE
     if is_own {
         key = own_entries[octet].key;
@@ -49,7 +53,7 @@ fn key_of(page: u32, position: u32, octet: u32, is_own: bool) -> mat2x4<f32> {
 }
 
 fn value_of(start: vec2<u32>, octet: u32, is_own: bool) -> mat2x4<f32> {
-    var value = value_cache[start.x].octets[start.y + octet];
+    var value = cached_value(start.x, start.y + octet);
 #if WRITES_CACHE
     if is_own {
         value = own_entries[octet].value;
@@ -58,24 +62,40 @@ fn value_of(start: vec2<u32>, octet: u32, is_own: bool) -> mat2x4<f32> {
     return unpack_octet(value);
 }
 
+// Where a split's partial result starts. Its row counts from the launch's first.
+fn partial_at(own_row: u32, head: u32, split: u32) -> u32 {
+    return ((own_row * QUERY_HEADS + head) * launch.dynamic_count + split) * (QUADS + 1u);
+}
+
 fn run(group: u32) {
     let split = group % launch.dynamic_count;
     let first_head = group / launch.dynamic_count * SHARED_HEADS % QUERY_HEADS;
-    let row = group / launch.dynamic_count * SHARED_HEADS / QUERY_HEADS;
+    let own_row = group / launch.dynamic_count * SHARED_HEADS / QUERY_HEADS;
+    let row = launch.first_row + own_row;
     if row >= batch.rows[ROWS] {
         return;
     }
     let kv_head = first_head / (QUERY_HEADS / KV_HEADS);
-#if OUTPUT_ROWS
-    let token = token_of_output(row);
-#else
-    let token = token_of(row);
-#end
+    let token = token_of_query(row);
     let first = first_visible(token.position);
-    let split_pages =
-        div_ceil(token.position / PAGE_TOKENS - first / PAGE_TOKENS + 1u, launch.dynamic_count);
+    let pages = token.position / PAGE_TOKENS - first / PAGE_TOKENS + 1u;
+#if FIXED_SPLITS
+    let split_pages = max(div_ceil(pages, FIXED_SPLITS), THREADS / PAGE_TOKENS);
+#else
+    let split_pages = div_ceil(pages, launch.dynamic_count);
+#end
     let start = (first / PAGE_TOKENS + split * split_pages) * PAGE_TOKENS;
     let end = min(start + split_pages * PAGE_TOKENS, token.position + 1u);
+#if SPLIT
+    if start >= end {
+        for (var at = thread; at < SHARED_HEADS * (QUADS + 1u); at += THREADS) {
+            let quad = at % (QUADS + 1u);
+            output[partial_at(own_row, first_head + at / (QUADS + 1u), split) + quad] =
+                vec4(select(0.0, -1e30, quad == QUADS), 0.0, 0.0, 0.0);
+        }
+        return;
+    }
+#end
 
     for (var at = thread; at < SHARED_HEADS * QUADS; at += THREADS) {
         queries[at] = SCALE * rotated0(row, token.position, first_head + at / QUADS, at % QUADS);
@@ -103,7 +123,7 @@ fn run(group: u32) {
         let entry = rounded(unrounded, 0u);
         own_entries[own_octet] = entry;
         if split == 0u && first_head % (QUERY_HEADS / KV_HEADS) == 0u {
-            write_to_cache(row, kv_head, own_octet, entry);
+            write_to_cache(token, kv_head, own_octet, entry);
         }
     }
 #end
@@ -169,14 +189,14 @@ fn run(group: u32) {
         for (var lane = 0u; lane < LANES; lane++) {
             sum += lane_sums[lane * QUADS + thread];
         }
-        let head = row * QUERY_HEADS + first_head + h;
 #if SPLIT
-        let at = (head * launch.dynamic_count + split) * (QUADS + 1u);
+        let at = partial_at(own_row, first_head + h, split);
         output[at + thread] = sum;
         if thread == 0u {
             output[at + QUADS] = vec4(row_maxima[h], denominator, 0.0, 0.0);
         }
 #else
+        let head = row * QUERY_HEADS + first_head + h;
         let factor = softmax_factor(head, row_maxima[h], denominator);
         output[head * QUADS + thread] = sum * factor * output_gate(head, thread);
 #end

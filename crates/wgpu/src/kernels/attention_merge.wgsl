@@ -2,7 +2,7 @@
 // head.
 //
 // `launch.dynamic_count` is the number of splits. Each has its accumulator, then its maximum score
-// and its denominator.
+// and its denominator. `partials` holds only the launch's range of rows.
 
 #include batch
 #include attention_output
@@ -12,8 +12,8 @@
 
 fn run(group: u32) {
     let at = group * THREADS + thread;
-    let head = at / QUADS;
-    if head >= batch.rows[ROWS] * QUERY_HEADS {
+    let head = launch.first_row * QUERY_HEADS + at / QUADS;
+    if head >= min(batch.rows[ROWS], launch.end_row) * QUERY_HEADS {
         return;
     }
     let gate = output_gate(head, at % QUADS);
@@ -22,7 +22,7 @@ fn run(group: u32) {
     var accumulator = vec4(0.0);
     for (var first = 0u; first < launch.dynamic_count; first += SPLIT_MULTIPLE) {
 #unroll n SPLIT_MULTIPLE
-        let start = (head * launch.dynamic_count + first + n) * (QUADS + 1u);
+        let start = (at / QUADS * launch.dynamic_count + first + n) * (QUADS + 1u);
         let summary = partials[start + QUADS];
         let factors = exp(vec2(row_max, summary.x) - max(row_max, summary.x));
         row_max = max(row_max, summary.x);
@@ -30,5 +30,6 @@ fn run(group: u32) {
         accumulator = factors.x * accumulator + factors.y * partials[start + at % QUADS];
 #end
     }
-    output[at] = accumulator * softmax_factor(head, row_max, denominator) * gate;
+    let factor = softmax_factor(head, row_max, denominator);
+    output[head * QUADS + at % QUADS] = accumulator * factor * gate;
 }

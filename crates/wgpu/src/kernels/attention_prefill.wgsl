@@ -50,6 +50,20 @@ var<private> query_scale: f32;
 var<private> row_max: f32;
 var<private> denominator: f32;
 
+fn halves_of(octet: Octet) -> vec4<u32> {
+#if CACHE_INT8
+    // With 0x64 as its high byte, a byte is the f16 1024 + byte.
+    let biased = ((octet.xxyy >> vec4(0u, 8u, 0u, 8u)) & vec4(0x00ff00ffu)) | vec4(0x64006400u);
+    var halves: vec4<u32>;
+#unroll w 4
+    halves[w] = as_word(as_halves(biased[w]) - f16(1024 + 128));
+#end
+    return halves;
+#else
+    return octet;
+#end
+}
+
 fn exchange_at(column: u32) -> u32 {
     return column * EXCHANGE_STRIDE + thread % BLOCK_ROWS;
 }
@@ -121,7 +135,7 @@ fn online_softmax(iteration: u32, seen: vec2<u32>, scaled: bool) -> f32 {
         }
 #end
         let at = PROBABILITIES_AT + thread % BLOCK_ROWS * PROBABILITY_STRIDE + octet;
-        put_octet(at, pack_octet(probabilities[0], probabilities[1]));
+        put_octet(at, vec4(narrow(probabilities[0]), narrow(probabilities[1])));
     }
     return rescale;
 }
@@ -162,7 +176,7 @@ fn stage_queries(rows: QueryTile, head: u32) {
     workgroupBarrier();
 #end
     let factor = norm_factor0(row_squares);
-    query_scale = scale_to_fit(factor * largest);
+    query_scale = f16_scale(factor * largest);
     if thread < BLOCK_ROWS {
         exchange[exchange_at(0u)] = query_scale;
         exchange[exchange_at(1u)] = factor;
@@ -171,7 +185,7 @@ fn stage_queries(rows: QueryTile, head: u32) {
 #unroll n QUERY_LOADS
     let at = (n * THREADS + thread) % (BLOCK_ROWS * OCTETS);
     let normed = held[n] * exchange[EXCHANGE_STRIDE + at / OCTETS];
-    put_octet(at / OCTETS * STRIDE + at % OCTETS, pack_scaled(normed, exchange[at / OCTETS]));
+    put_octet(at / OCTETS * STRIDE + at % OCTETS, scaled_halves(normed, exchange[at / OCTETS]));
 #end
 }
 
@@ -208,8 +222,8 @@ fn attend(rows: QueryTile, head: u32) {
 #unroll n LOADS
         let at = n * THREADS + thread;
         if BLOCK_KEYS * OCTETS % THREADS == 0u || at < BLOCK_KEYS * OCTETS {
-            put_octet(at % BLOCK_KEYS * STRIDE + at / BLOCK_KEYS, keys[n]);
-            put_octet(VALUES_AT + at / OCTETS * STRIDE + at % OCTETS, values[n]);
+            put_octet(at % BLOCK_KEYS * STRIDE + at / BLOCK_KEYS, halves_of(keys[n]));
+            put_octet(VALUES_AT + at / OCTETS * STRIDE + at % OCTETS, halves_of(values[n]));
         }
 #end
         if thread < BLOCK_KEYS {
@@ -222,10 +236,10 @@ fn attend(rows: QueryTile, head: u32) {
         scales = scales_at(page, clamp(start + thread % BLOCK_KEYS, first, last));
 #unroll n LOADS
         let at = (n * THREADS + thread) % (BLOCK_KEYS * OCTETS);
-        keys[n] = key_cache[page].octets[key_at(start + at % BLOCK_KEYS, at / BLOCK_KEYS)];
+        keys[n] = cached_key(page, key_at(start + at % BLOCK_KEYS, at / BLOCK_KEYS));
         // A masked value may be NaN, and 0 × NaN is NaN, so read a visible one instead.
         let seen = clamp(start + at / OCTETS, first, last);
-        values[n] = value_cache[page].octets[value_at(seen, at % OCTETS)];
+        values[n] = cached_value(page, value_at(seen, at % OCTETS));
 #end
         if next == first / BLOCK_KEYS {
             continue;

@@ -75,7 +75,7 @@ fn adapter_of(row: u32) -> u32 {
     return batch_word(select(batch.token_adapters_at, batch.output_adapters_at, ROWS == 1u) + row);
 }
 
-// Consecutive rows of one sequence: a query tile, or the one row of a decode.
+// Consecutive rows of one sequence: a query tile, or all the rows of a decode.
 struct QueryTile {
     first: u32,
     count: u32,
@@ -86,6 +86,8 @@ struct QueryTile {
     // The slots of its recurrent state, before and after the step.
     read_slot: u32,
     write_slot: u32,
+    // The word at which its row slots start.
+    row_slots_at: u32,
 }
 
 const TILE_RECORD_WORDS = 16u;
@@ -95,11 +97,11 @@ fn tile_record(section_at: u32, index: u32) -> QueryTile {
     return QueryTile(
         batch_word(at), batch_word(at + 1u), batch_word(at + 2u),
         batch_word(at + 5u), batch_word(at + 6u),
-        batch_word(at + 7u), batch_word(at + 8u),
+        batch_word(at + 7u), batch_word(at + 8u), at + 9u,
     );
 }
 
-// The query tiles come first, then the one row of each decode.
+// The query tiles come first, then the decodes.
 fn query_tile_of(index: u32) -> QueryTile {
     let is_decode = index >= batch.query_tiles;
     let section_at = select(batch.query_tiles_at, batch.decodes_at, is_decode);

@@ -38,8 +38,14 @@ fn load_state(tile: QueryTile, head: u32, at: u32) -> vec4<f32> {
     return select(quad, vec4(0.0), is_fresh);
 }
 
-fn store_state(tile: QueryTile, head: u32, at: u32, quad: vec4<f32>) {
-    let index = tile.write_slot * VALUE_HEADS + head;
+// The slot that receives the state after a row that is not its sequence's last, or NO_SLOT.
+fn row_slot(tile: QueryTile, offset: u32) -> u32 {
+    let slot = batch_word(tile.row_slots_at + min(offset, ROW_SLOTS - 1u));
+    return select(NO_SLOT, slot, offset < ROW_SLOTS);
+}
+
+fn store_state(slot: u32, head: u32, at: u32, quad: vec4<f32>) {
+    let index = slot * VALUE_HEADS + head;
 #each SHARD
     if SHARD == 1u || index / SHARD_HEADS == $u {
         state$[(index - $u * SHARD_HEADS) * HEAD_QUADS + at] = quad;

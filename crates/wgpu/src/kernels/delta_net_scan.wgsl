@@ -129,7 +129,7 @@ fn scan(tile: QueryTile, head: u32, first_column: u32) {
         }
     }
 #unroll n SLICE_QUADS
-    store_state(tile, head, state_at + n * DIM, held[n]);
+    store_state(tile.write_slot, head, state_at + n * DIM, held[n]);
 #end
 }
 
@@ -140,7 +140,7 @@ fn update_history(tile: QueryTile, head: u32, own: u32) {
     rows[row] = convolution_input(tile, head, own, tile.sequence_count + row);
 #end
 #unroll row 3
-    store_state(tile, head, HISTORY_AT + row * OWN_QUADS + own, rows[row]);
+    store_state(tile.write_slot, head, HISTORY_AT + row * OWN_QUADS + own, rows[row]);
 #end
 }
 

@@ -3,8 +3,12 @@
 //
 // A workgroup takes one band of W's rows and one token tile. Sixteen consecutive threads take the
 // sixteen rows of a weight tile, so their loads coalesce, and SLICES such groups interleave along
-// K. The first weight loads start before the input is read. With INT8, each workgroup first
-// quantises the input to int8, with a scale per 16 values, and uses packed dot products.
+// K. A thread loads IN_FLIGHT chunks in each round, and the first loads start before the input is
+// read.
+//
+// With FIXED_POINT it uses packed dot products: see fixed_point.wgsl. Each workgroup first rounds
+// the whole input for itself. That takes too much time and workgroup memory for many tokens or long
+// rows, so their input is STAGED: see matvec_staging.wgsl.
 //
 // A token tile is up to TOKENS tokens, or one assignment of a token to an expert. With COMBINES
 // (the experts' down projection) it is one token, whose experts' rows are concatenated along K in
@@ -25,11 +29,12 @@
 #end
 
 const SLOT_CHUNKS = ALL_CHUNKS / SLOTS;
+const ROUND = IN_FLIGHT * SLICES;
 
 var<workgroup> partial_sums: array<f32, TOKENS * MATRICES * THREADS>;
 
 fn has_work(tile: u32) -> bool {
-    return !SPARE_ROWS || tile * SLOTS < batch.rows[ROWS] * TOP_K;
+    return !SPARE_ROWS || tile * TOKENS * SLOTS < batch.rows[ROWS] * TOP_K;
 }
 
 fn expert_of(tile: u32, slot: u32) -> u32 {
@@ -58,34 +63,29 @@ fn activations(tile: u32, token: u32, at: u32) -> vec4<f32> {
 #end
 }
 
-#if INT8
-// Gate and up share their input, unless each has column factors of its own.
-var<workgroup> quantised: array<vec4<u32>, TOKENS * INPUTS * ALL_CHUNKS * 2u>;
-// For each half chunk: its scale, and the sum of its dequantised values.
-var<workgroup> summaries: array<vec2<f32>, TOKENS * INPUTS * ALL_CHUNKS * 2u>;
+#if FIXED_POINT
+const HELD_CHUNKS = select(ALL_CHUNKS, ROUND, STAGED);
+// The high and the low bytes of each half chunk, and its summary. Gate and up share their input,
+// unless each has column factors of its own.
+var<workgroup> input_codes: array<vec4<u32>, TOKENS * INPUTS * HELD_CHUNKS * 4u>;
+var<workgroup> summaries: array<vec2<f32>, TOKENS * INPUTS * HELD_CHUNKS * 2u>;
 
-fn quantise_half(at: u32, quads: array<vec4<f32>, 4>) {
-    let largest =
-        max(max(absmax(quads[0]), absmax(quads[1])), max(absmax(quads[2]), absmax(quads[3])));
-    let inverse = 127.0 / max(largest, 1e-30);
-    var codes: vec4<u32>;
-    var sum = 0;
-    // Rounding would hide a NaN or an infinity, which must reach the result.
-    var non_finite = 0u;
+fn packed_dot(codes: vec4<u32>, inputs: vec4<u32>, start: i32) -> i32 {
+    var sum = start;
 #unroll q 4
-    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-    codes[q] = pack4xU8(bitcast<vec4<u32>>(quads[q].xzyw * inverse + 12582912.0));
-    sum += dot4I8Packed(codes[q], 0x01010101u);
-    non_finite = max(non_finite, bitcast<u32>(dot(quads[q], vec4(0.25))) & 0x7fffffffu);
+    sum += dot4I8Packed(codes[q], inputs[q]);
 #end
-    let scale = select(largest / 127.0, bitcast<f32>(non_finite), non_finite >= 0x7f800000u);
-    quantised[at] = codes;
-    summaries[at] = vec2(scale, scale * f32(sum));
+    return sum;
 }
+#end
+#if STAGED
+#include matvec_staging
+#elif FIXED_POINT
+#include fixed_point
 #end
 
 #each WEIGHT
-// Reads a token's input, quantises it if INT8, and returns its norm's 1 / RMS.
+// Reads a token's input, rounds it if FIXED_POINT, and returns its norm's 1 / RMS.
 fn prepare$(tile: u32, token: u32) -> f32 {
     var squares = 0.0;
 #unroll turn INPUT_TURNS
@@ -107,48 +107,75 @@ fn prepare$(tile: u32, token: u32) -> f32 {
         own[2u * o + 1u] *= widen(factors.zw);
 #end
 #end
-        quantise_half((token * INPUTS + m) * 2u * ALL_CHUNKS + half, own);
+        let fixed = to_fixed_point(own);
+        let at = (token * INPUTS + m) * 2u * ALL_CHUNKS + half;
+        input_codes[2u * at] = fixed.high;
+        input_codes[2u * at + 1u] = fixed.low;
+        summaries[at] = fixed.summary;
 #end
     }
 #end
     return norm_factor(squares);
 }
 
-fn chunk_dot$(chunk: Chunk$, row: u32, matrix: u32, tile: u32, token: u32, index: u32) -> f32 {
-    let scales = scales$(chunk, row);
-    var sum = 0.0;
-#if INT8
-#unroll h 2
-    let at = ((token * INPUTS + matrix % INPUTS) * ALL_CHUNKS + index) * 2u + h;
-    let inputs = quantised[at];
-    var dot_product = 0;
-#unroll q 4
-    // Eight-bit codes are made signed. For narrower ones, the zero point is applied through the
-    // sum.
-    dot_product +=
-        dot4I8Packed(codes$(chunk, 4u * h + q) ^ ((ZERO & 128u) * 0x01010101u), inputs[q]);
+// Adds the products of one chunk of each matrix, with every token. `index` counts the chunks that
+// the workgroup holds.
+fn accumulate$(
+    sums: ptr<function, array<f32, TOKENS * MATRICES>>,
+    chunks: array<Chunk$, MATRICES>,
+    row: u32,
+    tile: u32,
+    index: u32,
+) {
+    var scales: array<vec4<f32>, MATRICES>;
+#unroll m MATRICES
+    scales[m] = scales$(chunks[m], row);
 #end
+#if FIXED_POINT
+#unroll h 2
+    var codes: array<vec4<u32>, MATRICES>;
+    var offsets: array<f32, MATRICES>;
+#unroll m MATRICES
+    // Eight-bit codes are made signed. The zero point of narrower ones becomes an offset.
+#unroll q 4
+    codes[m][q] = codes$(chunks[m], 4u * h + q) ^ ((ZERO & 128u) * 0x01010101u);
+#end
+    offsets[m] = scales[m][2u + h] - f32(ZERO % 128u) * scales[m][h];
+#end
+#unroll t TOKENS
+#unroll m MATRICES
+    let at = ((t * INPUTS + m % INPUTS) * HELD_CHUNKS + index) * 2u + h;
+    let high = packed_dot(codes[m], input_codes[2u * at], 0);
+    let product = f32(packed_dot(codes[m], input_codes[2u * at + 1u], 256 * high));
     let summary = summaries[at];
-    sum += scales[h] * (f32(dot_product) * summary.x - f32(ZERO % 128u) * summary.y);
-#if OFFSETS
-    sum += scales[2u + h] * summary.y;
+    var sum = fma(product * summary.x, scales[m][h], (*sums)[t * MATRICES + m]);
+    if OFFSETS || ZERO % 128u > 0u {
+        sum = fma(offsets[m], summary.y, sum);
+    }
+    (*sums)[t * MATRICES + m] = sum;
+#end
 #end
 #end
 #else
+#unroll m MATRICES
+#unroll t TOKENS
+    var sum = 0.0;
 #unroll q 8
-    let inputs = with_norm_weight(activations(tile, token, 8u * index + q), 8u * index + q);
-    sum += dot(values$(chunk, scales, q), inputs);
+    let inputs = with_norm_weight(activations(tile, t, 8u * index + q), 8u * index + q);
+    sum += dot(values$(chunks[m], scales[m], q), inputs);
+#end
+    (*sums)[t * MATRICES + m] += sum;
 #end
 #end
-    return sum;
+#end
 }
 
-fn fetch_round$(tile: u32, row: u32, first: u32) -> array<Chunk$, IN_FLIGHT * MATRICES> {
-    var chunks: array<Chunk$, IN_FLIGHT * MATRICES>;
+fn fetch_round$(tile: u32, row: u32, first: u32) -> array<array<Chunk$, MATRICES>, IN_FLIGHT> {
+    var chunks: array<array<Chunk$, MATRICES>, IN_FLIGHT>;
 #unroll c IN_FLIGHT
     let index = min(first + c * SLICES, ALL_CHUNKS - 1u);
 #unroll m MATRICES
-    chunks[c * MATRICES + m] = fetch$(m, expert_of(tile, index / CHUNKS), row, index % CHUNKS);
+    chunks[c][m] = fetch$(m, expert_of(tile, index / CHUNKS), row, index % CHUNKS);
 #end
 #end
     return chunks;
@@ -190,34 +217,55 @@ fn run_band$(band: u32, tile: u32) {
     let slice = thread / 16u % SLICES;
     let row_in_band = thread / (16u * SLICES) * 16u + thread % 16u;
     let row = min(band * BAND_ROWS + row_in_band, SHARD_ROWS - 1u);
+#if STAGED
+    fetch_inputs(tile, 0u);
+#end
     var chunks = fetch_round$(tile, row, slice);
 #if ADAPTED
     start_sums$(tile, row, slice, slice * BAND_ROWS + row_in_band);
 #end
 
-    var factors: vec4<f32>;
+    var factors: array<f32, TOKENS>;
+    var sums: array<f32, TOKENS * MATRICES>;
+#if STAGED
+#unroll t TOKENS
+    factors[t] = row_factors[row_of(tile, t)];
+#end
+    for (var first = 0u; first < ALL_CHUNKS; first += ROUND) {
+        put_inputs();
+        var current = chunks;
+        if first + ROUND < ALL_CHUNKS {
+            fetch_inputs(tile, first + ROUND);
+            chunks = fetch_round$(tile, row, first + ROUND + slice);
+        }
+        workgroupBarrier();
+#unroll c IN_FLIGHT
+        if ALL_CHUNKS % ROUND == 0u || first + slice + c * SLICES < ALL_CHUNKS {
+            accumulate$(&sums, current[c], row, tile, slice + c * SLICES);
+        }
+#end
+        workgroupBarrier();
+    }
+#else
     for (var token = 0u; token < TOKENS; token++) {
-        factors = select(factors, vec4(prepare$(tile, token)), vec4(token) == vec4(0u, 1u, 2u, 3u));
+        let factor = prepare$(tile, token);
+#unroll t TOKENS
+        factors[t] = select(factors[t], factor, token == t);
+#end
     }
     workgroupBarrier();
-
-    var sums: array<f32, TOKENS * MATRICES>;
-    const ROUND = IN_FLIGHT * SLICES;
     for (var first = 0u; first < ALL_CHUNKS; first += ROUND) {
 #unroll c IN_FLIGHT
         let index = first + slice + c * SLICES;
         if ALL_CHUNKS % ROUND == 0u || index < ALL_CHUNKS {
-#unroll m MATRICES
-#unroll t TOKENS
-            sums[t * MATRICES + m] += chunk_dot$(chunks[c * MATRICES + m], row, m, tile, t, index);
-#end
-#end
+            accumulate$(&sums, chunks[c], row, tile, index);
         }
 #end
         if first + ROUND < ALL_CHUNKS {
             chunks = fetch_round$(tile, row, first + ROUND + slice);
         }
     }
+#end
 
 #unroll t TOKENS
 #unroll m MATRICES

@@ -1,11 +1,13 @@
 //! Attention over the paged KV cache.
 
-use quantmill_graph::{Attention, Heads, KvCache, Norm, PAGE_TOKENS, Result, Rows};
+use std::ops::Range;
 
+use quantmill_graph::{Attention, Element, Heads, PAGE_TOKENS, Result, Rows};
+
+use super::kv_cache::Role;
 use super::{Lowering, THREADS};
 use crate::adapter::CoopMatrices;
 use crate::launch::Launch;
-use crate::shader::Constants;
 
 /// The number of workgroups that fills a large GPU. To reach it, contexts are split and fewer query
 /// heads share a workgroup.
@@ -16,6 +18,12 @@ const UNSPLIT_CONTEXT: usize = 2 * THREADS;
 
 /// The number of KV splits that `attention_merge.wgsl` reads at once.
 const SPLIT_MULTIPLE: usize = 4;
+
+/// The most KV splits of a row on a batch-invariant device.
+const FIXED_SPLITS: usize = 32;
+
+/// Rows whose partial results would take more than this are attended to in several launches.
+const MAX_PARTIAL_BYTES: usize = 64 << 20;
 
 /// Heads this wide take more registers, in prefill and in decode.
 const WIDE_DIM: usize = 256;
@@ -51,29 +59,38 @@ impl PrefillBlock {
     }
 }
 
+/// One workgroup's part of decode attention: see `attention_decode.wgsl`.
+struct DecodeBlock {
+    threads: usize,
+    shared_heads: usize,
+    /// The KV splits of each row, if the results go through a merge.
+    splits: Option<usize>,
+}
+
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
-        if op.keys_values.is_some() && !self.is_decoding() {
-            let Heads { key_value, dim, .. } = op.layer.heads;
-            let groups = (self.rows * key_value).div_ceil(THREADS / (dim / 8));
-            let launch = self.with_kv_cache(self.launch("kv_cache_write", THREADS), op, true)?;
-            self.push(launch.groups(groups).work(
-                key_value * dim,
-                12 * self.rows * key_value * dim,
-                0,
-            ))?;
+        // Where no row needs another's key, the decode kernel can write the KV cache itself.
+        let fuses_write = op.keys_values.is_some()
+            && self.is_decoding()
+            && self.bucket.decode_rows <= 1
+            && op.layer.cache.element() != Element::I8
+            && !self.is_invariant();
+        if fuses_write {
+            return self.decode_attention(op, Role::WritesAndAttends);
         }
+        self.kv_cache_write(op)?;
         match self.prefill_attention(op)? {
             Some(launch) => self.push(launch),
-            None => self.decode_attention(op),
+            None => self.decode_attention(op, Role::Attends),
         }
     }
 
     /// The prefill launch on cooperative matrices, if sequences are long enough to fill them and
     /// the head fits in workgroup memory.
-    fn prefill_attention(&self, op: &Attention) -> Result<Option<Launch>> {
+    fn prefill_attention(&mut self, op: &Attention) -> Result<Option<Launch>> {
         let filled = |matrices: &CoopMatrices| {
             !self.is_decoding()
+                && !self.is_invariant()
                 && self.rows >= matrices.side * self.bucket.decodes.max(self.bucket.query_tiles)
         };
         let (heads, Some(matrices)) = (op.layer.heads, self.coop_matrices().filter(filled)) else {
@@ -85,7 +102,8 @@ impl Lowering<'_> {
         let tile_blocks = self.device.path.query_tile_rows() / rows;
         let launch =
             self.cooperating("attention_prefill", matrices, rows / matrices.side * dim_parts);
-        let launch = (self.with_output_factors(self.with_kv_cache(launch, op, false)?, op)?)
+        let launch = self.with_kv_cache(launch, op, Role::Attends)?;
+        let launch = (self.with_output_factors(launch, op)?)
             .with("TILE_BLOCKS", tile_blocks)
             .with("BLOCK_ROWS", rows)
             .with("BLOCK_KEYS", keys)
@@ -99,7 +117,7 @@ impl Lowering<'_> {
             .with("QUERY_LOADS", (rows * dim / 8).div_ceil(threads))
             .bind("output", &self.value(op.output)?)
             .groups((self.bucket.query_tiles + self.bucket.decodes) * tile_blocks * heads.query);
-        Ok(Some(self.with_attention_work(launch, heads, self.context(op))))
+        Ok(Some(self.with_attention_work(launch, op, self.rows)))
     }
 
     /// The block with the most keys that fits in a workgroup.
@@ -117,7 +135,7 @@ impl Lowering<'_> {
             .find(|block| block.bytes() <= self.workgroup_bytes() && threads <= self.max_threads())
     }
 
-    /// Whether each row attends by itself: it is an output row, or its sequence's only row.
+    /// Whether each row attends by itself: it is an output row, or its sequence is decoding.
     fn is_decoding(&self) -> bool {
         self.bucket.query_tiles == 0 || self.kind == Rows::Outputs
     }
@@ -126,63 +144,91 @@ impl Lowering<'_> {
         self.bucket.context.min(op.layer.window.unwrap_or(usize::MAX))
     }
 
-    fn decode_attention(&mut self, op: &Attention) -> Result<()> {
-        let (heads, decoding) = (op.layer.heads, self.is_decoding());
-        let (all_heads, octets) = (self.rows * heads.query, heads.dim / 8);
-        let (context, is_wide) = (self.context(op), heads.dim >= WIDE_DIM);
-        let threads = if decoding { THREADS } else { THREADS / 2 };
-        let most_splits = if context > UNSPLIT_CONTEXT { (context / THREADS).min(64) } else { 1 };
+    /// Divides decode attention so as to fill the GPU or, for batch invariance, as for one row with a
+    /// long context.
+    fn decode_block(&self, op: &Attention) -> DecodeBlock {
+        let (heads, context, invariant) = (op.layer.heads, self.context(op), self.is_invariant());
+        let (all_heads, most_splits) = match invariant {
+            true => (heads.query, FIXED_SPLITS),
+            false if context <= UNSPLIT_CONTEXT => (self.rows * heads.query, 1),
+            false => (self.rows * heads.query, (context / THREADS).min(64)),
+        };
+        let threads = if self.is_decoding() || invariant { THREADS } else { THREADS / 2 };
         // A workgroup with wide heads has enough loads in flight to keep a multiprocessor busy.
+        let is_wide = heads.dim >= WIDE_DIM;
         let enough_groups = if is_wide { ENOUGH_GROUPS / 2 } else { ENOUGH_GROUPS };
         // Workgroup memory holds each head's query and probabilities, the threads' sums, and the
         // new position.
-        let bytes = |shared: usize| 4 * shared * (heads.dim + threads) + 44 * threads + 96 * octets;
+        let bytes =
+            |shared: usize| 4 * shared * (heads.dim + threads) + 44 * threads + 12 * heads.dim;
         let suits = |&shared: &usize| {
             heads.group().is_multiple_of(shared)
                 && all_heads / shared * most_splits >= enough_groups
                 && bytes(shared) <= self.workgroup_bytes()
         };
-        let shared = (2..=MAX_SHARED_HEADS[usize::from(is_wide)]).rev().find(suits).unwrap_or(1);
-        let splits = match most_splits.min(2 * ENOUGH_GROUPS * shared / all_heads) {
-            ..2 => 1,
-            splits => splits.next_multiple_of(SPLIT_MULTIPLE),
+        let shared_heads =
+            (2..=MAX_SHARED_HEADS[usize::from(is_wide)]).rev().find(suits).unwrap_or(1);
+        // A window may start anywhere in a page.
+        let reach = self.bucket.context.min(context.saturating_add(PAGE_TOKENS));
+        let splits = match most_splits.min(2 * ENOUGH_GROUPS * shared_heads / all_heads) {
+            _ if invariant => Some(reach.div_ceil(threads).min(FIXED_SPLITS)),
+            ..2 => None,
+            splits => Some(splits),
         };
-        // A thread waits for memory once for each run of loads, so wide heads have longer runs.
-        let (key_loads, value_loads) = match is_wide {
-            true => [if shared <= 2 { 16 } else { 8 }; 2].into(),
-            false => (if octets.is_multiple_of(4) { 4 } else { 2 }, octets.min(4)),
+        let splits = splits.map(|splits| splits.next_multiple_of(SPLIT_MULTIPLE));
+        DecodeBlock { threads, shared_heads, splits }
+    }
+
+    fn decode_attention(&mut self, op: &Attention, role: Role) -> Result<()> {
+        let (heads, octets) = (op.layer.heads, op.layer.heads.dim / 8);
+        let DecodeBlock { threads, shared_heads, splits } = self.decode_block(op);
+        // A thread waits for memory once for each run of loads, so wide heads have longer runs, and
+        // so do int8 octets, which are half the size.
+        let run = match op.layer.cache.element() {
+            _ if heads.dim >= WIDE_DIM && shared_heads <= 2 => 16,
+            _ if heads.dim >= WIDE_DIM => 8,
+            Element::I8 => 8,
+            _ => 4,
+        };
+        let launch = (self.with_kv_cache(self.reducing("attention_decode", threads), op, role)?)
+            .with("SHARED_HEADS", shared_heads)
+            .with("SPLIT", splits.is_some())
+            .with("FIXED_SPLITS", if self.is_invariant() { FIXED_SPLITS } else { 0 })
+            .with("KEY_LOADS", run.min(1_usize << octets.trailing_zeros()))
+            .with("VALUE_LOADS", run.min(octets));
+        let (output, row_groups) = (self.value(op.output)?, heads.query / shared_heads);
+        let Some(splits) = splits else {
+            let launch = self.with_output_factors(launch, op)?.bind("output", &output);
+            return self.push(self.with_attention_work(
+                launch.groups(self.rows * row_groups),
+                op,
+                self.rows,
+            ));
         };
 
-        let output = self.value(op.output)?;
-        let partials = (splits > 1)
-            .then(|| self.temporary("attention partials", all_heads * splits * (heads.dim + 4)));
-        let partials = partials.transpose()?;
-        let writes_cache = decoding && op.keys_values.is_some();
-        let launch =
-            (self.with_kv_cache(self.reducing("attention_decode", threads), op, writes_cache)?)
-                .with("OUTPUT_ROWS", self.kind == Rows::Outputs)
-                .with("SHARED_HEADS", shared)
-                .with("SPLIT", splits > 1)
-                .with("KEY_LOADS", key_loads)
-                .with("VALUE_LOADS", value_loads)
-                .bind("output", partials.as_ref().unwrap_or(&output))
-                .groups(all_heads / shared * splits)
-                .dynamic_count(splits);
-        let launch = self.with_attention_work(launch, heads, context);
-        let Some(partials) = partials else {
-            return self.push(self.with_output_factors(launch, op)?);
-        };
-        self.push(launch)?;
+        let row_words = heads.query * splits * (heads.dim + 4);
+        let most_bytes = MAX_PARTIAL_BYTES.min(self.device.gpu.max_binding_bytes);
+        let most_rows = (most_bytes / 4 / row_words).clamp(1, self.rows);
+        let partials = self.temporary("attention partials", most_rows * row_words)?;
+        let launch = launch.bind("output", &partials).dynamic_count(splits);
+        for first in (0..self.rows).step_by(most_rows) {
+            let rows = first..self.rows.min(first + most_rows);
+            let part = launch.clone().rows(&rows).groups(rows.len() * row_groups * splits);
+            self.push(self.with_attention_work(part, op, rows.len()))?;
+            self.push(self.merge(op, &rows)?.bind("partials", &partials).dynamic_count(splits))?;
+        }
+        Ok(())
+    }
 
-        let merge = (self.with_output_factors(self.launch("attention_merge", THREADS / 4), op)?)
+    fn merge(&self, op: &Attention, rows: &Range<usize>) -> Result<Launch> {
+        let heads = op.layer.heads;
+        Ok((self.with_output_factors(self.launch("attention_merge", THREADS / 4), op)?)
             .with("QUADS", heads.dim / 4)
             .with("QUERY_HEADS", heads.query)
             .with("SPLIT_MULTIPLE", SPLIT_MULTIPLE)
-            .bind("partials", &partials)
-            .bind("output", &output)
-            .groups((all_heads * heads.dim).div_ceil(THREADS))
-            .dynamic_count(splits);
-        self.push(merge)
+            .bind("output", &self.value(op.output)?)
+            .rows(rows)
+            .groups((rows.len() * heads.query * heads.dim).div_ceil(THREADS)))
     }
 
     /// Fills in `attention_output.wgsl`.
@@ -193,64 +239,12 @@ impl Lowering<'_> {
             .bind("gates", &self.value(op.queries)?))
     }
 
-    /// Records the work for the longest context in this bucket.
-    fn with_attention_work(&self, launch: Launch, heads: Heads, context: usize) -> Launch {
-        let position_bytes = heads.key_value * heads.dim * if self.is_fast() { 4 } else { 8 };
-        let bytes = (self.bucket.decodes.max(1) * position_bytes).saturating_mul(context);
-        let flops = (4 * self.rows * heads.query * heads.dim).saturating_mul(context);
-        launch.work(
-            format_args!("{}/{} x {}", heads.query, heads.key_value, heads.dim),
-            bytes,
-            flops,
-        )
-    }
-
-    /// Fills in `attention.wgsl`.
-    fn with_kv_cache(&self, launch: Launch, op: &Attention, writes_cache: bool) -> Result<Launch> {
-        let (layer, heads) = (&op.layer, op.layer.heads);
-        let operand = |read: bool, heads: usize, stride: usize, norm: &Option<Norm>| {
-            (Constants::default().with("READ", read).with("HEADS", heads))
-                .with("HEAD_STRIDE", stride / 4)
-                .with("NORMED", norm.is_some())
-                .with("EPSILON", norm.as_ref().map_or(0.0, |norm| norm.epsilon))
-        };
-        let norm_weight = |norm: &Option<Norm>| self.tensor(norm.as_ref().map(|norm| &norm.weight));
-        let operands = vec![
-            operand(true, heads.query, layer.query_stride(), &layer.query_norm),
-            operand(writes_cache, heads.key_value, heads.dim, &layer.key_norm),
-        ];
-        let launch = match op.keys_values {
-            Some([keys, values]) => {
-                launch.bind("operand1", &self.value(keys)?).bind("new_values", &self.value(values)?)
-            }
-            None => launch,
-        };
-        Ok((launch.with("OPERAND", operands).with("WRITES_CACHE", writes_cache))
-            .with("HALVES", self.is_fast())
-            .with("HEAD_DIM", heads.dim)
-            .with("OCTET_COUNT", heads.dim / 8)
-            .with("MIN_BIASED_EXPONENT", (127 + KvCache::EXPONENTS[0]) as usize)
-            .with("MAX_BIASED_EXPONENT", (127 + KvCache::EXPONENTS[1]) as usize)
-            .with("MAX_SCALE_EXPONENT", KvCache::MAX_SCALE_EXPONENT as usize)
-            .with("QUERY_HEADS", heads.query)
-            .with("KV_HEADS", heads.key_value)
-            .with("PAGE_TOKENS", PAGE_TOKENS)
-            .with("WINDOW", layer.window.map_or(0, |window| window.min(i32::MAX as usize)))
-            .with("STATE_GROUP", op.group)
-            .with("MAGNITUDE", layer.rope.magnitude)
-            .with("SCALE", layer.scale)
-            .with("ROTATED_QUADS", layer.rope.pairs() / 4)
-            .with("NORM_AFTER_ROPE", layer.norm_after_rope)
-            .with("QUERY_NORMED", layer.query_norm.is_some())
-            .with("VALUE_NORMED", layer.value_norm.is_some())
-            .with("VALUE_EPSILON", layer.value_norm.unwrap_or(0.0))
-            .with("SOFTCAPPED", layer.softcap.is_some())
-            .with("SOFTCAP", layer.softcap.unwrap_or(0.0))
-            .bind("key_cache", &self.device.buffer_of(&layer.cache.keys)?)
-            .bind("value_cache", &self.device.buffer_of(&layer.cache.values)?)
-            .bind("frequencies", &self.device.buffer_of(&layer.rope.frequencies)?)
-            .bind("operand0", &self.value(op.queries)?)
-            .bind_some("norm_weight0", norm_weight(&layer.query_norm)?.as_ref())
-            .bind_some("norm_weight1", norm_weight(&layer.key_norm)?.as_ref()))
+    /// Records the work of this many rows, for the longest context in this bucket.
+    fn with_attention_work(&self, launch: Launch, op: &Attention, rows: usize) -> Launch {
+        let (Heads { query, key_value, dim }, context) = (op.layer.heads, self.context(op));
+        let position_bytes = 2 * key_value * dim * op.layer.cache.element().bytes();
+        let bytes = (self.bucket.decodes.clamp(1, rows) * position_bytes).saturating_mul(context);
+        let flops = (4 * rows * query * dim).saturating_mul(context);
+        launch.work(format_args!("{query}/{key_value} x {dim}"), bytes, flops)
     }
 }

@@ -1,11 +1,11 @@
-//! Gated DeltaNet: one launch for the sequences with one row, and three for the others.
+//! Gated DeltaNet: one launch for the sequences that are decoding, and three for the others. For batch
+//! invariance, the first takes them all.
 
-use quantmill_graph::{DeltaNet, Result};
+use quantmill_graph::{DeltaNet, MAX_DECODE_ROWS, Result, RowSlots};
 
 use super::{Lowering, THREADS};
 use crate::launch::Launch;
-use crate::shader::Constants;
-use crate::tensor::DeviceTensor;
+use crate::tensor::bind_shards;
 
 const DIM: usize = DeltaNet::DIM;
 
@@ -21,10 +21,10 @@ const BLOCK_ROWS: usize = 8;
 
 impl Lowering<'_> {
     pub(super) fn delta_net(&mut self, op: &DeltaNet) -> Result<()> {
-        if self.bucket.decodes > 0 {
+        if self.bucket.decodes > 0 || self.is_invariant() {
             self.delta_net_decode(op)?;
         }
-        if self.bucket.query_tiles > 0 {
+        if self.bucket.query_tiles > 0 && !self.is_invariant() {
             self.delta_net_prefill(op)?;
         }
         Ok(())
@@ -32,12 +32,18 @@ impl Lowering<'_> {
 
     fn delta_net_decode(&mut self, op: &DeltaNet) -> Result<()> {
         let (heads, slices) = (op.layer.heads.value, SLICES.min(self.max_threads() / DIM));
-        let all_heads = self.bucket.decodes * heads;
+        let prefills = self.is_invariant();
+        let tiles = self.bucket.decodes + if prefills { self.bucket.query_tiles } else { 0 };
+        let rows =
+            if prefills { self.rows } else { self.rows.min(tiles * self.bucket.decode_rows) };
         let launch = (self.with_layer(self.reducing("delta_net_decode", slices * DIM), op)?)
             .with("SLICES", slices)
             .with("SLICE_QUADS", DIM / 4 / slices)
-            .groups(all_heads);
-        self.push(launch.work(heads, 8 * all_heads * DeltaNet::HEAD_STATE_LEN, flops(all_heads)))
+            .with("DRAFTS", prefills || self.bucket.decode_rows > 1)
+            .with("PREFILLS", prefills)
+            .groups(tiles * heads);
+        let bytes = 8 * tiles * heads * DeltaNet::HEAD_STATE_LEN;
+        self.push(launch.work(heads, bytes, flops(rows * heads)))
     }
 
     fn delta_net_prefill(&mut self, op: &DeltaNet) -> Result<()> {
@@ -79,13 +85,12 @@ impl Lowering<'_> {
     }
 
     /// Fills in `delta_net.wgsl`, and offers the op's other operands.
-    fn with_layer(&self, mut launch: Launch, op: &DeltaNet) -> Result<Launch> {
-        let (layer, DeviceTensor { shards }) = (&op.layer, self.device.tensor_of(&op.layer.state)?);
-        for (index, shard) in shards.iter().enumerate() {
-            launch = launch.bind(format!("state{index}"), shard);
-        }
-        Ok((launch.with("SHARD", vec![Constants::default(); shards.len()]))
-            .with("SHARD_HEADS", DeviceTensor::shard_heads(&self.device.gpu))
+    fn with_layer(&self, launch: Launch, op: &DeltaNet) -> Result<Launch> {
+        let (layer, head) = (&op.layer, ("SHARD_HEADS", 4 * DeltaNet::HEAD_STATE_LEN));
+        let state = [("state", self.device.any_buffer_of(&layer.state)?)];
+        Ok((bind_shards(&self.device.gpu, launch, &state, head)?)
+            .with("ROW_SLOTS", MAX_DECODE_ROWS - 1)
+            .with("NO_SLOT", RowSlots::NONE as usize)
             .with("DIM", DIM)
             .with("KEY_HEADS", layer.heads.key)
             .with("VALUE_HEADS", layer.heads.value)

@@ -61,7 +61,7 @@ impl Lowering<'_> {
         let (gemm_rows, quads) = (self.rows * top_k, gemm.columns.div_ceil(4));
         // With few rows the kernel is latency-bound, so it uses many workgroups. With many, larger
         // tiles reuse their loads.
-        let (tile, threads, turns) = match self.has_few_rows() {
+        let (tile, threads, turns) = match self.has_few_rows() || self.is_invariant() {
             true => {
                 let threads = quads.next_power_of_two().clamp(64, self.max_threads());
                 (1, threads, quads.div_ceil(threads).min(MAX_TURNS))

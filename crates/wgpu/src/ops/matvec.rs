@@ -1,15 +1,21 @@
-//! GEMMs of a few rows, which are memory-bound.
+//! GEMMs of a few rows, which are memory-bound, and all GEMMs of a batch-invariant device.
 
 use quantmill_graph::Result;
+use wgpu::Buffer;
 
 use super::gemm::{Gemm, GemmGrid, GemmWeight};
-use super::{Lowering, THREADS};
-use crate::layout::TILE_ROWS;
+use super::{FEW_ROWS, Lowering, THREADS};
+use crate::launch::Launch;
+use crate::layout::{CHUNK_COLUMNS, TILE_ROWS};
 
-/// The most tokens that share one read of the weights.
-const MAX_TOKENS: usize = 4;
+/// The most tokens that share one read of the weights, unless their input is staged.
+const MAX_UNSTAGED_TOKENS: usize = 4;
 
-/// Every workgroup converts the input for itself, so there should be no more than fill a large GPU.
+/// For several tokens with more activations than this, rounding them once in a launch of its own is
+/// quicker than rounding them in every workgroup.
+const MAX_UNSTAGED_ACTIVATIONS: usize = 8192;
+
+/// Every workgroup reads the whole input, so there should be no more than fill a large GPU.
 const ENOUGH_GROUPS: usize = 128;
 
 /// The fewest threads that share a row of weights.
@@ -18,65 +24,195 @@ const MIN_SLICES: usize = 4;
 /// The registers that a thread devotes to loads in flight.
 const IN_FLIGHT_WORDS: usize = 12;
 
+/// The size of a chunk of input in fixed point: its codes, and the summaries of its two halves.
+const CODE_BYTES: usize = 2 * CHUNK_COLUMNS;
+const SUMMARY_BYTES: usize = 16;
+const CHUNK_BYTES: usize = CODE_BYTES + SUMMARY_BYTES;
+
+/// How the input reaches the dot products: see `matvec.wgsl`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Feed {
+    Floats,
+    FixedPoint,
+    Staged,
+}
+
+/// One launch's weights, and the sizes that follow from them.
+struct Product<'a> {
+    gemm: &'a Gemm<'a>,
+    weights: &'a [GemmWeight],
+    /// The chunks along K.
+    chunks: usize,
+    /// The rounded copies of a token's input: one for each matrix if they have column factors.
+    inputs: usize,
+}
+
 impl Lowering<'_> {
     pub(super) fn matvec(&mut self, gemm: &Gemm) -> Result<()> {
         self.shrink(gemm)?;
-        self.launches_of(gemm).into_iter().try_for_each(|weights| self.matvec_launch(gemm, weights))
+        let mut staged = None;
+        for weights in self.launches_of(gemm) {
+            let chunks = gemm.rows_each() * weights[0].weight.layout.chunks;
+            let has_factors = weights.iter().any(|entry| entry.weight.layout.has_column_factors());
+            let inputs = if has_factors { gemm.matrices() } else { 1 };
+            let product = Product { gemm, weights, chunks, inputs };
+            let feed = self.feed(&product);
+            if feed == Feed::Staged && staged.is_none() {
+                staged = Some(self.quantise_input(gemm, chunks)?);
+            }
+            let (launch, grid) = self.matvec_launch(&product, feed)?;
+            let buffers = staged.iter().flatten();
+            let launch = buffers.fold(launch, |launch, (name, buffer)| launch.bind(*name, buffer));
+            self.push_gemm(launch, gemm, weights, grid)?;
+        }
+        Ok(())
     }
 
-    fn matvec_launch(&mut self, gemm: &Gemm, weights: &[GemmWeight]) -> Result<()> {
-        let (routed, top_k) = (gemm.routed, gemm.top_k());
-        let routing_weights = routed.and_then(|routed| routed.routing_weights);
-        let layouts = || weights.iter().map(|entry| entry.weight.layout);
-        let (matrices, slots) = (gemm.matrices(), gemm.rows_each());
-        let chunks = slots * weights[0].weight.layout.chunks;
-        let inputs = if layouts().any(|layout| layout.has_column_factors()) { matrices } else { 1 };
+    /// Whether a weight of a dense GEMM can take an input that was rounded beforehand.
+    pub(super) fn can_stage(&self, entry: &GemmWeight) -> bool {
+        self.takes_fixed_point(entry) && !entry.weight.layout.has_column_factors()
+    }
+
+    fn takes_fixed_point(&self, entry: &GemmWeight) -> bool {
+        self.is_fast() && self.device.has_packed_dots && entry.weight.layout.is_quantised()
+    }
+
+    fn feed(&self, product: &Product) -> Feed {
+        let Product { gemm, weights, .. } = product;
+        let fits = |tokens| self.fits(product, Feed::FixedPoint, tokens);
+        let is_small = self.rows == 1
+            || self.rows <= MAX_UNSTAGED_TOKENS
+                && self.rows * gemm.columns <= MAX_UNSTAGED_ACTIVATIONS;
+        let can_stage = gemm.routed.is_none() && weights.iter().all(|entry| self.can_stage(entry));
+        if can_stage && (self.is_invariant() || !is_small || !fits(self.rows)) {
+            Feed::Staged
+        } else if weights.iter().all(|entry| self.takes_fixed_point(entry)) && fits(1) {
+            Feed::FixedPoint
+        } else {
+            Feed::Floats
+        }
+    }
+
+    /// More tokens need more registers, and so allow fewer threads.
+    fn most_threads(&self, gemm: &Gemm, feed: Feed, tokens: usize) -> usize {
+        let as_for_many = feed == Feed::Staged || self.is_invariant() && gemm.routed.is_none();
+        (self.max_threads() / if tokens > 1 || as_for_many { 2 } else { 1 }).max(THREADS)
+    }
+
+    /// Whether workgroup memory holds a norm's reduction, and for each token its sums and its rounded
+    /// input. Of a staged input it must hold one chunk for each slice.
+    fn fits(&self, product: &Product, feed: Feed, tokens: usize) -> bool {
+        let Product { gemm, weights, chunks, inputs } = *product;
+        let [band_tiles, slices] = self.band(product, feed, tokens);
+        let threads = TILE_ROWS * band_tiles * slices;
+        let held_chunks = match feed {
+            Feed::Floats => 0,
+            Feed::FixedPoint => inputs * chunks,
+            Feed::Staged => slices,
+        };
+        let token_bytes = 4 * gemm.matrices() * threads + CHUNK_BYTES * held_chunks;
+        let reduction_bytes = if gemm.norm.is_some() { 4 * threads } else { 0 };
+        reduction_bytes + tokens * token_bytes <= self.room_beside(weights)
+    }
+
+    /// The weight tiles in a workgroup's band, and the threads that share each row. The second
+    /// decides the order of a sum, so for batch invariance both follow from the weights alone.
+    fn band(&self, product: &Product, feed: Feed, tokens: usize) -> [usize; 2] {
+        let Product { gemm, weights, chunks, .. } = *product;
+        let rows = if feed == Feed::Staged || self.is_invariant() { 1 } else { self.rows };
+        let token_tiles = rows.div_ceil(tokens) * gemm.gemm_rows_per_input();
         let tiles: usize = weights.iter().map(|entry| entry.shard.tiles()).sum();
-
-        let most_threads = self.max_threads();
-
-        // Workgroup memory holds a reduction, and for each token its sums and its rounded input.
-        let token_bytes =
-            |int8| 4 * matrices * most_threads + usize::from(int8) * 48 * inputs * chunks;
-        let room = |int8| (self.room_beside(weights) - 4 * most_threads) / token_bytes(int8);
-        let int8 =
-            self.is_fast() && layouts().all(|layout| layout.is_quantised()) && room(true) > 0;
-        let most = if routed.is_some() { 1 } else { room(int8).min(MAX_TOKENS) };
-        let tokens = self.rows.div_ceil(self.rows.div_ceil(most));
-        let token_tiles = self.rows.div_ceil(tokens) * top_k / slots;
-
-        // More tokens need more registers, and so allow fewer threads.
-        let most_tiles = (most_threads / tokens.min(2)).max(THREADS) / TILE_ROWS;
+        let most_tiles = self.most_threads(gemm, feed, tokens) / TILE_ROWS;
         let band_tiles =
             (tiles * token_tiles).div_ceil(ENOUGH_GROUPS).min(most_tiles / MIN_SLICES).min(tiles);
-        let slices = 1 << (most_tiles / band_tiles).min(chunks).max(MIN_SLICES).ilog2();
-        let (threads, own_chunks) = (TILE_ROWS * band_tiles * slices, chunks.div_ceil(slices));
-        let words = matrices * layouts().map(|layout| layout.chunk_words()).max().unwrap_or(1);
-        let rounds = own_chunks.div_ceil((IN_FLIGHT_WORDS / words / tokens).max(1));
+        [band_tiles, 1 << (most_tiles / band_tiles).min(chunks).max(MIN_SLICES).ilog2()]
+    }
 
-        let start = if gemm.norm.is_some() { Self::reducing } else { Self::launch };
-        let prepares = int8 || gemm.norm.is_some();
-        let launch = (self.with_input_of(start(self, "matvec", threads), gemm)?.with("INT8", int8))
+    /// The tokens in a token tile: as many as fit, in tiles of equal size.
+    fn tile_tokens_of(&self, product: &Product, feed: Feed) -> usize {
+        let most = match feed {
+            _ if product.gemm.routed.is_some() => 1,
+            Feed::Staged => FEW_ROWS,
+            _ => MAX_UNSTAGED_TOKENS,
+        };
+        let even = |tokens: usize| self.rows.div_ceil(self.rows.div_ceil(tokens));
+        (2..=most).rev().map(even).find(|&tokens| self.fits(product, feed, tokens)).unwrap_or(1)
+    }
+
+    fn matvec_launch(&self, product: &Product, feed: Feed) -> Result<(Launch, GemmGrid)> {
+        let Product { gemm, weights, chunks, inputs } = *product;
+        let (routed, top_k, matrices) = (gemm.routed, gemm.top_k(), gemm.matrices());
+        let routing_weights = routed.and_then(|routed| routed.routing_weights);
+        let tokens = self.tile_tokens_of(product, feed);
+        let [band_tiles, slices] = self.band(product, feed, tokens);
+        let (band_rows, own_chunks) = (TILE_ROWS * band_tiles, chunks.div_ceil(slices));
+        let threads = band_rows * slices;
+
+        let words = weights.iter().map(|entry| matrices * entry.weight.layout.chunk_words());
+        let words = words.max().unwrap_or(1);
+        let most_in_flight = match feed {
+            // Half as many threads must keep as many bytes in flight, until arithmetic is the limit.
+            Feed::Staged => {
+                let room = self.room_beside(weights) / tokens - 4 * matrices * threads;
+                let budget = IN_FLIGHT_WORDS * if tokens <= FEW_ROWS / 2 { 2 } else { 1 };
+                (budget / words).min(room / (CHUNK_BYTES * slices))
+            }
+            _ => IN_FLIGHT_WORDS / words / tokens,
+        };
+        let in_flight = own_chunks.div_ceil(own_chunks.div_ceil(most_in_flight.max(1)));
+
+        let norm = gemm.norm.filter(|_| feed != Feed::Staged);
+        let start = if norm.is_some() { Self::reducing } else { Self::launch };
+        let prepares = feed == Feed::FixedPoint || norm.is_some();
+        let round_halves = if feed == Feed::Staged { 2 * tokens * in_flight * slices } else { 0 };
+        let launch = start(self, "matvec", threads);
+        let launch = (self.with_input(launch, &gemm.input, gemm.columns, norm)?)
+            .with("FIXED_POINT", feed != Feed::Floats)
+            .with("STAGED", feed == Feed::Staged)
+            .with("CODE_LOADS", (2 * round_halves).div_ceil(threads))
+            .with("SUMMARY_LOADS", round_halves.div_ceil(threads))
             .with("TOKENS", tokens)
-            .with("INPUTS", if int8 { inputs } else { 0 })
+            .with("INPUTS", if feed == Feed::Floats { 0 } else { inputs })
             .with("INPUT_TURNS", if prepares { (2 * chunks).div_ceil(threads) } else { 0 })
-            .with("BAND_ROWS", band_tiles * TILE_ROWS)
-            .with("IN_FLIGHT", own_chunks.div_ceil(rounds))
+            .with("BAND_ROWS", band_rows)
+            .with("IN_FLIGHT", in_flight)
             .with("ALL_CHUNKS", chunks)
             .with("SLICES", slices)
-            .with("SLOTS", slots)
+            .with("SLOTS", gemm.rows_each())
             .with("TOP_K", top_k)
             .with("SPARE_ROWS", !self.has_few_rows())
             .with("ROUTED", routed.is_some())
             .with("COMBINES", routing_weights.is_some())
             .bind_some("experts", routed.map(|routed| routed.experts))
             .bind_some("routing_weights", routing_weights);
-        let grid = GemmGrid {
-            band_rows: band_tiles * TILE_ROWS,
-            token_tiles,
-            slices,
-            gemm_rows: self.rows * top_k,
+        let token_tiles = self.rows.div_ceil(tokens) * gemm.gemm_rows_per_input();
+        Ok((launch, GemmGrid { band_rows, token_tiles, slices, gemm_rows: self.rows * top_k }))
+    }
+
+    /// Launches `quantise_input.wgsl`, and returns its results by name.
+    fn quantise_input(
+        &mut self,
+        gemm: &Gemm,
+        chunks: usize,
+    ) -> Result<[(&'static str, Buffer); 3]> {
+        let (halves, all_chunks) = (2 * chunks, self.rows * chunks);
+        let results = [
+            ("all_codes", self.temporary("input codes", all_chunks * CODE_BYTES / 4)?),
+            ("all_summaries", self.temporary("input summaries", all_chunks * SUMMARY_BYTES / 4)?),
+            ("row_factors", self.temporary("row factors", self.rows)?),
+        ];
+        let (launch, parts, turns) = if gemm.norm.is_some() {
+            let threads = halves.next_power_of_two().clamp(64, self.max_threads());
+            (self.reducing("quantise_input", threads), 1, halves.div_ceil(threads))
+        } else {
+            (self.launch("quantise_input", 64), halves.div_ceil(64), 1)
         };
-        self.push_gemm(launch, gemm, weights, grid)
+        let launch = results.iter().fold(launch, |launch, (name, it)| launch.bind(*name, it));
+        let launch = (self.with_input_of(launch, gemm)?.with("CHUNKS", chunks))
+            .with("PARTS", parts)
+            .with("TURNS", turns)
+            .groups(self.rows * parts)
+            .work(gemm.columns, all_chunks * (4 * CHUNK_COLUMNS + CHUNK_BYTES), 0);
+        self.push(launch).map(|()| results)
     }
 }

@@ -6,6 +6,7 @@ mod delta_net;
 mod experts;
 mod gemm;
 mod images;
+mod kv_cache;
 mod linear;
 mod lora;
 mod matmul;
@@ -16,7 +17,7 @@ mod sampling;
 
 use quantmill_graph::encoding::Sections;
 use quantmill_graph::{
-    Activation, Bucket, Norm, Op, Precision, Program, Residual, Result, Rows, Tensor, Value,
+    Activation, Bucket, Device, Norm, Op, Precision, Program, Residual, Result, Rows, Tensor, Value,
 };
 use wgpu::Buffer;
 
@@ -164,6 +165,12 @@ impl Lowering<'_> {
     /// If so, `rows` is the batch's true count.
     fn has_few_rows(&self) -> bool {
         self.rows <= FEW_ROWS
+    }
+
+    /// Whether a row must get the same bits in every bucket. The order of each sum, and so the
+    /// kernel and how it is split, may then depend only on the op and on the row's position.
+    fn is_invariant(&self) -> bool {
+        self.device.caps().batch_invariant && self.kind != Rows::Images
     }
 
     fn is_fast(&self) -> bool {

@@ -1,9 +1,9 @@
 //! Every limit of an adapter is either worked around or reported.
 
 use quantmill_graph::{
-    Activation, Batch, Builder, DeltaHeads, DeltaNet, Device, Element, Error, Heads, Limits, Lora,
-    Norm, Oracle, Precision, Projection, Result, Routing, Scoring, StateSlots, TensorSpec, Value,
-    Weight,
+    Activation, AttentionLayer, Batch, Builder, DeltaHeads, DeltaNet, Device, Element, Error,
+    Heads, KvCache, Limits, Lora, Norm, Oracle, Precision, Projection, Result, Routing, Scoring,
+    StateSlots, TensorSpec, Value, Weight,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -190,6 +190,36 @@ fn a_recurrent_state_may_be_larger_than_a_binding() {
 }
 
 #[test]
+fn a_kv_cache_may_be_larger_than_a_binding() {
+    // A binding holds 30 heads' parts of a page, so page 7 lies in two of them.
+    let options = Options { max_binding_bytes: Some(128 << 10), ..Options::default() };
+    let Some(device) = open(&options) else { return };
+    let (heads, width) = (Heads { query: 4, key_value: 4, dim: 64 }, 256);
+    let spec = KvCache::spec(heads, 20, Element::F16);
+    assert!(
+        (2 * device.caps().max_tensor_bytes..device.caps().max_cache_bytes).contains(&spec.bytes())
+    );
+    assert_agrees(&device, 5e-3, |device| {
+        let cache = KvCache { keys: device.alloc(spec)?, values: device.alloc(spec)? };
+        let layer = AttentionLayer { cache, scale: 0.125, ..attention_layer(device, heads)? };
+        let mut builder = Builder::new(Precision::Fast);
+        let input = builder.input(width)?;
+        let output = builder.attention([input; 3], &layer)?;
+        builder.output(output)?;
+        let limits = Limits { sequences: 1, context: 96, ..Limits::rows(70) };
+        let (mut executable, mut results) = (device.compile(&builder.finish(), limits)?, vec![]);
+        let input = floats(74 * width);
+        for rows in [0..70, 70..71, 71..74] {
+            let mut batch = Batch::default();
+            batch.push(vec![0; rows.len()], rows.start, [&[19, 0, 7][..]]);
+            executable.run(&batch, &[&input[rows.start * width..rows.end * width]])?;
+            results.extend(executable.floats(0));
+        }
+        Ok(results)
+    });
+}
+
+#[test]
 fn a_launch_may_have_more_than_65_535_workgroups() {
     let Some(device) = shared() else { return };
     assert_agrees(&device, 1e-4, |device| {
@@ -251,7 +281,7 @@ fn attention_survives_scores_that_outgrow_f16() {
 #[test]
 fn oversized_and_foreign_memory_is_refused() {
     let (Some(device), Some(other)) = (shared(), open(&Options::default())) else { return };
-    let too_large = device.alloc(TensorSpec::floats(device.caps().max_tensor_bytes));
+    let too_large = device.alloc(TensorSpec::floats(device.caps().max_cache_bytes));
     assert!(matches!(too_large, Err(Error::TooLarge { .. })));
     let foreign = other.upload(&[1.0]).unwrap();
     assert!(matches!(device.read(&foreign, 0, &mut [0; 4]), Err(Error::WrongDevice(_))));

@@ -1,6 +1,7 @@
 //! These run on the first adapter, which in CI is Mesa's lavapipe.
 
 mod fallback;
+mod invariance;
 mod limits;
 mod programs;
 mod translation;
@@ -46,6 +47,8 @@ const SLOW: &[&str] = &[
     "/output-gate/",
     "/sinks/",
     "/value-norm/",
+    "attention/drafts/",
+    "attention/q8_0-cache/",
     "attention/shared/",
     "delta-net/",
     "experts/biased/",
@@ -57,7 +60,9 @@ const SLOW: &[&str] = &[
 ];
 
 const SAMPLES: &[(&str, Coverage)] = &[
+    ("attention/drafts/long/fast", Coverage::OwnPath),
     ("attention/output-gate/long/fast", Coverage::OwnPath),
+    ("attention/q8_0-cache/outlier-channel/fast", Coverage::OwnPath),
     ("attention/shared/window/fast", Coverage::OwnPath),
     ("attention/sinks/window/fast", Coverage::OwnPath),
     ("attention/value-norm/512/fast", Coverage::OwnPath),
@@ -65,6 +70,7 @@ const SAMPLES: &[(&str, Coverage)] = &[
     ("delta-net/grouped/exact", Coverage::OwnPath),
     ("delta-net/in-place/ragged/exact", Coverage::OwnPath),
     ("delta-net/no-memory/exact", Coverage::OwnPath),
+    ("delta-net/row-slots/in-place/exact", Coverage::OwnPath),
     ("delta-net/snapshot/exact", Coverage::OwnPath),
     ("experts/clamped-swiglu/fast", Coverage::OwnPath),
     ("route/expert-scales/fast", Coverage::OwnPath),

@@ -16,6 +16,7 @@ use crate::shader::Shader;
 const CASES: &[&str] = &[
     "attention/head-norms/",
     "attention/long/fast",
+    "attention/q8_0-cache/outlier-channel/",
     "embed/",
     "experts/mixed-formats/",
     "linear/fused/three-formats/",
@@ -71,15 +72,21 @@ fn kernels_translate_to_msl_and_hlsl() {
     for matrices in [None, matrices(8), matrices(16)] {
         let held = device.held_to(Path { subgroups: matrices.is_some(), matrices });
         let mut steps = WgpuExecutable::new(held, hybrid(&device).unwrap(), limits).unwrap();
-        let decode =
-            Bucket { tokens: 8, outputs: 8, decodes: 8, context: 4096, ..Bucket::default() };
+        let decode = Bucket {
+            tokens: 8,
+            outputs: 8,
+            decodes: 4,
+            decode_rows: 2,
+            context: 4096,
+            ..Bucket::default()
+        };
         for bucket in [decode, Bucket { tokens: 128, query_tiles: 4, decodes: 0, ..decode }] {
             shaders.extend(steps.shaders(bucket).unwrap());
         }
     }
 
     let files = BTreeSet::from_iter(shaders.iter().map(|shader| shader.file));
-    assert_eq!(files.len(), if device.path.matrices.is_some() { 29 } else { 27 }, "{files:?}");
+    assert_eq!(files.len(), if device.path.matrices.is_some() { 30 } else { 28 }, "{files:?}");
     for shader in shaders {
         let bytes =
             translate(shader.clone()).unwrap_or_else(|error| panic!("{error:?} in {shader:?}"));

@@ -54,8 +54,10 @@ fn decoder(device: &dyn Device) -> Result<Program> {
 fn random_batch(rng: &mut fastrand::Rng) -> Batch {
     let (mut batch, most_rows, most_context) =
         (Batch::default(), 1 << rng.usize(..10), 4000 >> rng.usize(..6));
+    let most_decode_rows = 1 << rng.usize(..4);
     for _ in 0..(rng.usize(..LIMITS.sequences) >> rng.usize(..5)) + 1 {
-        let rows = if rng.bool() { 1 } else { rng.usize(1..=most_rows) };
+        let rows =
+            if rng.bool() { rng.usize(1..=most_decode_rows) } else { rng.usize(1..=most_rows) };
         let rows = rows.min(LIMITS.tokens - batch.tokens.len());
         if rows > 0 {
             let row = batch.push(vec![0; rows], rng.usize(..most_context), []).start;

@@ -1,0 +1,70 @@
+//! A row's result must not depend on the size of its step: nearly by default, and exactly on request.
+
+use std::sync::Arc;
+
+use quantmill_graph::conformance::{self, Case, Coverage};
+use quantmill_graph::{Batch, Builder, Device, Limits, Precision, Projection, Result};
+use quantmill_quant::{Format, Packed, Shape};
+
+use super::programs::floats;
+use super::{open, shared, skip};
+use crate::Options;
+
+/// What a software adapter runs: one case for each kernel that batch invariance changes.
+const SAMPLES: &[&str] = &[
+    "attention/drafts/long-window/fast",
+    "delta-net/chunks/fast",
+    "experts/mixed-formats/fast",
+    "low-rank/fused/three-formats/fast",
+    "linear/gelu/fused/fast",
+    "rows/post-norm/5376-in-runs-of-5376/fast",
+];
+
+#[test]
+fn a_deterministic_device_gives_a_row_the_same_bits_in_any_step() -> Result<()> {
+    let Some(device) = open(&Options { deterministic: true, ..Options::default() }) else {
+        return Ok(());
+    };
+    let cases = conformance::cases();
+    assert!(SAMPLES.iter().all(|sample| cases.iter().any(|case| case.name == *sample)));
+    assert!(device.caps().batch_invariant);
+    let software = device.software;
+    if software {
+        skip("most cases of batch invariance, on a software adapter");
+    }
+    let coverage = |case: &Case| match software {
+        true if SAMPLES.contains(&&*case.name) => Coverage::OwnPath,
+        true => Coverage::NoPath,
+        false => Coverage::EveryPath,
+    };
+    assert_eq!(conformance::failures_within(Arc::new(device), "", coverage)?, [""; 0]);
+    Ok(())
+}
+
+/// Rounding activations to int8 in small steps would make them differ by 4e-3.
+#[test]
+fn by_default_small_and_large_steps_differ_only_by_the_rounding_of_f16() -> Result<()> {
+    const COLUMNS: usize = 1024;
+    let Some(mut device) = shared() else { return Ok(()) };
+    let weight = device.load(&Packed::random(Format::Q8_0, Shape::matrix(64, COLUMNS), 1)?)?;
+    let mut builder = Builder::new(Precision::Fast);
+    let input = builder.input(COLUMNS)?;
+    let product = builder.linear(input, &Projection::of(weight))?;
+    builder.output(product)?;
+    let program = builder.finish();
+    for has_packed_dots in [true, false] {
+        device.has_packed_dots = has_packed_dots;
+        let mut executable = device.compile(&program, Limits::rows(16))?;
+        let mut first_row = |rows: usize| -> Result<Vec<f32>> {
+            executable.run(&Batch::of_rows(rows), &[&floats(COLUMNS).repeat(rows)])?;
+            Ok(executable.floats(0)[..64].into())
+        };
+        let large = first_row(16)?;
+        for rows in [1, 8] {
+            let off: f32 = first_row(rows)?.iter().zip(&large).map(|(a, b)| (a - b).powi(2)).sum();
+            let error = (off / large.iter().map(|x| x * x).sum::<f32>()).sqrt();
+            assert!(error < 6e-4, "{error:.1e} in a step of {rows}");
+        }
+    }
+    Ok(())
+}
