@@ -1,14 +1,7 @@
-// Shared by the attention kernels: their arguments, the paged KV cache, head norms and RoPE.
-//
-// An f32 page is [KV head][position][HEAD_DIM]. An f16 page is [KV head][slice][position][SLICE].
-// Slices of 64 elements are stored in the 128-byte swizzle that `wgmma` reads, so a plain copy to
-// shared memory leaves them ready to use.
-//
-// Before a head is rounded to f16, it is divided by 2^shift to bring it within f16's range. The
-// shift is 0 for ordinary values. In an f16 page, each KV head's slices are followed by one int
-// shift per position.
+// Shared by the attention kernels: their arguments, head norms and RoPE.
 #pragma once
 #include "batch.cuh"
+#include "kv_cache.cuh"
 
 struct HeadNorm {
   const float* weight;
@@ -51,30 +44,6 @@ constexpr int GROUP = QUERY_HEADS / KV_HEADS;
 constexpr int VALUE_PARTS = HEAD_DIM / VALUE_DIM;
 constexpr float LOG2_E = 1.442695041f;
 
-// The offset of one head vector in an f32 KV cache, in elements.
-INLINE u64 cache_offset(u32 page, int kv_head, int position) {
-  return ((u64(page) * KV_HEADS + kv_head) * PAGE_TOKENS + u32(position) % PAGE_TOKENS) * HEAD_DIM;
-}
-
-// Byte offsets in an f16 KV cache: of one KV head's part of a page, and of its shifts.
-INLINE u64 halves_offset(u32 page, int kv_head) {
-  return (u64(page) * KV_HEADS + kv_head) * (PAGE_TOKENS * (2 * HEAD_DIM + 4));
-}
-INLINE u64 shifts_offset(u32 page, int kv_head) {
-  return halves_offset(page, kv_head) + PAGE_TOKENS * 2 * HEAD_DIM;
-}
-
-INLINE float shift_factor(int shift) { return __int_as_float((127 + shift) << 23); }
-
-constexpr int SLICE = HEAD_DIM % 64 ? HEAD_DIM : 64;
-
-// The index of one f16 element, from the start of its KV head's part of the page.
-INLINE u32 half_offset(u32 position, u32 element) {
-  u32 line = position % PAGE_TOKENS;
-  u32 swizzle = SLICE == 64 ? line % 8 * 8 : 0;
-  return (element / SLICE * PAGE_TOKENS + line) * SLICE + (element % SLICE ^ swizzle);
-}
-
 // One head vector, spread over a warp. A lane holds pairs of elements that RoPE rotates together.
 struct Head {
   static constexpr int PAIRS = divide_up(HEAD_DIM / 2, 32);
@@ -110,53 +79,39 @@ struct Head {
     for_each_pair([&](int p, int i) { to[i] = pairs[p].x, to[i + HEAD_DIM / 2] = pairs[p].y; });
   }
 
-  // The shift nearest to 0 that brings the largest element's exponent within the allowed range.
-  INLINE int shift() const {
-    float absmax = 0;
-    UNROLL for (int p = 0; p < PAIRS; p++) {
-      absmax = fmaxf(absmax, fmaxf(fabsf(pairs[p].x), fabsf(pairs[p].y)));
+  // Rounds the head to f16 or int8, and stores its shift. `index_of(element)` is an index in `to`.
+  template <class Element, class Place>
+  INLINE void store_rounded(Element* to, void* shift_to, Place index_of) const {
+    using Round = Rounding<Element>;
+    u32 absmax = 0;
+    UNROLL for (float2 pair : pairs) {
+      absmax = max(absmax, max(__float_as_uint(fabsf(pair.x)), __float_as_uint(fabsf(pair.y))));
     }
-    int biased = __reduce_max_sync(ALL_LANES, __float_as_uint(absmax)) >> 23;
-    int exponent = biased ? biased - 127 : 0;
-    return max(exponent - min(max(exponent, MIN_EXPONENT), MAX_EXPONENT), -MAX_SCALE_EXPONENT);
-  }
-
-  // Rounds the head to f16. `index_of(element)` is its index in `to`.
-  template <class Place>
-  INLINE void store_halves(u16* to, int* shift_to, Place index_of) const {
-    int shift = this->shift();
+    auto shift = Round::shift(__reduce_max_sync(ALL_LANES, absmax));
     float factor = shift_factor(-shift);
     for_each_pair([&](int p, int i) {
-      u32 halves = pack(pairs[p].x * factor, pairs[p].y * factor);
-      to[index_of(i)] = halves;
-      to[index_of(i + HEAD_DIM / 2)] = halves >> 16;
+      uint2 rounded = Round::round(pairs[p].x * factor, pairs[p].y * factor);
+      to[index_of(Round::place(i))] = rounded.x;
+      to[index_of(Round::place(i + HEAD_DIM / 2))] = rounded.y;
     });
-    if (lane_id() == 0) *shift_to = shift;
+    if (lane_id() == 0) *static_cast<decltype(shift)*>(shift_to) = shift;
   }
 
-  // Stores one part of VALUE_DIM elements as f16 in shared memory, followed by the head's shift.
-  INLINE void store_part(u16* to, int part) const {
-    if (VALUE_DIM == HEAD_DIM) return store(to);
-    int shift = this->shift();
-    for_each_pair([&](int p, int i) {
-      to[i] = pack((part ? pairs[p].y : pairs[p].x) * shift_factor(-shift), 0);
-    });
-    if (lane_id() == 0) *reinterpret_cast<int*>(to + VALUE_DIM) = shift;
+  // Stores the rounded head in shared memory, followed by its shift.
+  template <class Element>
+  INLINE void store_shared(u8* to) const {
+    store_rounded(reinterpret_cast<Element*>(to), to + sizeof(Element) * HEAD_DIM,
+                  [](int i) { return i; });
   }
 
-  // Stores the head as f16 in shared memory, followed by its shift.
-  INLINE void store(u16* to) const {
-    store_halves(to, reinterpret_cast<int*>(to + HEAD_DIM), [](int i) { return i; });
-  }
-
-  INLINE void write_to_cache(float* cached, u32 page, int kv_head, int position) const {
-    store(cached + cache_offset(page, kv_head, position));
-  }
-
-  INLINE void write_to_cache(u16* cached, u32 page, int kv_head, int position) const {
-    int* shifts = reinterpret_cast<int*>(cached + shifts_offset(page, kv_head) / 2);
-    store_halves(cached + halves_offset(page, kv_head) / 2, shifts + u32(position) % PAGE_TOKENS,
-                 [&](int i) { return half_offset(position, i); });
+  INLINE void write_to_cache(u8* cache, u32 page, int kv_head, int position) const {
+    if constexpr (sizeof(CACHED) == sizeof(float)) {
+      store(reinterpret_cast<float*>(cache) + f32_offset(page, kv_head, position));
+    } else {
+      store_rounded(reinterpret_cast<CACHED*>(cache + slices_offset(page, kv_head)),
+                    cache + shifts_offset(page, kv_head) + 4 * (u32(position) % PAGE_TOKENS),
+                    [&](int i) { return index_in_page(position, i); });
+    }
   }
 
   INLINE float dot(const Head& other) const {
@@ -165,6 +120,34 @@ struct Head {
       sum += pairs[p].x * other.pairs[p].x + pairs[p].y * other.pairs[p].y;
     }
     return warp_reduce(sum, Sum());
+  }
+
+  // A normalised Walsh-Hadamard transform, over the longest runs that a power of two allows. It
+  // keeps q·k, and spreads a key's outlier channels, which would leave int8 no bits for the rest.
+  INLINE Head hadamard() const {
+    constexpr int RUN = HEAD_DIM / 2 & -(HEAD_DIM / 2);  // In pairs.
+    float factor = rsqrtf(2 * RUN);
+    Head head;
+    UNROLL for (int p = 0; p < PAIRS; p++) {
+      float2 pair = {__fmul_rn(pairs[p].x + pairs[p].y, factor),
+                     __fmul_rn(pairs[p].x - pairs[p].y, factor)};
+      UNROLL for (int distance = 1; distance < min(RUN, 32); distance *= 2) {
+        float sign = lane_id() & distance ? -1 : 1;
+        pair = {fmaf(sign, pair.x, __shfl_xor_sync(ALL_LANES, pair.x, distance)),
+                fmaf(sign, pair.y, __shfl_xor_sync(ALL_LANES, pair.y, distance))};
+      }
+      head.pairs[p] = pair;
+    }
+    UNROLL for (int distance = 1; distance < RUN / 32; distance *= 2) {
+      UNROLL for (int p = 0; p < PAIRS; p++) {
+        if (p & distance) continue;
+        float2 a = head.pairs[p];
+        float2 b = head.pairs[p + distance];
+        head.pairs[p] = {a.x + b.x, a.y + b.y};
+        head.pairs[p + distance] = {a.x - b.x, a.y - b.y};
+      }
+    }
+    return head;
   }
 
   // With VALUE_NORM, the head under an RMS norm without a weight.
@@ -177,8 +160,8 @@ struct Head {
   }
 };
 
-// Applies a head's RMS norm, a constant factor and RoPE. The constructor reads only model
-// constants, so it may run before `await_inputs`.
+// Applies a head's RMS norm, a constant factor, RoPE and, for an int8 cache, the Hadamard
+// transform. The constructor reads only model constants, so it may run before `await_inputs`.
 struct NormRope {
   float frequencies[Head::PAIRS] = {};
   Head weight = {};
@@ -193,7 +176,8 @@ struct NormRope {
   }
 
   INLINE Head operator()(Head head, int position) const {
-    return NORM_AFTER_ROPE ? scaled(rotated(head, position)) : rotated(scaled(head), position);
+    head = NORM_AFTER_ROPE ? scaled(rotated(head, position)) : rotated(scaled(head), position);
+    return INT8_CACHE ? head.hadamard() : head;
   }
 
   INLINE Head scaled(Head head) const {

@@ -19,8 +19,8 @@ KERNEL(32 * WARPS, 1) {
   float row_max = SINKS ? args.sinks[head] : -INFINITE;
   float denominator = SINKS ? 1 : 0;
   for (int key_position = args.first_visible(position); key_position <= position; key_position++) {
-    u64 cached = cache_offset(args.table(query_tile)[key_position / PAGE_TOKENS], head / GROUP,
-                              key_position);
+    u64 cached =
+        f32_offset(args.table(query_tile)[key_position / PAGE_TOKENS], head / GROUP, key_position);
     Head value = Head::load(reinterpret_cast<const float*>(args.cached_values) + cached);
     float score = query.dot(Head::load(reinterpret_cast<const float*>(args.cached_keys) + cached));
     if (SCORE_SOFTCAP > 0) score = softcapped(score, SCORE_SOFTCAP);

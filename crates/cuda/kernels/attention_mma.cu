@@ -1,16 +1,16 @@
 // Prefill flash attention, softmax(Q Kᵀ) V, on `mma` (Ampere and later).
 //
-// A block takes one query head of BLOCK_ROWS rows, and each warp an equal part of those
-// rows. The loads of V overlap with Q Kᵀ, and the loads of the next K overlap with P V.
+// A block takes BLOCK_QUERIES queries, and each warp an equal part of those. The loads of V overlap
+// with Q Kᵀ, and the loads of the next K overlap with P V.
 #include "attention_prefill.cuh"
 
 KERNEL(32 * WARPS, 1) {
   if (!Prefill::wanted(args)) return;
   Prefill block(args);
-  Queries<BLOCK_ROWS / WARPS> queries(block, warp_id());
-  u8* heads = shared_memory + queries.first_row * HEAD_BYTES;
-  u8* keys = shared_memory + BLOCK_ROWS * HEAD_BYTES;
-  u8* values = keys + KEYS * HEAD_BYTES;
+  Queries<BLOCK_QUERIES / WARPS> queries(block, warp_id());
+  u8* heads = shared_memory + queries.first * QUERY_BYTES;
+  u8* keys = shared_memory + BLOCK_QUERIES * QUERY_BYTES;
+  u8* values = keys + KEYS * KEY_BYTES;
   u32 pages[Prefill::PAGES];
   // Positions are clamped to the visible range, so that every page table entry read is valid.
   auto find_pages = [&](int first) {
@@ -22,8 +22,8 @@ KERNEL(32 * WARPS, 1) {
   };
   auto request_keys = [&](int first) {
     UNROLL for (int i = 0; i < Prefill::PAGES; i++) {
-      request_heads<PAGE_TOKENS, 32 * WARPS>(keys + i * PAGE_TOKENS * HEAD_BYTES, args.cached_keys,
-                                             pages[i], block.head / GROUP, first + i * PAGE_TOKENS,
+      request_heads<PAGE_TOKENS, 32 * WARPS>(keys + i * PAGE_TOKENS * KEY_BYTES, args.cached_keys,
+                                             pages[i], block.kv_head(), first + i * PAGE_TOKENS,
                                              block.low, block.high);
     }
     commit_copies();
@@ -31,7 +31,7 @@ KERNEL(32 * WARPS, 1) {
   auto request_values = [&](int first) {
     UNROLL for (int i = 0; i < Prefill::PAGES; i++) {
       request_heads<PAGE_TOKENS, 32 * WARPS, VALUE_DIM>(
-          values + i * PAGE_TOKENS * VALUE_BYTES, args.cached_values, pages[i], block.head / GROUP,
+          values + i * PAGE_TOKENS * VALUE_BYTES, args.cached_values, pages[i], block.kv_head(),
           first + i * PAGE_TOKENS, block.low, block.high, block.value_part * VALUE_DIM);
     }
     commit_copies();
@@ -42,11 +42,13 @@ KERNEL(32 * WARPS, 1) {
   ProfileScope profile = await_inputs(args.launch);
   release_next();
   request_keys(block.first_key());
-  queries.load(rotate, [&](int row, const Head& query) { query.store(shared_head(heads, row)); });
+  queries.load(rotate, [&](int index, const Head& query) {
+    query.store_shared<u16>(heads + index * QUERY_BYTES);
+  });
   __syncwarp();
-  auto query_shifts = shifts_of<BLOCK_ROWS / WARPS>(heads);
+  auto query_shifts = shifts_of<BLOCK_QUERIES / WARPS, QUERY_BYTES, u16>(heads);
   for (int first = block.first_key(); first < block.high; first += KEYS) {
-    bool needed = queries.first_row < block.query_tile.rows && first <= queries.latest &&
+    bool needed = queries.first < block.count && first <= queries.latest &&
                   first + KEYS > args.first_visible(queries.earliest);
     await_copies<0>();
     __syncthreads();
@@ -54,13 +56,13 @@ KERNEL(32 * WARPS, 1) {
     find_pages(first + KEYS);
     if (needed) {
       queries.flash.score(heads, keys);
-      queries.flash.unshift(query_shifts, shifts_of<KEYS>(keys));
+      queries.flash.unshift(query_shifts, shifts_of<KEYS, KEY_BYTES>(keys));
     }
     await_copies<0>();
     __syncthreads();
     if (first + KEYS < block.high) request_keys(first + KEYS);
     if (!needed) continue;
-    queries.softmax(first, shifts_of<KEYS, VALUE_DIM>(values));
+    queries.softmax(first, shifts_of<KEYS, VALUE_BYTES>(values));
     queries.flash.accumulate(values);
   }
   queries.store();

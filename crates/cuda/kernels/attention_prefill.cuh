@@ -1,84 +1,104 @@
 // Shared by both prefill attention kernels. A block reads the KV cache KEYS positions at a time.
 // kv_cache_write.cu has already added the tile's own keys.
 //
-// Grid: (query tile × query head × part of the values, BLOCK_ROWS rows of the tile). The host lists
-// each sequence's longest-running tiles first.
+// A tile's queries are PACKED_HEADS heads of its first row, then of its second, and so on. Prefill
+// has one head. Decodes that must match it bit for bit pack all the heads that share a KV head.
+//
+// Grid: (query tile × set of packed heads × part of the values, BLOCK_QUERIES of the tile's
+// queries). The host lists each sequence's longest-running tiles first.
 #pragma once
 #include "flash_attention.cuh"
 
 struct Prefill {
   static constexpr int PAGES = KEYS / PAGE_TOKENS;
+  static constexpr int HEAD_SETS = QUERY_HEADS / PACKED_HEADS;
   const Args& args;
   QueryTile query_tile;
-  int head, value_part;
-  int low, high;  // The positions that any row sees.
+  int first_head, value_part;
+  int count;      // Of the block's queries.
+  int low, high;  // The positions that any of them sees.
 
-  static INLINE int tile_index() { return blockIdx.x / (QUERY_HEADS * VALUE_PARTS); }
-  static INLINE int first_row() {
-    return BLOCK_ROWS < QUERY_TILE_ROWS ? blockIdx.y * BLOCK_ROWS : 0;
-  }
+  static INLINE int tile_index() { return blockIdx.x / (HEAD_SETS * VALUE_PARTS); }
+  static INLINE u32 first_query() { return WHOLE_TILES ? 0 : blockIdx.y * BLOCK_QUERIES; }
 
   static INLINE bool wanted(const Args& args) {
     return tile_index() < args.launch.rows() &&
-           (!first_row() || first_row() < args.query_tiles[tile_index()].rows);
+           (!first_query() || first_query() < args.query_tiles[tile_index()].rows * PACKED_HEADS);
   }
 
   INLINE Prefill(const Args& args)
       : args(args),
         query_tile(args.query_tiles[tile_index()]),
-        head(blockIdx.x / VALUE_PARTS % QUERY_HEADS),
-        value_part(blockIdx.x % VALUE_PARTS) {
-    query_tile.row += first_row();
-    query_tile.position += first_row();
-    query_tile.rows = min(query_tile.rows - first_row(), BLOCK_ROWS);
-    low = args.first_visible(query_tile.position);
-    high = query_tile.position + query_tile.rows;
+        first_head(blockIdx.x / VALUE_PARTS % HEAD_SETS * PACKED_HEADS),
+        value_part(blockIdx.x % VALUE_PARTS),
+        count(min(query_tile.rows * PACKED_HEADS - int(first_query()), BLOCK_QUERIES)),
+        low(args.first_visible(position_of(0))),
+        high(position_of(count - 1) + 1) {}
+
+  // Each takes a query of the block. Those past its last repeat that one's row.
+  INLINE int position_of(int query) const {
+    return query_tile.position + (first_query() + query) / PACKED_HEADS;
+  }
+  INLINE u64 row_of(int query) const {
+    return query_tile.row + (first_query() + min(query, count - 1)) / PACKED_HEADS;
+  }
+  INLINE int head_of(int query) const {
+    return first_head + (first_query() + query) % PACKED_HEADS;
   }
 
+  INLINE int kv_head() const { return first_head / GROUP; }
   INLINE int first_key() const { return low / KEYS * KEYS; }
 };
 
-// One warp's rows of the query tile.
-template <int ROWS>
+// One warp's COUNT queries.
+template <int COUNT>
 struct Queries {
   const Prefill& block;
-  int first_row, earliest, latest;
-  FlashAttention<ROWS / 16, KEYS> flash;
+  int first;
+  int earliest, latest;  // Their positions.
+  FlashAttention<COUNT / 16, KEYS> flash;
 
   INLINE Queries(const Prefill& block, int warp)
       : block(block),
-        first_row(warp * ROWS),
-        earliest(block.query_tile.position + first_row),
-        latest(earliest + ROWS - 1) {}
+        first(warp * COUNT),
+        earliest(block.position_of(first)),
+        latest(position_of(COUNT - 1)) {}
 
-  INLINE u64 batch_row(int row) const {
-    return block.query_tile.row + min(first_row + row, block.query_tile.rows - 1);
+  INLINE int position_of(int index) const {
+    return PACKED_HEADS == 1 ? earliest + index : block.position_of(first + index);
   }
 
-  // Calls `store(row, query)` for each of the warp's rows.
+  // Calls `store(index, query)` for each of them.
   template <class Store>
   INLINE void load(const NormRope& rotate, Store store) const {
-    constexpr int BATCH = HEAD_DIM > 256 ? 8 : 16;
-    for (int base = 0; base < ROWS; base += BATCH) {
+    constexpr int BATCH = HEAD_DIM > 256 ? 8 : PACKED_HEADS > 1 ? 4 : 16;
+    for (int base = 0; base < COUNT; base += BATCH) {
+      // Most of a decode's queries are padding.
+      if (PACKED_HEADS > 1 && first + base >= block.count) {
+        UNROLL for (int i = 0; i < BATCH; i++) { store(base + i, Head{}); }
+        continue;
+      }
       Head loaded[BATCH];
       UNROLL for (int i = 0; i < BATCH; i++) {
-        loaded[i] = Head::load_rotary(block.args.query(batch_row(base + i), block.head));
+        int query = first + base + i;
+        loaded[i] = Head::load_rotary(block.args.query(block.row_of(query), block.head_of(query)));
       }
       UNROLL for (int i = 0; i < BATCH; i++) {
-        store(base + i, rotate(loaded[i], earliest + base + i));
+        store(base + i, rotate(loaded[i], position_of(base + i)));
       }
     }
   }
 
   // Applies the softcap, the causal and window mask where it matters, and the online softmax to the
-  // scores of the keys from `first`.
+  // scores of the keys from `first_key`.
   template <class ValueShifts>
-  INLINE void softmax(int first, const ValueShifts& values) {
+  INLINE void softmax(int first_key, const ValueShifts& values) {
     const Args& args = block.args;
     flash.softcap();
-    if (first + KEYS - 1 > earliest || first < args.first_visible(latest)) {
-      flash.mask([&](int row) {
-        return int2{args.first_visible(earliest + row) - first, earliest + row - first};
+    if (first_key + KEYS - 1 > earliest || first_key < args.first_visible(latest)) {
+      flash.mask([&](int index) {
+        int position = position_of(index);
+        return int2{args.first_visible(position) - first_key, position - first_key};
       });
     }
     flash.online_softmax(values);
@@ -87,18 +107,19 @@ struct Queries {
   INLINE void store() const {
     const Args& args = block.args;
     int element = block.value_part * VALUE_DIM + lane_id() % 4 * 2;
-    float sink = SINKS ? args.sinks[block.head] : 0;
-    UNROLL for (int i = 0; i < ROWS / 8; i++) {
+    UNROLL for (int i = 0; i < COUNT / 8; i++) {
       int t = i / 2;
       int half = i % 2;
-      int row = 8 * i + lane_id() / 4;
+      int query = first + 8 * i + lane_id() / 4;
+      int head = block.head_of(query);
+      float sink = SINKS ? args.sinks[head] : 0;
       float factor = normaliser(flash.row_denominator(t, half), flash.row_max[t][half], sink);
-      if (first_row + row >= block.query_tile.rows) continue;
-      float* to = args.output + (batch_row(row) * QUERY_HEADS + block.head) * HEAD_DIM + element;
+      if (query >= block.count) continue;
+      float* to = args.output + (block.row_of(query) * QUERY_HEADS + head) * HEAD_DIM + element;
       // All gates are loaded before any store, so that they are in flight together.
       Vec<2> gates[VALUE_DIM / 8];
       UNROLL for (int n = 0; OUTPUT_GATE && n < VALUE_DIM / 8; n++) {
-        gates[n] = Vec<2>::in(args.gate(batch_row(row), block.head) + element + 8 * n);
+        gates[n] = Vec<2>::in(args.gate(block.row_of(query), head) + element + 8 * n);
       }
       UNROLL for (int n = 0; n < VALUE_DIM / 8; n++) {
         auto result = [&](int j) {

@@ -1,7 +1,7 @@
 // Prefill flash attention, softmax(Q Kᵀ) V, on `wgmma` (Hopper), with warp specialisation.
 //
-// A block takes one query head of one query tile, and one part of the values. One producer warp
-// copies K and V blocks alternately into a ring of stages. Two consumer warpgroups take 64 rows
+// A block takes BLOCK_QUERIES queries, and one part of the values. One producer warp
+// copies K and V blocks alternately into a ring of stages. Two consumer warpgroups take 64 queries
 // each. A consumer issues Q Kᵀ for one block of keys together with P V for the block before, and
 // computes the softmax of the former while the latter is still running.
 #include "attention_prefill.cuh"
@@ -12,12 +12,12 @@ constexpr int LINE_BYTES = 2 * SLICE;
 constexpr int SLICE_BYTES = KEYS * LINE_BYTES;
 constexpr int KEYS_BYTES = HEAD_DIM / SLICE * SLICE_BYTES;
 constexpr int VALUES_BYTES = VALUE_DIM / SLICE * SLICE_BYTES;
-constexpr int QUERY_SLICE_BYTES = QUERY_TILE_ROWS * LINE_BYTES;
-constexpr int CONSUMERS = QUERY_TILE_ROWS / 16;
+constexpr int QUERY_SLICE_BYTES = BLOCK_QUERIES * LINE_BYTES;
+constexpr int CONSUMERS = BLOCK_QUERIES / 16;
 constexpr int STAGES = 4;
 constexpr int QUERIES_AT = STAGES / 2 * (KEYS_BYTES + VALUES_BYTES);
 constexpr int QUERY_SHIFTS_AT = QUERIES_AT + HEAD_DIM / SLICE * QUERY_SLICE_BYTES;
-constexpr int SHIFTS_AT = QUERY_SHIFTS_AT + 4 * QUERY_TILE_ROWS;
+constexpr int SHIFTS_AT = QUERY_SHIFTS_AT + 4 * BLOCK_QUERIES;
 constexpr int SHIFT_BYTES = 4 * KEYS;
 
 // Even stages hold keys, and odd ones values.
@@ -40,7 +40,7 @@ struct BlockShifts {
   INLINE BlockShifts(u32 stage) : keys(stage_shifts(stage)), values(stage_shifts(stage + 1)) {}
 };
 
-// The producer. A lane copies one slice of one page, and only the positions that some row sees.
+// The producer. A lane copies one slice of one page, and only the positions that some query sees.
 INLINE void copy_cache(const Prefill& block) {
   Stages stages;
   int lane = lane_id();
@@ -57,14 +57,14 @@ INLINE void copy_cache(const Prefill& block) {
     // blocks back are free to reuse.
     UNROLL for (int i = 0; i < Prefill::PAGES; i++) {
       int key = i * PAGE_TOKENS + lane;
-      u64 shift_at = shifts_offset(__shfl_sync(ALL_LANES, page, i), block.head / GROUP) + 4 * lane;
+      u64 shift_at = shifts_offset(__shfl_sync(ALL_LANES, page, i), block.kv_head()) + 4 * lane;
       copy4_or_zero(stage_shifts(stage) + 4 * key, block.args.cached_keys + shift_at,
                     key >= low && key < high);
       copy4_or_zero(stage_shifts(stage + 1) + 4 * key, block.args.cached_values + shift_at,
                     key >= low && key < high);
     }
     commit_copies();
-    u64 source = halves_offset(page, block.head / GROUP) +
+    u64 source = slices_offset(page, block.kv_head()) +
                  (slice * PAGE_TOKENS + from - page_start) * LINE_BYTES;
     UNROLL_BY(1) for (int values = 0; values < 2; values++, stage++) {
       if (stage >= STAGES) stages.await_empty(stage - STAGES);
@@ -124,22 +124,21 @@ struct QueryOperand {
 #endif
 
   static INLINE u32 index_of(u32 row, u32 element) {
-    return (element / SLICE * QUERY_TILE_ROWS + row) * SLICE + (element % SLICE ^ row % 8 * 8);
+    return (element / SLICE * BLOCK_QUERIES + row) * SLICE + (element % SLICE ^ row % 8 * 8);
   }
 };
 
-// A consumer warp, with 16 query rows.
+// A consumer warp, with 16 queries.
 INLINE void attend(const Prefill& block, int warp) {
   const Args& args = block.args;
   Queries<16> queries(block, warp);
-  u8* shifts = shared_memory + QUERY_SHIFTS_AT + 4 * queries.first_row;
-  queries.load(NormRope(args, args.query_norm, args.scale * LOG2_E), [&](int row,
-                                                                         const Head& query) {
-    query.store_halves(reinterpret_cast<u16*>(shared_memory + QUERIES_AT),
-                       reinterpret_cast<int*>(shifts) + row,
-                       [&](int i) { return QueryOperand::index_of(queries.first_row + row, i); });
-  });
-  QueryOperand fragments(queries.first_row);
+  u8* shifts = shared_memory + QUERY_SHIFTS_AT + 4 * queries.first;
+  queries.load(
+      NormRope(args, args.query_norm, args.scale * LOG2_E), [&](int row, const Head& query) {
+        query.store_rounded(reinterpret_cast<u16*>(shared_memory + QUERIES_AT), shifts + 4 * row,
+                            [&](int i) { return QueryOperand::index_of(queries.first + row, i); });
+      });
+  QueryOperand fragments(queries.first);
   Shifts<16, 4> query_shifts(shifts);
   u32 probabilities[KEYS / 16][4];
   auto& scores = reinterpret_cast<float (&)[KEYS / 2]>(queries.flash.scores);
@@ -210,7 +209,8 @@ INLINE void attend(const Prefill& block, int warp) {
 }
 
 KERNEL(32 * WARPS, 1) {
-  static_assert(WARPS == 4 + CONSUMERS && SLICE == 64, "three warpgroups, and a swizzled cache");
+  static_assert(WARPS == 4 + CONSUMERS && SLICE == 64 && !INT8_CACHE,
+                "three warpgroups, and swizzled f16");
   static_assert(PAGE_TOKENS == 32, "a lane copies the shift of one position of a page");
   if (!Prefill::wanted(args)) return;
   Prefill block(args);

@@ -174,6 +174,11 @@ INLINE float gated(float gate, float up) {
 
 INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 INLINE float softcapped(float x, float softcap) { return softcap * tanhf(x / softcap); }
 
 // ---- Pairs of f16 in one word ----
@@ -226,6 +231,16 @@ INLINE void copy16(void* to, const void* from) {
                : "memory");
 }
 
+// COPIERS threads copy LENGTH bytes, 16 at a time.
+template <int LENGTH, int COPIERS, int AT = 0>
+INLINE void copy_bytes(u8* to, const u8* from) {
+  if constexpr (AT < LENGTH) {
+    u32 mine = threadIdx.x % COPIERS * 16;
+    if (AT + mine < LENGTH) copy16<AT>(to + mine, from + mine);
+    copy_bytes<LENGTH, COPIERS, AT + 16 * COPIERS>(to, from);
+  }
+}
+
 // Unless `wanted`, reads nothing and writes zeros.
 INLINE void copy16_or_zero(void* to, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
@@ -263,6 +278,19 @@ INLINE void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
 INLINE void load_matrices(u32 (&m)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row)));
+}
+
+// The same for two matrices, whose rows the first 16 lanes give.
+INLINE void load_matrices(u32 (&m)[2], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
+               : "=r"(m[0]), "=r"(m[1])
+               : "r"(shared_address(row)));
+}
+
+INLINE void load_matrices_transposed(u32 (&m)[2], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
+               : "=r"(m[0]), "=r"(m[1])
                : "r"(shared_address(row)));
 }
 

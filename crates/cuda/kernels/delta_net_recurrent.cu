@@ -1,4 +1,5 @@
-// Gated DeltaNet in f32, a row at a time: the whole op for decoding, and for exact precision.
+// Gated DeltaNet in f32, a row at a time: the whole op for decodes, for exact precision, and where
+// a prefill must have the same bits as a decode.
 //
 // Grid: (query tile, value head). The block at a sequence's first tile takes all of its rows. S
 // stays in registers, where a warp has KEYS of its rows and a lane four of its columns. An earlier
@@ -16,7 +17,7 @@ KERNEL(32 * WARPS, 2) {
   // Sᵀq and then Sᵀk: each warp's part, and their sum.
   __shared__ __align__(16) float partials[WARPS][2 * DIM], products[2 * DIM];
   if (blockIdx.x >= args.launch.rows()) return;
-  QueryTile tile = args.query_tiles[blockIdx.x];
+  const QueryTile& tile = args.query_tiles[blockIdx.x];
   if (tile.row != tile.sequence_row) return;
   int head = blockIdx.y;
   int warp = warp_id();
@@ -40,11 +41,19 @@ KERNEL(32 * WARPS, 2) {
   Vec<TAPS> filter = Vec<TAPS>::in(args.convolution + channel * TAPS);
   Decay decay_of(args, head);
 
+  int first_row = tile.row;
+  int rows = MANY_ROWS ? tile.sequence_rows : 1;
+  u32 write_slot = tile.write_slot;
+
   ProfileScope profile = await_inputs(args.launch);
   release_next();
-  for (u64 row = tile.row; row < tile.row + tile.sequence_rows; row++) {
+  float input = args.qkv[u64(first_row) * CHANNELS + channel];
+  for (int offset = 0; offset < rows; offset++) {
+    u64 row = first_row + offset;
     u64 head_at = row * VALUE_HEADS + head;
-    window = {window.at[1], window.at[2], window.at[3], args.qkv[row * CHANNELS + channel]};
+    bool is_last = offset == rows - 1;
+    window = {window.at[1], window.at[2], window.at[3], input};
+    if (!is_last) input = args.qkv[(row + 1) * CHANNELS + channel];
     float beta = args.beta[head_at];
     float alpha = args.alpha[head_at];
     if (convolves) qkv[threadIdx.x] = silu(dot(window, filter));
@@ -101,15 +110,17 @@ KERNEL(32 * WARPS, 2) {
         state[i].at[j] = decay * state[i].at[j] + element * delta.at[j];
       }
     }
-    if (tile.sequence_rows > 1) __syncthreads();
-  }
+    if (!is_last) __syncthreads();
 
-  float* to = args.head_state(tile.write_slot, head);
-  UNROLL for (int i = 0; i < KEYS; i++) {
-    __stcs(reinterpret_cast<float4*>(to + first_element + i * DIM),
-           {state[i].at[0], state[i].at[1], state[i].at[2], state[i].at[3]});
-  }
-  UNROLL for (int i = 0; convolves && i < TAPS - 1; i++) {
-    to[HISTORY_AT + i * 3 * DIM + threadIdx.x] = window.at[i + 1];
+    u32 slot = is_last ? write_slot : rows <= MAX_DECODE_ROWS ? tile.row_slots[offset] : NO_SLOT;
+    if (slot == NO_SLOT) continue;
+    float* to = args.head_state(slot, head);
+    UNROLL for (int i = 0; i < KEYS; i++) {
+      __stcs(reinterpret_cast<float4*>(to + first_element + i * DIM),
+             {state[i].at[0], state[i].at[1], state[i].at[2], state[i].at[3]});
+    }
+    UNROLL for (int i = 0; convolves && i < TAPS - 1; i++) {
+      to[HISTORY_AT + i * 3 * DIM + threadIdx.x] = window.at[i + 1];
+    }
   }
 }

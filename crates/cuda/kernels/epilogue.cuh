@@ -18,12 +18,16 @@ struct Reduction {
   int top_k;           // GEMM rows per token: 1 unless the op is experts.
 
   template <int N>
-  INLINE Vec<N> reduce(int index, u64 at, u64 column, Vec<N> sum) const {
+  INLINE Vec<N> reduce(int index, u64 at, u64 column, Vec<N> delta) const {
     const Operand& operand = operands[index];
-    if (operand.bias) sum += Vec<N>::in(operand.bias + column);
-    UNROLL for (int split = 0; split < SPLITS; split++) {
+    Vec<N> bias = operand.bias ? Vec<N>::in(operand.bias + column) : Vec<N>{};
+    // This order gives the bits of a matmul that applies its own epilogue.
+    Vec<N> sum = Vec<N>::in(operand.partials + at);
+    UNROLL for (int split = 1; split < SPLITS; split++) {
       sum += Vec<N>::in(operand.partials + split * split_stride + at);
     }
+    sum += bias;
+    sum += delta;
     return sum;
   }
 

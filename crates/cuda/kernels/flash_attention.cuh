@@ -5,42 +5,39 @@
 #pragma once
 #include "attention.cuh"
 
-// The size of a head vector in shared memory. Its 16 bytes of padding avoid `ldmatrix` bank
+// The sizes of head vectors in shared memory. Their 16 bytes of padding avoid `ldmatrix` bank
 // conflicts, and hold the shift.
-constexpr int HEAD_BYTES = 2 * HEAD_DIM + 16;
-constexpr int VALUE_BYTES = 2 * VALUE_DIM + 16;
+constexpr int PADDING = 16;
+constexpr int QUERY_BYTES = 2 * HEAD_DIM + PADDING;
+constexpr int KEY_BYTES = sizeof(CACHED) * HEAD_DIM + PADDING;
+constexpr int VALUE_BYTES = sizeof(CACHED) * VALUE_DIM + PADDING;
 // The initial row maximum. It is finite, so that a fully masked row gives no NaN.
 constexpr float NO_SCORE = -1e30f;
 
-INLINE u16* shared_head(u8* heads, int index) {
-  return reinterpret_cast<u16*>(heads + index * HEAD_BYTES);
-}
-
 // The shifts of COUNT heads in shared memory, STRIDE bytes apart. A whole warp constructs it.
-template <int COUNT, int STRIDE = HEAD_BYTES>
+template <int COUNT, int STRIDE, class Element = CACHED>
 struct Shifts {
+  using Shift = typename Rounding<Element>::Shift;
   const u8* first;
-  bool any;  // Whether any shift is not 0. That is rare, and otherwise they are not applied.
+  bool any = true;  // Whether any shift is not 0. In f16 that is rare, so others skip the work.
 
   INLINE Shifts(const u8* first) : first(first) {
-    int all = 0;
-    UNROLL for (int i = 0; i < COUNT; i += 32) { all |= (*this)[(i + lane_id()) % COUNT]; }
-    any = __any_sync(ALL_LANES, all);
+    if constexpr (sizeof(Element) == 2) {
+      int all = 0;
+      UNROLL for (int i = 0; i < COUNT; i += 32) { all |= (*this)[(i + lane_id()) % COUNT]; }
+      any = __any_sync(ALL_LANES, all);
+    }
   }
 
-  INLINE int operator[](u32 head) const {
-    return *reinterpret_cast<const int*>(first + head * STRIDE);
+  INLINE Shift operator[](u32 head) const {
+    return *reinterpret_cast<const Shift*>(first + head * STRIDE);
   }
 };
 
-template <int COUNT, int DIM = HEAD_DIM>
-INLINE Shifts<COUNT, 2 * DIM + 16> shifts_of(const u8* heads) {
-  return {heads + 2 * DIM};
-}
-
-INLINE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+// For padded heads of BYTES each.
+template <int COUNT, int BYTES, class Element = CACHED>
+INLINE Shifts<COUNT, BYTES, Element> shifts_of(const u8* heads) {
+  return {heads + BYTES - PADDING};
 }
 
 // What a head's accumulator is multiplied by in the end. A sink is one more term of the
@@ -51,33 +48,59 @@ INLINE float normaliser(float denominator, float row_max, float sink) {
 
 // COPIERS threads start copying COUNT heads of one page, from position `first`, a multiple of 8.
 // Positions outside [low, high) become zeros: the KV cache may hold NaN there, and 0 × NaN is NaN.
-// Of each head, they take DIM elements from `first_element`, a multiple of SLICE.
+// Of each head, they take DIM elements from `first_element`, a multiple of 64.
 template <int COUNT, int COPIERS, int DIM = HEAD_DIM>
 INLINE void request_heads(u8* to, const u8* cache, u32 page, int kv_head, int first, int low,
                           int high, int first_element = 0) {
-  constexpr int PARTS = DIM / 8;
-  constexpr int BYTES = 2 * DIM + 16;
-  const u8* from = cache + halves_offset(page, kv_head) +
-                   2 * (first_element * PAGE_TOKENS + u32(first) % PAGE_TOKENS * SLICE);
+  constexpr int SIZE = sizeof(CACHED);
+  constexpr int PARTS = SIZE * DIM / 16;
+  constexpr int BYTES = SIZE * DIM + PADDING;
+  __builtin_assume(first % 8 == 0 && first_element % 64 == 0);
+  const u8* from =
+      cache + slices_offset(page, kv_head) + SIZE * index_in_page(first, first_element);
   UNROLL for (int round = 0; round < COUNT * PARTS; round += COPIERS) {
     u32 part = round + threadIdx.x % COPIERS;
     int key = part / PARTS;
     if (COUNT * PARTS % COPIERS == 0 || key < COUNT) {
       copy16_or_zero(to + key * BYTES + part % PARTS * 16,
-                     from + 2 * half_offset(key, part % PARTS * 8),
+                     from + SIZE * index_in_page(key, part % PARTS * 16 / SIZE),
                      first + key >= low && first + key < high);
     }
   }
   const u8* shifts = cache + shifts_offset(page, kv_head) + 4 * (u32(first) % PAGE_TOKENS);
   if (int key = threadIdx.x % COPIERS; key < COUNT) {
-    copy4_or_zero(to + key * BYTES + 2 * DIM, shifts + 4 * key,
+    copy4_or_zero(to + key * BYTES + SIZE * DIM, shifts + 4 * key,
                   first + key >= low && first + key < high);
   }
 }
 
 // Loads operand A: 16 queries, and their 16 elements from 16 * step.
 INLINE void load_queries(u32 (&a)[4], const u8* queries, int step) {
-  load_matrices(a, queries + lane_id() % 16 * HEAD_BYTES + step * 32 + lane_id() / 16 * 16);
+  load_matrices(a, queries + lane_id() % 16 * QUERY_BYTES + step * 32 + lane_id() / 16 * 16);
+}
+
+// Loads two operands B, of 8 keys each, with their 16 elements from 16 * step.
+INLINE void load_keys(u32 (&b)[4], const u8* keys, int step) {
+  int lane = lane_id();
+  if constexpr (INT8_CACHE) {
+    u32 bytes[2];
+    load_matrices(bytes, keys + lane % 16 * KEY_BYTES + step * 16);
+    UNROLL for (int i = 0; i < 4; i++) { b[i] = Rounding<u8>::widen(bytes[i / 2], i % 2); }
+  } else {
+    load_matrices(b, keys + (lane / 16 * 8 + lane % 8) * KEY_BYTES + step * 32 + lane / 8 % 2 * 16);
+  }
+}
+
+// Loads two operands B of 16 values, which have 8 elements each, from 16 * step.
+INLINE void load_values(u32 (&b)[4], const u8* values, int step) {
+  const u8* value = values + lane_id() % 16 * VALUE_BYTES;
+  if constexpr (INT8_CACHE) {
+    u32 bytes[2];
+    load_matrices_transposed(bytes, value + step * 16);
+    UNROLL for (int i = 0; i < 4; i++) { b[i] = Rounding<u8>::widen(bytes[i % 2], i / 2); }
+  } else {
+    load_matrices_transposed(b, value + step * 32 + lane_id() / 16 * 16);
+  }
 }
 
 // In each tile of 16 queries, a lane has rows lane / 4 (`half` 0) and lane / 4 + 8 (`half` 1).
@@ -94,18 +117,16 @@ struct FlashAttention {
 
   // scores = Q Kᵀ.
   INLINE void score(const u8* queries, const u8* keys) {
-    int lane = lane_id();
     UNROLL for (int i = 0; i < TILES * COUNT / 2; i++) {
       scores[i % TILES][i / TILES / 4][i / TILES % 4] = 0;
     }
     UNROLL for (int step = 0; step < HEAD_DIM / 16; step++) {
       u32 a[TILES][4], b[4];
       UNROLL for (int t = 0; t < TILES; t++) {
-        load_queries(a[t], queries + 16 * t * HEAD_BYTES, step);
+        load_queries(a[t], queries + 16 * t * QUERY_BYTES, step);
       }
       UNROLL for (int n = 0; n < COUNT / 8; n += 2) {
-        load_matrices(b, keys + (8 * n + lane / 16 * 8 + lane % 8) * HEAD_BYTES + step * 32 +
-                             lane / 8 % 2 * 16);
+        load_keys(b, keys + 8 * n * KEY_BYTES, step);
         UNROLL for (int t = 0; t < TILES; t++) {
           mma(scores[t][n], a[t], b[0], b[1]);
           mma(scores[t][n + 1], a[t], b[2], b[3]);
@@ -130,7 +151,7 @@ struct FlashAttention {
   INLINE void unshift(const QueryShifts& queries, const KeyShifts& keys) {
     if (!queries.any && !keys.any) return;
     for_each_score([&](int row, int key, float& score) {
-      score *= shift_factor(min(queries[8 * row + lane_id() / 4] + keys[key], 127));
+      score = score * shift_factor(keys[key]) * shift_factor(queries[8 * row + lane_id() / 4]);
     });
   }
 
@@ -159,39 +180,44 @@ struct FlashAttention {
     }
   }
 
+  INLINE float new_max(int row) const {
+    float highest = row_max[row / 2][row % 2];
+    UNROLL for (int i = 0; i < COUNT / 4; i++) {
+      highest = fmaxf(highest, scores[row / 2][i / 2][row % 2 * 2 + i % 2]);
+    }
+    return warp_reduce<4>(highest, Max());
+  }
+
   // Online softmax: exponentiates against the new row maximum. Call `rescale` before adding P V to
   // the accumulator.
   //
   // A value's shift is added to its score, so that P carries the value's factor and still lies
-  // within [0, 1]. The denominator then takes that factor out again.
+  // within [0, 1]. The denominator takes that factor out again. That branch comes first, so that
+  // the compiler can interleave all the rest with P V.
   template <class ValueShifts>
   INLINE void online_softmax(const ValueShifts& values) {
-    if (values.any) for_each_score([&](int, int key, float& score) { score += values[key]; });
     float sums[2 * TILES] = {};
+    float maxima[2 * TILES];
+    if (values.any) {
+      for_each_score([&](int, int key, float& score) { score += values[key]; });
+      UNROLL for (int row = 0; row < 2 * TILES; row++) { maxima[row] = new_max(row); }
+      for_each_score([&](int row, int key, float& score) {
+        sums[row] = fmaf(fast_exp2(score - maxima[row]), shift_factor(-values[key]), sums[row]);
+      });
+    }
+    float is_unsummed = !values.any;
     UNROLL for (int row = 0; row < 2 * TILES; row++) {
       int t = row / 2;
       int half = row % 2;
-      float new_max = row_max[t][half];
-      UNROLL for (int i = 0; i < COUNT / 4; i++) {
-        new_max = fmaxf(new_max, scores[t][i / 2][2 * half + i % 2]);
-      }
-      new_max = warp_reduce<4>(new_max, Max());
-      rescale_factors[t][half] = fast_exp2(row_max[t][half] - new_max);
-      row_max[t][half] = new_max;
+      maxima[row] = new_max(row);
+      rescale_factors[t][half] = fast_exp2(row_max[t][half] - maxima[row]);
+      row_max[t][half] = maxima[row];
       UNROLL for (int i = 0; i < COUNT / 4; i++) {
         float& score = scores[t][i / 2][2 * half + i % 2];
-        score = fast_exp2(score - new_max);
-        sums[row] += score;
+        score = fast_exp2(score - maxima[row]);
+        if (!INT8_CACHE) sums[row] = fmaf(score, is_unsummed, sums[row]);
       }
-    }
-    if (values.any) {
-      UNROLL for (float& sum : sums) { sum = 0; }
-      for_each_score(
-          [&](int row, int key, float& score) { sums[row] += score * shift_factor(-values[key]); });
-    }
-    UNROLL for (int row = 0; row < 2 * TILES; row++) {
-      denominator[row / 2][row % 2] =
-          denominator[row / 2][row % 2] * rescale_factors[row / 2][row % 2] + sums[row];
+      denominator[t][half] = fmaf(denominator[t][half], rescale_factors[t][half], sums[row]);
     }
   }
 
@@ -213,14 +239,12 @@ struct FlashAttention {
 
   // accumulator = accumulator * rescale factor + P V.
   INLINE void accumulate(const u8* values) {
-    int lane = lane_id();
     rescale();
     UNROLL for (int step = 0; step < COUNT / 16; step++) {
       u32 a[TILES][4], b[4];
       UNROLL for (int t = 0; t < TILES; t++) { probability_fragment(a[t], t, step); }
       UNROLL for (int n = 0; n < VALUE_DIM / 8; n += 2) {
-        load_matrices_transposed(
-            b, values + (16 * step + lane % 16) * VALUE_BYTES + n * 16 + lane / 16 * 16);
+        load_values(b, values + 16 * step * VALUE_BYTES, n / 2);
         UNROLL for (int t = 0; t < TILES; t++) {
           mma(accumulator[t][n], a[t], b[0], b[1]);
           mma(accumulator[t][n + 1], a[t], b[2], b[3]);

@@ -17,7 +17,6 @@ KERNEL(32 * WARPS, 1) {
   u64 from = (u64(query_tile.row + offset) * KV_HEADS + head) * HEAD_DIM;
   Head key = Head::load_rotary(args.keys + from);
   Head value = Head::load(args.values + from).as_value(args);
-  rotate(key, position)
-      .write_to_cache(reinterpret_cast<CACHED*>(args.cached_keys), page, head, position);
-  value.write_to_cache(reinterpret_cast<CACHED*>(args.cached_values), page, head, position);
+  rotate(key, position).write_to_cache(args.cached_keys, page, head, position);
+  value.write_to_cache(args.cached_values, page, head, position);
 }

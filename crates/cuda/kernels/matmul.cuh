@@ -1,4 +1,4 @@
-// Shared by both tensor-core matmuls: output = epilogue(x Wᵀ + bias), for x of [tokens, K] and W of
+// Shared by the tensor-core matmuls: output = epilogue(x Wᵀ + bias), for x of [tokens, K] and W of
 // [N, K].
 //
 // They compute the transposed product. The weights are operand A, dequantised in registers. Operand
@@ -9,6 +9,9 @@
 // and each block takes `span` of them. A span may be a part of a band (split-K), several bands, or
 // cross from one into the next (stream-K). Where blocks share a band, each writes a partial result,
 // and epilogue.cu adds them. MANY_BANDS says whether a span can have parts of more than one.
+//
+// With SERIAL_SPAN, a block has a whole band but sums it in parts of that many K blocks. That gives
+// the bits of split-K without its traffic.
 //
 // Grid: (panel, span). The panel varies fastest, so blocks that run together read the same weights.
 #pragma once
@@ -49,16 +52,22 @@ INLINE ExpertPanel my_panel(const Args& args) {
   return {panel.x, panel.y};
 }
 
+// With SERIAL_SPAN, the sum of a band's earlier parts. There are no registers for it, and
+// `volatile` keeps it in local memory.
+using Carried = volatile float[SERIAL_SPAN ? STRIPS : 1][SERIAL_SPAN ? TOKENS / 2 : 1];
+
 // One warp's weights and accumulators. Chunks and tiles are counted from the start of the span.
 template <class Format>
 struct Matmul {
   static constexpr int OWN_STRIPS = EPILOGUE == GATE ? 1 : STRIPS;
+  static constexpr int SERIAL_CHUNKS = SERIAL_SPAN * (K_BLOCK / TILE_COLUMNS / Format::TILES);
   struct Position {
     int band, chunk;
   };
 
   const Args& args;
   const Projection& projection;
+  Carried& carried;
   int lane = lane_id();
   int warp, tokens, expert, band_chunks, chunks;
   // The next weights and the next tile of operand B to request.
@@ -70,9 +79,11 @@ struct Matmul {
   float2 row_factors[STRIPS];  // Loaded early, if there are registers to spare.
   float accumulators[STRIPS][TOKENS / 2];
 
-  INLINE Matmul(Tag<Format>, const Args& args, const Projection& projection, ExpertPanel panel)
+  INLINE Matmul(Tag<Format>, const Args& args, const Projection& projection, ExpertPanel panel,
+                Carried& carried)
       : args(args),
         projection(projection),
+        carried(carried),
         warp(warp_id()),
         tokens(panel.rows),
         expert(panel.expert),
@@ -85,7 +96,7 @@ struct Matmul {
     aim_at(start);
     operand_ahead = start.chunk * Format::TILES;
     band = start.band;
-    band_end = band_chunks - start.chunk;
+    band_end = SERIAL_SPAN ? SERIAL_CHUNKS : band_chunks - start.chunk;
     split = block - u32(band * args.band_length) / args.span;
   }
 
@@ -114,9 +125,11 @@ struct Matmul {
     return reinterpret_cast<float*>(shared_memory + ROW_SCALES_AT);
   }
 
-  INLINE const u8* next_operand_tile() {
+  // The next `count` tiles of operand B: one, or those of a chunk.
+  INLINE const u8* next_operands(int count = 1) {
     if (MANY_BANDS && operand_ahead == band_chunks * Format::TILES) operand_ahead = 0;
-    return args.panels + (u64(blockIdx.x) * args.tiles + operand_ahead++) * STAGE_BYTES;
+    operand_ahead += count;
+    return args.panels + (u64(blockIdx.x) * args.tiles + operand_ahead - count) * STAGE_BYTES;
   }
 
   INLINE ChunkBuffer<Format> buffer(int chunk, int s) const {
@@ -142,14 +155,38 @@ struct Matmul {
       if (FEW_TOKENS) row_factors[s] = strip(band, s).factors();
       UNROLL for (float& sum : accumulators[s]) { sum = 0; }
     }
-    return MANY_BANDS ? min(band_end, chunks) : chunks;
+    return MANY_BANDS || SERIAL_SPAN ? min(band_end, chunks) : chunks;
   }
 
-  // Returns whether the span has another band.
+  // With `mma`, adds the product of one tile of a chunk and its operand B.
+  INLINE void multiply_tile(int chunk, int tile, const u8* operands) {
+    constexpr int GROUPS = TOKENS > 8 ? 2 : 1;  // Of 8 tokens, in one load.
+    u32 a[STRIPS][4][4];
+    UNROLL for (int s = 0; s < STRIPS; s++) {
+      Format weights = buffer(chunk, s).tile(tile);
+      UNROLL for (int step = 0; step < 4; step++) { weights.fragment(step, a[s][step]); }
+    }
+    u32 line = lane_id() / 16 % GROUPS * 8 + lane_id() % 8;
+    UNROLL for (int step = 0; step < 4; step++) {
+      const u8* from = operands + line * 128 + ((2 * step + lane_id() / 8 % 2) ^ line % 8) * 16;
+      UNROLL for (int group = 0; group < TOKENS / 8; group += GROUPS) {
+        u32 b[2 * GROUPS];
+        load_matrices(b, from + group * 8 * 128);
+        UNROLL for (int i = 0; i < GROUPS * STRIPS; i++) {
+          mma(accumulators[i % STRIPS] + 4 * (group + i / STRIPS), a[i % STRIPS][step],
+              b[i / STRIPS * 2], b[i / STRIPS * 2 + 1]);
+        }
+      }
+    }
+  }
+
+  // Returns whether the span has another band, or the band another part.
   INLINE bool finish_band() {
     // This keeps the compiler from computing the epilogue's addresses ahead of the main loop, where
     // they would take up registers.
     asm volatile("" : "+r"(lane), "+r"(tokens));
+    UNROLL for (int s = 0; SERIAL_SPAN && s < STRIPS; s++) { scale(s); }
+    if (SERIAL_SPAN && carry()) return true;
     store();
     if (!MANY_BANDS || band_end >= chunks) return false;
     __syncwarp();
@@ -160,6 +197,7 @@ struct Matmul {
   }
 
   INLINE void stage_row_scales() const {
+    static_assert(TOKENS <= THREADS, "a thread for each row of the panel");
     if (threadIdx.x < tokens) {
       row_scales()[threadIdx.x] = args.row_scales[blockIdx.x * TOKENS + threadIdx.x];
     }
@@ -172,20 +210,43 @@ struct Matmul {
   INLINE int row_of(int s) const { return strip_index(band, s) * STRIP_ROWS + (lane >> 2) * 2; }
   INLINE u64 first_result() const { return u64(blockIdx.x) * TOKENS * projection.matrix.rows; }
 
+  // Applies the scales of the weights and of the rows. It rules out an FMA with what is added next,
+  // so that adding gives the same bits here as in epilogue.cu.
+  INLINE void scale(int s) {
+    float2 factors = FEW_TOKENS ? row_factors[s] : strip(band, s).factors();
+    UNROLL for (int i = 0; i < TOKENS / 4; i++) {
+      sum(s, i, 0) = __fmul_rn(sum(s, i, 0) * factors.x, row_scales()[token_of(i)]);
+      sum(s, i, 1) = __fmul_rn(sum(s, i, 1) * factors.y, row_scales()[token_of(i)]);
+    }
+  }
+
+  // Adds the band's earlier parts. If it has another, sets the sum aside and returns true.
+  INLINE bool carry() {
+    auto for_each = [&](auto visit) {
+      UNROLL for (int i = 0; i < STRIPS * TOKENS / 2; i++) {
+        visit(accumulators[i % STRIPS][i / STRIPS], carried[i % STRIPS][i / STRIPS]);
+      }
+    };
+    if (band_end > SERIAL_CHUNKS) for_each([](float& sum, auto& earlier) { sum += earlier; });
+    if (band_end >= chunks) return false;
+    for_each([](float& sum, auto& earlier) { earlier = sum; });
+    band_end += SERIAL_CHUNKS;
+    return true;
+  }
+
   // Applies the scales, bias and residual to a strip's accumulators. It stores nothing, so that all
   // its loads can be in flight together.
   INLINE void apply_epilogue(int s) {
     int rows = projection.matrix.rows;
     int row = row_of(s);
-    float2 factors = FEW_TOKENS ? row_factors[s] : strip(band, s).factors();
+    if (!SERIAL_SPAN) scale(s);
     float2 bias = {projection_of(s).bias_of(row, BIASED_EXPERTS ? expert : 0),
                    projection_of(s).bias_of(row + 1, BIASED_EXPERTS ? expert : 0)};
     UNROLL for (int i = 0; i < TOKENS / 4; i++) {
-      float scale = row_scales()[token_of(i)];
       float& low = sum(s, i, 0);
       float& high = sum(s, i, 1);
-      low = low * factors.x * scale + bias.x;
-      high = high * factors.y * scale + bias.y;
+      low += bias.x;
+      high += bias.y;
       if (EPILOGUE != ADD) continue;
       const float* residual =
           args.projections.residual + first_result() + min(token_of(i), tokens - 1) * rows;
@@ -237,7 +298,7 @@ struct Matmul {
   }
 };
 
-// The main loop, which each of the two kernels defines.
+// The main loop, which each kernel defines. All of them give the same bits.
 template <class Format>
 INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch);
 
@@ -246,7 +307,8 @@ KERNEL(THREADS, RESIDENT_BLOCKS) {
   if (panel.rows <= 0) return;
   int index = EPILOGUE == SEPARATE ? args.projections.index_of(blockIdx.y) : 0;
   with_format<FORMATS>(index, [&](auto format) {
-    Matmul matmul(format, args, args.projections.each[index], panel);
+    Carried carried;
+    Matmul matmul(format, args, args.projections.each[index], panel, carried);
     matmul.buffer(0, 0).init(DEPTH * STRIPS);
     UNROLL for (int chunk = 0; chunk < DEPTH - 1; chunk++) { matmul.request(chunk); }
     Prefetch prefetch(args.projections);

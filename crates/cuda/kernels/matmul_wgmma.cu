@@ -11,7 +11,7 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
   int tiles = matmul.tiles();
   auto request_operands = [&](int tile) {
     stages.full(tile).expect(STAGE_BYTES);
-    stages.full(tile).copy(stages.address(tile), matmul.next_operand_tile(), STAGE_BYTES);
+    stages.full(tile).copy(stages.address(tile), matmul.next_operands(), STAGE_BYTES);
   };
   if (threadIdx.x == 0) {
     stages.init(1, WARPS);

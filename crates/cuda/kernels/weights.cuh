@@ -63,23 +63,14 @@ struct ChunkBuffer {
     }
   }
 
-  template <int LENGTH, int AT = 0>
-  static INLINE void copy(u8* to, const u8* from) {
-    if constexpr (AT < LENGTH) {
-      int mine = lane_id() * 16;
-      if (AT + mine < LENGTH) copy16<AT>(to + mine, from + mine);
-      copy<LENGTH, AT + 512>(to, from);
-    }
-  }
-
   // ONCE says that no other block reads this chunk. A `commit` ends each round of requests.
   template <bool ONCE>
   INLINE void request(const Strip& strip, int chunk) const {
     const u8* weights = strip.chunks + chunk * Format::CHUNK_BYTES;
     const u8* factors = strip.column_factors + chunk * Format::FACTOR_BYTES;
     if constexpr (!HOPPER) {
-      copy<Format::CHUNK_BYTES>(start, weights);
-      copy<Format::FACTOR_BYTES>(start + Format::CHUNK_BYTES, factors);
+      copy_bytes<Format::CHUNK_BYTES, 32>(start, weights);
+      copy_bytes<Format::FACTOR_BYTES, 32>(start + Format::CHUNK_BYTES, factors);
     } else if (elected()) {
       arrival().expect(CONTENT_BYTES);
       arrival().template copy<ONCE>(shared_address(start), weights, Format::CHUNK_BYTES);

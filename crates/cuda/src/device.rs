@@ -10,7 +10,7 @@ use quantmill_graph::{
 use quantmill_quant::{Format, Packed};
 use rayon::prelude::*;
 
-use crate::driver::{self, Buffer, Context};
+use crate::driver::{self, Buffer, Context, Stream};
 use crate::executable::{CudaExecutable, SLOTS};
 use crate::hardware::Hardware;
 use crate::layout::{Codec, Matrix, STRIP_ROWS};
@@ -37,6 +37,8 @@ pub struct Options {
 pub struct Cuda {
     caps: Caps,
     library: Arc<Library>,
+    /// The steps of all its executables run here, in the order of submission.
+    stream: Arc<Stream>,
 }
 
 /// What a [`Weight`] of this back end holds.
@@ -54,7 +56,8 @@ impl Cuda {
     /// Opens a card.
     pub fn open(index: usize, options: &Options) -> Result<Self> {
         let context = Context::open(index)?;
-        let (name, hardware) = (context.name()?, context.hardware()?);
+        let name = context.name()?;
+        let hardware = Hardware { deterministic: options.deterministic, ..context.hardware()? };
         let unavailable = |reason| Error::Unavailable { device: context.id.clone(), reason };
         if hardware.architecture < Hardware::OLDEST {
             let target = hardware.target();
@@ -78,8 +81,9 @@ impl Cuda {
             step_images: 32,
             half_images: true,
         };
+        let stream = Arc::new(Stream::new(&context)?);
         let library = Library::new(context, hardware, nvrtc, options.cache_dir.as_deref());
-        Ok(Self { caps, library: Arc::new(library) })
+        Ok(Self { caps, library: Arc::new(library), stream })
     }
 
     /// Repacks and uploads a weight. `codec` is that of its format or, for floats, of any float
@@ -140,7 +144,8 @@ impl Device for Cuda {
         }
         let hardware = self.library.hardware.plainest();
         let caps = Caps { path: hardware.path().into(), ..self.caps.clone() };
-        Ok(vec![Arc::new(Self { caps, library: Arc::new(self.library.retargeted(hardware)) })])
+        let library = Arc::new(self.library.retargeted(hardware));
+        Ok(vec![Arc::new(Self { caps, library, stream: Arc::clone(&self.stream) })])
     }
 
     fn load(&self, weight: &Packed) -> Result<Weight> {
@@ -177,16 +182,9 @@ impl Device for Cuda {
     }
 
     fn compile(&self, program: &Program, limits: Limits) -> Result<Box<dyn Executable>> {
-        if program
-            .attention_ops()
-            .any(|op| op.layer.cache.element() == quantmill_graph::Element::I8)
-        {
-            let what = "a q8_0 KV cache".into();
-            return Err(Error::Unsupported { device: self.caps.id.clone(), what });
-        }
-        let library = Arc::clone(&self.library);
         Ok(Box::new(CudaExecutable::new(
-            library,
+            Arc::clone(&self.library),
+            Arc::clone(&self.stream),
             program.fused().with_half_images(),
             limits,
             self.caps.max_tensor_bytes,

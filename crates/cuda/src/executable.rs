@@ -8,8 +8,8 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use quantmill_graph::{
-    Batch, Bucket, Bucketing, Error, Executable, KernelTime, Limits, Precision, Program, Result,
-    Value, plan,
+    Batch, Bucket, Bucketing, Error, Executable, KernelTime, Limits, MAX_DECODE_ROWS, Precision,
+    Program, Result, Value, plan,
 };
 
 use crate::driver::{Buffer, Call, Context, Event, Graph, Pinned, Stream};
@@ -29,7 +29,7 @@ const MAX_GRAPHS: usize = 1024;
 pub struct CudaExecutable {
     /// By bucket and slot. They come first, to be dropped before what they refer to.
     graphs: HashMap<(Bucket, usize), Graph>,
-    stream: Stream,
+    stream: Arc<Stream>,
     library: Arc<Library>,
     program: Program,
     bucketing: Bucketing,
@@ -72,6 +72,7 @@ impl Slot {
 impl CudaExecutable {
     pub fn new(
         library: Arc<Library>,
+        stream: Arc<Stream>,
         program: Program,
         limits: Limits,
         max_bytes: usize,
@@ -85,7 +86,7 @@ impl CudaExecutable {
         let bucketing = Bucketing {
             limits,
             tile_rows: QUERY_TILE_ROWS,
-            decode_rows: usize::from(program.precision() == Precision::Fast),
+            decode_rows: if program.precision() == Precision::Fast { MAX_DECODE_ROWS } else { 0 },
             exact_rows: 0,
             min_with_prefill: [32, 8, 4],
             // Attention splits the context by itself, so one bucket serves all lengths.
@@ -106,7 +107,7 @@ impl CudaExecutable {
         memory.batch.fill(0)?;
         let mut this = Self {
             graphs: HashMap::new(),
-            stream: Stream::new(context)?,
+            stream,
             slots: vec![Slot::new(context, &program, &bucketing)?],
             library,
             program,
@@ -151,8 +152,10 @@ impl CudaExecutable {
             // so the second must not overlap with it.
             overlap: self.library.hardware.overlap && index > 1,
         });
+        // The device's stream would also record what other threads submit meanwhile.
+        let recorder = Stream::new(&self.library.context)?;
         // SAFETY: the arguments have the length that compiling the kernel checked.
-        unsafe { self.stream.record(&calls.collect::<Vec<_>>()) }
+        unsafe { recorder.record(&calls.collect::<Vec<_>>()) }
     }
 
     fn ensure_graph(&mut self, bucket: Bucket, slot: usize) -> Result<()> {

@@ -13,6 +13,8 @@ pub struct Hardware {
     /// Whether to use programmatic dependent launch, where a kernel starts before the previous one
     /// has ended.
     pub overlap: bool,
+    /// Whether to use only kernels that give a row the same bits in any batch.
+    pub deterministic: bool,
 }
 
 impl Hardware {
@@ -27,7 +29,7 @@ impl Hardware {
 
     pub fn new(architecture: u32, multiprocessors: usize, shared_bytes: usize) -> Self {
         let (wgmma, overlap) = (architecture == 90, architecture >= 90);
-        Self { architecture, multiprocessors, shared_bytes, wgmma, overlap }
+        Self { architecture, multiprocessors, shared_bytes, wgmma, overlap, deterministic: false }
     }
 
     /// The same card under a driver for this CUDA version, as `1000 * major + 10 * minor`.

@@ -1,10 +1,13 @@
 //! Attention over the paged KV cache. Decodes take one launch. Prefills take two: the KV cache
 //! write, then flash attention. A layer that shares another's KV cache leaves out the write.
+//!
+//! In deterministic mode decodes take the prefill kernels too, so every row adds up its keys in the
+//! same order.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Attention, Heads, KvCache, Norm, PAGE_TOKENS, Precision, Result, Rows};
+use quantmill_graph::{Attention, Element, Heads, KvCache, Norm, PAGE_TOKENS, Result, Rows};
 
-use super::{LaunchHeader, Lowering, Tiles};
+use super::{LaunchHeader, Lowering, TileList, Tiles};
 use crate::driver::Address;
 use crate::hardware::Hardware;
 use crate::kernel::{Kernel, Wgmma};
@@ -65,6 +68,8 @@ pub fn arrival_bytes(hardware: Hardware) -> usize {
 #[derive(Clone, Copy)]
 pub struct Options {
     pub heads: Heads,
+    /// Of the KV cache.
+    pub element: Element,
     pub rope_pairs: usize,
     pub norm_after_rope: bool,
     pub value_norm: bool,
@@ -78,6 +83,7 @@ impl Options {
     fn of(Attention { layer, keys_values, .. }: &Attention) -> Self {
         Self {
             heads: layer.heads,
+            element: layer.cache.element(),
             rope_pairs: layer.rope.pairs(),
             norm_after_rope: layer.norm_after_rope,
             value_norm: layer.value_norm.is_some(),
@@ -97,13 +103,25 @@ impl Options {
         self.heads.dim / self.value_dim()
     }
 
-    /// Mirrors `HEAD_BYTES` and `VALUE_BYTES` in kernels/flash_attention.cuh.
-    fn shared_bytes(self) -> [usize; 2] {
-        [self.heads.dim, self.value_dim()].map(|dim| 2 * dim + 16)
+    /// Mirrors `QUERY_BYTES`, `KEY_BYTES` and `VALUE_BYTES` in kernels/flash_attention.cuh.
+    fn shared_bytes(self) -> [usize; 3] {
+        let (dim, size) = (self.heads.dim, self.element.bytes());
+        [2 * dim, size * dim, size * self.value_dim()].map(|bytes| bytes + 16)
+    }
+
+    /// Mirrors `Partial` in kernels/attention_decode.cu.
+    fn partial_bytes(self) -> usize {
+        4 * (self.value_dim() + 4)
     }
 
     fn kernel(self, name: &'static str, warps: usize) -> Kernel {
+        let cached = match self.element {
+            Element::I8 => "u8",
+            Element::F16 => "u16",
+            _ => "float",
+        };
         Kernel::new::<Args>(name, warps)
+            .define("CACHED", cached)
             .define("QUERY_HEADS", self.heads.query)
             .define("KV_HEADS", self.heads.key_value)
             .define("HEAD_DIM", self.heads.dim)
@@ -121,38 +139,43 @@ impl Options {
     }
 }
 
-pub fn kv_cache_write(options: Options, precision: Precision) -> Kernel {
-    let element = if precision == Precision::Exact { "float" } else { "u16" };
-    options.kernel("kv_cache_write", ROW_WARPS).define("CACHED", element)
+pub fn kv_cache_write(options: Options) -> Kernel {
+    options.kernel("kv_cache_write", ROW_WARPS)
 }
 
 pub fn exact(options: Options) -> Kernel {
     options.kernel("attention_exact", ROW_WARPS)
 }
 
-/// The prefill kernel, its shared memory in bytes, and the rows that a block takes.
-pub fn prefill(hardware: Hardware, options: Options) -> (Kernel, usize, usize) {
-    let (dim, [head_bytes, value_bytes]) = (options.heads.dim, options.shared_bytes());
-    let sized = |name, warps, rows: usize, keys: usize| {
-        let kernel = options.kernel(name, warps).define("QUERY_TILE_ROWS", QUERY_TILE_ROWS);
-        kernel.define("BLOCK_ROWS", rows).define("KEYS", keys)
+/// The prefill kernel, its shared memory in bytes, and the queries that a block takes. With
+/// `packs_heads` it is for decodes, and a block takes all the heads that share a KV head.
+pub fn prefill(hardware: Hardware, options: Options, packs_heads: bool) -> (Kernel, usize, usize) {
+    let (dim, [query_bytes, key_bytes, value_bytes]) = (options.heads.dim, options.shared_bytes());
+    let sized = |name, warps, queries: usize, keys: usize| {
+        (options.kernel(name, warps).define("BLOCK_QUERIES", queries).define("KEYS", keys))
+            .define("PACKED_HEADS", if packs_heads { options.heads.group() } else { 1 })
+            .define("WHOLE_TILES", queries == QUERY_TILE_ROWS && !packs_heads)
     };
-    // The `wgmma` kernel needs heads that are whole slices of 64.
-    if hardware.wgmma && matches!(dim, 64 | 128 | 256 | 512) {
-        let (rows, keys) = (QUERY_TILE_ROWS, (MAX_STAGE_BYTES / (2 * dim)).min(128));
+    // The `wgmma` kernel needs heads that are whole slices of 64 f16.
+    if hardware.wgmma && options.element == Element::F16 && matches!(dim, 64 | 128 | 256 | 512) {
+        let (queries, keys) = (QUERY_TILE_ROWS, (MAX_STAGE_BYTES / (2 * dim)).min(128));
         // Wider heads leave no registers for the queries.
         let scores = if dim <= 128 { Wgmma::Plain } else { Wgmma::SharedA };
-        let kernel = (sized("attention_wgmma", 4 + rows / 16, rows, keys).wgmma(keys, scores))
-            .wgmma(options.value_dim(), Wgmma::TransposedB);
+        let kernel = (sized("attention_wgmma", 4 + queries / 16, queries, keys)
+            .wgmma(keys, scores))
+        .wgmma(options.value_dim(), Wgmma::TransposedB);
         // Two stages of keys and two of values, each with two sets of shifts and two barriers.
         let stages = 2 * keys * 2 * (dim + options.value_dim()) + 4 * (2 * 4 * keys + 16);
-        return (kernel, rows * (2 * dim + 4) + stages, rows);
+        return (kernel, queries * (2 * dim + 4) + stages, queries);
     }
-    // Heads above 128 leave too few registers for 32 rows per warp.
-    let (warp_rows, keys) = if dim <= 128 { (32, 64) } else { (16, 32) };
-    let stages = keys * (head_bytes + value_bytes);
-    let rows = QUERY_TILE_ROWS.min(1 << ((hardware.shared_bytes - stages) / head_bytes).ilog2());
-    (sized("attention_mma", rows / warp_rows, rows, keys), rows * head_bytes + stages, rows)
+    let keys = if dim <= 128 { 64 } else { 32 };
+    // Heads above 128 leave too few registers for 32 queries per warp, and a decode has few.
+    let warp_queries = if dim <= 128 && !packs_heads { 32 } else { 16 };
+    let stages = keys * (key_bytes + value_bytes);
+    let most = if packs_heads { QUERY_TILE_ROWS / 2 } else { QUERY_TILE_ROWS };
+    let queries = most.min(1 << ((hardware.shared_bytes - stages) / query_bytes).ilog2());
+    let kernel = sized("attention_mma", queries / warp_queries, queries, keys);
+    (kernel, queries * query_bytes + stages, queries)
 }
 
 /// The KV splits of decode attention: how many blocks share each context, if `blocks` would run
@@ -165,85 +188,93 @@ fn kv_splits(hardware: Hardware, blocks: usize) -> usize {
     (2 * hardware.multiprocessors / blocks).clamp(1, FAN_IN[0])
 }
 
-/// The decode kernel, and its shared memory in bytes. `late_loads` says that the kernel before it
-/// writes the positions that it reads.
-pub fn decode(
-    hardware: Hardware,
-    options: Options,
-    splits: usize,
-    late_loads: bool,
-) -> (Kernel, usize) {
-    let has_two_levels = splits > FAN_IN[0];
-    let [head_bytes, value_bytes] = options.shared_bytes();
-    let (queries, warp_stage) = (16 * head_bytes, 16 * (head_bytes + value_bytes));
-    let warps = if queries + 4 * warp_stage <= hardware.shared_bytes { 4 } else { 2 };
-    let stages = ((hardware.half_shared_bytes() - queries) / (warps * warp_stage)).clamp(1, 4);
-    let kernel = (options.kernel("attention_decode", warps).define("STAGES", stages))
-        .define("TWO_LEVELS", has_two_levels)
-        .define("FAN_IN", FAN_IN[usize::from(has_two_levels)])
-        .define("WRITES_CACHE", options.writes_cache)
-        .define("LATE_LOADS", late_loads);
-    (kernel, queries + stages * warps * warp_stage)
+/// What a launch of decode attention depends on, besides its layer.
+#[derive(Clone, Copy)]
+pub struct Decode {
+    /// The most rows of a sequence.
+    pub rows: usize,
+    pub splits: usize,
+    /// Whether the kernel before it writes the positions that it reads.
+    pub late_loads: bool,
+}
+
+impl Decode {
+    /// The kernel, and its shared memory in bytes.
+    pub fn kernel(self, hardware: Hardware, options: Options) -> (Kernel, usize) {
+        let has_two_levels = self.splits > FAN_IN[0];
+        let [query_bytes, key_bytes, value_bytes] = options.shared_bytes();
+        let fixed = 16 * query_bytes + 2 * self.rows * key_bytes;
+        let stage = 16 * (key_bytes + value_bytes);
+        // In the end, a warp's stages hold its partial results.
+        let least_stages = (16 * options.partial_bytes()).div_ceil(stage);
+        let warps = if fixed + 4 * least_stages * stage <= hardware.shared_bytes { 4 } else { 2 };
+        let room = hardware.half_shared_bytes().saturating_sub(fixed);
+        let stages = (room / (warps * stage)).clamp(least_stages, 4);
+        let kernel = (options.kernel("attention_decode", warps).define("STAGES", stages))
+            .define("ROWS", self.rows)
+            .define("TWO_LEVELS", has_two_levels)
+            .define("FAN_IN", FAN_IN[usize::from(has_two_levels)])
+            .define("WRITES_CACHE", options.writes_cache)
+            .define("LATE_LOADS", self.late_loads);
+        (kernel, fixed + stages * warps * stage)
+    }
 }
 
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
-        let is_exact = self.program.precision() == Precision::Exact;
-        match self.program[op.queries].rows {
-            Rows::Outputs if is_exact => self.prefill_attention(op, Tiles::Outputs),
-            Rows::Outputs => self.decode_attention(op, Tiles::Outputs),
-            _ => {
-                self.decode_attention(op, Tiles::Decodes)?;
-                self.prefill_attention(op, Tiles::Prefills)
+        let lists: &[_] = match self.program[op.queries].rows {
+            Rows::Outputs => &[Tiles::Outputs],
+            _ => &[Tiles::Decodes, Tiles::Prefills],
+        };
+        let only_prefills = self.hardware.deterministic || op.layer.cache.element() == Element::F32;
+        for &tiles in lists {
+            match tiles {
+                _ if self.tile_list(tiles).count == 0 => {}
+                Tiles::Decodes | Tiles::Outputs if !only_prefills => {
+                    self.decode_attention(op, tiles)?
+                }
+                _ => self.prefill_attention(op, tiles)?,
             }
         }
+        Ok(())
     }
 
     fn decode_attention(&mut self, op: &Attention, tiles: Tiles) -> Result<()> {
-        let (options, heads, count) =
-            (Options::of(op), op.layer.heads, self.tile_list(tiles).count);
-        if count == 0 {
-            return Ok(());
-        }
-        let blocks = heads.key_value * heads.group().div_ceil(16) * options.value_parts();
+        let (options, TileList { count, rows, .. }) = (Options::of(op), self.tile_list(tiles));
+        let queries = rows * options.heads.group();
+        let blocks = options.heads.key_value * queries.div_ceil(16) * options.value_parts();
         let splits = kv_splits(self.hardware, count * blocks);
         let slots = if splits > FAN_IN[0] { splits + FAN_IN[1] } else { splits };
-        let partials = count * heads.query * options.value_parts() * slots;
-        let partials = self.temporary(4 * (options.value_dim() + 4) * partials);
+        let partials = count * blocks * queries.min(16) * slots;
+        let partials = self.temporary(partials * options.partial_bytes());
         let args = Args { partials, ..self.attention_args(op, tiles)? };
         let follows_attention = self.lowered.launches.last().is_some_and(|it| it.attends.is_some());
-        let (kernel, shared_bytes) =
-            decode(self.hardware, options, splits, !options.writes_cache && follows_attention);
+        let decode =
+            Decode { rows, splits, late_loads: !options.writes_cache && follows_attention };
+        let (kernel, shared_bytes) = decode.kernel(self.hardware, options);
         self.launch(kernel, [count, blocks, splits], args).shared(shared_bytes).attends =
             Some((op.layer.clone(), tiles));
         Ok(())
     }
 
     fn prefill_attention(&mut self, op: &Attention, tiles: Tiles) -> Result<()> {
-        let (options, heads, count) =
-            (Options::of(op), op.layer.heads, self.tile_list(tiles).count);
-        if count == 0 {
+        let (options, TileList { count, rows, .. }) = (Options::of(op), self.tile_list(tiles));
+        let (args, heads) = (self.attention_args(op, tiles)?, options.heads);
+        let row_blocks = rows.div_ceil(ROW_WARPS);
+        if options.writes_cache {
+            self.launch(kv_cache_write(options), [count, row_blocks, heads.key_value], args);
+        }
+        if options.element == Element::F32 {
+            self.launch(exact(options), [count, row_blocks, heads.query], args);
             return Ok(());
         }
-        let (args, precision) = (self.attention_args(op, tiles)?, self.program.precision());
-        let tile_rows = QUERY_TILE_ROWS.min(self.bucket.tokens);
-        let row_blocks = tile_rows.div_ceil(ROW_WARPS);
-        if options.writes_cache {
-            self.launch(
-                kv_cache_write(options, precision),
-                [count, row_blocks, heads.key_value],
-                args,
-            );
-        }
-        if precision == Precision::Exact {
-            self.launch(exact(options), [count, row_blocks, heads.query], args);
-        } else {
-            let (kernel, shared_bytes, block_rows) = prefill(self.hardware, options);
-            let grid =
-                [count * heads.query * options.value_parts(), tile_rows.div_ceil(block_rows), 1];
-            self.launch(kernel, grid, args).shared(shared_bytes).attends =
-                Some((op.layer.clone(), tiles));
-        }
+        let packs_heads = !matches!(tiles, Tiles::Prefills);
+        let (kernel, shared_bytes, block_queries) = prefill(self.hardware, options, packs_heads);
+        let head_sets = if packs_heads { heads.key_value } else { heads.query };
+        let query_blocks = (rows * heads.query / head_sets).div_ceil(block_queries);
+        let grid = [count * head_sets * options.value_parts(), query_blocks, 1];
+        self.launch(kernel, grid, args).shared(shared_bytes).attends =
+            Some((op.layer.clone(), tiles));
         Ok(())
     }
 

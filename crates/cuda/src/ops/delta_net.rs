@@ -1,10 +1,11 @@
 //! Gated DeltaNet. Decodes take one launch of the recurrent kernel, as does everything in exact
-//! precision. Prefills take three launches of the chunked form: see kernels/delta_net_chunk.cuh.
+//! precision and in deterministic mode. Prefills take three launches of the chunked form: see
+//! kernels/delta_net_chunk.cuh.
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{DeltaHeads, DeltaNet, Precision, Result};
 
-use super::{LaunchHeader, Lowering, QUERY_TILE_ROWS, Tiles};
+use super::{LaunchHeader, Lowering, QUERY_TILE_ROWS, TileList, Tiles};
 use crate::driver::Address;
 use crate::kernel::Kernel;
 
@@ -48,8 +49,9 @@ fn kernel(name: &'static str, warps: usize, heads: DeltaHeads) -> Kernel {
         .define("L2_EPSILON", format!("{:?}f", DeltaNet::L2_EPSILON))
 }
 
-pub fn recurrent(heads: DeltaHeads) -> Kernel {
-    kernel("delta_net_recurrent", 16, heads)
+/// Without `many_rows`, every sequence has one row.
+pub fn recurrent(heads: DeltaHeads, many_rows: bool) -> Kernel {
+    kernel("delta_net_recurrent", 16, heads).define("MANY_ROWS", many_rows)
 }
 
 /// The three kernels of a prefill, in order.
@@ -66,22 +68,29 @@ pub fn chunked(heads: DeltaHeads) -> [Kernel; 3] {
 
 impl Lowering<'_> {
     pub(super) fn delta_net(&mut self, op: &DeltaNet) -> Result<()> {
-        let (heads, is_exact) = (op.layer.heads, self.program.precision() == Precision::Exact);
-        let by_rows = if is_exact { Tiles::Prefills } else { Tiles::Decodes };
-        if let count @ 1.. = self.tile_list(by_rows).count {
-            let (args, state_bytes) =
-                (self.delta_net_args(op, by_rows)?, heads.state_spec(count).bytes());
-            self.launch(recurrent(heads), [count, heads.value, 1], args).work(
-                "",
-                2 * state_bytes,
-                0,
-            );
+        self.recurrent_delta_net(op, Tiles::Decodes)?;
+        match self.hardware.deterministic || self.program.precision() == Precision::Exact {
+            true => self.recurrent_delta_net(op, Tiles::Prefills),
+            false => self.chunked_delta_net(op),
         }
-        let tiles = self.tile_list(Tiles::Prefills).count;
-        if tiles == 0 || is_exact {
+    }
+
+    fn recurrent_delta_net(&mut self, op: &DeltaNet, tiles: Tiles) -> Result<()> {
+        let (heads, TileList { count, rows, .. }) = (op.layer.heads, self.tile_list(tiles));
+        if count > 0 {
+            let (args, bytes) = (self.delta_net_args(op, tiles)?, heads.state_spec(count).bytes());
+            let kernel = recurrent(heads, rows > 1 || self.hardware.deterministic);
+            self.launch(kernel, [count, heads.value, 1], args).work("", 2 * bytes, 0);
+        }
+        Ok(())
+    }
+
+    fn chunked_delta_net(&mut self, op: &DeltaNet) -> Result<()> {
+        let TileList { count: tiles, rows: tile_rows, .. } = self.tile_list(Tiles::Prefills);
+        if tiles == 0 {
             return Ok(());
         }
-        let (tokens, tile_rows) = (self.bucket.tokens, QUERY_TILE_ROWS.min(self.bucket.tokens));
+        let (heads, tokens) = (op.layer.heads, self.bucket.tokens);
         let chunks = self.temporary((tokens / CHUNK + tiles) * heads.value * CHUNK_BYTES);
         let args = Args { chunks, ..self.delta_net_args(op, Tiles::Prefills)? };
         let [chunks, scan, gate] = chunked(heads);

@@ -111,10 +111,11 @@ impl Lowering<'_> {
         let matvecs = both.map(|gemm| Matvec::experts(self.hardware, gemm, extent.rows, top_k));
         let is_plain =
             |gemm: &&Gemm| !gemm.is_adapted() && gemm.weights.iter().all(|it| it.bias == 0);
+        let is_dense = shape.stack == 1 && both.iter().all(is_plain) && self.may_ignore_adapters();
         match (self.program.precision(), matvecs) {
             (Precision::Exact, _) => self.exact_experts(&gemms, extent),
             // A shared expert is a dense MLP whose rows have weights.
-            (Precision::Fast, _) if shape.stack == 1 && both.iter().all(is_plain) => {
+            (Precision::Fast, _) if is_dense => {
                 let input = Input { row_weights: gemms.routing_weights, ..gemms.down.input };
                 self.gemm(&gemms.gate_and_up, extent);
                 self.gemm(&Gemm { input, ..gemms.down }, extent);

@@ -46,6 +46,7 @@ impl Lowering<'_> {
             && post_norm.columns == gemm.input.columns
             && gemm.columns().is_multiple_of(4)
             && !gemm.is_adapted()
+            && self.may_ignore_adapters()
             && !matches!(gemm.epilogue, Epilogue::Add { .. })
             && matvec.is_none_or(|it| it.has_room_for_post_norm)
     }

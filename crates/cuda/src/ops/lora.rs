@@ -8,6 +8,7 @@ use super::epilogue::{Epilogue, Reduction, SplitK, vector_width_of};
 use super::gemm::{Gemm, GemmWeight, Input, LoraFactors, RowMap};
 use super::{Extent, LaunchHeader, Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
+use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 
 const EXPAND_WARPS: usize = 4;
@@ -42,9 +43,11 @@ fn tile(gemm_rows: usize) -> (usize, usize) {
 }
 
 /// `after_gemm` says that it is launched after the GEMM's own kernel.
-pub fn shrink(input: Input, gemm_rows: usize, after_gemm: bool) -> Kernel {
+pub fn shrink(hardware: Hardware, input: Input, gemm_rows: usize, after_gemm: bool) -> Kernel {
     let (gemm_rows, vectors) = tile(gemm_rows);
     let warps = match gemm_rows {
+        // The warps divide K, so their number decides the order of a sum.
+        _ if hardware.deterministic => 8,
         1 => 16,
         2 => 4,
         _ => 8,
@@ -107,7 +110,7 @@ impl Lowering<'_> {
         let blocks = ranks.into_iter().max().unwrap_or(0) / vectors;
         let grid = [count.div_ceil(block_rows), blocks, gemm.weights.len()];
         let floats = ranks.into_iter().sum::<usize>() * gemm.columns();
-        self.launch(shrink(gemm.input, count, after_gemm), grid, args).work(
+        self.launch(shrink(self.hardware, gemm.input, count, after_gemm), grid, args).work(
             &gemm.columns().to_string(),
             4 * floats,
             2 * count * floats,

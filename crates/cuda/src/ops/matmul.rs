@@ -64,16 +64,22 @@ pub struct PackedInput {
 }
 
 pub fn kernel(hardware: Hardware, gemm: &Gemm, tiling: Tiling) -> Kernel {
-    let name = if hardware.wgmma { "matmul_wgmma" } else { "matmul_mma" };
+    let wgmma = hardware.wgmma && !tiling.is_skinny;
+    let name = match (wgmma, tiling.is_skinny) {
+        (true, _) => "matmul_wgmma",
+        (_, true) => "matmul_skinny",
+        _ => "matmul_mma",
+    };
     let kernel = (gemm.describe_to(Kernel::new::<Args>(name, tiling.warps)))
         .define("EVEN_ROWS", gemm.weights.iter().all(|weight| weight.rows().is_multiple_of(2)))
         .define("TOKENS", tiling.tokens)
         .define("STRIPS", tiling.strips)
         .define("MANY_BANDS", tiling.has_many_bands())
+        .define("SERIAL_SPAN", if tiling.serial_splits() > 0 { tiling.serial_span } else { 0 })
         .define("RESIDENT_BLOCKS", tiling.resident_blocks(hardware, gemm))
         .define("DEPTH", tiling.depth)
         .define("STAGES", tiling.stages);
-    if hardware.wgmma { kernel.wgmma(tiling.tokens, Wgmma::Plain) } else { kernel }
+    if wgmma { kernel.wgmma(tiling.tokens, Wgmma::Plain) } else { kernel }
 }
 
 pub fn pack_input(input: Input, tokens: usize, copies: usize) -> Kernel {

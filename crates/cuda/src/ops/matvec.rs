@@ -1,5 +1,6 @@
 //! GEMMs that run in one launch: those of up to 8 rows, which are memory-bound, and those of small
-//! weights, where more launches would cost more than the work.
+//! weights, where more launches would cost more than the work. How they divide a sum among warps
+//! depends on the row count, so deterministic mode does without them.
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_quant::{Codes, Encoding};
@@ -108,6 +109,9 @@ impl Matvec {
         workload: Workload,
         kernel: Kernel,
     ) -> Option<Self> {
+        if hardware.deterministic {
+            return None;
+        }
         let (blocks, leading) = (divide_blocks(gemm, most_blocks), gemm.leading_weights());
         let warps = kernel.threads / 32;
         let strips = leading

@@ -31,8 +31,8 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::encoding::{BatchHeader, Sections};
 use quantmill_graph::{
-    Activation, AttentionLayer, Batch, Bucket, Error, Linear, Location, MemoryPlan, Op, Program,
-    Result, Rows, Tensor, Value, Weight,
+    Activation, AttentionLayer, Batch, Bucket, Error, Linear, Location, MAX_DECODE_ROWS,
+    MemoryPlan, Op, Program, Result, Rows, Tensor, Value, Weight,
 };
 
 pub use self::attention::{QUERY_TILE_ROWS, arrival_bytes};
@@ -92,8 +92,8 @@ impl Launch {
         let Some((layer, tiles)) = &self.attends else { return (self.bytes, self.flops) };
         let mut sequences = batch.sequences.clone();
         match tiles {
-            Tiles::Decodes => sequences.retain(|it| it.rows.len() == 1),
-            Tiles::Prefills => sequences.retain(|it| it.rows.len() > 1),
+            Tiles::Decodes => sequences.retain(|it| it.rows.len() <= MAX_DECODE_ROWS),
+            Tiles::Prefills => sequences.retain(|it| it.rows.len() > MAX_DECODE_ROWS),
             Tiles::Outputs => sequences = batch.output_sequences().collect(),
         }
         let work = sequences.iter().map(|it| layer.work(it));
@@ -134,6 +134,8 @@ struct TileList {
     header: LaunchHeader,
     address: Address,
     count: usize,
+    /// The most rows in a tile.
+    rows: usize,
 }
 
 /// The rows that an op works on.
@@ -318,7 +320,18 @@ impl Lowering<'_> {
                 (BatchHeader::rows_at(Rows::Outputs), sections.output_tiles, bucket.outputs)
             }
         };
-        TileList { header: self.header(count_at), address: self.in_batch(section), count }
+        let rows = match tiles {
+            Tiles::Decodes => bucket.decode_rows,
+            Tiles::Prefills => QUERY_TILE_ROWS.min(bucket.tokens),
+            Tiles::Outputs => 1,
+        };
+        TileList { header: self.header(count_at), address: self.in_batch(section), count, rows }
+    }
+
+    /// Whether a step may take kernels that cannot serve adapters and round differently from those
+    /// that can. In deterministic mode, a row must not notice whether its neighbours have adapters.
+    fn may_ignore_adapters(&self) -> bool {
+        !(self.hardware.deterministic && self.program.has_adapters())
     }
 
     /// For a kernel whose row count is this word of the encoded batch.

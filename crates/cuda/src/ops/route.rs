@@ -53,6 +53,7 @@ impl Lowering<'_> {
         let routing = &gate.routing;
         self.program.precision() == Precision::Fast
             && !self.bucket.has_adapters
+            && self.may_ignore_adapters()
             && (gate.input, &gate.norm) == (router.input, &router.norm)
             && (shared.input, &shared.norm) == (router.input, &router.norm)
             && (gate.router.shape().rows, routing.scoring) == (1, Scoring::Sigmoid)

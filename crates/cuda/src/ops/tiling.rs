@@ -7,11 +7,16 @@ use crate::hardware::Hardware;
 use crate::layout::{K_BLOCK_COLUMNS, K_BLOCK_TILES, TILE_COLUMNS};
 
 const MAX_SPLITS: usize = 16;
+/// The same in deterministic mode, where a prefill pays for each split too.
+const MAX_FIXED_SPLITS: usize = 4;
 /// Under stream-K, blocks read different parts of the input at any moment, so it has to fit in L2.
 const MAX_STREAMED_INPUT_BYTES: usize = 16 << 20;
 /// A block of experts takes several bands if that is needed for a span of this many K blocks. With
 /// fewer, it spends much of its time filling its pipeline.
 const EXPERT_SPAN: usize = 16;
+/// The most rows in a panel of the skinny kernel, and its deepest pipeline.
+const MAX_SKINNY_TOKENS: usize = 32;
+const MAX_SKINNY_DEPTH: usize = 6;
 
 /// How input rows are grouped into panels. A panel is one block's operand B.
 #[derive(Clone, Copy)]
@@ -54,27 +59,48 @@ pub struct Tiling {
     pub band_length: usize,
     /// The most blocks that share a band.
     pub splits: usize,
+    /// The K blocks after which a block sets its sums aside, as if another block took over.
+    pub serial_span: usize,
+    /// Whether it is for kernels/matmul_skinny.cu.
+    pub is_skinny: bool,
 }
 
 impl Tiling {
     /// The quickest by [`Tiling::cycles`].
     pub fn choose(hardware: Hardware, gemm: &Gemm, panels: Panels) -> Self {
-        let shapes = [2, 1].map(|strips| Self::whole_bands(hardware, gemm, panels, strips));
-        let is_dense = panels.experts == 0;
-        let most_splits = if is_dense { MAX_SPLITS.min(shapes[0].band_length) } else { 1 };
-        let split = (1..=most_splits).flat_map(|splits| shapes.map(|it| it.split_k(splits)));
-        let streamed = shapes.iter().filter_map(|it| it.stream_k(hardware, gemm, panels));
-        // A gate needs both of its strips in one warp, unless epilogue.cu applies it.
-        let is_usable = |it: &Self| {
-            let is_whole_gate = matches!(gemm.epilogue, Epilogue::Gate) && it.splits == 1;
-            it.splits <= most_splits && (it.strips == 2 || !is_whole_gate)
+        let quickest = |choices: &mut dyn Iterator<Item = Self>, panels: Panels| {
+            // A gate needs both of its strips in one warp, unless epilogue.cu applies it.
+            let is_gate = matches!(gemm.epilogue, Epilogue::Gate);
+            let usable = choices.filter(|it| it.strips == 2 || it.splits > 1 || !is_gate);
+            // Two blocks of experts on an SM hide each other's start and end.
+            let is_alone =
+                |it: &Self| panels.experts != 0 && it.resident_blocks(hardware, gemm) == 1;
+            usable.min_by_key(|it| {
+                (hardware.wgmma && is_alone(it), it.cycles(hardware, gemm, panels))
+            })
         };
-        let usable = split.chain(streamed.filter(|_| is_dense)).filter(is_usable);
-        // Two blocks of experts on an SM hide each other's start and end.
-        let is_alone = |it: &Self| !is_dense && it.resident_blocks(hardware, gemm) == 1;
-        let cost = |it: &Self| (hardware.wgmma && is_alone(it), it.cycles(hardware, gemm, panels));
-        let best = usable.min_by_key(cost).unwrap_or(shapes[0]);
-        if is_dense { best } else { best.lengthened(hardware, gemm, panels) }
+        let shapes_for =
+            |panels| [2, 1].map(|strips| Self::whole_bands(hardware, gemm, panels, strips));
+        let split_up_to = |most: usize, shapes: [Self; 2]| {
+            (1..=most).flat_map(move |splits| shapes.map(|it| it.split_k(splits)))
+        };
+        let shapes = shapes_for(panels);
+        let best = if panels.experts != 0 {
+            quickest(&mut shapes.into_iter(), panels)
+                .map(|it| it.lengthened(hardware, gemm, panels))
+        } else if hardware.deterministic {
+            // Every step splits K as suits a decode, whether in parallel or in series.
+            let decode = Panels::dense(MAX_SKINNY_TOKENS);
+            let splits = quickest(&mut split_up_to(MAX_FIXED_SPLITS, shapes_for(decode)), decode);
+            let splits = splits.map_or(1, |it| it.splits);
+            let both = |it: Self| [it.split_k(splits), it.serial_split_k(splits)];
+            quickest(&mut shapes.into_iter().flat_map(both), panels)
+        } else {
+            let streamed = shapes.iter().filter_map(|it| it.stream_k(hardware, gemm, panels));
+            let streamed = streamed.filter(|it| it.splits <= MAX_SPLITS.min(it.band_length));
+            quickest(&mut split_up_to(MAX_SPLITS, shapes).chain(streamed), panels)
+        };
+        best.unwrap_or(shapes[0])
     }
 
     /// One band for each block, with `strips` per warp. With `wgmma`, operand B gets up to 64 KiB
@@ -90,8 +116,17 @@ impl Tiling {
             span,
             band_length: span,
             splits: 1,
+            serial_span: usize::MAX,
+            is_skinny: false,
         };
         let fits = |tiling: &Self| tiling.shared_bytes(gemm) <= hardware.shared_bytes;
+        // On Hopper, `wgmma` is as fast for a dense weight, whose blocks are long.
+        if tokens <= MAX_SKINNY_TOKENS && (panels.experts != 0 || !hardware.wgmma) {
+            let rooms = [hardware.half_shared_bytes(), hardware.shared_bytes];
+            if let Some(skinny) = rooms.into_iter().find_map(|room| least.skinny(gemm, room)) {
+                return skinny;
+            }
+        }
         if !hardware.wgmma {
             return if fits(&least) { least } else { Self { warps: 4, ..least } };
         }
@@ -100,6 +135,18 @@ impl Tiling {
         Some(Self { depth: 3, ..shallow })
             .filter(|deep| panels.experts == 0 && fits(deep))
             .unwrap_or(shallow)
+    }
+
+    /// The same blocks on the skinny kernel, with the deepest pipeline that fits in `room`.
+    fn skinny(self, gemm: &Gemm, room: usize) -> Option<Self> {
+        let of_depth =
+            |depth| Self { depth, stages: depth * K_BLOCK_TILES, is_skinny: true, ..self };
+        (2..=MAX_SKINNY_DEPTH).rev().map(of_depth).find(|it| it.shared_bytes(gemm) <= room)
+    }
+
+    /// The parts of [`Tiling::split_k`], which one block takes in turn.
+    fn serial_split_k(self, splits: usize) -> Self {
+        Self { serial_span: self.split_k(splits).span, ..self }
     }
 
     /// Each band in up to `splits` parts.
@@ -133,6 +180,11 @@ impl Tiling {
     /// Whether a span can have parts of more than one band.
     pub fn has_many_bands(self) -> bool {
         !self.band_length.is_multiple_of(self.span)
+    }
+
+    /// How often a block sets its sums aside.
+    pub fn serial_splits(self) -> usize {
+        self.band_length.div_ceil(self.serial_span) - 1
     }
 
     /// How many blocks are to fit on an SM, which limits their registers.
@@ -183,7 +235,7 @@ impl Tiling {
         let block = BLOCK_START
             + self.span * K_BLOCK_TILES * tile
             + store
-            + later_bands * (BAND_START + store);
+            + (later_bands + self.serial_splits()) * (BAND_START + store);
         let traffic = |bytes: usize| bytes / (MEMORY_BYTES_A_CYCLE * hardware.multiprocessors);
         let multiply = (self.total(gemm) * panels.count).div_ceil(hardware.multiprocessors) * block;
         let reduction = REDUCTION_START + traffic(6 * self.splits * panels.rows() * gemm.rows());

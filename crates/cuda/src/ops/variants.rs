@@ -6,12 +6,12 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use quantmill_graph::{
-    Activation, ConvWindow, DeltaHeads, Element, Heads, ImageShape, PaddingMode, Precision, Scoring,
+    Activation, ConvWindow, DeltaHeads, Element, Heads, ImageShape, PaddingMode, Scoring,
 };
 use quantmill_quant::{Format, Shape};
 use rayon::prelude::*;
 
-use super::attention::Options;
+use super::attention::{Decode, Options};
 use super::convolution::Variant;
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, GemmWeight, Input};
@@ -54,7 +54,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         }
     };
     for &format in Format::ALL {
-        linear(gemm(&[format], Epilogue::Separate), &[1, 16]);
+        linear(gemm(&[format], Epilogue::Separate), &[1, 64]);
     }
     let (q4, q6) = (Format::Q4_K, Format::Q6_K);
     linear(gemm(&[q4, q4, q6], Epilogue::Separate), &[1, 2048]);
@@ -68,6 +68,11 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     (small.weights[0].matrix.matrix_bytes, small.input.row_weights) = (1, 1);
     linear(small, &[32]);
     kernels.insert(matmul::pack_input(post_normed.input, 32, 1));
+    for (gemm, rows) in [(gemm(&[q4], ADD), 1), (gemm(&[q6], ADD), 2048)] {
+        let hardware = Hardware { deterministic: true, ..hardware };
+        let tiling = Tiling::choose(hardware, &gemm, Panels::dense(rows));
+        kernels.insert(matmul::kernel(hardware, &gemm, tiling));
+    }
 
     for &format in Format::ALL {
         kernels.extend([embed::kernel(format), exact::kernel(format, 1)]);
@@ -84,13 +89,18 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         kernels.insert(Matvec::dense(hardware, &gemm, 1).unwrap().kernel);
         kernels.insert(Matvec::experts(hardware, &gemm, 1, 2).unwrap().kernel);
         let shrinks = [(1, false), (32, true), (2048, true)];
-        kernels
-            .extend(shrinks.map(|(rows, after_gemm)| lora::shrink(gemm.input, rows, after_gemm)));
+        kernels.extend(
+            shrinks.map(|(rows, after_gemm)| lora::shrink(hardware, gemm.input, rows, after_gemm)),
+        );
         kernels.extend([1, 8].map(|rows| lora::expand(gemm.epilogue, 1, rows, 4)));
     }
     kernels.extend(attention_variants(hardware));
     let heads = DeltaHeads { key: 16, value: 48, tiled: true };
-    kernels.extend(delta_net::chunked(heads).into_iter().chain([delta_net::recurrent(heads)]));
+    kernels.extend(
+        delta_net::chunked(heads)
+            .into_iter()
+            .chain([false, true].map(|it| delta_net::recurrent(heads, it))),
+    );
     kernels.extend([
         route::kernel(128, 8, Scoring::Softmax),
         experts::sort_by_expert(64),
@@ -118,6 +128,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
 fn attention_variants(hardware: Hardware) -> Vec<Kernel> {
     let plain = |query, key_value, dim| Options {
         heads: Heads { query, key_value, dim },
+        element: Element::F16,
         rope_pairs: dim / 2,
         norm_after_rope: false,
         value_norm: false,
@@ -139,16 +150,19 @@ fn attention_variants(hardware: Hardware) -> Vec<Kernel> {
         Options { rope_pairs: 32, output_gate: true, ..plain(24, 4, 256) },
         Options { value_norm: true, ..plain(32, 4, 512) },
     ];
-    let kernels = |options: Options| {
-        let splits = 128 / options.heads.key_value;
+    let kernels = |options: Options, rows: usize| {
+        let (splits, late_loads) = (128 / options.heads.key_value, !options.writes_cache);
         [
-            attention::prefill(hardware, options).0,
-            attention::decode(hardware, options, splits, !options.writes_cache).0,
-            attention::exact(options),
-            attention::kv_cache_write(options, Precision::Fast),
+            attention::prefill(hardware, options, rows > 1).0,
+            Decode { rows, splits, late_loads }.kernel(hardware, options).0,
+            attention::kv_cache_write(options),
         ]
     };
-    all.into_iter().flat_map(kernels).collect()
+    let int8 = |options| Options { element: Element::I8, ..options };
+    let exact = all.map(|options| attention::exact(Options { element: Element::F32, ..options }));
+    let others = [(all[0], 4), (int8(all[0]), 1), (int8(all[2]), 8), (int8(all[4]), 2)];
+    let fast = all.map(|options| (options, 1)).into_iter().chain(others);
+    fast.flat_map(|(options, rows)| kernels(options, rows)).chain(exact).collect()
 }
 
 fn image_variants(hardware: Hardware) -> Vec<Kernel> {

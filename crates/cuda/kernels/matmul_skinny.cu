@@ -1,0 +1,54 @@
+// The main loop of matmul.cuh for skinny GEMMs, of up to 32 rows, on `mma`.
+//
+// Operand B arrives a chunk at a time, like the weights, and DEPTH - 1 chunks of both are in
+// flight. That takes a quarter of the barriers of the other two kernels.
+#include "matmul.cuh"
+
+constexpr int MAX_CHUNK_TILES = K_BLOCK / TILE_COLUMNS;
+static_assert(STAGES == DEPTH * MAX_CHUNK_TILES, "the stages hold DEPTH chunks of operand B");
+
+template <class Format>
+INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
+  constexpr int BYTES = Format::TILES * STAGE_BYTES;
+  Ring<DEPTH, BYTES, BARRIERS_AT> stages;
+  auto stage = [](u32 chunk) { return shared_memory + chunk % DEPTH * BYTES; };
+  auto request_operands = [&](int chunk) {
+    if (chunk >= matmul.chunks) return;
+    const u8* from = matmul.next_operands(Format::TILES);
+    if constexpr (!HOPPER) {
+      copy_bytes<BYTES, THREADS>(stage(chunk), from);
+    } else if (matmul.warp == 0 && elected()) {
+      stages.full(chunk).expect(BYTES);
+      stages.full(chunk).copy(stages.address(chunk), from, BYTES);
+    }
+  };
+  if constexpr (HOPPER) {
+    if (threadIdx.x == 0) stages.init(1, 1);
+    __syncthreads();
+  }
+  UNROLL for (int chunk = 0; chunk < DEPTH - 1; chunk++) {
+    request_operands(chunk);
+    ChunkBuffer<Format>::commit();
+  }
+
+  auto multiply_chunk = [&](int chunk) {
+    if (chunk == max(matmul.chunks - 2, 0)) prefetch.issue();
+    UNROLL for (int s = 0; s < STRIPS; s++) {
+      matmul.buffer(chunk, s).template await<DEPTH - 2>(u32(chunk) / DEPTH);
+    }
+    if constexpr (HOPPER) stages.await_full(chunk);
+    // After this, no warp reads the chunk before, so its stage can be refilled.
+    __syncthreads();
+    request_operands(chunk + DEPTH - 1);
+    matmul.request(chunk + DEPTH - 1);
+
+    UNROLL for (int i = 0; i < Format::TILES; i++) {
+      matmul.multiply_tile(chunk, i, stage(chunk) + i * STAGE_BYTES);
+    }
+  };
+
+  int chunk = 0;
+  do {
+    for (int end = matmul.start_band(); chunk < end; chunk++) multiply_chunk(chunk);
+  } while (matmul.finish_band());
+}
