@@ -8,8 +8,8 @@ use std::collections::HashMap;
 
 use crate::builder::check_lora;
 use crate::{
-    AttentionLayer, DeltaNetLayer, Error, KvCache, Lora, Norm, Op, Precision, Program, Projection,
-    Result, Tensor, Weight,
+    AttentionLayer, DeltaNetLayer, Error, KvCache, Location, Lora, Norm, Op, Precision, Program,
+    Projection, Result, Tensor, Weight,
 };
 
 /// Device memory by name. Clones share it.
@@ -25,9 +25,18 @@ pub struct Bindings {
 
 impl Program {
     /// This unfused program in `precision`, with every placeholder replaced. Sizes must match,
-    /// except that a KV cache may have any number of pages, and a recurrent state any number of slots.
+    /// except that a KV cache may have any number of pages, a recurrent state any number of slots,
+    /// and the tensor of a value any number of rows. Two values may get one tensor, if the first is
+    /// no longer read when the second is written.
     pub fn bind(&self, bindings: &Bindings, precision: Precision) -> Result<Self> {
         let mut bound = Self { precision, ..self.clone() };
+        for info in &mut bound.values {
+            if let Location::Tensor(slot) = &mut info.location {
+                let (tensor, name) = (bindings.tensor(slot)?, slot.name().unwrap_or_default());
+                require(tensor.spec().element == info.element, name, "the type that was traced")?;
+                *slot = tensor.clone();
+            }
+        }
         bound.ops.iter_mut().try_for_each(|op| bindings.op(op, precision)).map(|()| bound)
     }
 }

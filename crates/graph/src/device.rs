@@ -124,8 +124,9 @@ pub trait Device: Send + Sync {
 
 /// A compiled program with its scratch memory.
 ///
-/// Steps run in the order of their submission, and allocate nothing after the first batch of their
-/// size. The same batch on the same device gives the same bits every time.
+/// Steps run in the order of their submission, even those of different executables of one device,
+/// and allocate nothing after the first batch of their size. The same batch on the same device gives
+/// the same bits every time.
 pub trait Executable: Send {
     /// Starts a step, once those before it have ended. `inputs` has the rows of each
     /// [`crate::Builder::input`]. At most [`Caps::steps_in_flight`] may be submitted and not yet

@@ -3,9 +3,9 @@
 use quantmill_quant::Shape;
 
 use crate::{
-    Activation, Element, Epilogue, Error, ExpertSelection, Experts, Linear, Location, Lora, Norm,
-    Op, Precision, Program, Projection, Residual, Result, Route, Routing, Rows, StateGroup, Tensor,
-    TensorSpec, Value, ValueInfo, Weight,
+    Activation, AttentionLayer, Element, Epilogue, Error, ExpertSelection, Experts, Linear,
+    Location, Lora, Norm, Op, Precision, Program, Projection, Residual, Result, Route, Routing,
+    Rows, StateGroup, Tensor, TensorSpec, Value, ValueInfo, Weight,
 };
 
 /// Returns a shape error from the enclosing function unless the condition holds.
@@ -25,6 +25,8 @@ mod sequences;
 #[derive(Debug)]
 pub struct Builder {
     program: Program,
+    /// The layers of another program whose KV caches this one may read.
+    foreign_layers: Vec<AttentionLayer>,
 }
 
 impl Builder {
@@ -32,12 +34,20 @@ impl Builder {
     pub fn new(precision: Precision) -> Self {
         let (values, ops, inputs, outputs) = Default::default();
         let state_groups = vec![StateGroup::FULL];
-        Self { program: Program { precision, state_groups, values, ops, inputs, outputs } }
+        Self::extending(Program { precision, state_groups, values, ops, inputs, outputs })
+    }
+
+    /// Starts a program that takes the page tables of `other`, and may attend over its KV caches.
+    pub fn reading_caches_of(other: &Program) -> Self {
+        let mut builder = Self::new(other.precision);
+        builder.program.state_groups.clone_from(&other.state_groups);
+        builder.foreign_layers.extend(other.kv_cache_owners().map(|op| op.layer.clone()));
+        builder
     }
 
     /// Reopens a finished program, to append more ops.
     pub fn extending(program: Program) -> Self {
-        Self { program }
+        Self { program, foreign_layers: vec![] }
     }
 
     /// The program so far.

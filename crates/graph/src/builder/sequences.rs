@@ -27,9 +27,9 @@ impl Builder {
         let (rows, _) = self.shape(OP, queries)?;
         self.check_heads(OP, queries, rows, [layer.heads.query, layer.query_stride()])?;
         let layout = |it: &AttentionLayer| (it.heads.key_value, it.heads.dim, it.window);
-        let is_owner =
-            |op: &Attention| op.layer.cache == layer.cache && layout(&op.layer) == layout(layer);
-        let is_written = self.program.kv_cache_owners().any(is_owner);
+        let is_owner = |it: &AttentionLayer| it.cache == layer.cache && layout(it) == layout(layer);
+        let owners = self.program.kv_cache_owners().map(|op| &op.layer);
+        let is_written = owners.chain(&self.foreign_layers).any(is_owner);
         ensure!(
             is_written,
             OP,
