@@ -266,14 +266,14 @@ def add_tokenizer(out: gguf.GGUFWriter, folder: Path) -> None:
     out.add_chat_template(TEMPLATE)
 
 
-def convert(checkpoint: Path, path: Path, **options: bool) -> None:
+def convert(checkpoint: Path, path: Path, with_mtp: bool = True, **options: bool) -> None:
     """Runs llama.cpp's converter. A checkpoint without a tokenizer gives a file without one."""
     config = json.loads((checkpoint / "config.json").read_text())
     converter = importlib.import_module("conversion").get_model_class(config["architectures"][0])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(shutil.copytree(checkpoint, Path(name) / "tiny"))
         text = config.get("text_config", config)
-        converter.no_mtp = "mtp_num_hidden_layers" not in text
+        converter.no_mtp = not (with_mtp and "mtp_num_hidden_layers" in text)
         has_tokenizer = (folder / "tokenizer.json").exists()
         if not has_tokenizer:
             # Gemma's converter cuts the embedding to the length of this list.

@@ -3,7 +3,6 @@
 
 use quantmill_graph::{Limits, PAGE_TOKENS, StateGroup, StateSlots};
 
-use crate::DraftCounts;
 use crate::branches::BranchPoints;
 use crate::pages::{Pages, Prefix};
 use crate::slots::Slots;
@@ -17,7 +16,7 @@ pub struct Capacity {
     /// Slots of recurrent state: 0 if the model has none, and otherwise one for each sequence at
     /// least.
     pub slots: usize,
-    /// How many of those are for the sequences of a step that bring drafts.
+    /// How many of those are for the drafts of a step, which need one each.
     pub draft_slots: usize,
 }
 
@@ -46,9 +45,9 @@ impl Capacity {
         }
     }
 
-    /// The same, with room for this many sequences of a step to bring drafts.
-    pub fn with_drafts(self, sequences: usize) -> Self {
-        let draft_slots = if self.slots > 0 { sequences } else { 0 };
+    /// The same, with room for this many drafts in a step.
+    pub fn with_drafts(self, drafts: usize) -> Self {
+        let draft_slots = if self.slots > 0 { drafts } else { 0 };
         Self { slots: self.slots.saturating_add(draft_slots), draft_slots, ..self }
     }
 }
@@ -112,34 +111,26 @@ impl Cache {
         if end == task.scheduled {
             return None;
         }
-        if self.slots.as_ref().is_some_and(|slots| !slots.can_draft()) {
-            task.drafts.clear();
+        let mut step_slots = StateSlots::default();
+        if let Some(slots) = &mut self.slots {
+            step_slots = slots.advance(&mut task.slot);
+            if snapshot == Some(end) {
+                slots.publish(&task.slot, self.pages.key_of(&task.pages, &task.tokens[..end]));
+            }
+            task.drafts.truncate(slots.room_for_drafts());
         }
         if !task.drafts.is_empty() {
             let reach = self.pages.reserve_step(&mut task.pages, end + task.drafts.len());
             task.drafts.truncate(reach - end);
-        }
-        let Some(slots) = &mut self.slots else { return Some((end, StateSlots::default())) };
-        if !task.drafts.is_empty() {
-            return Some((end, slots.advance_with_drafts(&mut task.slot)?));
-        }
-        let step_slots = slots.advance(&mut task.slot);
-        if snapshot == Some(end) {
-            slots.publish(&task.slot, self.pages.key_of(&task.pages, &task.tokens[..end]));
+            self.slots.iter_mut().for_each(|it| it.add_drafts(&mut task.slot, task.drafts.len()));
         }
         Some((end, step_slots))
     }
 
     /// Keeps the state of a task's accepted drafts, which have joined its tokens, and frees the rest.
-    /// Recurrent state cannot be cut short, so after a rejection it goes back to before the step, and
-    /// the next step computes the accepted tokens again.
-    pub fn settle_drafts(&mut self, task: &mut Task, counts: DraftCounts) {
-        let are_accepted = counts.accepted == counts.drafted;
-        self.slots.iter_mut().for_each(|slots| slots.settle_drafts(&mut task.slot, are_accepted));
-        match are_accepted || self.slots.is_none() {
-            true => task.scheduled += counts.accepted,
-            false => task.scheduled -= 1,
-        }
+    pub fn settle_drafts(&mut self, task: &mut Task, accepted: usize) {
+        self.slots.iter_mut().for_each(|slots| slots.settle_drafts(&mut task.slot, accepted));
+        task.scheduled += accepted;
         self.pages.advance(&mut task.pages, &task.tokens[..task.scheduled]);
         self.pages.truncate(&mut task.pages, task.scheduled);
     }
@@ -152,11 +143,8 @@ impl Cache {
     /// Takes a task's pages and its slot. What they hold can be found until their room is needed.
     pub fn close(&mut self, task: &mut Task) {
         if let Some(slots) = &mut self.slots {
-            if !task.drafts.is_empty() {
-                // Nobody will learn whether the drafts in flight are right.
-                slots.settle_drafts(&mut task.slot, false);
-                task.scheduled -= 1;
-            }
+            // Nobody will learn whether any drafts in flight are right.
+            slots.settle_drafts(&mut task.slot, 0);
             // A step in flight still advances the slot, so the snapshot stands after that step. It is
             // of no use if the step has a token that the host never saw.
             let tokens = task.tokens.get(..task.scheduled).filter(|tokens| !tokens.is_empty());

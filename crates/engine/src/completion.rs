@@ -119,9 +119,8 @@ impl<'a> Completion<'a> {
         if stats.finish.is_some() {
             scheduler.cancel(self.request);
         } else if let Some(guide) = &mut self.guide {
-            let mask = guide.advance(token).and_then(|()| guide.mask());
-            let mask = mask.inspect_err(|_| scheduler.cancel(self.request))?;
-            scheduler.guide(self.request, mask);
+            let masks = event.advance(guide).inspect_err(|_| scheduler.cancel(self.request))?;
+            masks.into_iter().for_each(|masks| scheduler.guide(self.request, masks));
         }
         Ok(text)
     }

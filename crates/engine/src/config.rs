@@ -8,6 +8,7 @@ use quantmill_graph::{
 use quantmill_models::{Architecture, Blueprint, Head};
 
 use crate::cache::window_pages;
+use crate::drafts::DECODE_DRAFTS;
 use crate::{Capacity, Draft, Error, Result};
 
 /// The most rows of logits in one step while scoring. A row can take half a megabyte.
@@ -20,8 +21,11 @@ const BRANCH_POINTS_PER_SEQUENCE: [usize; 2] = [2, 8];
 /// The most drafts in one step, over all its sequences. Each needs a row of logits.
 const DRAFT_ROWS: usize = 64;
 
-/// The most sequences with drafts in one step of a recurrent model. Each needs a second slot.
-const DRAFT_SLOTS: usize = 4;
+/// The default count of drafts in a recurrent model, where each needs a slot.
+const RECURRENT_DRAFTS: usize = 4;
+
+/// Such a model has the slots for one sequence's drafts, and again for every so many sequences.
+const SEQUENCES_PER_DRAFTING: usize = 8;
 
 /// What an engine computes, and how large its batches and its KV cache are.
 #[derive(Clone, Copy, Debug)]
@@ -56,8 +60,9 @@ pub struct EngineConfig {
     /// Where drafts come from. [`crate::EngineBuilder::build`] turns [`Draft::Auto`] off if the model
     /// fits only without it.
     pub draft: Draft,
-    /// The most drafts of one sequence in one step.
-    pub draft_tokens: usize,
+    /// The most drafts of one sequence in one step. The default is 7. In a recurrent model that is
+    /// the limit, and the default is 4.
+    pub draft_tokens: Option<usize>,
 }
 
 impl EngineConfig {
@@ -67,9 +72,6 @@ impl EngineConfig {
     /// The context if the user has chosen none. The KV cache of a model's maximum context can be
     /// larger than its weights.
     pub const DEFAULT_CONTEXT: usize = 4096;
-
-    /// The default of [`Self::draft_tokens`].
-    pub const DEFAULT_DRAFT_TOKENS: usize = 8;
 
     /// The upper limit of [`Self::draft_tokens`].
     pub const MAX_DRAFT_TOKENS: usize = DRAFT_ROWS;
@@ -87,7 +89,7 @@ impl EngineConfig {
             cache_tokens: None,
             branch_points: None,
             draft: Draft::Off,
-            draft_tokens: Self::DEFAULT_DRAFT_TOKENS,
+            draft_tokens: None,
         }
     }
 
@@ -111,22 +113,29 @@ impl EngineConfig {
             let problem = "exact precision keeps the KV cache in f32, so q8_0 needs fast precision";
             return Err(Error::Request(problem.into()));
         }
-        if self.draft_tokens > Self::MAX_DRAFT_TOKENS {
-            let (asked, most) = (self.draft_tokens, Self::MAX_DRAFT_TOKENS);
-            return Err(Error::Request(format!("a step takes at most {most} drafts, not {asked}")));
+        let is_recurrent = architecture.body().slot_bytes() > 0;
+        let most = if is_recurrent { DECODE_DRAFTS } else { Self::MAX_DRAFT_TOKENS };
+        if let Some(asked) = self.draft_tokens.filter(|&asked| asked > most) {
+            let problem = format!("this model takes at most {most} drafts in a step, not {asked}");
+            return Err(Error::Request(problem));
         }
         Ok(())
     }
 
-    /// How many sequences may bring drafts on such a device: all or none. Drafts would keep one that
-    /// takes two steps at once from doing so, and its kernels for decode take one row of a sequence.
-    pub(crate) fn drafting_sequences(&self, caps: &Caps) -> usize {
-        let is_wanted = match self.draft {
-            Draft::Auto => caps.steps_in_flight == 1,
-            Draft::Off => false,
-            Draft::Ngram => true,
-        };
-        if is_wanted && self.draft_tokens > 0 { self.sequences } else { 0 }
+    /// [`Self::draft_tokens`] or its default, or 0 if there are no drafts.
+    pub(crate) fn most_drafts(&self, body: &Program) -> usize {
+        let default = if body.slot_bytes() > 0 { RECURRENT_DRAFTS } else { DECODE_DRAFTS };
+        if self.drafts() { self.draft_tokens.unwrap_or(default) } else { 0 }
+    }
+
+    /// Whether it uses the model's drafter, if the model has one.
+    pub(crate) fn drafts_with_model(&self) -> bool {
+        self.drafts() && self.draft != Draft::Ngram
+    }
+
+    fn drafts(&self) -> bool {
+        let scores = matches!(self.head, Head::LogProb | Head::Logits);
+        self.draft != Draft::Off && self.draft_tokens != Some(0) && !scores
     }
 
     /// The limits of a batch, lowered so that no activation exceeds the device's largest tensor.
@@ -139,7 +148,7 @@ impl EngineConfig {
         let tokens = wanted.min(sequences * context).min(rows_of(Rows::Tokens)).max(1);
         let outputs = match self.head {
             Head::Sample | Head::SampleWithRoutes | Head::SampleProcessed => {
-                sequences + DRAFT_ROWS.min(self.drafting_sequences(caps) * self.draft_tokens)
+                sequences + DRAFT_ROWS.min(sequences * self.most_drafts(architecture.body()))
             }
             Head::LogProb | Head::Logits => SCORED_ROWS,
         };
@@ -148,9 +157,9 @@ impl EngineConfig {
     }
 
     /// The pages and slots of such an engine.
-    pub fn capacity(&self, body: &Program, limits: Limits, caps: &Caps) -> Capacity {
-        let drafting = self.drafting_sequences(caps).min(DRAFT_SLOTS);
-        self.capacity_without_drafts(body, limits).with_drafts(drafting)
+    pub fn capacity(&self, body: &Program, limits: Limits) -> Capacity {
+        let drafts = self.most_drafts(body) * (1 + self.sequences / SEQUENCES_PER_DRAFTING);
+        self.capacity_without_drafts(body, limits).with_drafts(drafts.min(DRAFT_ROWS))
     }
 
     pub(crate) fn capacity_without_drafts(&self, body: &Program, limits: Limits) -> Capacity {
@@ -193,8 +202,8 @@ impl EngineConfig {
     pub fn estimate_memory(&self, blueprint: &Blueprint, caps: &Caps) -> Result<MemoryEstimate> {
         let (architecture, body) = (&blueprint.architecture, blueprint.architecture.body());
         let limits = self.limits(architecture, caps)?;
-        let Capacity { pages, slots, .. } = self.capacity(body, limits, caps);
-        let pages = |op: &Attention| pages[op.group].1;
+        let capacity = self.capacity(body, limits);
+        let pages = |op: &Attention| capacity.pages[op.group].1;
         let keys = |op: &Attention| self.key_bytes(op, pages(op));
         let (size, limit) =
             (body.kv_cache_owners().map(keys).max().unwrap_or(0), caps.max_cache_bytes);
@@ -203,19 +212,25 @@ impl EngineConfig {
             return Err(quantmill_graph::Error::TooLarge { what, size, limit }.into());
         }
         let scratch = architecture.program(self.head)?.scratch_bytes(limits)?;
-        Ok(MemoryEstimate {
+        let own = MemoryEstimate {
             weights: Bytes(blueprint.weight_bytes()),
             kv_cache: Bytes(self.kv_bytes(body, pages)),
-            state: Bytes(body.slot_bytes().saturating_mul(slots)),
+            state: Bytes(body.slot_bytes().saturating_mul(capacity.slots)),
             scratch: Bytes(scratch.saturating_mul(blueprint.variants().len())),
-        })
+        };
+        match blueprint.drafter.as_ref().filter(|_| self.drafts_with_model()) {
+            Some(it) => {
+                Ok(own + self.drafter_memory(it, architecture.hidden(), limits, &capacity)?)
+            }
+            None => Ok(own),
+        }
     }
 }
 
 /// The device memory that an engine needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryEstimate {
-    /// For the model, its skills and its adapters.
+    /// For the model, its skills, its adapters and its drafter.
     pub weights: Bytes,
     /// For the KV cache.
     pub kv_cache: Bytes,
@@ -230,6 +245,20 @@ impl MemoryEstimate {
     pub fn total(self) -> Bytes {
         let parts = [self.weights, self.kv_cache, self.state, self.scratch];
         Bytes(parts.into_iter().fold(0, |sum, part| sum.saturating_add(part.0)))
+    }
+}
+
+impl std::ops::Add for MemoryEstimate {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        let sum = |first: Bytes, second: Bytes| Bytes(first.0.saturating_add(second.0));
+        Self {
+            weights: sum(self.weights, other.weights),
+            kv_cache: sum(self.kv_cache, other.kv_cache),
+            state: sum(self.state, other.state),
+            scratch: sum(self.scratch, other.scratch),
+        }
     }
 }
 

@@ -8,10 +8,10 @@ use quantmill_graph::{
 };
 use quantmill_models::{Head, LoadedModel, Variant};
 
+use crate::drafts::{Drafting, Follower};
 use crate::saved_state::SavedState;
 use crate::{
-    Adaptation, Draft, EngineConfig, Error, Event, NgramDrafter, Request, RequestId, RequestKind,
-    Result, Scheduler, Speculation,
+    Adaptation, EngineConfig, Error, Event, Request, RequestId, RequestKind, Result, Scheduler,
 };
 
 /// Runs requests on a model, a step at a time.
@@ -26,6 +26,8 @@ pub struct Engine {
     executables: Vec<Box<dyn Executable>>,
     /// Which of them has the steps in flight, or else ran the last one.
     last: usize,
+    /// Runs with every step, if a drafting model has state of its own.
+    follower: Option<Follower>,
     /// How many steps are in flight, and how many the device takes.
     in_flight: usize,
     steps_in_flight: usize,
@@ -42,29 +44,26 @@ pub struct Engine {
 
 impl Engine {
     /// Allocates the KV cache and any recurrent state, and compiles each variant of the model over
-    /// them. The weights stay shared with `model`.
+    /// them. The weights stay shared with `model`, but those of a drafter are loaded now.
     pub fn new(model: &LoadedModel, config: &EngineConfig) -> Result<Self> {
         let (architecture, device) = (model.architecture(), model.device());
         let limits = config.limits(architecture, device.caps())?;
-        let capacity = config.capacity(architecture.body(), limits, device.caps());
+        let capacity = config.capacity(architecture.body(), limits);
         let pages = Vec::from_iter(capacity.pages.iter().map(|&(_, count)| count));
         let cache = model.kv_cache(&pages, capacity.slots, config.precision, config.cache_type)?;
         let sampled = device.alloc(TensorSpec { element: Element::U32, len: limits.outputs })?;
         let (variants, mut executables) = (model.variants(), vec![]);
-        let program = |variant| -> Result<_> {
-            Ok(model.program(config.head, variant, &cache)?.with_feedback(&sampled)?)
+        let drafting = Drafting::new(model, config, limits, &capacity)?;
+        let program = |variant| {
+            drafting.tap(model.program(config.head, variant, &cache)?.with_feedback(&sampled)?)
         };
         for &variant in &variants {
             executables.push(device.compile(&program(variant)?, limits)?);
         }
-        let mut scheduler = Scheduler::new(limits, capacity);
-        if config.drafting_sequences(device.caps()) > 0 {
-            scheduler.speculate(Speculation {
-                drafter: Box::new(NgramDrafter::default()),
-                tokens: config.draft_tokens,
-                is_adaptive: config.draft == Draft::Auto,
-            });
-        }
+        let (mut scheduler, program) =
+            (Scheduler::new(limits, capacity), program(Variant::default())?);
+        let (speculation, follower) = drafting.finish(&program, &cache, &sampled)?;
+        speculation.into_iter().for_each(|speculation| scheduler.speculate(speculation));
         Ok(Self {
             scheduler,
             device: Arc::clone(device),
@@ -73,6 +72,7 @@ impl Engine {
             variants,
             executables,
             last: 0,
+            follower,
             in_flight: 0,
             steps_in_flight: device.caps().steps_in_flight,
             results: vec![],
@@ -80,7 +80,7 @@ impl Engine {
             head: config.head,
             limits,
             vocabulary: architecture.vocabulary(),
-            program: program(Variant::default())?,
+            program,
         })
     }
 
@@ -159,7 +159,9 @@ impl Engine {
     /// Compiles every kernel that a step can need. A GPU would otherwise do so when it first meets
     /// each size of step, which takes seconds.
     pub fn warm_up(&mut self) -> Result<()> {
-        Ok(self.executables.iter_mut().try_for_each(|executable| executable.warm_up())?)
+        self.executables.iter_mut().try_for_each(|executable| executable.warm_up())?;
+        self.follower.iter_mut().try_for_each(Follower::warm_up)?;
+        self.scheduler.warm_up_drafter()
     }
 
     /// Completes one step, if any request can go on, and returns an event for each of its output
@@ -228,9 +230,15 @@ impl Engine {
                 times.extend(self.executables[variant].profile(batch, &[])?);
                 saved.restore(self.device.as_ref())?;
             }
-            self.executables[variant].submit(batch, &[])?;
+            let executable = self.executables[variant].as_mut();
+            match &mut self.follower {
+                Some(follower) => follower.submit_with(executable, &self.scheduler)?,
+                None => executable.submit(batch, &[])?,
+            }
             self.in_flight += 1;
         }
+        // It ran after a step whose tokens were good, so its error is that of the next.
+        self.scheduler.check_drafter()?;
         if self.in_flight == 0 {
             return Ok(false);
         }

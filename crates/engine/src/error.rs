@@ -24,6 +24,12 @@ pub enum Error {
     PromptTooLong { tokens: usize, context: usize },
     #[error("{0}")]
     Request(String),
+    #[error(
+        "the model has no MTP block, and no drafter was named or found beside it as mtp-*.gguf"
+    )]
+    NoDrafter,
+    #[error("{} cannot draft for this model: {error}", path.display())]
+    Drafter { path: std::path::PathBuf, error: Box<Error> },
     #[error("the model's logits are not finite; its weights may be damaged")]
     NotFinite,
     #[error(

@@ -36,7 +36,10 @@ pub use builder::{BuiltEngine, EngineBuilder, LoadProgress};
 pub use cache::Capacity;
 pub use completion::{Completion, CompletionRequest, CompletionStats};
 pub use config::{Bytes, EngineConfig, MemoryEstimate};
-pub use drafts::{Draft, DraftCounts, DraftRequest, Drafter, NgramDrafter, Speculation};
+pub use drafts::{
+    Draft, DraftCounts, DraftRequest, Drafter, GuidedDrafts, NgramDrafter, Speculation, StepCosts,
+    drafters_beside, rank_drafters,
+};
 pub use dry::Dry;
 pub use engine::Engine;
 pub use error::{Error, Result};

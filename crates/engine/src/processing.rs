@@ -27,8 +27,8 @@ pub struct LogitProcessing {
     pub dry: Option<Box<Dry>>,
     /// No end token is sampled before this many others, unless a mask allows nothing else.
     pub min_tokens: usize,
-    /// For guided decoding: a bit mask of the tokens that are allowed first. After each token, such
-    /// a request waits for its next mask from [`crate::Scheduler::guide`].
+    /// For guided decoding: a bit mask of the tokens that are allowed first. After each step, such
+    /// a request waits for its next masks from [`crate::Scheduler::guide`].
     pub mask: Option<Vec<u32>>,
     /// Whether to compute log-probabilities, which [`crate::Engine::ranking`] returns.
     pub ranked: bool,

@@ -3,8 +3,9 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use quantmill_graph::{LogitEdits, Sampling};
+use quantmill_text::reply::Guide;
 
-use crate::{CacheScope, DraftCounts, Error, Finish, LogitProcessing, Result};
+use crate::{CacheScope, DraftCounts, Error, Finish, GuidedDrafts, LogitProcessing, Result};
 
 /// Identifies a request. A scheduler never gives the same id twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -180,4 +181,15 @@ pub struct Event {
     pub cached_tokens: usize,
     /// The request's drafts, up to this token.
     pub drafts: DraftCounts,
+    /// Set on a guided request's last event of a step, after which it waits for its masks.
+    pub to_guide: Option<GuidedDrafts>,
+}
+
+impl Event {
+    /// Moves its request's guide past its token. If the request now waits for masks, returns them,
+    /// for [`crate::Scheduler::guide`].
+    pub fn advance(&self, guide: &mut Guide) -> quantmill_text::Result<Option<Vec<Vec<u32>>>> {
+        guide.advance(self.token)?;
+        self.to_guide.map(|drafts| guide.masks_along(drafts.tokens())).transpose()
+    }
 }

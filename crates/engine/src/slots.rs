@@ -4,15 +4,17 @@
 //! snapshot is a slot in the prefix cache, under the key of the page at which its state stands. It
 //! is copied on write at no cost: the next step reads it and writes another slot.
 //!
-//! A step with drafts is the exception. It writes a second slot, and the sequence holds both until
-//! the results say which has its state. No request starts in that time.
+//! A step with drafts is the exception. It leaves the state before each draft in a further slot, and
+//! the sequence holds them all until the results say which has its state. No request starts in that
+//! time.
 //!
 //! All else is recorded when a step is planned, not when it ends. That is sound because steps
 //! run in order, and a failed step empties the cache.
 
-use quantmill_graph::StateSlots;
+use quantmill_graph::{RowSlots, StateSlots};
 
 use crate::branches::BranchPoints;
+use crate::drafts::DECODE_DRAFTS;
 use crate::pool::{Key, PagePool};
 
 /// One sequence's recurrent state.
@@ -20,13 +22,21 @@ use crate::pool::{Key, PagePool};
 pub struct SequenceSlot {
     /// Has the state after the last row that was scheduled.
     slot: u32,
-    /// While drafts are being verified, has the state before their step.
-    fallback: Option<u32>,
+    /// While drafts are being verified, these have the state before each.
+    row_slots: RowSlots,
     /// The positions at which it is to leave snapshots, in order.
     snapshots: Vec<usize>,
 }
 
 impl SequenceSlot {
+    pub fn current(&self) -> u32 {
+        self.slot
+    }
+
+    pub fn row_slots(&self) -> RowSlots {
+        self.row_slots
+    }
+
     /// The first position after `start` at which a step must end, to leave a snapshot.
     pub fn next_snapshot(&self, start: usize) -> Option<usize> {
         self.snapshots.iter().copied().find(|&point| point > start)
@@ -37,7 +47,7 @@ impl SequenceSlot {
 pub struct Slots {
     /// Slots are counted, keyed and evicted just as pages are.
     pool: PagePool,
-    /// How many sequences of a step may bring drafts, and how many of the one being planned do.
+    /// How many drafts a step may have, and how many the one being planned has.
     draft_slots: usize,
     drafting: usize,
     /// Whether there are slots beyond those of sequences and drafts. If not, no prefill is split for
@@ -88,7 +98,7 @@ impl Slots {
         }
         let latest = if stays { position } else { 0 };
         let snapshots = if self.has_spares { branches.worth_snapshots(latest) } else { vec![] };
-        Some(SequenceSlot { slot, fallback: None, snapshots })
+        Some(SequenceSlot { slot, row_slots: RowSlots::default(), snapshots })
     }
 
     /// Whether the step being planned has a slot for the sequence to write. If not, a later one has.
@@ -110,26 +120,24 @@ impl Slots {
         StateSlots { read, write: sequence.slot }
     }
 
-    /// Whether the step being planned has a second slot for one more sequence with drafts.
-    pub fn can_draft(&self) -> bool {
-        self.drafting < self.draft_slots && self.pool.free() > 0
+    /// How many drafts of one more sequence the step being planned has slots for.
+    pub fn room_for_drafts(&self) -> usize {
+        (self.draft_slots - self.drafting).min(self.pool.free()).min(DECODE_DRAFTS)
     }
 
-    /// The slots of a step with drafts, which [`Self::can_draft`] must have allowed.
-    pub fn advance_with_drafts(&mut self, sequence: &mut SequenceSlot) -> Option<StateSlots> {
-        let (read, write) = (sequence.slot, self.pool.take()?);
-        (sequence.fallback, sequence.slot) = (Some(read), write);
-        self.drafting += 1;
-        Some(StateSlots { read, write })
+    /// Gives a sequence a slot for each of its drafts, which must be within that room.
+    pub fn add_drafts(&mut self, sequence: &mut SequenceSlot, count: usize) {
+        self.drafting += count;
+        sequence.row_slots.0[..count].fill_with(|| self.pool.take().unwrap_or(RowSlots::NONE));
     }
 
-    /// Keeps the state after a step with drafts if all were accepted, and else the state before it.
-    pub fn settle_drafts(&mut self, sequence: &mut SequenceSlot, are_accepted: bool) {
-        if let Some(before) = sequence.fallback.take() {
-            let after = sequence.slot;
-            let (kept, dropped) = if are_accepted { (after, before) } else { (before, after) };
-            sequence.slot = kept;
-            self.pool.release(dropped);
+    /// Keeps the state after this many of a sequence's drafts, if it has any, and frees the others.
+    pub fn settle_drafts(&mut self, sequence: &mut SequenceSlot, accepted: usize) {
+        for (row, mut slot) in std::mem::take(&mut sequence.row_slots).iter() {
+            if row == accepted {
+                std::mem::swap(&mut slot, &mut sequence.slot);
+            }
+            self.pool.release(slot);
         }
     }
 

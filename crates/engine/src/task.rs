@@ -6,6 +6,7 @@ use quantmill_graph::{
     Batch, LogitBias, LogitEdits, NO_TOKEN, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT,
 };
 
+use crate::drafts::DECODE_DRAFTS;
 use crate::pages::PageTables;
 use crate::processing::Penalties;
 use crate::slots::SequenceSlot;
@@ -37,8 +38,10 @@ pub struct Task {
     /// The position of the next row whose result has not been read.
     pub next_output: usize,
     /// For its next token, if it is guided.
-    pub mask: Option<Vec<u32>>,
-    /// The guesses that follow its newest token in the step being planned, or in flight. They count
+    mask: Option<Vec<u32>>,
+    /// Likewise for the token after each of its drafts.
+    draft_masks: Vec<Vec<u32>>,
+    /// The guesses that follow its newest token in its next step, or in the one in flight. They count
     /// neither as `tokens` nor as `scheduled` until they are accepted.
     pub drafts: Vec<u32>,
     pub draft_counts: DraftCounts,
@@ -83,6 +86,7 @@ impl Task {
             reused: None,
             guided: mask.is_some(),
             mask,
+            draft_masks: vec![],
             drafts: vec![],
             draft_counts: DraftCounts::default(),
             over: false,
@@ -120,6 +124,7 @@ impl Task {
     /// Gives up its pages. If it is to start again, none of its rows may be in flight.
     pub fn take_pages(&mut self) -> PageTables {
         self.scheduled = 0;
+        self.drafts.clear();
         std::mem::take(&mut self.pages)
     }
 
@@ -145,6 +150,13 @@ impl Task {
         self.rows() - self.scheduled.max(self.next_output)
     }
 
+    /// Takes the mask for its next token, then those for as many of its drafts as are to stay.
+    pub fn guide(&mut self, masks: Vec<Vec<u32>>) {
+        let mut masks = masks.into_iter();
+        (self.mask, self.draft_masks) = (masks.next(), masks.collect());
+        self.drafts.truncate(self.draft_masks.len());
+    }
+
     pub fn awaits_mask(&self) -> bool {
         self.guided && self.mask.is_none()
     }
@@ -155,14 +167,19 @@ impl Task {
             || matches!(&self.kind, RequestKind::Generate(params) if params.processing.penalises())
     }
 
-    /// If it is decoding and can take drafts: how it samples, and how many its limits leave room for.
-    pub fn room_for_drafts(&self) -> Option<(&GenerationConfig, usize)> {
-        let RequestKind::Generate(params) = &self.kind else { return None };
-        let known = self.tokens.len();
-        let is_decoding = known > self.prompt_tokens && self.scheduled + 1 == known;
+    /// How it samples, unless it only scores.
+    pub fn generation(&self) -> Option<&GenerationConfig> {
+        if let RequestKind::Generate(params) = &self.kind { Some(params) } else { None }
+    }
+
+    /// How many drafts its limits leave room for in its next step. It has none unless it is decoding.
+    pub fn room_for_drafts(&self) -> usize {
+        let is_decoding = self.tokens.len() > self.prompt_tokens && self.pending() == 1;
+        let Some(params) = self.generation().filter(|_| is_decoding) else { return 0 };
         let end = self.prompt_tokens.saturating_add(params.max_tokens).min(self.context);
         // The row of the last draft gives one more token.
-        (is_decoding && !self.guided).then(|| (params, end - known - 1))
+        let room = end - self.rows() - 1;
+        if self.guided { room.min(DECODE_DRAFTS) } else { room }
     }
 
     /// Its tokens at these positions, as a batch takes them.
@@ -205,7 +222,9 @@ impl Task {
             return;
         }
         let (known, penalties) = (self.tokens.len(), self.penalties.clone());
+        let mut masks = std::mem::take(&mut self.draft_masks).into_iter();
         for index in 0..self.drafts.len() {
+            self.mask = masks.next();
             self.tokens.push(self.drafts[index]);
             self.request_output(batch, first_row + index, known + index);
         }
@@ -237,7 +256,8 @@ impl Task {
         };
         self.over |= failed || finish.is_some();
         let (cached_tokens, drafts) = (self.reused.unwrap_or(0), self.draft_counts);
-        Event { request: self.id, row, kind, token, finish, failed, cached_tokens, drafts }
+        let (request, to_guide) = (self.id, None);
+        Event { request, row, kind, token, finish, failed, cached_tokens, drafts, to_guide }
     }
 
     /// The limit that a generation has reached once it has this many tokens, its prompt included.

@@ -6,7 +6,7 @@ use quantmill_graph::{
     Activation, AttentionLayer, Batch, Builder, Caps, ConvWindow, DeltaHeads, DeltaNet,
     DeltaNetLayer, Device, Element, Executable, Heads, KvCache, Limits, LogitBias, Lora,
     NO_ADAPTER, NO_PAGE, NO_TOKEN, Norm, Op, Oracle, OutputRow, PREVIOUS_OUTPUT, Precision,
-    Program, Projection, Result, Rope, Sampling, StateSlots, Tensor, TensorSpec, Weight,
+    Program, Projection, Result, Rope, RowSlots, Sampling, StateSlots, Tensor, TensorSpec, Weight,
     conformance, plan,
 };
 use quantmill_quant::{Format, Packed, Shape};
@@ -182,8 +182,8 @@ fn a_batch_that_would_reach_outside_its_memory_is_refused() {
     }
 }
 
-#[test]
-fn slots_that_are_out_of_range_or_raced_for_are_refused() {
+/// One recurrent layer with this many slots.
+fn recurrent(slots: usize) -> Program {
     let (oracle, heads) = (Oracle::default(), DeltaHeads { key: 1, value: 1, tiled: false });
     let vector = |len| oracle.upload(&vec![0.0; len]).unwrap();
     let layer = DeltaNetLayer {
@@ -192,7 +192,7 @@ fn slots_that_are_out_of_range_or_raced_for_are_refused() {
         decay_rate: vector(1),
         decay_bias: vector(1),
         norm: norm(DeltaNet::DIM),
-        state: oracle.alloc(heads.state_spec(3)).unwrap(),
+        state: oracle.alloc(heads.state_spec(slots)).unwrap(),
     };
     let mut builder = Builder::new(Precision::Fast);
     let table = |width| projection(50, width).weight;
@@ -200,7 +200,39 @@ fn slots_that_are_out_of_range_or_raced_for_are_refused() {
         .map(|width| builder.embed(&table(width), 1.0).unwrap());
     let scalar = builder.linear(hidden, &projection(1, WIDTH)).unwrap();
     builder.delta_net([qkv, gate, scalar, scalar], &layer).unwrap();
-    let program = builder.finish();
+    builder.finish()
+}
+
+#[test]
+fn row_slots_that_are_out_of_range_or_raced_for_are_refused() {
+    const NONE: u32 = RowSlots::NONE;
+    // A sequence that goes from slot 0 to slot 1 has these rows. Another goes from 2 to 3.
+    for (rows, [first, second], problem) in [
+        (3, [4, 5], None),
+        (8, [NONE, 5], None),
+        (2, [4, 5], Some("a slot for row 1 of a sequence of 2")),
+        (9, [4, 5], Some("a slot for row 0 of a sequence of 9")),
+        (3, [4, 6], Some("slot 6 in a state of 6")),
+        (3, [4, 0], Some("a sequence reads slot 0, and one of its rows writes it")),
+        (3, [4, 2], Some("one sequence reads slot 2, and another writes it")),
+        (3, [4, 4], Some("two sequences write one slot")),
+        (3, [4, 1], Some("two sequences write one slot")),
+        (3, [4, 3], Some("two sequences write one slot")),
+    ] {
+        let mut batch = Batch::default();
+        batch.push(vec![1; rows], 5, [&[][..]]);
+        batch.set_slots(StateSlots { read: 0, write: 1 });
+        batch.set_row_slots(RowSlots([first, second, NONE, NONE, NONE, NONE, NONE]));
+        batch.push([1], 5, [&[][..]]);
+        batch.set_slots(StateSlots { read: 2, write: 3 });
+        let error = recurrent(6).validate(LIMITS, &batch, &[]).err().map(|it| it.to_string());
+        assert_eq!(error, problem.map(|it| format!("bad input: {it}")), "{first}, {second}");
+    }
+}
+
+#[test]
+fn slots_that_are_out_of_range_or_raced_for_are_refused() {
+    let program = recurrent(3);
     // The position, the slot that is read and the slot that is written, for two sequences.
     for (sequences, problem) in [
         ([(5, 0, 0), (5, 1, 1)], None),

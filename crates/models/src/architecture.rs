@@ -2,6 +2,8 @@
 
 use quantmill_graph::{AttentionLayer, Builder, Op, Program, Value};
 
+use quantmill_quant::Shape;
+
 use crate::convention::Conversion;
 use crate::families::{Build, Family};
 use crate::join::Join;
@@ -43,6 +45,17 @@ pub struct Architecture {
     program: Program,
     logits: Value,
     routes: Vec<Value>,
+    pub(crate) trunk: Option<Trunk>,
+}
+
+/// A program without its head, so that it can be given a smaller one.
+#[derive(Clone, Debug)]
+pub struct Trunk {
+    pub program: Program,
+    /// The head's input.
+    pub normed: Value,
+    /// That of the logits.
+    pub softcap: Option<f32>,
 }
 
 impl Architecture {
@@ -50,14 +63,33 @@ impl Architecture {
     pub(crate) fn trace(
         family: &'static Family,
         build: Build,
+        keys: Keys,
+        shapes: &Shapes,
+    ) -> Result<Self> {
+        Self::trace_for(None, family, build, keys, shapes)
+    }
+
+    /// The same, but with a `target` it gives the drafter that the settings describe for that model.
+    pub(crate) fn trace_for(
+        target: Option<&Self>,
+        family: &'static Family,
+        build: Build,
         mut keys: Keys,
         shapes: &Shapes,
     ) -> Result<Self> {
         let is_gguf = keys.kind() == keys::FileKind::Gguf;
-        let mut recording = Recording::new(keys.kind(), shapes);
+        let mut recording = Recording::new(keys.kind(), shapes, target);
         let logits = build(&mut keys, &mut recording.model())?;
-        let Recording { builder, declarations, constants, joins, ignored_modules, routes, .. } =
-            recording;
+        let Recording {
+            builder,
+            trunk,
+            declarations,
+            constants,
+            joins,
+            ignored_modules,
+            routes,
+            ..
+        } = recording;
         let mut settings = keys.finish()?;
         let extended = settings.rope().map_or(0, |rope| rope.extended_context());
         let context = settings.get(keys::CONTEXT).unwrap_or(0).max(extended).min(MAX_SIZE);
@@ -76,6 +108,7 @@ impl Architecture {
             program,
             logits,
             routes,
+            trunk,
         };
         traced.check_factors().map(|()| traced)
     }
@@ -135,6 +168,19 @@ impl Architecture {
             Op::Route(route) => Some((route.router.shape().rows, route.routing.top_k)),
             _ => None,
         })
+    }
+
+    /// The shape of its embedding, and of its head.
+    pub(crate) fn table_shape(&self) -> Shape {
+        Shape::matrix(self.vocabulary(), self.hidden())
+    }
+
+    /// What its embedding is multiplied by.
+    pub(crate) fn embedding_scale(&self) -> f32 {
+        match self.program.ops().first() {
+            Some(&Op::Embed { scale, .. }) => scale,
+            _ => 1.0,
+        }
     }
 
     pub(crate) fn declaration(&self, name: &str) -> Option<&Declaration> {

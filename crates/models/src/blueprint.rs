@@ -9,7 +9,9 @@ use crate::json::Object;
 use crate::keys::{FileKind, Keys, TIED};
 use crate::names::{EMBEDDING, HEAD, NameTable, Role};
 use crate::tensors::Tensors;
-use crate::{Adapter, Architecture, Error, Parameter, Parameters, Recipe, Result, Skill};
+use crate::{
+    Adapter, Architecture, DraftBlueprint, Error, Parameter, Parameters, Recipe, Result, Skill,
+};
 
 /// ollama's files keep these beside the decoder: the vision and audio towers, their projectors, and
 /// the layers for multi-token prediction.
@@ -26,6 +28,8 @@ pub struct Blueprint {
     pub skills: Vec<Skill>,
     /// The adapters that are loaded beside it.
     pub adapters: Vec<Adapter>,
+    /// The model that can draft for it. An engine loads that only if it is going to draft.
+    pub drafter: Option<Box<DraftBlueprint>>,
     /// What it is quantised to while loading.
     pub(crate) recipe: Option<Recipe>,
     /// What checkpoints, and so PEFT's adapters, call its modules.
@@ -41,11 +45,22 @@ impl Blueprint {
         if files.entries().is_empty() {
             return Err(Error::NoWeights);
         }
-        let ModelSource { family, build, names, keys, mut tensors } =
-            ModelSource::open(files, skill)?;
+        let source = ModelSource::open(files, skill)?;
+        if source.is_mtp_block_alone(files) {
+            return Err(Error::DrafterAlone);
+        }
+        Self::match_tensors(source, None)
+    }
+
+    /// Traces a model, or a drafter for `target`, and finds each tensor that it declares.
+    pub(crate) fn match_tensors(
+        source: ModelSource,
+        target: Option<&Architecture>,
+    ) -> Result<Self> {
+        let ModelSource { family, build, names, keys, mut tensors } = source;
         let file = keys.kind();
         let interleaved = file == FileKind::Gguf && family.gguf.interleaved_rope;
-        let architecture = Architecture::trace(family, build, keys, &tensors.shapes())?;
+        let architecture = Architecture::trace_for(target, family, build, keys, &tensors.shapes())?;
         tensors.arrange_for(&architecture)?;
         let tied = architecture.settings.get(TIED) == Some(true) && tie_head(&mut tensors)?;
 
@@ -65,16 +80,16 @@ impl Blueprint {
                 architecture: architecture.name,
             });
         }
-        let (skills, adapters, recipe) = Default::default();
+        let (skills, adapters, drafter, recipe) = Default::default();
         let (parameters, skipped) = (Parameters { list, tied }, tensors.skipped);
         let mut blueprint =
-            Self { architecture, parameters, skills, adapters, recipe, names, skipped };
+            Self { architecture, parameters, skills, adapters, drafter, recipe, names, skipped };
         blueprint.unify_expert_formats();
         Ok(blueprint)
     }
 
-    /// Lets it be converted without its towers and its layers for multi-token prediction. Returns
-    /// the names of their tensors.
+    /// Lets it be converted without the tensors that it does not read, such as those of its towers.
+    /// Returns their names.
     pub fn drop_unread_tensors(&mut self) -> Vec<String> {
         std::mem::take(&mut self.skipped)
     }
@@ -111,16 +126,16 @@ impl Blueprint {
 }
 
 /// What a model's files provide, in the same form for every kind of file.
-struct ModelSource {
-    family: &'static Family,
+pub(crate) struct ModelSource {
+    pub family: &'static Family,
     build: Build,
     names: &'static [NameTable],
-    keys: Keys,
-    tensors: Tensors,
+    pub keys: Keys,
+    pub tensors: Tensors,
 }
 
 impl ModelSource {
-    fn open(files: &ModelFiles, skill: Option<&str>) -> Result<Self> {
+    pub fn open(files: &ModelFiles, skill: Option<&str>) -> Result<Self> {
         let entries = files.entries_with(skill)?;
         match files {
             ModelFiles::Checkpoint(checkpoint) => {

@@ -31,6 +31,8 @@ pub enum Error {
         .0.display()
     )]
     NoAutoencoder(PathBuf),
+    #[error("this is a drafter, which runs only beside the model that it drafts for")]
+    DrafterAlone,
     #[error("the file holds no weights, only metadata")]
     NoWeights,
     #[error("tensor `{name}` has the dimensions {found:?}, but should be {expected}")]

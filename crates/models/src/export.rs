@@ -13,24 +13,28 @@ use serde_json::{Value, json};
 use crate::families::{Build, Family, cmf};
 use crate::join::Join;
 use crate::keys::{self, FileKind, Keys, ROPE_FACTORS, Values};
-use crate::{Architecture, Blueprint, Error, Parameter, ParameterKind, Result, names};
+use crate::{Architecture, Blueprint, DraftKind, Error, Parameter, ParameterKind, Result, names};
 
 impl Blueprint {
-    /// Writes it as GGUF, each tensor in its format. `carried` has further metadata to copy, such
-    /// as the tokenizer's. `progress` is called before each tensor is written.
+    /// Writes it and any MTP block as GGUF, each tensor in its format. `carried` has further metadata
+    /// to copy, such as the tokenizer's. `progress` is called before each tensor is written.
     pub fn write_gguf<E: From<io::Error> + From<files::Error> + From<Error>>(
         &self,
         out: &mut impl Write,
         carried: &Metadata,
         progress: impl Fn(Writing),
     ) -> std::result::Result<(), E> {
-        let family = self.architecture.family;
-        let (mut metadata, factors) =
-            keys::to_metadata(family.gguf.architecture, self.restate(FileKind::Gguf)?);
+        let (family, mut values) = (self.architecture.family, self.restate(FileKind::Gguf)?);
+        let mtp_block = self.drafter.as_ref().filter(|it| it.kind == DraftKind::Mtp);
+        if mtp_block.is_some() {
+            keys::add_mtp_block(&mut values, self.architecture.layers());
+        }
+        let (mut metadata, factors) = keys::to_metadata(family.gguf.architecture, values);
         for (key, value) in carried.iter().filter(|(key, _)| *key != "general.architecture") {
             metadata.insert(key, value.clone());
         }
         let mut tensors = self.gguf_tensors();
+        tensors.extend(mtp_block.into_iter().flat_map(|it| it.model.gguf_tensors()));
         tensors.extend(factors.map(GgufTensor::RopeFactors));
         let plan = Vec::from_iter(tensors.iter().map(GgufTensor::planned));
         write_gguf(out, &metadata, &plan, |index| {

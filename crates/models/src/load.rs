@@ -10,17 +10,18 @@ use quantmill_graph::{
 
 use crate::adapter::LoraPool;
 use crate::names::{EMBEDDING, HEAD};
-use crate::{Architecture, Blueprint, Head, ParameterKind, Parameters, Result};
+use crate::{Architecture, Blueprint, DraftBlueprint, Head, ParameterKind, Parameters, Result};
 
 /// A model whose weights are on a device. Clones share them.
 #[derive(Clone)]
 pub struct LoadedModel {
     architecture: Architecture,
     device: Arc<dyn Device>,
-    base: Bindings,
+    pub(crate) base: Bindings,
     /// Each skill's id, and the tensors that it replaces.
     skills: Vec<(String, Bindings)>,
     adapters: Vec<LoadedAdapter>,
+    drafter: Option<Box<DraftBlueprint>>,
 }
 
 /// An adapter whose factors are on the device. Its place in the list is its id in a batch.
@@ -45,7 +46,7 @@ pub struct Variant {
 
 /// The KV cache or recurrent state of every layer. All variants of a model can share it.
 pub struct KvCaches {
-    tensors: Bindings,
+    pub(crate) tensors: Bindings,
     precision: Precision,
 }
 
@@ -77,7 +78,8 @@ impl Blueprint {
             progress(pool.bytes());
         }
         self.architecture.upload_constants(device.as_ref(), &mut base)?;
-        Ok(LoadedModel { architecture: self.architecture.clone(), device, base, skills, adapters })
+        let (architecture, drafter) = (self.architecture.clone(), self.drafter.clone());
+        Ok(LoadedModel { architecture, device, base, skills, adapters, drafter })
     }
 
     /// Every variant, the base model first.
@@ -137,6 +139,11 @@ impl LoadedModel {
     /// The ids of its skills.
     pub fn skills(&self) -> impl Iterator<Item = &str> {
         self.skills.iter().map(|(id, _)| id.as_str())
+    }
+
+    /// Its drafter, which has not been loaded.
+    pub fn drafter(&self) -> Option<&DraftBlueprint> {
+        self.drafter.as_deref()
     }
 
     /// Its adapters.

@@ -41,9 +41,15 @@ pub struct Declaration {
     pub(crate) conversion: Conversion,
     /// A constant that loading folds into a vector.
     pub scale: f32,
+    /// Whether ops take its left and its right half as two matrices.
+    pub(crate) is_halved: bool,
 }
 
 impl Declaration {
+    pub(crate) fn names_of_halves(&self) -> [String; 2] {
+        ["left", "right"].map(|side| format!("{}.{side}", self.name))
+    }
+
     /// What undoes the order that GGUF gives the heads of some families, if it has such heads.
     pub(crate) fn deinterleaving(&self) -> Option<Permutation> {
         let (axis, outputs) = match self.kind {
@@ -130,6 +136,27 @@ impl Parameter {
     pub(crate) fn in_own_format(self) -> Self {
         let is_vector = self.kind() == ParameterKind::Vector;
         Self { format: if is_vector { Format::F32 } else { self.stored.format }, ..self }
+    }
+
+    /// Its left and its right half.
+    pub(crate) fn halves(&self) -> Result<[Self; 2]> {
+        let [left, right] = self.declaration.names_of_halves();
+        let half = |side| self.stored.select_columns(2, &[side]);
+        Ok([self.part(left, half(0)?), self.part(right, half(1)?)])
+    }
+
+    /// Its first `count` rows, under another name.
+    pub(crate) fn first_rows(&self, name: &str, count: usize) -> Result<Self> {
+        let rows = self.stored.select_rows(self.stored.shape.rows, &Vec::from_iter(0..count))?;
+        Ok(self.part(name.into(), rows))
+    }
+
+    /// A part that is too narrow for the format of the whole stays in that of its file.
+    fn part(&self, name: String, stored: StoredTensor) -> Self {
+        let fits = self.format.bytes_of(&name, stored.shape).is_ok();
+        let format = if fits { self.format } else { stored.format };
+        let declaration = Declaration { name, shape: stored.shape, ..self.declaration.clone() };
+        Self { declaration, stored, format, values: self.values }
     }
 
     /// Its name in GGUF.

@@ -9,10 +9,12 @@ use quantmill_graph::{
 };
 use quantmill_quant::Shape;
 
+use crate::architecture::Trunk;
 use crate::convention::Conversion;
+use crate::drafter::{HIDDEN_INPUT, HIDDEN_OUTPUT, TARGET_EMBEDDING, TARGET_HEAD};
 use crate::join::Join;
 use crate::keys::FileKind;
-use crate::{Declaration, ParameterKind, Result};
+use crate::{Architecture, Declaration, Error, ParameterKind, Result};
 
 /// The shape of each tensor in a model's files, by its name in GGUF.
 pub type Shapes = BTreeMap<String, Shape>;
@@ -21,7 +23,10 @@ pub type Shapes = BTreeMap<String, Shape>;
 pub struct Recording<'a> {
     kind: FileKind,
     shapes: &'a Shapes,
+    /// If a drafter is being traced that needs its target, that model.
+    target: Option<&'a Architecture>,
     pub builder: Builder,
+    pub trunk: Option<Trunk>,
     pub declarations: Vec<Declaration>,
     /// Vectors that follow from the settings, with their names.
     pub constants: Vec<(String, Vec<f32>)>,
@@ -39,11 +44,27 @@ pub struct Trace<'a, 'files> {
 }
 
 impl<'files> Recording<'files> {
-    pub fn new(kind: FileKind, shapes: &'files Shapes) -> Self {
-        let (declarations, constants, joins, ignored_modules, routes) = Default::default();
+    pub fn new(
+        kind: FileKind,
+        shapes: &'files Shapes,
+        target: Option<&'files Architecture>,
+    ) -> Self {
+        let (trunk, declarations, constants, joins, ignored_modules, routes) = Default::default();
         // Binding sets the precision.
-        let builder = Builder::new(Precision::default());
-        Self { kind, shapes, builder, declarations, constants, joins, ignored_modules, routes }
+        let alone = Builder::new(Precision::default());
+        let builder = target.map_or(alone, |target| Builder::reading_caches_of(target.body()));
+        Self {
+            kind,
+            shapes,
+            target,
+            builder,
+            trunk,
+            declarations,
+            constants,
+            joins,
+            ignored_modules,
+            routes,
+        }
     }
 
     pub fn model(&mut self) -> Trace<'_, 'files> {
@@ -105,6 +126,53 @@ impl<'files> Trace<'_, 'files> {
             declaration.rope_heads = Some(heads);
         }
         Ok(output)
+    }
+
+    /// `[first | second] weightᵀ`, with `rows` outputs, for two values of one width. Each is
+    /// multiplied with its half of the weight, so they need not be joined.
+    pub fn linear_of_pair(&mut self, pair: [Value; 2], module: &str, rows: usize) -> Result<Value> {
+        let half = Shape::matrix(rows, self.width(pair[0]));
+        self.weight(module, ParameterKind::Projection, Shape::matrix(rows, 2 * half.columns));
+        self.last_declared().is_halved = true;
+        let names = self.last_declared().names_of_halves();
+        let [left, right] = names.map(|name| Projection::of(Weight::named(&name, half)));
+        let first = self.ops().linear(pair[0], &left)?;
+        let second = self.ops().linear(pair[1], &right)?;
+        Ok(self.ops().add(first, second, 1.0)?)
+    }
+
+    /// `normed headᵀ`, softcapped if need be. These are the last ops of a model.
+    pub fn logits(&mut self, normed: Value, head: Weight, softcap: Option<f32>) -> Result<Value> {
+        let trunk = Trunk { program: self.ops().program().clone(), normed, softcap };
+        self.recording.trunk = Some(trunk);
+        let logits = self.ops().linear(normed, &Projection::of(head))?;
+        Ok(softcap.map_or(Ok(logits), |softcap| self.ops().softcap(logits, softcap))?)
+    }
+
+    /// The model that this one drafts for. It is an error if it is not being traced as a drafter.
+    pub fn target(&self) -> Result<&'files Architecture> {
+        self.recording.target.ok_or(Error::DrafterAlone)
+    }
+
+    /// For each row of a drafter: a hidden state of its target's width, and the target's embedding
+    /// of the row's token.
+    pub fn drafter_inputs(&mut self) -> Result<(Value, Value)> {
+        let target = self.target()?;
+        let tensor = Tensor::named(HIDDEN_INPUT, TensorSpec::floats(target.hidden()));
+        let hidden = self.ops().tensor_input(&tensor, target.hidden())?;
+        let table = Weight::named(TARGET_EMBEDDING, target.table_shape());
+        Ok((hidden, self.ops().embed(&table, target.embedding_scale())?))
+    }
+
+    /// Keeps a drafter's hidden state for its next draft.
+    pub fn drafter_output(&mut self, hidden: Value) -> Result<()> {
+        let tensor = Tensor::named(HIDDEN_OUTPUT, TensorSpec::floats(self.width(hidden)));
+        Ok(self.ops().store(hidden, &tensor)?)
+    }
+
+    /// The head of the model that this one drafts for.
+    pub fn target_head(&self) -> Result<Weight> {
+        Ok(Weight::named(TARGET_HEAD, self.target()?.table_shape()))
     }
 
     /// Declares the matrix of a module, or its stack of matrices.
@@ -172,8 +240,9 @@ impl<'files> Trace<'_, 'files> {
 
     fn declare(&mut self, name: &str, kind: ParameterKind, shape: Shape) -> &str {
         let (name, conversion) = (format!("{}{name}", self.prefix), Conversion::default());
+        let (rope_heads, is_halved) = (None, false);
         let declaration =
-            Declaration { name, kind, shape, rope_heads: None, conversion, scale: 1.0 };
+            Declaration { name, kind, shape, rope_heads, conversion, scale: 1.0, is_halved };
         self.recording.declarations.push(declaration);
         &self.last_declared().name
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use quantmill_engine::{
     Completion, CompletionRequest, Engine, EngineBuilder, EngineConfig, Head, PreparedPrompt,
-    Prompter, SamplingOptions,
+    Prompter, SamplingOptions, drafters_beside,
 };
 use quantmill_text::Chat;
 
@@ -57,7 +57,11 @@ pub struct ModelOptions {
     pub adapters: Vec<Adapter>,
     /// Where the drafts of speculative decoding come from.
     pub draft: Draft,
-    /// The most tokens that are drafted for one step, up to 64. The default is 8.
+    /// A drafter, or a smaller model with the same vocabulary, in place of the model's own MTP
+    /// block or a file `mtp-*.gguf` beside it. It needs [`Draft::Auto`] or [`Draft::Model`].
+    pub draft_model: Option<PathBuf>,
+    /// The most tokens that are drafted for one step, up to 64. The default is 7. In a recurrent
+    /// model that is the limit, and the default is 4.
     pub draft_tokens: Option<usize>,
 }
 
@@ -120,7 +124,15 @@ impl Model {
         let mut builder = EngineBuilder::open(path.as_ref(), options.quantise.map(Into::into))?;
         builder.memory_limit = options.memory;
         let tokenizer = builder.tokenizer()?;
-        let warnings = [tokenizer.warnings(), &builder.warnings].concat();
+        let mut warnings = [tokenizer.warnings(), &builder.warnings].concat();
+        if let Some(drafter) = &options.draft_model {
+            if matches!(options.draft, Draft::Off | Draft::Ngram) {
+                let problem = "`draft_model` needs `Draft::Auto` or `Draft::Model`";
+                return Err(Error::new(ErrorKind::Input, problem));
+            }
+            builder.add_drafter(drafter)?;
+        }
+        warnings.extend(builder.find_drafter(options.draft, || drafters_beside(path.as_ref()))?);
         options.skills.iter().try_for_each(|id| builder.add_skill(id))?;
         for Adapter { name, path, scale } in &options.adapters {
             builder.add_adapter(name, path, *scale)?;
@@ -130,7 +142,7 @@ impl Model {
         let config = EngineConfig {
             cache_type: options.cache_type,
             draft: options.draft,
-            draft_tokens: options.draft_tokens.unwrap_or(EngineConfig::DEFAULT_DRAFT_TOKENS),
+            draft_tokens: options.draft_tokens,
             ..EngineConfig::new(Head::SampleProcessed, options.precision, context)
         };
         let engine = builder.build(&config, device.0.clone(), |_| {})?.engine;

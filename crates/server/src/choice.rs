@@ -165,7 +165,7 @@ impl Choice {
                 if !delta.events.is_empty() || !delta.rankings.is_empty() {
                     _ = deltas.send(Ok(std::mem::replace(&mut delta, Delta::empty(self.index))));
                 }
-                self.send_next_mask(event).await?;
+                self.send_masks(event).await?;
             }
         }
     }
@@ -183,12 +183,12 @@ impl Choice {
         self.usage.completion_tokens += 1;
     }
 
-    /// If a grammar constrains this choice, gives the engine the mask for the token after this one.
-    async fn send_next_mask(&mut self, Event { request, token, .. }: Event) -> Result<()> {
+    /// If a grammar constrains this choice, gives the engine any masks that it waits for.
+    async fn send_masks(&mut self, event: Event) -> Result<()> {
         let Some(mut guide) = self.guide.take() else { return Ok(()) };
-        let work = move || (guide.advance(token).and_then(|()| guide.mask()), guide);
-        let (mask, guide) = tokio::task::spawn_blocking(work).await?;
-        self.tokens.guide(request, mask?);
+        let work = move || (event.advance(&mut guide), guide);
+        let (masks, guide) = tokio::task::spawn_blocking(work).await?;
+        masks?.into_iter().for_each(|masks| self.tokens.guide(event.request, masks));
         self.guide = Some(guide);
         Ok(())
     }

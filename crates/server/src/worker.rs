@@ -34,7 +34,7 @@ type Deliveries = Vec<(Client, Result<Token>)>;
 
 enum Command {
     Submit(Box<Request>, Client, Option<usize>),
-    Guide(RequestId, Vec<u32>),
+    Guide(RequestId, Vec<Vec<u32>>),
     /// Cancel the requests that nobody listens to.
     Sweep,
 }
@@ -106,8 +106,8 @@ impl Tokens {
         })
     }
 
-    pub fn guide(&self, request: RequestId, mask: Vec<u32>) {
-        _ = self.worker.commands.send(Command::Guide(request, mask));
+    pub fn guide(&self, request: RequestId, masks: Vec<Vec<u32>>) {
+        _ = self.worker.commands.send(Command::Guide(request, masks));
     }
 }
 
@@ -185,7 +185,7 @@ impl Thread {
                 Ok(id) => _ = self.clients.insert(id, (client, top)),
                 Err(error) => _ = client.send(Err(error.into())),
             },
-            Command::Guide(id, mask) => self.engine.scheduler().guide(id, mask),
+            Command::Guide(id, masks) => self.engine.scheduler().guide(id, masks),
             Command::Sweep => {
                 for (id, _) in self.clients.extract_if(|_, (client, _)| client.is_closed()) {
                     self.engine.scheduler().cancel(id);

@@ -47,7 +47,7 @@ pub struct Args {
     /// Leave out the skills and task masks of a CMF source
     #[arg(long)]
     base_only: bool,
-    /// Leave out vision and audio towers, and layers for multi-token prediction
+    /// Leave out vision and audio towers, and any other tensors that are not read
     #[arg(long)]
     decoder_only: bool,
 }
@@ -82,6 +82,10 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 
     let EngineBuilder { files, mut blueprint, sampling, .. } =
         common.builder(ModelFiles::open(&model)?, None)?;
+    // The tensors of a block that cannot be read stay among those that need --decoder-only.
+    if !is_cmf && let Err(error) = blueprint.add_own_drafter(&files) {
+        note(format_args!("warning: the MTP block cannot be converted: {error}"));
+    }
     args.drop_unread_tensors(&mut blueprint)?;
     let tokenizer = model::tokenizer(&files)?;
     let skills = args.kept_skills(&files, is_cmf)?;
@@ -159,6 +163,9 @@ impl Source {
         metadata.insert("general.quantization_version", Value::Integer(2));
 
         set_small_formats(&mut self.blueprint.parameters, Format::F32);
+        if let Some(drafter) = &mut self.blueprint.drafter {
+            set_small_formats(&mut drafter.model.parameters, Format::F32);
+        }
         self.blueprint.write_gguf(out, &metadata, progress_line())
     }
 

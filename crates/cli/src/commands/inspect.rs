@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{Bytes, EngineBuilder, EngineConfig, MemoryEstimate};
+use quantmill_engine::{Bytes, Draft, EngineBuilder, EngineConfig, MemoryEstimate};
 use quantmill_files::{Dtype, Entry, ModelFiles};
 use quantmill_graph::{Device, Heads, Oracle};
 use quantmill_models::autoencoder::{Autoencoder, AutoencoderFiles};
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::Common;
 use crate::model::{ContextArg, ModelArg};
-use crate::output::Progress;
+use crate::output::{Progress, note};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -78,7 +78,10 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     // The formats come first, since they are of use even for a model that cannot be run.
     let (table, mut json) = formats(files.entries());
     common.output.text(table)?;
-    let builder = common.builder(files, None)?;
+    let mut builder = common.builder(files, None)?;
+    if let Some(warning) = builder.find_drafter(Draft::Auto, Vec::new)? {
+        note(format_args!("warning: {warning}"));
+    }
     let context = args
         .ctx
         .map_or(builder.context_up_to(EngineConfig::DEFAULT_CONTEXT), |it| it.tokens(&builder));
@@ -90,10 +93,14 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let memory = config.estimate_memory(&blueprint, &caps)?;
 
     let mut lines = describe(&blueprint);
+    if let Some(drafter) = &blueprint.drafter {
+        lines.push(("drafter", format!("an MTP block of {}", Bytes(drafter.weight_bytes()?))));
+    }
     lines.push(("memory", format!("{memory} for {context} tokens")));
     lines.extend((!skills.is_empty()).then(|| ("skills", skills.join(", "))));
     if args.verify {
         verify(&blueprint.parameters)?;
+        blueprint.drafter.iter().try_for_each(|drafter| verify(&drafter.model.parameters))?;
         for &id in &skills {
             verify(&blueprint.changes_in(Blueprint::read(&files, Some(id))?)?)?;
         }
@@ -102,6 +109,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         lines.push(("verified", format!("{hashes}all numbers and scales are finite")));
     }
     extend(&mut json, &blueprint.architecture, context, memory);
+    json["drafter"] = blueprint.drafter.as_ref().map(|_| "mtp").into();
     json["skills"] = skills.into();
     json["verified"] = args.verify.into();
     print(&lines, json, common)

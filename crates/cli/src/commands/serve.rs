@@ -183,7 +183,8 @@ impl Args {
     }
 
     fn load(&self, common: &Common) -> Result<Model> {
-        let builder = self.adaptations.builder_with_all(common, self.model.open()?)?;
+        let mut builder = self.adaptations.builder_with_all(common, self.model.open()?)?;
+        self.drafts.add_drafter(&mut builder, &self.model, Draft::Auto)?;
         let tokenizer = Arc::new(model::tokenizer(&builder.files)?);
         let template = self.template(&tokenizer)?;
         let sampling = self.sampling.options().or(&builder.sampling);

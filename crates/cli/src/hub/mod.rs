@@ -19,10 +19,12 @@ mod transport;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use quantmill_engine::drafters_beside;
 
 use self::cache::Repository;
 use self::client::Client;
 use self::id::Id;
+use self::selection::NoDrafter;
 use self::settings::Settings;
 use crate::output::note;
 
@@ -33,6 +35,8 @@ pub enum Need {
     Tokenizer,
     Autoencoder,
     Adapter,
+    /// The file `mtp-*.gguf` that goes with a GGUF model.
+    Drafter,
 }
 
 /// The file or folder that `model` names. A path that exists wins over a hub id.
@@ -45,6 +49,27 @@ pub fn resolve(model: &str, need: Need) -> Result<PathBuf> {
         format!("{model} does not exist, and is no hub id such as owner/name or owner/name:Q4_K_M")
     })?;
     fetch(&settings, &id, need)
+}
+
+/// The files that may be the drafter of a GGUF `model`: those beside it, or the one in its repository.
+pub fn drafters_of(model: &str) -> Vec<PathBuf> {
+    if Path::new(model).exists() {
+        return drafters_beside(Path::new(model));
+    }
+    let settings = Settings::from_variables(|name| std::env::var(name).ok()).ok();
+    let fetch =
+        |settings: Settings| fetch_drafter(&settings, &Id::parse(model, &settings.endpoint)?);
+    Vec::from_iter(settings.and_then(fetch))
+}
+
+/// Most repositories have none, and the model runs without it, so only a failed download is told.
+fn fetch_drafter(settings: &Settings, id: &Id) -> Option<PathBuf> {
+    let fetched = fetch(settings, id, Need::Drafter);
+    let is_failure = |error: &&anyhow::Error| !settings.offline && !error.is::<NoDrafter>();
+    if let Some(error) = fetched.as_ref().err().filter(is_failure) {
+        note(format_args!("warning: the search for a drafter has failed: {error:#}"));
+    }
+    fetched.ok()
 }
 
 /// Fetches the hub's latest copy. If that fails for any reason, a complete cached copy is used.
@@ -60,7 +85,8 @@ fn fetch(settings: &Settings, id: &Id, need: Need) -> Result<PathBuf> {
             format!("HF_HUB_OFFLINE is set, and {cache} lacks these files of {name}")
         });
     }
-    let client = Client::new(settings, &id.repository, cached.is_some());
+    // It tries for less long where it can do without the hub.
+    let client = Client::new(settings, &id.repository, cached.is_some() || need == Need::Drafter);
     match (download(&client, &repository, id, need), cached) {
         (Err(error), Some(path)) => {
             note(format_args!("warning: {error:#}\nusing the cached copy, {}", path.display()));

@@ -1,9 +1,11 @@
 //! The files of a repository that a hub id stands for.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use quantmill_engine::rank_drafters;
 use quantmill_files::shard_paths;
 
 use super::Need;
@@ -39,9 +41,22 @@ pub struct Selection {
     pub entry: String,
 }
 
+/// The error for [`Need::Drafter`] if a repository has none.
+#[derive(Debug)]
+pub struct NoDrafter;
+
+impl fmt::Display for NoDrafter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the repository has no mtp-*.gguf")
+    }
+}
+
 impl Id {
     /// Picks from the repository's `files`.
     pub fn select(&self, files: &[String], need: Need) -> Result<Selection> {
+        if need == Need::Drafter {
+            return self.drafter(files);
+        }
         let has = |name: &str| files.iter().any(|file| file == name);
         let weights = checkpoint_weights(files);
         let is_checkpoint = !weights.is_empty() || need == Need::Tokenizer;
@@ -73,10 +88,18 @@ impl Id {
         let config = match need {
             Need::Autoencoder => Some("config.json"),
             Need::Adapter => Some(PEFT_FILES[0]).filter(|_| first.ends_with(".safetensors")),
-            Need::Model | Need::Tokenizer => None,
+            Need::Model | Need::Tokenizer | Need::Drafter => None,
         };
         let config = config.map(|name| format!("{folder}{name}")).filter(|config| has(config));
         Ok(Selection { files: config.into_iter().chain(parts).collect(), entry: first.into() })
+    }
+
+    /// The drafter whose name is most like that of the model's file.
+    fn drafter(&self, files: &[String]) -> Result<Selection> {
+        let ranked = rank_drafters(&self.select(files, Need::Model)?.entry, files);
+        let Some(&entry) = ranked.first() else { bail!(NoDrafter) };
+        let files = self.with_shards(files, &[entry])?.into_iter().collect();
+        Ok(Selection { files, entry: entry.into() })
     }
 
     /// Small files come first, so that a snapshot which has the weights has everything.

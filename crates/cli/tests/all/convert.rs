@@ -37,6 +37,20 @@ fn a_converted_model_is_the_one_that_quantising_while_loading_gives() {
 }
 
 #[test]
+fn an_mtp_block_is_converted_with_its_model() {
+    let folder = tempdir().unwrap();
+    let out = within(&folder, "out.gguf");
+    objects("convert drafters/qwen3.5 --quant BF16", &[&out]);
+    assert_eq!(objects("inspect --verify", &[&out])[0]["drafter"], "mtp");
+    let [source, converted] = ["drafters/qwen3.5", &out].map(|model| {
+        let answer =
+            &objects("run --raw -p my -n 40 --temp 0 --draft mtp --draft-tokens 3", &[model]);
+        ["ids", "drafted", "accepted"].map(|field| answer[0][field].clone())
+    });
+    assert_eq!(converted, source);
+}
+
+#[test]
 fn a_tower_is_left_out_only_on_request() {
     let (folder, fixtures) = (tempdir().unwrap(), crate::fixtures());
     for name in ["config.json", "model.safetensors"] {

@@ -118,13 +118,33 @@ fn drafts_are_counted_and_change_no_answer_wherever_it_stops() {
 }
 
 #[test]
+fn a_model_drafts_with_its_own_block_or_with_the_drafter_that_is_named() {
+    let trained = "drafters/qwen3.5";
+    let ask = |flags: &str| {
+        let command = format!("run {trained} --raw -p my -n 40 --seed 1 {flags}");
+        crate::objects(&command, &[]).remove(0)
+    };
+    for constraint in ["", "--regex [a-r\\s]+"] {
+        let off = ask(&format!("--draft off {constraint}"));
+        for flags in ["--draft mtp --draft-tokens 3", "--draft drafters/qwen3.5 --draft-tokens 2"] {
+            let found = ask(&format!("{flags} {constraint}"));
+            assert!(found["ids"] == off["ids"] && found["accepted"].as_u64() > Some(5), "{found}");
+        }
+    }
+    let refusal = quantmill(&format!("run {LLAMA} -p Hi --draft mtp"), &[], b"");
+    assert!(refusal.code == 1 && refusal.stderr.contains("no MTP block"), "{}", refusal.stderr);
+    let costs = crate::objects(&format!("bench {trained} tg4+3 tg4x2+1@40 -r 1 --draft mtp"), &[]);
+    assert!(costs.iter().all(|it| it["plain_steps"].is_f64() && it["drafted"].as_u64() > Some(15)));
+}
+
+#[test]
 fn settings_out_of_range_are_wrong_usage() {
     for (flags, words) in [
         ("--repeat-penalty 0", "0.01 to 100"),
         ("--dry-multiplier 1 --dry-base 0.5", "base"),
         ("--seed -2", "-1 for a new one"),
         ("--ctx 32q", "8192 or 32k"),
-        ("--draft mtp", "auto, off or ngram"),
+        ("--draft eagle", "auto, off, ngram, mtp"),
         ("--draft-tokens 65", "0 to 64"),
         ("--json-schema {", "not JSON"),
         ("--regex a --choice b", "cannot be used with"),

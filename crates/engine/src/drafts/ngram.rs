@@ -6,10 +6,10 @@
 
 use std::collections::HashMap;
 
-use quantmill_graph::NO_TOKEN;
+use quantmill_graph::{Batch, NO_TOKEN};
 
 use super::{DraftRequest, Drafter};
-use crate::RequestId;
+use crate::{RequestId, Result};
 
 /// The lengths of the n-grams that are indexed.
 const NGRAMS: [usize; 2] = [2, 4];
@@ -28,12 +28,26 @@ const LEARNING_RATE: f32 = 0.1;
 pub struct NgramDrafter(HashMap<RequestId, Index>);
 
 impl Drafter for NgramDrafter {
-    fn draft(&mut self, requests: &mut [DraftRequest]) {
-        for request in requests {
-            let index = self.0.entry(request.id).or_insert_with(|| Index::new(request.tokens));
-            index.extend(request.tokens);
-            index.draft(request);
+    fn chances(&mut self, request: RequestId, tokens: &[u32], most: usize) -> Vec<f32> {
+        let index = self.0.entry(request).or_insert_with(|| Index::new(tokens));
+        index.extend(tokens);
+        let Some(Match { len, .. }) = index.best else { return vec![] };
+        let rates = (len..len + most).map(|len| index.rates[class(len)]);
+        let times = |chance: &mut f32, rate| {
+            *chance *= rate;
+            Some(*chance)
+        };
+        rates.scan(1.0, times).collect()
+    }
+
+    fn draft(&mut self, _: &Batch, _: &[u32], requests: &mut [DraftRequest]) -> Result<()> {
+        for DraftRequest { id, tokens, count, drafts, .. } in requests {
+            if let Some(Match { end, .. }) = self.0.get(id).and_then(|index| index.best) {
+                // A match that runs into the end of the sequence is a loop, which goes round again.
+                drafts.extend(tokens[end..].iter().cycle().take(*count));
+            }
         }
+        Ok(())
     }
 
     fn forget(&mut self, request: RequestId) {
@@ -82,19 +96,6 @@ impl Index {
             let candidates = found.chain(self.best.map(|best| best.end + 1));
             let matches = candidates.map(|end| Match { end, len: match_length(tokens, end) });
             self.best = matches.filter(|it| it.len >= NGRAMS[0]).max_by_key(|it| it.len);
-        }
-    }
-
-    fn draft(&self, request: &mut DraftRequest) {
-        let Some(Match { end, len }) = self.best else { return };
-        let mut chance = 1.0;
-        // A match that runs into the end of the sequence is a loop, which goes round again.
-        for (index, &token) in request.tokens[end..].iter().cycle().take(request.most).enumerate() {
-            chance *= self.rates[class(len + index)];
-            if chance < request.least_chance {
-                break;
-            }
-            request.drafts.push(token);
         }
     }
 }

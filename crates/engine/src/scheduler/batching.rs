@@ -33,7 +33,7 @@ impl Scheduler {
         };
         let ready =
             Vec::from_iter((0..self.running.len()).filter(|&index| is_ready(&self.running[index])));
-        self.draft(&ready, budget);
+        self.trim_drafts(&ready, budget);
         let (decoding, mut prefilling): (Vec<_>, Vec<_>) =
             ready.into_iter().partition(|&index| self.running[index].pending() == 1);
         self.batch.clear();
@@ -59,7 +59,7 @@ impl Scheduler {
 
     /// Steps are kept short while requests are decoding, unless more wait for their first token. So
     /// is one that gives all requests but a long prompt their next token.
-    fn token_budget(&self) -> usize {
+    pub(super) fn token_budget(&self) -> usize {
         let (most, pending) = (self.limits.tokens, self.running.iter().map(Task::pending));
         let short = most.div_ceil(MIXED_BUDGET_DIVISOR);
         let decoding = pending.clone().filter(|&rows| rows == 1).count();
@@ -107,6 +107,7 @@ impl Scheduler {
         let ids = task.ids(start..end).chain(task.drafts.iter().copied());
         let rows = batch.push(ids, start, task.pages.iter());
         batch.set_slots(slots);
+        batch.set_row_slots(task.slot.row_slots());
         batch.adapters.resize(rows.end, task.adaptation.adapter.map_or(NO_ADAPTER, |(id, _)| id));
         for position in first_output..end {
             task.request_output(batch, rows.start + position - start, position);
@@ -114,6 +115,6 @@ impl Scheduler {
         task.request_draft_outputs(batch, rows.end - task.drafts.len());
         task.scheduled = end;
         let outputs = end.saturating_sub(first_output) + task.drafts.len();
-        Some(Chunk { request: task.id, end, outputs })
+        Some(Chunk { request: task.id, end, outputs, next_token: task.tokens.get(end).copied() })
     }
 }

@@ -13,13 +13,13 @@ mod speculation;
 
 use std::collections::VecDeque;
 
-use quantmill_graph::{Batch, Limits};
+use quantmill_graph::{Batch, Limits, PREVIOUS_OUTPUT};
 
 use self::admission::insert_by_age;
 use crate::cache::{Cache, Capacity};
 use crate::pool::PagePool;
 use crate::task::Task;
-use crate::{DraftCounts, Event, Request, RequestId, Speculation};
+use crate::{DraftCounts, Error, Event, Request, RequestId, Result, Speculation};
 
 /// Requests and their pages. Each [`Scheduler::plan`] that is not empty is followed by one
 /// [`Scheduler::complete`], in the same order, unless [`Scheduler::fail`] ends all that are in flight.
@@ -36,10 +36,14 @@ pub struct Scheduler {
     speculation: Option<Speculation>,
     verifications: u64,
     draft_counts: DraftCounts,
+    /// What a drafter has failed with, until the engine takes it.
+    draft_error: Option<Error>,
     /// The variant of the model that runs the last step that was planned.
     variant: usize,
     /// That step.
     batch: Batch,
+    /// Keeps that step while the next is being planned, since there may turn out to be none.
+    earlier_batch: Batch,
     /// The sequences of each step in flight, oldest step first.
     in_flight: VecDeque<Vec<Chunk>>,
     is_stalled: bool,
@@ -53,6 +57,8 @@ struct Chunk {
     /// The position after its last row, drafts aside.
     end: usize,
     outputs: usize,
+    /// The token at `end`, if the host knows it.
+    next_token: Option<u32>,
 }
 
 /// How busy a scheduler is.
@@ -88,8 +94,10 @@ impl Scheduler {
             speculation: None,
             verifications: 0,
             draft_counts: DraftCounts::default(),
+            draft_error: None,
             variant: 0,
             batch: Batch::default(),
+            earlier_batch: Batch::default(),
             in_flight: VecDeque::new(),
             is_stalled: true,
             events: vec![],
@@ -97,9 +105,19 @@ impl Scheduler {
     }
 
     /// Lets requests bring drafts, as far as the limits and the capacity have room for them. A drafter
-    /// needs each token on the host, so steps then go one at a time.
+    /// needs each token on the host, so steps go one at a time while drafts are expected.
     pub fn speculate(&mut self, speculation: Speculation) {
         self.speculation = Some(speculation);
+    }
+
+    /// Compiles every kernel that its drafter can need.
+    pub(crate) fn warm_up_drafter(&mut self) -> Result<()> {
+        self.speculation.iter_mut().try_for_each(|it| it.drafter.warm_up())
+    }
+
+    /// Fails once for each time that the drafter has.
+    pub(crate) fn check_drafter(&mut self) -> Result<()> {
+        self.draft_error.take().map_or(Ok(()), Err)
     }
 
     /// A scheduler for the same program and KV cache, with no requests.
@@ -116,11 +134,12 @@ impl Scheduler {
         id
     }
 
-    /// Gives a guided request the mask for its next token.
-    pub fn guide(&mut self, id: RequestId, mask: Vec<u32>) {
+    /// Gives a guided request the mask for its next token, then that after each of its drafts. Drafts
+    /// beyond those are dropped.
+    pub fn guide(&mut self, id: RequestId, masks: Vec<Vec<u32>>) {
         let mut tasks = self.running.iter_mut().chain(&mut self.waiting);
         if let Some(task) = tasks.find(|task| task.id == id) {
-            task.mask = Some(mask);
+            task.guide(masks);
         }
     }
 
@@ -200,14 +219,36 @@ impl Scheduler {
             let variants = ready.map(|task| task.adaptation.variant);
             self.variant = variants.min_by_key(|&it| (it <= self.variant, it)).unwrap_or(0);
         }
+        std::mem::swap(&mut self.batch, &mut self.earlier_batch);
         let chunks = self.fill_batch();
         self.cache.end_step();
         self.is_stalled = chunks.is_empty() && self.in_flight.is_empty();
         if chunks.is_empty() {
+            std::mem::swap(&mut self.batch, &mut self.earlier_batch);
             return None;
         }
         self.in_flight.push_back(chunks);
         Some((self.variant, &self.batch))
+    }
+
+    /// The step that [`Self::plan`] gave last.
+    pub(crate) fn last_planned(&self) -> &Batch {
+        &self.batch
+    }
+
+    /// For each row of that step, the token of the position after it: the prompt's, or else the one
+    /// that the row is going to sample.
+    pub(crate) fn following_tokens(&self) -> Vec<u32> {
+        let mut tokens = self.batch.tokens.clone();
+        tokens.rotate_left(1);
+        let chunks = self.in_flight.back().into_iter().flatten();
+        for (chunk, sequence) in chunks.zip(&self.batch.sequences) {
+            tokens[sequence.rows.end - 1] = chunk.next_token.unwrap_or_default();
+        }
+        for (index, output) in (0..).zip(&self.batch.outputs) {
+            tokens[output.row] = PREVIOUS_OUTPUT | index;
+        }
+        tokens
     }
 
     /// Records that the oldest step in flight has run. `results` has a token for each of its output
@@ -216,12 +257,10 @@ impl Scheduler {
     pub fn complete(&mut self, results: &[u32]) -> &[Event] {
         self.events.clear();
         let mut next_row = 0;
-        for Chunk { request, end, outputs } in self.in_flight.pop_front().unwrap_or_default() {
+        for Chunk { request, end, outputs, .. } in self.in_flight.pop_front().unwrap_or_default() {
             let rows = next_row..next_row + outputs;
             next_row = rows.end;
-            let Ok(index) = self.running.binary_search_by_key(&request.0, |task| task.id.0) else {
-                continue;
-            };
+            let Some(index) = self.index_of(request) else { continue };
             let task = &mut self.running[index];
             if !task.drafts.is_empty() {
                 self.verify(index, rows, results);
@@ -232,6 +271,8 @@ impl Scheduler {
                 .extend(rows.map_while(|row| (!task.over).then(|| task.record(row, results[row]))));
         }
         self.retire(|task| task.over);
+        self.draft(results);
+        self.ask_for_masks();
         &self.events
     }
 
@@ -258,13 +299,19 @@ impl Scheduler {
         // of another variant none. One that waits for a prefix can start once that is published.
         let can_follow = |task: &Task| {
             !task.needs_each_token()
+                && task.drafts.is_empty()
                 && task.adaptation.variant == self.variant
                 && task.awaited_by.is_none()
         };
         self.in_flight.len() == 1
-            && self.speculation.is_none()
             && self.running.iter().all(can_follow)
+            && !self.expects_drafts()
             && self.reserve_next_tokens()
+    }
+
+    /// Where a request is among those that run.
+    fn index_of(&self, request: RequestId) -> Option<usize> {
+        self.running.binary_search_by_key(&request.0, |task| task.id.0).ok()
     }
 
     /// Advances the clock that orders arrivals and turns.

@@ -3,6 +3,7 @@
 mod branches;
 mod built;
 mod chat;
+mod drafters;
 mod fairness;
 mod mock;
 mod processing;

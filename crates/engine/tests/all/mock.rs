@@ -10,7 +10,7 @@ use quantmill_engine::{
     RequestKind, Scheduler,
 };
 use quantmill_graph::{
-    Batch, Limits, NO_PAGE, NO_TOKEN, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Sampling,
+    Batch, Limits, NO_PAGE, NO_TOKEN, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Sampling, Sequence,
     StateGroup, StateSlots,
 };
 
@@ -28,7 +28,7 @@ pub struct Model {
     pub window: Option<usize>,
     pub is_recurrent: bool,
     pub branch_points: usize,
-    /// How many sequences of a step have a slot for drafts.
+    /// How many drafts of a step have a slot.
     pub drafting: usize,
 }
 
@@ -181,6 +181,14 @@ impl MockEngine {
             let state = Vec::from_iter((0..sequence.end()).map(token));
             if sequence.position > 0 {
                 assert_eq!(self.slots[read as usize], state[..sequence.position], "a wrong slot");
+            }
+            for (row, slot) in sequence.row_slots.iter() {
+                let uses = |it: &Sequence| {
+                    let kept = it.row_slots.iter().filter(|kept| kept.1 == slot).count();
+                    kept + usize::from(it.slots.write == slot || it.slots.read == slot)
+                };
+                assert_eq!(batch.sequences.iter().map(uses).sum::<usize>(), 1, "a shared row slot");
+                self.slots[slot as usize] = state[..=sequence.position + row].into();
             }
             self.slots[write as usize] = state;
         }

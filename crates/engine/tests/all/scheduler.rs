@@ -301,7 +301,7 @@ fn a_guided_request_waits_for_each_mask_while_others_go_on() {
     engine.submit(generate(&[2], 5));
     (0..2).for_each(|_| engine.step());
     assert!(engine.scheduler.awaits_masks());
-    engine.scheduler.guide(guided, vec![12]);
+    engine.scheduler.guide(guided, vec![vec![12]]);
     engine.step();
     let steps = engine.batches.iter().map(|batch| (batch.outputs.len(), &batch.masks[..]));
     assert_eq!(Vec::from_iter(steps), [(2, &[3][..]), (1, &[]), (2, &[12])]);

@@ -7,13 +7,17 @@ use std::sync::{Arc, Mutex};
 use quantmill_cpu::Cpu;
 use quantmill_engine::{
     Adaptation, Draft, DraftCounts, DraftRequest, Drafter, Engine, EngineBuilder, EngineConfig,
-    Head, NgramDrafter, Request, RequestId, RequestKind, SamplingOptions, Scheduler, Speculation,
+    Head, NgramDrafter, Request, RequestId, RequestKind, Result, SamplingOptions, Scheduler,
+    Speculation, StepCosts,
 };
-use quantmill_graph::{Limits, Oracle};
+use quantmill_graph::{Batch, Limits};
 use quantmill_text::Tokenizer;
 
 use crate::built::{build, config, fixture};
 use crate::mock::{LIMITS, MockEngine, Model, alone, generate, request, shape, text};
+
+const CPU: StepCosts = StepCosts { row: 1.0 / 3.0, draft: 0.0, stall: 0.0 };
+const GPU: StepCosts = StepCosts { row: 0.08, draft: 0.0, stall: 0.06 };
 
 /// Knows each request's whole sequence, and drafts from it with a share of mistakes.
 #[derive(Clone, Debug)]
@@ -27,7 +31,7 @@ impl Script {
     fn install(scheduler: &mut Scheduler, mistakes: f32, tokens: usize) -> Self {
         let script = Self { sequences: Arc::default(), mistakes, rng: fastrand::Rng::with_seed(2) };
         let drafter = Box::new(script.clone());
-        scheduler.speculate(Speculation { drafter, tokens, is_adaptive: false });
+        scheduler.speculate(Speculation { drafter, tokens, costs: None });
         script
     }
 
@@ -44,12 +48,13 @@ impl Script {
 }
 
 impl Drafter for Script {
-    fn draft(&mut self, requests: &mut [DraftRequest]) {
+    fn draft(&mut self, _: &Batch, _: &[u32], requests: &mut [DraftRequest]) -> Result<()> {
         for request in requests {
             let rest = &self.sequences.lock().unwrap()[&request.id][request.tokens.len()..];
             let draft = |&token: &u32| token ^ u32::from(self.rng.f32() < self.mistakes);
-            request.drafts.extend(rest.iter().take(request.most).map(draft));
+            request.drafts.extend(rest.iter().take(request.count).map(draft));
         }
+        Ok(())
     }
 
     fn forget(&mut self, request: RequestId) {
@@ -68,7 +73,7 @@ fn requests_get_their_own_answers_whatever_is_drafted() {
         (None, true, 0),
         (Some(32), true, 3),
     ] {
-        let model = Model { window, is_recurrent, branch_points, drafting: 2 };
+        let model = Model { window, is_recurrent, branch_points, drafting: 9 };
         let (mut preemptions, mut reused) = (0, 0);
         for (mistakes, tokens, cache, most_in_flight) in
             [(0.0, 40, Some(0), 1), (1.0, 3, None, 1), (0.2, 5, Some(0), 2), (0.03, 40, None, 1)]
@@ -117,9 +122,9 @@ fn requests_get_their_own_answers_whatever_is_drafted() {
 }
 
 /// A request's tokens, each with its ranking.
-type Ranked = Vec<(u32, Vec<(u32, f32)>)>;
+pub type Ranked = Vec<(u32, Vec<(u32, f32)>)>;
 
-fn finish(engine: &mut Engine, ids: &[RequestId]) -> Vec<Ranked> {
+pub fn finish(engine: &mut Engine, ids: &[RequestId]) -> Vec<Ranked> {
     let mut found = vec![vec![]; ids.len()];
     while !engine.scheduler().is_idle() {
         for event in engine.step().unwrap().to_vec() {
@@ -191,9 +196,9 @@ fn real_models_give_the_same_tokens_and_log_probabilities_with_drafts() {
 }
 
 #[test]
-fn a_rejection_makes_only_a_recurrent_model_compute_tokens_again() {
-    for (is_recurrent, expected) in [(false, [10, 5, 3]), (true, [10, 5, 4])] {
-        let model = Model { is_recurrent, drafting: 1, ..Model::default() };
+fn no_token_is_computed_again_after_a_rejection() {
+    for is_recurrent in [false, true] {
+        let model = Model { is_recurrent, drafting: 4, ..Model::default() };
         let mut engine = MockEngine::of(model, Limits { outputs: 8, ..LIMITS }, None);
         let script = Script::install(&mut engine.scheduler, 0.0, 4);
         let request = generate(&text(0, 10), 7);
@@ -201,7 +206,7 @@ fn a_rejection_makes_only_a_recurrent_model_compute_tokens_again() {
         drafts[3] ^= 1;
         script.expect(id, &text(0, 10), &drafts);
         (0..3).for_each(|_| engine.step());
-        assert_eq!(Vec::from_iter(engine.batches.iter().flat_map(shape)), expected);
+        assert_eq!(Vec::from_iter(engine.batches.iter().flat_map(shape)), [10, 5, 3]);
         assert_eq!(engine.events[&id][3].drafts, DraftCounts { drafted: 4, accepted: 2 });
     }
 }
@@ -211,7 +216,7 @@ fn rows_with_ngrams(prompt: &[u32], completion: &[u32], requests: usize, auto: b
     let limits = Limits { tokens: 4096, sequences: 32, outputs: 96, ..LIMITS };
     let mut scheduler = MockEngine::new(limits, None, None).scheduler;
     let drafter = Box::new(NgramDrafter::default());
-    scheduler.speculate(Speculation { drafter, tokens: 8, is_adaptive: auto });
+    scheduler.speculate(Speculation { drafter, tokens: 8, costs: auto.then_some(CPU) });
     (0..requests).for_each(|_| _ = scheduler.submit(generate(prompt, completion.len())));
     let mut rows = vec![];
     while let Some((_, batch)) = scheduler.plan() {
@@ -245,22 +250,63 @@ fn auto_drafts_by_acceptance_and_by_load() {
     assert!(wasted(true) <= 8 && wasted(false) > 200, "{} {}", wasted(true), wasted(false));
 }
 
-#[test]
-fn auto_takes_memory_only_where_it_drafts_and_never_stops_a_model_from_fitting() {
-    let [off, auto, ngram] =
-        [Draft::Off, Draft::Auto, Draft::Ngram].map(|draft| EngineConfig { draft, ..config(1) });
-    let builder = EngineBuilder::open(&fixture("qwen3.5"), None).unwrap();
-    let overlapping = [off, auto, ngram].map(|config| {
-        let mut built = builder.build(&config, Arc::new(Oracle::default()), |_| {}).unwrap();
-        built.engine.submit(generate(&[1], 3)).unwrap();
-        built.engine.step().unwrap();
-        (built.engine.limits(), built.memory, built.engine.scheduler().steps_in_flight())
-    });
-    assert_eq!(overlapping[0], overlapping[1]);
-    assert_eq!([overlapping[1].2, overlapping[2].2], [1, 0]);
+/// Says that its drafts have a chance, which a test can change, and gets each of them wrong.
+#[derive(Debug)]
+struct Hopeful(Arc<Mutex<f32>>);
 
+impl Drafter for Hopeful {
+    fn chances(&mut self, _: RequestId, _: &[u32], most: usize) -> Vec<f32> {
+        vec![*self.0.lock().unwrap(); most]
+    }
+
+    fn draft(&mut self, _: &Batch, _: &[u32], requests: &mut [DraftRequest]) -> Result<()> {
+        requests.iter_mut().for_each(|request| request.drafts = vec![1500; request.count]);
+        Ok(())
+    }
+}
+
+#[test]
+fn auto_keeps_two_steps_in_flight_unless_drafts_pay() {
+    let model = Model { is_recurrent: true, drafting: 3, ..Model::default() };
+    let mut engine = MockEngine::of(model, Limits { outputs: 8, ..LIMITS }, None).overlapping();
+    let chance = Arc::new(Mutex::new(0.0));
+    let drafter = Box::new(Hopeful(chance.clone()));
+    engine.scheduler.speculate(Speculation { drafter, tokens: 3, costs: Some(GPU) });
+    let request = generate(&text(0, 10), 40);
+    let (expected, id) = (alone(&request, None), engine.submit(request));
+    for (hope, rows, in_flight) in [(0.05, 1, 1), (0.9, 4, 0), (0.05, 1, 1), (0.9, 4, 0)] {
+        *chance.lock().unwrap() = hope;
+        (0..5).for_each(|_| engine.step());
+        let last = engine.batches.last().unwrap();
+        assert_eq!((last.tokens.len(), engine.scheduler.steps_in_flight()), (rows, in_flight));
+    }
+    engine.finish();
+    assert_eq!(engine.tokens(id), expected);
+}
+
+#[test]
+fn a_guided_request_verifies_the_drafts_that_it_gets_masks_for() {
+    let mut engine = MockEngine::new(Limits { outputs: 8, ..LIMITS }, None, None);
+    let script = Script::install(&mut engine.scheduler, 0.0, 4);
+    let expected = alone(&generate(&[1], 20), None);
+    let id = engine.submit(request(&[1], 20, |how| how.processing.mask = Some(vec![3])));
+    script.expect(id, &[1], &expected);
+    engine.step();
+    engine.scheduler.guide(id, vec![vec![4], vec![5], vec![6]]);
+    engine.step();
+    assert_eq!(
+        (&engine.batches[1].masks[..], &engine.tokens(id)[..]),
+        (&[4, 5, 6][..], &expected[..4])
+    );
+    let asked = engine.events[&id].iter().map(|it| it.to_guide.as_ref().map(|it| it.tokens()));
+    assert_eq!(Vec::from_iter(asked), [Some(&expected[1..5]), None, None, Some(&expected[4..8])]);
+}
+
+#[test]
+fn drafts_take_a_slot_each_and_auto_never_stops_a_model_from_fitting() {
+    let [off, auto] = [Draft::Off, Draft::Auto].map(|draft| EngineConfig { draft, ..config(1) });
     let least = |config| EngineConfig { branch_points: Some(0), ..config };
     let [without, with] = [off, auto].map(|config| build("qwen3.5", least(config), None).memory);
-    assert_eq!(with.state.0, 2 * without.state.0);
+    assert_eq!(with.state.0, 5 * without.state.0);
     assert_eq!(build("qwen3.5", auto, Some(without.total().0)).memory, without);
 }

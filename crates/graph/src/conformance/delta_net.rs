@@ -120,8 +120,9 @@ fn row_slots(harness: &mut Harness, case: DeltaCase) -> Result<()> {
             push(&mut batch, count, *position, StateSlots { read: own[0], write: own[written] });
             let mut row_slots = RowSlots::default();
             // Some rows keep no state.
-            let is_kept =
-                |rows: &usize| count <= MAX_DECODE_ROWS && (*rows == accepted || rows % 3 > 0);
+            let is_kept = |rows: &usize| {
+                count <= MAX_DECODE_ROWS && (*rows == accepted || !rows.is_multiple_of(3))
+            };
             (1..count).filter(is_kept).for_each(|rows| row_slots.0[rows - 1] = own[rows]);
             batch.set_row_slots(row_slots);
             own.swap(0, if accepted == count { written } else { accepted });

@@ -40,7 +40,7 @@ pub const FAMILY: Family = Family {
     build,
 };
 
-const NAMES: NameTable = &[
+pub const NAMES: NameTable = &[
     ("model.layers.#.layer_scalar", "blk.#.layer_output_scale"),
     ("model.embed_tokens_per_layer", "per_layer_token_embd"),
     ("model.per_layer_model_projection", "per_layer_model_proj"),
@@ -178,7 +178,7 @@ impl LayerInputs {
 }
 
 /// The defaults that depend on the class: `gemma4_unified` has no per-layer inputs and no experts.
-fn complete_config(keys: &mut Keys) -> Result<()> {
+pub fn complete_config(keys: &mut Keys) -> Result<()> {
     let is_unified = keys.config_or("model_type", String::new())?.starts_with("gemma4_unified");
     if is_unified {
         keys.ignore_in_config("hidden_size_per_layer_input");
@@ -207,14 +207,14 @@ struct Override {
 }
 
 /// The heads of sliding layers, apart from their count of key heads, which may differ by layer.
-fn sliding_heads(keys: &mut Keys) -> Result<Heads> {
+pub fn sliding_heads(keys: &mut Keys) -> Result<Heads> {
     let query = keys.count(keys::HEADS, "head count", MAX_SIZE)?;
     let dim = keys.require(SLIDING_DIM)?;
     checked_heads(Heads { query, key_value: 1, dim }, keys.stated_or(SLIDING_VALUE_DIM, dim)?)
 }
 
 /// Each layer's heads, and the width of those in full layers.
-fn heads_of_layers(
+pub fn heads_of_layers(
     keys: &mut Keys,
     decoder: &Decoder,
     windows: &[Option<usize>],
@@ -252,7 +252,7 @@ fn heads_of_layers(
     Ok((heads, full_dim))
 }
 
-fn windows(keys: &mut Keys, layers: usize) -> Result<Vec<Option<usize>>> {
+pub fn windows(keys: &mut Keys, layers: usize) -> Result<Vec<Option<usize>>> {
     let listed = keys.per_layer(keys::SLIDING_LAYERS, layers)?;
     let mut sliding = listed.unwrap_or(all_but_every(SLIDING_PERIOD, layers));
     // transformers makes the last layer a full one, whatever the configuration says.

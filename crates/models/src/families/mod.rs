@@ -3,6 +3,7 @@
 pub mod cmf;
 mod gemma3;
 mod gemma4;
+mod gemma4_assistant;
 mod gpt_oss;
 mod granite;
 mod granite_moe;
@@ -24,7 +25,7 @@ use quantmill_graph::Value;
 use crate::keys::{Key, Keys};
 use crate::names::NameTable;
 use crate::trace::Trace;
-use crate::{Error, Result};
+use crate::{DraftKind, Error, Result};
 
 /// Of families that share a GGUF architecture, a file gets the last whose marker it has.
 pub const FAMILIES: &[Family] = &[
@@ -46,6 +47,9 @@ pub const FAMILIES: &[Family] = &[
     gemma4::FAMILY,
     gpt_oss::FAMILY,
 ];
+
+/// Families that run only as the drafter of another model.
+const DRAFTERS: &[Family] = &[gemma4_assistant::FAMILY];
 
 /// Reads a model's settings, adds its ops, and returns its logits.
 pub type Build = fn(&mut Keys, &mut Trace) -> Result<Value>;
@@ -114,13 +118,17 @@ impl Family {
         self.model_types[0]
     }
 
+    pub fn is_drafter(&self) -> bool {
+        DRAFTERS.iter().any(|drafter| drafter.name() == self.name())
+    }
+
     pub fn of_model_type(name: &str) -> Result<&'static Self> {
-        let family = FAMILIES.iter().find(|family| family.model_types.contains(&name));
+        let family = all().find(|family| family.model_types.contains(&name));
         family.ok_or_else(|| unknown(name, architectures().map(|names| names.0)))
     }
 
     pub fn of_gguf(architecture: &str, keys: &mut Keys) -> Result<&'static Self> {
-        for family in FAMILIES.iter().rev().filter(|it| it.gguf.is_called(architecture)) {
+        for family in all().rev().filter(|it| it.gguf.is_called(architecture)) {
             let marker = family.gguf.marker.map_or(Ok(Some(1)), |key| keys.peek::<usize>(key))?;
             if marker > Some(0) {
                 return Ok(family);
@@ -143,7 +151,18 @@ pub fn architectures() -> impl Iterator<Item = (&'static str, &'static str)> {
 
 /// Whether config.json or GGUF calls any family by this name.
 pub fn is_supported(name: &str) -> bool {
-    FAMILIES.iter().any(|it| it.model_types.contains(&name) || it.gguf.is_called(name))
+    all().any(|it| it.model_types.contains(&name) || it.gguf.is_called(name))
+}
+
+/// The kind of drafter that is published for a family's models, if any is.
+pub fn published_drafter(family: &Family) -> Option<DraftKind> {
+    let is_any = |others: &[Family]| others.iter().any(|other| other.name() == family.name());
+    let has_mtp = is_any(&[qwen3_5::FAMILY, qwen3_5_moe::FAMILY, qwen3_next::FAMILY]);
+    has_mtp.then_some(DraftKind::Mtp).or(is_any(&[gemma4::FAMILY]).then_some(DraftKind::Assistant))
+}
+
+fn all() -> impl DoubleEndedIterator<Item = &'static Family> {
+    FAMILIES.iter().chain(DRAFTERS)
 }
 
 fn unknown(name: &str, known: impl IntoIterator<Item = &'static str>) -> Error {

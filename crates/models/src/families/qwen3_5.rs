@@ -51,7 +51,7 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
     build_with(keys, model, true, |_, _, _| Ok(&mlp))
 }
 
-/// The decoder with any MLP in each layer. `tiled` is as in [`DeltaNet::read`].
+/// The decoder, or its MTP block, with any MLP in each layer. `tiled` is as in [`DeltaNet::read`].
 pub fn build_with<'a>(
     keys: &mut Keys,
     model: &mut Trace,
@@ -67,6 +67,10 @@ pub fn build_with<'a>(
     let delta_net = DeltaNet::read(keys, &decoder, tiled)?;
     let default = all_but_every(keys.stated_or(ATTENTION_INTERVAL, 4)?, decoder.layers);
     let recurrent = keys.per_layer(RECURRENT_LAYERS, decoder.layers)?.unwrap_or(default);
+    if model.target().is_ok() {
+        let mlp = mlp_of(keys, &model.layer(decoder.layers), decoder.layers)?;
+        return decoder.mtp_block(model, &attention, mlp);
+    }
 
     let mut x = decoder.embed(model)?;
     for (index, is_recurrent) in keys.record(RECURRENT_LAYERS, recurrent).into_iter().enumerate() {

@@ -37,7 +37,10 @@ impl Keys {
             Self::new(FileKind::Gguf, &prefix, metadata.iter().filter_map(own).collect());
         keys.from_gguf_file = true;
 
-        if let Some(extra @ 1..) = keys.named::<usize>("nextn_predict_layers")? {
+        // A drafter of its own counts all its layers as such.
+        if let Some(extra @ 1..) = keys.named::<usize>("nextn_predict_layers")?
+            && keys.peek(LAYERS)? != Some(extra)
+        {
             let layers = keys.require::<usize>(LAYERS)?.saturating_sub(extra);
             keys.values.insert("block_count".into(), json!(layers));
             let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
@@ -97,6 +100,15 @@ pub fn to_metadata(architecture: &str, mut values: Values) -> (Metadata, Option<
         metadata.insert(format!("{architecture}.{name}"), from_json(value));
     }
     (metadata, factors)
+}
+
+/// Makes a decoder's settings describe a file that also has an MTP block, which is its last layer.
+pub fn add_mtp_block(values: &mut Values, layers: usize) {
+    values.insert("block_count".into(), json!(layers + 1));
+    values.insert("nextn_predict_layers".into(), json!(1));
+    if let Some(Value::Array(flags)) = values.get_mut("attention.recurrent_layers") {
+        flags.push(json!(false));
+    }
 }
 
 fn to_json(value: &files::Value) -> Value {

@@ -15,7 +15,7 @@ use serde_json::{Map, Value, json};
 
 use crate::layers::Rope;
 use crate::{Error, Result};
-pub use gguf::{ROPE_FACTORS, to_metadata};
+pub use gguf::{ROPE_FACTORS, add_mtp_block, to_metadata};
 pub use table::*;
 
 /// No real size comes near this, and a product of two sizes within it cannot overflow.

@@ -1,6 +1,6 @@
 //! The frame of a decoder-only language model: its embedding, pre-norm blocks and head.
 
-use quantmill_graph::{Heads, Projection, Residual, Value};
+use quantmill_graph::{Heads, Residual, Value, Weight};
 use quantmill_quant::Shape;
 
 use super::{Layer, RmsNorm};
@@ -61,8 +61,13 @@ impl Decoder {
 
     /// The hidden state of each token, before the first layer.
     pub fn embed(&self, model: &mut Trace) -> Result<Value> {
-        let table = model.weight("token_embd", ParameterKind::Embedding, self.table_shape());
+        let table = self.embedding(model);
         Ok(model.ops().embed(&table, self.embedding_scale)?)
+    }
+
+    /// Declares the table of token rows.
+    pub fn embedding(&self, model: &mut Trace) -> Weight {
+        model.weight("token_embd", ParameterKind::Embedding, self.table_shape())
     }
 
     /// `x += attention(norm(x))`, then `x += mlp(norm(x))`.
@@ -99,9 +104,13 @@ impl Decoder {
         // The head is linear, so the norm before it can do the division.
         let norm = RmsNorm { scale: self.logit_divisor.recip(), ..self.norm };
         let normed = norm.apply(model, wanted, "output_norm")?;
+        self.logits(model, normed)
+    }
+
+    /// The head alone, after the last norm.
+    pub fn logits(&self, model: &mut Trace, normed: Value) -> Result<Value> {
         let head = model.weight("output", ParameterKind::Head, self.table_shape());
-        let logits = model.ops().linear(normed, &Projection::of(head))?;
-        Ok(self.logit_softcap.map_or(Ok(logits), |softcap| model.ops().softcap(logits, softcap))?)
+        model.logits(normed, head, self.logit_softcap)
     }
 
     fn table_shape(&self) -> Shape {

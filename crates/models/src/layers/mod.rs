@@ -6,6 +6,7 @@ mod decoder;
 mod delta_net;
 mod mlp;
 mod moe;
+mod mtp;
 mod norm;
 mod rope;
 

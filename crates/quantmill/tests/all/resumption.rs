@@ -74,7 +74,7 @@ fn guided_rankings(engine: &mut Engine, texts: &[Vec<u32>]) -> Vec<Vec<(u32, f32
             let index = ids.iter().position(|&id| id == event.request).unwrap();
             rankings[index].push(engine.ranking(&event).collect());
             if let Some(&next) = texts[index].get(rankings[index].len() + 1) {
-                engine.scheduler().guide(event.request, only(next));
+                engine.scheduler().guide(event.request, vec![only(next)]);
             }
         }
     }

@@ -267,13 +267,13 @@ fn drafts_change_no_choice_and_are_counted() {
     assert_eq!(drafting.metric("spec_decode_num_draft_tokens_total"), accepted + rejected);
     assert!(drafting.metric("spec_decode_num_drafts_total") > 0.0);
 
-    for (fields, has_drafts) in [
-        (json!({ "stop": &text(&expected)[30..42] }), true),
-        (json!({ "structured_outputs": { "regex": "[ab]{40}" }, "ignore_eos": false }), false),
+    for fields in [
+        json!({ "stop": &text(&expected)[30..42] }),
+        json!({ "structured_outputs": { "regex": "([ab]{7}c){5}" }, "ignore_eos": false }),
     ] {
         let request = with(request.clone(), fields);
         let [expected, found] = [&plain, &drafting].map(|server| server.post_ok(TEXT, &request));
         assert_eq!(found["choices"], expected["choices"]);
-        assert_eq!(count(&found, "accepted") + count(&found, "rejected") > 0.0, has_drafts);
+        assert!(count(&found, "accepted") > 0.0);
     }
 }

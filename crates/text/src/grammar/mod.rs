@@ -123,6 +123,22 @@ impl Guide {
         Ok(mask.as_slice()[..self.mask_words].into())
     }
 
+    /// The mask, and then that after each of `drafts` for as long as the grammar allows them.
+    pub fn masks_along(&mut self, drafts: &[u32]) -> Result<Vec<Vec<u32>>> {
+        let (mut masks, mut ahead) = (vec![self.mask()?], None);
+        for (index, &token) in drafts.iter().enumerate() {
+            let word = masks[index].get(token as usize / 32);
+            if word.is_none_or(|word| word >> (token % 32) & 1 == 0) {
+                break;
+            }
+            // The reply may never go this way, so a failure here must leave no trace.
+            let ahead = ahead.get_or_insert_with(|| self.clone());
+            let Ok(mask) = ahead.advance(token).and_then(|()| ahead.mask()) else { break };
+            masks.push(mask);
+        }
+        Ok(masks)
+    }
+
     /// Moves past a token that the mask allowed.
     pub fn advance(&mut self, token: u32) -> Result<()> {
         self.matcher.consume_token(token).map_err(|problem| refused("the grammar", problem))

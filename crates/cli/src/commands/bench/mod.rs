@@ -3,6 +3,7 @@
 mod images;
 mod profile;
 mod tokens;
+mod verification;
 mod workload;
 
 use std::num::NonZeroUsize;
@@ -30,14 +31,14 @@ pub struct Args {
     #[command(flatten)]
     adaptations: AdaptationFlags,
     /// pp512 reads a prompt and tg128 generates; tg64@8192 after a context; tg32x8 for 8 sequences;
-    /// decode1024 and encode1024 for an autoencoder [default: pp512 tg128, or those two]
+    /// tg64+3 for steps that verify 3 drafts; decode1024 and encode1024 for an autoencoder [default: pp512 tg128, or those two]
     #[arg(value_name = "TEST", value_parser = test)]
     tests: Vec<Test>,
     /// Timed runs of each test, after one to warm up
     #[arg(short, long, value_name = "N", default_value = "3")]
     runs: NonZeroUsize,
     /// Also show where a step's time goes, kernel by kernel
-    #[arg(long, conflicts_with = "draft")]
+    #[arg(long)]
     profile: bool,
     #[command(flatten)]
     drafts: DraftFlags,
@@ -51,7 +52,7 @@ enum Test {
 
 fn test(name: &str) -> Result<Test, &'static str> {
     let test = Workload::parse(name).map(Test::Tokens).or(ImageTest::parse(name).map(Test::Image));
-    test.ok_or("a test is ppN or tgN, with xSEQUENCES and @DEPTH if wanted; or decodeN or encodeN")
+    test.ok_or("a test is ppN or tgN, with xSEQUENCES, +DRAFTS and @DEPTH if wanted; or decodeN or encodeN")
 }
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {

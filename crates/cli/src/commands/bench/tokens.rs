@@ -8,7 +8,7 @@ use quantmill_models::{Head, LoadedModel};
 use serde_json::json;
 
 use super::workload::{self, Workload};
-use super::{Args, Timing, peak_bytes, profile};
+use super::{Args, Timing, peak_bytes, profile, verification};
 use crate::output::Output;
 use crate::{Common, model};
 
@@ -16,8 +16,17 @@ use crate::{Common, model};
 const SAMPLED_STEPS: usize = 8;
 
 pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
-    let builder = args.adaptations.builder(common, args.model.open()?)?;
-    let config = |test: &Workload| args.drafts.apply(test.config(&common.load), Draft::Off);
+    let mut builder = args.adaptations.builder(common, args.model.open()?)?;
+    args.drafts.add_drafter(&mut builder, &args.model, Draft::Off)?;
+    // Random ids would otherwise pass for a language that needs the whole head.
+    builder.blueprint.drafter.iter_mut().for_each(|it| it.shortlist.least_coverage = 0.0);
+    let has_drafter = builder.blueprint.drafter.is_some();
+    let config = |test: &Workload| {
+        let config = args.drafts.apply(test.config(&common.load), Draft::Off);
+        let draft = if has_drafter { Draft::Model } else { Draft::Ngram };
+        let drafting = EngineConfig { draft, draft_tokens: Some(test.drafts), ..config };
+        if test.drafts > 0 { drafting } else { config }
+    };
     let configs: Vec<_> = tests.iter().map(config).collect();
     let device = common.device_for(&builder, &configs)?;
     let free_at_start = device.free_memory();
@@ -45,14 +54,10 @@ impl Bench {
         common: &Common,
     ) -> Result<()> {
         let experts = self.distinct_experts(test, config, args)?;
-        let mut engine = Engine::new(&self.model, config)?;
-        let mut steps = 0;
-        let Timing { seconds, spread } = Timing::of(args.runs, || {
-            test.prepare(&mut engine, &mut self.rng, &args.adaptations)?;
-            let run = workload::finish(&mut engine)?;
-            steps = run.steps;
-            Ok(run.seconds)
-        })?;
+        let plain_seconds = self.seconds_without_drafts(test, config, args)?;
+        let mut engine = self.engine(test, config)?;
+        let (Timing { seconds, spread }, steps) = self.time(&mut engine, test, args)?;
+        let relative = plain_seconds.map(|plain| seconds / plain);
 
         let (bytes, flops) = test.cost(engine.program(), steps, experts.unwrap_or(0.0));
         let rate = test.token_count() as f64 / seconds;
@@ -63,7 +68,13 @@ impl Bench {
         let touched =
             experts.map(|count| format!("  {count:.1} distinct experts a layer and step"));
         let DraftCounts { drafted, accepted } = engine.scheduler().stats().drafts;
-        let drafts = (drafted > 0).then(|| format!("  {accepted} of {drafted} drafts accepted"));
+        let drafts = match relative {
+            Some(relative) => {
+                let step_ms = 1e3 * seconds / steps as f64;
+                Some(format!("  {step_ms:.2} ms a step, {relative:.3} times a plain one"))
+            }
+            None => (drafted > 0).then(|| format!("  {accepted} of {drafted} drafts accepted")),
+        };
         common.output.result(
             format_args!(
                 "{test:<14}{rate:>10.1}{:>7.1}%{gigabytes:>9.1}{teraflops:>9.3}{peak:>10}{}{}",
@@ -83,6 +94,7 @@ impl Bench {
                 "distinct_experts": experts,
                 "drafted": drafted,
                 "accepted": accepted,
+                "plain_steps": relative,
             }),
         )?;
         if args.profile {
@@ -90,6 +102,48 @@ impl Bench {
             profile_steps(&mut engine, test, common.output)?;
         }
         Ok(())
+    }
+
+    fn engine(&self, test: Workload, config: &EngineConfig) -> Result<Engine> {
+        let mut engine = Engine::new(&self.model, config)?;
+        if test.drafts > 0 && config.draft == Draft::Ngram {
+            verification::draft_for_free(&mut engine, test.drafts);
+        }
+        Ok(engine)
+    }
+
+    /// Also returns the steps of a run.
+    fn time(
+        &mut self,
+        engine: &mut Engine,
+        test: Workload,
+        args: &Args,
+    ) -> Result<(Timing, usize)> {
+        let mut steps = 0;
+        let timing = Timing::of(args.runs, || {
+            test.prepare(engine, &mut self.rng, &args.adaptations)?;
+            let run = match test.drafts {
+                0 => workload::finish(engine)?,
+                _ => verification::time_steps(engine, test)?,
+            };
+            steps = run.steps;
+            Ok(run.seconds)
+        })?;
+        Ok((timing, steps))
+    }
+
+    /// For a test of drafts, the time of as many plain steps.
+    fn seconds_without_drafts(
+        &mut self,
+        test: Workload,
+        config: &EngineConfig,
+        args: &Args,
+    ) -> Result<Option<f64>> {
+        if test.drafts == 0 {
+            return Ok(None);
+        }
+        let mut engine = Engine::new(&self.model, &EngineConfig { draft: Draft::Off, ..*config })?;
+        Ok(Some(self.time(&mut engine, Workload { drafts: 0, ..test }, args)?.0.seconds))
     }
 
     /// The mean number of distinct experts that a MoE layer uses in a step. This needs a run of its
@@ -104,7 +158,7 @@ impl Bench {
             return Ok(None);
         }
         let mut engine =
-            Engine::new(&self.model, &EngineConfig { head: Head::SampleWithRoutes, ..*config })?;
+            self.engine(test, &EngineConfig { head: Head::SampleWithRoutes, ..*config })?;
         Workload { depth: 0, ..test }.prepare(&mut engine, &mut self.rng, &args.adaptations)?;
         let mut counts = vec![];
         for _ in 0..SAMPLED_STEPS {

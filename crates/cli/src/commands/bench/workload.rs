@@ -17,14 +17,16 @@ use crate::model::LoadFlags;
 /// multiply-adds, which recall a value, store one and answer the query.
 const DELTA_RULE_FLOPS: usize = 7 * DeltaNet::DIM * DeltaNet::DIM;
 
-/// A benchmark of a language model, such as `pp512` or `tg32x8@1024`.
+/// A benchmark of a language model, such as `pp512`, `tg32x8@1024` or `tg64+3`.
 #[derive(Clone, Copy, Debug)]
 pub struct Workload {
     /// Whether it times decode rather than prefill.
     pub generates: bool,
-    /// Timed tokens in each sequence.
+    /// Timed tokens in each sequence, or with `drafts`, timed steps.
     pub tokens: usize,
     pub sequences: usize,
+    /// How many drafts each sequence brings to every step. With 0, that is left to `--draft`.
+    pub drafts: usize,
     /// The tokens that each sequence has in the KV cache before the timing starts.
     pub depth: usize,
 }
@@ -37,24 +39,36 @@ pub struct Run {
 impl Workload {
     /// What is timed when no test is named.
     pub const DEFAULTS: [Self; 2] = [
-        Self { generates: false, tokens: 512, sequences: 1, depth: 0 },
-        Self { generates: true, tokens: 128, sequences: 1, depth: 0 },
+        Self { generates: false, tokens: 512, sequences: 1, drafts: 0, depth: 0 },
+        Self { generates: true, tokens: 128, sequences: 1, drafts: 0, depth: 0 },
     ];
 
     pub fn parse(name: &str) -> Option<Self> {
         let count = |digits: &str| digits.parse::<u32>().ok().map(|count| count as usize);
         let (kind, rest) = name.split_at_checked(2).filter(|it| ["pp", "tg"].contains(&it.0))?;
         let (rest, depth) = rest.split_once('@').unwrap_or((rest, "0"));
+        let (rest, drafts) = rest.split_once('+').unwrap_or((rest, "0"));
         let (tokens, sequences) = rest.split_once('x').unwrap_or((rest, "1"));
         let (tokens, sequences, depth) = (count(tokens)?, count(sequences)?, count(depth)?);
-        let generates = kind == "tg";
-        (tokens > 0 && sequences > 0).then_some(Self { generates, tokens, sequences, depth })
+        let (generates, drafts) = (kind == "tg", count(drafts)?);
+        let is_valid = tokens > 0 && sequences > 0 && (generates || drafts == 0);
+        is_valid.then_some(Self { generates, tokens, sequences, drafts, depth })
+    }
+
+    /// The tokens that each sequence has room for. A test of drafts starts with two untimed
+    /// steps, and all its drafts may be accepted.
+    fn room(self) -> usize {
+        if self.drafts == 0 {
+            self.tokens
+        } else {
+            (self.tokens + 2).saturating_mul(self.drafts + 1)
+        }
     }
 
     /// The KV cache holds every sequence in full, so that a test never times a preemption. There
     /// are no branch points, so that no prefill is split for a snapshot.
     pub fn config(self, flags: &LoadFlags) -> EngineConfig {
-        let context = self.depth + self.tokens + usize::from(self.generates);
+        let context = self.room().saturating_add(self.depth + usize::from(self.generates));
         let config = flags.config(Head::Sample, context);
         EngineConfig { sequences: self.sequences, branch_points: Some(0), ..config }
             .with_cache_tokens(usize::MAX)
@@ -73,7 +87,7 @@ impl Workload {
     ) -> Result<()> {
         let vocabulary = engine.vocabulary();
         let (uncached, max_tokens) =
-            if self.generates { (1, self.tokens) } else { (self.tokens, 1) };
+            if self.generates { (1, self.room()) } else { (self.tokens, 1) };
         let mut prompt =
             || (0..self.depth + uncached).map(|_| rng.u32(..vocabulary as u32)).collect();
         let prompts: Vec<Vec<u32>> = (0..self.sequences).map(|_| prompt()).collect();
@@ -105,16 +119,18 @@ impl Workload {
     /// The minimum memory traffic in bytes, and the FLOPs, of one run that takes `steps` steps.
     pub fn cost(self, program: &Program, steps: usize, experts: f64) -> (f64, f64) {
         // Decode reads the KV cache again for each token, but prefill needs to read it only once.
-        let (passes, rows) = if self.generates { (self.tokens, 1) } else { (1, self.tokens) };
-        // Each pass reads the recurrent state and writes it back.
-        let mut state_bytes = passes * 2 * program.slot_bytes();
+        let (passes, outputs) = (if self.generates { self.tokens } else { 1 }, 1 + self.drafts);
+        let rows = if self.generates { outputs } else { self.tokens };
+        // Each pass reads the recurrent state, and writes it for each row that wants a result.
+        let mut state_bytes = passes * (1 + outputs) * program.slot_bytes();
         let value_heads: usize = program.delta_net_ops().map(|op| op.layer.heads.value).sum();
         let row_flops = program.matmul_flops(Rows::Tokens) + value_heads * DELTA_RULE_FLOPS;
-        let mut flops = self.tokens * row_flops + passes * program.matmul_flops(Rows::Outputs);
+        let mut flops = passes * (rows * row_flops + outputs * program.matmul_flops(Rows::Outputs));
         for position in self.depth..self.depth + passes {
             for op in program.attention_ops() {
-                // A layer that shares a KV cache attends only from the last row.
-                let skipped = if program[op.queries].rows == Rows::Outputs { rows - 1 } else { 0 };
+                // A layer that shares a KV cache attends only from the rows that want a result.
+                let skipped =
+                    if program[op.queries].rows == Rows::Outputs { rows - outputs } else { 0 };
                 let sequence = Sequence {
                     rows: skipped..rows,
                     position: position + skipped,
@@ -147,6 +163,9 @@ impl fmt::Display for Workload {
         let mut name = format!("{}{}", if self.generates { "tg" } else { "pp" }, self.tokens);
         if self.sequences > 1 {
             name += &format!("x{}", self.sequences);
+        }
+        if self.drafts > 0 {
+            name += &format!("+{}", self.drafts);
         }
         if self.depth > 0 {
             name += &format!("@{}", self.depth);

@@ -142,7 +142,8 @@ impl Args {
 pub fn main(args: &Args, common: &Common) -> Result<()> {
     args.adaptations.check_single()?;
     let constraint = args.constraint.read()?;
-    let builder = args.adaptations.builder(common, args.model.open()?)?;
+    let mut builder = args.adaptations.builder(common, args.model.open()?)?;
+    args.drafts.add_drafter(&mut builder, &args.model, Draft::Auto)?;
     let vocabulary = builder.blueprint.architecture.vocabulary();
     let mut prompter = Prompter::new(model::tokenizer(&builder.files)?, vocabulary);
     if !args.raw {
