@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use quantmill::{Format, Precision};
+use quantmill::{CacheType, Format, Precision};
 use quantmill_engine::EngineConfig;
 use quantmill_graph::{Device, Op, Oracle};
 use quantmill_models::{Head, LoadedModel, Variant};
@@ -90,6 +90,28 @@ fn checkpoints_and_gguf_files_give_the_logits_of_transformers() {
             }
         }
     }
+}
+
+#[test]
+fn a_q8_0_cache_is_smaller_and_gives_nearly_the_same_logits() {
+    let [f16, q8_0] = [CacheType::F16, CacheType::Q8_0]
+        .map(|cache_type| EngineConfig { cache_type, ..config(Precision::Fast) });
+    for (id, device) in DEVICES.iter() {
+        for model in ["llama", "gemma4-small", "gpt-oss-floats", "qwen3.5"] {
+            let loaded = load(&fixture(model), device);
+            let [fine, coarse] =
+                [&f16, &q8_0].map(|it| scores(&loaded, it, &[&prompt()]).remove(0));
+            assert_ne!(fine, coarse, "{model} on {id}");
+            assert_matches(model, &coarse, 3e-2, &format!("with a q8_0 cache on {id}"));
+        }
+    }
+
+    let (blueprint, caps) = (blueprint(&fixture("llama")), DEVICES[0].1.caps());
+    let [large, small] = [&f16, &q8_0].map(|it| it.estimate_memory(&blueprint, caps).unwrap());
+    assert!(small.kv_cache.0 < large.kv_cache.0 * 6 / 10, "{small:?} beside {large:?}");
+    let exact = EngineConfig { precision: Precision::Exact, ..q8_0 };
+    let error = exact.estimate_memory(&blueprint, caps).unwrap_err().to_string();
+    assert!(error.contains("q8_0 needs fast precision"), "{error}");
 }
 
 #[test]
