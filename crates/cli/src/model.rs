@@ -1,19 +1,19 @@
 //! Finds a model, chooses a device that has room for it, and shows the progress of loading.
 
 use std::str::FromStr;
-use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use quantmill_engine::{
-    BuiltEngine, Bytes, CacheType, EngineBuilder, EngineConfig, LoadProgress, Precision,
+    BuiltEngine, Bytes, CacheType, EngineBuilder, EngineConfig, Error, LoadProgress, Placement,
+    Precision,
 };
 use quantmill_files::{Checkpoint, ModelFiles};
-use quantmill_graph::Device;
 use quantmill_models::{Head, Recipe};
 use quantmill_text::Tokenizer;
 
 use crate::Common;
+use crate::device::Choice;
 use crate::hub::{self, Need};
 use crate::output::{Progress, note};
 
@@ -28,7 +28,7 @@ pub struct LoadFlags {
     /// The KV cache's format in fast precision: f16, or q8_0 at about half the size
     #[arg(long, global = true, value_name = "TYPE", default_value = "f16")]
     cache_type: CacheType,
-    /// The most device memory to use, such as 6G or 512MiB
+    /// The most memory to use on the device, or on each GPU of several, such as 6G or 512MiB
     #[arg(long, global = true, value_name = "SIZE", value_parser = size)]
     pub memory: Option<usize>,
 }
@@ -112,19 +112,32 @@ impl Common {
 
     /// Builds an engine on the device that `--device` selects.
     pub fn build(&self, builder: &EngineBuilder, config: EngineConfig) -> Result<BuiltEngine> {
-        let device = self.device_for(builder, &[config])?;
-        Ok(builder.build(&config, device, show_progress(builder))?)
+        Ok(builder.build_placed(self.place(builder, &[config])?, show_progress(builder))?)
     }
 
-    /// Opens a device that has room for each of `configs`, one at a time.
-    pub fn device_for(
+    /// Places the model where there is room for each of `configs` in turn, and says where.
+    pub fn place(&self, builder: &EngineBuilder, configs: &[EngineConfig]) -> Result<Placement> {
+        let choice = self.choose_placement(builder, configs)?;
+        choice.announce(choice.chosen.device.caps());
+        if !choice.chosen.shares.is_empty() {
+            note(&choice.chosen);
+        }
+        Ok(choice.chosen)
+    }
+
+    /// The same in silence.
+    pub fn choose_placement(
         &self,
         builder: &EngineBuilder,
         configs: &[EngineConfig],
-    ) -> Result<Arc<dyn Device>> {
+    ) -> Result<Choice<Placement>> {
         configs.iter().try_for_each(|config| config.check(&builder.blueprint.architecture))?;
-        self.device.open(|device| {
-            Ok(configs.iter().try_for_each(|config| builder.check_fits(config, device))?)
+        self.device.choose(true, |devices| match builder.place(configs, devices) {
+            Err(error @ Error::DoesNotFit { .. }) if self.device.names_only_gpus() => {
+                let ids = Vec::from_iter(devices.iter().map(|it| it.caps().id.as_str())).join(",");
+                Err(anyhow!("{error}; `--device {ids},cpu` puts what does not fit on the host"))
+            }
+            placed => Ok(placed?),
         })
     }
 }

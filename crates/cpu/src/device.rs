@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
 
 use quantmill_graph::{
-    Caps, ConvWindow, Device, Error, Executable, Limits, Precision, Program, Result, Tensor,
-    TensorSpec, Weight,
+    Caps, ConvWindow, Device, Error, Executable, HostWeight, Limits, Precision, Program, Result,
+    Tensor, TensorSpec, Weight,
 };
 use quantmill_quant::{Format, Packed};
 
@@ -145,6 +145,10 @@ impl Device for Cpu {
     fn load(&self, weight: &Packed) -> Result<Weight> {
         let panels = PackedWeight::pack(weight, &self.shared.arena, &self.shared.pool)?;
         Ok(Weight::new(weight, panels.resident_bytes(), panels))
+    }
+
+    fn host_weight(&self, weight: &Weight) -> Option<Arc<dyn HostWeight>> {
+        Some(weight.storage::<PackedWeight>().ok()?)
     }
 
     fn load_filter(&self, weights: &Packed, _: ConvWindow, _: Precision) -> Result<Weight> {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use quantmill_graph::{
-    Batch, Executable, KernelTime, Limits, Location, Op, Program, Result, Rows, Value, plan,
+    Batch, Error, Executable, KernelTime, Limits, Location, Op, Program, Result, Rows, Stage,
+    Value, plan,
 };
 
 use crate::device::SharedState;
@@ -26,7 +27,13 @@ pub struct CpuExecutable<I> {
     buffers: Vec<Arc<HostBuffer>>,
     value_memory: Vec<Option<Arc<HostBuffer>>>,
     workspace: Workspace,
-    outputs: Vec<OutputBuffer>,
+    stages: Vec<Stage>,
+    /// The outputs of each stage.
+    outputs: Vec<Vec<OutputBuffer>>,
+    /// The stage that ran last.
+    stage: usize,
+    /// The batch of a step that has stages left.
+    paused: Option<Batch>,
 }
 
 struct OutputBuffer {
@@ -63,8 +70,13 @@ impl<I: Isa> CpuExecutable<I> {
             };
             Ok(OutputBuffer { memory, words: 0 })
         };
+        let stages = program.stages();
+        let outputs = stages.iter().map(|stage| stage.outputs.iter().map(output).collect());
         Ok(Self {
-            outputs: program.outputs().iter().map(output).collect::<Result<_>>()?,
+            outputs: outputs.collect::<Result<_>>()?,
+            stages,
+            stage: 0,
+            paused: None,
             results: program.ops().iter().map(|op| (program.rows_of(op), op.writes())).collect(),
             workspace: Workspace::new(&program, limits)?,
             isa,
@@ -76,7 +88,22 @@ impl<I: Isa> CpuExecutable<I> {
         })
     }
 
-    /// Runs a step, and calls `done` after each op with its row count.
+    /// Runs a step's first stage, and calls `done` after each op with its row count.
+    fn start(
+        &mut self,
+        batch: &Batch,
+        inputs: &[&[f32]],
+        done: &mut dyn FnMut(&Op, usize),
+    ) -> Result<()> {
+        self.paused = None;
+        self.program.validate(self.limits, batch, inputs)?;
+        (self.stage, self.workspace.rope_source) = (0, None);
+        self.execute(batch, inputs, done)?;
+        self.paused = (self.stages.len() > 1).then(|| batch.clone());
+        Ok(())
+    }
+
+    /// Runs the current stage of a step that has been validated.
     fn execute(
         &mut self,
         batch: &Batch,
@@ -84,15 +111,15 @@ impl<I: Isa> CpuExecutable<I> {
         done: &mut dyn FnMut(&Op, usize),
     ) -> Result<()> {
         let Self { isa, shared, program, value_memory, workspace, .. } = self;
-        program.validate(self.limits, batch, inputs)?;
+        let stage = &self.stages[self.stage];
         let _guard = lock(&shared.step_lock);
         let step = Step { isa: *isa, shared, program, batch, value_memory };
-        for (&value, input) in program.inputs().iter().zip(inputs) {
+        for (&value, input) in stage.inputs.iter().zip(inputs) {
             // SAFETY: no op is running.
             unsafe { step.write(value) }.copy_from_slice(input);
         }
-        workspace.rope_source = None;
-        for (op, (rows, values)) in program.ops().iter().zip(&self.results) {
+        let ops = &program.ops()[stage.ops.clone()];
+        for (op, (rows, values)) in ops.iter().zip(&self.results[stage.ops.clone()]) {
             let rows = rows.count(batch);
             if rows > 0 {
                 let results = std::array::from_fn(|index| match values.get(index) {
@@ -105,7 +132,7 @@ impl<I: Isa> CpuExecutable<I> {
                 done(op, rows);
             }
         }
-        for (output, &value) in self.outputs.iter_mut().zip(program.outputs()) {
+        for (output, &value) in self.outputs[self.stage].iter_mut().zip(&stage.outputs) {
             let words = step.read::<u32>(value);
             output.words = words.len();
             if let Some(copy) = Arc::get_mut(&mut output.memory) {
@@ -119,7 +146,20 @@ impl<I: Isa> CpuExecutable<I> {
 impl<I: Isa> Executable for CpuExecutable<I> {
     /// The caller's thread is one of the workers, so the step is over when this returns.
     fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
-        self.execute(batch, inputs, &mut |_, _| {})
+        self.start(batch, inputs, &mut |_, _| {})
+    }
+
+    fn resume(&mut self, inputs: &[&[f32]]) -> Result<()> {
+        let batch = self.paused.take().ok_or_else(Error::nothing_to_resume)?;
+        self.stages[self.stage + 1].check_inputs(
+            &self.program,
+            |it| it.rows.count(&batch),
+            inputs,
+        )?;
+        self.stage += 1;
+        self.execute(&batch, inputs, &mut |_, _| {})?;
+        self.paused = (self.stage + 1 < self.stages.len()).then_some(batch);
+        Ok(())
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -127,7 +167,7 @@ impl<I: Isa> Executable for CpuExecutable<I> {
     }
 
     fn output(&self, index: usize) -> &[u32] {
-        let OutputBuffer { memory, words } = &self.outputs[index];
+        let OutputBuffer { memory, words } = &self.outputs[self.stage][index];
         &memory.as_slice()[..*words]
     }
 
@@ -144,7 +184,7 @@ impl<I: Isa> Executable for CpuExecutable<I> {
         let program = self.program.clone();
         let mut times = Vec::with_capacity(program.ops().len());
         let mut started = Instant::now();
-        self.execute(batch, inputs, &mut |op, rows| {
+        self.start(batch, inputs, &mut |op, rows| {
             let seconds = started.elapsed().as_secs_f64();
             times.push(profile::describe(&program, batch, op, rows, seconds));
             started = Instant::now();

@@ -11,6 +11,9 @@ use quantmill_graph::{Error, Result};
 
 use crate::thread_pool::lock;
 
+/// The largest size of an ordinary page on any system.
+const LARGEST_PAGE: usize = 64 << 10;
+
 /// Part of an anonymous mapping, aligned to a cache line at least.
 pub struct HostBuffer {
     map: Arc<MmapRaw>,
@@ -31,16 +34,21 @@ impl Arena {
     const HUGE_PAGE: usize = 2 << 20;
     const MAPPING: usize = 256 << 20;
 
+    /// An allocation of at least this size shares no page with another.
+    pub const OWN_PAGES_FROM: usize = 2 << 20;
+
     /// Reserves `len` bytes of zeros; `what` is for the error.
     pub fn take(&self, what: &str, len: usize) -> Result<HostBuffer> {
         if !cfg!(target_os = "linux") {
             return HostBuffer::zeroed(what, len);
         }
         let (open, free) = &mut *lock(&self.open);
+        let alignment = if len >= Self::OWN_PAGES_FROM { LARGEST_PAGE } else { 64 };
         let map = match open.upgrade() {
-            Some(map) if len <= free.len() => map,
+            Some(map) if len.saturating_add(2 * alignment) <= free.len() => map,
             _ => {
-                let map = map(what, len, Self::MAPPING.saturating_sub(len) + Self::HUGE_PAGE)?;
+                let slack = Self::MAPPING.saturating_sub(len) + Self::HUGE_PAGE + LARGEST_PAGE;
+                let map = map(what, len, slack)?;
                 // This is only a hint. If it fails, ordinary pages are used.
                 #[cfg(target_os = "linux")]
                 let _ = map.advise(memmap2::Advice::HugePage);
@@ -50,8 +58,9 @@ impl Arena {
                 map
             }
         };
-        let start = free.start;
-        free.start += len.next_multiple_of(64);
+        let address = map.as_ptr().addr();
+        let start = (address + free.start).next_multiple_of(alignment) - address;
+        free.start = start + len.next_multiple_of(alignment);
         Ok(HostBuffer { map, start, len })
     }
 }
@@ -60,7 +69,6 @@ impl Arena {
 #[cfg(target_os = "linux")]
 impl Drop for HostBuffer {
     fn drop(&mut self) {
-        const LARGEST_PAGE: usize = 64 << 10;
         let address = self.start::<u8>().addr();
         let skipped = address.next_multiple_of(LARGEST_PAGE) - address;
         let len = self.len.saturating_sub(skipped) / LARGEST_PAGE * LARGEST_PAGE;
@@ -112,7 +120,7 @@ impl HostBuffer {
 }
 
 fn map(what: &str, len: usize, slack: usize) -> Result<Arc<MmapRaw>> {
-    let refused = |_| Error::OutOfMemory { device: "cpu".into(), what: what.into(), bytes: len };
+    let refused = |_| Error::out_of_memory("cpu", what, len, crate::host::free_memory());
     MmapMut::map_anon(len.max(1).saturating_add(slack))
         .map(|map| Arc::new(map.into()))
         .map_err(refused)

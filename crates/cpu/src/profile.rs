@@ -58,6 +58,7 @@ pub fn describe(
         Op::SelectOutputs { .. } => ("select outputs", (0, 0)),
         Op::ProcessLogits { .. } => ("process_logits", (0, 0)),
         Op::TopLogProbs { .. } => ("top_log_probs", (0, 0)),
+        Op::Exchange { .. } => ("exchange", (0, 0)),
         Op::Sample { .. } => ("sample", (0, 0)),
         Op::LogProb { .. } => ("log-probability", (0, 0)),
     };

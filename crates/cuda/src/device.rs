@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use quantmill_graph::{
-    Caps, ConvWindow, Device, Error, Executable, Limits, Precision, Program, Result, Tensor,
-    TensorSpec, Weight,
+    Caps, ConvWindow, Device, Error, Executable, HostWeight, Limits, Precision, Program, Result,
+    StreamedWeight, Tensor, TensorSpec, Weight,
 };
-use quantmill_quant::{Format, Packed};
+use quantmill_quant::{Format, Packed, Shape};
 use rayon::prelude::*;
 
 use crate::driver::{self, Buffer, Context, Stream};
@@ -18,9 +18,13 @@ use crate::library::Library;
 use crate::nvrtc::Nvrtc;
 use crate::ops;
 use crate::repack::{self, Slab};
+use crate::streaming::{CudaStreamedWeight, Lanes};
 
 /// How much of a weight one thread repacks and uploads at a time. It stays in that core's cache.
 const SLAB_BYTES: usize = 512 << 10;
+
+/// The driver rounds an allocation of more than half of this up to a multiple of it.
+const PAGE_BYTES: usize = 2 << 20;
 
 /// Where to find the compiler and to keep what it makes.
 #[derive(Clone, Debug, Default)]
@@ -34,8 +38,10 @@ pub struct Options {
 }
 
 /// An NVIDIA card, from Ampere on.
+#[derive(Clone)]
 pub struct Cuda {
     caps: Caps,
+    lanes: Arc<Lanes>,
     library: Arc<Library>,
     /// The steps of all its executables run here, in the order of submission.
     stream: Arc<Stream>,
@@ -43,7 +49,7 @@ pub struct Cuda {
 
 /// What a [`Weight`] of this back end holds.
 pub struct DeviceWeight {
-    pub buffer: Buffer,
+    pub buffer: Arc<Buffer>,
     pub matrix: Matrix,
 }
 
@@ -83,7 +89,7 @@ impl Cuda {
         };
         let stream = Arc::new(Stream::new(&context)?);
         let library = Library::new(context, hardware, nvrtc, options.cache_dir.as_deref());
-        Ok(Self { caps, library: Arc::new(library), stream })
+        Ok(Self { caps, lanes: Arc::default(), library: Arc::new(library), stream })
     }
 
     /// Repacks and uploads a weight. `codec` is that of its format or, for floats, of any float
@@ -125,7 +131,7 @@ impl Cuda {
             },
         )?;
         let matrix = Matrix { start: buffer.address(), ..layout };
-        Ok(DeviceWeight { buffer, matrix })
+        Ok(DeviceWeight { buffer: Arc::new(buffer), matrix })
     }
 }
 
@@ -145,12 +151,26 @@ impl Device for Cuda {
         let hardware = self.library.hardware.plainest();
         let caps = Caps { path: hardware.path().into(), ..self.caps.clone() };
         let library = Arc::new(self.library.retargeted(hardware));
-        Ok(vec![Arc::new(Self { caps, library, stream: Arc::clone(&self.stream) })])
+        Ok(vec![Arc::new(Self { caps, library, ..self.clone() })])
     }
 
     fn load(&self, weight: &Packed) -> Result<Weight> {
         let uploaded = self.upload(weight, Codec::of(weight.format()))?;
         Ok(Weight::new(weight, uploaded.buffer.bytes(), uploaded))
+    }
+
+    fn weight_bytes(&self, format: Format, shape: Shape) -> Option<usize> {
+        let bytes = shape.stack * Matrix::new(Codec::of(format), shape).matrix_bytes as usize;
+        Some(if bytes > PAGE_BYTES / 2 { bytes.next_multiple_of(PAGE_BYTES) } else { bytes })
+    }
+
+    fn stream(
+        &self,
+        source: &Packed,
+        host: Arc<dyn HostWeight>,
+    ) -> Result<Option<Arc<dyn StreamedWeight>>> {
+        let streamed = CudaStreamedWeight::new(&self.library, &self.lanes, source, host);
+        Ok(streamed.map(|it| Arc::new(it) as _))
     }
 
     fn load_filter(

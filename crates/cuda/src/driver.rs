@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use quantmill_graph::{Error, Result};
+use quantmill_graph::{Error, HostWeight, Result};
 
 use crate::hardware::Hardware;
 
@@ -78,6 +78,9 @@ impl Context {
         };
         match status {
             CUresult::CUDA_SUCCESS => Ok(Arc::new(Self { id, device, handle })),
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                Err(Error::out_of_memory(&id, "the driver's own context", 0, None))
+            }
             failure => Err(Error::Unavailable { device: id, reason: describe(failure) }),
         }
     }
@@ -98,8 +101,24 @@ impl Context {
     fn check(&self, doing: &str, status: CUresult) -> Result<()> {
         match status {
             CUresult::CUDA_SUCCESS => Ok(()),
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(self.out_of_memory(doing, 0)),
             _ => Err(self.failure(format!("{doing}: {}", describe(status)))),
         }
+    }
+
+    /// Like [`Self::call`], where a lack of memory would be the host's and not the card's.
+    fn pin(&self, bytes: usize, call: impl FnOnce() -> CUresult) -> Result<()> {
+        match self.status_of(call) {
+            CUresult::CUDA_SUCCESS => Ok(()),
+            status => {
+                let (mib, reason) = (bytes.div_ceil(1 << 20), describe(status));
+                Err(self.failure(format!("pinning {mib} MiB of host memory: {reason}")))
+            }
+        }
+    }
+
+    fn out_of_memory(&self, what: &str, bytes: usize) -> Error {
+        Error::out_of_memory(&self.id, what, bytes, self.memory().ok().map(|(free, _)| free))
     }
 
     pub fn failure(&self, reason: String) -> Error {
@@ -136,8 +155,10 @@ impl Context {
     pub fn memory(&self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: it writes two integers.
-        self.call("reading its memory", || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
-        Ok((free, total))
+        match self.status_of(|| unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }) {
+            CUresult::CUDA_SUCCESS => Ok((free, total)),
+            status => Err(self.failure(format!("reading its memory: {}", describe(status)))),
+        }
     }
 }
 
@@ -180,13 +201,7 @@ impl Buffer {
         let mut handle = 0;
         // SAFETY: it writes one address.
         match context.status_of(|| unsafe { sys::cuMemAlloc_v2(&mut handle, bytes.max(1)) }) {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-                return Err(Error::OutOfMemory {
-                    device: context.id.clone(),
-                    what: what.into(),
-                    bytes,
-                });
-            }
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => return Err(context.out_of_memory(what, bytes)),
             status => context.check("allocating memory", status)?,
         }
         let memory = Owned { context: Arc::clone(context), handle, destroy: sys::cuMemFree_v2 };
@@ -253,7 +268,7 @@ impl Pinned {
     pub fn new(context: &Arc<Context>, words: usize) -> Result<Self> {
         let (mut handle, bytes) = (null_mut(), 4 * words.max(1));
         // SAFETY: it writes one pointer.
-        context.call(&format!("pinning {bytes} bytes of host memory"), || unsafe {
+        context.pin(bytes, || unsafe {
             sys::cuMemHostAlloc(&mut handle, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP)
         })?;
         // SAFETY: the allocation is that long.
@@ -275,6 +290,23 @@ impl Pinned {
     pub fn words_mut(&mut self) -> &mut [u32] {
         // SAFETY: as for `words`.
         unsafe { std::slice::from_raw_parts_mut(self.memory.handle.cast(), self.words) }
+    }
+}
+
+/// A host weight whose pages are locked, so that the copy engine can read them at the bus's speed.
+pub struct PinnedWeight {
+    /// This comes first, to be dropped while the memory is still there.
+    _registration: Owned<*mut c_void>,
+    _host: Arc<dyn HostWeight>,
+}
+
+impl PinnedWeight {
+    pub fn new(context: &Arc<Context>, host: Arc<dyn HostWeight>) -> Result<Self> {
+        let (handle, bytes) = (host.panels().as_ptr().cast_mut().cast(), host.panels().len());
+        // SAFETY: the range is mapped for as long as `host` lives, and the driver only reads it.
+        context.pin(bytes, || unsafe { sys::cuMemHostRegister_v2(handle, bytes, 0) })?;
+        let (context, destroy) = (Arc::clone(context), sys::cuMemHostUnregister);
+        Ok(Self { _registration: Owned { context, handle, destroy }, _host: host })
     }
 }
 
@@ -386,6 +418,27 @@ impl Stream {
         unsafe {
             sys::cuLaunchKernelEx(&config, function as sys::CUfunction, &mut parameter, null_mut())
         }
+    }
+
+    /// Queues one call.
+    ///
+    /// # Safety
+    /// As for [`Self::record`] and [`Self::launch_graph`].
+    pub unsafe fn run(&self, call: &Call) -> Result<()> {
+        // SAFETY: the caller vouches for it.
+        self.0.context.call("running a kernel", || unsafe { self.launch(call) })
+    }
+
+    /// Queues a copy to the start of a buffer.
+    ///
+    /// # Safety
+    /// `bytes` must stay alive and unchanged until the copy has ended.
+    pub unsafe fn copy_to(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
+        let to = buffer.range(0, bytes.len())?;
+        // SAFETY: the buffer's range is checked, and the caller vouches for the other.
+        self.0.context.call("copying memory", || unsafe {
+            sys::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), self.0.handle)
+        })
     }
 
     /// Queues a graph. `done` is reached when it has ended.

@@ -2,14 +2,16 @@
 //!
 //! Two steps can be in flight. They run one after the other on one stream, so they share all device
 //! memory. Only the pinned memory that a step reads its batch from and writes its outputs to exists
-//! twice, and a graph holds those addresses, so each slot has graphs of its own.
+//! twice, and a graph holds those addresses, so each slot has graphs of its own. Where a step
+//! has several stages, each is a graph, and takes a slot as a step would.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
 use quantmill_graph::{
     Batch, Bucket, Bucketing, Error, Executable, KernelTime, Limits, MAX_DECODE_ROWS, Precision,
-    Program, Result, Value, plan,
+    Program, Result, Stage, Value, largest_by_place, plan,
 };
 
 use crate::driver::{Buffer, Call, Context, Event, Graph, Pinned, Stream};
@@ -23,15 +25,16 @@ pub const SLOTS: usize = 2;
 const MAX_COUNT: usize = 1 << 24;
 
 /// A server can meet thousands of buckets, and a graph holds memory. Past this many, all are
-/// dropped; recording one again takes milliseconds.
+/// dropped; recording one again takes milliseconds. The stages of a step count as one.
 const MAX_GRAPHS: usize = 1024;
 
 pub struct CudaExecutable {
-    /// By bucket and slot. They come first, to be dropped before what they refer to.
-    graphs: HashMap<(Bucket, usize), Graph>,
+    /// They come first, to be dropped before what they refer to.
+    graphs: HashMap<GraphKey, Graph>,
     stream: Arc<Stream>,
     library: Arc<Library>,
     program: Program,
+    stages: Vec<Stage>,
     bucketing: Bucketing,
     memory: Memory,
     slots: Vec<Slot>,
@@ -39,6 +42,15 @@ pub struct CudaExecutable {
     in_flight: VecDeque<usize>,
     /// The slot of the step that was last waited for.
     finished: usize,
+    /// The graph that was launched last, and the true row counts of its step.
+    last: Option<(GraphKey, Bucket)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct GraphKey {
+    bucket: Bucket,
+    stage: usize,
+    slot: usize,
 }
 
 struct Slot {
@@ -50,22 +62,19 @@ struct Slot {
 
 impl Slot {
     fn new(context: &Arc<Context>, program: &Program, bucketing: &Bucketing) -> Result<Self> {
-        let pinned = |values: &[Value]| -> Result<Vec<_>> {
-            let infos = values.iter().map(|&value| &program[value]);
-            infos
-                .map(|info| Pinned::new(context, info.rows.limit(bucketing.limits) * info.width))
-                .collect()
+        let stages = program.stages();
+        let bytes = |value| program[value].bytes(program[value].rows.limit(bucketing.limits));
+        let pinned = |list: fn(&Stage) -> &[Value]| -> Result<Vec<_>> {
+            let sizes = largest_by_place(&stages, list, bytes);
+            sizes.into_iter().map(|bytes| Pinned::new(context, bytes / 4)).collect()
         };
         let staging = Staging {
             batch: Pinned::new(context, bucketing.max_words(program))?,
-            inputs: pinned(program.inputs())?,
-            outputs: pinned(program.outputs())?,
+            inputs: pinned(|stage| &stage.inputs)?,
+            outputs: pinned(|stage| &stage.outputs)?,
         };
-        Ok(Self {
-            staging,
-            output_words: vec![0; program.outputs().len()],
-            done: Event::new(context)?,
-        })
+        let output_words = vec![0; staging.outputs.len()];
+        Ok(Self { staging, output_words, done: Event::new(context)? })
     }
 }
 
@@ -109,31 +118,45 @@ impl CudaExecutable {
             graphs: HashMap::new(),
             stream,
             slots: vec![Slot::new(context, &program, &bucketing)?],
+            stages: program.stages(),
             library,
             program,
             bucketing,
             memory,
             in_flight: VecDeque::new(),
             finished: 0,
+            last: None,
         };
         // Foreign weights and a lack of memory are reported now, not at some later step.
-        this.lower(bucketing.largest(), 0)?;
+        this.lower_all(bucketing.largest(), 0)?;
         Ok(this)
     }
 
-    /// The launches of a bucket. If they need more workspace, it grows, and all graphs are dropped.
-    fn lower(&mut self, bucket: Bucket, slot: usize) -> Result<Vec<Launch>> {
+    /// The launches of some stages in a bucket. If they need more workspace, it grows, and all graphs
+    /// are dropped.
+    fn lower(&mut self, bucket: Bucket, stages: Range<usize>, slot: usize) -> Result<Vec<Launch>> {
         loop {
             let (hardware, staging) = (self.library.hardware, &self.slots[slot].staging);
-            let Lowered { launches, workspace_bytes } =
-                ops::lower(&self.program, hardware, &self.memory, staging, bucket)?;
-            if workspace_bytes <= self.memory.workspace.bytes() {
-                return Ok(launches);
+            let (mut all, mut needed) = (vec![], 0);
+            for stage in &self.stages[stages.clone()] {
+                let Lowered { launches, workspace_bytes } =
+                    ops::lower(&self.program, stage, hardware, &self.memory, staging, bucket)?;
+                all.extend(launches);
+                needed = needed.max(workspace_bytes);
+            }
+            if needed <= self.memory.workspace.bytes() {
+                return Ok(all);
             }
             self.drop_graphs()?;
-            self.memory.workspace =
-                Buffer::new(&self.library.context, "workspace", workspace_bytes)?;
+            // The old one is freed first, since there may be no room for both.
+            for bytes in [0, needed] {
+                self.memory.workspace = Buffer::new(&self.library.context, "workspace", bytes)?;
+            }
         }
+    }
+
+    fn lower_all(&mut self, bucket: Bucket, slot: usize) -> Result<Vec<Launch>> {
+        self.lower(bucket, 0..self.stages.len(), slot)
     }
 
     fn drop_graphs(&mut self) -> Result<()> {
@@ -158,13 +181,13 @@ impl CudaExecutable {
         unsafe { recorder.record(&calls.collect::<Vec<_>>()) }
     }
 
-    fn ensure_graph(&mut self, bucket: Bucket, slot: usize) -> Result<()> {
-        if !self.graphs.contains_key(&(bucket, slot)) {
-            if self.graphs.len() == MAX_GRAPHS {
+    fn ensure_graph(&mut self, key: GraphKey) -> Result<()> {
+        if !self.graphs.contains_key(&key) {
+            if self.graphs.len() == MAX_GRAPHS * self.stages.len() {
                 self.drop_graphs()?;
             }
-            let launches = self.lower(bucket, slot)?;
-            self.graphs.insert((bucket, slot), self.record(&launches)?);
+            let launches = self.lower(key.bucket, key.stage..key.stage + 1, key.slot)?;
+            self.graphs.insert(key, self.record(&launches)?);
         }
         Ok(())
     }
@@ -184,18 +207,38 @@ impl CudaExecutable {
         Ok(())
     }
 
-    /// Checks a step and puts its data where the graphs of a free slot read it.
-    fn stage(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<(Bucket, usize)> {
+    /// Checks a step, and puts its data where the first graph of a free slot reads it.
+    fn prepare_step(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<GraphKey> {
+        self.last = None;
         self.program.validate(self.bucketing.limits, batch, inputs)?;
+        let slot = self.prepare_stage(0, Bucket::rows_of(batch), inputs)?;
+        let bucket = self.bucketing.encode(batch, self.slots[slot].staging.batch.words_mut());
+        Ok(GraphKey { bucket, stage: 0, slot })
+    }
+
+    /// Puts a stage's inputs in a free slot, and returns that.
+    fn prepare_stage(&mut self, stage: usize, counts: Bucket, inputs: &[&[f32]]) -> Result<usize> {
         let slot = self.free_slot()?;
         let Slot { staging, output_words, .. } = &mut self.slots[slot];
         for (pinned, input) in staging.inputs.iter_mut().zip(inputs) {
             pinned.words_mut()[..input.len()].copy_from_slice(bytemuck::cast_slice(input));
         }
-        for (words, &value) in output_words.iter_mut().zip(self.program.outputs()) {
-            *words = self.program[value].rows.count(batch) * self.program[value].width;
+        for (words, &value) in output_words.iter_mut().zip(&self.stages[stage].outputs) {
+            *words = counts.rows(self.program[value].rows) * self.program[value].width;
         }
-        Ok((self.bucketing.encode(batch, staging.batch.words_mut()), slot))
+        Ok(slot)
+    }
+
+    /// Launches a stage that has been prepared.
+    fn launch(&mut self, key: GraphKey, counts: Bucket) -> Result<()> {
+        self.ensure_graph(key)?;
+        // SAFETY: `self` keeps alive all that the graph refers to, and waits before it frees any.
+        // The slot is left alone while it is in flight. `validate` has bounded every index that the
+        // batch supplies.
+        unsafe { self.stream.launch_graph(&self.graphs[&key], &self.slots[key.slot].done)? };
+        self.in_flight.push_back(key.slot);
+        self.last = Some((key, counts));
+        Ok(())
     }
 }
 
@@ -208,14 +251,17 @@ impl Drop for CudaExecutable {
 
 impl Executable for CudaExecutable {
     fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()> {
-        let (bucket, slot) = self.stage(batch, inputs)?;
-        self.ensure_graph(bucket, slot)?;
-        // SAFETY: `self` keeps alive all that the graph refers to, and waits before it frees any.
-        // The slot is left alone while it is in flight. `validate` has bounded every index that the
-        // batch supplies.
-        unsafe { self.stream.launch_graph(&self.graphs[&(bucket, slot)], &self.slots[slot].done)? };
-        self.in_flight.push_back(slot);
-        Ok(())
+        let key = self.prepare_step(batch, inputs)?;
+        self.launch(key, Bucket::rows_of(batch))
+    }
+
+    fn resume(&mut self, inputs: &[&[f32]]) -> Result<()> {
+        let paused = self.last.filter(|(key, _)| key.stage + 1 < self.stages.len());
+        let (GraphKey { bucket, stage, .. }, counts) =
+            paused.ok_or_else(Error::nothing_to_resume)?;
+        self.stages[stage + 1].check_inputs(&self.program, |it| counts.rows(it.rows), inputs)?;
+        let slot = self.prepare_stage(stage + 1, counts, inputs)?;
+        self.launch(GraphKey { bucket, stage: stage + 1, slot }, counts)
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -235,14 +281,15 @@ impl Executable for CudaExecutable {
         let buckets = self.bucketing.covering(self.program.has_adapters());
         let mut launches = vec![];
         for &bucket in &buckets {
-            launches.extend(self.lower(bucket, 0)?);
+            launches.extend(self.lower_all(bucket, 0)?);
         }
         self.library.load(launches.iter().map(|launch| &launch.kernel))?;
         // Decoding is the most sensitive to a pause, so its graphs are recorded now too.
         for slot in 0..SLOTS {
             self.ensure_slot(slot)?;
             for &bucket in buckets.iter().filter(|bucket| bucket.query_tiles == 0) {
-                self.ensure_graph(bucket, slot)?;
+                let mut keys = (0..self.stages.len()).map(|stage| GraphKey { bucket, stage, slot });
+                keys.try_for_each(|key| self.ensure_graph(key))?;
             }
         }
         Ok(())
@@ -258,8 +305,8 @@ impl Executable for CudaExecutable {
 
     /// Kernels stamp the time themselves: events between them would stop them from overlapping.
     fn profile(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<Vec<KernelTime>> {
-        let (bucket, slot) = self.stage(batch, inputs)?;
-        let mut launches = self.lower(bucket, slot)?;
+        let GraphKey { bucket, slot, .. } = self.prepare_step(batch, inputs)?;
+        let mut launches = self.lower(bucket, 0..1, slot)?;
         let mut stamps = vec![[0_u64; 2]; launches.len()];
         let buffer =
             Buffer::new(&self.library.context, "time stamps", size_of_val(stamps.as_slice()))?;

@@ -26,7 +26,7 @@ sources! {
     "matmul_mma.cu" "matmul_skinny.cu" "matmul_wgmma.cu" "matvec.cu" "matvec.cuh" "matvec_experts.cu" "norm.cuh"
     "pack_image.cu" "pack_input.cu" "process_logits.cu" "rms_norm.cu" "route.cu" "sample.cu" "sample_summary.cu"
     "sampling.cuh" "select_outputs.cu" "softmax.cu" "sort_by_expert.cu" "top_log_probs.cu"
-    "transfer.cu" "weights.cuh" "wgmma.cuh"
+    "repack.cu" "transfer.cu" "weights.cuh" "wgmma.cuh"
 }
 
 /// The forms of the `wgmma` instruction.

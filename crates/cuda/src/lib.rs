@@ -17,5 +17,6 @@ mod library;
 mod nvrtc;
 mod ops;
 mod repack;
+mod streaming;
 
 pub use device::{Cuda, Options};

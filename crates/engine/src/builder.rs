@@ -8,10 +8,12 @@ use std::sync::Arc;
 
 use quantmill_files::ModelFiles;
 use quantmill_graph::{Device, PAGE_TOKENS};
-use quantmill_models::{Blueprint, LoadedModel, Recipe};
+use quantmill_models::{Blueprint, LoadedModel, Parameter, ParameterKind, Recipe};
 use quantmill_text::Tokenizer;
 
-use crate::{Bytes, Engine, EngineConfig, Error, MemoryEstimate, Result, SamplingOptions};
+use crate::{
+    Bytes, Engine, EngineConfig, Error, MemoryEstimate, Placement, Result, SamplingOptions,
+};
 
 /// A validated model that is still in its files, with the skills and adapters to load beside it.
 pub struct EngineBuilder {
@@ -103,15 +105,24 @@ impl EngineBuilder {
         device: Arc<dyn Device>,
         progress: impl FnMut(LoadProgress),
     ) -> Result<BuiltEngine> {
-        let config = self.fit(config, device.as_ref())?;
-        let memory = config.estimate_memory(&self.blueprint, device.caps())?;
+        self.build_placed(self.place(&[*config], &[device])?, progress)
+    }
+
+    /// Loads the weights where they have been placed, and compiles the first configuration.
+    pub fn build_placed(
+        &self,
+        Placement { device, configs, .. }: Placement,
+        progress: impl FnMut(LoadProgress),
+    ) -> Result<BuiltEngine> {
+        let config = configs[0];
+        let memory = self.estimate(&config, device.as_ref())?;
         let mut engine = Engine::new(&self.load_weights(device.clone(), progress)?, &config)?;
         let kv_cache_tokens = engine.scheduler().stats().pages * PAGE_TOKENS;
         Ok(BuiltEngine { engine, device, memory, kv_cache_tokens })
     }
 
     /// Loads the weights alone, for a caller that builds several engines over them in turn with
-    /// [`Engine::new`]. It should call [`Self::check_fits`] for each of them first.
+    /// [`Engine::new`]. It should call [`Self::place`] for all of them first.
     pub fn load_weights(
         &self,
         device: Arc<dyn Device>,
@@ -126,20 +137,34 @@ impl EngineBuilder {
         Ok(model)
     }
 
-    /// The configuration that [`Self::build`] uses, with every open size fitted to the budget.
-    /// Without a memory limit, a tenth of a GPU's free memory is left alone, and half of the host's.
-    pub fn fit(&self, config: &EngineConfig, device: &dyn Device) -> Result<EngineConfig> {
-        self.check_fits(config, device)?;
+    /// The memory limit. Without one, a tenth of a GPU's free memory is left alone, and half of the
+    /// host's.
+    pub(crate) fn budget(&self, device: &dyn Device) -> Option<usize> {
         let usable = |free: usize| if device.caps().id == "cpu" { free / 2 } else { free / 10 * 9 };
         let free = || device.free_memory().or(device.caps().memory_bytes);
-        let budget = self.memory_limit.or_else(|| free().map(usable));
-        let body = self.blueprint.architecture.body();
-        let least = config.smallest(body).estimate_memory(&self.blueprint, device.caps())?.total();
+        self.memory_limit.or_else(|| free().map(usable))
+    }
+
+    /// The configuration that [`Self::build`] uses, with every open size fitted to the budget.
+    pub fn fit(&self, config: &EngineConfig, device: &dyn Device) -> Result<EngineConfig> {
+        self.check_fits(config, device)?;
+        let (budget, body) = (self.budget(device), self.blueprint.architecture.body());
+        let least = self.estimate(&config.smallest(body), device)?.total();
         let headroom = budget.map(|budget| budget.saturating_sub(least.0));
         Ok(config.sized(body, headroom, |it| self.estimate_within(it, device, budget).is_ok()))
     }
 
-    /// The memory that `config` needs, or an error if that exceeds `limit` or the device's memory.
+    /// The memory that `config` needs, with the weights in this device's own layout.
+    fn estimate(&self, config: &EngineConfig, device: &dyn Device) -> Result<MemoryEstimate> {
+        let mut estimate = config.estimate_memory(&self.blueprint, device.caps())?;
+        for parameter in self.blueprint.all_parameters() {
+            let others = estimate.weights.0.saturating_sub(parameter.bytes());
+            estimate.weights = Bytes(others.saturating_add(size_on(device, parameter)));
+        }
+        Ok(estimate)
+    }
+
+    /// The same, or an error if that exceeds `limit` or the device's memory.
     fn estimate_within(
         &self,
         config: &EngineConfig,
@@ -147,11 +172,12 @@ impl EngineBuilder {
         limit: Option<usize>,
     ) -> Result<MemoryEstimate> {
         let caps = device.caps();
-        let needed = config.estimate_memory(&self.blueprint, caps)?;
+        let needed = self.estimate(config, device)?;
+        let of_all = caps.memory_bytes.map(|all| format!(" of {}", Bytes(all))).unwrap_or_default();
         let bounds = [
-            (limit, "under the memory limit"),
-            (device.free_memory(), "free"),
-            (caps.memory_bytes, "in all"),
+            (limit, "under the memory limit".into()),
+            (caps.memory_bytes, "in all".into()),
+            (device.free_memory(), format!("free{of_all}; close what else is using it")),
         ];
         for (bound, why) in bounds {
             if let Some(available) = bound.map(Bytes).filter(|&bound| bound < needed.total()) {
@@ -160,4 +186,10 @@ impl EngineBuilder {
         }
         Ok(needed)
     }
+}
+
+/// The memory that a tensor takes on a device.
+pub(crate) fn size_on(device: &dyn Device, parameter: &Parameter) -> usize {
+    let own = device.weight_bytes(parameter.format, parameter.stored.shape);
+    own.filter(|_| parameter.kind() != ParameterKind::Vector).unwrap_or_else(|| parameter.bytes())
 }

@@ -193,7 +193,7 @@ impl EngineConfig {
     }
 
     /// The size of this many pages of one layer's keys, or of its values.
-    fn key_bytes(&self, op: &Attention, pages: usize) -> usize {
+    pub(crate) fn key_bytes(&self, op: &Attention, pages: usize) -> usize {
         let element = KvCache::element_for(self.cache_type, self.precision);
         KvCache::spec(op.layer.heads, pages, element).bytes()
     }

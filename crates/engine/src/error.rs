@@ -17,7 +17,7 @@ pub enum Error {
     #[error(transparent)]
     Graph(#[from] quantmill_graph::Error),
     #[error("the model needs {needed}, but {device} has {available} {why}")]
-    DoesNotFit { needed: MemoryEstimate, device: String, available: Bytes, why: &'static str },
+    DoesNotFit { needed: MemoryEstimate, device: String, available: Bytes, why: String },
     #[error("a context of {asked} tokens is more than the {most} that the model was made for")]
     ContextTooLong { asked: usize, most: usize },
     #[error("the prompt has {tokens} tokens, but the context holds {context}")]

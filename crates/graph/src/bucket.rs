@@ -32,6 +32,12 @@ pub struct Bucket {
 }
 
 impl Bucket {
+    /// The true row counts of a batch, and nothing else.
+    pub fn rows_of(batch: &Batch) -> Self {
+        let (tokens, outputs) = (batch.tokens.len(), batch.outputs.len());
+        Self { tokens, outputs, images: batch.images, ..Self::default() }
+    }
+
     /// The bound on one row space.
     pub fn rows(self, rows: Rows) -> usize {
         match rows {

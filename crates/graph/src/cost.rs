@@ -16,11 +16,25 @@ impl Program {
         values.chain(within_experts).max().unwrap_or(1)
     }
 
-    /// An estimate of the scratch memory of a step within `limits`: the planner's buffers, plus two
-    /// staging buffers of the widest row for the back end's own use.
+    /// An estimate of the scratch memory of a step within `limits`: the planner's buffers, plus the
+    /// back end's own. Those are two staging buffers of the widest row, or what experts take.
     pub fn scratch_bytes(&self, limits: Limits) -> Result<usize> {
         let staging = 2 * size_of::<f32>() * limits.tokens * self.widest_row(Rows::Tokens);
+        let staging =
+            self.ops.iter().map(|op| self.expert_bytes(op, limits)).fold(staging, usize::max);
         Ok(plan(&self.fused(), limits, usize::MAX)?.total_bytes().saturating_add(staging))
+    }
+
+    /// The temporaries of a grouped GEMM. It pads each expert's rows to whole tiles, and keeps the
+    /// inputs of both its stages as f16, and their results as f32.
+    fn expert_bytes(&self, op: &Op, limits: Limits) -> usize {
+        let Op::Experts(experts) = op else { return 0 };
+        let shape = experts.up.shape();
+        let assignments = self.rows_of(op).limit(limits) * self.experts_per_row(op);
+        let each = assignments / shape.stack;
+        let tile_rows = (2 * each).min(64).max(each / 2).next_power_of_two().clamp(8, 128);
+        let rows = assignments + shape.stack.min(assignments) * tile_rows;
+        rows * (2 + 4) * (shape.rows + shape.columns)
     }
 
     /// The bytes of weights that one step reads, if its tokens select this many distinct experts in

@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
-use quantmill_quant::Packed;
+use quantmill_quant::{Format, Packed, Shape};
 
-use crate::{Batch, ConvWindow, Error, Precision, Program, Result, Tensor, TensorSpec, Weight};
+use crate::{
+    Batch, ConvWindow, Error, HostWeight, Precision, Program, Result, StreamedWeight, Tensor,
+    TensorSpec, Weight,
+};
 
 /// A device's identity and capabilities.
 #[derive(Clone, Debug)]
@@ -91,6 +94,26 @@ pub trait Device: Send + Sync {
     /// Loads a weight into device memory, still quantised.
     fn load(&self, weight: &Packed) -> Result<Weight>;
 
+    /// The memory that [`Device::load`] takes for such a weight, if this device can tell.
+    fn weight_bytes(&self, _format: Format, _shape: Shape) -> Option<usize> {
+        None
+    }
+
+    /// The memory of one of its weights, if that is on the host.
+    fn host_weight(&self, _weight: &Weight) -> Option<Arc<dyn HostWeight>> {
+        None
+    }
+
+    /// Prepares to stream a weight from `host`, which holds `source`. That takes no device memory.
+    /// It gives `None` if this device cannot stream such a weight.
+    fn stream(
+        &self,
+        _source: &Packed,
+        _host: Arc<dyn HostWeight>,
+    ) -> Result<Option<Arc<dyn StreamedWeight>>> {
+        Ok(None)
+    }
+
     /// Loads a convolution's weights into device memory. [`crate::Filter::load`] calls this after
     /// checking them.
     fn load_filter(
@@ -132,6 +155,13 @@ pub trait Executable: Send {
     /// [`crate::Builder::input`]. At most [`Caps::steps_in_flight`] may be submitted and not yet
     /// waited for. Implementations start with [`Program::validate`].
     fn submit(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<()>;
+
+    /// Starts the next [`crate::Stage`] of the step that was submitted last. In a program with
+    /// several, `submit` starts only the first, and each is in flight, is waited for and has outputs
+    /// as if it were a step. Expert ids among `inputs` must be a router's.
+    fn resume(&mut self, _inputs: &[&[f32]]) -> Result<()> {
+        Err(Error::no_stages())
+    }
 
     /// Waits for the oldest step in flight. That step is over even if the result is an error.
     fn wait(&mut self) -> Result<()>;

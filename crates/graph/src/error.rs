@@ -19,8 +19,8 @@ pub enum Error {
     #[error("{what} is {size}, above the limit of {limit}")]
     TooLarge { what: String, size: usize, limit: usize },
     /// An allocation that the device refused.
-    #[error("{device} is out of memory: {what} needs {} MiB", bytes.div_ceil(1 << 20))]
-    OutOfMemory { device: String, what: String, bytes: usize },
+    #[error("{device} is out of memory: {what} {}", shortfall(*bytes, *free))]
+    OutOfMemory { device: String, what: String, bytes: usize, free: Option<usize> },
     /// A weight or tensor that belongs to another device.
     #[error("{0} is resident on another device")]
     WrongDevice(String),
@@ -38,7 +38,32 @@ pub enum Error {
     Device { device: String, reason: String },
 }
 
+/// The figures of an allocation that failed, and the cure. `bytes` is 0 if they are not known.
+fn shortfall(bytes: usize, free: Option<usize>) -> String {
+    let needed = match bytes {
+        0 => "does not fit".into(),
+        _ => format!("needs {} MiB", bytes.div_ceil(1 << 20)),
+    };
+    let free = free.map(|free| format!(", and {} MiB are free", free >> 20)).unwrap_or_default();
+    format!("{needed}{free}; close what else is using it, or set a lower limit with --memory")
+}
+
 impl Error {
+    /// `device` refused `bytes` for `what`, while it had `free` bytes.
+    pub fn out_of_memory(device: &str, what: &str, bytes: usize, free: Option<usize>) -> Self {
+        Self::OutOfMemory { device: device.into(), what: what.into(), bytes, free }
+    }
+
+    /// A program in stages was given to a device that runs only whole steps.
+    pub fn no_stages() -> Self {
+        Self::Unsupported { device: "this device".into(), what: "a step in stages".into() }
+    }
+
+    /// [`crate::Executable::resume`] was called with no step that has a stage left.
+    pub fn nothing_to_resume() -> Self {
+        Self::Input("no step has a stage left".into())
+    }
+
     /// [`crate::Executable::wait`] was called with no step to wait for.
     pub fn nothing_in_flight() -> Self {
         Self::Input("no step is in flight".into())

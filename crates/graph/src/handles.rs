@@ -39,6 +39,11 @@ impl Weight {
         Self { name, format, shape, resident_bytes, storage: Arc::new(storage) }
     }
 
+    /// A weight of the same name, format and size in other memory.
+    pub fn with_storage(&self, storage: impl Any + Send + Sync) -> Self {
+        Self { storage: Arc::new(storage), ..self.clone() }
+    }
+
     /// A placeholder.
     pub fn named(name: &str, shape: Shape) -> Self {
         let storage = Arc::new(Placeholder(name.into()));

@@ -30,7 +30,9 @@ mod oracle;
 mod planner;
 mod program;
 mod sampling;
+mod stages;
 mod state;
+mod streaming;
 mod validate;
 
 pub use attention::{Attention, AttentionLayer, Heads, Rope};
@@ -58,4 +60,6 @@ pub use oracle::Oracle;
 pub use planner::{MemoryPlan, plan};
 pub use program::{Location, Precision, Program, Rows, Value, ValueInfo};
 pub use sampling::{NO_TOKEN, Sampling};
+pub use stages::{Stage, largest_by_place};
 pub use state::{RowSlots, StateGroup, StateSlots};
+pub use streaming::{HostWeight, StreamedWeight};

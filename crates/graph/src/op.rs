@@ -50,6 +50,9 @@ pub enum Op {
     /// Other rows, rows that sampled [`crate::NO_TOKEN`], and places past the vocabulary get
     /// `NO_TOKEN` and 0.
     TopLogProbs { logits: Value, sampled: Value, ids: Value, log_probs: Value },
+    /// Ends one [`crate::Stage`], whose outputs are `sent`, and starts the next, whose inputs are
+    /// `received`.
+    Exchange { sent: Vec<Value>, received: Vec<Value> },
     /// An op on images. No other op takes one.
     Image(ImageOp),
 }

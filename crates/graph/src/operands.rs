@@ -36,6 +36,7 @@ impl Op {
     pub fn reads(&self) -> Vec<Value> {
         match self {
             Self::Embed { .. } => vec![],
+            Self::Exchange { sent, .. } => sent.clone(),
             Self::Image(op) => op.reads(),
             Self::Norm { input, .. }
             | Self::Softcap { input, .. }
@@ -62,10 +63,12 @@ impl Op {
         }
     }
 
-    /// The values it writes. All have the same rows, and with no rows the op is skipped.
+    /// The values it writes. But for an exchange's, all have the same rows, and with no rows the op
+    /// is skipped.
     pub fn writes(&self) -> Vec<Value> {
         match self {
             Self::Linear(Linear { epilogue: Epilogue::Separate(outputs), .. }) => outputs.clone(),
+            Self::Exchange { received, .. } => received.clone(),
             Self::Image(op) => op.writes(),
             Self::Route(op) => vec![op.selection.experts, op.selection.weights],
             Self::TopLogProbs { ids, log_probs, .. } => vec![*ids, *log_probs],
@@ -129,6 +132,55 @@ impl Op {
         let vectors = norms.into_iter().map(|norm| &norm.weight).chain(vectors).chain(biases);
         let weights = weights.into_iter().chain(self.projections().map(|each| &each.weight));
         (weights.collect(), vectors.chain(lora_factors).collect())
+    }
+}
+
+impl Op {
+    /// Every weight and tensor of an op that is not on images, its state included.
+    pub fn handles_mut(&mut self) -> (Vec<&mut Weight>, Vec<&mut Tensor>) {
+        let (mut norms, mut tensors, mut projections) = (vec![], vec![], vec![]);
+        match self {
+            Self::Embed { table, previous, .. } => {
+                return (vec![table], previous.iter_mut().collect());
+            }
+            Self::Norm { norm, .. } => norms.push(norm),
+            Self::PostNorm { norm, scale, .. } => {
+                norms.push(norm);
+                tensors.extend(scale);
+            }
+            Self::Linear(op) => {
+                norms.extend(&mut op.norm);
+                projections.extend(&mut op.projections);
+            }
+            Self::Route(Route { norm, router, routing, .. }) => {
+                norms.extend(norm);
+                projections.push(router);
+                tensors.extend(routing.selection_bias.iter_mut().chain(&mut routing.expert_scales));
+            }
+            Self::Experts(Experts { norm, gate, up, down, .. }) => {
+                norms.extend(norm);
+                projections.extend([gate, up, down]);
+            }
+            Self::Attention(Attention { layer, .. }) => {
+                norms.extend(layer.query_norm.iter_mut().chain(&mut layer.key_norm));
+                tensors.extend([&mut layer.cache.keys, &mut layer.cache.values]);
+                tensors.extend(layer.sinks.iter_mut().chain([&mut layer.rope.frequencies]));
+            }
+            Self::DeltaNet(DeltaNet { layer, .. }) => {
+                norms.push(&mut layer.norm);
+                tensors.extend([&mut layer.convolution, &mut layer.state]);
+                tensors.extend([&mut layer.decay_rate, &mut layer.decay_bias]);
+            }
+            _ => {}
+        }
+        tensors.extend(norms.into_iter().map(|norm| &mut norm.weight));
+        let mut weights = vec![];
+        for Projection { weight, bias, lora } in projections {
+            weights.push(weight);
+            tensors.extend(bias);
+            tensors.extend(lora.iter_mut().flat_map(|lora| [&mut lora.down, &mut lora.up]));
+        }
+        (weights, tensors)
     }
 }
 

@@ -154,7 +154,7 @@ impl Program {
 
     /// The row space that an op works over.
     pub fn rows_of(&self, op: &Op) -> Rows {
-        self[op.writes()[0]].rows
+        op.writes().first().map_or(Rows::Tokens, |&value| self[value].rows)
     }
 }
 

@@ -96,11 +96,21 @@ impl Blueprint {
 
     /// The size of all weights as they are loaded, those of skills and adapters included.
     pub fn weight_bytes(&self) -> usize {
+        let lora = self.lora_bytes().map(|(_, bytes)| bytes);
+        self.all_parameters().map(Parameter::bytes).chain(lora).sum()
+    }
+
+    /// Its tensors, then those that skills and adapters put in their place.
+    pub fn all_parameters(&self) -> impl Iterator<Item = &Parameter> {
         let of_skills = self.skills.iter().map(|skill| &skill.changes);
         let of_adapters = self.adapters.iter().flat_map(|adapter| &adapter.saved_modules);
         let sets = [&self.parameters].into_iter().chain(of_skills).chain(of_adapters);
-        let whole = sets.flat_map(|set| &set.list).map(Parameter::bytes);
-        whole.chain(LoraPool::all(&self.adapters).map(|pool| pool.bytes())).sum()
+        sets.flat_map(|set| &set.list)
+    }
+
+    /// The name of each weight that adapters change, and the size of their factors for it.
+    pub fn lora_bytes(&self) -> impl Iterator<Item = (&str, usize)> {
+        LoraPool::all(&self.adapters).map(|pool| (pool.weight, pool.bytes()))
     }
 
     pub(crate) fn check_name_is_free(&self, name: &str) -> Result<()> {

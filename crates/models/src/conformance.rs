@@ -96,7 +96,7 @@ fn seeded_bindings(
             let values = packed.decode().into_iter().map(|it| element(architecture, declared, it));
             bindings.tensors.insert(name, device.upload(&Vec::from_iter(values))?);
         } else {
-            bindings.weights.insert(name, device.load(&packed)?);
+            bindings.weights.insert(name, device.load(&packed.renamed(&declared.name))?);
         }
     }
     architecture.upload_constants(device, &mut bindings)?;

@@ -57,9 +57,19 @@ impl Blueprint {
     pub fn load(
         &self,
         device: Arc<dyn Device>,
+        progress: impl FnMut(usize),
+    ) -> Result<LoadedModel> {
+        self.load_as("", device, progress)
+    }
+
+    /// The same with `prefix` before the names that the device is told, which it may place weights by.
+    pub(crate) fn load_as(
+        &self,
+        prefix: &str,
+        device: Arc<dyn Device>,
         mut progress: impl FnMut(usize),
     ) -> Result<LoadedModel> {
-        let mut upload = |parameters| upload(parameters, device.as_ref(), &mut progress);
+        let mut upload = |parameters| upload(parameters, prefix, device.as_ref(), &mut progress);
         let mut base = upload(&self.parameters)?;
         let (mut skills, mut adapters) = (vec![], vec![]);
         for skill in &self.skills {
@@ -196,6 +206,7 @@ fn variants(skills: usize, have_saved_modules: impl Iterator<Item = bool>) -> Ve
 
 fn upload(
     parameters: &Parameters,
+    prefix: &str,
     device: &dyn Device,
     progress: &mut impl FnMut(usize),
 ) -> Result<Bindings> {
@@ -210,7 +221,8 @@ fn upload(
                 packed.decode().into_iter().map(|value| parameter.declaration.scale * value);
             bindings.tensors.insert(name, device.upload(&Vec::from_iter(scaled))?);
         } else {
-            bindings.weights.insert(name, device.load(&packed)?);
+            let weight = device.load(&packed.renamed(&format!("{prefix}{name}")))?;
+            bindings.weights.insert(name, weight);
         }
         parameter.stored.release();
         progress(parameter.bytes());

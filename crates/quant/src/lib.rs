@@ -10,6 +10,7 @@ mod error;
 mod formats;
 mod layout;
 mod packed;
+pub mod panels;
 mod planes;
 mod quantise;
 mod random;

@@ -83,6 +83,11 @@ impl<'a> Packed<'a> {
         &self.matrix_scales
     }
 
+    /// The same weight under another name.
+    pub fn renamed(self, name: &str) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
     /// The name that errors call it by.
     pub fn name(&self) -> &str {
         &self.name

@@ -47,6 +47,35 @@ pub fn candidates() -> impl Iterator<Item = Candidate> {
     cards.chain(rest.flatten())
 }
 
+/// A GPU and the others of its kind, if they have memory of their own.
+pub fn peers(gpu: DeviceId) -> Vec<DeviceId> {
+    match gpu {
+        DeviceId::Cuda(_) => (0..cuda::count()).map(DeviceId::Cuda).collect(),
+        DeviceId::Wgpu(Some(index)) => wgpu::peers(index),
+        _ => vec![],
+    }
+}
+
+/// Opens each device of a list. A family of kernels that is named is the first one's.
+pub fn open_all(ids: &[DeviceId], options: &DeviceOptions) -> Result<Vec<Arc<dyn Device>>> {
+    let mut devices: Vec<Arc<dyn Device>> = vec![];
+    for &id in ids {
+        let is_like_first = std::mem::discriminant(&id) == std::mem::discriminant(&ids[0]);
+        let kernels = options.kernels.clone().filter(|_| is_like_first);
+        let device = open(id, &DeviceOptions { kernels, ..options.clone() })?;
+        if devices.iter().any(|known| known.caps().id == device.caps().id) {
+            return Err(Error::Input(format!("{} is named twice", device.caps().id)));
+        }
+        devices.push(device);
+    }
+    Ok(devices)
+}
+
+/// Opens the processor beside a GPU, whose family of kernels the options may name.
+pub fn open_host(options: &DeviceOptions) -> Result<Arc<dyn Device>> {
+    open(DeviceId::Cpu, &DeviceOptions { kernels: None, ..options.clone() })
+}
+
 /// Opens a device.
 pub fn open(id: DeviceId, options: &DeviceOptions) -> Result<Arc<dyn Device>> {
     let device: Arc<dyn Device> = match id {
@@ -149,6 +178,15 @@ mod wgpu {
             .collect()
     }
 
+    /// One card may be listed under several APIs, so peers are those of one.
+    pub fn peers(index: usize) -> Vec<DeviceId> {
+        let mut cards = Wgpu::adapters();
+        cards.retain(|adapter| adapter.discrete);
+        let api = cards.iter().find(|card| card.index == index).map(|card| &card.backend);
+        let peers = cards.iter().filter(|card| Some(&card.backend) == api);
+        peers.map(|card| DeviceId::Wgpu(Some(card.index))).collect()
+    }
+
     pub fn open(index: usize, options: &DeviceOptions) -> Result<Arc<dyn Device>> {
         let (cache_dir, fall_back) = (options.cache_dir.clone(), options.kernels.is_none());
         let deterministic = options.deterministic;
@@ -159,9 +197,13 @@ mod wgpu {
 
 #[cfg(not(feature = "wgpu"))]
 mod wgpu {
-    use super::{Arc, Candidate, Device, DeviceOptions, Result};
+    use super::{Arc, Candidate, Device, DeviceId, DeviceOptions, Result};
 
     pub fn ranked() -> Vec<Candidate> {
+        vec![]
+    }
+
+    pub fn peers(_: usize) -> Vec<DeviceId> {
         vec![]
     }
 

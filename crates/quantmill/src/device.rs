@@ -5,11 +5,25 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{Result, backends};
+use quantmill_engine::{EngineBuilder, EngineConfig, Placement};
 
-/// A processor or a GPU. Clones share it.
+use crate::Result;
+use crate::backends::{self, DeviceId};
+use crate::choice::{self, DeviceList};
+
+type Backend = Arc<dyn quantmill_graph::Device>;
+
+/// A processor or a GPU, perhaps with others that share a [`crate::Model`] with it. Clones share it.
 #[derive(Clone)]
-pub struct Device(pub(crate) Arc<dyn quantmill_graph::Device>);
+pub struct Device(pub(crate) Backend, Others);
+
+/// The devices that a model may be spread over, after the first.
+#[derive(Clone)]
+enum Others {
+    Named(Vec<Backend>),
+    /// They are opened with these options, if a model turns out to need them.
+    Auto(DeviceOptions),
+}
 
 /// Settings for [`Device::open_with`]. This crate reads no environment variables.
 #[derive(Clone, Debug, Default)]
@@ -34,6 +48,9 @@ impl Device {
     /// Opens `cpu`, `cuda[:N]` or `wgpu[:N]`. `auto` is the fastest that works, and never a
     /// software adapter; [`Device::id`] tells which it is.
     ///
+    /// A list such as `cuda:0,cuda:1` or `cuda,cpu` spreads a model over those devices, as `auto`
+    /// does with one that is too large for its GPU. All else runs on the first.
+    ///
     /// ```
     /// let device = quantmill::Device::open("cpu")?;
     /// assert_eq!(device.id(), "cpu");
@@ -45,7 +62,30 @@ impl Device {
 
     /// Like [`Self::open`], with settings.
     pub fn open_with(id: &str, options: &DeviceOptions) -> Result<Self> {
-        Ok(Self(backends::open(id.parse()?, options)?))
+        let DeviceList(ids) = id.parse()?;
+        let mut devices = backends::open_all(&ids, options)?;
+        let first = devices.remove(0);
+        let is_auto = ids == [DeviceId::Auto];
+        Ok(Self(
+            first,
+            if is_auto { Others::Auto(options.clone()) } else { Others::Named(devices) },
+        ))
+    }
+
+    /// Decides where a model goes.
+    pub(crate) fn place(&self, builder: &EngineBuilder, config: EngineConfig) -> Result<Placement> {
+        let mut devices = vec![Arc::clone(&self.0)];
+        match &self.1 {
+            Others::Named(others) => devices.extend_from_slice(others),
+            Others::Auto(options) if builder.check_fits(&config, self.0.as_ref()).is_err() => {
+                let first = self.id().parse()?;
+                let options = DeviceOptions { kernels: None, ..options.clone() };
+                let others = choice::spread_with(first).into_iter().filter(|&id| id != first);
+                devices.extend(others.filter_map(|id| backends::open(id, &options).ok()));
+            }
+            Others::Auto(_) => {}
+        }
+        Ok(builder.place(&[config], &devices)?)
     }
 
     /// The id that opens this device, such as `cuda:0`.

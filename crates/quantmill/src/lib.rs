@@ -28,6 +28,8 @@
 #[doc(hidden)]
 pub mod backends;
 mod chain;
+#[doc(hidden)]
+pub mod choice;
 mod device;
 mod error;
 mod experts;

@@ -34,6 +34,7 @@ pub struct Model {
     prompter: Prompter,
     sampling: SamplingOptions,
     warnings: Vec<String>,
+    placement: String,
 }
 
 /// Settings for [`Model::load_with`].
@@ -49,7 +50,7 @@ pub struct ModelOptions {
     pub precision: Precision,
     /// The format of the KV cache.
     pub cache_type: CacheType,
-    /// The most device memory to use, in bytes.
+    /// The most memory to use on the device, or on each GPU of several, in bytes.
     pub memory: Option<usize>,
     /// The skills of a CMF file to load beside its base model, for [`GenerateOptions::skill`].
     pub skills: Vec<String>,
@@ -145,9 +146,16 @@ impl Model {
             draft_tokens: options.draft_tokens,
             ..EngineConfig::new(Head::SampleProcessed, options.precision, context)
         };
-        let engine = builder.build(&config, device.0.clone(), |_| {})?.engine;
+        let placed = device.place(&builder, config)?;
+        let placement = placed.to_string();
+        let engine = builder.build_placed(placed, |_| {})?.engine;
         let prompter = Prompter::new(tokenizer, engine.vocabulary());
-        Ok(Self { engine, prompter, sampling: builder.sampling, warnings })
+        Ok(Self { engine, prompter, sampling: builder.sampling, warnings, placement })
+    }
+
+    /// One line that says which device holds what.
+    pub fn placement(&self) -> &str {
+        &self.placement
     }
 
     /// The default options, with the sampling settings that the model's files state.

@@ -4,18 +4,19 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use quantmill_graph::{
-    Caps, ConvWindow, Device, Error, Executable, Limits, Precision, Program, Result, Tensor,
-    TensorSpec, Weight,
+    Caps, ConvWindow, Device, Error, Executable, HostWeight, Limits, Precision, Program, Result,
+    StreamedWeight, Tensor, TensorSpec, Weight,
 };
-use quantmill_quant::Packed;
+use quantmill_quant::{Format, Packed, Shape};
 
 use crate::adapter::{self, Adapter, Path};
-use crate::budget::Budget;
 use crate::executable::{SLOTS, WgpuExecutable};
 use crate::fallback;
 use crate::gpu::Gpu;
+use crate::layout::{Layout, TILE_ROWS};
 use crate::ops::DeviceFilter;
 use crate::pipelines::Pipelines;
+use crate::streaming::{Uploads, WgpuStreamedWeight};
 use crate::tensor;
 use crate::weight::DeviceWeight;
 
@@ -47,12 +48,12 @@ pub struct Wgpu {
     pub(crate) falls_back: bool,
     /// The most FLOPs in one submission, since a driver resets a GPU that is busy for two seconds.
     pub(crate) submission_flops: usize,
-    adapter: wgpu::Adapter,
+    pub(crate) uploads: Arc<Uploads>,
     caps: Caps,
 }
 
 /// A tensor or weight, with the device that it belongs to.
-struct OnDevice<T> {
+pub(crate) struct OnDevice<T> {
     gpu: Arc<Gpu>,
     content: T,
 }
@@ -120,7 +121,7 @@ impl Wgpu {
             has_packed_dots: adapter.get_info().backend != wgpu::Backend::Metal,
             falls_back: false,
             submission_flops,
-            adapter: adapter.clone(),
+            uploads: Arc::default(),
             caps,
         })
     }
@@ -157,7 +158,7 @@ impl Wgpu {
         is_ours.then(|| on_device.content.clone()).ok_or_else(|| Error::WrongDevice(name()))
     }
 
-    fn on_device<T>(&self, content: T) -> OnDevice<T> {
+    pub(crate) fn on_device<T>(&self, content: T) -> OnDevice<T> {
         OnDevice { gpu: Arc::clone(&self.gpu), content }
     }
 }
@@ -168,7 +169,7 @@ impl Device for Wgpu {
     }
 
     fn free_memory(&self) -> Option<usize> {
-        Budget::of(&self.adapter).map(Budget::free)
+        self.gpu.free_memory()
     }
 
     fn fallback_paths(&self) -> Result<Vec<Arc<dyn Device>>> {
@@ -181,6 +182,20 @@ impl Device for Wgpu {
     fn load(&self, weight: &Packed) -> Result<Weight> {
         let uploaded = DeviceWeight::load(&self.gpu, weight)?;
         Ok(Weight::new(weight, uploaded.bytes(), self.on_device(uploaded)))
+    }
+
+    fn weight_bytes(&self, format: Format, shape: Shape) -> Option<usize> {
+        let layout = Layout::new(format, shape.columns);
+        let factors = if layout.has_column_factors() { 2 * shape.columns } else { 0 };
+        Some(shape.stack * (4 * layout.tile_words() * shape.rows.div_ceil(TILE_ROWS) + factors))
+    }
+
+    fn stream(
+        &self,
+        source: &Packed,
+        host: Arc<dyn HostWeight>,
+    ) -> Result<Option<Arc<dyn StreamedWeight>>> {
+        Ok(WgpuStreamedWeight::new(self, source, host).map(|it| Arc::new(it) as _))
     }
 
     fn load_filter(

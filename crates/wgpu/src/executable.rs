@@ -2,18 +2,19 @@
 //!
 //! wgpu cannot replay commands, so every step is encoded anew. With two steps in flight, that
 //! overlaps with the device's work. Commands depend on a batch's bucket alone, so while a step of
-//! decoding runs, the next is encoded ahead even if it cannot be submitted yet.
+//! decoding runs, the next is encoded ahead even if it cannot be submitted yet. Where a step has
+//! several stages, each is submitted as a step would be.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use quantmill_graph::{
     Batch, Bucket, Bucketing, Error, Executable, KernelTime, Limits, MAX_DECODE_ROWS, Program,
-    Result,
+    Result, Stage, Value, largest_by_place,
 };
-use wgpu::{Buffer, CommandBuffer, CommandEncoder, SubmissionIndex};
+use wgpu::{Buffer, CommandBuffer, CommandEncoder, MapMode, SubmissionIndex};
 
 use crate::gpu::{COPY_BYTES, Use};
-use crate::launch::Dispatch;
+use crate::launch::{Dispatch, Launch};
 use crate::ops::{FEW_ROWS, Memory, lower};
 use crate::profile::Stopwatch;
 use crate::shader::Shader;
@@ -31,19 +32,31 @@ const MIN_CONTEXT: usize = 256;
 pub struct WgpuExecutable {
     device: Wgpu,
     program: Program,
+    stages: Vec<Stage>,
     bucketing: Bucketing,
     memory: Memory,
     batch_words: Vec<u32>,
-    /// Where each output is on the device.
-    sources: Vec<Buffer>,
+    /// Where each output of each stage is on the device.
+    sources: Vec<Vec<Buffer>>,
     /// For each slot, a buffer for each output, which the host can map.
     downloads: Vec<Vec<Buffer>>,
     in_flight: VecDeque<InFlight>,
     /// The outputs of the step that was last waited for.
     outputs: Vec<Vec<u32>>,
-    dispatches: HashMap<Bucket, Vec<Dispatch>>,
-    /// Commands encoded ahead of time, for a step in this bucket and slot.
-    ahead: Option<((Bucket, usize), Vec<CommandBuffer>)>,
+    /// For each bucket, those of each stage.
+    dispatches: HashMap<Bucket, Vec<Vec<Dispatch>>>,
+    /// Commands encoded ahead of time.
+    ahead: Option<(CommandKey, Vec<CommandBuffer>)>,
+    /// What was submitted last, and the true row counts of its step.
+    last: Option<(CommandKey, Bucket)>,
+}
+
+/// All that a submission's commands depend on.
+#[derive(Clone, Copy, PartialEq)]
+struct CommandKey {
+    bucket: Bucket,
+    stage: usize,
+    slot: usize,
 }
 
 /// A step that has been submitted.
@@ -65,12 +78,17 @@ impl WgpuExecutable {
             min_context: MIN_CONTEXT,
         };
         let mut memory = Memory::new(&device, &program, &bucketing)?;
+        let stages = program.stages();
         // This allocates the scratch that kernels need, so that a lack of memory shows now.
-        lower(&device, &program, &mut memory, bucketing.largest())?;
+        for stage in &stages {
+            lower(&device, &program, stage, &mut memory, bucketing.largest())?;
+        }
+        let sources = |stage: &Stage| stage.outputs.iter().map(|&it| memory.value(it)).collect();
         let mut this = Self {
-            sources: program.outputs().iter().map(|&it| memory.value(it)).collect::<Result<_>>()?,
+            sources: stages.iter().map(sources).collect::<Result<_>>()?,
             batch_words: vec![0; bucketing.max_words(&program)],
-            outputs: vec![vec![]; program.outputs().len()],
+            outputs: vec![vec![]; stages.iter().map(|it| it.outputs.len()).max().unwrap_or(0)],
+            stages,
             device,
             program,
             bucketing,
@@ -79,14 +97,22 @@ impl WgpuExecutable {
             in_flight: VecDeque::new(),
             dispatches: HashMap::new(),
             ahead: None,
+            last: None,
         };
         this.free_slot().map(|_| this)
     }
 
+    /// The launches of each stage.
+    fn lower(&mut self, bucket: Bucket) -> Result<Vec<Vec<Launch>>> {
+        let Self { device, program, stages, memory, .. } = self;
+        stages.iter().map(|stage| lower(device, program, stage, memory, bucket)).collect()
+    }
+
     /// The kernels that a step in this bucket takes.
     pub fn shaders(&mut self, bucket: Bucket) -> Result<HashSet<Shader>> {
-        let launches = lower(&self.device, &self.program, &mut self.memory, bucket)?;
-        let distinct: HashSet<_> = launches.iter().map(|launch| launch.shader()).collect();
+        let launches = self.lower(bucket)?;
+        let distinct: HashSet<_> =
+            launches.iter().flatten().map(|launch| launch.shader()).collect();
         Ok(distinct.into_iter().cloned().collect())
     }
 
@@ -113,23 +139,14 @@ impl WgpuExecutable {
         let is_free = |&slot: &usize| self.in_flight.iter().all(|step| step.slot != slot);
         let slot = (0..SLOTS).find(is_free).ok_or_else(Error::too_many_in_flight)?;
         if slot == self.downloads.len() {
-            let download = |(&value, source): (_, &Buffer)| {
+            let bytes = |value: Value| {
                 let info = &self.program[value];
-                let bytes = info.bytes(info.rows.limit(self.bucketing.limits));
-                self.device.gpu.buffer(
-                    "an output",
-                    bytes.min(source.size() as usize),
-                    Use::Download,
-                )
+                let room = self.memory.value(value).map_or(0, |source| source.size() as usize);
+                info.bytes(info.rows.limit(self.bucketing.limits)).min(room)
             };
-            self.downloads.push(
-                self.program
-                    .outputs()
-                    .iter()
-                    .zip(&self.sources)
-                    .map(download)
-                    .collect::<Result<_>>()?,
-            );
+            let sizes = largest_by_place(&self.stages, |stage| &stage.outputs, bytes);
+            let download = |bytes| self.device.gpu.buffer("an output", bytes, Use::Download);
+            self.downloads.push(sizes.into_iter().map(download).collect::<Result<_>>()?);
         }
         Ok(slot)
     }
@@ -141,29 +158,51 @@ impl WgpuExecutable {
         inputs: &[&[f32]],
         timed: bool,
     ) -> Result<(Bucket, Option<Stopwatch>)> {
+        self.last = None;
         self.program.validate(self.bucketing.limits, batch, inputs)?;
         let (gpu, slot) = (self.device.gpu.clone(), self.free_slot()?);
-        let (bucket, submission, stopwatch) = gpu.guard("a step", 0, || {
+        gpu.guard("a step", 0, || {
             let bucket = self.prepare(batch)?;
             let stopwatch =
-                timed.then(|| Stopwatch::new(&gpu, &self.dispatches[&bucket])).transpose()?;
-            self.send(inputs)?;
-            let submission = match self.ahead.take() {
-                Some((encoded, commands)) if encoded == (bucket, slot) && !timed => {
-                    gpu.submit_each(commands)
-                }
-                // The device starts on the first submission while the rest are being encoded.
-                _ => gpu.submit_each(self.encode(bucket, slot, stopwatch.as_ref())),
-            }?;
-            if bucket.decodes > 0 && bucket.query_tiles == 0 && self.in_flight.is_empty() {
-                self.ahead = Some(((bucket, slot), self.encode(bucket, slot, None).collect()));
+                timed.then(|| Stopwatch::new(&gpu, &self.dispatches[&bucket][0])).transpose()?;
+            // This write follows any step in flight.
+            let words = &self.batch_words[..self.batch_words[0] as usize];
+            gpu.queue.write_buffer(&self.memory.batch, 0, bytemuck::cast_slice(words));
+            let key = CommandKey { bucket, stage: 0, slot };
+            self.start_stage(key, Bucket::rows_of(batch), inputs, stopwatch.as_ref())?;
+            Ok((bucket, stopwatch))
+        })
+    }
+
+    /// Submits a stage of a step whose batch is on the device.
+    fn start_stage(
+        &mut self,
+        key: CommandKey,
+        counts: Bucket,
+        inputs: &[&[f32]],
+        stopwatch: Option<&Stopwatch>,
+    ) -> Result<()> {
+        let (gpu, stage) = (&*self.device.gpu, &self.stages[key.stage]);
+        for (&value, floats) in stage.inputs.iter().zip(inputs) {
+            gpu.queue.write_buffer(&self.memory.value(value)?, 0, bytemuck::cast_slice(floats));
+        }
+        let submission = match self.ahead.take() {
+            Some((encoded, commands)) if encoded == key && stopwatch.is_none() => {
+                gpu.submit_each(commands)
             }
-            Ok((bucket, submission, stopwatch))
-        })?;
-        let infos = self.program.outputs().iter().map(|&value| &self.program[value]);
-        let output_words = infos.map(|info| info.rows.count(batch) * info.width).collect();
+            // The device starts on the first submission while the rest are being encoded.
+            _ => gpu.submit_each(self.encode(key, stopwatch)),
+        }?;
+        let CommandKey { bucket, slot, .. } = key;
+        let is_decoding = bucket.decodes > 0 && bucket.query_tiles == 0;
+        if is_decoding && self.in_flight.is_empty() && self.stages.len() == 1 {
+            self.ahead = Some((key, self.encode(key, None).collect()));
+        }
+        let infos = stage.outputs.iter().map(|&value| &self.program[value]);
+        let output_words = infos.map(|info| counts.rows(info.rows) * info.width).collect();
         self.in_flight.push_back(InFlight { slot, submission, output_words });
-        Ok((bucket, stopwatch))
+        self.last = Some((key, counts));
+        Ok(())
     }
 
     /// Encodes a batch, and prepares the dispatches of its bucket if they are new.
@@ -176,8 +215,8 @@ impl WgpuExecutable {
             if self.dispatches.len() == MAX_BUCKETS {
                 self.dispatches.clear();
             }
-            let launches = lower(&self.device, &self.program, &mut self.memory, bucket)?;
-            match Dispatch::prepare(&self.device, &launches) {
+            let stages = self.lower(bucket)?;
+            match stages.iter().map(|it| Dispatch::prepare(&self.device, it)).collect() {
                 Ok(dispatches) => _ = self.dispatches.insert(bucket, dispatches),
                 Err(failure) => self.fall_back(failure)?,
             }
@@ -190,29 +229,17 @@ impl WgpuExecutable {
         // Each family cuts a batch into tiles in its own way, so no earlier command may stay.
         self.bucketing.tile_rows = self.device.path.query_tile_rows();
         self.dispatches.clear();
-        self.ahead = None;
+        (self.ahead, self.last) = (None, None);
         Ok(())
     }
 
-    /// Queues the writes of the inputs and the encoded batch. They follow any step in flight.
-    fn send(&self, inputs: &[&[f32]]) -> Result<()> {
-        let queue = &self.device.gpu.queue;
-        for (&value, floats) in self.program.inputs().iter().zip(inputs) {
-            queue.write_buffer(&self.memory.value(value)?, 0, bytemuck::cast_slice(floats));
-        }
-        let words = &self.batch_words[..self.batch_words[0] as usize];
-        queue.write_buffer(&self.memory.batch, 0, bytemuck::cast_slice(words));
-        Ok(())
-    }
-
-    /// The submissions of one step, each encoded when it is asked for.
+    /// The submissions of one stage, each encoded when it is asked for.
     fn encode(
         &self,
-        bucket: Bucket,
-        slot: usize,
+        key: CommandKey,
         stopwatch: Option<&Stopwatch>,
     ) -> impl Iterator<Item = CommandBuffer> {
-        let runs = self.runs(&self.dispatches[&bucket], stopwatch.is_some());
+        let runs = self.runs(&self.dispatches[&key.bucket][key.stage], stopwatch.is_some());
         let last = runs.len() - 1;
         runs.into_iter().enumerate().map(move |(index, run)| {
             let mut encoder = self.device.gpu.encoder();
@@ -223,7 +250,7 @@ impl WgpuExecutable {
                 run.iter().for_each(|dispatch| dispatch.encode(&mut pass));
             }
             if index == last {
-                self.encode_downloads(&mut encoder, bucket, slot);
+                self.encode_downloads(&mut encoder, key);
             }
             encoder.finish()
         })
@@ -244,11 +271,11 @@ impl WgpuExecutable {
         runs.collect()
     }
 
-    fn encode_downloads(&self, encoder: &mut CommandEncoder, bucket: Bucket, slot: usize) {
-        let copies = self.sources.iter().zip(&self.downloads[slot]);
-        for ((source, download), &value) in copies.zip(self.program.outputs()) {
-            let info = &self.program[value];
-            let bytes = (info.bytes(bucket.rows(info.rows)) as u64).min(download.size());
+    fn encode_downloads(&self, encoder: &mut CommandEncoder, key: CommandKey) {
+        let copies = self.sources[key.stage].iter().zip(&self.downloads[key.slot]);
+        for ((source, download), &value) in copies.zip(&self.stages[key.stage].outputs) {
+            let (info, room) = (&self.program[value], download.size().min(source.size()));
+            let bytes = (info.bytes(key.bucket.rows(info.rows)) as u64).min(room);
             encoder.copy_buffer_to_buffer(source, 0, download, 0, bytes);
         }
     }
@@ -259,12 +286,21 @@ impl Executable for WgpuExecutable {
         self.start(batch, inputs, false).map(drop)
     }
 
+    fn resume(&mut self, inputs: &[&[f32]]) -> Result<()> {
+        let paused = self.last.filter(|(key, _)| key.stage + 1 < self.stages.len());
+        let (CommandKey { bucket, stage, .. }, counts) =
+            paused.ok_or_else(Error::nothing_to_resume)?;
+        self.stages[stage + 1].check_inputs(&self.program, |it| counts.rows(it.rows), inputs)?;
+        let key = CommandKey { bucket, stage: stage + 1, slot: self.free_slot()? };
+        self.device.gpu.clone().guard("a step", 0, || self.start_stage(key, counts, inputs, None))
+    }
+
     fn wait(&mut self) -> Result<()> {
         let InFlight { slot, submission, output_words } =
             self.in_flight.pop_front().ok_or_else(Error::nothing_in_flight)?;
-        let (gpu, downloads) = (&*self.device.gpu, &self.downloads[slot]);
+        let (gpu, downloads) = (&*self.device.gpu, &self.downloads[slot][..output_words.len()]);
         gpu.guard("a step", 0, || {
-            gpu.map_after(submission, downloads)?;
+            gpu.map_as(MapMode::Read, submission, downloads)?;
             for ((words, length), download) in
                 self.outputs.iter_mut().zip(output_words).zip(downloads)
             {
@@ -304,7 +340,7 @@ impl Executable for WgpuExecutable {
     fn profile(&mut self, batch: &Batch, inputs: &[&[f32]]) -> Result<Vec<KernelTime>> {
         let (bucket, stopwatch) = self.start(batch, inputs, true)?;
         self.wait()?;
-        let (gpu, dispatches) = (&self.device.gpu, &self.dispatches[&bucket]);
+        let (gpu, dispatches) = (&self.device.gpu, &self.dispatches[&bucket][0]);
         gpu.guard("a profile", 0, || stopwatch.map_or(Ok(vec![]), |it| it.read(gpu, dispatches)))
     }
 }

@@ -7,6 +7,8 @@ use pollster::block_on;
 use quantmill_graph::{Error, Result};
 use wgpu::{Buffer, BufferUsages, CommandEncoder, ErrorFilter, Features, MapMode, SubmissionIndex};
 
+use crate::budget::Budget;
+
 /// The size of the blocks of device memory that small buffers share. A larger buffer gets a block of
 /// its own size. In wgpu's default blocks of 256 MiB, a stack of experts often wastes nearly half.
 const BLOCK_BYTES: u64 = 8 << 20;
@@ -25,12 +27,14 @@ pub const COPY_BYTES: usize = 16 << 20;
 pub enum Use {
     Storage,
     Download,
+    Upload,
     Timestamps,
 }
 
 pub struct Gpu {
     /// The device's name in error messages.
     pub id: String,
+    adapter: wgpu::Adapter,
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub limits: wgpu::Limits,
@@ -76,12 +80,17 @@ impl Gpu {
         let bytes = offered.min(MAX_BINDING_BYTES as u64) as usize;
         let max_binding_bytes =
             max_binding_bytes.map_or(bytes, |most| most.min(bytes)) / VECTOR_BYTES * VECTOR_BYTES;
-        Ok(Self { id, device, queue, limits, max_binding_bytes, failure })
+        Ok(Self { id, adapter: adapter.clone(), device, queue, limits, max_binding_bytes, failure })
     }
 
     /// The most buffers that one kernel may bind.
     pub fn max_bindings(&self) -> usize {
         self.limits.max_storage_buffers_per_shader_stage as usize
+    }
+
+    /// What this process may still allocate, where the API tells.
+    pub fn free_memory(&self) -> Option<usize> {
+        Budget::of(&self.adapter).map(Budget::free)
     }
 
     /// Whether nothing more can run on it.
@@ -110,9 +119,8 @@ impl Gpu {
         let [memory, invalid, internal] =
             [memory, invalid, internal].map(|scope| block_on(scope.pop()));
         match (memory, internal.or(invalid), result) {
-            (Some(_), ..) => {
-                Err(Error::OutOfMemory { device: self.id.clone(), what: what.into(), bytes })
-            }
+            (.., Ok(Err(inner @ Error::OutOfMemory { .. }))) => Err(inner),
+            (Some(_), ..) => Err(Error::out_of_memory(&self.id, what, bytes, self.free_memory())),
             (_, Some(error), Ok(Err(Error::Device { reason, .. }))) => {
                 Err(self.failed(format!("{reason}\n{error}")))
             }
@@ -147,6 +155,7 @@ impl Gpu {
                     BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST
                 }
                 Use::Download => BufferUsages::MAP_READ | BufferUsages::COPY_DST,
+                Use::Upload => BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
                 Use::Timestamps => BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC,
             },
             mapped_at_creation: false,
@@ -199,21 +208,22 @@ impl Gpu {
             let mut encoder = self.encoder();
             encoder.copy_buffer_to_buffer(buffer, offset as u64, &copy, 0, bytes.len() as u64);
             let submission = self.submit(Some(encoder.finish()))?;
-            self.map_after(submission, [&copy])?;
+            self.map_as(MapMode::Read, submission, [&copy])?;
             self.drain(&copy, bytes)
         })
     }
 
-    /// Waits once, for a submission and for these buffers to be mapped for reading.
-    pub fn map_after<'a>(
+    /// Waits once, for a submission and for these buffers to be mapped.
+    pub fn map_as<'a>(
         &self,
+        mode: MapMode,
         submission: SubmissionIndex,
         buffers: impl IntoIterator<Item = &'a Buffer>,
     ) -> Result<()> {
         let (sender, results) = mpsc::channel();
         for buffer in buffers {
             let sender = sender.clone();
-            buffer.map_async(MapMode::Read, .., move |result| _ = sender.send(result));
+            buffer.map_async(mode, .., move |result| _ = sender.send(result));
         }
         drop(sender);
         self.wait(submission)?;

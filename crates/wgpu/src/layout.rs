@@ -10,8 +10,11 @@
 //! | pairs, singles | the next 2 bits, and the last 1, where codes have them |
 //! | factors | 16 or 32 bits: a scale and an offset, or their nested factors |
 //! | blocks | an f32 scale, or an f16 scale and offset, that several chunks share |
+//!
+//! A streamed weight is the exception. It stays in the host's layout, whose panels are its tiles.
 
 use half::f16;
+use quantmill_quant::panels::{PanelLayout, ScaleType};
 use quantmill_quant::{Codes, Encoding, Float, Format, Packed, Planes, Scales};
 
 use crate::shader::Constants;
@@ -37,6 +40,8 @@ pub struct Layout {
     block_chunks: usize,
     /// The word at which each plane after the first starts, and where the last one ends.
     starts: [usize; 5],
+    /// If the weight is in the host's layout, that and its count of columns.
+    panels: Option<(PanelLayout, usize)>,
 }
 
 impl Layout {
@@ -67,11 +72,20 @@ impl Layout {
                 end += bits * TILE_ROWS / 32;
                 end
             });
-        Self { encoding, chunks, bits, factor_bits, block_chunks, starts }
+        Self { encoding, chunks, bits, factor_bits, block_chunks, starts, panels: None }
+    }
+
+    /// For a weight in the host's layout.
+    pub fn of_panels(format: Format, columns: usize) -> Self {
+        let panels = Some((PanelLayout::of(format, columns), columns));
+        Self { panels, ..Self::new(format, columns) }
     }
 
     pub fn tile_words(&self) -> usize {
-        self.starts[4].next_multiple_of(TILE_ALIGNMENT_WORDS)
+        match self.panels {
+            Some((panels, columns)) => panels.panel_bytes(columns) / 4,
+            None => self.starts[4].next_multiple_of(TILE_ALIGNMENT_WORDS),
+        }
     }
 
     /// The registers that a fetched chunk takes.
@@ -95,8 +109,23 @@ impl Layout {
         matches!(self.encoding, Encoding::Quantised(_, Scales::RowAndColumn))
     }
 
-    /// The constants of `dequantise.wgsl`.
+    /// The constants of `dequantise.wgsl` and `panels.wgsl`.
     pub fn constants(&self) -> Constants {
+        let Some((panels, columns)) = self.panels else { return self.format_constants() };
+        let constants = self.format_constants().with("PANELS", true).with("PANEL_COLUMNS", columns);
+        let PanelLayout::Quantised(quant) = panels else { return constants };
+        (constants.with("CODE_BITS", self.bits))
+            .with("BLOCK_CHUNKS", quant.tiles)
+            .with("BLOCK_WORDS", quant.superblock_bytes() / 4)
+            .with("HEADER_WORDS", quant.header_bytes() / 4)
+            .with("CHUNK_WORDS", quant.tile_bytes() / 4)
+            .with("FACTOR_WORDS", quant.factor_bytes() / 4)
+            .with("CHUNK_GROUPS", quant.groups())
+            .with("SINGLE_SCALES", quant.scale_type() == ScaleType::F32)
+            .with("EXPONENT_SCALES", quant.scale_type() == ScaleType::Exponent)
+    }
+
+    fn format_constants(&self) -> Constants {
         let [pairs_at, singles_at, factors_at, blocks_at, _] = self.starts;
         let planes = Constants::default()
             .with("CHUNKS", self.chunks)

@@ -19,6 +19,7 @@ mod preprocess;
 mod prescale;
 mod profile;
 mod shader;
+mod streaming;
 mod tensor;
 #[cfg(test)]
 mod tests;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{Bytes, Draft, EngineBuilder, EngineConfig, MemoryEstimate};
+use quantmill_engine::{Bytes, Draft, EngineBuilder, EngineConfig, MemoryEstimate, Placement};
 use quantmill_files::{Dtype, Entry, ModelFiles};
 use quantmill_graph::{Device, Heads, Oracle};
 use quantmill_models::autoencoder::{Autoencoder, AutoencoderFiles};
@@ -85,9 +85,10 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let context = args
         .ctx
         .map_or(builder.context_up_to(EngineConfig::DEFAULT_CONTEXT), |it| it.tokens(&builder));
+    let config = common.load.config(Head::Sample, context);
+    let placement = common.choose_placement(&builder, &[config]).map(|choice| choice.chosen);
     let EngineBuilder { files, blueprint, .. } = builder;
     let skills = files.skills();
-    let config = common.load.config(Head::Sample, context);
     let mut caps = Oracle::default().caps().clone();
     (caps.max_tensor_bytes, caps.max_cache_bytes) = (usize::MAX, usize::MAX);
     let memory = config.estimate_memory(&blueprint, &caps)?;
@@ -97,6 +98,9 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         lines.push(("drafter", format!("an MTP block of {}", Bytes(drafter.weight_bytes()?))));
     }
     lines.push(("memory", format!("{memory} for {context} tokens")));
+    let described = placement.as_ref().map(Placement::to_string);
+    lines.push(("placement", described.unwrap_or_else(|error| format!("none: {error}"))));
+    json["placement"] = placement.map_or(Value::Null, |it| shares(&it, memory));
     lines.extend((!skills.is_empty()).then(|| ("skills", skills.join(", "))));
     if args.verify {
         verify(&blueprint.parameters)?;
@@ -113,6 +117,14 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     json["skills"] = skills.into();
     json["verified"] = args.verify.into();
     print(&lines, json, common)
+}
+
+fn shares(placement: &Placement, memory: MemoryEstimate) -> Value {
+    let share = |device, holds, bytes| json!({ "device": device, "holds": holds, "bytes": bytes });
+    match &placement.shares[..] {
+        [] => json!([share(&placement.device.caps().id, "everything", memory.total().0)]),
+        all => all.iter().map(|it| share(&it.device, &it.contents, it.bytes)).collect(),
+    }
 }
 
 fn inspect_autoencoder(files: AutoencoderFiles, args: &Args, common: &Common) -> Result<()> {

@@ -28,10 +28,10 @@ pub use neon::Neon;
 pub use portable::Portable;
 
 /// Lanes in a vector, and so rows in a panel.
-pub const LANES: usize = 16;
+pub const LANES: usize = quantmill_quant::panels::LANES;
 
 /// Columns that share one scale when activations are rounded to int8.
-pub const BLOCK: usize = 32;
+pub const BLOCK: usize = quantmill_quant::panels::TILE_COLUMNS;
 
 /// Quads in a block. A quad is four adjacent columns, whose byte codes fill one 32-bit lane.
 pub const QUADS: usize = BLOCK / 4;

@@ -55,6 +55,7 @@ pub fn run<'a, I: Isa>(
             logits::top_log_probs(step, [*logits, *sampled], cast_slice_mut(out), second);
         }
         Op::LogProb { logits, .. } => logits::log_prob(step, *logits, out),
+        Op::Exchange { .. } => {}
     }
     Ok(())
 }

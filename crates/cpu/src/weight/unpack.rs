@@ -2,9 +2,9 @@
 
 use bytemuck::Pod;
 use half::{bf16, f16};
+use quantmill_quant::panels::{QuantLayout, ScaleType, plane};
 use quantmill_quant::{Codes, Scales};
 
-use super::{QuantLayout, ScaleType, plane};
 use crate::isa::{Bytes, Isa, LANES, QUADS, WeightTile, for_each_quad};
 
 /// How far ahead weights are prefetched: enough to cover the latency of memory.

@@ -32,7 +32,7 @@ use bytemuck::{Pod, Zeroable};
 use quantmill_graph::encoding::{BatchHeader, Sections};
 use quantmill_graph::{
     Activation, AttentionLayer, Batch, Bucket, Error, Linear, Location, MAX_DECODE_ROWS,
-    MemoryPlan, Op, Program, Result, Rows, Tensor, Value, Weight,
+    MemoryPlan, Op, Program, Result, Rows, Stage, Tensor, Value, Weight,
 };
 
 pub use self::attention::{QUERY_TILE_ROWS, arrival_bytes};
@@ -160,7 +160,7 @@ impl Extent {
     }
 }
 
-/// The launches of a step in one bucket.
+/// The launches of a stage of a step, in one bucket.
 pub struct Lowered {
     pub launches: Vec<Launch>,
     /// If [`Memory::workspace`] is shorter, the launches must not run.
@@ -169,6 +169,7 @@ pub struct Lowered {
 
 pub fn lower(
     program: &Program,
+    stage: &Stage,
     hardware: Hardware,
     memory: &Memory,
     staging: &Staging,
@@ -186,8 +187,8 @@ pub fn lower(
         prefetch_ranges: Default::default(),
         activation: Activation::default(),
     };
-    step.upload()?;
-    let mut ops = program.ops();
+    step.upload(stage)?;
+    let mut ops = &program.ops()[stage.ops.clone()];
     while !ops.is_empty() {
         let (group, later) = ops.split_at(step.group_length(ops));
         let extent = step.extent(program.rows_of(&group[0]));
@@ -199,7 +200,7 @@ pub fn lower(
         }
         ops = later;
     }
-    step.download()?;
+    step.download(stage)?;
     Ok(step.lowered)
 }
 
@@ -257,6 +258,8 @@ impl Lowering<'_> {
                 self.norm(norm, *output, extent)
             }
             Op::Image(op) => self.image_op(op),
+            // It lies between two stages.
+            Op::Exchange { .. } => Ok(()),
             Op::Linear(op) => self.linear(op, None, extent),
             &Op::Gate { gate, up, up_offset, output, .. } => {
                 self.gate([gate, up], up_offset, output, extent)

@@ -1,7 +1,7 @@
-//! The copies between pinned host memory and the device at both ends of a step.
+//! The copies between pinned host memory and the device at both ends of a stage.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::Result;
+use quantmill_graph::{Result, Stage};
 
 use super::{Extent, LaunchHeader, Lowering};
 use crate::driver::Address;
@@ -21,24 +21,30 @@ pub fn kernel() -> Kernel {
 }
 
 impl Lowering<'_> {
-    /// Copies the encoded batch and the inputs from the host.
-    pub(super) fn upload(&mut self) -> Result<()> {
-        let from = self.staging.batch.address();
-        // The batch's first word is its length. Every warp reads that word over the bus, so the
-        // grid is kept small: one block for each decode or query tile.
-        let rows = kernel().threads * (self.bucket.decodes + self.bucket.query_tiles).max(1);
-        let words = Extent::new(LaunchHeader { row_count: from, ..LaunchHeader::zeroed() }, rows);
-        self.transfer(from, self.memory.batch.address(), 1, words);
-        for (&value, pinned) in self.program.inputs().iter().zip(&self.staging.inputs) {
+    /// Copies a stage's inputs from the host, and before the first stage, the encoded batch.
+    pub(super) fn upload(&mut self, stage: &Stage) -> Result<()> {
+        if stage.ops.start == 0 {
+            self.upload_batch();
+        }
+        for (&value, pinned) in stage.inputs.iter().zip(&self.staging.inputs) {
             let extent = self.extent(self.program[value].rows);
             self.transfer(pinned.address(), self.value(value)?, self.width(value), extent);
         }
         Ok(())
     }
 
+    fn upload_batch(&mut self) {
+        let from = self.staging.batch.address();
+        // The batch's first word is its length. Every warp reads that word over the bus, so the
+        // grid is kept small: one block for each decode or query tile.
+        let rows = kernel().threads * (self.bucket.decodes + self.bucket.query_tiles).max(1);
+        let words = Extent::new(LaunchHeader { row_count: from, ..LaunchHeader::zeroed() }, rows);
+        self.transfer(from, self.memory.batch.address(), 1, words);
+    }
+
     /// Copies the outputs to the host.
-    pub(super) fn download(&mut self) -> Result<()> {
-        for (&value, pinned) in self.program.outputs().iter().zip(&self.staging.outputs) {
+    pub(super) fn download(&mut self, stage: &Stage) -> Result<()> {
+        for (&value, pinned) in stage.outputs.iter().zip(&self.staging.outputs) {
             let extent = self.extent(self.program[value].rows);
             self.transfer(self.value(value)?, pinned.address(), self.width(value), extent);
         }

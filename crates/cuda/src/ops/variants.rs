@@ -76,6 +76,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
 
     for &format in Format::ALL {
         kernels.extend([embed::kernel(format), exact::kernel(format, 1)]);
+        kernels.extend(crate::streaming::kernel(format));
     }
     for gemm in [gemm(&[q4, q4], Epilogue::Gate), gemm(&[q6], ADD)] {
         kernels.insert(Matvec::experts(hardware, &gemm, 1, 2).unwrap().kernel);

@@ -104,6 +104,21 @@ fn drafts_are_those_of_pytorch_from_every_kind_of_file() {
     }
 }
 
+#[test]
+fn drafts_are_the_same_wherever_the_layers_are() {
+    for (name, target, drafter) in [
+        ("qwen3.5-moe", "drafters/qwen3.5-moe", None),
+        ("gemma4-small", "gemma4-small", Some("drafters/gemma4-small")),
+    ] {
+        for spread in quantmill_placement::trials(&[cpu(), cpu()]) {
+            let (what, config) = (format!("{target}, {}", spread.caps().path), config(8));
+            let config = EngineConfig { head: Head::SampleProcessed, ..three_drafts(config) };
+            let model = open(target, drafter).load_weights(spread, |_| {}).unwrap();
+            Reference::of(name).check(&mut Engine::new(&model, &config).unwrap(), &what);
+        }
+    }
+}
+
 /// What becomes of the drafts of a completion of the trained model's prompt.
 fn acceptance(model: &LoadedModel, config: EngineConfig, temperature: f32) -> DraftCounts {
     let request =

@@ -6,6 +6,7 @@ mod chat;
 mod drafters;
 mod fairness;
 mod mock;
+mod placement;
 mod processing;
 mod scheduler;
 mod speculation;

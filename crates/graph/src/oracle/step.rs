@@ -96,6 +96,7 @@ impl<'a> Evaluator<'a> {
         let outputs = self.batch.outputs.iter();
         let data = match op {
             Op::Linear(op) => return self.linear(op),
+            Op::Exchange { .. } => return Err(crate::Error::no_stages()),
             Op::Image(op) => return images::evaluate(self, op),
             Op::Route(op) => return experts::route(self, op),
             Op::TopLogProbs { logits, sampled, .. } => {

@@ -52,7 +52,7 @@ impl DraftBlueprint {
         cache: &KvCaches,
         DraftSizes { pages, slots, precision, cache_type }: DraftSizes,
     ) -> Result<LoadedDrafter> {
-        let own = self.as_loaded()?.load(target.device().clone(), |_| {})?;
+        let own = self.as_loaded()?.load_as("drafter.", target.device().clone(), |_| {})?;
         let pages = vec![pages; self.architecture().body().state_groups().len()];
         let own_cache = own.kv_cache(&pages, slots, precision, cache_type)?;
         let cache = if self.kind == DraftKind::Assistant { cache } else { &own_cache };

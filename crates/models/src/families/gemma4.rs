@@ -122,16 +122,21 @@ fn feed_forward(
     mlp: &Mlp,
     moe: Option<Moe>,
 ) -> Result<Value> {
-    let normed = norm.apply(layer, x, "ffn_norm")?;
-    let dense = mlp.apply(layer, normed)?;
-    let Some(moe) = moe else { return Ok(dense) };
-    let dense = norm.apply(layer, dense, "post_ffw_norm_1")?;
+    let dense = |layer: &mut Trace| {
+        let normed = norm.apply(layer, x, "ffn_norm")?;
+        mlp.apply(layer, normed)
+    };
+    let Some(moe) = moe else { return dense(layer) };
 
     let router_norm = RmsNorm { scale: (hidden as f32).sqrt().recip(), ..norm };
     let router_norm = router_norm.declare_tensor(layer, "ffn_gate_inp.scale", hidden);
     let router_input = layer.ops().norm(x, &router_norm)?;
+    let selection = moe.route(layer, router_input, "ffn_gate_inp")?;
+    // Coming after the router, the MLP can run on a GPU while the host runs the experts.
+    let dense = dense(layer)?;
+    let dense = norm.apply(layer, dense, "post_ffw_norm_1")?;
     let normed = norm.apply(layer, x, "pre_ffw_norm_2")?;
-    let routed = moe.routed(layer, router_input, normed)?;
+    let routed = moe.run_routed(layer, normed, selection)?;
     norm.add(layer, [dense, routed], "post_ffw_norm_2", None)
 }
 

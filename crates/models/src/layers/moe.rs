@@ -69,13 +69,8 @@ impl Moe {
         })
     }
 
-    /// The result of the routed experts alone, for a router that has an input of its own.
-    pub fn routed(&self, layer: &mut Trace, router_input: Value, x: Value) -> Result<Value> {
-        let selection = self.route(layer, router_input, "ffn_gate_inp")?;
-        self.run_routed(layer, x, selection)
-    }
-
-    fn route(&self, layer: &mut Trace, x: Value, module: &str) -> Result<ExpertSelection> {
+    /// The experts that the router called `module` selects.
+    pub fn route(&self, layer: &mut Trace, x: Value, module: &str) -> Result<ExpertSelection> {
         let Self { experts, top_k, scoring, renormalise, scale, .. } = *self;
         let shape = Shape::matrix(experts, layer.width(x));
         let router = self.projection(layer, module, ParameterKind::Router, shape);
@@ -86,7 +81,13 @@ impl Moe {
         Ok(layer.ops().route(x, &router, &routing)?)
     }
 
-    fn run_routed(&self, layer: &mut Trace, x: Value, selection: ExpertSelection) -> Result<Value> {
+    /// The result of the routed experts alone.
+    pub fn run_routed(
+        &self,
+        layer: &mut Trace,
+        x: Value,
+        selection: ExpertSelection,
+    ) -> Result<Value> {
         layer.expose_route(selection);
         self.run(layer, x, selection, "exps", ParameterKind::Experts)
     }
@@ -149,7 +150,8 @@ impl Moe {
 
 impl Layer for Moe {
     fn apply(&self, layer: &mut Trace, x: Value) -> Result<Value> {
-        let routed = self.routed(layer, x, x)?;
+        let selection = self.route(layer, x, "ffn_gate_inp")?;
+        let routed = self.run_routed(layer, x, selection)?;
         let Some(shared) = self.shared else { return Ok(routed) };
         let shared = self.shared_expert(layer, x, shared)?;
         Ok(layer.ops().add(routed, shared, 1.0)?)

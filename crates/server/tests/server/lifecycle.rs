@@ -112,7 +112,7 @@ fn logits_that_are_not_finite_fail_one_request_and_not_the_server() {
 #[test]
 fn a_failed_step_fails_its_own_requests_and_not_the_queue_or_the_server() {
     let (device, what) = (|| "mock".to_owned(), || "a kernel".to_owned());
-    let no_memory = || Error::OutOfMemory { device: device(), what: what(), bytes: 1 };
+    let no_memory = || Error::OutOfMemory { device: device(), what: what(), bytes: 1, free: None };
     for errors in [
         vec![no_memory()],
         // The second is the error of the step that asks whether the device is lost.

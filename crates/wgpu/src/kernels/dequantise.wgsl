@@ -45,6 +45,36 @@ fn fill_table$() {
 #end
 }
 
+#if E2M1
+// Decodes the eight E2M1 floats of a word at once, and returns those in the low or the high halves
+// of its bytes, as 16 + twice their values.
+fn decode_e2m1$(word: u32, shift: u32) -> u32 {
+    // The magnitudes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 12. So each gains its excess over 4,
+    // and 7 gains 2 more.
+    let excess = word & (((word >> 2u) & 0x11111111u) * 3u);
+    let magnitudes = (word & 0x77777777u) + excess + (excess & (excess << 1u) & 0x22222222u);
+    // Flipping bit 4 of a magnitude m gives 16 + m, and flipping the four below it gives 15 - m.
+    let signs = (word >> (shift + 3u)) & 0x01010101u;
+    return (((magnitudes >> shift) & 0x0f0f0f0fu) ^ (0x10101010u - signs)) + signs;
+}
+#end
+
+#if MINIFLOATS
+// These are the top bits of an f16, whose subnormals a GPU may flush.
+fn minifloats$(bits: vec2<u32>) -> vec2<f32> {
+    let normal = bitcast<vec2<f32>>((bits << vec2(20u)) + (112u << 23u));
+    return select(normal, vec2<f32>(bits) / 131072.0, bits < vec2(8u));
+}
+#end
+
+// The f16 factors of eight columns.
+fn column_factors$(matrix: u32, expert: u32, octet: u32) -> vec4<u32> {
+    return vector$(matrix, COLUMNS_AT / 4u + expert * CHUNKS * 4u + octet);
+}
+
+#if PANELS
+#include panels
+#else
 struct Chunk$ {
 #if VECTORS
     vectors: array<vec4<u32>, VECTORS>,
@@ -56,11 +86,6 @@ struct Chunk$ {
 #if COLUMN_FACTORS
     columns: array<vec4<u32>, 4>,
 #end
-}
-
-// The f16 factors of eight columns.
-fn column_factors$(matrix: u32, expert: u32, octet: u32) -> vec4<u32> {
-    return vector$(matrix, COLUMNS_AT / 4u + expert * CHUNKS * 4u + octet);
 }
 
 fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
@@ -105,10 +130,7 @@ fn scales$(chunk: Chunk$, row: u32) -> vec4<f32> {
 #elif FLOAT_SCALES
     return vec4(vec2(bitcast<f32>(factors << (32u - FACTOR_BITS))), 0.0, 0.0);
 #elif MINIFLOATS
-    // These are the top bits of an f16, whose subnormals a GPU may flush.
-    let bits = unpack4xU8(factors).xy;
-    let normal = bitcast<vec2<f32>>((bits << vec2(20u)) + (112u << 23u));
-    return vec4(block.x * select(normal, vec2<f32>(bits) / 131072.0, bits < vec2(8u)), 0.0, 0.0);
+    return vec4(block.x * minifloats$(unpack4xU8(factors).xy), 0.0, 0.0);
 #elif GROUPS_OF_16
     let offsets = select(vec2(0.0), block.y * vec2<f32>(unpack4xU8(factors).zw), OFFSETS);
     return vec4(block.x * vec2<f32>(unpack4xI8(factors).xy), offsets);
@@ -120,23 +142,8 @@ fn scales$(chunk: Chunk$, row: u32) -> vec4<f32> {
 #end
 }
 
-#if E2M1
-// Decodes the eight E2M1 floats of a word at once, and returns those in the low or the high halves
-// of its bytes, as 16 + twice their values.
-fn decode_e2m1$(word: u32, shift: u32) -> u32 {
-    // The magnitudes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 12. So each gains its excess over 4,
-    // and 7 gains 2 more.
-    let excess = word & (((word >> 2u) & 0x11111111u) * 3u);
-    let magnitudes = (word & 0x77777777u) + excess + (excess & (excess << 1u) & 0x22222222u);
-    // Flipping bit 4 of a magnitude m gives 16 + m, and flipping the four below it gives 15 - m.
-    let signs = (word >> (shift + 3u)) & 0x01010101u;
-    return (((magnitudes >> shift) & 0x0f0f0f0fu) ^ (0x10101010u - signs)) + signs;
-}
-#end
-
 #if QUANTISED
-// The codes of a quad's columns 0, 2, 1 and 3, one byte each. A code's value is code - ZERO.
-fn codes$(chunk: Chunk$, quad: u32) -> u32 {
+fn stored_codes$(chunk: Chunk$, quad: u32) -> u32 {
     var codes = 0u;
 #if BYTES
     codes = chunk.vectors[quad / 4u][quad % 4u];
@@ -151,6 +158,15 @@ fn codes$(chunk: Chunk$, quad: u32) -> u32 {
 #if SINGLES
     codes |= ((chunk.singles >> quad) & 0x01010101u) << (4u * VECTORS + 2u * u32(PAIRS));
 #end
+    return codes;
+}
+#end
+#end
+
+#if QUANTISED
+// The codes of a quad's columns 0, 2, 1 and 3, one byte each. A code's value is code - ZERO.
+fn codes$(chunk: Chunk$, quad: u32) -> u32 {
+    var codes = stored_codes$(chunk, quad);
 #if TABLE
     let index = unpack4xU8(codes);
     codes = table$[index.x] | table$[16u + index.y] | table$[32u + index.z] | table$[48u + index.w];

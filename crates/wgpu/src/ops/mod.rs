@@ -17,7 +17,8 @@ mod sampling;
 
 use quantmill_graph::encoding::Sections;
 use quantmill_graph::{
-    Activation, Bucket, Device, Norm, Op, Precision, Program, Residual, Result, Rows, Tensor, Value,
+    Activation, Bucket, Device, Norm, Op, Precision, Program, Residual, Result, Rows, Stage,
+    Tensor, Value,
 };
 use wgpu::Buffer;
 
@@ -32,14 +33,16 @@ pub const FEW_ROWS: usize = 8;
 /// The workgroup size that every adapter supports.
 const THREADS: usize = 256;
 
+/// The launches of one stage of a step.
 pub fn lower(
     device: &Wgpu,
     program: &Program,
+    stage: &Stage,
     memory: &mut Memory,
     bucket: Bucket,
 ) -> Result<Vec<Launch>> {
     let mut launches = vec![];
-    for op in program.ops() {
+    for op in &program.ops()[stage.ops.clone()] {
         let kind = program.rows_of(op);
         let rows = bucket.rows(kind);
         if rows > 0 {
@@ -93,6 +96,8 @@ impl Lowering<'_> {
             }
             Op::LogProb { logits, output } => self.log_prob(*logits, *output),
             Op::Image(op) => self.image(op),
+            // It lies between two stages.
+            Op::Exchange { .. } => Ok(()),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use quantmill_engine::{Draft, DraftCounts, Engine, EngineConfig};
+use quantmill_engine::{Draft, DraftCounts, Engine, EngineConfig, Placement};
 use quantmill_models::{Head, LoadedModel};
 use serde_json::json;
 
@@ -28,7 +28,7 @@ pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
         if test.drafts > 0 { drafting } else { config }
     };
     let configs: Vec<_> = tests.iter().map(config).collect();
-    let device = common.device_for(&builder, &configs)?;
+    let Placement { device, configs, .. } = common.place(&builder, &configs)?;
     let free_at_start = device.free_memory();
     let model = builder.load_weights(device, model::show_progress(&builder))?;
     let mut bench = Bench { model, free_at_start, rng: fastrand::Rng::with_seed(1) };

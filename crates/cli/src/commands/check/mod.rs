@@ -20,9 +20,13 @@ use crate::{Common, WrongUsage};
 /// Every table of cases.
 const SOURCES: &[fn() -> Vec<Case>] = &[conformance::cases, quantmill_models::conformance::cases];
 
+/// How the names start of the cases that have weights to place on a list of devices.
+const SPREAD_CASES: &[&str] = &["model/", "linear/", "experts/", "low-rank/"];
+
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   quantmill check --device cuda
+  quantmill check --device cuda,cpu model/
   quantmill check Q4_K attention/
   quantmill check --time time/")]
 pub struct Args {
@@ -55,32 +59,40 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let wanted = |name: &str| {
         filters.is_empty() || filters.iter().any(|filter| name.to_lowercase().contains(filter))
     };
-    let cases: Vec<_> =
-        SOURCES.iter().flat_map(|source| source()).filter(|case| wanted(&case.name)).collect();
+    let is_spread = |name: &str| SPREAD_CASES.iter().any(|start| name.starts_with(start));
+    let mut cases: Vec<_> = SOURCES.iter().flat_map(|source| source()).collect();
+    cases.retain(|case| wanted(&case.name) && (!common.device.is_list() || is_spread(&case.name)));
     let timed = timing::formats(|name| args.time && wanted(name));
     ensure!(
         !cases.is_empty() || !timed.is_empty(),
         WrongUsage(format!("no case has `{}` in its name", args.filters.join("` or `")))
     );
-    let device = common.device.open_without_fallback()?;
+    let devices = common.device.open_without_fallback()?;
+    let paths = match &devices[..] {
+        [only] => [devices.clone(), only.fallback_paths()?].concat(),
+        several => quantmill_placement::trials(several),
+    };
     let jobs = args.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
 
-    let failures =
-        if cases.is_empty() { 0 } else { conform(&device, &cases, jobs, common.output)? };
+    let failures = if cases.is_empty() { 0 } else { conform(&paths, &cases, jobs, common.output)? };
     if !timed.is_empty() {
-        timing::report(device.as_ref(), &timed, common.load.precision, jobs, common.output)?;
+        timing::report(devices[0].as_ref(), &timed, common.load.precision, jobs, common.output)?;
     }
-    ensure!(failures == 0, "{failures} checks failed on {}", device.caps().id);
+    ensure!(failures == 0, "{failures} checks failed on {}", paths[0].caps().id);
     Ok(())
 }
 
-/// Runs the cases on every family of kernels that the device has, and returns how many failed.
-fn conform(device: &Arc<dyn Device>, cases: &[Case], jobs: usize, output: Output) -> Result<usize> {
-    let mut paths = device.fallback_paths()?;
-    paths.insert(0, Arc::clone(device));
+/// Runs the cases on each of a device's families of kernels, or on each placement over several
+/// devices, and returns how many failed.
+fn conform(
+    paths: &[Arc<dyn Device>],
+    cases: &[Case],
+    jobs: usize,
+    output: Output,
+) -> Result<usize> {
     let (start, progress, done) = (Instant::now(), Progress::new(), AtomicUsize::new(0));
     let outcomes = parallel::map(cases, jobs, |case| {
-        let outcomes = on_each_path(case, &paths);
+        let outcomes = on_each_path(case, paths);
         let done = done.fetch_add(1, Ordering::Relaxed) + 1;
         progress.set(format_args!("{done} of {} cases", cases.len()));
         outcomes
@@ -91,7 +103,7 @@ fn conform(device: &Arc<dyn Device>, cases: &[Case], jobs: usize, output: Output
     outcomes.sort_by_key(|outcome| !outcome.passed());
     summarise(&outcomes, output)?;
     for outcome in outcomes.iter().filter(|outcome| output.json || !outcome.passed()) {
-        print(outcome, &device.caps().name, output)?;
+        print(outcome, &paths[0].caps().name, output)?;
     }
     let failures = outcomes.iter().filter(|outcome| !outcome.passed()).count();
     let (passed, seconds) = (outcomes.len() - failures, start.elapsed().as_secs_f64());
