@@ -19,6 +19,7 @@ const CASES: &[&str] = &[
     "attention/q8_0-cache/outlier-channel/",
     "embed/",
     "experts/mixed-formats/",
+    "linear/Q4_K/",
     "linear/fused/three-formats/",
     "low-rank/fused/wide-feed-forward/",
     "image/attention/143x40/",
