@@ -158,7 +158,9 @@ impl EngineConfig {
 
     /// The pages and slots of such an engine.
     pub fn capacity(&self, body: &Program, limits: Limits) -> Capacity {
-        let drafts = self.most_drafts(body) * (1 + self.sequences / SEQUENCES_PER_DRAFTING);
+        let each = self.most_drafts(body);
+        let shared = each.max(RECURRENT_DRAFTS) * (1 + self.sequences / SEQUENCES_PER_DRAFTING);
+        let drafts = shared.min(each * self.sequences);
         self.capacity_without_drafts(body, limits).with_drafts(drafts.min(DRAFT_ROWS))
     }
 
