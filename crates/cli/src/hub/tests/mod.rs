@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use self::mock::{Behaviour, FILES, Mock, hash};
-use super::Need;
 use super::proxy::Proxies;
+use super::{Id, Need, NoDrafter, fetch};
 
 const GGUF: &str = "m-F16.gguf";
 
@@ -40,6 +40,15 @@ fn a_download_fills_the_standard_cache_once() {
     assert_eq!(fs::read(path).unwrap(), normal().content("c0", FILES[6]));
     assert_eq!(fs::read_to_string(mock.cached("refs/main")).unwrap(), "c0");
     assert_eq!(mock.fetch("o/n:Q8_0", normal()).requests.len(), 1);
+}
+
+#[test]
+fn a_repository_without_a_drafter_is_told_apart_from_a_failure() {
+    let mock = Mock::start();
+    let id = Id::parse("o/n:F16", &mock.settings.endpoint).unwrap();
+    assert!(fetch(&mock.settings, &id, Need::Drafter).unwrap_err().is::<NoDrafter>());
+    let unreachable = mock.fetch_for(Need::Drafter, "o/n:F16", refusing(503, "GET"));
+    assert!(unreachable.path.unwrap_err().contains("503") && unreachable.waits.is_empty());
 }
 
 #[test]
