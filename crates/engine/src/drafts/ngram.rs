@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use quantmill_graph::{Batch, NO_TOKEN};
+use quantmill_graph::Batch;
 
 use super::{DraftRequest, Drafter};
 use crate::{RequestId, Result};
@@ -58,8 +58,9 @@ impl Drafter for NgramDrafter {
 /// The n-grams of one sequence.
 #[derive(Debug)]
 struct Index {
-    /// The position after the latest occurrence of each n-gram.
-    ends: HashMap<[u32; 4], usize>,
+    /// The position after the latest occurrence of each n-gram. A whole prompt is indexed between
+    /// two steps, so the entries are small and the hasher is a fast one.
+    ends: HashMap<u32, u32, foldhash::fast::RandomState>,
     /// How many tokens have been indexed.
     len: usize,
     best: Option<Match>,
@@ -79,8 +80,11 @@ impl Index {
     /// Indexes all but the last token. The model did not write a prompt, so no rate is learnt from it.
     fn new(tokens: &[u32]) -> Self {
         let len = tokens.len() - 1;
-        let ends = (1..=len).flat_map(|end| ngrams(&tokens[..end]).map(move |key| (key, end)));
-        Self { ends: ends.collect(), len, best: None, rates: FIRST_RATES }
+        let mut ends = HashMap::with_capacity_and_hasher(NGRAMS.len() * len, Default::default());
+        for end in 1..=len {
+            ngrams(&tokens[..end]).for_each(|key| _ = ends.insert(key, end as u32));
+        }
+        Self { ends, len, best: None, rates: FIRST_RATES }
     }
 
     fn extend(&mut self, tokens: &[u32]) {
@@ -92,21 +96,20 @@ impl Index {
                 *rate += LEARNING_RATE * (f32::from(is_right) - *rate);
             }
             // The last candidate wins a tie, so a passage that is being copied is followed on.
-            let found = ngrams(tokens).filter_map(|key| self.ends.insert(key, len));
-            let candidates = found.chain(self.best.map(|best| best.end + 1));
+            let found = ngrams(tokens).filter_map(|key| self.ends.insert(key, len as u32));
+            let candidates =
+                found.map(|end| end as usize).chain(self.best.map(|best| best.end + 1));
             let matches = candidates.map(|end| Match { end, len: match_length(tokens, end) });
             self.best = matches.filter(|it| it.len >= NGRAMS[0]).max_by_key(|it| it.len);
         }
     }
 }
 
-/// The n-grams that `tokens` end with, padded to one length.
-fn ngrams(tokens: &[u32]) -> impl Iterator<Item = [u32; 4]> {
-    NGRAMS.into_iter().filter_map(|n| {
-        let mut key = [NO_TOKEN; 4];
-        key[..n].copy_from_slice(&tokens[tokens.len().checked_sub(n)?..]);
-        Some(key)
-    })
+/// A hash of each n-gram that `tokens` end with. Every match is measured, so collisions do no harm.
+fn ngrams(tokens: &[u32]) -> impl Iterator<Item = u32> {
+    let mix = |hash: u32, &token: &u32| hash.wrapping_mul(0x9e37_79b9).wrapping_add(token);
+    let hash = move |n: usize| Some(tokens[tokens.len().checked_sub(n)?..].iter().fold(1, mix));
+    NGRAMS.into_iter().filter_map(hash)
 }
 
 /// How many tokens before `end` equal the last ones.
