@@ -106,18 +106,19 @@ def write_drafts(
     (folder / "drafts.json").write_text(json.dumps(found) + "\n")
 
 
-class Qwen(torch.nn.Module):
+class Qwen:
     """Qwen3.5 with its MTP block."""
 
     def __init__(self, config: Config) -> None:
-        super().__init__()
         loaded = transformers.AutoConfig.for_model(**config)
-        self.config, self.settings = loaded, config
+        self.settings = config
         self.target = transformers.AutoModelForCausalLM.from_config(
             loaded, attn_implementation="eager"
         )
         decoder = self.target.model
         self.mtp = MtpLayer(loaded, type(decoder.layers[1]), type(decoder.norm), layer_idx=1)
+        self.both = torch.nn.ModuleList([self.target, self.mtp]).eval()
+        self.both.config = loaded
 
     def hidden(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.target.model(tokens, use_cache=False).last_hidden_state
@@ -179,26 +180,26 @@ def write_trained(folder: Path, fixtures: Path) -> None:
     rng = random.Random(0)
     text = " ".join(rng.choice(words) for _ in range(2000) for words in WORDS)
     corpus, model = torch.tensor(tokenizer.encode(text).ids), Qwen(TRAINED)
-    optimiser = torch.optim.AdamW(model.parameters())
+    optimiser = torch.optim.AdamW(model.both.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=STEPS)
     with torch.enable_grad():
         for _ in range(STEPS):
             starts = torch.randint(len(corpus) - LENGTH, (BATCH, 1))
             optimiser.zero_grad()
             model.loss(corpus[starts + torch.arange(LENGTH)]).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            torch.nn.utils.clip_grad_norm_(model.both.parameters(), 1.0)
             optimiser.step()
             schedule.step()
-    for weight in model.parameters():
+    for weight in model.both.parameters():
         weight.copy_(weight.bfloat16())
-    write_drafts(folder, model.eval().target, tokenizer.encode(PROMPT).ids, model.draft)
+    write_drafts(folder, model.target, tokenizer.encode(PROMPT).ids, model.draft)
     model.save(folder)
 
 
 def write_moe(folder: Path, _fixtures: Path) -> None:
     """llama.cpp's converter writes it in one file, and in two with the block apart."""
-    model = Qwen(MOE).eval()
-    seed_weights(model)
+    model = Qwen(MOE)
+    seed_weights(model.both)
     write_drafts(folder, model.target, SEEDED_PROMPT, model.draft)
     model.save(folder)
     convert(folder, folder / "model.gguf")

@@ -14,8 +14,8 @@ use crate::{
 };
 
 /// ollama's files keep these beside the decoder: the vision and audio towers, their projectors, and
-/// the layers for multi-token prediction.
-const UNUSED_IN_GGUF: &[&str] = &["v.", "a.", "mm.", "mtp."];
+/// the layers for multi-token prediction. Some files of Gemma 4's drafter keep its clusters of tokens.
+const UNUSED_IN_GGUF: &[&str] = &["v.", "a.", "mm.", "mtp.", "masked_embd_"];
 
 /// A complete model that is still in its files.
 #[derive(Clone, Debug)]

@@ -1,6 +1,6 @@
 //! Text from the tiny Llama, whose tokens are bytes.
 
-use quantmill::{Finish, GenerateOptions, Message, Model, ModelOptions, Precision};
+use quantmill::{Draft, Finish, GenerateOptions, Message, Model, ModelOptions, Precision};
 use quantmill_engine::EngineConfig;
 use quantmill_models::Head;
 use quantmill_text::Tokenizer;
@@ -140,4 +140,31 @@ fn a_stop_token_ends_the_completion_unless_it_is_too_early() {
     how.min_tokens = 30;
     let ids = complete(&mut model, "Text", &how).1;
     assert!(ids.len() == 30 && !ids.contains(&whole[0]));
+}
+
+#[test]
+fn a_drafting_model_changes_no_text_and_one_that_cannot_draft_is_refused() {
+    let load = |target: &str, draft, drafter: Option<&str>| {
+        let mut options = ModelOptions::default();
+        (options.draft, options.draft_tokens) = (draft, Some(3));
+        options.draft_model = drafter.map(fixture);
+        Model::load_with(&open("cpu"), fixture(target), &options)
+    };
+    for (target, drafter) in
+        [("drafters/qwen3.5", None), ("gemma4-unified", Some("drafters/gemma4-unified"))]
+    {
+        let [plain, drafted] =
+            [(Draft::Off, None), (Draft::Model, drafter)].map(|(draft, path)| {
+                complete(&mut load(target, draft, path).unwrap(), "a", &options(1.0, 3, 20))
+            });
+        assert_eq!(drafted, plain, "{target}");
+    }
+    for (draft, drafter, words) in [
+        (Draft::Model, None, "no MTP block"),
+        (Draft::Auto, Some("drafters/gemma4-small"), "another architecture"),
+        (Draft::Off, Some("llama"), "needs `Draft::Auto`"),
+    ] {
+        let error = load("llama", draft, drafter).unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    }
 }
