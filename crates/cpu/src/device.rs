@@ -110,6 +110,8 @@ impl Cpu {
             batch_invariant: true,
             step_tokens: 256,
             steps_in_flight: 1,
+            // Reading the weights takes about as long as computing two rows.
+            row_cost: 1.0 / 3.0,
             step_images: 1,
             half_images: false,
         };

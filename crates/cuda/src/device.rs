@@ -84,6 +84,7 @@ impl Cuda {
             batch_invariant: options.deterministic,
             step_tokens: 2048,
             steps_in_flight: SLOTS,
+            row_cost: 0.06,
             step_images: 32,
             half_images: true,
         };

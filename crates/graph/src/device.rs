@@ -34,6 +34,9 @@ pub struct Caps {
     /// How many steps may be submitted and not yet waited for. With 2, the host prepares one step
     /// while the device runs another.
     pub steps_in_flight: usize,
+    /// About how much longer each further row makes a step of one row, in a dense model. It decides
+    /// how many drafts are worth verifying.
+    pub row_cost: f32,
     /// The number of small images in a step past which throughput stops rising.
     pub step_images: usize,
     /// Whether it compiles [`Program::with_half_images`], which halves their scratch memory.

@@ -96,6 +96,7 @@ impl Spread {
             rounds_to_int8: each().any(|it| it.rounds_to_int8),
             batch_invariant: each().all(|it| it.batch_invariant),
             steps_in_flight: 1,
+            row_cost: each().map(|it| it.row_cost).fold(0.0, f32::max),
             half_images: false,
             ..devices[0].caps().clone()
         }

@@ -103,6 +103,7 @@ impl Wgpu {
             rounds_to_int8: false,
             batch_invariant: options.deterministic,
             steps_in_flight: SLOTS,
+            row_cost: 0.25,
             step_images: 32,
             half_images: false,
             step_tokens: if about.discrete && gpu.max_binding_bytes >= 1 << 30 {

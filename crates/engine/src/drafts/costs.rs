@@ -5,12 +5,6 @@
 
 use quantmill_graph::{Caps, Program};
 
-/// On a CPU, reading the weights takes about as long as computing two rows.
-const CPU_ROW: f32 = 1.0 / 3.0;
-
-/// A row adds about 0.05 on an H200, and more on a GPU with less arithmetic for its bandwidth.
-const GPU_ROW: f32 = 0.08;
-
 /// A fast GPU could read this many bytes while it waits for the host to plan a step.
 const STALL_BYTES: f32 = 3e8;
 
@@ -35,7 +29,6 @@ impl StepCosts {
         let (weights, is_gpu) = (bytes(step, 1), caps.steps_in_flight > 1);
         // A further row brings experts of its own, and leaves its recurrent state in a slot.
         let traffic = ((bytes(step, 2) + step.slot_bytes() as f32) / weights - 1.0).min(1.0);
-        let arithmetic = if is_gpu { GPU_ROW } else { CPU_ROW };
         let draft = drafter.map_or(0.0, |drafter| {
             let by_bytes = bytes(drafter, 1) / weights;
             let by_launches = drafter.ops().len() as f32 / step.ops().len() as f32;
@@ -44,7 +37,7 @@ impl StepCosts {
         // The host waits for the step, and then for a drafting model.
         let stalls = f32::from(is_gpu) * if drafter.is_some() { 2.0 } else { 1.0 };
         let stall = stalls * (STALL_BYTES / weights).clamp(STALL[0], STALL[1]);
-        Self { row: arithmetic + (1.0 - arithmetic) * traffic, draft, stall }
+        Self { row: caps.row_cost + (1.0 - caps.row_cost) * traffic, draft, stall }
     }
 
     /// The count of drafts for each request that gives a step the most tokens for its time.
@@ -80,8 +73,8 @@ mod tests {
 
     #[test]
     fn drafts_grow_with_acceptance_and_shrink_with_load() {
-        let cpu = StepCosts { row: CPU_ROW, ..StepCosts::default() };
-        let gpu = StepCosts { row: GPU_ROW, draft: 0.03, stall: 0.06 };
+        let cpu = StepCosts { row: 1.0 / 3.0, ..StepCosts::default() };
+        let gpu = StepCosts { row: 0.08, draft: 0.03, stall: 0.06 };
         let chances = |rate: f32| Vec::from_iter((1..8).map(|depth| rate.powi(depth)));
         for (costs, rates, rows, spare, expected) in [
             (cpu, &[0.3][..], 1, 64, &[0][..]),

@@ -38,6 +38,7 @@ impl Default for Oracle {
             batch_invariant: true,
             step_tokens: 512,
             steps_in_flight: 2,
+            row_cost: 0.1,
             step_images: 1,
             half_images: false,
         };
