@@ -29,6 +29,8 @@ pub fn cases(table: &mut CaseList) {
         // Enough tiles for kernels that are only chosen when they fill a large GPU.
         (Format::Q6_K, Shape::matrix(4300, 256), &[260]),
         (Format::Q4_0, Shape::matrix(70_001, 32), &[1, 9]),
+        // Where deterministic mode sums its K splits in series.
+        (Format::Q4_0, Shape::matrix(4100, 1024), &[130]),
         // Too many bytes for a matvec to read once for each few rows.
         (Format::F32, Shape::matrix(530, 2080), &[9, 17, 33]),
         // A few more tiles than a large GPU has multiprocessors, which calls for stream-K.

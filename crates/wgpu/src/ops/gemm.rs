@@ -14,6 +14,9 @@ const WEIGHT_BINDINGS: usize = 4;
 /// The most buffers that a launch binds besides those.
 const SHARED_BINDINGS: usize = 6;
 
+/// A weight with this many rows, such as a model's head, fills a large GPU many times over.
+const TALL_ROWS: usize = 1 << 15;
+
 /// One input times several weights, followed by an epilogue.
 pub struct Gemm<'a> {
     pub input: Buffer,
@@ -113,6 +116,11 @@ impl Gemm<'_> {
     /// GEMM rows per row of input.
     pub fn gemm_rows_per_input(&self) -> usize {
         self.top_k() / self.rows_each()
+    }
+
+    /// Whether it takes so long that an extra launch costs next to nothing.
+    pub fn is_tall(&self) -> bool {
+        self.weights[0].weight.shape.rows >= TALL_ROWS
     }
 
     /// The weight matrices behind each output: 2 with a gate, else 1.

@@ -6,7 +6,7 @@ use super::Lowering;
 use super::gemm::Gemm;
 
 /// From this many rows of this length, the matrix units gain more than their two extra launches
-/// cost, for weights that `matvec` cannot multiply by a staged input.
+/// cost. That holds for tall weights, and for those that `matvec` cannot multiply by a staged input.
 const TILED_ROWS: usize = 6;
 const TILED_COLUMNS: usize = 4096;
 
@@ -36,7 +36,7 @@ impl Lowering<'_> {
         let tiles_pay = self.coop_matrices().is_some()
             && self.rows >= TILED_ROWS
             && gemm.columns >= TILED_COLUMNS
-            && !gemm.weights.iter().any(|entry| self.can_stage(entry));
+            && (gemm.is_tall() || !gemm.weights.iter().any(|entry| self.can_stage(entry)));
         match self.is_invariant() || self.has_few_rows() && !tiles_pay {
             true => self.matvec(gemm),
             false => self.matmul(gemm, None),

@@ -12,8 +12,8 @@ use crate::layout::{CHUNK_COLUMNS, TILE_ROWS};
 const MAX_UNSTAGED_TOKENS: usize = 4;
 
 /// For several tokens with more activations than this, rounding them once in a launch of its own is
-/// quicker than rounding them in every workgroup.
-const MAX_UNSTAGED_ACTIVATIONS: usize = 8192;
+/// quicker than rounding them in every workgroup. So it is for a tall weight, which has many of those.
+const MAX_UNSTAGED_ACTIVATIONS: usize = 4096;
 
 /// Every workgroup reads the whole input, so there should be no more than fill a large GPU.
 const ENOUGH_GROUPS: usize = 128;
@@ -82,7 +82,8 @@ impl Lowering<'_> {
         let fits = |tokens| self.fits(product, Feed::FixedPoint, tokens);
         let is_small = self.rows == 1
             || self.rows <= MAX_UNSTAGED_TOKENS
-                && self.rows * gemm.columns <= MAX_UNSTAGED_ACTIVATIONS;
+                && self.rows * gemm.columns <= MAX_UNSTAGED_ACTIVATIONS
+                && !gemm.is_tall();
         let can_stage = gemm.routed.is_none() && weights.iter().all(|entry| self.can_stage(entry));
         if can_stage && (self.is_invariant() || !is_small || !fits(self.rows)) {
             Feed::Staged

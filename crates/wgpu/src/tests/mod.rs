@@ -40,6 +40,7 @@ fn shared() -> Option<Wgpu> {
 /// A software adapter skips the cases with one of these in their names, except for [`SAMPLES`].
 const SLOW: &[&str] = &[
     "/34000x1056/",
+    "/4100x1024/",
     "/512/",
     "/530x2080/",
     "/clamped-swiglu/",
