@@ -4,9 +4,9 @@
     tools/card_memory.py peak quantmill bench MODEL tg128 pp2048 --memory 4GiB
     tools/card_memory.py exhaust quantmill bench MODEL tg8 --device cuda
 
-`peak` samples the card's memory and the process's resident set while a command runs. `exhaust` runs
-a command twice, with all but a little of the card taken: from the start, and then from just after it
-has found that the model fits. Both runs must end with an error that gives figures and a cure.
+`peak` samples the card's memory and the process's resident set while a command runs. `exhaust`
+runs a command twice, with all but a little of the card taken: from the start, and then from just
+after it has found that the model fits. Both must end with an error that gives figures and a cure.
 """
 
 import argparse

@@ -13,6 +13,13 @@ constexpr int TILE_COLUMNS = 64;
 constexpr float SUBNORMAL = 0x1p-24f;
 constexpr u32 ONES = 0x3c003c00;
 
+// `__byte_perm` would mask its selector once more, and so could not replicate a byte's sign.
+INLINE u32 permute(u32 low, u32 high, u32 selector) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
 // The N words that belong to one of READERS readers. Readers interleave in units of 16 bytes, so
 // that their loads coalesce.
 template <int N, int READERS>
@@ -79,6 +86,17 @@ struct Integers {
   }
 };
 
+// One bit for -1 or 1, which is read as 0 or 2.
+struct Signs {
+  static constexpr int BYTES = 128;
+  static constexpr int ZERO = 1;
+  static constexpr int LIFT = 16;
+  Words<1, 32> bits;
+
+  INLINE Signs(const u8* tile, int lane) : bits(tile, lane) {}
+  INLINE u32 of(int pair, int row) const { return field<1, 1>(bits.at, pair, row); }
+};
+
 // Codes that index a codebook. The four words hold its 16 values as bytes, each biased by 128.
 template <u32 T0, u32 T1, u32 T2, u32 T3>
 struct Table {
@@ -88,13 +106,6 @@ struct Table {
   Words<4, 32> indices;
 
   INLINE Table(const u8* tile, int lane) : indices(tile, lane) {}
-
-  // `__byte_perm` would mask its selector once more.
-  static INLINE u32 permute(u32 low, u32 high, u32 selector) {
-    u32 bytes;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
-    return bytes;
-  }
 
   // A pair's four indices are gathered into one half of a word. Their low three bits select a byte
   // from each half of the codebook, and their top bit chooses between the two.
@@ -302,6 +313,9 @@ struct Codec {
   INLINE Codec(const u8* chunk, const u8* chunk_factors, int tile, int lane)
       : weights(chunk, chunk + Weights::HEADER_BYTES + tile * TILE_BYTES, lane),
         factors(chunk_factors + tile * 2 * TILE_COLUMNS, lane % 4) {}
+
+  // Only a GridCodec has anything to prepare.
+  static INLINE void prepare() {}
 
   // The fragment of operand A for the 16 columns from 16 * step.
   INLINE void fragment(int step, u32 (&a)[4]) const {

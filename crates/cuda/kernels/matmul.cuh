@@ -120,6 +120,7 @@ struct Matmul {
     UNROLL for (int s = 0; s < STRIPS; s++) { strips_ahead[s] = strip(ahead.band, s); }
   }
 
+  INLINE void prepare_format() const { Format::prepare(); }
   INLINE int tiles() const { return chunks * Format::TILES; }
   INLINE float* row_scales() const {
     return reinterpret_cast<float*>(shared_memory + ROW_SCALES_AT);
@@ -311,6 +312,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) {
     Matmul matmul(format, args, args.projections.each[index], panel, carried);
     matmul.buffer(0, 0).init(DEPTH * STRIPS);
     UNROLL for (int chunk = 0; chunk < DEPTH - 1; chunk++) { matmul.request(chunk); }
+    matmul.prepare_format();
     Prefetch prefetch(args.projections);
     ProfileScope profile = await_inputs(args.launch);
     release_next();

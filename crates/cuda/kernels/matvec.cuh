@@ -53,6 +53,7 @@ struct Matvec {
     if (count > 0) ahead = task_at(ahead_task).strip;
     buffer(0).init(DEPTH);
     UNROLL for (int i = 0; i < DEPTH; i++) { request(i); }
+    Format::prepare();
   }
 
   template <class T>

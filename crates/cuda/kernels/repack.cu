@@ -16,13 +16,14 @@ struct Args {
   int superblock_tiles;  // Tiles of 32 columns that share a float scale.
 };
 
-// What KIND may be: floats, or codes with these scales.
-enum Kind { F32, F16, BF16, HALF, SINGLE, MINIFLOAT, NESTED };
+// What KIND may be: floats, codes with these scales, or indices into a grid.
+enum Kind { F32, F16, BF16, HALF, SINGLE, MINIFLOAT, NESTED, GRID };
 
 constexpr bool IS_FLOATS = KIND <= BF16;
 constexpr int BITS = LOW_WIDTH + HIGH_WIDTH;
 constexpr int FIELDS = HAS_OFFSET ? 2 : 1;
 constexpr int GROUP_COLUMNS = 32 / GROUPS;
+constexpr int CHUNK_WORDS = HEADER_WORDS + TILES_IN_CHUNK * TILE_WORDS;
 constexpr int FACTOR_BYTES = KIND == NESTED || KIND == MINIFLOAT ? 16 * GROUPS * FIELDS : 0;
 
 INLINE float from_half(u16 bits) { return unpack(bits, 0); }
@@ -94,6 +95,12 @@ struct Panel {
     constexpr int STEP = IS_FLOATS ? 1 : GROUP_COLUMNS;
     u32 largest = 0;
     auto include = [&](float x) { largest = max(largest, __float_as_uint(x) & 0x7fffffff); };
+    if (KIND == GRID) {
+      for (int chunk = first; 256 * chunk < columns; chunk += stride) {
+        include(MAX_GRID_FACTOR * reinterpret_cast<const float*>(start)[chunk * CHUNK_WORDS + row]);
+      }
+      return largest;
+    }
     for (int column = first * STEP; column < columns; column += stride * STEP) {
       float value = IS_FLOATS ? weight(row, column) : stored(0, row, column);
       include(value);
@@ -183,9 +190,14 @@ struct Repacker {
     }
   }
 
+  // A grid's panel is copied as it is, but for the scales that start each chunk.
+  INLINE u32 grid_word(int index) const {
+    u32 word = reinterpret_cast<const u32*>(panel.start)[index];
+    int row = index % CHUNK_WORDS;
+    return row < STRIP_ROWS ? __float_as_uint(__uint_as_float(word) * prescales[row]) : word;
+  }
+
   INLINE u32 word(int index) const {
-    constexpr int HEADER_WORDS = KIND == NESTED ? 8 * FIELDS : 0;
-    constexpr int CHUNK_WORDS = HEADER_WORDS + TILES_IN_CHUNK * TILE_WORDS;
     int column = index / CHUNK_WORDS * TILES_IN_CHUNK * TILE_COLUMNS;
     index %= CHUNK_WORDS;
     if (index < HEADER_WORDS) return halves(index % FIELDS, index / FIELDS * 2, column);
@@ -227,7 +239,9 @@ KERNEL(32 * WARPS, 1) {
   Repacker repacker = {panel, prescales};
   u32* words = reinterpret_cast<u32*>(matrix + u64(strip) * args.strip_bytes);
   int count = args.strip_bytes / 4;
-  for (int i = threadIdx.x; i < count; i += THREADS) words[i] = repacker.word(i);
+  for (int i = threadIdx.x; i < count; i += THREADS) {
+    words[i] = KIND == GRID ? repacker.grid_word(i) : repacker.word(i);
+  }
   // The last strip is followed by zeros, which its last chunk may overrun into.
   if (strip + 1 == args.strips) {
     int end = (args.row_factors_at - u64(strip) * args.strip_bytes) / 4;

@@ -2,6 +2,7 @@
 #pragma once
 #include "barrier.cuh"
 #include "dequantise.cuh"
+#include "grid.cuh"
 
 // Sixteen rows of one matrix. Lane l has rows 2 * (l / 4) and the next.
 struct Strip {

@@ -26,7 +26,7 @@ sources! {
     "matmul_mma.cu" "matmul_skinny.cu" "matmul_wgmma.cu" "matvec.cu" "matvec.cuh" "matvec_experts.cu" "norm.cuh"
     "pack_image.cu" "pack_input.cu" "process_logits.cu" "rms_norm.cu" "route.cu" "sample.cu" "sample_summary.cu"
     "sampling.cuh" "select_outputs.cu" "softmax.cu" "sort_by_expert.cu" "top_log_probs.cu"
-    "repack.cu" "transfer.cu" "weights.cuh" "wgmma.cuh"
+    "grid.cuh" "repack.cu" "transfer.cu" "weights.cuh" "wgmma.cuh"
 }
 
 /// The forms of the `wgmma` instruction.
@@ -93,8 +93,9 @@ impl Kernel {
     pub fn source(&self, hardware: Hardware) -> String {
         let Self { name, constants, args_bytes, .. } = self;
         let [overlap, hopper] = [hardware.overlap, hardware.wgmma].map(u8::from);
+        let grids = crate::grids::definitions(constants);
         format!(
-            "#define OVERLAP {overlap}\n#define HOPPER {hopper}\n{constants}#include \"{name}.cu\"\n\
+            "{grids}#define OVERLAP {overlap}\n#define HOPPER {hopper}\n{constants}#include \"{name}.cu\"\n\
              static_assert(sizeof(Args) == {args_bytes}, \"the host has other arguments\");\n"
         )
     }

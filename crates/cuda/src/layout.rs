@@ -11,15 +11,19 @@
 //! tile   = low bits  [high bits]  scales
 //! ```
 //!
+//! Where codes come from a grid, a strip is instead the host's panel, and a chunk its superblock.
+//!
 //! Each row's scales are multiplied by a power of two that brings them to the top of f16's range,
 //! and the row's f32 factor undoes it; kernels/dequantise.cuh says why. This also lets BF16 weights
 //! and the scales of MXFP4 and NVFP4 be stored as f16. Only values below 2^-32 of their row's
 //! largest can lose bits.
 
 use bytemuck::{Pod, Zeroable};
+use quantmill_quant::panels::PanelLayout;
 use quantmill_quant::{Codes, Encoding, Float, Format, Scales, Shape};
 
 use crate::driver::Address;
+use crate::grids;
 
 pub const STRIP_ROWS: usize = 16;
 pub const TILE_COLUMNS: usize = 64;
@@ -56,13 +60,14 @@ impl Codec {
         let bits = [low, bits.saturating_sub(low)];
         let (header_words, scale_words) = match scales {
             None | Some(Scales::RowAndColumn) => (0, 0),
+            Some(Scales::Block) => (0, 1),
             Some(Scales::Half { .. } | Scales::PowerOfTwo) => (0, 2),
             Some(Scales::Single | Scales::Minifloat) => (0, 4),
             Some(Scales::Nested { group, .. }) => (1, TILE_COLUMNS / group / 2),
         };
         let has_offset = scales.is_some_and(Scales::has_offset);
         let word_bytes = 4 * (STRIP_ROWS / 2) * (1 + usize::from(has_offset));
-        Self {
+        let codec = Self {
             encoding,
             bits,
             scale_words,
@@ -72,6 +77,14 @@ impl Codec {
                 + scale_words * word_bytes,
             // Two to four kilobytes, and a whole block of a nested format.
             chunk_tiles: if header_words > 0 { 4 } else { (16 / low).clamp(1, 4) },
+        };
+        match PanelLayout::of(format, K_BLOCK_COLUMNS) {
+            PanelLayout::Quantised(panel) if format.grid().is_some() => Self {
+                header_bytes: panel.header_bytes(),
+                tile_bytes: 2 * panel.tile_bytes(),
+                ..codec
+            },
+            _ => codec,
         }
     }
 
@@ -99,7 +112,7 @@ impl Codec {
         (tile / self.chunk_tiles + 1) * self.header_bytes + tile * self.tile_bytes
     }
 
-    /// Its type in kernels/dequantise.cuh.
+    /// Its type in kernels/dequantise.cuh or kernels/grid.cuh.
     pub fn cpp_type(self) -> String {
         let [low, high] = self.bits;
         let weights = match self.encoding {
@@ -108,6 +121,12 @@ impl Codec {
                 let codes = match codes {
                     _ if self.is_e2m1() => "E2M1".into(),
                     Codes::Integer { zero, .. } => format!("Integers<{low}, {high}, {zero}>"),
+                    Codes::Signs => "Signs".into(),
+                    Codes::Grid(grid) => {
+                        let group =
+                            if let Scales::Nested { group, .. } = scales { group } else { 32 };
+                        return format!("GridCodec<{}, {group}>", grids::cpp_type(grid));
+                    }
                     Codes::Table(values) => {
                         let biased = values.map(|value| value as u8 ^ 0x80);
                         let [a, b, c, d]: [u32; 4] = bytemuck::cast(biased);
@@ -118,6 +137,7 @@ impl Codec {
                     Scales::Half { .. } | Scales::PowerOfTwo => {
                         format!("Halves<32, {}>", self.has_offset)
                     }
+                    Scales::Block => format!("Halves<{TILE_COLUMNS}, false>"),
                     Scales::Single => "Singles".into(),
                     Scales::Minifloat => "Halves<16, false>".into(),
                     Scales::RowAndColumn => "Unit".into(),
@@ -177,16 +197,26 @@ impl Matrix {
 mod tests {
     use super::*;
 
+    fn growth(format: Format) -> f64 {
+        let shape = Shape::matrix(4096, 4096);
+        let resident = Matrix::new(Codec::of(format), shape).matrix_bytes;
+        resident as f64 / format.bytes_of("", shape).unwrap() as f64
+    }
+
+    #[test]
+    fn small_formats_stay_within_fifteen_percent_of_their_file_size() {
+        for format in Format::SMALL {
+            assert!((1.0..1.15).contains(&growth(format)), "{format} grows by {}", growth(format));
+        }
+    }
+
     #[test]
     fn common_formats_stay_within_three_percent_of_their_file_size() {
         use Format::*;
-        let shape = Shape::matrix(4096, 4096);
         for format in
             [F32, F16, BF16, Q8_0, Q8_2F, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS]
         {
-            let resident = Matrix::new(Codec::of(format), shape).matrix_bytes as f64;
-            let growth = resident / format.bytes_of("", shape).unwrap() as f64;
-            assert!((1.0..1.03).contains(&growth), "{format} grows by {growth}");
+            assert!((1.0..1.03).contains(&growth(format)), "{format} grows by {}", growth(format));
         }
     }
 }

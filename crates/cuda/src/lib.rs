@@ -10,6 +10,7 @@
 mod device;
 mod driver;
 mod executable;
+mod grids;
 mod hardware;
 mod kernel;
 mod layout;

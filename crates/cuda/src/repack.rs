@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use quantmill_quant::{Encoding, Packed, Planes, Scales};
+use quantmill_quant::panels::PanelLayout;
+use quantmill_quant::{Codes, Encoding, Packed, Planes, Scales};
 
 use crate::layout::{Codec, Matrix, STRIP_ROWS, TILE_COLUMNS};
 
@@ -14,6 +15,9 @@ const SUBNORMAL: f64 = 1.0 / (1 << 24) as f64;
 /// What `E2M1` in kernels/dequantise.cuh makes of a code that stands for 1. The formats double their
 /// values to make them integers, so that is the float 0.5.
 const E2M1_UNIT: f64 = 1.0 / (1 << 15) as f64;
+
+/// The largest factor of a group whose codes come from a grid.
+pub const MAX_GRID_FACTOR: f32 = 31.0;
 
 /// Consecutive strips of one matrix, repacked on the host for one upload.
 #[derive(Default)]
@@ -51,6 +55,9 @@ impl Slab {
             let row = matrix * shape.rows + row;
             let factor = match codec.encoding {
                 Encoding::Float(_) => self.place_floats(weight, row, &mut place),
+                Encoding::Quantised(Codes::Grid(_), _) => {
+                    self.place_indices(weight, row, &mut place)
+                }
                 Encoding::Quantised(_, scales) => {
                     weight.split_row(row, &mut self.planes);
                     self.planes.codes.resize(shape.columns.next_multiple_of(TILE_COLUMNS), 0);
@@ -62,6 +69,21 @@ impl Slab {
             self.row_factors.push(factor as f32);
         }
         self.words = words;
+    }
+
+    /// Returns the row's factor.
+    fn place_indices(&mut self, weight: &Packed, row: usize, place: &mut RowWriter) -> f64 {
+        let (panels, lane) = (
+            PanelLayout::of(weight.format(), weight.shape().columns),
+            2 * place.pair + place.second,
+        );
+        panels.pack_row(weight, row, lane, &mut self.planes, bytemuck::cast_slice_mut(place.strip));
+        let prescale = prescale(self.planes.scales.iter().map(|scale| MAX_GRID_FACTOR * scale));
+        let chunks = place.strip.chunks_mut(place.codec.chunk_bytes() / 4);
+        for (chunk, &scale) in chunks.zip(&self.planes.scales) {
+            chunk[lane] = ((f64::from(scale) * prescale) as f32).to_bits();
+        }
+        prescale.recip() / SUBNORMAL
     }
 
     /// Returns the row's factor.
@@ -209,6 +231,11 @@ impl RowWriter<'_> {
             Scales::Single => {
                 let single = |value: &f32| ((f64::from(*value) * prescale) as f32).to_bits();
                 self.fields(2, planes.scales.iter().map(single), |group| (2 * group + second, 0));
+            }
+            Scales::Block => {
+                let (tiles, blocks) = (planes.codes.len() / TILE_COLUMNS, planes.scales.len());
+                let of_tile = |tile| half(&planes.scales[tile * blocks / tiles]);
+                self.fields(1, (0..tiles).map(of_tile), |_| (0, 16 * second));
             }
             Scales::Nested { group, .. } => {
                 let per_tile = TILE_COLUMNS / group;

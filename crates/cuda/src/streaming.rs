@@ -9,13 +9,14 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Error, HostWeight, Result, StreamedWeight, Tensor, Weight};
 use quantmill_quant::panels::PanelLayout;
-use quantmill_quant::{Encoding, Float, Format, Packed, Scales, Shape};
+use quantmill_quant::{Codes, Encoding, Float, Format, Packed, Scales, Shape};
 
 use crate::device::DeviceWeight;
 use crate::driver::{Address, Buffer, Call, PinnedWeight, Stream};
 use crate::kernel::Kernel;
 use crate::layout::{Codec, Matrix};
 use crate::library::Library;
+use crate::repack::MAX_GRID_FACTOR;
 
 /// The most that is copied at once. It takes the bus about half a millisecond.
 const PIECE_BYTES: usize = 16 << 20;
@@ -63,7 +64,8 @@ pub fn kernel(format: Format) -> Option<Kernel> {
         Encoding::Float(Float::F32) => "F32",
         Encoding::Float(Float::F16) => "F16",
         Encoding::Float(Float::BF16) => "BF16",
-        Encoding::Quantised(_, Scales::Half { .. } | Scales::PowerOfTwo) => "HALF",
+        Encoding::Quantised(Codes::Grid(_), _) => "GRID",
+        Encoding::Quantised(_, Scales::Half { .. } | Scales::Block | Scales::PowerOfTwo) => "HALF",
         Encoding::Quantised(_, Scales::Single) => "SINGLE",
         Encoding::Quantised(_, Scales::Minifloat) => "MINIFLOAT",
         Encoding::Quantised(_, Scales::Nested { .. }) => "NESTED",
@@ -81,6 +83,8 @@ pub fn kernel(format: Format) -> Option<Kernel> {
         .define("HAS_OFFSET", codec.has_offset)
         .define("IS_E2M1", codec.is_e2m1())
         .define("SCALE_WORDS", codec.scale_words)
+        .define("MAX_GRID_FACTOR", MAX_GRID_FACTOR)
+        .define("HEADER_WORDS", codec.header_bytes / 4)
         .define("TILE_WORDS", codec.tile_bytes / 4)
         .define("TILES_IN_CHUNK", codec.chunk_tiles);
     Some(kernel)

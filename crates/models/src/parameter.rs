@@ -2,7 +2,8 @@
 //! in.
 
 use quantmill_files::StoredTensor;
-use quantmill_quant::{Encoding, Format, Packed, Scales, Shape};
+use quantmill_quant::panels::{LANES, PanelLayout};
+use quantmill_quant::{Format, Packed, Shape};
 
 use crate::convention::{Axis, Conversion, Permutation, ValueMap};
 use crate::keys::FileKind;
@@ -183,18 +184,10 @@ impl Parameter {
     /// An estimate of its size on a device. That is its size in its format, unless back ends must
     /// widen the format's codes and scales considerably.
     pub fn bytes(&self) -> usize {
-        let (shape, encoding) = (self.stored.shape, self.format.layout().encoding);
-        let packed = self.format.bytes_of(self.name(), shape).unwrap_or(usize::MAX);
-        let Encoding::Quantised(codes, scales) = encoding else { return packed };
-        let scale_bytes = match scales {
-            Scales::Half { .. } => shape.weights() / 16,
-            Scales::Single => shape.weights() / 8,
-            Scales::Nested { group, offset } => {
-                shape.weights() / group * (1 + usize::from(offset)) + shape.weights() / 64
-            }
-            Scales::PowerOfTwo | Scales::RowAndColumn | Scales::Minifloat => 0,
-        };
-        let planes = shape.weights() / 8 * usize::from(codes.bits()) + scale_bytes;
+        let shape = self.stored.shape;
+        let Ok(packed) = self.format.bytes_of(self.name(), shape) else { return usize::MAX };
+        let row = PanelLayout::of(self.format, shape.columns).panel_bytes(shape.columns) / LANES;
+        let planes = row.saturating_mul(shape.stack * shape.rows);
         if planes > packed + packed / 20 { planes } else { packed }
     }
 }

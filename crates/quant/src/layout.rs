@@ -1,7 +1,7 @@
 //! The vocabulary in which formats describe themselves.
 
-use crate::Planes;
 use crate::quantise::Quantiser;
+use crate::{Grid, Planes};
 
 /// Everything there is to know about one format.
 #[derive(Debug)]
@@ -56,6 +56,11 @@ pub enum Codes {
     },
     /// A 4-bit index into a table.
     Table(&'static [i8; 16]),
+    /// One bit: -1 if it is clear, and 1 if it is set.
+    Signs,
+    /// A 4-bit index into the values of a grid, which stores the codes of several weights as one of
+    /// [`Planes::indices`]. Its scales are nested, and their factors are odd numbers below 32.
+    Grid(&'static Grid),
 }
 
 impl Codes {
@@ -63,7 +68,8 @@ impl Codes {
     pub fn bits(self) -> u8 {
         match self {
             Self::Integer { bits, .. } => bits,
-            Self::Table(_) => 4,
+            Self::Table(_) | Self::Grid(_) => 4,
+            Self::Signs => 1,
         }
     }
 
@@ -72,7 +78,8 @@ impl Codes {
     pub fn value(self, code: u8) -> i8 {
         match self {
             Self::Integer { zero, .. } => code.wrapping_sub(zero) as i8,
-            Self::Table(values) => values[usize::from(code & 15)],
+            Self::Table(values) | Self::Grid(Grid { values, .. }) => values[usize::from(code & 15)],
+            Self::Signs => 2 * (code & 1) as i8 - 1,
         }
     }
 }
@@ -85,6 +92,8 @@ pub enum Scales {
         /// Whether an f16 offset comes with it.
         offset: bool,
     },
+    /// One f16 scale for a block of 64 weights or more.
+    Block,
     /// One f32 scale for every 32 weights.
     Single,
     /// One power of two a block, anywhere in f32's range.
@@ -95,7 +104,7 @@ pub enum Scales {
     /// One f32 scale for the whole row, times one of [`Planes::minifloats`] for every 16 weights.
     Minifloat,
     /// One f16 scale a block, times a small integer for each group within it. With a table
-    /// of codes, the scale may be an f16 times a power of two.
+    /// or a grid, the scale may be an f16 times a power of two.
     Nested {
         /// Weights in one group.
         group: usize,

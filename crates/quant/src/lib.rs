@@ -8,6 +8,7 @@
 
 mod error;
 mod formats;
+mod grid;
 mod layout;
 mod packed;
 pub mod panels;
@@ -17,6 +18,7 @@ mod random;
 
 pub use error::{Error, Result};
 pub use formats::Format;
+pub use grid::Grid;
 pub use layout::{Codes, Encoding, Float, Layout, Scales};
 pub use packed::{Packed, Shape};
 pub use planes::Planes;

@@ -13,10 +13,24 @@
 //!
 //! A plane of `w` bits is `w` vectors of four bytes a lane. Quad `q`, which is columns
 //! `4q..4q + 4`, lies in vector `q % w`, at bit `q / w * w` of each byte.
+//!
+//! Where codes come from a [`Grid`], a superblock has eight tiles, and all is in 32-bit words:
+//!
+//! ```text
+//! superblock = scales, factors..., high bits..., tile...
+//! tile       = low bytes..., [signs]
+//! ```
+//!
+//! | Words | Hold |
+//! |---|---|
+//! | factors | For each group in turn, a nibble `n` that stands for `2n + 1` |
+//! | low bytes | In byte `o`, the low byte of the index for columns `8o..8o + 8`. With entries of four weights, a second word has those of the last four columns. |
+//! | high bits | For each further bit of an index, as many words again. Bit `t` of a byte is tile `t`'s. |
+//! | signs | That of column `8o + 4h + b`, at bit `8b + 4h + o` |
 
 use half::f16;
 
-use crate::{Codes, Encoding, Float, Format, Packed, Planes, Scales};
+use crate::{Codes, Encoding, Float, Format, Grid, Packed, Planes, Scales};
 
 /// Rows in a panel.
 pub const LANES: usize = 16;
@@ -69,7 +83,7 @@ impl PanelLayout {
         };
         let superblock = match scales {
             Scales::RowAndColumn | Scales::Minifloat => columns,
-            Scales::Nested { .. } => format.block_weights,
+            Scales::Nested { .. } | Scales::Block => format.block_weights,
             _ => TILE_COLUMNS,
         };
         let (superblocks, tiles) = (columns / superblock, superblock.div_ceil(TILE_COLUMNS));
@@ -102,7 +116,11 @@ impl PanelLayout {
             Self::Quantised(quant) => {
                 weight.split_row(row, planes);
                 planes.codes.resize(weight.shape().columns.next_multiple_of(TILE_COLUMNS), 0);
-                quant.pack(planes, LaneWriter { rest: panel, lane });
+                let out = LaneWriter { rest: panel, lane };
+                match quant.codes {
+                    Codes::Grid(grid) => quant.pack_indices(grid, planes, out),
+                    _ => quant.pack(planes, out),
+                }
             }
         }
     }
@@ -130,9 +148,13 @@ impl QuantLayout {
     pub fn scale_type(self) -> ScaleType {
         match self.scales {
             Scales::Single | Scales::Minifloat => ScaleType::F32,
-            Scales::Nested { .. } if matches!(self.codes, Codes::Table(_)) => ScaleType::F32,
+            Scales::Nested { .. } if matches!(self.codes, Codes::Table(_) | Codes::Grid(_)) => {
+                ScaleType::F32
+            }
             Scales::PowerOfTwo => ScaleType::Exponent,
-            Scales::Half { .. } | Scales::Nested { .. } | Scales::RowAndColumn => ScaleType::F16,
+            Scales::Half { .. } | Scales::Block | Scales::Nested { .. } | Scales::RowAndColumn => {
+                ScaleType::F16
+            }
         }
     }
 
@@ -142,13 +164,18 @@ impl QuantLayout {
         matches!(self.scales, Scales::Nested { .. })
     }
 
-    /// The size of a superblock's scales and offsets.
+    /// The size of what comes before a superblock's tiles.
     #[inline]
     pub fn header_bytes(self) -> usize {
-        self.scale_type() as usize * LANES * self.fields()
+        match self.codes {
+            Codes::Grid(grid) => {
+                4 * LANES * (1 + self.groups() + grid.high_bits() * grid.lookups())
+            }
+            _ => self.scale_type() as usize * LANES * self.fields(),
+        }
     }
 
-    /// The size of a tile's group scales and group offsets.
+    /// The size of a tile's group scales and group offsets, unless its codes come from a grid.
     #[inline]
     pub fn factor_bytes(self) -> usize {
         let has_factors = self.is_nested() || self.scales == Scales::Minifloat;
@@ -158,13 +185,49 @@ impl QuantLayout {
     /// The size of a tile.
     #[inline]
     pub fn tile_bytes(self) -> usize {
-        self.factor_bytes() + LANES * TILE_COLUMNS * usize::from(self.codes.bits()) / 8
+        match self.codes {
+            Codes::Grid(grid) => 4 * LANES * (grid.lookups() + usize::from(grid.is_signed)),
+            codes => self.factor_bytes() + LANES * TILE_COLUMNS * usize::from(codes.bits()) / 8,
+        }
     }
 
     /// The size of a superblock.
     #[inline]
     pub fn superblock_bytes(self) -> usize {
         self.header_bytes() + self.tiles * self.tile_bytes()
+    }
+
+    fn pack_indices(self, grid: &Grid, planes: &Planes, mut out: LaneWriter) {
+        let (lookups, groups) = (grid.lookups(), self.tiles * self.groups());
+        for superblock in 0..self.superblocks {
+            out.put(planes.scales[superblock].to_ne_bytes());
+            for factors in planes.group_scales[superblock * groups..][..groups].chunks(8) {
+                let nibbles = factors.iter().rev().fold(0, |word, &it| word << 4 | (it as u32 / 2));
+                out.put(nibbles.to_le_bytes());
+            }
+            let tiles = superblock * self.tiles..(superblock + 1) * self.tiles;
+            let indices = |tile: usize, lookup: usize| {
+                [0, 1, 2, 3].map(|octet| planes.indices[(4 * tile + octet) * lookups + lookup])
+            };
+            for word in 0..grid.high_bits() * lookups {
+                let bits = |tile| {
+                    indices(tile, word % lookups).map(|it| (it >> (8 + word / lookups)) as u8 & 1)
+                };
+                let bits = tiles.clone().rev().map(|tile| u32::from_le_bytes(bits(tile)));
+                out.put(bits.fold(0, |all, bits| all << 1 | bits).to_le_bytes());
+            }
+            for tile in tiles {
+                (0..lookups).for_each(|lookup| out.put(indices(tile, lookup).map(|it| it as u8)));
+                if grid.is_signed {
+                    let quads =
+                        planes.codes[tile * TILE_COLUMNS..].as_chunks().0.iter().zip(0..QUADS);
+                    let signs = quads.map(|(&codes, quad)| {
+                        (u32::from_le_bytes(codes) >> 3 & 0x0101_0101) << (quad % 2 * 4 + quad / 2)
+                    });
+                    out.put(signs.sum::<u32>().to_le_bytes());
+                }
+            }
+        }
     }
 
     fn pack(self, planes: &Planes, mut out: LaneWriter) {
@@ -245,5 +308,20 @@ impl LaneWriter<'_> {
             words[index % WIDTH] |= field << (index / WIDTH * WIDTH);
         }
         words.into_iter().for_each(|word| self.put(word.to_le_bytes()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Shape;
+
+    #[test]
+    fn small_formats_stay_within_fifteen_percent_of_their_file_size() {
+        for format in Format::SMALL {
+            let resident = PanelLayout::of(format, 4096).panel_bytes(4096) as f64;
+            let growth = resident / format.bytes_of("", Shape::matrix(LANES, 4096)).unwrap() as f64;
+            assert!((1.0..1.15).contains(&growth), "{format} grows by {growth}");
+        }
     }
 }

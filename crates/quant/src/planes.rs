@@ -13,6 +13,8 @@ use crate::{Codes, Scales};
 pub struct Planes {
     /// One unsigned code a weight, in column order.
     pub codes: Vec<u8>,
+    /// Where the codes come from a [`crate::Grid`], the entries that they come from.
+    pub indices: Vec<u16>,
     /// The exact scales, as many as the format's [`Scales`] say.
     pub scales: Vec<f32>,
     /// One offset a block.
@@ -29,6 +31,7 @@ pub struct Planes {
 impl Planes {
     pub(crate) fn clear(&mut self) {
         self.codes.clear();
+        self.indices.clear();
         self.scales.clear();
         self.offsets.clear();
         self.group_scales.clear();
@@ -72,7 +75,7 @@ impl Planes {
                 Codes::Integer { zero, .. } => pairs.for_each(|(out, code)| {
                     *out = scale * f32::from(code.wrapping_sub(zero) as i8)
                 }),
-                Codes::Table(_) => {
+                Codes::Table(_) | Codes::Signs | Codes::Grid(_) => {
                     pairs.for_each(|(out, &code)| *out = scale * f32::from(kind.value(code)))
                 }
             }

@@ -188,7 +188,10 @@ impl Device for Wgpu {
     fn weight_bytes(&self, format: Format, shape: Shape) -> Option<usize> {
         let layout = Layout::new(format, shape.columns);
         let factors = if layout.has_column_factors() { 2 * shape.columns } else { 0 };
-        Some(shape.stack * (4 * layout.tile_words() * shape.rows.div_ceil(TILE_ROWS) + factors))
+        Some(
+            shape.stack * (4 * layout.tile_words() * shape.rows.div_ceil(TILE_ROWS) + factors)
+                + 4 * layout.grid_words().len(),
+        )
     }
 
     fn stream(

@@ -11,11 +11,12 @@
 //! | factors | 16 or 32 bits: a scale and an offset, or their nested factors |
 //! | blocks | an f32 scale, or an f16 scale and offset, that several chunks share |
 //!
-//! A streamed weight is the exception. It stays in the host's layout, whose panels are its tiles.
+//! A streamed weight stays in the host's layout instead, whose panels are its tiles. So does one whose
+//! codes come from a grid.
 
 use half::f16;
 use quantmill_quant::panels::{PanelLayout, ScaleType};
-use quantmill_quant::{Codes, Encoding, Float, Format, Packed, Planes, Scales};
+use quantmill_quant::{Codes, Encoding, Float, Format, Grid, Packed, Planes, Scales};
 
 use crate::shader::Constants;
 
@@ -24,6 +25,9 @@ pub const CHUNK_COLUMNS: usize = 32;
 
 /// Tiles start on a cache line.
 const TILE_ALIGNMENT_WORDS: usize = 32;
+
+/// A larger grid is read from the weight's buffer, and not from a copy in workgroup memory.
+const MAX_TABLE_WORDS: usize = 512;
 
 /// The codebook of MXFP4 and NVFP4, which kernels compute and do not look up: E2M1 floats, doubled.
 const E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
@@ -54,6 +58,7 @@ impl Layout {
                 match scales {
                     Scales::Half { .. } | Scales::PowerOfTwo => (bits, 16 * fields, 0),
                     Scales::Single => (bits, 32, 0),
+                    Scales::Block => (bits, 0, format.layout().block_weights / CHUNK_COLUMNS),
                     Scales::RowAndColumn => (bits, 0, chunks),
                     Scales::Minifloat => (bits, 16, chunks),
                     Scales::Nested { group, .. } => {
@@ -72,7 +77,8 @@ impl Layout {
                 end += bits * TILE_ROWS / 32;
                 end
             });
-        Self { encoding, chunks, bits, factor_bits, block_chunks, starts, panels: None }
+        let panels = format.grid().map(|_| (PanelLayout::of(format, columns), columns));
+        Self { encoding, chunks, bits, factor_bits, block_chunks, starts, panels }
     }
 
     /// For a weight in the host's layout.
@@ -97,7 +103,27 @@ impl Layout {
     pub fn table_bytes(&self) -> usize {
         match self.encoding {
             Encoding::Quantised(Codes::Table(values), _) if *values != E2M1 => 4 * 64,
+            Encoding::Quantised(Codes::Grid(grid), _) if grid.is_signed => {
+                Some(grid.entries.len() * grid.width)
+                    .filter(|&bytes| bytes <= 4 * MAX_TABLE_WORDS)
+                    .unwrap_or(0)
+            }
             _ => 0,
+        }
+    }
+
+    /// Its grid as `grid.wgsl` reads it, with each quad's columns in the order 0, 2, 1 and 3: a byte of
+    /// 128 more than each magnitude, or else the entries. This is empty without a grid.
+    pub fn grid_words(&self) -> Vec<u32> {
+        let ordered = |[a, b, c, d]: [u8; 4]| u32::from_le_bytes([a, c, b, d]);
+        match self.encoding {
+            Encoding::Quantised(Codes::Grid(grid @ Grid { is_signed: true, .. }), _) => {
+                grid.magnitudes().map(|quad| ordered(quad) | 0x8080_8080).collect()
+            }
+            Encoding::Quantised(Codes::Grid(grid), _) => {
+                grid.entries.iter().map(|entry| ordered(entry.to_le_bytes())).collect()
+            }
+            _ => vec![],
         }
     }
 
@@ -109,7 +135,7 @@ impl Layout {
         matches!(self.encoding, Encoding::Quantised(_, Scales::RowAndColumn))
     }
 
-    /// The constants of `dequantise.wgsl` and `panels.wgsl`.
+    /// The constants of `dequantise.wgsl`, and of the files that it includes.
     pub fn constants(&self) -> Constants {
         let Some((panels, columns)) = self.panels else { return self.format_constants() };
         let constants = self.format_constants().with("PANELS", true).with("PANEL_COLUMNS", columns);
@@ -151,6 +177,7 @@ impl Layout {
         };
         let quantised = planes
             .with("BYTES", self.bits == 8)
+            .with("TABLE_WORDS", self.table_bytes() / 4)
             .with("OFFSETS", scales.has_offset())
             .with("HALF_SCALES", matches!(scales, Scales::Half { .. }))
             .with("FLOAT_SCALES", matches!(scales, Scales::Single | Scales::PowerOfTwo))
@@ -159,6 +186,13 @@ impl Layout {
             .with("GROUPS_OF_32", matches!(scales, Scales::Nested { group: 32, .. }));
         match codes {
             Codes::Integer { zero, .. } => quantised.with("ZERO", usize::from(zero)),
+            Codes::Signs => quantised.with("DOUBLED", true).with("ZERO", 1),
+            Codes::Grid(grid) => (quantised.with("GRID", true).with("LOOKUPS", grid.lookups()))
+                .with("HIGH_BITS", grid.high_bits())
+                .with("HIGH_WORDS", grid.high_bits() * grid.lookups())
+                .with("SIGNED", grid.is_signed)
+                .with("DOUBLED", !grid.is_signed)
+                .with("ZERO", if grid.is_signed { 128 } else { usize::from(grid.zero()) }),
             Codes::Table(&E2M1) => quantised.with("E2M1", true).with("ZERO", 16),
             // A table gives bytes whose zero is 128.
             Codes::Table(values) => {
@@ -183,6 +217,9 @@ impl Layout {
         planes: &mut Planes,
         tile: &mut [u32],
     ) {
+        if let Some((panels, _)) = self.panels {
+            return panels.pack_row(weight, row, lane, planes, bytemuck::cast_slice_mut(tile));
+        }
         let Encoding::Quantised(codes, scales) = self.encoding else {
             for (index, vector) in weight.row(row).chunks(16).enumerate() {
                 let words = &mut tile[4 * (index * TILE_ROWS + lane)..][..4];
@@ -262,7 +299,7 @@ fn factors(planes: &Planes, scales: Scales, chunk: usize) -> u32 {
         Scales::Half { .. } => scale_and_offset(planes, block),
         Scales::Single => planes.scales[block].to_bits(),
         Scales::PowerOfTwo => planes.scales[block].to_bits() >> 16,
-        Scales::RowAndColumn => 0,
+        Scales::Block | Scales::RowAndColumn => 0,
         Scales::Minifloat => u32::from_le_bytes([
             planes.minifloats[2 * chunk],
             planes.minifloats[2 * chunk + 1],
@@ -275,6 +312,23 @@ fn factors(planes: &Planes, scales: Scales, chunk: usize) -> u32 {
         Scales::Nested { .. } => {
             let [first, second] = [2 * chunk, 2 * chunk + 1];
             u32::from_le_bytes([scale(first), scale(second), offset(first), offset(second)])
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use quantmill_quant::Shape;
+
+    use super::*;
+
+    #[test]
+    fn small_formats_stay_within_fifteen_percent_of_their_file_size() {
+        for format in Format::SMALL {
+            let (shape, layout) = (Shape::matrix(4096, 4096), Layout::new(format, 4096));
+            let words = shape.rows / TILE_ROWS * layout.tile_words() + layout.grid_words().len();
+            let growth = 4.0 * words as f64 / format.bytes_of("", shape).unwrap() as f64;
+            assert!((1.0..1.15).contains(&growth), "{format} grows by {growth}");
         }
     }
 }

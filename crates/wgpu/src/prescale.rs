@@ -1,7 +1,7 @@
 //! The matrix units take weights as f16. A weight whose values are too large or too small for f16
 //! is first multiplied by a power of two, its prescale, and the accumulators are divided by it.
 
-use quantmill_quant::{Codes, Encoding, Float, Packed, Planes};
+use quantmill_quant::{Codes, Encoding, Float, Grid, Packed, Planes};
 
 /// A weight needs no prescale if the exponent of its bound is in this range. That holds for most,
 /// which then share kernels, since the prescale is a constant of the kernel.
@@ -31,7 +31,10 @@ pub fn row_bound(weight: &Packed, row: usize, planes: &Planes) -> f32 {
     };
     let largest_code = match codes {
         Codes::Integer { bits, .. } => (1_u32 << bits) as f32,
-        Codes::Table(values) => absmax(values.iter().map(|&value| f32::from(value))),
+        Codes::Signs => 1.0,
+        Codes::Table(values) | Codes::Grid(Grid { values, .. }) => {
+            absmax(values.iter().map(|&value| f32::from(value)))
+        }
     };
     let group_scale = planes.group_scales.iter().map(|scale| scale.unsigned_abs()).max();
     let group_offset = planes.group_offsets.iter().copied().max();

@@ -95,5 +95,5 @@ files! {
     "kv_cache" "kv_cache_write" "log_prob" "logits" "lora_expand" "lora_shrink" "matmul"
     "matmul_coop" "matmul_f32" "matvec" "matvec_staging" "pack_image" "pack_input" "packed_input"
     "post_norm" "process_logits" "quantise_input" "reduce" "rms_norm" "route" "sample" "softmax"
-    "panels" "sort_by_expert" "split_k" "top_log_probs"
+    "grid" "panels" "sort_by_expert" "split_k" "top_log_probs"
 }

@@ -38,8 +38,9 @@ pub struct WgpuStreamedWeight {
 impl WgpuStreamedWeight {
     /// `None` if it has column factors, or is larger than a storage binding.
     pub fn new(device: &Wgpu, source: &Packed, host: Arc<dyn HostWeight>) -> Option<Self> {
-        let (shape, bytes) = (source.shape(), host.panels().len());
-        let layout = Layout::of_panels(source.format(), shape.columns);
+        let (shape, layout) =
+            (source.shape(), Layout::of_panels(source.format(), source.shape().columns));
+        let bytes = host.panels().len() + 4 * layout.grid_words().len();
         if layout.has_column_factors() || bytes > device.gpu.max_binding_bytes {
             return None;
         }
@@ -89,6 +90,8 @@ impl StreamedWeight for WgpuStreamedWeight {
                 encoder.copy_buffer_to_buffer(&upload, 0, &target, at, piece.len() as u64);
                 uploads.push_back((upload, gpu.submit(Some(encoder.finish()))?));
             }
+            let (grid, end) = (self.layout.grid_words(), self.host.panels().len() as u64);
+            gpu.queue.write_buffer(&target, end, bytemuck::cast_slice(&grid));
             Ok(())
         })
     }

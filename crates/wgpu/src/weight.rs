@@ -24,7 +24,7 @@ pub struct DeviceWeight {
 }
 
 /// A range of rows of every matrix, in one buffer: their tiles, matrix by matrix, then any column
-/// factors.
+/// factors or grid.
 #[derive(Clone)]
 pub struct Shard {
     pub buffer: Buffer,
@@ -41,7 +41,7 @@ impl DeviceWeight {
     pub fn load(gpu: &Gpu, weight: &Packed) -> Result<Self> {
         let (shape, name) = (weight.shape(), format!("weight `{}`", weight.name()));
         let layout = Layout::new(weight.format(), shape.columns);
-        let factors = column_factors(weight, &layout);
+        let factors = [column_factors(weight, &layout), layout.grid_words()].concat();
         let (factors, band_bytes) =
             (bytemuck::cast_slice::<_, u8>(&factors), 4 * layout.tile_words() * shape.stack);
         let room = gpu.max_binding_bytes.saturating_sub(factors.len());

@@ -22,6 +22,13 @@ pub type AvxVnni = Avx<true>;
 #[derive(Clone, Copy)]
 pub struct Pair<T>([T; 2]);
 
+impl<T> Pair<T> {
+    #[inline(always)]
+    pub fn halves(self) -> [T; 2] {
+        self.0
+    }
+}
+
 /// Uses intrinsics that touch no memory.
 macro_rules! avx2 {
     ($($body:tt)*) => {{
@@ -227,6 +234,23 @@ impl<const VNNI: bool> Isa for Avx<VNNI> {
         Pair(cast(*bytes))
     }
 
+    /// A broadcast needs only a load port, and a blend can take any other. The compiler would make
+    /// inserts of them, which all need the shuffle port.
+    #[inline(always)]
+    fn gather(self, word: impl Fn(usize) -> u32) -> Pair<__m256i> {
+        macro_rules! blended {
+            ($first:expr, $($lane:literal)*) => {{
+                let mut words = _mm256_set1_epi32(word($first) as i32);
+                $(
+                    let next = optimisation_barrier(_mm256_set1_epi32(word($first + $lane) as i32));
+                    words = _mm256_blend_epi32::<{ 1 << $lane }>(words, next);
+                )*
+                words
+            }};
+        }
+        pair!(|half| blended!(8 * half, 1 2 3 4 5 6 7))
+    }
+
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
         avx2!(_mm_prefetch(address.cast(), _MM_HINT_T0));
@@ -372,6 +396,20 @@ impl Bytes for Pair<__m256i> {
     #[inline(always)]
     fn look_up(self, table: &[u8; 16]) -> Self {
         pair!(|half| _mm256_shuffle_epi8(cast([*table; 2]), self.0[half]))
+    }
+
+    #[inline(always)]
+    fn widen(self, high: Self) -> [[u16; 2 * LANES]; 2] {
+        let low_bytes = avx2!(_mm256_set1_epi16(0xff));
+        let even = pair!(|half| {
+            let low = _mm256_and_si256(self.0[half], low_bytes);
+            _mm256_or_si256(low, _mm256_slli_epi16::<8>(high.0[half]))
+        });
+        let odd = pair!(|half| {
+            let low = _mm256_srli_epi16::<8>(self.0[half]);
+            _mm256_or_si256(low, _mm256_andnot_si256(low_bytes, high.0[half]))
+        });
+        cast([even.0, odd.0])
     }
 
     #[inline(always)]

@@ -89,6 +89,11 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
+    fn gather(self, word: impl Fn(usize) -> u32) -> Wide<__m512i> {
+        self.load_bytes(&cast(self.0.gather(word).halves()))
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         self.0.prefetch(address);
     }
@@ -203,6 +208,16 @@ impl Bytes for Wide<__m512i> {
     #[inline(always)]
     fn look_up(self, table: &[u8; 16]) -> Self {
         Self(avx512!(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), self.0)))
+    }
+
+    #[inline(always)]
+    fn widen(self, high: Self) -> [[u16; 2 * LANES]; 2] {
+        const HIGH_BYTES: u64 = 0xaaaa_aaaa_aaaa_aaaa;
+        avx512! {
+            let even = _mm512_mask_blend_epi8(HIGH_BYTES, self.0, _mm512_slli_epi16::<8>(high.0));
+            let odd = _mm512_mask_blend_epi8(HIGH_BYTES, _mm512_srli_epi16::<8>(self.0), high.0);
+            transmute::<[__m512i; 2], [[u16; 2 * LANES]; 2]>([even, odd])
+        }
     }
 
     #[inline(always)]

@@ -70,6 +70,17 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn load_i8(self, values: &[i8; LANES]) -> Self::Floats;
     fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Self::Bytes;
 
+    /// A vector of the word that `word` finds for each lane. Separate loads beat the gather
+    /// instructions, which are several times slower on AMD's processors and on many of Intel's.
+    #[inline(always)]
+    fn gather(self, word: impl Fn(usize) -> u32) -> Self::Bytes {
+        let mut words = [0; LANES];
+        for (lane, place) in words.iter_mut().enumerate() {
+            *place = word(lane);
+        }
+        self.load_bytes(&bytemuck::cast(words))
+    }
+
     /// Hints that memory will be read soon. The address need not be valid.
     fn prefetch(self, address: *const u8);
 
@@ -111,6 +122,9 @@ pub trait Bytes: Copy + BitOr<Output = Self> {
     fn field(self, width: u32, from: u32, to: u32) -> Self;
     /// Replaces every byte, which is below 16, with its entry in the table.
     fn look_up(self, table: &[u8; 16]) -> Self;
+    /// Makes 16-bit numbers of these bytes and those of `high`. The first half of the result has
+    /// those of bytes 0 and 2 of each lane in turn, and the second half those of bytes 1 and 3.
+    fn widen(self, high: Self) -> [[u16; 2 * LANES]; 2];
     /// One of the four bytes of each lane.
     fn byte_as_float(self, byte: u32) -> Self::Floats;
 }

@@ -276,6 +276,13 @@ impl Bytes for Quarters<uint8x16_t> {
     }
 
     #[inline(always)]
+    fn widen(self, high: Self) -> [[u16; 2 * LANES]; 2] {
+        let even: Self = quarters!(|at| vtrn1q_u8(self.0[at], high.0[at]));
+        let odd: Self = quarters!(|at| vtrn2q_u8(self.0[at], high.0[at]));
+        cast([even.0, odd.0])
+    }
+
+    #[inline(always)]
     fn byte_as_float(self, byte: u32) -> Self::Floats {
         quarters!(|at| {
             let moved = vshlq_u32(cast(self.0[at]), vdupq_n_s32(-8 * byte as i32));

@@ -218,6 +218,15 @@ impl Bytes for Array<u32> {
     }
 
     #[inline(always)]
+    fn widen(self, high: Self) -> [[u16; 2 * LANES]; 2] {
+        let half = |byte: u32| -> [u32; LANES] {
+            let bytes = |lane: u32| lane >> (8 * byte) & 0x00ff_00ff;
+            std::array::from_fn(|lane| bytes(self.0[lane]) | bytes(high.0[lane]) << 8)
+        };
+        cast([half(0), half(1)])
+    }
+
+    #[inline(always)]
     fn byte_as_float(self, byte: u32) -> Array<f32> {
         Array(self.0.map(|lane| f32::from((lane >> (8 * byte)) as u8)))
     }

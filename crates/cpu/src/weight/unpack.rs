@@ -3,9 +3,9 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 use quantmill_quant::panels::{QuantLayout, ScaleType, plane};
-use quantmill_quant::{Codes, Scales};
+use quantmill_quant::{Codes, Grid, Scales};
 
-use crate::isa::{Bytes, Isa, LANES, QUADS, WeightTile, for_each_quad};
+use crate::isa::{Bytes, Floats, Isa, LANES, QUADS, WeightTile, for_each_quad};
 
 /// How far ahead weights are prefetched: enough to cover the latency of memory.
 pub const PREFETCH_BYTES: usize = 2048;
@@ -25,7 +25,7 @@ pub trait TileSink<I: Isa> {
 }
 
 macro_rules! kinds {
-    ($($kind:ident: $codes:pat, $groups:literal $(if $guard:expr)? => $stored:literal as $bits:literal,)*) => {
+    ($($kind:ident: $codes:pat, $groups:literal $(if $guard:expr)? => $walk:ident::<$stored:literal, $bits:literal>,)*) => {
         /// The pairings of codes and groups in a tile that kernels are compiled for.
         pub enum TileKind {
             $($kind,)*
@@ -45,32 +45,55 @@ macro_rules! kinds {
             match TileKind::of(quant).expect("loading refuses other kinds") {
                 $(TileKind::$kind => isa.enter(
                     #[inline(always)]
-                    move || walk::<I, $stored, $bits, $groups>(isa, quant, panel, sink),
+                    move || $walk::<I, $stored, $bits, $groups>(isa, quant, panel, sink),
                 ),)*
             }
         }
     };
 }
 
-// Name: codes, groups in a tile => bits stored as bits unpacked.
+// Name: codes, groups in a tile => a walk with the bits stored or the lookups, and the bits unpacked.
 kinds! {
-    Two: Codes::Integer { bits: 2, .. }, 1 => 2 as 2,
-    TwoHalved: Codes::Integer { bits: 2, .. }, 2 => 2 as 2,
-    Three: Codes::Integer { bits: 3, .. }, 1 => 3 as 3,
-    ThreeHalved: Codes::Integer { bits: 3, .. }, 2 => 3 as 3,
-    Four: Codes::Integer { bits: 4, .. }, 1 => 4 as 4,
-    Five: Codes::Integer { bits: 5, .. }, 1 => 5 as 5,
-    SixHalved: Codes::Integer { bits: 6, .. }, 2 => 6 as 6,
-    Eight: Codes::Integer { bits: 8, .. }, 1 => 8 as 8,
-    SmallTable: Codes::Table(values), 1 if fit_five_bits(values) => 4 as 5,
-    Table: Codes::Table(_), 1 => 4 as 8,
-    TableHalved: Codes::Table(_), 2 => 4 as 8,
+    Signs: Codes::Signs, 1 => walk::<1, 2>,
+    Two: Codes::Integer { bits: 2, .. }, 1 => walk::<2, 2>,
+    TwoHalved: Codes::Integer { bits: 2, .. }, 2 => walk::<2, 2>,
+    Three: Codes::Integer { bits: 3, .. }, 1 => walk::<3, 3>,
+    ThreeHalved: Codes::Integer { bits: 3, .. }, 2 => walk::<3, 3>,
+    Four: Codes::Integer { bits: 4, .. }, 1 => walk::<4, 4>,
+    Five: Codes::Integer { bits: 5, .. }, 1 => walk::<5, 5>,
+    SixHalved: Codes::Integer { bits: 6, .. }, 2 => walk::<6, 6>,
+    Eight: Codes::Integer { bits: 8, .. }, 1 => walk::<8, 8>,
+    SmallTable: Codes::Table(values), 1 if fit(values, 5) => walk::<4, 5>,
+    Table: Codes::Table(_), 1 => walk::<4, 8>,
+    TableHalved: Codes::Table(_), 2 => walk::<4, 8>,
+    SmallGrid: Codes::Grid(grid), 1 if suits(grid, 8, 5) => walk_grid::<1, 5>,
+    Grid: Codes::Grid(grid), 1 if suits(grid, 8, 7) => walk_grid::<1, 7>,
+    GridHalved: Codes::Grid(grid), 2 if suits(grid, 8, 7) => walk_grid::<1, 7>,
+    SmallGridOfFours: Codes::Grid(grid), 1 if suits(grid, 4, 5) => walk_grid::<2, 5>,
+    GridOfFours: Codes::Grid(grid), 1 if suits(grid, 4, 7) => walk_grid::<2, 7>,
 }
 
-/// Whether a table's values are as small as MXFP4's. Without a dot product instruction, 5-bit codes
-/// take half as many multiplications as 8-bit ones.
-fn fit_five_bits(values: &[i8; 16]) -> bool {
-    values.iter().all(|value| (-16..16).contains(value))
+/// Whether a table's values fit in so many bits. Without a dot product instruction, 5-bit codes take
+/// half as many multiplications as 8-bit ones.
+fn fit(values: &[i8; 16], bits: u32) -> bool {
+    values.iter().all(|value| matches!(value >> (bits - 1), 0 | -1))
+}
+
+fn suits(grid: &Grid, width: usize, bits: u32) -> bool {
+    grid.width == width && fit(&grid.values, bits)
+}
+
+/// The unsigned code that means 0, and for codes that are looked up, what each becomes.
+#[inline(always)]
+fn unsigned<const BITS: u32>(codes: Codes) -> (u8, [u8; 16]) {
+    let zero: u8 = 1 << (BITS - 1);
+    match codes {
+        Codes::Integer { zero, .. } => (zero, [0; 16]),
+        Codes::Signs => (1, std::array::from_fn(|code| 2 * code as u8)),
+        Codes::Table(values) | Codes::Grid(Grid { values, .. }) => {
+            (zero, values.map(|value| zero.wrapping_add_signed(value)))
+        }
+    }
 }
 
 #[inline(always)]
@@ -80,13 +103,7 @@ fn walk<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
     panel: &[u8],
     mut sink: impl TileSink<I>,
 ) {
-    let (zero, table) = match quant.codes {
-        Codes::Integer { zero, .. } => (zero, [0; 16]),
-        Codes::Table(values) => {
-            let zero: u8 = 1 << (BITS - 1);
-            (zero, values.map(|value| zero.wrapping_add_signed(value)))
-        }
-    };
+    let (zero, table) = unsigned::<BITS>(quant.codes);
     let (nested, has_offset) = (quant.is_nested(), quant.scales.has_offset());
     let is_f32 = matches!(quant.scale_type(), ScaleType::F32);
     // The constants keep these branches out of the other kinds' loops, where they cost registers.
@@ -122,6 +139,68 @@ fn walk<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
     }
 }
 
+/// Like [`walk`], for codes that come from a grid, with `LOOKUPS` entries for eight columns.
+#[inline(always)]
+fn walk_grid<I: Isa, const LOOKUPS: usize, const BITS: u32, const GROUPS: usize>(
+    isa: I,
+    quant: QuantLayout,
+    panel: &[u8],
+    mut sink: impl TileSink<I>,
+) {
+    let Codes::Grid(grid) = quant.codes else { unreachable!("only grids have this kind") };
+    let ((zero, table), none) = (unsigned::<BITS>(quant.codes), isa.load_bytes(&[0; 64]));
+    assert!(grid.entries.len() >= 256, "a grid has an entry for every low byte");
+    let (mut reader, mut indices) =
+        (Reader { isa, rest: panel }, [[[[0; 2 * LANES]; 2]; LOOKUPS]; 8]);
+    let tile_vectors = LOOKUPS + usize::from(grid.is_signed);
+    for _ in 0..quant.superblocks {
+        let (scale, factors) = (reader.floats(true), reader.vectors(GROUPS));
+        let high_bits = reader.vectors(grid.high_bits() * LOOKUPS).as_chunks::<LOOKUPS>().0;
+        for (tile, indices) in indices.iter_mut().enumerate() {
+            let low = &reader.rest.as_chunks().0[tile * tile_vectors..][..LOOKUPS];
+            for lookup in 0..LOOKUPS {
+                let mut high = none;
+                for planes in high_bits.iter().rev() {
+                    let bit = isa.load_bytes(&planes[lookup]).field(1, tile as u32, 0);
+                    high = high.field(7, 0, 1) | bit;
+                }
+                indices[lookup] = isa.load_bytes(&low[lookup]).widen(high);
+            }
+        }
+        // Loading the indices from memory is faster than extracting them from vectors.
+        for (tile, indices) in std::hint::black_box(&indices).iter().enumerate() {
+            let mut scales = [scale; GROUPS];
+            for (index, scales) in scales.iter_mut().enumerate() {
+                let group = (tile * GROUPS + index) as u32;
+                let nibbles =
+                    isa.load_bytes(&factors[group as usize / 8]).field(4, group % 2 * 4, 0);
+                *scales = nibbles.byte_as_float(group % 8 / 2).mul_add(scale + scale, scale);
+            }
+            let signs = reader.vectors(tile_vectors).get(LOOKUPS).unwrap_or(&[0; 64]);
+            sink.advance();
+            let (mut codes, mut entry) = ([none; QUADS], none);
+            for_each_quad!(|quad| {
+                let (octet, half) = (quad / 2, quad % 2);
+                if half < LOOKUPS {
+                    entry = isa.gather(
+                        #[inline(always)]
+                        |lane| {
+                            let index = indices[half % LOOKUPS][octet % 2][2 * lane + octet / 2];
+                            // SAFETY: it has no more bits than the grid's indices.
+                            *unsafe { grid.entries.get_unchecked(usize::from(index)) }
+                        },
+                    );
+                }
+                let levels = if LOOKUPS == 2 { entry } else { entry.field(4, 4 * half as u32, 0) };
+                let sign = isa.load_bytes(signs).field(1, (4 * half + octet) as u32, 3);
+                codes[quad] = (levels | sign).look_up(&table);
+            });
+            let offsets = [isa.splat(0.0); GROUPS];
+            sink.take::<BITS, GROUPS>(WeightTile { codes, scales, offsets }, zero.into());
+        }
+    }
+}
+
 struct Reader<'a, I> {
     isa: I,
     rest: &'a [u8],
@@ -133,6 +212,15 @@ impl<'a, I: Isa> Reader<'a, I> {
         let bytes;
         (bytes, self.rest) = self.rest.split_at(count);
         bytes
+    }
+
+    /// Vectors of four bytes a lane, each of which has the one that far ahead prefetched.
+    #[inline(always)]
+    fn vectors(&mut self, count: usize) -> &'a [[u8; 64]] {
+        for line in 0..count {
+            self.isa.prefetch(self.rest.as_ptr().wrapping_add(PREFETCH_BYTES + 64 * line));
+        }
+        self.bytes(64 * count).as_chunks().0
     }
 
     #[inline(always)]

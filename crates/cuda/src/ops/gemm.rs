@@ -1,5 +1,7 @@
 //! A GEMM in terms of device addresses, whichever op it is for and whichever kernel runs it.
 
+use std::collections::HashSet;
+
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{self as graph, Norm, Result, Value};
 use quantmill_quant::{Format, Shape};
@@ -9,6 +11,8 @@ use super::norm::PostNorm;
 use super::prefetch::PrefetchRange;
 use super::{Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
+use crate::grids;
+use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 use crate::layout::{Codec, Matrix};
 
@@ -155,6 +159,14 @@ impl Gemm {
     /// The weights that get blocks of their own. With a gate, the gate's blocks also compute up.
     pub fn leading_weights(&self) -> &[GemmWeight] {
         if matches!(self.epilogue, Epilogue::Gate) { &self.weights[..1] } else { &self.weights }
+    }
+
+    /// The card without the shared memory that the grids of these weights take. That is counted for
+    /// two blocks, each with the padding after it.
+    pub fn beside_grids(&self, hardware: Hardware) -> Hardware {
+        let grids: HashSet<_> = self.weights.iter().filter_map(|it| it.format.grid()).collect();
+        let bytes: usize = grids.into_iter().map(|grid| grids::shared_bytes(grid) + 1024).sum();
+        Hardware { shared_bytes: hardware.shared_bytes - 2 * bytes, ..hardware }
     }
 
     /// The shared memory that holds a chunk of any of the weights.

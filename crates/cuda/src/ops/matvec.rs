@@ -128,7 +128,7 @@ impl Matvec {
             [operand_stride, 4 * k_blocks, 4 * (warps + (tasks + warps) * STRIP_ROWS)]
                 .map(|bytes| bytes * workload.tokens);
         let (fixed, round) = (operands + block_scales + partials, warps * gemm.buffer_bytes());
-        let room = hardware.shared_bytes.checked_sub(fixed)? / round;
+        let room = gemm.beside_grids(hardware).shared_bytes.checked_sub(fixed)? / round;
         let least_depth = if warps > 8 { 2 } else { 3 };
         let depth =
             Some((RING_BYTES / round).max(least_depth).min(room)).filter(|&depth| depth >= 2)?;
@@ -167,8 +167,10 @@ impl Matvec {
 /// only leave the next kernel less room to start early.
 fn warps(gemm: &Gemm) -> usize {
     let looks_up = |weight: &GemmWeight| {
-        matches!(weight.format.layout().encoding, Encoding::Quantised(Codes::Table(_), _))
-            && !Codec::of(weight.format).is_e2m1()
+        matches!(
+            weight.format.layout().encoding,
+            Encoding::Quantised(Codes::Table(_) | Codes::Grid(_), _)
+        ) && !Codec::of(weight.format).is_e2m1()
     };
     if gemm.weights.iter().all(looks_up) { 16 } else { 8 }
 }

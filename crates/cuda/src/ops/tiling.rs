@@ -68,6 +68,7 @@ pub struct Tiling {
 impl Tiling {
     /// The quickest by [`Tiling::cycles`].
     pub fn choose(hardware: Hardware, gemm: &Gemm, panels: Panels) -> Self {
+        let hardware = gemm.beside_grids(hardware);
         let quickest = |choices: &mut dyn Iterator<Item = Self>, panels: Panels| {
             // A gate needs both of its strips in one warp, unless epilogue.cu applies it.
             let is_gate = matches!(gemm.epilogue, Epilogue::Gate);

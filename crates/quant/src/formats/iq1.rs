@@ -4,18 +4,14 @@
 use half::f16;
 
 use super::bits::{fields, half_at, short_at};
-use super::codebooks::{IQ1, layout, odd, push};
+use super::codebooks::{IQ1, layout, odd};
 use crate::{Layout, Planes};
 
-/// The levels in eighths: -1, 0 and 1 moved up, then (from code 8) the same moved down.
-const TABLE: [i8; 16] = [-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0];
-
-pub const S: Layout = layout(("IQ1_S", 19, 50), &TABLE, 32, split_s);
-pub const M: Layout = layout(("IQ1_M", 29, 56), &TABLE, 16, split_m);
+pub const S: Layout = layout(("IQ1_S", 19, 50), &IQ1, 32, split_s);
+pub const M: Layout = layout(("IQ1_M", 29, 56), &IQ1, 16, split_m);
 
 fn push_entry(planes: &mut Planes, low: u8, high: u8, down: bool) {
-    let entry = IQ1[usize::from(high & 7) << 8 | usize::from(low)];
-    push(planes, entry, if down { u8::MAX } else { 0 });
+    IQ1.push(planes, [u16::from(down) << 11 | u16::from(high & 7) << 8 | u16::from(low)], 0);
 }
 
 /// An f16 scale, the low bytes, then for each group 16 bits: four indices' top three, three of

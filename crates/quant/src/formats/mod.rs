@@ -30,7 +30,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::quantise::Quantiser;
-use crate::{Encoding, Error, Layout, Planes, Result, Scales, Shape};
+use crate::{Codes, Encoding, Error, Grid, Layout, Planes, Result, Scales, Shape};
 
 macro_rules! formats {
     ($($(#[$doc:meta])* $variant:ident => $layout:path,)*) => {
@@ -133,6 +133,16 @@ pub(crate) struct TrailingScales {
 
 #[doc(hidden)]
 impl Format {
+    /// The IQ, ternary and 1-bit formats, which are chosen in order to fit. No back end widens them
+    /// by more than 15%.
+    pub const SMALL: [Self; 13] = {
+        use Format::*;
+        [
+            IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S, TQ2_0, TQ1_0,
+            Q2_0, Q1_0,
+        ]
+    };
+
     /// The format that GGUF files give this type id.
     pub fn from_ggml_id(id: u32) -> Option<Self> {
         Self::ALL.iter().copied().find(|format| format.layout().ggml_id == Some(id))
@@ -156,6 +166,14 @@ impl Format {
             .ok_or_else(|| Error::BadShape { name: name.into(), shape })
     }
 
+    /// The codebook that its codes come from, if it has one.
+    pub fn grid(self) -> Option<&'static Grid> {
+        match self.layout().encoding {
+            Encoding::Quantised(Codes::Grid(grid), _) => Some(grid),
+            _ => None,
+        }
+    }
+
     pub(crate) fn trailing_scales(self) -> Option<TrailingScales> {
         match self {
             Self::Q8_2F => Some(q8_2f::TRAILING_SCALES),
@@ -176,12 +194,16 @@ impl Format {
 
     /// Whether each run of 32 weights is i8 values times one scale, which Q8_F32 holds exactly.
     pub(crate) fn fits_q8_f32(self) -> bool {
-        use Scales::{Half, Nested, PowerOfTwo, Single};
+        use Scales::{Block, Half, Nested, PowerOfTwo, Single};
         matches!(
             self.layout().encoding,
             Encoding::Quantised(
                 _,
-                Half { offset: false } | Single | PowerOfTwo | Nested { group: 32, offset: false }
+                Half { offset: false }
+                    | Block
+                    | Single
+                    | PowerOfTwo
+                    | Nested { group: 32, offset: false }
             )
         )
     }

@@ -63,8 +63,8 @@ impl Levels {
     /// The lowest and the highest level.
     pub fn ends(self) -> (f32, f32) {
         match self.0 {
-            Codes::Integer { .. } => (self.level(0), self.level(self.last_code())),
             Codes::Table(table) => bounds(&table.map(f32::from)),
+            _ => (self.level(0), self.level(self.last_code())),
         }
     }
 
@@ -73,14 +73,14 @@ impl Levels {
         let factor = reciprocal(affine.scale);
         let targets = values.iter().map(|value| (value - affine.offset) * factor);
         match self.0 {
-            Codes::Integer { .. } => {
-                let (low, high) = self.ends();
-                codes.extend(targets.map(|target| (round(target.clamp(low, high)) - low) as u8));
-            }
             Codes::Table(table) => codes.extend(targets.map(|target| {
                 let distance = |&code: &u8| (f32::from(table[usize::from(code)]) - target).abs();
                 (0..16).min_by_key(|code| distance(code).to_bits()).unwrap_or(0)
             })),
+            _ => {
+                let (low, high) = self.ends();
+                codes.extend(targets.map(|target| (round(target.clamp(low, high)) - low) as u8));
+            }
         }
     }
 
@@ -88,10 +88,6 @@ impl Levels {
     #[inline(always)]
     pub fn snap(self, targets: &mut [f32]) {
         match self.0 {
-            Codes::Integer { .. } => {
-                let (low, high) = self.ends();
-                targets.iter_mut().for_each(|target| *target = round(target.clamp(low, high)));
-            }
             Codes::Table(table) => {
                 let table = table.map(f32::from);
                 for target in targets {
@@ -101,6 +97,10 @@ impl Levels {
                     };
                     *target = table[0] + (1..16).map(passed).sum::<f32>();
                 }
+            }
+            _ => {
+                let (low, high) = self.ends();
+                targets.iter_mut().for_each(|target| *target = round(target.clamp(low, high)));
             }
         }
     }

@@ -39,8 +39,7 @@ fn dense_sparse_and_hybrid_models_have_the_oracles_logits_under_any_placement() 
 
 #[test]
 fn a_gpu_reads_every_kind_of_codes_and_scales_as_it_is_streamed() {
-    let formats =
-        ["F32", "BF16", "Q8_0", "Q4TP", "Q5_1", "Q2_K", "Q6_K", "IQ4_XS", "MXFP4", "NVFP4"];
+    let formats = ["BF16", "Q8_0", "Q4TP", "Q5_1", "Q2_K", "IQ3_S", "MXFP4", "NVFP4"];
     let starts = formats.map(|format| format!("linear/{format}/"));
     for (_, gpu) in &ALL_DEVICES[1..] {
         check(gpu, "streamed", |name| {

@@ -27,19 +27,23 @@ fn word$(matrix: u32, at: u32) -> u32 {
     return weights$[at / 4u][at % 4u];
 }
 
-#if TABLE
-// The codebook, four times over: once shifted to each byte of a word. The sixteen entries lie in
-// different banks, so a look-up is one access, where selecting among constants takes eight
-// operations.
-var<workgroup> table$: array<u32, 64>;
+#if TABLE_WORDS
+// A small grid, or else a codebook four times over: once shifted to each byte of a word. Its sixteen
+// entries lie in different banks, so a look-up is one access, where selecting among constants takes
+// eight operations.
+var<workgroup> table$: array<u32, TABLE_WORDS>;
 #end
 
 // Every thread must call this before any of them dequantises.
 fn fill_table$() {
-#if TABLE
-    for (var at = thread; at < 64u; at += THREADS) {
+#if TABLE_WORDS
+    for (var at = thread; at < TABLE_WORDS; at += THREADS) {
+#if GRID
+        table$[at] = word$(0u, COLUMNS_AT + at);
+#else
         let values = unpack4xU8(vec4(TABLE_0, TABLE_1, TABLE_2, TABLE_3)[at % 16u / 4u]);
         table$[at] = values[at % 4u] << (at / 16u * 8u);
+#end
     }
     workgroupBarrier();
 #end
@@ -72,7 +76,14 @@ fn column_factors$(matrix: u32, expert: u32, octet: u32) -> vec4<u32> {
     return vector$(matrix, COLUMNS_AT / 4u + expert * CHUNKS * 4u + octet);
 }
 
-#if PANELS
+// Takes the bytes of a quad's columns from the host's order to 0, 2, 1 and 3.
+fn in_quad_order$(bytes: u32) -> u32 {
+    return (bytes & 0xff0000ffu) | ((bytes >> 8u) & 0xff00u) | ((bytes << 8u) & 0xff0000u);
+}
+
+#if GRID
+#include grid
+#elif PANELS
 #include panels
 #else
 struct Chunk$ {
@@ -167,7 +178,9 @@ fn stored_codes$(chunk: Chunk$, quad: u32) -> u32 {
 // The codes of a quad's columns 0, 2, 1 and 3, one byte each. A code's value is code - ZERO.
 fn codes$(chunk: Chunk$, quad: u32) -> u32 {
     var codes = stored_codes$(chunk, quad);
-#if TABLE
+#if DOUBLED
+    codes <<= 1u;
+#elif TABLE
     let index = unpack4xU8(codes);
     codes = table$[index.x] | table$[16u + index.y] | table$[32u + index.z] | table$[48u + index.w];
 #end

@@ -79,8 +79,7 @@ fn stored_codes$(chunk: Chunk$, quad: u32) -> u32 {
 #if SINGLES
     codes |= ((chunk.planes[CODE_BITS - 1u] >> quad) & 0x01010101u) << (CODE_BITS - 1u);
 #end
-    // The columns of a quad go in the order 0, 2, 1 and 3.
-    codes = (codes & 0xff0000ffu) | ((codes >> 8u) & 0xff00u) | ((codes << 8u) & 0xff0000u);
+    codes = in_quad_order$(codes);
 #if E2M1
     codes = decode_e2m1$(codes, 0u);
 #end
