@@ -36,6 +36,7 @@ fn text_is_generated() -> Result<()> {
     (options.draft, options.draft_tokens) = (Draft::Ngram, Some(4_usize));
     let mut model = Model::load_with(&cpu()?, fixture("llama"), &options)?;
     assert_eq!((model.context(), model.warnings()), (128, &[] as &[String]));
+    assert_eq!(model.placement(), "cpu holds everything");
 
     let mut how = GenerateOptions::default();
     (how.max_tokens, how.seed, how.stop) = (Some(3_usize), Some(1_u64), vec!["never".to_owned()]);
