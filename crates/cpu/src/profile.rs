@@ -55,7 +55,13 @@ pub fn describe(
         Op::Gate { .. } => ("gate", (0, 0)),
         Op::Add { .. } => ("add", (0, 0)),
         Op::Softcap { .. } => ("softcap", (0, 0)),
-        Op::SelectOutputs { .. } => ("select outputs", (0, 0)),
+        Op::LayerNorm { .. } => ("layer norm", (0, 0)),
+        Op::Activate { .. } => ("activate", (0, 0)),
+        Op::Clamp { .. } => ("clamp", (0, 0)),
+        Op::Affine(_) => ("affine", (0, 0)),
+        Op::Gather { .. } => ("gather", (0, 0)),
+        Op::Scatter { .. } => ("scatter", (0, 0)),
+        Op::Pool { .. } => ("pool", (0, 0)),
         Op::ProcessLogits { .. } => ("process_logits", (0, 0)),
         Op::TopLogProbs { .. } => ("top_log_probs", (0, 0)),
         Op::Exchange { .. } => ("exchange", (0, 0)),
@@ -83,6 +89,6 @@ fn attention_work(batch: &Batch, op: &Attention, rows: Rows) -> (usize, usize) {
         Rows::Outputs => batch.output_sequences().collect(),
         _ => batch.sequences.clone(),
     };
-    let each = sequences.iter().map(|sequence| op.layer.work(sequence));
+    let each = sequences.iter().map(|sequence| op.layer.work(batch, sequence));
     each.fold((0, 0), |sum, work| (sum.0 + work.0, sum.1 + work.1))
 }

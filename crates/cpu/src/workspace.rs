@@ -12,9 +12,9 @@ pub struct Workspace {
     pub staging: HostBuffer,
     /// The cosines and sines of each row's position, which layers share.
     pub rope_table: HostBuffer,
-    /// The address of the frequencies that `rope_table` was computed from in this step, and the
-    /// rows that it covers.
-    pub rope_source: Option<(usize, Rows)>,
+    /// The addresses of the frequencies and axes that `rope_table` was computed from in this step,
+    /// and the rows that it covers.
+    pub rope_source: Option<(usize, Option<usize>, Rows)>,
     /// A sequence for each output row, for attention over those rows alone.
     pub output_sequences: Vec<Sequence>,
     /// The chunks of rows that an op's work is divided into.

@@ -12,6 +12,11 @@ struct Token {
   u32 id;
   int position;
   PageTables tables;
+  u32 coordinates[4];
+  int last_visible;  // In a layer whose mask is by row.
+  u32 is_patch;
+  int own_row;  // Among the patches, or among the text.
+  u32 padding;
 };
 
 constexpr int MAX_DECODE_ROWS = 8;
@@ -24,6 +29,7 @@ struct QueryTile {
   int sequence_row, sequence_rows;     // All of the sequence's rows in this step.
   u32 read_slot, write_slot;           // Of its recurrent state.
   u32 row_slots[MAX_DECODE_ROWS - 1];  // Where the state after each row is kept, or NO_SLOT.
+  int min_last_visible, max_last_visible;  // Over its rows, in a layer whose mask is by row.
 };
 
 struct Output {
@@ -32,7 +38,7 @@ struct Output {
   float temperature, top_p, min_p;
   u32 top_log_probs;
   u32 biases_at, bias_count, mask_at;  // In words from the batch's start. A mask at 0 is none.
-  u32 padding;
+  int pooled;
 };
 
 struct Bias {

@@ -131,20 +131,9 @@ mod tests {
         for &(count, key_value, dim, window) in attention {
             let heads = Heads { query: key_value, key_value, dim };
             let cache = |name| Tensor::named(name, KvCache::spec(heads, 1, Element::F16));
-            let layer = AttentionLayer {
-                heads,
-                query_norm: None,
-                key_norm: None,
-                norm_after_rope: false,
-                value_norm: None,
-                rope: Rope { frequencies: vector(4), magnitude: 1.0 },
-                cache: KvCache { keys: cache("keys"), values: cache("values") },
-                window,
-                scale: 1.0,
-                softcap: None,
-                sinks: None,
-                output_gate: false,
-            };
+            let rope = Rope { frequencies: vector(4), magnitude: 1.0, axes: None };
+            let cache = KvCache { keys: cache("keys"), values: cache("values") };
+            let layer = AttentionLayer { window, ..AttentionLayer::new(heads, rope, cache) };
             let input = builder.input(key_value * dim).unwrap();
             (0..count).for_each(|_| _ = builder.attention([input; 3], &layer).unwrap());
         }

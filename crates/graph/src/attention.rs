@@ -1,8 +1,13 @@
-//! Causal attention over a paged KV cache.
+//! Attention over a paged KV cache.
+//!
+//! An encoder keeps nothing between steps, so it gives all its layers one cache, which each of them
+//! overwrites. Its sequences must then start at position 0.
 
 #![allow(missing_docs, reason = "each op documents its operands in one formula")]
 
-use crate::{KvCache, Norm, Sequence, StateGroup, Tensor, TensorSpec, Value};
+use std::ops::Range;
+
+use crate::{AXES, Batch, KvCache, Norm, Sequence, StateGroup, Tensor, TensorSpec, Value};
 
 /// How attention's rows divide into heads. Query head `h` reads key head `h / group()`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,12 +39,30 @@ impl Heads {
 pub struct Rope {
     pub frequencies: Tensor,
     pub magnitude: f32,
+    /// For each pair, as a float, the axis whose coordinate it takes in place of the position. See
+    /// [`Batch::coordinates`]. Anything but 1, 2 or 3 means axis 0.
+    pub axes: Option<Tensor>,
+}
+
+/// How far ahead a row sees.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Mask {
+    /// Up to its own position.
+    #[default]
+    Causal,
+    /// Up to its [`Batch::last_visible`].
+    ByRow,
 }
 
 impl Rope {
     /// Pairs of elements that rotate: a multiple of 4, up to half of a head.
     pub fn pairs(&self) -> usize {
         self.frequencies.spec().len
+    }
+
+    /// The axis that an element of [`Rope::axes`] names.
+    pub fn axis(element: f32) -> usize {
+        (1..AXES).find(|&axis| axis as f32 == element).unwrap_or(0)
     }
 }
 
@@ -57,7 +80,8 @@ pub struct AttentionLayer {
     pub value_norm: Option<f32>,
     pub rope: Rope,
     pub cache: KvCache,
-    /// The sliding window: how many positions a row attends to, its own included.
+    pub mask: Mask,
+    /// The sliding window: how many positions a row sees up to its own, which is included.
     pub window: Option<usize>,
     /// Multiplies the scores.
     pub scale: f32,
@@ -72,6 +96,25 @@ pub struct AttentionLayer {
 }
 
 impl AttentionLayer {
+    /// Causal attention with the scale `1 / sqrt(dim)`, and none of the options.
+    pub fn new(heads: Heads, rope: Rope, cache: KvCache) -> Self {
+        Self {
+            heads,
+            query_norm: None,
+            key_norm: None,
+            norm_after_rope: false,
+            value_norm: None,
+            rope,
+            cache,
+            mask: Mask::Causal,
+            window: None,
+            scale: (heads.dim as f32).sqrt().recip(),
+            softcap: None,
+            sinks: None,
+            output_gate: false,
+        }
+    }
+
     /// The distance from one query head to the next in a row of queries.
     pub fn query_stride(&self) -> usize {
         self.heads.dim * (1 + usize::from(self.output_gate))
@@ -88,6 +131,16 @@ impl AttentionLayer {
         self.state_group().first_visible(position)
     }
 
+    /// The positions that one row of a sequence sees.
+    pub fn visible(&self, batch: &Batch, sequence: &Sequence, row: usize) -> Range<usize> {
+        let position = sequence.position_of(row);
+        let last = match self.mask {
+            Mask::Causal => position,
+            Mask::ByRow => batch.last_visible_of(sequence, row),
+        };
+        self.first_visible(position)..last + 1
+    }
+
     /// The group that its KV cache belongs to.
     pub fn state_group(&self) -> StateGroup {
         StateGroup { window: self.window }
@@ -95,10 +148,10 @@ impl AttentionLayer {
 
     /// The minimum bytes that one sequence reads from the KV cache, and its floating-point
     /// operations.
-    pub fn work(&self, sequence: &Sequence) -> (usize, usize) {
+    pub fn work(&self, batch: &Batch, sequence: &Sequence) -> (usize, usize) {
         let Heads { query, key_value, dim } = self.heads;
         let read = sequence.end() - self.first_visible(sequence.position);
-        let seen = (sequence.position..sequence.end()).map(|at| at + 1 - self.first_visible(at));
+        let seen = sequence.rows.clone().map(|row| self.visible(batch, sequence, row).len());
         let element = self.cache.element().bytes();
         (2 * read * key_value * dim * element, 4 * seen.sum::<usize>() * query * dim)
     }
@@ -109,7 +162,8 @@ impl AttentionLayer {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attention {
     /// Rows of [`crate::Rows::Tokens`], or in a layer that shares a KV cache, of
-    /// [`crate::Rows::Outputs`]. An output row then attends from the position of its token.
+    /// [`crate::Rows::Outputs`]. An output row then attends from the position of its token, so the
+    /// layer must be causal and its RoPE without axes.
     pub queries: Value,
     /// The step's keys, then its values. Both may be the same value. A layer without them shares
     /// the KV cache of an earlier layer, which has already written this step's positions.

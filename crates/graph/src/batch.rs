@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{LogitBias, LogitEdits, RowSlots, Sampling, StateSlots};
+use crate::{AXES, LogitBias, LogitEdits, RowSlots, Sampling, StateSlots};
 
 /// The most rows of a sequence that is decoding: its newest token, and drafts after it.
 pub const MAX_DECODE_ROWS: usize = 8;
@@ -23,6 +23,15 @@ pub const PREVIOUS_OUTPUT: u32 = 1 << 31;
 pub struct Batch {
     /// Token ids, one sequence after another. There is one for each row of [`crate::Rows::Tokens`].
     pub tokens: Vec<u32>,
+    /// The tokens that are in [`crate::Rows::Patches`], as ascending runs that do not overlap.
+    pub patches: Vec<Range<usize>>,
+    /// Each token's coordinates, for [`crate::Rope::axes`] and lookups by axis. The list may end
+    /// early: a token without an entry has its position on every axis.
+    pub coordinates: Vec<[u32; AXES]>,
+    /// The last position that each token sees in layers with [`crate::Mask::ByRow`]. It may be before
+    /// the token's own, and at most its sequence's last in this step. The list may end early: a token
+    /// without an entry sees up to its own position.
+    pub last_visible: Vec<usize>,
     /// The count of images.
     pub images: usize,
     /// The sequences, in row order. They cover every row if the program has attention.
@@ -62,6 +71,8 @@ pub struct Sequence {
 pub struct OutputRow {
     /// Its row in the batch.
     pub row: usize,
+    /// How many rows [`crate::Op::Pool`] averages, from that one on.
+    pub pooled: usize,
     /// How [`crate::Op::Sample`] samples its token.
     pub sampling: Sampling,
     /// The token that [`crate::Op::LogProb`] scores.
@@ -86,6 +97,9 @@ impl Batch {
     /// Empties the batch, and keeps its allocations for reuse.
     pub fn clear(&mut self) {
         self.tokens.clear();
+        self.patches.clear();
+        self.coordinates.clear();
+        self.last_visible.clear();
         self.images = 0;
         self.sequences.clear();
         self.pages.clear();
@@ -144,7 +158,7 @@ impl Batch {
         self.outputs.iter().enumerate().filter_map(|(index, output)| {
             let owner = self.sequences.partition_point(|sequence| sequence.rows.end <= output.row);
             let whole = self.sequences.get(owner)?;
-            let position = whole.position + output.row - whole.rows.start;
+            let position = whole.position_of(output.row);
             Some(Sequence { rows: index..index + 1, position, ..*whole })
         })
     }
@@ -156,6 +170,11 @@ impl Batch {
 }
 
 impl Sequence {
+    /// The position of one of its rows in the batch.
+    pub fn position_of(&self, row: usize) -> usize {
+        self.position + row - self.rows.start
+    }
+
     /// The position after its last row.
     pub fn end(&self) -> usize {
         self.position + self.rows.len()

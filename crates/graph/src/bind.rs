@@ -46,6 +46,9 @@ impl Bindings {
         match op {
             Op::Embed { table, .. } => self.weight(table),
             Op::Norm { norm, .. } => self.vector(&mut norm.weight),
+            Op::LayerNorm { .. } | Op::Clamp { .. } | Op::Affine(_) => {
+                self.vectors(op.handles_mut().1)
+            }
             Op::PostNorm { norm, scale, .. } => {
                 self.vectors(scale.iter_mut().chain([&mut norm.weight]))
             }
@@ -73,7 +76,8 @@ impl Bindings {
         for Norm { weight, .. } in layer.query_norm.iter_mut().chain(&mut layer.key_norm) {
             self.vector(weight)?;
         }
-        self.vectors(layer.sinks.iter_mut().chain([&mut layer.rope.frequencies]))?;
+        self.vectors(layer.sinks.iter_mut().chain(&mut layer.rope.axes))?;
+        self.vector(&mut layer.rope.frequencies)?;
         let name = layer.cache.keys.name().unwrap_or_default().to_owned();
         let (keys, values) = (self.tensor(&layer.cache.keys)?, self.tensor(&layer.cache.values)?);
         layer.cache = KvCache { keys: keys.clone(), values: values.clone() };

@@ -19,7 +19,11 @@ pub struct Bucket {
     pub outputs: usize,
     /// Rows of [`Rows::Images`].
     pub images: usize,
-    /// Sequences with so few rows that they take the decode kernels.
+    /// Rows of [`Rows::Text`].
+    pub text: usize,
+    /// Rows of [`Rows::Patches`].
+    pub patches: usize,
+    /// Causal sequences with so few rows that they take the decode kernels.
     pub decodes: usize,
     /// The rows of the longest of those: more than 1 if it brings drafts.
     pub decode_rows: usize,
@@ -34,8 +38,8 @@ pub struct Bucket {
 impl Bucket {
     /// The true row counts of a batch, and nothing else.
     pub fn rows_of(batch: &Batch) -> Self {
-        let (tokens, outputs) = (batch.tokens.len(), batch.outputs.len());
-        Self { tokens, outputs, images: batch.images, ..Self::default() }
+        let [tokens, outputs, images, text, patches] = Rows::ALL.map(|rows| rows.count(batch));
+        Self { tokens, outputs, images, text, patches, ..Self::default() }
     }
 
     /// The bound on one row space.
@@ -44,6 +48,8 @@ impl Bucket {
             Rows::Tokens => self.tokens,
             Rows::Outputs => self.outputs,
             Rows::Images => self.images,
+            Rows::Text => self.text,
+            Rows::Patches => self.patches,
         }
     }
 }
@@ -71,16 +77,15 @@ impl Bucketing {
     /// The true counts of a batch.
     pub fn counts(&self, batch: &Batch) -> Bucket {
         let tiles = |sequence: &Sequence| sequence.rows.len().div_ceil(self.tile_rows);
-        let decodes = batch.sequences.iter().filter(|it| self.is_decode(it));
+        let decodes = batch.sequences.iter().filter(|it| self.is_decode(batch, it));
+        let prefills = batch.sequences.iter().filter(|it| !self.is_decode(batch, it));
         Bucket {
-            tokens: batch.tokens.len(),
-            outputs: batch.outputs.len(),
-            images: batch.images,
             decodes: decodes.clone().count(),
             decode_rows: decodes.map(|it| it.rows.len()).max().unwrap_or(0),
-            query_tiles: batch.sequences.iter().filter(|it| !self.is_decode(it)).map(tiles).sum(),
+            query_tiles: prefills.map(tiles).sum(),
             context: batch.sequences.iter().map(Sequence::end).max().unwrap_or(0),
             has_adapters: batch.has_adapters(),
+            ..Bucket::rows_of(batch)
         }
     }
 
@@ -98,6 +103,8 @@ impl Bucketing {
         Bucket {
             tokens: round(counts.tokens, 0).min(largest.tokens),
             outputs: round(counts.outputs, outputs).min(largest.outputs),
+            text: round(counts.text, 0).min(largest.text),
+            patches: round(counts.patches, 0).min(largest.patches),
             decodes: round(counts.decodes, decodes).min(largest.decodes),
             decode_rows: match counts.decodes {
                 0 => 0,
@@ -116,11 +123,22 @@ impl Bucketing {
             if sequences > 0 { (sequences + tokens / self.tile_rows).min(tokens) } else { 0 };
         let decode_rows = self.decode_rows.min(tokens);
         let decodes = if decode_rows > 0 { sequences.min(tokens) } else { 0 };
-        let has_adapters = true;
-        Bucket { tokens, outputs, images, decodes, decode_rows, query_tiles, context, has_adapters }
+        let (text, patches, has_adapters) = (tokens, tokens, true);
+        Bucket {
+            tokens,
+            outputs,
+            images,
+            text,
+            patches,
+            decodes,
+            decode_rows,
+            query_tiles,
+            context,
+            has_adapters,
+        }
     }
 
-    /// A set of buckets that together use every kernel that any batch of sequences can need.
+    /// A set of buckets that together use every kernel that any batch of text can need.
     ///
     /// An op's kernels depend on its row count. Attention's also depend on the context length and
     /// on the number of sequences. So for each row count and context, the set has pure decode, a
@@ -134,7 +152,7 @@ impl Bucketing {
         for context in contexts.chain([context]) {
             for tokens in 1..=max_tokens {
                 let (outputs, max_sequences) = (tokens.min(max_outputs), sequences.min(tokens));
-                let alone = Bucket { tokens, outputs, context, ..Bucket::default() };
+                let alone = Bucket { tokens, text: tokens, outputs, context, ..Bucket::default() };
                 let tiles = tokens.div_ceil(self.tile_rows);
                 let query_tiles = tiles + max_sequences - 1;
                 buckets.insert(self.round(Bucket { query_tiles: tiles, ..alone }));
@@ -156,7 +174,7 @@ impl Bucketing {
         buckets.iter().copied().chain(adapted).collect()
     }
 
-    pub(crate) fn is_decode(&self, sequence: &Sequence) -> bool {
-        sequence.rows.len() <= self.decode_rows
+    pub(crate) fn is_decode(&self, batch: &Batch, sequence: &Sequence) -> bool {
+        sequence.rows.len() <= self.decode_rows && batch.is_causal(sequence)
     }
 }

@@ -19,7 +19,8 @@ impl Program {
     /// An estimate of the scratch memory of a step within `limits`: the planner's buffers, plus the
     /// back end's own. Those are two staging buffers of the widest row, or what experts take.
     pub fn scratch_bytes(&self, limits: Limits) -> Result<usize> {
-        let staging = 2 * size_of::<f32>() * limits.tokens * self.widest_row(Rows::Tokens);
+        let widths = [Rows::Tokens, Rows::Text, Rows::Patches].map(|rows| self.widest_row(rows));
+        let staging = 2 * size_of::<f32>() * limits.tokens * widths.into_iter().fold(0, usize::max);
         let staging =
             self.ops.iter().map(|op| self.expert_bytes(op, limits)).fold(staging, usize::max);
         Ok(plan(&self.fused(), limits, usize::MAX)?.total_bytes().saturating_add(staging))

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use quantmill_quant::{Format, Packed, Shape};
 
 use crate::{
-    Batch, ConvWindow, Error, HostWeight, Precision, Program, Result, StreamedWeight, Tensor,
-    TensorSpec, Weight,
+    Batch, ConvWindow, Error, HostWeight, PAGE_TOKENS, Precision, Program, Result, StreamedWeight,
+    Tensor, TensorSpec, Weight,
 };
 
 /// A device's identity and capabilities.
@@ -58,7 +58,7 @@ impl Caps {
 /// The largest batch that an executable will be given. Scratch memory is sized by it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// Tokens in one step.
+    /// Tokens in one step. Any of them may be patches.
     pub tokens: usize,
     /// Sequences in one step.
     pub sequences: usize,
@@ -79,6 +79,11 @@ impl Limits {
     /// For a program on images.
     pub fn images(images: usize) -> Self {
         Self { images, ..Self::rows(0) }
+    }
+
+    /// The pages of a KV cache that holds any one step of whole sequences.
+    pub fn scratch_pages(self) -> usize {
+        (self.tokens / PAGE_TOKENS + self.sequences).min(self.tokens)
     }
 }
 

@@ -8,9 +8,11 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Batch, Bucket, Bucketing, LogitBias, LogitEdits, NO_ADAPTER, PAGE_TOKENS, Program, Rows,
-    Sampling, Sequence,
+    AXES, Batch, Bucket, Bucketing, LogitBias, LogitEdits, PAGE_TOKENS, Program, Rows, Sampling,
+    Sequence,
 };
+
+const SPACES: usize = Rows::ALL.len();
 
 /// The length of the encoding, the batch's true counts, and where its sections start.
 #[repr(C)]
@@ -19,23 +21,32 @@ pub struct BatchHeader {
     /// The length of the whole encoding, in words.
     pub length: u32,
     /// The row count of each row space, in the order of [`Rows`].
-    pub rows: [u32; 3],
+    pub rows: [u32; SPACES],
     /// The count of sequences that take decode attention.
     pub decodes: u32,
     /// The count of query tiles.
     pub query_tiles: u32,
     /// The fields of [`Sections`], in order.
-    sections: [u32; 7],
+    sections: [u32; 5],
+    row_tokens: [u32; SPACES],
+    adapters: [u32; SPACES],
 }
 
 /// One row of [`Rows::Tokens`].
 #[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 struct TokenRecord {
     /// As in [`Batch::tokens`].
     id: u32,
     position: u32,
     tables: PageTableRange,
+    coordinates: [u32; AXES],
+    /// As in [`Batch::last_visible`].
+    last_visible: u32,
+    /// 1 if it is in [`Rows::Patches`] and 0 if in [`Rows::Text`], and its row there.
+    is_patch: u32,
+    own_row: u32,
+    padding: u32,
 }
 
 /// Consecutive rows of one sequence: a query tile, or all the rows of a decode.
@@ -54,6 +65,9 @@ struct TileRecord {
     write_slot: u32,
     /// As in [`crate::RowSlots`].
     row_slots: [u32; crate::MAX_DECODE_ROWS - 1],
+    /// The lowest and the highest [`Batch::last_visible`] of its rows. Keys up to the first need no
+    /// mask, and those after the second are not read.
+    last_visible: [u32; 2],
 }
 
 /// The page table of state group `g` starts `first + g * length` words into the pages.
@@ -80,7 +94,7 @@ struct OutputRecord {
     biases_at: u32,
     bias_count: u32,
     mask_at: u32,
-    padding: u32,
+    pooled: u32,
 }
 
 /// Where each section starts, in words. Biases and then masks follow the pages.
@@ -92,11 +106,11 @@ pub struct Sections {
     pub query_tiles: usize,
     /// A tile of one row for each output, for attention over [`Rows::Outputs`].
     pub output_tiles: usize,
-    /// The adapter of each token, in a bucket that has any.
-    pub token_adapters: usize,
-    /// The same for each output.
-    pub output_adapters: usize,
     pub pages: usize,
+    /// By row space, the token of each row. Tokens and images have no such list.
+    pub row_tokens: [usize; SPACES],
+    /// By row space, the adapter of each row, in a bucket that has any. Images have none.
+    pub adapters: [usize; SPACES],
 }
 
 impl BatchHeader {
@@ -115,17 +129,31 @@ impl Sections {
     /// The tokens come straight after the header.
     pub const TOKENS: usize = words_of::<BatchHeader>(1);
 
+    /// The word of the first token that a lookup reads: its id, or its coordinate on an axis.
+    pub fn lookup_at(axis: Option<usize>) -> usize {
+        let coordinates = std::mem::offset_of!(TokenRecord, coordinates) / 4;
+        Self::TOKENS + axis.map_or(0, |axis| coordinates + axis)
+    }
+
     /// The section offsets of every batch in `bucket`.
     pub fn of(bucket: Bucket) -> Self {
-        let adapted = usize::from(bucket.has_adapters);
-        let outputs = Self::TOKENS + words_of::<TokenRecord>(bucket.tokens);
-        let decodes = outputs + words_of::<OutputRecord>(bucket.outputs);
-        let query_tiles = decodes + words_of::<TileRecord>(bucket.decodes);
-        let output_tiles = query_tiles + words_of::<TileRecord>(bucket.query_tiles);
-        let token_adapters = output_tiles + words_of::<TileRecord>(bucket.outputs);
-        let output_adapters = token_adapters + words_of::<u32>(adapted * bucket.tokens);
-        let pages = output_adapters + words_of::<u32>(adapted * bucket.outputs);
-        Self { outputs, decodes, query_tiles, output_tiles, token_adapters, output_adapters, pages }
+        let mut end = Self::TOKENS + words_of::<TokenRecord>(bucket.tokens);
+        let mut take = |words: usize| {
+            end += words;
+            end - words
+        };
+        let list = |rows: Rows, is_present: bool| {
+            words_of::<u32>(if is_present && rows != Rows::Images { bucket.rows(rows) } else { 0 })
+        };
+        Self {
+            outputs: take(words_of::<OutputRecord>(bucket.outputs)),
+            decodes: take(words_of::<TileRecord>(bucket.decodes)),
+            query_tiles: take(words_of::<TileRecord>(bucket.query_tiles)),
+            output_tiles: take(words_of::<TileRecord>(bucket.outputs)),
+            row_tokens: Rows::ALL.map(|rows| take(list(rows, rows != Rows::Tokens))),
+            adapters: Rows::ALL.map(|rows| take(list(rows, bucket.has_adapters))),
+            pages: take(0),
+        }
     }
 }
 
@@ -146,37 +174,24 @@ impl Bucketing {
     pub fn encode(&self, batch: &Batch, words: &mut [u32]) -> Bucket {
         let counts = self.counts(batch);
         let bucket = self.round(counts);
-        let Sections {
-            outputs,
-            decodes,
-            query_tiles,
-            output_tiles,
-            token_adapters,
-            output_adapters,
-            pages,
-        } = Sections::of(bucket);
+        let Sections { outputs, decodes, query_tiles, output_tiles, pages, row_tokens, adapters } =
+            Sections::of(bucket);
         let biases = pages + words_of::<u32>(batch.pages.len());
         let masks = biases + words_of::<LogitBias>(batch.biases.len());
         let header = BatchHeader {
             length: (masks + words_of::<u32>(batch.masks.len())) as u32,
-            rows: [counts.tokens, counts.outputs, counts.images].map(|count| count as u32),
+            rows: Rows::ALL.map(|rows| counts.rows(rows) as u32),
             decodes: counts.decodes as u32,
             query_tiles: counts.query_tiles as u32,
-            sections: [
-                outputs,
-                decodes,
-                query_tiles,
-                output_tiles,
-                token_adapters,
-                output_adapters,
-                pages,
-            ]
-            .map(|at| at as u32),
+            sections: [outputs, decodes, query_tiles, output_tiles, pages].map(|at| at as u32),
+            row_tokens: row_tokens.map(|at| at as u32),
+            adapters: adapters.map(|at| at as u32),
         };
         let tiles = |decode: bool| {
-            let sequences = batch.sequences.iter().filter(move |it| self.is_decode(it) == decode);
+            let sequences =
+                batch.sequences.iter().filter(move |it| self.is_decode(batch, it) == decode);
             let tile_rows = if decode { self.decode_rows } else { self.tile_rows };
-            sequences.flat_map(move |sequence| tiles_of(sequence, tile_rows))
+            sequences.flat_map(move |sequence| tiles_of(batch, sequence, tile_rows))
         };
         put(words, [header]);
         put(&mut words[Sections::TOKENS..], tokens_of(batch));
@@ -184,13 +199,14 @@ impl Bucketing {
         put(&mut words[decodes..], tiles(true));
         put(&mut words[query_tiles..], tiles(false));
         put(&mut words[output_tiles..], batch.output_sequences().map(|row| tile_of(&row, 0, 1)));
-        if bucket.has_adapters {
-            let of_output = |output: &crate::OutputRow| batch.adapters.get(output.row).copied();
-            put(&mut words[token_adapters..], batch.adapters.iter().copied());
-            put(
-                &mut words[output_adapters..],
-                batch.outputs.iter().map(|it| of_output(it).unwrap_or(NO_ADAPTER)),
-            );
+        for (space, rows) in Rows::ALL.into_iter().enumerate() {
+            if rows != Rows::Tokens {
+                put(&mut words[row_tokens[space]..], batch.tokens_of(rows).map(|it| it as u32));
+            }
+            if bucket.has_adapters {
+                let own = batch.tokens_of(rows).map(|token| batch.adapters[token]);
+                put(&mut words[adapters[space]..], own);
+            }
         }
         words[pages..][..batch.pages.len()].copy_from_slice(&batch.pages);
         put(&mut words[biases..], batch.biases.iter().copied());
@@ -211,31 +227,48 @@ fn tables_of(sequence: &Sequence) -> PageTableRange {
 /// A program without attention may have rows that are in no sequence.
 fn tokens_of(batch: &Batch) -> impl Iterator<Item = TokenRecord> {
     let places = batch.sequences.iter().flat_map(|sequence| {
-        (sequence.position..sequence.end()).map(|position| (position as u32, tables_of(sequence)))
+        (sequence.position..sequence.end()).map(|position| (position, tables_of(sequence)))
     });
     let places = places.chain(std::iter::repeat(Default::default()));
-    batch.tokens.iter().zip(places).map(|(&id, (position, tables))| TokenRecord {
-        id,
-        position,
-        tables,
+    batch.tokens.iter().zip(places).enumerate().map(|(row, (&id, (position, tables)))| {
+        let (space, own_row) = batch.own_row(row);
+        TokenRecord {
+            id,
+            position: position as u32,
+            tables,
+            coordinates: batch.coordinates.get(row).copied().unwrap_or([position as u32; AXES]),
+            last_visible: batch.last_visible.get(row).copied().unwrap_or(position) as u32,
+            is_patch: (space == Rows::Patches).into(),
+            own_row: own_row as u32,
+            padding: 0,
+        }
     })
 }
 
 /// A sequence's query tiles, last first: late tiles see the most keys, and the longest-running
 /// blocks should start first.
-fn tiles_of(sequence: &Sequence, tile_rows: usize) -> impl Iterator<Item = TileRecord> {
-    (0..sequence.rows.len())
-        .step_by(tile_rows)
-        .rev()
-        .map(move |offset| tile_of(sequence, offset, tile_rows))
+fn tiles_of(
+    batch: &Batch,
+    sequence: &Sequence,
+    tile_rows: usize,
+) -> impl Iterator<Item = TileRecord> {
+    (0..sequence.rows.len()).step_by(tile_rows).rev().map(move |offset| {
+        let rows = sequence.rows.clone().skip(offset).take(tile_rows);
+        let lasts = rows.map(|row| batch.last_visible_of(sequence, row) as u32);
+        let last_visible = lasts.fold([u32::MAX, 0], |[min, max], it| [min.min(it), max.max(it)]);
+        TileRecord { last_visible, ..tile_of(sequence, offset, tile_rows) }
+    })
 }
 
-/// The tile that starts `offset` rows into a sequence.
+/// The tile that starts `offset` rows into a causal sequence.
 fn tile_of(sequence: &Sequence, offset: usize, tile_rows: usize) -> TileRecord {
+    let rows = tile_rows.min(sequence.rows.len() - offset) as u32;
+    let position = (sequence.position + offset) as u32;
     TileRecord {
         row: (sequence.rows.start + offset) as u32,
-        rows: tile_rows.min(sequence.rows.len() - offset) as u32,
-        position: (sequence.position + offset) as u32,
+        rows,
+        position,
+        last_visible: [position, position + rows - 1],
         tables: tables_of(sequence),
         sequence_rows: [sequence.rows.start, sequence.rows.len()].map(|it| it as u32),
         read_slot: sequence.slots.read,
@@ -260,7 +293,7 @@ fn output_of(output: &crate::OutputRow, biases: usize, masks: usize) -> OutputRe
         biases_at: (biases + size_of::<LogitBias>() / 4 * first_bias) as u32,
         bias_count: bias_count as u32,
         mask_at: mask.map_or(0, |start| masks + start) as u32,
-        padding: 0,
+        pooled: output.pooled as u32,
     }
 }
 

@@ -2,9 +2,13 @@
 //! layer takes five launches.
 //!
 //! RMS norms are folded into the ops that read them. All other fusion is between adjacent ops.
+//!
+//! A few more pairs of ops are left for each back end to fuse where that pays: see
+//! [`Op::may_fuse_with`].
 
 use crate::{
-    Convolution, Epilogue, Experts, ImageOp, Linear, Location, Norm, Op, Program, Route, Value,
+    Affine, Convolution, Epilogue, Experts, ImageOp, Linear, Location, Norm, Op, Program, Route,
+    Value,
 };
 
 impl Program {
@@ -26,13 +30,15 @@ impl Program {
     fn fold_norms(&mut self) {
         for index in (0..self.ops.len()).rev() {
             let Op::Norm { input, norm, output } = self.ops[index].clone() else { continue };
-            let escapes = self.escapes(output);
+            if self.escapes(output) || norm.weight.spec().len != self[input].width {
+                continue;
+            }
             let later = self.ops[index + 1..].iter_mut();
             let slots: Option<Vec<_>> = later
                 .filter(|op| op.reads().contains(&output))
                 .map(|op| norm_slot(op, output))
                 .collect();
-            let Some(slots) = slots.filter(|_| !escapes) else { continue };
+            let Some(slots) = slots else { continue };
             for (operand, slot) in slots {
                 (*operand, *slot) = (input, Some(norm.clone()));
             }
@@ -40,9 +46,35 @@ impl Program {
         }
     }
 
+    /// Whether one operand of one op is all that reads the value. A back end that fuses that op with
+    /// the one before need not write the value.
+    pub fn is_read_once(&self, value: Value) -> bool {
+        let reads = self.ops.iter().flat_map(Op::reads).filter(|&read| read == value);
+        !self.escapes(value) && reads.count() == 1
+    }
+
     /// Whether anything outside the program sees the value.
     fn escapes(&self, value: Value) -> bool {
         self.outputs.contains(&value) || matches!(self[value].location, Location::Tensor(_))
+    }
+}
+
+impl Op {
+    /// Whether a back end may run this op and the next in one kernel: a norm as the prologue of a
+    /// linear op, or an elementwise op as its epilogue. The planner then keeps the operands of the
+    /// first apart from the results of the second.
+    pub fn may_fuse_with(&self, next: &Self) -> bool {
+        match (self, next) {
+            (
+                Self::PostNorm { output, .. } | Self::LayerNorm { output, .. },
+                Self::Linear(next),
+            ) => next.input == *output,
+            (
+                Self::Linear(Linear { epilogue: Epilogue::Separate(outputs), .. }),
+                &(Self::Activate { input, .. } | Self::Affine(Affine { input, .. })),
+            ) => *outputs == [input],
+            _ => false,
+        }
     }
 }
 

@@ -28,6 +28,7 @@ mod op;
 mod operands;
 mod oracle;
 mod planner;
+mod positions;
 mod program;
 mod sampling;
 mod stages;
@@ -35,7 +36,7 @@ mod state;
 mod streaming;
 mod validate;
 
-pub use attention::{Attention, AttentionLayer, Heads, Rope};
+pub use attention::{Attention, AttentionLayer, Heads, Mask, Rope};
 pub use batch::{
     Batch, MAX_DECODE_ROWS, NO_PAGE, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Sequence,
 };
@@ -53,11 +54,12 @@ pub use kv_cache::{CacheType, KvCache};
 pub use logit_edits::{LogitBias, LogitEdits, TOP_LOG_PROBS_WIDTH};
 pub use lora::{Lora, NO_ADAPTER};
 pub use op::{
-    Activation, Epilogue, ExpertSelection, Experts, Linear, Norm, Op, Projection, Residual, Route,
-    Routing, Scoring,
+    Activation, Affine, Epilogue, ExpertSelection, Experts, LayerNorm, Linear, Norm, Op,
+    Projection, Residual, Route, Routing, Scoring,
 };
 pub use oracle::Oracle;
 pub use planner::{MemoryPlan, plan};
+pub use positions::AXES;
 pub use program::{Location, Precision, Program, Rows, Value, ValueInfo};
 pub use sampling::{NO_TOKEN, Sampling};
 pub use stages::{Stage, largest_by_place};

@@ -43,11 +43,7 @@ impl Batch {
 
     /// The adapter of one of a value's rows.
     pub fn adapter(&self, rows: Rows, row: usize) -> Option<usize> {
-        let token = match rows {
-            Rows::Tokens => row,
-            Rows::Outputs => self.outputs[row].row,
-            Rows::Images => return None,
-        };
+        let token = self.token_of(rows, row)?;
         self.adapters.get(token).filter(|&&id| id != NO_ADAPTER).map(|&id| id as usize)
     }
 }

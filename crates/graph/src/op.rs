@@ -12,10 +12,18 @@ use crate::{Attention, DeltaNet, ImageOp, Lora, Tensor, Value, Weight};
 pub enum Op {
     /// `output[row] = scale * table[token of row]`. `previous` holds the tokens that the previous
     /// step sampled, for [`crate::PREVIOUS_OUTPUT`]. A [`crate::NO_TOKEN`] there reads the table's
-    /// last row.
-    Embed { table: Weight, scale: f32, previous: Option<Tensor>, output: Value },
-    /// `output = norm(input)`, over whole rows.
+    /// last row. With an `axis`, the token's coordinate on that axis takes the place of its id.
+    Embed {
+        table: Weight,
+        scale: f32,
+        axis: Option<usize>,
+        previous: Option<Tensor>,
+        output: Value,
+    },
+    /// `output = norm(input)`, for each run of elements that is as long as the norm's weight.
     Norm { input: Value, norm: Norm, output: Value },
+    /// `output = norm(input)`, over whole rows.
+    LayerNorm { input: Value, norm: LayerNorm, output: Value },
     /// `output = scale * (base + norm(branch))`: a residual connection whose branch ends in a norm.
     /// The norm takes each run of elements that is as long as its weight, and `scale` has one float.
     PostNorm { branch: Value, norm: Norm, base: Value, scale: Option<Tensor>, output: Value },
@@ -28,7 +36,13 @@ pub enum Op {
     Add { branch: Value, residual: Residual, output: Value },
     /// `output = softcap * tanh(input / softcap)`. A non-finite input gives a non-finite output.
     Softcap { input: Value, softcap: f32, output: Value },
-    /// Causal attention over a paged KV cache.
+    /// `output = activation(input)`, which is a gate whose `up` is 1.
+    Activate { input: Value, activation: Activation, output: Value },
+    /// `output = min(max(input, lower), upper)`. Each bound is one float, and a NaN stays one.
+    Clamp { input: Value, bounds: [Tensor; 2], output: Value },
+    /// A scale for each column, and optionally a bias and a residual.
+    Affine(Affine),
+    /// Attention over a paged KV cache.
     Attention(Attention),
     /// Gated DeltaNet: linear attention over a recurrent state.
     DeltaNet(DeltaNet),
@@ -36,8 +50,15 @@ pub enum Op {
     Route(Route),
     /// Runs the selected experts, and sums their results by routing weight.
     Experts(Experts),
-    /// `output[i] = input[batch.outputs[i].row]`
-    SelectOutputs { input: Value, output: Value },
+    /// `output[i] = input[token of i]`, from [`crate::Rows::Tokens`] to a selection of them. An
+    /// output row that is wider than the input's goes on with the rows after that token's.
+    Gather { input: Value, output: Value },
+    /// A row for each token. A patch gets its row of `patches`, plus its row of `base` if `adds`.
+    /// Any other token gets its row of `base`, which has the rows of all tokens or, unless `adds`,
+    /// may have those of [`crate::Rows::Text`].
+    Scatter { base: Value, patches: Value, adds: bool, output: Value },
+    /// `output[i]` is the mean of `batch.outputs[i].pooled` rows, from `batch.outputs[i].row` on.
+    Pool { input: Value, output: Value },
     /// `output[i] = logits[i]` with the biases of `batch.outputs[i].edits`, plus
     /// [`crate::LogitEdits::FORBIDDEN`] for each token that its mask leaves out.
     ProcessLogits { logits: Value, output: Value },
@@ -57,7 +78,7 @@ pub enum Op {
     Image(ImageOp),
 }
 
-/// The activation function of a gated MLP.
+/// The activation function of an MLP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Activation {
     /// `x * sigmoid(x)`
@@ -66,6 +87,9 @@ pub enum Activation {
     /// GELU's tanh approximation, which is `x * sigmoid(x * (a + b * x²))` with
     /// [`Activation::GELU`].
     Gelu,
+    /// GELU itself, `x * Φ(x)`. To within 2e-7, that is `x * sigmoid(x * p(min(x², 36)))` with the
+    /// polynomial [`Activation::ERF_GELU`].
+    ErfGelu,
     /// gpt-oss's, which changes `up` too. With `g = min(gate, LIMIT)`, the product is
     /// `g * sigmoid(ALPHA * g) * (clamp(up, -LIMIT, LIMIT) + 1)`.
     ClampedSwiglu,
@@ -74,6 +98,18 @@ pub enum Activation {
 impl Activation {
     /// `a` and `b`.
     pub const GELU: [f32; 2] = [1.595_769, 0.071_354_814];
+    /// A minimax fit of `logit(Φ(x)) / x` in `x²`, lowest power first.
+    pub const ERF_GELU: [f32; 7] = [
+        1.595_767_9,
+        0.072_671_41,
+        -6.897_811_5e-5,
+        -1.095_144_4e-4,
+        7.786_275e-6,
+        -2.562_891_3e-7,
+        3.346_260_6e-9,
+    ];
+    /// The `x²` up to which that fit holds.
+    pub const ERF_GELU_RANGE: f32 = 36.0;
     /// See [`Activation::ClampedSwiglu`].
     pub const LIMIT: f32 = 7.0;
     /// See [`Activation::ClampedSwiglu`].
@@ -85,6 +121,25 @@ impl Activation {
 pub struct Norm {
     pub weight: Tensor,
     pub epsilon: f32,
+}
+
+/// `norm(x) = weight * (x - mean(x)) / sqrt(variance(x) + epsilon) + bias`. A diffusion transformer's
+/// modulation is a weight and a bias that the host rewrites between steps.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LayerNorm {
+    pub weight: Option<Tensor>,
+    pub bias: Option<Tensor>,
+    pub epsilon: f32,
+}
+
+/// `output = base + scale * input + bias`, where `scale` and `bias` have a float for each column.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Affine {
+    pub input: Value,
+    pub scale: Tensor,
+    pub bias: Option<Tensor>,
+    pub base: Option<Value>,
+    pub output: Value,
 }
 
 /// A residual connection: `base + scale * branch`.

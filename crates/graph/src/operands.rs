@@ -1,7 +1,7 @@
 //! What each op reads and writes.
 
 use crate::{
-    Activation, Attention, DeltaNet, Epilogue, Experts, ImageOp, Linear, Location, Lora,
+    Activation, Affine, Attention, DeltaNet, Epilogue, Experts, ImageOp, Linear, Location, Lora,
     NormActivation, Op, Program, Projection, Route, Tensor, Value, Weight,
 };
 
@@ -22,10 +22,11 @@ impl Op {
         self.projections().filter_map(|each| Some((each.lora.as_ref()?, &each.weight)))
     }
 
-    /// The activation of its gate, if it has one.
+    /// Its activation, if it has one.
     pub fn activation(&self) -> Option<Activation> {
         match *self {
             Self::Gate { activation, .. }
+            | Self::Activate { activation, .. }
             | Self::Linear(Linear { epilogue: Epilogue::Gate { activation, .. }, .. })
             | Self::Experts(Experts { activation, .. }) => Some(activation),
             _ => None,
@@ -40,7 +41,13 @@ impl Op {
             Self::Image(op) => op.reads(),
             Self::Norm { input, .. }
             | Self::Softcap { input, .. }
-            | Self::SelectOutputs { input, .. } => vec![*input],
+            | Self::LayerNorm { input, .. }
+            | Self::Activate { input, .. }
+            | Self::Clamp { input, .. }
+            | Self::Gather { input, .. }
+            | Self::Pool { input, .. } => vec![*input],
+            Self::Affine(op) => [op.input].into_iter().chain(op.base).collect(),
+            Self::Scatter { base, patches, .. } => vec![*base, *patches],
             Self::Linear(Linear { input, epilogue: Epilogue::Add { residual, .. }, .. }) => {
                 vec![*input, residual.base]
             }
@@ -85,7 +92,13 @@ impl Op {
             | Self::Gate { output, .. }
             | Self::Add { output, .. }
             | Self::Softcap { output, .. }
-            | Self::SelectOutputs { output, .. }
+            | Self::LayerNorm { output, .. }
+            | Self::Activate { output, .. }
+            | Self::Clamp { output, .. }
+            | Self::Affine(Affine { output, .. })
+            | Self::Gather { output, .. }
+            | Self::Scatter { output, .. }
+            | Self::Pool { output, .. }
             | Self::ProcessLogits { output, .. }
             | Self::Sample { output, .. }
             | Self::LogProb { output, .. } => vec![*output],
@@ -98,16 +111,18 @@ impl Op {
             Self::Embed { table, previous, .. } => (vec![table], vec![], previous.iter().collect()),
             Self::Norm { norm, .. } => (vec![], vec![norm], vec![]),
             Self::PostNorm { norm, scale, .. } => (vec![], vec![norm], scale.iter().collect()),
+            Self::LayerNorm { norm, .. } => {
+                (vec![], vec![], norm.weight.iter().chain(&norm.bias).collect())
+            }
+            Self::Clamp { bounds, .. } => (vec![], vec![], bounds.iter().collect()),
+            Self::Affine(op) => (vec![], vec![], op.bias.iter().chain([&op.scale]).collect()),
             Self::Linear(Linear { norm, .. }) | Self::Experts(Experts { norm, .. }) => {
                 (vec![], norm.iter().collect(), vec![])
             }
             Self::Attention(Attention { layer, .. }) => {
                 let norms = layer.query_norm.iter().chain(&layer.key_norm);
-                (
-                    vec![],
-                    norms.collect(),
-                    layer.sinks.iter().chain([&layer.rope.frequencies]).collect(),
-                )
+                let rope = layer.rope.axes.iter().chain([&layer.rope.frequencies]);
+                (vec![], norms.collect(), layer.sinks.iter().chain(rope).collect())
             }
             Self::DeltaNet(DeltaNet { layer, .. }) => (
                 vec![],
@@ -144,6 +159,11 @@ impl Op {
                 return (vec![table], previous.iter_mut().collect());
             }
             Self::Norm { norm, .. } => norms.push(norm),
+            Self::LayerNorm { norm, .. } => {
+                tensors.extend(norm.weight.iter_mut().chain(&mut norm.bias));
+            }
+            Self::Clamp { bounds, .. } => tensors.extend(bounds),
+            Self::Affine(op) => tensors.extend(op.bias.iter_mut().chain([&mut op.scale])),
             Self::PostNorm { norm, scale, .. } => {
                 norms.push(norm);
                 tensors.extend(scale);
@@ -165,6 +185,7 @@ impl Op {
                 norms.extend(layer.query_norm.iter_mut().chain(&mut layer.key_norm));
                 tensors.extend([&mut layer.cache.keys, &mut layer.cache.values]);
                 tensors.extend(layer.sinks.iter_mut().chain([&mut layer.rope.frequencies]));
+                tensors.extend(&mut layer.rope.axes);
             }
             Self::DeltaNet(DeltaNet { layer, .. }) => {
                 norms.push(&mut layer.norm);

@@ -6,7 +6,7 @@
 //! write before it has finished reading, the operands and results of one op never share a buffer.
 //! A program whose own tensors would break that rule is refused.
 
-use crate::{Error, Limits, Location, Op, Program, Result, Value};
+use crate::{Error, Limits, Location, Program, Result, Value};
 
 /// Where each scratch value of a program lives.
 #[derive(Clone, Debug)]
@@ -50,10 +50,10 @@ pub fn plan(program: &Program, limits: Limits, max_buffer_bytes: usize) -> Resul
     // The inputs are written at time 0, and op `i` runs at time `i + 1`.
     let mut stages = vec![(vec![], program.inputs().to_vec())];
     stages.extend(program.ops().iter().map(|op| (op.reads(), op.writes())));
-    // A back end may run a post-norm as the prologue of a linear op that follows it.
     for (index, pair) in program.ops().windows(2).enumerate() {
-        if let [post_norm @ Op::PostNorm { .. }, Op::Linear(_)] = pair {
-            stages[index + 2].0.extend(post_norm.reads());
+        if pair[0].may_fuse_with(&pair[1]) {
+            let reads = stages[index + 1].0.clone();
+            stages[index + 2].0.extend(reads);
         }
     }
     let mut last_use = vec![0; program.values().len()];

@@ -35,22 +35,32 @@ pub enum Rows {
     Outputs,
     /// Each image of the batch.
     Images,
+    /// Each token that is not a patch.
+    Text,
+    /// Each token in [`Batch::patches`]: those that stand for part of an image.
+    Patches,
 }
 
 impl Rows {
+    /// All row spaces, in order.
+    pub const ALL: [Self; 5] =
+        [Self::Tokens, Self::Outputs, Self::Images, Self::Text, Self::Patches];
+
     /// How many there are in this batch.
     pub fn count(self, batch: &Batch) -> usize {
         match self {
             Self::Tokens => batch.tokens.len(),
             Self::Outputs => batch.outputs.len(),
             Self::Images => batch.images,
+            Self::Text => batch.tokens.len() - Self::Patches.count(batch),
+            Self::Patches => batch.patches.iter().map(ExactSizeIterator::len).sum(),
         }
     }
 
     /// How many there can be.
     pub fn limit(self, limits: Limits) -> usize {
         match self {
-            Self::Tokens => limits.tokens,
+            Self::Tokens | Self::Text | Self::Patches => limits.tokens,
             Self::Outputs => limits.outputs,
             Self::Images => limits.images,
         }
@@ -137,7 +147,7 @@ impl Program {
         }
         for op in &mut self.ops {
             match op {
-                Op::Embed { previous, .. } => *previous = Some(sampled.clone()),
+                Op::Embed { axis: None, previous, .. } => *previous = Some(sampled.clone()),
                 Op::Sample { output, .. } => {
                     self.values[output.0].location = Location::Tensor(sampled.clone())
                 }

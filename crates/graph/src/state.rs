@@ -74,7 +74,13 @@ impl Program {
         })
     }
 
-    /// One attention op for each KV cache: the one that writes it.
+    /// Whether consecutive layers write the same KV cache, as an encoder's do.
+    pub(crate) fn overwrites_a_cache(&self) -> bool {
+        let caches = || self.kv_cache_owners().map(|op| &op.layer.cache.keys);
+        caches().zip(caches().skip(1)).any(|(first, second)| first.is(second))
+    }
+
+    /// The attention ops that write a KV cache.
     pub fn kv_cache_owners(&self) -> impl Iterator<Item = &Attention> {
         self.attention_ops().filter(|op| op.keys_values.is_some())
     }

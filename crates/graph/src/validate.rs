@@ -2,8 +2,8 @@
 //! checks of their own, so these checks are what keeps them in bounds.
 
 use crate::{
-    Attention, Batch, Error, Limits, Location, LogitBias, LogitEdits, MAX_DECODE_ROWS, NO_ADAPTER,
-    Op, PAGE_TOKENS, PREVIOUS_OUTPUT, Program, Result, Sequence, StateSlots,
+    Attention, Batch, Error, Limits, Location, LogitBias, LogitEdits, MAX_DECODE_ROWS, Mask,
+    NO_ADAPTER, Op, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Program, Result, Sequence, StateSlots,
 };
 
 impl Program {
@@ -16,6 +16,7 @@ impl Program {
         at_most("the output count of a step", batch.outputs.len(), limits.outputs)?;
         at_most("the image count of a step", batch.images, limits.images)?;
         validate_sequences(limits, batch, self.state_groups.len())?;
+        validate_tokens(batch)?;
         for output in &batch.outputs {
             require(output.row < rows, || format!("output row {} of {rows}", output.row))?;
             output
@@ -33,9 +34,26 @@ impl Program {
             validate_slots(batch, slots)?;
         }
 
+        self.validate_overwritten_caches(batch)?;
+
         let mut last_cache = None;
         for op in &self.ops {
             match op {
+                Op::Embed { table, axis: Some(axis), .. } => {
+                    let highest = (0..rows).map(|token| batch.coordinates_of(token)[*axis]).max();
+                    let (highest, count) = (highest.unwrap_or(0) as usize, table.shape().rows);
+                    require(highest < count, || {
+                        format!("`{}` has {count} rows, and so no row {highest}", table.name())
+                    })?;
+                }
+                Op::Gather { .. } | Op::Pool { .. } => {
+                    for output in &batch.outputs {
+                        let (first, count) = (output.row, self.rows_behind(op, output));
+                        require((1..=rows - first).contains(&count), || {
+                            format!("an output takes {count} rows from row {first} of {rows}")
+                        })?;
+                    }
+                }
                 Op::Embed { table, previous, .. } => {
                     let kept = previous.as_ref().map_or(0, |tensor| tensor.spec().len);
                     let is_kept = |&id: &u32| {
@@ -55,7 +73,7 @@ impl Program {
                 // Consecutive layers usually share a page table and a page count. Page tables can
                 // be long, so skip one that was just checked.
                 Op::Attention(op) => {
-                    let cache = Some((op.group, op.layer.pages()));
+                    let cache = Some((op.group, op.layer.pages(), op.layer.mask));
                     if std::mem::replace(&mut last_cache, cache) != cache {
                         validate_pages(batch, op)?;
                     }
@@ -64,6 +82,22 @@ impl Program {
             }
         }
         Ok(())
+    }
+
+    /// How many consecutive rows an op reads for one output row.
+    pub(crate) fn rows_behind(&self, op: &Op, row: &OutputRow) -> usize {
+        match *op {
+            Op::Gather { input, output } => self[output].width / self[input].width,
+            Op::Pool { .. } => row.pooled,
+            _ => 1,
+        }
+    }
+
+    fn validate_overwritten_caches(&self, batch: &Batch) -> Result<()> {
+        let continues = batch.sequences.iter().any(|sequence| sequence.position > 0);
+        require(!(continues && self.overwrites_a_cache()), || {
+            "layers overwrite one KV cache, so each sequence must be whole in one step".into()
+        })
     }
 
     fn validate_adapters(&self, batch: &Batch) -> Result<()> {
@@ -121,6 +155,26 @@ fn validate_sequences(limits: Limits, batch: &Batch, groups: usize) -> Result<()
     at_most("the length of the page tables", batch.pages.len(), table_entries)
 }
 
+fn validate_tokens(batch: &Batch) -> Result<()> {
+    let (rows, mut next) = (batch.tokens.len(), 0);
+    for run in &batch.patches {
+        require(next <= run.start && run.start <= run.end && run.end <= rows, || {
+            format!("the patches {run:?} are not among rows {next}..{rows}")
+        })?;
+        next = run.end;
+    }
+    at_most("the count of coordinates", batch.coordinates.len(), rows)?;
+    at_most("the count of last visible positions", batch.last_visible.len(), rows)?;
+    for sequence in batch.sequences.iter().filter(|sequence| !batch.is_causal(sequence)) {
+        let furthest = sequence.rows.clone().map(|row| batch.last_visible_of(sequence, row)).max();
+        at_most("the last position that a row sees", furthest.unwrap_or(0), sequence.end() - 1)?;
+        require(sequence.row_slots.iter().next().is_none(), || {
+            "a sequence with row slots must be causal".into()
+        })?;
+    }
+    Ok(())
+}
+
 fn require_sequences(batch: &Batch) -> Result<()> {
     let covered = batch.sequences.last().map_or(0, |sequence| sequence.rows.end);
     require(covered == batch.tokens.len(), || format!("row {covered} is in no sequence"))
@@ -169,6 +223,12 @@ fn validate_pages(batch: &Batch, Attention { layer, group, .. }: &Attention) -> 
     require_sequences(batch)?;
     let count = layer.pages();
     for sequence in &batch.sequences {
+        if layer.mask == Mask::ByRow && layer.window.is_some() {
+            let is_blind = |&row: &usize| layer.visible(batch, sequence, row).is_empty();
+            if let Some(row) = sequence.rows.clone().find(is_blind) {
+                return Err(Error::Input(format!("row {row} sees nothing within its window")));
+            }
+        }
         let first = layer.first_visible(sequence.position) / PAGE_TOKENS;
         for &page in &batch.table(sequence, *group)[first..] {
             require((page as usize) < count, || format!("page {page} in a cache of {count}"))?;

@@ -33,22 +33,8 @@ fn attention_layer() -> AttentionLayer {
     let (oracle, heads) = (Oracle::default(), Heads { query: 2, key_value: 2, dim: 16 });
     let [keys, values] =
         [(); 2].map(|()| oracle.alloc(KvCache::spec(heads, 4, Element::F16)).unwrap());
-    let rope = Rope { frequencies: oracle.upload(&[0.1; 8]).unwrap(), magnitude: 1.0 };
-    let cache = KvCache { keys, values };
-    AttentionLayer {
-        heads,
-        query_norm: None,
-        norm_after_rope: false,
-        value_norm: None,
-        softcap: None,
-        sinks: None,
-        output_gate: false,
-        key_norm: None,
-        rope,
-        cache,
-        window: None,
-        scale: 0.25,
-    }
+    let rope = Rope { frequencies: oracle.upload(&[0.1; 8]).unwrap(), magnitude: 1.0, axes: None };
+    AttentionLayer::new(heads, rope, KvCache { keys, values })
 }
 
 /// A decoder with a vocabulary of 50.

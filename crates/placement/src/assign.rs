@@ -29,7 +29,7 @@ pub fn assign(shared: &Shared, program: &Program, streams: bool) -> Result<Vec<A
         // A lookup reads a few rows of its table, and a step has few output rows.
         let is_streamed = streams
             && !matches!(op, Op::Embed { .. })
-            && program.rows_of(op) == Rows::Tokens
+            && program.rows_of(op) != Rows::Outputs
             && weights.iter().all(|weight| weight.streamed.is_some());
         sites.push(weights.first().map(|weight| (weight.site, is_streamed)));
     }

@@ -165,7 +165,7 @@ impl Part {
         let mut own: HashSet<_> = all_ops().flat_map(Op::reads).chain(written.clone()).collect();
         segments.iter().flat_map(|segment| &segment.inputs).for_each(|it| _ = own.remove(it));
         let feedback = all_ops().find_map(|op| match op {
-            Op::Embed { previous, .. } => previous.as_ref(),
+            Op::Embed { previous: Some(previous), .. } => Some(previous),
             _ => None,
         });
         let feedback = feedback.map(|tensor| SpreadTensor::of(tensor, shared)).transpose()?;

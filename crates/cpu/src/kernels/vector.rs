@@ -90,6 +90,15 @@ pub fn gated<I: Isa>(isa: I, activation: Activation, gate: I::Floats, up: I::Flo
             let [linear, cubic] = Activation::GELU;
             (gate, gate * (gate * gate).mul_add(isa.splat(cubic), isa.splat(linear)), up)
         }
+        Activation::ErfGelu => {
+            let square = (gate * gate).min(isa.splat(Activation::ERF_GELU_RANGE));
+            let [lower @ .., highest] = Activation::ERF_GELU;
+            let mut polynomial = isa.splat(highest);
+            for &coefficient in lower.iter().rev() {
+                polynomial = polynomial.mul_add(square, isa.splat(coefficient));
+            }
+            (gate, gate * polynomial, up)
+        }
         Activation::ClampedSwiglu => {
             let limit = isa.splat(Activation::LIMIT);
             let (gate, up) = (gate.min(limit), up.min(limit).max(isa.splat(-Activation::LIMIT)));
@@ -140,6 +149,22 @@ pub fn sum_of_squares<I: Isa>(isa: I, row: &[f32]) -> f32 {
         squares = x.mul_add(x, squares);
     }
     squares.sum()
+}
+
+/// The variance takes a second pass, so that a large mean does not cancel its digits.
+#[inline(always)]
+pub fn mean_and_variance<I: Isa>(isa: I, row: &[f32]) -> [f32; 2] {
+    let ((vectors, rest), count) = (row.as_chunks(), row.len() as f32);
+    let (mut sums, mut squares) = (isa.splat(0.0), isa.splat(0.0));
+    for vector in vectors {
+        sums = sums + isa.load(vector);
+    }
+    let mean = (sums.sum() + rest.iter().sum::<f32>()) / count;
+    for vector in vectors {
+        let deviation = isa.load(vector) - isa.splat(mean);
+        squares = deviation.mul_add(deviation, squares);
+    }
+    [mean, (squares.sum() + rest.iter().map(|x| (x - mean).powi(2)).sum::<f32>()) / count]
 }
 
 /// `1 / sqrt(mean(row²) + epsilon)`

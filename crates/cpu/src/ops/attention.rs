@@ -11,7 +11,8 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use quantmill_graph::{
-    Attention, AttentionLayer, Batch, Element, Heads, Limits, PAGE_TOKENS, Result, Rows, Sequence,
+    Attention, AttentionLayer, Batch, Element, Heads, Limits, Mask, PAGE_TOKENS, Result, Rows,
+    Sequence,
 };
 
 use super::kv_cache::{self, KvElement, head_start};
@@ -86,9 +87,10 @@ fn attend_with<'a, I: Isa, E: KvElement>(
     };
     let frequencies = step.floats(&layer.rope.frequencies)?;
     let [rope_table] = workspace.rope_table.split([rows * 2 * frequencies.len()]);
-    let source = (frequencies.as_ptr().addr(), row_space);
+    let axes = step.optional(layer.rope.axes.as_ref())?;
+    let source = (frequencies.as_ptr().addr(), axes.map(|it| it.as_ptr().addr()), row_space);
     if workspace.rope_source.replace(source) != Some(source) {
-        kv_cache::rope_table(step, sequences, frequencies, rope_table);
+        kv_cache::rope_table(step, sequences, frequencies, axes, rope_table);
     }
     let (queries, partials) = workspace.staging.as_mut_slice().split_at_mut(out.len());
     let keys = step.shared.memory(&layer.cache.keys)?;
@@ -218,14 +220,19 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
 
     /// The positions that a query attends to.
     fn visible(&self, chunk: &RowChunk, query: usize) -> Range<usize> {
-        let sequence = &self.sequences[chunk.owner];
-        let position = sequence.position + query / self.layer.heads.group() - sequence.rows.start;
-        self.layer.first_visible(position)..position + 1
+        let row = query / self.layer.heads.group();
+        self.layer.visible(self.batch, &self.sequences[chunk.owner], row)
     }
 
     /// The positions that any query of a chunk attends to. The KV cache holds all of them.
     fn visible_to_chunk(&self, chunk: &RowChunk) -> Range<usize> {
-        self.visible(chunk, chunk.rows.start).start..self.visible(chunk, chunk.rows.end - 1).end
+        let end = match self.layer.mask {
+            Mask::Causal => self.visible(chunk, chunk.rows.end - 1).end,
+            Mask::ByRow => {
+                chunk.rows.clone().map(|it| self.visible(chunk, it).end).fold(0, usize::max)
+            }
+        };
+        self.visible(chunk, chunk.rows.start).start..end
     }
 
     fn blocks(&self, chunk: &RowChunk) -> Range<usize> {

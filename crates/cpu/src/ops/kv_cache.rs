@@ -7,7 +7,9 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
-use quantmill_graph::{Attention, AttentionLayer, Heads, KvCache, PAGE_TOKENS, Result, Sequence};
+use quantmill_graph::{
+    Attention, AttentionLayer, Heads, KvCache, PAGE_TOKENS, Result, Rope, Sequence,
+};
 
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::FloatElement;
@@ -133,7 +135,7 @@ fn hadamard(head: &mut [f32], width: usize) {
 /// The sequence that a row belongs to, and its position there.
 fn locate(sequences: &[Sequence], row: usize) -> (&Sequence, usize) {
     let sequence = &sequences[sequences.partition_point(|each| each.rows.end <= row)];
-    (sequence, sequence.position + row - sequence.rows.start)
+    (sequence, sequence.position_of(row))
 }
 
 /// Writes the RoPE table: for each row, its cosines and then its sines.
@@ -141,14 +143,18 @@ pub fn rope_table<I: Isa>(
     step: &Step<I>,
     sequences: &[Sequence],
     frequencies: &[f32],
+    axes: Option<&[f32]>,
     out: &mut [f32],
 ) {
     let width = 2 * frequencies.len();
     step.for_rows_with_cost(out, width, 16 * width, |row, out| {
         let (cosines, sines) = out.split_at_mut(frequencies.len());
         let position = locate(sequences, row).1 as f32;
-        for ((sine, cosine), frequency) in sines.iter_mut().zip(cosines).zip(frequencies) {
-            (*sine, *cosine) = (position * frequency).sin_cos();
+        let by_axis = axes.map(|axes| (axes, step.batch.coordinates_of(row)));
+        for (pair, (sine, cosine)) in sines.iter_mut().zip(cosines).enumerate() {
+            let position =
+                by_axis.map_or(position, |(axes, own)| own[Rope::axis(axes[pair])] as f32);
+            (*sine, *cosine) = (position * frequencies[pair]).sin_cos();
         }
     });
 }

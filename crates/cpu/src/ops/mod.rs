@@ -3,6 +3,7 @@
 pub mod attention;
 mod delta_net;
 pub mod experts;
+mod gather;
 pub mod image;
 mod kv_cache;
 mod logits;
@@ -34,11 +35,12 @@ pub fn run<'a, I: Isa>(
         Op::Route(op) => experts::route(step, workspace, op, cast_slice_mut(out), second)?,
         Op::Experts(op) => experts::run(step, workspace, op, out)?,
         Op::Image(op) => image::run(step, workspace, op, out, second)?,
-        Op::Embed { table, scale, previous, .. } => {
+        Op::Embed { table, scale, axis, previous, .. } => {
             let previous = bytemuck::cast_slice(step.optional(previous.as_ref())?.unwrap_or(&[]));
-            rows::embed(step, &*table.storage()?, *scale, previous, out);
+            rows::embed(step, &*table.storage()?, *scale, *axis, previous, out);
         }
-        Op::Norm { input, norm, .. } => rows::norm(step, *input, step.norm(Some(norm))?, out),
+        Op::Norm { input, norm, .. } => rows::norm(step, *input, step.norm_params(norm)?, out),
+        Op::LayerNorm { input, norm, .. } => rows::layer_norm(step, *input, norm, out)?,
         Op::PostNorm { branch, norm, base, scale, .. } => {
             let scale = step.optional(scale.as_ref())?.map_or(1.0, |scale| scale[0]);
             rows::post_norm(step, *branch, step.norm_params(norm)?, *base, scale, out);
@@ -48,7 +50,16 @@ pub fn run<'a, I: Isa>(
         }
         Op::Add { branch, residual, .. } => rows::add(step, *branch, *residual, out),
         Op::Softcap { input, softcap, .. } => rows::softcap(step, *input, *softcap, out),
-        Op::SelectOutputs { input, .. } => rows::select(step, *input, out),
+        Op::Activate { input, activation, .. } => rows::activate(step, *input, *activation, out),
+        Op::Clamp { input, bounds: [lower, upper], .. } => {
+            rows::clamp(step, *input, [step.floats(lower)?[0], step.floats(upper)?[0]], out);
+        }
+        Op::Affine(op) => rows::affine(step, op, out)?,
+        Op::Gather { input, output } => gather::gather(step, *input, *output, out),
+        Op::Scatter { base, patches, adds, .. } => {
+            gather::scatter(step, *base, *patches, *adds, out)
+        }
+        Op::Pool { input, .. } => gather::pool(step, *input, out),
         Op::Sample { logits, .. } => sample::sample(step, *logits, cast_slice_mut(out)),
         Op::ProcessLogits { logits, .. } => logits::process_logits(step, *logits, out),
         Op::TopLogProbs { logits, sampled, .. } => {

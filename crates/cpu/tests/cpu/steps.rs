@@ -41,19 +41,13 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
     let pages = || {
         device.alloc(KvCache::spec(heads, PAGES, KvCache::element_for(CacheType::F16, precision)))
     };
+    let rope = Rope { frequencies: device.upload(&[0.1; 16])?, magnitude: 1.0, axes: None };
     let attention = AttentionLayer {
-        heads,
-        query_norm: None,
-        norm_after_rope: false,
-        softcap: None,
-        key_norm: None,
-        rope: Rope { frequencies: device.upload(&[0.1; 16])?, magnitude: 1.0 },
-        cache: KvCache { keys: pages()?, values: pages()? },
         window: Some(150),
         scale: 0.2,
         value_norm: Some(1e-6),
         sinks: Some(device.upload(&[0.5; 8])?),
-        output_gate: false,
+        ..AttentionLayer::new(heads, rope, KvCache { keys: pages()?, values: pages()? })
     };
     let heads = DeltaHeads { key: 1, value: 2, tiled: false };
     let delta_net = DeltaNetLayer {
@@ -120,7 +114,14 @@ fn batches(chunk: usize) -> impl Iterator<Item = Batch> {
             batch.adapters.push([0, NO_ADAPTER, 1][seed as usize / 11 % 3]);
             let edits = batch.push_edits([LogitBias::adding(seed % 100, 2.0)], Some(&[!seed; 4]));
             let sampling = Sampling { temperature: 0.8, top_k: 40, top_p: 0.9, min_p: 0.0, seed };
-            batch.outputs.push(OutputRow { row, sampling, edits, top_log_probs: true, target: 0 });
+            batch.outputs.push(OutputRow {
+                pooled: 0,
+                row,
+                sampling,
+                edits,
+                top_log_probs: true,
+                target: 0,
+            });
         }
         batch
     })

@@ -34,6 +34,7 @@ impl Lowering<'_> {
         &mut self,
         table: &Weight,
         scale: f32,
+        axis: Option<usize>,
         previous: Option<&Tensor>,
         output: Value,
         extent: Extent,
@@ -41,7 +42,8 @@ impl Lowering<'_> {
         let args = Args {
             header: extent.header,
             table: self.matrix(table)?,
-            tokens: self.in_batch(Sections::TOKENS),
+            // The kernel reads only the first word of each record.
+            tokens: self.in_batch(Sections::lookup_at(axis)),
             previous: self.optional(previous)?,
             output: self.value(output)?,
             scale,

@@ -104,6 +104,7 @@ pub fn with_activation(kernel: Kernel, activation: Activation) -> Kernel {
     match activation {
         Activation::Silu => kernel,
         Activation::Gelu => kernel.define("GELU", format!("{{{linear:?}f, {cubic:?}f}}")),
+        Activation::ErfGelu => kernel.define("ERF_GELU", 1),
         Activation::ClampedSwiglu => (kernel
             .define("SWIGLU_LIMIT", format!("{:?}f", Activation::LIMIT)))
         .define("SWIGLU_ALPHA", format!("{:?}f", Activation::ALPHA)),

@@ -32,7 +32,7 @@ use bytemuck::{Pod, Zeroable};
 use quantmill_graph::encoding::{BatchHeader, Sections};
 use quantmill_graph::{
     Activation, AttentionLayer, Batch, Bucket, Error, Linear, Location, MAX_DECODE_ROWS,
-    MemoryPlan, Op, Program, Result, Rows, Stage, Tensor, Value, Weight,
+    MemoryPlan, Op, Program, Result, Rows, Sequence, Stage, Tensor, Value, Weight,
 };
 
 pub use self::attention::{QUERY_TILE_ROWS, arrival_bytes};
@@ -91,12 +91,13 @@ impl Launch {
     pub fn work_on(&self, batch: &Batch) -> (usize, usize) {
         let Some((layer, tiles)) = &self.attends else { return (self.bytes, self.flops) };
         let mut sequences = batch.sequences.clone();
+        let is_decode = |it: &Sequence| it.rows.len() <= MAX_DECODE_ROWS && batch.is_causal(it);
         match tiles {
-            Tiles::Decodes => sequences.retain(|it| it.rows.len() <= MAX_DECODE_ROWS),
-            Tiles::Prefills => sequences.retain(|it| it.rows.len() > MAX_DECODE_ROWS),
+            Tiles::Decodes => sequences.retain(is_decode),
+            Tiles::Prefills => sequences.retain(|it| !is_decode(it)),
             Tiles::Outputs => sequences = batch.output_sequences().collect(),
         }
-        let work = sequences.iter().map(|it| layer.work(it));
+        let work = sequences.iter().map(|it| layer.work(batch, it));
         work.fold((0, 0), |sum, work| (sum.0 + work.0, sum.1 + work.1))
     }
 
@@ -246,9 +247,33 @@ impl Lowering<'_> {
     }
 
     fn op(&mut self, op: &Op, extent: Extent) -> Result<()> {
+        let unsupported =
+            || Err(Error::Unsupported { device: "cuda".into(), what: "encoders".into() });
         match op {
-            Op::Embed { table, scale, previous, output } => {
-                self.embed(table, *scale, previous.as_ref(), *output, extent)
+            _ if self.activation == Activation::ErfGelu => unsupported(),
+            Op::LayerNorm { .. }
+            | Op::Activate { .. }
+            | Op::Clamp { .. }
+            | Op::Affine(_)
+            | Op::Scatter { .. }
+            | Op::Pool { .. } => unsupported(),
+            Op::Norm { input, norm, .. } if norm.weight.spec().len != self.width(*input) => {
+                unsupported()
+            }
+            Op::Attention(op)
+                if op.layer.mask != quantmill_graph::Mask::Causal
+                    || op.layer.rope.axes.is_some() =>
+            {
+                unsupported()
+            }
+            Op::Gather { input, output }
+                if self.program.rows_of(op) != Rows::Outputs
+                    || self.width(*input) != self.width(*output) =>
+            {
+                unsupported()
+            }
+            Op::Embed { table, scale, axis, previous, output } => {
+                self.embed(table, *scale, *axis, previous.as_ref(), *output, extent)
             }
             Op::Norm { input, norm, output } => {
                 self.norm(self.norm_of(*input, norm, None)?, *output, extent)
@@ -272,7 +297,7 @@ impl Lowering<'_> {
             Op::DeltaNet(op) => self.delta_net(op),
             Op::Route(op) => self.route(op, extent),
             Op::Experts(op) => self.experts(op, extent),
-            Op::SelectOutputs { input, output } => self.select_outputs(*input, *output, extent),
+            Op::Gather { input, output } => self.select_outputs(*input, *output, extent),
             Op::ProcessLogits { logits, output } => self.process_logits(*logits, *output, extent),
             Op::Sample { logits, output } => self.sample(*logits, *output, extent),
             Op::LogProb { logits, output } => self.log_prob(*logits, *output, extent),
@@ -301,13 +326,8 @@ impl Lowering<'_> {
     }
 
     fn extent(&self, rows: Rows) -> Extent {
-        let adapters = match rows {
-            Rows::Tokens => Some(self.sections().token_adapters),
-            Rows::Outputs => Some(self.sections().output_adapters),
-            Rows::Images => None,
-        };
-        let adapters =
-            adapters.filter(|_| self.bucket.has_adapters).map(|word| self.in_batch(word));
+        let adapters = (self.bucket.has_adapters && rows != Rows::Images)
+            .then(|| self.in_batch(self.sections().adapters[rows as usize]));
         let header = self.header(BatchHeader::rows_at(rows));
         Extent { header, rows: self.bucket.rows(rows), adapters }
     }

@@ -3,7 +3,7 @@
 use quantmill_quant::Shape;
 
 use crate::{
-    Activation, AttentionLayer, Element, Epilogue, Error, ExpertSelection, Experts, Linear,
+    AXES, Activation, AttentionLayer, Element, Epilogue, Error, ExpertSelection, Experts, Linear,
     Location, Lora, Norm, Op, Precision, Program, Projection, Residual, Result, Route, Routing,
     Rows, StateGroup, Tensor, TensorSpec, Value, ValueInfo, Weight,
 };
@@ -19,6 +19,7 @@ macro_rules! ensure {
 
 mod images;
 mod outputs;
+mod rows;
 mod sequences;
 
 /// A program under construction. Each method appends the [`Op`] of its name.
@@ -75,8 +76,13 @@ impl Builder {
 
     /// Rows of floats that are already on the device.
     pub fn tensor_input(&mut self, tensor: &Tensor, width: usize) -> Result<Value> {
+        self.tensor_input_in(Rows::Tokens, tensor, width)
+    }
+
+    /// The same in any row space.
+    pub fn tensor_input_in(&mut self, rows: Rows, tensor: &Tensor, width: usize) -> Result<Value> {
         ensure!(width > 0, "tensor input", "rows must not be empty");
-        let value = self.floats(Rows::Tokens, width);
+        let value = self.floats(rows, width);
         self.place_in_tensor("tensor input", value, tensor).map(|()| value)
     }
 
@@ -97,15 +103,25 @@ impl Builder {
 
     /// Looks up the batch's tokens.
     pub fn embed(&mut self, table: &Weight, scale: f32) -> Result<Value> {
-        ensure!(table.shape().stack == 1, "embed", "{table:?} is not one matrix");
-        let output = self.floats(Rows::Tokens, table.shape().columns);
-        self.push(Op::Embed { table: table.clone(), scale, previous: None, output }, output)
+        self.push_embed(table, scale, None)
+    }
+
+    /// Looks up each token's coordinate on one axis, as for learned positions and token types.
+    pub fn embed_coordinate(&mut self, table: &Weight, axis: usize) -> Result<Value> {
+        ensure!(axis < AXES, "embed", "there is no axis {axis} among {AXES}");
+        self.push_embed(table, 1.0, Some(axis))
     }
 
     /// RMS norm of each row.
     pub fn norm(&mut self, input: Value, norm: &Norm) -> Result<Value> {
+        check_vector("norm", "the norm weight", Some(&norm.weight), self.shape("norm", input)?.1)?;
+        self.head_norm(input, norm)
+    }
+
+    /// RMS norm of each head of each row. A head is as wide as the norm's weight.
+    pub fn head_norm(&mut self, input: Value, norm: &Norm) -> Result<Value> {
         let (rows, width) = self.shape("norm", input)?;
-        check_vector("norm", "the norm weight", Some(&norm.weight), width)?;
+        check_norm_in_runs("norm", norm, width)?;
         let output = self.floats(rows, width);
         self.push(Op::Norm { input, norm: norm.clone(), output }, output)
     }
@@ -120,13 +136,7 @@ impl Builder {
     ) -> Result<Value> {
         const OP: &str = "post-norm";
         let output = self.output_like_both(OP, base, branch)?;
-        let (width, len) = (self.program[output].width, norm.weight.spec().len);
-        ensure!(
-            width.is_multiple_of(len),
-            OP,
-            "a norm weight of {len} does not divide rows of {width}"
-        );
-        check_vector(OP, "the norm weight", Some(&norm.weight), len)?;
+        check_norm_in_runs(OP, norm, self.program[output].width)?;
         check_vector(OP, "the scale", scale, 1)?;
         self.push(
             Op::PostNorm { branch, norm: norm.clone(), base, scale: scale.cloned(), output },
@@ -241,6 +251,12 @@ impl Builder {
         self.push(Op::Experts(op), output)
     }
 
+    fn push_embed(&mut self, table: &Weight, scale: f32, axis: Option<usize>) -> Result<Value> {
+        ensure!(table.shape().stack == 1, "embed", "{table:?} is not one matrix");
+        let output = self.floats(Rows::Tokens, table.shape().columns);
+        self.push(Op::Embed { table: table.clone(), scale, axis, previous: None, output }, output)
+    }
+
     fn push<T>(&mut self, op: Op, result: T) -> Result<T> {
         self.program.ops.push(op);
         Ok(result)
@@ -296,7 +312,16 @@ fn is_softcap(softcap: f32) -> bool {
     softcap.is_normal() && softcap > 0.0
 }
 
-/// Checks a projection of an op whose kernels take no bias.
+fn check_norm_in_runs(op: &'static str, norm: &Norm, width: usize) -> Result<()> {
+    let len = norm.weight.spec().len;
+    ensure!(
+        width.is_multiple_of(len),
+        op,
+        "a norm weight of {len} does not divide rows of {width}"
+    );
+    check_vector(op, "the norm weight", Some(&norm.weight), len)
+}
+
 fn check_projection(op: &'static str, projection: &Projection, shape: Shape) -> Result<()> {
     let weight = &projection.weight;
     ensure!(weight.shape() == shape, op, "{weight:?} should be {shape}");

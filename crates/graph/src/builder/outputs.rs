@@ -6,10 +6,7 @@ use crate::{Element, Error, Op, Result, Rows, TOP_LOG_PROBS_WIDTH, Value};
 impl Builder {
     /// Keeps the rows that the batch wants results for.
     pub fn select_outputs(&mut self, input: Value) -> Result<Value> {
-        let (rows, width) = self.shape("select outputs", input)?;
-        ensure!(rows == Rows::Tokens, "select outputs", "these rows are selected already");
-        let output = self.floats(Rows::Outputs, width);
-        self.push(Op::SelectOutputs { input, output }, output)
+        self.gather(input, Rows::Outputs)
     }
 
     /// Applies each output row's biases and mask.

@@ -2,8 +2,8 @@
 
 use super::{Builder, check_vector, is_softcap};
 use crate::{
-    Attention, AttentionLayer, DeltaHeads, DeltaNet, DeltaNetLayer, Error, Heads, KvCache, Op,
-    Result, Rows, Value,
+    Attention, AttentionLayer, DeltaHeads, DeltaNet, DeltaNetLayer, Error, Heads, KvCache, Mask,
+    Op, Result, Rows, Value,
 };
 
 impl Builder {
@@ -26,6 +26,12 @@ impl Builder {
         check_layer(layer)?;
         let (rows, _) = self.shape(OP, queries)?;
         self.check_heads(OP, queries, rows, [layer.heads.query, layer.query_stride()])?;
+        let is_plain = layer.mask == Mask::Causal && layer.rope.axes.is_none();
+        ensure!(
+            rows == Rows::Tokens || rows == Rows::Outputs && is_plain,
+            OP,
+            "this layer cannot attend from {rows:?} alone"
+        );
         let layout = |it: &AttentionLayer| (it.heads.key_value, it.heads.dim, it.window);
         let is_owner = |it: &AttentionLayer| it.cache == layer.cache && layout(it) == layout(layer);
         let owners = self.program.kv_cache_owners().map(|op| &op.layer);
@@ -112,6 +118,7 @@ fn check_layer(layer: &AttentionLayer) -> Result<()> {
     ensure!(layer.softcap.is_none_or(is_softcap), OP, "the softcap is not a positive number");
     let pairs = layer.rope.pairs().next_multiple_of(4).clamp(4, dim / 2);
     check_vector(OP, "the frequencies", Some(&layer.rope.frequencies), pairs)?;
+    check_vector(OP, "the axes", layer.rope.axes.as_ref(), pairs)?;
     for norm in [&layer.query_norm, &layer.key_norm].into_iter().flatten() {
         check_vector(OP, "a head's norm weight", Some(&norm.weight), dim)?;
     }

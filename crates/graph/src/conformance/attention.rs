@@ -3,8 +3,8 @@
 use super::harness::Harness;
 use super::{CaseList, Rounding};
 use crate::{
-    AttentionLayer, Batch, CacheType, Heads, KvCache, Limits, NO_PAGE, OutputRow, PAGE_TOKENS,
-    Result, Rope,
+    AttentionLayer, Batch, CacheType, Heads, KvCache, Limits, Mask, NO_PAGE, OutputRow,
+    PAGE_TOKENS, Result, Rope,
 };
 
 /// For each step, how many tokens each sequence adds.
@@ -293,8 +293,13 @@ fn layer(harness: &mut Harness, case: AttentionCase, pages: usize) -> Result<Att
         value_norm: case.normed_keys_as_values.then_some(1e-6),
         sinks: case.sinks.then(|| harness.tensor(heads.query, 3.0)).transpose()?,
         output_gate: case.output_gate,
-        rope: Rope { frequencies: harness.device.upload(&frequencies)?, magnitude: 1.1 },
+        rope: Rope {
+            frequencies: harness.device.upload(&frequencies)?,
+            magnitude: 1.1,
+            axes: None,
+        },
         cache: KvCache { keys: harness.poisoned(spec)?, values: harness.poisoned(spec)? },
+        mask: Mask::Causal,
         window,
         scale: (heads.dim as f32).sqrt().recip(),
     })

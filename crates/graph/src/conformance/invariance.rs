@@ -5,14 +5,15 @@
 
 use std::ops::Range;
 
-use crate::{Batch, Error, Executable, OutputRow, Program, Result, Rows, StateSlots};
+use crate::{Batch, Error, Executable, OutputRow, Program, Result, StateSlots};
 
 /// The row counts of the pieces, from the step's last row backwards, since that row has the longest
 /// context. They are single rows, decodes with drafts, and chunks that start and end inside tiles.
 const PIECE_ROWS: [usize; 13] = [1, 3, 8, 2, 9, 1, 5, 17, 4, 70, 1, 130, 300];
 
 /// Runs the step that `executable` has just run again in pieces, and fails if a row gets other
-/// bits. No sequence may update its recurrent state in place. Images are not checked.
+/// bits. No sequence may update its recurrent state in place. Images are not checked, and rows that
+/// need each other stay in one piece.
 pub fn check_invariance(
     program: &Program,
     executable: &mut dyn Executable,
@@ -26,18 +27,17 @@ pub fn check_invariance(
     let whole =
         Vec::from_iter((0..program.outputs().len()).map(|index| executable.output(index).to_vec()));
     executable.poison()?;
-    for piece in pieces(rows) {
+    for piece in pieces(&possible_cuts(program, batch)) {
         let inputs = Vec::from_iter(program.inputs().iter().zip(inputs).map(|(&value, input)| {
-            &input[piece.start * program[value].width..piece.end * program[value].width]
+            let rows = batch.tokens_of(program[value].rows).zip(input.chunks(program[value].width));
+            let own = rows.filter(|(token, _)| piece.contains(token));
+            Vec::from_iter(own.flat_map(|(_, row)| row).copied())
         }));
+        let inputs = Vec::from_iter(inputs.iter().map(Vec::as_slice));
         executable.run(&part_of(program, batch, &piece), &inputs)?;
         for (index, (&value, whole)) in program.outputs().iter().zip(&whole).enumerate() {
-            let token_of = |row: usize| match program[value].rows {
-                Rows::Outputs => batch.outputs[row].row,
-                _ => row,
-            };
             let width = program[value].width;
-            let expected = whole.chunks(width).enumerate().map(|(row, it)| (token_of(row), it));
+            let expected = batch.tokens_of(program[value].rows).zip(whole.chunks(width));
             let expected = expected.filter(|(token, _)| piece.contains(token));
             for ((token, expected), found) in expected.zip(executable.output(index).chunks(width)) {
                 if let Some(column) = (0..width).find(|&at| found[at] != expected[at]) {
@@ -53,10 +53,30 @@ pub fn check_invariance(
     Ok(())
 }
 
-/// Ranges that cover `rows` in order.
-fn pieces(rows: usize) -> impl Iterator<Item = Range<usize>> {
+/// For each row, whether a piece may start there: no earlier row needs it in the same step.
+fn possible_cuts(program: &Program, batch: &Batch) -> Vec<bool> {
+    let mut can_cut = vec![true; batch.tokens.len()];
+    let keeps_no_cache = program.overwrites_a_cache();
+    for sequence in &batch.sequences {
+        for row in sequence.rows.clone() {
+            let ahead =
+                batch.last_visible_of(sequence, row).saturating_sub(sequence.position_of(row));
+            can_cut[row + 1..][..ahead].fill(false);
+            can_cut[row] &= row == sequence.rows.start || !keeps_no_cache;
+        }
+    }
+    for output in &batch.outputs {
+        let count = program.ops().iter().map(|op| program.rows_behind(op, output)).max();
+        can_cut[output.row + 1..][..count.unwrap_or(1) - 1].fill(false);
+    }
+    can_cut
+}
+
+/// Ranges that cover the rows in order.
+fn pieces(can_cut: &[bool]) -> impl Iterator<Item = Range<usize>> + use<> {
+    let rows = can_cut.len();
     let cut = |end: &mut usize, count: usize| {
-        let piece = end.saturating_sub(count)..*end;
+        let piece = (0..=end.saturating_sub(count)).rfind(|&row| can_cut[row])?..*end;
         *end = piece.start;
         (!piece.is_empty()).then_some(piece)
     };
@@ -76,11 +96,15 @@ fn part_of(program: &Program, batch: &Batch, rows: &Range<usize>) -> Batch {
         let (offset, StateSlots { read, write }) =
             (own.start - sequence.rows.start, sequence.slots);
         let tables = (0..program.state_groups().len()).map(|group| batch.table(sequence, group));
-        part.push(batch.tokens[own].iter().copied(), sequence.position + offset, tables);
+        part.push(batch.tokens[own.clone()].iter().copied(), sequence.position + offset, tables);
+        part.set_last_visible(own.map(|row| batch.last_visible_of(sequence, row)));
         let after = |row| sequence.row_slots.after(row).unwrap_or(write);
         part.set_slots(StateSlots { read: offset.checked_sub(1).map_or(read, after), write });
     }
     part.tokens = batch.tokens[rows.clone()].into();
+    part.coordinates = rows.clone().map(|row| batch.coordinates_of(row)).collect();
+    let within = |row: usize| row.clamp(rows.start, rows.end) - rows.start;
+    part.patches = batch.patches.iter().map(|run| within(run.start)..within(run.end)).collect();
     part.adapters = batch.adapters.get(rows.clone()).unwrap_or_default().into();
     let outputs = batch.outputs.iter().filter(|output| rows.contains(&output.row));
     part.outputs

@@ -72,6 +72,7 @@ fn processed_with_top_log_probs(harness: &mut Harness, vocabulary: usize) -> Res
             let edits = batch.push_edits(biases(harness, row, vocabulary), mask.as_deref());
             let sampling = Sampling { seed: harness.rng.u32(..), ..sampling };
             batch.outputs.push(OutputRow {
+                pooled: 0,
                 row,
                 sampling,
                 edits,

@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta_net;
+mod encoders;
 mod experts;
 mod harness;
 mod images;
@@ -9,6 +10,7 @@ mod invariance;
 mod linear;
 mod logit_edits;
 mod lora;
+mod masks;
 mod observation;
 mod rows;
 mod sampling;
@@ -137,6 +139,8 @@ pub fn cases() -> Vec<Case> {
     rows::cases(&mut table);
     linear::cases(&mut table);
     attention::cases(&mut table);
+    masks::cases(&mut table);
+    encoders::cases(&mut table);
     delta_net::cases(&mut table);
     experts::cases(&mut table);
     lora::cases(&mut table);

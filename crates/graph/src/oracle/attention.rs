@@ -3,7 +3,8 @@
 use super::TensorData;
 use super::step::{Evaluator, rms_norm, sigmoid, softcapped, softmax};
 use crate::{
-    Attention, AttentionLayer, Batch, KvCache, Norm, PAGE_TOKENS, Result, Rows, Sequence, Value,
+    Attention, AttentionLayer, Batch, KvCache, Norm, PAGE_TOKENS, Result, Rope, Rows, Sequence,
+    Value,
 };
 
 pub fn attend(evaluator: &Evaluator, op: &Attention) -> Result<Vec<f64>> {
@@ -21,13 +22,14 @@ pub fn attend(evaluator: &Evaluator, op: &Attention) -> Result<Vec<f64>> {
     };
 
     let mut output = vec![];
-    for ((sequence, position), row) in positions(&sequences).zip(evaluator.rows(op.queries)) {
-        for (head, query_and_gate) in row.chunks(layer.query_stride()).enumerate() {
+    for ((sequence, row), queries) in rows_of(&sequences).zip(evaluator.rows(op.queries)) {
+        let angles = angles(batch, layer, sequence, row)?;
+        for (head, query_and_gate) in queries.chunks(layer.query_stride()).enumerate() {
             let (query, gate) = query_and_gate.split_at(dim);
-            let query = norm_and_rotate(query, layer.query_norm.as_ref(), layer, position)?;
+            let query = norm_and_rotate(query, layer.query_norm.as_ref(), layer, &angles)?;
             let start =
                 |seen| cache_offset(batch, op, sequence, seen) + head / layer.heads.group() * dim;
-            let starts = Vec::from_iter((layer.first_visible(position)..=position).map(start));
+            let starts = Vec::from_iter(layer.visible(batch, sequence, row).map(start));
             let score = |&start: &usize| {
                 let dot: f64 = query.iter().zip(&keys[start..]).map(|(q, k)| q * k).sum();
                 let score = dot * f64::from(layer.scale);
@@ -49,9 +51,10 @@ pub fn attend(evaluator: &Evaluator, op: &Attention) -> Result<Vec<f64>> {
 fn write_cache(evaluator: &Evaluator, op: &Attention, [keys, values]: [Value; 2]) -> Result<()> {
     let (layer, batch, dim) = (&op.layer, evaluator.batch, op.layer.heads.dim);
     let rows = evaluator.rows(keys).zip(evaluator.rows(values));
-    for ((sequence, position), (keys, values)) in positions(&batch.sequences).zip(rows) {
+    for ((sequence, row), (keys, values)) in rows_of(&batch.sequences).zip(rows) {
+        let (position, angles) = (sequence.position_of(row), angles(batch, layer, sequence, row)?);
         for (head, (key, value)) in keys.chunks(dim).zip(values.chunks(dim)).enumerate() {
-            let key = norm_and_rotate(key, layer.key_norm.as_ref(), layer, position)?;
+            let key = norm_and_rotate(key, layer.key_norm.as_ref(), layer, &angles)?;
             let mean_square = value.iter().map(|x| x * x).sum::<f64>() / dim as f64;
             let divisor =
                 layer.value_norm.map_or(1.0, |epsilon| (mean_square + f64::from(epsilon)).sqrt());
@@ -65,11 +68,25 @@ fn write_cache(evaluator: &Evaluator, op: &Attention, [keys, values]: [Value; 2]
     Ok(())
 }
 
-/// The sequence and position of each row.
-fn positions(sequences: &[Sequence]) -> impl Iterator<Item = (&Sequence, usize)> {
-    sequences
-        .iter()
-        .flat_map(|sequence| (sequence.position..sequence.end()).map(move |at| (sequence, at)))
+/// Each row, with its sequence.
+fn rows_of(sequences: &[Sequence]) -> impl Iterator<Item = (&Sequence, usize)> {
+    sequences.iter().flat_map(|sequence| sequence.rows.clone().map(move |row| (sequence, row)))
+}
+
+/// The angle by which RoPE rotates each pair of one row's heads.
+fn angles(
+    batch: &Batch,
+    layer: &AttentionLayer,
+    sequence: &Sequence,
+    row: usize,
+) -> Result<Vec<f64>> {
+    let axes = layer.rope.axes.as_ref().map(TensorData::copy_of).transpose()?;
+    let position = |pair: usize| match &axes {
+        Some(axes) => batch.coordinates_of(row)[Rope::axis(axes[pair] as f32)] as f32,
+        None => sequence.position_of(row) as f32,
+    };
+    let frequencies = TensorData::copy_of(&layer.rope.frequencies)?.into_iter().enumerate();
+    Ok(frequencies.map(|(pair, frequency)| f64::from(position(pair) * frequency as f32)).collect())
 }
 
 /// Where the heads of one position start in the keys, or in the values.
@@ -84,18 +101,17 @@ fn norm_and_rotate(
     head: &[f64],
     norm: Option<&Norm>,
     layer: &AttentionLayer,
-    position: usize,
+    angles: &[f64],
 ) -> Result<Vec<f64>> {
     let mut head = rms_norm(head, norm.filter(|_| !layer.norm_after_rope))?;
-    let frequencies = TensorData::copy_of(&layer.rope.frequencies)?;
-    rotate(&mut head, position, &frequencies, layer.rope.magnitude.into());
+    rotate(&mut head, angles, layer.rope.magnitude.into());
     rms_norm(&head, norm.filter(|_| layer.norm_after_rope))
 }
 
-fn rotate(head: &mut [f64], position: usize, frequencies: &[f64], magnitude: f64) {
-    let (first, second) = head.split_at_mut(frequencies.len());
-    for ((x, y), &frequency) in first.iter_mut().zip(second).zip(frequencies) {
-        let (sin, cos) = f64::from(position as f32 * frequency as f32).sin_cos();
+fn rotate(head: &mut [f64], angles: &[f64], magnitude: f64) {
+    let (first, second) = head.split_at_mut(angles.len());
+    for ((x, y), angle) in first.iter_mut().zip(second).zip(angles) {
+        let (sin, cos) = angle.sin_cos();
         (*x, *y) = (magnitude * (*x * cos - *y * sin), magnitude * (*y * cos + *x * sin));
     }
 }

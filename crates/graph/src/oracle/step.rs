@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use super::{Decoded, TensorData, attention, delta_net, experts, images, sample};
+use super::{Decoded, TensorData, attention, delta_net, experts, images, rows, sample};
 use crate::{
     Activation, Batch, Epilogue, Linear, Location, Lora, Norm, Op, PREVIOUS_OUTPUT, Program,
     Projection, Residual, Result, Value,
@@ -64,6 +64,7 @@ impl<'a> Evaluator<'a> {
             Activation::Gelu => {
                 x / 2.0 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()) * up
             }
+            Activation::ErfGelu => x * normal_cdf(x) * up,
             Activation::ClampedSwiglu => {
                 let x = x.clamp(f64::NEG_INFINITY, limit);
                 x * sigmoid(f64::from(Activation::ALPHA) * x) * (up.clamp(-limit, limit) + 1.0)
@@ -105,7 +106,7 @@ impl<'a> Evaluator<'a> {
             Op::Experts(op) => experts::run_experts(self, op)?,
             Op::Attention(op) => attention::attend(self, op)?,
             Op::DeltaNet(op) => delta_net::mix(self, op)?,
-            Op::Embed { table, scale, previous, .. } => {
+            Op::Embed { table, scale, axis, previous, .. } => {
                 let (decoded, width) = (table.storage::<Decoded>()?, table.shape().columns);
                 let previous = previous.as_ref().map_or(Ok(vec![]), TensorData::copy_of)?;
                 let id = |token: u32| match token.checked_sub(PREVIOUS_OUTPUT) {
@@ -114,8 +115,11 @@ impl<'a> Evaluator<'a> {
                     }
                     None => token as usize,
                 };
-                let row = |&token: &u32| &decoded.0[id(token) * width..][..width];
-                let weights = self.batch.tokens.iter().flat_map(row);
+                let row = |(row, &token): (usize, &u32)| {
+                    let token = axis.map_or(token, |axis| self.batch.coordinates_of(row)[axis]);
+                    &decoded.0[id(token) * width..][..width]
+                };
+                let weights = self.batch.tokens.iter().enumerate().flat_map(row);
                 weights.map(|&weight| f64::from(weight) * f64::from(*scale)).collect()
             }
             Op::Norm { input, norm, .. } => rms_norm(self.data(*input), Some(norm))?,
@@ -137,10 +141,15 @@ impl<'a> Evaluator<'a> {
             Op::Softcap { input, softcap, .. } => {
                 self.data(*input).iter().map(|&x| softcapped(x, *softcap)).collect()
             }
-            Op::SelectOutputs { input, .. } => {
-                let rows: Vec<_> = self.rows(*input).collect();
-                outputs.flat_map(|output| rows[output.row]).copied().collect()
+            Op::LayerNorm { input, norm, .. } => rows::layer_norm(self, *input, norm)?,
+            Op::Activate { input, activation, .. } => {
+                Self::gated(*activation, self.data(*input), &vec![1.0; self.data(*input).len()])
             }
+            Op::Clamp { input, bounds, .. } => rows::clamp(self.data(*input), bounds)?,
+            Op::Affine(op) => rows::affine(self, op)?,
+            Op::Gather { input, output } => rows::gather(self, *input, *output),
+            Op::Scatter { base, patches, adds, .. } => rows::scatter(self, *base, *patches, *adds),
+            Op::Pool { input, .. } => rows::pool(self, *input),
             Op::ProcessLogits { logits, .. } => (outputs.zip(self.rows(*logits)))
                 .flat_map(|(output, logits)| {
                     sample::process_logits(logits, self.batch, output.edits)
@@ -221,6 +230,16 @@ pub fn softcapped(x: f64, softcap: f32) -> f64 {
 
 pub fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
+}
+
+/// `Φ(x) = 1/2 + φ(x) (x + x³/3 + x⁵/15 + …)`. From 8 on, it is 0 or 1 to within 1e-15.
+fn normal_cdf(x: f64) -> f64 {
+    if x.abs() > 8.0 {
+        return f64::from(u8::from(x > 0.0));
+    }
+    let terms = (0..150)
+        .scan(x, |term, n| Some(std::mem::replace(term, *term * x * x / f64::from(2 * n + 3))));
+    0.5 + terms.sum::<f64>() * (-x * x / 2.0).exp() / (2.0 * PI).sqrt()
 }
 
 pub fn softmax(scores: &[f64]) -> Vec<f64> {

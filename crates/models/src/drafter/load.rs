@@ -76,7 +76,7 @@ impl DraftBlueprint {
             return Ok(step);
         };
         let all = step.ops().iter().find_map(|op| match *op {
-            Op::SelectOutputs { input, output } if output == selected => Some(input),
+            Op::Gather { input, output } if output == selected => Some(input),
             _ => None,
         });
         let all = all.filter(|_| self.kind == DraftKind::Mtp).map(|all| (all, tokens));

@@ -1,6 +1,6 @@
 //! Causal grouped-query attention over a paged KV cache.
 
-use quantmill_graph::{self as graph, AttentionLayer, Heads, Value};
+use quantmill_graph::{self as graph, AttentionLayer, Heads, Mask, Value};
 
 use super::{Decoder, Layer, RmsNorm, Rope};
 use crate::Result;
@@ -72,7 +72,7 @@ impl<'a> Attention<'a> {
         let dim = self.heads.dim;
         let frequencies = self.rope.map_or(vec![0.0; dim / 2], |rope| rope.frequencies(dim));
         let magnitude = self.rope.map_or(1.0, |rope| rope.magnitude as f32);
-        graph::Rope { frequencies: layer.constant("rope", frequencies), magnitude }
+        graph::Rope { frequencies: layer.constant("rope", frequencies), magnitude, axes: None }
     }
 
     /// The step's keys and values, unless it shares them.
@@ -114,6 +114,7 @@ impl Layer for Attention<'_> {
                 KeysValues::SharedWith(owner) => layer.layer(owner).kv_cache(self.heads),
                 _ => layer.kv_cache(self.heads),
             },
+            mask: Mask::Causal,
             window: self.window,
             scale: self.scale,
             softcap: self.softcap,

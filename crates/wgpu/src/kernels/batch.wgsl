@@ -2,8 +2,8 @@
 
 struct Batch {
     length: u32,
-    // The true count of each row space: tokens, outputs, images.
-    rows: array<u32, 3>,
+    // The true count of each row space: tokens, outputs, images, text, patches.
+    rows: array<u32, 5>,
     decodes: u32,
     query_tiles: u32,
     // Where each section starts, in words from the start of this struct.
@@ -11,9 +11,10 @@ struct Batch {
     decodes_at: u32,
     query_tiles_at: u32,
     output_tiles_at: u32,
-    token_adapters_at: u32,
-    output_adapters_at: u32,
     pages_at: u32,
+    // For each row space, the lists of its rows' tokens and adapters.
+    row_tokens_at: array<u32, 5>,
+    adapters_at: array<u32, 5>,
     // The sections, tokens first.
     quads: array<vec4<u32>>,
 }
@@ -38,8 +39,26 @@ struct Token {
 }
 
 fn token_of(row: u32) -> Token {
-    let record = batch.quads[row];
+    let record = batch.quads[3u * row];
     return Token(record.x, record.y, batch.pages_at + record.z, record.w);
+}
+
+fn coordinates_of(token: u32) -> vec4<u32> {
+    return batch.quads[3u * token + 1u];
+}
+
+// The last position that a token sees in a layer whose mask is by row.
+fn last_visible_of(token: u32) -> u32 {
+    return batch.quads[3u * token + 2u].x;
+}
+
+fn is_patch(token: u32) -> bool {
+    return batch.quads[3u * token + 2u].y == 1u;
+}
+
+// A token's row among the patches, or among the text.
+fn own_row_of(token: u32) -> u32 {
+    return batch.quads[3u * token + 2u].z;
 }
 
 struct Output {
@@ -55,6 +74,7 @@ struct Output {
     bias_count: u32,
     // 0 for none.
     mask_at: u32,
+    pooled: u32,
 }
 
 fn output_of(index: u32) -> Output {
@@ -66,13 +86,13 @@ fn output_of(index: u32) -> Output {
     return Output(
         first.x, first.y, first.z, first.w,
         filters.x, filters.y, filters.z, second.w == 1u,
-        third.x, third.y, third.z,
+        third.x, third.y, third.z, third.w,
     );
 }
 
-// The adapter of one of the op's rows. ROWS is the op's row space: 0 for tokens, 1 for outputs.
+// The adapter of one of the op's rows. ROWS is the op's row space.
 fn adapter_of(row: u32) -> u32 {
-    return batch_word(select(batch.token_adapters_at, batch.output_adapters_at, ROWS == 1u) + row);
+    return batch_word(batch.adapters_at[ROWS] + row);
 }
 
 // Consecutive rows of one sequence: a query tile, or all the rows of a decode.
@@ -90,7 +110,7 @@ struct QueryTile {
     row_slots_at: u32,
 }
 
-const TILE_RECORD_WORDS = 16u;
+const TILE_RECORD_WORDS = 18u;
 
 fn tile_record(section_at: u32, index: u32) -> QueryTile {
     let at = section_at + TILE_RECORD_WORDS * index;

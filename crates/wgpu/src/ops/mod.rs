@@ -70,8 +70,36 @@ struct Lowering<'a> {
 
 impl Lowering<'_> {
     fn op(&mut self, op: &Op) -> Result<()> {
+        let unsupported = || {
+            Err(quantmill_graph::Error::Unsupported {
+                device: "wgpu".into(),
+                what: "encoders".into(),
+            })
+        };
         match op {
-            Op::Embed { table, scale, previous, output } => {
+            _ if self.activation == Activation::ErfGelu => unsupported(),
+            Op::Embed { axis: Some(_), .. }
+            | Op::LayerNorm { .. }
+            | Op::Activate { .. }
+            | Op::Clamp { .. }
+            | Op::Affine(_)
+            | Op::Scatter { .. }
+            | Op::Pool { .. } => unsupported(),
+            Op::Norm { input, norm, .. } if norm.weight.spec().len != self.width(*input) => {
+                unsupported()
+            }
+            Op::Attention(op)
+                if op.layer.mask != quantmill_graph::Mask::Causal
+                    || op.layer.rope.axes.is_some() =>
+            {
+                unsupported()
+            }
+            Op::Gather { input, output }
+                if self.kind != Rows::Outputs || self.width(*input) != self.width(*output) =>
+            {
+                unsupported()
+            }
+            Op::Embed { table, scale, previous, output, .. } => {
                 self.embed(table, *scale, previous.as_ref(), *output)
             }
             Op::Norm { input, norm, output } => self.norm(*input, norm, *output),
@@ -88,7 +116,7 @@ impl Lowering<'_> {
             Op::DeltaNet(op) => self.delta_net(op),
             Op::Route(op) => self.route(op),
             Op::Experts(op) => self.experts(op),
-            Op::SelectOutputs { input, output } => self.select(*input, *output),
+            Op::Gather { input, output } => self.select(*input, *output),
             Op::Sample { logits, output } => self.sample(*logits, *output),
             Op::ProcessLogits { logits, output } => self.process_logits(*logits, *output),
             Op::TopLogProbs { logits, sampled, ids, log_probs } => {

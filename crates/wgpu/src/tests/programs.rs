@@ -16,20 +16,10 @@ fn norm(device: &dyn Device, width: usize) -> Result<Norm> {
 /// A layer with four pages, no options, and a RoPE that does not rotate.
 pub fn attention_layer(device: &dyn Device, heads: Heads) -> Result<AttentionLayer> {
     let cache = || device.alloc(KvCache::spec(heads, 4, Element::F16));
-    Ok(AttentionLayer {
-        heads,
-        query_norm: None,
-        key_norm: None,
-        norm_after_rope: false,
-        value_norm: None,
-        rope: Rope { frequencies: device.upload(&vec![0.0; heads.dim / 2])?, magnitude: 1.0 },
-        cache: KvCache { keys: cache()?, values: cache()? },
-        window: None,
-        scale: 1.0,
-        softcap: None,
-        sinks: None,
-        output_gate: false,
-    })
+    let rope =
+        Rope { frequencies: device.upload(&vec![0.0; heads.dim / 2])?, magnitude: 1.0, axes: None };
+    let cache = KvCache { keys: cache()?, values: cache()? };
+    Ok(AttentionLayer { scale: 1.0, ..AttentionLayer::new(heads, rope, cache) })
 }
 
 pub fn delta_net_layer(

@@ -7,7 +7,7 @@ use anyhow::Result;
 use quantmill_engine::{
     Engine, EngineConfig, GenerationConfig, LogitProcessing, Request, RequestKind,
 };
-use quantmill_graph::{DeltaNet, Program, RowSlots, Rows, Sequence, StateSlots};
+use quantmill_graph::{Batch, DeltaNet, Program, RowSlots, Rows, Sequence, StateSlots};
 use quantmill_models::Head;
 
 use crate::adaptations::AdaptationFlags;
@@ -139,7 +139,7 @@ impl Workload {
                     slots: StateSlots::default(),
                     row_slots: RowSlots::default(),
                 };
-                let (bytes, arithmetic) = op.layer.work(&sequence);
+                let (bytes, arithmetic) = op.layer.work(&Batch::default(), &sequence);
                 (state_bytes, flops) = (state_bytes + bytes, flops + arithmetic);
             }
         }
