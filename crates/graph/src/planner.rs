@@ -28,10 +28,13 @@ impl MemoryPlan {
         self.buffer_bytes.iter().sum()
     }
 
-    /// Takes the free buffer nearest in size, growing it if need be, or a new one.
-    fn claim(&mut self, free: &mut Vec<usize>, bytes: usize) -> usize {
-        let size_difference = |at: &usize| self.buffer_bytes[free[*at]].abs_diff(bytes);
-        let buffer = (0..free.len()).min_by_key(size_difference).map(|at| free.swap_remove(at));
+    /// Takes the free buffer nearest in size, growing it if need be, or a new one. An output never
+    /// frees its buffer, so it leaves a far larger one to the values that come after it.
+    fn claim(&mut self, free: &mut Vec<usize>, bytes: usize, is_output: bool) -> usize {
+        let size = |at: &usize| self.buffer_bytes[free[*at]];
+        let suitable = (0..free.len()).filter(|at| !is_output || size(at) / 16 <= bytes);
+        let buffer = suitable.min_by_key(|at| size(at).abs_diff(bytes));
+        let buffer = buffer.map(|at| free.swap_remove(at));
         let buffer = buffer.unwrap_or_else(|| {
             self.buffer_bytes.push(0);
             self.buffer_bytes.len() - 1
@@ -75,7 +78,8 @@ pub fn plan(program: &Program, limits: Limits, max_buffer_bytes: usize) -> Resul
                 let what = format!("the size in bytes of {rows} rows of {}", info.width);
                 return Err(Error::TooLarge { what, size, limit });
             }
-            plan.buffers[value.index()] = Some(plan.claim(&mut free, size));
+            let is_output = last_use[value.index()] == usize::MAX;
+            plan.buffers[value.index()] = Some(plan.claim(&mut free, size, is_output));
         }
         for value in reads.iter().chain(writes).filter(|value| last_use[value.index()] == time) {
             let buffer = plan.buffer(*value).filter(|buffer| !free.contains(buffer));

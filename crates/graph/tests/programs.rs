@@ -84,7 +84,7 @@ fn a_value_that_the_host_reads_is_not_fused_away() {
 fn buffers_are_reused_but_never_while_their_value_is_needed() {
     let program = decoder(6).unwrap().fused();
     let planned = plan(&program, LIMITS, usize::MAX).unwrap();
-    assert_eq!(planned.buffer_bytes.len(), 5);
+    assert_eq!(planned.buffer_bytes.len(), 6);
     let mut holder = vec![None; planned.buffer_bytes.len()];
     for op in program.ops() {
         for value in op.writes() {
@@ -102,6 +102,19 @@ fn buffers_are_reused_but_never_while_their_value_is_needed() {
     }
     let error = plan(&program, LIMITS, 5000).unwrap_err().to_string();
     assert_eq!(error, "the size in bytes of 40 rows of 32 is 5120, above the limit of 5000");
+}
+
+#[test]
+fn small_outputs_do_not_tie_up_large_buffers() {
+    let mut builder = Builder::new(Precision::Fast);
+    let mut hidden = builder.input(WIDTH).unwrap();
+    for _ in 0..10 {
+        hidden = builder.linear(hidden, &projection(WIDTH, WIDTH)).unwrap();
+        let small = builder.linear(hidden, &projection(1, WIDTH)).unwrap();
+        builder.output(small).unwrap();
+    }
+    let planned = plan(&builder.finish(), LIMITS, usize::MAX).unwrap();
+    assert_eq!(planned.total_bytes(), LIMITS.tokens * 4 * (2 * WIDTH + 10));
 }
 
 #[test]
