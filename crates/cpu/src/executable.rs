@@ -113,6 +113,7 @@ impl<I: Isa> CpuExecutable<I> {
         let Self { isa, shared, program, value_memory, workspace, .. } = self;
         let stage = &self.stages[self.stage];
         let _guard = lock(&shared.step_lock);
+        shared.pool.set_takes_turns(self.stages.len() > 1);
         let step = Step { isa: *isa, shared, program, batch, value_memory };
         for (&value, input) in stage.inputs.iter().zip(inputs) {
             // SAFETY: no op is running.

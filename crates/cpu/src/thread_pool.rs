@@ -28,6 +28,10 @@ const SPIN: Duration = Duration::from_micros(30);
 /// How long it then yields before it sleeps: longer than the gap between steps.
 const YIELD: Duration = Duration::from_micros(300);
 
+/// How long it yields while a GPU has its turn in a step. In a virtual machine, waking all threads
+/// and spreading them over the cores again can take milliseconds.
+const YIELD_TO_GPU: Duration = Duration::from_millis(10);
+
 /// Processes a range of items, with the scratch memory of its thread.
 type JobFn<'a> = dyn Fn(Range<usize>, &mut HostBuffer) + Sync + 'a;
 
@@ -50,6 +54,8 @@ struct JobQueue {
     unfinished: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     closed: AtomicBool,
+    /// Whether the jobs take turns with a GPU's work.
+    takes_turns: AtomicBool,
     posted: Notifier,
     finished: Notifier,
 }
@@ -75,6 +81,7 @@ impl ThreadPool {
             unfinished: AtomicUsize::new(0),
             panic: Mutex::new(None),
             closed: AtomicBool::new(false),
+            takes_turns: AtomicBool::new(false),
             posted: Notifier::default(),
             finished: Notifier::default(),
         });
@@ -96,6 +103,11 @@ impl ThreadPool {
         self.queue.items_left.len()
     }
 
+    /// Says whether the next jobs take turns with a GPU's work, which workers then stay awake for.
+    pub fn set_takes_turns(&self, takes_turns: bool) {
+        self.queue.takes_turns.store(takes_turns, Release);
+    }
+
     /// Calls `work` on ranges that cover `0..count` once, on all threads or, if `shared` is false,
     /// on this one alone.
     pub fn run(&self, count: usize, shared: bool, work: &JobFn) {
@@ -113,7 +125,7 @@ impl ThreadPool {
         queue.generation.fetch_add(1, SeqCst);
         queue.posted.notify();
         queue.drain(0, &mut scratch);
-        queue.finished.wait_until(|| queue.unfinished.load(SeqCst) == 0);
+        queue.finished.wait_until(YIELD, || queue.unfinished.load(SeqCst) == 0);
         if let Some(panic) = lock(&queue.panic).take() {
             resume_unwind(panic);
         }
@@ -133,8 +145,9 @@ impl JobQueue {
         while !self.closed.load(SeqCst) {
             let seen = self.generation.load(SeqCst);
             self.drain(thread, scratch);
-            self.posted
-                .wait_until(|| self.generation.load(SeqCst) != seen || self.closed.load(SeqCst));
+            let awake = if self.takes_turns.load(SeqCst) { YIELD_TO_GPU } else { YIELD };
+            let has_news = || self.generation.load(SeqCst) != seen || self.closed.load(SeqCst);
+            self.posted.wait_until(awake, has_news);
         }
     }
 
@@ -177,12 +190,12 @@ struct Notifier {
 }
 
 impl Notifier {
-    fn wait_until(&self, condition: impl Fn() -> bool) {
+    fn wait_until(&self, awake: Duration, condition: impl Fn() -> bool) {
         let started = Instant::now();
         while !condition() {
             match started.elapsed() {
                 waited if waited < SPIN => std::hint::spin_loop(),
-                waited if waited < YIELD => thread::yield_now(),
+                waited if waited < awake => thread::yield_now(),
                 _ => {
                     self.sleepers.fetch_add(1, SeqCst);
                     drop(self.condvar.wait_while(lock(&self.mutex), |()| !condition()));
@@ -229,6 +242,8 @@ mod tests {
     #[test]
     fn idle_workers_sleep_and_wake_for_the_next_job() {
         let pool = ThreadPool::new(3).unwrap();
+        pool.set_takes_turns(true);
+        pool.run(3, true, &|_, _| {});
         let deadline = Instant::now() + Duration::from_secs(20);
         while pool.queue.posted.sleepers.load(SeqCst) < 2 {
             assert!(Instant::now() < deadline, "the workers never slept");

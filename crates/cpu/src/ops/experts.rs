@@ -10,6 +10,9 @@ use crate::memory::Disjoint;
 use crate::step::{Step, row_of};
 use crate::workspace::{Workspace, WorkspaceSize, saturating_product};
 
+/// The experts' results are summed in pieces of a row, so that threads can share a single token.
+const SUMMED_COLUMNS: usize = 256;
+
 pub fn route_workspace_size(op: &Route, rows: usize, rank: usize) -> WorkspaceSize {
     let shape = op.router.shape();
     WorkspaceSize {
@@ -157,15 +160,19 @@ pub fn run<'a, I: Isa>(
 
     let isa = step.isa;
     let residual = op.residual.map(|residual| (step.read(residual.base), residual.scale));
-    step.for_rows_with_cost(
-        out,
-        width,
-        top_k * width,
+    let (pieces, out) = (width.div_ceil(SUMMED_COLUMNS), Disjoint::new(out));
+    step.for_each(
+        ids.len() / top_k * pieces,
+        (top_k + 1) * SUMMED_COLUMNS,
         #[inline(always)]
-        |row, out| {
+        |item, _| {
+            let (row, first) = (item / pieces, item % pieces * SUMMED_COLUMNS);
+            let end = width.min(first + SUMMED_COLUMNS);
+            // SAFETY: no other item has both this row and these columns.
+            let out = unsafe { out.part(row * width + first..row * width + end) };
             let (sorted_rows, routing_weights) =
                 (row_of(sorted_rows, top_k, row), row_of(routing_weights, top_k, row));
-            for at in vector_starts(width) {
+            for at in vector_starts(end - first).map(|at| first + at) {
                 let mut sum = isa.splat(0.0);
                 for (&place, &routing_weight) in sorted_rows.iter().zip(routing_weights) {
                     let result = load(isa, row_of(results, width, place as usize), at);
@@ -174,7 +181,7 @@ pub fn run<'a, I: Isa>(
                 if let Some((base, scale)) = residual {
                     sum = sum.mul_add(isa.splat(scale), load(isa, row_of(base, width, row), at));
                 }
-                store(sum, out, at);
+                store(sum, out, at - first);
             }
         },
     );

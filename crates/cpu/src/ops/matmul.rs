@@ -217,10 +217,18 @@ impl Matmul<'_> {
             .unwrap_or(weight_index)
     }
 
+    /// Whether all chunks can read one prepared row, as the experts of a single token do.
+    fn has_one_row(&self) -> bool {
+        self.input.len() == self.width()
+            && self.chunks.len() == self.rows()
+            && self.weights.iter().all(|it| it.weight.column_factors(0).is_none())
+    }
+
     /// Writes the input as `weight` needs it: as rows of floats, or as int8 blocks in the order
     /// `[chunk][block][row]`.
     fn prepare<I: Isa>(&self, step: &Step<I>, weight: &PackedWeight, operand: &mut HostBuffer) {
-        let (isa, width, rows) = (step.isa, self.width(), self.rows());
+        let (isa, width) = (step.isa, self.width());
+        let rows = if self.has_one_row() { 1 } else { self.rows() };
         if self.int8_layout(weight).is_none() {
             return step.for_rows(
                 &mut operand.as_mut_slice()[..rows * width],
@@ -320,11 +328,12 @@ impl Matmul<'_> {
             }
             None => [0.0; LANES],
         });
+        let first_row = if self.has_one_row() { 0 } else { chunk.rows.start };
         if let Some(quant) = self.int8_layout(weight) {
-            let blocks = &operand.as_slice()[chunk.rows.start * width.div_ceil(BLOCK)..];
+            let blocks = &operand.as_slice()[first_row * width.div_ceil(BLOCK)..];
             int8::multiply(isa, quant, weight.panel(chunk.owner, panel), blocks, sums);
         } else {
-            let values = &operand.as_slice()[chunk.rows.start * width..];
+            let values = &operand.as_slice()[first_row * width..];
             let panel = Panel { weight, matrix: chunk.owner, index: panel };
             panel.multiply(isa, Strided { values, stride: width }, sums);
         }
