@@ -66,6 +66,13 @@ impl Launch {
         self
     }
 
+    /// Changes the bytes of a buffer that are bound, wherever it is offered.
+    pub fn rebind(&mut self, buffer: &Buffer, bytes: Range<usize>) {
+        for (.., bound) in self.buffers.iter_mut().filter(|(_, offered, _)| offered == buffer) {
+            bound.clone_from(&bytes);
+        }
+    }
+
     pub fn bind_some(self, name: impl Into<String>, buffer: Option<&Buffer>) -> Self {
         match buffer {
             Some(buffer) => self.bind(name, buffer),

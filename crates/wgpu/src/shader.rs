@@ -94,6 +94,6 @@ files! {
     "gemm" "group_norm_moments" "group_norm_statistics" "hadamard" "im2col" "image_map" "input"
     "kv_cache" "kv_cache_write" "log_prob" "logits" "lora_expand" "lora_shrink" "matmul"
     "matmul_coop" "matmul_f32" "matvec" "matvec_staging" "pack_image" "pack_input" "packed_input"
-    "post_norm" "process_logits" "quantise_input" "reduce" "rms_norm" "route" "sample" "softmax"
-    "grid" "panels" "sort_by_expert" "split_k" "top_log_probs"
+    "norm" "process_logits" "quantise_input" "query_blocks" "reduce" "route" "sample" "softmax"
+    "attention_f32" "grid" "panels" "sort_by_expert" "split_k" "top_log_probs"
 }

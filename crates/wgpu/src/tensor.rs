@@ -11,7 +11,7 @@ use crate::launch::Launch;
 use crate::shader::Constants;
 
 /// The most buffers that a kernel binds besides shards.
-const OTHER_BINDINGS: usize = 10;
+const OTHER_BINDINGS: usize = 11;
 
 /// Every access tests each shard, so there should not be many.
 const MAX_SHARDS: usize = 16;

@@ -4,6 +4,9 @@
 #include kv_cache
 
 @group(0) @binding(auto) var<storage> frequencies: array<vec4<f32>>;
+#if HAS_AXES
+@group(0) @binding(auto) var<storage> axes: array<vec4<f32>>;
+#end
 
 // The token that a row of queries attends from. With OUTPUT_ROWS, the rows are the step's outputs.
 fn token_of_query(row: u32) -> Token {
@@ -16,6 +19,34 @@ fn token_of_query(row: u32) -> Token {
 
 fn first_visible(position: u32) -> u32 {
     return select(0u, max(position + 1u, WINDOW) - WINDOW, WINDOW > 0u);
+}
+
+// The last position that a row sees. With BY_ROW, the rows are tokens.
+fn last_visible(row: u32, position: u32) -> u32 {
+#if BY_ROW
+    return last_visible_of(row);
+#else
+    return position;
+#end
+}
+
+// A bound on that for all these rows. The KV cache holds every position up to it.
+fn last_visible_to(rows: QueryTile) -> u32 {
+    return select(rows.position + rows.count - 1u, rows.last_visible, BY_ROW);
+}
+
+// The positions by which one quad of a row's pairs rotates. With HAS_AXES, the rows are tokens.
+fn rope_positions(row: u32, position: u32, quad: u32) -> vec4<f32> {
+#if HAS_AXES
+    let coordinates = vec4<f32>(coordinates_of(row));
+    var positions = coordinates.xxxx;
+#unroll n 3
+    positions = select(positions, vec4(coordinates[n + 1u]), axes[quad] == vec4(f32(n + 1u)));
+#end
+    return positions;
+#else
+    return vec4(f32(position));
+#end
 }
 
 fn softcapped_score(score: f32) -> f32 {
@@ -76,7 +107,8 @@ fn rotated$(row: u32, position: u32, head: u32, quad: u32) -> vec4<f32> {
     pair = mat2x4(pair[0] * norm_weight$[quad], pair[1] * norm_weight$[partner]);
 #end
 #end
-    let angles = reduce_angles(f32(position) * frequencies[quad % ROTATED_QUADS]);
+    let positions = rope_positions(row, position, quad % ROTATED_QUADS);
+    let angles = reduce_angles(positions * frequencies[quad % ROTATED_QUADS]);
     let direction = select(1.0, -1.0, quad < partner);
     let rotated = MAGNITUDE * (pair[0] * cos(angles) + direction * pair[1] * sin(angles));
     return factors

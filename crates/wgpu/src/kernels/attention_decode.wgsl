@@ -1,5 +1,5 @@
 // Decode attention (flash decoding): output = softmax(q Kᵀ) V, by online softmax. Prefill uses it
-// too where attention_prefill.wgsl does not apply.
+// too where its sequences are too short to fill tiles, and for batch invariance.
 //
 // A workgroup takes one row, SHARED_HEADS query heads of one KV head, and one of
 // `launch.dynamic_count` KV splits, which attention_merge.wgsl then merges. It walks THREADS
@@ -72,20 +72,21 @@ fn run(group: u32) {
     let first_head = group / launch.dynamic_count * SHARED_HEADS % QUERY_HEADS;
     let own_row = group / launch.dynamic_count * SHARED_HEADS / QUERY_HEADS;
     let row = launch.first_row + own_row;
-    if row >= batch.rows[ROWS] {
+    if row >= row_count() {
         return;
     }
     let kv_head = first_head / (QUERY_HEADS / KV_HEADS);
     let token = token_of_query(row);
     let first = first_visible(token.position);
-    let pages = token.position / PAGE_TOKENS - first / PAGE_TOKENS + 1u;
+    let last = last_visible(row, token.position);
+    let pages = last / PAGE_TOKENS - first / PAGE_TOKENS + 1u;
 #if FIXED_SPLITS
     let split_pages = max(div_ceil(pages, FIXED_SPLITS), THREADS / PAGE_TOKENS);
 #else
     let split_pages = div_ceil(pages, launch.dynamic_count);
 #end
     let start = (first / PAGE_TOKENS + split * split_pages) * PAGE_TOKENS;
-    let end = min(start + split_pages * PAGE_TOKENS, token.position + 1u);
+    let end = min(start + split_pages * PAGE_TOKENS, last + 1u);
 #if SPLIT
     if start >= end {
         for (var at = thread; at < SHARED_HEADS * (QUADS + 1u); at += THREADS) {

@@ -13,7 +13,7 @@
 fn run(group: u32) {
     let at = group * THREADS + thread;
     let head = launch.first_row * QUERY_HEADS + at / QUADS;
-    if head >= min(batch.rows[ROWS], launch.end_row) * QUERY_HEADS {
+    if head >= min(row_count(), launch.end_row) * QUERY_HEADS {
         return;
     }
     let gate = output_gate(head, at % QUADS);

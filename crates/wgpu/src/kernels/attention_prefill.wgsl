@@ -94,24 +94,24 @@ fn add_partial_scores() {
     workgroupBarrier();
 }
 
-// The score of this thread's row at one offset in the block, or LOWEST if that is masked.
-fn score_of(offset: u32, seen: vec2<u32>, scaled: bool) -> f32 {
-    var score = exchange[exchange_at(offset)];
-    if scaled {
-        let scales = block_scales[offset];
-        score = softcapped_score(score * (query_scale * scales.x)) + scales.z;
-    } else {
-        score = softcapped_score(score);
+// The score of this thread's row at one offset in the block, or LOWEST if that is masked. Unless
+// `general`, the row sees the whole block and all scales are 1.
+fn score_of(offset: u32, seen: vec2<u32>, general: bool) -> f32 {
+    let product = exchange[exchange_at(offset)];
+    if !general {
+        return softcapped_score(product);
     }
+    let scales = block_scales[offset];
+    let score = softcapped_score(product * (query_scale * scales.x)) + scales.z;
     return select(LOWEST, score, offset >= seen.x && offset < seen.y);
 }
 
 // Online softmax over one block: writes the probabilities, and returns the factor by which to
 // rescale the row's accumulator.
-fn online_softmax(iteration: u32, seen: vec2<u32>, scaled: bool) -> f32 {
+fn online_softmax(iteration: u32, seen: vec2<u32>, general: bool) -> f32 {
     var block_max = LOWEST;
 #unroll offset BLOCK_KEYS
-    block_max = max(block_max, score_of(offset, seen, scaled));
+    block_max = max(block_max, score_of(offset, seen, general));
 #end
     var rescale = 1.0;
     if block_max > row_max + HEADROOM {
@@ -126,9 +126,9 @@ fn online_softmax(iteration: u32, seen: vec2<u32>, scaled: bool) -> f32 {
     for (var octet = thread / BLOCK_ROWS; octet < BLOCK_KEYS / 8u; octet += ROW_LANES) {
         var probabilities: mat2x4<f32>;
 #unroll n 8
-        let probability = exp(score_of(8u * octet + n, seen, scaled) - row_max);
+        let probability = exp(score_of(8u * octet + n, seen, general) - row_max);
         probabilities[n / 4u][n % 4u] = probability;
-        if scaled {
+        if general {
             denominator += probability / block_scales[8u * octet + n].y;
         } else {
             denominator += probability;
@@ -194,9 +194,11 @@ fn attend(rows: QueryTile, head: u32) {
     let token = token_of(rows.first);
     let line = thread % BLOCK_ROWS;
     let row_lane = thread / BLOCK_ROWS;
-    let position = token.position + min(line, rows.count - 1u);
+    let own = min(line, rows.count - 1u);
+    let position = token.position + own;
+    let visible = vec2(first_visible(position), last_visible(rows.first + own, position) + 1u);
     let first = first_visible(token.position);
-    let last = token.position + rows.count - 1u;
+    let last = last_visible_to(rows);
     let part_at = worker_part() * PART_OCTETS;
 
     stage_queries(rows, head);
@@ -263,10 +265,10 @@ fn attend(rows: QueryTile, head: u32) {
 #end
 
         let block_position = (next - 1u) * BLOCK_KEYS;
-        let visible = vec2(first_visible(position), position + 1u);
         let seen = max(visible, vec2(block_position)) - block_position;
+        let is_masked = seen.x > 0u || seen.y < BLOCK_KEYS;
         var rescale: f32;
-        if query_scale != 1.0 || atomicLoad(&marked_iterations[SCALED]) == next {
+        if is_masked || query_scale != 1.0 || atomicLoad(&marked_iterations[SCALED]) == next {
             rescale = online_softmax(next, seen, true);
         } else {
             rescale = online_softmax(next, seen, false);
@@ -330,15 +332,4 @@ fn store_accumulators(fragment: Accumulator) {
     workgroupBarrier();
 }
 
-fn run(group: u32) {
-    let index = group / (QUERY_HEADS * TILE_BLOCKS);
-    let offset = group / QUERY_HEADS % TILE_BLOCKS * BLOCK_ROWS;
-    while index < batch.query_tiles + batch.decodes && offset < query_tile_of(index).count {
-        var rows = query_tile_of(index);
-        rows.first += offset;
-        rows.position += offset;
-        rows.count = min(rows.count - offset, BLOCK_ROWS);
-        attend(rows, group % QUERY_HEADS);
-        break;
-    }
-}
+#include query_blocks

@@ -21,6 +21,16 @@ struct Batch {
 
 @group(0) @binding(auto) var<storage> batch: Batch;
 
+// The true count of the op's rows. ROWS is its row space. A launch on a slice of them, up to
+// SLICE_END, counts its rows from SLICE_START, where its bindings start.
+fn row_count() -> u32 {
+#if SLICE_END
+    return clamp(batch.rows[ROWS], SLICE_START, SLICE_END) - SLICE_START;
+#else
+    return batch.rows[ROWS];
+#end
+}
+
 // The four words from word `at` on, which is a multiple of 4.
 fn batch_quad(at: u32) -> vec4<u32> {
     return batch.quads[at / 4u - HEADER_QUADS];
@@ -90,9 +100,13 @@ fn output_of(index: u32) -> Output {
     );
 }
 
-// The adapter of one of the op's rows. ROWS is the op's row space.
+// The adapter of one of the op's rows.
 fn adapter_of(row: u32) -> u32 {
+#if SLICE_END
+    return batch_word(batch.adapters_at[ROWS] + SLICE_START + row);
+#else
     return batch_word(batch.adapters_at[ROWS] + row);
+#end
 }
 
 // Consecutive rows of one sequence: a query tile, or all the rows of a decode.
@@ -108,6 +122,8 @@ struct QueryTile {
     write_slot: u32,
     // The word at which its row slots start.
     row_slots_at: u32,
+    // The highest `last_visible_of` among its rows.
+    last_visible: u32,
 }
 
 const TILE_RECORD_WORDS = 18u;
@@ -117,7 +133,7 @@ fn tile_record(section_at: u32, index: u32) -> QueryTile {
     return QueryTile(
         batch_word(at), batch_word(at + 1u), batch_word(at + 2u),
         batch_word(at + 5u), batch_word(at + 6u),
-        batch_word(at + 7u), batch_word(at + 8u), at + 9u,
+        batch_word(at + 7u), batch_word(at + 8u), at + 9u, batch_word(at + 17u),
     );
 }
 

@@ -62,6 +62,13 @@ fn sigmoids(x: vec4<f32>) -> vec4<f32> {
 fn gated(gate: f32, up: f32) -> f32 {
 #if GELU
     return gate * sigmoid(gate * (GELU_LINEAR + GELU_CUBIC * gate * gate)) * up;
+#elif ERF_GELU
+    let square = min(gate * gate, ERF_GELU_RANGE);
+    var polynomial = 0.0;
+#each ERF_GELU_TERM
+    polynomial = fma(polynomial, square, COEFFICIENT);
+#end
+    return gate * sigmoid(gate * polynomial) * up;
 #elif CLAMPED_SWIGLU
     // `min` and `clamp` would hide a NaN, which must reach the result.
     let capped = select(gate, SWIGLU_LIMIT, gate > SWIGLU_LIMIT);

@@ -18,7 +18,9 @@ fn run(group: u32) {
         return;
     }
     var id = token_of(row).id;
-#if FEEDBACK
+#if BY_AXIS
+    id = coordinates_of(row)[AXIS];
+#elif FEEDBACK
     if id >= PREVIOUS_OUTPUT {
         id = min(previous[id - PREVIOUS_OUTPUT], LAST_TOKEN);
     }

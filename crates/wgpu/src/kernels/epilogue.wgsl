@@ -10,14 +10,14 @@
 const TOKENS = THREADS / BAND_ROWS;
 
 fn has_work(token_tile: u32) -> bool {
-    return token_tile * TOKENS < batch.rows[ROWS];
+    return token_tile * TOKENS < row_count();
 }
 
 #each WEIGHT
 fn run_band$(band: u32, token_tile: u32) {
     let token = token_tile * TOKENS + thread / BAND_ROWS;
     let row = band * BAND_ROWS + thread % BAND_ROWS;
-    if token < batch.rows[ROWS] {
+    if token < row_count() {
         var sums = deltas$(token, row, 0u);
 #unroll s SPLITS
 #unroll m MATRICES

@@ -6,6 +6,9 @@
 #if RESIDUAL
 @group(0) @binding(auto) var<storage> residual: array<f32>;
 #end
+#if COLUMN_SCALES
+@group(0) @binding(auto) var<storage> column_scales: array<f32>;
+#end
 #if SOLE_EXPERT
 @group(0) @binding(auto) var<storage, read_write> selected: array<u32>;
 #end
@@ -40,14 +43,21 @@ fn biases$(expert: u32, row: u32) -> vec2<f32> {
     return biases;
 }
 
-// Applies the gate or the residual to one result, or turns a sole expert's logit into its routing
-// weight. `sums.y` is the up projection of a gate.
+// Applies the gate, the activation or the residual to one result, or turns a sole expert's logit
+// into its routing weight. `sums.y` is the up projection of a gate.
 fn epilogue$(output_row: u32, row: u32, sums: vec2<f32>) -> f32 {
 #if GATED
     return gated(sums.x, sums.y);
+#elif ACTIVATED
+    return gated(sums.x, 1.0);
 #elif RESIDUAL
     let column = FIRST_ROW + min(row, SHARD_ROWS - 1u);
-    return residual[output_row * OUTPUT_WIDTH + column] + RESIDUAL_SCALE * sums.x;
+#if COLUMN_SCALES
+    let scale = column_scales[column];
+#else
+    let scale = RESIDUAL_SCALE;
+#end
+    return residual[output_row * OUTPUT_WIDTH + column] + scale * sums.x;
 #elif SOLE_EXPERT
     return ROUTING_SCALE * sigmoid(sums.x);
 #else

@@ -11,7 +11,7 @@
 fn run(group: u32) {
     let at = group * THREADS + thread;
     let image = at / CHANNELS / RUNS;
-    if image >= batch.rows[ROWS] {
+    if image >= row_count() {
         return;
     }
     let first = at / CHANNELS % RUNS * RUN_PIXELS;

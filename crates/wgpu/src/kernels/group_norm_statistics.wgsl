@@ -22,7 +22,7 @@ fn distances(start: u32, origin: f32) -> vec2<f32> {
 }
 
 fn run(group: u32) {
-    if group >= batch.rows[ROWS] * GROUPS {
+    if group >= row_count() * GROUPS {
         return;
     }
     let start = group / GROUPS * RUNS * CHANNELS + group % GROUPS * MEMBERS;

@@ -35,7 +35,7 @@ fn activated(image: u32, channel: u32, value: f32) -> f32 {
 fn run(group: u32) {
     let pixel = (group * THREADS + thread) / QUADS;
     let quad = (group * THREADS + thread) % QUADS;
-    if pixel >= batch.rows[ROWS] * PIXELS {
+    if pixel >= row_count() * PIXELS {
         return;
     }
     let source = pixel / WIDTH / REPEAT * (WIDTH / REPEAT) + pixel % WIDTH / REPEAT;

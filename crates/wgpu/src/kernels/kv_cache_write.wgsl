@@ -14,7 +14,7 @@ const NEW_OCTETS = THREADS;
 // This thread's head, among the heads of all rows. A spare thread repeats the last, and has 0 in y.
 fn own_head(group: u32, heads: u32) -> vec2<u32> {
     let at = group * HEADS_EACH + thread / OCTETS;
-    let count = batch.rows[ROWS] * heads;
+    let count = row_count() * heads;
     return vec2(min(at, count - 1u), u32(thread < HEADS_EACH * OCTETS && at < count));
 }
 

@@ -83,7 +83,7 @@ fn run(group: u32) {
     let first_row = group / GROUPS_EACH * OWN_ROWS;
     let word = 1u + group % GROUPS_EACH * OWN_VECTORS;
 #if SPARE_ROWS
-    let gemm_rows = batch.rows[ROWS] * TOP_K;
+    let gemm_rows = row_count() * TOP_K;
     if first_row >= gemm_rows {
         return;
     }

@@ -21,7 +21,7 @@ fn token_tile_at(index: u32) -> TokenTile {
 #if ROUTED
     return token_tiles[index];
 #else
-    let end = min(launch.end_row, batch.rows[ROWS] * ROWS_EACH);
+    let end = min(launch.end_row, row_count() * ROWS_EACH);
     let first = min(launch.first_row + index * TILE_TOKENS, end);
     return TokenTile(0u, first, min(TILE_TOKENS, end - first));
 #end

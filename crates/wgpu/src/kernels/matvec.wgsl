@@ -34,7 +34,7 @@ const ROUND = IN_FLIGHT * SLICES;
 var<workgroup> partial_sums: array<f32, TOKENS * MATRICES * THREADS>;
 
 fn has_work(tile: u32) -> bool {
-    return !SPARE_ROWS || tile * TOKENS * SLOTS < batch.rows[ROWS] * TOP_K;
+    return !SPARE_ROWS || tile * TOKENS * SLOTS < row_count() * TOP_K;
 }
 
 fn expert_of(tile: u32, slot: u32) -> u32 {
@@ -47,7 +47,7 @@ fn expert_of(tile: u32, slot: u32) -> u32 {
 
 // A row of the output. Tokens past the end repeat the last.
 fn row_of(tile: u32, token: u32) -> u32 {
-    return select(min(tile * TOKENS + token, batch.rows[ROWS] - 1u), tile, TOKENS == 1u);
+    return select(min(tile * TOKENS + token, row_count() - 1u), tile, TOKENS == 1u);
 }
 
 // Quad `at` of a token's input, multiplied by its routing weight but not yet by the norm weight.
@@ -288,7 +288,7 @@ fn run_band$(band: u32, tile: u32) {
             totals[m] += partial_sums[at + m * THREADS + s * BAND_ROWS];
 #end
 #end
-        if TOKENS == 1u || tile * TOKENS + token < batch.rows[ROWS] {
+        if TOKENS == 1u || tile * TOKENS + token < row_count() {
             write$(tile * TOKENS + token, own, epilogue$(tile * TOKENS + token, own, totals));
         }
     }

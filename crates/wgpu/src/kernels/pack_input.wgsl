@@ -10,7 +10,7 @@
 #include packed_input
 
 fn run(row: u32) {
-    if row >= batch.rows[ROWS] * ROWS_EACH {
+    if row >= row_count() * ROWS_EACH {
         return;
     }
     var held: array<vec4<f32>, TURNS>;

@@ -16,7 +16,7 @@
 
 fn run(group: u32) {
     let row = group / PARTS;
-    if row >= batch.rows[ROWS] {
+    if row >= row_count() {
         return;
     }
     var squares = 0.0;

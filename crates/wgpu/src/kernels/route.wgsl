@@ -27,7 +27,7 @@ fn ordered(value: f32) -> i32 {
 }
 
 fn run(row: u32) {
-    if row >= batch.rows[ROWS] {
+    if row >= row_count() {
         return;
     }
     var scores: array<f32, TURNS>;

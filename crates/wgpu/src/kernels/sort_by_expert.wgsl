@@ -20,7 +20,7 @@ var<workgroup> cursors: array<atomic<u32>, EXPERTS>;
 var<workgroup> counts: array<u32, EXPERTS>;
 
 fn run(group: u32) {
-    let assignments = batch.rows[ROWS] * TOP_K;
+    let assignments = row_count() * TOP_K;
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         atomicStore(&cursors[expert], 0u);
     }

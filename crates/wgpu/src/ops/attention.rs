@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use quantmill_graph::{Attention, Element, Heads, PAGE_TOKENS, Result, Rows};
+use quantmill_graph::{Attention, Element, Heads, Mask, PAGE_TOKENS, Result, Rows};
 
 use super::kv_cache::Role;
 use super::{Lowering, THREADS};
@@ -33,6 +33,12 @@ const MAX_SHARED_HEADS: [usize; 2] = [4, 8];
 
 /// The part of a wide head whose queries and accumulators one subgroup holds in prefill.
 const PART_DIM: usize = 128;
+
+/// The threads that share four rows in `attention_f32.wgsl`.
+const TEAM_LANES: usize = 16;
+
+/// Without cooperative matrices, sequences of this many rows on average are attended to in tiles.
+const MIN_TILED_ROWS: usize = 16;
 
 /// One workgroup's part of prefill attention: see `attention_prefill.wgsl`.
 #[derive(Clone, Copy)]
@@ -79,45 +85,57 @@ impl Lowering<'_> {
             return self.decode_attention(op, Role::WritesAndAttends);
         }
         self.kv_cache_write(op)?;
-        match self.prefill_attention(op)? {
-            Some(launch) => self.push(launch),
-            None => self.decode_attention(op, Role::Attends),
-        }
-    }
-
-    /// The prefill launch on cooperative matrices, if sequences are long enough to fill them and
-    /// the head fits in workgroup memory.
-    fn prefill_attention(&mut self, op: &Attention) -> Result<Option<Launch>> {
-        let filled = |matrices: &CoopMatrices| {
-            !self.is_decoding()
-                && !self.is_invariant()
-                && self.rows >= matrices.side * self.bucket.decodes.max(self.bucket.query_tiles)
+        let (dim, tiles) = (op.layer.heads.dim, self.bucket.decodes.max(self.bucket.query_tiles));
+        let fills =
+            |rows: usize| !self.is_decoding() && !self.is_invariant() && self.rows >= rows * tiles;
+        let prefill = match self.coop_matrices() {
+            Some(matrices) if fills(matrices.side) => self.prefill_on_matrices(matrices, dim),
+            None if fills(MIN_TILED_ROWS) => self.prefill_in_f32(dim),
+            _ => None,
         };
-        let (heads, Some(matrices)) = (op.layer.heads, self.coop_matrices().filter(filled)) else {
-            return Ok(None);
+        let Some((launch, block_rows)) = prefill else {
+            return self.decode_attention(op, Role::Attends);
         };
-        let Some(block) = self.prefill_block(matrices, heads.dim) else { return Ok(None) };
-
-        let PrefillBlock { rows, keys, dim, dim_parts, threads } = block;
-        let tile_blocks = self.device.path.query_tile_rows() / rows;
-        let launch =
-            self.cooperating("attention_prefill", matrices, rows / matrices.side * dim_parts);
+        let tile_blocks = self.device.path.query_tile_rows() / block_rows;
+        let blocks = (self.bucket.query_tiles + self.bucket.decodes) * tile_blocks;
         let launch = self.with_kv_cache(launch, op, Role::Attends)?;
         let launch = (self.with_output_factors(launch, op)?)
             .with("TILE_BLOCKS", tile_blocks)
-            .with("BLOCK_ROWS", rows)
-            .with("BLOCK_KEYS", keys)
-            .with("DIM_PARTS", dim_parts)
-            .with("IN_PARTS", dim_parts > 1)
-            .with("OPERAND_OCTETS", block.operand_octets())
-            .with("EXCHANGE_COLUMNS", block.exchange_columns())
-            .with("DIM_FRAGMENTS", dim / dim_parts / matrices.side)
-            .with("KEY_FRAGMENTS", keys / matrices.side)
-            .with("LOADS", (keys * dim / 8).div_ceil(threads))
-            .with("QUERY_LOADS", (rows * dim / 8).div_ceil(threads))
+            .with("BLOCK_ROWS", block_rows)
             .bind("output", &self.value(op.output)?)
-            .groups((self.bucket.query_tiles + self.bucket.decodes) * tile_blocks * heads.query);
-        Ok(Some(self.with_attention_work(launch, op, self.rows)))
+            .groups(blocks * op.layer.heads.query);
+        self.push(self.with_attention_work(launch, op, self.rows))
+    }
+
+    /// The kernel and the rows of its blocks, unless the head is too wide for registers or for
+    /// workgroup memory.
+    fn prefill_in_f32(&self, dim: usize) -> Option<(Launch, usize)> {
+        // That memory holds the queries, the probabilities, and a vector for each thread.
+        let bytes = |rows: usize| 4 * rows * dim + 16 * TEAM_LANES * (rows + 4 + rows / 4);
+        let fits = |&rows: &usize| dim <= WIDE_DIM && bytes(rows) <= self.workgroup_bytes();
+        let rows = [32, 16].into_iter().find(fits)?;
+        let launch =
+            (self.launch("attention_f32", rows / 4 * TEAM_LANES).with("LANES", TEAM_LANES))
+                .with("OCTET_TURNS", (dim / 8).div_ceil(TEAM_LANES));
+        Some((launch, rows))
+    }
+
+    /// The same on cooperative matrices.
+    fn prefill_on_matrices(&self, matrices: CoopMatrices, dim: usize) -> Option<(Launch, usize)> {
+        let block @ PrefillBlock { rows, keys, dim_parts, threads, .. } =
+            self.prefill_block(matrices, dim)?;
+        let launch =
+            (self.cooperating("attention_prefill", matrices, rows / matrices.side * dim_parts))
+                .with("BLOCK_KEYS", keys)
+                .with("DIM_PARTS", dim_parts)
+                .with("IN_PARTS", dim_parts > 1)
+                .with("OPERAND_OCTETS", block.operand_octets())
+                .with("EXCHANGE_COLUMNS", block.exchange_columns())
+                .with("DIM_FRAGMENTS", dim / dim_parts / matrices.side)
+                .with("KEY_FRAGMENTS", keys / matrices.side)
+                .with("LOADS", (keys * dim / 8).div_ceil(threads))
+                .with("QUERY_LOADS", (rows * dim / 8).div_ceil(threads));
+        Some((launch, rows))
     }
 
     /// The block with the most keys that fits in a workgroup.
@@ -140,8 +158,10 @@ impl Lowering<'_> {
         self.bucket.query_tiles == 0 || self.kind == Rows::Outputs
     }
 
+    /// The most positions that a row sees. A window does not limit how far ahead that is.
     fn context(&self, op: &Attention) -> usize {
-        self.bucket.context.min(op.layer.window.unwrap_or(usize::MAX))
+        let is_causal = op.layer.mask == Mask::Causal || self.is_decoding();
+        self.bucket.context.min(op.layer.window.filter(|_| is_causal).unwrap_or(usize::MAX))
     }
 
     /// Divides decode attention so as to fill the GPU or, for batch invariance, as for one row with a

@@ -12,7 +12,7 @@ use crate::weight::{DeviceWeight, Shard};
 const WEIGHT_BINDINGS: usize = 4;
 
 /// The most buffers that a launch binds besides those.
-const SHARED_BINDINGS: usize = 6;
+const SHARED_BINDINGS: usize = 7;
 
 /// A weight with this many rows, such as a model's head, fills a large GPU many times over.
 const TALL_ROWS: usize = 1 << 15;
@@ -23,6 +23,10 @@ pub struct Gemm<'a> {
     pub columns: usize,
     pub norm: Option<&'a Norm>,
     pub residual: Option<Residual>,
+    /// With a residual: a scale for each column of the result, in the place of its one scale.
+    pub column_scales: Option<Buffer>,
+    /// Whether results go through the activation without a gate.
+    pub is_activated: bool,
     pub routed: Option<Assignments<'a>>,
     pub sole_expert: Option<SoleExpert>,
     pub weights: Vec<GemmWeight>,
@@ -94,6 +98,8 @@ impl Gemm<'_> {
             columns,
             norm: None,
             residual: None,
+            column_scales: None,
+            is_activated: false,
             routed: None,
             sole_expert: None,
             weights,
@@ -255,6 +261,9 @@ impl Lowering<'_> {
         }
         let launch = self.with_expand(launch, gemm, grid.slices)?;
         Ok((self.with_residual(launch, gemm.residual)?.with("WEIGHT", list))
+            .with("COLUMN_SCALES", gemm.column_scales.is_some())
+            .bind_some("column_scales", gemm.column_scales.as_ref())
+            .with("ACTIVATED", gemm.is_activated)
             .with("GATED", gemm.matrices() == 2)
             .with("MATRICES", gemm.matrices())
             .groups(grid.bands(weights) * grid.token_tiles)

@@ -1,6 +1,6 @@
 //! What the attention kernels share: their operands and the KV cache, and the launch that writes it.
 
-use quantmill_graph::{Attention, Element, Heads, KvCache, Norm, PAGE_TOKENS, Result, Rows};
+use quantmill_graph::{Attention, Element, Heads, KvCache, Mask, Norm, PAGE_TOKENS, Result, Rows};
 use wgpu::Buffer;
 
 use super::{Lowering, THREADS};
@@ -79,6 +79,9 @@ impl Lowering<'_> {
             .with("HADAMARD_OCTETS", KvCache::hadamard_width(heads) / 8)
             .with("QUERY_HEADS", heads.query)
             .with("WINDOW", layer.window.map_or(0, |window| window.min(i32::MAX as usize)))
+            .with("BY_ROW", layer.mask == Mask::ByRow)
+            .with("HAS_AXES", layer.rope.axes.is_some())
+            .bind_some("axes", self.tensor(layer.rope.axes.as_ref())?.as_ref())
             .with("MAGNITUDE", layer.rope.magnitude)
             .with("SCALE", layer.scale)
             .with("ROTATED_QUADS", layer.rope.pairs() / 4)

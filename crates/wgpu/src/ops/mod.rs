@@ -26,6 +26,7 @@ pub use self::convolution::DeviceFilter;
 pub use self::memory::Memory;
 use crate::Wgpu;
 use crate::launch::Launch;
+use crate::shader::Constants;
 
 /// Row counts up to this are not rounded to a bucket, so each has kernels of its own.
 pub const FEW_ROWS: usize = 8;
@@ -41,14 +42,29 @@ pub fn lower(
     memory: &mut Memory,
     bucket: Bucket,
 ) -> Result<Vec<Launch>> {
-    let mut launches = vec![];
-    for op in &program.ops()[stage.ops.clone()] {
-        let kind = program.rows_of(op);
-        let rows = bucket.rows(kind);
-        if rows > 0 {
-            let (activation, launches) = (op.activation().unwrap_or_default(), &mut launches);
-            Lowering { device, program, memory, bucket, kind, rows, activation, launches }
-                .op(op)?;
+    let (mut launches, mut ops) = (vec![], &program.ops()[stage.ops.clone()]);
+    while !ops.is_empty() {
+        let group;
+        (group, ops) = ops.split_at(1 + usize::from(linear::takes_epilogue(program, ops)));
+        let kind = program.rows_of(&group[0]);
+        let activation = group.iter().find_map(Op::activation).unwrap_or_default();
+        let values = Vec::from_iter(group.iter().flat_map(|op| [op.reads(), op.writes()].concat()));
+        for slice in memory.slices(&values, bucket.rows(kind)) {
+            let (rows, mut own) = (slice.len(), vec![]);
+            Lowering {
+                device,
+                program,
+                memory,
+                bucket,
+                kind,
+                rows,
+                activation,
+                launches: &mut own,
+            }
+            .group(group)?;
+            let is_whole = rows == bucket.rows(kind);
+            launches
+                .extend(own.into_iter().map(|it| memory.bind_slice(it, &values, &slice, is_whole)));
         }
     }
     Ok(launches)
@@ -60,53 +76,36 @@ struct Lowering<'a> {
     program: &'a Program,
     memory: &'a mut Memory,
     bucket: Bucket,
-    /// The op's row space; `rows` is the bucket's row count in it.
+    /// The op's row space; `rows` is the bucket's row count in it, or that of one slice.
     kind: Rows,
     rows: usize,
-    /// The activation of its gate.
+    /// Its activation, if it has one.
     activation: Activation,
     launches: &'a mut Vec<Launch>,
 }
 
 impl Lowering<'_> {
+    fn group(&mut self, group: &[Op]) -> Result<()> {
+        match group {
+            [Op::Linear(op), epilogue] => self.linear(op, Some(epilogue)),
+            _ => self.op(&group[0]),
+        }
+    }
+
     fn op(&mut self, op: &Op) -> Result<()> {
-        let unsupported = || {
-            Err(quantmill_graph::Error::Unsupported {
-                device: "wgpu".into(),
-                what: "encoders".into(),
-            })
-        };
         match op {
-            _ if self.activation == Activation::ErfGelu => unsupported(),
-            Op::Embed { axis: Some(_), .. }
-            | Op::LayerNorm { .. }
-            | Op::Activate { .. }
-            | Op::Clamp { .. }
-            | Op::Affine(_)
-            | Op::Scatter { .. }
-            | Op::Pool { .. } => unsupported(),
-            Op::Norm { input, norm, .. } if norm.weight.spec().len != self.width(*input) => {
-                unsupported()
+            Op::Embed { table, scale, axis, previous, output } => {
+                self.embed(table, *scale, *axis, previous.as_ref(), *output)
             }
-            Op::Attention(op)
-                if op.layer.mask != quantmill_graph::Mask::Causal
-                    || op.layer.rope.axes.is_some() =>
-            {
-                unsupported()
-            }
-            Op::Gather { input, output }
-                if self.kind != Rows::Outputs || self.width(*input) != self.width(*output) =>
-            {
-                unsupported()
-            }
-            Op::Embed { table, scale, previous, output, .. } => {
-                self.embed(table, *scale, previous.as_ref(), *output)
-            }
-            Op::Norm { input, norm, output } => self.norm(*input, norm, *output),
+            Op::Norm { input, norm, output } => self.rms_norm(*input, norm, *output),
+            Op::LayerNorm { input, norm, output } => self.layer_norm(*input, norm, *output),
             Op::PostNorm { branch, norm, base, scale, output } => {
                 self.post_norm([*branch, *base], norm, scale.as_ref(), *output)
             }
-            Op::Linear(op) => self.linear(op),
+            Op::Linear(op) => self.linear(op, None),
+            Op::Activate { input, output, .. } => self.ungated(*input, *output),
+            Op::Clamp { input, bounds, output } => self.clamp(*input, bounds, *output),
+            Op::Affine(op) => self.affine(op),
             Op::Gate { gate, up, up_offset, output, .. } => {
                 self.gate(*gate, *up, *up_offset, *output)
             }
@@ -116,7 +115,11 @@ impl Lowering<'_> {
             Op::DeltaNet(op) => self.delta_net(op),
             Op::Route(op) => self.route(op),
             Op::Experts(op) => self.experts(op),
-            Op::Gather { input, output } => self.select(*input, *output),
+            Op::Gather { input, output } => self.gather(*input, *output),
+            Op::Scatter { base, patches, adds, output } => {
+                self.scatter([*base, *patches], *adds, *output)
+            }
+            Op::Pool { input, output } => self.pool(*input, *output),
             Op::Sample { logits, output } => self.sample(*logits, *output),
             Op::ProcessLogits { logits, output } => self.process_logits(*logits, *output),
             Op::TopLogProbs { logits, sampled, ids, log_probs } => {
@@ -131,15 +134,27 @@ impl Lowering<'_> {
 
     /// Starts a launch with what every kernel may use.
     fn launch(&self, file: &'static str, threads: usize) -> Launch {
-        Launch::new(file, threads)
+        let launch = match self.activation {
+            Activation::Silu => Launch::new(file, threads),
+            Activation::Gelu => (Launch::new(file, threads).with("GELU", true))
+                .with("GELU_LINEAR", Activation::GELU[0])
+                .with("GELU_CUBIC", Activation::GELU[1]),
+            Activation::ErfGelu => {
+                let term = |&value: &f32| Constants::default().with("COEFFICIENT", value);
+                (Launch::new(file, threads).with("ERF_GELU", true))
+                    .with(
+                        "ERF_GELU_TERM",
+                        Vec::from_iter(Activation::ERF_GELU.iter().rev().map(term)),
+                    )
+                    .with("ERF_GELU_RANGE", Activation::ERF_GELU_RANGE)
+            }
+            Activation::ClampedSwiglu => (Launch::new(file, threads).with("CLAMPED_SWIGLU", true))
+                .with("SWIGLU_LIMIT", Activation::LIMIT)
+                .with("SWIGLU_ALPHA", Activation::ALPHA),
+        };
+        launch
             .with("ROWS", self.kind as usize)
             .with("HEADER_QUADS", Sections::TOKENS / 4)
-            .with("GELU", self.activation == Activation::Gelu)
-            .with("GELU_LINEAR", Activation::GELU[0])
-            .with("GELU_CUBIC", Activation::GELU[1])
-            .with("CLAMPED_SWIGLU", self.activation == Activation::ClampedSwiglu)
-            .with("SWIGLU_LIMIT", Activation::LIMIT)
-            .with("SWIGLU_ALPHA", Activation::ALPHA)
             .with("ROLLED", self.device.software)
             .bind("batch", &self.memory.batch)
     }

@@ -153,6 +153,34 @@ fn a_router_may_have_one_expert() {
 }
 
 #[test]
+fn the_hidden_rows_of_an_mlp_may_be_larger_than_a_binding() {
+    // A binding holds 256 hidden rows.
+    let options = Options { max_binding_bytes: Some(256 << 10), ..Options::default() };
+    let Some(device) = open(&options) else { return };
+    let (width, hidden, tokens) = (32, 256, 601);
+    let mlp = |device: &dyn Device, selects: bool| {
+        let mut builder = Builder::new(Precision::Fast);
+        let input = builder.input(width)?;
+        let (down, up) = (floats(2 * 8 * width), floats(2 * 8 * hidden));
+        let lora = Some(Lora { down: device.upload(&down)?, up: device.upload(&up)?, rank: 8 });
+        let up = weight(device, Format::F16, Shape::matrix(hidden, width), 1)?;
+        let wide = builder.linear(input, &Projection { lora, ..Projection::of(up) })?;
+        let wide = builder.softcap(wide, 30.0)?;
+        if selects {
+            builder.select_outputs(wide)?;
+        }
+        let down = weight(device, Format::F16, Shape::matrix(width, hidden), 2)?;
+        let branch = linear(&mut builder, wide, &down)?;
+        let output = builder.add_scaled(input, branch, &device.upload(&floats(width))?)?;
+        let adapters = (0..tokens as u32).map(|row| row / 7 % 2).collect();
+        let batch = Batch { adapters, ..Batch::of_rows(tokens) };
+        run(device, builder, output, &batch, &[&floats(tokens * width)])
+    };
+    assert_agrees(&device, 5e-3, |device| mlp(device, false));
+    assert!(matches!(mlp(&device, true), Err(Error::TooLarge { .. })));
+}
+
+#[test]
 fn a_recurrent_state_may_be_larger_than_a_binding() {
     // A binding holds three heads, so slot 1 lies in two of them.
     let options = Options { max_binding_bytes: Some(256 << 10), ..Options::default() };

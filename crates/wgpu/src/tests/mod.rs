@@ -48,6 +48,7 @@ const SLOW: &[&str] = &[
     "/output-gate/",
     "/sinks/",
     "/value-norm/",
+    "attention/by-row/",
     "attention/drafts/",
     "attention/q8_0-cache/",
     "attention/shared/",
@@ -56,11 +57,14 @@ const SLOW: &[&str] = &[
     "experts/one-gated-expert/",
     "experts/wide/",
     "fused/post-norm/",
+    "linear/encoder/",
     "route/expert-scales/",
     "route/logit-bias/",
 ];
 
 const SAMPLES: &[(&str, Coverage)] = &[
+    ("attention/by-row/images/fast", Coverage::EveryPath),
+    ("attention/by-row/tower/fast", Coverage::OwnPath),
     ("attention/drafts/long/fast", Coverage::OwnPath),
     ("attention/output-gate/long/fast", Coverage::OwnPath),
     ("attention/q8_0-cache/outlier-channel/fast", Coverage::OwnPath),
@@ -74,6 +78,7 @@ const SAMPLES: &[(&str, Coverage)] = &[
     ("delta-net/row-slots/in-place/exact", Coverage::OwnPath),
     ("delta-net/snapshot/exact", Coverage::OwnPath),
     ("experts/clamped-swiglu/fast", Coverage::OwnPath),
+    ("linear/encoder/erf-gelu/fast", Coverage::OwnPath),
     ("route/expert-scales/fast", Coverage::OwnPath),
 ];
 

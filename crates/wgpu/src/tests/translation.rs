@@ -14,6 +14,7 @@ use crate::shader::Shader;
 
 /// Between them, these and [`hybrid`] reach every kernel and every kind of decoder.
 const CASES: &[&str] = &[
+    "attention/by-row/tower/fast",
     "attention/head-norms/",
     "attention/long/fast",
     "attention/q8_0-cache/outlier-channel/",
@@ -25,7 +26,10 @@ const CASES: &[&str] = &[
     "image/attention/143x40/",
     "image/group-norm/3/",
     "route/biased-sigmoid/",
-    "rows/elementwise/67/",
+    "rows/activate/67/",
+    "rows/layer-norm/384/",
+    "rows/pool/67/",
+    "rows/text-and-patches/67/",
     "sample/all-filters/37/",
     "sample/log-prob/3/",
     "sample/processed-and-ranked/7/",
