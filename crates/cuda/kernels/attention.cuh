@@ -12,8 +12,9 @@ struct HeadNorm {
 struct Args {
   LaunchHeader launch;  // Its row count is the number of query tiles.
   const QueryTile* query_tiles;
+  const Token* tokens;
   const u32* pages;
-  const float *queries, *keys, *values, *frequencies, *sinks;
+  const float *queries, *keys, *values, *frequencies, *axes, *sinks;
   u8 *cached_keys, *cached_values;
   float* output;
   float* partials;
@@ -163,20 +164,30 @@ struct Head {
 // Applies a head's RMS norm, a constant factor, RoPE and, for an int8 cache, the Hadamard
 // transform. The constructor reads only model constants, so it may run before `await_inputs`.
 struct NormRope {
+  const Token* tokens;
   float frequencies[Head::PAIRS] = {};
+  int axes[Head::PAIRS] = {};  // With ROPE_AXES, which of a token's coordinates turns each pair.
   Head weight = {};
   bool normed;
   float epsilon, magnitude, factor;
 
   INLINE NormRope(const Args& args, const HeadNorm& norm, float factor)
-      : normed(norm.weight), epsilon(norm.epsilon), magnitude(args.magnitude), factor(factor) {
-    Head::for_each_pair(
-        [&](int p, int i) { frequencies[p] = Head::rotates(i) ? args.frequencies[i] : 0; });
+      : tokens(args.tokens),
+        normed(norm.weight),
+        epsilon(norm.epsilon),
+        magnitude(args.magnitude),
+        factor(factor) {
+    Head::for_each_pair([&](int p, int i) {
+      frequencies[p] = Head::rotates(i) ? args.frequencies[i] : 0;
+      float axis = ROPE_AXES && Head::rotates(i) ? args.axes[i] : 0;
+      axes[p] = axis == 1 || axis == 2 || axis == 3 ? axis : 0;
+    });
     if (normed) weight = Head::load_rotary(norm.weight);
   }
 
-  INLINE Head operator()(Head head, int position) const {
-    head = NORM_AFTER_ROPE ? scaled(rotated(head, position)) : rotated(scaled(head), position);
+  INLINE Head operator()(Head head, u64 row, int position) const {
+    head = NORM_AFTER_ROPE ? scaled(rotated(head, row, position))
+                           : rotated(scaled(head), row, position);
     return INT8_CACHE ? head.hadamard() : head;
   }
 
@@ -193,7 +204,7 @@ struct NormRope {
     return head;
   }
 
-  INLINE Head rotated(Head head, int position) const {
+  INLINE Head rotated(Head head, u64 row, int position) const {
     UNROLL for (int p = 0; p < Head::PAIRS; p++) {
       if (!Head::rotates(p * 32 + lane_id())) continue;
       float x = head.pairs[p].x * magnitude;
@@ -201,7 +212,8 @@ struct NormRope {
       float sin;
       float cos;
       // The fast sine is accurate only near 0, so reduce the angle first, with 2π split in two.
-      float angle = __fmul_rn(position, frequencies[p]);
+      float place = ROPE_AXES ? __ldg(tokens[row].coordinates + axes[p]) : u32(position);
+      float angle = __fmul_rn(place, frequencies[p]);
       float turns = rintf(angle * 0.159154943f);
       __sincosf(fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle)), &sin, &cos);
       head.pairs[p] = {x * cos - y * sin, y * cos + x * sin};

@@ -188,12 +188,12 @@ KERNEL(THREADS, 1) {
   }
   UNROLL for (int i = 0; i * WARPS < BLOCK_QUERIES; i++) {
     int query = min(i * WARPS + warp, count - 1);
-    rotate_query(my_queries[i], position + row_of(query))
+    rotate_query(my_queries[i], query_tile.row + row_of(query), position + row_of(query))
         .store_shared<u16>(queries + query * QUERY_BYTES);
   }
   UNROLL for (int i = 0; i < NewRows::COUNT; i++) {
     int row = min(i * WARPS + warp, rows - 1);
-    fresh.keys[i] = rotate_key(fresh.keys[i], position + row);
+    fresh.keys[i] = rotate_key(fresh.keys[i], query_tile.row + row, position + row);
     fresh.values[i] = fresh.values[i].as_value(args);
     fresh.keys[i].store_shared<CACHED>(NewRows::shared_key(row));
     fresh.values[i].store_shared<CACHED>(NewRows::shared_value(row));

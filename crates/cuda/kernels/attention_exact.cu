@@ -14,11 +14,12 @@ KERNEL(32 * WARPS, 1) {
   if (blockIdx.x >= args.launch.rows() || offset >= query_tile.rows) return;
   u64 row = query_tile.row + offset;
   Head query = NormRope(args, args.query_norm, args.scale)(Head::load_rotary(args.query(row, head)),
-                                                           position);
+                                                           row, position);
+  int last = BY_ROW ? args.tokens[row].last_visible : position;
   Head accumulator = {};
   float row_max = SINKS ? args.sinks[head] : -INFINITE;
   float denominator = SINKS ? 1 : 0;
-  for (int key_position = args.first_visible(position); key_position <= position; key_position++) {
+  for (int key_position = args.first_visible(position); key_position <= last; key_position++) {
     u64 cached =
         f32_offset(args.table(query_tile)[key_position / PAGE_TOKENS], head / GROUP, key_position);
     Head value = Head::load(reinterpret_cast<const float*>(args.cached_values) + cached);

@@ -48,7 +48,7 @@ KERNEL(32 * WARPS, 1) {
   __syncwarp();
   auto query_shifts = shifts_of<BLOCK_QUERIES / WARPS, QUERY_BYTES, u16>(heads);
   for (int first = block.first_key(); first < block.high; first += KEYS) {
-    bool needed = queries.first < block.count && first <= queries.latest &&
+    bool needed = queries.first < block.count && (BY_ROW || first <= queries.latest) &&
                   first + KEYS > args.first_visible(queries.earliest);
     await_copies<0>();
     __syncthreads();

@@ -4,6 +4,8 @@
 // A tile's queries are PACKED_HEADS heads of its first row, then of its second, and so on. Prefill
 // has one head. Decodes that must match it bit for bit pack all the heads that share a KV head.
 //
+// A row sees up to its own position or, with BY_ROW, up to the one that the batch names.
+//
 // Grid: (query tile × set of packed heads × part of the values, BLOCK_QUERIES of the tile's
 // queries). The host lists each sequence's longest-running tiles first.
 #pragma once
@@ -33,7 +35,7 @@ struct Prefill {
         value_part(blockIdx.x % VALUE_PARTS),
         count(min(query_tile.rows * PACKED_HEADS - int(first_query()), BLOCK_QUERIES)),
         low(args.first_visible(position_of(0))),
-        high(position_of(count - 1) + 1) {}
+        high((BY_ROW ? query_tile.max_last_visible : position_of(count - 1)) + 1) {}
 
   // Each takes a query of the block. Those past its last repeat that one's row.
   INLINE int position_of(int query) const {
@@ -84,21 +86,23 @@ struct Queries {
         loaded[i] = Head::load_rotary(block.args.query(block.row_of(query), block.head_of(query)));
       }
       UNROLL for (int i = 0; i < BATCH; i++) {
-        store(base + i, rotate(loaded[i], position_of(base + i)));
+        store(base + i, rotate(loaded[i], block.row_of(first + base + i), position_of(base + i)));
       }
     }
   }
 
-  // Applies the softcap, the causal and window mask where it matters, and the online softmax to the
+  // Applies the softcap, the mask where it matters, and the online softmax to the
   // scores of the keys from `first_key`.
   template <class ValueShifts>
   INLINE void softmax(int first_key, const ValueShifts& values) {
     const Args& args = block.args;
     flash.softcap();
-    if (first_key + KEYS - 1 > earliest || first_key < args.first_visible(latest)) {
+    int seen_by_all = BY_ROW ? block.query_tile.min_last_visible : earliest;
+    if (first_key + KEYS - 1 > seen_by_all || first_key < args.first_visible(latest)) {
       flash.mask([&](int index) {
         int position = position_of(index);
-        return int2{args.first_visible(position) - first_key, position - first_key};
+        int last = BY_ROW ? args.tokens[block.row_of(first + index)].last_visible : position;
+        return int2{args.first_visible(position) - first_key, last - first_key};
       });
     }
     flash.online_softmax(values);

@@ -94,38 +94,19 @@ INLINE void copy_cache(const Prefill& block) {
   }
 }
 
-// A warp's queries as operand A, in shared memory or, if there is room, in registers.
-struct QueryOperand {
-#ifdef WGMMA_SHARED
-  u64 first;
+// The index of an element of the queries, which are operand A in shared memory.
+INLINE u32 query_index(u32 query, u32 element) {
+  return (element / SLICE * BLOCK_QUERIES + query) * SLICE + (element % SLICE ^ query % 8 * 8);
+}
 
-  INLINE QueryOperand(int first_row) {
-    // The tensor cores read the rows of the whole warpgroup.
-    fence_async_proxy();
-    asm volatile("bar.sync %0, 128;" ::"r"(1 + first_row / 64) : "memory");
-    u32 address = shared_address(shared_memory) + QUERIES_AT + first_row / 64 * 64 * LINE_BYTES;
-    first = descriptor(address, 16, 1024, true);
-  }
-  INLINE u64 operator[](int step) const {
-    return first + (step / 4 * QUERY_SLICE_BYTES + step % 4 * 32) / 16;
-  }
-#else
-  u32 fragments[HEAD_DIM / 16][4];
+// A warpgroup's named barriers: one for its own warps, and one at which the other warpgroup hands
+// over the tensor cores. Taking turns keeps one's softmax beside the other's GEMMs.
+struct Warpgroup {
+  int index;
 
-  INLINE QueryOperand(int first_row) {
-    __syncwarp();
-    UNROLL for (int step = 0; step < HEAD_DIM / 16; step++) {
-      int index = index_of(first_row + lane_id() % 16, 16 * step + lane_id() / 16 * 8);
-      load_matrices(fragments[step], shared_memory + QUERIES_AT + 2 * index);
-      fence_registers(fragments[step]);
-    }
-  }
-  INLINE auto& operator[](int step) const { return fragments[step]; }
-#endif
-
-  static INLINE u32 index_of(u32 row, u32 element) {
-    return (element / SLICE * BLOCK_QUERIES + row) * SLICE + (element % SLICE ^ row % 8 * 8);
-  }
+  INLINE void sync() const { asm volatile("bar.sync %0, 128;" ::"r"(1 + index) : "memory"); }
+  INLINE void take_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(3 + index) : "memory"); }
+  INLINE void pass_turn() const { asm volatile("bar.arrive %0, 256;" ::"r"(4 - index) : "memory"); }
 };
 
 // A consumer warp, with 16 queries.
@@ -136,9 +117,15 @@ INLINE void attend(const Prefill& block, int warp) {
   queries.load(
       NormRope(args, args.query_norm, args.scale * LOG2_E), [&](int row, const Head& query) {
         query.store_rounded(reinterpret_cast<u16*>(shared_memory + QUERIES_AT), shifts + 4 * row,
-                            [&](int i) { return QueryOperand::index_of(queries.first + row, i); });
+                            [&](int i) { return query_index(queries.first + row, i); });
       });
-  QueryOperand fragments(queries.first);
+  // The tensor cores read the queries of the whole warpgroup.
+  Warpgroup warpgroup = {warp / 4};
+  fence_async_proxy();
+  warpgroup.sync();
+  u64 operand =
+      descriptor(shared_address(shared_memory) + QUERIES_AT + warpgroup.index * 64 * LINE_BYTES, 16,
+                 1024, true);
   Shifts<16, 4> query_shifts(shifts);
   u32 probabilities[KEYS / 16][4];
   auto& scores = reinterpret_cast<float (&)[KEYS / 2]>(queries.flash.scores);
@@ -149,14 +136,16 @@ INLINE void attend(const Prefill& block, int warp) {
     u64 keys = descriptor(stages.address(stage), 16, 1024, true);
     fence_registers(scores);
     wgmma_fence();
-    wgmma<false>(scores, fragments[0], keys);
+    wgmma<false>(scores, operand, keys);
     UNROLL for (int step = 1; step < HEAD_DIM / 16; step++) {
-      wgmma(scores, fragments[step], keys + (step / 4 * SLICE_BYTES + step % 4 * 32) / 16);
+      wgmma(scores, operand + (step / 4 * QUERY_SLICE_BYTES + step % 4 * 32) / 16,
+            keys + (step / 4 * SLICE_BYTES + step % 4 * 32) / 16);
     }
     wgmma_commit();
   };
   auto accumulate = [&](u32 stage) {
     u64 values = descriptor(stages.address(stage), SLICE_BYTES, 1024, true);
+    queries.flash.rescale();
     fence_registers(accumulator);
     wgmma_fence();
     UNROLL for (int step = 0; step < KEYS / 16; step++) {
@@ -184,6 +173,7 @@ INLINE void attend(const Prefill& block, int warp) {
     stages.await_full(stage + 1);
   };
 
+  if (warpgroup.index == 1) warpgroup.pass_turn();
   stages.await_full(0);
   score(0);
   wgmma_wait<0>();
@@ -192,16 +182,18 @@ INLINE void attend(const Prefill& block, int warp) {
   u32 stage = 2;
   for (int first = block.first_key() + KEYS; first < block.high; first += KEYS, stage += 2) {
     stages.await_full(stage);
+    warpgroup.take_turn();
     score(stage);
     accumulate(stage - 1);
+    warpgroup.pass_turn();
     BlockShifts shifts(stage);
     wgmma_wait<1>();
     softmax(stage, first, shifts);
     wgmma_wait<0>();
     release(stage - 1, accumulator);
-    queries.flash.rescale();
     pack_probabilities();
   }
+  if (warpgroup.index == 0) warpgroup.take_turn();
   accumulate(stage - 1);
   wgmma_wait<0>();
   fence_registers(accumulator);

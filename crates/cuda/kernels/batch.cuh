@@ -26,9 +26,9 @@ constexpr u32 NO_SLOT = 0xffffffff;
 struct QueryTile {
   int row, rows, position;
   PageTables tables;
-  int sequence_row, sequence_rows;     // All of the sequence's rows in this step.
-  u32 read_slot, write_slot;           // Of its recurrent state.
-  u32 row_slots[MAX_DECODE_ROWS - 1];  // Where the state after each row is kept, or NO_SLOT.
+  int sequence_row, sequence_rows;         // All of the sequence's rows in this step.
+  u32 read_slot, write_slot;               // Of its recurrent state.
+  u32 row_slots[MAX_DECODE_ROWS - 1];      // Where the state after each row is kept, or NO_SLOT.
   int min_last_visible, max_last_visible;  // Over its rows, in a layer whose mask is by row.
 };
 

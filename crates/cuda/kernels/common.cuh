@@ -153,14 +153,20 @@ INLINE float from_sortable(u32 bits) {
 constexpr int MAX_PROJECTIONS = 4;
 
 // What a GEMM does with its projections: store each, activation(gate) * up, residual + scale * y,
-// or softcap(y).
-enum Epilogue { SEPARATE, GATE, ADD, SOFTCAP };
+// activation(y), or softcap(y).
+enum Epilogue { SEPARATE, GATE, ADD, ACTIVATE, SOFTCAP };
 
 // activation(gate) * up, as `Activation` defines it. Each is written as `gate * sigmoid(logit)`.
 INLINE float gated(float gate, float up) {
 #if defined(GELU)
   constexpr float2 TERMS = GELU;
   float logit = gate * (TERMS.x + TERMS.y * gate * gate);
+#elif defined(ERF_GELU)
+  constexpr float TERMS[] = ERF_GELU;  // Of a polynomial in the gate's square, highest power first.
+  float square = fminf(gate * gate, ERF_GELU_RANGE);
+  float logit = 0;
+  UNROLL for (float term : TERMS) { logit = fmaf(logit, square, term); }
+  logit *= gate;
 #elif defined(SWIGLU_LIMIT)
   // Unlike `fminf`, these comparisons keep a NaN.
   gate = gate > SWIGLU_LIMIT ? SWIGLU_LIMIT : gate;

@@ -1,5 +1,5 @@
 // output = epilogue(Σ partials + bias): the split-K reduction and epilogue of a matmul. With one
-// split it also serves as the stand-alone gate, add and softcap ops.
+// split it also serves as the stand-alone gate, add, activation and softcap ops.
 //
 // Grid: (elements, output). A thread takes VECTOR_WIDTH consecutive elements.
 #include "epilogue.cuh"

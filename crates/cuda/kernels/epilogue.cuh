@@ -13,6 +13,7 @@ struct Operand {
 struct Reduction {
   Operand operands[MAX_PROJECTIONS];
   const float* residual;
+  const float* column_scales;  // If not null, they take the place of `branch_scale`.
   u64 split_stride;
   float branch_scale;  // For SOFTCAP, the cap.
   int top_k;           // GEMM rows per token: 1 unless the op is experts.
@@ -42,7 +43,9 @@ struct Reduction {
     UNROLL for (int i = 0; i < N; i++) {
       if (EPILOGUE == GATE) y.at[i] = gated(y.at[i], second.at[i]);
       if (EPILOGUE == SOFTCAP && isfinite(y.at[i])) y.at[i] = softcapped(y.at[i], branch_scale);
-      if (EPILOGUE == ADD) y.at[i] = second.at[i] + branch_scale * y.at[i];
+      if (EPILOGUE == ACTIVATE) y.at[i] = gated(y.at[i], 1);
+      if (EPILOGUE != ADD) continue;
+      y.at[i] = second.at[i] + (column_scales ? column_scales[column + i] : branch_scale) * y.at[i];
     }
     return y;
   }

@@ -29,10 +29,15 @@ struct PrefetchRange {
 
 struct Projections {
   Projection each[MAX_PROJECTIONS];
-  const float* residual;  // For ADD.
+  const float* residual;       // For ADD.
+  const float* column_scales;  // If not null, they take the place of `branch_scale`.
   float branch_scale;
   int columns;
   PrefetchRange prefetch_ranges[MAX_PROJECTIONS];
+
+  INLINE float scale_of(int column) const {
+    return column_scales ? column_scales[column] : branch_scale;
+  }
 
   INLINE int index_of(int block) const {
     int index = 0;
@@ -100,25 +105,25 @@ INLINE void with_format(int projection, Body body) {
   body(Tag<A>());
 }
 
-// Four elements of a post-norm's operands.
-struct PostNormOperands {
-  float4 branch, base, weight;
+// Four elements of a prologue's operands. The addend is a post-norm's base, or a LayerNorm's bias.
+struct NormOperands {
+  float4 input, addend, weight;
 
   INLINE float4 result(float factor, float scale) const {
-    return {scale * (base.x + weight.x * branch.x * factor),
-            scale * (base.y + weight.y * branch.y * factor),
-            scale * (base.z + weight.z * branch.z * factor),
-            scale * (base.w + weight.w * branch.w * factor)};
+    return {scale * (addend.x + weight.x * input.x * factor),
+            scale * (addend.y + weight.y * input.y * factor),
+            scale * (addend.z + weight.z * input.z * factor),
+            scale * (addend.w + weight.w * input.w * factor)};
   }
 };
 
-// Rows of activations, and the RMS norm to apply to them if `norm_weight` is not null. With
-// POST_NORM, the rows are the result of `post_norm`, and the kernel writes them.
+// Rows of activations, and the RMS norm to apply to them if `norm_weight` is not null. With a
+// PROLOGUE, the rows are the result of that norm, and the kernel writes them unless `rows` is null.
 struct Input {
   float* rows;
   const float* norm_weight;
   const float* row_weights;  // If not null, a factor for each row.
-  PostNorm post_norm;
+  RowNorm prologue;
   float epsilon;
   int columns;
 
@@ -138,14 +143,17 @@ INLINE float4 load4(const float* row, int column, int columns) {
   return {at(0), at(1), at(2), at(3)};
 }
 
-INLINE PostNormOperands load_operands(const PostNorm& norm, u64 row, int column) {
+template <NormKind KIND>
+INLINE NormOperands load_operands(const RowNorm& norm, u64 row, int column) {
   auto load = [&](const float* from) { return load4<true>(from, column, norm.columns); };
-  return {load(norm.branch + row * norm.columns), load(norm.base + row * norm.columns),
-          load(norm.weight)};
+  float4 input = load(norm.input + row * norm.columns);
+  if (KIND == POST_NORM) return {input, load(norm.base + row * norm.columns), load(norm.weight)};
+  return {input, norm.bias ? load(norm.bias) : float4{},
+          norm.weight ? load(norm.weight) : float4{1, 1, 1, 1}};
 }
 
 INLINE void store_result(const Input& input, u64 row, int column, float4 four) {
-  if (column < input.columns) {
+  if (input.rows && column < input.columns) {
     *reinterpret_cast<float4*>(input.rows + row * input.columns + column) = four;
   }
 }

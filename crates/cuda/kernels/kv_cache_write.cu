@@ -17,6 +17,7 @@ KERNEL(32 * WARPS, 1) {
   u64 from = (u64(query_tile.row + offset) * KV_HEADS + head) * HEAD_DIM;
   Head key = Head::load_rotary(args.keys + from);
   Head value = Head::load(args.values + from).as_value(args);
-  rotate(key, position).write_to_cache(args.cached_keys, page, head, position);
+  rotate(key, query_tile.row + offset, position)
+      .write_to_cache(args.cached_keys, page, head, position);
   value.write_to_cache(args.cached_values, page, head, position);
 }

@@ -243,6 +243,8 @@ struct Matmul {
     if (!SERIAL_SPAN) scale(s);
     float2 bias = {projection_of(s).bias_of(row, BIASED_EXPERTS ? expert : 0),
                    projection_of(s).bias_of(row + 1, BIASED_EXPERTS ? expert : 0)};
+    float2 scales = {args.projections.scale_of(min(row, rows - 1)),
+                     args.projections.scale_of(min(row + 1, rows - 1))};
     UNROLL for (int i = 0; i < TOKENS / 4; i++) {
       float& low = sum(s, i, 0);
       float& high = sum(s, i, 1);
@@ -254,8 +256,8 @@ struct Matmul {
       float2 pair = EVEN_ROWS
                         ? *reinterpret_cast<const float2*>(residual + min(row, rows - 2))
                         : float2{residual[min(row, rows - 1)], residual[min(row + 1, rows - 1)]};
-      low = pair.x + args.projections.branch_scale * low;
-      high = pair.y + args.projections.branch_scale * high;
+      low = pair.x + scales.x * low;
+      high = pair.y + scales.y * high;
     }
   }
 
@@ -285,6 +287,7 @@ struct Matmul {
       apply_epilogue(s);
       store_strip(s, split, [&](int i) {
         float2 y = {sum(s, i, 0), sum(s, i, 1)};
+        if (EPILOGUE == ACTIVATE) return float2{gated(y.x, 1), gated(y.y, 1)};
         if (EPILOGUE != GATE) return y;
         return float2{gated(y.x, sum(STRIPS - 1, i, 0)), gated(y.y, sum(STRIPS - 1, i, 1))};
       });

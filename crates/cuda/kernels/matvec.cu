@@ -67,7 +67,9 @@ INLINE void project(const Args& args, const Projection& projection, Tag<Format> 
     };
     float y = product(0) + addend.x;
     if (EPILOGUE == GATE) y = gated(y, product(range.count) + addend.y);
-    if (EPILOGUE == ADD) y = addend.y + args.projections.branch_scale * y;
+    if (EPILOGUE == ACTIVATE) y = gated(y, 1);
+    if (EPILOGUE == ADD)
+      y = addend.y + args.projections.scale_of(range.first * STRIP_ROWS + row) * y;
     projection.output[(first_token + token) * rows + range.first * STRIP_ROWS + row] = y;
   }
 }

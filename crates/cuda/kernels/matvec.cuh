@@ -88,18 +88,18 @@ struct Matvec {
     auto column_of = [&](int i) {
       return (warp % CONVERTERS + i / 2 * CONVERTERS) * K_BLOCK + i % 2 * 128 + lane_id() * 4;
     };
-    PostNormOperands operands[2 * BATCH];
-    float scale = input.post_norm.load_scale();
+    NormOperands operands[2 * BATCH];
+    float scale = input.prologue.load_scale();
     float squared = 0;
     UNROLL for (int i = 0; i < 2 * BATCH; i++) {
-      operands[i] = load_operands(input.post_norm, row, column_of(i));
-      squared += squares_of(operands[i].branch);
+      operands[i] = load_operands<POST_NORM>(input.prologue, row, column_of(i));
+      squared += squares_of(operands[i].input);
     }
     // The partial sums are not in use yet.
     squared = warp_reduce(squared, Sum());
     if (lane_id() == 0) partials(0)[warp] = squared;
     __syncthreads();
-    float factor = input.post_norm.factor(sum_of_converters(partials(0), my_token()));
+    float factor = input.prologue.factor(sum_of_converters(partials(0), my_token()));
     UNROLL for (int i = 0; i < 2 * BATCH; i++) {
       x[i / 2][i % 2] = operands[i].result(factor, scale);
       if (blockIdx.x == 0) store_result(input, row, column_of(i), x[i / 2][i % 2]);
@@ -108,24 +108,24 @@ struct Matvec {
 
   // Converts `segments` consecutive rows of `input`, from `first_row`, into that token's operand B.
   // Each is multiplied by its routing weight, if there are any. BATCH K blocks are loaded together.
-  // With POST_NORM, that is all of the warp's.
+  // With a PROLOGUE, that is all of the warp's.
   INLINE void convert(const Input& input, int first_row, int segments,
                       const float* routing_weights) {
     int lane = lane_id();
     int token = my_token();
     float squared = 0;
-    int end = POST_NORM ? CONVERTERS : segments * k_blocks;
+    int end = PROLOGUE ? CONVERTERS : segments * k_blocks;
     for (int base = warp % CONVERTERS; base < end; base += BATCH * CONVERTERS) {
       float4 x[BATCH][2], norm_weight[BATCH][2];
       float routing_weight[BATCH];
-      if constexpr (POST_NORM) post_norm(input, first_row, x);
+      if constexpr (PROLOGUE == POST_NORM) post_norm(input, first_row, x);
       UNROLL for (int i = 0; i < BATCH; i++) {
         int k_block = base + i * CONVERTERS;
         int segment = segments == 1 ? 0 : min(k_block / k_blocks, segments - 1);
         routing_weight[i] = routing_weights ? routing_weights[segment] : 1;
         UNROLL for (int half = 0; half < 2; half++) {
           int column = (k_block - segment * k_blocks) * K_BLOCK + half * 128 + lane * 4;
-          if (!POST_NORM) {
+          if (!PROLOGUE) {
             x[i][half] = load4<ALIGNED>(input.row(first_row + segment), column, input.columns);
           }
           if (NORMED) {

@@ -1,10 +1,13 @@
-// An RMS norm that may end a residual branch: scale * (base + norm(branch)). rms_norm.cu computes
-// it, or a GEMM's first kernel as its prologue.
+// A norm of rows, which norm.cu computes, or a GEMM's first kernel as its prologue.
 #pragma once
 #include "common.cuh"
 
-struct PostNorm {
-  const float *branch, *base, *weight, *scale;
+// RMS_NORM is weight * x / rms(x), POST_NORM is scale * (base + that), and LAYER_NORM is
+// weight * (x - mean) / deviation + bias.
+enum NormKind { NO_NORM, RMS_NORM, POST_NORM, LAYER_NORM };
+
+struct RowNorm {
+  const float *input, *base, *weight, *bias, *scale;  // All but the input may be null.
   float epsilon;
   int columns;  // In a run that is normalised.
 

@@ -22,15 +22,27 @@ constexpr int THREADS = 32 * WARPS;
 // Where a thread's i-th four elements are in the row.
 INLINE int column_of(int i) { return (i / 2 * THREADS + threadIdx.x) * 8 + i % 2 * 4; }
 
-INLINE void post_norm(const Input& input, float4 (&x)[ROUNDS][2]) {
-  PostNormOperands operands[2 * ROUNDS];
-  float scale = input.post_norm.load_scale();
-  float squares = 0;
+INLINE void prologue(const Input& input, float4 (&x)[ROUNDS][2]) {
+  NormOperands operands[2 * ROUNDS];
+  float scale = input.prologue.load_scale();
   UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
-    operands[i] = load_operands(input.post_norm, blockIdx.x, column_of(i));
-    squares += squares_of(operands[i].branch);
+    operands[i] = load_operands<PROLOGUE>(input.prologue, blockIdx.x, column_of(i));
   }
-  float factor = input.post_norm.factor(block_reduce(squares, Sum()));
+  if (PROLOGUE == LAYER_NORM) {
+    float sum = 0;
+    UNROLL for (const NormOperands& it : operands) {
+      sum += it.input.x + it.input.y + it.input.z + it.input.w;
+    }
+    float mean = block_reduce(sum, Sum()) / input.columns;
+    UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
+      float4& four = operands[i].input;
+      if (column_of(i) >= input.columns) continue;
+      four = {four.x - mean, four.y - mean, four.z - mean, four.w - mean};
+    }
+  }
+  float squares = 0;
+  UNROLL for (const NormOperands& it : operands) { squares += squares_of(it.input); }
+  float factor = input.prologue.factor(block_reduce(squares, Sum()));
   UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
     x[i / 2][i % 2] = operands[i].result(factor, scale);
     store_result(input, blockIdx.x, column_of(i), x[i / 2][i % 2]);
@@ -55,8 +67,8 @@ KERNEL(THREADS, 1) {
   float4 x[ROUNDS][2];
   float squares = 0;
   float absmax = 0;
-  if constexpr (POST_NORM) {
-    post_norm(input, x);
+  if constexpr (PROLOGUE != NO_NORM) {
+    prologue(input, x);
   } else {
     UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
       x[i / 2][i % 2] = load4<ALIGNED>(row, column_of(i), input.columns);

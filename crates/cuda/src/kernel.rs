@@ -19,13 +19,13 @@ sources! {
     "common.cuh" "convolution.cuh" "convolution_exact.cu" "convolution_mma.cu"
     "convolution_tile.cuh" "convolution_wgmma.cu" "delta_net.cuh" "delta_net_chunk.cuh"
     "delta_net_chunks.cu" "delta_net_gate.cu" "delta_net_recurrent.cu" "delta_net_scan.cu"
-    "dequantise.cuh" "embed.cu" "epilogue.cu"
+    "dequantise.cuh" "elementwise.cu" "embed.cu" "epilogue.cu"
     "epilogue.cuh" "flash_attention.cuh" "gemm.cuh" "group_norm_moments.cu"
     "group_norm_statistics.cu" "image.cuh" "image_map.cu" "kv_cache.cuh" "kv_cache_write.cu" "log_prob.cu"
     "logits.cuh" "lora.cuh" "lora_expand.cu" "lora_shrink.cu" "matmul.cuh" "matmul_exact.cu"
-    "matmul_mma.cu" "matmul_skinny.cu" "matmul_wgmma.cu" "matvec.cu" "matvec.cuh" "matvec_experts.cu" "norm.cuh"
-    "pack_image.cu" "pack_input.cu" "process_logits.cu" "rms_norm.cu" "route.cu" "sample.cu" "sample_summary.cu"
-    "sampling.cuh" "select_outputs.cu" "softmax.cu" "sort_by_expert.cu" "top_log_probs.cu"
+    "matmul_mma.cu" "matmul_skinny.cu" "matmul_wgmma.cu" "matvec.cu" "matvec.cuh" "matvec_experts.cu" "move_rows.cu" "norm.cu" "norm.cuh"
+    "pack_image.cu" "pack_input.cu" "process_logits.cu" "route.cu" "sample.cu" "sample_summary.cu"
+    "sampling.cuh" "softmax.cu" "sort_by_expert.cu" "top_log_probs.cu"
     "grid.cuh" "repack.cu" "transfer.cu" "weights.cuh" "wgmma.cuh"
 }
 

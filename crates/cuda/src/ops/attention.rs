@@ -5,7 +5,8 @@
 //! same order.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Attention, Element, Heads, KvCache, Norm, PAGE_TOKENS, Result, Rows};
+use quantmill_graph::encoding::Sections;
+use quantmill_graph::{Attention, Element, Heads, KvCache, Mask, Norm, PAGE_TOKENS, Result, Rows};
 
 use super::{LaunchHeader, Lowering, TileList, Tiles};
 use crate::driver::Address;
@@ -37,11 +38,13 @@ struct HeadNorm {
 struct Args {
     header: LaunchHeader,
     query_tiles: Address,
+    tokens: Address,
     pages: Address,
     queries: Address,
     keys: Address,
     values: Address,
     frequencies: Address,
+    axes: Address,
     sinks: Address,
     cached_keys: Address,
     cached_values: Address,
@@ -70,7 +73,9 @@ pub struct Options {
     pub heads: Heads,
     /// Of the KV cache.
     pub element: Element,
+    pub mask: Mask,
     pub rope_pairs: usize,
+    pub rope_axes: bool,
     pub norm_after_rope: bool,
     pub value_norm: bool,
     pub softcap: Option<f32>,
@@ -84,7 +89,9 @@ impl Options {
         Self {
             heads: layer.heads,
             element: layer.cache.element(),
+            mask: layer.mask,
             rope_pairs: layer.rope.pairs(),
+            rope_axes: layer.rope.axes.is_some(),
             norm_after_rope: layer.norm_after_rope,
             value_norm: layer.value_norm.is_some(),
             softcap: layer.softcap,
@@ -130,7 +137,9 @@ impl Options {
             .define("MIN_EXPONENT", KvCache::EXPONENTS[0])
             .define("MAX_EXPONENT", KvCache::EXPONENTS[1])
             .define("MAX_SCALE_EXPONENT", KvCache::MAX_SCALE_EXPONENT)
+            .define("BY_ROW", self.mask == Mask::ByRow)
             .define("ROTATED", self.rope_pairs)
+            .define("ROPE_AXES", self.rope_axes)
             .define("NORM_AFTER_ROPE", self.norm_after_rope)
             .define("VALUE_NORM", self.value_norm)
             .define("SCORE_SOFTCAP", format!("{:?}f", self.softcap.unwrap_or(0.0)))
@@ -159,10 +168,8 @@ pub fn prefill(hardware: Hardware, options: Options, packs_heads: bool) -> (Kern
     // The `wgmma` kernel needs heads that are whole slices of 64 f16.
     if hardware.wgmma && options.element == Element::F16 && matches!(dim, 64 | 128 | 256 | 512) {
         let (queries, keys) = (QUERY_TILE_ROWS, (MAX_STAGE_BYTES / (2 * dim)).min(128));
-        // Wider heads leave no registers for the queries.
-        let scores = if dim <= 128 { Wgmma::Plain } else { Wgmma::SharedA };
         let kernel = (sized("attention_wgmma", 4 + queries / 16, queries, keys)
-            .wgmma(keys, scores))
+            .wgmma(keys, Wgmma::SharedA))
         .wgmma(options.value_dim(), Wgmma::TransposedB);
         // Two stages of keys and two of values, each with two sets of shifts and two barriers.
         let stages = 2 * keys * 2 * (dim + options.value_dim()) + 4 * (2 * 4 * keys + 16);
@@ -289,11 +296,13 @@ impl Lowering<'_> {
         Ok(Args {
             header: tiles.header,
             query_tiles: tiles.address,
+            tokens: self.in_batch(Sections::TOKENS),
             pages: self.in_batch(self.sections().pages),
             queries: self.value(op.queries)?,
             keys: operand(0)?,
             values: operand(1)?,
             frequencies: self.tensor(&layer.rope.frequencies)?,
+            axes: self.optional(layer.rope.axes.as_ref())?,
             sinks: self.optional(layer.sinks.as_ref())?,
             cached_keys: self.tensor(&layer.cache.keys)?,
             cached_values: self.tensor(&layer.cache.values)?,

@@ -1,5 +1,5 @@
 //! GEMM epilogues, and the kernel that applies one after a split-K reduction. That kernel also runs
-//! the gate, add and softcap ops when they are not fused into a GEMM.
+//! the gate, add, activation and softcap ops when they are not fused into a GEMM.
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Activation, Residual, Result, Value};
@@ -17,7 +17,10 @@ pub enum Epilogue {
     Add {
         residual: Address,
         scale: f32,
+        /// If not null, they take the place of `scale`.
+        column_scales: Address,
     },
+    Activate,
     /// Only the stand-alone epilogue kernel has this one.
     Softcap(f32),
 }
@@ -28,6 +31,7 @@ impl Epilogue {
             Self::Separate => "SEPARATE",
             Self::Gate => "GATE",
             Self::Add { .. } => "ADD",
+            Self::Activate => "ACTIVATE",
             Self::Softcap(_) => "SOFTCAP",
         }
     }
@@ -35,10 +39,14 @@ impl Epilogue {
     /// The residual's address, or null, and the branch's scale or the softcap.
     pub fn residual(self) -> (Address, f32) {
         match self {
-            Self::Add { residual, scale } => (residual, scale),
+            Self::Add { residual, scale, .. } => (residual, scale),
             Self::Softcap(softcap) => (0, softcap),
             _ => (0, 1.0),
         }
+    }
+
+    pub fn column_scales(self) -> Address {
+        if let Self::Add { column_scales, .. } = self { column_scales } else { 0 }
     }
 }
 
@@ -58,6 +66,7 @@ pub struct Operand {
 pub struct Reduction {
     operands: [Operand; MAX_PROJECTIONS],
     residual: Address,
+    column_scales: Address,
     split_stride: u64,
     branch_scale: f32,
     top_k: u32,
@@ -69,6 +78,7 @@ impl Reduction {
         Self {
             operands: std::array::from_fn(|index| operands.get(index).copied().unwrap_or_default()),
             residual,
+            column_scales: epilogue.column_scales(),
             split_stride: partials.stride as u64,
             branch_scale,
             top_k: partials.top_k as u32,
@@ -104,7 +114,12 @@ pub fn with_activation(kernel: Kernel, activation: Activation) -> Kernel {
     match activation {
         Activation::Silu => kernel,
         Activation::Gelu => kernel.define("GELU", format!("{{{linear:?}f, {cubic:?}f}}")),
-        Activation::ErfGelu => kernel.define("ERF_GELU", 1),
+        Activation::ErfGelu => {
+            let terms =
+                Vec::from_iter(Activation::ERF_GELU.iter().rev().map(|it| format!("{it:?}f")));
+            (kernel.define("ERF_GELU", format!("{{{}}}", terms.join(", "))))
+                .define("ERF_GELU_RANGE", format!("{:?}f", Activation::ERF_GELU_RANGE))
+        }
         Activation::ClampedSwiglu => (kernel
             .define("SWIGLU_LIMIT", format!("{:?}f", Activation::LIMIT)))
         .define("SWIGLU_ALPHA", format!("{:?}f", Activation::ALPHA)),
@@ -137,32 +152,14 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub(super) fn add(
+    /// An epilogue of one operand, as an op of its own.
+    pub(super) fn lone_epilogue(
         &mut self,
-        branch: Value,
-        residual: Residual,
-        output: Value,
+        epilogue: Epilogue,
+        [input, output]: [Value; 2],
         extent: Extent,
     ) -> Result<()> {
-        let (operand, epilogue) =
-            (self.operand(branch, output)?, self.residual_epilogue(Some(residual))?);
-        self.launch_epilogue(&[operand], epilogue, SplitK::UNSPLIT, extent);
-        Ok(())
-    }
-
-    pub(super) fn softcap(
-        &mut self,
-        input: Value,
-        softcap: f32,
-        output: Value,
-        extent: Extent,
-    ) -> Result<()> {
-        self.launch_epilogue(
-            &[self.operand(input, output)?],
-            Epilogue::Softcap(softcap),
-            SplitK::UNSPLIT,
-            extent,
-        );
+        self.launch_epilogue(&[self.operand(input, output)?], epilogue, SplitK::UNSPLIT, extent);
         Ok(())
     }
 
@@ -198,6 +195,6 @@ impl Lowering<'_> {
 
     pub(super) fn residual_epilogue(&self, residual: Option<Residual>) -> Result<Epilogue> {
         let Some(Residual { base, scale }) = residual else { return Ok(Epilogue::Separate) };
-        Ok(Epilogue::Add { residual: self.value(base)?, scale })
+        Ok(Epilogue::Add { residual: self.value(base)?, scale, column_scales: 0 })
     }
 }

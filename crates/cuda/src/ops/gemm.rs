@@ -7,7 +7,7 @@ use quantmill_graph::{self as graph, Norm, Result, Value};
 use quantmill_quant::{Format, Shape};
 
 use super::epilogue::{Epilogue, Operand};
-use super::norm::PostNorm;
+use super::norm::RowNorm;
 use super::prefetch::PrefetchRange;
 use super::{Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
@@ -24,8 +24,8 @@ pub struct Input {
     pub norm_weight: Address,
     /// If not null, a factor for each row.
     pub row_weights: Address,
-    /// What the GEMM's first kernel computes `rows` from. The default is none.
-    pub post_norm: PostNorm,
+    /// What the GEMM's first kernel computes the rows from. The default is none.
+    pub prologue: RowNorm,
     pub epsilon: f32,
     pub columns: u32,
 }
@@ -35,15 +35,11 @@ impl Input {
         Self { rows, columns: columns as u32, ..Self::zeroed() }
     }
 
-    pub fn has_post_norm(self) -> bool {
-        self.post_norm.columns > 0
-    }
-
     /// Defines the macros that tell a kernel how to load the rows.
     pub fn describe_to(self, kernel: Kernel) -> Kernel {
         kernel
             .define("NORMED", self.norm_weight != 0)
-            .define("POST_NORM", self.has_post_norm())
+            .define("PROLOGUE", self.prologue.kind().name())
             .define("ALIGNED", self.columns.is_multiple_of(4))
     }
 }
@@ -94,6 +90,7 @@ pub struct Projection {
 pub struct Projections {
     each: [Projection; MAX_PROJECTIONS],
     residual: Address,
+    column_scales: Address,
     branch_scale: f32,
     columns: u32,
     prefetch_ranges: [PrefetchRange; MAX_PROJECTIONS],
@@ -197,7 +194,8 @@ impl Gemm {
             *slot = Projection { first_block, blocks, ..weight.projection() };
         }
         let (residual, branch_scale) = self.epilogue.residual();
-        Projections { each, residual, branch_scale, columns: self.input.columns, prefetch_ranges }
+        let (column_scales, columns) = (self.epilogue.column_scales(), self.input.columns);
+        Projections { each, residual, column_scales, branch_scale, columns, prefetch_ranges }
     }
 
     /// The same GEMM without bias, LoRA deltas or epilogue, whose outputs lie one after another

@@ -1,25 +1,63 @@
 //! The linear op, and the choice of kernels for a dense GEMM.
 
-use quantmill_graph::{Linear, Precision, Result};
+use quantmill_graph::{Affine, Linear, Op, Precision, Result};
 
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, RowMap};
 use super::matvec::Matvec;
-use super::norm::PostNorm;
+use super::norm::{NormKind, RowNorm};
 use super::{Extent, Lowering};
 
+/// A linear op, with the ops around it that can share its launches.
+#[derive(Clone, Copy)]
+pub struct LinearGroup<'a> {
+    /// A norm whose result is the op's input.
+    before: Option<&'a Op>,
+    op: &'a Linear,
+    /// An activation or a residual connection that takes its result.
+    after: Option<&'a Op>,
+}
+
+impl<'a> LinearGroup<'a> {
+    pub fn of(op: &'a Linear) -> Self {
+        Self { before: None, op, after: None }
+    }
+
+    pub fn len(self) -> usize {
+        1 + self.before.iter().chain(&self.after).count()
+    }
+}
+
 impl Lowering<'_> {
-    /// `prologue` is a post-norm whose result is the op's input.
-    pub(super) fn linear(
-        &mut self,
-        op: &Linear,
-        prologue: Option<PostNorm>,
-        extent: Extent,
-    ) -> Result<()> {
-        let (epilogue, outputs) = match &op.epilogue {
-            quantmill_graph::Epilogue::Separate(outputs) => (Epilogue::Separate, outputs.clone()),
-            quantmill_graph::Epilogue::Gate { output, .. } => (Epilogue::Gate, vec![*output; 2]),
-            quantmill_graph::Epilogue::Add { residual, output } => {
+    /// The group that these ops start with, if any.
+    pub(super) fn linear_group<'a>(&self, ops: &'a [Op]) -> Option<LinearGroup<'a>> {
+        let (before, ops) = match ops {
+            [norm, next @ Op::Linear(_), ..] if norm.may_fuse_with(next) => (Some(norm), &ops[1..]),
+            _ => (None, ops),
+        };
+        let [linear @ Op::Linear(op), later @ ..] = ops else { return None };
+        let is_epilogue = |next: &&Op| match **next {
+            Op::Activate { input, .. }
+            | Op::Affine(Affine { input, bias: None, base: Some(_), .. }) => {
+                linear.may_fuse_with(next) && self.program.is_read_once(input)
+            }
+            _ => false,
+        };
+        Some(LinearGroup { before, op, after: later.first().filter(is_epilogue) })
+    }
+
+    pub(super) fn linear(&mut self, group: LinearGroup, extent: Extent) -> Result<()> {
+        use quantmill_graph::Epilogue as Own;
+        let LinearGroup { before, op, after } = group;
+        let (epilogue, outputs) = match (after, &op.epilogue) {
+            (Some(Op::Activate { output, .. }), _) => (Epilogue::Activate, vec![*output]),
+            (Some(Op::Affine(Affine { scale, base: Some(base), output, .. })), _) => {
+                let (residual, column_scales) = (self.value(*base)?, self.tensor(scale)?);
+                (Epilogue::Add { residual, scale: 1.0, column_scales }, vec![*output])
+            }
+            (_, Own::Separate(outputs)) => (Epilogue::Separate, outputs.clone()),
+            (_, Own::Gate { output, .. }) => (Epilogue::Gate, vec![*output; 2]),
+            (_, Own::Add { residual, output }) => {
                 (self.residual_epilogue(Some(*residual))?, vec![*output])
             }
         };
@@ -28,27 +66,33 @@ impl Lowering<'_> {
             weights.push(self.adapted_weight(projection, self.value(output)?, 1, extent)?);
         }
         let mut gemm = Gemm { input: self.input(op.input, op.norm.as_ref())?, weights, epilogue };
-        if let Some(post_norm) = prologue {
-            match self.can_take(&gemm, post_norm, extent) {
-                true => gemm.input.post_norm = post_norm,
-                false => self.norm(post_norm, op.input, extent)?,
+        if let Some(norm) = before {
+            let (_, prologue) = self.norm_of(norm)?;
+            if !self.can_take(&gemm, prologue, extent) {
+                self.norm(norm, op.input, extent)?;
+            } else {
+                gemm.input.prologue = prologue;
+                if self.program.is_read_once(op.input) {
+                    gemm.input.rows = 0;
+                }
             }
         }
         self.gemm(&gemm, extent);
         Ok(())
     }
 
-    /// Whether a GEMM's first kernel can compute its input by this post-norm. Adapters and a
-    /// residual might read that input too early.
-    fn can_take(&self, gemm: &Gemm, post_norm: PostNorm, extent: Extent) -> bool {
+    /// Whether a GEMM's first kernel can compute its input by this norm. Adapters and a residual
+    /// might read that input too early.
+    fn can_take(&self, gemm: &Gemm, prologue: RowNorm, extent: Extent) -> bool {
         let matvec = Matvec::dense(self.hardware, gemm, extent.rows);
         self.program.precision() == Precision::Fast
-            && post_norm.columns == gemm.input.columns
+            && prologue.columns == gemm.input.columns
             && gemm.columns().is_multiple_of(4)
             && !gemm.is_adapted()
             && self.may_ignore_adapters()
             && !matches!(gemm.epilogue, Epilogue::Add { .. })
-            && matvec.is_none_or(|it| it.has_room_for_post_norm)
+            && matvec
+                .is_none_or(|it| it.has_room_for_post_norm && prologue.kind() == NormKind::Post)
     }
 
     pub(super) fn gemm(&mut self, gemm: &Gemm, extent: Extent) {

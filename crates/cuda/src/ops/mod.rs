@@ -20,6 +20,7 @@ mod matvec;
 mod norm;
 mod prefetch;
 mod route;
+mod rows;
 mod sampling;
 mod tiling;
 mod transfer;
@@ -37,6 +38,9 @@ use quantmill_graph::{
 
 pub use self::attention::{QUERY_TILE_ROWS, arrival_bytes};
 pub use self::convolution::arrange_filter;
+use self::epilogue::Epilogue;
+use self::linear::LinearGroup;
+use self::rows::Move;
 use crate::device::DeviceWeight;
 use crate::driver::{Address, Buffer, Context, Pinned};
 use crate::hardware::Hardware;
@@ -223,23 +227,19 @@ impl Lowering<'_> {
     /// How many of the first ops are lowered together, because they can share a launch.
     fn group_length(&self, ops: &[Op]) -> usize {
         match ops {
-            [Op::PostNorm { output, .. }, Op::Linear(next), ..] if next.input == *output => 2,
             [Op::Route(router), Op::Route(gate), Op::Experts(shared), ..]
                 if self.is_shared_expert(router, gate, shared) =>
             {
                 3
             }
-            _ => 1,
+            _ => self.linear_group(ops).map_or(1, LinearGroup::len),
         }
     }
 
     fn group(&mut self, group: &[Op], extent: Extent) -> Result<()> {
-        match group {
-            [Op::PostNorm { branch, norm, base, scale, .. }, Op::Linear(op)] => {
-                let post_norm = self.norm_of(*branch, norm, Some((*base, scale.as_ref())))?;
-                self.linear(op, Some(post_norm), extent)
-            }
-            [Op::Route(router), Op::Route(gate), Op::Experts(shared)] => {
+        match (group, self.linear_group(group)) {
+            ([_, _, ..], Some(linear)) => self.linear(linear, extent),
+            ([Op::Route(router), Op::Route(gate), Op::Experts(shared)], _) => {
                 self.route_with_shared_expert(router, gate, shared, extent)
             }
             _ => self.op(&group[0], extent),
@@ -247,57 +247,42 @@ impl Lowering<'_> {
     }
 
     fn op(&mut self, op: &Op, extent: Extent) -> Result<()> {
-        let unsupported =
-            || Err(Error::Unsupported { device: "cuda".into(), what: "encoders".into() });
         match op {
-            _ if self.activation == Activation::ErfGelu => unsupported(),
-            Op::LayerNorm { .. }
-            | Op::Activate { .. }
-            | Op::Clamp { .. }
-            | Op::Affine(_)
-            | Op::Scatter { .. }
-            | Op::Pool { .. } => unsupported(),
-            Op::Norm { input, norm, .. } if norm.weight.spec().len != self.width(*input) => {
-                unsupported()
-            }
-            Op::Attention(op)
-                if op.layer.mask != quantmill_graph::Mask::Causal
-                    || op.layer.rope.axes.is_some() =>
-            {
-                unsupported()
-            }
-            Op::Gather { input, output }
-                if self.program.rows_of(op) != Rows::Outputs
-                    || self.width(*input) != self.width(*output) =>
-            {
-                unsupported()
-            }
             Op::Embed { table, scale, axis, previous, output } => {
                 self.embed(table, *scale, *axis, previous.as_ref(), *output, extent)
             }
-            Op::Norm { input, norm, output } => {
-                self.norm(self.norm_of(*input, norm, None)?, *output, extent)
-            }
-            Op::PostNorm { branch, norm, base, scale, output } => {
-                let norm = self.norm_of(*branch, norm, Some((*base, scale.as_ref())))?;
-                self.norm(norm, *output, extent)
-            }
-            Op::Image(op) => self.image_op(op),
-            // It lies between two stages.
+            Op::Norm { output, .. }
+            | Op::PostNorm { output, .. }
+            | Op::LayerNorm { output, .. } => self.norm(op, *output, extent),
+            // Stages are lowered one at a time, without the exchanges between them.
             Op::Exchange { .. } => Ok(()),
-            Op::Linear(op) => self.linear(op, None, extent),
+            Op::Image(op) => self.image_op(op),
+            Op::Linear(op) => self.linear(LinearGroup::of(op), extent),
             &Op::Gate { gate, up, up_offset, output, .. } => {
                 self.gate([gate, up], up_offset, output, extent)
             }
-            Op::Add { branch, residual, output } => self.add(*branch, *residual, *output, extent),
-            Op::Softcap { input, softcap, output } => {
-                self.softcap(*input, *softcap, *output, extent)
+            &Op::Add { branch, residual, output } => {
+                let epilogue = self.residual_epilogue(Some(residual))?;
+                self.lone_epilogue(epilogue, [branch, output], extent)
             }
+            &Op::Softcap { input, softcap, output } => {
+                self.lone_epilogue(Epilogue::Softcap(softcap), [input, output], extent)
+            }
+            &Op::Activate { input, output, .. } => {
+                self.lone_epilogue(Epilogue::Activate, [input, output], extent)
+            }
+            Op::Clamp { input, bounds, output } => self.clamp([*input, *output], bounds, extent),
+            Op::Affine(op) => self.affine(op, extent),
             Op::Attention(op) => self.attention(op),
             Op::DeltaNet(op) => self.delta_net(op),
             Op::Route(op) => self.route(op, extent),
             Op::Experts(op) => self.experts(op, extent),
-            Op::Gather { input, output } => self.select_outputs(*input, *output, extent),
+            &Op::Gather { input, output } => self.move_rows(Move::Gather, [input, output], extent),
+            &Op::Pool { input, output } => self.move_rows(Move::Pool, [input, output], extent),
+            &Op::Scatter { base, patches, adds, output } => {
+                let scatter = Move::Scatter { patches: self.value(patches)?, adds };
+                self.move_rows(scatter, [base, output], extent)
+            }
             Op::ProcessLogits { logits, output } => self.process_logits(*logits, *output, extent),
             Op::Sample { logits, output } => self.sample(*logits, *output, extent),
             Op::LogProb { logits, output } => self.log_prob(*logits, *output, extent),

@@ -1,5 +1,5 @@
-//! The ops with a row for each requested output: gathering those rows, logit processing, sampling
-//! and log-probabilities.
+//! The ops with a row for each requested output: logit processing, sampling and
+//! log-probabilities.
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{LogitEdits, NO_TOKEN, Result, Sampling, TOP_LOG_PROBS_WIDTH, Value};
@@ -16,8 +16,7 @@ const GROUPS: usize = 1024;
 const SUMMARY_BYTES: usize = 24;
 const SUMMARY_WARPS: usize = 8;
 
-/// Mirrors a `LaunchHeader` followed by `Logits` in kernels/logits.cuh. The arguments of
-/// select_outputs.cu start with the same fields.
+/// Mirrors a `LaunchHeader` followed by `Logits` in kernels/logits.cuh.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Source {
@@ -58,10 +57,6 @@ struct TopLogProbsArgs {
     log_probs: Address,
 }
 
-pub fn select_outputs() -> Kernel {
-    Kernel::new::<Args>("select_outputs", 32)
-}
-
 pub fn process_logits() -> Kernel {
     let kernel = Kernel::new::<ProcessLogitsArgs>("process_logits", 8).define("SLICE", LOGIT_SLICE);
     kernel.define("FORBIDDEN", format!("{:?}f", LogitEdits::FORBIDDEN))
@@ -89,18 +84,6 @@ pub fn top_log_probs() -> Kernel {
 }
 
 impl Lowering<'_> {
-    pub(super) fn select_outputs(
-        &mut self,
-        input: Value,
-        output: Value,
-        extent: Extent,
-    ) -> Result<()> {
-        let (kernel, args) = (select_outputs(), self.output_args(input, output, extent)?);
-        let blocks = self.width(input).div_ceil(kernel.threads).min(64);
-        self.launch(kernel, [extent.rows, blocks, 1], args);
-        Ok(())
-    }
-
     pub(super) fn process_logits(
         &mut self,
         logits: Value,

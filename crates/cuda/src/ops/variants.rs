@@ -6,7 +6,8 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use quantmill_graph::{
-    Activation, ConvWindow, DeltaHeads, Element, Heads, ImageShape, PaddingMode, Scoring,
+    Activation, ConvWindow, DeltaHeads, Element, Heads, ImageShape, Mask, PaddingMode, Rows,
+    Scoring,
 };
 use quantmill_quant::{Format, Shape};
 use rayon::prelude::*;
@@ -17,6 +18,8 @@ use super::epilogue::Epilogue;
 use super::gemm::{Gemm, GemmWeight, Input};
 use super::images::{self, Elements};
 use super::matvec::Matvec;
+use super::norm::NormKind;
+use super::rows::{self, Move};
 use super::tiling::{Panels, Tiling};
 use super::{
     attention, delta_net, embed, epilogue, exact, experts, lora, matmul, norm, route, sampling,
@@ -27,7 +30,7 @@ use crate::kernel::{Kernel, SOURCES};
 use crate::layout::{Codec, Matrix};
 use crate::nvrtc::Nvrtc;
 
-const ADD: Epilogue = Epilogue::Add { residual: 0, scale: 1.0 };
+const ADD: Epilogue = Epilogue::Add { residual: 0, scale: 1.0, column_scales: 0 };
 
 fn gemm(formats: &[Format], epilogue: Epilogue) -> Gemm {
     let shape = Shape::matrix(4096, 4096);
@@ -62,12 +65,14 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     linear(gemm(&[q4, q4], Epilogue::Gate), &[1, 2, 8, 16, 32, 64, 2048]);
     linear(gemm(&[q6], ADD), &[1, 512, 2048]);
     let mut post_normed = gemm(&[q4, q4, q6], Epilogue::Separate);
-    (post_normed.input.post_norm.columns, post_normed.input.columns) = (5376, 5376);
+    (post_normed.input.prologue.columns, post_normed.input.columns) = (5376, 5376);
+    let layer_normed = post_normed.input;
+    post_normed.input.prologue.base = 1;
     linear(post_normed.clone(), &[1]);
     let mut small = gemm(&[q4], ADD);
     (small.weights[0].matrix.matrix_bytes, small.input.row_weights) = (1, 1);
     linear(small, &[32]);
-    kernels.insert(matmul::pack_input(post_normed.input, 32, 1));
+    kernels.extend([post_normed.input, layer_normed].map(|it| matmul::pack_input(it, 32, 1)));
     for (gemm, rows) in [(gemm(&[q4], ADD), 1), (gemm(&[q6], ADD), 2048)] {
         let hardware = Hardware { deterministic: true, ..hardware };
         let tiling = Tiling::choose(hardware, &gemm, Panels::dense(rows));
@@ -109,16 +114,20 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     ]);
     kernels.extend([
         transfer::kernel(),
-        norm::kernel(67, false),
-        norm::kernel(5376, true),
-        sampling::select_outputs(),
+        norm::kernel(67, NormKind::Rms),
+        norm::kernel(5376, NormKind::Post),
+        norm::kernel(384, NormKind::Layer),
+        rows::move_rows(Move::Gather, Rows::Tokens, 67),
+        rows::move_rows(Move::Scatter { patches: 0, adds: false }, Rows::Text, 64),
+        rows::move_rows(Move::Pool, Rows::Tokens, 64),
+        rows::elementwise(false, 64),
         sampling::process_logits(),
         sampling::top_log_probs(),
         sampling::log_prob(),
     ]);
     kernels.insert(epilogue::kernel(Epilogue::Softcap(1.0), 1, 1));
     kernels.extend(
-        [Activation::Gelu, Activation::ClampedSwiglu]
+        [Activation::Gelu, Activation::ErfGelu, Activation::ClampedSwiglu]
             .map(|it| epilogue::with_activation(epilogue::kernel(Epilogue::Gate, 1, 1), it)),
     );
     kernels.extend(sampling::sample(128_256));
@@ -130,7 +139,9 @@ fn attention_variants(hardware: Hardware) -> Vec<Kernel> {
     let plain = |query, key_value, dim| Options {
         heads: Heads { query, key_value, dim },
         element: Element::F16,
+        mask: Mask::Causal,
         rope_pairs: dim / 2,
+        rope_axes: false,
         norm_after_rope: false,
         value_norm: false,
         softcap: None,
@@ -161,7 +172,9 @@ fn attention_variants(hardware: Hardware) -> Vec<Kernel> {
     };
     let int8 = |options| Options { element: Element::I8, ..options };
     let exact = all.map(|options| attention::exact(Options { element: Element::F32, ..options }));
-    let others = [(all[0], 4), (int8(all[0]), 1), (int8(all[2]), 8), (int8(all[4]), 2)];
+    let by_row = Options { mask: Mask::ByRow, rope_axes: true, ..plain(24, 24, 128) };
+    let others =
+        [(by_row, 1), (all[0], 4), (int8(all[0]), 1), (int8(all[2]), 8), (int8(all[4]), 2)];
     let fast = all.map(|options| (options, 1)).into_iter().chain(others);
     fast.flat_map(|(options, rows)| kernels(options, rows)).chain(exact).collect()
 }
