@@ -171,9 +171,14 @@ struct NormRope {
   bool normed;
   float epsilon, magnitude, factor;
 
-  INLINE NormRope(const Args& args, const HeadNorm& norm, float factor)
+  static INLINE NormRope of_queries(const Args& args, float factor) {
+    return {args, QUERY_NORM, args.query_norm, factor};
+  }
+  static INLINE NormRope of_keys(const Args& args) { return {args, KEY_NORM, args.key_norm, 1}; }
+
+  INLINE NormRope(const Args& args, bool normed, const HeadNorm& norm, float factor)
       : tokens(args.tokens),
-        normed(norm.weight),
+        normed(normed),
         epsilon(norm.epsilon),
         magnitude(args.magnitude),
         factor(factor) {

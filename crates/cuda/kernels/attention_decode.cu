@@ -159,8 +159,8 @@ KERNEL(THREADS, 1) {
   UNROLL for (int i = 0; i < STAGES; i++) {
     first_pages[i] = page_at((first_key_tile + i * WARPS) * KEY_TILE);
   }
-  NormRope rotate_query(args, args.query_norm, args.scale * LOG2_E);
-  NormRope rotate_key(args, args.key_norm, 1);
+  auto rotate_query = NormRope::of_queries(args, args.scale * LOG2_E);
+  auto rotate_key = NormRope::of_keys(args);
   auto fill_stages = [&] {
     UNROLL for (int i = 0; i < STAGES; i++) {
       request(first_key_tile + i * WARPS, first_pages[i], i);

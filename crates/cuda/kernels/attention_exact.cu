@@ -13,8 +13,8 @@ KERNEL(32 * WARPS, 1) {
   int position = query_tile.position + offset;
   if (blockIdx.x >= args.launch.rows() || offset >= query_tile.rows) return;
   u64 row = query_tile.row + offset;
-  Head query = NormRope(args, args.query_norm, args.scale)(Head::load_rotary(args.query(row, head)),
-                                                           row, position);
+  Head query = NormRope::of_queries(args, args.scale)(Head::load_rotary(args.query(row, head)), row,
+                                                      position);
   int last = BY_ROW ? args.tokens[row].last_visible : position;
   Head accumulator = {};
   float row_max = SINKS ? args.sinks[head] : -INFINITE;

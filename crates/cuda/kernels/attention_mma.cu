@@ -37,7 +37,7 @@ KERNEL(32 * WARPS, 1) {
     commit_copies();
   };
   find_pages(block.first_key());
-  NormRope rotate(args, args.query_norm, args.scale * LOG2_E);
+  auto rotate = NormRope::of_queries(args, args.scale * LOG2_E);
 
   ProfileScope profile = await_inputs(args.launch);
   release_next();

@@ -1,9 +1,9 @@
 // Prefill flash attention, softmax(Q Kᵀ) V, on `wgmma` (Hopper), with warp specialisation.
 //
-// A block takes BLOCK_QUERIES queries, and one part of the values. One producer warp
-// copies K and V blocks alternately into a ring of stages. Two consumer warpgroups take 64 queries
-// each. A consumer issues Q Kᵀ for one block of keys together with P V for the block before, and
-// computes the softmax of the former while the latter is still running.
+// A block takes BLOCK_QUERIES queries, and one part of the values. Two producer warps copy blocks
+// of K and of V into a ring of stages. Two consumer warpgroups take 64 queries each. A consumer
+// issues Q Kᵀ for one block of keys together with P V for the block before, and computes the
+// softmax of the former while the latter is still running.
 #include "attention_prefill.cuh"
 #include "wgmma.cuh"
 
@@ -40,14 +40,39 @@ struct BlockShifts {
   INLINE BlockShifts(u32 stage) : keys(stage_shifts(stage)), values(stage_shifts(stage + 1)) {}
 };
 
-// The producer. A lane copies one slice of one page, and only the positions that some query sees.
+// Starts copying the shifts of a block's keys and values. The first lanes have its pages.
+INLINE void request_shifts(const Prefill& block, u32 stage, u32 page, int low, int high) {
+  UNROLL for (int i = 0; i < Prefill::PAGES; i++) {
+    int key = i * PAGE_TOKENS + lane_id();
+    u64 at = shifts_offset(__shfl_sync(ALL_LANES, page, i), block.kv_head()) + 4 * lane_id();
+    bool wanted = key >= low && key < high;
+    copy4_or_zero(stage_shifts(stage) + 4 * key, block.args.cached_keys + at, wanted);
+    copy4_or_zero(stage_shifts(stage + 1) + 4 * key, block.args.cached_values + at, wanted);
+  }
+  commit_copies();
+}
+
+// Zeroes the values outside the visible range. Their probabilities are 0, but 0 × NaN is NaN.
+INLINE void clear_hidden_values(u32 stage, int low, int high) {
+  uint4* parts = reinterpret_cast<uint4*>(shared_memory + Stages::offset(stage));
+  for (int part = lane_id(); part < VALUES_BYTES / 16; part += 32) {
+    if (int key = part / (LINE_BYTES / 16) % KEYS; key < low || key >= high) parts[part] = {};
+  }
+  fence_async_proxy();
+}
+
+// The producer of the keys, or of the values. Each has its own warp, so that neither waits for the
+// other's stage. A lane copies one slice of one page, and only the positions that some query sees.
+template <bool VALUES>
 INLINE void copy_cache(const Prefill& block) {
+  constexpr int DIM = VALUES ? VALUE_DIM : HEAD_DIM;
+  const u8* cache = VALUES ? block.args.cached_values + block.value_part * PAGE_TOKENS * 2 * DIM
+                           : block.args.cached_keys;
   Stages stages;
-  int lane = lane_id();
-  int page_start = lane % Prefill::PAGES * PAGE_TOKENS;
-  int slice = lane / Prefill::PAGES;
-  u32 stage = 0;
-  for (int first = block.first_key(); first < block.high; first += KEYS) {
+  int page_start = lane_id() % Prefill::PAGES * PAGE_TOKENS;
+  int slice = lane_id() / Prefill::PAGES;
+  u32 stage = VALUES;
+  for (int first = block.first_key(); first < block.high; first += KEYS, stage += 2) {
     int low = max(block.low - first, 0);
     int high = min(block.high - first, KEYS);
     int from = max(low, page_start);
@@ -55,41 +80,18 @@ INLINE void copy_cache(const Prefill& block) {
     u32 page = lines > 0 ? block.args.table(block.query_tile)[(first + from) / PAGE_TOKENS] : 0;
     // The consumers have released the keys of three blocks back, so the shift buffers of four
     // blocks back are free to reuse.
-    UNROLL for (int i = 0; i < Prefill::PAGES; i++) {
-      int key = i * PAGE_TOKENS + lane;
-      u64 shift_at = shifts_offset(__shfl_sync(ALL_LANES, page, i), block.kv_head()) + 4 * lane;
-      copy4_or_zero(stage_shifts(stage) + 4 * key, block.args.cached_keys + shift_at,
-                    key >= low && key < high);
-      copy4_or_zero(stage_shifts(stage + 1) + 4 * key, block.args.cached_values + shift_at,
-                    key >= low && key < high);
-    }
-    commit_copies();
+    if (!VALUES) request_shifts(block, stage, page, low, high);
     u64 source = slices_offset(page, block.kv_head()) +
                  (slice * PAGE_TOKENS + from - page_start) * LINE_BYTES;
-    UNROLL_BY(1) for (int values = 0; values < 2; values++, stage++) {
-      if (stage >= STAGES) stages.await_empty(stage - STAGES);
-      // Zero the values outside the visible range. Their probabilities are 0, but 0 × NaN is NaN.
-      if (values && high - low < KEYS) {
-        uint4* parts = reinterpret_cast<uint4*>(shared_memory + Stages::offset(stage));
-        for (int part = lane; part < VALUES_BYTES / 16; part += 32) {
-          if (int key = part / (LINE_BYTES / 16) % KEYS; key < low || key >= high) {
-            parts[part] = {};
-          }
-        }
-        fence_async_proxy();
-      }
-      await_copies<0>();
-      __syncwarp();
-      int dim = values ? VALUE_DIM : HEAD_DIM;
-      if (lane == 0) stages.full(stage).expect((high - low) * 2 * dim);
-      __syncwarp();
-      const u8* cache =
-          values ? block.args.cached_values + block.value_part * PAGE_TOKENS * 2 * VALUE_DIM
-                 : block.args.cached_keys;
-      if (lines > 0 && slice < dim / SLICE) {
-        stages.full(stage).copy(stages.address(stage) + slice * SLICE_BYTES + from * LINE_BYTES,
-                                cache + source, lines * LINE_BYTES);
-      }
+    if (stage >= STAGES) stages.await_empty(stage - STAGES);
+    if (VALUES && high - low < KEYS) clear_hidden_values(stage, low, high);
+    if (!VALUES) await_copies<0>();
+    __syncwarp();
+    if (lane_id() == 0) stages.full(stage).expect((high - low) * 2 * DIM);
+    __syncwarp();
+    if (lines > 0 && slice < DIM / SLICE) {
+      stages.full(stage).copy(stages.address(stage) + slice * SLICE_BYTES + from * LINE_BYTES,
+                              cache + source, lines * LINE_BYTES);
     }
   }
 }
@@ -114,11 +116,10 @@ INLINE void attend(const Prefill& block, int warp) {
   const Args& args = block.args;
   Queries<16> queries(block, warp);
   u8* shifts = shared_memory + QUERY_SHIFTS_AT + 4 * queries.first;
-  queries.load(
-      NormRope(args, args.query_norm, args.scale * LOG2_E), [&](int row, const Head& query) {
-        query.store_rounded(reinterpret_cast<u16*>(shared_memory + QUERIES_AT), shifts + 4 * row,
-                            [&](int i) { return query_index(queries.first + row, i); });
-      });
+  queries.load(NormRope::of_queries(args, args.scale * LOG2_E), [&](int row, const Head& query) {
+    query.store_rounded(reinterpret_cast<u16*>(shared_memory + QUERIES_AT), shifts + 4 * row,
+                        [&](int i) { return query_index(queries.first + row, i); });
+  });
   // The tensor cores read the queries of the whole warpgroup.
   Warpgroup warpgroup = {warp / 4};
   fence_async_proxy();
@@ -213,7 +214,8 @@ KERNEL(32 * WARPS, 1) {
   int warp = warp_id();
   if (warp >= CONSUMERS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == CONSUMERS) copy_cache(block);
+    if (warp == CONSUMERS) copy_cache<false>(block);
+    if (warp == CONSUMERS + 1) copy_cache<true>(block);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     attend(block, warp);

@@ -10,7 +10,7 @@ KERNEL(32 * WARPS, 1) {
   int position = query_tile.position + offset;
   bool wanted = blockIdx.x < args.launch.rows() && offset < query_tile.rows;
   u32 page = wanted ? args.table(query_tile)[position / PAGE_TOKENS] : 0;
-  NormRope rotate(args, args.key_norm, 1);
+  auto rotate = NormRope::of_keys(args);
   ProfileScope profile = await_inputs(args.launch);
   release_next();
   if (!wanted) return;

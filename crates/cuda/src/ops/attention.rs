@@ -76,6 +76,8 @@ pub struct Options {
     pub mask: Mask,
     pub rope_pairs: usize,
     pub rope_axes: bool,
+    pub query_norm: bool,
+    pub key_norm: bool,
     pub norm_after_rope: bool,
     pub value_norm: bool,
     pub softcap: Option<f32>,
@@ -92,6 +94,8 @@ impl Options {
             mask: layer.mask,
             rope_pairs: layer.rope.pairs(),
             rope_axes: layer.rope.axes.is_some(),
+            query_norm: layer.query_norm.is_some(),
+            key_norm: layer.key_norm.is_some(),
             norm_after_rope: layer.norm_after_rope,
             value_norm: layer.value_norm.is_some(),
             softcap: layer.softcap,
@@ -140,6 +144,8 @@ impl Options {
             .define("BY_ROW", self.mask == Mask::ByRow)
             .define("ROTATED", self.rope_pairs)
             .define("ROPE_AXES", self.rope_axes)
+            .define("QUERY_NORM", self.query_norm)
+            .define("KEY_NORM", self.key_norm)
             .define("NORM_AFTER_ROPE", self.norm_after_rope)
             .define("VALUE_NORM", self.value_norm)
             .define("SCORE_SOFTCAP", format!("{:?}f", self.softcap.unwrap_or(0.0)))

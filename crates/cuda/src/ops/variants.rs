@@ -142,6 +142,8 @@ fn attention_variants(hardware: Hardware) -> Vec<Kernel> {
         mask: Mask::Causal,
         rope_pairs: dim / 2,
         rope_axes: false,
+        query_norm: dim > 128,
+        key_norm: dim > 128,
         norm_after_rope: false,
         value_norm: false,
         softcap: None,
