@@ -52,6 +52,10 @@ impl<I: Isa> CpuExecutable<I> {
     ) -> Result<Self> {
         let program = program.fused();
         program.ops().iter().try_for_each(|op| check_ownership(&shared, op))?;
+        for projection in program.ops().iter().flat_map(Op::projections) {
+            let weight = projection.weight.storage()?;
+            ops::matmul::prepare_weight(isa, &shared.pool, &weight, program.precision());
+        }
         let plan = plan(&program, limits, isize::MAX as usize)?;
         let reserve = |bytes| HostBuffer::zeroed("the scratch of a step", bytes).map(Arc::new);
         let buffers = plan.buffer_bytes.iter().copied().map(reserve).collect::<Result<Vec<_>>>()?;

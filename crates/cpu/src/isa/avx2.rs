@@ -8,7 +8,10 @@ use bytemuck::cast;
 use half::{bf16, f16};
 
 use super::dot::{self, Dot};
-use super::{ActivationBlock, Bytes, Floats, Isa, LANES, Lanes, QUADS, WeightTile, for_each_quad};
+use super::{
+    ActivationBlock, Bytes, CodePairs, Floats, Int16Block, Isa, LANES, Lanes, QUADS, WeightTile,
+    for_each_quad,
+};
 
 /// Proof that the processor has the instructions.
 #[derive(Clone, Copy)]
@@ -183,6 +186,7 @@ fn optimisation_barrier(mut value: __m256i) -> __m256i {
 
 impl<const VNNI: bool> Isa for Avx<VNNI> {
     const NAME: &str = if VNNI { "avx-vnni" } else { "avx2" };
+    const HAS_INT16_DOT: bool = true;
     type Floats = Pair<__m256>;
     type Bytes = Pair<__m256i>;
 
@@ -274,6 +278,18 @@ impl<const VNNI: bool> Isa for Avx<VNNI> {
         };
         self.accumulate_by::<BITS, GROUPS, 1>(tile, &blocks[done..], &mut sums[done..]);
     }
+
+    #[inline(always)]
+    fn accumulate_int16<T>(
+        self,
+        pairs: &[T],
+        codes_of: impl Fn(&T) -> CodePairs,
+        scales: &Lanes,
+        blocks: &[Int16Block],
+        sums: &mut [Lanes],
+    ) {
+        dot::accumulate_int16(self, pairs, codes_of, scales, blocks, sums);
+    }
 }
 
 impl<const VNNI: bool> Dot for Avx<VNNI> {
@@ -285,6 +301,18 @@ impl<const VNNI: bool> Dot for Avx<VNNI> {
             codes.0[half],
             _mm256_set1_epi32(cast(quad))
         ))
+    }
+
+    #[inline(always)]
+    fn add_pair_dot(self, sums: Self::Bytes, codes: Self::Bytes, pair: [i16; 2]) -> Self::Bytes {
+        let x = avx2!(_mm256_set1_epi32(cast(pair)));
+        pair!(|half| match VNNI {
+            true => _mm256_dpwssd_avx_epi32(sums.0[half], codes.0[half], x),
+            false => optimisation_barrier(_mm256_add_epi32(
+                sums.0[half],
+                _mm256_madd_epi16(codes.0[half], x)
+            )),
+        })
     }
 
     #[inline(always)]

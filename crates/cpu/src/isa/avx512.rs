@@ -8,7 +8,9 @@ use bytemuck::cast;
 use half::{bf16, f16};
 
 use super::dot::{self, Dot};
-use super::{ActivationBlock, Avx2, Bytes, Floats, Isa, LANES, Lanes, WeightTile};
+use super::{
+    ActivationBlock, Avx2, Bytes, CodePairs, Floats, Int16Block, Isa, LANES, Lanes, WeightTile,
+};
 
 /// Proof that the processor has the instructions.
 #[derive(Clone, Copy)]
@@ -40,6 +42,7 @@ impl Avx512 {
 
 impl Isa for Avx512 {
     const NAME: &str = "avx512-vnni";
+    const HAS_INT16_DOT: bool = true;
     type Floats = Wide<__m512>;
     type Bytes = Wide<__m512i>;
 
@@ -107,12 +110,29 @@ impl Isa for Avx512 {
     ) {
         dot::accumulate(self, tile, blocks, sums);
     }
+
+    #[inline(always)]
+    fn accumulate_int16<T>(
+        self,
+        pairs: &[T],
+        codes_of: impl Fn(&T) -> CodePairs,
+        scales: &Lanes,
+        blocks: &[Int16Block],
+        sums: &mut [Lanes],
+    ) {
+        dot::accumulate_int16(self, pairs, codes_of, scales, blocks, sums);
+    }
 }
 
 impl Dot for Avx512 {
     #[inline(always)]
     fn add_dot(self, sums: Self::Bytes, codes: Self::Bytes, quad: [i8; 4]) -> Self::Bytes {
         Wide(avx512!(_mm512_dpbusd_epi32(sums.0, codes.0, _mm512_set1_epi32(cast(quad)))))
+    }
+
+    #[inline(always)]
+    fn add_pair_dot(self, sums: Self::Bytes, codes: Self::Bytes, pair: [i16; 2]) -> Self::Bytes {
+        Wide(avx512!(_mm512_dpwssd_epi32(sums.0, codes.0, _mm512_set1_epi32(cast(pair)))))
     }
 
     #[inline(always)]

@@ -1,13 +1,21 @@
-//! [`Isa::accumulate`] for instruction sets that add four products of bytes to a lane at once.
+//! [`Isa::accumulate`] and [`Isa::accumulate_int16`] for instruction sets that add several products
+//! of integers to a lane at once.
 
-use super::{ActivationBlock, Isa, Lanes, QUADS, WeightTile, for_each_quad};
+use super::{
+    ActivationBlock, CodePairs, Floats, Int16Block, Isa, Lanes, QUADS, WeightTile, for_each_quad,
+};
 
 /// Tokens processed at once: enough independent accumulators to hide the instruction's latency.
 const TOKENS: usize = 4;
 
+/// The same for int16, whose accumulators and operands then fill AVX2's registers.
+const INT16_TOKENS: usize = 6;
+
 pub trait Dot: Isa {
     /// Adds the dot product of each lane's codes with `quad` to the i32 in the same lane of `sums`.
     fn add_dot(self, sums: Self::Bytes, codes: Self::Bytes, quad: [i8; 4]) -> Self::Bytes;
+    /// The same for lanes of two int16 codes.
+    fn add_pair_dot(self, sums: Self::Bytes, codes: Self::Bytes, pair: [i16; 2]) -> Self::Bytes;
     /// Converts each lane from i32 to f32.
     fn to_floats(self, sums: Self::Bytes) -> Self::Floats;
 }
@@ -49,6 +57,54 @@ fn accumulate_tokens<I: Dot, const GROUPS: usize, const COUNT: usize>(
             }
         }
     });
+}
+
+#[inline(always)]
+pub fn accumulate_int16<I: Dot, T>(
+    isa: I,
+    pairs: &[T],
+    codes_of: impl Fn(&T) -> CodePairs,
+    scales: &Lanes,
+    blocks: &[Int16Block],
+    sums: &mut [Lanes],
+) {
+    for (blocks, sums) in blocks.chunks(INT16_TOKENS).zip(sums.chunks_mut(INT16_TOKENS)) {
+        match sums.len() {
+            1 => int16_tile::<I, T, 1>(isa, pairs, &codes_of, scales, blocks, sums),
+            2 => int16_tile::<I, T, 2>(isa, pairs, &codes_of, scales, blocks, sums),
+            3 => int16_tile::<I, T, 3>(isa, pairs, &codes_of, scales, blocks, sums),
+            4 => int16_tile::<I, T, 4>(isa, pairs, &codes_of, scales, blocks, sums),
+            5 => int16_tile::<I, T, 5>(isa, pairs, &codes_of, scales, blocks, sums),
+            _ => int16_tile::<I, T, INT16_TOKENS>(isa, pairs, &codes_of, scales, blocks, sums),
+        }
+    }
+}
+
+#[inline(always)]
+fn int16_tile<I: Dot, T, const COUNT: usize>(
+    isa: I,
+    pairs: &[T],
+    codes_of: &impl Fn(&T) -> CodePairs,
+    scales: &Lanes,
+    blocks: &[Int16Block],
+    sums: &mut [Lanes],
+) {
+    let (blocks, sums) = (&blocks[..COUNT], &mut sums[..COUNT]);
+    assert!(pairs.len() <= blocks[0].codes.len());
+    // A wide input does not fit in the inner caches, so this prefetches the next tile's blocks.
+    let ahead = blocks.as_ptr_range().end.cast::<[u32; COUNT]>();
+    let mut dots = [isa.load_bytes(&[0; _]); COUNT];
+    for (index, pair) in pairs.iter().enumerate() {
+        isa.prefetch(ahead.wrapping_add(index).cast());
+        let codes = isa.load_bytes(&bytemuck::cast(codes_of(pair).0));
+        for token in 0..COUNT {
+            dots[token] = isa.add_pair_dot(dots[token], codes, blocks[token].codes[index]);
+        }
+    }
+    for token in 0..COUNT {
+        let (dot, scale) = (isa.to_floats(dots[token]), isa.splat(blocks[token].scale));
+        sums[token] = (dot * isa.load(scales)).mul_add(scale, isa.load(&sums[token])).to_array();
+    }
 }
 
 /// Prefetches the blocks 1 KiB ahead of these, because a wide input does not fit in the inner

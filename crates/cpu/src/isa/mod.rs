@@ -36,6 +36,9 @@ pub const BLOCK: usize = quantmill_quant::panels::TILE_COLUMNS;
 /// Quads in a block. A quad is four adjacent columns, whose byte codes fill one 32-bit lane.
 pub const QUADS: usize = BLOCK / 4;
 
+/// Columns that share one scale in the int16 kernel.
+pub const INT16_BLOCK: usize = 256;
+
 /// A loop over the quads of a block that is certain to be unrolled.
 macro_rules! for_each_quad {
     (|$quad:ident| $body:expr) => {
@@ -57,6 +60,8 @@ pub type Lanes = [f32; LANES];
 pub trait Isa: Copy + Send + Sync + 'static {
     /// What `Caps::path` calls it.
     const NAME: &str;
+    /// Whether it has [`Isa::accumulate_int16`].
+    const HAS_INT16_DOT: bool = false;
     type Floats: Floats;
     type Bytes: Bytes<Floats = Self::Floats>;
 
@@ -91,6 +96,18 @@ pub trait Isa: Copy + Send + Sync + 'static {
         blocks: &[ActivationBlock],
         sums: &mut [Lanes],
     );
+
+    /// `sums[t] += scales * codes · blocks[t]`, for the pairs of columns in one block of a panel.
+    fn accumulate_int16<T>(
+        self,
+        _pairs: &[T],
+        _codes_of: impl Fn(&T) -> CodePairs,
+        _scales: &Lanes,
+        _blocks: &[Int16Block],
+        _sums: &mut [Lanes],
+    ) {
+        unreachable!("{} multiplies float weights as floats", Self::NAME)
+    }
 }
 
 /// [`LANES`] floats.
@@ -150,6 +167,19 @@ pub struct ActivationBlock {
     /// The same for each half.
     pub half_sums: [f32; 2],
 }
+
+/// [`INT16_BLOCK`] activations, each `scale * code`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Int16Block {
+    pub codes: [[i16; 2]; INT16_BLOCK / 2],
+    pub scale: f32,
+}
+
+/// Two adjacent columns of a panel as int16, the first in the low half of each lane.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub struct CodePairs(pub [u32; LANES]);
 
 impl ActivationBlock {
     /// The sum of the activations in one of a tile's groups of columns.

@@ -2,11 +2,13 @@
 
 pub mod unpack;
 
+use std::sync::OnceLock;
+
 use quantmill_graph::{Error, HostWeight, Result};
 pub use quantmill_quant::panels::{PanelLayout, QuantLayout};
 use quantmill_quant::{Packed, Planes, Shape};
 
-use crate::isa::LANES;
+use crate::isa::{LANES, Lanes};
 use crate::memory::{Arena, Disjoint, HostBuffer};
 use crate::thread_pool::ThreadPool;
 
@@ -18,6 +20,9 @@ pub struct PackedWeight {
     memory: HostBuffer,
     /// The column factors of each matrix in turn, if the format has them.
     column_factors: Vec<f32>,
+    /// For the int16 kernel, the scales of each panel's rows. The first program to need them sets
+    /// them.
+    pub int16_scales: OnceLock<Vec<Lanes>>,
 }
 
 impl PackedWeight {
@@ -46,7 +51,8 @@ impl PackedWeight {
             }
         });
         let factors = (0..shape.stack).filter_map(|matrix| weight.column_factors(matrix));
-        Ok(Self { shape, layout, panel_bytes, memory, column_factors: factors.flatten().collect() })
+        let (column_factors, int16_scales) = (factors.flatten().collect(), OnceLock::new());
+        Ok(Self { shape, layout, panel_bytes, memory, column_factors, int16_scales })
     }
 
     /// Panels in each matrix.

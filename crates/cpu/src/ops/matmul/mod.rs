@@ -5,19 +5,23 @@
 //! item is one chunk times one panel, epilogue included. With LoRA, a job between the two runs the
 //! shrink stage, and each item runs the expand stage for its own panel.
 
+mod input;
+
 use std::ops::Range;
 use std::sync::Arc;
 
 use quantmill_graph::{Activation, Epilogue, Linear, Precision, Projection, Result};
+use quantmill_quant::Float;
 
 use super::OutputSlices;
-use crate::isa::{ActivationBlock, BLOCK, Floats, Isa, LANES, Lanes};
+use crate::isa::{ActivationBlock, BLOCK, Floats, INT16_BLOCK, Int16Block, Isa, LANES, Lanes};
 use crate::kernels::floats::{Panel, Strided, TILE_ROWS};
-use crate::kernels::int8;
 use crate::kernels::lora::{LoraFactors, SHRINK_RANKS};
 use crate::kernels::vector::{NormParams, Normed, gated, load, store};
+use crate::kernels::{int8, int16};
 use crate::memory::{Disjoint, HostBuffer};
 use crate::step::{Step, row_of};
+use crate::thread_pool::ThreadPool;
 use crate::weight::{PackedWeight, PanelLayout, QuantLayout};
 use crate::workspace::{Workspace, WorkspaceSize, saturating_product};
 
@@ -71,10 +75,51 @@ impl<'a> MatmulWeight<'a> {
 
 /// The input of a matmul, in the form that one of its weights needs.
 pub struct MatmulInput {
-    /// The rows after the norm, as f32 or as int8 blocks.
+    /// The rows after the norm, as f32 or as blocks of integers.
     pub input: HostBuffer,
     /// The result of the LoRA shrink stage, for rows that have an adapter.
     pub shrunk: HostBuffer,
+}
+
+/// The kernel that multiplies by a weight.
+#[derive(Clone, Copy)]
+enum Kernel {
+    Floats,
+    Int16(Float),
+    Int8(QuantLayout),
+}
+
+impl Kernel {
+    fn of<I: Isa>(weight: &PackedWeight, precision: Precision) -> Self {
+        let takes_int16 = I::HAS_INT16_DOT && weight.shape.columns.is_multiple_of(2);
+        match (weight.layout, precision) {
+            (PanelLayout::Quantised(quant), Precision::Fast) => Self::Int8(quant),
+            (PanelLayout::Floats(float), Precision::Fast) if takes_int16 => Self::Int16(float),
+            _ => Self::Floats,
+        }
+    }
+}
+
+/// Computes what a weight's kernel needs besides its panels, unless that has been done.
+pub fn prepare_weight<I: Isa>(
+    isa: I,
+    pool: &ThreadPool,
+    weight: &PackedWeight,
+    precision: Precision,
+) {
+    let Kernel::Int16(float) = Kernel::of::<I>(weight, precision) else { return };
+    weight.int16_scales.get_or_init(|| {
+        let (count, mut all) =
+            (weight.count(), vec![[0.0; LANES]; weight.shape.stack * weight.count()]);
+        let (panels, scales) = (all.len(), Disjoint::new(&mut all));
+        pool.run(panels, true, &|panels, _| {
+            // SAFETY: each item has a panel of its own.
+            for (scales, index) in unsafe { scales.part(panels.clone()) }.iter_mut().zip(panels) {
+                *scales = int16::row_scales(isa, float, weight.panel(index / count, index % count));
+            }
+        });
+        all
+    });
 }
 
 /// What is done to the accumulators before they are stored.
@@ -104,7 +149,9 @@ pub struct Matmul<'a> {
 }
 
 pub fn workspace_size(rows: usize, width: usize, rank: usize) -> WorkspaceSize {
-    let row_bytes = (4 * width).max(width.div_ceil(BLOCK) * size_of::<ActivationBlock>());
+    let row_bytes = (4 * width)
+        .max(width.div_ceil(BLOCK) * size_of::<ActivationBlock>())
+        .max(width.div_ceil(INT16_BLOCK) * size_of::<Int16Block>());
     let chunks = rows.div_ceil(CHUNK_ROWS);
     let (operand_bytes, shrunk_floats) =
         (saturating_product([rows, row_bytes]), saturating_product([rows, rank]));
@@ -151,7 +198,7 @@ impl Matmul<'_> {
         for (index, (projection, operand)) in
             self.weights.iter().zip(operands.iter_mut()).enumerate()
         {
-            if self.operand_of(index) == index {
+            if self.operand_of::<I>(index) == index {
                 self.prepare(step, &projection.weight, &mut operand.input);
             }
             if let Some(lora) = projection.lora {
@@ -194,70 +241,6 @@ impl Matmul<'_> {
 
     fn chunk_of(&self, row: usize) -> &RowChunk {
         &self.chunks[self.chunks.partition_point(|chunk| chunk.rows.end <= row)]
-    }
-
-    /// The layout of a weight, if it is multiplied by the int8 kernel.
-    fn int8_layout(&self, weight: &PackedWeight) -> Option<QuantLayout> {
-        match (weight.layout, self.precision) {
-            (PanelLayout::Quantised(quant), Precision::Fast) => Some(quant),
-            _ => None,
-        }
-    }
-
-    /// The index of the first weight that needs the input in the same form as this one, so that
-    /// they can share it. Column factors are multiplied into the input before it is quantised, so a
-    /// weight that has them shares with no other.
-    fn operand_of(&self, weight_index: usize) -> usize {
-        let form = |index: usize| {
-            let weight = &self.weights[index].weight;
-            self.int8_layout(weight).map(|_| weight.column_factors(0).map(|_| index))
-        };
-        (0..weight_index)
-            .find(|&earlier| form(earlier) == form(weight_index))
-            .unwrap_or(weight_index)
-    }
-
-    /// Whether all chunks can read one prepared row, as the experts of a single token do.
-    fn has_one_row(&self) -> bool {
-        self.input.len() == self.width()
-            && self.chunks.len() == self.rows()
-            && self.weights.iter().all(|it| it.weight.column_factors(0).is_none())
-    }
-
-    /// Writes the input as `weight` needs it: as rows of floats, or as int8 blocks in the order
-    /// `[chunk][block][row]`.
-    fn prepare<I: Isa>(&self, step: &Step<I>, weight: &PackedWeight, operand: &mut HostBuffer) {
-        let (isa, width) = (step.isa, self.width());
-        let rows = if self.has_one_row() { 1 } else { self.rows() };
-        if self.int8_layout(weight).is_none() {
-            return step.for_rows(
-                &mut operand.as_mut_slice()[..rows * width],
-                width,
-                #[inline(always)]
-                |row, out| self.row(isa, row).write_to(isa, out),
-            );
-        }
-        let (count, blocks) = (width.div_ceil(BLOCK), Disjoint::new(operand.as_mut_slice()));
-        step.for_each(
-            rows,
-            width,
-            #[inline(always)]
-            |row, _| {
-                let chunk = self.chunk_of(row);
-                let (input, factors) = (self.row(isa, row), weight.column_factors(chunk.owner));
-                for block in 0..count {
-                    let (low, high) = (block * BLOCK, block * BLOCK + LANES);
-                    let mut x = [input.load(isa, low), input.load(isa, high)];
-                    if let Some(factors) = factors {
-                        x = [x[0] * load(isa, factors, low), x[1] * load(isa, factors, high)];
-                    }
-                    let at = chunk.rows.start * count + block * chunk.rows.len() + row
-                        - chunk.rows.start;
-                    // SAFETY: every row and block has a place of its own.
-                    (unsafe { blocks.part(at..at + 1) })[0] = int8::round(isa, x);
-                }
-            },
-        );
     }
 
     /// Runs the LoRA shrink stage for each row that has an adapter.
@@ -321,21 +304,31 @@ impl Matmul<'_> {
     ) {
         let (MatmulWeight { weight, bias, lora, .. }, width) =
             (&self.weights[weight_index], self.width());
-        let operand = &operands[self.operand_of(weight_index)].input;
+        let operand = &operands[self.operand_of::<I>(weight_index)].input;
         sums.fill(match bias {
             Some(stack) => {
                 load(isa, row_of(stack, weight.shape.rows, chunk.owner), panel * LANES).to_array()
             }
             None => [0.0; LANES],
         });
-        let first_row = if self.has_one_row() { 0 } else { chunk.rows.start };
-        if let Some(quant) = self.int8_layout(weight) {
-            let blocks = &operand.as_slice()[first_row * width.div_ceil(BLOCK)..];
-            int8::multiply(isa, quant, weight.panel(chunk.owner, panel), blocks, sums);
-        } else {
-            let values = &operand.as_slice()[first_row * width..];
-            let panel = Panel { weight, matrix: chunk.owner, index: panel };
-            panel.multiply(isa, Strided { values, stride: width }, sums);
+        let first = if self.has_one_row() { 0 } else { chunk.rows.start };
+        let bytes = weight.panel(chunk.owner, panel);
+        match Kernel::of::<I>(weight, self.precision) {
+            Kernel::Int8(quant) => {
+                let blocks = &operand.as_slice()[first * width.div_ceil(BLOCK)..];
+                int8::multiply(isa, quant, bytes, blocks, sums);
+            }
+            Kernel::Int16(float) => {
+                let blocks = &operand.as_slice()[first * width.div_ceil(INT16_BLOCK)..];
+                let scales = weight.int16_scales.get().expect("compiling prepares every weight");
+                let scales = &scales[chunk.owner * weight.count() + panel];
+                int16::multiply(isa, float, bytes, scales, blocks, sums);
+            }
+            Kernel::Floats => {
+                let values = &operand.as_slice()[first * width..];
+                let panel = Panel { weight, matrix: chunk.owner, index: panel };
+                panel.multiply(isa, Strided { values, stride: width }, sums);
+            }
         }
         if let Some(lora) = *lora {
             self.expand(isa, lora, operands[weight_index].shrunk.as_slice(), chunk, panel, sums);
