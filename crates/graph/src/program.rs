@@ -7,7 +7,7 @@ use crate::{Batch, Element, Error, ImageShape, Limits, Op, Result, StateGroup, T
 /// The arithmetic that a program asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Precision {
-    /// Operands are f16, or int8 in blocks, and the KV cache is f16. Accumulators and values stay
+    /// Operands are f16, or integers in blocks, and the KV cache is f16. Accumulators and values stay
     /// f32.
     #[default]
     Fast,

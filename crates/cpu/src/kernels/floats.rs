@@ -1,5 +1,5 @@
-//! The f32 matmul kernel. It serves float weights, dequantised weights in exact precision, and
-//! attention.
+//! The f32 matmul kernel. It serves exact precision, attention, and float weights where there is no
+//! int16 kernel.
 
 use bytemuck::{Pod, cast_slice};
 use half::{bf16, f16};

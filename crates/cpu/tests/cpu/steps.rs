@@ -170,7 +170,7 @@ fn a_profile_names_and_times_each_fused_op() {
     let times = executable.profile(&batches(10).next().unwrap(), &[]).unwrap();
     let kinds: Vec<_> = times.iter().filter_map(|time| time.name.split(' ').next()).collect();
     let expected = "embed linear attention linear+add route experts linear delta-net post-norm \
-                    select attention linear process_logits sample top_log_probs";
+                    gather attention linear process_logits sample top_log_probs";
     assert_eq!(kinds.join(" "), expected);
     assert!(times.iter().all(|time| time.bytes > 0) && times[3].seconds > 0.0);
     assert_eq!(times[3].flops, 2 * 10 * 256 * 256);
