@@ -31,7 +31,6 @@ pub struct DeviceFlags {
 
 impl DeviceFlags {
     pub fn options(&self) -> DeviceOptions {
-        show_warnings();
         let mut options = DeviceOptions::default();
         options.kernels = self.kernels.clone();
         options.deterministic = self.deterministic;
@@ -138,27 +137,4 @@ fn reason(error: &anyhow::Error) -> String {
 
 fn tell_reasons(passed_over: &[(DeviceId, String)]) {
     passed_over.iter().for_each(|(id, reason)| note(format_args!("not using {id}: {reason}")));
-}
-
-/// Prints the back ends' warnings, such as that they have fallen back to slower kernels.
-fn show_warnings() {
-    struct Warnings;
-
-    impl log::Log for Warnings {
-        fn enabled(&self, metadata: &log::Metadata) -> bool {
-            metadata.target().starts_with("quantmill")
-        }
-
-        fn log(&self, record: &log::Record) {
-            if self.enabled(record.metadata()) {
-                note(format_args!("warning: {}", record.args()));
-            }
-        }
-
-        fn flush(&self) {}
-    }
-
-    if log::set_logger(&Warnings).is_ok() {
-        log::set_max_level(log::LevelFilter::Warn);
-    }
 }

@@ -10,6 +10,7 @@ mod hub;
 mod input;
 mod model;
 mod output;
+mod picture;
 mod signals;
 
 use std::io;
@@ -82,6 +83,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let Cli { command, common } = Cli::parse();
+    output::show_warnings();
     let result = match command {
         Command::Run(args) => run::main(&args, &common),
         Command::Serve(args) => serve::main(&args, &common),

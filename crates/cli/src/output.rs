@@ -57,6 +57,29 @@ pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", escape_controls(text));
 }
 
+/// Prints the other crates' warnings, such as that a back end has fallen back to slower kernels.
+pub fn show_warnings() {
+    struct Warnings;
+
+    impl log::Log for Warnings {
+        fn enabled(&self, metadata: &log::Metadata) -> bool {
+            metadata.target().starts_with("quantmill")
+        }
+
+        fn log(&self, record: &log::Record) {
+            if self.enabled(record.metadata()) {
+                note(format_args!("warning: {}", record.args()));
+            }
+        }
+
+        fn flush(&self) {}
+    }
+
+    if log::set_logger(&Warnings).is_ok() {
+        log::set_max_level(log::LevelFilter::Warn);
+    }
+}
+
 /// Escapes each control character as `\u001b` or the like, except tabs and line endings.
 pub fn escape_controls(text: impl Display) -> String {
     let (text, mut shown) = (text.to_string(), String::new());

@@ -78,6 +78,11 @@ impl<'files> Trace<'_, 'files> {
         Trace { recording: self.recording, prefix: format!("blk.{index}.") }
     }
 
+    /// The view for the modules whose names start with `name` within this one.
+    pub fn scope(&mut self, name: &str) -> Trace<'_, 'files> {
+        Trace { prefix: format!("{}{name}.", self.prefix), recording: self.recording }
+    }
+
     /// For adding ops to the program.
     pub fn ops(&mut self) -> &mut Builder {
         &mut self.recording.builder

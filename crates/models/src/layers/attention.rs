@@ -1,4 +1,4 @@
-//! Causal grouped-query attention over a paged KV cache.
+//! Grouped-query attention over a paged KV cache.
 
 use quantmill_graph::{self as graph, AttentionLayer, Heads, Mask, Value};
 
@@ -12,6 +12,7 @@ pub struct Attention<'a> {
     pub heads: Heads,
     /// `None` for a layer without positions (NoPE).
     pub rope: Option<&'a Rope>,
+    pub mask: Mask,
     /// How many positions a row sees, its own included.
     pub window: Option<usize>,
     /// Applied to each query head and each key head.
@@ -48,6 +49,7 @@ impl<'a> Attention<'a> {
         Self {
             heads: decoder.heads,
             rope: Some(rope),
+            mask: Mask::Causal,
             window: None,
             qk_norm: None,
             qk_norm_after_rope: false,
@@ -114,7 +116,7 @@ impl Layer for Attention<'_> {
                 KeysValues::SharedWith(owner) => layer.layer(owner).kv_cache(self.heads),
                 _ => layer.kv_cache(self.heads),
             },
-            mask: Mask::Causal,
+            mask: self.mask,
             window: self.window,
             scale: self.scale,
             softcap: self.softcap,

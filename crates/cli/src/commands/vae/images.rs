@@ -1,21 +1,20 @@
 //! Image files.
 
 use std::fmt;
+use std::io::Write;
 use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, bail, ensure};
-use image::codecs::jpeg::JpegEncoder;
-use image::{ImageFormat, RgbImage, Rgba};
+use anyhow::{Context, Result, ensure};
 use quantmill_graph::ImageShape;
 use quantmill_models::autoencoder::Image;
+use quantmill_pictures::image::RgbImage;
+use quantmill_pictures::{Encoding, encode, has_transparency, over_white};
 
-use super::{ArrayFormat, ArrayMetadata, decoding, ending};
-use crate::WrongUsage;
+use super::{ArrayFormat, ArrayMetadata, ending};
 use crate::destination::Destination;
 use crate::output::note;
-
-const JPEG_QUALITY: u8 = 95;
+use crate::{WrongUsage, picture};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size {
@@ -52,24 +51,13 @@ impl fmt::Display for Size {
 /// Reads an image as sRGB from 0 to 1, with its EXIF orientation applied and transparency
 /// composited over white.
 pub fn read(path: &Path) -> Result<Image> {
-    let file = decoding::open(path)
-        .with_context(|| format!("cannot read {} as an image", path.display()))?;
-    let [height, width] = [file.height(), file.width()].map(|side| side as usize);
-    let mut image = Image::reserve(ImageShape { height, width, channels: 3 })?;
-    let mut is_opaque = true;
-    // A row at a time, so that there is no second copy of the whole in floats.
-    for y in 0..file.height() {
-        for &Rgba([colours @ .., alpha]) in
-            file.crop_imm(0, y, file.width(), 1).into_rgba32f().pixels()
-        {
-            image.values.extend(colours.map(|colour| alpha * colour + (1.0 - alpha)));
-            is_opaque &= alpha == 1.0;
-        }
-    }
-    if !is_opaque {
+    let file = picture::open(path)?;
+    if has_transparency(&file) {
         note("the image has transparent parts, which are laid over white");
     }
-    Ok(image)
+    let [height, width] = [file.height(), file.width()].map(|side| side as usize);
+    let shape = ImageShape { height, width, channels: 3 };
+    Ok(Image { shape, values: over_white(&file).into_raw() })
 }
 
 /// Maps a decoder's output, from -1 to 1, to the range from 0 to 1.
@@ -80,28 +68,22 @@ pub fn brightness(value: f32) -> f32 {
 /// What a decoder's result is written as.
 #[derive(Clone, Copy)]
 pub enum OutputFormat {
-    Image(ImageFormat),
+    Image(Encoding),
     /// The decoder's floats, neither rounded nor clamped.
     Floats(ArrayFormat),
 }
 
 impl OutputFormat {
     pub fn of(path: &Path) -> Result<Self> {
-        Ok(match ending(path).as_str() {
-            "png" => Self::Image(ImageFormat::Png),
-            "jpg" | "jpeg" => Self::Image(ImageFormat::Jpeg),
-            "webp" => Self::Image(ImageFormat::WebP),
-            "npy" => Self::Floats(ArrayFormat::Npy),
-            _ => bail!(WrongUsage(format!(
-                "{} must end in .png, .jpg, .webp or .npy",
-                path.display()
-            ))),
-        })
+        let ending = ending(path);
+        let floats = (ending == "npy").then_some(Self::Floats(ArrayFormat::Npy));
+        let problem = || format!("{} must end in .png, .jpg, .webp or .npy", path.display());
+        Ok(Encoding::named(&ending).map(Self::Image).or(floats).ok_or(WrongUsage(problem()))?)
     }
 
     pub fn write(self, destination: &Destination, decoded: &Image) -> Result<()> {
-        let format = match self {
-            Self::Image(format) => format,
+        let encoding = match self {
+            Self::Image(encoding) => encoding,
             Self::Floats(format) => {
                 return format.write(destination, decoded, ArrayMetadata::default());
             }
@@ -114,11 +96,6 @@ impl OutputFormat {
         let bytes = decoded.values.iter().map(|&value| (255.0 * brightness(value)).round() as u8);
         let image = RgbImage::from_raw(width as u32, height as u32, bytes.collect());
         let image = image.context("the image is incomplete")?;
-        destination.write(|file| match format {
-            ImageFormat::Jpeg => {
-                Ok(image.write_with_encoder(JpegEncoder::new_with_quality(file, JPEG_QUALITY))?)
-            }
-            _ => Ok(image.write_to(file, format)?),
-        })
+        destination.write(|file| Ok(file.write_all(&encode(&image, encoding, None)?)?))
     }
 }

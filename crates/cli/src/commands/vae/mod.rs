@@ -1,8 +1,6 @@
 //! `quantmill vae`
 
 mod arrays;
-mod colour;
-mod decoding;
 mod images;
 mod space;
 #[cfg(test)]

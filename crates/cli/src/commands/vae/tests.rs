@@ -7,7 +7,8 @@ use anyhow::Result;
 use image::codecs::png::PngEncoder;
 use image::{DynamicImage, ImageDecoder, ImageEncoder, ImageReader, RgbImage};
 
-use super::{ArrayFormat, decoding};
+use super::ArrayFormat;
+use crate::picture;
 
 fn saved(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/saved").join(name)
@@ -20,7 +21,7 @@ fn with_file<T>(bytes: &[u8], read: impl FnOnce(&Path) -> T) -> T {
 }
 
 fn decode(bytes: &[u8]) -> Result<RgbImage> {
-    Ok(with_file(bytes, decoding::open)?.into_rgb8())
+    Ok(with_file(bytes, picture::open)?.into_rgb8())
 }
 
 /// The largest difference, in 8-bit levels, from what Little CMS made of the file `name`.
@@ -69,7 +70,7 @@ fn a_profile_applies_to_16_bits_and_leaves_transparency_alone() {
         let mut deep = image::open(saved(name)).unwrap().into_rgba16();
         deep.pixels_mut().for_each(|pixel| pixel[3] = 12345);
         let file = png_with_profile(&deep.into(), profile_of(name));
-        let found = with_file(&file, decoding::open).unwrap();
+        let found = with_file(&file, picture::open).unwrap();
         assert!(found.to_rgba16().pixels().all(|pixel| pixel[3] == 12345));
         assert!(distance(&found.into_rgb8(), name) <= 1, "{name}");
     }

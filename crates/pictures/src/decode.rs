@@ -1,75 +1,67 @@
 //! Decodes PNG, JPEG and WebP files to upright sRGB images.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, ErrorKind, Read};
-use std::path::Path;
+use std::io::Cursor;
 
-use anyhow::{Context, Result, anyhow, ensure};
 use image::metadata::Orientation;
-use image::{
-    DynamicImage, GrayImage, ImageDecoder, ImageError, ImageFormat, ImageReader, RgbImage,
-};
-use quantmill_graph::ImageShape;
+use image::{DynamicImage, GrayImage, ImageDecoder, ImageFormat, ImageReader, RgbImage};
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::errors::DecodeErrors;
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
-use super::colour::Profile;
+use crate::colour::Profile;
+use crate::{Error, Result};
 
-const MAX_PIXELS: u64 = 1 << 28;
-const CUT_SHORT: &str = "the file is cut short; fetch or save it again";
+/// The most pixels in a file that a user of this computer names.
+pub const MAX_PIXELS: u64 = 1 << 28;
+pub const MAX_SIDE: u32 = 1 << 15;
 
-pub fn open(path: &Path) -> Result<DynamicImage> {
-    let mut file = BufReader::new(File::open(path)?);
-    let (metadata, start) = (file.get_ref().metadata()?, file.fill_buf()?);
-    quantmill_files::check_genuine(start)?;
+/// Applies the file's EXIF orientation and colour profile. It refuses an image of more than
+/// `max_pixels` before allocating it.
+pub fn decode(file: &[u8], max_pixels: u64) -> Result<DynamicImage> {
     // A WebP file gives its length, which its decoder does not check.
-    if let [b'R', b'I', b'F', b'F', a, b, c, d, ..] = *start
-        && metadata.is_file()
+    if let [b'R', b'I', b'F', b'F', a, b, c, d, ..] = *file
+        && (file.len() as u64) < 8 + u64::from(u32::from_le_bytes([a, b, c, d]))
     {
-        ensure!(metadata.len() >= 8 + u64::from(u32::from_le_bytes([a, b, c, d])), CUT_SHORT);
+        return Err(Error::CutShort);
     }
-    let (mut image, orientation) = match image::guess_format(start)? {
-        ImageFormat::Jpeg => jpeg(file)?,
-        format => png_or_webp(file, format).map_err(|error| match error.downcast_ref() {
-            Some(ImageError::IoError(cause)) if cause.kind() == ErrorKind::UnexpectedEof => {
-                anyhow!(CUT_SHORT)
-            }
-            _ => error,
-        })?,
+    let (mut image, orientation) = match image::guess_format(file)? {
+        ImageFormat::Jpeg => jpeg(file, max_pixels)?,
+        format => png_or_webp(file, format, max_pixels)?,
     };
     image.apply_orientation(orientation);
     Ok(image)
 }
 
-fn png_or_webp(file: BufReader<File>, format: ImageFormat) -> Result<(DynamicImage, Orientation)> {
-    let mut decoder = ImageReader::with_format(file, format).into_decoder()?;
-    check_size(decoder.dimensions())?;
+fn png_or_webp(
+    file: &[u8],
+    format: ImageFormat,
+    max_pixels: u64,
+) -> Result<(DynamicImage, Orientation)> {
+    let mut decoder = ImageReader::with_format(Cursor::new(file), format).into_decoder()?;
+    check_size(decoder.dimensions(), max_pixels)?;
     let (orientation, icc) = (decoder.orientation()?, decoder.icc_profile()?);
     Ok((in_srgb(DynamicImage::from_decoder(decoder)?, Profile::parse(icc))?, orientation))
 }
 
 /// Uses zune-jpeg directly, since the `image` crate's wrapper pads truncated files and hides CMYK
 /// samples.
-fn jpeg(mut file: impl Read) -> Result<(DynamicImage, Orientation)> {
+fn jpeg(file: &[u8], max_pixels: u64) -> Result<(DynamicImage, Orientation)> {
     let explain = |error: DecodeErrors| match error.is_recoverable_eof() {
-        true => anyhow!(CUT_SHORT),
-        false => error.into(),
+        true => Error::CutShort,
+        false => Error::Codec(error.to_string()),
     };
-    let mut bytes = vec![];
-    file.read_to_end(&mut bytes)?;
     // Strict mode refuses harmless oddities, such as padding between segments. Incremental mode
     // only makes an early end an error.
     let options = DecoderOptions::default().set_strict_mode(false);
     let options = options.set_max_width(usize::MAX).set_max_height(usize::MAX);
-    let mut decoder = JpegDecoder::new_with_options(ZCursor::new(&bytes), options);
+    let mut decoder = JpegDecoder::new_with_options(ZCursor::new(file), options);
     decoder.set_incremental_mode(true);
     decoder.decode_headers().map_err(explain)?;
 
-    let info = decoder.info().context("it has no frame header")?;
-    let (width, height) = check_size((info.width.into(), info.height.into()))?;
+    let info = decoder.info().ok_or_else(|| Error::Codec("it has no frame header".into()))?;
+    let (width, height) = check_size((info.width.into(), info.height.into()), max_pixels)?;
     let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
     let profile = Profile::parse(decoder.icc_profile());
     let cmyk = profile.as_ref().filter(|profile| profile.is_cmyk() && info.components == 4);
@@ -90,7 +82,7 @@ fn jpeg(mut file: impl Read) -> Result<(DynamicImage, Orientation)> {
             ColorSpace::Luma => GrayImage::from_raw(width, height, samples).map(Into::into),
             _ => RgbImage::from_raw(width, height, samples).map(Into::into),
         };
-        in_srgb(image.context(CUT_SHORT)?, profile)?
+        in_srgb(image.ok_or(Error::CutShort)?, profile)?
     };
     Ok((image, orientation.unwrap_or(Orientation::NoTransforms)))
 }
@@ -103,11 +95,9 @@ fn in_srgb(image: DynamicImage, profile: Option<Profile>) -> Result<DynamicImage
 }
 
 /// A small file can claim any size, so that is checked before its pixels are allocated.
-fn check_size((width, height): (u32, u32)) -> Result<(u32, u32)> {
-    let side = ImageShape::MAX_SIDE;
-    ensure!(
-        u64::from(width) * u64::from(height) <= MAX_PIXELS && width.max(height) as usize <= side,
-        "it is {width}x{height}, and the limit is {MAX_PIXELS} pixels and {side} along a side"
-    );
+fn check_size((width, height): (u32, u32), max_pixels: u64) -> Result<(u32, u32)> {
+    if u64::from(width) * u64::from(height) > max_pixels || width.max(height) > MAX_SIDE {
+        return Err(Error::TooLarge { width, height, max_pixels });
+    }
     Ok((width, height))
 }

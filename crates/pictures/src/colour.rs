@@ -1,15 +1,12 @@
 //! Converts images to sRGB from their ICC profiles.
 
-use anyhow::{Context, Result};
 use image::{DynamicImage, GenericImageView, ImageBuffer, Pixel, RgbImage, Rgba};
 use moxcms::{
     ColorProfile, DataColorSpace, Layout, TransferCharacteristics, TransformExecutor,
     TransformOptions,
 };
 
-use crate::output::note;
-
-const UNSUPPORTED: &str = "its colour profile cannot be applied; convert it to sRGB";
+use crate::Result;
 
 pub struct Profile(ColorProfile);
 
@@ -45,14 +42,14 @@ impl Profile {
                 true => image.into_luma_alpha8().into_raw(),
                 false => image.into_rgba8().into_raw(),
             };
-            DynamicImage::ImageRgba8(apply(&*transform.context(UNSUPPORTED)?, &samples, size)?)
+            DynamicImage::ImageRgba8(apply(&*transform?, &samples, size)?)
         } else {
             let transform = self.0.create_transform_16bit(layout, &srgb, Layout::Rgba, options());
             let samples = match is_grey {
                 true => image.into_luma_alpha16().into_raw(),
                 false => image.into_rgba16().into_raw(),
             };
-            DynamicImage::ImageRgba16(apply(&*transform.context(UNSUPPORTED)?, &samples, size)?)
+            DynamicImage::ImageRgba16(apply(&*transform?, &samples, size)?)
         })
     }
 
@@ -61,7 +58,7 @@ impl Profile {
         // moxcms calls any four channels `Rgba`.
         let srgb = ColorProfile::new_srgb();
         let transform = self.0.create_transform_8bit(Layout::Rgba, &srgb, Layout::Rgb, options());
-        let transform = transform.context(UNSUPPORTED)?;
+        let transform = transform?;
         let darkest: RgbImage = apply(&*transform, &[u8::MAX; 4], (1, 1))?;
         let levels = darkest[(0, 0)].0.map(black_point_compensation);
         let mut image: RgbImage = apply(&*transform, inks, size)?;
@@ -95,7 +92,7 @@ fn apply<P: Pixel<Subpixel: Default>>(
     (width, height): (u32, u32),
 ) -> Result<ImageBuffer<P, Vec<P::Subpixel>>> {
     let mut converted = ImageBuffer::new(width, height);
-    transform.transform(samples, &mut converted).context(UNSUPPORTED)?;
+    transform.transform(samples, &mut converted)?;
     Ok(converted)
 }
 
@@ -107,5 +104,5 @@ fn has_only_greys(image: &DynamicImage) -> bool {
 }
 
 fn warn_of_ignored_profile(problem: std::fmt::Arguments) {
-    note(format_args!("warning: the colour profile {problem}, so the image is taken as sRGB"));
+    log::warn!("the colour profile {problem}, so the image is taken as sRGB");
 }
