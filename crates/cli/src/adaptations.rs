@@ -1,6 +1,6 @@
 //! `--skill` and `--lora`, which adapt a model without loading a second copy of it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use quantmill_engine::{Adaptation, Engine, EngineBuilder};
@@ -46,6 +46,12 @@ impl AdaptationFlags {
         Ok(engine.adaptation(None, adapter.map(|lora| lora.name.as_str()))?)
     }
 
+    /// The LoRAs for a diffusion model, which all apply at once.
+    pub fn for_diffusion(&self) -> Result<Vec<(PathBuf, f32)>> {
+        ensure!(self.skill.is_empty(), WrongUsage("a diffusion model takes no --skill".into()));
+        self.lora.iter().map(Lora::for_diffusion).collect()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.skill.is_empty() && self.lora.is_empty()
     }
@@ -65,7 +71,7 @@ pub fn is_id(name: &str) -> bool {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-struct Lora {
+pub struct Lora {
     name: String,
     /// A path or a hub id.
     source: String,
@@ -73,9 +79,14 @@ struct Lora {
 }
 
 impl Lora {
+    /// Its file and its scale, for a diffusion model.
+    pub fn for_diffusion(&self) -> Result<(PathBuf, f32)> {
+        Ok((hub::resolve(&self.source, Need::DiffusionLora)?, self.scale))
+    }
+
     /// Parses `[NAME=]PATH[:SCALE]`. A path that exists is never split, even if it contains `=` or
     /// `:`. The default name is the path's last component.
-    fn parse(text: &str) -> Result<Self, &'static str> {
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
         let is_whole = |text: &str| Path::new(text).exists();
         let scaled = text.rsplit_once(':').filter(|_| !is_whole(text));
         let scaled = scaled.and_then(|(rest, scale)| Some((rest, scale.parse::<f32>().ok()?)));

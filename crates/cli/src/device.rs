@@ -91,10 +91,9 @@ impl DeviceFlags {
     }
 
     /// Opens one device, for work that cannot be spread, and says which.
-    pub fn open(&self, serves: impl Fn(&dyn Device) -> Result<()>) -> Result<Arc<dyn Device>> {
+    pub fn open(&self, serves: impl Fn(&Arc<dyn Device>) -> Result<()>) -> Result<Arc<dyn Device>> {
         ensure!(!self.is_list(), WrongUsage("only a language model takes several devices".into()));
-        let choice =
-            self.choose(false, |it| serves(it[0].as_ref()).map(|()| Arc::clone(&it[0])))?;
+        let choice = self.choose(false, |it| serves(&it[0]).map(|()| Arc::clone(&it[0])))?;
         choice.announce(choice.chosen.caps());
         Ok(choice.chosen)
     }

@@ -5,6 +5,7 @@ mod autoencoder;
 mod commands;
 mod destination;
 mod device;
+mod diffusion;
 mod environment;
 mod hub;
 mod input;
@@ -19,7 +20,8 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use commands::{
-    bench, check, completions, convert, devices, inspect, perplexity, run, serve, tokenize, vae,
+    bench, check, completions, convert, devices, draw, inspect, perplexity, run, serve, tokenize,
+    vae,
 };
 use device::DeviceFlags;
 use model::LoadFlags;
@@ -60,6 +62,8 @@ enum Command {
     Run(run::Args),
     /// Serve OpenAI's and Anthropic's APIs over HTTP
     Serve(serve::Args),
+    /// Draw or edit a picture, with FLUX.2-klein or Z-Image
+    Draw(draw::Args),
     /// Measure prefill and decode speed
     Bench(bench::Args),
     /// Measure how well a model predicts a text
@@ -87,6 +91,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Run(args) => run::main(&args, &common),
         Command::Serve(args) => serve::main(&args, &common),
+        Command::Draw(args) => draw::main(&args, &common),
         Command::Bench(args) => bench::main(&args, &common),
         Command::Perplexity(args) => perplexity::main(&args, &common),
         Command::Tokenize(args) => tokenize::main(&args, &common),

@@ -36,6 +36,15 @@ pub enum Error {
         "the result has numbers that are not finite; try exact precision, or check the weights"
     )]
     ImageNotFinite,
+    #[error(
+        "the {part} needs {needed}, but {device} may use {available}; try --quant Q4_K_M, or a \
+         smaller size"
+    )]
+    PartDoesNotFit { part: &'static str, needed: Bytes, device: String, available: Bytes },
+    #[error("{} has no tokenizer.json; name one with --tokenizer, such as Qwen/Qwen3-4B", .0.display())]
+    NoTokenizer(std::path::PathBuf),
+    #[error("the picture was cancelled")]
+    Cancelled,
     #[error("{what} needs {needed} on {device}, but {available} is left beside the weights")]
     ImageDoesNotFit { what: String, needed: Bytes, device: String, available: Bytes },
 }

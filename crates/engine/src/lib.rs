@@ -13,6 +13,7 @@ mod cache;
 mod completion;
 mod config;
 mod drafts;
+pub mod drawing;
 mod dry;
 mod engine;
 mod error;

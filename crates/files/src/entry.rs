@@ -2,11 +2,13 @@
 
 use std::collections::HashSet;
 use std::path::Path;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use quantmill_quant::{Format, Shape};
 
 use crate::mapping::MappedBytes;
+use crate::scaled::Scaled;
 use crate::text::parse_json;
 use crate::{Error, Problem, Result, StoredTensor};
 
@@ -19,6 +21,13 @@ pub enum Dtype {
     Recoded(&'static str, Format),
     /// Any other, by name. It is an error only once the tensor is needed.
     Other(String),
+}
+
+impl Dtype {
+    /// Whether it is one of the 8-bit floats, which are read as F16.
+    pub fn is_fp8(&self) -> bool {
+        matches!(self, Self::Recoded(name, _) if name.starts_with("F8_"))
+    }
 }
 
 impl fmt::Display for Dtype {
@@ -47,6 +56,7 @@ pub struct Entry {
     pub(crate) recode: Option<Recode>,
     /// The scales of MXFP4 in a checkpoint, which lie apart from its other bytes.
     pub(crate) exponents: Option<MappedBytes>,
+    pub(crate) scaled: Option<Arc<Scaled>>,
 }
 
 impl Entry {

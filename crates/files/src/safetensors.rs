@@ -71,5 +71,5 @@ fn entry(
         return Err(damaged(format!("{len} bytes do not hold {dims:?} of {format}")));
     }
     let mapped = file.part(data_start.saturating_add(start), len, || format!("tensor `{name}`"))?;
-    Ok(Entry { name, dtype, dims, mapped, recode: None, exponents: None })
+    Ok(Entry { name, dtype, dims, mapped, recode: None, exponents: None, scaled: None })
 }

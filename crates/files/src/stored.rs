@@ -1,12 +1,14 @@
 //! A tensor in its files, with the rearrangements that are to be made as it is read.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use quantmill_quant::{Encoding, Format, Packed, Shape};
 
 use crate::entry::{Recode, shape_of};
 use crate::mapping::MappedBytes;
 use crate::rearrange::Rearrangement;
+use crate::scaled::Scaled;
 use crate::{Entry, Error, Result, mxfp4};
 
 /// One tensor, still in its files.
@@ -34,16 +36,18 @@ struct StoredPart {
     format: Format,
     recode: Option<Recode>,
     exponents: Option<MappedBytes>,
+    scaled: Option<Arc<Scaled>>,
 }
 
 impl StoredPart {
     /// Its bytes converted to `format`, which must be able to hold them without loss.
     fn read(&self, name: &str, shape: Shape, format: Format) -> Result<Cow<'_, [u8]>> {
         let bytes = self.mapped.bytes();
-        let bytes = match (self.recode, &self.exponents) {
-            (Some(recode), _) => recode(bytes, shape).into(),
-            (None, Some(exponents)) => mxfp4::repack(bytes, exponents.bytes()).into(),
-            (None, None) => Cow::Borrowed(bytes),
+        let bytes = match (self.recode, &self.exponents, &self.scaled) {
+            (Some(recode), ..) => recode(bytes, shape).into(),
+            (_, Some(exponents), _) => mxfp4::repack(bytes, exponents.bytes()).into(),
+            (.., Some(scaled)) => scaled.recode(bytes)?.into(),
+            _ => Cow::Borrowed(bytes),
         };
         if format == self.format {
             return Ok(bytes);
@@ -114,9 +118,9 @@ impl StoredTensor {
     pub fn whole(entry: &Entry) -> Result<Self> {
         let (name, format, shape) = (entry.name.clone(), entry.format()?, shape_of(&entry.dims));
         format.bytes_of(&name, shape)?;
-        let Entry { mapped, recode, exponents, .. } = entry.clone();
+        let Entry { mapped, recode, exponents, scaled, .. } = entry.clone();
         let (parts, rearrangements) =
-            (vec![StoredPart { mapped, format, recode, exponents }], vec![]);
+            (vec![StoredPart { mapped, format, recode, exponents, scaled }], vec![]);
         Ok(Self { name, format, shape, parts, part_shape: shape, rearrangements, scales: None })
     }
 

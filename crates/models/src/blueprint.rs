@@ -138,24 +138,24 @@ impl Blueprint {
 /// What a model's files provide, in the same form for every kind of file.
 pub(crate) struct ModelSource {
     pub family: &'static Family,
-    build: Build,
+    pub build: Build,
     names: &'static [NameTable],
     pub keys: Keys,
     pub tensors: Tensors,
 }
 
 impl ModelSource {
+    pub fn of_checkpoint(config: &serde_json::Value, entries: Vec<Entry>) -> Result<Self> {
+        let family = Family::of_model_type(&Object(config).require::<String>("model_type")?)?;
+        let keys = Keys::of_checkpoint(config, family.defaults);
+        let tensors = gather(entries, family.names, family.unused)?;
+        Ok(Self { family, build: family.build, names: family.names, keys, tensors })
+    }
+
     pub fn open(files: &ModelFiles, skill: Option<&str>) -> Result<Self> {
         let entries = files.entries_with(skill)?;
         match files {
-            ModelFiles::Checkpoint(checkpoint) => {
-                let config = checkpoint.config();
-                let family =
-                    Family::of_model_type(&Object(config).require::<String>("model_type")?)?;
-                let keys = Keys::of_checkpoint(config, family.defaults);
-                let tensors = gather(entries, family.names, family.unused)?;
-                Ok(Self { family, build: family.build, names: family.names, keys, tensors })
-            }
+            ModelFiles::Checkpoint(checkpoint) => Self::of_checkpoint(checkpoint.config(), entries),
             ModelFiles::Cmf(file) => {
                 let arch = &file.header()["arch"];
                 let family = cmf::family(&Object(arch).require::<String>("arch_name")?)?;

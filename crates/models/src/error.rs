@@ -31,6 +31,10 @@ pub enum Error {
         .0.display()
     )]
     NoAutoencoder(PathBuf),
+    #[error("{}: this holds no transformer of FLUX.2-klein or of Z-Image", .0.display())]
+    NoTransformer(PathBuf),
+    #[error("the model's files lack a part; name it with --{what}, such as {repository}")]
+    PartMissing { what: &'static str, repository: &'static str },
     #[error("this is a drafter, which runs only beside the model that it drafts for")]
     DrafterAlone,
     #[error("the file holds no weights, only metadata")]

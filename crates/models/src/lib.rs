@@ -13,6 +13,7 @@ pub mod autoencoder;
 mod blueprint;
 pub mod conformance;
 mod convention;
+pub mod diffusion;
 mod drafter;
 mod error;
 mod export;

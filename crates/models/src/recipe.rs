@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
-use quantmill_quant::{Encoding, Format};
+use quantmill_quant::{Encoding, Format, Shape};
 
 use crate::{Blueprint, Parameter, ParameterKind};
 
@@ -47,18 +47,27 @@ impl fmt::Display for Recipe {
 
 impl Recipe {
     fn format_for(self, parameter: &Parameter, layers: usize, tied: bool) -> Format {
-        let favoured = match parameter.name().split('.').collect::<Vec<_>>()[..] {
-            ["blk", layer, "attn_v" | "attn_qkv" | "ffn_down" | "ffn_down_exps", _] => {
-                layer.parse().is_ok_and(|layer: usize| {
-                    layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2
-                })
-            }
-            _ => {
-                parameter.kind()
-                    == if tied { ParameterKind::Embedding } else { ParameterKind::Head }
-            }
-        };
+        if let ["blk", layer, module, _] = parameter.name().split('.').collect::<Vec<_>>()[..]
+            && let Ok(layer) = layer.parse()
+        {
+            return self.format_in_layer(module, layer, layers);
+        }
+        let head = if tied { ParameterKind::Embedding } else { ParameterKind::Head };
+        if self.mixed && parameter.kind() == head { Format::Q6_K } else { self.format }
+    }
+
+    pub(crate) fn format_in_layer(self, module: &str, layer: usize, layers: usize) -> Format {
+        let favoured = matches!(module, "attn_v" | "attn_qkv" | "ffn_down" | "ffn_down_exps")
+            && (layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2);
         if self.mixed && favoured { Format::Q6_K } else { self.format }
+    }
+
+    /// `wanted`, or a fallback if the rows of a matrix that is `stored` so are no whole blocks.
+    pub(crate) fn fitting(wanted: Format, shape: Shape, stored: Format) -> Format {
+        let fits = |format: &Format| format.bytes_of("", shape).is_ok();
+        let is_float = |format: &Format| matches!(format.layout().encoding, Encoding::Float(_));
+        let floats = Some(stored).filter(is_float).unwrap_or(Format::F16);
+        [wanted, smaller_block_fallback(wanted)].into_iter().find(fits).unwrap_or(floats)
     }
 }
 
@@ -91,12 +100,8 @@ impl Blueprint {
                 parameter.format = parameter.stored.format;
                 continue;
             }
-            let fits =
-                |format: &Format| format.bytes_of(parameter.name(), parameter.stored.shape).is_ok();
-            let is_float = |format: &Format| matches!(format.layout().encoding, Encoding::Float(_));
-            let floats = Some(parameter.stored.format).filter(is_float).unwrap_or(Format::F16);
-            parameter.format =
-                [wanted, smaller_block_fallback(wanted)].into_iter().find(fits).unwrap_or(floats);
+            let stored = &parameter.stored;
+            parameter.format = Recipe::fitting(wanted, stored.shape, stored.format);
             fallbacks.extend((parameter.format != wanted).then_some(parameter.format));
         }
         let (count, block) = (fallbacks.len(), recipe.format.layout().block_weights);

@@ -6,6 +6,7 @@ pub mod completions;
 pub mod convert;
 pub mod devices;
 mod draft_flags;
+pub mod draw;
 pub mod inspect;
 pub mod perplexity;
 pub mod run;

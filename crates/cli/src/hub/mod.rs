@@ -9,6 +9,7 @@ mod cache;
 mod client;
 mod id;
 mod partial;
+mod pipeline;
 mod proxy;
 mod selection;
 mod settings;
@@ -37,6 +38,14 @@ pub enum Need {
     Adapter,
     /// The file `mtp-*.gguf` that goes with a GGUF model.
     Drafter,
+    /// A diffusion model's transformer, and perhaps these other parts of its pipeline.
+    Diffusion {
+        text_encoder: bool,
+        vae: bool,
+    },
+    /// A pipeline's text encoder and tokenizer, or a language model.
+    TextEncoder,
+    DiffusionLora,
 }
 
 /// The file or folder that `model` names. A path that exists wins over a hub id.

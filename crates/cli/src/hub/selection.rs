@@ -57,6 +57,9 @@ impl Id {
         if need == Need::Drafter {
             return self.drafter(files);
         }
+        if let Some(selection) = self.select_for_diffusion(files, need)? {
+            return Ok(selection);
+        }
         let has = |name: &str| files.iter().any(|file| file == name);
         let weights = checkpoint_weights(files);
         let is_checkpoint = !weights.is_empty() || need == Need::Tokenizer;
@@ -88,7 +91,7 @@ impl Id {
         let config = match need {
             Need::Autoencoder => Some("config.json"),
             Need::Adapter => Some(PEFT_FILES[0]).filter(|_| first.ends_with(".safetensors")),
-            Need::Model | Need::Tokenizer | Need::Drafter => None,
+            _ => None,
         };
         let config = config.map(|name| format!("{folder}{name}")).filter(|config| has(config));
         Ok(Selection { files: config.into_iter().chain(parts).collect(), entry: first.into() })
@@ -124,7 +127,7 @@ impl Id {
 
     /// These files and all their shards, in order. It fails if one is missing, as in a partial
     /// snapshot.
-    fn with_shards(&self, files: &[String], named: &[&str]) -> Result<BTreeSet<String>> {
+    pub(super) fn with_shards(&self, files: &[String], named: &[&str]) -> Result<BTreeSet<String>> {
         let all: BTreeSet<_> = named.iter().flat_map(|file| shards(file, files)).collect();
         match all.iter().find(|file| !files.contains(file)) {
             Some(file) => bail!("{} has no file {file}", self.repository),

@@ -20,6 +20,8 @@ use tiles::Tiling;
 pub struct Runner {
     network: Network,
     scratch_limit: usize,
+    /// The whole network as it was last compiled, with the shapes of its input and its output.
+    whole: Option<([ImageShape; 2], Box<dyn Executable>)>,
 }
 
 /// Some of the network's blocks as a program with host input and output, and its output's shape.
@@ -41,16 +43,32 @@ impl Runner {
         let left = allowed.map(|bytes| bytes.saturating_sub(network.weight_bytes));
         let scratch_limit =
             left.into_iter().chain(network.device.free_memory()).min().unwrap_or(usize::MAX);
-        Self { network, scratch_limit }
+        Self { network, scratch_limit, whole: None }
     }
 
-    /// Runs the network on an image, in tiles if the model is defined on tiles.
-    pub fn run(&self, model: &Autoencoder, input: Image) -> Result<Image> {
+    /// Sets the most device memory to use, the weights included.
+    pub fn allow(&mut self, bytes: usize) {
+        self.scratch_limit = bytes.saturating_sub(self.network.weight_bytes);
+    }
+
+    /// The memory, with the weights, in which an image of this size needs no strips.
+    pub fn bytes_for_whole(&self, shape: ImageShape) -> Result<usize> {
+        let scratch = self.scratch_bytes(&self.stage(&self.network.blocks, shape)?, 1)?;
+        Ok(scratch.saturating_add(self.network.weight_bytes))
+    }
+
+    /// Runs the network on an image, in tiles if the model is defined on tiles. If all of it fits,
+    /// it stays compiled for the next image of that size.
+    pub fn run(&mut self, model: &Autoencoder, input: Image) -> Result<Image> {
+        self.whole.take_if(|([compiled, _], _)| *compiled != input.shape);
         let output = match Tiling::of(model, input.shape) {
             Some(tiling) => tiling.join(&self.run_batched(tiling.cut(&input)?)?)?,
+            None if self.whole.is_some() || self.fits_whole(model, input.shape)? => {
+                self.run_whole(&input)?
+            }
             None => self.run_bounded(input)?,
         };
-        let finite = output.values.iter().all(|value| value.is_finite());
+        let finite = output.values.iter().fold(true, |all, value| all & value.is_finite());
         if finite { Ok(output) } else { Err(Error::ImageNotFinite) }
     }
 
@@ -119,6 +137,19 @@ impl Runner {
         Ok(results)
     }
 
+    fn run_whole(&mut self, input: &Image) -> Result<Image> {
+        let compile = |network: &Network, stage: Stage| -> Result<_> {
+            let executable = network.device.compile(&stage.program, Limits::images(1))?;
+            Ok(([input.shape, stage.output], executable))
+        };
+        let whole = match self.whole.take() {
+            Some(whole) => whole,
+            None => compile(&self.network, self.stage(&self.network.blocks, input.shape)?)?,
+        };
+        let ([_, shape], executable) = self.whole.insert(whole);
+        run_on(executable.as_mut(), input, *shape)
+    }
+
     fn run_bounded(&self, mut image: Image) -> Result<Image> {
         let mut blocks = &self.network.blocks[..];
         while let Some(next) = blocks.first() {
@@ -140,10 +171,7 @@ impl Runner {
 
     fn run_once(&self, stage: &Stage, input: &Image) -> Result<Image> {
         let mut executable = self.network.device.compile(&stage.program, Limits::images(1))?;
-        executable.run(&Batch::of_images(1), &[&input.values])?;
-        let mut output = Image::reserve(stage.output)?;
-        output.values.extend_from_slice(executable.floats(0));
-        Ok(output)
+        run_on(executable.as_mut(), input, stage.output)
     }
 
     fn stage(&self, blocks: &[Block], shape: ImageShape) -> Result<Stage> {
@@ -205,6 +233,13 @@ impl ResidentNetwork {
         }
         Ok(times)
     }
+}
+
+fn run_on(executable: &mut dyn Executable, input: &Image, shape: ImageShape) -> Result<Image> {
+    executable.run(&Batch::of_images(1), &[&input.values])?;
+    let mut output = Image::reserve(shape)?;
+    output.values.extend_from_slice(executable.floats(0));
+    Ok(output)
 }
 
 fn concatenate(images: &[Image]) -> Vec<f32> {

@@ -188,7 +188,10 @@ fn records(
         let mapped = data.part(start, size(record, 40, 8), || format!("tensor `{name}`"))?;
         let (dtype, recode) =
             encodings::check(record[6], &dims, mapped.bytes()).map_err(damaged)?;
-        Ok((Entry { name, dtype, dims, mapped, recode, exponents: None }, field(record, 48, 8)))
+        Ok((
+            Entry { name, dtype, dims, mapped, recode, exponents: None, scaled: None },
+            field(record, 48, 8),
+        ))
     };
     records.chunks(RECORD_BYTES).map(entry).collect()
 }

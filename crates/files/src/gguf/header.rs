@@ -4,9 +4,9 @@ use quantmill_quant::Format;
 
 use super::Metadata;
 use super::cursor::Cursor;
-use crate::entry::shape_of;
+use crate::entry::{Recode, shape_of};
 use crate::mapping::MappedBytes;
-use crate::{Dtype, Entry, Problem, limits};
+use crate::{Dtype, Entry, Problem, limits, scaled};
 
 type Result<T> = std::result::Result<T, Problem>;
 
@@ -18,6 +18,9 @@ const MAX_DIMS: u32 = 4;
 const OTHER_TYPES: &[(u32, &str)] = &[
     (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
 ];
+
+/// What the id of Q2_0 means in the files that pictor writes: 34 bytes for every 128 weights.
+const PICTOR_TERNARY: Dtype = Dtype::Recoded("TQ2_0_g128", Format::Q2_0);
 
 struct TensorInfo {
     name: String,
@@ -45,7 +48,12 @@ pub fn parse(file: &MappedBytes) -> Result<(Metadata, Vec<Entry>)> {
             return Err(Problem::Damaged(format!("it has the key `{key:.200}` twice")));
         }
     }
-    let infos = (0..tensor_count).map(|_| read_info(&mut cursor)).collect::<Result<_>>()?;
+    let mut infos =
+        (0..tensor_count).map(|_| read_info(&mut cursor)).collect::<Result<Vec<_>>>()?;
+    if matches!(metadata.get("general.architecture"), Ok(Some("bonsai-image"))) {
+        let ternary = infos.iter_mut().filter(|info| info.dtype == Dtype::Known(Format::Q2_0));
+        ternary.for_each(|info| info.dtype = PICTOR_TERNARY);
+    }
     let entries = locate_tensors(file, infos, cursor.at, alignment(&metadata)?)?;
     Ok((metadata, entries))
 }
@@ -96,6 +104,9 @@ fn locate_tensors(
         let len = match dtype {
             Dtype::Known(format) => (format.bytes_of(&name, shape_of(&dims)))
                 .map_err(|error| Problem::Damaged(error.to_string()))?,
+            Dtype::Recoded(..) => (Format::Q1_0.bytes_of(&name, shape_of(&dims)))
+                .map(|_| shape_of(&dims).weights() / 128 * 34)
+                .map_err(|_| Problem::Damaged(format!("tensor `{name}` has partial blocks")))?,
             _ => room.unwrap_or(file.bytes().len().saturating_sub(start)),
         };
         if !offset.is_multiple_of(alignment) {
@@ -109,7 +120,8 @@ fn locate_tensors(
             )));
         }
         let mapped = file.part(start, len, || format!("tensor `{name}`"))?;
-        entries.push(Entry { name, dtype, dims, mapped, recode: None, exponents: None });
+        let recode = (dtype == PICTOR_TERNARY).then_some(scaled::pictor_ternary as Recode);
+        entries.push(Entry { name, dtype, dims, mapped, recode, exponents: None, scaled: None });
     }
     Ok(entries)
 }

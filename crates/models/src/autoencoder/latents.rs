@@ -25,6 +25,10 @@ const FLUX: LatentScaling =
     LatentScaling { model: "FLUX.1 and Z-Image", scale: 0.3611, shift: 0.1159 };
 const SD3: LatentScaling = LatentScaling { model: "SD 3", scale: 1.5305, shift: 0.0609 };
 
+impl LatentScaling {
+    pub(crate) const FLUX: Self = FLUX;
+}
+
 /// `latent = ((pack(z) - mean) / deviation - shift) * scale`
 #[derive(Clone, Debug)]
 pub struct LatentSpace {

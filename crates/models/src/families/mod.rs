@@ -13,7 +13,7 @@ mod mistral;
 mod mixtral;
 mod qwen2;
 mod qwen2_moe;
-mod qwen3;
+pub mod qwen3;
 mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;

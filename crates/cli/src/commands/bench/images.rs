@@ -65,7 +65,8 @@ pub fn main(model: &Autoencoder, tests: &[ImageTest], args: &Args, common: &Comm
     let free_at_start = device.free_memory();
     common.output.text("test                  ms  spread  TFLOP/s  peak MiB")?;
     for test in tests {
-        let (runner, input) = (common.runner(model, test.direction, &device)?, test.input(model)?);
+        let (mut runner, input) =
+            (common.runner(model, test.direction, &device)?, test.input(model)?);
         let mut resident = runner
             .fits_whole(model, input.shape)?
             .then(|| runner.resident(model, &input))

@@ -1,5 +1,6 @@
 //! `quantmill bench`
 
+mod drawing;
 mod images;
 mod profile;
 mod tokens;
@@ -10,13 +11,16 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use quantmill_engine::drawing::DiffusionModel;
 use quantmill_graph::Device;
 use quantmill_models::autoencoder::{Autoencoder, AutoencoderFiles};
 
 use super::draft_flags::DraftFlags;
 use crate::adaptations::AdaptationFlags;
+use crate::diffusion::DiffusionFlags;
 use crate::model::ModelArg;
 use crate::{Common, WrongUsage, autoencoder, environment};
+use drawing::DrawTest;
 use images::ImageTest;
 use workload::Workload;
 
@@ -31,7 +35,8 @@ pub struct Args {
     #[command(flatten)]
     adaptations: AdaptationFlags,
     /// pp512 reads a prompt and tg128 generates; tg64@8192 after a context; tg32x8 for 8 sequences;
-    /// tg64+3 for steps that verify 3 drafts; decode1024 and encode1024 for an autoencoder [default: pp512 tg128, or those two]
+    /// tg64+3 for steps that verify 3 drafts; decode1024 and encode1024 for an autoencoder;
+    /// step1024 and draw1024 for a diffusion model [default: pp512 tg128, or the model's two]
     #[arg(value_name = "TEST", value_parser = test)]
     tests: Vec<Test>,
     /// Timed runs of each test, after one to warm up
@@ -42,29 +47,43 @@ pub struct Args {
     profile: bool,
     #[command(flatten)]
     drafts: DraftFlags,
+    #[command(flatten)]
+    parts: DiffusionFlags,
 }
 
 #[derive(Clone, Copy)]
 enum Test {
     Tokens(Workload),
     Image(ImageTest),
+    Draw(DrawTest),
 }
 
 fn test(name: &str) -> Result<Test, &'static str> {
     let test = Workload::parse(name).map(Test::Tokens).or(ImageTest::parse(name).map(Test::Image));
-    test.ok_or("a test is ppN or tgN, with xSEQUENCES, +DRAFTS and @DEPTH if wanted; or decodeN or encodeN")
+    test.or(DrawTest::parse(name).map(Test::Draw)).ok_or(
+        "a test is ppN or tgN, with xSEQUENCES, +DRAFTS and @DEPTH if wanted; or decodeN or \
+         encodeN; or stepN or drawN",
+    )
 }
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {
-    let (mut workloads, mut image_tests) = (vec![], vec![]);
+    let (mut workloads, mut image_tests, mut draw_tests) = (vec![], vec![], vec![]);
     for &test in &args.tests {
         match test {
             Test::Tokens(workload) => workloads.push(workload),
             Test::Image(test) => image_tests.push(test),
+            Test::Draw(test) => draw_tests.push(test),
         }
     }
     let name = &args.model.model;
     match (&workloads[..], &image_tests[..]) {
+        ([], []) if !draw_tests.is_empty() => drawing::main(&draw_tests, args, common),
+        _ if !draw_tests.is_empty() => {
+            bail!(WrongUsage("stepN and drawN go with no other kind of test".into()))
+        }
+        ([], []) if DiffusionModel::is_at(Path::new(name)) => {
+            drawing::main(&DrawTest::DEFAULTS, args, common)
+        }
         ([], []) if !args.adaptations.is_empty() => tokens::main(&Workload::DEFAULTS, args, common),
         ([], []) => match AutoencoderFiles::open(Path::new(name)) {
             Ok(files) => {

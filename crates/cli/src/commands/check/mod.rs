@@ -18,7 +18,11 @@ use crate::output::{Output, Progress, note};
 use crate::{Common, WrongUsage};
 
 /// Every table of cases.
-const SOURCES: &[fn() -> Vec<Case>] = &[conformance::cases, quantmill_models::conformance::cases];
+const SOURCES: &[fn() -> Vec<Case>] = &[
+    conformance::cases,
+    quantmill_models::conformance::cases,
+    quantmill_models::diffusion::conformance::cases,
+];
 
 /// How the names start of the cases that have weights to place on a list of devices.
 const SPREAD_CASES: &[&str] = &["model/", "linear/", "experts/", "low-rank/"];

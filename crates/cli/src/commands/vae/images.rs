@@ -5,10 +5,10 @@ use std::io::Write;
 use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
+use quantmill_engine::drawing::to_rgb;
 use quantmill_graph::ImageShape;
 use quantmill_models::autoencoder::Image;
-use quantmill_pictures::image::RgbImage;
 use quantmill_pictures::{Encoding, encode, has_transparency, over_white};
 
 use super::{ArrayFormat, ArrayMetadata, ending};
@@ -88,14 +88,7 @@ impl OutputFormat {
                 return format.write(destination, decoded, ArrayMetadata::default());
             }
         };
-        let ImageShape { height, width, channels } = decoded.shape;
-        ensure!(
-            channels == 3,
-            "the decoder makes {channels} channels, not RGB; write them as .npy"
-        );
-        let bytes = decoded.values.iter().map(|&value| (255.0 * brightness(value)).round() as u8);
-        let image = RgbImage::from_raw(width as u32, height as u32, bytes.collect());
-        let image = image.context("the image is incomplete")?;
+        let image = to_rgb(decoded)?;
         destination.write(|file| Ok(file.write_all(&encode(&image, encoding, None)?)?))
     }
 }

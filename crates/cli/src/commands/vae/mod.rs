@@ -20,8 +20,8 @@ use crate::destination::Destination;
 use crate::hub::{self, Need};
 use crate::output::note;
 use crate::{Common, autoencoder};
-use arrays::{ArrayFormat, ArrayMetadata};
-use images::{OutputFormat, Size};
+pub use arrays::{ArrayFormat, ArrayMetadata};
+pub use images::{OutputFormat, Size};
 use space::SpaceFlags;
 
 #[derive(clap::Subcommand)]
@@ -151,7 +151,7 @@ impl<'a> Session<'a> {
     }
 
     fn run(&self, direction: Direction, input: Image) -> Result<Image> {
-        let runner = self.common.runner(self.model, direction, &self.device)?;
+        let mut runner = self.common.runner(self.model, direction, &self.device)?;
         if !runner.fits_whole(self.model, input.shape)? {
             note("the image does not fit on the device at once, so it goes in strips");
         }

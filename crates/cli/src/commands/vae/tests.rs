@@ -95,7 +95,7 @@ fn an_image_that_is_cut_short_anywhere_is_an_error_unless_no_pixel_is_lost() {
             let found = decode(&bytes[..length]);
             assert!(found.is_err() || found.unwrap() == whole, "{name} at {length} bytes");
         }
-        let error = decode(&bytes[..bytes.len() - 40]).unwrap_err().to_string();
+        let error = format!("{:#}", decode(&bytes[..bytes.len() - 40]).unwrap_err());
         assert!(error.contains("cut short"), "{name}: {error}");
     }
 }

@@ -1,0 +1,74 @@
+//! Finds the parts of a diffusion model, and a device that has room for each.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use quantmill_engine::drawing::{DiffusionModel, DiffusionSource, DrawJob, Pipeline, Planner};
+
+use crate::Common;
+use crate::hub::{self, Need};
+use crate::output::note;
+
+#[derive(clap::Args)]
+pub struct DiffusionFlags {
+    /// For a diffusion model: a Qwen3 model in any kind of file, or a pipeline that has one
+    #[arg(long, value_name = "MODEL")]
+    text_encoder: Option<String>,
+    /// For a diffusion model: its tokenizer, if the text encoder comes without one
+    #[arg(long, value_name = "MODEL")]
+    tokenizer: Option<String>,
+    /// For a diffusion model: an autoencoder, or a pipeline that has one
+    #[arg(long, value_name = "MODEL")]
+    vae: Option<String>,
+    /// For a diffusion model: which defaults it gets [default: what its files or its name say]
+    #[arg(long)]
+    variant: Option<Variant>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Variant {
+    Distilled,
+    Base,
+}
+
+impl DiffusionFlags {
+    /// Opens the model `name` with these LoRAs and their strengths.
+    pub fn open(&self, name: &str, loras: &[(PathBuf, f32)], common: &Common) -> Result<Planner> {
+        let resolve = |name: &Option<String>, need| {
+            name.as_ref().map(|name| hub::resolve(name, need)).transpose()
+        };
+        let own_parts =
+            Need::Diffusion { text_encoder: self.text_encoder.is_none(), vae: self.vae.is_none() };
+        let mut model = DiffusionModel::open(&DiffusionSource {
+            model: hub::resolve(name, own_parts)?,
+            name: short_name(name).into(),
+            text_encoder: resolve(&self.text_encoder, Need::TextEncoder)?,
+            autoencoder: resolve(&self.vae, Need::Autoencoder)?,
+            is_distilled: self.variant.map(|variant| variant == Variant::Distilled),
+            recipe: common.load.quant,
+            precision: common.load.precision,
+        })?;
+        loras
+            .iter()
+            .try_for_each(|(path, strength)| model.transformer.add_lora(path, *strength))?;
+        let variant = if model.is_distilled { "distilled" } else { "base" };
+        note(format_args!(
+            "{}, taken as {variant} (see --variant)",
+            model.transformer.facts().name
+        ));
+        Ok(Planner::open(model, resolve(&self.tokenizer, Need::Tokenizer)?.as_deref())?)
+    }
+}
+
+impl Common {
+    /// A pipeline on the fastest device that has room for `job`.
+    pub fn pipeline(&self, planner: &Planner, job: &DrawJob) -> Result<Pipeline> {
+        let on = |device| Pipeline::new(planner.clone(), device, self.load.memory);
+        Ok(on(self.device.open(|device| Ok(on(device.clone()).check_fits(job)?))?))
+    }
+}
+
+/// The last component of a path or a hub id. It tells no one where the model is kept.
+pub fn short_name(model: &str) -> &str {
+    Path::new(model).file_name().and_then(|name| name.to_str()).unwrap_or(model)
+}
