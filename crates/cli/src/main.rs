@@ -6,6 +6,7 @@ mod commands;
 mod destination;
 mod device;
 mod diffusion;
+mod encoder;
 mod environment;
 mod hub;
 mod input;
@@ -20,8 +21,8 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use commands::{
-    bench, check, completions, convert, devices, draw, inspect, perplexity, run, serve, tokenize,
-    vae,
+    bench, check, completions, convert, devices, draw, embed, inspect, perplexity, run, serve,
+    tokenize, vae,
 };
 use device::DeviceFlags;
 use model::LoadFlags;
@@ -64,6 +65,8 @@ enum Command {
     Serve(serve::Args),
     /// Draw or edit a picture, with FLUX.2-klein or Z-Image
     Draw(draw::Args),
+    /// Embed lines of text, or score them against a query
+    Embed(embed::Args),
     /// Measure prefill and decode speed
     Bench(bench::Args),
     /// Measure how well a model predicts a text
@@ -92,6 +95,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(&args, &common),
         Command::Serve(args) => serve::main(&args, &common),
         Command::Draw(args) => draw::main(&args, &common),
+        Command::Embed(args) => embed::main(&args, &common),
         Command::Bench(args) => bench::main(&args, &common),
         Command::Perplexity(args) => perplexity::main(&args, &common),
         Command::Tokenize(args) => tokenize::main(&args, &common),

@@ -50,7 +50,7 @@ pub struct ModelArg {
 
 /// The value of `--ctx`: a count of tokens such as 8192 or 32k, or 0 for the model's own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ContextArg(usize);
+pub struct ContextArg(pub usize);
 
 impl ContextArg {
     pub fn tokens(self, builder: &EngineBuilder) -> usize {

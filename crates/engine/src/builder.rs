@@ -137,12 +137,8 @@ impl EngineBuilder {
         Ok(model)
     }
 
-    /// The memory limit. Without one, a tenth of a GPU's free memory is left alone, and half of the
-    /// host's.
     pub(crate) fn budget(&self, device: &dyn Device) -> Option<usize> {
-        let usable = |free: usize| if device.caps().id == "cpu" { free / 2 } else { free / 10 * 9 };
-        let free = || device.free_memory().or(device.caps().memory_bytes);
-        self.memory_limit.or_else(|| free().map(usable))
+        self.memory_limit.or_else(|| memory_budget(device))
     }
 
     /// The configuration that [`Self::build`] uses, with every open size fitted to the budget.
@@ -186,6 +182,13 @@ impl EngineBuilder {
         }
         Ok(needed)
     }
+}
+
+/// The memory to use where no limit is set. A tenth of a GPU's free memory is left alone, and half of
+/// the host's.
+pub fn memory_budget(device: &dyn Device) -> Option<usize> {
+    let usable = |free: usize| if device.caps().id == "cpu" { free / 2 } else { free / 10 * 9 };
+    device.free_memory().or(device.caps().memory_bytes).map(usable)
 }
 
 /// The memory that a tensor takes on a device.

@@ -32,6 +32,10 @@ pub enum Error {
     Drafter { path: std::path::PathBuf, error: Box<Error> },
     #[error("the model's logits are not finite; its weights may be damaged")]
     NotFinite,
+    #[error("the embedding is not finite; the model's weights may be damaged")]
+    EmbeddingNotFinite,
+    #[error("input {index}: {error}")]
+    EncoderInput { index: usize, error: Box<Error> },
     #[error(
         "the result has numbers that are not finite; try exact precision, or check the weights"
     )]

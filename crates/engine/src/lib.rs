@@ -15,6 +15,7 @@ mod config;
 mod drafts;
 pub mod drawing;
 mod dry;
+pub mod encoder;
 mod engine;
 mod error;
 pub mod images;
@@ -34,7 +35,7 @@ mod sizing;
 mod slots;
 mod task;
 
-pub use builder::{BuiltEngine, EngineBuilder, LoadProgress};
+pub use builder::{BuiltEngine, EngineBuilder, LoadProgress, memory_budget};
 pub use cache::Capacity;
 pub use completion::{Completion, CompletionRequest, CompletionStats};
 pub use config::{Bytes, EngineConfig, MemoryEstimate};

@@ -8,7 +8,7 @@ use crate::convention::Conversion;
 use crate::families::{Build, Family};
 use crate::join::Join;
 use crate::keys::{self, Keys, MAX_SIZE, Settings};
-use crate::trace::{Recording, Shapes};
+use crate::trace::{Recording, Shapes, Trace};
 use crate::{Declaration, Error, Result};
 
 /// What a program's first output is, for each output row.
@@ -73,7 +73,7 @@ impl Architecture {
     pub(crate) fn trace_for(
         target: Option<&Self>,
         family: &'static Family,
-        build: Build,
+        build: impl FnOnce(&mut Keys, &mut Trace) -> Result<Value>,
         mut keys: Keys,
         shapes: &Shapes,
     ) -> Result<Self> {
@@ -116,6 +116,11 @@ impl Architecture {
     /// The program up to the logits. It has no outputs.
     pub fn body(&self) -> &Program {
         &self.program
+    }
+
+    /// What its function has returned: logits, or an encoder's rows.
+    pub(crate) fn result(&self) -> Value {
+        self.logits
     }
 
     /// The whole program of one step.

@@ -1,7 +1,7 @@
 //! A model whose tensors have been matched with its architecture, before any is read.
 
 use quantmill_files::{Entry, ModelFiles, StoredTensor};
-use quantmill_graph::Op;
+use quantmill_graph::{Op, Value};
 
 use crate::adapter::LoraPool;
 use crate::families::{self, Build, Family, cmf};
@@ -9,8 +9,10 @@ use crate::json::Object;
 use crate::keys::{FileKind, Keys, TIED};
 use crate::names::{EMBEDDING, HEAD, NameTable, Role};
 use crate::tensors::Tensors;
+use crate::trace::Trace;
 use crate::{
     Adapter, Architecture, DraftBlueprint, Error, Parameter, Parameters, Recipe, Result, Skill,
+    encoder,
 };
 
 /// ollama's files keep these beside the decoder: the vision and audio towers, their projectors, and
@@ -45,16 +47,18 @@ impl Blueprint {
         if files.entries().is_empty() {
             return Err(Error::NoWeights);
         }
-        let source = ModelSource::open(files, skill)?;
+        let is_encoder =
+            |error| if encoder::is_encoder(files) { Error::EncoderOnly } else { error };
+        let source = ModelSource::open(files, skill).map_err(is_encoder)?;
         if source.is_mtp_block_alone(files) {
             return Err(Error::DrafterAlone);
         }
-        Self::match_tensors(source, None)
+        Self::match_tensors(source, None).map_err(is_encoder)
     }
 
     /// Traces a model, or a drafter for `target`, and finds each tensor that it declares.
     pub(crate) fn match_tensors(
-        source: ModelSource,
+        source: ModelSource<impl FnOnce(&mut Keys, &mut Trace) -> Result<Value>>,
         target: Option<&Architecture>,
     ) -> Result<Self> {
         let ModelSource { family, build, names, keys, mut tensors } = source;
@@ -136,10 +140,10 @@ impl Blueprint {
 }
 
 /// What a model's files provide, in the same form for every kind of file.
-pub(crate) struct ModelSource {
+pub(crate) struct ModelSource<B = Build> {
     pub family: &'static Family,
-    pub build: Build,
-    names: &'static [NameTable],
+    pub build: B,
+    pub names: &'static [NameTable],
     pub keys: Keys,
     pub tensors: Tensors,
 }

@@ -36,7 +36,7 @@ pub fn cases() -> Vec<Case> {
             Case::of_rows(name, precision, Rounding::Half, VOCABULARY, run)
         })
     };
-    FAMILIES.iter().flat_map(of_family).collect()
+    FAMILIES.iter().flat_map(of_family).chain(crate::encoder::conformance::cases()).collect()
 }
 
 /// What a family needs in place of the common configuration, or beside it.
@@ -83,9 +83,8 @@ fn tiny(family: &'static Family, precision: Precision) -> graph::Result<(Archite
     Ok((architecture, program))
 }
 
-fn seeded_bindings(
+pub(crate) fn seeded_weights(
     architecture: &Architecture,
-    precision: Precision,
     device: &dyn Device,
 ) -> graph::Result<Bindings> {
     let mut bindings = Bindings::default();
@@ -100,6 +99,15 @@ fn seeded_bindings(
         }
     }
     architecture.upload_constants(device, &mut bindings)?;
+    Ok(bindings)
+}
+
+fn seeded_bindings(
+    architecture: &Architecture,
+    precision: Precision,
+    device: &dyn Device,
+) -> graph::Result<Bindings> {
+    let mut bindings = seeded_weights(architecture, device)?;
     architecture.allocate_kv_cache(
         device,
         KvCache::element_for(CacheType::F16, precision),

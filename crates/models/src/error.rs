@@ -37,6 +37,10 @@ pub enum Error {
     PartMissing { what: &'static str, repository: &'static str },
     #[error("this is a drafter, which runs only beside the model that it drafts for")]
     DrafterAlone,
+    #[error("this is an embedder or a reranker, which only `embed` and `serve` run")]
+    EncoderOnly,
+    #[error("this is no embedder or reranker: its files name no pooling and no score")]
+    NoEncoder,
     #[error("the file holds no weights, only metadata")]
     NoWeights,
     #[error("tensor `{name}` has the dimensions {found:?}, but should be {expected}")]

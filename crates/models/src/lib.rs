@@ -15,6 +15,7 @@ pub mod conformance;
 mod convention;
 pub mod diffusion;
 mod drafter;
+pub mod encoder;
 mod error;
 mod export;
 mod families;

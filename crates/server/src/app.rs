@@ -10,11 +10,12 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::Settings;
 use crate::api::responses::Store;
+use crate::api::{Fields, is_hosted};
 use crate::connection::{Busy, Connection};
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
-use crate::model::ServedModel;
-use crate::worker::Worker;
+use crate::models::{Language, Lease, Models, Running};
+use crate::offer::Kind;
 
 pub const MAX_BODY_BYTES: usize = 4 << 20;
 /// How many requests are tokenised at once. Tokenising a text can take a hundred times its size in
@@ -35,8 +36,7 @@ pub enum Phase {
 
 pub struct App {
     pub settings: Settings,
-    pub served: ServedModel,
-    pub worker: Worker,
+    pub models: Arc<Models>,
     pub metrics: Metrics,
     pub store: Store,
     pub phase: watch::Sender<Phase>,
@@ -58,19 +58,12 @@ pub struct Place {
 }
 
 impl App {
-    pub fn new(
-        settings: Settings,
-        served: ServedModel,
-        worker: Worker,
-        running: usize,
-        loopback: bool,
-    ) -> Self {
+    pub fn new(settings: Settings, models: Models, running: usize, loopback: bool) -> Self {
         let place_count = running.saturating_add(settings.queue).min(Semaphore::MAX_PERMITS);
         Self {
             store: Store::new(settings.store_bytes),
             settings,
-            served,
-            worker,
+            models: Arc::new(models),
             metrics: Metrics::default(),
             phase: watch::Sender::new(Phase::Serving),
             loopback,
@@ -107,6 +100,27 @@ impl App {
         tokio::time::timeout(limit, read(body)).await.map_err(|_| {
             Error::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {limit:?}"))
         })?
+    }
+
+    /// Gives the body back, with the index of the model of this kind that it asks for.
+    pub async fn choose_model(&self, body: Vec<u8>, kind: Kind) -> Result<(Vec<u8>, usize)> {
+        let models = self.models.clone();
+        self.prepare(move || {
+            let name = Fields::of_body(&body)?.take::<String>("model")?;
+            // The language model's parser decides whether its protocol accepts such a name.
+            let is_stand_in = |name: &str| {
+                kind == Kind::Language && is_hosted(name) && models.index_of(name).is_err()
+            };
+            let index = models.find(name.as_deref().filter(|name| !is_stand_in(name)), kind)?;
+            Ok((body, index))
+        })
+        .await
+    }
+
+    /// The same with the language model itself, once that is in memory.
+    pub async fn language_model(&self, body: Vec<u8>) -> Result<(Vec<u8>, Lease<Language>)> {
+        let (body, index) = self.choose_model(body, Kind::Language).await?;
+        Ok((body, self.models.lease(index, Running::language).await?))
     }
 
     /// Runs `work` on a blocking thread, so that other requests are not held up.

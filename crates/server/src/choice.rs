@@ -12,6 +12,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use crate::app::{App, Phase, Place};
 use crate::error::{Error, Result};
 use crate::log::Record;
+use crate::models::{Language, Lease};
 use crate::prepare::ChoiceRequest;
 use crate::worker::{Ranking, Token, Tokens};
 
@@ -85,6 +86,7 @@ pub struct Choice {
     _place: Place,
     index: usize,
     tokens: Tokens,
+    model: Arc<Lease<Language>>,
     decoder: ReplyDecoder,
     guide: Option<Guide>,
     echo: Option<Arc<Echo>>,
@@ -95,6 +97,7 @@ pub struct Choice {
 impl Choice {
     pub fn submit(
         app: Arc<App>,
+        model: Arc<Lease<Language>>,
         record: Arc<Record>,
         _place: Place,
         index: usize,
@@ -102,8 +105,20 @@ impl Choice {
     ) -> Self {
         let ChoiceRequest { request, decoder, guide, logprobs, echo, counts_prompt } = choice;
         let usage = Usage { prompt_tokens: request.prompt.len(), ..Usage::default() };
-        let tokens = app.worker.submit(request, logprobs);
-        Self { app, record, _place, index, tokens, decoder, guide, echo, counts_prompt, usage }
+        let tokens = model.worker.submit(request, logprobs);
+        Self {
+            app,
+            record,
+            _place,
+            index,
+            tokens,
+            model,
+            decoder,
+            guide,
+            echo,
+            counts_prompt,
+            usage,
+        }
     }
 
     /// Sends deltas until the choice ends or the receiver is dropped. It never waits for the
@@ -140,7 +155,7 @@ impl Choice {
             }
             if event.kind == EventKind::Sampled {
                 self.count_token(&mut last_token);
-                let (tokenizer, events) = (&self.app.served.tokenizer, &mut delta.events);
+                let (tokenizer, events) = (&self.model.served.tokenizer, &mut delta.events);
                 self.decoder.push(tokenizer, event.token, event.finish, events);
                 delta.finish = match events.pop_if(|last| matches!(last, ReplyEvent::End(_))) {
                     Some(ReplyEvent::End(finish)) => Some(finish),

@@ -8,6 +8,9 @@
 //! 4. `worker` runs them on the engine's thread, and `choice` decodes their tokens into deltas.
 //! 5. `respond` hands those to the protocol's writer, and `log` writes a line at the end.
 //!
+//! `models` finds each request's model, and loads it if need be. Embeddings and reranking take a
+//! shorter way, in `retrieve`, to the thread in `encoding`.
+//!
 //! The engine's thread does nothing else, so the device never waits for a client, a tokenizer or a
 //! schema.
 
@@ -17,15 +20,19 @@ mod api;
 mod app;
 mod choice;
 mod connection;
+mod encoding;
 mod error;
 mod guard;
 mod lifecycle;
 mod log;
 mod metrics;
 mod model;
+mod models;
+mod offer;
 mod prepare;
 mod request;
 mod respond;
+mod retrieve;
 mod routes;
 mod worker;
 
@@ -33,6 +40,7 @@ use std::time::Duration;
 
 pub use lifecycle::{serve, termination};
 pub use model::Model;
+pub use offer::{Kind, Loaded, Loader, Offer, Resident};
 
 /// How a server treats its clients.
 #[derive(Clone, Debug)]

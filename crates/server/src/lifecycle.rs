@@ -3,15 +3,15 @@
 use std::io;
 use std::net::TcpListener;
 use std::sync::Arc;
-use std::thread::JoinHandle;
+
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
 use crate::app::{App, PREPARATION_THREADS, Phase};
+use crate::models::{Models, Threads, lock};
 use crate::routes::router;
-use crate::worker::Worker;
-use crate::{Model, Settings, connection};
+use crate::{Offer, Settings, connection};
 
 /// Enough for tens of thousands of chunks a second. More would only take cores from the model.
 const NETWORK_THREADS: usize = 2;
@@ -30,7 +30,7 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 /// [`Settings::drain_timeout`] to finish. A second signal ends it at once, with an error.
 pub fn serve(
     listener: TcpListener,
-    model: Model,
+    offers: Vec<Offer>,
     settings: Settings,
     signal: impl AsyncFnMut() -> io::Result<()>,
 ) -> io::Result<()> {
@@ -40,23 +40,24 @@ pub fn serve(
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     runtime.max_blocking_threads(PREPARATION_THREADS + cores.min(MASK_THREADS));
     let runtime = runtime.worker_threads(NETWORK_THREADS).enable_all().build()?;
-    let outcome = runtime.block_on(run(listener, model, settings, signal));
+    let outcome = runtime.block_on(run(listener, offers, settings, signal));
     runtime.shutdown_background();
-    // The engine must drop its device before the process unloads the driver.
-    outcome?.join().map_err(|_| io::Error::other("the engine panicked"))
+    // Each engine must drop its device before the process unloads the driver.
+    let threads = std::mem::take(&mut *lock(&*outcome?));
+    let ended = threads.into_values().try_for_each(|thread| thread.join());
+    ended.map_err(|_| io::Error::other("the engine panicked"))
 }
 
 async fn run(
     listener: TcpListener,
-    model: Model,
+    offers: Vec<Offer>,
     settings: Settings,
     mut signal: impl AsyncFnMut() -> io::Result<()>,
-) -> io::Result<JoinHandle<()>> {
-    let (engine, served) = model.split();
-    let (running, loopback) =
-        (engine.limits().sequences, listener.local_addr()?.ip().is_loopback());
-    let (worker, thread) = Worker::start(engine)?;
-    let app = Arc::new(App::new(settings, served, worker, running, loopback));
+) -> io::Result<Threads> {
+    let running = offers.iter().flat_map(|it| &it.resident).map(|it| it.model.parallel()).max();
+    let (models, loopback) = (Models::start(offers)?, listener.local_addr()?.ip().is_loopback());
+    let threads = models.threads.clone();
+    let app = Arc::new(App::new(settings, models, running.unwrap_or(1), loopback));
 
     listener.set_nonblocking(true)?;
     let listener = tokio::net::TcpListener::from_std(listener)?;
@@ -68,8 +69,8 @@ async fn run(
         }
     };
     tokio::select! {
-        () = connection::accept(listener, router(app.clone()), &app) => Ok(thread),
-        outcome = stopping => outcome.map(|()| thread),
+        () = connection::accept(listener, router(app.clone()), &app) => Ok(threads),
+        outcome = stopping => outcome.map(|()| threads),
     }
 }
 

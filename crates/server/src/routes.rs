@@ -1,6 +1,7 @@
 //! The routes.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use axum::body::Body;
 use axum::extract::{Path, State};
@@ -11,13 +12,14 @@ use axum::{Extension, Router, middleware};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use crate::api::{self, Exchange, Parsed, Parser, messages, tokens};
+use crate::api::{self, Exchange, Parsed, Parser, messages, retrieval, tokens};
 use crate::app::{App, Phase, unix_time};
 use crate::choice::Choice;
 use crate::error::{Error, Result, json_response};
 use crate::guard::{self, Client};
+use crate::models::{Entry, Running};
 use crate::respond::Responder;
-use crate::{log, prepare};
+use crate::{Kind, log, prepare, retrieve};
 
 type Shared = State<Arc<App>>;
 type Route = MethodRouter<Arc<App>>;
@@ -34,6 +36,8 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/responses/{id}", get(stored_response).delete(delete_response))
         .route("/v1/messages", generating(messages::parse))
         .route("/v1/messages/count_tokens", tokenizing(tokens::count_messages))
+        .route("/v1/embeddings", encoding(Kind::Embedder, retrieval::embeddings))
+        .route("/v1/rerank", encoding(Kind::Reranker, retrieval::rerank))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/infill", generating(api::infill::parse))
@@ -61,6 +65,12 @@ fn generating(parser: Parser<Parsed>) -> Route {
     post(move |State(app), Extension(client), body| generate(app, client, body, parser))
 }
 
+fn encoding(kind: Kind, parser: retrieval::Parser) -> Route {
+    post(move |State(app), Extension(client), body| {
+        retrieve::respond(app, client, body, kind, parser)
+    })
+}
+
 async fn generate(
     app: Arc<App>,
     client: Client,
@@ -68,13 +78,15 @@ async fn generate(
     parser: Parser<Parsed>,
 ) -> Result<Response> {
     let body = app.read_body(body).await?;
-    app.worker.health()?;
     let mut places = app.take_places(1, &client.connection)?;
-    let (shared, sender) = (app.clone(), client.clone());
+    let (body, lease) = app.language_model(body).await?;
+    lease.worker.health()?;
+    let (shared, sender, served) = (app.clone(), client.clone(), lease.served.clone());
+    let lease = Arc::new(lease);
     let work = move || {
-        let (request, writer) = api::parse(&shared, &sender, &body, parser)?;
-        let (model, adaptation) = shared.served.find(request.model.as_deref())?.clone();
-        Ok((model, request.stream, writer, prepare::choices(&shared.served, &request, adaptation)))
+        let (request, writer) = api::parse(&shared, &served, &sender, &body, parser)?;
+        let (model, adaptation) = served.find(request.model.as_deref())?.clone();
+        Ok((model, request.stream, writer, prepare::choices(&served, &request, adaptation)))
     };
     let (model, streams, writer, choices) = app.prepare(work).await?;
 
@@ -92,13 +104,21 @@ async fn generate(
         Ok(choices) => {
             places.extend(app.take_places(choices.len() - 1, &connection)?);
             for (index, (choice, place)) in choices.into_iter().zip(places).enumerate() {
-                let choice = Choice::submit(app.clone(), record.clone(), place, index, choice);
+                let choice = Choice::submit(
+                    app.clone(),
+                    lease.clone(),
+                    record.clone(),
+                    place,
+                    index,
+                    choice,
+                );
                 tokio::spawn(choice.run(sender.clone()));
             }
         }
     }
-    drop(sender);
-    let exchange = Exchange { app, id: record.id.clone(), model, created: unix_time() };
+    let served = lease.served.clone();
+    drop((sender, lease));
+    let exchange = Exchange { app, served, id: record.id.clone(), model, created: unix_time() };
     let responder = Responder { exchange, writer, record, deltas, unfinished };
     if streams { Ok(responder.stream()) } else { responder.whole().await }
 }
@@ -107,12 +127,17 @@ fn tokenizing(parser: Parser<Vec<u8>>) -> Route {
     post(async move |State(app): Shared, Extension(client): Extension<Client>, body: Body| {
         let body = app.read_body(body).await?;
         let (_place, shared) = (app.take_places(1, &client.connection)?, app.clone());
-        app.prepare(move || api::parse(&shared, &client, &body, parser)).await.map(json_response)
+        let (body, served) =
+            app.language_model(body).await.map(|(body, it)| (body, it.served.clone()))?;
+        app.prepare(move || api::parse(&shared, &served, &client, &body, parser))
+            .await
+            .map(json_response)
     })
 }
 
-async fn tokenizer_info(State(app): Shared) -> Response {
-    json_response(tokens::tokenizer_info(&app.served).to_string())
+async fn tokenizer_info(State(app): Shared) -> Result<Response> {
+    let model = app.models.lease(app.models.find(None, Kind::Language)?, Running::language).await?;
+    Ok(json_response(tokens::tokenizer_info(&model.served).to_string()))
 }
 
 async fn stored_response(
@@ -135,9 +160,10 @@ async fn delete_response(
 }
 
 async fn models(State(app): Shared, uri: Uri, headers: HeaderMap) -> Response {
-    let names = Vec::from_iter(app.served.names.iter().map(|(name, _)| name));
+    let names = Vec::from_iter(app.models.names().map(|(name, _)| name));
     let is_anthropic = messages::is_spoken(&uri, &headers);
-    let data = Value::from_iter(names.iter().map(|name| model_json(&app, name, is_anthropic)));
+    let describe = |(name, entry)| model_json(&app, name, entry, is_anthropic);
+    let data = Value::from_iter(app.models.names().map(describe));
     let list = match is_anthropic {
         true => {
             json!({ "data": data, "has_more": false, "first_id": names[0], "last_id": names.last() })
@@ -153,11 +179,14 @@ async fn model(
     uri: Uri,
     headers: HeaderMap,
 ) -> Result<Response> {
-    let (name, _) = app.served.find(Some(&name))?;
-    Ok(json_response(model_json(&app, name, messages::is_spoken(&uri, &headers)).to_string()))
+    let entry = &app.models.entries[app.models.index_of(&name)?];
+    Ok(json_response(
+        model_json(&app, &name, entry, messages::is_spoken(&uri, &headers)).to_string(),
+    ))
 }
 
-fn model_json(app: &App, name: &str, is_anthropic: bool) -> Value {
+fn model_json(app: &App, name: &str, entry: &Entry, is_anthropic: bool) -> Value {
+    let context = entry.context.load(Ordering::Relaxed);
     match is_anthropic {
         true => json!({
             "id": name,
@@ -166,20 +195,20 @@ fn model_json(app: &App, name: &str, is_anthropic: bool) -> Value {
             // The epoch stands for a date of release that is not known.
             "created_at": "1970-01-01T00:00:00Z",
             "lifecycle": "active",
-            "max_input_tokens": app.served.context,
+            "max_input_tokens": context,
         }),
         false => json!({
             "id": name,
             "object": "model",
             "created": app.started,
             "owned_by": "quantmill",
-            "max_model_len": app.served.context,
+            "max_model_len": context,
         }),
     }
 }
 
 async fn health(State(app): Shared) -> Result<Response> {
-    app.worker.health()?;
+    app.models.health()?;
     match *app.phase.borrow() {
         Phase::Serving => Ok(json_response(r#"{"status":"ok"}"#)),
         _ => Err(Error::shutting_down()),
@@ -187,7 +216,8 @@ async fn health(State(app): Shared) -> Result<Response> {
 }
 
 async fn metrics(State(app): Shared) -> Result<Response> {
-    let text = app.metrics.text(&app.served.find(None)?.0, app.worker.stats(), app.places_taken());
+    let (name, stats) = app.models.stats();
+    let text = app.metrics.text(name, stats, app.places_taken());
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
 }
 

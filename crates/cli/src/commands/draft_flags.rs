@@ -34,6 +34,11 @@ impl DraftFlags {
         self.draft.as_ref().map(|source| source.draft)
     }
 
+    /// These flags for a further model, which a drafter that they ask for would not fit.
+    pub fn without_drafter(&self) -> Self {
+        Self { draft: self.draft.clone().filter(|source| source.draft != Draft::Model), ..*self }
+    }
+
     /// Gives `builder` the drafter that these flags call for, with `default` if there is no
     /// `--draft`. `target` is the model that it has opened.
     pub fn add_drafter(

@@ -7,6 +7,7 @@ pub mod convert;
 pub mod devices;
 mod draft_flags;
 pub mod draw;
+pub mod embed;
 pub mod inspect;
 pub mod perplexity;
 pub mod run;

@@ -24,6 +24,9 @@ const SMALL_FILES: &[&str] = &[
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "model.safetensors.index.json",
     "tokenizer.json",
 ];
@@ -120,6 +123,7 @@ impl Id {
         let last = chosen.pop();
         chosen.extend(files.iter().filter(is_template).cloned().chain(last));
         if need == Need::Model {
+            chosen.extend(files.iter().filter(|file| is_of_stage(file, folder)).cloned());
             chosen.extend(self.with_shards(files, weights)?);
         }
         Ok(chosen)
@@ -187,6 +191,14 @@ impl Id {
             }
         }
     }
+}
+
+/// sentence-transformers keeps each stage after the first in a numbered folder, such as `1_Pooling`.
+fn is_of_stage(file: &str, folder: &str) -> bool {
+    file.strip_prefix(folder).and_then(|it| it.split_once('/')).is_some_and(|(stage, name)| {
+        let is_numbered = stage.split_once('_').is_some_and(|it| it.0.parse::<u8>().is_ok());
+        is_numbered && ["config.json", "model.safetensors"].contains(&name)
+    })
 }
 
 fn lowercase_name(file: &str) -> String {

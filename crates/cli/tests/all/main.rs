@@ -2,11 +2,13 @@
 
 mod bad_input;
 mod convert;
+mod embed;
 #[cfg(unix)]
 mod outputs;
 mod released;
 mod sampling;
 mod serve;
+mod several;
 #[cfg(target_os = "linux")]
 mod signals;
 mod spaces;

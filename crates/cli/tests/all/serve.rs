@@ -13,13 +13,13 @@ const ADAPTER: &str = "tuned=adapters/llama-patterns:2";
 /// Longer than a page, so that the second model could wrongly reuse the first one's.
 const PROMPT: &str = "The quick brown fox jumps over the lazy dog.";
 
-struct Server {
+pub struct Server {
     process: Child,
-    ready: Value,
+    pub ready: Value,
 }
 
 impl Server {
-    fn start(arguments: &[&str]) -> Self {
+    pub fn start(arguments: &[&str]) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_quantmill"));
         command.args("serve --device cpu --precision exact --port 0 --json".split(' '));
         command.args(arguments).current_dir(fixtures()).env("QUANTMILL_API_KEY", "key second\n");
@@ -29,7 +29,7 @@ impl Server {
         Self { process, ready: serde_json::from_str(&line).unwrap_or_default() }
     }
 
-    fn post(&self, path: &str, key: &str, request: &Value) -> Value {
+    pub fn post(&self, path: &str, key: &str, request: &Value) -> Value {
         let address = self.ready["url"].as_str().unwrap().strip_prefix("http://").unwrap();
         assert!(address.starts_with("127.0.0.1:"));
         let (mut stream, body) = (TcpStream::connect(address).unwrap(), request.to_string());
@@ -40,15 +40,21 @@ impl Server {
         serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap()
     }
 
-    fn complete(&self, model: &str, key: &str) -> Value {
+    pub fn complete(&self, model: &str, key: &str) -> Value {
         let request =
             json!({ "model": model, "prompt": PROMPT, "seed": 1, "top_k": 40, "max_tokens": 60 });
         self.post("/v1/completions", key, &request)
     }
 
     /// The lines of stderr, as they come.
-    fn log(&mut self) -> impl Iterator<Item = String> + use<> {
+    pub fn log(&mut self) -> impl Iterator<Item = String> + use<> {
         BufReader::new(self.process.stderr.take().unwrap()).lines().map(Result::unwrap)
+    }
+
+    /// Ends it, and returns all of stderr.
+    pub fn stop(&mut self) -> String {
+        self.process.kill().unwrap();
+        self.log().collect()
     }
 
     /// Each of its models writes what `run` does with these flags, and no two write the same.

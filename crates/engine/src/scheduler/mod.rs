@@ -62,7 +62,7 @@ struct Chunk {
 }
 
 /// How busy a scheduler is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SchedulerStats {
     /// Requests that have pages.
     pub running: usize,

@@ -93,7 +93,7 @@ pub struct Dialect {
 
 impl GgufConvention {
     /// Heads keep the checkpoint's order.
-    const fn named(architecture: &'static str) -> Self {
+    pub const fn named(architecture: &'static str) -> Self {
         Self { architecture, marker: None, interleaved_rope: false, ollama: None }
     }
 
@@ -152,6 +152,7 @@ pub fn architectures() -> impl Iterator<Item = (&'static str, &'static str)> {
 /// Whether config.json or GGUF calls any family by this name.
 pub fn is_supported(name: &str) -> bool {
     all().any(|it| it.model_types.contains(&name) || it.gguf.is_called(name))
+        || crate::encoder::is_encoder_family(name)
 }
 
 /// The kind of drafter that is published for a family's models, if any is.

@@ -29,6 +29,12 @@ pub const NAMES: NameTable = &[
 ];
 
 fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
+    let (decoder, x) = hidden_states(keys, model)?;
+    decoder.head(model, x)
+}
+
+/// The hidden state of every token, before the last norm.
+pub fn hidden_states(keys: &mut Keys, model: &mut Trace) -> Result<(Decoder, Value)> {
     let decoder = Decoder::read(keys)?;
     let rope = keys.rope(decoder.heads.dim)?;
     let windows = qwen2::upper_windows(keys, decoder.layers)?;
@@ -38,7 +44,7 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
     for (index, window) in windows.into_iter().enumerate() {
         x = decoder.block(&mut model.layer(index), x, &Attention { window, ..attention }, &mlp)?;
     }
-    decoder.head(model, x)
+    Ok((decoder, x))
 }
 
 pub fn attention<'a>(keys: &mut Keys, decoder: &Decoder, rope: &'a Rope) -> Result<Attention<'a>> {

@@ -12,6 +12,7 @@ mod openai;
 mod options;
 mod policy;
 pub mod responses;
+pub mod retrieval;
 pub mod tokens;
 
 use std::sync::Arc;
@@ -20,11 +21,14 @@ use quantmill_engine::CacheScope;
 use serde::Serialize;
 
 pub use self::fields::Fields;
+pub use self::options::is_hosted;
 use self::policy::Leftovers;
 use crate::app::App;
 use crate::choice::{Delta, Usage};
 use crate::error::{Error, Result};
 use crate::guard::Client;
+use crate::log::Record;
+use crate::model::ServedModel;
 use crate::request::Request;
 
 /// The size limit of `tools`. An agent with several MCP servers sends hundreds of kilobytes.
@@ -33,6 +37,8 @@ const MAX_TOOLS_BYTES: usize = 1 << 20;
 /// What a parser has at hand, apart from the body.
 pub struct Context<'a> {
     pub app: &'a App,
+    /// The model that the request has chosen.
+    pub served: &'a ServedModel,
     /// The client's own scope.
     pub scope: CacheScope,
     pub leftovers: Leftovers,
@@ -43,18 +49,30 @@ pub type Parser<T> = fn(&mut Fields, &mut Context) -> Result<T>;
 pub type Parsed = (Request, Box<dyn Writer>);
 
 /// Runs a parser over a body, and then applies the policy for the fields that it has left.
-pub fn parse<T>(app: &App, client: &Client, body: &[u8], parser: Parser<T>) -> Result<T> {
+pub fn parse<T>(
+    app: &App,
+    served: &ServedModel,
+    client: &Client,
+    body: &[u8],
+    parser: Parser<T>,
+) -> Result<T> {
     let mut fields = Fields::of_body(body)?;
-    let mut context = Context { app, scope: client.scope, leftovers: Leftovers::default() };
+    let mut context = Context { app, served, scope: client.scope, leftovers: Leftovers::default() };
     let parsed = parser(&mut fields, &mut context)?;
-    context.leftovers.add(&fields);
-    client.record.facts().ignored = std::mem::take(&mut context.leftovers.ignored);
-    context.leftovers.check().map(|()| parsed)
+    judge_rest(&fields, context.leftovers, &client.record).map(|()| parsed)
+}
+
+/// Refuses or logs the fields that no parser has read.
+pub fn judge_rest(fields: &Fields, mut leftovers: Leftovers, record: &Record) -> Result<()> {
+    leftovers.add(fields);
+    record.facts().ignored = std::mem::take(&mut leftovers.ignored);
+    leftovers.check()
 }
 
 /// What every writer needs to know of its request.
 pub struct Exchange {
     pub app: Arc<App>,
+    pub served: Arc<ServedModel>,
     /// The id in the log and in the headers.
     pub id: String,
     /// The name of the model that answers.

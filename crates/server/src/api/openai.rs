@@ -89,7 +89,7 @@ impl<C: ChoiceWriter> Choices<C> {
 
 impl<C: ChoiceWriter> Writer for Choices<C> {
     fn whole(&mut self, exchange: &Exchange, choices: Vec<Delta>, usage: Usage) -> Vec<u8> {
-        let write = |delta| self.fresh.clone().write(&exchange.app.served, delta);
+        let write = |delta| self.fresh.clone().write(&exchange.served, delta);
         let choices = Vec::from_iter(choices.into_iter().map(write));
         to_json(&Self::envelope(exchange, false, &choices, Some(usage)))
     }
@@ -98,7 +98,7 @@ impl<C: ChoiceWriter> Writer for Choices<C> {
         if self.choices.len() <= delta.choice {
             self.choices.resize(delta.choice + 1, self.fresh.clone());
         }
-        let choice = self.choices[delta.choice].write(&exchange.app.served, delta);
+        let choice = self.choices[delta.choice].write(&exchange.served, delta);
         out.data(&Self::envelope(exchange, true, &[choice], None));
     }
 

@@ -29,7 +29,7 @@ pub fn read(fields: &mut Fields, context: &mut Context, input: Input) -> Result<
         scope,
         input,
         reply: ReplyOptions::default(),
-        sampling: sampling(fields, &context.app.served.sampling)?,
+        sampling: sampling(fields, &context.served.sampling)?,
         seed: fields.take::<i128>("seed")?.filter(|&seed| seed != -1).map(|seed| seed as u64),
         biases: biases(fields)?,
         min_tokens: fields.take("min_tokens")?.unwrap_or(0),
@@ -63,15 +63,16 @@ pub fn set_effort(chat: &mut Chat, effort: Option<String>) {
 /// Agents ask for their makers' models unless they are told otherwise. Such a name cannot be a slip
 /// for one of ours, so it selects the base model.
 pub fn accept_hosted_model(request: &mut Request, context: &mut Context) {
-    let is_hosted = |name: &str| {
-        let numbered = |rest: &str| rest.starts_with(|first: char| first.is_ascii_digit());
-        ["claude-", "codex-"].iter().any(|family| name.starts_with(family))
-            || ["gpt-", "o"].iter().any(|family| name.strip_prefix(family).is_some_and(numbered))
-    };
-    let served = &context.app.served;
+    let served = context.served;
     if request.model.take_if(|name| is_hosted(name) && served.find(Some(name)).is_err()).is_some() {
         context.leftovers.ignore("model".into());
     }
+}
+
+pub fn is_hosted(name: &str) -> bool {
+    let numbered = |rest: &str| rest.starts_with(|first: char| first.is_ascii_digit());
+    ["claude-", "codex-"].iter().any(|family| name.starts_with(family))
+        || ["gpt-", "o"].iter().any(|family| name.strip_prefix(family).is_some_and(numbered))
 }
 
 fn sampling(fields: &mut Fields, defaults: &SamplingOptions) -> Result<SamplingOptions> {

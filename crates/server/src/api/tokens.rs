@@ -26,12 +26,12 @@ pub fn tokenize(fields: &mut Fields, context: &mut Context) -> Result<Vec<u8>> {
         tokens: Vec<u32>,
     }
     let tokens = prompt(context, &request)?;
-    Ok(to_json(&Tokens { count: tokens.len(), max_model_len: context.app.served.context, tokens }))
+    Ok(to_json(&Tokens { count: tokens.len(), max_model_len: context.served.context, tokens }))
 }
 
 /// `/detokenize`. The text comes under llama.cpp's name and under vLLM's.
 pub fn detokenize(fields: &mut Fields, context: &mut Context) -> Result<Vec<u8>> {
-    let served = &context.app.served;
+    let served = context.served;
     served.find(fields.take::<String>("model")?.as_deref())?;
     let tokens: Vec<u32> = fields.require("tokens")?;
     if let Some(token) = tokens.iter().find(|&&token| token as usize >= served.vocabulary) {
@@ -65,7 +65,7 @@ pub fn tokenizer_info(served: &ServedModel) -> Value {
 
 /// A count is wanted most when the prompt may not fit, so there is no limit.
 fn prompt(context: &Context, request: &Request) -> Result<Vec<u32>> {
-    let served = &context.app.served;
+    let served = context.served;
     served.find(request.model.as_deref())?;
     Ok(prepare::prompts(served, request, usize::MAX)?.0.concat())
 }

@@ -147,7 +147,8 @@ impl TestServer {
         let (address, (signal, mut signals)) =
             (listener.local_addr().unwrap(), unbounded_channel());
         let wait = async move || signals.recv().await.ok_or(io::ErrorKind::BrokenPipe.into());
-        let thread = thread::spawn(|| quantmill_server::serve(listener, model, settings, wait));
+        let thread =
+            thread::spawn(|| quantmill_server::serve(listener, vec![model.into()], settings, wait));
         Self { address, control, signal, thread: Some(thread) }
     }
 

@@ -64,7 +64,7 @@ fn a_request_that_cannot_be_met_is_told_why() {
         server.post(TEXT, &request).assert_error(400, expected);
     }
     server.post(CHAT, &chat(json!({ "model": "other" }))).assert_error(404, "has tiny/llama");
-    server.get("/v1/embeddings").assert_error(404, "no route");
+    server.get("/v1/moderations").assert_error(404, "no route");
     server.get(CHAT).assert_error(405, "no route GET");
     let post = |body: &str| Response::read(server.send(&format!("POST {CHAT}"), "", body));
     let deep = ["[", "]"].map(|bracket| bracket.repeat(100_000)).concat();

@@ -92,7 +92,7 @@ pub(super) fn post_processor_bos(pipeline: &tokenizers::Tokenizer) -> Result<Opt
 }
 
 /// A file that is not there reads as null.
-fn read_json(path: &Path) -> Result<Value> {
+pub(super) fn read_json(path: &Path) -> Result<Value> {
     Ok(path.exists().then(|| quantmill_files::read_json(path)).transpose()?.unwrap_or_default())
 }
 

@@ -4,6 +4,7 @@ mod added;
 mod checkpoint;
 mod class;
 mod cmf;
+mod encoder;
 mod end_tokens;
 mod escape;
 mod export;
@@ -20,6 +21,7 @@ use std::fmt;
 use quantmill_files::ModelFiles;
 use tokenizers::{AddedToken, Model, OffsetReferential, OffsetType, PreTokenizer};
 
+pub use self::encoder::{EncoderTokenizer, LengthLimit, TypedIds};
 pub use self::escape::Rendering;
 use self::escape::{ControlTokens, Escaper, Unescape};
 pub use self::infill::Infill;

@@ -6,10 +6,12 @@ mod write;
 
 use tokenizers::AddedToken;
 
+pub(super) use self::read::{added_tokens, one_each};
+
 // Values of `tokenizer.ggml.token_type`.
 const NORMAL: i64 = 1;
-const UNKNOWN: i64 = 2;
-const CONTROL: i64 = 3;
+pub(super) const UNKNOWN: i64 = 2;
+pub(super) const CONTROL: i64 = 3;
 const USER_DEFINED: i64 = 4;
 const UNUSED: i64 = 5;
 const BYTE: i64 = 6;
@@ -47,6 +49,6 @@ const FLAGS: [(&str, Flag); 4] = [
     ("tokenizer.quantmill.normalized_token_ids", |token| &mut token.normalized),
 ];
 
-fn id_key(role: &str) -> String {
+pub(super) fn id_key(role: &str) -> String {
     format!("tokenizer.ggml.{role}_token_id")
 }

@@ -73,14 +73,18 @@ impl Tokenizer {
     }
 }
 
-fn one_each<T: Copy>(list: &[T], tokens: &[String], what: &str) -> Result<Vec<T>> {
+pub fn one_each<T: Copy>(list: &[T], tokens: &[String], what: &str) -> Result<Vec<T>> {
     if list.len() != tokens.len() {
         return Err(damaged(format!("it has {} tokens but {} {what}", tokens.len(), list.len())));
     }
     Ok(list.to_vec())
 }
 
-fn added_tokens(metadata: &Metadata, tokens: &[String], kinds: &[i64]) -> Result<Vec<AddedToken>> {
+pub fn added_tokens(
+    metadata: &Metadata,
+    tokens: &[String],
+    kinds: &[i64],
+) -> Result<Vec<AddedToken>> {
     let typed = (0..).zip(tokens.iter().zip(kinds));
     let added = typed.filter(|(_, (_, kind))| matches!(**kind, UNKNOWN | CONTROL | USER_DEFINED));
     let mut added: BTreeMap<i64, _> = added

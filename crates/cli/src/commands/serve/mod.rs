@@ -1,25 +1,27 @@
 //! `quantmill serve`
 
+mod language;
+mod several;
+
+use std::collections::HashSet;
 use std::net::TcpListener;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use quantmill_engine::{BuiltEngine, Draft, EngineConfig, Head};
-use quantmill_graph::Limits;
-use quantmill_server::{Model, Settings};
-use quantmill_text::{Template, Tokenizer};
+use quantmill_files::ModelFiles;
+use quantmill_models::encoder::is_encoder;
+use quantmill_server::{Offer, Settings};
 use serde_json::json;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::LevelFilter;
 
+use self::language::Language;
 use super::draft_flags::DraftFlags;
 use super::sampling_flags::SamplingFlags;
 use crate::adaptations::AdaptationFlags;
-use crate::input;
-use crate::model::{self, ContextArg, ModelArg};
+use crate::model::{ContextArg, ModelArg};
 use crate::output::note;
 use crate::{Common, WrongUsage, environment};
 
@@ -39,11 +41,14 @@ const LOG_LINES: usize = 4096;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   quantmill serve HuggingFaceTB/SmolLM2-135M-Instruct
+  quantmill serve model.gguf sentence-transformers/all-MiniLM-L6-v2
   quantmill serve model.gguf --host 0.0.0.0 --api-key SECRET --ctx 32k --parallel 64
   quantmill serve model.gguf --lora sql=adapters/sql --lora chat=adapters/chat:0.5")]
 pub struct Args {
-    #[command(flatten)]
-    model: ModelArg,
+    /// Language models, embedders and rerankers, which requests choose by name. Each is a GGUF or CMF
+    /// file, a checkpoint folder, a safetensors file, or a hub id: owner/name[:Q4_K_M]
+    #[arg(required = true, value_name = "MODEL")]
+    models: Vec<String>,
     #[command(flatten)]
     adaptations: AdaptationFlags,
     /// The address to listen on; 0.0.0.0 lets other machines connect
@@ -59,9 +64,10 @@ pub struct Args {
     /// Let pages from this origin, or from any if it is *, call the server; may be given several times
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
-    /// What requests call the model [default: its hub id, or its file's name without the ending]
+    /// What requests call the model; repeat it for the further ones [default: its hub id, or its
+    /// file's name without the ending]
     #[arg(long)]
-    name: Option<String>,
+    name: Vec<String>,
     /// A Jinja chat template to use in place of the model's
     #[arg(long, value_name = "FILE")]
     template: Option<PathBuf>,
@@ -102,18 +108,26 @@ pub struct Args {
     drafts: DraftFlags,
 }
 
+/// One `MODEL` of the command line.
+struct Opened {
+    source: ModelArg,
+    files: ModelFiles,
+    name: String,
+}
+
 pub fn main(args: &Args, common: &Common) -> Result<()> {
     let settings = args.settings()?;
     // A port that is taken is reported now, but no client can connect until the model is ready.
     drop(args.listen()?);
-    let model = args.load(common)?;
+    let offers = args.load(common)?;
+    check_distinct(offers.iter().flat_map(|offer| &offer.names))?;
     let listener = args.listen()?;
 
     let address = listener.local_addr()?;
     if settings.api_keys.is_empty() && !address.ip().is_loopback() {
         note("warning: whoever can reach this address can use the model; see --api-key");
     }
-    let names: Vec<_> = model.names().into_iter().map(|(name, _)| name).collect();
+    let names: Vec<_> = offers.iter().flat_map(|offer| offer.names.clone()).collect();
     let url = format!("http://{address}");
     common.output.result(
         format_args!("serving {} at {url} (the API is under /v1)", names.join(", ")),
@@ -122,7 +136,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let _log = start_log(args.log);
     let termination =
         async || quantmill_server::termination(crate::signals::ignores_ctrl_c()).await;
-    Ok(quantmill_server::serve(listener, model, settings, termination)?)
+    Ok(quantmill_server::serve(listener, offers, settings, termination)?)
 }
 
 /// The log has a thread of its own, so that a terminal or a pipe that blocks cannot stall requests.
@@ -182,84 +196,46 @@ impl Args {
         })
     }
 
-    fn load(&self, common: &Common) -> Result<Model> {
-        let mut builder = self.adaptations.builder_with_all(common, self.model.open()?)?;
-        self.drafts.add_drafter(&mut builder, &self.model, Draft::Auto)?;
-        let tokenizer = Arc::new(model::tokenizer(&builder.files)?);
-        let template = self.template(&tokenizer)?;
-        let sampling = self.sampling.options().or(&builder.sampling);
-        if let Some(problem) = sampling.generation(&tokenizer).problem() {
-            bail!(WrongUsage(problem.into()));
+    fn load(&self, common: &Common) -> Result<Vec<Offer>> {
+        let (names, mut opened) = (self.names()?, vec![]);
+        check_distinct(&names)?;
+        for (model, name) in self.models.iter().zip(names) {
+            let source = ModelArg { model: model.clone() };
+            opened.push(Opened { files: source.open()?, source, name });
         }
-        let own_context = builder.blueprint.architecture.context;
-        let context = self.ctx.map_or(own_context, |ctx| ctx.tokens(&builder));
-        // Without --ctx the context may shrink to this, for want of memory or to fit --cache-tokens.
-        let least_context = EngineConfig::DEFAULT_CONTEXT.min(context);
-        let needed = if self.ctx.is_some() { context } else { least_context };
-        ensure!(
-            self.cache_tokens.is_none_or(|tokens| tokens >= needed),
-            WrongUsage(format!("--cache-tokens must be at least the context, {needed}; see --ctx"))
-        );
-        let config = EngineConfig {
-            sequences: self.parallel.get(),
-            cache_tokens: self.cache_tokens,
-            least_context: self.ctx.is_none().then_some(least_context),
-            ..common.load.config(Head::SampleProcessed, context)
-        };
-        let BuiltEngine { mut engine, device, memory, kv_cache_tokens } =
-            common.build(&builder, self.drafts.apply(config, Draft::Auto))?;
-        let name = self.name();
-        ensure!(
-            engine.adaptations().all(|(other, _)| other != name),
-            WrongUsage(format!(
-                "the model and a skill or adapter are both called {name}; see --name"
-            ))
-        );
-        let Limits { sequences, context, .. } = engine.limits();
-        if sequences < config.sequences {
-            note(format_args!(
-                "warning: there is memory for only {sequences} completions at once, not {}; see \
-                 --parallel, --ctx and --memory",
-                config.sequences
-            ));
+        if opened.len() > 1 || is_encoder(&opened[0].files) {
+            return several::offers(self, common, opened);
         }
-        let why = match self.ctx {
-            _ if context == own_context => "the model's own".into(),
-            Some(_) => format!("from --ctx; the model's own is {own_context}"),
-            None => format!("what fits; the model's own is {own_context}"),
-        };
-        note(format_args!("the context is {context} tokens ({why})"));
-        note(format_args!(
-            "{sequences} completions at once share a KV cache of {kv_cache_tokens} tokens ({})",
-            memory.kv_cache
-        ));
-        if device.caps().id != "cpu" {
-            note("preparing kernels");
-            engine.warm_up()?;
-        }
-        Ok(Model { engine, tokenizer, template, name, sampling })
+        let language = Language::new(self, common, opened.remove(0), true)?;
+        let built = common.build(&language.builder, language.config)?;
+        Ok(vec![language.finish(built)?.into()])
     }
 
-    fn template(&self, tokenizer: &Tokenizer) -> Result<Option<Template>> {
-        if let Some(path) = &self.template {
-            return Ok(Some(Template::new(&input::file_text(path)?)?));
-        }
-        match tokenizer.template() {
-            Err(quantmill_text::Error::NoTemplate) => {
-                note("warning: the model has no chat template, so it cannot chat; see --template");
-                Ok(None)
-            }
-            template => {
-                template.map(Some).context("cannot chat (--template gives another template)")
-            }
-        }
+    /// What requests call each model.
+    fn names(&self) -> Result<Vec<String>> {
+        ensure!(
+            self.name.len() <= self.models.len(),
+            WrongUsage("there are more names than models".into())
+        );
+        let own = |given: &String| {
+            let path = Path::new(given);
+            let own = if path.is_file() { path.file_stem() } else { path.file_name() };
+            own.filter(|_| path.exists())
+                .map_or(given.clone(), |name| name.to_string_lossy().into())
+        };
+        Ok(self
+            .name
+            .iter()
+            .cloned()
+            .chain(self.models[self.name.len()..].iter().map(own))
+            .collect())
     }
+}
 
-    fn name(&self) -> String {
-        let given = &self.model.model;
-        let path = Path::new(given);
-        let own = if path.is_file() { path.file_stem() } else { path.file_name() };
-        let own = own.filter(|_| path.exists()).map(|name| name.to_string_lossy().into());
-        self.name.clone().or(own).unwrap_or_else(|| given.clone())
+fn check_distinct<'a>(names: impl IntoIterator<Item = &'a String>) -> Result<()> {
+    let mut seen = HashSet::new();
+    match names.into_iter().find(|&name| !seen.insert(name)) {
+        Some(name) => bail!(WrongUsage(format!("two models are called {name}; see --name"))),
+        None => Ok(()),
     }
 }

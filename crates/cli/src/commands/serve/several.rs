@@ -1,0 +1,174 @@
+//! Several models on one device: how they divide its memory, and how each is loaded on demand.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use quantmill::DeviceOptions;
+use quantmill::backends::{self, DeviceId};
+use quantmill_engine::encoder::EncoderBuilder;
+use quantmill_engine::{Error, memory_budget};
+use quantmill_graph::Device;
+use quantmill_models::encoder::is_encoder;
+use quantmill_server::{Kind, Loaded, Offer, Resident};
+
+use super::language::Language;
+use super::{Args, Opened};
+use crate::output::note;
+use crate::{Common, WrongUsage, encoder, model};
+
+/// A model that is still in its files.
+enum Candidate {
+    Language(Box<Language>),
+    Encoder(Box<EncoderBuilder>),
+}
+
+/// The device that all models share, and their bounds on it in bytes.
+#[derive(Clone)]
+struct Site {
+    id: DeviceId,
+    options: DeviceOptions,
+    /// `--memory`
+    limit: Option<usize>,
+    /// For all models together.
+    budget: usize,
+    /// For one language model, whose KV cache would otherwise take all that there is.
+    share: usize,
+}
+
+/// Loads the models that fit together, and leaves the others to be loaded on demand.
+pub fn offers(args: &Args, common: &Common, opened: Vec<Opened>) -> Result<Vec<Offer>> {
+    ensure!(
+        !common.device.is_list(),
+        WrongUsage("only one language model alone takes several devices".into())
+    );
+    let first_language = opened.iter().position(|it| !is_encoder(&it.files));
+    ensure!(
+        first_language.is_some() || args.adaptations.is_empty() && args.template.is_none(),
+        WrongUsage("--lora, --skill and --template need a language model".into())
+    );
+    let mut candidates = vec![];
+    for (index, opened) in opened.into_iter().enumerate() {
+        let name = opened.name.clone();
+        let candidate = if is_encoder(&opened.files) {
+            let ctx = args.ctx.filter(|_| first_language.is_none());
+            common.encoder_builder(&opened.files, ctx).map(|it| Candidate::Encoder(it.into()))
+        } else {
+            let language = Language::new(args, common, opened, Some(index) == first_language);
+            language.map(|it| Candidate::Language(it.into()))
+        };
+        candidates.push((index, candidate.with_context(|| format!("cannot serve {name}"))?, name));
+    }
+    let site = Site::choose(common, &Vec::from_iter(candidates.iter().map(|it| &it.1)))?;
+
+    // Only loading the first language model tells the names of its adapters, so it is sure of room.
+    candidates.sort_by_key(|(index, candidate, _)| {
+        (Some(*index) != first_language, candidate.kind() == Kind::Language)
+    });
+    let (mut offers, mut taken) = (vec![], 0);
+    for (index, mut candidate, name) in candidates {
+        let resident =
+            candidate.load(&site, taken).with_context(|| format!("cannot load {name}"))?;
+        match &resident {
+            Some(resident) => taken += resident.bytes,
+            None => {
+                note(format_args!("{name} does not fit beside the others, and is loaded on demand"))
+            }
+        }
+        let names = match resident.as_ref().map(|it| &it.model) {
+            Some(Loaded::Language(model)) => model.names().into_iter().map(|it| it.0).collect(),
+            _ => vec![name],
+        };
+        let context = resident.as_ref().map_or(candidate.context(), |it| it.model.context());
+        let (kind, site) = (candidate.kind(), site.clone());
+        let loader =
+            move |taken| candidate.load(&site, taken).map_err(|error| format!("{error:#}"));
+        offers.push((index, Offer { names, kind, context, resident, loader: Box::new(loader) }));
+    }
+    offers.sort_by_key(|(index, _)| *index);
+    Ok(offers.into_iter().map(|(_, offer)| offer).collect())
+}
+
+impl Site {
+    /// Takes the fastest device on which each model fits alone.
+    fn choose(common: &Common, candidates: &[&Candidate]) -> Result<Self> {
+        let limit = common.load.memory;
+        let fits =
+            |device: &dyn Device| candidates.iter().try_for_each(|it| it.check_fits(device, limit));
+        let device = common.device.open(|device| fits(device.as_ref()))?;
+        let budget = limit.or(memory_budget(device.as_ref())).unwrap_or(usize::MAX);
+        let (mut left, mut languages) = (budget, 0);
+        for candidate in candidates {
+            match candidate {
+                Candidate::Language(_) => languages += 1,
+                Candidate::Encoder(it) => left = left.saturating_sub(it.memory(device.as_ref())?.0),
+            }
+        }
+        let (id, options) = (device.caps().id.parse()?, common.device.options());
+        Ok(Self { id, options, limit, budget, share: left / languages.max(1) })
+    }
+
+    /// The limits to try in turn for a model, while others take `taken` bytes. A model that is alone
+    /// may at last have what it would get on a server of its own.
+    fn limits(&self, wanted: usize, taken: usize) -> impl Iterator<Item = Option<usize>> {
+        let room = self.budget.saturating_sub(taken);
+        let is_known = self.budget < usize::MAX;
+        let shared = [wanted.min(room), room].map(|limit| is_known.then_some(limit));
+        shared.into_iter().chain((taken == 0).then_some(self.limit))
+    }
+}
+
+impl Candidate {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Language(_) => Kind::Language,
+            Self::Encoder(builder) if builder.spec.is_reranker() => Kind::Reranker,
+            Self::Encoder(_) => Kind::Embedder,
+        }
+    }
+
+    fn context(&self) -> usize {
+        match self {
+            Self::Language(language) => language.config.context,
+            Self::Encoder(builder) => builder.spec.context,
+        }
+    }
+
+    fn check_fits(&self, device: &dyn Device, limit: Option<usize>) -> Result<()> {
+        match self {
+            Self::Language(it) => Ok(it.builder.check_fits(&it.config, device)?),
+            Self::Encoder(builder) => encoder::check_fits(builder, device, limit),
+        }
+    }
+
+    /// Each model opens the device for itself, so that their threads share no queue.
+    fn load(&mut self, site: &Site, taken: usize) -> Result<Option<Resident>> {
+        let device: Arc<dyn Device> = backends::open(site.id, &site.options)?;
+        match self {
+            Self::Language(language) => {
+                for limit in site.limits(site.share, taken) {
+                    language.builder.memory_limit = limit;
+                    let Language { builder, config, .. } = &**language;
+                    let placement = match builder.place(&[*config], std::slice::from_ref(&device)) {
+                        Err(Error::DoesNotFit { .. }) => continue,
+                        placement => placement?,
+                    };
+                    let built = builder.build_placed(placement, model::show_progress(builder))?;
+                    let bytes = built.memory.total().0;
+                    let model = Loaded::Language(Box::new(language.finish(built)?));
+                    return Ok(Some(Resident { model, bytes }));
+                }
+                Ok(None)
+            }
+            Self::Encoder(builder) => {
+                let bytes = builder.memory(device.as_ref())?.0;
+                let fits = |limit| encoder::check_fits(builder, device.as_ref(), limit).is_ok();
+                if !site.limits(bytes, taken).any(fits) {
+                    return Ok(None);
+                }
+                let mut encoder = builder.build(&device)?;
+                encoder.warm_up()?;
+                Ok(Some(Resident { model: Loaded::Encoder(encoder), bytes }))
+            }
+        }
+    }
+}

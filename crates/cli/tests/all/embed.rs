@@ -1,0 +1,87 @@
+//! Embedders and rerankers, beside what sentence-transformers makes of the same texts.
+
+use serde_json::Value;
+
+use crate::{Outcome, fixtures, quantmill};
+
+pub fn expected(model: &str) -> Value {
+    let folder = fixtures().join("encoders").join(model.trim_end_matches("/model.gguf"));
+    serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap()
+}
+
+/// All numbers within nested lists.
+pub fn numbers(value: &Value) -> Vec<f64> {
+    match value {
+        Value::Array(list) => list.iter().flat_map(numbers).collect(),
+        number => vec![number.as_f64().unwrap_or_else(|| panic!("{number} is no number"))],
+    }
+}
+
+#[track_caller]
+pub fn assert_close(ours: &Value, theirs: &Value, tolerance: f64, what: &str) {
+    let (ours, theirs) = (numbers(ours), numbers(theirs));
+    assert_eq!(ours.len(), theirs.len(), "{what}");
+    let is_close = ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() <= tolerance);
+    assert!(is_close, "{what}: {ours:?} should be {theirs:?}");
+}
+
+fn embed(model: &str, flags: &[&str]) -> Outcome {
+    let texts: Vec<String> = serde_json::from_value(expected(model)["texts"].take()).unwrap();
+    let file = crate::temp_file(&texts.join("\r\n"));
+    let flags = [flags, &["-f", file.to_str().unwrap()]].concat();
+    quantmill(&format!("embed encoders/{model} --json"), &flags, b"")
+}
+
+fn column(model: &str, name: &str, flags: &[&str]) -> Value {
+    let lines = embed(model, &[flags, &["--truncate"]].concat()).objects();
+    lines.iter().map(|line| line[name].clone()).collect()
+}
+
+#[test]
+fn embeddings_are_those_of_sentence_transformers() {
+    let converted = ["bert/model.gguf", "xlm-roberta/model.gguf", "qwen3/model.gguf"];
+    for model in ["bert", "bert-dense", "xlm-roberta", "qwen3"].into_iter().chain(converted) {
+        for (precision, tolerance) in [("exact", 2e-5), ("fast", 1e-2)] {
+            let ours = column(model, "embedding", &["--precision", precision]);
+            assert_close(&ours, &expected(model)["embeddings"], tolerance, model);
+        }
+        if !converted.contains(&model) {
+            let ours = column(model, "embedding", &["--precision=exact", "--prompt-name=query"]);
+            assert_close(&ours, &expected(model)["as_queries"], 2e-5, model);
+        }
+    }
+}
+
+#[test]
+fn scores_are_those_of_the_references() {
+    for model in [
+        "bert-reranker",
+        "xlm-roberta-reranker",
+        "xlm-roberta-reranker/model.gguf",
+        "qwen3-reranker",
+        "qwen3-reranker/model.gguf",
+    ] {
+        let expected = expected(model);
+        let flags = ["--precision=exact", "--query", expected["query"].as_str().unwrap()];
+        assert_close(&column(model, "score", &flags), &expected["scores"], 2e-5, model);
+    }
+}
+
+#[test]
+fn what_an_encoder_cannot_do_is_refused_with_its_cause() {
+    for (outcome, cause) in [
+        (embed("bert", &[]), "line 5: the prompt has at least"),
+        (embed("bert", &["--dimensions=33"]), "from 1 to the model's 32"),
+        (embed("bert", &["--ctx=81"]), "more than the 80"),
+        (embed("xlm-roberta", &["--ctx=81"]), "more than the 80"),
+        (embed("bert", &["--prompt-name=other"]), "it has document, query"),
+        (embed("bert", &["--truncate", "--memory=1k"]), "the model needs"),
+        (embed("bert-reranker", &[]), "needs --query"),
+        (embed("bert-reranker/model.gguf", &["--query=a"]), "dropped this reranker's pooler"),
+        (quantmill("embed llama", &[], b""), "no embedder or reranker"),
+        (quantmill("run encoders/bert -p a", &[], b""), "only `embed` and `serve`"),
+    ] {
+        assert!(outcome.code != 0 && outcome.stdout.is_empty(), "{cause}");
+        assert!(outcome.stderr.contains(cause), "{cause}: {}", outcome.stderr);
+    }
+}
