@@ -1,5 +1,5 @@
 // Decode attention (flash decoding): output = softmax(q Kᵀ) V, by online softmax. Prefill uses it
-// too where its sequences are too short to fill tiles, and for batch invariance.
+// too where neither attention_prefill.wgsl nor attention_f32.wgsl applies.
 //
 // A workgroup takes one row, SHARED_HEADS query heads of one KV head, and one of
 // `launch.dynamic_count` KV splits, which attention_merge.wgsl then merges. It walks THREADS

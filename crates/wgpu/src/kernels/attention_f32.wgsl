@@ -1,5 +1,5 @@
-// Prefill flash attention, softmax(Q Kᵀ) V, in f32. It serves exact precision, and GPUs without
-// cooperative matrices.
+// Prefill flash attention, softmax(Q Kᵀ) V, in f32. In exact precision, and on GPUs without
+// cooperative matrices, it serves layers whose query heads share no keys.
 //
 // A workgroup takes one query head of BLOCK_ROWS rows of a query tile, and walks the KV cache
 // BLOCK_KEYS positions at a time. A team of LANES threads has four of the rows, one in each element
@@ -114,20 +114,24 @@ fn attend(rows: QueryTile, head: u32) {
         accumulators[turn][r] *= rescales[r];
 #end
 #end
+        // Eight positions of one page at a time, so that the latencies of their loads overlap.
         let end = min(start + BLOCK_KEYS, last + 1u);
-        for (var position = max(start, first); position < end;) {
+        for (var position = max(start, first / 8u * 8u); position < end; position += 8u) {
             let page = page_of(token, position, kv_head);
-            let page_end = min((position / PAGE_TOKENS + 1u) * PAGE_TOKENS, end);
-            for (; position < page_end; position++) {
-                let weights = probabilities[(position - start) * (TEAMS + 1u) + team];
 #unroll turn OCTET_TURNS
-                let octet = min(turn * LANES + lane, OCTETS - 1u);
-                let value = unpack_octet(cached_value(page, value_at(position, octet)));
+            let octet = min(turn * LANES + lane, OCTETS - 1u);
+            var values: array<Octet, 8>;
+#unroll n 8
+            values[n] = cached_value(page, value_at(clamp(position + n, first, last), octet));
+#end
+#unroll n 8
+            let weights = probabilities[(position + n - start) * (TEAMS + 1u) + team];
+            let value = unpack_octet(values[n]);
 #unroll r 4
-                accumulators[turn][r] += value * weights[r];
+            accumulators[turn][r] += value * weights[r];
 #end
 #end
-            }
+#end
         }
     }
 

@@ -90,7 +90,10 @@ impl Lowering<'_> {
             |rows: usize| !self.is_decoding() && !self.is_invariant() && self.rows >= rows * tiles;
         let prefill = match self.coop_matrices() {
             Some(matrices) if fills(matrices.side) => self.prefill_on_matrices(matrices, dim),
-            None if fills(MIN_TILED_ROWS) => self.prefill_in_f32(dim),
+            // The decode kernel is the faster one if a group of heads shares its reads.
+            None if fills(MIN_TILED_ROWS) && op.layer.heads.group() == 1 => {
+                self.prefill_in_f32(dim)
+            }
             _ => None,
         };
         let Some((launch, block_rows)) = prefill else {

@@ -63,8 +63,8 @@ const SLOW: &[&str] = &[
 ];
 
 const SAMPLES: &[(&str, Coverage)] = &[
-    ("attention/by-row/images/fast", Coverage::EveryPath),
-    ("attention/by-row/tower/fast", Coverage::OwnPath),
+    ("attention/by-row/images/fast", Coverage::OwnPath),
+    ("attention/by-row/tower/fast", Coverage::EveryPath),
     ("attention/drafts/long/fast", Coverage::OwnPath),
     ("attention/output-gate/long/fast", Coverage::OwnPath),
     ("attention/q8_0-cache/outlier-channel/fast", Coverage::OwnPath),
