@@ -72,7 +72,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     }
     let (tokens, seconds) =
         (inputs.iter().map(EncoderInput::tokens).sum::<usize>(), start.elapsed().as_secs_f64());
-    note(format_args!("{} texts of {tokens} tokens in {seconds:.2} s", inputs.len()));
+    note(format_args!("{tokens} tokens in {seconds:.2} s"));
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::embed::{assert_close, expected, numbers};
 use crate::serve::Server;
-use crate::{GGUF, quantmill};
+use crate::{GGUF, LLAMA, fixtures, quantmill};
 
 const EMBEDDINGS: &str = "/v1/embeddings";
 
@@ -68,7 +68,20 @@ fn each_route_takes_the_model_that_is_named_or_the_first_of_its_kind() {
             "{response}"
         );
     }
+    let long = json!({ "query": " ".repeat(40_000), "documents": ["a"] });
+    assert_eq!(server.post("/v1/rerank", "key", &long)["error"]["param"], "query");
     assert_eq!(server.post(EMBEDDINGS, "wrong", &json!({}))["error"]["code"], "invalid_api_key");
+}
+
+#[test]
+fn a_language_model_that_lists_stages_of_another_family_is_served_as_a_language_model() {
+    let folder = tempfile::tempdir().unwrap();
+    for file in std::fs::read_dir(fixtures().join(LLAMA)).unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    std::fs::write(folder.path().join("modules.json"), "[]").unwrap();
+    let server = Server::start(&[folder.path().to_str().unwrap(), "--name=a", "-t1"]);
+    assert_eq!(server.complete("a", "key")["object"], "text_completion");
 }
 
 /// `--memory` for this many copies of the tiny BERT, which the refusal of too little gives away.

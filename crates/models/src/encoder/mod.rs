@@ -40,13 +40,14 @@ pub fn is_encoder_family(name: &str) -> bool {
 
 /// Whether the files hold an embedder or a reranker, and not a language model.
 pub fn is_encoder(files: &ModelFiles) -> bool {
-    is_encoder_family(source::architecture_of(files)) || stages::are_declared(files)
+    let family = source::architecture_of(files);
+    is_encoder_family(family) || Trunk::of(files).is_ok() && stages::are_declared(files)
 }
 
 impl EncoderBlueprint {
     /// Checks that the files hold exactly the tensors that their family and their stages declare.
     pub fn read(files: &ModelFiles) -> Result<Self> {
-        if !is_encoder(files) {
+        if !is_encoder(files) && !stages::are_declared(files) {
             return Err(Error::NoEncoder);
         }
         let trunk = Trunk::of(files)?;

@@ -12,6 +12,9 @@ use crate::error::{Error, OVERFLOW, Result};
 /// The most texts in one request, as at OpenAI.
 const MAX_INPUTS: usize = 2048;
 
+/// A query is tokenised with each document, so the body's limit alone would not bound that work.
+const MAX_QUERY_BYTES: usize = 32 << 10;
+
 /// A request's inputs, and what makes the body of its response from their rows.
 pub type Parsed = (Vec<EncoderInput>, Writer);
 pub type Writer = Box<dyn FnOnce(&EncoderSpec, Summary, Rows) -> Result<Vec<u8>> + Send>;
@@ -97,6 +100,7 @@ pub fn embeddings(fields: &mut Fields, spec: &EncoderSpec) -> Result<Parsed> {
 }
 
 pub fn rerank(fields: &mut Fields, spec: &EncoderSpec) -> Result<Parsed> {
+    fields.bound("query", MAX_QUERY_BYTES)?;
     let query: String = fields.require("query")?;
     let text = |(Document::Text(text) | Document::Object { text })| text;
     let documents =
