@@ -133,13 +133,21 @@ class Reference:
         mean, std = (torch.as_tensor(it, device=TORCH_DEVICE).view(1, -1, 1, 1) for it in pair)
         return mean, std
 
-    def encode(self, image: Path) -> torch.Tensor:
+    def pixels(self, image: Path) -> torch.Tensor:
         rgb = np.array(ImageOps.exif_transpose(Image.open(image)).convert("RGB"))
         x = torch.tensor(rgb, device=TORCH_DEVICE).permute(2, 0, 1)[None] / 255
         unit = 2 ** (len(self.model.config.block_out_channels) - 1 + self.is_packed)
         unit = 16 if self.is_video else unit
         padding = (0, -x.shape[3] % unit, 0, -x.shape[2] % unit)
-        x = torch.nn.functional.pad(x, padding, mode="replicate")
+        return torch.nn.functional.pad(x, padding, mode="replicate")
+
+    def variance(self, image: Path) -> torch.Tensor:
+        posterior = self.model.encode(2 * self.pixels(image) - 1).latent_dist
+        variance: torch.Tensor = posterior.var / self.statistics()[1] ** 2
+        return variance
+
+    def encode(self, image: Path) -> torch.Tensor:
+        x = self.pixels(image)
         if self.is_video:
             imagenet = x.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
             frame = ((x - imagenet[0]) / imagenet[1])[:, :, None]
@@ -285,6 +293,8 @@ def write_fixtures(folder: Path) -> None:
         reference.model.to(TORCH_DEVICE)
         latents = reference.encode(folder / ("large.png" if reference.is_video else "small.png"))
         save(folder / name / "latents.npy", latents)
+        if name == "sd":
+            save(folder / name / "variance.npy", reference.variance(folder / "small.png"))
         if not reference.is_video:
             save(folder / name / "decoded.npy", reference.decode(latents))
 

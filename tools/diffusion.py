@@ -47,7 +47,8 @@ def seeded(model: Any) -> Any:
         else:
             weight.normal_(0.0, weight[0].numel() ** -0.5)
         weight.mul_(0.5 if "decoder.conv_out" in name else 1.0)
-    return model.bfloat16().float().eval()
+        weight.copy_(weight.bfloat16())
+    return model.eval()
 
 
 def byte_tokenizer() -> Any:
@@ -82,6 +83,8 @@ def tiny_pipelines(width: int = 32, hidden: int = 16) -> tuple[Any, Any]:
     flux2_vae = diffusers.AutoencoderKLFlux2(**VAE, latent_channels=8)
     flux2_vae.bn.running_mean.normal_(0.0, 0.2)
     flux2_vae.bn.running_var.uniform_(0.5, 2.0)
+    for statistic in (flux2_vae.bn.running_mean, flux2_vae.bn.running_var):
+        statistic.copy_(statistic.bfloat16())
     z_image = diffusers.ZImageTransformer2DModel(
         dim=width,
         n_layers=2,

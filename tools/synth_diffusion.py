@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Write FLUX.2-klein 4B and Z-Image-Turbo at full size with random bf16 weights, as diffusers folders.
+"""Write FLUX.2-klein 4B and Z-Image-Turbo at full size, with random bf16 weights.
 
-It needs only PyTorch, and is fastest on a GPU. Both folders share one text encoder.
+They are diffusers folders that share one text encoder. It needs only PyTorch, and is fastest on a
+GPU.
 
     tools/synth_diffusion.py FOLDER
     quantmill bench FOLDER/klein step1024 draw1024

@@ -61,6 +61,14 @@ impl Destination {
     }
 }
 
+/// Adds to a file's name before its ending: `fox.png` becomes `fox-2.png`.
+pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.file_stem().unwrap_or_default().to_owned();
+    name.push(format!("{suffix}."));
+    name.push(path.extension().unwrap_or_default());
+    path.with_file_name(name)
+}
+
 /// Gives a new file the owner and mode of the one that it replaces.
 fn inherit(file: &File, earlier: &fs::Metadata) -> std::io::Result<()> {
     let new = file.metadata()?;

@@ -24,7 +24,7 @@ const OLD_COMFYUI_SPACE: Space = Space::Scaled { scale: 0.18215, shift: 0.0 };
 pub struct Latents {
     /// A stack of channels, each of height by width.
     pub shape: Shape,
-    /// Its `shape.weights()` values.
+    /// Its `shape.weights()` values. A file that is read may hold a batch, one image after another.
     pub values: Vec<f32>,
     /// The image's size before it was padded. Only safetensors files keep it.
     pub size: Option<String>,
@@ -122,8 +122,8 @@ fn refusal(reason: impl ToString) -> Problem {
 
 fn shape(dims: &[usize]) -> std::result::Result<Shape, Problem> {
     match *dims {
-        [1, stack, rows, columns] | [stack, rows, columns] => Ok(Shape { stack, rows, columns }),
-        _ => Err(refusal(format!("they are [1, channels, height, width], not {dims:?}"))),
+        [(1..), stack, rows, columns] | [stack, rows, columns] => Ok(Shape { stack, rows, columns }),
+        _ => Err(refusal(format!("they are [images, channels, height, width], not {dims:?}"))),
     }
 }
 
@@ -166,8 +166,9 @@ fn parse_npy(file: &[u8]) -> std::result::Result<Latents, Problem> {
     if order == Order::Fortran {
         let Shape { stack, rows, columns } = shape;
         let stored_at = |index: usize| {
-            let (channel, y, x) = (index / columns / rows, index / columns % rows, index % columns);
-            channel + stack * (y + rows * x)
+            let (plane, y, x) = (index / columns / rows, index / columns % rows, index % columns);
+            let images = values.len() / shape.weights();
+            plane / stack + images * (plane % stack + stack * (y + rows * x))
         };
         values = (0..values.len()).map(|index| values[stored_at(index)]).collect();
     }

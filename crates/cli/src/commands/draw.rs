@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::vae::{ArrayFormat, ArrayMetadata, OutputFormat, Size};
 use crate::adaptations::Lora;
-use crate::destination::Destination;
+use crate::destination::{Destination, with_suffix};
 use crate::diffusion::{DiffusionFlags, short_name};
 use crate::output::Progress;
 use crate::{Common, WrongUsage, picture};
@@ -174,16 +174,8 @@ impl Args {
         let inputs = Vec::from_iter(models.chain(pictures).map(PathBuf::as_path));
         let paths = (1..=self.count.get()).map(|number| match self.count.get() {
             1 => self.output.clone(),
-            _ => numbered(&self.output, number),
+            _ => with_suffix(&self.output, &format!("-{number}")),
         });
         paths.map(|path| Destination::new(&path, inputs.iter().copied())).collect()
     }
-}
-
-/// `fox.png` becomes `fox-2.png`.
-pub fn numbered(path: &Path, number: impl std::fmt::Display) -> PathBuf {
-    let mut name = path.file_stem().unwrap_or_default().to_owned();
-    name.push(format!("-{number}."));
-    name.push(path.extension().unwrap_or_default());
-    path.with_file_name(name)
 }

@@ -318,3 +318,33 @@ fn what_cannot_be_done_is_refused_and_nothing_is_written() {
     }
     assert_eq!(fs::read_dir(dir.0.path()).unwrap().count(), 3);
 }
+
+#[test]
+fn a_data_set_gives_the_files_that_its_images_give_alone_and_a_batch_decodes_to_each() {
+    let dir = TestDir::new();
+    let all =
+        "vae encode @sd @pictures/even.png @pictures/mask.png @small.png -o ~set/ --format npy";
+    assert_eq!(dir.run(&format!("{all} --variance")).objects().len(), 3);
+    assert_eq!(dir.array("~set/mask.npy"), dir.latents("@pictures/mask.png"));
+    assert_eq!(dir.array("~set/small.npy"), dir.latents("@small.png"));
+    dir.assert_close("~set/small.variance.npy", "@sd/variance.npy", 3e-2, "the variance");
+
+    let [first, second] =
+        ["~set/even.npy", "~set/mask.npy"].map(|it| fs::read(dir.path(it)).unwrap());
+    let mut batch = [&first[..], &second[128..]].concat();
+    let count = batch.iter().position(|&byte| byte == b'(').unwrap() + 1;
+    batch[count] = b'2';
+    fs::write(dir.path("~batch.npy"), batch).unwrap();
+    let decode = "vae decode @sd ~batch.npy ~set/mask.npy -o ~out/ --format npy";
+    assert_eq!(dir.run(decode).objects().len(), 3);
+    assert_eq!(dir.array("~out/batch-2.npy"), dir.array("~out/mask.npy"));
+    assert_ne!(dir.array("~out/batch-1.npy"), dir.array("~out/mask.npy"));
+
+    for (line, cause) in [
+        ("vae encode @sd @small.png @small.png -o ~set/", "both be written"),
+        ("vae encode @sd @small.png @large.png -o ~one.npy", "-o is a folder"),
+        ("vae decode @sd ~set/even.npy ~set/mask.npy -o ~set/ --format npy", "would replace"),
+    ] {
+        assert!(dir.run(line).stderr.contains(cause), "{line}");
+    }
+}

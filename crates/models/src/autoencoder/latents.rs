@@ -186,6 +186,17 @@ impl LatentSpace {
         })
     }
 
+    /// The variance of the posterior around [`Self::latents_of`].
+    pub fn variance_of(&self, moments: &Image) -> Result<Image> {
+        let (mean, patch) = (self.latents_of(moments)?, self.patch);
+        Image::from_fn(mean.shape, |y, x, packed| {
+            let (channel, dy, dx) =
+                (packed / (patch * patch), packed / patch % patch, packed % patch);
+            let logarithm = moments.at(patch * y + dy, patch * x + dx, self.channels + channel);
+            logarithm.clamp(-30.0, 20.0).exp() * (self.scale / self.statistics_of(packed).1).powi(2)
+        })
+    }
+
     /// What the decoder takes for these latents.
     pub fn decoder_input(&self, latents: &Image) -> Result<Image> {
         let (ImageShape { height, width, channels: found }, patch) = (latents.shape, self.patch);

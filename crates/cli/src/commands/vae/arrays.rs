@@ -61,13 +61,17 @@ impl ArrayFormat {
         })
     }
 
-    pub fn read(self, path: &Path) -> Result<(Image, ArrayMetadata)> {
+    pub fn read(self, path: &Path) -> Result<(Vec<Image>, ArrayMetadata)> {
         let Latents { shape, values, size, space } = match self {
             Self::Npy => Latents::read_npy(path),
             Self::Safetensors | Self::ComfyUi => Latents::read_safetensors(path),
         }?;
         let shape = ImageShape { height: shape.rows, width: shape.columns, channels: shape.stack };
         let metadata = ArrayMetadata { size: size.and_then(|size| size.parse().ok()), space };
-        Ok((Image::from_planes(shape, &values)?, metadata))
+        // This refuses an empty shape.
+        Image::reserve(shape)?;
+        let images =
+            values.chunks(shape.elements()).map(|planes| Image::from_planes(shape, planes));
+        Ok((images.collect::<Result<_, _>>()?, metadata))
     }
 }

@@ -126,7 +126,7 @@ fn every_layout_that_numpy_writes_is_the_same_array() {
         "f32 f16-version-2 f64-version-3 f16-big-endian f32-fortran f64-big-endian-fortran-3d"
             .split(' ')
     {
-        let (array, _) = ArrayFormat::Npy.read(&saved(&format!("{name}.npy"))).unwrap();
+        let array = &ArrayFormat::Npy.read(&saved(&format!("{name}.npy"))).unwrap().0[0];
         assert_eq!((array.shape.channels, array.shape.height), (4, 3), "{name}");
         assert_eq!(Vec::from_iter(array.planes()), expected, "{name}");
     }
@@ -138,7 +138,7 @@ fn an_npy_file_of_anything_else_is_refused_with_the_cause() {
     for (kind, shape, words) in [
         ("<i4", "(4, 3, 2)", "its type is '<i4'"),
         ("|O", "(4, 3, 2)", "not a float"),
-        ("<f4", "(2, 2, 3, 2)", "not [2, 2, 3, 2]"),
+        ("<f4", "(0, 2, 3, 2)", "not [0, 2, 3, 2]"),
         ("<f4", "(4, 3, 99999999)", "but has 96"),
         ("<f4", "(4294967296, 4294967296, 2)", "no plain array"),
         ("<f4", &nested, "no plain array"),
