@@ -119,7 +119,7 @@ def packed(codes: torch.Tensor, bits: int) -> Any:
 
 
 def mlx(model: Any, bits: int, is_wanted: Callable[[str, torch.Tensor], bool]) -> Tensors:
-    """Ternary in groups of 128, or 4 bits in groups of 64. It rounds the model's own weights too."""
+    """Ternary in groups of 128, or 4 bits in groups of 64. The model is rounded too."""
     written = {}
     for name, weight in model.named_parameters():
         written[name] = weight.bfloat16()
@@ -151,7 +151,9 @@ def write_pictor(path: Path, tensors: Tensors) -> None:
             name, dims, kind = name.removesuffix(".weight"), (16 * dims[0], dims[1]), 42
             scales = tensors[f"{name}.scales"].half().view(torch.uint8).numpy().reshape(-1, 2)
             payload = np.hstack([payload.reshape(-1, 32), scales])
-        infos.append(text(name) + struct.pack(f"<I{len(dims)}QIQ", len(dims), *dims, kind, len(data)))
+        infos.append(
+            text(name) + struct.pack(f"<I{len(dims)}QIQ", len(dims), *dims, kind, len(data))
+        )
         data += padded(payload.tobytes(), 32)
     keys = text("general.architecture") + struct.pack("<I", 8) + text("bonsai-image")
     header = b"GGUF" + struct.pack("<IQQ", 3, len(infos), 1) + keys + b"".join(infos)
@@ -213,7 +215,9 @@ def write_loras(pipeline: Any, folder: Path) -> None:
     for name, factor in factors.items():
         new = original_name(name, KLEIN_NAMES)
         fused[new] = torch.cat([fused[new], factor]) if new in fused and "_B" in new else factor
-    toolkit = {f"diffusion_model.{key}": (1.5 if "_B" in key else 1) * it for key, it in fused.items()}
+    toolkit = {
+        f"diffusion_model.{key}": (1.5 if "_B" in key else 1) * it for key, it in fused.items()
+    }
     save_file(toolkit, folder / "lora-ai-toolkit.safetensors")
     kohya = {}
     for name, factor in fused.items():
@@ -248,7 +252,10 @@ def compare(args: argparse.Namespace) -> bool:
     klein, z_image = tiny_pipelines(width=128, hidden=64)
     for name, pipeline in {"z-image-turbo": z_image, "klein": klein}.items():
         save(pipeline, folder / name)
-        expected, weights = expected_latents(pipeline, args.side), original(pipeline.transformer.state_dict())
+        expected, weights = (
+            expected_latents(pipeline, args.side),
+            original(pipeline.transformer.state_dict()),
+        )
         parts = ["--text-encoder", folder / name, "--vae", folder / name]
         check(name, 1e-4)
         check(name, 2e-2, "--quant", "Q8_0")

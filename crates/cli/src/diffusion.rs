@@ -32,6 +32,14 @@ enum Variant {
 }
 
 impl DiffusionFlags {
+    /// Whether the model `name` is a diffusion model, as far as can be told without a download. A
+    /// hub id counts as one if it `is_alone` and a part is named for it.
+    pub fn is_for(&self, name: &str, is_alone: bool) -> bool {
+        let path = Path::new(name);
+        let names_part = self.text_encoder.is_some() || self.vae.is_some();
+        if path.exists() { DiffusionModel::is_at(path) } else { is_alone && names_part }
+    }
+
     /// Opens the model `name` with these LoRAs and their strengths.
     pub fn open(&self, name: &str, loras: &[(PathBuf, f32)], common: &Common) -> Result<Planner> {
         let resolve = |name: &Option<String>, need| {

@@ -122,7 +122,9 @@ fn refusal(reason: impl ToString) -> Problem {
 
 fn shape(dims: &[usize]) -> std::result::Result<Shape, Problem> {
     match *dims {
-        [(1..), stack, rows, columns] | [stack, rows, columns] => Ok(Shape { stack, rows, columns }),
+        [(1..), stack, rows, columns] | [stack, rows, columns] => {
+            Ok(Shape { stack, rows, columns })
+        }
         _ => Err(refusal(format!("they are [images, channels, height, width], not {dims:?}"))),
     }
 }

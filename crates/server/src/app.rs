@@ -96,8 +96,13 @@ impl App {
     }
 
     pub async fn read_body(&self, body: Body) -> Result<Vec<u8>> {
+        self.in_time(read(body)).await
+    }
+
+    /// Gives a client only so long to send a body.
+    pub async fn in_time<T>(&self, reading: impl Future<Output = Result<T>>) -> Result<T> {
         let limit = self.settings.client_timeout;
-        tokio::time::timeout(limit, read(body)).await.map_err(|_| {
+        tokio::time::timeout(limit, reading).await.map_err(|_| {
             Error::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {limit:?}"))
         })?
     }

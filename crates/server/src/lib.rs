@@ -9,7 +9,7 @@
 //! 5. `respond` hands those to the protocol's writer, and `log` writes a line at the end.
 //!
 //! `models` finds each request's model, and loads it if need be. Embeddings and reranking take a
-//! shorter way, in `retrieve`, to the thread in `encoding`.
+//! shorter way, in `retrieve`, to the thread in `encoding`. Images go through `drawing`.
 //!
 //! The engine's thread does nothing else, so the device never waits for a client, a tokenizer or a
 //! schema.
@@ -20,6 +20,7 @@ mod api;
 mod app;
 mod choice;
 mod connection;
+mod drawing;
 mod encoding;
 mod error;
 mod guard;

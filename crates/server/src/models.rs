@@ -14,6 +14,7 @@ use quantmill_engine::SchedulerStats;
 use tokio::sync::{self, OwnedRwLockReadGuard, RwLock};
 use tokio::task::spawn_blocking;
 
+use crate::drawing::DrawingWorker;
 use crate::encoding::EncoderWorker;
 use crate::error::{Error, Result};
 use crate::model::ServedModel;
@@ -30,6 +31,7 @@ pub type Lease<T> = OwnedRwLockReadGuard<Option<Running>, T>;
 pub enum Running {
     Language(Language),
     Encoder(EncoderWorker),
+    Drawing(DrawingWorker),
 }
 
 pub struct Language {
@@ -73,11 +75,19 @@ impl Running {
                 let (worker, thread) = EncoderWorker::start(encoder)?;
                 (Self::Encoder(worker), thread)
             }
+            Loaded::Diffusion(pipeline) => {
+                let (worker, thread) = DrawingWorker::start(*pipeline)?;
+                (Self::Drawing(worker), thread)
+            }
         })
     }
 
     pub fn language(&self) -> Option<&Language> {
         if let Self::Language(language) = self { Some(language) } else { None }
+    }
+
+    pub fn drawing(&self) -> Option<&DrawingWorker> {
+        if let Self::Drawing(worker) = self { Some(worker) } else { None }
     }
 
     pub fn encoder(&self) -> Option<&EncoderWorker> {

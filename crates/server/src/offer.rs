@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use quantmill_engine::drawing::{MAX_TEXT_ROWS, Pipeline};
 use quantmill_engine::encoder::Encoder;
 
 use crate::Model;
@@ -30,6 +31,7 @@ pub enum Kind {
     Language,
     Embedder,
     Reranker,
+    Diffusion,
 }
 
 /// A model in memory.
@@ -45,6 +47,7 @@ pub struct Resident {
 pub enum Loaded {
     Language(Box<Model>),
     Encoder(Encoder),
+    Diffusion(Box<Pipeline>),
 }
 
 impl Loaded {
@@ -53,6 +56,7 @@ impl Loaded {
         match self {
             Self::Language(model) => model.engine.limits().context,
             Self::Encoder(encoder) => encoder.spec.context,
+            Self::Diffusion(_) => MAX_TEXT_ROWS,
         }
     }
 
@@ -79,6 +83,7 @@ impl fmt::Display for Kind {
             Self::Language => "a language model",
             Self::Embedder => "an embedder",
             Self::Reranker => "a reranker",
+            Self::Diffusion => "a diffusion model",
         })
     }
 }

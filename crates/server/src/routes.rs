@@ -19,7 +19,7 @@ use crate::error::{Error, Result, json_response};
 use crate::guard::{self, Client};
 use crate::models::{Entry, Running};
 use crate::respond::Responder;
-use crate::{Kind, log, prepare, retrieve};
+use crate::{Kind, drawing, log, prepare, retrieve};
 
 type Shared = State<Arc<App>>;
 type Route = MethodRouter<Arc<App>>;
@@ -38,6 +38,16 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/messages/count_tokens", tokenizing(tokens::count_messages))
         .route("/v1/embeddings", encoding(Kind::Embedder, retrieval::embeddings))
         .route("/v1/rerank", encoding(Kind::Reranker, retrieval::rerank))
+        .route(
+            "/v1/images/generations",
+            post(|State(app), Extension(client), body| drawing::generate(app, client, body)),
+        )
+        .route(
+            "/v1/images/edits",
+            post(|State(app), Extension(client), headers, body| {
+                drawing::edit(app, client, headers, body)
+            }),
+        )
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/infill", generating(api::infill::parse))

@@ -46,6 +46,8 @@ pub enum Need {
     /// A pipeline's text encoder and tokenizer, or a language model.
     TextEncoder,
     DiffusionLora,
+    /// Only the index of a pipeline, which shows that a repository is one.
+    PipelineIndex,
 }
 
 /// The file or folder that `model` names. A path that exists wins over a hub id.

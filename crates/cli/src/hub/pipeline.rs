@@ -30,6 +30,8 @@ impl Id {
             }
             Need::TextEncoder => return self.select(files, Need::Model).map(Some),
             Need::DiffusionLora if is_whole => return self.only_safetensors(files).map(Some),
+            Need::PipelineIndex if is_whole && has("transformer") => &[],
+            Need::PipelineIndex => bail!("{} is no diffusion pipeline", self.repository),
             _ => return Ok(None),
         };
         let mut chosen =

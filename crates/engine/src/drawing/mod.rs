@@ -16,7 +16,7 @@ use quantmill_files::{Checkpoint, ModelFiles};
 use quantmill_graph::{Device, ImageShape};
 use quantmill_models::autoencoder::{Direction, Image};
 use quantmill_models::diffusion::{Denoiser, Pass, TextStream};
-pub use quantmill_models::diffusion::{DiffusionModel, DiffusionSource};
+pub use quantmill_models::diffusion::{DiffusionModel, DiffusionSource, MAX_TEXT_ROWS};
 use quantmill_pictures::image::RgbImage;
 use quantmill_text::Tokenizer;
 
@@ -86,6 +86,14 @@ impl Pipeline {
     /// Checks that each part fits on the device, if need be alone.
     pub fn check_fits(&self, job: &DrawJob) -> Result<()> {
         self.parts.check_fits(self.planner.rows(job))
+    }
+
+    /// Loads the two large parts ahead of a job like this one, as far as they fit together.
+    pub fn load(&mut self, job: &DrawJob) -> Result<()> {
+        let observer = &mut |_| ControlFlow::Continue(());
+        self.check_fits(job)?;
+        self.parts.text_encoder(observer)?;
+        self.parts.denoiser(self.planner.rows(job), observer).map(drop)
     }
 
     /// Encodes a job's images and prompts.

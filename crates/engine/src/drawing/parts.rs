@@ -76,8 +76,8 @@ impl Parts {
     /// The transformer, ready for passes of `rows`.
     pub fn denoiser(&mut self, rows: usize, observer: Observer) -> Result<&mut Denoiser> {
         let (model, device) = (Arc::clone(&self.model), Arc::clone(&self.device));
-        let rows = rows.max(self.denoiser.as_ref().map_or(0, Denoiser::reserved_rows));
-        let scratch = model.transformer.scratch_bytes(rows, model.precision)?;
+        let reserved = self.denoiser.as_ref().map_or(0, Denoiser::reserved_rows);
+        let scratch = model.transformer.scratch_bytes(rows.max(reserved), model.precision)?;
         self.make_room(Part::Transformer, model.transformer.weight_bytes(device.as_ref()), &[]);
         self.make_room(Part::TransformerScratch, scratch, &[Part::Transformer]);
         let progress = |done| _ = observer(DrawProgress::Loading("transformer", done));

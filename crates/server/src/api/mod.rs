@@ -5,6 +5,7 @@ pub mod chat;
 pub mod completions;
 mod fields;
 mod history;
+pub mod images;
 pub mod infill;
 mod logprobs;
 pub mod messages;

@@ -21,6 +21,8 @@ use self::language::Language;
 use super::draft_flags::DraftFlags;
 use super::sampling_flags::SamplingFlags;
 use crate::adaptations::AdaptationFlags;
+use crate::diffusion::DiffusionFlags;
+use crate::hub::{self, Need};
 use crate::model::{ContextArg, ModelArg};
 use crate::output::note;
 use crate::{Common, WrongUsage, environment};
@@ -45,7 +47,7 @@ const LOG_LINES: usize = 4096;
   quantmill serve model.gguf --host 0.0.0.0 --api-key SECRET --ctx 32k --parallel 64
   quantmill serve model.gguf --lora sql=adapters/sql --lora chat=adapters/chat:0.5")]
 pub struct Args {
-    /// Language models, embedders and rerankers, which requests choose by name. Each is a GGUF or CMF
+    /// Language models, embedders, rerankers and diffusion models, which requests choose by name. Each is a GGUF or CMF
     /// file, a checkpoint folder, a safetensors file, or a hub id: owner/name[:Q4_K_M]
     #[arg(required = true, value_name = "MODEL")]
     models: Vec<String>,
@@ -106,6 +108,8 @@ pub struct Args {
     sampling: SamplingFlags,
     #[command(flatten)]
     drafts: DraftFlags,
+    #[command(flatten)]
+    parts: DiffusionFlags,
 }
 
 /// One `MODEL` of the command line.
@@ -197,14 +201,21 @@ impl Args {
     }
 
     fn load(&self, common: &Common) -> Result<Vec<Offer>> {
-        let (names, mut opened) = (self.names()?, vec![]);
+        let (names, mut opened, mut diffusion) = (self.names()?, vec![], vec![]);
         check_distinct(&names)?;
         for (model, name) in self.models.iter().zip(names) {
             let source = ModelArg { model: model.clone() };
-            opened.push(Opened { files: source.open()?, source, name });
+            let is_diffusion = self.parts.is_for(model, self.models.len() == 1);
+            let is_pipeline =
+                || !Path::new(model).exists() && hub::resolve(model, Need::PipelineIndex).is_ok();
+            match (!is_diffusion).then(|| source.open()) {
+                Some(Ok(files)) => opened.push(Opened { files, source, name }),
+                Some(Err(error)) if !is_pipeline() => return Err(error),
+                _ => diffusion.push((source, name)),
+            }
         }
-        if opened.len() > 1 || is_encoder(&opened[0].files) {
-            return several::offers(self, common, opened);
+        if opened.len() != 1 || !diffusion.is_empty() || is_encoder(&opened[0].files) {
+            return several::offers(self, common, opened, diffusion);
         }
         let language = Language::new(self, common, opened.remove(0), true)?;
         let built = common.build(&language.builder, language.config)?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use quantmill::DeviceOptions;
 use quantmill::backends::{self, DeviceId};
+use quantmill_engine::drawing::{DrawJob, DrawRequest, MAX_TEXT_ROWS, Pipeline, Planner};
 use quantmill_engine::encoder::EncoderBuilder;
 use quantmill_engine::{Error, memory_budget};
 use quantmill_graph::Device;
@@ -13,6 +14,7 @@ use quantmill_server::{Kind, Loaded, Offer, Resident};
 
 use super::language::Language;
 use super::{Args, Opened};
+use crate::model::ModelArg;
 use crate::output::note;
 use crate::{Common, WrongUsage, encoder, model};
 
@@ -20,6 +22,8 @@ use crate::{Common, WrongUsage, encoder, model};
 enum Candidate {
     Language(Box<Language>),
     Encoder(Box<EncoderBuilder>),
+    /// With a job of the default size, which it must have room for.
+    Diffusion(Planner, Box<DrawJob>),
 }
 
 /// The device that all models share, and their bounds on it in bytes.
@@ -31,19 +35,25 @@ struct Site {
     limit: Option<usize>,
     /// For all models together.
     budget: usize,
-    /// For one language model, whose KV cache would otherwise take all that there is.
+    /// For one language model or diffusion model, which would otherwise take all that there is.
     share: usize,
 }
 
 /// Loads the models that fit together, and leaves the others to be loaded on demand.
-pub fn offers(args: &Args, common: &Common, opened: Vec<Opened>) -> Result<Vec<Offer>> {
+pub fn offers(
+    args: &Args,
+    common: &Common,
+    opened: Vec<Opened>,
+    diffusion: Vec<(ModelArg, String)>,
+) -> Result<Vec<Offer>> {
     ensure!(
         !common.device.is_list(),
         WrongUsage("only one language model alone takes several devices".into())
     );
     let first_language = opened.iter().position(|it| !is_encoder(&it.files));
     ensure!(
-        first_language.is_some() || args.adaptations.is_empty() && args.template.is_none(),
+        first_language.is_some()
+            || (args.adaptations.is_empty() || !diffusion.is_empty()) && args.template.is_none(),
         WrongUsage("--lora, --skill and --template need a language model".into())
     );
     let mut candidates = vec![];
@@ -58,11 +68,22 @@ pub fn offers(args: &Args, common: &Common, opened: Vec<Opened>) -> Result<Vec<O
         };
         candidates.push((index, candidate.with_context(|| format!("cannot serve {name}"))?, name));
     }
+    for (source, name) in diffusion {
+        let loras =
+            first_language.map_or_else(|| args.adaptations.for_diffusion(), |_| Ok(vec![]))?;
+        let planner = args.parts.open(&source.model, &loras, common);
+        let planner = planner.with_context(|| format!("cannot serve {name}"))?;
+        let job = planner.plan(&DrawRequest::default())?.into();
+        candidates.push((candidates.len(), Candidate::Diffusion(planner, job), name));
+    }
     let site = Site::choose(common, &Vec::from_iter(candidates.iter().map(|it| &it.1)))?;
 
     // Only loading the first language model tells the names of its adapters, so it is sure of room.
     candidates.sort_by_key(|(index, candidate, _)| {
-        (Some(*index) != first_language, candidate.kind() == Kind::Language)
+        (
+            Some(*index) != first_language,
+            matches!(candidate.kind(), Kind::Language | Kind::Diffusion),
+        )
     });
     let (mut offers, mut taken) = (vec![], 0);
     for (index, mut candidate, name) in candidates {
@@ -92,14 +113,13 @@ impl Site {
     /// Takes the fastest device on which each model fits alone.
     fn choose(common: &Common, candidates: &[&Candidate]) -> Result<Self> {
         let limit = common.load.memory;
-        let fits =
-            |device: &dyn Device| candidates.iter().try_for_each(|it| it.check_fits(device, limit));
-        let device = common.device.open(|device| fits(device.as_ref()))?;
+        let fits = |device: &_| candidates.iter().try_for_each(|it| it.check_fits(device, limit));
+        let device = common.device.open(fits)?;
         let budget = limit.or(memory_budget(device.as_ref())).unwrap_or(usize::MAX);
         let (mut left, mut languages) = (budget, 0);
         for candidate in candidates {
             match candidate {
-                Candidate::Language(_) => languages += 1,
+                Candidate::Language(_) | Candidate::Diffusion(..) => languages += 1,
                 Candidate::Encoder(it) => left = left.saturating_sub(it.memory(device.as_ref())?.0),
             }
         }
@@ -123,6 +143,7 @@ impl Candidate {
             Self::Language(_) => Kind::Language,
             Self::Encoder(builder) if builder.spec.is_reranker() => Kind::Reranker,
             Self::Encoder(_) => Kind::Embedder,
+            Self::Diffusion(..) => Kind::Diffusion,
         }
     }
 
@@ -130,11 +151,16 @@ impl Candidate {
         match self {
             Self::Language(language) => language.config.context,
             Self::Encoder(builder) => builder.spec.context,
+            Self::Diffusion(..) => MAX_TEXT_ROWS,
         }
     }
 
-    fn check_fits(&self, device: &dyn Device, limit: Option<usize>) -> Result<()> {
+    fn check_fits(&self, shared: &Arc<dyn Device>, limit: Option<usize>) -> Result<()> {
+        let device = shared.as_ref();
         match self {
+            Self::Diffusion(planner, job) => {
+                Ok(Pipeline::new(planner.clone(), shared.clone(), limit).check_fits(job)?)
+            }
             Self::Language(it) => Ok(it.builder.check_fits(&it.config, device)?),
             Self::Encoder(builder) => encoder::check_fits(builder, device, limit),
         }
@@ -156,6 +182,18 @@ impl Candidate {
                     let bytes = built.memory.total().0;
                     let model = Loaded::Language(Box::new(language.finish(built)?));
                     return Ok(Some(Resident { model, bytes }));
+                }
+                Ok(None)
+            }
+            Self::Diffusion(planner, job) => {
+                for limit in site.limits(site.share, taken) {
+                    let mut pipeline = Pipeline::new(planner.clone(), device.clone(), limit);
+                    if pipeline.check_fits(job).is_ok() {
+                        pipeline.load(job)?;
+                        let (model, bytes) =
+                            (Loaded::Diffusion(pipeline.into()), limit.unwrap_or(0));
+                        return Ok(Some(Resident { model, bytes }));
+                    }
                 }
                 Ok(None)
             }
