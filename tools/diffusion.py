@@ -3,15 +3,20 @@
 
 `fixtures` writes the tiny pipelines and the pictures that the tests use. `compare` takes two steps
 with the folders of tools/synth_diffusion.py, here and in diffusers in f32, and exits 1 if the
-velocities differ.
+velocities differ. `time` times one pass of both on the CPU.
 
     tools/diffusion.py fixtures crates/cli/tests/fixtures
     tools/diffusion.py compare FOLDER --device cuda
+    tools/diffusion.py time FOLDER --side 256
 """
 
 import argparse
+import json
 import shutil
+import statistics
 import subprocess
+import timeit
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -235,9 +240,31 @@ def compare(args: argparse.Namespace) -> bool:
     return passed
 
 
+def time_both(args: argparse.Namespace) -> bool:
+    """On the CPU, with the prompts' lengths of `quantmill bench`."""
+    grid, zero = torch.arange(args.side // 16), torch.arange(1)
+    for name in ("klein", "z-image"):
+        is_klein, folder = name == "klein", args.folder / name
+        kind = diffusers.Flux2Transformer2DModel if is_klein else diffusers.ZImageTransformer2DModel
+        command = [args.binary, "bench", folder, f"step{args.side}", "--json", "--device", "cpu"]
+        ours = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["ms"]
+        model = kind.from_pretrained(folder / "transformer", torch_dtype=torch.float32)
+        sigma, side = torch.tensor([0.9]), args.side // 8
+        inputs: list[Any] = [[torch.randn(16, 1, side, side)], sigma, [torch.randn(120, 2560)]]
+        if is_klein:
+            inputs = [torch.randn(1, len(grid) ** 2, 128), torch.randn(1, 512, 7680), sigma]
+            inputs.append(torch.cartesian_prod(zero, grid, grid, zero))
+            inputs.append(torch.cartesian_prod(zero, zero, zero, torch.arange(512)))
+        theirs = 1e3 * statistics.median(timeit.repeat(partial(model, *inputs), number=1, repeat=3))
+        print(
+            f"{name} step{args.side}: {ours:.0f} ms; diffusers in f32 {theirs:.0f} ms", flush=True
+        )
+    return True
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("action", choices=["fixtures", "compare"])
+    parser.add_argument("action", choices=["fixtures", "compare", "time"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--binary", default="target/release/quantmill")
     parser.add_argument("--device", default="auto")
@@ -247,7 +274,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
     if args.action == "fixtures":
         return write_fixtures(args.folder)
-    raise SystemExit(0 if compare(args) else 1)
+    raise SystemExit(0 if (compare if args.action == "compare" else time_both)(args) else 1)
 
 
 if __name__ == "__main__":

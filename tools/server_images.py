@@ -39,11 +39,12 @@ def check_pictures(images: Any, binary: str) -> None:
     two = images.generate(prompt=PROMPT, n=2, size="80x48", extra_body={"seed": 6, "steps": 2})
     flags = "--size", "80x48", "--steps", 2
     assert files(two) == [drawn(binary, "klein", *flags, "-s", seed) for seed in (6, 7)]
-    for model, settings, words in [
+    edits: list[tuple[str, dict[str, Any], list[object]]] = [
         ("klein", {"image": [UNEVEN, EVEN]}, ["--reference", UNEVEN, "--reference", EVEN]),
         ("klein", {"image": EVEN, "mask": MASK}, ["--image", EVEN, "--mask", MASK]),
         ("z-image", {"image": EVEN}, ["--image", EVEN]),
-    ]:
+    ]
+    for model, settings, words in edits:
         edited = images.edit(model=model, prompt=PROMPT, extra_body={"seed": 7}, **settings)
         assert files(edited) == [drawn(binary, model, "-s", 7, *words)], settings
     jpeg = images.generate(prompt=PROMPT, size="32x32", output_format="jpeg", response_format="url")
@@ -51,14 +52,15 @@ def check_pictures(images: Any, binary: str) -> None:
 
 
 def check_refusals(images: Any) -> None:
-    for settings, cause in [
+    refusals: list[tuple[dict[str, Any], str]] = [
         ({"n": 11}, "at most 10"),
         ({"size": "4096x4096"}, "at most 4194304 pixels"),
         ({"size": "100x100"}, "multiples of 16"),
         ({"stream": True}, "not streamed"),
         ({"extra_body": {"num_inference_steps": 201}}, "at most 200"),
         ({"image": ("cut.png", EVEN.read_bytes()[:60])}, "cut short"),
-    ]:
+    ]
+    for settings, cause in refusals:
         try:
             (images.edit if "image" in settings else images.generate)(prompt=PROMPT, **settings)
         except openai.BadRequestError as error:

@@ -31,19 +31,20 @@ def weights(prefix: str, modules: Shapes, bias: bool = False) -> Shapes:
     return shapes | {f"{prefix}{name}.bias": it[:1] for name, it in modules.items() if bias}
 
 
-def qwen3() -> tuple[dict[str, Any], Shapes]:
-    hidden, mlp, vocabulary = 2560, 9728, 151936
+def qwen3(is_thin: bool) -> tuple[dict[str, Any], Shapes]:
+    hidden = 2560
+    mlp, vocabulary, heads, key_heads = (128, 264, 1, 1) if is_thin else (9728, 151936, 32, 8)
     shapes = weights("model.", {"embed_tokens": (vocabulary, hidden), "norm": (hidden,)})
     block: Shapes = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
-    block |= {"self_attn.q_proj": (4096, hidden), "self_attn.o_proj": (hidden, 4096)}
-    block |= {f"self_attn.{it}_proj": (1024, hidden) for it in "kv"}
+    block |= {"self_attn.q_proj": (128 * heads, hidden), "self_attn.o_proj": (hidden, 128 * heads)}
+    block |= {f"self_attn.{it}_proj": (128 * key_heads, hidden) for it in "kv"}
     block |= {f"self_attn.{it}_norm": (128,) for it in "qk"}
     block |= {f"mlp.{it}_proj": (mlp, hidden) for it in ("gate", "up")}
     for layer in range(36):
         shapes |= weights(f"model.layers.{layer}.", block | {"mlp.down_proj": (hidden, mlp)})
     config = {"model_type": "qwen3", "vocab_size": vocabulary, "hidden_size": hidden}
-    config |= {"intermediate_size": mlp, "num_hidden_layers": 36, "num_attention_heads": 32}
-    config |= {"num_key_value_heads": 8, "rope_theta": 1e6, "tie_word_embeddings": True}
+    config |= {"intermediate_size": mlp, "num_hidden_layers": 36, "num_attention_heads": heads}
+    config |= {"num_key_value_heads": key_heads, "rope_theta": 1e6, "tie_word_embeddings": True}
     return config, shapes
 
 
@@ -120,7 +121,7 @@ def autoencoder(is_flux2: bool) -> tuple[dict[str, Any], Shapes]:
                 width = wider
             if level < 3:
                 modules[f"{half}.{way}_blocks.{level}.{way}samplers.0.conv"] = (width, width, 3, 3)
-        for at in "01":
+        for at in range(2):
             modules |= resnet(f"{half}.mid_block.resnets.{at}", 512, 512)
         attention = f"{half}.mid_block.attentions.0."
         modules |= {f"{attention}to_{it}": (512, 512) for it in ("q", "k", "v", "out.0")}
@@ -164,13 +165,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="+", choices=["klein", "z-image"])
-    parser.add_argument("--blocks", type=int, help="make the transformers this shallow")
+    parser.add_argument("--blocks", type=int, help="transformers this shallow, and a thin encoder")
     parser.add_argument("--hot", action="store_true", help="plant activations far beyond f16")
     args = parser.parse_args()
     torch.manual_seed(0)
     encoder = args.folder.resolve() / "qwen3"
     if not encoder.exists():
-        write(encoder / "model.safetensors", qwen3())
+        write(encoder / "model.safetensors", qwen3(is_thin=bool(args.blocks)))
     for name in args.models or ["klein", "z-image"]:
         folder, is_klein = args.folder / name, name == "klein"
         transformer = klein(args.blocks) if is_klein else z_image(args.blocks)

@@ -102,7 +102,7 @@ fn a_qwen3_model_in_gguf_or_a_bare_file_encodes_the_text() {
         }
     }
     let gguf = folder.join("qwen3.gguf");
-    let convert = format!("--json convert {} {}", folder.display(), gguf.display());
+    let convert = format!("--json convert --quant BF16 {} {}", folder.display(), gguf.display());
     among_fixtures(&convert, &[]).objects();
     check(&format!("{KLEIN} --text-encoder {}", gguf.display()), "klein", 70.0);
 }
