@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use half::f16;
-use quantmill_quant::Format;
+use quantmill_quant::{Format, Shape};
 
 use crate::entry::shape_of;
 use crate::{Dtype, Entry, Error, Result};
@@ -145,7 +145,7 @@ fn fp8_value(code: u8, mantissa_bits: u8) -> f32 {
 }
 
 /// pictor's ternary blocks, which are 128 codes and then their scale, as Q2_0. A code of 3 is 0 too.
-pub fn pictor_ternary(blocks: &[u8], _: quantmill_quant::Shape) -> Vec<u8> {
+pub fn pictor_ternary(blocks: &[u8], _: Shape) -> Vec<u8> {
     let mut recoded = vec![];
     for (codes, scale) in blocks.chunks(34).map(|block| block.split_at(32)) {
         for half in codes.chunks(16) {
@@ -158,6 +158,39 @@ pub fn pictor_ternary(blocks: &[u8], _: quantmill_quant::Shape) -> Vec<u8> {
 
 #[cfg(test)]
 mod tests {
+    use quantmill_quant::Packed;
+    use serde_json::json;
+
+    use super::*;
+    use crate::Safetensors;
+
+    /// One row of MLX's: a group whose 32 bytes are all `byte`.
+    fn mlx_row(byte: u8, scale: f32, bias: f32) -> Vec<f32> {
+        let header = json!({
+            "a.weight": { "dtype": "U32", "shape": [1, 8], "data_offsets": [0, 32] },
+            "a.scales": { "dtype": "F32", "shape": [1, 1], "data_offsets": [32, 36] },
+            "a.biases": { "dtype": "F32", "shape": [1, 1], "data_offsets": [36, 40] },
+        });
+        let (header, file) = (header.to_string(), tempfile::NamedTempFile::new().unwrap());
+        let (length, numbers) = (header.len() as u64, [scale, bias].map(f32::to_le_bytes));
+        let parts = [&length.to_le_bytes(), header.as_bytes(), &[byte; 32], numbers.as_flattened()];
+        std::fs::write(&file, parts.concat()).unwrap();
+        let entries = pair_with_scales(Safetensors::open(file.path()).unwrap().entries).unwrap();
+        assert_eq!(entries.len(), 1);
+        entries[0].decode().unwrap()
+    }
+
+    #[test]
+    fn codes_of_mlx_and_pictor_are_read_from_the_lowest_bits_up() {
+        assert_eq!(mlx_row(0xf2, 0.5, -3.0), [-2.0, 4.5].repeat(32));
+        assert_eq!(mlx_row(0b00_10_01_00, 0.5, -0.5), [-0.5, 0.0, 0.5, -0.5].repeat(32));
+
+        let block = [&[0b11_10_01_00; 32][..], &f16::from_f32(0.5).to_le_bytes()].concat();
+        let shape = Shape::matrix(1, 128);
+        let recoded = Packed::new("a", Format::Q2_0, shape, pictor_ternary(&block, shape)).unwrap();
+        assert_eq!(recoded.decode(), [-0.5, 0.0, 0.5, 0.0].repeat(32));
+    }
+
     #[test]
     fn fp8_codes_have_the_values_of_the_specification() {
         for (code, bits, value) in [
@@ -167,8 +200,8 @@ mod tests {
             (0x3c, 2, 1.0),
             (0xfb, 2, -57344.0),
         ] {
-            assert_eq!(super::fp8_value(code, bits), value);
+            assert_eq!(fp8_value(code, bits), value);
         }
-        assert!(super::fp8_value(0xff, 3).is_nan());
+        assert!(fp8_value(0xff, 3).is_nan());
     }
 }

@@ -14,7 +14,7 @@ impl Id {
         need: Need,
     ) -> Result<Option<Selection>> {
         let is_whole = self.selector == Selector::Whole;
-        let has = |part: &str| files.iter().any(|file| is_in(file, part));
+        let has = |part: &str| within(files, part).next().is_some();
         let parts: &[&str] = match need {
             Need::Diffusion { text_encoder, vae } if is_whole && has("transformer") => &[
                 "scheduler",
@@ -25,7 +25,7 @@ impl Id {
             ],
             Need::TextEncoder if is_whole && has("text_encoder") => &["tokenizer", "text_encoder"],
             Need::Tokenizer if is_whole && has("tokenizer") => {
-                let files = files.iter().filter(|file| is_in(file, "tokenizer")).cloned().collect();
+                let files = within(files, "tokenizer").cloned().collect();
                 return Ok(Some(Selection { files, entry: "tokenizer".into() }));
             }
             Need::TextEncoder => return self.select(files, Need::Model).map(Some),
@@ -37,7 +37,7 @@ impl Id {
         let mut chosen =
             Vec::from_iter(files.iter().filter(|it| *it == "model_index.json").cloned());
         for part in parts.iter().filter(|part| !part.is_empty()) {
-            let within = files.iter().filter(|file| is_in(file, part));
+            let within = within(files, part);
             // Variants such as `model.fp16.safetensors`, and pickles, hold the same weights again.
             let weights = within
                 .clone()
@@ -66,10 +66,17 @@ impl Id {
     }
 }
 
-/// Whether a file is in the folder `part`, or in one such as `part-mlx-4bit`.
-fn is_in(file: &str, part: &str) -> bool {
-    let folder = file.split_once('/').and_then(|(folder, _)| folder.strip_prefix(part));
-    folder.is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+/// The files in the folder `part`, or else in the first such as `part-mlx-4bit`.
+fn within<'a>(
+    files: &'a [String],
+    part: &str,
+) -> impl Iterator<Item = &'a String> + Clone + use<'a> {
+    let folder_of = |file: &'a String| file.split_once('/').map(|(folder, _)| folder);
+    let is_wanted = |folder: &&str| {
+        folder.strip_prefix(part).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+    };
+    let folder = files.iter().filter_map(folder_of).filter(is_wanted).min();
+    files.iter().filter(move |file| folder.is_some() && folder_of(file) == folder)
 }
 
 #[cfg(test)]
@@ -81,7 +88,8 @@ mod tests {
         let files = "model_index.json flux-2-klein-4b.safetensors scheduler/scheduler_config.json \
              vae/config.json vae/diffusion_pytorch_model.safetensors tokenizer/tokenizer.json \
              text_encoder/model.safetensors text_encoder/model.fp16.safetensors \
-             transformer/config.json transformer/diffusion_pytorch_model.safetensors";
+             transformer/config.json transformer/diffusion_pytorch_model.safetensors \
+             transformer-fp8/diffusion_pytorch_model.safetensors";
         let files = Vec::from_iter(files.split_whitespace().map(String::from));
         let all = Need::Diffusion { text_encoder: true, vae: true };
         for (id, need, expected) in [
