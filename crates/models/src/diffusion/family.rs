@@ -39,7 +39,7 @@ pub trait Family: Debug + Sync {
     fn sampling(&self, is_distilled: bool) -> SamplingDefaults;
 }
 
-/// The constants of a [`Family`].
+/// The constants of a family.
 #[derive(Debug)]
 pub struct Facts {
     /// What users call it.

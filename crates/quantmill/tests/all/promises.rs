@@ -150,3 +150,23 @@ fn variants_and_traits_stay() {
         assert!(Format::ALL.contains(&format) && format.to_string().parse().ok() == Some(format));
     }
 }
+
+#[test]
+fn a_model_drafts_deterministically_over_a_small_cache() -> Result<()> {
+    let mut device = DeviceOptions::default();
+    device.deterministic = true;
+    let device = Device::open_with("cpu", &device)?;
+    let mut options = ModelOptions::default();
+    assert_eq!(options.cache_type, quantmill::CacheType::F16);
+    assert_eq!("q8_0".parse().ok(), Some(quantmill::CacheType::Q8_0));
+    (options.cache_type, options.draft) = (quantmill::CacheType::Q8_0, Draft::Off);
+    let mut how = GenerateOptions::default();
+    (how.max_tokens, how.seed) = (Some(8), Some(1));
+    let text = |options: &ModelOptions| -> Result<String> {
+        Model::load_with(&device, fixture("llama"), options)?.complete("A", &how)?.collect()
+    };
+    let plain = text(&options)?;
+    (options.draft, options.draft_model) = (Draft::Model, Some(fixture("llama")));
+    assert_eq!(text(&options)?, plain);
+    Ok(())
+}

@@ -133,6 +133,9 @@ fn formats() -> String {
 
 fn models() -> String {
     let models: Vec<_> = MODELS.iter().map(|it| blueprint(&fixture(it))).collect();
+    let others = ["bert", "flux.2-klein", "z-image"].map(|name| {
+        (name.into(), vec![format!("`{name}`"), "yes".into(), yes(name == "z-image"), yes(false)])
+    });
     let rows = architectures().map(|(model_type, gguf)| {
         let model = models.iter().find(|model| model.architecture.name == model_type);
         let model = model.unwrap_or_else(|| panic!("{model_type} has no fixture"));
@@ -142,7 +145,7 @@ fn models() -> String {
             vec![format!("`{model_type}`"), format!("`{gguf}`"), yes(in_cmf), yes(has_experts)];
         (model_type.into(), row)
     });
-    matrix(&["Checkpoint", "GGUF", "CMF", "Experts"], "model", rows)
+    matrix(&["Checkpoint", "GGUF", "CMF", "Experts"], "model", rows.chain(others))
 }
 
 #[test]
