@@ -179,6 +179,7 @@ pub struct Int16Block {
 /// Two adjacent columns of a panel as int16, the first in the low half of each lane.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 has the int16 kernel"))]
 pub struct CodePairs(pub [u32; LANES]);
 
 impl ActivationBlock {
