@@ -203,8 +203,7 @@ fn check_ownership(shared: &SharedState, op: &Op) -> Result<()> {
     let (weights, mut tensors) = op.constants();
     match op {
         Op::Attention(op) => tensors.extend([&op.layer.cache.keys, &op.layer.cache.values]),
-        Op::DeltaNet(op) => tensors.push(&op.layer.state),
-        _ => {}
+        _ => tensors.extend(op.recurrent_state().map(|state| state.tensor)),
     }
     weights.iter().try_for_each(|weight| weight.storage::<PackedWeight>().map(drop))?;
     tensors.iter().try_for_each(|tensor| shared.memory(tensor).map(drop))

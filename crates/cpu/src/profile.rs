@@ -2,7 +2,7 @@
 //! needs.
 
 use quantmill_graph::{
-    Attention, Batch, DeltaNet, Epilogue, ImageOp, KernelTime, Op, Program, Rows, Sequence, Weight,
+    Attention, Batch, Epilogue, ImageOp, KernelTime, Op, Program, Rows, Sequence, Weight,
 };
 
 pub fn describe(
@@ -16,6 +16,10 @@ pub fn describe(
     let weight_bytes: usize = weights.iter().map(|weight| weight.resident_bytes()).sum();
     let matrix = |weight: &&Weight| weight.shape().rows * weight.shape().columns;
     let matmul = (weight_bytes, 2 * rows * weights.iter().map(matrix).sum::<usize>());
+    // Each sequence's state is read and written once.
+    let recurrent = op.recurrent_state().map_or((0, 0), |state| {
+        (2 * state.spec(batch.sequences.len()).bytes(), rows * state.row_flops)
+    });
     let (kind, (bytes, flops)) = match op {
         Op::Linear(op) => match op.epilogue {
             Epilogue::Separate(_) => ("linear", matmul),
@@ -26,15 +30,14 @@ pub fn describe(
         Op::Experts(op) => {
             // At best, all rows select the same `top_k` experts.
             let top_k = program[op.selection.experts].width;
-            ("experts", (weight_bytes / op.gate.shape().stack * top_k, matmul.1 * top_k))
+            ("experts", (weight_bytes / op.up.shape().stack * top_k, matmul.1 * top_k))
         }
         Op::Attention(op) => ("attention", attention_work(batch, op, program[op.queries].rows)),
-        Op::DeltaNet(op) => {
-            // Each sequence's state is read and written once. For each row, an element of `S` takes
-            // the decay and three FMAs.
-            let heads = op.layer.heads;
-            let bytes = 2 * heads.state_spec(batch.sequences.len()).bytes();
-            ("delta-net", (bytes, 7 * rows * heads.value * DeltaNet::DIM * DeltaNet::DIM))
+        Op::DeltaNet(_) => ("delta-net", recurrent),
+        Op::Mamba(_) => ("mamba", recurrent),
+        Op::ShortConvolution(_) => ("short convolution", recurrent),
+        Op::HeadLinear { projection, .. } => {
+            ("head linear", (weight_bytes, matmul.1 * projection.shape().stack))
         }
         Op::Embed { table, .. } => ("embed", (weight_bytes / table.shape().rows * rows, 0)),
         Op::Image(op) => match *op {

@@ -3,7 +3,7 @@
 use quantmill_graph::{Limits, Linear, Op, Program, Result, Rows, Sequence};
 
 use crate::memory::HostBuffer;
-use crate::ops::{attention, experts, image, matmul};
+use crate::ops::{attention, experts, head_linear, image, matmul};
 
 pub struct Workspace {
     /// One for each weight of a matmul.
@@ -42,6 +42,13 @@ impl Workspace {
                 Op::Attention(op) => {
                     attention::workspace_size(&op.layer, program[op.queries].rows, limits)
                 }
+                Op::HeadLinear { projection, .. } => {
+                    head_linear::workspace_size(projection.shape(), rows)
+                }
+                Op::Mamba(op) => WorkspaceSize {
+                    staging_floats: saturating_product([rows, op.layer.heads.channels()]),
+                    ..WorkspaceSize::default()
+                },
                 Op::Route(op) => experts::route_workspace_size(op, rows, rank),
                 Op::Experts(op) => experts::experts_workspace_size(
                     op,

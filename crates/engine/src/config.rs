@@ -190,14 +190,14 @@ impl EngineConfig {
 
     /// The size of all keys and values, given each layer's page count.
     pub(crate) fn kv_bytes(&self, body: &Program, pages: impl Fn(&Attention) -> usize) -> usize {
-        let keys = |op: &Attention| self.key_bytes(op, pages(op));
-        body.kv_cache_owners().map(keys).fold(0, usize::saturating_add).saturating_mul(2)
+        let bytes = |op: &Attention| self.cache_bytes(op, pages(op));
+        body.kv_cache_owners().flat_map(bytes).fold(0, usize::saturating_add)
     }
 
-    /// The size of this many pages of one layer's keys, or of its values.
-    pub(crate) fn key_bytes(&self, op: &Attention, pages: usize) -> usize {
+    /// The size of this many pages of one layer's keys, and of its values.
+    pub(crate) fn cache_bytes(&self, op: &Attention, pages: usize) -> [usize; 2] {
         let element = KvCache::element_for(self.cache_type, self.precision);
-        KvCache::spec(op.layer.heads, pages, element).bytes()
+        op.layer.cache_specs(pages, element).map(|spec| spec.bytes())
     }
 
     /// The memory that such an engine needs on a device with these capabilities.
@@ -206,9 +206,9 @@ impl EngineConfig {
         let limits = self.limits(architecture, caps)?;
         let capacity = self.capacity(body, limits);
         let pages = |op: &Attention| capacity.pages[op.group].1;
-        let keys = |op: &Attention| self.key_bytes(op, pages(op));
+        let bytes = |op: &Attention| self.cache_bytes(op, pages(op));
         let (size, limit) =
-            (body.kv_cache_owners().map(keys).max().unwrap_or(0), caps.max_cache_bytes);
+            (body.kv_cache_owners().flat_map(bytes).max().unwrap_or(0), caps.max_cache_bytes);
         if size > limit {
             let what = format!("at this context, the bytes of one layer's keys on {}", caps.id);
             return Err(quantmill_graph::Error::TooLarge { what, size, limit }.into());

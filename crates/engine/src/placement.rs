@@ -191,11 +191,11 @@ impl Spreading<'_> {
         let capacity = config.capacity(body, limits);
 
         let caches = body.kv_cache_owners().map(|op| {
-            let keys = config.key_bytes(op, capacity.pages[op.group].1);
-            (op.layer.cache.keys.name(), keys.saturating_mul(2))
+            let [keys, values] = config.cache_bytes(op, capacity.pages[op.group].1);
+            (op.layer.cache.keys.name(), keys.saturating_add(values))
         });
-        let states = (body.delta_net_ops().map(|op| &op.layer))
-            .map(|layer| (layer.state.name(), layer.heads.state_spec(capacity.slots).bytes()));
+        let states =
+            body.recurrent_states().map(|it| (it.tensor.name(), it.spec(capacity.slots).bytes()));
         let (vectors, matrices): (Vec<_>, _) =
             blueprint.all_parameters().partition(|it| it.kind() == ParameterKind::Vector);
         let vectors = vectors.into_iter().map(|vector| (vector.name(), vector.bytes()));

@@ -14,13 +14,13 @@ impl<'a> SavedState<'a> {
         let in_place =
             batch.sequences.iter().filter(|it| it.position > 0 && it.slots.read == it.slots.write);
         let mut parts = vec![];
-        for layer in program.delta_net_ops().map(|op| &op.layer) {
-            let slot_bytes = layer.heads.state_spec(1).bytes();
+        for state in program.recurrent_states() {
+            let slot_bytes = state.spec(1).bytes();
             for sequence in in_place.clone() {
                 let (offset, mut bytes) =
                     (sequence.slots.read as usize * slot_bytes, vec![0; slot_bytes]);
-                device.read(&layer.state, offset, &mut bytes)?;
-                parts.push((&layer.state, offset, bytes));
+                device.read(state.tensor, offset, &mut bytes)?;
+                parts.push((state.tensor, offset, bytes));
             }
         }
         Ok(Self { parts })

@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use crate::{AXES, Batch, KvCache, Norm, Sequence, StateGroup, Tensor, TensorSpec, Value};
+use crate::{AXES, Batch, Element, KvCache, Norm, Sequence, StateGroup, Tensor, TensorSpec, Value};
 
 /// How attention's rows divide into heads. Query head `h` reads key head `h / group()`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -66,6 +66,37 @@ impl Rope {
     }
 }
 
+/// Multiplies a query by `1 + rate * ln(1 + position / period)`, where the division rounds down.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryGrowth {
+    pub rate: f32,
+    pub period: usize,
+}
+
+impl QueryGrowth {
+    /// The factor of a query at this position.
+    pub fn factor(self, position: usize) -> f32 {
+        1.0 + self.rate * ((position / self.period) as f32).ln_1p()
+    }
+}
+
+/// Multi-head latent attention (MLA), in the absorbed form. A position's value is its latent,
+/// `c = norm(values)`, which is a part of its key too. With `q` and `k` after RoPE, a head's score is
+/// `scale * (q·k + latent_query·c)`, and its result is as wide as the latent.
+///
+/// Such a layer has one key head, is causal, and has none of the other options. Its cache holds `k`
+/// as keys and `c` as values, and is never int8.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Latent {
+    /// Its weight is as wide as the latent: a multiple of 64, up to [`Heads::MAX_DIM`].
+    pub norm: Norm,
+}
+
+impl Latent {
+    /// The width of `q` and `k`: [`Heads::dim`]. RoPE rotates all of it.
+    pub const ROPE_DIM: usize = 64;
+}
+
 /// What is fixed about one layer's attention.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttentionLayer {
@@ -93,6 +124,8 @@ pub struct AttentionLayer {
     /// Whether each query head is followed by a gate of the same width. The head's result is then
     /// multiplied by `sigmoid(gate)`, element by element.
     pub output_gate: bool,
+    pub query_growth: Option<QueryGrowth>,
+    pub latent: Option<Latent>,
 }
 
 impl AttentionLayer {
@@ -112,12 +145,25 @@ impl AttentionLayer {
             softcap: None,
             sinks: None,
             output_gate: false,
+            query_growth: None,
+            latent: None,
         }
     }
 
     /// The distance from one query head to the next in a row of queries.
     pub fn query_stride(&self) -> usize {
         self.heads.dim * (1 + usize::from(self.output_gate))
+    }
+
+    /// Its heads, with the width of a value.
+    pub fn value_heads(&self) -> Heads {
+        let dim = self.latent.as_ref().map_or(self.heads.dim, |it| it.norm.weight.spec().len);
+        Heads { dim, ..self.heads }
+    }
+
+    /// The tensors that hold this many pages of its keys, and of its values.
+    pub fn cache_specs(&self, pages: usize, element: Element) -> [TensorSpec; 2] {
+        [self.heads, self.value_heads()].map(|heads| KvCache::spec(heads, pages, element))
     }
 
     /// Pages in its cache.
@@ -152,8 +198,9 @@ impl AttentionLayer {
         let Heads { query, key_value, dim } = self.heads;
         let read = sequence.end() - self.first_visible(sequence.position);
         let seen = sequence.rows.clone().map(|row| self.visible(batch, sequence, row).len());
-        let element = self.cache.element().bytes();
-        (2 * read * key_value * dim * element, 4 * seen.sum::<usize>() * query * dim)
+        let (element, value_dim) = (self.cache.element().bytes(), self.value_heads().dim);
+        let products = dim + value_dim * (1 + usize::from(self.latent.is_some()));
+        (read * key_value * (dim + value_dim) * element, 2 * seen.sum::<usize>() * query * products)
     }
 }
 
@@ -168,6 +215,8 @@ pub struct Attention {
     /// The step's keys, then its values. Both may be the same value. A layer without them shares
     /// the KV cache of an earlier layer, which has already written this step's positions.
     pub keys_values: Option<[Value; 2]>,
+    /// In a layer with a [`Latent`]: for each query head, the part that multiplies the latent.
+    pub latent_queries: Option<Value>,
     pub layer: AttentionLayer,
     /// The index of its [`StateGroup`], and so of the page table that it uses.
     pub group: usize,

@@ -8,8 +8,8 @@ use std::collections::HashMap;
 
 use crate::builder::check_lora;
 use crate::{
-    AttentionLayer, DeltaNetLayer, Error, KvCache, Location, Lora, Norm, Op, Precision, Program,
-    Projection, Result, Tensor, Weight,
+    AttentionLayer, Error, KvCache, Location, Lora, Norm, Op, Precision, Program, Projection,
+    Result, Tensor, Weight,
 };
 
 /// Device memory by name. Clones share it.
@@ -52,7 +52,11 @@ impl Bindings {
             Op::PostNorm { norm, scale, .. } => {
                 self.vectors(scale.iter_mut().chain([&mut norm.weight]))
             }
-            Op::DeltaNet(op) => self.delta_net(&mut op.layer),
+            Op::DeltaNet(_) | Op::Mamba(_) | Op::ShortConvolution(_) => self.recurrent(op),
+            Op::HeadLinear { projection, .. } => {
+                self.projection(projection)?;
+                require(projection.lora.is_none(), projection.weight.name(), "no LoRA factors")
+            }
             Op::Linear(op) => op.projections.iter_mut().try_for_each(|each| self.projection(each)),
             Op::Attention(op) => self.attention(&mut op.layer, precision),
             Op::Route(op) => {
@@ -62,10 +66,10 @@ impl Bindings {
                 )
             }
             Op::Experts(op) => {
-                for stack in [&mut op.gate, &mut op.up, &mut op.down] {
+                for stack in op.gate.iter_mut().chain([&mut op.up, &mut op.down]) {
                     self.projection(stack)?;
                 }
-                let same_format = op.gate.weight.format() == op.up.weight.format();
+                let same_format = op.first_stage().0.weight.format() == op.up.weight.format();
                 require(same_format, op.up.weight.name(), "the format of its gate")
             }
             _ => Ok(()),
@@ -78,22 +82,23 @@ impl Bindings {
         }
         self.vectors(layer.sinks.iter_mut().chain(&mut layer.rope.axes))?;
         self.vector(&mut layer.rope.frequencies)?;
+        self.vectors(layer.latent.iter_mut().map(|latent| &mut latent.norm.weight))?;
         let name = layer.cache.keys.name().unwrap_or_default().to_owned();
         let (keys, values) = (self.tensor(&layer.cache.keys)?, self.tensor(&layer.cache.values)?);
         layer.cache = KvCache { keys: keys.clone(), values: values.clone() };
-        require(layer.cache.suits(layer.heads, precision), &name, "whole pages of its precision")
+        require(layer.cache_suits(precision), &name, "whole pages of its precision")
     }
 
-    fn delta_net(&self, layer: &mut DeltaNetLayer) -> Result<()> {
-        let DeltaNetLayer { convolution, decay_rate, decay_bias, norm, .. } = layer;
-        self.vectors([convolution, decay_rate, decay_bias, &mut norm.weight])?;
-        let name = layer.state.name().unwrap_or_default().to_owned();
-        layer.state = self.tensor(&layer.state)?.clone();
-        require(
-            layer.state.spec() == layer.heads.state_spec(layer.slots().max(1)),
-            &name,
-            "whole slots",
-        )
+    fn recurrent(&self, op: &mut Op) -> Result<()> {
+        let state = op.recurrent_state().and_then(|state| state.tensor.name());
+        let name = state.unwrap_or_default().to_owned();
+        for slot in op.handles_mut().1 {
+            match slot.name() == Some(&name) {
+                true => *slot = self.tensor(slot)?.clone(),
+                false => self.vector(slot)?,
+            }
+        }
+        require(op.recurrent_state().is_some_and(|state| state.is_whole()), &name, "whole slots")
     }
 
     fn projection(&self, projection: &mut Projection) -> Result<()> {

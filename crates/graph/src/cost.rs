@@ -1,6 +1,6 @@
 //! What a program costs in memory, traffic and arithmetic, read off its ops.
 
-use crate::{Limits, Op, Program, Projection, Result, Rows, plan};
+use crate::{Limits, Op, Program, Result, Rows, plan};
 
 impl Program {
     /// The width of the widest row in this row space, among all values and ops' intermediates.
@@ -9,7 +9,7 @@ impl Program {
         let within_experts = self.ops_over(rows).filter_map(|op| match op {
             Op::Experts(experts) => {
                 let shape = experts.up.shape();
-                Some(self.experts_per_row(op) * shape.rows.max(shape.columns))
+                Some(self.matrices_per_row(op) * shape.rows.max(shape.columns))
             }
             _ => None,
         });
@@ -31,7 +31,7 @@ impl Program {
     fn expert_bytes(&self, op: &Op, limits: Limits) -> usize {
         let Op::Experts(experts) = op else { return 0 };
         let shape = experts.up.shape();
-        let assignments = self.rows_of(op).limit(limits) * self.experts_per_row(op);
+        let assignments = self.rows_of(op).limit(limits) * self.matrices_per_row(op);
         let each = assignments / shape.stack;
         let tile_rows = (2 * each).min(64).max(each / 2).next_power_of_two().clamp(8, 128);
         let rows = assignments + shape.stack.min(assignments) * tile_rows;
@@ -41,18 +41,24 @@ impl Program {
     /// The bytes of weights that one step reads, if its tokens select this many distinct experts in
     /// each layer.
     pub fn weight_traffic(&self, distinct_experts: f64) -> f64 {
-        let bytes = |projection: &Projection| {
-            let stack = projection.shape().stack as f64;
-            projection.weight.resident_bytes() as f64 * distinct_experts.clamp(1.0, stack) / stack
+        let bytes = |op: &Op| {
+            let share = match op {
+                Op::Experts(op) => {
+                    let stack = op.up.shape().stack as f64;
+                    distinct_experts.clamp(1.0, stack) / stack
+                }
+                _ => 1.0,
+            };
+            share * op.projections().map(|each| each.weight.resident_bytes()).sum::<usize>() as f64
         };
-        self.ops.iter().flat_map(Op::projections).map(bytes).sum()
+        self.ops.iter().map(bytes).sum()
     }
 
     /// The floating-point operations of all matmuls, for one row of this row space.
     pub fn matmul_flops(&self, rows: Rows) -> usize {
         let flops = |op: &Op| {
             let weights = op.projections().map(|each| each.shape().rows * each.shape().columns);
-            2 * self.experts_per_row(op) * weights.sum::<usize>()
+            2 * self.matrices_per_row(op) * weights.sum::<usize>()
         };
         self.ops_over(rows).map(flops).sum()
     }
@@ -62,7 +68,11 @@ impl Program {
     }
 
     /// How many matrices of each of an op's stacks one row goes through.
-    fn experts_per_row(&self, op: &Op) -> usize {
-        if let Op::Experts(op) = op { self[op.selection.experts].width } else { 1 }
+    fn matrices_per_row(&self, op: &Op) -> usize {
+        match op {
+            Op::Experts(op) => self[op.selection.experts].width,
+            Op::HeadLinear { projection, .. } => projection.shape().stack,
+            _ => 1,
+        }
     }
 }

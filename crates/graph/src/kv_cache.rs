@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::{Element, Heads, PAGE_TOKENS, Precision, Tensor, TensorSpec};
+use crate::{AttentionLayer, Element, Heads, PAGE_TOKENS, Precision, Tensor, TensorSpec};
 
 /// The format of the KV cache in fast precision. Exact precision keeps it in f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -85,12 +85,17 @@ impl KvCache {
     pub fn element(&self) -> Element {
         self.keys.spec().element
     }
+}
 
-    /// Whether both tensors have the same number of whole pages, in a format of this precision.
-    pub(crate) fn suits(&self, heads: Heads, precision: Precision) -> bool {
-        let TensorSpec { element, len } = self.keys.spec();
-        let spec = Self::spec(heads, (len / Self::page_len(heads, element)).max(1), element);
-        let elements = [CacheType::F16, CacheType::Q8_0].map(|it| Self::element_for(it, precision));
-        elements.contains(&element) && self.keys.spec() == spec && self.values.spec() == spec
+impl AttentionLayer {
+    /// Whether both tensors of its cache have the same number of whole pages, in a format of this
+    /// precision.
+    pub(crate) fn cache_suits(&self, precision: Precision) -> bool {
+        let (KvCache { keys, values }, element) = (&self.cache, self.cache.element());
+        let elements =
+            [CacheType::F16, CacheType::Q8_0].map(|it| KvCache::element_for(it, precision));
+        elements.contains(&element)
+            && (self.latent.is_none() || element != Element::I8)
+            && [keys.spec(), values.spec()] == self.cache_specs(self.pages().max(1), element)
     }
 }

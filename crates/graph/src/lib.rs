@@ -24,6 +24,7 @@ pub mod kernel_cache;
 mod kv_cache;
 mod logit_edits;
 mod lora;
+mod mamba;
 mod op;
 mod operands;
 mod oracle;
@@ -36,7 +37,7 @@ mod state;
 mod streaming;
 mod validate;
 
-pub use attention::{Attention, AttentionLayer, Heads, Mask, Rope};
+pub use attention::{Attention, AttentionLayer, Heads, Latent, Mask, QueryGrowth, Rope};
 pub use batch::{
     Batch, MAX_DECODE_ROWS, NO_PAGE, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Sequence,
 };
@@ -53,9 +54,10 @@ pub use image::{
 pub use kv_cache::{CacheType, KvCache};
 pub use logit_edits::{LogitBias, LogitEdits, TOP_LOG_PROBS_WIDTH};
 pub use lora::{Lora, NO_ADAPTER};
+pub use mamba::{CausalConvolution, Mamba, MambaHeads, MambaLayer, ShortConvolution};
 pub use op::{
-    Activation, Affine, Epilogue, ExpertSelection, Experts, LayerNorm, Linear, Norm, Op,
-    Projection, Residual, Route, Routing, Scoring,
+    Activation, Affine, Epilogue, ExpertGroups, ExpertSelection, Experts, LayerNorm, Linear, Norm,
+    Op, Projection, Residual, Route, Routing, Scoring,
 };
 pub use oracle::Oracle;
 pub use planner::{MemoryPlan, plan};
@@ -63,5 +65,5 @@ pub use positions::AXES;
 pub use program::{Location, Precision, Program, Rows, Value, ValueInfo};
 pub use sampling::{NO_TOKEN, Sampling};
 pub use stages::{Stage, largest_by_place};
-pub use state::{RowSlots, StateGroup, StateSlots};
+pub use state::{RecurrentState, RowSlots, StateGroup, StateSlots};
 pub use streaming::{HostWeight, StreamedWeight};

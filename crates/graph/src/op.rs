@@ -4,7 +4,7 @@
 
 use quantmill_quant::Shape;
 
-use crate::{Attention, DeltaNet, ImageOp, Lora, Tensor, Value, Weight};
+use crate::{Attention, DeltaNet, ImageOp, Lora, Mamba, ShortConvolution, Tensor, Value, Weight};
 
 /// One operation. No op reads a value that it writes.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,8 +29,11 @@ pub enum Op {
     PostNorm { branch: Value, norm: Norm, base: Value, scale: Option<Tensor>, output: Value },
     /// One or more matmuls of one input.
     Linear(Linear),
+    /// Multiplies each head of a row by its own matrix of a stack. There is no bias and no LoRA.
+    HeadLinear { input: Value, projection: Projection, output: Value },
     /// `output = activation(gate) * up`. The rows of `up` may be wider than those of `gate`, and are
-    /// read from the column `up_offset` on.
+    /// read from the column `up_offset` on. If `output` is wider than `gate`, each element of `gate`
+    /// serves one of as many equal heads.
     Gate { gate: Value, up: Value, up_offset: usize, activation: Activation, output: Value },
     /// `output = residual.base + residual.scale * branch`
     Add { branch: Value, residual: Residual, output: Value },
@@ -46,6 +49,10 @@ pub enum Op {
     Attention(Attention),
     /// Gated DeltaNet: linear attention over a recurrent state.
     DeltaNet(DeltaNet),
+    /// Mamba-2: a selective scan over a recurrent state.
+    Mamba(Mamba),
+    /// LFM's gated convolution over a sequence's last few rows.
+    ShortConvolution(ShortConvolution),
     /// Selects the top-k experts for each row.
     Route(Route),
     /// Runs the selected experts, and sums their results by routing weight.
@@ -93,6 +100,10 @@ pub enum Activation {
     /// gpt-oss's, which changes `up` too. With `g = min(gate, LIMIT)`, the product is
     /// `g * sigmoid(ALPHA * g) * (clamp(up, -LIMIT, LIMIT) + 1)`.
     ClampedSwiglu,
+    /// `max(x, 0)²`. A NaN stays one.
+    ReluSquared,
+    /// `sigmoid(x)`
+    Sigmoid,
 }
 
 impl Activation {
@@ -215,6 +226,19 @@ pub struct Routing {
     pub selection_bias: Option<Tensor>,
     pub scale: f32,
     pub expert_scales: Option<Tensor>,
+    pub groups: Option<ExpertGroups>,
+}
+
+/// Divides the experts into `count` runs, and selects only within the `kept` best runs. A run is
+/// ranked by the sum of `score + selection_bias` over its `ranked_by` best experts, and the lowest
+/// run wins a tie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ExpertGroups {
+    /// At most [`Routing::MAX_GROUPS`].
+    pub count: usize,
+    pub kept: usize,
+    /// 1 or 2.
+    pub ranked_by: usize,
 }
 
 impl Routing {
@@ -222,6 +246,8 @@ impl Routing {
     pub const MAX_EXPERTS: usize = 512;
     /// The most experts that one row may select.
     pub const MAX_TOP_K: usize = 32;
+    /// The most groups of experts.
+    pub const MAX_GROUPS: usize = 32;
 }
 
 /// Each row's `top_k` distinct expert ids, and their routing weights.
@@ -244,16 +270,23 @@ pub struct Route {
 /// With `x = norm(input)`, sums `weight * down(activation(gate(x)) * up(x))` over a row's experts
 /// in the order of their selection, where `weight` is the routing weight. `output` is that sum,
 /// added to `residual` if there is one. The three projections are stacks, and `gate` and `up`
-/// have the same format.
+/// have the same format. Without `gate`, an expert is `down(activation(up(x)))`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Experts {
     pub input: Value,
     pub norm: Option<Norm>,
     pub selection: ExpertSelection,
-    pub gate: Projection,
+    pub gate: Option<Projection>,
     pub up: Projection,
     pub down: Projection,
     pub activation: Activation,
     pub residual: Option<Residual>,
     pub output: Value,
+}
+
+impl Experts {
+    /// The stack whose results go through the activation, and the one that then multiplies them.
+    pub fn first_stage(&self) -> (&Projection, Option<&Projection>) {
+        self.gate.as_ref().map_or((&self.up, None), |gate| (gate, Some(&self.up)))
+    }
 }

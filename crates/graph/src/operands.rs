@@ -2,7 +2,7 @@
 
 use crate::{
     Activation, Affine, Attention, DeltaNet, Epilogue, Experts, ImageOp, Linear, Location, Lora,
-    NormActivation, Op, Program, Projection, Route, Tensor, Value, Weight,
+    Mamba, NormActivation, Op, Program, Projection, Route, ShortConvolution, Tensor, Value, Weight,
 };
 
 impl Op {
@@ -11,7 +11,8 @@ impl Op {
         let slots = match self {
             Self::Linear(op) => std::array::from_fn(|index| op.projections.get(index)),
             Self::Route(op) => [Some(&op.router), None, None, None],
-            Self::Experts(op) => [Some(&op.gate), Some(&op.up), Some(&op.down), None],
+            Self::Experts(op) => [op.gate.as_ref(), Some(&op.up), Some(&op.down), None],
+            Self::HeadLinear { projection, .. } => [Some(projection), None, None, None],
             _ => [None; Linear::MAX_PROJECTIONS],
         };
         slots.into_iter().flatten()
@@ -40,6 +41,8 @@ impl Op {
             Self::Exchange { sent, .. } => sent.clone(),
             Self::Image(op) => op.reads(),
             Self::Norm { input, .. }
+            | Self::HeadLinear { input, .. }
+            | Self::ShortConvolution(ShortConvolution { input, .. })
             | Self::Softcap { input, .. }
             | Self::LayerNorm { input, .. }
             | Self::Activate { input, .. }
@@ -56,9 +59,11 @@ impl Op {
             Self::Add { branch, residual, .. } => vec![*branch, residual.base],
             Self::PostNorm { branch, base, .. } => vec![*branch, *base],
             Self::Attention(op) => {
-                [op.queries].into_iter().chain(op.keys_values.into_iter().flatten()).collect()
+                let queries = [op.queries].into_iter().chain(op.latent_queries);
+                queries.chain(op.keys_values.into_iter().flatten()).collect()
             }
             Self::DeltaNet(op) => vec![op.qkv, op.gate, op.beta, op.alpha],
+            Self::Mamba(op) => vec![op.gate, op.ubc, op.time_step],
             Self::Experts(op) => [op.input, op.selection.experts, op.selection.weights]
                 .into_iter()
                 .chain(op.residual.map(|residual| residual.base))
@@ -87,6 +92,9 @@ impl Op {
             | Self::Experts(Experts { output, .. })
             | Self::Embed { output, .. }
             | Self::DeltaNet(DeltaNet { output, .. })
+            | Self::Mamba(Mamba { output, .. })
+            | Self::ShortConvolution(ShortConvolution { output, .. })
+            | Self::HeadLinear { output, .. }
             | Self::Norm { output, .. }
             | Self::PostNorm { output, .. }
             | Self::Gate { output, .. }
@@ -120,7 +128,8 @@ impl Op {
                 (vec![], norm.iter().collect(), vec![])
             }
             Self::Attention(Attention { layer, .. }) => {
-                let norms = layer.query_norm.iter().chain(&layer.key_norm);
+                let latent_norm = layer.latent.iter().map(|latent| &latent.norm);
+                let norms = layer.query_norm.iter().chain(&layer.key_norm).chain(latent_norm);
                 let rope = layer.rope.axes.iter().chain([&layer.rope.frequencies]);
                 (vec![], norms.collect(), layer.sinks.iter().chain(rope).collect())
             }
@@ -129,6 +138,18 @@ impl Op {
                 vec![&layer.norm],
                 vec![&layer.convolution, &layer.decay_rate, &layer.decay_bias],
             ),
+            Self::Mamba(Mamba { layer, .. }) => {
+                let own = [
+                    &layer.convolution.filters,
+                    &layer.decay_rate,
+                    &layer.time_step_bias,
+                    &layer.skip,
+                ];
+                (vec![], vec![&layer.norm], layer.convolution.bias.iter().chain(own).collect())
+            }
+            Self::ShortConvolution(ShortConvolution { convolution, .. }) => {
+                (vec![], vec![], convolution.bias.iter().chain([&convolution.filters]).collect())
+            }
             Self::Route(Route { norm, routing, .. }) => {
                 let vectors = routing.selection_bias.iter().chain(&routing.expert_scales);
                 (vec![], norm.iter().collect(), vectors.collect())
@@ -179,18 +200,30 @@ impl Op {
             }
             Self::Experts(Experts { norm, gate, up, down, .. }) => {
                 norms.extend(norm);
-                projections.extend([gate, up, down]);
+                projections.extend(gate.iter_mut().chain([up, down]));
             }
+            Self::HeadLinear { projection, .. } => projections.push(projection),
             Self::Attention(Attention { layer, .. }) => {
                 norms.extend(layer.query_norm.iter_mut().chain(&mut layer.key_norm));
                 tensors.extend([&mut layer.cache.keys, &mut layer.cache.values]);
                 tensors.extend(layer.sinks.iter_mut().chain([&mut layer.rope.frequencies]));
                 tensors.extend(&mut layer.rope.axes);
+                norms.extend(layer.latent.iter_mut().map(|latent| &mut latent.norm));
             }
             Self::DeltaNet(DeltaNet { layer, .. }) => {
                 norms.push(&mut layer.norm);
                 tensors.extend([&mut layer.convolution, &mut layer.state]);
                 tensors.extend([&mut layer.decay_rate, &mut layer.decay_bias]);
+            }
+            Self::Mamba(Mamba { layer, .. }) => {
+                norms.push(&mut layer.norm);
+                tensors.extend([&mut layer.convolution.filters, &mut layer.state]);
+                tensors.extend([&mut layer.decay_rate, &mut layer.time_step_bias, &mut layer.skip]);
+                tensors.extend(&mut layer.convolution.bias);
+            }
+            Self::ShortConvolution(ShortConvolution { convolution, state, .. }) => {
+                tensors
+                    .extend(convolution.bias.iter_mut().chain([&mut convolution.filters, state]));
             }
             _ => {}
         }
@@ -222,8 +255,7 @@ impl Program {
         let mut written: Vec<_> = op.writes().into_iter().filter_map(tensor_of).collect();
         match op {
             Op::Attention(op) => written.extend([&op.layer.cache.keys, &op.layer.cache.values]),
-            Op::DeltaNet(op) => written.push(&op.layer.state),
-            _ => {}
+            _ => written.extend(op.recurrent_state().map(|state| state.tensor)),
         }
         let read = op.reads().into_iter().filter_map(tensor_of).chain(op.constants().1);
         let all: Vec<_> = read.chain(written.clone()).collect();

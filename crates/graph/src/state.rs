@@ -3,7 +3,7 @@
 //! Attention keeps pages, which grow with the sequence. Recurrent layers keep one slot of a fixed
 //! size.
 
-use crate::{Attention, DeltaNet, MAX_DECODE_ROWS, Op, Program};
+use crate::{Attention, DeltaNet, MAX_DECODE_ROWS, Op, Program, Tensor, TensorSpec};
 
 /// Layers whose KV caches share one numbering of pages. A sequence has one page table for each
 /// group of its program.
@@ -65,6 +65,55 @@ impl Default for RowSlots {
     }
 }
 
+/// The slots of one recurrent layer.
+#[derive(Clone, Copy, Debug)]
+pub struct RecurrentState<'a> {
+    /// All slots.
+    pub tensor: &'a Tensor,
+    /// The floats in one.
+    pub slot_len: usize,
+    /// The floating-point operations with which one row updates and reads a slot.
+    pub row_flops: usize,
+}
+
+impl RecurrentState<'_> {
+    /// The tensor that holds this many slots.
+    pub fn spec(self, slots: usize) -> TensorSpec {
+        TensorSpec::floats(slots.saturating_mul(self.slot_len))
+    }
+
+    /// The slots that it has.
+    pub fn slots(self) -> usize {
+        self.tensor.spec().len / self.slot_len
+    }
+
+    /// Whether it is one or more whole slots of floats.
+    pub(crate) fn is_whole(self) -> bool {
+        self.tensor.spec() == self.spec(self.slots().max(1))
+    }
+}
+
+impl Op {
+    /// Its recurrent state, if it has one.
+    pub fn recurrent_state(&self) -> Option<RecurrentState<'_>> {
+        let (tensor, slot_len, row_flops) = match self {
+            // An element of `S` takes the decay and three FMAs.
+            Self::DeltaNet(DeltaNet { layer, .. }) => {
+                let flops = 7 * layer.heads.value * DeltaNet::DIM * DeltaNet::DIM;
+                (&layer.state, layer.heads.state_spec(1).len, flops)
+            }
+            Self::Mamba(op) => {
+                (&op.layer.state, op.layer.heads.slot_len(), op.layer.heads.row_flops())
+            }
+            Self::ShortConvolution(op) => {
+                (&op.state, op.convolution.history_len(), 2 * op.convolution.filters.spec().len)
+            }
+            _ => return None,
+        };
+        Some(RecurrentState { tensor, slot_len, row_flops })
+    }
+}
+
 impl Program {
     /// Its attention ops, in order.
     pub fn attention_ops(&self) -> impl Iterator<Item = &Attention> {
@@ -85,17 +134,14 @@ impl Program {
         self.attention_ops().filter(|op| op.keys_values.is_some())
     }
 
-    /// Its recurrent ops, in order.
-    pub fn delta_net_ops(&self) -> impl Iterator<Item = &DeltaNet> {
-        self.ops.iter().filter_map(|op| match op {
-            Op::DeltaNet(op) => Some(op),
-            _ => None,
-        })
+    /// The states of its recurrent ops, in order.
+    pub fn recurrent_states(&self) -> impl Iterator<Item = RecurrentState<'_>> {
+        self.ops.iter().filter_map(Op::recurrent_state)
     }
 
     /// The size of one slot, over all recurrent layers. It is 0 if there are none.
     pub fn slot_bytes(&self) -> usize {
-        self.delta_net_ops().map(|op| op.layer.heads.state_spec(1).bytes()).sum()
+        self.recurrent_states().map(|state| state.spec(1).bytes()).sum()
     }
 
     /// Its groups of state. [`crate::Attention::group`] is an index into them.

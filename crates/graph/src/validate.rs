@@ -30,7 +30,7 @@ impl Program {
         at_most("the bias count of a step", batch.biases.len(), biases)?;
         at_most("the length of a step's masks", batch.masks.len(), mask_words)?;
 
-        if let Some(slots) = self.delta_net_ops().map(|op| op.layer.slots()).min() {
+        if let Some(slots) = self.recurrent_states().map(|state| state.slots()).min() {
             validate_slots(batch, slots)?;
         }
 

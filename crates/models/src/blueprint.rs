@@ -128,7 +128,7 @@ impl Blueprint {
     pub(crate) fn unify_expert_formats(&mut self) {
         for op in self.architecture.body().ops() {
             let Op::Experts(op) = op else { continue };
-            let names = [op.gate.weight.name(), op.up.weight.name()];
+            let names = [op.first_stage().0.weight.name(), op.up.weight.name()];
             let list = self.parameters.list.iter_mut();
             let mut pair: Vec<_> = list.filter(|it| names.contains(&it.name())).collect();
             if let [gate, up] = &mut pair[..] {

@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use quantmill_graph::{
-    self as graph, Attention, Bindings, CacheType, DeltaNet, Device, Element, KvCache, Precision,
-    Program,
+    self as graph, Attention, Bindings, CacheType, Device, Element, KvCache, Precision, Program,
 };
 
 use crate::adapter::LoraPool;
@@ -120,16 +119,15 @@ impl Architecture {
         bindings: &mut Bindings,
     ) -> graph::Result<()> {
         for Attention { layer, group, .. } in self.body().kv_cache_owners() {
-            let spec = KvCache::spec(layer.heads, pages[*group], element);
-            for name in
-                [&layer.cache.keys, &layer.cache.values].into_iter().flat_map(|it| it.name())
-            {
+            let names =
+                [&layer.cache.keys, &layer.cache.values].into_iter().flat_map(|it| it.name());
+            for (name, spec) in names.zip(layer.cache_specs(pages[*group], element)) {
                 bindings.tensors.insert(name.into(), device.alloc(spec)?);
             }
         }
-        for DeltaNet { layer, .. } in self.body().delta_net_ops() {
-            let state = device.alloc(layer.heads.state_spec(slots))?;
-            bindings.tensors.extend(layer.state.name().map(|name| (name.into(), state)));
+        for state in self.body().recurrent_states() {
+            let tensor = device.alloc(state.spec(slots))?;
+            bindings.tensors.extend(state.tensor.name().map(|name| (name.into(), tensor)));
         }
         Ok(())
     }

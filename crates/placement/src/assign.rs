@@ -3,7 +3,7 @@
 //! | Op | Runs |
 //! |---|---|
 //! | One with weights | Where they are, or where they are streamed to |
-//! | Attention, DeltaNet | Where its state is, which is first put on the layer's owner |
+//! | Attention, or a recurrent op | Where its state is, which is first put on the layer's owner |
 //! | A norm | On each device that reads its result, so that it can be fused there |
 //! | Any other | With the op before it, not counting lookups and experts |
 
@@ -69,7 +69,6 @@ pub fn assign(shared: &Shared, program: &Program, streams: bool) -> Result<Vec<A
 fn state_of(op: &Op) -> Option<&Tensor> {
     match op {
         Op::Attention(op) => Some(&op.layer.cache.keys),
-        Op::DeltaNet(op) => Some(&op.layer.state),
-        _ => None,
+        _ => op.recurrent_state().map(|state| state.tensor),
     }
 }

@@ -158,6 +158,7 @@ mod tests {
             selection_bias: None,
             scale: 1.0,
             expert_scales: None,
+            groups: None,
         };
         let mut builder = Builder::new(Precision::Fast);
         let mut x = builder.input(32).unwrap();

@@ -114,8 +114,15 @@ impl Builder {
         let Experts { top_k, renormalise, scale, .. } = *experts;
         let scoring = if experts.sigmoid { Scoring::Sigmoid } else { Scoring::Softmax };
         let selection_bias = experts.selection_bias.map(|bias| self.tensor(bias)).transpose()?;
-        let routing =
-            Routing { scoring, top_k, renormalise, selection_bias, scale, expert_scales: None };
+        let routing = Routing {
+            scoring,
+            top_k,
+            renormalise,
+            selection_bias,
+            scale,
+            expert_scales: None,
+            groups: None,
+        };
         let (x, router) = (self.value(x)?, self.weight(experts.router)?);
         let [gate, up, down] = experts.stacks.map(|stack| self.weight(stack));
         let stacks = [gate?, up?, down?].map(Projection::of);

@@ -180,7 +180,7 @@ fn describe(blueprint: &Blueprint) -> Vec<(&'static str, String)> {
         heads.extend(Some(kind).filter(|kind| !heads.contains(kind)));
     }
     let body = model.body();
-    let (recurrent, slot) = (body.delta_net_ops().count(), Bytes(body.slot_bytes()));
+    let (recurrent, slot) = (body.recurrent_states().count(), Bytes(body.slot_bytes()));
     let sharing = body.attention_ops().count() - body.kv_cache_owners().count();
     let sliding = model.attention_layers().filter(|layer| layer.window.is_some()).count();
     let lines = [

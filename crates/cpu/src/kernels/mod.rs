@@ -4,5 +4,6 @@ pub mod delta_rule;
 pub mod floats;
 pub mod int16;
 pub mod int8;
+pub mod latent;
 pub mod lora;
 pub mod vector;

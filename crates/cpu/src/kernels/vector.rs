@@ -77,6 +77,11 @@ pub fn times_sigmoid<I: Isa>(isa: I, x: I::Floats, logit: I::Floats) -> I::Float
 }
 
 #[inline(always)]
+pub fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
+
+#[inline(always)]
 pub fn silu<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
     times_sigmoid(isa, x, x)
 }
@@ -86,6 +91,11 @@ pub fn silu<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
 pub fn gated<I: Isa>(isa: I, activation: Activation, gate: I::Floats, up: I::Floats) -> I::Floats {
     let (gate, logit, up) = match activation {
         Activation::Silu => (gate, gate, up),
+        Activation::Sigmoid => return times_sigmoid(isa, up, gate),
+        Activation::ReluSquared => {
+            let positive = gate.max(isa.splat(0.0));
+            return positive * positive * up;
+        }
         Activation::Gelu => {
             let [linear, cubic] = Activation::GELU;
             (gate, gate * (gate * gate).mul_add(isa.splat(cubic), isa.splat(linear)), up)

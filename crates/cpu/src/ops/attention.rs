@@ -19,6 +19,7 @@ use super::kv_cache::{self, KvElement, head_start};
 use super::matmul::RowChunk;
 use crate::isa::{Floats, Isa, LANES, Lanes};
 use crate::kernels::floats::{Strided, TILE_ROWS, multiply};
+use crate::kernels::latent;
 use crate::kernels::vector::{exp, exp_scores, load, softcapped, times_sigmoid};
 use crate::memory::{Disjoint, HostBuffer};
 use crate::step::{Step, row_of};
@@ -47,8 +48,13 @@ pub fn workspace_size(layer: &AttentionLayer, row_space: Rows, limits: Limits) -
     let query_count = saturating_product([rows.min(MAX_SPLIT_KV_ROWS), heads.query]);
     let queries = saturating_product([rows, heads.query, heads.dim]);
     WorkspaceSize {
-        staging_floats: saturating_product([query_count, blocks, partial_vectors(heads), LANES])
-            .saturating_add(queries),
+        staging_floats: saturating_product([
+            query_count,
+            blocks,
+            partial_vectors(layer.value_heads()),
+            LANES,
+        ])
+        .saturating_add(queries),
         rope_floats: saturating_product([rows, heads.dim]),
         output_sequences,
         chunks: saturating_product([rows, heads.group()]) / CHUNK_QUERIES
@@ -92,12 +98,13 @@ fn attend_with<'a, I: Isa, E: KvElement>(
     if workspace.rope_source.replace(source) != Some(source) {
         kv_cache::rope_table(step, sequences, frequencies, axes, rope_table);
     }
-    let (queries, partials) = workspace.staging.as_mut_slice().split_at_mut(out.len());
+    let (queries, partials) =
+        workspace.staging.as_mut_slice().split_at_mut(rows * layer.heads.query * layer.heads.dim);
     let keys = step.shared.memory(&layer.cache.keys)?;
     let values = step.shared.memory(&layer.cache.values)?;
     // SAFETY: compiling checked that the op uses these two tensors for nothing else.
     let cached = unsafe { [keys.as_mut_slice_unchecked(), values.as_mut_slice_unchecked()] };
-    kv_cache::write::<I, E>(step, op, rope_table, cached, queries)?;
+    kv_cache::write::<I, E>(step, op, sequences, rope_table, cached, queries)?;
 
     workspace.chunks.clear();
     for (index, sequence) in sequences.iter().enumerate() {
@@ -108,6 +115,8 @@ fn attend_with<'a, I: Isa, E: KvElement>(
     let attention = FlashAttention::<I, E> {
         isa: step.isa,
         layer,
+        heads: layer.value_heads(),
+        latent_queries: op.latent_queries.map(|value| step.read(value)),
         state_group: op.group,
         batch,
         sequences,
@@ -132,6 +141,9 @@ fn attend_with<'a, I: Isa, E: KvElement>(
 struct FlashAttention<'a, I, E> {
     isa: I,
     layer: &'a AttentionLayer,
+    /// The layer's heads, with the width of a value.
+    heads: Heads,
+    latent_queries: Option<&'a [Lanes]>,
     state_group: usize,
     batch: &'a Batch,
     /// The sequences that the rows of queries belong to.
@@ -150,7 +162,7 @@ struct FlashAttention<'a, I, E> {
 impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
     /// Makes a work item of each chunk of each KV head.
     fn by_chunks(&self, step: &Step<I>, out: &mut [f32]) {
-        let (heads, out) = (self.layer.heads, Disjoint::new(out));
+        let (heads, out) = (self.heads, Disjoint::new(out));
         step.for_each(
             heads.key_value * self.chunks.len(),
             KV_BLOCK * heads.dim,
@@ -171,7 +183,7 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
     /// Split-KV: makes a work item of each block of each chunk of each KV head, with up to `blocks`
     /// blocks for a chunk. A second job merges their partial results.
     fn split_kv(&self, step: &Step<I>, blocks: usize, partials: &mut [Lanes], out: &mut [f32]) {
-        let (heads, chunks, out) = (self.layer.heads, self.chunks.len(), Disjoint::new(out));
+        let (heads, chunks, out) = (self.heads, self.chunks.len(), Disjoint::new(out));
         let place = |head: usize, chunk: &RowChunk, index: usize| {
             let query =
                 (head * self.query_count() + chunk.rows.start) * blocks + index * chunk.rows.len();
@@ -207,7 +219,7 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
         chunk: &RowChunk,
         scratch: &'s mut HostBuffer,
     ) -> (&'s mut [Lanes], &'s mut [Lanes], &'s mut [Lanes]) {
-        let length = chunk.rows.len() * partial_vectors(self.layer.heads);
+        let length = chunk.rows.len() * partial_vectors(self.heads);
         let (first, rest) = scratch.as_mut_slice().split_at_mut(length);
         let (second, rest) = rest.split_at_mut(length);
         (first, second, rest)
@@ -249,7 +261,7 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
         scratch: &mut [Lanes],
         out: &mut [Lanes],
     ) {
-        let (isa, heads, query_count) = (self.isa, self.layer.heads, chunk.rows.len());
+        let (isa, heads, query_count) = (self.isa, self.heads, chunk.rows.len());
         let (scores, rest) = scratch.split_at_mut(KV_BLOCK / LANES * query_count);
         let (probabilities, rest) = rest.split_at_mut(KV_BLOCK / LANES * query_count);
         let sums = &mut rest[..heads.dim / LANES * query_count];
@@ -259,36 +271,55 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
         let table = self.batch.table(&self.sequences[chunk.owner], self.state_group);
         let pages = positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS);
         let start = |page: usize| head_start::<E>(heads, table[page], head);
-        let next_block = start(pages.end.min((reachable.end - 1) / PAGE_TOKENS));
+        let key_heads = self.layer.heads;
+        let key_start = |page: usize| head_start::<E>(key_heads, table[page], head);
+        let scales_of = |page: usize| {
+            [
+                kv_cache::scales(key_heads, &self.keys[key_start(page)..]),
+                kv_cache::scales(heads, &self.values[start(page)..]),
+            ]
+        };
+        let next_block = key_start(pages.end.min((reachable.end - 1) / PAGE_TOKENS));
 
-        let queries = &self.queries[(head * self.query_count() + chunk.rows.start) * heads.dim..];
-        let queries = Strided { values: queries, stride: heads.dim };
+        let queries =
+            &self.queries[(head * self.query_count() + chunk.rows.start) * key_heads.dim..];
+        let queries = Strided { values: queries, stride: key_heads.dim };
         let panels = positions.start / LANES..positions.end.div_ceil(LANES);
         let [mut key_scales, mut value_scales] = [[[1.0; LANES]; KV_BLOCK / LANES]; 2];
-        for page in pages.clone() {
-            for cache in [self.keys, self.values] {
-                for scales in kv_cache::scales(heads, &cache[start(page)..]) {
-                    isa.prefetch(scales.as_ptr().cast());
-                }
-            }
+        for scales in pages.clone().flat_map(scales_of).flatten() {
+            isa.prefetch(scales.as_ptr().cast());
         }
         scores.fill([0.0; LANES]);
         for panel in panels.clone() {
-            let (page, within) = (panel * LANES / PAGE_TOKENS, panel % 2 * heads.dim);
+            let (page, within) = (panel * LANES / PAGE_TOKENS, panel % 2 * key_heads.dim);
             let ahead = match page + 1 < pages.end {
-                true => &self.keys[start(page + 1) + within..],
+                true => &self.keys[key_start(page + 1) + within..],
                 false => &self.values[start(pages.start) + within..],
             };
-            let keys = &self.keys[start(page) + within..][..heads.dim];
+            let keys = &self.keys[key_start(page) + within..][..key_heads.dim];
             let scores = &mut scores[(panel - origin / LANES) * query_count..][..query_count];
             multiply(isa, keys, ahead.as_ptr().cast(), queries, scores);
         }
 
         for page in pages.clone() {
-            for (all, cache) in [(&mut key_scales, self.keys), (&mut value_scales, self.values)] {
-                let scales = kv_cache::scales(heads, &cache[start(page)..]);
+            for (all, scales) in
+                [&mut key_scales, &mut value_scales].into_iter().zip(scales_of(page))
+            {
                 all[(page * PAGE_TOKENS - origin) / LANES..][..scales.len()]
                     .copy_from_slice(scales);
+            }
+        }
+        if let Some(queries) = self.latent_queries {
+            let (width, products) = (heads.dim / LANES, &mut probabilities[..query_count]);
+            let queries = &queries[chunk.rows.start * width..chunk.rows.end * width];
+            for panel in panels.clone() {
+                let (at, first) = (panel - origin / LANES, panel * LANES);
+                let latents = &self.values[start(first / PAGE_TOKENS) + first % PAGE_TOKENS..];
+                latent::multiply(isa, latents, queries, products);
+                // The two parts of a score have different scales, so both are applied here.
+                let key_scales = std::mem::replace(&mut key_scales[at], [1.0; LANES]);
+                let scales = [key_scales, value_scales[at].map(|it| it * self.layer.scale)];
+                latent::add_scaled(isa, &mut scores[at * query_count..], products, scales);
             }
         }
         let panels = panels.start - origin / LANES..panels.end - origin / LANES;
@@ -342,7 +373,7 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
             for (panel, sums) in sums.chunks_mut(query_count).enumerate() {
                 let within = panel * PAGE_TOKENS;
                 let values = &self.values[start(page) + within + first % PAGE_TOKENS..][..count];
-                let ahead = ahead[within..].as_ptr().cast();
+                let ahead = ahead.as_ptr().wrapping_add(within).cast();
                 multiply(isa, values, ahead, probabilities.skip(first - origin), sums);
             }
         }
@@ -360,7 +391,7 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
         if first {
             return totals.copy_from_slice(partials);
         }
-        let (isa, length) = (self.isa, partial_vectors(self.layer.heads));
+        let (isa, length) = (self.isa, partial_vectors(self.heads));
         for (total, partial) in totals.chunks_mut(length).zip(partials.chunks(length)) {
             let (old, new) = (total[length - 1][0], partial[length - 1][0]);
             let max = old.max(new);
@@ -379,7 +410,7 @@ impl<I: Isa, E: KvElement> FlashAttention<'_, I, E> {
     /// Divides each accumulator by its softmax denominator, and applies the output gate.
     #[inline(always)]
     fn finish(&self, head: usize, chunk: &RowChunk, totals: &[Lanes], out: &Disjoint<f32>) {
-        let (isa, heads, group) = (self.isa, self.layer.heads, self.layer.heads.group());
+        let (isa, heads, group) = (self.isa, self.heads, self.layer.heads.group());
         for (index, query) in chunk.rows.clone().enumerate() {
             let total = row_of(totals, partial_vectors(heads), index);
             let query_head = head * group + query % group;

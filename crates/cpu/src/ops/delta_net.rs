@@ -8,9 +8,10 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use quantmill_graph::{DeltaHeads, DeltaNet, Result};
 
+use super::slots::Slots;
 use crate::isa::{Floats, Isa, LANES};
 use crate::kernels::delta_rule::{Filters, Head, History, StateBlock, Update, l2_normalise};
-use crate::kernels::vector::{NormParams, Normed, silu};
+use crate::kernels::vector::{NormParams, Normed, silu, softplus};
 use crate::memory::{Disjoint, HostBuffer};
 use crate::step::{Step, row_of};
 
@@ -35,9 +36,7 @@ pub fn mix<'a, I: Isa>(step: &Step<'a, I>, op: &'a DeltaNet, out: &mut [f32]) ->
         norm: step.norm_params(&layer.norm)?,
         out: Disjoint::new(cast_slice_mut(out)),
     };
-    let memory = step.shared.memory(&layer.state)?;
-    // SAFETY: compiling checked that the op uses this tensor for nothing else.
-    let slots = Disjoint::new(unsafe { memory.as_mut_slice_unchecked::<f32>() });
+    let slots = Slots::of(step, &layer.state, heads.state_spec(1).len)?;
     step.for_each(
         heads.value * sequences.len(),
         DeltaNet::HEAD_STATE_LEN,
@@ -45,29 +44,15 @@ pub fn mix<'a, I: Isa>(step: &Step<'a, I>, op: &'a DeltaNet, out: &mut [f32]) ->
         |item, scratch| {
             // With heads outermost, every thread's range has a share of a long sequence.
             let (head, sequence) = (item / sequences.len(), &sequences[item % sequences.len()]);
-            let in_slot = |slot: u32| {
-                let start = (slot as usize * heads.value + head) * DeltaNet::HEAD_STATE_LEN;
-                start..start + DeltaNet::HEAD_STATE_LEN
-            };
-            // SAFETY: validation checked that no other sequence reads or writes this slot.
-            let state = unsafe { slots.part(in_slot(sequence.slots.write)) };
-            if sequence.position == 0 {
-                state.fill(0.0);
-            } else if sequence.slots.read != sequence.slots.write {
-                // SAFETY: validation checked that no sequence writes this slot.
-                state.copy_from_slice(unsafe { slots.shared_part(in_slot(sequence.slots.read)) });
-            }
-            // The rows are walked in runs, each of which ends where the state is wanted.
-            let mut first = sequence.rows.start;
-            let kept = sequence.row_slots.iter();
-            let ends = kept.map(|(row, slot)| (sequence.rows.start + row + 1, Some(slot)));
-            for (end, slot) in ends.chain([(sequence.rows.end, None)]) {
-                mixer.walk(head, first..end, state, scratch);
-                if let Some(slot) = slot {
-                    // SAFETY: validation checked that nothing else in the step uses this slot.
-                    unsafe { slots.part(in_slot(slot)) }.copy_from_slice(state);
-                }
-                first = end;
+            let part = head * DeltaNet::HEAD_STATE_LEN..(head + 1) * DeltaNet::HEAD_STATE_LEN;
+            // SAFETY: no other item has both this sequence and this head.
+            unsafe {
+                slots.advance(
+                    sequence,
+                    part,
+                    #[inline(always)]
+                    |rows, state| mixer.walk(head, rows, state, scratch),
+                );
             }
         },
     );
@@ -133,9 +118,8 @@ impl<I: Isa> Mixer<'_, I> {
     #[inline(always)]
     fn decay_and_beta(&self, head: usize, row: usize) -> [f32; 2] {
         let at = row * self.heads.value + head;
-        let alpha = self.alpha[at] + self.decay_bias[head];
-        let softplus = alpha.max(0.0) + (-alpha.abs()).exp().ln_1p();
-        [(self.decay_rate[head] * softplus).exp(), 1.0 / (1.0 + (-self.beta[at]).exp())]
+        let time_step = softplus(self.alpha[at] + self.decay_bias[head]);
+        [(self.decay_rate[head] * time_step).exp(), 1.0 / (1.0 + (-self.beta[at]).exp())]
     }
 
     /// `out[at] = norm(result) * silu(gate[at])`

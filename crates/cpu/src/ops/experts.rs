@@ -1,7 +1,7 @@
 //! Mixture of experts: routing, then a grouped matmul over the rows that selected each expert.
 
 use bytemuck::cast_slice_mut;
-use quantmill_graph::{Experts, Precision, Result, Route, Routing, Scoring};
+use quantmill_graph::{ExpertGroups, Experts, Precision, Result, Route, Routing, Scoring};
 
 use super::matmul::{self, Matmul, MatmulEpilogue, MatmulWeight, RowChunk};
 use crate::isa::{Floats, Isa};
@@ -22,7 +22,7 @@ pub fn route_workspace_size(op: &Route, rows: usize, rank: usize) -> WorkspaceSi
 }
 
 pub fn experts_workspace_size(op: &Experts, slots: usize, rank: usize) -> WorkspaceSize {
-    let shape = op.gate.shape();
+    let shape = op.up.shape();
     let size = matmul::workspace_size(slots, shape.columns.max(shape.rows), rank);
     let staging_floats = saturating_product([slots, shape.rows + shape.columns + 2]);
     WorkspaceSize { staging_floats, chunks: size.chunks + shape.stack, ..size }
@@ -92,18 +92,22 @@ fn select_top_k(
     };
     // Without a bias, compare logits: they order like the scores, but do not round to ties where
     // the scores saturate.
-    let mut keys = [0.0; Routing::MAX_TOP_K];
-    for (expert, &logit) in logits.iter().enumerate() {
-        let key = bias.map_or(logit, |bias| score(logit) + bias[expert]);
-        let mut place = expert.min(ids.len());
-        while place > 0 && key > keys[place - 1] {
-            if place < ids.len() {
-                (keys[place], ids[place]) = (keys[place - 1], ids[place - 1]);
-            }
-            place -= 1;
-        }
-        if place < ids.len() {
-            (keys[place], ids[place]) = (key, expert as u32);
+    let merit = |expert: usize| score(logits[expert]) + bias.map_or(0.0, |bias| bias[expert]);
+    let key = |expert: usize| if bias.is_some() { merit(expert) } else { logits[expert] };
+    match routing.groups {
+        None => select_best(0..logits.len(), key, ids),
+        Some(ExpertGroups { count, kept, ranked_by }) => {
+            let size = logits.len() / count;
+            let members = |group: usize| group * size..(group + 1) * size;
+            let group_merit = |group: usize| {
+                let best = &mut [0; 2][..ranked_by];
+                select_best(members(group), key, best);
+                best.iter().map(|&expert| merit(expert as usize)).sum()
+            };
+            let groups = &mut [0; Routing::MAX_GROUPS][..kept];
+            select_best(0..count, group_merit, groups);
+            groups.sort_unstable();
+            select_best(groups.iter().flat_map(|&group| members(group as usize)), key, ids);
         }
     }
     routing_weights
@@ -116,6 +120,27 @@ fn select_top_k(
         .for_each(|routing_weight| *routing_weight = *routing_weight / divisor * routing.scale);
 }
 
+/// Fills `best` with the candidates that have the highest keys, best first, the earliest on a tie.
+fn select_best(
+    candidates: impl Iterator<Item = usize>,
+    key_of: impl Fn(usize) -> f32,
+    best: &mut [u32],
+) {
+    let mut keys = [0.0; Routing::MAX_TOP_K];
+    for (seen, candidate) in candidates.enumerate() {
+        let (key, mut place) = (key_of(candidate), seen.min(best.len()));
+        while place > 0 && key > keys[place - 1] {
+            if place < best.len() {
+                (keys[place], best[place]) = (keys[place - 1], best[place - 1]);
+            }
+            place -= 1;
+        }
+        if place < best.len() {
+            (keys[place], best[place]) = (key, candidate as u32);
+        }
+    }
+}
+
 pub fn run<'a, I: Isa>(
     step: &Step<'a, I>,
     workspace: &mut Workspace,
@@ -125,24 +150,28 @@ pub fn run<'a, I: Isa>(
     let (ids, routing_weights) =
         (step.read::<u32>(op.selection.experts), step.read(op.selection.weights));
     let (top_k, width) = (step.width(op.selection.experts), step.width(op.input));
-    let lengths = [op.gate.shape().rows, width, 1, 1].map(|each| ids.len() * each);
+    let lengths = [op.up.shape().rows, width, 1, 1].map(|each| ids.len() * each);
     let [hidden, results, sources, sorted_rows] = workspace.staging.split::<f32, 4>(lengths);
     let (sources, sorted_rows) = (cast_slice_mut(sources), cast_slice_mut(sorted_rows));
     sort_by_expert(ids, top_k, sources, sorted_rows, &mut workspace.chunks);
 
     let (chunks, precision) = (&workspace.chunks, step.program.precision());
     let adapter = &|place: usize| step.adapter(op.input, sources[place] as usize);
+    let (activated, multiplier) = op.first_stage();
+    let weights =
+        [MatmulWeight::new(step, activated, hidden)?, MatmulWeight::new(step, &op.up, &mut [])?];
+    let (weights, epilogue) = match multiplier {
+        Some(_) => (&weights[..], MatmulEpilogue::Gate(op.activation)),
+        None => (&weights[..1], MatmulEpilogue::Activate(op.activation)),
+    };
     let gate_and_up = Matmul {
         input: step.read(op.input),
         sources: Some(sources),
         norm: step.norm(op.norm.as_ref())?,
         adapter,
         chunks,
-        weights: &[
-            MatmulWeight::new(step, &op.gate, hidden)?,
-            MatmulWeight::new(step, &op.up, &mut [])?,
-        ],
-        epilogue: MatmulEpilogue::Gate(op.activation),
+        weights,
+        epilogue,
         precision,
     };
     gate_and_up.run(step, &mut workspace.operands);

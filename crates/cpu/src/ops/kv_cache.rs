@@ -8,7 +8,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use quantmill_graph::{
-    Attention, AttentionLayer, Heads, KvCache, PAGE_TOKENS, Result, Rope, Sequence,
+    Attention, AttentionLayer, Heads, KvCache, PAGE_TOKENS, QueryGrowth, Result, Rope, Sequence,
 };
 
 use crate::isa::{Floats, Isa, LANES, Lanes};
@@ -164,6 +164,7 @@ pub fn rope_table<I: Isa>(
 pub fn write<'a, I: Isa, E: KvElement>(
     step: &Step<'a, I>,
     op: &'a Attention,
+    sequences: &[Sequence],
     rope_table: &[f32],
     [cached_keys, cached_values]: [&mut [E]; 2],
     ordered_queries: &mut [f32],
@@ -172,7 +173,8 @@ pub fn write<'a, I: Isa, E: KvElement>(
     let (heads, dim, group) = (layer.heads, layer.heads.dim, layer.heads.group());
     let query_norm = step.norm(layer.query_norm.as_ref())?;
     let key_norm = step.norm(layer.key_norm.as_ref())?;
-    let queries = step.read(op.queries);
+    let latent_norm = step.norm(layer.latent.as_ref().map(|latent| &latent.norm))?;
+    let (queries, value_heads) = (step.read(op.queries), layer.value_heads());
     let keys_values = op.keys_values.map(|both| both.map(|value| step.read::<f32>(value)));
     let (cached_keys, cached_values) = (Disjoint::new(cached_keys), Disjoint::new(cached_values));
     let ordered_queries = Disjoint::new(ordered_queries);
@@ -181,13 +183,15 @@ pub fn write<'a, I: Isa, E: KvElement>(
     let query_factor = layer.scale / hadamard_width.unwrap_or(1) as f32;
     step.for_each(
         heads.key_value * rows,
-        (group + 4) * dim,
+        (group + 2) * dim + 2 * value_heads.dim,
         #[inline(always)]
         |item, scratch| {
             let (head, row) = (item / rows, item % rows);
             let source = row * heads.key_value + head;
             let rotation = row_of(rope_table, 2 * layer.rope.pairs(), row);
-            let [key, spare] = scratch.split([dim, dim]);
+            let [key, spare, normed] = scratch.split([dim, dim, value_heads.dim]);
+            let growth = |growth: QueryGrowth| growth.factor(locate(sequences, row).1);
+            let query_factor = query_factor * layer.query_growth.map_or(1.0, growth);
             for member in 0..group {
                 let (query, at) = (source * group + member, (item * group + member) * dim);
                 // SAFETY: each item has `group` queries of its own.
@@ -212,21 +216,27 @@ pub fn write<'a, I: Isa, E: KvElement>(
                 hadamard(key, width);
             }
 
-            let (sequence, position) = locate(&step.batch.sequences, row);
+            let (sequence, position) = locate(sequences, row);
             let page = step.batch.table(sequence, op.group)[position / PAGE_TOKENS];
             let (start, slot) = (head_start::<E>(heads, page, head), position % PAGE_TOKENS);
-            let mut value = row_of(values, dim, source);
+            let value_start = head_start::<E>(value_heads, page, head);
+            let mut value = row_of(values, value_heads.dim, source);
             if let Some(epsilon) = layer.value_norm {
                 let factor = inverse_rms(isa, value, epsilon);
-                spare.iter_mut().zip(value).for_each(|(out, element)| *out = element * factor);
-                value = spare;
+                normed.iter_mut().zip(value).for_each(|(out, element)| *out = element * factor);
+                value = normed;
+            } else if latent_norm.is_some() {
+                Normed::new(isa, value, latent_norm).write_to(isa, normed);
+                value = normed;
             }
             let mut factors = [1.0; 2];
             if E::SCALE_LEN > 0 {
                 let scales =
                     [largest_magnitude(key), largest_magnitude(value)].map(E::scale_to_fit);
-                let at = start * LANES + PAGE_TOKENS * dim + slot * E::SCALE_LEN;
-                for (cached, scale) in [&cached_keys, &cached_values].into_iter().zip(scales) {
+                let places =
+                    [(&cached_keys, start, dim), (&cached_values, value_start, value.len())];
+                for ((cached, start, dim), scale) in places.into_iter().zip(scales) {
+                    let at = start * LANES + PAGE_TOKENS * dim + slot * E::SCALE_LEN;
                     // SAFETY: a step writes each slot of a page for one row only.
                     cast_slice_mut(unsafe { cached.part(at..at + E::SCALE_LEN) })[0] = scale;
                 }
@@ -241,7 +251,9 @@ pub fn write<'a, I: Isa, E: KvElement>(
                     // SAFETY: a step writes each slot of a page for one row only.
                     (unsafe { cached_keys.part(place..place + 1) })[0] = element;
                 }
-                let first = (start + at / LANES * PAGE_TOKENS + slot) * LANES;
+            }
+            for at in vector_starts(value.len()) {
+                let first = (value_start + at / LANES * PAGE_TOKENS + slot) * LANES;
                 let value = E::narrow(isa, load(isa, value, at) * value_factor);
                 // SAFETY: as for the key.
                 unsafe { cached_values.part(first..first + LANES) }.copy_from_slice(&value);

@@ -4,12 +4,15 @@ pub mod attention;
 mod delta_net;
 pub mod experts;
 mod gather;
+pub mod head_linear;
 pub mod image;
 mod kv_cache;
 mod logits;
+mod mamba;
 pub mod matmul;
 mod rows;
 mod sample;
+mod slots;
 
 use bytemuck::cast_slice_mut;
 use quantmill_graph::{Linear, Op, Result};
@@ -32,6 +35,11 @@ pub fn run<'a, I: Isa>(
         Op::Linear(op) => matmul::linear(step, workspace, op, results)?,
         Op::Attention(op) => attention::attend(step, workspace, op, out)?,
         Op::DeltaNet(op) => delta_net::mix(step, op, out)?,
+        Op::Mamba(op) => mamba::mix(step, workspace, op, out)?,
+        Op::ShortConvolution(op) => mamba::short_convolution(step, op, out)?,
+        Op::HeadLinear { input, projection, .. } => {
+            head_linear::run(step, workspace, *input, projection, out)?
+        }
         Op::Route(op) => experts::route(step, workspace, op, cast_slice_mut(out), second)?,
         Op::Experts(op) => experts::run(step, workspace, op, out)?,
         Op::Image(op) => image::run(step, workspace, op, out, second)?,
@@ -44,6 +52,9 @@ pub fn run<'a, I: Isa>(
         Op::PostNorm { branch, norm, base, scale, .. } => {
             let scale = step.optional(scale.as_ref())?.map_or(1.0, |scale| scale[0]);
             rows::post_norm(step, *branch, step.norm_params(norm)?, *base, scale, out);
+        }
+        &Op::Gate { gate, up, activation, output, .. } if step.width(gate) < step.width(output) => {
+            rows::gate_heads(step, activation, gate, up, out);
         }
         Op::Gate { gate, up, up_offset, activation, .. } => {
             rows::gate(step, *activation, *gate, *up, *up_offset, out);

@@ -116,6 +116,29 @@ pub fn gate<I: Isa>(
     );
 }
 
+/// The same with one element of `gate` for each head.
+pub fn gate_heads<I: Isa>(
+    step: &Step<I>,
+    activation: Activation,
+    gate: Value,
+    up: Value,
+    out: &mut [f32],
+) {
+    let (isa, dim) = (step.isa, step.width(up) / step.width(gate));
+    let (gate, up) = (step.read(gate), step.read(up));
+    step.for_rows(
+        out,
+        dim,
+        #[inline(always)]
+        |head, out| {
+            let (gate, up) = (isa.splat(gate[head]), row_of(up, dim, head));
+            for at in vector_starts(dim) {
+                store(gated(isa, activation, gate, load(isa, up, at)), out, at);
+            }
+        },
+    );
+}
+
 pub fn add<I: Isa>(step: &Step<I>, branch: Value, residual: Residual, out: &mut [f32]) {
     let width = step.width(branch);
     let (base, branch) = (step.read::<f32>(residual.base), step.read::<f32>(branch));

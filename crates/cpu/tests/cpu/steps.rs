@@ -65,6 +65,7 @@ fn layer(device: &dyn Device, precision: Precision) -> Result<Box<dyn Executable
         selection_bias: None,
         scale: 1.0,
         expert_scales: None,
+        groups: None,
     };
 
     let mut builder = Builder::new(precision);

@@ -112,7 +112,7 @@ impl SplitK {
 pub fn with_activation(kernel: Kernel, activation: Activation) -> Kernel {
     let [linear, cubic] = Activation::GELU;
     match activation {
-        Activation::Silu => kernel,
+        Activation::Silu | Activation::ReluSquared | Activation::Sigmoid => kernel,
         Activation::Gelu => kernel.define("GELU", format!("{{{linear:?}f, {cubic:?}f}}")),
         Activation::ErfGelu => {
             let terms =

@@ -74,7 +74,8 @@ impl ExpertGemms {
 
 impl Lowering<'_> {
     pub(super) fn experts(&mut self, op: &Experts, extent: Extent) -> Result<()> {
-        let (shape, top_k) = (op.gate.shape(), self.width(op.selection.experts));
+        let gate = op.gate.as_ref().ok_or_else(|| super::unsupported("experts without a gate"))?;
+        let (shape, top_k) = (op.up.shape(), self.width(op.selection.experts));
         let assignments = extent.rows * top_k;
         // Panels are sized so that most experts fit in one, unless the padding would cost more than
         // dequantising twice. Every expert in use may leave one panel partly empty.
@@ -88,7 +89,7 @@ impl Lowering<'_> {
             let weight = self.adapted_weight(stack, output, top_k, extent)?;
             Ok(GemmWeight { biased_experts: stack.bias.is_some(), ..weight })
         };
-        let (gate, up) = (gemm_weight(&op.gate, hidden)?, gemm_weight(&op.up, hidden)?);
+        let (gate, up) = (gemm_weight(gate, hidden)?, gemm_weight(&op.up, hidden)?);
         let down = gemm_weight(&op.down, output)?;
         let gemms = ExpertGemms {
             gate_and_up: Gemm {

@@ -200,6 +200,12 @@ pub fn lower(
         step.workspace_used = 0;
         step.activation = group.iter().find_map(Op::activation).unwrap_or_default();
         step.prefetch_ranges = step.prefetch_ranges_for(later, extent)?;
+        if matches!(step.activation, Activation::ReluSquared | Activation::Sigmoid) {
+            return Err(unsupported(&format!("the activation {:?}", step.activation)));
+        }
+        if group.iter().any(|op| matches!(op, Op::Route(op) if op.routing.groups.is_some())) {
+            return Err(unsupported("routing in groups"));
+        }
         if extent.rows > 0 {
             step.group(group, extent)?;
         }
@@ -207,6 +213,10 @@ pub fn lower(
     }
     step.download(stage)?;
     Ok(step.lowered)
+}
+
+fn unsupported(what: &str) -> Error {
+    Error::Unsupported { device: "CUDA".into(), what: what.into() }
 }
 
 struct Lowering<'a> {
@@ -248,6 +258,16 @@ impl Lowering<'_> {
 
     fn op(&mut self, op: &Op, extent: Extent) -> Result<()> {
         match op {
+            Op::Mamba(_) => Err(unsupported("Mamba-2")),
+            Op::ShortConvolution(_) => Err(unsupported("a short convolution")),
+            Op::HeadLinear { .. } => Err(unsupported("a product for each head")),
+            Op::Attention(op) if op.layer.latent.is_some() => Err(unsupported("latent attention")),
+            Op::Attention(op) if op.layer.query_growth.is_some() => {
+                Err(unsupported("queries that grow with their position"))
+            }
+            &Op::Gate { gate, output, .. } if self.width(gate) != self.width(output) => {
+                Err(unsupported("a gate for each head"))
+            }
             Op::Embed { table, scale, axis, previous, output } => {
                 self.embed(table, *scale, *axis, previous.as_ref(), *output, extent)
             }

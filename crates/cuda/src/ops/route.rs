@@ -60,6 +60,7 @@ impl Lowering<'_> {
             && !routing.renormalise
             && routing.expert_scales.is_none()
             && shared.selection == gate.selection
+            && shared.gate.is_some()
             && shared.down.bias.is_none()
     }
 
@@ -71,7 +72,7 @@ impl Lowering<'_> {
         shared: &Experts,
         extent: Extent,
     ) -> Result<()> {
-        let projections = [&router.router, &gate.router, &shared.gate, &shared.up];
+        let projections = [&router.router, &gate.router, shared.first_stage().0, &shared.up];
         let [logits, gate_logits, gated, up] = self.project(router, projections, extent)?;
         let routing_weights = self.value(gate.selection.weights)?;
         let shared_gate = SharedGate {
@@ -83,7 +84,7 @@ impl Lowering<'_> {
         };
         self.select(router, logits, shared_gate, extent)?;
 
-        let width = shared.gate.shape().rows;
+        let width = shared.up.shape().rows;
         let hidden = self.temporary(4 * extent.rows * width);
         let operands = [gated, up].map(|partials| Operand {
             partials,

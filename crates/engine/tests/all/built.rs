@@ -71,7 +71,7 @@ fn the_estimate_counts_exactly_the_state_that_is_allocated() {
         let BuiltEngine { engine, memory, .. } = build(model, config(3), None);
         let caches = engine.program().kv_cache_owners().map(|op| &op.layer.cache);
         let kv_cache = caches.map(|it| it.keys.spec().bytes() + it.values.spec().bytes()).sum();
-        let state = engine.program().delta_net_ops().map(|op| op.layer.state.spec().bytes()).sum();
+        let state = engine.program().recurrent_states().map(|it| it.tensor.spec().bytes()).sum();
         assert_eq!((memory.kv_cache.0, memory.state.0), (kv_cache, state), "{model}");
     }
 }

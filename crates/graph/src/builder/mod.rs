@@ -3,9 +3,9 @@
 use quantmill_quant::Shape;
 
 use crate::{
-    AXES, Activation, AttentionLayer, Element, Epilogue, Error, ExpertSelection, Experts, Linear,
-    Location, Lora, Norm, Op, Precision, Program, Projection, Residual, Result, Route, Routing,
-    Rows, StateGroup, Tensor, TensorSpec, Value, ValueInfo, Weight,
+    AXES, Activation, AttentionLayer, Element, Epilogue, Error, Linear, Location, Lora, Norm, Op,
+    Precision, Program, Projection, Residual, Result, Rows, StateGroup, Tensor, TensorSpec, Value,
+    ValueInfo, Weight,
 };
 
 /// Returns a shape error from the enclosing function unless the condition holds.
@@ -17,6 +17,7 @@ macro_rules! ensure {
     };
 }
 
+mod experts;
 mod images;
 mod outputs;
 mod rows;
@@ -154,6 +155,28 @@ impl Builder {
         self.push(Op::Linear(Linear { input, norm: None, projections, epilogue }), output)
     }
 
+    /// Multiplies each head of a row by its own matrix of the stack.
+    pub fn head_linear(&mut self, input: Value, stack: &Weight) -> Result<Value> {
+        let ((rows, width), shape) = (self.shape("head linear", input)?, stack.shape());
+        let fits = shape.stack * shape.columns == width;
+        ensure!(fits, "head linear", "{stack:?} does not match rows of {width}");
+        let output = self.floats(rows, shape.stack * shape.rows);
+        self.push(
+            Op::HeadLinear { input, projection: Projection::of(stack.clone()), output },
+            output,
+        )
+    }
+
+    /// `activation(gate) * up`, where `gate` has an element for each head of `up`.
+    pub fn gate_heads(&mut self, gate: Value, up: Value, activation: Activation) -> Result<Value> {
+        let ((rows, heads), (up_rows, width)) =
+            (self.shape("gate", gate)?, self.shape("gate", up)?);
+        let fits = rows == up_rows && width.is_multiple_of(heads);
+        ensure!(fits, "gate", "{up_rows:?} rows of {width} are not {heads} heads for {rows:?}");
+        let output = self.floats(rows, width);
+        self.push(Op::Gate { gate, up, up_offset: 0, activation, output }, output)
+    }
+
     /// `activation(gate) * up`
     pub fn gate(&mut self, gate: Value, up: Value, activation: Activation) -> Result<Value> {
         let output = self.output_like_both("gate", gate, up)?;
@@ -191,64 +214,6 @@ impl Builder {
         ensure!(is_softcap(softcap), "softcap", "the softcap is {softcap}, not a positive number");
         let output = self.output_like_both("softcap", input, input)?;
         self.push(Op::Softcap { input, softcap, output }, output)
-    }
-
-    /// Selects the top-k experts for each row. The router has one row for each expert.
-    pub fn route(
-        &mut self,
-        input: Value,
-        router: &Projection,
-        routing: &Routing,
-    ) -> Result<ExpertSelection> {
-        const OP: &str = "route";
-        let (rows, width) = self.shape(OP, input)?;
-        let (count, top_k) = (router.shape().rows, routing.top_k);
-        check_projection(OP, router, Shape::matrix(count, width))?;
-        check_vector(OP, "the selection bias", routing.selection_bias.as_ref(), count)?;
-        check_vector(OP, "the experts' scales", routing.expert_scales.as_ref(), count)?;
-        let max = Routing::MAX_EXPERTS;
-        ensure!(count <= max, OP, "{count} experts are more than {max}");
-        let max = count.min(Routing::MAX_TOP_K);
-        ensure!((1..=max).contains(&top_k), OP, "top-k is {top_k}, not from 1 to {max}");
-
-        let experts = self.value(rows, top_k, Element::U32);
-        let selection = ExpertSelection { experts, weights: self.floats(rows, top_k) };
-        let (router, routing) = (router.clone(), routing.clone());
-        let op = Route { input, norm: None, router, routing, selection };
-        self.push(Op::Route(op), selection)
-    }
-
-    /// Runs the experts of a [`Builder::route`]. The stacks are gate, up and down.
-    pub fn experts(
-        &mut self,
-        input: Value,
-        selection: ExpertSelection,
-        stacks: [Projection; 3],
-        activation: Activation,
-    ) -> Result<Value> {
-        const OP: &str = "experts";
-        let (rows, width) = self.shape(OP, input)?;
-        let route = self.program.ops.iter().rev().find_map(|op| match op {
-            Op::Route(route) if op.writes() == [selection.experts, selection.weights] => {
-                Some(route)
-            }
-            _ => None,
-        });
-        let stack = route.map_or(0, |route| route.router.shape().rows);
-        let routed = stack > 0 && self.program[selection.weights].rows == rows;
-        ensure!(routed, OP, "the selection does not come from routing these rows");
-        let [gate, up, down] = stacks;
-        let hidden = gate.shape().rows;
-        check_projection(OP, &gate, Shape { stack, rows: hidden, columns: width })?;
-        check_projection(OP, &up, gate.shape())?;
-        check_projection(OP, &down, Shape { stack, rows: width, columns: hidden })?;
-        let (first, second) = (&gate.weight, &up.weight);
-        ensure!(first.format() == second.format(), OP, "{first:?} and {second:?} differ in format");
-
-        let output = self.floats(rows, width);
-        let (norm, residual) = (None, None);
-        let op = Experts { input, norm, selection, gate, up, down, activation, residual, output };
-        self.push(Op::Experts(op), output)
     }
 
     fn push_embed(&mut self, table: &Weight, scale: f32, axis: Option<usize>) -> Result<Value> {

@@ -4,20 +4,20 @@ use super::harness::Harness;
 use super::{CaseList, Rounding};
 use crate::{
     AttentionLayer, Batch, CacheType, Heads, KvCache, Limits, Mask, NO_PAGE, OutputRow,
-    PAGE_TOKENS, Result, Rope,
+    PAGE_TOKENS, QueryGrowth, Result, Rope,
 };
 
 /// For each step, how many tokens each sequence adds.
-type Schedule = &'static [&'static [usize]];
+pub type Schedule = &'static [&'static [usize]];
 
-const CHUNKS_THEN_DECODE: Schedule = &[&[1], &[1], &[29], &[1], &[1], &[1], &[130], &[1], &[3]];
-const RAGGED: Schedule = &[&[70, 1, 33], &[1, 1, 1], &[1, 64, 0], &[0, 1, 2], &[1, 1, 1]];
+pub const CHUNKS_THEN_DECODE: Schedule = &[&[1], &[1], &[29], &[1], &[1], &[1], &[130], &[1], &[3]];
+pub const RAGGED: Schedule = &[&[70, 1, 33], &[1, 1, 1], &[1, 64, 0], &[0, 1, 2], &[1, 1, 1]];
 const AROUND_WINDOW: Schedule = &[&[38, 2], &[1, 1], &[1, 0], &[1, 200], &[90, 1], &[1, 1]];
 const LONG: Schedule = &[&[1100, 255], &[1, 1], &[1, 1], &[1, 0], &[70, 1]];
 
 /// Decodes that bring drafts: every row count, from position 0, up to and across the edges of
 /// pages, and beside single rows and prefills.
-const DRAFTS: Schedule = &[
+pub const DRAFTS: Schedule = &[
     &[28, 3, 60],
     &[4, 2, 3],
     &[2, 1, 8],
@@ -27,7 +27,7 @@ const DRAFTS: Schedule = &[
     &[0, 4, 0],
     &[0, 0, 2],
 ];
-const LONG_DRAFTS: Schedule =
+pub const LONG_DRAFTS: Schedule =
     &[&[1021, 250], &[4, 8], &[2, 1], &[8, 0], &[3, 30], &[1, 5], &[4, 0]];
 
 #[derive(Clone, Copy)]
@@ -42,6 +42,7 @@ struct AttentionCase {
     window: Option<usize>,
     sinks: bool,
     output_gate: bool,
+    query_growth: Option<QueryGrowth>,
     /// Whether the values are the keys as they come in, under a norm of their own.
     normed_keys_as_values: bool,
     /// Whether two more layers share the cache: one for all rows, and one for the output rows.
@@ -89,6 +90,7 @@ pub fn cases(table: &mut CaseList) {
         window: None,
         sinks: false,
         output_gate: false,
+        query_growth: None,
         normed_keys_as_values: false,
         shared: false,
         schedule,
@@ -101,7 +103,10 @@ pub fn cases(table: &mut CaseList) {
     let tied = |case| AttentionCase { normed_keys_as_values: true, head_norms: true, ..case };
     let shared = |case| AttentionCase { shared: true, head_norms: true, ..case };
     let windowed = |case| AttentionCase { window: Some(40), schedule: AROUND_WINDOW, ..case };
+    let query_growth = Some(QueryGrowth { rate: 0.4, period: 24 });
     let cases = [
+        ("query-growth", AttentionCase { query_growth, ..plain(4, 1, 128, RAGGED) }),
+        ("96", plain(2, 2, 96, CHUNKS_THEN_DECODE)),
         ("sinks/ragged", with_sinks(plain(16, 2, 64, RAGGED))),
         ("sinks/window", with_sinks(windowed(plain(4, 2, 32, RAGGED)))),
         ("sinks/long", with_sinks(plain(2, 1, 64, LONG))),
@@ -141,6 +146,7 @@ pub fn cases(table: &mut CaseList) {
     for (name, case) in [
         ("grouped", plain(8, 2, 128, DRAFTS)),
         ("odd-group", plain(9, 3, 64, DRAFTS)),
+        ("query-growth", AttentionCase { query_growth, ..plain(4, 2, 64, DRAFTS) }),
         ("group-of-7", plain(7, 1, 96, DRAFTS)),
         ("ungrouped", plain(3, 3, 80, DRAFTS)),
         ("one-key-head", plain(20, 1, 16, DRAFTS)),
@@ -293,6 +299,8 @@ fn layer(harness: &mut Harness, case: AttentionCase, pages: usize) -> Result<Att
         value_norm: case.normed_keys_as_values.then_some(1e-6),
         sinks: case.sinks.then(|| harness.tensor(heads.query, 3.0)).transpose()?,
         output_gate: case.output_gate,
+        query_growth: case.query_growth,
+        latent: None,
         rope: Rope {
             frequencies: harness.device.upload(&frequencies)?,
             magnitude: 1.1,

@@ -8,7 +8,8 @@ use quantmill_quant::{Format, Shape};
 use super::harness::{Harness, whole_blocks};
 use super::{CaseList, Rounding};
 use crate::{
-    Activation, Batch, Limits, Lora, Projection, Result, Routing, Scoring, Tensor, Weight,
+    Activation, Batch, ExpertGroups, Limits, Lora, Projection, Result, Routing, Scoring, Tensor,
+    Weight,
 };
 
 /// How rows spread over the experts.
@@ -35,6 +36,7 @@ struct ExpertsCase {
     /// The LoRA ranks of gate, up and down; 0 for none.
     ranks: [usize; 3],
     counts: &'static [usize],
+    /// With `ReluSquared`, nothing has a gate.
     activation: Activation,
     biased: bool,
     /// The least widths of the input and of an expert's hidden rows.
@@ -61,6 +63,7 @@ pub fn cases(table: &mut CaseList) {
                 selection_bias,
                 scale: 2.5,
                 expert_scales: None,
+                groups: None,
             };
             route(harness, experts, &routing, balance, None)
         });
@@ -76,6 +79,26 @@ pub fn cases(table: &mut CaseList) {
         let expert_scales = Some(harness.norm(128)?.weight);
         route(harness, 128, &Routing { expert_scales, ..softmax_routing(8) }, Balance::Even, None)
     });
+    for (name, scoring, experts, top_k, groups) in [
+        ("best-two", Scoring::Sigmoid, 128, 8, ExpertGroups { count: 8, kept: 2, ranked_by: 2 }),
+        ("best-one", Scoring::Softmax, 160, 6, ExpertGroups { count: 8, kept: 3, ranked_by: 1 }),
+    ] {
+        table.both(&format!("route/groups/{name}"), Rounding::Half, move |harness| {
+            // The biases decide the groups. The one with the best expert is not among the best two.
+            let bias = |id: usize| match id {
+                3 => 9.0,
+                40 | 41 => 6.0,
+                100 | 111 => 8.0,
+                _ => 0.0,
+            };
+            let selection_bias = (scoring == Scoring::Sigmoid)
+                .then(|| harness.device.upload(&Vec::from_iter((0..experts).map(bias))))
+                .transpose()?;
+            let routing =
+                Routing { scoring, selection_bias, groups: Some(groups), ..softmax_routing(top_k) };
+            route(harness, experts, &routing, Balance::Even, None)
+        });
+    }
     table.both("route/adapted", Rounding::Half, route_with_lora);
     let base = ExpertsCase {
         experts: 5,
@@ -91,6 +114,7 @@ pub fn cases(table: &mut CaseList) {
         widths: [150, 75],
     };
     let plain = ExpertsCase { formats: [Format::Q8_0; 2], ..base };
+    let ungated = ExpertsCase { activation: Activation::ReluSquared, shared: true, ..base };
     let by_format = Format::ALL.iter().map(|&format| {
         (format.to_string(), ExpertsCase { formats: [format; 2], counts: &[1, 40], ..base })
     });
@@ -117,6 +141,22 @@ pub fn cases(table: &mut CaseList) {
                 biased: true,
                 ..base
             },
+        ),
+        ("relu-squared", ungated),
+        (
+            "relu-squared/1856",
+            ExpertsCase {
+                formats: [Format::Q5_0, Format::Q8_0],
+                widths: [2688, 1856],
+                experts: 3,
+                counts: &[1, 10],
+                shared: false,
+                ..ungated
+            },
+        ),
+        (
+            "relu-squared/adapted",
+            ExpertsCase { ranks: [0, 8, 8], biased: true, counts: &[1, 21], ..ungated },
         ),
         ("shared-expert", ExpertsCase { shared: true, counts: &[1, 21], ..base }),
         // Enough tiles of a short down projection that one block of a GPU takes several.
@@ -219,6 +259,7 @@ fn softmax_routing(top_k: usize) -> Routing {
         selection_bias: None,
         scale: 1.0,
         expert_scales: None,
+        groups: None,
     }
 }
 
@@ -263,15 +304,25 @@ fn moe_block(harness: &mut Harness, case: ExpertsCase) -> Result<()> {
         _ => softmax_routing(top_k),
     };
     let selection = builder.route(normed, &Projection::of(router), &routing)?;
-    let branch = builder.experts(normed, selection, stacks, activation)?;
+    let is_gated = activation != Activation::ReluSquared;
+    let branch = match stacks {
+        [_, up, down] if !is_gated => {
+            builder.ungated_experts(normed, selection, [up, down], activation)?
+        }
+        _ => builder.experts(normed, selection, stacks, activation)?,
+    };
     let mut output = builder.add(input, branch, 4.0)?;
     if shared {
         let mut dense = |like: &Weight| {
             harness.projection(like.format(), Shape { stack: 1, ..like.shape() }, false)
         };
-        let (gate, up) =
-            (builder.linear(normed, &dense(&gate)?)?, builder.linear(normed, &dense(&up)?)?);
-        let hidden = builder.gate(gate, up, Activation::Silu)?;
+        let gate = builder.linear(normed, &dense(&gate)?)?;
+        let hidden = if is_gated {
+            let up = builder.linear(normed, &dense(&up)?)?;
+            builder.gate(gate, up, Activation::Silu)?
+        } else {
+            builder.activation(gate, activation)?
+        };
         let branch = builder.linear(hidden, &dense(&down)?)?;
         output = builder.add(output, branch, 2.0)?;
     }

@@ -7,13 +7,16 @@ mod experts;
 mod harness;
 mod images;
 mod invariance;
+mod latent;
 mod linear;
 mod logit_edits;
 mod lora;
+mod mamba;
 mod masks;
 mod observation;
 mod rows;
 mod sampling;
+mod slots;
 
 use std::fmt;
 use std::sync::Arc;
@@ -142,6 +145,8 @@ pub fn cases() -> Vec<Case> {
     masks::cases(&mut table);
     encoders::cases(&mut table);
     delta_net::cases(&mut table);
+    mamba::cases(&mut table);
+    latent::cases(&mut table);
     experts::cases(&mut table);
     lora::cases(&mut table);
     sampling::cases(&mut table);

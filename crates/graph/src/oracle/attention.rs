@@ -3,8 +3,8 @@
 use super::TensorData;
 use super::step::{Evaluator, rms_norm, sigmoid, softcapped, softmax};
 use crate::{
-    Attention, AttentionLayer, Batch, KvCache, Norm, PAGE_TOKENS, Result, Rope, Rows, Sequence,
-    Value,
+    Attention, AttentionLayer, Batch, Heads, KvCache, Norm, PAGE_TOKENS, Result, Rope, Rows,
+    Sequence, Value,
 };
 
 pub fn attend(evaluator: &Evaluator, op: &Attention) -> Result<Vec<f64>> {
@@ -21,26 +21,36 @@ pub fn attend(evaluator: &Evaluator, op: &Attention) -> Result<Vec<f64>> {
         _ => batch.sequences.clone(),
     };
 
-    let mut output = vec![];
+    let (mut output, value_heads) = (vec![], layer.value_heads());
+    let latent_queries = op.latent_queries.map_or(&[][..], |it| evaluator.data(it));
+    let mut latent_queries = latent_queries.chunks(value_heads.dim);
     for ((sequence, row), queries) in rows_of(&sequences).zip(evaluator.rows(op.queries)) {
         let angles = angles(batch, layer, sequence, row)?;
         for (head, query_and_gate) in queries.chunks(layer.query_stride()).enumerate() {
             let (query, gate) = query_and_gate.split_at(dim);
             let query = norm_and_rotate(query, layer.query_norm.as_ref(), layer, &angles)?;
-            let start =
-                |seen| cache_offset(batch, op, sequence, seen) + head / layer.heads.group() * dim;
+            let latent_query = latent_queries.next().unwrap_or_default();
+            let growth = layer.query_growth.map_or(1.0, |it| it.factor(sequence.position_of(row)));
+            let start = |seen| {
+                [layer.heads, value_heads].map(|heads| {
+                    cache_offset(batch, op, heads, sequence, seen)
+                        + head / heads.group() * heads.dim
+                })
+            };
             let starts = Vec::from_iter(layer.visible(batch, sequence, row).map(start));
-            let score = |&start: &usize| {
-                let dot: f64 = query.iter().zip(&keys[start..]).map(|(q, k)| q * k).sum();
-                let score = dot * f64::from(layer.scale);
+            let score = |&[key, value]: &[usize; 2]| {
+                let pairs =
+                    query.iter().zip(&keys[key..]).chain(latent_query.iter().zip(&values[value..]));
+                let score =
+                    pairs.map(|(q, k)| q * k).sum::<f64>() * f64::from(layer.scale * growth);
                 layer.softcap.map_or(score, |softcap| softcapped(score, softcap))
             };
             let sink = sinks.as_ref().map(|sinks| sinks[head]);
             let probabilities = softmax(&Vec::from_iter(starts.iter().map(score).chain(sink)));
-            output.extend((0..dim).map(|i| {
+            output.extend((0..value_heads.dim).map(|i| {
                 let terms = starts.iter().zip(&probabilities);
                 let sum: f64 =
-                    terms.map(|(start, probability)| probability * values[start + i]).sum();
+                    terms.map(|([_, start], probability)| probability * values[start + i]).sum();
                 sum * gate.get(i).map_or(1.0, |&gate| sigmoid(gate))
             }));
         }
@@ -53,15 +63,19 @@ fn write_cache(evaluator: &Evaluator, op: &Attention, [keys, values]: [Value; 2]
     let rows = evaluator.rows(keys).zip(evaluator.rows(values));
     for ((sequence, row), (keys, values)) in rows_of(&batch.sequences).zip(rows) {
         let (position, angles) = (sequence.position_of(row), angles(batch, layer, sequence, row)?);
-        for (head, (key, value)) in keys.chunks(dim).zip(values.chunks(dim)).enumerate() {
+        let values = rms_norm(values, layer.latent.as_ref().map(|latent| &latent.norm))?;
+        let values = values.chunks(layer.value_heads().dim);
+        for (head, (key, value)) in keys.chunks(dim).zip(values).enumerate() {
             let key = norm_and_rotate(key, layer.key_norm.as_ref(), layer, &angles)?;
             let mean_square = value.iter().map(|x| x * x).sum::<f64>() / dim as f64;
             let divisor =
                 layer.value_norm.map_or(1.0, |epsilon| (mean_square + f64::from(epsilon)).sqrt());
             let value = Vec::from_iter(value.iter().map(|x| x / divisor));
-            let start = cache_offset(batch, op, sequence, position) + head * dim;
-            for (cache, head) in [(&layer.cache.keys, key), (&layer.cache.values, value)] {
-                cache.storage::<TensorData>()?.lock()[start..][..dim].copy_from_slice(&head);
+            for (cache, elements) in [(&layer.cache.keys, key), (&layer.cache.values, value)] {
+                let heads = Heads { dim: elements.len(), ..layer.heads };
+                let start = cache_offset(batch, op, heads, sequence, position) + head * heads.dim;
+                cache.storage::<TensorData>()?.lock()[start..][..heads.dim]
+                    .copy_from_slice(&elements);
             }
         }
     }
@@ -90,10 +104,15 @@ fn angles(
 }
 
 /// Where the heads of one position start in the keys, or in the values.
-fn cache_offset(batch: &Batch, op: &Attention, sequence: &Sequence, position: usize) -> usize {
-    let AttentionLayer { heads, cache, .. } = &op.layer;
+fn cache_offset(
+    batch: &Batch,
+    op: &Attention,
+    heads: Heads,
+    sequence: &Sequence,
+    position: usize,
+) -> usize {
     let page = batch.table(sequence, op.group)[position / PAGE_TOKENS] as usize;
-    page * KvCache::page_len(*heads, cache.element())
+    page * KvCache::page_len(heads, op.layer.cache.element())
         + position % PAGE_TOKENS * heads.key_value * heads.dim
 }
 

@@ -2,7 +2,7 @@
 //! then the convolution's earlier rows, oldest first.
 
 use super::TensorData;
-use super::step::{Evaluator, rms_norm, sigmoid};
+use super::step::{Evaluator, rms_norm, sigmoid, softplus};
 use crate::{Activation, DeltaNet, Result};
 
 const DIM: usize = DeltaNet::DIM;
@@ -84,8 +84,4 @@ fn delta_rule(matrix: &mut [f64], qkv: &[f64], decay: f64, beta: f64) -> Vec<f64
         (0..DIM).map(|i| matrix[i * DIM + column] * query[i]).sum::<f64>() / (DIM as f64).sqrt()
     };
     qkv[2 * DIM..].iter().enumerate().map(column_result).collect()
-}
-
-fn softplus(x: f64) -> f64 {
-    x.max(0.0) + (-x.abs()).exp().ln_1p()
 }

@@ -2,7 +2,7 @@
 
 use super::TensorData;
 use super::step::{Evaluator, project, rms_norm, sigmoid, softmax};
-use crate::{Experts, Result, Route, Scoring};
+use crate::{ExpertGroups, Experts, Result, Route, Scoring};
 
 /// The selected expert ids and their routing weights.
 pub fn route(evaluator: &Evaluator, op: &Route) -> Result<Vec<Vec<f64>>> {
@@ -19,6 +19,15 @@ pub fn route(evaluator: &Evaluator, op: &Route) -> Result<Vec<Vec<f64>>> {
         };
         let mut selected: Vec<usize> = (0..count).collect();
         selected.sort_by(|&a, &b| (scores[b] + bias[b]).total_cmp(&(scores[a] + bias[a])));
+        if let Some(ExpertGroups { count: groups, kept, ranked_by }) = routing.groups {
+            let merit = |group: usize| -> f64 {
+                let members = selected.iter().filter(|&&expert| expert * groups / count == group);
+                members.take(ranked_by).map(|&expert| scores[expert] + bias[expert]).sum()
+            };
+            let mut ranked = Vec::from_iter(0..groups);
+            ranked.sort_by(|&a, &b| merit(b).total_cmp(&merit(a)));
+            selected.retain(|expert| ranked[..kept].contains(&(expert * groups / count)));
+        }
         selected.truncate(routing.top_k);
         let total = selected.iter().map(|&expert| scores[expert]).sum();
         let divisor = if routing.renormalise { total } else { 1.0 };
@@ -31,7 +40,7 @@ pub fn route(evaluator: &Evaluator, op: &Route) -> Result<Vec<Vec<f64>>> {
 }
 
 pub fn run_experts(evaluator: &Evaluator, op: &Experts) -> Result<Vec<f64>> {
-    let width = op.gate.shape().columns;
+    let width = op.up.shape().columns;
     let input = rms_norm(evaluator.data(op.input), op.norm.as_ref())?;
     let mut output = vec![0.0; input.len()];
     let selections = evaluator.rows(op.selection.experts).zip(evaluator.rows(op.selection.weights));
@@ -40,8 +49,10 @@ pub fn run_experts(evaluator: &Evaluator, op: &Experts) -> Result<Vec<f64>> {
         let adapter = evaluator.adapter(op.input, index);
         for (&id, weight) in ids.iter().zip(weights) {
             let expert = id as usize;
-            let (gate, up) =
-                (project(row, &op.gate, expert, adapter)?, project(row, &op.up, expert, adapter)?);
+            let (activated, multiplier) = op.first_stage();
+            let gate = project(row, activated, expert, adapter)?;
+            let up = multiplier
+                .map_or(Ok(vec![1.0; gate.len()]), |up| project(row, up, expert, adapter))?;
             let hidden = Evaluator::gated(op.activation, &gate, &up);
             for (sum, term) in sums.iter_mut().zip(project(&hidden, &op.down, expert, adapter)?) {
                 *sum += weight * term;

@@ -4,6 +4,7 @@ mod attention;
 mod delta_net;
 mod experts;
 mod images;
+mod mamba;
 mod rows;
 mod sample;
 mod step;

@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use super::{Decoded, TensorData, attention, delta_net, experts, images, rows, sample};
+use super::{Decoded, TensorData, attention, delta_net, experts, images, mamba, rows, sample};
 use crate::{
     Activation, Batch, Epilogue, Linear, Location, Lora, Norm, Op, PREVIOUS_OUTPUT, Program,
     Projection, Residual, Result, Value,
@@ -64,6 +64,8 @@ impl<'a> Evaluator<'a> {
             Activation::Gelu => {
                 x / 2.0 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()) * up
             }
+            Activation::ReluSquared => x.clamp(0.0, f64::INFINITY).powi(2) * up,
+            Activation::Sigmoid => sigmoid(x) * up,
             Activation::ErfGelu => x * normal_cdf(x) * up,
             Activation::ClampedSwiglu => {
                 let x = x.clamp(f64::NEG_INFINITY, limit);
@@ -106,6 +108,15 @@ impl<'a> Evaluator<'a> {
             Op::Experts(op) => experts::run_experts(self, op)?,
             Op::Attention(op) => attention::attend(self, op)?,
             Op::DeltaNet(op) => delta_net::mix(self, op)?,
+            Op::Mamba(op) => mamba::scan(self, op)?,
+            Op::ShortConvolution(op) => mamba::short_convolution(self, op)?,
+            Op::HeadLinear { input, projection, .. } => {
+                let (shape, mut products) = (projection.shape(), vec![]);
+                for (index, head) in self.data(*input).chunks(shape.columns).enumerate() {
+                    products.extend(project(head, projection, index % shape.stack, None)?);
+                }
+                products
+            }
             Op::Embed { table, scale, axis, previous, .. } => {
                 let (decoded, width) = (table.storage::<Decoded>()?, table.shape().columns);
                 let previous = previous.as_ref().map_or(Ok(vec![]), TensorData::copy_of)?;
@@ -132,10 +143,13 @@ impl<'a> Evaluator<'a> {
                     .map(|(base, branch)| scale * (base + branch))
                     .collect()
             }
-            Op::Gate { gate, up, up_offset, activation, .. } => {
-                (self.rows(*gate).zip(self.rows(*up)))
-                    .flat_map(|(gate, up)| Self::gated(*activation, gate, &up[*up_offset..]))
-                    .collect()
+            Op::Gate { gate, up, up_offset, activation, output } => {
+                let width = self.program[*output].width;
+                let row = |(gate, up): (&[f64], &[f64])| {
+                    let gate = Vec::from_iter((0..width).map(|at| gate[at * gate.len() / width]));
+                    Self::gated(*activation, &gate, &up[*up_offset..])
+                };
+                self.rows(*gate).zip(self.rows(*up)).flat_map(row).collect()
             }
             Op::Add { branch, residual, .. } => self.add(*residual, self.data(*branch)),
             Op::Softcap { input, softcap, .. } => {
@@ -226,6 +240,10 @@ pub fn project(
 
 pub fn softcapped(x: f64, softcap: f32) -> f64 {
     if x.is_finite() { f64::from(softcap) * (x / f64::from(softcap)).tanh() } else { x }
+}
+
+pub fn softplus(x: f64) -> f64 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
 
 pub fn sigmoid(x: f64) -> f64 {

@@ -122,6 +122,8 @@ impl Layer for Attention<'_> {
             softcap: self.softcap,
             sinks: self.sinks.then(|| layer.vector("attn_sinks.weight", query)),
             output_gate: self.output_gate,
+            query_growth: None,
+            latent: None,
         };
         let attended = match keys_values {
             Some([keys, values]) => layer.ops().attention([queries, keys, values], &attention)?,

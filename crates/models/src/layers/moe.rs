@@ -77,7 +77,15 @@ impl Moe {
         let selection_bias = self.selection_bias.then(|| layer.vector("exp_probs_b.bias", experts));
         let expert_scales =
             self.expert_scales.then(|| layer.vector("ffn_down_exps.scale", experts));
-        let routing = Routing { scoring, top_k, renormalise, selection_bias, scale, expert_scales };
+        let routing = Routing {
+            scoring,
+            top_k,
+            renormalise,
+            selection_bias,
+            scale,
+            expert_scales,
+            groups: None,
+        };
         Ok(layer.ops().route(x, &router, &routing)?)
     }
 

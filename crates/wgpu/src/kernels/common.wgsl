@@ -69,6 +69,11 @@ fn gated(gate: f32, up: f32) -> f32 {
     polynomial = fma(polynomial, square, COEFFICIENT);
 #end
     return gate * sigmoid(gate * polynomial) * up;
+#elif RELU_SQUARED
+    let positive = select(gate, 0.0, gate < 0.0);
+    return positive * positive * up;
+#elif SIGMOID
+    return sigmoid(gate) * up;
 #elif CLAMPED_SWIGLU
     // `min` and `clamp` would hide a NaN, which must reach the result.
     let capped = select(gate, SWIGLU_LIMIT, gate > SWIGLU_LIMIT);

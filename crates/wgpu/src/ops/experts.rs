@@ -46,7 +46,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn experts(&mut self, op: &Experts) -> Result<()> {
-        let (shape, top_k) = (op.gate.shape(), self.width(op.selection.experts));
+        let (shape, top_k) = (op.up.shape(), self.width(op.selection.experts));
         let (experts, routing_weights) =
             (&self.value(op.selection.experts)?, &self.value(op.selection.weights)?);
         let assignments = self.rows * top_k;
@@ -54,7 +54,9 @@ impl Lowering<'_> {
         let routed = |routing_weights| Some(Assignments { experts, top_k, routing_weights });
         let plain = Gemm::of(&self.value(op.input)?, shape.columns);
         let mut gate_and_up = Gemm { norm: op.norm.as_ref(), routed: routed(None), ..plain };
-        self.add_weight(&mut gate_and_up, &op.gate, Some(&op.up), &hidden)?;
+        let (activated, multiplier) = op.first_stage();
+        gate_and_up.is_activated = multiplier.is_none();
+        self.add_weight(&mut gate_and_up, activated, multiplier, &hidden)?;
         let mut down =
             Gemm { routed: routed(Some(routing_weights)), ..Gemm::of(&hidden, shape.rows) };
 

@@ -93,7 +93,20 @@ impl Lowering<'_> {
     }
 
     fn op(&mut self, op: &Op) -> Result<()> {
+        let device = &self.device.caps().id;
+        let unsupported = |what: &str| {
+            Err(quantmill_graph::Error::Unsupported { device: device.clone(), what: what.into() })
+        };
         match op {
+            Op::Mamba(_) => unsupported("Mamba-2"),
+            Op::ShortConvolution(_) => unsupported("a short convolution"),
+            Op::HeadLinear { .. } => unsupported("a product for each head"),
+            Op::Attention(op) if op.layer.latent.is_some() => unsupported("latent attention"),
+            Op::Attention(op) if op.layer.query_growth.is_some() => unsupported("growing queries"),
+            Op::Route(op) if op.routing.groups.is_some() => unsupported("routing in groups"),
+            &Op::Gate { gate, output, .. } if self.width(gate) != self.width(output) => {
+                unsupported("a gate for each head")
+            }
             Op::Embed { table, scale, axis, previous, output } => {
                 self.embed(table, *scale, *axis, previous.as_ref(), *output)
             }
@@ -136,6 +149,8 @@ impl Lowering<'_> {
     fn launch(&self, file: &'static str, threads: usize) -> Launch {
         let launch = match self.activation {
             Activation::Silu => Launch::new(file, threads),
+            Activation::ReluSquared => Launch::new(file, threads).with("RELU_SQUARED", true),
+            Activation::Sigmoid => Launch::new(file, threads).with("SIGMOID", true),
             Activation::Gelu => (Launch::new(file, threads).with("GELU", true))
                 .with("GELU_LINEAR", Activation::GELU[0])
                 .with("GELU_CUBIC", Activation::GELU[1]),

@@ -106,6 +106,7 @@ fn gates_experts_and_their_adapters_run_in_shards() {
                 renormalise: true,
                 selection_bias: None,
                 expert_scales: None,
+                groups: None,
                 scale: 1.0,
             };
             let factor = Vec::from_iter(floats(2 * 8 * 512).iter().map(|value| value / 16.0));
@@ -137,6 +138,7 @@ fn a_router_may_have_one_expert() {
                 renormalise: false,
                 selection_bias: None,
                 expert_scales: None,
+                groups: None,
                 scale: 2.5,
             };
             let input = builder.input(width)?;

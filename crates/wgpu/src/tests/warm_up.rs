@@ -34,6 +34,7 @@ fn decoder(device: &dyn Device) -> Result<Program> {
         renormalise: true,
         selection_bias: None,
         expert_scales: None,
+        groups: None,
         scale: 1.0,
     };
 

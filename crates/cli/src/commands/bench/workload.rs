@@ -7,15 +7,11 @@ use anyhow::Result;
 use quantmill_engine::{
     Engine, EngineConfig, GenerationConfig, LogitProcessing, Request, RequestKind,
 };
-use quantmill_graph::{Batch, DeltaNet, Program, RowSlots, Rows, Sequence, StateSlots};
+use quantmill_graph::{Batch, Program, RowSlots, Rows, Sequence, StateSlots};
 use quantmill_models::Head;
 
 use crate::adaptations::AdaptationFlags;
 use crate::model::LoadFlags;
-
-/// For one row and one head: each element of the state is decayed, and takes part in three
-/// multiply-adds, which recall a value, store one and answer the query.
-const DELTA_RULE_FLOPS: usize = 7 * DeltaNet::DIM * DeltaNet::DIM;
 
 /// A benchmark of a language model, such as `pp512`, `tg32x8@1024` or `tg64+3`.
 #[derive(Clone, Copy, Debug)]
@@ -123,8 +119,8 @@ impl Workload {
         let rows = if self.generates { outputs } else { self.tokens };
         // Each pass reads the recurrent state, and writes it for each row that wants a result.
         let mut state_bytes = passes * (1 + outputs) * program.slot_bytes();
-        let value_heads: usize = program.delta_net_ops().map(|op| op.layer.heads.value).sum();
-        let row_flops = program.matmul_flops(Rows::Tokens) + value_heads * DELTA_RULE_FLOPS;
+        let state_flops: usize = program.recurrent_states().map(|state| state.row_flops).sum();
+        let row_flops = program.matmul_flops(Rows::Tokens) + state_flops;
         let mut flops = passes * (rows * row_flops + outputs * program.matmul_flops(Rows::Outputs));
         for position in self.depth..self.depth + passes {
             for op in program.attention_ops() {

@@ -127,6 +127,10 @@ pub fn prepare_weight<I: Isa>(
 pub enum MatmulEpilogue<'a> {
     /// Each weight's result goes to its own output.
     Store,
+    /// Likewise, but in the row that the input was gathered from. No two may have the same source.
+    StoreAtSource,
+    /// `activation(only)`
+    Activate(Activation),
     /// `activation(first) * second` goes to the first weight's output.
     Gate(Activation),
     /// `base + scale * only`
@@ -348,9 +352,14 @@ impl Matmul<'_> {
         let height = projection.weight.shape.rows;
         let (first, end) = (panel * LANES, height.min((panel + 1) * LANES));
         for ((row, sum), up) in chunk.rows.clone().zip(sums).zip(ups) {
+            let row = match (self.epilogue, self.sources) {
+                (MatmulEpilogue::StoreAtSource, Some(sources)) => sources[row] as usize,
+                _ => row,
+            };
             let (range, sum) = (row * height + first..row * height + end, isa.load(sum));
             let result = match self.epilogue {
-                MatmulEpilogue::Store => sum,
+                MatmulEpilogue::Store | MatmulEpilogue::StoreAtSource => sum,
+                MatmulEpilogue::Activate(activation) => gated(isa, activation, sum, isa.splat(1.0)),
                 MatmulEpilogue::Gate(activation) => gated(isa, activation, sum, isa.load(up)),
                 MatmulEpilogue::Add { base, scale } => {
                     sum.mul_add(isa.splat(scale), load(isa, &base[range.clone()], 0))
