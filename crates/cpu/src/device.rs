@@ -108,6 +108,7 @@ impl Cpu {
             max_cache_bytes: isize::MAX as usize,
             rounds_to_int8: true,
             batch_invariant: true,
+            kernels_by_phase: false,
             step_tokens: 256,
             steps_in_flight: 1,
             // Reading the weights takes about as long as computing two rows.

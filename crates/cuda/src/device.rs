@@ -82,6 +82,7 @@ impl Cuda {
             max_cache_bytes: memory_bytes,
             rounds_to_int8: false,
             batch_invariant: options.deterministic,
+            kernels_by_phase: false,
             step_tokens: 2048,
             steps_in_flight: SLOTS,
             row_cost: 0.06,

@@ -75,7 +75,8 @@ impl Cache {
     pub fn find(&self, task: &Task) -> Prefix {
         let has_snapshot = |key| self.slots.as_ref().is_none_or(|slots| slots.pool().has(key));
         let tokens = &task.tokens[..task.next_output];
-        self.pages.find(task.scope, task.adaptation, tokens, has_snapshot)
+        let decode_from = if task.caches_by_phase { task.decode_from } else { usize::MAX };
+        self.pages.find(task.scope, task.adaptation, tokens, decode_from, has_snapshot)
     }
 
     /// Starts a task from that prefix, unless there are too few pages.

@@ -11,7 +11,8 @@ use quantmill_models::{Head, LoadedModel, Variant};
 use crate::drafts::{Drafting, Follower};
 use crate::saved_state::SavedState;
 use crate::{
-    Adaptation, EngineConfig, Error, Event, Request, RequestId, RequestKind, Result, Scheduler,
+    Adaptation, EngineConfig, Error, Event, Phases, Request, RequestId, RequestKind, Result,
+    Scheduler,
 };
 
 /// Runs requests on a model, a step at a time.
@@ -60,8 +61,8 @@ impl Engine {
         for &variant in &variants {
             executables.push(device.compile(&program(variant)?, limits)?);
         }
-        let (mut scheduler, program) =
-            (Scheduler::new(limits, capacity), program(Variant::default())?);
+        let mut scheduler = Scheduler::new(limits, capacity).with_phases(Phases::of(device.caps()));
+        let program = program(Variant::default())?;
         let (speculation, follower) = drafting.finish(&program, &cache, &sampled)?;
         speculation.into_iter().for_each(|speculation| scheduler.speculate(speculation));
         Ok(Self {

@@ -57,5 +57,5 @@ pub use request::{
     Adaptation, Event, EventKind, GenerationConfig, Request, RequestGroup, RequestId, RequestKind,
 };
 pub use sampling::SamplingOptions;
-pub use scheduler::{Scheduler, SchedulerStats};
+pub use scheduler::{Phases, Scheduler, SchedulerStats};
 pub use scope::CacheScope;

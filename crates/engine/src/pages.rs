@@ -27,6 +27,8 @@ pub struct PageTables {
     /// Of the last whole page that is cached, or of the adaptation before there is one.
     key: Key,
     branches: BranchPoints,
+    /// As in [`Pages::find`].
+    decode_from: usize,
 }
 
 /// The start of a prompt that the prefix cache has.
@@ -38,6 +40,7 @@ pub struct Prefix {
     pages: Vec<(Key, usize)>,
     /// The tokens that full attention has, which may be more.
     pub matched: usize,
+    decode_from: usize,
 }
 
 impl Prefix {
@@ -97,23 +100,25 @@ impl Pages {
     }
 
     /// The longest start of `tokens` that `scope` has in the prefix cache, and that a row can follow
-    /// on from. `can_resume` must also allow the key of its last page.
+    /// on from. `can_resume` must also allow the key of its last page. The tokens from `decode_from` on match
+    /// only generated ones, and the others only a prompt's.
     pub fn find(
         &self,
         scope: CacheScope,
         adaptation: Adaptation,
         tokens: &[u32],
+        decode_from: usize,
         can_resume: impl Fn(Key) -> bool,
     ) -> Prefix {
         let root = Key { scope, hash: self.hasher.hash_one(adaptation.identity()) };
-        let mut pages = self.matching_pages(root, tokens);
+        let mut pages = self.matching_pages(root, tokens, decode_from);
         let matched = pages.last().map_or(0, |&(_, end)| end);
         while let Some(&(key, end)) = pages.last()
             && !(can_resume(key) && self.has_windows(&pages, end))
         {
             pages.pop();
         }
-        Prefix { root, pages, matched }
+        Prefix { root, pages, matched, decode_from }
     }
 
     /// Tables that hold a prefix which has just been found.
@@ -133,6 +138,7 @@ impl Pages {
             cached,
             key,
             branches,
+            decode_from: prefix.decode_from,
         };
         if !cached.is_multiple_of(PAGE_TOKENS) {
             self.at_page(&tables, cached / PAGE_TOKENS, PagePool::withdraw);
@@ -175,7 +181,7 @@ impl Pages {
     pub fn advance(&mut self, tables: &mut PageTables, tokens: &[u32]) {
         let pages = tokens.chunks_exact(PAGE_TOKENS).enumerate();
         for (index, page) in pages.skip(tables.cached / PAGE_TOKENS) {
-            tables.key = self.chain(tables.key, page);
+            tables.key = self.chain(tables.key, index * PAGE_TOKENS, page, tables.decode_from);
             self.at_page(tables, index, |pool, page| pool.publish(page, tables.key));
         }
         tables.cached = tokens.len();
@@ -195,8 +201,9 @@ impl Pages {
 
     /// The key of the page in which `tokens` end. They start with all that `tables` have cached.
     pub fn key_of(&self, tables: &PageTables, tokens: &[u32]) -> Key {
-        let pages = tokens.chunks(PAGE_TOKENS).skip(tables.cached / PAGE_TOKENS);
-        pages.fold(tables.key, |key, page| self.chain(key, page))
+        let pages = (0..).step_by(PAGE_TOKENS).zip(tokens.chunks(PAGE_TOKENS));
+        let chain = |key, (start, page)| self.chain(key, start, page, tables.decode_from);
+        pages.skip(tables.cached / PAGE_TOKENS).fold(tables.key, chain)
     }
 
     /// Releases a sequence's pages. What they hold can be found until their room is needed.
@@ -222,10 +229,17 @@ impl Pages {
     }
 
     /// The key and end of each page of the longest start of `tokens` that full attention has.
-    fn matching_pages(&self, mut key: Key, tokens: &[u32]) -> Vec<(Key, usize)> {
+    fn matching_pages(
+        &self,
+        mut key: Key,
+        tokens: &[u32],
+        decode_from: usize,
+    ) -> Vec<(Key, usize)> {
         let mut found = vec![];
         for (start, page) in (0..).step_by(PAGE_TOKENS).zip(tokens.chunks(PAGE_TOKENS)) {
-            let mut starts = (1..=page.len()).rev().map(|len| (self.chain(key, &page[..len]), len));
+            let mut starts = (1..=page.len())
+                .rev()
+                .map(|len| (self.chain(key, start, &page[..len], decode_from), len));
             let Some((next, len)) = starts.find(|&(key, _)| self.has(key)) else { break };
             key = next;
             found.push((key, start + len));
@@ -252,8 +266,10 @@ impl Pages {
         }
     }
 
-    fn chain(&self, before: Key, tokens: &[u32]) -> Key {
-        Key { hash: self.hasher.hash_one((before.hash, tokens)), ..before }
+    /// The key of a page whose `tokens` are those from position `start` on.
+    fn chain(&self, before: Key, start: usize, tokens: &[u32], decode_from: usize) -> Key {
+        let prompt_tokens = decode_from.saturating_sub(start).min(tokens.len());
+        Key { hash: self.hasher.hash_one((before.hash, tokens, prompt_tokens)), ..before }
     }
 }
 

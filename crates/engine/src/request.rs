@@ -37,6 +37,9 @@ pub struct Request {
     pub scope: CacheScope,
     /// It shares its places and its part of a step with the requests of this group.
     pub group: RequestGroup,
+    /// How many tokens at the end of the prompt are computed as if they had been generated. With 1, a
+    /// benchmark of decode has no prefill in it.
+    pub generated: usize,
 }
 
 impl Request {
@@ -48,6 +51,7 @@ impl Request {
             adaptation,
             scope: CacheScope::default(),
             group: RequestGroup::unique(),
+            generated: 0,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use quantmill_graph::{
-    Batch, LogitBias, LogitEdits, NO_TOKEN, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT,
+    Batch, LogitBias, LogitEdits, NO_TOKEN, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Phase,
 };
 
 use crate::drafts::DECODE_DRAFTS;
@@ -30,6 +30,10 @@ pub struct Task {
     pub awaited_by: Option<usize>,
     /// Those that the host knows.
     pub tokens: Vec<u32>,
+    /// The position of its first generated token.
+    pub decode_from: usize,
+    /// Whether the prefix cache must tell its generated tokens from the same ones in a prompt.
+    pub caches_by_phase: bool,
     pub pages: PageTables,
     /// It means something only while the task runs on a recurrent model.
     pub slot: SequenceSlot,
@@ -59,7 +63,7 @@ pub struct Task {
 
 impl Task {
     pub fn new(id: RequestId, request: Request, context: usize) -> Self {
-        let Request { prompt, mut kind, adaptation, scope, group } = request;
+        let Request { prompt, mut kind, adaptation, scope, group, generated } = request;
         let (next_output, mask) = match &mut kind {
             RequestKind::Score { from } => (*from, None),
             RequestKind::Generate(params) => {
@@ -77,6 +81,8 @@ impl Task {
             expected_cached: 0,
             awaited_by: None,
             prompt_tokens: prompt.len(),
+            decode_from: prompt.len().saturating_sub(generated),
+            caches_by_phase: false,
             tokens: prompt,
             pages: PageTables::default(),
             slot: SequenceSlot::default(),
@@ -143,6 +149,11 @@ impl Task {
     /// How many of those have not been scheduled.
     pub fn pending(&self) -> usize {
         self.rows() - self.scheduled
+    }
+
+    /// The phase of its next row. Tokens that are computed again after a preemption keep theirs.
+    pub fn phase(&self) -> Phase {
+        if self.scheduled < self.decode_from { Phase::Prefill } else { Phase::Decode }
     }
 
     /// How many of the pending rows want a result.

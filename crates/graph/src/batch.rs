@@ -18,6 +18,15 @@ pub const NO_PAGE: u32 = u32::MAX;
 /// [`crate::Program::with_feedback`].
 pub const PREVIOUS_OUTPUT: u32 = 1 << 31;
 
+/// The two kinds of rows that a language model computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Phase {
+    /// The rows of a prompt, however few.
+    Prefill,
+    /// Generated tokens and drafts, however many.
+    Decode,
+}
+
 /// The tokens of one step. One prompt is a batch of one sequence.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
@@ -46,6 +55,8 @@ pub struct Batch {
     pub biases: Vec<LogitBias>,
     /// The masks of all output rows.
     pub masks: Vec<u32>,
+    /// The phase of all its rows, if they share one. See [`crate::Caps::kernels_by_phase`].
+    pub phase: Option<Phase>,
 }
 
 /// The part of one sequence that a step processes.
@@ -107,6 +118,7 @@ impl Batch {
         self.adapters.clear();
         self.biases.clear();
         self.masks.clear();
+        self.phase = None;
     }
 
     /// Appends a sequence's next tokens, from `position` on, and returns their rows. It takes a
@@ -150,6 +162,12 @@ impl Batch {
         if let Some(sequence) = self.sequences.last_mut() {
             sequence.row_slots = row_slots;
         }
+    }
+
+    /// Whether any row leaves its recurrent state in a slot of its own, as only those of
+    /// [`Phase::Decode`] can.
+    pub fn has_row_slots(&self) -> bool {
+        self.sequences.iter().any(|sequence| sequence.row_slots.iter().next().is_some())
     }
 
     /// For each output row, a sequence of that row alone, whose `rows` count outputs and not tokens.

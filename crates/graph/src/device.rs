@@ -29,6 +29,9 @@ pub struct Caps {
     /// Whether a row's results have the same bits alone, in any batch and in any chunk of a prefill.
     /// Programs on images need not.
     pub batch_invariant: bool,
+    /// Whether [`Batch::phase`] chooses its kernels. A row then has the same bits in every step of
+    /// one phase, and other bits in the other, so a step should not mix the two.
+    pub kernels_by_phase: bool,
     /// The step size, in tokens, past which prefill gets no faster.
     pub step_tokens: usize,
     /// How many steps may be submitted and not yet waited for. With 2, the host prepares one step
@@ -184,6 +187,7 @@ pub trait Executable: Send {
     fn output(&self, index: usize) -> &[u32];
 
     /// Compiles every kernel that a batch of sequences can need, so that no step waits for one.
+    /// A decoder's batches are taken to name their [`Batch::phase`].
     fn warm_up(&mut self) -> Result<()> {
         Ok(())
     }

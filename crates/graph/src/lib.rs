@@ -39,7 +39,7 @@ mod validate;
 
 pub use attention::{Attention, AttentionLayer, Heads, Latent, Mask, QueryGrowth, Rope};
 pub use batch::{
-    Batch, MAX_DECODE_ROWS, NO_PAGE, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Sequence,
+    Batch, MAX_DECODE_ROWS, NO_PAGE, OutputRow, PAGE_TOKENS, PREVIOUS_OUTPUT, Phase, Sequence,
 };
 pub use bind::Bindings;
 pub use bucket::{Bucket, Bucketing};

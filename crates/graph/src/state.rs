@@ -124,7 +124,7 @@ impl Program {
     }
 
     /// Whether consecutive layers write the same KV cache, as an encoder's do.
-    pub(crate) fn overwrites_a_cache(&self) -> bool {
+    pub fn overwrites_a_cache(&self) -> bool {
         let caches = || self.kv_cache_owners().map(|op| &op.layer.cache.keys);
         caches().zip(caches().skip(1)).any(|(first, second)| first.is(second))
     }

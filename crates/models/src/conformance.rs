@@ -6,7 +6,7 @@
 use quantmill_graph::conformance::{Case, Rounding, check_invariance};
 use quantmill_graph::{
     self as graph, AttentionLayer, Batch, Bindings, CacheType, Device, KvCache, Limits, OutputRow,
-    Precision, Program, StateSlots,
+    Phase, Precision, Program, StateSlots,
 };
 use quantmill_quant::{Format, Packed};
 use serde_json::json;
@@ -154,7 +154,8 @@ fn logits(
     let (mut logits, mut position) = (vec![], 0);
     for (count, [read, write]) in STEPS.into_iter().zip(SLOTS) {
         let tokens = (position..position + count).map(|at| (7 * at % VOCABULARY) as u32);
-        let mut batch = Batch::default();
+        let phase = if count <= graph::MAX_DECODE_ROWS { Phase::Decode } else { Phase::Prefill };
+        let mut batch = Batch { phase: Some(phase), ..Batch::default() };
         let rows = batch.push(tokens, position, program.state_groups().iter().map(|_| &PAGES[..]));
         batch.set_slots(StateSlots { read, write });
         batch.outputs.extend(rows.map(|row| OutputRow { row, ..OutputRow::default() }));

@@ -95,6 +95,7 @@ impl Spread {
             max_cache_bytes: least(|it| it.max_cache_bytes),
             rounds_to_int8: each().any(|it| it.rounds_to_int8),
             batch_invariant: each().all(|it| it.batch_invariant),
+            kernels_by_phase: each().any(|it| it.kernels_by_phase),
             steps_in_flight: 1,
             row_cost: each().map(|it| it.row_cost).fold(0.0, f32::max),
             half_images: false,

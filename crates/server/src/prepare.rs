@@ -33,11 +33,9 @@ pub fn choices(
     let mut params = generation(served, request);
     let group = RequestGroup::unique();
     let engine_request = |prompt: &[u32], params| engine::Request {
-        prompt: prompt.into(),
-        kind: RequestKind::Generate(params),
-        adaptation,
         scope: request.scope,
         group,
+        ..engine::Request::new(prompt.into(), RequestKind::Generate(params), adaptation)
     };
     for prompt in &prompts {
         engine_request(prompt, params.clone()).check(served.context, served.vocabulary)?;

@@ -29,7 +29,8 @@ pub struct Options {
     pub max_binding_bytes: Option<usize>,
     /// Whether to take a lesser path, with a warning, if the driver cannot run a kernel.
     pub fall_back: bool,
-    /// Whether to be [`Caps::batch_invariant`], at some cost in speed.
+    /// Whether to be [`Caps::batch_invariant`], which it otherwise is only for batches that name
+    /// their phase.
     pub deterministic: bool,
     /// Kernel files that are to fail to compile, as on a faulty driver.
     #[cfg(test)]
@@ -49,7 +50,7 @@ pub struct Wgpu {
     /// The most FLOPs in one submission, since a driver resets a GPU that is busy for two seconds.
     pub(crate) submission_flops: usize,
     pub(crate) uploads: Arc<Uploads>,
-    caps: Caps,
+    pub(crate) caps: Caps,
 }
 
 /// A tensor or weight, with the device that it belongs to.
@@ -102,6 +103,7 @@ impl Wgpu {
             max_cache_bytes: tensor::max_sharded_bytes(&gpu, 2),
             rounds_to_int8: false,
             batch_invariant: options.deterministic,
+            kernels_by_phase: true,
             steps_in_flight: SLOTS,
             row_cost: 0.25,
             step_images: 32,

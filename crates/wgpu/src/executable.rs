@@ -8,14 +8,15 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use quantmill_graph::{
-    Batch, Bucket, Bucketing, Error, Executable, KernelTime, Limits, MAX_DECODE_ROWS, Program,
-    Result, Stage, Value, largest_by_place,
+    Batch, Bucket, Error, Executable, KernelTime, Limits, Program, Result, Stage, Value,
+    largest_by_place,
 };
 use wgpu::{Buffer, CommandBuffer, CommandEncoder, MapMode, SubmissionIndex};
 
+use crate::bucket::{Buckets, PhasedBucket};
 use crate::gpu::{COPY_BYTES, Use};
 use crate::launch::{Dispatch, Launch};
-use crate::ops::{FEW_ROWS, Memory, lower};
+use crate::ops::{Memory, lower};
 use crate::profile::Stopwatch;
 use crate::shader::Shader;
 use crate::{Wgpu, fallback};
@@ -26,14 +27,11 @@ pub const SLOTS: usize = 2;
 /// Buckets whose dispatches are kept. Past this, they are all prepared again.
 const MAX_BUCKETS: usize = 256;
 
-/// The shortest context that has a bucket of its own.
-const MIN_CONTEXT: usize = 256;
-
 pub struct WgpuExecutable {
     device: Wgpu,
     program: Program,
     stages: Vec<Stage>,
-    bucketing: Bucketing,
+    pub buckets: Buckets,
     memory: Memory,
     batch_words: Vec<u32>,
     /// Where each output of each stage is on the device.
@@ -44,7 +42,7 @@ pub struct WgpuExecutable {
     /// The outputs of the step that was last waited for.
     outputs: Vec<Vec<u32>>,
     /// For each bucket, those of each stage.
-    dispatches: HashMap<Bucket, Vec<Vec<Dispatch>>>,
+    dispatches: HashMap<PhasedBucket, Vec<Vec<Dispatch>>>,
     /// Commands encoded ahead of time.
     ahead: Option<(CommandKey, Vec<CommandBuffer>)>,
     /// What was submitted last, and the true row counts of its step.
@@ -54,7 +52,7 @@ pub struct WgpuExecutable {
 /// All that a submission's commands depend on.
 #[derive(Clone, Copy, PartialEq)]
 struct CommandKey {
-    bucket: Bucket,
+    bucket: PhasedBucket,
     stage: usize,
     slot: usize,
 }
@@ -69,19 +67,12 @@ struct InFlight {
 
 impl WgpuExecutable {
     pub fn new(device: Wgpu, program: Program, limits: Limits) -> Result<Self> {
-        let bucketing = Bucketing {
-            limits,
-            tile_rows: device.path.query_tile_rows(),
-            decode_rows: MAX_DECODE_ROWS,
-            exact_rows: FEW_ROWS,
-            min_with_prefill: [0; 3],
-            min_context: MIN_CONTEXT,
-        };
+        let buckets @ Buckets { bucketing, .. } = Buckets::new(&device, limits);
         let mut memory = Memory::new(&device, &program, &bucketing)?;
         let stages = program.stages();
         // This allocates the scratch that kernels need, so that a lack of memory shows now.
         for stage in &stages {
-            lower(&device, &program, stage, &mut memory, bucketing.largest())?;
+            lower(&device, &program, stage, &mut memory, buckets.largest(&program))?;
         }
         let sources = |stage: &Stage| stage.outputs.iter().map(|&it| memory.value(it)).collect();
         let mut this = Self {
@@ -91,7 +82,7 @@ impl WgpuExecutable {
             stages,
             device,
             program,
-            bucketing,
+            buckets,
             memory,
             downloads: vec![],
             in_flight: VecDeque::new(),
@@ -103,13 +94,13 @@ impl WgpuExecutable {
     }
 
     /// The launches of each stage.
-    fn lower(&mut self, bucket: Bucket) -> Result<Vec<Vec<Launch>>> {
+    fn lower(&mut self, bucket: PhasedBucket) -> Result<Vec<Vec<Launch>>> {
         let Self { device, program, stages, memory, .. } = self;
         stages.iter().map(|stage| lower(device, program, stage, memory, bucket)).collect()
     }
 
     /// The kernels that a step in this bucket takes.
-    pub fn shaders(&mut self, bucket: Bucket) -> Result<HashSet<Shader>> {
+    pub fn shaders(&mut self, bucket: PhasedBucket) -> Result<HashSet<Shader>> {
         let launches = self.lower(bucket)?;
         let distinct: HashSet<_> =
             launches.iter().flatten().map(|launch| launch.shader()).collect();
@@ -119,18 +110,10 @@ impl WgpuExecutable {
     /// The kernels that any batch of sequences can take.
     pub fn all_shaders(&mut self) -> Result<HashSet<Shader>> {
         let mut shaders = HashSet::new();
-        // Kernels depend on whether a decode brings drafts, but not on how many.
-        let merged = |it: Bucket| Bucket { decode_rows: it.decode_rows.min(2), ..it };
-        let buckets = self.bucketing.covering(self.program.has_adapters());
-        for bucket in HashSet::<_>::from_iter(buckets.into_iter().map(merged)) {
+        for bucket in self.buckets.covering(&self.program) {
             shaders.extend(self.shaders(bucket)?);
         }
         Ok(shaders)
-    }
-
-    #[cfg(test)]
-    pub fn bucket_of(&self, batch: &Batch) -> Bucket {
-        self.bucketing.round(self.bucketing.counts(batch))
     }
 
     /// A slot that no step in flight has. The second is made only once two are in flight, since the
@@ -142,7 +125,7 @@ impl WgpuExecutable {
             let bytes = |value: Value| {
                 let info = &self.program[value];
                 let room = self.memory.value(value).map_or(0, |source| source.size() as usize);
-                info.bytes(info.rows.limit(self.bucketing.limits)).min(room)
+                info.bytes(info.rows.limit(self.buckets.bucketing.limits)).min(room)
             };
             let sizes = largest_by_place(&self.stages, |stage| &stage.outputs, bytes);
             let download = |bytes| self.device.gpu.buffer("an output", bytes, Use::Download);
@@ -157,9 +140,9 @@ impl WgpuExecutable {
         batch: &Batch,
         inputs: &[&[f32]],
         timed: bool,
-    ) -> Result<(Bucket, Option<Stopwatch>)> {
+    ) -> Result<(PhasedBucket, Option<Stopwatch>)> {
         self.last = None;
-        self.program.validate(self.bucketing.limits, batch, inputs)?;
+        self.program.validate(self.buckets.bucketing.limits, batch, inputs)?;
         let (gpu, slot) = (self.device.gpu.clone(), self.free_slot()?);
         gpu.guard("a step", 0, || {
             let bucket = self.prepare(batch)?;
@@ -194,7 +177,7 @@ impl WgpuExecutable {
             _ => gpu.submit_each(self.encode(key, stopwatch)),
         }?;
         let CommandKey { bucket, slot, .. } = key;
-        let is_decoding = bucket.decodes > 0 && bucket.query_tiles == 0;
+        let is_decoding = bucket.counts.decodes > 0 && bucket.counts.query_tiles == 0;
         if is_decoding && self.in_flight.is_empty() && self.stages.len() == 1 {
             self.ahead = Some((key, self.encode(key, None).collect()));
         }
@@ -206,9 +189,9 @@ impl WgpuExecutable {
     }
 
     /// Encodes a batch, and prepares the dispatches of its bucket if they are new.
-    fn prepare(&mut self, batch: &Batch) -> Result<Bucket> {
+    fn prepare(&mut self, batch: &Batch) -> Result<PhasedBucket> {
         loop {
-            let bucket = self.bucketing.encode(batch, &mut self.batch_words);
+            let bucket = self.buckets.encode(batch, &mut self.batch_words);
             if self.dispatches.contains_key(&bucket) {
                 return Ok(bucket);
             }
@@ -227,7 +210,7 @@ impl WgpuExecutable {
     fn fall_back(&mut self, failure: Error) -> Result<()> {
         self.device = fallback::after_failure(&self.device, failure)?;
         // Each family cuts a batch into tiles in its own way, so no earlier command may stay.
-        self.bucketing.tile_rows = self.device.path.query_tile_rows();
+        self.buckets = Buckets::new(&self.device, self.buckets.bucketing.limits);
         self.dispatches.clear();
         (self.ahead, self.last) = (None, None);
         Ok(())
@@ -275,7 +258,7 @@ impl WgpuExecutable {
         let copies = self.sources[key.stage].iter().zip(&self.downloads[key.slot]);
         for ((source, download), &value) in copies.zip(&self.stages[key.stage].outputs) {
             let (info, room) = (&self.program[value], download.size().min(source.size()));
-            let bytes = (info.bytes(key.bucket.rows(info.rows)) as u64).min(room);
+            let bytes = (info.bytes(key.bucket.counts.rows(info.rows)) as u64).min(room);
             encoder.copy_buffer_to_buffer(source, 0, download, 0, bytes);
         }
     }

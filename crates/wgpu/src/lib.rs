@@ -5,6 +5,7 @@
 //! batch, submits its commands, and later waits for its outputs.
 
 mod adapter;
+mod bucket;
 mod budget;
 mod device;
 mod executable;

@@ -95,5 +95,6 @@ files! {
     "kv_cache" "kv_cache_write" "log_prob" "logits" "lora_expand" "lora_shrink" "matmul"
     "matmul_coop" "matmul_f32" "matvec" "matvec_staging" "pack_image" "pack_input" "packed_input"
     "norm" "process_logits" "quantise_input" "query_blocks" "reduce" "route" "sample" "softmax"
-    "attention_f32" "grid" "panels" "sort_by_expert" "split_k" "top_log_probs"
+    "attention_f32" "grid" "half_squares" "norm_factor" "panels" "sort_by_expert" "split_k"
+    "top_log_probs"
 }

@@ -80,6 +80,7 @@ impl Follower {
             self.executable.wait()?;
         }
         self.batch.clear();
+        self.batch.phase = step.phase;
         for sequence @ Sequence { rows, position, slots, row_slots, .. } in &step.sequences {
             let pages = step.table(sequence, 0);
             self.shape.push(&mut self.batch, &tokens[rows.clone()], *position, pages);

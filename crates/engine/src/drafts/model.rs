@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::fmt;
 
-use quantmill_graph::{Batch, Executable, OutputRow, PREVIOUS_OUTPUT, Sequence, StateSlots};
+use quantmill_graph::{Batch, Executable, OutputRow, PREVIOUS_OUTPUT, Phase, Sequence, StateSlots};
 use quantmill_models::{DraftKind, Shortlist};
 
 use super::acceptance::Acceptance;
@@ -85,7 +85,7 @@ struct Origin<'a> {
 impl ModelDrafter {
     /// The run that gives each of `requests` the draft after `depth` others.
     fn batch(&self, origin: Origin, requests: &[DraftRequest], depth: usize) -> Batch {
-        let mut batch = Batch::default();
+        let mut batch = Batch { phase: Some(Phase::Decode), ..Batch::default() };
         // The target left a hidden state for each of its output rows, so a run that reads those has
         // the same rows, although only one of a request's is wanted.
         let reads_target = depth == 0 && self.kind != DraftKind::Model;

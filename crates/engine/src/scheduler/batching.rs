@@ -4,10 +4,13 @@
 //! came first is sure of half, so it ends however many others arrive. The rest goes to the groups
 //! that have the least left to compute, so a short prompt never waits for a long one. Prompts of equal
 //! length thus run one after another, which gives each the earliest first token.
+//!
+//! On a device that has kernels for each phase, steps of prompts take turns with steps of generated
+//! tokens instead.
 
 use std::collections::HashMap;
 
-use quantmill_graph::NO_ADAPTER;
+use quantmill_graph::{Caps, NO_ADAPTER, Phase};
 
 use super::{Chunk, Scheduler};
 use crate::RequestGroup;
@@ -16,6 +19,28 @@ use crate::task::Task;
 /// While any request is decoding, a step takes at most 1/4 of the token budget, so that a long
 /// prefill cannot stall it.
 const MIXED_BUDGET_DIVISOR: usize = 4;
+
+/// How far the rows of prompts and those of generated tokens are kept apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phases {
+    /// They share steps.
+    Mixed,
+    /// No step has both.
+    Apart,
+    /// Nor does one stand in for the other in the prefix cache, since their bits differ.
+    ApartInCache,
+}
+
+impl Phases {
+    /// What a device needs.
+    pub fn of(caps: &Caps) -> Self {
+        match (caps.kernels_by_phase, caps.batch_invariant) {
+            (false, _) => Self::Mixed,
+            (true, false) => Self::Apart,
+            (true, true) => Self::ApartInCache,
+        }
+    }
+}
 
 /// Rows of a step, and how many of them may want a result.
 #[derive(Clone, Copy, Default)]
@@ -27,9 +52,34 @@ struct Room {
 impl Scheduler {
     /// Fills the batch with rows of the current variant.
     pub(super) fn fill_batch(&mut self) -> Vec<Chunk> {
+        if self.phases == Phases::Mixed {
+            return self.fill_with(None);
+        }
+        let order = match self.prefilled.contains(&self.variant) {
+            true => [Phase::Decode, Phase::Prefill],
+            false => [Phase::Prefill, Phase::Decode],
+        };
+        for phase in order {
+            let chunks = self.fill_with(Some(phase));
+            if !chunks.is_empty() {
+                match phase {
+                    Phase::Prefill => self.prefilled.insert(self.variant),
+                    Phase::Decode => self.prefilled.remove(&self.variant),
+                };
+                return chunks;
+            }
+        }
+        vec![]
+    }
+
+    /// The same with the rows of one phase, or of both.
+    fn fill_with(&mut self, phase: Option<Phase>) -> Vec<Chunk> {
         let budget = self.token_budget();
         let is_ready = |task: &Task| {
-            task.adaptation.variant == self.variant && !task.awaits_mask() && task.pending() > 0
+            task.adaptation.variant == self.variant
+                && phase.is_none_or(|phase| phase == task.phase())
+                && !task.awaits_mask()
+                && task.pending() > 0
         };
         let ready =
             Vec::from_iter((0..self.running.len()).filter(|&index| is_ready(&self.running[index])));
@@ -37,6 +87,7 @@ impl Scheduler {
         let (decoding, mut prefilling): (Vec<_>, Vec<_>) =
             ready.into_iter().partition(|&index| self.running[index].pending() == 1);
         self.batch.clear();
+        self.batch.phase = phase;
         let decode = |index| self.schedule(index, self.room(budget, Room::default()));
         let mut chunks = Vec::from_iter(decoding.into_iter().filter_map(decode));
 
@@ -100,6 +151,7 @@ impl Scheduler {
         let (batch, task) = (&mut self.batch, &mut self.running[index]);
         let (start, first_output) = (task.scheduled, task.next_output.max(task.scheduled));
         let end = (start + task.pending().min(room.tokens)).min(first_output + room.outputs);
+        let end = if batch.phase == Some(Phase::Prefill) { end.min(task.decode_from) } else { end };
         let Some((end, slots)) = self.cache.schedule(task, end) else {
             task.drafts.clear();
             return None;

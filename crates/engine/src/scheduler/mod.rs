@@ -11,11 +11,12 @@ mod admission;
 mod batching;
 mod speculation;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use quantmill_graph::{Batch, Limits, PREVIOUS_OUTPUT};
 
 use self::admission::insert_by_age;
+pub use self::batching::Phases;
 use crate::cache::{Cache, Capacity};
 use crate::pool::PagePool;
 use crate::task::Task;
@@ -40,6 +41,9 @@ pub struct Scheduler {
     draft_error: Option<Error>,
     /// The variant of the model that runs the last step that was planned.
     variant: usize,
+    phases: Phases,
+    /// The variants whose last step was one of prompts alone.
+    prefilled: HashSet<usize>,
     /// That step.
     batch: Batch,
     /// Keeps that step while the next is being planned, since there may turn out to be none.
@@ -96,12 +100,19 @@ impl Scheduler {
             draft_counts: DraftCounts::default(),
             draft_error: None,
             variant: 0,
+            phases: Phases::Mixed,
+            prefilled: HashSet::new(),
             batch: Batch::default(),
             earlier_batch: Batch::default(),
             in_flight: VecDeque::new(),
             is_stalled: true,
             events: vec![],
         }
+    }
+
+    /// The same, keeping prompts and generated tokens apart in this way.
+    pub fn with_phases(self, phases: Phases) -> Self {
+        Self { phases, ..self }
     }
 
     /// Lets requests bring drafts, as far as the limits and the capacity have room for them. A drafter
@@ -122,13 +133,14 @@ impl Scheduler {
 
     /// A scheduler for the same program and KV cache, with no requests.
     pub(crate) fn empty_copy(&self) -> Self {
-        Self::new(self.limits, self.capacity.clone())
+        Self::new(self.limits, self.capacity.clone()).with_phases(self.phases)
     }
 
     /// Queues a request that has passed [`Request::check`].
     pub fn submit(&mut self, request: Request) -> RequestId {
         let id = RequestId(self.tick());
         let mut task = Task::new(id, request, self.limits.context);
+        task.caches_by_phase = self.phases == Phases::ApartInCache;
         task.expected_cached = self.cache.find(&task).tokens();
         self.waiting.push(task);
         id

@@ -6,6 +6,7 @@ mod chat;
 mod drafters;
 mod fairness;
 mod mock;
+mod phases;
 mod placement;
 mod processing;
 mod scheduler;

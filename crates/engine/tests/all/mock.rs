@@ -6,7 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use quantmill_engine::{
-    Adaptation, Capacity, Event, GenerationConfig, LogitProcessing, Request, RequestId,
+    Adaptation, Capacity, Event, GenerationConfig, LogitProcessing, Phases, Request, RequestId,
     RequestKind, Scheduler,
 };
 use quantmill_graph::{
@@ -125,6 +125,10 @@ impl MockEngine {
     /// The same for a device that takes a step while it runs another.
     pub fn overlapping(self) -> Self {
         Self { most_in_flight: 2, ..self }
+    }
+
+    pub fn with_phases(self, phases: Phases) -> Self {
+        Self { scheduler: self.scheduler.with_phases(phases), ..self }
     }
 
     pub fn submit(&mut self, request: Request) -> RequestId {

@@ -5,7 +5,7 @@ use quantmill_quant::{Encoding, Format, Packed, Shape};
 use super::observation::Observation;
 use super::{Rounding, check_invariance};
 use crate::{
-    Batch, Builder, Device, Element, Executable, Limits, Lora, NO_ADAPTER, Norm, Precision,
+    Batch, Builder, Device, Element, Executable, Limits, Lora, NO_ADAPTER, Norm, Phase, Precision,
     Program, Projection, Result, Tensor, TensorSpec, Weight,
 };
 
@@ -100,7 +100,7 @@ impl<'a> Harness<'a> {
     }
 
     /// Runs a step on poisoned scratch, twice, and records every output. Between the two, a
-    /// batch-invariant device also runs it in pieces.
+    /// batch-invariant device also runs it in pieces, in each phase that has kernels of its own.
     pub fn step(
         &mut self,
         compiled: &mut CompiledProgram,
@@ -128,25 +128,43 @@ impl<'a> Harness<'a> {
         repeat: bool,
     ) -> Result<()> {
         let CompiledProgram(program, executable) = compiled;
-        let run = |executable: &mut dyn Executable| -> Result<Vec<Vec<u32>>> {
+        let run = |executable: &mut dyn Executable, batch: &Batch| -> Result<Vec<Vec<u32>>> {
             executable.poison()?;
             executable.run(batch, inputs)?;
             Ok((0..program.outputs().len()).map(|index| executable.output(index).into()).collect())
         };
-        let outputs = run(executable.as_mut())?;
-        if repeat && self.device.caps().batch_invariant {
-            check_invariance(program, executable.as_mut(), batch, inputs)?;
+        let is_invariant = repeat && self.device.caps().batch_invariant;
+        let has_phases = is_invariant && self.device.caps().kernels_by_phase;
+        let phases = match has_phases && batch.images == 0 {
+            true if batch.has_row_slots() => vec![Some(Phase::Decode)],
+            true => vec![Some(Phase::Decode), Some(Phase::Prefill)],
+            false => vec![batch.phase],
+        };
+        let mut observed = Vec::from_iter(program.outputs().iter().map(|_| vec![]));
+        for phase in phases {
+            let batch = &Batch { phase, ..batch.clone() };
+            let outputs = run(executable.as_mut(), batch)?;
+            if is_invariant {
+                check_invariance(program, executable.as_mut(), batch, inputs)?;
+            }
+            let repeatable = !repeat || run(executable.as_mut(), batch)? == outputs;
+            for ((words, &value), each) in
+                outputs.into_iter().zip(program.outputs()).zip(&mut observed)
+            {
+                let info = &program[value];
+                let width = info.image_shape.map_or(info.width, |grid| grid.channels);
+                each.push(match info.element {
+                    _ if !repeatable => Observation::Unrepeatable,
+                    Element::U32 => Observation::Ids(words),
+                    _ => Observation::Floats { values: bytemuck::cast_vec(words), width },
+                });
+            }
         }
-        let repeatable = !repeat || run(executable.as_mut())? == outputs;
-        for (words, &value) in outputs.into_iter().zip(program.outputs()) {
-            let info = &program[value];
-            let width = info.image_shape.map_or(info.width, |grid| grid.channels);
-            self.observations.push(match info.element {
-                _ if !repeatable => Observation::Unrepeatable,
-                Element::U32 => Observation::Ids(words),
-                _ => Observation::Floats { values: bytemuck::cast_vec(words), width },
-            });
-        }
+        let merged = |mut each: Vec<_>| match each.len() {
+            1 => each.remove(0),
+            _ => Observation::Phases(each),
+        };
+        self.observations.extend(observed.into_iter().map(merged));
         Ok(())
     }
 

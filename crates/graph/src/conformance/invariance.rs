@@ -86,8 +86,8 @@ fn pieces(can_cut: &[bool]) -> impl Iterator<Item = Range<usize>> + use<> {
 /// The step that has these rows of a batch. A sequence that began in an earlier piece goes on from
 /// the state that its row slot has, if there is one, and otherwise from what that piece left.
 fn part_of(program: &Program, batch: &Batch, rows: &Range<usize>) -> Batch {
-    let mut part =
-        Batch { biases: batch.biases.clone(), masks: batch.masks.clone(), ..Batch::default() };
+    let (biases, masks) = (batch.biases.clone(), batch.masks.clone());
+    let mut part = Batch { biases, masks, phase: batch.phase, ..Batch::default() };
     for sequence in &batch.sequences {
         let own = sequence.rows.start.max(rows.start)..sequence.rows.end.min(rows.end);
         if own.is_empty() {

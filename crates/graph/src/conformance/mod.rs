@@ -122,7 +122,7 @@ impl Case {
     pub fn check(&self, device: &Arc<dyn Device>, expected: &Expected) -> Result<Verdict> {
         let found = (self.body)(device, true)?;
         let errors = found.iter().zip(&expected.0).map(|(found, expected)| found.errors(expected));
-        let [error, row_error] = errors.fold([0.0_f64; 2], |a, b| [a[0].max(b[0]), a[1].max(b[1])]);
+        let [error, row_error] = Observation::worst(errors);
         Ok(Verdict { error, row_error, tolerance: self.tolerance(device.caps()) })
     }
 

@@ -12,6 +12,8 @@ pub enum Observation {
         width: usize,
     },
     Ids(Vec<u32>),
+    /// The same output in each phase that the step ran in.
+    Phases(Vec<Self>),
     /// The step gave other bits when it ran again.
     Unrepeatable,
 }
@@ -27,8 +29,14 @@ impl Observation {
             {
                 [found.len().max(1), *width].map(|width| worst_row(found, expected, width))
             }
+            (Self::Phases(each), _) => Self::worst(each.iter().map(|it| it.errors(expected))),
             _ => [f64::INFINITY; 2],
         }
+    }
+
+    /// The highest of each of several [`Self::errors`].
+    pub fn worst(errors: impl Iterator<Item = [f64; 2]>) -> [f64; 2] {
+        errors.fold([0.0; 2], |a, b| [a[0].max(b[0]), a[1].max(b[1])])
     }
 }
 

@@ -38,6 +38,7 @@ impl Default for Oracle {
             max_cache_bytes: 1 << 30,
             rounds_to_int8: false,
             batch_invariant: true,
+            kernels_by_phase: false,
             step_tokens: 512,
             steps_in_flight: 2,
             row_cost: 0.1,

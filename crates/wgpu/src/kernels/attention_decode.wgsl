@@ -9,9 +9,9 @@
 // With WRITES_CACHE (every sequence has one row), it also writes the new key and value to the KV
 // cache, and reads them from workgroup memory.
 //
-// With FIXED_SPLITS, a row's splits depend on its own position alone, for batch invariance: there
-// are at most that many, and each has at least THREADS positions. Any others stay empty, which
-// changes no bit of the merged result.
+// A row's splits depend on its own position alone, for batch invariance. Up to UNSPLIT_CONTEXT
+// positions are one split. Otherwise there are at most MAX_SPLITS, of at least THREADS positions.
+// Any others stay empty, which changes no bit of the merged result.
 
 #include attention
 #include reduce
@@ -80,11 +80,8 @@ fn run(group: u32) {
     let first = first_visible(token.position);
     let last = last_visible(row, token.position);
     let pages = last / PAGE_TOKENS - first / PAGE_TOKENS + 1u;
-#if FIXED_SPLITS
-    let split_pages = max(div_ceil(pages, FIXED_SPLITS), THREADS / PAGE_TOKENS);
-#else
-    let split_pages = div_ceil(pages, launch.dynamic_count);
-#end
+    let is_split = SPLIT && last - first >= UNSPLIT_CONTEXT;
+    let split_pages = select(pages, max(div_ceil(pages, MAX_SPLITS), THREADS / PAGE_TOKENS), is_split);
     let start = (first / PAGE_TOKENS + split * split_pages) * PAGE_TOKENS;
     let end = min(start + split_pages * PAGE_TOKENS, last + 1u);
 #if SPLIT

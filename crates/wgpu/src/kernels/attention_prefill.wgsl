@@ -268,7 +268,10 @@ fn attend(rows: QueryTile, head: u32) {
         let seen = max(visible, vec2(block_position)) - block_position;
         let is_masked = seen.x > 0u || seen.y < BLOCK_KEYS;
         var rescale: f32;
-        if is_masked || query_scale != 1.0 || atomicLoad(&marked_iterations[SCALED]) == next {
+        let is_scaled = query_scale != 1.0 || atomicLoad(&marked_iterations[SCALED]) == next;
+        // Which call a row takes depends on its neighbours, so both must give the same bits. With a
+        // softcap they might not: a compiler may fuse its product with the subtraction after it.
+        if is_masked || is_scaled || SOFTCAPPED {
             rescale = online_softmax(next, seen, true);
         } else {
             rescale = online_softmax(next, seen, false);

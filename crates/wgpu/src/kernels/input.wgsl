@@ -28,15 +28,11 @@ fn with_norm_weight(values: vec4<f32>, quad: u32) -> vec4<f32> {
     return values * norm_weight[min(quad, (COLUMNS - 1u) / 4u)];
 }
 
-fn norm_factor(own_squares: f32) -> f32 {
-    return inverseSqrt(workgroup_sum(own_squares) / f32(COLUMNS) + EPSILON);
+fn inverse_rms(squares: f32) -> f32 {
+    return inverseSqrt(squares / f32(COLUMNS) + EPSILON);
 }
 #else
 fn with_norm_weight(values: vec4<f32>, quad: u32) -> vec4<f32> {
     return values;
-}
-
-fn norm_factor(own_squares: f32) -> f32 {
-    return 1.0;
 }
 #end

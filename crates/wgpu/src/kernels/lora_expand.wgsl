@@ -35,9 +35,9 @@ fn deltas$(gemm_row: u32, row: u32, slice: u32) -> vec2<f32> {
 #unroll m MATRICES
     let rank = select(RANK, UP_RANK, m == 1u);
     let shrunk_start = record + select(SHRUNK_AT, UP_SHRUNK_AT, m == 1u);
-    for (var first = 0u; first < rank; first += DELTA_LOADS * SLICES) {
+    for (var first = 0u; first < rank; first += DELTA_LOADS * DELTA_SLICES) {
 #unroll n DELTA_LOADS
-        let vector = first + n * SLICES + slice;
+        let vector = first + n * DELTA_SLICES + slice;
         let known = min(vector, rank - 1u);
         let factor = factor$(m, (lora * rank + known) * OUTPUT_WIDTH + column);
         let delta = bitcast<f32>(shrunk[shrunk_start + known]) * factor;

@@ -7,6 +7,7 @@
 #include batch
 #include reduce
 #include input
+#include norm_factor
 
 // For each GEMM row, its LoRA index and then its shrunk input for every weight: see
 // lora_expand.wgsl.

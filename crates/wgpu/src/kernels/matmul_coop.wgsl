@@ -139,8 +139,8 @@ fn write_fragments$(band: u32, tile: TokenTile, fragment: u32) {
 #if SPLIT
     finished[n] = pair * destination.factor;
 #else
-    let sums = pair * destination.factor + deltas$(destination.row, row, 0u);
-    finished[n].x = epilogue$(destination.row, row, sums + biases$(tile.expert, row));
+    let terms = deltas$(destination.row, row, 0u) + biases$(tile.expert, row);
+    finished[n].x = epilogue$(destination.row, row, fma(pair, vec2(destination.factor), terms));
 #end
 #end
 #unroll n RESULT_TURNS

@@ -56,11 +56,11 @@ fn run_band$(band: u32, tile_index: u32) {
     let offset = tokens + 16u * t;
     if offset < tile.count {
         let destination = output_row(tile, offset);
-        let results = sums[t] * row_factor(tile, offset);
+        let factor = vec2(row_factor(tile, offset));
         for (var r = 0u; r < 4u / MATRICES; r++) {
             let result_row = band * BAND_ROWS + rows + 16u * r;
-            let pair = vec2(results[r], results[r % 2u + 2u]) + deltas$(destination, result_row, 0u)
-                + biases$(tile.expert, result_row);
+            let terms = deltas$(destination, result_row, 0u) + biases$(tile.expert, result_row);
+            let pair = fma(vec2(sums[t][r], sums[t][r % 2u + 2u]), factor, terms);
             write$(destination, result_row, epilogue$(destination, result_row, pair));
         }
     }

@@ -2,9 +2,14 @@
 // decoding.
 //
 // A workgroup takes one band of W's rows and one token tile. Sixteen consecutive threads take the
-// sixteen rows of a weight tile, so their loads coalesce, and SLICES such groups interleave along
+// sixteen rows of a weight tile, so their loads coalesce, and SLICES such groups divide
 // K. A thread loads IN_FLIGHT chunks in each round, and the first loads start before the input is
-// read.
+// read. With OWN_ROWS above 1, a thread has that many rows, which share its loads of the input.
+//
+// The order of every sum follows from the weight's shape alone, so that a token gets the same bits
+// beside any others. K is cut into PARTS runs of PART_CHUNKS, and LANES threads interleave along
+// each. A workgroup with PARTS * LANES slices takes the parts side by side. One with only LANES is
+// SERIAL, and takes one after another.
 //
 // With FIXED_POINT it uses packed dot products: see fixed_point.wgsl. Each workgroup first rounds
 // the whole input for itself. That takes too much time and workgroup memory for many tokens or long
@@ -15,10 +20,8 @@
 // SLOTS, so that a single sum combines them.
 
 #include batch
-#if NORMED
-#include reduce
-#end
 #include input
+#include half_squares
 #include gemm
 
 #if ROUTED
@@ -29,9 +32,39 @@
 #end
 
 const SLOT_CHUNKS = ALL_CHUNKS / SLOTS;
-const ROUND = IN_FLIGHT * SLICES;
+const ROUND = IN_FLIGHT * LANES;
+// The chunks that a thread walks along.
+const SPAN = select(PART_CHUNKS, ALL_CHUNKS, SERIAL);
+// The rows of the band that have a thread each.
+const GROUP_ROWS = BAND_ROWS / OWN_ROWS;
 
-var<workgroup> partial_sums: array<f32, TOKENS * MATRICES * THREADS>;
+// [token][stream][slice][row]. A stream is one matrix of one of a thread's rows.
+var<workgroup> partial_sums: array<f32, TOKENS * STREAMS * THREADS>;
+var<private> sums: array<f32, TOKENS * STREAMS>;
+
+// Moves the sums of one part to this thread's place in `partial_sums`.
+fn end_part(place: u32, is_first: bool) {
+#unroll t TOKENS
+#unroll s STREAMS
+    let at = (t * STREAMS + s) * THREADS + place;
+    if is_first {
+        partial_sums[at] = sums[t * STREAMS + s];
+    } else {
+        partial_sums[at] += sums[t * STREAMS + s];
+    }
+    sums[t * STREAMS + s] = 0.0;
+#end
+#end
+}
+
+// Ends a part if the next starts with the `c`th chunks of the round from chunk `first` on.
+fn end_part_before(first: u32, c: u32, place: u32) {
+    let at = first + c * LANES;
+    let may_end = SERIAL && PARTS > 1u && (c == 0u || PART_CHUNKS % ROUND != 0u);
+    if may_end && at % PART_CHUNKS == 0u && at > 0u && at < ALL_CHUNKS {
+        end_part(place, at == PART_CHUNKS);
+    }
+}
 
 fn has_work(tile: u32) -> bool {
     return !SPARE_ROWS || tile * TOKENS * SLOTS < row_count() * TOP_K;
@@ -87,16 +120,17 @@ fn packed_dot(codes: vec4<u32>, inputs: vec4<u32>, start: i32) -> i32 {
 #each WEIGHT
 // Reads a token's input, rounds it if FIXED_POINT, and returns its norm's 1 / RMS.
 fn prepare$(tile: u32, token: u32) -> f32 {
-    var squares = 0.0;
 #unroll turn INPUT_TURNS
     let half = turn * THREADS + thread;
     if half < 2u * ALL_CHUNKS {
+        var squares = 0.0;
         var quads: array<vec4<f32>, 4>;
 #unroll q 4
         let values = activations(tile, token, 4u * half + q);
         squares += dot(values, values);
         quads[q] = with_norm_weight(values, 4u * half + q);
 #end
+        put_squares(half, squares);
 #unroll m INPUTS
         var own = quads;
 #if COLUMN_FACTORS
@@ -115,85 +149,94 @@ fn prepare$(tile: u32, token: u32) -> f32 {
 #end
     }
 #end
-    return norm_factor(squares);
+    return norm_factor();
 }
 
-// Adds the products of one chunk of each matrix, with every token. `index` counts the chunks that
+// The weight row of one of a thread's streams.
+fn stream_row$(first_row: u32, stream: u32) -> u32 {
+    return min(first_row + stream / MATRICES * GROUP_ROWS, SHARD_ROWS - 1u);
+}
+
+// Adds the products of one chunk of each stream, with every token. `index` counts the chunks that
 // the workgroup holds.
-fn accumulate$(
-    sums: ptr<function, array<f32, TOKENS * MATRICES>>,
-    chunks: array<Chunk$, MATRICES>,
-    row: u32,
-    tile: u32,
-    index: u32,
-) {
-    var scales: array<vec4<f32>, MATRICES>;
-#unroll m MATRICES
-    scales[m] = scales$(chunks[m], row);
+fn accumulate$(chunks: array<Chunk$, STREAMS>, row: u32, tile: u32, index: u32) {
+    var scales: array<vec4<f32>, STREAMS>;
+#unroll s STREAMS
+    scales[s] = scales$(chunks[s], stream_row$(row, s));
 #end
 #if FIXED_POINT
 #unroll h 2
-    var codes: array<vec4<u32>, MATRICES>;
-    var offsets: array<f32, MATRICES>;
-#unroll m MATRICES
+    var codes: array<vec4<u32>, STREAMS>;
+    var offsets: array<f32, STREAMS>;
+#unroll s STREAMS
     // Eight-bit codes are made signed. The zero point of narrower ones becomes an offset.
 #unroll q 4
-    codes[m][q] = codes$(chunks[m], 4u * h + q) ^ ((ZERO & 128u) * 0x01010101u);
+    codes[s][q] = codes$(chunks[s], 4u * h + q) ^ ((ZERO & 128u) * 0x01010101u);
 #end
-    offsets[m] = scales[m][2u + h] - f32(ZERO % 128u) * scales[m][h];
+    offsets[s] = scales[s][2u + h] - f32(ZERO % 128u) * scales[s][h];
 #end
 #unroll t TOKENS
-#unroll m MATRICES
-    let at = ((t * INPUTS + m % INPUTS) * HELD_CHUNKS + index) * 2u + h;
-    let high = packed_dot(codes[m], input_codes[2u * at], 0);
-    let product = f32(packed_dot(codes[m], input_codes[2u * at + 1u], 256 * high));
+#unroll s STREAMS
+    let at = ((t * INPUTS + s % INPUTS) * HELD_CHUNKS + index) * 2u + h;
+    let high = packed_dot(codes[s], input_codes[2u * at], 0);
+    let product = f32(packed_dot(codes[s], input_codes[2u * at + 1u], 256 * high));
     let summary = summaries[at];
-    var sum = fma(product * summary.x, scales[m][h], (*sums)[t * MATRICES + m]);
+    var sum = fma(product * summary.x, scales[s][h], sums[t * STREAMS + s]);
     if OFFSETS || ZERO % 128u > 0u {
-        sum = fma(offsets[m], summary.y, sum);
+        sum = fma(offsets[s], summary.y, sum);
     }
-    (*sums)[t * MATRICES + m] = sum;
+    sums[t * STREAMS + s] = sum;
 #end
 #end
 #end
 #else
-#unroll m MATRICES
+#unroll s STREAMS
 #unroll t TOKENS
     var sum = 0.0;
 #unroll q 8
     let inputs = with_norm_weight(activations(tile, t, 8u * index + q), 8u * index + q);
-    sum += dot(values$(chunks[m], scales[m], q), inputs);
+    sum += dot(values$(chunks[s], scales[s], q), inputs);
 #end
-    (*sums)[t * MATRICES + m] += sum;
+    sums[t * STREAMS + s] += sum;
 #end
 #end
 #end
 }
 
-fn fetch_round$(tile: u32, row: u32, first: u32) -> array<array<Chunk$, MATRICES>, IN_FLIGHT> {
-    var chunks: array<array<Chunk$, MATRICES>, IN_FLIGHT>;
+// The round that starts `first` chunks into the span which starts at chunk `start`.
+fn fetch_round$(
+    tile: u32,
+    row: u32,
+    start: u32,
+    first: u32,
+) -> array<array<Chunk$, STREAMS>, IN_FLIGHT> {
+    var chunks: array<array<Chunk$, STREAMS>, IN_FLIGHT>;
 #unroll c IN_FLIGHT
-    let index = min(first + c * SLICES, ALL_CHUNKS - 1u);
-#unroll m MATRICES
-    chunks[c][m] = fetch$(m, expert_of(tile, index / CHUNKS), row, index % CHUNKS);
+    let index = min(start + min(first + c * LANES, SPAN - 1u), ALL_CHUNKS - 1u);
+#unroll s STREAMS
+    let expert = expert_of(tile, index / CHUNKS);
+    chunks[c][s] = fetch$(s % MATRICES, expert, stream_row$(row, s), index % CHUNKS);
 #end
 #end
     return chunks;
 }
 
-// Initialises a thread's partial sums with its slice of the LoRA deltas.
-fn start_sums$(tile: u32, row: u32, slice: u32, first: u32) {
+// Starts a thread's sums from its lane of the LoRA deltas.
+fn start_sums$(tile: u32, first_row: u32, lane: u32) {
 #unroll t TOKENS
+#unroll r OWN_ROWS
+    let row = stream_row$(first_row, r * MATRICES);
 #if COMBINES
     var deltas = vec2(0.0);
 #unroll slot SLOTS
-    deltas += routing_weights[tile * SLOTS + slot] * deltas$(tile * SLOTS + slot, row, slice);
+    deltas += routing_weights[tile * SLOTS + slot] * deltas$(tile * SLOTS + slot, row, lane);
 #end
 #else
-    let deltas = deltas$(row_of(tile, t), row, slice);
+    let deltas = deltas$(row_of(tile, t), row, lane);
 #end
 #unroll m MATRICES
-    partial_sums[(t * MATRICES + m) * THREADS + first] = deltas[m];
+    sums[t * STREAMS + r * MATRICES + m] = deltas[m];
+#end
 #end
 #end
 }
@@ -216,36 +259,25 @@ fn tile_biases$(tile: u32, row: u32) -> vec2<f32> {
 fn run_band$(band: u32, tile: u32) {
     let slice = thread / 16u % SLICES;
     let row_in_band = thread / (16u * SLICES) * 16u + thread % 16u;
-    let row = min(band * BAND_ROWS + row_in_band, SHARD_ROWS - 1u);
+    let row = band * BAND_ROWS + row_in_band;
+    let place = slice * GROUP_ROWS + row_in_band;
+    let lane = slice % LANES;
+    let start = slice / LANES * PART_CHUNKS;
 #if STAGED
     fetch_inputs(tile, 0u);
 #end
-    var chunks = fetch_round$(tile, row, slice);
+    var chunks = fetch_round$(tile, row, start, lane);
 #if ADAPTED
-    start_sums$(tile, row, slice, slice * BAND_ROWS + row_in_band);
+    if slice < LANES {
+        start_sums$(tile, row, lane);
+    }
 #end
 
     var factors: array<f32, TOKENS>;
-    var sums: array<f32, TOKENS * MATRICES>;
 #if STAGED
 #unroll t TOKENS
     factors[t] = row_factors[row_of(tile, t)];
 #end
-    for (var first = 0u; first < ALL_CHUNKS; first += ROUND) {
-        put_inputs();
-        var current = chunks;
-        if first + ROUND < ALL_CHUNKS {
-            fetch_inputs(tile, first + ROUND);
-            chunks = fetch_round$(tile, row, first + ROUND + slice);
-        }
-        workgroupBarrier();
-#unroll c IN_FLIGHT
-        if ALL_CHUNKS % ROUND == 0u || first + slice + c * SLICES < ALL_CHUNKS {
-            accumulate$(&sums, current[c], row, tile, slice + c * SLICES);
-        }
-#end
-        workgroupBarrier();
-    }
 #else
     for (var token = 0u; token < TOKENS; token++) {
         let factor = prepare$(tile, token);
@@ -254,42 +286,72 @@ fn run_band$(band: u32, tile: u32) {
 #end
     }
     workgroupBarrier();
-    for (var first = 0u; first < ALL_CHUNKS; first += ROUND) {
-#unroll c IN_FLIGHT
-        let index = first + slice + c * SLICES;
-        if ALL_CHUNKS % ROUND == 0u || index < ALL_CHUNKS {
-            accumulate$(&sums, chunks[c], row, tile, index);
-        }
 #end
-        if first + ROUND < ALL_CHUNKS {
-            chunks = fetch_round$(tile, row, first + ROUND + slice);
-        }
-    }
+#if ADAPTED
+    // The deltas have had the norm's factor, which the sums get at the end.
+#unroll t TOKENS
+#unroll s STREAMS
+    sums[t * STREAMS + s] /= factors[t];
+#end
+#end
 #end
 
-#unroll t TOKENS
-#unroll m MATRICES
-    let at = (t * MATRICES + m) * THREADS + slice * BAND_ROWS + row_in_band;
-#if ADAPTED
-    partial_sums[at] += sums[t * MATRICES + m] * factors[t];
+    for (var first = 0u; first < SPAN; first += ROUND) {
+#if STAGED
+        put_inputs();
+        var current = chunks;
+        if first + ROUND < SPAN {
+            fetch_inputs(tile, first + ROUND);
+            chunks = fetch_round$(tile, row, 0u, first + ROUND + lane);
+        }
+        workgroupBarrier();
+#unroll c IN_FLIGHT
+        end_part_before(first, c, place);
+        if SPAN % ROUND == 0u || first + lane + c * LANES < SPAN {
+            accumulate$(current[c], row, tile, lane + c * LANES);
+        }
+#end
+        workgroupBarrier();
 #else
-    partial_sums[at] = sums[t * MATRICES + m] * factors[t];
+        const IS_EVEN = SPAN % ROUND == 0u && ALL_CHUNKS == SLICES / LANES * SPAN;
+#unroll c IN_FLIGHT
+        end_part_before(first, c, place);
+        let offset = first + lane + c * LANES;
+        if IS_EVEN || (offset < SPAN && start + offset < ALL_CHUNKS) {
+            accumulate$(chunks[c], row, tile, start + offset);
+        }
 #end
+        if first + ROUND < SPAN {
+            chunks = fetch_round$(tile, row, start, first + ROUND + lane);
+        }
 #end
-#end
+    }
+    end_part(place, SPAN <= PART_CHUNKS);
     workgroupBarrier();
+
     for (var result = thread; result < TOKENS * BAND_ROWS; result += THREADS) {
         let token = result / BAND_ROWS;
-        let at = token * MATRICES * THREADS + result % BAND_ROWS;
+        let stream = result % BAND_ROWS / GROUP_ROWS * MATRICES;
+        let at = (token * STREAMS + stream) * THREADS + result % GROUP_ROWS;
         let own = band * BAND_ROWS + result % BAND_ROWS;
-        var totals = tile_biases$(tile, own);
-#unroll s SLICES
+        let biases = tile_biases$(tile, own);
+        var totals = vec2(0.0);
+#unroll l LANES
 #unroll m MATRICES
-            totals[m] += partial_sums[at + m * THREADS + s * BAND_ROWS];
+        var total = partial_sums[at + m * THREADS + l * GROUP_ROWS];
+#unroll p LATER_PARTS
+        total += partial_sums[at + m * THREADS + ((p + 1u) * LANES + l) * GROUP_ROWS];
 #end
+        totals[m] += total;
+#end
+#end
+        var factor = 1.0;
+#unroll t TOKENS
+        factor = select(factor, factors[t], token == t);
 #end
         if TOKENS == 1u || tile * TOKENS + token < row_count() {
-            write$(tile * TOKENS + token, own, epilogue$(tile * TOKENS + token, own, totals));
+            let pair = fma(totals, vec2(factor), biases);
+            write$(tile * TOKENS + token, own, epilogue$(tile * TOKENS + token, own, pair));
         }
     }
 }

@@ -7,6 +7,7 @@
 #include batch
 #include reduce
 #include input
+#include norm_factor
 #include packed_input
 
 fn run(row: u32) {

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use quantmill_graph::{Attention, Element, Heads, Mask, PAGE_TOKENS, Result, Rows};
+use quantmill_graph::{Attention, Element, Heads, Mask, PAGE_TOKENS, Phase, Result, Rows};
 
 use super::kv_cache::Role;
 use super::{Lowering, THREADS};
 use crate::adapter::CoopMatrices;
 use crate::launch::Launch;
 
-/// The number of workgroups that fills a large GPU. To reach it, contexts are split and fewer query
-/// heads share a workgroup.
+/// The number of workgroups that fills a large GPU. To reach it, fewer query heads share
+/// a workgroup.
 const ENOUGH_GROUPS: usize = 256;
 
 /// Up to this context length, splitting saves less time than the merge launch costs.
@@ -19,11 +19,11 @@ const UNSPLIT_CONTEXT: usize = 2 * THREADS;
 /// The number of KV splits that `attention_merge.wgsl` reads at once.
 const SPLIT_MULTIPLE: usize = 4;
 
-/// The most KV splits of a row on a batch-invariant device.
-const FIXED_SPLITS: usize = 32;
+/// The most KV splits of a row.
+const MAX_SPLITS: usize = 64;
 
 /// Rows whose partial results would take more than this are attended to in several launches.
-const MAX_PARTIAL_BYTES: usize = 64 << 20;
+const MAX_PARTIAL_BYTES: usize = 16 << 20;
 
 /// Heads this wide take more registers, in prefill and in decode.
 const WIDE_DIM: usize = 256;
@@ -79,15 +79,16 @@ impl Lowering<'_> {
         let fuses_write = op.keys_values.is_some()
             && self.is_decoding()
             && self.bucket.decode_rows <= 1
-            && op.layer.cache.element() != Element::I8
-            && !self.is_invariant();
+            && op.layer.cache.element() != Element::I8;
         if fuses_write {
             return self.decode_attention(op, Role::WritesAndAttends);
         }
         self.kv_cache_write(op)?;
         let (dim, tiles) = (op.layer.heads.dim, self.bucket.decodes.max(self.bucket.query_tiles));
-        let fills =
-            |rows: usize| !self.is_decoding() && !self.is_invariant() && self.rows >= rows * tiles;
+        let fills = |rows: usize| match self.phase {
+            Some(phase) => phase == Phase::Prefill,
+            None => !self.is_decoding() && self.rows >= rows * tiles,
+        };
         let prefill = match self.coop_matrices() {
             Some(matrices) if fills(matrices.side) => self.prefill_on_matrices(matrices, dim),
             // The decode kernel is the faster one if a group of heads shares its reads.
@@ -167,16 +168,18 @@ impl Lowering<'_> {
         self.bucket.context.min(op.layer.window.filter(|_| is_causal).unwrap_or(usize::MAX))
     }
 
-    /// Divides decode attention so as to fill the GPU or, for batch invariance, as for one row with a
-    /// long context.
+    /// Divides decode attention. Only the sharing of heads, which changes no bits, follows the row
+    /// count. The rows of a prompt are many, so they are not split.
     fn decode_block(&self, op: &Attention) -> DecodeBlock {
-        let (heads, context, invariant) = (op.layer.heads, self.context(op), self.is_invariant());
-        let (all_heads, most_splits) = match invariant {
-            true => (heads.query, FIXED_SPLITS),
-            false if context <= UNSPLIT_CONTEXT => (self.rows * heads.query, 1),
-            false => (self.rows * heads.query, (context / THREADS).min(64)),
-        };
-        let threads = if self.is_decoding() || invariant { THREADS } else { THREADS / 2 };
+        let (heads, context) = (op.layer.heads, self.context(op));
+        let decodes =
+            self.phase.map_or(self.is_decoding() || self.has_few_rows(), |it| it == Phase::Decode);
+        let threads = if decodes { THREADS } else { THREADS / 2 };
+        // A window may start anywhere in a page.
+        let reach = self.bucket.context.min(context.saturating_add(PAGE_TOKENS));
+        let splits =
+            (decodes && context > UNSPLIT_CONTEXT).then(|| reach.div_ceil(threads).min(MAX_SPLITS));
+        let all_groups = self.rows * heads.query * splits.unwrap_or(1);
         // A workgroup with wide heads has enough loads in flight to keep a multiprocessor busy.
         let is_wide = heads.dim >= WIDE_DIM;
         let enough_groups = if is_wide { ENOUGH_GROUPS / 2 } else { ENOUGH_GROUPS };
@@ -186,18 +189,11 @@ impl Lowering<'_> {
             |shared: usize| 4 * shared * (heads.dim + threads) + 44 * threads + 12 * heads.dim;
         let suits = |&shared: &usize| {
             heads.group().is_multiple_of(shared)
-                && all_heads / shared * most_splits >= enough_groups
+                && all_groups / shared >= enough_groups
                 && bytes(shared) <= self.workgroup_bytes()
         };
         let shared_heads =
             (2..=MAX_SHARED_HEADS[usize::from(is_wide)]).rev().find(suits).unwrap_or(1);
-        // A window may start anywhere in a page.
-        let reach = self.bucket.context.min(context.saturating_add(PAGE_TOKENS));
-        let splits = match most_splits.min(2 * ENOUGH_GROUPS * shared_heads / all_heads) {
-            _ if invariant => Some(reach.div_ceil(threads).min(FIXED_SPLITS)),
-            ..2 => None,
-            splits => Some(splits),
-        };
         let splits = splits.map(|splits| splits.next_multiple_of(SPLIT_MULTIPLE));
         DecodeBlock { threads, shared_heads, splits }
     }
@@ -216,7 +212,8 @@ impl Lowering<'_> {
         let launch = (self.with_kv_cache(self.reducing("attention_decode", threads), op, role)?)
             .with("SHARED_HEADS", shared_heads)
             .with("SPLIT", splits.is_some())
-            .with("FIXED_SPLITS", if self.is_invariant() { FIXED_SPLITS } else { 0 })
+            .with("MAX_SPLITS", MAX_SPLITS)
+            .with("UNSPLIT_CONTEXT", UNSPLIT_CONTEXT)
             .with("KEY_LOADS", run.min(1_usize << octets.trailing_zeros()))
             .with("VALUE_LOADS", run.min(octets));
         let (output, row_groups) = (self.value(op.output)?, heads.query / shared_heads);

@@ -1,7 +1,7 @@
-//! Gated DeltaNet: one launch for the sequences that are decoding, and three for the others. For batch
-//! invariance, the first takes them all.
+//! Gated DeltaNet: one launch for the sequences that are decoding, and three for the others. In the
+//! decode phase, the first takes sequences of any length.
 
-use quantmill_graph::{DeltaNet, MAX_DECODE_ROWS, Result, RowSlots};
+use quantmill_graph::{DeltaNet, MAX_DECODE_ROWS, Phase, Result, RowSlots};
 
 use super::{Lowering, THREADS};
 use crate::launch::Launch;
@@ -21,18 +21,20 @@ const BLOCK_ROWS: usize = 8;
 
 impl Lowering<'_> {
     pub(super) fn delta_net(&mut self, op: &DeltaNet) -> Result<()> {
-        if self.bucket.decodes > 0 || self.is_invariant() {
-            self.delta_net_decode(op)?;
+        let has_tiles = self.bucket.query_tiles > 0;
+        let decodes_tiles = has_tiles && self.phase == Some(Phase::Decode);
+        if self.bucket.decodes > 0 || decodes_tiles {
+            self.delta_net_decode(op, decodes_tiles)?;
         }
-        if self.bucket.query_tiles > 0 && !self.is_invariant() {
+        if has_tiles && !decodes_tiles {
             self.delta_net_prefill(op)?;
         }
         Ok(())
     }
 
-    fn delta_net_decode(&mut self, op: &DeltaNet) -> Result<()> {
+    /// With `prefills`, it also takes the sequences that are cut into query tiles.
+    fn delta_net_decode(&mut self, op: &DeltaNet, prefills: bool) -> Result<()> {
         let (heads, slices) = (op.layer.heads.value, SLICES.min(self.max_threads() / DIM));
-        let prefills = self.is_invariant();
         let tiles = self.bucket.decodes + if prefills { self.bucket.query_tiles } else { 0 };
         let rows =
             if prefills { self.rows } else { self.rows.min(tiles * self.bucket.decode_rows) };

@@ -61,7 +61,7 @@ impl Lowering<'_> {
             Gemm { routed: routed(Some(routing_weights)), ..Gemm::of(&hidden, shape.rows) };
 
         // Sorting by expert pays only when several tokens share each expert.
-        if self.is_invariant() || self.has_few_rows() || assignments <= 2 * shape.stack {
+        if self.decodes() || self.phase.is_none() && assignments <= 2 * shape.stack {
             down.residual = op.residual;
             self.add_weight(&mut down, &op.down, None, &self.value(op.output)?)?;
             self.matvec(&gate_and_up)?;

@@ -5,8 +5,9 @@ use quantmill_graph::{Affine, Epilogue, Linear, Op, Program, Residual, Result};
 use super::Lowering;
 use super::gemm::Gemm;
 
-/// From this many rows of this length, the matrix units gain more than their two extra launches
-/// cost. That holds for tall weights, and for those that `matvec` cannot multiply by a staged input.
+/// In a step without a phase, from this many rows of this length on, the matrix units gain more than
+/// their two extra launches cost. That holds for tall weights, and for those that `matvec` cannot
+/// multiply by a staged input.
 const TILED_ROWS: usize = 6;
 const TILED_COLUMNS: usize = 4096;
 
@@ -51,11 +52,12 @@ impl Lowering<'_> {
     }
 
     pub(super) fn gemm(&mut self, gemm: &Gemm) -> Result<()> {
-        let tiles_pay = self.coop_matrices().is_some()
+        let tiles_pay = self.phase.is_none()
+            && self.coop_matrices().is_some()
             && self.rows >= TILED_ROWS
             && gemm.columns >= TILED_COLUMNS
             && (gemm.is_tall() || !gemm.weights.iter().any(|entry| self.can_stage(entry)));
-        match self.is_invariant() || self.has_few_rows() && !tiles_pay {
+        match self.decodes() && !tiles_pay {
             true => self.matvec(gemm),
             false => self.matmul(gemm, None),
         }

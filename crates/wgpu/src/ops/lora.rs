@@ -61,7 +61,7 @@ impl Lowering<'_> {
         let (gemm_rows, quads) = (self.rows * top_k, gemm.columns.div_ceil(4));
         // With few rows the kernel is latency-bound, so it uses many workgroups. With many, larger
         // tiles reuse their loads.
-        let (tile, threads, turns) = match self.has_few_rows() || self.is_invariant() {
+        let (tile, threads, turns) = match self.decodes() {
             true => {
                 let threads = quads.next_power_of_two().clamp(64, self.max_threads());
                 (1, threads, quads.div_ceil(threads).min(MAX_TURNS))
@@ -81,7 +81,7 @@ impl Lowering<'_> {
             .with("OWN_ROWS", tile)
             .with("OWN_VECTORS", tile)
             .with("TURNS", turns)
-            .with("SPARE_ROWS", !self.has_few_rows())
+            .with("SPARE_ROWS", !self.has_few_rows() || tile > 1)
             .with("ROUTED", gemm.routed.is_some())
             .with("STACK", gemm.weights[0].weight.shape.stack)
             .with("TOP_K", top_k)
@@ -107,7 +107,8 @@ impl Lowering<'_> {
             return Ok(launch);
         };
         let loads = rank.div_ceil(slices).min(2 * Lora::RANK_STEP);
-        let launch = launch.with("ADAPTED", true).with("SLICES", slices).with("DELTA_LOADS", loads);
+        let launch =
+            launch.with("ADAPTED", true).with("DELTA_SLICES", slices).with("DELTA_LOADS", loads);
         self.with_shrunk(launch, gemm)
     }
 

@@ -150,11 +150,14 @@ impl Lowering<'_> {
         )
     }
 
-    /// The number of K splits.
+    /// The number of K splits. They change the order of a sum, so a step with a phase has none.
     fn splits(&self, gemm: &Gemm, weights: &[GemmWeight], grid: GemmGrid) -> usize {
         let is_small =
             |matrices: CoopMatrices| grid.band_rows * gemm.matrices() < 8 * matrices.side;
-        if gemm.routed.is_some() || !self.coop_matrices().is_some_and(is_small) {
+        if self.phase.is_some()
+            || gemm.routed.is_some()
+            || !self.coop_matrices().is_some_and(is_small)
+        {
             return 1;
         }
         let enough =

@@ -1,4 +1,4 @@
-//! GEMMs of a few rows, which are memory-bound, and all GEMMs of a batch-invariant device.
+//! The GEMMs of decoding. A token gets the same bits whatever the row count.
 
 use quantmill_graph::Result;
 use wgpu::Buffer;
@@ -20,6 +20,13 @@ const ENOUGH_GROUPS: usize = 128;
 
 /// The fewest threads that share a row of weights.
 const MIN_SLICES: usize = 4;
+
+/// From this many tokens on, loads of the input are the limit, so a thread shares them between two
+/// rows of weights.
+const MIN_PAIRED_TOKENS: usize = 5;
+
+/// The threads that add up a row's squares in `half_squares.wgsl`.
+const SQUARE_LANES: usize = 16;
 
 /// The registers that a thread devotes to loads in flight.
 const IN_FLIGHT_WORDS: usize = 12;
@@ -45,6 +52,21 @@ struct Product<'a> {
     chunks: usize,
     /// The rounded copies of a token's input: one for each matrix if they have column factors.
     inputs: usize,
+}
+
+/// One workgroup's part of the weights.
+#[derive(Clone, Copy)]
+struct Band {
+    /// The weight tiles that have a thread for each row.
+    tiles: usize,
+    /// The threads that share a row.
+    slices: usize,
+}
+
+impl Band {
+    fn threads(self) -> usize {
+        TILE_ROWS * self.tiles * self.slices
+    }
 }
 
 impl Lowering<'_> {
@@ -79,13 +101,13 @@ impl Lowering<'_> {
 
     fn feed(&self, product: &Product) -> Feed {
         let Product { gemm, weights, .. } = product;
-        let fits = |tokens| self.fits(product, Feed::FixedPoint, tokens);
+        let fits = |tokens| self.fits(product, Feed::FixedPoint, tokens, 1);
         let is_small = self.rows == 1
             || self.rows <= MAX_UNSTAGED_TOKENS
                 && self.rows * gemm.columns <= MAX_UNSTAGED_ACTIVATIONS
                 && !gemm.is_tall();
         let can_stage = gemm.routed.is_none() && weights.iter().all(|entry| self.can_stage(entry));
-        if can_stage && (self.is_invariant() || !is_small || !fits(self.rows)) {
+        if can_stage && (!is_small || !fits(self.rows)) {
             Feed::Staged
         } else if weights.iter().all(|entry| self.takes_fixed_point(entry)) && fits(1) {
             Feed::FixedPoint
@@ -94,39 +116,58 @@ impl Lowering<'_> {
         }
     }
 
-    /// More tokens need more registers, and so allow fewer threads.
-    fn most_threads(&self, gemm: &Gemm, feed: Feed, tokens: usize) -> usize {
-        let as_for_many = feed == Feed::Staged || self.is_invariant() && gemm.routed.is_none();
-        (self.max_threads() / if tokens > 1 || as_for_many { 2 } else { 1 }).max(THREADS)
-    }
-
-    /// Whether workgroup memory holds a norm's reduction, and for each token its sums and its rounded
+    /// Whether workgroup memory holds a norm's squares, and for each token its sums and its rounded
     /// input. Of a staged input it must hold one chunk for each slice.
-    fn fits(&self, product: &Product, feed: Feed, tokens: usize) -> bool {
+    fn fits(&self, product: &Product, feed: Feed, tokens: usize, own_rows: usize) -> bool {
         let Product { gemm, weights, chunks, inputs } = *product;
-        let [band_tiles, slices] = self.band(product, feed, tokens);
-        let threads = TILE_ROWS * band_tiles * slices;
+        let band = self.band(product, feed, tokens);
+        // The feed decides how experts are rounded, so it must not depend on their band.
+        let threads = if gemm.routed.is_some() { self.max_threads() } else { band.threads() };
         let held_chunks = match feed {
             Feed::Floats => 0,
             Feed::FixedPoint => inputs * chunks,
-            Feed::Staged => slices,
+            Feed::Staged => band.slices,
         };
-        let token_bytes = 4 * gemm.matrices() * threads + CHUNK_BYTES * held_chunks;
-        let reduction_bytes = if gemm.norm.is_some() { 4 * threads } else { 0 };
-        reduction_bytes + tokens * token_bytes <= self.room_beside(weights)
+        let token_bytes = 4 * own_rows * gemm.matrices() * threads + CHUNK_BYTES * held_chunks;
+        let is_normed = gemm.norm.is_some() && feed != Feed::Staged;
+        let square_bytes = if is_normed { 4 * (2 * chunks + SQUARE_LANES) } else { 0 };
+        square_bytes + tokens * token_bytes <= self.room_beside(weights)
     }
 
-    /// The weight tiles in a workgroup's band, and the threads that share each row. The second
-    /// decides the order of a sum, so for batch invariance both follow from the weights alone.
-    fn band(&self, product: &Product, feed: Feed, tokens: usize) -> [usize; 2] {
-        let Product { gemm, weights, chunks, .. } = *product;
-        let rows = if feed == Feed::Staged || self.is_invariant() { 1 } else { self.rows };
-        let token_tiles = rows.div_ceil(tokens) * gemm.gemm_rows_per_input();
-        let tiles: usize = weights.iter().map(|entry| entry.shard.tiles()).sum();
-        let most_tiles = self.most_threads(gemm, feed, tokens) / TILE_ROWS;
-        let band_tiles =
-            (tiles * token_tiles).div_ceil(ENOUGH_GROUPS).min(most_tiles / MIN_SLICES).min(tiles);
-        [band_tiles, 1 << (most_tiles / band_tiles).min(chunks).max(MIN_SLICES).ilog2()]
+    /// The band that fills the GPU with workgroups of up to `threads`, for this many token tiles.
+    fn filling_band(product: &Product, threads: usize, token_tiles: usize) -> Band {
+        let all_tiles: usize = product.weights.iter().map(|entry| entry.shard.tiles()).sum();
+        let most = threads.max(THREADS) / TILE_ROWS;
+        let tiles =
+            (all_tiles * token_tiles).div_ceil(ENOUGH_GROUPS).min(most / MIN_SLICES).min(all_tiles);
+        Band { tiles, slices: 1 << (most / tiles).min(product.chunks).max(MIN_SLICES).ilog2() }
+    }
+
+    /// The band for one token, which takes the parts of K side by side, and that for many, which takes
+    /// them in series. Their slices decide the order of a sum, so they follow from the weights alone.
+    fn bands(&self, product: &Product) -> [Band; 2] {
+        let (threads, each) = (self.max_threads(), product.gemm.gemm_rows_per_input());
+        let serial = match product.gemm.routed {
+            Some(_) => Self::filling_band(product, threads, FEW_ROWS * each),
+            // More tokens need more registers, and so allow fewer threads.
+            None => Self::filling_band(product, threads / 2, 1),
+        };
+        [Self::filling_band(product, threads, each), serial]
+    }
+
+    /// Which of those a launch takes.
+    fn band(&self, product: &Product, feed: Feed, tokens: usize) -> Band {
+        let [parallel, serial] = self.bands(product);
+        if product.gemm.routed.is_some() {
+            let token_tiles = self.rows * product.gemm.gemm_rows_per_input();
+            let filling = Self::filling_band(product, self.max_threads(), token_tiles);
+            return match filling.slices {
+                slices if slices == parallel.slices || slices == serial.slices => filling,
+                slices if slices < serial.slices => serial,
+                _ => parallel,
+            };
+        }
+        if feed == Feed::Staged || tokens > 1 { serial } else { parallel }
     }
 
     /// The tokens in a token tile: as many as fit, in tiles of equal size.
@@ -137,7 +178,7 @@ impl Lowering<'_> {
             _ => MAX_UNSTAGED_TOKENS,
         };
         let even = |tokens: usize| self.rows.div_ceil(self.rows.div_ceil(tokens));
-        (2..=most).rev().map(even).find(|&tokens| self.fits(product, feed, tokens)).unwrap_or(1)
+        (2..=most).rev().map(even).find(|&tokens| self.fits(product, feed, tokens, 1)).unwrap_or(1)
     }
 
     fn matvec_launch(&self, product: &Product, feed: Feed) -> Result<(Launch, GemmGrid)> {
@@ -145,16 +186,29 @@ impl Lowering<'_> {
         let (routed, top_k, matrices) = (gemm.routed, gemm.top_k(), gemm.matrices());
         let routing_weights = routed.and_then(|routed| routed.routing_weights);
         let tokens = self.tile_tokens_of(product, feed);
-        let [band_tiles, slices] = self.band(product, feed, tokens);
-        let (band_rows, own_chunks) = (TILE_ROWS * band_tiles, chunks.div_ceil(slices));
-        let threads = band_rows * slices;
+        let token_tiles = self.rows.div_ceil(tokens) * gemm.gemm_rows_per_input();
+        let (band, [parallel, serial]) = (self.band(product, feed, tokens), self.bands(product));
+        let (threads, slices, lanes) = (band.threads(), band.slices, serial.slices);
+        let grid = |own_rows: usize| GemmGrid {
+            band_rows: own_rows * TILE_ROWS * band.tiles,
+            token_tiles,
+            slices: lanes,
+            gemm_rows: self.rows * top_k,
+        };
+        let pairs_rows = tokens >= MIN_PAIRED_TOKENS
+            && matrices == 1
+            && grid(2).bands(weights) * token_tiles >= ENOUGH_GROUPS
+            && self.fits(product, feed, tokens, 2);
+        let own_rows = 1 + usize::from(pairs_rows);
+        let (grid, streams, own_chunks) =
+            (grid(own_rows), own_rows * matrices, chunks.div_ceil(slices));
 
-        let words = weights.iter().map(|entry| matrices * entry.weight.layout.chunk_words());
+        let words = weights.iter().map(|entry| streams * entry.weight.layout.chunk_words());
         let words = words.max().unwrap_or(1);
         let most_in_flight = match feed {
             // Half as many threads must keep as many bytes in flight, until arithmetic is the limit.
             Feed::Staged => {
-                let room = self.room_beside(weights) / tokens - 4 * matrices * threads;
+                let room = self.room_beside(weights) / tokens - 4 * streams * threads;
                 let budget = IN_FLIGHT_WORDS * if tokens <= FEW_ROWS / 2 { 2 } else { 1 };
                 (budget / words).min(room / (CHUNK_BYTES * slices))
             }
@@ -163,10 +217,9 @@ impl Lowering<'_> {
         let in_flight = own_chunks.div_ceil(own_chunks.div_ceil(most_in_flight.max(1)));
 
         let norm = gemm.norm.filter(|_| feed != Feed::Staged);
-        let start = if norm.is_some() { Self::reducing } else { Self::launch };
         let prepares = feed == Feed::FixedPoint || norm.is_some();
         let round_halves = if feed == Feed::Staged { 2 * tokens * in_flight * slices } else { 0 };
-        let launch = start(self, "matvec", threads);
+        let launch = self.launch("matvec", threads);
         let launch = (self.with_input(launch, &gemm.input, gemm.columns, norm)?)
             .with("FIXED_POINT", feed != Feed::Floats)
             .with("STAGED", feed == Feed::Staged)
@@ -175,10 +228,18 @@ impl Lowering<'_> {
             .with("TOKENS", tokens)
             .with("INPUTS", if feed == Feed::Floats { 0 } else { inputs })
             .with("INPUT_TURNS", if prepares { (2 * chunks).div_ceil(threads) } else { 0 })
-            .with("BAND_ROWS", band_rows)
+            .with("BAND_ROWS", grid.band_rows)
+            .with("OWN_ROWS", own_rows)
+            .with("STREAMS", streams)
             .with("IN_FLIGHT", in_flight)
             .with("ALL_CHUNKS", chunks)
+            .with("SQUARE_TURNS", (2 * chunks).div_ceil(SQUARE_LANES))
             .with("SLICES", slices)
+            .with("LANES", lanes)
+            .with("SERIAL", slices == lanes)
+            .with("PARTS", parallel.slices / lanes)
+            .with("LATER_PARTS", slices / lanes - 1)
+            .with("PART_CHUNKS", chunks.div_ceil(parallel.slices) * lanes)
             .with("SLOTS", gemm.rows_each())
             .with("TOP_K", top_k)
             .with("SPARE_ROWS", !self.has_few_rows())
@@ -186,8 +247,7 @@ impl Lowering<'_> {
             .with("COMBINES", routing_weights.is_some())
             .bind_some("experts", routed.map(|routed| routed.experts))
             .bind_some("routing_weights", routing_weights);
-        let token_tiles = self.rows.div_ceil(tokens) * gemm.gemm_rows_per_input();
-        Ok((launch, GemmGrid { band_rows, token_tiles, slices, gemm_rows: self.rows * top_k }))
+        Ok((launch, grid))
     }
 
     /// Launches `quantise_input.wgsl`, and returns its results by name.
@@ -198,18 +258,19 @@ impl Lowering<'_> {
     ) -> Result<[(&'static str, Buffer); 3]> {
         let (halves, all_chunks) = (2 * chunks, self.rows * chunks);
         let results = [
-            ("all_codes", self.temporary("input codes", all_chunks * CODE_BYTES / 4)?),
+            ("all_codes", self.temporary("packed activations", all_chunks * CODE_BYTES / 4)?),
             ("all_summaries", self.temporary("input summaries", all_chunks * SUMMARY_BYTES / 4)?),
             ("row_factors", self.temporary("row factors", self.rows)?),
         ];
         let (launch, parts, turns) = if gemm.norm.is_some() {
             let threads = halves.next_power_of_two().clamp(64, self.max_threads());
-            (self.reducing("quantise_input", threads), 1, halves.div_ceil(threads))
+            (self.launch("quantise_input", threads), 1, halves.div_ceil(threads))
         } else {
             (self.launch("quantise_input", 64), halves.div_ceil(64), 1)
         };
         let launch = results.iter().fold(launch, |launch, (name, it)| launch.bind(*name, it));
-        let launch = (self.with_input_of(launch, gemm)?.with("CHUNKS", chunks))
+        let launch = (self.with_input_of(launch, gemm)?.with("ALL_CHUNKS", chunks))
+            .with("SQUARE_TURNS", halves.div_ceil(SQUARE_LANES))
             .with("PARTS", parts)
             .with("TURNS", turns)
             .groups(self.rows * parts)

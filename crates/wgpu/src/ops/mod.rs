@@ -17,14 +17,15 @@ mod sampling;
 
 use quantmill_graph::encoding::Sections;
 use quantmill_graph::{
-    Activation, Bucket, Device, Norm, Op, Precision, Program, Residual, Result, Rows, Stage,
-    Tensor, Value,
+    Activation, Bucket, Norm, Op, Phase, Precision, Program, Residual, Result, Rows, Stage, Tensor,
+    Value,
 };
 use wgpu::Buffer;
 
 pub use self::convolution::DeviceFilter;
 pub use self::memory::Memory;
 use crate::Wgpu;
+use crate::bucket::PhasedBucket;
 use crate::launch::Launch;
 use crate::shader::Constants;
 
@@ -40,13 +41,19 @@ pub fn lower(
     program: &Program,
     stage: &Stage,
     memory: &mut Memory,
-    bucket: Bucket,
+    PhasedBucket { counts: bucket, phase }: PhasedBucket,
 ) -> Result<Vec<Launch>> {
     let (mut launches, mut ops) = (vec![], &program.ops()[stage.ops.clone()]);
     while !ops.is_empty() {
         let group;
         (group, ops) = ops.split_at(1 + usize::from(linear::takes_epilogue(program, ops)));
         let kind = program.rows_of(&group[0]);
+        let phase = match kind {
+            Rows::Images => None,
+            // A prompt has few of these, and the head is the largest weight.
+            Rows::Outputs => phase.and(Some(Phase::Decode)),
+            _ => phase,
+        };
         let activation = group.iter().find_map(Op::activation).unwrap_or_default();
         let values = Vec::from_iter(group.iter().flat_map(|op| [op.reads(), op.writes()].concat()));
         for slice in memory.slices(&values, bucket.rows(kind)) {
@@ -56,6 +63,7 @@ pub fn lower(
                 program,
                 memory,
                 bucket,
+                phase,
                 kind,
                 rows,
                 activation,
@@ -76,6 +84,9 @@ struct Lowering<'a> {
     program: &'a Program,
     memory: &'a mut Memory,
     bucket: Bucket,
+    /// With a phase, a row gets the same bits in every bucket. The order of each sum, and so the
+    /// kernel and how it is split, may then depend only on the op and on the row's position.
+    phase: Option<Phase>,
     /// The op's row space; `rows` is the bucket's row count in it, or that of one slice.
     kind: Rows,
     rows: usize,
@@ -230,10 +241,9 @@ impl Lowering<'_> {
         self.rows <= FEW_ROWS
     }
 
-    /// Whether a row must get the same bits in every bucket. The order of each sum, and so the
-    /// kernel and how it is split, may then depend only on the op and on the row's position.
-    fn is_invariant(&self) -> bool {
-        self.device.caps().batch_invariant && self.kind != Rows::Images
+    /// Whether the op takes the kernels that are made for a few rows.
+    fn decodes(&self) -> bool {
+        self.phase.map_or(self.has_few_rows(), |phase| phase == Phase::Decode)
     }
 
     fn is_fast(&self) -> bool {

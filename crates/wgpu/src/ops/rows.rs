@@ -81,8 +81,7 @@ impl Lowering<'_> {
         let whole_quads = run.is_multiple_of(4);
         let vectors = if whole_quads { run / 4 } else { run };
         // With few rows the kernel is latency-bound, so each thread gets as few loads as possible.
-        let as_for_few = self.has_few_rows() || self.is_invariant();
-        let most_threads = if as_for_few { self.max_threads() } else { THREADS };
+        let most_threads = if self.decodes() { self.max_threads() } else { THREADS };
         let threads = vectors.next_power_of_two().clamp(64, most_threads);
         Ok((self.reducing("norm", threads).with("WHOLE_QUADS", whole_quads))
             .with("VECTORS", vectors)

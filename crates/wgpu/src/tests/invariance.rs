@@ -1,4 +1,5 @@
-//! A row's result must not depend on the size of its step: nearly by default, and exactly on request.
+//! A row's result must not depend on the size of its step: exactly within a phase, and nearly
+//! without one.
 
 use std::sync::Arc;
 
@@ -10,11 +11,12 @@ use super::programs::floats;
 use super::{open, shared, skip};
 use crate::Options;
 
-/// What a software adapter runs: one case for each kernel that batch invariance changes.
+/// What a software adapter runs: one case for each kernel whose launch follows the row count.
 const SAMPLES: &[&str] = &[
     "attention/drafts/long-window/fast",
     "delta-net/chunks/fast",
     "experts/mixed-formats/fast",
+    "linear/sizes/Q6_K/34x14336/fast",
     "low-rank/fused/three-formats/fast",
     "linear/gelu/fused/fast",
     "rows/post-norm/5376-in-runs-of-5376/fast",
@@ -43,7 +45,7 @@ fn a_deterministic_device_gives_a_row_the_same_bits_in_any_step() -> Result<()> 
 
 /// Rounding activations to int8 in small steps would make them differ by 4e-3.
 #[test]
-fn by_default_small_and_large_steps_differ_only_by_the_rounding_of_f16() -> Result<()> {
+fn without_a_phase_small_and_large_steps_differ_only_by_the_rounding_of_f16() -> Result<()> {
     const COLUMNS: usize = 1024;
     let Some(mut device) = shared() else { return Ok(()) };
     let weight = device.load(&Packed::random(Format::Q8_0, Shape::matrix(64, COLUMNS), 1)?)?;

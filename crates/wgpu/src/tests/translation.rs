@@ -8,6 +8,7 @@ use quantmill_graph::{Bucket, Limits};
 
 use super::programs::hybrid;
 use crate::adapter::{CoopMatrices, Path};
+use crate::bucket::PhasedBucket;
 use crate::executable::WgpuExecutable;
 use crate::preprocess::preprocess;
 use crate::shader::Shader;
@@ -85,8 +86,8 @@ fn kernels_translate_to_msl_and_hlsl() {
             context: 4096,
             ..Bucket::default()
         };
-        for bucket in [decode, Bucket { tokens: 128, query_tiles: 4, decodes: 0, ..decode }] {
-            shaders.extend(steps.shaders(bucket).unwrap());
+        for counts in [decode, Bucket { tokens: 128, query_tiles: 4, decodes: 0, ..decode }] {
+            shaders.extend(steps.shaders(PhasedBucket { counts, phase: None }).unwrap());
         }
     }
 

@@ -1,8 +1,8 @@
 //! The warm-up must find every kernel, or else some request would wait for a compiler.
 
 use quantmill_graph::{
-    Activation, Batch, Builder, Device, Heads, Limits, Lora, NO_ADAPTER, OutputRow, Precision,
-    Program, Projection, Result, Routing, Scoring,
+    Activation, Batch, Builder, Device, Heads, Limits, Lora, NO_ADAPTER, OutputRow, Phase,
+    Precision, Program, Projection, Result, Routing, Scoring,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
@@ -68,6 +68,7 @@ fn random_batch(rng: &mut fastrand::Rng) -> Batch {
         }
     }
     batch.adapters = vec![if rng.bool() { 0 } else { NO_ADAPTER }; batch.tokens.len()];
+    batch.phase = Some(if rng.bool() { Phase::Prefill } else { Phase::Decode });
     batch
 }
 
@@ -78,7 +79,7 @@ fn no_batch_takes_a_kernel_that_the_warm_up_misses() -> Result<()> {
         let mut steps = WgpuExecutable::new(device.clone(), program, LIMITS)?;
         let (warmed, mut rng) = (steps.all_shaders()?, fastrand::Rng::with_seed(3));
         for _ in 0..3000 {
-            let bucket = steps.bucket_of(&random_batch(&mut rng));
+            let bucket = steps.buckets.of(&random_batch(&mut rng));
             let missed =
                 Vec::from_iter(steps.shaders(bucket)?.difference(&warmed).map(|it| it.file));
             assert_eq!(missed, [""; 0], "{bucket:?}");

@@ -88,7 +88,7 @@ impl Workload {
             || (0..self.depth + uncached).map(|_| rng.u32(..vocabulary as u32)).collect();
         let prompts: Vec<Vec<u32>> = (0..self.sequences).map(|_| prompt()).collect();
         let mut submit =
-            |engine: &mut Engine, sequence, prompt: &[u32], max_tokens| -> Result<()> {
+            |engine: &mut Engine, sequence, prompt: &[u32], max_tokens, generated| -> Result<()> {
                 let (sampling, seed) = (GenerationConfig::DEFAULT_SAMPLING, rng.u64(..));
                 let kind = RequestKind::Generate(GenerationConfig {
                     max_tokens,
@@ -98,18 +98,20 @@ impl Workload {
                     processing: LogitProcessing::default(),
                 });
                 let adaptation = adaptations.of_sequence(engine, sequence)?;
-                Ok(engine.submit(Request::new(prompt.into(), kind, adaptation)).map(drop)?)
+                let request =
+                    Request { generated, ..Request::new(prompt.into(), kind, adaptation) };
+                Ok(engine.submit(request).map(drop)?)
             };
         engine.scheduler().reset();
         if self.depth > 0 {
             for (sequence, prompt) in prompts.iter().enumerate() {
-                submit(engine, sequence, &prompt[..self.depth], 1)?;
+                submit(engine, sequence, &prompt[..self.depth], 1, 0)?;
             }
             finish(engine)?;
         }
-        (0..)
-            .zip(&prompts)
-            .try_for_each(|(sequence, prompt)| submit(engine, sequence, prompt, max_tokens))
+        (0..).zip(&prompts).try_for_each(|(sequence, prompt)| {
+            submit(engine, sequence, prompt, max_tokens, self.generates.into())
+        })
     }
 
     /// The minimum memory traffic in bytes, and the FLOPs, of one run that takes `steps` steps.
