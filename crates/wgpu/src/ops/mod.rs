@@ -104,7 +104,7 @@ impl Lowering<'_> {
     }
 
     fn op(&mut self, op: &Op) -> Result<()> {
-        let device = &self.device.caps().id;
+        let device = &self.device.caps.id;
         let unsupported = |what: &str| {
             Err(quantmill_graph::Error::Unsupported { device: device.clone(), what: what.into() })
         };
