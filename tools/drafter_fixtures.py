@@ -22,6 +22,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from family_fixtures import GLM, GLM_LITE
 from model_fixtures import convert
 from published_fixtures import FULL, LINEAR, SLIDING, TEXT, Config, Tensors, layers, seed_weights
 from transformers.modeling_layers import MtpLayer
@@ -69,6 +70,7 @@ MTP_NAMES = {
     "mtp_block": "layers.0",
     "post_norm": "norm",
 }
+GLM_NAMES = {"mtp_block": "", "post_norm": "shared_head.norm."}
 WORDS = [
     ["the quick", "a sleepy", "one hungry", "my little"],
     ["fox", "badger", "otter", "heron", "rabbit"],
@@ -106,12 +108,12 @@ def write_drafts(
     (folder / "drafts.json").write_text(json.dumps(found) + "\n")
 
 
-class Qwen:
-    """Qwen3.5 with its MTP block."""
+class WithMtp:
+    """Qwen3.5 or GLM with its MTP block."""
 
     def __init__(self, config: Config) -> None:
         loaded = transformers.AutoConfig.for_model(**config)
-        self.settings = config
+        self.settings, self.is_qwen = config, "mtp_num_hidden_layers" in config
         self.target = transformers.AutoModelForCausalLM.from_config(
             loaded, attn_implementation="eager"
         )
@@ -127,7 +129,7 @@ class Qwen:
         """The block's output for each hidden state, given the token that follows each."""
         batch, rows = following.shape
         positions = torch.arange(rows).expand(3, batch, rows)
-        rotation = self.target.model.rotary_emb(hidden, positions)
+        rotation = self.target.model.rotary_emb(hidden, positions if self.is_qwen else positions[0])
         mask = torch.full((rows, rows), -torch.inf).triu(1)[None, None]
         embedded = self.target.model.embed_tokens(following)
         return self.mtp(embedded, hidden, rotation, mask, positions[0], None)
@@ -151,13 +153,22 @@ class Qwen:
         return torch.stack(losses).sum()
 
     def save(self, folder: Path) -> None:
-        """As in Qwen3.5-35B-A3B, the decoder's experts are stacked and the block's are not."""
-        tensors: Tensors = dict(self.target.named_parameters())
-        for name, weight in self.mtp.named_parameters():
+        """Experts are separate but for those of Qwen's decoder, as in Qwen3.5-35B-A3B."""
+        tensors: Tensors = dict(self.target.named_parameters()) if self.is_qwen else {}
+        others, last = ({} if self.is_qwen else self.target.state_dict()), "model.layers.2."
+        for name, weight in self.mtp.state_dict().items():
             part, _, rest = name.partition(".")
-            module, _, field = f"mtp.{MTP_NAMES[part]}.{rest}".rpartition(".")
+            if self.is_qwen:
+                others[f"mtp.{MTP_NAMES[part]}.{rest}"] = weight
+            else:
+                others[last + GLM_NAMES.get(part, f"{part}.") + rest] = weight
+        if not self.is_qwen:
+            others[f"{last}embed_tokens.weight"] = self.target.model.embed_tokens.weight
+            others[f"{last}shared_head.head.weight"] = self.target.lm_head.weight
+        for name, weight in others.items():
+            module, _, field = name.rpartition(".")
             if not module.endswith(".experts"):
-                tensors[f"{module}.{field}"] = weight
+                tensors[name] = weight
                 continue
             parts = ["gate_proj", "up_proj"] if field == "gate_up_proj" else [field]
             for index, expert in enumerate(weight):
@@ -179,7 +190,7 @@ def write_trained(folder: Path, fixtures: Path) -> None:
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     rng = random.Random(0)
     text = " ".join(rng.choice(words) for _ in range(2000) for words in WORDS)
-    corpus, model = torch.tensor(tokenizer.encode(text).ids), Qwen(TRAINED)
+    corpus, model = torch.tensor(tokenizer.encode(text).ids), WithMtp(TRAINED)
     optimiser = torch.optim.AdamW(model.both.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=STEPS)
     with torch.enable_grad():
@@ -198,7 +209,7 @@ def write_trained(folder: Path, fixtures: Path) -> None:
 
 def write_moe(folder: Path, _fixtures: Path) -> None:
     """llama.cpp's converter writes it in one file, and in two with the block apart."""
-    model = Qwen(MOE)
+    model = WithMtp(MOE)
     seed_weights(model.both)
     write_drafts(folder, model.target, SEEDED_PROMPT, model.draft)
     model.save(folder)
@@ -209,6 +220,15 @@ def write_moe(folder: Path, _fixtures: Path) -> None:
     converter.mtp_only = True
     convert(folder, folder / "apart/mtp-tiny-BF16.gguf")
     converter.mtp_only = False
+
+
+def write_glm(folder: Path, _fixtures: Path) -> None:
+    config = GLM_LITE if folder.name.endswith("lite") else GLM
+    model = WithMtp(config | {"num_nextn_predict_layers": 1})
+    seed_weights(model.both)
+    write_drafts(folder, model.target, SEEDED_PROMPT, model.draft)
+    model.save(folder)
+    convert(folder, folder / "model.gguf")
 
 
 def write_assistant(folder: Path, fixtures: Path) -> None:
@@ -267,6 +287,8 @@ def write_assistant(folder: Path, fixtures: Path) -> None:
 WRITERS = {
     "qwen3.5": write_trained,
     "qwen3.5-moe": write_moe,
+    "glm4-moe": write_glm,
+    "glm4-moe-lite": write_glm,
     "gemma4-small": write_assistant,
     "gemma4-unified": write_assistant,
 }

@@ -27,6 +27,7 @@ import transformers
 TOKENS, COLUMNS = 70, 32
 # Routers must prefer their picks by this much, so that rounding cannot change them.
 MARGIN = 0.02
+MTP_COUNTS = {"mtp_num_hidden_layers", "num_nextn_predict_layers"}
 COMMON = {
     "vocab_size": 48,
     "hidden_size": 32,
@@ -143,10 +144,18 @@ def logits_and_margin(model: Any) -> tuple[torch.Tensor, float]:
     top_k = getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 0) or 0
     margins: list[float] = []
 
-    def watch(router: Any, inputs: tuple[torch.Tensor]) -> None:
+    def watch(router: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         scores = torch.nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
-        if hasattr(router, "e_score_correction_bias"):
-            scores = scores.sigmoid() + router.e_score_correction_bias
+        bias = getattr(router, "e_score_correction_bias", inputs[1] if inputs[1:] else None)
+        if bias is not None:
+            # The sigmoid's slope is at most 1/4.
+            scores = 4 * (scores.sigmoid() + bias)
+        if (groups := getattr(router, "num_group", None) or 1) > 1:
+            by_group = scores.view(-1, groups, scores.shape[-1] // groups)
+            merits = by_group.topk(1 if bias is None else 2).values.sum(-1)
+            least, next_best = merits.topk(router.topk_group + 1).values[:, -2:].T
+            margins.append((least - next_best).min().item())
+            scores = by_group.masked_fill((merits < least[:, None])[..., None], -1e3).flatten(1)
         ranked = scores.sort(descending=True).values
         margins.append((ranked[..., top_k - 1] - ranked[..., top_k]).min().item())
 
@@ -155,7 +164,7 @@ def logits_and_margin(model: Any) -> tuple[torch.Tensor, float]:
             # Gemma 4's router has a norm before its projection.
             getattr(module, "proj", module).register_forward_pre_hook(watch)
     logits = model(torch.tensor([prompt()]), use_cache=False).logits[0]
-    assert bool(margins) == bool(top_k)
+    assert margins or not top_k or "moe" not in getattr(config, "layers_block_type", ["moe"])
     return logits, min(margins, default=1.0)
 
 
@@ -266,22 +275,27 @@ def add_tokenizer(out: gguf.GGUFWriter, folder: Path) -> None:
     out.add_chat_template(TEMPLATE)
 
 
-def convert(checkpoint: Path, path: Path, with_mtp: bool = True, **options: bool) -> None:
+def convert(checkpoint: Path, path: Path, with_mtp: bool = True, **options: Any) -> None:
     """Runs llama.cpp's converter. A checkpoint without a tokenizer gives a file without one."""
     config = json.loads((checkpoint / "config.json").read_text())
     converter = importlib.import_module("conversion").get_model_class(config["architectures"][0])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(shutil.copytree(checkpoint, Path(name) / "tiny"))
         text = config.get("text_config", config)
-        converter.no_mtp = not (with_mtp and "mtp_num_hidden_layers" in text)
+        converter.no_mtp = not (with_mtp and text.keys() & MTP_COUNTS)
         has_tokenizer = (folder / "tokenizer.json").exists()
         if not has_tokenizer:
             # Gemma's converter cuts the embedding to the length of this list.
             stub = {"model": {"vocab": [""] * text["vocab_size"]}, "added_tokens": []}
             (folder / "tokenizer.json").write_text(json.dumps(stub))
+        if config["model_type"] == "nemotron_h":
+            # Through transformers, a dense model would get the default settings of experts.
+            options["hparams"] = config
         model = converter(folder, gguf.LlamaFileType.MOSTLY_BF16, path, eager=True, **options)
         if not has_tokenizer:
-            model.set_vocab = model._set_vocab_none
+            # Mistral 3's converter hands its work to another.
+            writer = getattr(model, "impl", model)
+            writer.set_vocab = writer._set_vocab_none
         model.write()
 
 

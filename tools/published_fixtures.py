@@ -188,7 +188,7 @@ def mean_and_spread(name: str, weight: torch.Tensor, model_type: str) -> tuple[f
         return len(weight) ** 0.5, 1.0
     if model_type == "gemma3" and any(norm in name for norm in HOT_NORMS):
         return 1e5, 2e4
-    if model_type.startswith(("gemma3", "qwen")) and "linear_attn" not in name:
+    if model_type.startswith(("gemma3", "qwen", "muse")) and "linear_attn" not in name:
         return 0.0, 0.2  # these norms are zero-centred
     return float(any(word in name for word in ("norm", "scal", "sinks"))), 0.2
 
@@ -279,15 +279,15 @@ def write(folder: Path, config: Config) -> None:
     convert(folder, folder / "model.gguf", fuse_qkv=joins, fuse_gate_up_exps=joins)
 
 
-def main() -> None:
+def main(models: dict[str, Config]) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", default=MODELS, help="the models [default: all]")
+    parser.add_argument("names", nargs="*", default=models, help="the models [default: all]")
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     for name in args.names:
-        write(args.folder / name, MODELS[name])
+        write(args.folder / name, models[name])
 
 
 if __name__ == "__main__":
-    main()
+    main(MODELS)

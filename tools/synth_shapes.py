@@ -5,31 +5,27 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-
-
-@dataclass(frozen=True)
-class Shape:
-    arch: str
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    ffn: int  # of one expert, if there are experts
-    vocab: int
-    rope_base: float
-    experts: int = 0
-    top_k: int = 0
-    tied: bool = False
-    context: int = 32768
-    dense_ffn: int = 0  # an MLP beside the experts
-    state_heads: int = 0  # of a recurrent layer
-    window: int = 0
-    full_kv_heads: int = 0  # Gemma: of the layers that do not slide
-    layer_input: int = 0  # Gemma: width of each layer's own embedding
-    mtp: bool = False
-    joined: bool = False
-
+from synth_layers import (
+    DOMINANCE,
+    Keys,
+    Shape,
+    Tensor,
+    attention,
+    biased_expert_keys,
+    biased_experts,
+    block,
+    dominant_ends,
+    ends,
+    floats,
+    head_norms,
+    matrix,
+    mlp,
+    norm,
+    recurrence,
+    recurrence_keys,
+    router,
+    stacked,
+)
 
 # fmt: off
 SHAPES = {
@@ -51,81 +47,12 @@ SHAPES = {
         tied=True, context=262144, window=1024, full_kv_heads=2, dense_ffn=2112),
     "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 64, 8, 64, 2880, 201088, 1.5e5, 32, 4,
         context=131072, window=128),
+    "glm-4.7-flash": Shape("deepseek2", 47, 2048, 20, 1, 256, 1536, 154880, 1e6, 64, 4,
+        context=202752, dense_ffn=10240),
+    "nemotron3-nano": Shape("nemotron_h_moe", 52, 2688, 32, 2, 128, 1856, 131072, 1e4, 128, 6,
+        context=1048576, state_heads=64, dense_ffn=3712),
 }
 # fmt: on
-# How many times larger the embedding is than one branch's output.
-DOMINANCE = 32.0
-
-Keys = dict[str, object]
-
-
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    dims: tuple[int, ...]  # the fastest first
-    kind: str = ""  # empty until the mix decides
-    gain: float = 1.0  # a matrix's spread, times sqrt(fan_in)
-    mean: float | tuple[float, ...] = 0.0  # F32 only
-    spread: float | None = None  # F32 only, in place of gain
-    read: float = 1.0  # the share that one decoded token reads
-
-
-def matrix(name: str, *dims: int, kind: str = "") -> Tensor:
-    return Tensor(f"{name}.weight", dims, kind)
-
-
-def floats(name: str, *dims: int, mean: float = 0.0, spread: float = 0.01) -> Tensor:
-    return Tensor(name, dims, "F32", mean=mean, spread=spread)
-
-
-def norm(name: str, *dims: int, gain: float = 1.0) -> Tensor:
-    return floats(f"{name}.weight", *dims, mean=gain, spread=0.05 * gain)
-
-
-def block(index: int, layer: Iterable[Tensor]) -> Iterator[Tensor]:
-    for t in layer:
-        yield replace(t, name=f"blk.{index}.{t.name}")
-
-
-def ends(s: Shape, gain: float) -> Iterator[Tensor]:
-    read = 1.0 if s.tied else 1 / s.vocab
-    yield Tensor("token_embd.weight", (s.hidden, s.vocab), gain=gain, read=read)
-    yield norm("output_norm", s.hidden)
-    if not s.tied:
-        yield matrix("output", s.hidden, s.vocab)
-
-
-def dominant_ends(s: Shape) -> Iterator[Tensor]:
-    # A large embedding, since small projections would underflow their f16 scales.
-    return ends(s, DOMINANCE * math.sqrt(s.hidden))
-
-
-def attention(s: Shape, gated: bool = False) -> Iterator[Tensor]:
-    q, kv = s.heads * s.head_dim, s.kv_heads * s.head_dim
-    yield matrix("attn_q", s.hidden, 2 * q if gated else q)
-    yield matrix("attn_k", s.hidden, kv)
-    yield matrix("attn_v", s.hidden, kv)
-    yield matrix("attn_output", q, s.hidden)
-
-
-def head_norms(s: Shape, key_gain: float = 1.0) -> Iterator[Tensor]:
-    yield norm("attn_q_norm", s.head_dim)
-    yield norm("attn_k_norm", s.head_dim, gain=key_gain)
-
-
-def mlp(s: Shape, width: int, suffix: str = "") -> Iterator[Tensor]:
-    yield matrix(f"ffn_gate{suffix}", s.hidden, width)
-    yield matrix(f"ffn_up{suffix}", s.hidden, width)
-    yield matrix(f"ffn_down{suffix}", width, s.hidden)
-
-
-def stacked(s: Shape, expert: Iterable[Tensor]) -> Iterator[Tensor]:
-    for t in expert:
-        yield replace(t, dims=(*t.dims, s.experts), read=s.top_k / s.experts)
-
-
-def router(s: Shape) -> Tensor:
-    return matrix("ffn_gate_inp", s.hidden, s.experts, kind="F32")
 
 
 def llama(s: Shape) -> Iterator[Tensor]:
@@ -150,10 +77,7 @@ def delta_net(s: Shape) -> Iterator[Tensor]:
         yield matrix("attn_gate", s.hidden, values)
         yield matrix("ssm_beta", s.hidden, s.state_heads)
         yield matrix("ssm_alpha", s.hidden, s.state_heads)
-    yield matrix("ssm_conv1d", 4, channels, kind="F32")
-    # At these rates, a state fades over tens of tokens.
-    yield floats("ssm_dt.bias", s.state_heads, mean=-3.0, spread=0.5)
-    yield floats("ssm_a", s.state_heads, mean=-1.0, spread=0.1)
+    yield from recurrence(channels, s.state_heads)
     yield norm("ssm_norm", 128)
     yield matrix("ssm_out", values, s.hidden)
 
@@ -185,12 +109,7 @@ def qwen35(s: Shape) -> Iterator[Tensor]:
 
 
 def qwen35_keys(s: Shape) -> Keys:
-    keys: Keys = {
-        "ssm.conv_kernel": 4,
-        "ssm.state_size": 128,
-        "ssm.group_count": 16,
-        "ssm.time_step_rank": s.state_heads,
-        "ssm.inner_size": 128 * s.state_heads,
+    keys = recurrence_keys(s, 16, 128) | {
         "attention.layer_norm_rms_epsilon": 1e-6,
         "full_attention_interval": 4,
         "rope.dimension_count": 64,
@@ -306,11 +225,88 @@ def gpt_oss_keys(s: Shape) -> Keys:
     }
 
 
+GLM_Q_RANK, GLM_KV_RANK, GLM_ROTATED = 768, 512, 64
+
+
+def glm(s: Shape) -> Iterator[Tensor]:
+    yield from dominant_ends(s)
+    latent = [
+        norm("attn_norm", s.hidden),
+        matrix("attn_q_a", s.hidden, GLM_Q_RANK),
+        norm("attn_q_a_norm", GLM_Q_RANK),
+        matrix("attn_q_b", GLM_Q_RANK, s.heads * s.head_dim),
+        matrix("attn_kv_a_mqa", s.hidden, GLM_KV_RANK + GLM_ROTATED),
+        norm("attn_kv_a_norm", GLM_KV_RANK),
+        matrix("attn_k_b", s.head_dim - GLM_ROTATED, GLM_KV_RANK, s.heads),
+        matrix("attn_v_b", GLM_KV_RANK, s.head_dim, s.heads),
+        matrix("attn_output", s.heads * s.head_dim, s.hidden),
+        norm("ffn_norm", s.hidden),
+    ]
+    for i in range(s.layers):
+        yield from block(i, latent)
+        yield from block(i, biased_experts(s, s.ffn, gated=True) if i else mlp(s, s.dense_ffn))
+
+
+def glm_keys(s: Shape) -> Keys:
+    return biased_expert_keys(1.8) | {
+        "feed_forward_length": s.dense_ffn,
+        "leading_dense_block_count": 1,
+        "expert_gating_func": 2,
+        "attention.q_lora_rank": GLM_Q_RANK,
+        "attention.kv_lora_rank": GLM_KV_RANK,
+        "attention.key_length": GLM_KV_RANK + GLM_ROTATED,
+        "attention.value_length": GLM_KV_RANK,
+        "attention.key_length_mla": s.head_dim,
+        "attention.value_length_mla": s.head_dim,
+        "rope.dimension_count": GLM_ROTATED,
+    }
+
+
+# M is Mamba-2, E experts, * attention.
+NEMOTRON_LAYERS = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
+
+
+def mamba(s: Shape) -> Iterator[Tensor]:
+    inner = 64 * s.state_heads
+    channels = inner + 2 * 8 * 128
+    yield matrix("ssm_in", s.hidden, inner + channels + s.state_heads)
+    yield from recurrence(channels, 1, s.state_heads)
+    yield floats("ssm_conv1d.bias", channels)
+    yield floats("ssm_d", 1, s.state_heads, mean=1.0)
+    yield norm("ssm_norm", inner // 8, 8)
+    yield matrix("ssm_out", inner, s.hidden)
+
+
+def nemotron(s: Shape) -> Iterator[Tensor]:
+    yield from dominant_ends(s)
+    branches = {
+        "M": [*mamba(s)],
+        "E": [*biased_experts(s, s.dense_ffn, gated=False)],
+        "*": [*attention(s)],
+    }
+    for i, letter in enumerate(NEMOTRON_LAYERS[: s.layers]):
+        yield from block(i, [norm("attn_norm", s.hidden), *branches[letter]])
+
+
+def nemotron_keys(s: Shape) -> Keys:
+    letters = np.array(list(NEMOTRON_LAYERS[: s.layers]))
+    return {
+        **recurrence_keys(s, 8, 64),
+        **biased_expert_keys(2.5),
+        "feed_forward_length": np.where(letters == "E", s.ffn, 0),
+        "expert_shared_feed_forward_length": s.dense_ffn,
+        "attention.head_count_kv": np.where(letters == "*", s.kv_heads, 0),
+        "attention.layer_norm_epsilon": 1e-5,
+        "rope.scaling.finetuned": False,
+    }
+
+
 @dataclass(frozen=True)
 class Family:
     tensors: Callable[[Shape], Iterator[Tensor]]
     keys: Callable[[Shape], Keys] = lambda s: {}  # changes to the common keys; None removes
     period: int = 1  # the layer count is a multiple of this
+    fewest: int = 1  # layers needed to have one of each kind
 
 
 FAMILIES = {
@@ -320,9 +316,17 @@ FAMILIES = {
     "qwen35moe": Family(qwen35, qwen35_keys, period=4),
     "gemma4": Family(gemma4, gemma4_keys, period=6),
     "gpt-oss": Family(gpt_oss, gpt_oss_keys, period=2),
+    "deepseek2": Family(glm, glm_keys, fewest=2),
+    "nemotron_h_moe": Family(nemotron, nemotron_keys, fewest=6),
 }
 
 
 def with_layers(s: Shape, wanted: int) -> Shape:
     """The shape with its layer count rounded up until the family's pattern is whole."""
-    return replace(s, layers=wanted + -wanted % FAMILIES[s.arch].period)
+    family = FAMILIES[s.arch]
+    layers = max(family.fewest, wanted + -wanted % family.period)
+    if s.arch == "deepseek2" and layers in (26, 27):
+        layers = 28  # llama.cpp takes those counts for DeepSeek-V2-Lite
+    if s.arch == "nemotron_h_moe":
+        layers = min(layers, len(NEMOTRON_LAYERS))
+    return replace(s, layers=layers)

@@ -113,6 +113,12 @@ impl EngineConfig {
             let problem = "exact precision keeps the KV cache in f32, so q8_0 needs fast precision";
             return Err(Error::Request(problem.into()));
         }
+        if self.cache_type != CacheType::default()
+            && architecture.attention_layers().any(|layer| layer.latent.is_some())
+        {
+            let problem = "this model caches only a small latent, which must stay in f16, so it takes no q8_0 cache";
+            return Err(Error::Request(problem.into()));
+        }
         let is_recurrent = architecture.body().slot_bytes() > 0;
         let most = if is_recurrent { DECODE_DRAFTS } else { Self::MAX_DRAFT_TOKENS };
         if let Some(asked) = self.draft_tokens.filter(|&asked| asked > most) {

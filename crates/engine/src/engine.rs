@@ -50,6 +50,7 @@ impl Engine {
         let (architecture, device) = (model.architecture(), model.device());
         let limits = config.limits(architecture, device.caps())?;
         let capacity = config.capacity(architecture.body(), limits);
+        let model = &model.for_context(limits.context)?;
         let pages = Vec::from_iter(capacity.pages.iter().map(|&(_, count)| count));
         let cache = model.kv_cache(&pages, capacity.slots, config.precision, config.cache_type)?;
         let sampled = device.alloc(TensorSpec { element: Element::U32, len: limits.outputs })?;

@@ -106,7 +106,9 @@ impl EngineBuilder {
                 ParameterKind::Embedding => Role::Table,
                 ParameterKind::Head => Role::Head,
                 ParameterKind::Experts => Role::Experts,
-                ParameterKind::Projection | ParameterKind::Router => Role::Dense,
+                ParameterKind::Heads | ParameterKind::Projection | ParameterKind::Router => {
+                    Role::Dense
+                }
             };
             let bytes = devices.iter().map(|device| size_on(device.as_ref(), parameter)).collect();
             sizes.push(WeightSize { name: parameter.name().into(), role, bytes });

@@ -93,8 +93,11 @@ impl StoredTensor {
     /// Its content, which is copied only if it has to be rearranged.
     pub fn read(&self) -> Result<Packed<'_>> {
         let shape = self.part_shape;
-        let mut bytes = self.parts[0].read(&self.name, shape, self.format)?;
-        for part in &self.parts[1..] {
+        let mut bytes = match self.parts.first() {
+            Some(first) => first.read(&self.name, shape, self.format)?,
+            None => vec![0; self.format.bytes_of(&self.name, shape)?].into(),
+        };
+        for part in self.parts.iter().skip(1) {
             bytes.to_mut().extend_from_slice(&part.read(&self.name, shape, self.format)?);
         }
         for rearrangement in &self.rearrangements {
@@ -122,6 +125,19 @@ impl StoredTensor {
         let (parts, rearrangements) =
             (vec![StoredPart { mapped, format, recode, exponents, scaled }], vec![]);
         Ok(Self { name, format, shape, parts, part_shape: shape, rearrangements, scales: None })
+    }
+
+    /// Zeros, for a tensor that one kind of file leaves out.
+    pub fn zeros(name: &str, shape: Shape) -> Self {
+        let (name, format, parts, rearrangements) = (name.into(), Format::F32, vec![], vec![]);
+        Self { name, format, shape, parts, part_shape: shape, rearrangements, scales: None }
+    }
+
+    /// The same numbers in a format of floats, which any rearrangement can take. It must have had
+    /// none so far.
+    pub fn in_floats(&self) -> Self {
+        let is_float = matches!(self.format.layout().encoding, Encoding::Float(_));
+        Self { format: if is_float { self.format } else { Format::F32 }, ..self.clone() }
     }
 
     /// Divides the rows of each matrix into `runs` equal runs, and keeps those in `picked`, in that
@@ -174,6 +190,11 @@ impl StoredTensor {
     pub fn unstacked(self) -> Self {
         let Shape { stack, rows, columns } = self.shape;
         Self { shape: Shape::matrix(stack * rows, columns), ..self }
+    }
+
+    /// Its elements in another shape, if that has as many.
+    pub fn reshaped(self, shape: Shape) -> Self {
+        if shape.weights() == self.shape.weights() { Self { shape, ..self } } else { self }
     }
 
     fn with(&self, rearrangement: Rearrangement, shape: Shape) -> Self {

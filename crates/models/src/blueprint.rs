@@ -4,9 +4,10 @@ use quantmill_files::{Entry, ModelFiles, StoredTensor};
 use quantmill_graph::{Op, Value};
 
 use crate::adapter::LoraPool;
+use crate::convention::ValueMap;
 use crate::families::{self, Build, Family, cmf};
 use crate::json::Object;
-use crate::keys::{FileKind, Keys, TIED};
+use crate::keys::{FileKind, Keys, LAYERS, TIED};
 use crate::names::{EMBEDDING, HEAD, NameTable, Role};
 use crate::tensors::Tensors;
 use crate::trace::Trace;
@@ -71,7 +72,12 @@ impl Blueprint {
         let mut list = vec![];
         for declaration in architecture.declarations.iter().filter(|it| !tied || it.name != HEAD) {
             let name = &declaration.name;
-            let stored = tensors.take(name).ok_or_else(|| Error::MissingTensor(name.clone()))?;
+            let stored = match declaration.conversion.values {
+                ValueMap::Constant(_) if file == FileKind::Checkpoint => {
+                    StoredTensor::zeros(name, declaration.shape)
+                }
+                _ => tensors.take(name).ok_or_else(|| Error::MissingTensor(name.clone()))?,
+            };
             let mut parameter = Parameter::new(declaration.clone(), stored, file)?;
             if interleaved && let Some(order) = declaration.deinterleaving() {
                 parameter.stored = order.apply(&parameter.stored)?;
@@ -150,9 +156,17 @@ pub(crate) struct ModelSource<B = Build> {
 
 impl ModelSource {
     pub fn of_checkpoint(config: &serde_json::Value, entries: Vec<Entry>) -> Result<Self> {
-        let family = Family::of_model_type(&Object(config).require::<String>("model_type")?)?;
-        let keys = Keys::of_checkpoint(config, family.defaults);
-        let tensors = gather(entries, family.names, family.unused)?;
+        let family = Family::of_model_type(families::decoder_type(
+            config,
+            &Object(config).require::<String>("model_type")?,
+        ))?;
+        let mut keys = Keys::of_checkpoint(config, family.defaults);
+        let mut tensors = gather(entries, family.names, family.unused)?;
+        if let (Some(1..), Some(layers)) =
+            (keys.named::<usize>("num_nextn_predict_layers")?, keys.peek(LAYERS)?)
+        {
+            tensors.skip_layers_from(layers);
+        }
         Ok(Self { family, build: family.build, names: family.names, keys, tensors })
     }
 

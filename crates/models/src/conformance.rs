@@ -55,6 +55,27 @@ fn own_settings(family: &Family, top_k: usize) -> serde_json::Value {
             "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY,
             "enable_moe_block": true, "top_k_experts": top_k, "final_logit_softcapping": 30,
         }),
+        "ministral3" => json!({ "rope_parameters": {
+            "rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32,
+            "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.3,
+        }}),
+        "phi3" => json!({ "head_dim": 96 }),
+        "glm4_moe" => json!({ "attention_bias": true, "use_qk_norm": true }),
+        "deepseek_v2" | "deepseek_v3" | "glm4_moe_lite" => json!({
+            "q_lora_rank": (family.name() != "deepseek_v2").then_some(64),
+            "qk_nope_head_dim": 32, "v_head_dim": 48, "first_k_dense_replace": 1,
+            "n_group": 2, "topk_group": top_k / 2, "routed_scaling_factor": 1.5,
+        }),
+        "lfm2" | "lfm2_moe" => json!({ "layer_types": ["conv", "conv", full, "conv"] }),
+        "lfm3" => json!({ "layer_types": ["conv", full, "conv", sliding] }),
+        "nemotron_h" => json!({
+            "layer_types": ["mamba", "moe", full, "mlp"], "mamba_num_heads": 4, "n_groups": 2,
+            "moe_shared_expert_intermediate_size": 96, "moe_latent_size": 32,
+        }),
+        "granitemoehybrid" => json!({
+            "layer_types": [linear, linear, full, linear], "shared_intermediate_size": 32,
+            "mamba_n_heads": 4, "mamba_d_state": 128,
+        }),
         _ => json!({}),
     }
 }

@@ -20,8 +20,10 @@ pub enum ValueMap {
     Identity,
     /// For a zero-centred norm weight.
     AddOne,
-    /// For DeltaNet's `A_log`.
+    /// For `A_log`.
     NegatedExp,
+    /// For a tensor that checkpoints lack, and that the converter fills with one number.
+    Constant(f32),
 }
 
 impl ValueMap {
@@ -30,6 +32,7 @@ impl ValueMap {
             Self::Identity => value,
             Self::AddOne => 1.0 + value,
             Self::NegatedExp => -value.exp(),
+            Self::Constant(constant) => constant,
         }
     }
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::families::{Build, Family, cmf};
 use crate::join::Join;
-use crate::keys::{self, FileKind, Keys, ROPE_FACTORS, Values};
+use crate::keys::{self, FileKind, Keys, Values};
 use crate::{Architecture, Blueprint, DraftKind, Error, Parameter, ParameterKind, Result, names};
 
 impl Blueprint {
@@ -29,13 +29,16 @@ impl Blueprint {
         if mtp_block.is_some() {
             keys::add_mtp_block(&mut values, self.architecture.layers());
         }
-        let (mut metadata, factors) = keys::to_metadata(family.gguf.architecture, values);
+        let (mut metadata, factors) =
+            keys::to_metadata(family.gguf.name_of(&self.architecture), values);
         for (key, value) in carried.iter().filter(|(key, _)| *key != "general.architecture") {
             metadata.insert(key, value.clone());
         }
         let mut tensors = self.gguf_tensors();
         tensors.extend(mtp_block.into_iter().flat_map(|it| it.model.gguf_tensors()));
-        tensors.extend(factors.map(GgufTensor::RopeFactors));
+        tensors.extend(
+            factors.into_iter().map(|(name, factors)| GgufTensor::RopeFactors(name, factors)),
+        );
         let plan = Vec::from_iter(tensors.iter().map(GgufTensor::planned));
         write_gguf(out, &metadata, &plan, |index| {
             progress(Writing { index, count: plan.len(), name: &plan[index].names[0] });
@@ -146,7 +149,7 @@ enum GgufTensor<'a> {
     Parameter(&'a Parameter),
     /// The weights of a join's parts, in their order.
     Joined(&'a Join, Vec<&'a Parameter>),
-    RopeFactors(Vec<f32>),
+    RopeFactors(&'static str, Vec<f32>),
 }
 
 impl GgufTensor<'_> {
@@ -158,8 +161,8 @@ impl GgufTensor<'_> {
                 format: parts.iter().map(|it| it.format).fold(parts[0].format, Format::common),
                 dims: vec![join.rows(), parts[0].stored.shape.columns],
             },
-            Self::RopeFactors(factors) => TensorToWrite {
-                names: vec![ROPE_FACTORS.into()],
+            Self::RopeFactors(name, factors) => TensorToWrite {
+                names: vec![name.to_string()],
                 format: Format::F32,
                 dims: vec![factors.len()],
             },
@@ -167,26 +170,28 @@ impl GgufTensor<'_> {
     }
 
     fn content(&self, interleaved_rope: bool) -> Result<Vec<u8>> {
-        let TensorToWrite { format, dims, .. } = self.planned();
+        let format = self.planned().format;
+        let content = |parameter: &Parameter| -> Result<_> {
+            let (bytes, outputs) =
+                (content(parameter, format)?, planned(parameter, vec![]).dims[0]);
+            Ok(match parameter.declaration.rope_heads.filter(|_| interleaved_rope) {
+                Some(heads) => interleave(&bytes, heads, outputs),
+                None => bytes,
+            })
+        };
         match self {
-            Self::Parameter(parameter) => {
-                let bytes = content(parameter, format)?;
-                Ok(match parameter.declaration.rope_heads.filter(|_| interleaved_rope) {
-                    Some(heads) => interleave(&bytes, heads, dims[0]),
-                    None => bytes,
-                })
-            }
+            Self::Parameter(parameter) => content(parameter),
             Self::Joined(join, parts) => {
                 let mut rows = vec![vec![]; join.rows()];
                 for (part, parameter) in join.parts().into_iter().zip(parts) {
-                    let (bytes, places) = (content(parameter, format)?, join.rows_of(part));
+                    let (bytes, places) = (content(parameter)?, join.rows_of(part));
                     for (row, &place) in bytes.chunks(bytes.len() / places.len()).zip(&places) {
                         rows[place] = row.to_vec();
                     }
                 }
                 Ok(rows.concat())
             }
-            Self::RopeFactors(factors) => {
+            Self::RopeFactors(_, factors) => {
                 Ok(factors.iter().flat_map(|it| it.to_le_bytes()).collect())
             }
         }
@@ -201,7 +206,7 @@ fn planned(parameter: &Parameter, names: Vec<String>) -> TensorToWrite {
     let Shape { stack, rows, columns } = parameter.stored.shape;
     let dims = match parameter.kind() {
         ParameterKind::Vector if rows == 1 => vec![columns],
-        ParameterKind::Experts => vec![stack, rows, columns],
+        ParameterKind::Experts | ParameterKind::Heads => vec![stack, rows, columns],
         _ => vec![rows, columns],
     };
     TensorToWrite { names, format: parameter.format, dims }

@@ -13,6 +13,9 @@ pub struct Join {
     pub segments: Vec<(String, usize)>,
     /// Whether llama.cpp knows these projections only in joined form.
     pub is_required_in_gguf: bool,
+    /// If there is one, each part is a stack with a matrix for each group, and this part's matrices
+    /// are transposed.
+    pub transposed_part: Option<String>,
 }
 
 impl Join {

@@ -37,7 +37,7 @@ pub use blueprint::Blueprint;
 pub use drafter::{DraftBlueprint, DraftKind, DraftSizes, LoadedDrafter, Shortlist};
 pub use error::{Error, Result};
 pub use export::Writing;
-pub use families::{architectures, is_supported};
+pub use families::{architectures, decoder_type, is_supported};
 pub use load::{KvCaches, LoadedAdapter, LoadedModel, Variant};
 pub use parameter::{Declaration, Parameter, ParameterKind, Parameters};
 pub use recipe::Recipe;

@@ -164,6 +164,20 @@ impl LoadedModel {
         variants(self.skills.len(), self.adapters.iter().map(|it| it.saved_modules.is_some()))
     }
 
+    /// The model as an engine with this context runs it. Only LongRoPE makes a difference.
+    pub fn for_context(&self, context: usize) -> Result<Self> {
+        let mut model = self.clone();
+        let rope = self.architecture.settings.rope().and_then(|rope| rope.for_context(context));
+        if let Some((rope, layer)) = rope.zip(self.architecture.attention_layers().next()) {
+            let table = self.device.upload(&rope.frequencies(layer.heads.dim))?;
+            model
+                .base
+                .tensors
+                .extend(layer.rope.frequencies.name().map(|name| (name.into(), table)));
+        }
+        Ok(model)
+    }
+
     /// Allocates the KV cache of every layer. `pages` has the page count of each state group.
     /// Each recurrent layer, if there is any, gets the state of `slots` sequences.
     pub fn kv_cache(

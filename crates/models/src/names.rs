@@ -11,10 +11,11 @@ pub const HEAD: &str = "output.weight";
 pub type NameTable = &'static [(&'static str, &'static str)];
 
 /// The endings of names in GGUF that take no `.weight` after them.
-const COMPLETE_NAMES: [&str; 3] = [".bias", ".scale", ".ssm_a"];
+const COMPLETE_NAMES: [&str; 4] = [".bias", ".scale", ".ssm_a", ".ssm_d"];
 
-/// Where multimodal checkpoints keep their decoder, and what a text-only one calls that place.
-const WRAPPERS: [(&str, &str); 2] = [("model.language_model.", "model."), ("language_model.", "")];
+/// Where multimodal checkpoints and Nemotron's keep their decoder, and what a plain one calls that place.
+const WRAPPERS: [(&str, &str); 3] =
+    [("backbone.", "model."), ("model.language_model.", "model."), ("language_model.", "")];
 
 /// What a file's tensor is to the model.
 #[derive(Clone, Debug, PartialEq)]

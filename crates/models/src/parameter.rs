@@ -21,6 +21,8 @@ pub enum ParameterKind {
     Projection,
     /// A stack of experts' matrices.
     Experts,
+    /// A stack with a matrix for each attention head.
+    Heads,
     /// The matrix that selects experts. It is not quantised, since that could change the selection.
     Router,
     /// A norm's weight, a bias, or another small tensor that is kept as f32.
@@ -118,6 +120,10 @@ impl Parameter {
         if declaration.kind == ParameterKind::Vector {
             // A checkpoint's convolution has one matrix of one row for each channel.
             stored = stored.unstacked();
+            // GGUF gives two dimensions to some of Mamba-2's vectors.
+            if stored.shape.rows == 1 {
+                stored = stored.reshaped(declaration.shape);
+            }
         }
         if stored.shape != declaration.shape {
             let (name, found) = (stored.name, stored.shape);

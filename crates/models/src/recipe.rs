@@ -119,7 +119,7 @@ impl Blueprint {
     fn widening_warning(&self) -> Option<String> {
         let widened = |parameter: &&Parameter| {
             let stored = &parameter.stored;
-            parameter.kind() != ParameterKind::Vector
+            !matches!(parameter.kind(), ParameterKind::Vector | ParameterKind::Heads)
                 && (stored.is_widened() || parameter.format != stored.format)
         };
         let first = self.parameters.list.iter().find(widened)?;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use quantmill_files::{Entry, Error, Result, StoredTensor};
+use quantmill_quant::Shape;
 
 use crate::Architecture;
 use crate::join::Join;
@@ -78,10 +79,19 @@ impl Tensors {
             let select =
                 if is_bias { StoredTensor::select_columns } else { StoredTensor::select_rows };
             for part in join.parts() {
-                self.insert(
-                    format!("{part}.{field}"),
-                    select(&joined, rows, &join.rows_of(part))?,
-                )?;
+                let is_transposed = join.transposed_part.as_deref() == Some(part);
+                let whole = if is_transposed { joined.in_floats() } else { joined.clone() };
+                let mut own = select(&whole, rows, &join.rows_of(part))?;
+                if join.transposed_part.is_some() {
+                    let shape = Shape {
+                        stack: join.groups,
+                        rows: own.shape.rows / join.groups,
+                        ..own.shape
+                    };
+                    own = own.reshaped(shape);
+                }
+                let own = if is_transposed { own.transposed()? } else { own };
+                self.insert(format!("{part}.{field}"), own)?;
             }
         }
         Ok(())
@@ -96,6 +106,12 @@ impl Tensors {
     pub fn skip(&mut self, is_unused: impl Fn(&str) -> bool) {
         let unused = self.by_name.extract_if(.., |name, _| is_unused(name));
         self.skipped.extend(unused.map(|(_, stored)| stored.name));
+    }
+
+    /// Skips the layers after a decoder's last, which are for multi-token prediction.
+    pub fn skip_layers_from(&mut self, first: usize) {
+        let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
+        self.skip(|name| layer_of(name) >= Some(first));
     }
 
     /// Those that have not been taken.

@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 
 use quantmill_graph::{
-    Builder, DeltaHeads, Element, ExpertSelection, Heads, KvCache, Precision, Projection, Rows,
-    Tensor, TensorSpec, Value, Weight,
+    Builder, Element, ExpertSelection, Heads, KvCache, Precision, Projection, Rows, Tensor,
+    TensorSpec, Value, Weight,
 };
 use quantmill_quant::Shape;
 
@@ -105,12 +105,22 @@ impl<'files> Trace<'_, 'files> {
         self.recording.shapes.get(&format!("{}{name}", self.prefix)).copied()
     }
 
+    /// Whether a checkpoint's `setting` is on or, in another kind of file, the tensor is there.
+    pub fn has(&self, tensor: &str, setting: bool) -> bool {
+        if self.recording.kind == FileKind::Checkpoint {
+            setting
+        } else {
+            self.shape(tensor).is_some()
+        }
+    }
+
     /// `x weightᵀ + bias`, with `rows` outputs. GGUF and CMF have no key for biases, so for them a
-    /// module also has a bias if the file has one for that module in the first layer.
+    /// module also has a bias if the file has one for that module, here or in the first layer.
     pub fn linear(&mut self, x: Value, module: &str, rows: usize, bias: bool) -> Result<Value> {
         let Recording { kind, shapes, .. } = self.recording;
+        let has_bias = |prefix: &str| shapes.contains_key(&format!("{prefix}{module}.bias"));
         let implied =
-            *kind != FileKind::Checkpoint && shapes.contains_key(&format!("blk.0.{module}.bias"));
+            *kind != FileKind::Checkpoint && (has_bias("blk.0.") || has_bias(&self.prefix));
         let weight =
             self.weight(module, ParameterKind::Projection, Shape::matrix(rows, self.width(x)));
         let bias = (bias || implied).then(|| self.vector(&format!("{module}.bias"), rows));
@@ -200,7 +210,13 @@ impl<'files> Trace<'_, 'files> {
     pub fn join(&mut self, module: &str, groups: usize, segments: &[(&str, usize)]) -> &mut Join {
         let name = |module: &str| format!("{}{module}", self.prefix);
         let segments = segments.iter().map(|&(part, rows)| (name(part), rows)).collect();
-        let join = Join { module: name(module), groups, segments, is_required_in_gguf: false };
+        let join = Join {
+            module: name(module),
+            groups,
+            segments,
+            is_required_in_gguf: false,
+            transposed_part: None,
+        };
         self.recording.joins.push(join);
         self.recording.joins.last_mut().expect("one was just added")
     }
@@ -234,8 +250,8 @@ impl<'files> Trace<'_, 'files> {
     }
 
     /// Declares this layer's recurrent state. Its slots are counted when the program is bound.
-    pub fn recurrent_state(&self, heads: DeltaHeads) -> Tensor {
-        Tensor::named(&format!("{}state", self.prefix), heads.state_spec(1))
+    pub fn recurrent_state(&self, slot_len: usize) -> Tensor {
+        Tensor::named(&format!("{}state", self.prefix), TensorSpec::floats(slot_len))
     }
 
     /// Lets a benchmark see which experts were selected.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use quantmill_models::{architectures, is_supported};
+use quantmill_models::{architectures, decoder_type, is_supported};
 
 /// Writers put the architecture first, ahead of a vocabulary of many megabytes.
 pub const GGUF_START_BYTES: u64 = 64 << 10;
@@ -16,7 +16,9 @@ const GGUF_KEY: &[u8] = b"\x14\0\0\0\0\0\0\0general.architecture\x08\0\0\0";
 pub fn check_config(path: &Path, model: &str) -> Result<()> {
     let config: serde_json::Value = quantmill_files::read_json(path)?;
     let known = architectures().map(|(model_type, _)| model_type).collect();
-    config["model_type"].as_str().map_or(Ok(()), |name| check(name, known, model))
+    config["model_type"]
+        .as_str()
+        .map_or(Ok(()), |name| check(decoder_type(&config, name), known, model))
 }
 
 pub fn check_gguf(start: &[u8], model: &str) -> Result<()> {
@@ -56,6 +58,7 @@ mod tests {
             check_gguf(&gguf, "a/b").unwrap();
             names.insert(gguf_architecture(&gguf).unwrap().to_owned());
         }
+        assert!(names.remove("nemotron_h_moe"));
         assert_eq!(names, architectures().map(|(_, gguf)| gguf.to_owned()).collect());
     }
 }

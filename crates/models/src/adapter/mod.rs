@@ -121,7 +121,10 @@ impl Blueprint {
             let weight = self.architecture.declaration(name)?;
             let (shape, is_matmul) = (
                 weight.shape,
-                !matches!(weight.kind, ParameterKind::Vector | ParameterKind::Embedding),
+                !matches!(
+                    weight.kind,
+                    ParameterKind::Vector | ParameterKind::Embedding | ParameterKind::Heads
+                ),
             );
             let (pair_rows, mut rows) = part.unwrap_or((shape.rows, (0..shape.rows).collect()));
             let mut columns = Vec::from_iter(0..shape.columns);

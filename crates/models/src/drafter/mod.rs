@@ -117,7 +117,10 @@ impl Blueprint {
 
     fn read_mtp_block(&self, files: &ModelFiles) -> Result<Self> {
         let (mut source, target) = (ModelSource::open(files, None)?, &self.architecture);
-        require(source.family.name() == target.family.name(), "architecture")?;
+        require(
+            source.family.gguf.architecture == target.family.gguf.architecture,
+            "architecture",
+        )?;
         check_size(&mut source.keys, target)?;
         let (layers, family) = (target.layers(), source.family);
         let is_checkpoint = source.keys.kind() == FileKind::Checkpoint;
@@ -139,16 +142,15 @@ impl ModelSource {
 }
 
 fn has_mtp_block(files: &ModelFiles) -> bool {
-    let marker = match files {
-        ModelFiles::Checkpoint(_) => "mtp.fc.weight",
-        _ => ".nextn.eh_proj.weight",
-    };
-    files.entries().iter().any(|entry| entry.name.ends_with(marker))
+    let is_marker =
+        |name: &str| name.ends_with("mtp.fc.weight") || name.ends_with(".eh_proj.weight");
+    files.entries().iter().any(|entry| is_marker(&entry.name))
 }
 
-/// GGUF numbers the block as the layer after the decoder's last.
+/// GGUF, DeepSeek and GLM number the block as the layer after the decoder's last.
 fn is_of_mtp_block(name: &str, layers: usize) -> bool {
-    name.starts_with("mtp.") || name.starts_with(&format!("blk.{layers}."))
+    let starts = ["mtp.".into(), format!("blk.{layers}."), format!("model.layers.{layers}.")];
+    starts.iter().any(|start| name.starts_with(start))
 }
 
 fn role_in_mtp_block(name: &str, family: &Family, layers: usize) -> Role {

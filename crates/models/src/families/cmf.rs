@@ -138,6 +138,8 @@ fn mlp(
         gated: layer.shape("ffn_gate_inp_shexp.weight").is_some(),
     });
     Ok(Box::new(Moe {
+        groups: None,
+        latent: None,
         experts,
         top_k: keys.count(
             keys::TOP_K,

@@ -36,11 +36,12 @@ pub const NAMES: NameTable = &[
 ];
 
 pub const ATTENTION_NORMS: [&str; 2] = ["attn_norm", "post_attention_norm"];
+pub const MLP_NORMS: [&str; 2] = ["ffn_norm", "post_ffw_norm"];
 pub const SLIDING_PERIOD: usize = 6;
 pub const SLIDING_BASE: f64 = 1e4;
 pub const FULL_BASE: f64 = 1e6;
 
-const LOGIT_SOFTCAP: Key = Key::new("final_logit_softcapping", "final_logit_softcapping", "");
+pub const LOGIT_SOFTCAP: Key = Key::new("final_logit_softcapping", "final_logit_softcapping", "");
 /// Scores are divided by its square root.
 const QUERY_SCALAR: Key = Key::new("query_pre_attn_scalar", "", "");
 /// GGUF has no key for the query scalar, and llama.cpp knows the one size whose scalar is not the
@@ -73,7 +74,7 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
         let layer = &mut model.layer(index);
         let sliding = window.map(|_| Attention { window, rope: Some(&sliding_rope), ..full });
         x = decoder.sandwich(layer, x, &sliding.unwrap_or(full), ATTENTION_NORMS)?;
-        x = decoder.sandwich(layer, x, &mlp, ["ffn_norm", "post_ffw_norm"])?;
+        x = decoder.sandwich(layer, x, &mlp, MLP_NORMS)?;
     }
     decoder.head(model, x)
 }

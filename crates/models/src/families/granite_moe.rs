@@ -4,7 +4,7 @@ use quantmill_graph::Value;
 
 use super::{Family, GgufConvention, granite, llama};
 use crate::Result;
-use crate::keys::{Keys, MLP_WIDTH};
+use crate::keys::{FileKind, Keys, MLP_WIDTH, SHARED_WIDTH};
 use crate::layers::Moe;
 use crate::names::NameTable;
 use crate::trace::Trace;
@@ -34,7 +34,15 @@ pub const NAMES: NameTable = &[
 ];
 
 fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
+    // A Granite 4 without Mamba layers has this architecture in GGUF.
+    let shared = keys.peek(SHARED_WIDTH)?.filter(|_| keys.kind() == FileKind::Gguf);
+    let (moe, mixers) = (experts(keys, shared)?, granite::Mixers::plain(keys)?);
+    granite::build_with(keys, model, mixers, &moe)
+}
+
+/// Its experts, beside a shared one of this width.
+pub fn experts(keys: &mut Keys, shared: Option<usize>) -> Result<Moe> {
     let width = keys.require(MLP_WIDTH)?;
     let moe = Moe::read(keys, width, true)?;
-    granite::build_with(keys, model, &moe)
+    if shared.is_some() { moe.with_shared(keys, shared) } else { Ok(moe) }
 }

@@ -2,7 +2,7 @@
 
 use quantmill_graph::Value;
 
-use super::{Family, GgufConvention, llama};
+use super::{Family, GgufConvention, gemma3, llama};
 use crate::Result;
 use crate::keys::{Keys, WINDOW};
 use crate::layers::{Attention, Decoder, Mlp};
@@ -16,7 +16,7 @@ pub const FAMILY: Family = Family {
         "max_position_embeddings": 131072, "rms_norm_eps": 1e-6, "sliding_window": 4096
     }"#,
     names: &[llama::NAMES],
-    unused: &[],
+    unused: gemma3::FAMILY.unused,
     gguf: GgufConvention { marker: Some(WINDOW), ..llama::FAMILY.gguf },
     build,
 };

@@ -1,16 +1,28 @@
 //! The model families. Each is one file, which reads its settings and describes its layers.
 
 pub mod cmf;
+mod deepseek_v2;
+mod deepseek_v3;
 mod gemma3;
 mod gemma4;
 mod gemma4_assistant;
+mod glm4_moe;
+mod glm4_moe_lite;
 mod gpt_oss;
 mod granite;
+mod granite_hybrid;
 mod granite_moe;
+mod lfm2;
+mod lfm2_moe;
+mod lfm3;
 mod llama;
 mod mellum;
+mod ministral3;
 mod mistral;
 mod mixtral;
+mod muse_glimmer;
+mod nemotron_h;
+mod phi3;
 mod qwen2;
 mod qwen2_moe;
 pub mod qwen3;
@@ -25,7 +37,7 @@ use quantmill_graph::Value;
 use crate::keys::{Key, Keys};
 use crate::names::NameTable;
 use crate::trace::Trace;
-use crate::{DraftKind, Error, Result};
+use crate::{Architecture, DraftKind, Error, Result};
 
 /// Of families that share a GGUF architecture, a file gets the last whose marker it has.
 pub const FAMILIES: &[Family] = &[
@@ -46,6 +58,18 @@ pub const FAMILIES: &[Family] = &[
     gemma3::FAMILY,
     gemma4::FAMILY,
     gpt_oss::FAMILY,
+    ministral3::FAMILY,
+    phi3::FAMILY,
+    muse_glimmer::FAMILY,
+    glm4_moe::FAMILY,
+    glm4_moe_lite::FAMILY,
+    deepseek_v3::FAMILY,
+    deepseek_v2::FAMILY,
+    lfm2::FAMILY,
+    lfm2_moe::FAMILY,
+    lfm3::FAMILY,
+    nemotron_h::FAMILY,
+    granite_hybrid::FAMILY,
 ];
 
 /// Families that run only as the drafter of another model.
@@ -74,6 +98,8 @@ pub struct Family {
 pub struct GgufConvention {
     /// Its `general.architecture`.
     pub architecture: &'static str,
+    /// What that is for a model with experts, if it is another.
+    pub with_experts: Option<&'static str>,
     /// A key that is above 0 in its files, if another family has the same architecture.
     pub marker: Option<Key>,
     /// Whether the rows of query and key heads are reordered, so that RoPE pairs neighbours.
@@ -94,7 +120,13 @@ pub struct Dialect {
 impl GgufConvention {
     /// Heads keep the checkpoint's order.
     pub const fn named(architecture: &'static str) -> Self {
-        Self { architecture, marker: None, interleaved_rope: false, ollama: None }
+        Self {
+            architecture,
+            with_experts: None,
+            marker: None,
+            interleaved_rope: false,
+            ollama: None,
+        }
     }
 
     /// Heads are reordered as Llama's are.
@@ -107,9 +139,16 @@ impl GgufConvention {
         Self { ollama: Some(Dialect { architecture, names }), ..self }
     }
 
+    /// The `general.architecture` of one of its models.
+    pub fn name_of(&self, model: &Architecture) -> &'static str {
+        self.with_experts.filter(|_| model.experts().is_some()).unwrap_or(self.architecture)
+    }
+
     /// Whether any converter gives the family this `general.architecture`.
     pub fn is_called(&self, name: &str) -> bool {
-        self.architecture == name || self.ollama.as_ref().is_some_and(|it| it.architecture == name)
+        self.architecture == name
+            || self.with_experts == Some(name)
+            || self.ollama.as_ref().is_some_and(|it| it.architecture == name)
     }
 }
 
@@ -144,6 +183,16 @@ pub fn ollama_names(architecture: &str) -> NameTable {
     dialects.find(|it| it.architecture == architecture).map_or(&[], |it| it.names)
 }
 
+/// The `model_type` that decides a checkpoint's family, given its `own`. Mistral 3 is a vision tower
+/// around any decoder.
+pub fn decoder_type<'a>(config: &'a serde_json::Value, own: &'a str) -> &'a str {
+    if own == "mistral3" {
+        config["text_config"]["model_type"].as_str().unwrap_or("mistral")
+    } else {
+        own
+    }
+}
+
 /// What config.json and GGUF call each family.
 pub fn architectures() -> impl Iterator<Item = (&'static str, &'static str)> {
     FAMILIES.iter().map(|family| (family.name(), family.gguf.architecture))
@@ -158,7 +207,8 @@ pub fn is_supported(name: &str) -> bool {
 /// The kind of drafter that is published for a family's models, if any is.
 pub fn published_drafter(family: &Family) -> Option<DraftKind> {
     let is_any = |others: &[Family]| others.iter().any(|other| other.name() == family.name());
-    let has_mtp = is_any(&[qwen3_5::FAMILY, qwen3_5_moe::FAMILY, qwen3_next::FAMILY]);
+    let has_mtp = is_any(&[qwen3_5::FAMILY, qwen3_5_moe::FAMILY, qwen3_next::FAMILY])
+        || is_any(&[glm4_moe::FAMILY, glm4_moe_lite::FAMILY, deepseek_v3::FAMILY]);
     has_mtp.then_some(DraftKind::Mtp).or(is_any(&[gemma4::FAMILY]).then_some(DraftKind::Assistant))
 }
 
@@ -198,6 +248,8 @@ mod tests {
             ("gemma-4-26B-A4B", 25_233_141_790),
             ("gemma-4-31B-it", 30_697_345_340),
             ("gemma-4-E4B-it.reconstructed", 7_463_013_418),
+            ("GLM-4.7-Flash", 29_943_393_920),
+            ("Nemotron-3-Nano-30B-A3B", 31_577_940_288),
             ("gpt-oss-20b", 20_914_757_184),
         ] {
             let path = Path::new(&corpus).join(format!("configs/{name}.json"));

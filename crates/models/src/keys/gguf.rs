@@ -11,6 +11,9 @@ use crate::{Error, Result};
 
 /// The tensor that divides RoPE's frequencies. It is a setting, and is read and written as one.
 pub const ROPE_FACTORS: &str = "rope_freqs.weight";
+/// LongRoPE's two such tensors, short first.
+pub const LONG_ROPE_FACTORS: [&str; 2] = ["rope_factors_short.weight", "rope_factors_long.weight"];
+const ALL_FACTORS: [&str; 3] = [ROPE_FACTORS, LONG_ROPE_FACTORS[0], LONG_ROPE_FACTORS[1]];
 
 /// Keys that change nothing, or nothing unless a key that is read brings them into play.
 const HARMLESS: &[&str] = &[
@@ -43,10 +46,10 @@ impl Keys {
         {
             let layers = keys.require::<usize>(LAYERS)?.saturating_sub(extra);
             keys.values.insert("block_count".into(), json!(layers));
-            let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
-            tensors.skip(|name| layer_of(name) >= Some(layers));
+            tensors.skip_layers_from(layers);
         }
-        if let Some(factors) = tensors.take(ROPE_FACTORS) {
+        for name in ALL_FACTORS {
+            let Some(factors) = tensors.take(name) else { continue };
             let expected = Shape::matrix(1, factors.shape.columns);
             if factors.shape != expected {
                 return Err(Error::WrongShape {
@@ -55,7 +58,7 @@ impl Keys {
                     expected,
                 });
             }
-            keys.values.insert(ROPE_FACTORS.into(), json!(factors.read()?.decode()));
+            keys.values.insert(name.into(), json!(factors.read()?.decode()));
         }
         for (key, tensor) in [
             (VOCABULARY, EMBEDDING),
@@ -91,9 +94,13 @@ impl Keys {
     }
 }
 
-/// The metadata of `architecture`, and the content of [`ROPE_FACTORS`] if it needs that tensor.
-pub fn to_metadata(architecture: &str, mut values: Values) -> (Metadata, Option<Vec<f32>>) {
-    let factors = values.remove(ROPE_FACTORS).and_then(|list| serde_json::from_value(list).ok());
+/// The metadata of `architecture`, and the tensors of RoPE factors that it needs.
+pub fn to_metadata(
+    architecture: &str,
+    mut values: Values,
+) -> (Metadata, Vec<(&'static str, Vec<f32>)>) {
+    let take = |name| Some((name, serde_json::from_value(values.remove(name)?).ok()?));
+    let factors = ALL_FACTORS.into_iter().filter_map(take).collect();
     let mut metadata = Metadata::default();
     metadata.insert("general.architecture", files::Value::Text(architecture.into()));
     for (name, value) in values {

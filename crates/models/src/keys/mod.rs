@@ -4,7 +4,9 @@
 //! written once for all kinds, and [`Settings`] can write what it read to another kind.
 
 mod gguf;
+mod hybrid;
 mod rope;
+mod stretched_rope;
 mod table;
 
 use std::collections::HashSet;
@@ -15,7 +17,7 @@ use serde_json::{Map, Value, json};
 
 use crate::layers::Rope;
 use crate::{Error, Result};
-pub use gguf::{ROPE_FACTORS, add_mtp_block, to_metadata};
+pub use gguf::{LONG_ROPE_FACTORS, ROPE_FACTORS, add_mtp_block, to_metadata};
 pub use table::*;
 
 /// No real size comes near this, and a product of two sizes within it cannot overflow.

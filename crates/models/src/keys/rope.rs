@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{CONTEXT, FileKind, Keys, ROPE_FACTORS, Values};
+use super::{CONTEXT, FileKind, Keys, LONG_ROPE_FACTORS, ROPE_FACTORS, Values};
 use crate::json::Object;
 use crate::layers::{Rope, RopeScaling, Yarn};
 use crate::{Error, Result};
@@ -16,8 +16,8 @@ const DEFAULT_BASE: f64 = 1e4;
 const CONFIG_MEMBERS: &[&str] = &[
     "type", "rope_type", "rope_theta", "factor", "original_max_position_embeddings",
     "low_freq_factor", "high_freq_factor", "attention_factor", "mscale", "mscale_all_dim",
-    "beta_fast", "beta_slow", "truncate", "partial_rotary_factor",
-    "finetuned", "attn_factor", "extrapolation_factor",
+    "beta_fast", "beta_slow", "truncate", "partial_rotary_factor", "llama_4_scaling_beta",
+    "finetuned", "attn_factor", "extrapolation_factor", "max_position_embeddings",
     "mrope_section", "mrope_interleaved",
 ];
 
@@ -252,6 +252,10 @@ impl RopeTables {
             (None, _) => None,
         }
         .unzip();
+        let long = rope.long.as_ref();
+        let original_context =
+            yarn.map(|it| it.original_context as usize).or(long.map(|it| it.original_context));
+        let factors = rope.factors(head_dim).filter(|_| kind.is_none());
         let further = rope.magnitude / yarn.map_or(1.0, |yarn| yarn.mscale(1.0));
         json!({
             "rope.dimension_count": if self.may_be_partial { rope.width(head_dim) } else { head_dim },
@@ -260,12 +264,14 @@ impl RopeTables {
             "rope.freq_base_swa": self.sliding.as_ref().map(|sliding| sliding.base),
             "rope.scaling.type": kind,
             "rope.scaling.factor": factor,
-            "rope.scaling.original_context_length": yarn.map(|it| it.original_context as usize),
+            "rope.scaling.original_context_length": original_context,
             "rope.scaling.yarn_beta_fast": yarn.map(|yarn| yarn.beta_fast),
             "rope.scaling.yarn_beta_slow": yarn.map(|yarn| yarn.beta_slow),
             "rope.scaling.yarn_truncate": yarn.filter(|_| self.needs_yarn_keys).map(|it| it.truncate),
             "rope.scaling.attn_factor": ((further - 1.0).abs() > 1e-6).then_some(further),
-            ROPE_FACTORS: rope.factors(head_dim).filter(|_| kind.is_none()),
+            ROPE_FACTORS: factors.as_ref().filter(|_| long.is_none()),
+            LONG_ROPE_FACTORS[0]: factors.as_ref().filter(|_| long.is_some()),
+            LONG_ROPE_FACTORS[1]: long.map(|long| &long.factors),
         })
     }
 

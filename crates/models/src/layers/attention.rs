@@ -1,9 +1,10 @@
 //! Grouped-query attention over a paged KV cache.
 
-use quantmill_graph::{self as graph, AttentionLayer, Heads, Mask, Value};
+use quantmill_graph::{self as graph, Activation, AttentionLayer, Heads, Mask, QueryGrowth, Value};
 
 use super::{Decoder, Layer, RmsNorm, Rope};
 use crate::Result;
+use crate::convention::ValueMap;
 use crate::trace::Trace;
 
 /// `output(softmax(scale * rope(q) rope(k)ᵀ) v)`, where q, k and v are projections of the input.
@@ -29,7 +30,19 @@ pub struct Attention<'a> {
     pub sinks: bool,
     /// Whether the query projection also makes a sigmoid gate for each head's result.
     pub output_gate: bool,
+    /// A sigmoid gate on the results that has a projection of its own.
+    pub separate_gate: Option<SeparateGate>,
+    pub query_growth: Option<QueryGrowth>,
+    /// What every weight of the query norm and of the key norm is, if checkpoints have none.
+    pub constant_norms: Option<[f32; 2]>,
     pub keys_values: KeysValues,
+}
+
+/// What one element of a gate applies to.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SeparateGate {
+    Element,
+    Head,
 }
 
 /// Where a layer's keys and values come from.
@@ -60,6 +73,9 @@ impl<'a> Attention<'a> {
             value_norm: None,
             sinks: false,
             output_gate: false,
+            separate_gate: None,
+            query_growth: None,
+            constant_norms: None,
             keys_values: KeysValues::Separate,
         }
     }
@@ -104,11 +120,21 @@ impl Layer for Attention<'_> {
         );
         let queries = layer.rotated_linear(x, "attn_q", [query, stride], self.qkv_bias)?;
         let keys_values = self.project_keys_values(layer, x)?;
-        let key_norm = self.qk_norm.filter(|_| keys_values.is_some());
+        let gates = self
+            .separate_gate
+            .map(|gate| if gate == SeparateGate::Head { query } else { query * dim });
+        let gates = gates.map(|rows| layer.linear(x, "attn_gate", rows, false)).transpose()?;
+        let mut declare_norm = |index: usize, name| {
+            let norm = self.qk_norm?.declare(layer, name, dim);
+            if let Some(weights) = self.constant_norms {
+                layer.last_declared().conversion.values = ValueMap::Constant(weights[index]);
+            }
+            Some(norm)
+        };
         let attention = AttentionLayer {
             heads: self.heads,
-            query_norm: self.qk_norm.map(|norm| norm.declare(layer, "attn_q_norm", dim)),
-            key_norm: key_norm.map(|norm| norm.declare(layer, "attn_k_norm", dim)),
+            query_norm: declare_norm(0, "attn_q_norm"),
+            key_norm: keys_values.and_then(|_| declare_norm(1, "attn_k_norm")),
             norm_after_rope: self.qk_norm_after_rope,
             value_norm: self.value_norm.filter(|_| keys_values.is_some()),
             rope: self.rotation(layer),
@@ -122,13 +148,16 @@ impl Layer for Attention<'_> {
             softcap: self.softcap,
             sinks: self.sinks.then(|| layer.vector("attn_sinks.weight", query)),
             output_gate: self.output_gate,
-            query_growth: None,
+            query_growth: self.query_growth,
             latent: None,
         };
-        let attended = match keys_values {
+        let mut attended = match keys_values {
             Some([keys, values]) => layer.ops().attention([queries, keys, values], &attention)?,
             None => layer.ops().shared_attention(queries, &attention)?,
         };
+        if let Some(gates) = gates {
+            attended = layer.ops().gate_heads(gates, attended, Activation::Sigmoid)?;
+        }
         layer.linear(attended, "attn_output", layer.width(x), self.output_bias)
     }
 }

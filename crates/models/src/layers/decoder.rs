@@ -8,7 +8,8 @@ use crate::keys::{self, FileKind, Keys, MAX_SIZE};
 use crate::trace::Trace;
 use crate::{Error, ParameterKind, Result};
 
-const MAX_LAYERS: usize = 1 << 12;
+/// No real model comes near this.
+pub const MAX_LAYERS: usize = 1 << 12;
 
 /// The sizes that every decoder has, and the constant factors along its residual stream.
 #[derive(Clone, Copy)]
@@ -20,6 +21,8 @@ pub struct Decoder {
     pub norm: RmsNorm,
     /// What GGUF calls the norm before the MLP.
     pub mlp_norm_name: &'static str,
+    /// What it calls the norm before the head.
+    pub last_norm_name: &'static str,
     pub embedding_scale: f32,
     /// Multiplies each branch as it joins the residual stream.
     pub residual_scale: f32,
@@ -52,6 +55,7 @@ impl Decoder {
             heads: heads(keys)?,
             norm: RmsNorm { epsilon, zero_centred: false, scale: 1.0 },
             mlp_norm_name: "ffn_norm",
+            last_norm_name: "output_norm",
             embedding_scale: 1.0,
             residual_scale: 1.0,
             logit_divisor: 1.0,
@@ -103,7 +107,7 @@ impl Decoder {
         let wanted = model.output_rows(x)?;
         // The head is linear, so the norm before it can do the division.
         let norm = RmsNorm { scale: self.logit_divisor.recip(), ..self.norm };
-        let normed = norm.apply(model, wanted, "output_norm")?;
+        let normed = norm.apply(model, wanted, self.last_norm_name)?;
         self.logits(model, normed)
     }
 

@@ -97,8 +97,10 @@ impl Layer for DeltaNet {
         layer.last_declared().conversion.values = ValueMap::NegatedExp;
         let decay_bias = layer.vector("ssm_dt.bias", value);
         self.mark_value_heads(layer, Axis::Columns, 0);
-        let (norm, state) =
-            (self.norm.declare(layer, "ssm_norm", DIM), layer.recurrent_state(heads));
+        let (norm, state) = (
+            self.norm.declare(layer, "ssm_norm", DIM),
+            layer.recurrent_state(heads.state_spec(1).len),
+        );
         let op = DeltaNetLayer { heads, convolution, decay_rate, decay_bias, norm, state };
         let mixed = layer.ops().delta_net(operands, &op)?;
 

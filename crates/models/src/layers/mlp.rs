@@ -1,4 +1,4 @@
-//! The gated MLP.
+//! The MLP.
 
 use quantmill_graph::{Activation, Value};
 
@@ -7,7 +7,7 @@ use crate::Result;
 use crate::keys::{Keys, MAX_SIZE, MLP_WIDTH};
 use crate::trace::Trace;
 
-/// `down(activation(gate(x)) * up(x))`
+/// `down(activation(gate(x)) * up(x))`, or `down(relu(up(x))²)`, which has no gate.
 #[derive(Clone, Copy)]
 pub struct Mlp {
     /// Its hidden units.
@@ -25,10 +25,16 @@ impl Mlp {
 
     /// Applies it with `suffix` after the names of its weights.
     pub fn apply_as(&self, layer: &mut Trace, x: Value, suffix: &str) -> Result<Value> {
-        let gate = layer.linear(x, &format!("ffn_gate{suffix}"), self.width, self.bias)?;
-        let up = layer.linear(x, &format!("ffn_up{suffix}"), self.width, self.bias)?;
-        let gated = layer.ops().gate(gate, up, self.activation)?;
-        layer.linear(gated, &format!("ffn_down{suffix}"), layer.width(x), self.bias)
+        let mut project =
+            |name| layer.linear(x, &format!("ffn_{name}{suffix}"), self.width, self.bias);
+        let gate =
+            (self.activation != Activation::ReluSquared).then(|| project("gate")).transpose()?;
+        let up = project("up")?;
+        let hidden = match gate {
+            Some(gate) => layer.ops().gate(gate, up, self.activation)?,
+            None => layer.ops().activation(up, self.activation)?,
+        };
+        layer.linear(hidden, &format!("ffn_down{suffix}"), layer.width(x), self.bias)
     }
 }
 

@@ -4,23 +4,28 @@
 mod attention;
 mod decoder;
 mod delta_net;
+mod latent_attention;
+mod mamba;
 mod mlp;
 mod moe;
 mod mtp;
 mod norm;
 mod rope;
+mod routing;
 
 use quantmill_graph::{Residual, Value};
 
 use crate::Result;
 use crate::trace::Trace;
-pub use attention::{Attention, KeysValues};
-pub use decoder::{Decoder, checked_heads};
+pub use attention::{Attention, KeysValues, SeparateGate};
+pub use decoder::{Decoder, MAX_LAYERS, checked_heads};
 pub use delta_net::DeltaNet;
+pub use latent_attention::LatentAttention;
+pub use mamba::{Mamba, ShortConvolution};
 pub use mlp::Mlp;
 pub use moe::{Moe, SharedExpert};
 pub use norm::RmsNorm;
-pub use rope::{Rope, RopeScaling, Yarn};
+pub use rope::{LongRope, Rope, RopeScaling, Yarn};
 
 /// A function of the hidden state that keeps its width.
 pub trait Layer {

@@ -1,6 +1,8 @@
 //! A mixture of experts: several MLPs, of which a router selects a few for each token.
 
-use quantmill_graph::{Activation, ExpertSelection, Projection, Residual, Routing, Scoring, Value};
+use quantmill_graph::{
+    Activation, ExpertGroups, ExpertSelection, Projection, Residual, Routing, Scoring, Value,
+};
 use quantmill_quant::Shape;
 
 use super::{Layer, Mlp};
@@ -28,6 +30,9 @@ pub struct Moe {
     /// Whether the router and the experts' three projections have biases.
     pub bias: bool,
     pub shared: Option<SharedExpert>,
+    pub groups: Option<ExpertGroups>,
+    /// The width that the routed experts work in, if rows are projected to it and back.
+    pub latent: Option<usize>,
 }
 
 /// One more MLP, which every token goes through.
@@ -45,6 +50,10 @@ impl Moe {
         if keys.kind() == FileKind::Gguf {
             keys.insist("expert_gating_func", 1)?;
         }
+        Self::read_sizes(keys, width, renormalise)
+    }
+
+    pub(super) fn read_sizes(keys: &mut Keys, width: usize, renormalise: bool) -> Result<Self> {
         // transformers has two names for the count.
         let experts =
             keys.config_or("num_experts", None)?.map_or_else(|| keys.require(EXPERTS), Ok)?;
@@ -66,26 +75,21 @@ impl Moe {
             expert_scales: false,
             bias: false,
             shared: None,
+            groups: None,
+            latent: None,
         })
     }
 
     /// The experts that the router called `module` selects.
     pub fn route(&self, layer: &mut Trace, x: Value, module: &str) -> Result<ExpertSelection> {
-        let Self { experts, top_k, scoring, renormalise, scale, .. } = *self;
+        let Self { experts, top_k, scoring, renormalise, scale, groups, .. } = *self;
         let shape = Shape::matrix(experts, layer.width(x));
         let router = self.projection(layer, module, ParameterKind::Router, shape);
         let selection_bias = self.selection_bias.then(|| layer.vector("exp_probs_b.bias", experts));
         let expert_scales =
             self.expert_scales.then(|| layer.vector("ffn_down_exps.scale", experts));
-        let routing = Routing {
-            scoring,
-            top_k,
-            renormalise,
-            selection_bias,
-            scale,
-            expert_scales,
-            groups: None,
-        };
+        let routing =
+            Routing { scoring, top_k, renormalise, selection_bias, scale, expert_scales, groups };
         Ok(layer.ops().route(x, &router, &routing)?)
     }
 
@@ -97,7 +101,12 @@ impl Moe {
         selection: ExpertSelection,
     ) -> Result<Value> {
         layer.expose_route(selection);
-        self.run(layer, x, selection, "exps", ParameterKind::Experts)
+        let Some(latent) = self.latent else {
+            return self.run(layer, x, selection, "exps", ParameterKind::Experts);
+        };
+        let narrow = layer.linear(x, "ffn_latent_down", latent, false)?;
+        let routed = self.run(layer, narrow, selection, "exps", ParameterKind::Experts)?;
+        layer.linear(routed, "ffn_latent_up", layer.width(x), false)
     }
 
     /// `suffix` ends the names of the experts' weights, which are of `kind`.
@@ -110,12 +119,19 @@ impl Moe {
         kind: ParameterKind,
     ) -> Result<Value> {
         let (width, hidden) = (self.width, layer.width(x));
-        let stacks = [("gate", width, hidden), ("up", width, hidden), ("down", hidden, width)].map(
-            |(name, rows, columns)| {
-                let shape = Shape { stack: self.experts, rows, columns };
-                self.projection(layer, &format!("ffn_{name}_{suffix}"), kind, shape)
-            },
-        );
+        let mut stack = |name, rows, columns| {
+            let shape = Shape { stack: self.experts, rows, columns };
+            self.projection(layer, &format!("ffn_{name}_{suffix}"), kind, shape)
+        };
+        if self.activation == Activation::ReluSquared {
+            let stacks = [stack("up", width, hidden), stack("down", hidden, width)];
+            return Ok(layer.ops().ungated_experts(x, selection, stacks, self.activation)?);
+        }
+        let stacks = [
+            stack("gate", width, hidden),
+            stack("up", width, hidden),
+            stack("down", hidden, width),
+        ];
         Ok(layer.ops().experts(x, selection, stacks, self.activation)?)
     }
 
@@ -150,6 +166,8 @@ impl Moe {
             expert_scales: false,
             bias: false,
             shared: None,
+            groups: None,
+            latent: None,
         };
         let selection = only.route(layer, x, "ffn_gate_inp_shexp")?;
         only.run(layer, x, selection, "shexp", ParameterKind::Projection)

@@ -18,6 +18,15 @@ pub struct Rope {
     pub magnitude: f64,
     /// The leading fraction of each head that rotates. `dim` above is the width of that part.
     pub fraction: f64,
+    pub long: Option<LongRope>,
+}
+
+/// LongRoPE's second table of factors, which takes the place of [`RopeScaling::Factors`] in an engine
+/// whose context is longer than the original. A cached key cannot change its table later.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LongRope {
+    pub original_context: usize,
+    pub factors: Vec<f32>,
 }
 
 /// A way to stretch rotations over more positions than a model was first trained on.
@@ -79,7 +88,7 @@ impl Yarn {
 
 impl Rope {
     pub fn plain(base: f64) -> Self {
-        Self { base, scaling: RopeScaling::None, magnitude: 1.0, fraction: 1.0 }
+        Self { base, scaling: RopeScaling::None, magnitude: 1.0, fraction: 1.0, long: None }
     }
 
     pub fn yarn(base: f64, yarn: Yarn, magnitude: f64) -> Self {
@@ -92,6 +101,16 @@ impl Rope {
         let rotating = (fraction * dim as f64 / 2.0) as usize;
         let factors = (0..dim / 2).map(|pair| if pair < rotating { factor } else { NO_ROTATION });
         Self { scaling: RopeScaling::Factors(factors.collect()), ..Self::plain(base) }
+    }
+
+    /// The table of an engine with this context, if that is another.
+    pub fn for_context(&self, context: usize) -> Option<Self> {
+        let long = self.long.as_ref().filter(|long| context > long.original_context)?;
+        Some(Self {
+            scaling: RopeScaling::Factors(long.factors.clone()),
+            long: None,
+            ..self.clone()
+        })
     }
 
     /// The context that YaRN stretches a model to, or 0. Configurations that turn it on tend to

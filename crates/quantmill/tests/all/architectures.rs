@@ -1,4 +1,4 @@
-//! The fixtures of tools/model_fixtures.py and tools/published_fixtures.py against the logits of transformers.
+//! The fixtures of tools/{model,published,family}_fixtures.py against the logits of transformers.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::{DEVICES, assert_close, blueprint, fixture, scores};
 
-pub const MODELS: [&str; 22] = [
+pub const MODELS: [&str; 40] = [
     "llama",
     "llama-biased",
     "mistral-sharded",
@@ -26,6 +26,7 @@ pub const MODELS: [&str; 22] = [
     "granite-moe",
     "mellum",
     "smollm3",
+    "mistral-small",
     "gemma3",
     "gemma4-small",
     "gemma4-moe",
@@ -35,6 +36,23 @@ pub const MODELS: [&str; 22] = [
     "qwen3.5",
     "qwen3.5-moe",
     "qwen3-next",
+    "ministral3",
+    "phi3",
+    "phi4-mini",
+    "muse-glimmer",
+    "glm4-moe",
+    "glm4-moe-lite",
+    "deepseek-v2",
+    "deepseek-v3",
+    "lfm2",
+    "lfm2-moe",
+    "lfm3",
+    "nemotron-h",
+    "nemotron-moe",
+    "nemotron-latent",
+    "granite4-h",
+    "granite4-h-moe",
+    "granite4-micro",
 ];
 const TOKENS: u32 = 70;
 const COLUMNS: usize = 32;
@@ -112,6 +130,8 @@ fn a_q8_0_cache_is_smaller_and_gives_nearly_the_same_logits() {
     let exact = EngineConfig { precision: Precision::Exact, ..q8_0 };
     let error = exact.estimate_memory(&blueprint, caps).unwrap_err().to_string();
     assert!(error.contains("q8_0 needs fast precision"), "{error}");
+    let error = q8_0.estimate_memory(&crate::blueprint(&fixture("deepseek-v3")), caps).unwrap_err();
+    assert!(error.to_string().contains("takes no q8_0 cache"), "{error}");
 }
 
 #[test]

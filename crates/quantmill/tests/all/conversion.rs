@@ -53,7 +53,7 @@ fn every_architecture_keeps_its_logits_or_is_refused_by_what_cannot_be_said() {
         "smollm3: CMF cannot describe a model with the architecture `smollm3`",
     ];
     assert_eq!(refusals[..expected.len()], expected);
-    let newer = &MODELS[MODELS.iter().position(|&model| model == "gemma3").unwrap()..];
+    let newer = &MODELS[MODELS.iter().position(|&model| model == "mistral-small").unwrap()..];
     assert_eq!(refusals.len(), expected.len() + newer.len(), "{refusals:#?}");
     for (refusal, model) in refusals[expected.len()..].iter().zip(newer) {
         assert!(refusal.starts_with(&format!("{model}: CMF cannot describe")), "{refusal}");

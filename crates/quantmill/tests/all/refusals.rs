@@ -102,6 +102,15 @@ fn a_checkpoint_is_refused_by_the_name_of_what_is_unknown_or_wrong() {
         ("gpt-oss", json!({ "intermediate_size": 64 }), "has 64 outputs"),
         ("qwen3.5", json!({ "linear_conv_kernel_dim": 3 }), "`linear_conv_kernel_dim` to 3"),
         ("qwen3.5", json!({ "linear_value_head_dim": 64 }), "`linear_value_head_dim` to 64"),
+        ("mistral-small", json!({ "model_type": "mistral4" }), "architecture `mistral4`"),
+        ("phi3", json!({ "rope_scaling": { "type": "longrope" } }), "lacks `short_factor`"),
+        ("deepseek-v3", json!({ "qk_rope_head_dim": 32 }), "`qk_rope_head_dim` to 32"),
+        ("deepseek-v3", json!({ "n_group": 4 }), "2 of 6 experts cannot be selected"),
+        ("lfm2", json!({ "layer_types": ["conv", "mamba", "conv"] }), "`layer_types` to mamba"),
+        ("lfm2", json!({ "layer_types": ["conv"] }), "the types of 1 layers, not of 3"),
+        ("nemotron-moe", json!({ "ssm_state_size": 256 }), "`ssm_state_size` to 256"),
+        ("nemotron-moe", json!({ "n_groups": 0 }), "4 Mamba heads in 0 groups"),
+        ("nemotron-moe", json!({ "time_step_limit": [0.1, 2] }), "`time_step_limit`"),
         ("qwen3.5", json!({ "linear_num_key_heads": 4 }), "6 value heads cannot share 4"),
     ] {
         assert_refused(Model::load(&cpu, edited(model, &changes).path()), ErrorKind::Model, words);

@@ -11,8 +11,18 @@ use quantmill_models::Head;
 use crate::architectures::{assert_matches, config, load, precisions, prompt};
 use crate::{DEVICES, assert_close, fixture, scores};
 
-const MODELS: [&str; 7] =
-    ["gemma3", "gemma4-small", "gemma4-moe", "gpt-oss", "qwen3.5", "qwen3.5-moe", "qwen3-next"];
+const MODELS: [&str; 10] = [
+    "gemma3",
+    "gemma4-small",
+    "gemma4-moe",
+    "gpt-oss",
+    "qwen3.5",
+    "qwen3.5-moe",
+    "qwen3-next",
+    "deepseek-v3",
+    "lfm3",
+    "nemotron-moe",
+];
 
 /// Scores a prompt from a position on. Also returns how many of its tokens were cached.
 fn score(engine: &mut Engine, prompt: &[u32], from: usize) -> (Vec<f32>, usize) {

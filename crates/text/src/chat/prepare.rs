@@ -39,6 +39,10 @@ impl Tokenizer {
             add_generation_prompt: chat.add_generation_prompt && !options.continue_final_message,
             variables: chat.variables.clone(),
         };
+        // This is Muse's name for it.
+        if let Some(effort) = chat.variables.get("reasoning_effort").cloned() {
+            chat.variables.entry("reasoning_strength").or_insert(effort);
+        }
         let abilities = &template.abilities()?;
         let mut spec = ReplySpec::new(abilities.format, tools, options)?;
         spec.markers = MarkerTokens::new(self, template);

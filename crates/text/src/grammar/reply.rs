@@ -19,8 +19,11 @@ pub fn grammar(spec: &ReplySpec, loose: Loose) -> Result<TopLevelGrammar> {
     let mut builder = Builder { spec, loose, rules: Rules::default(), given: None };
     let constraint = spec.constraint.as_deref().filter(|_| !spec.must_call);
     let content = constraint.map(|constraint| builder.content(constraint)).transpose()?;
-    let start =
-        if spec.format.is_harmony() { builder.messages(content) } else { builder.reply(content) }?;
+    let start = match spec.format.message_end() {
+        Some(_) if spec.format.is_harmony() => builder.messages(content),
+        Some(_) => builder.addressed_messages(content),
+        None => builder.reply(content),
+    }?;
     let mut grammar = TopLevelGrammar::from_lark(builder.rules.finish(&start));
     let named =
         |lark| GrammarWithLexer { name: Some(GIVEN.into()), ..GrammarWithLexer::from_lark(lark) };
@@ -129,13 +132,53 @@ impl Builder<'_> {
         let final_header =
             self.rules.terminal(format!(r#""<|channel|>final" ({kind} & ~("json" TEXT))"#));
         last.extend(content.iter().map(|content| format!("{final_header} {content}")));
-        let messages = format!("{earlier} {}", either(last));
-        Ok(match (self.spec.start, content) {
+        Ok(self.resumed(format!("{earlier} {}", either(last)), &text, content, is_free))
+    }
+
+    /// Muse's messages: any to itself, and then one to the user or one to each function that it calls.
+    fn addressed_messages(&mut self, content: Option<String>) -> Result<String> {
+        let (spec, syntax) = (self.spec, self.spec.format.call_syntax());
+        let is_free = content.is_none() && !spec.must_call;
+        let text = format!(r#"{} "<|start|>assistant""#, self.rules.until("<|eom|>"));
+        let header = |recipient: &str| quote(&format!(" to={recipient}<|message|>"));
+        let recipients = if is_free { &["self", "commentary"][..] } else { &["self"] };
+        let earlier = format!("({} {text})*", either(recipients.iter().copied().map(header)));
+
+        let [opening, closing] =
+            [[syntax.triggers[0], syntax.opening[0]], [syntax.tail[0], syntax.closing[0]]]
+                .map(|parts| pattern(&parts.concat(), ""));
+        let mut calls = vec![];
+        for tool in spec.tools.iter() {
+            let (head, arguments) =
+                (pattern(syntax.head[0], &quote(&tool.name)), self.arguments(tool)?);
+            calls.push(format!("{} {opening} {head} {arguments} {closing}", header(&tool.name)));
+        }
+        let calls = (!calls.is_empty()).then(|| self.rules.rule(either(calls))).map(|call| {
+            match spec.many_calls {
+                true => format!(r#"{call} ("<|eom|><|start|>assistant" {call})*"#),
+                false => call,
+            }
+        });
+        let content = content.or(is_free.then(|| "TEXT".into()));
+        let last =
+            calls.into_iter().chain(content.iter().map(|it| format!("{} {it}", header("user"))));
+        Ok(self.resumed(format!("{earlier} {}", either(last)), &text, content, is_free))
+    }
+
+    /// `messages`, after the rest of a message that the prompt has begun. `text` ends such a message.
+    fn resumed(
+        &self,
+        messages: String,
+        text: &str,
+        content: Option<String>,
+        is_free: bool,
+    ) -> String {
+        match (self.spec.start, content) {
             (Start::Opening, _) => messages,
             (Start::Content, Some(content)) if is_free => format!("{content} | {text} {messages}"),
             (Start::Content, Some(content)) => content,
             _ => format!("{text} {messages}"),
-        })
+        }
     }
 
     /// A tool's name, `after_name` and its arguments, if there are any tools.

@@ -6,13 +6,13 @@
 //! <|start|>assistant<|channel|>final<|message|>CONTENT
 //! ```
 //!
+//! Muse has no channels. It addresses its reasoning `to=self` and its content `to=user`, ends a
+//! message with `<|eom|>`, and writes a call in tags within its message.
+//!
 //! The model takes liberties with the order and the spacing of a header's parts, so a header is
 //! read whole and then searched.
 
 use crate::syntax::{Cursor, Miss, Scan};
-
-/// What ends a message that another follows.
-pub const END: &str = "<|end|>";
 
 const MESSAGE: &str = "<|message|>";
 const MAX_HEADER_BYTES: usize = 512;
@@ -24,8 +24,8 @@ pub struct Header<'a> {
 }
 
 /// Matches a header. One that the end of the reply cuts short starts an empty message.
-pub fn header(at: Cursor) -> Scan<(Header, Cursor)> {
-    at.any(&["<|channel|>", "<|start|>", "<|constrain|>", MESSAGE, END, "to=$name <|"])?;
+pub fn header<'a>(at: Cursor<'a>, message_end: &str) -> Scan<(Header<'a>, Cursor<'a>)> {
+    at.any(&["<|channel|>", "<|start|>", "<|constrain|>", MESSAGE, message_end, "to=$name <|"])?;
     let window = &at.rest[..at.rest.floor_char_boundary(MAX_HEADER_BYTES)];
     let (text, length) = match window.find(MESSAGE) {
         Some(end) => (&window[..end], end + MESSAGE.len()),
@@ -41,7 +41,11 @@ pub fn header(at: Cursor) -> Scan<(Header, Cursor)> {
     let function = recipient.map(|name| name.strip_prefix("functions.").unwrap_or(name));
     let function = function.filter(|name| !name.is_empty());
     Ok((
-        Header { is_reasoning: word_after("<|channel|>") == Some("analysis"), function },
+        Header {
+            is_reasoning: word_after("<|channel|>")
+                .map_or(recipient == Some("self"), |it| it == "analysis"),
+            function,
+        },
         at.skip(length),
     ))
 }

@@ -91,7 +91,7 @@ impl ReplySpec {
     /// The reply is a new message after `prompt`, which may have opened or closed the reasoning.
     pub(crate) fn after(self, prompt: &str) -> Self {
         let start = match self.format.reasoning {
-            _ if self.format.is_harmony() => Start::Opening,
+            _ if self.format.message_end().is_some() => Start::Opening,
             Some(syntax) if prompt.trim_end().ends_with(syntax.opening) => Start::Reasoning,
             Some(syntax) if !prompt.trim_end().ends_with(syntax.closing) => Start::Opening,
             _ => Start::Content,

@@ -108,8 +108,11 @@ impl Splitter {
             if !reader.is_closed() {
                 return reader.step(at, &self.spec, is_cut, &mut self.events);
             }
-            self.state =
-                if self.spec.format.is_harmony() { State::Opening } else { State::Content };
+            self.state = if self.spec.format.message_end().is_some() {
+                State::Opening
+            } else {
+                State::Content
+            };
         }
         let (char, next) = at.char()?;
         if char.is_whitespace() && self.after_marker {
@@ -144,14 +147,14 @@ impl Splitter {
         let format = self.spec.format;
         !matches!(self.state, State::Content)
             || !self.spec.tools.is_empty()
-            || format.is_harmony()
+            || format.message_end().is_some()
             || format.reasoning.is_some_and(|syntax| syntax.reopens || !syntax.wrappers.is_empty())
     }
 
     /// Matches any marker that counts in the present state.
     fn marker<'a>(&self, at: Cursor<'a>) -> Scan<(Marker, Cursor<'a>)> {
-        if self.spec.format.is_harmony() {
-            return self.harmony_marker(at);
+        if let Some(end) = self.spec.format.message_end() {
+            return self.message_marker(at, end);
         }
         let exact = |text: Option<&str>, marker| Ok((marker, at.exact(text.ok_or(Miss::No)?)?));
         let (reasoning, calls) = (self.spec.format.reasoning, self.spec.format.call_syntax());
@@ -184,15 +187,22 @@ impl Splitter {
         }
     }
 
-    fn harmony_marker<'a>(&self, at: Cursor<'a>) -> Scan<(Marker, Cursor<'a>)> {
+    /// The same in a reply that is a series of messages.
+    fn message_marker<'a>(&self, at: Cursor<'a>, end: &str) -> Scan<(Marker, Cursor<'a>)> {
+        let (format, has_tools) = (self.spec.format, !self.spec.tools.is_empty());
         if !matches!(self.state, State::Opening) {
-            return Ok((Marker::Opening, at.exact(harmony::END)?));
+            let call = match self.state {
+                State::Content if has_tools => calls::first_head(format.call_syntax(), at),
+                _ => Err(Miss::No),
+            };
+            let ended = at.exact(end).map(|next| (Marker::Opening, next));
+            return first_of([ended, call.map(|(head, next)| (Marker::Call(head), next))]);
         }
-        let (header, next) = harmony::header(at)?;
+        let (header, next) = harmony::header(at, end)?;
         let text = if header.is_reasoning { Marker::Reasoning } else { Marker::Content };
         let call = header
             .function
-            .filter(|_| !self.spec.tools.is_empty())
+            .filter(|_| has_tools && format.is_harmony())
             .ok_or(Miss::No)
             .and_then(|name| {
                 next.pattern("{").and(Ok(Marker::Call(Head { name: name.into(), arguments: None })))

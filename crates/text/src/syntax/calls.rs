@@ -102,6 +102,28 @@ pub const HARMONY: CallSyntax = CallSyntax {
     ..EMPTY
 };
 
+/// Each call is a message of its own, whose header `reply/harmony.rs` reads.
+pub const MUSE: CallSyntax = CallSyntax {
+    name: "Muse",
+    signs: &["<atem:function_calls>", "<|message|>"],
+    triggers: &["<atem:function_calls>"],
+    opening: &["\n"],
+    head: &["<atem:invoke name=\"$name\">\n"],
+    arguments: Arguments::Tagged(Tags {
+        key: r#"<atem:parameter name="$key">"#,
+        string_key: None,
+        padding: "",
+        end: "</atem:parameter>",
+    }),
+    tail: &["</atem:invoke>"],
+    separator: &[
+        "\n",
+        "\n</atem:function_calls><|eom|><|start|>assistant to=$id<|message|><atem:function_calls>",
+    ],
+    closing: &["\n</atem:function_calls>"],
+    ..EMPTY
+};
+
 const XML_TAGS: Tags =
     Tags { key: "<parameter=$key>", string_key: None, padding: "\n", end: "</parameter>" };
 
@@ -170,6 +192,7 @@ const LFM: CallSyntax = CallSyntax {
 
 /// A template has the first syntax whose signs it has.
 pub const CALL_SYNTAXES: &[CallSyntax] = &[
+    MUSE,
     HARMONY,
     CallSyntax {
         name: "Gemma 4",

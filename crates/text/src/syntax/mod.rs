@@ -6,7 +6,7 @@ mod reasoning;
 mod write;
 
 pub use self::calls::{Arguments, CallSyntax, GEMMA_QUOTE, Tags};
-use self::calls::{CALL_SYNTAXES, HARMONY, HERMES};
+use self::calls::{CALL_SYNTAXES, HARMONY, HERMES, MUSE};
 pub use self::cursor::{Cursor, Miss, Scan, first_of};
 use self::reasoning::REASONING_SYNTAXES;
 pub use self::reasoning::ReasoningSyntax;
@@ -25,7 +25,8 @@ impl ChatFormat {
         let has = |sign: &&str| source.contains(sign);
         let calls = CALL_SYNTAXES.iter().find(|syntax| syntax.signs.iter().all(has));
         let reasoning = REASONING_SYNTAXES.iter().find(|syntax| has(&syntax.sign));
-        Self { calls, reasoning: reasoning.filter(|_| calls != Some(&HARMONY)) }
+        let plain = Self { calls, reasoning: None };
+        Self { reasoning: reasoning.filter(|_| plain.message_end().is_none()), ..plain }
     }
 
     /// A format for each syntax of calls, with reasoning in `<think>` tags. For tests.
@@ -45,6 +46,12 @@ impl ChatFormat {
     /// Whether a reply is a series of messages, each on a channel, as gpt-oss writes it.
     pub(crate) fn is_harmony(self) -> bool {
         self.calls.is_some_and(|syntax| syntax.name == HARMONY.name)
+    }
+
+    /// What ends a message that another follows, if a reply is a series of them, as in Harmony and Muse.
+    pub(crate) fn message_end(self) -> Option<&'static str> {
+        let mut ends = [(HARMONY.name, "<|end|>"), (MUSE.name, "<|eom|>")].into_iter();
+        ends.find(|&(name, _)| name == self.call_syntax().name).map(|(_, end)| end)
     }
 
     /// All the fixed text of its replies, parts of which a vocabulary may have as control tokens.

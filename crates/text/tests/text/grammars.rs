@@ -247,7 +247,18 @@ fn an_optional_call_is_held_to_its_schema_and_text_is_free() {
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
         "<|channel|>final<|message|>",
     );
+    let muse = |x| {
+        let argument = format!(r#"<atem:parameter name="number">{x}</atem:parameter>"#);
+        let invoke = format!("<atem:invoke name=\"f\">\n{argument}\n</atem:invoke>");
+        format!(" to=f<|message|><atem:function_calls>\n{invoke}\n</atem:function_calls>")
+    };
+    let thought = " to=self<|message|>Hm.<|eom|><|start|>assistant";
     for (syntax, with_schema, text, accepted) in [
+        ("Muse", false, format!("{thought} to=user<|message|>Any text"), true),
+        ("Muse", false, format!("{thought}{}", muse(1)), true),
+        ("Muse", false, format!("{thought}{}", muse(2)), false),
+        ("Muse", true, format!("{thought} to=user<|message|>{{\"number\": 1}}"), true),
+        ("Muse", true, format!("{thought} to=user<|message|>Any text"), false),
         ("Hermes", false, "Any <text>".into(), true),
         ("Hermes", false, hermes(1), true),
         ("Hermes", false, format!("<think>a</think>First: {}", hermes(1)), true),

@@ -62,6 +62,26 @@ fn reasoning_is_what_the_tags_at_the_start_enclose() {
 }
 
 #[test]
+fn muse_s_messages_are_reasoning_content_and_calls_by_their_recipients() {
+    let next = "<|eom|><|start|>assistant";
+    let call = |name, arguments| {
+        let invoke = format!("<atem:invoke name=\"{name}\">\n{arguments}</atem:invoke>");
+        format!(" to={name}<|message|><atem:function_calls>\n{invoke}\n</atem:function_calls>")
+    };
+    let (f, g) = (call("f", "<atem:parameter name=\"n\">1</atem:parameter>\n"), call("g", ""));
+    for (text, content, calls) in [
+        (" to=user<|message|>Yes, to=you.".into(), "Yes, to=you.", ""),
+        ("<|message|>{}".into(), "{}", ""),
+        (format!("{f}{next}{g}"), "", r#"f{"n": 1}g{}"#),
+        (format!(" to=commentary<|message|>Wait.{next}{g}"), "Wait.", "g{}"),
+    ] {
+        let (spec, thought) = (spec(format("Muse"), ""), format!(" to=self<|message|>Hm.{next}"));
+        assert_eq!(split_anywhere(&spec, &text).texts(), ["", content, calls]);
+        assert_eq!(split_anywhere(&spec, &(thought + &text)).texts(), ["Hm.", content, calls]);
+    }
+}
+
+#[test]
 fn harmony_s_channels_are_reasoning_content_and_calls() {
     let thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
     for (text, content, calls) in [
@@ -292,8 +312,9 @@ fn any_mix_of_markers_splits_alike_in_any_pieces_and_loses_no_text() {
             let (text, spec, is_cut) = (pieces.concat(), &specs[round % 3], rng.bool());
             let reply = split(spec, pieces, is_cut);
             assert_eq!(reply, split(spec, text.split(""), is_cut), "{text}");
-            let is_all_content =
-                round % 3 == 0 && reply.calls.is_empty() && format.call_syntax_name() != "Harmony";
+            let is_all_content = round % 3 == 0
+                && reply.calls.is_empty()
+                && !["Harmony", "Muse"].contains(&format.call_syntax_name());
             assert!(!is_all_content || reply.content == text, "{text} became {reply:?}");
         }
     }

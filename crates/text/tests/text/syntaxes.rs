@@ -42,6 +42,8 @@ const SYNTAXES: &[(&str, &str)] = &[
     ("Functionary 3.1", "meetkai-functionary-medium-v3.1"),
     ("Llama 3", "meta-llama"),
     ("Harmony", "openai-gpt-oss"),
+    ("Muse", "muse-glimmer"),
+    ("Qwen XML", "LFM3"),
     ("MiniMax M2", "MiniMax-M2"),
     ("Nemotron 2", "NVIDIA-Nemotron-Nano-v2"),
 ];

@@ -48,6 +48,16 @@ fn gguf_vocabularies_give_the_expected_ids_and_the_text_back() {
 }
 
 #[test]
+fn phi_3_s_added_tokens_swallow_the_space_after_them() {
+    let Some(folder) = crate::corpus("vocab") else { return };
+    let file = Gguf::open(&folder.join("ggml-vocab-phi-3.gguf")).unwrap();
+    let tokenizer = Tokenizer::from_gguf(file.metadata()).unwrap();
+    let ids = |text| tokenizer.encode(text).unwrap();
+    assert_eq!(ids("<|user|>\nHi<|end|>\n<|assistant|>"), ids("<|user|>Hi<|end|><|assistant|>"));
+    assert_ne!(ids("<|endoftext|>\nHi"), ids("<|endoftext|>Hi"));
+}
+
+#[test]
 fn llama_3_gives_the_expected_ids_and_the_text_back() {
     let Some(folder) = crate::corpus("vocab") else { return };
     let unpack = |name: &str| {

@@ -98,6 +98,14 @@ pub fn added_tokens(
             *flag(added.get_mut(id).ok_or_else(unknown)?) = true;
         }
     }
+    // Phi-3's added tokens swallow the white space after them, which llama.cpp's files do not record.
+    let is_phi3 = metadata.get("general.architecture")? == Some("phi3")
+        && metadata.get("tokenizer.ggml.model")? == Some("llama");
+    if is_phi3 && !added.values().any(|token| token.rstrip) {
+        for token in added.values_mut() {
+            token.rstrip = !["<unk>", "<s>", "<|endoftext|>"].contains(&token.content.as_str());
+        }
+    }
     Ok(added.into_values().collect())
 }
 
