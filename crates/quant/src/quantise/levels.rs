@@ -83,25 +83,22 @@ impl Levels {
             }
         }
     }
+}
 
-    /// Replaces each target with the nearest level. A table must be in ascending order.
-    #[inline(always)]
-    pub fn snap(self, targets: &mut [f32]) {
-        match self.0 {
-            Codes::Table(table) => {
-                let table = table.map(f32::from);
-                for target in targets {
-                    let passed = |above: usize| {
-                        let (low, high) = (table[above - 1], table[above]);
-                        if *target > (low + high) / 2.0 { high - low } else { 0.0 }
-                    };
-                    *target = table[0] + (1..16).map(passed).sum::<f32>();
-                }
-            }
-            _ => {
-                let (low, high) = self.ends();
-                targets.iter_mut().for_each(|target| *target = round(target.clamp(low, high)));
-            }
-        }
-    }
+/// The nearest whole number from `low` to `high`. Each comparison is one vector instruction, which
+/// `clamp` is not.
+#[inline(always)]
+pub fn nearest_between((low, high): (f32, f32), target: f32) -> f32 {
+    let raised = if low > target { low } else { target };
+    round(if high < raised { high } else { raised })
+}
+
+/// The nearest level of a table in ascending order.
+#[inline(always)]
+pub fn nearest_in(table: &[f32; 16], target: f32) -> f32 {
+    let passed = |above: usize| {
+        let (low, high) = (table[above - 1], table[above]);
+        if target > (low + high) / 2.0 { high - low } else { 0.0 }
+    };
+    table[0] + (1..16).map(passed).sum::<f32>()
 }

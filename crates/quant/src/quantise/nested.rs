@@ -43,14 +43,14 @@ pub fn block(
     let first = Affine { scale: unit(|affine| affine.scale), offset: unit(|affine| affine.offset) };
 
     let choose = |(group, affine): (&Group, &Affine)| {
-        let scales = around(affine.scale, first.scale, &range);
-        cheapest(scales.flat_map(|scale| {
-            around(affine.offset, first.offset, &range).map(move |offset| {
-                let (factors, affine) = ([scale, offset], times(first, [scale, offset]));
-                let moments = group.round(affine);
-                (moments.cost(affine), GroupChoice { factors, moments })
-            })
-        }))
+        let pairs = around(affine.scale, first.scale, &range).flat_map(|scale| {
+            around(affine.offset, first.offset, &range).map(move |offset| [scale, offset])
+        });
+        if with_offset {
+            best_choice::<12>(group, first, pairs)
+        } else {
+            best_choice::<4>(group, first, pairs)
+        }
     };
     let choices: Vec<_> = groups.iter().zip(&affines).map(choose).collect();
     let cost = |block| choices.iter().map(|c| c.moments.cost(times(block, c.factors))).sum();
@@ -63,6 +63,20 @@ pub fn block(
         planes.group_scales.push(factors[0] as i8);
         planes.group_offsets.extend(with_offset.then_some(factors[1] as u8));
     }
+}
+
+/// The best of up to `N` pairs of factors of the block's scale and offset.
+fn best_choice<const N: usize>(
+    group: &Group,
+    block: Affine,
+    pairs: impl Iterator<Item = [f32; 2]>,
+) -> GroupChoice {
+    let mut candidates = [[0.0; 2]; N];
+    let count = pairs.zip(&mut candidates).map(|(pair, place)| *place = pair).count();
+    let affines = candidates.map(|factors| times(block, factors));
+    let rounded = group.round(&affines);
+    let at = rounded.cheapest(count, |at, moments| moments.cost(affines[at]));
+    GroupChoice { factors: candidates[at], moments: rounded.at(at) }
 }
 
 /// The factor of `unit` that is nearest to `wanted`, then its neighbours if they differ from it.
