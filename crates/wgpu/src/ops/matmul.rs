@@ -9,8 +9,9 @@ use crate::adapter::CoopMatrices;
 use crate::launch::Launch;
 use crate::layout::CHUNK_COLUMNS;
 
-/// The side of a tile in `matmul_f32.wgsl`.
+/// The sides of a small and of a large tile in `matmul_f32.wgsl`.
 const PLAIN_TILE: usize = 64;
+const LARGE_PLAIN_TILE: usize = 128;
 
 /// The tokens in the narrowest tile on the matrix units.
 const NARROW_TOKENS: usize = 16;
@@ -38,6 +39,11 @@ const COLUMN_MULTIPLE: usize = 2 * STEP_CHUNKS * CHUNK_COLUMNS;
 /// The length of a packed row.
 pub fn padded_columns(columns: usize) -> usize {
     columns.next_multiple_of(COLUMN_MULTIPLE)
+}
+
+/// The rows of all matrices of a launch.
+fn all_rows(gemm: &Gemm, weights: &[GemmWeight]) -> usize {
+    gemm.matrices() * weights.iter().map(|entry| entry.shard.rows.len()).sum::<usize>()
 }
 
 /// The token-to-expert assignments, as `sort_by_expert.wgsl` sorts and tiles them.
@@ -131,7 +137,14 @@ impl Lowering<'_> {
                 let tile = self.tile(matrices.side, gemm, weights, [token_tiles(tokens), tokens]);
                 (self.on_matrices(matrices, tile, gemm.matrices()), tile.rows, tile.tokens)
             }
-            None => (self.launch("matmul_f32", THREADS), PLAIN_TILE, PLAIN_TILE),
+            None => {
+                let side = self.plain_tile(gemm, weights, count);
+                let launch = (self.launch("matmul_f32", THREADS).with("OWN_SIDE", side / 16))
+                    .with("ROW_QUADS", side / 64)
+                    .with("OWN_RESULTS", side / 16 / gemm.matrices())
+                    .with("INPUT_LOADS", 8 * side / THREADS);
+                (launch, side, side)
+            }
         };
         let launch = (launch.with("TILE_ROWS", rows).with("TILE_TOKENS", tokens))
             .with("PADDED_COLUMNS", padded_columns(gemm.columns))
@@ -229,8 +242,7 @@ impl Lowering<'_> {
         weights: &[GemmWeight],
         [token_tiles, tokens]: [usize; 2],
     ) -> Tile {
-        let rows =
-            gemm.matrices() * weights.iter().map(|entry| entry.shard.rows.len()).sum::<usize>();
+        let rows = all_rows(gemm, weights);
         let large = Tile { rows: 8 * side, tokens, workers: [4, 2] };
         let fills = tokens == large.rows
             && rows >= large.rows
@@ -240,6 +252,14 @@ impl Lowering<'_> {
         let workers = if tokens == NARROW_TOKENS { [4, 1] } else { [2, 2] };
         let small = Tile { rows: 4 * side, tokens, workers };
         if fills && large.bytes(side) <= self.room_beside(weights) { large } else { small }
+    }
+
+    /// The side of a tile without cooperative matrices, likewise.
+    fn plain_tile(&self, gemm: &Gemm, weights: &[GemmWeight], tokens: usize) -> usize {
+        let (rows, side) = (all_rows(gemm, weights), LARGE_PLAIN_TILE);
+        let fills = rows.min(tokens) >= side && rows / side * tokens.div_ceil(side) >= ENOUGH_TILES;
+        let fits = 2 * 4 * CHUNK_COLUMNS * side <= self.room_beside(weights);
+        if fills && fits && gemm.routed.is_none() { side } else { PLAIN_TILE }
     }
 
     /// Starts a launch that includes `coop_matrix.wgsl`. If its subgroups turn out narrower than the
