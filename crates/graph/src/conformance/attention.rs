@@ -215,11 +215,7 @@ pub fn cases(table: &mut CaseList) {
 fn run(harness: &mut Harness, case: AttentionCase) -> Result<()> {
     let AttentionCase { heads, schedule, .. } = case;
     let sequences = schedule[0].len();
-    let length = |sequence: usize| schedule.iter().map(|step| step[sequence]).sum::<usize>();
-    let context = (0..sequences).map(length).max().unwrap_or(0);
-    let pages_each = context.div_ceil(PAGE_TOKENS);
-    let mut pages: Vec<u32> = (0..(sequences * pages_each) as u32).collect();
-    harness.rng.shuffle(&mut pages);
+    let (context, pages_each, mut pages) = harness.page_tables(schedule);
 
     let layer = layer(harness, case, pages.len())?;
     let key_width = heads.key_value * heads.dim;

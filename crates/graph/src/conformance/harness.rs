@@ -5,8 +5,8 @@ use quantmill_quant::{Encoding, Format, Packed, Shape};
 use super::observation::Observation;
 use super::{Rounding, check_invariance};
 use crate::{
-    Batch, Builder, Device, Element, Executable, Limits, Lora, NO_ADAPTER, Norm, Phase, Precision,
-    Program, Projection, Result, Tensor, TensorSpec, Weight,
+    Batch, Builder, Device, Element, Executable, Limits, Lora, NO_ADAPTER, Norm, PAGE_TOKENS,
+    Phase, Precision, Program, Projection, Result, Tensor, TensorSpec, Weight,
 };
 
 const ADAPTERS: usize = 3;
@@ -91,6 +91,18 @@ impl<'a> Harness<'a> {
         let ids = [2, NO_ADAPTER, 0, 1].into_iter().cycle();
         let runs = ids.zip([1, 1, 2, 5, 1, 40, 3, 17, 33].into_iter().cycle());
         runs.flat_map(|(id, length)| std::iter::repeat_n(id, length)).take(rows).collect()
+    }
+
+    /// Shuffled pages for sequences that grow by these token counts in each step: the longest context,
+    /// the pages of each sequence, and the tables one after another.
+    pub fn page_tables(&mut self, schedule: &[&[usize]]) -> (usize, usize, Vec<u32>) {
+        let sequences = schedule[0].len();
+        let length = |sequence: usize| schedule.iter().map(|step| step[sequence]).sum::<usize>();
+        let context = (0..sequences).map(length).max().unwrap_or(0);
+        let pages_each = context.div_ceil(PAGE_TOKENS);
+        let mut pages: Vec<u32> = (0..(sequences * pages_each) as u32).collect();
+        self.rng.shuffle(&mut pages);
+        (context, pages_each, pages)
     }
 
     pub fn compile(&self, builder: Builder, limits: Limits) -> Result<CompiledProgram> {

@@ -2,9 +2,7 @@
 
 use super::harness::Harness;
 use super::{CaseList, Rounding};
-use crate::{
-    AXES, AttentionLayer, Batch, CacheType, Heads, KvCache, Limits, Mask, PAGE_TOKENS, Result, Rope,
-};
+use crate::{AXES, AttentionLayer, Batch, CacheType, Heads, KvCache, Limits, Mask, Result, Rope};
 
 /// The last position that a row sees, given its own and the end of its sequence in this step.
 type Sight = fn(usize, usize) -> usize;
@@ -84,11 +82,7 @@ pub fn cases(table: &mut CaseList) {
 fn run(harness: &mut Harness, case: MaskCase) -> Result<()> {
     let MaskCase { heads, schedule, .. } = case;
     let sequences = schedule[0].len();
-    let length = |sequence: usize| schedule.iter().map(|step| step[sequence]).sum::<usize>();
-    let context = (0..sequences).map(length).max().unwrap_or(0);
-    let pages_each = context.div_ceil(PAGE_TOKENS);
-    let mut pages: Vec<u32> = (0..(sequences * pages_each) as u32).collect();
-    harness.rng.shuffle(&mut pages);
+    let (context, pages_each, pages) = harness.page_tables(schedule);
 
     let first = layer(harness, case, pages.len())?;
     let mut second = AttentionLayer { mask: Mask::Causal, ..layer(harness, case, pages.len())? };
