@@ -104,6 +104,7 @@ impl Cpu {
             name: host::processor_name(),
             path: paths[0].name.into(),
             memory_bytes: host::total_memory(),
+            is_discrete: false,
             max_tensor_bytes: isize::MAX as usize,
             max_cache_bytes: isize::MAX as usize,
             rounds_to_int8: true,

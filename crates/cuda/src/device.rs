@@ -78,6 +78,7 @@ impl Cuda {
             name,
             path: hardware.path().into(),
             memory_bytes: Some(memory_bytes),
+            is_discrete: true,
             max_tensor_bytes: memory_bytes,
             max_cache_bytes: memory_bytes,
             rounds_to_int8: false,

@@ -20,6 +20,8 @@ pub struct Caps {
     pub path: String,
     /// All of its memory, where that is known.
     pub memory_bytes: Option<usize>,
+    /// Whether it is a card with memory of its own, which computes far faster than it copies to the host.
+    pub is_discrete: bool,
     /// The largest tensor or intermediate value. Weights may be larger.
     pub max_tensor_bytes: usize,
     /// The most that one layer's keys, or its values, may take in a KV cache.

@@ -99,6 +99,7 @@ impl Wgpu {
             name: format!("{} ({})", about.name, about.backend),
             path: path.to_string(),
             memory_bytes: None,
+            is_discrete: about.discrete,
             max_tensor_bytes: gpu.max_binding_bytes,
             max_cache_bytes: tensor::max_sharded_bytes(&gpu, 2),
             rounds_to_int8: false,

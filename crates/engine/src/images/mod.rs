@@ -1,8 +1,8 @@
 //! Runs an autoencoder's network within a memory budget.
 //!
 //! If the whole network fits, it runs as one program with one upload and one download. Otherwise it
-//! is split into stages, each the longest run of blocks that fits. A block that does not fit by
-//! itself runs on strips of the image.
+//! is split into stages, each the longest run of blocks that fits. Blocks that do not fit by
+//! themselves run on strips of the image.
 
 mod strips;
 mod tiles;
@@ -20,6 +20,8 @@ use tiles::Tiling;
 pub struct Runner {
     network: Network,
     scratch_limit: usize,
+    /// Whether to compute a large image again, rather than keep it on the host.
+    recomputes: bool,
     /// The whole network as it was last compiled, with the shapes of its input and its output.
     whole: Option<([ImageShape; 2], Box<dyn Executable>)>,
 }
@@ -43,7 +45,7 @@ impl Runner {
         let left = allowed.map(|bytes| bytes.saturating_sub(network.weight_bytes));
         let scratch_limit =
             left.into_iter().chain(network.device.free_memory()).min().unwrap_or(usize::MAX);
-        Self { network, scratch_limit, whole: None }
+        Self { recomputes: network.device.caps().is_discrete, network, scratch_limit, whole: None }
     }
 
     /// Sets the most device memory to use, the weights included.
@@ -152,21 +154,27 @@ impl Runner {
 
     fn run_bounded(&self, mut image: Image) -> Result<Image> {
         let mut blocks = &self.network.blocks[..];
-        while let Some(next) = blocks.first() {
-            let mut longest = None;
-            for count in (1..=blocks.len()).rev() {
-                let stage = self.stage(&blocks[..count], image.shape)?;
-                if self.fits(&stage, 1) {
-                    longest = Some((count, stage));
-                    break;
-                }
-            }
-            (image, blocks) = match longest {
-                Some((count, stage)) => (self.run_once(&stage, &image)?, &blocks[count..]),
-                None => (self.run_in_strips(next, &image)?, &blocks[1..]),
+        while !blocks.is_empty() {
+            let (count, output) = match self.longest_stage(blocks, image.shape)? {
+                Some((count, stage)) => (count, self.run_once(&stage, &image)?),
+                None => self.run_in_strips(blocks, &image)?,
             };
+            (image, blocks) = (output, &blocks[count..]);
         }
         Ok(image)
+    }
+
+    /// The most of `blocks` that are best run as one program, with their count.
+    fn longest_stage(&self, blocks: &[Block], shape: ImageShape) -> Result<Option<(usize, Stage)>> {
+        for count in (1..=blocks.len()).rev() {
+            let stage = self.stage(&blocks[..count], shape)?;
+            // Strips upload their input once for each pass, so they start before it is upsampled.
+            let feeds_strips = self.recomputes && count < blocks.len();
+            if self.fits(&stage, 1) && !(feeds_strips && stage.output.height > shape.height) {
+                return Ok(Some((count, stage)));
+            }
+        }
+        Ok(None)
     }
 
     fn run_once(&self, stage: &Stage, input: &Image) -> Result<Image> {

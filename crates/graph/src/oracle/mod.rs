@@ -34,6 +34,7 @@ impl Default for Oracle {
             name: "scalar reference".into(),
             path: "f64".into(),
             memory_bytes: None,
+            is_discrete: false,
             max_tensor_bytes: 1 << 30,
             max_cache_bytes: 1 << 30,
             rounds_to_int8: false,

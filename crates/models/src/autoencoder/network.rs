@@ -69,6 +69,15 @@ impl Block {
         }
     }
 
+    /// The layers that its image passes through in turn. Attention has none.
+    pub fn layers(&self) -> Vec<&ConvLayer> {
+        match self {
+            Self::Plain(layer) => vec![layer],
+            Self::Residual { first, second, .. } => vec![first, second],
+            Self::Attention { .. } => vec![],
+        }
+    }
+
     /// `shortcut(x) + branch`
     pub fn join(
         builder: &mut Builder,
