@@ -149,6 +149,7 @@ def write_fixtures(folder: Path) -> None:
     inpaint = diffusers.Flux2KleinInpaintPipeline(**klein.components, is_distilled=True)
     base = diffusers.Flux2KleinPipeline(**klein.components, is_distilled=False)
     from_image = diffusers.ZImageImg2ImgPipeline(**z_image.components)
+    masked = diffusers.ZImageInpaintPipeline(**z_image.components)
     size = {"width": 80, "height": 48}
     four = {"num_inference_steps": 4, "guidance_scale": 1.0}
     eight = {"num_inference_steps": 8, "guidance_scale": 0.0}
@@ -165,6 +166,7 @@ def write_fixtures(folder: Path) -> None:
             z_image, **size, num_inference_steps=3, guidance_scale=2.0, negative_prompt="Blurred"
         ),
         "z-image-from-image": draw(from_image, image=even, strength=0.6, **eight),
+        "z-image-mask": draw(masked, image=even, mask_image=mask, strength=1.0, **eight),
     }.items():
         picture.save(pictures / f"{name}.png")
 

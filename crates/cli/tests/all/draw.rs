@@ -7,6 +7,7 @@ use crate::{Outcome, command, finish};
 
 const KLEIN: &str = "klein --size 80x48";
 const Z_IMAGE: &str = "z-image --text-encoder klein";
+const MASKED: &str = "--image pictures/even.png --mask pictures/mask.png";
 
 pub fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
@@ -50,10 +51,11 @@ fn pictures_are_those_of_diffusers() {
         ("klein", KLEIN, ""),
         ("klein-base", KLEIN, "--variant base --steps 3"),
         ("klein-edit", "klein", references),
-        ("klein-mask", "klein", "--image pictures/even.png --mask pictures/mask.png"),
+        ("klein-mask", "klein", MASKED),
         ("z-image", Z_IMAGE, "--size 80x48"),
         ("z-image-guided", Z_IMAGE, guided),
         ("z-image-from-image", Z_IMAGE, "--image pictures/even.png"),
+        ("z-image-mask", Z_IMAGE, MASKED),
     ] {
         check(&format!("{model} {flags}"), name, 70.0);
     }
@@ -69,7 +71,8 @@ fn the_gpus_of_this_test_run_draw_them_too() {
     for device in devices.split(',').filter(|device| !device.is_empty()) {
         let references = "--reference pictures/uneven.png --reference pictures/even.png";
         check(&format!("klein {references} --device {device}"), "klein-edit", 70.0);
-        check(&format!("{Z_IMAGE} --size 80x48 --device {device}"), "z-image", 70.0);
+        check(&format!("{Z_IMAGE} {MASKED} --device {device}"), "z-image-mask", 70.0);
+        check(&format!("{KLEIN} --variant base --steps 3 --device {device}"), "klein-base", 70.0);
     }
 }
 

@@ -184,6 +184,22 @@ fn ctrl_c_stops_a_reply_or_its_prefill_and_the_chat_continues() {
 }
 
 #[test]
+fn ctrl_c_ends_a_drawing_and_leaves_only_whole_pictures() {
+    let (dir, model) = (TestDir::new(), crate::draw::fixtures().join("klein"));
+    let flags =
+        format!("-p Fox --size 16x16 --steps 2 -n 9999 --device cpu -o {}", dir.path("~p.png"));
+    let mut terminal = Terminal::start(&format!("draw {} {flags}", model.display()));
+    terminal.until("p-2.png: 16x16");
+    terminal.press("\x03");
+    assert_eq!(terminal.script.0.wait().unwrap().code(), Some(130));
+    let files = Vec::from_iter(fs::read_dir(dir.path("~")).unwrap().map(|it| it.unwrap().path()));
+    assert!((2..9999).contains(&files.len()), "{} files", files.len());
+    for file in files {
+        assert_eq!(image::open(&file).map(|it| it.width()).ok(), Some(16), "{}", file.display());
+    }
+}
+
+#[test]
 fn a_prompt_on_a_terminal_waits_for_no_input() {
     let mut terminal = Terminal::start(&format!("run {LLAMA} -p Hi -n 1 --device cpu"));
     terminal.until("answer: 1 tokens");

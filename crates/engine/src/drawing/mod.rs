@@ -24,7 +24,7 @@ use crate::{Error, Result};
 use noise::Generator;
 use parts::Parts;
 pub use request::{DrawJob, DrawRequest, Planner};
-use sampler::{Sampler, pack, unpack};
+use sampler::{Picture, Sampler, pack, unpack};
 
 /// How far a picture has come.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -130,40 +130,39 @@ impl Pipeline {
         seed: u64,
         observer: Observer,
     ) -> Result<Image> {
-        let (model, job) = (&self.planner.model, given.job);
-        let (mut generator, facts) = (Generator::new(seed), model.transformer.facts());
+        let (job, facts) = (given.job, self.planner.model.transformer.facts());
+        let mut generator = Generator::new(seed);
         // As in diffusers, Z-Image starts from a sample of the posterior, and klein from its mean.
         let original = given.moments.as_ref().map(|moments| match facts.takes_references {
             true => self.rows_of(moments),
             false => self.rows_of(&sample(moments, &mut generator)?),
         });
         let original = original.transpose()?;
-        let [height, width] = job.grids[0].map(|side| side * facts.patch);
-        let shape = ImageShape { height, width, channels: model.space.packed_channels() };
-        let noise = pack(generator.normal(shape)?, facts.patch)?;
-        let sampler = Sampler {
+        let noise = self.noise(job, &mut generator)?;
+        let picture = Picture {
             text: &given.texts[0],
             guidance: given.texts.get(1).map(|negative| (negative, job.guidance)),
             grids: &job.grids,
-            noise: &noise.values,
+            noise: &noise,
             original: original.as_deref(),
             mask: job.mask.as_deref(),
+            references: &given.references,
+            velocity_sign: facts.velocity_sign(),
         };
 
-        let denoiser = self.parts.denoiser(self.planner.rows(job), observer)?;
-        let mut latents = sampler.noised(job.sigmas[0]);
-        latents.extend(&given.references);
+        let (rows, device) = (self.planner.rows(job), Arc::clone(&self.parts.device));
+        let denoiser = self.parts.denoiser(rows, observer)?;
+        let mut sampler = Sampler::new(device, denoiser.reserve(rows)?, picture, job.sigmas[0])?;
         let steps = job.sigmas.len() - 1;
         for step in 0..=steps {
             if observer(DrawProgress::Denoising(step, steps)).is_break() {
                 return Err(Error::Cancelled);
             }
             if let [sigma, next, ..] = job.sigmas[step..] {
-                sampler.step(denoiser, &mut latents, [sigma, next])?;
+                sampler.step(denoiser, [sigma, next])?;
             }
         }
-        latents.truncate(noise.values.len());
-        unpack(Image { shape: noise.shape, values: latents }, facts.patch)
+        unpack(sampler.finish()?, facts.patch)
     }
 
     /// The pixels for some latents, from -1 to 1.
@@ -171,15 +170,22 @@ impl Pipeline {
         self.parts.autoencode(Direction::Decode, self.planner.model.space.decoder_input(latents)?)
     }
 
-    /// The transformer and what a pass of a job gives it, for timing passes alone.
-    pub fn pass<'a>(
-        &mut self,
-        given: &'a Conditioning,
-        latents: &'a [f32],
-    ) -> Result<(&mut Denoiser, Pass<'a>)> {
-        let rows = self.planner.rows(given.job);
-        let pass = Pass { text: &given.texts[0], grids: &given.job.grids, latents, sigma: 0.9 };
-        Ok((self.parts.denoiser(rows, &mut |_| ControlFlow::Continue(()))?, pass))
+    /// The transformer with noise for its latents, and a pass of a job, for timing passes alone.
+    pub fn pass<'a>(&mut self, given: &'a Conditioning) -> Result<(&mut Denoiser, Pass<'a>)> {
+        let (rows, device) = (self.planner.rows(given.job), Arc::clone(&self.parts.device));
+        let noise = self.noise(given.job, &mut Generator::new(0))?;
+        let denoiser = self.parts.denoiser(rows, &mut |_| ControlFlow::Continue(()))?;
+        device.write(&denoiser.reserve(rows)?.latents, 0, bytemuck::cast_slice(&noise.values))?;
+        Ok((denoiser, Pass { text: &given.texts[0], grids: &given.job.grids, sigma: 0.9 }))
+    }
+
+    /// The transformer's rows for a picture of pure noise.
+    fn noise(&self, job: &DrawJob, generator: &mut Generator) -> Result<Image> {
+        let model = &self.planner.model;
+        let patch = model.transformer.facts().patch;
+        let [height, width] = job.grids[0].map(|side| side * patch);
+        let shape = ImageShape { height, width, channels: model.space.packed_channels() };
+        pack(generator.normal(shape)?, patch)
     }
 
     /// The transformer's rows for the mean of an encoder's result.

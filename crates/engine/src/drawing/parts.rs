@@ -11,24 +11,24 @@ use super::{DrawProgress, Observer};
 use crate::images::Runner;
 use crate::{Bytes, Error, Result};
 
-/// In the order in which they give up their memory: those that a next picture needs least go first.
+/// In the order in which they give up their memory: those that are quickest to restore go first.
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
     ImageEncoder,
-    TextEncoder,
     TransformerScratch,
     Decoder,
+    TextEncoder,
     Transformer,
 }
 
 const PARTS: [Part; 5] = {
     use Part::*;
-    [ImageEncoder, TextEncoder, TransformerScratch, Decoder, Transformer]
+    [ImageEncoder, TransformerScratch, Decoder, TextEncoder, Transformer]
 };
 
 pub struct Parts {
     model: Arc<DiffusionModel>,
-    device: Arc<dyn Device>,
+    pub device: Arc<dyn Device>,
     budget: usize,
     /// The memory that each part takes now, by [`Part`].
     held: [usize; PARTS.len()],

@@ -10,7 +10,7 @@ use quantmill_pictures::image::{DynamicImage, GenericImageView, GrayImage};
 use quantmill_pictures::{has_transparency, over_white};
 use quantmill_text::Tokenizer;
 
-use super::sampler::schedule;
+use super::sampler::{pack, schedule};
 use crate::{Error, Result};
 
 const DEFAULT_SIDE: usize = 1024;
@@ -129,7 +129,10 @@ impl Planner {
             _ => image.resize_to_fill(width as u32, height as u32, Lanczos3),
         };
         let image = request.image.as_ref().map(|image| pixels(&filled(image)));
-        let mask = request.mask.as_ref().map(|it| mask_rows(&filled(&changing(it).into()), unit));
+        let patch = model.transformer.facts().patch;
+        let mask =
+            request.mask.as_ref().map(|it| mask_rows(&filled(&changing(it).into()), unit, patch));
+        let mask = mask.transpose()?;
         let seen = image.iter().filter(|_| model.takes_references);
         let references = Vec::from_iter(request.references.iter().map(|it| reference(it, unit)));
         let sizes = seen.chain(&references).map(|it| [it.shape.height, it.shape.width]);
@@ -260,14 +263,18 @@ fn changing(mask: &DynamicImage) -> GrayImage {
     GrayImage::from_fn(mask.width(), mask.height(), |x, y| [!mask.get_pixel(x, y)[3]].into())
 }
 
-/// For each patch, the fraction of its four middle pixels that are white, as in diffusers.
-fn mask_rows(mask: &DynamicImage, unit: usize) -> Vec<f32> {
-    let middles = |side: u32| (unit as u32 / 2..side).step_by(unit);
-    let patches = middles(mask.height()).flat_map(|y| middles(mask.width()).map(move |x| (x, y)));
-    let of_patch = |(x, y): (u32, u32)| {
-        let (left, top) = (x.saturating_sub(1), y.saturating_sub(1));
-        let middle = [(left, top), (x, top), (left, y), (x, y)];
-        middle.iter().filter(|&&(x, y)| mask.get_pixel(x, y)[0] > 127).count() as f32 / 4.0
-    };
-    patches.map(of_patch).collect()
+/// How white the mask is at each latent, in the order of the transformer's rows. As in diffusers, that
+/// is the fraction of a row's four middle pixels or, where a row has several latents, the first pixel
+/// of each.
+fn mask_rows(mask: &DynamicImage, unit: usize, patch: usize) -> Result<Vec<f32>> {
+    let side = unit / patch;
+    let offsets = if patch == 1 { [(side / 2).saturating_sub(1), side / 2] } else { [0; 2] };
+    let [height, width] = [mask.height(), mask.width()].map(|pixels| pixels as usize / side);
+    let latents = Image::from_fn(ImageShape { height, width, channels: 1 }, |y, x, _| {
+        let pixels = offsets
+            .iter()
+            .flat_map(|down| offsets.map(|right| (x * side + right, y * side + down)));
+        pixels.filter(|&(x, y)| mask.get_pixel(x as u32, y as u32)[0] > 127).count() as f32 / 4.0
+    })?;
+    Ok(pack(latents, patch)?.values)
 }

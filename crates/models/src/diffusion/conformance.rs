@@ -74,7 +74,7 @@ fn velocity(
     let mut denoiser = Denoiser::new(traced, bindings, device, precision)?;
     let text = denoiser.condition(&unit_rows(TEXT_ROWS, SIZES.text_width)?)?;
     let latents = unit_rows(patches, SIZES.channels)?;
-    denoiser.velocity(Pass { text: &text, grids, latents: &latents, sigma: 0.75 })
+    denoiser.velocity(Pass { text: &text, grids, sigma: 0.75 }, &latents)
 }
 
 /// Seeded values with a magnitude of about 1.

@@ -1,5 +1,6 @@
 //! A transformer on a device, which predicts the velocity of noisy latents.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use quantmill_graph::{
 
 use super::MAX_TEXT_ROWS;
 use super::family::{Programs, Traced};
-use super::layers::{TEXT_STREAM, time_features};
+use super::layers::{LATENTS, PREDICTION, TEXT_STREAM, time_features};
 use crate::Result;
 
 /// A transformer whose weights are on a device.
@@ -37,10 +38,18 @@ pub struct Pass<'a> {
     pub text: &'a TextStream,
     /// The `[height, width]` in patches of the image, then of each reference.
     pub grids: &'a [[usize; 2]],
-    /// A row for each of those patches.
-    pub latents: &'a [f32],
     /// The noise level, from 1 to 0.
     pub sigma: f32,
+}
+
+/// The tensors of a pass, which stay the same until its scratch memory is freed or grown.
+#[derive(Clone)]
+pub struct PassTensors {
+    /// What it reads: a row for each patch of its grids.
+    pub latents: Tensor,
+    /// What it writes. The rows of the first grid are the velocity, or
+    /// [its negative](super::Facts::negates_velocity).
+    pub prediction: Tensor,
 }
 
 /// The programs, with scratch memory for passes of up to `rows`.
@@ -50,6 +59,7 @@ struct Compiled {
     text: Stage,
     refiner: Option<Stage>,
     joint: Stage,
+    tensors: PassTensors,
     text_stream: Tensor,
     /// What `text_stream` holds.
     resident_text: Option<Arc<[f32]>>,
@@ -84,8 +94,8 @@ impl<D: Deref<Target: Device> + Clone> Denoiser<D> {
     }
 
     /// Gets scratch memory for passes of up to `rows`, unless it has that already.
-    pub fn reserve(&mut self, rows: usize) -> Result<()> {
-        self.compiled_for(rows).map(drop)
+    pub fn reserve(&mut self, rows: usize) -> Result<PassTensors> {
+        Ok(self.compiled_for(rows)?.tensors.clone())
     }
 
     /// Turns the rows of the text encoder into what every pass of that prompt starts from.
@@ -97,14 +107,21 @@ impl<D: Deref<Target: Device> + Clone> Denoiser<D> {
         Ok(TextStream { rows, values: stage.executable.floats(0).into() })
     }
 
-    /// The velocity of each row of the first grid.
-    pub fn velocity(&mut self, pass: Pass) -> Result<Vec<f32>> {
+    /// Runs a pass between its [`PassTensors`], whose rows must have been [reserved](Self::reserve).
+    pub fn predict(&mut self, pass: Pass) -> Result<()> {
+        self.run(pass, |executable, batch, inputs| Ok(executable.run(batch, inputs)?))
+    }
+
+    /// The velocity of each row of the first grid, for latents that are on the host.
+    pub fn velocity(&mut self, pass: Pass, latents: &[f32]) -> Result<Vec<f32>> {
         let Traced { family, sizes, .. } = self.traced;
-        let joint =
-            self.run(pass, |executable, batch, inputs| Ok(executable.run(batch, inputs)?))?;
-        let prediction = &joint.floats(0)[..pass.grids[0][0] * pass.grids[0][1] * sizes.channels];
-        let sign = if family.facts().negates_velocity { -1.0 } else { 1.0 };
-        Ok(prediction.iter().map(|value| sign * value).collect())
+        let layout = family.layout(pass.text.rows, pass.grids);
+        let tensors = self.reserve(layout.text.len() + layout.image.len())?;
+        self.device.write(&tensors.latents, 0, bytemuck::cast_slice(latents))?;
+        self.predict(pass)?;
+        let mut prediction = vec![0.0_f32; pass.grids[0][0] * pass.grids[0][1] * sizes.channels];
+        self.device.read(&tensors.prediction, 0, bytemuck::cast_slice_mut(&mut prediction))?;
+        Ok(prediction.iter().map(|value| family.facts().velocity_sign() * value).collect())
     }
 
     /// Runs a pass, and returns the time of each kernel.
@@ -131,12 +148,12 @@ impl<D: Deref<Target: Device> + Clone> Denoiser<D> {
             + of(joint, layout.text.len(), layout.image.len())
     }
 
-    /// Hands each program of a pass to `step`, and returns the last.
+    /// Hands each program of a pass to `step`.
     fn run(
         &mut self,
-        Pass { text, grids, latents, sigma }: Pass,
+        Pass { text, grids, sigma }: Pass,
         mut step: impl FnMut(&mut dyn Executable, &Batch, &[&[f32]]) -> Result<()>,
-    ) -> Result<&dyn Executable> {
+    ) -> Result<()> {
         let (family, device) = (self.traced.family, self.device.clone());
         let layout = family.layout(text.rows, grids);
         let both = [&layout.image[..], &layout.text].concat();
@@ -148,14 +165,12 @@ impl<D: Deref<Target: Device> + Clone> Denoiser<D> {
         let Compiled { time, refiner, joint, .. } = compiled;
         let batch = time.with_adapter(Batch::of_rows(1));
         step(time.executable.as_mut(), &batch, &[&time_features(family.timestep(sigma))])?;
-        let mut inputs = &[latents][..];
         if let Some(refiner) = refiner {
             let batch = refiner.batch(&layout.image, grids[0][0] * grids[0][1]);
-            step(refiner.executable.as_mut(), &batch, std::mem::take(&mut inputs))?;
+            step(refiner.executable.as_mut(), &batch, &[])?;
         }
         let batch = joint.batch(&both, layout.image.len());
-        step(joint.executable.as_mut(), &batch, inputs)?;
-        Ok(joint.executable.as_ref())
+        step(joint.executable.as_mut(), &batch, &[])
     }
 
     fn compiled_for(&mut self, rows: usize) -> Result<&mut Compiled> {
@@ -185,6 +200,10 @@ impl<D: Deref<Target: Device> + Clone> Denoiser<D> {
                 .map(|it| stage((it, sequence_of(rows))))
                 .transpose()?,
             joint: stage((&programs.joint, sequence_of(rows)))?,
+            tensors: PassTensors {
+                latents: bindings.tensors[LATENTS].clone(),
+                prediction: bindings.tensors[PREDICTION].clone(),
+            },
             text_stream: bindings.tensors[TEXT_STREAM].clone(),
             resident_text: None,
         })
@@ -214,7 +233,7 @@ fn sequence_of(rows: usize) -> Limits {
 /// An estimate of what [`Denoiser::reserve`] allocates.
 pub fn scratch_bytes(traced: &Traced, rows: usize, precision: Precision) -> Result<usize> {
     let programs @ Programs { time, text, refiner, joint } = &traced.programs;
-    let mut bytes = tensors(programs, rows, precision).iter().map(|(_, spec)| spec.bytes()).sum();
+    let mut bytes = tensors(programs, rows, precision).values().map(|spec| spec.bytes()).sum();
     let always = [(time, 1), (text, rows.min(MAX_TEXT_ROWS)), (joint, rows)];
     for (program, rows) in always.into_iter().chain(refiner.iter().map(|it| (it, rows))) {
         bytes = program.scratch_bytes(sequence_of(rows))?.saturating_add(bytes);
@@ -223,9 +242,11 @@ pub fn scratch_bytes(traced: &Traced, rows: usize, precision: Precision) -> Resu
 }
 
 /// What the programs hand to each other, and the KV cache that all their blocks overwrite.
-fn tensors(programs: &Programs, rows: usize, precision: Precision) -> Vec<(&str, TensorSpec)> {
-    let mut tensors = vec![];
-    for (program, rows) in [(&programs.time, 1), (&programs.joint, rows)] {
+fn tensors(programs: &Programs, rows: usize, precision: Precision) -> BTreeMap<&str, TensorSpec> {
+    let mut tensors = BTreeMap::new();
+    let refiner = programs.refiner.iter().map(|it| (it, rows));
+    for (program, rows) in [(&programs.time, 1), (&programs.joint, rows)].into_iter().chain(refiner)
+    {
         for info in program.values() {
             let Location::Tensor(tensor) = &info.location else { continue };
             let rows = if info.rows == Rows::Text { MAX_TEXT_ROWS } else { rows };

@@ -64,6 +64,13 @@ pub struct Facts {
     pub negates_velocity: bool,
 }
 
+impl Facts {
+    /// What turns its output into the velocity.
+    pub fn velocity_sign(&self) -> f32 {
+        if self.negates_velocity { -1.0 } else { 1.0 }
+    }
+}
+
 /// The sizes of one transformer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sizes {

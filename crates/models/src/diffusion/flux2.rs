@@ -6,8 +6,8 @@ use quantmill_graph::{Activation, LayerNorm, Rows, Tensor, Value};
 use serde_json::json;
 
 use super::family::{Facts, Family, Layout, Programs, SamplingDefaults, Sizes};
-use super::layers::time_embedding;
 use super::layers::{FullAttention, TEXT_STREAM, finish, keep, keep_scale, mlp, stream};
+use super::layers::{LATENTS, finish_with_prediction, time_embedding};
 use super::names::ModuleTable;
 use crate::Result;
 use crate::json::Object;
@@ -125,7 +125,7 @@ impl Family for Klein {
         let norm = RmsNorm { epsilon: EPSILON, zero_centred: false, scale: 1.0 };
         let attention = FullAttention::new(model, sizes, &axes(sizes), ROPE_BASE, norm);
         let blocks = Blocks { sizes, attention };
-        let latents = model.ops().input_in(Rows::Patches, sizes.channels)?;
+        let latents = stream(model, LATENTS, Rows::Patches, sizes.channels)?;
         let mut streams = [
             stream(model, TEXT_STREAM, Rows::Text, sizes.width)?,
             model.linear(latents, "image_in", sizes.width, false)?,
@@ -141,7 +141,7 @@ impl Family for Klein {
         let image = model.ops().gather(x, Rows::Patches)?;
         let normed = model.ops().layer_norm(image, &final_norm)?;
         let velocity = model.linear(normed, "image_out", sizes.channels, false)?;
-        Ok(Programs { time, text, refiner: None, joint: finish(model, Some(velocity))? })
+        Ok(Programs { time, text, refiner: None, joint: finish_with_prediction(model, velocity)? })
     }
 
     fn layout(&self, text_rows: usize, grids: &[[usize; 2]]) -> Layout {

@@ -18,6 +18,10 @@ pub const TIME_FEATURES: usize = 256;
 /// The tensor that holds the text stream of the current prompt.
 pub const TEXT_STREAM: &str = "text_stream";
 
+/// The tensors that a pass reads its latents from, and leaves its prediction in.
+pub const LATENTS: &str = "latents";
+pub const PREDICTION: &str = "prediction";
+
 /// The sinusoidal embedding of a timestep: cosines, then sines.
 pub fn time_features(timestep: f32) -> Vec<f32> {
     let frequencies = Rope::plain(1e4).frequencies(TIME_FEATURES);
@@ -61,6 +65,13 @@ pub fn stream(model: &mut Trace, name: &str, rows: Rows, width: usize) -> Result
 pub fn finish(model: &mut Trace, output: Option<Value>) -> Result<Program> {
     output.map(|output| model.ops().output(output)).transpose()?;
     Ok(std::mem::replace(model.ops(), Builder::new(Precision::default())).finish())
+}
+
+/// Ends the last program of a pass.
+pub fn finish_with_prediction(model: &mut Trace, prediction: Value) -> Result<Program> {
+    let tensor = Tensor::named(PREDICTION, TensorSpec::floats(model.width(prediction)));
+    model.ops().store(prediction, &tensor)?;
+    finish(model, None)
 }
 
 /// SwiGLU without biases.

@@ -22,7 +22,7 @@ use quantmill_graph::Precision;
 use quantmill_quant::Format;
 use serde_json::json;
 
-pub use denoiser::{Denoiser, Pass, TextStream};
+pub use denoiser::{Denoiser, Pass, PassTensors, TextStream};
 pub use family::{Facts, SamplingDefaults, Sizes};
 pub use text_encoder::{LoadedTextEncoder, TextEncoder};
 pub use transformer::Transformer;

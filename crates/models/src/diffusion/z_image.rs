@@ -6,8 +6,8 @@ use quantmill_quant::Shape;
 use serde_json::json;
 
 use super::family::{Facts, Family, Layout, Programs, SamplingDefaults, Sizes};
-use super::layers::time_embedding;
 use super::layers::{FullAttention, TEXT_STREAM, finish, keep, keep_scale, mlp, stream};
+use super::layers::{LATENTS, finish_with_prediction, time_embedding};
 use super::names::ModuleTable;
 use crate::json::Object;
 use crate::layers::{Layer, RmsNorm};
@@ -109,7 +109,7 @@ impl Family for ZImage {
         let x = blocks.apply(model, "context_refiner", x, &norms)?;
         let text = finish(model, Some(x))?;
 
-        let latents = model.ops().input_in(Rows::Patches, sizes.channels)?;
+        let latents = stream(model, LATENTS, Rows::Patches, sizes.channels)?;
         let x = embed_and_fill(model, latents, "image", sizes)?;
         let x = blocks.apply(model, "noise_refiner", x, &of_refiners)?;
         model.ops().store(x, &Tensor::named(IMAGE_STREAM, TensorSpec::floats(sizes.width)))?;
@@ -123,7 +123,7 @@ impl Family for ZImage {
         let norm = LayerNorm { weight, bias: None, epsilon: FINAL_EPSILON };
         let normed = model.ops().layer_norm(image, &norm)?;
         let prediction = model.linear(normed, "image_out", sizes.channels, true)?;
-        Ok(Programs { time, text, refiner, joint: finish(model, Some(prediction))? })
+        Ok(Programs { time, text, refiner, joint: finish_with_prediction(model, prediction)? })
     }
 
     fn layout(&self, text_rows: usize, grids: &[[usize; 2]]) -> Layout {

@@ -43,16 +43,13 @@ impl DrawTest {
     /// Returns the timing and the FLOPs of the transformer's passes.
     fn run(self, pipeline: &mut Pipeline, args: &Args, common: &Common) -> Result<(Timing, f64)> {
         let (job, observer) = (self.job(pipeline.planner())?, &mut |_| ControlFlow::Continue(()));
-        let model = &pipeline.planner().model;
-        let values = (self.side / model.patch_pixels()).pow(2) * model.transformer.sizes().channels;
-        let latents = Vec::from_iter((0..values).map(|_| 2.0 * fastrand::f32() - 1.0));
         let conditioning = pipeline.condition(&job, observer)?;
-        let (denoiser, pass) = pipeline.pass(&conditioning, &latents)?;
+        let (denoiser, pass) = pipeline.pass(&conditioning)?;
         let flops = denoiser.flops(pass);
         if !self.is_whole {
             let timing = Timing::of(args.runs, || {
                 let start = Instant::now();
-                denoiser.velocity(pass)?;
+                denoiser.predict(pass)?;
                 Ok(start.elapsed().as_secs_f64())
             })?;
             if args.profile {

@@ -35,6 +35,8 @@ thread_local! {
 pub struct Behaviour {
     /// What `main` names, if not `c0`. Any other revision names a commit like itself.
     pub commit: Option<&'static str>,
+    /// The repository's files, if not [`FILES`].
+    pub files: Option<&'static [&'static str]>,
     /// The model's architecture, if it is not `llama`.
     pub architecture: Option<&'static str>,
     /// The most bytes of a file that one response brings before its connection breaks.
@@ -82,7 +84,9 @@ impl Behaviour {
                 other if other.starts_with('c') => other.into(),
                 other => format!("c-{}", other.replace("%2F", "-")),
             };
-            let files = Vec::from_iter(FILES.iter().map(|file| json!({ "rfilename": file })));
+            let files = Vec::from_iter(
+                self.files.unwrap_or(FILES).iter().map(|file| json!({ "rfilename": file })),
+            );
             let listing = json!({ "sha": commit, "siblings": files });
             return (200, String::new(), listing.to_string().into());
         }

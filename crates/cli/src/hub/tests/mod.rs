@@ -43,6 +43,38 @@ fn a_download_fills_the_standard_cache_once() {
 }
 
 #[test]
+fn a_pipeline_is_fetched_part_by_part_and_then_opens_offline() {
+    const PIPELINE: &[&str] = &[
+        "model_index.json",
+        "scheduler/scheduler_config.json",
+        "transformer/config.json",
+        "transformer/diffusion_pytorch_model.safetensors",
+        "vae/config.json",
+        "vae/diffusion_pytorch_model.safetensors",
+        "tokenizer/tokenizer.json",
+        "text_encoder/config.json",
+        "text_encoder/model.safetensors",
+        "text_encoder/model.fp16.safetensors",
+        "single-file.safetensors",
+    ];
+    let pipeline = || Behaviour { files: Some(PIPELINE), ..normal() };
+    let mut mock = Mock::start();
+    for (text_encoder, fetched) in [(false, 6), (true, 9)] {
+        let need = Need::Diffusion { text_encoder, vae: true };
+        mock.settings.offline = true;
+        assert!(mock.fetch_for(need, "o/n", pipeline()).path.is_err(), "a part is still missing");
+        for offline in [false, true] {
+            mock.settings.offline = offline;
+            let folder = mock.fetch_for(need, "o/n", pipeline()).path.unwrap();
+            for (index, file) in PIPELINE.iter().enumerate() {
+                let expected = (index < fetched).then(|| normal().content("c0", file));
+                assert_eq!(fs::read(folder.join(file)).ok(), expected, "{file}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_repository_without_a_drafter_is_told_apart_from_a_failure() {
     let mock = Mock::start();
     let id = Id::parse("o/n:F16", &mock.settings.endpoint).unwrap();
