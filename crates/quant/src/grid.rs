@@ -21,7 +21,15 @@ pub struct Grid {
     /// Whether entries have only magnitudes. Each weight then has a sign, as bit 3 of its code.
     /// Otherwise a code stands for `2 * code - zero`.
     pub is_signed: bool,
+    /// A signed grid's entries for lookups in vector registers: all low bytes, then all high bytes.
+    /// An entry has 2 bits for each of 8 levels, or 3 for each of 4. That leaves half of a high byte
+    /// free, so those of the second half of such a grid lie in the high nibbles of the first.
+    pub byte_planes: BytePlanes,
 }
+
+/// Two tables of a byte for each entry of a [`Grid`].
+#[repr(align(64))]
+pub struct BytePlanes(pub [[u8; 1024]; 2]);
 
 impl Grid {
     /// A grid of magnitudes.
@@ -36,7 +44,20 @@ impl Grid {
             (values[code], values[8 + code]) = (magnitudes[code], -magnitudes[code]);
             code += 1;
         }
-        Self { name, width, entries, values, is_signed: true }
+        let (mut planes, mut at) = ([[0; _]; 2], 0);
+        while at < width * entries.len() {
+            let (entry, column) = (at / width, at % width);
+            let level = entries[entry] >> Self::shift_of(column) & 15;
+            let (bits, half) =
+                (level << (column * if width == 4 { 3 } else { 2 }), entries.len() / 2);
+            planes[0][entry] |= bits as u8;
+            match width {
+                4 => planes[1][entry % half] |= ((bits >> 8) as u8) << (entry / half * 4),
+                _ => planes[1][entry] |= (bits >> 8) as u8,
+            }
+            at += 1;
+        }
+        Self { name, width, entries, values, is_signed: true, byte_planes: BytePlanes(planes) }
     }
 
     /// A grid of eight weights whose values run from `-zero` to `zero` in steps of 2.
@@ -50,7 +71,14 @@ impl Grid {
             values[code as usize] = 2 * code - zero;
             code += 1;
         }
-        Self { name, width: 8, entries, values, is_signed: false }
+        Self {
+            name,
+            width: 8,
+            entries,
+            values,
+            is_signed: false,
+            byte_planes: BytePlanes([[0; _]; 2]),
+        }
     }
 
     /// Where in an entry the code of a column starts.

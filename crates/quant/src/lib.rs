@@ -18,7 +18,7 @@ mod random;
 
 pub use error::{Error, Result};
 pub use formats::Format;
-pub use grid::Grid;
+pub use grid::{BytePlanes, Grid};
 pub use layout::{Codes, Encoding, Float, Layout, Scales};
 pub use packed::{Packed, Shape};
 pub use planes::Planes;

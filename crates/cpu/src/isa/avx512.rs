@@ -1,4 +1,4 @@
-//! AVX-512 with VNNI. A vector is one register.
+//! AVX-512 with VNNI. A vector is one register. Where there is VBMI too, grids are looked up with it.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -6,15 +6,20 @@ use std::ops::{Add, BitOr, Div, Mul, Sub};
 
 use bytemuck::cast;
 use half::{bf16, f16};
+use quantmill_quant::Grid;
 
 use super::dot::{self, Dot};
 use super::{
-    ActivationBlock, Avx2, Bytes, CodePairs, Floats, Int16Block, Isa, LANES, Lanes, WeightTile,
+    ActivationBlock, Avx2, Bytes, CodePairs, Floats, GridTile, Int16Block, Isa, LANES, Lanes,
+    QUADS, WeightTile, for_each_quad,
 };
 
 /// Proof that the processor has the instructions.
 #[derive(Clone, Copy)]
-pub struct Avx512(Avx2);
+pub struct Avx512 {
+    avx2: Avx2,
+    has_vbmi: bool,
+}
 
 /// One 512-bit register. Only an [`Avx512`] can create one, so it too proves that the instructions
 /// exist.
@@ -36,7 +41,51 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        Avx2::detect().filter(|_| present).map(Self)
+        let has_vbmi = is_x86_feature_detected!("avx512vbmi");
+        Avx2::detect().filter(|_| present).map(|avx2| Self { avx2, has_vbmi })
+    }
+
+    /// Looks up 64 indices in a table of `parts` times 128 bytes. `bits` are those of the indices from
+    /// bit 7 on. An instruction serves the lanes of one part, and leaves the other lanes as they are.
+    #[inline(always)]
+    fn look_up(
+        self,
+        table: &[u8; 1024],
+        parts: usize,
+        mut bytes: __m512i,
+        bits: [u64; 3],
+    ) -> __m512i {
+        for (part, halves) in table.as_chunks().0.as_chunks::<2>().0[..parts].iter().enumerate() {
+            let mut mask = u64::MAX;
+            for (bit, set) in bits[..parts.ilog2() as usize].iter().enumerate() {
+                mask &= if part >> bit & 1 == 1 { *set } else { !set };
+            }
+            let (first, second) = (self.load_bytes(&halves[0]).0, self.load_bytes(&halves[1]).0);
+            bytes = avx512!(_mm512_mask2_permutex2var_epi8(first, bytes, mask, second));
+        }
+        bytes
+    }
+
+    /// The entries of 64 indices in a grid of `PARTS` times 128, in the order of [`Bytes::widen`].
+    #[inline(always)]
+    fn entries<const LOOKUPS: usize, const PARTS: usize>(
+        self,
+        grid: &Grid,
+        low: __m512i,
+        high: [u64; 2],
+    ) -> [__m512i; 2] {
+        let bits = [avx512!(_mm512_movepi8_mask(low)), high[0], high[1]];
+        let first = self.look_up(&grid.byte_planes.0[0], PARTS, low, bits);
+        let mut second = self.look_up(&grid.byte_planes.0[1], PARTS / LOOKUPS, low, bits);
+        if LOOKUPS == 2 {
+            let in_second_half = bits[PARTS.ilog2() as usize - 1];
+            second = avx512!(_mm512_mask_mov_epi8(
+                second,
+                in_second_half,
+                _mm512_srli_epi16::<4>(second)
+            ));
+        }
+        avx512!(transmute::<[[u16; 2 * LANES]; 2], [__m512i; 2]>(Wide(first).widen(Wide(second))))
     }
 }
 
@@ -93,12 +142,72 @@ impl Isa for Avx512 {
 
     #[inline(always)]
     fn gather(self, word: impl Fn(usize) -> u32) -> Wide<__m512i> {
-        self.load_bytes(&cast(self.0.gather(word).halves()))
+        self.load_bytes(&cast(self.avx2.gather(word).halves()))
+    }
+
+    #[inline(always)]
+    fn permutes_bytes(self) -> bool {
+        self.has_vbmi
+    }
+
+    #[inline(always)]
+    fn enter_permuting<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512vbmi")]
+        #[inline(never)]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        assert!(self.has_vbmi);
+        avx512!(enabled(kernel))
+    }
+
+    #[inline(always)]
+    fn permute_grid<const LOOKUPS: usize>(
+        self,
+        grid: &Grid,
+        tile: GridTile<LOOKUPS>,
+        table: &[u8; 16],
+    ) -> [Self::Bytes; QUADS] {
+        assert!(self.has_vbmi);
+        let (signs, field_bits) = (self.load_bytes(tile.signs).0, 1 + LOOKUPS);
+        let (mut entries, mut codes) = ([[signs; 2]; LOOKUPS], [Wide(signs); QUADS]);
+        for lookup in 0..LOOKUPS {
+            let (low, mut high) = (self.load_bytes(&tile.low_bytes[lookup]).0, [0; 2]);
+            for (high, planes) in high.iter_mut().zip(tile.high_bits) {
+                let plane = self.load_bytes(&planes[lookup]).0;
+                *high = avx512!(_mm512_test_epi8_mask(plane, _mm512_set1_epi8(1 << tile.index)));
+            }
+            entries[lookup] = match tile.high_bits.len() {
+                0 => self.entries::<LOOKUPS, 2>(grid, low, high),
+                1 => self.entries::<LOOKUPS, 4>(grid, low, high),
+                _ => self.entries::<LOOKUPS, 8>(grid, low, high),
+            };
+        }
+        let level_mask = if LOOKUPS == 2 { 7 } else { 3 };
+        // Bits beside the level and the sign are left as they come, so the table ignores them.
+        let all_codes: [u8; 16] = std::array::from_fn(|code| code as u8 & (8 | level_mask));
+        let table = self.load_bytes(&cast([all_codes; 4])).look_up(table).0;
+        for_each_quad!(|quad| {
+            let (octet, half) = (quad / 2, quad % 2);
+            let first = 16 * (octet / 2) + if LOOKUPS == 1 { 8 * half } else { 0 };
+            let offsets: [u8; 8] =
+                std::array::from_fn(|byte| (byte / 4 * 32 + first + byte % 4 * field_bits) as u8);
+            let sign_bit = (4 * half + octet) as i32;
+            codes[quad] = Wide(avx512! {
+                let offsets = _mm512_set1_epi64(cast(offsets));
+                let levels = _mm512_multishift_epi64_epi8(offsets, entries[half % LOOKUPS][octet % 2]);
+                let sign = _mm512_rolv_epi32(signs, _mm512_set1_epi32(3 - sign_bit));
+                // Takes the second operand's bits where the third has a 1, and else the first's.
+                let code = _mm512_ternarylogic_epi32::<0xd8>(levels, sign, _mm512_set1_epi8(8));
+                _mm512_permutexvar_epi8(code, table)
+            });
+        });
+        codes
     }
 
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
-        self.0.prefetch(address);
+        self.avx2.prefetch(address);
     }
 
     #[inline(always)]

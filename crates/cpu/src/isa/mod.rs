@@ -18,6 +18,7 @@ use std::ops::{Add, BitOr, Div, Mul, Sub};
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
+use quantmill_quant::Grid;
 
 #[cfg(target_arch = "x86_64")]
 pub use avx2::{Avx2, AvxVnni};
@@ -84,6 +85,28 @@ pub trait Isa: Copy + Send + Sync + 'static {
             *place = word(lane);
         }
         self.load_bytes(&bytemuck::cast(words))
+    }
+
+    /// Whether [`Isa::permute_grid`] may be called, within [`Isa::enter_permuting`].
+    #[inline(always)]
+    fn permutes_bytes(self) -> bool {
+        false
+    }
+
+    /// Like [`Isa::enter`], with the instructions that permute bytes.
+    #[inline(always)]
+    fn enter_permuting<R>(self, _kernel: impl FnOnce() -> R) -> R {
+        unreachable!("{} gathers a grid's entries", Self::NAME)
+    }
+
+    /// A tile's codes in a signed grid, looked up in registers, and then in `table`.
+    fn permute_grid<const LOOKUPS: usize>(
+        self,
+        _grid: &Grid,
+        _tile: GridTile<LOOKUPS>,
+        _table: &[u8; 16],
+    ) -> [Self::Bytes; QUADS] {
+        unreachable!("{} gathers a grid's entries", Self::NAME)
     }
 
     /// Hints that memory will be read soon. The address need not be valid.
@@ -153,6 +176,16 @@ pub struct WeightTile<I: Isa, const GROUPS: usize> {
     pub codes: [I::Bytes; QUADS],
     pub scales: [I::Floats; GROUPS],
     pub offsets: [I::Floats; GROUPS],
+}
+
+/// One tile's words in a superblock of a grid, as [`quantmill_quant::panels`] lays them out.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 permutes grids"))]
+pub struct GridTile<'a, const LOOKUPS: usize> {
+    pub index: usize,
+    pub low_bytes: &'a [[u8; 64]],
+    pub high_bits: &'a [[[u8; 64]; LOOKUPS]],
+    pub signs: &'a [u8; 64],
 }
 
 /// [`BLOCK`] activations, each `scale * code`.

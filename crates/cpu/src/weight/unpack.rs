@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use quantmill_quant::panels::{QuantLayout, ScaleType, plane};
 use quantmill_quant::{Codes, Grid, Scales};
 
-use crate::isa::{Bytes, Floats, Isa, LANES, QUADS, WeightTile, for_each_quad};
+use crate::isa::{Bytes, Floats, GridTile, Isa, LANES, QUADS, WeightTile, for_each_quad};
 
 /// How far ahead weights are prefetched: enough to cover the latency of memory.
 pub const PREFETCH_BYTES: usize = 2048;
@@ -43,10 +43,7 @@ macro_rules! kinds {
         /// Hands every tile of a panel to the sink.
         pub fn tiles<I: Isa>(isa: I, quant: QuantLayout, panel: &[u8], sink: impl TileSink<I>) {
             match TileKind::of(quant).expect("loading refuses other kinds") {
-                $(TileKind::$kind => isa.enter(
-                    #[inline(always)]
-                    move || $walk::<I, $stored, $bits, $groups>(isa, quant, panel, sink),
-                ),)*
+                $(TileKind::$kind => $walk::<I, $stored, $bits, $groups>(isa, quant, panel, sink),)*
             }
         }
     };
@@ -96,8 +93,20 @@ fn unsigned<const BITS: u32>(codes: Codes) -> (u8, [u8; 16]) {
     }
 }
 
-#[inline(always)]
 fn walk<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
+    isa: I,
+    quant: QuantLayout,
+    panel: &[u8],
+    sink: impl TileSink<I>,
+) {
+    isa.enter(
+        #[inline(always)]
+        move || walk_planes::<I, STORED, BITS, GROUPS>(isa, quant, panel, sink),
+    );
+}
+
+#[inline(always)]
+fn walk_planes<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
     isa: I,
     quant: QuantLayout,
     panel: &[u8],
@@ -140,14 +149,77 @@ fn walk<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
 }
 
 /// Like [`walk`], for codes that come from a grid, with `LOOKUPS` entries for eight columns.
-#[inline(always)]
 fn walk_grid<I: Isa, const LOOKUPS: usize, const BITS: u32, const GROUPS: usize>(
     isa: I,
     quant: QuantLayout,
     panel: &[u8],
-    mut sink: impl TileSink<I>,
+    sink: impl TileSink<I>,
 ) {
     let Codes::Grid(grid) = quant.codes else { unreachable!("only grids have this kind") };
+    if isa.permutes_bytes() && grid.is_signed {
+        isa.enter_permuting(
+            #[inline(always)]
+            move || walk_permuted::<I, LOOKUPS, BITS, GROUPS>(isa, quant, grid, panel, sink),
+        );
+    } else {
+        isa.enter(
+            #[inline(always)]
+            move || walk_gathered::<I, LOOKUPS, BITS, GROUPS>(isa, quant, grid, panel, sink),
+        );
+    }
+}
+
+/// The scales of a tile's groups, from those of a grid's superblock.
+#[inline(always)]
+fn group_scales<I: Isa, const GROUPS: usize>(
+    isa: I,
+    scale: I::Floats,
+    factors: &[[u8; 64]],
+    tile: usize,
+) -> [I::Floats; GROUPS] {
+    let mut scales = [scale; GROUPS];
+    for (index, scales) in scales.iter_mut().enumerate() {
+        let group = (tile * GROUPS + index) as u32;
+        let nibbles = isa.load_bytes(&factors[group as usize / 8]).field(4, group % 2 * 4, 0);
+        *scales = nibbles.byte_as_float(group % 8 / 2).mul_add(scale + scale, scale);
+    }
+    scales
+}
+
+/// Looks a grid's entries up in registers.
+#[inline(always)]
+fn walk_permuted<I: Isa, const LOOKUPS: usize, const BITS: u32, const GROUPS: usize>(
+    isa: I,
+    quant: QuantLayout,
+    grid: &Grid,
+    panel: &[u8],
+    mut sink: impl TileSink<I>,
+) {
+    let ((zero, table), mut reader) = (unsigned::<BITS>(quant.codes), Reader { isa, rest: panel });
+    for _ in 0..quant.superblocks {
+        let (scale, factors) = (reader.floats(true), reader.vectors(GROUPS));
+        let high_bits = reader.vectors(grid.high_bits() * LOOKUPS).as_chunks::<LOOKUPS>().0;
+        for index in 0..8 {
+            let (low_bytes, signs) = (reader.vectors(LOOKUPS), &reader.vectors(1)[0]);
+            sink.advance();
+            let codes =
+                isa.permute_grid(grid, GridTile { index, low_bytes, high_bits, signs }, &table);
+            let (scales, offsets) =
+                (group_scales(isa, scale, factors, index), [isa.splat(0.0); GROUPS]);
+            sink.take::<BITS, GROUPS>(WeightTile { codes, scales, offsets }, zero.into());
+        }
+    }
+}
+
+/// Loads a grid's entries one at a time.
+#[inline(always)]
+fn walk_gathered<I: Isa, const LOOKUPS: usize, const BITS: u32, const GROUPS: usize>(
+    isa: I,
+    quant: QuantLayout,
+    grid: &Grid,
+    panel: &[u8],
+    mut sink: impl TileSink<I>,
+) {
     let ((zero, table), none) = (unsigned::<BITS>(quant.codes), isa.load_bytes(&[0; 64]));
     assert!(grid.entries.len() >= 256, "a grid has an entry for every low byte");
     let (mut reader, mut indices) =
@@ -169,13 +241,7 @@ fn walk_grid<I: Isa, const LOOKUPS: usize, const BITS: u32, const GROUPS: usize>
         }
         // Loading the indices from memory is faster than extracting them from vectors.
         for (tile, indices) in std::hint::black_box(&indices).iter().enumerate() {
-            let mut scales = [scale; GROUPS];
-            for (index, scales) in scales.iter_mut().enumerate() {
-                let group = (tile * GROUPS + index) as u32;
-                let nibbles =
-                    isa.load_bytes(&factors[group as usize / 8]).field(4, group % 2 * 4, 0);
-                *scales = nibbles.byte_as_float(group % 8 / 2).mul_add(scale + scale, scale);
-            }
+            let scales = group_scales(isa, scale, factors, tile);
             let signs = reader.vectors(tile_vectors).get(LOOKUPS).unwrap_or(&[0; 64]);
             sink.advance();
             let (mut codes, mut entry) = ([none; QUADS], none);
