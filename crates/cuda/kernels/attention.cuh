@@ -15,6 +15,7 @@ struct Args {
   const Token* tokens;
   const u32* pages;
   const float *queries, *keys, *values, *frequencies, *axes, *sinks;
+  const float *latent_queries, *latent_weight;
   u8 *cached_keys, *cached_values;
   float* output;
   float* partials;
@@ -42,42 +43,55 @@ struct Args {
 constexpr int GROUP = QUERY_HEADS / KV_HEADS;
 // A warp has registers for the results of 256 elements. Each half of a wider head gets blocks of
 // its own, which compute the same scores and read only their VALUE_DIM elements of each value.
-constexpr int VALUE_PARTS = HEAD_DIM / VALUE_DIM;
+// A value's full width is RESULT_DIM, which only in LATENT attention differs from HEAD_DIM.
+constexpr int VALUE_PARTS = RESULT_DIM / VALUE_DIM;
 constexpr float LOG2_E = 1.442695041f;
 
+// A pair of elements, turned by RoPE.
+INLINE float2 turned(float2 pair, float place, float frequency) {
+  float sin;
+  float cos;
+  // The fast sine is accurate only near 0, so reduce the angle first, with 2π split in two.
+  float angle = __fmul_rn(place, frequency);
+  float turns = rintf(angle * 0.159154943f);
+  __sincosf(fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle)), &sin, &cos);
+  return {pair.x * cos - pair.y * sin, pair.y * cos + pair.x * sin};
+}
+
 // One head vector, spread over a warp. A lane holds pairs of elements that RoPE rotates together.
-struct Head {
-  static constexpr int PAIRS = divide_up(HEAD_DIM / 2, 32);
+template <int DIM>
+struct HeadOf {
+  static constexpr int PAIRS = divide_up(DIM / 2, 32);
   float2 pairs[PAIRS];
 
   template <class Visit>
   static INLINE void for_each_pair(Visit visit) {
     UNROLL for (int p = 0; p < PAIRS; p++) {
-      if (HEAD_DIM % 64 == 0 || p * 32 + lane_id() < HEAD_DIM / 2) visit(p, p * 32 + lane_id());
+      if (DIM % 64 == 0 || p * 32 + lane_id() < DIM / 2) visit(p, p * 32 + lane_id());
     }
   }
 
-  static INLINE Head load(const float* from) {
-    Head head = {};
-    for_each_pair([&](int p, int i) { head.pairs[p] = {from[i], from[i + HEAD_DIM / 2]}; });
+  static INLINE HeadOf load(const float* from) {
+    HeadOf head = {};
+    for_each_pair([&](int p, int i) { head.pairs[p] = {from[i], from[i + DIM / 2]}; });
     return head;
   }
 
   // Loads a query, a key or a norm weight. With partial RoPE only the first ROTATED pairs rotate,
   // and the other elements are paired among themselves. That permutes the head, which leaves q·k
   // unchanged because queries and keys are permuted alike.
-  static INLINE Head load_rotary(const float* from) {
-    Head head = {};
+  static INLINE HeadOf load_rotary(const float* from) {
+    HeadOf head = {};
     for_each_pair([&](int p, int i) {
       head.pairs[p] = rotates(i) ? float2{from[i], from[i + ROTATED]}
-                                 : float2{from[i + ROTATED], from[i + HEAD_DIM / 2]};
+                                 : float2{from[i + ROTATED], from[i + DIM / 2]};
     });
     return head;
   }
-  static INLINE bool rotates(int pair) { return ROTATED == HEAD_DIM / 2 || pair < ROTATED; }
+  static INLINE bool rotates(int pair) { return ROTATED == DIM / 2 || pair < ROTATED; }
 
   INLINE void store(float* to) const {
-    for_each_pair([&](int p, int i) { to[i] = pairs[p].x, to[i + HEAD_DIM / 2] = pairs[p].y; });
+    for_each_pair([&](int p, int i) { to[i] = pairs[p].x, to[i + DIM / 2] = pairs[p].y; });
   }
 
   // Rounds the head to f16 or int8, and stores its shift. `index_of(element)` is an index in `to`.
@@ -93,7 +107,7 @@ struct Head {
     for_each_pair([&](int p, int i) {
       uint2 rounded = Round::round(pairs[p].x * factor, pairs[p].y * factor);
       to[index_of(Round::place(i))] = rounded.x;
-      to[index_of(Round::place(i + HEAD_DIM / 2))] = rounded.y;
+      to[index_of(Round::place(i + DIM / 2))] = rounded.y;
     });
     if (lane_id() == 0) *static_cast<decltype(shift)*>(shift_to) = shift;
   }
@@ -101,21 +115,21 @@ struct Head {
   // Stores the rounded head in shared memory, followed by its shift.
   template <class Element>
   INLINE void store_shared(u8* to) const {
-    store_rounded(reinterpret_cast<Element*>(to), to + sizeof(Element) * HEAD_DIM,
+    store_rounded(reinterpret_cast<Element*>(to), to + sizeof(Element) * DIM,
                   [](int i) { return i; });
   }
 
   INLINE void write_to_cache(u8* cache, u32 page, int kv_head, int position) const {
     if constexpr (sizeof(CACHED) == sizeof(float)) {
-      store(reinterpret_cast<float*>(cache) + f32_offset(page, kv_head, position));
+      store(reinterpret_cast<float*>(cache) + f32_offset<DIM>(page, kv_head, position));
     } else {
-      store_rounded(reinterpret_cast<CACHED*>(cache + slices_offset(page, kv_head)),
-                    cache + shifts_offset(page, kv_head) + 4 * (u32(position) % PAGE_TOKENS),
+      store_rounded(reinterpret_cast<CACHED*>(cache + slices_offset<DIM>(page, kv_head)),
+                    cache + shifts_offset<DIM>(page, kv_head) + 4 * (u32(position) % PAGE_TOKENS),
                     [&](int i) { return index_in_page(position, i); });
     }
   }
 
-  INLINE float dot(const Head& other) const {
+  INLINE float dot(const HeadOf& other) const {
     float sum = 0;
     UNROLL for (int p = 0; p < PAIRS; p++) {
       sum += pairs[p].x * other.pairs[p].x + pairs[p].y * other.pairs[p].y;
@@ -125,10 +139,10 @@ struct Head {
 
   // A normalised Walsh-Hadamard transform, over the longest runs that a power of two allows. It
   // keeps q·k, and spreads a key's outlier channels, which would leave int8 no bits for the rest.
-  INLINE Head hadamard() const {
-    constexpr int RUN = HEAD_DIM / 2 & -(HEAD_DIM / 2);  // In pairs.
+  INLINE HeadOf hadamard() const {
+    constexpr int RUN = DIM / 2 & -(DIM / 2);  // In pairs.
     float factor = rsqrtf(2 * RUN);
-    Head head;
+    HeadOf head;
     UNROLL for (int p = 0; p < PAIRS; p++) {
       float2 pair = {__fmul_rn(pairs[p].x + pairs[p].y, factor),
                      __fmul_rn(pairs[p].x - pairs[p].y, factor)};
@@ -151,15 +165,25 @@ struct Head {
     return head;
   }
 
-  // With VALUE_NORM, the head under an RMS norm without a weight.
-  INLINE Head as_value(const Args& args) const {
-    Head head = *this;
+  // With VALUE_NORM, the head under an RMS norm, which has a weight if it is a LATENT.
+  INLINE HeadOf as_value(const Args& args) const {
+    HeadOf head = *this;
     if (!VALUE_NORM) return head;
-    float scale = rsqrtf(dot(head) / HEAD_DIM + args.value_epsilon);
+    float scale = rsqrtf(dot(head) / DIM + args.value_epsilon);
     UNROLL for (float2& pair : head.pairs) { pair = {pair.x * scale, pair.y * scale}; }
+    if constexpr (LATENT) {
+      HeadOf weight = load(args.latent_weight);
+      UNROLL for (int p = 0; p < PAIRS; p++) {
+        head.pairs[p].x *= weight.pairs[p].x;
+        head.pairs[p].y *= weight.pairs[p].y;
+      }
+    }
     return head;
   }
 };
+
+using Head = HeadOf<HEAD_DIM>;
+using ValueHead = HeadOf<RESULT_DIM>;
 
 // Applies a head's RMS norm, a constant factor, RoPE and, for an int8 cache, the Hadamard
 // transform. The constructor reads only model constants, so it may run before `await_inputs`.
@@ -168,17 +192,20 @@ struct NormRope {
   float frequencies[Head::PAIRS] = {};
   int axes[Head::PAIRS] = {};  // With ROPE_AXES, which of a token's coordinates turns each pair.
   Head weight = {};
-  bool normed;
+  bool normed, grows;
   float epsilon, magnitude, factor;
 
   static INLINE NormRope of_queries(const Args& args, float factor) {
-    return {args, QUERY_NORM, args.query_norm, factor};
+    return {args, QUERY_NORM, GROWTH_PERIOD > 0, args.query_norm, factor};
   }
-  static INLINE NormRope of_keys(const Args& args) { return {args, KEY_NORM, args.key_norm, 1}; }
+  static INLINE NormRope of_keys(const Args& args) {
+    return {args, KEY_NORM, false, args.key_norm, 1};
+  }
 
-  INLINE NormRope(const Args& args, bool normed, const HeadNorm& norm, float factor)
+  INLINE NormRope(const Args& args, bool normed, bool grows, const HeadNorm& norm, float factor)
       : tokens(args.tokens),
         normed(normed),
+        grows(grows),
         epsilon(norm.epsilon),
         magnitude(args.magnitude),
         factor(factor) {
@@ -191,13 +218,14 @@ struct NormRope {
   }
 
   INLINE Head operator()(Head head, u64 row, int position) const {
-    head = NORM_AFTER_ROPE ? scaled(rotated(head, row, position))
-                           : rotated(scaled(head), row, position);
+    head = NORM_AFTER_ROPE ? scaled(rotated(head, row, position), position)
+                           : rotated(scaled(head, position), row, position);
     return INT8_CACHE ? head.hadamard() : head;
   }
 
-  INLINE Head scaled(Head head) const {
+  INLINE Head scaled(Head head, u32 position) const {
     float scale = normed ? factor * rsqrtf(head.dot(head) / HEAD_DIM + epsilon) : factor;
+    if (grows) scale *= 1 + GROWTH_RATE * log1pf(position / max(GROWTH_PERIOD, 1));
     UNROLL for (int p = 0; p < Head::PAIRS; p++) {
       head.pairs[p].x *= scale;
       head.pairs[p].y *= scale;
@@ -212,17 +240,27 @@ struct NormRope {
   INLINE Head rotated(Head head, u64 row, int position) const {
     UNROLL for (int p = 0; p < Head::PAIRS; p++) {
       if (!Head::rotates(p * 32 + lane_id())) continue;
-      float x = head.pairs[p].x * magnitude;
-      float y = head.pairs[p].y * magnitude;
-      float sin;
-      float cos;
-      // The fast sine is accurate only near 0, so reduce the angle first, with 2π split in two.
       float place = ROPE_AXES ? __ldg(tokens[row].coordinates + axes[p]) : u32(position);
-      float angle = __fmul_rn(place, frequencies[p]);
-      float turns = rintf(angle * 0.159154943f);
-      __sincosf(fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle)), &sin, &cos);
-      head.pairs[p] = {x * cos - y * sin, y * cos + x * sin};
+      float2 pair = {head.pairs[p].x * magnitude, head.pairs[p].y * magnitude};
+      head.pairs[p] = turned(pair, place, frequencies[p]);
     }
     return head;
+  }
+};
+
+// One KV head of one of the step's rows, as the KV cache gets it.
+struct NewPosition {
+  Head key;
+  ValueHead value;
+
+  INLINE NewPosition(const Args& args, const NormRope& rotate, u64 row, int head, int position)
+      : key(Head::load_rotary(args.keys + (row * KV_HEADS + head) * HEAD_DIM)),
+        value(ValueHead::load(args.values + (row * KV_HEADS + head) * RESULT_DIM).as_value(args)) {
+    key = rotate(key, row, position);
+  }
+
+  INLINE void write(const Args& args, u32 page, int head, int position) const {
+    key.write_to_cache(args.cached_keys, page, head, position);
+    value.write_to_cache(args.cached_values, page, head, position);
   }
 };

@@ -62,7 +62,8 @@ KERNEL(32 * WARPS, 1) {
     __syncthreads();
     if (first + KEYS < block.high) request_keys(first + KEYS);
     if (!needed) continue;
-    queries.softmax(first, shifts_of<KEYS, VALUE_BYTES>(values));
+    queries.cap_and_mask(first);
+    queries.flash.online_softmax(shifts_of<KEYS, VALUE_BYTES>(values));
     queries.flash.accumulate(values);
   }
   queries.store();

@@ -91,10 +91,8 @@ struct Queries {
     }
   }
 
-  // Applies the softcap, the mask where it matters, and the online softmax to the
-  // scores of the keys from `first_key`.
-  template <class ValueShifts>
-  INLINE void softmax(int first_key, const ValueShifts& values) {
+  // Applies the softcap and, where it matters, the mask to the scores of the keys from `first_key`.
+  INLINE void cap_and_mask(int first_key) {
     const Args& args = block.args;
     flash.softcap();
     int seen_by_all = BY_ROW ? block.query_tile.min_last_visible : earliest;
@@ -105,7 +103,6 @@ struct Queries {
         return int2{args.first_visible(position) - first_key, last - first_key};
       });
     }
-    flash.online_softmax(values);
   }
 
   INLINE void store() const {

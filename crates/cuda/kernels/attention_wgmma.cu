@@ -3,7 +3,7 @@
 // A block takes BLOCK_QUERIES queries, and one part of the values. Two producer warps copy blocks
 // of K and of V into a ring of stages. Two consumer warpgroups take 64 queries each. A consumer
 // issues Q Kᵀ for one block of keys together with P V for the block before, and computes the
-// softmax of the former while the latter is still running.
+// softmax of the former while the other consumer has the tensor cores.
 #include "attention_prefill.cuh"
 #include "wgmma.cuh"
 
@@ -111,6 +111,53 @@ struct Warpgroup {
   INLINE void pass_turn() const { asm volatile("bar.arrive %0, 256;" ::"r"(4 - index) : "memory"); }
 };
 
+// The most that a lane's probabilities in one row and block may add up to. Each then fits an f16.
+constexpr float MAX_PROBABILITY_SUM = 0x1p14f;
+
+// Online softmax with lazy rescaling. `row_max` need not be the true maximum, so scores are first
+// exponentiated against the one they have. Only a row whose probabilities then grow too large looks
+// for its new maximum, and rescales its accumulator. Values' shifts work as in `online_softmax`.
+template <class ValueShifts>
+INLINE void lazy_softmax(FlashAttention<1, KEYS>& flash, const ValueShifts& values, bool is_first,
+                         u32 (&probabilities)[KEYS / 16][4]) {
+  if (values.any) flash.for_each_score([&](int, int key, float& score) { score += values[key]; });
+  float sums[2] = {is_first ? INFINITE : 0, is_first ? INFINITE : 0};
+  bool overflows = is_first;
+  do {
+    if (overflows) {
+      UNROLL for (int row = 0; row < 2; row++) {
+        float old_max = flash.row_max[0][row];
+        float new_max = flash.new_max(row);
+        if (warp_reduce<4>(sums[row], Max()) > MAX_PROBABILITY_SUM) flash.row_max[0][row] = new_max;
+        flash.rescale_factors[0][row] = fast_exp2(old_max - flash.row_max[0][row]);
+        flash.denominator[0][row] *= flash.rescale_factors[0][row];
+      }
+      flash.rescale();
+    }
+    sums[0] = sums[1] = 0;
+    UNROLL for (int i = 0; i < KEYS / 4; i++) {
+      int row = i % 2;
+      float first = fast_exp2(flash.scores[0][i / 2][2 * row] - flash.row_max[0][row]);
+      float second = fast_exp2(flash.scores[0][i / 2][2 * row + 1] - flash.row_max[0][row]);
+      sums[row] = sums[row] + first + second;
+      probabilities[i / 4][i % 4] = pack(first, second);
+    }
+    overflows = __any_sync(ALL_LANES, fmaxf(sums[0], sums[1]) > MAX_PROBABILITY_SUM);
+  } while (overflows);
+  if (values.any) {
+    // Without this, the compiler would keep every exponential above in a register.
+    fence_registers(flash.row_max[0]);
+    sums[0] = sums[1] = 0;
+    flash.for_each_score([&](int row, int key, float& score) {
+      float probability = fast_exp2(score - flash.row_max[0][row]);
+      sums[row] = fmaf(probability, shift_factor(-values[key]), sums[row]);
+    });
+  }
+  UNROLL for (int row = 0; row < 2; row++) {
+    flash.denominator[0][row] = __fadd_rn(flash.denominator[0][row], sums[row]);
+  }
+}
+
 // A consumer warp, with 16 queries.
 INLINE void attend(const Prefill& block, int warp) {
   const Args& args = block.args;
@@ -146,7 +193,6 @@ INLINE void attend(const Prefill& block, int warp) {
   };
   auto accumulate = [&](u32 stage) {
     u64 values = descriptor(stages.address(stage), SLICE_BYTES, 1024, true);
-    queries.flash.rescale();
     fence_registers(accumulator);
     wgmma_fence();
     UNROLL for (int step = 0; step < KEYS / 16; step++) {
@@ -158,41 +204,37 @@ INLINE void attend(const Prefill& block, int warp) {
     fence_registers(sums);
     if (lane_id() == 0) stages.empty(stage).arrive();
   };
-  auto pack_probabilities = [&] {
-    UNROLL for (int step = 0; step < KEYS / 16; step++) {
-      queries.flash.probability_fragment(probabilities[step], 0, step);
-      fence_registers(probabilities[step]);
-    }
-  };
-  // Waiting for the values here also stops the compiler from sinking the softmax below the next
-  // `wgmma_wait`, which would lose the overlap.
-  auto softmax = [&](u32 stage, int first, const BlockShifts& shifts) {
+  auto prepare_scores = [&](u32 stage, int first, const BlockShifts& shifts) {
     release(stage, scores);
     queries.flash.unshift(query_shifts, shifts.keys);
-    queries.softmax(first, shifts.values);
-    fence_registers(scores);
+    queries.cap_and_mask(first);
+  };
+  auto softmax = [&](u32 stage, const BlockShifts& shifts, bool is_first) {
+    lazy_softmax(queries.flash, shifts.values, is_first, probabilities);
+    UNROLL for (auto& fragment : probabilities) { fence_registers(fragment); }
     stages.await_full(stage + 1);
   };
 
   if (warpgroup.index == 1) warpgroup.pass_turn();
   stages.await_full(0);
   score(0);
+  BlockShifts first_shifts(0);
   wgmma_wait<0>();
-  softmax(0, block.first_key(), BlockShifts(0));
-  pack_probabilities();
+  prepare_scores(0, block.first_key(), first_shifts);
+  softmax(0, first_shifts, true);
   u32 stage = 2;
   for (int first = block.first_key() + KEYS; first < block.high; first += KEYS, stage += 2) {
     stages.await_full(stage);
     warpgroup.take_turn();
     score(stage);
+    BlockShifts shifts(stage);
     accumulate(stage - 1);
     warpgroup.pass_turn();
-    BlockShifts shifts(stage);
     wgmma_wait<1>();
-    softmax(stage, first, shifts);
+    prepare_scores(stage, first, shifts);
     wgmma_wait<0>();
     release(stage - 1, accumulator);
-    pack_probabilities();
+    softmax(stage, shifts, false);
   }
   if (warpgroup.index == 0) warpgroup.take_turn();
   accumulate(stage - 1);

@@ -22,6 +22,13 @@ INLINE bool elected() {
   return chosen;
 }
 
+// Waits for the other block of a cluster of two, whose barriers are then ready for use.
+INLINE void sync_cluster() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+          : "memory");
+}
+
 struct Barrier {
   u32 address;
 
@@ -30,6 +37,15 @@ struct Barrier {
   }
   INLINE void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address) : "memory");
+  }
+  // Arrives at the same barrier of this block of the cluster.
+  INLINE void arrive_in(u32 block) const {
+    asm volatile(
+        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; "
+        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+        :
+        : "r"(address), "r"(block)
+        : "memory");
   }
   INLINE void await(u32 phase) const {
     asm volatile(
@@ -66,6 +82,16 @@ struct Barrier {
           : "r"(to), "l"(from), "r"(bytes), "r"(address)
           : "memory");
     }
+  }
+
+  // The same to both blocks of a cluster, each of whose barriers counts the bytes.
+  INLINE void multicast(u32 to, const void* from, u32 bytes) const {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1], %2, [%3], %4;"
+        :
+        : "r"(to), "l"(from), "r"(bytes), "r"(address), "h"(u16(3))
+        : "memory");
   }
 };
 

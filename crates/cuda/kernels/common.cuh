@@ -13,8 +13,9 @@ using u64 = unsigned long long;
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLL_BY(count) PRAGMA(unroll(count))
 #define GRID_CONSTANT const __grid_constant__
+#define CLUSTER  // A kernel whose blocks form clusters defines this anew.
 #define KERNEL(threads, blocks) \
-  extern "C" __global__ __launch_bounds__(threads, blocks) void run(GRID_CONSTANT Args args)
+  extern "C" __global__ CLUSTER __launch_bounds__(threads, blocks) void run(GRID_CONSTANT Args args)
 
 constexpr u32 ALL_LANES = 0xffffffff;
 #define INFINITE __int_as_float(0x7f800000)
@@ -74,10 +75,15 @@ struct ProfileScope {
 };
 
 // Waits until the previous kernel has ended and its writes are visible.
-[[nodiscard]] INLINE ProfileScope await_inputs(const LaunchHeader& launch) {
+INLINE void await_previous() {
 #if OVERLAP
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// The same, which is where a profile has the kernel start.
+[[nodiscard]] INLINE ProfileScope await_inputs(const LaunchHeader& launch) {
+  await_previous();
   if (launch.stamps && threadIdx.x == 0) atomicMax(launch.stamps, ~nanoseconds());
   return {launch.stamps};
 }
@@ -156,7 +162,7 @@ constexpr int MAX_PROJECTIONS = 4;
 // activation(y), or softcap(y).
 enum Epilogue { SEPARATE, GATE, ADD, ACTIVATE, SOFTCAP };
 
-// activation(gate) * up, as `Activation` defines it. Each is written as `gate * sigmoid(logit)`.
+// activation(gate) * up, as `Activation` defines it. Most are written as `gate * sigmoid(logit)`.
 INLINE float gated(float gate, float up) {
 #if defined(GELU)
   constexpr float2 TERMS = GELU;
@@ -175,10 +181,17 @@ INLINE float gated(float gate, float up) {
 #else
   float logit = gate;
 #endif
+#if defined(RELU_SQUARED)
+  return (logit < 0 ? 0 : gate * gate) * up;
+#elif defined(SIGMOID)
+  return __fdividef(1, 1 + __expf(-logit)) * up;
+#else
   return __fdividef(gate, 1 + __expf(-logit)) * up;
+#endif
 }
 
 INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+INLINE float silu(float x) { return x * sigmoid(x); }
 
 INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -278,6 +291,20 @@ INLINE void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
       "{%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same for 16x8 times 8x8 in TF32, which has the precision of f16 and the range of f32.
+INLINE void mma_tf32(float* c, float4 a, float b0, float b1) {
+  auto rounded = [](float x) {
+    u32 bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+    return bits;
+  };
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(rounded(a.x)), "r"(rounded(a.y)), "r"(rounded(a.z)), "r"(rounded(a.w)),
+        "r"(rounded(b0)), "r"(rounded(b1)));
 }
 
 // `ldmatrix` of four 8x8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.

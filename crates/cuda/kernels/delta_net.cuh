@@ -4,7 +4,7 @@
 // A value head's part of a slot is S as [key][value], then the convolution's history as
 // [row][q | k | v], oldest row first.
 #pragma once
-#include "batch.cuh"
+#include "recurrent.cuh"
 
 constexpr int DIM = 128;
 constexpr int TAPS = 4;
@@ -34,17 +34,6 @@ INLINE int first_channel(int head, int part) {
   return (part * KEY_HEADS + (part == 2 ? head : key_head)) * DIM;
 }
 
-// Whether the sequence had no rows before this step, so that its state is zero.
-INLINE bool starts_from_zero(const QueryTile& tile) {
-  return tile.position == tile.row - tile.sequence_row;
-}
-
-INLINE float silu(float x) { return x * sigmoid(x); }
-
-INLINE float dot(Vec<4> a, Vec<4> b) {
-  return a.at[0] * b.at[0] + a.at[1] * b.at[1] + a.at[2] * b.at[2] + a.at[3] * b.at[3];
-}
-
 // One over the L2 norm of a head, of which each lane has four elements.
 INLINE float inverse_length(Vec<4> head) {
   return rsqrtf(warp_reduce(dot(head, head), Sum()) + L2_EPSILON);
@@ -58,10 +47,7 @@ struct Decay {
       : rate(args.decay_rate[head]), bias(args.decay_bias[head]) {}
 
   // The logarithm of the factor that the state is multiplied by.
-  INLINE float log_of(float alpha) const {
-    float x = alpha + bias;
-    return rate * (fmaxf(x, 0) + log1pf(expf(-fabsf(x))));
-  }
+  INLINE float log_of(float alpha) const { return rate * softplus(alpha + bias); }
 };
 
 // norm(result) * silu(gate) for one head, of which each lane has four elements.

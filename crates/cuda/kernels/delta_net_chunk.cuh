@@ -13,6 +13,8 @@
 // delta_net_scan.cu then walks each sequence's chunks in order.
 #pragma once
 #include "delta_net.cuh"
+// This one comes second.
+#include "chunked.cuh"
 
 // The columns of V, and so of S, that one block of the scan takes.
 constexpr int SCAN_COLUMNS = 64;
@@ -23,7 +25,7 @@ struct __align__(16) ChunkFactors {
   u16 queries[CHUNK][DIM + 8], keys[CHUNK][DIM + 8];
   u16 solver[CHUNK][CHUNK + 8];  // T
   u16 scores[CHUNK][CHUNK + 8];  // P
-  float decay_from_start[CHUNK], decay_to_end[CHUNK];
+  Decays decays;
 };
 
 struct __align__(16) ChunkValues {
@@ -35,28 +37,18 @@ struct Chunk {
   ChunkFactors factors;
   ChunkValues values[DIM / SCAN_COLUMNS];
 };
-static_assert(sizeof(Chunk) == CHUNK_BYTES && CHUNK == 32,
-              "the host's size, and a lane for each row");
+static_assert(sizeof(Chunk) == CHUNK_BYTES, "the host has another size");
 
-// A sequence's chunks follow each other in the workspace. Adding the index of its first tile leaves
-// room for the partly filled last chunks of the sequences before it.
 INLINE Chunk* chunk_of(const Args& args, int sequence_row, int first_tile, int chunk, int head) {
   return reinterpret_cast<Chunk*>(args.chunks) +
-         u64(sequence_row / CHUNK + first_tile + chunk) * VALUE_HEADS + head;
+         chunk_index(sequence_row, first_tile, chunk) * VALUE_HEADS + head;
 }
 
-// sums += a Bᵀ, where `a` holds 16 rows as STEPS fragments, and B is CHUNK rows in shared memory.
-// If B is lower TRIANGULAR, its zero corner is skipped.
-template <bool TRIANGULAR = false, int STEPS, int STRIDE>
-INLINE void multiply_by_rows(float (&sums)[CHUNK / 8][4], const u32 (&a)[STEPS][4],
-                             const u16 (&rows)[CHUNK][STRIDE]) {
-  int lane = lane_id();
-  UNROLL for (int step = 0; step < STEPS; step++) {
-    UNROLL for (int n = TRIANGULAR ? 2 * step : 0; n < CHUNK / 8; n += 2) {
-      u32 b[4];
-      load_matrices(b, &rows[8 * n + lane / 16 * 8 + lane % 8][16 * step + lane / 8 % 2 * 8]);
-      mma(sums[n], a[step], b[0], b[1]);
-      mma(sums[n + 1], a[step], b[2], b[3]);
-    }
-  }
+// Four channels of a head's query, key and value, from `at`.
+INLINE ConvolutionInput convolution_input(const Args& args, const QueryTile& tile, int head,
+                                          int at) {
+  return {
+      args.qkv + u64(tile.sequence_row) * CHANNELS + first_channel(head, at / DIM) + at % DIM,
+      starts_from_zero(tile) ? nullptr : args.head_state(tile.read_slot, head) + HISTORY_AT + at,
+      CHANNELS, 3 * DIM, tile.sequence_rows};
 }

@@ -6,8 +6,6 @@
 #include "delta_net_chunk.cuh"
 
 constexpr int WARP_ROWS = CHUNK / WARPS;
-// A decay below e^this is as good as none. The bound keeps the running sum small, and so precise.
-constexpr float MIN_LOG_DECAY = -40;
 static_assert(WARPS == 4, "two warps for A, and two for P");
 
 struct Shared {
@@ -20,47 +18,15 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= 48 << 10, "static shared memory");
 
-// silu(convolution) of WARP_ROWS rows from `first`, which counts from the sequence's first row in
-// this step. A lane has four channels of the query (part 0), the key (1) or the value (2).
-INLINE void convolve(Vec<4> (&results)[WARP_ROWS], const Args& args, const QueryTile& tile,
-                     int head, int part, int first) {
-  int column = 4 * lane_id();
-  int channel = first_channel(head, part) + column;
-  Vec<4> inputs[TAPS - 1 + WARP_ROWS];
-  UNROLL for (int i = 0; i < TAPS - 1 + WARP_ROWS; i++) {
-    int row = first + i - (TAPS - 1);
-    const float* from =
-        row < 0 ? args.head_state(tile.read_slot, head) + HISTORY_AT + (i * 3 + part) * DIM + column
-                : args.qkv + u64(tile.sequence_row + row) * CHANNELS + channel;
-    bool exists = row < 0 ? !starts_from_zero(tile) : row < tile.sequence_rows;
-    inputs[i] = exists ? Vec<4>::in(from) : Vec<4>{};
-  }
-  UNROLL for (int j = 0; j < 4; j++) {
-    Vec<TAPS> filter = Vec<TAPS>::in(args.convolution + (channel + j) * TAPS);
-    UNROLL for (int i = 0; i < WARP_ROWS; i++) {
-      Vec<TAPS> window = {inputs[i].at[j], inputs[i + 1].at[j], inputs[i + 2].at[j],
-                          inputs[i + 3].at[j]};
-      results[i].at[j] = first + i < tile.sequence_rows ? silu(dot(window, filter)) : 0;
-    }
-  }
-}
-
 // β and the running sum of the log decays. A lane takes one row.
 INLINE void compute_gates(Shared& shared, const Args& args, const QueryTile& tile, int head,
                           int first) {
   int lane = lane_id();
   bool exists = first + lane < tile.sequence_rows;
   u64 at = u64(tile.sequence_row + first + lane) * VALUE_HEADS + head;
-  float sum = exists ? Decay(args, head).log_of(args.alpha[at]) : 0;
-  sum = sum < MIN_LOG_DECAY ? MIN_LOG_DECAY : sum;
-  UNROLL for (int distance = 1; distance < CHUNK; distance *= 2) {
-    float earlier = __shfl_up_sync(ALL_LANES, sum, distance);
-    if (lane >= distance) sum += earlier;
-  }
+  shared.log_decay[lane] =
+      shared.chunk.factors.decays.fill(exists ? Decay(args, head).log_of(args.alpha[at]) : 0);
   shared.beta[lane] = exists ? sigmoid(args.beta[at]) : 0;
-  shared.log_decay[lane] = sum;
-  shared.chunk.factors.decay_from_start[lane] = __expf(sum);
-  shared.chunk.factors.decay_to_end[lane] = __expf(__shfl_sync(ALL_LANES, sum, CHUNK - 1) - sum);
 }
 
 // Sixteen rows of A, in warps 0 and 1, or of P.
@@ -68,14 +34,8 @@ INLINE void compute_scores(Shared& shared, int warp) {
   ChunkFactors& factors = shared.chunk.factors;
   int lane = lane_id();
   int first_row = warp % 2 * 16;
-  u32 a[DIM / 16][4];
-  UNROLL for (int step = 0; step < DIM / 16; step++) {
-    load_matrices(a[step],
-                  &(warp < 2 ? factors.keys
-                             : factors.queries)[first_row + lane % 16][16 * step + lane / 16 * 8]);
-  }
   float dots[CHUNK / 8][4] = {};
-  multiply_by_rows(dots, a, factors.keys);
+  gram_matrix(dots, warp < 2 ? factors.keys : factors.queries, first_row, factors.keys);
   UNROLL for (int at = 0; at < CHUNK / 2; at++) {
     int i = first_row + lane / 4 + at % 4 / 2 * 8;
     int j = at / 4 * 8 + lane % 4 * 2 + at % 2;
@@ -119,7 +79,9 @@ KERNEL(32 * WARPS, 4) {
   if (warp == 0) compute_gates(shared, args, tile, head, first);
   UNROLL for (int part = 0; part < 3; part++) {
     Vec<4> rows[WARP_ROWS];
-    convolve(rows, args, tile, head, part, first + warp * WARP_ROWS);
+    const float* filters = args.convolution + (first_channel(head, part) + column) * TAPS;
+    convolution_input(args, tile, head, part * DIM + column)
+        .convolve(rows, first + warp * WARP_ROWS, filters);
     UNROLL for (int i = 0; i < WARP_ROWS; i++) {
       int row = warp * WARP_ROWS + i;
       // Until the values come, their place holds the queries in f32.

@@ -112,7 +112,7 @@ KERNEL(32 * WARPS, 2) {
     }
     if (!is_last) __syncthreads();
 
-    u32 slot = is_last ? write_slot : rows <= MAX_DECODE_ROWS ? tile.row_slots[offset] : NO_SLOT;
+    u32 slot = is_last ? write_slot : slot_after(tile, offset, rows);
     if (slot == NO_SLOT) continue;
     float* to = args.head_state(slot, head);
     UNROLL for (int i = 0; i < KEYS; i++) {

@@ -304,6 +304,7 @@ struct Floats {
 // factors if the format has any.
 template <class Weights, int CHUNK_TILES, int TILE_BYTES, bool WITH_COLUMN_FACTORS>
 struct Codec {
+  static constexpr bool BY_OCTETS = false;
   static constexpr int TILES = CHUNK_TILES;
   static constexpr int CHUNK_BYTES = Weights::HEADER_BYTES + TILES * TILE_BYTES;
   static constexpr int FACTOR_BYTES = WITH_COLUMN_FACTORS ? TILES * 2 * TILE_COLUMNS : 0;

@@ -1,13 +1,14 @@
 // output = epilogue(Σ partials + bias): the split-K reduction and epilogue of a matmul. With one
 // split it also serves as the stand-alone gate, add, activation and softcap ops.
 //
-// Grid: (elements, output). A thread takes VECTOR_WIDTH consecutive elements.
+// Grid: (elements, output). A thread takes VECTOR_WIDTH consecutive elements. An element of a gate
+// serves GATED of them.
 #include "epilogue.cuh"
 
 struct Args {
   LaunchHeader launch;
   Reduction reduction;
-  u64 up_row_gap;  // For GATE: how much wider the rows of `up` are than those of the gate.
+  u64 up_row_gap;  // For GATE: how much wider the rows of `up` are than those of the output.
 };
 
 KERNEL(256, 1) {
@@ -20,6 +21,6 @@ KERNEL(256, 1) {
   release_next();
   if (wanted) {
     Vec<VECTOR_WIDTH>::in(first.output + at) =
-        args.reduction.result<VECTOR_WIDTH>(at, up_at, column);
+        args.reduction.result<VECTOR_WIDTH>(at / GATED, up_at, column);
   }
 }

@@ -10,7 +10,7 @@
 constexpr int PADDING = 16;
 constexpr int QUERY_BYTES = 2 * HEAD_DIM + PADDING;
 constexpr int KEY_BYTES = sizeof(CACHED) * HEAD_DIM + PADDING;
-constexpr int VALUE_BYTES = sizeof(CACHED) * VALUE_DIM + PADDING;
+constexpr int VALUE_BYTES = sizeof(CACHED) * (LATENT ? RESULT_DIM : VALUE_DIM) + PADDING;
 // The initial row maximum. It is finite, so that a fully masked row gives no NaN.
 constexpr float NO_SCORE = -1e30f;
 
@@ -48,8 +48,8 @@ INLINE float normaliser(float denominator, float row_max, float sink) {
 
 // COPIERS threads start copying COUNT heads of one page, from position `first`, a multiple of 8.
 // Positions outside [low, high) become zeros: the KV cache may hold NaN there, and 0 × NaN is NaN.
-// Of each head, they take DIM elements from `first_element`, a multiple of 64.
-template <int COUNT, int COPIERS, int DIM = HEAD_DIM>
+// Of each head, they take DIM of its STORED elements from `first_element`, a multiple of 64.
+template <int COUNT, int COPIERS, int DIM = HEAD_DIM, int STORED = HEAD_DIM>
 INLINE void request_heads(u8* to, const u8* cache, u32 page, int kv_head, int first, int low,
                           int high, int first_element = 0) {
   constexpr int SIZE = sizeof(CACHED);
@@ -57,7 +57,7 @@ INLINE void request_heads(u8* to, const u8* cache, u32 page, int kv_head, int fi
   constexpr int BYTES = SIZE * DIM + PADDING;
   __builtin_assume(first % 8 == 0 && first_element % 64 == 0);
   const u8* from =
-      cache + slices_offset(page, kv_head) + SIZE * index_in_page(first, first_element);
+      cache + slices_offset<STORED>(page, kv_head) + SIZE * index_in_page(first, first_element);
   UNROLL for (int round = 0; round < COUNT * PARTS; round += COPIERS) {
     u32 part = round + threadIdx.x % COPIERS;
     int key = part / PARTS;
@@ -67,7 +67,7 @@ INLINE void request_heads(u8* to, const u8* cache, u32 page, int kv_head, int fi
                      first + key >= low && first + key < high);
     }
   }
-  const u8* shifts = cache + shifts_offset(page, kv_head) + 4 * (u32(first) % PAGE_TOKENS);
+  const u8* shifts = cache + shifts_offset<STORED>(page, kv_head) + 4 * (u32(first) % PAGE_TOKENS);
   if (int key = threadIdx.x % COPIERS; key < COUNT) {
     copy4_or_zero(to + key * BYTES + SIZE * DIM, shifts + 4 * key,
                   first + key >= low && first + key < high);
@@ -80,14 +80,15 @@ INLINE void load_queries(u32 (&a)[4], const u8* queries, int step) {
 }
 
 // Loads two operands B, of 8 keys each, with their 16 elements from 16 * step.
+template <int STRIDE = KEY_BYTES>
 INLINE void load_keys(u32 (&b)[4], const u8* keys, int step) {
   int lane = lane_id();
   if constexpr (INT8_CACHE) {
     u32 bytes[2];
-    load_matrices(bytes, keys + lane % 16 * KEY_BYTES + step * 16);
+    load_matrices(bytes, keys + lane % 16 * STRIDE + step * 16);
     UNROLL for (int i = 0; i < 4; i++) { b[i] = Rounding<u8>::widen(bytes[i / 2], i % 2); }
   } else {
-    load_matrices(b, keys + (lane / 16 * 8 + lane % 8) * KEY_BYTES + step * 32 + lane / 8 % 2 * 16);
+    load_matrices(b, keys + (lane / 16 * 8 + lane % 8) * STRIDE + step * 32 + lane / 8 % 2 * 16);
   }
 }
 

@@ -11,7 +11,7 @@ struct Projection {
   Matrix matrix;
   const float* bias;
   float* output;
-  LoraFactors lora_factors;  // Only the matvec kernels add the LoRA delta themselves.
+  LoraFactors lora_factors;  // For kernels that add the LoRA delta themselves.
   int first_block, blocks;   // Its range of the grid.
 
   INLINE float bias_of(int row, int expert = 0) const {
@@ -150,6 +150,18 @@ INLINE NormOperands load_operands(const RowNorm& norm, u64 row, int column) {
   if (KIND == POST_NORM) return {input, load(norm.base + row * norm.columns), load(norm.weight)};
   return {input, norm.bias ? load(norm.bias) : float4{},
           norm.weight ? load(norm.weight) : float4{1, 1, 1, 1}};
+}
+
+// Four elements of a GATE_ONLY prologue, with zeros past the end of the row.
+INLINE float4 load_gated(const Input& input, u64 row, int column) {
+  auto load = [&](const float* from) {
+    return load4<true>(from + row * input.columns, column, input.columns);
+  };
+  float4 gate = load(input.prologue.input);
+  float4 up = input.prologue.base ? load(input.prologue.base) : float4{1, 1, 1, 1};
+  return column < input.columns ? float4{gated(gate.x, up.x), gated(gate.y, up.y),
+                                         gated(gate.z, up.z), gated(gate.w, up.w)}
+                                : float4{};
 }
 
 INLINE void store_result(const Input& input, u64 row, int column, float4 four) {

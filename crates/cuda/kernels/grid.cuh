@@ -3,6 +3,7 @@
 //
 // An entry has four or eight columns, and a lane needs two of every eight. So lanes work in twos:
 // each looks up the four columns that both need, for one of their two rows, and they swap halves.
+// A matvec orders its own operand B, so there a lane takes whole octets of columns instead.
 #pragma once
 #include "dequantise.cuh"
 
@@ -14,6 +15,7 @@ struct GridCodec {
   static constexpr int HIGH_AT = 1 + 32 / GROUP;
   static constexpr int HEADER = HIGH_AT + Grid::HIGH_BITS * Grid::LOOKUPS;
   static constexpr int BODY = Grid::LOOKUPS + Grid::SIGNED;
+  static constexpr bool BY_OCTETS = true;
   static constexpr int TILES = 4;
   static constexpr int CHUNK_BYTES = 64 * (HEADER + 2 * TILES * BODY);
   static constexpr int FACTOR_BYTES = 0;
@@ -94,14 +96,55 @@ struct GridCodec {
     return __funnelshift_r(word, word, quad() ? 3 : 31);
   }
 
+  // Both rows' scales in one of the tile's groups.
+  INLINE u32 scales_of(int group) const {
+    // With 0x64 as its high byte, a factor is the f16 1024 + factor. The FMA gives 2 * factor + 1.
+    u32 biased = factors >> 4 * group & 0x000f000f | 0x64006400;
+    return multiply2(fma2(biased, 0x40004000, 0xe7ffe7ff), scale);
+  }
+
+  // Like `fragment`, with the columns in another order. Of each 32, reader `lane % 4` has one
+  // octet. An even step takes its columns 0, 2, 1 and 3, and an odd step 4, 6, 5 and 7.
+  INLINE void octet_fragment(int step, u32 (&a)[4]) const {
+    int half = step / 2;
+    int quad = step % 2;
+    int octet = lane % 4;
+    int lookup = quad % Grid::LOOKUPS;
+    u32 scales = scales_of((32 * half + 8 * octet) / GROUP);
+    auto word_at = [&](int vector, int row) {
+      return Words<2, 8>(reinterpret_cast<const u8*>(chunk + 16 * vector), lane / 4).at[row];
+    };
+    int body = HEADER + (2 * tile + half) * BODY;
+    UNROLL for (int row = 0; row < 2; row++) {
+      u32 index = permute(word_at(body + lookup, row), 0, 0x4440 + octet);
+      UNROLL for (int bit = 0; bit < Grid::HIGH_BITS; bit++) {
+        u32 plane = word_at(HIGH_AT + bit * Grid::LOOKUPS + lookup, row) >> 8 * octet;
+        index |= plane << (8 + bit - 2 * tile - half) & 256 << bit;
+      }
+      const u32* words = Grid::IN_SHARED ? shared_words() : Grid::words();
+      constexpr int ENTRY_WORDS = Grid::SIGNED && Grid::LOOKUPS == 1 ? 2 : 1;
+      u32 word =
+          Words<ENTRY_WORDS, 1>(reinterpret_cast<const u8*>(words), index).at[quad % ENTRY_WORDS];
+      UNROLL for (int odd = 0; odd < 2; odd++) {
+        if constexpr (Grid::SIGNED) {
+          u32 signs = word_at(body + BODY - 1, row) << (3 - octet) << (12 - 8 * odd - 4 * quad);
+          a[2 * odd + row] =
+              multiply2(spread_bytes(word, odd) | signs & 0x80008000, broadcast(scales, row));
+        } else {
+          u32 offsets = multiply2(scales, 0x80008000 | Grid::ZERO * 0x10001);
+          u32 codes = __funnelshift_r(word, word, 8 * odd + 4 * quad + 31) & 0x001e001e;
+          a[2 * odd + row] = fma2(codes, broadcast(scales, row), broadcast(offsets, row));
+        }
+      }
+    }
+  }
+
   // The fragment of operand A for the 16 columns from 16 * step. All lanes must call it.
   INLINE void fragment(int step, u32 (&a)[4]) const {
     u32 mine[2] = {look_up(2 * step), look_up(2 * step + 1)};
     bool odd = lane & 1;
     u32 theirs = __shfl_xor_sync(ALL_LANES, permute(mine[0], mine[1], odd ? 0x5410 : 0x7632), 1);
-    // With 0x64 as its high byte, a factor is the f16 1024 + factor. The FMA gives 2 * factor + 1.
-    u32 biased = factors >> 16 * step / GROUP * 4 & 0x000f000f | 0x64006400;
-    u32 scales = multiply2(fma2(biased, 0x40004000, 0xe7ffe7ff), scale);
+    u32 scales = scales_of(16 * step / GROUP);
     UNROLL for (int i = 0; i < 4; i++) {
       int row = i % 2;
       // Each byte goes to both bytes of an f16, and the mask keeps one copy's sign.

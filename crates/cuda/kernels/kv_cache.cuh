@@ -14,16 +14,19 @@ constexpr bool INT8_CACHE = sizeof(CACHED) == 1;
 constexpr int SLICE = INT8_CACHE || HEAD_DIM % 64 ? HEAD_DIM : 64;
 
 // The offset of one head vector in an f32 KV cache, in elements.
+template <int DIM = HEAD_DIM>
 INLINE u64 f32_offset(u32 page, int kv_head, int position) {
-  return ((u64(page) * KV_HEADS + kv_head) * PAGE_TOKENS + u32(position) % PAGE_TOKENS) * HEAD_DIM;
+  return ((u64(page) * KV_HEADS + kv_head) * PAGE_TOKENS + u32(position) % PAGE_TOKENS) * DIM;
 }
 
 // Byte offsets in any other KV cache: of one KV head's slices in a page, and of its shifts.
+template <int DIM = HEAD_DIM>
 INLINE u64 slices_offset(u32 page, int kv_head) {
-  return (u64(page) * KV_HEADS + kv_head) * (PAGE_TOKENS * (sizeof(CACHED) * HEAD_DIM + 4));
+  return (u64(page) * KV_HEADS + kv_head) * (PAGE_TOKENS * (sizeof(CACHED) * DIM + 4));
 }
+template <int DIM = HEAD_DIM>
 INLINE u64 shifts_offset(u32 page, int kv_head) {
-  return slices_offset(page, kv_head) + PAGE_TOKENS * sizeof(CACHED) * HEAD_DIM;
+  return slices_offset<DIM>(page, kv_head) + PAGE_TOKENS * sizeof(CACHED) * DIM;
 }
 
 // The index of one element, from the start of its KV head's slices.

@@ -14,10 +14,6 @@ KERNEL(32 * WARPS, 1) {
   ProfileScope profile = await_inputs(args.launch);
   release_next();
   if (!wanted) return;
-  u64 from = (u64(query_tile.row + offset) * KV_HEADS + head) * HEAD_DIM;
-  Head key = Head::load_rotary(args.keys + from);
-  Head value = Head::load(args.values + from).as_value(args);
-  rotate(key, query_tile.row + offset, position)
-      .write_to_cache(args.cached_keys, page, head, position);
-  value.write_to_cache(args.cached_values, page, head, position);
+  NewPosition(args, rotate, query_tile.row + offset, head, position)
+      .write(args, page, head, position);
 }

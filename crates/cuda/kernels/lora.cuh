@@ -1,5 +1,5 @@
-// LoRA adapters. lora_shrink.cu computes `shrunk = x downᵀ`; the matvec kernels or lora_expand.cu
-// then add the delta `shrunk · up` to the GEMM's result.
+// LoRA adapters. lora_shrink.cu computes `shrunk = x downᵀ`; the GEMM's own kernel or
+// lora_expand.cu then adds the delta `shrunk · up` to the GEMM's result.
 //
 // A GEMM row is a token or, for experts, an assignment of a token to an expert. Its `lora` index
 // selects the factor matrices of its adapter and expert.
@@ -69,5 +69,18 @@ INLINE void for_each_lora(const int (&loras)[N], Body body) {
     UNROLL for (int i = 0; i < N; i++) { members |= u32(loras[i] == lora) << i; }
     body(lora, members);
     remaining &= ~members;
+  }
+}
+
+// The same for a warp whose lanes have N rows each, in order of the index.
+template <int N, class Body>
+INLINE void for_each_lora_of_warp(const int (&loras)[N], Body body) {
+  for (u32 from = 0;;) {
+    u32 lowest = NO_LORA;
+    UNROLL for (u32 lora : loras) { lowest = lora >= from ? min(lowest, lora) : lowest; }
+    lowest = __reduce_min_sync(ALL_LANES, lowest);
+    if (lowest == NO_LORA) return;
+    body(int(lowest));
+    from = lowest + 1;
   }
 }

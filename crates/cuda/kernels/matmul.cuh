@@ -16,6 +16,7 @@
 // Grid: (panel, span). The panel varies fastest, so blocks that run together read the same weights.
 #pragma once
 #include "gemm.cuh"
+#include "wgmma.cuh"
 
 // A panel whose rows are all assigned to one expert.
 struct ExpertPanel {
@@ -36,6 +37,8 @@ struct Args {
 };
 
 constexpr int THREADS = 32 * WARPS;
+// The warps that multiply. Any others only load.
+constexpr int CONSUMERS = WARPS - PRODUCERS;
 constexpr int STAGE_BYTES = TOKENS * 2 * TILE_COLUMNS;
 // With few tokens there is one panel, each weight is read once, and the kernel is memory-bound.
 constexpr bool FEW_TOKENS = TOKENS < 128;
@@ -89,7 +92,7 @@ struct Matmul {
         expert(panel.expert),
         band_chunks(chunks_in<Format>(args.projections.columns)) {
     u32 block = blockIdx.y - projection.first_block;
-    u32 length = divide_up(projection.matrix.strips(), WARPS * OWN_STRIPS) * args.band_length;
+    u32 length = divide_up(projection.matrix.strips(), CONSUMERS * OWN_STRIPS) * args.band_length;
     Position start = position_of(block * args.span);
     Position end = position_of(min((block + 1) * args.span, length));
     chunks = (end.band - start.band) * band_chunks + end.chunk - start.chunk;
@@ -108,7 +111,7 @@ struct Matmul {
     return EPILOGUE == GATE && s ? args.projections.each[1] : projection;
   }
   INLINE int strip_index(int band, int s) const {
-    return (band * WARPS + warp) * OWN_STRIPS + s % OWN_STRIPS;
+    return (band * CONSUMERS + warp) * OWN_STRIPS + s % OWN_STRIPS;
   }
   // A warp past the last strip repeats it, and stores nothing.
   INLINE Strip strip(int band, int s) const {
@@ -135,7 +138,8 @@ struct Matmul {
 
   INLINE ChunkBuffer<Format> buffer(int chunk, int s) const {
     return {shared_memory + RINGS_AT +
-            ((warp * DEPTH + u32(chunk) % DEPTH) * STRIPS + s) * ChunkBuffer<Format>::BYTES};
+            ((warp * DEPTH + u32(chunk) % max(DEPTH, 1)) * STRIPS + s) *
+                ChunkBuffer<Format>::BYTES};
   }
 
   // Chunks must be requested in order.
@@ -159,27 +163,47 @@ struct Matmul {
     return MANY_BANDS || SERIAL_SPAN ? min(band_end, chunks) : chunks;
   }
 
-  // With `mma`, adds the product of one tile of a chunk and its operand B.
-  INLINE void multiply_tile(int chunk, int tile, const u8* operands) {
+  // With `mma`, adds the product of one tile and its operand B. With one strip, `last` is `first`.
+  INLINE void multiply_tile(const Format& first, const Format& last, const u8* operands) {
     constexpr int GROUPS = TOKENS > 8 ? 2 : 1;  // Of 8 tokens, in one load.
-    u32 a[STRIPS][4][4];
-    UNROLL for (int s = 0; s < STRIPS; s++) {
-      Format weights = buffer(chunk, s).tile(tile);
-      UNROLL for (int step = 0; step < 4; step++) { weights.fragment(step, a[s][step]); }
-    }
     u32 line = lane_id() / 16 % GROUPS * 8 + lane_id() % 8;
     UNROLL for (int step = 0; step < 4; step++) {
+      u32 a[STRIPS][4];
+      UNROLL for (int s = 0; s < STRIPS; s++) { (s ? last : first).fragment(step, a[s]); }
       const u8* from = operands + line * 128 + ((2 * step + lane_id() / 8 % 2) ^ line % 8) * 16;
       UNROLL for (int group = 0; group < TOKENS / 8; group += GROUPS) {
         u32 b[2 * GROUPS];
         load_matrices(b, from + group * 8 * 128);
         UNROLL for (int i = 0; i < GROUPS * STRIPS; i++) {
-          mma(accumulators[i % STRIPS] + 4 * (group + i / STRIPS), a[i % STRIPS][step],
-              b[i / STRIPS * 2], b[i / STRIPS * 2 + 1]);
+          mma(accumulators[i % STRIPS] + 4 * (group + i / STRIPS), a[i % STRIPS], b[i / STRIPS * 2],
+              b[i / STRIPS * 2 + 1]);
         }
       }
     }
   }
+
+  // With `wgmma`, dequantises one tile of a chunk into operand A.
+  INLINE void dequantise(int chunk, int tile, u32 (&a)[STRIPS][4][4]) const {
+    UNROLL for (int s = 0; s < STRIPS; s++) {
+      Format weights = buffer(chunk, s).tile(tile);
+      UNROLL for (int step = 0; step < 4; step++) {
+        weights.fragment(step, a[s][step]);
+        fence_registers(a[s][step]);
+      }
+    }
+  }
+
+#ifdef WGMMA
+  // Starts adding the product of those and the operand B at this address in shared memory.
+  INLINE void start_multiplying(const u32 (&a)[STRIPS][4][4], u32 operands) {
+    u64 b = descriptor(operands, 16, 1024, true);
+    wgmma_fence();
+    UNROLL for (int i = 0; i < 4 * STRIPS; i++) {
+      wgmma(accumulators[i % STRIPS], a[i % STRIPS][i / STRIPS], b + i / STRIPS * 2);
+    }
+    wgmma_commit();
+  }
+#endif
 
   // Returns whether the span has another band, or the band another part.
   INLINE bool finish_band() {
@@ -188,7 +212,7 @@ struct Matmul {
     asm volatile("" : "+r"(lane), "+r"(tokens));
     UNROLL for (int s = 0; SERIAL_SPAN && s < STRIPS; s++) { scale(s); }
     if (SERIAL_SPAN && carry()) return true;
-    store();
+    if (!PAIRED || tokens > 0) store();
     if (!MANY_BANDS || band_end >= chunks) return false;
     __syncwarp();
     band++;
@@ -198,8 +222,8 @@ struct Matmul {
   }
 
   INLINE void stage_row_scales() const {
-    static_assert(TOKENS <= THREADS, "a thread for each row of the panel");
-    if (threadIdx.x < tokens) {
+    static_assert(TOKENS <= 32 * CONSUMERS, "a thread for each row of the panel");
+    if (int(threadIdx.x) < tokens) {
       row_scales()[threadIdx.x] = args.row_scales[blockIdx.x * TOKENS + threadIdx.x];
     }
   }
@@ -235,17 +259,16 @@ struct Matmul {
     return true;
   }
 
-  // Applies the scales, bias and residual to a strip's accumulators. It stores nothing, so that all
-  // its loads can be in flight together.
-  INLINE void apply_epilogue(int s) {
+  // Applies the bias and the residual to a strip's sums for a range of the lane's tokens. It stores
+  // nothing, so that all its loads can be in flight together.
+  INLINE void apply_epilogue(int s, int first, int end) {
     int rows = projection.matrix.rows;
     int row = row_of(s);
-    if (!SERIAL_SPAN) scale(s);
     float2 bias = {projection_of(s).bias_of(row, BIASED_EXPERTS ? expert : 0),
                    projection_of(s).bias_of(row + 1, BIASED_EXPERTS ? expert : 0)};
     float2 scales = {args.projections.scale_of(min(row, rows - 1)),
                      args.projections.scale_of(min(row + 1, rows - 1))};
-    UNROLL for (int i = 0; i < TOKENS / 4; i++) {
+    UNROLL for (int i = first; i < end; i++) {
       float& low = sum(s, i, 0);
       float& high = sum(s, i, 1);
       low += bias.x;
@@ -261,14 +284,14 @@ struct Matmul {
     }
   }
 
-  // Stores `pair(i)` for each of the lane's tokens, in one of a strip's partial results.
+  // Stores `pair(i)` for a range of the lane's tokens, in one of a strip's partial results.
   template <class Pair>
-  INLINE void store_strip(int s, int to_split, Pair pair) const {
+  INLINE void store_strip(int s, int to_split, int first, int end, Pair pair) const {
     int rows = projection.matrix.rows;
     if (row_of(s) >= rows) return;
     float* results = projection.output + first_result() + row_of(s);
     if (EPILOGUE == SEPARATE) results += to_split * args.split_stride;
-    UNROLL for (int i = 0; i < TOKENS / 4; i++) {
+    UNROLL for (int i = first; i < end; i++) {
       float2 y = pair(i);
       float* to = results + token_of(i) * rows;
       if (token_of(i) >= tokens) continue;
@@ -281,11 +304,45 @@ struct Matmul {
     }
   }
 
+  // Adds the LoRA deltas to a strip's sums, on the tensor cores, for one adapter of the panel at a
+  // time.
+  INLINE void add_lora(int s) {
+    const LoraFactors& factors = projection_of(s).lora_factors;
+    int rows = projection.matrix.rows;
+    int first_token = blockIdx.x * TOKENS + (lane >> 2);
+    int loras[TOKENS / 8];
+    UNROLL for (int n = 0; n < TOKENS / 8; n++) {
+      loras[n] = 8 * n + (lane >> 2) < tokens ? factors.lora_of(first_token + 8 * n) : NO_LORA;
+    }
+    for_each_lora_of_warp(loras, [&](int lora) {
+      UNROLL_BY(1) for (int k = (lane & 3) * 2; k < factors.rank; k += 8) {
+        const float* up = factors.up + (u64(lora) * factors.rank + k) * rows;
+        int low = min(row_of(s), rows - 1);
+        int high = min(row_of(s) + 1, rows - 1);
+        float4 a = {up[low], up[high], up[rows + low], up[rows + high]};
+        UNROLL for (int n = 0; n < TOKENS / 8; n++) {
+          const float* shrunk = factors.shrunk + (first_token + 8 * n) * factors.rank + k;
+          Vec<2> b = loras[n] == lora ? Vec<2>::in(shrunk) : Vec<2>{};
+          mma_tf32(accumulators[s] + 4 * n, a, b.at[0], b.at[1]);
+        }
+      }
+    });
+  }
+
   INLINE void store() {
-    if (EPILOGUE == GATE) apply_epilogue(STRIPS - 1);
-    UNROLL for (int s = 0; s < OWN_STRIPS; s++) {
-      apply_epilogue(s);
-      store_strip(s, split, [&](int i) {
+    constexpr int LANE_TOKENS = TOKENS / 4;
+    // Beside a wide panel's sums, there are registers for half of a strip's residual.
+    constexpr int PIECES = EPILOGUE == ADD && PRODUCERS ? 2 : 1;
+    UNROLL for (int s = 0; !SERIAL_SPAN && s < STRIPS; s++) { scale(s); }
+    UNROLL for (int s = 0; ADAPTED && s < STRIPS; s++) { add_lora(s); }
+    if (EPILOGUE == GATE) apply_epilogue(STRIPS - 1, 0, LANE_TOKENS);
+    UNROLL for (int piece = 0; piece < OWN_STRIPS * PIECES; piece++) {
+      int s = piece % OWN_STRIPS;
+      int first = piece / OWN_STRIPS * (LANE_TOKENS / PIECES);
+      int end = first + LANE_TOKENS / PIECES;
+      if (PIECES > 1) asm volatile("" : "+r"(lane), "+r"(tokens));
+      apply_epilogue(s, first, end);
+      store_strip(s, split, first, end, [&](int i) {
         float2 y = {sum(s, i, 0), sum(s, i, 1)};
         if (EPILOGUE == ACTIVATE) return float2{gated(y.x, 1), gated(y.y, 1)};
         if (EPILOGUE != GATE) return y;
@@ -296,30 +353,43 @@ struct Matmul {
     if (EPILOGUE != SEPARATE || !MANY_BANDS || band_end > chunks) return;
     for (int unused = split + 1; unused < args.splits; unused++) {
       UNROLL for (int s = 0; s < STRIPS; s++) {
-        store_strip(s, unused, [](int) { return float2{}; });
+        store_strip(s, unused, 0, LANE_TOKENS, [](int) { return float2{}; });
       }
     }
   }
 };
 
-// The main loop, which each kernel defines. All of them give the same bits.
+// What a block does, which each kernel defines. All of them give the same bits.
 template <class Format>
-INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch);
+INLINE void run_block(Matmul<Format>& matmul);
+
+// Runs a main loop in which each warp loads its own weights, and has begun to before
+// `await_inputs`.
+template <class Format, class Loop>
+INLINE void with_own_loads(Matmul<Format>& matmul, Loop loop) {
+  matmul.buffer(0, 0).init(DEPTH * STRIPS);
+  UNROLL for (int chunk = 0; chunk < DEPTH - 1; chunk++) { matmul.request(chunk); }
+  matmul.prepare_format();
+  Prefetch prefetch(matmul.args.projections);
+  ProfileScope profile = await_inputs(matmul.args.launch);
+  release_next();
+  matmul.stage_row_scales();
+  loop(prefetch);
+}
+
+#if PAIRED
+#undef CLUSTER
+#define CLUSTER __cluster_dims__(2, 1, 1)
+#endif
 
 KERNEL(THREADS, RESIDENT_BLOCKS) {
   ExpertPanel panel = my_panel(args);
-  if (panel.rows <= 0) return;
+  // A block with no rows still loads weights for a partner that has some.
+  if (panel.rows <= (PAIRED && blockIdx.x % 2 ? -TOKENS : 0)) return;
   int index = EPILOGUE == SEPARATE ? args.projections.index_of(blockIdx.y) : 0;
   with_format<FORMATS>(index, [&](auto format) {
     Carried carried;
     Matmul matmul(format, args, args.projections.each[index], panel, carried);
-    matmul.buffer(0, 0).init(DEPTH * STRIPS);
-    UNROLL for (int chunk = 0; chunk < DEPTH - 1; chunk++) { matmul.request(chunk); }
-    matmul.prepare_format();
-    Prefetch prefetch(args.projections);
-    ProfileScope profile = await_inputs(args.launch);
-    release_next();
-    matmul.stage_row_scales();
-    multiply(matmul, prefetch);
+    run_block(matmul);
   });
 }

@@ -1,7 +1,7 @@
 // output = norm(x) Wᵀ + bias in f32, for one projection.
 //
 // Grid: (strips, GEMM rows). A warp takes one strip of W and TOKENS rows. For experts TOKENS is 1,
-// since each row has its own expert.
+// since each row has its own expert. With BY_HEAD, a GEMM row is a head, which has its own matrix.
 #include "gemm.cuh"
 
 struct Args {
@@ -20,7 +20,9 @@ INLINE void project(const Args& args) {
   int count = args.launch.rows() * args.row_map.top_k;
   if (index >= matrix.strips()) return;
   for (int first = blockIdx.y * TOKENS; first < count; first += gridDim.y * TOKENS) {
-    int expert = args.row_map.experts ? args.row_map.experts[first] : 0;
+    int expert = BY_HEAD                ? first % args.row_map.top_k
+                 : args.row_map.experts ? args.row_map.experts[first]
+                                        : 0;
     Strip strip = matrix.strip(index, expert);
     const float* rows[TOKENS];
     UNROLL for (int t = 0; t < TOKENS; t++) {

@@ -1,39 +1,48 @@
-// The main loop of matmul.cuh on `mma` (Ampere and later). While one K tile is multiplied, all
-// threads copy the next tile of operand B, and each warp its next chunk of weights.
+// The main loop of matmul.cuh on `mma` (Ampere and later). Shared memory holds only operand B,
+// which all threads copy STAGES - 1 tiles ahead. Weights go from global memory to registers, a tile
+// ahead.
 #include "matmul.cuh"
 
-static_assert(STAGES == 2, "one wait a tile covers both kinds of copy");
-
 template <class Format>
-INLINE void multiply(Matmul<Format>& matmul, const Prefetch&) {
-  auto stage = [](int tile) { return shared_memory + tile % STAGES * STAGE_BYTES; };
-  auto request_operands = [&](int tile) {
-    if (tile < matmul.tiles())
-      copy_bytes<STAGE_BYTES, THREADS>(stage(tile), matmul.next_operands());
+INLINE void run_block(Matmul<Format>& matmul) {
+  auto load = [&](int s, int tile) {
+    return matmul.strips_ahead[s].template tile<Format>(matmul.ahead.chunk, tile, lane_id());
   };
-  request_operands(0);
-  commit_copies();
+  Format next[2] = {load(0, 0), load(STRIPS - 1, 0)};
+  matmul.prepare_format();
+  ProfileScope profile = await_inputs(matmul.args.launch);
+  release_next();
+  matmul.stage_row_scales();
+  auto stage = [](u32 tile) { return shared_memory + tile % STAGES * STAGE_BYTES; };
+  // Past the end it copies the first tile again, which saves a branch.
+  auto request_operands = [&](int tile) {
+    const u8* from = matmul.next_operands();
+    copy_bytes<STAGE_BYTES, THREADS>(stage(tile),
+                                     tile < matmul.tiles() ? from : matmul.args.panels);
+    commit_copies();
+  };
+  UNROLL for (int tile = 0; tile < STAGES - 1; tile++) { request_operands(tile); }
 
   auto multiply_chunk = [&](int chunk) {
-    // With a full panel, unrolling this would spill more registers.
-    UNROLL_BY(FEW_TOKENS ? Format::TILES : 1) for (int i = 0; i < Format::TILES; i++) {
-      int tile = chunk * Format::TILES + i;
-      // Weights are committed last, so a chunk has two tiles' time to arrive.
-      if (i == 1) {
-        await_copies<1>();
-      } else {
-        await_copies<0>();
+    UNROLL for (int i = 0; i < Format::TILES; i++) {
+      Format weights[2] = {next[0], next[1]};
+      if (i == Format::TILES - 1 && ++matmul.ahead.chunk == matmul.band_chunks) {
+        matmul.aim_at({matmul.ahead.band + 1, 0});
       }
+      next[0] = load(0, (i + 1) % Format::TILES);
+      next[1] = load(STRIPS - 1, (i + 1) % Format::TILES);
+      await_copies<STAGES - 2>();
       __syncthreads();
-      request_operands(tile + 1);
-      commit_copies();
-      if (i == 0) matmul.request(chunk + DEPTH - 1);
-      matmul.multiply_tile(chunk, i, stage(tile));
+      int tile = chunk * Format::TILES + i;
+      matmul.multiply_tile(weights[0], weights[1], stage(tile));
+      request_operands(tile + STAGES - 1);
     }
   };
 
   int chunk = 0;
   do {
-    for (int end = matmul.start_band(); chunk < end; chunk++) multiply_chunk(chunk);
+    UNROLL_BY(1) for (int end = matmul.start_band(); chunk < end; chunk++)
+      multiply_chunk(chunk);
   } while (matmul.finish_band());
+  await_copies<0>();
 }

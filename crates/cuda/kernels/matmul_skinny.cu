@@ -43,7 +43,9 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
     matmul.request(chunk + DEPTH - 1);
 
     UNROLL for (int i = 0; i < Format::TILES; i++) {
-      matmul.multiply_tile(chunk, i, stage(chunk) + i * STAGE_BYTES);
+      matmul.multiply_tile(matmul.buffer(chunk, 0).tile(i),
+                           matmul.buffer(chunk, STRIPS - 1).tile(i),
+                           stage(chunk) + i * STAGE_BYTES);
     }
   };
 
@@ -51,4 +53,9 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
   do {
     for (int end = matmul.start_band(); chunk < end; chunk++) multiply_chunk(chunk);
   } while (matmul.finish_band());
+}
+
+template <class Format>
+INLINE void run_block(Matmul<Format>& matmul) {
+  with_own_loads(matmul, [&](const Prefetch& prefetch) { multiply(matmul, prefetch); });
 }

@@ -1,12 +1,12 @@
-// The main loop of matmul.cuh on `wgmma` (Hopper). Warpgroups take turns on the tensor cores: each
-// dequantises its next tile while another multiplies. One thread loads operand B with bulk copies.
+// The main loop of matmul.cuh for panels of up to 64 rows, on `wgmma` (Hopper). Warpgroups take
+// turns on the tensor cores: each dequantises its next tile while another multiplies. One thread
+// loads operand B with bulk copies.
 #include "matmul.cuh"
-#include "wgmma.cuh"
 
 template <class Format>
 INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
   // With registers for two tiles, a warpgroup also dequantises during its own `wgmma`s.
-  constexpr int PENDING = FEW_TOKENS && Format::TILES > 1;
+  constexpr int PENDING = Format::TILES > 1;
   Ring<STAGES, STAGE_BYTES, BARRIERS_AT> stages;
   int tiles = matmul.tiles();
   auto request_operands = [&](int tile) {
@@ -20,27 +20,16 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
   __syncthreads();
 
   auto multiply_chunk = [&](int chunk) {
-    if (FEW_TOKENS && chunk == max(matmul.chunks - 2, 0)) prefetch.issue();
+    if (chunk == max(matmul.chunks - 2, 0)) prefetch.issue();
     UNROLL for (int s = 0; s < STRIPS; s++) {
       matmul.buffer(chunk, s).template await<DEPTH - 2>(u32(chunk) / DEPTH);
     }
     UNROLL for (int i = 0; i < Format::TILES; i++) {
       int tile = chunk * Format::TILES + i;
       u32 a[STRIPS][4][4];
-      UNROLL for (int s = 0; s < STRIPS; s++) {
-        Format weights = matmul.buffer(chunk, s).tile(i);
-        UNROLL for (int step = 0; step < 4; step++) {
-          weights.fragment(step, a[s][step]);
-          fence_registers(a[s][step]);
-        }
-      }
+      matmul.dequantise(chunk, i, a);
       stages.await_full(tile);
-      wgmma_fence();
-      UNROLL for (int j = 0; j < 4 * STRIPS; j++) {
-        wgmma(matmul.accumulators[j % STRIPS], a[j % STRIPS][j / STRIPS],
-              descriptor(stages.address(tile) + j / STRIPS * 32, 16, 1024, true));
-      }
-      wgmma_commit();
+      matmul.start_multiplying(a, stages.address(tile));
 
       if (i == 0) matmul.request(chunk + DEPTH - 1);
       // Refill a stage far enough back that this wait for the other warpgroups does not block.
@@ -63,4 +52,9 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
     wgmma_wait<0>();
     UNROLL for (int s = 0; s < STRIPS; s++) { fence_registers(matmul.accumulators[s]); }
   } while (matmul.finish_band());
+}
+
+template <class Format>
+INLINE void run_block(Matmul<Format>& matmul) {
+  with_own_loads(matmul, [&](const Prefetch& prefetch) { multiply(matmul, prefetch); });
 }

@@ -108,13 +108,13 @@ struct Matvec {
 
   // Converts `segments` consecutive rows of `input`, from `first_row`, into that token's operand B.
   // Each is multiplied by its routing weight, if there are any. BATCH K blocks are loaded together.
-  // With a PROLOGUE, that is all of the warp's.
+  // With a POST_NORM, that is all of the warp's.
   INLINE void convert(const Input& input, int first_row, int segments,
                       const float* routing_weights) {
     int lane = lane_id();
     int token = my_token();
     float squared = 0;
-    int end = PROLOGUE ? CONVERTERS : segments * k_blocks;
+    int end = PROLOGUE == POST_NORM ? CONVERTERS : segments * k_blocks;
     for (int base = warp % CONVERTERS; base < end; base += BATCH * CONVERTERS) {
       float4 x[BATCH][2], norm_weight[BATCH][2];
       float routing_weight[BATCH];
@@ -125,7 +125,9 @@ struct Matvec {
         routing_weight[i] = routing_weights ? routing_weights[segment] : 1;
         UNROLL for (int half = 0; half < 2; half++) {
           int column = (k_block - segment * k_blocks) * K_BLOCK + half * 128 + lane * 4;
-          if (!PROLOGUE) {
+          if (PROLOGUE == GATE_ONLY) {
+            x[i][half] = load_gated(input, first_row, column);
+          } else if (PROLOGUE == NO_NORM) {
             x[i][half] = load4<ALIGNED>(input.row(first_row + segment), column, input.columns);
           }
           if (NORMED) {
@@ -153,9 +155,15 @@ struct Matvec {
           int pair = lane % 16 / 2;
           int reader = lane % 2 * 2;
           u32* words = shared<u32>(memory.operands + token * memory.operand_stride) + tile * 32;
-          uint2 halves = range.halves(x[i][half]);
-          words[pair / 4 * 16 + reader * 4 + pair % 4] = halves.x;
-          words[pair / 4 * 16 + reader * 4 + pair % 4 + 4] = halves.y;
+          float4 four = x[i][half];
+          if constexpr (Format::BY_OCTETS) {
+            reinterpret_cast<uint2*>(words)[lane % 16] =
+                range.halves({four.x, four.z, four.y, four.w});
+          } else {
+            uint2 halves = range.halves(four);
+            words[pair / 4 * 16 + reader * 4 + pair % 4] = halves.x;
+            words[pair / 4 * 16 + reader * 4 + pair % 4 + 4] = halves.y;
+          }
         }
       }
     }
@@ -191,7 +199,11 @@ struct Matvec {
           Words<8, 4> b(operands + (tile + i) * 2 * TILE_COLUMNS, lane % 4);
           UNROLL for (int step = 0; step < 4; step++) {
             u32 a[4];
-            weights.fragment(step, a);
+            if constexpr (Format::BY_OCTETS) {
+              weights.octet_fragment(step, a);
+            } else {
+              weights.fragment(step, a);
+            }
             mma(products[step % 2], a, b.at[2 * step], b.at[2 * step + 1]);
           }
         }

@@ -2,7 +2,8 @@
 //
 // With GATE, blockIdx.y is an assignment of a token to an expert:
 //   hidden[assignment] = activation(x gateᵀ + bias) * (x upᵀ + bias)
-// Otherwise blockIdx.y is a token, and the sum is over its assignments:
+// ACTIVATE is the same without the second factor. Otherwise blockIdx.y is a token, and the sum is
+// over its assignments:
 //   output[token] = residual + scale * Σ routing weight * (hidden[assignment] downᵀ + bias)
 // blockIdx.x selects a range of strips.
 #include "matvec.cuh"
@@ -16,23 +17,27 @@ struct Args {
   const float* routing_weights;
 };
 
+constexpr bool GATED = EPILOGUE == GATE;
+
 template <class Format>
 INLINE void gate_and_up(const Args& args, Tag<Format> format) {
   const Projection& gate = args.projections.each[0];
-  const Projection& up = args.projections.each[1];
+  const Projection& up = args.projections.each[GATED];
   int assignment = blockIdx.y;
   int rows = gate.matrix.rows;
   bool wanted = assignment / TOP_K < args.launch.rows();
   StripRange range(gate, blockIdx.x);
   Prefetch prefetch(args.projections);
-  ProfileScope profile = await_inputs(args.launch);
   if (!wanted) return;
-  int expert = args.experts[assignment];
-  Matvec matvec(format, args.memory, 2 * range.count, args.input.columns, [&](int task) {
+  // If routing ran at least two kernels ago, the weights can be loaded before `await_inputs`.
+  if (!ROUTED_EARLY) await_previous();
+  int expert = __ldcg(args.experts + assignment);
+  Matvec matvec(format, args.memory, (1 + GATED) * range.count, args.input.columns, [&](int task) {
     bool second = task >= range.count;
     return Task{
         (second ? up : gate).matrix.strip(range.first + task - second * range.count, expert), 0};
   });
+  ProfileScope profile = await_inputs(args.launch);
   int first_row = range.first * STRIP_ROWS;
   auto biases = [&](int row) {
     return BIASED_EXPERTS
@@ -58,7 +63,7 @@ INLINE void gate_and_up(const Args& args, Tag<Format> format) {
     float2 bias = row == threadIdx.x ? first_biases : biases(row);
     gate.output[assignment * rows + first_row + row] =
         gated(product(0) + bias.x + delta(gate.lora_factors),
-              product(range.count) + bias.y + delta(up.lora_factors));
+              GATED ? product(range.count) + bias.y + delta(up.lora_factors) : 1);
   }
 }
 
@@ -114,7 +119,7 @@ INLINE void down_and_combine(const Args& args, Tag<Format> format) {
 
 KERNEL(THREADS, 1) {
   with_format<FORMATS>(0, [&](auto format) {
-    if constexpr (EPILOGUE == GATE) {
+    if constexpr (GATED || EPILOGUE == ACTIVATE) {
       gate_and_up(args, format);
     } else {
       down_and_combine(args, format);

@@ -28,21 +28,13 @@ INLINE void prologue(const Input& input, float4 (&x)[ROUNDS][2]) {
   UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
     operands[i] = load_operands<PROLOGUE>(input.prologue, blockIdx.x, column_of(i));
   }
-  if (PROLOGUE == LAYER_NORM) {
-    float sum = 0;
-    UNROLL for (const NormOperands& it : operands) {
-      sum += it.input.x + it.input.y + it.input.z + it.input.w;
+  auto for_each = [&](auto visit) {
+    UNROLL for (int i = 0; i < 8 * ROUNDS; i++) {
+      visit((&operands[i / 4].input.x)[i % 4], column_of(i / 4) < input.columns);
     }
-    float mean = block_reduce(sum, Sum()) / input.columns;
-    UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
-      float4& four = operands[i].input;
-      if (column_of(i) >= input.columns) continue;
-      four = {four.x - mean, four.y - mean, four.z - mean, four.w - mean};
-    }
-  }
-  float squares = 0;
-  UNROLL for (const NormOperands& it : operands) { squares += squares_of(it.input); }
-  float factor = input.prologue.factor(block_reduce(squares, Sum()));
+  };
+  auto total = [](float sum) { return block_reduce(sum, Sum()); };
+  float factor = input.prologue.centre_and_measure<PROLOGUE>(for_each, total);
   UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
     x[i / 2][i % 2] = operands[i].result(factor, scale);
     store_result(input, blockIdx.x, column_of(i), x[i / 2][i % 2]);

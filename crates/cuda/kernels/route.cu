@@ -25,6 +25,35 @@ struct Args {
 
 constexpr int LANE_EXPERTS = divide_up(EXPERTS, 32);
 
+// Takes the experts outside the KEPT_GROUPS best groups out of the running. Lane g ranks group g.
+INLINE void keep_best_groups(u32 (&keys)[LANE_EXPERTS]) {
+  auto group_of = [](int i) { return (i * 32 + lane_id()) / (EXPERTS / GROUPS); };
+  u32 merit = 0;
+  UNROLL for (int group = 0; group < GROUPS; group++) {
+    u32 best = 0;
+    u32 second = 0;
+    UNROLL for (int i = 0; i < LANE_EXPERTS; i++) {
+      u32 key = group_of(i) == group ? keys[i] : 0;
+      second = max(second, min(best, key));
+      best = max(best, key);
+    }
+    u32 highest = __reduce_max_sync(ALL_LANES, best);
+    bool has_it = lane_id() == __ffs(__ballot_sync(ALL_LANES, best == highest)) - 1;
+    u32 next = __reduce_max_sync(ALL_LANES, has_it ? second : best);
+    float sum = from_sortable(highest) + (RANKED_BY == 2 && next ? from_sortable(next) : 0);
+    if (lane_id() == group) merit = sortable(sum);
+  }
+  int rank = 0;
+  UNROLL for (int group = 0; group < GROUPS; group++) {
+    u32 other = __shfl_sync(ALL_LANES, merit, group);
+    rank += other > merit || (other == merit && group < lane_id());
+  }
+  u32 kept = __ballot_sync(ALL_LANES, rank < KEPT_GROUPS);
+  UNROLL for (int i = 0; i < LANE_EXPERTS; i++) {
+    if (!(kept >> group_of(i) % 32 & 1)) keys[i] = 0;
+  }
+}
+
 KERNEL(32 * WARPS, 1) {
   int lane = lane_id();
   int row = blockIdx.x * WARPS + warp_id();
@@ -62,6 +91,7 @@ KERNEL(32 * WARPS, 1) {
     scores[i] = SOFTMAX ? scores[i] / denominator : 1 / (1 + expf(-scores[i]));
     keys[i] = exists(i) ? max(sortable(scores[i] + bias[i]), 1u) : 0;
   }
+  if (GROUPS > 1) keep_best_groups(keys);
 
   int my_expert = 0;
   float my_score = 0;

@@ -15,9 +15,12 @@ struct Strip {
   // Loads a lane's weights in one tile straight from global memory.
   template <class Format>
   INLINE Format tile(int index, int lane) const {
-    int chunk = index / Format::TILES;
+    return tile<Format>(index / Format::TILES, index % Format::TILES, lane);
+  }
+  template <class Format>
+  INLINE Format tile(int chunk, int within, int lane) const {
     return {chunks + chunk * Format::CHUNK_BYTES, column_factors + chunk * Format::FACTOR_BYTES,
-            index % Format::TILES, lane};
+            within, lane};
   }
 };
 

@@ -15,18 +15,20 @@ macro_rules! sources {
 
 sources! {
     "attention.cuh" "attention_decode.cu" "attention_exact.cu" "attention_mma.cu"
-    "attention_prefill.cuh" "attention_wgmma.cu" "barrier.cuh" "batch.cuh" "combine_experts.cu"
-    "common.cuh" "convolution.cuh" "convolution_exact.cu" "convolution_mma.cu"
+    "attention_prefill.cuh" "attention_wgmma.cu" "barrier.cuh" "batch.cuh" "chunked.cuh"
+    "combine_experts.cu" "common.cuh" "convolution.cuh" "convolution_exact.cu" "convolution_mma.cu"
     "convolution_tile.cuh" "convolution_wgmma.cu" "delta_net.cuh" "delta_net_chunk.cuh"
     "delta_net_chunks.cu" "delta_net_gate.cu" "delta_net_recurrent.cu" "delta_net_scan.cu"
-    "dequantise.cuh" "elementwise.cu" "embed.cu" "epilogue.cu"
-    "epilogue.cuh" "flash_attention.cuh" "gemm.cuh" "group_norm_moments.cu"
-    "group_norm_statistics.cu" "image.cuh" "image_map.cu" "kv_cache.cuh" "kv_cache_write.cu" "log_prob.cu"
-    "logits.cuh" "lora.cuh" "lora_expand.cu" "lora_shrink.cu" "matmul.cuh" "matmul_exact.cu"
-    "matmul_mma.cu" "matmul_skinny.cu" "matmul_wgmma.cu" "matvec.cu" "matvec.cuh" "matvec_experts.cu" "move_rows.cu" "norm.cu" "norm.cuh"
-    "pack_image.cu" "pack_input.cu" "process_logits.cu" "route.cu" "sample.cu" "sample_summary.cu"
-    "sampling.cuh" "softmax.cu" "sort_by_expert.cu" "top_log_probs.cu"
-    "grid.cuh" "repack.cu" "transfer.cu" "weights.cuh" "wgmma.cuh"
+    "dequantise.cuh" "elementwise.cu" "embed.cu" "epilogue.cu" "epilogue.cuh" "flash_attention.cuh"
+    "gemm.cuh" "grid.cuh" "group_norm_moments.cu" "group_norm_statistics.cu" "head_linear.cu"
+    "image.cuh" "image_map.cu" "kv_cache.cuh" "kv_cache_write.cu" "latent.cuh" "latent_attention.cu"
+    "latent_merge.cu" "log_prob.cu" "logits.cuh" "lora.cuh" "lora_expand.cu" "lora_shrink.cu" "lora_shrink_mma.cu"
+    "mamba.cuh" "mamba_chunk.cuh" "mamba_chunks.cu" "mamba_recurrent.cu" "mamba_scan.cu"
+    "matmul.cuh" "matmul_exact.cu" "matmul_mma.cu" "matmul_skinny.cu" "matmul_wgmma.cu"
+    "matmul_wide.cu" "matvec.cu" "matvec.cuh" "matvec_experts.cu" "move_rows.cu" "norm.cu"
+    "norm.cuh" "pack_image.cu" "pack_input.cu" "process_logits.cu" "recurrent.cuh" "repack.cu"
+    "route.cu" "sample.cu" "sample_summary.cu" "sampling.cuh" "short_convolution.cu" "softmax.cu"
+    "sort_by_expert.cu" "top_log_probs.cu" "transfer.cu" "weights.cuh" "wgmma.cuh"
 }
 
 /// The forms of the `wgmma` instruction.

@@ -46,11 +46,11 @@ impl Program {
         }
     }
 
-    /// Whether one operand of one op is all that reads the value. A back end that fuses that op with
-    /// the one before need not write the value.
-    pub fn is_read_once(&self, value: Value) -> bool {
+    /// How many operands of ops the value is, and one more if anything outside the program sees it. A
+    /// back end that fuses all its readers with the op before need not write it.
+    pub fn readers(&self, value: Value) -> usize {
         let reads = self.ops.iter().flat_map(Op::reads).filter(|&read| read == value);
-        !self.escapes(value) && reads.count() == 1
+        reads.count() + usize::from(self.escapes(value))
     }
 
     /// Whether anything outside the program sees the value.

@@ -6,7 +6,9 @@
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::encoding::Sections;
-use quantmill_graph::{Attention, Element, Heads, KvCache, Mask, Norm, PAGE_TOKENS, Result, Rows};
+use quantmill_graph::{
+    Attention, Element, Heads, KvCache, Mask, Norm, PAGE_TOKENS, QueryGrowth, Result, Rows,
+};
 
 use super::{LaunchHeader, Lowering, TileList, Tiles};
 use crate::driver::Address;
@@ -35,7 +37,7 @@ struct HeadNorm {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Args {
+pub struct Args {
     header: LaunchHeader,
     query_tiles: Address,
     tokens: Address,
@@ -46,10 +48,12 @@ struct Args {
     frequencies: Address,
     axes: Address,
     sinks: Address,
+    latent_queries: Address,
+    latent_weight: Address,
     cached_keys: Address,
     cached_values: Address,
     output: Address,
-    partials: Address,
+    pub partials: Address,
     arrivals: Address,
     query_norm: HeadNorm,
     key_norm: HeadNorm,
@@ -84,10 +88,13 @@ pub struct Options {
     pub sinks: bool,
     pub output_gate: bool,
     pub writes_cache: bool,
+    pub query_growth: Option<QueryGrowth>,
+    /// The width of the latent, if the layer has one.
+    pub latent: Option<usize>,
 }
 
 impl Options {
-    fn of(Attention { layer, keys_values, .. }: &Attention) -> Self {
+    pub fn of(Attention { layer, keys_values, .. }: &Attention) -> Self {
         Self {
             heads: layer.heads,
             element: layer.cache.element(),
@@ -97,16 +104,18 @@ impl Options {
             query_norm: layer.query_norm.is_some(),
             key_norm: layer.key_norm.is_some(),
             norm_after_rope: layer.norm_after_rope,
-            value_norm: layer.value_norm.is_some(),
+            value_norm: layer.value_norm.is_some() || layer.latent.is_some(),
             softcap: layer.softcap,
             sinks: layer.sinks.is_some(),
             output_gate: layer.output_gate,
             writes_cache: keys_values.is_some(),
+            query_growth: layer.query_growth,
+            latent: layer.latent.as_ref().map(|_| layer.value_heads().dim),
         }
     }
 
     fn value_dim(self) -> usize {
-        self.heads.dim.min(MAX_VALUE_DIM)
+        self.latent.map_or(self.heads.dim.min(MAX_VALUE_DIM), |width| width / 2)
     }
 
     /// How many blocks share the elements of one head's result.
@@ -125,7 +134,7 @@ impl Options {
         4 * (self.value_dim() + 4)
     }
 
-    fn kernel(self, name: &'static str, warps: usize) -> Kernel {
+    pub fn kernel(self, name: &'static str, warps: usize) -> Kernel {
         let cached = match self.element {
             Element::I8 => "u8",
             Element::F16 => "u16",
@@ -137,6 +146,10 @@ impl Options {
             .define("KV_HEADS", self.heads.key_value)
             .define("HEAD_DIM", self.heads.dim)
             .define("VALUE_DIM", self.value_dim())
+            .define("RESULT_DIM", self.latent.unwrap_or(self.heads.dim))
+            .define("LATENT", self.latent.is_some())
+            .define("GROWTH_PERIOD", self.query_growth.map_or(0, |it| it.period.min(1 << 30)))
+            .define("GROWTH_RATE", format!("{:?}f", self.query_growth.map_or(0.0, |it| it.rate)))
             .define("PAGE_TOKENS", PAGE_TOKENS)
             .define("MIN_EXPONENT", KvCache::EXPONENTS[0])
             .define("MAX_EXPONENT", KvCache::EXPONENTS[1])
@@ -243,6 +256,9 @@ impl Lowering<'_> {
         for &tiles in lists {
             match tiles {
                 _ if self.tile_list(tiles).count == 0 => {}
+                _ if op.layer.latent.is_some() && op.layer.cache.element() != Element::F32 => {
+                    self.latent_attention(op, tiles)?
+                }
                 Tiles::Decodes | Tiles::Outputs if !only_prefills => {
                     self.decode_attention(op, tiles)?
                 }
@@ -273,12 +289,9 @@ impl Lowering<'_> {
     fn prefill_attention(&mut self, op: &Attention, tiles: Tiles) -> Result<()> {
         let (options, TileList { count, rows, .. }) = (Options::of(op), self.tile_list(tiles));
         let (args, heads) = (self.attention_args(op, tiles)?, options.heads);
-        let row_blocks = rows.div_ceil(ROW_WARPS);
-        if options.writes_cache {
-            self.launch(kv_cache_write(options), [count, row_blocks, heads.key_value], args);
-        }
+        self.write_cache(options, args, tiles);
         if options.element == Element::F32 {
-            self.launch(exact(options), [count, row_blocks, heads.query], args);
+            self.launch(exact(options), [count, rows.div_ceil(ROW_WARPS), heads.query], args);
             return Ok(());
         }
         let packs_heads = !matches!(tiles, Tiles::Prefills);
@@ -291,13 +304,23 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn attention_args(&self, op: &Attention, tiles: Tiles) -> Result<Args> {
+    /// Writes the rows of these tiles to the KV cache, unless the layer shares another's.
+    pub(super) fn write_cache(&mut self, options: Options, args: Args, tiles: Tiles) {
+        let TileList { count, rows, .. } = self.tile_list(tiles);
+        if options.writes_cache {
+            let grid = [count, rows.div_ceil(ROW_WARPS), options.heads.key_value];
+            self.launch(kv_cache_write(options), grid, args);
+        }
+    }
+
+    pub(super) fn attention_args(&self, op: &Attention, tiles: Tiles) -> Result<Args> {
         let layer = &op.layer;
         let head_norm = |norm: Option<&Norm>| -> Result<_> {
             let weight = self.optional(norm.map(|norm| &norm.weight))?;
             Ok(HeadNorm { weight, epsilon: norm.map_or(0.0, |norm| norm.epsilon), padding: 0 })
         };
-        let tiles = self.tile_list(tiles);
+        let (tiles, latent_norm) =
+            (self.tile_list(tiles), layer.latent.as_ref().map(|it| &it.norm));
         let operand = |index: usize| op.keys_values.map_or(Ok(0), |both| self.value(both[index]));
         Ok(Args {
             header: tiles.header,
@@ -310,6 +333,8 @@ impl Lowering<'_> {
             frequencies: self.tensor(&layer.rope.frequencies)?,
             axes: self.optional(layer.rope.axes.as_ref())?,
             sinks: self.optional(layer.sinks.as_ref())?,
+            latent_queries: op.latent_queries.map_or(Ok(0), |it| self.value(it))?,
+            latent_weight: self.optional(latent_norm.map(|norm| &norm.weight))?,
             cached_keys: self.tensor(&layer.cache.keys)?,
             cached_values: self.tensor(&layer.cache.values)?,
             output: self.value(op.output)?,
@@ -322,7 +347,7 @@ impl Lowering<'_> {
             // No context comes near this, so a longer window hides nothing either.
             window: layer.window.map_or(0, |window| window.min(1 << 30) as u32),
             state_group: op.group as u32,
-            value_epsilon: layer.value_norm.unwrap_or(0.0),
+            value_epsilon: layer.value_norm.or(latent_norm.map(|norm| norm.epsilon)).unwrap_or(0.0),
             padding: 0,
         })
     }

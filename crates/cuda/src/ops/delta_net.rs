@@ -10,7 +10,7 @@ use crate::driver::Address;
 use crate::kernel::Kernel;
 
 /// Rows in a chunk.
-const CHUNK: usize = 32;
+pub const CHUNK: usize = 32;
 /// The sizes of `ChunkFactors` and `ChunkValues` in kernels/delta_net_chunk.cuh.
 const FACTOR_BYTES: usize = 4 * CHUNK * (DeltaNet::DIM + 8 + CHUNK + 8 + 2);
 const VALUE_BYTES: usize = 4 * CHUNK * (DeltaNet::DIM / SCAN_PARTS + 4);

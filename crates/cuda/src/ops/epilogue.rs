@@ -102,17 +102,21 @@ pub struct SplitK {
     pub stride: usize,
     /// GEMM rows per token.
     pub top_k: usize,
+    /// The elements that one of a gate serves: 1, unless it is a gate for each head.
+    pub gated: usize,
 }
 
 impl SplitK {
-    pub const UNSPLIT: Self = Self { splits: 1, stride: 0, top_k: 1 };
+    pub const UNSPLIT: Self = Self { splits: 1, stride: 0, top_k: 1, gated: 1 };
 }
 
 /// Makes any gate in a kernel use this activation.
 pub fn with_activation(kernel: Kernel, activation: Activation) -> Kernel {
     let [linear, cubic] = Activation::GELU;
     match activation {
-        Activation::Silu | Activation::ReluSquared | Activation::Sigmoid => kernel,
+        Activation::Silu => kernel,
+        Activation::ReluSquared => kernel.define("RELU_SQUARED", true),
+        Activation::Sigmoid => kernel.define("SIGMOID", true),
         Activation::Gelu => kernel.define("GELU", format!("{{{linear:?}f, {cubic:?}f}}")),
         Activation::ErfGelu => {
             let terms =
@@ -132,10 +136,10 @@ pub fn vector_width_of(operands: &[Operand]) -> usize {
     if operands.iter().all(is_aligned) { 4 } else { 1 }
 }
 
-/// A thread takes `vector_width` elements.
-pub fn kernel(epilogue: Epilogue, splits: usize, vector_width: usize) -> Kernel {
+/// A thread takes `vector_width` elements, and an element of a gate serves `gated` of them.
+pub fn kernel(epilogue: Epilogue, splits: usize, [vector_width, gated]: [usize; 2]) -> Kernel {
     let kernel = Kernel::new::<Args>("epilogue", 8).define("EPILOGUE", epilogue.name());
-    kernel.define("SPLITS", splits).define("VECTOR_WIDTH", vector_width)
+    kernel.define("SPLITS", splits).define("VECTOR_WIDTH", vector_width).define("GATED", gated)
 }
 
 impl Lowering<'_> {
@@ -148,7 +152,14 @@ impl Lowering<'_> {
     ) -> Result<()> {
         let mut operands = [self.operand(gate, output)?, self.operand(up, output)?];
         operands[1].partials += 4 * up_offset as Address;
-        self.launch_epilogue(&operands, Epilogue::Gate, SplitK::UNSPLIT, extent);
+        let gated = self.width(output) / self.width(gate);
+        operands[0].width = self.width(output) as u64;
+        self.launch_epilogue(
+            &operands,
+            Epilogue::Gate,
+            SplitK { gated, ..SplitK::UNSPLIT },
+            extent,
+        );
         Ok(())
     }
 
@@ -183,8 +194,8 @@ impl Lowering<'_> {
             0
         };
         let args = Args { header: extent.header, reduction, up_row_gap };
-        let vector_width = vector_width_of(operands);
-        let kernel = kernel(epilogue, partials.splits, vector_width);
+        let vector_width = if partials.gated > 1 { 1 } else { vector_width_of(operands) };
+        let kernel = kernel(epilogue, partials.splits, [vector_width, partials.gated]);
         let outputs = if matches!(epilogue, Epilogue::Separate) { operands.len() } else { 1 };
         let widest =
             operands[..outputs].iter().map(|operand| operand.width as usize).max().unwrap_or(0);

@@ -24,16 +24,19 @@ struct Args {
     row_map: RowMap,
 }
 
-pub fn kernel(format: Format, tokens: usize) -> Kernel {
+pub fn kernel(format: Format, tokens: usize, by_head: bool) -> Kernel {
     Kernel::new::<Args>("matmul_exact", WARPS)
         .define("FORMAT", Codec::of(format).cpp_type())
         .define("TOKENS", tokens)
+        .define("BY_HEAD", by_head)
 }
 
 impl Lowering<'_> {
-    /// The rows must be unsorted: `row_map.sorted_rows` is null.
+    /// The rows must be unsorted: `row_map.sorted_rows` is null. Where a token has several GEMM rows
+    /// and no experts, those are its heads.
     pub(super) fn exact_gemm(&mut self, gemm: &Gemm, row_map: RowMap, extent: Extent) {
-        let tokens = if row_map.experts == 0 { DENSE_TOKENS } else { 1 };
+        let by_head = row_map.experts == 0 && row_map.top_k > 1;
+        let tokens = if row_map.experts == 0 && !by_head { DENSE_TOKENS } else { 1 };
         let rows = extent.rows * row_map.top_k as usize;
         if !matches!(gemm.epilogue, Epilogue::Separate) || gemm.is_adapted() {
             let raw = gemm.raw(self.temporary(4 * rows * gemm.rows()), rows);
@@ -48,7 +51,7 @@ impl Lowering<'_> {
                 rows.div_ceil(tokens).min(MAX_GRID_ROWS),
                 1,
             ];
-            self.launch(kernel(weight.format, tokens), grid, args);
+            self.launch(kernel(weight.format, tokens, by_head), grid, args);
         }
     }
 }

@@ -74,7 +74,6 @@ impl ExpertGemms {
 
 impl Lowering<'_> {
     pub(super) fn experts(&mut self, op: &Experts, extent: Extent) -> Result<()> {
-        let gate = op.gate.as_ref().ok_or_else(|| super::unsupported("experts without a gate"))?;
         let (shape, top_k) = (op.up.shape(), self.width(op.selection.experts));
         let assignments = extent.rows * top_k;
         // Panels are sized so that most experts fit in one, unless the padding would cost more than
@@ -89,13 +88,14 @@ impl Lowering<'_> {
             let weight = self.adapted_weight(stack, output, top_k, extent)?;
             Ok(GemmWeight { biased_experts: stack.bias.is_some(), ..weight })
         };
-        let (gate, up) = (gemm_weight(gate, hidden)?, gemm_weight(&op.up, hidden)?);
+        let first_stage = op.gate.iter().chain([&op.up]).map(|stack| gemm_weight(stack, hidden));
+        let weights = first_stage.collect::<Result<_>>()?;
         let down = gemm_weight(&op.down, output)?;
         let gemms = ExpertGemms {
             gate_and_up: Gemm {
                 input: self.input(op.input, op.norm.as_ref())?,
-                weights: vec![gate, up],
-                epilogue: Epilogue::Gate,
+                weights,
+                epilogue: if op.gate.is_some() { Epilogue::Gate } else { Epilogue::Activate },
             },
             down: Gemm {
                 input: Input::plain(hidden, shape.rows),

@@ -1,10 +1,10 @@
 //! The linear op, and the choice of kernels for a dense GEMM.
 
-use quantmill_graph::{Affine, Linear, Op, Precision, Result};
+use quantmill_graph::{Affine, Epilogue as Own, Linear, Op, Precision, Result};
 
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, RowMap};
-use super::matvec::Matvec;
+use super::matvec::{MAX_MATVEC_ROWS, Matvec};
 use super::norm::{NormKind, RowNorm};
 use super::{Extent, Lowering};
 
@@ -16,15 +16,13 @@ pub struct LinearGroup<'a> {
     op: &'a Linear,
     /// An activation or a residual connection that takes its result.
     after: Option<&'a Op>,
+    /// In place of that, further projections of the same input, which is then packed only once.
+    sibling: Option<&'a Linear>,
 }
 
-impl<'a> LinearGroup<'a> {
-    pub fn of(op: &'a Linear) -> Self {
-        Self { before: None, op, after: None }
-    }
-
+impl LinearGroup<'_> {
     pub fn len(self) -> usize {
-        1 + self.before.iter().chain(&self.after).count()
+        1 + self.before.iter().chain(&self.after).count() + self.sibling.iter().len()
     }
 }
 
@@ -39,16 +37,53 @@ impl Lowering<'_> {
         let is_epilogue = |next: &&Op| match **next {
             Op::Activate { input, .. }
             | Op::Affine(Affine { input, bias: None, base: Some(_), .. }) => {
-                linear.may_fuse_with(next) && self.program.is_read_once(input)
+                linear.may_fuse_with(next) && self.program.readers(input) == 1
             }
             _ => false,
         };
-        Some(LinearGroup { before, op, after: later.first().filter(is_epilogue) })
+        let sibling = match later.first() {
+            Some(Op::Linear(next @ Linear { epilogue: Own::Separate(outputs), .. }))
+                if (next.input, &next.norm) == (op.input, &op.norm) && outputs.len() > 1 =>
+            {
+                Some(next)
+            }
+            _ => None,
+        };
+        let has_many_rows = self.bucket.rows(self.program[op.input].rows) > MAX_MATVEC_ROWS;
+        let packs = has_many_rows
+            && self.program.precision() == Precision::Fast
+            && !self.bucket.has_adapters;
+        let after = later.first().filter(is_epilogue);
+        Some(LinearGroup { before, op, after, sibling: sibling.filter(|_| packs) })
     }
 
     pub(super) fn linear(&mut self, group: LinearGroup, extent: Extent) -> Result<()> {
-        use quantmill_graph::Epilogue as Own;
-        let LinearGroup { before, op, after } = group;
+        let LinearGroup { before, op, after, sibling } = group;
+        let mut gemm = self.gemm_of(op, after, extent)?;
+        if let Some(norm) = before {
+            let prologue = self.norm_of(norm)?;
+            if !self.can_take(&gemm, prologue, extent) {
+                self.norm(norm, op.input, extent)?;
+            } else {
+                gemm.input.prologue = prologue;
+                if self.program.readers(op.input) == 1 + sibling.iter().len() {
+                    gemm.input.rows = 0;
+                }
+            }
+        }
+        match sibling.map(|op| self.gemm_of(op, None, extent)).transpose()? {
+            Some(second) => self.matmul(&[gemm, second], extent),
+            None => self.gemm(&gemm, extent),
+        }
+        Ok(())
+    }
+
+    pub(super) fn gemm_of(
+        &mut self,
+        op: &Linear,
+        after: Option<&Op>,
+        extent: Extent,
+    ) -> Result<Gemm> {
         let (epilogue, outputs) = match (after, &op.epilogue) {
             (Some(Op::Activate { output, .. }), _) => (Epilogue::Activate, vec![*output]),
             (Some(Op::Affine(Affine { scale, base: Some(base), output, .. })), _) => {
@@ -65,20 +100,7 @@ impl Lowering<'_> {
         for (projection, output) in op.projections.iter().zip(outputs) {
             weights.push(self.adapted_weight(projection, self.value(output)?, 1, extent)?);
         }
-        let mut gemm = Gemm { input: self.input(op.input, op.norm.as_ref())?, weights, epilogue };
-        if let Some(norm) = before {
-            let (_, prologue) = self.norm_of(norm)?;
-            if !self.can_take(&gemm, prologue, extent) {
-                self.norm(norm, op.input, extent)?;
-            } else {
-                gemm.input.prologue = prologue;
-                if self.program.is_read_once(op.input) {
-                    gemm.input.rows = 0;
-                }
-            }
-        }
-        self.gemm(&gemm, extent);
-        Ok(())
+        Ok(Gemm { input: self.input(op.input, op.norm.as_ref())?, weights, epilogue })
     }
 
     /// Whether a GEMM's first kernel can compute its input by this norm. Adapters and a residual
@@ -102,7 +124,7 @@ impl Lowering<'_> {
             self.shrink_ahead(gemm, RowMap::DENSE, extent);
             self.matvec(&matvec, gemm, extent);
         } else {
-            self.matmul(gemm, extent);
+            self.matmul(std::slice::from_ref(gemm), extent);
         }
     }
 }

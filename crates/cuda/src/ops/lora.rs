@@ -1,5 +1,6 @@
-//! LoRA adapters. The shrink kernel projects the input down to the rank. A matvec then adds the
-//! delta itself; after any other GEMM, the expand kernel adds it along with the epilogue.
+//! LoRA adapters. The shrink kernel projects the input down to the rank. A matvec or a dense
+//! prefill then adds the delta itself; after any other GEMM, the expand kernel adds it along with the
+//! epilogue.
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Lora, Projection, Result};
@@ -21,6 +22,14 @@ struct ShrinkArgs {
     row_map: RowMap,
     each: [LoraFactors; MAX_PROJECTIONS],
     rows: [u64; MAX_PROJECTIONS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct MmaArgs {
+    header: LaunchHeader,
+    input: Input,
+    each: [LoraFactors; MAX_PROJECTIONS],
 }
 
 #[repr(C)]
@@ -57,6 +66,10 @@ pub fn shrink(hardware: Hardware, input: Input, gemm_rows: usize, after_gemm: bo
         .define("BLOCK_ROWS", gemm_rows)
         .define("VECTORS", vectors)
         .define("AFTER_GEMM", after_gemm)
+}
+
+pub fn shrink_mma(input: Input) -> Kernel {
+    input.describe_to(Kernel::new::<MmaArgs>("lora_shrink_mma", 16))
 }
 
 /// A thread takes `vector_width` columns of `gemm_rows` rows.
@@ -98,6 +111,21 @@ impl Lowering<'_> {
     pub(super) fn shrink_ahead(&mut self, gemm: &Gemm, row_map: RowMap, extent: Extent) {
         if gemm.is_adapted() {
             self.shrink(gemm, row_map, false, extent);
+        }
+    }
+
+    /// Launches the shrink that a dense prefill needs before it, if the GEMM has adapters.
+    pub(super) fn shrink_on_tensor_cores(&mut self, gemm: &Gemm, extent: Extent) {
+        let args = MmaArgs { header: extent.header, input: gemm.input, each: gemm.factors() };
+        let rank = args.each.iter().map(|it| it.rank as usize).max().unwrap_or(0);
+        if rank > 0 {
+            let grid = [extent.rows.div_ceil(16), rank.div_ceil(16), gemm.weights.len()];
+            let bytes = 4 * extent.rows * gemm.columns();
+            self.launch(shrink_mma(gemm.input), grid, args).work(
+                &gemm.columns().to_string(),
+                bytes,
+                0,
+            );
         }
     }
 

@@ -66,11 +66,16 @@ pub struct PackedInput {
 pub fn kernel(hardware: Hardware, gemm: &Gemm, tiling: Tiling) -> Kernel {
     let wgmma = hardware.wgmma && !tiling.is_skinny;
     let name = match (wgmma, tiling.is_skinny) {
+        (true, _) if tiling.is_wide => "matmul_wide",
         (true, _) => "matmul_wgmma",
         (_, true) => "matmul_skinny",
         _ => "matmul_mma",
     };
-    let kernel = (gemm.describe_to(Kernel::new::<Args>(name, tiling.warps)))
+    let producers = if tiling.is_wide { 4 } else { 0 };
+    let kernel = (gemm.describe_to(Kernel::new::<Args>(name, tiling.warps + producers)))
+        .define("ADAPTED", gemm.is_adapted())
+        .define("PRODUCERS", producers)
+        .define("PAIRED", u8::from(tiling.is_paired))
         .define("EVEN_ROWS", gemm.weights.iter().all(|weight| weight.rows().is_multiple_of(2)))
         .define("TOKENS", tiling.tokens)
         .define("STRIPS", tiling.strips)
@@ -97,14 +102,15 @@ fn tiles_of(input: Input) -> usize {
 }
 
 impl Lowering<'_> {
-    pub(super) fn matmul(&mut self, gemm: &Gemm, extent: Extent) {
-        let panels = Panels::dense(extent.rows);
-        let packed = self.pack_input(gemm.input, panels, Placement::InOrder, extent);
-        self.multiply_all(gemm, packed, RowMap::DENSE, 1, extent);
+    /// Runs GEMMs that all have the input of the first.
+    pub(super) fn matmul(&mut self, gemms: &[Gemm], extent: Extent) {
+        let panels = Panels::quickest(self.hardware, gemms, extent.rows);
+        let packed = self.pack_input(gemms[0].input, panels, Placement::InOrder, extent);
+        gemms.iter().for_each(|gemm| self.multiply_all(gemm, packed, RowMap::DENSE, 1, extent));
     }
 
-    /// Multiplies a packed input, with a separate epilogue launch if there are K splits or
-    /// adapters. `matrices` is how many matrices of each weight are read, for profiles.
+    /// Multiplies a packed input, with a separate epilogue launch if there are K splits, or
+    /// adapters that the kernel cannot add itself. `matrices` is how many matrices of each weight are read, for profiles.
     pub(super) fn multiply_all(
         &mut self,
         gemm: &Gemm,
@@ -115,13 +121,15 @@ impl Lowering<'_> {
     ) {
         let (panels, work) = (packed.panels, [extent.rows * row_map.top_k as usize, matrices]);
         let tiling = Tiling::choose(self.hardware, gemm, panels);
-        if tiling.splits == 1 && !gemm.is_adapted() {
+        let adds_lora = panels.experts == 0 && panels.count > 1 && !self.hardware.deterministic;
+        if tiling.splits == 1 && (adds_lora || !gemm.is_adapted()) {
+            self.shrink_on_tensor_cores(gemm, extent);
             return self.multiply(gemm, packed, tiling, work, extent);
         }
         let (splits, stride) = (tiling.splits, panels.rows() * gemm.rows());
         let raw = gemm.raw(self.temporary(4 * splits * stride), panels.rows());
         self.multiply(&raw, packed, tiling, work, extent);
-        self.reduce(gemm, &raw, SplitK { splits, stride, top_k: 1 }, row_map, extent);
+        self.reduce(gemm, &raw, SplitK { splits, stride, ..SplitK::UNSPLIT }, row_map, extent);
     }
 
     pub(super) fn pack_input(

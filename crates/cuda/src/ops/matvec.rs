@@ -20,6 +20,7 @@ const MAX_TOKENS: usize = 8;
 /// the most bytes that they may read together.
 const MAX_GROUPS: usize = 8;
 const MAX_GROUPED_BYTES: usize = 16 << 20;
+pub const MAX_MATVEC_ROWS: usize = MAX_GROUPS * MAX_TOKENS;
 /// The most K blocks whose post-norm a warp has registers for.
 const MAX_POST_NORM_BATCH: usize = 3;
 /// The weight bytes that a block keeps in flight. Fewer leave DRAM idle, and more only add latency
@@ -93,7 +94,7 @@ impl Matvec {
     /// The gate and up projections, or else the down projection, of `top_k` experts for each row.
     pub fn experts(hardware: Hardware, gemm: &Gemm, rows: usize, top_k: usize) -> Option<Self> {
         let (grid_rows, segments) = match gemm.epilogue {
-            Epilogue::Gate => (rows * top_k, 1),
+            Epilogue::Gate | Epilogue::Activate => (rows * top_k, 1),
             _ => (rows, top_k),
         };
         let kernel =
@@ -214,8 +215,11 @@ impl Lowering<'_> {
         extent: Extent,
     ) {
         let ([experts, routing_weights], assignments) = (selection, extent.rows * top_k);
-        let grid_rows =
-            if matches!(gemm.epilogue, Epilogue::Gate) { assignments } else { extent.rows };
+        let grid_rows = if matches!(gemm.epilogue, Epilogue::Gate | Epilogue::Activate) {
+            assignments
+        } else {
+            extent.rows
+        };
         let prefetch_ranges =
             if grid_rows == extent.rows { self.prefetch_ranges } else { Default::default() };
         let args = ExpertArgs {
@@ -223,7 +227,9 @@ impl Lowering<'_> {
             experts,
             routing_weights,
         };
-        self.launch(matvec.kernel.clone(), [matvec.blocks[0], grid_rows, 1], args)
+        let is_routed = self.lowered.launches.last().is_some_and(|it| it.kernel.name == "matvec");
+        let kernel = matvec.kernel.clone().define("ROUTED_EARLY", is_routed);
+        self.launch(kernel, [matvec.blocks[0], grid_rows, 1], args)
             .shared(matvec.shared_bytes)
             .work(&gemm.label(), assignments * gemm.weight_bytes(), gemm.flops(assignments));
     }

@@ -12,9 +12,12 @@ mod epilogue;
 mod exact;
 mod experts;
 mod gemm;
+mod head_linear;
 mod images;
+mod latent;
 mod linear;
 mod lora;
+mod mamba;
 mod matmul;
 mod matvec;
 mod norm;
@@ -200,12 +203,6 @@ pub fn lower(
         step.workspace_used = 0;
         step.activation = group.iter().find_map(Op::activation).unwrap_or_default();
         step.prefetch_ranges = step.prefetch_ranges_for(later, extent)?;
-        if matches!(step.activation, Activation::ReluSquared | Activation::Sigmoid) {
-            return Err(unsupported(&format!("the activation {:?}", step.activation)));
-        }
-        if group.iter().any(|op| matches!(op, Op::Route(op) if op.routing.groups.is_some())) {
-            return Err(unsupported("routing in groups"));
-        }
         if extent.rows > 0 {
             step.group(group, extent)?;
         }
@@ -213,10 +210,6 @@ pub fn lower(
     }
     step.download(stage)?;
     Ok(step.lowered)
-}
-
-fn unsupported(what: &str) -> Error {
-    Error::Unsupported { device: "CUDA".into(), what: what.into() }
 }
 
 struct Lowering<'a> {
@@ -242,15 +235,21 @@ impl Lowering<'_> {
             {
                 3
             }
-            _ => self.linear_group(ops).map_or(1, LinearGroup::len),
+            _ => self
+                .shared_mlp_length(ops)
+                .or(self.linear_group(ops).map(LinearGroup::len))
+                .unwrap_or(1),
         }
     }
 
     fn group(&mut self, group: &[Op], extent: Extent) -> Result<()> {
         match (group, self.linear_group(group)) {
-            ([_, _, ..], Some(linear)) => self.linear(linear, extent),
+            (_, Some(linear)) => self.linear(linear, extent),
             ([Op::Route(router), Op::Route(gate), Op::Experts(shared)], _) => {
                 self.route_with_shared_expert(router, gate, shared, extent)
+            }
+            ([Op::Route(router), Op::Linear(first), .., Op::Linear(down)], _) => {
+                self.route_with_shared_mlp(router, [first, down], extent)
             }
             _ => self.op(&group[0], extent),
         }
@@ -258,15 +257,10 @@ impl Lowering<'_> {
 
     fn op(&mut self, op: &Op, extent: Extent) -> Result<()> {
         match op {
-            Op::Mamba(_) => Err(unsupported("Mamba-2")),
-            Op::ShortConvolution(_) => Err(unsupported("a short convolution")),
-            Op::HeadLinear { .. } => Err(unsupported("a product for each head")),
-            Op::Attention(op) if op.layer.latent.is_some() => Err(unsupported("latent attention")),
-            Op::Attention(op) if op.layer.query_growth.is_some() => {
-                Err(unsupported("queries that grow with their position"))
-            }
-            &Op::Gate { gate, output, .. } if self.width(gate) != self.width(output) => {
-                Err(unsupported("a gate for each head"))
+            Op::Mamba(op) => self.mamba(op, extent),
+            Op::ShortConvolution(op) => self.short_convolution(op),
+            Op::HeadLinear { input, projection, output } => {
+                self.head_linear(projection, [*input, *output], extent)
             }
             Op::Embed { table, scale, axis, previous, output } => {
                 self.embed(table, *scale, *axis, previous.as_ref(), *output, extent)
@@ -276,8 +270,8 @@ impl Lowering<'_> {
             | Op::LayerNorm { output, .. } => self.norm(op, *output, extent),
             // Stages are lowered one at a time, without the exchanges between them.
             Op::Exchange { .. } => Ok(()),
+            Op::Linear(_) => unreachable!("a linear op is lowered as a group"),
             Op::Image(op) => self.image_op(op),
-            Op::Linear(op) => self.linear(LinearGroup::of(op), extent),
             &Op::Gate { gate, up, up_offset, output, .. } => {
                 self.gate([gate, up], up_offset, output, extent)
             }

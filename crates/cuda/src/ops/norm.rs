@@ -7,14 +7,18 @@ use super::{Extent, LaunchHeader, Lowering};
 use crate::driver::Address;
 use crate::kernel::Kernel;
 
+/// How many runs share a block where each takes only a warp.
+const SHORT_RUNS: usize = 16;
+
 /// Mirrors `NormKind` in kernels/norm.cuh, which has the formulas.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NormKind {
-    #[default]
     None,
     Rms,
     Post,
     Layer,
+    Gated,
+    GateOnly,
 }
 
 impl NormKind {
@@ -24,6 +28,8 @@ impl NormKind {
             Self::Rms => "RMS_NORM",
             Self::Post => "POST_NORM",
             Self::Layer => "LAYER_NORM",
+            Self::Gated => "GATED_NORM",
+            Self::GateOnly => "GATE_ONLY",
         }
     }
 }
@@ -33,23 +39,32 @@ impl NormKind {
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct RowNorm {
     input: Address,
-    pub base: Address,
+    base: Address,
     weight: Address,
     bias: Address,
     scale: Address,
     epsilon: f32,
     /// The length of the runs that are normalised.
     pub columns: u32,
+    /// A [`NormKind`].
+    pub kind: u64,
 }
 
 impl RowNorm {
-    /// Its kind as a GEMM's prologue, which is never a plain RMS norm.
+    /// The RMS norm of `input * silu(gate)`, over runs of `columns`.
+    pub fn gated([input, gate, weight]: [Address; 3], epsilon: f32, columns: usize) -> Self {
+        let (columns, kind) = (columns as u32, NormKind::Gated as u64);
+        Self { input, base: gate, weight, epsilon, columns, kind, ..Self::default() }
+    }
+
+    /// `activation(gate) * up`, or with a null `up` the activation alone.
+    pub fn gate_only(gate: Address, up: Address) -> Self {
+        Self { input: gate, base: up, kind: NormKind::GateOnly as u64, ..Self::default() }
+    }
+
     pub fn kind(self) -> NormKind {
-        match (self.columns, self.base) {
-            (0, _) => NormKind::None,
-            (_, 0) => NormKind::Layer,
-            _ => NormKind::Post,
-        }
+        use NormKind::*;
+        [None, Rms, Post, Layer, Gated, GateOnly][self.kind as usize]
     }
 }
 
@@ -62,56 +77,68 @@ struct Args {
     runs: u64,
 }
 
-pub fn kernel(columns: usize, kind: NormKind) -> Kernel {
+/// The kernel, and the runs that a block takes.
+pub fn kernel(columns: usize, kind: NormKind) -> (Kernel, usize) {
     let vector_width = if columns.is_multiple_of(4) { 4 } else { 1 };
     let warp_loads = columns.div_ceil(32 * vector_width);
-    let warps = warp_loads.div_ceil(2).next_power_of_two().min(16);
-    (Kernel::new::<Args>("norm", warps).define("VECTOR_WIDTH", vector_width))
-        .define("ROUNDS", warp_loads.div_ceil(warps))
-        .define("NORM", kind.name())
+    let run_warps = warp_loads.div_ceil(2).next_power_of_two().min(16);
+    let runs = if run_warps == 1 { SHORT_RUNS } else { 1 };
+    let kernel = (Kernel::new::<Args>("norm", runs * run_warps).define("RUN_WARPS", run_warps))
+        .define("VECTOR_WIDTH", vector_width)
+        .define("ROUNDS", warp_loads.div_ceil(run_warps))
+        .define("NORM", kind.name());
+    (kernel, runs)
 }
 
 impl Lowering<'_> {
-    /// A norm op in terms of device addresses. Any other op gives [`NormKind::None`].
-    pub(super) fn norm_of(&self, op: &Op) -> Result<(NormKind, RowNorm)> {
+    /// A norm op in terms of device addresses. Any other op gives the default.
+    pub(super) fn norm_of(&self, op: &Op) -> Result<RowNorm> {
         let rms = |input: &Value, norm: &quantmill_graph::Norm| -> Result<_> {
             Ok(RowNorm {
                 input: self.value(*input)?,
                 weight: self.tensor(&norm.weight)?,
                 epsilon: norm.epsilon,
                 columns: norm.weight.spec().len as u32,
+                kind: NormKind::Rms as u64,
                 ..RowNorm::default()
             })
         };
         Ok(match op {
-            Op::Norm { input, norm, .. } => (NormKind::Rms, rms(input, norm)?),
+            Op::Norm { input, norm, .. } => rms(input, norm)?,
             Op::PostNorm { branch, norm, base, scale, .. } => {
                 let (base, scale) = (self.value(*base)?, self.optional(scale.as_ref())?);
-                (NormKind::Post, RowNorm { base, scale, ..rms(branch, norm)? })
+                RowNorm { base, scale, kind: NormKind::Post as u64, ..rms(branch, norm)? }
             }
-            Op::LayerNorm { input, norm, .. } => {
-                let norm = RowNorm {
-                    input: self.value(*input)?,
-                    weight: self.optional(norm.weight.as_ref())?,
-                    bias: self.optional(norm.bias.as_ref())?,
-                    epsilon: norm.epsilon,
-                    columns: self.width(*input) as u32,
-                    ..RowNorm::default()
-                };
-                (NormKind::Layer, norm)
-            }
+            Op::LayerNorm { input, norm, .. } => RowNorm {
+                kind: NormKind::Layer as u64,
+                input: self.value(*input)?,
+                weight: self.optional(norm.weight.as_ref())?,
+                bias: self.optional(norm.bias.as_ref())?,
+                epsilon: norm.epsilon,
+                columns: self.width(*input) as u32,
+                ..RowNorm::default()
+            },
             _ => Default::default(),
         })
     }
 
     pub(super) fn norm(&mut self, op: &Op, output: Value, extent: Extent) -> Result<()> {
-        let (kind, norm) = self.norm_of(op)?;
+        self.launch_norm(self.norm_of(op)?, output, extent)
+    }
+
+    pub(super) fn launch_norm(
+        &mut self,
+        norm: RowNorm,
+        output: Value,
+        extent: Extent,
+    ) -> Result<()> {
         let (width, columns) = (self.width(output), norm.columns as usize);
         let runs = width / columns;
         let args =
             Args { header: extent.header, norm, output: self.value(output)?, runs: runs as u64 };
-        let bytes = 4 * extent.rows * width * (2 + usize::from(kind == NormKind::Post));
-        let launch = self.launch(kernel(columns, kind), [extent.rows * runs, 1, 1], args);
+        let bytes = 4 * extent.rows * width * (2 + usize::from(norm.base != 0));
+        let (kernel, block_runs) = kernel(columns, norm.kind());
+        let launch = self.launch(kernel, [(extent.rows * runs).div_ceil(block_runs), 1, 1], args);
         launch.work(&columns.to_string(), bytes, 0);
         Ok(())
     }

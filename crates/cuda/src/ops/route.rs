@@ -1,15 +1,22 @@
-//! A router's GEMM and its top-k selection, and the gated shared expert that can join that GEMM.
+//! A router's GEMM and its top-k selection, and the shared expert that can join that GEMM.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Experts, Precision, Projection, Result, Route, Scoring};
+use quantmill_graph::{
+    Epilogue as Own, ExpertGroups, Experts, Linear, Op, Precision, Projection, Result, Route,
+    Scoring,
+};
 
 use super::epilogue::{Epilogue, Operand, SplitK};
 use super::gemm::{Gemm, Input};
+use super::matvec::Matvec;
+use super::norm::RowNorm;
 use super::{Extent, LaunchHeader, Lowering};
 use crate::driver::Address;
 use crate::kernel::Kernel;
 
 const WARPS: usize = 4;
+/// With more rows, a launch costs less than every block's computing the same gate.
+const MAX_SHARED_MLP_ROWS: usize = 4;
 
 /// Mirrors `SharedGate` in kernels/route.cu. The default is none.
 #[repr(C)]
@@ -36,14 +43,22 @@ struct Args {
     shared: SharedGate,
 }
 
-pub fn kernel(experts: usize, top_k: usize, scoring: Scoring) -> Kernel {
+pub fn kernel(
+    experts: usize,
+    top_k: usize,
+    scoring: Scoring,
+    groups: Option<ExpertGroups>,
+) -> Kernel {
+    let groups = groups.unwrap_or(ExpertGroups { count: 1, kept: 1, ranked_by: 1 });
     let kernel = Kernel::new::<Args>("route", WARPS).define("SOFTMAX", scoring == Scoring::Softmax);
-    kernel.define("EXPERTS", experts).define("TOP_K", top_k)
+    (kernel.define("EXPERTS", experts).define("TOP_K", top_k).define("GROUPS", groups.count))
+        .define("KEPT_GROUPS", groups.kept)
+        .define("RANKED_BY", groups.ranked_by)
 }
 
 impl Lowering<'_> {
     pub(super) fn route(&mut self, op: &Route, extent: Extent) -> Result<()> {
-        let [logits] = self.project(op, [&op.router], extent)?;
+        let logits = self.project(op, &[&op.router], extent)?[0];
         self.select(op, logits, SharedGate::default(), extent)
     }
 
@@ -51,9 +66,7 @@ impl Lowering<'_> {
     /// of `router`.
     pub(super) fn is_shared_expert(&self, router: &Route, gate: &Route, shared: &Experts) -> bool {
         let routing = &gate.routing;
-        self.program.precision() == Precision::Fast
-            && !self.bucket.has_adapters
-            && self.may_ignore_adapters()
+        self.may_join_router()
             && (gate.input, &gate.norm) == (router.input, &router.norm)
             && (shared.input, &shared.norm) == (router.input, &router.norm)
             && (gate.router.shape().rows, routing.scoring) == (1, Scoring::Sigmoid)
@@ -73,45 +86,112 @@ impl Lowering<'_> {
         extent: Extent,
     ) -> Result<()> {
         let projections = [&router.router, &gate.router, shared.first_stage().0, &shared.up];
-        let [logits, gate_logits, gated, up] = self.project(router, projections, extent)?;
+        let results = self.project(router, &projections, extent)?;
         let routing_weights = self.value(gate.selection.weights)?;
         let shared_gate = SharedGate {
-            logits: gate_logits,
+            logits: results[1],
             experts: self.value(gate.selection.experts)?,
             routing_weights,
             scale: gate.routing.scale,
             padding: 0,
         };
-        self.select(router, logits, shared_gate, extent)?;
+        self.select(router, results[0], shared_gate, extent)?;
 
-        let width = shared.up.shape().rows;
-        let hidden = self.temporary(4 * extent.rows * width);
-        let operands = [gated, up].map(|partials| Operand {
-            partials,
-            bias: 0,
-            output: hidden,
-            width: width as u64,
-        });
-        self.launch_epilogue(&operands, Epilogue::Gate, SplitK::UNSPLIT, extent);
         let down = Gemm {
-            input: Input { row_weights: routing_weights, ..Input::plain(hidden, width) },
+            input: Input {
+                row_weights: routing_weights,
+                ..Input::plain(0, shared.up.shape().rows)
+            },
             weights: vec![self.gemm_weight(&shared.down, self.value(shared.output)?)?],
             epilogue: self.residual_epilogue(shared.residual)?,
         };
-        self.gemm(&down, extent);
+        self.gate_and_project(&results[2..], down, extent);
         Ok(())
     }
 
+    /// If these ops start with a router and an MLP of the same few rows, how many they are.
+    pub(super) fn shared_mlp_length(&self, ops: &[Op]) -> Option<usize> {
+        let [Op::Route(router), Op::Linear(first), later @ ..] = ops else { return None };
+        let is_private = |value| self.program.readers(value) == 1;
+        let (hidden, down, length) = match (&first.epilogue, later) {
+            (Own::Gate { output, .. }, [Op::Linear(down), ..]) => (*output, down, 3),
+            (
+                Own::Separate(outputs),
+                [Op::Activate { input, output, .. }, Op::Linear(down), ..],
+            ) if *outputs == [*input] && is_private(*input) => (*output, down, 4),
+            _ => return None,
+        };
+        let joins = self.may_join_router()
+            && self.bucket.rows(self.program[hidden].rows) <= MAX_SHARED_MLP_ROWS
+            && (first.input, &first.norm) == (router.input, &router.norm)
+            && (down.input, &down.norm) == (hidden, &None)
+            && matches!(down.epilogue, Own::Add { .. })
+            && is_private(hidden);
+        joins.then_some(length)
+    }
+
+    /// One GEMM gives the router's logits and the first stage of a shared expert without a gate of its own.
+    pub(super) fn route_with_shared_mlp(
+        &mut self,
+        router: &Route,
+        [first, down]: [&Linear; 2],
+        extent: Extent,
+    ) -> Result<()> {
+        let projections = Vec::from_iter([&router.router].into_iter().chain(&first.projections));
+        let results = self.project(router, &projections, extent)?;
+        self.select(router, results[0], SharedGate::default(), extent)?;
+        let down = self.gemm_of(down, None, extent)?;
+        self.gate_and_project(&results[1..], down, extent);
+        Ok(())
+    }
+
+    fn may_join_router(&self) -> bool {
+        self.program.precision() == Precision::Fast
+            && !self.bucket.has_adapters
+            && self.may_ignore_adapters()
+    }
+
+    /// Runs `down` on the activation of the first of `results`, times the second if there is one. A
+    /// matvec computes that itself.
+    fn gate_and_project(&mut self, results: &[Address], mut down: Gemm, extent: Extent) {
+        let width = down.columns();
+        if extent.rows <= MAX_SHARED_MLP_ROWS
+            && width.is_multiple_of(4)
+            && Matvec::dense(self.hardware, &down, extent.rows).is_some()
+        {
+            down.input.prologue =
+                RowNorm::gate_only(results[0], results.get(1).copied().unwrap_or(0));
+        } else {
+            down.input.rows = self.temporary(4 * extent.rows * width);
+            let operand = |&partials| Operand {
+                partials,
+                bias: 0,
+                output: down.input.rows,
+                width: width as u64,
+            };
+            let epilogue = if results.len() == 2 { Epilogue::Gate } else { Epilogue::Activate };
+            self.launch_epilogue(
+                &Vec::from_iter(results.iter().map(operand)),
+                epilogue,
+                SplitK::UNSPLIT,
+                extent,
+            );
+        }
+        self.gemm(&down, extent);
+    }
+
     /// Projects a router's input into temporaries, and returns their addresses.
-    fn project<const N: usize>(
+    fn project(
         &mut self,
         op: &Route,
-        projections: [&Projection; N],
+        projections: &[&Projection],
         extent: Extent,
-    ) -> Result<[Address; N]> {
-        let outputs = projections.map(|it| self.temporary(4 * extent.rows * it.shape().rows));
+    ) -> Result<Vec<Address>> {
+        let outputs = Vec::from_iter(
+            projections.iter().map(|it| self.temporary(4 * extent.rows * it.shape().rows)),
+        );
         let mut weights = vec![];
-        for (projection, output) in projections.into_iter().zip(outputs) {
+        for (projection, &output) in projections.iter().zip(&outputs) {
             weights.push(self.adapted_weight(projection, output, 1, extent)?);
         }
         let input = self.input(op.input, op.norm.as_ref())?;
@@ -138,7 +218,7 @@ impl Lowering<'_> {
             renormalise: routing.renormalise.into(),
             shared,
         };
-        let kernel = kernel(op.router.shape().rows, routing.top_k, routing.scoring);
+        let kernel = kernel(op.router.shape().rows, routing.top_k, routing.scoring, routing.groups);
         self.launch(kernel, [extent.rows.div_ceil(WARPS), 1, 1], args);
         Ok(())
     }

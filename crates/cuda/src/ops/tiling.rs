@@ -17,12 +17,16 @@ const EXPERT_SPAN: usize = 16;
 /// The most rows in a panel of the skinny kernel, and its deepest pipeline.
 const MAX_SKINNY_TOKENS: usize = 32;
 const MAX_SKINNY_DEPTH: usize = 6;
+/// The sizes of panels for the wide kernel. With a choice, a GEMM's blocks can fill whole waves.
+const WIDE_TOKENS: [usize; 3] = [128, 144, 160];
+/// The most bands that a block of the wide kernel takes in turn, unless under stream-K.
+const MAX_WIDE_BANDS: usize = 8;
 
 /// How input rows are grouped into panels. A panel is one block's operand B.
 #[derive(Clone, Copy)]
 pub struct Panels {
     pub count: usize,
-    /// Rows in each: a power of two from 8 to 128.
+    /// Rows in each: a power of two from 8 to 128, or one of [`WIDE_TOKENS`].
     pub tokens: usize,
     /// The table of `ExpertPanel`s, or null.
     pub experts: Address,
@@ -39,6 +43,23 @@ impl Panels {
         Self { count: rows.div_ceil(tokens), tokens, experts: 0 }
     }
 
+    /// The panels with which dense GEMMs of one input are quickest.
+    pub fn quickest(hardware: Hardware, gemms: &[Gemm], rows: usize) -> Self {
+        let usual = Self::dense(rows);
+        // Deterministic mode has no registers for wider ones.
+        if !hardware.wgmma || hardware.deterministic || usual.count == 1 {
+            return usual;
+        }
+        let wide = WIDE_TOKENS.map(|tokens| Self { count: rows.div_ceil(tokens), tokens, ..usual });
+        let cycles = |&it: &Self| -> usize {
+            gemms
+                .iter()
+                .map(|gemm| Tiling::choose(hardware, gemm, it).cycles(hardware, gemm, it))
+                .sum()
+        };
+        wide.into_iter().min_by_key(cycles).unwrap_or(usual)
+    }
+
     pub fn rows(self) -> usize {
         self.count * self.tokens
     }
@@ -51,7 +72,7 @@ pub struct Tiling {
     pub warps: usize,
     /// Strips of weights for each warp.
     pub strips: usize,
-    /// The pipeline's depth in chunks of weights; `stages` is that in tiles of operand B.
+    /// The pipeline's depth in chunks of weights, or 0 if they bypass shared memory; `stages` is that in tiles of operand B.
     pub depth: usize,
     pub stages: usize,
     /// The K blocks that a block takes, and those that a band counts for.
@@ -63,6 +84,9 @@ pub struct Tiling {
     pub serial_span: usize,
     /// Whether it is for kernels/matmul_skinny.cu.
     pub is_skinny: bool,
+    /// Whether it is for kernels/matmul_wide.cu, and whether two blocks there share their weights.
+    pub is_wide: bool,
+    pub is_paired: bool,
 }
 
 impl Tiling {
@@ -99,7 +123,9 @@ impl Tiling {
         } else {
             let streamed = shapes.iter().filter_map(|it| it.stream_k(hardware, gemm, panels));
             let streamed = streamed.filter(|it| it.splits <= MAX_SPLITS.min(it.band_length));
-            quickest(&mut split_up_to(MAX_SPLITS, shapes).chain(streamed), panels)
+            let counts = (2..=MAX_WIDE_BANDS).filter(|_| shapes[0].is_wide);
+            let longer = counts.map(|bands| Self { span: bands * shapes[0].span, ..shapes[0] });
+            quickest(&mut split_up_to(MAX_SPLITS, shapes).chain(streamed).chain(longer), panels)
         };
         best.unwrap_or(shapes[0])
     }
@@ -119,6 +145,8 @@ impl Tiling {
             splits: 1,
             serial_span: usize::MAX,
             is_skinny: false,
+            is_wide: false,
+            is_paired: false,
         };
         let fits = |tiling: &Self| tiling.shared_bytes(gemm) <= hardware.shared_bytes;
         // On Hopper, `wgmma` is as fast for a dense weight, whose blocks are long.
@@ -129,7 +157,13 @@ impl Tiling {
             }
         }
         if !hardware.wgmma {
-            return if fits(&least) { least } else { Self { warps: 4, ..least } };
+            return Self { depth: 0, stages: 4, ..least };
+        }
+        if tokens >= WIDE_TOKENS[0] {
+            let is_paired = panels.experts == 0 && panels.count.is_multiple_of(2);
+            let wide = |(depth, stages)| Self { depth, stages, is_wide: true, is_paired, ..least };
+            let pipelines = [(4, 4), (3, 4), (2, 4)];
+            return pipelines.map(wide).into_iter().find(fits).unwrap_or(wide((2, 3)));
         }
         let shallow = Self { stages: if tokens < 64 { 16 } else { 512 / tokens }, ..least };
         // Experts' blocks are short, so fitting two on an SM gains more than a deeper pipeline.
@@ -225,14 +259,17 @@ impl Tiling {
     fn cycles(self, hardware: Hardware, gemm: &Gemm, panels: Panels) -> usize {
         const DEQUANTISING: usize = 220;
         const TILE_LATENCY: usize = 400;
+        const WIDE_TILE_LATENCY: usize = 250;
         const BLOCK_START: usize = 4000;
         const BAND_START: usize = 1500;
         const REDUCTION_START: usize = 4000;
         const MEMORY_BYTES_A_CYCLE: usize = 13;
 
-        let tile = self.strips * DEQUANTISING.max(4 * self.tokens) + TILE_LATENCY;
+        let tile = self.strips * DEQUANTISING.max(4 * self.tokens)
+            + if self.is_wide { WIDE_TILE_LATENCY } else { TILE_LATENCY };
         let store = 16 * self.strips * self.tokens;
-        let later_bands = usize::from(self.has_many_bands()) * self.span.div_ceil(self.band_length);
+        let later_bands = usize::from(self.has_many_bands()) * self.span.div_ceil(self.band_length)
+            - usize::from(self.has_many_bands() && self.splits == 1);
         let block = BLOCK_START
             + self.span * K_BLOCK_TILES * tile
             + store
@@ -253,11 +290,17 @@ mod tests {
     use crate::layout::{Codec, Matrix};
     use crate::ops::gemm::Input;
 
-    fn on_hopper(format: Format, shape: Shape, panels: Panels) -> Tiling {
+    fn hopper() -> Hardware {
+        Hardware::new(90, 132, 227 << 10)
+    }
+
+    fn gemm_of(format: Format, shape: Shape) -> Gemm {
         let weights = vec![GemmWeight::plain(format, Matrix::new(Codec::of(format), shape), 0)];
-        let input = Input::plain(0, shape.columns);
-        let gemm = Gemm { input, weights, epilogue: Epilogue::Separate };
-        Tiling::choose(Hardware::new(90, 132, 227 << 10), &gemm, panels)
+        Gemm { input: Input::plain(0, shape.columns), weights, epilogue: Epilogue::Separate }
+    }
+
+    fn on_hopper(format: Format, shape: Shape, panels: Panels) -> Tiling {
+        Tiling::choose(hopper(), &gemm_of(format, shape), panels)
     }
 
     /// The shapes are those of the cases, which are the only test of such spans on a card.
@@ -268,5 +311,9 @@ mod tests {
         let panels = Panels { count: 73, tokens: 8, experts: 1 };
         let experts = on_hopper(Format::Q8_0, Shape::matrix(4000, 32), panels);
         assert!(experts.span > experts.band_length, "{experts:?}");
+        let gemm = gemm_of(Format::Q8_0, Shape::matrix(8500, 32));
+        let panels = Panels::quickest(hopper(), std::slice::from_ref(&gemm), 640);
+        let wide = Tiling::choose(hopper(), &gemm, panels);
+        assert!(wide.tokens > 128 && wide.is_paired && wide.has_many_bands(), "{wide:?}");
     }
 }

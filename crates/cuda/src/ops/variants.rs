@@ -6,8 +6,8 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use quantmill_graph::{
-    Activation, ConvWindow, DeltaHeads, Element, Heads, ImageShape, Mask, PaddingMode, Rows,
-    Scoring,
+    Activation, ConvWindow, DeltaHeads, Element, ExpertGroups, Heads, ImageShape, MambaHeads, Mask,
+    PaddingMode, QueryGrowth, Rows, Scoring,
 };
 use quantmill_quant::{Format, Shape};
 use rayon::prelude::*;
@@ -17,13 +17,14 @@ use super::convolution::Variant;
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, GemmWeight, Input};
 use super::images::{self, Elements};
+use super::latent::LatentLaunch;
 use super::matvec::Matvec;
-use super::norm::NormKind;
+use super::norm::{NormKind, RowNorm};
 use super::rows::{self, Move};
 use super::tiling::{Panels, Tiling};
 use super::{
-    attention, delta_net, embed, epilogue, exact, experts, lora, matmul, norm, route, sampling,
-    transfer,
+    attention, delta_net, embed, epilogue, exact, experts, head_linear, lora, mamba, matmul, norm,
+    route, sampling, transfer,
 };
 use crate::hardware::Hardware;
 use crate::kernel::{Kernel, SOURCES};
@@ -66,12 +67,15 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     linear(gemm(&[q6], ADD), &[1, 512, 2048]);
     let mut post_normed = gemm(&[q4, q4, q6], Epilogue::Separate);
     (post_normed.input.prologue.columns, post_normed.input.columns) = (5376, 5376);
-    let layer_normed = post_normed.input;
-    post_normed.input.prologue.base = 1;
+    let mut layer_normed = post_normed.input;
+    layer_normed.prologue.kind = NormKind::Layer as u64;
+    post_normed.input.prologue.kind = NormKind::Post as u64;
     linear(post_normed.clone(), &[1]);
     let mut small = gemm(&[q4], ADD);
     (small.weights[0].matrix.matrix_bytes, small.input.row_weights) = (1, 1);
-    linear(small, &[32]);
+    linear(small.clone(), &[32]);
+    small.input.prologue = RowNorm::gate_only(1, 1);
+    linear(small, &[1]);
     kernels.extend([post_normed.input, layer_normed].map(|it| matmul::pack_input(it, 32, 1)));
     for (gemm, rows) in [(gemm(&[q4], ADD), 1), (gemm(&[q6], ADD), 2048)] {
         let hardware = Hardware { deterministic: true, ..hardware };
@@ -79,21 +83,32 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         kernels.insert(matmul::kernel(hardware, &gemm, tiling));
     }
 
+    let wide = gemm(&[Format::BF16], ADD);
+    let panels = Panels::quickest(hardware, std::slice::from_ref(&wide), 4608);
+    kernels.insert(matmul::kernel(hardware, &wide, Tiling::choose(hardware, &wide, panels)));
+
     for &format in Format::ALL {
-        kernels.extend([embed::kernel(format), exact::kernel(format, 1)]);
+        kernels.extend([embed::kernel(format), exact::kernel(format, 1, false)]);
         kernels.extend(crate::streaming::kernel(format));
     }
-    for gemm in [gemm(&[q4, q4], Epilogue::Gate), gemm(&[q6], ADD)] {
-        kernels.insert(Matvec::experts(hardware, &gemm, 1, 2).unwrap().kernel);
+    for gemm in [gemm(&[q4, q4], Epilogue::Gate), gemm(&[q4], Epilogue::Activate), gemm(&[q6], ADD)]
+    {
+        kernels.insert(
+            Matvec::experts(hardware, &gemm, 1, 2).unwrap().kernel.define("ROUTED_EARLY", false),
+        );
         kernels.extend([
             matmul::pack_input(gemm.input, 128, 8),
-            epilogue::kernel(gemm.epilogue, 4, 4),
+            epilogue::kernel(gemm.epilogue, 4, [4, 1]),
         ]);
     }
     for mut gemm in [gemm(&[q4, q4], Epilogue::Gate), gemm(&[q6], ADD)] {
         (gemm.weights[0].lora.rank, gemm.weights[0].biased_experts) = (16, true);
         kernels.insert(Matvec::dense(hardware, &gemm, 1).unwrap().kernel);
-        kernels.insert(Matvec::experts(hardware, &gemm, 1, 2).unwrap().kernel);
+        kernels.insert(
+            Matvec::experts(hardware, &gemm, 1, 2).unwrap().kernel.define("ROUTED_EARLY", false),
+        );
+        let tiling = Tiling::choose(hardware, &gemm, Panels::dense(2048));
+        kernels.extend([matmul::kernel(hardware, &gemm, tiling), lora::shrink_mma(gemm.input)]);
         let shrinks = [(1, false), (32, true), (2048, true)];
         kernels.extend(
             shrinks.map(|(rows, after_gemm)| lora::shrink(hardware, gemm.input, rows, after_gemm)),
@@ -107,16 +122,28 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
             .into_iter()
             .chain([false, true].map(|it| delta_net::recurrent(heads, it))),
     );
+    let heads = MambaHeads { count: 64, dim: 64, groups: 8 };
+    kernels.extend(mamba::chunked(heads, 3).into_iter().chain([mamba::recurrent(heads, true)]));
     kernels.extend([
-        route::kernel(128, 8, Scoring::Softmax),
+        route::kernel(128, 8, Scoring::Softmax, None),
+        route::kernel(
+            256,
+            8,
+            Scoring::Sigmoid,
+            Some(ExpertGroups { count: 8, kept: 4, ranked_by: 2 }),
+        ),
+        head_linear::kernel(q4, Shape::matrix(256, 512), 32),
+        head_linear::kernel(Format::Q8_0, Shape::matrix(512, 192), 8),
+        mamba::short_convolution(3, 8),
+        norm::kernel(512, NormKind::Gated).0,
         experts::sort_by_expert(64),
         experts::combine(8),
     ]);
     kernels.extend([
         transfer::kernel(),
-        norm::kernel(67, NormKind::Rms),
-        norm::kernel(5376, NormKind::Post),
-        norm::kernel(384, NormKind::Layer),
+        norm::kernel(67, NormKind::Rms).0,
+        norm::kernel(5376, NormKind::Post).0,
+        norm::kernel(384, NormKind::Layer).0,
         rows::move_rows(Move::Gather, Rows::Tokens, 67),
         rows::move_rows(Move::Scatter { patches: 0, adds: false }, Rows::Text, 64),
         rows::move_rows(Move::Pool, Rows::Tokens, 64),
@@ -125,10 +152,16 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         sampling::top_log_probs(),
         sampling::log_prob(),
     ]);
-    kernels.insert(epilogue::kernel(Epilogue::Softcap(1.0), 1, 1));
+    kernels.insert(epilogue::kernel(Epilogue::Softcap(1.0), 1, [1, 1]));
     kernels.extend(
-        [Activation::Gelu, Activation::ErfGelu, Activation::ClampedSwiglu]
-            .map(|it| epilogue::with_activation(epilogue::kernel(Epilogue::Gate, 1, 1), it)),
+        [
+            Activation::Gelu,
+            Activation::ErfGelu,
+            Activation::ClampedSwiglu,
+            Activation::ReluSquared,
+            Activation::Sigmoid,
+        ]
+        .map(|it| epilogue::with_activation(epilogue::kernel(Epilogue::Gate, 1, [1, 64]), it)),
     );
     kernels.extend(sampling::sample(128_256));
     kernels.extend(image_variants(hardware));
@@ -150,6 +183,8 @@ fn attention_variants(hardware: Hardware) -> Vec<Kernel> {
         sinks: false,
         output_gate: false,
         writes_cache: true,
+        query_growth: None,
+        latent: None,
     };
     let all = [
         plain(32, 8, 128),
@@ -158,6 +193,7 @@ fn attention_variants(hardware: Hardware) -> Vec<Kernel> {
             norm_after_rope: true,
             softcap: Some(50.0),
             sinks: true,
+            query_growth: Some(QueryGrowth { rate: 0.1, period: 8192 }),
             ..plain(9, 3, 64)
         },
         Options { writes_cache: false, ..plain(20, 1, 80) },
@@ -177,8 +213,16 @@ fn attention_variants(hardware: Hardware) -> Vec<Kernel> {
     let by_row = Options { mask: Mask::ByRow, rope_axes: true, ..plain(24, 24, 128) };
     let others =
         [(by_row, 1), (all[0], 4), (int8(all[0]), 1), (int8(all[2]), 8), (int8(all[4]), 2)];
+    let options = Options { latent: Some(512), value_norm: true, ..plain(20, 1, 64) };
+    let [decode, prefill] = [(Some(1), 128), (None, 1)]
+        .map(|(decode_rows, splits)| LatentLaunch { decode_rows, splits });
+    let latent = [
+        decode.attention(hardware, options).0,
+        decode.merge(options),
+        prefill.attention(hardware, options).0,
+    ];
     let fast = all.map(|options| (options, 1)).into_iter().chain(others);
-    fast.flat_map(|(options, rows)| kernels(options, rows)).chain(exact).collect()
+    fast.flat_map(|(options, rows)| kernels(options, rows)).chain(exact).chain(latent).collect()
 }
 
 fn image_variants(hardware: Hardware) -> Vec<Kernel> {

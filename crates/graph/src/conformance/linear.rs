@@ -35,6 +35,8 @@ pub fn cases(table: &mut CaseList) {
         (Format::F32, Shape::matrix(530, 2080), &[9, 17, 33]),
         // A few more tiles than a large GPU has multiprocessors, which calls for stream-K.
         (Format::Q4_0, Shape::matrix(34_000, 1056), &[9]),
+        // Where wider panels save a large GPU a wave of blocks.
+        (Format::Q8_0, Shape::matrix(8500, 32), &[520]),
     ];
     for (format, shape, counts) in sized {
         let body = move |harness: &mut Harness| matmul(harness, format, shape, counts, 1.0);

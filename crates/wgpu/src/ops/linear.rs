@@ -16,7 +16,7 @@ pub fn takes_epilogue(program: &Program, ops: &[Op]) -> bool {
     let [linear @ Op::Linear(_), next, ..] = ops else { return false };
     matches!(next, Op::Activate { .. } | Op::Affine(Affine { base: Some(_), bias: None, .. }))
         && linear.may_fuse_with(next)
-        && program.is_read_once(linear.writes()[0])
+        && program.readers(linear.writes()[0]) == 1
 }
 
 impl Lowering<'_> {
