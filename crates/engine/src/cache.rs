@@ -4,7 +4,7 @@
 use quantmill_graph::{Limits, PAGE_TOKENS, StateGroup, StateSlots};
 
 use crate::branches::BranchPoints;
-use crate::pages::{Pages, Prefix};
+use crate::pages::{Origins, Pages, Prefix};
 use crate::slots::Slots;
 use crate::task::Task;
 
@@ -76,7 +76,8 @@ impl Cache {
         let has_snapshot = |key| self.slots.as_ref().is_none_or(|slots| slots.pool().has(key));
         let tokens = &task.tokens[..task.next_output];
         let decode_from = if task.caches_by_phase { task.decode_from } else { usize::MAX };
-        self.pages.find(task.scope, task.adaptation, tokens, decode_from, has_snapshot)
+        let origins = Origins { decode_from, pictures: task.pictures.clone() };
+        self.pages.find(task.scope, task.adaptation, tokens, origins, has_snapshot)
     }
 
     /// Starts a task from that prefix, unless there are too few pages.
@@ -108,7 +109,9 @@ impl Cache {
             return None;
         }
         let snapshot = task.slot.next_snapshot(task.scheduled);
-        let end = self.pages.reserve_step(&mut task.pages, end.min(snapshot.unwrap_or(end)));
+        let end = self.pages.reach(&task.pages, end.min(snapshot.unwrap_or(end)));
+        let end = task.pictures.step_end(task.scheduled, end);
+        self.pages.reserve_step(&mut task.pages, end);
         if end == task.scheduled {
             return None;
         }

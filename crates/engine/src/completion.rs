@@ -63,11 +63,11 @@ impl<'a> Completion<'a> {
         request: CompletionRequest,
     ) -> Result<Self> {
         let CompletionRequest { prompt, mut generation, adaptation, stop } = request;
-        let PreparedPrompt { ids, spec, mut guide } = prompt;
+        let PreparedPrompt { ids, pictures, spec, mut guide } = prompt;
         generation.processing.mask = guide.as_mut().map(Guide::mask).transpose()?;
         let stats = CompletionStats { prompt_tokens: ids.len(), ..CompletionStats::default() };
-        let request =
-            engine.submit(Request::new(ids, RequestKind::Generate(generation), adaptation))?;
+        let request = Request::new(ids, RequestKind::Generate(generation), adaptation);
+        let request = engine.submit(Request { pictures, ..request })?;
         let (decoder, reasoning) = (spec.decoder(stop), String::new());
         Ok(Self { engine, tokenizer, request, decoder, guide, reasoning, stats })
     }

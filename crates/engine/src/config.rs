@@ -151,6 +151,9 @@ impl EngineConfig {
         let row_bytes = |rows| size_of::<f32>() * architecture.body().widest_row(rows);
         let rows_of = |rows| caps.max_tensor_bytes / row_bytes(rows);
         let wanted = self.step_tokens.unwrap_or(caps.step_tokens.max(sequences));
+        // The scheduler needs this much to be sure of a step for a picture that cannot be divided.
+        let least = Some(architecture.indivisible_rows).filter(|&rows| rows > 0);
+        let wanted = wanted.max(least.map_or(0, |rows| 2 * rows + sequences));
         let tokens = wanted.min(sequences * context).min(rows_of(Rows::Tokens)).max(1);
         let outputs = match self.head {
             Head::Sample | Head::SampleWithRoutes | Head::SampleProcessed => {
@@ -220,11 +223,17 @@ impl EngineConfig {
             return Err(quantmill_graph::Error::TooLarge { what, size, limit }.into());
         }
         let scratch = architecture.program(self.head)?.scratch_bytes(limits)?;
+        let of_tower = match &blueprint.tower {
+            Some(tower) => tower.working_bytes(tower.largest_limits(caps), self.precision)?,
+            None => 0,
+        };
         let own = MemoryEstimate {
             weights: Bytes(blueprint.weight_bytes()),
             kv_cache: Bytes(self.kv_bytes(body, pages)),
             state: Bytes(body.slot_bytes().saturating_mul(capacity.slots)),
-            scratch: Bytes(scratch.saturating_mul(blueprint.variants().len())),
+            scratch: Bytes(
+                scratch.saturating_mul(blueprint.variants().len()).saturating_add(of_tower),
+            ),
         };
         match blueprint.drafter.as_ref().filter(|_| self.drafts_with_model()) {
             Some(it) => {
@@ -238,7 +247,7 @@ impl EngineConfig {
 /// The device memory that an engine needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryEstimate {
-    /// For the model, its skills, its adapters and its drafter.
+    /// For the model, its skills, its adapters, its drafter and its vision tower.
     pub weights: Bytes,
     /// For the KV cache.
     pub kv_cache: Bytes,

@@ -10,6 +10,7 @@ use quantmill_models::{Head, LoadedModel, Variant};
 
 use crate::drafts::{Drafting, Follower};
 use crate::saved_state::SavedState;
+use crate::vision::{CachedTower, PictureReader};
 use crate::{
     Adaptation, EngineConfig, Error, Event, Phases, Request, RequestId, RequestKind, Result,
     Scheduler,
@@ -29,6 +30,9 @@ pub struct Engine {
     last: usize,
     /// Runs with every step, if a drafting model has state of its own.
     follower: Option<Follower>,
+    /// Both are there if the model reads pictures.
+    tower: Option<CachedTower>,
+    picture_reader: Option<PictureReader>,
     /// How many steps are in flight, and how many the device takes.
     in_flight: usize,
     steps_in_flight: usize,
@@ -66,6 +70,7 @@ impl Engine {
         let program = program(Variant::default())?;
         let (speculation, follower) = drafting.finish(&program, &cache, &sampled)?;
         speculation.into_iter().for_each(|speculation| scheduler.speculate(speculation));
+        let tower = model.tower();
         Ok(Self {
             scheduler,
             device: Arc::clone(device),
@@ -75,6 +80,8 @@ impl Engine {
             executables,
             last: 0,
             follower,
+            tower: tower.map(|it| CachedTower::new(it.clone(), device.clone(), config.precision)),
+            picture_reader: tower.map(|it| PictureReader::new(architecture, &it.tower.processor)),
             in_flight: 0,
             steps_in_flight: device.caps().steps_in_flight,
             results: vec![],
@@ -137,6 +144,16 @@ impl Engine {
         self.vocabulary
     }
 
+    /// What prepares its pictures, if it has a vision tower.
+    pub fn picture_reader(&self) -> Option<&PictureReader> {
+        self.picture_reader.as_ref()
+    }
+
+    /// How many tiles of pictures its tower has encoded.
+    pub fn encoded_tiles(&self) -> u64 {
+        self.tower.as_ref().map_or(0, |tower| tower.encoded_tiles)
+    }
+
     /// Takes on a request, unless it could fail a step that others share.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
         let suits = match &request.kind {
@@ -146,10 +163,18 @@ impl Engine {
             RequestKind::Generate(_) => !self.scores_rows(),
             RequestKind::Score { .. } => self.scores_rows(),
         };
-        if !suits || request.adaptation.variant >= self.executables.len() {
+        let lacks_tower = request.pictures.end() > 0 && self.tower.is_none();
+        if !suits || lacks_tower || request.adaptation.variant >= self.executables.len() {
             return Err(Error::Request("this engine was not built for such a request".into()));
         }
         request.check(self.limits.context, self.vocabulary)?;
+        if let (rows, most) = (request.pictures.most_indivisible_rows(), self.limits.tokens)
+            && rows > most
+        {
+            let problem =
+                format!("a picture needs a step of {rows} tokens, and the most is {most}");
+            return Err(Error::Request(problem));
+        }
         Ok(self.scheduler.submit(request))
     }
 
@@ -163,6 +188,7 @@ impl Engine {
     pub fn warm_up(&mut self) -> Result<()> {
         self.executables.iter_mut().try_for_each(|executable| executable.warm_up())?;
         self.follower.iter_mut().try_for_each(Follower::warm_up)?;
+        self.tower.iter_mut().try_for_each(CachedTower::warm_up)?;
         self.scheduler.warm_up_drafter()
     }
 
@@ -224,18 +250,20 @@ impl Engine {
         // would replace the tokens that the step takes from the one before.
         let most = if times.is_some() { 1 } else { self.steps_in_flight };
         while self.in_flight < most
-            && let Some((variant, batch)) = self.scheduler.plan()
+            && let Some((variant, _)) = self.scheduler.plan()
         {
             self.last = variant;
+            let batch = self.scheduler.last_planned();
+            let inputs = self.tower.as_mut().map_or(Ok(vec![]), |it| it.inputs(&self.scheduler))?;
             if let Some(times) = &mut times {
                 let saved = SavedState::save(self.device.as_ref(), &self.program, batch)?;
-                times.extend(self.executables[variant].profile(batch, &[])?);
+                times.extend(self.executables[variant].profile(batch, &inputs)?);
                 saved.restore(self.device.as_ref())?;
             }
             let executable = self.executables[variant].as_mut();
             match &mut self.follower {
-                Some(follower) => follower.submit_with(executable, &self.scheduler)?,
-                None => executable.submit(batch, &[])?,
+                Some(follower) => follower.submit_with(executable, &inputs, &self.scheduler)?,
+                None => executable.submit(batch, &inputs)?,
             }
             self.in_flight += 1;
         }

@@ -30,6 +30,8 @@ pub enum Error {
     NoDrafter,
     #[error("{} cannot draft for this model: {error}", path.display())]
     Drafter { path: std::path::PathBuf, error: Box<Error> },
+    #[error("{} cannot read pictures for this model: {error}", path.display())]
+    Tower { path: std::path::PathBuf, error: Box<Error> },
     #[error("the model's logits are not finite; its weights may be damaged")]
     NotFinite,
     #[error("the embedding is not finite; the model's weights may be damaged")]

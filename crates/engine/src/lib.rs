@@ -34,6 +34,7 @@ mod scope;
 mod sizing;
 mod slots;
 mod task;
+pub mod vision;
 
 pub use builder::{BuiltEngine, EngineBuilder, LoadProgress, memory_budget};
 pub use cache::Capacity;
@@ -48,6 +49,7 @@ pub use engine::Engine;
 pub use error::{Error, Result};
 pub use perplexity::Perplexity;
 pub use placement::Placement;
+pub use probe::is_device_lost;
 pub use processing::{LogitProcessing, Repetition};
 pub use prompter::{PreparedPrompt, Prompter};
 pub use quantmill_graph::{CacheType, Precision, Sampling};

@@ -15,7 +15,16 @@ use quantmill_graph::{NO_PAGE, PAGE_TOKENS, StateGroup};
 
 use crate::branches::BranchPoints;
 use crate::pool::{Key, PagePool};
+use crate::vision::PromptPictures;
 use crate::{Adaptation, CacheScope};
+
+/// Where a sequence's rows come from, which decides what its pages hold as much as its tokens do.
+#[derive(Clone, Debug, Default)]
+pub struct Origins {
+    /// The position from which tokens count as generated, and not as part of a prompt.
+    pub decode_from: usize,
+    pub pictures: PromptPictures,
+}
 
 /// One sequence's pages. The default holds none.
 #[derive(Debug, Default)]
@@ -27,8 +36,7 @@ pub struct PageTables {
     /// Of the last whole page that is cached, or of the adaptation before there is one.
     key: Key,
     branches: BranchPoints,
-    /// As in [`Pages::find`].
-    decode_from: usize,
+    origins: Origins,
 }
 
 /// The start of a prompt that the prefix cache has.
@@ -40,7 +48,7 @@ pub struct Prefix {
     pages: Vec<(Key, usize)>,
     /// The tokens that full attention has, which may be more.
     pub matched: usize,
-    decode_from: usize,
+    origins: Origins,
 }
 
 impl Prefix {
@@ -107,18 +115,18 @@ impl Pages {
         scope: CacheScope,
         adaptation: Adaptation,
         tokens: &[u32],
-        decode_from: usize,
+        origins: Origins,
         can_resume: impl Fn(Key) -> bool,
     ) -> Prefix {
         let root = Key { scope, hash: self.hasher.hash_one(adaptation.identity()) };
-        let mut pages = self.matching_pages(root, tokens, decode_from);
+        let mut pages = self.matching_pages(root, tokens, &origins);
         let matched = pages.last().map_or(0, |&(_, end)| end);
         while let Some(&(key, end)) = pages.last()
             && !(can_resume(key) && self.has_windows(&pages, end))
         {
             pages.pop();
         }
-        Prefix { root, pages, matched, decode_from }
+        Prefix { root, pages, matched, origins }
     }
 
     /// Tables that hold a prefix which has just been found.
@@ -138,7 +146,7 @@ impl Pages {
             cached,
             key,
             branches,
-            decode_from: prefix.decode_from,
+            origins: prefix.origins.clone(),
         };
         if !cached.is_multiple_of(PAGE_TOKENS) {
             self.at_page(&tables, cached / PAGE_TOKENS, PagePool::withdraw);
@@ -157,12 +165,17 @@ impl Pages {
         enough
     }
 
-    /// Gives the rows of a step, which is to end before position `end`, their pages in every group.
-    /// Returns where it can end: while another step is in flight, sliding pages can run short.
-    pub fn reserve_step(&mut self, tables: &mut PageTables, end: usize) -> usize {
+    /// The furthest position up to `end` before which a step can end: while another step is in
+    /// flight, sliding pages can run short.
+    pub fn reach(&self, tables: &PageTables, end: usize) -> usize {
         let reach =
             |(table, pool): (&Table, &PagePool)| (table.pages.len() + pool.free()) * PAGE_TOKENS;
-        let end = tables.tables.iter().zip(self.pools()).map(reach).fold(end, usize::min);
+        tables.tables.iter().zip(self.pools()).map(reach).fold(end, usize::min)
+    }
+
+    /// Gives the rows of a step their pages in every group, and returns its [`Self::reach`].
+    pub fn reserve_step(&mut self, tables: &mut PageTables, end: usize) -> usize {
+        let end = self.reach(tables, end);
         for (Table { pages, .. }, (_, pool)) in tables.tables.iter_mut().zip(&mut self.groups) {
             pages.extend((pages.len()..end.div_ceil(PAGE_TOKENS)).filter_map(|_| pool.take()));
         }
@@ -181,7 +194,7 @@ impl Pages {
     pub fn advance(&mut self, tables: &mut PageTables, tokens: &[u32]) {
         let pages = tokens.chunks_exact(PAGE_TOKENS).enumerate();
         for (index, page) in pages.skip(tables.cached / PAGE_TOKENS) {
-            tables.key = self.chain(tables.key, index * PAGE_TOKENS, page, tables.decode_from);
+            tables.key = self.chain(tables.key, index * PAGE_TOKENS, page, &tables.origins);
             self.at_page(tables, index, |pool, page| pool.publish(page, tables.key));
         }
         tables.cached = tokens.len();
@@ -202,7 +215,7 @@ impl Pages {
     /// The key of the page in which `tokens` end. They start with all that `tables` have cached.
     pub fn key_of(&self, tables: &PageTables, tokens: &[u32]) -> Key {
         let pages = (0..).step_by(PAGE_TOKENS).zip(tokens.chunks(PAGE_TOKENS));
-        let chain = |key, (start, page)| self.chain(key, start, page, tables.decode_from);
+        let chain = |key, (start, page)| self.chain(key, start, page, &tables.origins);
         pages.skip(tables.cached / PAGE_TOKENS).fold(tables.key, chain)
     }
 
@@ -229,17 +242,11 @@ impl Pages {
     }
 
     /// The key and end of each page of the longest start of `tokens` that full attention has.
-    fn matching_pages(
-        &self,
-        mut key: Key,
-        tokens: &[u32],
-        decode_from: usize,
-    ) -> Vec<(Key, usize)> {
+    fn matching_pages(&self, mut key: Key, tokens: &[u32], origins: &Origins) -> Vec<(Key, usize)> {
         let mut found = vec![];
         for (start, page) in (0..).step_by(PAGE_TOKENS).zip(tokens.chunks(PAGE_TOKENS)) {
-            let mut starts = (1..=page.len())
-                .rev()
-                .map(|len| (self.chain(key, start, &page[..len], decode_from), len));
+            let key_of = |len| self.chain(key, start, &page[..len], origins);
+            let mut starts = (1..=page.len()).rev().map(|len| (key_of(len), len));
             let Some((next, len)) = starts.find(|&(key, _)| self.has(key)) else { break };
             key = next;
             found.push((key, start + len));
@@ -267,9 +274,10 @@ impl Pages {
     }
 
     /// The key of a page whose `tokens` are those from position `start` on.
-    fn chain(&self, before: Key, start: usize, tokens: &[u32], decode_from: usize) -> Key {
-        let prompt_tokens = decode_from.saturating_sub(start).min(tokens.len());
-        Key { hash: self.hasher.hash_one((before.hash, tokens, prompt_tokens)), ..before }
+    fn chain(&self, before: Key, start: usize, tokens: &[u32], origins: &Origins) -> Key {
+        let prompt_tokens = origins.decode_from.saturating_sub(start).min(tokens.len());
+        let pictures = origins.pictures.digests(start..start + tokens.len());
+        Key { hash: self.hasher.hash_one((before.hash, tokens, prompt_tokens, pictures)), ..before }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::CacheScope;
 pub struct Key {
     /// This is not folded into `hash`, so that a collision cannot find a page of another scope.
     pub scope: CacheScope,
-    /// A hash of the page's tokens, of all tokens before them, and of the skill and adapter.
+    /// A hash of the page's tokens and pictures, of all before them, and of the skill and adapter.
     pub hash: u64,
 }
 

@@ -1,5 +1,7 @@
 //! A step that serves no request, to learn whether a device still works.
 
+use quantmill_graph::{self as graph, Batch, Builder, Device, Limits, Precision};
+
 use crate::{Adaptation, Engine, Error, GenerationConfig, LogitProcessing, Request, RequestKind};
 
 impl Engine {
@@ -19,6 +21,23 @@ impl Engine {
         let submitted = self.submit(Request::new(vec![0], kind, Adaptation::BASE));
         let outcome = submitted.and_then(|_| self.step().map(drop));
         *self.scheduler() = queue;
-        matches!(outcome, Err(Error::Graph(quantmill_graph::Error::Device { .. })))
+        matches!(outcome, Err(Error::Graph(graph::Error::Device { .. })))
     }
+}
+
+/// Whether `error` comes from a device whose driver now fails even the sum of two numbers. This is for
+/// models that keep nothing between steps.
+pub fn is_device_lost(device: &dyn Device, error: &Error) -> bool {
+    let add = || {
+        let mut builder = Builder::new(Precision::Exact);
+        let input = builder.input(1)?;
+        let sum = builder.add(input, input, 1.0)?;
+        builder.output(sum)?;
+        device.compile(&builder.finish(), Limits::rows(1))?.run(&Batch::of_rows(1), &[&[1.0]])
+    };
+    let (Error::Graph(error) | Error::Model(quantmill_models::Error::Graph(error))) = error else {
+        return false;
+    };
+    let is_drivers = |error: &graph::Error| matches!(error, graph::Error::Device { .. });
+    is_drivers(error) && add().as_ref().is_err_and(is_drivers)
 }

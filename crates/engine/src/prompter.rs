@@ -5,6 +5,8 @@ use std::sync::Arc;
 use quantmill_text::reply::{GrammarCompiler, Guide, MarkerTokens};
 use quantmill_text::{Chat, Constraint, ReplyOptions, ReplySpec, Result, Template, Tokenizer};
 
+use crate::vision::{Picture, PictureReader, PromptPictures};
+
 /// Prepares the prompts of one model. It keeps what is slow to build from one to the next.
 pub struct Prompter {
     tokenizer: Arc<Tokenizer>,
@@ -20,6 +22,8 @@ pub struct Prompter {
 pub struct PreparedPrompt {
     /// Its tokens.
     pub ids: Vec<u32>,
+    /// Where its pictures are.
+    pub pictures: PromptPictures,
     pub(crate) spec: ReplySpec,
     pub(crate) guide: Option<Guide>,
 }
@@ -43,11 +47,24 @@ impl Prompter {
 
     /// The prompt for the assistant's next message.
     pub fn chat(&mut self, chat: &Chat, constraint: Option<Constraint>) -> Result<PreparedPrompt> {
+        self.chat_with(chat, None, constraint)
+    }
+
+    /// The same for a chat that may have pictures: one for each of its parts of the type `image_url`.
+    pub fn chat_with(
+        &mut self,
+        chat: &Chat,
+        pictures: Option<(&PictureReader, &[Picture])>,
+        constraint: Option<Constraint>,
+    ) -> Result<PreparedPrompt> {
+        let texts = Vec::from_iter(pictures.iter().flat_map(|it| it.1).map(|it| it.text.clone()));
         let template = get_or_make(&mut self.template, || self.tokenizer.template())?;
         let options = ReplyOptions { constraint, ..ReplyOptions::default() };
-        let (prompt, spec) = self.tokenizer.prepare_chat(template, chat, &options)?;
+        let (prompt, spec) = self.tokenizer.prepare_chat_with(template, chat, &texts, &options)?;
         let markers = MarkerTokens::new(&self.tokenizer, template);
-        self.prepared(prompt.ids, spec, Some(markers))
+        let placed = pictures.map(|(reader, pictures)| reader.place(pictures, &prompt.pictures));
+        let prepared = self.prepared(prompt.ids, spec, Some(markers))?;
+        Ok(PreparedPrompt { pictures: placed.unwrap_or_default(), ..prepared })
     }
 
     /// The prompt that continues `text`.
@@ -63,8 +80,9 @@ impl Prompter {
         spec: ReplySpec,
         markers: Option<MarkerTokens>,
     ) -> Result<PreparedPrompt> {
+        let pictures = PromptPictures::default();
         if !spec.needs_guide() {
-            return Ok(PreparedPrompt { ids, spec, guide: None });
+            return Ok(PreparedPrompt { ids, pictures, spec, guide: None });
         }
         let grammars =
             if markers.is_some() { &mut self.chat_grammars } else { &mut self.raw_grammars };
@@ -72,7 +90,7 @@ impl Prompter {
         let tokens = (0..self.vocabulary as u32).map(|token| markers.token_bytes(tokenizer, token));
         let grammars =
             get_or_make(grammars, || GrammarCompiler::new(tokens, tokenizer.end_tokens()))?;
-        Ok(PreparedPrompt { ids, guide: Some(grammars.guide(&spec)?), spec })
+        Ok(PreparedPrompt { ids, pictures, guide: Some(grammars.guide(&spec)?), spec })
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use quantmill_graph::{LogitEdits, Sampling};
 use quantmill_text::reply::Guide;
 
+use crate::vision::PromptPictures;
 use crate::{CacheScope, DraftCounts, Error, Finish, GuidedDrafts, LogitProcessing, Result};
 
 /// Identifies a request. A scheduler never gives the same id twice.
@@ -29,6 +30,8 @@ impl RequestGroup {
 pub struct Request {
     /// The prompt's tokens.
     pub prompt: Vec<u32>,
+    /// The pictures whose rows take the place of some of those.
+    pub pictures: PromptPictures,
     /// Whether to generate or to score.
     pub kind: RequestKind,
     /// The skill and the adapter to use.
@@ -47,6 +50,7 @@ impl Request {
     pub fn new(prompt: Vec<u32>, kind: RequestKind, adaptation: Adaptation) -> Self {
         Self {
             prompt,
+            pictures: PromptPictures::default(),
             kind,
             adaptation,
             scope: CacheScope::default(),
@@ -61,6 +65,9 @@ impl Request {
         let (problem, biased) = match &self.kind {
             _ if tokens > context => return Err(Error::PromptTooLong { tokens, context }),
             _ if tokens == 0 => (Some("the prompt has no tokens"), None),
+            kind if kind.first_output(tokens) < self.pictures.end() => {
+                (Some("only the tokens after a prompt's last picture can be scored"), None)
+            }
             RequestKind::Generate(params) => {
                 let mask = params.processing.mask.as_ref();
                 let wrong_mask = mask.filter(|it| it.len() != LogitEdits::mask_words(vocabulary));
@@ -118,6 +125,17 @@ pub enum RequestKind {
         /// The first position to score.
         from: usize,
     },
+}
+
+impl RequestKind {
+    /// The first position that wants a result, in a prompt of this many tokens.
+    pub(crate) fn first_output(&self, prompt_tokens: usize) -> usize {
+        match self {
+            Self::Score { from } => *from,
+            Self::Generate(params) if params.processing.ranks_prompt => 0,
+            Self::Generate(_) => prompt_tokens - 1,
+        }
+    }
 }
 
 /// How tokens are sampled, and when to stop.

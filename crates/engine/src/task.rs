@@ -10,6 +10,7 @@ use crate::drafts::DECODE_DRAFTS;
 use crate::pages::PageTables;
 use crate::processing::Penalties;
 use crate::slots::SequenceSlot;
+use crate::vision::PromptPictures;
 use crate::{
     Adaptation, CacheScope, DraftCounts, Event, EventKind, Finish, GenerationConfig, Request,
     RequestGroup, RequestId, RequestKind,
@@ -30,6 +31,7 @@ pub struct Task {
     pub awaited_by: Option<usize>,
     /// Those that the host knows.
     pub tokens: Vec<u32>,
+    pub pictures: PromptPictures,
     /// The position of its first generated token.
     pub decode_from: usize,
     /// Whether the prefix cache must tell its generated tokens from the same ones in a prompt.
@@ -63,14 +65,11 @@ pub struct Task {
 
 impl Task {
     pub fn new(id: RequestId, request: Request, context: usize) -> Self {
-        let Request { prompt, mut kind, adaptation, scope, group, generated } = request;
-        let (next_output, mask) = match &mut kind {
-            RequestKind::Score { from } => (*from, None),
-            RequestKind::Generate(params) => {
-                let first_output =
-                    if params.processing.ranks_prompt { 0 } else { prompt.len() - 1 };
-                (first_output, params.processing.mask.take())
-            }
+        let Request { prompt, pictures, mut kind, adaptation, scope, group, generated } = request;
+        let next_output = kind.first_output(prompt.len());
+        let mask = match &mut kind {
+            RequestKind::Score { .. } => None,
+            RequestKind::Generate(params) => params.processing.mask.take(),
         };
         Self {
             id,
@@ -84,6 +83,7 @@ impl Task {
             decode_from: prompt.len().saturating_sub(generated),
             caches_by_phase: false,
             tokens: prompt,
+            pictures,
             pages: PageTables::default(),
             slot: SequenceSlot::default(),
             scheduled: 0,
@@ -119,6 +119,7 @@ impl Task {
         let shares = |end| ours.get(..end).is_some_and(|prefix| theirs.starts_with(prefix));
         (self.scope, self.adaptation.identity()) == (other.scope, other.adaptation.identity())
             && shares(next_page)
+            && self.pictures.digests(0..next_page) == other.pictures.digests(0..next_page)
     }
 
     /// Goes on from what `pages` hold.

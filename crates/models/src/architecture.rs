@@ -1,6 +1,6 @@
 //! All that is known of a model without its weights: the result of tracing its family's function.
 
-use quantmill_graph::{AttentionLayer, Builder, Op, Program, Value};
+use quantmill_graph::{AttentionLayer, Builder, Mask, Op, Program, Value};
 
 use quantmill_quant::Shape;
 
@@ -35,6 +35,8 @@ pub struct Architecture {
     pub name: &'static str,
     /// The most positions that it was made for.
     pub context: usize,
+    /// The most rows that must share a step: those of a picture, if they see each other both ways.
+    pub indivisible_rows: usize,
     pub(crate) family: &'static Family,
     pub(crate) settings: Settings,
     pub(crate) declarations: Vec<Declaration>,
@@ -99,6 +101,7 @@ impl Architecture {
         let traced = Self {
             name,
             context,
+            indivisible_rows: 0,
             family,
             settings,
             declarations,
@@ -160,6 +163,16 @@ impl Architecture {
     /// Its attention layers, in order.
     pub fn attention_layers(&self) -> impl Iterator<Item = &AttentionLayer> {
         self.program.attention_ops().map(|op| &op.layer)
+    }
+
+    /// Whether the rows of a picture see each other both ways, in any of its layers.
+    pub fn sees_pictures_both_ways(&self) -> bool {
+        self.attention_layers().any(|layer| layer.mask == Mask::ByRow)
+    }
+
+    /// Whether its RoPE turns a picture's rows by their places in the picture.
+    pub fn has_mrope(&self) -> bool {
+        self.attention_layers().any(|layer| layer.rope.axes.is_some())
     }
 
     /// How many positions its sliding layers see, if it has any.

@@ -1,16 +1,19 @@
 //! A model whose tensors have been matched with its architecture, before any is read.
 
+use std::sync::Arc;
+
 use quantmill_files::{Entry, ModelFiles, StoredTensor};
 use quantmill_graph::{Op, Value};
 
 use crate::adapter::LoraPool;
 use crate::convention::ValueMap;
-use crate::families::{self, Build, Family, cmf};
+use crate::families::{self, Build, Family, cmf, qwen3_vl_moe};
 use crate::json::Object;
 use crate::keys::{FileKind, Keys, LAYERS, TIED};
 use crate::names::{EMBEDDING, HEAD, NameTable, Role};
 use crate::tensors::Tensors;
 use crate::trace::Trace;
+use crate::vision::Tower;
 use crate::{
     Adapter, Architecture, DraftBlueprint, Error, Parameter, Parameters, Recipe, Result, Skill,
     encoder,
@@ -33,6 +36,8 @@ pub struct Blueprint {
     pub adapters: Vec<Adapter>,
     /// The model that can draft for it. An engine loads that only if it is going to draft.
     pub drafter: Option<Box<DraftBlueprint>>,
+    /// The vision tower that is loaded beside it.
+    pub tower: Option<Arc<Tower>>,
     /// What it is quantised to while loading.
     pub(crate) recipe: Option<Recipe>,
     /// What checkpoints, and so PEFT's adapters, call its modules.
@@ -90,10 +95,19 @@ impl Blueprint {
                 architecture: architecture.name,
             });
         }
-        let (skills, adapters, drafter, recipe) = Default::default();
+        let (skills, adapters, drafter, tower, recipe) = Default::default();
         let (parameters, skipped) = (Parameters { list, tied }, tensors.skipped);
-        let mut blueprint =
-            Self { architecture, parameters, skills, adapters, drafter, recipe, names, skipped };
+        let mut blueprint = Self {
+            architecture,
+            parameters,
+            skills,
+            adapters,
+            drafter,
+            tower,
+            recipe,
+            names,
+            skipped,
+        };
         blueprint.unify_expert_formats();
         Ok(blueprint)
     }
@@ -104,10 +118,11 @@ impl Blueprint {
         std::mem::take(&mut self.skipped)
     }
 
-    /// The size of all weights as they are loaded, those of skills and adapters included.
+    /// The size of all weights as they are loaded, those of skills, adapters and a tower included.
     pub fn weight_bytes(&self) -> usize {
         let lora = self.lora_bytes().map(|(_, bytes)| bytes);
-        self.all_parameters().map(Parameter::bytes).chain(lora).sum()
+        let tower = self.tower.as_ref().map(|tower| tower.weight_bytes);
+        self.all_parameters().map(Parameter::bytes).chain(lora).chain(tower).sum()
     }
 
     /// Its tensors, then those that skills and adapters put in their place.
@@ -161,7 +176,11 @@ impl ModelSource {
             &Object(config).require::<String>("model_type")?,
         ))?;
         let mut keys = Keys::of_checkpoint(config, family.defaults);
-        let mut tensors = gather(entries, family.names, family.unused)?;
+        let mut names = family.names.to_vec();
+        if family.name() == qwen3_vl_moe::FAMILY.name() {
+            names.insert(0, qwen3_vl_moe::names_for(&entries));
+        }
+        let mut tensors = gather(entries, &names, family.unused)?;
         if let (Some(1..), Some(layers)) =
             (keys.named::<usize>("num_nextn_predict_layers")?, keys.peek(LAYERS)?)
         {

@@ -36,7 +36,13 @@ pub fn cases() -> Vec<Case> {
             Case::of_rows(name, precision, Rounding::Half, VOCABULARY, run)
         })
     };
-    FAMILIES.iter().flat_map(of_family).chain(crate::encoder::conformance::cases()).collect()
+    let others = crate::encoder::conformance::cases().into_iter();
+    FAMILIES
+        .iter()
+        .flat_map(of_family)
+        .chain(others)
+        .chain(crate::vision::conformance::cases())
+        .collect()
 }
 
 /// What a family needs in place of the common configuration, or beside it.

@@ -41,6 +41,8 @@ pub enum Error {
     EncoderOnly,
     #[error("this is no embedder or reranker: its files name no pooling and no score")]
     NoEncoder,
+    #[error("this holds no vision tower: it is no mmproj file, and no checkpoint with one")]
+    NoTower,
     #[error("the file holds no weights, only metadata")]
     NoWeights,
     #[error("tensor `{name}` has the dimensions {found:?}, but should be {expected}")]

@@ -30,6 +30,7 @@ mod recipe;
 mod skill;
 mod tensors;
 mod trace;
+pub mod vision;
 
 pub use adapter::Adapter;
 pub use architecture::{Architecture, Head};

@@ -9,6 +9,7 @@ use quantmill_graph::{
 
 use crate::adapter::LoraPool;
 use crate::names::{EMBEDDING, HEAD};
+use crate::vision::LoadedTower;
 use crate::{Architecture, Blueprint, DraftBlueprint, Head, ParameterKind, Parameters, Result};
 
 /// A model whose weights are on a device. Clones share them.
@@ -21,6 +22,7 @@ pub struct LoadedModel {
     skills: Vec<(String, Bindings)>,
     adapters: Vec<LoadedAdapter>,
     drafter: Option<Box<DraftBlueprint>>,
+    tower: Option<LoadedTower>,
 }
 
 /// An adapter whose factors are on the device. Its place in the list is its id in a batch.
@@ -88,7 +90,8 @@ impl Blueprint {
         }
         self.architecture.upload_constants(device.as_ref(), &mut base)?;
         let (architecture, drafter) = (self.architecture.clone(), self.drafter.clone());
-        Ok(LoadedModel { architecture, device, base, skills, adapters, drafter })
+        let tower = self.tower.as_ref().map(|it| it.load(device.as_ref(), progress)).transpose()?;
+        Ok(LoadedModel { architecture, device, base, skills, adapters, drafter, tower })
     }
 
     /// Every variant, the base model first.
@@ -152,6 +155,11 @@ impl LoadedModel {
     /// Its drafter, which has not been loaded.
     pub fn drafter(&self) -> Option<&DraftBlueprint> {
         self.drafter.as_deref()
+    }
+
+    /// Its vision tower.
+    pub fn tower(&self) -> Option<&LoadedTower> {
+        self.tower.as_ref()
     }
 
     /// Its adapters.

@@ -14,8 +14,12 @@ pub type NameTable = &'static [(&'static str, &'static str)];
 const COMPLETE_NAMES: [&str; 4] = [".bias", ".scale", ".ssm_a", ".ssm_d"];
 
 /// Where multimodal checkpoints and Nemotron's keep their decoder, and what a plain one calls that place.
-const WRAPPERS: [(&str, &str); 3] =
-    [("backbone.", "model."), ("model.language_model.", "model."), ("language_model.", "")];
+const WRAPPERS: [(&str, &str); 4] = [
+    ("backbone.", "model."),
+    ("model.language_model.", "model."),
+    ("model.text_model.", "model."),
+    ("language_model.", ""),
+];
 
 /// What a file's tensor is to the model.
 #[derive(Clone, Debug, PartialEq)]
@@ -93,7 +97,7 @@ fn split_field(name: &str) -> (&str, &str) {
 }
 
 /// If `name` fits the pattern `from`, the pattern `to` with the same numbers.
-fn rename(name: &str, from: &str, to: &str) -> Option<String> {
+pub fn rename(name: &str, from: &str, to: &str) -> Option<String> {
     let (mut parts, mut renamed) = (name.split('.'), to.to_owned());
     for expected in from.split('.') {
         match parts.next()? {

@@ -27,15 +27,17 @@ impl Tensors {
             match role_of(&entry.name) {
                 Role::Whole(name) => tensors.insert(name, StoredTensor::whole(entry)?)?,
                 Role::Transposed(name) => {
-                    tensors.insert(name, StoredTensor::whole(entry)?.transposed()?)?
+                    let stored = StoredTensor::whole(entry)?.transposed()?;
+                    match Role::in_gguf(&name) {
+                        Role::GateAndUp(names) => tensors.insert_halves(names, &stored)?,
+                        _ => tensors.insert(name, stored)?,
+                    }
                 }
                 Role::Expert(stack, index) => {
                     experts.push((stack, index, StoredTensor::whole(entry)?))
                 }
-                Role::GateAndUp([gate, up]) => {
-                    let both = StoredTensor::whole(entry)?;
-                    tensors.insert(gate, both.select_rows(2, &[0])?)?;
-                    tensors.insert(up, both.select_rows(2, &[1])?)?;
+                Role::GateAndUp(names) => {
+                    tensors.insert_halves(names, &StoredTensor::whole(entry)?)?
                 }
                 Role::Scales(module) => tensors.scales.push((module, entry.clone())),
                 Role::Redundant => {}
@@ -48,6 +50,11 @@ impl Tensors {
         }
         stacks.into_iter().try_for_each(|(name, stack)| tensors.insert(name, stack))?;
         Ok(tensors)
+    }
+
+    fn insert_halves(&mut self, [first, second]: [String; 2], both: &StoredTensor) -> Result<()> {
+        self.insert(first, both.select_rows(2, &[0])?)?;
+        self.insert(second, both.select_rows(2, &[1])?)
     }
 
     /// Brings them into the form that `architecture` declares: attaches scales, splits joined

@@ -5,12 +5,14 @@
 mod colour;
 mod decode;
 mod encode;
+mod resize;
 
 pub use decode::{MAX_PIXELS, decode};
 pub use encode::{Encoding, encode};
 pub use image;
+pub use resize::{Filter, resize};
 
-use image::{DynamicImage, Rgb, Rgb32FImage, Rgba};
+use image::{DynamicImage, Rgb, Rgb32FImage, RgbImage, Rgba};
 
 /// The result of reading or writing an image.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -55,6 +57,18 @@ pub fn over_white(image: &DynamicImage) -> Rgb32FImage {
         }
     }
     flat
+}
+
+/// The same in 8 bits.
+pub fn opaque(image: DynamicImage) -> RgbImage {
+    if !image.has_alpha() {
+        return image.into_rgb8();
+    }
+    let given = image.into_rgba8();
+    RgbImage::from_fn(given.width(), given.height(), |x, y| {
+        let [colours @ .., alpha] = given[(x, y)].0.map(u32::from);
+        Rgb(colours.map(|colour| ((alpha * colour + (255 - alpha) * 255 + 127) / 255) as u8))
+    })
 }
 
 /// Whether any pixel is less than opaque.

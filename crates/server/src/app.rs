@@ -16,8 +16,13 @@ use crate::error::{Error, Result};
 use crate::metrics::Metrics;
 use crate::models::{Language, Lease, Models, Running};
 use crate::offer::Kind;
+use crate::pictures::bytes_beside_pictures;
 
+/// The size limit of a body without its pictures, and with them.
 pub const MAX_BODY_BYTES: usize = 4 << 20;
+const MAX_BODY_BYTES_WITH_PICTURES: usize = 64 << 20;
+/// One permit for each body that is being read past [`MAX_BODY_BYTES`].
+static LARGE_BODIES: Semaphore = Semaphore::const_new(16);
 /// How many requests are tokenised at once. Tokenising a text can take a hundred times its size in
 /// memory.
 pub const PREPARATION_THREADS: usize = 4;
@@ -96,7 +101,12 @@ impl App {
     }
 
     pub async fn read_body(&self, body: Body) -> Result<Vec<u8>> {
-        self.in_time(read(body)).await
+        self.in_time(read(body, MAX_BODY_BYTES)).await
+    }
+
+    /// The same for a route that takes pictures.
+    pub async fn read_body_with_pictures(&self, body: Body) -> Result<Vec<u8>> {
+        self.in_time(read(body, MAX_BODY_BYTES_WITH_PICTURES)).await
     }
 
     /// Gives a client only so long to send a body.
@@ -146,14 +156,31 @@ pub fn random_id(length: usize) -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(length).collect()
 }
 
-async fn read(body: Body) -> Result<Vec<u8>> {
-    let (mut pieces, mut bytes) = (body.into_data_stream(), vec![]);
+/// Refuses more bytes than a body may have beside its pictures.
+pub fn check_body_size(bytes: usize) -> Result<()> {
+    check_size(bytes, MAX_BODY_BYTES)
+}
+
+fn check_size(bytes: usize, limit: usize) -> Result<()> {
+    let message = || format!("the body is above the limit of {limit} bytes");
+    if bytes <= limit { Ok(()) } else { Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, message())) }
+}
+
+/// Only pictures may take a body past [`MAX_BODY_BYTES`], since other JSON takes many times its size
+/// once it is parsed.
+async fn read(body: Body, limit: usize) -> Result<Vec<u8>> {
+    let (mut pieces, mut bytes, mut permit) = (body.into_data_stream(), vec![], None);
     while let Some(piece) = pieces.next().await {
         bytes.extend_from_slice(&piece.map_err(Error::invalid)?);
-        if bytes.len() > MAX_BODY_BYTES {
-            let message = format!("the body is above the limit of {MAX_BODY_BYTES} bytes");
-            return Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        check_size(bytes.len(), limit)?;
+        if bytes.len() > MAX_BODY_BYTES && permit.is_none() {
+            check_body_size(bytes_beside_pictures(&bytes))?;
+            permit = Some(LARGE_BODIES.acquire().await);
         }
     }
-    Ok(bytes)
+    if permit.is_none() {
+        return Ok(bytes);
+    }
+    let check = move || check_body_size(bytes_beside_pictures(&bytes)).map(|()| bytes);
+    tokio::task::spawn_blocking(check).await?
 }

@@ -8,6 +8,7 @@ use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use quantmill_engine::drawing::{DrawJob, Pipeline, Planner, to_rgb};
+use quantmill_engine::is_device_lost;
 use quantmill_pictures::image::RgbImage;
 use tokio::sync::{Semaphore, oneshot};
 
@@ -15,6 +16,7 @@ use crate::api::images::{Form, Order};
 use crate::app::{App, Phase};
 use crate::error::{Error, Result, json_response};
 use crate::guard::Client;
+use crate::health::Health;
 use crate::models::Running;
 use crate::offer::Kind;
 
@@ -23,6 +25,7 @@ static EDITS: Semaphore = Semaphore::const_new(16);
 
 /// The handlers' side. The thread ends once this is gone.
 pub struct DrawingWorker {
+    pub health: Health,
     planner: Planner,
     tasks: mpsc::Sender<Task>,
 }
@@ -36,25 +39,29 @@ struct Task {
 impl DrawingWorker {
     pub fn start(mut pipeline: Pipeline) -> std::io::Result<(Self, JoinHandle<()>)> {
         let (planner, (tasks, inbox)) = (pipeline.planner().clone(), mpsc::channel::<Task>());
+        let health = Health::default();
+        let worker = Self { health: health.clone(), planner, tasks };
         let run = move || {
             for task in inbox.iter().filter(|task| !task.client.is_closed()) {
                 let pictures = task.draw(&mut pipeline).map_err(|error| match error {
                     quantmill_engine::Error::PartDoesNotFit { .. } => {
                         Error::in_field("size", error)
                     }
+                    _ if is_device_lost(pipeline.device(), &error) => {
+                        health.lose(&error);
+                        health.check().err().unwrap_or(error.into())
+                    }
                     _ => error.into(),
                 });
                 _ = task.client.send(pictures);
             }
         };
-        Ok((
-            Self { planner, tasks },
-            std::thread::Builder::new().name("drawing".into()).spawn(run)?,
-        ))
+        Ok((worker, std::thread::Builder::new().name("drawing".into()).spawn(run)?))
     }
 
     /// A picture for each seed. Dropping the future cancels them after the current step.
     async fn pictures(&self, job: Arc<DrawJob>, seeds: Vec<u64>) -> Result<Vec<RgbImage>> {
+        self.health.check()?;
         let (client, pictures) = oneshot::channel();
         _ = self.tasks.send(Task { job, seeds, client });
         pictures.await.map_err(|_| Error::internal("the diffusion model has stopped"))?

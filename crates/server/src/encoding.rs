@@ -8,15 +8,18 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use quantmill_engine::encoder::{Encoder, EncoderInput, EncoderSpec};
+use quantmill_engine::is_device_lost;
 use tokio::sync::oneshot;
 
 use crate::error::{Error, Result};
+use crate::health::Health;
 
 pub type Rows = Vec<Vec<f32>>;
 
 /// The handlers' side. The thread ends once this is gone.
 pub struct EncoderWorker {
     pub spec: Arc<EncoderSpec>,
+    pub health: Health,
     jobs: mpsc::Sender<Job>,
 }
 
@@ -32,18 +35,21 @@ impl EncoderWorker {
     pub fn start(encoder: Encoder) -> std::io::Result<(Self, JoinHandle<()>)> {
         let (spec, (jobs, inbox)) = (encoder.spec.clone(), mpsc::channel());
         let thread = std::thread::Builder::new().name("encoder".into());
-        Ok((Self { spec, jobs }, thread.spawn(move || run(encoder, &inbox))?))
+        let health = Health::default();
+        let worker = Self { spec, health: health.clone(), jobs };
+        Ok((worker, thread.spawn(move || run(encoder, &inbox, &health))?))
     }
 
     /// The row of each input. Dropping the future cancels those that have not started.
     pub async fn rows(&self, inputs: Vec<EncoderInput>) -> Result<Rows> {
+        self.health.check()?;
         let (client, rows) = oneshot::channel();
         _ = self.jobs.send(Job { inputs, started: 0, rows: vec![], client });
         rows.await.map_err(|_| Error::internal("the encoder has stopped"))?
     }
 }
 
-fn run(mut encoder: Encoder, inbox: &mpsc::Receiver<Job>) {
+fn run(mut encoder: Encoder, inbox: &mpsc::Receiver<Job>, health: &Health) {
     let mut jobs = VecDeque::new();
     loop {
         if jobs.is_empty() {
@@ -55,7 +61,13 @@ fn run(mut encoder: Encoder, inbox: &mpsc::Receiver<Job>) {
 
         let round = pick_round(&mut jobs, encoder.busy_tokens());
         let inputs = Vec::from_iter(round.iter().map(|&(job, input)| &jobs[job].inputs[input]));
-        let outcome = encoder.run(&inputs).map_err(Error::internal).map(|rows| {
+        let outcome = encoder.run(&inputs).map_err(|error| {
+            if is_device_lost(encoder.device.as_ref(), &error) {
+                health.lose(&error);
+            }
+            health.check().err().unwrap_or(Error::internal(error))
+        });
+        let outcome = outcome.map(|rows| {
             round.iter().zip(rows).for_each(|(&(job, _), row)| jobs[job].rows.push(row));
         });
         // Those that had no turn come first in the next round.

@@ -4,7 +4,7 @@
 //!
 //! 1. `connection` accepts it, and `guard` checks its origin and its key.
 //! 2. Its protocol's parser, in `api`, turns its JSON into a neutral `request::Request`.
-//! 3. `prepare` turns that into prompts and grammars.
+//! 3. `prepare` turns that into prompts and grammars, and has `pictures` decode any that it has.
 //! 4. `worker` runs them on the engine's thread, and `choice` decodes their tokens into deltas.
 //! 5. `respond` hands those to the protocol's writer, and `log` writes a line at the end.
 //!
@@ -24,12 +24,14 @@ mod drawing;
 mod encoding;
 mod error;
 mod guard;
+mod health;
 mod lifecycle;
 mod log;
 mod metrics;
 mod model;
 mod models;
 mod offer;
+mod pictures;
 mod prepare;
 mod request;
 mod respond;

@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
+use quantmill_engine::vision::PictureReader;
 use quantmill_engine::{Adaptation, Engine, SamplingOptions};
 use quantmill_text::reply::{GrammarCompiler, Guide, MarkerTokens};
 use quantmill_text::{ReplySpec, Template, Tokenizer};
@@ -32,6 +33,8 @@ pub struct ServedModel {
     pub context: usize,
     pub vocabulary: usize,
     pub markers: MarkerTokens,
+    /// It is there if the model reads pictures.
+    pub picture_reader: Option<PictureReader>,
     /// Built on first use, since that takes about a second.
     grammars: OnceLock<Result<GrammarCompiler>>,
 }
@@ -50,7 +53,7 @@ impl Model {
         let markers = template.as_ref().map(|template| MarkerTokens::new(&tokenizer, template));
         let markers = markers.unwrap_or_default();
         let (context, vocabulary) = (engine.limits().context, engine.vocabulary());
-        let grammars = OnceLock::new();
+        let (picture_reader, grammars) = (engine.picture_reader().cloned(), OnceLock::new());
         (
             engine,
             ServedModel {
@@ -61,6 +64,7 @@ impl Model {
                 context,
                 vocabulary,
                 markers,
+                picture_reader,
                 grammars,
             },
         )

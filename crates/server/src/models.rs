@@ -165,9 +165,15 @@ impl Models {
             .map_err(|_| Error::internal("the model is of another kind than was offered"))
     }
 
-    /// Fails once a language model's device is lost.
+    /// Fails once the device of any model in memory is lost.
     pub fn health(&self) -> Result<()> {
-        self.workers().try_for_each(|(_, worker)| worker.health())
+        let mut guards = self.entries.iter().filter_map(|entry| entry.running.try_read().ok());
+        guards.try_for_each(|running| match &*running {
+            Some(Running::Language(language)) => language.worker.health(),
+            Some(Running::Encoder(worker)) => worker.health.check(),
+            Some(Running::Drawing(worker)) => worker.health.check(),
+            None => Ok(()),
+        })
     }
 
     /// The name and the load of the first language model that is in memory.

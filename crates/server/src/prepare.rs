@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use quantmill_engine::{self as engine, Adaptation, GenerationConfig, RequestGroup, RequestKind};
 use quantmill_text::reply::{Guide, ReplyDecoder};
-use quantmill_text::{ReplyOptions, ReplySpec};
+use quantmill_text::{PictureRun, PictureText, ReplyOptions, ReplySpec};
 
 use crate::choice::Echo;
 use crate::error::{Error, Result};
 use crate::model::ServedModel;
+use crate::pictures;
 use crate::request::{Input, Request};
 
 /// One choice: the request for the engine, and what decodes and constrains its tokens.
@@ -29,10 +30,16 @@ pub fn choices(
     request: &Request,
     adaptation: Adaptation,
 ) -> Result<Vec<ChoiceRequest>> {
-    let (prompts, spec) = prompts(served, request, served.context)?;
+    let reader = served.picture_reader.as_ref();
+    let read = |reader| pictures::read(reader, &request.pictures, served.context);
+    let pictures = reader.map_or(Ok(vec![]), read)?;
+    let texts = Vec::from_iter(pictures.iter().map(|picture| picture.text.clone()));
+    let (prompts, runs, spec) = prompts(served, request, &texts, served.context)?;
+    let pictures = reader.map(|reader| reader.place(&pictures, &runs)).unwrap_or_default();
     let mut params = generation(served, request);
     let group = RequestGroup::unique();
     let engine_request = |prompt: &[u32], params| engine::Request {
+        pictures: pictures.clone(),
         scope: request.scope,
         group,
         ..engine::Request::new(prompt.into(), RequestKind::Generate(params), adaptation)
@@ -68,13 +75,14 @@ pub fn choices(
     Ok(choices)
 }
 
-/// The tokens of each prompt, and the spec of their replies. A text that has no hope of fitting in
-/// `limit` tokens is refused before it is tokenised whole.
+/// The tokens of each prompt, where a chat's pictures are, and the spec of the replies. A text that has
+/// no hope of fitting in `limit` tokens is refused before it is tokenised whole.
 pub fn prompts(
     served: &ServedModel,
     request: &Request,
+    pictures: &[PictureText],
     limit: usize,
-) -> Result<(Vec<Vec<u32>>, ReplySpec)> {
+) -> Result<(Vec<Vec<u32>>, Vec<PictureRun>, ReplySpec)> {
     let tokenizer = &served.tokenizer;
     let prompts: quantmill_text::Result<_> = match &request.input {
         Input::Chat(chat) => {
@@ -82,8 +90,8 @@ pub fn prompts(
                 "the model has no chat template; use /v1/completions, or serve with --template";
             let template = served.template.as_ref().ok_or_else(|| Error::invalid(cure))?;
             let options = ReplyOptions { max_prompt_tokens: limit, ..request.reply.clone() };
-            let (prompt, spec) = tokenizer.prepare_chat(template, chat, &options)?;
-            return Ok((vec![prompt.ids], spec));
+            let (prompt, spec) = tokenizer.prepare_chat_with(template, chat, pictures, &options)?;
+            return Ok((vec![prompt.ids], prompt.pictures, spec));
         }
         Input::Texts { texts, add_bos } => {
             let encode = |text: &String| {
@@ -98,7 +106,8 @@ pub fn prompts(
             gaps.iter().map(|gap| tokenizer.encode_infill(gap, limit)).collect()
         }
     };
-    Ok((prompts?, ReplySpec::completion(request.reply.constraint.clone(), served.markers.clone())))
+    let spec = ReplySpec::completion(request.reply.constraint.clone(), served.markers.clone());
+    Ok((prompts?, vec![], spec))
 }
 
 /// Whether tokenising `text` puts a BOS token before it that it does not spell.

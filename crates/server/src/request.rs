@@ -14,6 +14,8 @@ pub struct Request {
     /// The client's scope, narrowed to one of its own users if the request names one.
     pub scope: CacheScope,
     pub input: Input,
+    /// The file of each picture of a chat, in base64.
+    pub pictures: Vec<String>,
     pub reply: ReplyOptions,
     /// Only what the request itself has chosen.
     pub sampling: SamplingOptions,

@@ -87,7 +87,7 @@ async fn generate(
     body: Body,
     parser: Parser<Parsed>,
 ) -> Result<Response> {
-    let body = app.read_body(body).await?;
+    let body = app.read_body_with_pictures(body).await?;
     let mut places = app.take_places(1, &client.connection)?;
     let (body, lease) = app.language_model(body).await?;
     lease.worker.health()?;
@@ -135,7 +135,7 @@ async fn generate(
 
 fn tokenizing(parser: Parser<Vec<u8>>) -> Route {
     post(async move |State(app): Shared, Extension(client): Extension<Client>, body: Body| {
-        let body = app.read_body(body).await?;
+        let body = app.read_body_with_pictures(body).await?;
         let (_place, shared) = (app.take_places(1, &client.connection)?, app.clone());
         let (body, served) =
             app.language_model(body).await.map(|(body, it)| (body, it.served.clone()))?;

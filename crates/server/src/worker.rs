@@ -5,15 +5,15 @@
 //! is already running the next step.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use axum::http::StatusCode;
 use quantmill_engine::{Engine, Event, EventKind, Request, RequestId, SchedulerStats};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::error::{Error, Result};
+use crate::health::Health;
 
 /// A step waits at most 1/4 of its own duration for grammar masks that are being computed. A request
 /// whose mask comes later sits that step out.
@@ -41,7 +41,7 @@ enum Command {
 
 struct Status {
     stats: Mutex<SchedulerStats>,
-    failure: OnceLock<String>,
+    health: Health,
 }
 
 /// The handlers' side. The thread ends once this and all clones are gone.
@@ -61,13 +61,12 @@ impl Worker {
             }
         });
         let stats = Mutex::new(engine.scheduler().stats());
-        let status = Arc::new(Status { stats, failure: OnceLock::new() });
+        let status = Arc::new(Status { stats, health: Health::default() });
         let clients = HashMap::new();
         let mut thread = Thread { engine, inbox, outbox, clients, status: status.clone() };
         let handle = std::thread::Builder::new().name("engine".into()).spawn(move || {
             if let Err(error) = thread.run() {
-                tracing::error!("{error}; every request fails until the server is restarted");
-                _ = thread.status.failure.set(error.to_string());
+                thread.status.health.lose(error);
             }
         })?;
         Ok((Self { commands, status }, handle))
@@ -86,9 +85,7 @@ impl Worker {
 
     /// Fails once the device is lost.
     pub fn health(&self) -> Result<()> {
-        self.status.failure.get().map_or(Ok(()), |failure| {
-            Err(Error::new(StatusCode::SERVICE_UNAVAILABLE, failure).with_code("device_lost"))
-        })
+        self.status.health.check()
     }
 }
 
@@ -221,6 +218,6 @@ impl Thread {
 /// Even after a panic, there is a failure to report before any client finds its channel closed.
 impl Drop for Thread {
     fn drop(&mut self) {
-        _ = self.status.failure.set("the engine has stopped".into());
+        self.status.health.end("the engine has stopped");
     }
 }

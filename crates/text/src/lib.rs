@@ -16,7 +16,7 @@ mod syntax;
 mod template;
 mod tokenizer;
 
-pub use chat::{Chat, Prompt};
+pub use chat::{Chat, PictureRun, PictureText, Prompt};
 pub use error::{Error, Result};
 pub use reply::options::{Constraint, ReplyOptions, ToolChoice};
 pub use reply::spec::ReplySpec;

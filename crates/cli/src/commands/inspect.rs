@@ -8,6 +8,8 @@ use quantmill_engine::{Bytes, Draft, EngineBuilder, EngineConfig, MemoryEstimate
 use quantmill_files::{Dtype, Entry, ModelFiles};
 use quantmill_graph::{Device, Heads, Oracle};
 use quantmill_models::autoencoder::{Autoencoder, AutoencoderFiles};
+use quantmill_models::encoder::is_encoder;
+use quantmill_models::vision::has_tower;
 use quantmill_models::{Architecture, Blueprint, Head, Parameter, Parameters};
 use quantmill_quant::{Encoding, Planes};
 use serde_json::{Value, json};
@@ -78,6 +80,9 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     // The formats come first, since they are of use even for a model that cannot be run.
     let (table, mut json) = formats(files.entries());
     common.output.text(table)?;
+    if is_encoder(&files) {
+        return inspect_encoder(&files, json, args, common);
+    }
     let mut builder = common.builder(files, None)?;
     if let Some(warning) = builder.find_drafter(Draft::Auto, Vec::new)? {
         note(format_args!("warning: {warning}"));
@@ -97,6 +102,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     if let Some(drafter) = &blueprint.drafter {
         lines.push(("drafter", format!("an MTP block of {}", Bytes(drafter.weight_bytes()?))));
     }
+    lines.extend(has_tower(&files).then(|| ("pictures", "through its own vision tower".into())));
     lines.push(("memory", format!("{memory} for {context} tokens")));
     let described = placement.as_ref().map(Placement::to_string);
     lines.push(("placement", described.unwrap_or_else(|error| format!("none: {error}"))));
@@ -125,6 +131,44 @@ fn shares(placement: &Placement, memory: MemoryEstimate) -> Value {
         [] => json!([share(&placement.device.caps().id, "everything", memory.total().0)]),
         all => all.iter().map(|it| share(&it.device, &it.contents, it.bytes)).collect(),
     }
+}
+
+fn inspect_encoder(
+    files: &ModelFiles,
+    mut json: Value,
+    args: &Args,
+    common: &Common,
+) -> Result<()> {
+    let builder = common.encoder_builder(files, args.ctx)?;
+    let (blueprint, model) = (&builder.blueprint, &builder.blueprint.model.architecture);
+    let kind = if blueprint.stages.scoring.is_some() { "reranker" } else { "embedder" };
+    let pooling = format!("{:?}", blueprint.stages.pooling).to_lowercase();
+    let (context, memory) = (builder.spec.context, builder.memory(&Oracle::default())?);
+    let dimensions = blueprint.stages.scoring.is_none().then(|| blueprint.width());
+    let mut lines = vec![
+        ("architecture", format!("{} {kind}", model.name)),
+        ("layers", format!("{}, {} wide", model.layers(), model.hidden())),
+        ("vocabulary", blueprint.vocabulary().to_string()),
+        ("context", model.context.to_string()),
+        ("pooling", pooling.clone()),
+    ];
+    lines.extend(dimensions.map(|count| ("dimensions", count.to_string())));
+    lines.push(("memory", format!("{memory} for texts of up to {context} tokens")));
+    if args.verify {
+        verify(&blueprint.model.parameters)?;
+        lines.push(("verified", "all numbers and scales are finite".into()));
+    }
+    json["architecture"] = model.name.into();
+    json["kind"] = kind.into();
+    json["layers"] = model.layers().into();
+    json["hidden"] = model.hidden().into();
+    json["vocabulary"] = blueprint.vocabulary().into();
+    json["context"] = model.context.into();
+    json["pooling"] = pooling.into();
+    json["dimensions"] = dimensions.into();
+    json["memory"] = json!({ "context": context, "total_bytes": memory.0 });
+    json["verified"] = args.verify.into();
+    print(&lines, json, common)
 }
 
 fn inspect_autoencoder(files: AutoencoderFiles, args: &Args, common: &Common) -> Result<()> {

@@ -10,6 +10,7 @@ pub mod draw;
 pub mod embed;
 pub mod inspect;
 pub mod perplexity;
+mod picture_flags;
 pub mod run;
 mod sampling_flags;
 pub mod serve;

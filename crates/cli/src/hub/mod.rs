@@ -21,11 +21,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use quantmill_engine::drafters_beside;
+use quantmill_engine::vision::projectors_beside;
 
 use self::cache::Repository;
 use self::client::Client;
 use self::id::Id;
-use self::selection::NoDrafter;
+use self::selection::NoCompanion;
 use self::settings::Settings;
 use crate::output::note;
 
@@ -38,6 +39,8 @@ pub enum Need {
     Adapter,
     /// The file `mtp-*.gguf` that goes with a GGUF model.
     Drafter,
+    /// The `mmproj` file that goes with a GGUF model.
+    Projector,
     /// A diffusion model's transformer, and perhaps these other parts of its pipeline.
     Diffusion {
         text_encoder: bool,
@@ -67,18 +70,24 @@ pub fn drafters_of(model: &str) -> Vec<PathBuf> {
     if Path::new(model).exists() {
         return drafters_beside(Path::new(model));
     }
-    let settings = Settings::from_variables(|name| std::env::var(name).ok()).ok();
-    let fetch =
-        |settings: Settings| fetch_drafter(&settings, &Id::parse(model, &settings.endpoint)?);
-    Vec::from_iter(settings.and_then(fetch))
+    Vec::from_iter(fetch_companion(model, Need::Drafter, "a drafter"))
+}
+
+/// The same for its vision tower.
+pub fn projectors_of(model: &str) -> Vec<PathBuf> {
+    if Path::new(model).exists() {
+        return projectors_beside(Path::new(model));
+    }
+    Vec::from_iter(fetch_companion(model, Need::Projector, "an mmproj file"))
 }
 
 /// Most repositories have none, and the model runs without it, so only a failed download is told.
-fn fetch_drafter(settings: &Settings, id: &Id) -> Option<PathBuf> {
-    let fetched = fetch(settings, id, Need::Drafter);
-    let is_failure = |error: &&anyhow::Error| !settings.offline && !error.is::<NoDrafter>();
+fn fetch_companion(model: &str, need: Need, what: &str) -> Option<PathBuf> {
+    let settings = Settings::from_variables(|name| std::env::var(name).ok()).ok()?;
+    let fetched = fetch(&settings, &Id::parse(model, &settings.endpoint)?, need);
+    let is_failure = |error: &&anyhow::Error| !settings.offline && !error.is::<NoCompanion>();
     if let Some(error) = fetched.as_ref().err().filter(is_failure) {
-        note(format_args!("warning: the search for a drafter has failed: {error:#}"));
+        note(format_args!("warning: the search for {what} has failed: {error:#}"));
     }
     fetched.ok()
 }
@@ -97,7 +106,8 @@ fn fetch(settings: &Settings, id: &Id, need: Need) -> Result<PathBuf> {
         });
     }
     // It tries for less long where it can do without the hub.
-    let client = Client::new(settings, &id.repository, cached.is_some() || need == Need::Drafter);
+    let is_optional = matches!(need, Need::Drafter | Need::Projector);
+    let client = Client::new(settings, &id.repository, cached.is_some() || is_optional);
     match (download(&client, &repository, id, need), cached) {
         (Err(error), Some(path)) => {
             note(format_args!("warning: {error:#}\nusing the cached copy, {}", path.display()));

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use quantmill_engine::rank_drafters;
+use quantmill_engine::vision::rank_projectors;
 use quantmill_files::shard_paths;
 
 use super::Need;
@@ -24,6 +25,8 @@ const SMALL_FILES: &[&str] = &[
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
@@ -44,21 +47,24 @@ pub struct Selection {
     pub entry: String,
 }
 
-/// The error for [`Need::Drafter`] if a repository has none.
+/// The error for [`Need::Drafter`] or [`Need::Projector`] if a repository has no file of this pattern.
 #[derive(Debug)]
-pub struct NoDrafter;
+pub struct NoCompanion(&'static str);
 
-impl fmt::Display for NoDrafter {
+impl fmt::Display for NoCompanion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the repository has no mtp-*.gguf")
+        write!(f, "the repository has no {}", self.0)
     }
 }
 
 impl Id {
     /// Picks from the repository's `files`.
     pub fn select(&self, files: &[String], need: Need) -> Result<Selection> {
-        if need == Need::Drafter {
-            return self.drafter(files);
+        match (need, &self.selector) {
+            (Need::Projector, Selector::File(file)) if !is_model(file) => {}
+            (Need::Projector, _) => return self.companion(files, rank_projectors, "mmproj*.gguf"),
+            (Need::Drafter, _) => return self.companion(files, rank_drafters, "mtp-*.gguf"),
+            _ => {}
         }
         if let Some(selection) = self.select_for_diffusion(files, need)? {
             return Ok(selection);
@@ -100,10 +106,15 @@ impl Id {
         Ok(Selection { files: config.into_iter().chain(parts).collect(), entry: first.into() })
     }
 
-    /// The drafter whose name is most like that of the model's file.
-    fn drafter(&self, files: &[String]) -> Result<Selection> {
-        let ranked = rank_drafters(&self.select(files, Need::Model)?.entry, files);
-        let Some(&entry) = ranked.first() else { bail!(NoDrafter) };
+    /// The file that `rank` puts first for the model's file.
+    fn companion(
+        &self,
+        files: &[String],
+        rank: for<'a> fn(&str, &'a [String]) -> Vec<&'a str>,
+        pattern: &'static str,
+    ) -> Result<Selection> {
+        let ranked = rank(&self.select(files, Need::Model)?.entry, files);
+        let Some(&entry) = ranked.first() else { bail!(NoCompanion(pattern)) };
         let files = self.with_shards(files, &[entry])?.into_iter().collect();
         Ok(Selection { files, entry: entry.into() })
     }

@@ -85,3 +85,12 @@ fn what_an_encoder_cannot_do_is_refused_with_its_cause() {
         assert!(outcome.stderr.contains(cause), "{cause}: {}", outcome.stderr);
     }
 }
+
+#[test]
+fn inspect_describes_embedders_and_rerankers() {
+    for (model, kind) in [("bert/model.gguf", "embedder"), ("qwen3-reranker", "reranker")] {
+        let facts = &crate::objects(&format!("inspect encoders/{model} --verify"), &[])[0];
+        let width = expected(model)["embeddings"][0].as_array().map(Vec::len);
+        assert_eq!((&facts["kind"], &facts["dimensions"]), (&kind.into(), &width.into()));
+    }
+}

@@ -6,6 +6,7 @@ mod draw;
 mod embed;
 #[cfg(unix)]
 mod outputs;
+mod pictures;
 mod released;
 mod sampling;
 mod serve;

@@ -63,10 +63,18 @@ impl EngineBuilder {
 
 /// The files `mtp-*.gguf` in the folder of the file `model`, likeliest to be its drafter first.
 pub fn drafters_beside(model: &Path) -> Vec<PathBuf> {
+    ranked_beside(model, rank_drafters)
+}
+
+/// The files in the folder of the file `model` that `rank` picks by their names, in its order.
+pub(crate) fn ranked_beside(
+    model: &Path,
+    rank: for<'a> fn(&str, &'a [String]) -> Vec<&'a str>,
+) -> Vec<PathBuf> {
     let folder = model.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let names = Vec::from_iter(entries.filter_map(|entry| entry.file_name().into_string().ok()));
-    let ranked = rank_drafters(&model.file_name().unwrap_or_default().to_string_lossy(), &names);
+    let ranked = rank(&model.file_name().unwrap_or_default().to_string_lossy(), &names);
     ranked.into_iter().map(|name| folder.join(name)).collect()
 }
 

@@ -56,17 +56,23 @@ impl Follower {
     }
 
     /// Has `target` run the step that was planned last, and runs the drafter on the same rows.
-    pub fn submit_with(&mut self, target: &mut dyn Executable, plan: &Scheduler) -> Result<()> {
+    /// `inputs` are the target's.
+    pub fn submit_with(
+        &mut self,
+        target: &mut dyn Executable,
+        inputs: &[&[f32]],
+        plan: &Scheduler,
+    ) -> Result<()> {
         let step = plan.last_planned();
         if self.kind == DraftKind::Mtp {
             // It reads the hidden state and the tokens that the step is going to leave.
-            target.submit(step, &[])?;
+            target.submit(step, inputs)?;
             // After an error, the caller takes the target's step not to be in flight.
             self.submit(step, &plan.following_tokens()).inspect_err(|_| _ = target.wait())
         } else {
             // It may read the tokens of the step before, which this one is going to replace.
             self.submit(step, &step.tokens)?;
-            Ok(target.submit(step, &[])?)
+            Ok(target.submit(step, inputs)?)
         }
     }
 

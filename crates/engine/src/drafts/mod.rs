@@ -19,6 +19,7 @@ use std::fmt::Debug;
 use quantmill_graph::{Batch, MAX_DECODE_ROWS, NO_TOKEN};
 
 pub use self::costs::StepCosts;
+pub(crate) use self::find::ranked_beside;
 pub use self::find::{drafters_beside, rank_drafters};
 pub(crate) use self::follower::Follower;
 pub use self::ngram::NgramDrafter;

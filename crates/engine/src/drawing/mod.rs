@@ -83,6 +83,11 @@ impl Pipeline {
         &self.planner
     }
 
+    /// Where it runs.
+    pub fn device(&self) -> &dyn Device {
+        self.parts.device.as_ref()
+    }
+
     /// Checks that each part fits on the device, if need be alone.
     pub fn check_fits(&self, job: &DrawJob) -> Result<()> {
         self.parts.check_fits(self.planner.rows(job))

@@ -72,6 +72,7 @@ impl EncoderBuilder {
         let program = self.blueprint.load(device, limits, self.precision)?;
         Ok(Encoder {
             spec: self.spec.clone(),
+            device: device.clone(),
             executable: device.compile(&program, limits)?,
             limits,
             step_tokens: self.step_tokens(caps),

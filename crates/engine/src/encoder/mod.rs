@@ -6,7 +6,7 @@ mod inputs;
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use quantmill_graph::{AXES, Batch, Executable, Limits, OutputRow};
+use quantmill_graph::{AXES, Batch, Device, Executable, Limits, OutputRow};
 use quantmill_models::encoder::{POSITION_AXIS, TYPE_AXIS};
 
 pub use self::builder::EncoderBuilder;
@@ -17,6 +17,8 @@ use crate::{Error, Result};
 pub struct Encoder {
     /// What makes its inputs, and reads its rows. That needs no device, so any thread can do it.
     pub spec: Arc<EncoderSpec>,
+    /// Where it runs.
+    pub device: Arc<dyn Device>,
     executable: Box<dyn Executable>,
     limits: Limits,
     /// A step takes no further text that would bring it past this. One text may be longer.

@@ -74,7 +74,7 @@ impl Scheduler {
 
     /// The same with the rows of one phase, or of both.
     fn fill_with(&mut self, phase: Option<Phase>) -> Vec<Chunk> {
-        let budget = self.token_budget();
+        let budget = self.token_budget().max(self.budget_for_pictures());
         let is_ready = |task: &Task| {
             task.adaptation.variant == self.variant
                 && phase.is_none_or(|phase| phase == task.phase())
@@ -158,6 +158,7 @@ impl Scheduler {
         };
         let ids = task.ids(start..end).chain(task.drafts.iter().copied());
         let rows = batch.push(ids, start, task.pages.iter());
+        task.pictures.describe(batch);
         batch.set_slots(slots);
         batch.set_row_slots(task.slot.row_slots());
         batch.adapters.resize(rows.end, task.adaptation.adapter.map_or(NO_ADAPTER, |(id, _)| id));

@@ -9,6 +9,7 @@
 
 mod admission;
 mod batching;
+mod pictures;
 mod speculation;
 
 use std::collections::{HashSet, VecDeque};

@@ -1,6 +1,6 @@
 //! Gemma 3: a norm before and after each branch, GELU, and five sliding layers to each full one.
 
-use quantmill_graph::{Activation, Value};
+use quantmill_graph::{Activation, Mask, Value};
 use serde_json::json;
 
 use super::{Family, GgufConvention, llama, qwen3};
@@ -65,6 +65,8 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
     let scalar = if layers == LAYERS_OF_27B { hidden / heads.query } else { heads.dim };
     let full = Attention {
         scale: keys.or(QUERY_SCALAR, scalar as f32)?.sqrt().recip(),
+        // The rows of a picture see each other both ways.
+        mask: if decoder.reads_pictures { Mask::ByRow } else { Mask::Causal },
         ..qwen3::attention(keys, &decoder, &full_rope)?
     };
     let mlp = Mlp { activation: Activation::Gelu, ..Mlp::read(keys)? };

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use quantmill_graph::{Activation, Heads, Value};
+use quantmill_graph::{Activation, Heads, Mask, Value};
 use quantmill_quant::Shape;
 use serde::Deserialize;
 use serde_json::json;
@@ -18,7 +18,7 @@ use crate::keys::{self, FileKind, Key, Keys, MAX_SIZE, Unit, all_but_every, with
 use crate::layers::{Attention, Decoder, KeysValues, Layer, Mlp, Moe, RmsNorm, checked_heads};
 use crate::names::NameTable;
 use crate::trace::Trace;
-use crate::{Error, ParameterKind, Result};
+use crate::{Error, ParameterKind, Result, vision};
 
 pub const FAMILY: Family = Family {
     model_types: &["gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"],
@@ -83,6 +83,13 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
 
     let mut x = decoder.embed(model)?;
     let mut inputs = LayerInputs::of(keys, model, &decoder, x)?;
+    // In the sliding layers of the large sizes, the rows of a picture see each other both ways. GGUF
+    // has no key for that, but those sizes are the ones without per-layer inputs.
+    let implied = keys.kind() == FileKind::Gguf && inputs.is_none();
+    let stated = keys.has("use_bidirectional_attention");
+    let sees_both_ways = decoder.reads_pictures && (stated || implied);
+    // transformers lets them do so in the 12B's full layers too.
+    let in_all_layers = keys.tower == Some(vision::GEMMA4_UNIFIED);
     for (index, &window) in windows.iter().enumerate() {
         if index == first_sharing {
             // No later position reads anything from the remaining layers.
@@ -92,8 +99,11 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
             }
         }
         let layer = &mut model.layer(index);
+        let is_by_row =
+            sees_both_ways && (window.is_some() || in_all_layers) && index < first_sharing;
         let attention = Attention {
             heads: heads[index],
+            mask: if is_by_row { Mask::ByRow } else { Mask::Causal },
             window,
             rope: Some(if window.is_some() { &sliding_rope } else { &full_rope }),
             keys_values: keys_values(keys, layer, &windows[..=index], first_sharing)?,

@@ -1,4 +1,4 @@
-//! Llama 2 and 3, and the many models that copy them, such as SmolLM2.
+//! Llama 2 and 3, and the many models that copy them, such as SmolLM2 and SmolVLM's decoder.
 
 use quantmill_graph::Value;
 
@@ -10,14 +10,14 @@ use crate::names::NameTable;
 use crate::trace::Trace;
 
 pub const FAMILY: Family = Family {
-    model_types: &["llama"],
+    model_types: &["llama", "idefics3", "smolvlm"],
     defaults: r#"{
         "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
         "num_hidden_layers": 32, "num_attention_heads": 32,
         "max_position_embeddings": 2048, "rms_norm_eps": 1e-6
     }"#,
     names: &[NAMES],
-    unused: &[],
+    unused: &["model.vision_model.", "model.connector."],
     gguf: GgufConvention::interleaved("llama"),
     build,
 };

@@ -30,6 +30,8 @@ mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen3_vl;
+pub mod qwen3_vl_moe;
 mod smollm3;
 
 use quantmill_graph::Value;
@@ -48,6 +50,8 @@ pub const FAMILIES: &[Family] = &[
     qwen2_moe::FAMILY,
     qwen3::FAMILY,
     qwen3_moe::FAMILY,
+    qwen3_vl::FAMILY,
+    qwen3_vl_moe::FAMILY,
     qwen3_next::FAMILY,
     qwen3_5::FAMILY,
     qwen3_5_moe::FAMILY,

@@ -44,9 +44,10 @@ const RECURRENT_LAYERS: Key =
 const ATTENTION_INTERVAL: Key = Key::new("full_attention_interval", "full_attention_interval", "");
 /// How M-RoPE divides the pairs among an image's axes. For text it is plain RoPE.
 const ROPE_SECTIONS: Key = Key::new("", "rope.dimension_sections", "");
+pub const DEFAULT_SECTIONS: [u32; 3] = [11, 11, 10];
 
 fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
-    record_rope_sections(keys)?;
+    record_rope_sections(keys, DEFAULT_SECTIONS)?;
     let mlp = Mlp::read(keys)?;
     build_with(keys, model, true, |_, _, _| Ok(&mlp))
 }
@@ -63,7 +64,9 @@ pub fn build_with<'a>(
     let norm = RmsNorm { zero_centred: true, ..plain.norm };
     let decoder = Decoder { norm, mlp_norm_name: "post_attention_norm", ..plain };
     let rope = keys.partial_rope(decoder.heads.dim)?;
-    let attention = Attention { output_gate: true, ..qwen3::attention(keys, &decoder, &rope)? };
+    let rope_sections = rope_sections(keys);
+    let attention =
+        Attention { output_gate: true, rope_sections, ..qwen3::attention(keys, &decoder, &rope)? };
     let delta_net = DeltaNet::read(keys, &decoder, tiled)?;
     let default = all_but_every(keys.stated_or(ATTENTION_INTERVAL, 4)?, decoder.layers);
     let recurrent = keys.per_layer(RECURRENT_LAYERS, decoder.layers)?.unwrap_or(default);
@@ -83,13 +86,21 @@ pub fn build_with<'a>(
 }
 
 /// llama.cpp refuses a file without four sections.
-pub fn record_rope_sections(keys: &mut Keys) -> Result<()> {
-    let in_config = keys.config_or("rope_parameters", json!({}))?["mrope_section"].clone();
+pub fn record_rope_sections(keys: &mut Keys, default: [u32; 3]) -> Result<()> {
+    // transformers 4 calls the table `rope_scaling`.
+    let table = keys.config_or("rope_parameters", json!({}))?;
+    let in_config = keys.config_or("rope_scaling", table)?["mrope_section"].clone();
     let given = keys.peek(ROPE_SECTIONS)?.or(serde_json::from_value(in_config).ok());
-    let mut sections: Vec<u32> = given.unwrap_or(vec![11, 11, 10]);
+    let mut sections: Vec<u32> = given.unwrap_or(default.into());
     sections.resize(4, 0);
     keys.record(ROPE_SECTIONS, sections);
     Ok(())
+}
+
+/// The recorded sections, if the model reads pictures.
+pub fn rope_sections(keys: &Keys) -> Option<[usize; 3]> {
+    let [time, row, column, _] = keys.recorded::<[usize; 4]>(ROPE_SECTIONS)?;
+    keys.tower.map(|_| [time, row, column])
 }
 
 fn translate_ollamas_keys(keys: &mut Keys) {

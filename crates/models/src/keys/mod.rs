@@ -42,6 +42,8 @@ pub struct Keys {
     values: Values,
     /// A GGUF file is refused for a key that its family never asks for.
     from_gguf_file: bool,
+    /// The name of the vision tower that the model is being traced with, if any.
+    pub tower: Option<&'static str>,
     asked: HashSet<String>,
     settings: Settings,
 }
@@ -70,7 +72,7 @@ impl Keys {
         values.extend(
             config["text_config"].as_object().or(config.as_object()).cloned().unwrap_or_default(),
         );
-        for name in ["model_type", "quantization_config", "tie_word_embeddings"] {
+        for name in ["model_type", "quantization_config", "tie_word_embeddings", "vision_config"] {
             values.extend(config.get(name).map(|value| (name.into(), value.clone())));
         }
         Self::new(FileKind::Checkpoint, "", values)
@@ -89,7 +91,8 @@ impl Keys {
 
     pub fn new(kind: FileKind, prefix: &str, values: Values) -> Self {
         let (asked, settings) = Default::default();
-        Self { kind, prefix: prefix.into(), values, from_gguf_file: false, asked, settings }
+        let (prefix, from_gguf_file, tower) = (prefix.into(), false, None);
+        Self { kind, prefix, values, from_gguf_file, tower, asked, settings }
     }
 
     pub fn kind(&self) -> FileKind {
@@ -134,6 +137,10 @@ impl Keys {
     pub fn record<T: Serialize>(&mut self, key: Key, value: T) -> T {
         self.settings.set(Setting { key, value: json!(value), is_default: false });
         value
+    }
+
+    pub fn recorded<T: DeserializeOwned>(&self, key: Key) -> Option<T> {
+        self.settings.get(key)
     }
 
     pub fn has_recorded(&self, key: Key) -> bool {

@@ -13,6 +13,8 @@ pub struct Attention<'a> {
     pub heads: Heads,
     /// `None` for a layer without positions (NoPE).
     pub rope: Option<&'a Rope>,
+    /// M-RoPE: how many pairs turn by a picture's time, by its row and by its column.
+    pub rope_sections: Option<[usize; 3]>,
     pub mask: Mask,
     /// How many positions a row sees, its own included.
     pub window: Option<usize>,
@@ -62,6 +64,7 @@ impl<'a> Attention<'a> {
         Self {
             heads: decoder.heads,
             rope: Some(rope),
+            rope_sections: None,
             mask: Mask::Causal,
             window: None,
             qk_norm: None,
@@ -90,7 +93,13 @@ impl<'a> Attention<'a> {
         let dim = self.heads.dim;
         let frequencies = self.rope.map_or(vec![0.0; dim / 2], |rope| rope.frequencies(dim));
         let magnitude = self.rope.map_or(1.0, |rope| rope.magnitude as f32);
-        graph::Rope { frequencies: layer.constant("rope", frequencies), magnitude, axes: None }
+        // The pairs take the three axes in turn, until a section is used up.
+        let axes = self.rope_sections.map(|sections| {
+            let axis = |pair: usize| if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 };
+            let axes = (0..frequencies.len()).map(|pair| axis(pair) as f32);
+            layer.constant("rope_axes", axes.collect())
+        });
+        graph::Rope { frequencies: layer.constant("rope", frequencies), magnitude, axes }
     }
 
     /// The step's keys and values, unless it shares them.

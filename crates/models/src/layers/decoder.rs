@@ -1,6 +1,6 @@
 //! The frame of a decoder-only language model: its embedding, pre-norm blocks and head.
 
-use quantmill_graph::{Heads, Residual, Value, Weight};
+use quantmill_graph::{Heads, Residual, Rows, Value, Weight};
 use quantmill_quant::Shape;
 
 use super::{Layer, RmsNorm};
@@ -29,6 +29,8 @@ pub struct Decoder {
     pub logit_divisor: f32,
     /// Logits become `softcap * tanh(logit / softcap)`.
     pub logit_softcap: Option<f32>,
+    /// Whether a vision tower's rows take the place of some tokens' embeddings.
+    pub reads_pictures: bool,
 }
 
 impl Decoder {
@@ -60,13 +62,25 @@ impl Decoder {
             residual_scale: 1.0,
             logit_divisor: 1.0,
             logit_softcap: None,
+            reads_pictures: keys.tower.is_some(),
         })
     }
 
     /// The hidden state of each token, before the first layer.
     pub fn embed(&self, model: &mut Trace) -> Result<Value> {
         let table = self.embedding(model);
-        Ok(model.ops().embed(&table, self.embedding_scale)?)
+        let embedded = model.ops().embed(&table, self.embedding_scale)?;
+        if !self.reads_pictures {
+            return Ok(embedded);
+        }
+        let rows = self.picture_rows(model)?;
+        Ok(model.ops().join(embedded, rows)?)
+    }
+
+    /// An input for the tower's next output, with a row for each token that stands for part of a
+    /// picture.
+    pub fn picture_rows(&self, model: &mut Trace) -> Result<Value> {
+        Ok(model.ops().input_in(Rows::Patches, self.hidden)?)
     }
 
     /// Declares the table of token rows.

@@ -10,6 +10,7 @@ mod devices;
 mod exercise;
 mod generation;
 mod kernels;
+mod pictures;
 mod placement;
 mod promises;
 mod published;

@@ -10,7 +10,7 @@ use quantmill_models::architectures;
 use serde_json::{Value, json};
 
 use crate::architectures::MODELS;
-use crate::{blueprint, fixture};
+use crate::{blueprint, fixture, pictures};
 
 /// A column's heading, which in lower case names its file of results, and what it stands for.
 const BACK_ENDS: &[(&str, &str)] = &[
@@ -132,7 +132,8 @@ fn formats() -> String {
 }
 
 fn models() -> String {
-    let models: Vec<_> = MODELS.iter().map(|it| blueprint(&fixture(it))).collect();
+    let models: Vec<_> =
+        MODELS.iter().chain(&pictures::MODELS).map(|it| blueprint(&fixture(it))).collect();
     let others = ["bert", "flux.2-klein", "z-image"].map(|name| {
         (name.into(), vec![format!("`{name}`"), "yes".into(), yes(name == "z-image"), yes(false)])
     });

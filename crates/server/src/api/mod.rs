@@ -43,6 +43,7 @@ pub struct Context<'a> {
     /// The client's own scope.
     pub scope: CacheScope,
     pub leftovers: Leftovers,
+    pub body_bytes: usize,
 }
 
 pub type Parser<T> = fn(&mut Fields, &mut Context) -> Result<T>;
@@ -58,7 +59,8 @@ pub fn parse<T>(
     parser: Parser<T>,
 ) -> Result<T> {
     let mut fields = Fields::of_body(body)?;
-    let mut context = Context { app, served, scope: client.scope, leftovers: Leftovers::default() };
+    let (scope, leftovers) = (client.scope, Leftovers::default());
+    let mut context = Context { app, served, scope, leftovers, body_bytes: body.len() };
     let parsed = parser(&mut fields, &mut context)?;
     judge_rest(&fields, context.leftovers, &client.record).map(|()| parsed)
 }

@@ -10,7 +10,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Context, Fields};
+use crate::app::check_body_size;
 use crate::error::{Error, Result};
+use crate::pictures;
 use crate::request::{Input, Request};
 
 const MAX_STOPS: usize = 64;
@@ -19,7 +21,13 @@ const MAX_STOP_BYTES: usize = 1024;
 const MAX_CONSTRAINT_BYTES: usize = 256 << 10;
 
 /// A request for one choice of any length. The protocol's parser adds what it names in its own way.
-pub fn read(fields: &mut Fields, context: &mut Context, input: Input) -> Result<Request> {
+pub fn read(fields: &mut Fields, context: &mut Context, mut input: Input) -> Result<Request> {
+    let pictures = match &mut input {
+        Input::Chat(chat) if context.served.picture_reader.is_some() => pictures::take_from(chat)?,
+        _ => vec![],
+    };
+    // What only looks like a picture counts as text.
+    check_body_size(context.body_bytes.saturating_sub(pictures.iter().map(String::len).sum()))?;
     let mut scope = context.scope;
     for name in ["user", "safety_identifier", "cache_salt"] {
         scope = scope.child(fields.take::<Value>(name)?.unwrap_or_default().to_string());
@@ -28,6 +36,7 @@ pub fn read(fields: &mut Fields, context: &mut Context, input: Input) -> Result<
         model: fields.take("model")?,
         scope,
         input,
+        pictures,
         reply: ReplyOptions::default(),
         sampling: sampling(fields, &context.served.sampling)?,
         seed: fields.take::<i128>("seed")?.filter(|&seed| seed != -1).map(|seed| seed as u64),

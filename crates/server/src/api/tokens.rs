@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use super::{Context, Fields, chat, messages, options, responses, to_json};
 use crate::error::Result;
 use crate::model::ServedModel;
-use crate::prepare;
 use crate::request::{Input, Request};
+use crate::{pictures, prepare};
 
 /// `/tokenize`, for vLLM's `prompt` or `messages`, or for llama.cpp's `content`.
 pub fn tokenize(fields: &mut Fields, context: &mut Context) -> Result<Vec<u8>> {
@@ -67,5 +67,7 @@ pub fn tokenizer_info(served: &ServedModel) -> Value {
 fn prompt(context: &Context, request: &Request) -> Result<Vec<u32>> {
     let served = context.served;
     served.find(request.model.as_deref())?;
-    Ok(prepare::prompts(served, request, usize::MAX)?.0.concat())
+    let reader = served.picture_reader.as_ref();
+    let texts = reader.map_or(Ok(vec![]), |reader| pictures::texts(reader, &request.pictures))?;
+    Ok(prepare::prompts(served, request, &texts, usize::MAX)?.0.concat())
 }

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use quantmill_cpu::Cpu;
 use quantmill_engine::{EngineBuilder, EngineConfig, Head, Precision, SamplingOptions};
-use quantmill_server::{Model, Settings};
+use quantmill_graph::Device;
+use quantmill_server::{Model, Offer, Settings};
 use quantmill_text::{Template, Tokenizer};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
@@ -75,6 +76,8 @@ pub struct Setup {
     pub sampling: SamplingOptions,
     /// The name, fixture and scale of each adapter.
     pub adapters: Vec<(&'static str, &'static str, f32)>,
+    /// Makes a second model on the same device.
+    pub other: Option<fn(Arc<dyn Device>) -> Offer>,
 }
 
 pub struct TestServer {
@@ -128,27 +131,31 @@ impl TestServer {
             tokenizer,
             sampling: SamplingOptions::default(),
             adapters: vec![],
+            other: None,
         };
         change(&mut setup);
-        let Setup { weights, config, settings, tokenizer, template, sampling, adapters } = setup;
+        let Setup { weights, config, settings, tokenizer, template, sampling, adapters, other } =
+            setup;
 
         let mut builder = EngineBuilder::open(&fixture().with_file_name(weights), None).unwrap();
+        builder.find_tower(None, Vec::new).unwrap();
         builder.blueprint.architecture.context = CONTEXT;
         for (name, folder, scale) in adapters {
             builder.add_adapter(name, &fixture().join("../adapters").join(folder), scale).unwrap();
         }
         let control = MockControl::default();
         let device = Arc::new(MockDevice(Cpu::new(NonZeroUsize::new(1)).unwrap(), control.clone()));
-        let engine = builder.build(&config, device, |_| {}).unwrap().engine;
+        let engine = builder.build(&config, device.clone(), |_| {}).unwrap().engine;
         let (tokenizer, name) = (Arc::new(tokenizer), "tiny/llama".into());
         let model = Model { engine, tokenizer, template, name, sampling };
+
+        let offers = [model.into()].into_iter().chain(other.map(|make| make(device))).collect();
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, (signal, mut signals)) =
             (listener.local_addr().unwrap(), unbounded_channel());
         let wait = async move || signals.recv().await.ok_or(io::ErrorKind::BrokenPipe.into());
-        let thread =
-            thread::spawn(|| quantmill_server::serve(listener, vec![model.into()], settings, wait));
+        let thread = thread::spawn(|| quantmill_server::serve(listener, offers, settings, wait));
         Self { address, control, signal, thread: Some(thread) }
     }
 

@@ -6,6 +6,7 @@
 use serde_json::{Value, json};
 
 use super::history::REASONING;
+use super::pictures::in_parts;
 use crate::reply::{ChatFormat, ReplyEvent, Splitter};
 use crate::{Chat, Error, ReplyOptions, ReplySpec, Result, Template};
 
@@ -14,6 +15,10 @@ use crate::{Chat, Error, ReplyOptions, ReplySpec, Result, Template};
 pub struct Abilities {
     /// The template's format, without its call syntax if that is not the one that it seemed to be.
     pub format: ChatFormat,
+    /// Content as a string. SmolVLM's published templates take only a list of parts.
+    pub strings: bool,
+    /// Content as a list of parts.
+    pub parts: bool,
     pub system: bool,
     /// A system message in a chat that does not end with the user's message.
     pub system_before_results: bool,
@@ -37,7 +42,12 @@ impl Abilities {
         let (system, system_2) = (&say("system", "SYSTEM_1"), &say("system", "SYSTEM_2"));
         let (user, user_2) = (&say("user", "USER_1"), &say("user", "USER_2"));
         let reply = &say("assistant", "REPLY_1");
-        let render = |messages: &[&Value], has_tools: bool| render(template, messages, has_tools);
+        let as_string = render(template, &[user], false, false)?;
+        let as_parts = render(template, &[user], false, true)?;
+        let is_read = as_parts.contains("USER_1") && !as_parts.contains("type");
+        let strings = as_string.contains("USER_1") || !is_read;
+        let render =
+            |messages: &[&Value], has_tools: bool| render(template, messages, has_tools, !strings);
 
         // A template that does not even show a plain chat is given every chat as it is.
         let is_odd =
@@ -78,6 +88,8 @@ impl Abilities {
         let foreign = [user, &calling(&[foreign_id], ""), &answer(foreign_id, "RESULT_1")];
         Ok(Self {
             format,
+            strings,
+            parts: !strings || as_parts == as_string,
             system: shows(&[system, user], false, &["SYSTEM_1"])?,
             system_before_results: shows(&[system, user, asking, result], tools, &["SYSTEM_1"])?,
             later_system: shows(&[system, user, reply, system_2, user_2], false, &both)?
@@ -96,7 +108,12 @@ impl Abilities {
 
 /// The text of a chat, which is empty if the template fails on it. A failure that says nothing
 /// about the template is an error, so that it is not remembered.
-fn render(template: &Template, messages: &[&Value], has_tools: bool) -> Result<String> {
+fn render(
+    template: &Template,
+    messages: &[&Value],
+    has_tools: bool,
+    as_parts: bool,
+) -> Result<String> {
     let properties = json!({ "key": { "type": "string", "description": "Text" } });
     let parameters = json!({ "type": "object", "properties": properties, "required": ["key"] });
     let function = json!({ "name": "probe", "description": "TOOL_1", "parameters": parameters });
@@ -110,7 +127,7 @@ fn render(template: &Template, messages: &[&Value], has_tools: bool) -> Result<S
         variables: variables.into_iter().map(|(name, it)| (name.into(), it)).collect(),
         ..Chat::default()
     };
-    match template.render(&chat) {
+    match template.render(&in_parts(chat, &[], as_parts)) {
         Err(error @ (Error::TemplateTime { .. } | Error::Thread(_))) => Err(error),
         outcome => Ok(outcome.unwrap_or_default()),
     }

@@ -4,6 +4,8 @@
 //! Reasoning is under [`REASONING`]. Each call has an id, a name and an object of arguments. A
 //! message's results follow it in the order of its calls, each with its call's id and name.
 
+use std::slice::Iter;
+
 use serde_json::{Map, Value, json};
 
 use super::tools::CUSTOM_INPUT;
@@ -11,13 +13,14 @@ use crate::{Error, Result};
 
 pub const REASONING: &str = "reasoning_content";
 
-pub fn read(messages: &[Value]) -> Result<Vec<Value>> {
+/// Each part of the type `image_url` becomes the next of `marks`.
+pub fn read(messages: &[Value], marks: &[char]) -> Result<Vec<Value>> {
     if messages.is_empty() {
         return Err(Error::request("messages", "there must be at least one"));
     }
-    let mut history: Vec<Value> = vec![];
+    let (mut history, mut marks) = (Vec::<Value>::new(), marks.iter());
     for (index, given) in messages.iter().enumerate() {
-        let message = message(given, index)
+        let message = message(given, index, &mut marks)
             .map_err(|problem| Error::request(format!("messages[{index}]"), problem))?;
         match history.last_mut() {
             // Some clients send each of several parallel calls as a message of its own.
@@ -67,7 +70,7 @@ pub fn result_as_user(result: &Value) -> Value {
 
 type Checked<T> = std::result::Result<T, String>;
 
-fn message(given: &Value, index: usize) -> Checked<Value> {
+fn message(given: &Value, index: usize, marks: &mut Iter<char>) -> Checked<Value> {
     let role = match text(given, "role") {
         "developer" => "system",
         role @ ("system" | "user" | "assistant" | "tool") => role,
@@ -77,9 +80,7 @@ fn message(given: &Value, index: usize) -> Checked<Value> {
     message["role"] = role.into();
     message["content"] = match &given["content"] {
         Value::String(text) => text.as_str().into(),
-        Value::Array(parts) => {
-            parts.iter().map(text_of).collect::<Checked<Vec<_>>>()?.join("\n").into()
-        }
+        Value::Array(parts) => join_parts(parts, marks)?.into(),
         Value::Null if matches!(role, "assistant" | "tool") => text(given, "refusal").into(),
         _ => return Err("its content must be a string or a list of parts".into()),
     };
@@ -102,6 +103,22 @@ fn message(given: &Value, index: usize) -> Checked<Value> {
         message["tool_calls"] = calls.into();
     }
     Ok(message)
+}
+
+/// Texts that follow one another get a line each. Nothing is put around a picture.
+fn join_parts(parts: &[Value], marks: &mut Iter<char>) -> Checked<String> {
+    let (mut joined, mut separator) = (String::new(), "");
+    for part in parts {
+        if part["type"] == "image_url"
+            && let Some(&mark) = marks.next()
+        {
+            joined.push(mark);
+            separator = "";
+        } else {
+            joined.extend([std::mem::replace(&mut separator, "\n"), text_of(part)?]);
+        }
+    }
+    Ok(joined)
 }
 
 fn text_of(part: &Value) -> Checked<&str> {

@@ -2,6 +2,7 @@
 
 mod abilities;
 mod history;
+mod pictures;
 mod prepare;
 mod repair;
 mod stand_ins;
@@ -11,6 +12,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 pub use self::abilities::Abilities;
+pub use self::pictures::{PictureRun, PictureText};
 pub use self::tools::Tool;
 
 /// Everything that a template is given.
@@ -37,6 +39,13 @@ impl Chat {
     /// Appends a plain message.
     pub fn push(&mut self, role: &str, content: &str) {
         self.messages.push(json!({ "role": role, "content": content }));
+    }
+
+    /// Appends a message of the user that starts with this many pictures.
+    pub fn push_with_pictures(&mut self, pictures: usize, text: &str) {
+        let pictures = std::iter::repeat_n(json!({ "type": "image_url" }), pictures);
+        let parts = Value::from_iter(pictures.chain([json!({ "type": "text", "text": text })]));
+        self.messages.push(json!({ "role": "user", "content": parts }));
     }
 
     /// All that the chat gives a template, as JSON.
@@ -84,4 +93,6 @@ pub struct Prompt {
     pub text: String,
     /// What the model reads.
     pub ids: Vec<u32>,
+    /// Where the rows of pictures are, in order.
+    pub pictures: Vec<PictureRun>,
 }

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::history::{self, REASONING, text};
 use super::stand_ins::StandIns;
-use super::{Tool, repair};
+use super::{PictureText, Tool, pictures, repair};
 use crate::reply::spec::Start;
 use crate::reply::{ChatFormat, MarkerTokens};
 use crate::tokenizer::Rendering;
@@ -24,6 +24,17 @@ impl Tokenizer {
         chat: &Chat,
         options: &ReplyOptions,
     ) -> Result<(Prompt, ReplySpec)> {
+        self.prepare_chat_with(template, chat, &[], options)
+    }
+
+    /// The same for a chat with pictures: one for each of its parts of the type `image_url`.
+    pub fn prepare_chat_with(
+        &self,
+        template: &Template,
+        chat: &Chat,
+        pictures: &[PictureText],
+        options: &ReplyOptions,
+    ) -> Result<(Prompt, ReplySpec)> {
         // Each message with any text takes a token, and rendering takes far more memory for each.
         let with_text = chat.messages.iter().filter(|it| !text(it, "content").trim().is_empty());
         if let (at_least, limit) = (with_text.count(), options.max_prompt_tokens)
@@ -33,8 +44,9 @@ impl Tokenizer {
         }
         let tools: Vec<_> = chat.tools.iter().map(Tool::read).collect::<Result<_>>()?;
         let shown = tools.iter().filter(|_| options.tool_choice != ToolChoice::None);
+        let mut stand_ins = StandIns::absent_from(chat, pictures.len(), self)?;
         let mut chat = Chat {
-            messages: history::read(&chat.messages)?,
+            messages: history::read(&chat.messages, &stand_ins.pictures)?,
             tools: shown.map(|tool| tool.shown.clone()).collect(),
             add_generation_prompt: chat.add_generation_prompt && !options.continue_final_message,
             variables: chat.variables.clone(),
@@ -47,7 +59,6 @@ impl Tokenizer {
         let mut spec = ReplySpec::new(abilities.format, tools, options)?;
         spec.markers = MarkerTokens::new(self, template);
 
-        let mut stand_ins = StandIns::absent_from(&chat, self)?;
         let continued = chat.messages.last_mut().filter(|_| options.continue_final_message);
         let start = continued
             .map(|message| mark_end(message, spec.format, stand_ins.end_mark()))
@@ -58,7 +69,8 @@ impl Tokenizer {
         if start.is_some() {
             cut_at_mark(&mut rendering.escaped, stand_ins.end_mark())?;
         }
-        let prompt = self.encode_rendering(rendering, options.max_prompt_tokens)?;
+        let (marks, limit) = (&stand_ins.pictures, options.max_prompt_tokens);
+        let prompt = self.encode_with_pictures(rendering, marks, pictures, limit)?;
         let spec = match start {
             Some(start) => ReplySpec { start, ..spec },
             None => spec.after(&prompt.text),
@@ -75,9 +87,13 @@ impl Tokenizer {
         stand_ins: &mut StandIns,
     ) -> Result<Rendering<'_>> {
         let abilities = template.abilities()?;
-        let render = |chat: &Chat| match abilities.reasoning_in_field {
-            true => self.render_chat(template, chat),
-            false => self.render_chat(template, &repair::with_reasoning_in_parts(chat)),
+        let marks = if abilities.parts { stand_ins.pictures.clone() } else { vec![] };
+        let render = |chat: &Chat| {
+            let chat = match abilities.reasoning_in_field {
+                true => chat.clone(),
+                false => repair::with_reasoning_in_parts(chat),
+            };
+            self.render_chat(template, &pictures::in_parts(chat, &marks, !abilities.strings))
         };
         let mut outcome = render(&chat);
         for attempt in 0..5 {

@@ -19,17 +19,21 @@ pub struct StandIns<'a> {
     /// The first marks the end of a message that is continued. Each of the others is for a piece.
     chars: Vec<char>,
     pieces: Vec<&'static str>,
+    /// One for each picture.
+    pub pictures: Vec<char>,
 }
 
 impl<'a> StandIns<'a> {
-    pub fn absent_from(chat: &Chat, tokenizer: &'a Tokenizer) -> Result<Self> {
+    pub fn absent_from(chat: &Chat, pictures: usize, tokenizer: &'a Tokenizer) -> Result<Self> {
         let taken: HashSet<_> = chat.given_text().chars().filter(|&char| char >= FIRST).collect();
-        let chars: Vec<_> =
-            (FIRST..=char::MAX).filter(|char| !taken.contains(char)).take(COUNT).collect();
-        if chars.len() < COUNT {
+        let mut chars: Vec<_> = (FIRST..=char::MAX)
+            .filter(|char| !taken.contains(char))
+            .take(COUNT + pictures)
+            .collect();
+        if chars.len() < COUNT + pictures {
             return Err(Error::request("messages", "they use up all unassigned characters"));
         }
-        Ok(Self { tokenizer, chars, pieces: vec![] })
+        Ok(Self { tokenizer, pictures: chars.split_off(COUNT), chars, pieces: vec![] })
     }
 
     pub fn end_mark(&self) -> char {

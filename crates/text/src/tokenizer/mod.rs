@@ -122,7 +122,7 @@ impl Tokenizer {
     /// Renders and encodes a chat as it is given. Only the template can write control tokens: their
     /// spellings within messages and tools stay text.
     pub fn encode_chat(&self, template: &Template, chat: &Chat) -> Result<Prompt> {
-        self.encode_rendering(self.render_chat(template, chat)?, usize::MAX)
+        self.encode_with_pictures(self.render_chat(template, chat)?, &[], &[], usize::MAX)
     }
 
     pub(crate) fn render_chat(&self, template: &Template, chat: &Chat) -> Result<Rendering<'_>> {
@@ -132,13 +132,6 @@ impl Tokenizer {
         }
         // The renderings are compared with each other, so they must all see the same time.
         Rendering::new(&template.with_stopped_clock(), &chat, &self.controls)
-    }
-
-    pub(crate) fn encode_rendering(&self, rendering: Rendering, limit: usize) -> Result<Prompt> {
-        let Rendering { escaped, escaper } = rendering;
-        self.check_length(&escaped, Some(&escaper), limit)?;
-        let ids = self.with_bos(self.ids(&escaped, Some(&escaper))?);
-        Ok(Prompt { text: escaper.remove(&escaped), ids })
     }
 
     /// The model's own chat template.
@@ -219,7 +212,12 @@ impl Tokenizer {
 
     /// Tokenising takes a hundred times the text's size in memory. So a text with more bytes than
     /// `limit` tokens usually have is first counted in chunks, until the count passes the limit.
-    fn check_length(&self, text: &str, escaper: Option<&Escaper>, limit: usize) -> Result<()> {
+    pub(crate) fn check_length(
+        &self,
+        text: &str,
+        escaper: Option<&Escaper>,
+        limit: usize,
+    ) -> Result<()> {
         if text.len() <= limit.saturating_mul(4).max(2 * CHUNK_BYTES) {
             return Ok(());
         }
@@ -232,14 +230,14 @@ impl Tokenizer {
         if at_least > limit { Err(Error::TooLong { at_least, limit }) } else { Ok(()) }
     }
 
-    fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {
+    pub(crate) fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {
         if let Some(bos) = self.bos().filter(|bos| ids.first() != Some(bos)) {
             ids.insert(0, bos);
         }
         ids
     }
 
-    fn ids(&self, text: &str, escaper: Option<&Escaper>) -> Result<Vec<u32>> {
+    pub(crate) fn ids(&self, text: &str, escaper: Option<&Escaper>) -> Result<Vec<u32>> {
         let failed = |error: tokenizers::Error| Error::Encode(error.to_string());
         let (model, added) = (self.pipeline.get_model(), self.pipeline.get_added_vocabulary());
         let unescape = Unescape { escaper, then: self.pipeline.get_normalizer() };

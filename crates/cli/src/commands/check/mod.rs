@@ -25,7 +25,7 @@ const SOURCES: &[fn() -> Vec<Case>] = &[
 ];
 
 /// How the names start of the cases that have weights to place on a list of devices.
-const SPREAD_CASES: &[&str] = &["model/", "linear/", "experts/", "low-rank/"];
+const SPREAD_CASES: &[&str] = &["model/", "tower/", "linear/", "experts/", "low-rank/"];
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

@@ -5,9 +5,11 @@ mod display;
 
 use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use quantmill_engine::vision::{Picture, PictureReader};
 use quantmill_engine::{
     Completion, CompletionRequest, Draft, Engine, EngineBuilder, EngineConfig, Error,
     GenerationConfig, Head, PreparedPrompt, Prompter,
@@ -21,13 +23,13 @@ use serde_json::json;
 use self::constraint::ConstraintFlags;
 use self::display::ReplyDisplay;
 use super::draft_flags::DraftFlags;
+use super::picture_flags::PictureFlags;
 use super::sampling_flags::SamplingFlags;
 use crate::adaptations::AdaptationFlags;
-use crate::input;
 use crate::model::{self, ContextArg, ModelArg};
 use crate::output::{Output, note};
 use crate::signals::CtrlCGuard;
-use crate::{Common, WrongUsage};
+use crate::{Common, WrongUsage, input, picture};
 
 /// Without `--ctx`, the context has room for this many tokens beside the prompt, if they fit in
 /// memory. Reasoning alone often takes more than 4,096.
@@ -43,6 +45,7 @@ const HELP: &str = "Ctrl-C stops an answer; /clear starts a new chat; /exit or C
   quantmill run owner/name:Q4_K_M -p \"Name three rivers.\" --temp 0
   git diff | quantmill run model.gguf -p \"Review this change.\"
   quantmill run model.gguf -p \"Is 91 a prime?\" --choice yes --choice no
+  quantmill run owner/name --image photo.jpg -p \"What is this?\"
   quantmill run model.gguf --lora adapters/sql:0.5 < prompt.txt")]
 pub struct Args {
     #[command(flatten)]
@@ -52,6 +55,9 @@ pub struct Args {
     /// The prompt, which follows any text on stdin [default: an interactive chat on a terminal]
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// A PNG, JPEG or WebP file to put before the first message; may be given several times
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    image: Vec<PathBuf>,
     /// The system message
     #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
     system: Option<String>,
@@ -86,6 +92,8 @@ pub struct Args {
     constraint: Box<ConstraintFlags>,
     #[command(flatten)]
     drafts: DraftFlags,
+    #[command(flatten)]
+    pictures: PictureFlags,
 }
 
 fn seed(text: &str) -> Result<i128, &'static str> {
@@ -126,6 +134,26 @@ impl Args {
         })
     }
 
+    /// The pictures of `--image`, with their reader. Without any, no tower is loaded.
+    fn read_pictures(
+        &self,
+        builder: &mut EngineBuilder,
+    ) -> Result<Option<(PictureReader, Vec<Picture>)>> {
+        if self.image.is_empty() {
+            return Ok(None);
+        }
+        self.pictures.add_tower(builder, &self.model)?;
+        let advice =
+            "--image needs a model with a vision tower; a GGUF model gets one from --mmproj";
+        let reader = builder.picture_reader().context(advice)?;
+        let read = |path: &PathBuf| {
+            let picture = reader.read(picture::open(path)?);
+            picture.with_context(|| format!("cannot use {}", path.display()))
+        };
+        let pictures = self.image.iter().map(read).collect::<Result<_>>()?;
+        Ok(Some((reader, pictures)))
+    }
+
     fn new_chat(&self) -> Chat {
         let mut chat = Chat::default();
         self.system.iter().for_each(|system| chat.push("system", system));
@@ -144,6 +172,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let constraint = args.constraint.read()?;
     let mut builder = args.adaptations.builder(common, args.model.open()?)?;
     args.drafts.add_drafter(&mut builder, &args.model, Draft::Auto)?;
+    let pictures = args.read_pictures(&mut builder)?;
     let vocabulary = builder.blueprint.architecture.vocabulary();
     let mut prompter = Prompter::new(model::tokenizer(&builder.files)?, vocabulary);
     if !args.raw {
@@ -151,7 +180,8 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         prompter.check_template().context(advice)?;
     }
     let generation = args.generation(&builder, prompter.tokenizer())?;
-    let mut completer = Completer { args, prompter, generation, constraint, output: common.output };
+    let mut completer =
+        Completer { args, prompter, pictures, generation, constraint, output: common.output };
 
     if args.prompt.is_none() && io::stdin().is_terminal() {
         let mut engine = completer.build_engine(&builder, common, None)?;
@@ -159,7 +189,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     }
     let text = args.whole_prompt()?;
     ensure!(
-        args.raw || !text.is_empty(),
+        args.raw || !text.is_empty() || !args.image.is_empty(),
         WrongUsage("the prompt is empty; give one with -p".into())
     );
     let prompt = completer.encode(&mut args.new_chat(), &text)?;
@@ -171,6 +201,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 struct Completer<'a> {
     args: &'a Args,
     prompter: Prompter,
+    pictures: Option<(PictureReader, Vec<Picture>)>,
     generation: GenerationConfig,
     constraint: Option<Constraint>,
     output: Output,
@@ -211,8 +242,12 @@ impl Completer<'_> {
         if self.args.raw {
             return Ok(self.prompter.raw(text, self.constraint.clone())?);
         }
-        chat.push("user", text);
-        Ok(self.prompter.chat(chat, self.constraint.clone())?)
+        let pictures = self.pictures.as_ref().map(|(reader, pictures)| (reader, &pictures[..]));
+        match pictures.filter(|_| chat.messages.iter().all(|it| it["role"] != "user")) {
+            Some((_, pictures)) => chat.push_with_pictures(pictures.len(), text),
+            None => chat.push("user", text),
+        }
+        Ok(self.prompter.chat_with(chat, pictures, self.constraint.clone())?)
     }
 
     fn chat_loop(&mut self, engine: &mut Engine) -> Result<()> {

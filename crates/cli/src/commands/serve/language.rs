@@ -25,7 +25,7 @@ pub struct Language {
 }
 
 impl Language {
-    /// Skills, adapters, a template and a drafter fit only one model, which is the first.
+    /// Skills, adapters, a template, a drafter and a named tower fit only the first model.
     pub fn new(args: &Args, common: &Common, opened: Opened, is_first: bool) -> Result<Self> {
         let Opened { source, files, name } = opened;
         let (mut builder, drafts) = match is_first {
@@ -33,6 +33,8 @@ impl Language {
             false => (common.builder(files, None)?, &args.drafts.without_drafter()),
         };
         drafts.add_drafter(&mut builder, &source, Draft::Auto)?;
+        let pictures = if is_first { &args.pictures } else { &args.pictures.without_tower() };
+        pictures.add_tower(&mut builder, &source)?;
         let tokenizer = Arc::new(model::tokenizer(&builder.files)?);
         let template = template(args.template.as_deref().filter(|_| is_first), &tokenizer)?;
         let sampling = args.sampling.options().or(&builder.sampling);

@@ -19,6 +19,7 @@ use tracing_subscriber::filter::LevelFilter;
 
 use self::language::Language;
 use super::draft_flags::DraftFlags;
+use super::picture_flags::PictureFlags;
 use super::sampling_flags::SamplingFlags;
 use crate::adaptations::AdaptationFlags;
 use crate::diffusion::DiffusionFlags;
@@ -108,6 +109,8 @@ pub struct Args {
     sampling: SamplingFlags,
     #[command(flatten)]
     drafts: DraftFlags,
+    #[command(flatten)]
+    pictures: PictureFlags,
     #[command(flatten)]
     parts: DiffusionFlags,
 }

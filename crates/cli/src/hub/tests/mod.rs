@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use self::mock::{Behaviour, FILES, Mock, hash};
 use super::proxy::Proxies;
-use super::{Id, Need, NoDrafter, fetch};
+use super::{Id, Need, NoCompanion, fetch};
 
 const GGUF: &str = "m-F16.gguf";
 
@@ -78,7 +78,7 @@ fn a_pipeline_is_fetched_part_by_part_and_then_opens_offline() {
 fn a_repository_without_a_drafter_is_told_apart_from_a_failure() {
     let mock = Mock::start();
     let id = Id::parse("o/n:F16", &mock.settings.endpoint).unwrap();
-    assert!(fetch(&mock.settings, &id, Need::Drafter).unwrap_err().is::<NoDrafter>());
+    assert!(fetch(&mock.settings, &id, Need::Drafter).unwrap_err().is::<NoCompanion>());
     let unreachable = mock.fetch_for(Need::Drafter, "o/n:F16", refusing(503, "GET"));
     assert!(unreachable.path.unwrap_err().contains("503") && unreachable.waits.is_empty());
 }

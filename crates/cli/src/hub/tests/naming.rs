@@ -80,6 +80,8 @@ fn each_id_stands_for_its_files() {
         ("a/b:q8", Model, "m-q8-00001-of-00002.cmf m-q8-00002-of-00002.cmf", "m-q4.cmf"),
         ("a/b:Q8_0", Need::Drafter, "mtp-m-Q8_0.gguf", "m-Q8_0.gguf m-Q4_0.gguf mtp-m-Q4_0.gguf"),
         ("a/b", Need::Drafter, "MTP/mtp-m-Q8_0.gguf", "m-UD-Q4_K_M.gguf MTP/mtp-m-BF16.gguf"),
+        ("a/b", Need::Projector, "mmproj-F16.gguf", "m-Q4_K_M.gguf mmproj-BF16.gguf"),
+        ("a/b/mmproj-F32.gguf", Need::Projector, "mmproj-F32.gguf", "m.gguf mmproj-F16.gguf"),
         ("a/b", Autoencoder, &nested, "unet/config.json vae/diffusion.fp16.safetensors"),
         ("a/b", Autoencoder, &top, "sdxl_vae.safetensors"),
         ("a/b", Autoencoder, "ae.safetensors", "README.md"),

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use self::writer::MessageWriter;
 pub use self::writer::error;
-use super::history::{History, Within, not_text};
+use super::history::{self, History, Part, Within, not_text};
 use super::policy::Leftovers;
 use super::{Context, Fields, MAX_TOOLS_BYTES, Parsed, options};
 use crate::error::{Error, Result};
@@ -29,9 +29,9 @@ pub fn parse(fields: &mut Fields, context: &mut Context) -> Result<Parsed> {
 
 /// Reads all that a request to count tokens has too.
 pub fn read(fields: &mut Fields, context: &mut Context) -> Result<Request> {
-    let leftovers = &mut context.leftovers;
+    let (sees, leftovers) = (context.served.picture_reader.is_some(), &mut context.leftovers);
     let mut chat = Chat {
-        messages: messages(fields, leftovers)?,
+        messages: messages(fields, sees, leftovers)?,
         tools: tools(fields, leftovers)?,
         variables: fields.take("chat_template_kwargs")?.unwrap_or_default(),
         ..Chat::default()
@@ -73,7 +73,8 @@ pub fn read(fields: &mut Fields, context: &mut Context) -> Result<Request> {
     Ok(request)
 }
 
-fn messages(fields: &mut Fields, leftovers: &mut Leftovers) -> Result<Vec<Value>> {
+/// `sees` says whether the model reads pictures.
+fn messages(fields: &mut Fields, sees: bool, leftovers: &mut Leftovers) -> Result<Vec<Value>> {
     let mut history = History::default();
     let system = fields.text("system", |mut block| {
         let kind = block.kind("text")?;
@@ -88,7 +89,7 @@ fn messages(fields: &mut Fields, leftovers: &mut Leftovers) -> Result<Vec<Value>
         return Err(Error::in_field("messages", "there must be at least one"));
     }
     for message in messages {
-        add_message(message?, &mut history, leftovers)?;
+        add_message(message?, &mut history, sees, leftovers)?;
     }
     Ok(history.0)
 }
@@ -102,6 +103,7 @@ fn is_billing_stamp(text: &str) -> bool {
 fn add_message(
     mut message: Fields,
     history: &mut History,
+    sees: bool,
     leftovers: &mut Leftovers,
 ) -> Result<()> {
     let role: String = message.require("role")?;
@@ -113,7 +115,7 @@ fn add_message(
         return Ok(());
     }
     // Templates want results right after their calls, so the text of a message comes last.
-    let mut texts = vec![];
+    let mut parts = vec![];
     for block in message.objects("content")? {
         let mut block = block?;
         match &*block.kind("text")? {
@@ -123,25 +125,53 @@ fn add_message(
                 history.call(block.require("id")?, block.require("name")?, input.into());
             }
             "tool_result" => {
-                let text = block.text("content", |mut part| {
+                let mut result = history::parts(&mut block, "content", |mut part| {
                     let kind = part.kind("text")?;
-                    text_of(part, &kind, Within::ToolResult, leftovers).map(Some)
+                    part_of(part, &kind, Within::ToolResult, sees, leftovers)
                 })?;
                 // Templates have no field for this.
-                let prefix = if block.flag("is_error")? { "Error: " } else { "" };
-                history.result(block.require("tool_use_id")?, format!("{prefix}{text}"));
+                match (block.flag("is_error")?, result.first_mut()) {
+                    (true, Some(Part::Text(text))) => text.insert_str(0, "Error: "),
+                    (true, _) => result.insert(0, Part::Text("Error: ".into())),
+                    (false, _) => {}
+                }
+                history.result(block.require("tool_use_id")?, result);
             }
             // What only Anthropic's servers can read, and the traces of their tools.
             kind if kind == "redacted_thinking" || kind.contains("_tool_") => {
                 leftovers.ignore(format!("content.{kind}"));
             }
-            kind => texts.push(text_of(block, kind, Within::Message, leftovers)?),
+            kind => parts.push(part_of(
+                block,
+                kind,
+                Within::Message,
+                sees && role == "user",
+                leftovers,
+            )?),
         }
     }
-    if !texts.is_empty() {
-        history.say(&role, texts.join("\n"));
+    if !parts.is_empty() {
+        history.say_parts(&role, parts);
     }
     Ok(())
+}
+
+fn part_of(
+    mut block: Fields,
+    kind: &str,
+    within: Within,
+    sees: bool,
+    leftovers: &mut Leftovers,
+) -> Result<Part> {
+    if !(sees && kind == "image") {
+        return text_of(block, kind, within, leftovers).map(Part::Text);
+    }
+    let mut source = block.object("source")?;
+    let url = match &*source.kind("")? {
+        "base64" => Some(format!("data:;base64,{}", source.require::<String>("data")?)),
+        _ => source.take("url")?,
+    };
+    history::picture(&block, kind, url, within, leftovers)
 }
 
 fn text_of(

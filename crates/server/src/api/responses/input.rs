@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 
 use super::store::raw;
 use super::tools::{Tools, flat_name};
-use crate::api::history::{History, Within, not_text};
+use crate::api::history::{self, History, Part, Within, not_text};
 use crate::api::policy::Leftovers;
 use crate::api::{Context, Fields};
 use crate::error::{Error, Result};
@@ -18,8 +18,9 @@ pub fn read(
     tools: &mut Tools,
 ) -> Result<Vec<Box<RawValue>>> {
     let (store, mut items) = (&context.app.store, vec![]);
+    let sees = context.served.picture_reader.is_some();
     let mut add = |path: String, item: &RawValue| {
-        add_item(Fields::of(path, item)?, history, tools, &mut context.leftovers)?;
+        add_item(Fields::of(path, item)?, history, tools, sees, &mut context.leftovers)?;
         items.push(item.to_owned());
         Ok::<_, Error>(())
     };
@@ -69,10 +70,12 @@ fn reference(mut item: Fields) -> Result<Option<String>> {
     }
 }
 
+/// `sees` says whether the model reads pictures.
 fn add_item(
     mut item: Fields,
     history: &mut History,
     tools: &mut Tools,
+    sees: bool,
     leftovers: &mut Leftovers,
 ) -> Result<()> {
     match &*item.kind("message")? {
@@ -90,11 +93,12 @@ fn add_item(
             if item.peek("content").is_none() {
                 return Err(item.error("content", "it is required"));
             }
-            history.say(role, text(&mut item, "content", Within::Message, leftovers)?);
+            let sees = sees && role == "user";
+            history.say_parts(role, parts(&mut item, "content", Within::Message, sees, leftovers)?);
         }
-        "reasoning" => match text(&mut item, "content", Within::Message, leftovers)? {
+        "reasoning" => match text(&mut item, "content", leftovers)? {
             full if !full.is_empty() => history.reason(&full),
-            _ => history.reason(&text(&mut item, "summary", Within::Message, leftovers)?),
+            _ => history.reason(&text(&mut item, "summary", leftovers)?),
         },
         kind @ ("function_call" | "custom_tool_call") => {
             let namespace: Option<String> = item.take("namespace")?;
@@ -106,7 +110,7 @@ fn add_item(
             history.call(item.require("call_id")?, name, arguments);
         }
         "function_call_output" | "custom_tool_call_output" => {
-            let output = text(&mut item, "output", Within::ToolResult, leftovers)?;
+            let output = parts(&mut item, "output", Within::ToolResult, sees, leftovers)?;
             history.result(item.take("call_id")?.unwrap_or_default(), output);
         }
         "additional_tools" | "tool_search_output" => tools.add_all(&mut item, None, leftovers)?,
@@ -119,17 +123,26 @@ fn add_item(
     Ok(())
 }
 
-fn text(
+fn text(item: &mut Fields, name: &str, leftovers: &mut Leftovers) -> Result<String> {
+    parts(item, name, Within::Message, false, leftovers).map(history::text_among)
+}
+
+fn parts(
     item: &mut Fields,
     name: &str,
     within: Within,
+    sees: bool,
     leftovers: &mut Leftovers,
-) -> Result<String> {
-    item.text(name, |mut part| match &*part.kind("text")? {
+) -> Result<Vec<Part>> {
+    history::parts(item, name, |mut part| match &*part.kind("text")? {
         "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text" => {
-            part.require("text").map(Some)
+            part.require("text").map(Part::Text)
         }
-        "refusal" => part.require("refusal").map(Some),
-        kind => not_text(&part, kind, within, leftovers).map(Some),
+        "refusal" => part.require("refusal").map(Part::Text),
+        kind @ "input_image" if sees => {
+            let url = part.take("image_url")?;
+            history::picture(&part, kind, url, within, leftovers)
+        }
+        kind => not_text(&part, kind, within, leftovers).map(Part::Text),
     })
 }
