@@ -38,8 +38,9 @@ fn max_shards(gpu: &Gpu, tensors: usize) -> usize {
     (gpu.max_bindings().saturating_sub(OTHER_BINDINGS) / tensors).clamp(1, MAX_SHARDS)
 }
 
-/// Binds tensors of equal size as `name0`, `name1` and so on. It sets the list SHARD, and
-/// `count_name` to the number of records in a shard. A record is a multiple of 128 bytes.
+/// Binds tensors with equally many records as `name0`, `name1` and so on. It sets the list SHARD, and
+/// `count_name` to the number of records in a shard. The first tensor is the largest. Its records
+/// have `record_bytes`, and those of the others are aligned as well as that.
 pub fn bind_shards(
     gpu: &Gpu,
     mut launch: Launch,
@@ -47,7 +48,7 @@ pub fn bind_shards(
     (count_name, record_bytes): (&'static str, usize),
 ) -> Result<Launch> {
     let (size, binding_bytes) = (tensors[0].1.size() as usize, gpu.max_binding_bytes);
-    let step = if record_bytes.is_multiple_of(SHARD_ALIGNMENT) { 1 } else { 2 };
+    let step = SHARD_ALIGNMENT >> record_bytes.trailing_zeros().min(SHARD_ALIGNMENT.ilog2());
     let records = (binding_bytes / record_bytes / step).max(1) * step;
     let shard_bytes = if size <= binding_bytes { size } else { records * record_bytes };
     let shards = size.div_ceil(shard_bytes);
@@ -57,8 +58,11 @@ pub fn bind_shards(
         return Err(Error::TooLarge { what: what.replace('_', " "), size, limit });
     }
     for (name, buffer) in tensors {
-        for (index, start) in (0..size).step_by(shard_bytes).enumerate() {
-            let bytes = start..size.min(start + shard_bytes);
+        let own_size = buffer.size() as usize;
+        let own_shard =
+            if shards == 1 { own_size } else { own_size / (size / record_bytes) * records };
+        for (index, start) in (0..own_size).step_by(own_shard).enumerate() {
+            let bytes = start..own_size.min(start + own_shard);
             launch = launch.bind_range(format!("{name}{index}"), buffer, bytes);
         }
     }

@@ -66,6 +66,7 @@ fn reduce_angles(angles: vec4<f32>) -> vec4<f32> {
 }
 
 // OPERAND 0 is the queries, and 1 the keys. One that is PREPARED has had its norm and RoPE already.
+// With LATENT, the kernels that attend have the latent queries as that operand.
 #each OPERAND
 #if READ
 @group(0) @binding(auto) var<storage> operand$: array<vec4<f32>>;
@@ -107,6 +108,9 @@ fn rotated$(row: u32, position: u32, head: u32, quad: u32) -> vec4<f32> {
     pair = mat2x4(pair[0] * norm_weight$[quad], pair[1] * norm_weight$[partner]);
 #end
 #end
+#if GROWS
+    factors *= 1.0 + GROWTH_RATE * log(1.0 + f32(position / GROWTH_PERIOD));
+#end
     let positions = rope_positions(row, position, quad % ROTATED_QUADS);
     let angles = reduce_angles(positions * frequencies[quad % ROTATED_QUADS]);
     let direction = select(1.0, -1.0, quad < partner);
@@ -120,6 +124,9 @@ fn rotated$(row: u32, position: u32, head: u32, quad: u32) -> vec4<f32> {
 
 #if WRITES_CACHE
 @group(0) @binding(auto) var<storage> new_values: array<mat2x4<f32>>;
+#if LATENT
+@group(0) @binding(auto) var<storage> latent_weight: array<mat2x4<f32>>;
+#end
 
 // For each octet: its largest key and value elements, then the sums of squares for their norms.
 var<workgroup> octet_summaries: array<vec4<f32>, NEW_OCTETS>;
@@ -134,14 +141,18 @@ struct Unrounded {
 // call this.
 fn new_octet(row: u32, head: u32, octet: u32, first: u32) -> Unrounded {
     let position = token_of(row).position;
-    let low = rotated1(row, position, head, 2u * octet);
-    var key = mat2x4(low, rotated1(row, position, head, 2u * octet + 1u));
+    // Beside a latent, the octets past the key's end repeat its others.
+    let quad = 2u * select(octet, octet % KEY_OCTETS, LATENT);
+    var key = mat2x4(rotated1(row, position, head, quad), rotated1(row, position, head, quad + 1u));
 #if CACHE_INT8
     key = hadamard(key);
 #end
-    let value = new_values[(row * KV_HEADS + head) * OCTETS + octet];
-    let key_squares = squares1(row, head, 2u * octet) + squares1(row, head, 2u * octet + 1u);
+    var value = new_values[(row * KV_HEADS + head) * OCTETS + octet];
+    let key_squares = squares1(row, head, quad) + squares1(row, head, quad + 1u);
     let value_squares = dot(value[0], value[0]) + dot(value[1], value[1]);
+#if LATENT
+    value = mat2x4(value[0] * latent_weight[octet][0], value[1] * latent_weight[octet][1]);
+#end
     octet_summaries[first + octet] =
         vec4(octet_absmax(key), octet_absmax(value), key_squares, value_squares);
     return Unrounded(key, value);

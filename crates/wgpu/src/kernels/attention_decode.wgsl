@@ -12,12 +12,18 @@
 // A row's splits depend on its own position alone, for batch invariance. Up to UNSPLIT_CONTEXT
 // positions are one split. Otherwise there are at most MAX_SPLITS, of at least THREADS positions.
 // Any others stay empty, which changes no bit of the merged result.
+//
+// With LATENT, a position's latent serves as its key too, and its rotated key adds to the score.
 
 #include attention
 #include reduce
 #include attention_output
 
 @group(0) @binding(auto) var<storage, read_write> output: array<vec4<f32>>;
+
+#if LATENT
+@group(0) @binding(auto) var<storage> prepared: array<mat2x4<f32>>;
+#end
 
 // Threads that share an octet.
 const LANES = THREADS / OCTETS;
@@ -43,7 +49,11 @@ fn scales_of(page: u32, position: u32, is_own: bool) -> vec2<f32> {
 }
 
 fn key_of(page: u32, position: u32, octet: u32, is_own: bool) -> mat2x4<f32> {
+#if LATENT
+    var key = cached_value(page, value_at(position, octet));
+#else
     var key = cached_key(page, key_at(position, octet));
+#end
 #if WRITES_CACHE
     if is_own {
         key = own_entries[octet].key;
@@ -150,8 +160,22 @@ fn run(group: u32) {
 #end
 #end
         }
+#if LATENT
+        var rotated_scores: array<f32, SHARED_HEADS>;
+#unroll octet KEY_OCTETS
+        let key = unpack_octet(cached_key(page, key_at(position, octet)));
 #unroll h SHARED_HEADS
+        let query = prepared[(row * QUERY_HEADS + first_head + h) * KEY_OCTETS + octet];
+        rotated_scores[h] += dot(key[0], query[0]) + dot(key[1], query[1]);
+#end
+#end
+#end
+#unroll h SHARED_HEADS
+#if LATENT
+        scores[h] = fma(scores[h], scales.y, rotated_scores[h] * scales.x);
+#else
         scores[h] = softcapped_score(scores[h] * query_factors[h] * scales.x);
+#end
         let new_max = max(row_maxima[h], workgroup_max(select(LOWEST, scores[h], visible)));
         let rescale = exp(row_maxima[h] - new_max);
         let probability = select(0.0, exp(scores[h] - new_max), visible);

@@ -13,6 +13,9 @@
 //
 // The logarithm of a value's scale is added to its score, so that P carries the scale and still
 // fits f16. The denominator then takes it out again. Blocks whose scales are all 1 skip this.
+//
+// With LATENT, the values serve as the keys of the parts. The first part's workers also multiply the
+// rotated queries and keys, which gives one more partial score with scales of its own.
 
 #include attention
 #include attention_output
@@ -24,8 +27,9 @@ const HEADROOM = 8.0;
 
 // `operands` holds keys, values and probabilities. Before the first block, it holds the queries.
 const STRIDE = OCTETS + 1u;
-const VALUES_AT = BLOCK_KEYS * STRIDE;
-const PROBABILITIES_AT = 2u * VALUES_AT;
+const KEY_STRIDE = KEY_OCTETS + 1u;
+const VALUES_AT = BLOCK_KEYS * KEY_STRIDE;
+const PROBABILITIES_AT = VALUES_AT + BLOCK_KEYS * STRIDE;
 const PROBABILITY_STRIDE = BLOCK_KEYS / 8u + 1u;
 
 // Threads that share a row.
@@ -49,6 +53,26 @@ var<workgroup> block_scales: array<vec4<f32>, BLOCK_KEYS>;
 var<private> query_scale: f32;
 var<private> row_max: f32;
 var<private> denominator: f32;
+
+#if LATENT
+@group(0) @binding(auto) var<storage> prepared: array<mat2x4<f32>>;
+
+var<private> rotated_query_scale: f32;
+
+// Scales the rotated queries to fit f16, and puts them in `operands`.
+fn stage_rotated_queries(row: u32, head: u32) {
+    let start = (row * QUERY_HEADS + head) * KEY_OCTETS;
+    var largest = 0.0;
+#unroll octet KEY_OCTETS
+    largest = max(largest, octet_absmax(prepared[start + octet]));
+#end
+    rotated_query_scale = f16_scale(largest);
+    for (var octet = thread / BLOCK_ROWS; octet < KEY_OCTETS; octet += ROW_LANES) {
+        let halves = scaled_halves(prepared[start + octet], rotated_query_scale);
+        put_octet(thread % BLOCK_ROWS * KEY_STRIDE + octet, halves);
+    }
+}
+#end
 
 fn halves_of(octet: Octet) -> vec4<u32> {
 #if CACHE_INT8
@@ -89,6 +113,10 @@ fn add_partial_scores() {
 #unroll part DIM_PARTS
         score += exchange[exchange_at(part * BLOCK_KEYS + offset)];
 #end
+#if LATENT
+        let scales = vec2(rotated_query_scale, query_scale) * block_scales[offset].xy;
+        score = fma(score, scales.y, exchange[exchange_at(DIM_PARTS * BLOCK_KEYS + offset)] * scales.x);
+#end
         exchange[exchange_at(offset)] = score;
     }
     workgroupBarrier();
@@ -102,7 +130,7 @@ fn score_of(offset: u32, seen: vec2<u32>, general: bool) -> f32 {
         return softcapped_score(product);
     }
     let scales = block_scales[offset];
-    let score = softcapped_score(product * (query_scale * scales.x)) + scales.z;
+    let score = softcapped_score(product * select(query_scale * scales.x, 1.0, LATENT)) + scales.z;
     return select(LOWEST, score, offset >= seen.x && offset < seen.y);
 }
 
@@ -209,22 +237,36 @@ fn attend(rows: QueryTile, head: u32) {
 #unroll d DIM_FRAGMENTS
     queries[d] = load_a(worker_row() * STRIDE + part_at + d * SIDE / 8u, STRIDE);
 #end
+#if LATENT
+    workgroupBarrier();
+    stage_rotated_queries(rows.first + own, head);
+    workgroupBarrier();
+    var rotated_queries: array<MatrixA, ROTATED_FRAGMENTS>;
+#unroll d ROTATED_FRAGMENTS
+    rotated_queries[d] = load_a(worker_row() * KEY_STRIDE + d * SIDE / 8u, KEY_STRIDE);
+#end
+#end
 
     var accumulators: array<Accumulator, DIM_FRAGMENTS>;
     row_max = -1e30;
     denominator = 0.0;
     var scales = vec2(1.0);
-    var keys: array<Octet, LOADS>;
+    var keys: array<Octet, KEY_LOADS>;
     var values: array<Octet, LOADS>;
     // Each iteration computes on the block that the previous one loaded.
     for (var next = first / BLOCK_KEYS; next <= last / BLOCK_KEYS + 1u; next++) {
         workgroupBarrier();
         let start = min(next, last / BLOCK_KEYS) * BLOCK_KEYS;
         let page = page_of(token, start, kv_head);
+#unroll n KEY_LOADS
+        let at = n * THREADS + thread;
+        if BLOCK_KEYS * KEY_OCTETS % THREADS == 0u || at < BLOCK_KEYS * KEY_OCTETS {
+            put_octet(at % BLOCK_KEYS * KEY_STRIDE + at / BLOCK_KEYS, halves_of(keys[n]));
+        }
+#end
 #unroll n LOADS
         let at = n * THREADS + thread;
         if BLOCK_KEYS * OCTETS % THREADS == 0u || at < BLOCK_KEYS * OCTETS {
-            put_octet(at % BLOCK_KEYS * STRIDE + at / BLOCK_KEYS, halves_of(keys[n]));
             put_octet(VALUES_AT + at / OCTETS * STRIDE + at % OCTETS, halves_of(values[n]));
         }
 #end
@@ -236,9 +278,12 @@ fn attend(rows: QueryTile, head: u32) {
         }
         workgroupBarrier();
         scales = scales_at(page, clamp(start + thread % BLOCK_KEYS, first, last));
+#unroll n KEY_LOADS
+        let at = (n * THREADS + thread) % (BLOCK_KEYS * KEY_OCTETS);
+        keys[n] = cached_key(page, key_at(start + at % BLOCK_KEYS, at / BLOCK_KEYS));
+#end
 #unroll n LOADS
         let at = (n * THREADS + thread) % (BLOCK_KEYS * OCTETS);
-        keys[n] = cached_key(page, key_at(start + at % BLOCK_KEYS, at / BLOCK_KEYS));
         // A masked value may be NaN, and 0 × NaN is NaN, so read a visible one instead.
         let seen = clamp(start + at / OCTETS, first, last);
         values[n] = cached_value(page, value_at(seen, at % OCTETS));
@@ -251,7 +296,7 @@ fn attend(rows: QueryTile, head: u32) {
 #unroll p KEY_FRAGMENTS
             var scores = Accumulator();
 #unroll d DIM_FRAGMENTS
-            let at = p * SIDE * STRIDE + part_at + d * SIDE / 8u;
+            let at = select(0u, VALUES_AT, LATENT) + p * SIDE * STRIDE + part_at + d * SIDE / 8u;
             scores = coopMultiplyAdd(queries[d], load_transposed(at, STRIDE), scores);
 #end
             let corner = (worker_part() * BLOCK_KEYS + p * SIDE) * EXCHANGE_STRIDE + worker_row();
@@ -259,6 +304,20 @@ fn attend(rows: QueryTile, head: u32) {
 #end
             break;
         }
+#if LATENT
+        while is_worker() && worker_part() == 0u {
+#unroll p KEY_FRAGMENTS
+            var scores = Accumulator();
+#unroll d ROTATED_FRAGMENTS
+            let rotated_keys = load_transposed(p * SIDE * KEY_STRIDE + d * SIDE / 8u, KEY_STRIDE);
+            scores = coopMultiplyAdd(rotated_queries[d], rotated_keys, scores);
+#end
+            let corner = (DIM_PARTS * BLOCK_KEYS + p * SIDE) * EXCHANGE_STRIDE + worker_row();
+            coopStore(scores, &exchange[corner], EXCHANGE_STRIDE);
+#end
+            break;
+        }
+#end
         workgroupBarrier();
 #if IN_PARTS
         add_partial_scores();

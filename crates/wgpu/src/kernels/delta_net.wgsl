@@ -4,19 +4,14 @@
 // neighbouring columns load neighbouring quads. The convolution's history follows, as [row][quad]:
 // the last three rows of the head's query, key and value, oldest first.
 
-#include batch
+#include slots
 
 const QUADS = DIM / 4u;
 const QKV_HEADS = 2u * KEY_HEADS + VALUE_HEADS;
 // A value head's query, key and value.
 const OWN_QUADS = 3u * QUADS;
 const HISTORY_AT = QUADS * DIM;
-const HEAD_QUADS = HISTORY_AT + 3u * OWN_QUADS;
 
-// A state that is larger than a binding lies in several, with SHARD_HEADS heads in each.
-#each SHARD
-@group(0) @binding(auto) var<storage, read_write> state$: array<vec4<f32>>;
-#end
 @group(0) @binding(auto) var<storage> qkv: array<vec4<f32>>;
 // A column holds the four taps of one channel.
 @group(0) @binding(auto) var<storage> convolution: array<mat4x4<f32>>;
@@ -24,34 +19,6 @@ const HEAD_QUADS = HISTORY_AT + 3u * OWN_QUADS;
 @group(0) @binding(auto) var<storage> alphas: array<f32>;
 @group(0) @binding(auto) var<storage> decay_rates: array<f32>;
 @group(0) @binding(auto) var<storage> decay_biases: array<f32>;
-
-// One quad of a head's state before the step. At position 0 it is zero, whatever the slot holds.
-fn load_state(tile: QueryTile, head: u32, at: u32) -> vec4<f32> {
-    let is_fresh = tile.position == tile.first - tile.sequence_first;
-    let index = select(tile.read_slot, tile.write_slot, is_fresh) * VALUE_HEADS + head;
-    var quad: vec4<f32>;
-#each SHARD
-    if SHARD == 1u || index / SHARD_HEADS == $u {
-        quad = state$[(index - $u * SHARD_HEADS) * HEAD_QUADS + at];
-    }
-#end
-    return select(quad, vec4(0.0), is_fresh);
-}
-
-// The slot that receives the state after a row that is not its sequence's last, or NO_SLOT.
-fn row_slot(tile: QueryTile, offset: u32) -> u32 {
-    let slot = batch_word(tile.row_slots_at + min(offset, ROW_SLOTS - 1u));
-    return select(NO_SLOT, slot, offset < ROW_SLOTS);
-}
-
-fn store_state(slot: u32, head: u32, at: u32, quad: vec4<f32>) {
-    let index = slot * VALUE_HEADS + head;
-#each SHARD
-    if SHARD == 1u || index / SHARD_HEADS == $u {
-        state$[(index - $u * SHARD_HEADS) * HEAD_QUADS + at] = quad;
-    }
-#end
-}
 
 // Where one of a value head's OWN_QUADS is in a row of `qkv`.
 fn channel_quad(head: u32, own: u32) -> u32 {
@@ -79,14 +46,6 @@ fn convolve(filters: mat4x4<f32>, window: mat4x4<f32>) -> vec4<f32> {
 
 fn l2_factor(squares: f32) -> f32 {
     return inverseSqrt(squares + L2_EPSILON);
-}
-
-// `log` has an absolute error near 1, which a large decay rate would magnify, so small terms take
-// the series of log(1 + x).
-fn softplus(x: f32) -> f32 {
-    let small = exp(-abs(x));
-    let series = small * (1.0 - small * (0.5 - small * (1.0 / 3.0 - small * (0.25 - small * 0.2))));
-    return max(x, 0.0) + select(log(1.0 + small), series, small < 0.05);
 }
 
 // A row's alpha and beta.

@@ -145,14 +145,7 @@ fn update_history(tile: QueryTile, head: u32, own: u32) {
 }
 
 fn run(group: u32) {
-    // A sequence's tiles are stored last first. So the last tile is the first of its sequence, and
-    // tells how many tiles to go back for the sequence before. The workgroups that have a sequence
-    // then all come first in the grid, and spread evenly over the GPU.
-    var end = batch.query_tiles;
-    for (var skipped = group / (VALUE_HEADS * HEAD_GROUPS); skipped > 0u && end > 0u; skipped--) {
-        let tile = tile_record(batch.query_tiles_at, end - 1u);
-        end -= div_ceil(tile.sequence_count, tile.count);
-    }
+    let end = end_of_tiles(group / (VALUE_HEADS * HEAD_GROUPS));
     if end == 0u {
         return;
     }

@@ -1,5 +1,6 @@
 // The ops with one thread per output element:
-//   GATE:          activation(first) * up, where `up` is read from column `launch.dynamic_count` on
+//   GATE:          activation(first) * up, where `up` is read from column `launch.dynamic_count` on,
+//                  and each element of `first` serves GATE_RUN of the output
 //   APPLY_SOFTCAP: SOFTCAP * tanh(first / SOFTCAP)
 //   ACTIVATE:      activation(first)
 //   CLAMP:         first, limited to `lower` and `upper`
@@ -41,7 +42,7 @@ fn run(group: u32) {
         return;
     }
 #if GATE
-    var result = gated(first[at], up[row * UP_COLUMNS + launch.dynamic_count + column]);
+    var result = gated(first[at / GATE_RUN], up[row * UP_COLUMNS + launch.dynamic_count + column]);
 #elif APPLY_SOFTCAP
     let finite = (bitcast<u32>(first[at]) & 0x7fffffffu) < 0x7f800000u;
     var result = select(first[at], softcapped(first[at], SOFTCAP), finite);

@@ -3,6 +3,8 @@
 // Within one KV head's part of a page, keys are stored [octet][position] and values
 // [position][octet], so that the loads of neighbouring threads coalesce. With CACHE_F16 or
 // CACHE_INT8, a scale per position follows, which its key or value was divided by.
+//
+// With LATENT, the values are the latents, and the keys are only their rotated part, of KEY_OCTETS.
 
 const QUADS = HEAD_DIM / 4u;
 const OCTETS = HEAD_DIM / 8u;
@@ -89,9 +91,16 @@ struct Page {
 #end
 }
 
+struct KeyPage {
+    octets: array<Octet, PAGE_TOKENS * KEY_OCTETS>,
+#if CACHE_SCALES
+    scales: array<f32, PAGE_TOKENS>,
+#end
+}
+
 // A cache that is larger than a binding lies in several, with SHARD_PAGES of those parts in each.
 #each SHARD
-@group(0) @binding(auto) var<storage, read_write> key_cache$: array<Page>;
+@group(0) @binding(auto) var<storage, read_write> key_cache$: array<KeyPage>;
 @group(0) @binding(auto) var<storage, read_write> value_cache$: array<Page>;
 #end
 
@@ -160,7 +169,9 @@ fn write_to_cache(token: Token, head: u32, octet: u32, entry: Entry) {
 #each SHARD
     if is_in_shard(page, $u) {
         let own = page - $u * SHARD_PAGES;
-        key_cache$[own].octets[key_at(token.position, octet)] = entry.key;
+        if !LATENT || octet < KEY_OCTETS {
+            key_cache$[own].octets[key_at(token.position, octet)] = entry.key;
+        }
         value_cache$[own].octets[value_at(token.position, octet)] = entry.value;
 #if CACHE_SCALES
         if octet == 0u {

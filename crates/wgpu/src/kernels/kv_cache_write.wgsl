@@ -5,6 +5,7 @@
 //
 // With CACHE_INT8, keys get a Hadamard transform too, and so must the queries. The workgroups after
 // the first `launch.dynamic_count` write those, for attention kernels whose queries are PREPARED.
+// With LATENT, those workgroups write the rotated part of the queries, times SCALE.
 
 #include attention
 
@@ -57,6 +58,19 @@ fn prepare_queries(group: u32) {
         prepared[own.x * OCTETS + octet] = query * factor;
     }
 }
+#elif LATENT
+@group(0) @binding(auto) var<storage, read_write> prepared: array<vec4<f32>>;
+
+fn prepare_queries(group: u32) {
+    const KEY_QUADS = 2u * KEY_OCTETS;
+    let at = group * THREADS + thread;
+    let head = at / KEY_QUADS;
+    let row = head / QUERY_HEADS;
+    if row < row_count() {
+        let position = token_of(row).position;
+        prepared[at] = SCALE * rotated0(row, position, head % QUERY_HEADS, at % KEY_QUADS);
+    }
+}
 #end
 
 fn run(group: u32) {
@@ -65,7 +79,7 @@ fn run(group: u32) {
         write_keys_and_values(group);
 #end
     } else {
-#if CACHE_INT8
+#if PREPARES
         prepare_queries(group - launch.dynamic_count);
 #end
     }

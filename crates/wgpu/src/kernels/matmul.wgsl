@@ -1,5 +1,6 @@
 // Shared by the tiled matmuls. A token tile is up to TILE_TOKENS GEMM rows: consecutive tokens or,
-// for experts, assignments that sort_by_expert.wgsl has gathered for one expert.
+// for experts, assignments that sort_by_expert.wgsl has gathered for one expert. With BY_HEAD it
+// is one of the TOP_K heads of consecutive tokens.
 
 #include batch
 #include gemm
@@ -20,6 +21,9 @@ struct TokenTile {
 fn token_tile_at(index: u32) -> TokenTile {
 #if ROUTED
     return token_tiles[index];
+#elif BY_HEAD
+    let first = min(index / TOP_K * TILE_TOKENS, row_count());
+    return TokenTile(index % TOP_K, first, min(TILE_TOKENS, row_count() - first));
 #else
     let end = min(launch.end_row, row_count() * ROWS_EACH);
     let first = min(launch.first_row + index * TILE_TOKENS, end);
@@ -36,6 +40,8 @@ fn row_of(tile: TokenTile, offset: u32) -> u32 {
     let at = tile.first + min(offset, tile.count - 1u);
 #if ROUTED
     return sorted_assignments[at];
+#elif BY_HEAD
+    return at * TOP_K + tile.expert;
 #else
     return at;
 #end

@@ -17,14 +17,15 @@
 //
 // A token tile is up to TOKENS tokens, or one assignment of a token to an expert. With COMBINES
 // (the experts' down projection) it is one token, whose experts' rows are concatenated along K in
-// SLOTS, so that a single sum combines them.
+// SLOTS, so that a single sum combines them. With BY_HEAD it is one of a token's TOP_K heads.
 
 #include batch
 #include input
 #include half_squares
 #include gemm
 
-#if ROUTED
+#if BY_HEAD
+#elif ROUTED
 @group(0) @binding(auto) var<storage> experts: array<u32>;
 #end
 #if COMBINES
@@ -71,7 +72,9 @@ fn has_work(tile: u32) -> bool {
 }
 
 fn expert_of(tile: u32, slot: u32) -> u32 {
-#if ROUTED
+#if BY_HEAD
+    return tile % TOP_K;
+#elif ROUTED
     return experts[tile * SLOTS + slot];
 #else
     return 0u;
@@ -89,6 +92,8 @@ fn activations(tile: u32, token: u32, at: u32) -> vec4<f32> {
 #if COMBINES
     let assignment = tile * SLOTS + at / (8u * SLOT_CHUNKS);
     return routing_weights[assignment] * input_quad(assignment, quad);
+#elif BY_HEAD
+    return input_quad(tile, quad);
 #elif ROUTED
     return input_quad(tile / TOP_K, quad);
 #else

@@ -26,6 +26,34 @@ fn ordered(value: f32) -> i32 {
     return select(bits, -(bits & 0x7fffffff), bits < 0);
 }
 
+#if GROUPS
+// Each expert's score with its bias, and each group's key.
+var<workgroup> merits: array<f32, TURNS * THREADS>;
+var<workgroup> group_keys: array<i32, GROUPS>;
+
+// Gives the lowest key to every expert outside the KEPT_GROUPS best groups.
+fn drop_groups() {
+    const SIZE = EXPERTS / GROUPS;
+    if thread < GROUPS {
+        var best = vec2(LOWEST);
+        for (var expert = thread * SIZE; expert < (thread + 1u) * SIZE; expert++) {
+            best = vec2(max(best.x, merits[expert]), max(best.y, min(best.x, merits[expert])));
+        }
+        group_keys[thread] = ordered(select(best.x, best.x + best.y, RANKED_BY == 2u));
+    }
+    workgroupBarrier();
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        let own = expert / SIZE;
+        var rank = 0u;
+#unroll other GROUPS
+        rank += u32(group_keys[other] > group_keys[own] - i32(other < own));
+#end
+        keys[expert] = select(-0x7fffffff, keys[expert], rank < KEPT_GROUPS);
+    }
+    workgroupBarrier();
+}
+#end
+
 fn run(row: u32) {
     if row >= row_count() {
         return;
@@ -61,13 +89,21 @@ fn run(row: u32) {
     scores[turn] = sigmoid(scores[turn]);
 #end
 #if BIASED
-    keys[expert] = ordered(scores[turn] + bias[min(expert, EXPERTS - 1u)]);
+    let merit = scores[turn] + bias[min(expert, EXPERTS - 1u)];
+    keys[expert] = ordered(merit);
 #else
+    let merit = scores[turn];
     // Logits rank as scores do, and still differ where those have rounded to 0 or 1.
     keys[expert] = ordered(own_logits[turn]);
 #end
+#if GROUPS
+    merits[expert] = merit;
+#end
 #end
     workgroupBarrier();
+#if GROUPS
+    drop_groups();
+#end
 
     var ranks: array<u32, TURNS>;
     var selected_sum = 0.0;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use quantmill_graph::{Attention, Element, Heads, Mask, PAGE_TOKENS, Phase, Result, Rows};
+use quantmill_graph::{Attention, Element, Heads, Latent, Mask, PAGE_TOKENS, Phase, Result, Rows};
 
 use super::kv_cache::Role;
 use super::{Lowering, THREADS};
@@ -47,17 +47,28 @@ struct PrefillBlock {
     keys: usize,
     dim: usize,
     dim_parts: usize,
+    is_latent: bool,
     threads: usize,
 }
 
 impl PrefillBlock {
+    fn key_dim(self) -> usize {
+        if self.is_latent { Latent::ROPE_DIM } else { self.dim }
+    }
+
+    /// The products that add up to a score.
+    fn score_parts(self) -> usize {
+        self.dim_parts + usize::from(self.is_latent)
+    }
+
     fn operand_octets(self) -> usize {
-        let stride = self.dim / 8 + 1;
-        (2 * self.keys * stride + self.rows * (self.keys / 8 + 1)).max(self.rows * stride)
+        let [stride, key_stride] = [self.dim, self.key_dim()].map(|dim| dim / 8 + 1);
+        (self.keys * (key_stride + stride) + self.rows * (self.keys / 8 + 1))
+            .max(self.rows * stride)
     }
 
     fn exchange_columns(self) -> usize {
-        (self.dim_parts * self.keys).max(self.dim / 8).max(self.threads / self.rows)
+        (self.score_parts() * self.keys).max(self.dim / 8).max(self.threads / self.rows)
     }
 
     fn bytes(self) -> usize {
@@ -77,6 +88,7 @@ impl Lowering<'_> {
     pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
         // Where no row needs another's key, the decode kernel can write the KV cache itself.
         let fuses_write = op.keys_values.is_some()
+            && op.layer.latent.is_none()
             && self.is_decoding()
             && self.bucket.decode_rows <= 1
             && op.layer.cache.element() != Element::I8;
@@ -84,15 +96,19 @@ impl Lowering<'_> {
             return self.decode_attention(op, Role::WritesAndAttends);
         }
         self.kv_cache_write(op)?;
-        let (dim, tiles) = (op.layer.heads.dim, self.bucket.decodes.max(self.bucket.query_tiles));
+        let (dim, tiles) =
+            (op.layer.value_heads().dim, self.bucket.decodes.max(self.bucket.query_tiles));
         let fills = |rows: usize| match self.phase {
             Some(phase) => phase == Phase::Prefill,
             None => !self.is_decoding() && self.rows >= rows * tiles,
         };
         let prefill = match self.coop_matrices() {
-            Some(matrices) if fills(matrices.side) => self.prefill_on_matrices(matrices, dim),
+            Some(matrices) if fills(matrices.side) => self.prefill_on_matrices(matrices, op),
             // The decode kernel is the faster one if a group of heads shares its reads.
-            None if fills(MIN_TILED_ROWS) && op.layer.heads.group() == 1 => {
+            None if fills(MIN_TILED_ROWS)
+                && op.layer.heads.group() == 1
+                && op.layer.latent.is_none() =>
+            {
                 self.prefill_in_f32(dim)
             }
             _ => None,
@@ -125,14 +141,20 @@ impl Lowering<'_> {
     }
 
     /// The same on cooperative matrices.
-    fn prefill_on_matrices(&self, matrices: CoopMatrices, dim: usize) -> Option<(Launch, usize)> {
-        let block @ PrefillBlock { rows, keys, dim_parts, threads, .. } =
-            self.prefill_block(matrices, dim)?;
+    fn prefill_on_matrices(
+        &self,
+        matrices: CoopMatrices,
+        op: &Attention,
+    ) -> Option<(Launch, usize)> {
+        let block @ PrefillBlock { rows, keys, dim, dim_parts, threads, .. } =
+            self.prefill_block(matrices, op)?;
         let launch =
             (self.cooperating("attention_prefill", matrices, rows / matrices.side * dim_parts))
                 .with("BLOCK_KEYS", keys)
                 .with("DIM_PARTS", dim_parts)
-                .with("IN_PARTS", dim_parts > 1)
+                .with("IN_PARTS", block.score_parts() > 1)
+                .with("ROTATED_FRAGMENTS", Latent::ROPE_DIM / matrices.side)
+                .with("KEY_LOADS", (keys * block.key_dim() / 8).div_ceil(threads))
                 .with("OPERAND_OCTETS", block.operand_octets())
                 .with("EXCHANGE_COLUMNS", block.exchange_columns())
                 .with("DIM_FRAGMENTS", dim / dim_parts / matrices.side)
@@ -146,14 +168,15 @@ impl Lowering<'_> {
     fn prefill_block(
         &self,
         CoopMatrices { side, widths }: CoopMatrices,
-        dim: usize,
+        op: &Attention,
     ) -> Option<PrefillBlock> {
-        let dim_parts = if dim >= WIDE_DIM { dim / PART_DIM } else { 1 };
+        let (dim, is_latent) = (op.layer.value_heads().dim, op.layer.latent.is_some());
+        let dim_parts = if dim >= WIDE_DIM { (dim / PART_DIM).next_power_of_two() } else { 1 };
         // The accumulators of a whole query tile of the widest heads would not fit in registers.
         let rows = self.device.path.query_tile_rows() / dim.div_ceil(WIDE_DIM);
         let threads = rows / side * dim_parts * widths[1];
         let key_counts = [PAGE_TOKENS, 2 * side, side].into_iter();
-        (key_counts.map(|keys| PrefillBlock { rows, keys, dim, dim_parts, threads }))
+        (key_counts.map(|keys| PrefillBlock { rows, keys, dim, dim_parts, is_latent, threads }))
             .find(|block| block.bytes() <= self.workgroup_bytes() && threads <= self.max_threads())
     }
 
@@ -171,7 +194,7 @@ impl Lowering<'_> {
     /// Divides decode attention. Only the sharing of heads, which changes no bits, follows the row
     /// count. The rows of a prompt are many, so they are not split.
     fn decode_block(&self, op: &Attention) -> DecodeBlock {
-        let (heads, context) = (op.layer.heads, self.context(op));
+        let (heads, context) = (op.layer.value_heads(), self.context(op));
         let decodes =
             self.phase.map_or(self.is_decoding() || self.has_few_rows(), |it| it == Phase::Decode);
         let threads = if decodes { THREADS } else { THREADS / 2 };
@@ -199,7 +222,7 @@ impl Lowering<'_> {
     }
 
     fn decode_attention(&mut self, op: &Attention, role: Role) -> Result<()> {
-        let (heads, octets) = (op.layer.heads, op.layer.heads.dim / 8);
+        let (heads, octets) = (op.layer.value_heads(), op.layer.value_heads().dim / 8);
         let DecodeBlock { threads, shared_heads, splits } = self.decode_block(op);
         // A thread waits for memory once for each run of loads, so wide heads have longer runs, and
         // so do int8 octets, which are half the size.
@@ -241,7 +264,7 @@ impl Lowering<'_> {
     }
 
     fn merge(&self, op: &Attention, rows: &Range<usize>) -> Result<Launch> {
-        let heads = op.layer.heads;
+        let heads = op.layer.value_heads();
         Ok((self.with_output_factors(self.launch("attention_merge", THREADS / 4), op)?)
             .with("QUADS", heads.dim / 4)
             .with("QUERY_HEADS", heads.query)
@@ -261,8 +284,9 @@ impl Lowering<'_> {
 
     /// Records the work of this many rows, for the longest context in this bucket.
     fn with_attention_work(&self, launch: Launch, op: &Attention, rows: usize) -> Launch {
-        let (Heads { query, key_value, dim }, context) = (op.layer.heads, self.context(op));
-        let position_bytes = 2 * key_value * dim * op.layer.cache.element().bytes();
+        let (Heads { query, key_value, dim }, context) = (op.layer.value_heads(), self.context(op));
+        let position_bytes =
+            key_value * (op.layer.heads.dim + dim) * op.layer.cache.element().bytes();
         let bytes = (self.bucket.decodes.clamp(1, rows) * position_bytes).saturating_mul(context);
         let flops = (4 * rows * query * dim).saturating_mul(context);
         launch.work(format_args!("{query}/{key_value} x {dim}"), bytes, flops)

@@ -1,11 +1,10 @@
 //! Gated DeltaNet: one launch for the sequences that are decoding, and three for the others. In the
 //! decode phase, the first takes sequences of any length.
 
-use quantmill_graph::{DeltaNet, MAX_DECODE_ROWS, Phase, Result, RowSlots};
+use quantmill_graph::{DeltaNet, Phase, Result};
 
 use super::{Lowering, THREADS};
 use crate::launch::Launch;
-use crate::tensor::bind_shards;
 
 const DIM: usize = DeltaNet::DIM;
 
@@ -88,27 +87,28 @@ impl Lowering<'_> {
 
     /// Fills in `delta_net.wgsl`, and offers the op's other operands.
     fn with_layer(&self, launch: Launch, op: &DeltaNet) -> Result<Launch> {
-        let (layer, head) = (&op.layer, ("SHARD_HEADS", 4 * DeltaNet::HEAD_STATE_LEN));
-        let state = [("state", self.device.any_buffer_of(&layer.state)?)];
-        Ok((bind_shards(&self.device.gpu, launch, &state, head)?)
-            .with("ROW_SLOTS", MAX_DECODE_ROWS - 1)
-            .with("NO_SLOT", RowSlots::NONE as usize)
-            .with("DIM", DIM)
-            .with("KEY_HEADS", layer.heads.key)
-            .with("VALUE_HEADS", layer.heads.value)
-            .with("TILED", layer.heads.tiled)
-            .with("L2_EPSILON", DeltaNet::L2_EPSILON)
-            .with("QUERY_SCALE", (DIM as f32).sqrt().recip())
-            .with("EPSILON", layer.norm.epsilon)
-            .bind("qkv", &self.value(op.qkv)?)
-            .bind("gate", &self.value(op.gate)?)
-            .bind("betas", &self.value(op.beta)?)
-            .bind("alphas", &self.value(op.alpha)?)
-            .bind("convolution", &self.device.buffer_of(&layer.convolution)?)
-            .bind("decay_rates", &self.device.buffer_of(&layer.decay_rate)?)
-            .bind("decay_biases", &self.device.buffer_of(&layer.decay_bias)?)
-            .bind("norm_weight", &self.device.buffer_of(&layer.norm.weight)?)
-            .bind("output", &self.value(op.output)?))
+        let layer = &op.layer;
+        Ok((self.with_slots(
+            launch,
+            &layer.state,
+            [layer.heads.value, DeltaNet::HEAD_STATE_LEN],
+        )?)
+        .with("DIM", DIM)
+        .with("KEY_HEADS", layer.heads.key)
+        .with("VALUE_HEADS", layer.heads.value)
+        .with("TILED", layer.heads.tiled)
+        .with("L2_EPSILON", DeltaNet::L2_EPSILON)
+        .with("QUERY_SCALE", (DIM as f32).sqrt().recip())
+        .with("EPSILON", layer.norm.epsilon)
+        .bind("qkv", &self.value(op.qkv)?)
+        .bind("gate", &self.value(op.gate)?)
+        .bind("betas", &self.value(op.beta)?)
+        .bind("alphas", &self.value(op.alpha)?)
+        .bind("convolution", &self.device.buffer_of(&layer.convolution)?)
+        .bind("decay_rates", &self.device.buffer_of(&layer.decay_rate)?)
+        .bind("decay_biases", &self.device.buffer_of(&layer.decay_bias)?)
+        .bind("norm_weight", &self.device.buffer_of(&layer.norm.weight)?)
+        .bind("output", &self.value(op.output)?))
     }
 }
 

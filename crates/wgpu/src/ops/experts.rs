@@ -2,7 +2,7 @@
 //!
 //! The host never sees the routing, so grids are sized for the worst case.
 
-use quantmill_graph::{Experts, Result, Route, Scoring};
+use quantmill_graph::{Experts, Projection, Result, Route, Scoring, Value};
 
 use super::gemm::{Assignments, Gemm, SoleExpert};
 use super::matmul::{MIN_EXPERT_TILE_TOKENS, SortedAssignments};
@@ -34,6 +34,9 @@ impl Lowering<'_> {
             .with("RENORMALISE", routing.renormalise)
             .with("BIASED", routing.selection_bias.is_some())
             .with("SCALE", routing.scale)
+            .with("GROUPS", routing.groups.map_or(0, |groups| groups.count))
+            .with("KEPT_GROUPS", routing.groups.map_or(0, |groups| groups.kept))
+            .with("RANKED_BY", routing.groups.map_or(0, |groups| groups.ranked_by))
             .with("EXPERT_SCALES", routing.expert_scales.is_some())
             .bind_some("expert_scales", self.tensor(routing.expert_scales.as_ref())?.as_ref())
             .bind("logits", &logits)
@@ -45,13 +48,33 @@ impl Lowering<'_> {
         self.push(launch)
     }
 
+    /// Each head is an assignment to the matrix of its own number.
+    pub(super) fn head_linear(
+        &mut self,
+        input: Value,
+        projection: &Projection,
+        output: Value,
+    ) -> Result<()> {
+        let shape = projection.shape();
+        let routed = Some(Assignments { experts: None, top_k: shape.stack, routing_weights: None });
+        let mut gemm = Gemm { routed, ..Gemm::of(&self.value(input)?, shape.columns) };
+        self.add_weight(&mut gemm, projection, None, &self.value(output)?)?;
+        if self.decodes() {
+            return self.matvec(&gemm);
+        }
+        let tile_tokens = self.tile_tokens(self.rows.max(MIN_EXPERT_TILE_TOKENS));
+        let tile_count = shape.stack * self.rows.div_ceil(tile_tokens);
+        self.matmul(&gemm, Some(&SortedAssignments { lists: None, tile_count, tile_tokens }))
+    }
+
     pub(super) fn experts(&mut self, op: &Experts) -> Result<()> {
         let (shape, top_k) = (op.up.shape(), self.width(op.selection.experts));
         let (experts, routing_weights) =
             (&self.value(op.selection.experts)?, &self.value(op.selection.weights)?);
         let assignments = self.rows * top_k;
         let hidden = self.temporary("the experts' hidden rows", assignments * shape.rows)?;
-        let routed = |routing_weights| Some(Assignments { experts, top_k, routing_weights });
+        let routed =
+            |routing_weights| Some(Assignments { experts: Some(experts), top_k, routing_weights });
         let plain = Gemm::of(&self.value(op.input)?, shape.columns);
         let mut gate_and_up = Gemm { norm: op.norm.as_ref(), routed: routed(None), ..plain };
         let (activated, multiplier) = op.first_stage();
@@ -83,7 +106,11 @@ impl Lowering<'_> {
             .dynamic_count(tile_count);
         self.push(sort)?;
 
-        let sorted = SortedAssignments { token_tiles, sorted_assignments, tile_count, tile_tokens };
+        let sorted = SortedAssignments {
+            lists: Some([token_tiles, sorted_assignments]),
+            tile_count,
+            tile_tokens,
+        };
         let results = self.temporary("the experts' results", assignments * shape.columns)?;
         self.add_weight(&mut down, &op.down, None, &results)?;
         self.matmul(&gate_and_up, Some(&sorted))?;

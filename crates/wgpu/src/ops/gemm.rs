@@ -37,7 +37,8 @@ pub struct Gemm<'a> {
 /// The experts that each token is routed to.
 #[derive(Clone, Copy)]
 pub struct Assignments<'a> {
-    pub experts: &'a Buffer,
+    /// Without them, assignment `i` of each token has matrix `i`, and a row of input of its own.
+    pub experts: Option<&'a Buffer>,
     pub top_k: usize,
     /// If present, the input has a row per assignment, and `matvec` combines their results.
     /// Otherwise it has a row per token.
@@ -117,6 +118,11 @@ impl Gemm<'_> {
         self.routed
             .filter(|routed| routed.routing_weights.is_some())
             .map_or(1, |routed| routed.top_k)
+    }
+
+    /// Whether each head of a row has its own matrix.
+    pub fn is_by_head(&self) -> bool {
+        self.routed.is_some_and(|routed| routed.experts.is_none())
     }
 
     /// GEMM rows per row of input.
@@ -263,6 +269,7 @@ impl Lowering<'_> {
         Ok((self.with_residual(launch, gemm.residual)?.with("WEIGHT", list))
             .with("COLUMN_SCALES", gemm.column_scales.is_some())
             .bind_some("column_scales", gemm.column_scales.as_ref())
+            .with("BY_HEAD", gemm.is_by_head())
             .with("ACTIVATED", gemm.is_activated)
             .with("GATED", gemm.matrices() == 2)
             .with("MATRICES", gemm.matrices())

@@ -86,7 +86,7 @@ impl Lowering<'_> {
             .with("STACK", gemm.weights[0].weight.shape.stack)
             .with("TOP_K", top_k)
             .with("GEMM_ROWS_PER_INPUT", gemm.gemm_rows_per_input())
-            .bind_some("experts", gemm.routed.map(|routed| routed.experts))
+            .bind_some("experts", gemm.routed.and_then(|routed| routed.experts))
             .groups(gemm_rows.div_ceil(tile) * vectors / tile);
         let floats = vectors * gemm.columns;
         self.push(launch.work(

@@ -48,8 +48,8 @@ fn all_rows(gemm: &Gemm, weights: &[GemmWeight]) -> usize {
 
 /// The token-to-expert assignments, as `sort_by_expert.wgsl` sorts and tiles them.
 pub struct SortedAssignments<'a> {
-    pub token_tiles: &'a Buffer,
-    pub sorted_assignments: &'a Buffer,
+    /// The tiles and the assignments, unless they follow from the heads.
+    pub lists: Option<[&'a Buffer; 2]>,
     pub tile_count: usize,
     pub tile_tokens: usize,
 }
@@ -146,12 +146,14 @@ impl Lowering<'_> {
                 (launch, side, side)
             }
         };
+        let lists = sorted.and_then(|it| it.lists);
         let launch = (launch.with("TILE_ROWS", rows).with("TILE_TOKENS", tokens))
             .with("PADDED_COLUMNS", padded_columns(gemm.columns))
             .with("SPLITS", 1)
-            .with("ROUTED", sorted.is_some())
-            .bind_some("token_tiles", sorted.map(|it| it.token_tiles))
-            .bind_some("sorted_assignments", sorted.map(|it| it.sorted_assignments));
+            .with("ROUTED", lists.is_some())
+            .with("TOP_K", gemm.top_k())
+            .bind_some("token_tiles", lists.map(|it| it[0]))
+            .bind_some("sorted_assignments", lists.map(|it| it[1]));
         (
             launch,
             GemmGrid {
@@ -214,7 +216,8 @@ impl Lowering<'_> {
     }
 
     fn pack_input(&mut self, gemm: &Gemm) -> Result<[Buffer; 2]> {
-        let (padded, rows_each) = (padded_columns(gemm.columns), gemm.rows_each());
+        let padded = padded_columns(gemm.columns);
+        let rows_each = if gemm.is_by_head() { gemm.top_k() } else { gemm.rows_each() };
         let (rows, halves) = (self.rows * rows_each, self.coop_matrices().is_some());
         let words = rows * if halves { padded / 2 } else { padded };
         let packed = self.temporary("packed activations", words)?;

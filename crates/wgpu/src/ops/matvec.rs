@@ -245,7 +245,7 @@ impl Lowering<'_> {
             .with("SPARE_ROWS", !self.has_few_rows())
             .with("ROUTED", routed.is_some())
             .with("COMBINES", routing_weights.is_some())
-            .bind_some("experts", routed.map(|routed| routed.experts))
+            .bind_some("experts", routed.and_then(|routed| routed.experts))
             .bind_some("routing_weights", routing_weights);
         Ok((launch, grid))
     }

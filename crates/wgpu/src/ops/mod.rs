@@ -9,6 +9,7 @@ mod images;
 mod kv_cache;
 mod linear;
 mod lora;
+mod mamba;
 mod matmul;
 mod matvec;
 mod memory;
@@ -17,8 +18,8 @@ mod sampling;
 
 use quantmill_graph::encoding::Sections;
 use quantmill_graph::{
-    Activation, Bucket, Norm, Op, Phase, Precision, Program, Residual, Result, Rows, Stage, Tensor,
-    Value,
+    Activation, Bucket, MAX_DECODE_ROWS, Norm, Op, Phase, Precision, Program, Residual, Result,
+    RowSlots, Rows, Stage, Tensor, Value,
 };
 use wgpu::Buffer;
 
@@ -28,6 +29,7 @@ use crate::Wgpu;
 use crate::bucket::PhasedBucket;
 use crate::launch::Launch;
 use crate::shader::Constants;
+use crate::tensor::bind_shards;
 
 /// Row counts up to this are not rounded to a bucket, so each has kernels of its own.
 pub const FEW_ROWS: usize = 8;
@@ -104,20 +106,7 @@ impl Lowering<'_> {
     }
 
     fn op(&mut self, op: &Op) -> Result<()> {
-        let device = &self.device.caps.id;
-        let unsupported = |what: &str| {
-            Err(quantmill_graph::Error::Unsupported { device: device.clone(), what: what.into() })
-        };
         match op {
-            Op::Mamba(_) => unsupported("Mamba-2"),
-            Op::ShortConvolution(_) => unsupported("a short convolution"),
-            Op::HeadLinear { .. } => unsupported("a product for each head"),
-            Op::Attention(op) if op.layer.latent.is_some() => unsupported("latent attention"),
-            Op::Attention(op) if op.layer.query_growth.is_some() => unsupported("growing queries"),
-            Op::Route(op) if op.routing.groups.is_some() => unsupported("routing in groups"),
-            &Op::Gate { gate, output, .. } if self.width(gate) != self.width(output) => {
-                unsupported("a gate for each head")
-            }
             Op::Embed { table, scale, axis, previous, output } => {
                 self.embed(table, *scale, *axis, previous.as_ref(), *output)
             }
@@ -137,6 +126,11 @@ impl Lowering<'_> {
             Op::Softcap { input, softcap, output } => self.softcap(*input, *softcap, *output),
             Op::Attention(op) => self.attention(op),
             Op::DeltaNet(op) => self.delta_net(op),
+            Op::Mamba(op) => self.mamba(op),
+            Op::ShortConvolution(op) => self.short_convolution(op),
+            Op::HeadLinear { input, projection, output } => {
+                self.head_linear(*input, projection, *output)
+            }
             Op::Route(op) => self.route(op),
             Op::Experts(op) => self.experts(op),
             Op::Gather { input, output } => self.gather(*input, *output),
@@ -210,6 +204,21 @@ impl Lowering<'_> {
             .with("EPSILON", norm.map_or(0.0, |norm| norm.epsilon))
             .bind("input", input)
             .bind_some("norm_weight", self.tensor(norm.map(|norm| &norm.weight))?.as_ref()))
+    }
+
+    /// Fills in `slots.wgsl`, for slots of this many records of this many floats.
+    fn with_slots(
+        &self,
+        launch: Launch,
+        state: &Tensor,
+        [records, floats]: [usize; 2],
+    ) -> Result<Launch> {
+        let state = [("state", self.device.any_buffer_of(state)?)];
+        Ok((bind_shards(&self.device.gpu, launch, &state, ("SHARD_RECORDS", 4 * floats))?)
+            .with("SLOT_RECORDS", records)
+            .with("RECORD_QUADS", floats / 4)
+            .with("ROW_SLOTS", MAX_DECODE_ROWS - 1)
+            .with("NO_SLOT", RowSlots::NONE as usize))
     }
 
     fn with_residual(&self, launch: Launch, residual: Option<Residual>) -> Result<Launch> {

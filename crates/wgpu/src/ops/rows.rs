@@ -106,6 +106,7 @@ impl Lowering<'_> {
         // The offset differs in every layer, so it is not a constant of the kernel.
         let launch = (self.elementwise("GATE", &self.value(gate)?, output, None)?)
             .with("UP_COLUMNS", self.width(up))
+            .with("GATE_RUN", self.width(output) / self.width(gate))
             .dynamic_count(up_offset);
         self.push(launch.bind("up", &self.value(up)?))
     }

@@ -16,9 +16,11 @@ const SAMPLES: &[&str] = &[
     "attention/drafts/long-window/fast",
     "delta-net/chunks/fast",
     "experts/mixed-formats/fast",
+    "latent-attention/drafts/fast",
     "linear/sizes/Q6_K/34x14336/fast",
     "low-rank/fused/three-formats/fast",
     "linear/gelu/fused/fast",
+    "mamba/chunks/fast",
     "rows/post-norm/5376-in-runs-of-5376/fast",
 ];
 

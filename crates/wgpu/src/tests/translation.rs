@@ -21,12 +21,16 @@ const CASES: &[&str] = &[
     "attention/q8_0-cache/outlier-channel/",
     "embed/",
     "experts/mixed-formats/",
+    "head-linear/Q5_0/",
+    "latent-attention/20-heads/fast",
     "linear/Q4_K/",
     "linear/fused/three-formats/",
     "low-rank/fused/wide-feed-forward/",
     "image/attention/143x40/",
     "image/group-norm/3/",
+    "mamba/row-slots/apart/fast",
     "route/biased-sigmoid/",
+    "route/groups/best-two/fast",
     "rows/activate/67/",
     "rows/layer-norm/384/",
     "rows/pool/67/",
@@ -92,7 +96,7 @@ fn kernels_translate_to_msl_and_hlsl() {
     }
 
     let files = BTreeSet::from_iter(shaders.iter().map(|shader| shader.file));
-    assert_eq!(files.len(), if device.path.matrices.is_some() { 30 } else { 28 }, "{files:?}");
+    assert_eq!(files.len(), if device.path.matrices.is_some() { 33 } else { 31 }, "{files:?}");
     for shader in shaders {
         let bytes =
             translate(shader.clone()).unwrap_or_else(|error| panic!("{error:?} in {shader:?}"));
