@@ -211,8 +211,10 @@ pub fn is_supported(name: &str) -> bool {
 /// The kind of drafter that is published for a family's models, if any is.
 pub fn published_drafter(family: &Family) -> Option<DraftKind> {
     let is_any = |others: &[Family]| others.iter().any(|other| other.name() == family.name());
-    let has_mtp = is_any(&[qwen3_5::FAMILY, qwen3_5_moe::FAMILY, qwen3_next::FAMILY])
-        || is_any(&[glm4_moe::FAMILY, glm4_moe_lite::FAMILY, deepseek_v3::FAMILY]);
+    // GGUF does not tell DeepSeek-V2, which has no such block, from V3 and GLM-4.7-Flash.
+    let has_mtp =
+        is_any(&[qwen3_5::FAMILY, qwen3_5_moe::FAMILY, qwen3_next::FAMILY, glm4_moe::FAMILY])
+            || family.gguf.architecture == deepseek_v3::FAMILY.gguf.architecture;
     has_mtp.then_some(DraftKind::Mtp).or(is_any(&[gemma4::FAMILY]).then_some(DraftKind::Assistant))
 }
 
