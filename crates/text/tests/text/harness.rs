@@ -166,6 +166,8 @@ pub static TOKENS: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
         "\n</parameter>",
         "</arg_value>",
         "</｜DSML｜parameter>",
+        "<|eom|>",
+        "</atem:parameter>",
     ];
     (0..=255).map(|byte| vec![byte]).chain(words.map(Vec::from)).collect()
 });
