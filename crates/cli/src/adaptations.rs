@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{Adaptation, Engine, EngineBuilder};
-use quantmill_files::ModelFiles;
+use quantmill::internal::engine::{Adaptation, Engine, EngineBuilder};
+use quantmill::internal::files::ModelFiles;
 
 use crate::hub::{self, Need};
 use crate::{Common, WrongUsage};

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::Bytes;
-use quantmill_engine::images::Runner;
-use quantmill_graph::Device;
-use quantmill_models::autoencoder::{Autoencoder, AutoencoderFiles, Direction};
+use quantmill::internal::engine::Bytes;
+use quantmill::internal::engine::images::Runner;
+use quantmill::internal::graph::Device;
+use quantmill::internal::models::autoencoder::{Autoencoder, AutoencoderFiles, Direction};
 
 use crate::hub::{self, Need};
 use crate::{Common, WrongUsage};

@@ -5,7 +5,7 @@ use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use quantmill_files::{Checkpoint, Cmf, ModelFiles, shard_paths};
+use quantmill::internal::files::{Checkpoint, Cmf, ModelFiles, shard_paths};
 
 use crate::WrongUsage;
 use crate::signals::TempFileGuard;

@@ -1,14 +1,15 @@
 //! Chooses the devices, and says why.
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use quantmill::DeviceOptions;
 use quantmill::backends::{self, DeviceId};
 use quantmill::choice::{self, DeviceList};
-use quantmill_graph::{Caps, Device, Error};
-use quantmill_placement::Spread;
+use quantmill::internal::graph::{Caps, Device, Error};
+use quantmill::internal::placement::Spread;
 
 use crate::output::note;
 use crate::{WrongUsage, environment};
@@ -27,6 +28,9 @@ pub struct DeviceFlags {
     /// Threads on the CPU [default: one for each core]
     #[arg(short, long, global = true, value_name = "N")]
     threads: Option<NonZeroUsize>,
+    /// Where the package that holds this program has put NVRTC.
+    #[arg(skip)]
+    pub nvrtc_roots: Vec<PathBuf>,
 }
 
 impl DeviceFlags {
@@ -36,7 +40,7 @@ impl DeviceFlags {
         options.deterministic = self.deterministic;
         options.threads = self.threads;
         options.cache_dir = environment::cache_dir();
-        options.nvrtc_roots = environment::nvrtc_roots();
+        options.nvrtc_roots = environment::nvrtc_roots(&self.nvrtc_roots);
         options
     }
 

@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use quantmill_engine::drawing::{DiffusionModel, DiffusionSource, DrawJob, Pipeline, Planner};
+use quantmill::internal::engine::drawing::{
+    DiffusionModel, DiffusionSource, DrawJob, Pipeline, Planner,
+};
 
 use crate::Common;
 use crate::hub::{self, Need};

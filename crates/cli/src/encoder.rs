@@ -1,10 +1,10 @@
 //! Prepares an embedder or a reranker, and checks that a device has room for it.
 
 use anyhow::{Result, ensure};
-use quantmill_engine::Bytes;
-use quantmill_engine::encoder::EncoderBuilder;
-use quantmill_files::ModelFiles;
-use quantmill_graph::Device;
+use quantmill::internal::engine::Bytes;
+use quantmill::internal::engine::encoder::EncoderBuilder;
+use quantmill::internal::files::ModelFiles;
+use quantmill::internal::graph::Device;
 
 use crate::Common;
 use crate::model::ContextArg;

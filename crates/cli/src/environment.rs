@@ -17,12 +17,15 @@ pub fn cache_dir() -> Option<PathBuf> {
     Some(path_in("XDG_CACHE_HOME").or_else(default)?.join("quantmill"))
 }
 
-/// The prefixes under which NVRTC may be installed, the most explicit first.
-pub fn nvrtc_roots() -> Vec<PathBuf> {
-    let named = ["QUANTMILL_NVRTC", "CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX", "VIRTUAL_ENV"];
+/// The prefixes under which NVRTC may be installed, the most explicit first. `packaged` are those
+/// of the package that holds this program.
+pub fn nvrtc_roots(packaged: &[PathBuf]) -> Vec<PathBuf> {
+    let named = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX", "VIRTUAL_ENV"];
     let path = env::var_os("PATH").unwrap_or_default();
     let on_path = env::split_paths(&path).filter(|bin| bin.is_absolute());
-    (named.into_iter().filter_map(path_in))
+    (path_in("QUANTMILL_NVRTC").into_iter())
+        .chain(packaged.iter().cloned())
+        .chain(named.into_iter().filter_map(path_in))
         .chain(on_path.filter_map(|bin| bin.parent().map(Path::to_owned)))
         .chain(env::home_dir().map(|home| home.join(".local")))
         .collect()

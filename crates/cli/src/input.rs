@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use quantmill_files::decode_text;
+use quantmill::internal::files::decode_text;
 
 use crate::output::note;
 

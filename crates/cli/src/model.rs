@@ -4,13 +4,13 @@ use std::str::FromStr;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
-use quantmill_engine::{
+use quantmill::internal::engine::{
     BuiltEngine, Bytes, CacheType, EngineBuilder, EngineConfig, Error, LoadProgress, Placement,
     Precision,
 };
-use quantmill_files::{Checkpoint, ModelFiles};
-use quantmill_models::{Head, Recipe};
-use quantmill_text::Tokenizer;
+use quantmill::internal::files::{Checkpoint, ModelFiles};
+use quantmill::internal::models::{Head, Recipe};
+use quantmill::internal::text::Tokenizer;
 
 use crate::Common;
 use crate::device::Choice;

@@ -5,15 +5,15 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use quantmill_pictures::image::{DynamicImage, guess_format};
-use quantmill_pictures::{MAX_PIXELS, decode};
+use quantmill::internal::pictures::image::{DynamicImage, guess_format};
+use quantmill::internal::pictures::{MAX_PIXELS, decode};
 
 /// A PNG, JPEG or WebP file, upright and in sRGB.
 pub fn open(path: &Path) -> Result<DynamicImage> {
     let read = || {
         // The start is checked first, since a file of another kind may be huge.
         let (mut reader, mut file) = (BufReader::new(File::open(path)?), vec![]);
-        quantmill_files::check_genuine(reader.fill_buf()?)?;
+        quantmill::internal::files::check_genuine(reader.fill_buf()?)?;
         guess_format(reader.buffer())?;
         reader.read_to_end(&mut file)?;
         anyhow::Ok(decode(&file, MAX_PIXELS)?)

@@ -37,6 +37,8 @@ pub enum ErrorKind {
     Device,
     /// A model's files are missing, damaged or not supported.
     Model,
+    /// An [`crate::Observer`] has cancelled the work.
+    Cancelled,
 }
 
 impl Error {

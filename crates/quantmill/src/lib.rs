@@ -33,10 +33,17 @@ pub mod choice;
 mod device;
 mod error;
 mod experts;
+#[cfg(feature = "hub")]
+mod hub;
+#[doc(hidden)]
+pub mod internal;
 mod matrix;
 mod model;
 mod options;
 mod program;
+mod progress;
+#[doc(hidden)]
+pub mod source;
 mod tensor;
 
 pub use chain::{Chain, Convolution};
@@ -47,6 +54,7 @@ pub use matrix::Matrix;
 pub use model::{Adapter, Answer, Message, Model, ModelOptions};
 pub use options::{Constraint, GenerateOptions};
 pub use program::{Builder, Program, Value};
+pub use progress::{Observer, Progress};
 #[doc(inline)]
 pub use quantmill_engine::Draft;
 #[doc(inline)]

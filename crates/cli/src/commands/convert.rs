@@ -5,11 +5,11 @@ use std::io::BufWriter;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use quantmill_engine::{Bytes, EngineBuilder, SamplingOptions};
-use quantmill_files::{Cmf, Metadata, ModelFiles, Value};
-use quantmill_models::{Blueprint, ParameterKind, Parameters, Recipe, Skill, Writing};
-use quantmill_quant::Format;
-use quantmill_text::Tokenizer;
+use quantmill::internal::engine::{Bytes, EngineBuilder, SamplingOptions};
+use quantmill::internal::files::{Cmf, Metadata, ModelFiles, Value};
+use quantmill::internal::models::{Blueprint, ParameterKind, Parameters, Recipe, Skill, Writing};
+use quantmill::internal::quant::Format;
+use quantmill::internal::text::Tokenizer;
 use serde_json::{Value as Json, json};
 
 use crate::adaptations::is_id;

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use quantmill::backends::{self, Candidate};
-use quantmill_engine::Bytes;
-use quantmill_graph::{Device, Error};
+use quantmill::internal::engine::Bytes;
+use quantmill::internal::graph::{Device, Error};
 use serde_json::{Value, json};
 
 use crate::Common;

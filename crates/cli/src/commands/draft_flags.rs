@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use quantmill_engine::{Draft, EngineBuilder, EngineConfig};
+use quantmill::internal::engine::{Draft, EngineBuilder, EngineConfig};
 
 use crate::hub::{self, Need};
 use crate::model::ModelArg;

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::Error;
-use quantmill_engine::drawing::{DrawProgress, DrawRequest, to_rgb};
-use quantmill_files::Space;
-use quantmill_pictures::encode;
+use quantmill::internal::engine::Error;
+use quantmill::internal::engine::drawing::{DrawProgress, DrawRequest, to_rgb};
+use quantmill::internal::files::Space;
+use quantmill::internal::pictures::encode;
 use serde_json::json;
 
 use super::vae::{ArrayFormat, ArrayMetadata, OutputFormat, Size};

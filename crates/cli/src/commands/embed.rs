@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
-use quantmill_engine::Error;
-use quantmill_engine::encoder::{EncoderInput, EncoderSpec, InputOptions};
+use quantmill::internal::engine::Error;
+use quantmill::internal::engine::encoder::{EncoderInput, EncoderSpec, InputOptions};
 use serde_json::{Value, json};
 
 use crate::model::{ContextArg, ModelArg};
@@ -97,8 +97,10 @@ impl Args {
         };
         inputs.map_err(|error| match error {
             Error::EncoderInput { index, error } => {
-                let is_long =
-                    matches!(*error, Error::Tokenizer(quantmill_text::Error::TooLong { .. }));
+                let is_long = matches!(
+                    *error,
+                    Error::Tokenizer(quantmill::internal::text::Error::TooLong { .. })
+                );
                 anyhow!(
                     "line {}: {error}{}",
                     index + 1,

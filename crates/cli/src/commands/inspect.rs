@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{Bytes, Draft, EngineBuilder, EngineConfig, MemoryEstimate, Placement};
-use quantmill_files::{Dtype, Entry, ModelFiles};
-use quantmill_graph::{Device, Heads, Oracle};
-use quantmill_models::autoencoder::{Autoencoder, AutoencoderFiles};
-use quantmill_models::encoder::is_encoder;
-use quantmill_models::vision::has_tower;
-use quantmill_models::{Architecture, Blueprint, Head, Parameter, Parameters};
-use quantmill_quant::{Encoding, Planes};
+use quantmill::internal::engine::{
+    Bytes, Draft, EngineBuilder, EngineConfig, MemoryEstimate, Placement,
+};
+use quantmill::internal::files::{Dtype, Entry, ModelFiles};
+use quantmill::internal::graph::{Device, Heads, Oracle};
+use quantmill::internal::models::autoencoder::{Autoencoder, AutoencoderFiles};
+use quantmill::internal::models::encoder::is_encoder;
+use quantmill::internal::models::vision::has_tower;
+use quantmill::internal::models::{Architecture, Blueprint, Head, Parameter, Parameters};
+use quantmill::internal::quant::{Encoding, Planes};
 use serde_json::{Value, json};
 
 use crate::Common;

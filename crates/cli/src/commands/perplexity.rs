@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{BuiltEngine, Head, Perplexity};
+use quantmill::internal::engine::{BuiltEngine, Head, Perplexity};
 use serde_json::json;
 
 use crate::adaptations::AdaptationFlags;

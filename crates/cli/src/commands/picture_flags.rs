@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
-use quantmill_engine::EngineBuilder;
+use quantmill::internal::engine::EngineBuilder;
 
 use crate::hub::{self, Need};
 use crate::model::ModelArg;

@@ -1,6 +1,6 @@
 //! The sampling flags that `run` and `serve` share. They have llama.cpp's names.
 
-use quantmill_engine::SamplingOptions;
+use quantmill::internal::engine::SamplingOptions;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling (a flag that is not given takes the model's own default)")]

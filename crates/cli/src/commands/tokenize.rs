@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use quantmill_text::{Chat, Template};
+use quantmill::internal::text::{Chat, Template};
 use serde_json::json;
 
 use crate::Common;

@@ -111,15 +111,16 @@ fn a_skill_holds_what_differs_and_survives_another_conversion() {
 #[test]
 #[cfg(feature = "cmf")]
 fn ids_end_tokens_and_templates_survive_every_conversion() {
-    use quantmill_files::ModelFiles;
-    use quantmill_text::{Chat, Tokenizer};
+    use quantmill::internal::files::ModelFiles;
+    use quantmill::internal::text::{Chat, Tokenizer};
     use serde_json::{Value, json};
 
     let (folder, base) = (tempdir().unwrap(), crate::fixtures().join("llama"));
     for name in ["config.json", "model.safetensors"] {
         fs::copy(base.join(name), folder.path().join(name)).unwrap();
     }
-    let mut pipeline: Value = quantmill_files::read_json(&base.join("tokenizer.json")).unwrap();
+    let mut pipeline: Value =
+        quantmill::internal::files::read_json(&base.join("tokenizer.json")).unwrap();
     pipeline["normalizer"] = json!({ "type": "NFC" });
     let templates = json!([
         { "name": "default", "template": "plain{{ unk_token }}{{ image_token }}" },

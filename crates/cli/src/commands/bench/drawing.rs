@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use std::time::Instant;
 
 use anyhow::Result;
-use quantmill_engine::drawing::{DrawJob, DrawRequest, Pipeline, Planner, to_rgb};
+use quantmill::internal::engine::drawing::{DrawJob, DrawRequest, Pipeline, Planner, to_rgb};
 use serde_json::json;
 
 use super::{Args, Timing, profile};

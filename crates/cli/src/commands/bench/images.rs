@@ -4,8 +4,8 @@ use std::fmt;
 use std::time::Instant;
 
 use anyhow::Result;
-use quantmill_graph::ImageShape;
-use quantmill_models::autoencoder::{Autoencoder, Direction, Image};
+use quantmill::internal::graph::ImageShape;
+use quantmill::internal::models::autoencoder::{Autoencoder, Direction, Image};
 use serde_json::json;
 
 use super::{Args, Timing, peak_bytes, profile};

@@ -11,9 +11,9 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use quantmill_engine::drawing::DiffusionModel;
-use quantmill_graph::Device;
-use quantmill_models::autoencoder::{Autoencoder, AutoencoderFiles};
+use quantmill::internal::engine::drawing::DiffusionModel;
+use quantmill::internal::graph::Device;
+use quantmill::internal::models::autoencoder::{Autoencoder, AutoencoderFiles};
 
 use super::draft_flags::DraftFlags;
 use crate::adaptations::AdaptationFlags;

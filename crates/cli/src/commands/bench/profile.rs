@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use quantmill_graph::KernelTime;
+use quantmill::internal::graph::KernelTime;
 use serde_json::json;
 
 use crate::output::Output;

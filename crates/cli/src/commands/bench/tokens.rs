@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use quantmill_engine::{Draft, DraftCounts, Engine, EngineConfig, Placement};
-use quantmill_models::{Head, LoadedModel};
+use quantmill::internal::engine::{Draft, DraftCounts, Engine, EngineConfig, Placement};
+use quantmill::internal::models::{Head, LoadedModel};
 use serde_json::json;
 
 use super::workload::{self, Workload};

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use quantmill_engine::{DraftRequest, Drafter, Engine, Speculation};
-use quantmill_graph::Batch;
+use quantmill::internal::engine::{DraftRequest, Drafter, Engine, Speculation};
+use quantmill::internal::graph::Batch;
 
 use super::workload::{Run, Workload};
 
@@ -18,7 +18,7 @@ impl Drafter for FreeDrafts {
         _: &Batch,
         _: &[u32],
         requests: &mut [DraftRequest],
-    ) -> quantmill_engine::Result<()> {
+    ) -> quantmill::internal::engine::Result<()> {
         for DraftRequest { tokens, count, drafts, .. } in requests {
             drafts.extend(tokens.iter().cycle().take(*count));
         }

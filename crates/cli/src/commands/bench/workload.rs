@@ -4,11 +4,11 @@ use std::fmt;
 use std::time::Instant;
 
 use anyhow::Result;
-use quantmill_engine::{
+use quantmill::internal::engine::{
     Engine, EngineConfig, GenerationConfig, LogitProcessing, Request, RequestKind,
 };
-use quantmill_graph::{Batch, Program, RowSlots, Rows, Sequence, StateSlots};
-use quantmill_models::Head;
+use quantmill::internal::graph::{Batch, Program, RowSlots, Rows, Sequence, StateSlots};
+use quantmill::internal::models::Head;
 
 use crate::adaptations::AdaptationFlags;
 use crate::model::LoadFlags;

@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use quantmill_graph::Device;
-use quantmill_graph::conformance::{self, Case, Verdict};
+use quantmill::internal::graph::Device;
+use quantmill::internal::graph::conformance::{self, Case, Verdict};
 use serde_json::json;
 
 use crate::output::{Output, Progress, note};
@@ -20,8 +20,8 @@ use crate::{Common, WrongUsage};
 /// Every table of cases.
 const SOURCES: &[fn() -> Vec<Case>] = &[
     conformance::cases,
-    quantmill_models::conformance::cases,
-    quantmill_models::diffusion::conformance::cases,
+    quantmill::internal::models::conformance::cases,
+    quantmill::internal::models::diffusion::conformance::cases,
 ];
 
 /// How the names start of the cases that have weights to place on a list of devices.
@@ -74,7 +74,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let devices = common.device.open_without_fallback()?;
     let paths = match &devices[..] {
         [only] => [devices.clone(), only.fallback_paths()?].concat(),
-        several => quantmill_placement::trials(several),
+        several => quantmill::internal::placement::trials(several),
     };
     let jobs = args.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
 

@@ -7,10 +7,10 @@ use std::time::Instant;
 
 use anyhow::Result;
 use quantmill::backends;
-use quantmill_graph::{
+use quantmill::internal::graph::{
     Batch, Builder, Device, Executable, Limits, Precision, Projection, TensorSpec, Weight,
 };
-use quantmill_quant::{Format, Packed, Shape};
+use quantmill::internal::quant::{Format, Packed, Shape};
 use serde_json::json;
 
 use super::parallel;

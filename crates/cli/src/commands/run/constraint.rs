@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use quantmill_text::Constraint;
+use quantmill::internal::text::Constraint;
 
 use crate::{WrongUsage, input};
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use quantmill_engine::{CompletionStats, DraftCounts, Finish};
+use quantmill::internal::engine::{CompletionStats, DraftCounts, Finish};
 use serde_json::json;
 
 use crate::output::{Output, note};

@@ -9,12 +9,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use quantmill_engine::vision::{Picture, PictureReader};
-use quantmill_engine::{
+use quantmill::internal::engine::vision::{Picture, PictureReader};
+use quantmill::internal::engine::{
     Completion, CompletionRequest, Draft, Engine, EngineBuilder, EngineConfig, Error,
     GenerationConfig, Head, PreparedPrompt, Prompter,
 };
-use quantmill_text::{Chat, Constraint, Tokenizer};
+use quantmill::internal::text::{Chat, Constraint, Tokenizer};
 use rustyline::error::ReadlineError;
 use rustyline::history::DefaultHistory;
 use rustyline::{Config, DefaultEditor};

@@ -4,10 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use quantmill_engine::{BuiltEngine, Draft, EngineBuilder, EngineConfig, Head, SamplingOptions};
-use quantmill_graph::Limits;
+use quantmill::internal::engine::{
+    BuiltEngine, Draft, EngineBuilder, EngineConfig, Head, SamplingOptions,
+};
+use quantmill::internal::graph::Limits;
+use quantmill::internal::text::{Template, Tokenizer};
 use quantmill_server::Model;
-use quantmill_text::{Template, Tokenizer};
 
 use super::{Args, Opened};
 use crate::output::note;
@@ -109,7 +111,7 @@ fn template(file: Option<&Path>, tokenizer: &Tokenizer) -> Result<Option<Templat
         return Ok(Some(Template::new(&input::file_text(path)?)?));
     }
     match tokenizer.template() {
-        Err(quantmill_text::Error::NoTemplate) => {
+        Err(quantmill::internal::text::Error::NoTemplate) => {
             note("warning: the model has no chat template, so it cannot chat; see --template");
             Ok(None)
         }

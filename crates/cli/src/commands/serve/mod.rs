@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use quantmill_files::ModelFiles;
-use quantmill_models::encoder::is_encoder;
+use quantmill::internal::files::ModelFiles;
+use quantmill::internal::models::encoder::is_encoder;
 use quantmill_server::{Offer, Settings};
 use serde_json::json;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use quantmill::DeviceOptions;
 use quantmill::backends::{self, DeviceId};
-use quantmill_engine::drawing::{DrawJob, DrawRequest, MAX_TEXT_ROWS, Pipeline, Planner};
-use quantmill_engine::encoder::EncoderBuilder;
-use quantmill_engine::{Error, memory_budget};
-use quantmill_graph::Device;
-use quantmill_models::encoder::is_encoder;
+use quantmill::internal::engine::drawing::{
+    DrawJob, DrawRequest, MAX_TEXT_ROWS, Pipeline, Planner,
+};
+use quantmill::internal::engine::encoder::EncoderBuilder;
+use quantmill::internal::engine::{Error, memory_budget};
+use quantmill::internal::graph::Device;
+use quantmill::internal::models::encoder::is_encoder;
 use quantmill_server::{Kind, Loaded, Offer, Resident};
 
 use super::language::Language;

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use quantmill_files::{Latents, Space};
-use quantmill_graph::ImageShape;
-use quantmill_models::autoencoder::Image;
-use quantmill_quant::Shape;
+use quantmill::internal::files::{Latents, Space};
+use quantmill::internal::graph::ImageShape;
+use quantmill::internal::models::autoencoder::Image;
+use quantmill::internal::quant::Shape;
 
 use super::{Size, ending};
 use crate::WrongUsage;

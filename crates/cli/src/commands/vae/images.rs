@@ -6,10 +6,10 @@ use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::Result;
-use quantmill_engine::drawing::to_rgb;
-use quantmill_graph::ImageShape;
-use quantmill_models::autoencoder::Image;
-use quantmill_pictures::{Encoding, encode, has_transparency, over_white};
+use quantmill::internal::engine::drawing::to_rgb;
+use quantmill::internal::graph::ImageShape;
+use quantmill::internal::models::autoencoder::Image;
+use quantmill::internal::pictures::{Encoding, encode, has_transparency, over_white};
 
 use super::{ArrayFormat, ArrayMetadata, ending};
 use crate::destination::Destination;

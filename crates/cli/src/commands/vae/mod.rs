@@ -14,10 +14,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use quantmill_engine::images::Runner;
-use quantmill_files::Space;
-use quantmill_graph::Device;
-use quantmill_models::autoencoder::{Autoencoder, Direction, Image, LatentSpace};
+use quantmill::internal::engine::images::Runner;
+use quantmill::internal::files::Space;
+use quantmill::internal::graph::Device;
+use quantmill::internal::models::autoencoder::{Autoencoder, Direction, Image, LatentSpace};
 use serde_json::{Value, json};
 
 use crate::destination::{Destination, with_suffix};

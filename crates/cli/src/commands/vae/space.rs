@@ -1,8 +1,8 @@
 //! Decides which space latents are in, from their file, the flags and the model, in that order.
 
 use anyhow::{Result, bail, ensure};
-use quantmill_files::Space;
-use quantmill_models::autoencoder::{Autoencoder, LatentScaling, LatentSpace};
+use quantmill::internal::files::Space;
+use quantmill::internal::models::autoencoder::{Autoencoder, LatentScaling, LatentSpace};
 
 use crate::WrongUsage;
 use crate::output::note;

@@ -2,11 +2,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::Body;
 use ureq::http::{Method, Response};
@@ -14,7 +13,7 @@ use ureq::http::{Method, Response};
 use super::id::{is_name, is_relative_path};
 use super::settings::Settings;
 use super::transport::{BACKOFF, ClientError, HubRequest, Transport, header};
-use crate::output::{escape_controls, note};
+use crate::{Observer, Progress};
 
 /// How long to wait for the list of files when the cache could serve instead.
 const TIMEOUT_WITH_FALLBACK: Duration = Duration::from_secs(10);
@@ -32,6 +31,7 @@ pub struct Blob {
 
 pub struct Client<'a> {
     transport: Transport<'a>,
+    pub observer: &'a Observer,
     endpoint: &'a str,
     repository: &'a str,
     /// Whether there is a cached copy to fall back on, in which case a failing hub is not waited
@@ -42,7 +42,7 @@ pub struct Client<'a> {
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, repository: &'a str, has_fallback: bool) -> Self {
         let (transport, endpoint) = (Transport::new(settings), &settings.endpoint);
-        Self { transport, endpoint, repository, has_fallback }
+        Self { transport, observer: &settings.observer, endpoint, repository, has_fallback }
     }
 
     /// The commit that `revision` names, and its files.
@@ -116,22 +116,22 @@ impl<'a> Client<'a> {
         blob: &Blob,
         partial: &mut File,
     ) -> Result<()> {
-        let progress = progress(file, partial.seek(SeekFrom::End(0))?, blob.bytes)?;
-        let (mut furthest, mut backoff) = (progress.position(), BACKOFF.iter());
-        while progress.position() < blob.bytes {
-            let broken = self.resume(self.url(commit, file), partial, &progress)?;
-            if progress.position() > furthest {
-                (furthest, backoff) = (progress.position(), BACKOFF.iter());
+        let mut done = partial.seek(SeekFrom::End(0))?;
+        self.observer.tell(Progress::Downloading(file, done, blob.bytes))?;
+        let (mut furthest, mut backoff) = (done, BACKOFF.iter());
+        while done < blob.bytes {
+            let broken = self.resume(commit, file, blob, partial, &mut done)?;
+            if done > furthest {
+                (furthest, backoff) = (done, BACKOFF.iter());
                 continue;
             }
             let cause = broken.map(|error| format!(": {error}")).unwrap_or_default();
             let stopped = format!("{file} stopped at {furthest} of {} bytes{cause}", blob.bytes);
             match backoff.next() {
-                Some(&seconds) => self.transport.wait(&stopped, Duration::from_secs(seconds)),
+                Some(&seconds) => self.transport.wait(&stopped, Duration::from_secs(seconds))?,
                 None => bail!("{stopped} (run the command again to resume)"),
             }
         }
-        progress.finish();
         Ok(())
     }
 
@@ -139,25 +139,28 @@ impl<'a> Client<'a> {
     /// retried, and a disk error as `Err`.
     fn resume(
         &self,
-        url: String,
+        commit: &str,
+        file: &str,
+        blob: &Blob,
         partial: &mut File,
-        progress: &ProgressBar,
+        done: &mut u64,
     ) -> Result<Option<io::Error>> {
-        let from = progress.position();
+        let (url, from) = (self.url(commit, file), *done);
         let range = (from > 0).then(|| format!("bytes={from}-"));
         let response = self.send(&HubRequest { range, ..HubRequest::get(url) })?;
         ensure!(response.status().is_success(), "{} answers {}", self.endpoint, response.status());
         if from > 0 && response.status() != 206 {
             partial.rewind()?;
-            progress.set_position(0);
+            *done = 0;
         }
         let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 1 << 18]);
-        while progress.length().is_some_and(|length| progress.position() < length) {
+        while *done < blob.bytes {
             match body.read(&mut buffer) {
                 Ok(0) => break,
                 Ok(count) => {
                     partial.write_all(&buffer[..count])?;
-                    progress.inc(count as u64);
+                    *done += count as u64;
+                    self.observer.tell(Progress::Downloading(file, *done, blob.bytes))?;
                 }
                 Err(error) => return Ok(Some(error)),
             }
@@ -187,18 +190,4 @@ impl<'a> Client<'a> {
             )
         })
     }
-}
-
-/// A bar on a terminal, and one plain line elsewhere.
-fn progress(file: &str, done: u64, bytes: u64) -> Result<ProgressBar> {
-    if !io::stderr().is_terminal() {
-        let verb = if done == 0 { "downloading" } else { "resuming" };
-        note(format_args!("{verb} {file} ({})", HumanBytes(bytes)));
-    }
-    let style =
-        ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")?;
-    Ok(ProgressBar::new(bytes)
-        .with_style(style)
-        .with_message(escape_controls(file))
-        .with_position(done))
 }

@@ -7,6 +7,7 @@ use std::{env, fs, thread};
 use anyhow::{Context, Result};
 
 use super::proxy::Proxies;
+use crate::Observer;
 
 pub struct Settings {
     /// The hub's URL, without a trailing slash.
@@ -15,11 +16,16 @@ pub struct Settings {
     pub cache: PathBuf,
     pub offline: bool,
     pub proxies: Proxies,
+    pub observer: Observer,
     /// How to wait between tries. Tests record the waits instead.
     pub sleep: fn(Duration),
 }
 
 impl Settings {
+    pub fn from_environment(observer: &Observer) -> Result<Self> {
+        Ok(Self { observer: observer.clone(), ..Self::from_variables(|name| env::var(name).ok())? })
+    }
+
     pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
         let first_of = |names: &[&str]| names.iter().find_map(|name| variable(name));
@@ -46,6 +52,7 @@ impl Settings {
             cache: cache.context("there is no home folder for downloads: set HF_HOME")?,
             offline: is_on(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]),
             proxies: Proxies::from_variables(variable),
+            observer: Observer::default(),
             sleep: thread::sleep,
         })
     }

@@ -1,4 +1,4 @@
-//! Turns a `MODEL` argument into a local path, downloading from a Hugging Face hub if need be.
+//! Downloads models from a Hugging Face hub.
 //!
 //! The client is our own because the `hf-hub` crate, at version 1, neither resumes a download nor
 //! obeys `HF_HUB_OFFLINE`. It follows `huggingface_hub` in its variables, its redirects and the
@@ -17,77 +17,39 @@ mod settings;
 mod tests;
 mod transport;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use quantmill_engine::drafters_beside;
-use quantmill_engine::vision::projectors_beside;
 
 use self::cache::Repository;
 use self::client::Client;
 use self::id::Id;
 use self::selection::NoCompanion;
 use self::settings::Settings;
-use crate::output::note;
+use crate::source::Need;
+use crate::{Error, Observer};
 
-/// How much of a model a command reads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need {
-    Model,
-    Tokenizer,
-    Autoencoder,
-    Adapter,
-    /// The file `mtp-*.gguf` that goes with a GGUF model.
-    Drafter,
-    /// The `mmproj` file that goes with a GGUF model.
-    Projector,
-    /// A diffusion model's transformer, and perhaps these other parts of its pipeline.
-    Diffusion {
-        text_encoder: bool,
-        vae: bool,
-    },
-    /// A pipeline's text encoder and tokenizer, or a language model.
-    TextEncoder,
-    DiffusionLora,
-    /// Only the index of a pipeline, which shows that a repository is one.
-    PipelineIndex,
-}
-
-/// The file or folder that `model` names. A path that exists wins over a hub id.
-pub fn resolve(model: &str, need: Need) -> Result<PathBuf> {
-    if Path::new(model).exists() {
-        return Ok(model.into());
-    }
-    let settings = Settings::from_variables(|name| std::env::var(name).ok())?;
+/// Downloads what is needed of the repository that `model` names.
+pub fn resolve(model: &str, need: Need, observer: &Observer) -> Result<PathBuf> {
+    let settings = Settings::from_environment(observer)?;
     let id = Id::parse(model, &settings.endpoint).with_context(|| {
         format!("{model} does not exist, and is no hub id such as owner/name or owner/name:Q4_K_M")
     })?;
     fetch(&settings, &id, need)
 }
 
-/// The files that may be the drafter of a GGUF `model`: those beside it, or the one in its repository.
-pub fn drafters_of(model: &str) -> Vec<PathBuf> {
-    if Path::new(model).exists() {
-        return drafters_beside(Path::new(model));
-    }
-    Vec::from_iter(fetch_companion(model, Need::Drafter, "a drafter"))
-}
-
-/// The same for its vision tower.
-pub fn projectors_of(model: &str) -> Vec<PathBuf> {
-    if Path::new(model).exists() {
-        return projectors_beside(Path::new(model));
-    }
-    Vec::from_iter(fetch_companion(model, Need::Projector, "an mmproj file"))
-}
-
 /// Most repositories have none, and the model runs without it, so only a failed download is told.
-fn fetch_companion(model: &str, need: Need, what: &str) -> Option<PathBuf> {
-    let settings = Settings::from_variables(|name| std::env::var(name).ok()).ok()?;
+pub fn fetch_companion(
+    model: &str,
+    need: Need,
+    what: &str,
+    observer: &Observer,
+) -> Option<PathBuf> {
+    let settings = Settings::from_environment(observer).ok()?;
     let fetched = fetch(&settings, &Id::parse(model, &settings.endpoint)?, need);
     let is_failure = |error: &&anyhow::Error| !settings.offline && !error.is::<NoCompanion>();
     if let Some(error) = fetched.as_ref().err().filter(is_failure) {
-        note(format_args!("warning: the search for {what} has failed: {error:#}"));
+        log::warn!("the search for {what} has failed: {error:#}");
     }
     fetched.ok()
 }
@@ -109,8 +71,9 @@ fn fetch(settings: &Settings, id: &Id, need: Need) -> Result<PathBuf> {
     let is_optional = matches!(need, Need::Drafter | Need::Projector);
     let client = Client::new(settings, &id.repository, cached.is_some() || is_optional);
     match (download(&client, &repository, id, need), cached) {
-        (Err(error), Some(path)) => {
-            note(format_args!("warning: {error:#}\nusing the cached copy, {}", path.display()));
+        // The only public error here is the observer's cancellation.
+        (Err(error), Some(path)) if !error.is::<Error>() => {
+            log::warn!("{error:#}\nusing the cached copy, {}", path.display());
             Ok(path)
         }
         (outcome, _) => outcome,
@@ -123,8 +86,9 @@ fn download(client: &Client, repository: &Repository, id: &Id, need: Need) -> Re
     let is_missing = |file: &&String| !snapshot.join(file).exists();
     let store = |file: &str| {
         let blob = client.describe(&commit, file)?;
-        repository
-            .store(&commit, file, &blob, |partial| client.download(&commit, file, &blob, partial))
+        repository.store(&commit, file, &blob, client.observer, |partial| {
+            client.download(&commit, file, &blob, partial)
+        })
     };
 
     // The first file is a checkpoint's config.json, or the shard with a GGUF model's header.

@@ -11,7 +11,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::settings::Settings;
-use crate::output::note;
+use crate::Progress;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// ureq can detect a stalled connection only by a timeout on the whole body. A download that is
@@ -109,13 +109,15 @@ impl<'a> Transport<'a> {
             if wait > LONGEST_WAIT {
                 bail!("{problem}; it asks for a wait of {} s, so try again later", wait.as_secs());
             }
-            self.wait(&problem, wait);
+            self.wait(&problem, wait)?;
         }
     }
 
-    pub fn wait(&self, problem: &str, time: Duration) {
-        note(format_args!("{problem}; trying again in {} s", time.as_secs()));
+    pub fn wait(&self, problem: &str, time: Duration) -> Result<()> {
+        let reason = format!("{problem}; trying again in {} s", time.as_secs());
+        self.settings.observer.tell(Progress::Waiting(&reason))?;
         (self.settings.sleep)(time);
+        Ok(())
     }
 
     /// Retries without the token if it is rejected, since the hub rejects an expired token even for
@@ -130,7 +132,7 @@ impl<'a> Transport<'a> {
             return Ok(response);
         }
         if anonymous.status().as_u16() < 400 {
-            note("warning: the hub refused the token, which this model does not need");
+            log::warn!("the hub refused the token, which this model does not need");
             self.token.set(None);
         }
         Ok(anonymous)

@@ -50,7 +50,7 @@ mod tests {
 
     #[test]
     fn every_fixture_of_a_family_passes_with_its_wrapper_or_as_gguf() {
-        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../quantmill/tests/fixtures");
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
         let mut names = BTreeSet::new();
         for folder in fs::read_dir(fixtures).unwrap().map(|entry| entry.unwrap().path()) {
             let Ok(gguf) = fs::read(folder.join("model.gguf")) else { continue };

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use super::client::Blob;
 use super::id::is_name;
 use super::partial;
-use crate::output::note;
+use crate::{Observer, Progress};
 
 /// Laid out like `refs`, with one commit a line and the latest first.
 const HISTORY: &str = ".quantmill/history-v1";
@@ -65,9 +65,10 @@ impl Repository {
         commit: &str,
         file: &str,
         blob: &Blob,
+        observer: &Observer,
         download: impl Fn(&mut File) -> Result<()>,
     ) -> Result<()> {
-        let _held = self.lock(blob, file);
+        let _held = self.lock(blob, file, observer);
         let (whole, link) =
             (self.folder.join("blobs").join(&blob.hash), self.snapshot(commit).join(file));
         if link.exists() {
@@ -81,11 +82,12 @@ impl Repository {
     }
 
     /// The lock only saves a second download, so a file system without locks is no obstacle.
-    fn lock(&self, blob: &Blob, file: &str) -> Option<File> {
+    fn lock(&self, blob: &Blob, file: &str, observer: &Observer) -> Option<File> {
         let path = self.locks.join(format!("{}.lock", blob.hash));
         let lock = with_folder(&path, |path| File::create(path)).ok()?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            note(format_args!("waiting for another download of {file}"));
+            _ = observer
+                .tell(Progress::Waiting(&format!("waiting for another download of {file}")));
             lock.lock().ok()?;
         }
         Some(lock)
