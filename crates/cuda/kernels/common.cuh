@@ -295,11 +295,9 @@ INLINE void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
 
 // The same for 16x8 times 8x8 in TF32, which has the precision of f16 and the range of f32.
 INLINE void mma_tf32(float* c, float4 a, float b0, float b1) {
-  auto rounded = [](float x) {
-    u32 bits;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-    return bits;
-  };
+  // The tensor cores ignore the lowest 13 bits, so this rounds to nearest. It also keeps a quiet
+  // NaN.
+  auto rounded = [](float x) { return x == x ? __float_as_uint(x) + 0x1000 : 0x7fc00000; };
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
       "{%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])

@@ -9,6 +9,9 @@ struct Args {
   LoraFactors each[MAX_PROJECTIONS];
 };
 
+// The steps of 16 columns whose loads are in flight together.
+constexpr int BATCH = 4;
+
 KERNEL(32 * WARPS, 1) {
   // For each row: its dot products, then its sum of squares.
   __shared__ float of_warp[WARPS][16][17];
@@ -28,21 +31,30 @@ KERNEL(32 * WARPS, 1) {
   for_each_lora_of_warp(loras, [&](int lora) {
     float sums[2][4] = {};
     float squares[2] = {};
-    // A sum may take K in any order, so a lane's four columns serve two steps.
-    UNROLL_BY(4) for (int first = 16 * warp; first < input.columns; first += 16 * WARPS) {
-      auto load = [&](const float* from) {
-        return load4<ALIGNED>(from, first + lane % 4 * 4, input.columns);
-      };
-      float4 x[2] = {load(input.row(rows[0])), load(input.row(rows[1]))};
-      UNROLL for (int half = 0; NORMED && half < 2; half++) {
-        squares[half] += squares_of(x[half]);
-        x[half] = x[half] * load(input.norm_weight);
+    for (int first = 16 * BATCH * warp; first < input.columns; first += 16 * BATCH * WARPS) {
+      float4 x[BATCH][2], w[BATCH][2], norm_weight[BATCH];
+      UNROLL for (int i = 0; i < BATCH; i++) {
+        auto load = [&](const float* from) {
+          return load4<ALIGNED>(from, first + 16 * i + lane % 4 * 4, input.columns);
+        };
+        UNROLL for (int half = 0; half < 2; half++) {
+          int vector = min(first_vector + 8 * half + lane / 4, factors.rank - 1);
+          x[i][half] = load(input.row(rows[half]));
+          w[i][half] = load(factors.down + (u64(lora) * factors.rank + vector) * input.columns);
+        }
+        if (NORMED) norm_weight[i] = load(input.norm_weight);
       }
-      UNROLL for (int n = 0; n < 2; n++) {
-        int vector = min(first_vector + 8 * n + lane / 4, factors.rank - 1);
-        float4 w = load(factors.down + (u64(lora) * factors.rank + vector) * input.columns);
-        mma_tf32(sums[n], {x[0].x, x[1].x, x[0].y, x[1].y}, w.x, w.y);
-        mma_tf32(sums[n], {x[0].z, x[1].z, x[0].w, x[1].w}, w.z, w.w);
+      UNROLL for (int i = 0; i < BATCH; i++) {
+        UNROLL for (int half = 0; NORMED && half < 2; half++) {
+          squares[half] += squares_of(x[i][half]);
+          x[i][half] = x[i][half] * norm_weight[i];
+        }
+        // A sum may take K in any order, so a lane's four columns serve two steps.
+        auto [low, high] = x[i];
+        UNROLL for (int n = 0; n < 2; n++) {
+          mma_tf32(sums[n], {low.x, high.x, low.y, high.y}, w[i][n].x, w[i][n].y);
+          mma_tf32(sums[n], {low.z, high.z, low.w, high.w}, w[i][n].z, w[i][n].w);
+        }
       }
     }
     UNROLL for (int half = 0; half < 2; half++) {

@@ -308,11 +308,13 @@ struct Matmul {
   // time.
   INLINE void add_lora(int s) {
     const LoraFactors& factors = projection_of(s).lora_factors;
+    if (!factors.rank) return;
     int rows = projection.matrix.rows;
-    int first_token = blockIdx.x * TOKENS + (lane >> 2);
+    // Every load is unconditional, so that they are in flight together.
+    auto row_in = [&](int n) { return blockIdx.x * TOKENS + min(8 * n + (lane >> 2), tokens - 1); };
     int loras[TOKENS / 8];
     UNROLL for (int n = 0; n < TOKENS / 8; n++) {
-      loras[n] = 8 * n + (lane >> 2) < tokens ? factors.lora_of(first_token + 8 * n) : NO_LORA;
+      loras[n] = max(factors.adapters[row_in(n)], NO_LORA);
     }
     for_each_lora_of_warp(loras, [&](int lora) {
       UNROLL_BY(1) for (int k = (lane & 3) * 2; k < factors.rank; k += 8) {
@@ -320,10 +322,14 @@ struct Matmul {
         int low = min(row_of(s), rows - 1);
         int high = min(row_of(s) + 1, rows - 1);
         float4 a = {up[low], up[high], up[rows + low], up[rows + high]};
+        Vec<2> b[TOKENS / 8];
         UNROLL for (int n = 0; n < TOKENS / 8; n++) {
-          const float* shrunk = factors.shrunk + (first_token + 8 * n) * factors.rank + k;
-          Vec<2> b = loras[n] == lora ? Vec<2>::in(shrunk) : Vec<2>{};
-          mma_tf32(accumulators[s] + 4 * n, a, b.at[0], b.at[1]);
+          b[n] = Vec<2>::in(factors.shrunk + row_in(n) * factors.rank + k);
+        }
+        UNROLL for (int n = 0; n < TOKENS / 8; n++) {
+          fence_registers(b[n].at);
+          mma_tf32(accumulators[s] + 4 * n, a, loras[n] == lora ? b[n].at[0] : 0,
+                   loras[n] == lora ? b[n].at[1] : 0);
         }
       }
     });
