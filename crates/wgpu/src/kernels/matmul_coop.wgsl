@@ -2,7 +2,7 @@
 // pack_input.wgsl and W of [N, K].
 //
 // A workgroup takes TILE_ROWS rows of W by TILE_TOKENS tokens, and each worker subgroup a block of
-// that tile's fragments. Every step dequantises two chunks of each row to f16 in workgroup memory,
+// that tile's fragments. Every step dequantises STEP_CHUNKS of each row to f16 in workgroup memory,
 // beside the matching inputs. Inputs are prefetched one step ahead, and weights, which come from
 // DRAM, two. Cooperative matrices have no element access, so the accumulators leave through
 // workgroup memory too.

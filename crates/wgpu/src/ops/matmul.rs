@@ -30,8 +30,10 @@ const ENOUGH_NARROW_GROUPS: usize = 1024;
 /// The fewest columns in a K split.
 const MIN_SPLIT_COLUMNS: usize = 512;
 
-/// Chunks of each row that `matmul_coop.wgsl` dequantises between barriers.
+/// Chunks of each row that `matmul_coop.wgsl` dequantises between barriers, and the same in a
+/// deep tile.
 const STEP_CHUNKS: usize = 2;
+const DEEP_STEP_CHUNKS: usize = 8;
 
 /// That kernel takes steps in pairs.
 const COLUMN_MULTIPLE: usize = 2 * STEP_CHUNKS * CHUNK_COLUMNS;
@@ -61,11 +63,12 @@ struct Tile {
     tokens: usize,
     /// Subgroups along the rows, and along the tokens.
     workers: [usize; 2],
+    step_chunks: usize,
 }
 
 impl Tile {
     fn operand_octets(self) -> usize {
-        (self.rows + self.tokens) * (4 * STEP_CHUNKS + 1)
+        (self.rows + self.tokens) * (4 * self.step_chunks + 1)
     }
 
     fn bytes(self, side: usize) -> usize {
@@ -246,15 +249,33 @@ impl Lowering<'_> {
         [token_tiles, tokens]: [usize; 2],
     ) -> Tile {
         let rows = all_rows(gemm, weights);
-        let large = Tile { rows: 8 * side, tokens, workers: [4, 2] };
+        let large = Tile { rows: 8 * side, tokens, workers: [4, 2], step_chunks: STEP_CHUNKS };
         let fills = tokens == large.rows
             && rows >= large.rows
             && rows * token_tiles / large.rows >= ENOUGH_TILES;
         // Tiles of sorted assignments already have their size.
         let tokens = if gemm.routed.is_some() { tokens } else { tokens.min(4 * side) };
         let workers = if tokens == NARROW_TOKENS { [4, 1] } else { [2, 2] };
-        let small = Tile { rows: 4 * side, tokens, workers };
-        if fills && large.bytes(side) <= self.room_beside(weights) { large } else { small }
+        let small = Tile { rows: 4 * side, tokens, workers, ..large };
+        // A short prompt may not split K, so its few tiles would each take many steps.
+        let deep = Tile {
+            rows: 2 * side,
+            tokens,
+            workers: [2, tokens / side.max(tokens / 2)],
+            step_chunks: DEEP_STEP_CHUNKS,
+        };
+        let is_short = self.phase.is_some()
+            && gemm.routed.is_none()
+            && rows * token_tiles / small.rows < 2 * ENOUGH_TILES
+            && padded_columns(gemm.columns).is_multiple_of(2 * DEEP_STEP_CHUNKS * CHUNK_COLUMNS);
+        let wanted = [
+            (large, fills),
+            (deep, is_short),
+            (Tile { step_chunks: DEEP_STEP_CHUNKS / 2, ..deep }, is_short),
+        ];
+        let fits =
+            |&(tile, suits): &(Tile, bool)| suits && tile.bytes(side) <= self.room_beside(weights);
+        wanted.into_iter().find(fits).map_or(small, |(tile, _)| tile)
     }
 
     /// The side of a tile without cooperative matrices, likewise.
@@ -293,11 +314,11 @@ impl Lowering<'_> {
             .with("ROW_FRAGMENTS", row_fragments)
             .with("TOKEN_FRAGMENTS", token_fragments)
             .with("FRAGMENTS", row_fragments * token_fragments)
-            .with("STEP_CHUNKS", STEP_CHUNKS)
-            .with("STEP_FRAGMENTS", STEP_CHUNKS * CHUNK_COLUMNS / side)
+            .with("STEP_CHUNKS", tile.step_chunks)
+            .with("STEP_FRAGMENTS", tile.step_chunks * CHUNK_COLUMNS / side)
             .with("OPERAND_OCTETS", tile.operand_octets())
-            .with("CHUNK_LOADS", (tile.rows * STEP_CHUNKS).div_ceil(threads))
-            .with("OCTET_LOADS", (4 * tile.tokens * STEP_CHUNKS).div_ceil(threads))
+            .with("CHUNK_LOADS", (tile.rows * tile.step_chunks).div_ceil(threads))
+            .with("OCTET_LOADS", (4 * tile.tokens * tile.step_chunks).div_ceil(threads))
             .with("RESULT_TURNS", (workers * side * side / paired).div_ceil(threads))
     }
 }
