@@ -138,7 +138,8 @@ fn a_q8_0_cache_is_smaller_and_gives_nearly_the_same_logits() {
 fn the_tiny_models_of_the_check_command_cover_every_family_and_agree_with_the_oracle() {
     let cases = quantmill_models::conformance::cases();
     // Each decoder and BERT, in both precisions.
-    assert_eq!(cases.len(), 2 * (quantmill_models::architectures().count() + 1));
+    let models = cases.iter().filter(|case| !case.name.starts_with("tower/"));
+    assert_eq!(models.count(), 2 * (quantmill_models::architectures().count() + 1));
     let mut diffusion = quantmill_models::diffusion::conformance::cases();
     diffusion.retain(|case| case.name.ends_with("beyond-f16/fast"));
     for case in cases.into_iter().chain(diffusion) {
