@@ -19,6 +19,7 @@ use quantmill_models::diffusion::{Denoiser, Pass, TextStream};
 pub use quantmill_models::diffusion::{DiffusionModel, DiffusionSource, MAX_TEXT_ROWS};
 use quantmill_pictures::image::RgbImage;
 use quantmill_text::Tokenizer;
+use rayon::prelude::*;
 
 use crate::{Error, Result};
 use noise::Generator;
@@ -214,7 +215,7 @@ fn sample(moments: &Image, generator: &mut Generator) -> Result<Image> {
 pub fn to_rgb(decoded: &Image) -> Result<RgbImage> {
     let ImageShape { height, width, channels } = decoded.shape;
     // The cast saturates, which clamps.
-    let bytes = decoded.values.iter().map(|value| (127.5 * value + 128.0) as u8);
+    let bytes = decoded.values.par_iter().map(|value| (127.5 * value + 128.0) as u8);
     let image = RgbImage::from_raw(width as u32, height as u32, bytes.collect());
     let problem = || format!("the decoder makes {channels} channels, not RGB; write them as .npy");
     image.filter(|_| channels == 3).ok_or_else(|| Error::Request(problem()))

@@ -145,9 +145,7 @@ impl<'a> Sampler<'a> {
         let shape = self.picture.noise.shape;
         let mut values = vec![0.0_f32; shape.elements()];
         self.device.read(&self.latents, 0, bytemuck::cast_slice_mut(&mut values))?;
-        // A fold, since `all` stops early and so is not vectorised.
-        let is_finite = values.iter().fold(true, |all, value| all & value.is_finite());
-        if is_finite { Ok(Image { shape, values }) } else { Err(Error::ImageNotFinite) }
+        Some(Image { shape, values }).filter(Image::is_finite).ok_or(Error::ImageNotFinite)
     }
 }
 

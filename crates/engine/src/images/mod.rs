@@ -12,6 +12,7 @@ use quantmill_graph::{
     TensorSpec, Value, plan,
 };
 use quantmill_models::autoencoder::{Autoencoder, Block, Image, Network};
+use rayon::prelude::*;
 
 use crate::{Bytes, Error, Result};
 use tiles::Tiling;
@@ -70,8 +71,7 @@ impl Runner {
             }
             None => self.run_bounded(input)?,
         };
-        let finite = output.values.iter().fold(true, |all, value| all & value.is_finite());
-        if finite { Ok(output) } else { Err(Error::ImageNotFinite) }
+        if output.is_finite() { Ok(output) } else { Err(Error::ImageNotFinite) }
     }
 
     /// Whether an image of this size stays on the device from the first block to the last.
@@ -246,7 +246,7 @@ impl ResidentNetwork {
 fn run_on(executable: &mut dyn Executable, input: &Image, shape: ImageShape) -> Result<Image> {
     executable.run(&Batch::of_images(1), &[&input.values])?;
     let mut output = Image::reserve(shape)?;
-    output.values.extend_from_slice(executable.floats(0));
+    output.values.par_extend(executable.floats(0));
     Ok(output)
 }
 

@@ -1,6 +1,7 @@
 //! Images and latents on the host.
 
 use quantmill_graph::ImageShape;
+use rayon::prelude::*;
 
 use crate::{Error, Result};
 
@@ -31,11 +32,22 @@ impl Image {
     }
 
     /// An image whose value at each row, column and channel is given by a function.
-    pub fn from_fn(shape: ImageShape, value: impl Fn(usize, usize, usize) -> f32) -> Result<Self> {
+    pub fn from_fn(
+        shape: ImageShape,
+        value: impl Fn(usize, usize, usize) -> f32 + Sync,
+    ) -> Result<Self> {
         let mut image = Self::reserve(shape)?;
-        for (y, x) in (0..shape.height).flat_map(|y| (0..shape.width).map(move |x| (y, x))) {
-            image.values.extend((0..shape.channels).map(|channel| value(y, x, channel)));
-        }
+        image.values.resize(shape.elements(), 0.0);
+        image.values.par_chunks_mut(shape.width * shape.channels).enumerate().for_each(
+            |(y, row)| {
+                for (x, pixel) in row.chunks_mut(shape.channels).enumerate() {
+                    pixel
+                        .iter_mut()
+                        .enumerate()
+                        .for_each(|(channel, to)| *to = value(y, x, channel));
+                }
+            },
+        );
         Ok(image)
     }
 
@@ -48,6 +60,13 @@ impl Image {
     pub fn planes(&self) -> impl Iterator<Item = f32> {
         let channels = self.shape.channels;
         (0..channels).flat_map(move |first| self.values[first..].iter().step_by(channels).copied())
+    }
+
+    /// Whether no value is infinite or NaN.
+    pub fn is_finite(&self) -> bool {
+        // A fold, since `all` stops early and so is not vectorised.
+        let is_finite = |run: &[f32]| run.iter().fold(true, |all, value| all & value.is_finite());
+        self.values.par_chunks(1 << 16).all(is_finite)
     }
 
     /// One value.

@@ -6,6 +6,7 @@ use quantmill_files::{Entry, ModelFiles};
 use quantmill_graph::{
     Batch, CacheType, Device, Executable, Limits, Mask, PAGE_TOKENS, Precision, Program, Value,
 };
+use rayon::prelude::*;
 use serde_json::json;
 
 use super::MAX_TEXT_ROWS;
@@ -118,12 +119,11 @@ impl LoadedTextEncoder {
         let rows = batch.push_bidirectional(tokens.iter().copied());
         batch.set_last_visible(rows.clone().map(|row| row.min(real.saturating_sub(1))));
         self.executable.run(&batch, &[])?;
-        let mut encoded = Vec::with_capacity(rows.len() * self.taps * self.hidden);
-        for (row, tap) in rows.flat_map(|row| (0..self.taps).map(move |tap| (row, tap))) {
-            encoded.extend_from_slice(
-                &self.executable.floats(tap)[row * self.hidden..][..self.hidden],
-            );
-        }
+        let taps = Vec::from_iter((0..self.taps).map(|tap| self.executable.floats(tap)));
+        let (hidden, mut encoded) = (self.hidden, vec![0.0; rows.len() * self.taps * self.hidden]);
+        encoded.par_chunks_mut(hidden).enumerate().for_each(|(index, to)| {
+            to.copy_from_slice(&taps[index % taps.len()][index / taps.len() * hidden..][..hidden]);
+        });
         Ok(encoded)
     }
 }
