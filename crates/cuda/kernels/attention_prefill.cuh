@@ -7,7 +7,9 @@
 // A row sees up to its own position or, with BY_ROW, up to the one that the batch names.
 //
 // Grid: (query tile × set of packed heads × part of the values, BLOCK_QUERIES of the tile's
-// queries). The host lists each sequence's longest-running tiles first.
+// queries). The host lists each sequence's longest-running tiles first. With BY_ROW, tiles tend to
+// be equally long and vary fastest, so that the blocks that run together share a few heads' keys in
+// L2.
 #pragma once
 #include "flash_attention.cuh"
 
@@ -20,7 +22,13 @@ struct Prefill {
   int count;      // Of the block's queries.
   int low, high;  // The positions that any of them sees.
 
-  static INLINE int tile_index() { return blockIdx.x / (HEAD_SETS * VALUE_PARTS); }
+  static INLINE u32 tiles() { return gridDim.x / (HEAD_SETS * VALUE_PARTS); }
+  static INLINE int tile_index() {
+    return BY_ROW ? blockIdx.x / VALUE_PARTS % tiles() : blockIdx.x / (HEAD_SETS * VALUE_PARTS);
+  }
+  static INLINE int head_set() {
+    return BY_ROW ? blockIdx.x / VALUE_PARTS / tiles() : blockIdx.x / VALUE_PARTS % HEAD_SETS;
+  }
   static INLINE u32 first_query() { return WHOLE_TILES ? 0 : blockIdx.y * BLOCK_QUERIES; }
 
   static INLINE bool wanted(const Args& args) {
@@ -31,7 +39,7 @@ struct Prefill {
   INLINE Prefill(const Args& args)
       : args(args),
         query_tile(args.query_tiles[tile_index()]),
-        first_head(blockIdx.x / VALUE_PARTS % HEAD_SETS * PACKED_HEADS),
+        first_head(head_set() * PACKED_HEADS),
         value_part(blockIdx.x % VALUE_PARTS),
         count(min(query_tile.rows * PACKED_HEADS - int(first_query()), BLOCK_QUERIES)),
         low(args.first_visible(position_of(0))),
