@@ -109,7 +109,10 @@ impl Lowering<'_> {
         };
 
         let both = [&gemms.gate_and_up, &gemms.down];
-        let matvecs = both.map(|gemm| Matvec::experts(self.hardware, gemm, extent.rows, top_k));
+        let is_routed = self.lowered.launches.last().is_some_and(|it| it.kernel.name == "matvec");
+        let matvecs = [(both[0], is_routed), (both[1], true)].map(|(gemm, is_routed)| {
+            Matvec::experts(self.hardware, gemm, [extent.rows, top_k], is_routed)
+        });
         let is_plain =
             |gemm: &&Gemm| !gemm.is_adapted() && gemm.weights.iter().all(|it| it.bias == 0);
         let is_dense = shape.stack == 1 && both.iter().all(is_plain) && self.may_ignore_adapters();

@@ -85,20 +85,32 @@ impl Matvec {
         if groups > MAX_GROUPS || groups > 1 && groups * gemm.weight_bytes() > MAX_GROUPED_BYTES {
             return None;
         }
-        let kernel = (Kernel::new::<Args>("matvec", warps(gemm)).define("GROUPED", groups > 1))
-            .define("WEIGHTED", gemm.input.row_weights != 0);
         let blocks = (hardware.multiprocessors / groups).max(gemm.weights.len());
-        Self::fit(hardware, gemm, blocks, Workload { tokens, segments: 1, even: true }, kernel)
+        let with_warps = |warps| {
+            let kernel = (Kernel::new::<Args>("matvec", warps).define("GROUPED", groups > 1))
+                .define("WEIGHTED", gemm.input.row_weights != 0);
+            Self::fit(hardware, gemm, blocks, Workload { tokens, segments: 1, even: true }, kernel)
+        };
+        // Beside one very long row, a small card has room for the weights of only a few warps.
+        with_warps(warps(gemm)).or_else(|| (rows == 1).then(|| with_warps(4)).flatten())
     }
 
     /// The gate and up projections, or else the down projection, of `top_k` experts for each row.
-    pub fn experts(hardware: Hardware, gemm: &Gemm, rows: usize, top_k: usize) -> Option<Self> {
+    /// `is_routed` says that the routing ended before the kernel before this one started.
+    pub fn experts(
+        hardware: Hardware,
+        gemm: &Gemm,
+        [rows, top_k]: [usize; 2],
+        is_routed: bool,
+    ) -> Option<Self> {
         let (grid_rows, segments) = match gemm.epilogue {
             Epilogue::Gate | Epilogue::Activate => (rows * top_k, 1),
             _ => (rows, top_k),
         };
-        let kernel =
-            Kernel::new::<ExpertArgs>("matvec_experts", warps(gemm)).define("TOP_K", top_k);
+        // Weights that could not be requested early arrive sooner with more warps to request them.
+        let warps = if is_routed { warps(gemm) } else { 16 };
+        let kernel = (Kernel::new::<ExpertArgs>("matvec_experts", warps).define("TOP_K", top_k))
+            .define("ROUTED_EARLY", is_routed);
         let blocks = (hardware.multiprocessors / grid_rows).max(1);
         Self::fit(hardware, gemm, blocks, Workload { tokens: 1, segments, even: false }, kernel)
     }
@@ -227,10 +239,30 @@ impl Lowering<'_> {
             experts,
             routing_weights,
         };
-        let is_routed = self.lowered.launches.last().is_some_and(|it| it.kernel.name == "matvec");
-        let kernel = matvec.kernel.clone().define("ROUTED_EARLY", is_routed);
-        self.launch(kernel, [matvec.blocks[0], grid_rows, 1], args)
+        self.launch(matvec.kernel.clone(), [matvec.blocks[0], grid_rows, 1], args)
             .shared(matvec.shared_bytes)
             .work(&gemm.label(), assignments * gemm.weight_bytes(), gemm.flops(assignments));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use quantmill_quant::{Format, Shape};
+
+    use super::*;
+    use crate::layout::Matrix;
+
+    #[test]
+    fn the_longest_rows_of_real_models_take_a_matvec_on_the_smallest_card() {
+        let hardware = Hardware::new(86, 28, 99 << 10);
+        for format in [Format::Q4_K, Format::Q6_K, Format::Q8_0, Format::IQ4_XS, Format::BF16] {
+            for columns in [25_600, 32_768] {
+                let matrix = Matrix::new(Codec::of(format), Shape::matrix(5120, columns));
+                let (input, weight) =
+                    (Input::plain(0, columns), GemmWeight::plain(format, matrix, 0));
+                let gemm = Gemm { input, weights: vec![weight], epilogue: Epilogue::Separate };
+                assert!(Matvec::dense(hardware, &gemm, 1).is_some(), "{format}, {columns}");
+            }
+        }
     }
 }

@@ -120,6 +120,8 @@ impl Tiling {
             let splits = splits.map_or(1, |it| it.splits);
             let both = |it: Self| [it.split_k(splits), it.serial_split_k(splits)];
             quickest(&mut shapes.into_iter().flat_map(both), panels)
+        } else if let Some(one_wave) = shapes[0].in_one_wave(hardware, gemm) {
+            Some(one_wave)
         } else {
             let streamed = shapes.iter().filter_map(|it| it.stream_k(hardware, gemm, panels));
             let streamed = streamed.filter(|it| it.splits <= MAX_SPLITS.min(it.band_length));
@@ -177,6 +179,16 @@ impl Tiling {
         let of_depth =
             |depth| Self { depth, stages: depth * K_BLOCK_TILES, is_skinny: true, ..self };
         (2..=MAX_SKINNY_DEPTH).rev().map(of_depth).find(|it| it.shared_bytes(gemm) <= room)
+    }
+
+    /// The skinny kernel with whole bands, if some number of warps makes those just fill the SMs. Its
+    /// blocks, unlike those of `wgmma`, need not be whole warpgroups.
+    fn in_one_wave(self, hardware: Hardware, gemm: &Gemm) -> Option<Self> {
+        let sms = hardware.multiprocessors;
+        let fills = |it: &Self| (sms * 15 / 16..=sms).contains(&it.blocks(gemm).iter().sum());
+        let shapes = (6..=8).map(|warps| Self { warps, ..self });
+        let mut shapes = shapes.filter(|_| self.tokens <= MAX_SKINNY_TOKENS);
+        shapes.find(fills)?.skinny(gemm, hardware.shared_bytes)
     }
 
     /// The parts of [`Tiling::split_k`], which one block takes in turn.
@@ -311,7 +323,7 @@ mod tests {
         let panels = Panels { count: 73, tokens: 8, experts: 1 };
         let experts = on_hopper(Format::Q8_0, Shape::matrix(4000, 32), panels);
         assert!(experts.span > experts.band_length, "{experts:?}");
-        let gemm = gemm_of(Format::Q8_0, Shape::matrix(8500, 32));
+        let gemm = gemm_of(Format::Q8_0, Shape::matrix(13_500, 32));
         let panels = Panels::quickest(hopper(), std::slice::from_ref(&gemm), 640);
         let wide = Tiling::choose(hopper(), &gemm, panels);
         assert!(wide.tokens > 128 && wide.is_paired && wide.has_many_bands(), "{wide:?}");

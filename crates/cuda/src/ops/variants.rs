@@ -93,9 +93,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     }
     for gemm in [gemm(&[q4, q4], Epilogue::Gate), gemm(&[q4], Epilogue::Activate), gemm(&[q6], ADD)]
     {
-        kernels.insert(
-            Matvec::experts(hardware, &gemm, 1, 2).unwrap().kernel.define("ROUTED_EARLY", false),
-        );
+        kernels.insert(Matvec::experts(hardware, &gemm, [1, 2], false).unwrap().kernel);
         kernels.extend([
             matmul::pack_input(gemm.input, 128, 8),
             epilogue::kernel(gemm.epilogue, 4, [4, 1]),
@@ -104,9 +102,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     for mut gemm in [gemm(&[q4, q4], Epilogue::Gate), gemm(&[q6], ADD)] {
         (gemm.weights[0].lora.rank, gemm.weights[0].biased_experts) = (16, true);
         kernels.insert(Matvec::dense(hardware, &gemm, 1).unwrap().kernel);
-        kernels.insert(
-            Matvec::experts(hardware, &gemm, 1, 2).unwrap().kernel.define("ROUTED_EARLY", false),
-        );
+        kernels.insert(Matvec::experts(hardware, &gemm, [1, 2], false).unwrap().kernel);
         let tiling = Tiling::choose(hardware, &gemm, Panels::dense(2048));
         kernels.extend([matmul::kernel(hardware, &gemm, tiling), lora::shrink_mma(gemm.input)]);
         let shrinks = [(1, false), (32, true), (2048, true)];

@@ -26,6 +26,8 @@ pub fn cases(table: &mut CaseList) {
         (Format::F32, Shape::matrix(3, 1), FEW_COUNTS),
         (Format::F16, Shape::matrix(130, 96), TOKEN_COUNTS),
         (Format::Q6_K, Shape::matrix(34, 14336), &[1, 3, 5, 6, 12, 130]),
+        // Too long for all warps of a matvec to have room beside it.
+        (Format::Q6_K, Shape::matrix(18, 32_768), &[1]),
         // Enough tiles for kernels that are only chosen when they fill a large GPU.
         (Format::Q6_K, Shape::matrix(4300, 256), &[260]),
         (Format::Q4_0, Shape::matrix(70_001, 32), &[1, 9]),
@@ -36,7 +38,7 @@ pub fn cases(table: &mut CaseList) {
         // A few more tiles than a large GPU has multiprocessors, which calls for stream-K.
         (Format::Q4_0, Shape::matrix(34_000, 1056), &[9]),
         // Where wider panels save a large GPU a wave of blocks.
-        (Format::Q8_0, Shape::matrix(8500, 32), &[520]),
+        (Format::Q8_0, Shape::matrix(13_500, 32), &[520]),
     ];
     for (format, shape, counts) in sized {
         let body = move |harness: &mut Harness| matmul(harness, format, shape, counts, 1.0);
