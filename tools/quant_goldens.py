@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 FORMATS = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
-READ_ONLY = "NVFP4 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0"
+READ_ONLY = "NVFP4 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 F8_E4M3"
 # PyPI's gguf cannot decode these, so ggml does. Weights and bytes in a block:
 BEYOND_GGUF = {"Q1_0": (128, 18), "Q2_0": (64, 18)}
 COLUMNS = 512

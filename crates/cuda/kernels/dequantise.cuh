@@ -134,6 +134,21 @@ struct E2M1 {
   }
 };
 
+// The 8-bit floats of FP8, as the file has them. With its sign at bit 15 and its other bits at 13
+// to 7, an E4M3 code is an f16 of 2^-8 times its value.
+struct E4M3 {
+  static constexpr int BYTES = 1024;
+  Words<8, 32> words;
+
+  INLINE E4M3(const u8* tile, int lane) : words(tile, lane) {}
+
+  // Two codes as f16.
+  INLINE u32 halves(int pair, int row) const {
+    u32 word = words.at[pair];
+    return (row ? word : word << 8) & 0x80008000 | (row ? word >> 1 : word << 7) & 0x3f803f80;
+  }
+};
+
 // ---- Scales. `scales` and `offsets` give both rows' as f16, ready for the FMA. ----
 
 template <int LIFT>
@@ -156,6 +171,34 @@ struct Halves {
   INLINE u32 offsets(int group) const { return multiply2(words.at[WORDS + group], 0x00010001); }
   INLINE float scale(int group, int row) const { return unpack(words.at[group], row); }
   INLINE float offset(int group, int row) const { return unpack(words.at[WORDS + group], row); }
+};
+
+// An f16 scale for each group of columns, and in the place of its offset minus its zero point.
+template <int GROUP_COLUMNS>
+struct ZeroPoints : Halves<GROUP_COLUMNS, true> {
+  using Fields = Halves<GROUP_COLUMNS, true>;
+
+  INLINE ZeroPoints(const u8* chunk, const u8* plane, int rows) : Fields(chunk, plane, rows) {}
+  INLINE u32 offsets(int group) const {
+    return multiply2(Fields::offsets(group), Fields::template scales<1>(group));
+  }
+  INLINE float offset(int group, int row) const {
+    return Fields::offset(group, row) * Fields::scale(group, row);
+  }
+};
+
+// An f32 scale for the whole chunk, in its header.
+struct ChunkSingles {
+  static constexpr int GROUP = TILE_COLUMNS;
+  static constexpr int HEADER_BYTES = 64;
+  Words<2, 8> words;
+
+  INLINE ChunkSingles(const u8* chunk, const u8*, int rows) : words(chunk, rows) {}
+  template <int LIFT>
+  INLINE u32 scales(int) const {
+    return pack(scale(0, 0), scale(0, 1) / LIFT);
+  }
+  INLINE float scale(int, int row) const { return __uint_as_float(words.at[row]); }
 };
 
 // An f32 scale for each group of columns.
@@ -262,15 +305,22 @@ struct Quantised {
 };
 
 template <class Scales>
-struct Quantised<E2M1, Scales> {
+constexpr bool IS_UNIT = false;
+template <>
+constexpr bool IS_UNIT<Unit> = true;
+
+// The same for codes that are floats themselves.
+template <class Codes, class Scales>
+struct SmallFloats {
   static constexpr int HEADER_BYTES = Scales::HEADER_BYTES;
-  E2M1 codes;
+  Codes codes;
   Scales scales;
 
-  INLINE Quantised(const u8* chunk, const u8* tile, int lane)
-      : codes(tile, lane), scales(chunk, tile + E2M1::BYTES, lane / 4) {}
+  INLINE SmallFloats(const u8* chunk, const u8* tile, int lane)
+      : codes(tile, lane), scales(chunk, tile + Codes::BYTES, lane / 4) {}
 
   INLINE u32 fast(int pair, int row) const {
+    if constexpr (IS_UNIT<Scales>) return codes.halves(pair, row);
     u32 scale = scales.template scales<1>(pair * 8 / Scales::GROUP);
     return multiply2(codes.halves(pair, row), broadcast(scale, row));
   }

@@ -16,10 +16,11 @@ struct Args {
   int superblock_tiles;  // Tiles of 32 columns that share a float scale.
 };
 
-// What KIND may be: floats, codes with these scales, or indices into a grid.
-enum Kind { F32, F16, BF16, HALF, SINGLE, MINIFLOAT, NESTED, GRID };
+// What KIND may be: floats, FP8, codes with these scales, or indices into a grid.
+enum Kind { F32, F16, BF16, FP8, HALF, SINGLE, MINIFLOAT, NESTED, GROUPED, ZERO_POINTS, GRID };
 
 constexpr bool IS_FLOATS = KIND <= BF16;
+constexpr int ROW_SCALE_BYTES = KIND == GROUPED || KIND == ZERO_POINTS ? 64 : 0;
 constexpr int BITS = LOW_WIDTH + HIGH_WIDTH;
 constexpr int FIELDS = HAS_OFFSET ? 2 : 1;
 constexpr int GROUP_COLUMNS = 32 / GROUPS;
@@ -39,7 +40,8 @@ struct Panel {
   INLINE int tiles() const { return KIND == NESTED ? 8 : superblock_tiles; }
 
   INLINE const u8* superblock(int column) const {
-    return start + column / 32 / tiles() * (HEADER_BYTES + tiles() * PANEL_TILE_BYTES);
+    int bytes = HEADER_BYTES + (KIND == FP8 ? 0 : tiles() * PANEL_TILE_BYTES);
+    return start + ROW_SCALE_BYTES + column / 32 / tiles() * bytes;
   }
 
   INLINE const u8* tile(int column) const {
@@ -77,6 +79,10 @@ struct Panel {
   // The codes of an even column and the next, one in each half of the result.
   INLINE u32 codes(int row, int column) const {
     if (column >= columns) return 0;
+    if (KIND == FP8) {
+      const u8* code = superblock(columns - 1) + HEADER_BYTES + 16 * column + row;
+      return code[0] | (column + 1 < columns ? code[16] << 16 : 0);
+    }
     const u8* mine = tile(column) + FACTOR_BYTES + 4 * row + column % 4;
     int quad = column % 32 / 4;
     u32 bytes = 0;
@@ -103,9 +109,9 @@ struct Panel {
     }
     for (int column = first * STEP; column < columns; column += stride * STEP) {
       float value = IS_FLOATS ? weight(row, column) : stored(0, row, column);
-      include(value);
+      include(KIND == FP8 ? 2 * value : value);
       if (KIND == NESTED) include(value * static_cast<signed char>(factor(0, row, column)));
-      if (HAS_OFFSET) include(stored(1, row, column));
+      if (HAS_OFFSET && KIND != ZERO_POINTS) include(stored(1, row, column));
     }
     return largest;
   }
@@ -165,6 +171,9 @@ struct Repacker {
 
   // A scale or an offset of a row and the next, as two f16.
   INLINE u32 halves(int field, int row, int column) const {
+    if (KIND == ZERO_POINTS && field == 1) {
+      return pack(panel.stored(1, row, column), panel.stored(1, row + 1, column));
+    }
     return pack(panel.stored(field, row, column) * prescales[row],
                 panel.stored(field, row + 1, column) * prescales[row + 1]);
   }
@@ -200,6 +209,9 @@ struct Repacker {
   INLINE u32 word(int index) const {
     int column = index / CHUNK_WORDS * TILES_IN_CHUNK * TILE_COLUMNS;
     index %= CHUNK_WORDS;
+    if (KIND == FP8 && index < HEADER_WORDS) {
+      return __float_as_uint(panel.header(0, index, column) * prescales[index]);
+    }
     if (index < HEADER_WORDS) return halves(index % FIELDS, index / FIELDS * 2, column);
     column += (index - HEADER_WORDS) / TILE_WORDS * TILE_COLUMNS;
     index = (index - HEADER_WORDS) % TILE_WORDS;
@@ -230,8 +242,10 @@ KERNEL(32 * WARPS, 1) {
     int exponent = prescale_exponent(largest);
     prescales[row] = power_of_two(exponent);
     // Codes are dequantised as subnormals, or for E2M1 as small floats: see dequantise.cuh.
-    float factor = power_of_two((IS_FLOATS ? 0 : IS_E2M1 ? 15 : 24) - exponent);
+    float factor = power_of_two((IS_FLOATS || KIND == FP8 ? 0 : IS_E2M1 ? 15 : 24) - exponent);
     if (KIND == MINIFLOAT) factor *= panel.header(0, row, 0);
+    if (KIND == FP8 && HEADER_WORDS == 0) factor = panel.header(0, row, 0);
+    if (ROW_SCALE_BYTES) factor *= reinterpret_cast<const float*>(panel.start)[row];
     reinterpret_cast<float*>(matrix + args.row_factors_at)[strip * STRIP_ROWS + row] = factor;
   }
   __syncthreads();

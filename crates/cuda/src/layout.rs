@@ -7,7 +7,7 @@
 //! ```text
 //! matrix = strip...  zeros  row factors  [column factors]
 //! strip  = chunk...                      a chunk is what a warp loads at once
-//! chunk  = [header]  tile...             the header has the f16 scales of a nested format
+//! chunk  = [header]  tile...             the header has the scales of a nested format, or of FP8
 //! tile   = low bits  [high bits]  scales
 //! ```
 //!
@@ -20,7 +20,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_quant::panels::PanelLayout;
-use quantmill_quant::{Codes, Encoding, Float, Format, Scales, Shape};
+use quantmill_quant::{Codes, Encoding, Float, Format, Scales, Shape, Shift};
 
 use crate::driver::Address;
 use crate::grids;
@@ -53,14 +53,17 @@ impl Codec {
         let (bits, scales) = match encoding {
             Encoding::Float(Float::F32) => (32, None),
             Encoding::Float(_) => (16, None),
+            Encoding::Fp8 { .. } => (8, None),
             Encoding::Quantised(codes, scales) => (usize::from(codes.bits()), Some(scales)),
         };
         // Planes are 1, 2, 4 or 8 bits wide.
         let low: usize = if bits == 7 { 8 } else { 1 << bits.ilog2() };
         let bits = [low, bits.saturating_sub(low)];
         let (header_words, scale_words) = match scales {
+            None if encoding == (Encoding::Fp8 { by_block: true }) => (2, 0),
             None | Some(Scales::RowAndColumn) => (0, 0),
             Some(Scales::Block) => (0, 1),
+            Some(Scales::Grouped { group, .. }) => (0, TILE_COLUMNS / group),
             Some(Scales::Half { .. } | Scales::PowerOfTwo) => (0, 2),
             Some(Scales::Single | Scales::Minifloat) => (0, 4),
             Some(Scales::Nested { group, .. }) => (1, TILE_COLUMNS / group / 2),
@@ -75,8 +78,11 @@ impl Codec {
             header_bytes: header_words * word_bytes,
             tile_bytes: (bits[0] + bits[1]) * STRIP_ROWS * TILE_COLUMNS / 8
                 + scale_words * word_bytes,
-            // Two to four kilobytes, and a whole block of a nested format.
-            chunk_tiles: if header_words > 0 { 4 } else { (16 / low).clamp(1, 4) },
+            // Two to four kilobytes, and a whole block of a format with a header.
+            chunk_tiles: match header_words {
+                0 => (16 / low).clamp(1, 4),
+                _ => format.layout().block_weights / TILE_COLUMNS,
+            },
         };
         match PanelLayout::of(format, K_BLOCK_COLUMNS) {
             PanelLayout::Quantised(panel) if format.grid().is_some() => Self {
@@ -117,6 +123,8 @@ impl Codec {
         let [low, high] = self.bits;
         let weights = match self.encoding {
             Encoding::Float(_) => format!("Floats<{low}>"),
+            Encoding::Fp8 { by_block: false } => "SmallFloats<E4M3, Unit>".into(),
+            Encoding::Fp8 { by_block: true } => "SmallFloats<E4M3, ChunkSingles>".into(),
             Encoding::Quantised(codes, scales) => {
                 let codes = match codes {
                     _ if self.is_e2m1() => "E2M1".into(),
@@ -138,12 +146,17 @@ impl Codec {
                         format!("Halves<32, {}>", self.has_offset)
                     }
                     Scales::Block => format!("Halves<{TILE_COLUMNS}, false>"),
+                    Scales::Grouped { group, shift: Shift::Zero } => format!("ZeroPoints<{group}>"),
+                    Scales::Grouped { group, .. } => {
+                        format!("Halves<{group}, {}>", self.has_offset)
+                    }
                     Scales::Single => "Singles".into(),
                     Scales::Minifloat => "Halves<16, false>".into(),
                     Scales::RowAndColumn => "Unit".into(),
                     Scales::Nested { group, offset } => format!("Nested<{group}, {offset}>"),
                 };
-                format!("Quantised<{codes}, {scales}>")
+                let kind = if self.is_e2m1() { "SmallFloats" } else { "Quantised" };
+                format!("{kind}<{codes}, {scales}>")
             }
         };
         let Self { chunk_tiles, tile_bytes, .. } = self;
@@ -213,9 +226,10 @@ mod tests {
     #[test]
     fn common_formats_stay_within_three_percent_of_their_file_size() {
         use Format::*;
-        for format in
-            [F32, F16, BF16, Q8_0, Q8_2F, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS]
-        {
+        for format in [
+            F32, F16, BF16, Q8_0, Q8_2F, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS,
+            F8_E4M3, F8_B128, S4_G64, Z4_G32, A3_G64,
+        ] {
             assert!((1.0..1.03).contains(&growth(format)), "{format} grows by {}", growth(format));
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use quantmill_quant::panels::PanelLayout;
-use quantmill_quant::{Codes, Encoding, Packed, Planes, Scales};
+use quantmill_quant::{Codes, Encoding, Packed, Planes, Scales, Shift};
 
 use crate::layout::{Codec, Matrix, STRIP_ROWS, TILE_COLUMNS};
 
@@ -58,10 +58,12 @@ impl Slab {
                 Encoding::Quantised(Codes::Grid(_), _) => {
                     self.place_indices(weight, row, &mut place)
                 }
+                Encoding::Fp8 { .. } => {
+                    self.place_codes(weight, row, &mut place);
+                    place.fp8_scales(&self.planes.scales)
+                }
                 Encoding::Quantised(_, scales) => {
-                    weight.split_row(row, &mut self.planes);
-                    self.planes.codes.resize(shape.columns.next_multiple_of(TILE_COLUMNS), 0);
-                    place.codes(&mut self.planes.codes);
+                    self.place_codes(weight, row, &mut place);
                     let unit = if codec.is_e2m1() { E2M1_UNIT } else { SUBNORMAL };
                     place.scales(scales, &self.planes) / unit / column_prescale
                 }
@@ -69,6 +71,12 @@ impl Slab {
             self.row_factors.push(factor as f32);
         }
         self.words = words;
+    }
+
+    fn place_codes(&mut self, weight: &Packed, row: usize, place: &mut RowWriter) {
+        weight.split_row(row, &mut self.planes);
+        self.planes.codes.resize(weight.shape().columns.next_multiple_of(TILE_COLUMNS), 0);
+        place.codes(&mut self.planes.codes);
     }
 
     /// Returns the row's factor.
@@ -184,7 +192,6 @@ impl RowWriter<'_> {
             true => (0xff_00ff, 0),
             false => (((1 << BITS) - 1) * 0x1_0001, self.second * BITS.max(4)),
         };
-        let mut at = self.codec.header_bytes / 4 + 32 * skipped;
         for (tile, codes) in codes.as_chunks::<TILE_COLUMNS>().0.iter().enumerate() {
             let mut lanes = [[0_u32; 4]; BITS];
             for (pair, eight) in codes.as_chunks::<8>().0.iter().enumerate() {
@@ -196,23 +203,51 @@ impl RowWriter<'_> {
                         ((u32::from(two[0]) | u32::from(two[1]) << 16) >> skipped & mask) << shift;
                 }
             }
-            let plane = &mut self.strip[at..][..32 * BITS];
+            let plane = &mut self.strip[self.codec.tile_at(tile) / 4 + 32 * skipped..][..32 * BITS];
             for (index, words) in lanes.iter().enumerate() {
                 for (quarter, word) in words.iter().enumerate() {
                     plane[interleaved(BITS, 32, 4 * self.pair + quarter, index)] |=
                         word << row_shift;
                 }
             }
-            // Only nested formats have a header, and their chunks have four tiles.
-            at += (self.codec.tile_bytes + if tile % 4 == 3 { self.codec.header_bytes } else { 0 })
-                / 4;
         }
+    }
+
+    /// Writes the scales of FP8 by block, prescaled, and returns the row's factor.
+    fn fp8_scales(&mut self, scales: &[f32]) -> f64 {
+        if self.codec.header_bytes == 0 {
+            return scales[0].into();
+        }
+        // A code is below 2.
+        let prescale = prescale(scales.iter().map(|scale| 2.0 * scale));
+        for (chunk, &scale) in self.strip.chunks_mut(self.codec.chunk_bytes() / 4).zip(scales) {
+            chunk[2 * self.pair + self.second] = ((f64::from(scale) * prescale) as f32).to_bits();
+        }
+        prescale.recip()
+    }
+
+    /// The same as [`Self::scales`]. Zero points are not prescaled.
+    fn grouped_scales(&mut self, shift: Shift, planes: &Planes) -> f64 {
+        let (words, second) = (self.codec.scale_words, self.second);
+        let prescaled = 1 + usize::from(shift == Shift::Offset);
+        let stored = planes.halves.iter().flat_map(|halves| &halves[..prescaled]);
+        let prescale = prescale(stored.map(|half| half.to_f32()));
+        for field in 0..1 + usize::from(self.codec.has_offset) {
+            let factor = if field < prescaled { prescale as f32 } else { 1.0 };
+            let half = |halves: &[f16; 2]| f16::from_f32(halves[field].to_f32() * factor).to_bits();
+            let values = planes.halves.iter().map(half).map(u32::from);
+            self.fields(words, values, |group| (field * words + group, 16 * second));
+        }
+        f64::from(planes.row_scale) / prescale
     }
 
     /// Writes the scales and offsets, prescaled, and returns the factor that undoes the prescaling.
     fn scales(&mut self, kind: Scales, planes: &Planes) -> f64 {
         if kind == Scales::RowAndColumn {
             return planes.scales[0].into();
+        }
+        if let Scales::Grouped { shift, .. } = kind {
+            return self.grouped_scales(shift, planes);
         }
         if kind == Scales::Minifloat {
             let minifloats = planes.minifloats.iter().map(|&bits| Planes::minifloat(bits));

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Error, HostWeight, Result, StreamedWeight, Tensor, Weight};
 use quantmill_quant::panels::PanelLayout;
-use quantmill_quant::{Codes, Encoding, Float, Format, Packed, Scales, Shape};
+use quantmill_quant::{Codes, Encoding, Float, Format, Packed, Scales, Shape, Shift};
 
 use crate::device::DeviceWeight;
 use crate::driver::{Address, Buffer, Call, PinnedWeight, Stream};
@@ -69,10 +69,14 @@ pub fn kernel(format: Format) -> Option<Kernel> {
         Encoding::Quantised(_, Scales::Single) => "SINGLE",
         Encoding::Quantised(_, Scales::Minifloat) => "MINIFLOAT",
         Encoding::Quantised(_, Scales::Nested { .. }) => "NESTED",
+        Encoding::Quantised(_, Scales::Grouped { shift: Shift::Zero, .. }) => "ZERO_POINTS",
+        Encoding::Quantised(_, Scales::Grouped { .. }) => "GROUPED",
+        Encoding::Fp8 { .. } => "FP8",
         Encoding::Quantised(_, Scales::RowAndColumn) => return None,
     };
     let (groups, scale_bytes) = match PanelLayout::of(format, format.layout().block_weights) {
         PanelLayout::Floats(_) => (1, 0),
+        PanelLayout::Fp8 { .. } => (1, 4),
         PanelLayout::Quantised(quant) => (quant.groups(), quant.scale_type() as usize),
     };
     let kernel = (Kernel::new::<Args>("repack", 4).define("KIND", kind))
@@ -102,6 +106,7 @@ fn args(format: Format, shape: Shape, layout: Matrix) -> Args {
         columns: shape.columns as u32,
         superblock_tiles: match panels {
             PanelLayout::Floats(_) => 1,
+            PanelLayout::Fp8 { block } => block.div_ceil(32) as u32,
             PanelLayout::Quantised(quant) => quant.tiles as u32,
         },
         ..Args::zeroed()

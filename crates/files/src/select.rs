@@ -7,20 +7,34 @@ use quantmill_quant::{Format, Packed, Shape};
 use crate::{Error, Result};
 
 /// These rows of a matrix, in this order, and of each these columns. All must be within it. Only
-/// ggml's formats can lose columns, and only in whole blocks.
+/// formats that are nothing but blocks can lose columns, and only whole blocks.
 pub fn select<'a>(matrix: &'a Packed, rows: &[usize], columns: Range<usize>) -> Result<Packed<'a>> {
+    let part = select_bytes(matrix, rows, columns)?;
+    let part = part.with_fp8_activations(matrix.allows_fp8_activations());
+    Ok(match matrix.row_scales() {
+        [] => part,
+        scales => part.scaled(rows.iter().map(|&row| scales[row]).collect())?,
+    })
+}
+
+fn select_bytes<'a>(
+    matrix: &'a Packed,
+    rows: &[usize],
+    columns: Range<usize>,
+) -> Result<Packed<'a>> {
     let (format, whole, bytes) = (matrix.format(), matrix.shape(), matrix.bytes());
     let (layout, shape) = (format.layout(), Shape::matrix(rows.len(), columns.len()));
-    let is_ggml = layout.ggml_id.is_some();
+    let is_blocks = format.is_only_blocks();
     let is_aligned = [columns.start, columns.end].iter().all(|it| it % layout.block_weights == 0);
-    if columns.len() != whole.columns && !(is_ggml && is_aligned) {
+    if columns.len() != whole.columns && !(is_blocks && is_aligned) {
         let problem = format!("({whole} in {format}) cannot be cut at the columns {columns:?}");
         return Err(Error::tensor(matrix.name(), problem));
     }
     let bytes_before = |column: usize| column / layout.block_weights * layout.block_bytes;
     let row_bytes = bytes_before(whole.columns);
     let is_run = rows.windows(2).all(|pair| pair[0] + 1 == pair[1]);
-    if let (true, Some(first)) = (is_ggml && is_run && shape.columns == whole.columns, rows.first())
+    if let (true, Some(first)) =
+        (is_blocks && is_run && shape.columns == whole.columns, rows.first())
     {
         let run = &bytes[first * row_bytes..][..rows.len() * row_bytes];
         return Ok(Packed::new(matrix.name(), format, shape, run)?);
@@ -50,13 +64,13 @@ mod tests {
 
     #[test]
     fn a_part_has_the_weights_of_the_whole_in_every_format() {
-        for &format in Format::ALL.iter().filter(|&&it| it != Format::NVFP4) {
+        for &format in Format::ALL {
             let whole = Packed::random(format, Shape::matrix(5, 512), 1).unwrap();
             let values = whole.decode();
             for (rows, columns) in [([1, 2, 3], 0..512), ([4, 0, 2], 0..512), ([3, 1, 2], 256..512)]
             {
                 let Ok(part) = select(&whole, &rows, columns.clone()) else {
-                    assert!(columns.start > 0 && format.layout().ggml_id.is_none(), "{format}");
+                    assert!(columns.start > 0 && !format.is_only_blocks(), "{format}");
                     continue;
                 };
                 let expected = rows.map(|row| &values[row * 512..][columns.clone()]).concat();

@@ -73,7 +73,7 @@ impl StoredTensor {
         let (mut our_row, mut their_row) =
             (vec![0.0; self.shape.columns], vec![0.0; self.shape.columns]);
         let same = if ours.format() == theirs.format() {
-            (ours.bytes(), ours.matrix_scales()) == (theirs.bytes(), theirs.matrix_scales())
+            (ours.bytes(), ours.row_scales()) == (theirs.bytes(), theirs.row_scales())
         } else {
             (0..self.shape.stack * self.shape.rows).all(|row| {
                 ours.decode_row(row, &mut our_row);

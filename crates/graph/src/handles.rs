@@ -30,13 +30,15 @@ pub struct Weight {
     shape: Shape,
     resident_bytes: usize,
     storage: Storage,
+    fp8_activations: bool,
 }
 
 impl Weight {
     /// Wraps a back end's copy of `source`, which takes `resident_bytes` on the device.
     pub fn new(source: &Packed, resident_bytes: usize, storage: impl Any + Send + Sync) -> Self {
         let (name, format, shape) = (source.name().into(), source.format(), source.shape());
-        Self { name, format, shape, resident_bytes, storage: Arc::new(storage) }
+        let fp8_activations = source.allows_fp8_activations();
+        Self { name, format, shape, resident_bytes, storage: Arc::new(storage), fp8_activations }
     }
 
     /// A weight of the same name, format and size in other memory.
@@ -47,7 +49,14 @@ impl Weight {
     /// A placeholder.
     pub fn named(name: &str, shape: Shape) -> Self {
         let storage = Arc::new(Placeholder(name.into()));
-        Self { name: name.into(), format: Format::F32, shape, resident_bytes: 0, storage }
+        Self {
+            name: name.into(),
+            format: Format::F32,
+            shape,
+            resident_bytes: 0,
+            storage,
+            fp8_activations: false,
+        }
     }
 
     /// The name it had in its file.
@@ -63,6 +72,12 @@ impl Weight {
     /// Its size.
     pub fn shape(&self) -> Shape {
         self.shape
+    }
+
+    /// Whether it is FP8 from a checkpoint that declares FP8 activations too. A back end may then
+    /// round its input to FP8 in fast precision.
+    pub fn allows_fp8_activations(&self) -> bool {
+        self.fp8_activations
     }
 
     /// The device memory it takes.

@@ -21,7 +21,9 @@ pub enum Error {
     RaggedBlock { name: String, format: Format, columns: usize },
     #[error("tensor `{name}` ({shape}, {format}) needs {expected} bytes, but has {found}")]
     WrongLength { name: String, format: Format, shape: Shape, expected: usize, found: usize },
-    #[error("tensor `{name}` needs to be NVFP4, with {count} finite numbers in its `.scale`")]
+    #[error(
+        "tensor `{name}` needs to be NVFP4 or F8_E4M3, with {count} finite numbers in its `.scale`"
+    )]
     MatrixScales { name: String, count: usize },
     #[error("tensor `{name}` is damaged: row {row}, column {column} is {value}")]
     NotFinite { name: String, row: usize, column: usize, value: f32 },

@@ -31,7 +31,15 @@ pub enum Encoding {
     Float(Float),
     /// Codes times scales: see [`Planes`].
     Quantised(Codes, Scales),
+    /// E4M3 floats times f32 scales. [`Planes`] has them as minifloats.
+    Fp8 {
+        /// Whether every [`FP8_BLOCK`] weights have a scale, and not only every row.
+        by_block: bool,
+    },
 }
+
+/// The weights that share a scale in FP8 by block.
+pub const FP8_BLOCK: usize = 128;
 
 /// A floating-point type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -73,7 +81,7 @@ impl Codes {
         }
     }
 
-    /// The integer that `code` stands for.
+    /// The integer that `code` stands for, in a format whose integers fit.
     #[inline]
     pub fn value(self, code: u8) -> i8 {
         match self {
@@ -103,6 +111,13 @@ pub enum Scales {
     RowAndColumn,
     /// One f32 scale for the whole row, times one of [`Planes::minifloats`] for every 16 weights.
     Minifloat,
+    /// One f32 scale for the whole row, times one of [`Planes::halves`] for each group.
+    Grouped {
+        /// Weights in one group: 32 or 64.
+        group: usize,
+        /// What the group's second f16 is.
+        shift: Shift,
+    },
     /// One f16 scale a block, times a small integer for each group within it. With a table
     /// or a grid, the scale may be an f16 times a power of two.
     Nested {
@@ -113,9 +128,25 @@ pub enum Scales {
     },
 }
 
+/// What moves the levels of a group of [`Scales::Grouped`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Shift {
+    /// Nothing: the group has only a scale.
+    None,
+    /// An offset, which the row's scale multiplies too.
+    Offset,
+    /// Minus the zero point, which is added to each code. An f16 offset would round that product.
+    Zero,
+}
+
 impl Scales {
     /// Whether weights have an offset as well as a scale.
     pub fn has_offset(self) -> bool {
-        matches!(self, Self::Half { offset: true } | Self::Nested { offset: true, .. })
+        matches!(
+            self,
+            Self::Half { offset: true }
+                | Self::Nested { offset: true, .. }
+                | Self::Grouped { shift: Shift::Offset | Shift::Zero, .. }
+        )
     }
 }

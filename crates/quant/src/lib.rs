@@ -19,6 +19,6 @@ mod random;
 pub use error::{Error, Result};
 pub use formats::Format;
 pub use grid::{BytePlanes, Grid};
-pub use layout::{Codes, Encoding, Float, Layout, Scales};
+pub use layout::{Codes, Encoding, FP8_BLOCK, Float, Layout, Scales, Shift};
 pub use packed::{Packed, Shape};
 pub use planes::Planes;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use crate::formats::{float, nvfp4, q8_2f};
+use crate::formats::{float, fp8, grouped, nvfp4, q8_2f};
 use crate::{Encoding, Error, Format, Planes, Result, Scales};
 
 /// The size of a weight: `stack` matrices of `rows` outputs by `columns` inputs.
@@ -46,8 +46,9 @@ pub struct Packed<'a> {
     format: Format,
     shape: Shape,
     bytes: Cow<'a, [u8]>,
-    /// One for each matrix, or none.
-    matrix_scales: Vec<f32>,
+    /// One for each row, or none.
+    row_scales: Vec<f32>,
+    fp8_activations: bool,
 }
 
 impl<'a> Packed<'a> {
@@ -63,24 +64,36 @@ impl<'a> Packed<'a> {
         if bytes.len() != expected {
             return Err(Error::WrongLength { name, format, shape, expected, found: bytes.len() });
         }
-        Ok(Self { name, format, shape, bytes, matrix_scales: vec![] })
+        Ok(Self { name, format, shape, bytes, row_scales: vec![], fp8_activations: false })
     }
 
-    /// Gives each matrix of an NVFP4 weight the scale that its file keeps in a tensor of its own.
-    pub fn scaled(self, matrix_scales: Vec<f32>) -> Result<Self> {
-        let usable = |scale: &f32| (scale * nvfp4::UNIT).is_finite();
-        if self.format != Format::NVFP4
-            || matrix_scales.len() != self.shape.stack
-            || !matrix_scales.iter().all(usable)
+    /// Gives each matrix, or each row, the scale that a file keeps in a tensor of its own. That
+    /// needs a format that [has row scales](Format::has_row_scales).
+    pub fn scaled(self, scales: Vec<f32>) -> Result<Self> {
+        let (Shape { stack, rows, .. }, count) = (self.shape, scales.len());
+        if !self.format.has_row_scales()
+            || ![stack, stack * rows].contains(&count)
+            || !scales.iter().all(|scale| (scale * fp8::UNIT).is_finite())
         {
-            return Err(Error::MatrixScales { name: self.name, count: self.shape.stack });
+            return Err(Error::MatrixScales { name: self.name, count: stack });
         }
-        Ok(Self { matrix_scales, ..self })
+        let each = |scale| std::iter::repeat_n(scale, stack * rows / count);
+        Ok(Self { row_scales: scales.into_iter().flat_map(each).collect(), ..self })
     }
 
-    /// The scales that [`Packed::scaled`] gave it.
-    pub fn matrix_scales(&self) -> &[f32] {
-        &self.matrix_scales
+    /// The scale of each row, if [`Packed::scaled`] gave it any.
+    pub fn row_scales(&self) -> &[f32] {
+        &self.row_scales
+    }
+
+    /// Records whether its checkpoint was made for activations that are rounded to FP8.
+    pub fn with_fp8_activations(self, fp8_activations: bool) -> Self {
+        Self { fp8_activations, ..self }
+    }
+
+    /// What [`Packed::with_fp8_activations`] recorded.
+    pub fn allows_fp8_activations(&self) -> bool {
+        self.fp8_activations
     }
 
     /// The same weight under another name.
@@ -122,14 +135,22 @@ impl<'a> Packed<'a> {
         planes.clear();
         match layout.encoding {
             Encoding::Float(_) => {}
-            Encoding::Quantised(_, Scales::RowAndColumn) => (layout.split)(self.row(row), planes),
-            Encoding::Quantised(..) => {
+            _ if layout.block_weights == 1 => (layout.split)(self.row(row), planes),
+            _ => {
                 let blocks = self.row(row).chunks_exact(layout.block_bytes);
                 blocks.for_each(|block| (layout.split)(block, planes));
             }
         }
-        if self.format == Format::NVFP4 {
-            planes.scales.push(nvfp4::UNIT * self.matrix_scales.get(row / rows).unwrap_or(&1.0));
+        planes.row_scale = self.row_scales.get(row).copied().unwrap_or(1.0);
+        match layout.encoding {
+            Encoding::Quantised(_, Scales::Minifloat) => {
+                planes.scales.push(nvfp4::UNIT * planes.row_scale);
+            }
+            Encoding::Quantised(_, Scales::Grouped { shift, .. }) => {
+                grouped::resolve(shift, planes)
+            }
+            Encoding::Fp8 { by_block: false } => planes.scales.push(fp8::UNIT * planes.row_scale),
+            _ => {}
         }
         if let Some(fields) = self.format.trailing_scales() {
             let bytes = &self.matrix(row / rows)[rows * self.row(row).len()..];
@@ -156,6 +177,10 @@ impl<'a> Packed<'a> {
                 self.split_row(row, planes);
                 planes.decode(codes, scales, out);
             }
+            Encoding::Fp8 { .. } => {
+                self.split_row(row, planes);
+                fp8::decode(planes, out);
+            }
         }
         if let Some(factors) = self.column_factors(row / self.shape.rows) {
             out.iter_mut().zip(factors).for_each(|(out, factor)| *out *= factor);
@@ -176,10 +201,22 @@ impl<'a> Packed<'a> {
         &self.bytes[matrix * length..][..length]
     }
 
+    /// Its blocks, without its row scales.
+    pub fn into_bytes(self) -> Cow<'a, [u8]> {
+        self.bytes
+    }
+
     /// The same weight, no longer borrowed from its file.
     pub fn into_owned(self) -> Packed<'static> {
-        let Self { name, format, shape, bytes, matrix_scales } = self;
-        Packed { name, format, shape, bytes: Cow::Owned(bytes.into_owned()), matrix_scales }
+        let Self { name, format, shape, bytes, row_scales, fp8_activations } = self;
+        Packed {
+            name,
+            format,
+            shape,
+            bytes: bytes.into_owned().into(),
+            row_scales,
+            fp8_activations,
+        }
     }
 }
 

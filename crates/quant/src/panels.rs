@@ -2,10 +2,11 @@
 //! CPU's kernels read it, and so does a GPU that the weight is streamed through.
 //!
 //! A panel is read from start to end, once for any number of tokens. The last panel of each matrix
-//! is padded with rows of zeros. A panel of floats is one vector a column. A quantised one is:
+//! is padded with rows of zeros. A panel of floats is one vector a column. One of FP8 is a vector of
+//! f32 scales for each block, then 16 bytes a column. A quantised one is:
 //!
 //! ```text
-//! panel      = superblock...                           the columns that share a float scale
+//! panel      = [row scales], superblock...             the columns that share a float scale
 //! superblock = scales, [offsets], tile...              16 of each, of one `ScaleType`
 //! tile       = [group scales], [group offsets], codes  32 columns; 16 bytes for each group
 //! codes      = one plane for each power of two in the bit count, the widest and lowest first
@@ -30,7 +31,7 @@
 
 use half::f16;
 
-use crate::{Codes, Encoding, Float, Format, Grid, Packed, Planes, Scales};
+use crate::{Codes, Encoding, FP8_BLOCK, Float, Format, Grid, Packed, Planes, Scales};
 
 /// Rows in a panel.
 pub const LANES: usize = 16;
@@ -45,6 +46,11 @@ const QUADS: usize = TILE_COLUMNS / 4;
 pub enum PanelLayout {
     /// Floats, as they are in the file.
     Floats(Float),
+    /// Minifloats, and their scales.
+    Fp8 {
+        /// The columns that share a scale.
+        block: usize,
+    },
     /// Codes and scales.
     Quantised(QuantLayout),
 }
@@ -79,11 +85,14 @@ impl PanelLayout {
         let format = format.layout();
         let (codes, scales) = match format.encoding {
             Encoding::Float(float) => return Self::Floats(float),
+            Encoding::Fp8 { by_block } => {
+                return Self::Fp8 { block: if by_block { FP8_BLOCK } else { columns } };
+            }
             Encoding::Quantised(codes, scales) => (codes, scales),
         };
         let superblock = match scales {
             Scales::RowAndColumn | Scales::Minifloat => columns,
-            Scales::Nested { .. } | Scales::Block => format.block_weights,
+            Scales::Nested { .. } | Scales::Block | Scales::Grouped { .. } => format.block_weights,
             _ => TILE_COLUMNS,
         };
         let (superblocks, tiles) = (columns / superblock, superblock.div_ceil(TILE_COLUMNS));
@@ -96,7 +105,10 @@ impl PanelLayout {
         match self {
             Self::Floats(Float::F32) => columns * LANES * 4,
             Self::Floats(Float::F16 | Float::BF16) => columns * LANES * 2,
-            Self::Quantised(quant) => quant.superblocks * quant.superblock_bytes(),
+            Self::Fp8 { block } => (4 * (columns / block) + columns) * LANES,
+            Self::Quantised(quant) => {
+                quant.row_scale_bytes() + quant.superblocks * quant.superblock_bytes()
+            }
         }
     }
 
@@ -113,6 +125,12 @@ impl PanelLayout {
         match self {
             Self::Floats(Float::F32) => pack_floats::<4>(weight.row(row), lane, panel),
             Self::Floats(_) => pack_floats::<2>(weight.row(row), lane, panel),
+            Self::Fp8 { .. } => {
+                weight.split_row(row, planes);
+                let mut out = LaneWriter { rest: panel, lane };
+                planes.scales.iter().for_each(|scale| out.put(scale.to_ne_bytes()));
+                pack_floats::<1>(&planes.codes, lane, out.rest);
+            }
             Self::Quantised(quant) => {
                 weight.split_row(row, planes);
                 planes.codes.resize(weight.shape().columns.next_multiple_of(TILE_COLUMNS), 0);
@@ -152,9 +170,11 @@ impl QuantLayout {
                 ScaleType::F32
             }
             Scales::PowerOfTwo => ScaleType::Exponent,
-            Scales::Half { .. } | Scales::Block | Scales::Nested { .. } | Scales::RowAndColumn => {
-                ScaleType::F16
-            }
+            Scales::Half { .. }
+            | Scales::Block
+            | Scales::Nested { .. }
+            | Scales::RowAndColumn
+            | Scales::Grouped { .. } => ScaleType::F16,
         }
     }
 
@@ -162,6 +182,12 @@ impl QuantLayout {
     #[inline]
     pub fn is_nested(self) -> bool {
         matches!(self.scales, Scales::Nested { .. })
+    }
+
+    /// The size of the f32 scales of whole rows, which come before the superblocks.
+    #[inline]
+    pub fn row_scale_bytes(self) -> usize {
+        if matches!(self.scales, Scales::Grouped { .. }) { 4 * LANES } else { 0 }
     }
 
     /// The size of what comes before a superblock's tiles.
@@ -233,10 +259,16 @@ impl QuantLayout {
     fn pack(self, planes: &Planes, mut out: LaneWriter) {
         let (bits, groups) = (self.codes.bits().into(), self.groups());
         let tiles = planes.codes.as_chunks::<TILE_COLUMNS>().0;
+        if self.row_scale_bytes() > 0 {
+            out.put(planes.row_scale.to_ne_bytes());
+        }
         for superblock in 0..self.superblocks {
-            out.put_float(self.scale_type(), planes.scales[superblock]);
-            if self.scales.has_offset() {
-                out.put_float(self.scale_type(), planes.offsets[superblock]);
+            if let Some(halves) = planes.halves.get(superblock) {
+                halves[..self.fields()].iter().for_each(|half| out.put(half.to_ne_bytes()));
+            } else {
+                for field in &[&planes.scales, &planes.offsets][..self.fields()] {
+                    out.put_float(self.scale_type(), field[superblock]);
+                }
             }
             for (tile, codes) in
                 tiles.iter().enumerate().skip(superblock * self.tiles).take(self.tiles)

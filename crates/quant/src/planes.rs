@@ -26,6 +26,10 @@ pub struct Planes {
     /// In place of `group_scales`: each is the f16 whose bits are `minifloat << 7`. They are below
     /// 128, so that f16 lies from 0 to 1.875. It may be subnormal.
     pub minifloats: Vec<u8>,
+    /// With [`Scales::Grouped`], each group's scale and shift as they are stored.
+    pub halves: Vec<[f16; 2]>,
+    /// What turns those into `scales` and `offsets`.
+    pub row_scale: f32,
 }
 
 impl Planes {
@@ -37,11 +41,18 @@ impl Planes {
         self.group_scales.clear();
         self.group_offsets.clear();
         self.minifloats.clear();
+        self.halves.clear();
     }
 
-    /// The value of one of [`Planes::minifloats`].
+    /// The value of one of [`Planes::minifloats`], or of a code of FP8: an E4M3 float over 256.
     pub fn minifloat(bits: u8) -> f32 {
-        f16::from_bits(u16::from(bits) << 7).to_f32()
+        Self::minifloat_as_half(bits).to_f32()
+    }
+
+    /// The same as an f16. Extending the sign puts it in place, and in one bit too many.
+    #[inline(always)]
+    pub fn minifloat_as_half(bits: u8) -> f16 {
+        f16::from_bits((i16::from(bits as i8) << 7) as u16 & 0xbfff)
     }
 
     fn group_count(&self) -> usize {
@@ -73,7 +84,7 @@ impl Planes {
             let pairs = out.iter_mut().zip(codes);
             match kind {
                 Codes::Integer { zero, .. } => pairs.for_each(|(out, code)| {
-                    *out = scale * f32::from(code.wrapping_sub(zero) as i8)
+                    *out = scale * f32::from(i16::from(*code) - i16::from(zero))
                 }),
                 Codes::Table(_) | Codes::Signs | Codes::Grid(_) => {
                     pairs.for_each(|(out, &code)| *out = scale * f32::from(kind.value(code)))

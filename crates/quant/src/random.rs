@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use crate::formats::bits::put_half;
 use crate::formats::iq1;
-use crate::{Encoding, Float, Format, Packed, Result, Scales, Shape};
+use crate::{Encoding, Float, Format, Packed, Result, Scales, Shape, Shift};
 
 impl Packed<'static> {
     /// A seeded weight whose codes and group factors take every value, with scales of both signs
@@ -40,6 +40,31 @@ impl Packed<'static> {
             let unscaled_rms = 292.0;
             let scales = (0..shape.stack).map(|_| draw(magnitude / unscaled_rms)).collect();
             return Self::new(name, format, shape, bytes)?.scaled(scales);
+        } else if let Encoding::Fp8 { by_block } = layout.encoding {
+            // The highest codes are NaN, which files may not have.
+            bytes.iter_mut().filter(|code| **code & 0x7f == 0x7f).for_each(|code| *code -= 1);
+            let mut scale = || draw(magnitude / 100.0);
+            if !by_block {
+                let scales = (0..shape.stack * shape.rows).map(|_| scale()).collect();
+                return Self::new(name, format, shape, bytes)?.scaled(scales);
+            }
+            for block in bytes.chunks_mut(layout.block_bytes) {
+                block[..4].copy_from_slice(&scale().to_le_bytes());
+            }
+        } else if let Encoding::Quantised(codes, Scales::Grouped { shift, .. }) = layout.encoding {
+            let levels = (1_u32 << codes.bits()) as f32;
+            for block in bytes.chunks_mut(layout.block_bytes) {
+                let (scale, zero) = (draw(64.0), levels / 2.0 + draw(levels / 8.0));
+                put_half(block, 0, scale);
+                match shift {
+                    Shift::None => {}
+                    Shift::Offset => put_half(block, 2, -zero * scale),
+                    Shift::Zero => put_half(block, 2, -zero.round()),
+                }
+            }
+            let unit = magnitude / (64.0 * levels / 3.0);
+            let scales = (0..shape.stack * shape.rows).map(|_| draw(unit)).collect();
+            return Self::new(name, format, shape, bytes)?.scaled(scales);
         } else {
             let unit = magnitude / unscaled_rms(format, &bytes)?;
             for block in bytes.chunks_mut(layout.block_bytes) {
@@ -71,7 +96,9 @@ fn write_scale(format: Format, block: &mut [u8], scale: f32, offset: f32) {
     let mut put = |at: usize, bytes: &[u8]| field[at..][..bytes.len()].copy_from_slice(bytes);
     let half = |value: f32| f16::from_f32(value).to_le_bytes();
     match layout.encoding {
-        Encoding::Float(Float::F32) | Encoding::Quantised(_, Scales::Single) => {
+        Encoding::Float(Float::F32)
+        | Encoding::Quantised(_, Scales::Single)
+        | Encoding::Fp8 { .. } => {
             put(0, &scale.to_le_bytes());
         }
         Encoding::Float(Float::BF16) => put(0, &bf16::from_f32(scale).to_le_bytes()),

@@ -8,7 +8,7 @@
 //! |---|---|
 //! | vectors | floats, or the low 4 or all 8 bits of the codes |
 //! | pairs, singles | the next 2 bits, and the last 1, where codes have them |
-//! | factors | 16 or 32 bits: a scale and an offset, or their nested factors |
+//! | factors | 16 or 32 bits: a scale and an offset, or their nested factors. Two chunks may share them. |
 //! | blocks | an f32 scale, or an f16 scale and offset, that several chunks share |
 //!
 //! A streamed weight stays in the host's layout instead, whose panels are its tiles. So does one whose
@@ -16,7 +16,9 @@
 
 use half::f16;
 use quantmill_quant::panels::{PanelLayout, ScaleType};
-use quantmill_quant::{Codes, Encoding, Float, Format, Grid, Packed, Planes, Scales};
+use quantmill_quant::{
+    Codes, Encoding, FP8_BLOCK, Float, Format, Grid, Packed, Planes, Scales, Shift,
+};
 
 use crate::shader::Constants;
 
@@ -40,6 +42,8 @@ pub struct Layout {
     /// Bits of each weight that are in the planes of codes.
     bits: usize,
     factor_bits: usize,
+    /// Chunks that share their factors.
+    factor_chunks: usize,
     /// Chunks that share a word of the last plane, or 0 without one.
     block_chunks: usize,
     /// The word at which each plane after the first starts, and where the last one ends.
@@ -53,6 +57,8 @@ impl Layout {
         let (encoding, chunks) = (format.layout().encoding, columns.div_ceil(CHUNK_COLUMNS));
         let (bits, factor_bits, block_chunks) = match encoding {
             Encoding::Float(_) => (8 * format.layout().block_bytes, 0, 0),
+            Encoding::Fp8 { by_block: true } => (8, 0, FP8_BLOCK / CHUNK_COLUMNS),
+            Encoding::Fp8 { by_block: false } => (8, 0, chunks),
             Encoding::Quantised(codes, scales) => {
                 let (bits, fields) = (codes.bits().into(), 1 + usize::from(scales.has_offset()));
                 match scales {
@@ -61,6 +67,7 @@ impl Layout {
                     Scales::Block => (bits, 0, format.layout().block_weights / CHUNK_COLUMNS),
                     Scales::RowAndColumn => (bits, 0, chunks),
                     Scales::Minifloat => (bits, 16, chunks),
+                    Scales::Grouped { .. } => (bits, 16 * fields, chunks),
                     Scales::Nested { group, .. } => {
                         let factor_bits = (8 * fields * CHUNK_COLUMNS / group).max(16);
                         (bits, factor_bits, format.layout().block_weights / CHUNK_COLUMNS)
@@ -69,8 +76,13 @@ impl Layout {
             }
         };
         let blocks = chunks.checked_div(block_chunks).unwrap_or(0);
-        let row_bits = [32 * (bits & !3), 32 * (bits & 2), 32 * (bits & 1), factor_bits]
-            .map(|bits| bits * chunks);
+        let factor_chunks = match encoding {
+            Encoding::Quantised(_, Scales::Grouped { group, .. }) => group / CHUNK_COLUMNS,
+            _ => 1,
+        };
+        let row_bits =
+            [32 * (bits & !3), 32 * (bits & 2), 32 * (bits & 1), factor_bits / factor_chunks]
+                .map(|bits| bits * chunks);
         let mut end = 0;
         let starts =
             [row_bits[0], row_bits[1], row_bits[2], row_bits[3], 32 * blocks].map(|bits| {
@@ -78,7 +90,7 @@ impl Layout {
                 end
             });
         let panels = format.grid().map(|_| (PanelLayout::of(format, columns), columns));
-        Self { encoding, chunks, bits, factor_bits, block_chunks, starts, panels }
+        Self { encoding, chunks, bits, factor_bits, factor_chunks, block_chunks, starts, panels }
     }
 
     /// For a weight in the host's layout.
@@ -127,6 +139,7 @@ impl Layout {
         }
     }
 
+    /// Whether its codes are integers.
     pub fn is_quantised(&self) -> bool {
         matches!(self.encoding, Encoding::Quantised(..))
     }
@@ -142,6 +155,7 @@ impl Layout {
         let PanelLayout::Quantised(quant) = panels else { return constants };
         (constants.with("CODE_BITS", self.bits))
             .with("BLOCK_CHUNKS", quant.tiles)
+            .with("ROW_SCALE_WORDS", quant.row_scale_bytes() / 4)
             .with("BLOCK_WORDS", quant.superblock_bytes() / 4)
             .with("HEADER_WORDS", quant.header_bytes() / 4)
             .with("CHUNK_WORDS", quant.tile_bytes() / 4)
@@ -163,6 +177,7 @@ impl Layout {
             .with("SINGLES_AT", singles_at)
             .with("FACTOR_BITS", self.factor_bits)
             .with("FACTORS_AT", factors_at)
+            .with("FACTOR_CHUNKS", self.factor_chunks)
             .with("BLOCK_CHUNKS", self.block_chunks)
             .with("BLOCKS_AT", blocks_at)
             .with("QUANTISED", self.is_quantised())
@@ -173,6 +188,7 @@ impl Layout {
                     .with("FLOAT32", float == Float::F32)
                     .with("FLOAT16", float == Float::F16);
             }
+            Encoding::Fp8 { .. } => return planes.with("FP8", true),
             Encoding::Quantised(codes, scales) => (codes, scales),
         };
         let quantised = planes
@@ -181,6 +197,8 @@ impl Layout {
             .with("OFFSETS", scales.has_offset())
             .with("HALF_SCALES", matches!(scales, Scales::Half { .. }))
             .with("FLOAT_SCALES", matches!(scales, Scales::Single | Scales::PowerOfTwo))
+            .with("GROUPED", matches!(scales, Scales::Grouped { .. }))
+            .with("ZERO_POINTS", matches!(scales, Scales::Grouped { shift: Shift::Zero, .. }))
             .with("MINIFLOATS", scales == Scales::Minifloat)
             .with("GROUPS_OF_16", matches!(scales, Scales::Nested { group: 16, .. }))
             .with("GROUPS_OF_32", matches!(scales, Scales::Nested { group: 32, .. }));
@@ -220,28 +238,33 @@ impl Layout {
         if let Some((panels, _)) = self.panels {
             return panels.pack_row(weight, row, lane, planes, bytemuck::cast_slice_mut(tile));
         }
-        let Encoding::Quantised(codes, scales) = self.encoding else {
+        if let Encoding::Float(_) = self.encoding {
             for (index, vector) in weight.row(row).chunks(16).enumerate() {
                 let words = &mut tile[4 * (index * TILE_ROWS + lane)..][..4];
                 bytemuck::cast_slice_mut(words)[..vector.len()].copy_from_slice(vector);
             }
             return;
-        };
+        }
         weight.split_row(row, planes);
-        let zero = if let Codes::Integer { zero, .. } = codes { zero } else { 0 };
+        let (zero, scales) = match self.encoding {
+            Encoding::Quantised(Codes::Integer { zero, .. }, scales) => (zero, Some(scales)),
+            Encoding::Quantised(_, scales) => (0, Some(scales)),
+            Encoding::Float(_) | Encoding::Fp8 { .. } => (0, None),
+        };
         planes.codes.resize(self.chunks * CHUNK_COLUMNS, zero);
         let [.., factors_at, blocks_at, _] = self.starts;
         for (chunk, codes) in planes.codes.as_chunks().0.iter().enumerate() {
             self.pack_codes(codes, chunk, lane, tile);
-            if self.factor_bits > 0 {
-                let bit = (chunk * TILE_ROWS + lane) * self.factor_bits;
+            if let Some(scales) = scales.filter(|_| self.factor_bits > 0) {
+                let bit = (chunk / self.factor_chunks * TILE_ROWS + lane) * self.factor_bits;
                 tile[factors_at + bit / 32] |= factors(planes, scales, chunk) << (bit % 32);
             }
         }
         for block in 0..self.chunks.checked_div(self.block_chunks).unwrap_or(0) {
-            tile[blocks_at + block * TILE_ROWS + lane] = match scales.has_offset() {
-                true => scale_and_offset(planes, block),
-                false => planes.scales[block].to_bits(),
+            tile[blocks_at + block * TILE_ROWS + lane] = match scales {
+                Some(Scales::Grouped { .. }) => planes.row_scale.to_bits(),
+                Some(scales) if scales.has_offset() => scale_and_offset(planes, block),
+                _ => planes.scales[block].to_bits(),
             };
         }
     }
@@ -297,6 +320,7 @@ fn factors(planes: &Planes, scales: Scales, chunk: usize) -> u32 {
     let block = chunk * CHUNK_COLUMNS * planes.scales.len() / planes.codes.len();
     match scales {
         Scales::Half { .. } => scale_and_offset(planes, block),
+        Scales::Grouped { .. } => bytemuck::cast(planes.halves[block]),
         Scales::Single => planes.scales[block].to_bits(),
         Scales::PowerOfTwo => planes.scales[block].to_bits() >> 16,
         Scales::Block | Scales::RowAndColumn => 0,

@@ -27,6 +27,7 @@ pub fn row_bound(weight: &Packed, row: usize, planes: &Planes) -> f32 {
             let widen = |&bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16);
             return absmax(bytes.as_chunks().0.iter().map(widen));
         }
+        Encoding::Fp8 { .. } => return 2.0 * absmax(planes.scales.iter().copied()),
         Encoding::Quantised(codes, _) => codes,
     };
     let largest_code = match codes {

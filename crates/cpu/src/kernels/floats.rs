@@ -5,9 +5,10 @@ use bytemuck::{Pod, cast_slice};
 use half::{bf16, f16};
 use quantmill_quant::Float;
 
+use super::fp8::Fp8Panel;
 use crate::isa::{BLOCK, Bytes, Floats, Isa, LANES, Lanes, QUADS, WeightTile};
 use crate::weight::unpack::{self, PREFETCH_BYTES};
-use crate::weight::{PackedWeight, PanelLayout, QuantLayout};
+use crate::weight::{PackedWeight, PanelLayout};
 
 /// Input rows whose accumulators stay in registers during one pass over a panel.
 pub const TILE_ROWS: usize = 6;
@@ -133,7 +134,7 @@ impl Panel<'_> {
             PanelLayout::Floats(Float::BF16) => {
                 multiply::<I, bf16>(isa, cast_slice(bytes), ahead, rows, sums);
             }
-            PanelLayout::Quantised(quant) => self.decode(isa, quant, &mut |first, columns| {
+            _ => self.decode(isa, &mut |first, columns| {
                 multiply(isa, columns, columns.as_ptr().cast(), rows.skip(first), sums);
             }),
         }
@@ -149,19 +150,21 @@ impl Panel<'_> {
             PanelLayout::Floats(Float::F32) => copy::<f32>(cast_slice(bytes), lane, out),
             PanelLayout::Floats(Float::F16) => copy::<f16>(cast_slice(bytes), lane, out),
             PanelLayout::Floats(Float::BF16) => copy::<bf16>(cast_slice(bytes), lane, out),
-            PanelLayout::Quantised(quant) => {
-                self.decode(isa, quant, &mut |first, columns| {
-                    copy(columns, lane, &mut out[first..])
-                });
+            _ => {
+                self.decode(isa, &mut |first, columns| copy(columns, lane, &mut out[first..]));
             }
         }
     }
 
-    fn decode<I: Isa>(self, isa: I, quant: QuantLayout, visit: &mut Visit) {
+    /// For a panel of anything but plain floats.
+    fn decode<I: Isa>(self, isa: I, visit: &mut Visit) {
+        let (bytes, width) =
+            (self.weight.panel(self.matrix, self.index), self.weight.shape.columns);
+        let PanelLayout::Quantised(quant) = self.weight.layout else {
+            return Fp8Panel::new(bytes, width).decode(isa, visit);
+        };
         let factors = self.weight.column_factors(self.matrix);
-        let sink =
-            DequantiseSink { isa, factors, first: 0, width: self.weight.shape.columns, visit };
-        unpack::tiles(isa, quant, self.weight.panel(self.matrix, self.index), sink);
+        unpack::tiles(isa, quant, bytes, DequantiseSink { isa, factors, first: 0, width, visit });
     }
 }
 

@@ -65,7 +65,8 @@ pub fn row_scales<I: Isa>(isa: I, float: Float, panel: &[u8]) -> Lanes {
     }
 }
 
-fn scales_of_columns<I: Isa, E: FloatElement>(isa: I, columns: &[[E; LANES]]) -> Lanes {
+/// [`row_scales`] for these columns.
+pub fn scales_of_columns<I: Isa, E: FloatElement>(isa: I, columns: &[[E; LANES]]) -> Lanes {
     isa.enter(
         #[inline(always)]
         || {
@@ -108,13 +109,26 @@ fn multiply_pairs<I: Isa, E: FloatElement>(
     blocks: &[Int16Block],
     sums: &mut [Lanes],
 ) {
-    let by_blocks = pairs.chunks(INT16_BLOCK / 2).zip(blocks.chunks(sums.len()));
+    let runs = pairs.chunks(INT16_BLOCK / 2).map(|pairs| (pairs, &[1.0; LANES]));
+    multiply_runs(isa, runs, scales, blocks, sums);
+}
+
+/// [`multiply`] for runs of pairs of columns, each with the factors that make it weights. A run
+/// meets one block of each token.
+pub fn multiply_runs<'a, I: Isa, E: FloatElement>(
+    isa: I,
+    runs: impl Iterator<Item = (&'a [[[E; LANES]; 2]], &'a Lanes)>,
+    scales: &Lanes,
+    blocks: &[Int16Block],
+    sums: &mut [Lanes],
+) {
+    let by_blocks = runs.zip(blocks.chunks(sums.len()));
     if sums.len() <= MAX_UNBUFFERED_TOKENS {
         return isa.enter(
             #[inline(always)]
             || {
-                let factors = isa.splat(1.0) / isa.load(scales);
-                for (pairs, blocks) in by_blocks {
+                for ((pairs, factors), blocks) in by_blocks {
+                    let factors = isa.load(factors) / isa.load(scales);
                     isa.accumulate_int16(
                         pairs,
                         #[inline(always)]
@@ -128,12 +142,12 @@ fn multiply_pairs<I: Isa, E: FloatElement>(
         );
     }
     let mut buffer = [CodePairs([0; LANES]); INT16_BLOCK / 2];
-    for (pairs, blocks) in by_blocks {
+    for ((pairs, factors), blocks) in by_blocks {
         let codes = &mut buffer[..pairs.len()];
         isa.enter(
             #[inline(always)]
             || {
-                let factors = isa.splat(1.0) / isa.load(scales);
+                let factors = isa.load(factors) / isa.load(scales);
                 for (codes, pair) in codes.iter_mut().zip(pairs) {
                     *codes = round_pair(isa, pair, factors);
                 }
@@ -172,7 +186,7 @@ fn round_pair<I: Isa, E: FloatElement>(
     pair: &[[E; LANES]; 2],
     factors: I::Floats,
 ) -> CodePairs {
-    for line in 0..size_of_val(pair) / 64 {
+    for line in 0..size_of_val(pair).div_ceil(64) {
         isa.prefetch(pair.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES + 64 * line));
     }
     let mut words = rounded(isa, E::widen(isa, &pair[0]), factors);

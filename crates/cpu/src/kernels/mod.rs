@@ -2,6 +2,7 @@
 
 pub mod delta_rule;
 pub mod floats;
+pub mod fp8;
 pub mod int16;
 pub mod int8;
 pub mod latent;

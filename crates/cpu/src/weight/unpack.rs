@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 use quantmill_quant::panels::{QuantLayout, ScaleType, plane};
-use quantmill_quant::{Codes, Grid, Scales};
+use quantmill_quant::{Codes, Grid, Scales, Shift};
 
 use crate::isa::{Bytes, Floats, GridTile, Isa, LANES, QUADS, WeightTile, for_each_quad};
 
@@ -58,6 +58,7 @@ kinds! {
     ThreeHalved: Codes::Integer { bits: 3, .. }, 2 => walk::<3, 3>,
     Four: Codes::Integer { bits: 4, .. }, 1 => walk::<4, 4>,
     Five: Codes::Integer { bits: 5, .. }, 1 => walk::<5, 5>,
+    Six: Codes::Integer { bits: 6, .. }, 1 => walk::<6, 6>,
     SixHalved: Codes::Integer { bits: 6, .. }, 2 => walk::<6, 6>,
     Eight: Codes::Integer { bits: 8, .. }, 1 => walk::<8, 8>,
     SmallTable: Codes::Table(values), 1 if fit(values, 5) => walk::<4, 5>,
@@ -118,10 +119,19 @@ fn walk_planes<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
     // The constants keep these branches out of the other kinds' loops, where they cost registers.
     let exponents = (STORED, BITS) == (4, 5) && matches!(quant.scale_type(), ScaleType::Exponent);
     let minifloats = STORED != BITS && GROUPS == 2 && quant.scales == Scales::Minifloat;
+    let shift = match quant.scales {
+        Scales::Grouped { shift, .. } if STORED == BITS && GROUPS == 1 => Some(shift),
+        _ => None,
+    };
     let mut reader = Reader { isa, rest: panel };
+    let row_scale = if shift.is_some() { reader.floats(true) } else { isa.splat(1.0) };
     for _ in 0..quant.superblocks {
-        let scale = if exponents { reader.powers_of_two() } else { reader.floats(is_f32) };
-        let offset = if has_offset { reader.floats(false) } else { isa.splat(0.0) };
+        let mut scale = if exponents { reader.powers_of_two() } else { reader.floats(is_f32) };
+        let mut offset = if has_offset { reader.floats(false) } else { isa.splat(0.0) };
+        if let Some(shift) = shift {
+            scale = scale * row_scale;
+            offset = offset * if shift == Shift::Zero { scale } else { row_scale };
+        }
         for _ in 0..quant.tiles {
             let (mut scales, mut offsets) = ([scale; GROUPS], [offset; GROUPS]);
             if nested {

@@ -57,7 +57,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
             }
         }
     };
-    for &format in Format::ALL {
+    for format in Format::sampled() {
         linear(gemm(&[format], Epilogue::Separate), &[1, 64]);
     }
     let (q4, q6) = (Format::Q4_K, Format::Q6_K);
@@ -87,7 +87,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     let panels = Panels::quickest(hardware, std::slice::from_ref(&wide), 4608);
     kernels.insert(matmul::kernel(hardware, &wide, Tiling::choose(hardware, &wide, panels)));
 
-    for &format in Format::ALL {
+    for format in Format::sampled() {
         kernels.extend([embed::kernel(format), exact::kernel(format, 1, false)]);
         kernels.extend(crate::streaming::kernel(format));
     }

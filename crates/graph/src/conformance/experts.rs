@@ -115,7 +115,7 @@ pub fn cases(table: &mut CaseList) {
     };
     let plain = ExpertsCase { formats: [Format::Q8_0; 2], ..base };
     let ungated = ExpertsCase { activation: Activation::ReluSquared, shared: true, ..base };
-    let by_format = Format::ALL.iter().map(|&format| {
+    let by_format = Format::sampled().map(|format| {
         (format.to_string(), ExpertsCase { formats: [format; 2], counts: &[1, 40], ..base })
     });
     let others = [

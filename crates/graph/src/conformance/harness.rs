@@ -219,7 +219,7 @@ impl Rounding {
     /// The rounding that a matmul with weights of this format is allowed.
     pub(super) fn of(format: Format) -> Self {
         match format.layout().encoding {
-            Encoding::Float(_) => Self::Half,
+            Encoding::Float(_) | Encoding::Fp8 { .. } => Self::Half,
             Encoding::Quantised(..) => Self::Int8,
         }
     }

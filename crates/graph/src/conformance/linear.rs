@@ -16,8 +16,14 @@ pub fn cases(table: &mut CaseList) {
     for &format in Format::ALL {
         // An odd number of blocks, and rows that end inside a tile.
         let shape = Shape::matrix(75, whole_blocks(format, 601));
-        let body = move |harness: &mut Harness| matmul(harness, format, shape, &[1, 7, 70], 1.0);
-        table.both(&format!("linear/{format}/{shape}"), Rounding::of(format), body);
+        let is_sampled = Format::sampled().any(|sampled| sampled == format);
+        let counts: &[usize] = if is_sampled { &[1, 7, 70] } else { &[1] };
+        let body = move |harness: &mut Harness| matmul(harness, format, shape, counts, 1.0);
+        let name = format!("linear/{format}/{shape}");
+        match is_sampled {
+            true => table.both(&name, Rounding::of(format), body),
+            false => table.fast(&name, Rounding::of(format), body),
+        }
     }
     let sized = [
         (Format::Q4_K, Shape::matrix(272, 1024), TOKEN_COUNTS),

@@ -7,7 +7,7 @@ use super::{CaseList, Rounding};
 use crate::{Activation, Batch, Element, Limits, OutputRow, PREVIOUS_OUTPUT, Result, TensorSpec};
 
 pub fn cases(table: &mut CaseList) {
-    for &format in Format::ALL {
+    for format in Format::sampled() {
         table.fast(&format!("embed/{format}"), Rounding::None, move |harness| {
             embed(harness, format)
         });

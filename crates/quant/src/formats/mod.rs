@@ -4,6 +4,8 @@
 pub(crate) mod bits;
 mod codebooks;
 pub(crate) mod float;
+pub(crate) mod fp8;
+pub(crate) mod grouped;
 pub(crate) mod iq1;
 mod iq2;
 mod iq3;
@@ -122,6 +124,42 @@ formats! {
     Q4TP => ladder::Q4TP,
     /// 2 bits, with the ladder of Q4TP.
     Q2TP => ladder::Q2TP,
+    /// 8-bit floats, with a scale for each matrix or each row.
+    F8_E4M3 => fp8::BY_ROW,
+    /// 8-bit floats, with an f32 scale for every 128 weights.
+    F8_B128 => fp8::BY_BLOCK,
+    /// 4 bits, with a scale for every 32 weights.
+    S4_G32 => grouped::S4_G32,
+    /// 4 bits, with a scale for every 64 weights.
+    S4_G64 => grouped::S4_G64,
+    /// 4 bits, with a scale and a zero point for every 32 weights.
+    Z4_G32 => grouped::Z4_G32,
+    /// 4 bits, with a scale and a zero point for every 64 weights.
+    Z4_G64 => grouped::Z4_G64,
+    /// 2 bits, with a scale and an offset for every 32 weights.
+    A2_G32 => grouped::A2_G32,
+    /// 2 bits, with a scale and an offset for every 64 weights.
+    A2_G64 => grouped::A2_G64,
+    /// 3 bits, with a scale and an offset for every 32 weights.
+    A3_G32 => grouped::A3_G32,
+    /// 3 bits, with a scale and an offset for every 64 weights.
+    A3_G64 => grouped::A3_G64,
+    /// 4 bits, with a scale and an offset for every 32 weights.
+    A4_G32 => grouped::A4_G32,
+    /// 4 bits, with a scale and an offset for every 64 weights.
+    A4_G64 => grouped::A4_G64,
+    /// 5 bits, with a scale and an offset for every 32 weights.
+    A5_G32 => grouped::A5_G32,
+    /// 5 bits, with a scale and an offset for every 64 weights.
+    A5_G64 => grouped::A5_G64,
+    /// 6 bits, with a scale and an offset for every 32 weights.
+    A6_G32 => grouped::A6_G32,
+    /// 6 bits, with a scale and an offset for every 64 weights.
+    A6_G64 => grouped::A6_G64,
+    /// 8 bits, with a scale and an offset for every 32 weights.
+    A8_G32 => grouped::A8_G32,
+    /// 8 bits, with a scale and an offset for every 64 weights.
+    A8_G64 => grouped::A8_G64,
 }
 
 /// The scales that follow all codes of a matrix, in a format that does not keep them in its blocks.
@@ -142,6 +180,27 @@ impl Format {
             Q2_0, Q1_0,
         ]
     };
+
+    /// The formats that costly tests run. The others only pair codes and scales that these have.
+    pub fn sampled() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().filter(|format| {
+            !format.is_grouped() || matches!(format, Self::S4_G64 | Self::Z4_G32 | Self::A8_G64)
+        })
+    }
+
+    fn is_grouped(self) -> bool {
+        matches!(self.layout().encoding, Encoding::Quantised(_, Scales::Grouped { .. }))
+    }
+
+    /// Whether its rows have scales apart from its bytes, which [`crate::Packed::scaled`] sets.
+    pub fn has_row_scales(self) -> bool {
+        matches!(self, Self::NVFP4 | Self::F8_E4M3) || self.is_grouped()
+    }
+
+    /// Whether its bytes are nothing but blocks, so that those can be reordered.
+    pub fn is_only_blocks(self) -> bool {
+        self.trailing_scales().is_none()
+    }
 
     /// The format that GGUF files give this type id.
     pub fn from_ggml_id(id: u32) -> Option<Self> {

@@ -71,6 +71,14 @@ fn minifloats$(bits: vec2<u32>) -> vec2<f32> {
 }
 #end
 
+#if GROUPED
+// A group's scale and offset, from its row's scale and its own two halves.
+fn grouped$(row_scale: f32, halves: vec2<f32>) -> vec2<f32> {
+    let scale = row_scale * halves.x;
+    return vec2(scale, select(row_scale, scale, ZERO_POINTS) * halves.y);
+}
+#end
+
 // The f16 factors of eight columns.
 fn column_factors$(matrix: u32, expert: u32, octet: u32) -> vec4<u32> {
     return vector$(matrix, COLUMNS_AT / 4u + expert * CHUNKS * 4u + octet);
@@ -114,7 +122,8 @@ fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
     chunk.singles = word$(matrix, tile + SINGLES_AT + index * 16u + lane);
 #end
 #if FACTOR_BITS
-    chunk.factors = word$(matrix, tile + FACTORS_AT + (index * 16u + lane) / (32u / FACTOR_BITS));
+    let factors = index / FACTOR_CHUNKS * 16u + lane;
+    chunk.factors = word$(matrix, tile + FACTORS_AT + factors / (32u / FACTOR_BITS));
 #end
 #if BLOCK_CHUNKS
     chunk.block = word$(matrix, tile + BLOCKS_AT + index / BLOCK_CHUNKS * 16u + lane);
@@ -138,6 +147,8 @@ fn scales$(chunk: Chunk$, row: u32) -> vec4<f32> {
 #end
 #if HALF_SCALES
     return unpack2x16float(factors).xxyy;
+#elif GROUPED
+    return grouped$(bitcast<f32>(chunk.block), unpack2x16float(factors)).xxyy;
 #elif FLOAT_SCALES
     return vec4(vec2(bitcast<f32>(factors << (32u - FACTOR_BITS))), 0.0, 0.0);
 #elif MINIFLOATS
@@ -197,6 +208,11 @@ fn values$(chunk: Chunk$, scales: vec4<f32>, quad: u32) -> vec4<f32> {
     values *= widen(select(factors.xy, factors.zw, quad % 2u == 1u));
 #end
     return values;
+#elif FP8
+    // A code's sign and its other bits are the top of an f16, with a gap between them.
+    let codes = vec2(chunk.vectors[quad / 4u][quad % 4u]) << vec2(8u, 0u);
+    let halves = (codes & vec2(0x80008000u)) | ((codes >> vec2(1u)) & vec2(0x3f803f80u));
+    return widen(halves) * scales.x;
 #elif FLOAT32
     return bitcast<vec4<f32>>(chunk.vectors[quad]);
 #else

@@ -170,15 +170,16 @@ fn accumulate$(chunks: array<Chunk$, STREAMS>, row: u32, tile: u32, index: u32) 
     scales[s] = scales$(chunks[s], stream_row$(row, s));
 #end
 #if FIXED_POINT
+    // Eight-bit codes are made signed. What is left of the zero point becomes an offset.
+    const FLIPPED = select(ZERO & 128u, 128u, BYTES);
 #unroll h 2
     var codes: array<vec4<u32>, STREAMS>;
     var offsets: array<f32, STREAMS>;
 #unroll s STREAMS
-    // Eight-bit codes are made signed. The zero point of narrower ones becomes an offset.
 #unroll q 4
-    codes[s][q] = codes$(chunks[s], 4u * h + q) ^ ((ZERO & 128u) * 0x01010101u);
+    codes[s][q] = codes$(chunks[s], 4u * h + q) ^ (FLIPPED * 0x01010101u);
 #end
-    offsets[s] = scales[s][2u + h] - f32(ZERO % 128u) * scales[s][h];
+    offsets[s] = scales[s][2u + h] - (f32(ZERO) - f32(FLIPPED)) * scales[s][h];
 #end
 #unroll t TOKENS
 #unroll s STREAMS

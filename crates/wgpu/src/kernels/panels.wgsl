@@ -7,6 +7,7 @@ struct Chunk$ {
     scales: vec4<f32>,
 #else
     vectors: array<vec4<u32>, VECTORS>,
+    scale: f32,
 #end
 }
 
@@ -33,7 +34,8 @@ fn float_scale$(matrix: u32, at: u32, lane: u32) -> f32 {
 
 fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
     let lane = row % 16u;
-    let superblock = (expert * TILES + row / 16u) * TILE_WORDS + index / BLOCK_CHUNKS * BLOCK_WORDS;
+    let panel = (expert * TILES + row / 16u) * TILE_WORDS;
+    let superblock = panel + ROW_SCALE_WORDS + index / BLOCK_CHUNKS * BLOCK_WORDS;
     let at = superblock + HEADER_WORDS + index % BLOCK_CHUNKS * CHUNK_WORDS;
     var chunk: Chunk$;
 #unroll p CODE_BITS
@@ -57,7 +59,12 @@ fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
     offsets *= vec2<f32>(vec2(byte$(matrix, at + 4u, lane), byte$(matrix, second + 4u, lane)));
 #end
 #end
+#if GROUPED
+    let row_scale = bitcast<f32>(word$(matrix, panel + lane));
+    chunk.scales = grouped$(row_scale, vec2(scales.x, offsets.x)).xxyy;
+#else
     chunk.scales = vec4(scales, offsets);
+#end
     return chunk;
 }
 
@@ -92,6 +99,8 @@ fn float_bits$(matrix: u32, panel: u32, lane: u32, column: u32) -> u32 {
     }
 #if FLOAT32
     return word$(matrix, panel + 16u * column + lane);
+#elif FP8
+    return byte$(matrix, panel + CHUNKS / BLOCK_CHUNKS * 16u + 4u * column, lane);
 #else
     return half$(matrix, panel + 8u * column, lane);
 #end
@@ -104,6 +113,11 @@ fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
 #unroll w 4
 #if FLOAT32
     chunk.vectors[v][w] = float_bits$(matrix, panel, row % 16u, 32u * index + 4u * v + w);
+#elif FP8
+#unroll b 4
+    let code = float_bits$(matrix, panel, row % 16u, 32u * index + 16u * v + 4u * w + b);
+    chunk.vectors[v][w] |= in_quad_order$(code << (8u * b));
+#end
 #else
     let column = 32u * index + 8u * v + 2u * w;
     let high = float_bits$(matrix, panel, row % 16u, column + 1u);
@@ -111,10 +125,13 @@ fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
 #end
 #end
 #end
+#if FP8
+    chunk.scale = bitcast<f32>(word$(matrix, panel + index / BLOCK_CHUNKS * 16u + row % 16u));
+#end
     return chunk;
 }
 
 fn scales$(chunk: Chunk$, row: u32) -> vec4<f32> {
-    return vec4(0.0);
+    return vec4(chunk.scale, chunk.scale, 0.0, 0.0);
 }
 #end

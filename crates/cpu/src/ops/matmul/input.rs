@@ -1,6 +1,7 @@
 //! The first job of a matmul: applies the norm, and rounds the rows as the kernel needs them.
 
 use bytemuck::Pod;
+use quantmill_quant::FP8_BLOCK;
 
 use super::{Kernel, Matmul};
 use crate::isa::{BLOCK, INT16_BLOCK, Isa, LANES};
@@ -17,8 +18,8 @@ impl Matmul<'_> {
     pub(super) fn operand_of<I: Isa>(&self, weight_index: usize) -> usize {
         let form = |index: usize| {
             let weight = &self.weights[index].weight;
-            let is_int8 = matches!(Kernel::of::<I>(weight, self.precision), Kernel::Int8(_));
-            is_int8.then(|| weight.column_factors(0).map(|_| index))
+            let kernel = std::mem::discriminant(&Kernel::of::<I>(weight, self.precision));
+            (kernel, weight.column_factors(0).map(|_| index))
         };
         (0..weight_index)
             .find(|&earlier| form(earlier) == form(weight_index))
@@ -52,16 +53,19 @@ impl Matmul<'_> {
                 #[inline(always)]
                 |row, out| self.row(isa, row).write_to(isa, out),
             ),
-            Kernel::Int16(_) => self.round_blocks(
-                step,
-                weight,
-                INT16_BLOCK,
-                operand,
-                #[inline(always)]
-                |row, _, first, out| {
-                    int16::round(isa, row, first, INT16_BLOCK.min(width - first), out)
-                },
-            ),
+            kernel @ (Kernel::Int16(_) | Kernel::Fp8) => {
+                let length = if matches!(kernel, Kernel::Fp8) { FP8_BLOCK } else { INT16_BLOCK };
+                self.round_blocks(
+                    step,
+                    weight,
+                    length,
+                    operand,
+                    #[inline(always)]
+                    |row, _, first, out| {
+                        int16::round(isa, row, first, length.min(width - first), out)
+                    },
+                );
+            }
             Kernel::Int8(_) => self.round_blocks(
                 step,
                 weight,

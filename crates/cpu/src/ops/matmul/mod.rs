@@ -11,11 +11,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use quantmill_graph::{Activation, Epilogue, Linear, Precision, Projection, Result};
-use quantmill_quant::Float;
+use quantmill_quant::{FP8_BLOCK, Float};
 
 use super::OutputSlices;
 use crate::isa::{ActivationBlock, BLOCK, Floats, INT16_BLOCK, Int16Block, Isa, LANES, Lanes};
 use crate::kernels::floats::{Panel, Strided, TILE_ROWS};
+use crate::kernels::fp8::Fp8Panel;
 use crate::kernels::lora::{LoraFactors, SHRINK_RANKS};
 use crate::kernels::vector::{NormParams, Normed, gated, load, store};
 use crate::kernels::{int8, int16};
@@ -86,6 +87,8 @@ pub struct MatmulInput {
 enum Kernel {
     Floats,
     Int16(Float),
+    /// The int16 kernel, on blocks of [`FP8_BLOCK`] columns.
+    Fp8,
     Int8(QuantLayout),
 }
 
@@ -95,6 +98,7 @@ impl Kernel {
         match (weight.layout, precision) {
             (PanelLayout::Quantised(quant), Precision::Fast) => Self::Int8(quant),
             (PanelLayout::Floats(float), Precision::Fast) if takes_int16 => Self::Int16(float),
+            (PanelLayout::Fp8 { .. }, Precision::Fast) if takes_int16 => Self::Fp8,
             _ => Self::Floats,
         }
     }
@@ -107,7 +111,11 @@ pub fn prepare_weight<I: Isa>(
     weight: &PackedWeight,
     precision: Precision,
 ) {
-    let Kernel::Int16(float) = Kernel::of::<I>(weight, precision) else { return };
+    let float = match Kernel::of::<I>(weight, precision) {
+        Kernel::Int16(float) => Some(float),
+        Kernel::Fp8 => None,
+        Kernel::Floats | Kernel::Int8(_) => return,
+    };
     weight.int16_scales.get_or_init(|| {
         let (count, mut all) =
             (weight.count(), vec![[0.0; LANES]; weight.shape.stack * weight.count()]);
@@ -115,7 +123,11 @@ pub fn prepare_weight<I: Isa>(
         pool.run(panels, true, &|panels, _| {
             // SAFETY: each item has a panel of its own.
             for (scales, index) in unsafe { scales.part(panels.clone()) }.iter_mut().zip(panels) {
-                *scales = int16::row_scales(isa, float, weight.panel(index / count, index % count));
+                let panel = weight.panel(index / count, index % count);
+                *scales = match float {
+                    Some(float) => int16::row_scales(isa, float, panel),
+                    None => Fp8Panel::new(panel, weight.shape.columns).int16_scales(isa),
+                };
             }
         });
         all
@@ -155,7 +167,7 @@ pub struct Matmul<'a> {
 pub fn workspace_size(rows: usize, width: usize, rank: usize) -> WorkspaceSize {
     let row_bytes = (4 * width)
         .max(width.div_ceil(BLOCK) * size_of::<ActivationBlock>())
-        .max(width.div_ceil(INT16_BLOCK) * size_of::<Int16Block>());
+        .max(width.div_ceil(FP8_BLOCK) * size_of::<Int16Block>());
     let chunks = rows.div_ceil(CHUNK_ROWS);
     let (operand_bytes, shrunk_floats) =
         (saturating_product([rows, row_bytes]), saturating_product([rows, rank]));
@@ -317,6 +329,10 @@ impl Matmul<'_> {
         });
         let first = if self.has_one_row() { 0 } else { chunk.rows.start };
         let bytes = weight.panel(chunk.owner, panel);
+        let int16_scales = || {
+            let scales = weight.int16_scales.get().expect("compiling prepares every weight");
+            &scales[chunk.owner * weight.count() + panel]
+        };
         match Kernel::of::<I>(weight, self.precision) {
             Kernel::Int8(quant) => {
                 let blocks = &operand.as_slice()[first * width.div_ceil(BLOCK)..];
@@ -324,9 +340,11 @@ impl Matmul<'_> {
             }
             Kernel::Int16(float) => {
                 let blocks = &operand.as_slice()[first * width.div_ceil(INT16_BLOCK)..];
-                let scales = weight.int16_scales.get().expect("compiling prepares every weight");
-                let scales = &scales[chunk.owner * weight.count() + panel];
-                int16::multiply(isa, float, bytes, scales, blocks, sums);
+                int16::multiply(isa, float, bytes, int16_scales(), blocks, sums);
+            }
+            Kernel::Fp8 => {
+                let blocks = &operand.as_slice()[first * width.div_ceil(FP8_BLOCK)..];
+                Fp8Panel::new(bytes, width).multiply(isa, int16_scales(), blocks, sums);
             }
             Kernel::Floats => {
                 let values = &operand.as_slice()[first * width..];

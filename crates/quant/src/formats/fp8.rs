@@ -1,0 +1,40 @@
+//! 8-bit floats. F8_E4M3 is plain bytes, and its scales are no part of them: see
+//! [`crate::Packed::scaled`]. A block of F8_B128 is an f32 scale, then 128 such bytes.
+
+use crate::quantise::Quantiser;
+use crate::{Encoding, FP8_BLOCK, Layout, Planes};
+
+/// What [`Planes::minifloat`] must be multiplied by to give the value of an E4M3 code.
+pub const UNIT: f32 = 256.0;
+
+pub const BY_ROW: Layout = Layout {
+    name: "F8_E4M3",
+    ggml_id: Some(43),
+    block_weights: 1,
+    block_bytes: 1,
+    encoding: Encoding::Fp8 { by_block: false },
+    scale_at: 0,
+    split: |row, planes| planes.codes.extend_from_slice(row),
+    quantiser: Quantiser::None,
+};
+
+pub const BY_BLOCK: Layout = Layout {
+    name: "F8_B128",
+    ggml_id: None,
+    block_weights: FP8_BLOCK,
+    block_bytes: 4 + FP8_BLOCK,
+    encoding: Encoding::Fp8 { by_block: true },
+    split: |block, planes| {
+        planes.scales.push(UNIT * f32::from_le_bytes([block[0], block[1], block[2], block[3]]));
+        planes.codes.extend_from_slice(&block[4..]);
+    },
+    ..BY_ROW
+};
+
+pub fn decode(planes: &Planes, out: &mut [f32]) {
+    let block = planes.codes.len() / planes.scales.len();
+    let blocks = planes.codes.chunks(block).zip(out.chunks_mut(block));
+    for (scale, (codes, out)) in planes.scales.iter().zip(blocks) {
+        out.iter_mut().zip(codes).for_each(|(out, &code)| *out = scale * Planes::minifloat(code));
+    }
+}

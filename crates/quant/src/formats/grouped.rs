@@ -1,0 +1,70 @@
+//! The integer formats that AWQ, GPTQ, compressed-tensors and MLX checkpoints are repacked into. A
+//! block is one group: an f16 scale, an f16 [`Shift`] if it has one, then its codes from the lowest
+//! bits up. Each row also has an f32 scale, which lets those halves stand for BF16 numbers: see
+//! [`crate::Packed::scaled`].
+
+use half::f16;
+
+use super::bits::short_at;
+use crate::quantise::Quantiser;
+use crate::{Codes, Encoding, Layout, Planes, Scales, Shift};
+
+pub const S4_G32: Layout = layout::<4, 32>("S4_G32", Shift::None);
+pub const S4_G64: Layout = layout::<4, 64>("S4_G64", Shift::None);
+pub const Z4_G32: Layout = layout::<4, 32>("Z4_G32", Shift::Zero);
+pub const Z4_G64: Layout = layout::<4, 64>("Z4_G64", Shift::Zero);
+pub const A2_G32: Layout = layout::<2, 32>("A2_G32", Shift::Offset);
+pub const A2_G64: Layout = layout::<2, 64>("A2_G64", Shift::Offset);
+pub const A3_G32: Layout = layout::<3, 32>("A3_G32", Shift::Offset);
+pub const A3_G64: Layout = layout::<3, 64>("A3_G64", Shift::Offset);
+pub const A4_G32: Layout = layout::<4, 32>("A4_G32", Shift::Offset);
+pub const A4_G64: Layout = layout::<4, 64>("A4_G64", Shift::Offset);
+pub const A5_G32: Layout = layout::<5, 32>("A5_G32", Shift::Offset);
+pub const A5_G64: Layout = layout::<5, 64>("A5_G64", Shift::Offset);
+pub const A6_G32: Layout = layout::<6, 32>("A6_G32", Shift::Offset);
+pub const A6_G64: Layout = layout::<6, 64>("A6_G64", Shift::Offset);
+pub const A8_G32: Layout = layout::<8, 32>("A8_G32", Shift::Offset);
+pub const A8_G64: Layout = layout::<8, 64>("A8_G64", Shift::Offset);
+
+const fn layout<const BITS: usize, const GROUP: usize>(name: &'static str, shift: Shift) -> Layout {
+    let is_symmetric = matches!(shift, Shift::None);
+    let zero = if is_symmetric { 1 << (BITS - 1) } else { 0 };
+    Layout {
+        name,
+        ggml_id: None,
+        block_weights: GROUP,
+        block_bytes: GROUP * BITS / 8 + if is_symmetric { 2 } else { 4 },
+        encoding: Encoding::Quantised(
+            Codes::Integer { bits: BITS as u8, zero },
+            Scales::Grouped { group: GROUP, shift },
+        ),
+        scale_at: 0,
+        split: split::<BITS, GROUP>,
+        quantiser: Quantiser::None,
+    }
+}
+
+fn split<const BITS: usize, const GROUP: usize>(block: &[u8], planes: &mut Planes) {
+    let (fields, bytes) = block.split_at(block.len() - GROUP * BITS / 8);
+    let shift = if fields.len() == 4 { short_at(fields, 2) } else { 0 };
+    planes.halves.push([short_at(fields, 0), shift].map(f16::from_bits));
+    let mut codes = [0; GROUP];
+    for (eight, bytes) in codes.as_chunks_mut::<8>().0.iter_mut().zip(bytes.as_chunks::<BITS>().0) {
+        let word = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        *eight = std::array::from_fn(|at| (word >> (at * BITS) & ((1 << BITS) - 1)) as u8);
+    }
+    planes.codes.extend_from_slice(&codes);
+}
+
+/// Works out the scales and offsets of a row from its halves and its own scale.
+pub fn resolve(shift: Shift, planes: &mut Planes) {
+    for [scale, second] in planes.halves.iter().map(|halves| halves.map(f16::to_f32)) {
+        let scale = planes.row_scale * scale;
+        planes.scales.push(scale);
+        match shift {
+            Shift::None => {}
+            Shift::Offset => planes.offsets.push(planes.row_scale * second),
+            Shift::Zero => planes.offsets.push(scale * second),
+        }
+    }
+}
