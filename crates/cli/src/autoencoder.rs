@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use quantmill::internal::engine::Bytes;
 use quantmill::internal::engine::images::Runner;
+use quantmill::internal::engine::{Bytes, Error};
 use quantmill::internal::graph::Device;
 use quantmill::internal::models::autoencoder::{Autoencoder, AutoencoderFiles, Direction};
 
@@ -32,10 +32,8 @@ impl Common {
         directions.iter().try_for_each(|&direction| model.check(direction))?;
         let needed = Bytes(directions.iter().map(|&it| model.weight_bytes(it)).max().unwrap_or(0));
         self.device.open(|device| {
-            let bounds = self.load.memory.into_iter().chain(device.free_memory());
-            let (available, id) = (Bytes(bounds.min().unwrap_or(usize::MAX)), &device.caps().id);
-            ensure!(needed <= available, "the weights need {needed}, but {id} may use {available}");
-            Ok(())
+            let bounds = [self.load.memory, device.free_memory()];
+            Ok(Error::check_room("the weights need", needed, bounds, device.as_ref())?)
         })
     }
 

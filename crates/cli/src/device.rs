@@ -35,12 +35,10 @@ pub struct DeviceFlags {
 
 impl DeviceFlags {
     pub fn options(&self) -> DeviceOptions {
-        let mut options = DeviceOptions::default();
+        let mut options = environment::device_options(&self.nvrtc_roots);
         options.kernels = self.kernels.clone();
         options.deterministic = self.deterministic;
         options.threads = self.threads;
-        options.cache_dir = environment::cache_dir();
-        options.nvrtc_roots = environment::nvrtc_roots(&self.nvrtc_roots);
         options
     }
 

@@ -3,25 +3,24 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use quantmill::internal::engine::drawing::{
-    DiffusionModel, DiffusionSource, DrawJob, Pipeline, Planner,
-};
+use quantmill::PainterOptions;
+use quantmill::internal::engine::drawing::{DiffusionModel, DrawJob, Pipeline, Planner};
 
 use crate::Common;
-use crate::hub::{self, Need};
+use crate::hub;
 use crate::output::note;
 
 #[derive(clap::Args)]
 pub struct DiffusionFlags {
     /// For a diffusion model: a Qwen3 model in any kind of file, or a pipeline that has one
     #[arg(long, value_name = "MODEL")]
-    text_encoder: Option<String>,
+    text_encoder: Option<PathBuf>,
     /// For a diffusion model: its tokenizer, if the text encoder comes without one
     #[arg(long, value_name = "MODEL")]
-    tokenizer: Option<String>,
+    tokenizer: Option<PathBuf>,
     /// For a diffusion model: an autoencoder, or a pipeline that has one
     #[arg(long, value_name = "MODEL")]
-    vae: Option<String>,
+    vae: Option<PathBuf>,
     /// For a diffusion model: which defaults it gets [default: what its files or its name say]
     #[arg(long)]
     variant: Option<Variant>,
@@ -44,29 +43,21 @@ impl DiffusionFlags {
 
     /// Opens the model `name` with these LoRAs and their strengths.
     pub fn open(&self, name: &str, loras: &[(PathBuf, f32)], common: &Common) -> Result<Planner> {
-        let resolve = |name: &Option<String>, need| {
-            name.as_ref().map(|name| hub::resolve(name, need)).transpose()
-        };
-        let own_parts =
-            Need::Diffusion { text_encoder: self.text_encoder.is_none(), vae: self.vae.is_none() };
-        let mut model = DiffusionModel::open(&DiffusionSource {
-            model: hub::resolve(name, own_parts)?,
-            name: short_name(name).into(),
-            text_encoder: resolve(&self.text_encoder, Need::TextEncoder)?,
-            autoencoder: resolve(&self.vae, Need::Autoencoder)?,
-            is_distilled: self.variant.map(|variant| variant == Variant::Distilled),
-            recipe: common.load.quant,
-            precision: common.load.precision,
-        })?;
-        loras
-            .iter()
-            .try_for_each(|(path, strength)| model.transformer.add_lora(path, *strength))?;
-        let variant = if model.is_distilled { "distilled" } else { "base" };
+        let mut options = PainterOptions::default();
+        (options.text_encoder, options.tokenizer) =
+            (self.text_encoder.clone(), self.tokenizer.clone());
+        (options.autoencoder, options.loras) = (self.vae.clone(), loras.into());
+        options.is_distilled = self.variant.map(|variant| variant == Variant::Distilled);
+        (options.recipe, options.precision) =
+            (common.load.quant.map(Into::into), common.load.precision);
+        options.observer = hub::observer();
+        let planner = options.planner(Path::new(name))?;
+        let variant = if planner.model.is_distilled { "distilled" } else { "base" };
         note(format_args!(
             "{}, taken as {variant} (see --variant)",
-            model.transformer.facts().name
+            planner.model.transformer.facts().name
         ));
-        Ok(Planner::open(model, resolve(&self.tokenizer, Need::Tokenizer)?.as_deref())?)
+        Ok(planner)
     }
 }
 

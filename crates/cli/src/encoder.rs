@@ -1,10 +1,8 @@
-//! Prepares an embedder or a reranker, and checks that a device has room for it.
+//! Prepares an embedder or a reranker.
 
-use anyhow::{Result, ensure};
-use quantmill::internal::engine::Bytes;
+use anyhow::Result;
 use quantmill::internal::engine::encoder::EncoderBuilder;
 use quantmill::internal::files::ModelFiles;
-use quantmill::internal::graph::Device;
 
 use crate::Common;
 use crate::model::ContextArg;
@@ -22,16 +20,4 @@ impl Common {
         builder.warning.iter().for_each(|warning| note(format_args!("warning: {warning}")));
         Ok(builder)
     }
-}
-
-pub fn check_fits(
-    builder: &EncoderBuilder,
-    device: &dyn Device,
-    limit: Option<usize>,
-) -> Result<()> {
-    let bounds = [limit, device.free_memory(), device.caps().memory_bytes];
-    let available = Bytes(bounds.into_iter().flatten().min().unwrap_or(usize::MAX));
-    let (needed, id) = (builder.memory(device)?, &device.caps().id);
-    ensure!(needed <= available, "the model needs {needed}, but {id} may use {available}");
-    Ok(())
 }

@@ -3,6 +3,16 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
+use quantmill::DeviceOptions;
+
+/// The default options, with the folders that the environment names. NVRTC is also looked for under
+/// `packaged`, where the package that holds this program has put it.
+pub fn device_options(packaged: &[PathBuf]) -> DeviceOptions {
+    let mut options = DeviceOptions::default();
+    (options.cache_dir, options.nvrtc_roots) = (cache_dir(), nvrtc_roots(packaged));
+    options
+}
+
 fn path_in(variable: &str) -> Option<PathBuf> {
     env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
@@ -17,9 +27,8 @@ pub fn cache_dir() -> Option<PathBuf> {
     Some(path_in("XDG_CACHE_HOME").or_else(default)?.join("quantmill"))
 }
 
-/// The prefixes under which NVRTC may be installed, the most explicit first. `packaged` are those
-/// of the package that holds this program.
-pub fn nvrtc_roots(packaged: &[PathBuf]) -> Vec<PathBuf> {
+/// The prefixes under which NVRTC may be installed, the most explicit first.
+fn nvrtc_roots(packaged: &[PathBuf]) -> Vec<PathBuf> {
     let named = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX", "VIRTUAL_ENV"];
     let path = env::var_os("PATH").unwrap_or_default();
     let on_path = env::split_paths(&path).filter(|bin| bin.is_absolute());

@@ -7,7 +7,7 @@ mod destination;
 mod device;
 mod diffusion;
 mod encoder;
-pub mod environment;
+mod environment;
 mod hub;
 mod input;
 mod model;
@@ -28,6 +28,7 @@ use commands::{
 use device::DeviceFlags;
 use model::LoadFlags;
 use output::Output;
+pub use {environment::device_options, hub::observer as download_observer, output::show_warnings};
 
 /// Runs quantised language models on CPUs and every GPU.
 #[derive(Parser)]

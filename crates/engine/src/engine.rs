@@ -12,18 +12,15 @@ use crate::drafts::{Drafting, Follower};
 use crate::saved_state::SavedState;
 use crate::vision::{CachedTower, PictureReader};
 use crate::{
-    Adaptation, EngineConfig, Error, Event, Phases, Request, RequestId, RequestKind, Result,
-    Scheduler,
+    Adaptation, Adaptations, EngineConfig, Error, Event, Phases, Request, RequestId, RequestKind,
+    Result, Scheduler,
 };
 
 /// Runs requests on a model, a step at a time.
 pub struct Engine {
     scheduler: Scheduler,
     device: Arc<dyn Device>,
-    /// The names of the skills, and the names and digests of the adapters.
-    skills: Vec<String>,
-    adapters: Vec<(String, u64)>,
-    variants: Vec<Variant>,
+    adaptations: Adaptations,
     /// One for each variant.
     executables: Vec<Box<dyn Executable>>,
     /// Which of them has the steps in flight, or else ran the last one.
@@ -74,9 +71,7 @@ impl Engine {
         Ok(Self {
             scheduler,
             device: Arc::clone(device),
-            skills: model.skills().map(String::from).collect(),
-            adapters: model.adapters().iter().map(|it| (it.name.clone(), it.digest)).collect(),
-            variants,
+            adaptations: Adaptations::of(model),
             executables,
             last: 0,
             follower,
@@ -95,38 +90,12 @@ impl Engine {
 
     /// The adaptation with the skill and the adapter of these names.
     pub fn adaptation(&self, skill: Option<&str>, adapter: Option<&str>) -> Result<Adaptation> {
-        let find = |kind: &str, name: &str, known: Vec<&str>| {
-            known.iter().position(|&it| it == name).ok_or_else(|| {
-                let known = if known.is_empty() { "none".into() } else { known.join(", ") };
-                Error::Request(format!("no {kind} `{name}` is loaded; these are: {known}"))
-            })
-        };
-        let skills = self.skills.iter().map(String::as_str).collect();
-        let adapters = self.adapters.iter().map(|it| it.0.as_str()).collect();
-        let skill = skill.map(|name| find("skill", name, skills)).transpose()?;
-        let adapter = adapter.map(|name| find("adapter", name, adapters)).transpose()?;
-        Ok(self.adaptation_of(skill, adapter))
+        self.adaptations.find(skill, adapter)
     }
 
-    /// Each skill and each adapter on its own, with its name.
-    pub fn adaptations(&self) -> impl Iterator<Item = (String, Adaptation)> {
-        let skills =
-            self.skills.iter().zip(0..).map(|(id, at)| (id, self.adaptation_of(Some(at), None)));
-        let adapters = self
-            .adapters
-            .iter()
-            .zip(0..)
-            .map(|(it, at)| (&it.0, self.adaptation_of(None, Some(at))));
-        skills.chain(adapters).map(|(name, adaptation)| (name.clone(), adaptation))
-    }
-
-    fn adaptation_of(&self, skill: Option<usize>, adapter: Option<usize>) -> Adaptation {
-        let index_of =
-            |adapter| self.variants.iter().position(|&it| it == Variant { skill, adapter });
-        // An adapter without saved modules runs in the variant that has none.
-        let adaptation =
-            Adaptation::variant(index_of(adapter).or(index_of(None)).unwrap_or_default());
-        adapter.map_or(adaptation, |id| adaptation.with_adapter(id as u32, self.adapters[id].1))
+    /// The skills and adapters that requests may choose.
+    pub fn adaptations(&self) -> &Adaptations {
+        &self.adaptations
     }
 
     /// The program of a step, for working out what it costs.

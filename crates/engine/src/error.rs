@@ -1,3 +1,5 @@
+use quantmill_graph::Device;
+
 use crate::{Bytes, MemoryEstimate};
 
 /// The result of loading a model or running requests.
@@ -18,6 +20,8 @@ pub enum Error {
     Graph(#[from] quantmill_graph::Error),
     #[error("the model needs {needed}, but {device} has {available} {why}")]
     DoesNotFit { needed: MemoryEstimate, device: String, available: Bytes, why: String },
+    #[error("{what} {needed}, but {device} may use {available}")]
+    NoRoom { what: &'static str, needed: Bytes, device: String, available: Bytes },
     #[error("a context of {asked} tokens is more than the {most} that the model was made for")]
     ContextTooLong { asked: usize, most: usize },
     #[error("the prompt has {tokens} tokens, but the context holds {context}")]
@@ -53,4 +57,21 @@ pub enum Error {
     Cancelled,
     #[error("{what} needs {needed} on {device}, but {available} is left beside the weights")]
     ImageDoesNotFit { what: String, needed: Bytes, device: String, available: Bytes },
+}
+
+impl Error {
+    /// Fails if `needed` exceeds any of the bounds. `what` starts the message.
+    pub fn check_room(
+        what: &'static str,
+        needed: Bytes,
+        bounds: impl IntoIterator<Item = Option<usize>>,
+        device: &dyn Device,
+    ) -> Result<()> {
+        match bounds.into_iter().flatten().min().map(Bytes).filter(|&least| least < needed) {
+            Some(available) => {
+                Err(Self::NoRoom { what, needed, device: device.caps().id.clone(), available })
+            }
+            None => Ok(()),
+        }
+    }
 }

@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+mod adaptations;
 mod branches;
 mod builder;
 mod cache;
@@ -35,7 +36,9 @@ mod sizing;
 mod slots;
 mod task;
 pub mod vision;
+pub mod worker;
 
+pub use adaptations::Adaptations;
 pub use builder::{BuiltEngine, EngineBuilder, LoadProgress, memory_budget};
 pub use cache::Capacity;
 pub use completion::{Completion, CompletionRequest, CompletionStats};

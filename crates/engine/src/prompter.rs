@@ -24,8 +24,10 @@ pub struct PreparedPrompt {
     pub ids: Vec<u32>,
     /// Where its pictures are.
     pub pictures: PromptPictures,
-    pub(crate) spec: ReplySpec,
-    pub(crate) guide: Option<Guide>,
+    /// What decodes its reply.
+    pub spec: ReplySpec,
+    /// What constrains its reply.
+    pub guide: Option<Guide>,
 }
 
 impl Prompter {
@@ -57,10 +59,19 @@ impl Prompter {
         pictures: Option<(&PictureReader, &[Picture])>,
         constraint: Option<Constraint>,
     ) -> Result<PreparedPrompt> {
+        self.reply_to(chat, pictures, &ReplyOptions { constraint, ..ReplyOptions::default() })
+    }
+
+    /// The same with every option of a reply.
+    pub fn reply_to(
+        &mut self,
+        chat: &Chat,
+        pictures: Option<(&PictureReader, &[Picture])>,
+        options: &ReplyOptions,
+    ) -> Result<PreparedPrompt> {
         let texts = Vec::from_iter(pictures.iter().flat_map(|it| it.1).map(|it| it.text.clone()));
         let template = get_or_make(&mut self.template, || self.tokenizer.template())?;
-        let options = ReplyOptions { constraint, ..ReplyOptions::default() };
-        let (prompt, spec) = self.tokenizer.prepare_chat_with(template, chat, &texts, &options)?;
+        let (prompt, spec) = self.tokenizer.prepare_chat_with(template, chat, &texts, options)?;
         let markers = MarkerTokens::new(&self.tokenizer, template);
         let placed = pictures.map(|(reader, pictures)| reader.place(pictures, &prompt.pictures));
         let prepared = self.prepared(prompt.ids, spec, Some(markers))?;
@@ -69,8 +80,16 @@ impl Prompter {
 
     /// The prompt that continues `text`.
     pub fn raw(&mut self, text: &str, constraint: Option<Constraint>) -> Result<PreparedPrompt> {
-        let spec = ReplySpec::completion(constraint, MarkerTokens::default());
-        self.prepared(self.tokenizer.encode(text)?, spec, None)
+        self.tokens(self.tokenizer.encode(text)?, constraint)
+    }
+
+    /// The prompt that continues these tokens.
+    pub fn tokens(
+        &mut self,
+        ids: Vec<u32>,
+        constraint: Option<Constraint>,
+    ) -> Result<PreparedPrompt> {
+        self.prepared(ids, ReplySpec::completion(constraint, MarkerTokens::default()), None)
     }
 
     /// Only a chat has `markers`.

@@ -9,7 +9,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (path, question) = args.next().zip(args.next()).ok_or("usage: generate MODEL QUESTION")?;
     let device = Device::open("auto")?;
     eprintln!("using {device:?}");
-    let mut model = Model::load(&device, path)?;
+    let model = Model::load(&device, path)?;
     for piece in model.chat(&[Message::user(question)], &model.default_options())? {
         print!("{}", piece?);
         std::io::stdout().flush()?;

@@ -25,7 +25,7 @@ enum Others {
     Auto(DeviceOptions),
 }
 
-/// Settings for [`Device::open_with`]. This crate reads no environment variables.
+/// Settings for [`Device::open_with`]. Devices read no environment variables.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct DeviceOptions {
@@ -86,6 +86,11 @@ impl Device {
             Others::Auto(_) => {}
         }
         Ok(builder.place(&[config], &devices)?)
+    }
+
+    /// The back end, for work that cannot be spread.
+    pub(crate) fn backend(&self) -> &Backend {
+        &self.0
     }
 
     /// The id that opens this device, such as `cuda:0`.

@@ -50,6 +50,14 @@ impl Error {
         Self::new(ErrorKind::Model, error)
     }
 
+    pub(crate) fn of_input(problem: impl ToString) -> Self {
+        Self::new(ErrorKind::Input, problem)
+    }
+
+    pub(crate) fn check_input(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
+        if holds { Ok(()) } else { Err(Self::of_input(problem())) }
+    }
+
     pub(crate) fn check_shape(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
         if holds { Ok(()) } else { Err(Self::new(ErrorKind::Shape, problem())) }
     }
@@ -116,11 +124,30 @@ impl From<engine::Error> for Error {
         let kind = match error {
             Model(inner) => return inner.into(),
             Graph(inner) => return inner.into(),
-            DoesNotFit { .. } | ImageDoesNotFit { .. } => ErrorKind::OutOfMemory,
+            Cancelled => ErrorKind::Cancelled,
+            DoesNotFit { .. } | ImageDoesNotFit { .. } | PartDoesNotFit { .. } | NoRoom { .. } => {
+                ErrorKind::OutOfMemory
+            }
             ContextTooLong { .. } | PromptTooLong { .. } => ErrorKind::TooLarge,
-            Request(_) => ErrorKind::Input,
+            Request(_) | EncoderInput { .. } => ErrorKind::Input,
             _ => ErrorKind::Model,
         };
         Self::new(kind, error)
+    }
+}
+
+#[doc(hidden)]
+impl From<quantmill_files::Error> for Error {
+    fn from(error: quantmill_files::Error) -> Self {
+        Self::of_model(error)
+    }
+}
+
+/// Downloads and conversions give their errors context as they pass them up.
+#[doc(hidden)]
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        let kind = error.downcast_ref().map_or(ErrorKind::Model, Self::kind);
+        Self::new(kind, format!("{error:#}"))
     }
 }

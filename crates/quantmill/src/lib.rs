@@ -2,7 +2,10 @@
 //!
 //! Open a [`Device`]; every call after that is the same on all of them.
 //!
-//! - To generate text, load a [`Model`].
+//! - To generate text, load a [`Model`], from a path or a hub id. Threads may share it.
+//! - To embed or rerank, load an [`Encoder`]. To draw, load a [`Painter`]. For latents, load an
+//!   [`Autoencoder`].
+//! - To write a model as GGUF or CMF, make a [`Conversion`].
 //! - For `y = x Wᵀ` on quantised weights, upload a [`Matrix`], and multiply host slices or resident
 //!   [`Tensor`]s with it.
 //! - For several ops or a mixture of [`Experts`], chain them with a [`Builder`] into a [`Program`].
@@ -20,17 +23,20 @@
 //! ```
 //!
 //! A wrong length, a ragged block or an oversized request is an [`Error`] with an [`ErrorKind`],
-//! before the device is touched. The features `cmf`, `cuda` and `wgpu` are on by default, and need
-//! nothing but Rust to build.
+//! before the device is touched. The features `cmf`, `cuda`, `hub` and `wgpu` are on by default.
 
 #![forbid(unsafe_code)]
 
+mod autoencoder;
 #[doc(hidden)]
 pub mod backends;
 mod chain;
 #[doc(hidden)]
 pub mod choice;
+mod conversion;
 mod device;
+mod drawing;
+mod encoder;
 mod error;
 mod experts;
 #[cfg(feature = "hub")]
@@ -40,19 +46,26 @@ pub mod internal;
 mod matrix;
 mod model;
 mod options;
+mod picture;
 mod program;
 mod progress;
+mod recipe;
 #[doc(hidden)]
 pub mod source;
 mod tensor;
 
+pub use autoencoder::{Autoencoder, AutoencoderOptions, Latents};
 pub use chain::{Chain, Convolution};
+pub use conversion::{Conversion, ConvertOptions};
 pub use device::{Device, DeviceOptions};
+pub use drawing::{DrawOptions, Painter, PainterOptions};
+pub use encoder::{EncodeOptions, Encoder, EncoderOptions};
 pub use error::{Error, ErrorKind, Result};
 pub use experts::Experts;
 pub use matrix::Matrix;
-pub use model::{Adapter, Answer, Message, Model, ModelOptions};
-pub use options::{Constraint, GenerateOptions};
+pub use model::{Adapter, Answer, LogProbs, Message, Model, ModelOptions, Tool, ToolCall};
+pub use options::{Constraint, GenerateOptions, Reasoning};
+pub use picture::Picture;
 pub use program::{Builder, Program, Value};
 pub use progress::{Observer, Progress};
 #[doc(inline)]
@@ -62,5 +75,8 @@ pub use quantmill_graph::{CacheType, Precision};
 #[doc(inline)]
 pub use quantmill_quant::{Format, Shape};
 #[doc(inline)]
+pub use quantmill_text::ToolChoice;
+#[doc(inline)]
 pub use quantmill_text::reply::Finish;
+pub use recipe::Recipe;
 pub use tensor::Tensor;

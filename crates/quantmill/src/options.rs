@@ -2,7 +2,7 @@
 
 use quantmill_engine::{Dry, GenerationConfig, Sampling, SamplingOptions};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Tool, ToolChoice};
 
 /// How a completion is sampled. Logits are penalised, divided by the temperature, then cut by top-k,
 /// top-p and min-p. [`crate::Model::default_options`] gives a model's own defaults.
@@ -52,6 +52,26 @@ pub struct GenerateOptions {
     pub dry_breakers: Vec<String>,
     /// What the text must match. Reasoning is never constrained.
     pub constraint: Option<Constraint>,
+    /// Gives [`crate::Answer::logprobs`], with this many of the likeliest tokens, up to 20.
+    pub logprobs: Option<usize>,
+    /// The functions that the model may call in a chat.
+    pub tools: Vec<Tool>,
+    /// Which of them it may or must call.
+    pub tool_choice: ToolChoice,
+    /// Whether the model reasons first in a chat. By default its template decides.
+    pub reasoning: Option<Reasoning>,
+}
+
+/// What a chat template is told about reasoning.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reasoning {
+    /// The model answers at once.
+    Off,
+    /// It reasons first.
+    On,
+    /// It does so with an effort that its template knows, such as `low` or `high`.
+    Effort(String),
 }
 
 /// What the text of a completion must match.
@@ -100,6 +120,10 @@ impl GenerateOptions {
             dry_window: None,
             dry_breakers: Dry::DEFAULT_BREAKERS.map(String::from).into(),
             constraint: None,
+            logprobs: None,
+            tools: vec![],
+            tool_choice: ToolChoice::Auto,
+            reasoning: None,
         }
     }
 

@@ -16,6 +16,8 @@ pub enum Progress<'a> {
     Waiting(&'a str),
     /// This fraction of the named part, such as `model` or `text encoder`, is on the device.
     Loading(&'a str, f32),
+    /// This many of that many texts have been embedded or scored.
+    Encoding(usize, usize),
     /// A picture has had this many of that many steps.
     Denoising(usize, usize),
     /// A conversion is writing this tensor, after this many of that many.
@@ -29,13 +31,14 @@ type Callback = dyn Fn(Progress) -> ControlFlow<()> + Send + Sync;
 pub struct Observer(Option<Arc<Callback>>);
 
 impl Observer {
-    /// If `callback` breaks during a download or a drawing, that fails with
+    /// If `callback` breaks during a download, an encoding or a drawing, that fails with
     /// [`ErrorKind::Cancelled`]. A download resumes the next time.
     pub fn new(callback: impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static) -> Self {
         Self(Some(Arc::new(callback)))
     }
 
-    pub(crate) fn tell(&self, progress: Progress) -> Result<()> {
+    /// Calls the function, and fails if that breaks.
+    pub fn tell(&self, progress: Progress) -> Result<()> {
         match &self.0 {
             Some(callback) if callback(progress).is_break() => {
                 Err(Error::new(ErrorKind::Cancelled, "the work was cancelled"))

@@ -44,7 +44,7 @@ impl Model {
     /// default.
     pub fn names(&self) -> Vec<(String, Adaptation)> {
         let base = (self.name.clone(), Adaptation::BASE);
-        [base].into_iter().chain(self.engine.adaptations()).collect()
+        [base].into_iter().chain(self.engine.adaptations().each()).collect()
     }
 
     pub(crate) fn split(self) -> (Engine, ServedModel) {

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::model::{ContextArg, ModelArg};
 use crate::output::note;
-use crate::{Common, WrongUsage, encoder, input};
+use crate::{Common, WrongUsage, input};
 
 /// Results are printed after this many lines, so that those of a large file need not all be in memory.
 const CHUNK_LINES: usize = 4096;
@@ -52,7 +52,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let spec = &builder.spec;
     let inputs = args.inputs(spec)?;
     let device =
-        common.device.open(|it| encoder::check_fits(&builder, it.as_ref(), common.load.memory))?;
+        common.device.open(|it| Ok(builder.check_fits(it.as_ref(), common.load.memory)?))?;
     let mut encoder = builder.build(&device)?;
 
     let start = Instant::now();

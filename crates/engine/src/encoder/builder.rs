@@ -66,6 +66,12 @@ impl EncoderBuilder {
         Ok(Bytes(weights.fold(working, usize::saturating_add)))
     }
 
+    /// Checks that `device` has room for it, within `limit` bytes.
+    pub fn check_fits(&self, device: &dyn Device, limit: Option<usize>) -> Result<()> {
+        let bounds = [limit, device.free_memory(), device.caps().memory_bytes];
+        Error::check_room("the model needs", self.memory(device)?, bounds, device)
+    }
+
     /// Loads the weights and compiles the model.
     pub fn build(&self, device: &Arc<dyn Device>) -> Result<Encoder> {
         let (caps, limits) = (device.caps(), self.limits(device.caps()));

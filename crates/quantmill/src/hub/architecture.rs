@@ -52,7 +52,8 @@ mod tests {
     fn every_fixture_of_a_family_passes_with_its_wrapper_or_as_gguf() {
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
         let mut names = BTreeSet::new();
-        for folder in fs::read_dir(fixtures).unwrap().map(|entry| entry.unwrap().path()) {
+        let folders = [fixtures.join("vision"), fixtures].map(|it| fs::read_dir(it).unwrap());
+        for folder in folders.into_iter().flatten().map(|entry| entry.unwrap().path()) {
             let Ok(gguf) = fs::read(folder.join("model.gguf")) else { continue };
             check_config(&folder.join("config.json"), "a/b").unwrap();
             check_gguf(&gguf, "a/b").unwrap();

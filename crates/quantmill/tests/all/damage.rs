@@ -71,7 +71,7 @@ fn a_damaged_model_that_loads_generates_or_fails_without_a_panic() {
     (options.max_tokens, options.seed) = (Some(2), Some(1));
     assert_survives(&fixture("llama/model.gguf"), |path| {
         let completion =
-            |mut model: Model| model.complete("Hi~~", &options)?.collect::<Result<String, _>>();
+            |model: Model| model.complete("Hi~~", &options)?.collect::<Result<String, _>>();
         Model::load(&cpu, path).and_then(completion).is_ok()
     });
 }

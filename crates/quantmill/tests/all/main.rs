@@ -10,6 +10,7 @@ mod devices;
 mod exercise;
 mod generation;
 mod kernels;
+mod others;
 mod pictures;
 mod placement;
 mod promises;
@@ -17,6 +18,7 @@ mod published;
 mod refusals;
 mod resumption;
 mod settings;
+mod sharing;
 mod support;
 mod trained;
 

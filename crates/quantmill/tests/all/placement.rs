@@ -58,7 +58,7 @@ fn the_library_spreads_a_model_only_over_a_list() {
             let mut options = ModelOptions::default();
             (options.context, options.memory) = (Some(16), memory);
             options.precision = Precision::Exact;
-            let mut model = Model::load_with(&open(devices), fixture("llama"), &options)?;
+            let model = Model::load_with(&open(devices), fixture("llama"), &options)?;
             let mut how = model.default_options();
             (how.max_tokens, how.seed) = (Some(5), Some(1));
             let text = model.complete("ab", &how)?.collect::<quantmill::Result<String>>()?;

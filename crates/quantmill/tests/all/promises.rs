@@ -2,6 +2,9 @@
 //! compile, that change breaks a promise: add to this file, but never edit what is here.
 //! `api.txt` lists the same items, and `tools/public_api.py` notices new ones.
 
+// Programs for release 0.1.0 had to make a model mutable.
+#![allow(unused_mut)]
+
 use std::collections::HashSet;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -170,4 +173,16 @@ fn a_model_drafts_deterministically_over_a_small_cache() -> Result<()> {
     (options.draft, options.draft_model) = (Draft::Model, Some(fixture("llama")));
     assert_eq!(text(&options)?, plain);
     Ok(())
+}
+
+/// `sharing.rs` and `others.rs` run the calls that came after release 0.1.0. This holds their types.
+#[test]
+fn models_are_shared_and_answers_outlive_them() {
+    use quantmill::{Autoencoder, Encoder, Observer, Painter, Picture};
+    fn shared<T: Send + Sync + std::fmt::Debug>() {}
+    let _ = [shared::<Model>, shared::<Encoder>, shared::<Painter>, shared::<Autoencoder>];
+    let _ = [shared::<Picture>, shared::<Observer>, shared::<Message>, shared::<ModelOptions>];
+    let _: fn(&Model, &str, &GenerateOptions) -> Result<Answer<'static>> = Model::complete;
+    let _: for<'a> fn(&'a mut Model, &GenerateOptions) -> Result<Answer<'a>> =
+        |model, how| model.chat(&[], how);
 }

@@ -206,7 +206,7 @@ fn gemma_4s_tokenizer_merges_by_rank_in_every_kind_of_file() {
 
 #[test]
 fn suppressed_tokens_are_never_sampled() {
-    let mut model = Model::load(&open("cpu"), gguf("gemma4-unified")).unwrap();
+    let model = Model::load(&open("cpu"), gguf("gemma4-unified")).unwrap();
     let mut options = GenerateOptions::default();
     (options.temperature, options.top_k, options.top_p, options.min_p) = (1e3, 0, 1.0, 0.0);
     let mut counts = [0; 288];

@@ -145,7 +145,7 @@ fn what_does_not_fit_is_refused_with_the_figures() {
     assert_refused(load(257, None), ErrorKind::TooLarge, "257 tokens is more than the 256");
     let figures = "(weights 53 KiB, cache 72 KiB, scratch 352 KiB), but cpu has 100 KiB";
     assert_refused(load(256, Some(100 << 10)), ErrorKind::OutOfMemory, figures);
-    let mut model = load(10, None).unwrap();
+    let model = load(10, None).unwrap();
     let completion = model.complete("eleven long", &GenerateOptions::default());
     assert_refused(completion, ErrorKind::TooLarge, "11 tokens, but the context holds 10");
 }
@@ -159,7 +159,7 @@ fn logits_that_are_not_finite_are_an_error_and_never_a_token() {
     bytes.last_chunk_mut::<66>().unwrap()[..2].fill(0xff);
     fs::write(path, bytes).unwrap();
     for (id, _) in crate::DEVICES.iter() {
-        let mut model = Model::load(&open(id), folder.path()).unwrap();
+        let model = Model::load(&open(id), folder.path()).unwrap();
         let mut completion = model.complete("text", &GenerateOptions::default()).unwrap();
         assert_refused(completion.next().unwrap(), ErrorKind::Model, "not finite");
         assert!(completion.next().is_none() && completion.ids().is_empty());

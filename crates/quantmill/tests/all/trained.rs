@@ -117,8 +117,8 @@ fn skills_switch_between_completions_on_one_resident_base() {
     assert_eq!(base.changes_in(tuned).unwrap().list.len(), 3);
 
     options.skills = vec!["upper".into()];
-    let mut model = Model::load_with(&crate::open("cpu"), corpus.path(name), &options).unwrap();
-    let mut completion = |skill: Option<&str>| {
+    let model = Model::load_with(&crate::open("cpu"), corpus.path(name), &options).unwrap();
+    let completion = |skill: Option<&str>| {
         let mut options = GenerateOptions::default();
         (options.temperature, options.max_tokens, options.skill) =
             (0.0, Some(30), skill.map(String::from));

@@ -68,7 +68,7 @@ impl Language {
         let Self { name, config, builder, .. } = self;
         let own_context = builder.blueprint.architecture.context;
         ensure!(
-            engine.adaptations().all(|(other, _)| other != *name),
+            engine.adaptations().each().all(|(other, _)| other != *name),
             WrongUsage(format!(
                 "the model and a skill or adapter are both called {name}; see --name"
             ))

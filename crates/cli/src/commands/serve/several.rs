@@ -18,7 +18,7 @@ use super::language::Language;
 use super::{Args, Opened};
 use crate::model::ModelArg;
 use crate::output::note;
-use crate::{Common, WrongUsage, encoder, model};
+use crate::{Common, WrongUsage, model};
 
 /// A model that is still in its files.
 enum Candidate {
@@ -164,7 +164,7 @@ impl Candidate {
                 Ok(Pipeline::new(planner.clone(), shared.clone(), limit).check_fits(job)?)
             }
             Self::Language(it) => Ok(it.builder.check_fits(&it.config, device)?),
-            Self::Encoder(builder) => encoder::check_fits(builder, device, limit),
+            Self::Encoder(builder) => Ok(builder.check_fits(device, limit)?),
         }
     }
 
@@ -201,7 +201,7 @@ impl Candidate {
             }
             Self::Encoder(builder) => {
                 let bytes = builder.memory(device.as_ref())?.0;
-                let fits = |limit| encoder::check_fits(builder, device.as_ref(), limit).is_ok();
+                let fits = |limit| builder.check_fits(device.as_ref(), limit).is_ok();
                 if !site.limits(bytes, taken).any(fits) {
                     return Ok(None);
                 }

@@ -58,7 +58,7 @@ fn each_id_stands_for_its_files() {
     let peft = "last/adapter_config.json last/adapter_model.safetensors";
     let gpt_oss = [0, 1, 2].map(|index| format!("model-0000{index}-of-00002.safetensors"));
     let gpt_oss = format!("config.json tokenizer.json {}", gpt_oss.join(" "));
-    let qwen = "config.json model.safetensors.index.json tokenizer.json \
+    let qwen = "config.json preprocessor_config.json model.safetensors.index.json tokenizer.json \
                 model.safetensors-00001-of-00002.safetensors \
                 model.safetensors-00002-of-00002.safetensors";
     for (id, need, chosen, others) in [
