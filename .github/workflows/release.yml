@@ -1,4 +1,4 @@
-# A tag such as v0.1.0 drafts a release. Run by hand, this only keeps the archives as artifacts.
+# A tag such as v0.1.0 drafts a release. Run by hand, this only keeps the archives and wheels as artifacts.
 name: Release
 
 on:
@@ -34,7 +34,7 @@ jobs:
         run: |
           apt-get update
           apt-get install --yes --no-install-recommends \
-            build-essential ca-certificates curl git python-is-python3 python3
+            build-essential ca-certificates curl git python-is-python3 python3-pip python3-venv
           curl --proto '=https' --silent --show-error --fail https://sh.rustup.rs |
             sh -s -- -y --profile minimal --default-toolchain none
           echo "$HOME/.cargo/bin" >>"$GITHUB_PATH"
@@ -44,7 +44,11 @@ jobs:
         with:
           python-version: "3.11"
       - run: rustup update stable --no-self-update && rustup default stable
+      - run: python -m pip install "$(grep maturin .ci/requirements.txt | tr -d '\r')"
       - run: python tools/release.py
+      - name: Test the wheel
+        if: runner.os == 'Linux'
+        run: .ci/wheel target/dist/*.whl
       - name: Hold this processor's kernels to the reference
         run: target/release/quantmill check --device cpu
       - name: Hold the Metal or DX12 kernels to the reference
