@@ -55,6 +55,8 @@ def third_party_licences(packages: list[dict[str, Any]], root: str, features: st
     linked = {" ".join(line.split()[:2]) for line in tree.splitlines()}
     listing, covered = [], defaultdict(list)
     covered[(ROOT / "crates/quant/LICENSE-ggml").read_text("utf-8")].append("quantmill-quant")
+    for file in sorted((ROOT / "crates/server/src/page/vendor").glob("LICENSE-*")):
+        covered[file.read_text("utf-8")].append(file.name.removeprefix("LICENSE-"))
     for package in packages:
         name = f"{package['name']} v{package['version']}"
         if name not in linked or package["source"] is None:

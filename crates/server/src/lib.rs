@@ -31,6 +31,7 @@ mod metrics;
 mod model;
 mod models;
 mod offer;
+mod page;
 mod pictures;
 mod prepare;
 mod request;

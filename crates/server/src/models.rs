@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 
 use axum::http::StatusCode;
@@ -45,6 +45,8 @@ pub struct Entry {
     pub kind: Kind,
     /// As of when it was last loaded.
     pub context: AtomicUsize,
+    /// Whether its prompts may have pictures. That is known once it has been loaded.
+    pub reads_pictures: OnceLock<bool>,
     running: Arc<RwLock<Option<Running>>>,
     /// The memory that it takes, or 0 while it is not loaded.
     bytes: AtomicUsize,
@@ -86,6 +88,10 @@ impl Running {
         if let Self::Language(language) = self { Some(language) } else { None }
     }
 
+    fn reads_pictures(&self) -> bool {
+        self.language().is_some_and(|it| it.served.picture_reader.is_some())
+    }
+
     pub fn drawing(&self) -> Option<&DrawingWorker> {
         if let Self::Drawing(worker) = self { Some(worker) } else { None }
     }
@@ -104,11 +110,13 @@ impl Models {
             let bytes = resident.as_ref().map_or(0, |resident| resident.bytes);
             let (running, thread) =
                 resident.map(|it| Running::start(it.model)).transpose()?.unzip();
+            let reads_pictures = running.as_ref().map(Running::reads_pictures);
             lock(&threads).extend(thread.map(|thread| (index, thread)));
             entries.push(Entry {
                 names,
                 kind,
                 context: context.into(),
+                reads_pictures: reads_pictures.map_or_else(OnceLock::new, OnceLock::from),
                 running: Arc::new(RwLock::new(running)),
                 bytes: bytes.into(),
                 last_use: AtomicU64::new(0),
@@ -203,6 +211,7 @@ impl Models {
         let (running, thread) = Running::start(model).map_err(Error::internal)?;
         lock(&self.threads).insert(index, thread);
         entry.context.store(context, Relaxed);
+        _ = entry.reads_pictures.set(running.reads_pictures());
         entry.bytes.store(bytes, Relaxed);
         tracing::info!("loaded {name}");
         let mut guard = entry.running.clone().write_owned().await;

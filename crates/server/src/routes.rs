@@ -19,7 +19,7 @@ use crate::error::{Error, Result, json_response};
 use crate::guard::{self, Client};
 use crate::models::{Entry, Running};
 use crate::respond::Responder;
-use crate::{Kind, drawing, log, prepare, retrieve};
+use crate::{Kind, drawing, log, page, prepare, retrieve};
 
 type Shared = State<Arc<App>>;
 type Route = MethodRouter<Arc<App>>;
@@ -57,9 +57,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route_layer(middleware::from_fn_with_state(app.clone(), guard::authenticate))
         .route("/health", get(health))
         .route("/metrics", get(metrics))
-        .route("/", page("text/html; charset=utf-8", include_str!("page/index.html")))
-        .route("/chat.css", page("text/css; charset=utf-8", include_str!("page/chat.css")))
-        .route("/chat.js", page("text/javascript; charset=utf-8", include_str!("page/chat.js")))
+        .merge(page::routes())
         .fallback(
             move |method, uri| async move { unknown(StatusCode::NOT_FOUND, method, uri).await },
         )
@@ -213,6 +211,8 @@ fn model_json(app: &App, name: &str, entry: &Entry, is_anthropic: bool) -> Value
             "created": app.started,
             "owned_by": "quantmill",
             "max_model_len": context,
+            "kind": format!("{:?}", entry.kind).to_lowercase(),
+            "pictures": entry.reads_pictures.get(),
         }),
     }
 }
@@ -229,10 +229,4 @@ async fn metrics(State(app): Shared) -> Result<Response> {
     let (name, stats) = app.models.stats();
     let text = app.metrics.text(name, stats, app.places_taken());
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
-}
-
-fn page(kind: &'static str, text: &'static str) -> Route {
-    let policy = "default-src 'self'; img-src data:; frame-ancestors 'none'";
-    let headers = [(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, policy)];
-    get((headers, text))
 }
