@@ -27,6 +27,15 @@ pub fn cache_dir() -> Option<PathBuf> {
     Some(path_in("XDG_CACHE_HOME").or_else(default)?.join("quantmill"))
 }
 
+/// Where the chat's history is kept.
+pub fn state_dir() -> Option<PathBuf> {
+    let default = || match env::consts::OS {
+        "windows" => path_in("APPDATA"),
+        _ => Some(env::home_dir()?.join(".local/state")),
+    };
+    Some(path_in("XDG_STATE_HOME").or_else(default)?.join("quantmill"))
+}
+
 /// The prefixes under which NVRTC may be installed, the most explicit first.
 fn nvrtc_roots(packaged: &[PathBuf]) -> Vec<PathBuf> {
     let named = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX", "VIRTUAL_ENV"];

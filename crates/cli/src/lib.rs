@@ -10,6 +10,7 @@ mod encoder;
 mod environment;
 mod hub;
 mod input;
+mod kinds;
 mod model;
 mod output;
 mod picture;
@@ -19,11 +20,11 @@ use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use commands::{
-    bench, check, completions, convert, devices, draw, embed, inspect, perplexity, run, serve,
-    tokenize, vae,
+    bench, check, completions, convert, devices, draw, embed, inspect, list, perplexity, pull, run,
+    serve, tokenize, vae,
 };
 use device::DeviceFlags;
 use model::LoadFlags;
@@ -69,6 +70,10 @@ enum Command {
     Draw(draw::Args),
     /// Embed lines of text, or score them against a query
     Embed(embed::Args),
+    /// Download a model from the Hugging Face hub
+    Pull(pull::Args),
+    /// List the models on this computer: the hub's cache, ollama's and LM Studio's
+    List,
     /// Measure prefill and decode speed
     Bench(bench::Args),
     /// Measure how well a model predicts a text
@@ -93,7 +98,9 @@ enum Command {
 /// Runs a command, and returns its exit status. `args` start with the name of the program. NVRTC is
 /// also looked for under `nvrtc_roots`.
 pub fn main(args: impl IntoIterator<Item = OsString>, nvrtc_roots: Vec<PathBuf>) -> u8 {
-    let Cli { command, mut common } = Cli::parse_from(args);
+    let matches = Cli::command().get_matches_from(args);
+    let Cli { command, mut common } =
+        Cli::from_arg_matches(&matches).unwrap_or_else(|it| it.exit());
     common.device.nvrtc_roots = nvrtc_roots;
     output::show_warnings();
     let result = match command {
@@ -101,6 +108,8 @@ pub fn main(args: impl IntoIterator<Item = OsString>, nvrtc_roots: Vec<PathBuf>)
         Command::Serve(args) => serve::main(&args, &common),
         Command::Draw(args) => draw::main(&args, &common),
         Command::Embed(args) => embed::main(&args, &common),
+        Command::Pull(args) => pull::main(&args, &common),
+        Command::List => list::main(&common),
         Command::Bench(args) => bench::main(&args, &common),
         Command::Perplexity(args) => perplexity::main(&args, &common),
         Command::Tokenize(args) => tokenize::main(&args, &common),
@@ -121,8 +130,10 @@ pub fn main(args: impl IntoIterator<Item = OsString>, nvrtc_roots: Vec<PathBuf>)
         }
         _ => "",
     };
+    let code = if error.is::<WrongUsage>() { 2 } else { 1 };
+    let error = kinds::misuse(&matches).unwrap_or(error);
     output::note(format_args!("error: {error:#}{advice}"));
-    if error.is::<WrongUsage>() { 2 } else { 1 }
+    code
 }
 
 /// Arguments that each parse, but do not go together.

@@ -43,8 +43,8 @@ impl LoadFlags {
 
 #[derive(clap::Args)]
 pub struct ModelArg {
-    /// A GGUF or CMF file, a checkpoint folder, a safetensors file, or a hub id:
-    /// owner/name[:Q4_K_M]
+    /// A GGUF or CMF file, a checkpoint folder, a safetensors file, a name from `quantmill list`, or
+    /// a hub id: owner/name[:Q4_K_M]
     pub model: String,
 }
 

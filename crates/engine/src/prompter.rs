@@ -42,6 +42,11 @@ impl Prompter {
         &self.tokenizer
     }
 
+    /// Uses this chat template in place of the model's own.
+    pub fn set_template(&mut self, template: Template) {
+        (self.template, self.chat_grammars) = (Some(template), None);
+    }
+
     /// Checks that the model has a chat template that can be used.
     pub fn check_template(&mut self) -> Result<()> {
         get_or_make(&mut self.template, || self.tokenizer.template()).map(drop)

@@ -45,6 +45,7 @@ mod hub;
 pub mod internal;
 mod matrix;
 mod model;
+mod naming;
 mod options;
 mod picture;
 mod program;
@@ -52,6 +53,8 @@ mod progress;
 mod recipe;
 #[doc(hidden)]
 pub mod source;
+#[doc(hidden)]
+pub mod stores;
 mod tensor;
 
 pub use autoencoder::{Autoencoder, AutoencoderOptions, Latents};

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use quantmill::internal::engine::{BuiltEngine, Head, Perplexity};
+use quantmill::internal::text::Tokenizer;
 use serde_json::json;
 
 use crate::adaptations::AdaptationFlags;
@@ -47,11 +48,12 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     args.adaptations.check_single()?;
     let builder = args.adaptations.builder(common, args.model.open()?)?;
     let tokenizer = model::tokenizer(&builder.files)?;
-    let tokens: Vec<_> =
-        tokenizer.bos().into_iter().chain(tokenizer.encode_plain(&text)?).collect();
+    let most_chunks = args.chunks.map_or(usize::MAX, NonZeroUsize::get);
+    let start = first_tokens(&tokenizer, &text, most_chunks.saturating_mul(context))?;
+    let tokens: Vec<_> = tokenizer.bos().into_iter().chain(start).collect();
     let (file, length) = (args.file.display(), tokens.len());
     ensure!(length >= context, "{file} has {length} tokens, fewer than one chunk of {context}");
-    let count = args.chunks.map_or(usize::MAX, NonZeroUsize::get).min(length / context);
+    let count = most_chunks.min(length / context);
 
     let config = common.load.config(Head::LogProb, context);
     let BuiltEngine { mut engine, device, .. } = common.build(&builder, config)?;
@@ -71,4 +73,21 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         format_args!("perplexity {value:.4} over {scored} tokens ({count} x {context} read)"),
         json!({ "perplexity": value, "tokens": scored, "chunks": count, "device": device }),
     )?)
+}
+
+/// The first `count` tokens of `text`, or all if it has fewer. Tokenising takes a hundred times a
+/// text's size in memory, so it is given only a start, which grows until it is long enough.
+fn first_tokens(tokenizer: &Tokenizer, text: &str, count: usize) -> Result<Vec<u32>> {
+    // A cut changes the tokens just before it, so it is made this many tokens later.
+    const MARGIN: usize = 1024;
+    let wanted = count.saturating_add(MARGIN);
+    let mut bytes = wanted.saturating_mul(4);
+    loop {
+        let mut tokens = tokenizer.encode_plain(&text[..text.floor_char_boundary(bytes)])?;
+        if tokens.len() >= wanted || bytes >= text.len() {
+            tokens.truncate(count);
+            return Ok(tokens);
+        }
+        bytes *= 2;
+    }
 }

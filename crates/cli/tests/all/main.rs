@@ -14,6 +14,7 @@ mod several;
 #[cfg(target_os = "linux")]
 mod signals;
 mod spaces;
+mod stores;
 mod vae;
 
 use std::io::Write;
@@ -270,10 +271,25 @@ fn an_adapter_changes_every_command_alike_from_either_kind_of_file_and_not_at_sc
 }
 
 #[test]
+fn run_takes_a_template_from_a_file() {
+    let template = temp_file("<{{ messages[0].content }}>");
+    let completion = &objects("run llama Hello -n 1 --template", &[template.to_str().unwrap()])[0];
+    assert_eq!(completion["prompt_tokens"], 7);
+}
+
+#[test]
+fn perplexity_of_the_first_chunks_does_not_depend_on_the_rest() {
+    let [short, long] = [8, 2000].map(|count| temp_file(&"Où est le café? ".repeat(count)));
+    let score =
+        |file: &Path| objects("perplexity llama -c 64 --chunks 2", &[file.to_str().unwrap()]);
+    assert_eq!(score(&short), score(&long));
+}
+
+#[test]
 fn help_has_examples_whose_flags_exist_and_completions_know_every_command() {
     let script = quantmill("completions bash", &[], b"").stdout;
     for name in
-        "run serve bench perplexity tokenize inspect convert vae check completions".split(' ')
+        "run serve pull bench perplexity tokenize inspect convert vae check completions".split(' ')
     {
         let help = quantmill(&format!("{name} --help"), &[], b"").stdout;
         let (flags, examples) = help.split_once("Examples:\n").expect(name);
@@ -297,8 +313,7 @@ fn failures_exit_1_and_wrong_usage_exits_2_with_the_cause() {
         ("bench llama pp512", 1, "more than the 256"),
         ("perplexity llama absent.txt", 1, "cannot read absent.txt"),
         ("perplexity llama llama/tokenizer_config.json", 1, "fewer than one chunk of 512"),
-        ("run adapters/llama-patterns -p Hi", 1, "a LoRA adapter, not a model"),
-        ("inspect adapters/llama-patterns/adapter.gguf", 1, "a LoRA adapter, not a model"),
+        ("run llama Hi -p Hi", 2, "cannot be used with"),
         ("run llama -p Hi --skill law", 1, "no skill `law`; it has none"),
         ("run llama -p Hi --lora absent", 1, "absent does not exist"),
         ("run llama -p Hi --lora a --lora b", 2, "takes one --lora"),

@@ -111,6 +111,10 @@ fn long_context_model() -> TestDir {
     dir
 }
 
+// The line editor turns bracketed paste on while it reads, and off when it has a line.
+const READING: &str = "\x1b[?2004h";
+const READ: &str = "\x1b[?2004l";
+
 /// A command on a pseudo-terminal of its own, which util-linux's `script` provides.
 struct Terminal {
     script: Running,
@@ -119,7 +123,12 @@ struct Terminal {
 
 impl Terminal {
     fn start(line: &str) -> Self {
-        let line = format!("exec '{}' {line}", env!("CARGO_BIN_EXE_quantmill"));
+        Self::start_with("", line)
+    }
+
+    /// `variables` are assignments, as in `A=b`.
+    fn start_with(variables: &str, line: &str) -> Self {
+        let line = format!("exec env {variables} '{}' {line}", env!("CARGO_BIN_EXE_quantmill"));
         let mut script = with_default_signals(Command::new("script").args(["-qec", &line]));
         script.arg("/dev/null").envs([("TERM", "xterm"), ("SHELL", "/bin/sh")]);
         let mut script = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
@@ -150,11 +159,8 @@ impl Terminal {
 
 #[test]
 fn ctrl_c_stops_a_reply_or_its_prefill_and_the_chat_continues() {
-    // The line editor turns bracketed paste on while it reads, and off when it has a line.
-    const READING: &str = "\x1b[?2004h";
-    const READ: &str = "\x1b[?2004l";
     let model = long_context_model();
-    let flags = "--device cpu --threads 1 --temp 0 --ctx 200000";
+    let flags = "--device cpu --threads 1 --temp 0 --ctx 200000 --no-history";
     let mut terminal = Terminal::start(&format!("run {} {flags}", model.path("~")));
     let mut interrupt = |message: &str| {
         terminal.until(READING);
@@ -181,6 +187,52 @@ fn ctrl_c_stops_a_reply_or_its_prefill_and_the_chat_continues() {
     terminal.until(READING);
     terminal.press("\x04");
     assert_eq!(terminal.script.0.wait().unwrap().code(), Some(0));
+}
+
+#[test]
+fn a_chat_has_commands_and_a_history_and_outlives_its_context() {
+    let dir = TestDir::new();
+    fs::write(dir.path("~t.jinja"), "{% for m in messages %}{{ m.content }}{% endfor %}").unwrap();
+    let start = || {
+        let flags = format!("-n 1 --choice a --device cpu --template {}", dir.path("~t.jinja"));
+        let line = format!("run {} {flags}", fixtures().join(LLAMA).display());
+        let mut terminal =
+            Terminal::start_with(&format!("XDG_STATE_HOME={}", dir.path("~")), &line);
+        terminal.until("the context is 256 tokens");
+        terminal.until(READING);
+        move |keys: &str, expected: &str| {
+            terminal.press(&format!("{keys}\r"));
+            terminal.until(READ);
+            let shown = terminal.until(READING);
+            assert!(shown.contains(expected), "{keys}: {shown}");
+        }
+    };
+    let (save, mut enter) = (format!("/save {}", dir.path("~chat.json")), start());
+    // A token is a byte, and each reply is one.
+    for (keys, expected) in [
+        ("/help", "/system TEXT"),
+        ("/sistem", "is unknown"),
+        ("/system Brief", ""),
+        ("one\\", ""),
+        ("two", "prompt: 12 tokens"),
+        (r#""""3"#, ""),
+        (r#"4""""#, "prompt: 16 tokens"),
+        (&"x".repeat(300), "shorten the message"),
+        (&"y".repeat(200), "prompt: 217 tokens"),
+        (&"z".repeat(100), "no longer sees the first 3 turns"),
+        (&save, "saved"),
+        ("/clear", ""),
+        (&save, "exists"),
+        ("Recall me", "prompt: 14 tokens"),
+    ] {
+        enter(keys, expected);
+    }
+    let saved: serde_json::Value =
+        serde_json::from_slice(&fs::read(dir.path("~chat.json")).unwrap()).unwrap();
+    let texts = saved["messages"].as_array().unwrap().iter().map(|it| &it["content"]);
+    assert_eq!(texts.len(), 9);
+    assert_eq!(Vec::from_iter(texts.take(4)), ["Brief", "one\ntwo", "a", "3\n4"]);
+    start()("\x1b[A", "prompt: 9 tokens");
 }
 
 #[test]

@@ -17,7 +17,7 @@ mod z_image;
 
 use std::path::{Path, PathBuf};
 
-use quantmill_files::{Checkpoint, Cmf, ModelFiles};
+use quantmill_files::{Checkpoint, Cmf, Entry, ModelFiles};
 use quantmill_graph::Precision;
 use quantmill_quant::Format;
 use serde_json::json;
@@ -83,6 +83,12 @@ impl DiffusionModel {
     /// Whether `path` holds a transformer of any family.
     pub fn is_at(path: &Path) -> bool {
         open_transformer(path).is_ok_and(|component| Transformer::is_in(&component))
+    }
+
+    /// The transformer at `path` and its tensors, without the other parts.
+    pub fn transformer_at(path: &Path) -> Result<(Transformer, Vec<Entry>)> {
+        let component = open_transformer(path)?;
+        Ok((Transformer::read(&component)?, component.entries))
     }
 
     /// Opens every part, and checks that they fit together.

@@ -13,6 +13,7 @@ use anyhow::{Context, Result};
 use super::client::Blob;
 use super::id::is_name;
 use super::partial;
+use crate::naming::files_under;
 use crate::{Observer, Progress};
 
 /// Laid out like `refs`, with one commit a line and the latest first.
@@ -36,6 +37,11 @@ impl Repository {
     /// The files of a commit that are in the cache.
     pub fn files(&self, commit: &str) -> Vec<String> {
         files_under(&self.snapshot(commit))
+    }
+
+    /// The branches and tags that are in the cache.
+    pub fn revisions(&self) -> Vec<String> {
+        files_under(&self.folder.join("refs"))
     }
 
     /// The commits that `revision` has named, the latest first.
@@ -133,14 +139,4 @@ fn link_to(blob: &Path, link: &Path, depth: usize) -> io::Result<()> {
 #[cfg(not(unix))]
 fn link_to(blob: &Path, link: &Path, _depth: usize) -> io::Result<()> {
     fs::rename(blob, link)
-}
-
-fn files_under(folder: &Path) -> Vec<String> {
-    let mut files = vec![];
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
-        files.extend(files_under(&path).iter().map(|inner| format!("{name}/{inner}")));
-        files.extend(path.is_file().then_some(name));
-    }
-    files
 }

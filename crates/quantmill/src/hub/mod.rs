@@ -8,6 +8,7 @@ mod architecture;
 mod cache;
 mod client;
 mod id;
+mod listing;
 mod partial;
 mod pipeline;
 mod proxy;
@@ -23,7 +24,8 @@ use anyhow::{Context, Result};
 
 use self::cache::Repository;
 use self::client::Client;
-use self::id::Id;
+use self::id::{Id, Selector};
+pub use self::listing::list;
 use self::selection::NoCompanion;
 use self::settings::Settings;
 use crate::source::Need;
@@ -33,7 +35,10 @@ use crate::{Error, Observer};
 pub fn resolve(model: &str, need: Need, observer: &Observer) -> Result<PathBuf> {
     let settings = Settings::from_environment(observer)?;
     let id = Id::parse(model, &settings.endpoint).with_context(|| {
-        format!("{model} does not exist, and is no hub id such as owner/name or owner/name:Q4_K_M")
+        format!(
+            "{model} does not exist, and is no hub id such as owner/name or owner/name:Q4_K_M; \
+             `quantmill list` shows the models on this computer"
+        )
     })?;
     fetch(&settings, &id, need)
 }
@@ -83,6 +88,11 @@ fn fetch(settings: &Settings, id: &Id, need: Need) -> Result<PathBuf> {
 fn download(client: &Client, repository: &Repository, id: &Id, need: Need) -> Result<PathBuf> {
     let (commit, files) = client.list(&id.revision)?;
     let (selection, snapshot) = (id.select(&files, need)?, repository.snapshot(&commit));
+    // Where anything will do, a GGUF file may be a diffusion model or a tower, so it is not checked.
+    let need = match (need, &id.selector) {
+        (Need::Any, Selector::Whole) if selection.entry.is_empty() => id.need_for(&files),
+        _ => need,
+    };
     let is_missing = |file: &&String| !snapshot.join(file).exists();
     let store = |file: &str| {
         let blob = client.describe(&commit, file)?;

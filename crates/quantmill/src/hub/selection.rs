@@ -2,15 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use quantmill_engine::rank_drafters;
 use quantmill_engine::vision::rank_projectors;
-use quantmill_files::shard_paths;
 
 use super::Need;
 use super::id::{Id, Selector};
+use crate::naming::{is_model, is_of_type, models_among, preferred, shards, stem};
 
 /// What a repository of GGUF files gives when no type is asked for.
 const DEFAULT_TYPE: &str = "Q4_K_M";
@@ -33,10 +32,6 @@ const SMALL_FILES: &[&str] = &[
     "model.safetensors.index.json",
     "tokenizer.json",
 ];
-
-/// llama.cpp's prefixes for speculative draft models, whose files have the same type as the main
-/// one.
-const DRAFT_PREFIXES: [&str; 4] = ["mtp-", "eagle3-", "dflash-", "dspark-"];
 
 const PEFT_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
 
@@ -61,6 +56,8 @@ impl Id {
     /// Picks from the repository's `files`.
     pub fn select(&self, files: &[String], need: Need) -> Result<Selection> {
         match (need, &self.selector) {
+            (Need::Any, _) => return self.select(files, self.need_for(files)),
+            (Need::Model, Selector::Whole) => self.check_is_model(files)?,
             (Need::Projector, Selector::File(file)) if !is_model(file) => {}
             (Need::Projector, _) => return self.companion(files, rank_projectors, "mmproj*.gguf"),
             (Need::Drafter, _) => return self.companion(files, rank_drafters, "mtp-*.gguf"),
@@ -104,6 +101,45 @@ impl Id {
         };
         let config = config.map(|name| format!("{folder}{name}")).filter(|config| has(config));
         Ok(Selection { files: config.into_iter().chain(parts).collect(), entry: first.into() })
+    }
+
+    /// What the repository or the file is, as far as the names of `files` tell.
+    pub fn need_for(&self, files: &[String]) -> Need {
+        let has = |start: &str| files.iter().any(|file| file.starts_with(start));
+        let has_weights = files.iter().any(|file| file.ends_with(".safetensors"));
+        match &self.selector {
+            Selector::File(file) if file.ends_with(".safetensors") => {
+                match file.trim_end_matches(|char| char != '/') {
+                    folder if has(&format!("{folder}{}", PEFT_FILES[0])) => Need::Adapter,
+                    folder if has(&format!("{folder}tokenizer.json")) => Need::Model,
+                    // This takes the file, and any config.json beside it.
+                    _ => Need::Autoencoder,
+                }
+            }
+            Selector::File(_) | Selector::Type(_) => Need::Model,
+            _ if self.select_for_diffusion(files, Need::PipelineIndex).is_ok() => {
+                Need::Diffusion { text_encoder: true, vae: true }
+            }
+            _ if !models_among(files).is_empty() || !checkpoint_weights(files).is_empty() => {
+                Need::Model
+            }
+            _ if has(PEFT_FILES[0]) => Need::Adapter,
+            _ if has("diffusion_pytorch_model") || has("vae/") => Need::Autoencoder,
+            _ if has_weights && !has("config.json") => Need::DiffusionLora,
+            _ => Need::Model,
+        }
+    }
+
+    /// Refuses a repository that another command takes, before any of it is downloaded.
+    fn check_is_model(&self, files: &[String]) -> Result<()> {
+        let has_model = !models_among(files).is_empty() || !checkpoint_weights(files).is_empty();
+        let what = match self.need_for(files) {
+            Need::Diffusion { .. } if !has_model => "a diffusion model, which `quantmill draw`",
+            Need::Autoencoder => "an autoencoder, which `quantmill vae`",
+            Need::Adapter => "a LoRA adapter, which `--lora`",
+            _ => return Ok(()),
+        };
+        bail!("{} is {what} takes", self.repository)
     }
 
     /// The file that `rank` puts first for the model's file.
@@ -180,14 +216,7 @@ impl Id {
 
     fn of_type<'a>(&self, files: &'a [String], kind: Option<&str>) -> Result<&'a str> {
         let wanted = kind.unwrap_or(DEFAULT_TYPE);
-        let names_type = |file: &&str| {
-            let ending = stem(file).to_uppercase();
-            let before = ending.strip_suffix(&wanted.to_uppercase());
-            before.is_some_and(|before| before.is_empty() || before.ends_with(['-', '.', '_', '/']))
-        };
-        let is_first = |file: &&str| shards(file, files)[0] == *file;
-        let models: Vec<_> =
-            files.iter().map(String::as_str).filter(|it| is_model(it)).filter(is_first).collect();
+        let (names_type, models) = (|file: &&str| is_of_type(file, wanted), models_among(files));
         let matching = preferred(models.iter().copied().filter(names_type).collect());
         let name = &self.repository;
         match (&matching[..], &models[..]) {
@@ -212,33 +241,6 @@ fn is_of_stage(file: &str, folder: &str) -> bool {
     })
 }
 
-fn lowercase_name(file: &str) -> String {
-    file.rsplit('/').next().unwrap_or(file).to_lowercase()
-}
-
-/// Repositories also keep vision projectors, draft models and importance matrices as GGUF.
-fn is_model(file: &str) -> bool {
-    let name = lowercase_name(file);
-    (name.ends_with(".gguf") || name.ends_with(".cmf"))
-        && !name.contains("mmproj")
-        && !DRAFT_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-        && !name.starts_with("imatrix")
-        && !stem(&name).ends_with("imatrix")
-}
-
-/// The best of several files of one type. A plain name beats one such as `model-mtp-Q8_0`, which
-/// may be a model or its draft, and a whole file beats a split one.
-fn preferred(mut files: Vec<&str>) -> Vec<&str> {
-    let rank = |file: &str| {
-        let name = lowercase_name(file);
-        let is_doubtful = DRAFT_PREFIXES.iter().chain(&["imatrix"]).any(|it| name.contains(it));
-        (is_doubtful, split_name(file).is_some())
-    };
-    let best = files.iter().map(|file| rank(file)).min();
-    files.retain(|file| Some(rank(file)) == best);
-    files
-}
-
 /// Some repositories hold the same weights a second time, under other names.
 fn checkpoint_weights(files: &[String]) -> Vec<&str> {
     // transformers too takes a whole file before shards.
@@ -248,24 +250,4 @@ fn checkpoint_weights(files: &[String]) -> Vec<&str> {
     }
     let is_weights = |file: &&str| file.starts_with("model") && file.ends_with(".safetensors");
     files.iter().map(String::as_str).filter(is_weights).filter(|it| !it.contains('/')).collect()
-}
-
-/// Splits `NAME-00001-of-00003.gguf` into its name and its count.
-fn split_name(file: &str) -> Option<(&str, u16)> {
-    let (rest, count) = file.rsplit_once('.')?.0.rsplit_once("-of-")?;
-    Some((rest.rsplit_once('-')?.0, count.parse().ok().filter(|&count| count > 0)?))
-}
-
-fn stem(file: &str) -> &str {
-    split_name(file)
-        .map_or(file.trim_end_matches(".gguf").trim_end_matches(".cmf"), |(name, _)| name)
-}
-
-/// All the files of the model that `file` is a part of, in a repository that has `files`.
-fn shards(file: &str, files: &[String]) -> Vec<String> {
-    let exists = |path: &Path| files.iter().any(|file| Path::new(file) == path);
-    let Some(paths) = shard_paths(Path::new(file), exists) else { return vec![file.into()] };
-    let folder = file.trim_end_matches(|char| char != '/');
-    let names = paths.iter().filter_map(|path| path.file_name()?.to_str());
-    names.map(|name| format!("{folder}{name}")).collect()
 }

@@ -1,7 +1,9 @@
 //! `quantmill run`
 
+mod chat;
 mod constraint;
 mod display;
+mod editor;
 
 use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
@@ -14,12 +16,9 @@ use quantmill::internal::engine::{
     Completion, CompletionRequest, Draft, Engine, EngineBuilder, EngineConfig, Error,
     GenerationConfig, Head, PreparedPrompt, Prompter,
 };
-use quantmill::internal::text::{Chat, Constraint, Tokenizer};
-use rustyline::error::ReadlineError;
-use rustyline::history::DefaultHistory;
-use rustyline::{Config, DefaultEditor};
-use serde_json::json;
+use quantmill::internal::text::{Chat, Constraint, Template, Tokenizer};
 
+use self::chat::Session;
 use self::constraint::ConstraintFlags;
 use self::display::ReplyDisplay;
 use super::draft_flags::DraftFlags;
@@ -27,7 +26,7 @@ use super::picture_flags::PictureFlags;
 use super::sampling_flags::SamplingFlags;
 use crate::adaptations::AdaptationFlags;
 use crate::model::{self, ContextArg, ModelArg};
-use crate::output::{Output, note};
+use crate::output::Output;
 use crate::signals::CtrlCGuard;
 use crate::{Common, WrongUsage, input, picture};
 
@@ -37,12 +36,10 @@ const WANTED_ROOM: usize = 32_768;
 
 const REASONING_MODES: [&str; 6] = ["on", "off", "low", "medium", "high", "xhigh"];
 
-const HELP: &str = "Ctrl-C stops an answer; /clear starts a new chat; /exit or Ctrl-D leaves";
-
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   quantmill run model.gguf
-  quantmill run owner/name:Q4_K_M -p \"Name three rivers.\" --temp 0
+  quantmill run owner/name:Q4_K_M \"Name three rivers.\" --temp 0
   git diff | quantmill run model.gguf -p \"Review this change.\"
   quantmill run model.gguf -p \"Is 91 a prime?\" --choice yes --choice no
   quantmill run owner/name --image photo.jpg -p \"What is this?\"
@@ -53,6 +50,9 @@ pub struct Args {
     #[command(flatten)]
     adaptations: AdaptationFlags,
     /// The prompt, which follows any text on stdin [default: an interactive chat on a terminal]
+    #[arg(value_name = "PROMPT", conflicts_with = "prompt")]
+    message: Option<String>,
+    /// The same as a flag, whose text may start with a hyphen
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A PNG, JPEG or WebP file to put before the first message; may be given several times
@@ -61,6 +61,12 @@ pub struct Args {
     /// The system message
     #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
     system: Option<String>,
+    /// A Jinja chat template to use in place of the model's own
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    template: Option<PathBuf>,
+    /// Neither read nor write the file that keeps a chat's messages between runs
+    #[arg(long)]
+    no_history: bool,
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
@@ -83,7 +89,7 @@ pub struct Args {
     #[arg(long, value_name = "ID")]
     stop_token_id: Vec<u32>,
     /// Tokens of prompt and completion together, such as 32k; 0 is the model's own [default: the
-    /// prompt, and -n or up to 32k more]
+    /// prompt, and -n or up to 32k more; in a chat, the model's own or what fits]
     #[arg(short, long, value_name = "N")]
     ctx: Option<ContextArg>,
     #[command(flatten)]
@@ -120,10 +126,14 @@ impl Args {
         }
     }
 
+    fn prompt(&self) -> Option<&String> {
+        self.prompt.as_ref().or(self.message.as_ref())
+    }
+
     /// The piped text, then `-p`. A chat message has a blank line between them, and a raw prompt
     /// nothing.
     fn whole_prompt(&self) -> Result<String> {
-        let Some(prompt) = &self.prompt else { return input::stdin_text() };
+        let Some(prompt) = self.prompt() else { return input::stdin_text() };
         if io::stdin().is_terminal() {
             return Ok(prompt.clone());
         }
@@ -154,9 +164,9 @@ impl Args {
         Ok(Some((reader, pictures)))
     }
 
-    fn new_chat(&self) -> Chat {
+    fn new_chat(&self, system: Option<&str>) -> Chat {
         let mut chat = Chat::default();
-        self.system.iter().for_each(|system| chat.push("system", system));
+        system.iter().for_each(|system| chat.push("system", system));
         if let Some(mode) = self.reasoning.as_deref() {
             chat.variables.insert("enable_thinking".into(), (mode != "off").into());
             if !["on", "off"].contains(&mode) {
@@ -175,24 +185,29 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let pictures = args.read_pictures(&mut builder)?;
     let vocabulary = builder.blueprint.architecture.vocabulary();
     let mut prompter = Prompter::new(model::tokenizer(&builder.files)?, vocabulary);
-    if !args.raw {
-        let advice = "cannot chat (--raw continues a text without a template)";
+    if let Some(path) = &args.template {
+        prompter.set_template(Template::new(&input::file_text(path)?)?);
+    } else if !args.raw {
+        let advice =
+            "cannot chat (--raw continues a text without a template, and --template gives one)";
         prompter.check_template().context(advice)?;
     }
     let generation = args.generation(&builder, prompter.tokenizer())?;
     let mut completer =
         Completer { args, prompter, pictures, generation, constraint, output: common.output };
 
-    if args.prompt.is_none() && io::stdin().is_terminal() {
-        let mut engine = completer.build_engine(&builder, common, None)?;
-        return completer.chat_loop(&mut engine);
+    if args.prompt().is_none() && io::stdin().is_terminal() {
+        let engine = completer.build_engine(&builder, common, None)?;
+        return Session::new(completer, engine).run();
     }
     let text = args.whole_prompt()?;
     ensure!(
         args.raw || !text.is_empty() || !args.image.is_empty(),
         WrongUsage("the prompt is empty; give one with -p".into())
     );
-    let prompt = completer.encode(&mut args.new_chat(), &text)?;
+    let mut chat = args.new_chat(args.system.as_deref());
+    completer.push_message(&mut chat, &text, true);
+    let prompt = completer.encode(&chat, &text, true)?;
     let mut engine = completer.build_engine(&builder, common, Some(prompt.ids.len()))?;
     completer.complete(&mut engine, prompt, None).map(drop)
 }
@@ -216,13 +231,12 @@ impl Completer<'_> {
         prompt_tokens: Option<usize>,
     ) -> Result<Engine> {
         let (tokens, most) = (prompt_tokens.unwrap_or(0), builder.blueprint.architecture.context);
-        let with_room = |room: usize| match (prompt_tokens, self.args.max_tokens) {
-            (Some(tokens), Some(limit)) => tokens.saturating_add(limit.get()),
-            (_, limit) => (tokens + room).saturating_add(limit.map_or(0, NonZeroUsize::get)),
-        };
-        let (context, least_context) = match self.args.ctx {
-            Some(context) => (context.tokens(builder), None),
-            None => {
+        let limit = self.args.max_tokens.map(NonZeroUsize::get);
+        let with_room = |room: usize| tokens.saturating_add(limit.unwrap_or(room));
+        let (context, least_context) = match (self.args.ctx, prompt_tokens) {
+            (Some(context), _) => (context.tokens(builder), None),
+            (None, None) => (most, Some(EngineConfig::DEFAULT_CONTEXT)),
+            (None, Some(_)) => {
                 (with_room(WANTED_ROOM).min(most), Some(with_room(EngineConfig::DEFAULT_CONTEXT)))
             }
         };
@@ -237,61 +251,22 @@ impl Completer<'_> {
         Ok(common.build(builder, config)?.engine)
     }
 
-    /// The prompt for the user's next message, which joins the chat.
-    fn encode(&mut self, chat: &mut Chat, text: &str) -> Result<PreparedPrompt> {
-        if self.args.raw {
-            return Ok(self.prompter.raw(text, self.constraint.clone())?);
-        }
-        let pictures = self.pictures.as_ref().map(|(reader, pictures)| (reader, &pictures[..]));
-        match pictures.filter(|_| chat.messages.iter().all(|it| it["role"] != "user")) {
+    /// Adds a message of the user's to `chat`. The first has the pictures.
+    fn push_message(&self, chat: &mut Chat, text: &str, is_first: bool) {
+        match self.pictures.as_ref().filter(|_| is_first) {
             Some((_, pictures)) => chat.push_with_pictures(pictures.len(), text),
             None => chat.push("user", text),
         }
+    }
+
+    /// The prompt for `chat`, or under `--raw` for its last `text` alone.
+    fn encode(&mut self, chat: &Chat, text: &str, has_first: bool) -> Result<PreparedPrompt> {
+        if self.args.raw {
+            return Ok(self.prompter.raw(text, self.constraint.clone())?);
+        }
+        let pictures = self.pictures.as_ref().filter(|_| has_first);
+        let pictures = pictures.map(|(reader, pictures)| (reader, &pictures[..]));
         Ok(self.prompter.chat_with(chat, pictures, self.constraint.clone())?)
-    }
-
-    fn chat_loop(&mut self, engine: &mut Engine) -> Result<()> {
-        note(HELP);
-        let (mut history, mut chat) = (DefaultHistory::new(), self.args.new_chat());
-        loop {
-            let line = match read_line(&mut history) {
-                Err(ReadlineError::Eof) => return Ok(()),
-                // A Ctrl-C that arrives just after a reply has ended must not end the chat.
-                Err(ReadlineError::Interrupted) => {
-                    note(HELP);
-                    continue;
-                }
-                line => line?,
-            };
-            match line.trim() {
-                "" => {}
-                "/exit" => return Ok(()),
-                "/clear" => chat = self.args.new_chat(),
-                _ => self.take_turn(engine, &mut chat, &line)?,
-            }
-        }
-    }
-
-    /// Runs one turn of the chat. A message that does not fit in the context is rejected, and the
-    /// chat stays as it was. A reply that Ctrl-C interrupts is kept as far as it got.
-    fn take_turn(&mut self, engine: &mut Engine, chat: &mut Chat, text: &str) -> Result<()> {
-        let (earlier, ctrl_c) = (chat.messages.len(), CtrlCGuard::ctrl_c()?);
-        let prompt = self.encode(chat, text)?;
-        match self.complete(engine, prompt, Some(&ctrl_c)) {
-            Ok((content, _)) if content.is_empty() && ctrl_c.has_caught() => {
-                chat.messages.truncate(earlier);
-            }
-            Ok((content, reasoning)) if reasoning.is_empty() => chat.push("assistant", &content),
-            Ok((content, reasoning)) => chat.messages.push(
-                json!({ "role": "assistant", "content": content, "reasoning_content": reasoning }),
-            ),
-            Err(error) if matches!(error.downcast_ref(), Some(Error::PromptTooLong { .. })) => {
-                chat.messages.truncate(earlier);
-                note(format_args!("error: {error}; /clear the chat, or raise --ctx"));
-            }
-            Err(error) => return Err(error),
-        }
-        Ok(())
     }
 
     /// Prints the completion of a prompt, and returns its content and its reasoning.
@@ -319,15 +294,4 @@ impl Completer<'_> {
         display.finish(&completion.reasoning, &completion.stats, seed)?;
         Ok((display.content, std::mem::take(&mut completion.reasoning)))
     }
-}
-
-/// A line editor handles SIGINT for as long as it exists, so each line gets a new editor.
-fn read_line(history: &mut DefaultHistory) -> rustyline::Result<String> {
-    let mut editor = DefaultEditor::with_history(Config::default(), std::mem::take(history))?;
-    let line = editor.readline("> ");
-    if let Ok(line) = &line {
-        editor.add_history_entry(line)?;
-    }
-    *history = std::mem::take(editor.history_mut());
-    line
 }

@@ -47,6 +47,27 @@ fn ids_and_urls_name_a_revision_and_select_files() {
 }
 
 #[test]
+fn the_names_of_its_files_tell_what_a_repository_is() {
+    let pipeline = Need::Diffusion { text_encoder: true, vae: true };
+    for (files, need, refusal) in [
+        ("config.json model.safetensors tokenizer.json", Need::Model, None),
+        ("m-Q4_K_M.gguf mmproj-F16.gguf", Need::Model, None),
+        ("model_index.json transformer/a.safetensors", pipeline, Some("`quantmill draw`")),
+        ("config.json diffusion_pytorch_model.safetensors", Need::Autoencoder, Some("vae`")),
+        ("adapter_config.json adapter_model.safetensors", Need::Adapter, Some("`--lora`")),
+        ("style.safetensors", Need::DiffusionLora, Some("no GGUF file")),
+    ] {
+        let files = Vec::from_iter(files.split(' ').map(String::from));
+        let id = Id::parse("o/n", MIRROR).unwrap();
+        assert_eq!(id.need_for(&files), need, "{files:?}");
+        match (id.select(&files, Need::Model), refusal) {
+            (Err(error), Some(words)) => assert!(error.to_string().contains(words), "{error}"),
+            (selection, _) => assert!(selection.is_ok() && refusal.is_none(), "{files:?}"),
+        }
+    }
+}
+
+#[test]
 fn each_id_stands_for_its_files() {
     use Need::{Adapter, Autoencoder, Model, Tokenizer};
     let default = "diffusion_pytorch_model.safetensors";

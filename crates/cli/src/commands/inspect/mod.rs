@@ -1,15 +1,16 @@
 //! `quantmill inspect`
 
+mod others;
+
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use anyhow::{Result, ensure};
 use quantmill::internal::engine::{
     Bytes, Draft, EngineBuilder, EngineConfig, MemoryEstimate, Placement,
 };
-use quantmill::internal::files::{Dtype, Entry, ModelFiles};
+use quantmill::internal::files::{Entry, ModelFiles};
 use quantmill::internal::graph::{Device, Heads, Oracle};
-use quantmill::internal::models::autoencoder::{Autoencoder, AutoencoderFiles};
+use quantmill::internal::models::autoencoder::AutoencoderFiles;
 use quantmill::internal::models::encoder::is_encoder;
 use quantmill::internal::models::vision::has_tower;
 use quantmill::internal::models::{Architecture, Blueprint, Head, Parameter, Parameters};
@@ -17,6 +18,8 @@ use quantmill::internal::quant::{Encoding, Planes};
 use serde_json::{Value, json};
 
 use crate::Common;
+use crate::hub::{self, Need};
+use crate::kinds::Kind;
 use crate::model::{ContextArg, ModelArg};
 use crate::output::{Progress, note};
 
@@ -71,12 +74,17 @@ impl Tally {
 }
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {
-    let files = args.model.open();
+    let path = hub::resolve(&args.model.model, Need::Any)?;
+    let files = ModelFiles::open(&path);
     if let (true, Ok(ModelFiles::Cmf(cmf))) = (args.verify, &files) {
         cmf.verify()?;
     }
-    if let Ok(autoencoder) = AutoencoderFiles::open(Path::new(&args.model.model)) {
-        return inspect_autoencoder(autoencoder, args, common);
+    match Kind::of(&path) {
+        None | Some(Kind::Language | Kind::Encoder) => {}
+        Some(Kind::Autoencoder) => {
+            return others::autoencoder(AutoencoderFiles::open(&path)?, args, common);
+        }
+        Some(kind) => return others::part(kind, &path, args, common),
     }
     let files = files?;
     // The formats come first, since they are of use even for a model that cannot be run.
@@ -170,29 +178,6 @@ fn inspect_encoder(
     json["dimensions"] = dimensions.into();
     json["memory"] = json!({ "context": context, "total_bytes": memory.0 });
     json["verified"] = args.verify.into();
-    print(&lines, json, common)
-}
-
-fn inspect_autoencoder(files: AutoencoderFiles, args: &Args, common: &Common) -> Result<()> {
-    let (table, mut json) = formats(files.tensors.values());
-    common.output.text(table)?;
-    let numeric = |entry: &&Entry| !matches!(entry.dtype, Dtype::Other(_));
-    for entry in files.tensors.values().filter(numeric).filter(|_| args.verify) {
-        let finite = entry.decode()?.iter().all(|number| number.is_finite());
-        ensure!(finite, "tensor `{}` has a number that is not finite", entry.name);
-    }
-    let model = Autoencoder::read(files)?;
-    let (family, space) = (format!("{:?} autoencoder", model.family), model.latent_space()?);
-    json["architecture"] = family.clone().into();
-    json["latent_channels"] = space.packed_channels().into();
-    json["verified"] = args.verify.into();
-    let mut lines = vec![
-        ("architecture", family),
-        ("latents", space.to_string()),
-        ("each covers", format!("{0}x{0} pixels", model.factor * space.patch)),
-    ];
-    lines.extend(space.candidates.unwrap_or_default().iter().map(|it| ("may be", it.to_string())));
-    lines.extend(args.verify.then(|| ("verified", "all numbers are finite".into())));
     print(&lines, json, common)
 }
 
