@@ -11,7 +11,6 @@ mod adaptations;
 mod branches;
 mod builder;
 mod cache;
-mod completion;
 mod config;
 mod drafts;
 pub mod drawing;
@@ -41,7 +40,6 @@ pub mod worker;
 pub use adaptations::Adaptations;
 pub use builder::{BuiltEngine, EngineBuilder, LoadProgress, memory_budget};
 pub use cache::Capacity;
-pub use completion::{Completion, CompletionRequest, CompletionStats};
 pub use config::{Bytes, EngineConfig, MemoryEstimate};
 pub use drafts::{
     Draft, DraftCounts, DraftRequest, Drafter, GuidedDrafts, NgramDrafter, Speculation, StepCosts,

@@ -18,7 +18,7 @@ pub struct Prompter {
     chat_grammars: Option<GrammarCompiler>,
 }
 
-/// A prompt that is ready for a [`crate::Completion`].
+/// A prompt that is ready for a request.
 pub struct PreparedPrompt {
     /// Its tokens.
     pub ids: Vec<u32>,

@@ -6,3 +6,5 @@ pub use {
     quantmill_models as models, quantmill_pictures as pictures, quantmill_placement as placement,
     quantmill_quant as quant, quantmill_text as text,
 };
+
+pub use crate::model::{AnswerStats, EngineThread};

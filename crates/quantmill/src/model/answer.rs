@@ -22,11 +22,24 @@ pub struct Answer<'a> {
     calls: Vec<ToolCall>,
     ids: Vec<u32>,
     logprobs: Vec<LogProbs>,
-    prompt_tokens: usize,
-    cached_tokens: usize,
-    drafts: DraftCounts,
+    stats: AnswerStats,
     finish: Option<Finish>,
     model: PhantomData<&'a ()>,
+}
+
+/// The figures of an answer so far.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AnswerStats {
+    /// The length of the prompt.
+    pub prompt_tokens: usize,
+    /// How many of those were found in the prefix cache.
+    pub cached_tokens: usize,
+    /// What became of its drafts.
+    pub drafts: DraftCounts,
+    /// The time up to the first token.
+    pub prefill_time: Duration,
+    /// The time after it.
+    pub decode_time: Duration,
 }
 
 /// The natural logarithms of the model's probabilities at one token, before any penalty,
@@ -49,9 +62,7 @@ impl Answer<'_> {
             calls: vec![],
             ids: vec![],
             logprobs: vec![],
-            prompt_tokens,
-            cached_tokens: 0,
-            drafts: DraftCounts::default(),
+            stats: AnswerStats { prompt_tokens, ..AnswerStats::default() },
             finish: None,
             model: PhantomData,
         }
@@ -104,17 +115,17 @@ impl Answer<'_> {
 
     /// The length of the prompt.
     pub fn prompt_tokens(&self) -> usize {
-        self.prompt_tokens
+        self.stats.prompt_tokens
     }
 
     /// How many of those were found in the prefix cache. That is known from the first token on.
     pub fn cached_tokens(&self) -> usize {
-        self.cached_tokens
+        self.stats.cached_tokens
     }
 
     #[doc(hidden)]
-    pub fn drafts(&self) -> DraftCounts {
-        self.drafts
+    pub fn stats(&self) -> &AnswerStats {
+        &self.stats
     }
 
     /// Why the completion ended, once it has.
@@ -129,9 +140,11 @@ impl Answer<'_> {
     }
 
     /// Returns the text that the update adds.
-    fn record(&mut self, Update { token, events }: Update) -> String {
+    fn record(&mut self, Update { token, events, time }: Update) -> String {
         let (event, start) = (token.event, self.text.len());
-        (self.cached_tokens, self.drafts) = (event.cached_tokens, event.drafts);
+        let stats = &mut self.stats;
+        (stats.cached_tokens, stats.drafts) = (event.cached_tokens, event.drafts);
+        *if self.ids.is_empty() { &mut stats.prefill_time } else { &mut stats.decode_time } += time;
         self.ids.extend((event.kind == EventKind::Sampled).then_some(event.token));
         if let Some([(_, sampled), top @ ..]) = token.ranking.as_deref() {
             self.logprobs.push(LogProbs { sampled: *sampled, top: top.into() });

@@ -7,19 +7,24 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use quantmill_engine::worker::{Host, Token, Worker};
-use quantmill_engine::{self as engine, Engine, EventKind, Request, Scheduler};
+use quantmill_engine::{
+    self as engine, Adaptation, Engine, EventKind, GenerationConfig, PreparedPrompt, Request,
+    RequestKind, Scheduler,
+};
 use quantmill_text::Tokenizer;
 use quantmill_text::reply::{Guide, ReplyDecoder, ReplyEvent};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Answer, Error, ErrorKind, Result};
 
 /// One token of an answer, and what it adds.
 pub struct Update {
     pub token: Token,
     pub events: Vec<ReplyEvent>,
+    /// The time since the token before, or else since the request.
+    pub time: Duration,
 }
 
 /// The handle of the thread. Dropping it waits for the thread, and so frees the device's memory.
@@ -27,6 +32,8 @@ pub struct EngineThread {
     worker: Worker<Client>,
     /// The error with which the device was lost.
     loss: Arc<OnceLock<Error>>,
+    context: usize,
+    vocabulary: usize,
     /// It comes after the worker, whose end is what ends the thread.
     _joined: JoinOnDrop,
 }
@@ -48,6 +55,8 @@ struct Decoding {
     has_left: Arc<AtomicBool>,
     decoder: ReplyDecoder,
     guide: Option<Guide>,
+    /// When the last token came, or else the request.
+    last: Instant,
     is_over: bool,
 }
 
@@ -57,28 +66,41 @@ struct Decoders {
 }
 
 impl EngineThread {
-    pub fn start(engine: Engine, tokenizer: Arc<Tokenizer>) -> Result<Self> {
-        let loss = Arc::default();
+    /// Moves the engine to a new thread.
+    pub fn start(engine: Engine, tokenizer: Arc<Tokenizer>) -> Result<Arc<Self>> {
+        let (loss, context, vocabulary) =
+            (Arc::default(), engine.limits().context, engine.vocabulary());
         let started = Worker::start(engine, Decoders { tokenizer, loss: Arc::clone(&loss) });
         let (worker, handle) = started.map_err(|error| {
             Error::new(ErrorKind::Unavailable, format!("cannot start the model's thread: {error}"))
         })?;
-        Ok(Self { worker, loss, _joined: JoinOnDrop(Some(handle)) })
+        Ok(Arc::new(Self { worker, loss, context, vocabulary, _joined: JoinOnDrop(Some(handle)) }))
     }
 
-    /// If the request is ranked, `top` is how many of the likeliest tokens are wanted.
-    pub fn submit(
+    /// Checks and submits a request. With `top`, it gets log-probabilities, and so many of the
+    /// likeliest tokens.
+    pub fn answer(
         self: &Arc<Self>,
-        request: Request,
-        decoder: ReplyDecoder,
-        guide: Option<Guide>,
+        prompt: PreparedPrompt,
+        mut generation: GenerationConfig,
+        adaptation: Adaptation,
+        stop: &[String],
         top: Option<usize>,
-    ) -> Updates {
-        let ((sender, receiver), has_left) = (mpsc::channel(), Arc::default());
-        let decoding =
-            Decoding { sender, has_left: Arc::clone(&has_left), decoder, guide, is_over: false };
+    ) -> Result<Answer<'static>> {
+        let PreparedPrompt { ids, pictures, spec, mut guide } = prompt;
+        let (prompt_tokens, processing) = (ids.len(), &mut generation.processing);
+        processing.ranked = top.is_some();
+        processing.mask = guide.as_mut().map(Guide::mask).transpose().map_err(Error::of_input)?;
+        let request = Request::new(ids, RequestKind::Generate(generation), adaptation);
+        let request = Request { pictures, ..request };
+        request.check(self.context, self.vocabulary)?;
+
+        let ((sender, receiver), has_left) = (mpsc::channel(), Arc::<AtomicBool>::default());
+        let updates = Updates { receiver, has_left: has_left.clone(), thread: self.clone() };
+        let (decoder, last) = (spec.decoder(stop), Instant::now());
+        let decoding = Decoding { sender, has_left, decoder, guide, last, is_over: false };
         self.worker.submit(request, Arc::new(Mutex::new(decoding)), top);
-        Updates { receiver, has_left, thread: self.clone() }
+        Ok(Answer::new(updates, prompt_tokens))
     }
 }
 
@@ -163,7 +185,8 @@ impl Decoding {
         if let Some(masks) = masks.map_err(Error::of_input)? {
             scheduler.guide(event.request, masks);
         }
-        Ok(Update { token, events })
+        let time = std::mem::replace(&mut self.last, Instant::now()).elapsed();
+        Ok(Update { token, events, time })
     }
 }
 

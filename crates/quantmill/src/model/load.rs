@@ -3,9 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use quantmill_engine::{
-    Engine, EngineBuilder, EngineConfig, Head, LoadProgress, Prompter, SamplingOptions,
-};
+use quantmill_engine::{EngineBuilder, EngineConfig, Head, LoadProgress, Prompter};
 
 use super::{EngineThread, Model};
 use crate::source::{self, Need};
@@ -32,9 +30,9 @@ pub struct ModelOptions {
     pub cache_type: CacheType,
     /// The most memory to use on the device, or on each GPU of several, in bytes.
     pub memory: Option<usize>,
-    /// The skills of a CMF file to load beside its base model, for [`GenerateOptions::skill`].
+    /// The skills of a CMF file to load beside its base model, for [`crate::GenerateOptions::skill`].
     pub skills: Vec<String>,
-    /// The LoRA adapters to load beside it, for [`GenerateOptions::adapter`].
+    /// The LoRA adapters to load beside it, for [`crate::GenerateOptions::adapter`].
     pub adapters: Vec<Adapter>,
     /// Where the drafts of speculative decoding come from.
     pub draft: Draft,
@@ -64,7 +62,7 @@ pub struct ModelOptions {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Adapter {
-    /// What [`GenerateOptions::adapter`] calls it.
+    /// What [`crate::GenerateOptions::adapter`] calls it.
     pub name: String,
     /// The path of its folder or file, or its hub id.
     pub path: PathBuf,
@@ -105,33 +103,20 @@ impl Model {
             };
             _ = options.observer.tell(Progress::Loading("model", done));
         })?;
-        let prompter = Prompter::new(tokenizer, built.engine.vocabulary());
-        Ok(Self {
-            warnings,
-            placement,
-            ..Self::on_engine(built.engine, prompter, builder.sampling)?
-        })
-    }
-
-    /// For the command line, which sizes and places its engine itself.
-    #[doc(hidden)]
-    pub fn on_engine(
-        engine: Engine,
-        prompter: Prompter,
-        sampling: SamplingOptions,
-    ) -> Result<Self> {
+        let (engine, sampling) = (built.engine, builder.sampling);
+        let prompter = Prompter::new(tokenizer, engine.vocabulary());
         let tokenizer = prompter.tokenizer().clone();
         Ok(Self {
             picture_reader: engine.picture_reader().cloned(),
             adaptations: engine.adaptations().clone(),
             context: engine.limits().context,
             vocabulary: engine.vocabulary(),
-            thread: EngineThread::start(engine, tokenizer.clone())?.into(),
+            thread: EngineThread::start(engine, tokenizer.clone())?,
             prompter: Mutex::new(prompter),
             tokenizer,
             sampling,
-            warnings: vec![],
-            placement: String::new(),
+            warnings,
+            placement,
         })
     }
 }

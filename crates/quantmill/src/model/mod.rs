@@ -9,15 +9,12 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use quantmill_engine::vision::PictureReader;
-use quantmill_engine::{
-    Adaptations, PreparedPrompt, Prompter, Request, RequestKind, SamplingOptions,
-};
+use quantmill_engine::{Adaptations, PreparedPrompt, Prompter, SamplingOptions};
 use quantmill_graph::TOP_LOG_PROBS_WIDTH;
-use quantmill_text::reply::Guide;
 use quantmill_text::{ReplyOptions, Tokenizer};
 
-pub use self::answer::{Answer, LogProbs};
-use self::decoding::EngineThread;
+pub use self::answer::{Answer, AnswerStats, LogProbs};
+pub use self::decoding::EngineThread;
 pub use self::load::{Adapter, ModelOptions};
 pub use self::message::{Message, Tool, ToolCall};
 use crate::{Error, GenerateOptions, Result};
@@ -151,7 +148,6 @@ impl Model {
         prompt: PreparedPrompt,
         options: &GenerateOptions,
     ) -> Result<Answer<'static>> {
-        let PreparedPrompt { ids, pictures, spec, mut guide } = prompt;
         Error::check_input(options.logprobs.is_none_or(|top| top < TOP_LOG_PROBS_WIDTH), || {
             format!("logprobs lists at most {} tokens", TOP_LOG_PROBS_WIDTH - 1)
         })?;
@@ -159,21 +155,10 @@ impl Model {
         generation.max_tokens = options.max_tokens.unwrap_or(usize::MAX);
         generation.seed = options.seed.unwrap_or(generation.seed);
         generation.end_tokens.extend(&options.stop_token_ids);
-        let processing = &mut generation.processing;
-        (processing.min_tokens, processing.ranked) =
-            (options.min_tokens, options.logprobs.is_some());
-        processing.mask = guide.as_mut().map(Guide::mask).transpose().map_err(Error::of_input)?;
+        generation.processing.min_tokens = options.min_tokens;
         let adaptation =
             self.adaptations.find(options.skill.as_deref(), options.adapter.as_deref())?;
-        let request = Request {
-            pictures,
-            ..Request::new(ids, RequestKind::Generate(generation), adaptation)
-        };
-        request.check(self.context, self.vocabulary)?;
-        let prompt_tokens = request.prompt.len();
-        let updates =
-            self.thread.submit(request, spec.decoder(&options.stop), guide, options.logprobs);
-        Ok(Answer::new(updates, prompt_tokens))
+        self.thread.answer(prompt, generation, adaptation, &options.stop, options.logprobs)
     }
 }
 

@@ -5,12 +5,12 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use quantmill::internal::engine::{Engine, Error, PreparedPrompt};
+use quantmill::internal::engine::{Error, PreparedPrompt};
 use quantmill::internal::text::Chat;
 use serde_json::{Value, json};
 
-use super::Completer;
 use super::editor::{Editor, Input};
+use super::{Completer, RunningModel};
 use crate::output::note;
 use crate::signals::CtrlCGuard;
 
@@ -25,7 +25,7 @@ Up and Ctrl-R recall earlier messages. One that starts with a space is not kept.
 
 pub struct Session<'a> {
     completer: Completer<'a>,
-    engine: Engine,
+    model: RunningModel,
     system: Option<String>,
     /// Each message of the user's, with its reply.
     turns: Vec<(String, Value)>,
@@ -36,13 +36,13 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(completer: Completer<'a>, engine: Engine) -> Self {
+    pub fn new(completer: Completer<'a>, model: RunningModel) -> Self {
         let system = completer.args.system.clone();
-        Self { completer, engine, system, turns: vec![], dropped: 0, saved_to: None }
+        Self { completer, model, system, turns: vec![], dropped: 0, saved_to: None }
     }
 
     pub fn run(mut self) -> Result<()> {
-        note(format_args!("the context is {} tokens; {HINT}", self.engine.limits().context));
+        note(format_args!("the context is {} tokens; {HINT}", self.model.context));
         let mut editor = Editor::new(!self.completer.args.no_history);
         loop {
             let text = match editor.read()? {
@@ -110,7 +110,7 @@ impl<'a> Session<'a> {
     /// Drops the oldest turns if less than a quarter of the context, or than `-n`, would be left for
     /// the reply. It then frees half, so that the turns that follow can reuse the KV cache.
     fn prompt_for(&mut self, text: &str) -> Result<PreparedPrompt> {
-        let context = self.engine.limits().context;
+        let context = self.model.context;
         let mut most = context - self.completer.generation.max_tokens.min(context / 4);
         let mut first = self.dropped;
         let prompt = loop {
@@ -137,8 +137,7 @@ impl<'a> Session<'a> {
     /// A reply that Ctrl-C interrupts is kept as far as it got.
     fn take_turn(&mut self, prompt: PreparedPrompt, text: String) -> Result<()> {
         let ctrl_c = CtrlCGuard::ctrl_c()?;
-        let (content, reasoning) =
-            self.completer.complete(&mut self.engine, prompt, Some(&ctrl_c))?;
+        let (content, reasoning) = self.completer.complete(&self.model, prompt, Some(&ctrl_c))?;
         if content.is_empty() && ctrl_c.has_caught() {
             return Ok(());
         }

@@ -3,7 +3,8 @@
 use std::io;
 use std::time::Duration;
 
-use quantmill::internal::engine::{CompletionStats, DraftCounts, Finish};
+use quantmill::internal::engine::DraftCounts;
+use quantmill::{Answer, Finish};
 use serde_json::json;
 
 use crate::output::{Output, note};
@@ -38,35 +39,30 @@ impl ReplyDisplay {
     }
 
     /// Shows what was held back, the result under `--json`, and the speeds.
-    pub fn finish(
-        &mut self,
-        reasoning: &str,
-        stats: &CompletionStats,
-        seed: u64,
-    ) -> io::Result<()> {
+    pub fn finish(&mut self, answer: &Answer, seed: u64) -> io::Result<()> {
         self.end_reasoning();
         self.output.piece(&self.content[self.content_shown..])?;
-        let [prompt_rate, rate] = rates(stats);
-        let finish_reason = match stats.finish {
+        let [prompt_rate, rate] = rates(answer);
+        let finish_reason = match answer.finish() {
             Some(Finish::MaxTokens | Finish::ContextFull) => "length",
             Some(_) => "stop",
             None => "interrupted",
         };
         let json = json!({
             "text": self.content,
-            "reasoning": reasoning,
-            "ids": stats.ids,
+            "reasoning": answer.reasoning(),
+            "ids": answer.ids(),
             "finish_reason": finish_reason,
             "seed": seed,
-            "prompt_tokens": stats.prompt_tokens,
-            "cached_tokens": stats.cached_tokens,
-            "drafted": stats.drafts.drafted,
-            "accepted": stats.drafts.accepted,
+            "prompt_tokens": answer.stats().prompt_tokens,
+            "cached_tokens": answer.stats().cached_tokens,
+            "drafted": answer.stats().drafts.drafted,
+            "accepted": answer.stats().drafts.accepted,
             "prompt_tokens_per_s": prompt_rate,
             "tokens_per_s": rate,
         });
         self.output.result("", json)?;
-        summarise(stats);
+        summarise(answer);
         Ok(())
     }
 
@@ -85,30 +81,31 @@ fn unshown<'a>(text: &'a str, shown: &mut usize) -> &'a str {
 }
 
 /// The prefill and decode rates, in tokens per second. The first token belongs to the prefill.
-fn rates(stats: &CompletionStats) -> [Option<f64>; 2] {
-    let read = (stats.prompt_tokens - stats.cached_tokens, stats.prefill_time);
-    let written = (stats.ids.len().saturating_sub(1), stats.decode_time);
+fn rates(answer: &Answer) -> [Option<f64>; 2] {
+    let read =
+        (answer.stats().prompt_tokens - answer.stats().cached_tokens, answer.stats().prefill_time);
+    let written = (answer.ids().len().saturating_sub(1), answer.stats().decode_time);
     // If there is no token, Ctrl-C came before the prefill had finished.
     let rate = |(tokens, time): (usize, Duration)| {
-        (tokens > 0 && !stats.ids.is_empty()).then(|| tokens as f64 / time.as_secs_f64())
+        (tokens > 0 && !answer.ids().is_empty()).then(|| tokens as f64 / time.as_secs_f64())
     };
     [read, written].map(rate)
 }
 
-fn summarise(stats: &CompletionStats) {
-    let (read, written) = (stats.prompt_tokens, stats.ids.len());
-    if stats.finish == Some(Finish::ContextFull) {
+fn summarise(answer: &Answer) {
+    let (read, written) = (answer.stats().prompt_tokens, answer.ids().len());
+    if answer.finish() == Some(Finish::ContextFull) {
         note("the answer was cut short because the context is full; --ctx sets its size");
     }
-    let cached = match stats.cached_tokens {
+    let cached = match answer.stats().cached_tokens {
         0 => String::new(),
         reused => format!(" ({reused} cached)"),
     };
-    let drafts = match stats.drafts {
+    let drafts = match answer.stats().drafts {
         DraftCounts { drafted: 0, .. } => String::new(),
         DraftCounts { drafted, accepted } => format!(" ({accepted} of {drafted} drafts accepted)"),
     };
-    let [reading, writing] = rates(stats)
+    let [reading, writing] = rates(answer)
         .map(|rate| rate.map(|rate| format!(" at {rate:.1} tok/s")).unwrap_or_default());
     note(format_args!(
         "prompt: {read} tokens{cached}{reading}; answer: {written} tokens{drafts}{writing}"

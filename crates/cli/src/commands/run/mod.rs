@@ -9,12 +9,14 @@ use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use quantmill::internal::EngineThread;
 use quantmill::internal::engine::vision::{Picture, PictureReader};
 use quantmill::internal::engine::{
-    Completion, CompletionRequest, Draft, Engine, EngineBuilder, EngineConfig, Error,
-    GenerationConfig, Head, PreparedPrompt, Prompter,
+    Adaptation, Draft, EngineBuilder, EngineConfig, Error, GenerationConfig, Head, PreparedPrompt,
+    Prompter,
 };
 use quantmill::internal::text::{Chat, Constraint, Template, Tokenizer};
 
@@ -33,6 +35,9 @@ use crate::{Common, WrongUsage, input, picture};
 /// Without `--ctx`, the context has room for this many tokens beside the prompt, if they fit in
 /// memory. Reasoning alone often takes more than 4,096.
 const WANTED_ROOM: usize = 32_768;
+
+/// The longest wait for a token before Ctrl-C is looked at again.
+const CTRL_C_PERIOD: Duration = Duration::from_millis(50);
 
 const REASONING_MODES: [&str; 6] = ["on", "off", "low", "medium", "high", "xhigh"];
 
@@ -197,8 +202,8 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         Completer { args, prompter, pictures, generation, constraint, output: common.output };
 
     if args.prompt().is_none() && io::stdin().is_terminal() {
-        let engine = completer.build_engine(&builder, common, None)?;
-        return Session::new(completer, engine).run();
+        let model = completer.load(&builder, common, None)?;
+        return Session::new(completer, model).run();
     }
     let text = args.whole_prompt()?;
     ensure!(
@@ -208,8 +213,15 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let mut chat = args.new_chat(args.system.as_deref());
     completer.push_message(&mut chat, &text, true);
     let prompt = completer.encode(&chat, &text, true)?;
-    let mut engine = completer.build_engine(&builder, common, Some(prompt.ids.len()))?;
-    completer.complete(&mut engine, prompt, None).map(drop)
+    let model = completer.load(&builder, common, Some(prompt.ids.len()))?;
+    completer.complete(&model, prompt, None).map(drop)
+}
+
+/// The library's engine thread, over an engine that is sized for this run.
+struct RunningModel {
+    thread: Arc<EngineThread>,
+    context: usize,
+    adaptation: Adaptation,
 }
 
 /// Turns messages into prompts, and prints their completions.
@@ -223,13 +235,13 @@ struct Completer<'a> {
 }
 
 impl Completer<'_> {
-    /// An engine for one prompt of this many tokens, or else for an interactive chat.
-    fn build_engine(
+    /// Loads the model for one prompt of this many tokens, or else for an interactive chat.
+    fn load(
         &self,
         builder: &EngineBuilder,
         common: &Common,
         prompt_tokens: Option<usize>,
-    ) -> Result<Engine> {
+    ) -> Result<RunningModel> {
         let (tokens, most) = (prompt_tokens.unwrap_or(0), builder.blueprint.architecture.context);
         let limit = self.args.max_tokens.map(NonZeroUsize::get);
         let with_room = |room: usize| tokens.saturating_add(limit.unwrap_or(room));
@@ -248,7 +260,12 @@ impl Completer<'_> {
         };
         let config = common.load.config(head, context);
         let config = self.args.drafts.apply(EngineConfig { least_context, ..config }, Draft::Auto);
-        Ok(common.build(builder, config)?.engine)
+        let engine = common.build(builder, config)?.engine;
+        Ok(RunningModel {
+            context: engine.limits().context,
+            adaptation: self.args.adaptations.of_sequence(&engine, 0)?,
+            thread: EngineThread::start(engine, self.prompter.tokenizer().clone())?,
+        })
     }
 
     /// Adds a message of the user's to `chat`. The first has the pictures.
@@ -272,26 +289,24 @@ impl Completer<'_> {
     /// Prints the completion of a prompt, and returns its content and its reasoning.
     fn complete(
         &self,
-        engine: &mut Engine,
+        model: &RunningModel,
         prompt: PreparedPrompt,
         ctrl_c: Option<&CtrlCGuard>,
     ) -> Result<(String, String)> {
         let args = self.args;
         let chosen_seed = args.seed.and_then(|seed| u64::try_from(seed).ok());
         let seed = chosen_seed.unwrap_or_else(|| fastrand::u32(..).into());
-        let request = CompletionRequest {
-            prompt,
-            generation: GenerationConfig { seed, ..self.generation.clone() },
-            adaptation: args.adaptations.of_sequence(engine, 0)?,
-            stop: &args.stop,
-        };
-        let mut completion = Completion::new(engine, self.prompter.tokenizer(), request)?;
+        let generation = GenerationConfig { seed, ..self.generation.clone() };
+        let mut answer =
+            model.thread.answer(prompt, generation, model.adaptation, &args.stop, None)?;
         let mut display = ReplyDisplay::new(self.output);
-        while completion.stats.finish.is_none() && !ctrl_c.is_some_and(CtrlCGuard::has_caught) {
-            let piece = completion.step()?;
-            display.update(&completion.reasoning, &piece)?;
+        while !ctrl_c.is_some_and(CtrlCGuard::has_caught)
+            && let Some(piece) = answer.next_within(CTRL_C_PERIOD)
+        {
+            display.update(answer.reasoning(), &piece?)?;
         }
-        display.finish(&completion.reasoning, &completion.stats, seed)?;
-        Ok((display.content, std::mem::take(&mut completion.reasoning)))
+        answer.stop();
+        display.finish(&answer, seed)?;
+        Ok((display.content, answer.reasoning().into()))
     }
 }
