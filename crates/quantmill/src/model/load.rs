@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use quantmill_engine::{EngineBuilder, EngineConfig, Head, LoadProgress, Prompter};
+use quantmill_engine::{EngineBuilder, EngineConfig, Head, LoadProgress, Placement, Prompter};
 
 use super::{EngineThread, Model};
 use crate::source::{self, Need};
@@ -42,7 +42,7 @@ pub struct ModelOptions {
     /// The most tokens that are drafted for one step, up to 64. The default is 7. In a recurrent
     /// model that is the limit, and the default is 4.
     pub draft_tokens: Option<usize>,
-    /// The most answers that run at once; more wait their turn. The default is 8.
+    /// The most answers that run at once; more wait their turn. The default is 8, or 1 if only that fits.
     pub parallel: Option<usize>,
     /// Tokens in the KV cache that all answers share, which is at least one context. The default is
     /// a context for each answer that may run, or what fits.
@@ -93,8 +93,8 @@ impl Model {
     ) -> Result<Self> {
         let builder = options.builder(path.as_ref())?;
         let tokenizer = builder.tokenizer()?;
-        let warnings = [tokenizer.warnings(), &builder.warnings].concat();
-        let placed = device.place(&builder, options.config(&builder))?;
+        let mut warnings = [tokenizer.warnings(), &builder.warnings].concat();
+        let placed = options.place(&builder, device)?;
         let (placement, total) = (placed.to_string(), builder.blueprint.weight_bytes());
         let built = builder.build_placed(placed, |progress| {
             let done = match progress {
@@ -104,6 +104,12 @@ impl Model {
             _ = options.observer.tell(Progress::Loading("model", done));
         })?;
         let (engine, sampling) = (built.engine, builder.sampling);
+        let (running, wanted) =
+            (engine.limits().sequences, options.parallel.unwrap_or(DEFAULT_PARALLEL));
+        if running < wanted {
+            warnings
+                .push(format!("there is memory for only {running} of {wanted} answers at once"));
+        }
         let prompter = Prompter::new(tokenizer, engine.vocabulary());
         let tokenizer = prompter.tokenizer().clone();
         Ok(Self {
@@ -155,13 +161,26 @@ impl ModelOptions {
         Ok(builder)
     }
 
-    fn config(&self, builder: &EngineBuilder) -> EngineConfig {
+    /// Unless `parallel` is set, a model is neither refused nor spread only for the sake of batching.
+    fn place(&self, builder: &EngineBuilder, device: &Device) -> Result<Placement> {
+        let place = |sequences| device.place(builder, self.config(builder, sequences));
+        let fits = |sequences| {
+            builder.check_fits(&self.config(builder, sequences), device.backend().as_ref()).is_ok()
+        };
+        match self.parallel {
+            Some(sequences) => place(sequences),
+            None if fits(1) && !fits(DEFAULT_PARALLEL) => place(1),
+            None => place(DEFAULT_PARALLEL).or_else(|_| place(1)),
+        }
+    }
+
+    fn config(&self, builder: &EngineBuilder, sequences: usize) -> EngineConfig {
         let context = self.context.unwrap_or(builder.context_up_to(EngineConfig::DEFAULT_CONTEXT));
         EngineConfig {
             cache_type: self.cache_type,
             draft: self.draft,
             draft_tokens: self.draft_tokens,
-            sequences: self.parallel.unwrap_or(DEFAULT_PARALLEL),
+            sequences,
             cache_tokens: self.cache_tokens,
             ..EngineConfig::new(Head::SampleProcessed, self.precision, context)
         }
