@@ -80,8 +80,7 @@ fn taken_by(command: &str, argument: &str) -> Option<&'static [Kind]> {
         ("embed", "model") => &[Encoder],
         ("draw", "model") => &[Diffusion],
         ("bench", "model") => &[Language, Diffusion, Autoencoder],
-        ("convert", "model") => &[Language, Encoder],
-        ("tokenize", "model") => &[Language, Encoder, Drafter],
+        ("convert" | "tokenize", "model") => &[Language, Encoder, Drafter],
         ("serve", "models") => &[Language, Encoder, Diffusion],
         (_, "vae") => &[Autoencoder, Diffusion],
         (_, "text_encoder") => &[Language, Encoder, Diffusion],
@@ -102,8 +101,17 @@ pub fn misuse(matches: &ArgMatches) -> Option<Error> {
             let name = given.to_string_lossy();
             let cached = || Some(stores::list().into_iter().find(|it| it.name == name)?.path);
             let path = source::local(Path::new(given), Need::Any).ok()?.or_else(cached)?;
-            let (what, usage) = Kind::of(&path).filter(|kind| !taken.contains(kind))?.usage(&name);
+            let kind = Kind::of(&path).filter(|kind| !taken.contains(kind))?;
+            if kind == Autoencoder && holds_more_than_an_autoencoder(&path) {
+                return None;
+            }
+            let (what, usage) = kind.usage(&name);
             Some(anyhow!("{name} is {what}; use it as in `quantmill {usage}`"))
         })
     })
+}
+
+/// A diffusion model that is not supported, such as SDXL, still has an autoencoder that is.
+fn holds_more_than_an_autoencoder(path: &Path) -> bool {
+    path.join("vae").is_dir() || AutoencoderFiles::open(path).is_ok_and(|it| !it.others.is_empty())
 }

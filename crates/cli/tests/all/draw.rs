@@ -146,7 +146,7 @@ fn what_cannot_be_drawn_is_refused_with_the_cause() {
         (format!("{Z_IMAGE} --reference pictures/even.png"), "takes no references"),
         (format!("{KLEIN} --vae z-image"), "the autoencoder gives rows of 16"),
         ("z-image".into(), "--text-encoder"),
-        ("flux2".into(), "holds no transformer"),
+        ("flux2".into(), "is an autoencoder"),
         (format!("{KLEIN} --lora {lokr}"), "it is LoKr"),
         (format!("{Z_IMAGE} --lora single-files/lora-kohya.safetensors"), "no place in Z-Image"),
         (format!("{KLEIN} --lora single-files/lora-kohya.safetensors:1e30"), "not finite"),

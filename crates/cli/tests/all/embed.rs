@@ -78,8 +78,8 @@ fn what_an_encoder_cannot_do_is_refused_with_its_cause() {
         (embed("bert", &["--truncate", "--memory=1k"]), "the model needs"),
         (embed("bert-reranker", &[]), "needs --query"),
         (embed("bert-reranker/model.gguf", &["--query=a"]), "dropped this reranker's pooler"),
-        (quantmill("embed llama", &[], b""), "no embedder or reranker"),
-        (quantmill("run encoders/bert -p a", &[], b""), "only `embed` and `serve`"),
+        (quantmill("embed llama", &[], b""), "is a language model"),
+        (quantmill("run encoders/bert -p a", &[], b""), "is an embedder or a reranker"),
     ] {
         assert!(outcome.code != 0 && outcome.stdout.is_empty(), "{cause}");
         assert!(outcome.stderr.contains(cause), "{cause}: {}", outcome.stderr);

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use crate::vae::TestDir;
 use crate::{GGUF, Outcome, command, finish, fixtures, objects};
 
-const SEEING: &str = "vision/smolvlm/model.gguf";
+/// It is converted from a checkpoint, since the fixture's own GGUF file has no tokenizer.
+const SEEING: &str = "~seeing.gguf";
 const TOWER: &str = "vision/smolvlm/mmproj.gguf";
 
 /// A home folder that has models in all three stores.
@@ -17,6 +18,7 @@ struct Home(TestDir);
 impl Home {
     fn new() -> Self {
         let home = Self(TestDir::new());
+        home.run(&format!("convert vision/smolvlm -o {SEEING}")).objects();
         let (hub, ollama) = ("hub/models--o--n", ".ollama/models");
         home.write(&format!("{hub}/refs/main"), b"c0");
         for (fixture, path) in [
@@ -31,7 +33,7 @@ impl Home {
             (GGUF, "two/a.gguf".into()),
             (GGUF, "two/b.gguf".into()),
         ] {
-            home.write(&path, &fs::read(fixtures().join(fixture)).unwrap());
+            home.write(&path, &fs::read(fixtures().join(home.0.path(fixture))).unwrap());
         }
         for (name, layers) in [
             ("library/tiny/latest", &[("model", "0a")][..]),
@@ -111,12 +113,12 @@ fn whole_models_in_each_store_are_listed_and_run_by_name() {
 fn each_kind_of_model_is_inspected_and_the_wrong_command_names_the_right_one() {
     let dir = TestDir::new();
     for (model, wrong, right) in [
-        ("llama", "embed {} -p Hi", "quantmill run llama"),
+        ("llama", "embed {}", "quantmill run llama"),
         (GGUF, "draw {} -p Hi -o ~a.png", "quantmill run"),
         ("llama", "vae encode {} @small.png -o ~a.npy", "quantmill run"),
         ("encoders/bert", "run {} Hi", "quantmill embed encoders/bert"),
         ("@klein", "run {} Hi", "quantmill draw"),
-        ("@single-files/z-image-turbo.gguf", "embed {} -p Hi", "quantmill draw"),
+        ("@single-files/z-image-turbo.gguf", "embed {}", "quantmill draw"),
         ("@single-files/klein-fp8.safetensors", "run {} Hi", "quantmill draw"),
         ("@single-files/lora-kohya.safetensors", "draw {} -p Hi -o ~a.png", "draw MODEL --lora"),
         ("@sd", "serve llama {}", "quantmill vae"),
@@ -130,4 +132,13 @@ fn each_kind_of_model_is_inspected_and_the_wrong_command_names_the_right_one() {
         let facts = &objects("inspect --verify", &[&dir.path(model)])[0];
         assert!(facts["tensors"].as_u64() > Some(0) && facts["verified"] == true, "{model}");
     }
+}
+
+#[test]
+fn a_pipeline_that_is_not_supported_is_not_called_an_autoencoder() {
+    let (home, weights) = (Home(TestDir::new()), "diffusion_pytorch_model.safetensors");
+    let file = fs::read(home.0.path(&format!("@sd/{weights}"))).unwrap();
+    home.write(&format!("sdxl/vae/{weights}"), &file);
+    let Outcome { code, stderr, .. } = home.run("draw ~sdxl -p Hi -o ~a.png");
+    assert!(code == 1 && !stderr.contains("is an autoencoder"), "{stderr}");
 }

@@ -302,7 +302,7 @@ fn what_cannot_be_done_is_refused_and_nothing_is_written() {
         ("decode @sd ~cut.npy -o ~out.png", 1, "but has 72"),
         ("decode @sd @sd/latents.npy -o ~out.png --size 99x9", 1, "cannot be cropped"),
         ("encode @sd @sd/latents.npy -o ~out.npy", 1, "as an image"),
-        ("encode llama @small.png -o ~out.npy", 1, "no image autoencoder"),
+        ("encode llama @small.png -o ~out.npy", 1, "is a language model"),
         ("encode @sd @small.png -o ~out.npy --memory 1K", 1, "the weights need"),
         ("encode @sd @large.png -o ~out.npy --memory 2M", 1, "attention over 225x130"),
         ("decode @sd @small.png -o ~out.png", 2, ".npy or .safetensors"),

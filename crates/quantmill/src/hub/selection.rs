@@ -135,7 +135,9 @@ impl Id {
         let has_model = !models_among(files).is_empty() || !checkpoint_weights(files).is_empty();
         let what = match self.need_for(files) {
             Need::Diffusion { .. } if !has_model => "a diffusion model, which `quantmill draw`",
-            Need::Autoencoder => "an autoencoder, which `quantmill vae`",
+            Need::Autoencoder if !files.iter().any(|it| it == "model_index.json") => {
+                "an autoencoder, which `quantmill vae`"
+            }
             Need::Adapter => "a LoRA adapter, which `--lora`",
             _ => return Ok(()),
         };
