@@ -8,6 +8,7 @@ import http.client
 import json
 import re
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -19,6 +20,9 @@ from serving import CHAT, HOST, KEY, REAL_MODEL, ROOT, TINY_MODEL, Json, Server,
 FIXTURES = ROOT / "crates/quantmill/tests/fixtures"
 # Without these, Chromium calls its maker's servers.
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+REASONING_TEMPLATE = (
+    "{% for m in messages %}{{ m.content.split('</think>')[-1] }}\n{% endfor %}<think>"
+)
 STORY = "Write a long story about a lighthouse, in ten chapters."
 MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b>'
 CODE = 'fn main() {\n    println!("<p>A line that is far wider than the screen of a phone</p>");\n}'
@@ -261,6 +265,17 @@ def test_pictures(page: Page) -> None:
     expect(page.locator(".user img")).to_have_attribute("src", picture["image_url"]["url"])
 
 
+def test_streamed_reasoning(page: Page) -> None:
+    """The template opens the reasoning, and the tiny model never closes it."""
+    button(page, "New chat").click()
+    page.reload()
+    expect(page.locator("#model")).to_have_value("llama")
+    send(page, "Why")
+    expect(page.locator(".reasoning")).to_be_visible()
+    await_end(page)
+    expect(page.locator(".content")).to_be_empty()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--binary", required=True)
@@ -305,6 +320,12 @@ def main() -> None:
         with serving(args.binary, *second, *flags, port=server.port):
             run(test_other_models)
             run(test_pictures)
+        with tempfile.TemporaryDirectory() as folder:
+            template = Path(folder) / "reasoning.jinja"
+            template.write_text(REASONING_TEMPLATE)
+            third = [TINY_MODEL, "--template", str(template)]
+            with serving(args.binary, *third, *flags, port=server.port):
+                run(test_streamed_reasoning)
         assert all(url.startswith((server.url, "data:")) for url in urls), urls
 
 

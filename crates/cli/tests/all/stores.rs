@@ -18,7 +18,7 @@ struct Home(TestDir);
 impl Home {
     fn new() -> Self {
         let home = Self(TestDir::new());
-        home.run(&format!("convert vision/smolvlm -o {SEEING}")).objects();
+        home.run(&format!("convert vision/smolvlm {SEEING} --quant F16 --decoder-only")).objects();
         let (hub, ollama) = ("hub/models--o--n", ".ollama/models");
         home.write(&format!("{hub}/refs/main"), b"c0");
         for (fixture, path) in [
@@ -89,7 +89,7 @@ fn whole_models_in_each_store_are_listed_and_run_by_name() {
     let seeing = ["me/eyes:1b", "a/b/m-F16.gguf", "a/b:F16", "a/b", "~.lmstudio/models/a/b"];
     for (file, flags, names) in [
         (GGUF, "-n 4", &["o/n/m-Q8_0.gguf", "tiny", "Tiny:latest"][..]),
-        (SEEING, "-n 4 --image vision/wide.png", &seeing),
+        ("~.lmstudio/models/a/b/m-F16.gguf", "-n 4 --image vision/wide.png", &seeing),
     ] {
         let ids = |name| home.run(&format!("run {name} Why --temp 0 {flags}")).objects().remove(0);
         let expected = ids(file)["ids"].take();
