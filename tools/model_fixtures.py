@@ -291,7 +291,10 @@ def convert(checkpoint: Path, path: Path, with_mtp: bool = True, **options: Any)
         if config["model_type"] == "nemotron_h":
             # Through transformers, a dense model would get the default settings of experts.
             options["hparams"] = config
-        model = converter(folder, gguf.LlamaFileType.MOSTLY_BF16, path, eager=True, **options)
+        # Only when it picks the type itself does it keep FP8.
+        is_mixed = config.get("quantization_config", {}).get("quant_method") == "modelopt"
+        kind = gguf.LlamaFileType.GUESSED if is_mixed else gguf.LlamaFileType.MOSTLY_BF16
+        model = converter(folder, kind, path, eager=True, **options)
         if not has_tokenizer:
             # Mistral 3's converter hands its work to another.
             writer = getattr(model, "impl", model)

@@ -61,6 +61,7 @@ pub fn describe(
         Op::LayerNorm { .. } => ("layer norm", (0, 0)),
         Op::Activate { .. } => ("activate", (0, 0)),
         Op::Clamp { .. } => ("clamp", (0, 0)),
+        Op::Permute { .. } => ("permute", (0, 0)),
         Op::Affine(_) => ("affine", (0, 0)),
         Op::Gather { .. } => ("gather", (0, 0)),
         Op::Scatter { .. } => ("scatter", (0, 0)),

@@ -26,7 +26,7 @@ sources! {
     "mamba.cuh" "mamba_chunk.cuh" "mamba_chunks.cu" "mamba_recurrent.cu" "mamba_scan.cu"
     "matmul.cuh" "matmul_exact.cu" "matmul_mma.cu" "matmul_skinny.cu" "matmul_wgmma.cu"
     "matmul_wide.cu" "matvec.cu" "matvec.cuh" "matvec_experts.cu" "move_rows.cu" "norm.cu"
-    "norm.cuh" "pack_image.cu" "pack_input.cu" "process_logits.cu" "recurrent.cuh" "repack.cu"
+    "norm.cuh" "pack_image.cu" "pack_input.cu" "permute.cu" "process_logits.cu" "recurrent.cuh" "repack.cu"
     "route.cu" "sample.cu" "sample_summary.cu" "sampling.cuh" "short_convolution.cu" "softmax.cu"
     "sort_by_expert.cu" "top_log_probs.cu" "transfer.cu" "weights.cuh" "wgmma.cuh"
 }

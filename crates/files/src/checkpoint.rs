@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::adapter::PEFT_CONFIG;
 use crate::entry::check_unique;
-use crate::{Entry, Problem, Result, Safetensors, mxfp4, read_json, shards};
+use crate::{Entry, Problem, Result, Safetensors, mxfp4, pair_with_scales, read_json, shards};
 
 /// An open checkpoint.
 #[derive(Debug)]
@@ -34,7 +34,9 @@ impl Checkpoint {
                 if is_adapter { Problem::NotTheBase } else { Problem::Lacks("config.json") };
             return Err(problem.at(folder));
         }
-        Ok(Self { folder: folder.into(), config: read_json(&config)?, entries })
+        let config = read_json(&config)?;
+        let entries = pair_with_scales(entries, Some(&config))?;
+        Ok(Self { folder: folder.into(), config, entries })
     }
 
     /// The folder that [`Checkpoint::open`] reads for `path`.

@@ -24,9 +24,9 @@ pub enum Dtype {
 }
 
 impl Dtype {
-    /// Whether it is one of the 8-bit floats, which are read as F16.
-    pub fn is_fp8(&self) -> bool {
-        matches!(self, Self::Recoded(name, _) if name.starts_with("F8_"))
+    /// Whether it is the 8-bit float that no kernel reads, which becomes F16.
+    pub fn is_e5m2(&self) -> bool {
+        matches!(self, Self::Recoded("F8_E5M2", _))
     }
 }
 
@@ -67,7 +67,8 @@ impl Entry {
 
     /// The bytes that it takes in its files.
     pub fn size(&self) -> usize {
-        self.bytes().len() + self.exponents.as_ref().map_or(0, |it| it.bytes().len())
+        let companions = self.scaled.iter().flat_map(|it| it.companions()).chain(&self.exponents);
+        self.bytes().len() + companions.map(|it| it.bytes().len()).sum::<usize>()
     }
 
     /// Its elements. Its file pages are released afterwards.

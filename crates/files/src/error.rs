@@ -10,6 +10,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages document the variants")]
 pub enum Error {
+    #[error("weights quantised with the `{key}` {value} are not supported, only with {supported}")]
+    Quantisation { key: String, value: String, supported: String },
     #[error("{}: {problem}", path.display())]
     File { path: PathBuf, problem: Problem },
     #[error("the model's metadata lacks `{0}`")]

@@ -34,7 +34,7 @@ pub use gguf::{FromValue, Gguf, Metadata, Value, write_gguf};
 pub use latents::{Latents, Space};
 pub use mapping::check_genuine;
 pub use safetensors::Safetensors;
-pub use scaled::pair_with_scales;
+pub use scaled::{check_quantisation, pair_with_scales};
 pub use select::select;
 pub use shards::siblings as shard_paths;
 pub use stored::StoredTensor;

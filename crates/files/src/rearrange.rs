@@ -13,6 +13,20 @@ pub enum Rearrangement {
 const TILE_ROWS: usize = 32;
 
 impl Rearrangement {
+    /// If this only selects whole rows of `from` bytes, the same for rows of `to` bytes.
+    pub fn for_rows_of(&self, from: usize, to: usize) -> Option<Self> {
+        match *self {
+            Self::Select { run_bytes, period, ref picked } if run_bytes.is_multiple_of(from) => {
+                Some(Self::Select {
+                    run_bytes: run_bytes / from * to,
+                    period,
+                    picked: picked.clone(),
+                })
+            }
+            _ => None,
+        }
+    }
+
     pub fn apply(&self, bytes: &[u8]) -> Vec<u8> {
         match *self {
             Self::Select { run_bytes, period, ref picked } => {

@@ -8,7 +8,7 @@ use quantmill_quant::{Encoding, Format, Packed, Shape};
 use crate::entry::{Recode, shape_of};
 use crate::mapping::MappedBytes;
 use crate::rearrange::Rearrangement;
-use crate::scaled::Scaled;
+use crate::scaled::{Integers, Scaled, check_fp8};
 use crate::{Entry, Error, Result, mxfp4};
 
 /// One tensor, still in its files.
@@ -25,7 +25,7 @@ pub struct StoredTensor {
     /// The shape of each part, before any rearrangement.
     part_shape: Shape,
     rearrangements: Vec<Rearrangement>,
-    /// The tensor with a scale for each matrix, which NVFP4 may have.
+    /// The tensor with a scale for each matrix, which GGUF may have for NVFP4 and FP8.
     scales: Option<Entry>,
 }
 
@@ -40,19 +40,21 @@ struct StoredPart {
 }
 
 impl StoredPart {
-    /// Its bytes converted to `format`, which must be able to hold them without loss.
-    fn read(&self, name: &str, shape: Shape, format: Format) -> Result<Cow<'_, [u8]>> {
+    /// Its content in its own format. `scales` are those that its tensor has for its matrices.
+    fn read(&self, name: &str, shape: Shape, scales: Option<&[f32]>) -> Result<Packed<'_>> {
         let bytes = self.mapped.bytes();
         let bytes = match (self.recode, &self.exponents, &self.scaled) {
             (Some(recode), ..) => recode(bytes, shape).into(),
             (_, Some(exponents), _) => mxfp4::repack(bytes, exponents.bytes()).into(),
-            (.., Some(scaled)) => scaled.recode(bytes)?.into(),
+            (.., Some(scaled)) => return scaled.read(name, self.format, shape, bytes),
+            _ if self.format == Format::F8_E4M3 => check_fp8(name, bytes).map(|()| bytes.into())?,
             _ => Cow::Borrowed(bytes),
         };
-        if format == self.format {
-            return Ok(bytes);
-        }
-        Ok(Packed::new(name, self.format, shape, bytes)?.quantise(format)?.bytes().to_vec().into())
+        let packed = Packed::new(name, self.format, shape, bytes)?;
+        Ok(match scales {
+            Some(scales) => packed.scaled(scales.into())?,
+            None => packed,
+        })
     }
 }
 
@@ -90,30 +92,70 @@ impl StoredTensor {
         self.parts.iter().any(|part| part.format != self.format)
     }
 
+    /// Whether its checkpoint packs it in a way that only F32 holds exactly.
+    pub fn is_unpacked(&self) -> bool {
+        self.parts.iter().any(|part| part.scaled.is_some() && part.format == Format::F32)
+    }
+
+    /// A matrix with act-order, whose groups are scattered, is [unpacked](Self::is_unpacked). This is
+    /// that matrix still quantised, with its columns sorted by group, and where each comes from.
+    pub fn sorted_by_group(&self) -> Option<(Self, &[u32])> {
+        let [part] = &self.parts[..] else { return None };
+        let Scaled::Integers(integers @ Integers { order: Some(order), .. }) =
+            part.scaled.as_deref()?
+        else {
+            return None;
+        };
+        let (format, columns) = (integers.format(order.len())?, order.len());
+        let row_bytes = format.bytes_of(&self.name, Shape::matrix(1, columns)).ok()?;
+        let resized = |it: &Rearrangement| it.for_rows_of(size_of::<f32>() * columns, row_bytes);
+        let rearrangements = self.rearrangements.iter().map(resized).collect::<Option<_>>()?;
+        let parts = vec![StoredPart { format, ..part.clone() }];
+        Some((Self { format, parts, rearrangements, ..self.clone() }, order))
+    }
+
     /// Its content, which is copied only if it has to be rearranged.
     pub fn read(&self) -> Result<Packed<'_>> {
-        let shape = self.part_shape;
-        let mut bytes = match self.parts.first() {
-            Some(first) => first.read(&self.name, shape, self.format)?,
-            None => vec![0; self.format.bytes_of(&self.name, shape)?].into(),
-        };
-        for part in self.parts.iter().skip(1) {
-            bytes.to_mut().extend_from_slice(&part.read(&self.name, shape, self.format)?);
+        let (name, format, shape) = (&self.name, self.format, self.part_shape);
+        let scales = self.scales.as_ref().map(Entry::decode).transpose()?;
+        let mut scales =
+            scales.as_ref().map(|all| all.chunks(all.len().div_ceil(self.parts.len())));
+        let (mut bytes, mut row_scales) = (Cow::Borrowed(&[][..]), vec![]);
+        let mut fp8_activations = true;
+        for part in &self.parts {
+            let own =
+                part.read(name, shape, scales.as_mut().map(|it| it.next().unwrap_or_default()))?;
+            let own = if own.format() == format { own } else { own.quantise(format)? };
+            row_scales.extend_from_slice(own.row_scales());
+            fp8_activations &= own.allows_fp8_activations();
+            match bytes.is_empty() {
+                true => bytes = own.into_bytes(),
+                false => bytes.to_mut().extend_from_slice(own.bytes()),
+            }
+        }
+        if self.parts.is_empty() {
+            (bytes, fp8_activations) = (vec![0; format.bytes_of(name, shape)?].into(), false);
         }
         for rearrangement in &self.rearrangements {
+            if let Some(row_bytes) = bytes.len().checked_div(row_scales.len())
+                && let Some(of_scales) = rearrangement.for_rows_of(row_bytes, size_of::<f32>())
+            {
+                row_scales = bytemuck::pod_collect_to_vec(
+                    &of_scales.apply(bytemuck::cast_slice(&row_scales)),
+                );
+            }
             bytes = rearrangement.apply(&bytes).into();
         }
-        let packed = Packed::new(&self.name, self.format, self.shape, bytes)?;
-        match &self.scales {
-            Some(scales) => Ok(packed.scaled(scales.decode()?)?),
-            None => Ok(packed),
-        }
+        let packed =
+            Packed::new(name, format, self.shape, bytes)?.with_fp8_activations(fp8_activations);
+        Ok(if row_scales.is_empty() { packed } else { packed.scaled(row_scales)? })
     }
 
     /// Gives its file pages back, so that a loaded weight is in memory once.
     pub fn release(&self) {
         for part in &self.parts {
-            part.exponents.iter().chain([&part.mapped]).for_each(MappedBytes::release);
+            let companions = part.scaled.iter().flat_map(|it| it.companions());
+            companions.chain(&part.exponents).chain([&part.mapped]).for_each(MappedBytes::release);
         }
     }
 
@@ -163,8 +205,8 @@ impl StoredTensor {
 
     fn select(&self, run: usize, period: usize, picked: &[usize], shape: Shape) -> Result<Self> {
         let layout = self.format.layout();
-        // Only ggml's formats keep all that describes a block within it.
-        let is_whole_blocks = layout.ggml_id.is_some() && run.is_multiple_of(layout.block_weights);
+        let is_whole_blocks =
+            self.format.is_only_blocks() && run.is_multiple_of(layout.block_weights);
         if !is_whole_blocks || picked.iter().any(|&index| index >= period) {
             return Err(self.indivisible(period));
         }
@@ -210,10 +252,13 @@ impl StoredTensor {
         )
     }
 
-    /// Gives each of its matrices a scale, which only NVFP4 can have.
+    /// Gives each of its matrices a scale, which only NVFP4 and FP8 can have.
     pub fn set_scales(&mut self, scales: &Entry) -> Result<()> {
-        if self.format != Format::NVFP4 {
-            return Err(Error::tensor(&scales.name, format!("needs `{}` in NVFP4", self.name)));
+        if !matches!(self.format, Format::NVFP4 | Format::F8_E4M3) {
+            return Err(Error::tensor(
+                &scales.name,
+                format!("needs `{}` in NVFP4 or F8_E4M3", self.name),
+            ));
         }
         self.scales = Some(scales.clone());
         Ok(())

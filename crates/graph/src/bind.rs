@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use crate::builder::check_lora;
 use crate::{
     AttentionLayer, Error, KvCache, Location, Lora, Norm, Op, Precision, Program, Projection,
-    Result, Tensor, Weight,
+    Result, Tensor, Value, ValueInfo, Weight,
 };
 
 /// Device memory by name. Clones share it.
@@ -37,7 +37,34 @@ impl Program {
                 *slot = tensor.clone();
             }
         }
-        bound.ops.iter_mut().try_for_each(|op| bindings.op(op, precision)).map(|()| bound)
+        bound.ops.iter_mut().try_for_each(|op| bindings.op(op, precision))?;
+        bound.follow_column_orders();
+        Ok(bound)
+    }
+
+    /// Permutes the input of each linear op whose weight has a column order. Consecutive ops that
+    /// need the same share it, so that they still fuse.
+    fn follow_column_orders(&mut self) {
+        let mut last: Option<(Value, Tensor, Value)> = None;
+        for mut op in std::mem::take(&mut self.ops) {
+            if let Op::Linear(linear) = &mut op
+                && let Some(order) = linear.projections[0].weight.column_order()
+            {
+                let input = linear.input;
+                linear.input = match &last {
+                    Some((source, same, output)) if (*source, same) == (input, order) => *output,
+                    _ => {
+                        let output = Value(self.values.len());
+                        self.values
+                            .push(ValueInfo { location: Location::Scratch, ..self[input].clone() });
+                        self.ops.push(Op::Permute { input, order: order.clone(), output });
+                        last = Some((input, order.clone(), output));
+                        output
+                    }
+                };
+            }
+            self.ops.push(op);
+        }
     }
 }
 
@@ -46,7 +73,7 @@ impl Bindings {
         match op {
             Op::Embed { table, .. } => self.weight(table),
             Op::Norm { norm, .. } => self.vector(&mut norm.weight),
-            Op::LayerNorm { .. } | Op::Clamp { .. } | Op::Affine(_) => {
+            Op::LayerNorm { .. } | Op::Clamp { .. } | Op::Permute { .. } | Op::Affine(_) => {
                 self.vectors(op.handles_mut().1)
             }
             Op::PostNorm { norm, scale, .. } => {

@@ -31,6 +31,7 @@ pub struct Weight {
     resident_bytes: usize,
     storage: Storage,
     fp8_activations: bool,
+    column_order: Option<Tensor>,
 }
 
 impl Weight {
@@ -38,12 +39,30 @@ impl Weight {
     pub fn new(source: &Packed, resident_bytes: usize, storage: impl Any + Send + Sync) -> Self {
         let (name, format, shape) = (source.name().into(), source.format(), source.shape());
         let fp8_activations = source.allows_fp8_activations();
-        Self { name, format, shape, resident_bytes, storage: Arc::new(storage), fp8_activations }
+        Self {
+            name,
+            format,
+            shape,
+            resident_bytes,
+            storage: Arc::new(storage),
+            fp8_activations,
+            column_order: None,
+        }
     }
 
     /// A weight of the same name, format and size in other memory.
     pub fn with_storage(&self, storage: impl Any + Send + Sync) -> Self {
         Self { storage: Arc::new(storage), ..self.clone() }
+    }
+
+    /// Says that its columns are those of another matrix in this order, as [`crate::Op::Permute`]
+    /// has it. [`crate::Program::bind`] then reorders the input of each linear op that it is bound to.
+    pub fn with_column_order(self, order: Tensor) -> Self {
+        Self { column_order: Some(order), ..self }
+    }
+
+    pub(crate) fn column_order(&self) -> Option<&Tensor> {
+        self.column_order.as_ref()
     }
 
     /// A placeholder.
@@ -56,6 +75,7 @@ impl Weight {
             resident_bytes: 0,
             storage,
             fp8_activations: false,
+            column_order: None,
         }
     }
 

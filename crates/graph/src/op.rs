@@ -43,6 +43,9 @@ pub enum Op {
     Activate { input: Value, activation: Activation, output: Value },
     /// `output = min(max(input, lower), upper)`. Each bound is one float, and a NaN stays one.
     Clamp { input: Value, bounds: [Tensor; 2], output: Value },
+    /// `output[c] = input[order[c]]` for each column. `order` has whole numbers, as floats. One that
+    /// is out of range stands for the nearest column.
+    Permute { input: Value, order: Tensor, output: Value },
     /// A scale for each column, and optionally a bias and a residual.
     Affine(Affine),
     /// Attention over a paged KV cache.

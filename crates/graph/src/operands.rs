@@ -47,6 +47,7 @@ impl Op {
             | Self::LayerNorm { input, .. }
             | Self::Activate { input, .. }
             | Self::Clamp { input, .. }
+            | Self::Permute { input, .. }
             | Self::Gather { input, .. }
             | Self::Pool { input, .. } => vec![*input],
             Self::Affine(op) => [op.input].into_iter().chain(op.base).collect(),
@@ -103,6 +104,7 @@ impl Op {
             | Self::LayerNorm { output, .. }
             | Self::Activate { output, .. }
             | Self::Clamp { output, .. }
+            | Self::Permute { output, .. }
             | Self::Affine(Affine { output, .. })
             | Self::Gather { output, .. }
             | Self::Scatter { output, .. }
@@ -122,6 +124,7 @@ impl Op {
             Self::LayerNorm { norm, .. } => {
                 (vec![], vec![], norm.weight.iter().chain(&norm.bias).collect())
             }
+            Self::Permute { order, .. } => (vec![], vec![], vec![order]),
             Self::Clamp { bounds, .. } => (vec![], vec![], bounds.iter().collect()),
             Self::Affine(op) => (vec![], vec![], op.bias.iter().chain([&op.scale]).collect()),
             Self::Linear(Linear { norm, .. }) | Self::Experts(Experts { norm, .. }) => {
@@ -183,6 +186,7 @@ impl Op {
             Self::LayerNorm { norm, .. } => {
                 tensors.extend(norm.weight.iter_mut().chain(&mut norm.bias));
             }
+            Self::Permute { order, .. } => tensors.push(order),
             Self::Clamp { bounds, .. } => tensors.extend(bounds),
             Self::Affine(op) => tensors.extend(op.bias.iter_mut().chain([&mut op.scale])),
             Self::PostNorm { norm, scale, .. } => {

@@ -16,7 +16,7 @@ use crate::trace::Trace;
 use crate::vision::Tower;
 use crate::{
     Adapter, Architecture, DraftBlueprint, Error, Parameter, Parameters, Recipe, Result, Skill,
-    encoder,
+    encoder, mlx,
 };
 
 /// ollama's files keep these beside the decoder: the vision and audio towers, their projectors, and
@@ -83,12 +83,17 @@ impl Blueprint {
                 }
                 _ => tensors.take(name).ok_or_else(|| Error::MissingTensor(name.clone()))?,
             };
-            let mut parameter = Parameter::new(declaration.clone(), stored, file)?;
+            let mut own = declaration.clone();
+            if tensors.gains_are_whole && own.conversion.values == ValueMap::AddOne {
+                own.conversion.values = ValueMap::Identity;
+            }
+            let mut parameter = Parameter::new(own, stored, file)?;
             if interleaved && let Some(order) = declaration.deinterleaving() {
                 parameter.stored = order.apply(&parameter.stored)?;
             }
             list.push(parameter);
         }
+        tensors.drop_zero_biases()?;
         if let Some((_, StoredTensor { name, .. })) = tensors.iter().next() {
             return Err(Error::UnknownTensor {
                 name: name.clone(),
@@ -170,7 +175,7 @@ pub(crate) struct ModelSource<B = Build> {
 }
 
 impl ModelSource {
-    pub fn of_checkpoint(config: &serde_json::Value, entries: Vec<Entry>) -> Result<Self> {
+    pub fn of_checkpoint(config: &serde_json::Value, mut entries: Vec<Entry>) -> Result<Self> {
         let family = Family::of_model_type(families::decoder_type(
             config,
             &Object(config).require::<String>("model_type")?,
@@ -180,7 +185,11 @@ impl ModelSource {
         if family.name() == qwen3_vl_moe::FAMILY.name() {
             names.insert(0, qwen3_vl_moe::names_for(&entries));
         }
-        let mut tensors = gather(entries, &names, family.unused)?;
+        names.push(mlx::NAMES);
+        let gains_are_whole = mlx::normalise(&mut entries);
+        let of_mlx = if config["quantization"].is_object() { mlx::UNUSED } else { &[] };
+        let mut tensors = gather(entries, &names, &[family.unused, of_mlx].concat())?;
+        tensors.gains_are_whole = gains_are_whole;
         if let (Some(1..), Some(layers)) =
             (keys.named::<usize>("num_nextn_predict_layers")?, keys.peek(LAYERS)?)
         {

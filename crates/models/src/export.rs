@@ -215,7 +215,12 @@ fn planned(parameter: &Parameter, names: Vec<String>) -> TensorToWrite {
 /// One tensor in its new format. Only this one is in memory.
 fn content(parameter: &Parameter, format: Format) -> Result<Vec<u8>> {
     // Quantising to its own format copies it, and refuses numbers that are not finite.
-    let bytes = parameter.read()?.quantise(format)?.bytes().to_vec();
+    let packed = parameter.read()?.quantise(format)?;
+    if !packed.row_scales().is_empty() {
+        let what = format!("the scales of `{}` in {format}", parameter.name());
+        return Err(Error::Inexpressible { container: "a converted file", what });
+    }
+    let bytes = packed.into_bytes().into_owned();
     parameter.stored.release();
     Ok(bytes)
 }

@@ -24,6 +24,7 @@ mod json;
 mod keys;
 mod layers;
 mod load;
+mod mlx;
 mod names;
 mod parameter;
 mod recipe;

@@ -1,6 +1,8 @@
 //! Moves a model's tensors from its files to a device, and binds its program to them.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use quantmill_graph::{
@@ -85,7 +87,8 @@ impl Blueprint {
             });
         }
         for pool in LoraPool::all(&self.adapters) {
-            base.loras.insert(pool.weight.into(), pool.load(device.as_ref())?);
+            let order = self.parameters.get(pool.weight).and_then(|it| it.column_order());
+            base.loras.insert(pool.weight.into(), pool.load(device.as_ref(), order)?);
             progress(pool.bytes());
         }
         self.architecture.upload_constants(device.as_ref(), &mut base)?;
@@ -230,7 +233,8 @@ fn upload(
     device: &dyn Device,
     progress: &mut impl FnMut(usize),
 ) -> Result<Bindings> {
-    let mut bindings = Bindings::default();
+    // Projections of one input have the same column order, and fuse if they share its tensor.
+    let (mut bindings, mut orders) = (Bindings::default(), HashMap::new());
     // A tensor is in memory twice while it is uploaded, so the largest go while there is most room.
     let mut list = Vec::from_iter(&parameters.list);
     list.sort_by_key(|parameter| Reverse(parameter.bytes()));
@@ -241,7 +245,17 @@ fn upload(
                 packed.decode().into_iter().map(|value| parameter.declaration.scale * value);
             bindings.tensors.insert(name, device.upload(&Vec::from_iter(scaled))?);
         } else {
-            let weight = device.load(&packed.renamed(&format!("{prefix}{name}")))?;
+            let mut weight = device.load(&packed.renamed(&format!("{prefix}{name}")))?;
+            if let Some(order) = parameter.column_order() {
+                let floats = Vec::from_iter(order.iter().map(|&column| column as f32));
+                weight = weight.with_column_order(
+                    match orders.entry(order) {
+                        Entry::Occupied(known) => known.into_mut(),
+                        Entry::Vacant(new) => new.insert(device.upload(&floats)?),
+                    }
+                    .clone(),
+                );
+            }
             bindings.weights.insert(name, weight);
         }
         parameter.stored.release();

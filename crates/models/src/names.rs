@@ -33,7 +33,7 @@ pub enum Role {
     /// Both named stacks: each expert's gate rows, then its up rows.
     GateAndUp([String; 2]),
     /// The `.scale` of the named module. Unless the model declares that tensor, it has a scale for
-    /// each matrix of an NVFP4 weight.
+    /// each matrix of an NVFP4 or FP8 weight.
     Scales(String),
     /// A buffer that can be computed from the settings, or a hint for rounding activations.
     Redundant,

@@ -141,8 +141,25 @@ impl Parameter {
 
     /// The same tensor, to be loaded without quantising.
     pub(crate) fn in_own_format(self) -> Self {
-        let is_vector = self.kind() == ParameterKind::Vector;
-        Self { format: if is_vector { Format::F32 } else { self.stored.format }, ..self }
+        let own = self.sorted().map_or(self.stored.format, |(sorted, _)| sorted.format);
+        let format = match self.kind() {
+            ParameterKind::Vector => Format::F32,
+            // MLX quantises routers. Rounding their input as well could change the selection.
+            ParameterKind::Router if own.has_row_scales() || own == Format::F8_B128 => Format::F32,
+            _ => own,
+        };
+        Self { format, ..self }
+    }
+
+    /// [`StoredTensor::sorted_by_group`], if its op's input can be put in the same order.
+    fn sorted(&self) -> Option<(StoredTensor, &[u32])> {
+        let is_linear = self.kind() == ParameterKind::Projection && !self.declaration.is_halved;
+        self.stored.sorted_by_group().filter(|_| is_linear)
+    }
+
+    /// If it is read with its columns in another order, where each comes from.
+    pub(crate) fn column_order(&self) -> Option<&[u32]> {
+        self.sorted().filter(|(sorted, _)| sorted.format == self.format).map(|(_, order)| order)
     }
 
     /// Its left and its right half.
@@ -178,6 +195,9 @@ impl Parameter {
 
     /// Its content in its format.
     pub fn read(&self) -> Result<Packed<'_>> {
+        if let Some((sorted, _)) = self.sorted().filter(|it| it.0.format == self.format) {
+            return Ok(sorted.read()?.into_owned());
+        }
         let mut packed = self.stored.read()?;
         if self.values != ValueMap::Identity {
             let whole =

@@ -77,7 +77,7 @@ impl Blueprint {
     pub fn set_formats(&mut self, recipe: Option<Recipe>) -> Option<String> {
         match recipe {
             Some(recipe) => self.quantise(recipe),
-            None => self.widening_warning(),
+            None => self.unpacking_warning().or_else(|| self.widening_warning()),
         }
     }
 
@@ -115,11 +115,26 @@ impl Blueprint {
         })
     }
 
+    /// A warning about matrices of a quantised checkpoint that no format but F32 holds exactly.
+    fn unpacking_warning(&self) -> Option<String> {
+        let list = self.parameters.list.iter();
+        let mut unpacked = list.filter(|it| it.stored.is_unpacked() && it.format == Format::F32);
+        let first = unpacked.next()?.name();
+        Some(format!(
+            "{} matrices, such as `{first}`, are packed in a way that only F32 holds exactly; \
+             quantising them while loading takes less memory",
+            1 + unpacked.count()
+        ))
+    }
+
     /// A warning about experts that are widened, and so take more memory than their files.
     fn widening_warning(&self) -> Option<String> {
         let widened = |parameter: &&Parameter| {
             let stored = &parameter.stored;
-            !matches!(parameter.kind(), ParameterKind::Vector | ParameterKind::Heads)
+            !matches!(
+                parameter.kind(),
+                ParameterKind::Vector | ParameterKind::Heads | ParameterKind::Router
+            ) && parameter.column_order().is_none()
                 && (stored.is_widened() || parameter.format != stored.format)
         };
         let first = self.parameters.list.iter().find(widened)?;

@@ -18,6 +18,8 @@ pub struct Tensors {
     scales: Vec<(String, Entry)>,
     /// The file's names for those that are known, but that the model has no use for.
     pub skipped: Vec<String>,
+    /// Whether zero-centred norm weights have their 1 already, although they are from a checkpoint.
+    pub gains_are_whole: bool,
 }
 
 impl Tensors {
@@ -65,7 +67,8 @@ impl Tensors {
             if architecture.declaration(&own_name).is_some() {
                 self.insert(own_name, StoredTensor::whole(&entry)?)?;
             } else {
-                let missing = || Error::tensor(&entry.name, format!("needs `{weight}` in NVFP4"));
+                let missing =
+                    || Error::tensor(&entry.name, format!("needs `{weight}` in NVFP4 or F8_E4M3"));
                 self.by_name.get_mut(&weight).ok_or_else(missing)?.set_scales(&entry)?;
             }
         }
@@ -113,6 +116,16 @@ impl Tensors {
     pub fn skip(&mut self, is_unused: impl Fn(&str) -> bool) {
         let unused = self.by_name.extract_if(.., |name, _| is_unused(name));
         self.skipped.extend(unused.map(|(_, stored)| stored.name));
+    }
+
+    /// Removes the biases that are all zeros. AutoGPTQ writes one for every projection.
+    pub fn drop_zero_biases(&mut self) -> Result<()> {
+        let mut zeros = vec![];
+        for (name, stored) in self.iter().filter(|(name, _)| name.ends_with(".bias")) {
+            zeros.extend(stored.read()?.decode().iter().all(|&it| it == 0.0).then(|| name.clone()));
+        }
+        self.by_name.retain(|name, _| !zeros.contains(name));
+        Ok(())
     }
 
     /// Skips the layers after a decoder's last, which are for multi-token prediction.

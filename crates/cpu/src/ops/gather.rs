@@ -1,4 +1,4 @@
-//! The ops that move rows between row spaces.
+//! The ops that move rows between row spaces, and columns within rows.
 
 use quantmill_graph::{OutputRow, Rows, Value};
 
@@ -10,6 +10,16 @@ pub fn gather<I: Isa>(step: &Step<I>, input: Value, output: Value, out: &mut [f3
     step.for_rows(out, output.width, |row, out| {
         let token = step.batch.token_of(output.rows, row).expect("only tokens are gathered");
         out.copy_from_slice(&input[token * stride..][..output.width]);
+    });
+}
+
+pub fn permute<I: Isa>(step: &Step<I>, input: Value, order: &[f32], out: &mut [f32]) {
+    let (width, input) = (order.len(), step.read(input));
+    step.for_rows(out, width, |row, out| {
+        let row = row_of(input, width, row);
+        out.iter_mut()
+            .zip(order)
+            .for_each(|(out, &from)| *out = row[(from as usize).min(width - 1)]);
     });
 }
 

@@ -65,6 +65,7 @@ pub fn run<'a, I: Isa>(
         Op::Clamp { input, bounds: [lower, upper], .. } => {
             rows::clamp(step, *input, [step.floats(lower)?[0], step.floats(upper)?[0]], out);
         }
+        Op::Permute { input, order, .. } => gather::permute(step, *input, step.floats(order)?, out),
         Op::Affine(op) => rows::affine(step, op, out)?,
         Op::Gather { input, output } => gather::gather(step, *input, *output, out),
         Op::Scatter { base, patches, adds, .. } => {

@@ -286,6 +286,7 @@ impl Lowering<'_> {
                 self.lone_epilogue(Epilogue::Activate, [input, output], extent)
             }
             Op::Clamp { input, bounds, output } => self.clamp([*input, *output], bounds, extent),
+            Op::Permute { input, order, output } => self.permute([*input, *output], order, extent),
             Op::Affine(op) => self.affine(op, extent),
             Op::Attention(op) => self.attention(op),
             Op::DeltaNet(op) => self.delta_net(op),

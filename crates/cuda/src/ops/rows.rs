@@ -38,6 +38,16 @@ struct ElementwiseArgs {
     width: u64,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct PermuteArgs {
+    header: LaunchHeader,
+    input: Address,
+    order: Address,
+    output: Address,
+    width: u64,
+}
+
 /// Mirrors `Move` in kernels/move_rows.cu.
 #[derive(Clone, Copy)]
 pub enum Move {
@@ -66,6 +76,10 @@ pub fn move_rows(how: Move, rows: Rows, width: usize) -> Kernel {
 pub fn elementwise(clamps: bool, width: usize) -> Kernel {
     let kernel = Kernel::new::<ElementwiseArgs>("elementwise", 8).define("CLAMPS", clamps);
     kernel.define("VECTOR_WIDTH", vector_width(width))
+}
+
+pub fn permute() -> Kernel {
+    Kernel::new::<PermuteArgs>("permute", 8)
 }
 
 impl Lowering<'_> {
@@ -102,6 +116,25 @@ impl Lowering<'_> {
     ) -> Result<()> {
         let bounds = [self.tensor(lower)?, self.tensor(upper)?];
         self.elementwise([input, output], ElementwiseArgs { bounds, ..Zeroable::zeroed() }, extent)
+    }
+
+    pub(super) fn permute(
+        &mut self,
+        [input, output]: [Value; 2],
+        order: &Tensor,
+        extent: Extent,
+    ) -> Result<()> {
+        let (kernel, width) = (permute(), self.width(output));
+        let args = PermuteArgs {
+            header: extent.header,
+            input: self.value(input)?,
+            order: self.tensor(order)?,
+            output: self.value(output)?,
+            width: width as u64,
+        };
+        let blocks = (extent.rows * width).div_ceil(kernel.threads);
+        self.launch(kernel, [blocks, 1, 1], args).work("", 8 * extent.rows * width, 0);
+        Ok(())
     }
 
     pub(super) fn affine(&mut self, op: &Affine, extent: Extent) -> Result<()> {

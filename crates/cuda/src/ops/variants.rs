@@ -144,6 +144,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         rows::move_rows(Move::Scatter { patches: 0, adds: false }, Rows::Text, 64),
         rows::move_rows(Move::Pool, Rows::Tokens, 64),
         rows::elementwise(false, 64),
+        rows::permute(),
         sampling::process_logits(),
         sampling::top_log_probs(),
         sampling::log_prob(),

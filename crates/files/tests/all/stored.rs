@@ -45,7 +45,7 @@ fn a_scale_tensor_multiplies_its_nvfp4_weight_and_is_refused_beside_any_other() 
         };
     assert_eq!(values(&scaled(40, &ones).unwrap()), [[3; 64], [5; 64]].concat());
     let error = scaled(0, &floats(0..128)).unwrap_err();
-    assert_eq!(error.to_string(), "tensor `a.scale` needs `a.weight` in NVFP4");
+    assert_eq!(error.to_string(), "tensor `a.scale` needs `a.weight` in NVFP4 or F8_E4M3");
 }
 
 #[test]

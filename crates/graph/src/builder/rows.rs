@@ -32,6 +32,13 @@ impl Builder {
         self.push(Op::Clamp { input, bounds: bounds.map(Tensor::clone), output }, output)
     }
 
+    /// Reorders the columns. `order` has the source of each.
+    pub fn permute(&mut self, input: Value, order: &Tensor) -> Result<Value> {
+        check_vector("permute", "the order", Some(order), self.shape("permute", input)?.1)?;
+        let output = self.output_like_both("permute", input, input)?;
+        self.push(Op::Permute { input, order: order.clone(), output }, output)
+    }
+
     /// `scale * input + bias`, with a scale and a bias for each column.
     pub fn affine(&mut self, input: Value, scale: &Tensor, bias: Option<&Tensor>) -> Result<Value> {
         self.push_affine(input, scale, bias, None)

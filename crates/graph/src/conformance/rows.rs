@@ -26,6 +26,7 @@ pub fn cases(table: &mut CaseList) {
         let body = move |harness: &mut Harness| gate_columns(harness, width, offset);
         table.fast(&format!("rows/gate-columns/{width}-from-{offset}"), Rounding::None, body);
     }
+    table.fast("rows/permute", Rounding::None, permute);
     table.fast("rows/select", Rounding::None, select);
     table.fast("rows/feedback", Rounding::None, feedback);
 }
@@ -81,6 +82,16 @@ fn gate_columns(harness: &mut Harness, width: usize, offset: usize) -> Result<()
         let [gate, up] = [width, 3 * width].map(|width| harness.floats(rows * width, 2.0));
         harness.step(&mut compiled, &Batch::of_rows(rows), &[&gate, &up])
     })
+}
+
+fn permute(harness: &mut Harness) -> Result<()> {
+    let (width, mut builder) = (1100, harness.builder());
+    let mut order = Vec::from_iter((0..width).map(|column| (column * 37 % width) as f32));
+    (order[3], order[4]) = (-1.0, 1e9);
+    let input = builder.input(width)?;
+    let output = builder.permute(input, &harness.device.upload(&order)?)?;
+    builder.output(output)?;
+    harness.map_rows(builder, &[1, 19], 1.0)
 }
 
 fn select(harness: &mut Harness) -> Result<()> {

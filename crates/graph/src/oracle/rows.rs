@@ -37,6 +37,14 @@ pub fn clamp(data: &[f64], [lower, upper]: &[Tensor; 2]) -> Result<Vec<f64>> {
     Ok(data.iter().map(|&x| if x.is_nan() { x } else { x.max(lower).min(upper) }).collect())
 }
 
+pub fn permute(data: &[f64], order: &Tensor) -> Result<Vec<f64>> {
+    let order = TensorData::copy_of(order)?;
+    let permuted = |row: &[f64]| {
+        Vec::from_iter(order.iter().map(|&from| row[(from as usize).min(row.len() - 1)]))
+    };
+    Ok(data.chunks(order.len()).flat_map(permuted).collect())
+}
+
 pub fn gather(evaluator: &Evaluator, input: Value, output: Value) -> Vec<f64> {
     let (stride, output) = (evaluator.program[input].width, &evaluator.program[output]);
     let row = |token: usize| &evaluator.data(input)[token * stride..][..output.width];

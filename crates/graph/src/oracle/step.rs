@@ -160,6 +160,7 @@ impl<'a> Evaluator<'a> {
                 Self::gated(*activation, self.data(*input), &vec![1.0; self.data(*input).len()])
             }
             Op::Clamp { input, bounds, .. } => rows::clamp(self.data(*input), bounds)?,
+            Op::Permute { input, order, .. } => rows::permute(self.data(*input), order)?,
             Op::Affine(op) => rows::affine(self, op)?,
             Op::Gather { input, output } => rows::gather(self, *input, *output),
             Op::Scatter { base, patches, adds, .. } => rows::scatter(self, *base, *patches, *adds),

@@ -37,8 +37,8 @@ impl<'a> LoraPool<'a> {
         size_of::<f32>() * self.adapters.len() * (down + up)
     }
 
-    /// Uploads it, one adapter at a time.
-    pub fn load(&self, device: &dyn Device) -> Result<Lora> {
+    /// Uploads it, one adapter at a time. `column_order` is that of its weight.
+    pub fn load(&self, device: &dyn Device, column_order: Option<&[u32]>) -> Result<Lora> {
         let lengths = self.slot_lengths();
         let [down, up] =
             lengths.map(|len| device.alloc(TensorSpec::floats(self.adapters.len() * len)));
@@ -47,6 +47,10 @@ impl<'a> LoraPool<'a> {
             let [mut down, mut up] = lengths.map(|len| vec![0.0; len]);
             for delta in adapter.deltas.get(self.weight).into_iter().flatten() {
                 delta.write(self.rank, &mut down, &mut up)?;
+            }
+            if let Some(order) = column_order {
+                let vectors = down.chunks(order.len());
+                down = vectors.flat_map(|it| order.iter().map(|&from| it[from as usize])).collect();
             }
             for (tensor, slot) in [(&pool.down, down), (&pool.up, up)] {
                 let bytes: &[u8] = bytemuck::cast_slice(&slot);

@@ -21,7 +21,7 @@ impl Component {
     /// `stem` is what a folder calls its weights, and `part` what a CMF file calls this part.
     pub fn open(path: &Path, stem: &str, part: &str) -> Result<Self> {
         let entries = if ModelFiles::is_checkpoint(path) {
-            pair_with_scales(safetensors_entries(path, stem)?)?
+            pair_with_scales(safetensors_entries(path, stem)?, None)?
         } else if Cmf::is_named(path) {
             Cmf::open(path)?.entries().into()
         } else {

@@ -178,9 +178,9 @@ fn open_text_encoder(
         true => TextEncoder::of_component(&component, facts)?,
         false => TextEncoder::of_model(&ModelFiles::open(&path)?, facts)?,
     };
-    let has_fp8 = component.entries.iter().any(|entry| entry.dtype.is_fp8());
-    let for_fp8 = (has_fp8 && source.precision == Precision::Fast).then_some(Format::Q8_0.into());
-    encoder.blueprint.set_formats(source.recipe.or(for_fp8));
+    let has_e5m2 = component.entries.iter().any(|entry| entry.dtype.is_e5m2());
+    let for_e5m2 = (has_e5m2 && source.precision == Precision::Fast).then_some(Format::Q8_0.into());
+    encoder.blueprint.set_formats(source.recipe.or(for_e5m2));
     let beside = if is_checkpoint { Checkpoint::folder_of(&path).into() } else { path };
     Ok((encoder, subfolder(given, "tokenizer").unwrap_or(beside)))
 }

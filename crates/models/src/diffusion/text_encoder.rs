@@ -56,10 +56,7 @@ impl TextEncoder {
 
         let mut config = config_of(&entries)?;
         for (key, value) in component.config.as_object().into_iter().flatten() {
-            // Quantised weights are told by their tensors, and have been recoded.
-            if key != "quantization_config" {
-                config[key] = value.clone();
-            }
+            config[key] = value.clone();
         }
         Self::new(ModelSource::of_checkpoint(&config, entries)?, facts)
     }

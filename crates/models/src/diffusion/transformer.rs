@@ -28,7 +28,7 @@ pub struct Transformer {
 #[derive(Clone, Debug)]
 struct FileTensor {
     stored: StoredTensor,
-    is_fp8: bool,
+    is_e5m2: bool,
     parts: Vec<(Part, Format)>,
 }
 
@@ -68,9 +68,9 @@ impl Transformer {
             if !parts.iter().all(|part| seen.insert(part.declaration.name.clone())) {
                 return Err(quantmill_files::Error::tensor(&entry.name, "is stored twice").into());
             }
-            let is_fp8 = entry.dtype.is_fp8();
+            let is_e5m2 = entry.dtype.is_e5m2();
             let parts = parts.into_iter().map(|part| (part, stored.format)).collect();
-            tensors.push(FileTensor { stored, is_fp8, parts });
+            tensors.push(FileTensor { stored, is_e5m2, parts });
         }
         match traced.declarations.iter().find(|it| !seen.contains(&it.name)) {
             Some(missing) => Err(Error::MissingTensor(missing.name.clone())),
@@ -89,13 +89,14 @@ impl Transformer {
     }
 
     /// Applies a recipe to the matrices of attention and the MLPs. The embedders and the modulation
-    /// are small, and the most sensitive. No kernel reads FP8, so without a recipe those files get
+    /// are small, and the most sensitive. No kernel reads E5M2, so without a recipe those files get
     /// Q8_0, which has their size, unless the precision is exact.
     pub(super) fn set_formats(&mut self, recipe: Option<Recipe>, precision: Precision) {
         let depth = self.traced.sizes.depths[1];
-        for FileTensor { stored, is_fp8, parts } in &mut self.tensors {
-            let for_fp8 = (*is_fp8 && precision == Precision::Fast).then_some(Format::Q8_0.into());
-            let Some(recipe) = recipe.or(for_fp8) else { continue };
+        for FileTensor { stored, is_e5m2, parts } in &mut self.tensors {
+            let for_e5m2 =
+                (*is_e5m2 && precision == Precision::Fast).then_some(Format::Q8_0.into());
+            let Some(recipe) = recipe.or(for_e5m2) else { continue };
             for (Part { declaration, .. }, format) in parts {
                 let path = Vec::from_iter(declaration.name.split('.'));
                 if let [_, layer, .., module, _] = path[..]

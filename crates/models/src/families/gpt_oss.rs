@@ -73,9 +73,6 @@ fn complete_keys(keys: &mut Keys) -> Result<()> {
     keys.insist("swiglu_limit", Activation::LIMIT)?;
     // This is `Activation::ALPHA` before it is rounded to f32.
     keys.insist("swiglu_alpha", 1.702)?;
-    if keys.config_or("quantization_config", json!({}))?["quant_method"] == "mxfp4" {
-        keys.ignore_in_config("quantization_config");
-    }
     let yarn = json!({
         "rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": false,
     });

@@ -72,7 +72,7 @@ impl Keys {
         values.extend(
             config["text_config"].as_object().or(config.as_object()).cloned().unwrap_or_default(),
         );
-        for name in ["model_type", "quantization_config", "tie_word_embeddings", "vision_config"] {
+        for name in ["model_type", "tie_word_embeddings", "vision_config"] {
             values.extend(config.get(name).map(|value| (name.into(), value.clone())));
         }
         Self::new(FileKind::Checkpoint, "", values)

@@ -163,12 +163,6 @@ pub fn checked_heads(heads: Heads, value_dim: usize) -> Result<Heads> {
 fn refuse_what_no_family_does(keys: &mut Keys) -> Result<()> {
     match keys.kind() {
         FileKind::Checkpoint => {
-            if let Some(quantisation) = keys.named::<serde_json::Value>("quantization_config")? {
-                return Err(Error::unsupported(
-                    "quantization_config",
-                    &quantisation["quant_method"],
-                ));
-            }
             keys.insist("hidden_act", "silu")
                 .or_else(|error| keys.insist("hidden_act", "swish").map_err(|_| error))?;
             keys.insist("rope_interleaved", false)?;

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use quantmill_models::{architectures, decoder_type, is_supported};
 
 /// Writers put the architecture first, ahead of a vocabulary of many megabytes.
@@ -15,6 +15,9 @@ const GGUF_KEY: &[u8] = b"\x14\0\0\0\0\0\0\0general.architecture\x08\0\0\0";
 
 pub fn check_config(path: &Path, model: &str) -> Result<()> {
     let config: serde_json::Value = quantmill_files::read_json(path)?;
+    if let Err(error) = quantmill_files::check_quantisation(&config) {
+        bail!("{model} was not downloaded: {error}");
+    }
     let known = architectures().map(|(model_type, _)| model_type).collect();
     config["model_type"]
         .as_str()
@@ -47,6 +50,15 @@ mod tests {
     use std::fs;
 
     use super::*;
+
+    #[test]
+    fn an_unknown_quantisation_is_refused_by_name() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let config = r#"{"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}"#;
+        fs::write(&file, config).unwrap();
+        let error = check_config(file.path(), "a/b").unwrap_err().to_string();
+        assert!(error.contains("a/b was not downloaded") && error.contains("hqq"), "{error}");
+    }
 
     #[test]
     fn every_fixture_of_a_family_passes_with_its_wrapper_or_as_gguf() {

@@ -15,6 +15,7 @@ mod pictures;
 mod placement;
 mod promises;
 mod published;
+mod quantised;
 mod refusals;
 mod resumption;
 mod settings;

@@ -67,7 +67,6 @@ fn a_checkpoint_is_refused_by_the_name_of_what_is_unknown_or_wrong() {
         ("llama", json!({ "model_type": "gemma2" }), "architecture `gemma2`"),
         ("llama", json!({ "hidden_act": "gelu" }), "`hidden_act` to \"gelu\""),
         ("llama", json!({ "partial_rotary_factor": 0.5 }), "`partial_rotary_factor`"),
-        ("llama", json!({ "quantization_config": { "quant_method": "awq" } }), "awq"),
         ("llama", rope(json!({ "rope_type": "dynamic", "factor": 2 })), "`rope_type` to dynamic"),
         ("llama", rope(json!({ "rope_type": "longrope", "long_factor": [1] })), "longrope"),
         ("llama", rope(json!({ "rope_type": "linear", "factor": 0 })), "RoPE parameters"),
@@ -143,7 +142,7 @@ fn what_does_not_fit_is_refused_with_the_figures() {
         Model::load_with(&open("cpu"), fixture("llama"), &options)
     };
     assert_refused(load(257, None), ErrorKind::TooLarge, "257 tokens is more than the 256");
-    let figures = "(weights 53 KiB, cache 72 KiB, scratch 352 KiB), but cpu has 100 KiB";
+    let figures = "(weights 53 KiB, cache 72 KiB, scratch 353 KiB), but cpu has 100 KiB";
     assert_refused(load(256, Some(100 << 10)), ErrorKind::OutOfMemory, figures);
     let model = load(10, None).unwrap();
     let completion = model.complete("eleven long", &GenerateOptions::default());

@@ -4,6 +4,7 @@
 //   APPLY_SOFTCAP: SOFTCAP * tanh(first / SOFTCAP)
 //   ACTIVATE:      activation(first)
 //   CLAMP:         first, limited to `lower` and `upper`
+//   PERMUTE:       the column of `first` that `order` names
 //   AFFINE:        column_scales * first + bias
 //   GATHER:        `first` from the start of each row's token on
 //   SCATTER:       `patches` for the tokens that are patches, and `first` for the others
@@ -22,6 +23,8 @@
 #elif CLAMP
 @group(0) @binding(auto) var<storage> lower: array<f32>;
 @group(0) @binding(auto) var<storage> upper: array<f32>;
+#elif PERMUTE
+@group(0) @binding(auto) var<storage> order: array<f32>;
 #elif AFFINE
 @group(0) @binding(auto) var<storage> column_scales: array<f32>;
 #elif SCATTER
@@ -52,6 +55,8 @@ fn run(group: u32) {
     // `clamp` would hide a NaN, which must reach the result.
     var result = select(first[at], lower[0], first[at] < lower[0]);
     result = select(result, upper[0], result > upper[0]);
+#elif PERMUTE
+    var result = first[row * COLUMNS + min(u32(max(order[column], 0.0)), COLUMNS - 1u)];
 #elif AFFINE
     var result = column_scales[column] * first[at];
 #elif GATHER

@@ -142,6 +142,7 @@ fn check_bindings(program: &Program, op: &Op, limits: Limits, limit: usize) -> R
             | Op::Gate { .. }
             | Op::Activate { .. }
             | Op::Clamp { .. }
+            | Op::Permute { .. }
             | Op::Affine(_)
             | Op::Add { .. }
             | Op::Softcap { .. }

@@ -118,6 +118,7 @@ impl Lowering<'_> {
             Op::Linear(op) => self.linear(op, None),
             Op::Activate { input, output, .. } => self.ungated(*input, *output),
             Op::Clamp { input, bounds, output } => self.clamp(*input, bounds, *output),
+            Op::Permute { input, order, output } => self.permute(*input, order, *output),
             Op::Affine(op) => self.affine(op),
             Op::Gate { gate, up, up_offset, output, .. } => {
                 self.gate(*gate, *up, *up_offset, *output)

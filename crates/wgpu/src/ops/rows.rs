@@ -138,6 +138,11 @@ impl Lowering<'_> {
         self.push(launch)
     }
 
+    pub(super) fn permute(&mut self, input: Value, order: &Tensor, output: Value) -> Result<()> {
+        let launch = self.elementwise("PERMUTE", &self.value(input)?, output, None)?;
+        self.push(launch.bind("order", &self.device.buffer_of(order)?))
+    }
+
     pub(super) fn affine(&mut self, op: &Affine) -> Result<()> {
         let residual = op.base.map(|base| Residual { base, scale: 1.0 });
         let launch = (self.elementwise("AFFINE", &self.value(op.input)?, op.output, residual)?)

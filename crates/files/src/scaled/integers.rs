@@ -1,0 +1,226 @@
+//! Repacks integer codes with a scale for each group, whichever library packed them.
+
+use std::borrow::Cow;
+
+use half::f16;
+use quantmill_quant::{Encoding, Format, Packed, Scales, Shape, Shift};
+use rayon::prelude::*;
+
+use crate::rearrange::Rearrangement;
+use crate::{Dtype, Entry, Result};
+
+/// One weight's scales, and how its codes lie. Codes fill a word from its lowest bits up.
+#[derive(Debug)]
+pub struct Integers {
+    pub(super) packing: Packing,
+    pub(super) bits: usize,
+    /// Groups in a row.
+    pub(super) groups: usize,
+    pub(super) scales: Entry,
+    pub(super) levels: Levels,
+    /// With act-order, the columns of each group in turn.
+    pub order: Option<Vec<u32>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Packing {
+    /// Row after row. Scales are `[row][group]`, and words of zero points `[rows][group]`.
+    Rows,
+    /// Words of codes are `[columns][row]`, scales `[group][row]`, and zero points `[group][rows]`.
+    Gptq,
+    /// Like GPTQ, but words of codes are `[column][rows]`. A word has rows 0, 2, 4, 6, 1, 3, 5, 7.
+    Awq,
+}
+
+/// What a code stands for.
+#[derive(Debug)]
+pub(super) enum Levels {
+    /// `(code - 2^(bits - 1)) * scale`
+    Symmetric,
+    /// `(code - zero - excess) * scale`
+    ZeroPoints { zeros: Entry, excess: u8 },
+    /// `code * scale + offset`
+    Offsets(Entry),
+}
+
+impl Levels {
+    /// Symmetric checkpoints may store their zero points too.
+    pub fn of_zeros(zeros: Entry, bits: usize, excess: u8) -> Self {
+        let middle = ((1 << (bits - 1)) - usize::from(excess)) * (0xff / ((1 << bits) - 1));
+        let is_symmetric = zeros.bytes().iter().all(|&byte| usize::from(byte) == middle);
+        zeros.mapped.release();
+        if is_symmetric { Self::Symmetric } else { Self::ZeroPoints { zeros, excess } }
+    }
+
+    pub fn entry(&self) -> Option<&Entry> {
+        match self {
+            Self::Symmetric => None,
+            Self::ZeroPoints { zeros: entry, .. } | Self::Offsets(entry) => Some(entry),
+        }
+    }
+}
+
+/// Field `index` of a run of fields of `bits` bits.
+fn field(bytes: &[u8], bits: usize, index: usize) -> u8 {
+    let (first, last) = (index * bits, index * bits + bits - 1);
+    (u16::from_le_bytes([bytes[first / 8], bytes[last / 8]]) >> (first % 8) & ((1 << bits) - 1))
+        as u8
+}
+
+/// Where AWQ puts a row among the nibbles of its word.
+fn awq_nibble(row: usize) -> usize {
+    row % 8 / 2 + row % 2 * 4
+}
+
+impl Integers {
+    /// The format that holds it exactly once its columns are in [`Integers::order`], if any does.
+    pub fn format(&self, columns: usize) -> Option<Format> {
+        let is_half =
+            |entry: &Entry| matches!(entry.dtype, Dtype::Known(Format::F16 | Format::BF16));
+        let (shift, has_halves) = match &self.levels {
+            Levels::Symmetric if self.bits == 4 => (Shift::None, true),
+            // A power of two times the scale is an exact offset.
+            Levels::Symmetric => (Shift::Offset, true),
+            Levels::ZeroPoints { .. } => (Shift::Zero, true),
+            Levels::Offsets(offsets) => (Shift::Offset, is_half(offsets)),
+        };
+        let group = [64, 32].into_iter().find(|&it| (columns / self.groups).is_multiple_of(it))?;
+        let suits = |format: &Format| {
+            matches!(format.layout().encoding, Encoding::Quantised(codes, scales)
+                if usize::from(codes.bits()) == self.bits && scales == Scales::Grouped { group, shift })
+        };
+        Format::ALL.iter().copied().find(suits).filter(|_| has_halves && is_half(&self.scales))
+    }
+
+    /// The weight in [`Integers::format`] with its columns in that order, or else in F32 with its
+    /// columns in their own.
+    pub fn read(
+        &self,
+        name: &str,
+        format: Format,
+        shape: Shape,
+        codes: &[u8],
+    ) -> Result<Packed<'static>> {
+        let (rows, columns) = (shape.stack * shape.rows, shape.columns);
+        let transposed = |rows, columns| {
+            Rearrangement::Transpose { element_bytes: 4, rows, columns }.apply(codes).into()
+        };
+        let words: Cow<[u8]> = match self.packing {
+            Packing::Rows => codes.into(),
+            Packing::Gptq => transposed(columns * self.bits / 32, rows),
+            Packing::Awq => transposed(columns, rows / 8),
+        };
+        let scales = self.scales.decode_scales()?;
+        let offsets = match &self.levels {
+            Levels::Offsets(offsets) => offsets.decode_scales()?,
+            _ => vec![],
+        };
+        let mut bytes = vec![0; format.bytes_of(name, shape)?];
+        let row_bytes = bytes.len() / rows;
+        let repack = |(row, out): (usize, &mut [u8])| {
+            let groups = (0..self.groups).map(|group| self.group(&scales, &offsets, row, group));
+            let (groups, codes) = (Vec::from_iter(groups), self.row(&words, columns, row));
+            match format.layout().encoding {
+                Encoding::Quantised(_, Scales::Grouped { group, shift }) => {
+                    write_blocks(&groups, &codes, group * self.bits / 8, shift, out)
+                }
+                _ => self.write_floats(&groups, &codes, out),
+            }
+        };
+        let row_scales = bytes.par_chunks_mut(row_bytes).enumerate().map(repack).collect();
+        let packed = Packed::new(name, format, shape, bytes)?;
+        Ok(if format.has_row_scales() { packed.scaled(row_scales)? } else { packed })
+    }
+
+    fn group(&self, scales: &[f32], offsets: &[f32], row: usize, group: usize) -> Group {
+        let (rows, per_word) = (scales.len() / self.groups, 32 / self.bits);
+        let at = if self.packing == Packing::Rows {
+            row * self.groups + group
+        } else {
+            group * rows + row
+        };
+        let zero = match &self.levels {
+            Levels::Symmetric => (1 << (self.bits - 1)) as f32,
+            Levels::Offsets(_) => {
+                return Group { scale: scales[at], zero: 0.0, offset: offsets[at] };
+            }
+            Levels::ZeroPoints { zeros, excess } => {
+                let index = match self.packing {
+                    Packing::Rows => {
+                        (row / per_word * self.groups + group) * per_word + row % per_word
+                    }
+                    Packing::Gptq => at,
+                    Packing::Awq => at - row % 8 + awq_nibble(row),
+                };
+                f32::from(field(zeros.bytes(), self.bits, index)) + f32::from(*excess)
+            }
+        };
+        Group { scale: scales[at], zero, offset: -zero * scales[at] }
+    }
+
+    /// One row's codes, group after group.
+    fn row<'a>(&self, words: &'a [u8], columns: usize, row: usize) -> Cow<'a, [u8]> {
+        let (bits, length) = (self.bits, columns * self.bits / 8);
+        let own: Cow<[u8]> = match self.packing {
+            Packing::Awq => {
+                let pairs = words[row / 8 * 4 * columns..][..4 * columns].as_chunks::<8>().0;
+                let nibbles =
+                    |&pair| u64::from_le_bytes(pair) >> (4 * awq_nibble(row)) & 0xf_0000_000f;
+                pairs.iter().map(nibbles).map(|it| (it | it >> 28) as u8).collect()
+            }
+            _ => words[row * length..][..length].into(),
+        };
+        let Some(order) = &self.order else { return own };
+        let gather =
+            |byte: u32, &column: &u32| byte << bits | u32::from(field(&own, bits, column as usize));
+        order.chunks(8 / bits).map(|columns| columns.iter().rev().fold(0, gather) as u8).collect()
+    }
+
+    /// Returns the row's scale, as [`write_blocks`] does.
+    fn write_floats(&self, groups: &[Group], codes: &[u8], out: &mut [u8]) -> f32 {
+        let out = out.as_chunks_mut().0;
+        let size = out.len() / groups.len();
+        for at in 0..out.len() {
+            let Group { scale, offset, .. } = groups[at / size];
+            let column = self.order.as_ref().map_or(at, |order| order[at] as usize);
+            out[column] = (f32::from(field(codes, self.bits, at)) * scale + offset).to_le_bytes();
+        }
+        1.0
+    }
+}
+
+/// A weight is `code * scale + offset`. With a zero point, the offset is `-zero * scale`.
+#[derive(Clone, Copy)]
+struct Group {
+    scale: f32,
+    zero: f32,
+    offset: f32,
+}
+
+/// Writes a row's blocks, each with `code_bytes` of its codes. Returns the row's scale: the power of
+/// two that brings its largest field to the top of f16's range. A BF16 field is then exact down to
+/// 2^-31 of that one.
+fn write_blocks(
+    groups: &[Group],
+    codes: &[u8],
+    code_bytes: usize,
+    shift: Shift,
+    out: &mut [u8],
+) -> f32 {
+    let size =
+        |it: &Group| it.scale.abs().max(if shift == Shift::Offset { it.offset.abs() } else { 0.0 });
+    let largest = groups.iter().map(size).fold(1e-20, f32::max);
+    let row_scale = f32::from_bits(largest.to_bits() & 0x7f80_0000) / 32768.0;
+    let (count, half) = (codes.len() / code_bytes, |value: f32| f16::from_f32(value).to_le_bytes());
+    let blocks = out.chunks_mut(out.len() / count).zip(codes.chunks(code_bytes));
+    for (index, (block, codes)) in blocks.enumerate() {
+        let Group { scale, zero, offset } = groups[index * groups.len() / count];
+        let second = if shift == Shift::Zero { -zero } else { offset / row_scale };
+        let (fields, own_codes) = block.split_at_mut(block.len() - code_bytes);
+        fields.copy_from_slice(
+            &[half(scale / row_scale), half(second)].as_flattened()[..fields.len()],
+        );
+        own_codes.copy_from_slice(codes);
+    }
+    row_scale
+}
