@@ -31,7 +31,7 @@ pub struct Weight {
     resident_bytes: usize,
     storage: Storage,
     fp8_activations: bool,
-    column_order: Option<Tensor>,
+    column_order: Option<Arc<Tensor>>,
 }
 
 impl Weight {
@@ -58,11 +58,11 @@ impl Weight {
     /// Says that its columns are those of another matrix in this order, as [`crate::Op::Permute`]
     /// has it. [`crate::Program::bind`] then reorders the input of each linear op that it is bound to.
     pub fn with_column_order(self, order: Tensor) -> Self {
-        Self { column_order: Some(order), ..self }
+        Self { column_order: Some(order.into()), ..self }
     }
 
     pub(crate) fn column_order(&self) -> Option<&Tensor> {
-        self.column_order.as_ref()
+        self.column_order.as_deref()
     }
 
     /// A placeholder.
