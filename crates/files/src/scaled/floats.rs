@@ -40,6 +40,9 @@ pub(super) fn pair_fp8(
     let scales = names.iter().find_map(|name| companions.0.remove(name));
     let block = match &scales {
         Some(scales) => block_of(shape, &scales.dims, method.block),
+        None if method.is_stated => {
+            return Err(Error::tensor(name, format!("needs `{}` or `{}`", names[0], names[1])));
+        }
         None => Some([shape.rows, shape.columns]),
     };
     let block = block.filter(|_| entry.holds(&entry.dims, 1)).ok_or_else(|| entry.misfit("FP8"))?;

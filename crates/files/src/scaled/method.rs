@@ -19,6 +19,8 @@ const MODELOPT_ALGORITHMS: [&str; 6] =
 
 /// The settings that tensors do not show.
 pub struct Method<'a> {
+    /// Whether config.json names a method. FP8 is otherwise allowed to have no scales.
+    pub is_stated: bool,
     /// Whether `qweight` is packed along its outputs, as AWQ does and GPTQ does not.
     pub is_awq: bool,
     /// What must be added to each of `qzeros`.
@@ -71,6 +73,7 @@ impl<'a> Method<'a> {
             input["type"] == "float" && input["num_bits"] == 8
         };
         Ok(Self {
+            is_stated: !name.is_empty(),
             is_awq: name == "awq",
             zero_excess: (name == "gptq" && settings["checkpoint_format"] != "gptq_v2").into(),
             block: blocks.find_map(|it| Some([size(&it[0])?, size(&it[1])?])).unwrap_or([128; 2]),

@@ -38,7 +38,7 @@ fn each_kind_of_bad_file_has_its_own_error() {
         (listing("F32", "[3]", "[0,8]"), &["`a`", "8 bytes do not hold [3] of F32"]),
         (listing("F32", "[2]", "[8,0]"), &["`a`", "ends before it starts"]),
         (listing("F32", "[4294967296,4294967296]", "[0,0]"), &["`a`", "too large"]),
-        (listing("F8_E4M3", "[8]", "[0,8]"), &["`a`", "F8_E4M3"]),
+        (listing("F8_E8M0", "[8]", "[0,8]"), &["`a`", "F8_E8M0"]),
     ];
     let folder = checkpoint();
     for (bytes, words) in cases {

@@ -164,7 +164,7 @@ fn other_methods_and_incomplete_weights_are_refused_by_name() {
     for (model, edit, words) in [
         ("awq", [".qzeros", ".qzeroz"], ".qzeros`"),
         ("modelopt", ["weight_scale_2", "weight_scale_3"], ".weight_scale_2`"),
-        ("fp8-block", ["weight_scale_inv", "weight_scale_inx"], "weight_scale_inx"),
+        ("fp8-block", ["weight_scale_inv", "weight_scale_inx"], ".weight_scale_inv`"),
         ("mlx", [".biases", ".biasez"], ".biases`"),
     ] {
         let error = refusal(model, None, edit);

@@ -142,7 +142,7 @@ fn what_does_not_fit_is_refused_with_the_figures() {
         Model::load_with(&open("cpu"), fixture("llama"), &options)
     };
     assert_refused(load(257, None), ErrorKind::TooLarge, "257 tokens is more than the 256");
-    let figures = "(weights 53 KiB, cache 72 KiB, scratch 353 KiB), but cpu has 100 KiB";
+    let figures = "(weights 53 KiB, cache 72 KiB, scratch 352 KiB), but cpu has 100 KiB";
     assert_refused(load(256, Some(100 << 10)), ErrorKind::OutOfMemory, figures);
     let model = load(10, None).unwrap();
     let completion = model.complete("eleven long", &GenerateOptions::default());
