@@ -182,12 +182,13 @@ impl Tiling {
     }
 
     /// The skinny kernel with whole bands, if some number of warps makes those just fill the SMs. Its
-    /// blocks, unlike those of `wgmma`, need not be whole warpgroups.
+    /// blocks, unlike those of `wgmma`, need not be whole warpgroups. With more than half of its most
+    /// tokens, `wgmma` is faster all the same.
     fn in_one_wave(self, hardware: Hardware, gemm: &Gemm) -> Option<Self> {
         let sms = hardware.multiprocessors;
         let fills = |it: &Self| (sms * 15 / 16..=sms).contains(&it.blocks(gemm).iter().sum());
         let shapes = (6..=8).map(|warps| Self { warps, ..self });
-        let mut shapes = shapes.filter(|_| self.tokens <= MAX_SKINNY_TOKENS);
+        let mut shapes = shapes.filter(|_| self.tokens <= MAX_SKINNY_TOKENS / 2);
         shapes.find(fills)?.skinny(gemm, hardware.shared_bytes)
     }
 
