@@ -13,7 +13,8 @@
 //
 // With FIXED_POINT it uses packed dot products: see fixed_point.wgsl. Each workgroup first rounds
 // the whole input for itself. That takes too much time and workgroup memory for many tokens or long
-// rows, so their input is STAGED: see matvec_staging.wgsl.
+// rows, so their input is STAGED: see matvec_staging.wgsl. Without FIXED_POINT, a workgroup that has
+// the room HOLDS_FLOATS: it keeps a copy of its input, times the norm weight.
 //
 // A token tile is up to TOKENS tokens, or one assignment of a token to an expert. With COMBINES
 // (the experts' down projection) it is one token, whose experts' rows are concatenated along K in
@@ -115,6 +116,8 @@ fn packed_dot(codes: vec4<u32>, inputs: vec4<u32>, start: i32) -> i32 {
 #end
     return sum;
 }
+#elif HOLDS_FLOATS
+var<workgroup> input_quads: array<vec4<f32>, TOKENS * ALL_CHUNKS * 8u>;
 #end
 #if STAGED
 #include matvec_staging
@@ -134,6 +137,9 @@ fn prepare$(tile: u32, token: u32) -> f32 {
         let values = activations(tile, token, 4u * half + q);
         squares += dot(values, values);
         quads[q] = with_norm_weight(values, 4u * half + q);
+#if HOLDS_FLOATS
+        input_quads[token * 8u * ALL_CHUNKS + 4u * half + q] = quads[q];
+#end
 #end
         put_squares(half, squares);
 #unroll m INPUTS
@@ -197,13 +203,28 @@ fn accumulate$(chunks: array<Chunk$, STREAMS>, row: u32, tile: u32, index: u32) 
 #end
 #else
 #unroll s STREAMS
+#if FP8
+    // A chunk has one scale, so it can multiply the sum in place of each value.
+    let value_scales = vec4(1.0);
+    let sum_scale = scales[s].x;
+#else
+    let value_scales = scales[s];
+    let sum_scale = 1.0;
+#end
 #unroll t TOKENS
     var sum = 0.0;
 #unroll q 8
+#if HOLDS_FLOATS
+    let inputs = input_quads[(t * ALL_CHUNKS + index) * 8u + q];
+#else
     let inputs = with_norm_weight(activations(tile, t, 8u * index + q), 8u * index + q);
-    sum += dot(values$(chunks[s], scales[s], q), inputs);
 #end
-    sums[t * STREAMS + s] += sum;
+    let values = values$(chunks[s], value_scales, q);
+#unroll c 4
+    sum = fma(values[c], inputs[c], sum);
+#end
+#end
+    sums[t * STREAMS + s] = fma(sum, sum_scale, sums[t * STREAMS + s]);
 #end
 #end
 #end

@@ -40,6 +40,8 @@ const CHUNK_BYTES: usize = CODE_BYTES + SUMMARY_BYTES;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Feed {
     Floats,
+    /// Gives the same bits as `Floats`.
+    HeldFloats,
     FixedPoint,
     Staged,
 }
@@ -111,24 +113,32 @@ impl Lowering<'_> {
             Feed::Staged
         } else if weights.iter().all(|entry| self.takes_fixed_point(entry)) && fits(1) {
             Feed::FixedPoint
+        } else if self.fits(
+            product,
+            Feed::HeldFloats,
+            self.tile_tokens_of(product, Feed::Floats),
+            1,
+        ) {
+            Feed::HeldFloats
         } else {
             Feed::Floats
         }
     }
 
-    /// Whether workgroup memory holds a norm's squares, and for each token its sums and its rounded
+    /// Whether workgroup memory holds a norm's squares, and for each token its sums and its
     /// input. Of a staged input it must hold one chunk for each slice.
     fn fits(&self, product: &Product, feed: Feed, tokens: usize, own_rows: usize) -> bool {
         let Product { gemm, weights, chunks, inputs } = *product;
         let band = self.band(product, feed, tokens);
         // The feed decides how experts are rounded, so it must not depend on their band.
         let threads = if gemm.routed.is_some() { self.max_threads() } else { band.threads() };
-        let held_chunks = match feed {
+        let input_bytes = match feed {
             Feed::Floats => 0,
-            Feed::FixedPoint => inputs * chunks,
-            Feed::Staged => band.slices,
+            Feed::HeldFloats => 4 * CHUNK_COLUMNS * chunks,
+            Feed::FixedPoint => CHUNK_BYTES * inputs * chunks,
+            Feed::Staged => CHUNK_BYTES * band.slices,
         };
-        let token_bytes = 4 * own_rows * gemm.matrices() * threads + CHUNK_BYTES * held_chunks;
+        let token_bytes = 4 * own_rows * gemm.matrices() * threads + input_bytes;
         let is_normed = gemm.norm.is_some() && feed != Feed::Staged;
         let square_bytes = if is_normed { 4 * (2 * chunks + SQUARE_LANES) } else { 0 };
         square_bytes + tokens * token_bytes <= self.room_beside(weights)
@@ -217,16 +227,18 @@ impl Lowering<'_> {
         let in_flight = own_chunks.div_ceil(own_chunks.div_ceil(most_in_flight.max(1)));
 
         let norm = gemm.norm.filter(|_| feed != Feed::Staged);
-        let prepares = feed == Feed::FixedPoint || norm.is_some();
+        let prepares = matches!(feed, Feed::HeldFloats | Feed::FixedPoint) || norm.is_some();
+        let is_rounded = matches!(feed, Feed::FixedPoint | Feed::Staged);
         let round_halves = if feed == Feed::Staged { 2 * tokens * in_flight * slices } else { 0 };
         let launch = self.launch("matvec", threads);
         let launch = (self.with_input(launch, &gemm.input, gemm.columns, norm)?)
-            .with("FIXED_POINT", feed != Feed::Floats)
+            .with("FIXED_POINT", is_rounded)
+            .with("HOLDS_FLOATS", feed == Feed::HeldFloats)
             .with("STAGED", feed == Feed::Staged)
             .with("CODE_LOADS", (2 * round_halves).div_ceil(threads))
             .with("SUMMARY_LOADS", round_halves.div_ceil(threads))
             .with("TOKENS", tokens)
-            .with("INPUTS", if feed == Feed::Floats { 0 } else { inputs })
+            .with("INPUTS", if is_rounded { inputs } else { 0 })
             .with("INPUT_TURNS", if prepares { (2 * chunks).div_ceil(threads) } else { 0 })
             .with("BAND_ROWS", grid.band_rows)
             .with("OWN_ROWS", own_rows)
