@@ -196,7 +196,14 @@ def expected_latents(pipeline: Any, side: int) -> torch.Tensor:
         kept.update(tensors)
         return {}
 
+    def divide_on_cpu(_: Any, inputs: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """On CUDA, PyTorch multiplies by a reciprocal, which changes the timestep's last bit."""
+        timestep = pipeline.current_timestep.cpu().reshape(1) / 1000
+        return inputs, named | {"timestep": timestep.to(named["timestep"].device)}
+
     is_klein = isinstance(pipeline, diffusers.Flux2KleinPipeline)
+    if is_klein:
+        pipeline.transformer.register_forward_pre_hook(divide_on_cpu, with_kwargs=True)
     settings = {"width": side, "height": side, "guidance_scale": float(is_klein)}
     draw(
         pipeline, **settings, num_inference_steps=2, output_type="latent", callback_on_step_end=keep

@@ -156,10 +156,16 @@ fn blend(builder: &mut Builder, [from, to]: [Value; 2], weights: &Tensor) -> gra
 }
 
 /// The noise level before each step, and 0. Without a `shift`, it is FLUX.2's for this many patches.
+///
+/// The arithmetic is that of diffusers, in f32. A timestep becomes an angle of up to 1,000 radians, so
+/// the last bit of a noise level can move the velocity by 1e-4.
 pub fn schedule(steps: usize, shift: Option<f32>, patches: usize) -> Vec<f32> {
-    let shift = shift.map_or_else(|| flux2_log_shift(steps, patches).exp(), f64::from);
-    let unshifted = (0..=steps).map(|step| 1.0 - step as f64 / steps as f64);
-    unshifted.map(|level| (shift * level / (1.0 + (shift - 1.0) * level)) as f32).collect()
+    let fitted = flux2_log_shift(steps, patches).exp() as f32;
+    let shifted = |level: f32| match shift {
+        Some(shift) => shift * level / (1.0 + (shift - 1.0) * level),
+        None => fitted / (fitted + (1.0 / level - 1.0)),
+    };
+    (0..=steps).map(|step| shifted((1.0 - step as f64 / steps as f64) as f32)).collect()
 }
 
 /// The line between the values that were fitted for 10 steps and for 200.
@@ -216,5 +222,7 @@ mod tests {
             let found = super::schedule(expected.len() - 1, shift, patches);
             assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-4), "{found:?}");
         }
+        // Arithmetic in f64 would give the next f32.
+        assert_eq!(super::schedule(2, None, 64), [1.0, 0.877_009_03, 0.0]);
     }
 }

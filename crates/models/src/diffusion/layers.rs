@@ -22,10 +22,12 @@ pub const TEXT_STREAM: &str = "text_stream";
 pub const LATENTS: &str = "latents";
 pub const PREDICTION: &str = "prediction";
 
-/// The sinusoidal embedding of a timestep: cosines, then sines.
+/// The sinusoidal embedding of a timestep: cosines, then sines. The angles are large, so the
+/// frequencies are rounded as diffusers rounds them.
 pub fn time_features(timestep: f32) -> Vec<f32> {
-    let frequencies = Rope::plain(1e4).frequencies(TIME_FEATURES);
-    let angles = frequencies.iter().map(|frequency| timestep * frequency);
+    let pairs = TIME_FEATURES / 2;
+    let frequency = |pair: usize| (-(1e4_f32.ln()) * pair as f32 / pairs as f32).exp();
+    let angles = (0..pairs).map(|pair| timestep * frequency(pair));
     angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect()
 }
 

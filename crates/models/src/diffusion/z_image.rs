@@ -136,7 +136,7 @@ impl Family for ZImage {
     }
 
     fn timestep(&self, sigma: f32) -> f32 {
-        1000.0 * (1.0 - sigma)
+        1000.0 - 1000.0 * sigma
     }
 
     /// The base model is called just Z-Image. Fine-tunes have any name, and are mostly of Turbo.
