@@ -32,7 +32,7 @@ jobs:
       - run: .ci/run
 
   # Apple's and Microsoft's shader compilers exist nowhere else. The Mac has a virtual GPU, and
-  # Windows a software one. `tools/record_check.py` takes the artifacts.
+  # Windows a software one. `tools/project/record_check.py` takes the artifacts.
   platforms:
     strategy:
       fail-fast: false

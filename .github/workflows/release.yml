@@ -45,7 +45,7 @@ jobs:
           python-version: "3.11"
       - run: rustup update stable --no-self-update && rustup default stable
       - run: python -m pip install "$(grep maturin .ci/requirements.txt | tr -d '\r')"
-      - run: python tools/release.py
+      - run: python tools/project/release.py
       - name: Test the wheel
         if: runner.os == 'Linux'
         run: .ci/wheel target/dist/*.whl

@@ -1,4 +1,4 @@
-//! `quantmill draw`, held to the pictures that tools/diffusion.py has diffusers draw.
+//! `quantmill draw`, held to the pictures that tools/image_models/diffusion.py has diffusers draw.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! `vae` against the references that tools/autoencoders.py takes from diffusers.
+//! `vae` against the references that tools/image_models/autoencoders.py takes from diffusers.
 
 use std::fs;
 use std::io::Write;

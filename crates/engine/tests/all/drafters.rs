@@ -39,7 +39,7 @@ fn three_drafts(config: EngineConfig) -> EngineConfig {
     EngineConfig { draft: Draft::Model, draft_tokens: Some(3), ..config }
 }
 
-/// What `tools/drafter_fixtures.py` found.
+/// What `tools/fixtures/drafter_fixtures.py` found.
 struct Reference {
     prompt: Vec<u32>,
     completion: Vec<u32>,

@@ -1,4 +1,4 @@
-//! Formats against outside references. tools/quant_goldens.py makes the goldens.
+//! Formats against outside references. tools/fixtures/quant_goldens.py makes the goldens.
 
 mod decoding;
 mod quantising;

@@ -1,5 +1,5 @@
-//! The fixtures of tools/lora_fixtures.py against the logits of PEFT, and adapters that are
-//! refused.
+//! The fixtures of tools/fixtures/lora_fixtures.py against the logits of PEFT, and adapters that
+//! are refused.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,5 @@
-//! The fixtures of tools/{model,published,family}_fixtures.py against the logits of transformers.
+//! The fixtures of tools/fixtures/{model,published,family}_fixtures.py against the logits of
+//! transformers.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,5 +1,5 @@
-//! The fixtures of tools/vision_fixtures.py against transformers' processors and logits, and prompts
-//! with pictures under everything that the scheduler does to a prompt.
+//! The fixtures of tools/fixtures/vision_fixtures.py against transformers' processors and logits,
+//! and prompts with pictures under everything that the scheduler does to a prompt.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,6 +1,6 @@
 //! A program that uses every public item, as a dependent crate would. If a change makes it fail to
 //! compile, that change breaks a promise: add to this file, but never edit what is here.
-//! `api.txt` lists the same items, and `tools/public_api.py` notices new ones.
+//! `api.txt` lists the same items, and `tools/project/public_api.py` notices new ones.
 
 // Programs for release 0.1.0 had to make a model mutable.
 #![allow(unused_mut)]

@@ -1,4 +1,5 @@
-//! What the files of tools/published_fixtures.py have beside a plain decoder, and ollama's dialect.
+//! What the files of tools/fixtures/published_fixtures.py have beside a plain decoder, and ollama's
+//! dialect.
 
 use std::error::Error;
 use std::fs::File;

@@ -1,4 +1,5 @@
-//! The fixtures of tools/quantised_fixtures.py against transformers on their dequantised weights.
+//! The fixtures of tools/fixtures/quantised_fixtures.py against transformers on their dequantised
+//! weights.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};

@@ -1,4 +1,5 @@
-//! Edited configurations, against what transformers makes of them (tools/setting_fixtures.py).
+//! Edited configurations, against what transformers makes of them
+//! (tools/fixtures/setting_fixtures.py).
 
 use std::error::Error;
 use std::fs::{self, File};

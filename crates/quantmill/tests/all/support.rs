@@ -38,7 +38,7 @@ They are made from the results of `quantmill check` in [results/](results/).
 
 `quantmill check` runs the same cases on your own device. To record its results here:
 
-    quantmill check --device cuda --json | tools/record_check.py cuda
+    quantmill check --device cuda --json | tools/project/record_check.py cuda
     cargo test -p quantmill --test all support
 ";
 
@@ -46,7 +46,7 @@ fn docs() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs")
 }
 
-/// What `tools/record_check.py` wrote for one column, or null.
+/// What `tools/project/record_check.py` wrote for one column, or null.
 struct Results(Value);
 
 impl Results {

@@ -171,7 +171,7 @@ mod tests {
     const REFUSED: &str = "afmoe domyn-small gemma4 granite-embed-multi-311m kimi-k2 mmbert \
                            nemotron-3.5-embed sarvam-moe soprano whitespace";
 
-    /// The goldens come from llama.cpp's source, through tools/tokenizer_goldens.py.
+    /// The goldens come from llama.cpp's source, through tools/fixtures/tokenizer_goldens.py.
     #[test]
     fn every_name_of_llama_cpp_has_its_words_and_settings_or_is_refused() {
         let goldens = include_str!("../../tests/data/pre_tokenizers.json");

@@ -1,4 +1,5 @@
-//! Checkpoints' tokenizers. The goldens come from transformers, through tools/tokenizer_goldens.py.
+//! Checkpoints' tokenizers. The goldens come from transformers, through
+//! tools/fixtures/tokenizer_goldens.py.
 
 use quantmill_text::Tokenizer;
 use serde_json::{Value, json};

@@ -1,4 +1,4 @@
-//! The goldens come from transformers, through tools/template_goldens.py.
+//! The goldens come from transformers, through tools/fixtures/template_goldens.py.
 
 use std::time::{Duration, SystemTime};
 

@@ -1,4 +1,4 @@
-//! Reads the files that tools/images.py has Pillow and NumPy save.
+//! Reads the files that tools/fixtures/images.py has Pillow and NumPy save.
 
 use std::fs;
 use std::path::{Path, PathBuf};

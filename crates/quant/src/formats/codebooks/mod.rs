@@ -1,4 +1,5 @@
-//! The codebooks of the IQ1 to IQ3 formats: constants of ggml's, written by tools/codebooks.py.
+//! The codebooks of the IQ1 to IQ3 formats: constants of ggml's, written by
+//! tools/project/codebooks.py.
 //!
 //! In their files, an entry is a byte for each of 4 or 8 weights, which counts its level from the
 //! lowest.
