@@ -39,6 +39,7 @@ fn shared() -> Option<Wgpu> {
 
 /// A software adapter skips the cases with one of these in their names, except for [`SAMPLES`].
 const SLOW: &[&str] = &[
+    "/13500x32/",
     "/34000x1056/",
     "/4100x1024/",
     "/512/",
@@ -92,8 +93,8 @@ const SAMPLES: &[(&str, Coverage)] = &[
 
 /// A software adapter takes seconds to compile each case, so it runs a subset. Every format runs in
 /// linear ops and embeddings on the adapter's own path. Experts and the fallback paths dequantise
-/// with the same code, so they get one format of each family. Exact precision has the same kernels
-/// on all paths, so it runs once.
+/// with the same code, and so do linear ops in exact precision, so they get one format of each
+/// family. Exact precision has the same kernels on all paths, so it runs once.
 fn software_coverage(Case { name, .. }: &Case) -> Coverage {
     if let Some(&(_, coverage)) = SAMPLES.iter().find(|(sample, _)| sample == name) {
         return coverage;
@@ -101,7 +102,9 @@ fn software_coverage(Case { name, .. }: &Case) -> Coverage {
     let format = name.split('/').nth(1).and_then(|name| name.parse().ok());
     let is_rare =
         format.is_some_and(|it| ![Format::F16, Format::Q4_K, Format::Q8_2F].contains(&it));
-    if SLOW.iter().any(|part| name.contains(part)) || is_rare && name.starts_with("experts/") {
+    let shares_code =
+        name.starts_with("experts/") || name.starts_with("linear/") && name.ends_with("/exact");
+    if SLOW.iter().any(|part| name.contains(part)) || is_rare && shares_code {
         Coverage::NoPath
     } else if is_rare || name.ends_with("/exact") {
         Coverage::OwnPath
