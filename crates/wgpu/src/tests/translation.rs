@@ -28,7 +28,7 @@ const CASES: &[&str] = &[
     "low-rank/fused/wide-feed-forward/",
     "image/attention/143x40/",
     "image/group-norm/3/",
-    "mamba/row-slots/apart/fast",
+    "mamba/row-slots/apart/exact",
     "route/biased-sigmoid/",
     "route/groups/best-two/fast",
     "rows/activate/67/",
