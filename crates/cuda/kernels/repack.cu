@@ -80,8 +80,8 @@ struct Panel {
   INLINE u32 codes(int row, int column) const {
     if (column >= columns) return 0;
     if (KIND == FP8) {
-      const u8* code = superblock(columns - 1) + HEADER_BYTES + 16 * column + row;
-      return code[0] | (column + 1 < columns ? code[16] << 16 : 0);
+      const u8* quad = superblock(columns - 1) + HEADER_BYTES + column / 4 * 64 + 4 * row;
+      return quad[column % 4] | quad[column % 4 + 1] << 16;
     }
     const u8* mine = tile(column) + FACTOR_BYTES + 4 * row + column % 4;
     int quad = column % 32 / 4;

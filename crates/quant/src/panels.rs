@@ -3,7 +3,8 @@
 //!
 //! A panel is read from start to end, once for any number of tokens. The last panel of each matrix
 //! is padded with rows of zeros. A panel of floats is one vector a column. One of FP8 is a vector of
-//! f32 scales for each block, then 16 bytes a column. A quantised one is:
+//! f32 scales for each block, then a vector for every four columns, which fill a lane. Its codes are
+//! normalised: the largest with each scale is at least 240, unless all are zero. A quantised one is:
 //!
 //! ```text
 //! panel      = [row scales], superblock...             the columns that share a float scale
@@ -31,6 +32,7 @@
 
 use half::f16;
 
+use crate::formats::fp8;
 use crate::{Codes, Encoding, FP8_BLOCK, Float, Format, Grid, Packed, Planes, Scales};
 
 /// Rows in a panel.
@@ -105,7 +107,7 @@ impl PanelLayout {
         match self {
             Self::Floats(Float::F32) => columns * LANES * 4,
             Self::Floats(Float::F16 | Float::BF16) => columns * LANES * 2,
-            Self::Fp8 { block } => (4 * (columns / block) + columns) * LANES,
+            Self::Fp8 { block } => 4 * (columns / block + columns.div_ceil(4)) * LANES,
             Self::Quantised(quant) => {
                 quant.row_scale_bytes() + quant.superblocks * quant.superblock_bytes()
             }
@@ -125,11 +127,15 @@ impl PanelLayout {
         match self {
             Self::Floats(Float::F32) => pack_floats::<4>(weight.row(row), lane, panel),
             Self::Floats(_) => pack_floats::<2>(weight.row(row), lane, panel),
-            Self::Fp8 { .. } => {
+            Self::Fp8 { block } => {
                 weight.split_row(row, planes);
+                for (codes, scale) in planes.codes.chunks_mut(block).zip(&mut planes.scales) {
+                    fp8::normalise(codes, scale);
+                }
+                planes.codes.resize(weight.shape().columns.next_multiple_of(4), 0);
                 let mut out = LaneWriter { rest: panel, lane };
                 planes.scales.iter().for_each(|scale| out.put(scale.to_ne_bytes()));
-                pack_floats::<1>(&planes.codes, lane, out.rest);
+                pack_floats::<4>(&planes.codes, lane, out.rest);
             }
             Self::Quantised(quant) => {
                 weight.split_row(row, planes);

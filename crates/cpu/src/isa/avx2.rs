@@ -8,6 +8,7 @@ use bytemuck::cast;
 use half::{bf16, f16};
 
 use super::dot::{self, Dot};
+use super::e4m3::{HIGH_TERMS, LOW_TERMS, bytes_of};
 use super::{
     ActivationBlock, Bytes, CodePairs, Floats, Int16Block, Isa, LANES, Lanes, QUADS, WeightTile,
     for_each_quad,
@@ -280,15 +281,34 @@ impl<const VNNI: bool> Isa for Avx<VNNI> {
     }
 
     #[inline(always)]
-    fn accumulate_int16<T>(
+    fn fp8_as_int16(self, codes: Self::Bytes) -> [CodePairs; 2] {
+        const EVEN_THEN_ODD: [u8; 16] = [0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15];
+        let low = codes.field(4, 0, 0).look_up(&const { bytes_of(LOW_TERMS, 1) }).0;
+        let nibbles = codes.field(4, 4, 0).0;
+        let nibbles = pair!(|half| _mm256_shuffle_epi8(nibbles[half], cast([EVEN_THEN_ODD; 2])));
+        let first = nibbles.look_up(&const { bytes_of(HIGH_TERMS, 0) }).0;
+        let second = nibbles.look_up(&const { bytes_of(HIGH_TERMS, 1) }).0;
+        let even = pair!(|half| _mm256_mulhrs_epi16(
+            _mm256_slli_epi16::<8>(low[half]),
+            _mm256_unpacklo_epi8(first[half], second[half])
+        ));
+        let odd = pair!(|half| _mm256_mulhrs_epi16(
+            _mm256_and_si256(low[half], _mm256_set1_epi16(!0xff)),
+            _mm256_unpackhi_epi8(first[half], second[half])
+        ));
+        [CodePairs(cast(even.0)), CodePairs(cast(odd.0))]
+    }
+
+    #[inline(always)]
+    fn accumulate_int16<T, const PAIRS: usize>(
         self,
-        pairs: &[T],
-        codes_of: impl Fn(&T) -> CodePairs,
+        runs: &[T],
+        codes_of: impl Fn(&T) -> [CodePairs; PAIRS],
         scales: &Lanes,
         blocks: &[Int16Block],
         sums: &mut [Lanes],
     ) {
-        dot::accumulate_int16(self, pairs, codes_of, scales, blocks, sums);
+        dot::accumulate_int16(self, runs, codes_of, scales, blocks, sums);
     }
 }
 
@@ -313,6 +333,11 @@ impl<const VNNI: bool> Dot for Avx<VNNI> {
                 _mm256_madd_epi16(codes.0[half], x)
             )),
         })
+    }
+
+    #[inline(always)]
+    fn add_sums(self, first: Self::Bytes, second: Self::Bytes) -> Self::Bytes {
+        pair!(|half| _mm256_add_epi32(first.0[half], second.0[half]))
     }
 
     #[inline(always)]

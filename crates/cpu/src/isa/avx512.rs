@@ -9,6 +9,7 @@ use half::{bf16, f16};
 use quantmill_quant::Grid;
 
 use super::dot::{self, Dot};
+use super::e4m3::{HIGH_TERMS, LOW_TERMS};
 use super::{
     ActivationBlock, Avx2, Bytes, CodePairs, Floats, GridTile, Int16Block, Isa, LANES, Lanes,
     QUADS, WeightTile, for_each_quad,
@@ -221,15 +222,33 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
-    fn accumulate_int16<T>(
+    fn fp8_as_int16(self, Wide(codes): Self::Bytes) -> [CodePairs; 2] {
+        // `vpermw` reads five bits of an index. The tables repeat, so that the fifth is ignored.
+        let low = self.load_bytes(&cast([LOW_TERMS; 2])).0;
+        let high = self.load_bytes(&cast([HIGH_TERMS; 2])).0;
+        avx512! {
+            let even = _mm512_mulhrs_epi16(
+                _mm512_permutexvar_epi16(codes, low),
+                _mm512_permutexvar_epi16(_mm512_srli_epi16::<4>(codes), high),
+            );
+            let odd = _mm512_mulhrs_epi16(
+                _mm512_permutexvar_epi16(_mm512_srli_epi16::<8>(codes), low),
+                _mm512_permutexvar_epi16(_mm512_srli_epi16::<12>(codes), high),
+            );
+            transmute::<[__m512i; 2], [CodePairs; 2]>([even, odd])
+        }
+    }
+
+    #[inline(always)]
+    fn accumulate_int16<T, const PAIRS: usize>(
         self,
-        pairs: &[T],
-        codes_of: impl Fn(&T) -> CodePairs,
+        runs: &[T],
+        codes_of: impl Fn(&T) -> [CodePairs; PAIRS],
         scales: &Lanes,
         blocks: &[Int16Block],
         sums: &mut [Lanes],
     ) {
-        dot::accumulate_int16(self, pairs, codes_of, scales, blocks, sums);
+        dot::accumulate_int16(self, runs, codes_of, scales, blocks, sums);
     }
 }
 
@@ -242,6 +261,11 @@ impl Dot for Avx512 {
     #[inline(always)]
     fn add_pair_dot(self, sums: Self::Bytes, codes: Self::Bytes, pair: [i16; 2]) -> Self::Bytes {
         Wide(avx512!(_mm512_dpwssd_epi32(sums.0, codes.0, _mm512_set1_epi32(cast(pair)))))
+    }
+
+    #[inline(always)]
+    fn add_sums(self, first: Self::Bytes, second: Self::Bytes) -> Self::Bytes {
+        Wide(avx512!(_mm512_add_epi32(first.0, second.0)))
     }
 
     #[inline(always)]

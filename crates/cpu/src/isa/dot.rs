@@ -16,6 +16,8 @@ pub trait Dot: Isa {
     fn add_dot(self, sums: Self::Bytes, codes: Self::Bytes, quad: [i8; 4]) -> Self::Bytes;
     /// The same for lanes of two int16 codes.
     fn add_pair_dot(self, sums: Self::Bytes, codes: Self::Bytes, pair: [i16; 2]) -> Self::Bytes;
+    /// Adds lanes of i32.
+    fn add_sums(self, first: Self::Bytes, second: Self::Bytes) -> Self::Bytes;
     /// Converts each lane from i32 to f32.
     fn to_floats(self, sums: Self::Bytes) -> Self::Floats;
 }
@@ -60,49 +62,61 @@ fn accumulate_tokens<I: Dot, const GROUPS: usize, const COUNT: usize>(
 }
 
 #[inline(always)]
-pub fn accumulate_int16<I: Dot, T>(
+pub fn accumulate_int16<I: Dot, T, const PAIRS: usize>(
     isa: I,
-    pairs: &[T],
-    codes_of: impl Fn(&T) -> CodePairs,
+    runs: &[T],
+    codes_of: impl Fn(&T) -> [CodePairs; PAIRS],
     scales: &Lanes,
     blocks: &[Int16Block],
     sums: &mut [Lanes],
 ) {
     for (blocks, sums) in blocks.chunks(INT16_TOKENS).zip(sums.chunks_mut(INT16_TOKENS)) {
         match sums.len() {
-            1 => int16_tile::<I, T, 1>(isa, pairs, &codes_of, scales, blocks, sums),
-            2 => int16_tile::<I, T, 2>(isa, pairs, &codes_of, scales, blocks, sums),
-            3 => int16_tile::<I, T, 3>(isa, pairs, &codes_of, scales, blocks, sums),
-            4 => int16_tile::<I, T, 4>(isa, pairs, &codes_of, scales, blocks, sums),
-            5 => int16_tile::<I, T, 5>(isa, pairs, &codes_of, scales, blocks, sums),
-            _ => int16_tile::<I, T, INT16_TOKENS>(isa, pairs, &codes_of, scales, blocks, sums),
+            1 => int16_tile::<I, T, PAIRS, 1>(isa, runs, &codes_of, scales, blocks, sums),
+            2 => int16_tile::<I, T, PAIRS, 2>(isa, runs, &codes_of, scales, blocks, sums),
+            3 => int16_tile::<I, T, PAIRS, 3>(isa, runs, &codes_of, scales, blocks, sums),
+            4 => int16_tile::<I, T, PAIRS, 4>(isa, runs, &codes_of, scales, blocks, sums),
+            5 => int16_tile::<I, T, PAIRS, 5>(isa, runs, &codes_of, scales, blocks, sums),
+            _ => {
+                int16_tile::<I, T, PAIRS, INT16_TOKENS>(isa, runs, &codes_of, scales, blocks, sums)
+            }
         }
     }
 }
 
 #[inline(always)]
-fn int16_tile<I: Dot, T, const COUNT: usize>(
+fn int16_tile<I: Dot, T, const PAIRS: usize, const COUNT: usize>(
     isa: I,
-    pairs: &[T],
-    codes_of: &impl Fn(&T) -> CodePairs,
+    runs: &[T],
+    codes_of: &impl Fn(&T) -> [CodePairs; PAIRS],
     scales: &Lanes,
     blocks: &[Int16Block],
     sums: &mut [Lanes],
 ) {
     let (blocks, sums) = (&blocks[..COUNT], &mut sums[..COUNT]);
-    assert!(pairs.len() <= blocks[0].codes.len());
+    assert!(runs.len() <= blocks[0].codes.len() / PAIRS);
     // A wide input does not fit in the inner caches, so this prefetches the next tile's blocks.
-    let ahead = blocks.as_ptr_range().end.cast::<[u32; COUNT]>();
-    let mut dots = [isa.load_bytes(&[0; _]); COUNT];
-    for (index, pair) in pairs.iter().enumerate() {
+    let ahead = blocks.as_ptr_range().end.cast::<[[u32; PAIRS]; COUNT]>();
+    // One token has an accumulator for each pair of a run, to hide the instruction's latency.
+    let ways = if COUNT == 1 { PAIRS } else { 1 };
+    let mut dots = [[isa.load_bytes(&[0; _]); PAIRS]; COUNT];
+    for (index, run) in runs.iter().enumerate() {
         isa.prefetch(ahead.wrapping_add(index).cast());
-        let codes = isa.load_bytes(&bytemuck::cast(codes_of(pair).0));
-        for token in 0..COUNT {
-            dots[token] = isa.add_pair_dot(dots[token], codes, blocks[token].codes[index]);
+        let pairs = codes_of(run);
+        for pair in 0..PAIRS {
+            let codes = isa.load_bytes(&bytemuck::cast(pairs[pair].0));
+            for token in 0..COUNT {
+                let dot = &mut dots[token][pair % ways];
+                *dot = isa.add_pair_dot(*dot, codes, blocks[token].codes[index * PAIRS + pair]);
+            }
         }
     }
     for token in 0..COUNT {
-        let (dot, scale) = (isa.to_floats(dots[token]), isa.splat(blocks[token].scale));
+        let mut dot = dots[token][0];
+        for &other in &dots[token][1..ways] {
+            dot = isa.add_sums(dot, other);
+        }
+        let (dot, scale) = (isa.to_floats(dot), isa.splat(blocks[token].scale));
         sums[token] = (dot * isa.load(scales)).mul_add(scale, isa.load(&sums[token])).to_array();
     }
 }

@@ -10,6 +10,8 @@ mod avx2;
 mod avx512;
 #[cfg(target_arch = "x86_64")]
 mod dot;
+#[cfg(target_arch = "x86_64")]
+mod e4m3;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
@@ -61,7 +63,7 @@ pub type Lanes = [f32; LANES];
 pub trait Isa: Copy + Send + Sync + 'static {
     /// What `Caps::path` calls it.
     const NAME: &str;
-    /// Whether it has [`Isa::accumulate_int16`].
+    /// Whether it has [`Isa::accumulate_int16`] and [`Isa::fp8_as_int16`].
     const HAS_INT16_DOT: bool = false;
     type Floats: Floats;
     type Bytes: Bytes<Floats = Self::Floats>;
@@ -120,11 +122,17 @@ pub trait Isa: Copy + Send + Sync + 'static {
         sums: &mut [Lanes],
     );
 
-    /// `sums[t] += scales * codes · blocks[t]`, for the pairs of columns in one block of a panel.
-    fn accumulate_int16<T>(
+    /// 32 times each E4M3 float, rounded: bytes 0 and 2 of each lane, then bytes 1 and 3.
+    fn fp8_as_int16(self, _codes: Self::Bytes) -> [CodePairs; 2] {
+        unreachable!("{} multiplies float weights as floats", Self::NAME)
+    }
+
+    /// `sums[t] += scales * codes · blocks[t]`, for one block of a panel. Each of `runs` has `PAIRS`
+    /// pairs of columns.
+    fn accumulate_int16<T, const PAIRS: usize>(
         self,
-        _pairs: &[T],
-        _codes_of: impl Fn(&T) -> CodePairs,
+        _runs: &[T],
+        _codes_of: impl Fn(&T) -> [CodePairs; PAIRS],
         _scales: &Lanes,
         _blocks: &[Int16Block],
         _sums: &mut [Lanes],
@@ -209,7 +217,7 @@ pub struct Int16Block {
     pub scale: f32,
 }
 
-/// Two adjacent columns of a panel as int16, the first in the low half of each lane.
+/// Two columns of a panel as int16, the first in the low half of each lane.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 has the int16 kernel"))]

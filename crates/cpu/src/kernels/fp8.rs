@@ -1,28 +1,54 @@
-//! Panels of FP8 weights, which are widened as they are read. They go through the int16 kernel
-//! where there is one, and otherwise through the f32 kernel.
+//! Panels of FP8 weights, which are widened as they are read: to int16 where there is an int16
+//! kernel, and otherwise to f32.
+//!
+//! As int16, a code is a whole number of 1/32. Packing has scaled each row's codes so that the
+//! largest with each scale is at least 240, so only weights below 1/960 of it are rounded at all.
+//! Weights then have a fixed bound, and activations are scaled by the sum of their magnitudes, so
+//! that no dot product overflows i32.
 
-use bytemuck::{Pod, Zeroable, cast_slice};
+use bytemuck::{cast, cast_slice, cast_slice_mut};
 use half::f16;
 use quantmill_quant::{FP8_BLOCK, Planes};
 
-use super::floats::FloatElement;
 use super::int16;
-use crate::isa::{Floats, Int16Block, Isa, LANES, Lanes};
+use super::vector::Normed;
+use crate::isa::{CodePairs, Floats, Int16Block, Isa, LANES, Lanes};
+use crate::weight::unpack::PREFETCH_BYTES;
 
-/// A code, which stands for [`Planes::minifloat`].
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(transparent)]
-struct Minifloat(u8);
+/// What an int16 weight of 1 is as a [`Planes::minifloat`].
+const UNIT: f32 = 1.0 / (32.0 * 256.0);
 
-impl FloatElement for Minifloat {
-    #[inline(always)]
-    fn widen<I: Isa>(isa: I, values: &[Self; LANES]) -> I::Floats {
-        let mut halves = [f16::ZERO; LANES];
-        for lane in 0..LANES {
-            halves[lane] = Planes::minifloat_as_half(values[lane].0);
-        }
-        isa.load_f16(&halves)
+/// The most that the magnitudes of a block's activations may add up to. Weights are at most
+/// 480 * 32, and this leaves room for the rounding.
+const CODE_SUM: f32 = 139_000.0;
+
+/// The largest magnitude of one activation.
+const CODE_MAX: f32 = 32_000.0;
+
+/// Four columns, which fill each lane.
+type Quad = [u8; 4 * LANES];
+
+/// Like [`int16::round`], in the order of [`Isa::fp8_as_int16`]: columns 0, 2, 1 and 3 of a quad.
+#[inline(always)]
+pub fn round<I: Isa>(isa: I, row: Normed, first: usize, count: usize, out: &mut Int16Block) {
+    let codes = &mut cast_slice_mut::<_, [i16; LANES]>(&mut out.codes)[..count.div_ceil(LANES)];
+    let (mut sum, mut max) = (isa.splat(0.0), isa.splat(0.0));
+    for vector in 0..codes.len() {
+        let x = row.load(isa, first + vector * LANES);
+        let magnitude = x.max(isa.splat(0.0) - x);
+        (sum, max) = (sum + magnitude, max.max(magnitude));
     }
+    // The lower bound keeps the reciprocal finite. The comparison keeps a NaN in the sum.
+    let (by_sum, by_max) = (sum.sum() / CODE_SUM + 1e-35, max.max_lane() / CODE_MAX);
+    let scale = if by_max > by_sum { by_max } else { by_sum };
+    for (vector, codes) in codes.iter_mut().enumerate() {
+        let x = row.load(isa, first + vector * LANES);
+        let words = int16::rounded(isa, x, isa.splat(scale.recip()));
+        for lane in 0..LANES {
+            codes[lane] = words[lane / 4 * 4 + [0, 2, 1, 3][lane % 4]] as i16;
+        }
+    }
+    out.scale = scale;
 }
 
 /// One panel.
@@ -30,58 +56,86 @@ impl FloatElement for Minifloat {
 pub struct Fp8Panel<'a> {
     /// One for each block, or one in all.
     scales: &'a [Lanes],
-    columns: &'a [[Minifloat; LANES]],
+    quads: &'a [Quad],
+    columns: usize,
 }
 
 impl<'a> Fp8Panel<'a> {
     pub fn new(bytes: &'a [u8], columns: usize) -> Self {
-        let (scales, columns) = bytes.split_at(bytes.len() - columns * LANES);
-        Self { scales: cast_slice(scales), columns: cast_slice(columns) }
+        let (scales, quads) = bytes.split_at(bytes.len() - columns.div_ceil(4) * size_of::<Quad>());
+        Self { scales: cast_slice(scales), quads: quads.as_chunks().0, columns }
     }
 
     /// Each run of [`FP8_BLOCK`] columns, with its scales.
     #[inline(always)]
-    fn blocks(self) -> impl Iterator<Item = (&'a [[Minifloat; LANES]], &'a Lanes)> {
-        self.columns.chunks(FP8_BLOCK).zip(self.scales.iter().cycle())
+    fn blocks(self) -> impl Iterator<Item = (&'a [Quad], &'a Lanes)> {
+        self.quads.chunks(FP8_BLOCK / 4).zip(self.scales.iter().cycle())
     }
 
     /// Calls `visit` with the first column of each block, and with its weights.
     pub fn decode<I: Isa>(self, isa: I, visit: &mut dyn FnMut(usize, &[Lanes])) {
-        let mut buffer = [[0.0; LANES]; FP8_BLOCK];
-        for (index, (columns, scales)) in self.blocks().enumerate() {
+        let mut buffer = [[[0.0; LANES]; 4]; FP8_BLOCK / 4];
+        for ((quads, scales), first) in self.blocks().zip((0..).step_by(FP8_BLOCK)) {
             isa.enter(
                 #[inline(always)]
                 || {
-                    for (out, column) in buffer.iter_mut().zip(columns) {
-                        *out = (Minifloat::widen(isa, column) * isa.load(scales)).to_array();
+                    for (columns, quad) in buffer.iter_mut().zip(quads) {
+                        isa.prefetch(quad.as_ptr().wrapping_add(PREFETCH_BYTES));
+                        let words: [u32; LANES] = cast(*quad);
+                        for (byte, column) in columns.iter_mut().enumerate() {
+                            let mut halves = [f16::ZERO; LANES];
+                            for lane in 0..LANES {
+                                let code = (u32::from_le(words[lane]) >> (8 * byte)) as u8;
+                                halves[lane] = Planes::minifloat_as_half(code);
+                            }
+                            *column = (isa.load_f16(&halves) * isa.load(scales)).to_array();
+                        }
                     }
                 },
             );
-            visit(index * FP8_BLOCK, &buffer[..columns.len()]);
+            visit(first, &buffer.as_flattened()[..FP8_BLOCK.min(self.columns - first)]);
         }
     }
 
-    /// As [`int16::row_scales`].
-    pub fn int16_scales<I: Isa>(self, isa: I) -> Lanes {
-        let mut largest = [f32::MIN_POSITIVE; LANES];
-        for (columns, scales) in self.blocks() {
-            let unscaled = int16::scales_of_columns(isa, columns);
-            for lane in 0..LANES {
-                largest[lane] = largest[lane].max(unscaled[lane] * scales[lane].abs());
-            }
+    /// As [`int16::multiply`], for `blocks` that each have [`FP8_BLOCK`] activations from [`round`].
+    pub fn multiply<I: Isa>(self, isa: I, blocks: &[Int16Block], sums: &mut [Lanes]) {
+        let by_blocks = self.blocks().zip(blocks.chunks(sums.len()));
+        if sums.len() <= int16::MAX_UNBUFFERED_TOKENS {
+            return isa.enter(
+                #[inline(always)]
+                || {
+                    for ((quads, scales), blocks) in by_blocks {
+                        isa.accumulate_int16(
+                            quads,
+                            #[inline(always)]
+                            |quad| widen(isa, quad),
+                            &(isa.load(scales) * isa.splat(UNIT)).to_array(),
+                            blocks,
+                            sums,
+                        );
+                    }
+                },
+            );
         }
-        largest
+        let mut buffer = [[CodePairs([0; LANES]); 2]; FP8_BLOCK / 4];
+        for ((quads, scales), blocks) in by_blocks {
+            let codes = &mut buffer[..quads.len()];
+            let scales = isa.enter(
+                #[inline(always)]
+                || {
+                    for (codes, quad) in codes.iter_mut().zip(quads) {
+                        *codes = widen(isa, quad);
+                    }
+                    (isa.load(scales) * isa.splat(UNIT)).to_array()
+                },
+            );
+            int16::multiply_codes(isa, codes.as_flattened(), &scales, blocks, sums);
+        }
     }
+}
 
-    /// As [`int16::multiply`], but each of `blocks` has only [`FP8_BLOCK`] activations.
-    pub fn multiply<I: Isa>(
-        self,
-        isa: I,
-        scales: &Lanes,
-        blocks: &[Int16Block],
-        sums: &mut [Lanes],
-    ) {
-        let runs = self.blocks().map(|(columns, scales)| (columns.as_chunks().0, scales));
-        int16::multiply_runs(isa, runs, scales, blocks, sums);
-    }
+#[inline(always)]
+fn widen<I: Isa>(isa: I, quad: &Quad) -> [CodePairs; 2] {
+    isa.prefetch(quad.as_ptr().wrapping_add(PREFETCH_BYTES));
+    isa.fp8_as_int16(isa.load_bytes(quad))
 }

@@ -22,7 +22,7 @@ use crate::weight::unpack::PREFETCH_BYTES;
 const CODE_NORM: f32 = 32_000.0;
 
 /// Up to this many tokens, rounded weights go straight from registers into the products.
-const MAX_UNBUFFERED_TOKENS: usize = 6;
+pub const MAX_UNBUFFERED_TOKENS: usize = 6;
 
 /// What a block's codes are multiplied by, given its sum of squares. It is not finite if that is
 /// not, and its lower bound keeps the reciprocal finite.
@@ -33,7 +33,7 @@ fn scale_of(squares: f32) -> f32 {
 
 /// Rounds `factor * x`. The integers are in the low halves of the words.
 #[inline(always)]
-fn rounded<I: Isa>(isa: I, x: I::Floats, factor: I::Floats) -> [u32; LANES] {
+pub fn rounded<I: Isa>(isa: I, x: I::Floats, factor: I::Floats) -> [u32; LANES] {
     cast(x.mul_add(factor, isa.splat(ROUNDER)).to_array())
 }
 
@@ -65,8 +65,7 @@ pub fn row_scales<I: Isa>(isa: I, float: Float, panel: &[u8]) -> Lanes {
     }
 }
 
-/// [`row_scales`] for these columns.
-pub fn scales_of_columns<I: Isa, E: FloatElement>(isa: I, columns: &[[E; LANES]]) -> Lanes {
+fn scales_of_columns<I: Isa, E: FloatElement>(isa: I, columns: &[[E; LANES]]) -> Lanes {
     isa.enter(
         #[inline(always)]
         || {
@@ -109,30 +108,17 @@ fn multiply_pairs<I: Isa, E: FloatElement>(
     blocks: &[Int16Block],
     sums: &mut [Lanes],
 ) {
-    let runs = pairs.chunks(INT16_BLOCK / 2).map(|pairs| (pairs, &[1.0; LANES]));
-    multiply_runs(isa, runs, scales, blocks, sums);
-}
-
-/// [`multiply`] for runs of pairs of columns, each with the factors that make it weights. A run
-/// meets one block of each token.
-pub fn multiply_runs<'a, I: Isa, E: FloatElement>(
-    isa: I,
-    runs: impl Iterator<Item = (&'a [[[E; LANES]; 2]], &'a Lanes)>,
-    scales: &Lanes,
-    blocks: &[Int16Block],
-    sums: &mut [Lanes],
-) {
-    let by_blocks = runs.zip(blocks.chunks(sums.len()));
+    let by_blocks = pairs.chunks(INT16_BLOCK / 2).zip(blocks.chunks(sums.len()));
     if sums.len() <= MAX_UNBUFFERED_TOKENS {
         return isa.enter(
             #[inline(always)]
             || {
-                for ((pairs, factors), blocks) in by_blocks {
-                    let factors = isa.load(factors) / isa.load(scales);
+                let factors = isa.splat(1.0) / isa.load(scales);
+                for (pairs, blocks) in by_blocks {
                     isa.accumulate_int16(
                         pairs,
                         #[inline(always)]
-                        |pair| round_pair(isa, pair, factors),
+                        |pair| [round_pair(isa, pair, factors)],
                         scales,
                         blocks,
                         sums,
@@ -142,12 +128,12 @@ pub fn multiply_runs<'a, I: Isa, E: FloatElement>(
         );
     }
     let mut buffer = [CodePairs([0; LANES]); INT16_BLOCK / 2];
-    for ((pairs, factors), blocks) in by_blocks {
+    for (pairs, blocks) in by_blocks {
         let codes = &mut buffer[..pairs.len()];
         isa.enter(
             #[inline(always)]
             || {
-                let factors = isa.load(factors) / isa.load(scales);
+                let factors = isa.splat(1.0) / isa.load(scales);
                 for (codes, pair) in codes.iter_mut().zip(pairs) {
                     *codes = round_pair(isa, pair, factors);
                 }
@@ -157,8 +143,8 @@ pub fn multiply_runs<'a, I: Isa, E: FloatElement>(
     }
 }
 
-/// It is a function of its own so that the three types of float share its code.
-fn multiply_codes<I: Isa>(
+/// It is a function of its own so that all types of float share its code.
+pub fn multiply_codes<I: Isa>(
     isa: I,
     codes: &[CodePairs],
     scales: &Lanes,
@@ -171,7 +157,7 @@ fn multiply_codes<I: Isa>(
             isa.accumulate_int16(
                 codes,
                 #[inline(always)]
-                |codes| *codes,
+                |codes| [*codes],
                 scales,
                 blocks,
                 sums,

@@ -1,4 +1,4 @@
-//! The edges of int8 arithmetic.
+//! The edges of int8 and int16 arithmetic.
 
 use quantmill_graph::{Batch, Builder, Device, Limits, Precision, Projection};
 use quantmill_quant::{Format, Packed, Shape};
@@ -42,7 +42,7 @@ fn the_highest_codes_times_full_scale_activations_do_not_overflow() {
 #[test]
 fn an_activation_that_is_not_finite_spoils_its_own_row_and_no_other() {
     for device in paths(1) {
-        for format in [Format::Q4_K, Format::Q6_K, Format::Q8_0, Format::BF16] {
+        for format in [Format::Q4_K, Format::Q6_K, Format::Q8_0, Format::BF16, Format::F8_B128] {
             for non_finite in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
                 let mut input = [0.5; ROWS * SHAPE.columns];
                 input[SHAPE.columns + 19] = non_finite;
@@ -50,6 +50,47 @@ fn an_activation_that_is_not_finite_spoils_its_own_row_and_no_other() {
                 for (at, found) in matmul(device.as_ref(), &weight, &input).iter().enumerate() {
                     assert_eq!(found.is_finite(), at / SHAPE.rows != 1, "{format}, {non_finite}");
                 }
+            }
+        }
+    }
+}
+
+/// An FP8 weight of these codes, with a scale of 1.
+fn fp8(code_at: impl Fn(usize, usize) -> u8) -> Packed<'static> {
+    let codes = (0..SHAPE.weights()).map(|at| code_at(at / SHAPE.columns, at % SHAPE.columns));
+    Packed::new("w", Format::F8_E4M3, SHAPE, Vec::from_iter(codes)).unwrap()
+}
+
+#[test]
+fn the_largest_fp8_weights_do_not_overflow() {
+    let weight = fp8(|_, _| 0x7e);
+    for device in paths(1) {
+        let found = matmul(device.as_ref(), &weight, &[1.0; ROWS * SHAPE.columns]);
+        let close = |found: &f32| (found / (448.0 * 256.0) - 1.0).abs() < 5e-4;
+        assert!(found.iter().all(close), "{}", device.caps().path);
+    }
+}
+
+#[test]
+fn every_fp8_code_keeps_its_value_to_a_ten_thousandth_of_the_largest_in_its_row() {
+    // Each row has every code up to its own largest, and the first has only subnormals.
+    let weight = fp8(|row, column| {
+        let code = column as u8;
+        if code & 0x7f <= 8 * row as u8 + 6 { code } else { 0 }
+    });
+    let values = weight.decode();
+    for device in paths(1) {
+        for first in (0..SHAPE.columns).step_by(ROWS) {
+            let column_of = |token: usize| (first + token) % SHAPE.columns;
+            let mut input = [0.0; ROWS * SHAPE.columns];
+            (0..ROWS).for_each(|token| input[token * SHAPE.columns + column_of(token)] = 1.0);
+            for (at, found) in matmul(device.as_ref(), &weight, &input).iter().enumerate() {
+                let row = &values[at % SHAPE.rows * SHAPE.columns..][..SHAPE.columns];
+                let (expected, largest) = (row[column_of(at / SHAPE.rows)], row[8 * (at % 16) + 6]);
+                let is_exact = expected == 0.0 || expected.abs() >= largest / 960.0;
+                let bound = if is_exact { 1e-6 * expected.abs() } else { 1e-4 * largest };
+                let path = &device.caps().path;
+                assert!((found - expected).abs() <= bound, "{found} for {expected} on {path}");
             }
         }
     }

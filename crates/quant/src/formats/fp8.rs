@@ -38,3 +38,17 @@ pub fn decode(planes: &Planes, out: &mut [f32]) {
         out.iter_mut().zip(codes).for_each(|(out, &code)| *out = scale * Planes::minifloat(code));
     }
 }
+
+/// Doubles the codes and halves their scale for as long as the largest code has room, which changes
+/// no weight.
+pub fn normalise(codes: &mut [u8], scale: &mut f32) {
+    /// The magnitude of 224, which is half of the largest value.
+    const HALF_OF_MAX: u8 = 0x76;
+    // The exponent grows by 1, or for a subnormal the mantissa doubles.
+    let doubled = |code: u8| code + (code & 0x7f).min(8);
+    let mut largest = codes.iter().map(|code| code & 0x7f).max().unwrap_or(0);
+    while (1..=HALF_OF_MAX).contains(&largest) && (*scale / 2.0).is_normal() {
+        codes.iter_mut().for_each(|code| *code = doubled(*code));
+        (largest, *scale) = (doubled(largest), *scale / 2.0);
+    }
+}

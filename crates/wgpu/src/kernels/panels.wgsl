@@ -100,7 +100,8 @@ fn float_bits$(matrix: u32, panel: u32, lane: u32, column: u32) -> u32 {
 #if FLOAT32
     return word$(matrix, panel + 16u * column + lane);
 #elif FP8
-    return byte$(matrix, panel + CHUNKS / BLOCK_CHUNKS * 16u + 4u * column, lane);
+    // The word has this column and the next three.
+    return word$(matrix, panel + CHUNKS / BLOCK_CHUNKS * 16u + 4u * column + lane);
 #else
     return half$(matrix, panel + 8u * column, lane);
 #end
@@ -114,10 +115,8 @@ fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
 #if FLOAT32
     chunk.vectors[v][w] = float_bits$(matrix, panel, row % 16u, 32u * index + 4u * v + w);
 #elif FP8
-#unroll b 4
-    let code = float_bits$(matrix, panel, row % 16u, 32u * index + 16u * v + 4u * w + b);
-    chunk.vectors[v][w] |= in_quad_order$(code << (8u * b));
-#end
+    let codes = float_bits$(matrix, panel, row % 16u, 32u * index + 16u * v + 4u * w);
+    chunk.vectors[v][w] = in_quad_order$(codes);
 #else
     let column = 32u * index + 8u * v + 2u * w;
     let high = float_bits$(matrix, panel, row % 16u, column + 1u);

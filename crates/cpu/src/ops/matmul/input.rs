@@ -6,7 +6,7 @@ use quantmill_quant::FP8_BLOCK;
 use super::{Kernel, Matmul};
 use crate::isa::{BLOCK, INT16_BLOCK, Isa, LANES};
 use crate::kernels::vector::{Normed, load};
-use crate::kernels::{int8, int16};
+use crate::kernels::{fp8, int8, int16};
 use crate::memory::{Disjoint, HostBuffer};
 use crate::step::Step;
 use crate::weight::PackedWeight;
@@ -53,19 +53,24 @@ impl Matmul<'_> {
                 #[inline(always)]
                 |row, out| self.row(isa, row).write_to(isa, out),
             ),
-            kernel @ (Kernel::Int16(_) | Kernel::Fp8) => {
-                let length = if matches!(kernel, Kernel::Fp8) { FP8_BLOCK } else { INT16_BLOCK };
-                self.round_blocks(
-                    step,
-                    weight,
-                    length,
-                    operand,
-                    #[inline(always)]
-                    |row, _, first, out| {
-                        int16::round(isa, row, first, length.min(width - first), out)
-                    },
-                );
-            }
+            Kernel::Int16(_) => self.round_blocks(
+                step,
+                weight,
+                INT16_BLOCK,
+                operand,
+                #[inline(always)]
+                |row, _, first, out| {
+                    int16::round(isa, row, first, INT16_BLOCK.min(width - first), out)
+                },
+            ),
+            Kernel::Fp8 => self.round_blocks(
+                step,
+                weight,
+                FP8_BLOCK,
+                operand,
+                #[inline(always)]
+                |row, _, first, out| fp8::round(isa, row, first, FP8_BLOCK.min(width - first), out),
+            ),
             Kernel::Int8(_) => self.round_blocks(
                 step,
                 weight,

@@ -87,7 +87,7 @@ pub struct MatmulInput {
 enum Kernel {
     Floats,
     Int16(Float),
-    /// The int16 kernel, on blocks of [`FP8_BLOCK`] columns.
+    /// int16 too, on blocks of [`FP8_BLOCK`] columns.
     Fp8,
     Int8(QuantLayout),
 }
@@ -98,7 +98,7 @@ impl Kernel {
         match (weight.layout, precision) {
             (PanelLayout::Quantised(quant), Precision::Fast) => Self::Int8(quant),
             (PanelLayout::Floats(float), Precision::Fast) if takes_int16 => Self::Int16(float),
-            (PanelLayout::Fp8 { .. }, Precision::Fast) if takes_int16 => Self::Fp8,
+            (PanelLayout::Fp8 { .. }, Precision::Fast) if I::HAS_INT16_DOT => Self::Fp8,
             _ => Self::Floats,
         }
     }
@@ -111,11 +111,7 @@ pub fn prepare_weight<I: Isa>(
     weight: &PackedWeight,
     precision: Precision,
 ) {
-    let float = match Kernel::of::<I>(weight, precision) {
-        Kernel::Int16(float) => Some(float),
-        Kernel::Fp8 => None,
-        Kernel::Floats | Kernel::Int8(_) => return,
-    };
+    let Kernel::Int16(float) = Kernel::of::<I>(weight, precision) else { return };
     weight.int16_scales.get_or_init(|| {
         let (count, mut all) =
             (weight.count(), vec![[0.0; LANES]; weight.shape.stack * weight.count()]);
@@ -124,10 +120,7 @@ pub fn prepare_weight<I: Isa>(
             // SAFETY: each item has a panel of its own.
             for (scales, index) in unsafe { scales.part(panels.clone()) }.iter_mut().zip(panels) {
                 let panel = weight.panel(index / count, index % count);
-                *scales = match float {
-                    Some(float) => int16::row_scales(isa, float, panel),
-                    None => Fp8Panel::new(panel, weight.shape.columns).int16_scales(isa),
-                };
+                *scales = int16::row_scales(isa, float, panel);
             }
         });
         all
@@ -329,10 +322,6 @@ impl Matmul<'_> {
         });
         let first = if self.has_one_row() { 0 } else { chunk.rows.start };
         let bytes = weight.panel(chunk.owner, panel);
-        let int16_scales = || {
-            let scales = weight.int16_scales.get().expect("compiling prepares every weight");
-            &scales[chunk.owner * weight.count() + panel]
-        };
         match Kernel::of::<I>(weight, self.precision) {
             Kernel::Int8(quant) => {
                 let blocks = &operand.as_slice()[first * width.div_ceil(BLOCK)..];
@@ -340,11 +329,13 @@ impl Matmul<'_> {
             }
             Kernel::Int16(float) => {
                 let blocks = &operand.as_slice()[first * width.div_ceil(INT16_BLOCK)..];
-                int16::multiply(isa, float, bytes, int16_scales(), blocks, sums);
+                let scales = weight.int16_scales.get().expect("compiling prepares every weight");
+                let scales = &scales[chunk.owner * weight.count() + panel];
+                int16::multiply(isa, float, bytes, scales, blocks, sums);
             }
             Kernel::Fp8 => {
                 let blocks = &operand.as_slice()[first * width.div_ceil(FP8_BLOCK)..];
-                Fp8Panel::new(bytes, width).multiply(isa, int16_scales(), blocks, sums);
+                Fp8Panel::new(bytes, width).multiply(isa, blocks, sums);
             }
             Kernel::Floats => {
                 let values = &operand.as_slice()[first * width..];
