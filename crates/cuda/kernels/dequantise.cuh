@@ -187,6 +187,30 @@ struct ZeroPoints : Halves<GROUP_COLUMNS, true> {
   }
 };
 
+// Groups of two tiles. A chunk's header has the `Fields` of its two groups in turn.
+template <class Fields>
+struct WideGroups : Fields {
+  static constexpr int GROUP_BYTES = Fields::OFFSET ? 64 : 32;
+  static constexpr int HEADER_BYTES = 2 * GROUP_BYTES;
+
+  INLINE WideGroups(const u8* header, const u8*, int rows) : Fields(header, header, rows) {}
+};
+
+// A byte for every 16 columns, which is bits 14 to 7 of an f16 scale.
+struct Minifloats {
+  static constexpr int GROUP = 16;
+  static constexpr int HEADER_BYTES = 0;
+  Words<2, 8> bytes;
+
+  INLINE Minifloats(const u8*, const u8* plane, int rows) : bytes(plane, rows) {}
+  template <int LIFT>
+  INLINE u32 scales(int group) const {
+    u32 word = bytes.at[group / 2];
+    return (group % 2 ? word >> 1 : word << 7) & 0x7f807f80;
+  }
+  INLINE float scale(int group, int row) const { return unpack(scales<1>(group), row); }
+};
+
 // An f32 scale for the whole chunk, in its header.
 struct ChunkSingles {
   static constexpr int GROUP = TILE_COLUMNS;
@@ -350,6 +374,12 @@ struct Floats {
   }
 };
 
+// How much later the header of a chunk's last two tiles starts than that of its first two.
+template <class Weights>
+constexpr int HEADER_STEP = 0;
+template <class Codes, class Fields>
+constexpr int HEADER_STEP<Quantised<Codes, WideGroups<Fields>>> = WideGroups<Fields>::GROUP_BYTES;
+
 // The type stands for a format. A value holds a lane's weights in one tile, with their column
 // factors if the format has any.
 template <class Weights, int CHUNK_TILES, int TILE_BYTES, bool WITH_COLUMN_FACTORS>
@@ -362,7 +392,8 @@ struct Codec {
   Words<WITH_COLUMN_FACTORS ? 8 : 0, 4> factors;
 
   INLINE Codec(const u8* chunk, const u8* chunk_factors, int tile, int lane)
-      : weights(chunk, chunk + Weights::HEADER_BYTES + tile * TILE_BYTES, lane),
+      : weights(chunk + (tile < 2 ? 0 : HEADER_STEP<Weights>),
+                chunk + Weights::HEADER_BYTES + tile * TILE_BYTES, lane),
         factors(chunk_factors + tile * 2 * TILE_COLUMNS, lane % 4) {}
 
   // Only a GridCodec has anything to prepare.

@@ -194,6 +194,9 @@ struct Repacker {
         bytes |= panel.factor(field, row + i / 2, column) << 8 * i;
       }
       return field ? bytes : bytes ^ 0x80808080;
+    } else if constexpr (KIND == MINIFLOAT) {
+      int column = first_column + 32 * word;
+      return halves(0, row, column) >> 7 | halves(0, row, column + 16) << 1;
     } else {
       return halves(field, row, first_column + word * (TILE_COLUMNS / WORDS));
     }
@@ -212,7 +215,11 @@ struct Repacker {
     if (KIND == FP8 && index < HEADER_WORDS) {
       return __float_as_uint(panel.header(0, index, column) * prescales[index]);
     }
-    if (index < HEADER_WORDS) return halves(index % FIELDS, index / FIELDS * 2, column);
+    if (index < HEADER_WORDS) {
+      // With groups of 128, the second group's fields follow those of the first.
+      int pair = index / FIELDS;
+      return halves(index % FIELDS, pair % 8 * 2, column + pair / 8 * 128);
+    }
     column += (index - HEADER_WORDS) / TILE_WORDS * TILE_COLUMNS;
     index = (index - HEADER_WORDS) % TILE_WORDS;
     if (index < 32 * LOW_WIDTH) return plane_word<LOW_WIDTH, 0>(column, index);

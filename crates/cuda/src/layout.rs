@@ -7,7 +7,7 @@
 //! ```text
 //! matrix = strip...  zeros  row factors  [column factors]
 //! strip  = chunk...                      a chunk is what a warp loads at once
-//! chunk  = [header]  tile...             the header has the scales of a nested format, or of FP8
+//! chunk  = [header]  tile...             the header has the scales that span several tiles
 //! tile   = low bits  [high bits]  scales
 //! ```
 //!
@@ -15,8 +15,8 @@
 //!
 //! Each row's scales are multiplied by a power of two that brings them to the top of f16's range,
 //! and the row's f32 factor undoes it; kernels/dequantise.cuh says why. This also lets BF16 weights
-//! and the scales of MXFP4 and NVFP4 be stored as f16. Only values below 2^-32 of their row's
-//! largest can lose bits.
+//! and the scales of MXFP4 be stored as f16, and those of NVFP4 as eight bits of one. Only values
+//! below 2^-32 of their row's largest can lose bits.
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_quant::panels::PanelLayout;
@@ -30,6 +30,8 @@ pub const TILE_COLUMNS: usize = 64;
 /// The columns of a K block, which is the widest chunk. Activations are padded to a multiple of it.
 pub const K_BLOCK_COLUMNS: usize = 256;
 pub const K_BLOCK_TILES: usize = K_BLOCK_COLUMNS / TILE_COLUMNS;
+/// A group that spans two tiles. A chunk's header has the scales and offsets of two in turn.
+pub const WIDE_GROUP: usize = 2 * TILE_COLUMNS;
 /// The f16 column factors of one tile.
 const TILE_FACTOR_BYTES: usize = 2 * TILE_COLUMNS;
 
@@ -63,9 +65,10 @@ impl Codec {
             None if encoding == (Encoding::Fp8 { by_block: true }) => (2, 0),
             None | Some(Scales::RowAndColumn) => (0, 0),
             Some(Scales::Block) => (0, 1),
+            Some(Scales::Grouped { group: WIDE_GROUP, .. }) => (K_BLOCK_COLUMNS / WIDE_GROUP, 0),
             Some(Scales::Grouped { group, .. }) => (0, TILE_COLUMNS / group),
-            Some(Scales::Half { .. } | Scales::PowerOfTwo) => (0, 2),
-            Some(Scales::Single | Scales::Minifloat) => (0, 4),
+            Some(Scales::Half { .. } | Scales::PowerOfTwo | Scales::Minifloat) => (0, 2),
+            Some(Scales::Single) => (0, 4),
             Some(Scales::Nested { group, .. }) => (1, TILE_COLUMNS / group / 2),
         };
         let has_offset = scales.is_some_and(Scales::has_offset);
@@ -78,9 +81,10 @@ impl Codec {
             header_bytes: header_words * word_bytes,
             tile_bytes: (bits[0] + bits[1]) * STRIP_ROWS * TILE_COLUMNS / 8
                 + scale_words * word_bytes,
-            // Two to four kilobytes, and a whole block of a format with a header.
-            chunk_tiles: match header_words {
-                0 => (16 / low).clamp(1, 4),
+            // Two to four kilobytes, and whole blocks of a format with a header.
+            chunk_tiles: match (header_words, scales) {
+                (0, _) => (16 / low).clamp(1, 4),
+                (_, Some(Scales::Grouped { .. })) => K_BLOCK_TILES,
                 _ => format.layout().block_weights / TILE_COLUMNS,
             },
         };
@@ -146,12 +150,16 @@ impl Codec {
                         format!("Halves<32, {}>", self.has_offset)
                     }
                     Scales::Block => format!("Halves<{TILE_COLUMNS}, false>"),
-                    Scales::Grouped { group, shift: Shift::Zero } => format!("ZeroPoints<{group}>"),
-                    Scales::Grouped { group, .. } => {
-                        format!("Halves<{group}, {}>", self.has_offset)
+                    Scales::Grouped { group, shift } => {
+                        let columns = group.min(TILE_COLUMNS);
+                        let fields = match shift {
+                            Shift::Zero => format!("ZeroPoints<{columns}>"),
+                            _ => format!("Halves<{columns}, {}>", self.has_offset),
+                        };
+                        if group == WIDE_GROUP { format!("WideGroups<{fields}>") } else { fields }
                     }
                     Scales::Single => "Singles".into(),
-                    Scales::Minifloat => "Halves<16, false>".into(),
+                    Scales::Minifloat => "Minifloats".into(),
                     Scales::RowAndColumn => "Unit".into(),
                     Scales::Nested { group, offset } => format!("Nested<{group}, {offset}>"),
                 };
@@ -228,7 +236,7 @@ mod tests {
         use Format::*;
         for format in [
             F32, F16, BF16, Q8_0, Q8_2F, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS,
-            F8_E4M3, F8_B128, S4_G64, Z4_G32, A3_G64,
+            F8_E4M3, F8_B128, S4_G64, Z4_G32, A3_G64, NVFP4, Z4_G128, A2_G128,
         ] {
             assert!((1.0..1.03).contains(&growth(format)), "{format} grows by {}", growth(format));
         }

@@ -7,7 +7,7 @@ use half::slice::HalfFloatSliceExt;
 use quantmill_quant::panels::PanelLayout;
 use quantmill_quant::{Codes, Encoding, Packed, Planes, Scales, Shift};
 
-use crate::layout::{Codec, Matrix, STRIP_ROWS, TILE_COLUMNS};
+use crate::layout::{Codec, Matrix, STRIP_ROWS, TILE_COLUMNS, WIDE_GROUP};
 
 /// The value of the lowest mantissa bit of a subnormal f16.
 const SUBNORMAL: f64 = 1.0 / (1 << 24) as f64;
@@ -227,16 +227,25 @@ impl RowWriter<'_> {
     }
 
     /// The same as [`Self::scales`]. Zero points are not prescaled.
-    fn grouped_scales(&mut self, shift: Shift, planes: &Planes) -> f64 {
+    fn grouped_scales(&mut self, group: usize, shift: Shift, planes: &Planes) -> f64 {
         let (words, second) = (self.codec.scale_words, self.second);
         let prescaled = 1 + usize::from(shift == Shift::Offset);
         let stored = planes.halves.iter().flat_map(|halves| &halves[..prescaled]);
         let prescale = prescale(stored.map(|half| half.to_f32()));
-        for field in 0..1 + usize::from(self.codec.has_offset) {
+        let field_count = 1 + usize::from(self.codec.has_offset);
+        for field in 0..field_count {
             let factor = if field < prescaled { prescale as f32 } else { 1.0 };
             let half = |halves: &[f16; 2]| f16::from_f32(halves[field].to_f32() * factor).to_bits();
             let values = planes.halves.iter().map(half).map(u32::from);
-            self.fields(words, values, |group| (field * words + group, 16 * second));
+            if group == WIDE_GROUP {
+                for (index, value) in values.enumerate() {
+                    let header = index / 2 * self.codec.chunk_bytes() / 4;
+                    let pair = index % 2 * (STRIP_ROWS / 2) + self.pair;
+                    self.strip[header + pair * field_count + field] |= value << (16 * second);
+                }
+            } else {
+                self.fields(words, values, |group| (field * words + group, 16 * second));
+            }
         }
         f64::from(planes.row_scale) / prescale
     }
@@ -246,15 +255,17 @@ impl RowWriter<'_> {
         if kind == Scales::RowAndColumn {
             return planes.scales[0].into();
         }
-        if let Scales::Grouped { shift, .. } = kind {
-            return self.grouped_scales(shift, planes);
+        if let Scales::Grouped { group, shift } = kind {
+            return self.grouped_scales(group, shift, planes);
         }
         if kind == Scales::Minifloat {
             let minifloats = planes.minifloats.iter().map(|&bits| Planes::minifloat(bits));
             let (prescale, second) = (prescale(minifloats.clone()), self.second);
             let halves =
                 minifloats.map(|value| f16::from_f64(f64::from(value) * prescale).to_bits());
-            self.fields(4, halves.map(u32::from), |group| (group, 16 * second));
+            // Each has no sign, and only three bits of mantissa.
+            let bytes = halves.map(|half| u32::from(half >> 7));
+            self.fields(4, bytes, |group| (group / 2, group % 2 * 8 + 16 * second));
             return f64::from(planes.scales[0]) / prescale;
         }
         let stored = planes.scales.iter().chain(&planes.offsets).copied();

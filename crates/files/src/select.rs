@@ -30,7 +30,7 @@ fn select_bytes<'a>(
         let problem = format!("({whole} in {format}) cannot be cut at the columns {columns:?}");
         return Err(Error::tensor(matrix.name(), problem));
     }
-    let bytes_before = |column: usize| column / layout.block_weights * layout.block_bytes;
+    let bytes_before = |column| layout.row_bytes(column).expect("it is aligned, or the row's end");
     let row_bytes = bytes_before(whole.columns);
     let is_run = rows.windows(2).all(|pair| pair[0] + 1 == pair[1]);
     if let (true, Some(first)) =

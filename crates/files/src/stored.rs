@@ -190,7 +190,8 @@ impl StoredTensor {
             return Err(self.indivisible(runs));
         }
         let shape = Shape { rows: rows / runs * picked.len(), ..self.shape };
-        self.select(rows / runs * columns, runs, picked, shape)
+        let run_bytes = self.format.layout().row_bytes(columns).map(|row| rows / runs * row);
+        self.select(run_bytes, runs, picked, shape)
     }
 
     /// The same for the columns of each row, or for the elements of a vector.
@@ -200,17 +201,21 @@ impl StoredTensor {
             return Err(self.indivisible(runs));
         }
         let shape = Shape { columns: columns / runs * picked.len(), ..self.shape };
-        self.select(columns / runs, runs, picked, shape)
+        let (layout, run) = (self.format.layout(), columns / runs);
+        let run_bytes = layout.row_bytes(run).filter(|_| run.is_multiple_of(layout.block_weights));
+        self.select(run_bytes, runs, picked, shape)
     }
 
-    fn select(&self, run: usize, period: usize, picked: &[usize], shape: Shape) -> Result<Self> {
-        let layout = self.format.layout();
-        let is_whole_blocks =
-            self.format.is_only_blocks() && run.is_multiple_of(layout.block_weights);
-        if !is_whole_blocks || picked.iter().any(|&index| index >= period) {
-            return Err(self.indivisible(period));
-        }
-        let run_bytes = run / layout.block_weights * layout.block_bytes;
+    /// `run_bytes` is `None` if the runs are not whole blocks.
+    fn select(
+        &self,
+        run_bytes: Option<usize>,
+        period: usize,
+        picked: &[usize],
+        shape: Shape,
+    ) -> Result<Self> {
+        let fits = self.format.is_only_blocks() && picked.iter().all(|&index| index < period);
+        let run_bytes = run_bytes.filter(|_| fits).ok_or_else(|| self.indivisible(period))?;
         Ok(self.with(Rearrangement::Select { run_bytes, period, picked: picked.into() }, shape))
     }
 

@@ -10,7 +10,7 @@ pub struct Layout {
     pub name: &'static str,
     /// Its type id in GGUF files.
     pub ggml_id: Option<u32>,
-    /// Weights in one block. A row is a whole number of blocks.
+    /// Weights in one block. A row is a whole number of blocks, but see [`Layout::row_bytes`].
     pub block_weights: usize,
     /// Bytes in one block.
     pub block_bytes: usize,
@@ -22,6 +22,19 @@ pub struct Layout {
     pub(crate) split: fn(&[u8], &mut Planes),
     /// How floats become this format.
     pub(crate) quantiser: Quantiser,
+}
+
+impl Layout {
+    /// The size of the blocks of a row, if a row can have so many weights. Only a row of FP8 may end
+    /// in a partial block.
+    pub fn row_bytes(&self, columns: usize) -> Option<usize> {
+        let whole = (columns / self.block_weights).saturating_mul(self.block_bytes);
+        match (columns % self.block_weights, self.encoding) {
+            (0, _) => Some(whole),
+            (rest, Encoding::Fp8 { .. }) => Some(whole.saturating_add(size_of::<f32>() + rest)),
+            _ => None,
+        }
+    }
 }
 
 /// How a format stores its weights.
@@ -113,7 +126,7 @@ pub enum Scales {
     Minifloat,
     /// One f32 scale for the whole row, times one of [`Planes::halves`] for each group.
     Grouped {
-        /// Weights in one group: 32 or 64.
+        /// Weights in one group: 32, 64 or 128.
         group: usize,
         /// What the group's second f16 is.
         shift: Shift,

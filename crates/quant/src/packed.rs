@@ -124,8 +124,7 @@ impl<'a> Packed<'a> {
     /// The blocks of one row, without any trailing scales. Here and below, rows are counted through
     /// the whole stack.
     pub fn row(&self, row: usize) -> &[u8] {
-        let layout = self.format.layout();
-        let length = self.shape.columns / layout.block_weights * layout.block_bytes;
+        let length = self.format.layout().row_bytes(self.shape.columns).expect("`new` checks it");
         &self.matrix(row / self.shape.rows)[row % self.shape.rows * length..][..length]
     }
 
@@ -137,7 +136,7 @@ impl<'a> Packed<'a> {
             Encoding::Float(_) => {}
             _ if layout.block_weights == 1 => (layout.split)(self.row(row), planes),
             _ => {
-                let blocks = self.row(row).chunks_exact(layout.block_bytes);
+                let blocks = self.row(row).chunks(layout.block_bytes);
                 blocks.for_each(|block| (layout.split)(block, planes));
             }
         }

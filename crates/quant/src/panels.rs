@@ -107,7 +107,7 @@ impl PanelLayout {
         match self {
             Self::Floats(Float::F32) => columns * LANES * 4,
             Self::Floats(Float::F16 | Float::BF16) => columns * LANES * 2,
-            Self::Fp8 { block } => 4 * (columns / block + columns.div_ceil(4)) * LANES,
+            Self::Fp8 { block } => 4 * (columns.div_ceil(block) + columns.div_ceil(4)) * LANES,
             Self::Quantised(quant) => {
                 quant.row_scale_bytes() + quant.superblocks * quant.superblock_bytes()
             }

@@ -48,7 +48,8 @@ impl Packed<'static> {
                 let scales = (0..shape.stack * shape.rows).map(|_| scale()).collect();
                 return Self::new(name, format, shape, bytes)?.scaled(scales);
             }
-            for block in bytes.chunks_mut(layout.block_bytes) {
+            let rows = bytes.chunks_mut(format.bytes_of(&name, Shape::matrix(1, shape.columns))?);
+            for block in rows.flat_map(|row| row.chunks_mut(layout.block_bytes)) {
                 block[..4].copy_from_slice(&scale().to_le_bytes());
             }
         } else if let Encoding::Quantised(codes, Scales::Grouped { shift, .. }) = layout.encoding {

@@ -8,7 +8,7 @@
 //! |---|---|
 //! | vectors | floats, or the low 4 or all 8 bits of the codes |
 //! | pairs, singles | the next 2 bits, and the last 1, where codes have them |
-//! | factors | 16 or 32 bits: a scale and an offset, or their nested factors. Two chunks may share them. |
+//! | factors | 16 or 32 bits: a scale and an offset, or their nested factors. A few chunks may share them. |
 //! | blocks | an f32 scale, or an f16 scale and offset, that several chunks share |
 //!
 //! A streamed weight stays in the host's layout instead, whose panels are its tiles. So does one whose
@@ -75,7 +75,7 @@ impl Layout {
                 }
             }
         };
-        let blocks = chunks.checked_div(block_chunks).unwrap_or(0);
+        let blocks = if block_chunks == 0 { 0 } else { chunks.div_ceil(block_chunks) };
         let factor_chunks = match encoding {
             Encoding::Quantised(_, Scales::Grouped { group, .. }) => group / CHUNK_COLUMNS,
             _ => 1,
@@ -252,7 +252,7 @@ impl Layout {
             Encoding::Float(_) | Encoding::Fp8 { .. } => (0, None),
         };
         planes.codes.resize(self.chunks * CHUNK_COLUMNS, zero);
-        let [.., factors_at, blocks_at, _] = self.starts;
+        let [.., factors_at, blocks_at, end] = self.starts;
         for (chunk, codes) in planes.codes.as_chunks().0.iter().enumerate() {
             self.pack_codes(codes, chunk, lane, tile);
             if let Some(scales) = scales.filter(|_| self.factor_bits > 0) {
@@ -260,7 +260,7 @@ impl Layout {
                 tile[factors_at + bit / 32] |= factors(planes, scales, chunk) << (bit % 32);
             }
         }
-        for block in 0..self.chunks.checked_div(self.block_chunks).unwrap_or(0) {
+        for block in 0..(end - blocks_at) / TILE_ROWS {
             tile[blocks_at + block * TILE_ROWS + lane] = match scales {
                 Some(Scales::Grouped { .. }) => planes.row_scale.to_bits(),
                 Some(scales) if scales.has_offset() => scale_and_offset(planes, block),

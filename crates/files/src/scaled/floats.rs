@@ -49,9 +49,7 @@ pub(super) fn pair_fp8(
     let (packing, format) = match block[1] {
         _ if entry.dtype.to_string() == "F8_E5M2" => ("F8_E5M2", Format::F16),
         width if width == shape.columns => ("F8_E4M3", Format::F8_E4M3),
-        width if [width, shape.columns].iter().all(|it| it.is_multiple_of(FP8_BLOCK)) => {
-            ("F8_B128", Format::F8_B128)
-        }
+        width if width.is_multiple_of(FP8_BLOCK) => ("F8_B128", Format::F8_B128),
         _ => ("F8_E4M3", Format::F32),
     };
     let fp8_activations = method.fp8_activations || companions.has(module, "input_scale");
@@ -142,7 +140,9 @@ impl Fp8 {
                 }
             }
         });
-        let rounds_input = self.fp8_activations && format == Format::F8_B128;
+        // Kernels that round their input to FP8 take only whole blocks.
+        let is_whole_blocks = format == Format::F8_B128 && shape.columns.is_multiple_of(FP8_BLOCK);
+        let rounds_input = self.fp8_activations && is_whole_blocks;
         Ok(Packed::new(name, format, shape, bytes)?.with_fp8_activations(rounds_input))
     }
 }

@@ -9,7 +9,8 @@ use rayon::prelude::*;
 use crate::rearrange::Rearrangement;
 use crate::{Dtype, Entry, Result};
 
-/// One weight's scales, and how its codes lie. Codes fill a word from its lowest bits up.
+/// One weight's scales, and how its codes lie. Codes fill a word from its lowest bits up, and may
+/// go on in the next.
 #[derive(Debug)]
 pub struct Integers {
     pub(super) packing: Packing,
@@ -46,8 +47,9 @@ pub(super) enum Levels {
 impl Levels {
     /// Symmetric checkpoints may store their zero points too.
     pub fn of_zeros(zeros: Entry, bits: usize, excess: u8) -> Self {
-        let middle = ((1 << (bits - 1)) - usize::from(excess)) * (0xff / ((1 << bits) - 1));
-        let is_symmetric = zeros.bytes().iter().all(|&byte| usize::from(byte) == middle);
+        let middle = [(1 << (bits - 1)) - excess; 8];
+        let pattern = Vec::from_iter(packed_eight(middle, bits));
+        let is_symmetric = zeros.bytes().iter().zip(pattern.iter().cycle()).all(|(a, b)| a == b);
         zeros.mapped.release();
         if is_symmetric { Self::Symmetric } else { Self::ZeroPoints { zeros, excess } }
     }
@@ -67,29 +69,41 @@ fn field(bytes: &[u8], bits: usize, index: usize) -> u8 {
         as u8
 }
 
+/// The `bits` bytes that eight such fields fill.
+fn packed_eight(fields: [u8; 8], bits: usize) -> impl Iterator<Item = u8> {
+    let word = fields.iter().rev().fold(0, |word, &field| word << bits | u64::from(field));
+    word.to_le_bytes().into_iter().take(bits)
+}
+
 /// Where AWQ puts a row among the nibbles of its word.
 fn awq_nibble(row: usize) -> usize {
     row % 8 / 2 + row % 2 * 4
 }
 
 impl Integers {
-    /// The format that holds it exactly once its columns are in [`Integers::order`], if any does.
+    /// The smallest format that holds it exactly once its columns are in [`Integers::order`], if any does.
     pub fn format(&self, columns: usize) -> Option<Format> {
         let is_half =
             |entry: &Entry| matches!(entry.dtype, Dtype::Known(Format::F16 | Format::BF16));
-        let (shift, has_halves) = match &self.levels {
-            Levels::Symmetric if self.bits == 4 => (Shift::None, true),
-            // A power of two times the scale is an exact offset.
-            Levels::Symmetric => (Shift::Offset, true),
-            Levels::ZeroPoints { .. } => (Shift::Zero, true),
-            Levels::Offsets(offsets) => (Shift::Offset, is_half(offsets)),
-        };
-        let group = [64, 32].into_iter().find(|&it| (columns / self.groups).is_multiple_of(it))?;
+        let has_halves = is_half(&self.scales)
+            && !matches!(&self.levels, Levels::Offsets(offsets) if !is_half(offsets));
         let suits = |format: &Format| {
-            matches!(format.layout().encoding, Encoding::Quantised(codes, scales)
-                if usize::from(codes.bits()) == self.bits && scales == Scales::Grouped { group, shift })
+            let Encoding::Quantised(codes, Scales::Grouped { group, shift }) =
+                format.layout().encoding
+            else {
+                return false;
+            };
+            let holds_levels = match self.levels {
+                // A power of two times the scale is an exact offset.
+                Levels::Symmetric => true,
+                Levels::ZeroPoints { .. } => shift == Shift::Zero,
+                Levels::Offsets(_) => shift == Shift::Offset,
+            };
+            let divides = (columns / self.groups).is_multiple_of(group);
+            usize::from(codes.bits()) == self.bits && divides && holds_levels && has_halves
         };
-        Format::ALL.iter().copied().find(suits).filter(|_| has_halves && is_half(&self.scales))
+        let formats = Format::ALL.iter().copied().filter(suits);
+        formats.min_by_key(|format| format.layout().row_bytes(columns))
     }
 
     /// The weight in [`Integers::format`] with its columns in that order, or else in F32 with its
@@ -171,9 +185,8 @@ impl Integers {
             _ => words[row * length..][..length].into(),
         };
         let Some(order) = &self.order else { return own };
-        let gather =
-            |byte: u32, &column: &u32| byte << bits | u32::from(field(&own, bits, column as usize));
-        order.chunks(8 / bits).map(|columns| columns.iter().rev().fold(0, gather) as u8).collect()
+        let gather = |columns: &[u32; 8]| columns.map(|column| field(&own, bits, column as usize));
+        order.as_chunks().0.iter().flat_map(|eight| packed_eight(gather(eight), bits)).collect()
     }
 
     /// Returns the row's scale, as [`write_blocks`] does.

@@ -56,7 +56,7 @@ impl<'a> Method<'a> {
             }
             "gptq" => {
                 one_of(settings, "checkpoint_format", &["gptq", "gptq_v2"])?;
-                one_of(settings, "bits", &["2", "4", "8"])?;
+                one_of(settings, "bits", &["2", "3", "4", "8"])?;
             }
             "compressed-tensors" => check_compressed(settings, groups.clone())?,
             "modelopt" => one_of(settings, "quant_algo", &MODELOPT_ALGORITHMS)?,

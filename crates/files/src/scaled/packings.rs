@@ -53,7 +53,10 @@ pub(super) fn awq_or_gptq(
         && bits * rows == 32 * words
         && match packing {
             Packing::Awq => bits == 4 && entry.holds(&[height, words], 4),
-            _ => matches!(bits, 2 | 4 | 8) && entry.holds(&[height, rows], 4),
+            _ => {
+                let is_whole_codes = bits != 3 || height.is_multiple_of(3);
+                matches!(bits, 2..=4 | 8) && is_whole_codes && entry.holds(&[height, rows], 4)
+            }
         };
     if !fits {
         return Err(entry.misfit(name));

@@ -5,7 +5,7 @@
 
 use quantmill_quant::{Format, Shape};
 
-use super::harness::{Harness, whole_blocks};
+use super::harness::{Harness, row_length};
 use super::{CaseList, Rounding};
 use crate::{
     Activation, Batch, ExpertGroups, Limits, Lora, Projection, Result, Routing, Scoring, Tensor,
@@ -278,8 +278,7 @@ fn moe_block(harness: &mut Harness, case: ExpertsCase) -> Result<()> {
         biased,
         widths,
     } = case;
-    let (width, hidden) =
-        (whole_blocks(formats[0], widths[0]), whole_blocks(formats[1], widths[1]));
+    let (width, hidden) = (row_length(formats[0], widths[0]), row_length(formats[1], widths[1]));
     let mut norm = harness.norm(width)?;
     let vary = |column: usize| if column < stack { 1.0 } else { 0.5 + (column % 5) as f32 / 4.0 };
     norm.weight =

@@ -229,3 +229,8 @@ impl Rounding {
 pub fn whole_blocks(format: Format, columns: usize) -> usize {
     columns.next_multiple_of(format.layout().block_weights)
 }
+
+/// The same, unless a row of the format may end in a partial block.
+pub fn row_length(format: Format, columns: usize) -> usize {
+    format.layout().row_bytes(columns).map_or(whole_blocks(format, columns), |_| columns)
+}

@@ -2,7 +2,7 @@
 
 use quantmill_quant::{Format, Packed, Shape};
 
-use super::harness::{Harness, whole_blocks};
+use super::harness::{Harness, row_length};
 use super::{CaseList, Rounding};
 use crate::{Activation, Batch, Limits, Projection, Result};
 
@@ -15,7 +15,7 @@ const FEW_COUNTS: &[usize] = &[1, 3, 12, 130];
 pub fn cases(table: &mut CaseList) {
     for &format in Format::ALL {
         // An odd number of blocks, and rows that end inside a tile.
-        let shape = Shape::matrix(75, whole_blocks(format, 601));
+        let shape = Shape::matrix(75, row_length(format, 601));
         let is_sampled = Format::sampled().any(|sampled| sampled == format);
         let counts: &[usize] = if is_sampled { &[1, 7, 70] } else { &[1] };
         let body = move |harness: &mut Harness| matmul(harness, format, shape, counts, 1.0);
@@ -247,7 +247,7 @@ fn feed_forward(
     norm_scale: f32,
     activation: Activation,
 ) -> Result<()> {
-    let (width, hidden) = (256, whole_blocks(formats[2], 280));
+    let (width, hidden) = (256, row_length(formats[2], 280));
     let mut norm = harness.norm(width)?;
     norm.weight = harness.tensor(width, norm_scale)?;
     let gate = harness.projection(formats[0], Shape::matrix(hidden, width), true)?;

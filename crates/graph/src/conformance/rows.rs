@@ -2,7 +2,7 @@
 
 use quantmill_quant::{Format, Shape};
 
-use super::harness::{Harness, whole_blocks};
+use super::harness::{Harness, row_length};
 use super::{CaseList, Rounding};
 use crate::{Activation, Batch, Element, Limits, OutputRow, PREVIOUS_OUTPUT, Result, TensorSpec};
 
@@ -32,7 +32,7 @@ pub fn cases(table: &mut CaseList) {
 }
 
 fn embed(harness: &mut Harness, format: Format) -> Result<()> {
-    let table = harness.weight(format, Shape::matrix(37, whole_blocks(format, 331)))?;
+    let table = harness.weight(format, Shape::matrix(37, row_length(format, 331)))?;
     let mut builder = harness.builder();
     let rows = builder.embed(&table, 1.5)?;
     builder.output(rows)?;

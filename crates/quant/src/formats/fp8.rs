@@ -1,5 +1,6 @@
 //! 8-bit floats. F8_E4M3 is plain bytes, and its scales are no part of them: see
-//! [`crate::Packed::scaled`]. A block of F8_B128 is an f32 scale, then 128 such bytes.
+//! [`crate::Packed::scaled`]. A block of F8_B128 is an f32 scale, then 128 such bytes, or
+//! fewer at the end of a row.
 
 use crate::quantise::Quantiser;
 use crate::{Encoding, FP8_BLOCK, Layout, Planes};
@@ -32,7 +33,7 @@ pub const BY_BLOCK: Layout = Layout {
 };
 
 pub fn decode(planes: &Planes, out: &mut [f32]) {
-    let block = planes.codes.len() / planes.scales.len();
+    let block = if planes.scales.len() == 1 { planes.codes.len() } else { FP8_BLOCK };
     let blocks = planes.codes.chunks(block).zip(out.chunks_mut(block));
     for (scale, (codes, out)) in planes.scales.iter().zip(blocks) {
         out.iter_mut().zip(codes).for_each(|(out, &code)| *out = scale * Planes::minifloat(code));

@@ -160,6 +160,26 @@ formats! {
     A8_G32 => grouped::A8_G32,
     /// 8 bits, with a scale and an offset for every 64 weights.
     A8_G64 => grouped::A8_G64,
+    /// 2 bits, with a scale and an offset for every 128 weights.
+    A2_G128 => grouped::A2_G128,
+    /// 2 bits, with a scale and a zero point for every 32 weights.
+    Z2_G32 => grouped::Z2_G32,
+    /// 2 bits, with a scale and a zero point for every 64 weights.
+    Z2_G64 => grouped::Z2_G64,
+    /// 2 bits, with a scale and a zero point for every 128 weights.
+    Z2_G128 => grouped::Z2_G128,
+    /// 3 bits, with a scale and a zero point for every 32 weights.
+    Z3_G32 => grouped::Z3_G32,
+    /// 3 bits, with a scale and a zero point for every 64 weights.
+    Z3_G64 => grouped::Z3_G64,
+    /// 3 bits, with a scale and a zero point for every 128 weights.
+    Z3_G128 => grouped::Z3_G128,
+    /// 4 bits, with a scale and a zero point for every 128 weights.
+    Z4_G128 => grouped::Z4_G128,
+    /// 8 bits, with a scale and a zero point for every 32 weights.
+    Z8_G32 => grouped::Z8_G32,
+    /// 8 bits, with a scale and a zero point for every 64 weights.
+    Z8_G64 => grouped::Z8_G64,
 }
 
 /// The scales that follow all codes of a matrix, in a format that does not keep them in its blocks.
@@ -184,7 +204,7 @@ impl Format {
     /// The formats that costly tests run. The others only pair codes and scales that these have.
     pub fn sampled() -> impl Iterator<Item = Self> {
         Self::ALL.iter().copied().filter(|format| {
-            !format.is_grouped() || matches!(format, Self::S4_G64 | Self::Z4_G32 | Self::A8_G64)
+            !format.is_grouped() || matches!(format, Self::S4_G64 | Self::Z4_G128 | Self::A8_G32)
         })
     }
 
@@ -209,18 +229,17 @@ impl Format {
 
     /// The size of a weight of this format and shape; `name` is for the error.
     pub fn bytes_of(self, name: &str, shape: Shape) -> Result<usize> {
-        let layout = self.layout();
-        if !shape.columns.is_multiple_of(layout.block_weights) {
+        let Some(row_bytes) = self.layout().row_bytes(shape.columns) else {
             let (name, columns) = (name.into(), shape.columns);
             return Err(Error::RaggedBlock { name, format: self, columns });
-        }
+        };
         let fields = |shape| self.trailing_scales().map_or(0, |fields| (fields.bytes)(shape));
         // Bounding the size as f64 also bounds `Shape::weights` and every format's size.
         [shape.stack, shape.rows, shape.columns]
             .into_iter()
             .try_fold(size_of::<f64>(), usize::checked_mul)
             .filter(|&widest| widest > 0)
-            .map(|_| shape.weights() / layout.block_weights * layout.block_bytes)
+            .map(|_| shape.stack * shape.rows * row_bytes)
             .map(|blocks| blocks + shape.stack * fields(shape))
             .ok_or_else(|| Error::BadShape { name: name.into(), shape })
     }

@@ -16,14 +16,15 @@ use crate::architectures::{assert_matches, config, load, prompt};
 use crate::{ALL_DEVICES, DEVICES, adapted_scores, assert_close, blueprint, fixture, scores};
 
 /// Each checkpoint, and the formats of the matrices in its layers.
-const MODELS: [(&str, &str); 8] = [
+const MODELS: [(&str, &str); 9] = [
     ("fp8-block", "F8_E4M3 F8_B128"),
     ("compressed-floats", "NVFP4 F8_E4M3 F8_B128"),
     ("compressed-integers", "S4_G32 S4_G64 Z4_G32 Z4_G64 A8_G64"),
     ("modelopt", "NVFP4 F8_E4M3"),
-    ("awq", "Z4_G64"),
+    ("awq", "Z4_G64 Z4_G128"),
     ("gptq", "S4_G64 Z4_G32 Z4_G64 A8_G64"),
-    ("mlx", "A2_G32 A3_G64 A4_G32 A4_G64 A5_G32 A6_G64 A8_G64"),
+    ("gptq-3-bit", "A3_G32 Z2_G64 Z3_G32 Z3_G128 Z8_G64"),
+    ("mlx", "A2_G128 A3_G64 A4_G32 A4_G64 A5_G32 A6_G64 A8_G64"),
     ("mlx-qwen3.5-moe", "BF16 A4_G32 A8_G64"),
 ];
 
@@ -112,8 +113,9 @@ fn projections_of_one_input_share_a_permutation() {
 
 #[test]
 fn the_graph_knows_which_weights_were_made_for_fp8_activations() {
+    // The fourth projection of `fp8-block` ends in a partial block.
     for (model, expected) in
-        [("fp8-block", 4), ("modelopt", 4), ("compressed-floats", 6), ("awq", 0)]
+        [("fp8-block", 3), ("modelopt", 4), ("compressed-floats", 6), ("awq", 0)]
     {
         let weights = fused_ops(model).into_iter().flat_map(|op| match op {
             Op::Linear(op) => op.projections,

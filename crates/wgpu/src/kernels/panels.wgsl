@@ -101,7 +101,8 @@ fn float_bits$(matrix: u32, panel: u32, lane: u32, column: u32) -> u32 {
     return word$(matrix, panel + 16u * column + lane);
 #elif FP8
     // The word has this column and the next three.
-    return word$(matrix, panel + CHUNKS / BLOCK_CHUNKS * 16u + 4u * column + lane);
+    let blocks = (CHUNKS + BLOCK_CHUNKS - 1u) / BLOCK_CHUNKS;
+    return word$(matrix, panel + blocks * 16u + 4u * column + lane);
 #else
     return half$(matrix, panel + 8u * column, lane);
 #end
