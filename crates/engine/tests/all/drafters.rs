@@ -95,6 +95,8 @@ fn drafts_are_those_of_pytorch_from_every_kind_of_file() {
         ("glm4-moe", "drafters/glm4-moe/model.gguf", None),
         ("glm4-moe-lite", "drafters/glm4-moe-lite", None),
         ("glm4-moe-lite", "drafters/glm4-moe-lite/model.gguf", None),
+        ("nemotron", "drafters/nemotron", None),
+        ("nemotron", "drafters/nemotron/model.gguf", None),
         ("gemma4-small", "gemma4-small", Some("drafters/gemma4-small")),
         ("gemma4-unified", "gemma4-unified", Some("drafters/gemma4-unified")),
         ("gemma4-unified", "gemma4-unified", Some("drafters/gemma4-unified/mtp-model.gguf")),

@@ -24,12 +24,18 @@ pub(crate) const TARGET_EMBEDDING: &str = "target.token_embd.weight";
 /// The target's head, likewise.
 pub(crate) const TARGET_HEAD: &str = "target.output.weight";
 
-/// What checkpoints call the modules of an MTP block that a decoder's layer lacks, and GGUF's names.
-const MTP_NAMES: [(&str, &str); 4] = [
+/// What checkpoints call the modules of an MTP block that a decoder's layer lacks, and GGUF's names:
+/// Qwen's, then Nemotron's.
+const MTP_NAMES: [(&str, &str); 9] = [
     ("mtp.fc.", "nextn.eh_proj."),
     ("mtp.pre_fc_norm_embedding.", "nextn.enorm."),
     ("mtp.pre_fc_norm_hidden.", "nextn.hnorm."),
     ("mtp.norm.", "nextn.shared_head_norm."),
+    ("mtp.layers.0.eh_proj.", "nextn.eh_proj."),
+    ("mtp.layers.0.enorm.", "nextn.enorm."),
+    ("mtp.layers.0.hnorm.", "nextn.hnorm."),
+    ("mtp.layers.1.norm.", "post_attention_norm."),
+    ("mtp.layers.1.final_layernorm.", "nextn.shared_head_norm."),
 ];
 
 /// How a drafter relates to its target.
@@ -157,6 +163,8 @@ fn role_in_mtp_block(name: &str, family: &Family, layers: usize) -> Role {
     let own = MTP_NAMES.iter().find_map(|(theirs, ours)| {
         Some(Role::Whole(format!("blk.{layers}.{ours}{}", name.strip_prefix(theirs)?)))
     });
+    // Nemotron's block has its attention and its experts in two layers.
+    let name = name.replacen("mtp.layers.1.mixer.", "mtp.layers.0.mixer.", 1);
     let in_decoder = name.replacen("mtp.layers.0.", &format!("model.layers.{layers}."), 1);
     own.unwrap_or_else(|| Role::translated(family.names, &in_decoder))
 }

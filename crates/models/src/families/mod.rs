@@ -212,9 +212,9 @@ pub fn is_supported(name: &str) -> bool {
 pub fn published_drafter(family: &Family) -> Option<DraftKind> {
     let is_any = |others: &[Family]| others.iter().any(|other| other.name() == family.name());
     // GGUF does not tell DeepSeek-V2, which has no such block, from V3 and GLM-4.7-Flash.
-    let has_mtp =
-        is_any(&[qwen3_5::FAMILY, qwen3_5_moe::FAMILY, qwen3_next::FAMILY, glm4_moe::FAMILY])
-            || family.gguf.architecture == deepseek_v3::FAMILY.gguf.architecture;
+    let has_mtp = is_any(&[qwen3_5::FAMILY, qwen3_5_moe::FAMILY, qwen3_next::FAMILY])
+        || is_any(&[glm4_moe::FAMILY, nemotron_h::FAMILY])
+        || family.gguf.architecture == deepseek_v3::FAMILY.gguf.architecture;
     has_mtp.then_some(DraftKind::Mtp).or(is_any(&[gemma4::FAMILY]).then_some(DraftKind::Assistant))
 }
 

@@ -1,5 +1,5 @@
 //! Nemotron-H and Nemotron 3: each layer is one branch, which is Mamba-2, attention without RoPE, an
-//! MLP or experts. No MLP has a gate.
+//! MLP or experts. No MLP has a gate. An MTP block has attention, then experts.
 
 use quantmill_graph::{Activation, Residual, Scoring, Value};
 
@@ -74,7 +74,7 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
     keys.rename("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon");
     let pattern =
         if keys.kind() == FileKind::Gguf { pattern_in_gguf(keys, model)? } else { pattern(keys)? };
-    let decoder = Decoder::read(keys)?;
+    let decoder = Decoder { mlp_norm_name: "post_attention_norm", ..Decoder::read(keys)? };
     keys.record_attending(&decoder, Some(pattern.iter().map(|&kind| kind == b'*').collect()))?;
 
     let unused = Rope::plain(1.0);
@@ -82,8 +82,12 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
     let heads = keys.config_or("mamba_num_heads", 0_usize)?;
     let width = heads.saturating_mul(keys.config_or("mamba_head_dim", 64)?);
     let mamba = Mamba::read(keys, &decoder, width)?;
-    let moe = pattern.contains(&b'E').then(|| experts(keys)).transpose()?;
+    let is_mtp_block = model.target().is_ok();
+    let moe = (is_mtp_block || pattern.contains(&b'E')).then(|| experts(keys)).transpose()?;
     let mut widths = keys.per_layer_sizes(MLP_WIDTH, decoder.layers)?;
+    if let Some(moe) = moe.filter(|_| is_mtp_block) {
+        return decoder.mtp_block(model, &attention, &moe);
+    }
 
     let mut x = decoder.embed(model)?;
     for (index, (kind, width)) in pattern.into_iter().zip(&mut widths).enumerate() {

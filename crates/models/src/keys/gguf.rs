@@ -116,6 +116,12 @@ pub fn add_mtp_block(values: &mut Values, layers: usize) {
     if let Some(Value::Array(flags)) = values.get_mut("attention.recurrent_layers") {
         flags.push(json!(false));
     }
+    // These are 0 in a layer that lacks attention or an MLP, and the block has both.
+    for name in ["attention.head_count_kv", "feed_forward_length"] {
+        if let Some(Value::Array(sizes)) = values.get_mut(name) {
+            sizes.push(json!(sizes.iter().filter_map(Value::as_u64).max()));
+        }
+    }
 }
 
 fn to_json(value: &files::Value) -> Value {
