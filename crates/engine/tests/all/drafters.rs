@@ -1,5 +1,7 @@
 //! Drafting models on tiny real targets: their drafts are PyTorch's, and change no completion.
 
+use std::collections::BTreeMap;
+use std::error::Error;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,6 +11,7 @@ use quantmill_engine::{
     Draft, DraftCounts, Engine, EngineBuilder, EngineConfig, Head, Request, RequestId,
     drafters_beside, rank_drafters,
 };
+use quantmill_files::{Metadata, ModelFiles};
 use quantmill_graph::{Device, LogitEdits, Oracle};
 use quantmill_models::{LoadedModel, Shortlist};
 use serde_json::Value;
@@ -108,6 +111,21 @@ fn drafts_are_those_of_pytorch_from_every_kind_of_file() {
             Engine::new(&on_cpu(&open(target, drafter)), &three_drafts(config)).unwrap();
         (0..2).for_each(|_| Reference::of(name).check(&mut engine, target));
     }
+}
+
+#[test]
+fn a_converted_hybrid_lists_the_sizes_of_its_mtp_block_as_llama_cpp_does() {
+    let (source, file) = (open("drafters/nemotron", None), tempfile::NamedTempFile::new().unwrap());
+    (source.blueprint.write_gguf::<Box<dyn Error>>(&mut &file, &Metadata::default(), |_| {}))
+        .unwrap();
+    let [ours, theirs] = [file.path(), &fixture("drafters/nemotron/model.gguf")].map(|path| {
+        let Ok(ModelFiles::Gguf(gguf)) = ModelFiles::open(path) else { panic!("{path:?}") };
+        let keys = ["block_count", "attention.head_count_kv", "feed_forward_length"];
+        let is_wanted = |key: &str| keys.iter().any(|it| key == format!("nemotron_h_moe.{it}"));
+        let lists = gguf.metadata().iter().filter(|(key, _)| is_wanted(key));
+        BTreeMap::from_iter(lists.map(|(key, value)| (key.to_owned(), format!("{value:?}"))))
+    });
+    assert_eq!((ours.len(), ours), (3, theirs));
 }
 
 #[test]

@@ -104,7 +104,11 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
         let layer = &mut model.layer(index);
         let normed = decoder.norm.apply(layer, x, "attn_norm")?;
         x = branch.add_to(layer, normed, Residual { base: x, scale: 1.0 })?;
-        *width *= usize::from(!matches!(kind, b'M' | b'*'));
+        *width = match (kind, moe) {
+            (b'M' | b'*', _) => 0,
+            (b'E', Some(moe)) => moe.width,
+            _ => *width,
+        };
     }
     keys.record(MLP_WIDTH, widths);
     decoder.head(model, x)
