@@ -107,8 +107,7 @@ fn int16_tile<I: Dot, T, const PAIRS: usize, const COUNT: usize>(
             let codes = isa.load_bytes(&bytemuck::cast(pairs[pair].0));
             for token in 0..COUNT {
                 let dot = &mut dots[token][pair % ways];
-                let inputs = blocks[token].codes.as_chunks::<PAIRS>().0[index];
-                *dot = isa.add_pair_dot(*dot, codes, inputs[pair]);
+                *dot = isa.add_pair_dot(*dot, codes, blocks[token].codes[index * PAIRS + pair]);
             }
         }
     }
