@@ -3,11 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use quantmill::internal::engine::{Adaptation, Engine, EngineBuilder};
-use quantmill::internal::files::ModelFiles;
+use quantmill::{Adapter, ModelOptions};
 
-use crate::hub::{self, Need};
-use crate::{Common, WrongUsage};
+use crate::WrongUsage;
 
 #[derive(clap::Args)]
 pub struct AdaptationFlags {
@@ -20,17 +18,18 @@ pub struct AdaptationFlags {
 }
 
 impl AdaptationFlags {
-    /// A builder for the base model with every skill and adapter, for requests to choose from.
-    pub fn builder_with_all(&self, common: &Common, files: ModelFiles) -> Result<EngineBuilder> {
-        let mut builder = common.builder(files, None)?;
-        self.skill.iter().try_for_each(|id| builder.add_skill(id))?;
-        self.add_adapters(builder)
+    /// Loads every skill and adapter beside the base model, for requests to choose from.
+    pub fn add_all(&self, options: &mut ModelOptions) {
+        options.skills.clone_from(&self.skill);
+        options.adapters = self.lora.iter().map(Lora::for_language).collect();
     }
 
-    /// A builder for a command that takes one skill, which replaces the base model's tensors.
-    pub fn builder(&self, common: &Common, files: ModelFiles) -> Result<EngineBuilder> {
+    /// For a command that takes one skill, which replaces the base model's tensors.
+    pub fn add_with_one_skill(&self, options: &mut ModelOptions) -> Result<()> {
         ensure!(self.skill.len() <= 1, WrongUsage("this command takes one --skill".into()));
-        self.add_adapters(common.builder(files, self.skill.first().map(String::as_str))?)
+        self.add_all(options);
+        options.base_skill = options.skills.pop();
+        Ok(())
     }
 
     /// Rejects more than one adapter, for a command that runs one sequence.
@@ -39,28 +38,19 @@ impl AdaptationFlags {
         Ok(())
     }
 
-    /// The adapter of a sequence, in an engine from [`Self::builder`]. Sequences get the adapters
-    /// round-robin.
-    pub fn of_sequence(&self, engine: &Engine, sequence: usize) -> Result<Adaptation> {
-        let adapter = self.lora.iter().cycle().nth(sequence);
-        Ok(engine.adaptation(None, adapter.map(|lora| lora.name.as_str()))?)
+    /// The name of a sequence's adapter. Sequences get the adapters round-robin.
+    pub fn of_sequence(&self, sequence: usize) -> Option<&str> {
+        self.lora.iter().cycle().nth(sequence).map(|lora| lora.name.as_str())
     }
 
     /// The LoRAs for a diffusion model, which all apply at once.
     pub fn for_diffusion(&self) -> Result<Vec<(PathBuf, f32)>> {
         ensure!(self.skill.is_empty(), WrongUsage("a diffusion model takes no --skill".into()));
-        self.lora.iter().map(Lora::for_diffusion).collect()
+        Ok(self.lora.iter().map(Lora::for_diffusion).collect())
     }
 
     pub fn is_empty(&self) -> bool {
         self.skill.is_empty() && self.lora.is_empty()
-    }
-
-    fn add_adapters(&self, mut builder: EngineBuilder) -> Result<EngineBuilder> {
-        for Lora { name, source, scale } in &self.lora {
-            builder.add_adapter(name, &hub::resolve(source, Need::Adapter)?, *scale)?;
-        }
-        Ok(builder)
     }
 }
 
@@ -79,9 +69,14 @@ pub struct Lora {
 }
 
 impl Lora {
-    /// Its file and its scale, for a diffusion model.
-    pub fn for_diffusion(&self) -> Result<(PathBuf, f32)> {
-        Ok((hub::resolve(&self.source, Need::DiffusionLora)?, self.scale))
+    fn for_language(&self) -> Adapter {
+        let mut adapter = Adapter::new(&self.name, &self.source);
+        adapter.scale = self.scale;
+        adapter
+    }
+
+    pub fn for_diffusion(&self) -> (PathBuf, f32) {
+        (self.source.clone().into(), self.scale)
     }
 
     /// Parses `[NAME=]PATH[:SCALE]`. A path that exists is never split, even if it contains `=` or

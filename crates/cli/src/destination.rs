@@ -1,11 +1,10 @@
 //! Output files, which are written atomically and never replace an input.
 
 use std::fs::{self, File};
-use std::io::BufWriter;
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use quantmill::internal::files::{Checkpoint, Cmf, ModelFiles, shard_paths};
 
 use crate::WrongUsage;
 use crate::signals::TempFileGuard;
@@ -22,16 +21,16 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// Refuses a `path` that is one of the files of `inputs`, by whatever name or link.
-    pub fn new<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a Path>) -> Result<Self> {
+    /// Refuses a `path` that is one of `inputs`, by whatever name or link.
+    pub fn new<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<Self> {
         let shown = path.display();
         if let Ok(existing) = fs::metadata(path) {
             // The final rename would replace a device such as /dev/null with a file.
             ensure!(existing.is_file(), "cannot write {shown}: it is not a regular file");
-            let is_output = |file: &PathBuf| {
+            let is_output = |file: &&PathBuf| {
                 file.is_file() && same_file::is_same_file(file, path).unwrap_or(false)
             };
-            if let Some(input) = inputs.into_iter().flat_map(files_of).find(is_output) {
+            if let Some(input) = inputs.into_iter().find(is_output) {
                 bail!(WrongUsage(format!(
                     "the output {shown} would replace {}, which is part of the input; choose \
                      another name",
@@ -41,6 +40,11 @@ impl Destination {
         }
         let target = follow_links(path).with_context(|| format!("cannot write {shown}"))?;
         Ok(Self { path: path.into(), target })
+    }
+
+    /// [`Self::write`] for what is in memory.
+    pub fn write_all(&self, bytes: &[u8]) -> Result<()> {
+        self.write(|file| Ok(file.write_all(bytes)?))
     }
 
     /// Writes to a temporary file, and renames it once `fill` has succeeded. After an error or a
@@ -59,6 +63,16 @@ impl Destination {
         };
         write().with_context(|| format!("cannot write {}", self.path.display()))
     }
+}
+
+/// The ending of `path` in lower case, which must be one of `known`.
+pub fn ending(path: &Path, known: &[&'static str]) -> Result<&'static str> {
+    let given = path.extension().unwrap_or_default();
+    let found = known.iter().find(|ending| given.eq_ignore_ascii_case(ending));
+    let (others, last) = known.split_at(known.len() - 1);
+    let problem =
+        || format!("{} must end in .{} or .{}", path.display(), others.join(", ."), last[0]);
+    Ok(found.ok_or_else(|| WrongUsage(problem()))?)
 }
 
 /// Adds to a file's name before its ending: `fox.png` becomes `fox-2.png`.
@@ -98,28 +112,4 @@ fn follow_links(path: &Path) -> Result<PathBuf> {
         path.push(target);
     }
     bail!("its symbolic links form a loop")
-}
-
-/// The files that make up an input. For a folder, these are the files in it and in its subfolders,
-/// such as a pipeline's `vae`. For a file, they are all its shards and the configuration files that
-/// are read from beside it.
-fn files_of(input: &Path) -> Vec<PathBuf> {
-    if input.is_dir() {
-        return listing(input).flat_map(|entry| listing(&entry).chain([entry])).collect();
-    }
-    let mut files = shard_paths(input, Path::exists).unwrap_or(vec![input.into()]);
-    if ModelFiles::is_checkpoint(input) || Cmf::is_named(input) {
-        let is_setting = |file: &PathBuf| {
-            file.extension().is_some_and(|ending| ending == "json" || ending == "jinja")
-        };
-        let folder = Checkpoint::folder_of(input);
-        files.extend(listing(folder).filter(is_setting));
-        files.extend(listing(&folder.join("additional_chat_templates")));
-    }
-    files
-}
-
-/// The entries of `folder`, or none if it is not a folder.
-fn listing(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }

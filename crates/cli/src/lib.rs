@@ -1,19 +1,19 @@
 //! The `quantmill` command line. It is a library so that the Python wheel can hold it too.
+//!
+//! The commands are written on the public API of `quantmill`. Only `bench`, `check` and `serve` work
+//! below it, through `quantmill::internal`.
 
 mod adaptations;
-mod autoencoder;
 mod commands;
 mod destination;
 mod device;
 mod diffusion;
-mod encoder;
 mod environment;
-mod hub;
 mod input;
 mod kinds;
 mod model;
 mod output;
-mod picture;
+mod progress;
 mod signals;
 
 use std::ffi::OsString;
@@ -29,7 +29,7 @@ use commands::{
 use device::DeviceFlags;
 use model::LoadFlags;
 use output::Output;
-pub use {environment::device_options, hub::observer as download_observer, output::show_warnings};
+pub use {environment::device_options, output::show_warnings, progress::download_observer};
 
 /// Runs quantised language models on CPUs and every GPU.
 #[derive(Parser)]
@@ -147,3 +147,11 @@ impl std::fmt::Display for WrongUsage {
 }
 
 impl std::error::Error for WrongUsage {}
+
+/// For a call of the library whose arguments are flags, so that a bad one is wrong usage.
+fn as_usage(error: quantmill::Error) -> anyhow::Error {
+    match error.kind() {
+        quantmill::ErrorKind::Input => WrongUsage(error.to_string()).into(),
+        _ => error.into(),
+    }
+}

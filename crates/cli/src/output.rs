@@ -5,7 +5,9 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
+pub use quantmill::internal::engine::Bytes;
 use serde_json::Value;
 
 #[derive(Clone, Copy, clap::Args)]
@@ -57,6 +59,11 @@ pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", escape_controls(text));
 }
 
+/// Prints each as a warning.
+pub fn warn(warnings: impl IntoIterator<Item = impl Display>) {
+    warnings.into_iter().for_each(|warning| note(format_args!("warning: {warning}")));
+}
+
 /// Prints the other crates' warnings, such as that a back end has fallen back to slower kernels.
 pub fn show_warnings() {
     struct Warnings;
@@ -68,7 +75,7 @@ pub fn show_warnings() {
 
         fn log(&self, record: &log::Record) {
             if self.enabled(record.metadata()) {
-                note(format_args!("warning: {}", record.args()));
+                warn([record.args()]);
             }
         }
 
@@ -94,23 +101,26 @@ pub fn escape_controls(text: impl Display) -> String {
 }
 
 /// A line on a terminal that is rewritten as work goes on, and erased at the end.
-pub struct Progress {
-    shown: bool,
+pub struct StatusLine {
+    is_terminal: bool,
+    has_text: AtomicBool,
 }
 
-impl Progress {
+impl StatusLine {
     pub fn new() -> Self {
-        Self { shown: io::stderr().is_terminal() }
+        Self { is_terminal: io::stderr().is_terminal(), has_text: AtomicBool::new(false) }
     }
 
+    /// An empty text erases only what this line has shown.
     pub fn set(&self, text: impl Display) {
-        if self.shown {
-            let _ = write!(io::stderr(), "\r\x1b[2K{}", escape_controls(text));
+        let text = if self.is_terminal { escape_controls(text) } else { return };
+        if self.has_text.swap(!text.is_empty(), Ordering::Relaxed) || !text.is_empty() {
+            let _ = write!(io::stderr(), "\r\x1b[2K{text}");
         }
     }
 }
 
-impl Drop for Progress {
+impl Drop for StatusLine {
     fn drop(&mut self) {
         self.set("");
     }

@@ -23,6 +23,8 @@ pub struct EngineBuilder {
     pub blueprint: Blueprint,
     /// The sampling defaults that its files state.
     pub sampling: SamplingOptions,
+    /// The system message of a chat that has none, if the model's store names one.
+    pub system: Option<String>,
     /// The most device memory to use, in bytes.
     pub memory_limit: Option<usize>,
     /// What the user should be told about the files and the quantisation.
@@ -68,7 +70,7 @@ impl EngineBuilder {
         let mut warnings = Vec::from_iter(files.warning().map(String::from));
         warnings.extend(blueprint.set_formats(recipe));
         let sampling = SamplingOptions::of_model(&files, &mut warnings)?;
-        Ok(Self { files, blueprint, sampling, memory_limit: None, warnings })
+        Ok(Self { files, blueprint, sampling, system: None, memory_limit: None, warnings })
     }
 
     /// Adds a skill of the model's own files, for requests to choose by `id`.

@@ -47,28 +47,14 @@ impl Prompter {
         (self.template, self.chat_grammars) = (Some(template), None);
     }
 
-    /// Checks that the model has a chat template that can be used.
-    pub fn check_template(&mut self) -> Result<()> {
-        get_or_make(&mut self.template, || self.tokenizer.template()).map(drop)
+    /// The chat template. The model's own is compiled on first use.
+    pub fn template(&mut self) -> Result<&Template> {
+        get_or_make(&mut self.template, || self.tokenizer.template())
     }
 
-    /// The prompt for the assistant's next message.
-    pub fn chat(&mut self, chat: &Chat, constraint: Option<Constraint>) -> Result<PreparedPrompt> {
-        self.chat_with(chat, None, constraint)
-    }
-
-    /// The same for a chat that may have pictures: one for each of its parts of the type `image_url`.
-    pub fn chat_with(
-        &mut self,
-        chat: &Chat,
-        pictures: Option<(&PictureReader, &[Picture])>,
-        constraint: Option<Constraint>,
-    ) -> Result<PreparedPrompt> {
-        self.reply_to(chat, pictures, &ReplyOptions { constraint, ..ReplyOptions::default() })
-    }
-
-    /// The same with every option of a reply.
-    pub fn reply_to(
+    /// The prompt for the assistant's next message. The chat has a picture for each of its parts of
+    /// the type `image_url`.
+    pub fn chat(
         &mut self,
         chat: &Chat,
         pictures: Option<(&PictureReader, &[Picture])>,
@@ -81,11 +67,6 @@ impl Prompter {
         let placed = pictures.map(|(reader, pictures)| reader.place(pictures, &prompt.pictures));
         let prepared = self.prepared(prompt.ids, spec, Some(markers))?;
         Ok(PreparedPrompt { pictures: placed.unwrap_or_default(), ..prepared })
-    }
-
-    /// The prompt that continues `text`.
-    pub fn raw(&mut self, text: &str, constraint: Option<Constraint>) -> Result<PreparedPrompt> {
-        self.tokens(self.tokenizer.encode(text)?, constraint)
     }
 
     /// The prompt that continues these tokens.

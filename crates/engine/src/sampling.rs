@@ -44,6 +44,8 @@ pub struct SamplingOptions {
     pub dry_window: Option<usize>,
     /// The default is [`Dry::DEFAULT_BREAKERS`].
     pub dry_breakers: Option<Vec<String>>,
+    /// The stop strings, which the reply's decoder applies. A source without any has chosen none.
+    pub stop: Vec<String>,
 }
 
 impl SamplingOptions {
@@ -71,6 +73,7 @@ impl SamplingOptions {
             dry_allowed_length: self.dry_allowed_length.or(fallback.dry_allowed_length),
             dry_window: self.dry_window.or(fallback.dry_window),
             dry_breakers: self.dry_breakers.or_else(|| fallback.dry_breakers.clone()),
+            stop: if self.stop.is_empty() { fallback.stop.clone() } else { self.stop },
         }
     }
 
@@ -94,7 +97,8 @@ impl SamplingOptions {
         generation
     }
 
-    fn without_tokenizer(&self) -> GenerationConfig {
+    /// The same without DRY, end tokens and suppressed tokens.
+    pub fn without_tokenizer(&self) -> GenerationConfig {
         let repetition = Repetition {
             penalty: self.repetition_penalty.unwrap_or(1.0),
             window: self.repetition_window.unwrap_or(usize::MAX),
@@ -119,6 +123,11 @@ impl SamplingOptions {
         }
     }
 
+    /// Why no request can have these settings, if none can.
+    pub fn problem(&self) -> Option<&'static str> {
+        self.without_tokenizer().problem()
+    }
+
     /// The defaults that a model's files state. One that is not valid is left out, with a warning.
     pub(crate) fn of_model(files: &ModelFiles, warnings: &mut Vec<String>) -> files::Result<Self> {
         let stated = match files {
@@ -135,10 +144,15 @@ impl SamplingOptions {
                 STATED.into_iter().map(|(name, key)| (name, value(key))).collect()
             }
         };
+        Ok(Self::stated_in(&stated, warnings))
+    }
+
+    /// The same for an object with the names of generation_config.json.
+    pub fn stated_in(stated: &Json, warnings: &mut Vec<String>) -> Self {
         let mut options = Self::default();
         for (name, _) in STATED.into_iter().filter(|(name, _)| !stated[name].is_null()) {
             let one = stated[name].as_f64().map(|number| Self::stating(name, number));
-            match one.filter(|one| one.without_tokenizer().problem().is_none()) {
+            match one.filter(|one| one.problem().is_none()) {
                 Some(one) => options = options.or(&one),
                 None => warnings.push(format!(
                     "the model's default `{name}`, {}, is not valid and is not used",
@@ -146,7 +160,7 @@ impl SamplingOptions {
                 )),
             }
         }
-        Ok(options)
+        options
     }
 
     /// Only the setting with this name in [`STATED`].

@@ -34,6 +34,7 @@ pub struct Latents {
 
 /// The space that a file says its latents are in.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Space {
     /// The autoencoder's own.
     Raw,

@@ -1,4 +1,4 @@
-//! The one place that names the back ends. Internal: the command line shares it.
+//! The one place that names the back ends.
 
 use std::fmt;
 use std::str::FromStr;

@@ -51,6 +51,8 @@ pub struct Conversion {
     /// The header's record of each skill.
     skills: Vec<Json>,
     notes: Vec<String>,
+    /// The model and its added skills.
+    sources: Vec<PathBuf>,
     observer: Observer,
 }
 
@@ -93,8 +95,19 @@ impl Conversion {
         let mut notes = Vec::from_iter(warnings.iter().map(|it| format!("warning: {it}")));
         notes.extend(options.drop_unread_tensors(&mut blueprint)?);
         let (skills, observer) = (options.kept_skills(&files, is_cmf)?, options.observer.clone());
-        let mut conversion =
-            Self { files, blueprint, tokenizer, sampling, recipe, is_cmf, skills, notes, observer };
+        let sources = vec![path];
+        let mut conversion = Self {
+            files,
+            blueprint,
+            tokenizer,
+            sampling,
+            recipe,
+            is_cmf,
+            skills,
+            notes,
+            sources,
+            observer,
+        };
         if is_cmf {
             conversion.add_skills(&options.skills)?;
         }
@@ -106,7 +119,12 @@ impl Conversion {
         &self.notes
     }
 
-    /// Quantises and writes the model. `out` must not be one of its own files. An error of `out`
+    /// The files that it reads.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.sources.iter().flat_map(|path| source::files_of(path)).collect()
+    }
+
+    /// Quantises and writes the model. `out` must not be one of [`Self::files`]. An error of `out`
     /// comes back as it is.
     pub fn write(self, out: &mut (impl Write + Seek)) -> io::Result<()> {
         let written = if self.is_cmf { self.write_cmf(out) } else { self.write_gguf(out) };
@@ -147,6 +165,7 @@ impl Conversion {
         let own = own.map(|id| Ok((id, Blueprint::read(&self.files, Some(id))?)));
         let added = added.iter().map(|(id, model)| -> Result<_> {
             let path = source::resolve(model, Need::Model, &self.observer)?;
+            self.sources.push(path.clone());
             Ok((&**id, Blueprint::read(&ModelFiles::open(&path)?, None)?))
         });
 

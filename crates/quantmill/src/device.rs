@@ -5,25 +5,17 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use quantmill_engine::{EngineBuilder, EngineConfig, Placement};
+use quantmill_graph as graph;
 
-use crate::Result;
 use crate::backends::{self, DeviceId};
-use crate::choice::{self, DeviceList};
+use crate::choice::{self, Others};
+use crate::{Error, Result};
 
-type Backend = Arc<dyn quantmill_graph::Device>;
+pub(crate) type Backend = Arc<dyn graph::Device>;
 
 /// A processor or a GPU, perhaps with others that share a [`crate::Model`] with it. Clones share it.
 #[derive(Clone)]
-pub struct Device(pub(crate) Backend, Others);
-
-/// The devices that a model may be spread over, after the first.
-#[derive(Clone)]
-enum Others {
-    Named(Vec<Backend>),
-    /// They are opened with these options, if a model turns out to need them.
-    Auto(DeviceOptions),
-}
+pub struct Device(pub(crate) Backend, pub(crate) Others);
 
 /// Settings for [`Device::open_with`]. Devices read no environment variables.
 #[derive(Clone, Debug, Default)]
@@ -48,8 +40,9 @@ impl Device {
     /// Opens `cpu`, `cuda[:N]` or `wgpu[:N]`. `auto` is the fastest that works, and never a
     /// software adapter; [`Device::id`] tells which it is.
     ///
-    /// A list such as `cuda:0,cuda:1` or `cuda,cpu` spreads a model over those devices, as `auto`
-    /// does with one that is too large for its GPU. All else runs on the first.
+    /// A list such as `cuda:0,cuda:1` or `cuda,cpu` spreads a language model over those devices, as
+    /// `auto` does with one that is too large for its GPU. All else runs on the first of a list. With
+    /// `auto`, a model that still does not fit goes to the next device that has room.
     ///
     /// ```
     /// let device = quantmill::Device::open("cpu")?;
@@ -62,35 +55,22 @@ impl Device {
 
     /// Like [`Self::open`], with settings.
     pub fn open_with(id: &str, options: &DeviceOptions) -> Result<Self> {
-        let DeviceList(ids) = id.parse()?;
-        let mut devices = backends::open_all(&ids, options)?;
-        let first = devices.remove(0);
-        let is_auto = ids == [DeviceId::Auto];
-        Ok(Self(
-            first,
-            if is_auto { Others::Auto(options.clone()) } else { Others::Named(devices) },
-        ))
-    }
-
-    /// Decides where a model goes.
-    pub(crate) fn place(&self, builder: &EngineBuilder, config: EngineConfig) -> Result<Placement> {
-        let mut devices = vec![Arc::clone(&self.0)];
-        match &self.1 {
-            Others::Named(others) => devices.extend_from_slice(others),
-            Others::Auto(options) if builder.check_fits(&config, self.0.as_ref()).is_err() => {
-                let first = self.id().parse()?;
-                let options = DeviceOptions { kernels: None, ..options.clone() };
-                let others = choice::spread_with(first).into_iter().filter(|&id| id != first);
-                devices.extend(others.filter_map(|id| backends::open(id, &options).ok()));
-            }
-            Others::Auto(_) => {}
+        let ids = choice::parse_list(id)?;
+        if ids == [DeviceId::Auto] {
+            return choice::fastest(options);
         }
-        Ok(builder.place(&[config], &devices)?)
+        let mut devices = backends::open_all(&ids, options)?;
+        Ok(Self(devices.remove(0), Others::Named(devices)))
     }
 
-    /// The back end, for work that cannot be spread.
-    pub(crate) fn backend(&self) -> &Backend {
-        &self.0
+    /// Opens every device in turn, the fastest first, and gives each with its id. For one that cannot
+    /// be used, the error says why.
+    pub fn each(options: &DeviceOptions) -> impl Iterator<Item = (String, Result<Self>)> {
+        backends::candidates().map(|candidate| {
+            let opened = backends::open(candidate.id, options);
+            let device = opened.map(|it| Self(it, Others::Named(vec![])));
+            (candidate.id.to_string(), device.map_err(Error::of_opening))
+        })
     }
 
     /// The id that opens this device, such as `cuda:0`.
@@ -101,6 +81,27 @@ impl Device {
     /// The hardware's own name.
     pub fn name(&self) -> &str {
         &self.0.caps().name
+    }
+
+    /// Its family of kernels, as [`DeviceOptions::kernels`] names them.
+    pub fn kernels(&self) -> &str {
+        &self.0.caps().path
+    }
+
+    /// Its memory in bytes, if that is known.
+    pub fn memory(&self) -> Option<usize> {
+        self.0.caps().memory_bytes
+    }
+
+    /// How much of that is free now.
+    pub fn free_memory(&self) -> Option<usize> {
+        self.0.free_memory()
+    }
+
+    /// Whether it only emulates a GPU on the processor.
+    pub fn is_software(&self) -> bool {
+        let is_this = |it: backends::Candidate| it.software && it.id.to_string() == self.id();
+        self.id().starts_with("wgpu") && backends::candidates().any(is_this)
     }
 }
 

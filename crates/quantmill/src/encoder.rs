@@ -26,7 +26,8 @@ pub struct Encoder {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct EncoderOptions {
-    /// The most tokens of one text. The default is what the model's files state, up to 8,192.
+    /// The most tokens of one text. The default is what the model's files state, up to 8,192,
+    /// and 0 is all of its positions.
     pub context: Option<usize>,
     /// What to quantise the weights to while loading.
     pub recipe: Option<Recipe>,
@@ -34,7 +35,7 @@ pub struct EncoderOptions {
     pub precision: Precision,
     /// The most memory to use on the device, in bytes.
     pub memory: Option<usize>,
-    /// Is told of downloads.
+    /// Is told of downloads, and of the device that is chosen.
     pub observer: Observer,
 }
 
@@ -52,6 +53,16 @@ pub struct EncodeOptions {
     pub observer: Observer,
 }
 
+/// The result for one text.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Encoded {
+    /// Its embedding, or its score alone.
+    pub values: Vec<f32>,
+    /// How many tokens the model has read for it.
+    pub tokens: usize,
+}
+
 impl Encoder {
     /// Loads a sentence-transformers folder, a checkpoint, a GGUF file or a hub id.
     pub fn load(device: &Device, path: impl AsRef<Path>) -> Result<Self> {
@@ -64,11 +75,12 @@ impl Encoder {
         path: impl AsRef<Path>,
         options: &EncoderOptions,
     ) -> Result<Self> {
-        let EncoderOptions { context, recipe, precision, memory, ref observer } = *options;
+        let EncoderOptions { memory, ref observer, .. } = *options;
         let files = ModelFiles::open(&source::resolve(path.as_ref(), Need::Model, observer)?)?;
-        let builder = EncoderBuilder::new(&files, recipe.map(|it| it.0), precision, context)?;
-        builder.check_fits(device.backend().as_ref(), memory)?;
-        let encoder = builder.build(device.backend())?;
+        let builder = options.builder(&files)?;
+        let device =
+            device.choose_one(observer, |it| Ok(builder.check_fits(it.as_ref(), memory)?))?;
+        let encoder = builder.build(&device)?;
         Ok(Self {
             part_tokens: BUSY_TIMES * encoder.busy_tokens(),
             encoder: Mutex::new(encoder),
@@ -93,13 +105,7 @@ impl Encoder {
         texts: &[impl AsRef<str>],
         options: &EncodeOptions,
     ) -> Result<Vec<Vec<f32>>> {
-        let width = self.dimensions().ok_or_else(|| Error::of_input("a reranker cannot embed"))?;
-        Error::check_input(
-            options.dimensions.is_none_or(|count| (1..=width).contains(&count)),
-            || format!("the dimensions must be from 1 to the model's {width}"),
-        )?;
-        let rows = self.run(&self.spec.texts(&owned(texts), &options.input())?, options)?;
-        rows.into_iter().map(|row| Ok(self.spec.embedding(row, options.dimensions)?)).collect()
+        self.each(None, texts, options)?.map(|result| Ok(result?.values)).collect()
     }
 
     /// A reranker's score of each document for `query`, in the documents' order.
@@ -109,27 +115,67 @@ impl Encoder {
         documents: &[impl AsRef<str>],
         options: &EncodeOptions,
     ) -> Result<Vec<f32>> {
-        Error::check_input(self.spec.is_reranker(), || "an embedder cannot rerank".into())?;
-        Error::check_input(options.dimensions.is_none(), || "a score has no dimensions".into())?;
-        let rows =
-            self.run(&self.spec.pairs(query, &owned(documents), &options.input())?, options)?;
-        rows.iter().map(|row| Ok(self.spec.score(row)?)).collect()
+        self.each(Some(query), documents, options)?.map(|result| Ok(result?.values[0])).collect()
     }
 
-    fn run(&self, inputs: &[EncoderInput], options: &EncodeOptions) -> Result<Vec<Vec<f32>>> {
-        let (mut rows, mut part, mut tokens) = (vec![], vec![], 0);
-        for input in inputs {
-            part.push(input);
+    /// [`Self::rerank`] with a query, or else [`Self::embed`], for more results than should be in
+    /// memory at once. Every text is checked first, and they are run as the iterator is read.
+    pub fn each<'a, T: AsRef<str>>(
+        &'a self,
+        query: Option<&str>,
+        texts: &[T],
+        options: &'a EncodeOptions,
+    ) -> Result<impl Iterator<Item = Result<Encoded>> + use<'a, T>> {
+        let texts = Vec::from_iter(texts.iter().map(|text| text.as_ref().to_owned()));
+        let inputs = match (query, self.dimensions(), options.dimensions) {
+            (None, None, _) => Err(Error::of_input("a reranker cannot embed")),
+            (Some(_), Some(_), _) => Err(Error::of_input("an embedder cannot rerank")),
+            (Some(_), None, Some(_)) => Err(Error::of_input("a score has no dimensions")),
+            (Some(query), None, None) => Ok(self.spec.pairs(query, &texts, &options.input())?),
+            (None, Some(width), Some(count)) if !(1..=width).contains(&count) => Err(
+                Error::of_input(format!("the dimensions must be from 1 to the model's {width}")),
+            ),
+            (None, Some(_), _) => Ok(self.spec.texts(&texts, &options.input())?),
+        }?;
+        let mut done = 0;
+        let parts = std::iter::from_fn(move || {
+            let part = self.first_part(&inputs[done..]);
+            done += part.len();
+            let told = || options.observer.tell(Progress::Encoding(done, inputs.len()));
+            (!part.is_empty()).then(|| self.run(&part, options).and_then(|it| told().map(|()| it)))
+        });
+        Ok(parts.flat_map(|part| match part {
+            Ok(results) => results.into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(error)],
+        }))
+    }
+
+    fn first_part<'a>(&self, inputs: &'a [EncoderInput]) -> Vec<&'a EncoderInput> {
+        let mut tokens = 0;
+        let has_room = |input: &&EncoderInput| {
+            let before = tokens;
             tokens += input.tokens();
-            if tokens >= self.part_tokens || rows.len() + part.len() == inputs.len() {
-                rows.extend(
-                    self.encoder.lock().unwrap_or_else(PoisonError::into_inner).run(&part)?,
-                );
-                options.observer.tell(Progress::Encoding(rows.len(), inputs.len()))?;
-                (part, tokens) = (vec![], 0);
-            }
-        }
-        Ok(rows)
+            before < self.part_tokens
+        };
+        inputs.iter().take_while(has_room).collect()
+    }
+
+    fn run(&self, part: &[&EncoderInput], options: &EncodeOptions) -> Result<Vec<Encoded>> {
+        let rows = self.encoder.lock().unwrap_or_else(PoisonError::into_inner).run(part)?;
+        let result = |(row, input): (Vec<f32>, &&EncoderInput)| {
+            let values = match self.spec.is_reranker() {
+                true => vec![self.spec.score(&row)?],
+                false => self.spec.embedding(row, options.dimensions)?,
+            };
+            Ok(Encoded { values, tokens: input.tokens() })
+        };
+        rows.into_iter().zip(part).map(result).collect()
+    }
+}
+
+impl EncoderOptions {
+    pub(crate) fn builder(&self, files: &ModelFiles) -> Result<EncoderBuilder> {
+        Ok(EncoderBuilder::new(files, self.recipe.map(|it| it.0), self.precision, self.context)?)
     }
 }
 
@@ -144,8 +190,4 @@ impl fmt::Debug for Encoder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Encoder").field("dimensions", &self.dimensions()).finish_non_exhaustive()
     }
-}
-
-fn owned(texts: &[impl AsRef<str>]) -> Vec<String> {
-    texts.iter().map(|text| text.as_ref().into()).collect()
 }

@@ -13,6 +13,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    input: Option<usize>,
 }
 
 /// What a program may want to tell apart among failures.
@@ -43,7 +44,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), input: None }
     }
 
     pub(crate) fn of_model(error: impl std::error::Error) -> Self {
@@ -52,6 +53,14 @@ impl Error {
 
     pub(crate) fn of_input(problem: impl ToString) -> Self {
         Self::new(ErrorKind::Input, problem)
+    }
+
+    /// For a device whose id is shown beside the error, and so is left out of it.
+    pub(crate) fn of_opening(error: graph::Error) -> Self {
+        match error {
+            graph::Error::Unavailable { reason, .. } => Self::new(ErrorKind::Unavailable, reason),
+            other => other.into(),
+        }
     }
 
     pub(crate) fn check_input(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
@@ -65,6 +74,12 @@ impl Error {
     /// What kind of failure it is.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// Which of an [`crate::Encoder`]'s texts is at fault, if one is. The message then starts with
+    /// `input N: `.
+    pub fn input(&self) -> Option<usize> {
+        self.input
     }
 }
 
@@ -111,7 +126,11 @@ impl From<graph::Error> for Error {
 impl From<models::Error> for Error {
     fn from(error: models::Error) -> Self {
         match error {
-            models::Error::Graph(inner) => inner.into(),
+            // What a back end refuses while a model loads came from its files.
+            models::Error::Graph(inner) => match Self::from(inner) {
+                error if error.kind == ErrorKind::Input => Self { kind: ErrorKind::Model, ..error },
+                error => error,
+            },
             _ => Self::of_model(error),
         }
     }
@@ -129,7 +148,12 @@ impl From<engine::Error> for Error {
                 ErrorKind::OutOfMemory
             }
             ContextTooLong { .. } | PromptTooLong { .. } => ErrorKind::TooLarge,
-            Request(_) | EncoderInput { .. } => ErrorKind::Input,
+            Request(_) => ErrorKind::Input,
+            EncoderInput { index, error: ref inner } => {
+                let is_long = matches!(**inner, Tokenizer(quantmill_text::Error::TooLong { .. }));
+                let kind = if is_long { ErrorKind::TooLarge } else { ErrorKind::Input };
+                return Self { input: Some(index), ..Self::new(kind, &error) };
+            }
             _ => ErrorKind::Model,
         };
         Self::new(kind, error)

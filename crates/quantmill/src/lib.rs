@@ -5,7 +5,8 @@
 //! - To generate text, load a [`Model`], from a path or a hub id. Threads may share it.
 //! - To embed or rerank, load an [`Encoder`]. To draw, load a [`Painter`]. For latents, load an
 //!   [`Autoencoder`].
-//! - To write a model as GGUF or CMF, make a [`Conversion`].
+//! - To write a model as GGUF or CMF, make a [`Conversion`]. To learn what it is and what it needs,
+//!   make an [`Inspection`].
 //! - For `y = x Wᵀ` on quantised weights, upload a [`Matrix`], and multiply host slices or resident
 //!   [`Tensor`]s with it.
 //! - For several ops or a mixture of [`Experts`], chain them with a [`Builder`] into a [`Program`].
@@ -28,11 +29,9 @@
 #![forbid(unsafe_code)]
 
 mod autoencoder;
-#[doc(hidden)]
-pub mod backends;
+mod backends;
 mod chain;
-#[doc(hidden)]
-pub mod choice;
+mod choice;
 mod conversion;
 mod device;
 mod drawing;
@@ -41,6 +40,7 @@ mod error;
 mod experts;
 #[cfg(feature = "hub")]
 mod hub;
+mod inspection;
 #[doc(hidden)]
 pub mod internal;
 mod matrix;
@@ -51,28 +51,33 @@ mod picture;
 mod program;
 mod progress;
 mod recipe;
-#[doc(hidden)]
-pub mod source;
-#[doc(hidden)]
-pub mod stores;
+mod source;
+mod stores;
 mod tensor;
+mod tokenizer;
 
-pub use autoencoder::{Autoencoder, AutoencoderOptions, Latents};
+pub use autoencoder::{Autoencoder, AutoencoderOptions, Decoded, LatentLayout, Latents};
 pub use chain::{Chain, Convolution};
 pub use conversion::{Conversion, ConvertOptions};
 pub use device::{Device, DeviceOptions};
-pub use drawing::{DrawOptions, Painter, PainterOptions};
-pub use encoder::{EncodeOptions, Encoder, EncoderOptions};
+pub use drawing::{DrawOptions, Drawing, Painter, PainterOptions};
+pub use encoder::{EncodeOptions, Encoded, Encoder, EncoderOptions};
 pub use error::{Error, ErrorKind, Result};
 pub use experts::Experts;
+pub use inspection::{Description, Inspection, ModelKind};
 pub use matrix::Matrix;
-pub use model::{Adapter, Answer, LogProbs, Message, Model, ModelOptions, Tool, ToolCall};
+pub use model::{
+    Adapter, Answer, AnswerStats, LogProbs, Message, Model, ModelOptions, Scorer, Tool, ToolCall,
+    UnloadedModel,
+};
 pub use options::{Constraint, GenerateOptions, Reasoning};
 pub use picture::Picture;
 pub use program::{Builder, Program, Value};
 pub use progress::{Observer, Progress};
 #[doc(inline)]
 pub use quantmill_engine::Draft;
+#[doc(inline)]
+pub use quantmill_files::Space;
 #[doc(inline)]
 pub use quantmill_graph::{CacheType, Precision};
 #[doc(inline)]
@@ -82,4 +87,7 @@ pub use quantmill_text::ToolChoice;
 #[doc(inline)]
 pub use quantmill_text::reply::Finish;
 pub use recipe::Recipe;
+pub use source::pull;
+pub use stores::{StoredModel, stored_models};
 pub use tensor::Tensor;
+pub use tokenizer::Tokenizer;

@@ -105,13 +105,13 @@ impl GenerateOptions {
             top_p: model.top_p.unwrap_or(top_p),
             min_p: model.min_p.unwrap_or(min_p),
             seed: None,
-            stop: vec![],
+            stop: model.stop.clone(),
             skill: None,
             adapter: None,
             min_tokens: 0,
             stop_token_ids: vec![],
-            presence_penalty: 0.0,
-            frequency_penalty: 0.0,
+            presence_penalty: model.presence_penalty.unwrap_or(0.0),
+            frequency_penalty: model.frequency_penalty.unwrap_or(0.0),
             repetition_penalty: model.repetition_penalty.unwrap_or(1.0),
             repetition_window: model.repetition_window,
             dry_multiplier: 0.0,
@@ -142,6 +142,7 @@ impl GenerateOptions {
             dry_allowed_length: Some(self.dry_allowed_length),
             dry_window: self.dry_window,
             dry_breakers: Some(self.dry_breakers.clone()),
+            stop: self.stop.clone(),
         }
     }
 

@@ -6,8 +6,12 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
+use quantmill_graph::ImageShape;
+use quantmill_models::autoencoder::Image;
 use quantmill_pictures::image::{DynamicImage, RgbImage, guess_format};
-use quantmill_pictures::{Encoding, MAX_PIXELS, decode, encode, opaque};
+use quantmill_pictures::{
+    Encoding, MAX_PIXELS, decode, encode, has_transparency, opaque, over_white,
+};
 
 use crate::{Error, Result};
 
@@ -63,9 +67,20 @@ impl Picture {
         encode(&opaque(self.image()), Encoding::Png, None).map_err(Error::of_input)
     }
 
-    #[doc(hidden)]
-    pub fn into_image(self) -> DynamicImage {
-        Arc::unwrap_or_clone(self.0)
+    /// Whether any pixel is less than opaque.
+    pub fn has_transparency(&self) -> bool {
+        has_transparency(&self.0)
+    }
+
+    pub(crate) fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// RGB from 0 to 1, over white.
+    pub(crate) fn to_floats(&self) -> Image {
+        let [width, height] = self.size();
+        let shape = ImageShape { height, width, channels: 3 };
+        Image { shape, values: over_white(&self.0).into_raw() }
     }
 
     pub(crate) fn new(image: impl Into<DynamicImage>) -> Self {
@@ -73,7 +88,7 @@ impl Picture {
     }
 
     pub(crate) fn image(&self) -> DynamicImage {
-        self.clone().into_image()
+        DynamicImage::clone(&self.0)
     }
 }
 

@@ -22,6 +22,10 @@ pub enum Progress<'a> {
     Denoising(usize, usize),
     /// A conversion is writing this tensor, after this many of that many.
     Writing(&'a str, usize, usize),
+    /// An inspection is reading this tensor.
+    Verifying(&'a str),
+    /// Something has been decided or done, such as which device is used and why.
+    Note(&'a str),
 }
 
 type Callback = dyn Fn(Progress) -> ControlFlow<()> + Send + Sync;
@@ -31,7 +35,7 @@ type Callback = dyn Fn(Progress) -> ControlFlow<()> + Send + Sync;
 pub struct Observer(Option<Arc<Callback>>);
 
 impl Observer {
-    /// If `callback` breaks during a download, an encoding or a drawing, that fails with
+    /// If `callback` breaks during a download, an encoding, a drawing or a verification, that fails with
     /// [`ErrorKind::Cancelled`]. A download resumes the next time.
     pub fn new(callback: impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static) -> Self {
         Self(Some(Arc::new(callback)))
@@ -45,6 +49,10 @@ impl Observer {
             }
             _ => Ok(()),
         }
+    }
+
+    pub(crate) fn note(&self, text: impl fmt::Display) {
+        _ = self.tell(Progress::Note(&text.to_string()));
     }
 }
 

@@ -24,13 +24,6 @@ impl From<Format> for Recipe {
     }
 }
 
-#[doc(hidden)]
-impl From<models::Recipe> for Recipe {
-    fn from(recipe: models::Recipe) -> Self {
-        Self(recipe)
-    }
-}
-
 impl FromStr for Recipe {
     type Err = Error;
 

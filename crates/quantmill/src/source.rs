@@ -1,16 +1,17 @@
 //! Turns a model's name, which is a path, a name in a store or a hub id, into a local path.
-//! Internal: the command line shares it.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use quantmill_engine::drafters_beside;
 use quantmill_engine::vision::projectors_beside;
+use quantmill_files::{Checkpoint, Cmf, ModelFiles, shard_paths};
 
 #[cfg(feature = "hub")]
 use crate::hub;
 use crate::naming::models_among;
-use crate::{Observer, stores};
+use crate::{Observer, StoredModel, stores};
 
 /// How much of a model is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +45,17 @@ pub enum Need {
     Any,
 }
 
+/// Downloads a hub id of any kind, unless the cache has it, and returns its file or folder. A GGUF model
+/// comes with its `mmproj` and `mtp` files. Any other name of a model is only looked up.
+pub fn pull(model: impl AsRef<Path>, observer: &Observer) -> crate::Result<PathBuf> {
+    let path = resolve(model.as_ref(), Need::Any, observer)?;
+    if path.is_file() {
+        projectors_of(model.as_ref(), observer);
+        drafters_of(model.as_ref(), observer);
+    }
+    Ok(path)
+}
+
 /// The file or folder that `model` names. A path that exists wins over a name in ollama's or LM
 /// Studio's store, and that over a hub id.
 pub fn resolve(model: &Path, need: Need, observer: &Observer) -> Result<PathBuf> {
@@ -61,7 +73,7 @@ pub fn local(model: &Path, need: Need) -> Result<Option<PathBuf>> {
     } else if model.exists() {
         return Ok(Some(model.into()));
     }
-    let Some(stored) = stores::find(&model.to_string_lossy()).filter(|_| may_be_gguf_model) else {
+    let Some(stored) = stored(model).filter(|_| may_be_gguf_model) else {
         return Ok(None);
     };
     if let Some(adapter) = stored.adapter {
@@ -69,6 +81,11 @@ pub fn local(model: &Path, need: Need) -> Result<Option<PathBuf>> {
         bail!("{name} is a model with an adapter; name both, as `{base} --lora {adapter}`");
     }
     Ok(Some(stored.path))
+}
+
+/// The model in ollama's or LM Studio's store that `model` names, unless that is a path.
+pub fn stored(model: &Path) -> Option<StoredModel> {
+    if model.exists() { None } else { stores::find(&model.to_string_lossy()) }
 }
 
 /// A folder that is no checkpoint and no pipeline stands for its one GGUF or CMF model.
@@ -103,12 +120,35 @@ pub fn drafters_of(model: &Path, observer: &Observer) -> Vec<PathBuf> {
 pub fn projectors_of(model: &Path, observer: &Observer) -> Vec<PathBuf> {
     let id = model.to_string_lossy();
     if let Ok(Some(path)) = local(model, Need::Model) {
-        let named = if model.exists() { None } else { stores::find(&id) };
-        return named
+        return stored(model)
             .and_then(|it| it.projector)
             .map_or_else(|| projectors_beside(&path), |it| vec![it]);
     }
     Vec::from_iter(hub::fetch_companion(&id, Need::Projector, "an mmproj file", observer))
+}
+
+/// The files that make up a model. For a folder, these are the files in it and in its subfolders,
+/// such as a pipeline's `vae`. For a file, they are all its shards and the configuration files that
+/// are read from beside it.
+pub fn files_of(input: &Path) -> Vec<PathBuf> {
+    if input.is_dir() {
+        return listing(input).flat_map(|entry| listing(&entry).chain([entry])).collect();
+    }
+    let mut files = shard_paths(input, Path::exists).unwrap_or(vec![input.into()]);
+    if ModelFiles::is_checkpoint(input) || Cmf::is_named(input) {
+        let is_setting = |file: &PathBuf| {
+            file.extension().is_some_and(|ending| ending == "json" || ending == "jinja")
+        };
+        let folder = Checkpoint::folder_of(input);
+        files.extend(listing(folder).filter(is_setting));
+        files.extend(listing(&folder.join("additional_chat_templates")));
+    }
+    files
+}
+
+/// The entries of `folder`, or none if it is not a folder.
+fn listing(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 #[cfg(not(feature = "hub"))]

@@ -3,7 +3,9 @@
 
 use std::sync::Arc;
 
-use quantmill_engine::{self as engine, Adaptation, GenerationConfig, RequestGroup, RequestKind};
+use quantmill_engine::{
+    self as engine, Adaptation, GenerationConfig, RequestGroup, RequestKind, SamplingOptions,
+};
 use quantmill_text::reply::{Guide, ReplyDecoder};
 use quantmill_text::{PictureRun, PictureText, ReplyOptions, ReplySpec};
 
@@ -36,7 +38,8 @@ pub fn choices(
     let texts = Vec::from_iter(pictures.iter().map(|picture| picture.text.clone()));
     let (prompts, runs, spec) = prompts(served, request, &texts, served.context)?;
     let pictures = reader.map(|reader| reader.place(&pictures, &runs)).unwrap_or_default();
-    let mut params = generation(served, request);
+    let sampling = request.sampling.clone().or(&served.sampling);
+    let mut params = generation(served, request, &sampling);
     let group = RequestGroup::unique();
     let engine_request = |prompt: &[u32], params| engine::Request {
         pictures: pictures.clone(),
@@ -54,7 +57,7 @@ pub fn choices(
     params.processing.mask = guide.as_mut().map(Guide::mask).transpose()?;
 
     // `repeat_n` moves its last copy, which saves a deep clone of the grammar's state.
-    let copies = (spec.decoder(&request.stop), guide);
+    let copies = (spec.decoder(&sampling.stop), guide);
     let mut copies = std::iter::repeat_n(copies, prompts.len() * request.n);
     let mut choices = vec![];
     for (at, prompt) in prompts.iter().enumerate() {
@@ -125,8 +128,12 @@ fn echo(served: &ServedModel, input: &Input, index: usize, prompt: &[u32]) -> Ec
     Echo { text, tokens: prompt.into(), has_added_bos }
 }
 
-fn generation(served: &ServedModel, request: &Request) -> GenerationConfig {
-    let mut params = request.sampling.clone().or(&served.sampling).generation(&served.tokenizer);
+fn generation(
+    served: &ServedModel,
+    request: &Request,
+    sampling: &SamplingOptions,
+) -> GenerationConfig {
+    let mut params = sampling.generation(&served.tokenizer);
     params.max_tokens = request.max_tokens;
     params.seed = request.seed.unwrap_or(params.seed);
     if request.ignore_eos {

@@ -23,7 +23,6 @@ pub struct Request {
     pub biases: BTreeMap<u32, f32>,
     pub min_tokens: usize,
     pub max_tokens: usize,
-    pub stop: Vec<String>,
     pub stop_token_ids: Vec<u32>,
     pub ignore_eos: bool,
     /// The number of choices for each prompt.

@@ -1,21 +1,17 @@
 //! `quantmill convert`
 
 use std::fs;
-use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
-use quantmill::internal::engine::Bytes;
-use quantmill::internal::files::Cmf;
-use quantmill::{Conversion, ConvertOptions, Observer, Progress};
+use anyhow::Result;
+use quantmill::{Conversion, ConvertOptions};
 use serde_json::json;
 
 use crate::adaptations::is_id;
 use crate::destination::Destination;
-use crate::hub::{self, Need};
 use crate::model::ModelArg;
-use crate::output::{self, note};
-use crate::{Common, WrongUsage};
+use crate::output::{Bytes, note};
+use crate::{Common, WrongUsage, as_usage, progress};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -29,7 +25,7 @@ pub struct Args {
     out: PathBuf,
     /// Also store the tensors in which a fine-tune differs, as a skill of a CMF file
     #[arg(long, value_name = "ID=CHECKPOINT", value_parser = skill)]
-    skill: Vec<(String, String)>,
+    skill: Vec<(String, PathBuf)>,
     /// Leave out the skills and task masks of a CMF source
     #[arg(long)]
     base_only: bool,
@@ -38,7 +34,7 @@ pub struct Args {
     decoder_only: bool,
 }
 
-fn skill(text: &str) -> Result<(String, String), &'static str> {
+fn skill(text: &str) -> Result<(String, PathBuf), &'static str> {
     let (id, model) = text
         .split_once('=')
         .filter(|(id, _)| is_id(id))
@@ -48,33 +44,17 @@ fn skill(text: &str) -> Result<(String, String), &'static str> {
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {
     let out = &args.out;
-    let types = Conversion::recipes_for(out).map_err(|error| WrongUsage(error.to_string()))?;
+    let types = Conversion::recipes_for(out).map_err(as_usage)?;
     let recipe = common.load.quant.filter(|recipe| types.contains(&recipe.to_string().as_str()));
     let recipe = recipe.ok_or_else(|| {
         WrongUsage(format!("for this file, give --quant as one of {}", types.join(", ")))
     })?;
-    ensure!(
-        Cmf::is_named(out) || args.skill.is_empty(),
-        WrongUsage("only a .cmf file can hold skills".into())
-    );
 
-    let (model, mut options) =
-        (hub::resolve(&args.model.model, Need::Model)?, ConvertOptions::default());
-    for (id, name) in &args.skill {
-        options.skills.push((id.clone(), hub::resolve(name, Need::Model)?));
-    }
-    let destination =
-        Destination::new(out, options.skills.iter().map(|it| &*it.1).chain([&*model]))?;
+    let mut options = ConvertOptions::default();
+    (options.skills, options.observer) = (args.skill.clone(), progress::observer());
     (options.base_only, options.decoder_only) = (args.base_only, args.decoder_only);
-    let line = output::Progress::new();
-    options.observer = Observer::new(move |progress| {
-        if let Progress::Writing(name, index, count) = progress {
-            line.set(format_args!("{} of {count}: {name}", index + 1));
-        }
-        ControlFlow::Continue(())
-    });
-
-    let conversion = Conversion::new(model, out, recipe.into(), &options)?;
+    let conversion = Conversion::new(&args.model.model, out, recipe, &options).map_err(as_usage)?;
+    let destination = Destination::new(out, &conversion.files())?;
     conversion.notes().iter().for_each(note);
     destination.write(|file| Ok(conversion.write(file)?))?;
     // That erases the line of progress.

@@ -1,13 +1,8 @@
 //! The flags of speculative decoding, which `run`, `serve` and `bench` share.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use quantmill::internal::engine::{Draft, EngineBuilder, EngineConfig};
-
-use crate::hub::{self, Need};
-use crate::model::ModelArg;
-use crate::output::note;
+use quantmill::{Draft, ModelOptions};
 
 #[derive(clap::Args)]
 pub struct DraftFlags {
@@ -25,41 +20,21 @@ pub struct DraftFlags {
 struct Source {
     draft: Draft,
     /// The path or hub id of a drafter that was named.
-    model: Option<String>,
+    model: Option<PathBuf>,
 }
 
 impl DraftFlags {
-    /// What `--draft` asks for, if it is there.
-    pub fn draft(&self) -> Option<Draft> {
-        self.draft.as_ref().map(|source| source.draft)
-    }
-
     /// These flags for a further model, which a drafter that they ask for would not fit.
     pub fn without_drafter(&self) -> Self {
         Self { draft: self.draft.clone().filter(|source| source.draft != Draft::Model), ..*self }
     }
 
-    /// Gives `builder` the drafter that these flags call for, with `default` if there is no
-    /// `--draft`. `target` is the model that it has opened.
-    pub fn add_drafter(
-        &self,
-        builder: &mut EngineBuilder,
-        target: &ModelArg,
-        default: Draft,
-    ) -> Result<()> {
-        if let Some(Source { model: Some(model), .. }) = &self.draft {
-            builder.add_drafter(&hub::resolve(model, Need::Model)?)?;
+    /// Without `--draft`, the options keep their own.
+    pub fn apply(&self, options: &mut ModelOptions) {
+        if let Some(source) = self.draft.clone() {
+            (options.draft, options.draft_model) = (source.draft, source.model);
         }
-        let elsewhere = || hub::drafters_of(&target.model);
-        let warning = builder.find_drafter(self.draft().unwrap_or(default), elsewhere)?;
-        warning.into_iter().for_each(|warning| note(format_args!("warning: {warning}")));
-        Ok(())
-    }
-
-    /// `config` with these flags, and with `default` if there is no `--draft`.
-    pub fn apply(&self, config: EngineConfig, default: Draft) -> EngineConfig {
-        let draft = self.draft().unwrap_or(default);
-        EngineConfig { draft, draft_tokens: self.draft_tokens, ..config }
+        options.draft_tokens = self.draft_tokens;
     }
 }
 
@@ -76,7 +51,7 @@ fn source(name: &str) -> Result<Source, &'static str> {
 }
 
 fn count(text: &str) -> Result<usize, String> {
-    let most = EngineConfig::MAX_DRAFT_TOKENS;
+    let most = ModelOptions::MAX_DRAFT_TOKENS;
     let count = text.parse().ok().filter(|&count| count <= most);
     count.ok_or_else(|| format!("it is a count from 0 to {most}"))
 }

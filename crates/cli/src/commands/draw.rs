@@ -1,26 +1,21 @@
 //! `quantmill draw`
 
-use std::io::Write;
 use std::num::NonZeroU16;
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use quantmill::internal::engine::Error;
-use quantmill::internal::engine::drawing::{DrawProgress, DrawRequest, to_rgb};
-use quantmill::internal::files::Space;
-use quantmill::internal::pictures::encode;
+use quantmill::{Decoded, DrawOptions, Painter, Picture};
 use serde_json::json;
 
-use super::vae::{ArrayFormat, ArrayMetadata, OutputFormat, Size};
+use super::size::Size;
 use crate::adaptations::Lora;
-use crate::destination::{Destination, with_suffix};
-use crate::diffusion::{DiffusionFlags, short_name};
-use crate::output::Progress;
-use crate::{Common, WrongUsage, picture};
+use crate::destination::{Destination, ending, with_suffix};
+use crate::diffusion::DiffusionFlags;
+use crate::{Common, as_usage, progress};
 
-const BAR_WIDTH: usize = 24;
+/// The ending of a file that gets the latents.
+const LATENTS: &str = "safetensors";
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -30,7 +25,7 @@ const BAR_WIDTH: usize = 24;
       -p \"A fox\" -n 4 -o fox.png")]
 pub struct Args {
     /// FLUX.2-klein or Z-Image: a diffusers folder, a hub id, or a transformer's file
-    model: String,
+    model: PathBuf,
     /// What to draw
     #[arg(short, long, value_name = "TEXT")]
     prompt: String,
@@ -78,54 +73,23 @@ pub struct Args {
 }
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {
-    let is_latents = args.output.extension().is_some_and(|ending| ending == "safetensors");
-    let format = (!is_latents).then(|| OutputFormat::of(&args.output)).transpose()?;
-    let request = args.request()?;
-    let loras = args.lora.iter().map(Lora::for_diffusion).collect::<Result<Vec<_>>>()?;
-    let planner = args.parts.open(&args.model, &loras, common)?;
-    let job = planner.plan(&request).map_err(|error| match error {
-        Error::Request(problem) => WrongUsage(problem).into(),
-        other => anyhow::Error::from(other),
-    })?;
-    let destinations =
-        args.destinations(planner.model.paths.iter().chain(loras.iter().map(|it| &it.0)))?;
+    let ending = ending(&args.output, &[Decoded::ENDINGS, &[LATENTS]].concat())?;
+    let options = args.options()?;
+    let parts =
+        args.parts.options(args.lora.iter().map(Lora::for_diffusion).collect(), &common.load);
+    let painter = Painter::load_with(&common.device.open_one()?, &args.model, &parts)?;
+    let mut drawing = painter.prepare(&args.prompt, &options).map_err(as_usage)?;
+    let destinations = args.destinations(&painter.files())?;
+    drawing.load()?;
 
-    let mut pipeline = common.pipeline(&planner, &job)?;
-    let line = Progress::new();
-    let show = |label: &str, progress| {
-        let (done, text) = match progress {
-            DrawProgress::Loading(part, done) => (done, format!("loading the {part}")),
-            DrawProgress::Denoising(step, steps) => {
-                (step as f32 / steps as f32, format!("{label}step {step} of {steps}"))
-            }
-        };
-        let bar = "#".repeat((done * BAR_WIDTH as f32) as usize);
-        line.set(format_args!("[{bar:<BAR_WIDTH$}] {text}"));
-        ControlFlow::Continue(())
-    };
-    let conditioning = pipeline.condition(&job, &mut |progress| show("", progress))?;
     let first_seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
     for (destination, index) in destinations.iter().zip(0..) {
         let (start, seed) = (Instant::now(), first_seed.wrapping_add(index));
-        let label = format!("picture {} of {}, ", index + 1, args.count);
-        let latents = pipeline.denoise(&conditioning, seed, &mut |it| show(&label, it))?;
-        match format {
-            Some(OutputFormat::Image(encoding)) => {
-                let settings = job.settings(seed, short_name(&args.model));
-                let file =
-                    encode(&to_rgb(&pipeline.decode(&latents)?)?, encoding, Some(&settings))?;
-                destination.write(|out| Ok(out.write_all(&file)?))?;
-            }
-            Some(floats) => floats.write(destination, &pipeline.decode(&latents)?)?,
-            None => {
-                let space = &planner.model.space;
-                let space = Some(Space::Scaled { scale: space.scale, shift: space.shift });
-                let metadata = ArrayMetadata { size: None, space };
-                ArrayFormat::Safetensors.write(destination, &latents, metadata)?;
-            }
-        }
-        line.set("");
-        let ([width, height], path) = (job.size, destination.path.display());
+        destination.write_all(&match ending {
+            LATENTS => drawing.latents(seed)?.to_file(ending)?,
+            _ => drawing.picture(seed)?.to_file(ending)?,
+        })?;
+        let ([width, height], path) = (drawing.size(), destination.path.display());
         let seconds = start.elapsed().as_secs_f64();
         common.output.result(
             format_args!("{path}: {width}x{height}, seed {seed}, {seconds:.2} s"),
@@ -134,7 +98,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
                 "width": width,
                 "height": height,
                 "seed": seed,
-                "steps": job.steps,
+                "steps": drawing.steps(),
                 "seconds": seconds,
             }),
         )?;
@@ -143,27 +107,20 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
 }
 
 impl Args {
-    fn request(&self) -> Result<DrawRequest> {
-        let open = |path: &Option<PathBuf>| path.as_deref().map(picture::open).transpose();
-        Ok(DrawRequest {
-            prompt: self.prompt.clone(),
-            negative_prompt: self.negative_prompt.clone(),
-            size: self.size.map(|size| [size.width, size.height]),
-            steps: self.steps,
-            guidance: self.guidance,
-            shift: self.shift,
-            references: self.reference.iter().map(|it| picture::open(it)).collect::<Result<_>>()?,
-            image: open(&self.image)?,
-            strength: self.strength,
-            mask: open(&self.mask)?,
-        })
+    fn options(&self) -> Result<DrawOptions> {
+        let open = |path: &Option<PathBuf>| path.as_ref().map(Picture::open).transpose();
+        let mut options = DrawOptions::default();
+        (options.size, options.steps) = (self.size.map(|size| size.0), self.steps);
+        (options.guidance, options.negative_prompt) = (self.guidance, self.negative_prompt.clone());
+        (options.shift, options.strength) = (self.shift, self.strength);
+        options.references = self.reference.iter().map(Picture::open).collect::<Result<_, _>>()?;
+        (options.image, options.mask) = (open(&self.image)?, open(&self.mask)?);
+        options.observer = progress::observer();
+        Ok(options)
     }
 
     /// One for each picture. All are checked before any work is done.
-    fn destinations<'a>(
-        &'a self,
-        models: impl Iterator<Item = &'a PathBuf>,
-    ) -> Result<Vec<Destination>> {
+    fn destinations(&self, model_files: &[PathBuf]) -> Result<Vec<Destination>> {
         let folder = self.output.parent().filter(|it| !it.as_os_str().is_empty());
         ensure!(
             folder.is_none_or(Path::is_dir),
@@ -171,11 +128,11 @@ impl Args {
             self.output.display()
         );
         let pictures = self.reference.iter().chain(&self.image).chain(&self.mask);
-        let inputs = Vec::from_iter(models.chain(pictures).map(PathBuf::as_path));
+        let inputs = model_files.iter().chain(pictures);
         let paths = (1..=self.count.get()).map(|number| match self.count.get() {
             1 => self.output.clone(),
             _ => with_suffix(&self.output, &format!("-{number}")),
         });
-        paths.map(|path| Destination::new(&path, inputs.iter().copied())).collect()
+        paths.map(|path| Destination::new(&path, inputs.clone())).collect()
     }
 }

@@ -5,16 +5,12 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
-use quantmill::internal::engine::Error;
-use quantmill::internal::engine::encoder::{EncoderInput, EncoderSpec, InputOptions};
+use quantmill::{EncodeOptions, Encoded, Encoder, ErrorKind};
 use serde_json::{Value, json};
 
 use crate::model::{ContextArg, ModelArg};
-use crate::output::note;
-use crate::{Common, WrongUsage, input};
-
-/// Results are printed after this many lines, so that those of a large file need not all be in memory.
-const CHUNK_LINES: usize = 4096;
+use crate::output::{note, warn};
+use crate::{Common, WrongUsage, as_usage, input};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -48,68 +44,40 @@ pub struct Args {
 struct Row<'a>(&'a [f32]);
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {
-    let builder = common.encoder_builder(&args.model.open()?, args.ctx)?;
-    let spec = &builder.spec;
-    let inputs = args.inputs(spec)?;
-    let device =
-        common.device.open(|it| Ok(builder.check_fits(it.as_ref(), common.load.memory)?))?;
-    let mut encoder = builder.build(&device)?;
+    let options = common.load.for_encoder(args.ctx);
+    let encoder = Encoder::load_with(&common.device.open_one()?, &args.model.model, &options)?;
+    warn(encoder.warnings());
+    ensure!(
+        args.query.is_some() == encoder.dimensions().is_none(),
+        WrongUsage("a reranker needs --query, and an embedder takes none".into())
+    );
+    let text = args.file.as_deref().map_or_else(input::stdin_text, input::file_text)?;
+    let mut options = EncodeOptions::default();
+    (options.prompt_name, options.dimensions) = (args.prompt_name.clone(), args.dimensions);
+    options.truncate = args.truncate;
 
-    let start = Instant::now();
-    for (chunk, first) in inputs.chunks(CHUNK_LINES).zip((0..).step_by(CHUNK_LINES)) {
-        for (row, index) in encoder.run(&Vec::from_iter(chunk))?.into_iter().zip(first..) {
-            let mut result = json!({ "index": index, "tokens": inputs[index].tokens() });
-            if spec.is_reranker() {
-                let score = spec.score(&row)?;
-                result["score"] = score.into();
-                common.output.result(score, result)?;
-            } else {
-                let embedding = spec.embedding(row, args.dimensions)?;
-                result["embedding"] = Value::from(&embedding[..]);
-                common.output.result(Row(&embedding), result)?;
-            }
+    let results = encoder.each(args.query.as_deref(), &Vec::from_iter(text.lines()), &options);
+    let (results, start, mut total) = (results.map_err(with_line)?, Instant::now(), 0);
+    for (index, result) in results.enumerate() {
+        let Encoded { values, tokens, .. } = result?;
+        let mut json = json!({ "index": index, "tokens": tokens });
+        match args.query {
+            Some(_) => json["score"] = values[0].into(),
+            None => json["embedding"] = Value::from(&values[..]),
         }
+        common.output.result(Row(&values), json)?;
+        total += tokens;
     }
-    let (tokens, seconds) =
-        (inputs.iter().map(EncoderInput::tokens).sum::<usize>(), start.elapsed().as_secs_f64());
-    note(format_args!("{tokens} tokens in {seconds:.2} s"));
+    note(format_args!("{total} tokens in {:.2} s", start.elapsed().as_secs_f64()));
     Ok(())
 }
 
-impl Args {
-    /// Every line is checked before any is run.
-    fn inputs(&self, spec: &EncoderSpec) -> Result<Vec<EncoderInput>> {
-        ensure!(
-            self.query.is_some() == spec.is_reranker(),
-            WrongUsage("a reranker needs --query, and an embedder takes none".into())
-        );
-        ensure!(
-            self.dimensions.is_none_or(|count| (1..=spec.width).contains(&count)),
-            WrongUsage(format!("--dimensions must be from 1 to the model's {}", spec.width))
-        );
-        let text = self.file.as_deref().map_or_else(input::stdin_text, input::file_text)?;
-        let lines = Vec::from_iter(text.lines().map(String::from));
-        let truncate_to = self.truncate.then_some(usize::MAX);
-        let options = InputOptions { prompt_name: self.prompt_name.clone(), truncate_to };
-        let inputs = match &self.query {
-            Some(query) => spec.pairs(query, &lines, &options),
-            None => spec.texts(&lines, &options),
-        };
-        inputs.map_err(|error| match error {
-            Error::EncoderInput { index, error } => {
-                let is_long = matches!(
-                    *error,
-                    Error::Tokenizer(quantmill::internal::text::Error::TooLong { .. })
-                );
-                anyhow!(
-                    "line {}: {error}{}",
-                    index + 1,
-                    if is_long { "; see --truncate" } else { "" }
-                )
-            }
-            error => error.into(),
-        })
-    }
+/// Names the line at fault, in place of its index.
+fn with_line(error: quantmill::Error) -> anyhow::Error {
+    let Some(index) = error.input() else { return as_usage(error) };
+    let (message, start) = (error.to_string(), format!("input {index}: "));
+    let cure = if error.kind() == ErrorKind::TooLarge { "; see --truncate" } else { "" };
+    anyhow!("line {}: {}{cure}", index + 1, message.trim_start_matches(&start))
 }
 
 impl fmt::Display for Row<'_> {

@@ -16,5 +16,6 @@ pub mod pull;
 pub mod run;
 mod sampling_flags;
 pub mod serve;
+mod size;
 pub mod tokenize;
 pub mod vae;

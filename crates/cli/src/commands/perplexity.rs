@@ -4,14 +4,13 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use quantmill::internal::engine::{BuiltEngine, Head, Perplexity};
-use quantmill::internal::text::Tokenizer;
+use quantmill::{Tokenizer, UnloadedModel};
 use serde_json::json;
 
 use crate::adaptations::AdaptationFlags;
 use crate::input;
-use crate::model::{self, ModelArg};
-use crate::output::Progress;
+use crate::model::ModelArg;
+use crate::output::{StatusLine, warn};
 use crate::{Common, WrongUsage};
 
 #[derive(clap::Args)]
@@ -46,8 +45,12 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     );
     let text = input::file_text(&args.file)?;
     args.adaptations.check_single()?;
-    let builder = args.adaptations.builder(common, args.model.open()?)?;
-    let tokenizer = model::tokenizer(&builder.files)?;
+    let mut options = common.load.for_language();
+    (options.context, options.draft) = (Some(context), quantmill::Draft::Off);
+    args.adaptations.add_with_one_skill(&mut options)?;
+    let model = UnloadedModel::open(&args.model.model, &options)?;
+    warn(model.warnings());
+    let tokenizer = model.tokenizer().clone();
     let most_chunks = args.chunks.map_or(usize::MAX, NonZeroUsize::get);
     let start = first_tokens(&tokenizer, &text, most_chunks.saturating_mul(context))?;
     let tokens: Vec<_> = tokenizer.bos().into_iter().chain(start).collect();
@@ -55,20 +58,21 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     ensure!(length >= context, "{file} has {length} tokens, fewer than one chunk of {context}");
     let count = most_chunks.min(length / context);
 
-    let config = common.load.config(Head::LogProb, context);
-    let BuiltEngine { mut engine, device, .. } = common.build(&builder, config)?;
-    let adaptation = args.adaptations.of_sequence(&engine, 0)?;
-    let (progress, mut perplexity) = (Progress::new(), Perplexity::default());
+    let scorer = model.load_scorer(&common.device.open()?);
+    let mut scorer = scorer.map_err(|error| common.device.with_cure(error))?;
+    let (line, mut scored, mut sum, mut value) = (StatusLine::new(), 0, 0.0, f64::NAN);
     for (done, chunk) in (1..=count).zip(tokens.chunks_exact(context)) {
         let mut chunk = chunk.to_vec();
         chunk[0] = tokenizer.bos().unwrap_or(chunk[0]);
-        perplexity.add_chunk(&mut engine, chunk, warmup, adaptation)?;
-        progress.set(format_args!("chunk {done} of {count}: {:.4}", perplexity.value()));
+        let log_probs = scorer.score(&chunk, warmup, args.adaptations.of_sequence(0))?;
+        scored += log_probs.len();
+        sum += log_probs.into_iter().map(f64::from).sum::<f64>();
+        value = (-sum / scored as f64).exp();
+        line.set(format_args!("chunk {done} of {count}: {value:.4}"));
     }
-    drop(progress);
+    drop(line);
 
-    let (value, scored) = (perplexity.value(), perplexity.tokens);
-    let device = &device.caps().id;
+    let device = scorer.device();
     Ok(common.output.result(
         format_args!("perplexity {value:.4} over {scored} tokens ({count} x {context} read)"),
         json!({ "perplexity": value, "tokens": scored, "chunks": count, "device": device }),

@@ -2,12 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::Result;
-use quantmill::internal::engine::EngineBuilder;
-
-use crate::hub::{self, Need};
-use crate::model::ModelArg;
-use crate::output::note;
+use quantmill::ModelOptions;
 
 #[derive(clap::Args)]
 pub struct PictureFlags {
@@ -29,21 +24,9 @@ impl PictureFlags {
         Self { mmproj: self.mmproj.clone().filter(|source| source == OFF), ..*self }
     }
 
-    /// Gives `builder` the tower that these flags call for, if there is one. `model` is what it has
-    /// opened. A tower that nobody has named may be unusable, and that is only a warning.
-    pub fn add_tower(&self, builder: &mut EngineBuilder, model: &ModelArg) -> Result<()> {
-        let most_tokens = self.image_tokens.map(NonZeroUsize::get);
-        match self.mmproj.as_deref() {
-            Some(OFF) => {}
-            Some(source) => {
-                builder.add_tower(&hub::resolve(source, Need::Projector)?, most_tokens)?
-            }
-            None => match builder.find_tower(most_tokens, || hub::projectors_of(&model.model)) {
-                Ok(Some(path)) => note(format_args!("pictures go through {}", path.display())),
-                Ok(None) => {}
-                Err(error) => note(format_args!("warning: the model reads only text: {error}")),
-            },
-        }
-        Ok(())
+    pub fn apply(&self, options: &mut ModelOptions) {
+        options.picture_tokens = self.image_tokens.map(NonZeroUsize::get);
+        options.pictures = self.mmproj.is_none();
+        options.projector = self.mmproj.as_ref().filter(|&source| source != OFF).map(Into::into);
     }
 }

@@ -3,8 +3,7 @@
 use anyhow::Result;
 use serde_json::json;
 
-use crate::Common;
-use crate::hub::{self, Need};
+use crate::{Common, progress};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -18,13 +17,7 @@ pub struct Args {
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {
     for id in &args.ids {
-        let path = hub::resolve(id, Need::Any)?;
-        // `run` and `serve` would fetch these, so they are needed to work offline.
-        if path.is_file() {
-            hub::projectors_of(id);
-            hub::drafters_of(id);
-        }
-        let path = path.display().to_string();
+        let path = quantmill::pull(id, &progress::observer())?.display().to_string();
         common.output.result(&path, json!({ "name": id, "path": path }))?;
     }
     Ok(())

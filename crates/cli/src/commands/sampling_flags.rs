@@ -1,6 +1,9 @@
 //! The sampling flags that `run` and `serve` share. They have llama.cpp's names.
 
-use quantmill::internal::engine::SamplingOptions;
+use quantmill::GenerateOptions;
+
+/// The window that llama.cpp gives `--repeat-penalty`.
+const REPEAT_PENALTY_WINDOW: i64 = 64;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling (a flag that is not given takes the model's own default)")]
@@ -47,26 +50,31 @@ pub struct SamplingFlags {
 }
 
 impl SamplingFlags {
-    /// The settings that were given.
-    pub fn options(&self) -> SamplingOptions {
-        let window = self.repeat_last_n.map(SamplingOptions::window);
-        let breakers = self.dry_sequence_breaker.iter().filter(|&text| text != "none");
-        let breakers = breakers.map(|text| text.replace("\\n", "\n"));
-        SamplingOptions {
-            temperature: self.temp,
-            top_k: self.top_k,
-            top_p: self.top_p,
-            min_p: self.min_p,
-            presence_penalty: self.presence_penalty,
-            frequency_penalty: self.frequency_penalty,
-            repetition_penalty: self.repeat_penalty,
-            repetition_window: window
-                .or(self.repeat_penalty.map(|_| SamplingOptions::REPEAT_PENALTY_WINDOW)),
-            dry_multiplier: self.dry_multiplier,
-            dry_base: self.dry_base,
-            dry_allowed_length: self.dry_allowed_length,
-            dry_window: self.dry_penalty_last_n.map(SamplingOptions::window),
-            dry_breakers: (!self.dry_sequence_breaker.is_empty()).then(|| breakers.collect()),
+    /// Puts the settings that were given in place of those in `options`.
+    pub fn apply(&self, options: &mut GenerateOptions) {
+        for (given, setting) in [
+            (self.temp, &mut options.temperature),
+            (self.top_p, &mut options.top_p),
+            (self.min_p, &mut options.min_p),
+            (self.presence_penalty, &mut options.presence_penalty),
+            (self.frequency_penalty, &mut options.frequency_penalty),
+            (self.repeat_penalty, &mut options.repetition_penalty),
+            (self.dry_multiplier, &mut options.dry_multiplier),
+            (self.dry_base, &mut options.dry_base),
+        ] {
+            *setting = given.unwrap_or(*setting);
+        }
+        options.top_k = self.top_k.unwrap_or(options.top_k);
+        options.dry_allowed_length = self.dry_allowed_length.unwrap_or(options.dry_allowed_length);
+
+        // A negative count is the whole context.
+        let window = |last_n: i64| last_n.try_into().unwrap_or(usize::MAX);
+        let last_n = self.repeat_last_n.or(self.repeat_penalty.map(|_| REPEAT_PENALTY_WINDOW));
+        options.repetition_window = last_n.map(window).or(options.repetition_window);
+        options.dry_window = self.dry_penalty_last_n.map(window).or(options.dry_window);
+        if !self.dry_sequence_breaker.is_empty() {
+            let breakers = self.dry_sequence_breaker.iter().filter(|&text| text != "none");
+            options.dry_breakers = breakers.map(|text| text.replace("\\n", "\n")).collect();
         }
     }
 }

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use quantmill::internal::text::{Chat, Template};
+use quantmill::Tokenizer;
 use serde_json::json;
 
-use crate::Common;
-use crate::input;
 use crate::model::ModelArg;
+use crate::output::warn;
+use crate::{Common, input, progress};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -32,17 +32,14 @@ pub struct Args {
 }
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {
-    let tokenizer = args.model.open_tokenizer()?;
+    let tokenizer = Tokenizer::open(&args.model.model, &progress::observer())?;
+    warn(tokenizer.warnings());
     let (text, ids) = if let Some(path) = &args.chat {
-        let chat: Chat = serde_json::from_str(&input::file_text(path)?)
-            .with_context(|| format!("{} is no chat", path.display()))?;
-        let template = match &args.template {
-            Some(path) => Template::new(&input::file_text(path)?)?,
-            None => tokenizer.template()?,
-        };
-        let prompt = tokenizer.encode_chat(&template, &chat)?;
-        common.output.text(&prompt.text)?;
-        (prompt.text, prompt.ids)
+        let template = args.template.as_deref().map(input::file_text).transpose()?;
+        let rendered = tokenizer.render(&input::file_text(path)?, template.as_deref());
+        let (text, ids) = rendered.with_context(|| format!("cannot render {}", path.display()))?;
+        common.output.text(&text)?;
+        (text, ids)
     } else {
         let text = args.prompt.clone().map_or_else(input::stdin_exactly, Ok)?;
         let ids = if args.plain { tokenizer.encode_plain(&text) } else { tokenizer.encode(&text) }?;

@@ -96,6 +96,23 @@ fn temp_file(content: &str) -> tempfile::TempPath {
 }
 
 #[test]
+fn only_the_commands_that_must_work_below_the_public_library() {
+    let (mut paths, mut found) = (vec![Path::new(env!("CARGO_MANIFEST_DIR")).join("src")], vec![]);
+    while let Some(path) = paths.pop() {
+        if !path.is_dir() {
+            let is_below =
+                std::fs::read_to_string(&path).unwrap().contains("use quantmill::internal");
+            found.extend(is_below.then(|| path.file_name().unwrap().to_owned()));
+        } else if !["bench", "check", "serve"].iter().any(|it| path.ends_with(it)) {
+            paths.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+        }
+    }
+    found.sort();
+    // They share how a text file is read and how a size is printed.
+    assert_eq!(found, ["input.rs", "output.rs"]);
+}
+
+#[test]
 fn run_gives_one_completion_streamed_or_as_json_from_a_flag_or_a_pipe() {
     let flags = "-n 24 --seed 3 --precision exact --system Hi";
     let completion = &objects(&format!("run {LLAMA} {flags} -p Hello"), &[])[0];

@@ -20,7 +20,12 @@ pub struct Server {
 
 impl Server {
     pub fn start(arguments: &[&str]) -> Self {
+        Self::start_with(arguments, &[])
+    }
+
+    pub fn start_with(arguments: &[&str], variables: &[(&str, &str)]) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_quantmill"));
+        command.envs(variables.iter().copied());
         command.args("serve --device cpu --precision exact --port 0 --json".split(' '));
         command.args(arguments).current_dir(fixtures()).env("QUANTMILL_API_KEY", "key second\n");
         let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();

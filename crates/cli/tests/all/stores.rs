@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use crate::serve::Server;
 use crate::vae::TestDir;
 use crate::{GGUF, Outcome, command, finish, fixtures, objects};
 
@@ -42,14 +43,19 @@ impl Home {
             ("library/tiny/cloud", &[]),
             ("library/tiny/deleted", &[("model", "0d")]),
         ] {
-            let layers = Value::from_iter(layers.iter().map(|(kind, hash)| {
-                let media_type = format!("application/vnd.ollama.image.{kind}");
-                json!({ "mediaType": media_type, "digest": format!("sha256:{hash}") })
-            }));
-            let path = format!("{ollama}/manifests/registry.ollama.ai/{name}");
-            home.write(&path, json!({ "layers": layers }).to_string().as_bytes());
+            home.write_manifest(name, layers);
         }
         home
+    }
+
+    /// Each layer is a kind and a digest.
+    fn write_manifest(&self, name: &str, layers: &[(&str, &str)]) {
+        let layers = Value::from_iter(layers.iter().map(|(kind, hash)| {
+            let media_type = format!("application/vnd.ollama.image.{kind}");
+            json!({ "mediaType": media_type, "digest": format!("sha256:{hash}") })
+        }));
+        let path = format!(".ollama/models/manifests/registry.ollama.ai/{name}");
+        self.write(&path, json!({ "layers": layers }).to_string().as_bytes());
     }
 
     fn write(&self, path: &str, content: &[u8]) {
@@ -106,6 +112,46 @@ fn whole_models_in_each_store_are_listed_and_run_by_name() {
     ] {
         let stderr = home.run(&format!("run {name} Why")).stderr;
         assert!(stderr.contains(problem), "{name}: {stderr}");
+    }
+}
+
+#[test]
+fn an_ollama_model_has_its_modelfiles_settings_unless_a_flag_or_a_request_sets_them() {
+    let (home, blobs) = (Home(TestDir::new()), ".ollama/models/blobs/sha256");
+    let run = |line: &str| home.run(&format!("run {line} -p Why -n 24 --precision exact"));
+    let text = |line: &str| run(line).objects()[0]["text"].as_str().unwrap().to_owned();
+    let plain =
+        |system: &str| text(&format!("{GGUF} --temp 0 --repeat-penalty 3 --system {system}"));
+    let (own, other) = (plain("Pirate"), plain("Poet"));
+    let stop =
+        own.chars().skip(4).find(|&it| it.is_ascii_graphic() && !own.starts_with(it)).unwrap();
+    let until_stop = |text: &str| text.split(stop).next().unwrap().to_owned();
+    assert_ne!(until_stop(&own), until_stop(&other));
+
+    let parameters =
+        json!({ "temperature": 0, "repeat_penalty": 3, "stop": [stop], "mirostat": 1 });
+    home.write(&format!("{blobs}-0a"), &fs::read(fixtures().join(GGUF)).unwrap());
+    home.write(&format!("{blobs}-0b"), b"Pirate");
+    home.write(&format!("{blobs}-0c"), parameters.to_string().as_bytes());
+    home.write_manifest(
+        "library/set/latest",
+        &[("model", "0a"), ("system", "0b"), ("params", "0c")],
+    );
+    assert_eq!([text("set"), text("set --system Poet")], [until_stop(&own), until_stop(&other)]);
+    assert!(run("set").stderr.contains("the Modelfile's `mirostat`, 1, is not used"));
+
+    let server =
+        Server::start_with(&["set"], &[("OLLAMA_MODELS", &home.0.path("~.ollama/models"))]);
+    let [user, poet] =
+        [("user", "Why"), ("system", "Poet")].map(|it| json!({ "role": it.0, "content": it.1 }));
+    for (messages, stop, expected) in [
+        (json!([user]), json!(null), until_stop(&own)),
+        (json!([user]), json!("never"), own.clone()),
+        (json!([poet, user]), json!("never"), other.clone()),
+    ] {
+        let request = json!({ "messages": messages, "stop": stop, "max_tokens": 24 });
+        let response = server.post("/v1/chat/completions", "key", &request);
+        assert_eq!(response["choices"][0]["message"]["content"], expected, "{request}");
     }
 }
 

@@ -46,8 +46,8 @@ pub struct Pipeline {
 }
 
 /// What all pictures of a job share.
-pub struct Conditioning<'a> {
-    job: &'a DrawJob,
+pub struct Conditioning {
+    job: Arc<DrawJob>,
     /// One for each prompt.
     texts: Vec<TextStream>,
     /// The encoder's result for the image to start from.
@@ -103,11 +103,7 @@ impl Pipeline {
     }
 
     /// Encodes a job's images and prompts.
-    pub fn condition<'a>(
-        &mut self,
-        job: &'a DrawJob,
-        observer: Observer,
-    ) -> Result<Conditioning<'a>> {
+    pub fn condition(&mut self, job: &Arc<DrawJob>, observer: Observer) -> Result<Conditioning> {
         self.check_fits(job)?;
         let model = Arc::clone(&self.planner.model);
         let mut encode = |pixels| {
@@ -126,7 +122,8 @@ impl Pipeline {
         let encoded = encoded.collect::<Result<Vec<_>>>()?;
         let denoiser = self.parts.denoiser(self.planner.rows(job), observer)?;
         let texts = encoded.iter().map(|rows| Ok(denoiser.condition(rows)?));
-        Ok(Conditioning { job, texts: texts.collect::<Result<_>>()?, moments, references })
+        let texts = texts.collect::<Result<_>>()?;
+        Ok(Conditioning { job: Arc::clone(job), texts, moments, references })
     }
 
     /// The latents of one picture, in the space of the transformer.
@@ -136,7 +133,7 @@ impl Pipeline {
         seed: u64,
         observer: Observer,
     ) -> Result<Image> {
-        let (job, facts) = (given.job, self.planner.model.transformer.facts());
+        let (job, facts) = (&*given.job, self.planner.model.transformer.facts());
         let mut generator = Generator::new(seed);
         // As in diffusers, Z-Image starts from a sample of the posterior, and klein from its mean.
         let original = given.moments.as_ref().map(|moments| match facts.takes_references {
@@ -178,8 +175,8 @@ impl Pipeline {
 
     /// The transformer with noise for its latents, and a pass of a job, for timing passes alone.
     pub fn pass<'a>(&mut self, given: &'a Conditioning) -> Result<(&mut Denoiser, Pass<'a>)> {
-        let (rows, device) = (self.planner.rows(given.job), Arc::clone(&self.parts.device));
-        let noise = self.noise(given.job, &mut Generator::new(0))?;
+        let (rows, device) = (self.planner.rows(&given.job), Arc::clone(&self.parts.device));
+        let noise = self.noise(&given.job, &mut Generator::new(0))?;
         let denoiser = self.parts.denoiser(rows, &mut |_| ControlFlow::Continue(()))?;
         device.write(&denoiser.reserve(rows)?.latents, 0, bytemuck::cast_slice(&noise.values))?;
         Ok((denoiser, Pass { text: &given.texts[0], grids: &given.job.grids, sigma: 0.9 }))

@@ -8,9 +8,9 @@ use super::id::{Id, Selector};
 use super::settings::Settings;
 use crate::Observer;
 use crate::naming::models_among;
-use crate::stores::Stored;
+use crate::stores::StoredModel;
 
-pub fn list() -> Vec<Stored> {
+pub fn list() -> Vec<StoredModel> {
     let Ok(Settings { cache, .. }) = Settings::from_environment(&Observer::default()) else {
         return vec![];
     };
@@ -33,7 +33,12 @@ pub fn list() -> Vec<Stored> {
     models
 }
 
-fn in_snapshot(repository: &Repository, name: &str, revision: &str, commit: &str) -> Vec<Stored> {
+fn in_snapshot(
+    repository: &Repository,
+    name: &str,
+    revision: &str,
+    commit: &str,
+) -> Vec<StoredModel> {
     let (files, snapshot) = (repository.files(commit), repository.snapshot(commit));
     let at = if revision == "main" { String::new() } else { format!("@{revision}") };
     let stored = |file: Option<&str>| {
@@ -44,7 +49,7 @@ fn in_snapshot(repository: &Repository, name: &str, revision: &str, commit: &str
         let paths = selection.files.iter().map(|file| snapshot.join(file));
         let is_folder = selection.entry.is_empty();
         (is_folder || file.is_some())
-            .then(|| Stored::new("huggingface", name, snapshot.join(&selection.entry), paths))
+            .then(|| StoredModel::new("huggingface", name, snapshot.join(&selection.entry), paths))
     };
     let single_files = models_among(&files).into_iter().map(Some);
     [None].into_iter().chain(single_files).filter_map(stored).collect()

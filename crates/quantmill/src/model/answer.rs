@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use quantmill_engine::{DraftCounts, EventKind};
+use quantmill_engine::EventKind;
 use quantmill_text::reply::ReplyEvent;
 
 use super::decoding::{Update, Updates};
@@ -22,20 +22,21 @@ pub struct Answer<'a> {
     calls: Vec<ToolCall>,
     ids: Vec<u32>,
     logprobs: Vec<LogProbs>,
+    prompt_tokens: usize,
+    cached_tokens: usize,
     stats: AnswerStats,
     finish: Option<Finish>,
     model: PhantomData<&'a ()>,
 }
 
-/// The figures of an answer so far.
+/// The speed of an answer so far.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct AnswerStats {
-    /// The length of the prompt.
-    pub prompt_tokens: usize,
-    /// How many of those were found in the prefix cache.
-    pub cached_tokens: usize,
-    /// What became of its drafts.
-    pub drafts: DraftCounts,
+    /// How many tokens speculative decoding has drafted.
+    pub drafted: usize,
+    /// How many of those it has accepted.
+    pub accepted: usize,
     /// The time up to the first token.
     pub prefill_time: Duration,
     /// The time after it.
@@ -62,7 +63,9 @@ impl Answer<'_> {
             calls: vec![],
             ids: vec![],
             logprobs: vec![],
-            stats: AnswerStats { prompt_tokens, ..AnswerStats::default() },
+            prompt_tokens,
+            cached_tokens: 0,
+            stats: AnswerStats::default(),
             finish: None,
             model: PhantomData,
         }
@@ -115,17 +118,17 @@ impl Answer<'_> {
 
     /// The length of the prompt.
     pub fn prompt_tokens(&self) -> usize {
-        self.stats.prompt_tokens
+        self.prompt_tokens
     }
 
     /// How many of those were found in the prefix cache. That is known from the first token on.
     pub fn cached_tokens(&self) -> usize {
-        self.stats.cached_tokens
+        self.cached_tokens
     }
 
-    #[doc(hidden)]
-    pub fn stats(&self) -> &AnswerStats {
-        &self.stats
+    /// Its times and its drafts.
+    pub fn stats(&self) -> AnswerStats {
+        self.stats
     }
 
     /// Why the completion ended, once it has.
@@ -143,7 +146,8 @@ impl Answer<'_> {
     fn record(&mut self, Update { token, events, time }: Update) -> String {
         let (event, start) = (token.event, self.text.len());
         let stats = &mut self.stats;
-        (stats.cached_tokens, stats.drafts) = (event.cached_tokens, event.drafts);
+        self.cached_tokens = event.cached_tokens;
+        (stats.drafted, stats.accepted) = (event.drafts.drafted, event.drafts.accepted);
         *if self.ids.is_empty() { &mut stats.prefill_time } else { &mut stats.decode_time } += time;
         self.ids.extend((event.kind == EventKind::Sampled).then_some(event.token));
         if let Some([(_, sampled), top @ ..]) = token.ranking.as_deref() {

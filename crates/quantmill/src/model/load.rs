@@ -1,80 +1,28 @@
 //! From a path or a hub id to a [`Model`].
 
-use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::fmt;
+use std::path::Path;
+use std::time::Instant;
 
-use quantmill_engine::{EngineBuilder, EngineConfig, Head, LoadProgress, Placement, Prompter};
-
-use super::{EngineThread, Model};
-use crate::source::{self, Need};
-use crate::{
-    CacheType, Device, Draft, Error, Format, Observer, Precision, Progress, Recipe, Result,
+use quantmill_engine::{
+    BuiltEngine, Bytes, EngineBuilder, EngineConfig, Head, LoadProgress, Placement, Prompter,
 };
+use quantmill_files::ModelFiles;
+use quantmill_text::Template;
+
+use super::{EngineThread, Model, ModelOptions, Prompts};
+use crate::device::Backend;
+use crate::source::{self, Need};
+use crate::{Device, Error, GenerateOptions, Message, Observer, Progress, Result, Tokenizer};
 
 const DEFAULT_PARALLEL: usize = 8;
 
-/// Settings for [`Model::load_with`].
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct ModelOptions {
-    /// Tokens of prompt and completion together. The default is 4,096, or the model's if that is
-    /// less.
-    pub context: Option<usize>,
-    /// The format to quantise the weights to while loading.
-    pub quantise: Option<Format>,
-    /// A mix to quantise them to, such as Q4_K_M, in place of one format.
-    pub recipe: Option<Recipe>,
-    /// The precision of the arithmetic.
-    pub precision: Precision,
-    /// The format of the KV cache.
-    pub cache_type: CacheType,
-    /// The most memory to use on the device, or on each GPU of several, in bytes.
-    pub memory: Option<usize>,
-    /// The skills of a CMF file to load beside its base model, for [`crate::GenerateOptions::skill`].
-    pub skills: Vec<String>,
-    /// The LoRA adapters to load beside it, for [`crate::GenerateOptions::adapter`].
-    pub adapters: Vec<Adapter>,
-    /// Where the drafts of speculative decoding come from.
-    pub draft: Draft,
-    /// A drafter, or a smaller model with the same vocabulary, in place of the model's own MTP
-    /// block or a file `mtp-*.gguf` beside it. It needs [`Draft::Auto`] or [`Draft::Model`].
-    pub draft_model: Option<PathBuf>,
-    /// The most tokens that are drafted for one step, up to 64. The default is 7. In a recurrent
-    /// model that is the limit, and the default is 4.
-    pub draft_tokens: Option<usize>,
-    /// The most answers that run at once; more wait their turn. The default is 8, or 1 if only that fits.
-    pub parallel: Option<usize>,
-    /// Tokens in the KV cache that all answers share, which is at least one context. The default is
-    /// a context for each answer that may run, or what fits.
-    pub cache_tokens: Option<usize>,
-    /// Whether to load the model's vision tower, if it has one: a checkpoint's own, or an `mmproj`
-    /// file beside a GGUF model or in its repository.
-    pub pictures: bool,
-    /// The `mmproj` file or checkpoint to take the vision tower from. It implies `pictures`.
-    pub projector: Option<PathBuf>,
-    /// The most tokens for a picture, where the model has a choice of sizes.
-    pub picture_tokens: Option<usize>,
-    /// Is told of downloads and of loading.
-    pub observer: Observer,
-}
-
-/// A LoRA adapter to load: a PEFT folder, a GGUF file or a hub id. It is never merged into the model.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Adapter {
-    /// What [`crate::GenerateOptions::adapter`] calls it.
-    pub name: String,
-    /// The path of its folder or file, or its hub id.
-    pub path: PathBuf,
-    /// The factor on the adapter's contribution. At 0 it has no effect.
-    pub scale: f32,
-}
-
-impl Adapter {
-    /// An adapter with a scale of 1.
-    pub fn new(name: impl Into<String>, path: impl Into<PathBuf>) -> Self {
-        Self { name: name.into(), path: path.into(), scale: 1.0 }
-    }
+/// A language model that has been checked, and is still in its files. It can measure a prompt before
+/// the context is chosen.
+pub struct UnloadedModel {
+    pub(crate) builder: EngineBuilder,
+    pub(crate) prompts: Prompts,
+    pub(crate) options: ModelOptions,
 }
 
 impl Model {
@@ -91,98 +39,167 @@ impl Model {
         path: impl AsRef<Path>,
         options: &ModelOptions,
     ) -> Result<Self> {
-        let builder = options.builder(path.as_ref())?;
+        UnloadedModel::open(path, options)?.load(device)
+    }
+}
+
+impl UnloadedModel {
+    /// The first half of [`Model::load_with`], which needs no device.
+    pub fn open(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Self> {
+        let found = source::resolve(path.as_ref(), Need::Model, &options.observer)?;
+        Self::of_files(path.as_ref(), ModelFiles::open(&found)?, options)
+    }
+
+    pub(crate) fn of_files(name: &Path, files: ModelFiles, options: &ModelOptions) -> Result<Self> {
+        let mut builder = options.builder(name, files)?;
         let tokenizer = builder.tokenizer()?;
-        let mut warnings = [tokenizer.warnings(), &builder.warnings].concat();
-        let placed = options.place(&builder, device)?;
-        let (placement, total) = (placed.to_string(), builder.blueprint.weight_bytes());
-        let built = builder.build_placed(placed, |progress| {
-            let done = match progress {
-                LoadProgress::Loading(bytes) => (bytes.0 as f32 / total as f32).min(1.0),
-                LoadProgress::Done => 1.0,
-            };
-            _ = options.observer.tell(Progress::Loading("model", done));
-        })?;
-        let (engine, sampling) = (built.engine, builder.sampling);
+        builder.warnings.extend_from_slice(tokenizer.warnings());
+        // A fault of the model's own template is an error only for a chat.
+        let template = match &options.template {
+            Some(source) => Some(Template::new(source).map_err(Error::of_input)?),
+            None => builder.system.as_ref().and_then(|_| tokenizer.template().ok()),
+        };
+        let mut prompter = Prompter::new(tokenizer, builder.blueprint.architecture.vocabulary());
+        if let Some(template) = template {
+            prompter.set_template(template.with_system(builder.system.as_deref()));
+        }
+        let prompts = Prompts::new(prompter, builder.picture_reader());
+        Ok(Self { builder, prompts, options: options.clone() })
+    }
+
+    /// Warnings about its files, which should be shown to the user.
+    pub fn warnings(&self) -> &[String] {
+        &self.builder.warnings
+    }
+
+    /// The longest context that it was made for.
+    pub fn max_context(&self) -> usize {
+        self.builder.blueprint.architecture.context
+    }
+
+    /// Replaces [`ModelOptions::context`] and [`ModelOptions::least_context`].
+    pub fn set_context(&mut self, context: usize, least_context: Option<usize>) {
+        (self.options.context, self.options.least_context) = (Some(context), least_context);
+    }
+
+    /// Whether it has a vision tower to load.
+    pub fn reads_pictures(&self) -> bool {
+        self.prompts.picture_reader.is_some()
+    }
+
+    /// The system message of a chat that starts with none. Only an ollama model has one.
+    pub fn system_message(&self) -> Option<&str> {
+        self.builder.system.as_deref()
+    }
+
+    /// As [`Model::default_options`].
+    pub fn default_options(&self) -> GenerateOptions {
+        GenerateOptions::with_defaults_of(&self.builder.sampling)
+    }
+
+    /// Checks that each of these settings is in its range, and that any schema is JSON.
+    pub fn check_options(&self, options: &GenerateOptions) -> Result<()> {
+        self.prompts.generation(options).and(options.parsed_constraint()).map(drop)
+    }
+
+    /// Its tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.prompts.tokenizer
+    }
+
+    /// As [`Model::tokenize_chat`].
+    pub fn tokenize_chat(
+        &self,
+        messages: &[Message],
+        options: &GenerateOptions,
+    ) -> Result<Vec<u32>> {
+        Ok(self.prompts.of_chat(messages, options)?.ids)
+    }
+
+    /// The second half of [`Model::load_with`].
+    pub fn load(self, device: &Device) -> Result<Model> {
+        let (BuiltEngine { engine, .. }, placement) = self.build(device, Head::SampleProcessed)?;
+        let Self { builder: EngineBuilder { sampling, mut warnings, .. }, prompts, options } = self;
         let (running, wanted) =
             (engine.limits().sequences, options.parallel.unwrap_or(DEFAULT_PARALLEL));
         if running < wanted {
             warnings
                 .push(format!("there is memory for only {running} of {wanted} answers at once"));
         }
-        let prompter = Prompter::new(tokenizer, engine.vocabulary());
-        let tokenizer = prompter.tokenizer().clone();
-        Ok(Self {
-            picture_reader: engine.picture_reader().cloned(),
+        Ok(Model {
             adaptations: engine.adaptations().clone(),
             context: engine.limits().context,
             vocabulary: engine.vocabulary(),
-            thread: EngineThread::start(engine, tokenizer.clone())?,
-            prompter: Mutex::new(prompter),
-            tokenizer,
+            thread: EngineThread::start(engine, prompts.tokenizer.0.clone())?,
+            prompts,
             sampling,
             warnings,
             placement,
         })
     }
+
+    /// Also says which device holds what. Unless `parallel` is set, a model is neither refused nor
+    /// spread only for the sake of batching.
+    pub(super) fn build(&self, device: &Device, head: Head) -> Result<(BuiltEngine, String)> {
+        let Self { builder, options, .. } = self;
+        let config = options.config(builder, head);
+        let batched = EngineConfig { sequences: DEFAULT_PARALLEL, ..config };
+        config.check(&builder.blueprint.architecture)?;
+        let placed = device.place_by(&options.observer, |devices| {
+            let fits = |config| builder.check_fits(config, devices[0].as_ref()).is_ok();
+            let batches = options.parallel.is_none() && (fits(&batched) || !fits(&config));
+            let placed = batches.then(|| builder.place(&[batched], devices).ok()).flatten();
+            placed.map_or_else(|| Ok(builder.place(&[config], devices)?), Ok)
+        })?;
+        let placement = placed.to_string();
+        Ok((builder.build_placed(placed, load_progress(builder, &options.observer))?, placement))
+    }
 }
 
-impl ModelOptions {
-    /// The model `name`, with all that is loaded beside it.
-    fn builder(&self, name: &Path) -> Result<EngineBuilder> {
-        Error::check_input(self.quantise.is_none() || self.recipe.is_none(), || {
-            "give `quantise` or `recipe`, not both".into()
-        })?;
-        let resolve = |name: &Path, need| source::resolve(name, need, &self.observer);
-        let recipe = self.recipe.or(self.quantise.map(Recipe::from));
-        let mut builder = EngineBuilder::open(&resolve(name, Need::Model)?, recipe.map(|it| it.0))?;
-        builder.memory_limit = self.memory;
-        if let Some(drafter) = &self.draft_model {
-            Error::check_input(!matches!(self.draft, Draft::Off | Draft::Ngram), || {
-                "`draft_model` needs `Draft::Auto` or `Draft::Model`".into()
-            })?;
-            builder.add_drafter(&resolve(drafter, Need::Model)?)?;
-        }
-        let warning =
-            builder.find_drafter(self.draft, || source::drafters_of(name, &self.observer))?;
-        builder.warnings.extend(warning);
-        self.skills.iter().try_for_each(|id| builder.add_skill(id))?;
-        for Adapter { name, path, scale } in &self.adapters {
-            builder.add_adapter(name, &resolve(path, Need::Adapter)?, *scale)?;
-        }
-        let elsewhere = || source::projectors_of(name, &self.observer);
-        if let Some(projector) = &self.projector {
-            builder.add_tower(&resolve(projector, Need::Projector)?, self.picture_tokens)?;
-        } else if self.pictures
-            && let Err(error) = builder.find_tower(self.picture_tokens, elsewhere)
-        {
-            builder.warnings.push(format!("the model reads only text: {error}"));
-        }
-        Ok(builder)
+impl Device {
+    /// Places a model where there is room for each of `configs` in turn.
+    pub(crate) fn place(
+        &self,
+        builder: &EngineBuilder,
+        configs: &[EngineConfig],
+        observer: &Observer,
+    ) -> Result<Placement> {
+        configs.iter().try_for_each(|config| config.check(&builder.blueprint.architecture))?;
+        self.place_by(observer, |devices| Ok(builder.place(configs, devices)?))
     }
 
-    /// Unless `parallel` is set, a model is neither refused nor spread only for the sake of batching.
-    fn place(&self, builder: &EngineBuilder, device: &Device) -> Result<Placement> {
-        let place = |sequences| device.place(builder, self.config(builder, sequences));
-        let fits = |sequences| {
-            builder.check_fits(&self.config(builder, sequences), device.backend().as_ref()).is_ok()
-        };
-        match self.parallel {
-            Some(sequences) => place(sequences),
-            None if fits(1) && !fits(DEFAULT_PARALLEL) => place(1),
-            None => place(DEFAULT_PARALLEL).or_else(|_| place(1)),
+    fn place_by(
+        &self,
+        observer: &Observer,
+        place: impl Fn(&[Backend]) -> Result<Placement>,
+    ) -> Result<Placement> {
+        let placed = self.choose(true, observer, place, |it| it.device.caps())?;
+        if !placed.shares.is_empty() {
+            observer.note(&placed);
+        }
+        Ok(placed)
+    }
+}
+
+/// Tells how much of the weights has been loaded, and then how long that took.
+pub fn load_progress(builder: &EngineBuilder, observer: &Observer) -> impl FnMut(LoadProgress) {
+    let (start, total) = (Instant::now(), Bytes(builder.blueprint.weight_bytes()));
+    move |progress| match progress {
+        LoadProgress::Loading(done) => {
+            _ = observer.tell(Progress::Loading("model", (done.0 as f32 / total.0 as f32).min(1.0)))
+        }
+        LoadProgress::Done => {
+            _ = observer.tell(Progress::Loading("model", 1.0));
+            let (name, seconds) =
+                (builder.blueprint.architecture.name, start.elapsed().as_secs_f64());
+            observer.note(format_args!("loaded {total} of {name} weights in {seconds:.1} s"));
         }
     }
+}
 
-    fn config(&self, builder: &EngineBuilder, sequences: usize) -> EngineConfig {
-        let context = self.context.unwrap_or(builder.context_up_to(EngineConfig::DEFAULT_CONTEXT));
-        EngineConfig {
-            cache_type: self.cache_type,
-            draft: self.draft,
-            draft_tokens: self.draft_tokens,
-            sequences,
-            cache_tokens: self.cache_tokens,
-            ..EngineConfig::new(Head::SampleProcessed, self.precision, context)
-        }
+impl fmt::Debug for UnloadedModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let architecture = self.builder.blueprint.architecture.name;
+        f.debug_struct("UnloadedModel").field("architecture", &architecture).finish_non_exhaustive()
     }
 }

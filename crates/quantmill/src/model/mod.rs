@@ -4,19 +4,22 @@ mod answer;
 mod decoding;
 mod load;
 mod message;
+mod options;
+mod prompts;
+mod scorer;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use quantmill_engine::vision::PictureReader;
-use quantmill_engine::{Adaptations, PreparedPrompt, Prompter, SamplingOptions};
-use quantmill_graph::TOP_LOG_PROBS_WIDTH;
-use quantmill_text::{ReplyOptions, Tokenizer};
+use quantmill_engine::{Adaptations, PreparedPrompt, SamplingOptions};
 
 pub use self::answer::{Answer, AnswerStats, LogProbs};
-pub use self::decoding::EngineThread;
-pub use self::load::{Adapter, ModelOptions};
+use self::decoding::EngineThread;
+pub use self::load::{UnloadedModel, load_progress};
 pub use self::message::{Message, Tool, ToolCall};
+pub use self::options::{Adapter, ModelOptions};
+use self::prompts::Prompts;
+pub use self::scorer::Scorer;
 use crate::{Error, GenerateOptions, Result};
 
 /// A language model on a device, with its tokenizer and its KV cache.
@@ -38,9 +41,7 @@ use crate::{Error, GenerateOptions, Result};
 /// ```
 pub struct Model {
     thread: Arc<EngineThread>,
-    prompter: Mutex<Prompter>,
-    tokenizer: Arc<Tokenizer>,
-    picture_reader: Option<PictureReader>,
+    prompts: Prompts,
     adaptations: Adaptations,
     context: usize,
     vocabulary: usize,
@@ -72,7 +73,7 @@ impl Model {
 
     /// Starts the assistant's reply to a chat, using the model's chat template.
     pub fn chat(&self, messages: &[Message], options: &GenerateOptions) -> Result<Answer<'static>> {
-        self.generate(self.chat_prompt(messages, options)?, options)
+        self.generate(self.prompts.of_chat(messages, options)?, options)
     }
 
     /// Starts to continue a text. Spellings of control tokens within it become those tokens.
@@ -86,15 +87,12 @@ impl Model {
         ids: &[u32],
         options: &GenerateOptions,
     ) -> Result<Answer<'static>> {
-        let is_plain = options.tools.is_empty() && options.reasoning.is_none();
-        Error::check_input(is_plain, || "tools and reasoning need a chat".into())?;
-        let prompt = self.prompter().tokens(ids.into(), options.parsed_constraint()?);
-        self.generate(prompt.map_err(Error::of_input)?, options)
+        self.generate(self.prompts.of_tokens(ids, options)?, options)
     }
 
     /// The tokens that [`Self::complete`] makes of a text, with any BOS token that the model wants.
     pub fn tokenize(&self, text: &str) -> Result<Vec<u32>> {
-        self.tokenizer.encode(text).map_err(Error::of_input)
+        self.prompts.tokenizer.encode(text)
     }
 
     /// The tokens that [`Self::chat`] makes of a chat.
@@ -103,7 +101,7 @@ impl Model {
         messages: &[Message],
         options: &GenerateOptions,
     ) -> Result<Vec<u32>> {
-        Ok(self.chat_prompt(messages, options)?.ids)
+        Ok(self.prompts.of_chat(messages, options)?.ids)
     }
 
     /// The text of these tokens. Control tokens add none.
@@ -112,35 +110,7 @@ impl Model {
         Error::check_input((largest as usize) < count, || {
             format!("token {largest} is outside the model's {count} tokens")
         })?;
-        Ok(self.tokenizer.decode(ids))
-    }
-
-    fn prompter(&self) -> MutexGuard<'_, Prompter> {
-        self.prompter.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn chat_prompt(
-        &self,
-        messages: &[Message],
-        options: &GenerateOptions,
-    ) -> Result<PreparedPrompt> {
-        let chat = message::chat(messages, options)?;
-        let read = |picture: &crate::Picture| {
-            let advice = "pictures need a model with a vision tower, loaded with `pictures` set";
-            let reader = self.picture_reader.as_ref().ok_or_else(|| Error::of_input(advice))?;
-            Ok(reader.read(picture.image())?)
-        };
-        let pictures = messages.iter().flat_map(|message| &message.pictures).map(read);
-        let pictures = pictures.collect::<Result<Vec<_>>>()?;
-        let pictures = self.picture_reader.as_ref().map(|reader| (reader, &pictures[..]));
-        let reply = ReplyOptions {
-            tool_choice: options.tool_choice.clone(),
-            constraint: options.parsed_constraint()?,
-            ..ReplyOptions::default()
-        };
-        let mut prompter = self.prompter();
-        prompter.check_template().map_err(Error::of_model)?;
-        prompter.reply_to(&chat, pictures, &reply).map_err(Error::of_input)
+        Ok(self.prompts.tokenizer.0.decode(ids))
     }
 
     fn generate(
@@ -148,14 +118,7 @@ impl Model {
         prompt: PreparedPrompt,
         options: &GenerateOptions,
     ) -> Result<Answer<'static>> {
-        Error::check_input(options.logprobs.is_none_or(|top| top < TOP_LOG_PROBS_WIDTH), || {
-            format!("logprobs lists at most {} tokens", TOP_LOG_PROBS_WIDTH - 1)
-        })?;
-        let mut generation = options.sampling().generation(&self.tokenizer);
-        generation.max_tokens = options.max_tokens.unwrap_or(usize::MAX);
-        generation.seed = options.seed.unwrap_or(generation.seed);
-        generation.end_tokens.extend(&options.stop_token_ids);
-        generation.processing.min_tokens = options.min_tokens;
+        let generation = self.prompts.generation(options)?;
         let adaptation =
             self.adaptations.find(options.skill.as_deref(), options.adapter.as_deref())?;
         self.thread.answer(prompt, generation, adaptation, &options.stop, options.logprobs)

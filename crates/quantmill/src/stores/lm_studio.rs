@@ -6,7 +6,7 @@ use std::{env, fs};
 use quantmill_files::read_json;
 use serde_json::Value;
 
-use super::Stored;
+use super::StoredModel;
 use crate::naming::{files_under, is_of_type, models_among, shards};
 
 const STORE: &str = "lmstudio";
@@ -21,25 +21,30 @@ fn root() -> Option<PathBuf> {
     Some(chosen.filter(|it| it.is_dir()).unwrap_or(home.join("models")))
 }
 
-pub fn list() -> Vec<Stored> {
+pub fn list() -> Vec<StoredModel> {
     let Some(root) = root() else { return vec![] };
     let files = files_under(&root);
     let single_files = models_among(&files).into_iter().map(|file| {
         let parts = shards(file, &files).into_iter().map(|shard| root.join(shard));
-        Stored::new(STORE, file.into(), root.join(file), parts)
+        StoredModel::new(STORE, file.into(), root.join(file), parts)
     });
     let checkpoints = files.iter().filter_map(|file| {
         let name = file.strip_suffix("/config.json").filter(|it| it.matches('/').count() == 1)?;
         let own = Vec::from_iter(files.iter().filter(|it| it.starts_with(&format!("{name}/"))));
         own.iter().any(|it| it.ends_with(".safetensors")).then(|| {
-            Stored::new(STORE, name.into(), root.join(name), own.iter().map(|it| root.join(it)))
+            StoredModel::new(
+                STORE,
+                name.into(),
+                root.join(name),
+                own.iter().map(|it| root.join(it)),
+            )
         })
     });
     single_files.chain(checkpoints).collect()
 }
 
 /// As on the hub, `owner/name` and `owner/name:TYPE` also name a file, if only one matches.
-pub fn find(name: &str) -> Option<Stored> {
+pub fn find(name: &str) -> Option<StoredModel> {
     let (repository, kind) = name.split_once(':').map_or((name, None), |it| (it.0, Some(it.1)));
     let folder = Some(format!("{repository}/")).filter(|_| repository.contains('/'))?;
     let mut found = list();

@@ -1,15 +1,18 @@
 //! The models that are already on this computer, in the stores of other programs or in the hub's
-//! cache. They are read in place. Internal: the command line shares it.
+//! cache. They are read in place.
 
 mod lm_studio;
+mod modelfile;
 mod ollama;
 
 use std::path::PathBuf;
 
-/// A model in a store.
+use self::modelfile::Modelfile;
+
+/// A model in the hub's cache, or in the store of ollama or LM Studio.
 #[derive(Clone, Debug)]
-pub struct Stored {
-    /// What commands call it.
+pub struct StoredModel {
+    /// The name that loads it.
     pub name: String,
     /// `huggingface`, `ollama` or `lmstudio`.
     pub store: &'static str,
@@ -18,12 +21,13 @@ pub struct Stored {
     /// The size of its files.
     pub bytes: u64,
     /// Its vision tower, if the store names one.
-    pub projector: Option<PathBuf>,
+    pub(crate) projector: Option<PathBuf>,
     /// A LoRA adapter that the store counts as part of it.
-    pub adapter: Option<PathBuf>,
+    pub(crate) adapter: Option<PathBuf>,
+    pub(crate) modelfile: Modelfile,
 }
 
-impl Stored {
+impl StoredModel {
     pub(crate) fn new(
         store: &'static str,
         name: String,
@@ -31,12 +35,20 @@ impl Stored {
         files: impl IntoIterator<Item = PathBuf>,
     ) -> Self {
         let bytes = files.into_iter().filter_map(|it| Some(it.metadata().ok()?.len())).sum();
-        Self { name, store, path, bytes, projector: None, adapter: None }
+        Self {
+            name,
+            store,
+            path,
+            bytes,
+            projector: None,
+            adapter: None,
+            modelfile: Modelfile::default(),
+        }
     }
 }
 
-/// Every model in every store, by store and then by name.
-pub fn list() -> Vec<Stored> {
+/// Every whole model in every store, by store and then by name.
+pub fn stored_models() -> Vec<StoredModel> {
     let mut all = [ollama::list(), lm_studio::list()].concat();
     #[cfg(feature = "hub")]
     all.extend(crate::hub::list());
@@ -45,6 +57,6 @@ pub fn list() -> Vec<Stored> {
 }
 
 /// The model of this name in ollama's store, or else in LM Studio's.
-pub(crate) fn find(name: &str) -> Option<Stored> {
+pub(crate) fn find(name: &str) -> Option<StoredModel> {
     ollama::find(name).or_else(|| lm_studio::find(name))
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use quantmill_files::read_json;
 use serde_json::Value;
 
-use super::Stored;
+use super::{Modelfile, StoredModel};
 use crate::naming::files_under;
 
 /// Where the Linux installer's service keeps its models.
@@ -15,7 +15,7 @@ const SERVICE_STORE: &str = "/usr/share/ollama/.ollama/models";
 /// What names leave out.
 const DEFAULT_PREFIXES: [&str; 2] = ["registry.ollama.ai/library/", "registry.ollama.ai/"];
 
-pub fn list() -> Vec<Stored> {
+pub fn list() -> Vec<StoredModel> {
     let roots = match env::var_os("OLLAMA_MODELS").filter(|it| !it.is_empty()) {
         Some(root) => vec![PathBuf::from(root)],
         None => {
@@ -30,13 +30,13 @@ pub fn list() -> Vec<Stored> {
 }
 
 /// `owner/name` without a tag is a hub id, so only a name without an owner may leave out `:latest`.
-pub fn find(name: &str) -> Option<Stored> {
+pub fn find(name: &str) -> Option<StoredModel> {
     let name = if name.contains([':', '/']) { name.into() } else { format!("{name}:latest") };
     list().into_iter().find(|it| it.name.eq_ignore_ascii_case(&name))
 }
 
 /// A cloud model has no weights, and so is none.
-fn read(root: &Path, manifest: &str) -> Option<Stored> {
+fn read(root: &Path, manifest: &str) -> Option<StoredModel> {
     let json: Value = read_json(&root.join("manifests").join(manifest)).ok()?;
     let blob = |kind: &str| {
         let media_type = format!("application/vnd.ollama.image.{kind}");
@@ -49,6 +49,11 @@ fn read(root: &Path, manifest: &str) -> Option<Stored> {
     let (name, tag) = short.unwrap_or(manifest).rsplit_once('/')?;
     let (path, projector) = (blob("model").filter(|it| it.is_file())?, blob("projector"));
     let files = [path.clone()].into_iter().chain(projector.clone());
-    let stored = Stored::new("ollama", format!("{name}:{tag}"), path, files);
-    Some(Stored { projector, adapter: blob("adapter"), ..stored })
+    let stored = StoredModel::new("ollama", format!("{name}:{tag}"), path, files);
+    let modelfile = Modelfile {
+        system: blob("system"),
+        parameters: blob("params"),
+        has_messages: blob("messages").is_some(),
+    };
+    Some(StoredModel { projector, adapter: blob("adapter"), modelfile, ..stored })
 }

@@ -18,6 +18,7 @@ mod published;
 mod quantised;
 mod refusals;
 mod resumption;
+mod saved;
 mod settings;
 mod sharing;
 mod support;
@@ -28,7 +29,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use quantmill::DeviceOptions;
-use quantmill::backends;
+use quantmill::internal::backends;
 use quantmill_engine::{Engine, EngineConfig, Request, RequestKind};
 use quantmill_files::ModelFiles;
 use quantmill_graph::Device;

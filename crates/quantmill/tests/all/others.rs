@@ -34,7 +34,8 @@ fn encoder(name: &str) -> Result<(Encoder, Vec<String>, Value)> {
 #[test]
 fn embeddings_and_scores_are_those_of_sentence_transformers() -> Result<()> {
     let ((embedder, texts, mut expected), mut how) = (encoder("bert")?, EncodeOptions::default());
-    assert_eq!(embedder.embed(&texts, &how).unwrap_err().kind(), ErrorKind::Input);
+    let too_long = embedder.embed(&["A".into(), texts.concat()], &how).unwrap_err();
+    assert_eq!((too_long.kind(), too_long.input()), (ErrorKind::TooLarge, Some(1)));
     (how.truncate, how.prompt_name) = (true, Some("query".into()));
     // So many texts take several parts.
     let many = Vec::from_iter(texts.iter().cycle().take(texts.len() * 200));
@@ -82,11 +83,12 @@ fn latents_and_their_picture_are_those_of_diffusers() -> Result<()> {
     let latents = autoencoder.encode(&Picture::open(image_fixture("small.png"))?)?;
     assert_close(&latents.values, &floats("sd/latents.npy", latents.values.len()), 1e-4, "latents");
 
-    let found = autoencoder.decode(&latents)?.to_rgb();
+    assert_eq!(autoencoder.decode(&latents)?.size(), [27, 45]);
+    let found = autoencoder.decode(&Latents { size: None, ..latents.clone() })?.to_rgb();
     let planes = floats("sd/decoded.npy", found.len());
     let expected = |at: usize| (127.5 * planes[at % 3 * (found.len() / 3) + at / 3] + 128.0) as u8;
     assert!(found.iter().enumerate().all(|(at, byte)| byte.abs_diff(expected(at)) <= 1));
-    let ragged = Latents { shape: [4, 1, 1], values: vec![0.0; 5] };
+    let ragged = Latents { shape: [4, 1, 1], ..latents };
     assert_eq!(autoencoder.decode(&ragged).unwrap_err().kind(), ErrorKind::Shape);
     Ok(())
 }

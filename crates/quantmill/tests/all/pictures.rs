@@ -70,7 +70,7 @@ fn request(
     let messages = vec![json!({ "role": "user", "content": content })];
     let tokenizer = Tokenizer::from_folder(&fixture(model)).unwrap();
     let prompt = Prompter::new(tokenizer, engine.vocabulary())
-        .chat_with(&Chat { messages, ..Chat::default() }, Some((reader, &pictures)), None)
+        .chat(&Chat { messages, ..Chat::default() }, Some((reader, &pictures)), &Default::default())
         .unwrap();
     let kind = kind(prompt.ids.len());
     Request { pictures: prompt.pictures, ..Request::new(prompt.ids, kind, Adaptation::BASE) }

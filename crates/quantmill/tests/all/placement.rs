@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use quantmill::{ErrorKind, Model, ModelOptions, Precision, backends};
+use quantmill::internal::backends;
+use quantmill::{ErrorKind, Model, ModelOptions, Precision};
 use quantmill_graph::Device;
 use quantmill_graph::conformance::{self, Case};
 use quantmill_placement::trials;

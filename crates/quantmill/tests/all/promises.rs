@@ -77,6 +77,52 @@ fn text_is_generated() -> Result<()> {
 }
 
 #[test]
+fn a_model_is_measured_before_it_is_loaded() -> Result<()> {
+    use quantmill::{
+        AnswerStats, Description, Inspection, ModelKind, Observer, Scorer, Tokenizer, UnloadedModel,
+    };
+
+    let (path, silent, mut options) =
+        (fixture("llama"), Observer::default(), ModelOptions::default());
+    assert_eq!(quantmill::pull(&path, &silent)?, path);
+    let inspection = Inspection::open(&path, &silent)?;
+    assert_eq!([inspection.kind(), ModelKind::of(&path)], [Some(ModelKind::Language); 2]);
+    let Description { facts, json, warnings, .. } =
+        inspection.describe(Some(&cpu()?), &options, true)?;
+    assert!(facts.contains(&("placement", "cpu holds everything".into())) && warnings.is_empty());
+    assert!(json.contains(r#""verified":true"#) && inspection.tensors().contains("bits"));
+
+    (options.least_context, options.base_skill) = (None::<usize>, None::<String>);
+    options.template = Some("{{ messages[-1].content }}!".to_owned());
+    let (mut model, chat) = (UnloadedModel::open(&path, &options)?, [Message::user("Hi")]);
+    assert!(
+        !model.reads_pictures() && model.system_message().is_none() && model.warnings().is_empty()
+    );
+    let (tokenizer, mut how) = (Tokenizer::open(&path, &silent)?, model.default_options());
+    let ids = model.tokenize_chat(&chat, &how)?;
+    assert_eq!(ids, model.tokenizer().encode_plain("Hi!")?);
+    let rendered =
+        tokenizer.render(r#"{"messages": [{"content": "Hi"}]}"#, options.template.as_deref())?;
+    assert_eq!(rendered, ("Hi!".into(), ids.clone()));
+    assert_eq!(tokenizer.encode("")?, Vec::from_iter(tokenizer.bos()));
+    how.top_p = 2.0;
+    assert_eq!(model.check_options(&how).unwrap_err().kind(), ErrorKind::Input);
+    model.set_context(model.max_context() / 2, Some(ids.len()));
+    let model = model.load(&cpu()?)?;
+    assert_eq!(model.context(), 128);
+
+    (how.top_p, how.logprobs, how.max_tokens) = (1.0, Some(0), Some(1));
+    let answer = model.chat(&chat, &how)?.wait()?;
+    let AnswerStats { drafted, accepted, prefill_time, decode_time, .. } = answer.stats();
+    assert!(drafted + accepted == 0 && decode_time < prefill_time);
+    let mut scorer: Scorer = UnloadedModel::open(&path, &options)?.load_scorer(&cpu()?)?;
+    let scores = scorer.score(&[&ids, answer.ids()].concat(), ids.len() - 1, None)?;
+    assert!(scorer.device() == "cpu" && scores.len() == 1);
+    assert!((scores[0] - answer.logprobs()[0].sampled).abs() < 1e-4);
+    Ok(())
+}
+
+#[test]
 fn kernels_are_run() -> Result<()> {
     let (device, shape) = (cpu()?, Shape::matrix(32, 32));
     let identity: Vec<i8> = (0..shape.weights()).map(|at| (at % 33 == 0).into()).collect();

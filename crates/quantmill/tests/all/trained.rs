@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use quantmill::{Format, Precision};
-use quantmill_engine::{Adaptation, Engine, EngineConfig, Perplexity};
+use quantmill_engine::{Adaptation, Engine, EngineConfig};
 use quantmill_files::ModelFiles;
 use quantmill_models::{Blueprint, Head};
 use quantmill_text::Tokenizer;
@@ -54,11 +54,11 @@ impl Corpus {
             let mut engine =
                 Engine::new(&loaded, &EngineConfig::new(Head::LogProb, Precision::Fast, 256))
                     .unwrap();
-            let mut found = Perplexity::default();
-            found.add_chunk(&mut engine, tokens.clone(), 0, Adaptation::BASE).unwrap();
-            let (value, what) = (found.value(), format!("{model}, {skill:?}, {quant:?} on {id}"));
+            let scores = engine.log_probs(&tokens, 0, Adaptation::BASE).unwrap();
+            let value = (-scores.iter().copied().map(f64::from).sum::<f64>() / 255.0).exp();
+            let what = format!("{model}, {skill:?}, {quant:?} on {id}");
             assert!(
-                found.tokens == 255 && (value / reference - 1.0).abs() < 3e-3,
+                scores.len() == 255 && (value / reference - 1.0).abs() < 3e-3,
                 "{what}: {value}"
             );
         }

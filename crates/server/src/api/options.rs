@@ -43,7 +43,6 @@ pub fn read(fields: &mut Fields, context: &mut Context, mut input: Input) -> Res
         biases: biases(fields)?,
         min_tokens: fields.take("min_tokens")?.unwrap_or(0),
         max_tokens: usize::MAX,
-        stop: stop(fields, "stop")?,
         stop_token_ids: stop_token_ids(fields)?,
         ignore_eos: fields.flag("ignore_eos")?,
         n: 1,
@@ -104,6 +103,7 @@ fn sampling(fields: &mut Fields, defaults: &SamplingOptions) -> Result<SamplingO
         dry_allowed_length: fields.take("dry_allowed_length")?,
         dry_window: fields.take("dry_penalty_last_n")?.map(SamplingOptions::window),
         dry_breakers: maybe_quoted(fields, "dry_sequence_breakers")?,
+        stop: stop(fields, "stop")?,
     })
 }
 

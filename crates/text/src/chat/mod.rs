@@ -41,13 +41,6 @@ impl Chat {
         self.messages.push(json!({ "role": role, "content": content }));
     }
 
-    /// Appends a message of the user that starts with this many pictures.
-    pub fn push_with_pictures(&mut self, pictures: usize, text: &str) {
-        let pictures = std::iter::repeat_n(json!({ "type": "image_url" }), pictures);
-        let parts = Value::from_iter(pictures.chain([json!({ "type": "text", "text": text })]));
-        self.messages.push(json!({ "role": "user", "content": parts }));
-    }
-
     /// All that the chat gives a template, as JSON.
     pub(crate) fn given_text(&self) -> String {
         let given = self.messages.iter().chain(&self.tools).chain(self.variables.values());

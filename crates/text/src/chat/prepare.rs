@@ -1,6 +1,6 @@
 //! From a chat in OpenAI's shape to its prompt, and the spec of its reply.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::history::{self, REASONING, text};
 use super::stand_ins::StandIns;
@@ -51,6 +51,11 @@ impl Tokenizer {
             add_generation_prompt: chat.add_generation_prompt && !options.continue_final_message,
             variables: chat.variables.clone(),
         };
+        if let Some(system) = template.system.as_deref()
+            && chat.messages.first().is_none_or(|first| first["role"] != "system")
+        {
+            chat.messages.insert(0, json!({ "role": "system", "content": system }));
+        }
         // This is Muse's name for it.
         if let Some(effort) = chat.variables.get("reasoning_effort").cloned() {
             chat.variables.entry("reasoning_strength").or_insert(effort);

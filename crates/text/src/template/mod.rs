@@ -34,6 +34,8 @@ pub struct Template {
     /// The source of the default variant, as it was given.
     source: Arc<str>,
     chat_format: ChatFormat,
+    /// The system message of a chat that starts with none.
+    pub(crate) system: Option<Arc<str>>,
     abilities: Arc<OnceLock<Abilities>>,
     /// The stack that a rendering needs, in bytes.
     stack: usize,
@@ -57,11 +59,17 @@ impl Template {
             environment,
             source: source.into(),
             chat_format,
+            system: None,
             abilities: Arc::default(),
             stack: 0,
             time: None,
         }
         .with(DEFAULT, source)
+    }
+
+    /// The same, with this system message for each chat that starts with none.
+    pub fn with_system(self, system: Option<&str>) -> Self {
+        Self { system: system.map(Into::into), ..self }
     }
 
     /// The text that it was compiled from.

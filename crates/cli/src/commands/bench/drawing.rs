@@ -3,9 +3,11 @@
 
 use std::fmt;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
+use quantmill::internal;
 use quantmill::internal::engine::drawing::{DrawJob, DrawRequest, Pipeline, Planner, to_rgb};
 use serde_json::json;
 
@@ -32,12 +34,12 @@ impl DrawTest {
         Some(Self { is_whole: verb == "draw", side: side.parse().ok()? })
     }
 
-    fn job(self, planner: &Planner) -> Result<DrawJob> {
+    fn job(self, planner: &Planner) -> Result<Arc<DrawJob>> {
         let mut request = DrawRequest { size: Some([self.side; 2]), ..DrawRequest::default() };
         // Every vocabulary of Qwen has one token for each digit.
         request.prompt =
             "7".repeat(PROMPT_TOKENS.saturating_sub(planner.plan(&request)?.prompt_tokens()));
-        Ok(planner.plan(&request)?)
+        Ok(planner.plan(&request)?.into())
     }
 
     /// Returns the timing and the FLOPs of the transformer's passes.
@@ -87,9 +89,11 @@ impl fmt::Display for DrawTest {
 }
 
 pub fn main(tests: &[DrawTest], args: &Args, common: &Common) -> Result<()> {
-    let planner = args.parts.open(&args.model.model, &args.adaptations.for_diffusion()?, common)?;
+    let options = args.parts.options(args.adaptations.for_diffusion()?, &common.load);
+    let planner = internal::planner(&args.model.model, &options)?;
     let largest = tests.iter().max_by_key(|test| test.side).unwrap_or(&DrawTest::DEFAULTS[0]);
-    let mut pipeline = common.pipeline(&planner, &largest.job(&planner)?)?;
+    let (job, device) = (largest.job(&planner)?, common.device.open_one()?);
+    let mut pipeline = internal::pipeline(&planner, &job, &device, &options)?;
     common.output.text("test                  ms  spread  TFLOP/s")?;
     for test in tests {
         let (Timing { seconds, spread }, flops) = test.run(&mut pipeline, args, common)?;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Instant;
 
 use anyhow::Result;
+use quantmill::internal;
 use quantmill::internal::graph::ImageShape;
 use quantmill::internal::models::autoencoder::{Autoencoder, Direction, Image};
 use serde_json::json;
@@ -61,12 +62,12 @@ impl fmt::Display for ImageTest {
 
 pub fn main(model: &Autoencoder, tests: &[ImageTest], args: &Args, common: &Common) -> Result<()> {
     let directions: Vec<_> = tests.iter().map(|test| test.direction).collect();
-    let device = common.device_for_autoencoder(model, &directions)?;
+    let (options, opened) = (common.load.for_autoencoder()?, common.device.open_one()?);
+    let (device, mut load) = internal::autoencoder_halves(model, &directions, &opened, &options)?;
     let free_at_start = device.free_memory();
     common.output.text("test                  ms  spread  TFLOP/s  peak MiB")?;
     for test in tests {
-        let (mut runner, input) =
-            (common.runner(model, test.direction, &device)?, test.input(model)?);
+        let (mut runner, input) = (load(test.direction)?, test.input(model)?);
         let mut resident = runner
             .fits_whole(model, input.shape)?
             .then(|| runner.resident(model, &input))

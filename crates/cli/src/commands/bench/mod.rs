@@ -8,18 +8,18 @@ mod verification;
 mod workload;
 
 use std::num::NonZeroUsize;
-use std::path::Path;
 
 use anyhow::{Result, bail};
 use quantmill::internal::engine::drawing::DiffusionModel;
 use quantmill::internal::graph::Device;
 use quantmill::internal::models::autoencoder::{Autoencoder, AutoencoderFiles};
+use quantmill::internal::{self, Need};
 
 use super::draft_flags::DraftFlags;
 use crate::adaptations::AdaptationFlags;
 use crate::diffusion::DiffusionFlags;
 use crate::model::ModelArg;
-use crate::{Common, WrongUsage, autoencoder, environment};
+use crate::{Common, WrongUsage, environment, progress};
 use drawing::DrawTest;
 use images::ImageTest;
 use workload::Workload;
@@ -81,11 +81,9 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         _ if !draw_tests.is_empty() => {
             bail!(WrongUsage("stepN and drawN go with no other kind of test".into()))
         }
-        ([], []) if DiffusionModel::is_at(Path::new(name)) => {
-            drawing::main(&DrawTest::DEFAULTS, args, common)
-        }
+        ([], []) if DiffusionModel::is_at(name) => drawing::main(&DrawTest::DEFAULTS, args, common),
         ([], []) if !args.adaptations.is_empty() => tokens::main(&Workload::DEFAULTS, args, common),
-        ([], []) => match AutoencoderFiles::open(Path::new(name)) {
+        ([], []) => match AutoencoderFiles::open(name) {
             Ok(files) => {
                 let model = Autoencoder::read(files)?;
                 images::main(&model, &ImageTest::defaults(&model), args, common)
@@ -96,7 +94,10 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         ([], _) if !args.adaptations.is_empty() => {
             bail!(WrongUsage("an autoencoder takes no --skill or --lora".into()))
         }
-        ([], tests) => images::main(&autoencoder::open(name)?, tests, args, common),
+        ([], tests) => {
+            let path = internal::resolve(name, Need::Autoencoder, &progress::observer())?;
+            images::main(&Autoencoder::read(AutoencoderFiles::open(&path)?)?, tests, args, common)
+        }
         _ => bail!(WrongUsage("no model takes both token tests and image tests".into())),
     }
 }

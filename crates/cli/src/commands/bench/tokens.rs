@@ -3,34 +3,42 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
+use quantmill::internal;
 use quantmill::internal::engine::{Draft, DraftCounts, Engine, EngineConfig, Placement};
 use quantmill::internal::models::{Head, LoadedModel};
 use serde_json::json;
 
 use super::workload::{self, Workload};
 use super::{Args, Timing, peak_bytes, profile, verification};
-use crate::output::Output;
-use crate::{Common, model};
+use crate::Common;
+use crate::output::{Output, warn};
 
 /// How many decode steps are measured for a profile, or to count the active experts.
 const SAMPLED_STEPS: usize = 8;
 
 pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
-    let mut builder = args.adaptations.builder(common, args.model.open()?)?;
-    args.drafts.add_drafter(&mut builder, &args.model, Draft::Off)?;
+    let mut options = common.load.for_language();
+    options.draft = Draft::Off;
+    args.adaptations.add_with_one_skill(&mut options)?;
+    args.drafts.apply(&mut options);
+    let mut builder = internal::engine_builder(&args.model.model, &options)?;
+    warn(&builder.warnings);
     // Random ids would otherwise pass for a language that needs the whole head.
     builder.blueprint.drafter.iter_mut().for_each(|it| it.shortlist.least_coverage = 0.0);
     let has_drafter = builder.blueprint.drafter.is_some();
     let config = |test: &Workload| {
-        let config = args.drafts.apply(test.config(&common.load), Draft::Off);
+        let config = test.config(&options);
         let draft = if has_drafter { Draft::Model } else { Draft::Ngram };
         let drafting = EngineConfig { draft, draft_tokens: Some(test.drafts), ..config };
         if test.drafts > 0 { drafting } else { config }
     };
     let configs: Vec<_> = tests.iter().map(config).collect();
-    let Placement { device, configs, .. } = common.place(&builder, &configs)?;
+    let placed = internal::place(&common.device.open()?, &builder, &configs, &options.observer);
+    let Placement { device, configs, .. } =
+        placed.map_err(|error| common.device.with_cure(error))?;
     let free_at_start = device.free_memory();
-    let model = builder.load_weights(device, model::show_progress(&builder))?;
+    let model =
+        builder.load_weights(device, internal::load_progress(&builder, &options.observer))?;
     let mut bench = Bench { model, free_at_start, rng: fastrand::Rng::with_seed(1) };
     common.output.text("test               tok/s  spread     GB/s  TFLOP/s  peak MiB")?;
     for (&test, config) in tests.iter().zip(&configs) {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Instant;
 
 use anyhow::Result;
+use quantmill::ModelOptions;
 use quantmill::internal::engine::{
     Engine, EngineConfig, GenerationConfig, LogitProcessing, Request, RequestKind,
 };
@@ -11,7 +12,6 @@ use quantmill::internal::graph::{Batch, Program, RowSlots, Rows, Sequence, State
 use quantmill::internal::models::Head;
 
 use crate::adaptations::AdaptationFlags;
-use crate::model::LoadFlags;
 
 /// A benchmark of a language model, such as `pp512`, `tg32x8@1024` or `tg64+3`.
 #[derive(Clone, Copy, Debug)]
@@ -63,11 +63,17 @@ impl Workload {
 
     /// The KV cache holds every sequence in full, so that a test never times a preemption. There
     /// are no branch points, so that no prefill is split for a snapshot.
-    pub fn config(self, flags: &LoadFlags) -> EngineConfig {
+    pub fn config(self, options: &ModelOptions) -> EngineConfig {
         let context = self.room().saturating_add(self.depth + usize::from(self.generates));
-        let config = flags.config(Head::Sample, context);
-        EngineConfig { sequences: self.sequences, branch_points: Some(0), ..config }
-            .with_cache_tokens(usize::MAX)
+        EngineConfig {
+            cache_type: options.cache_type,
+            draft: options.draft,
+            draft_tokens: options.draft_tokens,
+            sequences: self.sequences,
+            cache_tokens: Some(usize::MAX),
+            branch_points: Some(0),
+            ..EngineConfig::new(Head::Sample, options.precision, context)
+        }
     }
 
     pub fn token_count(self) -> usize {
@@ -97,7 +103,7 @@ impl Workload {
                     end_tokens: vec![],
                     processing: LogitProcessing::default(),
                 });
-                let adaptation = adaptations.of_sequence(engine, sequence)?;
+                let adaptation = engine.adaptation(None, adaptations.of_sequence(sequence))?;
                 let request =
                     Request { generated, ..Request::new(prompt.into(), kind, adaptation) };
                 Ok(engine.submit(request).map(drop)?)

@@ -10,12 +10,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use quantmill::internal::graph::Device;
 use quantmill::internal::graph::conformance::{self, Case, Verdict};
+use quantmill::internal::graph::{Caps, Device};
+use quantmill::internal::{self, backends};
 use serde_json::json;
 
-use crate::output::{Output, Progress, note};
-use crate::{Common, WrongUsage};
+use crate::output::{Output, StatusLine, note};
+use crate::{Common, WrongUsage, progress};
 
 /// Every table of cases.
 const SOURCES: &[fn() -> Vec<Case>] = &[
@@ -71,7 +72,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
         !cases.is_empty() || !timed.is_empty(),
         WrongUsage(format!("no case has `{}` in its name", args.filters.join("` or `")))
     );
-    let devices = common.device.open_without_fallback()?;
+    let devices = open_without_fallback(common)?;
     let paths = match &devices[..] {
         [only] => [devices.clone(), only.fallback_paths()?].concat(),
         several => quantmill::internal::placement::trials(several),
@@ -86,6 +87,18 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     Ok(())
 }
 
+/// Opens devices that stay with their families of kernels even if one of them fails.
+fn open_without_fallback(common: &Common) -> Result<Vec<Arc<dyn Device>>> {
+    let chosen = internal::backends_of(&common.device.open()?, &progress::observer())?;
+    let all = Vec::from_iter(chosen.into_iter().map(|device| device.caps().clone()));
+    let reopen = |caps: Caps| {
+        let mut options = common.device.options();
+        options.kernels = Some(caps.path);
+        Ok(backends::open(caps.id.parse()?, &options)?)
+    };
+    all.into_iter().map(reopen).collect()
+}
+
 /// Runs the cases on each of a device's families of kernels, or on each placement over several
 /// devices, and returns how many failed.
 fn conform(
@@ -94,7 +107,7 @@ fn conform(
     jobs: usize,
     output: Output,
 ) -> Result<usize> {
-    let (start, progress, done) = (Instant::now(), Progress::new(), AtomicUsize::new(0));
+    let (start, progress, done) = (Instant::now(), StatusLine::new(), AtomicUsize::new(0));
     let outcomes = parallel::map(cases, jobs, |case| {
         let outcomes = on_each_path(case, paths);
         let done = done.fetch_add(1, Ordering::Relaxed) + 1;

@@ -6,7 +6,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use quantmill::backends;
+use quantmill::internal::backends;
 use quantmill::internal::graph::{
     Batch, Builder, Device, Executable, Limits, Precision, Projection, TensorSpec, Weight,
 };

@@ -4,13 +4,12 @@ use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use quantmill::internal::engine::{Error, PreparedPrompt};
-use quantmill::internal::text::Chat;
-use serde_json::{Value, json};
+use anyhow::{Context, Result, ensure};
+use quantmill::{Answer, Message, Model};
+use serde_json::json;
 
 use super::editor::{Editor, Input};
-use super::{Completer, RunningModel};
+use super::{Args, Completer, too_long};
 use crate::output::note;
 use crate::signals::CtrlCGuard;
 
@@ -23,27 +22,37 @@ const HELP: &str = r#"/system TEXT   sets the system message; alone, it shows it
 For several lines, paste them, end a line with \, or put them between """ and """.
 Up and Ctrl-R recall earlier messages. One that starts with a space is not kept."#;
 
-pub struct Session<'a> {
-    completer: Completer<'a>,
-    model: RunningModel,
+pub struct Session {
+    completer: Completer,
+    model: Model,
+    keeps_history: bool,
     system: Option<String>,
+    /// Whether the model has a system message of its own, which only an empty one replaces.
+    has_own_system: bool,
     /// Each message of the user's, with its reply.
-    turns: Vec<(String, Value)>,
+    turns: Vec<(String, Answer<'static>)>,
     /// How many of the first turns the model no longer sees.
     dropped: usize,
     /// The only file that `/save` may replace.
     saved_to: Option<PathBuf>,
 }
 
-impl<'a> Session<'a> {
-    pub fn new(completer: Completer<'a>, model: RunningModel) -> Self {
-        let system = completer.args.system.clone();
-        Self { completer, model, system, turns: vec![], dropped: 0, saved_to: None }
+impl Session {
+    pub fn new(
+        completer: Completer,
+        model: Model,
+        args: &Args,
+        own_system: Option<String>,
+    ) -> Self {
+        let (keeps_history, has_own_system) = (!args.no_history, own_system.is_some());
+        let (system, (turns, dropped, saved_to)) =
+            (args.system.clone().or(own_system), Default::default());
+        Self { completer, model, keeps_history, system, has_own_system, turns, dropped, saved_to }
     }
 
     pub fn run(mut self) -> Result<()> {
-        note(format_args!("the context is {} tokens; {HINT}", self.model.context));
-        let mut editor = Editor::new(!self.completer.args.no_history);
+        note(format_args!("the context is {} tokens; {HINT}", self.model.context()));
+        let mut editor = Editor::new(self.keeps_history);
         loop {
             let text = match editor.read()? {
                 Input::Text(text) => text,
@@ -65,8 +74,8 @@ impl<'a> Session<'a> {
                 ("/system", text) => self.set_system(text),
                 ("/save", path) => self.save(path).unwrap_or_else(report),
                 (word, "") if is_command(word) => note(format_args!("{word} is unknown; {HINT}")),
-                _ => match self.prompt_for(&text) {
-                    Ok(prompt) => self.take_turn(prompt, text)?,
+                _ => match self.chat_for(&text) {
+                    Ok(chat) => self.take_turn(&chat, text)?,
                     Err(error) => report(error),
                 },
             }
@@ -76,7 +85,7 @@ impl<'a> Session<'a> {
     fn set_system(&mut self, text: &str) {
         match text {
             "" => note(self.system.as_deref().unwrap_or("there is no system message")),
-            "\"\"" => self.system = None,
+            "\"\"" => self.system = self.has_own_system.then(String::new),
             text => self.system = Some(text.into()),
         }
     }
@@ -85,7 +94,16 @@ impl<'a> Session<'a> {
         ensure!(!name.is_empty(), "/save takes the name of a file");
         let home = name.strip_prefix("~/").zip(std::env::home_dir());
         let path = home.map_or(name.into(), |(rest, home)| home.join(rest));
-        let json = json!({ "messages": self.chat_from(0, None).messages });
+        let message = |role: &str, content: &str| json!({ "role": role, "content": content });
+        let mut messages = Vec::from_iter(self.system.iter().map(|text| message("system", text)));
+        for (text, answer) in &self.turns {
+            let mut reply = message("assistant", answer.text());
+            if !answer.reasoning().is_empty() {
+                reply["reasoning_content"] = answer.reasoning().into();
+            }
+            messages.extend([message("user", text), reply]);
+        }
+        let json = json!({ "messages": messages });
         let is_ours = self.saved_to.as_ref() == Some(&path);
         let file = if is_ours { File::create(&path) } else { File::create_new(&path) };
         let written = file.and_then(|mut file| writeln!(file, "{json:#}"));
@@ -96,56 +114,49 @@ impl<'a> Session<'a> {
     }
 
     /// The turns from `first` on, and then the message `next`. Pictures belong to turn 0.
-    fn chat_from(&self, first: usize, next: Option<&str>) -> Chat {
-        let mut chat = self.completer.args.new_chat(self.system.as_deref());
-        let turns = self.turns.iter().map(|(text, reply)| (text.as_str(), Some(reply)));
-        let turns = turns.chain(next.map(|text| (text, None)));
-        for (index, (text, reply)) in turns.enumerate().skip(first) {
-            self.completer.push_message(&mut chat, text, index == 0);
-            chat.messages.extend(reply.cloned());
+    fn chat_from(&self, first: usize, next: &str) -> Vec<Message> {
+        let mut chat = Vec::from_iter(self.system.iter().map(Message::system));
+        for (index, (text, answer)) in self.turns.iter().enumerate().skip(first) {
+            chat.extend([self.completer.message(text, index == 0), answer.message()]);
         }
+        chat.push(self.completer.message(next, self.turns.is_empty()));
         chat
     }
 
     /// Drops the oldest turns if less than a quarter of the context, or than `-n`, would be left for
     /// the reply. It then frees half, so that the turns that follow can reuse the KV cache.
-    fn prompt_for(&mut self, text: &str) -> Result<PreparedPrompt> {
-        let context = self.model.context;
-        let mut most = context - self.completer.generation.max_tokens.min(context / 4);
+    fn chat_for(&mut self, text: &str) -> Result<Vec<Message>> {
+        let (context, options) = (self.model.context(), &self.completer.options);
+        let mut most = context - options.max_tokens.unwrap_or(usize::MAX).min(context / 4);
         let mut first = self.dropped;
-        let prompt = loop {
-            let chat = self.chat_from(first, Some(text));
-            let prompt = self.completer.encode(&chat, text, first == 0)?;
-            if prompt.ids.len() <= most || first == self.turns.len() {
-                break prompt;
+        let (chat, tokens) = loop {
+            let chat = self.chat_from(first, text);
+            let ids = match self.completer.is_raw {
+                true => self.model.tokenize(text)?,
+                false => self.model.tokenize_chat(&chat, options)?,
+            };
+            if ids.len() <= most || first == self.turns.len() {
+                break (chat, ids.len());
             }
             (first, most) = (first + 1, context / 2);
         };
-        let tokens = prompt.ids.len();
-        if tokens >= context {
-            bail!("{}; shorten the message", Error::PromptTooLong { tokens, context });
-        }
+        ensure!(tokens < context, too_long(tokens, context, "shorten the message"));
         if first > std::mem::replace(&mut self.dropped, first) {
             let turns = if first == 1 { "turn".into() } else { format!("{first} turns") };
             note(format_args!(
                 "the context is full, so the model no longer sees the first {turns}"
             ));
         }
-        Ok(prompt)
+        Ok(chat)
     }
 
     /// A reply that Ctrl-C interrupts is kept as far as it got.
-    fn take_turn(&mut self, prompt: PreparedPrompt, text: String) -> Result<()> {
+    fn take_turn(&mut self, chat: &[Message], text: String) -> Result<()> {
         let ctrl_c = CtrlCGuard::ctrl_c()?;
-        let (content, reasoning) = self.completer.complete(&self.model, prompt, Some(&ctrl_c))?;
-        if content.is_empty() && ctrl_c.has_caught() {
-            return Ok(());
+        let answer = self.completer.complete(&self.model, chat, &text, Some(&ctrl_c))?;
+        if !(answer.text().is_empty() && ctrl_c.has_caught()) {
+            self.turns.push((text, answer));
         }
-        let mut reply = json!({ "role": "assistant", "content": content });
-        if !reasoning.is_empty() {
-            reply["reasoning_content"] = reasoning.into();
-        }
-        self.turns.push((text, reply));
         Ok(())
     }
 }

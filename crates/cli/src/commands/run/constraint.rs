@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use quantmill::internal::text::Constraint;
+use quantmill::Constraint;
 
-use crate::{WrongUsage, input};
+use crate::input;
 
 #[derive(clap::Args)]
 #[group(multiple = false)]
@@ -37,9 +37,7 @@ impl ConstraintFlags {
             file.as_deref().map(input::file_text).transpose().map(|text| text.or(inline.clone()))
         };
         if let Some(schema) = text(&self.json_schema, &self.json_schema_file)? {
-            let schema = serde_json::from_str(&schema)
-                .map_err(|error| WrongUsage(format!("the schema is not JSON: {error}")))?;
-            return Ok(Some(Constraint::Json { schema, strict: true }));
+            return Ok(Some(Constraint::JsonSchema(schema)));
         }
         let choice = (!self.choice.is_empty()).then(|| Constraint::Choice(self.choice.clone()));
         let grammar = text(&self.grammar, &self.grammar_file)?.map(Constraint::Grammar);

@@ -3,8 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use quantmill::internal::engine::DraftCounts;
-use quantmill::{Answer, Finish};
+use quantmill::{Answer, AnswerStats, Finish};
 use serde_json::json;
 
 use crate::output::{Output, note};
@@ -12,7 +11,6 @@ use crate::output::{Output, note};
 /// The content goes to stdout, and the reasoning to stderr.
 pub struct ReplyDisplay {
     output: Output,
-    pub content: String,
     /// How many bytes of the content and of the reasoning have been shown.
     content_shown: usize,
     reasoning_shown: usize,
@@ -22,26 +20,26 @@ pub struct ReplyDisplay {
 
 impl ReplyDisplay {
     pub fn new(output: Output) -> Self {
-        let (content, content_shown, reasoning_shown, is_reasoning) = Default::default();
-        Self { output, content, content_shown, reasoning_shown, is_reasoning }
+        let (content_shown, reasoning_shown, is_reasoning) = Default::default();
+        Self { output, content_shown, reasoning_shown, is_reasoning }
     }
 
-    /// Takes all the reasoning so far, and the next piece of the content.
-    pub fn update(&mut self, reasoning: &str, piece: &str) -> io::Result<()> {
-        let new_reasoning = unshown(reasoning, &mut self.reasoning_shown);
+    /// Shows what the answer has gained.
+    pub fn update(&mut self, answer: &Answer) -> io::Result<()> {
+        let new_reasoning = unshown(answer.reasoning(), &mut self.reasoning_shown);
         self.output.aside(new_reasoning);
         self.is_reasoning |= !new_reasoning.is_empty();
+        let piece = unshown(answer.text(), &mut self.content_shown);
         if !piece.is_empty() {
             self.end_reasoning();
         }
-        self.content += piece;
-        self.output.piece(unshown(&self.content, &mut self.content_shown))
+        self.output.piece(piece)
     }
 
     /// Shows what was held back, the result under `--json`, and the speeds.
     pub fn finish(&mut self, answer: &Answer, seed: u64) -> io::Result<()> {
         self.end_reasoning();
-        self.output.piece(&self.content[self.content_shown..])?;
+        self.output.piece(&answer.text()[self.content_shown..])?;
         let [prompt_rate, rate] = rates(answer);
         let finish_reason = match answer.finish() {
             Some(Finish::MaxTokens | Finish::ContextFull) => "length",
@@ -49,15 +47,15 @@ impl ReplyDisplay {
             None => "interrupted",
         };
         let json = json!({
-            "text": self.content,
+            "text": answer.text(),
             "reasoning": answer.reasoning(),
             "ids": answer.ids(),
             "finish_reason": finish_reason,
             "seed": seed,
-            "prompt_tokens": answer.stats().prompt_tokens,
-            "cached_tokens": answer.stats().cached_tokens,
-            "drafted": answer.stats().drafts.drafted,
-            "accepted": answer.stats().drafts.accepted,
+            "prompt_tokens": answer.prompt_tokens(),
+            "cached_tokens": answer.cached_tokens(),
+            "drafted": answer.stats().drafted,
+            "accepted": answer.stats().accepted,
             "prompt_tokens_per_s": prompt_rate,
             "tokens_per_s": rate,
         });
@@ -82,8 +80,7 @@ fn unshown<'a>(text: &'a str, shown: &mut usize) -> &'a str {
 
 /// The prefill and decode rates, in tokens per second. The first token belongs to the prefill.
 fn rates(answer: &Answer) -> [Option<f64>; 2] {
-    let read =
-        (answer.stats().prompt_tokens - answer.stats().cached_tokens, answer.stats().prefill_time);
+    let read = (answer.prompt_tokens() - answer.cached_tokens(), answer.stats().prefill_time);
     let written = (answer.ids().len().saturating_sub(1), answer.stats().decode_time);
     // If there is no token, Ctrl-C came before the prefill had finished.
     let rate = |(tokens, time): (usize, Duration)| {
@@ -93,17 +90,19 @@ fn rates(answer: &Answer) -> [Option<f64>; 2] {
 }
 
 fn summarise(answer: &Answer) {
-    let (read, written) = (answer.stats().prompt_tokens, answer.ids().len());
+    let (read, written) = (answer.prompt_tokens(), answer.ids().len());
     if answer.finish() == Some(Finish::ContextFull) {
         note("the answer was cut short because the context is full; --ctx sets its size");
     }
-    let cached = match answer.stats().cached_tokens {
+    let cached = match answer.cached_tokens() {
         0 => String::new(),
         reused => format!(" ({reused} cached)"),
     };
-    let drafts = match answer.stats().drafts {
-        DraftCounts { drafted: 0, .. } => String::new(),
-        DraftCounts { drafted, accepted } => format!(" ({accepted} of {drafted} drafts accepted)"),
+    let drafts = match answer.stats() {
+        AnswerStats { drafted: 0, .. } => String::new(),
+        AnswerStats { drafted, accepted, .. } => {
+            format!(" ({accepted} of {drafted} drafts accepted)")
+        }
     };
     let [reading, writing] = rates(answer)
         .map(|rate| rate.map(|rate| format!(" at {rate:.1} tok/s")).unwrap_or_default());

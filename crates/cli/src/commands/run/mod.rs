@@ -8,17 +8,13 @@ mod editor;
 use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use quantmill::internal::EngineThread;
-use quantmill::internal::engine::vision::{Picture, PictureReader};
-use quantmill::internal::engine::{
-    Adaptation, Draft, EngineBuilder, EngineConfig, Error, GenerationConfig, Head, PreparedPrompt,
-    Prompter,
+use anyhow::{Result, ensure};
+use quantmill::{
+    Answer, ErrorKind, GenerateOptions, Message, Model, ModelOptions, Picture, Reasoning,
+    UnloadedModel,
 };
-use quantmill::internal::text::{Chat, Constraint, Template, Tokenizer};
 
 use self::chat::Session;
 use self::constraint::ConstraintFlags;
@@ -27,14 +23,17 @@ use super::draft_flags::DraftFlags;
 use super::picture_flags::PictureFlags;
 use super::sampling_flags::SamplingFlags;
 use crate::adaptations::AdaptationFlags;
-use crate::model::{self, ContextArg, ModelArg};
-use crate::output::Output;
+use crate::model::{ContextArg, ModelArg};
+use crate::output::{Output, warn};
 use crate::signals::CtrlCGuard;
-use crate::{Common, WrongUsage, input, picture};
+use crate::{Common, WrongUsage, as_usage, input};
 
 /// Without `--ctx`, the context has room for this many tokens beside the prompt, if they fit in
 /// memory. Reasoning alone often takes more than 4,096.
 const WANTED_ROOM: usize = 32_768;
+
+/// The room that it keeps however short memory is.
+const LEAST_ROOM: usize = 4096;
 
 /// The longest wait for a token before Ctrl-C is looked at again.
 const CTRL_C_PERIOD: Duration = Duration::from_millis(50);
@@ -113,22 +112,38 @@ fn seed(text: &str) -> Result<i128, &'static str> {
 }
 
 impl Args {
-    /// The flags over the model's defaults, and those over ours.
-    fn generation(
-        &self,
-        builder: &EngineBuilder,
-        tokenizer: &Arc<Tokenizer>,
-    ) -> Result<GenerationConfig> {
-        let sampling = self.sampling.options().or(&builder.sampling);
-        let sampling = sampling.or(&GenerationConfig::DEFAULT_SAMPLING.into());
-        let mut generation = sampling.generation(tokenizer);
-        generation.max_tokens = self.max_tokens.map_or(usize::MAX, NonZeroUsize::get);
-        generation.processing.min_tokens = self.min_tokens;
-        generation.end_tokens.extend(&self.stop_token_id);
-        match generation.problem() {
-            Some(problem) => bail!(WrongUsage(problem.into())),
-            None => Ok(generation),
+    fn model_options(&self, common: &Common) -> Result<ModelOptions> {
+        let mut options = common.load.for_language();
+        options.parallel = Some(1);
+        options.template = self.template.as_deref().map(input::file_text).transpose()?;
+        self.adaptations.check_single()?;
+        self.adaptations.add_with_one_skill(&mut options)?;
+        self.drafts.apply(&mut options);
+        // Without pictures, no tower is loaded.
+        if !self.image.is_empty() {
+            self.pictures.apply(&mut options);
         }
+        Ok(options)
+    }
+
+    /// The flags over the model's defaults.
+    fn generate_options(&self, model: &UnloadedModel) -> Result<GenerateOptions> {
+        let mut options = model.default_options();
+        self.sampling.apply(&mut options);
+        options.max_tokens = self.max_tokens.map(NonZeroUsize::get);
+        (options.min_tokens, options.stop_token_ids) =
+            (self.min_tokens, self.stop_token_id.clone());
+        options.stop.extend_from_slice(&self.stop);
+        options.seed = self.seed.and_then(|seed| seed.try_into().ok());
+        options.adapter = self.adaptations.of_sequence(0).map(String::from);
+        options.constraint = self.constraint.read()?;
+        options.reasoning = self.reasoning.as_deref().map(|mode| match mode {
+            "on" => Reasoning::On,
+            "off" => Reasoning::Off,
+            effort => Reasoning::Effort(effort.into()),
+        });
+        model.check_options(&options).map_err(as_usage)?;
+        Ok(options)
     }
 
     fn prompt(&self) -> Option<&String> {
@@ -149,164 +164,114 @@ impl Args {
         })
     }
 
-    /// The pictures of `--image`, with their reader. Without any, no tower is loaded.
-    fn read_pictures(
+    /// Loads the model for one prompt of this many tokens, or else for an interactive chat.
+    fn load(
         &self,
-        builder: &mut EngineBuilder,
-    ) -> Result<Option<(PictureReader, Vec<Picture>)>> {
-        if self.image.is_empty() {
-            return Ok(None);
-        }
-        self.pictures.add_tower(builder, &self.model)?;
-        let advice =
-            "--image needs a model with a vision tower; a GGUF model gets one from --mmproj";
-        let reader = builder.picture_reader().context(advice)?;
-        let read = |path: &PathBuf| {
-            let picture = reader.read(picture::open(path)?);
-            picture.with_context(|| format!("cannot use {}", path.display()))
+        mut model: UnloadedModel,
+        prompt_tokens: Option<usize>,
+        common: &Common,
+    ) -> Result<Model> {
+        let (tokens, most) = (prompt_tokens.unwrap_or(0), model.max_context());
+        let with_room =
+            |room| tokens.saturating_add(self.max_tokens.map_or(room, NonZeroUsize::get));
+        let (context, least_context) = match (self.ctx, prompt_tokens) {
+            (Some(ContextArg(0)), _) => (most, None),
+            (Some(ContextArg(context)), _) => (context, None),
+            (None, None) => (most, Some(LEAST_ROOM)),
+            (None, Some(_)) => (with_room(WANTED_ROOM).min(most), Some(with_room(LEAST_ROOM))),
         };
-        let pictures = self.image.iter().map(read).collect::<Result<_>>()?;
-        Ok(Some((reader, pictures)))
-    }
-
-    fn new_chat(&self, system: Option<&str>) -> Chat {
-        let mut chat = Chat::default();
-        system.iter().for_each(|system| chat.push("system", system));
-        if let Some(mode) = self.reasoning.as_deref() {
-            chat.variables.insert("enable_thinking".into(), (mode != "off").into());
-            if !["on", "off"].contains(&mode) {
-                chat.variables.insert("reasoning_effort".into(), mode.into());
-            }
-        }
-        chat
+        let advice = if tokens < most { "raise --ctx" } else { "that is too long for this model" };
+        ensure!(tokens <= context, too_long(tokens, context, advice));
+        model.set_context(context, least_context);
+        model.load(&common.device.open()?).map_err(|error| common.device.with_cure(error))
     }
 }
 
 pub fn main(args: &Args, common: &Common) -> Result<()> {
-    args.adaptations.check_single()?;
-    let constraint = args.constraint.read()?;
-    let mut builder = args.adaptations.builder(common, args.model.open()?)?;
-    args.drafts.add_drafter(&mut builder, &args.model, Draft::Auto)?;
-    let pictures = args.read_pictures(&mut builder)?;
-    let vocabulary = builder.blueprint.architecture.vocabulary();
-    let mut prompter = Prompter::new(model::tokenizer(&builder.files)?, vocabulary);
-    if let Some(path) = &args.template {
-        prompter.set_template(Template::new(&input::file_text(path)?)?);
-    } else if !args.raw {
+    let model = UnloadedModel::open(&args.model.model, &args.model_options(common)?)?;
+    warn(model.warnings());
+    ensure!(
+        args.image.is_empty() || model.reads_pictures(),
+        "--image needs a model with a vision tower; a GGUF model gets one from --mmproj"
+    );
+    let completer = Completer {
+        is_raw: args.raw,
+        pictures: args.image.iter().map(Picture::open).collect::<Result<_, _>>()?,
+        options: args.generate_options(&model)?,
+        output: common.output,
+    };
+    let chat_of = |text: &str| {
+        let system = args.system.iter().map(Message::system);
+        Vec::from_iter(system.chain([completer.message(text, true)]))
+    };
+    let count_tokens = |text: &str| {
+        let ids = match args.raw {
+            true => model.tokenizer().encode(text),
+            false => model.tokenize_chat(&chat_of(text), &completer.options),
+        };
         let advice =
             "cannot chat (--raw continues a text without a template, and --template gives one)";
-        prompter.check_template().context(advice)?;
-    }
-    let generation = args.generation(&builder, prompter.tokenizer())?;
-    let mut completer =
-        Completer { args, prompter, pictures, generation, constraint, output: common.output };
+        ids.map(|ids| ids.len()).map_err(|error| match error.kind() {
+            ErrorKind::Model => anyhow::Error::from(error).context(advice),
+            _ => error.into(),
+        })
+    };
 
     if args.prompt().is_none() && io::stdin().is_terminal() {
-        let model = completer.load(&builder, common, None)?;
-        return Session::new(completer, model).run();
+        // This finds a fault of the template, a picture or a constraint before the weights are loaded.
+        count_tokens("Hello")?;
+        let own_system = model.system_message().map(String::from);
+        return Session::new(completer, args.load(model, None, common)?, args, own_system).run();
     }
     let text = args.whole_prompt()?;
     ensure!(
         args.raw || !text.is_empty() || !args.image.is_empty(),
         WrongUsage("the prompt is empty; give one with -p".into())
     );
-    let mut chat = args.new_chat(args.system.as_deref());
-    completer.push_message(&mut chat, &text, true);
-    let prompt = completer.encode(&chat, &text, true)?;
-    let model = completer.load(&builder, common, Some(prompt.ids.len()))?;
-    completer.complete(&model, prompt, None).map(drop)
+    let (tokens, chat) = (count_tokens(&text)?, chat_of(&text));
+    completer.complete(&args.load(model, Some(tokens), common)?, &chat, &text, None).map(drop)
 }
 
-/// The library's engine thread, over an engine that is sized for this run.
-struct RunningModel {
-    thread: Arc<EngineThread>,
-    context: usize,
-    adaptation: Adaptation,
+fn too_long(tokens: usize, context: usize, advice: &str) -> String {
+    format!("the prompt has {tokens} tokens, but the context holds {context}; {advice}")
 }
 
-/// Turns messages into prompts, and prints their completions.
-struct Completer<'a> {
-    args: &'a Args,
-    prompter: Prompter,
-    pictures: Option<(PictureReader, Vec<Picture>)>,
-    generation: GenerationConfig,
-    constraint: Option<Constraint>,
+/// Prints completions, with what all those of a run share.
+struct Completer {
+    is_raw: bool,
+    pictures: Vec<Picture>,
+    options: GenerateOptions,
     output: Output,
 }
 
-impl Completer<'_> {
-    /// Loads the model for one prompt of this many tokens, or else for an interactive chat.
-    fn load(
-        &self,
-        builder: &EngineBuilder,
-        common: &Common,
-        prompt_tokens: Option<usize>,
-    ) -> Result<RunningModel> {
-        let (tokens, most) = (prompt_tokens.unwrap_or(0), builder.blueprint.architecture.context);
-        let limit = self.args.max_tokens.map(NonZeroUsize::get);
-        let with_room = |room: usize| tokens.saturating_add(limit.unwrap_or(room));
-        let (context, least_context) = match (self.args.ctx, prompt_tokens) {
-            (Some(context), _) => (context.tokens(builder), None),
-            (None, None) => (most, Some(EngineConfig::DEFAULT_CONTEXT)),
-            (None, Some(_)) => {
-                (with_room(WANTED_ROOM).min(most), Some(with_room(EngineConfig::DEFAULT_CONTEXT)))
-            }
-        };
-        let advice = if tokens < most { "raise --ctx" } else { "that is too long for this model" };
-        ensure!(tokens <= context, "{}; {advice}", Error::PromptTooLong { tokens, context });
-        let head = match self.constraint {
-            Some(_) => Head::SampleProcessed,
-            None => self.generation.processing.head(),
-        };
-        let config = common.load.config(head, context);
-        let config = self.args.drafts.apply(EngineConfig { least_context, ..config }, Draft::Auto);
-        let engine = common.build(builder, config)?.engine;
-        Ok(RunningModel {
-            context: engine.limits().context,
-            adaptation: self.args.adaptations.of_sequence(&engine, 0)?,
-            thread: EngineThread::start(engine, self.prompter.tokenizer().clone())?,
-        })
+impl Completer {
+    /// A message of the user's. The first has the pictures.
+    fn message(&self, text: &str, is_first: bool) -> Message {
+        let pictures = self.pictures.iter().filter(|_| is_first).cloned();
+        pictures.fold(Message::user(text), Message::with_picture)
     }
 
-    /// Adds a message of the user's to `chat`. The first has the pictures.
-    fn push_message(&self, chat: &mut Chat, text: &str, is_first: bool) {
-        match self.pictures.as_ref().filter(|_| is_first) {
-            Some((_, pictures)) => chat.push_with_pictures(pictures.len(), text),
-            None => chat.push("user", text),
-        }
-    }
-
-    /// The prompt for `chat`, or under `--raw` for its last `text` alone.
-    fn encode(&mut self, chat: &Chat, text: &str, has_first: bool) -> Result<PreparedPrompt> {
-        if self.args.raw {
-            return Ok(self.prompter.raw(text, self.constraint.clone())?);
-        }
-        let pictures = self.pictures.as_ref().filter(|_| has_first);
-        let pictures = pictures.map(|(reader, pictures)| (reader, &pictures[..]));
-        Ok(self.prompter.chat_with(chat, pictures, self.constraint.clone())?)
-    }
-
-    /// Prints the completion of a prompt, and returns its content and its reasoning.
+    /// Prints the completion of `chat`, or under `--raw` of its last `text` alone.
     fn complete(
         &self,
-        model: &RunningModel,
-        prompt: PreparedPrompt,
+        model: &Model,
+        chat: &[Message],
+        text: &str,
         ctrl_c: Option<&CtrlCGuard>,
-    ) -> Result<(String, String)> {
-        let args = self.args;
-        let chosen_seed = args.seed.and_then(|seed| u64::try_from(seed).ok());
-        let seed = chosen_seed.unwrap_or_else(|| fastrand::u32(..).into());
-        let generation = GenerationConfig { seed, ..self.generation.clone() };
+    ) -> Result<Answer<'static>> {
+        let mut options = self.options.clone();
+        let seed = *options.seed.get_or_insert_with(|| fastrand::u32(..).into());
         let mut answer =
-            model.thread.answer(prompt, generation, model.adaptation, &args.stop, None)?;
+            if self.is_raw { model.complete(text, &options) } else { model.chat(chat, &options) }?;
         let mut display = ReplyDisplay::new(self.output);
         while !ctrl_c.is_some_and(CtrlCGuard::has_caught)
             && let Some(piece) = answer.next_within(CTRL_C_PERIOD)
         {
-            display.update(answer.reasoning(), &piece?)?;
+            piece?;
+            display.update(&answer)?;
         }
         answer.stop();
         display.finish(&answer, seed)?;
-        Ok((display.content, answer.reasoning().into()))
+        Ok(answer)
     }
 }

@@ -1,19 +1,17 @@
 //! A language model that is ready to be loaded, as often as need be.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
-use quantmill::internal::engine::{
-    BuiltEngine, Draft, EngineBuilder, EngineConfig, Head, SamplingOptions,
-};
+use anyhow::{Context, Result, ensure};
+use quantmill::internal::engine::{BuiltEngine, EngineBuilder, EngineConfig, SamplingOptions};
 use quantmill::internal::graph::Limits;
-use quantmill::internal::text::{Template, Tokenizer};
+use quantmill::internal::text::{self, Template, Tokenizer};
+use quantmill::internal::{self, LanguageParts};
 use quantmill_server::Model;
 
 use super::{Args, Opened};
-use crate::output::note;
-use crate::{Common, WrongUsage, input, model};
+use crate::output::{note, warn};
+use crate::{Common, WrongUsage, as_usage, input};
 
 pub struct Language {
     pub builder: EngineBuilder,
@@ -30,35 +28,34 @@ impl Language {
     /// Skills, adapters, a template, a drafter and a named tower fit only the first model.
     pub fn new(args: &Args, common: &Common, opened: Opened, is_first: bool) -> Result<Self> {
         let Opened { source, files, name } = opened;
-        let (mut builder, drafts) = match is_first {
-            true => (args.adaptations.builder_with_all(common, files)?, &args.drafts),
-            false => (common.builder(files, None)?, &args.drafts.without_drafter()),
-        };
-        drafts.add_drafter(&mut builder, &source, Draft::Auto)?;
-        let pictures = if is_first { &args.pictures } else { &args.pictures.without_tower() };
-        pictures.add_tower(&mut builder, &source)?;
-        let tokenizer = Arc::new(model::tokenizer(&builder.files)?);
-        let template = template(args.template.as_deref().filter(|_| is_first), &tokenizer)?;
-        let sampling = args.sampling.options().or(&builder.sampling);
-        if let Some(problem) = sampling.generation(&tokenizer).problem() {
-            bail!(WrongUsage(problem.into()));
+        let mut options = common.load.for_language();
+        if is_first {
+            args.adaptations.add_all(&mut options);
+            args.drafts.apply(&mut options);
+            args.pictures.apply(&mut options);
+            options.template = args.template.as_deref().map(input::file_text).transpose()?;
+        } else {
+            args.drafts.without_drafter().apply(&mut options);
+            args.pictures.without_tower().apply(&mut options);
         }
-        let own_context = builder.blueprint.architecture.context;
-        let context = args.ctx.map_or(own_context, |ctx| ctx.tokens(&builder));
+        (options.parallel, options.cache_tokens) = (Some(args.parallel.get()), args.cache_tokens);
+        options.context = Some(args.ctx.map_or(0, |ctx| ctx.0));
         // Without --ctx the context may shrink to this, for want of memory or to fit --cache-tokens.
-        let least_context = EngineConfig::DEFAULT_CONTEXT.min(context);
-        let needed = if args.ctx.is_some() { context } else { least_context };
+        options.least_context = args.ctx.is_none().then_some(EngineConfig::DEFAULT_CONTEXT);
+        let model = internal::open_model(&source, files, &options)?;
+        warn(model.warnings());
+        let mut defaults = model.default_options();
+        args.sampling.apply(&mut defaults);
+        model.check_options(&defaults).map_err(as_usage)?;
+
+        let LanguageParts { builder, config, tokenizer, template } = internal::parts_of(model);
+        let sampling = internal::server_sampling(&builder.sampling, |it| args.sampling.apply(it));
+        let needed = config.context.min(config.least_context.unwrap_or(usize::MAX));
         ensure!(
             args.cache_tokens.is_none_or(|tokens| tokens >= needed),
             WrongUsage(format!("--cache-tokens must be at least the context, {needed}; see --ctx"))
         );
-        let config = EngineConfig {
-            sequences: args.parallel.get(),
-            cache_tokens: args.cache_tokens,
-            least_context: args.ctx.is_none().then_some(least_context),
-            ..common.load.config(Head::SampleProcessed, context)
-        };
-        let (config, has_ctx) = (drafts.apply(config, Draft::Auto), args.ctx.is_some());
+        let (template, has_ctx) = (unless_absent(template)?, args.ctx.is_some());
         Ok(Self { builder, config, name, tokenizer, template, sampling, has_ctx })
     }
 
@@ -106,12 +103,9 @@ impl Language {
     }
 }
 
-fn template(file: Option<&Path>, tokenizer: &Tokenizer) -> Result<Option<Template>> {
-    if let Some(path) = file {
-        return Ok(Some(Template::new(&input::file_text(path)?)?));
-    }
-    match tokenizer.template() {
-        Err(quantmill::internal::text::Error::NoTemplate) => {
+fn unless_absent(template: text::Result<Template>) -> Result<Option<Template>> {
+    match template {
+        Err(text::Error::NoTemplate) => {
             note("warning: the model has no chat template, so it cannot chat; see --template");
             Ok(None)
         }

@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use quantmill::internal::files::ModelFiles;
+use quantmill::internal::models::diffusion::DiffusionModel;
 use quantmill::internal::models::encoder::is_encoder;
+use quantmill::internal::{self, Need};
 use quantmill_server::{Offer, Settings};
 use serde_json::json;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
@@ -23,10 +25,9 @@ use super::picture_flags::PictureFlags;
 use super::sampling_flags::SamplingFlags;
 use crate::adaptations::AdaptationFlags;
 use crate::diffusion::DiffusionFlags;
-use crate::hub::{self, Need};
-use crate::model::{ContextArg, ModelArg};
+use crate::model::ContextArg;
 use crate::output::note;
-use crate::{Common, WrongUsage, environment};
+use crate::{Common, WrongUsage, environment, progress};
 
 /// The interval of keep-alives. Proxies commonly time out after a minute.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -117,7 +118,7 @@ pub struct Args {
 
 /// One `MODEL` of the command line.
 struct Opened {
-    source: ModelArg,
+    source: PathBuf,
     files: ModelFiles,
     name: String,
 }
@@ -206,12 +207,16 @@ impl Args {
     fn load(&self, common: &Common) -> Result<Vec<Offer>> {
         let (names, mut opened, mut diffusion) = (self.names()?, vec![], vec![]);
         check_distinct(&names)?;
-        for (model, name) in self.models.iter().zip(names) {
-            let source = ModelArg { model: model.clone() };
-            let is_diffusion = self.parts.is_for(model, self.models.len() == 1);
-            let is_pipeline =
-                || !Path::new(model).exists() && hub::resolve(model, Need::PipelineIndex).is_ok();
-            match (!is_diffusion).then(|| source.open()) {
+        let observer = progress::observer();
+        for (source, name) in self.models.iter().map(PathBuf::from).zip(names) {
+            // A hub id that is alone and has a part named for it needs no download to tell.
+            let is_diffusion = match source.exists() {
+                true => DiffusionModel::is_at(&source),
+                false => self.models.len() == 1 && self.parts.names_a_part(),
+            };
+            let resolve = |need| internal::resolve(&source, need, &observer);
+            let is_pipeline = || !source.exists() && resolve(Need::PipelineIndex).is_ok();
+            match (!is_diffusion).then(|| anyhow::Ok(ModelFiles::open(&resolve(Need::Model)?)?)) {
                 Some(Ok(files)) => opened.push(Opened { files, source, name }),
                 Some(Err(error)) if !is_pipeline() => return Err(error),
                 _ => diffusion.push((source, name)),
@@ -221,7 +226,10 @@ impl Args {
             return several::offers(self, common, opened, diffusion);
         }
         let language = Language::new(self, common, opened.remove(0), true)?;
-        let built = common.build(&language.builder, language.config)?;
+        let Language { builder, config, .. } = &language;
+        let placed = internal::place(&common.device.open()?, builder, &[*config], &observer);
+        let placed = placed.map_err(|error| common.device.with_cure(error))?;
+        let built = builder.build_placed(placed, internal::load_progress(builder, &observer))?;
         Ok(vec![language.finish(built)?.into()])
     }
 

@@ -1,10 +1,12 @@
 //! Several models on one device: how they divide its memory, and how each is loaded on demand.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use quantmill::DeviceOptions;
-use quantmill::backends::{self, DeviceId};
+use quantmill::internal;
+use quantmill::internal::backends::{self, DeviceId};
 use quantmill::internal::engine::drawing::{
     DrawJob, DrawRequest, MAX_TEXT_ROWS, Pipeline, Planner,
 };
@@ -16,9 +18,8 @@ use quantmill_server::{Kind, Loaded, Offer, Resident};
 
 use super::language::Language;
 use super::{Args, Opened};
-use crate::model::ModelArg;
-use crate::output::note;
-use crate::{Common, WrongUsage, model};
+use crate::output::{note, warn};
+use crate::{Common, WrongUsage, progress};
 
 /// A model that is still in its files.
 enum Candidate {
@@ -46,7 +47,7 @@ pub fn offers(
     args: &Args,
     common: &Common,
     opened: Vec<Opened>,
-    diffusion: Vec<(ModelArg, String)>,
+    diffusion: Vec<(PathBuf, String)>,
 ) -> Result<Vec<Offer>> {
     ensure!(
         !common.device.is_list(),
@@ -63,7 +64,9 @@ pub fn offers(
         let name = opened.name.clone();
         let candidate = if is_encoder(&opened.files) {
             let ctx = args.ctx.filter(|_| first_language.is_none());
-            common.encoder_builder(&opened.files, ctx).map(|it| Candidate::Encoder(it.into()))
+            let builder = internal::encoder_builder(&opened.files, &common.load.for_encoder(ctx));
+            let builder = builder.inspect(|it| warn(&it.warning));
+            builder.map(|it| Candidate::Encoder(it.into())).map_err(Into::into)
         } else {
             let language = Language::new(args, common, opened, Some(index) == first_language);
             language.map(|it| Candidate::Language(it.into()))
@@ -73,7 +76,7 @@ pub fn offers(
     for (source, name) in diffusion {
         let loras =
             first_language.map_or_else(|| args.adaptations.for_diffusion(), |_| Ok(vec![]))?;
-        let planner = args.parts.open(&source.model, &loras, common);
+        let planner = internal::planner(&source, &args.parts.options(loras, &common.load));
         let planner = planner.with_context(|| format!("cannot serve {name}"))?;
         let job = planner.plan(&DrawRequest::default())?.into();
         candidates.push((candidates.len(), Candidate::Diffusion(planner, job), name));
@@ -116,7 +119,7 @@ impl Site {
     fn choose(common: &Common, candidates: &[&Candidate]) -> Result<Self> {
         let limit = common.load.memory;
         let fits = |device: &_| candidates.iter().try_for_each(|it| it.check_fits(device, limit));
-        let device = common.device.open(fits)?;
+        let device = internal::choose_one(&common.device.open_one()?, &progress::observer(), fits)?;
         let budget = limit.or(memory_budget(device.as_ref())).unwrap_or(usize::MAX);
         let (mut left, mut languages) = (budget, 0);
         for candidate in candidates {
@@ -157,7 +160,7 @@ impl Candidate {
         }
     }
 
-    fn check_fits(&self, shared: &Arc<dyn Device>, limit: Option<usize>) -> Result<()> {
+    fn check_fits(&self, shared: &Arc<dyn Device>, limit: Option<usize>) -> quantmill::Result<()> {
         let device = shared.as_ref();
         match self {
             Self::Diffusion(planner, job) => {
@@ -180,7 +183,9 @@ impl Candidate {
                         Err(Error::DoesNotFit { .. }) => continue,
                         placement => placement?,
                     };
-                    let built = builder.build_placed(placement, model::show_progress(builder))?;
+                    let observer = progress::observer();
+                    let built = builder
+                        .build_placed(placement, internal::load_progress(builder, &observer))?;
                     let bytes = built.memory.total().0;
                     let model = Loaded::Language(Box::new(language.finish(built)?));
                     return Ok(Some(Resident { model, bytes }));

@@ -52,7 +52,7 @@ pub fn read(fields: &mut Fields, context: &mut Context) -> Result<Request> {
     options::accept_hosted_model(&mut request, context);
     options::format(&mut output, "format", &mut request)?;
     options::format(fields, "output_format", &mut request)?;
-    request.stop.extend(options::stop(fields, "stop_sequences")?);
+    request.sampling.stop.extend(options::stop(fields, "stop_sequences")?);
     if let Some(user) = fields.object("metadata")?.take::<String>("user_id")? {
         request.scope = request.scope.child(user);
     }

@@ -1,27 +1,21 @@
 //! Reads the files that tools/fixtures/images.py has Pillow and NumPy save.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::Result;
-use image::codecs::png::PngEncoder;
-use image::{DynamicImage, ImageDecoder, ImageEncoder, ImageReader, RgbImage};
-
-use super::ArrayFormat;
-use crate::picture;
+use quantmill::Latents;
+use quantmill_pictures::image::codecs::png::PngEncoder;
+use quantmill_pictures::image::{
+    self, DynamicImage, ImageDecoder, ImageEncoder, ImageReader, RgbImage,
+};
+use quantmill_pictures::{MAX_PIXELS, Result};
 
 fn saved(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/saved").join(name)
-}
-
-fn with_file<T>(bytes: &[u8], read: impl FnOnce(&Path) -> T) -> T {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, bytes).unwrap();
-    read(file.path())
+    crate::fixture("../../../cli/tests/fixtures/saved").join(name)
 }
 
 fn decode(bytes: &[u8]) -> Result<RgbImage> {
-    Ok(with_file(bytes, picture::open)?.into_rgb8())
+    Ok(quantmill_pictures::decode(bytes, MAX_PIXELS)?.into_rgb8())
 }
 
 /// The largest difference, in 8-bit levels, from what Little CMS made of the file `name`.
@@ -70,7 +64,7 @@ fn a_profile_applies_to_16_bits_and_leaves_transparency_alone() {
         let mut deep = image::open(saved(name)).unwrap().into_rgba16();
         deep.pixels_mut().for_each(|pixel| pixel[3] = 12345);
         let file = png_with_profile(&deep.into(), profile_of(name));
-        let found = with_file(&file, picture::open).unwrap();
+        let found = quantmill_pictures::decode(&file, MAX_PIXELS).unwrap();
         assert!(found.to_rgba16().pixels().all(|pixel| pixel[3] == 12345));
         assert!(distance(&found.into_rgb8(), name) <= 1, "{name}");
     }
@@ -126,9 +120,9 @@ fn every_layout_that_numpy_writes_is_the_same_array() {
         "f32 f16-version-2 f64-version-3 f16-big-endian f32-fortran f64-big-endian-fortran-3d"
             .split(' ')
     {
-        let array = &ArrayFormat::Npy.read(&saved(&format!("{name}.npy"))).unwrap().0[0];
-        assert_eq!((array.shape.channels, array.shape.height), (4, 3), "{name}");
-        assert_eq!(Vec::from_iter(array.planes()), expected, "{name}");
+        let array = &Latents::open(saved(&format!("{name}.npy"))).unwrap()[0];
+        assert_eq!(array.shape, [4, 3, 2], "{name}");
+        assert_eq!(array.values, expected, "{name}");
     }
 }
 
@@ -145,8 +139,9 @@ fn an_npy_file_of_anything_else_is_refused_with_the_cause() {
     ] {
         let header = format!("{{'descr': '{kind}', 'fortran_order': False, 'shape': {shape}}}\n");
         let start = [&b"\x93NUMPY\x01\0"[..], &[header.len() as u8, 0], header.as_bytes()].concat();
-        let read = |path: &Path| ArrayFormat::Npy.read(path).map(drop);
-        let error = with_file(&[start, vec![0; 96]].concat(), read).unwrap_err().to_string();
+        let file = tempfile::NamedTempFile::with_suffix(".npy").unwrap();
+        fs::write(&file, [start, vec![0; 96]].concat()).unwrap();
+        let error = Latents::open(&file).unwrap_err().to_string();
         assert!(error.contains(words), "{error}");
     }
 }
