@@ -45,8 +45,8 @@ fn check(format: ChatFormat, kind: u8, size: u8, text: &str) {
     assert_eq!(split(&spec, &characters, 1 + usize::from(size % 16), is_cut), whole);
 
     let (_, content, calls) = whole;
-    let is_all_content =
-        prompt == "</think>" && calls.is_empty() && format.call_syntax_name() != "Harmony";
+    let has_headers = ["Harmony", "Muse"].contains(&format.call_syntax_name());
+    let is_all_content = prompt == "</think>" && calls.is_empty() && !has_headers;
     assert!(!is_all_content || content == text, "text was lost");
     assert!(calls.iter().all(|(name, arguments)| !name.is_empty() && arguments.starts_with('{')));
 }

@@ -1,7 +1,0 @@
-//! Latents, as .npy and as safetensors.
-
-#![no_main]
-
-use quantmill_fuzz::{exercise, with_file};
-
-libfuzzer_sys::fuzz_target!(|input: &[u8]| with_file("npy", input, exercise::latents));
