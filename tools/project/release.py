@@ -20,7 +20,7 @@ PACKAGE = "quantmill-cli"
 # On Windows this links in the shader compiler that DX12 needs. Elsewhere it does nothing.
 FEATURES = "--features=quantmill-cli/static-dxc"
 WHEEL_PACKAGE, WHEEL_FEATURES = "quantmill-python", "--features=extension,static-dxc"
-DOCUMENTS = ["README.md", "CONTRIBUTING.md", "LICENSE-APACHE", "LICENSE-MIT"]
+DOCUMENTS = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "LICENSE-APACHE", "LICENSE-MIT"]
 FOLDERS = ["deploy", "docs"]
 LICENCE_PREFIXES = ("LICENSE", "LICENCE", "COPYING", "COPYRIGHT", "NOTICE", "UNLICENSE")
 
@@ -31,8 +31,10 @@ def output_of(*command: str) -> str:
 
 def build() -> Path:
     """The release binary, wherever cargo's settings put it."""
-    flags = ["--locked", FEATURES, "--release", "--message-format=json-render-diagnostics"]
-    lines = output_of("cargo", "build", "--package", PACKAGE, *flags).splitlines()
+    # Selecting the wheel's package too gives dependencies its features, so maturin reuses them.
+    packages = ["--package", PACKAGE, "--package", WHEEL_PACKAGE, FEATURES, WHEEL_FEATURES]
+    flags = ["--locked", "--release", "--bin=quantmill", "--message-format=json-render-diagnostics"]
+    lines = output_of("cargo", "build", *packages, *flags).splitlines()
     (binary,) = filter(None, (json.loads(line).get("executable") for line in lines))
     return Path(binary)
 

@@ -130,7 +130,7 @@ def speed(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--binary", required=True)
+    parser.add_argument("--binary", default="target/release/quantmill")
     parser.add_argument("task", choices=["agreement", "speed"])
     parser.add_argument("--model", default=EMBEDDERS[0], help="what to time; `large` is made here")
     parser.add_argument("--peer", default="cpu", help="PyTorch's device; on a GPU it runs in f16")

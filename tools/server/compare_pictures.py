@@ -72,7 +72,7 @@ def agrees(server: Server, path: Path, expected: Json, tokens: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pictures", type=Path, nargs="+")
-    parser.add_argument("--binary", required=True)
+    parser.add_argument("--binary", default="target/release/quantmill")
     parser.add_argument("--model", default=MODEL, help="a checkpoint's folder or hub id")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", default="exact")

@@ -30,7 +30,7 @@ SAMPLING = {"greedy": ["--temp", "0"], "seeded": ["--temp", "0.8", "--seed", "7"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--binary", required=True)
+    parser.add_argument("--binary", default="target/release/quantmill")
     parser.add_argument("--case", nargs=2, action="append", metavar=("MODEL", "DRAFT"))
     parser.add_argument("--tokens", default="100")
     parser.add_argument("--jobs", type=int, default=1, help="how many runs share the device")

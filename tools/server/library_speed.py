@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Times eight threads on one library model, beside eight clients of `quantmill serve`.
 
     cargo build --release -p quantmill-cli -p quantmill --bins --example threads

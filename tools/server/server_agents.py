@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Runs an agent of `openai-agents`, on its default API and model name, against `quantmill serve`.
 
 python tools/server/server_agents.py --binary target/debug/quantmill [--model MODEL] [-- FLAGS]

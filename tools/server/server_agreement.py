@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Compares greedy answers alone, from a warm cache, and under a load that causes preemption.
 
     python3 tools/server/server_agreement.py --binary target/debug/quantmill MODEL [-- FLAGS]
@@ -64,7 +65,7 @@ def compare(name: str, alone: list[Answer], others: list[Answer]) -> tuple[float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
-    parser.add_argument("--binary", required=True)
+    parser.add_argument("--binary", default="target/release/quantmill")
     parser.add_argument("--tie", type=float, default=0.1)
     parser.add_argument("--exact", action="store_true")
     parser.add_argument("--tokens", type=int, default=64, help="the length of each answer")

@@ -96,7 +96,7 @@ def stalled_clients(server: Server) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--binary", required=True)
+    parser.add_argument("--binary", default="target/release/quantmill")
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--prompt-words", type=int, default=4000)
     parser.add_argument("--choice-tokens", type=int, default=32)

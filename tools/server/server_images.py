@@ -83,7 +83,7 @@ def check_cancellation(images: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--binary", required=True)
+    parser.add_argument("--binary", default="target/release/quantmill")
     binary = parser.parse_args().binary
     with serving(binary, str(FIXTURES / "klein"), str(FIXTURES / "z-image"), *FLAGS) as server:
         images = openai.OpenAI(base_url=f"{server.url}/v1", api_key="-", max_retries=0).images

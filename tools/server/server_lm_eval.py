@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Scores a small multiple-choice task with `lm-eval`, through `quantmill serve`.
 
     python tools/server/server_lm_eval.py --binary target/debug/quantmill [--model MODEL] [-- FLAGS]
@@ -51,7 +52,7 @@ def evaluate(model: str, arguments: Json) -> tuple[float, list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--binary", required=True)
+    parser.add_argument("--binary", default="target/release/quantmill")
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--compare", action="store_true")
     args = parse_with_flags(parser)

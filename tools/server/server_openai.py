@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Tests `quantmill serve` with the official `openai` client, on a real model.
 
     python tools/server/server_openai.py --binary target/debug/quantmill [--model MODEL] [-- FLAGS]

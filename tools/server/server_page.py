@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Tests the chat page of `quantmill serve` in the Chromium on PATH, on a real model.
 
 python tools/server/server_page.py --binary target/debug/quantmill [--screenshots FOLDER]
@@ -278,7 +279,7 @@ def test_streamed_reasoning(page: Page) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--binary", required=True)
+    parser.add_argument("--binary", default="target/release/quantmill")
     parser.add_argument("--screenshots", type=Path)
     args = parser.parse_args()
     flags = ["--device", "cpu", "--api-key", KEY]

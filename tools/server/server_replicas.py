@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Stops, kills and restarts one of two replicas behind HAProxy, while clients keep asking.
 
     python3 tools/server/server_replicas.py --binary target/debug/quantmill
@@ -80,7 +81,7 @@ def free_port() -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--binary", required=True)
+    parser.add_argument("--binary", default="target/release/quantmill")
     binary = parser.parse_args().binary
     with ExitStack() as stack:
 

@@ -11,7 +11,7 @@ from serving import ROOT, parse_with_flags, serving
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", required=True)
+    parser.add_argument("--binary", default="target/release/quantmill")
     args = parse_with_flags(parser)
     page = (ROOT / "docs/embeddings.md").read_text()
     models = re.findall(r"quantmill serve (.*?)\n\n", page, re.DOTALL)[0].replace("\\", "").split()

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Soaks `quantmill serve` in clients, a third of which leave at random, with too small a cache.
 
     python3 tools/server/server_soak.py --binary target/debug/quantmill
@@ -93,7 +94,7 @@ async def soak(server: Server, clients: int, seconds: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--binary", required=True)
+    parser.add_argument("--binary", default="target/release/quantmill")
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=300)
     args = parser.parse_args()

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Times `quantmill serve` over HTTP, beside `quantmill bench` on the same device.
 
     python3 tools/server/server_speed.py --binary target/release/quantmill MODEL [-- FLAGS]
@@ -83,7 +84,7 @@ def report(answers: list[Answer], tokens: int, rates: dict[str, float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
-    parser.add_argument("--binary", required=True)
+    parser.add_argument("--binary", default="target/release/quantmill")
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--processes", type=int, default=8, help="that the clients are spread over")
     parser.add_argument("--prompt-bytes", type=int, default=16, help="of the user's message")

@@ -84,7 +84,7 @@ def serving(binary: str, model: str, *flags: str, port: int = 0) -> Iterator[Ser
 def run_client_tests(module: Json, connect: Callable[[Server], Any]) -> None:
     """Serves a real model, and calls each `test_` function of a module with a client for it."""
     parser = argparse.ArgumentParser(description=module["__doc__"].splitlines()[0])
-    parser.add_argument("--binary", required=True)
+    parser.add_argument("--binary", default="target/release/quantmill")
     parser.add_argument("--model", default=REAL_MODEL)
     args = parse_with_flags(parser)
     flags = ["--device", "cpu", "--ctx", "1k", "--temp", "0", "--name", NAME, "--api-key", KEY]

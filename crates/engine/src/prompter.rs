@@ -1,21 +1,22 @@
 //! Turns a chat or a text into a prompt, with what decodes and constrains its reply.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use quantmill_text::reply::{GrammarCompiler, Guide, MarkerTokens};
 use quantmill_text::{Chat, Constraint, ReplyOptions, ReplySpec, Result, Template, Tokenizer};
 
 use crate::vision::{Picture, PictureReader, PromptPictures};
 
-/// Prepares the prompts of one model. It keeps what is slow to build from one to the next.
+/// Prepares the prompts of one model. It keeps what is slow to build from one to the next, and
+/// threads may share it.
 pub struct Prompter {
     tokenizer: Arc<Tokenizer>,
     /// The model's, which may be larger than the tokenizer's.
     vocabulary: usize,
-    template: Option<Template>,
+    template: OnceLock<Template>,
     /// For raw prompts and for chats, whose replies spell different tokens.
-    raw_grammars: Option<GrammarCompiler>,
-    chat_grammars: Option<GrammarCompiler>,
+    raw_grammars: OnceLock<GrammarCompiler>,
+    chat_grammars: OnceLock<GrammarCompiler>,
 }
 
 /// A prompt that is ready for a request.
@@ -43,25 +44,25 @@ impl Prompter {
     }
 
     /// Uses this chat template in place of the model's own.
-    pub fn set_template(&mut self, template: Template) {
-        (self.template, self.chat_grammars) = (Some(template), None);
+    pub fn with_template(self, template: Template) -> Self {
+        Self { template: template.into(), chat_grammars: OnceLock::new(), ..self }
     }
 
     /// The chat template. The model's own is compiled on first use.
-    pub fn template(&mut self) -> Result<&Template> {
-        get_or_make(&mut self.template, || self.tokenizer.template())
+    pub fn template(&self) -> Result<&Template> {
+        get_or_make(&self.template, || self.tokenizer.template())
     }
 
     /// The prompt for the assistant's next message. The chat has a picture for each of its parts of
     /// the type `image_url`.
     pub fn chat(
-        &mut self,
+        &self,
         chat: &Chat,
         pictures: Option<(&PictureReader, &[Picture])>,
         options: &ReplyOptions,
     ) -> Result<PreparedPrompt> {
         let texts = Vec::from_iter(pictures.iter().flat_map(|it| it.1).map(|it| it.text.clone()));
-        let template = get_or_make(&mut self.template, || self.tokenizer.template())?;
+        let template = self.template()?;
         let (prompt, spec) = self.tokenizer.prepare_chat_with(template, chat, &texts, options)?;
         let markers = MarkerTokens::new(&self.tokenizer, template);
         let placed = pictures.map(|(reader, pictures)| reader.place(pictures, &prompt.pictures));
@@ -70,17 +71,13 @@ impl Prompter {
     }
 
     /// The prompt that continues these tokens.
-    pub fn tokens(
-        &mut self,
-        ids: Vec<u32>,
-        constraint: Option<Constraint>,
-    ) -> Result<PreparedPrompt> {
+    pub fn tokens(&self, ids: Vec<u32>, constraint: Option<Constraint>) -> Result<PreparedPrompt> {
         self.prepared(ids, ReplySpec::completion(constraint, MarkerTokens::default()), None)
     }
 
     /// Only a chat has `markers`.
     fn prepared(
-        &mut self,
+        &self,
         ids: Vec<u32>,
         spec: ReplySpec,
         markers: Option<MarkerTokens>,
@@ -89,8 +86,7 @@ impl Prompter {
         if !spec.needs_guide() {
             return Ok(PreparedPrompt { ids, pictures, spec, guide: None });
         }
-        let grammars =
-            if markers.is_some() { &mut self.chat_grammars } else { &mut self.raw_grammars };
+        let grammars = if markers.is_some() { &self.chat_grammars } else { &self.raw_grammars };
         let (tokenizer, markers) = (&*self.tokenizer, markers.unwrap_or_default());
         let tokens = (0..self.vocabulary as u32).map(|token| markers.token_bytes(tokenizer, token));
         let grammars =
@@ -99,9 +95,10 @@ impl Prompter {
     }
 }
 
-fn get_or_make<T>(slot: &mut Option<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-    Ok(match slot {
-        Some(made) => made,
-        None => slot.insert(make()?),
-    })
+/// A failure is not kept, so each caller gets its own error.
+fn get_or_make<T>(slot: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    match slot.get() {
+        Some(made) => Ok(made),
+        None => make().map(|made| slot.get_or_init(|| made)),
+    }
 }

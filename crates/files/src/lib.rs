@@ -9,7 +9,6 @@ mod cmf;
 mod entry;
 mod error;
 mod gguf;
-#[cfg(feature = "latents")]
 mod latents;
 mod limits;
 mod mapping;
@@ -30,7 +29,6 @@ pub use cmf::{Cmf, write_cmf};
 pub use entry::{Dtype, Entry, TensorToWrite};
 pub use error::{Error, Problem, Result};
 pub use gguf::{FromValue, Gguf, Metadata, Value, write_gguf};
-#[cfg(feature = "latents")]
 pub use latents::{Latents, Space};
 pub use mapping::check_genuine;
 pub use safetensors::Safetensors;

@@ -13,7 +13,6 @@ pub const GGUF_LIST: Limit = Limit("items in a list", 1 << 24);
 pub const GGUF_NESTING: Limit = Limit("levels of nested lists", 8);
 pub const JSON: Limit = Limit("bytes of JSON", 16 << 20);
 pub const TEXT: Limit = Limit("bytes of text", 256 << 20);
-#[cfg(feature = "latents")]
 pub const NPY_HEADER: Limit = Limit("bytes of header", 1 << 16);
 pub const TENSORS: Limit = Limit("tensors", 1 << 20);
 pub const NAME: Limit = Limit("bytes in a tensor's name", 512);

@@ -48,7 +48,7 @@ pub fn open_model(name: &Path, files: ModelFiles, options: &ModelOptions) -> Res
 /// Takes a model apart.
 pub fn parts_of(UnloadedModel { builder, prompts, options }: UnloadedModel) -> LanguageParts {
     let config = options.config(&builder, Head::SampleProcessed);
-    let template = prompts.prompter().template().cloned();
+    let template = prompts.prompter.template().cloned();
     LanguageParts { builder, config, tokenizer: prompts.tokenizer.0.clone(), template }
 }
 

@@ -186,15 +186,11 @@ impl Models {
 
     /// The name and the load of the first language model that is in memory.
     pub fn stats(&self) -> (&str, SchedulerStats) {
-        let first = self.workers().next().map(|(name, worker)| (name, worker.stats()));
+        let first = self.entries.iter().find_map(|entry| {
+            let stats = entry.running.try_read().ok()?.as_ref()?.language()?.worker.stats();
+            Some((&*entry.names[0], stats))
+        });
         first.unwrap_or((self.names().next().map_or("", |it| it.0), SchedulerStats::default()))
-    }
-
-    fn workers(&self) -> impl Iterator<Item = (&str, Worker)> {
-        self.entries.iter().filter_map(|entry| {
-            let worker = entry.running.try_read().ok()?.as_ref()?.language()?.worker.clone();
-            Some((&*entry.names[0], worker))
-        })
     }
 
     async fn bring_in(self: Arc<Self>, index: usize) -> Result<Lease<Option<Running>>> {

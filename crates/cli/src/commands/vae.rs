@@ -228,7 +228,10 @@ impl<'a> Session<'a> {
     fn timed<T>(&self, done: &str, work: impl FnOnce() -> quantmill::Result<T>) -> Result<T> {
         let start = Instant::now();
         let result = work().map_err(as_usage)?;
-        self.tell(format_args!("{done} in {:.2} s, with loading", start.elapsed().as_secs_f64()));
+        self.tell(format_args!(
+            "{done} in {:.2} s, loading included",
+            start.elapsed().as_secs_f64()
+        ));
         Ok(result)
     }
 

@@ -61,7 +61,7 @@ impl UnloadedModel {
         };
         let mut prompter = Prompter::new(tokenizer, builder.blueprint.architecture.vocabulary());
         if let Some(template) = template {
-            prompter.set_template(template.with_system(builder.system.as_deref()));
+            prompter = prompter.with_template(template.with_system(builder.system.as_deref()));
         }
         let prompts = Prompts::new(prompter, builder.picture_reader());
         Ok(Self { builder, prompts, options: options.clone() })

@@ -1,6 +1,6 @@
 //! From texts and chats to prompts. It needs no device, so a model has it before it is loaded.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use quantmill_engine::vision::{self, PictureReader};
 use quantmill_engine::{GenerationConfig, PreparedPrompt, Prompter};
@@ -13,7 +13,7 @@ use crate::{Error, GenerateOptions, Message, Picture, Result, Tokenizer};
 pub struct Prompts {
     pub tokenizer: Tokenizer,
     pub picture_reader: Option<PictureReader>,
-    prompter: Mutex<Prompter>,
+    pub prompter: Prompter,
     /// The pictures of the last chat, resized. Its next turn has them again.
     resized: Mutex<Vec<(Picture, vision::Picture)>>,
 }
@@ -21,17 +21,13 @@ pub struct Prompts {
 impl Prompts {
     pub fn new(prompter: Prompter, picture_reader: Option<PictureReader>) -> Self {
         let tokenizer = Tokenizer(Arc::clone(prompter.tokenizer()));
-        Self { tokenizer, picture_reader, prompter: prompter.into(), resized: Mutex::default() }
-    }
-
-    pub fn prompter(&self) -> MutexGuard<'_, Prompter> {
-        self.prompter.lock().unwrap_or_else(PoisonError::into_inner)
+        Self { tokenizer, picture_reader, prompter, resized: Mutex::default() }
     }
 
     pub fn of_tokens(&self, ids: &[u32], options: &GenerateOptions) -> Result<PreparedPrompt> {
         let is_plain = options.tools.is_empty() && options.reasoning.is_none();
         Error::check_input(is_plain, || "tools and reasoning need a chat".into())?;
-        self.prompter().tokens(ids.into(), options.parsed_constraint()?).map_err(Error::of_input)
+        self.prompter.tokens(ids.into(), options.parsed_constraint()?).map_err(Error::of_input)
     }
 
     pub fn of_chat(
@@ -47,9 +43,8 @@ impl Prompts {
             constraint: options.parsed_constraint()?,
             ..ReplyOptions::default()
         };
-        let mut prompter = self.prompter();
-        prompter.template().map_err(Error::of_model)?;
-        prompter.chat(&chat, pictures, &reply).map_err(Error::of_input)
+        self.prompter.template().map_err(Error::of_model)?;
+        self.prompter.chat(&chat, pictures, &reply).map_err(Error::of_input)
     }
 
     /// The engine's form of `options`, if they are valid.
