@@ -78,8 +78,10 @@ pub(super) fn read_pipeline(path: &Path) -> Result<tokenizers::Tokenizer> {
 
 pub(super) fn parse_pipeline(json: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {
     // The crate panics on some files whose merges and vocabulary disagree.
-    std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
-        .map_err(|_| "its parts do not fit together")?
+    let pipeline = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
+        .map_err(|_| "its parts do not fit together")??;
+    pipeline.get_normalizer().into_iter().try_for_each(super::charsmap::check_within)?;
+    Ok(pipeline)
 }
 
 /// The token that the pipeline's post-processor puts before a text.

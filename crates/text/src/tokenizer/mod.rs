@@ -1,6 +1,7 @@
 //! One tokenizer type, whichever file it came from.
 
 mod added;
+mod charsmap;
 mod checkpoint;
 mod class;
 mod cmf;

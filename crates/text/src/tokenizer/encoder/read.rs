@@ -13,6 +13,7 @@ use tokenizers::{Encoding, ModelWrapper, PostProcessor, PreTokenizerWrapper, Tok
 
 use super::{EncoderTokenizer, Frame, TEXTS};
 use crate::Result;
+use crate::tokenizer::charsmap;
 use crate::tokenizer::checkpoint::{read_json, read_pipeline};
 use crate::tokenizer::class::part;
 use crate::tokenizer::gguf::{CONTROL, UNKNOWN, added_tokens, id_key, one_each};
@@ -138,11 +139,7 @@ fn unigram(metadata: &Metadata) -> Result<Pipeline> {
     let mut pipeline = Pipeline::new(Unigram::from(pieces, unknown, false).map_err(damaged)?);
     if let Some(map) = metadata.get::<&[i64]>("tokenizer.ggml.precompiled_charsmap")? {
         let bytes = Vec::from_iter(map.iter().map(|&byte| byte as u8));
-        // The map starts with the size of its trie, which the crate allocates unchecked.
-        let size = bytes.first_chunk().map(|size| u32::from_le_bytes(*size) as usize);
-        if !size.is_some_and(|size| (4..bytes.len()).contains(&size)) {
-            return Err(damaged("its character map is cut short"));
-        }
+        charsmap::check(&bytes).map_err(damaged)?;
         let normalizer = Precompiled::from(&bytes).map_err(damaged)?;
         pipeline.with_normalizer(Some(normalizer)).map_err(damaged)?;
     }
