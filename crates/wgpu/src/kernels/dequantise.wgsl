@@ -18,13 +18,19 @@ fn vector$(matrix: u32, at: u32) -> vec4<u32> {
     return weights$[at];
 }
 
-fn word$(matrix: u32, at: u32) -> u32 {
+// The word that lies `offset` words after the start of a vector. If only the vector changes along a
+// row, a kernel's loop is left with less arithmetic than one index would give it.
+fn word_after$(matrix: u32, vector: u32, offset: u32) -> u32 {
 #if GATED
     if matrix == 1u {
-        return up_weights[at / 4u][at % 4u];
+        return up_weights[vector + offset / 4u][offset % 4u];
     }
 #end
-    return weights$[at / 4u][at % 4u];
+    return weights$[vector + offset / 4u][offset % 4u];
+}
+
+fn word$(matrix: u32, at: u32) -> u32 {
+    return word_after$(matrix, 0u, at);
 }
 
 #if TABLE_WORDS
@@ -115,18 +121,18 @@ fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
     chunk.vectors[v] = vector$(matrix, tile / 4u + (index * VECTORS + v) * 16u + lane);
 #end
 #if PAIRS
-    chunk.pairs.x = word$(matrix, tile + PAIRS_AT + index * 32u + lane);
-    chunk.pairs.y = word$(matrix, tile + PAIRS_AT + index * 32u + 16u + lane);
+    chunk.pairs.x = word_after$(matrix, index * 8u, tile + PAIRS_AT + lane);
+    chunk.pairs.y = word_after$(matrix, index * 8u + 4u, tile + PAIRS_AT + lane);
 #end
 #if SINGLES
-    chunk.singles = word$(matrix, tile + SINGLES_AT + index * 16u + lane);
+    chunk.singles = word_after$(matrix, index * 4u, tile + SINGLES_AT + lane);
 #end
 #if FACTOR_BITS
-    let factors = index / FACTOR_CHUNKS * 16u + lane;
-    chunk.factors = word$(matrix, tile + FACTORS_AT + factors / (32u / FACTOR_BITS));
+    let factors = tile + FACTORS_AT + lane / (32u / FACTOR_BITS);
+    chunk.factors = word_after$(matrix, index / FACTOR_CHUNKS * (FACTOR_BITS / 8u), factors);
 #end
 #if BLOCK_CHUNKS
-    chunk.block = word$(matrix, tile + BLOCKS_AT + index / BLOCK_CHUNKS * 16u + lane);
+    chunk.block = word_after$(matrix, index / BLOCK_CHUNKS * 4u, tile + BLOCKS_AT + lane);
 #end
 #if COLUMN_FACTORS
 #unroll o 4
@@ -201,7 +207,9 @@ fn codes$(chunk: Chunk$, quad: u32) -> u32 {
 
 fn values$(chunk: Chunk$, scales: vec4<f32>, quad: u32) -> vec4<f32> {
 #if QUANTISED
-    let codes = vec4<f32>(unpack4xU8(codes$(chunk, quad)).xzyw) - f32(ZERO);
+    // Under this exponent, a byte is the f32 2^23 + byte. That is quicker than a conversion.
+    let biased = bitcast<vec4<f32>>(unpack4xU8(codes$(chunk, quad)).xzyw | vec4(0x4b000000u));
+    let codes = biased - f32(0x800000u + ZERO);
     var values = codes * scales[quad / 4u] + scales[2u + quad / 4u];
 #if COLUMN_FACTORS
     let factors = chunk.columns[quad / 2u];

@@ -3,9 +3,8 @@
 //
 // A workgroup takes TILE_ROWS rows of W by TILE_TOKENS tokens, and each worker subgroup a block of
 // that tile's fragments. Every step dequantises STEP_CHUNKS of each row to f16 in workgroup memory,
-// beside the matching inputs. Inputs are prefetched one step ahead, and weights, which come from
-// DRAM, two. Cooperative matrices have no element access, so the accumulators leave through
-// workgroup memory too.
+// beside the matching inputs, and prefetches the next step's. Cooperative matrices have no element
+// access, so the accumulators leave through workgroup memory too.
 //
 // With too few tiles to fill the GPU, SPLITS workgroups share each tile's K (split-K), and
 // epilogue.wgsl adds their results.
@@ -53,7 +52,7 @@ fn block_of(worker: u32) -> vec2<u32> {
 }
 
 fn fetch_inputs(step: u32) {
-    let index = (split * STEPS + min(step, STEPS - 1u)) * STEP_OCTETS + thread % STEP_OCTETS;
+    let index = (split * STEPS + step) * STEP_OCTETS + thread % STEP_OCTETS;
 #unroll n OCTET_LOADS
     octets[n] = packed_vector(sources[n], index);
 #end
@@ -91,11 +90,14 @@ fn halves$(chunk: Chunk$, scales: vec4<f32>, prescale: f32, octet: u32) -> vec4<
 #if QUANTISED
     let scale = vec2(f16(prescale * scales[octet / 2u]));
     let offset = vec2(f16(prescale * scales[2u + octet / 2u]));
+    // Adding a 0 that the compiler cannot see puts this in a register. A mask and an `|` are then
+    // one instruction.
+    let high_bytes = 0x64006400u + (launch.dynamic_count >> 31u);
     var words: vec4<u32>;
 #unroll w 4
     // With 0x64 as its high byte, a code is the f16 1024 + code.
     let codes = (codes$(chunk, 2u * octet + w / 2u) >> (w % 2u * 8u)) & 0x00ff00ffu;
-    var pair = fma(as_halves(codes | 0x64006400u) - f16(1024u + ZERO), scale, offset);
+    var pair = fma(as_halves(codes | high_bytes) - f16(1024u + ZERO), scale, offset);
 #if COLUMN_FACTORS
     pair *= as_halves(chunk.columns[octet][w]);
 #end
@@ -164,8 +166,9 @@ fn fetch_chunks$(band: u32, expert: u32, step: u32) -> array<Chunk$, CHUNK_LOADS
 #unroll n CHUNK_LOADS
     let load = n * THREADS + thread;
     let row = min(band * BAND_ROWS + load % BAND_ROWS, TILES * 16u - 1u);
-    let index = min((split * STEPS + step) * STEP_CHUNKS + load / TILE_ROWS, CHUNKS - 1u);
-    chunks[n] = fetch$(load % TILE_ROWS / BAND_ROWS, expert, row, index);
+    let index = (split * STEPS + step) * STEP_CHUNKS + load / TILE_ROWS % STEP_CHUNKS;
+    let known = select(min(index, CHUNKS - 1u), index, 32u * CHUNKS == PADDED_COLUMNS);
+    chunks[n] = fetch$(load % TILE_ROWS / BAND_ROWS, expert, row, known);
 #end
     return chunks;
 }
@@ -177,31 +180,30 @@ fn run_band$(band: u32, tile_index: u32) {
     sources[n] = source_of(tile, (n * THREADS + thread) / STEP_OCTETS);
 #end
     fetch_inputs(0u);
-    var chunks = array(fetch_chunks$(band, tile.expert, 0u), fetch_chunks$(band, tile.expert, 1u));
+    var chunks = fetch_chunks$(band, tile.expert, 0u);
     for (var offset = thread; offset < TILE_TOKENS; offset += THREADS) {
         destinations[offset] = Destination(output_row(tile, offset), row_factor(tile, offset));
     }
 
-    // This loop is much faster with no branch in it, so inputs are padded to an even step count.
     var accumulators: array<Accumulator, FRAGMENTS>;
-    for (var even = 0u; even < STEPS; even += 2u) {
-#unroll odd 2
+    for (var step = 0u; step < STEPS; step++) {
+        put_inputs();
 #unroll n CHUNK_LOADS
         if is_load(n * THREADS + thread, TILE_ROWS * STEP_CHUNKS) {
-            put_chunk$(n * THREADS + thread, chunks[odd][n]);
+            put_chunk$(n * THREADS + thread, chunks[n]);
         }
 #end
-        put_inputs();
+        // The branch keeps a compiler from moving these loads down to where they are needed.
+        if step + 1u < STEPS {
+            chunks = fetch_chunks$(band, tile.expert, step + 1u);
+            fetch_inputs(step + 1u);
+        }
         workgroupBarrier();
-        // Loads complete in order, so the inputs, which are needed first, are requested first.
-        fetch_inputs(even + odd + 1u);
-        chunks[odd] = fetch_chunks$(band, tile.expert, even + odd + 2u);
         while is_worker() {
             multiply(&accumulators);
             break;
         }
         workgroupBarrier();
-#end
     }
 
     for (var fragment = 0u; fragment < FRAGMENTS; fragment++) {

@@ -9,49 +9,75 @@
 
 const VECTOR_COLUMNS = 4u;
 
-// [quad][row] and [quad][token ^ quad]. That swizzle avoids bank conflicts among the threads that
-// store one token's quads.
-var<workgroup> weight_quads: array<vec4<f32>, 8u * TILE_ROWS>;
-var<workgroup> input_quads: array<vec4<f32>, 8u * TILE_TOKENS>;
+// A vector holds one column of four tokens, or of four rows, that are 16 apart. A thread so gets all
+// that it needs of a column in few loads.
+const LINE = TILE_TOKENS / 4u;
+// One vector of padding after every four columns avoids bank conflicts among the stores.
+const QUAD_STRIDE = 4u * LINE + 1u;
 
-// [token][quad of rows]
-var<private> sums: array<vec4<f32>, OWN_SIDE * ROW_QUADS>;
+// [column][row] and [column][token]
+var<workgroup> weight_values: array<f32, 32u * TILE_ROWS>;
+var<workgroup> input_vectors: array<vec4<f32>, 8u * QUAD_STRIDE>;
 
-// Where this thread's input rows start, and the quads that it has prefetched from them.
-var<private> sources: array<Source, INPUT_LOADS>;
-var<private> next_inputs: array<vec4<u32>, INPUT_LOADS>;
+// [token][row]
+var<private> sums: array<array<f32, OWN_SIDE>, OWN_SIDE>;
+
+// Where this thread's four input rows start, and the quads that it has prefetched from them.
+var<private> sources: array<Source, 4>;
+var<private> next_inputs: array<vec4<u32>, 4>;
+
+// This thread's first row and first token. Neighbours lie in Z order, so that their loads from
+// workgroup memory have few distinct addresses.
+fn corner() -> vec2<u32> {
+    let shifted = vec4(thread) >> vec4(1u, 2u, 3u, 4u);
+    return vec2(
+        (thread & 1u) | (shifted.x & 6u) | (shifted.y & 8u),
+        (shifted.x & 1u) | (shifted.z & 2u) | (shifted.w & 12u),
+    );
+}
+
+// The last threads load the inputs, since the first dequantise.
+fn loads_inputs() -> bool {
+    return thread >= THREADS - 8u * LINE;
+}
+
+// The first of the four rows or tokens in a line's vector.
+fn first_in(vector: u32) -> u32 {
+    return vector / 16u * 64u + vector % 16u;
+}
 
 fn fetch_inputs(index: u32) {
-#unroll n INPUT_LOADS
+#unroll n 4
     next_inputs[n] = packed_vector(sources[n], 8u * index + thread % 8u);
 #end
 }
 
 fn put_inputs() {
-    let quad = thread % 8u;
-#unroll n INPUT_LOADS
-    let token = (n * THREADS + thread) / 8u;
-    input_quads[quad * TILE_TOKENS + (token ^ quad)] = bitcast<vec4<f32>>(next_inputs[n]);
+#unroll c 4
+    let column = vec4(next_inputs[0][c], next_inputs[1][c], next_inputs[2][c], next_inputs[3][c]);
+    input_vectors[thread % 8u * QUAD_STRIDE + c * LINE + thread / 8u % LINE] = bitcast<vec4<f32>>(column);
 #end
 }
 
 // Adds the products of the chunk in workgroup memory, column by column.
 fn multiply() {
-    for (var quad = 0u; quad < 8u; quad++) {
-        // Each has a column's weights for four rows.
-        var blocks: array<mat4x4<f32>, ROW_QUADS>;
-#unroll b ROW_QUADS
-        let at = quad * TILE_ROWS + 64u * b + thread % 16u;
-        blocks[b] = transpose(mat4x4(
-            weight_quads[at], weight_quads[at + 16u], weight_quads[at + 32u], weight_quads[at + 48u],
-        ));
+    let own = corner();
+    for (var first_quad = 0u; first_quad < 8u; first_quad += 4u) {
+#unroll c 16
+        var weights: array<f32, OWN_SIDE>;
+#unroll r OWN_SIDE
+        weights[r] = weight_values[(4u * first_quad + c) * TILE_ROWS + r / 4u * 64u + 4u * own.x + r % 4u];
+#end
+        var inputs: array<vec4<f32>, OWN_VECTORS>;
+#unroll v OWN_VECTORS
+        inputs[v] = input_vectors[(first_quad + c / 4u) * QUAD_STRIDE + c % 4u * LINE + 16u * v + own.y];
 #end
 #unroll t OWN_SIDE
-        let x = input_quads[quad * TILE_TOKENS + ((thread / 16u) ^ quad) + 16u * t];
-#unroll b ROW_QUADS
-        let block = blocks[b];
-        let half = fma(x.yyyy, block[1], fma(x.xxxx, block[0], sums[t * ROW_QUADS + b]));
-        sums[t * ROW_QUADS + b] = fma(x.wwww, block[3], fma(x.zzzz, block[2], half));
+#unroll n OWN_SIDE
+        // Going back and forth lets every product reuse a register of the one before it.
+        let r = select(n, OWN_SIDE - 1u - n, t % 2u == 1u);
+        sums[t][r] = fma(inputs[t / 4u][t % 4u], weights[r], sums[t][r]);
+#end
 #end
 #end
     }
@@ -60,39 +86,45 @@ fn multiply() {
 #each WEIGHT
 fn run_band$(band: u32, tile_index: u32) {
     let tile = token_tile_at(tile_index);
-    // The first threads dequantise a row each.
-    let matrix = thread % TILE_ROWS / BAND_ROWS;
-    let row = min(band * BAND_ROWS + thread % BAND_ROWS, TILES * 16u - 1u);
-#unroll n INPUT_LOADS
-    sources[n] = source_of(tile, (n * THREADS + thread) / 8u);
+    let line = first_in(thread / 4u % LINE) + thread % 4u * 16u;
+    let matrix = line / BAND_ROWS;
+    let row = min(band * BAND_ROWS + line % BAND_ROWS, TILES * 16u - 1u);
+#unroll n 4
+    sources[n] = source_of(tile, first_in(thread / 8u % LINE) + 16u * n);
 #end
     fetch_inputs(0u);
     var chunk = fetch$(matrix, tile.expert, row, 0u);
     for (var index = 0u; index < CHUNKS; index++) {
         let next = min(index + 1u, CHUNKS - 1u);
-        put_inputs();
+        if loads_inputs() {
+            put_inputs();
+        }
         if thread < TILE_ROWS {
             let scales = scales$(chunk, row);
 #unroll q 8
-            weight_quads[q * TILE_ROWS + thread] = values$(chunk, scales, q);
+            let values = values$(chunk, scales, q);
+#unroll c 4
+            weight_values[(4u * q + c) * TILE_ROWS + thread] = values[c];
+#end
 #end
             chunk = fetch$(matrix, tile.expert, row, next);
         }
-        fetch_inputs(next);
+        if loads_inputs() {
+            fetch_inputs(next);
+        }
         workgroupBarrier();
         multiply();
         workgroupBarrier();
     }
 
 #unroll t OWN_SIDE
-    let offset = thread / 16u + 16u * t;
+    let offset = corner().y + 16u * t;
     if offset < tile.count {
         let destination = output_row(tile, offset);
         let factor = vec2(row_factor(tile, offset));
 #unroll r OWN_RESULTS
-        let result_row = band * BAND_ROWS + thread % 16u + 16u * r;
-        let up = (r + OWN_RESULTS) % OWN_SIDE;
-        let own = vec2(sums[t * ROW_QUADS + r / 4u][r % 4u], sums[t * ROW_QUADS + up / 4u][up % 4u]);
+        let result_row = band * BAND_ROWS + corner().x + 16u * r;
+        let own = vec2(sums[t][r], sums[t][(r + OWN_RESULTS) % OWN_SIDE]);
         let terms = deltas$(destination, result_row, 0u) + biases$(tile.expert, result_row);
         write$(destination, result_row, epilogue$(destination, result_row, fma(own, factor, terms)));
 #end

@@ -13,6 +13,9 @@ use crate::layout::CHUNK_COLUMNS;
 const PLAIN_TILE: usize = 64;
 const LARGE_PLAIN_TILE: usize = 128;
 
+/// The workgroup memory that it takes besides its two operands.
+const PLAIN_PADDING_BYTES: usize = 128;
+
 /// The tokens in the narrowest tile on the matrix units.
 const NARROW_TOKENS: usize = 16;
 
@@ -35,8 +38,8 @@ const MIN_SPLIT_COLUMNS: usize = 512;
 const STEP_CHUNKS: usize = 2;
 const DEEP_STEP_CHUNKS: usize = 8;
 
-/// That kernel takes steps in pairs.
-const COLUMN_MULTIPLE: usize = 2 * STEP_CHUNKS * CHUNK_COLUMNS;
+/// Rows are padded to whole steps.
+const COLUMN_MULTIPLE: usize = STEP_CHUNKS * CHUNK_COLUMNS;
 
 /// The length of a packed row.
 pub fn padded_columns(columns: usize) -> usize {
@@ -143,9 +146,8 @@ impl Lowering<'_> {
             None => {
                 let side = self.plain_tile(gemm, weights, count);
                 let launch = (self.launch("matmul_f32", THREADS).with("OWN_SIDE", side / 16))
-                    .with("ROW_QUADS", side / 64)
-                    .with("OWN_RESULTS", side / 16 / gemm.matrices())
-                    .with("INPUT_LOADS", 8 * side / THREADS);
+                    .with("OWN_VECTORS", side / 64)
+                    .with("OWN_RESULTS", side / 16 / gemm.matrices());
                 (launch, side, side)
             }
         };
@@ -267,7 +269,7 @@ impl Lowering<'_> {
         let is_short = self.phase.is_some()
             && gemm.routed.is_none()
             && rows * token_tiles / small.rows < 2 * ENOUGH_TILES
-            && padded_columns(gemm.columns).is_multiple_of(2 * DEEP_STEP_CHUNKS * CHUNK_COLUMNS);
+            && padded_columns(gemm.columns).is_multiple_of(DEEP_STEP_CHUNKS * CHUNK_COLUMNS);
         let wanted = [
             (large, fills),
             (deep, is_short),
@@ -282,7 +284,7 @@ impl Lowering<'_> {
     fn plain_tile(&self, gemm: &Gemm, weights: &[GemmWeight], tokens: usize) -> usize {
         let (rows, side) = (all_rows(gemm, weights), LARGE_PLAIN_TILE);
         let fills = rows.min(tokens) >= side && rows / side * tokens.div_ceil(side) >= ENOUGH_TILES;
-        let fits = 2 * 4 * CHUNK_COLUMNS * side <= self.room_beside(weights);
+        let fits = 2 * 4 * CHUNK_COLUMNS * side + PLAIN_PADDING_BYTES <= self.room_beside(weights);
         if fills && fits && gemm.routed.is_none() { side } else { PLAIN_TILE }
     }
 
