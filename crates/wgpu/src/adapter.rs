@@ -110,7 +110,7 @@ impl Path {
 
     /// The most rows in a query tile of prefill attention.
     pub fn query_tile_rows(self) -> usize {
-        self.matrices.map_or(32, |matrices| 4 * matrices.side)
+        self.matrices.map_or(32, |matrices| 8 * matrices.side)
     }
 
     /// The path with one feature fewer.

@@ -191,6 +191,7 @@ impl Layout {
             Encoding::Fp8 { .. } => return planes.with("FP8", true),
             Encoding::Quantised(codes, scales) => (codes, scales),
         };
+        let is_halved = matches!(scales, Scales::Minifloat | Scales::Nested { group: 16, .. });
         let quantised = planes
             .with("BYTES", self.bits == 8)
             .with("TABLE_WORDS", self.table_bytes() / 4)
@@ -200,6 +201,7 @@ impl Layout {
             .with("GROUPED", matches!(scales, Scales::Grouped { .. }))
             .with("ZERO_POINTS", matches!(scales, Scales::Grouped { shift: Shift::Zero, .. }))
             .with("MINIFLOATS", scales == Scales::Minifloat)
+            .with("SCALE_GROUPS", 1 + usize::from(is_halved))
             .with("GROUPS_OF_16", matches!(scales, Scales::Nested { group: 16, .. }))
             .with("GROUPS_OF_32", matches!(scales, Scales::Nested { group: 32, .. }));
         match codes {

@@ -9,7 +9,7 @@
 // Cooperative matrices have no element access, so scores pass through workgroup memory, and so must
 // the accumulators whenever they are rescaled. To make that rare, rescaling is lazy: a row keeps
 // its old maximum until a score exceeds it by HEADROOM, which f16 probabilities still have room
-// for.
+// for. A block's probabilities are written on that assumption, and written again if it fails.
 //
 // The logarithm of a value's scale is added to its score, so that P carries the scale and still
 // fits f16. The denominator then takes it out again. Blocks whose scales are all 1 skip this.
@@ -20,12 +20,16 @@
 #include attention
 #include attention_output
 #include coop_matrix
+#include prefill_queries
+#include prefill_softmax
 
 @group(0) @binding(auto) var<storage, read_write> output: array<vec4<f32>>;
 
 const HEADROOM = 8.0;
 
-// `operands` holds keys, values and probabilities. Before the first block, it holds the queries.
+// `operands` holds keys, values and probabilities. Before the first block, the queries pass through
+// it, in QUERY_ROUNDS.
+const ROUND_OCTETS = OCTETS / QUERY_ROUNDS;
 const STRIDE = OCTETS + 1u;
 const KEY_STRIDE = KEY_OCTETS + 1u;
 const VALUES_AT = BLOCK_KEYS * KEY_STRIDE;
@@ -40,39 +44,22 @@ const PART_OCTETS = OCTETS / DIM_PARTS;
 
 // Scores and accumulators pass through here, as [column][row].
 var<workgroup> exchange: array<f32, EXCHANGE_COLUMNS * EXCHANGE_STRIDE>;
-// The latest iterations in which accumulators had to be rescaled, and in which some scale was not
+// The latest blocks in which accumulators had to be rescaled, and in which some scale was not
 // 1. The other elements are padding that keeps later arrays aligned for matrix loads.
-var<workgroup> marked_iterations: array<atomic<u32>, 32>;
+var<workgroup> marked_blocks: array<atomic<u32>, 32>;
 const RESCALED = 0u;
 const SCALED = 1u;
 // For each position of the block: its key's scale, its value's, and the logarithm of that.
 var<workgroup> block_scales: array<vec4<f32>, BLOCK_KEYS>;
 
-// For this thread's row: the query's scale, the lazily updated maximum score, and this thread's
-// part of the softmax denominator.
+// For this thread's row: the query's scale, and the lazily updated maximum score.
 var<private> query_scale: f32;
 var<private> row_max: f32;
-var<private> denominator: f32;
 
-#if LATENT
-@group(0) @binding(auto) var<storage> prepared: array<mat2x4<f32>>;
-
-var<private> rotated_query_scale: f32;
-
-// Scales the rotated queries to fit f16, and puts them in `operands`.
-fn stage_rotated_queries(row: u32, head: u32) {
-    let start = (row * QUERY_HEADS + head) * KEY_OCTETS;
-    var largest = 0.0;
-#unroll octet KEY_OCTETS
-    largest = max(largest, octet_absmax(prepared[start + octet]));
-#end
-    rotated_query_scale = f16_scale(largest);
-    for (var octet = thread / BLOCK_ROWS; octet < KEY_OCTETS; octet += ROW_LANES) {
-        let halves = scaled_halves(prepared[start + octet], rotated_query_scale);
-        put_octet(thread % BLOCK_ROWS * KEY_STRIDE + octet, halves);
-    }
-}
-#end
+// What this thread has prefetched of the next block.
+var<private> next_keys: array<Octet, KEY_LOADS>;
+var<private> next_values: array<Octet, LOADS>;
+var<private> next_scales: vec2<f32>;
 
 fn halves_of(octet: Octet) -> vec4<u32> {
 #if CACHE_INT8
@@ -106,115 +93,42 @@ fn accumulators_at() -> u32 {
     return worker_part() * SIDE * EXCHANGE_STRIDE + worker_row();
 }
 
-// Adds the scores of all parts of the head to those of the first.
-fn add_partial_scores() {
-    for (var offset = thread / BLOCK_ROWS; offset < BLOCK_KEYS; offset += ROW_LANES) {
-        var score = 0.0;
-#unroll part DIM_PARTS
-        score += exchange[exchange_at(part * BLOCK_KEYS + offset)];
+// Loads this thread's part of a block. Only the positions from `first` to `last` are visible.
+fn fetch_block(page: u32, block: u32, first: u32, last: u32) {
+    let start = block * BLOCK_KEYS;
+    next_scales = scales_at(page, clamp(start + thread % BLOCK_KEYS, first, last));
+#unroll n KEY_LOADS
+    let at = (n * THREADS + thread) % (BLOCK_KEYS * KEY_OCTETS);
+    next_keys[n] = cached_key(page, key_at(start + at % BLOCK_KEYS, at / BLOCK_KEYS));
 #end
-#if LATENT
-        let scales = vec2(rotated_query_scale, query_scale) * block_scales[offset].xy;
-        score = fma(score, scales.y, exchange[exchange_at(DIM_PARTS * BLOCK_KEYS + offset)] * scales.x);
+#unroll n LOADS
+    let at = (n * THREADS + thread) % (BLOCK_KEYS * OCTETS);
+    // A masked value may be NaN, and 0 × NaN is NaN, so read a visible one instead.
+    let seen = clamp(start + at / OCTETS, first, last);
+    next_values[n] = cached_value(page, value_at(seen, at % OCTETS));
 #end
-        exchange[exchange_at(offset)] = score;
-    }
-    workgroupBarrier();
 }
 
-// The score of this thread's row at one offset in the block, or LOWEST if that is masked. Unless
-// `general`, the row sees the whole block and all scales are 1.
-fn score_of(offset: u32, seen: vec2<u32>, general: bool) -> f32 {
-    let product = exchange[exchange_at(offset)];
-    if !general {
-        return softcapped_score(product);
+fn put_block(block: u32) {
+#unroll n KEY_LOADS
+    let at = n * THREADS + thread;
+    if BLOCK_KEYS * KEY_OCTETS % THREADS == 0u || at < BLOCK_KEYS * KEY_OCTETS {
+        put_octet(at % BLOCK_KEYS * KEY_STRIDE + at / BLOCK_KEYS, halves_of(next_keys[n]));
     }
-    let scales = block_scales[offset];
-    let score = softcapped_score(product * select(query_scale * scales.x, 1.0, LATENT)) + scales.z;
-    return select(LOWEST, score, offset >= seen.x && offset < seen.y);
-}
-
-// Online softmax over one block: writes the probabilities, and returns the factor by which to
-// rescale the row's accumulator.
-fn online_softmax(iteration: u32, seen: vec2<u32>, general: bool) -> f32 {
-    var block_max = LOWEST;
-#unroll offset BLOCK_KEYS
-    block_max = max(block_max, score_of(offset, seen, general));
 #end
-    var rescale = 1.0;
-    if block_max > row_max + HEADROOM {
-        // Until a row has seen a position, it has nothing to rescale.
-        if row_max > -1e30 {
-            atomicStore(&marked_iterations[RESCALED], iteration);
+#unroll n LOADS
+    let at = n * THREADS + thread;
+    if BLOCK_KEYS * OCTETS % THREADS == 0u || at < BLOCK_KEYS * OCTETS {
+        put_octet(VALUES_AT + at / OCTETS * STRIDE + at % OCTETS, halves_of(next_values[n]));
+    }
+#end
+    if thread < BLOCK_KEYS {
+        let logarithm = select(log(next_scales.y), 0.0, next_scales.y == 1.0);
+        block_scales[thread] = vec4(next_scales, logarithm, 0.0);
+        if any(next_scales != vec2(1.0)) {
+            atomicStore(&marked_blocks[SCALED], block);
         }
-        rescale = exp(row_max - block_max);
-        denominator *= rescale;
-        row_max = block_max;
     }
-    for (var octet = thread / BLOCK_ROWS; octet < BLOCK_KEYS / 8u; octet += ROW_LANES) {
-        var probabilities: mat2x4<f32>;
-#unroll n 8
-        let probability = exp(score_of(8u * octet + n, seen, general) - row_max);
-        probabilities[n / 4u][n % 4u] = probability;
-        if general {
-            denominator += probability / block_scales[8u * octet + n].y;
-        } else {
-            denominator += probability;
-        }
-#end
-        let at = PROBABILITIES_AT + thread % BLOCK_ROWS * PROBABILITY_STRIDE + octet;
-        put_octet(at, vec4(narrow(probabilities[0]), narrow(probabilities[1])));
-    }
-    return rescale;
-}
-
-// Applies the norm and RoPE to the queries, scales each to fit f16, and puts them in `operands`.
-// What each octet adds to its row's norm and scale, and then the row's factor, pass through
-// `exchange`.
-fn stage_queries(rows: QueryTile, head: u32) {
-    var held: array<mat2x4<f32>, QUERY_LOADS>;
-    var squares: array<f32, QUERY_LOADS>;
-#unroll n QUERY_LOADS
-    let at = (n * THREADS + thread) % (BLOCK_ROWS * OCTETS);
-    let own = min(at / OCTETS, rows.count - 1u);
-    let row = rows.first + own;
-    let quad = at % OCTETS * 2u;
-    let low = rotated0(row, rows.position + own, head, quad);
-    let high = rotated0(row, rows.position + own, head, quad + 1u);
-    held[n] = mat2x4(SCALE * low, SCALE * high);
-    squares[n] = squares0(row, head, quad) + squares0(row, head, quad + 1u);
-    exchange[at % OCTETS * EXCHANGE_STRIDE + at / OCTETS] = octet_absmax(held[n]);
-#end
-    workgroupBarrier();
-    var largest = 0.0;
-#unroll octet OCTET_COUNT
-    largest = max(largest, exchange[exchange_at(octet)]);
-#end
-    workgroupBarrier();
-    var row_squares = 0.0;
-#if QUERY_NORMED
-#unroll n QUERY_LOADS
-    let at = (n * THREADS + thread) % (BLOCK_ROWS * OCTETS);
-    exchange[at % OCTETS * EXCHANGE_STRIDE + at / OCTETS] = squares[n];
-#end
-    workgroupBarrier();
-#unroll octet OCTET_COUNT
-    row_squares += exchange[exchange_at(octet)];
-#end
-    workgroupBarrier();
-#end
-    let factor = norm_factor0(row_squares);
-    query_scale = f16_scale(factor * largest);
-    if thread < BLOCK_ROWS {
-        exchange[exchange_at(0u)] = query_scale;
-        exchange[exchange_at(1u)] = factor;
-    }
-    workgroupBarrier();
-#unroll n QUERY_LOADS
-    let at = (n * THREADS + thread) % (BLOCK_ROWS * OCTETS);
-    let normed = held[n] * exchange[EXCHANGE_STRIDE + at / OCTETS];
-    put_octet(at / OCTETS * STRIDE + at % OCTETS, scaled_halves(normed, exchange[at / OCTETS]));
-#end
 }
 
 fn attend(rows: QueryTile, head: u32) {
@@ -228,14 +142,29 @@ fn attend(rows: QueryTile, head: u32) {
     let first = first_visible(token.position);
     let last = last_visible_to(rows);
     let part_at = worker_part() * PART_OCTETS;
+    let first_block = first / BLOCK_KEYS;
+    let last_block = last / BLOCK_KEYS;
 
-    stage_queries(rows, head);
-    atomicStore(&marked_iterations[RESCALED], 0xffffffffu);
-    atomicStore(&marked_iterations[SCALED], 0xffffffffu);
-    workgroupBarrier();
+    fetch_block(page_of(token, first, kv_head), first_block, first, last);
+    // Pages are looked up a block further ahead, so that no load waits for another.
+    var next_page = whole_page_of(token, min(first_block + 1u, last_block) * BLOCK_KEYS);
+    let octets = query_octets(rows, head);
+    atomicStore(&marked_blocks[RESCALED], 0xffffffffu);
+    atomicStore(&marked_blocks[SCALED], 0xffffffffu);
     var queries: array<MatrixA, DIM_FRAGMENTS>;
-#unroll d DIM_FRAGMENTS
-    queries[d] = load_a(worker_row() * STRIDE + part_at + d * SIDE / 8u, STRIDE);
+#unroll turn QUERY_ROUNDS
+    workgroupBarrier();
+#unroll n QUERY_LOADS
+    let at = (n * THREADS + thread) % (BLOCK_ROWS * OCTETS);
+    if at % OCTETS / ROUND_OCTETS == turn {
+        put_octet(at / OCTETS * (ROUND_OCTETS + 1u) + at % ROUND_OCTETS, octets[n]);
+    }
+#end
+    workgroupBarrier();
+#unroll d ROUND_FRAGMENTS
+    let at = worker_row() * (ROUND_OCTETS + 1u) + part_at + d * SIDE / 8u;
+    queries[turn * ROUND_FRAGMENTS + d] = load_a(at, ROUND_OCTETS + 1u);
+#end
 #end
 #if LATENT
     workgroupBarrier();
@@ -249,58 +178,29 @@ fn attend(rows: QueryTile, head: u32) {
 
     var accumulators: array<Accumulator, DIM_FRAGMENTS>;
     row_max = -1e30;
-    denominator = 0.0;
-    var scales = vec2(1.0);
-    var keys: array<Octet, KEY_LOADS>;
-    var values: array<Octet, LOADS>;
-    // Each iteration computes on the block that the previous one loaded.
-    for (var next = first / BLOCK_KEYS; next <= last / BLOCK_KEYS + 1u; next++) {
+    // This thread's part of its row's softmax denominator.
+    var denominator = 0.0;
+    for (var block = first_block; block <= last_block; block++) {
         workgroupBarrier();
-        let start = min(next, last / BLOCK_KEYS) * BLOCK_KEYS;
-        let page = page_of(token, start, kv_head);
-#unroll n KEY_LOADS
-        let at = n * THREADS + thread;
-        if BLOCK_KEYS * KEY_OCTETS % THREADS == 0u || at < BLOCK_KEYS * KEY_OCTETS {
-            put_octet(at % BLOCK_KEYS * KEY_STRIDE + at / BLOCK_KEYS, halves_of(keys[n]));
-        }
-#end
-#unroll n LOADS
-        let at = n * THREADS + thread;
-        if BLOCK_KEYS * OCTETS % THREADS == 0u || at < BLOCK_KEYS * OCTETS {
-            put_octet(VALUES_AT + at / OCTETS * STRIDE + at % OCTETS, halves_of(values[n]));
-        }
-#end
-        if thread < BLOCK_KEYS {
-            block_scales[thread] = vec4(scales, select(log(scales.y), 0.0, scales.y == 1.0), 0.0);
-            if any(scales != vec2(1.0)) {
-                atomicStore(&marked_iterations[SCALED], next);
-            }
-        }
+        put_block(block);
+        fetch_block(next_page * KV_HEADS + kv_head, min(block + 1u, last_block), first, last);
+        next_page = whole_page_of(token, min(block + 2u, last_block) * BLOCK_KEYS);
         workgroupBarrier();
-        scales = scales_at(page, clamp(start + thread % BLOCK_KEYS, first, last));
-#unroll n KEY_LOADS
-        let at = (n * THREADS + thread) % (BLOCK_KEYS * KEY_OCTETS);
-        keys[n] = cached_key(page, key_at(start + at % BLOCK_KEYS, at / BLOCK_KEYS));
-#end
-#unroll n LOADS
-        let at = (n * THREADS + thread) % (BLOCK_KEYS * OCTETS);
-        // A masked value may be NaN, and 0 × NaN is NaN, so read a visible one instead.
-        let seen = clamp(start + at / OCTETS, first, last);
-        values[n] = cached_value(page, value_at(seen, at % OCTETS));
-#end
-        if next == first / BLOCK_KEYS {
-            continue;
-        }
 
         while is_worker() {
+            var scores: array<Accumulator, KEY_FRAGMENTS>;
 #unroll p KEY_FRAGMENTS
-            var scores = Accumulator();
-#unroll d DIM_FRAGMENTS
-            let at = select(0u, VALUES_AT, LATENT) + p * SIDE * STRIDE + part_at + d * SIDE / 8u;
-            scores = coopMultiplyAdd(queries[d], load_transposed(at, STRIDE), scores);
+            scores[p] = Accumulator();
 #end
+#unroll d DIM_FRAGMENTS
+#unroll p KEY_FRAGMENTS
+            let at = select(0u, VALUES_AT, LATENT) + p * SIDE * STRIDE + part_at + d * SIDE / 8u;
+            scores[p] = coopMultiplyAdd(queries[d], load_transposed(at, STRIDE), scores[p]);
+#end
+#end
+#unroll p KEY_FRAGMENTS
             let corner = (worker_part() * BLOCK_KEYS + p * SIDE) * EXCHANGE_STRIDE + worker_row();
-            coopStore(scores, &exchange[corner], EXCHANGE_STRIDE);
+            coopStore(scores[p], &exchange[corner], EXCHANGE_STRIDE);
 #end
             break;
         }
@@ -323,31 +223,39 @@ fn attend(rows: QueryTile, head: u32) {
         add_partial_scores();
 #end
 
-        let block_position = (next - 1u) * BLOCK_KEYS;
-        let seen = max(visible, vec2(block_position)) - block_position;
+        let seen = max(visible, vec2(block * BLOCK_KEYS)) - block * BLOCK_KEYS;
         let is_masked = seen.x > 0u || seen.y < BLOCK_KEYS;
-        var rescale: f32;
-        let is_scaled = query_scale != 1.0 || atomicLoad(&marked_iterations[SCALED]) == next;
-        // Which call a row takes depends on its neighbours, so both must give the same bits. With a
+        let is_scaled = (query_scale != 1.0) | (atomicLoad(&marked_blocks[SCALED]) == block);
+        var sum: f32;
+        // Which call a row takes depends on its neighbours, so all must give the same bits. With a
         // softcap they might not: a compiler may fuse its product with the subtraction after it.
-        if is_masked || is_scaled || SOFTCAPPED {
-            rescale = online_softmax(next, seen, true);
+        if is_masked | is_scaled | SOFTCAPPED {
+            sum = put_probabilities(block, seen, true);
         } else {
-            rescale = online_softmax(next, seen, false);
+            sum = put_probabilities(block, seen, false);
         }
         workgroupBarrier();
 
-        while atomicLoad(&marked_iterations[RESCALED]) == next {
-#unroll d DIM_FRAGMENTS
-            store_accumulators(accumulators[d]);
-            for (var column = row_lane; column < DIM_PARTS * SIDE; column += ROW_LANES) {
-                exchange[exchange_at(column)] *= rescale;
-            }
+        while atomicLoad(&marked_blocks[RESCALED]) == block {
+            let rescale = raise_maximum(seen);
+            denominator *= rescale;
+            sum = put_probabilities(block, seen, true);
             workgroupBarrier();
-            accumulators[d] = coopLoad<Accumulator>(&exchange[accumulators_at()], EXCHANGE_STRIDE);
+            // The accumulators are still 0 in the first block.
+            while block > first_block {
+#unroll d DIM_FRAGMENTS
+                store_accumulators(accumulators[d]);
+                for (var column = row_lane; column < DIM_PARTS * SIDE; column += ROW_LANES) {
+                    exchange[exchange_at(column)] *= rescale;
+                }
+                workgroupBarrier();
+                accumulators[d] = coopLoad<Accumulator>(&exchange[accumulators_at()], EXCHANGE_STRIDE);
 #end
+                break;
+            }
             break;
         }
+        denominator += sum;
         while is_worker() {
 #unroll p KEY_FRAGMENTS
             let start = PROBABILITIES_AT + worker_row() * PROBABILITY_STRIDE + p * SIDE / 8u;

@@ -5,7 +5,11 @@
 
 fn input_quad(row: u32, quad: u32) -> vec4<f32> {
     let last = COLUMNS / 4u - 1u;
+#if NEVER_PAST_END
+    return input[row * (last + 1u) + quad];
+#else
     return select(vec4(0.0), input[row * (last + 1u) + min(quad, last)], quad <= last);
+#end
 }
 #else
 @group(0) @binding(auto) var<storage> input: array<f32>;

@@ -100,14 +100,24 @@ struct KeyPage {
 
 // A cache that is larger than a binding lies in several, with SHARD_PAGES of those parts in each.
 #each SHARD
+#if WRITES_CACHE
 @group(0) @binding(auto) var<storage, read_write> key_cache$: array<KeyPage>;
 @group(0) @binding(auto) var<storage, read_write> value_cache$: array<Page>;
+#else
+@group(0) @binding(auto) var<storage> key_cache$: array<KeyPage>;
+@group(0) @binding(auto) var<storage> value_cache$: array<Page>;
+#end
 #end
 
-// The index in the KV cache of one head's part of the page that has this position.
-fn page_of(token: Token, position: u32, head: u32) -> u32 {
+// The page that has this position.
+fn whole_page_of(token: Token, position: u32) -> u32 {
     let table = token.tables_at + STATE_GROUP * token.table_length;
-    return batch_word(table + position / PAGE_TOKENS) * KV_HEADS + head;
+    return batch_word(table + position / PAGE_TOKENS);
+}
+
+// The index in the KV cache of one head's part of that page.
+fn page_of(token: Token, position: u32, head: u32) -> u32 {
+    return whole_page_of(token, position) * KV_HEADS + head;
 }
 
 fn key_at(position: u32, octet: u32) -> u32 {
@@ -157,6 +167,7 @@ fn scales_at(page: u32, position: u32) -> vec2<f32> {
     return scales;
 }
 
+#if WRITES_CACHE
 // One octet of a position's key and value, as the KV cache stores it.
 struct Entry {
     key: Octet,
@@ -182,3 +193,4 @@ fn write_to_cache(token: Token, head: u32, octet: u32, entry: Entry) {
     }
 #end
 }
+#end

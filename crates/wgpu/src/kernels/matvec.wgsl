@@ -4,7 +4,8 @@
 // A workgroup takes one band of W's rows and one token tile. Sixteen consecutive threads take the
 // sixteen rows of a weight tile, so their loads coalesce, and SLICES such groups divide
 // K. A thread loads IN_FLIGHT chunks in each round, and the first loads start before the input is
-// read. With OWN_ROWS above 1, a thread has that many rows, which share its loads of the input.
+// read. If it has the registers, it PREFETCHES a round while it multiplies the one before. It has
+// OWN_ROWS rows, 1 or 2, which share its loads of the input.
 //
 // The order of every sum follows from the weight's shape alone, so that a token gets the same bits
 // beside any others. K is cut into PARTS runs of PART_CHUNKS, and LANES threads interleave along
@@ -40,31 +41,28 @@ const SPAN = select(PART_CHUNKS, ALL_CHUNKS, SERIAL);
 // The rows of the band that have a thread each.
 const GROUP_ROWS = BAND_ROWS / OWN_ROWS;
 
-// [token][stream][slice][row]. A stream is one matrix of one of a thread's rows.
-var<workgroup> partial_sums: array<f32, TOKENS * STREAMS * THREADS>;
+// [token][stream], for the current part and for those before it. A stream is one matrix of one of a
+// thread's rows.
 var<private> sums: array<f32, TOKENS * STREAMS>;
+var<private> earlier_sums: array<f32, TOKENS * STREAMS>;
+// [token][matrix][slice][row], for one of each thread's rows at a time.
+var<workgroup> partial_sums: array<f32, TOKENS * MATRICES * THREADS>;
 
-// Moves the sums of one part to this thread's place in `partial_sums`.
-fn end_part(place: u32, is_first: bool) {
+fn end_part() {
 #unroll t TOKENS
 #unroll s STREAMS
-    let at = (t * STREAMS + s) * THREADS + place;
-    if is_first {
-        partial_sums[at] = sums[t * STREAMS + s];
-    } else {
-        partial_sums[at] += sums[t * STREAMS + s];
-    }
+    earlier_sums[t * STREAMS + s] += sums[t * STREAMS + s];
     sums[t * STREAMS + s] = 0.0;
 #end
 #end
 }
 
 // Ends a part if the next starts with the `c`th chunks of the round from chunk `first` on.
-fn end_part_before(first: u32, c: u32, place: u32) {
+fn end_part_before(first: u32, c: u32) {
     let at = first + c * LANES;
     let may_end = SERIAL && PARTS > 1u && (c == 0u || PART_CHUNKS % ROUND != 0u);
     if may_end && at % PART_CHUNKS == 0u && at > 0u && at < ALL_CHUNKS {
-        end_part(place, at == PART_CHUNKS);
+        end_part();
     }
 }
 
@@ -89,16 +87,15 @@ fn row_of(tile: u32, token: u32) -> u32 {
 
 // Quad `at` of a token's input, multiplied by its routing weight but not yet by the norm weight.
 fn activations(tile: u32, token: u32, at: u32) -> vec4<f32> {
-    let quad = at % (8u * SLOT_CHUNKS);
 #if COMBINES
     let assignment = tile * SLOTS + at / (8u * SLOT_CHUNKS);
-    return routing_weights[assignment] * input_quad(assignment, quad);
+    return routing_weights[assignment] * input_quad(assignment, at % (8u * SLOT_CHUNKS));
 #elif BY_HEAD
-    return input_quad(tile, quad);
+    return input_quad(tile, at);
 #elif ROUTED
-    return input_quad(tile / TOP_K, quad);
+    return input_quad(tile / TOP_K, at);
 #else
-    return input_quad(row_of(tile, token), quad);
+    return input_quad(row_of(tile, token), at);
 #end
 }
 
@@ -168,67 +165,7 @@ fn stream_row$(first_row: u32, stream: u32) -> u32 {
     return min(first_row + stream / MATRICES * GROUP_ROWS, SHARD_ROWS - 1u);
 }
 
-// Adds the products of one chunk of each stream, with every token. `index` counts the chunks that
-// the workgroup holds.
-fn accumulate$(chunks: array<Chunk$, STREAMS>, row: u32, tile: u32, index: u32) {
-    var scales: array<vec4<f32>, STREAMS>;
-#unroll s STREAMS
-    scales[s] = scales$(chunks[s], stream_row$(row, s));
-#end
-#if FIXED_POINT
-    // Eight-bit codes are made signed. What is left of the zero point becomes an offset.
-    const FLIPPED = select(ZERO & 128u, 128u, BYTES);
-#unroll h 2
-    var codes: array<vec4<u32>, STREAMS>;
-    var offsets: array<f32, STREAMS>;
-#unroll s STREAMS
-#unroll q 4
-    codes[s][q] = codes$(chunks[s], 4u * h + q) ^ (FLIPPED * 0x01010101u);
-#end
-    offsets[s] = scales[s][2u + h] - (f32(ZERO) - f32(FLIPPED)) * scales[s][h];
-#end
-#unroll t TOKENS
-#unroll s STREAMS
-    let at = ((t * INPUTS + s % INPUTS) * HELD_CHUNKS + index) * 2u + h;
-    let high = packed_dot(codes[s], input_codes[2u * at], 0);
-    let product = f32(packed_dot(codes[s], input_codes[2u * at + 1u], 256 * high));
-    let summary = summaries[at];
-    var sum = fma(product * summary.x, scales[s][h], sums[t * STREAMS + s]);
-    if OFFSETS || ZERO % 128u > 0u {
-        sum = fma(offsets[s], summary.y, sum);
-    }
-    sums[t * STREAMS + s] = sum;
-#end
-#end
-#end
-#else
-#unroll s STREAMS
-#if FP8
-    // A chunk has one scale, so it can multiply the sum in place of each value.
-    let value_scales = vec4(1.0);
-    let sum_scale = scales[s].x;
-#else
-    let value_scales = scales[s];
-    let sum_scale = 1.0;
-#end
-#unroll t TOKENS
-    var sum = 0.0;
-#unroll q 8
-#if HOLDS_FLOATS
-    let inputs = input_quads[(t * ALL_CHUNKS + index) * 8u + q];
-#else
-    let inputs = with_norm_weight(activations(tile, t, 8u * index + q), 8u * index + q);
-#end
-    let values = values$(chunks[s], value_scales, q);
-#unroll c 4
-    sum = fma(values[c], inputs[c], sum);
-#end
-#end
-    sums[t * STREAMS + s] = fma(sum, sum_scale, sums[t * STREAMS + s]);
-#end
-#end
-#end
-}
+#include matvec_products
 
 // The round that starts `first` chunks into the span which starts at chunk `start`.
 fn fetch_round$(
@@ -241,8 +178,8 @@ fn fetch_round$(
 #unroll c IN_FLIGHT
     let index = min(start + min(first + c * LANES, SPAN - 1u), ALL_CHUNKS - 1u);
 #unroll s STREAMS
-    let expert = expert_of(tile, index / CHUNKS);
-    chunks[c][s] = fetch$(s % MATRICES, expert, stream_row$(row, s), index % CHUNKS);
+    let slot = select(0u, index / CHUNKS, SLOTS > 1u);
+    chunks[c][s] = fetch$(s % MATRICES, expert_of(tile, slot), stream_row$(row, s), index - slot * CHUNKS);
 #end
 #end
     return chunks;
@@ -283,11 +220,38 @@ fn tile_biases$(tile: u32, row: u32) -> vec2<f32> {
 #end
 }
 
+// Adds up `partial_sums`, and writes the results of the GROUP_ROWS rows from `first_row` on.
+fn write_rows$(first_row: u32, tile: u32, factors: array<f32, TOKENS>) {
+    for (var result = thread; result < TOKENS * GROUP_ROWS; result += THREADS) {
+        let token = result / GROUP_ROWS;
+        let at = token * MATRICES * THREADS + result % GROUP_ROWS;
+        let row = first_row + result % GROUP_ROWS;
+        let biases = tile_biases$(tile, row);
+        var totals = vec2(0.0);
+#unroll l LANES
+#unroll m MATRICES
+        var total = partial_sums[at + m * THREADS + l * GROUP_ROWS];
+#unroll p LATER_PARTS
+        total += partial_sums[at + m * THREADS + ((p + 1u) * LANES + l) * GROUP_ROWS];
+#end
+        totals[m] += total;
+#end
+#end
+        var factor = 1.0;
+#unroll t TOKENS
+        factor = select(factor, factors[t], token == t);
+#end
+        if TOKENS == 1u || tile * TOKENS + token < row_count() {
+            let pair = fma(totals, vec2(factor), biases);
+            write$(tile * TOKENS + token, row, epilogue$(tile * TOKENS + token, row, pair));
+        }
+    }
+}
+
 fn run_band$(band: u32, tile: u32) {
     let slice = thread / 16u % SLICES;
     let row_in_band = thread / (16u * SLICES) * 16u + thread % 16u;
     let row = band * BAND_ROWS + row_in_band;
-    let place = slice * GROUP_ROWS + row_in_band;
     let lane = slice % LANES;
     let start = slice / LANES * PART_CHUNKS;
 #if STAGED
@@ -326,60 +290,48 @@ fn run_band$(band: u32, tile: u32) {
     for (var first = 0u; first < SPAN; first += ROUND) {
 #if STAGED
         put_inputs();
+#end
         var current = chunks;
-        if first + ROUND < SPAN {
+        // The branch keeps a compiler from moving these loads down to where they are needed.
+        if PREFETCHES && first + ROUND < SPAN {
+#if STAGED
             fetch_inputs(tile, first + ROUND);
-            chunks = fetch_round$(tile, row, 0u, first + ROUND + lane);
-        }
-        workgroupBarrier();
-#unroll c IN_FLIGHT
-        end_part_before(first, c, place);
-        if SPAN % ROUND == 0u || first + lane + c * LANES < SPAN {
-            accumulate$(current[c], row, tile, lane + c * LANES);
-        }
 #end
-        workgroupBarrier();
-#else
-        const IS_EVEN = SPAN % ROUND == 0u && ALL_CHUNKS == SLICES / LANES * SPAN;
-#unroll c IN_FLIGHT
-        end_part_before(first, c, place);
-        let offset = first + lane + c * LANES;
-        if IS_EVEN || (offset < SPAN && start + offset < ALL_CHUNKS) {
-            accumulate$(chunks[c], row, tile, start + offset);
-        }
-#end
-        if first + ROUND < SPAN {
             chunks = fetch_round$(tile, row, start, first + ROUND + lane);
         }
+#if STAGED
+        workgroupBarrier();
 #end
-    }
-    end_part(place, SPAN <= PART_CHUNKS);
-    workgroupBarrier();
-
-    for (var result = thread; result < TOKENS * BAND_ROWS; result += THREADS) {
-        let token = result / BAND_ROWS;
-        let stream = result % BAND_ROWS / GROUP_ROWS * MATRICES;
-        let at = (token * STREAMS + stream) * THREADS + result % GROUP_ROWS;
-        let own = band * BAND_ROWS + result % BAND_ROWS;
-        let biases = tile_biases$(tile, own);
-        var totals = vec2(0.0);
-#unroll l LANES
-#unroll m MATRICES
-        var total = partial_sums[at + m * THREADS + l * GROUP_ROWS];
-#unroll p LATER_PARTS
-        total += partial_sums[at + m * THREADS + ((p + 1u) * LANES + l) * GROUP_ROWS];
-#end
-        totals[m] += total;
-#end
-#end
-        var factor = 1.0;
-#unroll t TOKENS
-        factor = select(factor, factors[t], token == t);
-#end
-        if TOKENS == 1u || tile * TOKENS + token < row_count() {
-            let pair = fma(totals, vec2(factor), biases);
-            write$(tile * TOKENS + token, own, epilogue$(tile * TOKENS + token, own, pair));
+        const IS_EVEN = SPAN % ROUND == 0u && ALL_CHUNKS == SLICES / LANES * SPAN;
+#unroll c IN_FLIGHT
+        end_part_before(first, c);
+        let offset = first + lane + c * LANES;
+        if IS_EVEN || (offset < SPAN && start + offset < ALL_CHUNKS) {
+            accumulate$(current[c], row, tile, select(start + offset, lane + c * LANES, STAGED));
         }
+#end
+#if STAGED
+        workgroupBarrier();
+#end
+        if !PREFETCHES && first + ROUND < SPAN {
+            chunks = fetch_round$(tile, row, start, first + ROUND + lane);
+        }
+    }
+    end_part();
+
+    for (var r = 0u; r < OWN_ROWS; r++) {
+        if r > 0u {
+            workgroupBarrier();
+        }
+#unroll t TOKENS
+#unroll m MATRICES
+        let at = t * STREAMS + m;
+        let sum = select(earlier_sums[at], earlier_sums[at + STREAMS - MATRICES], r > 0u);
+        partial_sums[(t * MATRICES + m) * THREADS + slice * GROUP_ROWS + row_in_band] = sum;
+#end
+#end
+        workgroupBarrier();
+        write_rows$(band * BAND_ROWS + r * GROUP_ROWS, tile, factors);
     }
 }
 #end

@@ -1,10 +1,14 @@
 // Shared by the prefill attention kernels: gives each workgroup one query head of one block of a
 // query tile. A tile has TILE_BLOCKS blocks of BLOCK_ROWS rows. The kernel defines `attend`.
+//
+// The last rows see the most positions, so they start first.
 
 fn run(group: u32) {
-    let index = group / (QUERY_HEADS * TILE_BLOCKS);
-    let offset = group / QUERY_HEADS % TILE_BLOCKS * BLOCK_ROWS;
-    while index < batch.query_tiles + batch.decodes && offset < query_tile_of(index).count {
+    let blocks = (batch.query_tiles + batch.decodes) * TILE_BLOCKS;
+    let block = blocks - 1u - group / QUERY_HEADS;
+    let index = block / TILE_BLOCKS;
+    let offset = block % TILE_BLOCKS * BLOCK_ROWS;
+    while group / QUERY_HEADS < blocks && offset < query_tile_of(index).count {
         var rows = query_tile_of(index);
         rows.first += offset;
         rows.position += offset;

@@ -34,6 +34,10 @@ const MAX_SHARED_HEADS: [usize; 2] = [4, 8];
 /// The part of a wide head whose queries and accumulators one subgroup holds in prefill.
 const PART_DIM: usize = 128;
 
+/// From this context length on, a workgroup of prefill attention takes a whole query tile and not
+/// half of one, as long as that leaves enough of them.
+const MIN_TALL_CONTEXT: usize = 1024;
+
 /// The threads that share four rows in `attention_f32.wgsl`.
 const TEAM_LANES: usize = 16;
 
@@ -49,6 +53,8 @@ struct PrefillBlock {
     dim_parts: usize,
     is_latent: bool,
     threads: usize,
+    /// The parts in which the queries pass through workgroup memory.
+    query_rounds: usize,
 }
 
 impl PrefillBlock {
@@ -64,7 +70,7 @@ impl PrefillBlock {
     fn operand_octets(self) -> usize {
         let [stride, key_stride] = [self.dim, self.key_dim()].map(|dim| dim / 8 + 1);
         (self.keys * (key_stride + stride) + self.rows * (self.keys / 8 + 1))
-            .max(self.rows * stride)
+            .max(self.rows * (self.dim / 8 / self.query_rounds + 1))
     }
 
     fn exchange_columns(self) -> usize {
@@ -146,7 +152,7 @@ impl Lowering<'_> {
         matrices: CoopMatrices,
         op: &Attention,
     ) -> Option<(Launch, usize)> {
-        let block @ PrefillBlock { rows, keys, dim, dim_parts, threads, .. } =
+        let block @ PrefillBlock { rows, keys, dim, dim_parts, threads, query_rounds, .. } =
             self.prefill_block(matrices, op)?;
         let launch =
             (self.cooperating("attention_prefill", matrices, rows / matrices.side * dim_parts))
@@ -158,13 +164,16 @@ impl Lowering<'_> {
                 .with("OPERAND_OCTETS", block.operand_octets())
                 .with("EXCHANGE_COLUMNS", block.exchange_columns())
                 .with("DIM_FRAGMENTS", dim / dim_parts / matrices.side)
+                .with("QUERY_ROUNDS", query_rounds)
+                .with("ROUND_FRAGMENTS", dim / dim_parts / query_rounds / matrices.side)
                 .with("KEY_FRAGMENTS", keys / matrices.side)
+                .with("SCORE_TURNS", (keys / 8 * rows).div_ceil(threads))
                 .with("LOADS", (keys * dim / 8).div_ceil(threads))
                 .with("QUERY_LOADS", (rows * dim / 8).div_ceil(threads));
         Some((launch, rows))
     }
 
-    /// The block with the most keys that fits in a workgroup.
+    /// The block with the most keys that fits in a workgroup. Its rows change no bits of a result.
     fn prefill_block(
         &self,
         CoopMatrices { side, widths }: CoopMatrices,
@@ -172,12 +181,22 @@ impl Lowering<'_> {
     ) -> Option<PrefillBlock> {
         let (dim, is_latent) = (op.layer.value_heads().dim, op.layer.latent.is_some());
         let dim_parts = if dim >= WIDE_DIM { (dim / PART_DIM).next_power_of_two() } else { 1 };
-        // The accumulators of a whole query tile of the widest heads would not fit in registers.
-        let rows = self.device.path.query_tile_rows() / dim.div_ceil(WIDE_DIM);
+        let tile_rows = self.device.path.query_tile_rows();
+        // The accumulators of more rows of the widest heads would not fit in registers.
+        let rows = tile_rows / 2 / dim.div_ceil(WIDE_DIM);
         let threads = rows / side * dim_parts * widths[1];
-        let key_counts = [PAGE_TOKENS, 2 * side, side].into_iter();
-        (key_counts.map(|keys| PrefillBlock { rows, keys, dim, dim_parts, is_latent, threads }))
-            .find(|block| block.bytes() <= self.workgroup_bytes() && threads <= self.max_threads())
+        let fits = |block: &PrefillBlock| {
+            block.bytes() <= self.workgroup_bytes() && block.threads <= self.max_threads()
+        };
+        let of =
+            |keys| PrefillBlock { rows, keys, dim, dim_parts, is_latent, threads, query_rounds: 1 };
+        let short = [PAGE_TOKENS, 2 * side, side].map(of).into_iter().find(fits)?;
+        let tall = PrefillBlock { rows: tile_rows, threads: 2 * threads, query_rounds: 2, ..short };
+        let is_tall = short.score_parts() == 1
+            && dim.is_multiple_of(tall.query_rounds * side)
+            && self.context(op) >= MIN_TALL_CONTEXT
+            && self.rows / tile_rows * op.layer.heads.query >= ENOUGH_GROUPS / 2;
+        Some(if is_tall && fits(&tall) { tall } else { short })
     }
 
     /// Whether each row attends by itself: it is an output row, or its sequence is decoding.

@@ -21,9 +21,12 @@ const ENOUGH_GROUPS: usize = 128;
 /// The fewest threads that share a row of weights.
 const MIN_SLICES: usize = 4;
 
+/// With a staged input, a workgroup takes the fewest tiles that have this many slices in all.
+const MIN_STAGED_SLICES: usize = 8;
+
 /// From this many tokens on, loads of the input are the limit, so a thread shares them between two
 /// rows of weights.
-const MIN_PAIRED_TOKENS: usize = 5;
+const MIN_PAIRED_TOKENS: usize = 3;
 
 /// The threads that add up a row's squares in `half_squares.wgsl`.
 const SQUARE_LANES: usize = 16;
@@ -97,28 +100,26 @@ impl Lowering<'_> {
         self.takes_fixed_point(entry) && !entry.weight.layout.has_column_factors()
     }
 
+    fn can_stage_all(&self, Product { gemm, weights, .. }: &Product) -> bool {
+        gemm.routed.is_none() && weights.iter().all(|entry| self.can_stage(entry))
+    }
+
     fn takes_fixed_point(&self, entry: &GemmWeight) -> bool {
         self.is_fast() && self.device.has_packed_dots && entry.weight.layout.is_quantised()
     }
 
     fn feed(&self, product: &Product) -> Feed {
         let Product { gemm, weights, .. } = product;
-        let fits = |tokens| self.fits(product, Feed::FixedPoint, tokens, 1);
+        let fits = |tokens| self.fits(product, Feed::FixedPoint, tokens);
         let is_small = self.rows == 1
             || self.rows <= MAX_UNSTAGED_TOKENS
                 && self.rows * gemm.columns <= MAX_UNSTAGED_ACTIVATIONS
                 && !gemm.is_tall();
-        let can_stage = gemm.routed.is_none() && weights.iter().all(|entry| self.can_stage(entry));
-        if can_stage && (!is_small || !fits(self.rows)) {
+        if self.can_stage_all(product) && (!is_small || !fits(self.rows)) {
             Feed::Staged
         } else if weights.iter().all(|entry| self.takes_fixed_point(entry)) && fits(1) {
             Feed::FixedPoint
-        } else if self.fits(
-            product,
-            Feed::HeldFloats,
-            self.tile_tokens_of(product, Feed::Floats),
-            1,
-        ) {
+        } else if self.fits(product, Feed::HeldFloats, self.tile_tokens_of(product, Feed::Floats)) {
             Feed::HeldFloats
         } else {
             Feed::Floats
@@ -127,7 +128,7 @@ impl Lowering<'_> {
 
     /// Whether workgroup memory holds a norm's squares, and for each token its sums and its
     /// input. Of a staged input it must hold one chunk for each slice.
-    fn fits(&self, product: &Product, feed: Feed, tokens: usize, own_rows: usize) -> bool {
+    fn fits(&self, product: &Product, feed: Feed, tokens: usize) -> bool {
         let Product { gemm, weights, chunks, inputs } = *product;
         let band = self.band(product, feed, tokens);
         // The feed decides how experts are rounded, so it must not depend on their band.
@@ -138,7 +139,7 @@ impl Lowering<'_> {
             Feed::FixedPoint => CHUNK_BYTES * inputs * chunks,
             Feed::Staged => CHUNK_BYTES * band.slices,
         };
-        let token_bytes = 4 * own_rows * gemm.matrices() * threads + input_bytes;
+        let token_bytes = 4 * gemm.matrices() * threads + input_bytes;
         let is_normed = gemm.norm.is_some() && feed != Feed::Staged;
         let square_bytes = if is_normed { 4 * (2 * chunks + SQUARE_LANES) } else { 0 };
         square_bytes + tokens * token_bytes <= self.room_beside(weights)
@@ -157,12 +158,24 @@ impl Lowering<'_> {
     /// them in series. Their slices decide the order of a sum, so they follow from the weights alone.
     fn bands(&self, product: &Product) -> [Band; 2] {
         let (threads, each) = (self.max_threads(), product.gemm.gemm_rows_per_input());
+        let parallel = Self::filling_band(product, threads, each);
         let serial = match product.gemm.routed {
             Some(_) => Self::filling_band(product, threads, FEW_ROWS * each),
-            // More tokens need more registers, and so allow fewer threads.
+            // More tokens need more registers, and so allow fewer threads. A staged input costs a
+            // workgroup little, so its band gives up rows rather than slices.
+            None if self.can_stage_all(product) => {
+                let most = (threads / 2 / product.gemm.matrices()).max(THREADS) / TILE_ROWS;
+                let mut slices = parallel.slices.min(most);
+                while slices > MIN_SLICES
+                    && !self.stages_all_tokens(product, Band { tiles: 1, slices })
+                {
+                    slices /= 2;
+                }
+                Band { tiles: parallel.tiles.min(most / slices), slices }
+            }
             None => Self::filling_band(product, threads / 2, 1),
         };
-        [Self::filling_band(product, threads, each), serial]
+        [parallel, serial]
     }
 
     /// Which of those a launch takes.
@@ -177,7 +190,30 @@ impl Lowering<'_> {
                 _ => parallel,
             };
         }
-        if feed == Feed::Staged || tokens > 1 { serial } else { parallel }
+        match feed {
+            Feed::Staged => self.staged_band(product, parallel, serial),
+            _ if tokens > 1 => serial,
+            _ => parallel,
+        }
+    }
+
+    /// Small workgroups cover each other's waits at barriers. Their tiles go in pairs, though, which
+    /// would spread a small odd number of them unevenly, so for one token tile those stay together.
+    fn staged_band(&self, product: &Product, parallel: Band, serial: Band) -> Band {
+        let whole = Band { tiles: parallel.tiles, ..serial };
+        let stays_whole = self.has_few_rows()
+            && product.gemm.matrices() == 1
+            && whole.tiles % 2 == 1
+            && whole.threads() <= self.max_threads() * 3 / 4
+            && self.stages_all_tokens(product, whole);
+        let small = Band { tiles: MIN_STAGED_SLICES.div_ceil(serial.slices), ..serial };
+        if stays_whole { whole } else { small }
+    }
+
+    /// Whether workgroup memory has room for a full token tile of a staged input, in this band.
+    fn stages_all_tokens(&self, Product { gemm, weights, .. }: &Product, band: Band) -> bool {
+        let token_bytes = 4 * gemm.matrices() * band.threads() + CHUNK_BYTES * band.slices;
+        FEW_ROWS * token_bytes <= self.room_beside(weights)
     }
 
     /// The tokens in a token tile: as many as fit, in tiles of equal size.
@@ -188,7 +224,7 @@ impl Lowering<'_> {
             _ => MAX_UNSTAGED_TOKENS,
         };
         let even = |tokens: usize| self.rows.div_ceil(self.rows.div_ceil(tokens));
-        (2..=most).rev().map(even).find(|&tokens| self.fits(product, feed, tokens, 1)).unwrap_or(1)
+        (2..=most).rev().map(even).find(|&tokens| self.fits(product, feed, tokens)).unwrap_or(1)
     }
 
     fn matvec_launch(&self, product: &Product, feed: Feed) -> Result<(Launch, GemmGrid)> {
@@ -206,9 +242,10 @@ impl Lowering<'_> {
             gemm_rows: self.rows * top_k,
         };
         let pairs_rows = tokens >= MIN_PAIRED_TOKENS
+            && feed == Feed::Staged
             && matrices == 1
-            && grid(2).bands(weights) * token_tiles >= ENOUGH_GROUPS
-            && self.fits(product, feed, tokens, 2);
+            && threads <= self.max_threads() / 2
+            && grid(2).bands(weights) * token_tiles >= ENOUGH_GROUPS;
         let own_rows = 1 + usize::from(pairs_rows);
         let (grid, streams, own_chunks) =
             (grid(own_rows), own_rows * matrices, chunks.div_ceil(slices));
@@ -216,11 +253,9 @@ impl Lowering<'_> {
         let words = weights.iter().map(|entry| streams * entry.weight.layout.chunk_words());
         let words = words.max().unwrap_or(1);
         let most_in_flight = match feed {
-            // Half as many threads must keep as many bytes in flight, until arithmetic is the limit.
             Feed::Staged => {
-                let room = self.room_beside(weights) / tokens - 4 * streams * threads;
-                let budget = IN_FLIGHT_WORDS * if tokens <= FEW_ROWS / 2 { 2 } else { 1 };
-                (budget / words).min(room / (CHUNK_BYTES * slices))
+                let room = self.room_beside(weights) / tokens - 4 * matrices * threads;
+                (IN_FLIGHT_WORDS / words).min(room / (CHUNK_BYTES * slices))
             }
             _ => IN_FLIGHT_WORDS / words / tokens,
         };
@@ -232,6 +267,7 @@ impl Lowering<'_> {
         let round_halves = if feed == Feed::Staged { 2 * tokens * in_flight * slices } else { 0 };
         let launch = self.launch("matvec", threads);
         let launch = (self.with_input(launch, &gemm.input, gemm.columns, norm)?)
+            .with("NEVER_PAST_END", gemm.columns.is_multiple_of(CHUNK_COLUMNS))
             .with("FIXED_POINT", is_rounded)
             .with("HOLDS_FLOATS", feed == Feed::HeldFloats)
             .with("STAGED", feed == Feed::Staged)
@@ -244,6 +280,7 @@ impl Lowering<'_> {
             .with("OWN_ROWS", own_rows)
             .with("STREAMS", streams)
             .with("IN_FLIGHT", in_flight)
+            .with("PREFETCHES", feed == Feed::Staged || words <= IN_FLIGHT_WORDS)
             .with("ALL_CHUNKS", chunks)
             .with("SQUARE_TURNS", (2 * chunks).div_ceil(SQUARE_LANES))
             .with("SLICES", slices)

@@ -4,12 +4,16 @@
 use std::sync::Arc;
 
 use quantmill_graph::conformance::{self, Case, Coverage};
-use quantmill_graph::{Batch, Builder, Device, Limits, Precision, Projection, Result};
+use quantmill_graph::{
+    AttentionLayer, Batch, Builder, Device, Element, Heads, KvCache, Limits, PAGE_TOKENS, Phase,
+    Precision, Projection, Result,
+};
 use quantmill_quant::{Format, Packed, Shape};
 
-use super::programs::floats;
+use super::programs::{attention_layer, floats};
 use super::{open, shared, skip};
 use crate::Options;
+use crate::shader::Constant;
 
 /// What a software adapter runs: one case for each kernel whose launch follows the row count.
 const SAMPLES: &[&str] = &[
@@ -42,6 +46,44 @@ fn a_deterministic_device_gives_a_row_the_same_bits_in_any_step() -> Result<()> 
         false => Coverage::EveryPath,
     };
     assert_eq!(conformance::failures_within(Arc::new(device), "", coverage)?, [""; 0]);
+    Ok(())
+}
+
+/// The conformance cases are too small for the tall blocks of prefill attention.
+#[test]
+fn tall_blocks_of_attention_give_the_same_bits_as_short_ones() -> Result<()> {
+    const ROWS: usize = 1000;
+    let Some(device) = shared().filter(|device| device.path.matrices.is_some()) else {
+        skip("tall blocks of attention, without cooperative matrices");
+        return Ok(());
+    };
+    let heads = Heads { query: 16, key_value: 16, dim: 32 };
+    let (width, pages) =
+        (heads.query * heads.dim, Vec::from_iter(0..ROWS.div_ceil(PAGE_TOKENS) as u32));
+    let half = || device.alloc(KvCache::spec(heads, pages.len(), Element::F16));
+    let cache = KvCache { keys: half()?, values: half()? };
+    let mut builder = Builder::new(Precision::Fast);
+    let input = builder.input(width)?;
+    let layer = AttentionLayer { cache, ..attention_layer(&device, heads)? };
+    let output = builder.attention([input; 3], &layer)?;
+    builder.output(output)?;
+    let limits = Limits { sequences: 1, context: 1024, ..Limits::rows(1024) };
+    let (mut executable, input) =
+        (device.compile(&builder.finish(), limits)?, floats(ROWS * width));
+
+    let mut in_steps_of = |rows: usize| -> Result<Vec<f32>> {
+        let mut all = vec![];
+        for (input, position) in input.chunks(rows * width).zip((0..).step_by(rows)) {
+            let mut batch = Batch { phase: Some(Phase::Prefill), ..Batch::default() };
+            batch.push(vec![0; rows], position, [&pages[..]]);
+            executable.run(&batch, &[input])?;
+            all.extend_from_slice(executable.floats(0));
+        }
+        Ok(all)
+    };
+    assert!(in_steps_of(ROWS)? == in_steps_of(ROWS / 4)?);
+    let shaders = device.pipelines.shaders();
+    assert!(shaders.iter().any(|it| it.constants.get("QUERY_ROUNDS") == Some(&Constant::Count(2))));
     Ok(())
 }
 
