@@ -145,12 +145,24 @@ def values(name: str, shape: tuple[int, ...], is_hot: bool) -> torch.Tensor:
     return noise.mul_(math.prod(planted) * math.prod(shape[1:]) ** -0.5)
 
 
-def write(path: Path, model: tuple[dict[str, Any], Shapes], is_hot: bool = False) -> None:
+def is_in_block(name: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and any(
+        part in name for part in (".attn.", ".attention.", ".ff", ".feed_")
+    )
+
+
+def write(
+    path: Path, model: tuple[dict[str, Any], Shapes], is_hot: bool = False, is_fp8: bool = False
+) -> None:
     """A tensor at a time, so that no more than one is in memory."""
     (config, shapes), header, end = model, {}, 0
+    in_fp8 = [name for name, shape in shapes.items() if is_fp8 and is_in_block(name, shape)]
+    # A scale for the input is how a file declares FP8 activations.
+    shapes = shapes | {name.removesuffix("weight") + "input_scale": (1,) for name in in_fp8}
     for name, shape in shapes.items():
-        start, end = end, end + 2 * math.prod(shape)
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+        dtype, size = ("F8_E4M3", 1) if name in in_fp8 else ("BF16", 2)
+        start, end = end, end + size * math.prod(shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header | {"__metadata__": {"format": "pt"}}).encode()
     text += b" " * (-len(text) % 8)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -158,7 +170,8 @@ def write(path: Path, model: tuple[dict[str, Any], Shapes], is_hot: bool = False
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for name, shape in shapes.items():
-            file.write(values(name, shape, is_hot).view(torch.int16).cpu().numpy())
+            stored = torch.float8_e4m3fn if name in in_fp8 else torch.bfloat16
+            file.write(values(name, shape, is_hot).to(stored).view(torch.uint8).cpu().numpy())
 
 
 def main() -> None:
@@ -166,7 +179,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="+", choices=["klein", "z-image"])
     parser.add_argument("--blocks", type=int, help="transformers this shallow, and a thin encoder")
-    parser.add_argument("--hot", action="store_true", help="plant activations far beyond f16")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--hot", action="store_true", help="plant activations far beyond f16")
+    kinds.add_argument("--fp8", action="store_true", help="FP8 weights, made for FP8 activations")
     args = parser.parse_args()
     torch.manual_seed(0)
     encoder = args.folder.resolve() / "qwen3"
@@ -175,7 +190,8 @@ def main() -> None:
     for name in args.models or ["klein", "z-image"]:
         folder, is_klein = args.folder / name, name == "klein"
         transformer = klein(args.blocks) if is_klein else z_image(args.blocks)
-        write(folder / "transformer/diffusion_pytorch_model.safetensors", transformer, args.hot)
+        path = folder / "transformer/diffusion_pytorch_model.safetensors"
+        write(path, transformer, args.hot, args.fp8)
         write(folder / "vae/diffusion_pytorch_model.safetensors", autoencoder(is_klein))
         shutil.copytree(TOKENIZER, folder / "tokenizer", dirs_exist_ok=True)
         (folder / "model_index.json").write_text(json.dumps({"is_distilled": True}))

@@ -108,6 +108,7 @@ impl Cpu {
             max_tensor_bytes: isize::MAX as usize,
             max_cache_bytes: isize::MAX as usize,
             rounds_to_int8: true,
+            rounds_to_fp8: false,
             batch_invariant: true,
             kernels_by_phase: false,
             step_tokens: 256,

@@ -107,7 +107,7 @@ struct NewRows {
   }
 };
 
-KERNEL(THREADS, 1) {
+KERNEL(THREADS, RESIDENT_BLOCKS) {
   int index = blockIdx.x;
   int kv_head = blockIdx.y / (QUERY_TILES * VALUE_PARTS);
   u32 first_query = blockIdx.y / VALUE_PARTS % QUERY_TILES * 16;

@@ -25,7 +25,8 @@ INLINE bool elected() {
 // Waits for the other block of a cluster of two, whose barriers are then ready for use.
 INLINE void sync_cluster() {
   asm volatile(
-      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; "
+      "barrier.cluster.wait;" ::
           : "memory");
 }
 
@@ -82,6 +83,17 @@ struct Barrier {
           : "r"(to), "l"(from), "r"(bytes), "r"(address)
           : "memory");
     }
+  }
+
+  // Stores a float at the same address in one of the cluster's blocks, whose barrier counts it.
+  INLINE void send(u32 block, const float* to, float value) const {
+    asm volatile(
+        "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %1; "
+        "mapa.shared::cluster.u32 barrier, %2, %1; "
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %3, [barrier]; }"
+        :
+        : "r"(shared_address(to)), "r"(block), "r"(address), "f"(value)
+        : "memory");
   }
 
   // The same to both blocks of a cluster, each of whose barriers counts the bytes.

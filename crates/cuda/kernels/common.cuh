@@ -14,8 +14,9 @@ using u64 = unsigned long long;
 #define UNROLL_BY(count) PRAGMA(unroll(count))
 #define GRID_CONSTANT const __grid_constant__
 #define CLUSTER  // A kernel whose blocks form clusters defines this anew.
+#define LIMITS(threads, blocks) __launch_bounds__(threads, blocks)
 #define KERNEL(threads, blocks) \
-  extern "C" __global__ CLUSTER __launch_bounds__(threads, blocks) void run(GRID_CONSTANT Args args)
+  extern "C" __global__ CLUSTER LIMITS(threads, blocks) void run(GRID_CONSTANT Args args)
 
 constexpr u32 ALL_LANES = 0xffffffff;
 #define INFINITE __int_as_float(0x7f800000)
@@ -110,11 +111,19 @@ struct Max {
   }
 };
 
+template <class T>
+INLINE T shuffle_xor(T value, int distance) {
+  return __shfl_xor_sync(ALL_LANES, value, distance);
+}
+INLINE float2 shuffle_xor(float2 value, int distance) {
+  return {shuffle_xor(value.x, distance), shuffle_xor(value.y, distance)};
+}
+
 // Reduces over each aligned group of LANES lanes. Every lane gets the result.
 template <int LANES = 32, class T, class Combine>
 INLINE T warp_reduce(T value, Combine combine) {
   UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    value = combine(value, shuffle_xor(value, distance));
   }
   return value;
 }
@@ -273,6 +282,11 @@ INLINE void copy4_or_zero(void* to, const void* from, bool wanted) {
                :
                : "r"(shared_address(to)), "l"(from), "r"(wanted ? 4 : 0)
                : "memory");
+}
+
+// Starts bringing the line at this address into L2.
+INLINE void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(from));
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

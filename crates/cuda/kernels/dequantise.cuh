@@ -134,8 +134,9 @@ struct E2M1 {
   }
 };
 
-// The 8-bit floats of FP8, as the file has them. With its sign at bit 15 and its other bits at 13
-// to 7, an E4M3 code is an f16 of 2^-8 times its value.
+// The 8-bit floats of FP8. A word has two pairs of one row, interleaved, which makes it part of an
+// FP8 operand A as it is. With its sign at bit 15 and its other bits at 13 to 7, an E4M3 code is an
+// f16 of 2^-8 times its value.
 struct E4M3 {
   static constexpr int BYTES = 1024;
   Words<8, 32> words;
@@ -144,8 +145,9 @@ struct E4M3 {
 
   // Two codes as f16.
   INLINE u32 halves(int pair, int row) const {
-    u32 word = words.at[pair];
-    return (row ? word : word << 8) & 0x80008000 | (row ? word >> 1 : word << 7) & 0x3f803f80;
+    u32 word = words.at[pair / 2 * 2 + row];
+    return pair % 2 ? word & 0x80008000 | word >> 1 & 0x3f803f80
+                    : word << 8 & 0x80008000 | word << 7 & 0x3f803f80;
   }
 };
 

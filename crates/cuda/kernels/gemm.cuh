@@ -19,21 +19,12 @@ struct Projection {
   }
 };
 
-// The leading bytes of each strip of a weight that the next GEMM reads. DRAM would idle for
-// microseconds between two kernels, so the first prefetches these into L2 near its end.
-struct PrefetchRange {
-  const u8* strips;
-  u32 strip_bytes, count;
-  u64 bytes;  // Of each strip.
-};
-
 struct Projections {
   Projection each[MAX_PROJECTIONS];
   const float* residual;       // For ADD.
   const float* column_scales;  // If not null, they take the place of `branch_scale`.
   float branch_scale;
   int columns;
-  PrefetchRange prefetch_ranges[MAX_PROJECTIONS];
 
   INLINE float scale_of(int column) const {
     return column_scales ? column_scales[column] : branch_scale;
@@ -43,39 +34,6 @@ struct Projections {
     int index = 0;
     UNROLL for (int i = 1; i < MAX_PROJECTIONS; i++) { index += block >= each[i].first_block; }
     return index;
-  }
-};
-
-// One lane's part of the prefetch. It is computed before `await_inputs`, off the critical path.
-struct Prefetch {
-  const u8* from = nullptr;
-  u32 bytes = 0;
-
-  INLINE Prefetch(const Projections& projections) {
-    if (!HOPPER) return;
-    // Neighbouring strips go to different blocks. A kernel cannot end before its prefetches are
-    // issued, and one SM would take microseconds over the few long strips of a router.
-    u32 block = blockIdx.y * gridDim.x + blockIdx.x;
-    u32 strip = (lane_id() * WARPS + threadIdx.x / 32) * gridDim.x * gridDim.y + block;
-    UNROLL for (const PrefetchRange& next : projections.prefetch_ranges) {
-      if (strip < next.count) {
-        from = next.strips + u64(strip) * next.strip_bytes;
-        bytes = next.bytes;
-      }
-      strip -= next.count;
-    }
-    asm volatile("" : "+l"(from), "+r"(bytes));
-  }
-
-  INLINE void issue() const {
-    if constexpr (HOPPER) {
-      if (bytes) {
-        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
-                     :
-                     : "l"(from), "r"(bytes), "l"(evict_first()));
-      }
-      __syncwarp();
-    }
   }
 };
 
@@ -128,8 +86,15 @@ struct Input {
   int columns;
 
   INLINE const float* row(int index) const { return rows + u64(index) * columns; }
+  // A block brings the norms' weights into L2, which it may do before `await_inputs`.
+  INLINE void prefetch_weights() const {
+    UNROLL_BY(1) for (int at = 32 * threadIdx.x; at < columns; at += 32 * 32 * WARPS) {
+      if (norm_weight) prefetch_line(norm_weight + at);
+      if (prologue.weight) prefetch_line(prologue.weight + at);
+    }
+  }
   INLINE float norm_factor(float squares) const {
-    return norm_weight ? rsqrtf(squares / columns + epsilon) : 1;
+    return norm_weight ? rsqrtf(squares * (1.f / columns) + epsilon) : 1;
   }
 };
 

@@ -20,7 +20,7 @@ constexpr int UNROLLED = BLOCK_ROWS == 1 ? 4 : BLOCK_ROWS == 2 ? 2 : 1;
 
 INLINE void prefetch(const float* start, u64 floats) {
   for (u64 at = threadIdx.x * 32; at < floats; at += THREADS * 32) {
-    asm volatile("prefetch.global.L2 [%0];" : : "l"(start + at));
+    prefetch_line(start + at);
   }
 }
 

@@ -2,7 +2,7 @@
 // [N, K].
 //
 // They compute the transposed product. The weights are operand A, dequantised in registers. Operand
-// B is a panel: TOKENS rows of x that pack_input.cu has packed as f16.
+// B is a panel: TOKENS rows of x that pack_input.cu has packed.
 //
 // A band is the strips that a block multiplies together: STRIPS for each warp, or with GATE one of
 // the gate and the matching one of up. A projection's work is a list of K blocks, band after band,
@@ -16,6 +16,7 @@
 // Grid: (panel, span). The panel varies fastest, so blocks that run together read the same weights.
 #pragma once
 #include "gemm.cuh"
+#include "panel.cuh"
 #include "wgmma.cuh"
 
 // A panel whose rows are all assigned to one expert.
@@ -23,14 +24,23 @@ struct ExpertPanel {
   int expert, rows;
 };
 
+// The leading bytes of each strip of a weight that the next GEMM reads. DRAM would idle for
+// microseconds between two kernels, so the first prefetches these into L2 near its end.
+struct PrefetchRange {
+  const u8* strips;
+  u32 strip_bytes, count;
+  u64 bytes;  // Of each strip.
+};
+
 struct Args {
   LaunchHeader launch;
   Projections projections;
+  PrefetchRange prefetch_ranges[MAX_PROJECTIONS];
   const u8* panels;
   const float* row_scales;
   const ExpertPanel* expert_panels;  // Null for a dense op.
   u64 split_stride;                  // Floats between a band's partial results.
-  int tiles;                         // K tiles in a panel.
+  int stages;                        // The stages of a panel.
   int span;
   int band_length;  // The K blocks of a band in the list, perhaps with padding at the end.
   int splits;       // The most blocks that share a band.
@@ -39,7 +49,6 @@ struct Args {
 constexpr int THREADS = 32 * WARPS;
 // The warps that multiply. Any others only load.
 constexpr int CONSUMERS = WARPS - PRODUCERS;
-constexpr int STAGE_BYTES = TOKENS * 2 * TILE_COLUMNS;
 // With few tokens there is one panel, each weight is read once, and the kernel is memory-bound.
 constexpr bool FEW_TOKENS = TOKENS < 128;
 // Shared memory holds, in order: the stages of operand B, the panel's row scales, two barriers per
@@ -64,6 +73,7 @@ template <class Format>
 struct Matmul {
   static constexpr int OWN_STRIPS = EPILOGUE == GATE ? 1 : STRIPS;
   static constexpr int SERIAL_CHUNKS = SERIAL_SPAN * (K_BLOCK / TILE_COLUMNS / Format::TILES);
+  static constexpr int CHUNK_STAGES = Format::TILES * TILE_COLUMNS / STAGE_COLUMNS;
   struct Position {
     int band, chunk;
   };
@@ -73,7 +83,7 @@ struct Matmul {
   Carried& carried;
   int lane = lane_id();
   int warp, tokens, expert, band_chunks, chunks;
-  // The next weights and the next tile of operand B to request.
+  // The next weights and the next stage of operand B to request.
   Position ahead;
   Strip strips_ahead[STRIPS];
   int operand_ahead;
@@ -97,7 +107,7 @@ struct Matmul {
     Position end = position_of(min((block + 1) * args.span, length));
     chunks = (end.band - start.band) * band_chunks + end.chunk - start.chunk;
     aim_at(start);
-    operand_ahead = start.chunk * Format::TILES;
+    operand_ahead = start.chunk * CHUNK_STAGES;
     band = start.band;
     band_end = SERIAL_SPAN ? SERIAL_CHUNKS : band_chunks - start.chunk;
     split = block - u32(band * args.band_length) / args.span;
@@ -124,34 +134,22 @@ struct Matmul {
   }
 
   INLINE void prepare_format() const { Format::prepare(); }
-  INLINE int tiles() const { return chunks * Format::TILES; }
+  INLINE int stages() const { return chunks * CHUNK_STAGES; }
   INLINE float* row_scales() const {
     return reinterpret_cast<float*>(shared_memory + ROW_SCALES_AT);
   }
 
-  // The next `count` tiles of operand B: one, or those of a chunk.
+  // The next `count` stages of operand B: one, or those of a chunk.
   INLINE const u8* next_operands(int count = 1) {
-    if (MANY_BANDS && operand_ahead == band_chunks * Format::TILES) operand_ahead = 0;
+    if (MANY_BANDS && operand_ahead == band_chunks * CHUNK_STAGES) operand_ahead = 0;
     operand_ahead += count;
-    return args.panels + (u64(blockIdx.x) * args.tiles + operand_ahead - count) * STAGE_BYTES;
+    return args.panels + (u64(blockIdx.x) * args.stages + operand_ahead - count) * STAGE_BYTES;
   }
 
   INLINE ChunkBuffer<Format> buffer(int chunk, int s) const {
     return {shared_memory + RINGS_AT +
             ((warp * DEPTH + u32(chunk) % max(DEPTH, 1)) * STRIPS + s) *
                 ChunkBuffer<Format>::BYTES};
-  }
-
-  // Chunks must be requested in order.
-  INLINE void request(int chunk) {
-    if (chunk < chunks) {
-      if (MANY_BANDS && ahead.chunk == band_chunks) aim_at({ahead.band + 1, 0});
-      UNROLL for (int s = 0; s < STRIPS; s++) {
-        buffer(chunk, s).template request<FEW_TOKENS>(strips_ahead[s], ahead.chunk);
-      }
-      ahead.chunk++;
-    }
-    ChunkBuffer<Format>::commit();
   }
 
   // Returns the chunk at which this block's part of the band ends.
@@ -181,29 +179,6 @@ struct Matmul {
       }
     }
   }
-
-  // With `wgmma`, dequantises one tile of a chunk into operand A.
-  INLINE void dequantise(int chunk, int tile, u32 (&a)[STRIPS][4][4]) const {
-    UNROLL for (int s = 0; s < STRIPS; s++) {
-      Format weights = buffer(chunk, s).tile(tile);
-      UNROLL for (int step = 0; step < 4; step++) {
-        weights.fragment(step, a[s][step]);
-        fence_registers(a[s][step]);
-      }
-    }
-  }
-
-#ifdef WGMMA
-  // Starts adding the product of those and the operand B at this address in shared memory.
-  INLINE void start_multiplying(const u32 (&a)[STRIPS][4][4], u32 operands) {
-    u64 b = descriptor(operands, 16, 1024, true);
-    wgmma_fence();
-    UNROLL for (int i = 0; i < 4 * STRIPS; i++) {
-      wgmma(accumulators[i % STRIPS], a[i % STRIPS][i / STRIPS], b + i / STRIPS * 2);
-    }
-    wgmma_commit();
-  }
-#endif
 
   // Returns whether the span has another band, or the band another part.
   INLINE bool finish_band() {
@@ -338,7 +313,7 @@ struct Matmul {
   INLINE void store() {
     constexpr int LANE_TOKENS = TOKENS / 4;
     // Beside a wide panel's sums, there are registers for half of a strip's residual.
-    constexpr int PIECES = EPILOGUE == ADD && PRODUCERS ? 2 : 1;
+    constexpr int PIECES = EPILOGUE == ADD && PRODUCERS && !FEW_TOKENS ? 2 : 1;
     UNROLL for (int s = 0; !SERIAL_SPAN && s < STRIPS; s++) { scale(s); }
     UNROLL for (int s = 0; ADAPTED && s < STRIPS; s++) { add_lora(s); }
     if (EPILOGUE == GATE) apply_epilogue(STRIPS - 1, 0, LANE_TOKENS);
@@ -368,20 +343,6 @@ struct Matmul {
 // What a block does, which each kernel defines. All of them give the same bits.
 template <class Format>
 INLINE void run_block(Matmul<Format>& matmul);
-
-// Runs a main loop in which each warp loads its own weights, and has begun to before
-// `await_inputs`.
-template <class Format, class Loop>
-INLINE void with_own_loads(Matmul<Format>& matmul, Loop loop) {
-  matmul.buffer(0, 0).init(DEPTH * STRIPS);
-  UNROLL for (int chunk = 0; chunk < DEPTH - 1; chunk++) { matmul.request(chunk); }
-  matmul.prepare_format();
-  Prefetch prefetch(matmul.args.projections);
-  ProfileScope profile = await_inputs(matmul.args.launch);
-  release_next();
-  matmul.stage_row_scales();
-  loop(prefetch);
-}
 
 #if PAIRED
 #undef CLUSTER

@@ -18,7 +18,7 @@ INLINE void run_block(Matmul<Format>& matmul) {
   auto request_operands = [&](int tile) {
     const u8* from = matmul.next_operands();
     copy_bytes<STAGE_BYTES, THREADS>(stage(tile),
-                                     tile < matmul.tiles() ? from : matmul.args.panels);
+                                     tile < matmul.stages() ? from : matmul.args.panels);
     commit_copies();
   };
   UNROLL for (int tile = 0; tile < STAGES - 1; tile++) { request_operands(tile); }

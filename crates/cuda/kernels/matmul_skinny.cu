@@ -1,14 +1,28 @@
 // The main loop of matmul.cuh for skinny GEMMs, of up to 32 rows, on `mma`.
 //
 // Operand B arrives a chunk at a time, like the weights, and DEPTH - 1 chunks of both are in
-// flight. That takes a quarter of the barriers of the other two kernels.
+// flight. That takes a quarter of the barriers of matmul_mma.cu.
 #include "matmul.cuh"
 
 constexpr int MAX_CHUNK_TILES = K_BLOCK / TILE_COLUMNS;
 static_assert(STAGES == DEPTH * MAX_CHUNK_TILES, "the stages hold DEPTH chunks of operand B");
 
+// Each warp requests its own weights, in order.
 template <class Format>
-INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
+INLINE void request_weights(Matmul<Format>& matmul, int chunk) {
+  auto& ahead = matmul.ahead;
+  if (chunk < matmul.chunks) {
+    if (MANY_BANDS && ahead.chunk == matmul.band_chunks) matmul.aim_at({ahead.band + 1, 0});
+    UNROLL for (int s = 0; s < STRIPS; s++) {
+      matmul.buffer(chunk, s).template request<true>(matmul.strips_ahead[s], ahead.chunk);
+    }
+    ahead.chunk++;
+  }
+  ChunkBuffer<Format>::commit();
+}
+
+template <class Format>
+INLINE void multiply(Matmul<Format>& matmul) {
   constexpr int BYTES = Format::TILES * STAGE_BYTES;
   Ring<DEPTH, BYTES, BARRIERS_AT> stages;
   auto stage = [](u32 chunk) { return shared_memory + chunk % DEPTH * BYTES; };
@@ -32,7 +46,6 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
   }
 
   auto multiply_chunk = [&](int chunk) {
-    if (chunk == max(matmul.chunks - 2, 0)) prefetch.issue();
     UNROLL for (int s = 0; s < STRIPS; s++) {
       matmul.buffer(chunk, s).template await<DEPTH - 2>(u32(chunk) / DEPTH);
     }
@@ -40,7 +53,7 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
     // After this, no warp reads the chunk before, so its stage can be refilled.
     __syncthreads();
     request_operands(chunk + DEPTH - 1);
-    matmul.request(chunk + DEPTH - 1);
+    request_weights(matmul, chunk + DEPTH - 1);
 
     UNROLL for (int i = 0; i < Format::TILES; i++) {
       matmul.multiply_tile(matmul.buffer(chunk, 0).tile(i),
@@ -57,5 +70,11 @@ INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
 
 template <class Format>
 INLINE void run_block(Matmul<Format>& matmul) {
-  with_own_loads(matmul, [&](const Prefetch& prefetch) { multiply(matmul, prefetch); });
+  matmul.buffer(0, 0).init(DEPTH * STRIPS);
+  UNROLL for (int chunk = 0; chunk < DEPTH - 1; chunk++) { request_weights(matmul, chunk); }
+  matmul.prepare_format();
+  ProfileScope profile = await_inputs(matmul.args.launch);
+  release_next();
+  matmul.stage_row_scales();
+  multiply(matmul);
 }

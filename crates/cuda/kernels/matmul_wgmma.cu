@@ -1,60 +1,69 @@
-// The main loop of matmul.cuh for panels of up to 64 rows, on `wgmma` (Hopper). Warpgroups take
-// turns on the tensor cores: each dequantises its next tile while another multiplies. One thread
-// loads operand B with bulk copies.
-#include "matmul.cuh"
+// The main loop of matmul_wgmma.cuh for f16 panels.
+#include "matmul_wgmma.cuh"
 
+// With few tokens, `wgmma`s are short, so a tile's go in one group. There are registers to
+// dequantise the next tile meanwhile.
 template <class Format>
-INLINE void multiply(Matmul<Format>& matmul, const Prefetch& prefetch) {
-  // With registers for two tiles, a warpgroup also dequantises during its own `wgmma`s.
+INLINE void multiply_by_tile(Matmul<Format>& matmul, int chunk) {
   constexpr int PENDING = Format::TILES > 1;
-  Ring<STAGES, STAGE_BYTES, BARRIERS_AT> stages;
-  int tiles = matmul.tiles();
-  auto request_operands = [&](int tile) {
-    stages.full(tile).expect(STAGE_BYTES);
-    stages.full(tile).copy(stages.address(tile), matmul.next_operands(), STAGE_BYTES);
-  };
-  if (threadIdx.x == 0) {
-    stages.init(1, WARPS);
-    for (int tile = 0; tile < min(STAGES, tiles); tile++) request_operands(tile);
-  }
-  __syncthreads();
-
-  auto multiply_chunk = [&](int chunk) {
-    if (chunk == max(matmul.chunks - 2, 0)) prefetch.issue();
+  Stages stages;
+  UNROLL for (int i = 0; i < Format::TILES; i++) {
+    int tile = chunk * Format::TILES + i;
+    u32 a[STRIPS][4][4];
     UNROLL for (int s = 0; s < STRIPS; s++) {
-      matmul.buffer(chunk, s).template await<DEPTH - 2>(u32(chunk) / DEPTH);
-    }
-    UNROLL for (int i = 0; i < Format::TILES; i++) {
-      int tile = chunk * Format::TILES + i;
-      u32 a[STRIPS][4][4];
-      matmul.dequantise(chunk, i, a);
-      stages.await_full(tile);
-      matmul.start_multiplying(a, stages.address(tile));
-
-      if (i == 0) matmul.request(chunk + DEPTH - 1);
-      // Refill a stage far enough back that this wait for the other warpgroups does not block.
-      int freed = tile - (STAGES >= 16 ? 6 : 2 + PENDING);
-      if (threadIdx.x == 0 && freed >= 0 && freed + STAGES < tiles) {
-        stages.await_empty(freed);
-        request_operands(freed + STAGES);
+      Format weights = matmul.buffer(chunk, s).tile(i);
+      UNROLL for (int step = 0; step < 4; step++) {
+        weights.fragment(step, a[s][step]);
+        fence_registers(a[s][step]);
       }
-      __syncwarp();
-      wgmma_wait<PENDING>();
-      if (lane_id() == 0 && tile >= PENDING) stages.empty(tile - PENDING).arrive();
     }
-  };
+    stages.await_full(tile);
+    start_multiplying(matmul.accumulators, a, stages.address(tile));
+    if (i == Format::TILES - 1) Chunks<Format>::release(chunk, matmul.chunks);
+    wgmma_wait<PENDING>();
+    if (tile >= PENDING) release_stage(tile - PENDING);
+  }
+}
 
-  int chunk = 0;
-  do {
-    int end = matmul.start_band();
-    UNROLL for (int s = 0; s < STRIPS; s++) { fence_registers(matmul.accumulators[s]); }
-    for (; chunk < end; chunk++) multiply_chunk(chunk);
-    wgmma_wait<0>();
-    UNROLL for (int s = 0; s < STRIPS; s++) { fence_registers(matmul.accumulators[s]); }
-  } while (matmul.finish_band());
+// With many, each step of 16 columns is a group, and is dequantised while the two before it run.
+template <class Format>
+INLINE void multiply_by_step(Matmul<Format>& matmul, int chunk) {
+  constexpr int PENDING = 2;
+  Stages stages;
+  auto load = [&](int s, int i) { return matmul.buffer(chunk, s).tile(i); };
+  Format next[2] = {load(0, 0), load(STRIPS - 1, 0)};
+  UNROLL for (int i = 0; i < Format::TILES; i++) {
+    int tile = chunk * Format::TILES + i;
+    Format weights[2] = {next[0], next[1]};
+    if (i + 1 < Format::TILES) {
+      next[0] = load(0, i + 1);
+      next[1] = load(STRIPS - 1, i + 1);
+    }
+    u64 b = descriptor(stages.address(tile), 16, 1024, true);
+    stages.await_full(tile);
+    UNROLL for (int step = 0; step < 4; step++) {
+      u32 a[STRIPS][4];
+      UNROLL for (int s = 0; s < STRIPS; s++) {
+        weights[s].fragment(step, a[s]);
+        fence_registers(a[s]);
+      }
+      wgmma_fence();
+      UNROLL for (int s = 0; s < STRIPS; s++) {
+        wgmma(matmul.accumulators[s], a[s], b + step * 2);
+      }
+      wgmma_commit();
+      wgmma_wait<PENDING>();
+      if (step == PENDING - 1 && tile > 0) release_stage(tile - 1);
+    }
+  }
+  Chunks<Format>::release(chunk, matmul.chunks);
 }
 
 template <class Format>
-INLINE void run_block(Matmul<Format>& matmul) {
-  with_own_loads(matmul, [&](const Prefetch& prefetch) { multiply(matmul, prefetch); });
+INLINE void multiply_chunk(Matmul<Format>& matmul, int chunk) {
+  if constexpr (FEW_TOKENS) {
+    multiply_by_tile(matmul, chunk);
+  } else {
+    multiply_by_step(matmul, chunk);
+  }
 }

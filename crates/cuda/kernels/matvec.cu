@@ -3,79 +3,104 @@
 //
 // The grid has about one block per SM. A block takes a range of strips of one projection, or with
 // GATE the same range of gate and up. blockIdx.y selects a group of TOKENS rows.
-#include "matvec.cuh"
+#include "matvec_lora.cuh"
 
 struct Args {
   LaunchHeader launch;
   Input input;
   Projections projections;
-  SharedLayout memory;
+  u32* mailboxes;
+};
+
+// In the epilogue, so many threads share a token, and each takes so many rows at a time.
+constexpr int FINISHERS = 32 * CONVERTERS * SPLITS;
+constexpr int THREAD_ROWS = TOKENS > 2 ? TOKENS / 2 : 1;
+
+// What is added to those rows' products: the bias, and that of up or the residual.
+struct Addends {
+  float first[THREAD_ROWS], second[THREAD_ROWS], scales[THREAD_ROWS];
 };
 
 template <class Format>
-INLINE void project(const Args& args, const Projection& projection, Tag<Format> format) {
+INLINE void project(const Args& args, int index, Tag<Format> format) {
+  const Projection& projection = args.projections.each[index];
   const Projection& up = args.projections.each[1];
+  Input input = with_constant_width(args.input);
   int first_token = GROUPED ? blockIdx.y * TOKENS : 0;
   int tokens = min(args.launch.rows() - first_token, TOKENS);
   if (GROUPED && tokens <= 0) return;
   int rows = projection.matrix.rows;
-  StripRange range(projection, blockIdx.x - projection.first_block);
-  Matvec matvec(format, args.memory, range.count * (EPILOGUE == GATE ? 2 : 1), args.input.columns,
-                [&](int task) {
-                  bool second = EPILOGUE == GATE && task >= range.count;
-                  return Task{second ? up.matrix.strip(range.first + task - range.count)
-                                     : projection.matrix.strip(range.first + task),
-                              0};
-                });
+  StripRange range(projection, blockIdx.x / SPLITS - projection.first_block);
+  if (PRELOADED) args.input.prefetch_weights();
+  Matvec matvec(format, range.count * (EPILOGUE == GATE ? 2 : 1), [&](int task) {
+    bool second = EPILOGUE == GATE && task >= range.count;
+    Strip strip = second ? up.matrix.strip(range.first + task - range.count)
+                         : projection.matrix.strip(range.first + task);
+    return Task{strip.from_chunk<Format>(my_split() * chunks_in<Format>(COLUMNS)), 0};
+  });
 
-  Prefetch prefetch(args.projections);
-  int height = min(range.count * STRIP_ROWS, rows - range.first * STRIP_ROWS);
-  auto loras_of = [&](int result) {
-    int token = TOKENS == 1 ? 0 : first_token + min(result / height, tokens - 1);
-    return ADAPTED ? int2{projection.lora_factors.lora_of(token),
-                          EPILOGUE == GATE ? up.lora_factors.lora_of(token) : NO_LORA}
-                   : int2{NO_LORA, NO_LORA};
+  auto clamped = [&](int token) {
+    return TOKENS == 1 ? 0 : first_token + max(min(token, tokens - 1), 0);
   };
-  auto addends = [&](int result, int2 loras) {
-    int token = TOKENS == 1 ? 0 : result / height;
-    int row = range.first * STRIP_ROWS + result - token * height;
-    if (result >= tokens * height) return float2{};
-    token += first_token;
-    float second = EPILOGUE == GATE  ? up.bias_of(row)
-                   : EPILOGUE == ADD ? args.projections.residual[token * rows + row]
-                                     : 0;
-    float2 addend = {projection.bias_of(row), second};
-    if (ADAPTED) addend.x += projection.lora_factors.delta(loras.x, token, row, rows);
-    if (ADAPTED && EPILOGUE == GATE) addend.y += up.lora_factors.delta(loras.y, token, row, rows);
-    return addend;
+  int own_token = first_slot(my_token()) + my_split();
+  int token = clamped(own_token);
+  int first_row = range.first * STRIP_ROWS;
+  int my_row = first_row + threadIdx.x % FINISHERS * THREAD_ROWS;
+  int end_row = own_token < tokens ? min(first_row + range.count * STRIP_ROWS, rows) : 0;
+  auto addends_from = [&](int from) {
+    Addends addends = {};
+    UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
+      int row = min(from + i, rows - 1);
+      addends.first[i] = projection.bias_of(row);
+      if (EPILOGUE == GATE) addends.second[i] = up.bias_of(row);
+      if (EPILOGUE == ADD) addends.second[i] = args.projections.residual[token * rows + row];
+      if (EPILOGUE == ADD) addends.scales[i] = args.projections.scale_of(row);
+    }
+    return addends;
   };
-  int2 first_loras = loras_of(threadIdx.x);
+  if (PRELOADED && projection.bias && my_row < end_row) prefetch_line(projection.bias + my_row);
+  float* output = projection.output + token * rows;
+  // The other block must have started before this one writes to its shared memory.
+  if constexpr (PAIRED) sync_cluster();
+  int input_row = clamped(my_token());
   ProfileScope profile = await_inputs(args.launch);
-  // Loaded now, so that their latency overlaps with the main loop.
-  float2 first_addends = addends(threadIdx.x, first_loras);
-  int input_row = TOKENS == 1 ? 0 : first_token + min(matvec.my_token(), tokens - 1);
-  matvec.convert(args.input, input_row, 1, WEIGHTED ? args.input.row_weights + input_row : nullptr);
-  matvec.multiply(prefetch);
+  Addends addends;
+  convert<Format>(input, input_row, 1, WEIGHTED ? input.row_weights + input_row : nullptr, [&] {
+    matvec.fill_ring();
+    addends = addends_from(my_row);
+  });
+  matvec.multiply();
 
-  for (int result = threadIdx.x; result < tokens * height; result += THREADS) {
-    int token = TOKENS == 1 ? 0 : result / height;
-    int row = result - token * height;
-    float2 addend = result == threadIdx.x ? first_addends : addends(result, loras_of(result));
-    float norm = matvec.norm_factor(args.input, token);
-    auto product = [&](int first) {
-      return norm * matvec.product(first + row / STRIP_ROWS, row % STRIP_ROWS, token);
+  float norm = norm_factor(input, my_token());
+  UNROLL_BY(1) for (int row = my_row; row < end_row;) {
+    auto product = [&](int first_task) {
+      u32 within = row - first_row;
+      int task = first_task + within / STRIP_ROWS;
+      auto sums = matvec.template product<THREAD_ROWS>(task, within % STRIP_ROWS, my_token());
+      if (ADAPTED) sums += sums.in(deltas_of(task, my_token()) + within % STRIP_ROWS);
+      return sums;
     };
-    float y = product(0) + addend.x;
-    if (EPILOGUE == GATE) y = gated(y, product(range.count) + addend.y);
-    if (EPILOGUE == ACTIVATE) y = gated(y, 1);
-    if (EPILOGUE == ADD)
-      y = addend.y + args.projections.scale_of(range.first * STRIP_ROWS + row) * y;
-    projection.output[(first_token + token) * rows + range.first * STRIP_ROWS + row] = y;
+    Vec<THREAD_ROWS> first = product(0);
+    Vec<THREAD_ROWS> second = product(EPILOGUE == GATE ? range.count : 0);
+    UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
+      float y = norm * first.at[i] + addends.first[i];
+      if (EPILOGUE == GATE) y = gated(y, norm * second.at[i] + addends.second[i]);
+      if (EPILOGUE == ACTIVATE) y = gated(y, 1);
+      if (EPILOGUE == ADD) y = addends.second[i] + addends.scales[i] * y;
+      if (row + i < end_row) output[row + i] = y;
+    }
+    row += FINISHERS * THREAD_ROWS;
+    if (row < end_row) addends = addends_from(row);
   }
 }
 
-KERNEL(THREADS, 1) {
-  int index = EPILOGUE == SEPARATE ? args.projections.index_of(blockIdx.x) : 0;
-  with_format<FORMATS>(index,
-                       [&](auto format) { project(args, args.projections.each[index], format); });
+KERNEL(ALL_THREADS, 1) {
+  claim_registers();
+  int index = EPILOGUE == SEPARATE ? args.projections.index_of(blockIdx.x / SPLITS) : 0;
+  if (ADAPTED && warp_id() >= WARPS) {
+    with_format<FORMATS>(index, [](auto format) { decltype(format)::Type::prepare(); });
+    Shrink shrink = {args.projections, with_constant_width(args.input), args.mailboxes};
+    return compute_deltas(shrink, index, min(args.launch.rows(), TOKENS));
+  }
+  with_format<FORMATS>(index, [&](auto format) { project(args, index, format); });
 }

@@ -6,18 +6,30 @@
 // over its assignments:
 //   output[token] = residual + scale * Σ routing weight * (hidden[assignment] downᵀ + bias)
 // blockIdx.x selects a range of strips.
+//
+// Where EXPERTS is defined, the router's GEMM ran just before the first of these two kernels. Every
+// block of both then selects the experts for itself, which is quicker than a launch for that.
 #include "matvec.cuh"
+#include "route.cuh"
 
 struct Args {
   LaunchHeader launch;
   Input input;
   Projections projections;
-  SharedLayout memory;
-  const int* experts;
-  const float* routing_weights;
+  Routing routing;
 };
 
 constexpr bool GATED = EPILOGUE == GATE;
+
+#ifdef EXPERTS
+// The token's k-th expert. One warp selects for all.
+INLINE int select_for_block(const Router& router, int token, int k) {
+  __shared__ int experts[32];
+  if (warp_id() == 0) experts[lane_id()] = router.select(token).expert;
+  __syncthreads();
+  return experts[k];
+}
+#endif
 
 template <class Format>
 INLINE void gate_and_up(const Args& args, Tag<Format> format) {
@@ -27,17 +39,31 @@ INLINE void gate_and_up(const Args& args, Tag<Format> format) {
   int rows = gate.matrix.rows;
   bool wanted = assignment / TOP_K < args.launch.rows();
   StripRange range(gate, blockIdx.x);
-  Prefetch prefetch(args.projections);
   if (!wanted) return;
-  // If routing ran at least two kernels ago, the weights can be loaded before `await_inputs`.
-  if (!ROUTED_EARLY) await_previous();
-  int expert = __ldcg(args.experts + assignment);
-  Matvec matvec(format, args.memory, (1 + GATED) * range.count, args.input.columns, [&](int task) {
+  Input input = with_constant_width(args.input);
+  // Weights are PRELOADED only if routing ran at least two kernels ago.
+  int expert = PRELOADED ? __ldcg(args.routing.experts + assignment) : 0;
+  Matvec matvec(format, (1 + GATED) * range.count, [&](int task) {
     bool second = task >= range.count;
     return Task{
         (second ? up : gate).matrix.strip(range.first + task - second * range.count, expert), 0};
   });
+#ifdef EXPERTS
+  int token = assignment / TOP_K;
+  Router router(args.routing);
+  // The router's GEMM has the same input, and has waited for it.
+  convert<Format>(input, token, 1, nullptr, [] {});
   ProfileScope profile = await_inputs(args.launch);
+  if (matvec.warp == 1 && blockIdx.x == 0 && assignment % TOP_K == 0) {
+    router.select(token).store(args.routing, token);
+  }
+  expert = select_for_block(router, token, assignment % TOP_K);
+  matvec.fill_ring();
+#else
+  ProfileScope profile = await_inputs(args.launch);
+  if (!PRELOADED) expert = __ldcg(args.routing.experts + assignment);
+  convert<Format>(input, assignment / TOP_K, 1, nullptr, [&] { matvec.fill_ring(); });
+#endif
   int first_row = range.first * STRIP_ROWS;
   auto biases = [&](int row) {
     return BIASED_EXPERTS
@@ -46,14 +72,13 @@ INLINE void gate_and_up(const Args& args, Tag<Format> format) {
   };
   // Loaded now, so that their latency overlaps with the main loop.
   float2 first_biases = biases(threadIdx.x);
-  matvec.convert(args.input, assignment / TOP_K, 1, nullptr);
-  matvec.multiply(prefetch);
+  matvec.multiply();
 
-  for (int row = threadIdx.x; row < min(range.count * STRIP_ROWS, rows - first_row);
-       row += THREADS) {
-    float norm = matvec.norm_factor(args.input, 0);
+  UNROLL_BY(1) for (u32 row = threadIdx.x; row < min(range.count * STRIP_ROWS, rows - first_row);
+                  row += THREADS) {
+    float norm = norm_factor(input, 0);
     auto product = [&](int first) {
-      return norm * matvec.product(first + row / STRIP_ROWS, row % STRIP_ROWS, 0);
+      return norm * matvec.product(first + row / STRIP_ROWS, row % STRIP_ROWS, 0).at[0];
     };
     auto delta = [&](const LoraFactors& of) {
       return ADAPTED ? of.delta(of.lora_of(assignment / TOP_K, expert), assignment, first_row + row,
@@ -74,16 +99,20 @@ INLINE void down_and_combine(const Args& args, Tag<Format> format) {
   int rows = down.matrix.rows;
   if (token >= args.launch.rows()) return;
   StripRange range(down, blockIdx.x);
-  // Routing ran at least two kernels ago, so these weights can be loaded before `await_inputs`.
-  int my_expert = __ldcg(args.experts + token * TOP_K + lane_id() % TOP_K);
-  Matvec matvec(format, args.memory, TOP_K * range.count, args.input.columns, [&](int task) {
+  // Routing, or the router's GEMM, ran at least two kernels ago, so these weights can be loaded
+  // before `await_inputs`.
+#ifdef EXPERTS
+  int my_expert = select_for_block(Router(args.routing), token, lane_id() % TOP_K);
+#else
+  int my_expert = __ldcg(args.routing.experts + token * TOP_K + lane_id() % TOP_K);
+#endif
+  Matvec matvec(format, TOP_K * range.count, [&](u32 task) {
     int assignment = task % TOP_K;
     return Task{down.matrix.strip(range.first + task / TOP_K,
                                   __shfl_sync(ALL_LANES, my_expert, assignment)),
                 assignment};
   });
 
-  Prefetch prefetch(args.projections);
   ProfileScope profile = await_inputs(args.launch);
   int first = token * rows + range.first * STRIP_ROWS;
   int height = min(range.count * STRIP_ROWS, rows - range.first * STRIP_ROWS);
@@ -92,24 +121,28 @@ INLINE void down_and_combine(const Args& args, Tag<Format> format) {
     float sum = EPILOGUE == ADD && row < height ? args.projections.residual[first + row] : 0;
     UNROLL for (int i = 0; BIASED_EXPERTS && i < TOP_K; i++) {
       int assignment = token * TOP_K + i;
-      sum += args.projections.branch_scale * args.routing_weights[assignment] *
-             down.bias_of(range.first * STRIP_ROWS + row, args.experts[assignment]);
+      sum += args.projections.branch_scale * args.routing.routing_weights[assignment] *
+             down.bias_of(range.first * STRIP_ROWS + row, args.routing.experts[assignment]);
     }
     return sum;
   };
-  float first_addend = addend(threadIdx.x);
-  matvec.convert(args.input, token * TOP_K, TOP_K, args.routing_weights + token * TOP_K);
-  matvec.multiply(prefetch);
+  float first_addend;
+  convert<Format>(with_constant_width(args.input), token * TOP_K, TOP_K,
+                  args.routing.routing_weights + token * TOP_K, [&] {
+                    matvec.fill_ring();
+                    first_addend = addend(threadIdx.x);
+                  });
+  matvec.multiply();
 
-  for (int row = threadIdx.x; row < height; row += THREADS) {
+  UNROLL_BY(1) for (u32 row = threadIdx.x; row < height; row += THREADS) {
     float combined = 0;
     UNROLL for (int assignment = 0; assignment < TOP_K; assignment++) {
-      combined += matvec.product(row / STRIP_ROWS * TOP_K + assignment, row % STRIP_ROWS, 0);
+      combined += matvec.product(row / STRIP_ROWS * TOP_K + assignment, row % STRIP_ROWS, 0).at[0];
     }
     for (int assignment = token * TOP_K; ADAPTED && assignment < (token + 1) * TOP_K;
          assignment++) {
-      int lora = down.lora_factors.lora_of(token, args.experts[assignment]);
-      combined += args.routing_weights[assignment] *
+      int lora = down.lora_factors.lora_of(token, args.routing.experts[assignment]);
+      combined += args.routing.routing_weights[assignment] *
                   down.lora_factors.delta(lora, assignment, range.first * STRIP_ROWS + row, rows);
     }
     down.output[first + row] = (row == threadIdx.x ? first_addend : addend(row)) +
@@ -118,6 +151,7 @@ INLINE void down_and_combine(const Args& args, Tag<Format> format) {
 }
 
 KERNEL(THREADS, 1) {
+  claim_registers();
   with_format<FORMATS>(0, [&](auto format) {
     if constexpr (GATED || EPILOGUE == ACTIVATE) {
       gate_and_up(args, format);

@@ -1,11 +1,10 @@
-// Packs a matmul's operand B: panel row = f16(x * norm weight * 2^e). The row's scale, 2^-e times
-// the RMS norm's factor, goes to `row_scales` for the matmul's epilogue.
-//
-// A panel is TOKENS rows, stored as consecutive tiles of 64 columns. Each tile is already in the
-// tensor cores' 128-byte swizzle, so a plain copy brings it into shared memory.
+// Packs a matmul's operand B: panel row = round(x * norm weight * factor). The row's scale, which
+// is the RMS norm's factor divided by that, goes to `row_scales` for the matmul's epilogue. For f16
+// the factor is a power of two. For FP8 it makes the largest magnitude in a row, or in a line, 448.
 //
 // A block takes one row. For experts it writes the row COPIES times, once per assignment.
 #include "gemm.cuh"
+#include "panel.cuh"
 
 struct Args {
   LaunchHeader launch;
@@ -13,7 +12,7 @@ struct Args {
   u8* panels;
   float* row_scales;
   const int* sorted_rows;  // The destination of each copy of each row, or null to keep the order.
-  int tiles;
+  int stages;
   int top_k;  // If not 0, the input has this many rows per token, already in sorted order.
 };
 
@@ -41,9 +40,41 @@ INLINE void prologue(const Input& input, float4 (&x)[ROUNDS][2]) {
   }
 }
 
+struct Fp8Scale {
+  static constexpr float LARGEST = 448;
+  float up, down;
+
+  INLINE Fp8Scale(float absmax)
+      : up(LARGEST / fmaxf(absmax, 0x1p-100f)), down(fmaxf(absmax, 0x1p-100f) / LARGEST) {}
+
+  // The codes of four elements.
+  INLINE u32 codes(float4 a) const {
+    u32 word;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; "
+        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+        : "=r"(word)
+        : "f"(a.x * up), "f"(a.y * up), "f"(a.z * up), "f"(a.w * up));
+    return word;
+  }
+};
+
+// Writes a thread's eight elements of a row as FP8. In the order of the weights' columns (E4M3 in
+// dequantise.cuh), they alternate with those of the neighbouring thread.
+INLINE void store_fp8(u8* stage, int token, const float4 (&x)[2], Fp8Scale scale) {
+  u32 low = scale.codes(x[0]);
+  u32 high = scale.codes(x[1]);
+  bool is_odd = threadIdx.x % 2;
+  u32 other = __shfl_xor_sync(ALL_LANES, is_odd ? low : high, 1);
+  u32 first = is_odd ? other : low;
+  u32 second = is_odd ? high : other;
+  *reinterpret_cast<uint2*>(stage + swizzled(token, threadIdx.x % 16 * 8)) = {
+      __byte_perm(first, second, 0x5140), __byte_perm(first, second, 0x7362)};
+}
+
 KERNEL(THREADS, 1) {
   const Input& input = args.input;
   bool wanted = blockIdx.x < args.launch.rows() * max(args.top_k, 1);
+  if (blockIdx.x < 4) input.prefetch_weights();
   ProfileScope profile = await_inputs(args.launch);
   release_next();
   if (!wanted) return;
@@ -74,22 +105,39 @@ KERNEL(THREADS, 1) {
     }
     absmax = fmaxf(absmax, absmax_of(four));
   }
-  RangeScale range(block_reduce(absmax, Max()));
-  float scale = NORMED ? range.down * input.norm_factor(block_reduce(squares, Sum())) : range.down;
+  float2 totals = block_reduce(float2{absmax, squares}, [](float2 a, float2 b) {
+    return float2{fmaxf(a.x, b.x), a.y + b.y};
+  });
+  absmax = totals.x;
+  RangeScale range(absmax);
+  // The factors of FP8 weights are those of their f16 form, which is 2^8 times smaller.
+  float scale = PANEL_FORMAT == F16          ? range.down
+                : PANEL_FORMAT == FP8_BY_ROW ? 0x1p-8f * Fp8Scale(absmax).down
+                                             : 0x1p-8f;
+  if (NORMED) scale *= input.norm_factor(totals.y);
 
   UNROLL for (int copy = 0; copy < COPIES; copy++) {
     int panel = sorted_rows[copy] / TOKENS;
     int token = sorted_rows[copy] % TOKENS;
     if (threadIdx.x == 0) args.row_scales[sorted_rows[copy]] = scale * row_weight;
     UNROLL for (int round = 0; round < ROUNDS; round++) {
-      int octet = round * THREADS + threadIdx.x;
-      int tile = octet / 8;
-      uint2 low = range.halves(x[round][0]);
-      uint2 high = range.halves(x[round][1]);
-      u64 line = (u64(panel) * args.tiles + tile) * TOKENS + token;
-      if (tile < args.tiles) {
-        reinterpret_cast<uint4*>(args.panels)[line * 8 + (octet ^ token) % 8] = {low.x, low.y,
-                                                                                 high.x, high.y};
+      // A warp has one K block, so all of its lanes or none go on.
+      int index = column_of(2 * round) / STAGE_COLUMNS;
+      if (index >= args.stages) continue;
+      u8* stage = args.panels + (u64(panel) * args.stages + index) * STAGE_BYTES;
+      if constexpr (PANEL_FORMAT == F16) {
+        uint2 low = range.halves(x[round][0]);
+        uint2 high = range.halves(x[round][1]);
+        *reinterpret_cast<uint4*>(stage + swizzled(token, threadIdx.x % 8 * 16)) = {low.x, low.y,
+                                                                                    high.x, high.y};
+      } else if constexpr (PANEL_FORMAT == FP8_BY_ROW) {
+        store_fp8(stage, token, x[round], absmax);
+      } else {
+        Fp8Scale of_line =
+            warp_reduce<16>(fmaxf(absmax_of(x[round][0]), absmax_of(x[round][1])), Max());
+        store_fp8(stage, token, x[round], of_line);
+        float* scales = reinterpret_cast<float*>(stage + TOKENS * LINE_BYTES);
+        if (threadIdx.x % 16 == 0) scales[token] = of_line.down;
       }
     }
   }

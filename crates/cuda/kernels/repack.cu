@@ -147,6 +147,10 @@ struct Repacker {
       column += word / 2 * 8;
       float prescale = prescales[row];
       return pack(panel.weight(row, column) * prescale, panel.weight(row, column + 1) * prescale);
+    } else if constexpr (KIND == FP8) {
+      row += word % 2;
+      column += word / 2 * 16;
+      return panel.codes(row, column) | panel.codes(row, column + 8) << 8;
     } else if constexpr (WIDTH == 8) {
       return panel.codes(row, column + 8 * word) | panel.codes(row + 1, column + 8 * word) << 8;
     } else {

@@ -4,7 +4,7 @@
 
 struct Args {
   LaunchHeader launch;
-  const u32* from;
+  const u32* from;  // If null, it writes zeros.
   u32* to;
   u64 width;  // Words in each of the launch's rows.
 };
@@ -14,6 +14,6 @@ KERNEL(32 * WARPS, 1) {
   // No `release_next`: the next kernel reads the encoded batch before its `await_inputs`.
   u64 words = args.launch.rows() * args.width;
   for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < words; i += gridDim.x * blockDim.x) {
-    args.to[i] = args.from[i];
+    args.to[i] = args.from ? args.from[i] : 0;
   }
 }

@@ -12,6 +12,12 @@ struct Strip {
 
   INLINE float2 factors() const { return __ldg(row_factors + lane_id() / 4); }
 
+  template <class Format>
+  INLINE Strip from_chunk(int chunk) const {
+    return {chunks + chunk * Format::CHUNK_BYTES, row_factors,
+            column_factors + chunk * Format::FACTOR_BYTES};
+  }
+
   // Loads a lane's weights in one tile straight from global memory.
   template <class Format>
   INLINE Format tile(int index, int lane) const {
@@ -43,7 +49,7 @@ struct Matrix {
 // A strip's last chunk may overrun into the next strip. That is harmless, since the activations are
 // zero there.
 template <class Format>
-INLINE int chunks_in(int columns) {
+constexpr INLINE int chunks_in(int columns) {
   return divide_up(columns, Format::TILES * TILE_COLUMNS);
 }
 
@@ -69,13 +75,14 @@ struct ChunkBuffer {
 
   // ONCE says that no other block reads this chunk. A `commit` ends each round of requests.
   template <bool ONCE>
-  INLINE void request(const Strip& strip, int chunk) const {
+  INLINE void request(const Strip& strip, int chunk, bool wanted = true) const {
     const u8* weights = strip.chunks + chunk * Format::CHUNK_BYTES;
     const u8* factors = strip.column_factors + chunk * Format::FACTOR_BYTES;
     if constexpr (!HOPPER) {
+      if (!wanted) return;
       copy_bytes<Format::CHUNK_BYTES, 32>(start, weights);
       copy_bytes<Format::FACTOR_BYTES, 32>(start + Format::CHUNK_BYTES, factors);
-    } else if (elected()) {
+    } else if (wanted & elected()) {
       arrival().expect(CONTENT_BYTES);
       arrival().template copy<ONCE>(shared_address(start), weights, Format::CHUNK_BYTES);
       if (Format::FACTOR_BYTES) {

@@ -72,6 +72,7 @@ impl Cuda {
         let newest = driver::cuda_version() / 1000;
         let nvrtc = Nvrtc::find(&options.nvrtc_roots, newest, hardware.architecture)
             .map_err(unavailable)?;
+        let hardware = hardware.with_compiler(nvrtc.version);
         let memory_bytes = context.memory()?.1;
         let caps = Caps {
             id: context.id.clone(),
@@ -82,6 +83,7 @@ impl Cuda {
             max_tensor_bytes: memory_bytes,
             max_cache_bytes: memory_bytes,
             rounds_to_int8: false,
+            rounds_to_fp8: hardware.has_fp8(),
             batch_invariant: options.deterministic,
             kernels_by_phase: false,
             step_tokens: 2048,
@@ -152,7 +154,8 @@ impl Device for Cuda {
             return Ok(vec![]);
         }
         let hardware = self.library.hardware.plainest();
-        let caps = Caps { path: hardware.path().into(), ..self.caps.clone() };
+        let (path, rounds_to_fp8) = (hardware.path().into(), hardware.has_fp8());
+        let caps = Caps { path, rounds_to_fp8, ..self.caps.clone() };
         let library = Arc::new(self.library.retargeted(hardware));
         Ok(vec![Arc::new(Self { caps, library, ..self.clone() })])
     }

@@ -109,6 +109,7 @@ impl CudaExecutable {
             scratch: scratch.collect::<Result<_>>()?,
             plan,
             workspace: Buffer::new(context, "workspace", 0)?,
+            mailboxes: Buffer::new(context, "mailboxes", 0)?,
             arrivals: Buffer::new(context, "counters", ops::arrival_bytes(library.hardware))?,
             batch: Buffer::new(context, "a batch", 4 * bucketing.max_words(&program))?,
         };
@@ -137,20 +138,25 @@ impl CudaExecutable {
     fn lower(&mut self, bucket: Bucket, stages: Range<usize>, slot: usize) -> Result<Vec<Launch>> {
         loop {
             let (hardware, staging) = (self.library.hardware, &self.slots[slot].staging);
-            let (mut all, mut needed) = (vec![], 0);
+            let (mut all, mut needed) = (vec![], [0; 2]);
             for stage in &self.stages[stages.clone()] {
-                let Lowered { launches, workspace_bytes } =
+                let Lowered { launches, workspace_bytes, mailbox_bytes } =
                     ops::lower(&self.program, stage, hardware, &self.memory, staging, bucket)?;
                 all.extend(launches);
-                needed = needed.max(workspace_bytes);
+                needed = [needed[0].max(workspace_bytes), needed[1].max(mailbox_bytes)];
             }
-            if needed <= self.memory.workspace.bytes() {
+            if needed[0] <= self.memory.workspace.bytes()
+                && needed[1] <= self.memory.mailboxes.bytes()
+            {
                 return Ok(all);
             }
             self.drop_graphs()?;
-            // The old one is freed first, since there may be no room for both.
-            for bytes in [0, needed] {
-                self.memory.workspace = Buffer::new(&self.library.context, "workspace", bytes)?;
+            let Memory { workspace, mailboxes, context, .. } = &mut self.memory;
+            for (buffer, needed) in [workspace, mailboxes].into_iter().zip(needed) {
+                // The old one is freed first, since there may be no room for both.
+                for bytes in [0, needed.max(buffer.bytes())] {
+                    *buffer = Buffer::new(context, "workspace", bytes)?;
+                }
             }
         }
     }
@@ -299,7 +305,8 @@ impl Executable for CudaExecutable {
         self.stream.synchronise()?;
         let outputs = self.slots.iter_mut().flat_map(|slot| &mut slot.staging.outputs);
         outputs.for_each(|output| output.words_mut().fill(u32::MAX));
-        let mut buffers = self.memory.scratch.iter().chain([&self.memory.workspace]);
+        let mut buffers =
+            self.memory.scratch.iter().chain([&self.memory.workspace, &self.memory.mailboxes]);
         buffers.try_for_each(|buffer| buffer.fill(0xff))
     }
 

@@ -26,6 +26,8 @@ impl Hardware {
     const RESERVED_BYTES: usize = 1 << 10;
     /// CUDA 12.3, the first whose graphs can record launches that overlap.
     const OVERLAPPING_DRIVER: u32 = 12_030;
+    /// The first that can limit a kernel's registers, so that the next one fits beside it.
+    const OVERLAPPING_COMPILER: (i32, i32) = (12, 4);
 
     pub fn new(architecture: u32, multiprocessors: usize, shared_bytes: usize) -> Self {
         let (wgmma, overlap) = (architecture == 90, architecture >= 90);
@@ -37,9 +39,20 @@ impl Hardware {
         Self { overlap: self.overlap && version >= Self::OVERLAPPING_DRIVER, ..self }
     }
 
+    /// The same card with this version of NVRTC.
+    pub fn with_compiler(self, version: (i32, i32)) -> Self {
+        Self { overlap: self.overlap && version >= Self::OVERLAPPING_COMPILER, ..self }
+    }
+
     /// The same card, restricted to the features and shared memory of the least capable one.
     pub fn plainest(self) -> Self {
         Self { wgmma: false, overlap: false, shared_bytes: Self::MIN_SHARED_BYTES, ..self }
+    }
+
+    /// Whether a matmul may round activations to FP8. It does so only for many rows, so a row's bits
+    /// would depend on its batch.
+    pub fn has_fp8(self) -> bool {
+        self.wgmma && !self.deterministic
     }
 
     /// The name of its family of kernels.
@@ -52,9 +65,14 @@ impl Hardware {
         format!("sm_{}{}", self.architecture, if self.wgmma { "a" } else { "" })
     }
 
-    /// The most shared memory with which two blocks fit on a multiprocessor.
-    pub fn half_shared_bytes(self) -> usize {
-        self.shared_bytes / 2 - Self::RESERVED_BYTES
+    /// The most shared memory with which this many blocks fit on a multiprocessor.
+    pub fn shared_bytes_for(self, blocks: usize) -> usize {
+        self.shared_bytes / blocks - Self::RESERVED_BYTES
+    }
+
+    /// Whether blocks with these amounts of shared memory fit on one multiprocessor.
+    pub fn fits_both(self, bytes: [usize; 2]) -> bool {
+        bytes[0] + bytes[1] + Self::RESERVED_BYTES <= self.shared_bytes
     }
 
     /// The least shared memory with which a block has a multiprocessor to itself. Blocks that start

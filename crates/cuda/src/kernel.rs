@@ -22,13 +22,15 @@ sources! {
     "dequantise.cuh" "elementwise.cu" "embed.cu" "epilogue.cu" "epilogue.cuh" "flash_attention.cuh"
     "gemm.cuh" "grid.cuh" "group_norm_moments.cu" "group_norm_statistics.cu" "head_linear.cu"
     "image.cuh" "image_map.cu" "kv_cache.cuh" "kv_cache_write.cu" "latent.cuh" "latent_attention.cu"
-    "latent_merge.cu" "log_prob.cu" "logits.cuh" "lora.cuh" "lora_expand.cu" "lora_shrink.cu" "lora_shrink_mma.cu"
-    "mamba.cuh" "mamba_chunk.cuh" "mamba_chunks.cu" "mamba_recurrent.cu" "mamba_scan.cu"
-    "matmul.cuh" "matmul_exact.cu" "matmul_mma.cu" "matmul_skinny.cu" "matmul_wgmma.cu"
-    "matmul_wide.cu" "matvec.cu" "matvec.cuh" "matvec_experts.cu" "move_rows.cu" "norm.cu"
-    "norm.cuh" "pack_image.cu" "pack_input.cu" "permute.cu" "process_logits.cu" "recurrent.cuh" "repack.cu"
-    "route.cu" "sample.cu" "sample_summary.cu" "sampling.cuh" "short_convolution.cu" "softmax.cu"
-    "sort_by_expert.cu" "top_log_probs.cu" "transfer.cu" "weights.cuh" "wgmma.cuh"
+    "latent_merge.cu" "log_prob.cu" "logits.cuh" "lora.cuh" "lora_expand.cu" "lora_shrink.cu"
+    "lora_shrink_mma.cu" "mamba.cuh" "mamba_chunk.cuh" "mamba_chunks.cu" "mamba_recurrent.cu"
+    "mamba_scan.cu" "matmul.cuh" "matmul_exact.cu" "matmul_fp8.cu" "matmul_mma.cu"
+    "matmul_skinny.cu" "matmul_wgmma.cu" "matmul_wgmma.cuh" "matvec.cu" "matvec.cuh"
+    "matvec_block.cuh" "matvec_experts.cu" "matvec_input.cuh" "matvec_lora.cuh" "move_rows.cu"
+    "norm.cu" "norm.cuh" "pack_image.cu" "pack_input.cu" "panel.cuh" "permute.cu"
+    "process_logits.cu" "recurrent.cuh" "repack.cu" "route.cu" "route.cuh" "sample.cu"
+    "sample_summary.cu" "sampling.cuh" "short_convolution.cu" "softmax.cu" "sort_by_expert.cu"
+    "top_log_probs.cu" "transfer.cu" "weights.cuh" "wgmma.cuh"
 }
 
 /// The forms of the `wgmma` instruction.
@@ -39,6 +41,8 @@ pub enum Wgmma {
     TransposedB,
     /// Operand A is in shared memory, like B.
     SharedA,
+    /// Like `Plain`, for FP8 operands.
+    Fp8,
 }
 
 /// Everything that determines a kernel's machine code, apart from the card.
@@ -76,12 +80,15 @@ impl Kernel {
         let from_registers =
             || format!("{{{}}}, {}", operands(sums..sums + 4), operands(sums + 4..sums + 6));
         let (name, inputs, transposes) = match form {
-            Wgmma::Plain => ("WGMMA", from_registers(), "0"),
-            Wgmma::TransposedB => ("WGMMA_TRANSPOSED", from_registers(), "1"),
-            Wgmma::SharedA => ("WGMMA_SHARED", operands(sums..sums + 3), "0, 0"),
+            Wgmma::Plain => ("WGMMA", from_registers(), ", 0"),
+            Wgmma::TransposedB => ("WGMMA_TRANSPOSED", from_registers(), ", 1"),
+            Wgmma::SharedA => ("WGMMA_SHARED", operands(sums..sums + 3), ", 0, 0"),
+            Wgmma::Fp8 => ("WGMMA", from_registers(), ""),
         };
-        let opcode = format!("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16");
-        let text = format!("\"{opcode} {{{}}}, {inputs}, 1, 1, {transposes};\"", operands(0..sums));
+        let types =
+            if matches!(form, Wgmma::Fp8) { "k32.f32.e4m3.e4m3" } else { "k16.f32.f16.f16" };
+        let opcode = format!("wgmma.mma_async.sync.aligned.m64n{columns}{types}");
+        let text = format!("\"{opcode} {{{}}}, {inputs}, 1, 1{transposes};\"", operands(0..sums));
         self.define(name, text)
             .define(&format!("{name}_SUMS"), list(0..sums, |i| format!("\"+f\"(d[{i}])")))
     }

@@ -173,6 +173,9 @@ impl RowWriter<'_> {
                 .iter_mut()
                 .for_each(|code| *code = *code >> 3 << sign_at | (*code & 7) << magnitude_at);
         }
+        if matches!(self.codec.encoding, Encoding::Fp8 { .. }) {
+            return self.fp8_codes(codes);
+        }
         let [low, high] = self.codec.bits;
         for (bits, skipped) in [(low, 0), (high, low)] {
             match bits {
@@ -181,6 +184,19 @@ impl RowWriter<'_> {
                 4 => self.plane::<4>(codes, skipped),
                 8 => self.plane::<8>(codes, skipped),
                 _ => {}
+            }
+        }
+    }
+
+    /// A word has two columns, interleaved with the two that lie eight further on.
+    fn fp8_codes(&mut self, codes: &[u8]) {
+        for (tile, codes) in codes.as_chunks::<TILE_COLUMNS>().0.iter().enumerate() {
+            let plane = &mut self.strip[self.codec.tile_at(tile) / 4..];
+            for (run, sixteen) in codes.as_chunks::<16>().0.iter().enumerate() {
+                for quarter in 0..4 {
+                    plane[interleaved(8, 32, 4 * self.pair + quarter, 2 * run + self.second)] =
+                        u32::from_le_bytes([0, 8, 1, 9].map(|at| sixteen[2 * quarter + at]));
+                }
             }
         }
     }

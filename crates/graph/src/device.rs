@@ -28,6 +28,9 @@ pub struct Caps {
     pub max_cache_bytes: usize,
     /// Whether fast precision rounds activations to int8, which widens its tolerance.
     pub rounds_to_int8: bool,
+    /// Whether fast precision rounds the input of a linear op to FP8, if it has more than 64 rows and
+    /// its weights [allow it](Weight::allows_fp8_activations).
+    pub rounds_to_fp8: bool,
     /// Whether a row's results have the same bits alone, in any batch and in any chunk of a prefill.
     /// Programs on images need not.
     pub batch_invariant: bool,

@@ -94,6 +94,7 @@ impl Spread {
             max_tensor_bytes: least(|it| it.max_tensor_bytes),
             max_cache_bytes: least(|it| it.max_cache_bytes),
             rounds_to_int8: each().any(|it| it.rounds_to_int8),
+            rounds_to_fp8: each().all(|it| it.rounds_to_fp8),
             batch_invariant: each().all(|it| it.batch_invariant),
             kernels_by_phase: each().any(|it| it.kernels_by_phase),
             steps_in_flight: 1,

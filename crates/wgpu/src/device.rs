@@ -103,6 +103,7 @@ impl Wgpu {
             max_tensor_bytes: gpu.max_binding_bytes,
             max_cache_bytes: tensor::max_sharded_bytes(&gpu, 2),
             rounds_to_int8: false,
+            rounds_to_fp8: false,
             batch_invariant: options.deterministic,
             kernels_by_phase: true,
             steps_in_flight: SLOTS,

@@ -23,6 +23,8 @@ const ROW_WARPS: usize = 8;
 const MAX_VALUE_DIM: usize = 256;
 /// The size of the keys that `wgmma` prefill takes at a time.
 const MAX_STAGE_BYTES: usize = 32 << 10;
+/// The most blocks of decode attention that share an SM.
+const MAX_RESIDENT_DECODES: usize = 4;
 /// The most partial results that one block of decode attention merges: with one level of merging,
 /// and with two.
 const FAN_IN: [usize; 2] = [16, 8];
@@ -220,6 +222,8 @@ pub struct Decode {
     /// The most rows of a sequence.
     pub rows: usize,
     pub splits: usize,
+    /// The blocks of the grid, before any split.
+    pub blocks: usize,
     /// Whether the kernel before it writes the positions that it reads.
     pub late_loads: bool,
 }
@@ -234,9 +238,13 @@ impl Decode {
         // In the end, a warp's stages hold its partial results.
         let least_stages = (16 * options.partial_bytes()).div_ceil(stage);
         let warps = if fixed + 4 * least_stages * stage <= hardware.shared_bytes { 4 } else { 2 };
-        let room = hardware.half_shared_bytes().saturating_sub(fixed);
+        // Shallower pipelines let more blocks run in one wave, if there are registers for them.
+        let most = if options.heads.dim <= 128 { MAX_RESIDENT_DECODES } else { 2 };
+        let resident = self.blocks.div_ceil(hardware.multiprocessors).clamp(2, most);
+        let room = hardware.shared_bytes_for(resident).saturating_sub(fixed);
         let stages = (room / (warps * stage)).clamp(least_stages, 4);
         let kernel = (options.kernel("attention_decode", warps).define("STAGES", stages))
+            .define("RESIDENT_BLOCKS", resident)
             .define("ROWS", self.rows)
             .define("TWO_LEVELS", has_two_levels)
             .define("FAN_IN", FAN_IN[usize::from(has_two_levels)])
@@ -278,8 +286,8 @@ impl Lowering<'_> {
         let partials = self.temporary(partials * options.partial_bytes());
         let args = Args { partials, ..self.attention_args(op, tiles)? };
         let follows_attention = self.lowered.launches.last().is_some_and(|it| it.attends.is_some());
-        let decode =
-            Decode { rows, splits, late_loads: !options.writes_cache && follows_attention };
+        let late_loads = !options.writes_cache && follows_attention;
+        let decode = Decode { rows, splits, blocks: count * blocks, late_loads };
         let (kernel, shared_bytes) = decode.kernel(self.hardware, options);
         self.launch(kernel, [count, blocks, splits], args).shared(shared_bytes).attends =
             Some((op.layer.clone(), tiles));

@@ -3,19 +3,21 @@
 //! The host never sees the routing, so grids are sized for the worst case.
 
 use bytemuck::{Pod, Zeroable};
-use quantmill_graph::{Experts, Precision, Projection, Result, Routing};
+use quantmill_graph::{Experts, Precision, Projection, Result, Route, Routing};
 
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, GemmWeight, Input, RowMap};
 use super::matmul::Placement;
 use super::matvec::Matvec;
-use super::tiling::Panels;
+use super::panels::{PanelFormat, Panels};
+use super::route::{RoutingArgs, Selector};
 use super::{Extent, LaunchHeader, Lowering};
 use crate::driver::Address;
 use crate::kernel::Kernel;
 
 /// Up to this many tokens, each reads its own experts' weights. With more, it pays to sort the
-/// assignments by expert and read each expert once.
+/// assignments by expert and read each expert once. Where few tokens share an expert, the limit is
+/// twice this.
 const MAX_UNSORTED_ROWS: usize = 4;
 
 #[repr(C)]
@@ -73,7 +75,13 @@ impl ExpertGemms {
 }
 
 impl Lowering<'_> {
-    pub(super) fn experts(&mut self, op: &Experts, extent: Extent) -> Result<()> {
+    /// `router` is the op that selects them, if that has not run yet.
+    pub(super) fn experts(
+        &mut self,
+        op: &Experts,
+        router: Option<&Route>,
+        extent: Extent,
+    ) -> Result<()> {
         let (shape, top_k) = (op.up.shape(), self.width(op.selection.experts));
         let assignments = extent.rows * top_k;
         // Panels are sized so that most experts fit in one, unless the padding would cost more than
@@ -108,34 +116,80 @@ impl Lowering<'_> {
             stack: shape.stack,
         };
 
-        let both = [&gemms.gate_and_up, &gemms.down];
-        let is_routed = self.lowered.launches.last().is_some_and(|it| it.kernel.name == "matvec");
-        let matvecs = [(both[0], is_routed), (both[1], true)].map(|(gemm, is_routed)| {
-            Matvec::experts(self.hardware, gemm, [extent.rows, top_k], is_routed)
-        });
         let is_plain =
-            |gemm: &&Gemm| !gemm.is_adapted() && gemm.weights.iter().all(|it| it.bias == 0);
-        let is_dense = shape.stack == 1 && both.iter().all(is_plain) && self.may_ignore_adapters();
-        match (self.program.precision(), matvecs) {
-            (Precision::Exact, _) => self.exact_experts(&gemms, extent),
+            |gemm: &Gemm| !gemm.is_adapted() && gemm.weights.iter().all(|it| it.bias == 0);
+        let is_dense = shape.stack == 1
+            && is_plain(&gemms.gate_and_up)
+            && is_plain(&gemms.down)
+            && self.may_ignore_adapters();
+        let is_fast = self.program.precision() == Precision::Fast;
+        let matvecs = self.matvecs_for(&gemms, router.is_some(), extent);
+        if let Some(matvecs) = matvecs.filter(|_| is_fast && !is_dense) {
+            return self.unsorted_experts(&gemms, matvecs, router, extent);
+        }
+        self.route_first(router, extent)?;
+        if !is_fast {
+            self.exact_experts(&gemms, extent);
+        } else if is_dense {
             // A shared expert is a dense MLP whose rows have weights.
-            (Precision::Fast, _) if is_dense => {
-                let input = Input { row_weights: gemms.routing_weights, ..gemms.down.input };
-                self.gemm(&gemms.gate_and_up, extent);
-                self.gemm(&Gemm { input, ..gemms.down }, extent);
+            let input = Input { row_weights: gemms.routing_weights, ..gemms.down.input };
+            self.gemm(&gemms.gate_and_up, extent);
+            self.gemm(&Gemm { input, ..gemms.down }, extent);
+        } else {
+            let (format, experts) = (PanelFormat::F16, self.temporary(8 * count));
+            self.sorted_experts(&gemms, Panels { count, tokens, format, experts }, extent);
+        }
+        Ok(())
+    }
+
+    fn route_first(&mut self, router: Option<&Route>, extent: Extent) -> Result<()> {
+        // The router must not prefetch the weights that come after the experts.
+        let prefetch_ranges = std::mem::take(&mut self.prefetch_ranges);
+        router.map_or(Ok(()), |router| self.route(router, extent))?;
+        self.prefetch_ranges = prefetch_ranges;
+        Ok(())
+    }
+
+    /// The matvecs of both stages, if there are few enough rows for them.
+    fn matvecs_for(
+        &self,
+        gemms: &ExpertGemms,
+        with_router: bool,
+        extent: Extent,
+    ) -> Option<[Matvec; 2]> {
+        let is_sparse = 2 * extent.rows * gemms.top_k <= gemms.stack;
+        if extent.rows > MAX_UNSORTED_ROWS * (1 + usize::from(is_sparse)) {
+            return None;
+        }
+        let follows_matvec =
+            self.lowered.launches.last().is_some_and(|it| it.kernel.name == "matvec");
+        let of = |gemm, is_routed| {
+            Matvec::experts(self.hardware, gemm, [extent.rows, gemms.top_k], is_routed)
+        };
+        Some([of(&gemms.gate_and_up, follows_matvec && !with_router)?, of(&gemms.down, true)?])
+    }
+
+    fn unsorted_experts(
+        &mut self,
+        gemms: &ExpertGemms,
+        matvecs: [Matvec; 2],
+        router: Option<&Route>,
+        extent: Extent,
+    ) -> Result<()> {
+        // The matvecs select the experts themselves, unless adapters need those sooner.
+        let (routing, selector) = match router {
+            Some(router) if !self.bucket.has_adapters => {
+                (self.score(router, extent)?, Some(Selector::of(router)))
             }
-            (Precision::Fast, [Some(first), Some(second)]) if extent.rows <= MAX_UNSORTED_ROWS => {
-                let selection = [gemms.experts, gemms.routing_weights];
-                let stages = [first, second].into_iter().zip(both).zip(gemms.row_maps(0));
-                for ((matvec, gemm), row_map) in stages {
-                    self.shrink_ahead(gemm, row_map, extent);
-                    self.matvec_experts(&matvec, gemm, selection, top_k, extent);
-                }
+            _ => {
+                self.route_first(router, extent)?;
+                (RoutingArgs::selected(gemms.experts, gemms.routing_weights), None)
             }
-            (Precision::Fast, _) => {
-                let panels = Panels { count, tokens, experts: self.temporary(8 * count) };
-                self.sorted_experts(&gemms, panels, extent);
-            }
+        };
+        let stages = matvecs.into_iter().zip([&gemms.gate_and_up, &gemms.down]);
+        for ((matvec, gemm), row_map) in stages.zip(gemms.row_maps(0)) {
+            self.shrink_ahead(gemm, row_map, extent);
+            self.matvec_experts(&matvec.selecting(selector), gemm, routing, gemms.top_k, extent);
         }
         Ok(())
     }

@@ -8,7 +8,6 @@ use quantmill_quant::{Format, Shape};
 
 use super::epilogue::{Epilogue, Operand};
 use super::norm::RowNorm;
-use super::prefetch::PrefetchRange;
 use super::{Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
 use crate::grids;
@@ -93,7 +92,6 @@ pub struct Projections {
     column_scales: Address,
     branch_scale: f32,
     columns: u32,
-    prefetch_ranges: [PrefetchRange; MAX_PROJECTIONS],
 }
 
 /// One weight of a GEMM, with its bias, its LoRA factors and its output.
@@ -104,6 +102,8 @@ pub struct GemmWeight {
     pub bias: Address,
     /// Whether it is a stack of experts that has a bias.
     pub biased_experts: bool,
+    /// Whether its checkpoint declares FP8 activations.
+    pub takes_fp8_input: bool,
     pub output: Address,
     pub lora: LoraFactors,
 }
@@ -115,6 +115,7 @@ impl GemmWeight {
             matrix,
             bias: 0,
             biased_experts: false,
+            takes_fp8_input: false,
             output,
             lora: LoraFactors::default(),
         }
@@ -181,11 +182,7 @@ impl Gemm {
     }
 
     /// The kernel's arguments, given the number of blocks for each of [`Gemm::leading_weights`].
-    pub fn projections(
-        &self,
-        blocks: &[usize],
-        prefetch_ranges: [PrefetchRange; MAX_PROJECTIONS],
-    ) -> Projections {
+    pub fn projections(&self, blocks: &[usize]) -> Projections {
         let mut each =
             [Projection { first_block: i32::MAX, ..Projection::zeroed() }; MAX_PROJECTIONS];
         for (index, (weight, slot)) in self.weights.iter().zip(&mut each).enumerate() {
@@ -195,7 +192,7 @@ impl Gemm {
         }
         let (residual, branch_scale) = self.epilogue.residual();
         let (column_scales, columns) = (self.epilogue.column_scales(), self.input.columns);
-        Projections { each, residual, column_scales, branch_scale, columns, prefetch_ranges }
+        Projections { each, residual, column_scales, branch_scale, columns }
     }
 
     /// The same GEMM without bias, LoRA deltas or epilogue, whose outputs lie one after another
@@ -227,8 +224,13 @@ impl Gemm {
         std::array::from_fn(|at| self.weights.get(at).map(|weight| weight.lora).unwrap_or_default())
     }
 
+    /// The LoRA ranks of all weights together.
+    pub fn ranks(&self) -> usize {
+        self.weights.iter().map(|weight| weight.lora.rank as usize).sum()
+    }
+
     pub fn is_adapted(&self) -> bool {
-        self.weights.iter().any(|weight| weight.lora.rank > 0)
+        self.ranks() > 0
     }
 
     /// For profiles, such as `Q4_K+Q6_K 6144x4096`.
@@ -261,6 +263,7 @@ impl Lowering<'_> {
         let graph::Projection { weight, bias, .. } = projection;
         Ok(GemmWeight {
             bias: self.optional(bias.as_ref())?,
+            takes_fp8_input: weight.allows_fp8_activations(),
             ..GemmWeight::plain(weight.format(), self.matrix(weight)?, output)
         })
     }

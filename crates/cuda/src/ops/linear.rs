@@ -114,14 +114,13 @@ impl Lowering<'_> {
             && self.may_ignore_adapters()
             && !matches!(gemm.epilogue, Epilogue::Add { .. })
             && matvec
-                .is_none_or(|it| it.has_room_for_post_norm && prologue.kind() == NormKind::Post)
+                .is_none_or(|it| it.has_room_for_post_norm() && prologue.kind() == NormKind::Post)
     }
 
     pub(super) fn gemm(&mut self, gemm: &Gemm, extent: Extent) {
         if self.program.precision() == Precision::Exact {
             self.exact_gemm(gemm, RowMap::DENSE, extent);
         } else if let Some(matvec) = Matvec::dense(self.hardware, gemm, extent.rows) {
-            self.shrink_ahead(gemm, RowMap::DENSE, extent);
             self.matvec(&matvec, gemm, extent);
         } else {
             self.matmul(std::slice::from_ref(gemm), extent);

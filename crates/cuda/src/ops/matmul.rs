@@ -1,16 +1,18 @@
-//! GEMMs of many rows: one kernel packs the input into f16 panels, and another multiplies them on
+//! GEMMs of many rows: one kernel packs the input into panels, and another multiplies them on
 //! the tensor cores.
 
 use bytemuck::{Pod, Zeroable};
 
 use super::epilogue::SplitK;
 use super::gemm::{Gemm, Input, Projections, RowMap};
-use super::tiling::{Panels, Tiling};
-use super::{Extent, LaunchHeader, Lowering};
+use super::panels::{PanelFormat, Panels};
+use super::prefetch::PrefetchRange;
+use super::tiling::{MainLoop, Tiling, quickest_panels};
+use super::{Extent, LaunchHeader, Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
 use crate::hardware::Hardware;
 use crate::kernel::{Kernel, Wgmma};
-use crate::layout::{K_BLOCK_COLUMNS, K_BLOCK_TILES, TILE_COLUMNS};
+use crate::layout::K_BLOCK_COLUMNS;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -20,7 +22,7 @@ struct PackArgs {
     panels: Address,
     row_scales: Address,
     sorted_rows: Address,
-    tiles: u32,
+    stages: u32,
     top_k: u32,
 }
 
@@ -29,11 +31,12 @@ struct PackArgs {
 struct Args {
     header: LaunchHeader,
     projections: Projections,
+    prefetch_ranges: [PrefetchRange; MAX_PROJECTIONS],
     panels: Address,
     row_scales: Address,
     expert_panels: Address,
     split_stride: u64,
-    tiles: u32,
+    stages: u32,
     span: u32,
     band_length: u32,
     splits: u32,
@@ -59,52 +62,49 @@ pub enum Placement {
 #[derive(Clone, Copy)]
 pub struct PackedInput {
     panels: Panels,
-    halves: Address,
+    start: Address,
     row_scales: Address,
 }
 
 pub fn kernel(hardware: Hardware, gemm: &Gemm, tiling: Tiling) -> Kernel {
-    let wgmma = hardware.wgmma && !tiling.is_skinny;
-    let name = match (wgmma, tiling.is_skinny) {
-        (true, _) if tiling.is_wide => "matmul_wide",
-        (true, _) => "matmul_wgmma",
-        (_, true) => "matmul_skinny",
-        _ => "matmul_mma",
+    let (name, form) = match (tiling.main_loop, tiling.format) {
+        (MainLoop::Mma, _) => ("matmul_mma", None),
+        (MainLoop::Skinny, _) => ("matmul_skinny", None),
+        (MainLoop::Wgmma, PanelFormat::F16) => ("matmul_wgmma", Some(Wgmma::Plain)),
+        (MainLoop::Wgmma, _) => ("matmul_fp8", Some(Wgmma::Fp8)),
     };
-    let producers = if tiling.is_wide { 4 } else { 0 };
+    let producers = if form.is_some() { 4 } else { 0 };
     let kernel = (gemm.describe_to(Kernel::new::<Args>(name, tiling.warps + producers)))
         .define("ADAPTED", gemm.is_adapted())
         .define("PRODUCERS", producers)
         .define("PAIRED", u8::from(tiling.is_paired))
         .define("EVEN_ROWS", gemm.weights.iter().all(|weight| weight.rows().is_multiple_of(2)))
         .define("TOKENS", tiling.tokens)
+        .define("PANEL_FORMAT", tiling.format.name())
         .define("STRIPS", tiling.strips)
         .define("MANY_BANDS", tiling.has_many_bands())
         .define("SERIAL_SPAN", if tiling.serial_splits() > 0 { tiling.serial_span } else { 0 })
         .define("RESIDENT_BLOCKS", tiling.resident_blocks(hardware, gemm))
         .define("DEPTH", tiling.depth)
         .define("STAGES", tiling.stages);
-    if wgmma { kernel.wgmma(tiling.tokens, Wgmma::Plain) } else { kernel }
+    form.into_iter().fold(kernel, |kernel, form| kernel.wgmma(tiling.tokens, form))
 }
 
-pub fn pack_input(input: Input, tokens: usize, copies: usize) -> Kernel {
+pub fn pack_input(input: Input, panels: Panels, copies: usize) -> Kernel {
     let k_blocks = (input.columns as usize).div_ceil(K_BLOCK_COLUMNS);
     // A warp takes a K block at a time, and keeps all of its K blocks in registers.
     let warps = k_blocks.div_ceil(2).next_power_of_two().min(16);
     (input.describe_to(Kernel::new::<PackArgs>("pack_input", warps)))
         .define("ROUNDS", k_blocks.div_ceil(warps))
-        .define("TOKENS", tokens)
+        .define("TOKENS", panels.tokens)
+        .define("PANEL_FORMAT", panels.format.name())
         .define("COPIES", copies)
-}
-
-fn tiles_of(input: Input) -> usize {
-    (input.columns as usize).div_ceil(K_BLOCK_COLUMNS) * K_BLOCK_TILES
 }
 
 impl Lowering<'_> {
     /// Runs GEMMs that all have the input of the first.
     pub(super) fn matmul(&mut self, gemms: &[Gemm], extent: Extent) {
-        let panels = Panels::quickest(self.hardware, gemms, extent.rows);
+        let panels = quickest_panels(self.hardware, gemms, extent.rows);
         let packed = self.pack_input(gemms[0].input, panels, Placement::InOrder, extent);
         gemms.iter().for_each(|gemm| self.multiply_all(gemm, packed, RowMap::DENSE, 1, extent));
     }
@@ -144,19 +144,17 @@ impl Lowering<'_> {
             Placement::Copied { sorted_rows, top_k } => (sorted_rows, top_k, 0),
             Placement::Sorted { sorted_rows, top_k } => (sorted_rows, 1, top_k),
         };
-        let (tiles, rows) = (tiles_of(input), extent.rows * top_k.max(1));
-        let halves = self.temporary(2 * panels.rows() * tiles * TILE_COLUMNS);
+        let (stages, rows) = (panels.stages(input.columns as usize), extent.rows * top_k.max(1));
+        let stage_bytes = panels.format.stage_bytes(panels.tokens);
+        let start = self.temporary(panels.count * stages * stage_bytes);
         let row_scales = self.temporary(4 * panels.rows());
-        let (header, tiles, top_k) = (extent.header, tiles as u32, top_k as u32);
+        let bytes = rows * (4 * input.columns as usize + copies * 128 * stages);
+        let (header, stages, top_k) = (extent.header, stages as u32, top_k as u32);
         let args =
-            PackArgs { header, input, panels: halves, row_scales, sorted_rows, tiles, top_k };
-        let bytes = rows * input.columns as usize * (4 + 2 * copies);
-        self.launch(pack_input(input, panels.tokens, copies), [rows, 1, 1], args).work(
-            &input.columns.to_string(),
-            bytes,
-            0,
-        );
-        PackedInput { panels, halves, row_scales }
+            PackArgs { header, input, panels: start, row_scales, sorted_rows, stages, top_k };
+        let kernel = pack_input(input, panels, copies);
+        self.launch(kernel, [rows, 1, 1], args).work(&input.columns.to_string(), bytes, 0);
+        PackedInput { panels, start, row_scales }
     }
 
     /// `rows` and `matrices` are for profiles: the panel rows that are not padding, and the
@@ -175,12 +173,13 @@ impl Lowering<'_> {
             if panels.experts == 0 { self.prefetch_ranges } else { Default::default() };
         let args = Args {
             header: extent.header,
-            projections: gemm.projections(&blocks, prefetch_ranges),
-            panels: packed.halves,
+            projections: gemm.projections(&blocks),
+            prefetch_ranges,
+            panels: packed.start,
             row_scales: packed.row_scales,
             expert_panels: panels.experts,
             split_stride: (panels.rows() * gemm.rows()) as u64,
-            tiles: tiles_of(gemm.input) as u32,
+            stages: panels.stages(gemm.columns()) as u32,
             span: tiling.span as u32,
             band_length: tiling.band_length as u32,
             splits: tiling.splits as u32,

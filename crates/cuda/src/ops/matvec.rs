@@ -7,12 +7,15 @@ use quantmill_quant::{Codes, Encoding};
 
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, GemmWeight, Input, Projections};
-use super::prefetch::PrefetchRange;
-use super::{Extent, LaunchHeader, Lowering, MAX_PROJECTIONS};
+use super::matvec_layout::{SharedLayout, Workload};
+use super::norm::NormKind;
+use super::residency::{Needs, Residency, registers_beside};
+use super::route::{RoutingArgs, Selector};
+use super::{Extent, Launch, LaunchHeader, Lowering};
 use crate::driver::Address;
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
-use crate::layout::{Codec, K_BLOCK_COLUMNS, STRIP_ROWS};
+use crate::layout::{Codec, K_BLOCK_COLUMNS, TILE_COLUMNS};
 
 /// The width of the tensor cores' operand B.
 const MAX_TOKENS: usize = 8;
@@ -23,22 +26,22 @@ const MAX_GROUPED_BYTES: usize = 16 << 20;
 pub const MAX_MATVEC_ROWS: usize = MAX_GROUPS * MAX_TOKENS;
 /// The most K blocks whose post-norm a warp has registers for.
 const MAX_POST_NORM_BATCH: usize = 3;
-/// The weight bytes that a block keeps in flight. Fewer leave DRAM idle, and more only add latency
-/// to every other load.
-const RING_BYTES: usize = 72 << 10;
-/// A block with at least this many K blocks of weights gets an SM to itself, since two such blocks
-/// on one SM would finish long after the rest.
+/// The most vectors of eight floats that a lane loads together, and the registers that it needs besides.
+const MAX_BATCH_VECTORS: usize = 16;
+const BASE_REGISTERS: usize = 24;
+/// A block with at least this many K blocks of weights counts as long.
 const LONG_BLOCK: usize = 32;
-
-/// Mirrors `SharedLayout` in kernels/matvec.cuh.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct SharedLayout {
-    operands: u32,
-    operand_stride: u32,
-    block_scales: u32,
-    partials: u32,
-}
+/// From this many elements of input on, pairs of blocks split K. Every block would otherwise spend
+/// microseconds reading all of them.
+const MIN_PAIRED_INPUT: usize = 16 << 10;
+/// The most weights that a block loads before its input is ready.
+const PRELOADED_BYTES: usize = 60 << 10;
+/// A block lets the next launch start when it has about this many bytes left to request. Loading them
+/// takes as long as that start.
+const RELEASE_LEAD_BYTES: usize = 56 << 10;
+/// The warps that compute LoRA deltas, and the columns that one of them shrinks at a time.
+const ADAPTER_WARPS: usize = 4;
+const SHRINK_SLICE: usize = 512;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -46,35 +49,41 @@ struct Args {
     header: LaunchHeader,
     input: Input,
     projections: Projections,
-    layout: SharedLayout,
+    mailboxes: Address,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct ExpertArgs {
-    dense: Args,
-    experts: Address,
-    routing_weights: Address,
+    header: LaunchHeader,
+    input: Input,
+    projections: Projections,
+    routing: RoutingArgs,
 }
 
-/// A matvec's kernel, grid and shared memory.
+/// A matvec's grid and blocks.
 pub struct Matvec {
-    pub kernel: Kernel,
-    /// The number of blocks for each leading weight.
+    kernel: Kernel,
+    /// The number of blocks, or of pairs, for each leading weight.
     blocks: Vec<usize>,
+    division: Division,
+    work: Workload,
     layout: SharedLayout,
-    shared_bytes: usize,
-    pub has_room_for_post_norm: bool,
+    /// Whether its weights are known before the previous launch has ended.
+    preloads: bool,
 }
 
-/// What one block multiplies its weights by.
+/// How a GEMM is divided among blocks.
 #[derive(Clone, Copy)]
-struct Workload {
+struct Division {
+    /// The most blocks, or pairs, that its strips are spread over.
+    most_blocks: usize,
+    /// The blocks that share a strip, each with a part of its columns: 1 or 2.
+    splits: usize,
     tokens: usize,
     /// Rows of the input for each token, each multiplied by its own matrix.
     segments: usize,
-    /// Whether spreading blocks evenly over the SMs matters more than starting early.
-    even: bool,
+    is_dense: bool,
 }
 
 impl Matvec {
@@ -82,98 +91,153 @@ impl Matvec {
     pub fn dense(hardware: Hardware, gemm: &Gemm, rows: usize) -> Option<Self> {
         let (groups, tokens) =
             (rows.div_ceil(MAX_TOKENS), rows.next_power_of_two().min(MAX_TOKENS));
-        if groups > MAX_GROUPS || groups > 1 && groups * gemm.weight_bytes() > MAX_GROUPED_BYTES {
+        let may_group = groups * gemm.weight_bytes() <= MAX_GROUPED_BYTES && !gemm.is_adapted();
+        if groups > if may_group { MAX_GROUPS } else { 1 } {
             return None;
         }
-        let blocks = (hardware.multiprocessors / groups).max(gemm.weights.len());
+        let is_paired = hardware.wgmma
+            && groups == 1
+            && tokens > 1
+            && tokens * gemm.columns() >= MIN_PAIRED_INPUT
+            && gemm.columns().is_multiple_of(2 * K_BLOCK_COLUMNS)
+            && gemm.input.prologue.kind() == NormKind::None
+            && !gemm.is_adapted();
+        let splits = 1 + usize::from(is_paired);
+        let most_blocks = (hardware.multiprocessors / groups / splits).max(gemm.weights.len());
+        let division = Division { most_blocks, splits, tokens, segments: 1, is_dense: true };
         let with_warps = |warps| {
             let kernel = (Kernel::new::<Args>("matvec", warps).define("GROUPED", groups > 1))
-                .define("WEIGHTED", gemm.input.row_weights != 0);
-            Self::fit(hardware, gemm, blocks, Workload { tokens, segments: 1, even: true }, kernel)
+                .define("WEIGHTED", gemm.input.row_weights != 0)
+                .define("SHRINK_SLICE", SHRINK_SLICE);
+            Self::fit(hardware, gemm, division, kernel)
         };
         // Beside one very long row, a small card has room for the weights of only a few warps.
         with_warps(warps(gemm)).or_else(|| (rows == 1).then(|| with_warps(4)).flatten())
     }
 
     /// The gate and up projections, or else the down projection, of `top_k` experts for each row.
-    /// `is_routed` says that the routing ended before the kernel before this one started.
+    /// `is_routed` says that the experts are known before the previous launch has ended.
     pub fn experts(
         hardware: Hardware,
         gemm: &Gemm,
         [rows, top_k]: [usize; 2],
         is_routed: bool,
     ) -> Option<Self> {
-        let (grid_rows, segments) = match gemm.epilogue {
-            Epilogue::Gate | Epilogue::Activate => (rows * top_k, 1),
-            _ => (rows, top_k),
-        };
-        // Weights that could not be requested early arrive sooner with more warps to request them.
-        let warps = if is_routed { warps(gemm) } else { 16 };
-        let kernel = (Kernel::new::<ExpertArgs>("matvec_experts", warps).define("TOP_K", top_k))
-            .define("ROUTED_EARLY", is_routed);
-        let blocks = (hardware.multiprocessors / grid_rows).max(1);
-        Self::fit(hardware, gemm, blocks, Workload { tokens: 1, segments, even: false }, kernel)
+        let segments = if is_first_stage(gemm) { 1 } else { top_k };
+        let most_blocks = (hardware.multiprocessors / (rows * top_k / segments)).max(1);
+        let division = Division { most_blocks, splits: 1, tokens: 1, segments, is_dense: false };
+        let kernel =
+            Kernel::new::<ExpertArgs>("matvec_experts", warps(gemm)).define("TOP_K", top_k);
+        Self::fit(hardware, gemm, division, kernel).map(|it| Self { preloads: is_routed, ..it })
     }
 
     fn fit(
         hardware: Hardware,
         gemm: &Gemm,
-        most_blocks: usize,
-        workload: Workload,
-        kernel: Kernel,
+        division: Division,
+        mut kernel: Kernel,
     ) -> Option<Self> {
         if hardware.deterministic {
             return None;
         }
+        let Division { most_blocks, splits, tokens, segments, is_dense } = division;
         let (blocks, leading) = (divide_blocks(gemm, most_blocks), gemm.leading_weights());
-        let warps = kernel.threads / 32;
-        let strips = leading
-            .iter()
-            .zip(&blocks)
-            .map(|(weight, &blocks)| weight.matrix.strips().div_ceil(blocks));
-        let tasks = strips.max()? * workload.segments * gemm.weights.len() / leading.len();
-        let row_k_blocks = gemm.columns().div_ceil(K_BLOCK_COLUMNS);
-        let k_blocks = workload.segments * row_k_blocks;
-
-        // The padding keeps two tokens' operands in different banks.
-        let operand_stride = 2 * k_blocks * K_BLOCK_COLUMNS + 64;
-        let [operands, block_scales, partials] =
-            [operand_stride, 4 * k_blocks, 4 * (warps + (tasks + warps) * STRIP_ROWS)]
-                .map(|bytes| bytes * workload.tokens);
-        let (fixed, round) = (operands + block_scales + partials, warps * gemm.buffer_bytes());
-        let room = gemm.beside_grids(hardware).shared_bytes.checked_sub(fixed)? / round;
-        let least_depth = if warps > 8 { 2 } else { 3 };
-        let depth =
-            Some((RING_BYTES / round).max(least_depth).min(room)).filter(|&depth| depth >= 2)?;
-        let rings = depth * round;
-        let layout = SharedLayout {
-            operands: rings as u32,
-            operand_stride: operand_stride as u32,
-            block_scales: (rings + operands) as u32,
-            partials: (rings + operands + block_scales) as u32,
+        let (warps, columns) = (kernel.threads / 32, gemm.columns() / splits);
+        let tasks_and_chunks = leading.iter().zip(&blocks).map(|(weight, &blocks)| {
+            let strips = weight.matrix.strips().div_ceil(blocks);
+            let tasks = strips * segments * gemm.weights.len() / leading.len();
+            (tasks, tasks * columns.div_ceil(Codec::of(weight.format).chunk_tiles * TILE_COLUMNS))
+        });
+        let work = Workload {
+            warps,
+            tokens,
+            k_blocks: segments * columns.div_ceil(K_BLOCK_COLUMNS),
+            tasks: tasks_and_chunks.clone().map(|it| it.0).max()?,
+            warp_chunks: tasks_and_chunks.map(|it| it.1).max()?.div_ceil(warps),
+            ranks: if is_dense { gemm.ranks() } else { 0 },
         };
-
-        let alone = workload.even && hardware.overlap && tasks * row_k_blocks >= LONG_BLOCK;
-        let shared_bytes = (rings + fixed).max(if alone { hardware.unshared_bytes() } else { 0 });
-        let batch = (k_blocks * workload.tokens).div_ceil(warps);
-        let kernel = (gemm.input.describe_to(gemm.describe_to(kernel)))
-            .define("TOKENS", workload.tokens)
+        // Experts' weights mostly cannot load early, so it is worth more to request them all at once.
+        let whole_bytes = hardware.shared_bytes * if is_dense { 49 } else { 55 } / 100;
+        let layout = SharedLayout::new(hardware, gemm, work, whole_bytes)?;
+        let adapter_warps = if work.ranks > 0 { ADAPTER_WARPS } else { 0 };
+        kernel.threads += 32 * adapter_warps;
+        let lead = layout.depth + RELEASE_LEAD_BYTES / layout.round_bytes;
+        let kernel = (layout.describe_to(gemm.input.describe_to(gemm.describe_to(kernel))))
+            .define("TOKENS", tokens)
+            .define("COLUMNS", columns)
+            .define("PAIRED", splits - 1)
             .define("ADAPTED", gemm.is_adapted())
-            .define("DEPTH", depth)
-            .define("BATCH", batch.min(8));
-        let has_room_for_post_norm = batch <= MAX_POST_NORM_BATCH;
-        Some(Self { kernel, blocks, layout, shared_bytes, has_room_for_post_norm })
+            .define("ADAPTER_WARPS", adapter_warps)
+            .define("WHOLE", layout.depth >= work.warp_chunks)
+            .define("RELEASE_LEAD", lead);
+        Some(Self { kernel, blocks, division, work, layout, preloads: true })
     }
 
-    fn args(
-        &self,
-        gemm: &Gemm,
-        extent: Extent,
-        prefetch_ranges: [PrefetchRange; MAX_PROJECTIONS],
-    ) -> Args {
-        let projections = gemm.projections(&self.blocks, prefetch_ranges);
-        Args { header: extent.header, input: gemm.input, projections, layout: self.layout }
+    /// The same for a kernel that selects the experts itself.
+    pub fn selecting(self, selector: Option<Selector>) -> Self {
+        let kernel = selector.into_iter().fold(self.kernel, |kernel, it| it.describe_to(kernel));
+        Self { kernel, ..self }
     }
+
+    /// The K blocks of the input that a warp converts.
+    fn warp_k_blocks(&self) -> usize {
+        (self.work.k_blocks * self.work.tokens).div_ceil(self.work.warps)
+    }
+
+    /// Whether it has the registers to compute its input by a post-norm.
+    pub fn has_room_for_post_norm(&self) -> bool {
+        self.division.splits * self.warp_k_blocks() <= MAX_POST_NORM_BATCH
+    }
+
+    /// The kernel and its shared memory, after a launch whose blocks have `previous_bytes` of that.
+    pub fn after(
+        &self,
+        previous_bytes: usize,
+        hardware: Hardware,
+        input: Input,
+    ) -> (Kernel, usize) {
+        let Self { work, layout, .. } = self;
+        let (threads, k_blocks) = (self.kernel.threads, self.warp_k_blocks());
+        // A lane has eight elements of a K block from each of these.
+        let vectors = usize::from(input.norm_weight != 0)
+            + match input.prologue.kind() {
+                NormKind::None => 1,
+                NormKind::GateOnly => 2,
+                _ => 3,
+            };
+        // A post-norm needs a whole row at once.
+        let is_post_norm = input.prologue.kind() == NormKind::Post;
+        let frugal_batch = (registers_beside(threads) - BASE_REGISTERS) / (8 * vectors);
+        let takes_turns = hardware.wgmma
+            && hardware.overlap
+            && work.warps == 8
+            && hardware.fits_both([layout.bytes(), PRELOADED_BYTES])
+            && (frugal_batch >= k_blocks || !is_post_norm);
+        let is_long = self.division.is_dense && work.tasks * work.k_blocks >= LONG_BLOCK;
+        let needs = Needs { threads, shared_bytes: layout.bytes(), takes_turns, is_long };
+        let residency = Residency::after(previous_bytes, hardware, needs);
+
+        let most = if takes_turns {
+            frugal_batch
+        } else {
+            MAX_BATCH_VECTORS * 8 / work.warps.max(8) / vectors
+        };
+        let rounds = if is_post_norm { 1 } else { k_blocks.div_ceil(most) };
+        let preloaded = (PRELOADED_BYTES / layout.round_bytes).clamp(1, layout.depth);
+        let preloads = self.preloads && hardware.overlap;
+        // A launch with little shared memory is too brief to be spared.
+        let is_paced = residency.starts_early && previous_bytes >= PRELOADED_BYTES;
+        let kernel = (residency.describe_to(self.kernel.clone()))
+            .define("BATCH", k_blocks.div_ceil(rounds))
+            .define("PRELOADED", if preloads { preloaded } else { 0 })
+            .define("PACED", is_paced);
+        (kernel, residency.shared_bytes)
+    }
+}
+
+/// Whether it is the experts' GEMM that has a row for each assignment.
+fn is_first_stage(gemm: &Gemm) -> bool {
+    matches!(gemm.epilogue, Epilogue::Gate | Epilogue::Activate)
 }
 
 /// Codebook formats are compute-bound, so they gain from more warps. For other formats, more warps
@@ -211,37 +275,42 @@ fn divide_blocks(gemm: &Gemm, most: usize) -> Vec<usize> {
 
 impl Lowering<'_> {
     pub(super) fn matvec(&mut self, matvec: &Matvec, gemm: &Gemm, extent: Extent) {
-        let grid = [matvec.blocks.iter().sum(), extent.rows.div_ceil(MAX_TOKENS), 1];
-        self.launch(matvec.kernel.clone(), grid, matvec.args(gemm, extent, self.prefetch_ranges))
-            .shared(matvec.shared_bytes)
-            .work(&gemm.label(), gemm.weight_bytes(), gemm.flops(extent.rows));
+        let pieces = extent.rows * gemm.ranks() * gemm.columns().div_ceil(SHRINK_SLICE);
+        let args = Args {
+            header: extent.header,
+            input: gemm.input,
+            projections: gemm.projections(&matvec.blocks),
+            mailboxes: self.mailboxes(pieces),
+        };
+        let launch = self.launch_matvec(matvec, gemm, extent.rows.div_ceil(MAX_TOKENS), args);
+        launch.work(&gemm.label(), gemm.weight_bytes(), gemm.flops(extent.rows));
     }
 
-    /// `selection` has the addresses of the selected experts and of their routing weights.
     pub(super) fn matvec_experts(
         &mut self,
         matvec: &Matvec,
         gemm: &Gemm,
-        selection: [Address; 2],
+        routing: RoutingArgs,
         top_k: usize,
         extent: Extent,
     ) {
-        let ([experts, routing_weights], assignments) = (selection, extent.rows * top_k);
-        let grid_rows = if matches!(gemm.epilogue, Epilogue::Gate | Epilogue::Activate) {
-            assignments
-        } else {
-            extent.rows
-        };
-        let prefetch_ranges =
-            if grid_rows == extent.rows { self.prefetch_ranges } else { Default::default() };
-        let args = ExpertArgs {
-            dense: matvec.args(gemm, extent, prefetch_ranges),
-            experts,
-            routing_weights,
-        };
-        self.launch(matvec.kernel.clone(), [matvec.blocks[0], grid_rows, 1], args)
-            .shared(matvec.shared_bytes)
-            .work(&gemm.label(), assignments * gemm.weight_bytes(), gemm.flops(assignments));
+        let (assignments, projections) = (extent.rows * top_k, gemm.projections(&matvec.blocks));
+        let args = ExpertArgs { header: extent.header, input: gemm.input, projections, routing };
+        let launch = self.launch_matvec(matvec, gemm, assignments / matvec.division.segments, args);
+        launch.work(&gemm.label(), assignments * gemm.weight_bytes(), gemm.flops(assignments));
+    }
+
+    fn launch_matvec(
+        &mut self,
+        matvec: &Matvec,
+        gemm: &Gemm,
+        grid_rows: usize,
+        args: impl Pod,
+    ) -> &mut Launch {
+        let previous_bytes = self.lowered.launches.last().map_or(0, |it| it.shared_bytes);
+        let (kernel, shared_bytes) = matvec.after(previous_bytes, self.hardware, gemm.input);
+        let blocks = matvec.division.splits * matvec.blocks.iter().sum::<usize>();
+        self.launch(kernel, [blocks, grid_rows, 1], args).shared(shared_bytes)
     }
 }
 

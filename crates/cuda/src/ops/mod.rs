@@ -20,8 +20,11 @@ mod lora;
 mod mamba;
 mod matmul;
 mod matvec;
+mod matvec_layout;
 mod norm;
+mod panels;
 mod prefetch;
+mod residency;
 mod route;
 mod rows;
 mod sampling;
@@ -60,6 +63,8 @@ pub struct Memory {
     pub scratch: Vec<Buffer>,
     /// Temporaries that pass between the launches of one op.
     pub workspace: Buffer,
+    /// Where the blocks of a launch leave results for each other. A stage starts by zeroing them.
+    pub mailboxes: Buffer,
     /// Decode attention's arrival counters, which are 0 between launches.
     pub arrivals: Buffer,
     /// The encoded batch of the step that is running.
@@ -171,8 +176,9 @@ impl Extent {
 /// The launches of a stage of a step, in one bucket.
 pub struct Lowered {
     pub launches: Vec<Launch>,
-    /// If [`Memory::workspace`] is shorter, the launches must not run.
+    /// If [`Memory::workspace`] or [`Memory::mailboxes`] is shorter, the launches must not run.
     pub workspace_bytes: usize,
+    pub mailbox_bytes: usize,
 }
 
 pub fn lower(
@@ -183,7 +189,7 @@ pub fn lower(
     staging: &Staging,
     bucket: Bucket,
 ) -> Result<Lowered> {
-    let lowered = Lowered { launches: vec![], workspace_bytes: 0 };
+    let lowered = Lowered { launches: vec![], workspace_bytes: 0, mailbox_bytes: 0 };
     let mut step = Lowering {
         program,
         hardware,
@@ -196,6 +202,7 @@ pub fn lower(
         activation: Activation::default(),
     };
     step.upload(stage)?;
+    let uploads = step.lowered.launches.len();
     let mut ops = &program.ops()[stage.ops.clone()];
     while !ops.is_empty() {
         let (group, later) = ops.split_at(step.group_length(ops));
@@ -208,6 +215,7 @@ pub fn lower(
         }
         ops = later;
     }
+    step.clear_mailboxes(uploads);
     step.download(stage)?;
     Ok(step.lowered)
 }
@@ -235,6 +243,7 @@ impl Lowering<'_> {
             {
                 3
             }
+            [Op::Route(router), Op::Experts(op), ..] if op.selection == router.selection => 2,
             _ => self
                 .shared_mlp_length(ops)
                 .or(self.linear_group(ops).map(LinearGroup::len))
@@ -251,6 +260,7 @@ impl Lowering<'_> {
             ([Op::Route(router), Op::Linear(first), .., Op::Linear(down)], _) => {
                 self.route_with_shared_mlp(router, [first, down], extent)
             }
+            ([Op::Route(router), Op::Experts(op)], _) => self.experts(op, Some(router), extent),
             _ => self.op(&group[0], extent),
         }
     }
@@ -291,7 +301,7 @@ impl Lowering<'_> {
             Op::Attention(op) => self.attention(op),
             Op::DeltaNet(op) => self.delta_net(op),
             Op::Route(op) => self.route(op, extent),
-            Op::Experts(op) => self.experts(op, extent),
+            Op::Experts(op) => self.experts(op, None, extent),
             &Op::Gather { input, output } => self.move_rows(Move::Gather, [input, output], extent),
             &Op::Pool { input, output } => self.move_rows(Move::Pool, [input, output], extent),
             &Op::Scatter { base, patches, adds, output } => {
@@ -376,6 +386,13 @@ impl Lowering<'_> {
         self.workspace_used += bytes.next_multiple_of(1024);
         self.lowered.workspace_bytes = self.lowered.workspace_bytes.max(self.workspace_used);
         self.memory.workspace.address() + start as Address
+    }
+
+    /// Allocates mailboxes that no other launch of the stage has.
+    fn mailboxes(&mut self, words: usize) -> Address {
+        let start = self.lowered.mailbox_bytes;
+        self.lowered.mailbox_bytes += (4 * words).next_multiple_of(128);
+        self.memory.mailboxes.address() + start as Address
     }
 
     fn width(&self, value: Value) -> usize {

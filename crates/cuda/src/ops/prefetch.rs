@@ -1,4 +1,4 @@
-//! Each GEMM prefetches the start of the next one's weights into L2, so that DRAM stays busy
+//! On Hopper, a matmul of few rows prefetches the start of the next one's weights into L2, so that DRAM stays busy
 //! between kernels.
 
 use bytemuck::{Pod, Zeroable};
@@ -12,7 +12,7 @@ const PREFETCH_BYTES: usize = 64 << 10;
 /// With more rows than this, GEMMs are compute-bound and prefetching does not help.
 const MAX_ROWS: usize = 64;
 
-/// Mirrors `PrefetchRange` in kernels/gemm.cuh.
+/// Mirrors `PrefetchRange` in kernels/matmul.cuh.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct PrefetchRange {

@@ -29,10 +29,10 @@ struct SharedGate {
     padding: u32,
 }
 
+/// Mirrors `Routing` in kernels/route.cuh.
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Args {
-    header: LaunchHeader,
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct RoutingArgs {
     logits: Address,
     selection_bias: Address,
     expert_scales: Address,
@@ -40,23 +40,63 @@ struct Args {
     routing_weights: Address,
     scale: f32,
     renormalise: u32,
+}
+
+impl RoutingArgs {
+    /// For a kernel that only reads the selection.
+    pub fn selected(experts: Address, routing_weights: Address) -> Self {
+        Self { experts, routing_weights, ..Self::default() }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Args {
+    header: LaunchHeader,
+    routing: RoutingArgs,
     shared: SharedGate,
 }
 
-pub fn kernel(
-    experts: usize,
-    top_k: usize,
-    scoring: Scoring,
-    groups: Option<ExpertGroups>,
-) -> Kernel {
-    let groups = groups.unwrap_or(ExpertGroups { count: 1, kept: 1, ranked_by: 1 });
-    let kernel = Kernel::new::<Args>("route", WARPS).define("SOFTMAX", scoring == Scoring::Softmax);
-    (kernel.define("EXPERTS", experts).define("TOP_K", top_k).define("GROUPS", groups.count))
-        .define("KEPT_GROUPS", groups.kept)
-        .define("RANKED_BY", groups.ranked_by)
+/// The options of a routing that are compiled into a kernel.
+#[derive(Clone, Copy)]
+pub struct Selector {
+    pub experts: usize,
+    pub scoring: Scoring,
+    pub groups: Option<ExpertGroups>,
+    pub is_biased: bool,
+}
+
+impl Selector {
+    pub fn of(Route { router, routing, .. }: &Route) -> Self {
+        Self {
+            experts: router.shape().rows,
+            scoring: routing.scoring,
+            groups: routing.groups,
+            is_biased: routing.selection_bias.is_some(),
+        }
+    }
+
+    pub fn describe_to(self, kernel: Kernel) -> Kernel {
+        let groups = self.groups.unwrap_or(ExpertGroups { count: 1, kept: 1, ranked_by: 1 });
+        (kernel.define("SOFTMAX", self.scoring == Scoring::Softmax).define("EXPERTS", self.experts))
+            .define("BIASED_SELECTION", self.is_biased)
+            .define("GROUPS", groups.count)
+            .define("KEPT_GROUPS", groups.kept)
+            .define("RANKED_BY", groups.ranked_by)
+    }
+
+    pub fn kernel(self, top_k: usize) -> Kernel {
+        self.describe_to(Kernel::new::<Args>("route", WARPS)).define("TOP_K", top_k)
+    }
 }
 
 impl Lowering<'_> {
+    /// Runs only the router's GEMM.
+    pub(super) fn score(&mut self, op: &Route, extent: Extent) -> Result<RoutingArgs> {
+        let logits = self.project(op, &[&op.router], extent)?[0];
+        self.routing_args(op, logits)
+    }
+
     pub(super) fn route(&mut self, op: &Route, extent: Extent) -> Result<()> {
         let logits = self.project(op, &[&op.router], extent)?[0];
         self.select(op, logits, SharedGate::default(), extent)
@@ -206,9 +246,15 @@ impl Lowering<'_> {
         shared: SharedGate,
         extent: Extent,
     ) -> Result<()> {
+        let args = Args { header: extent.header, routing: self.routing_args(op, logits)?, shared };
+        let kernel = Selector::of(op).kernel(op.routing.top_k);
+        self.launch(kernel, [extent.rows.div_ceil(WARPS), 1, 1], args);
+        Ok(())
+    }
+
+    fn routing_args(&self, op: &Route, logits: Address) -> Result<RoutingArgs> {
         let routing = &op.routing;
-        let args = Args {
-            header: extent.header,
+        Ok(RoutingArgs {
             logits,
             selection_bias: self.optional(routing.selection_bias.as_ref())?,
             expert_scales: self.optional(routing.expert_scales.as_ref())?,
@@ -216,10 +262,6 @@ impl Lowering<'_> {
             routing_weights: self.value(op.selection.weights)?,
             scale: routing.scale,
             renormalise: routing.renormalise.into(),
-            shared,
-        };
-        let kernel = kernel(op.router.shape().rows, routing.top_k, routing.scoring, routing.groups);
-        self.launch(kernel, [extent.rows.div_ceil(WARPS), 1, 1], args);
-        Ok(())
+        })
     }
 }

@@ -2,9 +2,9 @@
 
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, GemmWeight};
-use crate::driver::Address;
+use super::panels::{PanelFormat, Panels, WIDE_TOKENS};
 use crate::hardware::Hardware;
-use crate::layout::{K_BLOCK_COLUMNS, K_BLOCK_TILES, TILE_COLUMNS};
+use crate::layout::{K_BLOCK_COLUMNS, K_BLOCK_TILES};
 
 const MAX_SPLITS: usize = 16;
 /// The same in deterministic mode, where a prefill pays for each split too.
@@ -17,62 +17,35 @@ const EXPERT_SPAN: usize = 16;
 /// The most rows in a panel of the skinny kernel, and its deepest pipeline.
 const MAX_SKINNY_TOKENS: usize = 32;
 const MAX_SKINNY_DEPTH: usize = 6;
-/// The sizes of panels for the wide kernel. With a choice, a GEMM's blocks can fill whole waves.
-const WIDE_TOKENS: [usize; 3] = [128, 144, 160];
 /// The most bands that a block of the wide kernel takes in turn, unless under stream-K.
 const MAX_WIDE_BANDS: usize = 8;
 
-/// How input rows are grouped into panels. A panel is one block's operand B.
-#[derive(Clone, Copy)]
-pub struct Panels {
-    pub count: usize,
-    /// Rows in each: a power of two from 8 to 128, or one of [`WIDE_TOKENS`].
-    pub tokens: usize,
-    /// The table of `ExpertPanel`s, or null.
-    pub experts: Address,
+/// The panels with which dense GEMMs of one input are quickest.
+pub fn quickest_panels(hardware: Hardware, gemms: &[Gemm], rows: usize) -> Panels {
+    let cycles = |&it: &Panels| -> usize {
+        gemms.iter().map(|gemm| Tiling::choose(hardware, gemm, it).cycles(hardware, gemm, it)).sum()
+    };
+    let choices = Panels::choices(hardware, gemms, rows);
+    choices.into_iter().min_by_key(cycles).unwrap_or(Panels::dense(rows))
 }
 
-impl Panels {
-    /// The panel size that suits about this many rows per weight matrix.
-    pub fn tokens_for(rows: usize) -> usize {
-        rows.next_power_of_two().clamp(8, 128)
-    }
-
-    pub fn dense(rows: usize) -> Self {
-        let tokens = Self::tokens_for(rows);
-        Self { count: rows.div_ceil(tokens), tokens, experts: 0 }
-    }
-
-    /// The panels with which dense GEMMs of one input are quickest.
-    pub fn quickest(hardware: Hardware, gemms: &[Gemm], rows: usize) -> Self {
-        let usual = Self::dense(rows);
-        // Deterministic mode has no registers for wider ones.
-        if !hardware.wgmma || hardware.deterministic || usual.count == 1 {
-            return usual;
-        }
-        let wide = WIDE_TOKENS.map(|tokens| Self { count: rows.div_ceil(tokens), tokens, ..usual });
-        let cycles = |&it: &Self| -> usize {
-            gemms
-                .iter()
-                .map(|gemm| Tiling::choose(hardware, gemm, it).cycles(hardware, gemm, it))
-                .sum()
-        };
-        wide.into_iter().min_by_key(cycles).unwrap_or(usual)
-    }
-
-    pub fn rows(self) -> usize {
-        self.count * self.tokens
-    }
+/// Which of the kernels `matmul_*.cu` a tiling is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MainLoop {
+    Mma,
+    Skinny,
+    Wgmma,
 }
 
 /// The shape of a block, and its share of the work.
 #[derive(Clone, Copy, Debug)]
 pub struct Tiling {
     pub tokens: usize,
+    pub format: PanelFormat,
     pub warps: usize,
     /// Strips of weights for each warp.
     pub strips: usize,
-    /// The pipeline's depth in chunks of weights, or 0 if they bypass shared memory; `stages` is that in tiles of operand B.
+    /// The pipeline's depth in chunks of weights, or 0 if they bypass shared memory; `stages` is that of operand B.
     pub depth: usize,
     pub stages: usize,
     /// The K blocks that a block takes, and those that a band counts for.
@@ -82,10 +55,8 @@ pub struct Tiling {
     pub splits: usize,
     /// The K blocks after which a block sets its sums aside, as if another block took over.
     pub serial_span: usize,
-    /// Whether it is for kernels/matmul_skinny.cu.
-    pub is_skinny: bool,
-    /// Whether it is for kernels/matmul_wide.cu, and whether two blocks there share their weights.
-    pub is_wide: bool,
+    pub main_loop: MainLoop,
+    /// Whether two blocks share their weights.
     pub is_paired: bool,
 }
 
@@ -125,70 +96,72 @@ impl Tiling {
         } else {
             let streamed = shapes.iter().filter_map(|it| it.stream_k(hardware, gemm, panels));
             let streamed = streamed.filter(|it| it.splits <= MAX_SPLITS.min(it.band_length));
-            let counts = (2..=MAX_WIDE_BANDS).filter(|_| shapes[0].is_wide);
+            let counts = (2..=MAX_WIDE_BANDS).filter(|_| shapes[0].is_wide());
             let longer = counts.map(|bands| Self { span: bands * shapes[0].span, ..shapes[0] });
             quickest(&mut split_up_to(MAX_SPLITS, shapes).chain(streamed).chain(longer), panels)
         };
         best.unwrap_or(shapes[0])
     }
 
-    /// One band for each block, with `strips` per warp. With `wgmma`, operand B gets up to 64 KiB
-    /// of shared memory, and weights get a deeper pipeline if that still fits.
+    /// One band for each block, with `strips` per warp, and the deepest pipeline that fits.
     fn whole_bands(hardware: Hardware, gemm: &Gemm, panels: Panels, strips: usize) -> Self {
         let (tokens, span) = (panels.tokens, gemm.columns().div_ceil(K_BLOCK_COLUMNS));
         let least = Self {
             tokens,
+            format: panels.format,
             warps: 8,
             strips,
-            depth: 2,
-            stages: 2,
+            depth: 0,
+            stages: 4,
             span,
             band_length: span,
             splits: 1,
             serial_span: usize::MAX,
-            is_skinny: false,
-            is_wide: false,
+            main_loop: MainLoop::Mma,
             is_paired: false,
         };
-        let fits = |tiling: &Self| tiling.shared_bytes(gemm) <= hardware.shared_bytes;
-        // On Hopper, `wgmma` is as fast for a dense weight, whose blocks are long.
+        // On Hopper, `wgmma` is faster for a dense weight, whose blocks are long.
         if tokens <= MAX_SKINNY_TOKENS && (panels.experts != 0 || !hardware.wgmma) {
-            let rooms = [hardware.half_shared_bytes(), hardware.shared_bytes];
-            if let Some(skinny) = rooms.into_iter().find_map(|room| least.skinny(gemm, room)) {
+            let rooms = [hardware.shared_bytes_for(2), hardware.shared_bytes];
+            let roomy = rooms.into_iter().find_map(|room| least.skinny(gemm, room));
+            // A small card may have room for the weights of only some warps.
+            let of_warps = |warps| Self { warps, ..least }.skinny(gemm, hardware.shared_bytes);
+            if let Some(skinny) = roomy.or_else(|| (4..least.warps).rev().find_map(of_warps)) {
                 return skinny;
             }
         }
         if !hardware.wgmma {
-            return Self { depth: 0, stages: 4, ..least };
+            return least;
         }
-        if tokens >= WIDE_TOKENS[0] {
-            let is_paired = panels.experts == 0 && panels.count.is_multiple_of(2);
-            let wide = |(depth, stages)| Self { depth, stages, is_wide: true, is_paired, ..least };
-            let pipelines = [(4, 4), (3, 4), (2, 4)];
-            return pipelines.map(wide).into_iter().find(fits).unwrap_or(wide((2, 3)));
-        }
-        let shallow = Self { stages: if tokens < 64 { 16 } else { 512 / tokens }, ..least };
-        // Experts' blocks are short, so fitting two on an SM gains more than a deeper pipeline.
-        Some(Self { depth: 3, ..shallow })
-            .filter(|deep| panels.experts == 0 && fits(deep))
-            .unwrap_or(shallow)
+        let least = Self { main_loop: MainLoop::Wgmma, ..least };
+        let is_paired = least.is_wide() && panels.experts == 0 && panels.count.is_multiple_of(2);
+        let pipeline = |depth, stages| Self { depth, stages, is_paired, ..least };
+        // Operand B gets at least 32 KiB.
+        let stages = (256 / tokens).clamp(4, 16);
+        let deepest = if least.is_wide() { 4 } else { 8 / strips };
+        let mut pipelines = (2..=deepest).rev().map(|depth| pipeline(depth, stages));
+        let fitting = pipelines.find(|it| it.shared_bytes(gemm) <= hardware.shared_bytes);
+        fitting.unwrap_or(pipeline(2, 3))
+    }
+
+    /// Whether it is for `wgmma`, and bound by that.
+    fn is_wide(self) -> bool {
+        self.main_loop == MainLoop::Wgmma && self.tokens >= WIDE_TOKENS[0]
     }
 
     /// The same blocks on the skinny kernel, with the deepest pipeline that fits in `room`.
     fn skinny(self, gemm: &Gemm, room: usize) -> Option<Self> {
-        let of_depth =
-            |depth| Self { depth, stages: depth * K_BLOCK_TILES, is_skinny: true, ..self };
+        let main_loop = MainLoop::Skinny;
+        let of_depth = |depth| Self { depth, stages: depth * K_BLOCK_TILES, main_loop, ..self };
         (2..=MAX_SKINNY_DEPTH).rev().map(of_depth).find(|it| it.shared_bytes(gemm) <= room)
     }
 
-    /// The skinny kernel with whole bands, if some number of warps makes those just fill the SMs. Its
-    /// blocks, unlike those of `wgmma`, need not be whole warpgroups. With more than half of its most
-    /// tokens, `wgmma` is faster all the same.
+    /// The skinny kernel with whole bands, if some number of warps makes those just fill the SMs.
     fn in_one_wave(self, hardware: Hardware, gemm: &Gemm) -> Option<Self> {
         let sms = hardware.multiprocessors;
         let fills = |it: &Self| (sms * 15 / 16..=sms).contains(&it.blocks(gemm).iter().sum());
         let shapes = (6..=8).map(|warps| Self { warps, ..self });
-        let mut shapes = shapes.filter(|_| self.tokens <= MAX_SKINNY_TOKENS / 2);
+        let mut shapes = shapes.filter(|_| self.main_loop == MainLoop::Skinny);
         shapes.find(fills)?.skinny(gemm, hardware.shared_bytes)
     }
 
@@ -237,14 +210,14 @@ impl Tiling {
 
     /// How many blocks are to fit on an SM, which limits their registers.
     pub fn resident_blocks(self, hardware: Hardware, gemm: &Gemm) -> usize {
-        let is_small = self.tokens <= 32 && self.shared_bytes(gemm) <= hardware.half_shared_bytes();
-        1 + usize::from(is_small && self.warps == 8)
+        let is_small = self.shared_bytes(gemm) <= hardware.shared_bytes_for(2);
+        1 + usize::from(self.main_loop == MainLoop::Skinny && is_small && self.warps == 8)
     }
 
     /// Mirrors the layout in kernels/matmul.cuh.
     pub fn shared_bytes(self, gemm: &Gemm) -> usize {
         let rings = self.warps * self.depth * self.strips * gemm.buffer_bytes();
-        self.stages * (2 * TILE_COLUMNS * self.tokens + 16) + 4 * self.tokens + rings
+        self.stages * (self.format.stage_bytes(self.tokens) + 16) + 4 * self.tokens + rings
     }
 
     /// The bands of a weight, of which a warp takes `strips`.
@@ -272,19 +245,20 @@ impl Tiling {
     fn cycles(self, hardware: Hardware, gemm: &Gemm, panels: Panels) -> usize {
         const DEQUANTISING: usize = 220;
         const TILE_LATENCY: usize = 400;
-        const WIDE_TILE_LATENCY: usize = 250;
+        const WGMMA_TILE_LATENCY: usize = 250;
         const BLOCK_START: usize = 4000;
         const BAND_START: usize = 1500;
         const REDUCTION_START: usize = 4000;
         const MEMORY_BYTES_A_CYCLE: usize = 13;
 
-        let tile = self.strips * DEQUANTISING.max(4 * self.tokens)
-            + if self.is_wide { WIDE_TILE_LATENCY } else { TILE_LATENCY };
+        let latency =
+            if self.main_loop == MainLoop::Wgmma { WGMMA_TILE_LATENCY } else { TILE_LATENCY };
+        let tile = self.strips * DEQUANTISING.max(4 * self.tokens) + latency;
         let store = 16 * self.strips * self.tokens;
         let later_bands = usize::from(self.has_many_bands()) * self.span.div_ceil(self.band_length)
             - usize::from(self.has_many_bands() && self.splits == 1);
         let block = BLOCK_START
-            + self.span * K_BLOCK_TILES * tile
+            + self.span * self.format.k_block_stages() * tile
             + store
             + (later_bands + self.serial_splits()) * (BAND_START + store);
         let traffic = |bytes: usize| bytes / (MEMORY_BYTES_A_CYCLE * hardware.multiprocessors);
@@ -321,11 +295,11 @@ mod tests {
     fn conformance_cases_reach_spans_that_cross_bands() {
         let streamed = on_hopper(Format::Q4_0, Shape::matrix(34_000, 1056), Panels::dense(9));
         assert!(streamed.has_many_bands() && streamed.splits > 1, "{streamed:?}");
-        let panels = Panels { count: 73, tokens: 8, experts: 1 };
+        let panels = Panels { count: 73, experts: 1, ..Panels::dense(8) };
         let experts = on_hopper(Format::Q8_0, Shape::matrix(4000, 32), panels);
         assert!(experts.span > experts.band_length, "{experts:?}");
         let gemm = gemm_of(Format::Q8_0, Shape::matrix(13_500, 32));
-        let panels = Panels::quickest(hopper(), std::slice::from_ref(&gemm), 640);
+        let panels = quickest_panels(hopper(), std::slice::from_ref(&gemm), 640);
         let wide = Tiling::choose(hopper(), &gemm, panels);
         assert!(wide.tokens > 128 && wide.is_paired && wide.has_many_bands(), "{wide:?}");
     }

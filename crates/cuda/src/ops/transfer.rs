@@ -42,6 +42,14 @@ impl Lowering<'_> {
         self.transfer(from, self.memory.batch.address(), 1, words);
     }
 
+    /// Makes the launch at `index` one that zeroes the mailboxes, if the later ones have any.
+    pub(super) fn clear_mailboxes(&mut self, index: usize) {
+        let (words, later) =
+            (self.lowered.mailbox_bytes / 4, self.lowered.launches.split_off(index));
+        self.transfer(0, self.memory.mailboxes.address(), 1, Extent::fixed(words));
+        self.lowered.launches.extend(later);
+    }
+
     /// Copies the outputs to the host.
     pub(super) fn download(&mut self, stage: &Stage) -> Result<()> {
         for (&value, pinned) in stage.outputs.iter().zip(&self.staging.outputs) {

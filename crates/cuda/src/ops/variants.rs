@@ -20,11 +20,13 @@ use super::images::{self, Elements};
 use super::latent::LatentLaunch;
 use super::matvec::Matvec;
 use super::norm::{NormKind, RowNorm};
+use super::panels::Panels;
+use super::route::Selector;
 use super::rows::{self, Move};
-use super::tiling::{Panels, Tiling};
+use super::tiling::{Tiling, quickest_panels};
 use super::{
     attention, delta_net, embed, epilogue, exact, experts, head_linear, lora, mamba, matmul, norm,
-    route, sampling, transfer,
+    sampling, transfer,
 };
 use crate::hardware::Hardware;
 use crate::kernel::{Kernel, SOURCES};
@@ -43,13 +45,21 @@ fn gemm(formats: &[Format], epilogue: Epilogue) -> Gemm {
 
 fn variants(hardware: Hardware) -> HashSet<Kernel> {
     let mut kernels = HashSet::new();
+    let after_matvec = |matvec: &Matvec, gemm: &Gemm| {
+        matvec.after(hardware.unshared_bytes(), hardware, gemm.input).0
+    };
+    let groups = Some(ExpertGroups { count: 8, kept: 4, ranked_by: 2 });
+    let selectors = [
+        Selector { experts: 128, scoring: Scoring::Softmax, groups: None, is_biased: false },
+        Selector { experts: 256, scoring: Scoring::Sigmoid, groups, is_biased: true },
+    ];
     let mut linear = |gemm: Gemm, counts: &[usize]| {
         for &rows in counts {
             let panels = Panels { experts: 1, ..Panels::dense(rows) };
             let tiling = Tiling::choose(hardware, &gemm, panels);
             let span = tiling.band_length * if gemm.weights.len() > 1 { 2 } else { 1 };
             match Matvec::dense(hardware, &gemm, rows) {
-                Some(matvec) => kernels.extend([matvec.kernel]),
+                Some(matvec) => kernels.extend([after_matvec(&matvec, &gemm)]),
                 None => kernels.extend(
                     [tiling, Tiling { span, ..tiling }]
                         .map(|it| matmul::kernel(hardware, &gemm, it)),
@@ -76,16 +86,23 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     linear(small.clone(), &[32]);
     small.input.prologue = RowNorm::gate_only(1, 1);
     linear(small, &[1]);
-    kernels.extend([post_normed.input, layer_normed].map(|it| matmul::pack_input(it, 32, 1)));
+    kernels.extend(
+        [post_normed.input, layer_normed].map(|it| matmul::pack_input(it, Panels::dense(32), 1)),
+    );
     for (gemm, rows) in [(gemm(&[q4], ADD), 1), (gemm(&[q6], ADD), 2048)] {
         let hardware = Hardware { deterministic: true, ..hardware };
         let tiling = Tiling::choose(hardware, &gemm, Panels::dense(rows));
         kernels.insert(matmul::kernel(hardware, &gemm, tiling));
     }
 
-    let wide = gemm(&[Format::BF16], ADD);
-    let panels = Panels::quickest(hardware, std::slice::from_ref(&wide), 4608);
-    kernels.insert(matmul::kernel(hardware, &wide, Tiling::choose(hardware, &wide, panels)));
+    for format in [Format::BF16, Format::F8_E4M3, Format::F8_B128] {
+        let mut wide = gemm(&[format], ADD);
+        wide.weights[0].takes_fp8_input = true;
+        let panels = quickest_panels(hardware, std::slice::from_ref(&wide), 4608);
+        let tiling = Tiling::choose(hardware, &wide, panels);
+        kernels.insert(matmul::kernel(hardware, &wide, tiling));
+        kernels.insert(matmul::pack_input(wide.input, panels, 1));
+    }
 
     for format in Format::sampled() {
         kernels.extend([embed::kernel(format), exact::kernel(format, 1, false)]);
@@ -93,16 +110,18 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     }
     for gemm in [gemm(&[q4, q4], Epilogue::Gate), gemm(&[q4], Epilogue::Activate), gemm(&[q6], ADD)]
     {
-        kernels.insert(Matvec::experts(hardware, &gemm, [1, 2], false).unwrap().kernel);
+        let matvec = Matvec::experts(hardware, &gemm, [1, 2], false).unwrap();
+        kernels.insert(after_matvec(&matvec.selecting(Some(selectors[0])), &gemm));
         kernels.extend([
-            matmul::pack_input(gemm.input, 128, 8),
+            matmul::pack_input(gemm.input, Panels::dense(128), 8),
             epilogue::kernel(gemm.epilogue, 4, [4, 1]),
         ]);
     }
     for mut gemm in [gemm(&[q4, q4], Epilogue::Gate), gemm(&[q6], ADD)] {
         (gemm.weights[0].lora.rank, gemm.weights[0].biased_experts) = (16, true);
-        kernels.insert(Matvec::dense(hardware, &gemm, 1).unwrap().kernel);
-        kernels.insert(Matvec::experts(hardware, &gemm, [1, 2], false).unwrap().kernel);
+        let matvecs =
+            [Matvec::dense(hardware, &gemm, 1), Matvec::experts(hardware, &gemm, [1, 2], true)];
+        kernels.extend(matvecs.map(|it| after_matvec(&it.unwrap(), &gemm)));
         let tiling = Tiling::choose(hardware, &gemm, Panels::dense(2048));
         kernels.extend([matmul::kernel(hardware, &gemm, tiling), lora::shrink_mma(gemm.input)]);
         let shrinks = [(1, false), (32, true), (2048, true)];
@@ -121,13 +140,8 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     let heads = MambaHeads { count: 64, dim: 64, groups: 8 };
     kernels.extend(mamba::chunked(heads, 3).into_iter().chain([mamba::recurrent(heads, true)]));
     kernels.extend([
-        route::kernel(128, 8, Scoring::Softmax, None),
-        route::kernel(
-            256,
-            8,
-            Scoring::Sigmoid,
-            Some(ExpertGroups { count: 8, kept: 4, ranked_by: 2 }),
-        ),
+        selectors[0].kernel(8),
+        selectors[1].kernel(8),
         head_linear::kernel(q4, Shape::matrix(256, 512), 32),
         head_linear::kernel(Format::Q8_0, Shape::matrix(512, 192), 8),
         mamba::short_convolution(3, 8),
@@ -201,7 +215,9 @@ fn attention_variants(hardware: Hardware) -> Vec<Kernel> {
         let (splits, late_loads) = (128 / options.heads.key_value, !options.writes_cache);
         [
             attention::prefill(hardware, options, rows > 1).0,
-            Decode { rows, splits, late_loads }.kernel(hardware, options).0,
+            Decode { rows, splits, blocks: 64 * rows * rows, late_loads }
+                .kernel(hardware, options)
+                .0,
             attention::kv_cache_write(options),
         ]
     };

@@ -123,7 +123,7 @@ pub fn cases(table: &mut CaseList) {
         ("many-experts", ExpertsCase { experts: 37, top_k: 8, counts: &[1, 3, 30], ..base }),
         // Too few selected experts to be worth gathering rows, at row counts that a back end may
         // round up.
-        ("sparse-picks", ExpertsCase { experts: 37, counts: &[9, 16], ..base }),
+        ("sparse-picks", ExpertsCase { experts: 37, counts: &[7, 9, 16], ..base }),
         ("one-busy-expert", ExpertsCase { top_k: 1, balance: Balance::Skewed, ..base }),
         ("ties", ExpertsCase { top_k: 3, balance: Balance::Tied, counts: &[1, 21], ..base }),
         // The dense block keeps SiLU, so one program has both activations.

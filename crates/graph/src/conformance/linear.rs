@@ -86,9 +86,17 @@ pub fn cases(table: &mut CaseList) {
             &[(Format::Q6_K, 96), (Format::Q4_K, 32), (Format::Q4_K, 6), (Format::Q8_0, 6)],
         ),
     ] {
-        let body = move |harness: &mut Harness| separate_outputs(harness, outputs);
+        let body = move |harness: &mut Harness| separate_outputs(harness, outputs, 512, FEW_COUNTS);
         table.both(&format!("linear/fused/{name}"), Rounding::Int8, body);
     }
+    // Rows so long that pairs of a matvec's blocks split K.
+    table.fast("linear/fused/long-rows/two-formats", Rounding::Int8, |harness| {
+        separate_outputs(harness, &[(Format::Q4_K, 70), (Format::Q8_2F, 64)], 4096, &[3, 7])
+    });
+    table.fast("linear/fused/long-rows/feed-forward", Rounding::Int8, |harness| {
+        let (width, formats) = (2048, [Format::Q4_0; 3]);
+        sized_feed_forward(harness, formats, [width; 2], 1.0, Activation::Silu, &[5])
+    });
     for (name, formats, std_dev) in [
         ("k-quants", [Format::Q4_K, Format::Q4_K, Format::Q6_K], 1.0),
         ("unlike-gate-and-up", [Format::Q8_0, Format::Q4_0, Format::Q5_1], 1.0),
@@ -203,8 +211,12 @@ fn tensor_to_tensor(harness: &mut Harness) -> Result<()> {
 }
 
 /// One projection of a normed input for each format and height.
-fn separate_outputs(harness: &mut Harness, outputs: &[(Format, usize)]) -> Result<()> {
-    let width = 512;
+fn separate_outputs(
+    harness: &mut Harness,
+    outputs: &[(Format, usize)],
+    width: usize,
+    counts: &[usize],
+) -> Result<()> {
     let norm = harness.norm(width)?;
     let mut builder = harness.builder();
     let input = builder.input(width)?;
@@ -214,7 +226,7 @@ fn separate_outputs(harness: &mut Harness, outputs: &[(Format, usize)]) -> Resul
         let output = builder.linear(normed, &projection)?;
         builder.output(output)?;
     }
-    harness.map_rows(builder, FEW_COUNTS, 2e5)
+    harness.map_rows(builder, counts, 2e5)
 }
 
 /// Two of Gemma's post-norms, each followed by a linear op, with values beyond f16's range.
@@ -247,7 +259,18 @@ fn feed_forward(
     norm_scale: f32,
     activation: Activation,
 ) -> Result<()> {
-    let (width, hidden) = (256, row_length(formats[2], 280));
+    let widths = [256, row_length(formats[2], 280)];
+    sized_feed_forward(harness, formats, widths, norm_scale, activation, FEW_COUNTS)
+}
+
+fn sized_feed_forward(
+    harness: &mut Harness,
+    formats: [Format; 3],
+    [width, hidden]: [usize; 2],
+    norm_scale: f32,
+    activation: Activation,
+    counts: &[usize],
+) -> Result<()> {
     let mut norm = harness.norm(width)?;
     norm.weight = harness.tensor(width, norm_scale)?;
     let gate = harness.projection(formats[0], Shape::matrix(hidden, width), true)?;
@@ -261,5 +284,5 @@ fn feed_forward(
     let branch = builder.linear(hidden, &down)?;
     let output = builder.add(input, branch, 0.5)?;
     builder.output(output)?;
-    harness.map_rows(builder, FEW_COUNTS, 0.3)
+    harness.map_rows(builder, counts, 0.3)
 }

@@ -14,6 +14,7 @@ pub fn cases(table: &mut CaseList) {
         (Format::Q4_K, Shape::matrix(75, 768), 16, 1.0),
         (Format::F16, Shape::matrix(130, 97), 8, 3e5),
         (Format::Q8_2F, Shape::matrix(300, 96), 136, 1.0),
+        (Format::Q8_0, Shape::matrix(20, 4640), 8, 1.0),
         // Wide enough for kernels that are only chosen when they fill a large GPU.
         (Format::Q4_0, Shape::matrix(4200, 32), 8, 1.0),
     ] {

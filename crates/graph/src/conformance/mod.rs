@@ -4,6 +4,7 @@ mod attention;
 mod delta_net;
 mod encoders;
 mod experts;
+mod fp8;
 mod harness;
 mod images;
 mod invariance;
@@ -141,6 +142,7 @@ pub fn cases() -> Vec<Case> {
     let mut table = CaseList(vec![]);
     rows::cases(&mut table);
     linear::cases(&mut table);
+    fp8::cases(&mut table);
     attention::cases(&mut table);
     masks::cases(&mut table);
     encoders::cases(&mut table);

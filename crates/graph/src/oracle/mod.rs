@@ -38,6 +38,7 @@ impl Default for Oracle {
             max_tensor_bytes: 1 << 30,
             max_cache_bytes: 1 << 30,
             rounds_to_int8: false,
+            rounds_to_fp8: false,
             batch_invariant: true,
             kernels_by_phase: false,
             step_tokens: 512,
