@@ -112,14 +112,18 @@ fn conform(
         let outcomes = on_each_path(case, paths);
         let done = done.fetch_add(1, Ordering::Relaxed) + 1;
         progress.set(format_args!("{done} of {} cases", cases.len()));
-        outcomes
+        // JSON goes out at once, so that a run that is cut short keeps what it found.
+        let mut printed = outcomes.iter().filter(|_| output.json);
+        printed.try_for_each(|outcome| print(outcome, &paths[0].caps().name, output))?;
+        Ok(outcomes)
     });
     drop(progress);
 
+    let outcomes = outcomes.into_iter().collect::<Result<Vec<_>>>()?;
     let mut outcomes: Vec<_> = outcomes.into_iter().flatten().collect();
     outcomes.sort_by_key(|outcome| !outcome.passed());
     summarise(&outcomes, output)?;
-    for outcome in outcomes.iter().filter(|outcome| output.json || !outcome.passed()) {
+    for outcome in outcomes.iter().filter(|outcome| !output.json && !outcome.passed()) {
         print(outcome, &paths[0].caps().name, output)?;
     }
     let failures = outcomes.iter().filter(|outcome| !outcome.passed()).count();
