@@ -98,13 +98,15 @@ struct Input {
   }
 };
 
-// Loads four consecutive activations, with zeros past the end of the row.
-template <bool VECTORISED>
+// Loads four consecutive activations, with zeros past the end of the row. Before `await_inputs`,
+// L1 may hold older values, so what an earlier kernel wrote must come FROM_L2.
+template <bool VECTORISED, bool FROM_L2 = false>
 INLINE float4 load4(const float* row, int column, int columns) {
+  auto load = [](auto from) { return FROM_L2 ? __ldcg(from) : *from; };
   if (VECTORISED) {
-    return column < columns ? *reinterpret_cast<const float4*>(row + column) : float4{};
+    return column < columns ? load(reinterpret_cast<const float4*>(row + column)) : float4{};
   }
-  auto at = [&](int i) { return column + i < columns ? row[column + i] : 0; };
+  auto at = [&](int i) { return column + i < columns ? load(row + column + i) : 0; };
   return {at(0), at(1), at(2), at(3)};
 }
 

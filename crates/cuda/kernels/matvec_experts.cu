@@ -52,7 +52,7 @@ INLINE void gate_and_up(const Args& args, Tag<Format> format) {
   int token = assignment / TOP_K;
   Router router(args.routing);
   // The router's GEMM has the same input, and has waited for it.
-  convert<Format>(input, token, 1, nullptr, [] {});
+  convert<Format, true>(input, token, 1, nullptr, [] {});
   ProfileScope profile = await_inputs(args.launch);
   if (matvec.warp == 1 && blockIdx.x == 0 && assignment % TOP_K == 0) {
     router.select(token).store(args.routing, token);

@@ -59,7 +59,7 @@ INLINE void post_norm(const Input& input, int row, float4 (&x)[BATCH][2]) {
 // Each is multiplied by its routing weight, if there are any. BATCH K blocks are loaded together.
 // With a POST_NORM, that is all of the warp's. `meanwhile` runs once, while the first are in
 // flight.
-template <class Format, class Meanwhile>
+template <class Format, bool BEFORE_AWAIT = false, class Meanwhile>
 INLINE void convert(const Input& input, int first_row, int segments, const float* routing_weights,
                     Meanwhile meanwhile) {
   int lane = lane_id();
@@ -81,10 +81,11 @@ INLINE void convert(const Input& input, int first_row, int segments, const float
         if (PROLOGUE == GATE_ONLY) {
           x[i][half] = load_gated(input, first_row, column);
         } else if (PROLOGUE == NO_NORM) {
-          x[i][half] = load4<ALIGNED>(input.row(first_row + segment), column, input.columns);
+          x[i][half] =
+              load4<ALIGNED, BEFORE_AWAIT>(input.row(first_row + segment), column, COLUMNS);
         }
         if (NORMED) {
-          norm_weight[i][half] = load4<ALIGNED>(input.norm_weight, column, input.columns);
+          norm_weight[i][half] = load4<ALIGNED>(input.norm_weight, column, COLUMNS);
         }
       }
     }

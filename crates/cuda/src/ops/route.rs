@@ -195,13 +195,12 @@ impl Lowering<'_> {
     /// matvec computes that itself.
     fn gate_and_project(&mut self, results: &[Address], mut down: Gemm, extent: Extent) {
         let width = down.columns();
-        if extent.rows <= MAX_SHARED_MLP_ROWS
-            && width.is_multiple_of(4)
-            && Matvec::dense(self.hardware, &down, extent.rows).is_some()
+        down.input.prologue = RowNorm::gate_only(results[0], results.get(1).copied().unwrap_or(0));
+        if extent.rows > MAX_SHARED_MLP_ROWS
+            || !width.is_multiple_of(4)
+            || Matvec::dense(self.hardware, &down, extent.rows).is_none()
         {
-            down.input.prologue =
-                RowNorm::gate_only(results[0], results.get(1).copied().unwrap_or(0));
-        } else {
+            down.input.prologue = RowNorm::default();
             down.input.rows = self.temporary(4 * extent.rows * width);
             let operand = |&partials| Operand {
                 partials,
