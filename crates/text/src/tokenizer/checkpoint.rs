@@ -77,7 +77,8 @@ pub(super) fn read_pipeline(path: &Path) -> Result<tokenizers::Tokenizer> {
 }
 
 pub(super) fn parse_pipeline(json: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {
-    // The crate panics on some files whose merges and vocabulary disagree.
+    // The crate panics on broken JSON in some parts, and on merges that disagree with the vocabulary.
+    serde_json::from_slice::<serde::de::IgnoredAny>(json)?;
     let pipeline = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
         .map_err(|_| "its parts do not fit together")??;
     pipeline.get_normalizer().into_iter().try_for_each(super::charsmap::check_within)?;
@@ -128,4 +129,16 @@ fn templates(folder: &Path, inline: &Value) -> Result<BTreeMap<String, String>> 
         Value::Object(map) => map.iter().filter_map(|(name, it)| entry(Some(name), it)).collect(),
         source => entry(Some(DEFAULT_TEMPLATE), source).into_iter().collect(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_file_that_ends_within_any_part_is_said_to_be_cut_short() {
+        for part in ["normalizer", "pre_tokenizer", "post_processor", "decoder", "model"] {
+            let json = format!(r#"{{"{part}": {{"type": "#);
+            let refusal = super::parse_pipeline(json.as_bytes()).err().unwrap().to_string();
+            assert!(refusal.starts_with("EOF while parsing"), "{part}: {refusal}");
+        }
+    }
 }
