@@ -106,8 +106,7 @@ fn language(builder: EngineBuilder) -> Outcome {
     let config = EngineConfig::new(Head::SampleProcessed, Precision::Fast, 32);
     let fits =
         builder.check_fits(&EngineConfig { draft: Draft::Auto, ..config }, &*idle::device(0));
-    let prompter =
-        Prompter::new(builder.tokenizer()?, builder.blueprint.architecture.vocabulary());
+    let prompter = Prompter::new(builder.tokenizer()?, builder.blueprint.architecture.vocabulary());
     let reader = builder.picture_reader().filter(|_| fits.is_ok());
     let picture = reader.as_ref().map(|it| it.read(DynamicImage::new_rgb8(37, 21))).transpose()?;
     let parts = picture.iter().map(|_| json!({ "type": "image_url" }));

@@ -5,7 +5,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use tokenizers::NormalizerWrapper;
+use serde_json::Value;
 
 const DAMAGED: &str = "its character map is damaged";
 
@@ -32,23 +32,18 @@ pub fn check(map: &[u8]) -> Result<(), &'static str> {
     if !units.is_empty() && units.iter().enumerate().all(is_sound) { Ok(()) } else { Err(DAMAGED) }
 }
 
-/// The same for each map within a normaliser.
-pub fn check_within(normalizer: &NormalizerWrapper) -> tokenizers::Result<()> {
-    match normalizer {
-        NormalizerWrapper::Sequence(all) => all.as_ref().iter().try_for_each(check_within),
-        NormalizerWrapper::Precompiled(map) => {
-            // Its bytes are private, but for this form.
-            let json = serde_json::to_value(map)?;
-            let text = json["precompiled_charsmap"].as_str().unwrap_or_default();
-            Ok(check(&BASE64_STANDARD.decode(text)?)?)
-        }
-        _ => Ok(()),
+/// The same for each map within the normaliser of a tokenizer.json.
+pub fn check_within(normalizer: &Value) -> Result<(), &'static str> {
+    if normalizer["type"] == "Precompiled" {
+        let text = normalizer["precompiled_charsmap"].as_str().ok_or(DAMAGED)?;
+        check(&BASE64_STANDARD.decode(text).map_err(|_| DAMAGED)?)?;
     }
+    normalizer["normalizers"].as_array().into_iter().flatten().try_for_each(check_within)
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
     use tokenizers::normalizers::Precompiled;
 
     use super::*;
@@ -58,7 +53,7 @@ mod tests {
     fn a_damaged_map_is_refused_or_can_be_searched() {
         let path = "/../quantmill/tests/fixtures/encoders/xlm-roberta/tokenizer.json";
         let path = env!("CARGO_MANIFEST_DIR").to_owned() + path;
-        let mut file: Value = quantmill_files::read_json(path.as_ref()).unwrap();
+        let file: Value = quantmill_files::read_json(path.as_ref()).unwrap();
         let text = file["normalizer"]["precompiled_charsmap"].as_str().unwrap();
         let sound = BASE64_STANDARD.decode(text).unwrap();
         assert_eq!(check(&sound), Ok(()));
@@ -76,11 +71,12 @@ mod tests {
                 normalizer.transform(char.encode_utf8(&mut [0; 4]));
             }
         }
-        let map = BASE64_STANDARD.encode(&refused[refused.len() / 2]);
-        let normalizer = json!({ "type": "Precompiled", "precompiled_charsmap": map });
-        file["normalizer"] = json!({ "type": "Sequence", "normalizers": [normalizer] });
-        file["added_tokens"] = json!([]);
-        let refusal = parse_pipeline(file.to_string().as_bytes()).err().unwrap();
-        assert_eq!(refusal.to_string(), DAMAGED);
+        let damaged = BASE64_STANDARD.encode(&refused[refused.len() / 2]);
+        for map in [json!(damaged), json!("no base64"), json!(null)] {
+            let normalizer = json!({ "type": "Precompiled", "precompiled_charsmap": map });
+            let file = json!({ "normalizer": { "type": "Sequence", "normalizers": [normalizer] } });
+            let refusal = parse_pipeline(file.to_string().as_bytes()).err().unwrap();
+            assert_eq!(refusal.to_string(), DAMAGED);
+        }
     }
 }

@@ -77,12 +77,16 @@ pub(super) fn read_pipeline(path: &Path) -> Result<tokenizers::Tokenizer> {
 }
 
 pub(super) fn parse_pipeline(json: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {
-    // The crate panics on broken JSON in some parts, and on merges that disagree with the vocabulary.
-    serde_json::from_slice::<serde::de::IgnoredAny>(json)?;
-    let pipeline = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
-        .map_err(|_| "its parts do not fit together")??;
-    pipeline.get_normalizer().into_iter().try_for_each(super::charsmap::check_within)?;
-    Ok(pipeline)
+    #[derive(serde::Deserialize)]
+    struct Parts {
+        #[serde(default)]
+        normalizer: Value,
+    }
+    // The crate would panic on broken JSON within some parts, and on a damaged character map.
+    super::charsmap::check_within(&serde_json::from_slice::<Parts>(json)?.normalizer)?;
+    // It also does on some files whose merges and vocabulary disagree.
+    std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
+        .map_err(|_| "its parts do not fit together")?
 }
 
 /// The token that the pipeline's post-processor puts before a text.
