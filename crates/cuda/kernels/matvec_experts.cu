@@ -62,7 +62,12 @@ INLINE void gate_and_up(const Args& args, Tag<Format> format) {
 #else
   ProfileScope profile = await_inputs(args.launch);
   if (!PRELOADED) expert = __ldcg(args.routing.experts + assignment);
-  convert<Format>(input, assignment / TOP_K, 1, nullptr, [&] { matvec.fill_ring(); });
+#ifdef OWN_INPUTS  // The input has a row for each assignment.
+  int input_row = assignment;
+#else
+  int input_row = assignment / TOP_K;
+#endif
+  convert<Format>(input, input_row, 1, nullptr, [&] { matvec.fill_ring(); });
 #endif
   int first_row = range.first * STRIP_ROWS;
   auto biases = [&](int row) {

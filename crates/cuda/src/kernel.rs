@@ -28,9 +28,9 @@ sources! {
     "matmul_skinny.cu" "matmul_wgmma.cu" "matmul_wgmma.cuh" "matvec.cu" "matvec.cuh"
     "matvec_block.cuh" "matvec_experts.cu" "matvec_input.cuh" "matvec_lora.cuh" "move_rows.cu"
     "norm.cu" "norm.cuh" "pack_image.cu" "pack_input.cu" "panel.cuh" "permute.cu"
-    "process_logits.cu" "recurrent.cuh" "repack.cu" "route.cu" "route.cuh" "sample.cu"
-    "sample_summary.cu" "sampling.cuh" "short_convolution.cu" "softmax.cu" "sort_by_expert.cu"
-    "top_log_probs.cu" "transfer.cu" "weights.cuh" "wgmma.cuh"
+    "permute_for_experts.cu" "process_logits.cu" "recurrent.cuh" "repack.cu" "route.cu" "route.cuh"
+    "sample.cu" "sample_summary.cu" "sampling.cuh" "short_convolution.cu" "softmax.cu"
+    "sort_by_expert.cu" "top_log_probs.cu" "transfer.cu" "weights.cuh" "wgmma.cuh"
 }
 
 /// The forms of the `wgmma` instruction.

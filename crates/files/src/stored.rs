@@ -40,6 +40,12 @@ struct StoredPart {
 }
 
 impl StoredPart {
+    /// If it has act-order, its scales, and the columns of each group in turn.
+    fn act_order(&self) -> Option<(&Integers, &[u32])> {
+        let Scaled::Integers(integers) = self.scaled.as_deref()? else { return None };
+        Some((integers, integers.order.as_ref()?))
+    }
+
     /// Its content in its own format. `scales` are those that its tensor has for its matrices.
     fn read(&self, name: &str, shape: Shape, scales: Option<&[f32]>) -> Result<Packed<'_>> {
         let bytes = self.mapped.bytes();
@@ -98,20 +104,33 @@ impl StoredTensor {
     }
 
     /// A matrix with act-order, whose groups are scattered, is [unpacked](Self::is_unpacked). This is
-    /// that matrix still quantised, with its columns sorted by group, and where each comes from.
-    pub fn sorted_by_group(&self) -> Option<(Self, &[u32])> {
-        let [part] = &self.parts[..] else { return None };
-        let Scaled::Integers(integers @ Integers { order: Some(order), .. }) =
-            part.scaled.as_deref()?
-        else {
+    /// that matrix still quantised, with its columns sorted by group, and where each comes from. A
+    /// stack has one such order for each matrix.
+    pub fn sorted_by_group(&self) -> Option<(Self, Vec<u32>)> {
+        self.parts.iter().find_map(StoredPart::act_order)?;
+        let (columns, mut parts, mut orders) = (self.part_shape.columns, vec![], vec![]);
+        for part in &self.parts {
+            let format = match part.act_order() {
+                Some((integers, order)) => {
+                    orders.extend_from_slice(order);
+                    integers.format(columns)?
+                }
+                // An expert that calibration never selected may have kept its order.
+                None => {
+                    orders.extend(0..columns as u32);
+                    part.format
+                }
+            };
+            parts.push(StoredPart { format, ..part.clone() });
+        }
+        let format = parts.iter().map(|part| part.format).reduce(Format::common)?;
+        if format == Format::F32 || orders.len() != self.shape.stack * columns {
             return None;
-        };
-        let (format, columns) = (integers.format(order.len())?, order.len());
+        }
         let row_bytes = format.bytes_of(&self.name, Shape::matrix(1, columns)).ok()?;
         let resized = |it: &Rearrangement| it.for_rows_of(size_of::<f32>() * columns, row_bytes);
         let rearrangements = self.rearrangements.iter().map(resized).collect::<Option<_>>()?;
-        let parts = vec![StoredPart { format, ..part.clone() }];
-        Some((Self { format, parts, rearrangements, ..self.clone() }, order))
+        Some((Self { format, parts, rearrangements, ..self.clone() }, orders))
     }
 
     /// Its content, which is copied only if it has to be rearranged.

@@ -96,6 +96,7 @@ impl Bindings {
                 for stack in op.gate.iter_mut().chain([&mut op.up, &mut op.down]) {
                     self.projection(stack)?;
                 }
+                op.follow_column_orders()?;
                 let same_format = op.first_stage().0.weight.format() == op.up.weight.format();
                 require(same_format, op.up.weight.name(), "the format of its gate")
             }

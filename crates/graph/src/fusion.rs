@@ -178,7 +178,7 @@ fn norm_slot(op: &mut Op, value: Value) -> Option<(&mut Value, &mut Option<Norm>
     match op {
         Op::Linear(Linear { input, norm, .. })
         | Op::Route(Route { input, norm, .. })
-        | Op::Experts(Experts { input, norm, .. })
+        | Op::Experts(Experts { input, norm, column_orders: [None, _], .. })
             if read_once && *input == value && norm.is_none() =>
         {
             Some((input, norm))

@@ -56,7 +56,8 @@ impl Weight {
     }
 
     /// Says that its columns are those of another matrix in this order, as [`crate::Op::Permute`]
-    /// has it. [`crate::Program::bind`] then reorders the input of each linear op that it is bound to.
+    /// has it. A stack has one order for each matrix. [`crate::Program::bind`] then reorders the
+    /// input of the linear ops and the experts that it is bound to.
     pub fn with_column_order(self, order: Tensor) -> Self {
         Self { column_order: Some(order.into()), ..self }
     }

@@ -282,6 +282,9 @@ pub struct Experts {
     pub gate: Option<Projection>,
     pub up: Projection,
     pub down: Projection,
+    /// What reorders the input of gate and up, and that of down: one order for each expert, as
+    /// [`Op::Permute`] has it. With the first there is no `norm`.
+    pub column_orders: [Option<Tensor>; 2],
     pub activation: Activation,
     pub residual: Option<Residual>,
     pub output: Value,
@@ -291,5 +294,16 @@ impl Experts {
     /// The stack whose results go through the activation, and the one that then multiplies them.
     pub fn first_stage(&self) -> (&Projection, Option<&Projection>) {
         self.gate.as_ref().map_or((&self.up, None), |gate| (gate, Some(&self.up)))
+    }
+
+    /// Takes its column orders from its weights. Gate and up read one input, so theirs must agree.
+    pub(crate) fn follow_column_orders(&mut self) -> crate::Result<()> {
+        let (gate, up) = (&self.first_stage().0.weight, &self.up.weight);
+        if gate.column_order() != up.column_order() {
+            let problem = format!("{gate:?} and {up:?} differ in the order of their columns");
+            return Err(crate::Error::Shape { op: "experts", problem });
+        }
+        self.column_orders = [up, &self.down.weight].map(|it| it.column_order().cloned());
+        Ok(())
     }
 }

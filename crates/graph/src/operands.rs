@@ -127,8 +127,9 @@ impl Op {
             Self::Permute { order, .. } => (vec![], vec![], vec![order]),
             Self::Clamp { bounds, .. } => (vec![], vec![], bounds.iter().collect()),
             Self::Affine(op) => (vec![], vec![], op.bias.iter().chain([&op.scale]).collect()),
-            Self::Linear(Linear { norm, .. }) | Self::Experts(Experts { norm, .. }) => {
-                (vec![], norm.iter().collect(), vec![])
+            Self::Linear(Linear { norm, .. }) => (vec![], norm.iter().collect(), vec![]),
+            Self::Experts(Experts { norm, column_orders, .. }) => {
+                (vec![], norm.iter().collect(), column_orders.iter().flatten().collect())
             }
             Self::Attention(Attention { layer, .. }) => {
                 let latent_norm = layer.latent.iter().map(|latent| &latent.norm);
@@ -202,7 +203,8 @@ impl Op {
                 projections.push(router);
                 tensors.extend(routing.selection_bias.iter_mut().chain(&mut routing.expert_scales));
             }
-            Self::Experts(Experts { norm, gate, up, down, .. }) => {
+            Self::Experts(Experts { norm, gate, up, down, column_orders, .. }) => {
+                tensors.extend(column_orders.iter_mut().flatten());
                 norms.extend(norm);
                 projections.extend(gate.iter_mut().chain([up, down]));
             }

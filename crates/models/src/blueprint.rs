@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use quantmill_files::{Entry, ModelFiles, StoredTensor};
 use quantmill_graph::{Op, Value};
+use quantmill_quant::Format;
 
 use crate::adapter::LoraPool;
 use crate::convention::ValueMap;
@@ -158,7 +159,12 @@ impl Blueprint {
             let list = self.parameters.list.iter_mut();
             let mut pair: Vec<_> = list.filter(|it| names.contains(&it.name())).collect();
             if let [gate, up] = &mut pair[..] {
-                let common = gate.format.common(up.format);
+                // They read one input too, so both have the same order of columns, or neither has any.
+                let common = match (gate.column_order(), up.column_order()) {
+                    (None, None) => gate.format.common(up.format),
+                    (first, second) if first == second && gate.format == up.format => up.format,
+                    _ => Format::F32,
+                };
                 (gate.format, up.format) = (common, common);
             }
         }

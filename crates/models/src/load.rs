@@ -88,7 +88,7 @@ impl Blueprint {
         }
         for pool in LoraPool::all(&self.adapters) {
             let order = self.parameters.get(pool.weight).and_then(|it| it.column_order());
-            base.loras.insert(pool.weight.into(), pool.load(device.as_ref(), order)?);
+            base.loras.insert(pool.weight.into(), pool.load(device.as_ref(), order.as_deref())?);
             progress(pool.bytes());
         }
         self.architecture.upload_constants(device.as_ref(), &mut base)?;

@@ -152,13 +152,13 @@ impl Parameter {
     }
 
     /// [`StoredTensor::sorted_by_group`], if its op's input can be put in the same order.
-    fn sorted(&self) -> Option<(StoredTensor, &[u32])> {
-        let is_linear = self.kind() == ParameterKind::Projection && !self.declaration.is_halved;
-        self.stored.sorted_by_group().filter(|_| is_linear)
+    fn sorted(&self) -> Option<(StoredTensor, Vec<u32>)> {
+        let may_sort = matches!(self.kind(), ParameterKind::Projection | ParameterKind::Experts);
+        self.stored.sorted_by_group().filter(|_| may_sort && !self.declaration.is_halved)
     }
 
-    /// If it is read with its columns in another order, where each comes from.
-    pub(crate) fn column_order(&self) -> Option<&[u32]> {
+    /// If it is read with its columns in another order, where each comes from, matrix by matrix.
+    pub(crate) fn column_order(&self) -> Option<Vec<u32>> {
         self.sorted().filter(|(sorted, _)| sorted.format == self.format).map(|(_, order)| order)
     }
 

@@ -3,6 +3,7 @@
 use bytemuck::cast_slice_mut;
 use quantmill_graph::{ExpertGroups, Experts, Precision, Result, Route, Routing, Scoring};
 
+use super::gather::permute_row;
 use super::matmul::{self, Matmul, MatmulEpilogue, MatmulWeight, RowChunk};
 use crate::isa::{Floats, Isa};
 use crate::kernels::vector::{load, store, vector_starts};
@@ -24,8 +25,15 @@ pub fn route_workspace_size(op: &Route, rows: usize, rank: usize) -> WorkspaceSi
 pub fn experts_workspace_size(op: &Experts, slots: usize, rank: usize) -> WorkspaceSize {
     let shape = op.up.shape();
     let size = matmul::workspace_size(slots, shape.columns.max(shape.rows), rank);
-    let staging_floats = saturating_product([slots, shape.rows + shape.columns + 2]);
+    let staging_floats =
+        saturating_product([slots, shape.rows + shape.columns + permuted_width(op) + 2]);
     WorkspaceSize { staging_floats, chunks: size.chunks + shape.stack, ..size }
+}
+
+/// The room that each assignment needs for a row in its expert's order of columns.
+fn permuted_width(op: &Experts) -> usize {
+    let orders = op.column_orders.iter().flatten();
+    orders.map(|orders| orders.spec().len / op.up.shape().stack).max().unwrap_or(0)
 }
 
 pub fn route<'a, I: Isa>(
@@ -150,13 +158,34 @@ pub fn run<'a, I: Isa>(
     let (ids, routing_weights) =
         (step.read::<u32>(op.selection.experts), step.read(op.selection.weights));
     let (top_k, width) = (step.width(op.selection.experts), step.width(op.input));
-    let lengths = [op.up.shape().rows, width, 1, 1].map(|each| ids.len() * each);
-    let [hidden, results, sources, sorted_rows] = workspace.staging.split::<f32, 4>(lengths);
-    let (sources, sorted_rows) = (cast_slice_mut(sources), cast_slice_mut(sorted_rows));
+    let lengths =
+        [op.up.shape().rows, width, permuted_width(op), 1, 1].map(|each| ids.len() * each);
+    let [hidden, results, permuted, sources, sorted_rows] =
+        workspace.staging.split::<f32, 5>(lengths);
+    let (sources, sorted_rows): (&mut [u32], &mut [u32]) =
+        (cast_slice_mut(sources), cast_slice_mut(sorted_rows));
     sort_by_expert(ids, top_k, sources, sorted_rows, &mut workspace.chunks);
 
     let (chunks, precision) = (&workspace.chunks, step.program.precision());
     let adapter = &|place: usize| step.adapter(op.input, sources[place] as usize);
+    // Writes each sorted row of the input of a stage, in its expert's order of columns.
+    let permute = |input: &[f32], is_sorted: bool, orders: &[f32], out: &mut [f32]| {
+        let columns = orders.len() / op.up.shape().stack;
+        step.for_rows(&mut out[..ids.len() * columns], columns, |place, out| {
+            let token = sources[place] as usize;
+            let slot = (token * top_k..).find(|&slot| sorted_rows[slot] as usize == place);
+            let expert = ids[slot.expect("each sorted row has a slot")] as usize;
+            let row = row_of(input, columns, if is_sorted { place } else { token });
+            permute_row(row, row_of(orders, columns, expert), out);
+        });
+    };
+    let (input, input_rows) = match step.optional(op.column_orders[0].as_ref())? {
+        Some(orders) => {
+            permute(step.read(op.input), false, orders, permuted);
+            (&permuted[..ids.len() * width], None)
+        }
+        None => (step.read(op.input), Some(&*sources)),
+    };
     let (activated, multiplier) = op.first_stage();
     let weights =
         [MatmulWeight::new(step, activated, hidden)?, MatmulWeight::new(step, &op.up, &mut [])?];
@@ -165,8 +194,8 @@ pub fn run<'a, I: Isa>(
         None => (&weights[..1], MatmulEpilogue::Activate(op.activation)),
     };
     let gate_and_up = Matmul {
-        input: step.read(op.input),
-        sources: Some(sources),
+        input,
+        sources: input_rows,
         norm: step.norm(op.norm.as_ref())?,
         adapter,
         chunks,
@@ -175,8 +204,15 @@ pub fn run<'a, I: Isa>(
         precision,
     };
     gate_and_up.run(step, &mut workspace.operands);
+    let input = match step.optional(op.column_orders[1].as_ref())? {
+        Some(orders) => {
+            permute(hidden, true, orders, permuted);
+            &permuted[..hidden.len()]
+        }
+        None => &*hidden,
+    };
     let down = Matmul {
-        input: hidden,
+        input,
         sources: None,
         norm: None,
         adapter,

@@ -15,12 +15,12 @@ pub fn gather<I: Isa>(step: &Step<I>, input: Value, output: Value, out: &mut [f3
 
 pub fn permute<I: Isa>(step: &Step<I>, input: Value, order: &[f32], out: &mut [f32]) {
     let (width, input) = (order.len(), step.read(input));
-    step.for_rows(out, width, |row, out| {
-        let row = row_of(input, width, row);
-        out.iter_mut()
-            .zip(order)
-            .for_each(|(out, &from)| *out = row[(from as usize).min(width - 1)]);
-    });
+    step.for_rows(out, width, |row, out| permute_row(row_of(input, width, row), order, out));
+}
+
+pub fn permute_row(row: &[f32], order: &[f32], out: &mut [f32]) {
+    let last = row.len() - 1;
+    out.iter_mut().zip(order).for_each(|(out, &from)| *out = row[(from as usize).min(last)]);
 }
 
 pub fn scatter<I: Isa>(step: &Step<I>, base: Value, patches: Value, adds: bool, out: &mut [f32]) {

@@ -44,6 +44,21 @@ struct CombineArgs {
     columns: u32,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct PermuteArgs {
+    header: LaunchHeader,
+    row_map: RowMap,
+    input: Address,
+    orders: Address,
+    output: Address,
+    width: u64,
+}
+
+pub fn permute() -> Kernel {
+    Kernel::new::<PermuteArgs>("permute_for_experts", 8)
+}
+
 pub fn sort_by_expert(tokens: usize) -> Kernel {
     Kernel::new::<SortArgs>("sort_by_expert", 32)
         .define("MAX_EXPERTS", Routing::MAX_EXPERTS)
@@ -60,6 +75,8 @@ struct ExpertGemms {
     gate_and_up: Gemm,
     /// From the hidden rows to the op's output.
     down: Gemm,
+    /// Each expert's order of columns in those two, or null.
+    column_orders: [Address; 2],
     experts: Address,
     routing_weights: Address,
     top_k: usize,
@@ -99,6 +116,7 @@ impl Lowering<'_> {
         let first_stage = op.gate.iter().chain([&op.up]).map(|stack| gemm_weight(stack, hidden));
         let weights = first_stage.collect::<Result<_>>()?;
         let down = gemm_weight(&op.down, output)?;
+        let [first_orders, down_orders] = op.column_orders.each_ref().map(Option::as_ref);
         let gemms = ExpertGemms {
             gate_and_up: Gemm {
                 input: self.input(op.input, op.norm.as_ref())?,
@@ -110,6 +128,7 @@ impl Lowering<'_> {
                 weights: vec![down],
                 epilogue: self.residual_epilogue(op.residual)?,
             },
+            column_orders: [self.optional(first_orders)?, self.optional(down_orders)?],
             experts: self.value(op.selection.experts)?,
             routing_weights: self.value(op.selection.weights)?,
             top_k,
@@ -119,6 +138,7 @@ impl Lowering<'_> {
         let is_plain =
             |gemm: &Gemm| !gemm.is_adapted() && gemm.weights.iter().all(|it| it.bias == 0);
         let is_dense = shape.stack == 1
+            && gemms.column_orders == [0; 2]
             && is_plain(&gemms.gate_and_up)
             && is_plain(&gemms.down)
             && self.may_ignore_adapters();
@@ -176,9 +196,9 @@ impl Lowering<'_> {
         router: Option<&Route>,
         extent: Extent,
     ) -> Result<()> {
-        // The matvecs select the experts themselves, unless adapters need those sooner.
+        // The matvecs select the experts themselves, unless adapters or column orders need those sooner.
         let (routing, selector) = match router {
-            Some(router) if !self.bucket.has_adapters => {
+            Some(router) if !self.bucket.has_adapters && gemms.column_orders == [0; 2] => {
                 (self.score(router, extent)?, Some(Selector::of(router)))
             }
             _ => {
@@ -187,18 +207,26 @@ impl Lowering<'_> {
             }
         };
         let stages = matvecs.into_iter().zip([&gemms.gate_and_up, &gemms.down]);
-        for ((matvec, gemm), row_map) in stages.zip(gemms.row_maps(0)) {
-            self.shrink_ahead(gemm, row_map, extent);
-            self.matvec_experts(&matvec.selecting(selector), gemm, routing, gemms.top_k, extent);
+        for (stage, (matvec, gemm)) in stages.enumerate() {
+            let (gemm, row_map) = self.in_column_order(gemms, stage, gemm, None, extent);
+            self.shrink_ahead(&gemm, row_map, extent);
+            let matvec = matvec.selecting(selector);
+            let matvec = if stage == 0 && row_map.own_inputs != 0 {
+                matvec.with_own_inputs()
+            } else {
+                matvec
+            };
+            self.matvec_experts(&matvec, &gemm, routing, gemms.top_k, extent);
         }
         Ok(())
     }
 
     fn exact_experts(&mut self, gemms: &ExpertGemms, extent: Extent) {
-        let (down, [first, second]) =
-            (self.uncombined(gemms, extent.rows * gemms.top_k), gemms.row_maps(0));
-        self.exact_gemm(&gemms.gate_and_up, first, extent);
-        self.exact_gemm(&down, second, extent);
+        let down = self.uncombined(gemms, extent.rows * gemms.top_k);
+        for (stage, gemm) in [&gemms.gate_and_up, &down].into_iter().enumerate() {
+            let (gemm, row_map) = self.in_column_order(gemms, stage, gemm, None, extent);
+            self.exact_gemm(&gemm, row_map, extent);
+        }
         self.combine(gemms, &down, 0, extent);
     }
 
@@ -215,15 +243,50 @@ impl Lowering<'_> {
         };
         self.launch(sort_by_expert(panels.tokens), [1, 1, 1], args);
         let down = self.uncombined(gemms, panels.rows());
-        let [first, second] = gemms.row_maps(sorted_rows);
-        for (gemm, placement, row_map) in [
-            (&gemms.gate_and_up, Placement::Copied { sorted_rows, top_k }, first),
-            (&down, Placement::Sorted { sorted_rows, top_k }, second),
-        ] {
+        for (stage, gemm) in [&gemms.gate_and_up, &down].into_iter().enumerate() {
+            let sorted = Some((sorted_rows, panels));
+            let (gemm, row_map) = self.in_column_order(gemms, stage, gemm, sorted, extent);
+            let placement = match row_map.own_inputs {
+                0 => Placement::Copied { sorted_rows, top_k },
+                _ => Placement::Sorted { sorted_rows, top_k },
+            };
             let packed = self.pack_input(gemm.input, panels, placement, extent);
-            self.multiply_all(gemm, packed, row_map, gemms.stack.min(assignments), extent);
+            self.multiply_all(&gemm, packed, row_map, gemms.stack.min(assignments), extent);
         }
         self.combine(gemms, &down, sorted_rows, extent);
+    }
+
+    /// The GEMM of stage 0 or 1 and its row map. If the experts have orders of columns, it gets a
+    /// copy of its input in those. `sorted` says where each assignment is, if they are sorted.
+    fn in_column_order(
+        &mut self,
+        gemms: &ExpertGemms,
+        stage: usize,
+        gemm: &Gemm,
+        sorted: Option<(Address, Panels)>,
+        extent: Extent,
+    ) -> (Gemm, RowMap) {
+        let (orders, assignments) = (gemms.column_orders[stage], extent.rows * gemms.top_k);
+        let (sorted_rows, rows) =
+            sorted.map_or((0, assignments), |(at, panels)| (at, panels.rows()));
+        let row_map = gemms.row_maps(sorted_rows)[stage];
+        if orders == 0 {
+            return (gemm.clone(), row_map);
+        }
+        let (kernel, columns) = (permute(), gemm.columns());
+        let (input, output) = (gemm.input.rows, self.temporary(4 * rows * columns));
+        let args = PermuteArgs {
+            header: extent.header,
+            row_map,
+            input,
+            orders,
+            output,
+            width: columns as u64,
+        };
+        let grid = [assignments, columns.div_ceil(kernel.threads), 1];
+        self.launch(kernel, grid, args).work("", 12 * assignments * columns, 0);
+        let input = Input { rows: output, ..gemm.input };
+        (Gemm { input, ..gemm.clone() }, RowMap { own_inputs: 1, ..row_map })
     }
 
     /// The down projection alone, into `rows` temporary rows for [`Lowering::combine`] to read.

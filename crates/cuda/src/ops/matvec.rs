@@ -179,6 +179,11 @@ impl Matvec {
         Self { kernel, ..self }
     }
 
+    /// For gate and up of experts that are already selected, with an input row for each assignment.
+    pub fn with_own_inputs(self) -> Self {
+        Self { kernel: self.kernel.define("OWN_INPUTS", true), ..self }
+    }
+
     /// The K blocks of the input that a warp converts.
     fn warp_k_blocks(&self) -> usize {
         (self.work.k_blocks * self.work.tokens).div_ceil(self.work.warps)

@@ -114,6 +114,7 @@ impl Lowering<'_> {
             && routing.expert_scales.is_none()
             && shared.selection == gate.selection
             && shared.gate.is_some()
+            && shared.column_orders == [None, None]
             && shared.down.bias.is_none()
     }
 

@@ -117,6 +117,9 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
             epilogue::kernel(gemm.epilogue, 4, [4, 1]),
         ]);
     }
+    let gate_and_up = gemm(&[q4, q4], Epilogue::Gate);
+    let matvec = Matvec::experts(hardware, &gate_and_up, [1, 2], false).unwrap();
+    kernels.insert(after_matvec(&matvec.with_own_inputs(), &gate_and_up));
     for mut gemm in [gemm(&[q4, q4], Epilogue::Gate), gemm(&[q6], ADD)] {
         (gemm.weights[0].lora.rank, gemm.weights[0].biased_experts) = (16, true);
         let matvecs =
@@ -148,6 +151,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         norm::kernel(512, NormKind::Gated).0,
         experts::sort_by_expert(64),
         experts::combine(8),
+        experts::permute(),
     ]);
     kernels.extend([
         transfer::kernel(),

@@ -95,7 +95,23 @@ impl Builder {
 
         let output = self.floats(rows, width);
         let (norm, residual) = (None, None);
-        let op = Experts { input, norm, selection, gate, up, down, activation, residual, output };
+        let column_orders = [None, None];
+        let mut op = Experts {
+            input,
+            norm,
+            selection,
+            gate,
+            up,
+            down,
+            column_orders,
+            activation,
+            residual,
+            output,
+        };
+        op.follow_column_orders()?;
+        for (order, columns) in op.column_orders.iter().zip([width, hidden]) {
+            check_vector(OP, "the column orders", order.as_ref(), stack * columns)?;
+        }
         self.push(Op::Experts(op), output)
     }
 }

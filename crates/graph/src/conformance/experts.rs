@@ -41,6 +41,8 @@ struct ExpertsCase {
     biased: bool,
     /// The least widths of the input and of an expert's hidden rows.
     widths: [usize; 2],
+    /// Whether each expert has its own order of columns in gate and up, and in down.
+    reordered: [bool; 2],
 }
 
 pub fn cases(table: &mut CaseList) {
@@ -112,6 +114,7 @@ pub fn cases(table: &mut CaseList) {
         activation: Activation::Silu,
         biased: false,
         widths: [150, 75],
+        reordered: [false; 2],
     };
     let plain = ExpertsCase { formats: [Format::Q8_0; 2], ..base };
     let ungated = ExpertsCase { activation: Activation::ReluSquared, shared: true, ..base };
@@ -164,6 +167,21 @@ pub fn cases(table: &mut CaseList) {
         ("one-gated-expert", ExpertsCase { experts: 1, top_k: 1, ..base }),
         ("adapted", ExpertsCase { ranks: [8, 16, 24], ..base }),
         ("partly-adapted", ExpertsCase { ranks: [0, 8, 0], counts: &[1, 21], ..base }),
+        ("act-order", ExpertsCase { reordered: [true; 2], counts: &[1, 3, 21], ..plain }),
+        (
+            "act-order/adapted",
+            ExpertsCase { reordered: [true; 2], ranks: [8, 0, 8], counts: &[2, 21], ..plain },
+        ),
+        (
+            "act-order/one-expert",
+            ExpertsCase {
+                reordered: [false, true],
+                experts: 1,
+                top_k: 1,
+                counts: &[1, 21],
+                ..plain
+            },
+        ),
         ("beyond-f16", ExpertsCase { norm_scale: 1e3, counts: &[1, 21], ..base }),
     ];
     for (name, case) in by_format.chain(others.map(|(name, case)| (name.into(), case))) {
@@ -277,6 +295,7 @@ fn moe_block(harness: &mut Harness, case: ExpertsCase) -> Result<()> {
         activation,
         biased,
         widths,
+        reordered,
     } = case;
     let (width, hidden) = (row_length(formats[0], widths[0]), row_length(formats[1], widths[1]));
     let mut norm = harness.norm(width)?;
@@ -292,6 +311,16 @@ fn moe_block(harness: &mut Harness, case: ExpertsCase) -> Result<()> {
         let rows = stack.shape().stack * stack.shape().rows;
         stack.bias = biased.then(|| harness.tensor(rows, 1.0)).transpose()?;
         stack.lora = (rank > 0).then(|| harness.lora(stack.shape(), rank)).transpose()?;
+    }
+    let (gate_and_up, last) = stacks.split_at_mut(2);
+    for (stage, _) in [gate_and_up, last].into_iter().zip(reordered).filter(|it| it.1) {
+        let columns = stage[0].shape().columns;
+        let mut orders = Vec::from_iter((0..stack * columns).map(|at| (at % columns) as f32));
+        orders.chunks_mut(columns).for_each(|order| harness.rng.shuffle(order));
+        let orders = harness.device.upload(&orders)?;
+        for Projection { weight, .. } in stage {
+            *weight = weight.clone().with_column_order(orders.clone());
+        }
     }
 
     let mut builder = harness.builder();

@@ -1,6 +1,7 @@
 //! Routing and experts, one row at a time.
 
 use super::TensorData;
+use super::rows::permuted;
 use super::step::{Evaluator, project, rms_norm, sigmoid, softmax};
 use crate::{ExpertGroups, Experts, Result, Route, Scoring};
 
@@ -43,17 +44,25 @@ pub fn run_experts(evaluator: &Evaluator, op: &Experts) -> Result<Vec<f64>> {
     let width = op.up.shape().columns;
     let input = rms_norm(evaluator.data(op.input), op.norm.as_ref())?;
     let mut output = vec![0.0; input.len()];
+    let [first, second] =
+        op.column_orders.each_ref().map(|it| it.as_ref().map(TensorData::copy_of));
+    let orders = [first.transpose()?, second.transpose()?];
     let selections = evaluator.rows(op.selection.experts).zip(evaluator.rows(op.selection.weights));
     let rows = input.chunks(width).zip(output.chunks_mut(width)).zip(selections);
     for (index, ((row, sums), (ids, weights))) in rows.enumerate() {
         let adapter = evaluator.adapter(op.input, index);
         for (&id, weight) in ids.iter().zip(weights) {
             let expert = id as usize;
+            let in_order = |stage: usize, row: &[f64]| match &orders[stage] {
+                Some(orders) => permuted(row, &orders[expert * row.len()..][..row.len()]),
+                None => row.to_vec(),
+            };
+            let row = &in_order(0, row);
             let (activated, multiplier) = op.first_stage();
             let gate = project(row, activated, expert, adapter)?;
             let up = multiplier
                 .map_or(Ok(vec![1.0; gate.len()]), |up| project(row, up, expert, adapter))?;
-            let hidden = Evaluator::gated(op.activation, &gate, &up);
+            let hidden = in_order(1, &Evaluator::gated(op.activation, &gate, &up));
             for (sum, term) in sums.iter_mut().zip(project(&hidden, &op.down, expert, adapter)?) {
                 *sum += weight * term;
             }

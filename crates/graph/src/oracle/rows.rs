@@ -39,10 +39,11 @@ pub fn clamp(data: &[f64], [lower, upper]: &[Tensor; 2]) -> Result<Vec<f64>> {
 
 pub fn permute(data: &[f64], order: &Tensor) -> Result<Vec<f64>> {
     let order = TensorData::copy_of(order)?;
-    let permuted = |row: &[f64]| {
-        Vec::from_iter(order.iter().map(|&from| row[(from as usize).min(row.len() - 1)]))
-    };
-    Ok(data.chunks(order.len()).flat_map(permuted).collect())
+    Ok(data.chunks(order.len()).flat_map(|row| permuted(row, &order)).collect())
+}
+
+pub fn permuted(row: &[f64], order: &[f64]) -> Vec<f64> {
+    Vec::from_iter(order.iter().map(|&from| row[(from as usize).min(row.len() - 1)]))
 }
 
 pub fn gather(evaluator: &Evaluator, input: Value, output: Value) -> Vec<f64> {

@@ -1,6 +1,7 @@
 //! The factors of all adapters for one weight, in the layout of [`Lora`].
 
 use std::collections::BTreeMap;
+use std::iter::repeat_n;
 
 use quantmill_graph::{Device, Lora, TensorSpec};
 use quantmill_quant::Shape;
@@ -48,9 +49,12 @@ impl<'a> LoraPool<'a> {
             for delta in adapter.deltas.get(self.weight).into_iter().flatten() {
                 delta.write(self.rank, &mut down, &mut up)?;
             }
-            if let Some(order) = column_order {
-                let vectors = down.chunks(order.len());
-                down = vectors.flat_map(|it| order.iter().map(|&from| it[from as usize])).collect();
+            if let Some(orders) = column_order {
+                let columns = self.shape.columns;
+                let orders = orders.chunks(columns).flat_map(|order| repeat_n(order, self.rank));
+                down = (down.chunks(columns).zip(orders))
+                    .flat_map(|(vector, order)| order.iter().map(|&from| vector[from as usize]))
+                    .collect();
             }
             for (tensor, slot) in [(&pool.down, down), (&pool.up, up)] {
                 let bytes: &[u8] = bytemuck::cast_slice(&slot);

@@ -39,6 +39,13 @@ fn dense_sparse_and_hybrid_models_have_the_oracles_logits_under_any_placement() 
 }
 
 #[test]
+fn experts_keep_their_column_orders_under_any_placement() {
+    for (_, device) in ALL_DEVICES.iter() {
+        check(device, "", |name| name == "experts/act-order/exact");
+    }
+}
+
+#[test]
 fn a_gpu_reads_every_kind_of_codes_and_scales_as_it_is_streamed() {
     let formats = [
         "BF16", "Q8_0", "Q4TP", "Q5_1", "Q2_K", "IQ3_S", "MXFP4", "NVFP4", "F8_E4M3", "F8_B128",

@@ -16,13 +16,14 @@ use crate::architectures::{assert_matches, config, load, prompt};
 use crate::{ALL_DEVICES, DEVICES, adapted_scores, assert_close, blueprint, fixture, scores};
 
 /// Each checkpoint, and the formats of the matrices in its layers.
-const MODELS: [(&str, &str); 9] = [
+const MODELS: [(&str, &str); 10] = [
     ("fp8-block", "F8_E4M3 F8_B128"),
     ("compressed-floats", "NVFP4 F8_E4M3 F8_B128"),
     ("compressed-integers", "S4_G32 S4_G64 Z4_G32 Z4_G64 A8_G64"),
     ("modelopt", "NVFP4 F8_E4M3"),
     ("awq", "Z4_G64 Z4_G128"),
     ("gptq", "S4_G64 Z4_G32 Z4_G64 A8_G64"),
+    ("gptq-experts", "S4_G32"),
     ("gptq-3-bit", "A3_G32 Z2_G64 Z3_G32 Z3_G128 Z8_G64"),
     ("mlx", "A2_G128 A3_G64 A4_G32 A4_G64 A5_G32 A6_G64 A8_G64"),
     ("mlx-qwen3.5-moe", "BF16 A4_G32 A8_G64"),
@@ -90,14 +91,16 @@ fn converting_a_quantised_checkpoint_keeps_its_weights() {
 
 #[test]
 fn an_adapter_follows_the_column_order_of_act_order() {
-    let [sorted, unpacked] = [None, Some(Format::F32.into())].map(|recipe| {
-        let mut blueprint = blueprint(&path("gptq"));
-        blueprint.set_formats(recipe);
-        blueprint.add_adapter("a", &path("gptq").join("adapter"), 1.0).unwrap();
-        let loaded = blueprint.load(Arc::clone(&DEVICES[0].1), |_| {}).unwrap();
-        adapted_scores(&loaded, &config(Precision::Exact), &[(&prompt(), Some("a"))]).remove(0)
-    });
-    assert_close(&sorted, &unpacked, 1e-4, "with an adapter");
+    for model in ["gptq", "gptq-experts"] {
+        let [sorted, unpacked] = [None, Some(Format::F32.into())].map(|recipe| {
+            let mut blueprint = blueprint(&path(model));
+            blueprint.set_formats(recipe);
+            blueprint.add_adapter("a", &path(model).join("adapter"), 1.0).unwrap();
+            let loaded = blueprint.load(Arc::clone(&DEVICES[0].1), |_| {}).unwrap();
+            adapted_scores(&loaded, &config(Precision::Exact), &[(&prompt(), Some("a"))]).remove(0)
+        });
+        assert_close(&sorted, &unpacked, 1e-4, model);
+    }
 }
 
 fn fused_ops(model: &str) -> Vec<Op> {

@@ -92,6 +92,8 @@ fn activations(tile: u32, token: u32, at: u32) -> vec4<f32> {
     return routing_weights[assignment] * input_quad(assignment, at % (8u * SLOT_CHUNKS));
 #elif BY_HEAD
     return input_quad(tile, at);
+#elif OWN_INPUTS
+    return input_quad(tile, at);
 #elif ROUTED
     return input_quad(tile / TOP_K, at);
 #else

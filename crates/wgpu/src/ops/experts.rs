@@ -2,7 +2,7 @@
 //!
 //! The host never sees the routing, so grids are sized for the worst case.
 
-use quantmill_graph::{Experts, Projection, Result, Route, Scoring, Value};
+use quantmill_graph::{Experts, Projection, Result, Route, Scoring, Tensor, Value};
 
 use super::gemm::{Assignments, Gemm, SoleExpert};
 use super::matmul::{MIN_EXPERT_TILE_TOKENS, SortedAssignments};
@@ -67,6 +67,24 @@ impl Lowering<'_> {
         self.matmul(&gemm, Some(&SortedAssignments { lists: None, tile_count, tile_tokens }))
     }
 
+    /// If experts have orders of columns, gives the GEMM a copy of its input in those.
+    fn follow_column_orders(&mut self, gemm: &mut Gemm, orders: Option<&Tensor>) -> Result<()> {
+        let Some(orders) = orders else { return Ok(()) };
+        let elements = self.rows * gemm.top_k() * gemm.columns;
+        let permuted = self.temporary("the experts' permuted rows", elements)?;
+        let launch = (self.launch("permute_for_experts", THREADS).with("COLUMNS", gemm.columns))
+            .with("TOP_K", gemm.top_k())
+            .with("READERS", gemm.readers_per_input())
+            .bind("rows", &gemm.input)
+            .bind_some("experts", gemm.routed.and_then(|routed| routed.experts))
+            .bind("orders", &self.device.buffer_of(orders)?)
+            .bind("output", &permuted)
+            .groups(elements.div_ceil(THREADS))
+            .work(gemm.columns, 12 * elements, 0);
+        (gemm.input, gemm.own_inputs) = (permuted, true);
+        self.push(launch)
+    }
+
     pub(super) fn experts(&mut self, op: &Experts) -> Result<()> {
         let (shape, top_k) = (op.up.shape(), self.width(op.selection.experts));
         let (experts, routing_weights) =
@@ -82,12 +100,15 @@ impl Lowering<'_> {
         self.add_weight(&mut gate_and_up, activated, multiplier, &hidden)?;
         let mut down =
             Gemm { routed: routed(Some(routing_weights)), ..Gemm::of(&hidden, shape.rows) };
+        let [first_orders, down_orders] = op.column_orders.each_ref().map(Option::as_ref);
 
         // Sorting by expert pays only when several tokens share each expert.
         if self.decodes() || self.phase.is_none() && assignments <= 2 * shape.stack {
             down.residual = op.residual;
             self.add_weight(&mut down, &op.down, None, &self.value(op.output)?)?;
+            self.follow_column_orders(&mut gate_and_up, first_orders)?;
             self.matvec(&gate_and_up)?;
+            self.follow_column_orders(&mut down, down_orders)?;
             return self.matvec(&down);
         }
 
@@ -113,7 +134,9 @@ impl Lowering<'_> {
         };
         let results = self.temporary("the experts' results", assignments * shape.columns)?;
         self.add_weight(&mut down, &op.down, None, &results)?;
+        self.follow_column_orders(&mut gate_and_up, first_orders)?;
         self.matmul(&gate_and_up, Some(&sorted))?;
+        self.follow_column_orders(&mut down, down_orders)?;
         self.matmul(&down, Some(&sorted))?;
         let combine = self.elementwise("COMBINE", &results, op.output, op.residual)?;
         self.push(combine.with("TOP_K", top_k).bind("routing_weights", routing_weights))

@@ -28,6 +28,8 @@ pub struct Gemm<'a> {
     /// Whether results go through the activation without a gate.
     pub is_activated: bool,
     pub routed: Option<Assignments<'a>>,
+    /// Whether the input has a row per assignment, even without routing weights.
+    pub own_inputs: bool,
     pub sole_expert: Option<SoleExpert>,
     pub weights: Vec<GemmWeight>,
     /// The LoRA factors of all its weights.
@@ -102,6 +104,7 @@ impl Gemm<'_> {
             column_scales: None,
             is_activated: false,
             routed: None,
+            own_inputs: false,
             sole_expert: None,
             weights,
             loras,
@@ -113,7 +116,7 @@ impl Gemm<'_> {
         self.routed.map_or(1, |routed| routed.top_k)
     }
 
-    /// Rows of input for each token.
+    /// The rows of input whose results a `matvec` combines for each token.
     pub fn rows_each(&self) -> usize {
         self.routed
             .filter(|routed| routed.routing_weights.is_some())
@@ -125,7 +128,12 @@ impl Gemm<'_> {
         self.routed.is_some_and(|routed| routed.experts.is_none())
     }
 
-    /// GEMM rows per row of input.
+    /// GEMM rows that read the same row of input.
+    pub fn readers_per_input(&self) -> usize {
+        if self.own_inputs { 1 } else { self.gemm_rows_per_input() }
+    }
+
+    /// GEMM rows for each of [`Gemm::rows_each`].
     pub fn gemm_rows_per_input(&self) -> usize {
         self.top_k() / self.rows_each()
     }

@@ -85,7 +85,7 @@ impl Lowering<'_> {
             .with("ROUTED", gemm.routed.is_some())
             .with("STACK", gemm.weights[0].weight.shape.stack)
             .with("TOP_K", top_k)
-            .with("GEMM_ROWS_PER_INPUT", gemm.gemm_rows_per_input())
+            .with("GEMM_ROWS_PER_INPUT", gemm.readers_per_input())
             .bind_some("experts", gemm.routed.and_then(|routed| routed.experts))
             .groups(gemm_rows.div_ceil(tile) * vectors / tile);
         let floats = vectors * gemm.columns;

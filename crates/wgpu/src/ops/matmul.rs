@@ -100,7 +100,7 @@ impl Lowering<'_> {
         self.shrink(gemm)?;
         let [packed, row_factors] = self.pack_input(gemm)?;
         let feed = |launch: Launch| {
-            (launch.with("ROWS_EACH", 1).with("GEMM_ROWS_PER_INPUT", gemm.gemm_rows_per_input()))
+            (launch.with("ROWS_EACH", 1).with("GEMM_ROWS_PER_INPUT", gemm.readers_per_input()))
                 .bind("packed", &packed)
                 .bind("row_factors", &row_factors)
         };
@@ -222,7 +222,8 @@ impl Lowering<'_> {
 
     fn pack_input(&mut self, gemm: &Gemm) -> Result<[Buffer; 2]> {
         let padded = padded_columns(gemm.columns);
-        let rows_each = if gemm.is_by_head() { gemm.top_k() } else { gemm.rows_each() };
+        let rows_each =
+            if gemm.is_by_head() || gemm.own_inputs { gemm.top_k() } else { gemm.rows_each() };
         let (rows, halves) = (self.rows * rows_each, self.coop_matrices().is_some());
         let words = rows * if halves { padded / 2 } else { padded };
         let packed = self.temporary("packed activations", words)?;

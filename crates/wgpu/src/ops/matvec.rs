@@ -293,6 +293,7 @@ impl Lowering<'_> {
             .with("TOP_K", top_k)
             .with("SPARE_ROWS", !self.has_few_rows())
             .with("ROUTED", routed.is_some())
+            .with("OWN_INPUTS", gemm.own_inputs)
             .with("COMBINES", routing_weights.is_some())
             .bind_some("experts", routed.and_then(|routed| routed.experts))
             .bind_some("routing_weights", routing_weights);

@@ -20,6 +20,7 @@ const CASES: &[&str] = &[
     "attention/long/fast",
     "attention/q8_0-cache/outlier-channel/",
     "embed/",
+    "experts/act-order/fast",
     "experts/mixed-formats/",
     "head-linear/Q5_0/",
     "latent-attention/20-heads/fast",
