@@ -96,7 +96,6 @@ files! {
     "matmul_coop" "matmul_f32" "matvec" "matvec_staging" "pack_image" "pack_input" "packed_input"
     "norm" "process_logits" "quantise_input" "query_blocks" "reduce" "route" "sample" "softmax"
     "attention_f32" "grid" "half_squares" "norm_factor" "panels" "sort_by_expert" "split_k"
-    "permute_for_experts"
     "top_log_probs" "causal_convolution" "mamba_norm" "mamba_scan" "slots" "matvec_products"
-    "prefill_queries" "prefill_softmax"
+    "prefill_queries" "prefill_softmax" "permute_for_experts"
 }
