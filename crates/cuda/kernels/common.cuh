@@ -24,7 +24,7 @@ constexpr u32 ALL_LANES = 0xffffffff;
 extern __shared__ __align__(1024) u8 shared_memory[];
 
 INLINE int lane_id() { return threadIdx.x & 31; }
-// The shuffle tells the compiler that the result is warp-uniform.
+// The shuffle tells the compiler that the result is warp-uniform. All lanes must call it.
 INLINE int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 constexpr INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 

@@ -1,11 +1,13 @@
 // The main loop of matmul_wgmma.cuh for f16 panels.
+//
+// No `wgmma` may be pending when a chunk ends. The compiler keeps an operand A's registers until
+// its wait only within one iteration, and the next would overwrite them.
 #include "matmul_wgmma.cuh"
 
 // With few tokens, `wgmma`s are short, so a tile's go in one group. There are registers to
 // dequantise the next tile meanwhile.
 template <class Format>
 INLINE void multiply_by_tile(Matmul<Format>& matmul, int chunk) {
-  constexpr int PENDING = Format::TILES > 1;
   Stages stages;
   UNROLL for (int i = 0; i < Format::TILES; i++) {
     int tile = chunk * Format::TILES + i;
@@ -20,8 +22,8 @@ INLINE void multiply_by_tile(Matmul<Format>& matmul, int chunk) {
     stages.await_full(tile);
     start_multiplying(matmul.accumulators, a, stages.address(tile));
     if (i == Format::TILES - 1) Chunks<Format>::release(chunk, matmul.chunks);
-    wgmma_wait<PENDING>();
-    if (tile >= PENDING) release_stage(tile - PENDING);
+    wgmma_wait<1>();
+    if (i > 0) release_stage(tile - 1);
   }
 }
 
@@ -53,7 +55,7 @@ INLINE void multiply_by_step(Matmul<Format>& matmul, int chunk) {
       }
       wgmma_commit();
       wgmma_wait<PENDING>();
-      if (step == PENDING - 1 && tile > 0) release_stage(tile - 1);
+      if (step == PENDING - 1 && i > 0) release_stage(tile - 1);
     }
   }
   Chunks<Format>::release(chunk, matmul.chunks);
@@ -66,4 +68,6 @@ INLINE void multiply_chunk(Matmul<Format>& matmul, int chunk) {
   } else {
     multiply_by_step(matmul, chunk);
   }
+  wgmma_wait<0>();
+  release_stage((chunk + 1) * Format::TILES - 1);
 }

@@ -132,7 +132,6 @@ INLINE void consume(Matmul<Format>& matmul) {
       __syncwarp();
       multiply_chunk(matmul, chunk);
     }
-    wgmma_wait<0>();
     UNROLL for (int s = 0; s < STRIPS; s++) { fence_registers(matmul.accumulators[s]); }
   } while (matmul.finish_band());
 }

@@ -46,7 +46,7 @@ INLINE void post_norm(const Input& input, int row, float4 (&x)[BATCH][2]) {
   }
   // The partial sums are not in use yet.
   squared = warp_reduce(squared, Sum());
-  if (lane_id() == 0) partial_products(0)[warp_id()] = squared;
+  if (lane_id() == 0) partial_products(0)[threadIdx.x / 32] = squared;
   __syncthreads();
   float factor = input.prologue.factor(sum_of_converters(partial_products(0), my_token()));
   UNROLL for (int i = 0; i < 2 * BATCH; i++) {

@@ -36,6 +36,10 @@ const LONG_BLOCK: usize = 32;
 const MIN_PAIRED_INPUT: usize = 16 << 10;
 /// The most weights that a block loads before its input is ready.
 const PRELOADED_BYTES: usize = 60 << 10;
+/// Where launches overlap, a block requests all of its weights at once if it then takes no more than this
+/// much of the shared memory. Experts' weights mostly cannot load early, so it is worth more to them.
+const WHOLE_PERCENT: usize = 49;
+const WHOLE_EXPERTS_PERCENT: usize = 55;
 /// A block lets the next launch start when it has about this many bytes left to request. Loading them
 /// takes as long as that start.
 const RELEASE_LEAD_BYTES: usize = 56 << 10;
@@ -156,8 +160,8 @@ impl Matvec {
             warp_chunks: tasks_and_chunks.map(|it| it.1).max()?.div_ceil(warps),
             ranks: if is_dense { gemm.ranks() } else { 0 },
         };
-        // Experts' weights mostly cannot load early, so it is worth more to request them all at once.
-        let whole_bytes = hardware.shared_bytes * if is_dense { 49 } else { 55 } / 100;
+        let share = if is_dense { WHOLE_PERCENT } else { WHOLE_EXPERTS_PERCENT };
+        let whole_bytes = hardware.shared_bytes * if hardware.overlap { share } else { 100 } / 100;
         let layout = SharedLayout::new(hardware, gemm, work, whole_bytes)?;
         let adapter_warps = if work.ranks > 0 { ADAPTER_WARPS } else { 0 };
         kernel.threads += 32 * adapter_warps;

@@ -59,7 +59,10 @@ fn quantised_checkpoints_stay_quantised_and_give_the_logits_of_transformers() {
             let loaded = load(&path(model), device);
             let fast = if device.caps().rounds_to_int8 { 3e-2 } else { 5e-3 };
             for (precision, tolerance) in [(Precision::Exact, 1e-4), (Precision::Fast, fast)] {
-                let logits = &scores(&loaded, &config(precision), &[&prompt()])[0];
+                // The reference does not round activations to FP8, and nor does a step this small.
+                let mut config = config(precision);
+                config.step_tokens = device.caps().rounds_to_fp8.then_some(64);
+                let logits = &scores(&loaded, &config, &[&prompt()])[0];
                 let what = format!("on {id}, {precision:?}");
                 assert_matches(&format!("quantised/{model}"), logits, tolerance, &what);
             }
