@@ -32,13 +32,13 @@ pub fn check(map: &[u8]) -> Result<(), &'static str> {
     if !units.is_empty() && units.iter().enumerate().all(is_sound) { Ok(()) } else { Err(DAMAGED) }
 }
 
-/// The same for each map within the normaliser of a tokenizer.json.
-pub fn check_within(normalizer: &Value) -> Result<(), &'static str> {
-    if normalizer["type"] == "Precompiled" {
-        let text = normalizer["precompiled_charsmap"].as_str().ok_or(DAMAGED)?;
-        check(&BASE64_STANDARD.decode(text).map_err(|_| DAMAGED)?)?;
+/// The same for a step of the normaliser of a tokenizer.json, if it is a map.
+pub fn check_normalizer(step: &Value) -> Result<(), &'static str> {
+    if step["type"] != "Precompiled" {
+        return Ok(());
     }
-    normalizer["normalizers"].as_array().into_iter().flatten().try_for_each(check_within)
+    let text = step["precompiled_charsmap"].as_str().ok_or(DAMAGED)?;
+    check(&BASE64_STANDARD.decode(text).map_err(|_| DAMAGED)?)
 }
 
 #[cfg(test)]
@@ -47,7 +47,7 @@ mod tests {
     use tokenizers::normalizers::Precompiled;
 
     use super::*;
-    use crate::tokenizer::checkpoint::parse_pipeline;
+    use crate::tokenizer::pipeline;
 
     #[test]
     fn a_damaged_map_is_refused_or_can_be_searched() {
@@ -75,7 +75,7 @@ mod tests {
         for map in [json!(damaged), json!("no base64"), json!(null)] {
             let normalizer = json!({ "type": "Precompiled", "precompiled_charsmap": map });
             let file = json!({ "normalizer": { "type": "Sequence", "normalizers": [normalizer] } });
-            let refusal = parse_pipeline(file.to_string().as_bytes()).err().unwrap();
+            let refusal = pipeline::parse(file.to_string().as_bytes()).err().unwrap();
             assert_eq!(refusal.to_string(), DAMAGED);
         }
     }

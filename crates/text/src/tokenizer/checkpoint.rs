@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
-use tokenizers::{Encoding, PostProcessor, Token};
 
 use super::added::AddedTokens;
 use super::class::{Class, fix_mistral_regex};
+use super::pipeline::{self, TEXTS};
 use super::token_bytes::TokenBytes;
 use super::{DEFAULT_TEMPLATE, Tokenizer, TokenizerConfig, damaged};
 use crate::{Error, Result};
@@ -16,7 +16,7 @@ impl Tokenizer {
     /// Reads `tokenizer.json`, and the configuration files and templates beside it.
     pub fn from_folder(folder: &Path) -> Result<Self> {
         let read = |name| read_json(&folder.join(name));
-        let mut pipeline = read_pipeline(&folder.join("tokenizer.json"))?;
+        let mut pipeline = pipeline::read(&folder.join("tokenizer.json"))?;
         let (model, config) = (read("config.json")?, read("tokenizer_config.json")?);
         // A multimodal model keeps its decoder's settings apart.
         let decoder = model.get("text_config").unwrap_or(&model);
@@ -49,14 +49,17 @@ impl Tokenizer {
         let named =
             |name| named_tokens.get(name).and_then(|spelling| pipeline.token_to_id(spelling));
         let generation = read("generation_config.json")?;
-        let listed = [&generation, &model, decoder].map(|it| ids(&it["eos_token_id"]));
+        let mut end_tokens = Vec::from_iter(named("eos_token"));
+        for config in [&generation, &model, decoder] {
+            end_tokens.extend(ids(config, "eos_token_id")?);
+        }
         // Gemma 4 needs a BOS token, although some of its tokenizers were published without one.
         let needs_bos = model["model_type"].as_str().is_some_and(|it| it.starts_with("gemma4"));
         let declared = TokenizerConfig {
             // Beside a tokenizer.json, transformers does not read `add_bos_token`.
             bos: post_processor_bos(&pipeline)?.or(named("bos_token").filter(|_| needs_bos)),
-            end_tokens: named("eos_token").into_iter().chain(listed.concat()).collect(),
-            suppressed_tokens: ids(&generation["suppress_tokens"]),
+            end_tokens,
+            suppressed_tokens: ids(&generation, "suppress_tokens")?,
             named_tokens,
             templates: templates(folder, &config["chat_template"])?,
             ..TokenizerConfig::default()
@@ -70,32 +73,9 @@ fn unreadable(path: &Path, reason: impl ToString) -> Error {
     Error::File { path: path.into(), reason: reason.to_string() }
 }
 
-pub(super) fn read_pipeline(path: &Path) -> Result<tokenizers::Tokenizer> {
-    parse_pipeline(quantmill_files::read_text(path)?.as_bytes()).map_err(|error| {
-        unreadable(path, format!("{error}; if its download was cut short, fetch it again"))
-    })
-}
-
-pub(super) fn parse_pipeline(json: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {
-    #[derive(serde::Deserialize)]
-    struct Parts {
-        #[serde(default)]
-        normalizer: Value,
-    }
-    // The crate would panic on broken JSON within some parts, and on a damaged character map.
-    super::charsmap::check_within(&serde_json::from_slice::<Parts>(json)?.normalizer)?;
-    // It also does on some files whose merges and vocabulary disagree.
-    std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
-        .map_err(|_| "its parts do not fit together")?
-}
-
 /// The token that the pipeline's post-processor puts before a text.
 pub(super) fn post_processor_bos(pipeline: &tokenizers::Tokenizer) -> Result<Option<u32>> {
-    const TEXT: u32 = u32::MAX;
-    let Some(processor) = pipeline.get_post_processor() else { return Ok(None) };
-    let text = Encoding::from_tokens(vec![Token::new(TEXT, "a".into(), (0, 1))], 0);
-    let framed = processor.process(text, None, true).map_err(damaged)?;
-    Ok(framed.get_ids().first().copied().filter(|&id| id != TEXT))
+    Ok(pipeline::frame(pipeline, false)?.first().map(|&(id, _)| id).filter(|&id| id != TEXTS[0]))
 }
 
 /// A file that is not there reads as null.
@@ -103,10 +83,16 @@ pub(super) fn read_json(path: &Path) -> Result<Value> {
     Ok(path.exists().then(|| quantmill_files::read_json(path)).transpose()?.unwrap_or_default())
 }
 
-/// One id, or a list of them.
-pub(super) fn ids(value: &Value) -> Vec<u32> {
+/// The id or the list of ids under `key`. Null and negative numbers stand for no token.
+pub(super) fn ids(config: &Value, key: &str) -> Result<Vec<u32>> {
+    let value = &config[key];
     let values = value.as_array().map_or(std::slice::from_ref(value), |all| all);
-    values.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect()
+    let is_token = |it: &&Value| !it.is_null() && !it.as_f64().is_some_and(|number| number < 0.0);
+    let id = |it: &Value| {
+        let id = it.as_f64().filter(|&number| f64::from(number as u32) == number);
+        id.map(|id| id as u32).ok_or_else(|| damaged(format!("`{key}` has {it}, which is no id")))
+    };
+    values.iter().filter(is_token).map(id).collect()
 }
 
 /// The templates by name: those in files, or if there are none, those of tokenizer_config.json.
@@ -133,16 +119,4 @@ fn templates(folder: &Path, inline: &Value) -> Result<BTreeMap<String, String>> 
         Value::Object(map) => map.iter().filter_map(|(name, it)| entry(Some(name), it)).collect(),
         source => entry(Some(DEFAULT_TEMPLATE), source).into_iter().collect(),
     })
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_file_that_ends_within_any_part_is_said_to_be_cut_short() {
-        for part in ["normalizer", "pre_tokenizer", "post_processor", "decoder", "model"] {
-            let json = format!(r#"{{"{part}": {{"type": "#);
-            let refusal = super::parse_pipeline(json.as_bytes()).err().unwrap().to_string();
-            assert!(refusal.starts_with("EOF while parsing"), "{part}: {refusal}");
-        }
-    }
 }

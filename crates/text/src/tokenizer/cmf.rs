@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use quantmill_files::Cmf;
 use serde_json::{Value, json};
 
-use super::checkpoint::{ids, parse_pipeline, post_processor_bos, read_pipeline};
+use super::checkpoint::{ids, post_processor_bos};
 use super::token_bytes::TokenBytes;
-use super::{DEFAULT_TEMPLATE, Tokenizer, TokenizerConfig, damaged};
+use super::{DEFAULT_TEMPLATE, Tokenizer, TokenizerConfig, damaged, pipeline};
 use crate::Result;
 
 /// The template of a CMF file that has none of its own.
@@ -37,14 +37,14 @@ impl Tokenizer {
         if let Some(members) = config.as_object_mut() {
             members.retain(|_, it| !it.is_null());
         }
-        let copy = Self::embedded(parse_pipeline(&json).map_err(damaged)?, &config)?;
+        let copy = Self::embedded(pipeline::parse(&json).map_err(damaged)?, &config)?;
         self.check_copy(&copy, "CMF").map(|()| (json, config))
     }
 
     pub(super) fn from_cmf(cmf: &Cmf) -> Result<Self> {
         let pipeline = match cmf.tokenizer() {
-            Some(json) => parse_pipeline(json).map_err(damaged)?,
-            None => read_pipeline(&cmf.path().with_file_name("tokenizer.json"))?,
+            Some(json) => pipeline::parse(json).map_err(damaged)?,
+            None => pipeline::read(&cmf.path().with_file_name("tokenizer.json"))?,
         };
         Self::embedded(pipeline, &cmf.header()["tokenizer_config"])
     }
@@ -52,8 +52,8 @@ impl Tokenizer {
     fn embedded(pipeline: tokenizers::Tokenizer, config: &Value) -> Result<Self> {
         let mut declared = TokenizerConfig {
             bos: post_processor_bos(&pipeline)?,
-            end_tokens: ids(&config["eos_token_ids"]),
-            suppressed_tokens: ids(&config["suppress_tokens"]),
+            end_tokens: ids(config, "eos_token_ids")?,
+            suppressed_tokens: ids(config, "suppress_tokens")?,
             named_tokens: texts(&config["named_tokens"]),
             templates: texts(&config["chat_templates"]),
             ..TokenizerConfig::default()
@@ -64,11 +64,11 @@ impl Tokenizer {
             let warning = "the file has no chat template, which in CMF means ChatML";
             declared.warnings.push(warning.into());
         }
-        let first = |member: &str| ids(&config[member]).first().copied();
+        let first = |member: &str| ids(config, member).map(|ids| ids.first().copied());
         for (name, id) in [
-            ("bos_token", first("bos_token_id").or(declared.bos)),
-            ("eos_token", first("eos_token_ids")),
-            ("pad_token", first("pad_token_id")),
+            ("bos_token", first("bos_token_id")?.or(declared.bos)),
+            ("eos_token", first("eos_token_ids")?),
+            ("pad_token", first("pad_token_id")?),
         ] {
             if let Some(spelling) = id.and_then(|id| pipeline.id_to_token(id)) {
                 declared.named_tokens.entry(name.into()).or_insert(spelling);

@@ -20,16 +20,6 @@ pub const PROBE: &str = concat!(
     "      7 x² l'sa ไทย€z  \n",
 );
 
-/// The steps of one component of a `tokenizer.json`: the items of its `list` if it is a sequence,
-/// none if it is null, and otherwise the component itself.
-pub fn steps<'a>(part: &'a Value, list: &str) -> &'a [Value] {
-    match part[list].as_array() {
-        Some(steps) => steps,
-        None if part.is_null() => &[],
-        None => std::slice::from_ref(part),
-    }
-}
-
 impl Tokenizer {
     /// A self-contained tokenizer.json. A pipeline built from GGUF keeps its merges, decoder and
     /// BOS token elsewhere, so those are filled in.

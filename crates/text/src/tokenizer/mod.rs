@@ -12,6 +12,7 @@ mod export;
 mod gguf;
 mod infill;
 mod patterns;
+mod pipeline;
 mod pre_tokenizers;
 mod sentencepiece;
 mod token_bytes;

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
 use super::damaged;
-use super::export::steps;
+use super::pipeline::steps;
 use crate::{Error, Result};
 
 /// How a vocabulary writes bytes in the names of its tokens.
@@ -65,7 +65,8 @@ impl TokenBytes {
     /// Builds the table for a pipeline from a `tokenizer.json`, whose decoder implies the alphabet.
     pub fn of(pipeline: &tokenizers::Tokenizer) -> Result<Self> {
         let decoder = serde_json::to_value(pipeline.get_decoder()).map_err(damaged)?;
-        let step = |kind: &str| steps(&decoder, "decoders").iter().find(|it| it["type"] == kind);
+        let step =
+            |kind: &str| steps(&decoder, "decoders").into_iter().find(|it| it["type"] == kind);
         let alphabet = match (step("ByteLevel"), step("Metaspace").or(step("Replace"))) {
             (Some(_), _) => Alphabet::ByteLevel,
             (None, Some(_)) => Alphabet::SentencePiece,

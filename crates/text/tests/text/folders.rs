@@ -9,12 +9,16 @@ fn goldens() -> Value {
 }
 
 fn open(base: &Value, files: &Value) -> Tokenizer {
+    try_open(base, files).unwrap()
+}
+
+fn try_open(base: &Value, files: &Value) -> quantmill_text::Result<Tokenizer> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("tokenizer.json"), base.to_string()).unwrap();
     for (name, content) in files.as_object().unwrap() {
         std::fs::write(folder.path().join(name), content.to_string()).unwrap();
     }
-    Tokenizer::from_folder(folder.path()).unwrap()
+    Tokenizer::from_folder(folder.path())
 }
 
 #[test]
@@ -49,6 +53,19 @@ fn a_token_for_which_the_model_has_no_row_stays_text() {
     let tokenizer = open(base, &files);
     assert_eq!(tokenizer.vocab_size(), rows);
     assert_eq!(tokenizer.decode(&tokenizer.encode("<x><y>").unwrap()), "<y>");
+}
+
+#[test]
+fn an_end_token_is_read_or_refused_but_never_dropped() {
+    let base = &goldens()["bases"]["bytes"];
+    let with = |ids| try_open(base, &json!({ "generation_config.json": { "eos_token_id": ids } }));
+    let ends = |ids| with(ids).unwrap().end_tokens().to_vec();
+    assert!(!ends(json!(null)).contains(&7) && ends(json!(7)).contains(&7));
+    assert_eq!(ends(json!([7.0, -1, null])), ends(json!(7)));
+    for wrong in [json!("7"), json!(7.5), json!(1_u64 << 32)] {
+        let error = with(json!([wrong])).unwrap_err().to_string();
+        assert!(error.contains(&format!("`eos_token_id` has {wrong},")), "{error}");
+    }
 }
 
 #[test]

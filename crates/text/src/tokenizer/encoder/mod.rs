@@ -2,14 +2,9 @@
 
 mod read;
 
+use super::pipeline::{Frame, TEXTS};
 use super::{CHUNK_BYTES, TOKENS_PER_CUT, Tokenizer, damaged};
 use crate::{Error, Result};
-
-/// In a [`Frame`], these stand for the first text and for the second.
-const TEXTS: [u32; 2] = [u32::MAX, u32::MAX - 1];
-
-/// The ids around one text or two, each with its token type.
-type Frame = Vec<(u32, u32)>;
 
 /// Turns a text, or a query and a document, into an encoder's input.
 #[derive(Debug)]

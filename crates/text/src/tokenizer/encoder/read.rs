@@ -9,14 +9,15 @@ use tokenizers::models::unigram::Unigram;
 use tokenizers::models::wordpiece::WordPiece;
 use tokenizers::normalizers::{BertNormalizer, Precompiled};
 use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
-use tokenizers::{Encoding, ModelWrapper, PostProcessor, PreTokenizerWrapper, Token};
+use tokenizers::{ModelWrapper, PreTokenizerWrapper};
 
-use super::{EncoderTokenizer, Frame, TEXTS};
+use super::EncoderTokenizer;
 use crate::Result;
 use crate::tokenizer::charsmap;
-use crate::tokenizer::checkpoint::{read_json, read_pipeline};
+use crate::tokenizer::checkpoint::read_json;
 use crate::tokenizer::class::part;
 use crate::tokenizer::gguf::{CONTROL, UNKNOWN, added_tokens, id_key, one_each};
+use crate::tokenizer::pipeline::{self, Frame, TEXTS};
 use crate::tokenizer::token_bytes::{Alphabet, Name, TokenBytes};
 use crate::tokenizer::{Tokenizer, TokenizerConfig, damaged};
 
@@ -36,7 +37,7 @@ impl EncoderTokenizer {
 
 /// As in transformers, the tokenizer's class overrides parts of `tokenizer.json`.
 fn of_folder(folder: &Path) -> Result<Tokenizer> {
-    let mut pipeline = read_pipeline(&folder.join("tokenizer.json"))?;
+    let mut pipeline = pipeline::read(&folder.join("tokenizer.json"))?;
     let config = read_json(&folder.join("tokenizer_config.json"))?;
     let class = config["tokenizer_class"].as_str().map(|name| name.trim_end_matches("Fast"));
     let flag = |name: &str| config[name].as_bool();
@@ -56,19 +57,10 @@ fn of_folder(folder: &Path) -> Result<Tokenizer> {
     for_encoding(pipeline)
 }
 
-/// Finds the frames by passing stand-ins for the texts through the post-processor.
+/// The tokenizer with its post-processor's frames, for one text and for a pair.
 fn with_own_frames(tokenizer: Tokenizer) -> Result<(Tokenizer, [Frame; 2])> {
-    let text = |index: usize| {
-        Encoding::from_tokens(vec![Token::new(TEXTS[index], String::new(), (0, 0))], index as u32)
-    };
-    let frame = |second: Option<Encoding>| -> Result<Frame> {
-        let framed = match tokenizer.pipeline.get_post_processor() {
-            Some(processor) => processor.process(text(0), second, true).map_err(damaged)?,
-            None => Encoding::merge([text(0)].into_iter().chain(second), false),
-        };
-        Ok(framed.get_ids().iter().copied().zip(framed.get_type_ids().iter().copied()).collect())
-    };
-    let frames = [frame(None)?, frame(Some(text(1)))?];
+    let own = &tokenizer.pipeline;
+    let frames = [pipeline::frame(own, false)?, pipeline::frame(own, true)?];
     Ok((tokenizer, frames))
 }
 

@@ -12,6 +12,7 @@ use super::{
     ROLES, SUPPRESSED_TOKENS, TEMPLATE, UNKNOWN, UNUSED, USER_DEFINED, id_key,
 };
 use crate::tokenizer::class::{metaspace, part};
+use crate::tokenizer::pipeline::check_merge;
 use crate::tokenizer::pre_tokenizers::PreTokenizerSpec;
 use crate::tokenizer::token_bytes::{Alphabet, Name, TokenBytes, sentencepiece_decoder};
 use crate::tokenizer::{DEFAULT_TEMPLATE, Tokenizer, TokenizerConfig, damaged, infill};
@@ -155,11 +156,12 @@ fn pre_tokenizer_spec(
 }
 
 fn merges(metadata: &Metadata, tokens: &[String]) -> Result<Merges> {
-    // The builder panics on a pair that is longer than any token.
     let longest = tokens.iter().map(String::len).max().unwrap_or(0);
-    let pair = |merge: &String| match merge.split_once(' ') {
-        Some((left, right)) if merge.len() <= longest + 1 => Ok((left.into(), right.into())),
-        _ => Err(damaged(format!("the merge {merge:?} makes no token"))),
+    let pair = |merge: &String| {
+        let unpaired = || damaged(format!("the merge {merge:?} makes no token"));
+        let (left, right) = merge.split_once(' ').ok_or_else(unpaired)?;
+        check_merge(left, right, 0, longest).map_err(damaged)?;
+        Ok((left.into(), right.into()))
     };
     metadata.require::<&[String]>("tokenizer.ggml.merges")?.iter().map(pair).collect()
 }

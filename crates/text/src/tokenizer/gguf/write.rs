@@ -9,7 +9,8 @@ use super::{
     BYTE, CONTROL, END_TOKENS, FLAGS, GEMMA4, NAMED_TEMPLATE, NAMED_TOKEN, NFC, NORMAL,
     PREPEND_SCHEME, ROLES, SUPPRESSED_TOKENS, TEMPLATE, UNKNOWN, UNUSED, USER_DEFINED, id_key,
 };
-use crate::tokenizer::export::{PROBE, steps};
+use crate::tokenizer::export::PROBE;
+use crate::tokenizer::pipeline::steps;
 use crate::tokenizer::pre_tokenizers::{PreTokenizerSpec, SPECS, word_ends};
 use crate::tokenizer::{DEFAULT_TEMPLATE, Tokenizer, damaged, end_tokens};
 use crate::{Error, Result};
@@ -57,7 +58,7 @@ impl Tokenizer {
                 merges.iter().map(|it| it.concat()).zip(0..merges.len()).rev().collect();
             let scores =
                 tokens.iter().map(|token| ranks.get(token).map_or(0.0, |&rank| -(rank as f32)));
-            let metaspace = steps(&json["pre_tokenizer"], "pretokenizers").iter();
+            let metaspace = steps(&json["pre_tokenizer"], "pretokenizers").into_iter();
             for scheme in metaspace.filter_map(|step| step["prepend_scheme"].as_str()) {
                 metadata.insert(PREPEND_SCHEME, Key::Text(scheme.into()));
             }
