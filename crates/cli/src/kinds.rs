@@ -28,11 +28,11 @@ pub fn usage(kind: ModelKind, model: &Path) -> Option<String> {
 /// The kinds that an argument takes, by its command and its id. Others are not checked.
 fn taken_by(command: &str, argument: &str) -> Option<&'static [ModelKind]> {
     Some(match (command, argument) {
-        ("run" | "perplexity", "model") => &[Language],
+        ("run" | "perplexity" | "tokenize", "model") => &[Language],
         ("embed", "model") => &[Encoder],
         ("draw", "model") => &[Diffusion],
         ("bench", "model") => &[Language, Diffusion, Autoencoder],
-        ("convert" | "tokenize", "model") => &[Language, Encoder, Drafter],
+        ("convert", "model") => &[Language, Encoder, Drafter],
         ("serve", "models") => &[Language, Encoder, Diffusion],
         (_, "vae") => &[Autoencoder, Diffusion],
         (_, "text_encoder") => &[Language, Encoder, Diffusion],

@@ -56,7 +56,9 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     (options.prompt_name, options.dimensions) = (args.prompt_name.clone(), args.dimensions);
     options.truncate = args.truncate;
 
-    let results = encoder.each(args.query.as_deref(), &Vec::from_iter(text.lines()), &options);
+    // A spreadsheet on a Mac may end its lines with a carriage return alone.
+    let lines = Vec::from_iter(text.split_terminator(['\n', '\r']));
+    let results = encoder.each(args.query.as_deref(), &lines, &options);
     let (results, start, mut total) = (results.map_err(with_line)?, Instant::now(), 0);
     for (index, result) in results.enumerate() {
         let Encoded { values, tokens, .. } = result?;

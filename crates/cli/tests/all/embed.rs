@@ -53,6 +53,16 @@ fn embeddings_are_those_of_sentence_transformers() {
 }
 
 #[test]
+fn every_kind_of_line_end_ends_a_text() {
+    let rows = |text: &str| quantmill("embed encoders/bert --json", &[], text.as_bytes()).objects();
+    let expected = rows("a\n\nb c\n");
+    assert_eq!(expected.len(), 3);
+    for text in ["a\n\nb c", "a\r\n\r\nb c\r\n", "\u{feff}a\r\rb c\r"] {
+        assert_eq!(rows(text), expected, "{text:?}");
+    }
+}
+
+#[test]
 fn scores_are_those_of_the_references() {
     for model in [
         "bert-reranker",
@@ -80,6 +90,7 @@ fn what_an_encoder_cannot_do_is_refused_with_its_cause() {
         (embed("bert-reranker/model.gguf", &["--query=a"]), "dropped this reranker's pooler"),
         (quantmill("embed llama", &[], b""), "is a language model"),
         (quantmill("run encoders/bert -p a", &[], b""), "is an embedder or a reranker"),
+        (quantmill("tokenize encoders/bert -p a", &[], b""), "is an embedder or a reranker"),
     ] {
         assert!(outcome.code != 0 && outcome.stdout.is_empty(), "{cause}");
         assert!(outcome.stderr.contains(cause), "{cause}: {}", outcome.stderr);

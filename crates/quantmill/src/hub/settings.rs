@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, thread};
 
 use anyhow::{Context, Result};
+use quantmill_files::read_text;
 
 use super::proxy::Proxies;
 use crate::Observer;
@@ -41,7 +42,7 @@ impl Settings {
         let cache = path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).or_else(|| within_home("hub"));
 
         let clean = |token: String| Some(token.trim().to_owned()).filter(|it| !it.is_empty());
-        let saved = || fs::read_to_string(path(&["HF_TOKEN_PATH"]).or(within_home("token"))?).ok();
+        let saved = || read_text(&path(&["HF_TOKEN_PATH"]).or(within_home("token"))?).ok();
         let token = first_of(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]).and_then(clean);
         let token = token.or_else(|| saved().and_then(clean));
 

@@ -121,7 +121,7 @@ fn each_id_stands_for_its_files() {
 fn the_token_and_the_cache_are_found_where_huggingface_hub_finds_them() {
     let folder = tempfile::tempdir().unwrap();
     let home = folder.path().display();
-    for (name, text) in [("token", "saved\r\n"), ("other", "named\n"), ("empty", "\n")] {
+    for (name, text) in [("token", "\u{feff}saved\r\n"), ("other", "named\n"), ("empty", "\n")] {
         fs::write(folder.path().join(name), text).unwrap();
     }
     for (variables, token) in [
