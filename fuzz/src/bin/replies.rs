@@ -1,10 +1,14 @@
-//! A model's reply, in every syntax. The first two bytes choose its start and end, and its chunks.
+//! A model's reply. The first three bytes choose its syntax, its start and end, and its chunks.
 
 #![no_main]
+
+use std::sync::LazyLock;
 
 use quantmill_text::reply::{ChatFormat, ReplyEvent, Splitter};
 use quantmill_text::{ReplyOptions, ReplySpec};
 use serde_json::json;
+
+static FORMATS: LazyLock<Vec<ChatFormat>> = LazyLock::new(|| ChatFormat::all().collect());
 
 /// A function's name and its arguments.
 type Call = (String, String);
@@ -52,7 +56,7 @@ fn check(format: ChatFormat, kind: u8, size: u8, text: &str) {
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let [kind, size, text @ ..] = input else { return };
-    let text = String::from_utf8_lossy(text);
-    ChatFormat::all().for_each(|format| check(format, *kind, *size, &text));
+    let [format, kind, size, text @ ..] = input else { return };
+    let format = FORMATS[usize::from(*format) % FORMATS.len()];
+    check(format, *kind, *size, &String::from_utf8_lossy(text));
 });
