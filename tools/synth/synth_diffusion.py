@@ -178,11 +178,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="+", choices=["klein", "z-image"])
-    parser.add_argument("--blocks", type=int, help="transformers this shallow, and a thin encoder")
+    parser.add_argument("--blocks", type=int, help="2 or more blocks in all, and a thin encoder")
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--hot", action="store_true", help="plant activations far beyond f16")
     kinds.add_argument("--fp8", action="store_true", help="FP8 weights, made for FP8 activations")
     args = parser.parse_args()
+    if args.blocks is not None and args.blocks < 2:
+        parser.error("--blocks is at least 2: one of each kind")
     torch.manual_seed(0)
     encoder = args.folder.resolve() / "qwen3"
     if not encoder.exists():
