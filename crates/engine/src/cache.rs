@@ -87,7 +87,8 @@ impl Cache {
         let mut tables = self.pages.open(&prefix, branches);
         let mut has_room = self.pages.reserve(&mut tables, task.rows());
         if has_room && let Some(slots) = &mut self.slots {
-            // The partial page of this prefix has just been taken over, but its snapshot is wanted.
+            // Evict the snapshots whose pages are gone. This prefix's own stays, although `open` has
+            // just taken its partial page out of the cache.
             slots.evict_orphans(|key| self.pages.has(key) || Some(key) == prefix.key());
             match slots.open(prefix.key(), tables.cached, branches) {
                 Some(slot) => task.slot = slot,
@@ -149,8 +150,8 @@ impl Cache {
         if let Some(slots) = &mut self.slots {
             // Nobody will learn whether any drafts in flight are right.
             slots.settle_drafts(&mut task.slot, 0);
-            // A step in flight still advances the slot, so the snapshot stands after that step. It is
-            // of no use if the step has a token that the host never saw.
+            // A step in flight still advances the slot, so the snapshot is of the state after that
+            // step. It gets no key if the step has a token that the host never saw.
             let tokens = task.tokens.get(..task.scheduled).filter(|tokens| !tokens.is_empty());
             let key = tokens.map(|tokens| {
                 self.pages.advance(&mut task.pages, tokens);

@@ -1,11 +1,9 @@
-//! The sizes of an engine, and the device memory that they need.
-
-use std::fmt;
+//! The sizes of an engine: its batches, its KV cache and its drafts.
 
 use quantmill_graph::{
     Attention, CacheType, Caps, KvCache, Limits, PAGE_TOKENS, Precision, Program, Rows,
 };
-use quantmill_models::{Architecture, Blueprint, Head};
+use quantmill_models::{Architecture, Head};
 
 use crate::cache::window_pages;
 use crate::drafts::DECODE_DRAFTS;
@@ -184,7 +182,7 @@ impl EngineConfig {
             let all_contexts = self.sequences.saturating_mul(self.context);
             let pages = all_contexts.min(self.cache_tokens.unwrap_or(usize::MAX)) / PAGE_TOKENS;
             let full = self.kv_bytes(body, |op| op.layer.window.map_or(pages, |_| 0));
-            // One more is for a system prompt.
+            // The extra point is for a system prompt that all sequences share.
             let [least, most] = BRANCH_POINTS_PER_SEQUENCE.map(|each| each * self.sequences + 1);
             full.checked_div(self.branch_point_bytes(body)).map_or(0, |it| it.clamp(least, most))
         })
@@ -207,101 +205,5 @@ impl EngineConfig {
     pub(crate) fn cache_bytes(&self, op: &Attention, pages: usize) -> [usize; 2] {
         let element = KvCache::element_for(self.cache_type, self.precision);
         op.layer.cache_specs(pages, element).map(|spec| spec.bytes())
-    }
-
-    /// The memory that such an engine needs on a device with these capabilities.
-    pub fn estimate_memory(&self, blueprint: &Blueprint, caps: &Caps) -> Result<MemoryEstimate> {
-        let (architecture, body) = (&blueprint.architecture, blueprint.architecture.body());
-        let limits = self.limits(architecture, caps)?;
-        let capacity = self.capacity(body, limits);
-        let pages = |op: &Attention| capacity.pages[op.group].1;
-        let bytes = |op: &Attention| self.cache_bytes(op, pages(op));
-        let (size, limit) =
-            (body.kv_cache_owners().flat_map(bytes).max().unwrap_or(0), caps.max_cache_bytes);
-        if size > limit {
-            let what = format!("at this context, the bytes of one layer's keys on {}", caps.id);
-            return Err(quantmill_graph::Error::TooLarge { what, size, limit }.into());
-        }
-        let scratch = architecture.program(self.head)?.scratch_bytes(limits)?;
-        let of_tower = match &blueprint.tower {
-            Some(tower) => tower.working_bytes(tower.largest_limits(caps), self.precision)?,
-            None => 0,
-        };
-        let own = MemoryEstimate {
-            weights: Bytes(blueprint.weight_bytes()),
-            kv_cache: Bytes(self.kv_bytes(body, pages)),
-            state: Bytes(body.slot_bytes().saturating_mul(capacity.slots)),
-            scratch: Bytes(
-                scratch.saturating_mul(blueprint.variants().len()).saturating_add(of_tower),
-            ),
-        };
-        match blueprint.drafter.as_ref().filter(|_| self.drafts_with_model()) {
-            Some(it) => {
-                Ok(own + self.drafter_memory(it, architecture.hidden(), limits, &capacity)?)
-            }
-            None => Ok(own),
-        }
-    }
-}
-
-/// The device memory that an engine needs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MemoryEstimate {
-    /// For the model, its skills, its adapters, its drafter and its vision tower.
-    pub weights: Bytes,
-    /// For the KV cache.
-    pub kv_cache: Bytes,
-    /// For the slots of recurrent state, those of snapshots and drafts included.
-    pub state: Bytes,
-    /// For the activations of a step. This one is approximate.
-    pub scratch: Bytes,
-}
-
-impl MemoryEstimate {
-    /// The sum of all parts.
-    pub fn total(self) -> Bytes {
-        let parts = [self.weights, self.kv_cache, self.state, self.scratch];
-        Bytes(parts.into_iter().fold(0, |sum, part| sum.saturating_add(part.0)))
-    }
-}
-
-impl std::ops::Add for MemoryEstimate {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        let sum = |first: Bytes, second: Bytes| Bytes(first.0.saturating_add(second.0));
-        Self {
-            weights: sum(self.weights, other.weights),
-            kv_cache: sum(self.kv_cache, other.kv_cache),
-            state: sum(self.state, other.state),
-            scratch: sum(self.scratch, other.scratch),
-        }
-    }
-}
-
-impl fmt::Display for MemoryEstimate {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { weights, kv_cache, state, scratch } = self;
-        write!(f, "{} (weights {weights}, cache {kv_cache}, ", self.total())?;
-        if state.0 > 0 {
-            write!(f, "state {state}, ")?;
-        }
-        write!(f, "scratch {scratch})")
-    }
-}
-
-/// A size that prints in binary units.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Bytes(pub usize);
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let in_units = |shift: u32| self.0 as f64 / f64::from(1 << shift);
-        f.pad(&match self.0 {
-            bytes if bytes < 1 << 10 => format!("{bytes} B"),
-            bytes if bytes < 1 << 20 => format!("{:.0} KiB", in_units(10)),
-            bytes if bytes < 1 << 30 => format!("{:.1} MiB", in_units(20)),
-            _ => format!("{:.2} GiB", in_units(30)),
-        })
     }
 }

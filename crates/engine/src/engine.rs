@@ -236,7 +236,7 @@ impl Engine {
             }
             self.in_flight += 1;
         }
-        // It ran after a step whose tokens were good, so its error is that of the next.
+        // The drafter ran after the last step, whose tokens were good, so its error fails this one.
         self.scheduler.check_drafter()?;
         if self.in_flight == 0 {
             return Ok(false);

@@ -19,6 +19,7 @@ pub mod encoder;
 mod engine;
 mod error;
 pub mod images;
+mod memory;
 mod pages;
 mod placement;
 mod pool;
@@ -40,7 +41,7 @@ pub mod worker;
 pub use adaptations::Adaptations;
 pub use builder::{BuiltEngine, EngineBuilder, LoadProgress, memory_budget};
 pub use cache::Capacity;
-pub use config::{Bytes, EngineConfig, MemoryEstimate};
+pub use config::EngineConfig;
 pub use drafts::{
     Draft, DraftCounts, DraftRequest, Drafter, GuidedDrafts, NgramDrafter, Speculation, StepCosts,
     drafters_beside, rank_drafters,
@@ -48,6 +49,7 @@ pub use drafts::{
 pub use dry::Dry;
 pub use engine::Engine;
 pub use error::{Error, Result};
+pub use memory::{Bytes, MemoryEstimate};
 pub use placement::Placement;
 pub use probe::is_device_lost;
 pub use processing::{LogitProcessing, Repetition};

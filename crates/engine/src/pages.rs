@@ -201,7 +201,7 @@ impl Pages {
         for (table, (group, pool)) in tables.tables.iter_mut().zip(&mut self.groups) {
             while table.released < first_visible_page(*group, tokens.len()) {
                 let page = std::mem::replace(&mut table.pages[table.released], NO_PAGE);
-                // The page after a point counts too, since the prompts may agree that much further.
+                // A branch point keeps its window and the next page, where two prompts may still agree.
                 let window = |point| first_visible_page(*group, point)..=point / PAGE_TOKENS;
                 if tables.branches.iter().any(|point| window(point).contains(&table.released)) {
                     pool.mark_branch(page);

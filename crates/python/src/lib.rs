@@ -98,7 +98,7 @@ fn interruptible<T: Send + 'static>(
 #[pyfunction]
 fn command(py: Python, args: Vec<OsString>, nvrtc_roots: Vec<PathBuf>) -> u8 {
     let status = py.detach(|| quantmill_cli::main(args, nvrtc_roots));
-    // Only a Rust program does this by itself when it ends.
+    // Python's exit does not flush Rust's stdout.
     _ = std::io::stdout().flush();
     status
 }

@@ -88,7 +88,7 @@ impl Conversion {
         let tokenizer = builder.tokenizer()?;
         let EngineBuilder { files, mut blueprint, sampling, mut warnings, .. } = builder;
         warnings.extend_from_slice(tokenizer.warnings());
-        // The tensors of a block that cannot be read stay among those that need `decoder_only`.
+        // If the MTP block cannot be read, its tensors count as unread: `decoder_only` drops them.
         if !is_cmf && let Err(error) = blueprint.add_own_drafter(&files) {
             warnings.push(format!("the MTP block cannot be converted: {error}"));
         }

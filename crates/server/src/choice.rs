@@ -132,7 +132,7 @@ impl Choice {
             () = app.reached(Phase::Overdue) => Err(Error::shutting_down()),
         };
         self.report(last.as_ref().ok().and_then(|delta| delta.finish));
-        // A client that has seen the end must find the place free.
+        // Free the place in the queue before the end is sent, so the client's next request finds it.
         drop(self);
         _ = deltas.send(last);
     }

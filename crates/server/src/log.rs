@@ -92,7 +92,7 @@ impl Drop for Record {
         let reason = error.as_ref().map(Error::reason);
         let reason = reason.or(is_cut_off.then_some("the connection closed before the end"));
         let ignored = ignored.join(",");
-        // A level must be a constant.
+        // This is a macro because `tracing` needs each event's level as a constant.
         macro_rules! line {
             ($level:expr) => {
                 tracing::event!(

@@ -141,7 +141,7 @@ fn generation(
     }
     params.end_tokens.extend(&request.stop_token_ids);
     let processing = &mut params.processing;
-    // The tokens that the model suppresses stay so.
+    // A request's bias cannot bring back a token that the model's files suppress.
     for (&token, &bias) in &request.biases {
         processing.biases.entry(token).or_insert(bias);
     }

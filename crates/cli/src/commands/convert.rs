@@ -57,7 +57,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
     let destination = Destination::new(out, &conversion.files())?;
     conversion.notes().iter().for_each(note);
     destination.write(|file| Ok(conversion.write(file)?))?;
-    // That erases the line of progress.
+    // Dropping the options' observer erases the progress line.
     drop(options);
 
     let bytes = Bytes(fs::metadata(out)?.len() as usize);

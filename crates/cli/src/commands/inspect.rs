@@ -37,7 +37,7 @@ pub fn main(args: &Args, common: &Common) -> Result<()> {
             opened => (opened.transpose()?, None),
         };
     let mut found = inspection.describe(device.as_ref(), &options, args.verify)?;
-    // That erases the line of progress.
+    // Dropping the options' observer erases the progress line.
     drop(options);
     warn(found.warnings);
     found.facts.extend(no_device);

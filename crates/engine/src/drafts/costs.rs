@@ -48,7 +48,7 @@ impl StepCosts {
         for (request, chances) in chances.iter().enumerate() {
             drafts.extend(chances.iter().zip(1..).map(|(&chance, depth)| (chance, depth, request)));
         }
-        // A request's chances only fall, so any start of this list has the starts of its drafts.
+        // A request's chances fall with depth, so after sorting its drafts are still in order.
         drafts.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
 
         let time = |rows: usize| 1.0 + self.row * (rows as f32 - 1.0);

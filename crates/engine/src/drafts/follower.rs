@@ -65,12 +65,13 @@ impl Follower {
     ) -> Result<()> {
         let step = plan.last_planned();
         if self.kind == DraftKind::Mtp {
-            // It reads the hidden state and the tokens that the step is going to leave.
+            // An MTP block reads the step's hidden states and sampled tokens, so it goes second.
             target.submit(step, inputs)?;
-            // After an error, the caller takes the target's step not to be in flight.
+            // After an error the caller assumes that no step is in flight, so wait for the target's.
             self.submit(step, &plan.following_tokens()).inspect_err(|_| _ = target.wait())
         } else {
-            // It may read the tokens of the step before, which this one is going to replace.
+            // A smaller model goes first: it may read the previous step's sampled tokens, which this
+            // step overwrites.
             self.submit(step, &step.tokens)?;
             Ok(target.submit(step, inputs)?)
         }

@@ -42,7 +42,7 @@ impl Drafter for ModelDrafter {
         results: &[u32],
         requests: &mut [DraftRequest],
     ) -> Result<()> {
-        // The requests of each run are then the first of the run before, so their rows stay put.
+        // With the most drafts first, a request has the same row in every run that it is part of.
         requests.sort_by_key(|request| Reverse(request.count));
         let outputs = Vec::from_iter(step.output_sequences());
         let batches = (0..requests[0].count).map(|depth| {
@@ -86,8 +86,8 @@ impl ModelDrafter {
     /// The run that gives each of `requests` the draft after `depth` others.
     fn batch(&self, origin: Origin, requests: &[DraftRequest], depth: usize) -> Batch {
         let mut batch = Batch { phase: Some(Phase::Decode), ..Batch::default() };
-        // The target left a hidden state for each of its output rows, so a run that reads those has
-        // the same rows, although only one of a request's is wanted.
+        // The first run reads the target's hidden states, one for each of its output rows. So it has
+        // all those rows too, although it needs only one for each request.
         let reads_target = depth == 0 && self.kind != DraftKind::Model;
         if reads_target {
             for rows in origin.outputs.chunk_by(|first, second| first.tables == second.tables) {
@@ -123,11 +123,11 @@ impl ModelDrafter {
         let token =
             [if depth == 0 { request.tokens[last] } else { PREVIOUS_OUTPUT | index as u32 }];
         match self.kind {
-            // It has no keys of its own, so every draft looks from the target's last position.
+            // An assistant has no KV cache of its own, so it attends from the target's last position.
             DraftKind::Assistant => {
                 self.push_beside(batch, &token, step, &outputs[request.output_row])
             }
-            // A row has the token of the position after its own.
+            // An MTP block's row at position p takes the token at p + 1.
             DraftKind::Mtp => self.shape.push(batch, &token, last + depth - 1, request.pages),
             DraftKind::Model => {
                 self.shape.push(batch, &token, last + depth, request.pages);

@@ -258,7 +258,7 @@ mod tests {
         for (direction, [height, width, channels]) in
             [(Direction::Decode, [83, 2, 8]), (Direction::Encode, [1000, 8, 3])]
         {
-            // The slope gives each strip other statistics than the whole has.
+            // The vertical gradient makes each strip's statistics differ from the whole image's.
             let value =
                 |y, x, channel| ((y * 7 + x * 3 + channel) as f32).sin() + y as f32 / height as f32;
             let input = Image::from_fn(ImageShape { height, width, channels }, value)?;

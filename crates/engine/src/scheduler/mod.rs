@@ -308,8 +308,9 @@ impl Scheduler {
     /// Whether a step can follow the one in flight before its results are known. If so, every
     /// running request has pages for its next token.
     fn prepare_to_plan_ahead(&mut self) -> bool {
-        // A request that needs its last token on the host would get only every other step, and one
-        // of another variant none. One that waits for a prefix can start once that is published.
+        // Planning ahead would starve some requests. One that needs its last token on the host would
+        // get only every other step, and one of another variant would get none. One that waits for
+        // a prefix can start only when the step in flight has published that.
         let can_follow = |task: &Task| {
             !task.needs_each_token()
                 && task.drafts.is_empty()

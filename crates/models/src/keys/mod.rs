@@ -6,6 +6,7 @@
 mod gguf;
 mod hybrid;
 mod rope;
+mod settings;
 mod stretched_rope;
 mod table;
 
@@ -15,9 +16,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::layers::Rope;
 use crate::{Error, Result};
 pub use gguf::{LONG_ROPE_FACTORS, ROPE_FACTORS, add_mtp_block, to_metadata};
+use settings::Setting;
+pub use settings::Settings;
 pub use table::*;
 
 /// No real size comes near this, and a product of two sizes within it cannot overflow.
@@ -46,21 +48,6 @@ pub struct Keys {
     pub tower: Option<&'static str>,
     asked: HashSet<String>,
     settings: Settings,
-}
-
-/// The settings that a family has read, independent of the kind of file.
-#[derive(Clone, Debug, Default)]
-pub struct Settings {
-    list: Vec<Setting>,
-    ropes: Option<rope::RopeTables>,
-}
-
-#[derive(Clone, Debug)]
-struct Setting {
-    key: Key,
-    value: Value,
-    /// Whether the family assumes this value where a file is silent.
-    is_default: bool,
 }
 
 impl Keys {
@@ -283,60 +270,6 @@ impl Keys {
 
     fn lacks(&self, name: &str) -> Error {
         Error::Config(format!("it lacks `{}{name}`", self.prefix))
-    }
-}
-
-impl Settings {
-    /// The value of a key that was read.
-    pub fn get<T: DeserializeOwned>(&self, key: Key) -> Option<T> {
-        T::deserialize(&self.list.iter().find(|setting| setting.key == key)?.value).ok()
-    }
-
-    /// Replaces the value of a key.
-    pub fn replace(&mut self, key: Key, value: impl Serialize) {
-        self.set(Setting { key, value: json!(value), is_default: false });
-    }
-
-    /// The RoPE table of full-attention layers.
-    pub fn rope(&self) -> Option<&Rope> {
-        self.ropes.as_ref().map(|tables| &tables.full)
-    }
-
-    /// Every setting that a file of this kind has a name for.
-    pub fn all_in(&self, kind: FileKind) -> Values {
-        self.values_in(kind, |_| true)
-    }
-
-    /// The same without those that have their default, which a reader assumes anyway.
-    pub fn stated_in(&self, kind: FileKind) -> Values {
-        self.values_in(kind, |setting| !setting.is_default)
-    }
-
-    /// The settings that `copy` lacks or has otherwise, for a message.
-    pub fn lost_in(&self, copy: &Self) -> Vec<String> {
-        let is_lost = |it: &&Setting| match copy.get::<Value>(it.key) {
-            Some(value) => value != it.value,
-            None => !it.is_default && it.key.unit != Unit::Descriptive,
-        };
-        let lost = self.list.iter().filter(is_lost);
-        lost.map(|it| format!("`{}` = {}", it.key.any_name(), it.value)).collect()
-    }
-
-    fn values_in(&self, kind: FileKind, wanted: impl Fn(&&Setting) -> bool) -> Values {
-        let spelled = |Setting { key, value, .. }: &Setting| {
-            Some((key.name(kind)?.into(), key.unit.write(kind, value)))
-        };
-        let mut values: Values = self.list.iter().filter(wanted).filter_map(spelled).collect();
-        values.extend(self.ropes.iter().flat_map(|tables| tables.values_in(kind)));
-        values.retain(|_, value| !value.is_null());
-        values
-    }
-
-    fn set(&mut self, setting: Setting) {
-        match self.list.iter_mut().find(|earlier| earlier.key == setting.key) {
-            Some(earlier) => *earlier = setting,
-            None => self.list.push(setting),
-        }
     }
 }
 

@@ -59,25 +59,30 @@ impl Moe {
             keys.config_or("num_experts", None)?.map_or_else(|| keys.require(EXPERTS), Ok)?;
         let experts =
             keys.record(EXPERTS, keys::within("expert count", experts, Routing::MAX_EXPERTS)?);
-        Ok(Self {
+        let top_k =
+            keys.count(TOP_K, "count of experts for a token", experts.min(Routing::MAX_TOP_K))?;
+        let width = keys.record(EXPERT_WIDTH, keys::within("expert width", width, MAX_SIZE)?);
+        let renormalise = keys.stated_or(RENORMALISE, renormalise)?;
+        Ok(Self { renormalise, ..Self::plain(experts, top_k, width) })
+    }
+
+    /// SwiGLU experts under a softmax router, with every option off.
+    fn plain(experts: usize, top_k: usize, width: usize) -> Self {
+        Self {
             experts,
-            top_k: keys.count(
-                TOP_K,
-                "count of experts for a token",
-                experts.min(Routing::MAX_TOP_K),
-            )?,
-            width: keys.record(EXPERT_WIDTH, keys::within("expert width", width, MAX_SIZE)?),
+            top_k,
+            width,
             activation: Activation::Silu,
             scoring: Scoring::Softmax,
             selection_bias: false,
-            renormalise: keys.stated_or(RENORMALISE, renormalise)?,
+            renormalise: false,
             scale: 1.0,
             expert_scales: false,
             bias: false,
             shared: None,
             groups: None,
             latent: None,
-        })
+        }
     }
 
     /// The experts that the router called `module` selects.
@@ -154,21 +159,7 @@ impl Moe {
             return Mlp { width, activation, bias: false }.apply_as(layer, x, "_shexp");
         }
         // A gated MLP is a mixture of one expert, under a sigmoid router.
-        let only = Self {
-            experts: 1,
-            top_k: 1,
-            width,
-            activation,
-            scoring: Scoring::Sigmoid,
-            selection_bias: false,
-            renormalise: false,
-            scale: 1.0,
-            expert_scales: false,
-            bias: false,
-            shared: None,
-            groups: None,
-            latent: None,
-        };
+        let only = Self { activation, scoring: Scoring::Sigmoid, ..Self::plain(1, 1, width) };
         let selection = only.route(layer, x, "ffn_gate_inp_shexp")?;
         only.run(layer, x, selection, "shexp", ParameterKind::Projection)
     }

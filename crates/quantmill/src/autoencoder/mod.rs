@@ -168,7 +168,7 @@ impl Autoencoder {
         let Self { model, options, .. } = self;
         let Loaded { backend, half, has_used_strips } =
             &mut *self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
-        // The other half leaves the device first.
+        // Only one of the encoder and the decoder is on the device at a time.
         half.take_if(|it| it.0 != direction);
         let (_, runner) = match half {
             Some(half) => half,

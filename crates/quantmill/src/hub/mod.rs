@@ -72,11 +72,11 @@ fn fetch(settings: &Settings, id: &Id, need: Need) -> Result<PathBuf> {
             format!("HF_HUB_OFFLINE is set, and {cache} lacks these files of {name}")
         });
     }
-    // It tries for less long where it can do without the hub.
+    // The client gives up sooner if the files are cached or optional.
     let is_optional = matches!(need, Need::Drafter | Need::Projector);
     let client = Client::new(settings, &id.repository, cached.is_some() || is_optional);
     match (download(&client, &repository, id, need), cached) {
-        // The only public error here is the observer's cancellation.
+        // Any failure falls back to the cache, except a cancellation, which alone is an `Error` here.
         (Err(error), Some(path)) if !error.is::<Error>() => {
             log::warn!("{error:#}\nusing the cached copy, {}", path.display());
             Ok(path)
@@ -88,7 +88,8 @@ fn fetch(settings: &Settings, id: &Id, need: Need) -> Result<PathBuf> {
 fn download(client: &Client, repository: &Repository, id: &Id, need: Need) -> Result<PathBuf> {
     let (commit, files) = client.list(&id.revision)?;
     let (selection, snapshot) = (id.select(&files, need)?, repository.snapshot(&commit));
-    // Where anything will do, a GGUF file may be a diffusion model or a tower, so it is not checked.
+    // `Need::Any` is narrowed only for a whole repository. A single GGUF file may be a diffusion
+    // model or a vision tower, so its architecture is not checked.
     let need = match (need, &id.selector) {
         (Need::Any, Selector::Whole) if selection.entry.is_empty() => id.need_for(&files),
         _ => need,

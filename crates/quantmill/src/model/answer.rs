@@ -158,7 +158,7 @@ impl Answer<'_> {
                 ReplyEvent::Content(piece) => self.text += &piece,
                 ReplyEvent::Reasoning(piece) => self.reasoning += &piece,
                 ReplyEvent::CallStart(name) => {
-                    // Mistral's models know no id but nine letters and digits.
+                    // Mistral's templates accept only ids of nine letters and digits.
                     let id = String::from_iter((0..9).map(|_| fastrand::alphanumeric()));
                     self.calls.push(ToolCall::new(id, name, ""));
                 }

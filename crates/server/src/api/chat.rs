@@ -151,7 +151,7 @@ impl ChatChoice {
                 ReplyEvent::CallStart(name) => {
                     message.tool_calls.push(Call {
                         index: self.streams.then_some(self.calls),
-                        // Mistral's models know no id but nine letters and digits.
+                        // Mistral's templates accept only ids of nine letters and digits.
                         id: Some(random_id(9)),
                         kind: Some("function"),
                         function: Function { name: Some(name), arguments: String::new() },

@@ -26,7 +26,7 @@ pub fn read(fields: &mut Fields, context: &mut Context, mut input: Input) -> Res
         Input::Chat(chat) if context.served.picture_reader.is_some() => pictures::take_from(chat)?,
         _ => vec![],
     };
-    // What only looks like a picture counts as text.
+    // The first check of the size left out anything like base64. Now the real pictures are known.
     check_body_size(context.body_bytes.saturating_sub(pictures.iter().map(String::len).sum()))?;
     let mut scope = context.scope;
     for name in ["user", "safety_identifier", "cache_salt"] {

@@ -127,7 +127,8 @@ async function stream(answer, signal) {
         tokens = usage?.completion_tokens ?? tokens + 1;
         start ??= performance.now();
         const rate = (1000 * (tokens - 1)) / Math.max(performance.now() - start, 1);
-        answer.figures = `${model} · ${tokens} tokens · ${rate.toFixed(1)} tok/s`;
+        const figures = tokens > 1 ? `${tokens} tokens · ${rate.toFixed(1)} tok/s` : "1 token";
+        answer.figures = `${model} · ${figures}`;
       }
       return;
     } catch (error) {

@@ -56,7 +56,7 @@ impl Tokenizer {
         {
             chat.messages.insert(0, json!({ "role": "system", "content": system }));
         }
-        // This is Muse's name for it.
+        // Muse's template calls the effort `reasoning_strength`.
         if let Some(effort) = chat.variables.get("reasoning_effort").cloned() {
             chat.variables.entry("reasoning_strength").or_insert(effort);
         }
@@ -114,7 +114,7 @@ impl Tokenizer {
                 1 => {}
                 2 => repair::complete_tools(&mut chat.tools),
                 3 => repair::describe_tools(&mut chat, abilities.format.call_syntax(), stand_ins),
-                // A template that was written only for chats with tools loops over them unasked.
+                // Some templates loop over `tools` without checking that there are any.
                 _ => _ = chat.variables.insert("tools".into(), Value::Array(vec![])),
             }
             if chat != before {

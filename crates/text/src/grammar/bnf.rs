@@ -1,33 +1,11 @@
-//! Reads grammars in GBNF and in Lark, and turns those without recursion into one regex.
+//! Reads grammars in GBNF and in Lark.
 
 use std::collections::HashMap;
 
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
-/// How deep brackets may nest, and how deep expressions may through the rules that they name.
+/// How deep brackets may nest.
 const MAX_NESTING: usize = 64;
-const MAX_DEPTH: usize = 200;
-
-const MAX_REGEX_BYTES: usize = 256 << 10;
-
-/// The terminals of Lark's `common` module that grammars import most.
-const COMMON: &str = r#"
-DIGIT: /[0-9]/
-HEXDIGIT: /[0-9a-fA-F]/
-INT: /[0-9]+/
-SIGNED_INT: /[+-]?[0-9]+/
-NUMBER: /([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?/
-SIGNED_NUMBER: /[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?/
-ESCAPED_STRING: /"([^"\\\n]|\\.)*"/
-LETTER: /[a-zA-Z]/
-WORD: /[a-zA-Z]+/
-CNAME: /[a-zA-Z_][a-zA-Z0-9_]*/
-WS_INLINE: /[ \t]+/
-WS: /[ \t\f\r\n]+/
-CR: /\r/
-LF: /\n/
-NEWLINE: /(\r?\n)+/
-"#;
 
 #[derive(Clone, Debug)]
 pub enum Expression {
@@ -53,13 +31,6 @@ pub struct Grammar {
 
 type Parsed<T> = Result<T, String>;
 
-/// A regex for a Lark grammar, unless that is recursive, ignores white space or is not valid.
-pub fn lark_as_regex(source: &str) -> Option<String> {
-    let mut grammar = Grammar::parse(COMMON, Dialect::Lark).ok()?;
-    grammar.rules.extend(Grammar::parse(source, Dialect::Lark).ok()?.rules);
-    grammar.regex(&Expression::Rule("start".into()))
-}
-
 impl Grammar {
     pub fn parse(source: &str, dialect: Dialect) -> Parsed<Self> {
         let mut parser = Parser { rest: source, dialect };
@@ -68,63 +39,6 @@ impl Grammar {
             format!("line {line}: {problem}")
         })
     }
-
-    /// The regex for an expression, unless it reaches a recursive rule or would be too long.
-    pub fn regex(&self, expression: &Expression) -> Option<String> {
-        let mut regex = String::new();
-        self.write_regex(expression, &mut regex, 0).map(|()| regex)
-    }
-
-    fn write_regex(&self, expression: &Expression, regex: &mut String, depth: usize) -> Option<()> {
-        (depth < MAX_DEPTH && regex.len() < MAX_REGEX_BYTES).then_some(())?;
-        match expression {
-            Expression::Class(class) => *regex += &class_regex(class),
-            Expression::Regex(inner) => *regex += inner,
-            Expression::Rule(name) => self.write_regex(self.rules.get(name)?, regex, depth + 1)?,
-            // Even an empty one adds to the length, which is what bounds the work.
-            Expression::Sequence(items) if items.is_empty() => *regex += "(?:)",
-            Expression::Sequence(items) => {
-                items.iter().try_for_each(|it| self.write_regex(it, regex, depth + 1))?
-            }
-            Expression::Choice(alternatives) => {
-                for (index, alternative) in alternatives.iter().enumerate() {
-                    *regex += if index == 0 { "(?:" } else { "|" };
-                    self.write_regex(alternative, regex, depth + 1)?;
-                }
-                *regex += ")";
-            }
-            Expression::Repeat(item, least, most) => {
-                *regex += "(?:";
-                self.write_regex(item, regex, depth + 1)?;
-                *regex += &format!("){}", times(*least, *most));
-            }
-        }
-        Some(())
-    }
-}
-
-pub fn class_regex(class: &ClassUnicode) -> String {
-    let escaped = |char: char| {
-        if char.is_ascii_alphanumeric() {
-            char.into()
-        } else {
-            format!("\\x{{{:x}}}", u32::from(char))
-        }
-    };
-    match class.ranges() {
-        [] => "[^\\s\\S]".into(),
-        [one] if one.start() == one.end() => escaped(one.start()),
-        ranges => {
-            let ranges =
-                ranges.iter().map(|it| format!("{}-{}", escaped(it.start()), escaped(it.end())));
-            format!("[{}]", String::from_iter(ranges))
-        }
-    }
-}
-
-/// A count of repetitions, as regexes and Lark both write it.
-pub fn times(least: u32, most: Option<u32>) -> String {
-    format!("{{{least},{}}}", most.map(|most| most.to_string()).unwrap_or_default())
 }
 
 fn range(first: char, last: char) -> ClassUnicode {
@@ -183,12 +97,7 @@ impl<'a> Parser<'a> {
 
     fn sequence(&mut self, nesting: usize) -> Parsed<Expression> {
         let mut items = vec![];
-        while !self.skip_space().is_empty() && !self.rest.starts_with(['|', ')', ']', '%']) && {
-            *self
-        }
-        .rule_head()
-        .is_none()
-        {
+        while !self.skip_space().is_empty() && !self.is_at_end_of_sequence() {
             if self.dialect == Dialect::Lark && self.eat("->") {
                 self.skip_space();
                 self.name();
@@ -205,6 +114,11 @@ impl<'a> Parser<'a> {
             }
         }
         Ok(Expression::Sequence(items))
+    }
+
+    /// A sequence ends at another alternative, a closing bracket, a directive or the next rule.
+    fn is_at_end_of_sequence(mut self) -> bool {
+        self.rest.starts_with(['|', ')', ']', '%']) || self.rule_head().is_some()
     }
 
     fn atom(&mut self, nesting: usize) -> Parsed<Expression> {

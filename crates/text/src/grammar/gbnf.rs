@@ -10,7 +10,8 @@ use std::collections::HashMap;
 
 use regex_syntax::hir::ClassUnicode;
 
-use super::bnf::{Dialect, Expression, Grammar, Parser, class_regex, times};
+use super::bnf::{Dialect, Expression, Grammar, Parser};
+use super::regex::{class_regex, times};
 use super::rules::either;
 
 const ROOT: &str = "root";

@@ -4,6 +4,7 @@
 mod bnf;
 mod gbnf;
 mod refusal;
+mod regex;
 mod reply;
 mod rules;
 mod strings;
@@ -16,8 +17,8 @@ use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
 
-pub use self::bnf::lark_as_regex;
 use self::refusal::refused;
+pub use self::regex::lark_as_regex;
 use self::values::Loose;
 use crate::{Constraint, Error, ReplySpec, Result};
 

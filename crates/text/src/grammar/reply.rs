@@ -44,7 +44,7 @@ impl Builder<'_> {
     fn reply(&mut self, content: Option<String>) -> Result<String> {
         let (spec, syntax) = (self.spec, self.spec.format.call_syntax());
         let triggers = self.triggers()?;
-        // Calls that end any text, which starts with `opening`.
+        // The rule for `opening`, then free text up to a call's trigger, and then the calls.
         let after_text = |rules: &mut Rules, opening: &str| {
             let usable = triggers.iter().filter(|_| !syntax.only_at_start);
             let call = |(trigger, calls): &(&str, String)| {

@@ -121,7 +121,7 @@ fn apply_stop(
             _ if stop.stopped() => return,
             ReplyEvent::Content(text) if !stop.is_empty() => push_content(stop.push(&text), events),
             ReplyEvent::CallStart(_) => {
-                // The content has ended, so what might have started a stop string did not.
+                // The content has ended, so release what was held back as a possible stop string.
                 push_content(stop.finish(), events);
                 events.push(event);
             }

@@ -23,7 +23,8 @@ pub fn main(tests: &[Workload], args: &Args, common: &Common) -> Result<()> {
     args.drafts.apply(&mut options);
     let mut builder = internal::engine_builder(&args.model.model, &options)?;
     warn(&builder.warnings);
-    // Random ids would otherwise pass for a language that needs the whole head.
+    // Keep the drafter on its shortlist of common tokens. Random ids would make it switch to the
+    // whole vocabulary, as text in a rare language does.
     builder.blueprint.drafter.iter_mut().for_each(|it| it.shortlist.least_coverage = 0.0);
     let has_drafter = builder.blueprint.drafter.is_some();
     let config = |test: &Workload| {

@@ -34,7 +34,7 @@ pub fn draft_for_free(engine: &mut Engine, tokens: usize) {
 
 /// Times the steps of a prepared test, each with the drafting that follows it.
 pub fn time_steps(engine: &mut Engine, test: Workload) -> Result<Run> {
-    // The first step has no drafts yet, nor has the one that a GPU takes while that runs.
+    // Skip two steps without drafts: the first, and the one that a GPU has queued behind it.
     (0..2).try_for_each(|_| engine.step().map(drop))?;
     let (drafted, start) = (engine.scheduler().stats().drafts.drafted, Instant::now());
     (0..test.tokens).try_for_each(|_| engine.step().map(drop))?;

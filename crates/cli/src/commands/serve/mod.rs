@@ -209,7 +209,7 @@ impl Args {
         check_distinct(&names)?;
         let observer = progress::observer();
         for (source, name) in self.models.iter().map(PathBuf::from).zip(names) {
-            // A hub id that is alone and has a part named for it needs no download to tell.
+            // A lone hub id with a flag such as --vae is a diffusion model, before any download.
             let is_diffusion = match source.exists() {
                 true => DiffusionModel::is_at(&source),
                 false => self.models.len() == 1 && self.parts.names_a_part(),

@@ -83,7 +83,8 @@ pub fn offers(
     }
     let site = Site::choose(common, &Vec::from_iter(candidates.iter().map(|it| &it.1)))?;
 
-    // Only loading the first language model tells the names of its adapters, so it is sure of room.
+    // The first language model is placed first, because its adapters' names are known only once it
+    // is loaded. The encoders come next.
     candidates.sort_by_key(|(index, candidate, _)| {
         (
             Some(*index) != first_language,

@@ -59,7 +59,7 @@ pub fn parse(fields: &mut Fields, context: &mut Context) -> Result<Parsed> {
 
     let sampling = request.sampling.clone().or(&context.served.sampling);
     for (name, value) in [("temperature", sampling.temperature), ("top_p", sampling.top_p)] {
-        // By way of its shortest spelling, so that 0.7 does not become 0.699999988079071.
+        // The f32 is widened through its text, so that 0.7 does not become 0.699999988079071.
         settings[name] = value.unwrap_or(1.0).to_string().parse::<f64>().ok().into();
     }
     fields.take::<Value>("metadata")?;
