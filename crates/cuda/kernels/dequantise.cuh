@@ -192,7 +192,7 @@ struct ZeroPoints : Halves<GROUP_COLUMNS, true> {
 // Groups of two tiles. A chunk's header has the `Fields` of its two groups in turn.
 template <class Fields>
 struct WideGroups : Fields {
-  static constexpr int GROUP_BYTES = Fields::OFFSET ? 64 : 32;
+  static constexpr int GROUP_BYTES = decltype(Fields::words)::BYTES;
   static constexpr int HEADER_BYTES = 2 * GROUP_BYTES;
 
   INLINE WideGroups(const u8* header, const u8*, int rows) : Fields(header, header, rows) {}
@@ -227,20 +227,28 @@ struct ChunkSingles {
   INLINE float scale(int, int row) const { return __uint_as_float(words.at[row]); }
 };
 
-// An f32 scale for each group of columns.
+// An f32 scale, and perhaps an offset, for each group of columns.
+template <int GROUP_COLUMNS, bool WITH_OFFSET>
 struct Singles {
-  static constexpr int GROUP = 32;
+  static constexpr int GROUP = GROUP_COLUMNS;
   static constexpr int HEADER_BYTES = 0;
-  static constexpr bool OFFSET = false;
-  Words<4, 8> words;
+  static constexpr int WORDS = 2 * TILE_COLUMNS / GROUP;
+  static constexpr bool OFFSET = WITH_OFFSET;
+  Words<OFFSET ? 2 * WORDS : WORDS, 8> words;
 
   INLINE Singles(const u8*, const u8* plane, int rows) : words(plane, rows) {}
   template <int LIFT>
   INLINE u32 scales(int group) const {
     return pack(scale(group, 0), scale(group, 1) / LIFT);
   }
+  INLINE u32 offsets(int group) const {
+    return pack(offset(group, 0) * SUBNORMAL, offset(group, 1) * SUBNORMAL);
+  }
   INLINE float scale(int group, int row) const {
     return __uint_as_float(words.at[2 * group + row]);
+  }
+  INLINE float offset(int group, int row) const {
+    return __uint_as_float(words.at[WORDS + 2 * group + row]);
   }
 };
 

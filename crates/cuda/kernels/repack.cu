@@ -182,15 +182,24 @@ struct Repacker {
                 panel.stored(field, row + 1, column) * prescales[row + 1]);
   }
 
+  // A scale or an offset of one row, as an f32.
+  INLINE u32 single(int field, int row, int column) const {
+    return __float_as_uint(panel.header(field, row, column) * prescales[row]);
+  }
+
   // Word `index` of a tile's scales.
   INLINE u32 scale_word(int first_column, int index) const {
     constexpr int WORDS = SCALE_WORDS ? SCALE_WORDS : 1;
     int row = index / (WORDS * FIELDS) * 2;
     int field = index / WORDS % FIELDS;
     int word = index % WORDS;
-    if constexpr (KIND == SINGLE) {
-      row += word % 2;
-      return __float_as_uint(panel.stored(0, row, first_column + word / 2 * 32) * prescales[row]);
+    if constexpr (KIND == SINGLE || KIND == FP8) {
+      // `Words` interleaves in units of four.
+      if (WORDS == 4) {
+        row = index / 4 % 8 * 2;
+        field = index / 32;
+      }
+      return single(field, row + word % 2, first_column + word / 2 * 32);
     } else if constexpr (KIND == NESTED) {
       u32 bytes = 0;
       UNROLL for (int i = 0; i < 4; i++) {
@@ -216,11 +225,12 @@ struct Repacker {
   INLINE u32 word(int index) const {
     int column = index / CHUNK_WORDS * TILES_IN_CHUNK * TILE_COLUMNS;
     index %= CHUNK_WORDS;
-    if (KIND == FP8 && index < HEADER_WORDS) {
-      return __float_as_uint(panel.header(0, index, column) * prescales[index]);
+    // With groups of 128, the second group's fields follow those of the first.
+    if ((KIND == SINGLE || KIND == FP8) && index < HEADER_WORDS) {
+      int pair = index / (2 * FIELDS);
+      return single(index / 2 % FIELDS, pair % 8 * 2 + index % 2, column + pair / 8 * 128);
     }
     if (index < HEADER_WORDS) {
-      // With groups of 128, the second group's fields follow those of the first.
       int pair = index / FIELDS;
       return halves(index % FIELDS, pair % 8 * 2, column + pair / 8 * 128);
     }
@@ -255,7 +265,7 @@ KERNEL(32 * WARPS, 1) {
     // Codes are dequantised as subnormals, or for E2M1 as small floats: see dequantise.cuh.
     float factor = power_of_two((IS_FLOATS || KIND == FP8 ? 0 : IS_E2M1 ? 15 : 24) - exponent);
     if (KIND == MINIFLOAT) factor *= panel.header(0, row, 0);
-    if (KIND == FP8 && HEADER_WORDS == 0) factor = panel.header(0, row, 0);
+    if (KIND == FP8 && HEADER_WORDS + SCALE_WORDS == 0) factor = panel.header(0, row, 0);
     if (ROW_SCALE_BYTES) factor *= reinterpret_cast<const float*>(panel.start)[row];
     reinterpret_cast<float*>(matrix + args.row_factors_at)[strip * STRIP_ROWS + row] = factor;
   }

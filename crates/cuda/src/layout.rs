@@ -20,7 +20,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_quant::panels::PanelLayout;
-use quantmill_quant::{Codes, Encoding, Float, Format, Scales, Shape, Shift};
+use quantmill_quant::{Codes, Encoding, FP8_BLOCK, Float, Format, Scales, Shape, Shift};
 
 use crate::driver::Address;
 use crate::grids;
@@ -55,20 +55,24 @@ impl Codec {
         let (bits, scales) = match encoding {
             Encoding::Float(Float::F32) => (32, None),
             Encoding::Float(_) => (16, None),
-            Encoding::Fp8 { .. } => (8, None),
+            Encoding::Fp8 { block: None | Some(FP8_BLOCK) } => (8, None),
+            Encoding::Fp8 { block: Some(group) } => {
+                (8, Some(Scales::Single { group, offset: false }))
+            }
             Encoding::Quantised(codes, scales) => (usize::from(codes.bits()), Some(scales)),
         };
         // Planes are 1, 2, 4 or 8 bits wide.
         let low: usize = if bits == 7 { 8 } else { 1 << bits.ilog2() };
         let bits = [low, bits.saturating_sub(low)];
         let (header_words, scale_words) = match scales {
-            None if encoding == (Encoding::Fp8 { by_block: true }) => (2, 0),
+            None if encoding == (Encoding::Fp8 { block: Some(FP8_BLOCK) }) => (2, 0),
             None | Some(Scales::RowAndColumn) => (0, 0),
             Some(Scales::Block) => (0, 1),
             Some(Scales::Grouped { group: WIDE_GROUP, .. }) => (K_BLOCK_COLUMNS / WIDE_GROUP, 0),
             Some(Scales::Grouped { group, .. }) => (0, TILE_COLUMNS / group),
             Some(Scales::Half { .. } | Scales::PowerOfTwo | Scales::Minifloat) => (0, 2),
-            Some(Scales::Single) => (0, 4),
+            Some(Scales::Single { group: WIDE_GROUP, .. }) => (2 * K_BLOCK_COLUMNS / WIDE_GROUP, 0),
+            Some(Scales::Single { group, .. }) => (0, 2 * TILE_COLUMNS / group),
             Some(Scales::Nested { group, .. }) => (1, TILE_COLUMNS / group / 2),
         };
         let has_offset = scales.is_some_and(Scales::has_offset);
@@ -84,7 +88,7 @@ impl Codec {
             // Two to four kilobytes, and whole blocks of a format with a header.
             chunk_tiles: match (header_words, scales) {
                 (0, _) => (16 / low).clamp(1, 4),
-                (_, Some(Scales::Grouped { .. })) => K_BLOCK_TILES,
+                (_, Some(Scales::Grouped { .. } | Scales::Single { .. })) => K_BLOCK_TILES,
                 _ => format.layout().block_weights / TILE_COLUMNS,
             },
         };
@@ -127,8 +131,11 @@ impl Codec {
         let [low, high] = self.bits;
         let weights = match self.encoding {
             Encoding::Float(_) => format!("Floats<{low}>"),
-            Encoding::Fp8 { by_block: false } => "SmallFloats<E4M3, Unit>".into(),
-            Encoding::Fp8 { by_block: true } => "SmallFloats<E4M3, ChunkSingles>".into(),
+            Encoding::Fp8 { block: None } => "SmallFloats<E4M3, Unit>".into(),
+            Encoding::Fp8 { block: Some(FP8_BLOCK) } => "SmallFloats<E4M3, ChunkSingles>".into(),
+            Encoding::Fp8 { block: Some(block) } => {
+                format!("SmallFloats<E4M3, Singles<{block}, false>>")
+            }
             Encoding::Quantised(codes, scales) => {
                 let codes = match codes {
                     _ if self.is_e2m1() => "E2M1".into(),
@@ -158,7 +165,10 @@ impl Codec {
                         };
                         if group == WIDE_GROUP { format!("WideGroups<{fields}>") } else { fields }
                     }
-                    Scales::Single => "Singles".into(),
+                    Scales::Single { group: WIDE_GROUP, offset } => {
+                        format!("WideGroups<Singles<{TILE_COLUMNS}, {offset}>>")
+                    }
+                    Scales::Single { group, offset } => format!("Singles<{group}, {offset}>"),
                     Scales::Minifloat => "Minifloats".into(),
                     Scales::RowAndColumn => "Unit".into(),
                     Scales::Nested { group, offset } => format!("Nested<{group}, {offset}>"),
@@ -236,7 +246,8 @@ mod tests {
         use Format::*;
         for format in [
             F32, F16, BF16, Q8_0, Q8_2F, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS,
-            F8_E4M3, F8_B128, S4_G64, Z4_G32, A3_G64, NVFP4, Z4_G128, A2_G128,
+            F8_E4M3, F8_B128, S4_G64, Z4_G32, A3_G64, NVFP4, Z4_G128, A2_G128, S2_G128, S3_G32,
+            S4F_G64, A4F_G32, A4F_G128, F8_B32, F8_B64,
         ] {
             assert!((1.0..1.03).contains(&growth(format)), "{format} grows by {}", growth(format));
         }

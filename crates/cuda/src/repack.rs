@@ -231,15 +231,31 @@ impl RowWriter<'_> {
 
     /// Writes the scales of FP8 by block, prescaled, and returns the row's factor.
     fn fp8_scales(&mut self, scales: &[f32]) -> f64 {
-        if self.codec.header_bytes == 0 {
+        if self.codec.encoding == (Encoding::Fp8 { block: None }) {
             return scales[0].into();
         }
         // A code is below 2.
         let prescale = prescale(scales.iter().map(|scale| 2.0 * scale));
-        for (chunk, &scale) in self.strip.chunks_mut(self.codec.chunk_bytes() / 4).zip(scales) {
-            chunk[2 * self.pair + self.second] = ((f64::from(scale) * prescale) as f32).to_bits();
-        }
+        self.singles(0, scales, prescale);
         prescale.recip()
+    }
+
+    /// Writes the scales (field 0) or the offsets (field 1) as f32, prescaled.
+    fn singles(&mut self, field: usize, values: &[f32], prescale: f64) {
+        let (Codec { scale_words, header_bytes, has_offset, .. }, second) =
+            (self.codec, self.second);
+        let values = values.iter().map(|&value| ((f64::from(value) * prescale) as f32).to_bits());
+        if header_bytes == 0 {
+            let place = |group| (field * scale_words + 2 * group + second, 0);
+            return self.fields(scale_words / 2, values, place);
+        }
+        let run = if has_offset { 4 } else { 2 };
+        let groups = header_bytes / (4 * run * STRIP_ROWS / 2);
+        for (index, value) in values.enumerate() {
+            let header = index / groups * self.codec.chunk_bytes() / 4;
+            let pair = index % groups * (STRIP_ROWS / 2) + self.pair;
+            self.strip[header + pair * run + 2 * field + second] = value;
+        }
     }
 
     /// The same as [`Self::scales`]. Zero points are not prescaled.
@@ -290,9 +306,9 @@ impl RowWriter<'_> {
             |value: &f32| u32::from(f16::from_f32((f64::from(*value) * prescale) as f32).to_bits());
         let (words, second) = (self.codec.scale_words, self.second);
         match kind {
-            Scales::Single => {
-                let single = |value: &f32| ((f64::from(*value) * prescale) as f32).to_bits();
-                self.fields(2, planes.scales.iter().map(single), |group| (2 * group + second, 0));
+            Scales::Single { .. } => {
+                self.singles(0, &planes.scales, prescale);
+                self.singles(1, &planes.offsets, prescale);
             }
             Scales::Block => {
                 let (tiles, blocks) = (planes.codes.len() / TILE_COLUMNS, planes.scales.len());
@@ -337,12 +353,12 @@ impl RowWriter<'_> {
         place: impl Fn(usize) -> (usize, usize),
     ) {
         let Codec { bits: [low, high], scale_words, has_offset, .. } = self.codec;
-        let mine = 32 * (low + high) + self.pair * scale_words * (1 + usize::from(has_offset));
+        let run = scale_words * (1 + usize::from(has_offset));
         for tile in 0..fields.len().div_ceil(per_tile) {
-            let words = &mut self.strip[self.codec.tile_at(tile) / 4 + mine..];
+            let words = &mut self.strip[self.codec.tile_at(tile) / 4 + 32 * (low + high)..];
             for (group, field) in fields.by_ref().take(per_tile).enumerate() {
                 let (word, shift) = place(group);
-                words[word] |= field << shift;
+                words[interleaved(run, STRIP_ROWS / 2, self.pair, word)] |= field << shift;
             }
         }
     }

@@ -66,7 +66,7 @@ pub fn kernel(format: Format) -> Option<Kernel> {
         Encoding::Float(Float::BF16) => "BF16",
         Encoding::Quantised(Codes::Grid(_), _) => "GRID",
         Encoding::Quantised(_, Scales::Half { .. } | Scales::Block | Scales::PowerOfTwo) => "HALF",
-        Encoding::Quantised(_, Scales::Single) => "SINGLE",
+        Encoding::Quantised(_, Scales::Single { .. }) => "SINGLE",
         Encoding::Quantised(_, Scales::Minifloat) => "MINIFLOAT",
         Encoding::Quantised(_, Scales::Nested { .. }) => "NESTED",
         Encoding::Quantised(_, Scales::Grouped { shift: Shift::Zero, .. }) => "ZERO_POINTS",

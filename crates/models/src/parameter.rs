@@ -145,7 +145,7 @@ impl Parameter {
         let format = match self.kind() {
             ParameterKind::Vector => Format::F32,
             // MLX quantises routers. Rounding their input as well could change the selection.
-            ParameterKind::Router if own.has_row_scales() || own == Format::F8_B128 => Format::F32,
+            ParameterKind::Router if own.is_from_checkpoints() => Format::F32,
             _ => own,
         };
         Self { format, ..self }

@@ -46,12 +46,12 @@ pub enum Encoding {
     Quantised(Codes, Scales),
     /// E4M3 floats times f32 scales. [`Planes`] has them as minifloats.
     Fp8 {
-        /// Whether every [`FP8_BLOCK`] weights have a scale, and not only every row.
-        by_block: bool,
+        /// The weights that share a scale, unless those are the whole row. It divides [`FP8_BLOCK`].
+        block: Option<usize>,
     },
 }
 
-/// The weights that share a scale in FP8 by block.
+/// The widest block of FP8, which is also the usual one.
 pub const FP8_BLOCK: usize = 128;
 
 /// A floating-point type.
@@ -115,8 +115,13 @@ pub enum Scales {
     },
     /// One f16 scale for a block of 64 weights or more.
     Block,
-    /// One f32 scale for every 32 weights.
-    Single,
+    /// One f32 scale for each group.
+    Single {
+        /// Weights in one group: 32, 64 or 128.
+        group: usize,
+        /// Whether an f32 offset comes with it.
+        offset: bool,
+    },
     /// One power of two a block, anywhere in f32's range.
     PowerOfTwo,
     /// One f16 scale for the whole row, which may have any length. Each matrix also has
@@ -153,11 +158,15 @@ pub enum Shift {
 }
 
 impl Scales {
+    /// One f32 scale for every 32 weights.
+    pub(crate) const SINGLE: Self = Self::Single { group: 32, offset: false };
+
     /// Whether weights have an offset as well as a scale.
     pub fn has_offset(self) -> bool {
         matches!(
             self,
             Self::Half { offset: true }
+                | Self::Single { offset: true, .. }
                 | Self::Nested { offset: true, .. }
                 | Self::Grouped { shift: Shift::Offset | Shift::Zero, .. }
         )

@@ -148,7 +148,7 @@ impl<'a> Packed<'a> {
             Encoding::Quantised(_, Scales::Grouped { shift, .. }) => {
                 grouped::resolve(shift, planes)
             }
-            Encoding::Fp8 { by_block: false } => planes.scales.push(fp8::UNIT * planes.row_scale),
+            Encoding::Fp8 { block: None } => planes.scales.push(fp8::UNIT * planes.row_scale),
             _ => {}
         }
         if let Some(fields) = self.format.trailing_scales() {
@@ -176,9 +176,9 @@ impl<'a> Packed<'a> {
                 self.split_row(row, planes);
                 planes.decode(codes, scales, out);
             }
-            Encoding::Fp8 { .. } => {
+            Encoding::Fp8 { block } => {
                 self.split_row(row, planes);
-                fp8::decode(planes, out);
+                fp8::decode(planes, block.unwrap_or(self.shape.columns), out);
             }
         }
         if let Some(factors) = self.column_factors(row / self.shape.rows) {

@@ -33,7 +33,7 @@
 use half::f16;
 
 use crate::formats::fp8;
-use crate::{Codes, Encoding, FP8_BLOCK, Float, Format, Grid, Packed, Planes, Scales};
+use crate::{Codes, Encoding, Float, Format, Grid, Packed, Planes, Scales};
 
 /// Rows in a panel.
 pub const LANES: usize = 16;
@@ -87,14 +87,13 @@ impl PanelLayout {
         let format = format.layout();
         let (codes, scales) = match format.encoding {
             Encoding::Float(float) => return Self::Floats(float),
-            Encoding::Fp8 { by_block } => {
-                return Self::Fp8 { block: if by_block { FP8_BLOCK } else { columns } };
-            }
+            Encoding::Fp8 { block } => return Self::Fp8 { block: block.unwrap_or(columns) },
             Encoding::Quantised(codes, scales) => (codes, scales),
         };
         let superblock = match scales {
             Scales::RowAndColumn | Scales::Minifloat => columns,
-            Scales::Nested { .. } | Scales::Block | Scales::Grouped { .. } => format.block_weights,
+            Scales::Single { group, .. } | Scales::Grouped { group, .. } => group,
+            Scales::Nested { .. } | Scales::Block => format.block_weights,
             _ => TILE_COLUMNS,
         };
         let (superblocks, tiles) = (columns / superblock, superblock.div_ceil(TILE_COLUMNS));
@@ -171,7 +170,7 @@ impl QuantLayout {
     #[inline]
     pub fn scale_type(self) -> ScaleType {
         match self.scales {
-            Scales::Single | Scales::Minifloat => ScaleType::F32,
+            Scales::Single { .. } | Scales::Minifloat => ScaleType::F32,
             Scales::Nested { .. } if matches!(self.codes, Codes::Table(_) | Codes::Grid(_)) => {
                 ScaleType::F32
             }

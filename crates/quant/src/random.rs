@@ -40,11 +40,11 @@ impl Packed<'static> {
             let unscaled_rms = 292.0;
             let scales = (0..shape.stack).map(|_| draw(magnitude / unscaled_rms)).collect();
             return Self::new(name, format, shape, bytes)?.scaled(scales);
-        } else if let Encoding::Fp8 { by_block } = layout.encoding {
+        } else if let Encoding::Fp8 { block } = layout.encoding {
             // The highest codes are NaN, which files may not have.
             bytes.iter_mut().filter(|code| **code & 0x7f == 0x7f).for_each(|code| *code -= 1);
             let mut scale = || draw(magnitude / 100.0);
-            if !by_block {
+            if block.is_none() {
                 let scales = (0..shape.stack * shape.rows).map(|_| scale()).collect();
                 return Self::new(name, format, shape, bytes)?.scaled(scales);
             }
@@ -97,8 +97,14 @@ fn write_scale(format: Format, block: &mut [u8], scale: f32, offset: f32) {
     let mut put = |at: usize, bytes: &[u8]| field[at..][..bytes.len()].copy_from_slice(bytes);
     let half = |value: f32| f16::from_f32(value).to_le_bytes();
     match layout.encoding {
+        Encoding::Quantised(codes, Scales::Single { offset: true, .. }) => {
+            // The levels lie about 0, as those of real weights do.
+            let middle = f32::from(1_u8 << (codes.bits() - 1));
+            put(0, &scale.to_le_bytes());
+            put(4, &(offset - middle * scale).to_le_bytes());
+        }
         Encoding::Float(Float::F32)
-        | Encoding::Quantised(_, Scales::Single)
+        | Encoding::Quantised(_, Scales::Single { .. })
         | Encoding::Fp8 { .. } => {
             put(0, &scale.to_le_bytes());
         }

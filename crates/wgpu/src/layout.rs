@@ -9,16 +9,14 @@
 //! | vectors | floats, or the low 4 or all 8 bits of the codes |
 //! | pairs, singles | the next 2 bits, and the last 1, where codes have them |
 //! | factors | 16 or 32 bits: a scale and an offset, or their nested factors. A few chunks may share them. |
-//! | blocks | an f32 scale, or an f16 scale and offset, that several chunks share |
+//! | blocks | an f32 scale or offset, or an f16 scale and offset, that several chunks share |
 //!
 //! A streamed weight stays in the host's layout instead, whose panels are its tiles. So does one whose
 //! codes come from a grid.
 
 use half::f16;
 use quantmill_quant::panels::{PanelLayout, ScaleType};
-use quantmill_quant::{
-    Codes, Encoding, FP8_BLOCK, Float, Format, Grid, Packed, Planes, Scales, Shift,
-};
+use quantmill_quant::{Codes, Encoding, Float, Format, Grid, Packed, Planes, Scales, Shift};
 
 use crate::shader::Constants;
 
@@ -57,13 +55,14 @@ impl Layout {
         let (encoding, chunks) = (format.layout().encoding, columns.div_ceil(CHUNK_COLUMNS));
         let (bits, factor_bits, block_chunks) = match encoding {
             Encoding::Float(_) => (8 * format.layout().block_bytes, 0, 0),
-            Encoding::Fp8 { by_block: true } => (8, 0, FP8_BLOCK / CHUNK_COLUMNS),
-            Encoding::Fp8 { by_block: false } => (8, 0, chunks),
+            Encoding::Fp8 { block } => (8, 0, block.map_or(chunks, |it| it / CHUNK_COLUMNS)),
             Encoding::Quantised(codes, scales) => {
                 let (bits, fields) = (codes.bits().into(), 1 + usize::from(scales.has_offset()));
                 match scales {
                     Scales::Half { .. } | Scales::PowerOfTwo => (bits, 16 * fields, 0),
-                    Scales::Single => (bits, 32, 0),
+                    Scales::Single { group, offset } => {
+                        (bits, 32, usize::from(offset) * group / CHUNK_COLUMNS)
+                    }
                     Scales::Block => (bits, 0, format.layout().block_weights / CHUNK_COLUMNS),
                     Scales::RowAndColumn => (bits, 0, chunks),
                     Scales::Minifloat => (bits, 16, chunks),
@@ -77,7 +76,10 @@ impl Layout {
         };
         let blocks = if block_chunks == 0 { 0 } else { chunks.div_ceil(block_chunks) };
         let factor_chunks = match encoding {
-            Encoding::Quantised(_, Scales::Grouped { group, .. }) => group / CHUNK_COLUMNS,
+            Encoding::Quantised(
+                _,
+                Scales::Grouped { group, .. } | Scales::Single { group, .. },
+            ) => group / CHUNK_COLUMNS,
             _ => 1,
         };
         let row_bits =
@@ -197,7 +199,7 @@ impl Layout {
             .with("TABLE_WORDS", self.table_bytes() / 4)
             .with("OFFSETS", scales.has_offset())
             .with("HALF_SCALES", matches!(scales, Scales::Half { .. }))
-            .with("FLOAT_SCALES", matches!(scales, Scales::Single | Scales::PowerOfTwo))
+            .with("FLOAT_SCALES", matches!(scales, Scales::Single { .. } | Scales::PowerOfTwo))
             .with("GROUPED", matches!(scales, Scales::Grouped { .. }))
             .with("ZERO_POINTS", matches!(scales, Scales::Grouped { shift: Shift::Zero, .. }))
             .with("MINIFLOATS", scales == Scales::Minifloat)
@@ -265,6 +267,7 @@ impl Layout {
         for block in 0..(end - blocks_at) / TILE_ROWS {
             tile[blocks_at + block * TILE_ROWS + lane] = match scales {
                 Some(Scales::Grouped { .. }) => planes.row_scale.to_bits(),
+                Some(Scales::Single { .. }) => planes.offsets[block].to_bits(),
                 Some(scales) if scales.has_offset() => scale_and_offset(planes, block),
                 _ => planes.scales[block].to_bits(),
             };
@@ -323,7 +326,7 @@ fn factors(planes: &Planes, scales: Scales, chunk: usize) -> u32 {
     match scales {
         Scales::Half { .. } => scale_and_offset(planes, block),
         Scales::Grouped { .. } => bytemuck::cast(planes.halves[block]),
-        Scales::Single => planes.scales[block].to_bits(),
+        Scales::Single { .. } => planes.scales[block].to_bits(),
         Scales::PowerOfTwo => planes.scales[block].to_bits() >> 16,
         Scales::Block | Scales::RowAndColumn => 0,
         Scales::Minifloat => u32::from_le_bytes([

@@ -304,11 +304,12 @@ impl<const VNNI: bool> Isa for Avx<VNNI> {
         self,
         runs: &[T],
         codes_of: impl Fn(&T) -> [CodePairs; PAIRS],
+        first: usize,
         scales: &Lanes,
         blocks: &[Int16Block],
         sums: &mut [Lanes],
     ) {
-        dot::accumulate_int16(self, runs, codes_of, scales, blocks, sums);
+        dot::accumulate_int16(self, runs, codes_of, first, scales, blocks, sums);
     }
 }
 

@@ -244,11 +244,12 @@ impl Isa for Avx512 {
         self,
         runs: &[T],
         codes_of: impl Fn(&T) -> [CodePairs; PAIRS],
+        first: usize,
         scales: &Lanes,
         blocks: &[Int16Block],
         sums: &mut [Lanes],
     ) {
-        dot::accumulate_int16(self, runs, codes_of, scales, blocks, sums);
+        dot::accumulate_int16(self, runs, codes_of, first, scales, blocks, sums);
     }
 }
 

@@ -66,20 +66,21 @@ pub fn accumulate_int16<I: Dot, T, const PAIRS: usize>(
     isa: I,
     runs: &[T],
     codes_of: impl Fn(&T) -> [CodePairs; PAIRS],
+    first: usize,
     scales: &Lanes,
     blocks: &[Int16Block],
     sums: &mut [Lanes],
 ) {
     for (blocks, sums) in blocks.chunks(INT16_TOKENS).zip(sums.chunks_mut(INT16_TOKENS)) {
         match sums.len() {
-            1 => int16_tile::<I, T, PAIRS, 1>(isa, runs, &codes_of, scales, blocks, sums),
-            2 => int16_tile::<I, T, PAIRS, 2>(isa, runs, &codes_of, scales, blocks, sums),
-            3 => int16_tile::<I, T, PAIRS, 3>(isa, runs, &codes_of, scales, blocks, sums),
-            4 => int16_tile::<I, T, PAIRS, 4>(isa, runs, &codes_of, scales, blocks, sums),
-            5 => int16_tile::<I, T, PAIRS, 5>(isa, runs, &codes_of, scales, blocks, sums),
-            _ => {
-                int16_tile::<I, T, PAIRS, INT16_TOKENS>(isa, runs, &codes_of, scales, blocks, sums)
-            }
+            1 => int16_tile::<I, T, PAIRS, 1>(isa, runs, &codes_of, first, scales, blocks, sums),
+            2 => int16_tile::<I, T, PAIRS, 2>(isa, runs, &codes_of, first, scales, blocks, sums),
+            3 => int16_tile::<I, T, PAIRS, 3>(isa, runs, &codes_of, first, scales, blocks, sums),
+            4 => int16_tile::<I, T, PAIRS, 4>(isa, runs, &codes_of, first, scales, blocks, sums),
+            5 => int16_tile::<I, T, PAIRS, 5>(isa, runs, &codes_of, first, scales, blocks, sums),
+            _ => int16_tile::<I, T, PAIRS, INT16_TOKENS>(
+                isa, runs, &codes_of, first, scales, blocks, sums,
+            ),
         }
     }
 }
@@ -89,25 +90,29 @@ fn int16_tile<I: Dot, T, const PAIRS: usize, const COUNT: usize>(
     isa: I,
     runs: &[T],
     codes_of: &impl Fn(&T) -> [CodePairs; PAIRS],
+    first: usize,
     scales: &Lanes,
     blocks: &[Int16Block],
     sums: &mut [Lanes],
 ) {
     let (blocks, sums) = (&blocks[..COUNT], &mut sums[..COUNT]);
-    assert!(runs.len() <= blocks[0].codes.len() / PAIRS);
+    let mut pairs_of = [&[][..]; COUNT];
+    for token in 0..COUNT {
+        pairs_of[token] = &blocks[token].codes[first..].as_chunks::<PAIRS>().0[..runs.len()];
+    }
     // A wide input does not fit in the inner caches, so this prefetches the next tile's blocks.
-    let ahead = blocks.as_ptr_range().end.cast::<[[u32; PAIRS]; COUNT]>();
+    let ahead = blocks.as_ptr_range().end.cast::<[u32; COUNT]>().wrapping_add(first);
     // One token has an accumulator for each pair of a run, to hide the instruction's latency.
     let ways = if COUNT == 1 { PAIRS } else { 1 };
     let mut dots = [[isa.load_bytes(&[0; _]); PAIRS]; COUNT];
-    for (index, run) in runs.iter().enumerate() {
-        isa.prefetch(ahead.wrapping_add(index).cast());
-        let pairs = codes_of(run);
+    for index in 0..runs.len() {
+        isa.prefetch(ahead.wrapping_add(index * PAIRS).cast());
+        let pairs = codes_of(&runs[index]);
         for pair in 0..PAIRS {
             let codes = isa.load_bytes(&bytemuck::cast(pairs[pair].0));
             for token in 0..COUNT {
                 let dot = &mut dots[token][pair % ways];
-                *dot = isa.add_pair_dot(*dot, codes, blocks[token].codes[index * PAIRS + pair]);
+                *dot = isa.add_pair_dot(*dot, codes, pairs_of[token][index][pair]);
             }
         }
     }

@@ -128,11 +128,12 @@ pub trait Isa: Copy + Send + Sync + 'static {
     }
 
     /// `sums[t] += scales * codes · blocks[t]`, for one block of a panel. Each of `runs` has `PAIRS`
-    /// pairs of columns.
+    /// pairs of columns, and they start at pair `first` of the block.
     fn accumulate_int16<T, const PAIRS: usize>(
         self,
         _runs: &[T],
         _codes_of: impl Fn(&T) -> [CodePairs; PAIRS],
+        _first: usize,
         _scales: &Lanes,
         _blocks: &[Int16Block],
         _sums: &mut [Lanes],

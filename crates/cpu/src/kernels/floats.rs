@@ -160,8 +160,12 @@ impl Panel<'_> {
     fn decode<I: Isa>(self, isa: I, visit: &mut Visit) {
         let (bytes, width) =
             (self.weight.panel(self.matrix, self.index), self.weight.shape.columns);
-        let PanelLayout::Quantised(quant) = self.weight.layout else {
-            return Fp8Panel::new(bytes, width).decode(isa, visit);
+        let quant = match self.weight.layout {
+            PanelLayout::Quantised(quant) => quant,
+            PanelLayout::Fp8 { block } => {
+                return Fp8Panel::new(bytes, width, block).decode(isa, visit);
+            }
+            PanelLayout::Floats(_) => unreachable!("floats are read as they are"),
         };
         let factors = self.weight.column_factors(self.matrix);
         unpack::tiles(isa, quant, bytes, DequantiseSink { isa, factors, first: 0, width, visit });

@@ -58,24 +58,31 @@ pub struct Fp8Panel<'a> {
     scales: &'a [Lanes],
     quads: &'a [Quad],
     columns: usize,
+    /// The columns that are widened at once. They share a scale, and a block of activations.
+    run: usize,
 }
 
 impl<'a> Fp8Panel<'a> {
-    pub fn new(bytes: &'a [u8], columns: usize) -> Self {
+    pub fn new(bytes: &'a [u8], columns: usize, block: usize) -> Self {
         let (scales, quads) = bytes.split_at(bytes.len() - columns.div_ceil(4) * size_of::<Quad>());
-        Self { scales: cast_slice(scales), quads: quads.as_chunks().0, columns }
+        let run = if block < columns { block } else { FP8_BLOCK };
+        Self { scales: cast_slice(scales), quads: quads.as_chunks().0, columns, run }
     }
 
-    /// Each run of [`FP8_BLOCK`] columns, with its scales.
+    /// Each run, with its scales and its first column.
     #[inline(always)]
-    fn blocks(self) -> impl Iterator<Item = (&'a [Quad], &'a Lanes)> {
-        self.quads.chunks(FP8_BLOCK / 4).zip(self.scales.iter().cycle())
+    fn runs(self) -> impl Iterator<Item = (&'a [Quad], &'a Lanes, usize)> {
+        let last = self.scales.len() - 1;
+        self.quads.chunks(self.run / 4).enumerate().map(
+            #[inline(always)]
+            move |(index, quads)| (quads, &self.scales[index.min(last)], index * self.run),
+        )
     }
 
-    /// Calls `visit` with the first column of each block, and with its weights.
+    /// Calls `visit` with the first column of each run, and with its weights.
     pub fn decode<I: Isa>(self, isa: I, visit: &mut dyn FnMut(usize, &[Lanes])) {
         let mut buffer = [[[0.0; LANES]; 4]; FP8_BLOCK / 4];
-        for ((quads, scales), first) in self.blocks().zip((0..).step_by(FP8_BLOCK)) {
+        for (quads, scales, first) in self.runs() {
             isa.enter(
                 #[inline(always)]
                 || {
@@ -93,24 +100,26 @@ impl<'a> Fp8Panel<'a> {
                     }
                 },
             );
-            visit(first, &buffer.as_flattened()[..FP8_BLOCK.min(self.columns - first)]);
+            visit(first, &buffer.as_flattened()[..self.run.min(self.columns - first)]);
         }
     }
 
     /// As [`int16::multiply`], for `blocks` that each have [`FP8_BLOCK`] activations from [`round`].
     pub fn multiply<I: Isa>(self, isa: I, blocks: &[Int16Block], sums: &mut [Lanes]) {
-        let by_blocks = self.blocks().zip(blocks.chunks(sums.len()));
+        let tokens = sums.len();
+        let blocks_at = |column: usize| &blocks[column / FP8_BLOCK * tokens..][..tokens];
         if sums.len() <= int16::MAX_UNBUFFERED_TOKENS {
             return isa.enter(
                 #[inline(always)]
                 || {
-                    for ((quads, scales), blocks) in by_blocks {
+                    for (quads, scales, first) in self.runs() {
                         isa.accumulate_int16(
                             quads,
                             #[inline(always)]
                             |quad| widen(isa, quad),
+                            first % FP8_BLOCK / 2,
                             &(isa.load(scales) * isa.splat(UNIT)).to_array(),
-                            blocks,
+                            blocks_at(first),
                             sums,
                         );
                     }
@@ -118,7 +127,7 @@ impl<'a> Fp8Panel<'a> {
             );
         }
         let mut buffer = [[CodePairs([0; LANES]); 2]; FP8_BLOCK / 4];
-        for ((quads, scales), blocks) in by_blocks {
+        for (quads, scales, first) in self.runs() {
             let codes = &mut buffer[..quads.len()];
             let scales = isa.enter(
                 #[inline(always)]
@@ -129,7 +138,14 @@ impl<'a> Fp8Panel<'a> {
                     (isa.load(scales) * isa.splat(UNIT)).to_array()
                 },
             );
-            int16::multiply_codes(isa, codes.as_flattened(), &scales, blocks, sums);
+            int16::multiply_codes(
+                isa,
+                codes.as_flattened(),
+                first % FP8_BLOCK / 2,
+                &scales,
+                blocks_at(first),
+                sums,
+            );
         }
     }
 }

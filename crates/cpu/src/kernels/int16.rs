@@ -119,6 +119,7 @@ fn multiply_pairs<I: Isa, E: FloatElement>(
                         pairs,
                         #[inline(always)]
                         |pair| [round_pair(isa, pair, factors)],
+                        0,
                         scales,
                         blocks,
                         sums,
@@ -139,14 +140,16 @@ fn multiply_pairs<I: Isa, E: FloatElement>(
                 }
             },
         );
-        multiply_codes(isa, codes, scales, blocks, sums);
+        multiply_codes(isa, codes, 0, scales, blocks, sums);
     }
 }
 
-/// It is a function of its own so that all types of float share its code.
+/// Multiplies by codes that start at pair `first` of a block. It is a function of its own so that all
+/// types of float share its code.
 pub fn multiply_codes<I: Isa>(
     isa: I,
     codes: &[CodePairs],
+    first: usize,
     scales: &Lanes,
     blocks: &[Int16Block],
     sums: &mut [Lanes],
@@ -158,6 +161,7 @@ pub fn multiply_codes<I: Isa>(
                 codes,
                 #[inline(always)]
                 |codes| [*codes],
+                first,
                 scales,
                 blocks,
                 sums,

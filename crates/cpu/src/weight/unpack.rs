@@ -127,7 +127,7 @@ fn walk_planes<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
     let row_scale = if shift.is_some() { reader.floats(true) } else { isa.splat(1.0) };
     for _ in 0..quant.superblocks {
         let mut scale = if exponents { reader.powers_of_two() } else { reader.floats(is_f32) };
-        let mut offset = if has_offset { reader.floats(false) } else { isa.splat(0.0) };
+        let mut offset = if has_offset { reader.floats(is_f32) } else { isa.splat(0.0) };
         if let Some(shift) = shift {
             scale = scale * row_scale;
             offset = offset * if shift == Shift::Zero { scale } else { row_scale };

@@ -50,6 +50,8 @@ pub(super) fn pair_fp8(
         _ if entry.dtype.to_string() == "F8_E5M2" => ("F8_E5M2", Format::F16),
         width if width == shape.columns => ("F8_E4M3", Format::F8_E4M3),
         width if width.is_multiple_of(FP8_BLOCK) => ("F8_B128", Format::F8_B128),
+        width if width.is_multiple_of(64) => ("F8_B64", Format::F8_B64),
+        width if width.is_multiple_of(32) => ("F8_B32", Format::F8_B32),
         _ => ("F8_E4M3", Format::F32),
     };
     let fp8_activations = method.fp8_activations || companions.has(module, "input_scale");
@@ -127,16 +129,18 @@ impl Fp8 {
             for (index, (out, codes)) in blocks.enumerate() {
                 let scale = scale(row, index * layout.block_weights);
                 match format {
-                    Format::F8_B128 => {
-                        out[..4].copy_from_slice(&scale.to_le_bytes());
-                        out[4..].copy_from_slice(codes);
-                    }
                     // E5M2 is the high byte of an f16.
                     Format::F16 => {
                         let value = scale * f16::from_le_bytes([0, codes[0]]).to_f32();
                         out.copy_from_slice(&f16::from_f32(value).to_le_bytes());
                     }
-                    _ => out.copy_from_slice(&(scale * e4m3[usize::from(codes[0])]).to_le_bytes()),
+                    Format::F32 => {
+                        out.copy_from_slice(&(scale * e4m3[usize::from(codes[0])]).to_le_bytes())
+                    }
+                    _ => {
+                        out[..4].copy_from_slice(&scale.to_le_bytes());
+                        out[4..].copy_from_slice(codes);
+                    }
                 }
             }
         });

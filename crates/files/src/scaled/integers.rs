@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use half::f16;
-use quantmill_quant::{Encoding, Format, Packed, Scales, Shape, Shift};
+use quantmill_quant::{Encoding, Format, Layout, Packed, Scales, Shape, Shift};
 use rayon::prelude::*;
 
 use crate::rearrange::Rearrangement;
@@ -17,6 +17,8 @@ pub struct Integers {
     pub(super) bits: usize,
     /// Groups in a row.
     pub(super) groups: usize,
+    /// Columns in a group. The last may have fewer.
+    pub(super) group_size: usize,
     pub(super) scales: Entry,
     pub(super) levels: Levels,
     /// With act-order, the columns of each group in turn.
@@ -85,25 +87,34 @@ impl Integers {
     pub fn format(&self, columns: usize) -> Option<Format> {
         let is_half =
             |entry: &Entry| matches!(entry.dtype, Dtype::Known(Format::F16 | Format::BF16));
-        let has_halves = is_half(&self.scales)
-            && !matches!(&self.levels, Levels::Offsets(offsets) if !is_half(offsets));
-        let suits = |format: &Format| {
-            let Encoding::Quantised(codes, Scales::Grouped { group, shift }) =
-                format.layout().encoding
-            else {
-                return false;
-            };
-            let holds_levels = match self.levels {
-                // A power of two times the scale is an exact offset.
-                Levels::Symmetric => true,
-                Levels::ZeroPoints { .. } => shift == Shift::Zero,
-                Levels::Offsets(_) => shift == Shift::Offset,
-            };
-            let divides = (columns / self.groups).is_multiple_of(group);
-            usize::from(codes.bits()) == self.bits && divides && holds_levels && has_halves
+        let fits_halves = match &self.levels {
+            Levels::Offsets(offsets) => is_half(&self.scales) && is_half(offsets),
+            _ => is_half(&self.scales) || self.has_one_scale(),
         };
-        let formats = Format::ALL.iter().copied().filter(suits);
+        let suits = |format: &Format| {
+            let layout = format.layout();
+            let Encoding::Quantised(codes, scales) = layout.encoding else { return false };
+            let holds_levels = match (scales, &self.levels) {
+                (Scales::Grouped { .. }, _) if !fits_halves => false,
+                // A power of two times the scale is an exact offset.
+                (_, Levels::Symmetric) => true,
+                (Scales::Grouped { shift, .. }, Levels::ZeroPoints { .. }) => shift == Shift::Zero,
+                (Scales::Grouped { shift, .. }, Levels::Offsets(_)) => shift == Shift::Offset,
+                _ => scales.has_offset(),
+            };
+            let divides = |length: usize| length.is_multiple_of(layout.block_weights);
+            usize::from(codes.bits()) == self.bits
+                && divides(self.group_size)
+                && divides(columns)
+                && holds_levels
+        };
+        let formats = Format::ALL.iter().copied().filter(|it| it.is_grouped()).filter(suits);
         formats.min_by_key(|format| format.layout().row_bytes(columns))
+    }
+
+    /// Whether a row is one scale times whole numbers, so that the row's own f32 can be that scale.
+    fn has_one_scale(&self) -> bool {
+        self.groups == 1 && !matches!(self.levels, Levels::Offsets(_))
     }
 
     /// The weight in [`Integers::format`] with its columns in that order, or else in F32 with its
@@ -135,8 +146,8 @@ impl Integers {
             let groups = (0..self.groups).map(|group| self.group(&scales, &offsets, row, group));
             let (groups, codes) = (Vec::from_iter(groups), self.row(&words, columns, row));
             match format.layout().encoding {
-                Encoding::Quantised(_, Scales::Grouped { group, shift }) => {
-                    write_blocks(&groups, &codes, group * self.bits / 8, shift, out)
+                Encoding::Quantised(_, scales) => {
+                    self.write_blocks(&groups, &codes, format.layout(), scales, out)
                 }
                 _ => self.write_floats(&groups, &codes, out),
             }
@@ -189,16 +200,52 @@ impl Integers {
         order.as_chunks().0.iter().flat_map(|eight| packed_eight(gather(eight), bits)).collect()
     }
 
-    /// Returns the row's scale, as [`write_blocks`] does.
+    /// Returns the row's scale, as [`Self::write_blocks`] does.
     fn write_floats(&self, groups: &[Group], codes: &[u8], out: &mut [u8]) -> f32 {
         let out = out.as_chunks_mut().0;
-        let size = out.len() / groups.len();
         for at in 0..out.len() {
-            let Group { scale, offset, .. } = groups[at / size];
+            let Group { scale, offset, .. } = groups[at / self.group_size];
             let column = self.order.as_ref().map_or(at, |order| order[at] as usize);
             out[column] = (f32::from(field(codes, self.bits, at)) * scale + offset).to_le_bytes();
         }
         1.0
+    }
+
+    /// Writes a row's blocks. Where their fields are f16, it returns the row's scale, which brings
+    /// the largest to the top of f16's range. A BF16 field is then exact down to 2^-31 of that one.
+    fn write_blocks(
+        &self,
+        groups: &[Group],
+        codes: &[u8],
+        layout: &Layout,
+        scales: Scales,
+        out: &mut [u8],
+    ) -> f32 {
+        let shift = if let Scales::Grouped { shift, .. } = scales { Some(shift) } else { None };
+        let size = |it: &Group| {
+            it.scale.abs().max(if shift == Some(Shift::Offset) { it.offset.abs() } else { 0.0 })
+        };
+        let largest = groups.iter().map(size).fold(1e-20, f32::max);
+        let power_of_two = f32::from_bits(largest.to_bits() & 0x7f80_0000);
+        let row_scale = if self.has_one_scale() { largest } else { power_of_two } / 32768.0;
+        let code_bytes = layout.block_weights * self.bits / 8;
+        let blocks = out.chunks_mut(layout.block_bytes).zip(codes.chunks(code_bytes));
+        for (index, (block, codes)) in blocks.enumerate() {
+            let Group { scale, zero, offset } =
+                groups[index * layout.block_weights / self.group_size];
+            let (fields, own_codes) = block.split_at_mut(block.len() - code_bytes);
+            let mut put = |bytes: &[u8]| fields.copy_from_slice(&bytes[..fields.len()]);
+            if let Some(shift) = shift {
+                let second = if shift == Shift::Zero { -zero } else { offset / row_scale };
+                put([scale / row_scale, second]
+                    .map(|it| f16::from_f32(it).to_le_bytes())
+                    .as_flattened());
+            } else {
+                put([scale, offset].map(f32::to_le_bytes).as_flattened());
+            }
+            own_codes.copy_from_slice(codes);
+        }
+        row_scale
     }
 }
 
@@ -208,32 +255,4 @@ struct Group {
     scale: f32,
     zero: f32,
     offset: f32,
-}
-
-/// Writes a row's blocks, each with `code_bytes` of its codes. Returns the row's scale: the power of
-/// two that brings its largest field to the top of f16's range. A BF16 field is then exact down to
-/// 2^-31 of that one.
-fn write_blocks(
-    groups: &[Group],
-    codes: &[u8],
-    code_bytes: usize,
-    shift: Shift,
-    out: &mut [u8],
-) -> f32 {
-    let size =
-        |it: &Group| it.scale.abs().max(if shift == Shift::Offset { it.offset.abs() } else { 0.0 });
-    let largest = groups.iter().map(size).fold(1e-20, f32::max);
-    let row_scale = f32::from_bits(largest.to_bits() & 0x7f80_0000) / 32768.0;
-    let (count, half) = (codes.len() / code_bytes, |value: f32| f16::from_f32(value).to_le_bytes());
-    let blocks = out.chunks_mut(out.len() / count).zip(codes.chunks(code_bytes));
-    for (index, (block, codes)) in blocks.enumerate() {
-        let Group { scale, zero, offset } = groups[index * groups.len() / count];
-        let second = if shift == Shift::Zero { -zero } else { offset / row_scale };
-        let (fields, own_codes) = block.split_at_mut(block.len() - code_bytes);
-        fields.copy_from_slice(
-            &[half(scale / row_scale), half(second)].as_flattened()[..fields.len()],
-        );
-        own_codes.copy_from_slice(codes);
-    }
-    row_scale
 }

@@ -30,8 +30,13 @@ pub(super) fn compressed(entry: &mut Entry, companions: &mut Companions) -> Resu
     }
     let levels = zeros.map_or(Levels::Symmetric, |zeros| Levels::of_zeros(zeros, bits, 0));
     entry.dims = vec![rows, columns];
-    let order = column_order(groups_of_columns, columns, groups)?;
-    finish(entry, NAME, Integers { packing: Packing::Rows, bits, groups, scales, levels, order })
+    let (group_size, order) = grouping(entry, groups_of_columns, groups)?;
+    finish(
+        entry,
+        NAME,
+        Integers { packing: Packing::Rows, bits, groups, group_size, scales, levels, order },
+    );
+    Ok(())
 }
 
 pub(super) fn awq_or_gptq(
@@ -62,10 +67,11 @@ pub(super) fn awq_or_gptq(
         return Err(entry.misfit(name));
     }
     let columns = if method.is_awq { height } else { height * 32 / bits };
-    let order = column_order(companions.take(module_of(entry), "g_idx"), columns, groups)?;
     let levels = Levels::of_zeros(zeros, bits, method.zero_excess);
     entry.dims = vec![rows, columns];
-    finish(entry, name, Integers { packing, bits, groups, scales, levels, order })
+    let (group_size, order) = grouping(entry, companions.take(module_of(entry), "g_idx"), groups)?;
+    finish(entry, name, Integers { packing, bits, groups, group_size, scales, levels, order });
+    Ok(())
 }
 
 /// MLX's affine and MXFP4 modes. Without a config.json, nothing says how many bits a code has: it
@@ -99,41 +105,50 @@ pub(super) fn mlx(entry: &mut Entry, companions: &mut Companions, method: &Metho
         entry.repack_as("MLX ternary", Format::Q2_0, Scaled::Ternary { scales });
         return Ok(());
     }
-    let levels = Levels::Offsets(biases);
+    let (levels, (group_size, order)) = (Levels::Offsets(biases), grouping(entry, None, groups)?);
     finish(
         entry,
         "MLX",
-        Integers { packing: Packing::Rows, bits, groups, scales, levels, order: None },
-    )
-}
-
-/// For an entry that has the dimensions of its weights by now.
-fn finish(entry: &mut Entry, name: &'static str, integers: Integers) -> Result<()> {
-    let columns = entry.dims.last().copied().unwrap_or(0);
-    if !columns.is_multiple_of(integers.groups) {
-        return Err(Error::tensor(
-            &entry.name,
-            "has groups of unequal size, which is not supported",
-        ));
-    }
-    let format = integers.format(columns).filter(|_| integers.order.is_none());
-    entry.repack_as(name, format.unwrap_or(Format::F32), Scaled::Integers(integers));
+        Integers { packing: Packing::Rows, bits, groups, group_size, scales, levels, order },
+    );
     Ok(())
 }
 
-/// The columns sorted by their groups, unless they are so already. `stated` has each one's group.
-fn column_order(stated: Option<Entry>, columns: usize, groups: usize) -> Result<Option<Vec<u32>>> {
-    let Some(stated) = stated else { return Ok(None) };
+/// For an entry that has the dimensions of its weights by now.
+fn finish(entry: &mut Entry, name: &'static str, integers: Integers) {
+    let columns = entry.dims.last().copied().unwrap_or(0);
+    let format = integers.format(columns).filter(|_| integers.order.is_none());
+    entry.repack_as(name, format.unwrap_or(Format::F32), Scaled::Integers(integers));
+}
+
+/// The size of a group of such an entry, and its columns sorted by their groups unless they are so
+/// already. `stated` has each column's group, and only with it may the last group be shorter.
+fn grouping(
+    entry: &Entry,
+    stated: Option<Entry>,
+    groups: usize,
+) -> Result<(usize, Option<Vec<u32>>)> {
+    let columns = entry.dims.last().copied().unwrap_or(0);
+    let Some(stated) = stated else {
+        let size = columns.checked_div(groups).filter(|size| size * groups == columns);
+        let unequal =
+            || Error::tensor(&entry.name, "has groups of unequal size, and nothing says which");
+        return Ok((size.ok_or_else(unequal)?, None));
+    };
     let group_of = whole_numbers(&stated).unwrap_or_default();
+    let size = group_of.iter().filter(|&&group| group == 0).count().max(1);
     let mut order = Vec::from_iter(0..group_of.len() as u32);
     order.sort_by_key(|&column| group_of[column as usize]);
-    let is_in_place =
-        |(at, &column): (usize, &u32)| group_of[column as usize] == at * groups / columns;
-    if order.len() != columns || !order.iter().enumerate().all(is_in_place) {
-        let problem = format!("should divide {columns} columns into {groups} equal groups");
+    let is_in_place = |(at, &column): (usize, &u32)| group_of[column as usize] == at / size;
+    if order.len() != columns
+        || columns.div_ceil(size) != groups
+        || !order.iter().enumerate().all(is_in_place)
+    {
+        let problem =
+            format!("should divide {columns} columns into {groups} groups, equal but for the last");
         return Err(Error::tensor(&stated.name, problem));
     }
-    Ok(Some(order).filter(|order| !order.is_sorted()))
+    Ok((size, Some(order).filter(|order| !order.is_sorted())))
 }
 
 /// The elements of a tensor of integers, if none is negative.

@@ -1,6 +1,6 @@
 //! 8-bit floats. F8_E4M3 is plain bytes, and its scales are no part of them: see
-//! [`crate::Packed::scaled`]. A block of F8_B128 is an f32 scale, then 128 such bytes, or
-//! fewer at the end of a row.
+//! [`crate::Packed::scaled`]. A block of the others is an f32 scale, then 32, 64 or 128 such bytes,
+//! or fewer at the end of a row.
 
 use crate::quantise::Quantiser;
 use crate::{Encoding, FP8_BLOCK, Layout, Planes};
@@ -13,27 +13,32 @@ pub const BY_ROW: Layout = Layout {
     ggml_id: Some(43),
     block_weights: 1,
     block_bytes: 1,
-    encoding: Encoding::Fp8 { by_block: false },
+    encoding: Encoding::Fp8 { block: None },
     scale_at: 0,
     split: |row, planes| planes.codes.extend_from_slice(row),
     quantiser: Quantiser::None,
 };
 
-pub const BY_BLOCK: Layout = Layout {
-    name: "F8_B128",
-    ggml_id: None,
-    block_weights: FP8_BLOCK,
-    block_bytes: 4 + FP8_BLOCK,
-    encoding: Encoding::Fp8 { by_block: true },
-    split: |block, planes| {
-        planes.scales.push(UNIT * f32::from_le_bytes([block[0], block[1], block[2], block[3]]));
-        planes.codes.extend_from_slice(&block[4..]);
-    },
-    ..BY_ROW
-};
+pub const B32: Layout = by_block("F8_B32", 32);
+pub const B64: Layout = by_block("F8_B64", 64);
+pub const B128: Layout = by_block("F8_B128", FP8_BLOCK);
 
-pub fn decode(planes: &Planes, out: &mut [f32]) {
-    let block = if planes.scales.len() == 1 { planes.codes.len() } else { FP8_BLOCK };
+const fn by_block(name: &'static str, block: usize) -> Layout {
+    Layout {
+        name,
+        ggml_id: None,
+        block_weights: block,
+        block_bytes: 4 + block,
+        encoding: Encoding::Fp8 { block: Some(block) },
+        split: |block, planes| {
+            planes.scales.push(UNIT * f32::from_le_bytes([block[0], block[1], block[2], block[3]]));
+            planes.codes.extend_from_slice(&block[4..]);
+        },
+        ..BY_ROW
+    }
+}
+
+pub fn decode(planes: &Planes, block: usize, out: &mut [f32]) {
     let blocks = planes.codes.chunks(block).zip(out.chunks_mut(block));
     for (scale, (codes, out)) in planes.scales.iter().zip(blocks) {
         out.iter_mut().zip(codes).for_each(|(out, &code)| *out = scale * Planes::minifloat(code));

@@ -22,7 +22,7 @@ pub const Q4TP: Layout = Layout {
     ggml_id: None,
     block_weights: GROUP,
     block_bytes: 16,
-    encoding: Encoding::Quantised(Codes::Integer { bits: 4, zero: 8 }, Scales::Single),
+    encoding: Encoding::Quantised(Codes::Integer { bits: 4, zero: 8 }, Scales::SINGLE),
     scale_at: 0,
     split: |block, planes| planes.codes.extend(fields::<4, 1, GROUP>(block)),
     quantiser: Quantiser::Ladder,
@@ -33,7 +33,7 @@ pub const Q4TP: Layout = Layout {
 pub const Q2TP: Layout = Layout {
     name: "Q2TP",
     block_bytes: 8,
-    encoding: Encoding::Quantised(Codes::Integer { bits: 3, zero: 3 }, Scales::Single),
+    encoding: Encoding::Quantised(Codes::Integer { bits: 3, zero: 3 }, Scales::SINGLE),
     split: |block, planes| planes.codes.extend(fields::<2, 1, GROUP>(block).map(|code| 2 * code)),
     quantiser: Quantiser::None,
     ..Q4TP

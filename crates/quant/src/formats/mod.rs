@@ -127,7 +127,7 @@ formats! {
     /// 8-bit floats, with a scale for each matrix or each row.
     F8_E4M3 => fp8::BY_ROW,
     /// 8-bit floats, with an f32 scale for every 128 weights.
-    F8_B128 => fp8::BY_BLOCK,
+    F8_B128 => fp8::B128,
     /// 4 bits, with a scale for every 32 weights.
     S4_G32 => grouped::S4_G32,
     /// 4 bits, with a scale for every 64 weights.
@@ -180,6 +180,50 @@ formats! {
     Z8_G32 => grouped::Z8_G32,
     /// 8 bits, with a scale and a zero point for every 64 weights.
     Z8_G64 => grouped::Z8_G64,
+    /// 2 bits, with a scale for every 32 weights.
+    S2_G32 => grouped::S2_G32,
+    /// 2 bits, with a scale for every 128 weights.
+    S2_G128 => grouped::S2_G128,
+    /// 3 bits, with a scale for every 32 weights.
+    S3_G32 => grouped::S3_G32,
+    /// 4 bits, with an f32 scale for every 32 weights.
+    S4F_G32 => grouped::S4F_G32,
+    /// 4 bits, with an f32 scale for every 64 weights.
+    S4F_G64 => grouped::S4F_G64,
+    /// 2 bits, with an f32 scale and offset for every 32 weights.
+    A2F_G32 => grouped::A2F_G32,
+    /// 2 bits, with an f32 scale and offset for every 64 weights.
+    A2F_G64 => grouped::A2F_G64,
+    /// 2 bits, with an f32 scale and offset for every 128 weights.
+    A2F_G128 => grouped::A2F_G128,
+    /// 3 bits, with an f32 scale and offset for every 32 weights.
+    A3F_G32 => grouped::A3F_G32,
+    /// 3 bits, with an f32 scale and offset for every 64 weights.
+    A3F_G64 => grouped::A3F_G64,
+    /// 3 bits, with an f32 scale and offset for every 128 weights.
+    A3F_G128 => grouped::A3F_G128,
+    /// 4 bits, with an f32 scale and offset for every 32 weights.
+    A4F_G32 => grouped::A4F_G32,
+    /// 4 bits, with an f32 scale and offset for every 64 weights.
+    A4F_G64 => grouped::A4F_G64,
+    /// 4 bits, with an f32 scale and offset for every 128 weights.
+    A4F_G128 => grouped::A4F_G128,
+    /// 5 bits, with an f32 scale and offset for every 32 weights.
+    A5F_G32 => grouped::A5F_G32,
+    /// 5 bits, with an f32 scale and offset for every 64 weights.
+    A5F_G64 => grouped::A5F_G64,
+    /// 6 bits, with an f32 scale and offset for every 32 weights.
+    A6F_G32 => grouped::A6F_G32,
+    /// 6 bits, with an f32 scale and offset for every 64 weights.
+    A6F_G64 => grouped::A6F_G64,
+    /// 8 bits, with an f32 scale and offset for every 32 weights.
+    A8F_G32 => grouped::A8F_G32,
+    /// 8 bits, with an f32 scale and offset for every 64 weights.
+    A8F_G64 => grouped::A8F_G64,
+    /// 8-bit floats, with an f32 scale for every 32 weights.
+    F8_B32 => fp8::B32,
+    /// 8-bit floats, with an f32 scale for every 64 weights.
+    F8_B64 => fp8::B64,
 }
 
 /// The scales that follow all codes of a matrix, in a format that does not keep them in its blocks.
@@ -203,18 +247,31 @@ impl Format {
 
     /// The formats that costly tests run. The others only pair codes and scales that these have.
     pub fn sampled() -> impl Iterator<Item = Self> {
-        Self::ALL.iter().copied().filter(|format| {
-            !format.is_grouped() || matches!(format, Self::S4_G64 | Self::Z4_G128 | Self::A8_G32)
+        Self::ALL.iter().copied().filter(|format| match format {
+            Self::S4_G64 | Self::Z4_G128 | Self::A8_G32 | Self::A4F_G128 => true,
+            Self::F8_B64 => false,
+            _ => !format.is_grouped(),
         })
     }
 
-    fn is_grouped(self) -> bool {
-        matches!(self.layout().encoding, Encoding::Quantised(_, Scales::Grouped { .. }))
+    /// Whether it is one of those that checkpoints' integer codes are repacked into.
+    pub fn is_grouped(self) -> bool {
+        use Scales::{Grouped, Single};
+        matches!(self.layout().encoding, Encoding::Quantised(_, Grouped { .. } | Single { .. }))
+            && !matches!(self, Self::Q8_F32 | Self::Q4TP | Self::Q2TP)
+    }
+
+    /// Whether it is one of those that quantised checkpoints are repacked into.
+    pub fn is_from_checkpoints(self) -> bool {
+        self == Self::NVFP4
+            || self.is_grouped()
+            || matches!(self.layout().encoding, Encoding::Fp8 { .. })
     }
 
     /// Whether its rows have scales apart from its bytes, which [`crate::Packed::scaled`] sets.
     pub fn has_row_scales(self) -> bool {
-        matches!(self, Self::NVFP4 | Self::F8_E4M3) || self.is_grouped()
+        matches!(self, Self::NVFP4 | Self::F8_E4M3)
+            || matches!(self.layout().encoding, Encoding::Quantised(_, Scales::Grouped { .. }))
     }
 
     /// Whether its bytes are nothing but blocks, so that those can be reordered.
@@ -279,7 +336,7 @@ impl Format {
                 _,
                 Half { offset: false }
                     | Block
-                    | Single
+                    | Single { offset: false, .. }
                     | PowerOfTwo
                     | Nested { group: 32, offset: false }
             )

@@ -9,7 +9,7 @@ pub const LAYOUT: Layout = Layout {
     ggml_id: None,
     block_weights: 32,
     block_bytes: 36,
-    encoding: Encoding::Quantised(Codes::Integer { bits: 8, zero: 128 }, Scales::Single),
+    encoding: Encoding::Quantised(Codes::Integer { bits: 8, zero: 128 }, Scales::SINGLE),
     scale_at: 0,
     split,
     quantiser: Quantiser::Blocks(Fit::Symmetric, pack),

@@ -122,7 +122,7 @@ impl Fit {
             Self::Nested { factors } => nested::block(levels, scales, factors, values, planes),
         }
         let stored = |&field: &f32| match scales {
-            Scales::Single | Scales::PowerOfTwo => field.is_finite(),
+            Scales::Single { .. } | Scales::PowerOfTwo => field.is_finite(),
             _ => as_half(field).is_finite(),
         };
         planes.scales.iter().chain(&planes.offsets).all(stored).then_some(())

@@ -196,7 +196,10 @@ fn variants_and_traits_stay() {
         IQ4_NL, IQ4_XS, MXFP4, NVFP4, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, Q1_0,
         Q2_0, TQ1_0, TQ2_0, Q4TP, Q2TP, F8_E4M3, F8_B128, S4_G32, S4_G64, Z4_G32, Z4_G64, A2_G32,
         A2_G64, A3_G32, A3_G64, A4_G32, A4_G64, A5_G32, A5_G64, A6_G32, A6_G64, A8_G32, A8_G64,
-        A2_G128, Z2_G32, Z2_G64, Z2_G128, Z3_G32, Z3_G64, Z3_G128, Z4_G128, Z8_G32, Z8_G64,
+        A2_G128, Z2_G32, Z2_G64, Z2_G128, Z3_G32, Z3_G64, Z3_G128, Z4_G128, Z8_G32, Z8_G64, S2_G32,
+        S2_G128, S3_G32, S4F_G32, S4F_G64, A2F_G64, A3F_G64, A4F_G32, A4F_G64, A4F_G128, A5F_G64,
+        A6F_G64, A8F_G32, A8F_G64, F8_B32, F8_B64, A2F_G32, A2F_G128, A3F_G32, A3F_G128, A5F_G32,
+        A6F_G32,
     ] {
         assert!(Format::ALL.contains(&format) && format.to_string().parse().ok() == Some(format));
     }

@@ -156,7 +156,8 @@ fn scales$(chunk: Chunk$, row: u32) -> vec4<f32> {
 #elif GROUPED
     return grouped$(bitcast<f32>(chunk.block), unpack2x16float(factors)).xxyy;
 #elif FLOAT_SCALES
-    return vec4(vec2(bitcast<f32>(factors << (32u - FACTOR_BITS))), 0.0, 0.0);
+    let offset = select(0.0, bitcast<f32>(chunk.block), OFFSETS);
+    return vec2(bitcast<f32>(factors << (32u - FACTOR_BITS)), offset).xxyy;
 #elif MINIFLOATS
     return vec4(block.x * minifloats$(unpack4xU8(factors).xy), 0.0, 0.0);
 #elif GROUPS_OF_16

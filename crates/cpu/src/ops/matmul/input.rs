@@ -63,7 +63,7 @@ impl Matmul<'_> {
                     int16::round(isa, row, first, INT16_BLOCK.min(width - first), out)
                 },
             ),
-            Kernel::Fp8 => self.round_blocks(
+            Kernel::Fp8 { .. } => self.round_blocks(
                 step,
                 weight,
                 FP8_BLOCK,

@@ -87,8 +87,10 @@ pub struct MatmulInput {
 enum Kernel {
     Floats,
     Int16(Float),
-    /// int16 too, on blocks of [`FP8_BLOCK`] columns.
-    Fp8,
+    /// int16 too, on blocks of [`FP8_BLOCK`] columns. `block` columns of the weight share a scale.
+    Fp8 {
+        block: usize,
+    },
     Int8(QuantLayout),
 }
 
@@ -98,7 +100,9 @@ impl Kernel {
         match (weight.layout, precision) {
             (PanelLayout::Quantised(quant), Precision::Fast) => Self::Int8(quant),
             (PanelLayout::Floats(float), Precision::Fast) if takes_int16 => Self::Int16(float),
-            (PanelLayout::Fp8 { .. }, Precision::Fast) if I::HAS_INT16_DOT => Self::Fp8,
+            (PanelLayout::Fp8 { block }, Precision::Fast) if I::HAS_INT16_DOT => {
+                Self::Fp8 { block }
+            }
             _ => Self::Floats,
         }
     }
@@ -333,9 +337,9 @@ impl Matmul<'_> {
                 let scales = &scales[chunk.owner * weight.count() + panel];
                 int16::multiply(isa, float, bytes, scales, blocks, sums);
             }
-            Kernel::Fp8 => {
+            Kernel::Fp8 { block } => {
                 let blocks = &operand.as_slice()[first * width.div_ceil(FP8_BLOCK)..];
-                Fp8Panel::new(bytes, width).multiply(isa, blocks, sums);
+                Fp8Panel::new(bytes, width, block).multiply(isa, blocks, sums);
             }
             Kernel::Floats => {
                 let values = &operand.as_slice()[first * width..];
