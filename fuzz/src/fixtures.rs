@@ -42,8 +42,6 @@ pub fn fixture(name: &str) -> PathBuf {
 /// The input's first line names the file. Its body is the header of a safetensors file, the start of
 /// a GGUF or CMF file, or all of any other, so that no mutation is spent on weights.
 pub fn load_with_change(input: &[u8]) {
-    // libFuzzer's hook would abort even at a dependency's panic that is caught and made an error.
-    drop(std::panic::take_hook());
     let is_within = |name: &str| !name.starts_with('/') && !name.contains("..");
     let Some((name, body)) = crate::split(input).filter(|it| is_within(it.0)) else { return };
     let path = fixture(name);

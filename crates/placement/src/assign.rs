@@ -26,7 +26,7 @@ pub fn assign(shared: &Shared, program: &Program, streams: bool) -> Result<Vec<A
     for op in program.ops() {
         let weights = op.constants().0.into_iter().map(|weight| weight.storage::<SpreadWeight>());
         let weights = weights.collect::<Result<Vec<_>>>()?;
-        // A lookup reads a few rows of its table, and a step has few output rows.
+        // Streaming pays only for many rows, so not for a lookup or for an op on the output rows.
         let is_streamed = streams
             && !matches!(op, Op::Embed { .. })
             && program.rows_of(op) != Rows::Outputs

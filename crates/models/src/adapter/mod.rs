@@ -116,7 +116,7 @@ impl Blueprint {
     /// The weights that a pair targets, or `None` if the model lacks one. A tied head can be a
     /// target, but the embedding cannot.
     fn targets(&self, pair: &FactorPair, config: &LoraConfig) -> Option<Vec<(String, LoraTarget)>> {
-        // `part` has the rows of a joined matrix, and those of them that are this weight's.
+        // For a joined matrix, `part` is its count of rows and the rows that are this weight's.
         let target = |name: &str, expert: Option<usize>, part: Option<(usize, Vec<usize>)>| {
             let weight = self.architecture.declaration(name)?;
             let (shape, is_matmul) = (

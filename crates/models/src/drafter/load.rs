@@ -105,7 +105,7 @@ impl DraftBlueprint {
     fn short_head(&self) -> Option<Parameter> {
         let (head, tokens) = (self.head.as_ref()?, self.shortlist.tokens);
         let pays = 2 * head.stored.shape.rows >= 3 * tokens && self.kind != DraftKind::Assistant;
-        // The rows of CMF's formats cannot be parted.
+        // A head in one of CMF's formats cannot be cut by rows, so it gets no shortlist.
         head.first_rows(SHORT_HEAD, tokens).ok().filter(|_| pays)
     }
 }

@@ -117,7 +117,7 @@ fn nest_rope_parameters(keys: &mut Keys) -> Result<()> {
 
 fn complete_ollamas_keys(keys: &mut Keys) {
     if keys.has("rope.local.freq_base") && keys.has("attention.sliding_window") {
-        // Its converter wrote Gemma 2's softcap into these files, and its own engine ignores that.
+        // ollama's converter wrote Gemma 2's softcap into these files, and ollama ignores it.
         keys.ignore("final_logit_softcapping");
     }
     keys.rename("rope.global.freq_base", "rope.freq_base");

@@ -290,7 +290,7 @@ fn keys_values(
         let lacking = || Error::Config(format!("layer {index} has no earlier KV cache to share"));
         return owner.map(KeysValues::SharedWith).ok_or_else(lacking);
     }
-    // GGUF says so only by its tensors.
+    // GGUF has no key for keys that serve as values: such a layer just lacks a value projection.
     let lacks_values = keys.kind() == FileKind::Gguf
         && layer.shape("attn_v.weight").or(layer.shape("attn_qkv.weight")).is_none();
     let is_same = windows[index].is_none() && keys.config_or("attention_k_eq_v", lacks_values)?;

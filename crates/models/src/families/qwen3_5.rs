@@ -107,7 +107,7 @@ fn translate_ollamas_keys(keys: &mut Keys) {
     ["mrope_sections", "rope.mrope_section", "rope.mrope_interleaved"]
         .into_iter()
         .for_each(|name| keys.ignore(name));
-    // It lists the key heads of each layer, with none in the recurrent ones.
+    // ollama lists the KV heads of each layer, with 0 for the recurrent ones.
     if let Ok(Some(counts)) = keys.peek::<Vec<usize>>(KV_HEADS) {
         keys.assume("attention.recurrent_layers", Vec::from_iter(counts.iter().map(|&it| it == 0)));
         keys.replace("attention.head_count_kv", counts.into_iter().max());

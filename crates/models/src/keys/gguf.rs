@@ -40,7 +40,7 @@ impl Keys {
             Self::new(FileKind::Gguf, &prefix, metadata.iter().filter_map(own).collect());
         keys.from_gguf_file = true;
 
-        // A drafter of its own counts all its layers as such.
+        // The count of layers includes the MTP blocks. In a drafter's own file they are all of them.
         if let Some(extra @ 1..) = keys.named::<usize>("nextn_predict_layers")?
             && keys.peek(LAYERS)? != Some(extra)
         {

@@ -33,7 +33,7 @@ impl Keys {
             rope.magnitude /= usual;
         }
         self.record(LOG_MULTIPLIER, gguf_factor * strength);
-        // A converted file gets the magnitude from which the lines above make this one.
+        // The recorded magnitude is what `convert` writes, so it allows for the division above.
         self.replace_rope(Rope { magnitude: usual * rope.magnitude, ..rope.clone() });
         Ok((rope, strength))
     }

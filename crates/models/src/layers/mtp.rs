@@ -27,7 +27,7 @@ impl Decoder {
 
         let normed = self.norm.apply(layer, x, "attn_norm")?;
         let x = attention.add_to(layer, normed, Residual { base: x, scale: 1.0 })?;
-        // The other rows are there only for their keys and values.
+        // Rows that want no output were needed only to fill the KV cache.
         let x = layer.output_rows(x)?;
         let normed = self.norm.apply(layer, x, self.mlp_norm_name)?;
         let x = mlp.add_to(layer, normed, Residual { base: x, scale: 1.0 })?;

@@ -190,7 +190,7 @@ pub fn add_positions(
     place: impl Fn(usize, usize) -> usize,
 ) -> Result<Value> {
     for (table, axis) in [COLUMN_AXIS, ROW_AXIS].into_iter().enumerate() {
-        // No picture has the patches along one side to reach the later rows.
+        // Only the table's first rows are loaded: no picture has over `MAX_SIDE` patches a side.
         let rows = Some((0..count.min(MAX_SIDE)).map(|row| Some(place(table, row))).collect());
         let both = View::whole(POSITIONS, [2 * count, net.width(x)]);
         x = net.add_positions(x, View { rows, ..both }, axis)?;
