@@ -1,4 +1,5 @@
-//! AVX-512 with VNNI. A vector is one register. Where there is VBMI too, grids are looked up with it.
+//! AVX-512 with VNNI. A vector is one register. Where there are VBMI, VBMI2 and GFNI too, which came
+//! together, grids and FP8 are decoded with them.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -9,17 +10,22 @@ use half::{bf16, f16};
 use quantmill_quant::Grid;
 
 use super::dot::{self, Dot};
-use super::e4m3::{HIGH_TERMS, LOW_TERMS};
+use super::e4m3::{HIGH_TERMS, LOW_TERMS, SIGNED_MANTISSAS};
 use super::{
     ActivationBlock, Avx2, Bytes, CodePairs, Floats, GridTile, Int16Block, Isa, LANES, Lanes,
     QUADS, WeightTile, for_each_quad,
 };
+
+/// The mask of the high byte of each word.
+const HIGH_BYTES: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 
 /// Proof that the processor has the instructions.
 #[derive(Clone, Copy)]
 pub struct Avx512 {
     avx2: Avx2,
     has_vbmi: bool,
+    /// [`HIGH_BYTES`], hidden from the compiler. It would replace a constant mask with an AND.
+    high_bytes: u64,
 }
 
 /// One 512-bit register. Only an [`Avx512`] can create one, so it too proves that the instructions
@@ -42,8 +48,11 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        let has_vbmi = is_x86_feature_detected!("avx512vbmi");
-        Avx2::detect().filter(|_| present).map(|avx2| Self { avx2, has_vbmi })
+        let has_vbmi = is_x86_feature_detected!("avx512vbmi")
+            && is_x86_feature_detected!("avx512vbmi2")
+            && is_x86_feature_detected!("gfni");
+        let high_bytes = std::hint::black_box(HIGH_BYTES);
+        Avx2::detect().filter(|_| present).map(|avx2| Self { avx2, has_vbmi, high_bytes })
     }
 
     /// Looks up 64 indices in a table of `parts` times 128 bytes. `bits` are those of the indices from
@@ -153,7 +162,9 @@ impl Isa for Avx512 {
 
     #[inline(always)]
     fn enter_permuting<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512vbmi")]
+        #[target_feature(
+            enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512vbmi,avx512vbmi2,gfni"
+        )]
         #[inline(never)]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
@@ -237,6 +248,31 @@ impl Isa for Avx512 {
             );
             transmute::<[__m512i; 2], [CodePairs; 2]>([even, odd])
         }
+    }
+
+    /// On Intel's cores `vpermw` takes two micro-ops, and each instruction here takes one.
+    #[inline(always)]
+    fn permute_fp8(self, Wide(codes): Self::Bytes) -> [CodePairs; 2] {
+        /// The bit matrix that rotates a byte left by one, and so puts its sign below its mantissa.
+        const ROTATION: u64 = 0x8001_0204_0810_2040;
+        assert!(self.has_vbmi);
+        let mantissas = self.load_bytes(&cast([SIGNED_MANTISSAS; 4])).0;
+        let rotated =
+            avx512!(_mm512_gf2p8affine_epi64_epi8::<0>(codes, _mm512_set1_epi64(cast(ROTATION))));
+        let mut pairs = [CodePairs([0; LANES]); 2];
+        for (pairs, bit) in pairs.iter_mut().zip([0, 8]) {
+            // Each word gets one code: its exponent in the low byte, and the rest in the high one.
+            let offsets: [[u8; 2]; 4] =
+                std::array::from_fn(|word| [4, 0].map(|it| 16 * word as u8 + bit + it));
+            avx512! {
+                let fields = _mm512_multishift_epi64_epi8(_mm512_set1_epi64(cast(offsets)), rotated);
+                let mantissa = _mm512_maskz_permutexvar_epi8(self.high_bytes, fields, mantissas);
+                // Unlike a plain shift, this one reads only four bits of its count.
+                let power = _mm512_shldv_epi16(_mm512_setzero_si512(), _mm512_set1_epi16(i16::MIN), fields);
+                *pairs = transmute::<__m512i, CodePairs>(_mm512_mulhrs_epi16(mantissa, power));
+            }
+        }
+        pairs
     }
 
     #[inline(always)]
@@ -366,7 +402,6 @@ impl Bytes for Wide<__m512i> {
 
     #[inline(always)]
     fn widen(self, high: Self) -> [[u16; 2 * LANES]; 2] {
-        const HIGH_BYTES: u64 = 0xaaaa_aaaa_aaaa_aaaa;
         avx512! {
             let even = _mm512_mask_blend_epi8(HIGH_BYTES, self.0, _mm512_slli_epi16::<8>(high.0));
             let odd = _mm512_mask_blend_epi8(HIGH_BYTES, _mm512_srli_epi16::<8>(self.0), high.0);

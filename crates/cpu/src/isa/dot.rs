@@ -96,23 +96,23 @@ fn int16_tile<I: Dot, T, const PAIRS: usize, const COUNT: usize>(
     sums: &mut [Lanes],
 ) {
     let (blocks, sums) = (&blocks[..COUNT], &mut sums[..COUNT]);
-    let mut pairs_of = [&[][..]; COUNT];
-    for token in 0..COUNT {
-        pairs_of[token] = &blocks[token].codes[first..].as_chunks::<PAIRS>().0[..runs.len()];
-    }
+    assert!(first + runs.len() * PAIRS <= blocks[0].codes.len());
     // A wide input does not fit in the inner caches, so this prefetches the next tile's blocks.
     let ahead = blocks.as_ptr_range().end.cast::<[u32; COUNT]>().wrapping_add(first);
     // One token has an accumulator for each pair of a run, to hide the instruction's latency.
     let ways = if COUNT == 1 { PAIRS } else { 1 };
     let mut dots = [[isa.load_bytes(&[0; _]); PAIRS]; COUNT];
-    for index in 0..runs.len() {
+    for (index, run) in runs.iter().enumerate() {
         isa.prefetch(ahead.wrapping_add(index * PAIRS).cast());
-        let pairs = codes_of(&runs[index]);
+        let pairs = codes_of(run);
         for pair in 0..PAIRS {
             let codes = isa.load_bytes(&bytemuck::cast(pairs[pair].0));
             for token in 0..COUNT {
                 let dot = &mut dots[token][pair % ways];
-                *dot = isa.add_pair_dot(*dot, codes, pairs_of[token][index][pair]);
+                // SAFETY: the assertion above covers the last pair.
+                let input =
+                    unsafe { blocks[token].codes.get_unchecked(first + index * PAIRS + pair) };
+                *dot = isa.add_pair_dot(*dot, codes, *input);
             }
         }
     }

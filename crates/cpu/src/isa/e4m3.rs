@@ -26,6 +26,17 @@ pub const HIGH_TERMS: [i16; 16] = {
     terms
 };
 
+/// For [`Isa::permute_fp8`](super::Isa::permute_fp8), which divides a code differently: the high
+/// byte of `±(8 + m) << 11`, by the bits of `m` and then the sign. The other term is `2^(e - 1)`.
+pub const SIGNED_MANTISSAS: [i8; 16] = {
+    let (mut terms, mut nibble) = ([0; 16], 0);
+    while nibble < 16 {
+        terms[nibble] = if nibble % 2 == 0 { 8 } else { -8 } * (8 + nibble as i8 / 2);
+        nibble += 1;
+    }
+    terms
+};
+
 /// Byte 0 or 1 of each term.
 pub const fn bytes_of(terms: [i16; 16], byte: usize) -> [u8; 16] {
     let (mut bytes, mut nibble) = ([0; 16], 0);

@@ -89,7 +89,8 @@ pub trait Isa: Copy + Send + Sync + 'static {
         self.load_bytes(&bytemuck::cast(words))
     }
 
-    /// Whether [`Isa::permute_grid`] may be called, within [`Isa::enter_permuting`].
+    /// Whether [`Isa::permute_grid`] and [`Isa::permute_fp8`] may be called, within
+    /// [`Isa::enter_permuting`].
     #[inline(always)]
     fn permutes_bytes(self) -> bool {
         false
@@ -125,6 +126,11 @@ pub trait Isa: Copy + Send + Sync + 'static {
     /// 32 times each E4M3 float, rounded: bytes 0 and 2 of each lane, then bytes 1 and 3.
     fn fp8_as_int16(self, _codes: Self::Bytes) -> [CodePairs; 2] {
         unreachable!("{} multiplies float weights as floats", Self::NAME)
+    }
+
+    /// The same in fewer instructions, where [`Isa::permutes_bytes`].
+    fn permute_fp8(self, _codes: Self::Bytes) -> [CodePairs; 2] {
+        unreachable!("{} does not permute bytes", Self::NAME)
     }
 
     /// `sums[t] += scales * codes · blocks[t]`, for one block of a panel. Each of `runs` has `PAIRS`

@@ -13,7 +13,10 @@ use quantmill_quant::{FP8_BLOCK, Planes};
 use super::int16;
 use super::vector::Normed;
 use crate::isa::{CodePairs, Floats, Int16Block, Isa, LANES, Lanes};
-use crate::weight::unpack::PREFETCH_BYTES;
+use crate::weight::unpack;
+
+/// Widening keeps few loads in flight, so FP8 is prefetched from further ahead than other weights.
+const PREFETCH_BYTES: usize = 2 * unpack::PREFETCH_BYTES;
 
 /// What an int16 weight of 1 is as a [`Planes::minifloat`].
 const UNIT: f32 = 1.0 / (32.0 * 256.0);
@@ -106,34 +109,34 @@ impl<'a> Fp8Panel<'a> {
 
     /// As [`int16::multiply`], for `blocks` that each have [`FP8_BLOCK`] activations from [`round`].
     pub fn multiply<I: Isa>(self, isa: I, blocks: &[Int16Block], sums: &mut [Lanes]) {
-        let tokens = sums.len();
-        let blocks_at = |column: usize| &blocks[column / FP8_BLOCK * tokens..][..tokens];
+        match isa.permutes_bytes() {
+            true => self.multiply_with::<I, true>(isa, blocks, sums),
+            false => self.multiply_with::<I, false>(isa, blocks, sums),
+        }
+    }
+
+    fn multiply_with<I: Isa, const PERMUTES: bool>(
+        self,
+        isa: I,
+        blocks: &[Int16Block],
+        sums: &mut [Lanes],
+    ) {
+        // With one token the count is a constant, which takes the choice of a tile out of each run.
+        if let Ok(sums) = <&mut [Lanes; 1]>::try_from(&mut *sums) {
+            return self.multiply_unbuffered::<I, PERMUTES>(isa, blocks, sums);
+        }
         if sums.len() <= int16::MAX_UNBUFFERED_TOKENS {
-            return isa.enter(
-                #[inline(always)]
-                || {
-                    for (quads, scales, first) in self.runs() {
-                        isa.accumulate_int16(
-                            quads,
-                            #[inline(always)]
-                            |quad| widen(isa, quad),
-                            first % FP8_BLOCK / 2,
-                            &(isa.load(scales) * isa.splat(UNIT)).to_array(),
-                            blocks_at(first),
-                            sums,
-                        );
-                    }
-                },
-            );
+            return self.multiply_unbuffered::<I, PERMUTES>(isa, blocks, sums);
         }
         let mut buffer = [[CodePairs([0; LANES]); 2]; FP8_BLOCK / 4];
         for (quads, scales, first) in self.runs() {
             let codes = &mut buffer[..quads.len()];
-            let scales = isa.enter(
+            let scales = enter::<I, PERMUTES, _>(
+                isa,
                 #[inline(always)]
-                || {
+                |isa| {
                     for (codes, quad) in codes.iter_mut().zip(quads) {
-                        *codes = widen(isa, quad);
+                        *codes = widen::<I, PERMUTES>(isa, quad);
                     }
                     (isa.load(scales) * isa.splat(UNIT)).to_array()
                 },
@@ -143,15 +146,66 @@ impl<'a> Fp8Panel<'a> {
                 codes.as_flattened(),
                 first % FP8_BLOCK / 2,
                 &scales,
-                blocks_at(first),
+                blocks_at(blocks, first, sums.len()),
                 sums,
             );
         }
     }
+
+    fn multiply_unbuffered<I: Isa, const PERMUTES: bool>(
+        self,
+        isa: I,
+        blocks: &[Int16Block],
+        sums: &mut (impl AsMut<[Lanes]> + ?Sized),
+    ) {
+        enter::<I, PERMUTES, _>(
+            isa,
+            #[inline(always)]
+            move |isa| {
+                let sums = sums.as_mut();
+                for (quads, scales, first) in self.runs() {
+                    isa.accumulate_int16(
+                        quads,
+                        #[inline(always)]
+                        |quad| widen::<I, PERMUTES>(isa, quad),
+                        first % FP8_BLOCK / 2,
+                        &(isa.load(scales) * isa.splat(UNIT)).to_array(),
+                        blocks_at(blocks, first, sums.len()),
+                        sums,
+                    );
+                }
+            },
+        );
+    }
+}
+
+/// Each token's block that has this column.
+#[inline(always)]
+fn blocks_at(blocks: &[Int16Block], column: usize, tokens: usize) -> &[Int16Block] {
+    &blocks[column / FP8_BLOCK * tokens..][..tokens]
 }
 
 #[inline(always)]
-fn widen<I: Isa>(isa: I, quad: &Quad) -> [CodePairs; 2] {
+fn enter<I: Isa, const PERMUTES: bool, R>(isa: I, kernel: impl FnOnce(I) -> R) -> R {
+    if !PERMUTES {
+        return isa.enter(
+            #[inline(always)]
+            move || kernel(isa),
+        );
+    }
+    isa.enter_permuting(
+        #[inline(always)]
+        move || {
+            // The compiler then drops the same check from the kernel's loop.
+            assert!(isa.permutes_bytes());
+            kernel(isa)
+        },
+    )
+}
+
+#[inline(always)]
+fn widen<I: Isa, const PERMUTES: bool>(isa: I, quad: &Quad) -> [CodePairs; 2] {
     isa.prefetch(quad.as_ptr().wrapping_add(PREFETCH_BYTES));
-    isa.fp8_as_int16(isa.load_bytes(quad))
+    let codes = isa.load_bytes(quad);
+    if PERMUTES { isa.permute_fp8(codes) } else { isa.fp8_as_int16(codes) }
 }
