@@ -212,6 +212,14 @@ def expected_latents(pipeline: Any, side: int) -> torch.Tensor:
     return latents.mT.unflatten(2, (side // 16, -1)) if is_klein else latents
 
 
+def models_in(folder: Path) -> list[str]:
+    """The models that synth_diffusion.py has written there, of which there must be one."""
+    names = [name for name in ("klein", "z-image") if (folder / name).exists()]
+    if not names:
+        raise SystemExit(f"{folder} has neither klein nor z-image; synth_diffusion.py writes them")
+    return names
+
+
 def compare(args: argparse.Namespace) -> bool:
     passed, device = True, "cuda" if torch.cuda.is_available() else "cpu"
     for name, make, model_class, vae in [
@@ -228,8 +236,9 @@ def compare(args: argparse.Namespace) -> bool:
             diffusers.AutoencoderKL(**VAE),
         ),
     ]:
-        if not (folder := args.folder / name).exists():
+        if name not in models_in(args.folder):
             continue
+        folder = args.folder / name
         transformer = model_class.from_pretrained(
             folder / "transformer", torch_dtype=torch.bfloat16
         )
@@ -252,7 +261,7 @@ def compare(args: argparse.Namespace) -> bool:
 def time_both(args: argparse.Namespace) -> bool:
     """On the CPU, with the prompts' lengths of `quantmill bench`."""
     grid, zero = torch.arange(args.side // 16), torch.arange(1)
-    for name in ("klein", "z-image"):
+    for name in models_in(args.folder):
         is_klein, folder = name == "klein", args.folder / name
         kind = diffusers.Flux2Transformer2DModel if is_klein else diffusers.ZImageTransformer2DModel
         command = [args.binary, "bench", folder, f"step{args.side}", "--json", "--device", "cpu"]
