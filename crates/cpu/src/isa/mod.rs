@@ -20,7 +20,7 @@ use std::ops::{Add, BitOr, Div, Mul, Sub};
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
-use quantmill_quant::Grid;
+use quantmill_quant::{Grid, Planes};
 
 #[cfg(target_arch = "x86_64")]
 pub use avx2::{Avx2, AvxVnni};
@@ -122,6 +122,20 @@ pub trait Isa: Copy + Send + Sync + 'static {
         blocks: &[ActivationBlock],
         sums: &mut [Lanes],
     );
+
+    /// The four columns of a quad of E4M3 floats, each as a [`Planes::minifloat_as_half`].
+    #[inline(always)]
+    fn fp8_as_halves(self, quad: &[u8; 4 * LANES]) -> [[f16; LANES]; 4] {
+        let (words, mut columns) =
+            (bytemuck::cast::<_, [u32; LANES]>(*quad), [[f16::ZERO; LANES]; 4]);
+        for (byte, halves) in columns.iter_mut().enumerate() {
+            for lane in 0..LANES {
+                halves[lane] =
+                    Planes::minifloat_as_half((u32::from_le(words[lane]) >> (8 * byte)) as u8);
+            }
+        }
+        columns
+    }
 
     /// 32 times each E4M3 float, rounded: bytes 0 and 2 of each lane, then bytes 1 and 3.
     fn fp8_as_int16(self, _codes: Self::Bytes) -> [CodePairs; 2] {

@@ -134,6 +134,18 @@ impl Isa for Neon {
     }
 
     #[inline(always)]
+    fn fp8_as_halves(self, quad: &[u8; 4 * LANES]) -> [[f16; LANES]; 4] {
+        // SAFETY: it reads the 64 bytes of `quad`, and deals them out to four registers.
+        let int8x16x4_t(a, b, c, d) = unsafe { vld4q_s8(quad.as_ptr().cast()) };
+        let columns = quarters!(|at| {
+            let (codes, mask) = ([a, b, c, d][at], vdupq_n_s16(!0x4000));
+            let (low, high) = (vshll_n_s8::<7>(vget_low_s8(codes)), vshll_high_n_s8::<7>(codes));
+            [vandq_s16(low, mask), vandq_s16(high, mask)]
+        });
+        cast(columns.0)
+    }
+
+    #[inline(always)]
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats {
         let halves: [uint16x8_t; 2] = cast(*values);
         quarters!(|at| vreinterpretq_f32_u32(vshll_n_u16(half_of(halves, at), 16)))

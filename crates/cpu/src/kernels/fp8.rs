@@ -6,9 +6,8 @@
 //! Weights then have a fixed bound, and activations are scaled by the sum of their magnitudes, so
 //! that no dot product overflows i32.
 
-use bytemuck::{cast, cast_slice, cast_slice_mut};
-use half::f16;
-use quantmill_quant::{FP8_BLOCK, Planes};
+use bytemuck::{cast_slice, cast_slice_mut};
+use quantmill_quant::FP8_BLOCK;
 
 use super::int16;
 use super::vector::Normed;
@@ -18,7 +17,7 @@ use crate::weight::unpack;
 /// Widening keeps few loads in flight, so FP8 is prefetched from further ahead than other weights.
 const PREFETCH_BYTES: usize = 2 * unpack::PREFETCH_BYTES;
 
-/// What an int16 weight of 1 is as a [`Planes::minifloat`].
+/// What an int16 weight of 1 is as a [`quantmill_quant::Planes::minifloat`].
 const UNIT: f32 = 1.0 / (32.0 * 256.0);
 
 /// The most that the magnitudes of a block's activations may add up to. Weights are at most
@@ -91,14 +90,8 @@ impl<'a> Fp8Panel<'a> {
                 || {
                     for (columns, quad) in buffer.iter_mut().zip(quads) {
                         isa.prefetch(quad.as_ptr().wrapping_add(PREFETCH_BYTES));
-                        let words: [u32; LANES] = cast(*quad);
-                        for (byte, column) in columns.iter_mut().enumerate() {
-                            let mut halves = [f16::ZERO; LANES];
-                            for lane in 0..LANES {
-                                let code = (u32::from_le(words[lane]) >> (8 * byte)) as u8;
-                                halves[lane] = Planes::minifloat_as_half(code);
-                            }
-                            *column = (isa.load_f16(&halves) * isa.load(scales)).to_array();
+                        for (column, halves) in columns.iter_mut().zip(&isa.fp8_as_halves(quad)) {
+                            *column = (isa.load_f16(halves) * isa.load(scales)).to_array();
                         }
                     }
                 },
