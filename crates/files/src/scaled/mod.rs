@@ -208,21 +208,91 @@ mod tests {
     use super::*;
     use crate::Safetensors;
 
+    const SHAPE: Shape = Shape { stack: 1, rows: 32, columns: 4096 };
+
+    /// The weight of a module with these tensors: each one's field, type, dimensions and bytes.
+    fn weight(tensors: &[(&str, &str, [usize; 2], Vec<u8>)], config: Option<&Value>) -> Entry {
+        let (mut header, mut data) = (json!({}), vec![]);
+        for (field, dtype, dims, bytes) in tensors {
+            let offsets = [data.len(), data.len() + bytes.len()];
+            header[format!("a.{field}")] =
+                json!({ "dtype": dtype, "shape": dims, "data_offsets": offsets });
+            data.extend_from_slice(bytes);
+        }
+        let (header, file) = (header.to_string(), tempfile::NamedTempFile::new().unwrap());
+        let length = (header.len() as u64).to_le_bytes();
+        std::fs::write(&file, [&length, header.as_bytes(), &data].concat()).unwrap();
+        let entries = Safetensors::open(file.path()).unwrap().entries;
+        let [weight] = pair_with_scales(entries, config).unwrap().try_into().unwrap();
+        weight
+    }
+
     /// One row of MLX's: a group whose 32 bytes are all `byte`.
     fn mlx_row(byte: u8, scale: f32, bias: f32) -> Vec<f32> {
-        let header = json!({
-            "a.weight": { "dtype": "U32", "shape": [1, 8], "data_offsets": [0, 32] },
-            "a.scales": { "dtype": "F32", "shape": [1, 1], "data_offsets": [32, 36] },
-            "a.biases": { "dtype": "F32", "shape": [1, 1], "data_offsets": [36, 40] },
-        });
-        let (header, file) = (header.to_string(), tempfile::NamedTempFile::new().unwrap());
-        let (length, numbers) = (header.len() as u64, [scale, bias].map(f32::to_le_bytes));
-        let parts = [&length.to_le_bytes(), header.as_bytes(), &[byte; 32], numbers.as_flattened()];
-        std::fs::write(&file, parts.concat()).unwrap();
-        let entries =
-            pair_with_scales(Safetensors::open(file.path()).unwrap().entries, None).unwrap();
-        assert_eq!(entries.len(), 1);
-        entries[0].decode().unwrap()
+        let number = |field, value: f32| (field, "F32", [1, 1], value.to_le_bytes().into());
+        let codes = ("weight", "U32", [1, 8], vec![byte; 32]);
+        weight(&[codes, number("scales", scale), number("biases", bias)], None).decode().unwrap()
+    }
+
+    /// The size of a matrix in its format, as a multiple of its size in a file of `packing`.
+    fn growth(packing: &str, dtype: &str, bits: usize, group: usize) -> f64 {
+        let Shape { rows, columns, .. } = SHAPE;
+        let (groups, words) = (columns / group, |codes: usize| codes * bits / 32);
+        let zeroed = |field, dtype, dims: [usize; 2]| {
+            (field, dtype, dims, vec![0; dims[0] * dims[1] * if dtype == "F16" { 2 } else { 4 }])
+        };
+        let (tensors, config) = if packing == "MLX" {
+            let [scales, biases] = ["scales", "biases"].map(|it| zeroed(it, dtype, [rows, groups]));
+            let codes = zeroed("weight", "U32", [rows, words(columns)]);
+            ([codes, scales, biases], json!({ "quantization": { "bits": bits } }))
+        } else {
+            let mut zeros = zeroed("qzeros", "I32", [groups, words(rows)]);
+            for bit in
+                (0..8 * zeros.3.len()).filter(|bit| packing == "symmetric" && bit % bits < bits - 1)
+            {
+                zeros.3[bit / 8] |= 1 << (bit % 8);
+            }
+            let codes = zeroed("qweight", "I32", [words(columns), rows]);
+            let config = json!({ "quantization_config": { "quant_method": "gptq" } });
+            ([codes, zeroed("scales", dtype, [groups, rows]), zeros], config)
+        };
+        let format = weight(&tensors, Some(&config)).format().unwrap();
+        let in_file: usize = tensors.iter().map(|(.., bytes)| bytes.len()).sum();
+        format.bytes_of("a", SHAPE).unwrap() as f64 / in_file as f64
+    }
+
+    #[test]
+    fn integer_codes_grow_by_over_a_tenth_only_where_the_docs_say() {
+        let (gptq, mlx) = (&[32, 64, 128, SHAPE.columns][..], &[32, 64, 128][..]);
+        let mut over = vec![];
+        for (packing, dtype, widths, groups) in [
+            ("symmetric", "F16", &[2, 3, 4, 8][..], gptq),
+            ("zero points", "F16", &[2, 3, 4, 8], gptq),
+            ("symmetric", "F32", &[4, 8], gptq),
+            ("zero points", "F32", &[4, 8], gptq),
+            ("MLX", "F16", &[2, 3, 4, 5, 6, 8], mlx),
+            ("MLX", "F32", &[2, 3, 4, 5, 6, 8], mlx),
+        ] {
+            for (&bits, &group) in
+                widths.iter().flat_map(|bits| groups.iter().map(move |it| (bits, it)))
+            {
+                let percent = 100.0 * (growth(packing, dtype, bits, group) - 1.0);
+                over.extend((percent > 10.0).then_some((
+                    packing,
+                    dtype,
+                    bits,
+                    group,
+                    percent.round(),
+                )));
+            }
+        }
+        let expected = [
+            ("zero points", "F16", 2, 32, 17.0),
+            ("zero points", "F16", 2, SHAPE.columns, 12.0),
+            ("zero points", "F16", 3, 32, 11.0),
+            ("zero points", "F32", 4, 32, 17.0),
+        ];
+        assert_eq!(over, expected);
     }
 
     #[test]
