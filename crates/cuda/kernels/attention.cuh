@@ -2,6 +2,7 @@
 #pragma once
 #include "batch.cuh"
 #include "kv_cache.cuh"
+#include "prepack.cuh"
 
 struct HeadNorm {
   const float* weight;
@@ -25,7 +26,8 @@ struct Args {
   int window;  // The sliding window, or 0 for none.
   int state_group;
   float value_epsilon;
-  int padding;
+  int split_stride;  // Floats between the partial results that decode attention adds up.
+  Prepack prepack;
 
   INLINE int first_visible(int position) const {
     return window ? max(0, position + 1 - window) : 0;
@@ -36,6 +38,19 @@ struct Args {
   INLINE const float* query(u64 row, int head) const {
     return queries + (row * QUERY_HEADS + head) * (OUTPUT_GATE ? 2 : 1) * HEAD_DIM;
   }
+  // Writes COUNT pieces of a head's result, which start 8 elements apart.
+  template <int N, int COUNT>
+  INLINE void store(u32 row, u32 head, u32 element, const Vec<N> (&pieces)[COUNT]) const {
+    u32 column = head * HEAD_DIM + element;
+    float* to = output + u64(row) * QUERY_HEADS * HEAD_DIM + column;
+    UNROLL for (int i = 0; i < COUNT; i++) { Vec<N>::in(to + 8 * i) = pieces[i]; }
+    if (!prepack.panels) return;
+    float absmax = 0;
+    UNROLL for (int i = 0; i < COUNT; i++) {
+      absmax = fmaxf(absmax, prepack.store(row, column + 8 * i, pieces[i]));
+    }
+    prepack.note(row, column, absmax);
+  }
   // With OUTPUT_GATE, the logits of the sigmoids that multiply a head's result.
   INLINE const float* gate(u64 row, int head) const { return query(row, head) + HEAD_DIM; }
 };
@@ -45,7 +60,6 @@ constexpr int GROUP = QUERY_HEADS / KV_HEADS;
 // its own, which compute the same scores and read only their VALUE_DIM elements of each value.
 // A value's full width is RESULT_DIM, which only in LATENT attention differs from HEAD_DIM.
 constexpr int VALUE_PARTS = RESULT_DIM / VALUE_DIM;
-constexpr float LOG2_E = 1.442695041f;
 
 // A pair of elements, turned by RoPE.
 INLINE float2 turned(float2 pair, float place, float frequency) {

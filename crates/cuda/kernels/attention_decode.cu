@@ -67,25 +67,42 @@ struct Merged {
 // Where four elements of a head's result go, and what finishing them takes. It is made before the
 // merge, so that its loads overlap with that.
 struct Destination {
-  float* to;
+  u32 row;
+  int head, element;
   float sink;
   Vec<4> gate;
 
   Destination() = default;
   INLINE Destination(const Args& args, u64 row, int head, int element)
-      : to(args.output + (row * QUERY_HEADS + head) * HEAD_DIM + element),
+      : row(row),
+        head(head),
+        element(element),
         sink(SINKS ? args.sinks[head] : 0),
         gate(OUTPUT_GATE ? Vec<4>::in(args.gate(row, head) + element) : Vec<4>{}) {}
 
-  INLINE void store(const Merged& merged) const {
+  INLINE void store(const Args& args, const Merged& merged) const {
     float factor = normaliser(merged.denominator, merged.row_max, sink);
     auto scaled = [&](float sum, int i) {
       return sum * factor * (OUTPUT_GATE ? sigmoid(gate.at[i]) : 1);
     };
     float4 sums = merged.accumulator;
-    Vec<4>::in(to) = {scaled(sums.x, 0), scaled(sums.y, 1), scaled(sums.z, 2), scaled(sums.w, 3)};
+    Vec<4> result = {scaled(sums.x, 0), scaled(sums.y, 1), scaled(sums.z, 2), scaled(sums.w, 3)};
+    args.store<4, 1>(row, head, element, {result});
   }
 };
+
+// A query, key or value may still be the INPUT_SPLITS partial results of a split-K matmul.
+template <class Load>
+INLINE Head sum_of_splits(const Args& args, Load load, const float* from) {
+  Head sum = load(from);
+  UNROLL for (int split = 1; split < INPUT_SPLITS; split++) {
+    Head part = load(from + split * args.split_stride);
+    UNROLL for (int p = 0; p < Head::PAIRS; p++) {
+      sum.pairs[p] = {sum.pairs[p].x + part.pairs[p].x, sum.pairs[p].y + part.pairs[p].y};
+    }
+  }
+  return sum;
+}
 
 // One warp's part of the new keys and values.
 struct NewRows {
@@ -113,8 +130,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS) {
   u32 first_query = blockIdx.y / VALUE_PARTS % QUERY_TILES * 16;
   int value_part = blockIdx.y % VALUE_PARTS;
   int split = blockIdx.z;
-  if (index >= args.launch.rows()) return;
   QueryTile query_tile = args.query_tiles[index];
+  // Both loads are in flight together.
+  if ((index >= args.launch.rows()) | (query_tile.position < 0)) return;
   int lane = lane_id();
   int warp = warp_id();
   int rows = ROWS == 1 ? 1 : query_tile.rows;
@@ -166,26 +184,29 @@ KERNEL(THREADS, RESIDENT_BLOCKS) {
       request(first_key_tile + i * WARPS, first_pages[i], i);
     }
   };
-  if (!LATE_LOADS) fill_stages();
-  for (int query = count + warp; query < 16; query += WARPS) {
-    Head{}.store_shared<u16>(queries + query * QUERY_BYTES);
+  if (!LATE_LOADS && OVERLAP) fill_stages();
+  for (int at = count * QUERY_BYTES + 16 * threadIdx.x; at < 16 * QUERY_BYTES; at += 16 * THREADS) {
+    *reinterpret_cast<uint4*>(queries + at) = {};
   }
 
   ProfileScope profile = await_inputs(args.launch);
   release_next();
-  if (LATE_LOADS) fill_stages();
   // Loads and arithmetic are unconditional, so that those of several heads overlap.
   NewRows fresh;
   Head my_queries[divide_up(BLOCK_QUERIES, WARPS)];
   UNROLL for (int i = 0; i < NewRows::COUNT; i++) {
     u64 row = query_tile.row + min(i * WARPS + warp, rows - 1);
-    fresh.keys[i] = Head::load_rotary(args.keys + (row * KV_HEADS + kv_head) * HEAD_DIM);
-    fresh.values[i] = Head::load(args.values + (row * KV_HEADS + kv_head) * HEAD_DIM);
+    fresh.keys[i] =
+        sum_of_splits(args, Head::load_rotary, args.keys + (row * KV_HEADS + kv_head) * HEAD_DIM);
+    fresh.values[i] =
+        sum_of_splits(args, Head::load, args.values + (row * KV_HEADS + kv_head) * HEAD_DIM);
   }
   UNROLL for (int i = 0; i * WARPS < BLOCK_QUERIES; i++) {
     int query = min(i * WARPS + warp, count - 1);
-    my_queries[i] = Head::load_rotary(args.query(query_tile.row + row_of(query), head_of(query)));
+    my_queries[i] = sum_of_splits(args, Head::load_rotary,
+                                  args.query(query_tile.row + row_of(query), head_of(query)));
   }
+  if (LATE_LOADS || !OVERLAP) fill_stages();
   UNROLL for (int i = 0; i * WARPS < BLOCK_QUERIES; i++) {
     int query = min(i * WARPS + warp, count - 1);
     rotate_query(my_queries[i], query_tile.row + row_of(query), position + row_of(query))
@@ -285,7 +306,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) {
         int at = first + i * 4 * THREADS;
         if (at >= end) break;
         if (is_whole) {
-          destinations[i].store(merged[i]);
+          destinations[i].store(args, merged[i]);
         } else {
           merged[i].store(in_slot(slot, at / VALUE_DIM), at % VALUE_DIM);
         }

@@ -124,9 +124,7 @@ struct Queries {
       float sink = SINKS ? args.sinks[head] : 0;
       float factor = normaliser(flash.row_denominator(t, half), flash.row_max[t][half], sink);
       if (query >= block.count) continue;
-      float* to = args.output + (block.row_of(query) * QUERY_HEADS + head) * HEAD_DIM + element;
-      // All gates are loaded before any store, so that they are in flight together.
-      Vec<2> gates[VALUE_DIM / 8];
+      Vec<2> gates[VALUE_DIM / 8], results[VALUE_DIM / 8];
       UNROLL for (int n = 0; OUTPUT_GATE && n < VALUE_DIM / 8; n++) {
         gates[n] = Vec<2>::in(args.gate(block.row_of(query), head) + element + 8 * n);
       }
@@ -135,8 +133,9 @@ struct Queries {
           return flash.accumulator[t][n][2 * half + j] * factor *
                  (OUTPUT_GATE ? sigmoid(gates[n].at[j]) : 1);
         };
-        Vec<2>::in(to + 8 * n) = {result(0), result(1)};
+        results[n] = {result(0), result(1)};
       }
+      args.store(block.row_of(query), head, element, results);
     }
   }
 };

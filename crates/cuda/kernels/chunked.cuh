@@ -165,7 +165,5 @@ INLINE void update_state(Accumulator<DIM>& state, Accumulator<CHUNK> deltas,
 // The block starts copying `from` to shared memory.
 template <class T>
 INLINE void request(T& to, const T& from) {
-  for (int at = 16 * threadIdx.x; at < sizeof(T); at += 16 * 32 * WARPS) {
-    copy16(reinterpret_cast<u8*>(&to) + at, reinterpret_cast<const u8*>(&from) + at);
-  }
+  copy_bytes<sizeof(T), 32 * WARPS>(reinterpret_cast<u8*>(&to), reinterpret_cast<const u8*>(&from));
 }

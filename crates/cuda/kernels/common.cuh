@@ -41,6 +41,19 @@ struct __align__(4 * N) Vec {
   }
 };
 
+// Predicated stores to global memory. Left to itself, the compiler branches around each one, or
+// splits a pair in two.
+INLINE void store_if(bool wanted, void* to, u32 word) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }"
+               :
+               : "r"(u32(wanted)), "l"(to), "r"(word));
+}
+INLINE void store_if(bool wanted, void* to, float2 pair) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }"
+               :
+               : "r"(u32(wanted)), "l"(to), "f"(pair.x), "f"(pair.y));
+}
+
 // ---- Programmatic dependent launch ----
 //
 // Where OVERLAP is set, a kernel starts while the previous one is still running. These rules keep
@@ -56,9 +69,10 @@ struct LaunchHeader {
   const int* row_count;
   // When profiling: the bitwise NOT of the earliest start time, then the latest end time.
   u64* stamps;
-  u64 fixed_rows;  // The row count if `row_count` is null.
+  u64 fixed_rows;  // The row count if `row_count` is null, and otherwise 0.
 
-  INLINE int rows() const { return row_count ? *row_count : fixed_rows; }
+  // As a sum, it does not wait for the load until the count is used.
+  INLINE int rows() const { return int(fixed_rows) + (row_count ? *row_count : 0); }
 };
 
 INLINE u64 nanoseconds() {
@@ -171,6 +185,20 @@ constexpr int MAX_PROJECTIONS = 4;
 // activation(y), or softcap(y).
 enum Epilogue { SEPARATE, GATE, ADD, ACTIVATE, SOFTCAP };
 
+constexpr float LOG2_E = 1.442695041f;
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float sigmoid(float x) {
+  float y = 1 + fast_exp2(-LOG2_E * x);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return y;
+}
+INLINE float silu(float x) { return x * sigmoid(x); }
+
 // activation(gate) * up, as `Activation` defines it. Most are written as `gate * sigmoid(logit)`.
 INLINE float gated(float gate, float up) {
 #if defined(GELU)
@@ -193,18 +221,10 @@ INLINE float gated(float gate, float up) {
 #if defined(RELU_SQUARED)
   return (logit < 0 ? 0 : gate * gate) * up;
 #elif defined(SIGMOID)
-  return __fdividef(1, 1 + __expf(-logit)) * up;
+  return sigmoid(logit) * up;
 #else
-  return __fdividef(gate, 1 + __expf(-logit)) * up;
+  return gate * sigmoid(logit) * up;
 #endif
-}
-
-INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
-INLINE float silu(float x) { return x * sigmoid(x); }
-
-INLINE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 INLINE float softcapped(float x, float softcap) { return softcap * tanhf(x / softcap); }
@@ -252,20 +272,22 @@ INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 
 // Copies 16 bytes at offset AT of both pointers. As an immediate, the offset needs no arithmetic.
 template <int AT = 0>
-INLINE void copy16(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0 + %2], [%1 + %2], 16;"
-               :
-               : "r"(shared_address(to)), "l"(from), "n"(AT)
-               : "memory");
+INLINE void copy16(void* to, const void* from, bool wanted = true) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0 + %2], [%1 + %2], "
+      "16; }"
+      :
+      : "r"(shared_address(to)), "l"(from), "n"(AT), "r"(u32(wanted))
+      : "memory");
 }
 
-// COPIERS threads copy LENGTH bytes, 16 at a time.
+// COPIERS threads copy LENGTH bytes, 16 at a time, with no branch.
 template <int LENGTH, int COPIERS, int AT = 0>
-INLINE void copy_bytes(u8* to, const u8* from) {
+INLINE void copy_bytes(u8* to, const u8* from, bool wanted = true) {
   if constexpr (AT < LENGTH) {
     u32 mine = threadIdx.x % COPIERS * 16;
-    if (AT + mine < LENGTH) copy16<AT>(to + mine, from + mine);
-    copy_bytes<LENGTH, COPIERS, AT + 16 * COPIERS>(to, from);
+    copy16<AT>(to + mine, from + mine, wanted & (AT + mine < LENGTH));
+    copy_bytes<LENGTH, COPIERS, AT + 16 * COPIERS>(to, from, wanted);
   }
 }
 

@@ -4,6 +4,7 @@
 // A value head's part of a slot is S as [key][value], then the convolution's history as
 // [row][q | k | v], oldest row first.
 #pragma once
+#include "prepack.cuh"
 #include "recurrent.cuh"
 
 constexpr int DIM = 128;
@@ -22,6 +23,7 @@ struct Args {
   u8* chunks;  // The workspace that passes from delta_net_chunks.cu to delta_net_scan.cu.
   float epsilon;
   int padding;
+  Prepack prepack;
 
   INLINE float* head_state(u32 slot, int head) const {
     return state + (u64(slot) * VALUE_HEADS + head) * HEAD_STATE_LEN;
@@ -50,11 +52,14 @@ struct Decay {
   INLINE float log_of(float alpha) const { return rate * softplus(alpha + bias); }
 };
 
-// norm(result) * silu(gate) for one head, of which each lane has four elements.
-INLINE Vec<4> gated_norm(const Args& args, Vec<4> result, Vec<4> norm_weight, Vec<4> gate) {
+// Stores norm(result) * silu(gate) for one head of a row. Each lane has four elements.
+INLINE void store_gated_norm(const Args& args, u32 row, u32 head, Vec<4> result, Vec<4> norm_weight,
+                             Vec<4> gate) {
   float factor = rsqrtf(warp_reduce(dot(result, result), Sum()) / DIM + args.epsilon);
   UNROLL for (int i = 0; i < 4; i++) {
     result.at[i] *= factor * norm_weight.at[i] * silu(gate.at[i]);
   }
-  return result;
+  u32 column = head * DIM + 4 * lane_id();
+  Vec<4>::in(args.output + u64(row) * VALUE_HEADS * DIM + column) = result;
+  if (args.prepack.panels) args.prepack.note(row, column, args.prepack.store(row, column, result));
 }

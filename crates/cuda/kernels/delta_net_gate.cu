@@ -25,6 +25,7 @@ KERNEL(32 * WARPS, 1) {
   }
   UNROLL for (int i = 0; i < WARP_HEADS; i++) {
     if (i * WARPS + warp >= VALUE_HEADS) break;
-    Vec<4>::in(args.output + at(i)) = gated_norm(args, results[i], norm_weight, gates[i]);
+    store_gated_norm(args, tile.row + blockIdx.x, i * WARPS + warp, results[i], norm_weight,
+                     gates[i]);
   }
 }

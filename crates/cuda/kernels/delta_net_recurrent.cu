@@ -101,8 +101,7 @@ KERNEL(32 * WARPS, 2) {
       UNROLL for (int j = 0; j < 4; j++) {
         result.at[j] = query_factor * (decay * result.at[j] + overlap * delta.at[j]);
       }
-      Vec<4>::in(args.output + head_at * DIM + column) =
-          gated_norm(args, result, norm_weight, gate);
+      store_gated_norm(args, row, head, result, norm_weight, gate);
     }
     UNROLL for (int i = 0; i < KEYS; i++) {
       float element = key_factor * qkv[DIM + warp * KEYS + i];

@@ -53,18 +53,24 @@ template <int COUNT, int COPIERS, int DIM = HEAD_DIM, int STORED = HEAD_DIM>
 INLINE void request_heads(u8* to, const u8* cache, u32 page, int kv_head, int first, int low,
                           int high, int first_element = 0) {
   constexpr int SIZE = sizeof(CACHED);
-  constexpr int PARTS = SIZE * DIM / 16;
   constexpr int BYTES = SIZE * DIM + PADDING;
+  // Threads read a slice's lines in order, and undo the swizzle where they write. That leaves one
+  // 64-bit address to compute.
+  constexpr int RUN = DIM < SLICE ? DIM : SLICE;
+  constexpr u32 PARTS = SIZE * RUN / 16;
   __builtin_assume(first % 8 == 0 && first_element % 64 == 0);
   const u8* from =
       cache + slices_offset<STORED>(page, kv_head) + SIZE * index_in_page(first, first_element);
   UNROLL for (int round = 0; round < COUNT * PARTS; round += COPIERS) {
-    u32 part = round + threadIdx.x % COPIERS;
-    int key = part / PARTS;
-    if (COUNT * PARTS % COPIERS == 0 || key < COUNT) {
-      copy16_or_zero(to + key * BYTES + part % PARTS * 16,
-                     from + SIZE * index_in_page(key, part % PARTS * 16 / SIZE),
-                     first + key >= low && first + key < high);
+    u32 mine = round % PARTS + threadIdx.x % COPIERS;
+    u32 key = round / PARTS + mine / PARTS;
+    if (COUNT * PARTS % COPIERS != 0 && key >= COUNT) break;
+    const u8* part = from + (mine / PARTS * SIZE * SLICE + mine % PARTS * 16);
+    u8* place = to + key * BYTES + (mine % PARTS * 16 ^ SIZE * swizzle_of(key));
+    UNROLL for (int slice = 0; slice < DIM / RUN; slice++) {
+      copy16_or_zero(place + slice * SIZE * RUN,
+                     part + (slice * PAGE_TOKENS + int(round / PARTS)) * SIZE * SLICE,
+                     first + int(key) >= low && first + int(key) < high);
     }
   }
   const u8* shifts = cache + shifts_offset<STORED>(page, kv_head) + 4 * (u32(first) % PAGE_TOKENS);

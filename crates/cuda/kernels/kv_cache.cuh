@@ -29,11 +29,13 @@ INLINE u64 shifts_offset(u32 page, int kv_head) {
   return slices_offset<DIM>(page, kv_head) + PAGE_TOKENS * sizeof(CACHED) * DIM;
 }
 
+// What the index of an element in its slice is XORed with.
+INLINE u32 swizzle_of(u32 position) { return SLICE == 64 && !INT8_CACHE ? position % 8 * 8 : 0; }
+
 // The index of one element, from the start of its KV head's slices.
 INLINE u32 index_in_page(u32 position, u32 element) {
   u32 line = position % PAGE_TOKENS;
-  u32 swizzle = SLICE == 64 && !INT8_CACHE ? line % 8 * 8 : 0;
-  return (element / SLICE * PAGE_TOKENS + line) * SLICE + (element % SLICE ^ swizzle);
+  return (element / SLICE * PAGE_TOKENS + line) * SLICE + (element % SLICE ^ swizzle_of(line));
 }
 
 INLINE float shift_factor(int shift) { return __int_as_float((127 + shift) << 23); }

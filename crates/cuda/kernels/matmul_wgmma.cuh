@@ -5,6 +5,7 @@
 // With PAIRED, the blocks of two panels form a cluster, and each multicasts half of the weights.
 #pragma once
 #include "matmul.cuh"
+#include "matmul_prepacked.cuh"
 
 using Stages = Ring<STAGES, STAGE_BYTES, BARRIERS_AT>;
 
@@ -136,6 +137,30 @@ INLINE void consume(Matmul<Format>& matmul) {
   } while (matmul.finish_band());
 }
 
+// A barrier for the consumers, which returns whether any of them passed true.
+INLINE bool sync_consumers(bool vote = false) {
+  u32 any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, 1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(u32(vote)), "n"(32 * CONSUMERS)
+      : "memory");
+  return any;
+}
+
+// The first stages were requested before any row was repacked, so the consumers copy them again.
+template <class Format>
+INLINE void reload_first_stages(Matmul<Format>& matmul) {
+  UNROLL_BY(1) for (int stage = 0; stage < min(STAGES, matmul.stages()); stage++) {
+    auto from = reinterpret_cast<const uint4*>(matmul.next_operands());
+    auto to = reinterpret_cast<uint4*>(shared_memory + stage * STAGE_BYTES);
+    Stages().await_full(stage);
+    for (int i = threadIdx.x; i < STAGE_BYTES / 16; i += 32 * CONSUMERS) to[i] = __ldcg(from + i);
+  }
+  fence_async_proxy();
+  sync_consumers();
+}
+
 template <class Format>
 INLINE void run_block(Matmul<Format>& matmul) {
   static_assert(CONSUMERS == 8 && PRODUCERS == 4, "three warpgroups");
@@ -164,8 +189,13 @@ INLINE void run_block(Matmul<Format>& matmul) {
     if constexpr (!FEW_TOKENS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     ProfileScope profile = await_inputs(matmul.args.launch);
     release_next();
-    matmul.stage_row_scales();
-    asm volatile("bar.sync 1, %0;" ::"n"(32 * CONSUMERS) : "memory");
+    if constexpr (PREPACKED) {
+      bool repacked = stage_prepacked_scales(matmul.args, matmul.tokens, matmul.row_scales());
+      if (sync_consumers(repacked)) reload_first_stages(matmul);
+    } else {
+      matmul.stage_row_scales();
+      sync_consumers();
+    }
     consume(matmul);
   }
 }

@@ -46,7 +46,7 @@ INLINE void project(const Args& args, int index, Tag<Format> format) {
   int token = clamped(own_token);
   int first_row = range.first * STRIP_ROWS;
   int my_row = first_row + threadIdx.x % FINISHERS * THREAD_ROWS;
-  int end_row = own_token < tokens ? min(first_row + range.count * STRIP_ROWS, rows) : 0;
+  int end_row = min(first_row + range.count * STRIP_ROWS, rows);
   auto addends_from = [&](int from) {
     Addends addends = {};
     UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
@@ -71,6 +71,7 @@ INLINE void project(const Args& args, int index, Tag<Format> format) {
   });
   matvec.multiply();
 
+  if (own_token >= tokens) return;
   float norm = norm_factor(input, my_token());
   UNROLL_BY(1) for (int row = my_row; row < end_row;) {
     auto product = [&](int first_task) {

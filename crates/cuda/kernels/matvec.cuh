@@ -65,6 +65,8 @@ struct Matvec {
 
   // Call it after the input's loads, which would otherwise queue behind these.
   INLINE void fill_ring() {
+    // Without this, the compiler would move `cp.async`s ahead of them.
+    if (!HOPPER) __syncwarp();
     UNROLL for (int i = PRELOADED; i < DEPTH; i++) { request(i); }
   }
 

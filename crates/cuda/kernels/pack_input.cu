@@ -5,6 +5,7 @@
 // A block takes one row. For experts it writes the row COPIES times, once per assignment.
 #include "gemm.cuh"
 #include "panel.cuh"
+#include "prepack.cuh"
 
 struct Args {
   LaunchHeader launch;
@@ -12,6 +13,7 @@ struct Args {
   u8* panels;
   float* row_scales;
   const int* sorted_rows;  // The destination of each copy of each row, or null to keep the order.
+  const RowRange* ranges;  // If not null, rows that fit f16 are in the panels already.
   int stages;
   int top_k;  // If not 0, the input has this many rows per token, already in sorted order.
 };
@@ -78,6 +80,10 @@ KERNEL(THREADS, 1) {
   ProfileScope profile = await_inputs(args.launch);
   release_next();
   if (!wanted) return;
+  if (args.ranges && args.ranges[blockIdx.x].fits_f16()) {
+    args.row_scales[blockIdx.x] = 1;
+    return;
+  }
   int sorted_rows[COPIES];
   UNROLL for (int copy = 0; copy < COPIES; copy++) {
     sorted_rows[copy] =

@@ -79,9 +79,8 @@ struct ChunkBuffer {
     const u8* weights = strip.chunks + chunk * Format::CHUNK_BYTES;
     const u8* factors = strip.column_factors + chunk * Format::FACTOR_BYTES;
     if constexpr (!HOPPER) {
-      if (!wanted) return;
-      copy_bytes<Format::CHUNK_BYTES, 32>(start, weights);
-      copy_bytes<Format::FACTOR_BYTES, 32>(start + Format::CHUNK_BYTES, factors);
+      copy_bytes<Format::CHUNK_BYTES, 32>(start, weights, wanted);
+      copy_bytes<Format::FACTOR_BYTES, 32>(start + Format::CHUNK_BYTES, factors, wanted);
     } else if (wanted & elected()) {
       arrival().expect(CONTENT_BYTES);
       arrival().template copy<ONCE>(shared_address(start), weights, Format::CHUNK_BYTES);

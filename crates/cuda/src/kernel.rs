@@ -24,13 +24,14 @@ sources! {
     "image.cuh" "image_map.cu" "kv_cache.cuh" "kv_cache_write.cu" "latent.cuh" "latent_attention.cu"
     "latent_merge.cu" "log_prob.cu" "logits.cuh" "lora.cuh" "lora_expand.cu" "lora_shrink.cu"
     "lora_shrink_mma.cu" "mamba.cuh" "mamba_chunk.cuh" "mamba_chunks.cu" "mamba_recurrent.cu"
-    "mamba_scan.cu" "matmul.cuh" "matmul_exact.cu" "matmul_fp8.cu" "matmul_mma.cu"
-    "matmul_skinny.cu" "matmul_wgmma.cu" "matmul_wgmma.cuh" "matvec.cu" "matvec.cuh"
-    "matvec_block.cuh" "matvec_experts.cu" "matvec_input.cuh" "matvec_lora.cuh" "move_rows.cu"
-    "norm.cu" "norm.cuh" "pack_image.cu" "pack_input.cu" "panel.cuh" "permute.cu"
-    "permute_for_experts.cu" "process_logits.cu" "recurrent.cuh" "repack.cu" "route.cu" "route.cuh"
-    "sample.cu" "sample_summary.cu" "sampling.cuh" "short_convolution.cu" "softmax.cu"
-    "sort_by_expert.cu" "top_log_probs.cu" "transfer.cu" "weights.cuh" "wgmma.cuh"
+    "mamba_scan.cu" "matmul.cuh" "matmul_args.cuh" "matmul_epilogue.cuh" "matmul_exact.cu"
+    "matmul_fp8.cu" "matmul_mma.cu" "matmul_prepacked.cuh" "matmul_skinny.cu" "matmul_wgmma.cu"
+    "matmul_wgmma.cuh" "matvec.cu" "matvec.cuh" "matvec_block.cuh" "matvec_experts.cu"
+    "matvec_input.cuh" "matvec_lora.cuh" "move_rows.cu" "norm.cu" "norm.cuh" "pack_image.cu"
+    "pack_input.cu" "panel.cuh" "permute.cu" "permute_for_experts.cu" "prepack.cuh"
+    "process_logits.cu" "recurrent.cuh" "repack.cu" "route.cu" "route.cuh" "sample.cu"
+    "sample_summary.cu" "sampling.cuh" "short_convolution.cu" "softmax.cu" "sort_by_expert.cu"
+    "top_log_probs.cu" "transfer.cu" "weights.cuh" "wgmma.cuh"
 }
 
 /// The forms of the `wgmma` instruction.

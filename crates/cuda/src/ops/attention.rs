@@ -10,6 +10,8 @@ use quantmill_graph::{
     Attention, Element, Heads, KvCache, Mask, Norm, PAGE_TOKENS, QueryGrowth, Result, Rows,
 };
 
+use super::epilogue::{PlainSums, SplitK};
+use super::prepack::Prepack;
 use super::{LaunchHeader, Lowering, TileList, Tiles};
 use crate::driver::Address;
 use crate::hardware::Hardware;
@@ -28,6 +30,8 @@ const MAX_RESIDENT_DECODES: usize = 4;
 /// The most partial results that one block of decode attention merges: with one level of merging,
 /// and with two.
 const FAN_IN: [usize; 2] = [16, 8];
+/// The most K splits of its inputs that decode attention adds up itself.
+const MAX_INPUT_SPLITS: usize = 8;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -64,7 +68,8 @@ pub struct Args {
     window: u32,
     state_group: u32,
     value_epsilon: f32,
-    padding: u32,
+    split_stride: u32,
+    prepack: Prepack,
 }
 
 /// The size of the arrival counters. A context is split only if that gives at most two blocks per
@@ -226,6 +231,8 @@ pub struct Decode {
     pub blocks: usize,
     /// Whether the kernel before it writes the positions that it reads.
     pub late_loads: bool,
+    /// The partial results that each query, key and value is the sum of.
+    pub input_splits: usize,
 }
 
 impl Decode {
@@ -249,7 +256,8 @@ impl Decode {
             .define("TWO_LEVELS", has_two_levels)
             .define("FAN_IN", FAN_IN[usize::from(has_two_levels)])
             .define("WRITES_CACHE", options.writes_cache)
-            .define("LATE_LOADS", self.late_loads);
+            .define("LATE_LOADS", self.late_loads)
+            .define("INPUT_SPLITS", self.input_splits);
         (kernel, fixed + stages * warps * stage)
     }
 }
@@ -282,16 +290,39 @@ impl Lowering<'_> {
         let blocks = options.heads.key_value * queries.div_ceil(16) * options.value_parts();
         let splits = kv_splits(self.hardware, count * blocks);
         let slots = if splits > FAN_IN[0] { splits + FAN_IN[1] } else { splits };
+        let mut args = self.attention_args(op, tiles)?;
+        let inputs = self.take_over_reduction(op, &mut args).unwrap_or(SplitK::UNSPLIT);
         let partials = count * blocks * queries.min(16) * slots;
-        let partials = self.temporary(partials * options.partial_bytes());
-        let args = Args { partials, ..self.attention_args(op, tiles)? };
+        args.partials = self.temporary(partials * options.partial_bytes());
         let follows_attention = self.lowered.launches.last().is_some_and(|it| it.attends.is_some());
         let late_loads = !options.writes_cache && follows_attention;
-        let decode = Decode { rows, splits, blocks: count * blocks, late_loads };
+        let (all_blocks, input_splits) = (count * blocks, inputs.splits);
+        let decode = Decode { rows, splits, blocks: all_blocks, late_loads, input_splits };
         let (kernel, shared_bytes) = decode.kernel(self.hardware, options);
         self.launch(kernel, [count, blocks, splits], args).shared(shared_bytes).attends =
             Some((op.layer.clone(), tiles));
+        self.offer_to_prepack(args.output, false);
         Ok(())
+    }
+
+    /// If the last launch only adds up the K splits of queries, keys and values that nothing else
+    /// reads, drops it, and points `args` at its partial results. Those stay in the workspace for
+    /// the launch that takes its place.
+    fn take_over_reduction(&mut self, op: &Attention, args: &mut Args) -> Option<SplitK> {
+        let ([keys, values], last) = (op.keys_values?, self.lowered.launches.last()?);
+        let PlainSums { operands, partials } = last.sums.clone()?;
+        let partials_of = |output| Some(operands.iter().find(|it| it.output == output)?.partials);
+        let sources = [args.queries, args.keys, args.values].map(partials_of);
+        let is_only_reader = self.bucket.query_tiles == 0
+            && operands.len() == sources.len()
+            && [op.queries, keys, values].into_iter().all(|it| self.program.readers(it) == 1);
+        if !is_only_reader || op.layer.output_gate || partials.splits > MAX_INPUT_SPLITS {
+            return None;
+        }
+        (args.queries, args.keys, args.values) = (sources[0]?, sources[1]?, sources[2]?);
+        args.split_stride = partials.stride as u32;
+        self.lowered.launches.pop();
+        Some(partials)
     }
 
     fn prefill_attention(&mut self, op: &Attention, tiles: Tiles) -> Result<()> {
@@ -309,6 +340,7 @@ impl Lowering<'_> {
         let grid = [count * head_sets * options.value_parts(), query_blocks, 1];
         self.launch(kernel, grid, args).shared(shared_bytes).attends =
             Some((op.layer.clone(), tiles));
+        self.offer_to_prepack(args.output, false);
         Ok(())
     }
 
@@ -356,7 +388,8 @@ impl Lowering<'_> {
             window: layer.window.map_or(0, |window| window.min(1 << 30) as u32),
             state_group: op.group as u32,
             value_epsilon: layer.value_norm.or(latent_norm.map(|norm| norm.epsilon)).unwrap_or(0.0),
-            padding: 0,
+            split_stride: 0,
+            prepack: Prepack::default(),
         })
     }
 }

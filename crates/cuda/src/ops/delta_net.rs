@@ -5,6 +5,7 @@
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{DeltaHeads, DeltaNet, Precision, Result};
 
+use super::prepack::Prepack;
 use super::{LaunchHeader, Lowering, QUERY_TILE_ROWS, TileList, Tiles};
 use crate::driver::Address;
 use crate::kernel::Kernel;
@@ -38,6 +39,7 @@ struct Args {
     chunks: Address,
     epsilon: f32,
     padding: u32,
+    prepack: Prepack,
 }
 
 fn kernel(name: &'static str, warps: usize, heads: DeltaHeads) -> Kernel {
@@ -81,6 +83,7 @@ impl Lowering<'_> {
             let (args, bytes) = (self.delta_net_args(op, tiles)?, heads.state_spec(count).bytes());
             let kernel = recurrent(heads, rows > 1 || self.hardware.deterministic);
             self.launch(kernel, [count, heads.value, 1], args).work("", 2 * bytes, 0);
+            self.offer_to_prepack(args.output, false);
         }
         Ok(())
     }
@@ -97,6 +100,7 @@ impl Lowering<'_> {
         self.launch(chunks, [heads.value, tile_rows.div_ceil(CHUNK), tiles], args);
         self.launch(scan, [tiles, heads.value, SCAN_PARTS], args).shared(SCAN_STAGES * STAGE_BYTES);
         self.launch(gate, [tile_rows, tiles, 1], args);
+        self.offer_to_prepack(args.output, false);
         Ok(())
     }
 
@@ -118,6 +122,7 @@ impl Lowering<'_> {
             chunks: 0,
             epsilon: layer.norm.epsilon,
             padding: 0,
+            prepack: Prepack::default(),
         })
     }
 }

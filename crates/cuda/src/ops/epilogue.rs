@@ -4,6 +4,7 @@
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Activation, Residual, Result, Value};
 
+use super::prepack::Prepack;
 use super::{Extent, LaunchHeader, Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
 use crate::kernel::Kernel;
@@ -92,6 +93,7 @@ struct Args {
     header: LaunchHeader,
     reduction: Reduction,
     up_row_gap: u64,
+    prepack: Prepack,
 }
 
 /// The layout of a GEMM's partial results.
@@ -108,6 +110,13 @@ pub struct SplitK {
 
 impl SplitK {
     pub const UNSPLIT: Self = Self { splits: 1, stride: 0, top_k: 1, gated: 1 };
+}
+
+/// A reduction with no bias and no epilogue, which the next kernel may do while it loads.
+#[derive(Clone)]
+pub struct PlainSums {
+    pub operands: Vec<Operand>,
+    pub partials: SplitK,
 }
 
 /// Makes any gate in a kernel use this activation.
@@ -138,7 +147,7 @@ pub fn vector_width_of(operands: &[Operand]) -> usize {
 
 /// A thread takes `vector_width` elements, and an element of a gate serves `gated` of them.
 pub fn kernel(epilogue: Epilogue, splits: usize, [vector_width, gated]: [usize; 2]) -> Kernel {
-    let kernel = Kernel::new::<Args>("epilogue", 8).define("EPILOGUE", epilogue.name());
+    let kernel = Kernel::new::<Args>("epilogue", 4).define("EPILOGUE", epilogue.name());
     kernel.define("SPLITS", splits).define("VECTOR_WIDTH", vector_width).define("GATED", gated)
 }
 
@@ -193,7 +202,8 @@ impl Lowering<'_> {
         } else {
             0
         };
-        let args = Args { header: extent.header, reduction, up_row_gap };
+        let args =
+            Args { header: extent.header, reduction, up_row_gap, prepack: Prepack::default() };
         let vector_width = if partials.gated > 1 { 1 } else { vector_width_of(operands) };
         let kernel = kernel(epilogue, partials.splits, [vector_width, partials.gated]);
         let outputs = if matches!(epilogue, Epilogue::Separate) { operands.len() } else { 1 };
@@ -201,7 +211,13 @@ impl Lowering<'_> {
             operands[..outputs].iter().map(|operand| operand.width as usize).max().unwrap_or(0);
         let blocks =
             (extent.rows * partials.top_k * widest).div_ceil(kernel.threads * vector_width);
-        self.launch(kernel, [blocks, outputs, 1], args);
+        let launch = self.launch(kernel, [blocks, outputs, 1], args);
+        if matches!(epilogue, Epilogue::Separate) && operands.iter().all(|it| it.bias == 0) {
+            launch.sums = Some(PlainSums { operands: operands.to_vec(), partials });
+        }
+        if (outputs, vector_width, partials.top_k) == (1, 4, 1) {
+            self.offer_to_prepack(operands[0].output, true);
+        }
     }
 
     pub(super) fn residual_epilogue(&self, residual: Option<Residual>) -> Result<Epilogue> {

@@ -304,9 +304,9 @@ impl Lowering<'_> {
         let [wide_queries, attended] =
             [(); 2].map(|()| self.temporary_image(Image { element: Element::F32, ..output }));
         let run = (SCORES_AT_ONCE / pixels).next_multiple_of(128).min(pixels);
-        let (scores, shared) = (self.temporary(4 * run * pixels), self.workspace_used);
+        let (scores, shared) = (self.temporary(4 * run * pixels), self.workspace.mark());
         for image in 0..output.count {
-            self.workspace_used = shared;
+            self.release(shared);
             let keys = self.pack(keys, image, Shape::matrix(pixels, channels), [channels, 1]);
             let values = self.pack(values, image, Shape::matrix(channels, pixels), [1, channels]);
             // Matmuls load weights before `await_inputs`, so another launch must separate them from
@@ -314,7 +314,7 @@ impl Lowering<'_> {
             let one = |of: Image| Image { address: of.pixel(image, 0), count: 1, ..of };
             self.map_image(one(queries), &NormActivation::default(), None, one(wide_queries))?;
 
-            let packed = self.workspace_used;
+            let packed = self.workspace.mark();
             for first in (0..pixels).step_by(run) {
                 let extent = Extent::fixed(run.min(pixels - first));
                 let gemm = |input, weight| Gemm {
@@ -322,7 +322,7 @@ impl Lowering<'_> {
                     weights: vec![weight],
                     epilogue: Epilogue::Separate,
                 };
-                self.workspace_used = packed;
+                self.release(packed);
                 let input = Input::plain(wide_queries.pixel(image, first), channels);
                 self.gemm(&gemm(input, GemmWeight { output: scores, ..keys }), extent);
                 let args =
@@ -332,7 +332,7 @@ impl Lowering<'_> {
                     8 * extent.rows * pixels,
                     0,
                 );
-                self.workspace_used = packed;
+                self.release(packed);
                 let weight = GemmWeight { output: attended.pixel(image, first), ..values };
                 self.gemm(&gemm(Input::plain(scores, pixels), weight), extent);
             }

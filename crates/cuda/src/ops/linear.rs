@@ -1,6 +1,6 @@
 //! The linear op, and the choice of kernels for a dense GEMM.
 
-use quantmill_graph::{Affine, Epilogue as Own, Linear, Op, Precision, Result};
+use quantmill_graph::{Affine, Epilogue as Own, Linear, Op, Precision, Result, Value};
 
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, RowMap};
@@ -72,8 +72,8 @@ impl Lowering<'_> {
             }
         }
         match sibling.map(|op| self.gemm_of(op, None, extent)).transpose()? {
-            Some(second) => self.matmul(&[gemm, second], extent),
-            None => self.gemm(&gemm, extent),
+            Some(second) => self.matmul(&[gemm, second], Some(op.input), extent),
+            None => self.gemm_on(Some(op.input), &gemm, extent),
         }
         Ok(())
     }
@@ -118,12 +118,17 @@ impl Lowering<'_> {
     }
 
     pub(super) fn gemm(&mut self, gemm: &Gemm, extent: Extent) {
+        self.gemm_on(None, gemm, extent);
+    }
+
+    /// The same for an input that may be a value of the program.
+    fn gemm_on(&mut self, input: Option<Value>, gemm: &Gemm, extent: Extent) {
         if self.program.precision() == Precision::Exact {
             self.exact_gemm(gemm, RowMap::DENSE, extent);
         } else if let Some(matvec) = Matvec::dense(self.hardware, gemm, extent.rows) {
             self.matvec(&matvec, gemm, extent);
         } else {
-            self.matmul(std::slice::from_ref(gemm), extent);
+            self.matmul(std::slice::from_ref(gemm), input, extent);
         }
     }
 }

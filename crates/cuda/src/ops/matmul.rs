@@ -2,11 +2,13 @@
 //! the tensor cores.
 
 use bytemuck::{Pod, Zeroable};
+use quantmill_graph::Value;
 
-use super::epilogue::SplitK;
+use super::epilogue::{Epilogue, SplitK};
 use super::gemm::{Gemm, Input, Projections, RowMap};
 use super::panels::{PanelFormat, Panels};
 use super::prefetch::PrefetchRange;
+use super::prepack::Prepack;
 use super::tiling::{MainLoop, Tiling, quickest_panels};
 use super::{Extent, LaunchHeader, Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
@@ -22,6 +24,7 @@ struct PackArgs {
     panels: Address,
     row_scales: Address,
     sorted_rows: Address,
+    ranges: Address,
     stages: u32,
     top_k: u32,
 }
@@ -37,15 +40,21 @@ struct Args {
     expert_panels: Address,
     split_stride: u64,
     stages: u32,
-    span: u32,
+    spans: [u32; MAX_PROJECTIONS],
     band_length: u32,
     splits: u32,
+    padding: u32,
+    prepacked: Prepack,
+    input_rows: Address,
+    prepack: Prepack,
 }
 
 /// Which rows of the input go where in the panels.
 #[derive(Clone, Copy)]
 pub enum Placement {
     InOrder,
+    /// In order, and only those rows that their writers could not pack.
+    Misfits(Prepack),
     /// Each token's row is copied to the sorted row of each of its assignments.
     Copied {
         sorted_rows: Address,
@@ -64,9 +73,11 @@ pub struct PackedInput {
     panels: Panels,
     start: Address,
     row_scales: Address,
+    /// How its writers packed it, if no `pack_input` has followed them.
+    prepacked: Option<Prepack>,
 }
 
-pub fn kernel(hardware: Hardware, gemm: &Gemm, tiling: Tiling) -> Kernel {
+pub fn kernel(hardware: Hardware, gemm: &Gemm, tiling: Tiling, is_prepacked: bool) -> Kernel {
     let (name, form) = match (tiling.main_loop, tiling.format) {
         (MainLoop::Mma, _) => ("matmul_mma", None),
         (MainLoop::Skinny, _) => ("matmul_skinny", None),
@@ -76,6 +87,7 @@ pub fn kernel(hardware: Hardware, gemm: &Gemm, tiling: Tiling) -> Kernel {
     let producers = if form.is_some() { 4 } else { 0 };
     let kernel = (gemm.describe_to(Kernel::new::<Args>(name, tiling.warps + producers)))
         .define("ADAPTED", gemm.is_adapted())
+        .define("PREPACKED", is_prepacked)
         .define("PRODUCERS", producers)
         .define("PAIRED", u8::from(tiling.is_paired))
         .define("EVEN_ROWS", gemm.weights.iter().all(|weight| weight.rows().is_multiple_of(2)))
@@ -102,10 +114,18 @@ pub fn pack_input(input: Input, panels: Panels, copies: usize) -> Kernel {
 }
 
 impl Lowering<'_> {
-    /// Runs GEMMs that all have the input of the first.
-    pub(super) fn matmul(&mut self, gemms: &[Gemm], extent: Extent) {
-        let panels = quickest_panels(self.hardware, gemms, extent.rows);
-        let packed = self.pack_input(gemms[0].input, panels, Placement::InOrder, extent);
+    /// Runs GEMMs that all have the input of the first, which is `value` if the program has one.
+    pub(super) fn matmul(&mut self, gemms: &[Gemm], value: Option<Value>, extent: Extent) {
+        let (panels, input) = (quickest_panels(self.hardware, gemms, extent.rows), gemms[0].input);
+        let needs_no_pack =
+            (gemms.iter()).all(|gemm| Tiling::choose(self.hardware, gemm, panels).is_narrow());
+        let packed = match value.and_then(|it| self.prepack(it, input, panels, needs_no_pack)) {
+            prepacked @ Some(Prepack { panels: start, .. }) if needs_no_pack => {
+                PackedInput { panels, start, row_scales: 0, prepacked }
+            }
+            Some(prepack) => self.pack_input(input, panels, Placement::Misfits(prepack), extent),
+            None => self.pack_input(input, panels, Placement::InOrder, extent),
+        };
         gemms.iter().for_each(|gemm| self.multiply_all(gemm, packed, RowMap::DENSE, 1, extent));
     }
 
@@ -140,21 +160,35 @@ impl Lowering<'_> {
         extent: Extent,
     ) -> PackedInput {
         let (sorted_rows, copies, top_k) = match placement {
-            Placement::InOrder => (0, 1, 0),
+            Placement::InOrder | Placement::Misfits(_) => (0, 1, 0),
             Placement::Copied { sorted_rows, top_k } => (sorted_rows, top_k, 0),
             Placement::Sorted { sorted_rows, top_k } => (sorted_rows, 1, top_k),
         };
         let (stages, rows) = (panels.stages(input.columns as usize), extent.rows * top_k.max(1));
-        let stage_bytes = panels.format.stage_bytes(panels.tokens);
-        let start = self.temporary(panels.count * stages * stage_bytes);
+        let (start, ranges) = match placement {
+            Placement::Misfits(prepack) => (prepack.panels, prepack.ranges),
+            _ => (self.temporary(panels.bytes(input.columns as usize)), 0),
+        };
         let row_scales = self.temporary(4 * panels.rows());
         let bytes = rows * (4 * input.columns as usize + copies * 128 * stages);
         let (header, stages, top_k) = (extent.header, stages as u32, top_k as u32);
-        let args =
-            PackArgs { header, input, panels: start, row_scales, sorted_rows, stages, top_k };
+        let args = PackArgs {
+            header,
+            input,
+            panels: start,
+            row_scales,
+            sorted_rows,
+            ranges,
+            stages,
+            top_k,
+        };
         let kernel = pack_input(input, panels, copies);
-        self.launch(kernel, [rows, 1, 1], args).work(&input.columns.to_string(), bytes, 0);
-        PackedInput { panels, start, row_scales }
+        let launch = self.launch(kernel, [rows, 1, 1], args);
+        match placement {
+            Placement::Misfits(_) => launch.work("misfits", 0, 0),
+            _ => launch.work(&input.columns.to_string(), bytes, 0),
+        }
+        PackedInput { panels, start, row_scales, prepacked: None }
     }
 
     /// `rows` and `matrices` are for profiles: the panel rows that are not padding, and the
@@ -180,16 +214,22 @@ impl Lowering<'_> {
             expert_panels: panels.experts,
             split_stride: (panels.rows() * gemm.rows()) as u64,
             stages: panels.stages(gemm.columns()) as u32,
-            span: tiling.span as u32,
+            spans: std::array::from_fn(|at| {
+                gemm.weights.get(at).map_or(0, |it| tiling.span_of(gemm, it) as u32)
+            }),
             band_length: tiling.band_length as u32,
             splits: tiling.splits as u32,
+            padding: 0,
+            prepacked: packed.prepacked.unwrap_or_default(),
+            input_rows: gemm.input.rows,
+            prepack: Prepack::default(),
         };
-        self.launch(
-            kernel(self.hardware, gemm, tiling),
-            [panels.count, blocks.iter().sum(), 1],
-            args,
-        )
-        .shared(tiling.shared_bytes(gemm))
-        .work(&gemm.label(), matrices * gemm.weight_bytes(), gemm.flops(rows));
+        let kernel = kernel(self.hardware, gemm, tiling, packed.prepacked.is_some());
+        let launch = self.launch(kernel, [panels.count, blocks.iter().sum(), 1], args);
+        launch.shared(tiling.shared_bytes(gemm));
+        launch.work(&gemm.label(), matrices * gemm.weight_bytes(), gemm.flops(rows));
+        if panels.experts == 0 && matches!(gemm.epilogue, Epilogue::Gate | Epilogue::Activate) {
+            self.offer_to_prepack(gemm.weights[0].output, false);
+        }
     }
 }

@@ -36,6 +36,8 @@ const LONG_BLOCK: usize = 32;
 const MIN_PAIRED_INPUT: usize = 16 << 10;
 /// The most weights that a block loads before its input is ready.
 const PRELOADED_BYTES: usize = 60 << 10;
+/// The least shared memory of a matvec that streams its weights. Launches with less are brief.
+const STREAMING_BYTES: usize = 60 << 10;
 /// Where launches overlap, a block requests all of its weights at once if it then takes no more than this
 /// much of the shared memory. Experts' weights mostly cannot load early, so it is worth more to them.
 const WHOLE_PERCENT: usize = 49;
@@ -84,7 +86,6 @@ struct Division {
     most_blocks: usize,
     /// The blocks that share a strip, each with a part of its columns: 1 or 2.
     splits: usize,
-    tokens: usize,
     /// Rows of the input for each token, each multiplied by its own matrix.
     segments: usize,
     is_dense: bool,
@@ -108,12 +109,12 @@ impl Matvec {
             && !gemm.is_adapted();
         let splits = 1 + usize::from(is_paired);
         let most_blocks = (hardware.multiprocessors / groups / splits).max(gemm.weights.len());
-        let division = Division { most_blocks, splits, tokens, segments: 1, is_dense: true };
+        let division = Division { most_blocks, splits, segments: 1, is_dense: true };
         let with_warps = |warps| {
             let kernel = (Kernel::new::<Args>("matvec", warps).define("GROUPED", groups > 1))
                 .define("WEIGHTED", gemm.input.row_weights != 0)
                 .define("SHRINK_SLICE", SHRINK_SLICE);
-            Self::fit(hardware, gemm, division, kernel)
+            Self::fit(hardware, gemm, division, tokens, kernel)
         };
         // Beside one very long row, a small card has room for the weights of only a few warps.
         with_warps(warps(gemm)).or_else(|| (rows == 1).then(|| with_warps(4)).flatten())
@@ -129,22 +130,23 @@ impl Matvec {
     ) -> Option<Self> {
         let segments = if is_first_stage(gemm) { 1 } else { top_k };
         let most_blocks = (hardware.multiprocessors / (rows * top_k / segments)).max(1);
-        let division = Division { most_blocks, splits: 1, tokens: 1, segments, is_dense: false };
+        let division = Division { most_blocks, splits: 1, segments, is_dense: false };
         let kernel =
             Kernel::new::<ExpertArgs>("matvec_experts", warps(gemm)).define("TOP_K", top_k);
-        Self::fit(hardware, gemm, division, kernel).map(|it| Self { preloads: is_routed, ..it })
+        Self::fit(hardware, gemm, division, 1, kernel).map(|it| Self { preloads: is_routed, ..it })
     }
 
     fn fit(
         hardware: Hardware,
         gemm: &Gemm,
         division: Division,
+        tokens: usize,
         mut kernel: Kernel,
     ) -> Option<Self> {
         if hardware.deterministic {
             return None;
         }
-        let Division { most_blocks, splits, tokens, segments, is_dense } = division;
+        let Division { most_blocks, splits, segments, is_dense } = division;
         let (blocks, leading) = (divide_blocks(gemm, most_blocks), gemm.leading_weights());
         let (warps, columns) = (kernel.threads / 32, gemm.columns() / splits);
         let tasks_and_chunks = leading.iter().zip(&blocks).map(|(weight, &blocks)| {
@@ -220,7 +222,7 @@ impl Matvec {
         let takes_turns = hardware.wgmma
             && hardware.overlap
             && work.warps == 8
-            && hardware.fits_both([layout.bytes(), PRELOADED_BYTES])
+            && hardware.fits_both([layout.bytes(), STREAMING_BYTES])
             && (frugal_batch >= k_blocks || !is_post_norm);
         let is_long = self.division.is_dense && work.tasks * work.k_blocks >= LONG_BLOCK;
         let needs = Needs { threads, shared_bytes: layout.bytes(), takes_turns, is_long };
@@ -234,8 +236,8 @@ impl Matvec {
         let rounds = if is_post_norm { 1 } else { k_blocks.div_ceil(most) };
         let preloaded = (PRELOADED_BYTES / layout.round_bytes).clamp(1, layout.depth);
         let preloads = self.preloads && hardware.overlap;
-        // A launch with little shared memory is too brief to be spared.
-        let is_paced = residency.starts_early && previous_bytes >= PRELOADED_BYTES;
+        // Paced loads spare the launch before, unless it is brief anyway.
+        let is_paced = residency.starts_early && previous_bytes >= STREAMING_BYTES;
         let kernel = (residency.describe_to(self.kernel.clone()))
             .define("BATCH", k_blocks.div_ceil(rounds))
             .define("PRELOADED", if preloads { preloaded } else { 0 })

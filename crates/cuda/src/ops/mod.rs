@@ -15,6 +15,7 @@ mod gemm;
 mod head_linear;
 mod images;
 mod latent;
+mod launch;
 mod linear;
 mod lora;
 mod mamba;
@@ -24,6 +25,7 @@ mod matvec_layout;
 mod norm;
 mod panels;
 mod prefetch;
+mod prepack;
 mod residency;
 mod route;
 mod rows;
@@ -32,21 +34,26 @@ mod tiling;
 mod transfer;
 #[cfg(test)]
 mod variants;
+mod workspace;
 
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::encoding::{BatchHeader, Sections};
 use quantmill_graph::{
-    Activation, AttentionLayer, Batch, Bucket, Error, Linear, Location, MAX_DECODE_ROWS,
-    MemoryPlan, Op, Program, Result, Rows, Sequence, Stage, Tensor, Value, Weight,
+    Activation, Bucket, Error, Linear, Location, MemoryPlan, Op, Program, Result, Rows, Stage,
+    Tensor, Value, Weight,
 };
 
 pub use self::attention::{QUERY_TILE_ROWS, arrival_bytes};
 pub use self::convolution::arrange_filter;
 use self::epilogue::Epilogue;
+pub use self::launch::Launch;
+use self::launch::{Extent, LaunchHeader, TileList, Tiles};
 use self::linear::LinearGroup;
+use self::prepack::Offers;
 use self::rows::Move;
+use self::workspace::{Mark, Workspace};
 use crate::device::DeviceWeight;
 use crate::driver::{Address, Buffer, Context, Pinned};
 use crate::hardware::Hardware;
@@ -61,7 +68,7 @@ pub struct Memory {
     pub plan: MemoryPlan,
     /// The plan's buffers.
     pub scratch: Vec<Buffer>,
-    /// Temporaries that pass between the launches of one op.
+    /// Temporaries that pass between launches.
     pub workspace: Buffer,
     /// Where the blocks of a launch leave results for each other. A stage starts by zeroing them.
     pub mailboxes: Buffer,
@@ -76,101 +83,6 @@ pub struct Staging {
     pub batch: Pinned,
     pub inputs: Vec<Pinned>,
     pub outputs: Vec<Pinned>,
-}
-
-/// One kernel with its grid and arguments.
-pub struct Launch {
-    pub kernel: Kernel,
-    pub grid: [usize; 3],
-    pub shared_bytes: usize,
-    pub args: Vec<u8>,
-    /// For profiles: its name, and then the least memory traffic and arithmetic that it needs.
-    pub label: String,
-    bytes: usize,
-    flops: usize,
-    /// For attention, whose work depends on the batch: the layer, and the rows that it takes.
-    attends: Option<(AttentionLayer, Tiles)>,
-}
-
-impl Launch {
-    /// Makes the kernel write its start and end times to `address`.
-    pub fn stamp_at(&mut self, address: Address) {
-        self.args[std::mem::offset_of!(LaunchHeader, stamps)..][..8]
-            .copy_from_slice(&address.to_ne_bytes());
-    }
-
-    /// The bytes moved and the FLOPs done on this batch.
-    pub fn work_on(&self, batch: &Batch) -> (usize, usize) {
-        let Some((layer, tiles)) = &self.attends else { return (self.bytes, self.flops) };
-        let mut sequences = batch.sequences.clone();
-        let is_decode = |it: &Sequence| it.rows.len() <= MAX_DECODE_ROWS && batch.is_causal(it);
-        match tiles {
-            Tiles::Decodes => sequences.retain(is_decode),
-            Tiles::Prefills => sequences.retain(|it| !is_decode(it)),
-            Tiles::Outputs => sequences = batch.output_sequences().collect(),
-        }
-        let work = sequences.iter().map(|it| layer.work(batch, it));
-        work.fold((0, 0), |sum, work| (sum.0 + work.0, sum.1 + work.1))
-    }
-
-    fn shared(&mut self, bytes: usize) -> &mut Self {
-        self.shared_bytes = bytes;
-        self
-    }
-
-    fn work(&mut self, detail: &str, bytes: usize, flops: usize) {
-        (self.label, self.bytes, self.flops) =
-            (format!("{} {detail}", self.kernel.name), bytes, flops);
-    }
-}
-
-/// Mirrors `LaunchHeader` in kernels/common.cuh, the start of every kernel's arguments.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct LaunchHeader {
-    row_count: Address,
-    stamps: Address,
-    fixed_rows: u64,
-}
-
-/// The lists of query tiles in an encoded batch.
-#[derive(Clone, Copy)]
-enum Tiles {
-    Decodes,
-    Prefills,
-    Outputs,
-}
-
-/// One such list. The header's row count is its true length, and `count` is the bucket's.
-#[derive(Clone, Copy)]
-struct TileList {
-    header: LaunchHeader,
-    address: Address,
-    count: usize,
-    /// The most rows in a tile.
-    rows: usize,
-}
-
-/// The rows that an op works on.
-#[derive(Clone, Copy)]
-struct Extent {
-    /// Tells a kernel where to read the true row count.
-    header: LaunchHeader,
-    /// The bucket's row count, which sizes the grid.
-    rows: usize,
-    /// The address of each row's adapter index, in a step that has adapters.
-    adapters: Option<Address>,
-}
-
-impl Extent {
-    fn new(header: LaunchHeader, rows: usize) -> Self {
-        Self { header, rows, adapters: None }
-    }
-
-    /// For a row count that is the same in every step.
-    fn fixed(rows: usize) -> Self {
-        Self::new(LaunchHeader { fixed_rows: rows as u64, ..LaunchHeader::zeroed() }, rows)
-    }
 }
 
 /// The launches of a stage of a step, in one bucket.
@@ -197,7 +109,8 @@ pub fn lower(
         staging,
         bucket,
         lowered,
-        workspace_used: 0,
+        workspace: Workspace::default(),
+        offers: Offers::default(),
         prefetch_ranges: Default::default(),
         activation: Activation::default(),
     };
@@ -207,17 +120,19 @@ pub fn lower(
     while !ops.is_empty() {
         let (group, later) = ops.split_at(step.group_length(ops));
         let extent = step.extent(program.rows_of(&group[0]));
-        step.workspace_used = 0;
+        let mark = step.workspace.mark();
         step.activation = group.iter().find_map(Op::activation).unwrap_or_default();
         step.prefetch_ranges = step.prefetch_ranges_for(later, extent)?;
         if extent.rows > 0 {
             step.group(group, extent)?;
         }
+        step.file_offers(group)?;
+        step.release(mark);
         ops = later;
     }
     step.clear_mailboxes(uploads);
     step.download(stage)?;
-    Ok(step.lowered)
+    Ok(Lowered { workspace_bytes: step.workspace.bytes(), ..step.lowered })
 }
 
 struct Lowering<'a> {
@@ -227,7 +142,8 @@ struct Lowering<'a> {
     staging: &'a Staging,
     bucket: Bucket,
     lowered: Lowered,
-    workspace_used: usize,
+    workspace: Workspace,
+    offers: Offers,
     /// The next op's weights, which the current op prefetches.
     prefetch_ranges: [prefetch::PrefetchRange; MAX_PROJECTIONS],
     /// The activation of the current op's gate.
@@ -319,18 +235,8 @@ impl Lowering<'_> {
 
     fn launch(&mut self, kernel: Kernel, grid: [usize; 3], args: impl Pod) -> &mut Launch {
         let kernel = epilogue::with_activation(kernel, self.activation);
-        let (label, args) = (kernel.name.into(), bytemuck::bytes_of(&args).to_vec());
         let launches = &mut self.lowered.launches;
-        launches.push(Launch {
-            kernel,
-            grid,
-            shared_bytes: 0,
-            args,
-            label,
-            bytes: 0,
-            flops: 0,
-            attends: None,
-        });
+        launches.push(Launch::new(kernel, grid, args));
         let last = launches.len() - 1;
         &mut launches[last]
     }
@@ -382,10 +288,17 @@ impl Lowering<'_> {
 
     /// Allocates workspace that lasts until the end of the op.
     fn temporary(&mut self, bytes: usize) -> Address {
-        let start = self.workspace_used;
-        self.workspace_used += bytes.next_multiple_of(1024);
-        self.lowered.workspace_bytes = self.lowered.workspace_bytes.max(self.workspace_used);
-        self.memory.workspace.address() + start as Address
+        self.temporary_since(self.lowered.launches.len(), bytes)
+    }
+
+    /// The same for a temporary that an earlier launch writes.
+    fn temporary_since(&mut self, launch: usize, bytes: usize) -> Address {
+        self.memory.workspace.address() + self.workspace.allocate(bytes, launch) as Address
+    }
+
+    /// Frees the temporaries since a mark.
+    fn release(&mut self, mark: Mark) {
+        self.workspace.release(mark, self.lowered.launches.len());
     }
 
     /// Allocates mailboxes that no other launch of the stage has.

@@ -92,6 +92,11 @@ impl Panels {
         self.count * self.tokens
     }
 
+    /// The size of all of them, for rows that have this many columns.
+    pub fn bytes(self, columns: usize) -> usize {
+        self.count * self.stages(columns) * self.format.stage_bytes(self.tokens)
+    }
+
     /// The stages of one panel of rows that have this many columns.
     pub fn stages(self, columns: usize) -> usize {
         columns.div_ceil(K_BLOCK_COLUMNS) * self.format.k_block_stages()

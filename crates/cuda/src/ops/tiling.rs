@@ -19,6 +19,8 @@ const MAX_SKINNY_TOKENS: usize = 32;
 const MAX_SKINNY_DEPTH: usize = 6;
 /// The most bands that a block of the wide kernel takes in turn, unless under stream-K.
 const MAX_WIDE_BANDS: usize = 8;
+/// A weight counts as slow if it takes this many times as long as another of its GEMM.
+const SLOW: f64 = 1.25;
 
 /// The panels with which dense GEMMs of one input are quickest.
 pub fn quickest_panels(hardware: Hardware, gemms: &[Gemm], rows: usize) -> Panels {
@@ -51,6 +53,8 @@ pub struct Tiling {
     /// The K blocks that a block takes, and those that a band counts for.
     pub span: usize,
     pub band_length: usize,
+    /// Whether weights in a slower format than the others have spans of half that.
+    pub is_balanced: bool,
     /// The most blocks that share a band.
     pub splits: usize,
     /// The K blocks after which a block sets its sums aside, as if another block took over.
@@ -98,7 +102,9 @@ impl Tiling {
             let streamed = streamed.filter(|it| it.splits <= MAX_SPLITS.min(it.band_length));
             let counts = (2..=MAX_WIDE_BANDS).filter(|_| shapes[0].is_wide());
             let longer = counts.map(|bands| Self { span: bands * shapes[0].span, ..shapes[0] });
-            quickest(&mut split_up_to(MAX_SPLITS, shapes).chain(streamed).chain(longer), panels)
+            let split = split_up_to(MAX_SPLITS, shapes);
+            let balanced = split_up_to(MAX_SPLITS / 2, shapes).filter_map(|it| it.balanced(gemm));
+            quickest(&mut split.chain(balanced).chain(streamed).chain(longer), panels)
         };
         best.unwrap_or(shapes[0])
     }
@@ -115,6 +121,7 @@ impl Tiling {
             stages: 4,
             span,
             band_length: span,
+            is_balanced: false,
             splits: 1,
             serial_span: usize::MAX,
             main_loop: MainLoop::Mma,
@@ -149,6 +156,11 @@ impl Tiling {
         self.main_loop == MainLoop::Wgmma && self.tokens >= WIDE_TOKENS[0]
     }
 
+    /// Whether it is for `wgmma`, and bound by its weights.
+    pub fn is_narrow(self) -> bool {
+        self.main_loop == MainLoop::Wgmma && !self.is_wide()
+    }
+
     /// The same blocks on the skinny kernel, with the deepest pipeline that fits in `room`.
     fn skinny(self, gemm: &Gemm, room: usize) -> Option<Self> {
         let main_loop = MainLoop::Skinny;
@@ -175,6 +187,27 @@ impl Tiling {
         let span = self.band_length.div_ceil(splits);
         let splits = self.band_length.div_ceil(span);
         Self { span, band_length: span * splits, splits, ..self }
+    }
+
+    /// The same with twice as many parts for slow weights, such as the Q6_K values of a Q4_K_M file.
+    fn balanced(self, gemm: &Gemm) -> Option<Self> {
+        let is_even = self.span.is_multiple_of(2)
+            && self.band_length == gemm.columns().div_ceil(K_BLOCK_COLUMNS);
+        let has_slow = gemm.weights.iter().any(|it| self.slowness(gemm, it) > SLOW);
+        (is_even && has_slow).then_some(Self { is_balanced: true, splits: 2 * self.splits, ..self })
+    }
+
+    /// The time that a K block of this weight takes, beside one of the GEMM's quickest. With few rows,
+    /// both loading and dequantising go by its size.
+    fn slowness(self, gemm: &Gemm, weight: &GemmWeight) -> f64 {
+        let size = |weight: &GemmWeight| f64::from(weight.matrix.strip_bytes);
+        let least = gemm.weights.iter().map(size).fold(size(weight), f64::min);
+        if self.is_narrow() { size(weight) / least } else { 1.0 }
+    }
+
+    /// The K blocks that a block of this weight takes.
+    pub fn span_of(self, gemm: &Gemm, weight: &GemmWeight) -> usize {
+        self.span >> usize::from(self.is_balanced && self.slowness(gemm, weight) > SLOW)
     }
 
     /// Equal spans for one block on each SM, if there are that many SMs.
@@ -225,20 +258,20 @@ impl Tiling {
         weight.matrix.strips().div_ceil(self.warps * strips)
     }
 
-    fn blocks_of(self, weight: &GemmWeight, strips: usize) -> usize {
-        (self.bands(weight, strips) * self.band_length).div_ceil(self.span)
+    fn blocks_of(self, gemm: &Gemm, weight: &GemmWeight, strips: usize) -> usize {
+        (self.bands(weight, strips) * self.band_length).div_ceil(self.span_of(gemm, weight))
     }
 
     /// The number of blocks for each leading weight.
     pub fn blocks(self, gemm: &Gemm) -> Vec<usize> {
         let weights = gemm.leading_weights();
         let strips = self.strips * weights.len() / gemm.weights.len();
-        weights.iter().map(|weight| self.blocks_of(weight, strips)).collect()
+        weights.iter().map(|weight| self.blocks_of(gemm, weight, strips)).collect()
     }
 
     /// The blocks for one panel, if each weight has its own.
     fn total(self, gemm: &Gemm) -> usize {
-        gemm.weights.iter().map(|weight| self.blocks_of(weight, self.strips)).sum()
+        gemm.weights.iter().map(|weight| self.blocks_of(gemm, weight, self.strips)).sum()
     }
 
     /// A rough cost model, from the rates of an H100's SM. It is only used to rank tilings.
@@ -257,8 +290,10 @@ impl Tiling {
         let store = 16 * self.strips * self.tokens;
         let later_bands = usize::from(self.has_many_bands()) * self.span.div_ceil(self.band_length)
             - usize::from(self.has_many_bands() && self.splits == 1);
+        let k_blocks = |it| self.span_of(gemm, it) as f64 * self.slowness(gemm, it);
+        let longest = gemm.weights.iter().map(k_blocks).fold(0.0, f64::max);
         let block = BLOCK_START
-            + self.span * self.format.k_block_stages() * tile
+            + (longest * (self.format.k_block_stages() * tile) as f64) as usize
             + store
             + (later_bands + self.serial_splits()) * (BAND_START + store);
         let traffic = |bytes: usize| bytes / (MEMORY_BYTES_A_CYCLE * hardware.multiprocessors);
@@ -292,12 +327,16 @@ mod tests {
 
     /// The shapes are those of the cases, which are the only test of such spans on a card.
     #[test]
-    fn conformance_cases_reach_spans_that_cross_bands() {
+    fn conformance_cases_reach_every_kind_of_span() {
         let streamed = on_hopper(Format::Q4_0, Shape::matrix(34_000, 1056), Panels::dense(9));
         assert!(streamed.has_many_bands() && streamed.splits > 1, "{streamed:?}");
         let panels = Panels { count: 73, experts: 1, ..Panels::dense(8) };
         let experts = on_hopper(Format::Q8_0, Shape::matrix(4000, 32), panels);
         assert!(experts.span > experts.band_length, "{experts:?}");
+        let mut mixed = gemm_of(Format::Q4_K, Shape::matrix(2560, 4096));
+        mixed.weights.extend(gemm_of(Format::Q6_K, Shape::matrix(500, 4096)).weights);
+        let balanced = Tiling::choose(hopper(), &mixed, Panels::dense(32));
+        assert!(balanced.is_balanced, "{balanced:?}");
         let gemm = gemm_of(Format::Q8_0, Shape::matrix(13_500, 32));
         let panels = quickest_panels(hopper(), std::slice::from_ref(&gemm), 640);
         let wide = Tiling::choose(hopper(), &gemm, panels);

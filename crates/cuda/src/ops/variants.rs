@@ -62,7 +62,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
                 Some(matvec) => kernels.extend([after_matvec(&matvec, &gemm)]),
                 None => kernels.extend(
                     [tiling, Tiling { span, ..tiling }]
-                        .map(|it| matmul::kernel(hardware, &gemm, it)),
+                        .map(|it| matmul::kernel(hardware, &gemm, it, rows <= 64)),
                 ),
             }
         }
@@ -92,7 +92,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
     for (gemm, rows) in [(gemm(&[q4], ADD), 1), (gemm(&[q6], ADD), 2048)] {
         let hardware = Hardware { deterministic: true, ..hardware };
         let tiling = Tiling::choose(hardware, &gemm, Panels::dense(rows));
-        kernels.insert(matmul::kernel(hardware, &gemm, tiling));
+        kernels.insert(matmul::kernel(hardware, &gemm, tiling, false));
     }
 
     for format in [Format::BF16, Format::F8_E4M3, Format::F8_B128] {
@@ -100,7 +100,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         wide.weights[0].takes_fp8_input = true;
         let panels = quickest_panels(hardware, std::slice::from_ref(&wide), 4608);
         let tiling = Tiling::choose(hardware, &wide, panels);
-        kernels.insert(matmul::kernel(hardware, &wide, tiling));
+        kernels.insert(matmul::kernel(hardware, &wide, tiling, false));
         kernels.insert(matmul::pack_input(wide.input, panels, 1));
     }
 
@@ -126,7 +126,8 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
             [Matvec::dense(hardware, &gemm, 1), Matvec::experts(hardware, &gemm, [1, 2], true)];
         kernels.extend(matvecs.map(|it| after_matvec(&it.unwrap(), &gemm)));
         let tiling = Tiling::choose(hardware, &gemm, Panels::dense(2048));
-        kernels.extend([matmul::kernel(hardware, &gemm, tiling), lora::shrink_mma(gemm.input)]);
+        kernels
+            .extend([matmul::kernel(hardware, &gemm, tiling, false), lora::shrink_mma(gemm.input)]);
         let shrinks = [(1, false), (32, true), (2048, true)];
         kernels.extend(
             shrinks.map(|(rows, after_gemm)| lora::shrink(hardware, gemm.input, rows, after_gemm)),
@@ -219,7 +220,7 @@ fn attention_variants(hardware: Hardware) -> Vec<Kernel> {
         let (splits, late_loads) = (128 / options.heads.key_value, !options.writes_cache);
         [
             attention::prefill(hardware, options, rows > 1).0,
-            Decode { rows, splits, blocks: 64 * rows * rows, late_loads }
+            Decode { rows, splits, blocks: 64 * rows * rows, late_loads, input_splits: rows }
                 .kernel(hardware, options)
                 .0,
             attention::kv_cache_write(options),

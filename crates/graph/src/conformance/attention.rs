@@ -1,9 +1,11 @@
 //! Attention over shuffled pages of a cache that starts as NaN.
 
+use quantmill_quant::{Format, Shape};
+
 use super::harness::Harness;
 use super::{CaseList, Rounding};
 use crate::{
-    AttentionLayer, Batch, CacheType, Heads, KvCache, Limits, Mask, NO_PAGE, OutputRow,
+    AttentionLayer, Batch, Builder, CacheType, Heads, KvCache, Limits, Mask, NO_PAGE, OutputRow,
     PAGE_TOKENS, QueryGrowth, Result, Rope,
 };
 
@@ -30,6 +32,15 @@ pub const DRAFTS: Schedule = &[
 pub const LONG_DRAFTS: Schedule =
     &[&[1021, 250], &[4, 8], &[2, 1], &[8, 0], &[3, 30], &[1, 5], &[4, 0]];
 
+/// Too many decodes for a matvec: beside a long prefill, alone, beside a short one, and with drafts.
+const MANY: Schedule = &[&beside_decodes(100), &[1; 34], &beside_decodes(12), &beside_decodes(3)];
+
+const fn beside_decodes(rows: usize) -> [usize; 34] {
+    let mut step = [1; 34];
+    step[5] = rows;
+    step
+}
+
 #[derive(Clone, Copy)]
 struct AttentionCase {
     heads: Heads,
@@ -47,6 +58,8 @@ struct AttentionCase {
     normed_keys_as_values: bool,
     /// Whether two more layers share the cache: one for all rows, and one for the output rows.
     shared: bool,
+    /// Whether projections come before and after it, as in a model.
+    projected: bool,
     schedule: Schedule,
     magnitudes: Magnitudes,
     /// How many times larger than the others one channel of the keys is. Queries have 0 there.
@@ -93,6 +106,7 @@ pub fn cases(table: &mut CaseList) {
         query_growth: None,
         normed_keys_as_values: false,
         shared: false,
+        projected: false,
         schedule,
         magnitudes: Magnitudes::ORDINARY,
         key_outlier: None,
@@ -177,6 +191,13 @@ pub fn cases(table: &mut CaseList) {
     };
     table.fast("attention/q8_0-cache/outlier-channel", Rounding::Int8Cache, body);
 
+    for (name, size) in [("ordinary", 1.0), ("tiny", 1e-7)] {
+        let magnitudes = Magnitudes { std_devs: [size; 3], ..Magnitudes::ORDINARY };
+        let case = AttentionCase { projected: true, magnitudes, ..plain(6, 2, 128, MANY) };
+        let body = move |harness: &mut Harness| run(harness, case);
+        table.fast(&format!("attention/projected/{name}"), Rounding::Half, body);
+    }
+
     // When queries are large, keys are small, and the reverse, so that scores stay moderate.
     for (name, magnitudes) in [
         ("large-queries", Magnitudes::varied([3e6, 3e-7, 1e-7])),
@@ -224,7 +245,17 @@ fn run(harness: &mut Harness, case: AttentionCase) -> Result<()> {
     let [queries, keys, values] = widths.map(|width| builder.input(width));
     let (queries, keys) = (queries?, keys?);
     let values = if case.normed_keys_as_values { keys } else { values? };
-    let output = builder.attention([queries, keys, values], &layer)?;
+    let output = if case.projected {
+        let mut project = |builder: &mut Builder, input, rows| {
+            let shape = Shape::matrix(rows, widths[0]);
+            builder.linear(input, &harness.projection(Format::F32, shape, false)?)
+        };
+        let [queries, keys, values] = widths.map(|width| project(&mut builder, queries, width));
+        let attended = builder.attention([queries?, keys?, values?], &layer)?;
+        project(&mut builder, attended, widths[0])?
+    } else {
+        builder.attention([queries, keys, values], &layer)?
+    };
     builder.output(output)?;
     if case.shared {
         let layer = AttentionLayer { query_norm: Some(harness.norm(heads.dim)?), ..layer.clone() };

@@ -93,6 +93,10 @@ pub fn cases(table: &mut CaseList) {
     table.fast("linear/fused/long-rows/two-formats", Rounding::Int8, |harness| {
         separate_outputs(harness, &[(Format::Q4_K, 70), (Format::Q8_2F, 64)], 4096, &[3, 7])
     });
+    // Too many rows for a matvec, where the slower format gets more K splits.
+    table.fast("linear/fused/uneven-splits", Rounding::Int8, |harness| {
+        separate_outputs(harness, &[(Format::Q4_K, 2560), (Format::Q6_K, 500)], 4096, &[17])
+    });
     table.fast("linear/fused/long-rows/feed-forward", Rounding::Int8, |harness| {
         let (width, formats) = (2048, [Format::Q4_0; 3]);
         sized_feed_forward(harness, formats, [width; 2], 1.0, Activation::Silu, &[5])
@@ -106,6 +110,11 @@ pub fn cases(table: &mut CaseList) {
         let body =
             move |harness: &mut Harness| feed_forward(harness, formats, std_dev, Activation::Silu);
         table.both(&format!("linear/fused/feed-forward/{name}"), Rounding::of(formats[0]), body);
+    }
+    // The first's gate has too short rows for split-K, and the second's takes it.
+    for (width, hidden) in [(256, 2304), (768, 768)] {
+        let body = move |harness: &mut Harness| two_feed_forwards(harness, width, hidden);
+        table.fast(&format!("linear/fused/two-feed-forwards/{width}"), Rounding::Half, body);
     }
     // Gate and up are fused only if they have the same format.
     for (name, up) in [("fused", Format::F16), ("apart", Format::F32)] {
@@ -285,4 +294,31 @@ fn sized_feed_forward(
     let output = builder.add(input, branch, 0.5)?;
     builder.output(output)?;
     harness.map_rows(builder, counts, 0.3)
+}
+
+/// GEMMs too large for a matvec, each of which takes the result of the one before. Only the second
+/// block has a norm, so some rows lie far above f16's range, and others far below it.
+fn two_feed_forwards(harness: &mut Harness, width: usize, hidden: usize) -> Result<()> {
+    let mut builder = harness.builder();
+    let mut x = builder.input(width)?;
+    for norm in [None, Some(harness.norm(width)?)] {
+        let [gate, up, down] =
+            [(hidden, width), (hidden, width), (width, hidden)].map(|(rows, columns)| {
+                harness.projection(Format::F32, Shape::matrix(rows, columns), false)
+            });
+        let normed = norm.map_or(Ok(x), |norm| builder.norm(x, &norm))?;
+        let (gate, up) = (builder.linear(normed, &gate?)?, builder.linear(normed, &up?)?);
+        let gated = builder.gate(gate, up, Activation::Silu)?;
+        let branch = builder.linear(gated, &down?)?;
+        // A tiny branch would vanish beside the residual.
+        x = if x == normed { branch } else { builder.add(x, branch, 0.5)? };
+        builder.output(x)?;
+    }
+    let mut compiled = harness.compile(builder, Limits::rows(130))?;
+    for (rows, sizes) in [(33, &[1.0][..]), (35, &[1.0, 1e4, 1e-3]), (130, &[1e-3, 1.0, 1e4])] {
+        let sizes = sizes.iter().cycle().take(rows);
+        let input = Vec::from_iter(sizes.flat_map(|&size| harness.floats(width, size)));
+        harness.step(&mut compiled, &Batch::of_rows(rows), &[&input])?;
+    }
+    Ok(())
 }

@@ -1,0 +1,60 @@
+// Prepacking: a kernel that writes a matmul's input also writes it as f16 panels (panel.cuh), which
+// saves pack_input.cu a pass.
+//
+// No thread sees a whole row, so the row is not scaled to f16's range. It nearly always fits as it
+// is, and the kernel notes whether it did. One that did not is packed again from its f32 form.
+#pragma once
+#include "common.cuh"
+
+// What the threads that wrote a row saw of it. It starts as zeros.
+struct __align__(4) RowRange {
+  u16 has_large, overflows;
+
+  INLINE bool fits_f16() const { return has_large && !overflows; }
+};
+
+// The columns of one partial sum of squares: four for each lane of a warp.
+constexpr int SQUARES_COLUMNS = 128;
+
+struct Prepack {
+  // Beside an element this large, subnormals lose less than rounding to f16 does anyway.
+  static constexpr float LARGE = 0x1p-10f;
+  static constexpr float LARGEST_F16 = 65504;
+  // Only the start of a row is searched for one, since all those stores go to one address.
+  static constexpr u32 SEARCHED_COLUMNS = 256;
+
+  u8* panels;  // Null if no matmul wants them.
+  RowRange* ranges;
+  // If not null, the weight of the matmul's RMS norm, and each row's partial sums of squares.
+  const float* norm_weight;
+  float* squares;
+  u32 tokens;      // In a panel.
+  u32 reciprocal;  // 2^32 / tokens, rounded up.
+  u32 panel_gap;   // The lines of a panel after its first stage.
+  float epsilon;
+
+  // Notes the largest magnitude among some elements of a row, the first of which is at `column`.
+  INLINE void note(u32 row, u32 column, float absmax) const {
+    if (column < SEARCHED_COLUMNS && absmax >= LARGE) ranges[row].has_large = true;
+    if (absmax > LARGEST_F16) ranges[row].overflows = true;
+  }
+  INLINE bool is_noteworthy(u32 column, float absmax) const {
+    return column < SEARCHED_COLUMNS || absmax > LARGEST_F16;
+  }
+
+  INLINE u8* address(u32 row, u32 column) const {
+    u32 line = row + __umulhi(row, reciprocal) * panel_gap + column / 64 * tokens;
+    return panels + (column % 64 * 2 ^ row % 8 * 16) + u64(line) * 128;
+  }
+
+  // Writes two or four consecutive elements of a row, and returns their largest magnitude.
+  INLINE float store(u32 row, u32 column, Vec<2> x) const {
+    *reinterpret_cast<u32*>(address(row, column)) = pack(x.at[0], x.at[1]);
+    return fmaxf(fabsf(x.at[0]), fabsf(x.at[1]));
+  }
+  INLINE float store(u32 row, u32 column, Vec<4> x) const {
+    *reinterpret_cast<uint2*>(address(row, column)) = {pack(x.at[0], x.at[1]),
+                                                       pack(x.at[2], x.at[3])};
+    return fmaxf(fmaxf(fabsf(x.at[0]), fabsf(x.at[1])), fmaxf(fabsf(x.at[2]), fabsf(x.at[3])));
+  }
+};

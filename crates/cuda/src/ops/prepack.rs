@@ -1,0 +1,110 @@
+//! Has the launches that write a matmul's input pack it too. kernels/prepack.cuh says how.
+//!
+//! Those launches are lowered before the matmul has chosen its panels, so the matmul fills in the
+//! [`Prepack`] that ends their arguments.
+
+use std::collections::HashMap;
+
+use bytemuck::{Pod, Zeroable};
+use quantmill_graph::{Op, Result, Value};
+
+use super::Lowering;
+use super::gemm::Input;
+use super::norm::NormKind;
+use super::panels::{PanelFormat, Panels};
+use crate::driver::Address;
+use crate::layout::K_BLOCK_COLUMNS;
+
+/// Mirrors `SQUARES_COLUMNS` in kernels/prepack.cuh.
+const SQUARES_COLUMNS: usize = 128;
+
+/// Mirrors `Prepack` in kernels/prepack.cuh. The default writes nothing.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Prepack {
+    pub panels: Address,
+    pub ranges: Address,
+    norm_weight: Address,
+    squares: Address,
+    tokens: u32,
+    reciprocal: u32,
+    panel_gap: u32,
+    epsilon: f32,
+}
+
+/// A launch that can prepack what it writes.
+#[derive(Clone, Copy)]
+pub struct Offer {
+    launch: usize,
+    /// Where it writes the rows in f32.
+    rows: Address,
+    /// Whether it can also do its part of an RMS norm.
+    takes_norm: bool,
+}
+
+#[derive(Default)]
+pub struct Offers {
+    /// Those of the ops that are being lowered.
+    recent: Vec<Offer>,
+    of_value: HashMap<Value, Vec<Offer>>,
+}
+
+impl Lowering<'_> {
+    /// Says that the last launch can prepack `rows`. So must any other that writes some of them.
+    pub(super) fn offer_to_prepack(&mut self, rows: Address, takes_norm: bool) {
+        let launch = self.lowered.launches.len() - 1;
+        self.offers.recent.push(Offer { launch, rows, takes_norm });
+    }
+
+    /// Files the offers that these ops have made under their values, since a buffer holds many in turn.
+    pub(super) fn file_offers(&mut self, ops: &[Op]) -> Result<()> {
+        let recent = std::mem::take(&mut self.offers.recent);
+        for value in ops.iter().flat_map(Op::writes) {
+            let address = self.value(value)?;
+            let offers = recent.iter().copied().filter(|it| it.rows == address);
+            self.offers.of_value.insert(value, offers.collect());
+        }
+        Ok(())
+    }
+
+    /// Has `value` prepacked as the input of a matmul, if that is possible. Only a matmul that
+    /// `needs_no_pack`, not even to repair rows, can finish a norm.
+    pub(super) fn prepack(
+        &mut self,
+        value: Value,
+        input: Input,
+        panels: Panels,
+        needs_no_pack: bool,
+    ) -> Option<Prepack> {
+        let (columns, is_normed) = (input.columns as usize, input.norm_weight != 0);
+        let offers = self.offers.of_value.remove(&value)?;
+        let Offer { launch: first, takes_norm, .. } = *offers.first()?;
+        // Whether a row is scaled decides which of its elements are subnormal.
+        let is_possible = !self.hardware.deterministic
+            && panels.format == PanelFormat::F16
+            && columns.is_multiple_of(K_BLOCK_COLUMNS)
+            && input.prologue.kind() == NormKind::None
+            && input.row_weights == 0
+            && (!is_normed || takes_norm && needs_no_pack);
+        if !is_possible {
+            return None;
+        }
+        let squares = usize::from(is_normed) * panels.rows() * columns / SQUARES_COLUMNS;
+        let prepack = Prepack {
+            panels: self.temporary_since(first, panels.bytes(columns)),
+            ranges: self.mailboxes(panels.rows()),
+            norm_weight: input.norm_weight,
+            squares: self.temporary_since(first, 4 * squares),
+            tokens: panels.tokens as u32,
+            reciprocal: (1_u64 << 32).div_ceil(panels.tokens as u64) as u32,
+            panel_gap: ((panels.stages(columns) - 1) * panels.tokens) as u32,
+            epsilon: input.epsilon,
+        };
+        for offer in offers {
+            let args = &mut self.lowered.launches[offer.launch].args;
+            let at = args.len() - size_of::<Prepack>();
+            args[at..].copy_from_slice(bytemuck::bytes_of(&prepack));
+        }
+        Some(prepack)
+    }
+}
