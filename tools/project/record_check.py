@@ -28,8 +28,8 @@ def main() -> None:
     lines = (json.loads(line) for line in sys.stdin if line.strip())
     outcomes = [line for line in lines if "passed" in line]
     devices = {outcome["device"] for outcome in outcomes}
-    if len(devices) != 1:
-        parser.error(f"the input has results of {len(devices)} devices, and must have one's")
+    if not outcomes:
+        parser.error("the input has no results")
 
     passed: dict[str, Counter[str]] = {}
     failed = []
@@ -40,7 +40,7 @@ def main() -> None:
         else:
             failed.append({"case": outcome["case"], "kernels": outcome["kernels"]})
     header = {
-        "device": devices.pop(),
+        "device": " and ".join(sorted(devices)),
         "emulated": args.emulated,
         "kernels": sorted({outcome["kernels"] for outcome in outcomes}),
         "failed": failed,
