@@ -31,7 +31,7 @@ spec:
       containers:
         - name: quantmill
           # Your own build of deploy/Dockerfile.
-          image: quantmill:0.1.0
+          image: quantmill:0.2.0
           args:
             - serve
             - HuggingFaceTB/SmolLM2-135M-Instruct
