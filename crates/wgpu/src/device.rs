@@ -46,6 +46,10 @@ pub struct Wgpu {
     pub(crate) software: bool,
     /// Whether packed int8 dot products can be single instructions. Metal has none.
     pub(crate) has_packed_dots: bool,
+    /// The fewest threads that a subgroup may have.
+    pub(crate) narrowest_subgroup: usize,
+    /// How many it has, if the driver says.
+    pub(crate) multiprocessors: Option<usize>,
     pub(crate) falls_back: bool,
     /// The most FLOPs in one submission, since a driver resets a GPU that is busy for two seconds.
     pub(crate) submission_flops: usize,
@@ -117,13 +121,19 @@ impl Wgpu {
             },
         };
         let pipelines = Pipelines::new(&gpu, &adapter.get_info(), options);
-        let submission_flops = if about.discrete { 400 << 30 } else { 40 << 30 };
+        let submission_flops = match (about.discrete, path.matrices) {
+            (true, Some(_)) => 1600 << 30,
+            (true, None) => 400 << 30,
+            (false, _) => 40 << 30,
+        };
         Ok(Self {
             gpu: Arc::new(gpu),
             pipelines: Arc::new(pipelines),
             path,
             software: about.software,
             has_packed_dots: adapter.get_info().backend != wgpu::Backend::Metal,
+            narrowest_subgroup: adapter.get_info().subgroup_min_size.max(4) as usize,
+            multiprocessors: crate::matrix_units::multiprocessors(adapter),
             falls_back: false,
             submission_flops,
             uploads: Arc::default(),

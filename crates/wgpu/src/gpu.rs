@@ -52,7 +52,8 @@ impl Gpu {
         max_binding_bytes: Option<usize>,
     ) -> Result<Self> {
         let limits = adapter.limits();
-        let optional = adapter.features() & (Features::PIPELINE_CACHE | Features::TIMESTAMP_QUERY);
+        let optional = adapter.features()
+            & (Features::PIPELINE_CACHE | Features::TIMESTAMP_QUERY | Features::SUBGROUP_BARRIER);
         let request = adapter.request_device(&wgpu::DeviceDescriptor {
             required_features: features | optional | Features::IMMEDIATES,
             required_limits: limits.clone(),

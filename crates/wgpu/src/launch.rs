@@ -28,13 +28,23 @@ pub struct Launch {
     dynamic_count: usize,
     rows: [u32; 2],
     work: Work,
+    /// The buffer and the width of its results, if its kernel includes `stage_results.wgsl`.
+    stageable: Option<(Buffer, usize)>,
 }
 
 impl Launch {
     pub fn new(file: &'static str, threads: usize) -> Self {
         let shader = Shader { file, constants: Constants::default().with("THREADS", threads) };
         let work = Work { name: file.into(), ..Work::default() };
-        Self { shader, buffers: vec![], groups: 1, dynamic_count: 1, rows: [0, u32::MAX], work }
+        Self {
+            shader,
+            buffers: vec![],
+            groups: 1,
+            dynamic_count: 1,
+            rows: [0, u32::MAX],
+            work,
+            stageable: None,
+        }
     }
 
     pub fn shader(&self) -> &Shader {
@@ -78,6 +88,20 @@ impl Launch {
             Some(buffer) => self.bind(name, buffer),
             None => self,
         }
+    }
+
+    /// The buffers that it offers.
+    pub fn bound(&self) -> impl Iterator<Item = &Buffer> {
+        self.buffers.iter().map(|(_, buffer, _)| buffer)
+    }
+
+    /// Says that it computes all of these rows, and would stage them too if `STAGES` were set.
+    pub fn offer_staging(self, output: &Buffer, width: usize) -> Self {
+        Self { stageable: Some((output.clone(), width)), ..self }
+    }
+
+    pub fn can_stage(&self, input: &Buffer, width: usize) -> bool {
+        self.stageable.as_ref().is_some_and(|it| (&it.0, it.1) == (input, width))
     }
 
     pub fn groups(self, groups: usize) -> Self {

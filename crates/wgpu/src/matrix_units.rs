@@ -21,6 +21,18 @@ pub fn are_usable(adapter: &wgpu::Adapter) -> bool {
     vulkan::Card::of(adapter).is_some_and(vulkan::Card::has_usable_matrices)
 }
 
+/// Apple does not say.
+#[cfg(target_vendor = "apple")]
+pub fn multiprocessors(_: &wgpu::Adapter) -> Option<usize> {
+    None
+}
+
+/// How many multiprocessors share the matrix units' work. Only NVIDIA's cards are asked.
+#[cfg(not(target_vendor = "apple"))]
+pub fn multiprocessors(adapter: &wgpu::Adapter) -> Option<usize> {
+    vulkan::Card::of(adapter).map(|card| card.multiprocessors as usize).filter(|&count| count > 0)
+}
+
 #[cfg(not(target_vendor = "apple"))]
 mod vulkan {
     use ash::vk::{self, DriverId};
@@ -41,6 +53,7 @@ mod vulkan {
         mixed_dots: bool,
         float8: bool,
         matrix_conversion: bool,
+        pub multiprocessors: u32,
     }
 
     impl Card {
@@ -56,12 +69,16 @@ mod vulkan {
             }
             let mut driver = vk::PhysicalDeviceDriverProperties::default();
             let mut dots = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
+            let mut counts = vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV::default();
             let mut query = vk::PhysicalDeviceProperties2::default().push_next(&mut driver);
             if device.supports_extension(ash::khr::shader_integer_dot_product::NAME) {
                 query = query.push_next(&mut dots);
             }
+            if device.supports_extension(ash::nv::shader_sm_builtins::NAME) {
+                query = query.push_next(&mut counts);
+            }
             let (instance, raw) = (instance.raw_instance(), adapter.raw_physical_device());
-            // SAFETY: the device is this instance's, and knows the call and both structures.
+            // SAFETY: the device is this instance's, and knows the call and these structures.
             unsafe { instance.get_physical_device_properties2(raw, &mut query) };
             Some(Self {
                 vendor: info.vendor,
@@ -74,6 +91,7 @@ mod vulkan {
                 float8: device.supports_extension(c"VK_EXT_shader_float8"),
                 matrix_conversion: device
                     .supports_extension(c"VK_QCOM_cooperative_matrix_conversion"),
+                multiprocessors: counts.shader_sm_count,
             })
         }
 

@@ -93,9 +93,10 @@ files! {
     "delta_net_rows" "delta_net_scan" "dequantise" "elementwise" "embed" "epilogue" "fixed_point"
     "gemm" "group_norm_moments" "group_norm_statistics" "hadamard" "im2col" "image_map" "input"
     "kv_cache" "kv_cache_write" "log_prob" "logits" "lora_expand" "lora_shrink" "matmul"
-    "matmul_coop" "matmul_f32" "matvec" "matvec_staging" "pack_image" "pack_input" "packed_input"
+    "matmul_coop" "matmul_f32" "matvec" "matvec_staged" "pack_image" "pack_input" "packed_input"
     "norm" "process_logits" "quantise_input" "query_blocks" "reduce" "route" "sample" "softmax"
     "attention_f32" "grid" "half_squares" "norm_factor" "panels" "sort_by_expert" "split_k"
     "top_log_probs" "causal_convolution" "mamba_norm" "mamba_scan" "slots" "matvec_products"
-    "prefill_queries" "prefill_softmax" "permute_for_experts"
+    "prefill_queries" "prefill_softmax" "permute_for_experts" "matvec_sums" "staged_layout" "staging"
+    "stage_results" "run_bands"
 }

@@ -13,11 +13,17 @@
 // positions are one split. Otherwise there are at most MAX_SPLITS, of at least THREADS positions.
 // Any others stay empty, which changes no bit of the merged result.
 //
+// Without splits, it may also stage its results for the next GEMM.
+//
 // With LATENT, a position's latent serves as its key too, and its rotated key adds to the score.
 
 #include attention
 #include reduce
 #include attention_output
+#if STAGES
+#include staged_layout
+#include stage_results
+#end
 
 @group(0) @binding(auto) var<storage, read_write> output: array<vec4<f32>>;
 
@@ -220,8 +226,21 @@ fn run(group: u32) {
 #else
         let head = row * QUERY_HEADS + first_head + h;
         let factor = softmax_factor(head, row_maxima[h], denominator);
-        output[head * QUADS + thread] = sum * factor * output_gate(head, thread);
+        let result = sum * factor * output_gate(head, thread);
+        output[head * QUADS + thread] = result;
+#if STAGES
+#unroll c 4
+        held_results[4u * (h * QUADS + thread) + c] = result[c];
 #end
+#end
+#end
+    }
+#end
+#if STAGES
+    workgroupBarrier();
+    for (var at = thread; at < RESULT_HALVES; at += THREADS) {
+        let half = first_head * QUADS / 4u + at;
+        stage_results(at, row, half, next_norm_weights(half));
     }
 #end
 }

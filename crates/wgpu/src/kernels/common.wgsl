@@ -94,6 +94,11 @@ fn absmax(values: vec4<f32>) -> f32 {
     return max(max(magnitudes.x, magnitudes.y), max(magnitudes.z, magnitudes.w));
 }
 
+// The order is spelled out, so that all kernels get the same bits.
+fn sum_of_squares(v: vec4<f32>) -> f32 {
+    return fma(v.w, v.w, fma(v.z, v.z, fma(v.y, v.y, v.x * v.x)));
+}
+
 fn widen(halves: vec2<u32>) -> vec4<f32> {
     return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y));
 }

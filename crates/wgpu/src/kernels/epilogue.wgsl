@@ -5,6 +5,7 @@
 
 #include batch
 #include gemm
+#include run_bands
 #include split_k
 
 const TOKENS = THREADS / BAND_ROWS;
@@ -24,7 +25,7 @@ fn run_band$(band: u32, token_tile: u32) {
         sums[m] += split_sums[split_sum_at(token, s, m, FIRST_BAND * BAND_ROWS + row)];
 #end
 #end
-        write$(token, row, epilogue$(token, row, sums + biases$(0u, row)));
+        write$(token, row, epilogue$(row, sums + biases$(0u, row), base$(token, row)));
     }
 }
 #end

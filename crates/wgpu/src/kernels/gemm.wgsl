@@ -1,93 +1,102 @@
-// Shared by all GEMM kernels: the epilogue, and the mapping from workgroups to work.
+// Shared by all GEMM kernels: their weights, and the epilogue.
 //
 // One launch multiplies by up to four weights, each in its own format. A weight's rows are cut
-// into bands of BAND_ROWS. A kernel defines `run_band`, which computes one band for one token tile.
+// into BANDS bands of BAND_ROWS, which the launch numbers from FIRST_BAND on.
+
+// The results of RUN consecutive rows of W, and a pair of those: for the weight, and for a gate's up
+// weight.
+#if IN_QUADS
+const RUN = 4u;
+alias Results = vec4<f32>;
+alias Pair = mat2x4<f32>;
+
+fn gated_results(gate: Results, up: Results) -> Results {
+    return vec4(gated(gate.x, up.x), gated(gate.y, up.y), gated(gate.z, up.z), gated(gate.w, up.w));
+}
+#else
+const RUN = 1u;
+alias Results = f32;
+alias Pair = vec2<f32>;
+
+fn gated_results(gate: Results, up: Results) -> Results {
+    return gated(gate, up);
+}
+#end
 
 #if RESIDUAL
-@group(0) @binding(auto) var<storage> residual: array<f32>;
+@group(0) @binding(auto) var<storage> residual: array<Results>;
 #end
 #if COLUMN_SCALES
-@group(0) @binding(auto) var<storage> column_scales: array<f32>;
+@group(0) @binding(auto) var<storage> column_scales: array<Results>;
 #end
 #if SOLE_EXPERT
 @group(0) @binding(auto) var<storage, read_write> selected: array<u32>;
 #end
 #if ADAPTED
-@group(0) @binding(auto) var<storage> shrunk: array<u32>;
+@group(0) @binding(auto) var<storage> shrunk: array<vec4<u32>>;
 #end
 
 #each WEIGHT
 #include dequantise
 #include lora_expand
-@group(0) @binding(auto) var<storage, read_write> output$: array<f32>;
+@group(0) @binding(auto) var<storage, read_write> output$: array<Results>;
 #if BIASED
-@group(0) @binding(auto) var<storage> bias$: array<f32>;
+@group(0) @binding(auto) var<storage> bias$: array<Results>;
 #end
 #if UP_BIASED
-@group(0) @binding(auto) var<storage> up_bias: array<f32>;
+@group(0) @binding(auto) var<storage> up_bias: array<Results>;
 #end
 
-// The bias of one result: in x for the weight, and in y for a gate's up weight.
-//
-// Here and in the epilogue, rows past the end read the last row's operands, so that there is no
-// branch between the loads of several calls.
-fn biases$(expert: u32, row: u32) -> vec2<f32> {
-    let at = expert * OUTPUT_WIDTH + FIRST_ROW + min(row, SHARD_ROWS - 1u);
-    var biases = vec2(0.0);
+// Where the results from a row of W on lie, in one line of a buffer that is as wide as the output.
+// Rows past the end repeat the last, so that there is no branch between several loads.
+fn results_at$(line: u32, row: u32) -> u32 {
+    return line * (OUTPUT_WIDTH / RUN) + (FIRST_ROW + min(row, SHARD_ROWS - RUN)) / RUN;
+}
+
+fn biases$(expert: u32, row: u32) -> Pair {
+    var biases = Pair();
 #if BIASED
-    biases.x = bias$[at];
+    biases[0] = bias$[results_at$(expert, row)];
 #end
 #if UP_BIASED
-    biases.y = up_bias[at];
+    biases[1] = up_bias[results_at$(expert, row)];
 #end
     return biases;
 }
 
-// Applies the gate, the activation or the residual to one result, or turns a sole expert's logit
-// into its routing weight. `sums.y` is the up projection of a gate.
-fn epilogue$(output_row: u32, row: u32, sums: vec2<f32>) -> f32 {
-#if GATED
-    return gated(sums.x, sums.y);
-#elif ACTIVATED
-    return gated(sums.x, 1.0);
-#elif RESIDUAL
-    let column = FIRST_ROW + min(row, SHARD_ROWS - 1u);
-#if COLUMN_SCALES
-    let scale = column_scales[column];
+// What a residual adds. A kernel can load it long before it has the sums.
+fn base$(output_row: u32, row: u32) -> Results {
+#if RESIDUAL
+    return residual[results_at$(output_row, row)];
 #else
-    let scale = RESIDUAL_SCALE;
-#end
-    return residual[output_row * OUTPUT_WIDTH + column] + scale * sums.x;
-#elif SOLE_EXPERT
-    return ROUTING_SCALE * sigmoid(sums.x);
-#else
-    return sums.x;
+    return Results();
 #end
 }
 
-fn write$(output_row: u32, row: u32, result: f32) {
+// Applies the gate, the activation or the residual, or turns a sole expert's logit into its routing
+// weight.
+fn epilogue$(row: u32, sums: Pair, base: Results) -> Results {
+#if GATED
+    return gated_results(sums[0], sums[1]);
+#elif ACTIVATED
+    return gated_results(sums[0], Results(1.0));
+#elif COLUMN_SCALES
+    return fma(column_scales[results_at$(0u, row)], sums[0], base);
+#elif RESIDUAL
+    return fma(Results(RESIDUAL_SCALE), sums[0], base);
+#elif SOLE_EXPERT
+    return ROUTING_SCALE * sigmoid(sums[0]);
+#else
+    return sums[0];
+#end
+}
+
+fn write$(output_row: u32, row: u32, results: Results) {
     if row < SHARD_ROWS {
-        output$[output_row * OUTPUT_WIDTH + FIRST_ROW + row] = result;
+        output$[results_at$(output_row, row)] = results;
 #if SOLE_EXPERT
         selected[output_row] = 0u;
 #end
     }
 }
 #end
-
-// `launch.dynamic_count` is the number of token tiles. They vary fastest, so that workgroups which
-// read the same weights run together.
-//
-// In all kernels with cooperative matrices, a `while` that breaks stands for an `if`: naga refuses
-// matrix operations under any `if` that it cannot prove uniform.
-fn run(group: u32) {
-    let band = group / launch.dynamic_count;
-    let token_tile = group % launch.dynamic_count;
-#each WEIGHT
-    while band - FIRST_BAND < BANDS && has_work(token_tile) {
-        fill_table$();
-        run_band$(band - FIRST_BAND, token_tile);
-        break;
-    }
-#end
-}

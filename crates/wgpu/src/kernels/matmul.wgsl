@@ -4,6 +4,7 @@
 
 #include batch
 #include gemm
+#include run_bands
 
 @group(0) @binding(auto) var<storage> packed: array<vec4<u32>>;
 

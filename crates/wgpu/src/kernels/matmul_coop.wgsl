@@ -4,7 +4,8 @@
 // A workgroup takes TILE_ROWS rows of W by TILE_TOKENS tokens, and each worker subgroup a block of
 // that tile's fragments. Every step dequantises STEP_CHUNKS of each row to f16 in workgroup memory,
 // beside the matching inputs, and prefetches the next step's. Cooperative matrices have no element
-// access, so the accumulators leave through workgroup memory too.
+// access, so the accumulators leave through workgroup memory too. A thread then finishes runs of
+// results: four at a time if they are IN_QUADS, and otherwise one.
 //
 // With too few tiles to fill the GPU, SPLITS workgroups share each tile's K (split-K), and
 // epilogue.wgsl adds their results.
@@ -25,6 +26,7 @@ const STRIDE = STEP_OCTETS + 1u;
 const ROW_WORKERS = TILE_ROWS / (ROW_FRAGMENTS * SIDE);
 // Each fragment of a gated tile is half gate and half up.
 const FRAGMENT_ROWS = SIDE / MATRICES;
+const LINE_RUNS = FRAGMENT_ROWS / RUN;
 
 struct Destination {
     row: u32,
@@ -49,6 +51,29 @@ fn is_load(load: u32, count: u32) -> bool {
 // The fragment at which a worker's block starts: along the rows, and along the tokens.
 fn block_of(worker: u32) -> vec2<u32> {
     return vec2(worker % ROW_WORKERS * ROW_FRAGMENTS, worker / ROW_WORKERS * TOKEN_FRAGMENTS);
+}
+
+// A run of results: its first row in the band, its token in the tile, and its index in `results`.
+struct Place {
+    row: u32,
+    token: u32,
+    at: u32,
+}
+
+// The run that a thread takes in one turn, while each worker has stored this fragment of its block.
+fn place_of(fragment: u32, turn: u32) -> Place {
+    let line = (turn * THREADS + thread) / LINE_RUNS % (WORKERS * SIDE);
+    let corner = block_of(line / SIDE) + vec2(fragment % ROW_FRAGMENTS, fragment / ROW_FRAGMENTS);
+    let row = thread % LINE_RUNS * RUN;
+    return Place(corner.x * FRAGMENT_ROWS + row, corner.y * SIDE + line % SIDE, line * SIDE + row);
+}
+
+fn stored_results(at: u32) -> Results {
+#if IN_QUADS
+    return vec4(results[at], results[at + 1u], results[at + 2u], results[at + 3u]);
+#else
+    return results[at];
+#end
 }
 
 fn fetch_inputs(step: u32) {
@@ -124,37 +149,50 @@ fn put_chunk$(load: u32, chunk: Chunk$) {
 #end
 }
 
-// Applies the epilogue to the fragment that each worker has stored, and writes it out.
-fn write_fragments$(band: u32, tile: TokenTile, fragment: u32) {
-    // All loads come before the first store, so that their latencies overlap.
-    var targets: array<vec2<u32>, RESULT_TURNS>;
-    var finished: array<vec2<f32>, RESULT_TURNS>;
+// Loads the residual of all of a thread's results at once, and not with a wait for each fragment.
+fn fetch_bases$(band: u32) -> array<array<Results, RESULT_TURNS>, FRAGMENTS> {
+    var bases: array<array<Results, RESULT_TURNS>, FRAGMENTS>;
+#if RESIDUAL
+#unroll f FRAGMENTS
 #unroll n RESULT_TURNS
-    let line = (n * THREADS + thread) / FRAGMENT_ROWS % (WORKERS * SIDE);
-    let corner = block_of(line / SIDE) + vec2(fragment % ROW_FRAGMENTS, fragment / ROW_FRAGMENTS);
-    let row = band * BAND_ROWS + corner.x * FRAGMENT_ROWS + thread % FRAGMENT_ROWS;
-    targets[n] = vec2(row, corner.y * SIDE + line % SIDE);
-    let destination = destinations[targets[n].y];
-    let at = line * SIDE + thread % FRAGMENT_ROWS;
-    let unscale = vec2(1.0 / PRESCALE, 1.0 / UP_PRESCALE);
-    let pair = unscale * vec2(results[at], results[at + SIDE - FRAGMENT_ROWS]);
+    let place = place_of(f, n);
+    bases[f][n] = base$(destinations[place.token].row, band * BAND_ROWS + place.row);
+#end
+#end
+#end
+    return bases;
+}
+
+// Applies the epilogue to the fragment that each worker has stored, and writes it out.
+fn write_fragments$(band: u32, tile: TokenTile, fragment: u32, bases: array<Results, RESULT_TURNS>) {
+    // All loads come before the first store, so that their latencies overlap.
+    var finished: array<Pair, RESULT_TURNS>;
+#unroll n RESULT_TURNS
+    let place = place_of(fragment, n);
+    let row = band * BAND_ROWS + place.row;
+    let destination = destinations[place.token];
+    let own = stored_results(place.at) * (1.0 / PRESCALE);
+    let up = stored_results(place.at + SIDE - FRAGMENT_ROWS) * (1.0 / UP_PRESCALE);
 #if SPLIT
-    finished[n] = pair * destination.factor;
+    finished[n] = Pair(own, up) * destination.factor;
 #else
     let terms = deltas$(destination.row, row, 0u) + biases$(tile.expert, row);
-    finished[n].x = epilogue$(destination.row, row, fma(pair, vec2(destination.factor), terms));
+    let factor = Results(destination.factor);
+    let pair = Pair(fma(own, factor, terms[0]), fma(up, factor, terms[1]));
+    finished[n][0] = epilogue$(row, pair, bases[n]);
 #end
 #end
 #unroll n RESULT_TURNS
-    if is_load(n * THREADS + thread, WORKERS * SIDE * FRAGMENT_ROWS) && targets[n].y < tile.count {
-        let token = destinations[targets[n].y].row;
+    let place = place_of(fragment, n);
+    if is_load(n * THREADS + thread, WORKERS * SIDE * LINE_RUNS) && place.token < tile.count {
+        let token = destinations[place.token].row;
 #if SPLIT
 #unroll m MATRICES
-        let row = FIRST_BAND * BAND_ROWS + targets[n].x;
+        let row = (FIRST_BAND + band) * BAND_ROWS + place.row;
         split_sums[split_sum_at(token, split, m, row)] = finished[n][m];
 #end
 #else
-        write$(token, targets[n].x, finished[n].x);
+        write$(token, band * BAND_ROWS + place.row, finished[n][0]);
 #end
     }
 #end
@@ -206,15 +244,20 @@ fn run_band$(band: u32, tile_index: u32) {
         workgroupBarrier();
     }
 
+    var all_bases = fetch_bases$(band);
     for (var fragment = 0u; fragment < FRAGMENTS; fragment++) {
+        var bases: array<Results, RESULT_TURNS>;
 #unroll f FRAGMENTS
+        if fragment == f {
+            bases = all_bases[f];
+        }
         while fragment == f && is_worker() {
             coopStoreT(accumulators[f], &results[subgroup.id * SIDE * SIDE], SIDE);
             break;
         }
 #end
         workgroupBarrier();
-        write_fragments$(band, tile, fragment);
+        write_fragments$(band, tile, fragment, bases);
         workgroupBarrier();
     }
 }

@@ -126,7 +126,8 @@ fn run_band$(band: u32, tile_index: u32) {
         let result_row = band * BAND_ROWS + corner().x + 16u * r;
         let own = vec2(sums[t][r], sums[t][(r + OWN_RESULTS) % OWN_SIDE]);
         let terms = deltas$(destination, result_row, 0u) + biases$(tile.expert, result_row);
-        write$(destination, result_row, epilogue$(destination, result_row, fma(own, factor, terms)));
+        let base = base$(destination, result_row);
+        write$(destination, result_row, epilogue$(result_row, fma(own, factor, terms), base));
 #end
     }
 #end

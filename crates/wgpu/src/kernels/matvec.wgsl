@@ -4,18 +4,13 @@
 // A workgroup takes one band of W's rows and one token tile. Sixteen consecutive threads take the
 // sixteen rows of a weight tile, so their loads coalesce, and SLICES such groups divide
 // K. A thread loads IN_FLIGHT chunks in each round, and the first loads start before the input is
-// read. If it has the registers, it PREFETCHES a round while it multiplies the one before. It has
-// OWN_ROWS rows, 1 or 2, which share its loads of the input.
-//
-// The order of every sum follows from the weight's shape alone, so that a token gets the same bits
-// beside any others. K is cut into PARTS runs of PART_CHUNKS, and LANES threads interleave along
-// each. A workgroup with PARTS * LANES slices takes the parts side by side. One with only LANES is
-// SERIAL, and takes one after another.
+// read. If it has the registers, it PREFETCHES a round while it multiplies the one before.
+// matvec_sums.wgsl gives the order of the sums.
 //
 // With FIXED_POINT it uses packed dot products: see fixed_point.wgsl. Each workgroup first rounds
 // the whole input for itself. That takes too much time and workgroup memory for many tokens or long
-// rows, so their input is STAGED: see matvec_staging.wgsl. Without FIXED_POINT, a workgroup that has
-// the room HOLDS_FLOATS: it keeps a copy of its input, times the norm weight.
+// rows, which go to matvec_staged.wgsl. Without FIXED_POINT, a workgroup that has the room
+// HOLDS_FLOATS: it keeps a copy of its input, times the norm weight.
 //
 // A token tile is up to TOKENS tokens, or one assignment of a token to an expert. With COMBINES
 // (the experts' down projection) it is one token, whose experts' rows are concatenated along K in
@@ -25,6 +20,8 @@
 #include input
 #include half_squares
 #include gemm
+#include run_bands
+#include matvec_sums
 
 #if BY_HEAD
 #elif ROUTED
@@ -35,35 +32,12 @@
 #end
 
 const SLOT_CHUNKS = ALL_CHUNKS / SLOTS;
-const ROUND = IN_FLIGHT * LANES;
-// The chunks that a thread walks along.
-const SPAN = select(PART_CHUNKS, ALL_CHUNKS, SERIAL);
-// The rows of the band that have a thread each.
-const GROUP_ROWS = BAND_ROWS / OWN_ROWS;
 
-// [token][stream], for the current part and for those before it. A stream is one matrix of one of a
-// thread's rows.
-var<private> sums: array<f32, TOKENS * STREAMS>;
-var<private> earlier_sums: array<f32, TOKENS * STREAMS>;
-// [token][matrix][slice][row], for one of each thread's rows at a time.
+// [token][matrix][slice][row]
 var<workgroup> partial_sums: array<f32, TOKENS * MATRICES * THREADS>;
 
-fn end_part() {
-#unroll t TOKENS
-#unroll s STREAMS
-    earlier_sums[t * STREAMS + s] += sums[t * STREAMS + s];
-    sums[t * STREAMS + s] = 0.0;
-#end
-#end
-}
-
-// Ends a part if the next starts with the `c`th chunks of the round from chunk `first` on.
-fn end_part_before(first: u32, c: u32) {
-    let at = first + c * LANES;
-    let may_end = SERIAL && PARTS > 1u && (c == 0u || PART_CHUNKS % ROUND != 0u);
-    if may_end && at % PART_CHUNKS == 0u && at > 0u && at < ALL_CHUNKS {
-        end_part();
-    }
+fn partial_sum(place: vec2<u32>, matrix: u32, slice: u32) -> f32 {
+    return partial_sums[(place.x * MATRICES + matrix) * THREADS + slice * BAND_ROWS + place.y];
 }
 
 fn has_work(tile: u32) -> bool {
@@ -102,26 +76,23 @@ fn activations(tile: u32, token: u32, at: u32) -> vec4<f32> {
 }
 
 #if FIXED_POINT
-const HELD_CHUNKS = select(ALL_CHUNKS, ROUND, STAGED);
+#include fixed_point
+
 // The high and the low bytes of each half chunk, and its summary. Gate and up share their input,
 // unless each has column factors of its own.
-var<workgroup> input_codes: array<vec4<u32>, TOKENS * INPUTS * HELD_CHUNKS * 4u>;
-var<workgroup> summaries: array<vec2<f32>, TOKENS * INPUTS * HELD_CHUNKS * 2u>;
+var<workgroup> input_codes: array<vec4<u32>, TOKENS * INPUTS * ALL_CHUNKS * 4u>;
+var<workgroup> input_summaries: array<vec2<f32>, TOKENS * INPUTS * ALL_CHUNKS * 2u>;
 
-fn packed_dot(codes: vec4<u32>, inputs: vec4<u32>, start: i32) -> i32 {
-    var sum = start;
-#unroll q 4
-    sum += dot4I8Packed(codes[q], inputs[q]);
-#end
-    return sum;
+fn held_codes(token: u32, stream: u32, index: u32, vector: u32) -> vec4<u32> {
+    return input_codes[((token * INPUTS + stream % INPUTS) * ALL_CHUNKS + index) * 4u + vector];
+}
+
+fn held_summaries(token: u32, stream: u32, index: u32) -> vec4<f32> {
+    let at = ((token * INPUTS + stream % INPUTS) * ALL_CHUNKS + index) * 2u;
+    return vec4(input_summaries[at], input_summaries[at + 1u]);
 }
 #elif HOLDS_FLOATS
 var<workgroup> input_quads: array<vec4<f32>, TOKENS * ALL_CHUNKS * 8u>;
-#end
-#if STAGED
-#include matvec_staging
-#elif FIXED_POINT
-#include fixed_point
 #end
 
 #each WEIGHT
@@ -134,7 +105,7 @@ fn prepare$(tile: u32, token: u32) -> f32 {
         var quads: array<vec4<f32>, 4>;
 #unroll q 4
         let values = activations(tile, token, 4u * half + q);
-        squares += dot(values, values);
+        squares += sum_of_squares(values);
         quads[q] = with_norm_weight(values, 4u * half + q);
 #if HOLDS_FLOATS
         input_quads[token * 8u * ALL_CHUNKS + 4u * half + q] = quads[q];
@@ -155,16 +126,11 @@ fn prepare$(tile: u32, token: u32) -> f32 {
         let at = (token * INPUTS + m) * 2u * ALL_CHUNKS + half;
         input_codes[2u * at] = fixed.high;
         input_codes[2u * at + 1u] = fixed.low;
-        summaries[at] = fixed.summary;
+        input_summaries[at] = fixed.summary;
 #end
     }
 #end
     return norm_factor();
-}
-
-// The weight row of one of a thread's streams.
-fn stream_row$(first_row: u32, stream: u32) -> u32 {
-    return min(first_row + stream / MATRICES * GROUP_ROWS, SHARD_ROWS - 1u);
 }
 
 #include matvec_products
@@ -178,7 +144,7 @@ fn fetch_round$(
 ) -> array<array<Chunk$, STREAMS>, IN_FLIGHT> {
     var chunks: array<array<Chunk$, STREAMS>, IN_FLIGHT>;
 #unroll c IN_FLIGHT
-    let index = min(start + min(first + c * LANES, SPAN - 1u), ALL_CHUNKS - 1u);
+    let index = known_chunk(start + first + c * LANES);
 #unroll s STREAMS
     let slot = select(0u, index / CHUNKS, SLOTS > 1u);
     chunks[c][s] = fetch$(s % MATRICES, expert_of(tile, slot), stream_row$(row, s), index - slot * CHUNKS);
@@ -188,10 +154,8 @@ fn fetch_round$(
 }
 
 // Starts a thread's sums from its lane of the LoRA deltas.
-fn start_sums$(tile: u32, first_row: u32, lane: u32) {
+fn start_sums$(tile: u32, row: u32, lane: u32) {
 #unroll t TOKENS
-#unroll r OWN_ROWS
-    let row = stream_row$(first_row, r * MATRICES);
 #if COMBINES
     var deltas = vec2(0.0);
 #unroll slot SLOTS
@@ -201,8 +165,7 @@ fn start_sums$(tile: u32, first_row: u32, lane: u32) {
     let deltas = deltas$(row_of(tile, t), row, lane);
 #end
 #unroll m MATRICES
-    sums[t * STREAMS + r * MATRICES + m] = deltas[m];
-#end
+    sums[t * MATRICES + m] = deltas[m];
 #end
 #end
 }
@@ -222,30 +185,19 @@ fn tile_biases$(tile: u32, row: u32) -> vec2<f32> {
 #end
 }
 
-// Adds up `partial_sums`, and writes the results of the GROUP_ROWS rows from `first_row` on.
-fn write_rows$(first_row: u32, tile: u32, factors: array<f32, TOKENS>) {
-    for (var result = thread; result < TOKENS * GROUP_ROWS; result += THREADS) {
-        let token = result / GROUP_ROWS;
-        let at = token * MATRICES * THREADS + result % GROUP_ROWS;
-        let row = first_row + result % GROUP_ROWS;
+// There are at least four slices and at most four tokens, so each result has a thread.
+fn write_band$(band: u32, tile: u32, factors: array<f32, TOKENS>, base: f32) {
+    let token = thread / BAND_ROWS;
+    if token < TOKENS {
+        let row = band * BAND_ROWS + thread % BAND_ROWS;
         let biases = tile_biases$(tile, row);
-        var totals = vec2(0.0);
-#unroll l LANES
-#unroll m MATRICES
-        var total = partial_sums[at + m * THREADS + l * GROUP_ROWS];
-#unroll p LATER_PARTS
-        total += partial_sums[at + m * THREADS + ((p + 1u) * LANES + l) * GROUP_ROWS];
-#end
-        totals[m] += total;
-#end
-#end
+        let totals = totals_of(vec2(token, thread % BAND_ROWS));
         var factor = 1.0;
 #unroll t TOKENS
         factor = select(factor, factors[t], token == t);
 #end
         if TOKENS == 1u || tile * TOKENS + token < row_count() {
-            let pair = fma(totals, vec2(factor), biases);
-            write$(tile * TOKENS + token, row, epilogue$(tile * TOKENS + token, row, pair));
+            write$(tile * TOKENS + token, row, epilogue$(row, fma(totals, vec2(factor), biases), base));
         }
     }
 }
@@ -256,22 +208,18 @@ fn run_band$(band: u32, tile: u32) {
     let row = band * BAND_ROWS + row_in_band;
     let lane = slice % LANES;
     let start = slice / LANES * PART_CHUNKS;
-#if STAGED
-    fetch_inputs(tile, 0u);
-#end
     var chunks = fetch_round$(tile, row, start, lane);
 #if ADAPTED
     if slice < LANES {
         start_sums$(tile, row, lane);
     }
 #end
+    var base = 0.0;
+    if thread < TOKENS * BAND_ROWS {
+        base = base$(row_of(tile, thread / BAND_ROWS), band * BAND_ROWS + thread % BAND_ROWS);
+    }
 
     var factors: array<f32, TOKENS>;
-#if STAGED
-#unroll t TOKENS
-    factors[t] = row_factors[row_of(tile, t)];
-#end
-#else
     for (var token = 0u; token < TOKENS; token++) {
         let factor = prepare$(tile, token);
 #unroll t TOKENS
@@ -279,41 +227,19 @@ fn run_band$(band: u32, tile: u32) {
 #end
     }
     workgroupBarrier();
-#end
-#if ADAPTED
-    // The deltas have had the norm's factor, which the sums get at the end.
-#unroll t TOKENS
-#unroll s STREAMS
-    sums[t * STREAMS + s] /= factors[t];
-#end
-#end
-#end
 
     for (var first = 0u; first < SPAN; first += ROUND) {
-#if STAGED
-        put_inputs();
-#end
         var current = chunks;
         // The branch keeps a compiler from moving these loads down to where they are needed.
         if PREFETCHES && first + ROUND < SPAN {
-#if STAGED
-            fetch_inputs(tile, first + ROUND);
-#end
             chunks = fetch_round$(tile, row, start, first + ROUND + lane);
         }
-#if STAGED
-        workgroupBarrier();
-#end
-        const IS_EVEN = SPAN % ROUND == 0u && ALL_CHUNKS == SLICES / LANES * SPAN;
 #unroll c IN_FLIGHT
         end_part_before(first, c);
         let offset = first + lane + c * LANES;
-        if IS_EVEN || (offset < SPAN && start + offset < ALL_CHUNKS) {
-            accumulate$(current[c], row, tile, select(start + offset, lane + c * LANES, STAGED));
+        if is_own_chunk(start, offset) {
+            accumulate$(current[c], row, tile, start + offset);
         }
-#end
-#if STAGED
-        workgroupBarrier();
 #end
         if !PREFETCHES && first + ROUND < SPAN {
             chunks = fetch_round$(tile, row, start, first + ROUND + lane);
@@ -321,19 +247,13 @@ fn run_band$(band: u32, tile: u32) {
     }
     end_part();
 
-    for (var r = 0u; r < OWN_ROWS; r++) {
-        if r > 0u {
-            workgroupBarrier();
-        }
 #unroll t TOKENS
 #unroll m MATRICES
-        let at = t * STREAMS + m;
-        let sum = select(earlier_sums[at], earlier_sums[at + STREAMS - MATRICES], r > 0u);
-        partial_sums[(t * MATRICES + m) * THREADS + slice * GROUP_ROWS + row_in_band] = sum;
+    let at = t * MATRICES + m;
+    partial_sums[at * THREADS + slice * BAND_ROWS + row_in_band] = earlier_sums[at];
 #end
 #end
-        workgroupBarrier();
-        write_rows$(band * BAND_ROWS + r * GROUP_ROWS, tile, factors);
-    }
+    workgroupBarrier();
+    write_band$(band, tile, factors, base);
 }
 #end

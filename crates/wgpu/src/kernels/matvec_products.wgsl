@@ -1,4 +1,10 @@
-// The inner step of matvec.wgsl, for one weight: in fixed point with packed dot products, or in f32.
+// The inner step of the matvec kernels, for one weight: in fixed point with packed dot products, or
+// in f32.
+
+// The weight row of one of a thread's streams.
+fn stream_row$(first_row: u32, stream: u32) -> u32 {
+    return min(first_row + stream / MATRICES * 16u, SHARD_ROWS - 1u);
+}
 
 // Adds the products of one chunk of each stream, with every token. `index` counts the chunks that
 // the workgroup holds.
@@ -19,13 +25,13 @@ fn accumulate$(chunks: array<Chunk$, STREAMS>, row: u32, tile: u32, index: u32) 
 #end
 #unroll t TOKENS
 #unroll s STREAMS
-    let at = ((t * INPUTS + s % INPUTS) * HELD_CHUNKS + index) * 2u;
-    let units = vec2(summaries[at].x, summaries[at + 1u].x);
-    let totals = vec2(summaries[at].y, summaries[at + 1u].y);
+    let summaries = held_summaries(t, s, index);
+    let units = summaries.xz;
+    let totals = summaries.yw;
     var products: vec2<f32>;
 #unroll h 2
-    let high = packed_dot(codes[s][h], input_codes[2u * (at + h)], 0);
-    products[h] = f32(packed_dot(codes[s][h], input_codes[2u * (at + h) + 1u], 256 * high));
+    let high = packed_dot(codes[s][h], held_codes(t, s, index, 2u * h), 0);
+    products[h] = f32(packed_dot(codes[s][h], held_codes(t, s, index, 2u * h + 1u), 256 * high));
 #end
     // The halves of a chunk are added before they are scaled, unless each has a scale of its own.
     var sum = sums[t * STREAMS + s];

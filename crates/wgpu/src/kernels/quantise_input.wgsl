@@ -1,42 +1,19 @@
-// Rounds x * norm weight to fixed point, for a matvec.wgsl that is STAGED. The norm's 1 / RMS is left
-// for that kernel's epilogue.
-//
-// PARTS workgroups share a row, unless it has a norm. A thread takes half a chunk at a time.
+// Stages an input for matvec_staged.wgsl, where the kernel that computed it has not. A thread takes
+// half a chunk.
 
 #include batch
 #include input
-#include half_squares
-#include fixed_point
-
-@group(0) @binding(auto) var<storage, read_write> all_codes: array<vec4<u32>>;
-@group(0) @binding(auto) var<storage, read_write> all_summaries: array<vec2<f32>>;
-@group(0) @binding(auto) var<storage, read_write> row_factors: array<f32>;
+#include staged_layout
+#include staging
 
 fn run(group: u32) {
-    let row = group / PARTS;
-    if row >= row_count() {
-        return;
-    }
-#unroll turn TURNS
-    let half = (group % PARTS * TURNS + turn) * THREADS + thread;
-    if half < 2u * ALL_CHUNKS {
-        var squares = 0.0;
-        var quads: array<vec4<f32>, 4>;
+    let row = (group * THREADS + thread) / (2u * NEXT_CHUNKS);
+    let half = (group * THREADS + thread) % (2u * NEXT_CHUNKS);
+    if row < row_count() {
+        var values: array<vec4<f32>, 4>;
 #unroll q 4
-        let values = input_quad(row, 4u * half + q);
-        squares += dot(values, values);
-        quads[q] = with_norm_weight(values, 4u * half + q);
+        values[q] = input_quad(row, 4u * half + q);
 #end
-        put_squares(half, squares);
-        let fixed = to_fixed_point(quads);
-        let at = row * 2u * ALL_CHUNKS + half;
-        all_codes[2u * at] = fixed.high;
-        all_codes[2u * at + 1u] = fixed.low;
-        all_summaries[at] = fixed.summary;
-    }
-#end
-    let factor = norm_factor();
-    if thread == 0u && group % PARTS == 0u {
-        row_factors[row] = factor;
+        stage(row, half, values, next_norm_weights(half));
     }
 }

@@ -88,6 +88,8 @@ struct DecodeBlock {
     shared_heads: usize,
     /// The KV splits of each row, if the results go through a merge.
     splits: Option<usize>,
+    /// Whether its results are whole halves of chunks, and workgroup memory has room for them.
+    can_stage: bool,
 }
 
 impl Lowering<'_> {
@@ -237,12 +239,14 @@ impl Lowering<'_> {
         let shared_heads =
             (2..=MAX_SHARED_HEADS[usize::from(is_wide)]).rev().find(suits).unwrap_or(1);
         let splits = splits.map(|splits| splits.next_multiple_of(SPLIT_MULTIPLE));
-        DecodeBlock { threads, shared_heads, splits }
+        let can_stage = heads.dim.is_multiple_of(16)
+            && bytes(shared_heads) + 4 * shared_heads * heads.dim <= self.workgroup_bytes();
+        DecodeBlock { threads, shared_heads, splits, can_stage }
     }
 
     fn decode_attention(&mut self, op: &Attention, role: Role) -> Result<()> {
         let (heads, octets) = (op.layer.value_heads(), op.layer.value_heads().dim / 8);
-        let DecodeBlock { threads, shared_heads, splits } = self.decode_block(op);
+        let DecodeBlock { threads, shared_heads, splits, can_stage } = self.decode_block(op);
         // A thread waits for memory once for each run of loads, so wide heads have longer runs, and
         // so do int8 octets, which are half the size.
         let run = match op.layer.cache.element() {
@@ -260,7 +264,11 @@ impl Lowering<'_> {
             .with("VALUE_LOADS", run.min(octets));
         let (output, row_groups) = (self.value(op.output)?, heads.query / shared_heads);
         let Some(splits) = splits else {
-            let launch = self.with_output_factors(launch, op)?.bind("output", &output);
+            let mut launch = self.with_output_factors(launch, op)?.bind("output", &output);
+            if can_stage {
+                launch = (launch.with("RESULT_HALVES", shared_heads * heads.dim / 16))
+                    .offer_staging(&output, heads.query * heads.dim);
+            }
             return self.push(self.with_attention_work(
                 launch.groups(self.rows * row_groups),
                 op,

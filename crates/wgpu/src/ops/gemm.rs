@@ -74,7 +74,7 @@ pub struct GemmWeight {
     up_prescale: f32,
     /// The LoRA factors of the weight and of its up weight.
     pub loras: [Option<LoraFactors>; 2],
-    output: Buffer,
+    pub output: Buffer,
 }
 
 impl GemmWeight {

@@ -9,15 +9,20 @@ use crate::launch::Launch;
 use crate::shader::Constants;
 
 /// With many rows, a workgroup takes this many GEMM rows by this many rows of `down`.
-const TILE: usize = 4;
+const TILE: [usize; 2] = [4, Lora::RANK_STEP];
 
-/// The most quads that a thread loads at once, when a workgroup has one row of `down`.
+/// The most quads that a thread loads at once, when a workgroup has one row of `down`, and the
+/// same with a tile.
 const MAX_TURNS: usize = 4;
+const TILE_TURNS: usize = 2;
+
+/// A record starts with a quad for its LoRA index.
+const HEADER_WORDS: usize = 4;
 
 impl Gemm<'_> {
     /// The length of a GEMM row's record: its LoRA index, then its shrunk input for every weight.
     fn record_words(&self) -> usize {
-        1 + self.loras.iter().map(|lora| lora.rank).sum::<usize>()
+        HEADER_WORDS + self.loras.iter().map(|lora| lora.rank).sum::<usize>()
     }
 }
 
@@ -53,7 +58,8 @@ impl Lowering<'_> {
     }
 
     /// Launches the shrink, which writes each GEMM row's record, if the GEMM has LoRA factors.
-    pub(super) fn shrink(&mut self, gemm: &Gemm) -> Result<()> {
+    /// Unless it `normalises`, it leaves the norm's 1 / RMS to the GEMM.
+    pub(super) fn shrink(&mut self, gemm: &Gemm, normalises: bool) -> Result<()> {
         if gemm.loras.is_empty() {
             return Ok(());
         }
@@ -61,12 +67,12 @@ impl Lowering<'_> {
         let (gemm_rows, quads) = (self.rows * top_k, gemm.columns.div_ceil(4));
         // With few rows the kernel is latency-bound, so it uses many workgroups. With many, larger
         // tiles reuse their loads.
-        let (tile, threads, turns) = match self.decodes() {
+        let ([own_rows, own_vectors], threads, turns) = match self.decodes() {
             true => {
                 let threads = quads.next_power_of_two().clamp(64, self.max_threads());
-                (1, threads, quads.div_ceil(threads).min(MAX_TURNS))
+                ([1; 2], threads, quads.div_ceil(threads).min(MAX_TURNS))
             }
-            false => (TILE, (quads / 16).next_power_of_two().clamp(64, THREADS), 1),
+            false => (TILE, (quads / 8).next_power_of_two().clamp(64, THREADS), TILE_TURNS),
         };
         let mut launch = self.with_input_of(self.reducing("lora_shrink", threads), gemm)?;
         let mut list = vec![];
@@ -76,18 +82,23 @@ impl Lowering<'_> {
                 Constants::default().with("RANK", lora.rank).with("SHRUNK_AT", lora.shrunk_at),
             );
         }
-        let vectors = gemm.record_words() - 1;
+        let normalises = normalises && gemm.norm.is_some();
+        let vectors = gemm.record_words() - HEADER_WORDS;
         let launch = (self.with_shrunk(launch, gemm)?.with("LORA", list))
-            .with("OWN_ROWS", tile)
-            .with("OWN_VECTORS", tile)
+            .with("NORMALISES", normalises)
+            .with("MOST_SUBGROUPS", threads.div_ceil(self.device.narrowest_subgroup))
+            .with("SUMS", own_rows * (own_vectors + usize::from(normalises)))
+            .with("HEADER_WORDS", HEADER_WORDS)
+            .with("OWN_ROWS", own_rows)
+            .with("OWN_VECTORS", own_vectors)
             .with("TURNS", turns)
-            .with("SPARE_ROWS", !self.has_few_rows() || tile > 1)
+            .with("SPARE_ROWS", !self.has_few_rows() || own_rows > 1)
             .with("ROUTED", gemm.routed.is_some())
             .with("STACK", gemm.weights[0].weight.shape.stack)
             .with("TOP_K", top_k)
             .with("GEMM_ROWS_PER_INPUT", gemm.readers_per_input())
             .bind_some("experts", gemm.routed.and_then(|routed| routed.experts))
-            .groups(gemm_rows.div_ceil(tile) * vectors / tile);
+            .groups(gemm_rows.div_ceil(own_rows) * vectors / own_vectors);
         let floats = vectors * gemm.columns;
         self.push(launch.work(
             format_args!("{vectors} x {}", gemm.columns),

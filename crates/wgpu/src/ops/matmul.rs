@@ -97,7 +97,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn matmul(&mut self, gemm: &Gemm, sorted: Option<&SortedAssignments>) -> Result<()> {
-        self.shrink(gemm)?;
+        self.shrink(gemm, true)?;
         let [packed, row_factors] = self.pack_input(gemm)?;
         let feed = |launch: Launch| {
             (launch.with("ROWS_EACH", 1).with("GEMM_ROWS_PER_INPUT", gemm.readers_per_input()))
@@ -141,7 +141,13 @@ impl Lowering<'_> {
         let (launch, rows, tokens) = match self.coop_matrices() {
             Some(matrices) => {
                 let tile = self.tile(matrices.side, gemm, weights, [token_tiles(tokens), tokens]);
-                (self.on_matrices(matrices, tile, gemm.matrices()), tile.rows, tile.tokens)
+                let in_quads = !self.may_split(gemm, tile.rows)
+                    && weights.iter().all(|entry| entry.weight.shape.rows.is_multiple_of(4));
+                (
+                    self.on_matrices(matrices, tile, gemm.matrices(), in_quads),
+                    tile.rows,
+                    tile.tokens,
+                )
             }
             None => {
                 let side = self.plain_tile(gemm, weights, count);
@@ -170,14 +176,17 @@ impl Lowering<'_> {
         )
     }
 
-    /// The number of K splits. They change the order of a sum, so a step with a phase has none.
+    /// Whether tiles of this many rows may split K. That changes the order of a sum, so those of a step
+    /// with a phase may not.
+    fn may_split(&self, gemm: &Gemm, tile_rows: usize) -> bool {
+        self.phase.is_none()
+            && gemm.routed.is_none()
+            && self.coop_matrices().is_some_and(|matrices| tile_rows <= 4 * matrices.side)
+    }
+
+    /// The number of K splits.
     fn splits(&self, gemm: &Gemm, weights: &[GemmWeight], grid: GemmGrid) -> usize {
-        let is_small =
-            |matrices: CoopMatrices| grid.band_rows * gemm.matrices() < 8 * matrices.side;
-        if self.phase.is_some()
-            || gemm.routed.is_some()
-            || !self.coop_matrices().is_some_and(is_small)
-        {
+        if !self.may_split(gemm, grid.band_rows * gemm.matrices()) {
             return 1;
         }
         let enough =
@@ -271,7 +280,18 @@ impl Lowering<'_> {
             && gemm.routed.is_none()
             && rows * token_tiles / small.rows < 2 * ENOUGH_TILES
             && padded_columns(gemm.columns).is_multiple_of(DEEP_STEP_CHUNKS * CHUNK_COLUMNS);
+        // A multiprocessor holds one large tile at a time. Where the last wave of those leaves many
+        // idle, thinner ones may take no more waves.
+        let thin = Tile { rows: 6 * side, workers: [2, 4], ..large };
+        let waves = |tile: Tile, multiprocessors: usize| {
+            let band_rows = tile.rows / gemm.matrices();
+            let bands = weights.iter().map(|entry| entry.shard.rows.len().div_ceil(band_rows));
+            (bands.sum::<usize>() * token_tiles).div_ceil(multiprocessors)
+        };
+        let is_thin = gemm.routed.is_none()
+            && self.device.multiprocessors.is_some_and(|it| waves(thin, it) <= waves(large, it));
         let wanted = [
+            (thin, fills && is_thin),
             (large, fills),
             (deep, is_short),
             (Tile { step_chunks: DEEP_STEP_CHUNKS / 2, ..deep }, is_short),
@@ -308,9 +328,10 @@ impl Lowering<'_> {
         matrices @ CoopMatrices { side, widths }: CoopMatrices,
         tile: Tile,
         paired: usize,
+        in_quads: bool,
     ) -> Launch {
         let workers = tile.workers[0] * tile.workers[1];
-        let threads = workers * widths[1];
+        let (threads, run) = (workers * widths[1], if in_quads { 4 } else { 1 });
         let (row_fragments, token_fragments) =
             (tile.rows / side / tile.workers[0], tile.tokens / side / tile.workers[1]);
         self.cooperating("matmul_coop", matrices, workers)
@@ -322,6 +343,7 @@ impl Lowering<'_> {
             .with("OPERAND_OCTETS", tile.operand_octets())
             .with("CHUNK_LOADS", (tile.rows * tile.step_chunks).div_ceil(threads))
             .with("OCTET_LOADS", (4 * tile.tokens * tile.step_chunks).div_ceil(threads))
-            .with("RESULT_TURNS", (workers * side * side / paired).div_ceil(threads))
+            .with("IN_QUADS", in_quads)
+            .with("RESULT_TURNS", (workers * side * side / paired).div_ceil(run * threads))
     }
 }

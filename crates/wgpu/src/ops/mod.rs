@@ -15,6 +15,7 @@ mod matvec;
 mod memory;
 mod rows;
 mod sampling;
+mod staging;
 
 use quantmill_graph::encoding::Sections;
 use quantmill_graph::{
@@ -46,6 +47,7 @@ pub fn lower(
     PhasedBucket { counts: bucket, phase }: PhasedBucket,
 ) -> Result<Vec<Launch>> {
     let (mut launches, mut ops) = (vec![], &program.ops()[stage.ops.clone()]);
+    let mut was_whole = false;
     while !ops.is_empty() {
         let group;
         (group, ops) = ops.split_at(1 + usize::from(linear::takes_epilogue(program, ops)));
@@ -60,6 +62,8 @@ pub fn lower(
         let values = Vec::from_iter(group.iter().flat_map(|op| [op.reads(), op.writes()].concat()));
         for slice in memory.slices(&values, bucket.rows(kind)) {
             let (rows, mut own) = (slice.len(), vec![]);
+            let is_whole = rows == bucket.rows(kind);
+            let previous = launches.last_mut().filter(|_| was_whole && is_whole);
             Lowering {
                 device,
                 program,
@@ -70,9 +74,10 @@ pub fn lower(
                 rows,
                 activation,
                 launches: &mut own,
+                previous,
             }
             .group(group)?;
-            let is_whole = rows == bucket.rows(kind);
+            was_whole = is_whole;
             launches
                 .extend(own.into_iter().map(|it| memory.bind_slice(it, &values, &slice, is_whole)));
         }
@@ -95,6 +100,8 @@ struct Lowering<'a> {
     /// Its activation, if it has one.
     activation: Activation,
     launches: &'a mut Vec<Launch>,
+    /// The last launch of the op before, unless either op runs on slices.
+    previous: Option<&'a mut Launch>,
 }
 
 impl Lowering<'_> {

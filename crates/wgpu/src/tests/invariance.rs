@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use quantmill_graph::conformance::{self, Case, Coverage};
 use quantmill_graph::{
-    AttentionLayer, Batch, Builder, Device, Element, Heads, KvCache, Limits, PAGE_TOKENS, Phase,
-    Precision, Projection, Result,
+    Activation, AttentionLayer, Batch, Builder, Device, Element, Heads, KvCache, Limits,
+    PAGE_TOKENS, Phase, Precision, Projection, Result,
 };
 use quantmill_quant::{Format, Packed, Shape};
 
-use super::programs::{attention_layer, floats};
+use super::programs::{attention_layer, floats, norm};
 use super::{open, shared, skip};
 use crate::Options;
 use crate::shader::Constant;
@@ -84,6 +84,90 @@ fn tall_blocks_of_attention_give_the_same_bits_as_short_ones() -> Result<()> {
     assert!(in_steps_of(ROWS)? == in_steps_of(ROWS / 4)?);
     let shaders = device.pipelines.shaders();
     assert!(shaders.iter().any(|it| it.constants.get("QUERY_ROUNDS") == Some(&Constant::Count(2))));
+    Ok(())
+}
+
+/// The thin tiles that save a wave need a count of multiprocessors, which most adapters do not give.
+#[test]
+fn thin_tiles_give_the_same_bits_as_large_ones() -> Result<()> {
+    let Some((mut device, side)) =
+        shared().and_then(|it| it.path.matrices.map(|own| (it, own.side)))
+    else {
+        skip("thin tiles, without cooperative matrices");
+        return Ok(());
+    };
+    let (tokens, shape) = (8 * side, Shape::matrix(400 * side + 4, 64));
+    let projection = |seed| -> Result<Projection> {
+        Ok(Projection::of(device.load(&Packed::random(Format::Q4_1, shape, seed)?)?))
+    };
+    let mut builder = Builder::new(Precision::Fast);
+    let input = builder.input(shape.columns)?;
+    let gate = builder.linear(input, &projection(1)?)?;
+    let up = builder.linear(input, &projection(2)?)?;
+    let gated = builder.gate(gate, up, Activation::Silu)?;
+    builder.output(gated)?;
+    let program = builder.finish().fused();
+
+    let mut with = |multiprocessors| -> Result<Vec<f32>> {
+        device.multiprocessors = multiprocessors;
+        let mut executable = device.compile(&program, Limits::rows(tokens))?;
+        executable.run(&Batch::of_rows(tokens), &[&floats(tokens * shape.columns)])?;
+        Ok(executable.floats(0).into())
+    };
+    assert!(with(Some(1000))? == with(None)?);
+    let (shaders, thin) = (device.pipelines.shaders(), Constant::Count(6 * side));
+    assert!(shaders.iter().any(|it| it.constants.get("TILE_ROWS") == Some(&thin)));
+    Ok(())
+}
+
+/// One token's input is rounded by the GEMM itself, and that of several by the kernel before it.
+#[test]
+fn an_input_has_the_same_bits_whichever_kernel_rounds_it() -> Result<()> {
+    const ROWS: usize = 11;
+    let Some(device) = open(&Options::default()).filter(|device| device.has_packed_dots) else {
+        skip("staged inputs, without packed dot products");
+        return Ok(());
+    };
+    let (heads, width, hidden) = (Heads { query: 2, key_value: 2, dim: 48 }, 96, 352);
+    let projection = |rows, columns, seed| -> Result<Projection> {
+        let weight = Packed::random(Format::Q4_1, Shape::matrix(rows, columns), seed)?;
+        Ok(Projection::of(device.load(&weight)?))
+    };
+    let half = || device.alloc(KvCache::spec(heads, ROWS, Element::F16));
+    let cache = KvCache { keys: half()?, values: half()? };
+    let layer = AttentionLayer { cache, ..attention_layer(&device, heads)? };
+    let mut builder = Builder::new(Precision::Fast);
+    let input = builder.input(width)?;
+    let attended = builder.attention([input; 3], &layer)?;
+    let branch = builder.linear(attended, &projection(width, width, 1)?)?;
+    let sum = builder.add(input, branch, 1.0)?;
+    let normed = builder.norm(sum, &norm(&device, width)?)?;
+    let gate = builder.linear(normed, &projection(hidden, width, 2)?)?;
+    let up = builder.linear(normed, &projection(hidden, width, 3)?)?;
+    let gated = builder.gate(gate, up, Activation::Silu)?;
+    let output = builder.linear(gated, &projection(width, hidden, 4)?)?;
+    builder.output(output)?;
+    let limits = Limits { sequences: ROWS, context: PAGE_TOKENS, ..Limits::rows(ROWS) };
+    let (mut executable, input) =
+        (device.compile(&builder.finish().fused(), limits)?, floats(ROWS * width));
+
+    let mut in_steps_of = |rows: usize| -> Result<Vec<f32>> {
+        let mut all = vec![];
+        for input in input.chunks(rows * width) {
+            let mut batch = Batch { phase: Some(Phase::Decode), ..Batch::default() };
+            (0..rows as u32).for_each(|page| _ = batch.push(vec![0], 0, [&[page][..]]));
+            executable.poison()?;
+            executable.run(&batch, &[input])?;
+            all.extend_from_slice(executable.floats(0));
+        }
+        Ok(all)
+    };
+    assert!(in_steps_of(ROWS)? == in_steps_of(1)?);
+    let shaders = device.pipelines.shaders();
+    let staging = shaders.iter().filter(|it| it.constants.get("NEXT_CHUNKS").is_some());
+    let mut files = Vec::from_iter(staging.map(|it| it.file));
+    files.sort_unstable();
+    assert_eq!(files, ["attention_decode", "matvec_staged", "matvec_staged"]);
     Ok(())
 }
 

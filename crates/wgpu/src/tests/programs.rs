@@ -9,7 +9,7 @@ pub fn floats(len: usize) -> Vec<f32> {
     (0..len).map(|at| (at as f32 * 1.7).sin()).collect()
 }
 
-fn norm(device: &dyn Device, width: usize) -> Result<Norm> {
+pub fn norm(device: &dyn Device, width: usize) -> Result<Norm> {
     Ok(Norm { weight: device.upload(&floats(width))?, epsilon: 1e-6 })
 }
 

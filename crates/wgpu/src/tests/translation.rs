@@ -97,7 +97,7 @@ fn kernels_translate_to_msl_and_hlsl() {
     }
 
     let files = BTreeSet::from_iter(shaders.iter().map(|shader| shader.file));
-    assert_eq!(files.len(), if device.path.matrices.is_some() { 34 } else { 32 }, "{files:?}");
+    assert_eq!(files.len(), if device.path.matrices.is_some() { 35 } else { 33 }, "{files:?}");
     for shader in shaders {
         let bytes =
             translate(shader.clone()).unwrap_or_else(|error| panic!("{error:?} in {shader:?}"));
