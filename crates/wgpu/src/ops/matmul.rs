@@ -14,7 +14,7 @@ const PLAIN_TILE: usize = 64;
 const LARGE_PLAIN_TILE: usize = 128;
 
 /// The workgroup memory that it takes besides its two operands.
-const PLAIN_PADDING_BYTES: usize = 128;
+const PLAIN_PADDING_BYTES: usize = 256;
 
 /// The tokens in the narrowest tile on the matrix units.
 const NARROW_TOKENS: usize = 16;
