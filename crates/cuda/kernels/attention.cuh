@@ -38,16 +38,16 @@ struct Args {
   INLINE const float* query(u64 row, int head) const {
     return queries + (row * QUERY_HEADS + head) * (OUTPUT_GATE ? 2 : 1) * HEAD_DIM;
   }
-  // Writes COUNT pieces of a head's result, which start 8 elements apart.
-  template <int N, int COUNT>
-  INLINE void store(u32 row, u32 head, u32 element, const Vec<N> (&pieces)[COUNT]) const {
+  // Writes COUNT pieces of a head's result, which start 16 elements apart.
+  template <int COUNT>
+  INLINE void store(u32 row, u32 head, u32 element, const Vec<4> (&pieces)[COUNT]) const {
     u32 column = head * HEAD_DIM + element;
     float* to = output + u64(row) * QUERY_HEADS * HEAD_DIM + column;
-    UNROLL for (int i = 0; i < COUNT; i++) { Vec<N>::in(to + 8 * i) = pieces[i]; }
+    UNROLL for (int i = 0; i < COUNT; i++) { Vec<4>::in(to + 16 * i) = pieces[i]; }
     if (!prepack.panels) return;
     float absmax = 0;
     UNROLL for (int i = 0; i < COUNT; i++) {
-      absmax = fmaxf(absmax, prepack.store(row, column + 8 * i, pieces[i]));
+      absmax = fmaxf(absmax, prepack.store(row, column + 16 * i, pieces[i]));
     }
     prepack.note(row, column, absmax);
   }

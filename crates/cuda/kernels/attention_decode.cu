@@ -87,7 +87,7 @@ struct Destination {
     };
     float4 sums = merged.accumulator;
     Vec<4> result = {scaled(sums.x, 0), scaled(sums.y, 1), scaled(sums.z, 2), scaled(sums.w, 3)};
-    args.store<4, 1>(row, head, element, {result});
+    args.store<1>(row, head, element, {result});
   }
 };
 

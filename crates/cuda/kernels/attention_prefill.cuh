@@ -23,11 +23,11 @@ struct Prefill {
   int low, high;  // The positions that any of them sees.
 
   static INLINE u32 tiles() { return gridDim.x / (HEAD_SETS * VALUE_PARTS); }
-  static INLINE int tile_index() {
-    return BY_ROW ? blockIdx.x / VALUE_PARTS % tiles() : blockIdx.x / (HEAD_SETS * VALUE_PARTS);
+  static INLINE int tile_index(u32 block = blockIdx.x) {
+    return BY_ROW ? block / VALUE_PARTS % tiles() : block / (HEAD_SETS * VALUE_PARTS);
   }
-  static INLINE int head_set() {
-    return BY_ROW ? blockIdx.x / VALUE_PARTS / tiles() : blockIdx.x / VALUE_PARTS % HEAD_SETS;
+  static INLINE int head_set(u32 block = blockIdx.x) {
+    return BY_ROW ? block / VALUE_PARTS / tiles() : block / VALUE_PARTS % HEAD_SETS;
   }
   static INLINE u32 first_query() { return WHOLE_TILES ? 0 : blockIdx.y * BLOCK_QUERIES; }
 
@@ -123,7 +123,6 @@ struct Queries {
       int head = block.head_of(query);
       float sink = SINKS ? args.sinks[head] : 0;
       float factor = normaliser(flash.row_denominator(t, half), flash.row_max[t][half], sink);
-      if (query >= block.count) continue;
       Vec<2> gates[VALUE_DIM / 8], results[VALUE_DIM / 8];
       UNROLL for (int n = 0; OUTPUT_GATE && n < VALUE_DIM / 8; n++) {
         gates[n] = Vec<2>::in(args.gate(block.row_of(query), head) + element + 8 * n);
@@ -135,7 +134,21 @@ struct Queries {
         };
         results[n] = {result(0), result(1)};
       }
-      args.store(block.row_of(query), head, element, results);
+      // A lane has two elements of every eight. Neighbouring lanes swap, so that of every sixteen
+      // the even one has four from the first eight, and the odd one four from the second. Those
+      // start 8 - 2 elements after its own. That halves the stores.
+      bool is_odd = lane_id() % 2;
+      Vec<4> fours[VALUE_DIM / 16];
+      UNROLL for (int n = 0; n < VALUE_DIM / 16; n++) {
+        UNROLL for (int j = 0; j < 2; j++) {
+          float low = results[2 * n].at[j];
+          float high = results[2 * n + 1].at[j];
+          float other = shuffle_xor(is_odd ? low : high, 1);
+          fours[n].at[j] = is_odd ? other : low;
+          fours[n].at[2 + j] = is_odd ? high : other;
+        }
+      }
+      if (query < block.count) args.store(block.row_of(query), head, element + 6 * is_odd, fours);
     }
   }
 };

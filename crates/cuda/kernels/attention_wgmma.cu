@@ -96,6 +96,17 @@ INLINE void copy_cache(const Prefill& block) {
   }
 }
 
+// Brings the queries of the block one wave later into L2, since nothing hides its wait for them.
+INLINE void prefetch_later_queries(const Args& args) {
+  u32 later = blockIdx.x + MULTIPROCESSORS;
+  if (later >= gridDim.x || Prefill::tile_index(later) >= args.launch.rows()) return;
+  QueryTile tile = args.query_tiles[Prefill::tile_index(later)];
+  for (int row = lane_id(); row < tile.rows; row += 32) {
+    const float* query = args.query(tile.row + row, Prefill::head_set(later));
+    UNROLL for (int at = 0; at < HEAD_DIM; at += 32) { prefetch_line(query + at); }
+  }
+}
+
 // The index of an element of the queries, which are operand A in shared memory.
 INLINE u32 query_index(u32 query, u32 element) {
   return (element / SLICE * BLOCK_QUERIES + query) * SLICE + (element % SLICE ^ query % 8 * 8);
@@ -258,6 +269,7 @@ KERNEL(32 * WARPS, 1) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == CONSUMERS) copy_cache<false>(block);
     if (warp == CONSUMERS + 1) copy_cache<true>(block);
+    if (warp == CONSUMERS + 2 && WHOLE_TILES) prefetch_later_queries(args);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     attend(block, warp);

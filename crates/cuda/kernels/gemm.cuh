@@ -98,11 +98,30 @@ struct Input {
   }
 };
 
-// Loads four consecutive activations, with zeros past the end of the row. Before `await_inputs`,
-// L1 may hold older values, so what an earlier kernel wrote must come FROM_L2.
-template <bool VECTORISED, bool FROM_L2 = false>
+// How a load of activations uses the caches.
+enum Access {
+  ORDINARY,
+  FROM_L2,     // Before `await_inputs`, L1 may hold older values than an earlier kernel wrote.
+  LAST_USE,    // It should not evict what is still to be read.
+  SHORT_RUNS,  // DRAM is slow in runs of 64 bytes, so L2 fetches the 256 around them.
+};
+
+template <Access ACCESS, class T>
+INLINE T load_with(const T* from) {
+  if constexpr (ACCESS == SHORT_RUNS && SAME<T, float4>) {
+    float4 x;
+    asm volatile("ld.global.L2::256B.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
+                 : "l"(from));
+    return x;
+  }
+  return ACCESS == FROM_L2 ? __ldcg(from) : ACCESS == LAST_USE ? __ldcs(from) : *from;
+}
+
+// Loads four consecutive activations, with zeros past the end of the row.
+template <bool VECTORISED, Access ACCESS = ORDINARY>
 INLINE float4 load4(const float* row, int column, int columns) {
-  auto load = [](auto from) { return FROM_L2 ? __ldcg(from) : *from; };
+  auto load = [](auto from) { return load_with<ACCESS>(from); };
   if (VECTORISED) {
     return column < columns ? load(reinterpret_cast<const float4*>(row + column)) : float4{};
   }

@@ -5,12 +5,14 @@
 // Grid: (GEMM rows, output, columns). A thread takes VECTOR_WIDTH columns of BLOCK_ROWS rows.
 #include "epilogue.cuh"
 #include "lora.cuh"
+#include "prepack.cuh"
 
 struct Args {
   LaunchHeader launch;
   Reduction reduction;
   RowMap row_map;
   LoraFactors each[MAX_PROJECTIONS];
+  Prepack prepack;
 };
 
 INLINE void add_deltas(Vec<VECTOR_WIDTH> (&deltas)[BLOCK_ROWS], const Args& args,
@@ -60,7 +62,14 @@ KERNEL(32 * WARPS, 3) {
     offsets[j] = args.row_map.sorted_row(min(first + j, count - 1)) * operand.width + column;
     results[j] = args.reduction.result(offsets[j], offsets[j], column, deltas[0][j], deltas[1][j]);
   }
+  Vec<4> weights = args.prepack.norm_weights_at(column);
   UNROLL for (int j = 0; j < BLOCK_ROWS; j++) {
-    if (first + j < count) Vec<VECTOR_WIDTH>::in(operand.output + offsets[j]) = results[j];
+    if (first + j >= count) break;
+    Vec<VECTOR_WIDTH>::in(operand.output + offsets[j]) = results[j];
+#if VECTOR_WIDTH == 4
+    if (args.prepack.panels) {
+      args.prepack.store_normed(offsets[j], first + j, column, results[j], weights);
+    }
+#endif
   }
 }

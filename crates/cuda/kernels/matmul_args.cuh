@@ -32,7 +32,7 @@ struct Args {
   int padding;
   // With PREPACKED, how the panel was written, and its rows in f32.
   Prepack prepacked;
-  const float* input_rows;
+  Input input;
   Prepack prepack;  // Of the result of a GATE or ACTIVATE.
 };
 

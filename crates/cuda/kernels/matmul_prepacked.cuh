@@ -10,7 +10,7 @@ INLINE float repack_row(const Args& args, int token) {
   const Prepack& packed = args.prepacked;
   int columns = args.projections.columns;
   auto load = [&](int column) {
-    float4 x = load4<true>(args.input_rows + token * columns, column, columns);
+    float4 x = load4<true>(args.input.row(token), column, columns);
     return packed.norm_weight ? x * load4<true>(packed.norm_weight, column, columns) : x;
   };
   float absmax = 0;
@@ -45,7 +45,7 @@ INLINE bool stage_prepacked_scales(const Args& args, int tokens, float* row_scal
       }
     }
     squares = warp_reduce<ROW_THREADS>(squares, Sum());
-    scale = rsqrtf(squares * (1.f / args.projections.columns) + packed.epsilon);
+    scale = args.input.norm_factor(squares);
   }
   u32 misfits = __ballot_sync(ALL_LANES, leads && !range.fits_f16());
   for (u32 left = misfits; left; left &= left - 1) {

@@ -81,8 +81,8 @@ INLINE void convert(const Input& input, int first_row, int segments, const float
         if (PROLOGUE == GATE_ONLY) {
           x[i][half] = load_gated(input, first_row, column);
         } else if (PROLOGUE == NO_NORM) {
-          x[i][half] =
-              load4<ALIGNED, BEFORE_AWAIT>(input.row(first_row + segment), column, COLUMNS);
+          x[i][half] = load4<ALIGNED, BEFORE_AWAIT ? FROM_L2 : ORDINARY>(
+              input.row(first_row + segment), column, COLUMNS);
         }
         if (NORMED) {
           norm_weight[i][half] = load4<ALIGNED>(input.norm_weight, column, COLUMNS);

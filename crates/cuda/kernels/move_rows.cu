@@ -3,7 +3,7 @@
 // - SCATTER: a token's row of `patches`, of `input`, or with ADDS of both.
 // - POOL: the mean of an output's `pooled` rows.
 //
-// Grid: (row, columns). A thread takes VECTOR_WIDTH elements at a time.
+// Grid: (row, columns). A thread takes BATCH vectors of VECTOR_WIDTH elements at a time.
 #include "batch.cuh"
 
 enum Move { GATHER, SCATTER, POOL };
@@ -37,13 +37,22 @@ KERNEL(32 * WARPS, 1) {
   ProfileScope profile = await_inputs(args.launch);
   release_next();
   if (!wanted) return;
-  for (u32 column = (blockIdx.y * 32 * WARPS + threadIdx.x) * VECTOR_WIDTH; column < args.width;
-       column += gridDim.y * 32 * WARPS * VECTOR_WIDTH) {
-    Vector sum = patch ? Vector::in(patch + column) : Vector{};
-    UNROLL_BY(MOVE == POOL ? 8 : 1) for (int i = 0; i < count; i++) {
-      sum += Vector::in(args.input + (first + i) * args.input_width + column);
+  constexpr int STEP = 32 * WARPS * VECTOR_WIDTH;
+  for (u32 column = blockIdx.y * BATCH * STEP + threadIdx.x * VECTOR_WIDTH; column < args.width;
+       column += gridDim.y * BATCH * STEP) {
+    Vector sums[BATCH] = {};
+    // Vectors past the end of the row repeat its last, so that no load is conditional.
+    auto add = [&](const float* from) {
+      UNROLL for (int b = 0; b < BATCH; b++) {
+        sums[b] += Vector::in(from + min(column + b * STEP, args.width - VECTOR_WIDTH));
+      }
+    };
+    if (patch) add(patch);
+    constexpr int UNROLLED = MOVE == POOL ? 8 : 1;
+    UNROLL_BY(UNROLLED) for (int i = 0; i < count; i++) { add(args.input + (first + i) * args.input_width); }
+    UNROLL for (int b = 0; b < BATCH && column + b * STEP < args.width; b++) {
+      UNROLL for (int i = 0; MOVE == POOL && i < VECTOR_WIDTH; i++) { sums[b].at[i] /= count; }
+      Vector::in(args.output + row * args.width + column + b * STEP) = sums[b];
     }
-    UNROLL for (int i = 0; MOVE == POOL && i < VECTOR_WIDTH; i++) { sum.at[i] /= count; }
-    Vector::in(args.output + row * args.width + column) = sum;
   }
 }

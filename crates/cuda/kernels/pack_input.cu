@@ -2,7 +2,8 @@
 // is the RMS norm's factor divided by that, goes to `row_scales` for the matmul's epilogue. For f16
 // the factor is a power of two. For FP8 it makes the largest magnitude in a row, or in a line, 448.
 //
-// A block takes one row. For experts it writes the row COPIES times, once per assignment.
+// A block takes one row. For experts it writes the row COPIES times, once per assignment. With
+// MISFITS the rows were prepacked, and a block checks up to 32, `gridDim.x` apart.
 #include "gemm.cuh"
 #include "panel.cuh"
 #include "prepack.cuh"
@@ -13,7 +14,7 @@ struct Args {
   u8* panels;
   float* row_scales;
   const int* sorted_rows;  // The destination of each copy of each row, or null to keep the order.
-  const RowRange* ranges;  // If not null, rows that fit f16 are in the panels already.
+  const RowRange* ranges;  // For MISFITS.
   int stages;
   int top_k;  // If not 0, the input has this many rows per token, already in sorted order.
 };
@@ -23,11 +24,11 @@ constexpr int THREADS = 32 * WARPS;
 // Where a thread's i-th four elements are in the row.
 INLINE int column_of(int i) { return (i / 2 * THREADS + threadIdx.x) * 8 + i % 2 * 4; }
 
-INLINE void prologue(const Input& input, float4 (&x)[ROUNDS][2]) {
+INLINE void prologue(const Input& input, u32 row_index, float4 (&x)[ROUNDS][2]) {
   NormOperands operands[2 * ROUNDS];
   float scale = input.prologue.load_scale();
   UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
-    operands[i] = load_operands<PROLOGUE>(input.prologue, blockIdx.x, column_of(i));
+    operands[i] = load_operands<PROLOGUE>(input.prologue, row_index, column_of(i));
   }
   auto for_each = [&](auto visit) {
     UNROLL for (int i = 0; i < 8 * ROUNDS; i++) {
@@ -36,9 +37,15 @@ INLINE void prologue(const Input& input, float4 (&x)[ROUNDS][2]) {
   };
   auto total = [](float sum) { return block_reduce(sum, Sum()); };
   float factor = input.prologue.centre_and_measure<PROLOGUE>(for_each, total);
+  // A LayerNorm's weight and bias come from the cache. Loading them only now frees registers, so
+  // that more rows are in flight on an SM.
+  UNROLL for (int i = 0; PROLOGUE == LAYER_NORM && i < 2 * ROUNDS; i++) {
+    NormOperands late = load_operands<PROLOGUE>(input.prologue, row_index, column_of(i));
+    operands[i] = {operands[i].input, late.addend, late.weight};
+  }
   UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
     x[i / 2][i % 2] = operands[i].result(factor, scale);
-    store_result(input, blockIdx.x, column_of(i), x[i / 2][i % 2]);
+    store_result(input, row_index, column_of(i), x[i / 2][i % 2]);
   }
 }
 
@@ -73,34 +80,26 @@ INLINE void store_fp8(u8* stage, int token, const float4 (&x)[2], Fp8Scale scale
       __byte_perm(first, second, 0x5140), __byte_perm(first, second, 0x7362)};
 }
 
-KERNEL(THREADS, 1) {
+INLINE void pack_row(const Args& args, u32 row_index) {
   const Input& input = args.input;
-  bool wanted = blockIdx.x < args.launch.rows() * max(args.top_k, 1);
-  if (blockIdx.x < 4) input.prefetch_weights();
-  ProfileScope profile = await_inputs(args.launch);
-  release_next();
-  if (!wanted) return;
-  if (args.ranges && args.ranges[blockIdx.x].fits_f16()) {
-    args.row_scales[blockIdx.x] = 1;
-    return;
-  }
   int sorted_rows[COPIES];
   UNROLL for (int copy = 0; copy < COPIES; copy++) {
-    sorted_rows[copy] =
-        args.sorted_rows ? args.sorted_rows[blockIdx.x * COPIES + copy] : blockIdx.x;
+    sorted_rows[copy] = args.sorted_rows ? args.sorted_rows[row_index * COPIES + copy] : row_index;
   }
-  float row_weight = input.row_weights ? input.row_weights[blockIdx.x] : 1;
-  const float* row = input.row(args.top_k ? sorted_rows[0] : blockIdx.x);
+  float row_weight = input.row_weights ? input.row_weights[row_index] : 1;
+  const float* row = input.row(args.top_k ? sorted_rows[0] : row_index);
 
   // The row stays in registers between finding its absolute maximum and scaling it.
   float4 x[ROUNDS][2];
   float squares = 0;
   float absmax = 0;
   if constexpr (PROLOGUE != NO_NORM) {
-    prologue(input, x);
+    prologue(input, row_index, x);
   } else {
+    // A normed input is the residual stream, which is read again.
+    constexpr Access ACCESS = NORMED ? ORDINARY : LAST_USE;
     UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
-      x[i / 2][i % 2] = load4<ALIGNED>(row, column_of(i), input.columns);
+      x[i / 2][i % 2] = load4<ALIGNED, ACCESS>(row, column_of(i), input.columns);
     }
   }
   UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
@@ -146,5 +145,27 @@ KERNEL(THREADS, 1) {
         if (threadIdx.x % 16 == 0) scales[token] = of_line.down;
       }
     }
+  }
+}
+
+// Each lane looks at one of the block's rows.
+INLINE void pack_misfits(const Args& args, u32 count) {
+  u32 own = blockIdx.x + lane_id() * gridDim.x;
+  bool is_packed = own < count && args.ranges[own].fits_f16();
+  if (is_packed && threadIdx.x < 32) args.row_scales[own] = 1;
+  for (u32 left = __ballot_sync(ALL_LANES, own < count && !is_packed); left; left &= left - 1) {
+    pack_row(args, blockIdx.x + (__ffs(left) - 1) * gridDim.x);
+  }
+}
+
+KERNEL(THREADS, 1) {
+  u32 count = args.launch.rows() * max(args.top_k, 1);
+  if (blockIdx.x < 4) args.input.prefetch_weights();
+  ProfileScope profile = await_inputs(args.launch);
+  release_next();
+  if (MISFITS) {
+    pack_misfits(args, count);
+  } else if (blockIdx.x < count) {
+    pack_row(args, blockIdx.x);
   }
 }

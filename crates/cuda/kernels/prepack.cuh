@@ -31,7 +31,7 @@ struct Prepack {
   u32 tokens;      // In a panel.
   u32 reciprocal;  // 2^32 / tokens, rounded up.
   u32 panel_gap;   // The lines of a panel after its first stage.
-  float epsilon;
+  u32 padding;
 
   // Notes the largest magnitude among some elements of a row, the first of which is at `column`.
   INLINE void note(u32 row, u32 column, float absmax) const {
@@ -47,14 +47,28 @@ struct Prepack {
     return panels + (column % 64 * 2 ^ row % 8 * 16) + u64(line) * 128;
   }
 
-  // Writes two or four consecutive elements of a row, and returns their largest magnitude.
-  INLINE float store(u32 row, u32 column, Vec<2> x) const {
-    *reinterpret_cast<u32*>(address(row, column)) = pack(x.at[0], x.at[1]);
-    return fmaxf(fabsf(x.at[0]), fabsf(x.at[1]));
-  }
+  // Writes four consecutive elements of a row, and returns their largest magnitude.
   INLINE float store(u32 row, u32 column, Vec<4> x) const {
     *reinterpret_cast<uint2*>(address(row, column)) = {pack(x.at[0], x.at[1]),
                                                        pack(x.at[2], x.at[3])};
     return fmaxf(fmaxf(fabsf(x.at[0]), fabsf(x.at[1])), fmaxf(fabsf(x.at[2]), fabsf(x.at[3])));
+  }
+
+  INLINE Vec<4> norm_weights_at(u32 column) const {
+    return norm_weight ? Vec<4>::in(norm_weight + column) : Vec<4>{1, 1, 1, 1};
+  }
+
+  // Writes and notes four elements, and does their part of any norm. The warp must have
+  // SQUARES_COLUMNS of one row. `at` is their index in the f32 rows.
+  INLINE void store_normed(u64 at, u32 row, u32 column, Vec<4> x, Vec<4> weights) const {
+    float sum = 0;
+    UNROLL for (int i = 0; i < 4; i++) {
+      sum += x.at[i] * x.at[i];
+      x.at[i] *= weights.at[i];
+    }
+    note(row, column, store(row, column, x));
+    if (!norm_weight) return;
+    sum = warp_reduce(sum, Sum());
+    if (lane_id() == 0) squares[at / SQUARES_COLUMNS] = sum;
   }
 };

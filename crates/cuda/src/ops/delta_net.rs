@@ -2,10 +2,12 @@
 //! precision and in deterministic mode. Prefills take three launches of the chunked form: see
 //! kernels/delta_net_chunk.cuh.
 
+use std::mem::offset_of;
+
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{DeltaHeads, DeltaNet, Precision, Result};
 
-use super::prepack::Prepack;
+use super::prepack::{Prepack, Prepacker};
 use super::{LaunchHeader, Lowering, QUERY_TILE_ROWS, TileList, Tiles};
 use crate::driver::Address;
 use crate::kernel::Kernel;
@@ -41,6 +43,8 @@ struct Args {
     padding: u32,
     prepack: Prepack,
 }
+
+const PREPACKER: Prepacker = Prepacker { offset: offset_of!(Args, prepack), takes_norm: false };
 
 fn kernel(name: &'static str, warps: usize, heads: DeltaHeads) -> Kernel {
     Kernel::new::<Args>(name, warps)
@@ -83,7 +87,7 @@ impl Lowering<'_> {
             let (args, bytes) = (self.delta_net_args(op, tiles)?, heads.state_spec(count).bytes());
             let kernel = recurrent(heads, rows > 1 || self.hardware.deterministic);
             self.launch(kernel, [count, heads.value, 1], args).work("", 2 * bytes, 0);
-            self.offer_to_prepack(args.output, false);
+            self.offer_to_prepack(args.output, PREPACKER);
         }
         Ok(())
     }
@@ -100,7 +104,7 @@ impl Lowering<'_> {
         self.launch(chunks, [heads.value, tile_rows.div_ceil(CHUNK), tiles], args);
         self.launch(scan, [tiles, heads.value, SCAN_PARTS], args).shared(SCAN_STAGES * STAGE_BYTES);
         self.launch(gate, [tile_rows, tiles, 1], args);
-        self.offer_to_prepack(args.output, false);
+        self.offer_to_prepack(args.output, PREPACKER);
         Ok(())
     }
 

@@ -1,10 +1,12 @@
 //! GEMM epilogues, and the kernel that applies one after a split-K reduction. That kernel also runs
 //! the gate, add, activation and softcap ops when they are not fused into a GEMM.
 
+use std::mem::offset_of;
+
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Activation, Residual, Result, Value};
 
-use super::prepack::Prepack;
+use super::prepack::{Prepack, Prepacker};
 use super::{Extent, LaunchHeader, Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
 use crate::kernel::Kernel;
@@ -95,6 +97,8 @@ struct Args {
     up_row_gap: u64,
     prepack: Prepack,
 }
+
+const PREPACKER: Prepacker = Prepacker { offset: offset_of!(Args, prepack), takes_norm: true };
 
 /// The layout of a GEMM's partial results.
 #[derive(Clone, Copy)]
@@ -216,7 +220,7 @@ impl Lowering<'_> {
             launch.sums = Some(PlainSums { operands: operands.to_vec(), partials });
         }
         if (outputs, vector_width, partials.top_k) == (1, 4, 1) {
-            self.offer_to_prepack(operands[0].output, true);
+            self.offer_to_prepack(operands[0].output, PREPACKER);
         }
     }
 

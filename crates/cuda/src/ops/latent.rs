@@ -3,7 +3,7 @@
 
 use quantmill_graph::{Attention, PAGE_TOKENS, Result};
 
-use super::attention::Options;
+use super::attention_kernels::Options;
 use super::{Lowering, TileList, Tiles};
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;

@@ -2,17 +2,27 @@
 //! prefill then adds the delta itself; after any other GEMM, the expand kernel adds it along with the
 //! epilogue.
 
+use std::cmp::Reverse;
+use std::mem::offset_of;
+
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Lora, Projection, Result};
 
 use super::epilogue::{Epilogue, Reduction, SplitK, vector_width_of};
 use super::gemm::{Gemm, GemmWeight, Input, LoraFactors, RowMap};
+use super::prepack::{Prepack, Prepacker};
 use super::{Extent, LaunchHeader, Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 
 const EXPAND_WARPS: usize = 4;
+/// For the shrink on the tensor cores: the warps of a block, and those that fill an SM.
+const MMA_WARPS: usize = 4;
+const MMA_RESIDENT_WARPS: usize = 16;
+/// That shrink's most K splits, and the fewest columns in one.
+const MAX_MMA_SPLITS: usize = 16;
+const MIN_SPLIT_COLUMNS: usize = 64;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -30,6 +40,8 @@ struct MmaArgs {
     header: LaunchHeader,
     input: Input,
     each: [LoraFactors; MAX_PROJECTIONS],
+    partials: Address,
+    arrivals: Address,
 }
 
 #[repr(C)]
@@ -39,7 +51,11 @@ struct ExpandArgs {
     reduction: Reduction,
     row_map: RowMap,
     each: [LoraFactors; MAX_PROJECTIONS],
+    prepack: Prepack,
 }
+
+const PREPACKER: Prepacker =
+    Prepacker { offset: offset_of!(ExpandArgs, prepack), takes_norm: true };
 
 /// The GEMM rows and the rows of `down` that one block takes. With few GEMM rows the kernel is
 /// latency-bound, so it uses many small blocks. With many, larger blocks reuse the factors.
@@ -68,8 +84,10 @@ pub fn shrink(hardware: Hardware, input: Input, gemm_rows: usize, after_gemm: bo
         .define("AFTER_GEMM", after_gemm)
 }
 
-pub fn shrink_mma(input: Input) -> Kernel {
-    input.describe_to(Kernel::new::<MmaArgs>("lora_shrink_mma", 16))
+/// `projections` counts those that have adapters.
+pub fn shrink_mma(input: Input, projections: usize) -> Kernel {
+    let kernel = Kernel::new::<MmaArgs>("lora_shrink_mma", MMA_WARPS);
+    input.describe_to(kernel).define("PROJECTIONS", projections)
 }
 
 /// A thread takes `vector_width` columns of `gemm_rows` rows.
@@ -116,17 +134,24 @@ impl Lowering<'_> {
 
     /// Launches the shrink that a dense prefill needs before it, if the GEMM has adapters.
     pub(super) fn shrink_on_tensor_cores(&mut self, gemm: &Gemm, extent: Extent) {
-        let args = MmaArgs { header: extent.header, input: gemm.input, each: gemm.factors() };
-        let rank = args.each.iter().map(|it| it.rank as usize).max().unwrap_or(0);
-        if rank > 0 {
-            let grid = [extent.rows.div_ceil(16), rank.div_ceil(16), gemm.weights.len()];
-            let bytes = 4 * extent.rows * gemm.columns();
-            self.launch(shrink_mma(gemm.input), grid, args).work(
-                &gemm.columns().to_string(),
-                bytes,
-                0,
-            );
+        let mut each = gemm.factors();
+        each.sort_by_key(|it| Reverse(it.rank));
+        let projections = each.iter().filter(|it| it.rank > 0).count();
+        if projections == 0 {
+            return;
         }
+        let [row_tiles, rank_tiles] =
+            [extent.rows, each[0].rank as usize].map(|it| it.div_ceil(16));
+        let tiles = row_tiles * rank_tiles;
+        let splits = (MMA_RESIDENT_WARPS * self.hardware.multiprocessors / tiles)
+            .clamp(1, MAX_MMA_SPLITS.min(gemm.columns().div_ceil(MIN_SPLIT_COLUMNS)));
+        // Mirrors `Sums` in the kernel, for each lane.
+        let partials = self.temporary(tiles * splits * 32 * 16 * (2 * projections + 1));
+        let arrivals = self.mailboxes(tiles);
+        let args = MmaArgs { header: extent.header, input: gemm.input, each, partials, arrivals };
+        let grid = [row_tiles.div_ceil(MMA_WARPS), splits, rank_tiles];
+        let launch = self.launch(shrink_mma(gemm.input, projections), grid, args);
+        launch.work(&gemm.columns().to_string(), 4 * extent.rows * gemm.columns(), 0);
     }
 
     fn shrink(&mut self, gemm: &Gemm, row_map: RowMap, after_gemm: bool, extent: Extent) {
@@ -162,7 +187,8 @@ impl Lowering<'_> {
         }
         self.shrink(gemm, row_map, true, extent);
         let reduction = Reduction::new(&operands, gemm.epilogue, partials);
-        let args = ExpandArgs { header: extent.header, reduction, row_map, each: gemm.factors() };
+        let (header, each, prepack) = (extent.header, gemm.factors(), Prepack::default());
+        let args = ExpandArgs { header, reduction, row_map, each, prepack };
         let (count, outputs) = (extent.rows * partials.top_k, gemm.leading_weights());
         let (vector_width, widest) =
             (vector_width_of(&operands), outputs.iter().map(GemmWeight::rows).max().unwrap_or(0));
@@ -174,5 +200,8 @@ impl Lowering<'_> {
         let grid = [count.div_ceil(block_rows), outputs.len(), column_blocks];
         let bytes = 4 * count * gemm.rows() * (partials.splits + 1);
         self.launch(kernel, grid, args).work(&gemm.rows().to_string(), bytes, 0);
+        if (outputs.len(), vector_width, row_map.experts) == (1, 4, 0) {
+            self.offer_to_prepack(outputs[0].output, PREPACKER);
+        }
     }
 }

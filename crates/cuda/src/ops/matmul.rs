@@ -1,6 +1,8 @@
 //! GEMMs of many rows: one kernel packs the input into panels, and another multiplies them on
 //! the tensor cores.
 
+use std::mem::offset_of;
+
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::Value;
 
@@ -8,13 +10,18 @@ use super::epilogue::{Epilogue, SplitK};
 use super::gemm::{Gemm, Input, Projections, RowMap};
 use super::panels::{PanelFormat, Panels};
 use super::prefetch::PrefetchRange;
-use super::prepack::Prepack;
+use super::prepack::{Prepack, Prepacker};
 use super::tiling::{MainLoop, Tiling, quickest_panels};
 use super::{Extent, LaunchHeader, Lowering, MAX_PROJECTIONS};
 use crate::driver::Address;
 use crate::hardware::Hardware;
 use crate::kernel::{Kernel, Wgmma};
 use crate::layout::K_BLOCK_COLUMNS;
+
+/// The most rows that a block checks for misfits: one for each lane of a warp.
+const MAX_PACK_ROWS: usize = 32;
+/// About how many such blocks share an SM.
+const RESIDENT_PACKS: usize = 4;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -45,16 +52,16 @@ struct Args {
     splits: u32,
     padding: u32,
     prepacked: Prepack,
-    input_rows: Address,
+    input: Input,
     prepack: Prepack,
 }
+
+const PREPACKER: Prepacker = Prepacker { offset: offset_of!(Args, prepack), takes_norm: false };
 
 /// Which rows of the input go where in the panels.
 #[derive(Clone, Copy)]
 pub enum Placement {
     InOrder,
-    /// In order, and only those rows that their writers could not pack.
-    Misfits(Prepack),
     /// Each token's row is copied to the sorted row of each of its assignments.
     Copied {
         sorted_rows: Address,
@@ -102,7 +109,17 @@ pub fn kernel(hardware: Hardware, gemm: &Gemm, tiling: Tiling, is_prepacked: boo
     form.into_iter().fold(kernel, |kernel, form| kernel.wgmma(tiling.tokens, form))
 }
 
+/// Packs every row, to `copies` places in the panels.
 pub fn pack_input(input: Input, panels: Panels, copies: usize) -> Kernel {
+    packing(input, panels).define("COPIES", copies).define("MISFITS", false)
+}
+
+/// Packs only the misfits: the rows that their writers could not prepack within f16's range.
+pub fn pack_misfits(input: Input, panels: Panels) -> Kernel {
+    packing(input, panels).define("COPIES", 1).define("MISFITS", true)
+}
+
+fn packing(input: Input, panels: Panels) -> Kernel {
     let k_blocks = (input.columns as usize).div_ceil(K_BLOCK_COLUMNS);
     // A warp takes a K block at a time, and keeps all of its K blocks in registers.
     let warps = k_blocks.div_ceil(2).next_power_of_two().min(16);
@@ -110,27 +127,27 @@ pub fn pack_input(input: Input, panels: Panels, copies: usize) -> Kernel {
         .define("ROUNDS", k_blocks.div_ceil(warps))
         .define("TOKENS", panels.tokens)
         .define("PANEL_FORMAT", panels.format.name())
-        .define("COPIES", copies)
 }
 
 impl Lowering<'_> {
     /// Runs GEMMs that all have the input of the first, which is `value` if the program has one.
     pub(super) fn matmul(&mut self, gemms: &[Gemm], value: Option<Value>, extent: Extent) {
         let (panels, input) = (quickest_panels(self.hardware, gemms, extent.rows), gemms[0].input);
-        let needs_no_pack =
-            (gemms.iter()).all(|gemm| Tiling::choose(self.hardware, gemm, panels).is_narrow());
+        // With few rows, the `wgmma` kernel does what is left of `pack_input`'s work.
+        let needs_no_pack = self.hardware.wgmma && !panels.are_wide();
         let packed = match value.and_then(|it| self.prepack(it, input, panels, needs_no_pack)) {
             prepacked @ Some(Prepack { panels: start, .. }) if needs_no_pack => {
                 PackedInput { panels, start, row_scales: 0, prepacked }
             }
-            Some(prepack) => self.pack_input(input, panels, Placement::Misfits(prepack), extent),
+            Some(prepack) => self.pack_misfits(input, panels, prepack, extent),
             None => self.pack_input(input, panels, Placement::InOrder, extent),
         };
         gemms.iter().for_each(|gemm| self.multiply_all(gemm, packed, RowMap::DENSE, 1, extent));
     }
 
     /// Multiplies a packed input, with a separate epilogue launch if there are K splits, or
-    /// adapters that the kernel cannot add itself. `matrices` is how many matrices of each weight are read, for profiles.
+    /// adapters that the kernel cannot add itself. `matrices` is how many matrices of each weight
+    /// are read, for profiles.
     pub(super) fn multiply_all(
         &mut self,
         gemm: &Gemm,
@@ -160,35 +177,49 @@ impl Lowering<'_> {
         extent: Extent,
     ) -> PackedInput {
         let (sorted_rows, copies, top_k) = match placement {
-            Placement::InOrder | Placement::Misfits(_) => (0, 1, 0),
+            Placement::InOrder => (0, 1, 0),
             Placement::Copied { sorted_rows, top_k } => (sorted_rows, top_k, 0),
             Placement::Sorted { sorted_rows, top_k } => (sorted_rows, 1, top_k),
         };
-        let (stages, rows) = (panels.stages(input.columns as usize), extent.rows * top_k.max(1));
-        let (start, ranges) = match placement {
-            Placement::Misfits(prepack) => (prepack.panels, prepack.ranges),
-            _ => (self.temporary(panels.bytes(input.columns as usize)), 0),
-        };
-        let row_scales = self.temporary(4 * panels.rows());
-        let bytes = rows * (4 * input.columns as usize + copies * 128 * stages);
-        let (header, stages, top_k) = (extent.header, stages as u32, top_k as u32);
-        let args = PackArgs {
-            header,
-            input,
-            panels: start,
-            row_scales,
-            sorted_rows,
-            ranges,
-            stages,
-            top_k,
-        };
-        let kernel = pack_input(input, panels, copies);
-        let launch = self.launch(kernel, [rows, 1, 1], args);
-        match placement {
-            Placement::Misfits(_) => launch.work("misfits", 0, 0),
-            _ => launch.work(&input.columns.to_string(), bytes, 0),
-        }
-        PackedInput { panels, start, row_scales, prepacked: None }
+        let (columns, rows) = (input.columns as usize, extent.rows * top_k.max(1));
+        let start = self.temporary(panels.bytes(columns));
+        let (args, packed) = self.pack_args(input, panels, start, extent);
+        let args = PackArgs { sorted_rows, top_k: top_k as u32, ..args };
+        let bytes = rows * (4 * columns + copies * 128 * panels.stages(columns));
+        let launch = self.launch(pack_input(input, panels, copies), [rows, 1, 1], args);
+        launch.work(&columns.to_string(), bytes, 0);
+        packed
+    }
+
+    /// Misfits are rare, so a block checks several rows.
+    fn pack_misfits(
+        &mut self,
+        input: Input,
+        panels: Panels,
+        prepack: Prepack,
+        extent: Extent,
+    ) -> PackedInput {
+        let (args, packed) = self.pack_args(input, panels, prepack.panels, extent);
+        let one_wave = RESIDENT_PACKS * self.hardware.multiprocessors;
+        let blocks = one_wave.clamp(extent.rows.div_ceil(MAX_PACK_ROWS), extent.rows);
+        let args = PackArgs { ranges: prepack.ranges, ..args };
+        self.launch(pack_misfits(input, panels), [blocks, 1, 1], args).work("misfits", 0, 0);
+        packed
+    }
+
+    /// The arguments that pack every row in order at `start`, and their result.
+    fn pack_args(
+        &mut self,
+        input: Input,
+        panels: Panels,
+        start: Address,
+        extent: Extent,
+    ) -> (PackArgs, PackedInput) {
+        let (header, row_scales) = (extent.header, self.temporary(4 * panels.rows()));
+        let stages = panels.stages(input.columns as usize) as u32;
+        let args =
+            PackArgs { header, input, panels: start, row_scales, stages, ..Zeroable::zeroed() };
+        (args, PackedInput { panels, start, row_scales, prepacked: None })
     }
 
     /// `rows` and `matrices` are for profiles: the panel rows that are not padding, and the
@@ -221,7 +252,7 @@ impl Lowering<'_> {
             splits: tiling.splits as u32,
             padding: 0,
             prepacked: packed.prepacked.unwrap_or_default(),
-            input_rows: gemm.input.rows,
+            input: gemm.input,
             prepack: Prepack::default(),
         };
         let kernel = kernel(self.hardware, gemm, tiling, packed.prepacked.is_some());
@@ -229,7 +260,7 @@ impl Lowering<'_> {
         launch.shared(tiling.shared_bytes(gemm));
         launch.work(&gemm.label(), matrices * gemm.weight_bytes(), gemm.flops(rows));
         if panels.experts == 0 && matches!(gemm.epilogue, Epilogue::Gate | Epilogue::Activate) {
-            self.offer_to_prepack(gemm.weights[0].output, false);
+            self.offer_to_prepack(gemm.weights[0].output, PREPACKER);
         }
     }
 }

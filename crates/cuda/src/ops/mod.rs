@@ -5,6 +5,7 @@
 //! `lora`, that on `gemm`, and that on `epilogue` and `prefetch`.
 
 mod attention;
+mod attention_kernels;
 mod convolution;
 mod delta_net;
 mod embed;
@@ -45,7 +46,8 @@ use quantmill_graph::{
     Tensor, Value, Weight,
 };
 
-pub use self::attention::{QUERY_TILE_ROWS, arrival_bytes};
+pub use self::attention::arrival_bytes;
+pub use self::attention_kernels::QUERY_TILE_ROWS;
 pub use self::convolution::arrange_filter;
 use self::epilogue::Epilogue;
 pub use self::launch::Launch;

@@ -77,7 +77,7 @@ impl Panels {
     pub fn choices(hardware: Hardware, gemms: &[Gemm], rows: usize) -> Vec<Self> {
         let usual = Self::dense(rows);
         // Deterministic mode has no registers for wider ones.
-        if !hardware.wgmma || hardware.deterministic || usual.tokens < WIDE_TOKENS[0] {
+        if !hardware.wgmma || hardware.deterministic || !usual.are_wide() {
             return vec![usual];
         }
         let format = PanelFormat::of_wide(hardware, gemms);
@@ -86,6 +86,11 @@ impl Panels {
         let sizes = if is_fixed { &WIDE_TOKENS[..1] } else { &WIDE_TOKENS };
         let of_size = |&tokens| Self { count: rows.div_ceil(tokens), tokens, format, ..usual };
         sizes.iter().map(of_size).collect()
+    }
+
+    /// Whether they have one of the sizes in [`WIDE_TOKENS`].
+    pub fn are_wide(self) -> bool {
+        self.tokens >= WIDE_TOKENS[0]
     }
 
     pub fn rows(self) -> usize {

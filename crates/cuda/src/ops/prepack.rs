@@ -1,7 +1,7 @@
 //! Has the launches that write a matmul's input pack it too. kernels/prepack.cuh says how.
 //!
 //! Those launches are lowered before the matmul has chosen its panels, so the matmul fills in the
-//! [`Prepack`] that ends their arguments.
+//! [`Prepack`] in their arguments.
 
 use std::collections::HashMap;
 
@@ -29,17 +29,25 @@ pub struct Prepack {
     tokens: u32,
     reciprocal: u32,
     panel_gap: u32,
-    epsilon: f32,
+    padding: u32,
 }
 
-/// A launch that can prepack what it writes.
+/// A kernel that can prepack what it writes.
+#[derive(Clone, Copy)]
+pub struct Prepacker {
+    /// Where the [`Prepack`] is in its arguments, in bytes.
+    pub offset: usize,
+    /// Whether it can also do its part of an RMS norm.
+    pub takes_norm: bool,
+}
+
+/// A launch of a [`Prepacker`], which a later matmul may take up.
 #[derive(Clone, Copy)]
 pub struct Offer {
     launch: usize,
     /// Where it writes the rows in f32.
     rows: Address,
-    /// Whether it can also do its part of an RMS norm.
-    takes_norm: bool,
+    kernel: Prepacker,
 }
 
 #[derive(Default)]
@@ -51,9 +59,9 @@ pub struct Offers {
 
 impl Lowering<'_> {
     /// Says that the last launch can prepack `rows`. So must any other that writes some of them.
-    pub(super) fn offer_to_prepack(&mut self, rows: Address, takes_norm: bool) {
+    pub(super) fn offer_to_prepack(&mut self, rows: Address, kernel: Prepacker) {
         let launch = self.lowered.launches.len() - 1;
-        self.offers.recent.push(Offer { launch, rows, takes_norm });
+        self.offers.recent.push(Offer { launch, rows, kernel });
     }
 
     /// Files the offers that these ops have made under their values, since a buffer holds many in turn.
@@ -78,14 +86,14 @@ impl Lowering<'_> {
     ) -> Option<Prepack> {
         let (columns, is_normed) = (input.columns as usize, input.norm_weight != 0);
         let offers = self.offers.of_value.remove(&value)?;
-        let Offer { launch: first, takes_norm, .. } = *offers.first()?;
+        let Offer { launch: first, kernel, .. } = *offers.first()?;
         // Whether a row is scaled decides which of its elements are subnormal.
         let is_possible = !self.hardware.deterministic
             && panels.format == PanelFormat::F16
             && columns.is_multiple_of(K_BLOCK_COLUMNS)
             && input.prologue.kind() == NormKind::None
             && input.row_weights == 0
-            && (!is_normed || takes_norm && needs_no_pack);
+            && (!is_normed || kernel.takes_norm && needs_no_pack);
         if !is_possible {
             return None;
         }
@@ -98,12 +106,11 @@ impl Lowering<'_> {
             tokens: panels.tokens as u32,
             reciprocal: (1_u64 << 32).div_ceil(panels.tokens as u64) as u32,
             panel_gap: ((panels.stages(columns) - 1) * panels.tokens) as u32,
-            epsilon: input.epsilon,
+            padding: 0,
         };
         for offer in offers {
-            let args = &mut self.lowered.launches[offer.launch].args;
-            let at = args.len() - size_of::<Prepack>();
-            args[at..].copy_from_slice(bytemuck::bytes_of(&prepack));
+            let args = &mut self.lowered.launches[offer.launch].args[offer.kernel.offset..];
+            args[..size_of::<Prepack>()].copy_from_slice(bytemuck::bytes_of(&prepack));
         }
         Some(prepack)
     }

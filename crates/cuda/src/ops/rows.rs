@@ -56,6 +56,13 @@ pub enum Move {
     Pool,
 }
 
+impl Move {
+    /// The vectors of a row that a thread takes at a time. A pool has many rows to load instead.
+    fn batch(self) -> usize {
+        if matches!(self, Self::Pool) { 1 } else { 4 }
+    }
+}
+
 fn vector_width(width: usize) -> usize {
     if width.is_multiple_of(4) { 4 } else { 1 }
 }
@@ -70,6 +77,7 @@ pub fn move_rows(how: Move, rows: Rows, width: usize) -> Kernel {
     (Kernel::new::<MoveArgs>("move_rows", 4).define("MOVE", name))
         .define("ADDS", matches!(how, Move::Scatter { adds: true, .. }))
         .define("INPUT_IS_TEXT", rows == Rows::Text)
+        .define("BATCH", how.batch())
         .define("VECTOR_WIDTH", vector_width(width))
 }
 
@@ -103,7 +111,8 @@ impl Lowering<'_> {
             width: width as u32,
         };
         let kernel = move_rows(how, self.program[input].rows, input_width);
-        let blocks = width.div_ceil(kernel.threads * vector_width(input_width)).min(MAX_ROW_BLOCKS);
+        let block_columns = kernel.threads * vector_width(input_width) * how.batch();
+        let blocks = width.div_ceil(block_columns).min(MAX_ROW_BLOCKS);
         self.launch(kernel, [extent.rows, blocks, 1], args).work("", 8 * extent.rows * width, 0);
         Ok(())
     }

@@ -157,7 +157,7 @@ impl Tiling {
     }
 
     /// Whether it is for `wgmma`, and bound by its weights.
-    pub fn is_narrow(self) -> bool {
+    fn is_narrow(self) -> bool {
         self.main_loop == MainLoop::Wgmma && !self.is_wide()
     }
 

@@ -12,7 +12,7 @@ use quantmill_graph::{
 use quantmill_quant::{Format, Shape};
 use rayon::prelude::*;
 
-use super::attention::{Decode, Options};
+use super::attention_kernels::{self, Decode, Options};
 use super::convolution::Variant;
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, GemmWeight, Input};
@@ -25,8 +25,8 @@ use super::route::Selector;
 use super::rows::{self, Move};
 use super::tiling::{Tiling, quickest_panels};
 use super::{
-    attention, delta_net, embed, epilogue, exact, experts, head_linear, lora, mamba, matmul, norm,
-    sampling, transfer,
+    delta_net, embed, epilogue, exact, experts, head_linear, lora, mamba, matmul, norm, sampling,
+    transfer,
 };
 use crate::hardware::Hardware;
 use crate::kernel::{Kernel, SOURCES};
@@ -101,7 +101,10 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         let panels = quickest_panels(hardware, std::slice::from_ref(&wide), 4608);
         let tiling = Tiling::choose(hardware, &wide, panels);
         kernels.insert(matmul::kernel(hardware, &wide, tiling, false));
-        kernels.insert(matmul::pack_input(wide.input, panels, 1));
+        kernels.insert(match format {
+            Format::BF16 => matmul::pack_misfits(wide.input, panels),
+            _ => matmul::pack_input(wide.input, panels, 1),
+        });
     }
 
     for format in Format::sampled() {
@@ -126,8 +129,10 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
             [Matvec::dense(hardware, &gemm, 1), Matvec::experts(hardware, &gemm, [1, 2], true)];
         kernels.extend(matvecs.map(|it| after_matvec(&it.unwrap(), &gemm)));
         let tiling = Tiling::choose(hardware, &gemm, Panels::dense(2048));
-        kernels
-            .extend([matmul::kernel(hardware, &gemm, tiling, false), lora::shrink_mma(gemm.input)]);
+        kernels.extend([
+            matmul::kernel(hardware, &gemm, tiling, false),
+            lora::shrink_mma(gemm.input, gemm.weights.len()),
+        ]);
         let shrinks = [(1, false), (32, true), (2048, true)];
         kernels.extend(
             shrinks.map(|(rows, after_gemm)| lora::shrink(hardware, gemm.input, rows, after_gemm)),
@@ -219,15 +224,16 @@ fn attention_variants(hardware: Hardware) -> Vec<Kernel> {
     let kernels = |options: Options, rows: usize| {
         let (splits, late_loads) = (128 / options.heads.key_value, !options.writes_cache);
         [
-            attention::prefill(hardware, options, rows > 1).0,
+            attention_kernels::prefill(hardware, options, rows > 1).0,
             Decode { rows, splits, blocks: 64 * rows * rows, late_loads, input_splits: rows }
                 .kernel(hardware, options)
                 .0,
-            attention::kv_cache_write(options),
+            attention_kernels::kv_cache_write(options),
         ]
     };
     let int8 = |options| Options { element: Element::I8, ..options };
-    let exact = all.map(|options| attention::exact(Options { element: Element::F32, ..options }));
+    let exact =
+        all.map(|options| attention_kernels::exact(Options { element: Element::F32, ..options }));
     let by_row = Options { mask: Mask::ByRow, rope_axes: true, ..plain(24, 24, 128) };
     let others =
         [(by_row, 1), (all[0], 4), (int8(all[0]), 1), (int8(all[2]), 8), (int8(all[4]), 2)];

@@ -113,9 +113,14 @@ pub fn cases(table: &mut CaseList) {
     }
     // The first's gate has too short rows for split-K, and the second's takes it.
     for (width, hidden) in [(256, 2304), (768, 768)] {
-        let body = move |harness: &mut Harness| two_feed_forwards(harness, width, hidden);
+        let steps = [(33, &[1.0][..]), (35, &[1.0, 1e4, 1e-3]), (130, &[1e-3, 1.0, 1e4])];
+        let body = move |harness: &mut Harness| two_feed_forwards(harness, width, hidden, &steps);
         table.fast(&format!("linear/fused/two-feed-forwards/{width}"), Rounding::Half, body);
     }
+    // More rows than a large GPU runs blocks at once, so a block that rescales rows meets several.
+    table.fast("linear/fused/two-feed-forwards/many-rows", Rounding::Half, |harness| {
+        two_feed_forwards(harness, 32, 256, &[(1100, &[1.0, 1e4, 1e-3, 1e4, 1.0])])
+    });
     // Gate and up are fused only if they have the same format.
     for (name, up) in [("fused", Format::F16), ("apart", Format::F32)] {
         let formats = [Format::F16, up, Format::F16];
@@ -297,8 +302,14 @@ fn sized_feed_forward(
 }
 
 /// GEMMs too large for a matvec, each of which takes the result of the one before. Only the second
-/// block has a norm, so some rows lie far above f16's range, and others far below it.
-fn two_feed_forwards(harness: &mut Harness, width: usize, hidden: usize) -> Result<()> {
+/// block has a norm, so some rows lie far above f16's range, and others far below it. A step is
+/// a number of rows, and the magnitudes that they take in turn.
+fn two_feed_forwards(
+    harness: &mut Harness,
+    width: usize,
+    hidden: usize,
+    steps: &[(usize, &[f32])],
+) -> Result<()> {
     let mut builder = harness.builder();
     let mut x = builder.input(width)?;
     for norm in [None, Some(harness.norm(width)?)] {
@@ -314,8 +325,9 @@ fn two_feed_forwards(harness: &mut Harness, width: usize, hidden: usize) -> Resu
         x = if x == normed { branch } else { builder.add(x, branch, 0.5)? };
         builder.output(x)?;
     }
-    let mut compiled = harness.compile(builder, Limits::rows(130))?;
-    for (rows, sizes) in [(33, &[1.0][..]), (35, &[1.0, 1e4, 1e-3]), (130, &[1e-3, 1.0, 1e4])] {
+    let most_rows = steps.iter().map(|&(rows, _)| rows).max().unwrap_or(0);
+    let mut compiled = harness.compile(builder, Limits::rows(most_rows))?;
+    for &(rows, sizes) in steps {
         let sizes = sizes.iter().cycle().take(rows);
         let input = Vec::from_iter(sizes.flat_map(|&size| harness.floats(width, size)));
         harness.step(&mut compiled, &Batch::of_rows(rows), &[&input])?;

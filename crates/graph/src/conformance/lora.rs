@@ -32,14 +32,22 @@ pub fn cases(table: &mut CaseList) {
         three_formats(harness, 512, COUNTS)
     });
     table.both("low-rank/fused/feed-forward", Rounding::Int8, |harness| {
-        feed_forward(harness, 256, 512, COUNTS)
+        feed_forwards(harness, 1, [256, 512], COUNTS)
     });
     // Rows so long, and so few, that a GPU uses split-K.
     table.fast("low-rank/fused/wide-feed-forward", Rounding::Int8, |harness| {
-        feed_forward(harness, 1024, 1024, &[12])
+        feed_forwards(harness, 1, [1024, 1024], &[12])
     });
     table.fast("low-rank/fused/wide-three-formats", Rounding::Int8, |harness| {
         three_formats(harness, 4096, &[6])
+    });
+    // Rows so short that it does not.
+    table.fast("low-rank/fused/narrow-three-formats", Rounding::Int8, |harness| {
+        three_formats(harness, 256, &[130])
+    });
+    // The kernel that adds a delta may also prepare the next layer's normalised input.
+    table.fast("low-rank/fused/two-feed-forwards", Rounding::Int8, |harness| {
+        feed_forwards(harness, 2, [768, 256], &[12, 40])
     });
     table.both("low-rank/output-rows", Rounding::Int8, output_rows);
 }
@@ -91,10 +99,10 @@ fn three_formats(harness: &mut Harness, width: usize, counts: &[usize]) -> Resul
     steps(harness, builder, width, 2e5, counts)
 }
 
-fn feed_forward(
+fn feed_forwards(
     harness: &mut Harness,
-    width: usize,
-    hidden: usize,
+    layers: usize,
+    [width, hidden]: [usize; 2],
     counts: &[usize],
 ) -> Result<()> {
     let norm = harness.norm(width)?;
@@ -102,13 +110,15 @@ fn feed_forward(
     let up = with_lora(harness, Format::Q4_K, Shape::matrix(hidden, width), 16)?;
     let down = with_lora(harness, Format::Q6_K, Shape::matrix(width, hidden), 8)?;
     let mut builder = harness.builder();
-    let input = builder.input(width)?;
-    let normed = builder.norm(input, &norm)?;
-    let (gate, up) = (builder.linear(normed, &gate)?, builder.linear(normed, &up)?);
-    let hidden = builder.gate(gate, up, Activation::Silu)?;
-    let branch = builder.linear(hidden, &down)?;
-    let output = builder.add(input, branch, 0.5)?;
-    builder.output(output)?;
+    let mut x = builder.input(width)?;
+    for _ in 0..layers {
+        let normed = builder.norm(x, &norm)?;
+        let (gate, up) = (builder.linear(normed, &gate)?, builder.linear(normed, &up)?);
+        let hidden = builder.gate(gate, up, Activation::Silu)?;
+        let branch = builder.linear(hidden, &down)?;
+        x = builder.add(x, branch, 0.5)?;
+    }
+    builder.output(x)?;
     steps(harness, builder, width, 0.3, counts)
 }
 
