@@ -71,24 +71,41 @@ pub fn safetensors_entries(path: &Path, stem: &str) -> Result<Vec<Entry>> {
     check_unique(&entries).map(|()| entries)
 }
 
+/// The names of the files that a shard index lists.
+pub fn indexed_shards(index: &Path) -> Result<BTreeSet<String>> {
+    let names: BTreeSet<_> = read_json::<Index>(index)?.weight_map.into_values().collect();
+    match names.iter().find(|&name| Path::new(name).components().count() != 1) {
+        Some(name) => Err(Problem::Damaged(format!("`{name}` is outside its folder")).at(index)),
+        None => Ok(names),
+    }
+}
+
 fn files_in(folder: &Path, stem: &str) -> Result<Vec<PathBuf>> {
     let whole = folder.join(format!("{stem}.safetensors"));
     let index = folder.join(format!("{stem}.safetensors.index.json"));
     if whole.exists() {
-        return Ok(vec![whole]);
-    }
-    if index.exists() {
-        let names: BTreeSet<_> = read_json::<Index>(&index)?.weight_map.into_values().collect();
-        if let Some(name) = names.iter().find(|&name| Path::new(name).components().count() != 1) {
-            return Err(Problem::Damaged(format!("`{name}` is outside its folder")).at(&index));
-        }
-        let files: Vec<_> = names.iter().map(|name| folder.join(name)).collect();
-        return shards::check_present(&index, &files).map(|()| files);
+        // llm-compressor keeps a tower or an MTP block in further files, which only the index names.
+        let listed = indexed_shards(&index).unwrap_or_default();
+        let files =
+            Vec::from_iter(listed.iter().map(|it| folder.join(it)).filter(|it| it.exists()));
+        return Ok(if files.contains(&whole) { files } else { vec![whole] });
     }
     let listing = folder.read_dir().map_err(|error| Problem::Io(error).at(folder))?;
-    let found: BTreeSet<_> = (listing.flatten().map(|file| file.path()))
+    let visible = listing.flatten().filter(|it| !it.file_name().to_string_lossy().starts_with('.'));
+    let found: BTreeSet<_> = (visible.map(|file| file.path()))
         .filter(|path| path.extension().is_some_and(|ending| ending == "safetensors"))
         .collect();
+    if index.exists() {
+        let files = Vec::from_iter(indexed_shards(&index)?.iter().map(|name| folder.join(name)));
+        // MLX's converters may copy the index of the source beside fewer shards of their own.
+        let is_shard = |file: &PathBuf| {
+            file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(stem))
+        };
+        let is_stale = found.iter().any(is_shard) && !files.iter().any(|it| found.contains(it));
+        if !is_stale {
+            return shards::check_present(&index, &files).map(|()| files);
+        }
+    }
     let first = found.first().ok_or_else(|| {
         Problem::Lacks("a safetensors file (pickled .bin weights are not read)").at(folder)
     })?;

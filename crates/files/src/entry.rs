@@ -78,6 +78,18 @@ impl Entry {
         Ok(values)
     }
 
+    /// Its only element, which may also have a type that PyTorch gives to Python's numbers.
+    pub fn scalar(&self) -> Result<f32> {
+        let bytes = self.bytes();
+        let value = match &*self.dtype.to_string() {
+            "I32" => bytes.try_into().ok().map(|it| i32::from_le_bytes(it) as f32),
+            "I64" => bytes.try_into().ok().map(|it| i64::from_le_bytes(it) as f32),
+            "F64" => bytes.try_into().ok().map(|it| f64::from_le_bytes(it) as f32),
+            _ => <[f32; 1]>::try_from(self.decode()?).ok().map(|[value]| value),
+        };
+        value.ok_or_else(|| Error::tensor(&self.name, "should be one number"))
+    }
+
     /// Its bytes, parsed as JSON. `path` is its file, for the error.
     pub fn parse_json(&self, path: &Path) -> Result<serde_json::Value> {
         parse_json(self.bytes(), &self.name).map_err(|problem| problem.at(path))

@@ -24,7 +24,7 @@ mod text;
 use std::path::Path;
 
 pub use adapter::{AdapterFiles, AdapterSettings};
-pub use checkpoint::{Checkpoint, safetensors_entries};
+pub use checkpoint::{Checkpoint, indexed_shards, safetensors_entries};
 pub use cmf::{Cmf, write_cmf};
 pub use entry::{Dtype, Entry, TensorToWrite};
 pub use error::{Error, Problem, Result};

@@ -5,7 +5,7 @@
 pub enum Rearrangement {
     /// Of every `period` runs of `run_bytes`, keeps those in `picked`, in that order.
     Select { run_bytes: usize, period: usize, picked: Vec<usize> },
-    /// Transposes each matrix of floats.
+    /// Transposes each matrix.
     Transpose { element_bytes: usize, rows: usize, columns: usize },
 }
 
@@ -38,10 +38,11 @@ impl Rearrangement {
                 }
                 kept
             }
-            Self::Transpose { element_bytes: 2, rows, columns } => {
-                transpose::<2>(bytes, rows, columns)
-            }
-            Self::Transpose { rows, columns, .. } => transpose::<4>(bytes, rows, columns),
+            Self::Transpose { element_bytes, rows, columns } => match element_bytes {
+                1 => transpose::<1>(bytes, rows, columns),
+                2 => transpose::<2>(bytes, rows, columns),
+                _ => transpose::<4>(bytes, rows, columns),
+            },
         }
     }
 }

@@ -238,9 +238,27 @@ impl StoredTensor {
         Ok(self.with(Rearrangement::Select { run_bytes, period, picked: picked.into() }, shape))
     }
 
-    /// Each of its matrices transposed, which only floats can be.
+    /// Each of its matrices transposed, which only floats and a checkpoint's FP8 can be.
     pub fn transposed(&self) -> Result<Self> {
         let (Shape { stack, rows, columns }, layout) = (self.shape, self.format.layout());
+        let shape = Shape { stack, rows: columns, columns: rows };
+        // Blocks run along rows, so FP8 is transposed before it is repacked. E5M2 is F16 by now.
+        if let [part] = &self.parts[..]
+            && let Some(Scaled::Fp8(fp8)) = part.scaled.as_deref()
+            && (self.format, self.shape) == (part.format, self.part_shape)
+            && self.rearrangements.is_empty()
+            && self.format != Format::F16
+        {
+            let (fp8, format) = fp8.transposed(shape.columns);
+            let part = StoredPart { format, scaled: Some(Scaled::Fp8(fp8).into()), ..part.clone() };
+            return Ok(Self {
+                format,
+                shape,
+                parts: vec![part],
+                part_shape: shape,
+                ..self.clone()
+            });
+        }
         if !matches!(layout.encoding, Encoding::Float(_)) {
             return Err(Error::tensor(
                 &self.name,
@@ -249,7 +267,7 @@ impl StoredTensor {
         }
         let transpose =
             Rearrangement::Transpose { element_bytes: layout.block_bytes, rows, columns };
-        Ok(self.with(transpose, Shape { stack, rows: columns, columns: rows }))
+        Ok(self.with(transpose, shape))
     }
 
     /// Its rows as one matrix.

@@ -1,21 +1,26 @@
 //! Checkpoints whose codes are small floats: FP8 by tensor, channel or block, and NVFP4.
 
+use std::borrow::Cow;
+
 use half::f16;
 use quantmill_quant::{FP8_BLOCK, Format, Packed, Shape};
 use rayon::prelude::*;
 
 use super::{Companions, Method, Scaled, module_of};
 use crate::entry::shape_of;
+use crate::rearrange::Rearrangement;
 use crate::{Entry, Error, Result};
 
 /// `value(code) * scale`. E5M2, which has no kernels, becomes F16.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Fp8 {
     /// For each matrix, a grid with one for each block. Without them, all are 1.
     pub scales: Option<Entry>,
     /// The rows and columns of a block. The last blocks may be partial.
     block: [usize; 2],
     fp8_activations: bool,
+    /// Whether the file has each matrix, and its grid of scales, transposed.
+    is_transposed: bool,
 }
 
 /// `value(code) * scale * global`, with an E4M3 scale for every 16 weights.
@@ -46,17 +51,28 @@ pub(super) fn pair_fp8(
         None => Some([shape.rows, shape.columns]),
     };
     let block = block.filter(|_| entry.holds(&entry.dims, 1)).ok_or_else(|| entry.misfit("FP8"))?;
-    let (packing, format) = match block[1] {
-        _ if entry.dtype.to_string() == "F8_E5M2" => ("F8_E5M2", Format::F16),
-        width if width == shape.columns => ("F8_E4M3", Format::F8_E4M3),
-        width if width.is_multiple_of(FP8_BLOCK) => ("F8_B128", Format::F8_B128),
-        width if width.is_multiple_of(64) => ("F8_B64", Format::F8_B64),
-        width if width.is_multiple_of(32) => ("F8_B32", Format::F8_B32),
-        _ => ("F8_E4M3", Format::F32),
+    let (packing, format) = match entry.dtype.to_string() == "F8_E5M2" {
+        true => ("F8_E5M2", Format::F16),
+        false => match format_of(block[1], shape.columns) {
+            Format::F32 => ("F8_E4M3", Format::F32),
+            format => (format.layout().name, format),
+        },
     };
     let fp8_activations = method.fp8_activations || companions.has(module, "input_scale");
-    entry.repack_as(packing, format, Scaled::Fp8(Fp8 { scales, block, fp8_activations }));
+    let fp8 = Fp8 { scales, block, fp8_activations, is_transposed: false };
+    entry.repack_as(packing, format, Scaled::Fp8(fp8));
     Ok(())
+}
+
+/// The format that holds rows of E4M3 with a scale for every `width` columns.
+fn format_of(width: usize, columns: usize) -> Format {
+    match width {
+        _ if width == columns => Format::F8_E4M3,
+        _ if width.is_multiple_of(FP8_BLOCK) => Format::F8_B128,
+        _ if width.is_multiple_of(64) => Format::F8_B64,
+        _ if width.is_multiple_of(32) => Format::F8_B32,
+        _ => Format::F32,
+    }
 }
 
 /// The block that makes a grid of scales with these dimensions cover a weight.
@@ -87,6 +103,12 @@ pub fn check_fp8(name: &str, codes: &[u8]) -> Result<()> {
 }
 
 impl Fp8 {
+    /// What reads the transpose of a weight of E4M3, and its format. `columns` is the transpose's width.
+    pub fn transposed(&self, columns: usize) -> (Self, Format) {
+        let ([height, width], is_transposed) = (self.block, !self.is_transposed);
+        (Self { block: [width, height], is_transposed, ..self.clone() }, format_of(height, columns))
+    }
+
     pub fn read<'a>(
         &self,
         name: &str,
@@ -107,11 +129,20 @@ impl Fp8 {
         if scales.len() != shape.stack * down * across {
             return Err(Error::tensor(name, "does not fit its scales as FP8"));
         }
+        let [row_stride, column_stride] = if self.is_transposed { [1, down] } else { [across, 1] };
         let scale = |row: usize, column: usize| {
-            scales[(row / shape.rows * down + row % shape.rows / height) * across + column / width]
+            let grid = &scales[row / shape.rows * down * across..];
+            grid[row % shape.rows / height * row_stride + column / width * column_stride]
+        };
+        let (rows, columns) = (shape.columns, shape.rows);
+        let codes: Cow<[u8]> = match self.is_transposed {
+            true => {
+                Rearrangement::Transpose { element_bytes: 1, rows, columns }.apply(codes).into()
+            }
+            false => codes.into(),
         };
         if format != Format::F16 {
-            check_fp8(name, codes)?;
+            check_fp8(name, &codes)?;
         }
         let rows = shape.stack * shape.rows;
         if format == Format::F8_E4M3 {

@@ -40,20 +40,24 @@ pub(super) enum Packing {
 pub(super) enum Levels {
     /// `(code - 2^(bits - 1)) * scale`
     Symmetric,
-    /// `(code - zero - excess) * scale`
-    ZeroPoints { zeros: Entry, excess: u8 },
+    /// `(code - zero) * scale`
+    ZeroPoints {
+        zeros: Entry,
+        /// Whether each is stored as one less, as in the first version of GPTQ.
+        are_lowered: bool,
+    },
     /// `code * scale + offset`
     Offsets(Entry),
 }
 
 impl Levels {
     /// Symmetric checkpoints may store their zero points too.
-    pub fn of_zeros(zeros: Entry, bits: usize, excess: u8) -> Self {
-        let middle = [(1 << (bits - 1)) - excess; 8];
+    pub fn of_zeros(zeros: Entry, bits: usize, are_lowered: bool) -> Self {
+        let middle = [(1 << (bits - 1)) - u8::from(are_lowered); 8];
         let pattern = Vec::from_iter(packed_eight(middle, bits));
         let is_symmetric = zeros.bytes().iter().zip(pattern.iter().cycle()).all(|(a, b)| a == b);
         zeros.mapped.release();
-        if is_symmetric { Self::Symmetric } else { Self::ZeroPoints { zeros, excess } }
+        if is_symmetric { Self::Symmetric } else { Self::ZeroPoints { zeros, are_lowered } }
     }
 
     pub fn entry(&self) -> Option<&Entry> {
@@ -69,6 +73,18 @@ fn field(bytes: &[u8], bits: usize, index: usize) -> u8 {
     let (first, last) = (index * bits, index * bits + bits - 1);
     (u16::from_le_bytes([bytes[first / 8], bytes[last / 8]]) >> (first % 8) & ((1 << bits) - 1))
         as u8
+}
+
+/// The same field before it was lowered by 1, which takes a 0 round to the largest value. GPTQModel
+/// lowers all fields of a word in one subtraction, so that also borrows from the next. Fields of 3
+/// bits, which cross words, it lowers one by one.
+fn raised_field(bytes: &[u8], bits: usize, index: usize) -> u8 {
+    let (largest, per_word) = ((1 << bits) - 1, 32 / bits);
+    if bits == 3 {
+        return (field(bytes, bits, index) + 1) & largest as u8;
+    }
+    let word = u32::from_le_bytes(bytes.as_chunks().0[index / per_word]);
+    field(&word.wrapping_add(u32::MAX / largest).to_le_bytes(), bits, index % per_word)
 }
 
 /// The `bits` bytes that eight such fields fill.
@@ -169,7 +185,7 @@ impl Integers {
             Levels::Offsets(_) => {
                 return Group { scale: scales[at], zero: 0.0, offset: offsets[at] };
             }
-            Levels::ZeroPoints { zeros, excess } => {
+            Levels::ZeroPoints { zeros, are_lowered } => {
                 let index = match self.packing {
                     Packing::Rows => {
                         (row / per_word * self.groups + group) * per_word + row % per_word
@@ -177,7 +193,8 @@ impl Integers {
                     Packing::Gptq => at,
                     Packing::Awq => at - row % 8 + awq_nibble(row),
                 };
-                f32::from(field(zeros.bytes(), self.bits, index)) + f32::from(*excess)
+                let read = if *are_lowered { raised_field } else { field };
+                f32::from(read(zeros.bytes(), self.bits, index))
             }
         };
         Group { scale: scales[at], zero, offset: -zero * scales[at] }

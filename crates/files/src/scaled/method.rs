@@ -23,8 +23,8 @@ pub struct Method<'a> {
     pub is_stated: bool,
     /// Whether `qweight` is packed along its outputs, as AWQ does and GPTQ does not.
     pub is_awq: bool,
-    /// What must be added to each of `qzeros`.
-    pub zero_excess: u8,
+    /// Whether GPTQ's zero points are stored as they are. Its first version stores one less.
+    pub is_gptq_v2: bool,
     /// The rows and columns that share a scale in FP8 by block.
     pub block: [usize; 2],
     pub fp8_activations: bool,
@@ -49,13 +49,15 @@ impl<'a> Method<'a> {
         one_of(settings, "quant_method", &METHODS)?;
         let name = settings["quant_method"].as_str().unwrap_or_default().to_lowercase();
         let groups = settings["config_groups"].as_object().into_iter().flat_map(|it| it.values());
+        let gptq_format =
+            if settings["checkpoint_format"].is_null() { "format" } else { "checkpoint_format" };
         match name.as_str() {
             "awq" => {
                 one_of(settings, "version", &["gemm"])?;
                 one_of(settings, "bits", &["4"])?;
             }
             "gptq" => {
-                one_of(settings, "checkpoint_format", &["gptq", "gptq_v2"])?;
+                one_of(settings, gptq_format, &["gptq", "gptq_v2"])?;
                 one_of(settings, "bits", &["2", "3", "4", "8"])?;
             }
             "compressed-tensors" => check_compressed(settings, groups.clone())?,
@@ -75,7 +77,9 @@ impl<'a> Method<'a> {
         Ok(Self {
             is_stated: !name.is_empty(),
             is_awq: name == "awq",
-            zero_excess: (name == "gptq" && settings["checkpoint_format"] != "gptq_v2").into(),
+            is_gptq_v2: settings[gptq_format]
+                .as_str()
+                .is_some_and(|it| it.eq_ignore_ascii_case("gptq_v2")),
             block: blocks.find_map(|it| Some([size(&it[0])?, size(&it[1])?])).unwrap_or([128; 2]),
             fp8_activations: name == "fp8" || groups.clone().any(is_fp8),
             mlx,

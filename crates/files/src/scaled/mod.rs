@@ -32,7 +32,7 @@ const COMPANIONS: &[&str] = &[
 #[rustfmt::skip]
 const HINTS: &[&str] = &[
     ".input_scale", ".scale_input", "activation_scale", ".input_global_scale", ".input_zero_point",
-    ".q_scale", ".k_scale", ".v_scale", ".comfy_quant", "scaled_fp8",
+    ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".comfy_quant", "scaled_fp8",
 ];
 
 /// What is needed beside a weight's own bytes to repack it.
@@ -206,7 +206,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::Safetensors;
+    use crate::{Safetensors, StoredTensor};
 
     const SHAPE: Shape = Shape { stack: 1, rows: 32, columns: 4096 };
 
@@ -293,6 +293,66 @@ mod tests {
             ("zero points", "F32", 4, 32, 17.0),
         ];
         assert_eq!(over, expected);
+    }
+
+    /// Whole numbers of `bits` bits, from the lowest bits up.
+    fn packed(fields: &[u32], bits: usize) -> Vec<u8> {
+        let bit = |at: usize| (fields[at / bits] >> (at % bits) & 1) as u8;
+        let byte = |index: usize| (0..8).map(|at| bit(8 * index + at) << at).sum();
+        (0..fields.len() * bits / 8).map(byte).collect()
+    }
+
+    #[test]
+    fn every_zero_point_of_gptq_is_read_however_config_json_states_the_version() {
+        let settings = |it: Value| json!({ "quantization_config": it });
+        for bits in [2, 3, 4, 8] {
+            let largest = (1 << bits) - 1;
+            let zeros = [0, 0, 1, 0, 2, largest, 0, 3].repeat(4);
+            // This is how GPTQModel writes the first version.
+            let lowered = match bits {
+                3 => packed(&Vec::from_iter(zeros.iter().map(|zero| (zero + 7) % 8)), bits),
+                _ => (packed(&zeros, bits).as_chunks().0.iter())
+                    .map(|&word| u32::from_le_bytes(word).wrapping_sub(u32::MAX / largest))
+                    .flat_map(u32::to_le_bytes)
+                    .collect(),
+            };
+            let [old_key, new_key] = ["checkpoint_format", "format"]
+                .map(|key| settings(json!({ "quant_method": "gptq", key: "gptq_v2" })));
+            for (config, stored) in [
+                (settings(json!({ "quant_method": "gptq" })), lowered.clone()),
+                (json!({}), lowered),
+                (old_key, packed(&zeros, bits)),
+                (new_key, packed(&zeros, bits)),
+            ] {
+                let tensors = [
+                    ("qweight", "I32", [bits, 32], vec![0; 128 * bits]),
+                    ("scales", "F16", [1, 32], f16::ONE.to_le_bytes().repeat(32)),
+                    ("qzeros", "I32", [1, bits], stored),
+                ];
+                let expected = zeros.iter().flat_map(|&zero| [-(zero as f32); 32]);
+                let found = weight(&tensors, Some(&config)).decode().unwrap();
+                assert_eq!(found, Vec::from_iter(expected), "{bits} bits, {config}");
+            }
+        }
+    }
+
+    #[test]
+    fn fp8_that_is_stored_transposed_stays_fp8() {
+        let (rows, columns) = (256, 384);
+        let codes = Vec::from_iter((0..rows * columns).map(|at| (at % 113) as u8));
+        for (grid, format) in [([2, 3], Format::F8_B128), ([1, columns], Format::F8_E4M3)] {
+            let scales = (1..=grid[0] * grid[1]).flat_map(|it| (it as f32).to_le_bytes()).collect();
+            let tensors = [
+                ("weight", "F8_E4M3", [rows, columns], codes.clone()),
+                ("weight_scale_inv", "F32", grid, scales),
+            ];
+            let entry = weight(&tensors, None);
+            let stored = entry.decode().unwrap();
+            let expected = (0..rows * columns).map(|at| stored[at % rows * columns + at / rows]);
+            let transposed = StoredTensor::whole(&entry).unwrap().transposed().unwrap();
+            assert_eq!(transposed.format, format);
+            assert!(transposed.read().unwrap().decode().into_iter().eq(expected), "{format}");
+        }
     }
 
     #[test]

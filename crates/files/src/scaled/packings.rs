@@ -28,7 +28,7 @@ pub(super) fn compressed(entry: &mut Entry, companions: &mut Companions) -> Resu
     if !fits {
         return Err(entry.misfit(NAME));
     }
-    let levels = zeros.map_or(Levels::Symmetric, |zeros| Levels::of_zeros(zeros, bits, 0));
+    let levels = zeros.map_or(Levels::Symmetric, |zeros| Levels::of_zeros(zeros, bits, false));
     entry.dims = vec![rows, columns];
     let (group_size, order) = grouping(entry, groups_of_columns, groups)?;
     finish(
@@ -44,10 +44,11 @@ pub(super) fn awq_or_gptq(
     companions: &mut Companions,
     method: &Method,
 ) -> Result<()> {
-    let (name, packing) =
-        if method.is_awq { ("AWQ", Packing::Awq) } else { ("GPTQ", Packing::Gptq) };
     let (scales, zeros) =
         (companions.require(entry, "scales")?, companions.require(entry, "qzeros")?);
+    // Early checkpoints name no method in config.json. Only AWQ packs codes as it does zero points.
+    let is_awq = method.is_awq || !method.is_stated && entry.dims.last() == zeros.dims.last();
+    let (name, packing) = if is_awq { ("AWQ", Packing::Awq) } else { ("GPTQ", Packing::Gptq) };
     let (&[groups, rows @ (1..)], &[_, words], &[height, _]) =
         (&scales.dims[..], &zeros.dims[..], &entry.dims[..])
     else {
@@ -66,8 +67,8 @@ pub(super) fn awq_or_gptq(
     if !fits {
         return Err(entry.misfit(name));
     }
-    let columns = if method.is_awq { height } else { height * 32 / bits };
-    let levels = Levels::of_zeros(zeros, bits, method.zero_excess);
+    let columns = if is_awq { height } else { height * 32 / bits };
+    let levels = Levels::of_zeros(zeros, bits, !is_awq && !method.is_gptq_v2);
     entry.dims = vec![rows, columns];
     let (group_size, order) = grouping(entry, companions.take(module_of(entry), "g_idx"), groups)?;
     finish(entry, name, Integers { packing, bits, groups, group_size, scales, levels, order });

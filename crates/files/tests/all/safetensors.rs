@@ -73,6 +73,35 @@ fn shards_are_found_with_or_without_an_index_and_missing_ones_are_named() {
 }
 
 #[test]
+fn an_index_that_lists_none_of_the_shards_beside_it_is_stale() {
+    let folder = checkpoint();
+    let index = serde_json::json!({ "weight_map": { "a": "model-00001-of-00005.safetensors" } });
+    put(folder.path(), "model.safetensors.index.json", index.to_string());
+    assert_refused(folder.path(), &["missing", "model-00001-of-00005"]);
+    let names = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
+    let add = |name| put(folder.path(), name, safetensors(&[(name, &[1], floats([1]))]));
+    add(names[0]);
+    assert_refused(folder.path(), &["missing", names[1]]);
+    add(names[1]);
+    put(folder.path(), &format!("._{}", names[0]), "what macOS puts beside a file");
+    assert_eq!(Checkpoint::open(folder.path()).unwrap().entries().len(), 2);
+}
+
+#[test]
+fn an_index_may_add_files_to_a_whole_one() {
+    let folder = checkpoint();
+    let names = ["model.safetensors", "model_visual.safetensors"];
+    for name in names {
+        put(folder.path(), name, safetensors(&[(name, &[1], floats([1]))]));
+    }
+    for (first, count) in [(names[0], 2), ("model-00001-of-00002.safetensors", 1)] {
+        let index = serde_json::json!({ "weight_map": { "a": first, "b": names[1] } });
+        put(folder.path(), "model.safetensors.index.json", index.to_string());
+        assert_eq!(Checkpoint::open(folder.path()).unwrap().entries().len(), count);
+    }
+}
+
+#[test]
 fn shards_may_be_numbered_from_zero_as_those_of_gpt_oss_are() {
     let folder = checkpoint();
     let paths = [0, 1, 2].map(|index| {

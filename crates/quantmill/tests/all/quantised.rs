@@ -81,6 +81,15 @@ fn llama_cpps_gguf_of_fp8_and_nvfp4_gives_the_same_logits() {
 }
 
 #[test]
+fn early_checkpoints_that_name_no_method_give_the_same_logits() {
+    for model in ["awq", "gptq"] {
+        let changes = json!({ "quantization_config": null });
+        let folder = crate::refusals::edited(&format!("quantised/{model}"), &changes);
+        assert_exact(model, &blueprint(folder.path()), "without settings");
+    }
+}
+
+#[test]
 fn converting_a_quantised_checkpoint_keeps_its_weights() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let write = |source: &Blueprint| -> Result<(), Box<dyn std::error::Error>> {
