@@ -40,10 +40,12 @@ fn lowercase_name(file: &str) -> String {
     file.rsplit('/').next().unwrap_or(file).to_lowercase()
 }
 
-/// Repositories also keep vision projectors, draft models and importance matrices as GGUF.
+/// Repositories also keep vision projectors, draft models and importance matrices as GGUF. On
+/// some disks, macOS puts a hidden `._NAME` beside each file.
 pub fn is_model(file: &str) -> bool {
     let name = lowercase_name(file);
     (name.ends_with(".gguf") || name.ends_with(".cmf"))
+        && !name.starts_with('.')
         && !name.contains("mmproj")
         && !DRAFT_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
         && !name.starts_with("imatrix")

@@ -92,6 +92,7 @@ pub fn stored(model: &Path) -> Option<StoredModel> {
 fn within_folder(folder: &Path, need: Need) -> Result<PathBuf> {
     let entries = folder.read_dir().into_iter().flatten().flatten();
     let mut names = Vec::from_iter(entries.filter_map(|it| it.file_name().into_string().ok()));
+    names.retain(|name| !name.starts_with('.'));
     names.sort();
     let is_its_own = names.iter().any(|name| {
         name.ends_with(".safetensors")

@@ -73,7 +73,8 @@ pub(crate) fn ranked_beside(
 ) -> Vec<PathBuf> {
     let folder = model.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let names = Vec::from_iter(entries.filter_map(|entry| entry.file_name().into_string().ok()));
+    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+    let names = Vec::from_iter(names.filter(|name| !name.starts_with('.')));
     let ranked = rank(&model.file_name().unwrap_or_default().to_string_lossy(), &names);
     ranked.into_iter().map(|name| folder.join(name)).collect()
 }

@@ -32,7 +32,7 @@ pub struct Blob {
 pub struct Client<'a> {
     transport: Transport<'a>,
     pub observer: &'a Observer,
-    endpoint: &'a str,
+    settings: &'a Settings,
     repository: &'a str,
     /// Whether there is a cached copy to fall back on, in which case a failing hub is not waited
     /// for.
@@ -41,14 +41,17 @@ pub struct Client<'a> {
 
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, repository: &'a str, has_fallback: bool) -> Self {
-        let (transport, endpoint) = (Transport::new(settings), &settings.endpoint);
-        Self { transport, observer: &settings.observer, endpoint, repository, has_fallback }
+        let transport = Transport::new(settings);
+        Self { transport, observer: &settings.observer, settings, repository, has_fallback }
     }
 
     /// The commit that `revision` names, and its files.
     pub fn list(&self, revision: &str) -> Result<(String, Vec<String>)> {
         let revision = utf8_percent_encode(revision, COMPONENT);
-        let url = format!("{}/api/models/{}/revision/{revision}", self.endpoint, self.repository);
+        let url = format!(
+            "{}/api/models/{}/revision/{revision}",
+            self.settings.endpoint, self.repository
+        );
         let call = HubRequest {
             single_try: self.has_fallback.then_some(TIMEOUT_WITH_FALLBACK),
             ..HubRequest::get(url)
@@ -58,7 +61,7 @@ impl<'a> Client<'a> {
         let not_a_listing = || {
             format!(
                 "{} sent no list of files; check HF_ENDPOINT, and any proxy or login page",
-                self.endpoint
+                self.settings.shown_endpoint()
             )
         };
         let listing: serde_json::Value =
@@ -148,7 +151,12 @@ impl<'a> Client<'a> {
         let (url, from) = (self.url(commit, file), *done);
         let range = (from > 0).then(|| format!("bytes={from}-"));
         let response = self.send(&HubRequest { range, ..HubRequest::get(url) })?;
-        ensure!(response.status().is_success(), "{} answers {}", self.endpoint, response.status());
+        ensure!(
+            response.status().is_success(),
+            "{} answers {}",
+            self.settings.shown_endpoint(),
+            response.status()
+        );
         if from > 0 && response.status() != 206 {
             partial.rewind()?;
             *done = 0;
@@ -170,7 +178,7 @@ impl<'a> Client<'a> {
 
     fn url(&self, commit: &str, file: &str) -> String {
         let file = utf8_percent_encode(file, PATH);
-        format!("{}/{}/resolve/{commit}/{file}", self.endpoint, self.repository)
+        format!("{}/{}/resolve/{commit}/{file}", self.settings.endpoint, self.repository)
     }
 
     fn send(&self, call: &HubRequest) -> Result<Response<Body>> {
@@ -186,7 +194,7 @@ impl<'a> Client<'a> {
                 "{} is no local path, and {} answers {status} for it; check the name and any \
                  revision, {advice}",
                 self.repository,
-                self.endpoint
+                self.settings.shown_endpoint()
             )
         })
     }

@@ -44,7 +44,8 @@ fn in_snapshot(
     let stored = |file: Option<&str>| {
         let selector = file.map_or(Selector::Whole, |file| Selector::File(file.into()));
         let id = Id { repository: name.into(), revision: revision.into(), selector };
-        let selection = id.select(&files, Need::Any).ok()?;
+        let selection =
+            id.select(&files, Need::Any).ok()?.following_index(&snapshot, &files).ok()?;
         let name = file.map_or(format!("{name}{at}"), |file| format!("{name}{at}/{file}"));
         let paths = selection.files.iter().map(|file| snapshot.join(file));
         let is_folder = selection.entry.is_empty();

@@ -63,8 +63,9 @@ pub fn fetch_companion(
 fn fetch(settings: &Settings, id: &Id, need: Need) -> Result<PathBuf> {
     let repository = Repository::new(&settings.cache, &id.repository);
     let cached = repository.commits_of(&id.revision).into_iter().find_map(|commit| {
-        let selection = id.select(&repository.files(&commit), need).ok()?;
-        Some(repository.snapshot(&commit).join(selection.entry))
+        let (files, snapshot) = (repository.files(&commit), repository.snapshot(&commit));
+        let selection = id.select(&files, need).ok()?.following_index(&snapshot, &files).ok()?;
+        Some(snapshot.join(selection.entry))
     });
     if settings.offline {
         let (name, cache) = (&id.repository, settings.cache.display());
@@ -113,6 +114,10 @@ fn download(client: &Client, repository: &Repository, id: &Id, need: Need) -> Re
             architecture::check_gguf(&start, &id.repository)?;
         }
     }
+    if let Some(index) = selection.shard_index().filter(|it| !snapshot.join(it).exists()) {
+        store(index)?;
+    }
+    let selection = selection.following_index(&snapshot, &files)?;
     selection.files.iter().filter(is_missing).try_for_each(|file| store(file))?;
     // This fails on a read-only cache, which is harmless since all files are there.
     drop(repository.set_commit(&id.revision, &commit));

@@ -39,9 +39,9 @@ impl Id {
         for part in parts.iter().filter(|part| !part.is_empty()) {
             let within = within(files, part);
             // Variants such as `model.fp16.safetensors`, and pickles, hold the same weights again.
-            let weights = within
-                .clone()
-                .filter(|it| it.ends_with(".safetensors") && it.matches('.').count() == 1);
+            let weights = within.clone().filter(|it| {
+                it.ends_with(".safetensors") && !it.replace(".safetensors", "").contains('.')
+            });
             let weights = Vec::from_iter(weights.map(String::as_str));
             if weights.is_empty() && !["scheduler", "tokenizer"].contains(part) {
                 bail!("{} has no safetensors in {part}/", self.repository);
@@ -87,7 +87,7 @@ mod tests {
     fn a_pipeline_is_fetched_without_its_copies_or_the_parts_that_are_replaced() {
         let files = "model_index.json flux-2-klein-4b.safetensors scheduler/scheduler_config.json \
              vae/config.json vae/diffusion_pytorch_model.safetensors tokenizer/tokenizer.json \
-             text_encoder/model.safetensors text_encoder/model.fp16.safetensors \
+             text_encoder/model.safetensors-1-of-1.safetensors text_encoder/model.fp16.safetensors \
              transformer/config.json transformer/diffusion_pytorch_model.safetensors \
              transformer-fp8/diffusion_pytorch_model.safetensors";
         let files = Vec::from_iter(files.split_whitespace().map(String::from));

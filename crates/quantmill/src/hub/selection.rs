@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use quantmill_engine::rank_drafters;
@@ -24,14 +25,18 @@ const SMALL_FILES: &[&str] = &[
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "preprocessor_config.json",
     "processor_config.json",
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
-    "model.safetensors.index.json",
+    SHARD_INDEX,
     "tokenizer.json",
 ];
+
+const WHOLE_WEIGHTS: &str = "model.safetensors";
+const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 const PEFT_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
 
@@ -40,6 +45,35 @@ const PEFT_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors
 pub struct Selection {
     pub files: Vec<String>,
     pub entry: String,
+}
+
+impl Selection {
+    /// The shard index, if that says which files hold the weights.
+    pub fn shard_index(&self) -> Option<&'static str> {
+        let has = |name: &str| self.files.iter().any(|file| file == name);
+        let has_weights = self.files.iter().any(|it| may_be_weights(it));
+        (self.entry.is_empty() && has_weights && has(SHARD_INDEX)).then_some(SHARD_INDEX)
+    }
+
+    /// Takes the shards that the index in `snapshot` lists, in place of those chosen by their names.
+    /// An index that lists none of the repository's `files` is stale, and changes nothing. So is one
+    /// that leaves out a whole file beside it.
+    pub fn following_index(mut self, snapshot: &Path, files: &[String]) -> Result<Self> {
+        let Some(index) = self.shard_index() else { return Ok(self) };
+        let listed = quantmill_files::indexed_shards(&snapshot.join(index))?;
+        let (present, missing): (Vec<_>, Vec<_>) =
+            listed.into_iter().partition(|shard| files.contains(shard));
+        let has_whole = |files: &[String]| files.iter().any(|file| file == WHOLE_WEIGHTS);
+        if has_whole(&self.files) && !has_whole(&present)
+            || present.is_empty() && self.files.iter().any(|it| has_usual_name(it))
+        {
+            return Ok(self);
+        }
+        ensure!(missing.is_empty(), "{index} lists {}, which is missing", missing[0]);
+        self.files.retain(|file| !may_be_weights(file));
+        self.files.extend(present);
+        Ok(self)
+    }
 }
 
 /// The error for [`Need::Drafter`] or [`Need::Projector`] if a repository has no file of this pattern.
@@ -243,13 +277,24 @@ fn is_of_stage(file: &str, folder: &str) -> bool {
     })
 }
 
-/// Some repositories hold the same weights a second time, under other names.
+/// The weights, as far as their names tell. Some repositories hold them a second time, under other
+/// names.
 fn checkpoint_weights(files: &[String]) -> Vec<&str> {
+    let has = |name: &str| files.iter().any(|file| file == name);
     // transformers too takes a whole file before shards.
-    let whole = "model.safetensors";
-    if files.iter().any(|file| file == whole) {
-        return vec![whole];
+    if has(WHOLE_WEIGHTS) {
+        return vec![WHOLE_WEIGHTS];
     }
-    let is_weights = |file: &&str| file.starts_with("model") && file.ends_with(".safetensors");
-    files.iter().map(String::as_str).filter(is_weights).filter(|it| !it.contains('/')).collect()
+    let all = files.iter().map(String::as_str).filter(|it| may_be_weights(it));
+    let (usual, others): (Vec<_>, Vec<_>) = all.partition(|it| has_usual_name(it));
+    if usual.is_empty() && has(SHARD_INDEX) { others } else { usual }
+}
+
+/// Whether a file may hold a checkpoint's own weights.
+fn may_be_weights(file: &str) -> bool {
+    file.ends_with(".safetensors") && !file.contains('/') && file != PEFT_FILES[1]
+}
+
+fn has_usual_name(file: &str) -> bool {
+    file.starts_with("model") && may_be_weights(file)
 }

@@ -57,6 +57,14 @@ impl Settings {
             sleep: thread::sleep,
         })
     }
+
+    /// The hub's URL for messages, without any name and password before its host.
+    pub fn shown_endpoint(&self) -> String {
+        let Some((before, host)) = self.endpoint.rsplit_once('@') else {
+            return self.endpoint.clone();
+        };
+        before.split_once("://").map_or(host.into(), |(scheme, _)| format!("{scheme}://{host}"))
+    }
 }
 
 /// Dockerfiles and service units set `HF_HOME=~/x` with no shell to expand it.

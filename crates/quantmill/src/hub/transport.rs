@@ -101,9 +101,9 @@ impl<'a> Transport<'a> {
                 Err(error) if error.downcast_ref().is_some_and(is_retryable) => {
                     (error.to_string(), None)
                 }
-                Err(error) => bail!("cannot reach {}: {error:#}", self.settings.endpoint),
+                Err(error) => bail!("cannot reach {}: {error:#}", self.settings.shown_endpoint()),
             };
-            let problem = format!("cannot reach {}: {problem}", self.settings.endpoint);
+            let problem = format!("cannot reach {}: {problem}", self.settings.shown_endpoint());
             let Some(&seconds) = backoff.next() else { bail!(problem) };
             let wait = asked.unwrap_or(Duration::from_secs(seconds));
             if wait > LONGEST_WAIT {

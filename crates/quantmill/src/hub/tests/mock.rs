@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY as SHA1, SHA256, digest};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::hub::id::Id;
 use crate::hub::partial::hex;
@@ -37,6 +37,8 @@ pub struct Behaviour {
     pub commit: Option<&'static str>,
     /// The repository's files, if not [`FILES`].
     pub files: Option<&'static [&'static str]>,
+    /// The files that its shard index lists.
+    pub indexed: &'static [&'static str],
     /// The model's architecture, if it is not `llama`.
     pub architecture: Option<&'static str>,
     /// The most bytes of a file that one response brings before its connection breaks.
@@ -59,6 +61,9 @@ impl Behaviour {
             let length = (name.len() as u64).to_le_bytes();
             let rest = format!("{name}{commit}{file}");
             [&key[..], b"general.architecture\x08\0\0\0", &length, rest.as_bytes()].concat()
+        } else if file.ends_with(".index.json") {
+            let shards = Value::from_iter(self.indexed.iter().map(|&shard| (shard, shard)));
+            json!({ "weight_map": shards }).to_string().into_bytes()
         } else {
             json!({ "model_type": name, "from": [commit, file] }).to_string().into_bytes()
         };

@@ -75,6 +75,36 @@ fn a_pipeline_is_fetched_part_by_part_and_then_opens_offline() {
 }
 
 #[test]
+fn the_index_says_which_files_hold_the_weights_unless_it_is_stale() {
+    const SHARDS: [&str; 2] = ["model-1-of-2.safetensors", "model-2-of-2.safetensors"];
+    const LAYERS: [&str; 2] = ["layers-0.safetensors", "outside.safetensors"];
+    const WITH_MTP: [&str; 3] = [SHARDS[0], SHARDS[1], "mtp.safetensors"];
+    const BESIDE_WHOLE: [&str; 2] = ["model.safetensors", "model_visual.safetensors"];
+    const SMALL: [&str; 4] =
+        ["config.json", "chat_template.json", "tokenizer.json", "model.safetensors.index.json"];
+    const COPY: &str = "consolidated.safetensors";
+    for (weights, indexed) in [
+        (&LAYERS[..], &LAYERS[..]),
+        (&WITH_MTP, &WITH_MTP),
+        (&BESIDE_WHOLE, &BESIDE_WHOLE),
+        (&BESIDE_WHOLE[..1], &SHARDS),
+        (&SHARDS, &["model-1-of-5.safetensors"]),
+    ] {
+        let files = &*[&SMALL, weights, &[COPY]].concat().leak();
+        let repository = || Behaviour { files: Some(files), indexed, ..normal() };
+        let mut mock = Mock::start();
+        let folder = mock.fetch("o/n", repository()).path.unwrap();
+        let missing = Vec::from_iter(files.iter().filter(|file| !folder.join(file).exists()));
+        assert_eq!(missing, [&COPY]);
+
+        mock.settings.offline = true;
+        assert_eq!(mock.fetch("o/n", repository()).path.unwrap(), folder);
+        fs::remove_file(folder.join(weights[weights.len() - 1])).unwrap();
+        assert!(mock.fetch("o/n", repository()).path.is_err(), "{weights:?} are incomplete");
+    }
+}
+
+#[test]
 fn a_repository_without_a_drafter_is_told_apart_from_a_failure() {
     let mock = Mock::start();
     let id = Id::parse("o/n:F16", &mock.settings.endpoint).unwrap();
@@ -94,6 +124,17 @@ fn the_token_follows_redirects_within_the_hub_and_never_reaches_storage() {
     assert_eq!(fetched.requests.iter().filter(|it| is_storage(it)).count(), 2);
     for request in &fetched.requests {
         assert_eq!(request.contains("Bearer made-up"), !is_storage(request), "{request}");
+    }
+}
+
+#[test]
+fn a_password_in_the_endpoint_is_in_no_message() {
+    let mut mock = Mock::start();
+    let shown = mock.settings.endpoint.clone();
+    mock.settings.endpoint = shown.replace("://", "://name:secret@");
+    for status in [200, 404, 503] {
+        let error = mock.fetch("o/n", refusing(status, "GET")).path.unwrap_err();
+        assert!(error.contains(&shown) && !error.contains("secret"), "{error}");
     }
 }
 

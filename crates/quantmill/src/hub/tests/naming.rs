@@ -55,6 +55,11 @@ fn the_names_of_its_files_tell_what_a_repository_is() {
         ("model_index.json transformer/a.safetensors", pipeline, Some("`quantmill draw`")),
         ("config.json diffusion_pytorch_model.safetensors", Need::Autoencoder, Some("vae`")),
         ("adapter_config.json adapter_model.safetensors", Need::Adapter, Some("`--lora`")),
+        (
+            "adapter_config.json adapter_model.safetensors model.safetensors.index.json",
+            Need::Adapter,
+            Some("`--lora`"),
+        ),
         ("style.safetensors", Need::DiffusionLora, Some("no GGUF file")),
     ] {
         let files = Vec::from_iter(files.split(' ').map(String::from));
