@@ -235,7 +235,7 @@ impl Answer {
 
     fn finish(&self) -> Option<&'static str> {
         self.lock().finish().map(|finish| match finish {
-            Finish::MaxTokens | Finish::ContextFull => "length",
+            Finish::MaxTokens | Finish::ContextFull | Finish::UnfinishedCall => "length",
             _ => "stop",
         })
     }

@@ -85,13 +85,13 @@ impl Encoder {
             part_tokens: BUSY_TIMES * encoder.busy_tokens(),
             encoder: Mutex::new(encoder),
             spec: builder.spec,
-            warnings: Vec::from_iter(builder.warning),
+            warnings: builder.warnings,
         })
     }
 
     /// The length of an embedding, or nothing for a reranker.
     pub fn dimensions(&self) -> Option<usize> {
-        (!self.spec.is_reranker()).then_some(self.spec.width)
+        (!self.spec.is_reranker()).then_some(self.spec.dimensions())
     }
 
     /// Warnings from loading the model, which should be shown to the user.

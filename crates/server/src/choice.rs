@@ -76,7 +76,10 @@ impl Delta {
 
     /// Whether the choice has ended at a limit, and not of its own accord.
     pub fn is_cut_short(&self) -> bool {
-        matches!(self.finish, Some(Finish::MaxTokens | Finish::ContextFull))
+        matches!(
+            self.finish,
+            Some(Finish::MaxTokens | Finish::ContextFull | Finish::UnfinishedCall)
+        )
     }
 }
 

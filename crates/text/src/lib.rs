@@ -21,4 +21,4 @@ pub use error::{Error, Result};
 pub use reply::options::{Constraint, ReplyOptions, ToolChoice};
 pub use reply::spec::ReplySpec;
 pub use template::Template;
-pub use tokenizer::{EncoderTokenizer, Infill, LengthLimit, Tokenizer, TypedIds};
+pub use tokenizer::{EncoderTokenizer, Infill, LengthLimit, Tokenizer, Truncation, TypedIds};

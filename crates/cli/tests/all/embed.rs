@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::draw_inputs::{copy, edit_json};
 use crate::{Outcome, fixtures, quantmill};
 
 pub fn expected(model: &str) -> Value {
@@ -50,6 +51,30 @@ fn embeddings_are_those_of_sentence_transformers() {
             assert_close(&ours, &expected(model)["as_queries"], 2e-5, model);
         }
     }
+}
+
+#[test]
+fn saved_truncation_settings_are_obeyed_and_missing_stages_are_reported() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    copy(&fixtures().join("encoders/bert"), folder);
+    let run = |model: &str, text: &str| {
+        quantmill("embed --json --truncate --ctx 4", &[model], text.as_bytes())
+    };
+    let row = |model: &str, text: &str| numbers(&run(model, text).objects()[0]["embedding"]);
+    edit_json(&folder.join("tokenizer_config.json"), |it| it["truncation_side"] = "left".into());
+    edit_json(&folder.join("config_sentence_transformers.json"), |it| {
+        it["truncate_dim"] = 5.into()
+    });
+    // The second text is too long to be tokenised whole.
+    for start in ["c ".into(), "c ".repeat(100_000)] {
+        let found = row(folder.to_str().unwrap(), &(start + "a b"));
+        assert_eq!(found, row("encoders/bert", "a b")[..5]);
+    }
+
+    assert!(!run(folder.to_str().unwrap(), "a").stderr.contains("modules.json"));
+    std::fs::remove_file(folder.join("modules.json")).unwrap();
+    assert!(run(folder.to_str().unwrap(), "a").stderr.contains("there is no modules.json"));
 }
 
 #[test]

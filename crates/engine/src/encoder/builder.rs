@@ -27,8 +27,8 @@ pub struct EncoderBuilder {
     pub blueprint: EncoderBlueprint,
     /// What makes its inputs.
     pub spec: Arc<EncoderSpec>,
-    /// What the user should be told about the quantisation.
-    pub warning: Option<String>,
+    /// What the user should be told about the files and the quantisation.
+    pub warnings: Vec<String>,
     precision: Precision,
 }
 
@@ -42,7 +42,12 @@ impl EncoderBuilder {
         context: Option<usize>,
     ) -> Result<Self> {
         let mut blueprint = EncoderBlueprint::read(files)?;
-        let warning = blueprint.set_formats(recipe);
+        let mut warnings = Vec::from_iter(blueprint.set_formats(recipe));
+        if blueprint.stages.are_assumed {
+            let warning = "there is no modules.json, so an embedding is the mean of its tokens, and \
+                           is not normalised; if the model has that file, download it too";
+            warnings.push(warning.into());
+        }
         let (stages, most) = (blueprint.stages.clone(), blueprint.model.architecture.context);
         let context = match context {
             None => stages.max_tokens.unwrap_or(most).clamp(1, most.min(DEFAULT_CONTEXT)),
@@ -56,7 +61,7 @@ impl EncoderBuilder {
         }
         let (width, vocabulary) = (blueprint.width(), blueprint.vocabulary());
         let spec = Arc::new(EncoderSpec { tokenizer, stages, context, width, vocabulary });
-        Ok(Self { blueprint, spec, warning, precision })
+        Ok(Self { blueprint, spec, warnings, precision })
     }
 
     /// All the memory that it takes on `device`.

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use quantmill_models::encoder::{Pooling, Stages};
-use quantmill_text::{EncoderTokenizer, LengthLimit, TypedIds};
+use quantmill_text::{EncoderTokenizer, LengthLimit, Truncation, TypedIds};
 use rayon::prelude::*;
 
 use crate::{Error, Result};
@@ -52,6 +52,11 @@ impl EncoderSpec {
         self.stages.scoring.is_some()
     }
 
+    /// The length of an embedding, unless a request asks for a shorter one.
+    pub fn dimensions(&self) -> usize {
+        self.stages.dimensions.map_or(self.width, |kept| kept.get().min(self.width))
+    }
+
     /// An embedder's input for each text.
     pub fn texts(&self, texts: &[String], options: &InputOptions) -> Result<Vec<EncoderInput>> {
         let (prompt, limit) = (self.prompt(options)?, self.limit(options));
@@ -82,10 +87,10 @@ impl EncoderSpec {
     pub fn ids(&self, lists: &[Vec<u32>], options: &InputOptions) -> Result<Vec<EncoderInput>> {
         let limit = self.limit(options);
         each(lists, |ids| {
-            if ids.len() > limit.tokens && !limit.truncates {
+            if ids.len() > limit.tokens && limit.truncation.is_none() {
                 return Err(Error::PromptTooLong { tokens: ids.len(), context: limit.tokens });
             }
-            let ids = ids[..ids.len().min(limit.tokens)].to_vec();
+            let ids = limit.keep(ids, limit.tokens).to_vec();
             self.input(TypedIds { types: vec![0; ids.len()], ids }, 0)
         })
     }
@@ -101,6 +106,8 @@ impl EncoderSpec {
             let scale = length.max(1e-12).recip() as f32;
             row.iter_mut().for_each(|element| *element *= scale);
         }
+        // sentence-transformers does not normalise again after its own `truncate_dim`.
+        row.truncate(self.dimensions());
         Ok(row)
     }
 
@@ -126,7 +133,8 @@ impl EncoderSpec {
 
     fn limit(&self, options: &InputOptions) -> LengthLimit {
         let tokens = options.truncate_to.unwrap_or(self.context).min(self.context);
-        LengthLimit { tokens, truncates: options.truncate_to.is_some() }
+        let side = if self.stages.truncates_start { Truncation::Start } else { Truncation::End };
+        LengthLimit { tokens, truncation: options.truncate_to.map(|_| side) }
     }
 
     fn cased<'a>(&self, text: &'a str) -> Cow<'a, str> {

@@ -4,6 +4,7 @@
 //! a reranker's layers and prompt.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::path::{Component, Path, PathBuf};
 
 use quantmill_files::{Checkpoint, Gguf, ModelFiles, read_json, read_text};
@@ -77,11 +78,17 @@ pub struct Stages {
     pub lowercase: bool,
     /// The most tokens in a text, if the files limit that beyond the count of positions.
     pub max_tokens: Option<usize>,
+    /// Whether a text that is truncated loses its start, and not its end.
+    pub truncates_start: bool,
     /// Its pooling.
     pub pooling: Pooling,
     pub(super) dense: Vec<Dense>,
     /// Whether embeddings are scaled to unit length.
     pub normalises: bool,
+    /// How many of an embedding's dimensions are kept after that, if not all.
+    pub dimensions: Option<NonZeroUsize>,
+    /// Whether the pooling is only assumed, since the folder lists no stages.
+    pub are_assumed: bool,
     /// Only a reranker has this.
     pub scoring: Option<Scoring>,
 }
@@ -167,6 +174,8 @@ impl Stages {
         let mut stages = Self {
             lowercase: Object(&first_stage).flag("do_lower_case")?,
             max_tokens: Object(&first_stage).get("max_seq_length")?.or(tokenizer_limit),
+            truncates_start: tokenizer["truncation_side"] == "left",
+            dimensions: Object(&whole).get("truncate_dim")?,
             ..Self::default()
         };
         stages.read_prompts(Object(&whole))?;
@@ -181,7 +190,7 @@ impl Stages {
         let classifies = class.ends_with("ForSequenceClassification");
         let pools = !classifies && answers.is_none() && !is_qwen3_reranker(checkpoint);
         match trunk {
-            _ if pools => {}
+            _ if pools => stages.are_assumed = !folder.join("modules.json").exists(),
             Trunk::Bert => {
                 stages.score_first_row(Object(config).require("hidden_size")?, sigmoid()?)
             }

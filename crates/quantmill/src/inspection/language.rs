@@ -76,12 +76,12 @@ impl Findings {
             (options.context, options.precision, options.any_recipe()?);
         let builder =
             EncoderOptions { context, precision, recipe, ..Default::default() }.builder(files)?;
-        self.warnings.extend(builder.warning.clone());
+        self.warnings.extend_from_slice(&builder.warnings);
         let (blueprint, model) = (&builder.blueprint, &builder.blueprint.model.architecture);
         let kind = if blueprint.stages.scoring.is_some() { "reranker" } else { "embedder" };
         let pooling = format!("{:?}", blueprint.stages.pooling).to_lowercase();
         let (context, memory) = (builder.spec.context, builder.memory(&Oracle::default())?);
-        let dimensions = blueprint.stages.scoring.is_none().then(|| blueprint.width());
+        let dimensions = blueprint.stages.scoring.is_none().then(|| builder.spec.dimensions());
         lines.extend([
             ("architecture", format!("{} {kind}", model.name)),
             ("layers", format!("{}, {} wide", model.layers(), model.hidden())),

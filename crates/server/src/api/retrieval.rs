@@ -72,7 +72,8 @@ pub fn embeddings(fields: &mut Fields, spec: &EncoderSpec) -> Result<Parsed> {
         Some("base64") => true,
         Some(_) => return Err(fields.error("encoding_format", "it must be float or base64")),
     };
-    let (dimensions, options) = (fields.count("dimensions", 1, spec.width)?, options(fields)?);
+    let (dimensions, options) =
+        (fields.count("dimensions", 1, spec.dimensions())?, options(fields)?);
     let texts = |texts: &[String]| checked("input", texts.len(), || spec.texts(texts, &options));
     let ids = |lists: &[Vec<u32>]| checked("input", lists.len(), || spec.ids(lists, &options));
     let inputs = match fields.require("input")? {

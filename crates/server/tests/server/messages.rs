@@ -135,6 +135,15 @@ fn a_call_that_is_cut_short_fits_no_tool() {
 }
 
 #[test]
+fn a_call_keeps_every_digit_of_a_long_integer() {
+    let (server, digits) = (TestServer::agentic(), "123456789012345678901234567890");
+    server.script(&call("heat", &format!(r#"{{"n": {digits}}}"#)));
+    let response = server.post(MESSAGES, &ask(json!({ "tools": tools() })));
+    assert_eq!(response.json(200)["stop_reason"], "tool_use");
+    assert!(response.body.contains(digits), "{}", response.body);
+}
+
+#[test]
 fn a_history_gives_the_prompt_of_the_same_chat() {
     let text = |text: &str| json!({ "type": "text", "text": text, "cache_control": { "type": "ephemeral" } });
     let used = |id| json!({ "type": "tool_use", "id": id, "name": "heat", "input": { "n": 1 } });

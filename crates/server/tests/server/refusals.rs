@@ -25,7 +25,7 @@ fn a_request_that_cannot_be_met_is_told_why() {
         (json!({ "messages": null }), "`messages`: it is required"),
         (json!({ "temperature": "hot" }), "`temperature`: it cannot be read: invalid type"),
         (json!({ "temperature": -1 }), "temperature must be"),
-        (json!({ "temperature": 1e300 }), "temperature must be"),
+        (json!({ "temperature": 1e300 }), "`temperature`: it cannot be read: number out of range"),
         (json!({ "top_p": 1.5 }), "top-p must be"),
         (json!({ "max_tokens": 0 }), "at least 1"),
         (json!({ "n": 129 }), "at most 128"),

@@ -25,6 +25,8 @@ pub struct Abilities {
     /// System messages after the first message.
     pub later_system: bool,
     pub tools: bool,
+    /// What a `$ref` in a tool's schema points to.
+    pub references: bool,
     pub calls: bool,
     pub parallel_calls: bool,
     /// Ids that are not nine letters and digits.
@@ -56,6 +58,7 @@ impl Abilities {
             Ok(is_odd || has(&render(messages, has_tools)?, texts))
         };
         let tools = shows(&[user], true, &["TOOL_1"])?;
+        let references = shows_references(template, user, !strings)?;
 
         let (ids, foreign_id) = (["call00001", "call00002"], "call_0123456789");
         let (call, result) = (&calling(&ids[..1], ""), &answer(ids[0], "RESULT_1"));
@@ -95,6 +98,7 @@ impl Abilities {
             later_system: shows(&[system, user, reply, system_2, user_2], false, &both)?
                 && shows(&[system, system_2, user], false, &both)?,
             tools: is_known && tools,
+            references,
             calls,
             parallel_calls: shows(&parallel, tools, &["VALUE_1", "VALUE_2"])?,
             any_id: shows(&foreign, tools, &["USER_1"])?,
@@ -116,14 +120,33 @@ fn render(
 ) -> Result<String> {
     let properties = json!({ "key": { "type": "string", "description": "Text" } });
     let parameters = json!({ "type": "object", "properties": properties, "required": ["key"] });
-    let function = json!({ "name": "probe", "description": "TOOL_1", "parameters": parameters });
+    render_with(template, messages, has_tools.then_some(parameters), as_parts)
+}
+
+fn shows_references(template: &Template, user: &Value, as_parts: bool) -> Result<bool> {
+    let definitions = json!({ "Unit": { "type": "string", "enum": ["CHOICE_1"] } });
+    let properties = json!({ "key": { "$ref": "#/$defs/Unit", "description": "Text" } });
+    let parameters = json!({ "type": "object", "properties": properties, "$defs": definitions });
+    Ok(render_with(template, &[user], Some(parameters), as_parts)?.contains("CHOICE_1"))
+}
+
+/// As [`render`], with a tool if there are `parameters` for one.
+fn render_with(
+    template: &Template,
+    messages: &[&Value],
+    parameters: Option<Value>,
+    as_parts: bool,
+) -> Result<String> {
+    let tool = |parameters| {
+        let function =
+            json!({ "name": "probe", "description": "TOOL_1", "parameters": parameters });
+        json!({ "type": "function", "function": function })
+    };
     let variables =
         [("bos_token", json!("")), ("eos_token", json!("")), ("enable_thinking", json!(true))];
     let chat = Chat {
         messages: messages.iter().copied().cloned().collect(),
-        tools: Vec::from_iter(
-            has_tools.then(|| json!({ "type": "function", "function": function })),
-        ),
+        tools: Vec::from_iter(parameters.map(tool)),
         variables: variables.into_iter().map(|(name, it)| (name.into(), it)).collect(),
         ..Chat::default()
     };

@@ -4,6 +4,7 @@ mod abilities;
 mod history;
 mod pictures;
 mod prepare;
+mod references;
 mod repair;
 mod stand_ins;
 mod tools;

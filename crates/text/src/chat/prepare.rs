@@ -56,9 +56,13 @@ impl Tokenizer {
         {
             chat.messages.insert(0, json!({ "role": "system", "content": system }));
         }
-        // Muse's template calls the effort `reasoning_strength`.
-        if let Some(effort) = chat.variables.get("reasoning_effort").cloned() {
-            chat.variables.entry("reasoning_strength").or_insert(effort);
+        // Muse's template has another name for the first, and DeepSeek's and Granite 3's for the second.
+        for (usual, other) in
+            [("reasoning_effort", "reasoning_strength"), ("enable_thinking", "thinking")]
+        {
+            if let Some(value) = chat.variables.get(usual).cloned() {
+                chat.variables.entry(other).or_insert(value);
+            }
         }
         let abilities = &template.abilities()?;
         let mut spec = ReplySpec::new(abilities.format, tools, options)?;

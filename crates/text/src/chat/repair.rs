@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::Abilities;
 use super::history::{REASONING, calls, join, merge, result_as_user, take, text};
+use super::references::spelled_out;
 use super::stand_ins::StandIns;
 use crate::Chat;
 use crate::syntax::CallSyntax;
@@ -44,6 +45,9 @@ pub fn fit(chat: &mut Chat, abilities: &Abilities, stand_ins: &mut StandIns) {
     }
     if !abilities.tools {
         describe_tools(chat, syntax, stand_ins);
+    } else if !abilities.references {
+        let schemas = chat.tools.iter_mut().filter_map(|it| it.pointer_mut("/function/parameters"));
+        schemas.for_each(|schema| *schema = spelled_out(schema));
     }
 }
 

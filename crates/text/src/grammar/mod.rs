@@ -10,11 +10,14 @@ mod rules;
 mod strings;
 mod values;
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::thread;
 
+use llguidance::api::{GrammarInit, TopLevelGrammar};
+use llguidance::panic_utils::catch_unwind;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{Matcher, ParserFactory, TokenParser};
 use serde_json::Value;
 
 use self::refusal::refused;
@@ -26,6 +29,8 @@ use crate::{Constraint, Error, ReplySpec, Result};
 /// parsed a character at a time, and running out of work would fail a reply that has already begun.
 const MAX_ITEMS_PER_MASK: usize = 20_000_000;
 const MAX_LEXER_FUEL_PER_MASK: u64 = 5_000_000;
+
+const TOO_COMPLEX: &str = "it is too complex; a large `multipleOf` can cause this";
 
 struct Vocabulary(TokTrie);
 
@@ -73,10 +78,7 @@ impl GrammarCompiler {
 
     /// Compiles `spec` to a guide at the start of a reply.
     pub fn guide(&self, spec: &ReplySpec) -> Result<Guide> {
-        let compile = |loose| {
-            let parser = self.0.create_parser(reply::grammar(spec, loose)?);
-            parser.map_err(|problem| refused("the grammar", problem))
-        };
+        let compile = |loose| self.parser(reply::grammar(spec, loose)?);
         // Schemas that are not strict are never refused, not even for their size.
         let work = || compile(Loose::Enforced).or_else(|_| compile(Loose::Ignored));
         let parser = thread::scope(|scope| {
@@ -89,6 +91,29 @@ impl GrammarCompiler {
         })?;
         let mask_words = self.0.tok_env().tok_trie().vocab_size().div_ceil(32);
         Ok(Guide { matcher: Matcher::new(Ok(parser)), mask_words })
+    }
+
+    /// A new parser works out, with no limit on time or memory, which bytes can start each lexeme. A
+    /// large `multipleOf` makes that take gigabytes, so the same search is first made here, with the
+    /// limit of a mask.
+    fn parser(&self, grammar: TopLevelGrammar) -> Result<TokenParser> {
+        let (vocabulary, limits) = (self.0.tok_env().clone(), self.0.limits());
+        let build = || {
+            let (rules, lexemes) =
+                GrammarInit::Serialized(grammar).to_internal(Some(vocabulary), limits.clone())?;
+            let mut lexer = lexemes.to_regex_vec(&mut limits.clone())?;
+            lexer.set_fuel(MAX_LEXER_FUEL_PER_MASK);
+            let start = lexer.initial_state(&lexemes.all_lexemes());
+            let is_in_limit = (0..=u8::MAX).all(|byte| {
+                lexer.transition(start, byte);
+                !lexer.has_error()
+            });
+            let init = is_in_limit.then_some(GrammarInit::Internal(rules, lexemes));
+            init.map(|init| self.0.create_parser_from_init_default(init)).transpose()
+        };
+        catch_unwind(AssertUnwindSafe(build))
+            .map_err(|problem| refused("the grammar", problem))?
+            .ok_or_else(|| refused("the grammar", TOO_COMPLEX))
     }
 }
 

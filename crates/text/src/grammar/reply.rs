@@ -98,7 +98,10 @@ impl Builder<'_> {
             ),
             false => String::new(),
         };
-        let calls = self.rules.rule(format!("{call} {further} {}", pattern(syntax.closing[0], "")));
+        // Nemotron 3 ends its turn with a line break. If only a separator could start with one, it
+        // would have to call again and again.
+        let closing = pattern(syntax.closing[0], "");
+        let calls = self.rules.rule(format!("{call} {further} {closing} BREAK?"));
         let after = |&trigger: &&'static str| match before_name.strip_prefix(trigger) {
             Some(rest) => (trigger, format!("{} {calls}", pattern(rest, ""))),
             None => (

@@ -32,7 +32,7 @@ pub fn first_head<'a>(syntax: &CallSyntax, at: Cursor<'a>) -> Scan<(Head, Cursor
 }
 
 /// Matches one of `patterns`, and then a head.
-fn head_after<'a>(
+pub fn head_after<'a>(
     syntax: &CallSyntax,
     patterns: &[&str],
     at: Cursor<'a>,
@@ -40,7 +40,8 @@ fn head_after<'a>(
     let usual = |at: Cursor<'a>| {
         let next = at.any(syntax.head)?;
         match syntax.arguments {
-            Arguments::Json | Arguments::Gemma => next.pattern("{"),
+            Arguments::Json => next.pattern("{"),
+            Arguments::Gemma => next.any(&["{", "("]),
             Arguments::Python => next.pattern("("),
             Arguments::Tagged(tags) => {
                 first_of([tagged::key(tags, next).map(|(it, _)| it), next.any(syntax.tail)])
@@ -87,6 +88,8 @@ enum State {
     Tagged(TaggedReader, Option<usize>),
     /// In arguments that cannot be turned into JSON.
     Broken,
+    /// The reply has ended within them.
+    Unfinished,
     /// After the arguments.
     Tail,
     /// Before a separator or the closing.
@@ -120,6 +123,11 @@ impl CallReader {
         matches!(self.0, State::Tail | State::Between | State::Closed)
     }
 
+    /// Whether the reply has ended within a call's arguments, beyond repair.
+    pub fn is_unfinished(&self) -> bool {
+        matches!(self.0, State::Unfinished)
+    }
+
     /// Whether the calls have ended, so that text follows.
     pub fn is_closed(&self) -> bool {
         matches!(self.0, State::Closed)
@@ -143,6 +151,7 @@ impl CallReader {
                 Err(Miss::NotYet) => return Err(Miss::NotYet),
             },
             State::Closed => return Ok(at),
+            State::Unfinished => return Err(Miss::No),
             _ => {
                 let mut json = String::new();
                 let next = self.read_arguments(at, spec, is_cut, &mut json);
@@ -197,6 +206,7 @@ impl CallReader {
                 json.push_str(reader.held());
                 State::Broken
             }
+            State::Broken if at_end.is_ok() => State::Unfinished,
             State::Broken if has_ended => State::Tail,
             State::Broken => {
                 let (char, next) = at.char()?;

@@ -94,7 +94,13 @@ impl ReplyDecoder {
             self.flush(finish != Finish::EndToken, events);
             push_content(self.stop.finish(), events);
         }
-        let finish = if self.stop.stopped() { Some(Finish::StopString) } else { finish };
+        let finish = match finish {
+            _ if self.stop.stopped() => Some(Finish::StopString),
+            Some(Finish::EndToken) if self.splitter.has_unfinished_call() => {
+                Some(Finish::UnfinishedCall)
+            }
+            finish => finish,
+        };
         events.extend(finish.map(ReplyEvent::End));
     }
 

@@ -30,6 +30,8 @@ pub enum Finish {
     MaxTokens,
     /// The context has no room for another token.
     ContextFull,
+    /// The model wrote an end token within the arguments of a tool call, which must not be run.
+    UnfinishedCall,
 }
 
 /// A queue of events, in which neighbouring pieces of one kind are joined.

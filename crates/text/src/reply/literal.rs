@@ -2,7 +2,8 @@
 //! notation.
 //!
 //! It repairs only what has one reading: a raw newline or an unknown escape in a string, a quote
-//! that cannot be the string's end, a key without quotes, a trailing comma.
+//! that cannot be the string's end, a key without quotes, a trailing comma, or a string of Gemma's
+//! without its opening quote.
 
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -129,14 +130,11 @@ impl LiteralReader {
                 next
             }
             Err(Miss::No) => {
-                let next =
-                    at.word_of(|char| char.is_ascii_alphanumeric() || "+-.".contains(char))?;
-                json.push_str(match next.word {
-                    "True" => "true",
-                    "False" => "false",
-                    "None" => "null",
-                    word => serde_json::from_str::<&RawValue>(word).map_err(|_| Miss::No)?.get(),
-                });
+                let (value, next) = match bare_value(at) {
+                    Err(Miss::No) => unopened_string(at),
+                    outcome => outcome,
+                }?;
+                json.push_str(&value);
                 next
             }
         };
@@ -151,8 +149,11 @@ impl LiteralReader {
         json: &mut String,
     ) -> Scan<Cursor<'a>> {
         let is_raw = quote == GEMMA_QUOTE;
+        let is_argument = self.expects == Expects::Comma
+            && matches!(self.open[..], [Container { closer: ')', .. }]);
         let ends = |after: Cursor<'a>| match after.skip_space().char() {
             _ if is_raw => Ok(after),
+            _ if is_argument && quote == "'" => end_of_argument(after).and(Ok(after)),
             Ok((char, _)) if ",:}])<".contains(char) => Ok(after),
             _ => after.end(),
         };
@@ -177,6 +178,35 @@ impl Container {
     fn json_closer(self) -> char {
         if self.is_object { '}' } else { ']' }
     }
+}
+
+/// The JSON of a number, a Boolean or null.
+fn bare_value(at: Cursor) -> Scan<(String, Cursor)> {
+    let next = at.word_of(|char| char.is_ascii_alphanumeric() || "+-.".contains(char))?;
+    let json = match next.word {
+        "True" => "true",
+        "False" => "false",
+        "None" => "null",
+        word => serde_json::from_str::<&RawValue>(word).map_err(|_| Miss::No)?.get(),
+    };
+    Ok((json.into(), next))
+}
+
+/// The JSON of a short string that has only the second of Gemma's quotes.
+fn unopened_string(at: Cursor) -> Scan<(String, Cursor)> {
+    let next = at.word_of(|char| char != '<')?.exact(GEMMA_QUOTE)?;
+    next.any(&[",", "}", "]"])?;
+    Ok((Value::from(next.word).to_string(), next))
+}
+
+/// Matches what may follow a keyword argument of Python. LFM2.5 escapes nothing within single
+/// quotes, so the one before `)` in `f(code='print('hi')')` ends no string.
+fn end_of_argument(at: Cursor) -> Scan<Cursor> {
+    let after_call = |at| Cursor::any(at, &[", $name(", "] <", "<"]);
+    let closed = at.any(&[")", ", )"]).and_then(|at| {
+        first_of([after_call(at), first_of([at.pattern("]"), Ok(at)]).and_then(Cursor::end)])
+    });
+    first_of([at.any(&[", $name =", "] <|", "<|"]), closed, at.end()])
 }
 
 /// The character that the text after a backslash stands for.

@@ -90,6 +90,11 @@ impl Splitter {
             && matches!(&self.state, State::Calls(reader) if reader.has_whole_call())
     }
 
+    /// Whether the reply has ended within a call's arguments.
+    pub fn has_unfinished_call(&self) -> bool {
+        matches!(&self.state, State::Calls(reader) if reader.is_unfinished())
+    }
+
     fn read(&mut self, is_final: bool, is_cut: bool) {
         let mut text = std::mem::take(&mut self.unread);
         let mut at = Cursor::new(&text, is_final);

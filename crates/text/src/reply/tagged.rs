@@ -5,6 +5,7 @@
 
 use serde_json::Value;
 
+use super::calls::head_after;
 use super::literal::{LiteralReader, push_escaped};
 use crate::schema::{Type, argument_types};
 use crate::syntax::{CallSyntax, Cursor, Miss, Scan, Tags, first_of};
@@ -30,13 +31,15 @@ pub struct TaggedReader {
     syntax: &'static CallSyntax,
     tags: Tags,
     state: State,
+    /// Those of the arguments so far.
+    keys: Vec<String>,
 }
 
 impl TaggedReader {
     /// Starts the object.
     pub fn new(syntax: &'static CallSyntax, tags: Tags, json: &mut String) -> Self {
         json.push('{');
-        Self { syntax, tags, state: State::Start }
+        Self { syntax, tags, state: State::Start, keys: vec![] }
     }
 
     pub fn is_between_values(&self) -> bool {
@@ -62,11 +65,11 @@ impl TaggedReader {
             if !reader.is_complete() {
                 return reader.step(at, json);
             }
-            let next = self.end_of_value(at.skip_space())?;
+            let next = self.end_of_value(at.skip_space(), parameters)?;
             self.state = State::Between;
             return Ok(next);
         }
-        match self.end_of_value(at) {
+        match self.end_of_value(at, parameters) {
             Ok(next) => {
                 match std::mem::replace(&mut self.state, State::Between) {
                     State::Undecided { types, text } => json.push_str(&typed(&text, &types)),
@@ -94,6 +97,7 @@ impl TaggedReader {
             Some(false) => Type::ALL.into_iter().filter(|&kind| kind != Type::String).collect(),
             None => argument_types(parameters, key),
         };
+        self.keys.push(key.into());
         self.state = State::Undecided { types, text: String::new() };
         Ok(next)
     }
@@ -119,23 +123,37 @@ impl TaggedReader {
     }
 
     /// Nothing is escaped in a string, so the end tag counts only before what may follow a value.
-    /// The last value of a reply may lack it.
-    fn end_of_value<'a>(&self, at: Cursor<'a>) -> Scan<Cursor<'a>> {
-        let CallSyntax { tail, closing, .. } = self.syntax;
+    /// A value may lack it before an argument that the call still needs, before the next call, and at
+    /// the end of the reply.
+    fn end_of_value<'a>(&self, at: Cursor<'a>, parameters: &Value) -> Scan<Cursor<'a>> {
+        let CallSyntax { tail, separator, closing, .. } = self.syntax;
         let tagged = || {
             let next = at.optional(self.tags.padding)?.exact(self.tags.end)?;
             let closed = closing.iter().filter(|it| !it.is_empty()).map(|it| next.pattern(it));
             let others = [key(self.tags, next).map(|(it, _)| it), next.any(tail), next.end()];
             first_of(others.into_iter().chain(closed)).and(Ok(next))
         };
-        first_of([tagged(), at.any(tail).and_then(|it| it.any(closing)?.end()).and(Ok(at))])
+        let next_key = || {
+            let name = key(self.tags, at)?.0.word.trim();
+            let is_new = !self.keys.iter().any(|earlier| earlier == name);
+            (is_new && parameters["properties"].get(name).is_some()).then_some(at).ok_or(Miss::No)
+        };
+        let end_of_call = || {
+            let next = at.any(tail)?;
+            let next_call = head_after(self.syntax, separator, next).map(|(_, after)| after);
+            first_of([next.any(closing).and_then(Cursor::end), next_call]).and(Ok(at))
+        };
+        first_of([tagged(), next_key(), end_of_call()])
     }
 }
 
 /// Matches the tag before a value, which may say whether that is a string.
 pub fn key(tags: Tags, at: Cursor) -> Scan<(Cursor, Option<bool>)> {
     match tags.string_key {
-        None => Ok((at.pattern(tags.key)?, None)),
+        None => {
+            let patterns = [tags.key].into_iter().chain(tags.loose_key);
+            Ok((first_of(patterns.map(|key| at.pattern(key)))?, None))
+        }
         Some(string_key) => first_of(
             [(string_key, true), (tags.key, false)]
                 .map(|(key, is_string)| Ok((at.pattern(key)?, Some(is_string)))),

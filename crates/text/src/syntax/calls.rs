@@ -54,6 +54,8 @@ pub struct Tags {
     pub key: &'static str,
     /// The pattern for a string, if it differs. Otherwise only the schema tells `1` from `"1"`.
     pub string_key: Option<&'static str>,
+    /// Another pattern that models are known to write in place of `key`.
+    pub loose_key: Option<&'static str>,
     pub padding: &'static str,
     pub end: &'static str,
 }
@@ -112,6 +114,7 @@ pub const MUSE: CallSyntax = CallSyntax {
     arguments: Arguments::Tagged(Tags {
         key: r#"<atem:parameter name="$key">"#,
         string_key: None,
+        loose_key: None,
         padding: "",
         end: "</atem:parameter>",
     }),
@@ -124,8 +127,13 @@ pub const MUSE: CallSyntax = CallSyntax {
     ..EMPTY
 };
 
-const XML_TAGS: Tags =
-    Tags { key: "<parameter=$key>", string_key: None, padding: "\n", end: "</parameter>" };
+const XML_TAGS: Tags = Tags {
+    key: "<parameter=$key>",
+    string_key: None,
+    loose_key: None,
+    padding: "\n",
+    end: "</parameter>",
+};
 
 const QWEN_XML: CallSyntax = CallSyntax {
     name: "Qwen XML",
@@ -150,6 +158,7 @@ const DSML: CallSyntax = CallSyntax {
     arguments: Arguments::Tagged(Tags {
         key: r#"<｜DSML｜parameter name="$key" string="false">"#,
         string_key: Some(r#"<｜DSML｜parameter name="$key" string="true">"#),
+        loose_key: None,
         padding: "",
         end: "</｜DSML｜parameter>",
     }),
@@ -198,7 +207,7 @@ pub const CALL_SYNTAXES: &[CallSyntax] = &[
         name: "Gemma 4",
         signs: &["<|tool_call>"],
         triggers: &["<|tool_call>"],
-        head: &["call:$name"],
+        head: &["call:$name", ":$name"],
         arguments: Arguments::Gemma,
         tail: &["<tool_call|>"],
         separator: &["<|tool_call>"],
@@ -222,6 +231,7 @@ pub const CALL_SYNTAXES: &[CallSyntax] = &[
         arguments: Arguments::Tagged(Tags {
             key: "<arg_key>$key</arg_key>\n<arg_value>",
             string_key: None,
+            loose_key: Some("<arg_key>$key</arg_key>"),
             padding: "",
             end: "</arg_value>",
         }),

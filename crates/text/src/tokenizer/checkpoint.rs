@@ -95,7 +95,8 @@ pub(super) fn ids(config: &Value, key: &str) -> Result<Vec<u32>> {
     values.iter().filter(is_token).map(id).collect()
 }
 
-/// The templates by name: those in files, or if there are none, those of tokenizer_config.json.
+/// The templates by name: those in files, or if there are none, those of tokenizer_config.json, or
+/// else those of chat_template.json, where transformers 4 kept a processor's.
 fn templates(folder: &Path, inline: &Value) -> Result<BTreeMap<String, String>> {
     let default = Some(folder.join("chat_template.jinja")).filter(|path| path.exists());
     let mut files = Vec::from_iter(default.map(|path| (DEFAULT_TEMPLATE.to_owned(), path)));
@@ -104,7 +105,8 @@ fn templates(folder: &Path, inline: &Value) -> Result<BTreeMap<String, String>> 
         for file in others.read_dir().map_err(|error| unreadable(&others, error))? {
             let file = file.map_err(|error| unreadable(&others, error))?;
             let name = file.file_name().to_string_lossy().strip_suffix(".jinja").map(String::from);
-            files.extend(name.map(|name| (name, file.path())));
+            files
+                .extend(name.filter(|name| !name.starts_with('.')).map(|name| (name, file.path())));
         }
     }
     if !files.is_empty() {
@@ -112,7 +114,11 @@ fn templates(folder: &Path, inline: &Value) -> Result<BTreeMap<String, String>> 
         return files.into_iter().map(read).collect();
     }
     let entry = |name: Option<&str>, source: &Value| Some((name?.into(), source.as_str()?.into()));
-    Ok(match inline {
+    let of_processor = match folder.join("chat_template.json") {
+        path if inline.is_null() && path.exists() => quantmill_files::read_json(&path)?,
+        _ => Value::Null,
+    };
+    Ok(match of_processor.get("chat_template").unwrap_or(inline) {
         Value::Array(list) => {
             list.iter().filter_map(|it| entry(it["name"].as_str(), &it["template"])).collect()
         }

@@ -23,7 +23,7 @@ use std::fmt;
 use quantmill_files::ModelFiles;
 use tokenizers::{AddedToken, Model, OffsetReferential, OffsetType, PreTokenizer};
 
-pub use self::encoder::{EncoderTokenizer, LengthLimit, TypedIds};
+pub use self::encoder::{EncoderTokenizer, LengthLimit, Truncation, TypedIds};
 pub use self::escape::Rendering;
 use self::escape::{ControlTokens, Escaper, Unescape};
 pub use self::infill::Infill;

@@ -132,6 +132,21 @@ fn a_constraint_that_cannot_be_enforced_is_refused_in_one_line() {
 }
 
 #[test]
+fn a_number_that_would_take_gigabytes_to_constrain_is_refused_only_if_strict() {
+    let multiple = |step: u32, strict| {
+        let schema = json!({ "type": "integer", "minimum": 0, "maximum": (1u64 << 53) - 1, "multipleOf": step });
+        raw(Constraint::Json { schema, strict })
+    };
+    let error = COMPILER.guide(&multiple(1 << 24, true)).err().unwrap().to_string();
+    assert!(error.contains("too complex"), "{error}");
+    assert!(accepts(&multiple(1 << 24, false), "16777216"));
+    for step in [3600, 86_400, 1_000_000] {
+        let fits = |number: u32| accepts(&multiple(step, true), &number.to_string());
+        assert!(fits(37 * step) && !fits(37 * step + 1), "{step}");
+    }
+}
+
+#[test]
 fn the_longest_chain_of_rules_or_references_does_not_overflow_the_stack() {
     let lark = |count: usize, depth: usize| {
         let (opening, closing) = ("(".repeat(depth), ")".repeat(depth));

@@ -1,6 +1,7 @@
 //! Checkpoints' tokenizers. The goldens come from transformers, through
 //! tools/fixtures/tokenizer_goldens.py.
 
+use quantmill_files::Value as GgufValue;
 use quantmill_text::Tokenizer;
 use serde_json::{Value, json};
 
@@ -53,6 +54,47 @@ fn a_token_for_which_the_model_has_no_row_stays_text() {
     let tokenizer = open(base, &files);
     assert_eq!(tokenizer.vocab_size(), rows);
     assert_eq!(tokenizer.decode(&tokenizer.encode("<x><y>").unwrap()), "<y>");
+}
+
+#[test]
+fn a_processors_template_serves_where_the_tokenizer_has_none() {
+    let base = &goldens()["bases"]["bytes"];
+    for (own, expected) in [(json!(null), "processor"), (json!("tokenizer"), "tokenizer")] {
+        let files = json!({
+            "tokenizer_config.json": { "chat_template": own },
+            "chat_template.json": { "chat_template": "processor" },
+        });
+        let gguf = open(base, &files).to_gguf(999).unwrap();
+        assert_eq!(gguf.require::<&str>("tokenizer.chat_template").unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_file_that_names_no_pre_tokenizer_has_that_of_its_architecture() {
+    let original = open(&goldens()["bases"]["bytes"], &json!({}));
+    let mut gguf = original.to_gguf(original.vocab_size()).unwrap();
+    gguf.insert("tokenizer.ggml.pre", GgufValue::Text("default".into()));
+    // A tokenizer is written under the first name that splits text as it does.
+    for (architecture, expected, warnings) in [
+        ("gptoss", "gpt-4o", 0),
+        ("mistral3", "tekken", 0),
+        ("lfm2", "llama-bpe", 0),
+        ("glm4moelite", "llama-bpe", 0),
+        ("llama", "gpt-2", 1),
+    ] {
+        gguf.insert("general.architecture", GgufValue::Text(architecture.into()));
+        let tokenizer = Tokenizer::from_gguf(&gguf).unwrap();
+        let written = tokenizer.to_gguf(tokenizer.vocab_size()).unwrap();
+        assert_eq!(written.require::<&str>("tokenizer.ggml.pre").unwrap(), expected);
+        assert_eq!(tokenizer.warnings().len(), warnings, "{architecture}");
+    }
+}
+
+#[test]
+fn gemma_3_has_no_space_before_a_text_even_if_its_file_does_not_say_so() {
+    for (architecture, id) in [("llama", 2), ("gemma3", 1)] {
+        assert_eq!(crate::harness::of_bare_gguf(architecture).encode("a").unwrap(), [id]);
+    }
 }
 
 #[test]

@@ -83,6 +83,15 @@ fn whatever_a_required_call_allows_is_split_into_valid_calls() {
 }
 
 #[test]
+fn a_line_break_after_a_call_does_not_force_another() {
+    let spec = required(format("Qwen XML"), "", &[tool("f", Value::Null, false)]);
+    let one = "<tool_call>\n<function=f>\n</function>\n</tool_call>";
+    for text in [one.into(), format!("{one}\n"), format!("{one}\n{one}\n")] {
+        assert!(accepts(&spec, &text), "{text}");
+    }
+}
+
+#[test]
 fn a_tool_that_is_not_strict_takes_its_arguments_in_any_order() {
     let pair = json!({ "type": "object", "properties": { "old": { "type": "string" }, "new": { "type": "string" } } });
     let properties = json!({ "a": { "type": "integer" }, "b": { "type": "string" }, "edits": { "type": "array", "items": pair } });

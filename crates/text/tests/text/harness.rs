@@ -30,7 +30,24 @@ pub fn tokenizer(controls: &[&str]) -> Tokenizer {
 
 pub static BYTES: LazyLock<Tokenizer> = LazyLock::new(|| tokenizer(&[]));
 
-/// The published templates, with their names. MiroThinker's is left out: it assigns to its
+/// The template that a GGUF file of this architecture gets if it has none.
+pub fn own_template(architecture: &str) -> Template {
+    of_bare_gguf(architecture).template().unwrap()
+}
+
+/// The tokenizer of a GGUF file that has only three pieces: `▁`, `a` and `▁a`.
+pub fn of_bare_gguf(architecture: &str) -> Tokenizer {
+    use quantmill_files::{Metadata, Value};
+    let mut gguf = Metadata::default();
+    gguf.insert("general.architecture", Value::Text(architecture.into()));
+    gguf.insert("tokenizer.ggml.model", Value::Text("llama".into()));
+    gguf.insert("tokenizer.ggml.tokens", Value::Texts(["▁", "a", "▁a"].map(String::from).into()));
+    gguf.insert("tokenizer.ggml.scores", Value::Floats(vec![0.0; 3]));
+    gguf.insert("tokenizer.ggml.add_bos_token", Value::Bool(false));
+    Tokenizer::from_gguf(&gguf).unwrap()
+}
+
+/// The published templates and our own, with their names. MiroThinker's is left out: it assigns to its
 /// messages, so it fails on any reply, in transformers too.
 pub fn published() -> Vec<(String, Template)> {
     let folders =
@@ -44,7 +61,8 @@ pub fn published() -> Vec<(String, Template)> {
         let template = Template::new(&std::fs::read_to_string(path).unwrap());
         (path.file_stem().unwrap().to_str().unwrap().into(), template.unwrap())
     };
-    paths.iter().map(named).collect()
+    let own = ["gemma3", "gptoss"].map(|name| (format!("our {name}"), own_template(name)));
+    paths.iter().map(named).chain(own).collect()
 }
 
 pub fn published_as(name: &str) -> Option<Template> {

@@ -4,7 +4,8 @@ use quantmill_text::{ReplyOptions, Template, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::harness::{
-    BYTES, call, calling, chat, prepare, published, published_as, result, say, tokenizer, tool,
+    BYTES, call, calling, chat, own_template, prepare, published, published_as, result, say,
+    tokenizer, tool,
 };
 
 const CHATML: &str = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}";
@@ -160,6 +161,62 @@ fn every_published_template_shows_the_tools_that_clients_send() {
 }
 
 #[test]
+fn every_published_template_shows_the_types_that_pydantic_refers_to() {
+    let unit = json!({ "type": "string", "enum": ["kelvin"] });
+    let street = json!({ "type": "string" });
+    let place = json!({ "properties": { "street": street, "next": { "$ref": "#/$defs/Place" } }, "type": "object" });
+    let parameters = json!({
+        "type": "object",
+        "properties": {
+            "unit": { "anyOf": [{ "$ref": "#/$defs/Unit" }, { "type": "null" }] },
+            "place": { "$ref": "#/$defs/Place" },
+        },
+        "$defs": { "Unit": unit, "Place": place },
+    });
+    let given = json!({ "messages": [say("user", "Hi")], "tools": [tool("f", parameters, false)] });
+    let loses = |template: &Template| {
+        let (prompt, _) = prepare(template, given.clone()).unwrap();
+        !(prompt.text.contains("kelvin") && prompt.text.contains("street"))
+    };
+    // Seed's template shows no enum and no nested field, even where there is no reference.
+    let others = published().into_iter().filter(|(name, _)| name != "ByteDance-Seed-OSS");
+    let wrong = others.filter(|(_, template)| loses(template));
+    assert_eq!(Vec::from_iter(wrong.map(|(name, _)| name)), [""; 0]);
+}
+
+#[test]
+fn our_own_templates_write_the_prompts_of_their_families() {
+    let mut asking = calling(&[weather("call00001", "Oslo")]);
+    asking["reasoning_content"] = "Hm.".into();
+    let turn = [say("user", "Rain?"), asking, result("call00001", "Wet")];
+    let messages = [&[say("system", "Be brief.")], &turn[..], &[say("assistant", "Yes.")], &turn];
+    let given = json!({ "messages": messages.concat(), "tools": tools() });
+    let text =
+        |template: &Template, given: &Value| prepare(template, given.clone()).unwrap().0.text;
+
+    let plain = json!({ "messages": [say("system", "S"), say("user", "U"), say("assistant", "A "), say("user", "V")] });
+    assert_eq!(
+        text(&own_template("gemma3"), &plain),
+        "<s><start_of_turn>user\nS\n\nU<end_of_turn>\n<start_of_turn>model\nA<end_of_turn>\n\
+         <start_of_turn>user\nV<end_of_turn>\n<start_of_turn>model\n"
+    );
+    for (_, theirs) in published().iter().filter(|(name, _)| name == "openai-gpt-oss-120b") {
+        for chat in [&plain, &given] {
+            assert_eq!(text(&own_template("gptoss"), chat), text(theirs, chat));
+        }
+    }
+}
+
+#[test]
+fn the_switch_for_reasoning_reaches_a_template_that_calls_it_thinking() {
+    let template = Template::new(&format!("{CHATML}{{{{ thinking }}}}")).unwrap();
+    let mut chat = chat(json!({ "messages": [say("user", "Hi")] }));
+    chat.variables.insert("enable_thinking".into(), true.into());
+    let (prompt, _) = BYTES.prepare_chat(&template, &chat, &ReplyOptions::default()).unwrap();
+    assert_eq!(prompt.text, "<user>HiTrue");
+}
+
+#[test]
 fn every_published_template_renders_an_agent_s_loop_for_a_long_chat() {
     let text = "Some text.".repeat(20);
     let turn = |id: String| {
@@ -177,6 +234,14 @@ fn every_published_template_renders_an_agent_s_loop_for_a_long_chat() {
         let (prompt, _) = outcome.unwrap_or_else(|error| panic!("{name}: {error}"));
         assert_eq!(prompt.text.matches("Oslo").count(), 500, "{name}");
     }
+}
+
+#[test]
+fn a_float_in_a_past_call_keeps_its_digits() {
+    let asking = calling(&[call("a", "weather", r#"{"city": 94.52706955539223}"#)]);
+    let given = json!({ "messages": [say("user", "Hi"), asking], "tools": tools() });
+    let (prompt, _) = prepare(&Template::new(CHATML).unwrap(), given).unwrap();
+    assert!(prompt.text.contains("94.52706955539223"), "{}", prompt.text);
 }
 
 #[test]

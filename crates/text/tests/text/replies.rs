@@ -260,6 +260,43 @@ fn arguments_with_one_reading_are_repaired_and_others_stay_as_written() {
 }
 
 #[test]
+fn a_missing_tag_or_a_bare_quote_neither_merges_nor_cuts_arguments() {
+    let (xml, glm, gemma, lfm) = ("Qwen XML", "GLM", "Gemma 4", "LFM2");
+    for (syntax, text, calls) in [
+        (
+            xml,
+            "<function=f>\n<parameter=s>\na\n<parameter=n>\n1\n</parameter>\n</function>",
+            r#"f{"s": "a", "n": 1}"#,
+        ),
+        (
+            xml,
+            "<tool_call><function=f><parameter=s>\na\n</function>\n</tool_call>\n<tool_call><function=g></function></tool_call>",
+            r#"f{"s": "a"}g{}"#,
+        ),
+        (
+            xml,
+            "<function=f><parameter=s><parameter=s> <parameter=other></parameter></function>",
+            r#"f{"s": "<parameter=s> <parameter=other>"}"#,
+        ),
+        (
+            glm,
+            "<tool_call>f<arg_key>n</arg_key><arg_value>1</arg_value><arg_key>s</arg_key>a</arg_value></tool_call>",
+            r#"f{"n": 1, "s": "a"}"#,
+        ),
+        (gemma, "<|tool_call>call:f(s:<|\"|>a<|\"|>)<tool_call|>", r#"f{"s": "a"}"#),
+        (gemma, "<|tool_call>:f{s:a b<|\"|>,n:1}<tool_call|>", r#"f{"s": "a b", "n": 1}"#),
+        (
+            lfm,
+            "<|tool_call_start|>[f(s='print('a', d['b'])\n[g('c')]', n=1)]<|tool_call_end|>",
+            r#"f{"s": "print('a', d['b'])\n[g('c')]", "n": 1}"#,
+        ),
+        (lfm, "<|tool_call_start|>[f(s='open('a')'), g()]", r#"f{"s": "open('a')"}g{}"#),
+    ] {
+        assert_eq!(split_anywhere(&spec(format(syntax), ""), text).texts(), ["", "", calls]);
+    }
+}
+
+#[test]
 fn arguments_stream_as_they_are_written_and_a_cut_call_is_never_completed() {
     for (syntax, text) in [
         ("Hermes", r#"<tool_call>{"name": "f", "arguments": {"n": 1, "s": "rm -r /tmp"#),
@@ -275,6 +312,10 @@ fn arguments_stream_as_they_are_written_and_a_cut_call_is_never_completed() {
         let spec = spec(format(syntax), "");
         let so_far = Reply::of(Splitter::new(&spec).push(text).collect());
         assert_eq!(so_far.texts(), ["", "", r#"f{"n": 1, "s": "rm -r /tmp"#]);
+        let (mut decoder, mut events) = (spec.decoder(&[]), vec![]);
+        text.bytes().for_each(|byte| decoder.push(&BYTES, byte.into(), None, &mut events));
+        decoder.push(&BYTES, BYTES.end_tokens()[0], Some(Finish::EndToken), &mut events);
+        assert_eq!(events.last(), Some(&ReplyEvent::End(Finish::UnfinishedCall)), "{syntax}");
         for (cut, _) in text.char_indices() {
             let calls = split(&spec, [&text[..cut]], true).parsed_calls();
             assert!(calls.iter().all(|(_, arguments)| !arguments.is_object()), "{}", &text[..cut]);

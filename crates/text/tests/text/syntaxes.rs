@@ -42,6 +42,7 @@ const SYNTAXES: &[(&str, &str)] = &[
     ("Functionary 3.1", "meetkai-functionary-medium-v3.1"),
     ("Llama 3", "meta-llama"),
     ("Harmony", "openai-gpt-oss"),
+    ("Harmony", "our gptoss"),
     ("Muse", "muse-glimmer"),
     ("Qwen XML", "LFM3"),
     ("MiniMax M2", "MiniMax-M2"),

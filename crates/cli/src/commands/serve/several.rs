@@ -65,7 +65,7 @@ pub fn offers(
         let candidate = if is_encoder(&opened.files) {
             let ctx = args.ctx.filter(|_| first_language.is_none());
             let builder = internal::encoder_builder(&opened.files, &common.load.for_encoder(ctx));
-            let builder = builder.inspect(|it| warn(&it.warning));
+            let builder = builder.inspect(|it| warn(&it.warnings));
             builder.map(|it| Candidate::Encoder(it.into())).map_err(Into::into)
         } else {
             let language = Language::new(args, common, opened, Some(index) == first_language);

@@ -2,6 +2,8 @@
 
 use axum::http::StatusCode;
 use quantmill_text::reply::{Finish, ReplyEvent};
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use crate::api::{Events, Exchange, Writer, to_json};
@@ -25,6 +27,22 @@ enum Block {
     ToolUse,
 }
 
+#[derive(Serialize)]
+struct Message {
+    #[serde(flatten)]
+    fields: Value,
+    content: Vec<WholeBlock>,
+}
+
+#[derive(Serialize)]
+struct WholeBlock {
+    #[serde(flatten)]
+    fields: Value,
+    /// A call's arguments as the model wrote them. A `Value` would round an integer beyond 64 bits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    input: Option<Box<RawValue>>,
+}
+
 /// An error in Anthropic's shape.
 pub fn error(error: &Error, id: &str) -> Value {
     let kind = match error.status {
@@ -40,17 +58,17 @@ pub fn error(error: &Error, id: &str) -> Value {
     json!({ "type": "error", "error": { "type": kind, "message": error.message }, "request_id": id })
 }
 
-fn message(exchange: &Exchange, content: Vec<Value>, ending: &Value, usage: Usage) -> Value {
-    json!({
+fn message(exchange: &Exchange, content: Vec<WholeBlock>, ending: &Value, usage: Usage) -> Message {
+    let fields = json!({
         "id": format!("msg_{}", exchange.id),
         "type": "message",
         "role": "assistant",
         "model": exchange.model,
-        "content": content,
         "stop_reason": ending["stop_reason"],
         "stop_sequence": ending["stop_sequence"],
         "usage": usage_json(usage),
-    })
+    });
+    Message { fields, content }
 }
 
 /// Here `input_tokens` leaves out what was cached.
@@ -65,8 +83,13 @@ fn usage_json(usage: Usage) -> Value {
 }
 
 fn tool_use(name: &str) -> Value {
-    let id = format!("toolu_{}", random_id(24));
-    json!({ "type": "tool_use", "id": id, "name": name, "input": {} })
+    json!({ "type": "tool_use", "id": format!("toolu_{}", random_id(24)), "name": name })
+}
+
+/// An input must be an object. One that is not whole is kept, but fits no tool.
+fn input_of(arguments: &str) -> Option<Box<RawValue>> {
+    let invalid = |_| to_raw_value(&json!({ "INVALID_JSON": arguments }));
+    RawValue::from_string(arguments.into()).or_else(invalid).ok()
 }
 
 /// Clients drop reasoning that has no signature. We never check it, so any text will do.
@@ -77,7 +100,7 @@ fn signature(exchange: &Exchange) -> &str {
 impl MessageWriter {
     fn ending(&self, delta: &Delta) -> Value {
         let reason = match delta.finish {
-            Some(Finish::MaxTokens) => "max_tokens",
+            Some(Finish::MaxTokens | Finish::UnfinishedCall) => "max_tokens",
             Some(Finish::ContextFull) => "model_context_window_exceeded",
             _ if self.has_call => "tool_use",
             Some(Finish::StopString) => "stop_sequence",
@@ -128,7 +151,9 @@ impl MessageWriter {
             }
             ReplyEvent::CallStart(name) => {
                 self.has_call = true;
-                self.start_block(exchange, Block::ToolUse, tool_use(&name), out);
+                let mut block = tool_use(&name);
+                block["input"] = json!({});
+                self.start_block(exchange, Block::ToolUse, block, out);
             }
             ReplyEvent::CallArguments(text) => {
                 self.add_to_block(json!({ "type": "input_json_delta", "partial_json": text }), out);
@@ -141,21 +166,20 @@ impl MessageWriter {
 impl Writer for MessageWriter {
     fn whole(&mut self, exchange: &Exchange, choices: Vec<Delta>, usage: Usage) -> Vec<u8> {
         let mut content = vec![];
+        let block = |fields| WholeBlock { fields, input: None };
         for event in &choices[0].events {
             match event {
-                ReplyEvent::Reasoning(text) => content.push(
+                ReplyEvent::Reasoning(text) => content.push(block(
                     json!({ "type": "thinking", "thinking": text, "signature": signature(exchange) }),
-                ),
-                ReplyEvent::Content(text) => content.push(json!({ "type": "text", "text": text })),
+                )),
+                ReplyEvent::Content(text) => content.push(block(json!({ "type": "text", "text": text }))),
                 ReplyEvent::CallStart(name) => {
                     self.has_call = true;
-                    content.push(tool_use(name));
+                    content.push(WholeBlock { fields: tool_use(name), input: input_of("{}") });
                 }
-                // An input must be an object. One that is not whole is kept, but fits no tool.
                 ReplyEvent::CallArguments(text) => {
                     if let Some(call) = content.last_mut() {
-                        let invalid = |_| json!({ "INVALID_JSON": text });
-                        call["input"] = serde_json::from_str(text).unwrap_or_else(invalid);
+                        call.input = input_of(text);
                     }
                 }
                 ReplyEvent::End(_) => {}

@@ -22,8 +22,27 @@ pub struct EncoderTokenizer {
 pub struct LengthLimit {
     /// Special tokens included.
     pub tokens: usize,
-    /// Whether a longer input loses the end of its text, in place of being refused.
-    pub truncates: bool,
+    /// What a longer input loses. Without this, it is refused.
+    pub truncation: Option<Truncation>,
+}
+
+/// The side from which a text is cut.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Truncation {
+    /// Its last tokens are kept.
+    Start,
+    /// Its first tokens are kept.
+    End,
+}
+
+impl LengthLimit {
+    /// What is left of `ids` once they are cut to at most `count`.
+    pub fn keep(self, ids: &[u32], count: usize) -> &[u32] {
+        match self.truncation {
+            Some(Truncation::Start) => &ids[ids.len().saturating_sub(count)..],
+            _ => &ids[..ids.len().min(count)],
+        }
+    }
 }
 
 /// An input's ids.
@@ -57,7 +76,7 @@ impl EncoderTokenizer {
 
     /// One text. As in transformers, spellings of special tokens become those tokens.
     pub fn encode(&self, text: &str, limit: LengthLimit) -> Result<TypedIds> {
-        let ids = start_of(text, limit, |text| self.tokenizer.ids(text, None))?;
+        let ids = enough_ids(text, limit, |text| self.tokenizer.ids(text, None))?;
         fill(&self.single, [&ids, &[]], limit)
     }
 
@@ -65,10 +84,10 @@ impl EncoderTokenizer {
     pub fn encode_pair(&self, query: &str, document: &str, limit: LengthLimit) -> Result<TypedIds> {
         if let Some([before, between, after]) = &self.joints {
             let text = [before, query, between, document, after].concat();
-            let ids = start_of(&text, limit, |text| self.tokenizer.encode_plain(text))?;
+            let ids = enough_ids(&text, limit, |text| self.tokenizer.encode_plain(text))?;
             return fill(&self.pair, [&ids, &[]], limit);
         }
-        let ids = |text| start_of(text, limit, |text| self.tokenizer.ids(text, None));
+        let ids = |text| enough_ids(text, limit, |text| self.tokenizer.ids(text, None));
         fill(&self.pair, [&ids(query)?, &ids(document)?], limit)
     }
 
@@ -81,17 +100,20 @@ impl EncoderTokenizer {
 
 /// The ids of a text, or at least more than the limit of them. Tokenising takes a hundred times a
 /// text's size in memory, so a long text is taken only as far as need be.
-fn start_of(
+fn enough_ids(
     text: &str,
     limit: LengthLimit,
     encode: impl Fn(&str) -> Result<Vec<u32>>,
 ) -> Result<Vec<u32>> {
     let mut bytes = CHUNK_BYTES;
     while bytes < text.len() {
-        let mut ids = encode(&text[..text.floor_char_boundary(bytes)])?;
-        ids.truncate(ids.len().saturating_sub(TOKENS_PER_CUT));
+        let ids = encode(match limit.truncation {
+            Some(Truncation::Start) => &text[text.floor_char_boundary(text.len() - bytes)..],
+            _ => &text[..text.floor_char_boundary(bytes)],
+        })?;
+        let ids = limit.keep(&ids, ids.len().saturating_sub(TOKENS_PER_CUT));
         if ids.len() > limit.tokens {
-            return Ok(ids);
+            return Ok(ids.into());
         }
         bytes *= 2;
     }
@@ -103,7 +125,7 @@ fn fill(frame: &Frame, texts: [&[u32]; 2], limit: LengthLimit) -> Result<TypedId
     let (mut lengths, room) = (texts.map(<[u32]>::len), limit.tokens.saturating_sub(special));
     let total = special + lengths[0] + lengths[1];
     if total > limit.tokens {
-        if !limit.truncates || room == 0 {
+        if limit.truncation.is_none() || room == 0 {
             return Err(Error::TooLong { at_least: total, limit: limit.tokens });
         }
         // transformers' `longest_first`: the shorter text keeps up to half of the room.
@@ -114,7 +136,7 @@ fn fill(frame: &Frame, texts: [&[u32]; 2], limit: LengthLimit) -> Result<TypedId
     let mut filled = TypedIds::default();
     for &(id, kind) in frame {
         match TEXTS.iter().position(|&text| text == id) {
-            Some(text) => filled.ids.extend(&texts[text][..lengths[text]]),
+            Some(text) => filled.ids.extend(limit.keep(texts[text], lengths[text])),
             None => filled.ids.push(id),
         }
         filled.types.resize(filled.ids.len(), kind);
@@ -138,7 +160,7 @@ mod tests {
             ([9, 8], [5, 4]),
         ] {
             let texts = [vec![0; given[0]], vec![1; given[1]]];
-            let limit = LengthLimit { tokens: 11, truncates: true };
+            let limit = LengthLimit { tokens: 11, truncation: Some(Truncation::End) };
             let filled = fill(&frame, [&texts[0], &texts[1]], limit).unwrap();
             assert_eq!([0, 1].map(|id| filled.ids.iter().filter(|&&it| it == id).count()), kept);
         }

@@ -37,14 +37,16 @@ impl Tokenizer {
             "llama" => {
                 let scores =
                     one_each(metadata.require("tokenizer.ggml.scores")?, tokens, "scores")?;
-                let space = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+                // Gemma has no such space, but ollama's files do not say so.
+                let is_gemma = metadata.get("general.architecture")? == Some("gemma3");
+                let space = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(!is_gemma);
                 let scheme = metadata.get::<&str>(PREPEND_SCHEME)?.filter(|_| space);
                 let pipeline = sentencepiece(vocab, nfc.unwrap_or(false), space, scheme)?;
                 let space = space && scheme != Some("never");
                 (pipeline, Some(scores), Alphabet::SentencePiece, space, true)
             }
             "gpt2" => {
-                let spec = pre_tokenizer_spec(metadata, &mut warnings)?;
+                let spec = pre_tokenizer_spec(metadata, tokens, &mut warnings)?;
                 let nfc = nfc.unwrap_or(spec.nfc);
                 let pipeline = byte_level(vocab, merges(metadata, tokens)?, spec, nfc)?;
                 (pipeline, None, Alphabet::ByteLevel, false, spec.adds_bos)
@@ -144,15 +146,40 @@ fn plain_text(vocab: Vocab, merges: Merges, nfc: bool) -> Result<tokenizers::Tok
 
 fn pre_tokenizer_spec(
     metadata: &Metadata,
+    tokens: &[String],
     warnings: &mut Vec<String>,
 ) -> Result<&'static PreTokenizerSpec> {
-    let name = metadata.get::<&str>("tokenizer.ggml.pre")?.filter(|&name| name != "default");
+    let stated = metadata.get::<&str>("tokenizer.ggml.pre")?.filter(|&name| name != "default");
+    let name = stated.or(implied_pre_tokenizer(metadata.get("general.architecture")?, tokens));
     if name.is_none() {
         let warning = "the file names no pre-tokenizer, so text is cut into words as GPT-2 does; \
                        if the model was trained otherwise, convert it again";
         warnings.push(warning.into());
     }
     PreTokenizerSpec::named(name.unwrap_or("gpt-2"))
+}
+
+/// Many of ollama's files name no pre-tokenizer, but all models of these kinds have the same one.
+fn implied_pre_tokenizer(architecture: Option<&str>, tokens: &[String]) -> Option<&'static str> {
+    const LLAMA_3_END_OF_TURN: (usize, &str) = (128_009, "<|eot_id|>");
+    let (id, spelling) = LLAMA_3_END_OF_TURN;
+    match architecture? {
+        "gptoss" | "gpt-oss" => Some("gpt-4o"),
+        "mistral3" => Some("tekken"),
+        "lfm2" => Some("lfm2"),
+        "glm4moelite" => Some("glm4"),
+        "llama" if tokens.get(id).is_some_and(|token| token == spelling) => Some("llama-bpe"),
+        _ => None,
+    }
+}
+
+/// ollama's files of these have no chat template: it keeps one in Go's syntax beside them.
+fn own_template(architecture: Option<&str>) -> Option<&'static str> {
+    match architecture? {
+        "gemma3" => Some(include_str!("templates/gemma3.jinja")),
+        "gptoss" | "gpt-oss" => Some(include_str!("templates/gpt_oss.jinja")),
+        _ => None,
+    }
 }
 
 fn merges(metadata: &Metadata, tokens: &[String]) -> Result<Merges> {
@@ -212,7 +239,7 @@ fn declared(
         templates: texts_under(metadata, NAMED_TEMPLATE)?,
         ..TokenizerConfig::default()
     };
-    let default = metadata.get::<&str>(TEMPLATE)?;
+    let default = metadata.get(TEMPLATE)?.or(own_template(metadata.get("general.architecture")?));
     declared.templates.extend(default.map(|source| (DEFAULT_TEMPLATE.into(), source.into())));
     for role in ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"] {
         declared.end_tokens.extend(id(role)?);
@@ -234,4 +261,17 @@ fn declared(
 fn texts_under(metadata: &Metadata, prefix: &str) -> Result<BTreeMap<String, String>> {
     let keys = metadata.iter().filter_map(|(key, _)| Some((key.strip_prefix(prefix)?, key)));
     keys.map(|(name, key)| Ok((name.into(), metadata.require::<&str>(key)?.into()))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn llama_3_is_known_by_its_end_of_turn() {
+        let mut tokens = vec![String::new(); 128_010];
+        assert_eq!(implied_pre_tokenizer(Some("llama"), &tokens), None);
+        tokens[128_009] = "<|eot_id|>".into();
+        assert_eq!(implied_pre_tokenizer(Some("llama"), &tokens), Some("llama-bpe"));
+    }
 }
