@@ -141,7 +141,6 @@ pub fn planner(path: &Path, lora: Option<&Path>) -> Outcome<Planner> {
         model: path.into(),
         text_encoder: Some(fixture("klein")),
         autoencoder: Some(fixture(if name.starts_with("klein") { "klein" } else { "z-image" })),
-        name: name.into(),
         is_distilled: None,
         recipe: None,
         precision: Precision::Fast,

@@ -30,7 +30,7 @@ pub fn decode(file: &[u8], max_pixels: u64) -> Result<DynamicImage> {
         ImageFormat::Jpeg => jpeg(file, max_pixels)?,
         format => png_or_webp(file, format, max_pixels)?,
     };
-    image.apply_orientation(orientation);
+    image.apply_orientation(orientation.unwrap_or(Orientation::NoTransforms));
     Ok(image)
 }
 
@@ -38,16 +38,27 @@ fn png_or_webp(
     file: &[u8],
     format: ImageFormat,
     max_pixels: u64,
-) -> Result<(DynamicImage, Orientation)> {
+) -> Result<(DynamicImage, Option<Orientation>)> {
     let mut decoder = ImageReader::with_format(Cursor::new(file), format).into_decoder()?;
     check_size(decoder.dimensions(), max_pixels)?;
-    let (orientation, icc) = (decoder.orientation()?, decoder.icc_profile()?);
+    let exif = if format == ImageFormat::Png { png_exif(file) } else { decoder.exif_metadata()? };
+    let (exif, icc) = (exif.unwrap_or_default(), decoder.icc_profile()?);
+    // libvips starts a WebP's chunk with the signature that it has in a JPEG.
+    let orientation = Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(&exif));
     Ok((in_srgb(DynamicImage::from_decoder(decoder)?, Profile::parse(icc))?, orientation))
+}
+
+/// ImageMagick writes the chunk after the pixels, where the `image` crate does not look. Damage is left
+/// for the decoding of the pixels to report.
+fn png_exif(file: &[u8]) -> Option<Vec<u8>> {
+    let mut reader = png::Decoder::new(Cursor::new(file)).read_info().ok()?;
+    _ = reader.finish();
+    reader.info().exif_metadata.as_deref().map(Vec::from)
 }
 
 /// Uses zune-jpeg directly, since the `image` crate's wrapper pads truncated files and hides CMYK
 /// samples.
-fn jpeg(file: &[u8], max_pixels: u64) -> Result<(DynamicImage, Orientation)> {
+fn jpeg(file: &[u8], max_pixels: u64) -> Result<(DynamicImage, Option<Orientation>)> {
     let explain = |error: DecodeErrors| match error.is_recoverable_eof() {
         true => Error::CutShort,
         false => Error::Codec(error.to_string()),
@@ -84,7 +95,7 @@ fn jpeg(file: &[u8], max_pixels: u64) -> Result<(DynamicImage, Orientation)> {
         };
         in_srgb(image.ok_or(Error::CutShort)?, profile)?
     };
-    Ok((image, orientation.unwrap_or(Orientation::NoTransforms)))
+    Ok((image, orientation))
 }
 
 fn in_srgb(image: DynamicImage, profile: Option<Profile>) -> Result<DynamicImage> {

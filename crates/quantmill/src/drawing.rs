@@ -209,7 +209,6 @@ impl PainterOptions {
         };
         let mut model = DiffusionModel::open(&DiffusionSource {
             model: resolve(name, own_parts)?,
-            name: short_name(name),
             text_encoder: part(&self.text_encoder, Need::TextEncoder)?,
             autoencoder: part(&self.autoencoder, Need::Autoencoder)?,
             is_distilled: self.is_distilled,

@@ -27,7 +27,7 @@ pub struct Args {
     /// FLUX.2-klein or Z-Image: a diffusers folder, a hub id, or a transformer's file
     model: PathBuf,
     /// What to draw
-    #[arg(short, long, value_name = "TEXT")]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
     /// The file to write: .png, .jpg or .webp; .npy for the decoder's floats; .safetensors for latents
     #[arg(short, long, value_name = "FILE")]
@@ -48,7 +48,7 @@ pub struct Args {
     #[arg(long, alias = "cfg-scale", value_name = "X")]
     guidance: Option<f32>,
     /// What guidance leads away from
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     negative_prompt: Option<String>,
     /// The shift of the noise schedule [default: the model's]
     #[arg(long, value_name = "X")]

@@ -70,9 +70,10 @@ pub fn main(command: &Command, common: &Common) -> Result<()> {
     let (Command::Encode { args, .. } | Command::Decode { args, .. } | Command::Roundtrip(args)) =
         command;
     let is_encoding = matches!(command, Command::Encode { .. });
-    let outputs = args.outputs(if is_encoding { "safetensors" } else { "png" })?;
-    let ending =
-        ending(&outputs[0], if is_encoding { Latents::ENDINGS } else { Decoded::ENDINGS })?;
+    let (ending, outputs) = match is_encoding {
+        true => args.outputs(Latents::ENDINGS, "safetensors")?,
+        false => args.outputs(Decoded::ENDINGS, "png")?,
+    };
     let mut session = Session::new(args, ending, common)?;
     let line = StatusLine::new();
     for ((input, output), done) in args.inputs.iter().zip(&outputs).zip(0..) {
@@ -101,17 +102,25 @@ struct Written {
 }
 
 impl Args {
-    /// The file to write for each input.
-    fn outputs(&self, default_ending: &str) -> Result<Vec<PathBuf>> {
-        let names_folder = self.output.to_string_lossy().ends_with(std::path::is_separator);
-        if self.inputs.len() == 1 && !names_folder && self.format.is_none() {
-            return Ok(vec![self.output.clone()]);
+    /// The ending of the outputs, which is one of those `known`, and the file for each input.
+    fn outputs(
+        &self,
+        known: &[&'static str],
+        default_ending: &str,
+    ) -> Result<(&'static str, Vec<PathBuf>)> {
+        let is_folder = self.output.is_dir()
+            || self.output.to_string_lossy().ends_with(std::path::is_separator);
+        if self.inputs.len() == 1 && !is_folder && self.format.is_none() {
+            return Ok((ending(&self.output, known)?, vec![self.output.clone()]));
         }
         ensure!(
-            names_folder || self.output.is_dir(),
+            is_folder,
             WrongUsage("with several inputs or --format, -o is a folder; end it with /".into())
         );
-        let ending = self.format.as_deref().unwrap_or(default_ending);
+        let format = self.format.as_deref().unwrap_or(default_ending).trim_start_matches('.');
+        let unknown = || WrongUsage(format!("--format must be one of {}", known.join(", ")));
+        let ending =
+            *known.iter().find(|it| it.eq_ignore_ascii_case(format)).ok_or_else(unknown)?;
         let output_of = |input: &PathBuf| {
             self.output.join(input.file_name().unwrap_or_default()).with_extension(ending)
         };
@@ -122,7 +131,7 @@ impl Args {
         }
         fs::create_dir_all(&self.output)
             .with_context(|| format!("cannot write {}", self.output.display()))?;
-        Ok(outputs)
+        Ok((ending, outputs))
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::{Outcome, command, finish};
 
 const KLEIN: &str = "klein --size 80x48";
-const Z_IMAGE: &str = "z-image --text-encoder klein";
+pub const Z_IMAGE: &str = "z-image --text-encoder klein";
 const MASKED: &str = "--image pictures/even.png --mask pictures/mask.png";
 
 pub fn fixtures() -> PathBuf {
@@ -19,7 +19,7 @@ fn among_fixtures(line: &str, more: &[&str]) -> Outcome {
     finish(command, b"")
 }
 
-fn draw(flags: &str, output: &Path) -> Outcome {
+pub fn draw(flags: &str, output: &Path) -> Outcome {
     let more = ["-p", "A fox in the snow", "-o", output.to_str().unwrap()];
     among_fixtures(&format!("--json draw {flags}"), &more)
 }
@@ -35,16 +35,17 @@ pub fn psnr(file: &[u8], name: &str) -> f64 {
 }
 
 #[track_caller]
-fn check(flags: &str, name: &str, least_decibels: f64) {
+pub fn check(flags: &str, name: &str, least_decibels: f64) {
     let folder = tempfile::tempdir().unwrap();
     let output = folder.path().join("out.png");
     draw(&format!("{flags} --seed 7 --precision exact"), &output).objects();
     let found = psnr(&fs::read(output).unwrap(), name);
+    println!("{flags}: {found:.1} dB");
     assert!(found > least_decibels, "{flags}: {found:.1} dB");
 }
 
-#[test]
-fn pictures_are_those_of_diffusers() {
+/// Draws each of diffusers' pictures, with these flags too.
+fn check_all(device_flags: &str) {
     let references = "--reference pictures/uneven.png --reference pictures/even.png";
     let guided = "--size 80x48 --steps 3 --guidance 3 --negative-prompt Blurred";
     for (name, model, flags) in [
@@ -57,8 +58,13 @@ fn pictures_are_those_of_diffusers() {
         ("z-image-from-image", Z_IMAGE, "--image pictures/even.png"),
         ("z-image-mask", Z_IMAGE, MASKED),
     ] {
-        check(&format!("{model} {flags}"), name, 70.0);
+        check(&format!("{model} {flags} {device_flags}"), name, 70.0);
     }
+}
+
+#[test]
+fn pictures_are_those_of_diffusers() {
+    check_all("");
 }
 
 #[test]
@@ -69,10 +75,7 @@ fn the_gpus_of_this_test_run_draw_them_too() {
         _ = writeln!(std::io::stderr(), "SKIPPED: drawing on a GPU needs QUANTMILL_TEST_DEVICES");
     }
     for device in devices.split(',').filter(|device| !device.is_empty()) {
-        let references = "--reference pictures/uneven.png --reference pictures/even.png";
-        check(&format!("klein {references} --device {device}"), "klein-edit", 70.0);
-        check(&format!("{Z_IMAGE} {MASKED} --device {device}"), "z-image-mask", 70.0);
-        check(&format!("{KLEIN} --variant base --steps 3 --device {device}"), "klein-base", 70.0);
+        check_all(&format!("--device {device}"));
     }
 }
 
@@ -98,6 +101,8 @@ fn a_qwen3_model_in_gguf_or_a_bare_file_encodes_the_text() {
     let flags = format!("{KLEIN} --text-encoder {}", bare.display());
     assert!(draw(&flags, &folder.join("out.png")).stderr.contains("name one with --tokenizer"));
     check(&format!("{flags} --tokenizer klein/tokenizer"), "klein", 70.0);
+    check(&format!("{flags} --tokenizer klein"), "klein", 70.0);
+    check(&format!("{KLEIN} --text-encoder klein/text_encoder"), "klein", 70.0);
 
     for part in ["klein/text_encoder", "klein/tokenizer"] {
         for file in fs::read_dir(fixtures().join(part)).unwrap().map(Result::unwrap) {

@@ -3,6 +3,7 @@
 mod bad_input;
 mod convert;
 mod draw;
+mod draw_inputs;
 mod embed;
 #[cfg(unix)]
 mod outputs;

@@ -4,20 +4,14 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use crate::draw_inputs::{floats, write_safetensors};
 use crate::vae::TestDir;
 
 /// Writes a safetensors file of f32.
 fn save(dir: &TestDir, word: &str, metadata: Value, tensors: &[(&str, Vec<usize>, Vec<f32>)]) {
-    let (mut header, mut data) = (json!({ "__metadata__": metadata }), vec![]);
-    for (name, shape, values) in tensors {
-        let start = data.len();
-        data.extend(values.iter().flat_map(|value| value.to_le_bytes()));
-        header[name] =
-            json!({ "dtype": "F32", "shape": shape, "data_offsets": [start, data.len()] });
-    }
-    let header = header.to_string().into_bytes();
-    let file = [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat();
-    fs::write(dir.path(word), file).unwrap();
+    let all =
+        tensors.iter().map(|(name, shape, values)| floats(name.to_string(), shape, values.clone()));
+    write_safetensors(dir.path(word).as_ref(), metadata, all.collect());
 }
 
 /// The smallest autoencoder that runs with no config.json, in a file with one `other` tensor.

@@ -4,6 +4,7 @@ use std::fs;
 use std::io::Write;
 use std::path::Path;
 
+use image::codecs::webp::WebPEncoder;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageEncoder, Rgb, RgbImage, Rgba, RgbaImage};
 use serde_json::{Value, json};
@@ -189,11 +190,25 @@ fn all_eight_exif_orientations_are_applied() {
         let exif =
             [b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0", &[tag, 0, 0, 0, 0, 0, 0, 0][..]]
                 .concat();
+        // libvips puts this signature before it.
+        let mut encoder =
+            WebPEncoder::new_lossless(fs::File::create(dir.path("~turned.webp")).unwrap());
+        encoder.set_exif_metadata([b"Exif\0\0", &exif[..]].concat()).unwrap();
+        stored.write_with_encoder(encoder).unwrap();
+        assert!(dir.latents("~turned.webp") == expected, "orientation {tag} in WebP");
         let mut encoder =
             image::codecs::png::PngEncoder::new(fs::File::create(dir.path("~turned.png")).unwrap());
+        let chunk_bytes = exif.len() + 12;
         encoder.set_exif_metadata(exif).unwrap();
         stored.write_with_encoder(encoder).unwrap();
         assert!(dir.latents("~turned.png") == expected, "orientation {tag}");
+        // ImageMagick puts the chunk between the pixels and the last chunk, which has 12 bytes.
+        let mut png = fs::read(dir.path("~turned.png")).unwrap();
+        let (start, end) =
+            (png.windows(4).position(|it| it == b"eXIf").unwrap() - 4, png.len() - 12);
+        png[start..end].rotate_left(chunk_bytes);
+        fs::write(dir.path("~turned.png"), png).unwrap();
+        assert!(dir.latents("~turned.png") == expected, "orientation {tag} after the pixels");
     }
 }
 
@@ -328,6 +343,10 @@ fn a_data_set_gives_the_files_that_its_images_give_alone_and_a_batch_decodes_to_
     assert_eq!(dir.array("~set/mask.npy"), dir.latents("@pictures/mask.png"));
     assert_eq!(dir.array("~set/small.npy"), dir.latents("@small.png"));
     dir.assert_close("~set/small.variance.npy", "@sd/variance.npy", 3e-2, "the variance");
+    for flags in ["", " --format .safetensors"] {
+        let written = dir.vae(&format!("encode @sd @small.png -o ~set{flags}"));
+        assert_eq!(written["output"], dir.path("~set/small.safetensors"));
+    }
 
     let [first, second] =
         ["~set/even.npy", "~set/mask.npy"].map(|it| fs::read(dir.path(it)).unwrap());
@@ -343,6 +362,7 @@ fn a_data_set_gives_the_files_that_its_images_give_alone_and_a_batch_decodes_to_
     for (line, cause) in [
         ("vae encode @sd @small.png @small.png -o ~set/", "both be written"),
         ("vae encode @sd @small.png @large.png -o ~one.npy", "-o is a folder"),
+        ("vae encode @sd @small.png -o ~set/ --format a/b", "--format must be one of"),
         ("vae decode @sd ~set/even.npy ~set/mask.npy -o ~set/ --format npy", "would replace"),
     ] {
         assert!(dir.run(line).stderr.contains(cause), "{line}");

@@ -61,7 +61,8 @@ impl Planner {
     pub fn open(model: DiffusionModel, tokenizer: Option<&Path>) -> Result<Self> {
         let path = tokenizer.unwrap_or(&model.tokenizer);
         let tokenizer = if path.is_dir() || path.ends_with("tokenizer.json") {
-            let folder = Checkpoint::folder_of(path);
+            let in_pipeline = Some(path.join("tokenizer")).filter(|it| it.is_dir());
+            let folder = in_pipeline.as_deref().unwrap_or(Checkpoint::folder_of(path));
             if !folder.join("tokenizer.json").exists() {
                 return Err(Error::NoTokenizer(folder.into()));
             }

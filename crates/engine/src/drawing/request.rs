@@ -7,7 +7,7 @@ use quantmill_models::autoencoder::Image;
 use quantmill_models::diffusion::{DiffusionModel, MAX_TEXT_ROWS};
 use quantmill_pictures::image::imageops::FilterType::Lanczos3;
 use quantmill_pictures::image::{DynamicImage, GenericImageView, GrayImage};
-use quantmill_pictures::{has_transparency, over_white};
+use quantmill_pictures::over_white;
 use quantmill_text::Tokenizer;
 
 use super::sampler::{pack, schedule};
@@ -255,12 +255,16 @@ fn pixels(image: &DynamicImage) -> Image {
     Image { shape: ImageShape { height, width, channels: 3 }, values: over_white(image).into_raw() }
 }
 
-/// White where a mask allows a change.
+/// White where a mask allows a change. An editor may leave a few pixels of a black and white mask
+/// slightly transparent, so alpha counts only if it selects something.
 fn changing(mask: &DynamicImage) -> GrayImage {
-    if !has_transparency(mask) {
-        return mask.to_luma8();
-    }
-    GrayImage::from_fn(mask.width(), mask.height(), |x, y| [!mask.get_pixel(x, y)[3]].into())
+    let transparency = |x, y| [!mask.get_pixel(x, y)[3]].into();
+    let by_alpha = GrayImage::from_fn(mask.width(), mask.height(), transparency);
+    if by_alpha.iter().any(|&level| is_selected(level)) { by_alpha } else { mask.to_luma8() }
+}
+
+fn is_selected(level: u8) -> bool {
+    level > u8::MAX / 2
 }
 
 /// How white the mask is at each latent, in the order of the transformer's rows. As in diffusers, that
@@ -274,7 +278,11 @@ fn mask_rows(mask: &DynamicImage, unit: usize, patch: usize) -> Result<Vec<f32>>
         let pixels = offsets
             .iter()
             .flat_map(|down| offsets.map(|right| (x * side + right, y * side + down)));
-        pixels.filter(|&(x, y)| mask.get_pixel(x as u32, y as u32)[0] > 127).count() as f32 / 4.0
+        let levels = pixels.map(|(x, y)| mask.get_pixel(x as u32, y as u32)[0]);
+        levels.filter(|&level| is_selected(level)).count() as f32 / 4.0
+    })?;
+    require(latents.values.iter().any(|&fraction| fraction > 0.0), || {
+        format!("the mask selects nothing: no patch of {side}x{side} is transparent or white")
     })?;
     Ok(pack(latents, patch)?.values)
 }

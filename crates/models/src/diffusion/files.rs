@@ -20,20 +20,23 @@ pub struct Component {
 impl Component {
     /// `stem` is what a folder calls its weights, and `part` what a CMF file calls this part.
     pub fn open(path: &Path, stem: &str, part: &str) -> Result<Self> {
+        // Beside a file of another name, a config.json may belong to another model.
+        let is_own = path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(stem));
+        let config = match path.is_dir() || is_own {
+            true => Some(optional_json(&Checkpoint::folder_of(path).join("config.json"))?),
+            false => None,
+        };
         let entries = if ModelFiles::is_checkpoint(path) {
-            pair_with_scales(safetensors_entries(path, stem)?, None)?
+            // Only a config.json of transformers says how its weights are quantised.
+            let of_checkpoint = config.as_ref().filter(|it| it["model_type"].is_string());
+            pair_with_scales(safetensors_entries(path, stem)?, of_checkpoint)?
         } else if Cmf::is_named(path) {
             Cmf::open(path)?.entries().into()
         } else {
             Gguf::open(path)?.entries().into()
         };
         let mut component = Self { path: path.into(), entries, config: Value::Null };
-        // Beside a file of another name, a config.json may belong to another model.
-        let is_own = path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(stem));
-        component.config = match path.is_dir() || is_own {
-            true => optional_json(&Checkpoint::folder_of(path).join("config.json"))?,
-            false => component.embedded_config(part)?,
-        };
+        component.config = config.map_or_else(|| component.embedded_config(part), Ok)?;
         component.entries.retain(|entry| entry.name != format!("{part}.config_json"));
         Ok(component)
     }

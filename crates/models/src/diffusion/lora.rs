@@ -14,13 +14,15 @@ use super::transformer::Transformer;
 use crate::{Error, Result};
 
 /// What may come before a module's name, in this order.
-const PREFIXES: [&str; 6] = [
+const PREFIXES: [&str; 8] = [
     "base_model.model.",
     "model.",
     "diffusion_model.",
     "transformer.",
+    "lora_unet__",
     "lora_unet_",
     "lora_transformer_",
+    "lycoris_",
 ];
 
 /// The endings of the down factor, of the up factor, and of alpha.
@@ -73,7 +75,15 @@ impl Transformer {
             }
             None => Value::Null,
         };
-        for (module, tensors) in by_module(entries)? {
+        // Some trainers save attention twice: under diffusers' names, and under the original ones.
+        // diffusers keeps only the first.
+        let has_name_of_diffusers = |module: &str| {
+            ["_to_", "_add_"].iter().any(|word| module.replace('.', "_").contains(word))
+        };
+        let mut modules = Vec::from_iter(by_module(entries)?);
+        modules.sort_by_key(|(module, _)| !has_name_of_diffusers(module));
+        let mut module_of_weight = HashMap::<String, String>::new();
+        for (module, tensors) in modules {
             let [Some(down), Some(up), alpha] = tensors else {
                 return Err(Error::Mismatch(format!("`{module}` lacks one of its two factors")));
             };
@@ -87,6 +97,13 @@ impl Transformer {
             check_dims(&up.name, &up.dims, [rows, rank])?;
             let scale = strength * scale_of(&module, rank, alpha.as_ref(), &settings)?;
             for part in parts {
+                if let Some(first) = module_of_weight.get(&part.declaration.name) {
+                    if has_name_of_diffusers(first) && !has_name_of_diffusers(&module) {
+                        continue;
+                    }
+                    return Err(Error::Mismatch(format!("it changes `{first}` twice")));
+                }
+                module_of_weight.insert(part.declaration.name.clone(), module.clone());
                 let deltas = self.loras.0.entry(part.declaration.name.clone()).or_default();
                 deltas.push(Delta { part, down: down.clone(), up: up.clone(), rank, scale });
                 if rank_of(deltas) > Lora::MAX_RANK {
@@ -168,7 +185,7 @@ fn scale_of(module: &str, rank: usize, alpha: Option<&Entry>, settings: &Value) 
     let patterns = setting("alpha_pattern").and_then(Value::as_object).into_iter().flatten();
     let stated = patterns.filter(|it| matches(it.0)).map(|it| it.1).chain(setting("lora_alpha"));
     let stated = stated.filter_map(Value::as_f64).next().map(|alpha| alpha as f32);
-    let own = alpha.map(Entry::decode).transpose()?.and_then(|values| values.first().copied());
+    let own = alpha.map(Entry::scalar).transpose()?;
     let is_stabilised = setting("use_rslora") == Some(&Value::Bool(true));
     let divisor = if is_stabilised { (rank as f32).sqrt() } else { rank as f32 };
     Ok(own.or(stated).unwrap_or(rank as f32) / divisor)

@@ -40,8 +40,6 @@ pub const MAX_TEXT_ROWS: usize = 512;
 pub struct DiffusionSource {
     /// A pipeline's folder, a CMF file of one, or the transformer alone.
     pub model: PathBuf,
-    /// What the user calls it. That may be all that tells a base model from a distilled one.
-    pub name: String,
     /// A Qwen3 model, or a pipeline's folder with one, in place of the model's own.
     pub text_encoder: Option<PathBuf>,
     /// An autoencoder, or a pipeline's folder with one, in place of the model's own.
@@ -131,7 +129,7 @@ impl DiffusionModel {
         }
         let (is_distilled, sampling) = sampling_of(source, &component, &transformer)?;
         // In klein-9B-KV, references attend only to each other.
-        let is_kv = source.name.to_lowercase().split(['-', '_', '.']).any(|word| word == "kv")
+        let is_kv = source.name().split(['-', '_', '.']).any(|word| word == "kv")
             || source.index()?["_class_name"] == "Flux2KleinKVPipeline";
         Ok(Self {
             paths,
@@ -154,9 +152,41 @@ impl DiffusionModel {
 }
 
 impl DiffusionSource {
-    fn index(&self) -> Result<serde_json::Value> {
-        optional_json(&self.model.join("model_index.json"))
+    /// The model's name in lower case, which may be all that tells a base model from a distilled
+    /// one. It is the last part of its path that is not generic.
+    fn name(&self) -> String {
+        let path = absolute(&self.model);
+        let mut names = path.iter().rev().map(|name| name.to_string_lossy().to_lowercase());
+        let name = names.find(|name| !is_generic(name)).unwrap_or_default();
+        // The hub's cache calls a folder `models--OWNER--NAME`.
+        let in_cache = name.strip_prefix("models--").and_then(|rest| rest.split_once("--"));
+        in_cache.map_or(&*name, |(_, own)| own).into()
     }
+
+    /// Where the pipeline's own files are, also if the model is given as its `transformer` folder.
+    fn pipeline(&self) -> PathBuf {
+        let path = absolute(&self.model);
+        let folder = Checkpoint::folder_of(&path);
+        folder.parent().filter(|_| folder.ends_with("transformer")).unwrap_or(&path).into()
+    }
+
+    fn index(&self) -> Result<serde_json::Value> {
+        optional_json(&self.pipeline().join("model_index.json"))
+    }
+}
+
+fn absolute(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or_else(|_| path.into())
+}
+
+/// Whether any model's file or folder might have this name, such as `model-q4_k_m.gguf` or a commit.
+fn is_generic(name: &str) -> bool {
+    const WORDS: [&str; 7] =
+        ["diffusion", "pytorch", "model", "transformer", "snapshots", "safetensors", "gguf"];
+    name.split(['-', '_', '.']).all(|word| {
+        let is_code = word.chars().filter(|it| it.is_alphabetic()).count() <= 2;
+        is_code || WORDS.contains(&word) || word.chars().all(|it| it.is_ascii_hexdigit())
+    })
 }
 
 fn open_transformer(model: &Path) -> Result<Component> {
@@ -182,7 +212,9 @@ fn open_text_encoder(
     let for_e5m2 = (has_e5m2 && source.precision == Precision::Fast).then_some(Format::Q8_0.into());
     encoder.blueprint.set_formats(source.recipe.or(for_e5m2));
     let beside = if is_checkpoint { Checkpoint::folder_of(&path).into() } else { path };
-    Ok((encoder, subfolder(given, "tokenizer").unwrap_or(beside)))
+    let given = absolute(given);
+    let pipeline = given.parent().filter(|_| given.ends_with("text_encoder")).unwrap_or(&given);
+    Ok((encoder, subfolder(pipeline, "tokenizer").unwrap_or(beside)))
 }
 
 /// Whether the model is distilled, and its defaults. A pipeline's files may say so. Otherwise only
@@ -192,8 +224,8 @@ fn sampling_of(
     component: &Component,
     transformer: &Transformer,
 ) -> Result<(bool, SamplingDefaults)> {
-    let family = transformer.traced.family;
-    let scheduler = optional_json(&source.model.join("scheduler/scheduler_config.json"))?;
+    let (family, pipeline) = (transformer.traced.family, source.pipeline());
+    let scheduler = optional_json(&pipeline.join("scheduler/scheduler_config.json"))?;
     let (index, recipe) = (source.index()?, component.embedded_config("zimage")?);
     let (scheduler, recipe) = (Object(&scheduler), Object(&recipe));
     let distilled_shift = family.sampling(true).shift;
@@ -208,16 +240,26 @@ fn sampling_of(
     scheduler.insist("stochastic_sampling", json!(false))?;
 
     let shift = distilled_shift.and(scheduler.get("shift")?.or(recipe.get("shift")?));
+    let by_shift =
+        [true, false].into_iter().find(|&it| shift.is_some() && shift == family.sampling(it).shift);
+    // diffusers takes a klein pipeline as base unless its index says otherwise. It cannot read one
+    // whose folders have other names, such as Bonsai-Image.
+    let is_klein_of_diffusers =
+        index["_class_name"] == "Flux2KleinPipeline" && pipeline.join("transformer").is_dir();
     let stated = (Object(&index).get("is_distilled")?)
+        .or(is_klein_of_diffusers.then_some(false))
         .or(recipe.get::<String>("variant")?.map(|variant| variant == "turbo"))
-        .or(shift.map(|shift| Some(shift) == distilled_shift))
-        .unwrap_or_else(|| family.is_named_as_distilled(&source.name.to_lowercase()));
+        .or(by_shift)
+        .unwrap_or_else(|| family.is_named_as_distilled(&source.name()));
     let is_distilled = source.is_distilled.unwrap_or(stated);
     let mut sampling = family.sampling(is_distilled);
     if is_distilled == stated {
         sampling.steps = recipe.get("steps")?.unwrap_or(sampling.steps);
         // Z-Image's own scale is 0 for no guidance.
         sampling.guidance = recipe.get("guidance")?.map_or(sampling.guidance, |it: f32| it + 1.0);
+    }
+    // A shift that is neither variant's was chosen on purpose.
+    if is_distilled == stated || by_shift.is_none() {
         sampling.shift = shift.or(sampling.shift);
     }
     Ok((is_distilled, sampling))
