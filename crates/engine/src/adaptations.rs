@@ -10,6 +10,8 @@ pub struct Adaptations {
     /// The names of the skills, and the names and digests of the adapters.
     skills: Vec<String>,
     adapters: Vec<(String, u64)>,
+    /// For each adapter, whether it changes the vision tower.
+    change_tower: Vec<bool>,
     variants: Vec<Variant>,
 }
 
@@ -18,7 +20,20 @@ impl Adaptations {
         Self {
             skills: model.skills().map(String::from).collect(),
             adapters: model.adapters().iter().map(|it| (it.name.clone(), it.digest)).collect(),
+            change_tower: model.adapters().iter().map(|it| it.changes_tower).collect(),
             variants: model.variants(),
+        }
+    }
+
+    /// Refuses an adapter whose answers about pictures would be wrong.
+    pub(crate) fn check_for_pictures(&self, adaptation: Adaptation) -> Result<()> {
+        match adaptation.adapter.map(|(id, _)| id as usize) {
+            Some(id) if self.change_tower.get(id) == Some(&true) => Err(Error::Request(format!(
+                "the adapter `{}` also changes the vision tower, which cannot be adapted; for \
+                 pictures, merge it into its model",
+                self.adapters[id].0
+            ))),
+            _ => Ok(()),
         }
     }
 

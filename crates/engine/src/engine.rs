@@ -137,6 +137,9 @@ impl Engine {
             return Err(Error::Request("this engine was not built for such a request".into()));
         }
         request.check(self.limits.context, self.vocabulary)?;
+        if request.pictures.end() > 0 {
+            self.adaptations.check_for_pictures(request.adaptation)?;
+        }
         if let (rows, most) = (request.pictures.most_indivisible_rows(), self.limits.tokens)
             && rows > most
         {

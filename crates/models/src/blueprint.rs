@@ -22,7 +22,7 @@ use crate::{
 
 /// ollama's files keep these beside the decoder: the vision and audio towers, their projectors, and
 /// the layers for multi-token prediction. Some files of Gemma 4's drafter keep its clusters of tokens.
-const UNUSED_IN_GGUF: &[&str] = &["v.", "a.", "mm.", "mtp.", "masked_embd_"];
+const UNUSED_IN_GGUF: &[&str] = &["v.", "a.", "mm.", "model.vision_tower.", "mtp.", "masked_embd_"];
 
 /// A complete model that is still in its files.
 #[derive(Clone, Debug)]
@@ -193,8 +193,7 @@ impl ModelSource {
         }
         names.push(mlx::NAMES);
         let gains_are_whole = mlx::normalise(&mut entries);
-        let of_mlx = if config["quantization"].is_object() { mlx::UNUSED } else { &[] };
-        let mut tensors = gather(entries, &names, &[family.unused, of_mlx].concat())?;
+        let mut tensors = gather(entries, &names, &[family.unused, mlx::UNUSED].concat())?;
         tensors.gains_are_whole = gains_are_whole;
         if let (Some(1..), Some(layers)) =
             (keys.named::<usize>("num_nextn_predict_layers")?, keys.peek(LAYERS)?)

@@ -34,6 +34,8 @@ pub struct LoadedAdapter {
     pub name: String,
     /// As in [`crate::Adapter::digest`].
     pub digest: u64,
+    /// As in [`crate::Adapter::changes_tower`].
+    pub changes_tower: bool,
     saved_modules: Option<Bindings>,
 }
 
@@ -83,6 +85,7 @@ impl Blueprint {
             adapters.push(LoadedAdapter {
                 name: adapter.name.clone(),
                 digest: adapter.digest,
+                changes_tower: adapter.changes_tower,
                 saved_modules,
             });
         }

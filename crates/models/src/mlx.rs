@@ -18,9 +18,15 @@ pub const NAMES: NameTable = &[
     ("model.layers.#.feed_forward.down_proj", "blk.#.ffn_down"),
 ];
 
-/// mlx-vlm's towers, whose layouts are their own.
-pub const UNUSED: &[&str] =
-    &["vision_tower.", "multi_modal_projector.", "audio_tower.", "embed_vision.", "embed_audio."];
+/// What mlx-vlm calls its towers.
+pub const UNUSED: &[&str] = &[
+    "vision_tower.",
+    "vision_embedder.",
+    "multi_modal_projector.",
+    "audio_tower.",
+    "embed_vision.",
+    "embed_audio.",
+];
 
 /// What the families call a layer's stacks of experts. [`NAMES`] has them all as `switch`.
 const SWITCHES: [&str; 5] = [

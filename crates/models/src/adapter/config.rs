@@ -83,6 +83,10 @@ impl LoraConfig {
     }
 
     fn of_peft(json: &Value) -> Result<Self> {
+        if json.get("lora_parameters").is_some() {
+            let problem = "it is one of mlx-lm's, which are not read; merge it with `mlx_lm.fuse`";
+            return Err(Error::Mismatch(problem.into()));
+        }
         let keys = Object(json);
         let is_plain = |(key, value): &(&String, &Value)| match (key.as_str(), value) {
             ("peft_type", kind) => *kind == "LORA",

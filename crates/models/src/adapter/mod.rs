@@ -28,6 +28,8 @@ pub struct Adapter {
     pub name: String,
     /// A hash of its content and its scale, but not of its name.
     pub digest: u64,
+    /// Whether it also changes the vision tower, which cannot be adapted. It then serves only text.
+    pub changes_tower: bool,
     /// Its LoRA deltas, by the name of the weight that they change.
     deltas: BTreeMap<String, Vec<LoraDelta>>,
     /// The tensors that it replaces whole, if there are any.
@@ -48,8 +50,8 @@ impl Blueprint {
 
     fn read_adapter(&self, name: &str, files: &AdapterFiles, scale: f32) -> Result<Adapter> {
         let settings = LoraConfig::read(&files.settings, &self.architecture.family.gguf)?;
-        let (mut pairs, others) =
-            tensors::split_pairs(files, self.names, self.architecture.family.unused);
+        let unused = self.architecture.family.unused;
+        let (mut pairs, others) = tensors::split_pairs(files, self.names, unused);
         pairs
             .retain(|it| !matches!(&it.role, Role::Whole(name) if self.architecture.ignores(name)));
         let config = match &files.settings {
@@ -66,8 +68,8 @@ impl Blueprint {
                 "these tensors have no place in this model: {names}"
             )));
         }
-        if files.entries.is_empty() {
-            return Err(Error::Mismatch("it has no tensors".into()));
+        if deltas.is_empty() && saved.is_empty() {
+            return Err(Error::Mismatch("it has no tensors for the language model".into()));
         }
         let saved_modules = config.map_or(Ok(None), |config| self.saved_modules(&saved, config))?;
         let saved_modules = saved_modules.filter(|_| scale != 0.0);
@@ -83,7 +85,14 @@ impl Blueprint {
                 (parameter.name(), tied, packed.format(), packed.bytes()).hash(&mut hasher);
             }
         }
-        Ok(Adapter { name: name.into(), digest: hasher.finish(), deltas, saved_modules })
+        let changes_tower = scale != 0.0 && tensors::changes_tower(files, unused);
+        Ok(Adapter {
+            name: name.into(),
+            digest: hasher.finish(),
+            changes_tower,
+            deltas,
+            saved_modules,
+        })
     }
 
     /// The deltas for each weight. Factors that target no weight of this model have their names

@@ -38,8 +38,7 @@ pub fn split_pairs(
         return pair_up(&files.entries, [".lora_a", ".lora_b"]);
     };
     let mut entries = files.entries.clone();
-    entries
-        .retain(|it| !unused.iter().any(|start| name_in_checkpoint(&it.name).starts_with(start)));
+    entries.retain(|entry| !is_within(entry, unused));
     let (mut pairs, others) = pair_up(&entries, [".lora_A.weight", ".lora_B.weight"]);
     for pair in &mut pairs {
         let module = pair.module.trim_start_matches(PEFT_PREFIX);
@@ -47,6 +46,20 @@ pub fn split_pairs(
         pair.role = Role::translated(names, &pair.module);
     }
     (pairs, others)
+}
+
+fn is_within(entry: &Entry, modules: &[&str]) -> bool {
+    modules.iter().any(|start| name_in_checkpoint(&entry.name).starts_with(start))
+}
+
+/// Whether any of the tensors that [`split_pairs`] leaves out changes a vision tower. Training on
+/// text alone leaves a tower's `lora_B` at zero.
+pub fn changes_tower(files: &AdapterFiles, unused: &[&str]) -> bool {
+    let has_effect = |entry: &Entry| {
+        !["mtp.", "audio", ".lora_A."].iter().any(|part| entry.name.contains(part))
+            && !entry.decode().is_ok_and(|values| values.iter().all(|&value| value == 0.0))
+    };
+    files.entries.iter().any(|entry| is_within(entry, unused) && has_effect(entry))
 }
 
 /// The base model's name for a tensor that PEFT saved whole. Within a module that has factors, the

@@ -36,7 +36,7 @@ pub const FAMILY: Family = Family {
         "model.audio_tower.",
         "model.embed_audio.",
     ],
-    gguf: GgufConvention::named("gemma4"),
+    gguf: GgufConvention::named("gemma4").in_ollama("gemma4", OLLAMA_NAMES),
     build,
 };
 
@@ -56,7 +56,14 @@ pub const NAMES: NameTable = &[
     ("model.layers.#.router.per_expert_scale", "blk.#.ffn_down_exps.scale"),
     ("model.layers.#.experts.gate_up_proj", "blk.#.ffn_gate_up_exps"),
     ("model.layers.#.experts.down_proj", "blk.#.ffn_down_exps"),
+    // Quantised checkpoints keep each expert apart.
+    ("model.layers.#.experts.#.gate_proj", "blk.#.ffn_gate.#"),
+    ("model.layers.#.experts.#.up_proj", "blk.#.ffn_up.#"),
+    ("model.layers.#.experts.#.down_proj", "blk.#.ffn_down.#"),
 ];
+
+const OLLAMA_NAMES: NameTable =
+    &[("blk.#.ffn_gate_inp.per_expert_scale", "blk.#.ffn_down_exps.scale")];
 
 const FULL_DIM: Key = Key::new("global_head_dim", "attention.key_length", "");
 const SLIDING_DIM: Key = Key::new("head_dim", "attention.key_length_swa", "");

@@ -20,7 +20,7 @@ pub const FAMILY: Family = Family {
     }"#,
     names: &[NAMES, llama::NAMES],
     unused: &[],
-    gguf: GgufConvention::named("lfm2"),
+    gguf: GgufConvention::named("lfm2").in_ollama("lfm2", &[("output_norm", "token_embd_norm")]),
     build,
 };
 
@@ -47,6 +47,10 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
     if let Some(listed) = listed {
         let kind = |index| if listed.contains(&index) { "full_attention" } else { "conv" };
         keys.assume("layer_types", Vec::from_iter((0..MAX_LAYERS.min(layers)).map(kind)));
+    }
+    // Some of ollama's files state the width that a checkpoint does, and not the real one.
+    if let Some(gate) = model.shape("blk.0.ffn_gate.weight") {
+        keys.replace("feed_forward_length", gate.rows);
     }
     let width = mlp_width(keys)?;
     let mlp =

@@ -27,6 +27,7 @@ pub const FAMILY: Family = Family {
 const GROWTH_RATE: Key = Key::new("", "attention.temperature_scale", "");
 
 fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
+    translate_ollamas_keys(keys)?;
     let decoder = Decoder::read(keys)?;
     if !keys.has("rope_scaling") {
         let table = json!({
@@ -58,4 +59,21 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
         x = decoder.block(&mut model.layer(index), x, &attention, &mlp)?;
     }
     decoder.head(model, x)
+}
+
+fn translate_ollamas_keys(keys: &mut Keys) -> Result<()> {
+    // GGUF has one key for both of YaRN's strengths, so they must be equal.
+    if keys.has("rope.scaling.mscale_all_dim") {
+        let strength: Option<f64> = keys.named("rope.scaling.mscale_all_dim")?;
+        keys.insist("rope.scaling.mscale", strength)?;
+    }
+    for (theirs, usual) in [
+        ("rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast"),
+        ("rope.scaling.beta_slow", "rope.scaling.yarn_beta_slow"),
+        ("rope.scaling.mscale_all_dim", "rope.scaling.yarn_log_multiplier"),
+        ("rope.scaling_beta", "attention.temperature_scale"),
+    ] {
+        keys.rename(theirs, usual);
+    }
+    Ok(())
 }

@@ -24,7 +24,7 @@ pub const FAMILY: Family = Family {
     unused: &["mtp."],
     gguf: GgufConvention {
         with_experts: Some("nemotron_h_moe"),
-        ..GgufConvention::interleaved("nemotron_h")
+        ..GgufConvention::interleaved("nemotron_h").in_ollama("nemotron_h_moe", OLLAMA_NAMES)
     },
     build,
 };
@@ -59,6 +59,11 @@ const NAMES: NameTable = &[
     ("lm_head", "output"),
 ];
 
+const OLLAMA_NAMES: NameTable = &[
+    ("blk.#.ffn_latent_in", "blk.#.ffn_latent_down"),
+    ("blk.#.ffn_latent_out", "blk.#.ffn_latent_up"),
+];
+
 const LATENT_WIDTH: Key = Key::new("moe_latent_size", "moe_latent_size", "");
 
 /// Each layer's kind, by its letter in `hybrid_override_pattern`.
@@ -82,6 +87,11 @@ fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
     let heads = keys.config_or("mamba_num_heads", 0_usize)?;
     let width = heads.saturating_mul(keys.config_or("mamba_head_dim", 64)?);
     let mamba = Mamba::read(keys, &decoder, width)?;
+    // ollama's files show the width of the experts' latent only by a tensor.
+    let to_latent = |index| model.shape(&format!("blk.{index}.ffn_latent_down.weight"));
+    if let Some(shape) = (0..decoder.layers).find_map(to_latent) {
+        keys.assume("moe_latent_size", shape.rows);
+    }
     let is_mtp_block = model.target().is_ok();
     let moe = (is_mtp_block || pattern.contains(&b'E')).then(|| experts(keys)).transpose()?;
     let mut widths = keys.per_layer_sizes(MLP_WIDTH, decoder.layers)?;

@@ -19,7 +19,8 @@ pub const FAMILY: Family = Family {
         "partial_rotary_factor": 0.25, "linear_num_key_heads": 16, "linear_num_value_heads": 32
     }"#,
     names: &[NAMES, llama::NAMES, qwen3::NAMES],
-    unused: &["model.visual.", "mtp."],
+    // transformers 5.5 saved the tower within the decoder.
+    unused: &["model.visual.", "model.language_model.visual.", "mtp."],
     gguf: GgufConvention::named("qwen35").in_ollama("qwen35", OLLAMA_NAMES),
     build,
 };
@@ -87,6 +88,10 @@ pub fn build_with<'a>(
 
 /// llama.cpp refuses a file without four sections.
 pub fn record_rope_sections(keys: &mut Keys, default: [u32; 3]) -> Result<()> {
+    // ollama's keys for them matter only to its own towers, which are not read.
+    ["mrope_sections", "rope.mrope_section", "rope.mrope_interleaved"]
+        .into_iter()
+        .for_each(|name| keys.ignore(name));
     // transformers 4 calls the table `rope_scaling`.
     let table = keys.config_or("rope_parameters", json!({}))?;
     let in_config = keys.config_or("rope_scaling", table)?["mrope_section"].clone();
@@ -104,9 +109,6 @@ pub fn rope_sections(keys: &Keys) -> Option<[usize; 3]> {
 }
 
 fn translate_ollamas_keys(keys: &mut Keys) {
-    ["mrope_sections", "rope.mrope_section", "rope.mrope_interleaved"]
-        .into_iter()
-        .for_each(|name| keys.ignore(name));
     // ollama lists the KV heads of each layer, with 0 for the recurrent ones.
     if let Ok(Some(counts)) = keys.peek::<Vec<usize>>(KV_HEADS) {
         keys.assume("attention.recurrent_layers", Vec::from_iter(counts.iter().map(|&it| it == 0)));

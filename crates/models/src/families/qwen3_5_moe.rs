@@ -33,7 +33,6 @@ pub const FAMILY: Family = Family {
 fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
     qwen3_5::record_rope_sections(keys, qwen3_5::DEFAULT_SECTIONS)?;
     keys.ignore("feed_forward_length");
-    keys.rename("norm_top_k_prob", "expert_weights_norm");
     let moe = qwen2_moe::experts(keys, true)?;
     qwen3_5::build_with(keys, model, true, |_, _, _| Ok(&moe))
 }

@@ -40,7 +40,6 @@ const NAMES: NameTable = &[
 ];
 
 fn build(keys: &mut Keys, model: &mut Trace) -> Result<Value> {
-    keys.rename("norm_top_k_prob", "expert_weights_norm");
     let renormalise = keys.config_or("norm_topk_prob", true)?;
     let (mlp, moe) = (Mlp::read(keys)?, qwen2_moe::experts(keys, renormalise)?);
     qwen3_5::build_with(keys, model, false, |keys, layer, index| {

@@ -27,7 +27,8 @@ const HARMLESS: &[&str] = &[
 ];
 
 /// The starts of the keys with which ollama's files describe their towers.
-const OF_TOWERS: &[&str] = &["vision.", "audio.", "mm.", "vision_", "image_token_id"];
+const OF_TOWERS: &[&str] =
+    &["vision.", "audio.", "mm.", "vision_", "image_token_", "spatial_merge_size"];
 
 impl Keys {
     /// The keys of `architecture`, and those that follow from the tensors. It takes from `tensors`
@@ -39,6 +40,8 @@ impl Keys {
         let mut keys =
             Self::new(FileKind::Gguf, &prefix, metadata.iter().filter_map(own).collect());
         keys.from_gguf_file = true;
+        // This is ollama's name for it.
+        keys.rename("norm_top_k_prob", "expert_weights_norm");
 
         // The count of layers includes the MTP blocks. In a drafter's own file they are all of them.
         if let Some(extra @ 1..) = keys.named::<usize>("nextn_predict_layers")?

@@ -179,8 +179,9 @@ impl Keys {
         let factor = factor.filter(|&factor| factor != 0.0).unwrap_or(1.0);
         match self.named::<String>("rope.scaling.type")?.as_deref().unwrap_or("linear") {
             "linear" if factor != 1.0 => rope.scaling = RopeScaling::Linear(factor),
-            // Beside another scaling the factors stay unread, and so are refused.
-            "linear" | "none" => {
+            // Beside another scaling the factors stay unread, and so are refused. ollama's converter
+            // copies the last two spellings from config.json.
+            "linear" | "none" | "default" | "" => {
                 rope.scaling =
                     self.named(ROPE_FACTORS)?.map_or(RopeScaling::None, RopeScaling::Factors);
             }

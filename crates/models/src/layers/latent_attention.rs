@@ -51,6 +51,14 @@ impl LatentAttention {
             return Err(Error::unsupported("kv_lora_rank", latent_dim));
         }
         // In GGUF the usual keys describe the cache, but in older files they describe a head.
+        // ollama's have it the other way round: there, the keys for a head describe the cache.
+        if keys.kind() == FileKind::Gguf
+            && keys.peek(KEY_DIM)? == Some(latent_dim + ROPE_DIM)
+            && keys.peek(VALUE_DIM)? == Some(latent_dim)
+        {
+            keys.ignore("attention.key_length_mla");
+            keys.ignore("attention.value_length_mla");
+        }
         let [key_dim, value_dim] =
             [keys::HEAD_DIM, keys::VALUE_DIM].map(|key| keys.peek::<usize>(key));
         let key_dim = match keys.kind() {

@@ -21,7 +21,7 @@ pub const TOWER: TowerKind = TowerKind {
         "hidden_size": 1152, "intermediate_size": 4304, "depth": 27, "num_heads": 16,
         "patch_size": 16, "num_position_embeddings": 2304
     }"#,
-    modules: &["model.visual."],
+    modules: &["model.visual.", "model.language_model.visual."],
     names: &[NAMES],
     build,
 };

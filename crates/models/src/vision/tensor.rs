@@ -10,6 +10,8 @@ use quantmill_quant::{Encoding, Format, Packed, Shape};
 use super::source::Entries;
 use crate::{Error, Result};
 
+const COLOURS: usize = 3;
+
 /// For each row or column, the stored one that it is. `None` stands for zeros.
 pub type Picks = Vec<Option<usize>>;
 
@@ -59,6 +61,11 @@ impl View {
             return Err(Error::WrongDims { name, found: dims.clone(), expected });
         }
         let stored = StoredTensor::whole(entry)?;
+        // MLX stores a kernel over patches with the colours last, and PyTorch with them first.
+        if let [stack, height @ (4..), width, COLOURS] = dims[..] {
+            let kernels = stored.reshaped(Shape { stack, rows: height * width, columns: COLOURS });
+            return Ok(kernels.transposed()?);
+        }
         Ok(if self.is_transposed { stored.transposed()? } else { stored })
     }
 

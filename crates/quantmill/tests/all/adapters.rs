@@ -207,6 +207,7 @@ fn every_unsupported_option_is_named() {
         (json!({ "use_dora": true, "trainable_token_indices": [1] }), "`use_dora` = true"),
         (json!({ "lora_bias": true }), "`lora_bias`"),
         (json!({ "peft_type": "IA3" }), "IA3"),
+        (json!({ "lora_parameters": { "rank": 8 } }), "mlx-lm"),
         (json!({ "init_lora_weights": "pissa_niter_4" }), "pissa"),
         (json!({ "alora_invocation_tokens": [1] }), "`alora_invocation_tokens`"),
         (json!({ "layer_replication": [[0, 1]] }), "`layer_replication`"),

@@ -17,6 +17,7 @@ use quantmill_text::{Chat, PictureRun, Tokenizer};
 use serde_json::json;
 
 use crate::architectures::PRECISIONS;
+use crate::refusals::{copy_of, rewrite_tensors};
 use crate::{ALL_DEVICES, DEVICES, assert_close, fixture};
 
 pub const MODELS: [&str; 8] = [
@@ -245,5 +246,66 @@ fn a_tower_of_another_model_is_refused_and_leaves_the_model_as_it_was() {
         let error = builder.add_tower(&fixture(tower), None).unwrap_err().to_string();
         assert!(error.contains(problem), "{error}");
         assert!(builder.picture_reader().is_none());
+    }
+}
+
+fn exact_engine(builder: &EngineBuilder) -> Engine {
+    engine(builder, EngineConfig::new(Head::Logits, Precision::Exact, 256), &DEVICES[0].1)
+}
+
+#[test]
+fn towers_may_be_laid_out_as_mlx_or_transformers_5_5_saves_them() {
+    for model in ["vision/gemma3", "vision/qwen3.5"] {
+        let folder = copy_of(&fixture(model));
+        rewrite_tensors(&folder.path().join("model.safetensors"), |name, dims, values| {
+            let name = name.replace("model.visual.", "model.language_model.visual.");
+            let [count, 3, side, _] = dims[..] else { return vec![(name, dims, values)] };
+            let pixels = side * side;
+            let colours_last = (0..values.len()).map(|at| {
+                values[at / (3 * pixels) * 3 * pixels + at % 3 * pixels + at / 3 % pixels]
+            });
+            vec![(name, vec![count, side, side, 3], colours_last.collect())]
+        });
+        assert_matches(model, &mut exact_engine(&builder(folder.path())), 1e-4, model);
+    }
+}
+
+#[test]
+fn an_adapter_that_changes_the_tower_is_refused_for_pictures() {
+    let model = "vision/qwen3.5";
+    for (of_tower, is_refused) in [(0.0, false), (0.1, true)] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("adapter_model.safetensors");
+        let config = json!({ "peft_type": "LORA", "r": 1, "lora_alpha": 1 });
+        fs::write(folder.path().join("adapter_config.json"), config.to_string()).unwrap();
+        fs::copy(fixture(model).join("model.safetensors"), &path).unwrap();
+        rewrite_tensors(&path, |name, dims, _| {
+            let up = match name.rsplit('.').nth(1) {
+                Some("up_proj") if !name.starts_with("mtp.") => 0.1,
+                Some("linear_fc1") => of_tower,
+                _ => return vec![],
+            };
+            let Some((module, &[rows, columns])) =
+                name.strip_suffix(".weight").zip(Some(&dims[..]))
+            else {
+                return vec![];
+            };
+            let factor = |letter| format!("base_model.model.{module}.lora_{letter}.weight");
+            vec![
+                (factor('A'), vec![1, columns], vec![0.1; columns]),
+                (factor('B'), vec![rows, 1], vec![up; rows]),
+            ]
+        });
+        let mut builder = builder(&fixture(model));
+        builder.blueprint.add_adapter("a", folder.path(), 1.0).unwrap();
+        let mut engine = exact_engine(&builder);
+        let adaptation = engine.adaptation(None, Some("a")).unwrap();
+        engine.submit(Request::new(vec![1; 20], scoring(20), adaptation)).unwrap();
+        let request = Request { adaptation, ..request(model, &engine, pictures(), scoring) };
+        let error = engine.submit(request).err().map(|error| error.to_string());
+        assert_eq!(
+            error.map(|it| it.contains("changes the vision tower")),
+            is_refused.then_some(true)
+        );
     }
 }

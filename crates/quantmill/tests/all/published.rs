@@ -12,6 +12,7 @@ use quantmill_models::{Head, ParameterKind};
 use quantmill_text::Tokenizer;
 
 use crate::architectures::{PRECISIONS, assert_matches, config, gguf, load, prompt};
+use crate::refusals::{copy_of, rewrite_tensors};
 use crate::{DEVICES, assert_close, blueprint, fixture, open, scores};
 
 /// A copy of a fixture's GGUF file with a tower. In `names`, parts of keys and of tensors' names are
@@ -38,11 +39,13 @@ fn rewrite(
     metadata.insert("general.architecture", Value::Text(architecture));
 
     let mut entries = source.entries().to_vec();
-    entries.extend(["v.blk.0.attn_q.weight", "mm.0.weight"].map(|name| {
-        let mut copy = source.entries()[0].clone();
-        copy.name = name.into();
-        copy
-    }));
+    entries.extend(["v.blk.0.attn_q.weight", "mm.0.weight", "model.vision_tower.std_bias"].map(
+        |name| {
+            let mut copy = source.entries()[0].clone();
+            copy.name = name.into();
+            copy
+        },
+    ));
     entries.iter_mut().for_each(|entry| entry.name = renamed(&entry.name));
     write(path, &metadata, &entries, |entry| entry.bytes().into())
 }
@@ -87,10 +90,35 @@ fn ollamas_names_and_keys_mean_what_llama_cpps_do() {
         ("ssm.v_head_reordered", Some(Value::Bool(true))),
         ("image_token_id", Some(Value::Integer(7))),
     ];
+    let integer = |key, value| (key, Some(Value::Integer(value)));
+    let pixtral = [integer("image_token_index", 10), integer("spatial_merge_size", 2)];
+    let yarn_names = [
+        ("yarn_beta_", "beta_"),
+        ("yarn_log_multiplier", "mscale_all_dim"),
+        ("attention.temperature_scale", "rope.scaling_beta"),
+    ];
+    let yarn_keys = [&pixtral[..], &[("rope.scaling.mscale", Some(Value::Float(1.0)))]].concat();
+    let plain_keys =
+        [&pixtral[..], &[("rope.scaling.type", Some(Value::Text("".into())))]].concat();
+    // The keys for a head and for the cache change places.
+    let glm_names = [
+        ("deepseek2", "glm4moelite"),
+        ("key_length", "key_length_mla"),
+        ("value_length", "value_length_mla"),
+        ("_mla_mla", ""),
+    ];
+    let latent_names = [("ffn_latent_down", "ffn_latent_in"), ("ffn_latent_up", "ffn_latent_out")];
     for (model, names, keys) in [
         ("gemma3", &gemma_bases[..], gemma_keys),
         ("gpt-oss", &gpt_oss_names, gpt_oss_keys.map(|key| (key, None)).into()),
         ("qwen3.5-moe", &[("ssm_dt.bias", "ssm_dt")], qwen_keys),
+        ("qwen3-moe", &[], vec![("norm_top_k_prob", Some(Value::Bool(true)))]),
+        ("gemma4-moe", &[("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")], vec![]),
+        ("ministral3", &yarn_names, yarn_keys),
+        ("mistral-small", &[], plain_keys),
+        ("glm4-moe-lite", &glm_names, vec![]),
+        ("lfm2", &[("token_embd_norm", "output_norm")], vec![integer("feed_forward_length", 999)]),
+        ("nemotron-latent", &latent_names, vec![("moe_latent_size", None)]),
     ] {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("model.gguf");
@@ -98,6 +126,27 @@ fn ollamas_names_and_keys_mean_what_llama_cpps_do() {
         let logits = scores(&load(&path, &DEVICES[0].1), &config(Precision::Exact), &[&prompt()]);
         assert_matches(model, &logits[0], 1e-4, "in ollama's dialect");
     }
+}
+
+#[test]
+fn gemma_4s_experts_may_be_stored_one_by_one_as_quantisers_do() {
+    let folder = copy_of(&fixture("gemma4-moe"));
+    rewrite_tensors(&folder.path().join("model.safetensors"), |name, dims, values| {
+        let Some((layer, stack)) = name.split_once(".experts.") else {
+            return vec![(name, dims, values)];
+        };
+        let parts = if stack == "down_proj" { &["down"][..] } else { &["gate", "up"] };
+        let (rows, columns) = (dims[1] / parts.len(), dims[2]);
+        let apart = values.chunks(rows * columns).enumerate().map(|(index, values)| {
+            let (expert, part) = (index / parts.len(), parts[index % parts.len()]);
+            let name = format!("{layer}.experts.{expert}.{part}_proj.weight");
+            (name, vec![rows, columns], values.into())
+        });
+        apart.collect()
+    });
+    let loaded = load(folder.path(), &DEVICES[0].1);
+    let logits = scores(&loaded, &config(Precision::Exact), &[&prompt()]);
+    assert_matches("gemma4-moe", &logits[0], 1e-4, "with separate experts");
 }
 
 /// Gemma 3's fixture has such a stream as it is. Here the first layer scales the stream up, and the

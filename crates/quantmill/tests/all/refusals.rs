@@ -32,10 +32,30 @@ pub fn decoder_settings(config: &mut Value) -> &mut Map<String, Value> {
 
 pub fn copy_of(original: &Path) -> TempDir {
     let folder = tempdir().unwrap();
-    for file in fs::read_dir(original).unwrap().flatten() {
+    for file in fs::read_dir(original).unwrap().flatten().filter(|it| it.path().is_file()) {
         fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
     }
     folder
+}
+
+/// Replaces each tensor of a safetensors file by those that `edit` makes of its name, dimensions and
+/// values.
+pub fn rewrite_tensors(
+    path: &Path,
+    mut edit: impl FnMut(String, Vec<usize>, Vec<f32>) -> Vec<(String, Vec<usize>, Vec<f32>)>,
+) {
+    let (mut header, mut data) = (json!({}), vec![]);
+    for entry in quantmill_files::Safetensors::open(path).unwrap().entries {
+        let values = entry.decode().unwrap();
+        for (name, dims, values) in edit(entry.name, entry.dims, values) {
+            let offsets = [data.len(), data.len() + 4 * values.len()];
+            header[name] = json!({ "dtype": "F32", "shape": dims, "data_offsets": offsets });
+            data.extend(values.into_iter().flat_map(f32::to_le_bytes));
+        }
+    }
+    let header = header.to_string();
+    let length = (header.len() as u64).to_le_bytes();
+    fs::write(path, [&length, header.as_bytes(), &data].concat()).unwrap();
 }
 
 /// A file's bytes, with `to` written over the start of the first few occurrences of `from`.
