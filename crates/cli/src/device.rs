@@ -36,6 +36,14 @@ impl DeviceFlags {
         options
     }
 
+    /// Makes `--threads` bound the work beside the kernels too, such as quantising and tokenising.
+    pub fn limit_host_threads(&self) {
+        if let Some(threads) = self.threads {
+            // This fails only if a program that embeds the command has used the pool already.
+            _ = rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global();
+        }
+    }
+
     pub fn is_list(&self) -> bool {
         self.device.contains(',')
     }

@@ -102,6 +102,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, nvrtc_roots: Vec<PathBuf>)
     let Cli { command, mut common } =
         Cli::from_arg_matches(&matches).unwrap_or_else(|it| it.exit());
     common.device.nvrtc_roots = nvrtc_roots;
+    common.device.limit_host_threads();
     output::show_warnings();
     let result = match command {
         Command::Run(args) => run::main(&args, &common),

@@ -13,9 +13,9 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use pyo3::exceptions::{PyException, PyRuntimeError};
@@ -26,6 +26,9 @@ const SIGNAL_PERIOD: Duration = Duration::from_millis(50);
 
 /// As much as a program's main thread has.
 const STACK_BYTES: usize = 8 << 20;
+
+/// The id of the process that has imported the module.
+static IMPORTING_PROCESS: LazyLock<u32> = LazyLock::new(std::process::id);
 
 pyo3::create_exception!(quantmill, Error, PyException, "A failure. Its message names the cause.");
 
@@ -74,9 +77,15 @@ fn interruptible<T: Send + 'static>(
         if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     });
     let (sender, receiver) = mpsc::channel();
-    std::thread::Builder::new()
-        .stack_size(STACK_BYTES)
-        .spawn(move || _ = sender.send(work(observer)))?;
+    let job = move || _ = sender.send(work(observer));
+    if *IMPORTING_PROCESS == std::process::id() {
+        std::thread::Builder::new().stack_size(STACK_BYTES).spawn(job)?;
+    } else {
+        // A forked child has none of the threads of rayon's global pool, and would wait for them
+        // for ever. A job that runs in a pool of its own uses that one.
+        let pool = rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).panic_handler(drop);
+        pool.build().map_err(raise)?.spawn(job);
+    }
     let outcome = py.detach(move || {
         loop {
             match receiver.recv_timeout(SIGNAL_PERIOD) {
@@ -105,6 +114,7 @@ fn command(py: Python, args: Vec<OsString>, nvrtc_roots: Vec<PathBuf>) -> u8 {
 
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    LazyLock::force(&IMPORTING_PROCESS);
     quantmill_cli::show_warnings();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("Error", module.py().get_type::<Error>())?;

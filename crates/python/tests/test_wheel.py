@@ -1,6 +1,7 @@
 """Tests the installed wheel. `.ci/wheel` runs this in a fresh virtual environment."""
 
 import json
+import multiprocessing
 import os
 import re
 import shutil
@@ -118,6 +119,28 @@ class Arrays(unittest.TestCase):
                 expected = known["scores"]
             self.assertEqual(found.dtype, np.float32)
             np.testing.assert_allclose(found, expected, atol=2e-5)
+
+    @unittest.skipUnless(hasattr(os, "fork"), "this system cannot fork")
+    def test_a_forked_child_can_load_a_model_but_not_use_its_parents(self) -> None:
+        path = MODELS / "encoders" / "bert"
+        inherited = quantmill.Encoder(path, **CPU)
+        expected = inherited.embed(["A", "B"])
+
+        models = [quantmill.Model(MODELS / "llama", device="cpu", threads=2)]
+
+        def in_child() -> None:
+            # This also drops the parent's.
+            models[0] = quantmill.Model(MODELS / "llama", device="cpu", threads=2)
+            self.assertEqual(len(models[0].chat("Why", **GREEDY).ids), 12)
+            own = quantmill.Encoder(path, **CPU)
+            np.testing.assert_array_equal(own.embed(["A", "B"]), expected)
+            with self.assertRaisesRegex(quantmill.Error, "does not survive a fork"):
+                inherited.embed("A")
+
+        child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+        child.start()
+        child.join(60)
+        self.assertEqual(child.exitcode, 0)
 
     def test_a_drawing_is_that_of_the_command_and_can_be_edited(self) -> None:
         painter = quantmill.Painter(IMAGES / "klein", **CPU)

@@ -139,8 +139,8 @@ impl Terminal {
         Self { script: Running(script), screen }
     }
 
-    fn press(&mut self, keys: &str) {
-        self.script.0.stdin.as_mut().unwrap().write_all(keys.as_bytes()).unwrap();
+    fn press(&mut self, keys: impl AsRef<[u8]>) {
+        self.script.0.stdin.as_mut().unwrap().write_all(keys.as_ref()).unwrap();
     }
 
     /// What appears up to and with `text`.
@@ -164,7 +164,7 @@ fn ctrl_c_stops_a_reply_or_its_prefill_and_the_chat_continues() {
     let mut terminal = Terminal::start(&format!("run {} {flags}", model.path("~")));
     let mut interrupt = |message: &str| {
         terminal.until(READING);
-        terminal.press(&format!("{message}\r"));
+        terminal.press(format!("{message}\r"));
         terminal.until(READ);
         std::thread::sleep(Duration::from_millis(500));
         terminal.press("\x03");
@@ -201,7 +201,7 @@ fn a_chat_has_commands_and_a_history_and_outlives_its_context() {
         terminal.until("the context is 256 tokens");
         terminal.until(READING);
         move |keys: &str, expected: &str| {
-            terminal.press(&format!("{keys}\r"));
+            terminal.press(format!("{keys}\r"));
             terminal.until(READ);
             let shown = terminal.until(READING);
             assert!(shown.contains(expected), "{keys}: {shown}");
@@ -233,6 +233,44 @@ fn a_chat_has_commands_and_a_history_and_outlives_its_context() {
     assert_eq!(texts.len(), 9);
     assert_eq!(Vec::from_iter(texts.take(4)), ["Brief", "one\ntwo", "a", "3\n4"]);
     start()("\x1b[A", "prompt: 9 tokens");
+}
+
+#[test]
+fn a_chat_loses_no_text_and_outlives_bad_input_and_a_failed_reply() {
+    let dir = TestDir::new();
+    fs::write(dir.path("~t.jinja"), "{% for m in messages %}{{ m.content }}{% endfor %}").unwrap();
+    let start = |flags: &str| {
+        let common = format!("--no-history --device cpu --template {}", dir.path("~t.jinja"));
+        let model = fixtures().join(LLAMA);
+        let terminal = Terminal::start(&format!("run {} {common} {flags}", model.display()));
+        terminal.until(READING);
+        terminal
+    };
+    let mut terminal = start(&format!("-n 1 --choice a --json >{}", dir.path("~out")));
+    terminal.press(b"caf\xe9 \r");
+    terminal.until("not UTF-8");
+    terminal.until(READING);
+    let [system, code, line] = ["Be\nbrief", "\"\"\"A.\"\"\"\ndef f(): pass", r#""""B.""""#];
+    // All of it comes at once, and the first two texts have the marks of a paste around them.
+    terminal.press(format!(
+        "/system \"\"\"\x1b[200~{system}\x1b[201~\r\"\"\"\r\x1b[200~{code}\x1b[201~\r{line}\rlast\r/save '{}'\r/exit\r",
+        dir.path("~my chat.json")
+    ));
+    terminal.until("saved");
+    assert_eq!(terminal.script.0.wait().unwrap().code(), Some(0));
+    let saved: serde_json::Value =
+        serde_json::from_slice(&fs::read(dir.path("~my chat.json")).unwrap()).unwrap();
+    let texts = saved["messages"].as_array().unwrap().iter().map(|it| &it["content"]);
+    assert_eq!(Vec::from_iter(texts), [system, code, "a", line, "a", "last", "a"]);
+    let printed = fs::read_to_string(dir.path("~out")).unwrap();
+    assert!(printed.lines().map(|it| it.starts_with('{')).eq([true; 3]), "{printed}");
+
+    let mut terminal = start("-n 1 --lora adapters/llama-stabilised:1e38");
+    terminal.press("Hi\r");
+    terminal.until("not finite");
+    terminal.until(READING);
+    terminal.press("\x04");
+    assert_eq!(terminal.script.0.wait().unwrap().code(), Some(0));
 }
 
 #[test]

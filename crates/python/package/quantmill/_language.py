@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from . import _native
-from ._loading import LoadOptions, Name, loading, warn
+from ._loading import Loaded, LoadOptions, Name, loading, warn
 from ._pictures import native_picture
 
 if TYPE_CHECKING:
@@ -58,11 +58,8 @@ class ToolCall:
     """A JSON object, unless the answer was cut off within it."""
 
 
-class Answer:
+class Answer(Loaded[_native.Answer]):
     """An iterator over pieces of text. Its properties tell what has been read so far."""
-
-    def __init__(self, native: _native.Answer) -> None:
-        self._native = native
 
     def __iter__(self) -> Answer:
         return self
@@ -136,7 +133,7 @@ class Answer:
         return message
 
 
-class Model:
+class Model(Loaded[_native.Model]):
     """A language model. Threads may share it, and all their answers are batched."""
 
     def __init__(
@@ -154,7 +151,7 @@ class Model:
         `adapters` are LoRAs by name. With `pictures`, the model's vision tower is loaded too.
         """
         named = list((adapters or {}).items())
-        self._native = _native.Model(name, loading(options), context, parallel, named, pictures)
+        super().__init__(_native.Model(name, loading(options), context, parallel, named, pictures))
         warn(self._native.warnings)
 
     @property

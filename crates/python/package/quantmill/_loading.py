@@ -1,12 +1,44 @@
 """What every kind of model is loaded with."""
 
+import ctypes
 import os
 import sys
 import warnings
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Generic, TypeAlias, TypedDict, TypeVar
+from weakref import WeakSet
+
+from ._native import Error
 
 Name: TypeAlias = str | os.PathLike[str]
+Native = TypeVar("Native")
+
+
+class Loaded(Generic[Native]):
+    """A model, or an answer, whose threads live in the process that has made it."""
+
+    def __init__(self, native: Native) -> None:
+        self._loaded, self._process = native, os.getpid()
+        _ALL_LOADED.add(self)
+
+    @property
+    def _native(self) -> Native:
+        if self._process != os.getpid():
+            raise Error("a model does not survive a fork; load it again in this process")
+        return self._loaded
+
+
+_ALL_LOADED: WeakSet[Loaded[Any]] = WeakSet()
+
+
+def _keep_inherited() -> None:
+    """Freeing a model waits for its threads, so a forked child must never free one."""
+    for inherited in _ALL_LOADED:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_inherited)
 
 
 class LoadOptions(TypedDict, total=False):

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from . import _native
-from ._loading import LoadOptions, Name, loading
+from ._loading import Loaded, LoadOptions, Name, loading
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,7 +39,7 @@ def native_picture(picture: Picture) -> Name | bytes | tuple[int, int, bytes]:
     return pixels.shape[1], pixels.shape[0], pixels.tobytes()
 
 
-class Painter:
+class Painter(Loaded[_native.Painter]):
     """FLUX.2-klein or Z-Image. Threads may share it."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Painter:
     ) -> None:
         """The parts take the place of the model's own. Each of the `loras` has its strength."""
         parts, strengths = [text_encoder, tokenizer, vae], list((loras or {}).items())
-        self._native = _native.Painter(name, loading(options), parts, strengths)
+        super().__init__(_native.Painter(name, loading(options), parts, strengths))
 
     def draw(
         self,

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from . import _native
-from ._loading import LoadOptions, Name, loading, warn
+from ._loading import Loaded, LoadOptions, Name, loading, warn
 
 if TYPE_CHECKING:
     import numpy as np
@@ -14,14 +14,14 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Encoder:
+class Encoder(Loaded[_native.Encoder]):
     """An embedder or a reranker. Threads may share it."""
 
     def __init__(
         self, name: Name, *, context: int | None = None, **options: Unpack[LoadOptions]
     ) -> None:
         """`context` is the most tokens of one text. By default the model's files state it."""
-        self._native = _native.Encoder(name, loading(options), context)
+        super().__init__(_native.Encoder(name, loading(options), context))
         warn(self._native.warnings)
 
     def embed(

@@ -1,15 +1,14 @@
 //! The interactive chat: its commands, and how it keeps within the context.
 
-use std::fs::File;
-use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use quantmill::{Answer, Message, Model};
 use serde_json::json;
 
 use super::editor::{Editor, Input};
 use super::{Args, Completer, too_long};
+use crate::destination::Destination;
 use crate::output::note;
 use crate::signals::CtrlCGuard;
 
@@ -52,7 +51,7 @@ impl Session {
 
     pub fn run(mut self) -> Result<()> {
         note(format_args!("the context is {} tokens; {HINT}", self.model.context()));
-        let mut editor = Editor::new(self.keeps_history);
+        let mut editor = Editor::new(self.keeps_history)?;
         loop {
             let text = match editor.read()? {
                 Input::Text(text) => text,
@@ -75,7 +74,11 @@ impl Session {
                 ("/save", path) => self.save(path).unwrap_or_else(report),
                 (word, "") if is_command(word) => note(format_args!("{word} is unknown; {HINT}")),
                 _ => match self.chat_for(&text) {
-                    Ok(chat) => self.take_turn(&chat, text)?,
+                    Ok(chat) => match self.take_turn(&chat, text) {
+                        // The chat outlives a failure of the model, so that it can still be saved.
+                        Err(error) if error.is::<quantmill::Error>() => report(error),
+                        outcome => outcome?,
+                    },
                     Err(error) => report(error),
                 },
             }
@@ -91,6 +94,7 @@ impl Session {
     }
 
     fn save(&mut self, name: &str) -> Result<()> {
+        let name = name.trim_matches(['"', '\'']);
         ensure!(!name.is_empty(), "/save takes the name of a file");
         let home = name.strip_prefix("~/").zip(std::env::home_dir());
         let path = home.map_or(name.into(), |(rest, home)| home.join(rest));
@@ -105,9 +109,8 @@ impl Session {
         }
         let json = json!({ "messages": messages });
         let is_ours = self.saved_to.as_ref() == Some(&path);
-        let file = if is_ours { File::create(&path) } else { File::create_new(&path) };
-        let written = file.and_then(|mut file| writeln!(file, "{json:#}"));
-        written.with_context(|| format!("cannot write {name}"))?;
+        ensure!(is_ours || !path.exists(), "{name} exists; choose another name");
+        Destination::new(&path, [])?.write_all(format!("{json:#}\n").as_bytes())?;
         note(format_args!("saved the chat in {name}"));
         self.saved_to = Some(path);
         Ok(())
