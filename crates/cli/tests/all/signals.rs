@@ -39,6 +39,19 @@ fn with_default_signals(command: &Command) -> Command {
     reset
 }
 
+/// A command that has stopped while it writes `out`, since its temporary file is a pipe that nobody
+/// empties. A shell runs `prelude` first.
+fn in_mid_write(prelude: &str, words: &[&str], out: &str) -> (Running, File) {
+    let prelude = format!("{prelude} && mkfifo '{out}'.$$.partial && echo");
+    let mut command = with_default_signals(&after(&prelude, "", words));
+    let mut child = Running(command.stdout(Stdio::piped()).spawn().unwrap());
+    child.0.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    // Opening a pipe waits for its writer, which may have failed.
+    let (path, (sender, opened)) = (format!("{out}.{}.partial", child.0.id()), channel());
+    std::thread::spawn(move || sender.send(File::open(path).unwrap()));
+    (child, opened.recv_timeout(Duration::from_secs(60)).expect("the command wrote nothing"))
+}
+
 #[test]
 fn a_signal_removes_the_unfinished_output_unless_it_was_ignored_from_the_start() {
     let inputs = long_context_model();
@@ -56,12 +69,7 @@ fn a_signal_removes_the_unfinished_output_unless_it_was_ignored_from_the_start()
             let out = dir.path(&format!("~{name}"));
             let words = Vec::from_iter(line.split(' ').map(|word| inputs.path(word)));
             let words = Vec::from_iter(words.iter().chain([&out]).map(String::as_str));
-            // The temporary file is a pipe that nobody empties, so the command stops in mid-write.
-            let prelude = format!("trap '' {ignored} && mkfifo '{out}'.$$.partial && echo");
-            let mut command = with_default_signals(&after(&prelude, "", &words));
-            let mut child = Running(command.stdout(Stdio::piped()).spawn().unwrap());
-            child.0.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-            let _pipe = File::open(format!("{out}.{}.partial", child.0.id())).unwrap();
+            let (mut child, _pipe) = in_mid_write(&format!("trap '' {ignored}"), &words, &out);
 
             assert_eq!([1, 2].map(|signal| child.ignores(signal)), [ignored != "USR1"; 2]);
             signals.split(' ').for_each(|signal| child.send(signal));
@@ -69,6 +77,20 @@ fn a_signal_removes_the_unfinished_output_unless_it_was_ignored_from_the_start()
             assert_eq!(fs::read_dir(dir.path("~")).unwrap().count(), 0);
         }
     }
+}
+
+#[test]
+fn the_threads_that_quantise_are_as_many_as_asked_for() {
+    let model = long_context_model();
+    let [with_one, with_five] = ["1", "5"].map(|threads| {
+        let dir = TestDir::new();
+        let (input, out) = (model.path("~"), dir.path("~m.gguf"));
+        let flags = ["--quant", "F16", "--device", "cpu", "--threads", threads];
+        let words = [&["convert", &input, &out][..], &flags].concat();
+        let (child, _pipe) = in_mid_write("true", &words, &out);
+        fs::read_dir(format!("/proc/{}/task", child.0.id())).unwrap().count()
+    });
+    assert_eq!(with_five, with_one + 4);
 }
 
 #[test]
@@ -126,9 +148,9 @@ impl Terminal {
         Self::start_with("", line)
     }
 
-    /// `variables` are assignments, as in `A=b`.
-    fn start_with(variables: &str, line: &str) -> Self {
-        let line = format!("exec env {variables} '{}' {line}", env!("CARGO_BIN_EXE_quantmill"));
+    /// `prefix` goes between `env` and the program, as in `A=b`.
+    fn start_with(prefix: &str, line: &str) -> Self {
+        let line = format!("exec env {prefix} '{}' {line}", env!("CARGO_BIN_EXE_quantmill"));
         let mut script = with_default_signals(Command::new("script").args(["-qec", &line]));
         script.arg("/dev/null").envs([("TERM", "xterm"), ("SHELL", "/bin/sh")]);
         let mut script = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
@@ -271,6 +293,23 @@ fn a_chat_loses_no_text_and_outlives_bad_input_and_a_failed_reply() {
     terminal.until(READING);
     terminal.press("\x04");
     assert_eq!(terminal.script.0.wait().unwrap().code(), Some(0));
+}
+
+#[test]
+fn a_save_that_fails_keeps_the_earlier_file_and_the_chat() {
+    let dir = TestDir::new();
+    let line = format!("run {LLAMA} --raw --no-history --device cpu");
+    let mut terminal = Terminal::start_with("--ignore-signal=XFSZ prlimit --fsize=200", &line);
+    let mut save_with_system = |system: &str, expected: &str| {
+        terminal.until(READING);
+        terminal.press(format!("/system {system}\r/save {}\r", dir.path("~chat.json")));
+        terminal.until(expected);
+        fs::read_to_string(dir.path("~chat.json")).unwrap()
+    };
+    let first = save_with_system("One", "saved");
+    assert_eq!(save_with_system(&"x".repeat(300), "cannot write"), first);
+    assert_eq!(fs::read_dir(dir.path("~")).unwrap().count(), 1);
+    assert_eq!(save_with_system("Two", "saved"), first.replace("One", "Two"));
 }
 
 #[test]
