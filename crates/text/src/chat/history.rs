@@ -14,12 +14,12 @@ use crate::{Error, Result};
 pub const REASONING: &str = "reasoning_content";
 
 /// Each part of the type `image_url` becomes the next of `marks`.
-pub fn read(messages: &[Value], marks: &[char]) -> Result<Vec<Value>> {
+pub fn read(messages: Vec<Value>, marks: &[char]) -> Result<Vec<Value>> {
     if messages.is_empty() {
         return Err(Error::request("messages", "there must be at least one"));
     }
     let (mut history, mut marks) = (Vec::<Value>::new(), marks.iter());
-    for (index, given) in messages.iter().enumerate() {
+    for (index, given) in messages.into_iter().enumerate() {
         let message = message(given, index, &mut marks)
             .map_err(|problem| Error::request(format!("messages[{index}]"), problem))?;
         match history.last_mut() {
@@ -70,20 +70,19 @@ pub fn result_as_user(result: &Value) -> Value {
 
 type Checked<T> = std::result::Result<T, String>;
 
-fn message(given: &Value, index: usize, marks: &mut Iter<char>) -> Checked<Value> {
-    let role = match text(given, "role") {
+fn message(mut message: Value, index: usize, marks: &mut Iter<char>) -> Checked<Value> {
+    let role = match text(&message, "role") {
         "developer" => "system",
         role @ ("system" | "user" | "assistant" | "tool") => role,
         _ => return Err("its role must be system, developer, user, assistant or tool".into()),
     };
-    let mut message = given.clone();
-    message["role"] = role.into();
-    message["content"] = match &given["content"] {
+    let content = match &message["content"] {
         Value::String(text) => text.as_str().into(),
         Value::Array(parts) => join_parts(parts, marks)?.into(),
-        Value::Null if matches!(role, "assistant" | "tool") => text(given, "refusal").into(),
+        Value::Null if matches!(role, "assistant" | "tool") => text(&message, "refusal").into(),
         _ => return Err("its content must be a string or a list of parts".into()),
     };
+    (message["role"], message["content"]) = (role.into(), content);
     let reasoning = [REASONING, "thinking", "reasoning"].map(|field| take(&mut message, field));
     if let Some(reasoning) =
         reasoning.into_iter().find(|it| it.as_str().is_some_and(|it| !it.is_empty()))

@@ -2,6 +2,7 @@
 
 mod abilities;
 mod history;
+mod long_integers;
 mod pictures;
 mod prepare;
 mod references;

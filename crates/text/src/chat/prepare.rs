@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::history::{self, REASONING, text};
+use super::long_integers::LongIntegers;
 use super::stand_ins::StandIns;
 use super::{PictureText, Tool, pictures, repair};
 use crate::reply::spec::Start;
@@ -45,8 +46,10 @@ impl Tokenizer {
         let tools: Vec<_> = chat.tools.iter().map(Tool::read).collect::<Result<_>>()?;
         let shown = tools.iter().filter(|_| options.tool_choice != ToolChoice::None);
         let mut stand_ins = StandIns::absent_from(chat, pictures.len(), self)?;
+        let mut messages = chat.messages.clone();
+        let long_integers = LongIntegers::take_from(&mut messages);
         let mut chat = Chat {
-            messages: history::read(&chat.messages, &stand_ins.pictures)?,
+            messages: history::read(messages, &stand_ins.pictures)?,
             tools: shown.map(|tool| tool.shown.clone()).collect(),
             add_generation_prompt: chat.add_generation_prompt && !options.continue_final_message,
             variables: chat.variables.clone(),
@@ -74,7 +77,7 @@ impl Tokenizer {
             .transpose()?;
         repair::fit(&mut chat, abilities, &mut stand_ins);
         let mut rendering = self.render_or_repair(template, chat, &mut stand_ins)?;
-        rendering.escaped = stand_ins.restore(rendering.escaped);
+        rendering.escaped = stand_ins.restore(long_integers.restore(&rendering.escaped));
         if start.is_some() {
             cut_at_mark(&mut rendering.escaped, stand_ins.end_mark())?;
         }

@@ -14,6 +14,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::thread;
 
+use anyhow::ensure;
 use llguidance::api::{GrammarInit, TopLevelGrammar};
 use llguidance::panic_utils::catch_unwind;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
@@ -29,8 +30,6 @@ use crate::{Constraint, Error, ReplySpec, Result};
 /// parsed a character at a time, and running out of work would fail a reply that has already begun.
 const MAX_ITEMS_PER_MASK: usize = 20_000_000;
 const MAX_LEXER_FUEL_PER_MASK: u64 = 5_000_000;
-
-const TOO_COMPLEX: &str = "it is too complex; a large `multipleOf` can cause this";
 
 struct Vocabulary(TokTrie);
 
@@ -80,7 +79,11 @@ impl GrammarCompiler {
     pub fn guide(&self, spec: &ReplySpec) -> Result<Guide> {
         let compile = |loose| self.parser(reply::grammar(spec, loose)?);
         // Schemas that are not strict are never refused, not even for their size.
-        let work = || compile(Loose::Enforced).or_else(|_| compile(Loose::Ignored));
+        let work = || {
+            compile(Loose::Enforced)
+                .or_else(|_| compile(Loose::WithoutMultiples))
+                .or_else(|_| compile(Loose::Ignored))
+        };
         let parser = thread::scope(|scope| {
             let compiler =
                 thread::Builder::new().stack_size(stack_for(spec)).spawn_scoped(scope, work);
@@ -104,16 +107,16 @@ impl GrammarCompiler {
             let mut lexer = lexemes.to_regex_vec(&mut limits.clone())?;
             lexer.set_fuel(MAX_LEXER_FUEL_PER_MASK);
             let start = lexer.initial_state(&lexemes.all_lexemes());
-            let is_in_limit = (0..=u8::MAX).all(|byte| {
+            for byte in 0..=u8::MAX {
                 lexer.transition(start, byte);
-                !lexer.has_error()
-            });
-            let init = is_in_limit.then_some(GrammarInit::Internal(rules, lexemes));
-            init.map(|init| self.0.create_parser_from_init_default(init)).transpose()
+                ensure!(
+                    !lexer.has_error(),
+                    "it is too complex; a large `multipleOf` can cause this"
+                );
+            }
+            self.0.create_parser_from_init_default(GrammarInit::Internal(rules, lexemes))
         };
-        catch_unwind(AssertUnwindSafe(build))
-            .map_err(|problem| refused("the grammar", problem))?
-            .ok_or_else(|| refused("the grammar", TOO_COMPLEX))
+        catch_unwind(AssertUnwindSafe(build)).map_err(|problem| refused("the grammar", problem))
     }
 }
 

@@ -202,8 +202,8 @@ impl Builder<'_> {
             return Ok(self.rules.rule(json_rule(&tool.parameters, true, " ?")));
         }
         let schema =
-            if tool.strict || self.loose == Loose::Enforced { &tool.parameters } else { &any };
-        Values::new(&mut self.rules, schema, what.as_deref(), form).arguments(form)
+            if tool.strict || self.loose != Loose::Ignored { &tool.parameters } else { &any };
+        Values::new(&mut self.rules, schema, what.as_deref(), self.loose, form).arguments(form)
     }
 
     fn content(&mut self, constraint: &Constraint) -> Result<String> {
@@ -246,8 +246,11 @@ impl Builder<'_> {
             check_strict(schema, "the response's schema")?;
         } else if self.loose == Loose::Ignored {
             return Ok(self.rules.rule(json_rule(&true.into(), false, " ")));
-        } else if problem_of(&json_rule(schema, false, " ")).is_some() {
-            return Values::new(&mut self.rules, schema, None, Arguments::Json).value(schema);
+        } else if self.loose == Loose::WithoutMultiples
+            || problem_of(&json_rule(schema, false, " ")).is_some()
+        {
+            return Values::new(&mut self.rules, schema, None, self.loose, Arguments::Json)
+                .value(schema);
         }
         Ok(self.rules.rule(json_rule(schema, strict, " ")))
     }

@@ -33,6 +33,8 @@ const SINGLE_QUOTED: &str = r"/'([^'\\\x00-\x1F]|\\['\x22\\nrt])*'/";
 pub enum Loose {
     /// Each keyword is enforced if it can be.
     Enforced,
+    /// The same, but for `multipleOf`, whose cost shows only when the whole grammar is compiled.
+    WithoutMultiples,
     Ignored,
 }
 
@@ -41,6 +43,7 @@ pub struct Values<'a> {
     root: &'a Value,
     /// Whose schema it is, if it is strict.
     strict: Option<&'a str>,
+    loose: Loose,
     /// How nested values are written: as JSON, as JSON or Python, or as Gemma writes them.
     notation: Arguments,
     /// The rule of each schema so far, which is how a recursive schema finds its own.
@@ -55,11 +58,12 @@ impl<'a> Values<'a> {
         rules: &'a mut Rules,
         root: &'a Value,
         strict: Option<&'a str>,
+        loose: Loose,
         form: Arguments,
     ) -> Self {
         // Templates with tags write Python's `True` as often as JSON's.
         let notation = if matches!(form, Arguments::Tagged(_)) { Arguments::Python } else { form };
-        Self { rules, root, strict, notation, known: HashMap::new(), path: vec![], depth: 0 }
+        Self { rules, root, strict, loose, notation, known: HashMap::new(), path: vec![], depth: 0 }
     }
 
     /// The arguments of a call, whose schema is the root.
@@ -146,9 +150,12 @@ impl<'a> Values<'a> {
 
     /// A number or a string in JSON.
     fn scalar(&mut self, schema: &Value) -> Result<String> {
-        let bounds = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
-        let keywords =
-            ["type", "minLength", "maxLength", "pattern", "format"].into_iter().chain(bounds);
+        let bounds = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"];
+        let keeps_multiples = self.strict.is_some() || self.loose == Loose::Enforced;
+        let keywords = ["type", "minLength", "maxLength", "pattern", "format"]
+            .into_iter()
+            .chain(bounds)
+            .chain(keeps_multiples.then_some("multipleOf"));
         let own: Vec<_> =
             keywords.filter_map(|keyword| Some((keyword, schema.get(keyword)?.clone()))).collect();
         let mut body = json_rule(&Value::from_iter(own.clone()), self.strict.is_some(), "");

@@ -139,7 +139,8 @@ fn a_number_that_would_take_gigabytes_to_constrain_is_refused_only_if_strict() {
     };
     let error = COMPILER.guide(&multiple(1 << 24, true)).err().unwrap().to_string();
     assert!(error.contains("too complex"), "{error}");
-    assert!(accepts(&multiple(1 << 24, false), "16777216"));
+    let loose = multiple(1 << 24, false);
+    assert_eq!(["16777216", "-1", "[]"].map(|text| accepts(&loose, text)), [true, false, false]);
     for step in [3600, 86_400, 1_000_000] {
         let fits = |number: u32| accepts(&multiple(step, true), &number.to_string());
         assert!(fits(37 * step) && !fits(37 * step + 1), "{step}");

@@ -5,7 +5,7 @@ use quantmill_text::{Constraint, ReplyOptions, ReplySpec, Template, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::harness::{
-    COMPILER, accepts, call, calling, format, prepare, random_reply, split, tool,
+    COMPILER, accepted_start, accepts, call, calling, format, prepare, random_reply, split, tool,
 };
 
 fn required(format: ChatFormat, prompt: &str, tools: &[Value]) -> ReplySpec {
@@ -39,6 +39,20 @@ fn allowed_forms(declared: &Value, arguments: &Value) -> [bool; 6] {
             &written.text,
         )
     })
+}
+
+#[test]
+fn a_multiple_that_is_too_costly_leaves_the_rest_of_a_schema_enforced() {
+    let bytes = json!({ "type": "integer", "minimum": 0, "maximum": (1u64 << 53) - 1, "multipleOf": 1 << 24 });
+    let schema = json!({ "properties": { "bytes": bytes }, "required": ["bytes"] });
+    let spec = required(format("Hermes"), "</think>", &[tool("f", schema, false)]);
+    let guide = COMPILER.guide(&spec).unwrap();
+    let allowed = [r#"{"bytes": 16777216}"#, r#"{"bytes": -1}"#, "{}"].map(|arguments| {
+        let call =
+            format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {arguments}}}\n</tool_call>");
+        accepted_start(&guide, &call).is_some()
+    });
+    assert_eq!(allowed, [true, false, false]);
 }
 
 #[test]

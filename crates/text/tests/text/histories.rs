@@ -334,6 +334,31 @@ fn a_template_without_tools_gets_them_as_plain_messages() {
 }
 
 #[test]
+fn a_past_call_keeps_every_digit_of_its_integers() {
+    let numbers =
+        ["18446744073709551616", "-9223372036854775809", &"9".repeat(400), "1234567890123456789"];
+    let [above, below, vast, fitting] = numbers;
+    let arguments = format!(
+        r#"{{"a":{above},"b":[{below}, {{"c": {vast}}}],"d":{fitting},"e":"\"\u0041{above}","f":0.5{zeros}}}"#,
+        zeros = "0".repeat(30)
+    );
+    let messages =
+        [say("user", "Pay"), calling(&[call("a", "weather", arguments)]), result("a", "OK")];
+    let given = json!({ "tools": tools(), "messages": messages });
+    for (name, template) in
+        [vec![("plain".into(), Template::new(CHATML).unwrap())], published()].concat()
+    {
+        let text = prepare(&template, given.clone()).unwrap().0.text;
+        let counts = numbers.map(|number| text.matches(number).count());
+        assert_eq!(counts, [2, 1, 1, 1], "{name}: {text}");
+        assert!(
+            text.contains(&format!("A{above}")) && text.contains("0.5") && !text.contains("0.50"),
+            "{name}: {text}"
+        );
+    }
+}
+
+#[test]
 fn a_call_that_we_write_has_control_tokens_but_its_arguments_have_none() {
     let tokenizer = tokenizer(&["<|tool_call|>"]);
     let template = Template::new(&format!("{{# <|tool_call|> #}}{CHATML}")).unwrap();
