@@ -48,9 +48,12 @@ impl LongIntegers {
         stand_in
     }
 
-    pub fn restore(&self, rendering: &str) -> String {
+    pub fn restore(&self, rendering: String) -> String {
+        if self.0.is_empty() {
+            return rendering;
+        }
         let written =
             |found: &Captures| self.0.get(&found[0]).map_or(&found[0], |it| it).to_owned();
-        STAND_IN.replace_all(rendering, written).into()
+        STAND_IN.replace_all(&rendering, written).into()
     }
 }

@@ -77,7 +77,7 @@ impl Tokenizer {
             .transpose()?;
         repair::fit(&mut chat, abilities, &mut stand_ins);
         let mut rendering = self.render_or_repair(template, chat, &mut stand_ins)?;
-        rendering.escaped = stand_ins.restore(long_integers.restore(&rendering.escaped));
+        rendering.escaped = stand_ins.restore(long_integers.restore(rendering.escaped));
         if start.is_some() {
             cut_at_mark(&mut rendering.escaped, stand_ins.end_mark())?;
         }
