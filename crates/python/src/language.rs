@@ -7,7 +7,7 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use quantmill::{
-    Adapter, Constraint, Finish, GenerateOptions, Message, ModelOptions, Reasoning, Tool, ToolCall,
+    Adapter, Constraint, GenerateOptions, Message, ModelOptions, Reasoning, Tool, ToolCall,
     ToolChoice,
 };
 
@@ -234,10 +234,7 @@ impl Answer {
     }
 
     fn finish(&self) -> Option<&'static str> {
-        self.lock().finish().map(|finish| match finish {
-            Finish::MaxTokens | Finish::ContextFull | Finish::UnfinishedCall => "length",
-            _ => "stop",
-        })
+        self.lock().finish().map(|finish| if finish.is_cut_short() { "length" } else { "stop" })
     }
 }
 

@@ -76,10 +76,7 @@ impl Delta {
 
     /// Whether the choice has ended at a limit, and not of its own accord.
     pub fn is_cut_short(&self) -> bool {
-        matches!(
-            self.finish,
-            Some(Finish::MaxTokens | Finish::ContextFull | Finish::UnfinishedCall)
-        )
+        self.finish.is_some_and(Finish::is_cut_short)
     }
 }
 

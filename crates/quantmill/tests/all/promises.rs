@@ -185,6 +185,7 @@ fn variants_and_traits_stay() {
     let _ = [shared::<Device>, shared::<Matrix>, shared::<Tensor>, shared::<Error>, error::<Error>];
     let _ = [sent::<Model>, sent::<Program>, sent::<Builder>, sent::<Chain>];
     let _ = [Finish::EndToken, Finish::StopString, Finish::MaxTokens, Finish::ContextFull];
+    assert!(Finish::UnfinishedCall.is_cut_short() && !Finish::StopString.is_cut_short());
     #[rustfmt::skip]
     let _ = HashSet::from([
         Kind::Shape, Kind::RaggedBlock, Kind::TooLarge, Kind::Input, Kind::WrongDevice,

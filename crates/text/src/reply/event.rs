@@ -34,6 +34,13 @@ pub enum Finish {
     UnfinishedCall,
 }
 
+impl Finish {
+    /// Whether the reply is incomplete. OpenAI's API calls that `length`.
+    pub fn is_cut_short(self) -> bool {
+        matches!(self, Self::MaxTokens | Self::ContextFull | Self::UnfinishedCall)
+    }
+}
+
 /// A queue of events, in which neighbouring pieces of one kind are joined.
 #[derive(Clone, Debug, Default)]
 pub struct Events(Vec<ReplyEvent>);

@@ -42,7 +42,7 @@ impl ReplyDisplay {
         self.output.piece(&answer.text()[self.content_shown..])?;
         let [prompt_rate, rate] = rates(answer);
         let finish_reason = match answer.finish() {
-            Some(Finish::MaxTokens | Finish::ContextFull | Finish::UnfinishedCall) => "length",
+            Some(finish) if finish.is_cut_short() => "length",
             Some(_) => "stop",
             None => "interrupted",
         };
