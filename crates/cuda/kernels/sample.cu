@@ -7,6 +7,8 @@
 // fixed point. Top-k and top-p are radix selections: each finds the greatest depth to keep from two
 // histograms, of the high and then the low 11 bits. The histograms hold integers, so the result
 // does not depend on the order of the atomics.
+//
+// The usual top-k leaves so few candidates that a shortlist in shared memory is quicker than that.
 #include "sampling.cuh"
 
 constexpr int BINS = 2 * THREADS;
@@ -46,6 +48,47 @@ INLINE Cut find_cut(Fill fill, Target target) {
   __syncthreads();
   return found;
 }
+
+// The candidates of a small top-k. Their order depends on timing, so masses are added as integers.
+struct Shortlist {
+  static constexpr u32 ROOM = 256;
+  struct __align__(16) Candidate {
+    float score;
+    u32 mass, id;
+  };
+  Candidate candidates[ROOM];
+  u32 count, top_k_mass;
+
+  INLINE void add(u32 id, float score) {
+    u32 at = atomicAdd(&count, 1);
+    if (at < ROOM) candidates[at] = {score, __float2uint_rn(__expf(score) * (0x1p31f / ROOM)), id};
+  }
+
+  // A thread compares one candidate with all the others.
+  INLINE u32 draw(const Output& output) {
+    bool has_one = threadIdx.x < count;
+    Candidate own = candidates[threadIdx.x % ROOM];
+    u32 rank = 0;
+    u32 mass_ahead = 0;
+    for (u32 at = 0; has_one && at < count; at++) {
+      Candidate other = candidates[at];
+      rank += other.score > own.score;
+      mass_ahead += other.score > own.score ? other.mass : 0;
+    }
+    bool in_top_k = has_one && rank < output.top_k;
+    u32 warp_mass = __reduce_add_sync(ALL_LANES, in_top_k ? own.mass : 0);
+    if (lane_id() == 0 && warp_mass) atomicAdd(&top_k_mass, warp_mass);
+    __syncthreads();
+    bool in_nucleus = output.top_p == 1 || mass_ahead < fmaxf(1, output.top_p * top_k_mass);
+    Best drawn;
+    if (in_top_k && in_nucleus && own.score >= logf(output.min_p)) {
+      drawn = {own.score + gumbel_noise(output.seed, own.id), own.id};
+    }
+    return drawn.of_block().id;
+  }
+};
+
+__shared__ Shortlist shortlist;
 
 // The tokens that pass the filters so far: those no deeper than `deepest`.
 struct Survivors {
@@ -109,15 +152,23 @@ struct Survivors {
 
   // The k-th largest group maximum is a lower bound on the k-th largest logit, which rules out most
   // groups before any is read.
+  INLINE void bound_top_k(u32 k) {
+    auto fill = [&] {
+      if (my_depth() <= deepest) atomicAdd(bins + my_depth() / BINS, 1);
+    };
+    keep_bins(find_cut(fill, [&](u32) { return k; }));
+  }
+
+  // Returns whether the shortlist had room for them all.
+  INLINE bool fill_shortlist() const {
+    each(true, [&](u32 id, float score, u32) { shortlist.add(id, score); });
+    __syncthreads();
+    return shortlist.count <= Shortlist::ROOM;
+  }
+
   INLINE void keep_top_k(u32 k) {
     auto one = [](float) { return 1u; };
-    auto target = [&](u32) { return k; };
-    keep_bins(find_cut(
-        [&] {
-          if (my_depth() <= deepest) atomicAdd(bins + my_depth() / BINS, 1);
-        },
-        target));
-    cut_finely(one, cut_coarsely(one, target));
+    cut_finely(one, cut_coarsely(one, [&](u32) { return k; }));
   }
 
   // Takes the argmax of score + Gumbel noise over the survivors. A group is read again only if it
@@ -145,7 +196,12 @@ INLINE u32 sample_row(const Args& args, const Output& output) {
   if (output.temperature == 0) return best.id;
 
   Survivors survivors{args, mine, best.score, inverse_temperature_of(output)};
-  if (args.has_top_k(output)) survivors.keep_top_k(output.top_k);
+  if (args.has_top_k(output)) {
+    survivors.bound_top_k(output.top_k);
+    if (output.top_k <= Shortlist::ROOM && survivors.fill_shortlist())
+      return shortlist.draw(output);
+    survivors.keep_top_k(output.top_k);
+  }
   bool nucleus = output.top_p < 1;
   float unit =
       nucleus
@@ -168,6 +224,7 @@ INLINE u32 sample_row(const Args& args, const Output& output) {
 KERNEL(THREADS, 1) {
   bool wanted = blockIdx.x < args.launch.rows();
   Output output = args.logits.output();
+  if (threadIdx.x == 0) shortlist.count = shortlist.top_k_mass = 0;
   ProfileScope profile = await_inputs(args.launch);
   release_next();
   if (!wanted) return;

@@ -98,5 +98,5 @@ files! {
     "attention_f32" "grid" "half_squares" "norm_factor" "panels" "sort_by_expert" "split_k"
     "top_log_probs" "causal_convolution" "mamba_norm" "mamba_scan" "slots" "matvec_products"
     "prefill_queries" "prefill_softmax" "permute_for_experts" "matvec_sums" "staged_layout" "staging"
-    "stage_results" "run_bands"
+    "stage_results" "run_bands" "sample_shortlist"
 }

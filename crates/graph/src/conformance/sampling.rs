@@ -19,6 +19,12 @@ pub fn cases(table: &mut CaseList) {
         ("top-p-of-zero", Sampling { top_p: 0.0, ..warm }),
         ("min-p", Sampling { min_p: 0.2, temperature: 2.0, ..warm }),
         ("all-filters", Sampling { top_k: 40, top_p: 0.7, min_p: 0.05, ..warm }),
+        // GPUs keep up to 256 candidates in a shortlist. With their ties, 200 overflow it in some rows.
+        ("top-k-of-200", Sampling { top_k: 200, top_p: 0.9, temperature: 9.0, ..warm }),
+        ("top-k-of-600", Sampling { top_k: 600, top_p: 0.9, temperature: 9.0, ..warm }),
+        ("top-k-with-min-p", Sampling { top_k: 40, min_p: 0.5, temperature: 2.0, ..warm }),
+        ("top-k-with-top-p-of-zero", Sampling { top_k: 40, top_p: 0.0, ..warm }),
+        ("nearly-greedy-top-k", Sampling { top_k: 40, temperature: 1e-30, ..warm }),
         ("nearly-greedy", Sampling { temperature: 1e-30, ..warm }),
     ];
     for (name, sampling) in settings {
@@ -27,6 +33,7 @@ pub fn cases(table: &mut CaseList) {
             table.fast(&format!("sample/{name}/{vocabulary}"), Rounding::None, body);
         }
     }
+    table.fast("sample/clustered", Rounding::None, clustered);
     table.fast("sample/non-finite", Rounding::None, move |harness| {
         non_finite(harness, [greedy, warm])
     });
@@ -56,6 +63,25 @@ fn sample(harness: &mut Harness, vocabulary: usize, sampling: Sampling) -> Resul
     let logits: Vec<_> = logits.iter().map(|logit| (logit * 4.0).round() / 4.0 + 0.125).collect();
     let batch = batch(|row| {
         let sampling = Sampling { seed: harness.rng.u32(..), ..sampling };
+        OutputRow { row, sampling, ..OutputRow::default() }
+    });
+    harness.step(&mut compiled, &batch, &[&logits])
+}
+
+/// Real vocabularies have their common tokens side by side. Each row has more of those, and they
+/// are also 1,024 apart, so that a GPU's groups of tokens have many each or none.
+fn clustered(harness: &mut Harness) -> Result<()> {
+    let vocabulary = 130_000;
+    let mut compiled = compile(harness, vocabulary, true)?;
+    let mut logits = harness.floats(ROWS * vocabulary, 1.0);
+    for (at, logit) in logits.iter_mut().enumerate() {
+        let (row, id) = (at / vocabulary, at % vocabulary);
+        let is_common = id < 20 * row || id % 1024 == 0 && id / 1024 < 10 * row;
+        *logit = (*logit * 64.0).round() / 64.0 + if is_common { 6.0 } else { 0.0 };
+    }
+    let batch = batch(|row| {
+        let seed = harness.rng.u32(..);
+        let sampling = Sampling { temperature: 1.5, top_k: 40, top_p: 0.9, min_p: 0.0, seed };
         OutputRow { row, sampling, ..OutputRow::default() }
     });
     harness.step(&mut compiled, &batch, &[&logits])

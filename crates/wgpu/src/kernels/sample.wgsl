@@ -1,9 +1,11 @@
 // Samples one token per row, as `Sampling` defines it, by the Gumbel-max trick and without sorting.
 //
-// A workgroup takes one row. Each thread lists those of its tokens that could pass the filters, and
-// the logit thresholds of top-k and top-p are found by bisection.
+// A workgroup takes one row. A small top-k goes to sample_shortlist.wgsl. Otherwise each thread
+// lists those of its tokens that could pass the filters, and the logit thresholds of top-k and top-p
+// are found by bisection.
 
 #include logits
+#include sample_shortlist
 
 @group(0) @binding(auto) var<storage, read_write> candidates: array<u32>;
 @group(0) @binding(auto) var<storage, read_write> output: array<u32>;
@@ -62,6 +64,22 @@ fn find_threshold(row: u32, lowest: f32, wanted: f32, by_mass: bool) -> f32 {
     return floor;
 }
 
+// A lower bound on the k-th largest logit, which keeps the lists short: k threads have one above it.
+fn bound_top_k(own: Best, lowest: f32, k: f32) -> f32 {
+    var floor = lowest;
+    var ceiling = max_logit;
+    for (var turn = 0u; turn < 16u; turn++) {
+        let middle = 0.5 * floor + 0.5 * ceiling;
+        let spare = workgroup_sum(f32(own.logit >= middle)) - k;
+        floor = select(floor, middle, spare >= 0.0);
+        ceiling = select(middle, ceiling, spare >= 0.0);
+        if spare >= 0.0 && spare < 24.0 {
+            break;
+        }
+    }
+    return floor;
+}
+
 fn scramble(seed: u32) -> u32 {
     var bits = (seed ^ (seed >> 16u)) * 0x85ebca6bu;
     bits = (bits ^ (bits >> 13u)) * 0xc2b2ae35u;
@@ -76,20 +94,23 @@ fn gumbel_noise(id: u32, seed: u32) -> f32 {
     return -log(select(-log(unit), series, rest < 0.0625));
 }
 
-// The argmax of score + Gumbel noise over this thread's tokens that pass the filters.
+// Score + Gumbel noise, or LOWEST for a token that min-p filters out.
+fn noisy_score(id: u32, logit: f32, settings: Output) -> f32 {
+    let likely = logit == max_logit || exp(score(logit)) >= settings.min_p;
+    return select(LOWEST, score(logit) + gumbel_noise(id, settings.seed), likely);
+}
+
+// The argmax of that over this thread's tokens that pass the filters.
 fn draw(row: u32, own: Best, settings: Output) -> Best {
     temperature = settings.temperature;
     list_start = row * VOCABULARY + thread;
     list_end = list_start;
     var floor = max(max_logit - NOISE_RANGE * temperature, LOWEST);
     if settings.top_k > 0u {
-        // The k-th largest of the threads' maxima is a cheap lower bound, which keeps the lists
-        // short.
-        if thread < VOCABULARY {
-            list(own.id);
+        floor = bound_top_k(own, floor, f32(settings.top_k));
+        if fill_shortlist(row, own, floor) {
+            return draw_from_shortlist(settings);
         }
-        floor = find_threshold(row, floor, f32(settings.top_k), false);
-        list_end = list_start;
     }
     for (var first = thread; first < VOCABULARY && own.logit >= floor; first += STRIDE) {
         var held: array<f32, 16>;
@@ -113,9 +134,8 @@ fn draw(row: u32, own: Best, settings: Output) -> Best {
     for (var at = list_start; at < list_end; at += THREADS) {
         let id = candidates[at];
         let logit = logit_of(row, id);
-        let noisy = score(logit) + gumbel_noise(id, settings.seed);
-        let likely = logit == max_logit || exp(score(logit)) >= settings.min_p;
-        if logit >= floor && likely && noisy > best.logit {
+        let noisy = noisy_score(id, logit, settings);
+        if logit >= floor && noisy > best.logit {
             best = Best(noisy, id, true);
         }
     }
