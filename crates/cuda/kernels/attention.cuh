@@ -43,7 +43,9 @@ struct Args {
   INLINE void store(u32 row, u32 head, u32 element, const Vec<4> (&pieces)[COUNT]) const {
     u32 column = head * HEAD_DIM + element;
     float* to = output + u64(row) * QUERY_HEADS * HEAD_DIM + column;
-    UNROLL for (int i = 0; i < COUNT; i++) { Vec<4>::in(to + 16 * i) = pieces[i]; }
+    UNROLL for (int i = 0; i < COUNT; i++) {
+      if (prepack.needs_f32(pieces[i])) Vec<4>::in(to + 16 * i) = pieces[i];
+    }
     if (!prepack.panels) return;
     float absmax = 0;
     UNROLL for (int i = 0; i < COUNT; i++) {

@@ -60,6 +60,7 @@ INLINE void store_gated_norm(const Args& args, u32 row, u32 head, Vec<4> result,
     result.at[i] *= factor * norm_weight.at[i] * silu(gate.at[i]);
   }
   u32 column = head * DIM + 4 * lane_id();
-  Vec<4>::in(args.output + u64(row) * VALUE_HEADS * DIM + column) = result;
+  float* to = args.output + u64(row) * VALUE_HEADS * DIM + column;
+  if (args.prepack.needs_f32(result)) Vec<4>::in(to) = result;
   if (args.prepack.panels) args.prepack.note(row, column, args.prepack.store(row, column, result));
 }

@@ -8,6 +8,7 @@
 struct BandSums {
   static constexpr int OWN_STRIPS = EPILOGUE == GATE ? 1 : STRIPS;
   static constexpr int LANE_TOKENS = TOKENS / 4;
+  static constexpr bool IS_ACTIVATED = EPILOGUE == GATE || EPILOGUE == ACTIVATE;
 
   const Args& args;
   const Projection& projection;
@@ -188,13 +189,13 @@ struct BandSums {
     constexpr int END = FIRST + COUNT < LANE_TOKENS ? FIRST + COUNT : LANE_TOKENS;
     if (EPILOGUE == ADD) add_residual<FIRST, END>();
     for_each_pair<FIRST, END>(partial(split), [&](int s, int i, float* to, bool exists) {
-      store_pair(s, to, exists, {sum(s, i, 0), sum(s, i, 1)});
+      bool wanted = !IS_ACTIVATED || args.prepack.needs_f32(sum(s, i, 0), sum(s, i, 1));
+      store_pair(s, to, exists & wanted, {sum(s, i, 0), sum(s, i, 1)});
     });
     if constexpr (END < LANE_TOKENS) store_from<END, 2 * COUNT>();
   }
 
   INLINE void store() {
-    constexpr bool IS_ACTIVATED = EPILOGUE == GATE || EPILOGUE == ACTIVATE;
     // At first there are registers for only a part of the residual. Each store frees more.
     constexpr int SPARE_REGISTERS = 180 - STRIPS * TOKENS / 2;
     constexpr int FIRST_PART = EPILOGUE == ADD ? SPARE_REGISTERS / (2 * STRIPS) : LANE_TOKENS;

@@ -2,8 +2,10 @@
 // is the RMS norm's factor divided by that, goes to `row_scales` for the matmul's epilogue. For f16
 // the factor is a power of two. For FP8 it makes the largest magnitude in a row, or in a line, 448.
 //
-// A block takes one row. For experts it writes the row COPIES times, once per assignment. With
-// MISFITS the rows were prepacked, and a block checks up to 32, `gridDim.x` apart.
+// A block takes one row. For experts it writes the row COPIES times, once per assignment.
+//
+// PREPACKED rows are f16 panels already (prepack.cuh). If that is what the matmul takes, only the
+// MISFITS are packed again, and a block checks up to 32 rows, `gridDim.x` apart.
 #include "gemm.cuh"
 #include "panel.cuh"
 #include "prepack.cuh"
@@ -14,12 +16,13 @@ struct Args {
   u8* panels;
   float* row_scales;
   const int* sorted_rows;  // The destination of each copy of each row, or null to keep the order.
-  const RowRange* ranges;  // For MISFITS.
+  Prepack prepacked;
   int stages;
   int top_k;  // If not 0, the input has this many rows per token, already in sorted order.
 };
 
 constexpr int THREADS = 32 * WARPS;
+constexpr bool MISFITS = PREPACKED && PANEL_FORMAT == F16;
 
 // Where a thread's i-th four elements are in the row.
 INLINE int column_of(int i) { return (i / 2 * THREADS + threadIdx.x) * 8 + i % 2 * 4; }
@@ -80,6 +83,29 @@ INLINE void store_fp8(u8* stage, int token, const float4 (&x)[2], Fp8Scale scale
       __byte_perm(first, second, 0x5140), __byte_perm(first, second, 0x7362)};
 }
 
+// Loads a prepacked row. Only the few pairs that f16 does not hold come from its f32 form. Threads
+// past its end repeat its last elements, which they do not store.
+INLINE void load_prepacked(const Args& args, u32 row_index, float4 (&x)[ROUNDS][2]) {
+  auto& pairs = reinterpret_cast<float2(&)[ROUNDS][4]>(x);
+  auto start_of = [&](int round) { return min(column_of(2 * round), args.input.columns - 8); };
+  bool all_normal = true;
+  UNROLL for (int round = 0; round < ROUNDS; round++) {
+    uint4 words = *reinterpret_cast<uint4*>(args.prepacked.address(row_index, start_of(round)));
+    UNROLL for (int i = 0; i < 4; i++) {
+      pairs[round][i] = {unpack((&words.x)[i], 0), unpack((&words.x)[i], 1)};
+      all_normal &= Prepack::is_normal(pairs[round][i].x, pairs[round][i].y);
+    }
+  }
+  // With one branch for them all, the loads above are in flight together.
+  if (all_normal) return;
+  UNROLL for (int round = 0; round < ROUNDS; round++) {
+    auto from = reinterpret_cast<const float2*>(args.input.row(row_index) + start_of(round));
+    UNROLL for (int i = 0; i < 4; i++) {
+      if (!Prepack::is_normal(pairs[round][i].x, pairs[round][i].y)) pairs[round][i] = from[i];
+    }
+  }
+}
+
 INLINE void pack_row(const Args& args, u32 row_index) {
   const Input& input = args.input;
   int sorted_rows[COPIES];
@@ -95,6 +121,8 @@ INLINE void pack_row(const Args& args, u32 row_index) {
   float absmax = 0;
   if constexpr (PROLOGUE != NO_NORM) {
     prologue(input, row_index, x);
+  } else if constexpr (PREPACKED) {
+    load_prepacked(args, row_index, x);
   } else {
     // A normed input is the residual stream, which is read again.
     constexpr Access ACCESS = NORMED ? ORDINARY : LAST_USE;
@@ -151,7 +179,7 @@ INLINE void pack_row(const Args& args, u32 row_index) {
 // Each lane looks at one of the block's rows.
 INLINE void pack_misfits(const Args& args, u32 count) {
   u32 own = blockIdx.x + lane_id() * gridDim.x;
-  bool is_packed = own < count && args.ranges[own].fits_f16();
+  bool is_packed = own < count && args.prepacked.ranges[own].fits_f16();
   if (is_packed && threadIdx.x < 32) args.row_scales[own] = 1;
   for (u32 left = __ballot_sync(ALL_LANES, own < count && !is_packed); left; left &= left - 1) {
     pack_row(args, blockIdx.x + (__ffs(left) - 1) * gridDim.x);

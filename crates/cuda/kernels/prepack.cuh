@@ -2,7 +2,11 @@
 // saves pack_input.cu a pass.
 //
 // No thread sees a whole row, so the row is not scaled to f16's range. It nearly always fits as it
-// is, and the kernel notes whether it did. One that did not is packed again from its f32 form.
+// is, and the kernel notes whether it did. One that did not is packed again, with a scale.
+//
+// pack_input.cu does that, or makes FP8 of every row, from the panels themselves. It reads the f32
+// form only of the pairs of elements that are outside f16's normal range. If nothing else reads the
+// f32 form, a kernel need therefore write no other pairs of it.
 #pragma once
 #include "common.cuh"
 
@@ -19,6 +23,7 @@ constexpr int SQUARES_COLUMNS = 128;
 struct Prepack {
   // Beside an element this large, subnormals lose less than rounding to f16 does anyway.
   static constexpr float LARGE = 0x1p-10f;
+  static constexpr float LEAST_NORMAL_F16 = 0x1p-14f;
   static constexpr float LARGEST_F16 = 65504;
   // Only the start of a row is searched for one, since all those stores go to one address.
   static constexpr u32 SEARCHED_COLUMNS = 256;
@@ -31,7 +36,20 @@ struct Prepack {
   u32 tokens;      // In a panel.
   u32 reciprocal;  // 2^32 / tokens, rounded up.
   u32 panel_gap;   // The lines of a panel after its first stage.
-  u32 padding;
+  u32 skips_f32;   // Whether only pack_input.cu reads the f32 form.
+
+  // Whether f16 holds a pair to its full precision, relative to the larger element. If that is true
+  // before rounding, it is true after.
+  static INLINE bool is_normal(float first, float second) {
+    float absmax = fmaxf(fabsf(first), fabsf(second));
+    return absmax >= LEAST_NORMAL_F16 & absmax <= LARGEST_F16;
+  }
+  INLINE bool needs_f32(float first, float second) const {
+    return !skips_f32 | !is_normal(first, second);
+  }
+  INLINE bool needs_f32(Vec<4> x) const {
+    return needs_f32(x.at[0], x.at[1]) | needs_f32(x.at[2], x.at[3]);
+  }
 
   // Notes the largest magnitude among some elements of a row, the first of which is at `column`.
   INLINE void note(u32 row, u32 column, float absmax) const {

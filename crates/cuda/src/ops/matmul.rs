@@ -31,7 +31,7 @@ struct PackArgs {
     panels: Address,
     row_scales: Address,
     sorted_rows: Address,
-    ranges: Address,
+    prepacked: Prepack,
     stages: u32,
     top_k: u32,
 }
@@ -111,12 +111,13 @@ pub fn kernel(hardware: Hardware, gemm: &Gemm, tiling: Tiling, is_prepacked: boo
 
 /// Packs every row, to `copies` places in the panels.
 pub fn pack_input(input: Input, panels: Panels, copies: usize) -> Kernel {
-    packing(input, panels).define("COPIES", copies).define("MISFITS", false)
+    packing(input, panels).define("COPIES", copies).define("PREPACKED", false)
 }
 
-/// Packs only the misfits: the rows that their writers could not prepack within f16's range.
-pub fn pack_misfits(input: Input, panels: Panels) -> Kernel {
-    packing(input, panels).define("COPIES", 1).define("MISFITS", true)
+/// Packs prepacked rows again. For FP8 that is all of them. For f16 it is only the misfits, which
+/// their writers could not keep within f16's range.
+pub fn pack_again(input: Input, panels: Panels) -> Kernel {
+    packing(input, panels).define("COPIES", 1).define("PREPACKED", true)
 }
 
 fn packing(input: Input, panels: Panels) -> Kernel {
@@ -135,11 +136,14 @@ impl Lowering<'_> {
         let (panels, input) = (quickest_panels(self.hardware, gemms, extent.rows), gemms[0].input);
         // With few rows, the `wgmma` kernel does what is left of `pack_input`'s work.
         let needs_no_pack = self.hardware.wgmma && !panels.are_wide();
-        let packed = match value.and_then(|it| self.prepack(it, input, panels, needs_no_pack)) {
+        let packed = match value.and_then(|it| self.prepack(it, gemms, panels, needs_no_pack)) {
             prepacked @ Some(Prepack { panels: start, .. }) if needs_no_pack => {
                 PackedInput { panels, start, row_scales: 0, prepacked }
             }
-            Some(prepack) => self.pack_misfits(input, panels, prepack, extent),
+            Some(prepack) if panels.format == PanelFormat::F16 => {
+                self.pack_misfits(input, panels, prepack, extent)
+            }
+            Some(prepack) => self.pack_as_fp8(input, panels, prepack, extent),
             None => self.pack_input(input, panels, Placement::InOrder, extent),
         };
         gemms.iter().for_each(|gemm| self.multiply_all(gemm, packed, RowMap::DENSE, 1, extent));
@@ -202,8 +206,25 @@ impl Lowering<'_> {
         let (args, packed) = self.pack_args(input, panels, prepack.panels, extent);
         let one_wave = RESIDENT_PACKS * self.hardware.multiprocessors;
         let blocks = one_wave.clamp(extent.rows.div_ceil(MAX_PACK_ROWS), extent.rows);
-        let args = PackArgs { ranges: prepack.ranges, ..args };
-        self.launch(pack_misfits(input, panels), [blocks, 1, 1], args).work("misfits", 0, 0);
+        let args = PackArgs { prepacked: prepack, ..args };
+        self.launch(pack_again(input, panels), [blocks, 1, 1], args).work("misfits", 0, 0);
+        packed
+    }
+
+    /// Prepacked rows are half as much to write and to read as their f32 form.
+    fn pack_as_fp8(
+        &mut self,
+        input: Input,
+        panels: Panels,
+        prepack: Prepack,
+        extent: Extent,
+    ) -> PackedInput {
+        let columns = input.columns as usize;
+        let start = self.temporary(panels.bytes(columns));
+        let (args, packed) = self.pack_args(input, panels, start, extent);
+        let args = PackArgs { prepacked: prepack, ..args };
+        let launch = self.launch(pack_again(input, panels), [extent.rows, 1, 1], args);
+        launch.work(&columns.to_string(), 3 * extent.rows * columns, 0);
         packed
     }
 

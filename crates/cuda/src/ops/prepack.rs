@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Op, Result, Value};
 
 use super::Lowering;
-use super::gemm::Input;
+use super::gemm::Gemm;
 use super::norm::NormKind;
 use super::panels::{PanelFormat, Panels};
 use crate::driver::Address;
@@ -23,13 +23,13 @@ const SQUARES_COLUMNS: usize = 128;
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Prepack {
     pub panels: Address,
-    pub ranges: Address,
+    ranges: Address,
     norm_weight: Address,
     squares: Address,
     tokens: u32,
     reciprocal: u32,
     panel_gap: u32,
-    padding: u32,
+    skips_f32: u32,
 }
 
 /// A kernel that can prepack what it writes.
@@ -75,21 +75,25 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// Has `value` prepacked as the input of a matmul, if that is possible. Only a matmul that
+    /// Has `value` prepacked as the input of these GEMMs, if that is possible. Only a matmul that
     /// `needs_no_pack`, not even to repair rows, can finish a norm.
     pub(super) fn prepack(
         &mut self,
         value: Value,
-        input: Input,
+        gemms: &[Gemm],
         panels: Panels,
         needs_no_pack: bool,
     ) -> Option<Prepack> {
+        let input = gemms[0].input;
         let (columns, is_normed) = (input.columns as usize, input.norm_weight != 0);
         let offers = self.offers.of_value.remove(&value)?;
         let Offer { launch: first, kernel, .. } = *offers.first()?;
+        // An adapter reads the input in f32.
+        let is_only_read =
+            self.program.readers(value) == gemms.len() && !gemms.iter().any(Gemm::is_adapted);
         // Whether a row is scaled decides which of its elements are subnormal.
         let is_possible = !self.hardware.deterministic
-            && panels.format == PanelFormat::F16
+            && (panels.format == PanelFormat::F16 || is_only_read)
             && columns.is_multiple_of(K_BLOCK_COLUMNS)
             && input.prologue.kind() == NormKind::None
             && input.row_weights == 0
@@ -97,6 +101,7 @@ impl Lowering<'_> {
         if !is_possible {
             return None;
         }
+        let panels = Panels { format: PanelFormat::F16, ..panels };
         let squares = usize::from(is_normed) * panels.rows() * columns / SQUARES_COLUMNS;
         let prepack = Prepack {
             panels: self.temporary_since(first, panels.bytes(columns)),
@@ -106,7 +111,7 @@ impl Lowering<'_> {
             tokens: panels.tokens as u32,
             reciprocal: (1_u64 << 32).div_ceil(panels.tokens as u64) as u32,
             panel_gap: ((panels.stages(columns) - 1) * panels.tokens) as u32,
-            padding: 0,
+            skips_f32: u32::from(is_only_read && !needs_no_pack),
         };
         for offer in offers {
             let args = &mut self.lowered.launches[offer.launch].args[offer.kernel.offset..];

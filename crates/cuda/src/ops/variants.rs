@@ -101,10 +101,8 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         let panels = quickest_panels(hardware, std::slice::from_ref(&wide), 4608);
         let tiling = Tiling::choose(hardware, &wide, panels);
         kernels.insert(matmul::kernel(hardware, &wide, tiling, false));
-        kernels.insert(match format {
-            Format::BF16 => matmul::pack_misfits(wide.input, panels),
-            _ => matmul::pack_input(wide.input, panels, 1),
-        });
+        kernels.insert(matmul::pack_input(wide.input, panels, 1));
+        kernels.insert(matmul::pack_again(wide.input, panels));
     }
 
     for format in Format::sampled() {

@@ -191,9 +191,14 @@ pub fn cases(table: &mut CaseList) {
     };
     table.fast("attention/q8_0-cache/outlier-channel", Rounding::Int8Cache, body);
 
-    for (name, size) in [("ordinary", 1.0), ("tiny", 1e-7)] {
-        let magnitudes = Magnitudes { std_devs: [size; 3], ..Magnitudes::ORDINARY };
-        let case = AttentionCase { projected: true, magnitudes, ..plain(6, 2, 128, MANY) };
+    let tiny = Magnitudes { std_devs: [1e-7; 3], ..Magnitudes::ORDINARY };
+    // Head norms leave only the values large, so that results lie across the end of f16's range.
+    let large = Magnitudes { factors: [&[1e5]; 3], ..Magnitudes::ORDINARY };
+    for (name, magnitudes, head_norms) in
+        [("ordinary", Magnitudes::ORDINARY, false), ("tiny", tiny, false), ("large", large, true)]
+    {
+        let case =
+            AttentionCase { projected: true, magnitudes, head_norms, ..plain(6, 2, 128, MANY) };
         let body = move |harness: &mut Harness| run(harness, case);
         table.fast(&format!("attention/projected/{name}"), Rounding::Half, body);
     }

@@ -33,7 +33,22 @@ pub fn cases(table: &mut CaseList) {
                 matmul(harness, format, shape, epilogue, tokens, std_dev)
             });
         }
+        for columns in [256, 768] {
+            let name = format!("linear/fp8-activations/after-a-gate/{format}/{columns}");
+            table
+                .fast(&name, Rounding::Half, move |harness| after_a_gate(harness, format, columns));
+        }
     }
+}
+
+fn fp8_projection(harness: &mut Harness, format: Format, shape: Shape) -> Result<Projection> {
+    let weight = Packed::random(format, shape, harness.rng.u64(..))?.with_fp8_activations(true);
+    Ok(Projection::of(harness.device.load(&weight)?))
+}
+
+/// The elements of a row that share a scale.
+fn group_of(format: Format, columns: usize) -> usize {
+    if format == Format::F8_B128 { 128 } else { columns }
 }
 
 fn matmul(
@@ -44,10 +59,7 @@ fn matmul(
     tokens: usize,
     std_dev: f32,
 ) -> Result<()> {
-    let mut projection = || -> Result<_> {
-        let weight = Packed::random(format, shape, harness.rng.u64(..))?.with_fp8_activations(true);
-        Ok(Projection::of(harness.device.load(&weight)?))
-    };
+    let mut projection = || fp8_projection(harness, format, shape);
     let (first, second) = (projection()?, projection()?);
     let mut builder = harness.builder();
     let (input, base) = (builder.input(shape.columns)?, builder.input(shape.rows)?);
@@ -71,10 +83,36 @@ fn matmul(
     let base = harness.floats(tokens * shape.rows, 0.1 * std_dev);
     let mut input = harness.floats(tokens * shape.columns, std_dev);
     if !harness.device.caps().rounds_to_fp8 {
-        let group = if format == Format::F8_B128 { 128 } else { shape.columns };
-        input.chunks_mut(group).for_each(round_to_fp8);
+        input.chunks_mut(group_of(format, shape.columns)).for_each(round_to_fp8);
     }
     harness.step(&mut compiled, &Batch::of_rows(tokens), &[&input, &base])
+}
+
+/// An input that another GEMM writes, and may hand on in f16. That GEMM only multiplies by 32, and
+/// every device gets rounded values, so that no error of its own can turn a rounding. Rows lie
+/// within f16's range, across each of its ends, and beyond them.
+fn after_a_gate(harness: &mut Harness, format: Format, columns: usize) -> Result<()> {
+    let square = Shape::matrix(columns, columns);
+    let [gate, up] = [0.0_f32, 1.0].map(|diagonal| -> Result<_> {
+        let mut floats = vec![0.0; square.weights()];
+        floats.iter_mut().step_by(columns + 1).for_each(|it| *it = diagonal);
+        let weight = Packed::new("diagonal", Format::F32, square, bytemuck::cast_slice(&floats))?;
+        Ok(Projection::of(harness.device.load(&weight)?))
+    });
+    let gate = Projection { bias: Some(harness.device.upload(&vec![32.0; columns])?), ..gate? };
+    let down = fp8_projection(harness, format, Shape::matrix(40, columns))?;
+    let mut builder = harness.builder();
+    let input = builder.input(columns)?;
+    let (gate, up) = (builder.linear(input, &gate)?, builder.linear(input, &up?)?);
+    let gated = builder.gate(gate, up, Activation::Silu)?;
+    let output = builder.linear(gated, &down)?;
+    builder.output(output)?;
+    let rows = 150;
+    let mut compiled = harness.compile(builder, Limits::rows(rows))?;
+    let sizes = [1.0, 2e-6, 2e3, 1e-9, 1e6].into_iter().cycle().take(rows);
+    let mut input = Vec::from_iter(sizes.flat_map(|size| harness.floats(columns, size)));
+    input.chunks_mut(group_of(format, columns)).for_each(round_to_fp8);
+    harness.step(&mut compiled, &Batch::of_rows(rows), &[&input])
 }
 
 /// Rounds each element to the nearest E4M3 value, under the scale that makes the largest 448.

@@ -113,13 +113,13 @@ pub fn cases(table: &mut CaseList) {
     }
     // The first's gate has too short rows for split-K, and the second's takes it.
     for (width, hidden) in [(256, 2304), (768, 768)] {
-        let steps = [(33, &[1.0][..]), (35, &[1.0, 1e4, 1e-3]), (130, &[1e-3, 1.0, 1e4])];
+        let steps = [(33, &[1.0][..]), (35, &[1.0, 1e4, 1e-3]), (130, &[1e-3, 1.0, 1e4, 200.0])];
         let body = move |harness: &mut Harness| two_feed_forwards(harness, width, hidden, &steps);
         table.fast(&format!("linear/fused/two-feed-forwards/{width}"), Rounding::Half, body);
     }
     // More rows than a large GPU runs blocks at once, so a block that rescales rows meets several.
     table.fast("linear/fused/two-feed-forwards/many-rows", Rounding::Half, |harness| {
-        two_feed_forwards(harness, 32, 256, &[(1100, &[1.0, 1e4, 1e-3, 1e4, 1.0])])
+        two_feed_forwards(harness, 32, 256, &[(1100, &[1.0, 1e4, 1e-3, 200.0, 1.0])])
     });
     // Gate and up are fused only if they have the same format.
     for (name, up) in [("fused", Format::F16), ("apart", Format::F32)] {
@@ -302,8 +302,8 @@ fn sized_feed_forward(
 }
 
 /// GEMMs too large for a matvec, each of which takes the result of the one before. Only the second
-/// block has a norm, so some rows lie far above f16's range, and others far below it. A step is
-/// a number of rows, and the magnitudes that they take in turn.
+/// block has a norm, so some rows lie far above f16's range, some across its end, and others far
+/// below it. A step is a number of rows, and the magnitudes that they take in turn.
 fn two_feed_forwards(
     harness: &mut Harness,
     width: usize,
@@ -317,13 +317,18 @@ fn two_feed_forwards(
             [(hidden, width), (hidden, width), (width, hidden)].map(|(rows, columns)| {
                 harness.projection(Format::F32, Shape::matrix(rows, columns), false)
             });
+        let is_normed = norm.is_some();
         let normed = norm.map_or(Ok(x), |norm| builder.norm(x, &norm))?;
         let (gate, up) = (builder.linear(normed, &gate?)?, builder.linear(normed, &up?)?);
         let gated = builder.gate(gate, up, Activation::Silu)?;
         let branch = builder.linear(gated, &down?)?;
         // A tiny branch would vanish beside the residual.
-        x = if x == normed { branch } else { builder.add(x, branch, 0.5)? };
+        x = if is_normed { builder.add(x, branch, 0.5)? } else { branch };
         builder.output(x)?;
+        // A back end must write all of this in f32 only if the next GEMM is not its one reader.
+        if is_normed {
+            builder.output(gated)?;
+        }
     }
     let most_rows = steps.iter().map(|&(rows, _)| rows).max().unwrap_or(0);
     let mut compiled = harness.compile(builder, Limits::rows(most_rows))?;
