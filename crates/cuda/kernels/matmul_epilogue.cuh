@@ -97,6 +97,8 @@ struct BandSums {
   }
 
   INLINE void add_bias(int s) {
+    // Beside a residual's loads, this branch would make registers spill.
+    if (EPILOGUE != ADD && !projection_of(s).bias) return;
     UNROLL for (int row = 0; row < 2; row++) {
       float bias = projection_of(s).bias_of(row_of(s) + row, BIASED_EXPERTS ? expert : 0);
       UNROLL for (int i = 0; i < LANE_TOKENS; i++) { sum(s, i, row) += bias; }
@@ -130,21 +132,28 @@ struct BandSums {
     for_each_pair<FIRST, END>(args.projections.residual, add);
   }
 
-  INLINE void prepack(int s) {
+  // Returns whether any of the lane's pairs is needed in f32 too.
+  INLINE bool prepack(int s) {
     const Prepack& to = args.prepack;
     auto absmax_of = [&](int i) { return fmaxf(fabsf(sum(s, i, 0)), fabsf(sum(s, i, 1))); };
     float absmax = 0;
+    float least = INFINITE;
     int limit = step_limit(s);
+    // Eight tokens always lie in one panel, so all lanes move on by the same number of lines.
+    u8* firsts[2] = {to.address(token_of(0), row_of(s)), to.address(token_of(1), row_of(s))};
     UNROLL for (int i = 0; i < LANE_TOKENS; i++) {
-      u8* address = to.address(token_in_step(i), row_of(s));
+      u8* address = firsts[i % 2] + u64(to.line_of(blockIdx.x * TOKENS + i / 2 * 8)) * 128;
       store_if(token_step(i) < limit, address, pack(sum(s, i, 0), sum(s, i, 1)));
       absmax = fmaxf(absmax, absmax_of(i));
+      least = fminf(least, absmax_of(i));
     }
-    if (!to.is_noteworthy(row_of(s), absmax)) return;
-    limit = step_limit(s);
-    UNROLL for (int i = 0; i < LANE_TOKENS; i++) {
-      to.note(token_in_step(i), row_of(s), token_step(i) < limit ? absmax_of(i) : 0);
+    if (to.is_noteworthy(row_of(s), absmax)) {
+      limit = step_limit(s);
+      UNROLL for (int i = 0; i < LANE_TOKENS; i++) {
+        to.note(token_in_step(i), row_of(s), token_step(i) < limit ? absmax_of(i) : 0);
+      }
     }
+    return to.needs_f32(least, 0) | to.needs_f32(absmax, 0);
   }
 
   // Adds the LoRA deltas to a strip's sums, on the tensor cores, for one adapter of the panel at a
@@ -205,10 +214,11 @@ struct BandSums {
       add_bias(s);
     }
     UNROLL for (int s = 0; IS_ACTIVATED && s < OWN_STRIPS; s++) { activate(s); }
-    store_from<0, FIRST_PART>();
+    bool needs_f32 = !IS_ACTIVATED || !args.prepack.panels;
     UNROLL for (int s = 0; IS_ACTIVATED && s < OWN_STRIPS; s++) {
-      if (args.prepack.panels) prepack(s);
+      if (args.prepack.panels) needs_f32 |= prepack(s);
     }
+    if (needs_f32) store_from<0, FIRST_PART>();
   }
 
   // For a band's last block: zeroes the partial results that no block writes.

@@ -39,10 +39,10 @@ struct Prepack {
   u32 skips_f32;   // Whether only pack_input.cu reads the f32 form.
 
   // Whether f16 holds a pair to its full precision, relative to the larger element. If that is true
-  // before rounding, it is true after.
+  // before rounding, it is true after. A NaN counts as held.
   static INLINE bool is_normal(float first, float second) {
     float absmax = fmaxf(fabsf(first), fabsf(second));
-    return absmax >= LEAST_NORMAL_F16 & absmax <= LARGEST_F16;
+    return !(absmax < LEAST_NORMAL_F16) & !(absmax > LARGEST_F16);
   }
   INLINE bool needs_f32(float first, float second) const {
     return !skips_f32 | !is_normal(first, second);
@@ -60,8 +60,10 @@ struct Prepack {
     return column < SEARCHED_COLUMNS || absmax > LARGEST_F16;
   }
 
+  // A row's line in the first stage of its panel, counted from the start of the first panel.
+  INLINE u32 line_of(u32 row) const { return row + __umulhi(row, reciprocal) * panel_gap; }
   INLINE u8* address(u32 row, u32 column) const {
-    u32 line = row + __umulhi(row, reciprocal) * panel_gap + column / 64 * tokens;
+    u32 line = line_of(row) + column / 64 * tokens;
     return panels + (column % 64 * 2 ^ row % 8 * 16) + u64(line) * 128;
   }
 

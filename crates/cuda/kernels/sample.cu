@@ -198,8 +198,8 @@ INLINE u32 sample_row(const Args& args, const Output& output) {
   Survivors survivors{args, mine, best.score, inverse_temperature_of(output)};
   if (args.has_top_k(output)) {
     survivors.bound_top_k(output.top_k);
-    if (output.top_k <= Shortlist::ROOM && survivors.fill_shortlist())
-      return shortlist.draw(output);
+    bool is_short = output.top_k <= Shortlist::ROOM && survivors.fill_shortlist();
+    if (is_short) return shortlist.draw(output);
     survivors.keep_top_k(output.top_k);
   }
   bool nucleus = output.top_p < 1;

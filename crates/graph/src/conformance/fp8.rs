@@ -35,8 +35,8 @@ pub fn cases(table: &mut CaseList) {
         }
         for columns in [256, 768] {
             let name = format!("linear/fp8-activations/after-a-gate/{format}/{columns}");
-            table
-                .fast(&name, Rounding::Half, move |harness| after_a_gate(harness, format, columns));
+            let body = move |harness: &mut Harness| after_a_gate(harness, format, columns);
+            table.fast(&name, Rounding::Half, body);
         }
     }
 }
