@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use quantmill_files::{Checkpoint, ModelFiles};
-use quantmill_text::{self as text, Chat, Template};
+use quantmill_text::{self as text, Template};
 
 use crate::source::{self, Need};
 use crate::{Error, Observer, Result};
@@ -48,10 +48,8 @@ impl Tokenizer {
     /// The text and the tokens that transformers makes of `{"messages": [...], "tools": [...]}`, with
     /// the model's chat template or with this one.
     pub fn render(&self, chat: &str, template: Option<&str>) -> Result<(String, Vec<u32>)> {
-        let chat: Chat = serde_json::from_str(chat)
-            .map_err(|error| Error::of_input(format!("it is no chat: {error}")))?;
         let template = template.map_or_else(|| self.0.template(), Template::new);
-        let prompt = self.0.encode_chat(&template.map_err(Error::of_model)?, &chat);
+        let prompt = self.0.encode_json_chat(&template.map_err(Error::of_model)?, chat);
         prompt.map(|it| (it.text, it.ids)).map_err(Error::of_input)
     }
 }

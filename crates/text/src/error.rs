@@ -35,6 +35,9 @@ pub enum Error {
     /// A message, a tool or an option that is not valid.
     #[error("`{field}`: {problem}")]
     Request { field: String, problem: String },
+    /// JSON that is not valid, or does not have the shape of a chat.
+    #[error("it is no chat: {0}")]
+    NoChat(serde_json::Error),
     /// A chat with a base model.
     #[error("the model has no chat template: give it one, or use a raw prompt")]
     NoTemplate,

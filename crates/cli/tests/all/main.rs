@@ -236,6 +236,24 @@ fn tokenize_reads_stdin_byte_for_byte_and_renders_chats() {
 }
 
 #[test]
+fn tokenize_keeps_every_digit_of_the_integers_in_a_chat() {
+    let chat = temp_file(
+        r#"{"tools": [{"maximum": 18446744073709551616}], "messages": [{"tool_calls": [
+            {"function": {"arguments": {"id": -9223372036854775809}}},
+            {"function": {"arguments": "{\"id\": 18446744073709551617}"}}]}]}"#,
+    );
+    let template = temp_file(
+        "{{ tools | tojson }}\
+         {% for call in messages[0].tool_calls %} {{ call.function.arguments.id }}{% endfor %}",
+    );
+    let [chat, template] = [&chat, &template].map(|path| path.to_str().unwrap());
+    assert_eq!(
+        objects(&format!("tokenize {LLAMA} --chat"), &[chat, "--template", template])[0]["text"],
+        r#"[{"maximum": 18446744073709551616}] -9223372036854775809 18446744073709551617"#
+    );
+}
+
+#[test]
 fn inspect_describes_a_model_and_verify_finds_a_damaged_number() {
     let facts = &objects("inspect mellum/model.gguf --verify", &[])[0];
     let found = ["architecture", "layers", "window", "experts", "tensors"].map(|key| &facts[key]);

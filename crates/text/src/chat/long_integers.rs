@@ -1,7 +1,7 @@
-//! Keeps every digit of the integers in past tool calls.
+//! Keeps every digit of the integers in a chat's JSON, such as the arguments of past tool calls.
 //!
-//! Templates take a call's arguments as an object, and parsing them would round an integer beyond 64
-//! bits to a float. So a random integer that fits stands in for it until the chat is rendered.
+//! Templates take objects, and parsing those would round an integer beyond 64 bits to a float. So a
+//! random integer that fits stands in for it until the chat is rendered.
 
 use std::collections::HashMap;
 use std::hash::BuildHasher;
@@ -24,16 +24,19 @@ const LEAST_STAND_IN: u64 = 10u64.pow(18);
 pub struct LongIntegers(HashMap<String, String>);
 
 impl LongIntegers {
-    /// Replaces the long integers in the calls of `messages`.
-    pub fn take_from(messages: &mut [Value]) -> Self {
-        let mut taken = Self::default();
+    /// `json` with stand-ins for its long integers.
+    pub fn take_from_json(&mut self, json: &str) -> String {
+        LITERAL.replace_all(json, |found: &Captures| self.hold(&found[0])).into()
+    }
+
+    /// Replaces the long integers in the calls of `messages` whose arguments are still text.
+    pub fn take_from_calls(&mut self, messages: &mut [Value]) {
         let calls = messages.iter_mut().filter_map(|it| it.get_mut("tool_calls")?.as_array_mut());
         for call in calls.flatten() {
             if let Some(Value::String(json)) = call.pointer_mut("/function/arguments") {
-                *json = LITERAL.replace_all(json, |found: &Captures| taken.hold(&found[0])).into();
+                *json = self.take_from_json(json);
             }
         }
-        taken
     }
 
     /// What to write for a literal.

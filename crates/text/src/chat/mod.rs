@@ -14,6 +14,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 pub use self::abilities::Abilities;
+pub(crate) use self::long_integers::LongIntegers;
 pub use self::pictures::{PictureRun, PictureText};
 pub use self::tools::Tool;
 

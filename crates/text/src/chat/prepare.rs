@@ -47,7 +47,8 @@ impl Tokenizer {
         let shown = tools.iter().filter(|_| options.tool_choice != ToolChoice::None);
         let mut stand_ins = StandIns::absent_from(chat, pictures.len(), self)?;
         let mut messages = chat.messages.clone();
-        let long_integers = LongIntegers::take_from(&mut messages);
+        let mut long_integers = LongIntegers::default();
+        long_integers.take_from_calls(&mut messages);
         let mut chat = Chat {
             messages: history::read(messages, &stand_ins.pictures)?,
             tools: shown.map(|tool| tool.shown.clone()).collect(),

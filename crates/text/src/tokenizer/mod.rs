@@ -28,6 +28,7 @@ pub use self::escape::Rendering;
 use self::escape::{ControlTokens, Escaper, Unescape};
 pub use self::infill::Infill;
 use self::token_bytes::TokenBytes;
+use crate::chat::LongIntegers;
 use crate::template::{DEFAULT as DEFAULT_TEMPLATE, TOOL_USE};
 use crate::{Chat, Error, Prompt, Result, Template};
 
@@ -125,6 +126,17 @@ impl Tokenizer {
     /// spellings within messages and tools stay text.
     pub fn encode_chat(&self, template: &Template, chat: &Chat) -> Result<Prompt> {
         self.encode_with_pictures(self.render_chat(template, chat)?, &[], &[], usize::MAX)
+    }
+
+    /// The same for a chat that is still JSON, whose integers keep every digit.
+    pub fn encode_json_chat(&self, template: &Template, json: &str) -> Result<Prompt> {
+        let mut long_integers = LongIntegers::default();
+        let json = long_integers.take_from_json(json);
+        let mut chat: Chat = serde_json::from_str(&json).map_err(Error::NoChat)?;
+        long_integers.take_from_calls(&mut chat.messages);
+        let mut rendering = self.render_chat(template, &chat)?;
+        rendering.escaped = long_integers.restore(rendering.escaped);
+        self.encode_with_pictures(rendering, &[], &[], usize::MAX)
     }
 
     pub(crate) fn render_chat(&self, template: &Template, chat: &Chat) -> Result<Rendering<'_>> {
