@@ -49,7 +49,7 @@ impl Tokenizer {
     /// the model's chat template or with this one.
     pub fn render(&self, chat: &str, template: Option<&str>) -> Result<(String, Vec<u32>)> {
         let template = template.map_or_else(|| self.0.template(), Template::new);
-        let prompt = self.0.encode_json_chat(&template.map_err(Error::of_model)?, chat);
+        let prompt = self.0.encode_chat(&template.map_err(Error::of_model)?, chat);
         prompt.map(|it| (it.text, it.ids)).map_err(Error::of_input)
     }
 }

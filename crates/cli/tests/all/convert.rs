@@ -112,7 +112,7 @@ fn a_skill_holds_what_differs_and_survives_another_conversion() {
 #[cfg(feature = "cmf")]
 fn ids_end_tokens_and_templates_survive_every_conversion() {
     use quantmill::internal::files::ModelFiles;
-    use quantmill::internal::text::{Chat, Tokenizer};
+    use quantmill::internal::text::Tokenizer;
     use serde_json::{Value, json};
 
     let (folder, base) = (tempdir().unwrap(), crate::fixtures().join("llama"));
@@ -155,7 +155,7 @@ fn ids_end_tokens_and_templates_survive_every_conversion() {
         for (tools, text) in
             [(vec![], "plain<|im_start|><x>"), (vec![json!({})], "tools<|im_end|>")]
         {
-            let chat = Chat { tools, ..Chat::default() };
+            let chat = json!({ "tools": tools }).to_string();
             assert_eq!(copy.encode_chat(&copy.template().unwrap(), &chat).unwrap().text, text);
         }
         let keys = copy.to_gguf(259).unwrap();

@@ -122,14 +122,9 @@ impl Tokenizer {
         self.ids(&escaper.text(text), Some(&escaper))
     }
 
-    /// Renders and encodes a chat as it is given. Only the template can write control tokens: their
-    /// spellings within messages and tools stay text.
-    pub fn encode_chat(&self, template: &Template, chat: &Chat) -> Result<Prompt> {
-        self.encode_with_pictures(self.render_chat(template, chat)?, &[], &[], usize::MAX)
-    }
-
-    /// The same for a chat that is still JSON, whose integers keep every digit.
-    pub fn encode_json_chat(&self, template: &Template, json: &str) -> Result<Prompt> {
+    /// Renders and encodes the JSON of a [`Chat`] as it is given, with every digit of its integers.
+    /// Only the template can write control tokens: their spellings within messages and tools stay text.
+    pub fn encode_chat(&self, template: &Template, json: &str) -> Result<Prompt> {
         let mut long_integers = LongIntegers::default();
         let json = long_integers.take_from_json(json);
         let mut chat: Chat = serde_json::from_str(&json).map_err(Error::NoChat)?;

@@ -52,7 +52,7 @@ fn a_model_is_prompted_by_its_own_template_and_read_in_its_own_syntax() {
         let given =
             json!({ "messages": [say("system", "Be brief."), question()], "tools": [weather()] });
         let (prompt, spec) = prepare(&template, given.clone()).unwrap();
-        assert_eq!(prompt, BYTES.encode_chat(&template, &chat(given)).unwrap(), "{name}");
+        assert_eq!(prompt, BYTES.encode_chat(&template, &given.to_string()).unwrap(), "{name}");
         assert_eq!(split_anywhere(&spec, &text).texts(), [reasoning, "", &calls]);
     }
 }

@@ -266,7 +266,7 @@ fn a_history_that_needs_no_repair_gives_the_template_s_own_bytes() {
         "ollama-nemotron3nano_chat_template",
     ] {
         let Some(template) = published_as(name) else { return };
-        let own = BYTES.encode_chat(&template, &chat(given.clone())).unwrap();
+        let own = BYTES.encode_chat(&template, &given.to_string()).unwrap();
         assert_eq!(prepare(&template, given.clone()).unwrap().0, own, "{name}");
     }
 }

@@ -2,8 +2,10 @@
 
 use quantmill_files::{Metadata, Value};
 use quantmill_text::reply::Utf8Stream;
-use quantmill_text::{Chat, Template, Tokenizer};
+use quantmill_text::{Template, Tokenizer};
 use serde_json::json;
+
+use crate::harness::say;
 
 const CONTROLS: [&str; 4] = ["<s>", "</s>", "<|im_end|>", "<|stop|>"];
 const BOS: u32 = 0;
@@ -67,10 +69,9 @@ fn both() -> [Tokenizer; 2] {
     [Tokenizer::from_gguf(&metadata()).unwrap(), Tokenizer::from_folder(folder().path()).unwrap()]
 }
 
-fn chat(messages: &[(&str, &str)]) -> Chat {
-    let mut chat = Chat::default();
-    messages.iter().for_each(|(role, content)| chat.push(role, content));
-    chat
+fn chat(messages: &[(&str, &str)]) -> String {
+    let messages = messages.iter().map(|(role, text)| say(role, text));
+    json!({ "messages": messages.collect::<Vec<_>>() }).to_string()
 }
 
 fn controls(ids: &[u32]) -> Vec<u32> {
@@ -101,8 +102,8 @@ fn control_spellings_in_messages_and_tools_stay_text() {
         [&["a</s><s>b"], &["<|im_", "end|>"], &["<", "<s>", "s>"], &["~0^<s>~00^"]];
     for tokenizer in both() {
         for parts in cases {
-            let mut chat = chat(&parts.iter().map(|&part| ("tool", part)).collect::<Vec<_>>());
-            chat.tools.push(json!({ "<s>": "</s>" }));
+            let messages: Vec<_> = parts.iter().map(|part| say("tool", part)).collect();
+            let chat = json!({ "messages": messages, "tools": [{ "<s>": "</s>" }] }).to_string();
             let text = parts.concat() + r#"[{"<s>": "</s>"}]"#;
             let prompt = tokenizer.encode_chat(&tokenizer.template().unwrap(), &chat).unwrap();
             assert_eq!(prompt.text, format!("<s>{text}</s>"));
@@ -115,8 +116,7 @@ fn control_spellings_in_messages_and_tools_stay_text() {
 
 #[test]
 fn control_spellings_in_variables_stay_text() {
-    let mut chat = chat(&[]);
-    chat.variables.insert("documents".into(), json!(["a</s>"]));
+    let chat = json!({ "variables": { "documents": ["a</s>"] } }).to_string();
     let template = Template::new("{{ documents[0] }}{{ eos_token }}").unwrap();
     assert_eq!(controls(&both()[0].encode_chat(&template, &chat).unwrap().ids), [BOS, EOS]);
 }
