@@ -107,10 +107,35 @@ INLINE void prefetch_later_queries(const Args& args) {
   }
 }
 
-// The index of an element of the queries, which are operand A in shared memory.
+// The index of an element of the queries in shared memory.
 INLINE u32 query_index(u32 query, u32 element) {
   return (element / SLICE * BLOCK_QUERIES + query) * SLICE + (element % SLICE ^ query % 8 * 8);
 }
+
+// A warp's operand A for each step of 16 elements. `first` is its first query. Reading it from
+// shared memory for every block of keys is slower, but wide heads have no registers for it.
+struct QueryOperands {
+#if SHARED_QUERIES
+  u64 start;
+
+  INLINE QueryOperands(int first)
+      : start(descriptor(shared_address(shared_memory) + QUERIES_AT + first / 64 * 64 * LINE_BYTES,
+                         16, 1024, true)) {}
+  INLINE u64 operator[](int step) const {
+    return start + (step / 4 * QUERY_SLICE_BYTES + step % 4 * 32) / 16;
+  }
+#else
+  u32 fragments[HEAD_DIM / 16][4];
+
+  INLINE QueryOperands(int first) {
+    UNROLL for (int step = 0; step < HEAD_DIM / 16; step++) {
+      u32 index = query_index(first + lane_id() % 16, step * 16 + lane_id() / 16 * 8);
+      load_matrices(fragments[step], shared_memory + QUERIES_AT + 2 * index);
+    }
+  }
+  INLINE auto& operator[](int step) const { return fragments[step]; }
+#endif
+};
 
 // A warpgroup's named barriers: one for its own warps, and one at which the other warpgroup hands
 // over the tensor cores. Taking turns keeps one's softmax beside the other's GEMMs.
@@ -178,13 +203,11 @@ INLINE void attend(const Prefill& block, int warp) {
     query.store_rounded(reinterpret_cast<u16*>(shared_memory + QUERIES_AT), shifts + 4 * row,
                         [&](int i) { return query_index(queries.first + row, i); });
   });
-  // The tensor cores read the queries of the whole warpgroup.
+  // With SHARED_QUERIES, the tensor cores read those of the whole warpgroup.
   Warpgroup warpgroup = {warp / 4};
   fence_async_proxy();
   warpgroup.sync();
-  u64 operand =
-      descriptor(shared_address(shared_memory) + QUERIES_AT + warpgroup.index * 64 * LINE_BYTES, 16,
-                 1024, true);
+  QueryOperands operands(queries.first);
   Shifts<16, 4> query_shifts(shifts);
   u32 probabilities[KEYS / 16][4];
   auto& scores = reinterpret_cast<float (&)[KEYS / 2]>(queries.flash.scores);
@@ -195,10 +218,9 @@ INLINE void attend(const Prefill& block, int warp) {
     u64 keys = descriptor(stages.address(stage), 16, 1024, true);
     fence_registers(scores);
     wgmma_fence();
-    wgmma<false>(scores, operand, keys);
+    wgmma<false>(scores, operands[0], keys);
     UNROLL for (int step = 1; step < HEAD_DIM / 16; step++) {
-      wgmma(scores, operand + (step / 4 * QUERY_SLICE_BYTES + step % 4 * 32) / 16,
-            keys + (step / 4 * SLICE_BYTES + step % 4 * 32) / 16);
+      wgmma(scores, operands[step], keys + (step / 4 * SLICE_BYTES + step % 4 * 32) / 16);
     }
     wgmma_commit();
   };

@@ -364,23 +364,39 @@ struct SmallFloats {
   }
 };
 
-template <int BITS>
-struct Floats {
+// A tile of f16 is in the order in which `wgmma` reads shared memory: core matrices of 8 rows by 8
+// columns, first those of the lanes' row 0 and then those of row 1. A lane has one word of each.
+struct HalfTile {
   static constexpr int HEADER_BYTES = 0;
-  Words<BITS, 32> words;
+  static constexpr int CORE_BYTES = 128;
+  static constexpr int BYTES = 16 * CORE_BYTES;
+  u32 words[2][8];
 
-  INLINE Floats(const u8*, const u8* tile, int lane) : words(tile, lane) {}
+  static INLINE int word_at(int pair, int row, int lane) { return (8 * row + pair) * 32 + lane; }
 
-  INLINE u32 fast(int pair, int row) const {
-    return BITS == 16 ? words.at[2 * pair + row] : pack(exact(pair, row, 0), exact(pair, row, 1));
+  INLINE HalfTile(const u8*, const u8* tile, int lane) {
+    UNROLL for (int i = 0; i < 16; i++) {
+      words[i % 2][i / 2] = reinterpret_cast<const u32*>(tile)[word_at(i / 2, i % 2, lane)];
+    }
   }
 
+  INLINE u32 fast(int pair, int row) const { return words[row][pair]; }
   INLINE float exact(int pair, int row, int column) const {
-    if constexpr (BITS == 16) {
-      return unpack(words.at[2 * pair + row], column);
-    } else {
-      return __uint_as_float(words.at[4 * pair + 2 * row + column]);
-    }
+    return unpack(words[row][pair], column);
+  }
+};
+
+struct SingleTile {
+  static constexpr int HEADER_BYTES = 0;
+  Words<32, 32> words;
+
+  INLINE SingleTile(const u8*, const u8* tile, int lane) : words(tile, lane) {}
+
+  INLINE u32 fast(int pair, int row) const {
+    return pack(exact(pair, row, 0), exact(pair, row, 1));
+  }
+  INLINE float exact(int pair, int row, int column) const {
+    return __uint_as_float(words.at[4 * pair + 2 * row + column]);
   }
 };
 

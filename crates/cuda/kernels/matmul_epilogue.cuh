@@ -206,7 +206,7 @@ struct BandSums {
 
   INLINE void store() {
     // At first there are registers for only a part of the residual. Each store frees more.
-    constexpr int SPARE_REGISTERS = 180 - STRIPS * TOKENS / 2;
+    constexpr int SPARE_REGISTERS = TOKENS > 160 ? 16 : 180 - STRIPS * TOKENS / 2;
     constexpr int FIRST_PART = EPILOGUE == ADD ? SPARE_REGISTERS / (2 * STRIPS) : LANE_TOKENS;
     UNROLL for (int s = 0; s < STRIPS; s++) {
       if (!SERIAL_SPAN) scale(s);

@@ -61,11 +61,14 @@ INLINE void multiply_by_group(Matmul<Format>& matmul, int chunk) {
 }
 
 template <class Format>
-INLINE void multiply_chunk(Matmul<Format>& matmul, int chunk) {
-  if constexpr (PANEL_FORMAT == FP8_BY_ROW) {
-    multiply_by_row(matmul, chunk);
-  } else {
-    multiply_by_group(matmul, chunk);
+INLINE void multiply_chunks(Matmul<Format>& matmul, int first, int end) {
+  for (int chunk = first; chunk < end; chunk++) {
+    Chunks<Format>::await_full(chunk);
+    if constexpr (PANEL_FORMAT == FP8_BY_ROW) {
+      multiply_by_row(matmul, chunk);
+    } else {
+      multiply_by_group(matmul, chunk);
+    }
+    release_stage(chunk);
   }
-  release_stage(chunk);
 }

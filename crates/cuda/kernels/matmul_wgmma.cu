@@ -62,12 +62,15 @@ INLINE void multiply_by_step(Matmul<Format>& matmul, int chunk) {
 }
 
 template <class Format>
-INLINE void multiply_chunk(Matmul<Format>& matmul, int chunk) {
-  if constexpr (FEW_TOKENS) {
-    multiply_by_tile(matmul, chunk);
-  } else {
-    multiply_by_step(matmul, chunk);
+INLINE void multiply_chunks(Matmul<Format>& matmul, int first, int end) {
+  for (int chunk = first; chunk < end; chunk++) {
+    Chunks<Format>::await_full(chunk);
+    if constexpr (FEW_TOKENS) {
+      multiply_by_tile(matmul, chunk);
+    } else {
+      multiply_by_step(matmul, chunk);
+    }
+    wgmma_wait<0>();
+    release_stage((chunk + 1) * Format::TILES - 1);
   }
-  wgmma_wait<0>();
-  release_stage((chunk + 1) * Format::TILES - 1);
 }

@@ -14,15 +14,21 @@ constexpr int LOADERS = FEW_TOKENS ? 2 : 1;
 // With few tokens, they keep about this many bytes in flight. More would only delay operand B.
 constexpr int BYTES_IN_FLIGHT = 72 << 10;
 
-// One pair of barriers serves a chunk of all strips. It lies at the end of the first warp's buffer.
+// One pair of barriers serves a chunk of all strips. Without SHARED_A, it lies at the end of the
+// first warp's buffer.
 template <class Format>
 struct Chunks {
   using Buffer = ChunkBuffer<Format>;
 
   static INLINE Barrier full(u32 chunk) {
+    if (SHARED_A) return {shared_address(shared_memory) + RINGS_AT + chunk % DEPTH * 16};
     return Buffer{shared_memory + RINGS_AT + chunk % DEPTH * STRIPS * Buffer::BYTES}.arrival();
   }
   static INLINE Barrier empty(u32 chunk) { return {full(chunk).address + 8}; }
+  static INLINE void await_full(u32 chunk) {
+    full(chunk).await(chunk / DEPTH);
+    __syncwarp();
+  }
 
   // Nothing waits for the last few chunks, and a pair's other block may have ended.
   static INLINE void release(int chunk, int chunks) {
@@ -107,6 +113,7 @@ INLINE void release_stage(int stage) {
   if (lane_id() == 0) Stages().empty(stage).arrive();
 }
 
+#if !SHARED_A
 // Starts adding the product of four operands A for each strip and the stage at this address.
 INLINE void start_multiplying(float (&sums)[STRIPS][TOKENS / 2], const u32 (&a)[STRIPS][4][4],
                               u32 stage) {
@@ -117,10 +124,11 @@ INLINE void start_multiplying(float (&sums)[STRIPS][TOKENS / 2], const u32 (&a)[
   }
   wgmma_commit();
 }
+#endif
 
-// Adds the product of one chunk of the warp's weights, which has arrived. Each kernel defines it.
+// Adds the products of these chunks of the warp's weights. Each kernel defines it.
 template <class Format>
-INLINE void multiply_chunk(Matmul<Format>& matmul, int chunk);
+INLINE void multiply_chunks(Matmul<Format>& matmul, int first, int end);
 
 template <class Format>
 INLINE void consume(Matmul<Format>& matmul) {
@@ -128,11 +136,8 @@ INLINE void consume(Matmul<Format>& matmul) {
   do {
     int end = matmul.start_band();
     UNROLL for (int s = 0; s < STRIPS; s++) { fence_registers(matmul.accumulators[s]); }
-    for (; chunk < end; chunk++) {
-      Chunks<Format>::full(chunk).await(u32(chunk) / DEPTH);
-      __syncwarp();
-      multiply_chunk(matmul, chunk);
-    }
+    multiply_chunks(matmul, chunk, end);
+    chunk = end;
     UNROLL for (int s = 0; s < STRIPS; s++) { fence_registers(matmul.accumulators[s]); }
   } while (matmul.finish_band());
 }

@@ -32,11 +32,17 @@ KERNEL(32 * WARPS, 1) {
     write(weights + i,
           inside ? read(args.input + row * args.row_step + column * args.column_step) : 0);
   }
-  constexpr int VECTORS = sizeof(weights) / 16;
-  uint4* to = reinterpret_cast<uint4*>(const_cast<u8*>(strip.chunks)) +
-              (4 * tile + step) * VECTORS * 32 + lane;
-  UNROLL for (int i = 0; i < VECTORS; i++) {
-    to[32 * i] = reinterpret_cast<uint4*>(weights)[i];
+  u8* to = const_cast<u8*>(strip.chunks) + tile * STRIP_ROWS * TILE_COLUMNS * sizeof(OUTPUT);
+  if constexpr (sizeof(OUTPUT) == 2) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      reinterpret_cast<u32*>(to)[HalfTile::word_at(2 * step + i / 2, i % 2, lane)] =
+          reinterpret_cast<u32*>(weights)[i];
+    }
+  } else {
+    UNROLL for (int i = 0; i < 2; i++) {
+      reinterpret_cast<uint4*>(to)[(2 * step + i) * 32 + lane] =
+          reinterpret_cast<uint4*>(weights)[i];
+    }
   }
   if (tile == 0 && threadIdx.x < STRIP_ROWS / 2) {
     const_cast<float2*>(strip.row_factors)[threadIdx.x] = {1 / STORED<OUTPUT>, 1 / STORED<OUTPUT>};

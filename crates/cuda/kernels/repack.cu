@@ -132,19 +132,19 @@ struct Repacker {
   const float* prescales;
 
   // Word `index` of a plane of WIDTH bits, which has the bits of each code from SKIPPED on. It is
-  // the inverse of `Words` and `field` in dequantise.cuh.
+  // the inverse of `Words`, `HalfTile` and `field` in dequantise.cuh.
   template <int WIDTH, int SKIPPED>
   INLINE u32 plane_word(int first_column, int index) const {
-    int lane = WIDTH < 4 ? index / WIDTH : index / 4 % 32;
-    int word = WIDTH < 4 ? index % WIDTH : index / 128 * 4 + index % 4;
+    int lane = WIDTH < 4 ? index / WIDTH : WIDTH == 16 ? index % 32 : index / 4 % 32;
+    int word = WIDTH < 4 ? index % WIDTH : WIDTH == 16 ? index / 32 : index / 128 * 4 + index % 4;
     int row = lane / 4 * 2;
     int column = first_column + lane % 4 * 2;
     if constexpr (WIDTH == 32) {
       row += word / 2 % 2;
       return __float_as_uint(panel.weight(row, column + word / 4 * 8 + word % 2) * prescales[row]);
     } else if constexpr (WIDTH == 16) {
-      row += word % 2;
-      column += word / 2 * 8;
+      row += word / 8;
+      column += word % 8 * 8;
       float prescale = prescales[row];
       return pack(panel.weight(row, column) * prescale, panel.weight(row, column + 1) * prescale);
     } else if constexpr (KIND == FP8) {

@@ -12,6 +12,8 @@
 //! ```
 //!
 //! Where codes come from a grid, a strip is instead the host's panel, and a chunk its superblock.
+//! A tile of f16 is in the order in which `wgmma` reads shared memory: see `HalfTile` in
+//! kernels/dequantise.cuh.
 //!
 //! Each row's scales are multiplied by a power of two that brings them to the top of f16's range,
 //! and the row's f32 factor undoes it; kernels/dequantise.cuh says why. This also lets BF16 weights
@@ -106,6 +108,11 @@ impl Codec {
         matches!(self.encoding, Encoding::Quantised(_, Scales::RowAndColumn))
     }
 
+    /// Whether its tiles are plain f16, which `wgmma` can read from shared memory.
+    pub fn is_f16(self) -> bool {
+        matches!(self.encoding, Encoding::Float(float) if float != Float::F32)
+    }
+
     /// Whether its codes are 4-bit floats, which kernels decode by arithmetic and not by lookup.
     pub fn is_e2m1(self) -> bool {
         matches!(self.encoding, Encoding::Quantised(_, Scales::PowerOfTwo | Scales::Minifloat))
@@ -130,7 +137,8 @@ impl Codec {
     pub fn cpp_type(self) -> String {
         let [low, high] = self.bits;
         let weights = match self.encoding {
-            Encoding::Float(_) => format!("Floats<{low}>"),
+            Encoding::Float(Float::F32) => "SingleTile".into(),
+            Encoding::Float(_) => "HalfTile".into(),
             Encoding::Fp8 { block: None } => "SmallFloats<E4M3, Unit>".into(),
             Encoding::Fp8 { block: Some(FP8_BLOCK) } => "SmallFloats<E4M3, ChunkSingles>".into(),
             Encoding::Fp8 { block: Some(block) } => {

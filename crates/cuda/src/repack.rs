@@ -153,15 +153,19 @@ struct RowWriter<'a> {
 }
 
 impl RowWriter<'_> {
-    /// `WORDS` words hold two neighbouring weights.
+    /// `WORDS` words hold two neighbouring weights. It mirrors `HalfTile` and `SingleTile` in
+    /// kernels/dequantise.cuh.
     fn floats<const WORDS: usize>(&mut self, bytes: &[u8]) {
         for (tile, weights) in bytes.chunks_exact(32 * 4 * WORDS).enumerate() {
             let plane = &mut self.strip[self.codec.tile_at(tile) / 4..];
             for (at, &word) in weights.as_chunks().0.iter().enumerate() {
                 let (pair, quarter) = (at / WORDS / 4, at / WORDS % 4);
-                let index = (2 * pair + self.second) * WORDS + at % WORDS;
-                plane[interleaved(16 * WORDS, 32, 4 * self.pair + quarter, index)] =
-                    u32::from_ne_bytes(word);
+                let lane = 4 * self.pair + quarter;
+                let index = match WORDS {
+                    1 => (8 * self.second + pair) * 32 + lane,
+                    _ => interleaved(32, 32, lane, 2 * (2 * pair + self.second) + at % 2),
+                };
+                plane[index] = u32::from_ne_bytes(word);
             }
         }
     }

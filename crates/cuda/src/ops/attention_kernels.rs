@@ -182,9 +182,11 @@ pub fn prefill(hardware: Hardware, options: Options, packs_heads: bool) -> (Kern
     // The `wgmma` kernel needs heads that are whole slices of 64 f16.
     if hardware.wgmma && options.element == Element::F16 && matches!(dim, 64 | 128 | 256 | 512) {
         let (queries, keys) = (QUERY_TILE_ROWS, (MAX_STAGE_BYTES / (2 * dim)).min(128));
+        let shared_queries = dim > 128;
         let kernel = (sized("attention_wgmma", 4 + queries / 16, queries, keys)
             .define("MULTIPROCESSORS", hardware.multiprocessors)
-            .wgmma(keys, Wgmma::SharedA))
+            .define("SHARED_QUERIES", u8::from(shared_queries))
+            .wgmma(keys, if shared_queries { Wgmma::SharedA } else { Wgmma::Plain }))
         .wgmma(options.value_dim(), Wgmma::TransposedB);
         // Two stages of keys and two of values, each with two sets of shifts and two barriers.
         let stages = 2 * keys * 2 * (dim + options.value_dim()) + 4 * (2 * 4 * keys + 16);

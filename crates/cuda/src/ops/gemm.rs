@@ -154,6 +154,11 @@ impl Gemm {
         self.weights.iter().map(|weight| weight.matrix.matrix_bytes as usize).sum()
     }
 
+    /// Whether all its weights are held as f16, and so need no dequantising.
+    pub fn has_f16_weights(&self) -> bool {
+        self.weights.iter().all(|weight| Codec::of(weight.format).is_f16())
+    }
+
     /// The weights that get blocks of their own. With a gate, the gate's blocks also compute up.
     pub fn leading_weights(&self) -> &[GemmWeight] {
         if matches!(self.epilogue, Epilogue::Gate) { &self.weights[..1] } else { &self.weights }

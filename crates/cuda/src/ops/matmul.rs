@@ -88,6 +88,9 @@ pub fn kernel(hardware: Hardware, gemm: &Gemm, tiling: Tiling, is_prepacked: boo
     let (name, form) = match (tiling.main_loop, tiling.format) {
         (MainLoop::Mma, _) => ("matmul_mma", None),
         (MainLoop::Skinny, _) => ("matmul_skinny", None),
+        (MainLoop::Wgmma, PanelFormat::F16) if tiling.is_wide() && gemm.has_f16_weights() => {
+            ("matmul_f16", Some(Wgmma::SharedA))
+        }
         (MainLoop::Wgmma, PanelFormat::F16) => ("matmul_wgmma", Some(Wgmma::Plain)),
         (MainLoop::Wgmma, _) => ("matmul_fp8", Some(Wgmma::Fp8)),
     };
@@ -96,6 +99,7 @@ pub fn kernel(hardware: Hardware, gemm: &Gemm, tiling: Tiling, is_prepacked: boo
         .define("ADAPTED", gemm.is_adapted())
         .define("PREPACKED", is_prepacked)
         .define("PRODUCERS", producers)
+        .define("SHARED_A", u8::from(matches!(form, Some(Wgmma::SharedA))))
         .define("PAIRED", u8::from(tiling.is_paired))
         .define("EVEN_ROWS", gemm.weights.iter().all(|weight| weight.rows().is_multiple_of(2)))
         .define("TOKENS", tiling.tokens)

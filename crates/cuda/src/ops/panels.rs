@@ -8,7 +8,8 @@ use crate::hardware::Hardware;
 use crate::layout::K_BLOCK_COLUMNS;
 
 /// The sizes of panels for the wide kernels. With a choice, a GEMM's blocks can fill whole waves.
-pub const WIDE_TOKENS: [usize; 3] = [128, 144, 160];
+/// The last leaves no registers for dequantising, or for adapters.
+pub const WIDE_TOKENS: [usize; 4] = [128, 144, 160, 176];
 
 /// What activations are rounded to, and which of them share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +84,9 @@ impl Panels {
         let format = PanelFormat::of_wide(hardware, gemms);
         // Nor are there any beside a second set of sums.
         let is_fixed = usual.count == 1 || format == PanelFormat::Fp8ByGroup;
-        let sizes = if is_fixed { &WIDE_TOKENS[..1] } else { &WIDE_TOKENS };
+        let is_plain = gemms.iter().all(|gemm| gemm.has_f16_weights() && !gemm.is_adapted());
+        let count = if is_fixed { 1 } else { WIDE_TOKENS.len() - usize::from(!is_plain) };
+        let sizes = &WIDE_TOKENS[..count];
         let of_size = |&tokens| Self { count: rows.div_ceil(tokens), tokens, format, ..usual };
         sizes.iter().map(of_size).collect()
     }

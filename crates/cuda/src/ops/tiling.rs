@@ -152,7 +152,7 @@ impl Tiling {
     }
 
     /// Whether it is for `wgmma`, and bound by that.
-    fn is_wide(self) -> bool {
+    pub fn is_wide(self) -> bool {
         self.main_loop == MainLoop::Wgmma && self.tokens >= WIDE_TOKENS[0]
     }
 
@@ -341,5 +341,9 @@ mod tests {
         let panels = quickest_panels(hopper(), std::slice::from_ref(&gemm), 640);
         let wide = Tiling::choose(hopper(), &gemm, panels);
         assert!(wide.tokens > 128 && wide.is_paired && wide.has_many_bands(), "{wide:?}");
+        let gemm = gemm_of(Format::BF16, Shape::matrix(16_700, 70));
+        let panels = quickest_panels(hopper(), std::slice::from_ref(&gemm), 1024);
+        let widest = Tiling::choose(hopper(), &gemm, panels);
+        assert!(widest.tokens == 176 && widest.is_paired && widest.has_many_bands(), "{widest:?}");
     }
 }
