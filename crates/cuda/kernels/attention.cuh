@@ -269,6 +269,7 @@ struct NewPosition {
   Head key;
   ValueHead value;
 
+  NewPosition() = default;
   INLINE NewPosition(const Args& args, const NormRope& rotate, u64 row, int head, int position)
       : key(Head::load_rotary(args.keys + (row * KV_HEADS + head) * HEAD_DIM)),
         value(ValueHead::load(args.values + (row * KV_HEADS + head) * RESULT_DIM).as_value(args)) {

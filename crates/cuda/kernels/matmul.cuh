@@ -1,9 +1,8 @@
 // Shared by the tensor-core matmuls: output = epilogue(x Wᵀ + bias), for x of [tokens, K] and W of
 // [N, K].
 //
-// They compute the transposed product. The weights are operand A, dequantised in registers or, with
-// SHARED_A, read where they arrive. Operand B is a panel: TOKENS rows of x that pack_input.cu has
-// packed.
+// They compute the transposed product. The weights are operand A, dequantised in registers if need
+// be. Operand B is a panel: TOKENS rows of x that pack_input.cu has packed.
 //
 // A band is the strips that a block multiplies together: STRIPS for each warp, or with GATE one of
 // the gate and the matching one of up. A projection's work is a list of K blocks, band after band,
@@ -83,9 +82,10 @@ struct Matmul : BandSums {
   }
 
   INLINE ChunkBuffer<Format> buffer(int chunk, int s) const {
-    if constexpr (SHARED_A) {
-      return {shared_memory + TILES_AT +
-              ((u32(chunk) % DEPTH * STRIPS + s) * CONSUMERS + warp) * HalfTile::BYTES};
+    if constexpr (WIDE_WGMMA) {
+      return {shared_memory + CHUNKS_AT +
+              ((u32(chunk) % DEPTH * STRIPS + s) * CONSUMERS + warp) *
+                  ChunkBuffer<Format>::CONTENT_BYTES};
     }
     return {shared_memory + RINGS_AT +
             ((warp * DEPTH + u32(chunk) % max(DEPTH, 1)) * STRIPS + s) *

@@ -46,6 +46,7 @@ constexpr bool FEW_TOKENS = TOKENS < 128;
 constexpr int ROW_SCALES_AT = STAGES * STAGE_BYTES;
 constexpr int BARRIERS_AT = ROW_SCALES_AT + 4 * TOKENS;
 constexpr int RINGS_AT = BARRIERS_AT + 16 * STAGES;
-// With SHARED_A, the rings' place is taken by two barriers for each chunk and then by its tiles,
-// which `wgmma` needs without gaps.
-constexpr int TILES_AT = (RINGS_AT + 16 * DEPTH + 127) / 128 * 128;
+// In the wide `wgmma` kernels, the rings' place is taken by two barriers for each chunk, and then
+// by the chunks without gaps. `wgmma` needs f16 weights so, and aligned copies are faster.
+constexpr bool WIDE_WGMMA = PRODUCERS > 0 && !FEW_TOKENS;
+constexpr int CHUNKS_AT = (RINGS_AT + 16 * DEPTH + 127) / 128 * 128;

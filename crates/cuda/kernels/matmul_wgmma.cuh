@@ -14,14 +14,14 @@ constexpr int LOADERS = FEW_TOKENS ? 2 : 1;
 // With few tokens, they keep about this many bytes in flight. More would only delay operand B.
 constexpr int BYTES_IN_FLIGHT = 72 << 10;
 
-// One pair of barriers serves a chunk of all strips. Without SHARED_A, it lies at the end of the
+// One pair of barriers serves a chunk of all strips. With few tokens, it lies at the end of the
 // first warp's buffer.
 template <class Format>
 struct Chunks {
   using Buffer = ChunkBuffer<Format>;
 
   static INLINE Barrier full(u32 chunk) {
-    if (SHARED_A) return {shared_address(shared_memory) + RINGS_AT + chunk % DEPTH * 16};
+    if (WIDE_WGMMA) return {shared_address(shared_memory) + RINGS_AT + chunk % DEPTH * 16};
     return Buffer{shared_memory + RINGS_AT + chunk % DEPTH * STRIPS * Buffer::BYTES}.arrival();
   }
   static INLINE Barrier empty(u32 chunk) { return {full(chunk).address + 8}; }
@@ -113,7 +113,7 @@ INLINE void release_stage(int stage) {
   if (lane_id() == 0) Stages().empty(stage).arrive();
 }
 
-#if !SHARED_A
+#ifdef WGMMA
 // Starts adding the product of four operands A for each strip and the stage at this address.
 INLINE void start_multiplying(float (&sums)[STRIPS][TOKENS / 2], const u32 (&a)[STRIPS][4][4],
                               u32 stage) {

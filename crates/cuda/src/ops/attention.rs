@@ -111,7 +111,8 @@ impl Lowering<'_> {
     pub(super) fn write_cache(&mut self, options: Options, args: Args, tiles: Tiles) {
         let TileList { count, rows, .. } = self.tile_list(tiles);
         if options.writes_cache {
-            let grid = [count, rows.div_ceil(ROW_WARPS), options.heads.key_value];
+            let grid =
+                [count, rows.div_ceil(ROW_WARPS), options.heads.key_value / options.warp_heads()];
             self.launch(kv_cache_write(options), grid, args);
         }
     }

@@ -118,6 +118,12 @@ impl Options {
         self.heads.dim / self.value_dim()
     }
 
+    /// How many KV heads of a row one warp writes to the KV cache.
+    pub fn warp_heads(self) -> usize {
+        let Heads { key_value, dim, .. } = self.heads;
+        if dim <= 128 && key_value.is_multiple_of(2) { 2 } else { 1 }
+    }
+
     /// Mirrors `QUERY_BYTES`, `KEY_BYTES` and `VALUE_BYTES` in kernels/flash_attention.cuh.
     fn shared_bytes(self) -> [usize; 3] {
         let (dim, size) = (self.heads.dim, self.element.bytes());
@@ -163,7 +169,7 @@ impl Options {
 }
 
 pub fn kv_cache_write(options: Options) -> Kernel {
-    options.kernel("kv_cache_write", ROW_WARPS)
+    options.kernel("kv_cache_write", ROW_WARPS).define("WARP_HEADS", options.warp_heads())
 }
 
 pub fn exact(options: Options) -> Kernel {

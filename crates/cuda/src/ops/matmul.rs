@@ -99,7 +99,6 @@ pub fn kernel(hardware: Hardware, gemm: &Gemm, tiling: Tiling, is_prepacked: boo
         .define("ADAPTED", gemm.is_adapted())
         .define("PREPACKED", is_prepacked)
         .define("PRODUCERS", producers)
-        .define("SHARED_A", u8::from(matches!(form, Some(Wgmma::SharedA))))
         .define("PAIRED", u8::from(tiling.is_paired))
         .define("EVEN_ROWS", gemm.weights.iter().all(|weight| weight.rows().is_multiple_of(2)))
         .define("TOKENS", tiling.tokens)
