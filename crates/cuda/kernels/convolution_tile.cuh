@@ -230,11 +230,11 @@ struct Patch {
   }
 };
 
-// Loads operand A for one step of 16 channels.
+// Loads operand A for one step of 16 channels. A filter is already in fragment order.
 INLINE void load_weights(u32 (&a)[4], const Strip& strip, int step) {
-  auto tile = reinterpret_cast<const u32*>(strip.chunks + u32(step) / 4 * HalfTile::BYTES);
-  const u32* first = tile + HalfTile::word_at(u32(step) % 4 * 2, 0, lane_id());
-  UNROLL for (int i = 0; i < 4; i++) {
-    a[i] = __ldg(first + HalfTile::word_at(i / 2, i % 2, 0));
-  }
+  uint4 words = __ldg(reinterpret_cast<const uint4*>(strip.chunks) + step * 32 + lane_id());
+  a[0] = words.x;
+  a[1] = words.y;
+  a[2] = words.z;
+  a[3] = words.w;
 }

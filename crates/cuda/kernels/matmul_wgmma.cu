@@ -34,13 +34,16 @@ INLINE void multiply_by_step(Matmul<Format>& matmul, int chunk) {
   Stages stages;
   auto load = [&](int s, int i) { return matmul.buffer(chunk, s).tile(i); };
   Format next[2] = {load(0, 0), load(STRIPS - 1, 0)};
+  auto load_next = [&](int i) {
+    next[0] = load(0, i);
+    next[1] = load(STRIPS - 1, i);
+  };
   UNROLL for (int i = 0; i < Format::TILES; i++) {
     int tile = chunk * Format::TILES + i;
+    // A tile is loaded while the one before it is multiplied, if there are registers for both.
+    if (BYTE_CODES<Format> && i > 0) load_next(i);
     Format weights[2] = {next[0], next[1]};
-    if (i + 1 < Format::TILES) {
-      next[0] = load(0, i + 1);
-      next[1] = load(STRIPS - 1, i + 1);
-    }
+    if (!BYTE_CODES<Format> && i + 1 < Format::TILES) load_next(i + 1);
     u64 b = descriptor(stages.address(tile), 16, 1024, true);
     stages.await_full(tile);
     UNROLL for (int step = 0; step < 4; step++) {

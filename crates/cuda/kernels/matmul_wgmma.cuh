@@ -14,6 +14,11 @@ constexpr int LOADERS = FEW_TOKENS ? 2 : 1;
 // With few tokens, they keep about this many bytes in flight. More would only delay operand B.
 constexpr int BYTES_IN_FLIGHT = 72 << 10;
 
+// Whether a format's codes are bytes that have to be dequantised. A tile of them fills twice the
+// registers that most formats do, so the producers give up more of theirs.
+template <class Format>
+constexpr bool BYTE_CODES = PANEL_FORMAT == F16 && Format::TILES == 2;
+
 // One pair of barriers serves a chunk of all strips. With few tokens, it lies at the end of the
 // first warp's buffer.
 template <class Format>
@@ -184,14 +189,16 @@ INLINE void run_block(Matmul<Format>& matmul) {
     __syncthreads();
   }
   if (int warp = matmul.warp; warp >= CONSUMERS) {
-    if constexpr (!FEW_TOKENS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if constexpr (!FEW_TOKENS)
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(BYTE_CODES<Format> ? 24 : 40));
     // Weights depend on no earlier kernel.
     if (warp < CONSUMERS + LOADERS) load_weights(matmul, warp - CONSUMERS);
     if (warp != CONSUMERS + LOADERS) return;
     ProfileScope profile = await_inputs(matmul.args.launch);
     load_operands(matmul);
   } else {
-    if constexpr (!FEW_TOKENS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if constexpr (!FEW_TOKENS)
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(BYTE_CODES<Format> ? 240 : 232));
     ProfileScope profile = await_inputs(matmul.args.launch);
     release_next();
     if constexpr (PREPACKED) {

@@ -186,7 +186,8 @@ impl Device for Cuda {
         precision: Precision,
     ) -> Result<Weight> {
         let format = if precision == Precision::Exact { Format::F32 } else { Format::F16 };
-        let uploaded = self.upload(&ops::arrange_filter(weights, window)?, Codec::of(format))?;
+        let arranged = ops::arrange_filter(weights, window)?;
+        let uploaded = self.upload(&arranged, Codec::of_filter(format))?;
         Ok(Weight::new(weights, uploaded.buffer.bytes(), uploaded))
     }
 

@@ -49,6 +49,8 @@ pub struct Codec {
     pub header_bytes: usize,
     pub tile_bytes: usize,
     pub chunk_tiles: usize,
+    /// Whether its tiles are plain f16, in the order in which `wgmma` reads shared memory.
+    pub has_half_tiles: bool,
 }
 
 impl Codec {
@@ -93,6 +95,7 @@ impl Codec {
                 (_, Some(Scales::Grouped { .. } | Scales::Single { .. })) => K_BLOCK_TILES,
                 _ => format.layout().block_weights / TILE_COLUMNS,
             },
+            has_half_tiles: low == 16,
         };
         match PanelLayout::of(format, K_BLOCK_COLUMNS) {
             PanelLayout::Quantised(panel) if format.grid().is_some() => Self {
@@ -104,13 +107,13 @@ impl Codec {
         }
     }
 
-    pub fn has_column_factors(self) -> bool {
-        matches!(self.encoding, Encoding::Quantised(_, Scales::RowAndColumn))
+    /// A convolution loads its filter straight into registers, so even f16 is in fragment order.
+    pub fn of_filter(format: Format) -> Self {
+        Self { has_half_tiles: false, ..Self::of(format) }
     }
 
-    /// Whether its tiles are plain f16, which `wgmma` can read from shared memory.
-    pub fn is_f16(self) -> bool {
-        matches!(self.encoding, Encoding::Float(float) if float != Float::F32)
+    pub fn has_column_factors(self) -> bool {
+        matches!(self.encoding, Encoding::Quantised(_, Scales::RowAndColumn))
     }
 
     /// Whether its codes are 4-bit floats, which kernels decode by arithmetic and not by lookup.

@@ -161,9 +161,10 @@ impl RowWriter<'_> {
             for (at, &word) in weights.as_chunks().0.iter().enumerate() {
                 let (pair, quarter) = (at / WORDS / 4, at / WORDS % 4);
                 let lane = 4 * self.pair + quarter;
-                let index = match WORDS {
-                    1 => (8 * self.second + pair) * 32 + lane,
-                    _ => interleaved(32, 32, lane, 2 * (2 * pair + self.second) + at % 2),
+                let index = if self.codec.has_half_tiles {
+                    (8 * self.second + pair) * 32 + lane
+                } else {
+                    interleaved(16 * WORDS, 32, lane, (2 * pair + self.second) * WORDS + at % WORDS)
                 };
                 plane[index] = u32::from_ne_bytes(word);
             }

@@ -156,7 +156,7 @@ impl Gemm {
 
     /// Whether all its weights are held as f16, and so need no dequantising.
     pub fn has_f16_weights(&self) -> bool {
-        self.weights.iter().all(|weight| Codec::of(weight.format).is_f16())
+        self.weights.iter().all(|weight| Codec::of(weight.format).has_half_tiles)
     }
 
     /// The weights that get blocks of their own. With a gate, the gate's blocks also compute up.

@@ -8,7 +8,7 @@ use crate::hardware::Hardware;
 use crate::layout::K_BLOCK_COLUMNS;
 
 /// The sizes of panels for the wide kernels. With a choice, a GEMM's blocks can fill whole waves.
-/// The last leaves no registers for dequantising, or for adapters.
+/// The last leaves registers only for f16 and Q8_0 weights, without adapters.
 pub const WIDE_TOKENS: [usize; 4] = [128, 144, 160, 176];
 
 /// What activations are rounded to, and which of them share a scale.
@@ -84,9 +84,12 @@ impl Panels {
         let format = PanelFormat::of_wide(hardware, gemms);
         // Nor are there any beside a second set of sums.
         let is_fixed = usual.count == 1 || format == PanelFormat::Fp8ByGroup;
-        let is_plain = gemms.iter().all(|gemm| gemm.has_f16_weights() && !gemm.is_adapted());
-        let count = if is_fixed { 1 } else { WIDE_TOKENS.len() - usize::from(!is_plain) };
-        let sizes = &WIDE_TOKENS[..count];
+        let is_lean = |gemm: &Gemm| {
+            let is_q8_0 = gemm.weights.iter().all(|it| it.format == Format::Q8_0);
+            (gemm.has_f16_weights() || is_q8_0) && !gemm.is_adapted()
+        };
+        let fitting = WIDE_TOKENS.len() - usize::from(!gemms.iter().all(is_lean));
+        let sizes = &WIDE_TOKENS[..if is_fixed { 1 } else { fitting }];
         let of_size = |&tokens| Self { count: rows.div_ceil(tokens), tokens, format, ..usual };
         sizes.iter().map(of_size).collect()
     }

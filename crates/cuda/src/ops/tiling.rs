@@ -341,9 +341,11 @@ mod tests {
         let panels = quickest_panels(hopper(), std::slice::from_ref(&gemm), 640);
         let wide = Tiling::choose(hopper(), &gemm, panels);
         assert!(wide.tokens > 128 && wide.is_paired && wide.has_many_bands(), "{wide:?}");
-        let gemm = gemm_of(Format::BF16, Shape::matrix(16_700, 70));
-        let panels = quickest_panels(hopper(), std::slice::from_ref(&gemm), 1024);
-        let widest = Tiling::choose(hopper(), &gemm, panels);
-        assert!(widest.tokens == 176 && widest.is_paired && widest.has_many_bands(), "{widest:?}");
+        for format in [Format::BF16, Format::Q8_0] {
+            let gemm = gemm_of(format, Shape::matrix(16_700, 96));
+            let panels = quickest_panels(hopper(), std::slice::from_ref(&gemm), 1024);
+            let it = Tiling::choose(hopper(), &gemm, panels);
+            assert!(it.tokens == 176 && it.is_paired && it.has_many_bands(), "{it:?}");
+        }
     }
 }

@@ -95,7 +95,7 @@ fn variants(hardware: Hardware) -> HashSet<Kernel> {
         kernels.insert(matmul::kernel(hardware, &gemm, tiling, false));
     }
 
-    for format in [Format::BF16, Format::F8_E4M3, Format::F8_B128] {
+    for format in [Format::BF16, Format::Q8_0, Format::F8_E4M3, Format::F8_B128] {
         let mut wide = gemm(&[format], ADD);
         wide.weights[0].takes_fp8_input = true;
         let panels = quickest_panels(hardware, std::slice::from_ref(&wide), 4608);

@@ -45,8 +45,10 @@ pub fn cases(table: &mut CaseList) {
         (Format::Q4_0, Shape::matrix(34_000, 1056), &[9]),
         // Where wider panels save a large GPU a wave of blocks.
         (Format::Q8_0, Shape::matrix(13_500, 32), &[520]),
-        // The same for weights that need no dequantising, and their K splits in series.
-        (Format::BF16, Shape::matrix(16_700, 70), &[900]),
+        // Where it takes the widest panels.
+        (Format::BF16, Shape::matrix(16_700, 96), &[900]),
+        (Format::Q8_0, Shape::matrix(16_700, 96), &[900]),
+        // K splits in series, for weights that need no dequantising.
         (Format::F16, Shape::matrix(4100, 1024), &[130]),
     ];
     for (format, shape, counts) in sized {
