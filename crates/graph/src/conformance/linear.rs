@@ -106,6 +106,10 @@ pub fn cases(table: &mut CaseList) {
         let (width, formats) = (2048, [Format::Q4_0; 3]);
         sized_feed_forward(harness, formats, [width; 2], 1.0, Activation::Silu, &[5])
     });
+    // A residual beside the widest panels, which leave it the fewest registers.
+    table.fast("linear/fused/widest-panels/feed-forward", Rounding::Half, |harness| {
+        sized_feed_forward(harness, [Format::BF16; 3], [16_700, 32], 1.0, Activation::Silu, &[900])
+    });
     for (name, formats, std_dev) in [
         ("k-quants", [Format::Q4_K, Format::Q4_K, Format::Q6_K], 1.0),
         ("unlike-gate-and-up", [Format::Q8_0, Format::Q4_0, Format::Q5_1], 1.0),
