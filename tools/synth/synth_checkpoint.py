@@ -28,6 +28,7 @@ SETTINGS = {
     "fp8": {"quant_method": "compressed-tensors", "config_groups": FP8_INPUTS},
     "fp8-block": {"quant_method": "fp8", "weight_block_size": [GROUP, GROUP]},
     "w4a16": {"quant_method": "compressed-tensors", "format": "pack-quantized"},
+    "w4a16-asymmetric": {"quant_method": "compressed-tensors", "format": "pack-quantized"},
 }
 ELEMENT_BYTES = {"F8_E4M3": 1, "BF16": 2, "I32": 4}
 
@@ -41,8 +42,9 @@ def bf16(values: NDArray[np.float64] | float) -> bytes:
 
 def projection(kind: str, rows: int, columns: int, noise: NDArray[np.uint8]) -> dict[str, Tensor]:
     size = columns**-0.5
-    if kind == "w4a16":
-        return {
+    if kind.startswith("w4a16"):
+        zeros: Tensor = ("I32", (rows // 8, columns // GROUP), b"\x78")
+        return ({"weight_zero_point": zeros} if kind.endswith("asymmetric") else {}) | {
             "weight_packed": ("I32", (rows, columns // 8), noise.tobytes()),
             "weight_scale": ("BF16", (rows, columns // GROUP), bf16(size / 5)),
             "weight_shape": ("I32", (2,), np.array([rows, columns], "<i4").tobytes()),

@@ -164,6 +164,7 @@ struct Halves {
   static constexpr int WORDS = TILE_COLUMNS / GROUP;
   static constexpr bool OFFSET = WITH_OFFSET;
   Words<OFFSET ? 2 * WORDS : WORDS, 8> words;
+  static constexpr int BYTES = decltype(words)::BYTES;
 
   INLINE Halves(const u8*, const u8* plane, int rows) : words(plane, rows) {}
   template <int LIFT>
@@ -175,25 +176,33 @@ struct Halves {
   INLINE float offset(int group, int row) const { return unpack(words.at[WORDS + group], row); }
 };
 
-// An f16 scale for each group of columns, and in the place of its offset minus its zero point.
-template <int GROUP_COLUMNS>
-struct ZeroPoints : Halves<GROUP_COLUMNS, true> {
-  using Fields = Halves<GROUP_COLUMNS, true>;
+// The scales of `Floats`, then a byte for each row's zero point in each group.
+template <class Floats>
+struct ZeroPoints : Floats {
+  static constexpr int COUNT = TILE_COLUMNS / Floats::GROUP;
+  static constexpr int BYTES = Floats::BYTES + STRIP_ROWS * COUNT;
+  static constexpr bool OFFSET = true;
+  Words<COUNT / 2, 8> zeros;
 
-  INLINE ZeroPoints(const u8* chunk, const u8* plane, int rows) : Fields(chunk, plane, rows) {}
+  INLINE ZeroPoints(const u8* chunk, const u8* plane, int rows)
+      : Floats(chunk, plane, rows), zeros(plane + Floats::BYTES, rows) {
+    if (COUNT == 1) zeros.at[0] = reinterpret_cast<const u16*>(plane + Floats::BYTES)[rows];
+  }
   INLINE u32 offsets(int group) const {
-    return multiply2(Fields::offsets(group), Fields::template scales<1>(group));
+    // With a sign as its high byte, a zero point is a subnormal like the codes, but negative.
+    u32 negated = __byte_perm(zeros.at[group / 2], 0x80, group % 2 ? 0x4342 : 0x4140);
+    return multiply2(negated, Floats::template scales<1>(group));
   }
   INLINE float offset(int group, int row) const {
-    return Fields::offset(group, row) * Fields::scale(group, row);
+    int zero = zeros.at[group / 2] >> (group % 2 * 16 + 8 * row) & 255;
+    return -zero * Floats::scale(group, row);
   }
 };
 
 // Groups of two tiles. A chunk's header has the `Fields` of its two groups in turn.
 template <class Fields>
 struct WideGroups : Fields {
-  static constexpr int GROUP_BYTES = decltype(Fields::words)::BYTES;
-  static constexpr int HEADER_BYTES = 2 * GROUP_BYTES;
+  static constexpr int HEADER_BYTES = 2 * Fields::BYTES;
 
   INLINE WideGroups(const u8* header, const u8*, int rows) : Fields(header, header, rows) {}
 };
@@ -235,6 +244,7 @@ struct Singles {
   static constexpr int WORDS = 2 * TILE_COLUMNS / GROUP;
   static constexpr bool OFFSET = WITH_OFFSET;
   Words<OFFSET ? 2 * WORDS : WORDS, 8> words;
+  static constexpr int BYTES = decltype(words)::BYTES;
 
   INLINE Singles(const u8*, const u8* plane, int rows) : words(plane, rows) {}
   template <int LIFT>
@@ -404,7 +414,7 @@ struct SingleTile {
 template <class Weights>
 constexpr int HEADER_STEP = 0;
 template <class Codes, class Fields>
-constexpr int HEADER_STEP<Quantised<Codes, WideGroups<Fields>>> = WideGroups<Fields>::GROUP_BYTES;
+constexpr int HEADER_STEP<Quantised<Codes, WideGroups<Fields>>> = Fields::BYTES;
 
 // The type stands for a format. A value holds a lane's weights in one tile, with their column
 // factors if the format has any.

@@ -17,10 +17,10 @@ struct Args {
 };
 
 // What KIND may be: floats, FP8, codes with these scales, or indices into a grid.
-enum Kind { F32, F16, BF16, FP8, HALF, SINGLE, MINIFLOAT, NESTED, GROUPED, ZERO_POINTS, GRID };
+enum Kind { F32, F16, BF16, FP8, HALF, SINGLE, MINIFLOAT, NESTED, GROUPED, GRID };
 
 constexpr bool IS_FLOATS = KIND <= BF16;
-constexpr int ROW_SCALE_BYTES = KIND == GROUPED || KIND == ZERO_POINTS ? 64 : 0;
+constexpr int ROW_SCALE_BYTES = KIND == GROUPED ? 64 : 0;
 constexpr int BITS = LOW_WIDTH + HIGH_WIDTH;
 constexpr int FIELDS = HAS_OFFSET ? 2 : 1;
 constexpr int GROUP_COLUMNS = 32 / GROUPS;
@@ -34,7 +34,9 @@ struct Panel {
   const u8* start;
   int columns, superblock_tiles;
 
-  static constexpr int HEADER_BYTES = 16 * SCALE_BYTES * FIELDS;
+  // Groups of 16 with float scales each have a header of their own.
+  static constexpr int HEADERS = KIND == SINGLE || KIND == GROUPED ? GROUPS : 1;
+  static constexpr int HEADER_BYTES = HEADERS * 16 * (SCALE_BYTES * FIELDS + HAS_ZERO_POINTS);
   static constexpr int PANEL_TILE_BYTES = FACTOR_BYTES + 64 * BITS;
 
   INLINE int tiles() const { return KIND == NESTED ? 8 : superblock_tiles; }
@@ -42,6 +44,10 @@ struct Panel {
   INLINE const u8* superblock(int column) const {
     int bytes = HEADER_BYTES + (KIND == FP8 ? 0 : tiles() * PANEL_TILE_BYTES);
     return start + ROW_SCALE_BYTES + column / 32 / tiles() * bytes;
+  }
+
+  INLINE const u8* header_at(int column) const {
+    return superblock(column) + column / GROUP_COLUMNS % HEADERS * (HEADER_BYTES / HEADERS);
   }
 
   INLINE const u8* tile(int column) const {
@@ -58,11 +64,15 @@ struct Panel {
   // The float scale (field 0) or offset (field 1) of a column.
   INLINE float header(int field, int row, int column) const {
     if (column >= columns) return 0;
-    const u8* at = superblock(column) + SCALE_BYTES * (16 * field + row);
+    const u8* at = header_at(column) + SCALE_BYTES * (16 * field + row);
     if (SCALE_BYTES == 4) return *reinterpret_cast<const float*>(at);
     if (SCALE_BYTES == 2) return from_half(*reinterpret_cast<const u16*>(at));
     // 2^(byte - 128), of which the two lowest are subnormal.
     return __uint_as_float(*at < 2 ? 0x200000u << *at : u32(*at - 1) << 23);
+  }
+
+  INLINE u32 zero_point(int row, int column) const {
+    return column < columns ? header_at(column)[16 * SCALE_BYTES + row] : 0;
   }
 
   // The byte that multiplies that scale or offset in the column's group.
@@ -111,7 +121,7 @@ struct Panel {
       float value = IS_FLOATS ? weight(row, column) : stored(0, row, column);
       include(KIND == FP8 ? 2 * value : value);
       if (KIND == NESTED) include(value * static_cast<signed char>(factor(0, row, column)));
-      if (HAS_OFFSET && KIND != ZERO_POINTS) include(stored(1, row, column));
+      if (HAS_OFFSET) include(stored(1, row, column));
     }
     return largest;
   }
@@ -175,9 +185,6 @@ struct Repacker {
 
   // A scale or an offset of a row and the next, as two f16.
   INLINE u32 halves(int field, int row, int column) const {
-    if (KIND == ZERO_POINTS && field == 1) {
-      return pack(panel.stored(1, row, column), panel.stored(1, row + 1, column));
-    }
     return pack(panel.stored(field, row, column) * prescales[row],
                 panel.stored(field, row + 1, column) * prescales[row + 1]);
   }
@@ -187,19 +194,30 @@ struct Repacker {
     return __float_as_uint(panel.header(field, row, column) * prescales[row]);
   }
 
+  // Word `index` of the zero points of a tile's groups, or of one wider group.
+  INLINE u32 zero_point_word(int first_column, int index) const {
+    constexpr int COUNT = SCALE_WORDS ? SCALE_WORDS / (KIND == SINGLE ? 2 : 1) : 1;
+    u32 bytes = 0;
+    UNROLL for (int i = 0; i < 4; i++) {
+      int slot = 2 * index + i / 2;
+      int column = first_column + slot % COUNT * (TILE_COLUMNS / COUNT);
+      bytes |= panel.zero_point(slot / COUNT * 2 + i % 2, column) << 8 * i;
+    }
+    return bytes;
+  }
+
   // Word `index` of a tile's scales.
   INLINE u32 scale_word(int first_column, int index) const {
     constexpr int WORDS = SCALE_WORDS ? SCALE_WORDS : 1;
-    int row = index / (WORDS * FIELDS) * 2;
-    int field = index / WORDS % FIELDS;
-    int word = index % WORDS;
+    constexpr int RUN = WORDS * FIELDS;
+    if (HAS_ZERO_POINTS && index >= 8 * RUN) return zero_point_word(first_column, index - 8 * RUN);
+    // `Words` interleaves in units of four.
+    int row = RUN < 4 ? index / RUN * 2 : index / 4 % 8 * 2;
+    int own = RUN < 4 ? index % RUN : index / 32 * 4 + index % 4;
+    int field = own / WORDS;
+    int word = own % WORDS;
     if constexpr (KIND == SINGLE || KIND == FP8) {
-      // `Words` interleaves in units of four.
-      if (WORDS == 4) {
-        row = index / 4 % 8 * 2;
-        field = index / 32;
-      }
-      return single(field, row + word % 2, first_column + word / 2 * 32);
+      return single(field, row + word % 2, first_column + word / 2 * (2 * TILE_COLUMNS / WORDS));
     } else if constexpr (KIND == NESTED) {
       u32 bytes = 0;
       UNROLL for (int i = 0; i < 4; i++) {
@@ -215,6 +233,20 @@ struct Repacker {
     }
   }
 
+  // Word `index` of a chunk's header. With groups of 128, the second one's fields follow the
+  // first's.
+  INLINE u32 header_word(int first_column, int index) const {
+    constexpr bool HAS_SINGLES = KIND == SINGLE || KIND == FP8;
+    constexpr int FLOAT_WORDS = (HAS_SINGLES ? 16 : 8) * FIELDS;
+    constexpr int GROUP_WORDS = FLOAT_WORDS + 4 * HAS_ZERO_POINTS;
+    int column = first_column + index / GROUP_WORDS * 128;
+    index %= GROUP_WORDS;
+    if (index >= FLOAT_WORDS) return zero_point_word(column, index - FLOAT_WORDS);
+    if (HAS_SINGLES)
+      return single(index / 2 % FIELDS, index / (2 * FIELDS) * 2 + index % 2, column);
+    return halves(index % FIELDS, index / FIELDS * 2, column);
+  }
+
   // A grid's panel is copied as it is, but for the scales that start each chunk.
   INLINE u32 grid_word(int index) const {
     u32 word = reinterpret_cast<const u32*>(panel.start)[index];
@@ -225,15 +257,7 @@ struct Repacker {
   INLINE u32 word(int index) const {
     int column = index / CHUNK_WORDS * TILES_IN_CHUNK * TILE_COLUMNS;
     index %= CHUNK_WORDS;
-    // With groups of 128, the second group's fields follow those of the first.
-    if ((KIND == SINGLE || KIND == FP8) && index < HEADER_WORDS) {
-      int pair = index / (2 * FIELDS);
-      return single(index / 2 % FIELDS, pair % 8 * 2 + index % 2, column + pair / 8 * 128);
-    }
-    if (index < HEADER_WORDS) {
-      int pair = index / FIELDS;
-      return halves(index % FIELDS, pair % 8 * 2, column + pair / 8 * 128);
-    }
+    if (index < HEADER_WORDS) return header_word(column, index);
     column += (index - HEADER_WORDS) / TILE_WORDS * TILE_COLUMNS;
     index = (index - HEADER_WORDS) % TILE_WORDS;
     if (index < 32 * LOW_WIDTH) return plane_word<LOW_WIDTH, 0>(column, index);

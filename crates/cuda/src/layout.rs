@@ -8,7 +8,7 @@
 //! matrix = strip...  zeros  row factors  [column factors]
 //! strip  = chunk...                      a chunk is what a warp loads at once
 //! chunk  = [header]  tile...             the header has the scales that span several tiles
-//! tile   = low bits  [high bits]  scales
+//! tile   = low bits  [high bits]  scales  [zero points]
 //! ```
 //!
 //! Where codes come from a grid, a strip is instead the host's panel, and a chunk its superblock.
@@ -46,6 +46,8 @@ pub struct Codec {
     /// Words of scales, and as many of offsets, for each pair of rows in a tile.
     pub scale_words: usize,
     pub has_offset: bool,
+    /// Whether a byte for each row and group follows the scales.
+    pub has_zero_points: bool,
     pub header_bytes: usize,
     pub tile_bytes: usize,
     pub chunk_tiles: usize,
@@ -61,7 +63,7 @@ impl Codec {
             Encoding::Float(_) => (16, None),
             Encoding::Fp8 { block: None | Some(FP8_BLOCK) } => (8, None),
             Encoding::Fp8 { block: Some(group) } => {
-                (8, Some(Scales::Single { group, offset: false }))
+                (8, Some(Scales::Single { group, shift: Shift::None }))
             }
             Encoding::Quantised(codes, scales) => (usize::from(codes.bits()), Some(scales)),
         };
@@ -79,16 +81,23 @@ impl Codec {
             Some(Scales::Single { group, .. }) => (0, 2 * TILE_COLUMNS / group),
             Some(Scales::Nested { group, .. }) => (1, TILE_COLUMNS / group / 2),
         };
-        let has_offset = scales.is_some_and(Scales::has_offset);
+        let has_offset = scales.is_some_and(Scales::stores_offsets);
+        let (header_zero_points, tile_zero_points) = match scales.and_then(Scales::grouping) {
+            Some((WIDE_GROUP, Shift::Zero)) => (K_BLOCK_COLUMNS / WIDE_GROUP, 0),
+            Some((group, Shift::Zero)) => (0, TILE_COLUMNS / group),
+            _ => (0, 0),
+        };
         let word_bytes = 4 * (STRIP_ROWS / 2) * (1 + usize::from(has_offset));
         let codec = Self {
             encoding,
             bits,
             scale_words,
             has_offset,
-            header_bytes: header_words * word_bytes,
+            has_zero_points: scales.is_some_and(Scales::has_zero_points),
+            header_bytes: header_words * word_bytes + header_zero_points * STRIP_ROWS,
             tile_bytes: (bits[0] + bits[1]) * STRIP_ROWS * TILE_COLUMNS / 8
-                + scale_words * word_bytes,
+                + scale_words * word_bytes
+                + tile_zero_points * STRIP_ROWS,
             // Two to four kilobytes, and whole blocks of a format with a header.
             chunk_tiles: match (header_words, scales) {
                 (0, _) => (16 / low).clamp(1, 4),
@@ -136,6 +145,11 @@ impl Codec {
         (tile / self.chunk_tiles + 1) * self.header_bytes + tile * self.tile_bytes
     }
 
+    /// Where the fields of a group of [`WIDE_GROUP`] columns start in its strip.
+    pub fn wide_group_at(self, group: usize) -> usize {
+        group / 2 * self.chunk_bytes() + group % 2 * self.header_bytes / 2
+    }
+
     /// Its type in kernels/dequantise.cuh or kernels/grid.cuh.
     pub fn cpp_type(self) -> String {
         let [low, high] = self.bits;
@@ -168,18 +182,8 @@ impl Codec {
                         format!("Halves<32, {}>", self.has_offset)
                     }
                     Scales::Block => format!("Halves<{TILE_COLUMNS}, false>"),
-                    Scales::Grouped { group, shift } => {
-                        let columns = group.min(TILE_COLUMNS);
-                        let fields = match shift {
-                            Shift::Zero => format!("ZeroPoints<{columns}>"),
-                            _ => format!("Halves<{columns}, {}>", self.has_offset),
-                        };
-                        if group == WIDE_GROUP { format!("WideGroups<{fields}>") } else { fields }
-                    }
-                    Scales::Single { group: WIDE_GROUP, offset } => {
-                        format!("WideGroups<Singles<{TILE_COLUMNS}, {offset}>>")
-                    }
-                    Scales::Single { group, offset } => format!("Singles<{group}, {offset}>"),
+                    Scales::Grouped { group, .. } => self.group_type("Halves", group),
+                    Scales::Single { group, .. } => self.group_type("Singles", group),
                     Scales::Minifloat => "Minifloats".into(),
                     Scales::RowAndColumn => "Unit".into(),
                     Scales::Nested { group, offset } => format!("Nested<{group}, {offset}>"),
@@ -190,6 +194,13 @@ impl Codec {
         };
         let Self { chunk_tiles, tile_bytes, .. } = self;
         format!("Codec<{weights}, {chunk_tiles}, {tile_bytes}, {}>", self.has_column_factors())
+    }
+
+    /// The type of scales that have a [`Scales::grouping`], given that of their `floats`.
+    fn group_type(self, floats: &str, group: usize) -> String {
+        let floats = format!("{floats}<{}, {}>", group.min(TILE_COLUMNS), self.has_offset);
+        let fields = if self.has_zero_points { format!("ZeroPoints<{floats}>") } else { floats };
+        if group == WIDE_GROUP { format!("WideGroups<{fields}>") } else { fields }
     }
 }
 
@@ -258,7 +269,7 @@ mod tests {
         for format in [
             F32, F16, BF16, Q8_0, Q8_2F, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS,
             F8_E4M3, F8_B128, S4_G64, Z4_G32, A3_G64, NVFP4, Z4_G128, A2_G128, S2_G128, S3_G32,
-            S4F_G64, A4F_G32, A4F_G128, F8_B32, F8_B64,
+            S4F_G64, A4F_G32, A4F_G128, Z4_G16, Z4F_G32, F8_B32, F8_B64,
         ] {
             assert!((1.0..1.03).contains(&growth(format)), "{format} grows by {}", growth(format));
         }

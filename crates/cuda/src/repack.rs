@@ -263,22 +263,18 @@ impl RowWriter<'_> {
         }
     }
 
-    /// The same as [`Self::scales`]. Zero points are not prescaled.
-    fn grouped_scales(&mut self, group: usize, shift: Shift, planes: &Planes) -> f64 {
+    /// The same as [`Self::scales`].
+    fn grouped_scales(&mut self, group: usize, planes: &Planes) -> f64 {
         let (words, second) = (self.codec.scale_words, self.second);
-        let prescaled = 1 + usize::from(shift == Shift::Offset);
-        let stored = planes.halves.iter().flat_map(|halves| &halves[..prescaled]);
-        let prescale = prescale(stored.map(|half| half.to_f32()));
+        let prescale = prescale(planes.halves.as_flattened().iter().map(|half| half.to_f32()));
         let field_count = 1 + usize::from(self.codec.has_offset);
         for field in 0..field_count {
-            let factor = if field < prescaled { prescale as f32 } else { 1.0 };
-            let half = |halves: &[f16; 2]| f16::from_f32(halves[field].to_f32() * factor).to_bits();
-            let values = planes.halves.iter().map(half).map(u32::from);
+            let half = |it: &[f16; 2]| f16::from_f32(it[field].to_f32() * prescale as f32);
+            let values = planes.halves.iter().map(|halves| u32::from(half(halves).to_bits()));
             if group == WIDE_GROUP {
                 for (index, value) in values.enumerate() {
-                    let header = index / 2 * self.codec.chunk_bytes() / 4;
-                    let pair = index % 2 * (STRIP_ROWS / 2) + self.pair;
-                    self.strip[header + pair * field_count + field] |= value << (16 * second);
+                    let word = self.codec.wide_group_at(index) / 4 + self.pair * field_count;
+                    self.strip[word + field] |= value << (16 * second);
                 }
             } else {
                 self.fields(words, values, |group| (field * words + group, 16 * second));
@@ -287,13 +283,31 @@ impl RowWriter<'_> {
         f64::from(planes.row_scale) / prescale
     }
 
+    /// They end a tile, or a wide group's part of a header. It mirrors `ZeroPoints` in
+    /// kernels/dequantise.cuh.
+    fn zero_points(&mut self, group: usize, zero_points: &[u8]) {
+        let (codec, groups) = (self.codec, TILE_COLUMNS.div_ceil(group));
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(self.strip);
+        for (index, &zero_point) in zero_points.iter().enumerate() {
+            let end = match group {
+                WIDE_GROUP => codec.wide_group_at(index) + codec.header_bytes / 2,
+                _ => codec.tile_at(index / groups) + codec.tile_bytes,
+            };
+            let within = 2 * (self.pair * groups + index % groups) + self.second;
+            bytes[end - groups * STRIP_ROWS + within] = zero_point;
+        }
+    }
+
     /// Writes the scales and offsets, prescaled, and returns the factor that undoes the prescaling.
     fn scales(&mut self, kind: Scales, planes: &Planes) -> f64 {
         if kind == Scales::RowAndColumn {
             return planes.scales[0].into();
         }
-        if let Scales::Grouped { group, shift } = kind {
-            return self.grouped_scales(group, shift, planes);
+        if let Some((group, Shift::Zero)) = kind.grouping() {
+            self.zero_points(group, &planes.zero_points);
+        }
+        if let Scales::Grouped { group, .. } = kind {
+            return self.grouped_scales(group, planes);
         }
         if kind == Scales::Minifloat {
             let minifloats = planes.minifloats.iter().map(|&bits| Planes::minifloat(bits));
@@ -305,7 +319,8 @@ impl RowWriter<'_> {
             self.fields(4, bytes, |group| (group / 2, group % 2 * 8 + 16 * second));
             return f64::from(planes.scales[0]) / prescale;
         }
-        let stored = planes.scales.iter().chain(&planes.offsets).copied();
+        let offsets = if kind.stores_offsets() { &planes.offsets[..] } else { &[] };
+        let stored = planes.scales.iter().chain(offsets).copied();
         let prescale = prescale(stored.chain(planes.groups().map(|(scale, _)| scale)));
         let half =
             |value: &f32| u32::from(f16::from_f32((f64::from(*value) * prescale) as f32).to_bits());
@@ -313,7 +328,7 @@ impl RowWriter<'_> {
         match kind {
             Scales::Single { .. } => {
                 self.singles(0, &planes.scales, prescale);
-                self.singles(1, &planes.offsets, prescale);
+                self.singles(1, offsets, prescale);
             }
             Scales::Block => {
                 let (tiles, blocks) = (planes.codes.len() / TILE_COLUMNS, planes.scales.len());

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use bytemuck::{Pod, Zeroable};
 use quantmill_graph::{Error, HostWeight, Result, StreamedWeight, Tensor, Weight};
 use quantmill_quant::panels::PanelLayout;
-use quantmill_quant::{Codes, Encoding, Float, Format, Packed, Scales, Shape, Shift};
+use quantmill_quant::{Codes, Encoding, Float, Format, Packed, Scales, Shape};
 
 use crate::device::DeviceWeight;
 use crate::driver::{Address, Buffer, Call, PinnedWeight, Stream};
@@ -69,7 +69,6 @@ pub fn kernel(format: Format) -> Option<Kernel> {
         Encoding::Quantised(_, Scales::Single { .. }) => "SINGLE",
         Encoding::Quantised(_, Scales::Minifloat) => "MINIFLOAT",
         Encoding::Quantised(_, Scales::Nested { .. }) => "NESTED",
-        Encoding::Quantised(_, Scales::Grouped { shift: Shift::Zero, .. }) => "ZERO_POINTS",
         Encoding::Quantised(_, Scales::Grouped { .. }) => "GROUPED",
         Encoding::Fp8 { .. } => "FP8",
         Encoding::Quantised(_, Scales::RowAndColumn) => return None,
@@ -85,6 +84,7 @@ pub fn kernel(format: Format) -> Option<Kernel> {
         .define("LOW_WIDTH", codec.bits[0])
         .define("HIGH_WIDTH", codec.bits[1])
         .define("HAS_OFFSET", codec.has_offset)
+        .define("HAS_ZERO_POINTS", codec.has_zero_points)
         .define("IS_E2M1", codec.is_e2m1())
         .define("SCALE_WORDS", codec.scale_words)
         .define("MAX_GRID_FACTOR", MAX_GRID_FACTOR)

@@ -25,6 +25,12 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// The size of a block or, if a block has two groups that each start with a scale, of a group.
+    pub fn group_bytes(&self) -> usize {
+        let Encoding::Quantised(_, scales) = self.encoding else { return self.block_bytes };
+        self.block_bytes / scales.grouping().map_or(1, |(group, _)| self.block_weights / group)
+    }
+
     /// The size of the blocks of a row, if a row can have so many weights. Only a row of FP8 may end
     /// in a partial block.
     pub fn row_bytes(&self, columns: usize) -> Option<usize> {
@@ -117,10 +123,10 @@ pub enum Scales {
     Block,
     /// One f32 scale for each group.
     Single {
-        /// Weights in one group: 32, 64 or 128.
+        /// Weights in one group: 16, 32, 64 or 128.
         group: usize,
-        /// Whether an f32 offset comes with it.
-        offset: bool,
+        /// What comes with it. An offset is an f32 too.
+        shift: Shift,
     },
     /// One power of two a block, anywhere in f32's range.
     PowerOfTwo,
@@ -131,9 +137,9 @@ pub enum Scales {
     Minifloat,
     /// One f32 scale for the whole row, times one of [`Planes::halves`] for each group.
     Grouped {
-        /// Weights in one group: 32, 64 or 128.
+        /// Weights in one group: 16, 32, 64 or 128.
         group: usize,
-        /// What the group's second f16 is.
+        /// What comes with it. An offset is an f16 too, which the row's scale also multiplies.
         shift: Shift,
     },
     /// One f16 scale a block, times a small integer for each group within it. With a table
@@ -146,29 +152,45 @@ pub enum Scales {
     },
 }
 
-/// What moves the levels of a group of [`Scales::Grouped`].
+/// What moves the levels of a group of [`Scales::Single`] or [`Scales::Grouped`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Shift {
     /// Nothing: the group has only a scale.
     None,
-    /// An offset, which the row's scale multiplies too.
+    /// An offset, which is added to each weight. Groups of 16 have none.
     Offset,
-    /// Minus the zero point, which is added to each code. An f16 offset would round that product.
+    /// A zero point, which is a byte that is subtracted from each code.
     Zero,
 }
 
 impl Scales {
     /// One f32 scale for every 32 weights.
-    pub(crate) const SINGLE: Self = Self::Single { group: 32, offset: false };
+    pub(crate) const SINGLE: Self = Self::Single { group: 32, shift: Shift::None };
 
-    /// Whether weights have an offset as well as a scale.
+    /// The size of a group and its shift, with [`Self::Single`] or [`Self::Grouped`].
+    #[inline]
+    pub fn grouping(self) -> Option<(usize, Shift)> {
+        match self {
+            Self::Single { group, shift } | Self::Grouped { group, shift } => Some((group, shift)),
+            _ => None,
+        }
+    }
+
+    /// Whether offsets are stored beside the scales.
+    #[inline]
+    pub fn stores_offsets(self) -> bool {
+        matches!(self, Self::Half { offset: true } | Self::Nested { offset: true, .. })
+            || matches!(self.grouping(), Some((_, Shift::Offset)))
+    }
+
+    /// Whether offsets follow from zero points instead.
+    #[inline]
+    pub fn has_zero_points(self) -> bool {
+        matches!(self.grouping(), Some((_, Shift::Zero)))
+    }
+
+    /// Whether weights have an offset as well as a scale, in either way.
     pub fn has_offset(self) -> bool {
-        matches!(
-            self,
-            Self::Half { offset: true }
-                | Self::Single { offset: true, .. }
-                | Self::Nested { offset: true, .. }
-                | Self::Grouped { shift: Shift::Offset | Shift::Zero, .. }
-        )
+        self.stores_offsets() || self.has_zero_points()
     }
 }

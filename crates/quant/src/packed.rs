@@ -145,9 +145,10 @@ impl<'a> Packed<'a> {
             Encoding::Quantised(_, Scales::Minifloat) => {
                 planes.scales.push(nvfp4::UNIT * planes.row_scale);
             }
-            Encoding::Quantised(_, Scales::Grouped { shift, .. }) => {
-                grouped::resolve(shift, planes)
-            }
+            Encoding::Quantised(
+                _,
+                Scales::Grouped { shift, .. } | Scales::Single { shift, .. },
+            ) => grouped::resolve(shift, planes),
             Encoding::Fp8 { block: None } => planes.scales.push(fp8::UNIT * planes.row_scale),
             _ => {}
         }

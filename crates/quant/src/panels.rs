@@ -8,7 +8,8 @@
 //!
 //! ```text
 //! panel      = [row scales], superblock...             the columns that share a float scale
-//! superblock = scales, [offsets], tile...              16 of each, of one `ScaleType`
+//! superblock = header..., tile...                      two headers for a tile's two groups of 16
+//! header     = scales, [offsets or zero points]        16 of each: of one `ScaleType`, or bytes
 //! tile       = [group scales], [group offsets], codes  32 columns; 16 bytes for each group
 //! codes      = one plane for each power of two in the bit count, the widest and lowest first
 //! ```
@@ -92,7 +93,7 @@ impl PanelLayout {
         };
         let superblock = match scales {
             Scales::RowAndColumn | Scales::Minifloat => columns,
-            Scales::Single { group, .. } | Scales::Grouped { group, .. } => group,
+            Scales::Single { group, .. } | Scales::Grouped { group, .. } => group.max(TILE_COLUMNS),
             Scales::Nested { .. } | Scales::Block => format.block_weights,
             _ => TILE_COLUMNS,
         };
@@ -156,14 +157,20 @@ impl QuantLayout {
         match self.scales {
             Scales::Nested { group, .. } => TILE_COLUMNS / group,
             Scales::Minifloat => 2,
-            _ => 1,
+            _ => self.headers(),
         }
+    }
+
+    /// Headers in a superblock, each with a float scale for every row.
+    #[inline]
+    pub fn headers(self) -> usize {
+        self.scales.grouping().map_or(1, |(group, _)| TILE_COLUMNS.div_ceil(group))
     }
 
     /// 1 if there are only scales, or 2 if there are also offsets.
     #[inline]
     fn fields(self) -> usize {
-        1 + usize::from(self.scales.has_offset())
+        1 + usize::from(self.scales.stores_offsets())
     }
 
     /// The type that holds the format's scales exactly.
@@ -202,7 +209,10 @@ impl QuantLayout {
             Codes::Grid(grid) => {
                 4 * LANES * (1 + self.groups() + grid.high_bits() * grid.lookups())
             }
-            _ => self.scale_type() as usize * LANES * self.fields(),
+            _ => {
+                let floats = self.scale_type() as usize * self.fields();
+                self.headers() * LANES * (floats + usize::from(self.scales.has_zero_points()))
+            }
         }
     }
 
@@ -268,12 +278,15 @@ impl QuantLayout {
             out.put(planes.row_scale.to_ne_bytes());
         }
         for superblock in 0..self.superblocks {
-            if let Some(halves) = planes.halves.get(superblock) {
-                halves[..self.fields()].iter().for_each(|half| out.put(half.to_ne_bytes()));
-            } else {
-                for field in &[&planes.scales, &planes.offsets][..self.fields()] {
-                    out.put_float(self.scale_type(), field[superblock]);
+            for header in superblock * self.headers()..(superblock + 1) * self.headers() {
+                if let Some(halves) = planes.halves.get(header) {
+                    halves[..self.fields()].iter().for_each(|half| out.put(half.to_ne_bytes()));
+                } else {
+                    for field in &[&planes.scales, &planes.offsets][..self.fields()] {
+                        out.put_float(self.scale_type(), field[header]);
+                    }
                 }
+                planes.zero_points.get(header).into_iter().for_each(|&zero| out.put([zero]));
             }
             for (tile, codes) in
                 tiles.iter().enumerate().skip(superblock * self.tiles).take(self.tiles)

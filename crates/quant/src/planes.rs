@@ -26,10 +26,12 @@ pub struct Planes {
     /// In place of `group_scales`: each is the f16 whose bits are `minifloat << 7`. They are below
     /// 128, so that f16 lies from 0 to 1.875. It may be subnormal.
     pub minifloats: Vec<u8>,
-    /// With [`Scales::Grouped`], each group's scale and shift as they are stored.
+    /// With [`Scales::Grouped`], each group's scale and offset as they are stored.
     pub halves: Vec<[f16; 2]>,
     /// What turns those into `scales` and `offsets`.
     pub row_scale: f32,
+    /// Each group's zero point. Its offset is minus that times its scale.
+    pub zero_points: Vec<u8>,
 }
 
 impl Planes {
@@ -42,6 +44,7 @@ impl Planes {
         self.group_offsets.clear();
         self.minifloats.clear();
         self.halves.clear();
+        self.zero_points.clear();
     }
 
     /// The value of one of [`Planes::minifloats`], or of a code of FP8: an E4M3 float over 256.

@@ -54,13 +54,13 @@ impl Packed<'static> {
             }
         } else if let Encoding::Quantised(codes, Scales::Grouped { shift, .. }) = layout.encoding {
             let levels = (1_u32 << codes.bits()) as f32;
-            for block in bytes.chunks_mut(layout.block_bytes) {
+            for group in bytes.chunks_mut(layout.group_bytes()) {
                 let (scale, zero) = (draw(64.0), levels / 2.0 + draw(levels / 8.0));
-                put_half(block, 0, scale);
+                put_half(group, 0, scale);
                 match shift {
                     Shift::None => {}
-                    Shift::Offset => put_half(block, 2, -zero * scale),
-                    Shift::Zero => put_half(block, 2, -zero.round()),
+                    Shift::Offset => put_half(group, 2, -zero * scale),
+                    Shift::Zero => group[2] = zero.round() as u8,
                 }
             }
             let unit = magnitude / (64.0 * levels / 3.0);
@@ -68,7 +68,7 @@ impl Packed<'static> {
             return Self::new(name, format, shape, bytes)?.scaled(scales);
         } else {
             let unit = magnitude / unscaled_rms(format, &bytes)?;
-            for block in bytes.chunks_mut(layout.block_bytes) {
+            for block in bytes.chunks_mut(layout.group_bytes()) {
                 write_scale(format, block, draw(unit), draw(magnitude / 4.0));
             }
         }
@@ -80,7 +80,7 @@ impl Packed<'static> {
 fn unscaled_rms(format: Format, bytes: &[u8]) -> Result<f32> {
     let layout = format.layout();
     let mut sample = bytes[..bytes.len().min(8 * layout.block_bytes)].to_vec();
-    for block in sample.chunks_mut(layout.block_bytes) {
+    for block in sample.chunks_mut(layout.group_bytes()) {
         write_scale(format, block, 1.0, 0.0);
     }
     let shape = Shape::matrix(1, sample.len() / layout.block_bytes * layout.block_weights);
@@ -97,11 +97,16 @@ fn write_scale(format: Format, block: &mut [u8], scale: f32, offset: f32) {
     let mut put = |at: usize, bytes: &[u8]| field[at..][..bytes.len()].copy_from_slice(bytes);
     let half = |value: f32| f16::from_f32(value).to_le_bytes();
     match layout.encoding {
-        Encoding::Quantised(codes, Scales::Single { offset: true, .. }) => {
+        Encoding::Quantised(codes, Scales::Single { shift: Shift::Offset, .. }) => {
             // The levels lie about 0, as those of real weights do.
             let middle = f32::from(1_u8 << (codes.bits() - 1));
             put(0, &scale.to_le_bytes());
             put(4, &(offset - middle * scale).to_le_bytes());
+        }
+        Encoding::Quantised(codes, Scales::Single { shift: Shift::Zero, .. }) => {
+            // The first codes are random, and move the zero point by up to 2 from the middle.
+            put(0, &scale.to_le_bytes());
+            block[4] = (1 << (codes.bits() - 1)) - 2 + block[5] % 5;
         }
         Encoding::Float(Float::F32)
         | Encoding::Quantised(_, Scales::Single { .. })

@@ -8,8 +8,9 @@
 //! |---|---|
 //! | vectors | floats, or the low 4 or all 8 bits of the codes |
 //! | pairs, singles | the next 2 bits, and the last 1, where codes have them |
-//! | factors | 16 or 32 bits: a scale and an offset, or their nested factors. A few chunks may share them. |
-//! | blocks | an f32 scale or offset, or an f16 scale and offset, that several chunks share |
+//! | factors | 16 or 32 bits: scales and offsets, or their nested factors. A few chunks may share them. |
+//! | zero points | a byte for each group, unless the factors have them |
+//! | blocks | an f32 scale or offset, or an f16 scale and offset, that several chunks share. With f32 scales for groups of 16, it is the second group's. |
 //!
 //! A streamed weight stays in the host's layout instead, whose panels are its tiles. So does one whose
 //! codes come from a grid.
@@ -22,6 +23,7 @@ use crate::shader::Constants;
 
 pub const TILE_ROWS: usize = 16;
 pub const CHUNK_COLUMNS: usize = 32;
+const HALF_CHUNK: usize = CHUNK_COLUMNS / 2;
 
 /// Tiles start on a cache line.
 const TILE_ALIGNMENT_WORDS: usize = 32;
@@ -40,12 +42,13 @@ pub struct Layout {
     /// Bits of each weight that are in the planes of codes.
     bits: usize,
     factor_bits: usize,
-    /// Chunks that share their factors.
+    zero_point_bits: usize,
+    /// Chunks that share their factors and their zero points.
     factor_chunks: usize,
     /// Chunks that share a word of the last plane, or 0 without one.
     block_chunks: usize,
     /// The word at which each plane after the first starts, and where the last one ends.
-    starts: [usize; 5],
+    starts: [usize; 6],
     /// If the weight is in the host's layout, that and its count of columns.
     panels: Option<(PanelLayout, usize)>,
 }
@@ -57,15 +60,21 @@ impl Layout {
             Encoding::Float(_) => (8 * format.layout().block_bytes, 0, 0),
             Encoding::Fp8 { block } => (8, 0, block.map_or(chunks, |it| it / CHUNK_COLUMNS)),
             Encoding::Quantised(codes, scales) => {
-                let (bits, fields) = (codes.bits().into(), 1 + usize::from(scales.has_offset()));
+                let (bits, fields) =
+                    (codes.bits().into(), 1 + usize::from(scales.stores_offsets()));
                 match scales {
                     Scales::Half { .. } | Scales::PowerOfTwo => (bits, 16 * fields, 0),
-                    Scales::Single { group, offset } => {
-                        (bits, 32, usize::from(offset) * group / CHUNK_COLUMNS)
+                    Scales::Single { group: HALF_CHUNK, .. } => (bits, 32, 1),
+                    Scales::Single { group, .. } => {
+                        (bits, 32, (fields - 1) * group / CHUNK_COLUMNS)
                     }
                     Scales::Block => (bits, 0, format.layout().block_weights / CHUNK_COLUMNS),
                     Scales::RowAndColumn => (bits, 0, chunks),
                     Scales::Minifloat => (bits, 16, chunks),
+                    Scales::Grouped { group: HALF_CHUNK, .. } => (bits, 32, chunks),
+                    Scales::Grouped { .. } if factors_have_zero_points(encoding) => {
+                        (bits, 32, chunks)
+                    }
                     Scales::Grouped { .. } => (bits, 16 * fields, chunks),
                     Scales::Nested { group, .. } => {
                         let factor_bits = (8 * fields * CHUNK_COLUMNS / group).max(16);
@@ -75,24 +84,33 @@ impl Layout {
             }
         };
         let blocks = if block_chunks == 0 { 0 } else { chunks.div_ceil(block_chunks) };
-        let factor_chunks = match encoding {
-            Encoding::Quantised(
-                _,
-                Scales::Grouped { group, .. } | Scales::Single { group, .. },
-            ) => group / CHUNK_COLUMNS,
-            _ => 1,
-        };
-        let row_bits =
-            [32 * (bits & !3), 32 * (bits & 2), 32 * (bits & 1), factor_bits / factor_chunks]
-                .map(|bits| bits * chunks);
+        let (group, shift) = match encoding {
+            Encoding::Quantised(_, scales) => scales.grouping(),
+            _ => None,
+        }
+        .unwrap_or((CHUNK_COLUMNS, Shift::None));
+        let factor_chunks = group.div_ceil(CHUNK_COLUMNS);
+        let has_plane = shift == Shift::Zero && !factors_have_zero_points(encoding);
+        let zero_point_bits = if has_plane { 8 * CHUNK_COLUMNS.div_ceil(group) } else { 0 };
+        let [vectors, pairs, singles] = [bits & !3, bits & 2, bits & 1].map(|it| 32 * it * chunks);
+        let [factors, zero_points] =
+            [factor_bits, zero_point_bits].map(|it| it * chunks / factor_chunks);
         let mut end = 0;
-        let starts =
-            [row_bits[0], row_bits[1], row_bits[2], row_bits[3], 32 * blocks].map(|bits| {
-                end += bits * TILE_ROWS / 32;
-                end
-            });
-        let panels = format.grid().map(|_| (PanelLayout::of(format, columns), columns));
-        Self { encoding, chunks, bits, factor_bits, factor_chunks, block_chunks, starts, panels }
+        let starts = [vectors, pairs, singles, factors, zero_points, 32 * blocks].map(|bits| {
+            end += bits * TILE_ROWS / 32;
+            end
+        });
+        Self {
+            encoding,
+            chunks,
+            bits,
+            factor_bits,
+            zero_point_bits,
+            factor_chunks,
+            block_chunks,
+            starts,
+            panels: format.grid().map(|_| (PanelLayout::of(format, columns), columns)),
+        }
     }
 
     /// For a weight in the host's layout.
@@ -104,7 +122,7 @@ impl Layout {
     pub fn tile_words(&self) -> usize {
         match self.panels {
             Some((panels, columns)) => panels.panel_bytes(columns) / 4,
-            None => self.starts[4].next_multiple_of(TILE_ALIGNMENT_WORDS),
+            None => self.starts[5].next_multiple_of(TILE_ALIGNMENT_WORDS),
         }
     }
 
@@ -168,7 +186,7 @@ impl Layout {
     }
 
     fn format_constants(&self) -> Constants {
-        let [pairs_at, singles_at, factors_at, blocks_at, _] = self.starts;
+        let [pairs_at, singles_at, factors_at, zero_points_at, blocks_at, _] = self.starts;
         let planes = Constants::default()
             .with("CHUNKS", self.chunks)
             .with("TILE_WORDS", self.tile_words())
@@ -179,6 +197,8 @@ impl Layout {
             .with("SINGLES_AT", singles_at)
             .with("FACTOR_BITS", self.factor_bits)
             .with("FACTORS_AT", factors_at)
+            .with("ZERO_POINT_BITS", self.zero_point_bits)
+            .with("ZERO_POINTS_AT", zero_points_at)
             .with("FACTOR_CHUNKS", self.factor_chunks)
             .with("BLOCK_CHUNKS", self.block_chunks)
             .with("BLOCKS_AT", blocks_at)
@@ -193,7 +213,9 @@ impl Layout {
             Encoding::Fp8 { .. } => return planes.with("FP8", true),
             Encoding::Quantised(codes, scales) => (codes, scales),
         };
-        let is_halved = matches!(scales, Scales::Minifloat | Scales::Nested { group: 16, .. });
+        let has_two_scales = matches!(scales.grouping(), Some((HALF_CHUNK, _)));
+        let is_halved = has_two_scales
+            || matches!(scales, Scales::Minifloat | Scales::Nested { group: 16, .. });
         let quantised = planes
             .with("BYTES", self.bits == 8)
             .with("TABLE_WORDS", self.table_bytes() / 4)
@@ -201,7 +223,9 @@ impl Layout {
             .with("HALF_SCALES", matches!(scales, Scales::Half { .. }))
             .with("FLOAT_SCALES", matches!(scales, Scales::Single { .. } | Scales::PowerOfTwo))
             .with("GROUPED", matches!(scales, Scales::Grouped { .. }))
-            .with("ZERO_POINTS", matches!(scales, Scales::Grouped { shift: Shift::Zero, .. }))
+            .with("ZERO_POINTS", scales.has_zero_points())
+            .with("STORED_OFFSETS", scales.stores_offsets())
+            .with("TWO_SCALES", has_two_scales)
             .with("MINIFLOATS", scales == Scales::Minifloat)
             .with("SCALE_GROUPS", 1 + usize::from(is_halved))
             .with("GROUPS_OF_16", matches!(scales, Scales::Nested { group: 16, .. }))
@@ -256,7 +280,7 @@ impl Layout {
             Encoding::Float(_) | Encoding::Fp8 { .. } => (0, None),
         };
         planes.codes.resize(self.chunks * CHUNK_COLUMNS, zero);
-        let [.., factors_at, blocks_at, end] = self.starts;
+        let [.., factors_at, zero_points_at, blocks_at, end] = self.starts;
         for (chunk, codes) in planes.codes.as_chunks().0.iter().enumerate() {
             self.pack_codes(codes, chunk, lane, tile);
             if let Some(scales) = scales.filter(|_| self.factor_bits > 0) {
@@ -264,9 +288,22 @@ impl Layout {
                 tile[factors_at + bit / 32] |= factors(planes, scales, chunk) << (bit % 32);
             }
         }
+        if self.zero_point_bits > 0 {
+            let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut tile[zero_points_at..]);
+            for (index, own) in planes.zero_points.chunks(self.zero_point_bits / 8).enumerate() {
+                bytes[(index * TILE_ROWS + lane) * own.len()..][..own.len()].copy_from_slice(own);
+            }
+        } else {
+            for (group, &zero_point) in planes.zero_points.iter().enumerate() {
+                tile[factors_at + group * TILE_ROWS + lane] |= u32::from(zero_point) << 16;
+            }
+        }
         for block in 0..(end - blocks_at) / TILE_ROWS {
             tile[blocks_at + block * TILE_ROWS + lane] = match scales {
                 Some(Scales::Grouped { .. }) => planes.row_scale.to_bits(),
+                Some(Scales::Single { group: HALF_CHUNK, .. }) => {
+                    planes.scales[2 * block + 1].to_bits()
+                }
                 Some(Scales::Single { .. }) => planes.offsets[block].to_bits(),
                 Some(scales) if scales.has_offset() => scale_and_offset(planes, block),
                 _ => planes.scales[block].to_bits(),
@@ -299,6 +336,13 @@ impl Layout {
     }
 }
 
+/// Whether a zero point takes the 16 bits beside its scale. That saves a load, and costs a byte for
+/// each group, which is too much only beside a few small codes.
+fn factors_have_zero_points(encoding: Encoding) -> bool {
+    let Encoding::Quantised(codes, scales) = encoding else { return false };
+    codes.bits() >= 4 && matches!(scales, Scales::Grouped { group: 32.., shift: Shift::Zero })
+}
+
 /// `BITS` bits of every code in a chunk, from bit `low` up.
 fn field<const BITS: usize>(quads: &[u32; 8], low: usize) -> [u32; BITS] {
     let mut words = [0; BITS];
@@ -325,6 +369,9 @@ fn factors(planes: &Planes, scales: Scales, chunk: usize) -> u32 {
     let block = chunk * CHUNK_COLUMNS * planes.scales.len() / planes.codes.len();
     match scales {
         Scales::Half { .. } => scale_and_offset(planes, block),
+        Scales::Grouped { group: HALF_CHUNK, .. } => {
+            bytemuck::cast([planes.halves[block][0], planes.halves[block + 1][0]])
+        }
         Scales::Grouped { .. } => bytemuck::cast(planes.halves[block]),
         Scales::Single { .. } => planes.scales[block].to_bits(),
         Scales::PowerOfTwo => planes.scales[block].to_bits() >> 16,
@@ -358,6 +405,19 @@ mod tests {
             let words = shape.rows / TILE_ROWS * layout.tile_words() + layout.grid_words().len();
             let growth = 4.0 * words as f64 / format.bytes_of("", shape).unwrap() as f64;
             assert!((1.0..1.15).contains(&growth), "{format} grows by {growth}");
+        }
+    }
+
+    #[test]
+    fn zero_points_stay_within_a_tenth_of_their_size_in_gptq() {
+        use Format::*;
+        let formats = [Z2_G32, Z3_G16, Z3_G32, Z4_G16, Z4_G32, Z8_G16];
+        for (format, (bits, group)) in
+            formats.into_iter().zip([(2, 32), (3, 16), (3, 32), (4, 16), (4, 32), (8, 16)])
+        {
+            let in_file = 4096 * bits + 4096 / group * (16 + bits);
+            let resident = 32 * Layout::new(format, 4096).tile_words() / TILE_ROWS;
+            assert!(10 * resident <= 11 * in_file, "{format}: {resident} bits for {in_file}");
         }
     }
 }

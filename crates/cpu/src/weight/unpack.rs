@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 use quantmill_quant::panels::{QuantLayout, ScaleType, plane};
-use quantmill_quant::{Codes, Grid, Scales, Shift};
+use quantmill_quant::{Codes, Grid, Scales};
 
 use crate::isa::{Bytes, Floats, GridTile, Isa, LANES, QUADS, WeightTile, for_each_quad};
 
@@ -57,10 +57,12 @@ kinds! {
     Three: Codes::Integer { bits: 3, .. }, 1 => walk::<3, 3>,
     ThreeHalved: Codes::Integer { bits: 3, .. }, 2 => walk::<3, 3>,
     Four: Codes::Integer { bits: 4, .. }, 1 => walk::<4, 4>,
+    FourHalved: Codes::Integer { bits: 4, .. }, 2 => walk::<4, 4>,
     Five: Codes::Integer { bits: 5, .. }, 1 => walk::<5, 5>,
     Six: Codes::Integer { bits: 6, .. }, 1 => walk::<6, 6>,
     SixHalved: Codes::Integer { bits: 6, .. }, 2 => walk::<6, 6>,
     Eight: Codes::Integer { bits: 8, .. }, 1 => walk::<8, 8>,
+    EightHalved: Codes::Integer { bits: 8, .. }, 2 => walk::<8, 8>,
     SmallTable: Codes::Table(values), 1 if fit(values, 5) => walk::<4, 5>,
     Table: Codes::Table(_), 1 => walk::<4, 8>,
     TableHalved: Codes::Table(_), 2 => walk::<4, 8>,
@@ -114,24 +116,21 @@ fn walk_planes<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
     mut sink: impl TileSink<I>,
 ) {
     let (zero, table) = unsigned::<BITS>(quant.codes);
-    let (nested, has_offset) = (quant.is_nested(), quant.scales.has_offset());
+    let (nested, has_offset) = (quant.is_nested(), quant.scales.stores_offsets());
     let is_f32 = matches!(quant.scale_type(), ScaleType::F32);
     // The constants keep these branches out of the other kinds' loops, where they cost registers.
     let exponents = (STORED, BITS) == (4, 5) && matches!(quant.scale_type(), ScaleType::Exponent);
     let minifloats = STORED != BITS && GROUPS == 2 && quant.scales == Scales::Minifloat;
-    let shift = match quant.scales {
-        Scales::Grouped { shift, .. } if STORED == BITS && GROUPS == 1 => Some(shift),
-        _ => None,
-    };
+    let is_grouped = STORED == BITS && quant.scales.grouping().is_some();
     let mut reader = Reader { isa, rest: panel };
-    let row_scale = if shift.is_some() { reader.floats(true) } else { isa.splat(1.0) };
+    let row_scale = if is_grouped && !is_f32 { reader.floats(true) } else { isa.splat(1.0) };
     for _ in 0..quant.superblocks {
-        let mut scale = if exponents { reader.powers_of_two() } else { reader.floats(is_f32) };
-        let mut offset = if has_offset { reader.floats(is_f32) } else { isa.splat(0.0) };
-        if let Some(shift) = shift {
-            scale = scale * row_scale;
-            offset = offset * if shift == Shift::Zero { scale } else { row_scale };
-        }
+        let (scale, offset) = if is_grouped {
+            reader.group(quant.scales, row_scale)
+        } else {
+            let scale = if exponents { reader.powers_of_two() } else { reader.floats(is_f32) };
+            (scale, if has_offset { reader.floats(is_f32) } else { isa.splat(0.0) })
+        };
         for _ in 0..quant.tiles {
             let (mut scales, mut offsets) = ([scale; GROUPS], [offset; GROUPS]);
             if nested {
@@ -144,6 +143,10 @@ fn walk_planes<I: Isa, const STORED: u32, const BITS: u32, const GROUPS: usize>(
             } else if minifloats {
                 for scales in &mut scales {
                     *scales = scale * reader.minifloats();
+                }
+            } else if is_grouped {
+                for group in 1..GROUPS {
+                    (scales[group], offsets[group]) = reader.group(quant.scales, row_scale);
                 }
             }
             sink.advance();
@@ -307,6 +310,22 @@ impl<'a, I: Isa> Reader<'a, I> {
     #[inline(always)]
     fn floats(&mut self, is_f32: bool) -> I::Floats {
         if is_f32 { self.isa.load(&self.next()) } else { self.isa.load_f16(&self.next()) }
+    }
+
+    /// The scale and the offset in one header, for scales that have a [`Scales::grouping`].
+    #[inline(always)]
+    fn group(&mut self, kind: Scales, row_scale: I::Floats) -> (I::Floats, I::Floats) {
+        let is_f32 = matches!(kind, Scales::Single { .. });
+        let scale = self.floats(is_f32) * row_scale;
+        if kind.has_zero_points() {
+            // Only signed bytes can be loaded. These stand for 127 minus the zero point.
+            let flipped = self.next::<[i8; LANES]>().map(|zero| zero ^ 127);
+            (scale, scale * (self.isa.load_i8(&flipped) - self.isa.splat(127.0)))
+        } else if kind.stores_offsets() {
+            (scale, self.floats(is_f32) * row_scale)
+        } else {
+            (scale, self.isa.splat(0.0))
+        }
     }
 
     #[inline(always)]

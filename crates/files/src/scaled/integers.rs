@@ -110,18 +110,20 @@ impl Integers {
         let suits = |format: &Format| {
             let layout = format.layout();
             let Encoding::Quantised(codes, scales) = layout.encoding else { return false };
-            let holds_levels = match (scales, &self.levels) {
-                (Scales::Grouped { .. }, _) if !fits_halves => false,
+            let Some((group, shift)) = scales.grouping() else { return false };
+            let is_grouped = matches!(scales, Scales::Grouped { .. });
+            let holds_levels = match self.levels {
+                _ if is_grouped && !fits_halves => false,
                 // A power of two times the scale is an exact offset.
-                (_, Levels::Symmetric) => true,
-                (Scales::Grouped { shift, .. }, Levels::ZeroPoints { .. }) => shift == Shift::Zero,
-                (Scales::Grouped { shift, .. }, Levels::Offsets(_)) => shift == Shift::Offset,
-                _ => scales.has_offset(),
+                Levels::Symmetric => true,
+                Levels::ZeroPoints { .. } => {
+                    shift == Shift::Zero || shift == Shift::Offset && !is_grouped
+                }
+                Levels::Offsets(_) => shift == Shift::Offset,
             };
-            let divides = |length: usize| length.is_multiple_of(layout.block_weights);
             usize::from(codes.bits()) == self.bits
-                && divides(self.group_size)
-                && divides(columns)
+                && self.group_size.is_multiple_of(group)
+                && columns.is_multiple_of(layout.block_weights)
                 && holds_levels
         };
         let formats = Format::ALL.iter().copied().filter(|it| it.is_grouped()).filter(suits);
@@ -181,9 +183,9 @@ impl Integers {
             group * rows + row
         };
         let zero = match &self.levels {
-            Levels::Symmetric => (1 << (self.bits - 1)) as f32,
+            Levels::Symmetric => 1 << (self.bits - 1),
             Levels::Offsets(_) => {
-                return Group { scale: scales[at], zero: 0.0, offset: offsets[at] };
+                return Group { scale: scales[at], zero: 0, offset: offsets[at] };
             }
             Levels::ZeroPoints { zeros, are_lowered } => {
                 let index = match self.packing {
@@ -194,10 +196,10 @@ impl Integers {
                     Packing::Awq => at - row % 8 + awq_nibble(row),
                 };
                 let read = if *are_lowered { raised_field } else { field };
-                f32::from(read(zeros.bytes(), self.bits, index))
+                read(zeros.bytes(), self.bits, index)
             }
         };
-        Group { scale: scales[at], zero, offset: -zero * scales[at] }
+        Group { scale: scales[at], zero, offset: -f32::from(zero) * scales[at] }
     }
 
     /// One row's codes, group after group.
@@ -238,29 +240,32 @@ impl Integers {
         scales: Scales,
         out: &mut [u8],
     ) -> f32 {
-        let shift = if let Scales::Grouped { shift, .. } = scales { Some(shift) } else { None };
+        let (width, shift) = scales.grouping().expect("`format` gives only such formats");
         let size = |it: &Group| {
-            it.scale.abs().max(if shift == Some(Shift::Offset) { it.offset.abs() } else { 0.0 })
+            it.scale.abs().max(if shift == Shift::Offset { it.offset.abs() } else { 0.0 })
         };
         let largest = groups.iter().map(size).fold(1e-20, f32::max);
         let power_of_two = f32::from_bits(largest.to_bits() & 0x7f80_0000);
         let row_scale = if self.has_one_scale() { largest } else { power_of_two } / 32768.0;
-        let code_bytes = layout.block_weights * self.bits / 8;
-        let blocks = out.chunks_mut(layout.block_bytes).zip(codes.chunks(code_bytes));
-        for (index, (block, codes)) in blocks.enumerate() {
-            let Group { scale, zero, offset } =
-                groups[index * layout.block_weights / self.group_size];
-            let (fields, own_codes) = block.split_at_mut(block.len() - code_bytes);
-            let mut put = |bytes: &[u8]| fields.copy_from_slice(&bytes[..fields.len()]);
-            if let Some(shift) = shift {
-                let second = if shift == Shift::Zero { -zero } else { offset / row_scale };
-                put([scale / row_scale, second]
-                    .map(|it| f16::from_f32(it).to_le_bytes())
-                    .as_flattened());
-            } else {
-                put([scale, offset].map(f32::to_le_bytes).as_flattened());
+        let pieces = out.chunks_mut(layout.group_bytes()).zip(codes.chunks(width * self.bits / 8));
+        for (index, (mut piece, codes)) in pieces.enumerate() {
+            let Group { scale, zero, offset } = groups[index * width / self.group_size];
+            let mut put = |bytes: &[u8]| {
+                piece
+                    .split_off_mut(..bytes.len())
+                    .expect("a group has room")
+                    .copy_from_slice(bytes);
+            };
+            for float in &[scale, offset][..1 + usize::from(shift == Shift::Offset)] {
+                match scales {
+                    Scales::Single { .. } => put(&float.to_le_bytes()),
+                    _ => put(&f16::from_f32(float / row_scale).to_le_bytes()),
+                }
             }
-            own_codes.copy_from_slice(codes);
+            if shift == Shift::Zero {
+                put(&[zero]);
+            }
+            put(codes);
         }
         row_scale
     }
@@ -270,6 +275,6 @@ impl Integers {
 #[derive(Clone, Copy)]
 struct Group {
     scale: f32,
-    zero: f32,
+    zero: u8,
     offset: f32,
 }

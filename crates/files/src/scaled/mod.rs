@@ -263,7 +263,7 @@ mod tests {
 
     #[test]
     fn integer_codes_grow_by_over_a_tenth_only_where_the_docs_say() {
-        let (gptq, mlx) = (&[32, 64, 128, SHAPE.columns][..], &[32, 64, 128][..]);
+        let (gptq, mlx) = (&[16, 32, 64, 128, SHAPE.columns][..], &[32, 64, 128][..]);
         let mut over = vec![];
         for (packing, dtype, widths, groups) in [
             ("symmetric", "F16", &[2, 3, 4, 8][..], gptq),
@@ -286,13 +286,7 @@ mod tests {
                 )));
             }
         }
-        let expected = [
-            ("zero points", "F16", 2, 32, 17.0),
-            ("zero points", "F16", 2, SHAPE.columns, 12.0),
-            ("zero points", "F16", 3, 32, 11.0),
-            ("zero points", "F32", 4, 32, 17.0),
-        ];
-        assert_eq!(over, expected);
+        assert_eq!(over, [("zero points", "F16", 2, 16, 12.0)]);
     }
 
     /// Whole numbers of `bits` bits, from the lowest bits up.

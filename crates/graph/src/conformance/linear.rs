@@ -50,6 +50,9 @@ pub fn cases(table: &mut CaseList) {
         (Format::Q8_0, Shape::matrix(16_700, 96), &[900]),
         // K splits in series, for weights that need no dequantising.
         (Format::F16, Shape::matrix(4100, 1024), &[130]),
+        // The most and the fewest zero points in a tile, with enough rows to be streamed.
+        (Format::Z4F_G16, Shape::matrix(75, 160), &[70]),
+        (Format::Z4_G64, Shape::matrix(75, 320), &[70]),
     ];
     for (format, shape, counts) in sized {
         let body = move |harness: &mut Harness| matmul(harness, format, shape, counts, 1.0);

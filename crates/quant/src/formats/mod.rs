@@ -31,11 +31,12 @@ mod ternary;
 use std::fmt;
 use std::str::FromStr;
 
+use self::grouped::{with_halves, with_singles};
 use crate::quantise::Quantiser;
-use crate::{Codes, Encoding, Error, Grid, Layout, Planes, Result, Scales, Shape};
+use crate::{Codes, Encoding, Error, Grid, Layout, Planes, Result, Scales, Shape, Shift};
 
 macro_rules! formats {
-    ($($(#[$doc:meta])* $variant:ident => $layout:path,)*) => {
+    ($($(#[$doc:meta])* $variant:ident => $layout:expr,)*) => {
         /// How a weight's numbers are stored.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         #[allow(non_camel_case_types, reason = "these are the names that files and users know")]
@@ -52,7 +53,7 @@ macro_rules! formats {
             #[doc(hidden)]
             pub fn layout(self) -> &'static Layout {
                 match self {
-                    $(Self::$variant => &$layout,)*
+                    $(Self::$variant => const { &$layout },)*
                 }
             }
         }
@@ -126,104 +127,130 @@ formats! {
     Q2TP => ladder::Q2TP,
     /// 8-bit floats, with a scale for each matrix or each row.
     F8_E4M3 => fp8::BY_ROW,
-    /// 8-bit floats, with an f32 scale for every 128 weights.
-    F8_B128 => fp8::B128,
-    /// 4 bits, with a scale for every 32 weights.
-    S4_G32 => grouped::S4_G32,
-    /// 4 bits, with a scale for every 64 weights.
-    S4_G64 => grouped::S4_G64,
-    /// 4 bits, with a scale and a zero point for every 32 weights.
-    Z4_G32 => grouped::Z4_G32,
-    /// 4 bits, with a scale and a zero point for every 64 weights.
-    Z4_G64 => grouped::Z4_G64,
-    /// 2 bits, with a scale and an offset for every 32 weights.
-    A2_G32 => grouped::A2_G32,
-    /// 2 bits, with a scale and an offset for every 64 weights.
-    A2_G64 => grouped::A2_G64,
-    /// 3 bits, with a scale and an offset for every 32 weights.
-    A3_G32 => grouped::A3_G32,
-    /// 3 bits, with a scale and an offset for every 64 weights.
-    A3_G64 => grouped::A3_G64,
-    /// 4 bits, with a scale and an offset for every 32 weights.
-    A4_G32 => grouped::A4_G32,
-    /// 4 bits, with a scale and an offset for every 64 weights.
-    A4_G64 => grouped::A4_G64,
-    /// 5 bits, with a scale and an offset for every 32 weights.
-    A5_G32 => grouped::A5_G32,
-    /// 5 bits, with a scale and an offset for every 64 weights.
-    A5_G64 => grouped::A5_G64,
-    /// 6 bits, with a scale and an offset for every 32 weights.
-    A6_G32 => grouped::A6_G32,
-    /// 6 bits, with a scale and an offset for every 64 weights.
-    A6_G64 => grouped::A6_G64,
-    /// 8 bits, with a scale and an offset for every 32 weights.
-    A8_G32 => grouped::A8_G32,
-    /// 8 bits, with a scale and an offset for every 64 weights.
-    A8_G64 => grouped::A8_G64,
-    /// 2 bits, with a scale and an offset for every 128 weights.
-    A2_G128 => grouped::A2_G128,
-    /// 2 bits, with a scale and a zero point for every 32 weights.
-    Z2_G32 => grouped::Z2_G32,
-    /// 2 bits, with a scale and a zero point for every 64 weights.
-    Z2_G64 => grouped::Z2_G64,
-    /// 2 bits, with a scale and a zero point for every 128 weights.
-    Z2_G128 => grouped::Z2_G128,
-    /// 3 bits, with a scale and a zero point for every 32 weights.
-    Z3_G32 => grouped::Z3_G32,
-    /// 3 bits, with a scale and a zero point for every 64 weights.
-    Z3_G64 => grouped::Z3_G64,
-    /// 3 bits, with a scale and a zero point for every 128 weights.
-    Z3_G128 => grouped::Z3_G128,
-    /// 4 bits, with a scale and a zero point for every 128 weights.
-    Z4_G128 => grouped::Z4_G128,
-    /// 8 bits, with a scale and a zero point for every 32 weights.
-    Z8_G32 => grouped::Z8_G32,
-    /// 8 bits, with a scale and a zero point for every 64 weights.
-    Z8_G64 => grouped::Z8_G64,
-    /// 2 bits, with a scale for every 32 weights.
-    S2_G32 => grouped::S2_G32,
-    /// 2 bits, with a scale for every 128 weights.
-    S2_G128 => grouped::S2_G128,
-    /// 3 bits, with a scale for every 32 weights.
-    S3_G32 => grouped::S3_G32,
-    /// 4 bits, with an f32 scale for every 32 weights.
-    S4F_G32 => grouped::S4F_G32,
-    /// 4 bits, with an f32 scale for every 64 weights.
-    S4F_G64 => grouped::S4F_G64,
-    /// 2 bits, with an f32 scale and offset for every 32 weights.
-    A2F_G32 => grouped::A2F_G32,
-    /// 2 bits, with an f32 scale and offset for every 64 weights.
-    A2F_G64 => grouped::A2F_G64,
-    /// 2 bits, with an f32 scale and offset for every 128 weights.
-    A2F_G128 => grouped::A2F_G128,
-    /// 3 bits, with an f32 scale and offset for every 32 weights.
-    A3F_G32 => grouped::A3F_G32,
-    /// 3 bits, with an f32 scale and offset for every 64 weights.
-    A3F_G64 => grouped::A3F_G64,
-    /// 3 bits, with an f32 scale and offset for every 128 weights.
-    A3F_G128 => grouped::A3F_G128,
-    /// 4 bits, with an f32 scale and offset for every 32 weights.
-    A4F_G32 => grouped::A4F_G32,
-    /// 4 bits, with an f32 scale and offset for every 64 weights.
-    A4F_G64 => grouped::A4F_G64,
-    /// 4 bits, with an f32 scale and offset for every 128 weights.
-    A4F_G128 => grouped::A4F_G128,
-    /// 5 bits, with an f32 scale and offset for every 32 weights.
-    A5F_G32 => grouped::A5F_G32,
-    /// 5 bits, with an f32 scale and offset for every 64 weights.
-    A5F_G64 => grouped::A5F_G64,
-    /// 6 bits, with an f32 scale and offset for every 32 weights.
-    A6F_G32 => grouped::A6F_G32,
-    /// 6 bits, with an f32 scale and offset for every 64 weights.
-    A6F_G64 => grouped::A6F_G64,
-    /// 8 bits, with an f32 scale and offset for every 32 weights.
-    A8F_G32 => grouped::A8F_G32,
-    /// 8 bits, with an f32 scale and offset for every 64 weights.
-    A8F_G64 => grouped::A8F_G64,
     /// 8-bit floats, with an f32 scale for every 32 weights.
     F8_B32 => fp8::B32,
     /// 8-bit floats, with an f32 scale for every 64 weights.
     F8_B64 => fp8::B64,
+    /// 8-bit floats, with an f32 scale for every 128 weights.
+    F8_B128 => fp8::B128,
+    /// 2 bits, with a scale for every 16 weights.
+    S2_G16 => with_halves::<2, 16>("S2_G16", Shift::None),
+    /// 2 bits, with a scale for every 32 weights.
+    S2_G32 => with_halves::<2, 32>("S2_G32", Shift::None),
+    /// 2 bits, with a scale for every 64 weights.
+    S2_G64 => with_halves::<2, 64>("S2_G64", Shift::None),
+    /// 2 bits, with a scale for every 128 weights.
+    S2_G128 => with_halves::<2, 128>("S2_G128", Shift::None),
+    /// 3 bits, with a scale for every 32 weights.
+    S3_G32 => with_halves::<3, 32>("S3_G32", Shift::None),
+    /// 4 bits, with a scale for every 16 weights.
+    S4_G16 => with_halves::<4, 16>("S4_G16", Shift::None),
+    /// 4 bits, with a scale for every 32 weights.
+    S4_G32 => with_halves::<4, 32>("S4_G32", Shift::None),
+    /// 4 bits, with a scale for every 64 weights.
+    S4_G64 => with_halves::<4, 64>("S4_G64", Shift::None),
+    /// 4 bits, with a scale for every 128 weights.
+    S4_G128 => with_halves::<4, 128>("S4_G128", Shift::None),
+    /// 2 bits, with a scale and a zero point for every 16 weights.
+    Z2_G16 => with_halves::<2, 16>("Z2_G16", Shift::Zero),
+    /// 2 bits, with a scale and a zero point for every 32 weights.
+    Z2_G32 => with_halves::<2, 32>("Z2_G32", Shift::Zero),
+    /// 2 bits, with a scale and a zero point for every 64 weights.
+    Z2_G64 => with_halves::<2, 64>("Z2_G64", Shift::Zero),
+    /// 2 bits, with a scale and a zero point for every 128 weights.
+    Z2_G128 => with_halves::<2, 128>("Z2_G128", Shift::Zero),
+    /// 3 bits, with a scale and a zero point for every 16 weights.
+    Z3_G16 => with_halves::<3, 16>("Z3_G16", Shift::Zero),
+    /// 3 bits, with a scale and a zero point for every 32 weights.
+    Z3_G32 => with_halves::<3, 32>("Z3_G32", Shift::Zero),
+    /// 3 bits, with a scale and a zero point for every 64 weights.
+    Z3_G64 => with_halves::<3, 64>("Z3_G64", Shift::Zero),
+    /// 3 bits, with a scale and a zero point for every 128 weights.
+    Z3_G128 => with_halves::<3, 128>("Z3_G128", Shift::Zero),
+    /// 4 bits, with a scale and a zero point for every 16 weights.
+    Z4_G16 => with_halves::<4, 16>("Z4_G16", Shift::Zero),
+    /// 4 bits, with a scale and a zero point for every 32 weights.
+    Z4_G32 => with_halves::<4, 32>("Z4_G32", Shift::Zero),
+    /// 4 bits, with a scale and a zero point for every 64 weights.
+    Z4_G64 => with_halves::<4, 64>("Z4_G64", Shift::Zero),
+    /// 4 bits, with a scale and a zero point for every 128 weights.
+    Z4_G128 => with_halves::<4, 128>("Z4_G128", Shift::Zero),
+    /// 8 bits, with a scale and a zero point for every 16 weights.
+    Z8_G16 => with_halves::<8, 16>("Z8_G16", Shift::Zero),
+    /// 8 bits, with a scale and a zero point for every 32 weights.
+    Z8_G32 => with_halves::<8, 32>("Z8_G32", Shift::Zero),
+    /// 8 bits, with a scale and a zero point for every 64 weights.
+    Z8_G64 => with_halves::<8, 64>("Z8_G64", Shift::Zero),
+    /// 2 bits, with a scale and an offset for every 32 weights.
+    A2_G32 => with_halves::<2, 32>("A2_G32", Shift::Offset),
+    /// 2 bits, with a scale and an offset for every 64 weights.
+    A2_G64 => with_halves::<2, 64>("A2_G64", Shift::Offset),
+    /// 2 bits, with a scale and an offset for every 128 weights.
+    A2_G128 => with_halves::<2, 128>("A2_G128", Shift::Offset),
+    /// 3 bits, with a scale and an offset for every 32 weights.
+    A3_G32 => with_halves::<3, 32>("A3_G32", Shift::Offset),
+    /// 3 bits, with a scale and an offset for every 64 weights.
+    A3_G64 => with_halves::<3, 64>("A3_G64", Shift::Offset),
+    /// 4 bits, with a scale and an offset for every 32 weights.
+    A4_G32 => with_halves::<4, 32>("A4_G32", Shift::Offset),
+    /// 4 bits, with a scale and an offset for every 64 weights.
+    A4_G64 => with_halves::<4, 64>("A4_G64", Shift::Offset),
+    /// 5 bits, with a scale and an offset for every 32 weights.
+    A5_G32 => with_halves::<5, 32>("A5_G32", Shift::Offset),
+    /// 5 bits, with a scale and an offset for every 64 weights.
+    A5_G64 => with_halves::<5, 64>("A5_G64", Shift::Offset),
+    /// 6 bits, with a scale and an offset for every 32 weights.
+    A6_G32 => with_halves::<6, 32>("A6_G32", Shift::Offset),
+    /// 6 bits, with a scale and an offset for every 64 weights.
+    A6_G64 => with_halves::<6, 64>("A6_G64", Shift::Offset),
+    /// 8 bits, with a scale and an offset for every 32 weights.
+    A8_G32 => with_halves::<8, 32>("A8_G32", Shift::Offset),
+    /// 8 bits, with a scale and an offset for every 64 weights.
+    A8_G64 => with_halves::<8, 64>("A8_G64", Shift::Offset),
+    /// 4 bits, with an f32 scale for every 16 weights.
+    S4F_G16 => with_singles::<4, 16>("S4F_G16", Shift::None),
+    /// 4 bits, with an f32 scale for every 32 weights.
+    S4F_G32 => with_singles::<4, 32>("S4F_G32", Shift::None),
+    /// 4 bits, with an f32 scale for every 64 weights.
+    S4F_G64 => with_singles::<4, 64>("S4F_G64", Shift::None),
+    /// 8 bits, with an f32 scale for every 32 weights.
+    S8F_G32 => with_singles::<8, 32>("S8F_G32", Shift::None),
+    /// 4 bits, with an f32 scale and a zero point for every 16 weights.
+    Z4F_G16 => with_singles::<4, 16>("Z4F_G16", Shift::Zero),
+    /// 4 bits, with an f32 scale and a zero point for every 32 weights.
+    Z4F_G32 => with_singles::<4, 32>("Z4F_G32", Shift::Zero),
+    /// 8 bits, with an f32 scale and a zero point for every 16 weights.
+    Z8F_G16 => with_singles::<8, 16>("Z8F_G16", Shift::Zero),
+    /// 2 bits, with an f32 scale and offset for every 32 weights.
+    A2F_G32 => with_singles::<2, 32>("A2F_G32", Shift::Offset),
+    /// 2 bits, with an f32 scale and offset for every 64 weights.
+    A2F_G64 => with_singles::<2, 64>("A2F_G64", Shift::Offset),
+    /// 2 bits, with an f32 scale and offset for every 128 weights.
+    A2F_G128 => with_singles::<2, 128>("A2F_G128", Shift::Offset),
+    /// 3 bits, with an f32 scale and offset for every 32 weights.
+    A3F_G32 => with_singles::<3, 32>("A3F_G32", Shift::Offset),
+    /// 3 bits, with an f32 scale and offset for every 64 weights.
+    A3F_G64 => with_singles::<3, 64>("A3F_G64", Shift::Offset),
+    /// 3 bits, with an f32 scale and offset for every 128 weights.
+    A3F_G128 => with_singles::<3, 128>("A3F_G128", Shift::Offset),
+    /// 4 bits, with an f32 scale and offset for every 32 weights.
+    A4F_G32 => with_singles::<4, 32>("A4F_G32", Shift::Offset),
+    /// 4 bits, with an f32 scale and offset for every 64 weights.
+    A4F_G64 => with_singles::<4, 64>("A4F_G64", Shift::Offset),
+    /// 4 bits, with an f32 scale and offset for every 128 weights.
+    A4F_G128 => with_singles::<4, 128>("A4F_G128", Shift::Offset),
+    /// 5 bits, with an f32 scale and offset for every 32 weights.
+    A5F_G32 => with_singles::<5, 32>("A5F_G32", Shift::Offset),
+    /// 5 bits, with an f32 scale and offset for every 64 weights.
+    A5F_G64 => with_singles::<5, 64>("A5F_G64", Shift::Offset),
+    /// 6 bits, with an f32 scale and offset for every 32 weights.
+    A6F_G32 => with_singles::<6, 32>("A6F_G32", Shift::Offset),
+    /// 6 bits, with an f32 scale and offset for every 64 weights.
+    A6F_G64 => with_singles::<6, 64>("A6F_G64", Shift::Offset),
+    /// 8 bits, with an f32 scale and offset for every 32 weights.
+    A8F_G32 => with_singles::<8, 32>("A8F_G32", Shift::Offset),
+    /// 8 bits, with an f32 scale and offset for every 64 weights.
+    A8F_G64 => with_singles::<8, 64>("A8F_G64", Shift::Offset),
 }
 
 /// The scales that follow all codes of a matrix, in a format that does not keep them in its blocks.
@@ -248,7 +275,7 @@ impl Format {
     /// The formats that costly tests run. The others only pair codes and scales that these have.
     pub fn sampled() -> impl Iterator<Item = Self> {
         Self::ALL.iter().copied().filter(|format| match format {
-            Self::S4_G64 | Self::Z4_G128 | Self::A8_G32 | Self::A4F_G128 => true,
+            Self::S4_G64 | Self::Z4_G16 | Self::Z4_G128 | Self::A8_G32 | Self::A4F_G128 => true,
             Self::F8_B64 => false,
             _ => !format.is_grouped(),
         })
@@ -336,7 +363,7 @@ impl Format {
                 _,
                 Half { offset: false }
                     | Block
-                    | Single { offset: false, .. }
+                    | Single { group: 32.., shift: Shift::None }
                     | PowerOfTwo
                     | Nested { group: 32, offset: false }
             )

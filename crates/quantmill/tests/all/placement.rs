@@ -49,7 +49,7 @@ fn experts_keep_their_column_orders_under_any_placement() {
 fn a_gpu_reads_every_kind_of_codes_and_scales_as_it_is_streamed() {
     let formats = [
         "BF16", "Q8_0", "Q4TP", "Q5_1", "Q2_K", "IQ3_S", "MXFP4", "NVFP4", "F8_E4M3", "F8_B128",
-        "F8_B32", "S4_G64", "Z4_G128", "A4F_G128",
+        "F8_B32", "S4_G64", "Z4_G16", "Z4_G128", "A4F_G128",
     ];
     let starts = formats.map(|format| format!("linear/{format}/"));
     for (_, gpu) in &ALL_DEVICES[1..] {

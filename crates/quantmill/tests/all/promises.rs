@@ -200,7 +200,8 @@ fn variants_and_traits_stay() {
         A2_G128, Z2_G32, Z2_G64, Z2_G128, Z3_G32, Z3_G64, Z3_G128, Z4_G128, Z8_G32, Z8_G64, S2_G32,
         S2_G128, S3_G32, S4F_G32, S4F_G64, A2F_G64, A3F_G64, A4F_G32, A4F_G64, A4F_G128, A5F_G64,
         A6F_G64, A8F_G32, A8F_G64, F8_B32, F8_B64, A2F_G32, A2F_G128, A3F_G32, A3F_G128, A5F_G32,
-        A6F_G32,
+        A6F_G32, S2_G16, S2_G64, S4_G16, S4_G128, Z2_G16, Z3_G16, Z4_G16, Z8_G16, S4F_G16, S8F_G32,
+        Z4F_G16, Z4F_G32, Z8F_G16,
     ] {
         assert!(Format::ALL.contains(&format) && format.to_string().parse().ok() == Some(format));
     }

@@ -16,17 +16,19 @@ use crate::architectures::{assert_matches, config, load, prompt};
 use crate::{ALL_DEVICES, DEVICES, adapted_scores, assert_close, blueprint, fixture, scores};
 
 /// Each checkpoint, and the formats of the matrices in its layers.
-const MODELS: [(&str, &str); 13] = [
+const MODELS: [(&str, &str); 15] = [
     ("fp8-block", "F8_E4M3 F8_B128"),
     ("compressed-floats", "NVFP4 F8_E4M3 F8_B128"),
-    ("compressed-integers", "S4_G32 S4_G64 Z4_G32 Z4_G64 A8_G64"),
-    ("compressed-f32", "S4F_G32 S4F_G64 A4F_G128 A8F_G64 Z4_G64 F8_B32 F8_B64"),
+    ("compressed-integers", "S4_G32 S4_G64 S4_G128 Z4_G32 Z4_G64 Z8_G64"),
+    ("compressed-f32", "S4F_G32 S4F_G64 S8F_G32 A4F_G128 Z4_G64 F8_B32 F8_B64"),
+    ("compressed-small-groups", "S4_G16 S4F_G16 S8F_G32 Z4F_G16 Z4F_G32 Z8F_G16"),
     ("modelopt", "NVFP4 F8_E4M3"),
     ("awq", "Z4_G64 Z4_G128"),
-    ("gptq", "S4_G64 Z4_G32 Z4_G64 A8_G64"),
+    ("gptq", "S4_G128 Z4_G32 Z4_G64 Z8_G64"),
     ("gptq-experts", "S4_G32"),
     ("gptq-2-bit", "S2_G32 S2_G128 S4_G64 Z4_G64"),
     ("gptq-3-bit", "S3_G32 Z2_G64 Z3_G32 Z3_G128 Z8_G64"),
+    ("gptq-small-groups", "S2_G16 Z2_G16 Z3_G16 Z4_G16 Z8_G16"),
     ("mlx", "A2_G128 A3_G64 A4_G32 A4_G64 A5_G32 A6_G64 A8_G64"),
     ("mlx-f32", "A2F_G64 A3F_G64 A4F_G32 A4F_G64 A5F_G64 A6F_G64 A8F_G32"),
     ("mlx-qwen3.5-moe", "BF16 A4_G32 A8_G64"),

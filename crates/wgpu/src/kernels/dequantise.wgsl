@@ -77,11 +77,10 @@ fn minifloats$(bits: vec2<u32>) -> vec2<f32> {
 }
 #end
 
-#if GROUPED
-// A group's scale and offset, from its row's scale and its own two halves.
-fn grouped$(row_scale: f32, halves: vec2<f32>) -> vec2<f32> {
-    let scale = row_scale * halves.x;
-    return vec2(scale, select(row_scale, scale, ZERO_POINTS) * halves.y);
+#if ZERO_POINTS
+// The scales of the two halves of a chunk, then the offsets that their zero points amount to.
+fn with_zero_points$(scales: vec2<f32>, zero_points: vec2<u32>) -> vec4<f32> {
+    return vec4(scales, -scales * vec2<f32>(zero_points));
 }
 #end
 
@@ -107,6 +106,7 @@ struct Chunk$ {
     pairs: vec2<u32>,
     singles: u32,
     factors: u32,
+    zero_points: u32,
     block: u32,
 #if COLUMN_FACTORS
     columns: array<vec4<u32>, 4>,
@@ -131,8 +131,14 @@ fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
     let factors = tile + FACTORS_AT + lane / (32u / FACTOR_BITS);
     chunk.factors = word_after$(matrix, index / FACTOR_CHUNKS * (FACTOR_BITS / 8u), factors);
 #end
+#if ZERO_POINT_BITS
+    let zeros = tile + ZERO_POINTS_AT + lane / (32u / ZERO_POINT_BITS);
+    chunk.zero_points = word_after$(matrix, index / FACTOR_CHUNKS * (ZERO_POINT_BITS / 8u), zeros);
+#end
 #if BLOCK_CHUNKS
-    chunk.block = word_after$(matrix, index / BLOCK_CHUNKS * 4u, tile + BLOCKS_AT + lane);
+    // Saying that a row has only one lets a compiler load it once.
+    let block = select(index / BLOCK_CHUNKS, 0u, BLOCK_CHUNKS == CHUNKS);
+    chunk.block = word_after$(matrix, block * 4u, tile + BLOCKS_AT + lane);
 #end
 #if COLUMN_FACTORS
 #unroll o 4
@@ -144,6 +150,17 @@ fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
 
 // The scales of the two halves of a chunk, then their offsets.
 fn scales$(chunk: Chunk$, row: u32) -> vec4<f32> {
+#if ZERO_POINT_BITS
+    let own = unpack4xU8(chunk.zero_points >> (row * ZERO_POINT_BITS % 32u));
+    return with_zero_points$(stored_scales$(chunk, row).xy, select(own.xx, own.xy, TWO_SCALES));
+#elif ZERO_POINTS
+    return with_zero_points$(stored_scales$(chunk, row).xy, vec2(chunk.factors >> 16u));
+#else
+    return stored_scales$(chunk, row);
+#end
+}
+
+fn stored_scales$(chunk: Chunk$, row: u32) -> vec4<f32> {
     let own_half = (chunk.factors >> (row % 2u * 16u)) & 0xffffu;
     let factors = select(chunk.factors, own_half, FACTOR_BITS == 16u);
 #if OFFSETS
@@ -154,9 +171,12 @@ fn scales$(chunk: Chunk$, row: u32) -> vec4<f32> {
 #if HALF_SCALES
     return unpack2x16float(factors).xxyy;
 #elif GROUPED
-    return grouped$(bitcast<f32>(chunk.block), unpack2x16float(factors)).xxyy;
+    let floats = bitcast<f32>(chunk.block) * unpack2x16float(factors);
+    return select(floats.xxyy, vec4(floats, 0.0, 0.0), TWO_SCALES);
+#elif TWO_SCALES
+    return vec4(bitcast<vec2<f32>>(vec2(factors, chunk.block)), 0.0, 0.0);
 #elif FLOAT_SCALES
-    let offset = select(0.0, bitcast<f32>(chunk.block), OFFSETS);
+    let offset = select(0.0, bitcast<f32>(chunk.block), STORED_OFFSETS);
     return vec2(bitcast<f32>(factors << (32u - FACTOR_BITS)), offset).xxyy;
 #elif MINIFLOATS
     return vec4(block.x * minifloats$(unpack4xU8(factors).xy), 0.0, 0.0);

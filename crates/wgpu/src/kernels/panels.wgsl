@@ -43,8 +43,10 @@ fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
 #end
     var scales = vec2(float_scale$(matrix, superblock, lane));
     var offsets = vec2(0.0);
-#if OFFSETS
+#if STORED_OFFSETS
     offsets = vec2(float_scale$(matrix, superblock + HEADER_WORDS / 2u, lane));
+#elif TWO_SCALES
+    scales.y = float_scale$(matrix, superblock + HEADER_WORDS / 2u, lane);
 #end
 #if FACTOR_WORDS
     // With one group, both halves of the chunk read the same factors.
@@ -61,7 +63,14 @@ fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
 #end
 #if GROUPED
     let row_scale = bitcast<f32>(word$(matrix, panel + lane));
-    chunk.scales = grouped$(row_scale, vec2(scales.x, offsets.x)).xxyy;
+    scales *= row_scale;
+    offsets *= row_scale;
+#end
+#if ZERO_POINTS
+    // They end a header. With one group, both halves of the chunk read the same.
+    let ends = superblock + vec2(HEADER_WORDS / CHUNK_GROUPS, HEADER_WORDS);
+    let zero_points = vec2(byte$(matrix, ends.x - 4u, lane), byte$(matrix, ends.y - 4u, lane));
+    chunk.scales = with_zero_points$(scales, zero_points);
 #else
     chunk.scales = vec4(scales, offsets);
 #end
