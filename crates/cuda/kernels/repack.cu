@@ -242,9 +242,8 @@ struct Repacker {
     int column = first_column + index / GROUP_WORDS * 128;
     index %= GROUP_WORDS;
     if (index >= FLOAT_WORDS) return zero_point_word(column, index - FLOAT_WORDS);
-    if (HAS_SINGLES)
-      return single(index / 2 % FIELDS, index / (2 * FIELDS) * 2 + index % 2, column);
-    return halves(index % FIELDS, index / FIELDS * 2, column);
+    if (!HAS_SINGLES) return halves(index % FIELDS, index / FIELDS * 2, column);
+    return single(index / 2 % FIELDS, index / (2 * FIELDS) * 2 + index % 2, column);
   }
 
   // A grid's panel is copied as it is, but for the scales that start each chunk.

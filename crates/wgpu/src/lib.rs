@@ -19,6 +19,7 @@ mod pipelines;
 mod preprocess;
 mod prescale;
 mod profile;
+mod repack;
 mod shader;
 mod streaming;
 mod tensor;

@@ -8,8 +8,9 @@ use rayon::prelude::*;
 use wgpu::Buffer;
 
 use crate::gpu::{COPY_BYTES, Gpu, Use};
-use crate::layout::{CHUNK_COLUMNS, Layout, TILE_ROWS, halves};
+use crate::layout::{CHUNK_COLUMNS, Layout, TILE_ROWS};
 use crate::prescale;
+use crate::repack::halves;
 use crate::shader::Constants;
 
 /// A matrix, or a stack of them with one per expert.
