@@ -136,9 +136,7 @@ fn fetch$(matrix: u32, expert: u32, row: u32, index: u32) -> Chunk$ {
     chunk.zero_points = word_after$(matrix, index / FACTOR_CHUNKS * (ZERO_POINT_BITS / 8u), zeros);
 #end
 #if BLOCK_CHUNKS
-    // Saying that a row has only one lets a compiler load it once.
-    let block = select(index / BLOCK_CHUNKS, 0u, BLOCK_CHUNKS == CHUNKS);
-    chunk.block = word_after$(matrix, block * 4u, tile + BLOCKS_AT + lane);
+    chunk.block = word_after$(matrix, index / BLOCK_CHUNKS * 4u, tile + BLOCKS_AT + lane);
 #end
 #if COLUMN_FACTORS
 #unroll o 4
